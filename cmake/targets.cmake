@@ -1,0 +1,33 @@
+# The settings and the two kinds of target that every folder shares.
+
+add_library(kbit_settings INTERFACE)
+target_include_directories(kbit_settings INTERFACE
+  ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+# Results are reproducible to the bit only if the compiler fuses no multiply with an add by itself.
+target_compile_options(kbit_settings INTERFACE
+  -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off -fno-math-errno
+  -fno-semantic-interposition $<$<BOOL:${KBIT_WERROR}>:-Werror>)
+if(KBIT_SANITIZE)
+  target_compile_options(kbit_settings INTERFACE
+    -fsanitize=${KBIT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  target_link_options(kbit_settings INTERFACE -fsanitize=${KBIT_SANITIZE})
+endif()
+
+# kbit_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]) makes the static library kbit_NAME.
+function(kbit_library name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
+  add_library(kbit_${name} STATIC ${ARG_SOURCES})
+  target_link_libraries(kbit_${name} PUBLIC kbit_settings ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
+endfunction()
+
+# kbit_test(NAME SOURCES ... LIBRARIES ...) makes the GoogleTest program NAME_test.
+function(kbit_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name}_test ${ARG_SOURCES})
+  target_link_libraries(${name}_test PRIVATE kbit_test_support ${ARG_LIBRARIES})
+  # Optimizing test code costs more time than it saves.
+  target_compile_options(${name}_test PRIVATE -O0)
+  set_target_properties(${name}_test PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+endfunction()

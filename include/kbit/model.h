@@ -1,0 +1,170 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kbit/error.h"
+#include "kbit/tokenizer.h"
+
+namespace kbit {
+
+/// Each field is the command-line option of the same name, and takes the same values.
+struct LoadOptions : TokenizerOptions {
+  /// "nf4" or "none". Empty picks the default, "nf4".
+  std::string quant;
+  /// Quantizes the scales too. On by default for 4 bits.
+  std::optional<bool> double_quant;
+  /// What weights are cast to first: "auto", "float32", "bfloat16" or "float16".
+  std::string dtype = "auto";
+  /// Arithmetic of the matrix products: "auto" (fastest) or "float32" (exact).
+  std::string compute_dtype = "auto";
+  /// "auto", "cpu" or "reference".
+  std::string device = "auto";
+  /// "auto", or "dummy" for random weights made from `config.json` alone.
+  std::string load_format = "auto";
+  /// 0 picks one thread for each core that the process may use.
+  int threads = 0;
+  /// In bytes. 0 means whatever is available.
+  std::uint64_t max_memory = 0;
+  /// The context in tokens, prompt and answer together. 0 means the model's own.
+  int max_model_len = 0;
+  /// The most tokens in one forward pass. Longer prompts are read in chunks.
+  int max_num_batched_tokens = 512;
+  /// The most sequences in one forward pass.
+  int max_num_seqs = 16;
+};
+
+/// A field that is unset takes its value from the model's `generation_config.json`.
+struct GenerateOptions {
+  /// Unset means until the model stops or the context is full.
+  std::optional<int> max_tokens;
+  /// 0 is greedy, the default unless the model or another of these fields asks for sampling.
+  std::optional<float> temperature;
+  std::optional<float> top_p;
+  std::optional<int> top_k;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+  /// Unset means a fresh one each time.
+  std::optional<std::uint64_t> seed;
+  /// The text ends before the first of these to appear.
+  std::vector<std::string> stop;
+  bool ignore_eos = false;
+};
+
+struct Generation {
+  std::string text;
+  std::vector<TokenId> prompt_ids;
+  /// Every generated token, the one that ended the text included.
+  std::vector<TokenId> ids;
+  /// "stop" or "length".
+  std::string finish_reason;
+  /// Until the first token, and from there to the last.
+  double prefill_seconds = 0;
+  double decode_seconds = 0;
+};
+
+/// Receives the text piece by piece as it is generated. Every piece is valid UTF-8.
+using TextCallback = std::function<void(std::string_view piece)>;
+
+struct EvalOptions {
+  int context = 512;
+  /// 0 means all of them.
+  int max_windows = 0;
+  /// A safetensors file to write `input_ids` and `logits` to.
+  std::string save_logits;
+  bool overwrite = false;
+};
+
+struct Evaluation {
+  std::int64_t windows = 0;
+  /// The number of tokens that were scored.
+  std::int64_t tokens = 0;
+  double loss = 0;
+  double perplexity = 0;
+};
+
+struct BenchOptions {
+  int prompt_tokens = 512;
+  int max_tokens = 128;
+  /// The number of sequences that run together.
+  int batch = 1;
+  /// Tokens in the cache of each sequence when timed decoding starts.
+  int depth = 0;
+  int repetitions = 3;
+};
+
+struct BenchResult {
+  /// One entry for each repetition. Empty if that phase has no tokens.
+  std::vector<double> prefill_tokens_per_second;
+  std::vector<double> decode_tokens_per_second;
+  /// Multiplications and additions that the layers' matrices cost for each token.
+  double operations_per_token = 0;
+  /// Bytes of weights that each decoding step reads.
+  double bytes_per_step = 0;
+  /// How fast the same threads read main memory.
+  double memory_bytes_per_second = 0;
+};
+
+struct ModelInfo {
+  std::string family;
+  /// "nf4" or "none".
+  std::string quant;
+  bool double_quant = false;
+  std::string dtype;
+  std::string compute_dtype;
+  std::string device;
+  /// Empty for a device that has no choice of instruction set.
+  std::string isa;
+  int threads = 0;
+  std::int64_t parameters = 0;
+  /// Resident weights, without the cache.
+  std::uint64_t memory_bytes = 0;
+  int context = 0;
+  int vocab_size = 0;
+  double load_seconds = 0;
+};
+
+/// A language model in memory. Calls from several threads take turns.
+class Model {
+ public:
+  /// `model` is a hub id or a checkpoint folder.
+  static Model load(const std::string& model, const LoadOptions& options = {});
+
+  Model(Model&& other) noexcept;
+  Model& operator=(Model&& other) noexcept;
+  ~Model();
+
+  const ModelInfo& info() const;
+  /// Throws if the model was loaded with dummy weights, which come without one.
+  const Tokenizer& tokenizer() const;
+
+  /// Continues `prompt` as it is, without the chat template.
+  Generation generate(std::string_view prompt, const GenerateOptions& options = {},
+                      const TextCallback& on_text = {});
+  /// Continues several prompts in one batch. Each gets the answer that it would get alone.
+  std::vector<Generation> generate_batch(std::span<const std::string> prompts,
+                                         const GenerateOptions& options = {});
+  Generation chat(const Conversation& conversation, const GenerateOptions& options = {},
+                  const TextCallback& on_text = {});
+
+  /// Row-major [ids.size(), vocab_size].
+  std::vector<float> logits(std::span<const TokenId> ids);
+  /// Cuts `text` into consecutive windows and scores each token given those before it.
+  Evaluation evaluate(std::string_view text, const EvalOptions& options = {});
+  /// Times prefill and greedy decoding on random tokens.
+  BenchResult bench(const BenchOptions& options = {});
+
+ private:
+  struct State;
+  explicit Model(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace kbit

@@ -1,0 +1,15 @@
+#pragma once
+
+namespace kbit {
+
+/// What the processor and the operating system both support.
+struct CpuFeatures {
+  /// AVX2, FMA and F16C.
+  bool avx2 = false;
+  /// AVX-512 F, BW, DQ, VL and VNNI.
+  bool avx512_vnni = false;
+};
+
+CpuFeatures cpu_features();
+
+}  // namespace kbit

@@ -1,0 +1,114 @@
+#include "base/files.h"
+
+#include <array>
+#include <cstdint>
+#include <random>
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+
+namespace kbit {
+
+Descriptor Descriptor::open(const fs::path& path, int flags) {
+  const int number = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
+  if (number < 0) {
+    throw system_error("cannot open {}", path.string()).cure("check the path and its permissions");
+  }
+  return Descriptor(number);
+}
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+std::string Descriptor::read_all(std::string_view name) const {
+  std::string content;
+  std::array<char, 1 << 16> buffer{};
+  while (true) {
+    check_interrupt();
+    const ssize_t count = read(number_, buffer.data(), buffer.size());
+    if (count == 0) return content;
+    if (count > 0) {
+      content.append(buffer.data(), static_cast<size_t>(count));
+    } else if (errno != EINTR) {
+      throw system_error("cannot read {}", name);
+    }
+  }
+}
+
+void Descriptor::write_all(std::span<const std::byte> bytes, std::string_view name) const {
+  while (!bytes.empty()) {
+    const ssize_t count = write(number_, bytes.data(), bytes.size());
+    if (count >= 0) {
+      bytes = bytes.subspan(static_cast<size_t>(count));
+    } else if (errno != EINTR) {
+      throw system_error("cannot write {}", name).cure("check that its disk has room");
+    }
+  }
+}
+
+std::string read_file(const fs::path& path) {
+  return Descriptor::open(path, O_RDONLY).read_all(path.string());
+}
+
+MappedFile::MappedFile(const fs::path& path) {
+  const Descriptor file = Descriptor::open(path, O_RDONLY);
+  struct stat status{};
+  if (fstat(file.get(), &status) != 0) throw system_error("cannot read {}", path.string());
+  if (!S_ISREG(status.st_mode)) throw error("{} is not a regular file", path.string());
+  size_ = static_cast<size_t>(status.st_size);
+  if (size_ == 0) return;
+  void* address = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  if (address == MAP_FAILED) throw system_error("cannot map {}", path.string());
+  data_ = static_cast<std::byte*>(address);
+}
+
+MappedFile::~MappedFile() {
+  if (data_ != nullptr) munmap(data_, size_);
+}
+
+void MappedFile::release(std::span<const std::byte> part) const {
+  if (part.empty()) return;
+  const auto offset = static_cast<size_t>(part.data() - data_);
+  KBIT_CHECK(offset <= size_ && part.size() <= size_ - offset);
+  const size_t slack = offset % static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  madvise(data_ + offset - slack, part.size() + slack, MADV_DONTNEED);
+}
+
+AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {
+  temporary_ = fmt::format("{}.{:08x}.tmp", path_.string(), std::random_device()());
+  const int number = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (number < 0) {
+    throw system_error("cannot create {}", path_.string())
+        .cure("check that its folder exists and is writable");
+  }
+  file_ = Descriptor(number);
+}
+
+AtomicFile::~AtomicFile() {
+  if (!temporary_.empty()) unlink(temporary_.c_str());
+}
+
+void AtomicFile::write(std::span<const std::byte> bytes) {
+  file_.write_all(bytes, path_.string());
+}
+
+void AtomicFile::commit() {
+  if (fsync(file_.get()) != 0 || rename(temporary_.c_str(), path_.c_str()) != 0) {
+    throw system_error("cannot write {}", path_.string());
+  }
+  temporary_.clear();
+}
+
+void write_file(const fs::path& path, std::string_view content) {
+  AtomicFile file(path);
+  file.write(content);
+  file.commit();
+}
+
+}  // namespace kbit

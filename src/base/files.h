@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace kbit {
+
+namespace fs = std::filesystem;
+
+/// Owns an open file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  /// open(2), with an Error that names the file.
+  static Descriptor open(const fs::path& path, int flags);
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return number_; }
+  /// Reads to the end. `name` is for messages.
+  std::string read_all(std::string_view name) const;
+  void write_all(std::span<const std::byte> bytes, std::string_view name) const;
+
+ private:
+  int number_;
+};
+
+/// The whole of a file or a pipe.
+std::string read_file(const fs::path& path);
+
+/// A file mapped for reading.
+class MappedFile {
+ public:
+  explicit MappedFile(const fs::path& path);
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile();
+
+  std::span<const std::byte> bytes() const { return {data_, size_}; }
+  /// Takes `part` of `bytes()` out of the resident set. It can still be read.
+  void release(std::span<const std::byte> part) const;
+
+ private:
+  std::byte* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+/// A file that appears whole or not at all: it is written beside its path, and renamed by `commit`.
+class AtomicFile {
+ public:
+  explicit AtomicFile(fs::path path);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(std::span<const std::byte> bytes);
+  void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
+  void commit();
+
+ private:
+  fs::path path_;
+  fs::path temporary_;
+  Descriptor file_;
+};
+
+/// Writes a whole file through AtomicFile.
+void write_file(const fs::path& path, std::string_view content);
+
+}  // namespace kbit

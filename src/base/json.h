@@ -1,0 +1,19 @@
+// JSON for configs, messages and templates. Include <nlohmann/json.hpp> to look inside a value.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include <nlohmann/json_fwd.hpp>
+
+namespace kbit {
+
+/// Keeps keys in order, at the price of linear look-up: not for objects with thousands of keys.
+using Json = nlohmann::ordered_json;
+
+/// Throws an Error that names `what` and the place, if `text` is no JSON or is nested too deeply.
+Json parse_json(std::string_view text, std::string_view what);
+/// Reads a file that must hold a JSON object.
+Json read_json_object(const std::filesystem::path& path);
+
+}  // namespace kbit

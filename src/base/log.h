@@ -1,0 +1,36 @@
+// Messages for the user, on standard error.
+#pragma once
+
+#include <string_view>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "kbit/runtime.h"
+
+namespace kbit::log {
+
+bool enabled(LogLevel level);
+/// Whether standard error is a terminal that can redraw a line.
+bool on_terminal();
+/// Writes one line, with a label for the level, in colour on a terminal unless NO_COLOR is set.
+void write(LogLevel level, std::string_view message);
+/// Shows a line that the next status or message replaces. Does nothing off a terminal.
+void status(std::string_view line);
+
+template <class... Args>
+void debug(fmt::format_string<Args...> format, Args&&... args) {
+  write(LogLevel::debug, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <class... Args>
+void info(fmt::format_string<Args...> format, Args&&... args) {
+  write(LogLevel::info, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <class... Args>
+void warning(fmt::format_string<Args...> format, Args&&... args) {
+  write(LogLevel::warning, fmt::format(format, std::forward<Args>(args)...));
+}
+
+}  // namespace kbit::log

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "base/clock.h"
+
+namespace kbit {
+
+/// Shows how far a long job is: as a bar on a terminal, otherwise as a line every ten seconds.
+/// A job that ends quickly shows nothing.
+class Progress {
+ public:
+  enum class Unit { items, bytes };
+
+  /// `total` is 0 if unknown. `done` is what an earlier attempt left, and is not part of the rate.
+  Progress(std::string label, std::uint64_t total, Unit unit, std::uint64_t done = 0);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
+
+  void advance(std::uint64_t amount) { set(done_ + amount); }
+  void set(std::uint64_t done);
+
+ private:
+  std::string figures(double seconds) const;
+
+  std::string label_;
+  std::uint64_t total_;
+  Unit unit_;
+  std::uint64_t first_;
+  std::uint64_t done_;
+  Stopwatch clock_;
+  double shown_at_ = 0;
+};
+
+}  // namespace kbit

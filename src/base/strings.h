@@ -1,0 +1,20 @@
+// Small helpers for text that users type and read.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace kbit {
+
+/// "271 MB", "1.71 GB": three digits, in powers of 1000.
+std::string format_bytes(std::uint64_t bytes);
+std::string ascii_lower(std::string_view text);
+/// Without ASCII white space at either end.
+std::string_view trim(std::string_view text);
+/// The candidate that `word` is most likely a misspelling of, if any is close.
+std::optional<std::string> nearest(std::string_view word, std::span<const std::string> candidates);
+
+}  // namespace kbit

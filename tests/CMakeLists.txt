@@ -1,0 +1,12 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_library(kbit_test_support INTERFACE)
+target_include_directories(kbit_test_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(kbit_test_support INTERFACE kbit_base GTest::gmock GTest::gtest_main)
+
+foreach(folder IN LISTS KBIT_FOLDERS)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
