@@ -1,0 +1,209 @@
+#include "formats/hub/client.h"
+
+#include <algorithm>
+#include <charconv>
+#include <string_view>
+#include <utility>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/progress.h"
+#include "formats/hub/backoff.h"
+
+namespace kbit::hub {
+namespace {
+
+constexpr double kConnectSeconds = 10;
+constexpr double kBriefConnectSeconds = 1.5;
+constexpr double kBriefSeconds = 3;
+constexpr size_t kMaxDescriptionBytes = 32 << 20;
+
+std::optional<std::uint64_t> parse_size(std::string_view text) {
+  std::uint64_t size = 0;
+  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), size);
+  if (failure != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return size;
+}
+
+std::string unquoted_etag(std::string etag) {
+  if (etag.starts_with("W/")) etag.erase(0, 2);
+  std::erase(etag, '"');
+  return etag;
+}
+
+std::optional<Description> parse_description(const std::string& text) {
+  const auto json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  const auto sha = json.find("sha");
+  if (sha == json.end() || !sha->is_string()) return std::nullopt;
+  Description description{.commit = sha->get<std::string>()};
+  if (!is_sha1(description.commit)) return std::nullopt;
+
+  const auto siblings = json.find("siblings");
+  if (siblings == json.end() || !siblings->is_array()) return description;
+  Listing& listing = description.listing.emplace();
+  for (const nlohmann::json& sibling : *siblings) {
+    const auto name = sibling.find("rfilename");
+    if (name == sibling.end() || !name->is_string()) return std::nullopt;
+    std::optional<std::uint64_t>& known = listing[name->get<std::string>()];
+    const auto size = sibling.find("size");
+    if (size != sibling.end() && size->is_number_unsigned()) known = size->get<std::uint64_t>();
+  }
+  return description;
+}
+
+Error strange_reply(const std::string& origin, const std::string& subject, std::string_view fault) {
+  return error("the reply of {} about {} {}", origin, subject, fault)
+      .cure("check HF_ENDPOINT, and whether the network wants a login first");
+}
+
+}  // namespace
+
+Client::Client(Access access) : access_(std::move(access)), origin_(origin_of(access_.endpoint)) {
+  if (origin_.empty()) {
+    throw error("HF_ENDPOINT is not an HTTP or HTTPS address")
+        .cure("set it to one such as https://huggingface.co, or unset it");
+  }
+}
+
+HttpRequest Client::metadata_request(std::string url) const {
+  return {.url = std::move(url),
+          .connect_seconds = kConnectSeconds,
+          .total_seconds = access_.metadata_seconds};
+}
+
+std::string Client::file_url(const Subject& subject) const {
+  return fmt::format("{}/{}/resolve/{}/{}", access_.endpoint, subject.model, subject.revision,
+                     percent_encode(subject.file, "/"));
+}
+
+// Redirects are followed here, not by libcurl, so that one line decides who sees the token.
+HttpResponse Client::follow(HttpRequest request) {
+  constexpr int kMaxRedirects = 20;
+  request.headers.emplace_back("Accept-Encoding: identity");
+  std::string linked_etag;
+  for (int redirects = 0; redirects <= kMaxRedirects; ++redirects) {
+    const std::string origin = origin_of(request.url);
+    if (origin.empty() || (origin_.starts_with("https:") && !origin.starts_with("https:"))) {
+      throw error("{} redirects to an address that is not secure HTTP", origin_)
+          .cure("check HF_ENDPOINT and the proxy");
+    }
+    HttpRequest hop = request;
+    if (origin == origin_ && !access_.token.empty()) {
+      hop.headers.push_back("Authorization: Bearer " + access_.token);
+    }
+    HttpResponse response = session_.send(hop);
+    log::debug("{} {}: HTTP {}", request.head ? "HEAD" : "GET", origin, response.status);
+
+    // The hub describes a file in its redirect. The store that it points to has etags of its own.
+    if (linked_etag.empty()) linked_etag = response.header("x-linked-etag");
+    if (response.location.empty() || (request.head && response.headers.contains("x-linked-size"))) {
+      if (!linked_etag.empty()) response.headers["etag"] = linked_etag;
+      return response;
+    }
+    request.url = response.location;
+  }
+  throw error("{} redirects more than {} times", origin_, kMaxRedirects)
+      .cure("check HF_ENDPOINT and the proxy");
+}
+
+Description Client::describe(const Subject& subject, Patience patience) {
+  HttpRequest request =
+      metadata_request(fmt::format("{}/api/models/{}/revision/{}?blobs=true", access_.endpoint,
+                                   subject.model, percent_encode(subject.revision)));
+  if (patience == Patience::brief) {
+    request.connect_seconds = kBriefConnectSeconds;
+    request.total_seconds = std::min(request.total_seconds, kBriefSeconds);
+  }
+  std::string body;
+  request.on_body = [&](const HttpResponse&, std::string_view piece) {
+    body += piece;
+    if (body.size() > kMaxDescriptionBytes) throw strange_reply(origin_, subject.model, "is huge");
+    return true;
+  };
+
+  Backoff backoff;
+  HttpResponse response;
+  do {
+    body.clear();
+    response = follow(request);
+  } while (patience == Patience::full && backoff.wait(response));
+  if (!response.is_success() || !response.failure.empty()) {
+    throw explain_refusal(response, subject, access_);
+  }
+  std::optional<Description> description = parse_description(body);
+  if (!description || (is_sha1(subject.revision) && description->commit != subject.revision)) {
+    throw strange_reply(origin_, subject.model, "does not describe the model");
+  }
+  return std::move(*description);
+}
+
+std::optional<Blob> Client::locate(const Subject& subject,
+                                   std::optional<std::uint64_t> listed_size) {
+  HttpRequest request = metadata_request(file_url(subject));
+  request.head = true;
+  Backoff backoff;
+  HttpResponse response;
+  do {
+    response = follow(request);
+  } while (backoff.wait(response));
+
+  const std::string code = response.header("x-error-code");
+  if (response.status == 404 && (code.empty() || code == "EntryNotFound")) return std::nullopt;
+  if (!response.is_success() && response.location.empty()) {
+    throw explain_refusal(response, subject, access_);
+  }
+  const std::string etag = unquoted_etag(response.header("etag"));
+  std::optional<std::uint64_t> size = parse_size(response.header("x-linked-size"));
+  if (!size && response.is_success()) size = parse_size(response.header("content-length"));
+  if (!size) size = listed_size;
+  if (!is_plain_name(etag) || !size) {
+    throw strange_reply(origin_, subject.file, "lacks a valid etag or size");
+  }
+  return Blob{etag, *size};
+}
+
+void Client::download(const Subject& subject, PartialBlob& partial) {
+  Progress progress("Downloading " + subject.file, partial.full_size(), Progress::Unit::bytes,
+                    partial.size());
+  Backoff backoff;
+  std::uint64_t furthest = partial.size();
+  while (partial.size() < partial.full_size()) {
+    // Each attempt starts at the hub, because the address that it redirects to expires.
+    HttpRequest request{.url = file_url(subject),
+                        .connect_seconds = kConnectSeconds,
+                        .stall_seconds = access_.stall_seconds};
+    const std::uint64_t offset = partial.size();
+    if (offset > 0) request.headers.push_back(fmt::format("Range: bytes={}-", offset));
+
+    bool started = false;
+    request.on_body = [&](const HttpResponse& response, std::string_view piece) {
+      if (!std::exchange(started, true) &&
+          !response.header("content-range").starts_with(fmt::format("bytes {}-", offset))) {
+        // The server ignored the range and sends everything, or it sends some other part.
+        partial.restart();
+        if (response.status == 206) return false;
+      }
+      partial.append(piece);
+      progress.set(partial.size());
+      return partial.size() <= partial.full_size();
+    };
+    HttpResponse response = follow(request);
+    if (partial.size() >= partial.full_size()) return;
+
+    if (response.status == 416 && offset > 0) {
+      // The server cannot resume. This counts as a broken reply, so that it cannot go on for ever.
+      partial.restart();
+      response = {.status = 200, .failure = "the server cannot resume it"};
+    }
+    if (response.is_success() && response.failure.empty()) response.failure = "it ends too early";
+    if (partial.size() > furthest) {
+      furthest = partial.size();
+      backoff.reset();
+    }
+    if (!backoff.wait(response)) throw explain_refusal(response, subject, access_);
+  }
+}
+
+}  // namespace kbit::hub

@@ -1,0 +1,45 @@
+// The hub's protocol. Knows nothing of the cache.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "formats/hub/http.h"
+#include "formats/hub/names.h"
+#include "formats/hub/partial_blob.h"
+#include "formats/hub/refusal.h"
+#include "formats/hub/settings.h"
+
+namespace kbit::hub {
+
+struct Description {
+  std::string commit;
+  /// A mirror may leave it out.
+  std::optional<Listing> listing;
+};
+
+class Client {
+ public:
+  /// `brief` is one short attempt, for a caller that can do without the answer.
+  enum class Patience { brief, full };
+
+  explicit Client(Access access);
+
+  Description describe(const Subject& subject, Patience patience);
+  /// Nothing if the commit has no such file. `listed_size` stands in if the reply gives none.
+  std::optional<Blob> locate(const Subject& subject, std::optional<std::uint64_t> listed_size);
+  /// Appends what `partial` lacks. The caller verifies the result.
+  void download(const Subject& subject, PartialBlob& partial);
+
+ private:
+  HttpRequest metadata_request(std::string url) const;
+  std::string file_url(const Subject& subject) const;
+  HttpResponse follow(HttpRequest request);
+
+  Access access_;
+  std::string origin_;
+  HttpSession session_;
+};
+
+}  // namespace kbit::hub

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+
+#include "formats/hub/http.h"
+#include "formats/hub/settings.h"
+#include "kbit/error.h"
+
+namespace kbit::hub {
+
+/// What a request was about.
+struct Subject {
+  std::string model;
+  std::string revision;
+  /// Empty for the model as a whole.
+  std::string file;
+};
+
+/// Turns a failed exchange into its cause and cure. Holds neither the token nor a signed URL.
+Error explain_refusal(const HttpResponse& response, const Subject& subject, const Access& access);
+
+}  // namespace kbit::hub

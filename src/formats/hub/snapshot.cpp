@@ -1,0 +1,196 @@
+#include "formats/hub/snapshot.h"
+
+#include <random>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "formats/file_checks.h"
+#include "formats/hub/file_lock.h"
+
+namespace kbit::hub {
+
+Snapshot::Snapshot(std::string model, std::string revision)
+    : model_(std::move(model)),
+      revision_(std::move(revision)),
+      cache_(cache_folder().value, model_),
+      offline_(offline_variable()) {
+  if (!is_inner_path(revision_)) {
+    throw error("'{}' cannot be a revision", revision_).cure("give a branch, a tag or a commit");
+  }
+  if (const auto cached = cache_.resolve(revision_)) {
+    commit_ = *cached;
+    listing_ = cache_.listing(commit_);
+    if (!offline_ && revision_ != commit_) describe(revision_, Client::Patience::brief);
+  } else if (offline_) {
+    throw error("{} is not a folder, its revision '{}' is not cached in {}, and {} is set", model_,
+                revision_, cache_.root().string(), *offline_)
+        .cure("unset {} to download it, or check the name and HF_HOME", *offline_);
+  } else {
+    describe(revision_, Client::Patience::full);
+  }
+}
+
+Client& Snapshot::client() {
+  KBIT_CHECK(!offline_);
+  if (!client_) client_.emplace(Access::from_environment());
+  return *client_;
+}
+
+void Snapshot::describe(const std::string& revision, Client::Patience patience) {
+  Description description;
+  try {
+    description = client().describe({model_, revision}, patience);
+  } catch (const Error& failure) {
+    if (patience == Client::Patience::full) throw;
+    log::warning("{}; using the cached copy (HF_HUB_OFFLINE=1 skips the attempt)", failure.cause());
+    contact_ = Contact::failed;
+    return;
+  }
+  contact_ = Contact::answered;
+  if (description.commit != commit_) {
+    commit_ = description.commit;
+    listing_ = cache_.listing(commit_);
+  }
+  if (description.listing) {
+    // A mirror may leave out sizes that earlier downloads have shown.
+    for (auto& [file, size] : *description.listing) {
+      if (!size) size = listed_size(file);
+    }
+    listing_ = std::move(description.listing);
+  }
+  // A revision may point only to a snapshot that exists. The first download creates it.
+  if (cache_.resolve(commit_)) take_notes();
+}
+
+void Snapshot::take_notes() const {
+  if (listing_) cache_.note_listing(commit_, *listing_);
+  if (contact_ == Contact::answered) cache_.note_revision(revision_, commit_);
+}
+
+bool Snapshot::is_known_absent(const std::string& file) const {
+  return listing_ ? !listing_->contains(file) : cache_.is_marked_absent(commit_, file);
+}
+
+std::optional<std::uint64_t> Snapshot::listed_size(const std::string& file) const {
+  return listing_ && listing_->contains(file) ? listing_->at(file) : std::nullopt;
+}
+
+std::optional<Blob> Snapshot::locate(const std::string& file) {
+  std::optional<Blob> blob = client().locate({model_, commit_, file}, listed_size(file));
+  if (!blob && !listing_) cache_.note_absent(commit_, file);
+  return blob;
+}
+
+bool Snapshot::has(const std::string& file) {
+  const std::lock_guard lock(mutex_);
+  if (size_on_disk(cache_.snapshot(commit_) / file)) return true;
+  if (is_known_absent(file)) return false;
+  if (!listing_ && !offline_ && contact_ == Contact::untried) {
+    describe(commit_, Client::Patience::brief);
+  }
+  if (listing_) return listing_->contains(file);
+  if (contact_ == Contact::answered) return locate(file).has_value();
+
+  // A link without its blob shows that the model has the file.
+  std::error_code ignored;
+  if (fs::is_symlink(cache_.snapshot(commit_) / file, ignored)) return true;
+  if (cache_.has_unfinished_download()) {
+    log::warning("assuming that {} has no {}, though a download of this model was left unfinished",
+                 model_, file);
+  }
+  return false;
+}
+
+fs::path Snapshot::fetch(const std::string& file) {
+  const std::lock_guard lock(mutex_);
+  fs::path path = cache_.snapshot(commit_) / file;
+  const std::optional<std::uint64_t> size = size_on_disk(path);
+  if (size) {
+    const std::uint64_t expected = listed_size(file).value_or(0);
+    if (*size >= expected) return path;
+    const std::string damage = fmt::format("{} is cut short: it has {} bytes, and should have {}",
+                                           path.string(), *size, expected);
+    if (offline_) throw Error(damage, fmt::format("unset {} to fetch it again", *offline_));
+    log::warning("{}; fetching it again", damage);
+  } else if (is_known_absent(file)) {
+    throw no_such_file(file);
+  } else if (offline_) {
+    throw unavailable(file, error("{} is set", *offline_).cure("unset it to download the file"));
+  }
+
+  std::optional<Blob> blob;
+  try {
+    blob = locate(file);
+  } catch (const Error& failure) {
+    if (size || contact_ == Contact::answered) throw;
+    throw unavailable(file, failure);
+  }
+  if (!blob) throw no_such_file(file);
+
+  cache_.prepare(commit_, file);
+  // Noted before the download, so that an offline run can tell what an interrupted one left out.
+  if (listing_) (*listing_)[file] = blob->size;
+  take_notes();
+  download(file, *blob);
+  return path;
+}
+
+void Snapshot::download(const std::string& file, const Blob& blob) {
+  const FileLock lock(cache_.lock(blob.etag), file);
+  // Another process may have fetched the file meanwhile, and another commit may share its blob.
+  if (size_on_disk(cache_.snapshot(commit_) / file) == blob.size) return;
+  const fs::path target = cache_.blob(blob.etag);
+  if (size_on_disk(target) != blob.size) {
+    constexpr std::uint64_t kWorthANotice = 10'000'000;
+    log::write(blob.size >= kWorthANotice ? LogLevel::info : LogLevel::debug,
+               fmt::format("Downloading {} of {} ({})", file, model_, format_bytes(blob.size)));
+    // Without a lock, sharing one partial file would mix two downloads.
+    const std::string mark = lock.held() ? "" : fmt::format(".{:08x}", std::random_device()());
+    PartialBlob partial(cache_.blob(blob.etag + mark + ".incomplete"), blob, file);
+    const auto attempt = [&] {
+      client().download({model_, commit_, file}, partial);
+      return partial.finish(target);
+    };
+    if (!attempt()) {
+      log::warning("{} does not match its checksum; downloading it again", file);
+      if (!attempt()) {
+        throw error("{} of {} arrived twice without matching its checksum {}", file, model_,
+                    blob.etag)
+            .cure("check the proxy, or the mirror in HF_ENDPOINT, and try again");
+      }
+    }
+  }
+  cache_.link(commit_, file, blob.etag);
+}
+
+std::vector<std::string> Snapshot::files() {
+  const std::lock_guard lock(mutex_);
+  if (!listing_) return names_in(cache_.snapshot(commit_), fs::file_type::regular);
+  std::vector<std::string> names;
+  names.reserve(listing_->size());
+  for (const auto& [file, size] : *listing_) names.push_back(file);
+  return names;
+}
+
+Error Snapshot::no_such_file(const std::string& file) const {
+  return error("{} has no {} at revision '{}'", model_, file, revision_)
+      .cure("check on the hub that it is a complete transformers checkpoint");
+}
+
+Error Snapshot::unavailable(const std::string& file, const Error& obstacle) const {
+  std::string cure = obstacle.cure();
+  // An interrupted update leaves the revision at a commit that has fewer files than the last one.
+  for (const std::string& other : cache_.commits()) {
+    if (other != commit_ && size_on_disk(cache_.snapshot(other) / file)) {
+      cure += fmt::format("; --revision {} has it cached", other);
+      break;
+    }
+  }
+  return error("{} is not in the cached copy of {} at {}, and {}", file, model_,
+               cache_.snapshot(commit_).string(), obstacle.cause())
+      .cure("{}", cure);
+}
+
+}  // namespace kbit::hub

@@ -1,0 +1,51 @@
+// Where a model's files come from: a folder, or the Hugging Face hub by way of its cache.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "kbit/doctor.h"
+
+namespace kbit {
+
+namespace hub {
+class Snapshot;
+}
+
+/// The files of one model at one revision. Copies share their state, and threads may share a copy.
+class Repository {
+ public:
+  /// An existing folder wins over a hub id of the same spelling. `revision` is a branch, tag or
+  /// commit; empty means `main`. Makes at most one request, so open a model once and pass it on.
+  static Repository open(const std::string& name_or_folder, const std::string& revision = "");
+
+  /// As it was given to `open`.
+  const std::string& name() const { return name_; }
+  /// Empty for a folder.
+  std::optional<std::string> commit() const;
+
+  /// The path of `file`, downloaded if need be, or nothing if the model has no such file. Throws
+  /// if the model is known to have it and it cannot be fetched.
+  std::optional<fs::path> find(const std::string& file) const;
+  /// As `find`, but the file must exist.
+  fs::path require(const std::string& file) const;
+  /// Whether the model has `file`, without downloading it.
+  bool has(const std::string& file) const;
+  /// The names of the model's files as far as they are known, sorted. For messages.
+  std::vector<std::string> files() const;
+
+ private:
+  Repository(std::string name, std::shared_ptr<hub::Snapshot> snapshot);
+
+  std::string name_;
+  /// Null for a folder.
+  std::shared_ptr<hub::Snapshot> snapshot_;
+};
+
+/// The folder that hub models are kept in, and which variable decided it.
+Choice<std::string> hub_cache_folder();
+
+}  // namespace kbit

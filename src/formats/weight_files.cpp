@@ -1,0 +1,115 @@
+#include "formats/weight_files.h"
+
+#include <optional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "formats/file_checks.h"
+
+namespace kbit {
+namespace {
+
+constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+using TensorsByName = std::map<std::string, StoredTensor>;
+/// The names of the tensors in each shard.
+using ShardIndex = std::map<std::string, std::set<std::string>>;
+
+ShardIndex read_shard_index(const fs::path& path) {
+  // Not base's Json, whose look-up is linear: a model with experts lists 100,000 tensors.
+  const auto json = nlohmann::json::parse(read_file(path), nullptr, /*allow_exceptions=*/false);
+  const auto weight_map = json.find("weight_map");
+  if (weight_map == json.end() || !weight_map->is_object() || weight_map->empty()) {
+    throw error("{} {}", path.string(),
+                json.is_discarded() ? "is not valid JSON" : "lists no tensors in a weight_map")
+        .cure("{}", cure_for_damaged(path));
+  }
+  ShardIndex index;
+  for (const auto& item : weight_map->items()) {
+    const auto* shard = item.value().get_ptr<const std::string*>();
+    if (shard == nullptr || !is_inner_path(*shard)) {
+      throw error("{} puts tensor '{:.200}' in '{:.200}', which is no file in the model's folder",
+                  path.string(), item.key(), shard != nullptr ? *shard : item.value().type_name())
+          .cure("correct the index, or use another checkpoint");
+    }
+    index[*shard].insert(item.key());
+  }
+  return index;
+}
+
+void add_shard(const fs::path& path, std::set<std::string> listed, TensorsByName& tensors) {
+  constexpr const char* kCure = "take the index and all shards from one version of the checkpoint";
+  std::vector<std::string> unlisted;
+  for (StoredTensor& tensor : read_safetensors(path)) {
+    if (listed.erase(tensor.name) == 0) unlisted.push_back(tensor.name);
+    const auto [place, added] = tensors.try_emplace(tensor.name);
+    if (!added) {
+      throw error("tensor '{}' is in both {} and {}", tensor.name, place->second.path.string(),
+                  path.string())
+          .cure("{}", kCure);
+    }
+    place->second = std::move(tensor);
+  }
+  if (!listed.empty()) {
+    throw error("{} lacks tensor '{}', which {} puts there", path.string(), *listed.begin(),
+                kIndexFile)
+        .cure("{}", kCure);
+  }
+  // transformers loads these too, so checkpoints depend on it.
+  if (!unlisted.empty()) {
+    log::warning("{} holds tensors that the index does not list there ({}, such as '{}')",
+                 path.string(), unlisted.size(), unlisted.front());
+  }
+}
+
+TensorsByName read_shards(const Repository& repository, const fs::path& index_path) {
+  ShardIndex index = read_shard_index(index_path);
+  // A missing shard is reported before any other is downloaded in vain.
+  for (const auto& [shard, names] : index) {
+    if (!repository.has(shard)) repository.require(shard);
+  }
+  TensorsByName tensors;
+  for (auto& [shard, names] : index)
+    add_shard(repository.require(shard), std::move(names), tensors);
+  return tensors;
+}
+
+void reject_other_formats(const Repository& repository) {
+  for (const char* file : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
+    if (repository.has(file)) {
+      throw error("{} has its weights only as {}, and kbit reads safetensors", repository.name(),
+                  file)
+          .cure("convert them by loading the model in transformers and calling save_pretrained");
+    }
+  }
+  for (const std::string& file : repository.files()) {
+    if (file.ends_with(".gguf")) {
+      throw error("{} has its weights only as GGUF ({}), and kbit reads safetensors",
+                  repository.name(), file)
+          .cure("give the original model that the GGUF file was made from");
+    }
+  }
+}
+
+}  // namespace
+
+std::map<std::string, StoredTensor> read_weights(const Repository& repository) {
+  if (!repository.has(kSingleFile)) {
+    if (const auto index = repository.find(kIndexFile)) return read_shards(repository, *index);
+    reject_other_formats(repository);
+  }
+  TensorsByName tensors;
+  for (StoredTensor& tensor : read_safetensors(repository.require(kSingleFile))) {
+    StoredTensor& place = tensors[tensor.name];
+    place = std::move(tensor);
+  }
+  return tensors;
+}
+
+}  // namespace kbit
