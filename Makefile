@@ -1,0 +1,86 @@
+# Short names for the usual jobs. CMake does the building; `make help` lists the jobs.
+
+BUILD ?= build
+JOBS ?= $(shell nproc)
+WERROR ?= OFF
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+export PROMPT ?= In two sentences, why is the sky blue?
+
+# Large downloads live outside the checkout, where every checkout shares them.
+export KBIT_DEV_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kbit-dev
+# To use a Python environment of your own, set KBIT_VENV to it. Nothing is installed there.
+managed_venv := $(KBIT_DEV_CACHE)/python-$(shell sha256sum scripts/requirements.txt | cut -c1-12)
+python := $(or $(KBIT_VENV),$(managed_venv))/bin/python
+program := $(abspath $(BUILD))/bin/kbit
+
+build_packages := ca-certificates cmake g++ ninja-build pkg-config libcurl4-openssl-dev \
+  libedit-dev libfmt-dev libonig-dev libsimdjson-dev libssl-dev libutf8proc-dev libyaml-cpp-dev \
+  nlohmann-json3-dev
+test_packages := libgmock-dev libgtest-dev python3-venv
+
+# $(call configure,FOLDER,OPTIONS). The variable picks Ninja for a new folder only.
+configure = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) \
+  cmake -S . -B $(1) --log-level=WARNING -DKBIT_WERROR=$(WERROR) $(2)
+release := -DCMAKE_BUILD_TYPE=Release -DCMAKE_UNITY_BUILD=ON
+# Not unity builds, so that they also prove that every file compiles alone.
+sanitized := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1' -DKBIT_BUILD_TESTS=ON
+comma := ,
+ctest := ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
+pytest := KBIT_PROGRAM=$(program) $(python) -m pytest
+# ThreadSanitizer cannot start under the address randomization of some kernels.
+fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+.PHONY: build demo test test-full lint format bench clean help \
+  install-build install-test configure-tests build-tests
+# Each step is parallel in itself, and needs those before it.
+.NOTPARALLEL:
+
+build: ## Build build/bin/kbit, installing nothing
+	$(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=OFF)
+	cmake --build $(BUILD) --parallel $(JOBS)
+
+demo: install-build build ## Install what is missing, build, and answer PROMPT with MODEL
+	@echo; echo "> $$PROMPT"
+	@$(program) run $(MODEL) "$$PROMPT" --max-tokens 200 < /dev/null
+
+test: build-tests lint ## Install what is missing, build, lint, and run the quick tests
+	$(ctest) $(BUILD)
+	$(pytest) -m "not slow"
+
+test-full: test ## Also the slow tests, and the unit tests under sanitizers
+	$(pytest) -m slow
+	$(call configure,$(BUILD)-asan,$(sanitized) -DKBIT_SANITIZE=address$(comma)undefined)
+	cmake --build $(BUILD)-asan --parallel $(JOBS)
+	$(ctest) $(BUILD)-asan
+	$(call configure,$(BUILD)-tsan,$(sanitized) -DKBIT_SANITIZE=thread)
+	cmake --build $(BUILD)-tsan --parallel $(JOBS)
+	$(fixed_addresses) $(ctest) $(BUILD)-tsan
+
+lint: configure-tests ## Check format, includes and types, and run clang-tidy
+	$(python) -m scripts.lint --build $(BUILD) --jobs $(JOBS)
+
+format: install-test ## Format the C++ and Python sources
+	$(python) -m scripts.lint --fix
+
+bench: install-test build ## Compare with transformers, and with the llama.cpp at LLAMA_CPP
+	$(python) -m bench.first_token --kbit $(program) $(BENCH_ARGS)
+	$(python) -m bench.throughput --kbit $(program) $(BENCH_ARGS)
+
+clean: ## Remove the build folders
+	rm -rf $(BUILD) $(addsuffix -asan,$(BUILD)) $(addsuffix -tsan,$(BUILD))
+
+help: ## Show this list
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+install-build:
+	@scripts/install-packages $(build_packages)
+
+install-test:
+	@scripts/install-packages $(build_packages) $(test_packages)
+	@$(if $(KBIT_VENV),,scripts/install-python $(managed_venv))
+
+configure-tests: install-test
+	$(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=ON)
+
+build-tests: configure-tests
+	cmake --build $(BUILD) --parallel $(JOBS)

@@ -1,0 +1,1 @@
+"""Measurements of kbit beside its peers. Run them with `make bench`."""

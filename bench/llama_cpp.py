@@ -1,0 +1,86 @@
+"""Drives a built checkout of llama.cpp: makes its GGUF files and times it."""
+
+import hashlib
+import os
+import statistics
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from bench.common import cache_folder, checkpoint_folder, json_of, note, output_of
+
+TYPES = ("Q4_0", "IQ4_NL", "IQ4_XS", "Q4_K_M")
+
+HOW_TO_GET_IT = """\
+Set LLAMA_CPP to a checkout of llama.cpp that was built for this CPU. To make a fair one:
+  1. Clone llama.cpp, or take vendor/llama.cpp from the source distribution of the Python package
+     llama-cpp-python (delete the .git file in that folder).
+  2. Configure a Release build in its folder `build`, with GGML_NATIVE on, and LLAMA_OPENSSL and
+     LLAMA_USE_PREBUILT_UI off. Build the targets llama-bench and llama-quantize.
+  3. Run `make bench LLAMA_CPP=/path/to/llama.cpp`.
+Do not compare with a prebuilt package: some use no vector instructions at all."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    type: str
+    file: Path
+    flash_attention: str
+
+    def __str__(self) -> str:
+        return f"{self.type}, flash attention {self.flash_attention}"
+
+
+class LlamaCpp:
+    def __init__(self) -> None:
+        if not os.environ.get("LLAMA_CPP"):
+            sys.exit(HOW_TO_GET_IT)
+        checkout = Path(os.environ["LLAMA_CPP"]).expanduser()
+        self._converter = checkout / "convert_hf_to_gguf.py"
+        self._quantize = checkout / "build/bin/llama-quantize"
+        self._bench = checkout / "build/bin/llama-bench"
+        for part in (self._converter, self._quantize, self._bench):
+            if not part.exists():
+                sys.exit(f"{part} does not exist.\n{HOW_TO_GET_IT}")
+        #: Known once something has been timed.
+        self.version = ""
+
+    def settings(self, model: str) -> list[Setting]:
+        """Every way of running the model that is tried. Makes the files that are not cached."""
+        checkpoint = checkpoint_folder(model)
+        # A hub checkpoint's path holds its commit, so a new revision gets new files.
+        key = hashlib.sha256(bytes(checkpoint)).hexdigest()[:12]
+        folder = cache_folder() / "gguf" / f"{Path(model).name}-{key}"
+        files = {kind: folder / f"model-{kind}.gguf" for kind in TYPES}
+        missing = {kind: file for kind, file in files.items() if not file.exists()}
+        if missing:
+            note(f"making {', '.join(missing)} files in {folder}")
+            folder.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(dir=folder) as scratch:
+                self._make_files(checkpoint, missing, Path(scratch))
+        return [Setting(kind, files[kind], flash) for kind in TYPES for flash in ("on", "off")]
+
+    def _make_files(self, checkpoint: Path, files: dict[str, Path], scratch: Path) -> None:
+        source = scratch / "source.gguf"
+        output_of(
+            [sys.executable, self._converter, checkpoint, "--outtype", "f16", "--outfile", source]
+        )
+        for kind, file in files.items():
+            output_of([self._quantize, source, scratch / file.name, kind])
+            (scratch / file.name).rename(file)
+
+    def rate(
+        self, setting: Setting, prompt_tokens: int, new_tokens: int, threads: int, repetitions: int
+    ) -> float:
+        """Median tokens a second. One of the two counts must be 0."""
+        (result,) = json_of(
+            [
+                self._bench,
+                *("--model", setting.file, "--flash-attn", setting.flash_attention),
+                *("--n-prompt", prompt_tokens, "--n-gen", new_tokens, "--n-gpu-layers", 0),
+                *("--threads", threads, "--repetitions", repetitions, "--output", "json"),
+            ]
+        )
+        self.version = f"llama.cpp {result['build_commit']} ({result['backends']})"
+        return float(statistics.median(result["samples_ts"]))

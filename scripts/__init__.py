@@ -1,0 +1,1 @@
+"""Tools for working on kbit. The Makefile runs them."""
