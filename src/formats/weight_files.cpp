@@ -34,8 +34,9 @@ ShardIndex read_shard_index(const fs::path& path) {
   for (const auto& item : weight_map->items()) {
     const auto* shard = item.value().get_ptr<const std::string*>();
     if (shard == nullptr || !is_inner_path(*shard)) {
-      throw error("{} puts tensor '{:.200}' in '{:.200}', which is no file in the model's folder",
-                  path.string(), item.key(), shard != nullptr ? *shard : item.value().type_name())
+      throw error("{} puts tensor '{:.200}' in {:.200}, which is no file in the model's folder",
+                  path.string(), item.key(),
+                  item.value().is_primitive() ? item.value().dump() : "a list or an object")
           .cure("correct the index, or use another checkpoint");
     }
     index[*shard].insert(item.key());

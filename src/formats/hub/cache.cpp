@@ -88,8 +88,7 @@ std::vector<std::string> Cache::commits() const {
 }
 
 std::optional<std::string> Cache::resolve(const std::string& revision) const {
-  const std::string commit(is_sha1(revision) ? revision
-                                             : trim(read_note(folder_ / "refs" / revision)));
+  std::string commit(is_sha1(revision) ? revision : trim(read_note(folder_ / "refs" / revision)));
   std::error_code ignored;
   if (!is_sha1(commit) || !fs::is_directory(snapshot(commit), ignored)) return std::nullopt;
   return commit;
