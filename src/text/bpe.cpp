@@ -1,0 +1,119 @@
+#include "text/bpe.h"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+#include <utility>
+
+#include "base/error.h"
+#include "base/utf8.h"
+
+namespace kbit::text {
+
+Bpe::Bpe(Vocabulary vocabulary, std::span<const Merge> merges, Options options)
+    : vocabulary_(std::move(vocabulary)),
+      options_(options),
+      merges_(std::bit_ceil(2 * merges.size() + 1)) {
+  for (const Merge& merge : merges) {
+    merges_[probe(merge.left, merge.right)] = merge;
+    joinable_.set(seam(merge.left, merge.right));
+  }
+  if (!options_.byte_fallback) return;
+  for (size_t byte = 0; byte < byte_ids_.size(); ++byte) {
+    byte_ids_[byte] = vocabulary_.id_of(fmt::format("<0x{:02X}>", byte));
+  }
+}
+
+size_t Bpe::probe(TokenId left, TokenId right) const {
+  constexpr std::uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
+  const std::uint64_t pair = static_cast<std::uint64_t>(left) * (Vocabulary::kMaxId + 1) + right;
+  const size_t mask = merges_.size() - 1;
+  for (size_t at = (pair * kGoldenRatio >> 40) & mask;; at = (at + 1) & mask) {
+    const Merge& merge = merges_[at];
+    if (merge.joined < 0 || (merge.left == left && merge.right == right)) return at;
+  }
+}
+
+size_t Bpe::seam(TokenId left, TokenId right) const {
+  const std::string_view before = vocabulary_.spelling(left);
+  const std::string_view after = vocabulary_.spelling(right);
+  if (before.empty() || after.empty()) return 0;
+  return static_cast<unsigned char>(before.back()) << 8 | static_cast<unsigned char>(after.front());
+}
+
+void Bpe::Encoder::encode(std::string_view piece, std::vector<TokenId>& ids) {
+  if (bpe_.options_.ignore_merges) {
+    if (const std::optional<TokenId> id = bpe_.vocabulary_.id_of(piece); id && allowed(*id)) {
+      ids.push_back(*id);
+      return;
+    }
+  }
+  spell(piece);
+  // Some tokenizers make one piece of a whole document. Cutting it wherever no merge can reach
+  // across changes nothing, and keeps the queue about as short as a word.
+  const std::span<const TokenId> letters = letters_;
+  size_t start = 0;
+  for (size_t end = 1; end <= letters.size(); ++end) {
+    if (end < letters.size() && bpe_.joinable_[bpe_.seam(letters[end - 1], letters[end])]) continue;
+    merge(letters.subspan(start, end - start), ids);
+    start = end;
+  }
+}
+
+void Bpe::Encoder::spell(std::string_view piece) {
+  const Options& options = bpe_.options_;
+  const auto byte_id = [&](char byte) { return bpe_.byte_ids_[static_cast<unsigned char>(byte)]; };
+  letters_.clear();
+  bool after_unknown = false;
+  while (!piece.empty()) {
+    const std::string_view character = piece.substr(0, utf8::first(piece).length);
+    piece.remove_prefix(character.size());
+    const bool fuses = std::exchange(after_unknown, false) && options.fuse_unknown;
+    if (const std::optional<TokenId> id = bpe_.vocabulary_.id_of(character)) {
+      letters_.push_back(*id);
+    } else if (std::ranges::all_of(character, [&](char c) { return byte_id(c).has_value(); })) {
+      for (const char byte : character) letters_.push_back(*byte_id(byte));
+    } else if (options.unknown_id) {
+      if (!fuses) letters_.push_back(*options.unknown_id);
+      after_unknown = true;
+    }
+  }
+}
+
+void Bpe::Encoder::merge(std::span<const TokenId> run, std::vector<TokenId>& ids) {
+  const auto count = static_cast<std::int32_t>(run.size());
+  symbols_.clear();
+  for (std::int32_t i = 0; i < count; ++i) {
+    symbols_.push_back({run[i], i - 1, i + 1 < count ? i + 1 : -1});
+  }
+  for (std::int32_t i = 0; i + 1 < count; ++i) enqueue(i);
+
+  while (!queue_.empty()) {
+    std::pop_heap(queue_.begin(), queue_.end(), std::greater<>());
+    const auto [best, position] = queue_.back();
+    queue_.pop_back();
+    Symbol& left = symbols_[position];
+    if (left.id != best.left || left.next < 0 || symbols_[left.next].id != best.right) continue;
+
+    Symbol& right = symbols_[left.next];
+    left.id = best.joined;
+    left.next = right.next;
+    right.id = -1;
+    if (left.previous >= 0) enqueue(left.previous);
+    if (left.next >= 0) {
+      symbols_[left.next].previous = position;
+      enqueue(position);
+    }
+  }
+  for (std::int32_t at = 0; at >= 0; at = symbols_[at].next) ids.push_back(symbols_[at].id);
+}
+
+void Bpe::Encoder::enqueue(std::int32_t position) {
+  const Symbol& left = symbols_[position];
+  const Merge& found = bpe_.merges_[bpe_.probe(left.id, symbols_[left.next].id)];
+  if (found.joined < 0 || !allowed(found.joined)) return;
+  queue_.push_back({found, position});
+  std::push_heap(queue_.begin(), queue_.end(), std::greater<>());
+}
+
+}  // namespace kbit::text

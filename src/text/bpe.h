@@ -1,0 +1,101 @@
+#pragma once
+
+#include <array>
+#include <bitset>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "kbit/tokenizer.h"
+#include "text/vocabulary.h"
+
+namespace kbit::text {
+
+/// Byte-pair encoding: start from characters, and keep joining the neighbours of lowest rank.
+class Bpe {
+ public:
+  struct Merge {
+    TokenId left = -1;
+    TokenId right = -1;
+    TokenId joined = -1;
+    /// Lowest first; among equals, leftmost in the text.
+    std::int32_t rank = 0;
+  };
+
+  struct Options {
+    /// Stands for a character that has no token. Without it, such a character is dropped.
+    std::optional<TokenId> unknown_id;
+    /// One `unknown_id` for a whole run of such characters.
+    bool fuse_unknown = false;
+    /// Spells such a character with the tokens <0x00> to <0xFF> instead.
+    bool byte_fallback = false;
+    /// A piece that is in the vocabulary is one token, whatever the merges would make of it.
+    bool ignore_merges = false;
+  };
+
+  class Encoder;
+
+  Bpe() : Bpe(Vocabulary(), {}, {}) {}
+  /// If a pair has several merges, the last one counts.
+  Bpe(Vocabulary vocabulary, std::span<const Merge> merges, Options options);
+
+  const Vocabulary& vocabulary() const { return vocabulary_; }
+
+ private:
+  /// The slot that holds the pair's merge, or the free one where it belongs.
+  size_t probe(TokenId left, TokenId right) const;
+  /// The last byte of `left` and the first of `right`, as an index of `joinable_`.
+  size_t seam(TokenId left, TokenId right) const;
+
+  Vocabulary vocabulary_;
+  Options options_;
+  /// A hash table.
+  std::vector<Merge> merges_;
+  /// The seams that some merge closes. No token can ever reach across any other.
+  std::bitset<1 << 16> joinable_;
+  std::array<std::optional<TokenId>, 256> byte_ids_;
+};
+
+/// The working memory of one thread.
+class Bpe::Encoder {
+ public:
+  /// No merge makes a token whose id is set in `forbidden`, if that is given.
+  Encoder(const Bpe& bpe, const std::vector<bool>* forbidden) : bpe_(bpe), forbidden_(forbidden) {}
+
+  /// Appends the ids of `piece`, which is valid UTF-8, in O(n log n).
+  void encode(std::string_view piece, std::vector<TokenId>& ids);
+
+ private:
+  /// An item of a doubly linked list, in which -1 means none.
+  struct Symbol {
+    TokenId id;
+    std::int32_t previous;
+    std::int32_t next;
+  };
+  /// A merge that was possible at `position` when it was queued.
+  struct Candidate {
+    Merge merge;
+    std::int32_t position;
+
+    bool operator>(const Candidate& other) const {
+      return merge.rank != other.merge.rank ? merge.rank > other.merge.rank
+                                            : position > other.position;
+    }
+  };
+
+  bool allowed(TokenId id) const { return forbidden_ == nullptr || !(*forbidden_)[id]; }
+  void spell(std::string_view piece);
+  void merge(std::span<const TokenId> run, std::vector<TokenId>& ids);
+  void enqueue(std::int32_t position);
+
+  const Bpe& bpe_;
+  const std::vector<bool>* forbidden_;
+  std::vector<TokenId> letters_;
+  std::vector<Symbol> symbols_;
+  std::vector<Candidate> queue_;
+};
+
+}  // namespace kbit::text

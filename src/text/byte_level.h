@@ -1,0 +1,14 @@
+// GPT-2's alphabet, in which every byte is a printable character: a space is "Ġ".
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace kbit::text {
+
+std::string to_byte_level(std::string_view bytes);
+/// Gives nothing if `spelling` has a character outside the alphabet.
+std::optional<std::string> from_byte_level(std::string_view spelling);
+
+}  // namespace kbit::text

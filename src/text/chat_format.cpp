@@ -1,0 +1,81 @@
+#include "text/chat_format.h"
+
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "base/strings.h"
+#include "text/chat_request.h"
+#include "text/chat_templates.h"
+#include "text/tokenizer_config.h"
+
+namespace kbit::text {
+namespace {
+
+/// Where the prompt may not spell a special token. That is all text from the request, except a role
+/// that stands alone: templates build tokens around those, as in `'<|' + role + '|>'`.
+std::vector<ByteRange> guarded_ranges(const jinja::Rendered& rendered, const Json& messages) {
+  std::set<std::string> roles;
+  for (const Json& message : messages) {
+    std::string role = ascii_lower(message["role"].get_ref<const std::string&>());
+    // Punctuation could be a token's brackets.
+    if (role.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") == std::string::npos) {
+      roles.insert(std::move(role));
+    }
+  }
+  std::vector<ByteRange> ranges;
+  for (const auto [begin, end] : rendered.untrusted) {
+    const std::string_view text = std::string_view(rendered.text).substr(begin, end - begin);
+    if (!roles.contains(ascii_lower(text))) ranges.push_back({begin, end});
+  }
+  return ranges;
+}
+
+}  // namespace
+
+struct ChatFormat::State {
+  std::shared_ptr<const Tokenizer> tokenizer;
+  ChatTemplates templates;
+  /// The special tokens by name, and the variables from the options.
+  Json variables = Json::object();
+  bool allow_special_tokens = false;
+};
+
+ChatFormat::ChatFormat(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+std::optional<ChatFormat> ChatFormat::load(const Repository& repository,
+                                           std::shared_ptr<const Tokenizer> tokenizer,
+                                           const TokenizerOptions& options) {
+  Json kwargs = Json::object();
+  if (!options.chat_template_kwargs.empty()) {
+    kwargs = parse_json(options.chat_template_kwargs, "chat_template_kwargs");
+    check_template_kwargs(kwargs);
+  }
+
+  State state{.tokenizer = std::move(tokenizer),
+              .templates = options.chat_template.empty()
+                               ? ChatTemplates::find(repository)
+                               : ChatTemplates::from_file(options.chat_template),
+              .allow_special_tokens = options.allow_special_tokens};
+  if (state.templates.empty()) return {};
+
+  const TokenizerConfig config(repository);
+  for (const auto& [name, token] : config.named_tokens()) state.variables[name] = token.content;
+  state.variables.update(kwargs);
+  return ChatFormat(std::make_shared<const State>(std::move(state)));
+}
+
+RenderedChat ChatFormat::render(const Json& request) const {
+  const Json variables = chat_variables(request);
+  jinja::Rendered rendered =
+      state_->templates.choose(!variables["tools"].is_null()).render(state_->variables, variables);
+  std::vector<ByteRange> guarded;
+  if (!state_->allow_special_tokens) guarded = guarded_ranges(rendered, variables["messages"]);
+  std::vector<TokenId> ids = state_->tokenizer->encode_guarded(rendered.text, guarded);
+  return {std::move(rendered.text), std::move(ids)};
+}
+
+}  // namespace kbit::text

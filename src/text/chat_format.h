@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "base/json.h"
+#include "kbit/tokenizer.h"
+#include "text/tokenizer.h"
+
+namespace kbit::text {
+
+/// Turns a conversation into the prompt that a model was trained on. Copies are cheap, and any
+/// number of threads may render at once.
+class ChatFormat {
+ public:
+  /// Gives nothing if neither the model nor `options` has a chat template. A fault in the user's
+  /// template is thrown here; one in the model's own waits for `render`.
+  static std::optional<ChatFormat> load(const Repository& repository,
+                                        std::shared_ptr<const Tokenizer> tokenizer,
+                                        const TokenizerOptions& options);
+
+  /// `request` is what `Conversation::from_json` takes. The template alone places start tokens.
+  RenderedChat render(const Json& request) const;
+
+ private:
+  struct State;
+  explicit ChatFormat(std::shared_ptr<const State> state);
+
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace kbit::text

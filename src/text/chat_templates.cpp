@@ -1,0 +1,82 @@
+#include "text/chat_templates.h"
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/utf8.h"
+
+namespace kbit::text {
+
+ChatTemplates ChatTemplates::find(const Repository& repository) {
+  ChatTemplates templates;
+  for (const auto& [name, path] :
+       {std::pair("default", "chat_template.jinja"),
+        std::pair("default", "additional_chat_templates/default.jinja"),
+        std::pair("tool_use", "additional_chat_templates/tool_use.jinja")}) {
+    if (const auto file = repository.find(path)) templates.add(name, read_file(*file), *file);
+  }
+  for (const char* path : {"tokenizer_config.json", "chat_template.json"}) {
+    if (!templates.empty()) break;
+    if (const auto file = repository.find(path)) templates.add_from_json(*file);
+  }
+  return templates;
+}
+
+ChatTemplates ChatTemplates::from_file(const fs::path& file) {
+  ChatTemplates templates;
+  templates.add("default", read_file(file), file);
+  templates.choose(false);
+  return templates;
+}
+
+const jinja::Template& ChatTemplates::choose(bool with_tools) const {
+  const auto chosen =
+      entries_.find(with_tools && entries_.contains("tool_use") ? "tool_use" : "default");
+  if (chosen == entries_.end()) {
+    std::vector<std::string_view> names;
+    names.reserve(entries_.size());
+    for (const auto& [name, entry] : entries_) names.push_back(name);
+    throw error("the model has no default chat template, only: {}", fmt::join(names, ", "))
+        .cure("give one with --chat-template FILE");
+  }
+  const Entry& entry = chosen->second;
+  if (entry.parsed) return *entry.parsed;
+  throw Error(entry.fault, "correct it, or give another with --chat-template FILE");
+}
+
+void ChatTemplates::add(const std::string& name, const Json& source, const fs::path& file) {
+  Entry entry;
+  try {
+    if (!source.is_string()) throw error("it is a JSON {}, not a string", source.type_name());
+    const auto& text = source.get_ref<const std::string&>();
+    utf8::require_valid(text, "it");
+    entry.parsed.emplace(text);
+  } catch (const Error& failure) {
+    entry.fault =
+        fmt::format("the chat template in {} cannot be used: {}", file.string(), failure.cause());
+  }
+  entries_[name] = std::move(entry);
+}
+
+void ChatTemplates::add_from_json(const fs::path& file) {
+  const Json field = read_json_object(file).value("chat_template", Json());
+  const auto is_named = [](const Json& item) {
+    return item.contains("name") && item["name"].is_string();
+  };
+  if (field.is_array() && std::all_of(field.begin(), field.end(), is_named)) {
+    for (const Json& item : field) {
+      add(item["name"].get<std::string>(), item.value("template", Json()), file);
+    }
+  } else if (!field.is_null()) {
+    add("default", field, file);
+  }
+}
+
+}  // namespace kbit::text

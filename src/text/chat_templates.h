@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "base/json.h"
+#include "formats/repository.h"
+#include "text/jinja/template.h"
+
+namespace kbit::text {
+
+/// The chat templates of a model, by name.
+class ChatTemplates {
+ public:
+  /// Looks wherever transformers does. A malformed template is kept until it is chosen.
+  static ChatTemplates find(const Repository& repository);
+  /// Throws an Error if the template in `file` is malformed.
+  static ChatTemplates from_file(const fs::path& file);
+
+  bool empty() const { return entries_.empty(); }
+  /// "tool_use" if it is wanted and exists, otherwise "default".
+  const jinja::Template& choose(bool with_tools) const;
+
+ private:
+  struct Entry {
+    std::optional<jinja::Template> parsed;
+    /// Why it could not be parsed.
+    std::string fault;
+  };
+
+  void add(const std::string& name, const Json& source, const fs::path& file);
+  /// Reads the member `chat_template`: a string, or a list of names with templates.
+  void add_from_json(const fs::path& file);
+
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace kbit::text

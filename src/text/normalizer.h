@@ -1,0 +1,31 @@
+// The steps that rewrite a text before it is split.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "text/byte_range.h"
+#include "text/pattern.h"
+#include "text/unicode.h"
+
+namespace kbit::text {
+
+/// A text with sorted ranges that follow it through rewriting. What replaces marked bytes is
+/// marked.
+struct MarkedText {
+  std::string text;
+  std::vector<ByteRange> marks;
+};
+
+using Normalizer = std::function<MarkedText(const MarkedText&)>;
+
+Normalizer unicode_normalizer(NormalForm form);
+/// Leaves an empty text empty.
+Normalizer prepend_normalizer(std::string prefix);
+Normalizer replace_normalizer(Pattern pattern, std::string replacement);
+
+MarkedText normalize(std::span<const Normalizer> steps, MarkedText text);
+
+}  // namespace kbit::text

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "text/byte_range.h"
+
+namespace kbit::text {
+
+/// Something to look for in valid UTF-8. Copies are cheap, and threads may share one.
+class Pattern {
+ public:
+  using MatchSink = std::function<void(ByteRange)>;
+
+  static Pattern literal(std::string text);
+  /// In the dialect of Oniguruma, which the `tokenizers` library uses. Throws an Error if
+  /// malformed.
+  static Pattern regex(std::string_view source);
+  /// Each single character that passes `test`.
+  static Pattern characters(bool (*test)(char32_t));
+
+  /// Reports matches from left to right. They do not overlap.
+  void find_all(std::string_view text, const MatchSink& on_match) const { find_(text, on_match); }
+
+ private:
+  using Finder = std::function<void(std::string_view, const MatchSink&)>;
+  explicit Pattern(Finder find) : find_(std::move(find)) {}
+
+  Finder find_;
+};
+
+}  // namespace kbit::text

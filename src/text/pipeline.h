@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "kbit/tokenizer.h"
+#include "text/added_tokens.h"
+#include "text/bpe.h"
+#include "text/decoder.h"
+#include "text/normalizer.h"
+#include "text/pre_tokenizer.h"
+
+namespace kbit::text {
+
+/// The stages of a tokenizer, in the order that text passes them. Each file format has a reader
+/// that fills one.
+struct Pipeline {
+  AddedTokens added_tokens;
+  std::vector<Normalizer> normalizers;
+  std::vector<PreTokenizer> pre_tokenizers;
+  Bpe bpe;
+  /// What `add_special_tokens` puts around a text.
+  std::vector<TokenId> start_ids;
+  std::vector<TokenId> end_ids;
+  DecodeRules decode_rules;
+  std::optional<TokenId> eos_id;
+};
+
+}  // namespace kbit::text

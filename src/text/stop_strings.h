@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace kbit::text {
+
+/// Ends a stream of text before the first stop string that it completes. The result does not
+/// depend on how the text is cut into pieces.
+class StopStrings {
+ public:
+  /// Throws an Error if a string is empty or not valid UTF-8.
+  explicit StopStrings(std::vector<std::string> strings);
+
+  /// The text that is now safe to send: what may yet become a stop string is held back.
+  std::string push(std::string_view piece);
+  /// The text still held back, for a stream that ends for another reason.
+  std::string finish();
+  bool stopped() const { return stopped_; }
+
+ private:
+  /// Knuth, Morris and Pratt's search, one byte at a time.
+  struct Search {
+    std::string target;
+    /// For each prefix of `target`, the length of its longest proper suffix that is a prefix too.
+    std::vector<size_t> borders;
+    size_t matched = 0;
+
+    void advance(char byte);
+  };
+
+  std::vector<Search> searches_;
+  std::string held_;
+  bool stopped_ = false;
+};
+
+}  // namespace kbit::text

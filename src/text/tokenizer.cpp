@@ -1,0 +1,112 @@
+#include "text/tokenizer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/utf8.h"
+#include "formats/repository.h"
+#include "text/tokenizer_config.h"
+#include "text/tokenizer_json.h"
+
+namespace kbit::text {
+namespace {
+
+/// The parts of `ranges` that lie within `part`, counted from its start.
+std::vector<ByteRange> ranges_within(std::span<const ByteRange> ranges, ByteRange part) {
+  std::vector<ByteRange> within;
+  for (auto range = std::ranges::upper_bound(ranges, part.begin, {}, &ByteRange::end);
+       range != ranges.end() && range->begin < part.end; ++range) {
+    within.push_back({std::max(range->begin, part.begin) - part.begin,
+                      std::min(range->end, part.end) - part.begin});
+  }
+  return within;
+}
+
+}  // namespace
+
+std::shared_ptr<const Tokenizer> Tokenizer::load(const Repository& repository) {
+  const std::optional<fs::path> path = repository.find("tokenizer.json");
+  if (!path) {
+    throw error("{} has no tokenizer.json", repository.name())
+        .cure(
+            "write one with transformers: AutoTokenizer.from_pretrained(...).save_pretrained(...)");
+  }
+  const MappedFile file(*path);
+  Pipeline pipeline = read_tokenizer_json(
+      {reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size()}, path->string());
+  TokenizerConfig(repository).apply(pipeline);
+  return std::make_shared<const Tokenizer>(std::move(pipeline));
+}
+
+std::shared_ptr<const Tokenizer> Tokenizer::from_json(std::string_view tokenizer_json) {
+  return std::make_shared<const Tokenizer>(read_tokenizer_json(tokenizer_json, "tokenizer.json"));
+}
+
+Tokenizer::Tokenizer(Pipeline pipeline)
+    : pipeline_(std::move(pipeline)), special_(pipeline_.bpe.vocabulary().size()) {
+  for (const auto& [id, token] : pipeline_.added_tokens.by_id()) {
+    if (id >= size()) special_.resize(id + 1);
+    special_[id] = token.special;
+    added_spellings_[id] =
+        token.normalized ? normalize(pipeline_.normalizers, {token.content}).text : token.content;
+    (token.normalized ? normalized_tokens_ : raw_tokens_).add(added_spellings_[id], id, token);
+  }
+}
+
+std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+  std::vector<TokenId> ids;
+  if (add_special_tokens) ids = pipeline_.start_ids;
+  append_ids(text, {}, ids);
+  if (add_special_tokens) ids.insert(ids.end(), pipeline_.end_ids.begin(), pipeline_.end_ids.end());
+  return ids;
+}
+
+std::vector<TokenId> Tokenizer::encode_guarded(std::string_view text,
+                                               std::span<const ByteRange> untrusted) const {
+  std::vector<TokenId> ids;
+  append_ids(text, untrusted, ids);
+  return ids;
+}
+
+void Tokenizer::append_ids(std::string_view text, std::span<const ByteRange> untrusted,
+                           std::vector<TokenId>& ids) const {
+  utf8::require_valid(text, "the text to tokenize");
+  // A special token that is in the vocabulary too might be rebuilt from its letters.
+  Bpe::Encoder bpe(pipeline_.bpe, untrusted.empty() ? nullptr : &special_);
+  const PieceSink encode_piece = [&](Piece piece) { bpe.encode(piece.text, ids); };
+  const auto add_token = [&](TokenId id) { ids.push_back(id); };
+
+  raw_tokens_.split(text, untrusted, add_token, [&](ByteRange segment) {
+    const MarkedText normal =
+        normalize(pipeline_.normalizers, {std::string(text.substr(segment.begin, segment.size())),
+                                          ranges_within(untrusted, segment)});
+    normalized_tokens_.split(normal.text, normal.marks, add_token, [&](ByteRange part) {
+      const Piece piece{.text = std::string_view(normal.text).substr(part.begin, part.size()),
+                        .starts_text = segment.begin == 0 && part.begin == 0};
+      pre_tokenize(pipeline_.pre_tokenizers, piece, encode_piece);
+    });
+  });
+}
+
+std::string Tokenizer::decode(std::span<const TokenId> ids, bool skip_special_tokens) const {
+  Decoder decoder(pipeline_.decode_rules);
+  std::string text;
+  for (const TokenId id : ids) {
+    if (!skip_special_tokens || !is_special(id)) text += decoder.push(spelling(id));
+  }
+  return text + decoder.finish();
+}
+
+std::optional<TokenId> Tokenizer::id_of(std::string_view token) const {
+  if (const std::optional<TokenId> id = pipeline_.added_tokens.id_of(token)) return id;
+  return pipeline_.bpe.vocabulary().id_of(token);
+}
+
+std::string_view Tokenizer::spelling(TokenId id) const {
+  const auto added = added_spellings_.find(id);
+  return added != added_spellings_.end() ? added->second : pipeline_.bpe.vocabulary().spelling(id);
+}
+
+}  // namespace kbit::text
