@@ -1,0 +1,80 @@
+#include "text/jinja/template.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/utf8.h"
+#include "text/jinja/builtins.h"
+#include "text/jinja/interpreter.h"
+#include "text/jinja/json_conversion.h"
+#include "text/jinja/parser.h"
+#include "text/jinja/resolver.h"
+
+namespace kbit::jinja {
+namespace {
+
+void define_globals(Scope& scope) {
+  for (const Builtin& function : global_functions()) {
+    scope.set(function.name, Sandbox::make<Function>([&function](const Arguments& arguments) {
+                return function({}, arguments);
+              }));
+  }
+}
+
+void define_variables(Scope& scope, const Json& variables, Mark mark) {
+  if (variables.is_null()) return;
+  if (!variables.is_object()) {
+    throw error("the variables of a template are a JSON {}, where an object is expected",
+                variables.type_name());
+  }
+  for (const auto& [name, value] : variables.get_ref<const Json::object_t&>()) {
+    scope.set(name, value_from_json(value, mark));
+  }
+}
+
+void extend_or_add(std::vector<Span>& spans, const Text::Run& run, bool may_extend) {
+  if (may_extend && !spans.empty() && spans.back().end == run.begin) {
+    spans.back().end = run.end;
+  } else {
+    spans.push_back({.begin = run.begin, .end = run.end});
+  }
+}
+
+Rendered to_rendered(const Text& text) {
+  Rendered rendered{.text = std::string(text.view())};
+  std::uint32_t previous = 0;
+  for (const Text::Run& run : text.runs()) {
+    const auto [untrusted, generation] = run.mark;
+    if (untrusted) extend_or_add(rendered.untrusted, run, true);
+    if (generation != 0) extend_or_add(rendered.generation, run, generation == previous);
+    previous = generation;
+  }
+  return rendered;
+}
+
+}  // namespace
+
+Template::Template(std::string_view source) {
+  // The tree takes up to a few hundred times as much. Real templates stay under 30 kB.
+  constexpr size_t kMaxSourceBytes = 1'000'000;
+  if (source.size() > kMaxSourceBytes) {
+    throw error("the template has {} bytes, and the limit is {}", source.size(), kMaxSourceBytes)
+        .cure("check that it is the right file");
+  }
+  utf8::require_valid(source, "the template");
+  Program program = parse(source);
+  resolve(program);
+  program_ = std::make_shared<const Program>(std::move(program));
+}
+
+Rendered Template::render(const Json& trusted_variables, const Json& untrusted_variables,
+                          const Limits& limits) const {
+  const Sandbox sandbox(limits);
+  const ScopePointer variables = make_metered<Scope>(nullptr);
+  define_globals(*variables);
+  define_variables(*variables, trusted_variables, {});
+  define_variables(*variables, untrusted_variables, {.untrusted = true});
+  return to_rendered(Interpreter().run(*program_, variables));
+}
+
+}  // namespace kbit::jinja

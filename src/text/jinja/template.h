@@ -1,0 +1,59 @@
+// Jinja templates, in the dialect that transformers renders chat templates with.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+
+namespace kbit::jinja {
+
+struct Program;
+
+/// The bytes from `begin` up to, but without, `end`.
+struct Span {
+  size_t begin = 0;
+  size_t end = 0;
+
+  bool operator==(const Span&) const = default;
+};
+
+struct Rendered {
+  std::string text;
+  /// The parts of `text` that came from strings (keys too) in the untrusted variables. They are
+  /// sorted, and none is empty or touches another.
+  std::vector<Span> untrusted;
+  /// What the outermost `{% generation %}` blocks wrote, in order. None is empty.
+  std::vector<Span> generation;
+};
+
+/// What one rendering may use. Templates come from strangers, so none may hang or exhaust us.
+struct Limits {
+  /// A step is about one operation, one character examined or 64 bytes copied.
+  size_t steps = 100'000'000;
+  /// Of any one string, and of the output.
+  size_t string_bytes = size_t{64} << 20;
+  /// Of all values that are alive at once.
+  size_t memory_bytes = size_t{512} << 20;
+};
+
+/// A parsed template. Copies are cheap, and any number of threads may render at once.
+class Template {
+ public:
+  /// Throws an Error that gives the line, if `source` is malformed or uses something unsupported.
+  explicit Template(std::string_view source);
+
+  /// Each argument is an object of variables, or null; a name in both is taken from the untrusted
+  /// one. Throws an Error that gives the line, if the template fails, calls `raise_exception` or
+  /// passes a limit.
+  Rendered render(const Json& trusted_variables, const Json& untrusted_variables,
+                  const Limits& limits = {}) const;
+
+ private:
+  std::shared_ptr<const Program> program_;
+};
+
+}  // namespace kbit::jinja
