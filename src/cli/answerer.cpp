@@ -1,0 +1,81 @@
+#include "cli/answerer.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/output.h"
+
+namespace kbit::cli {
+namespace {
+
+std::string speed_of(const Generation& generation) {
+  const auto read = std::ssize(generation.prompt_ids);
+  const auto written = std::ssize(generation.ids);
+  std::string line = fmt::format("prompt: {}, {:.0f} tokens/s; answer: {}", counted(read, "token"),
+                                 static_cast<double>(read) / generation.prefill_seconds,
+                                 counted(written, "token"));
+  // The first token comes out of the prefill.
+  if (written > 1) {
+    line += fmt::format(", {:.1f} tokens/s",
+                        static_cast<double>(written - 1) / generation.decode_seconds);
+  }
+  return line;
+}
+
+}  // namespace
+
+Answerer::Answerer(Model& model, Style style) : model_(model), style_(std::move(style)) {
+  if (!style_.raw && !model.tokenizer().has_chat_template()) {
+    if (style_.system) {
+      throw error("--system needs a chat template, and the model has none")
+          .cure("give one with --chat-template, or leave out --system");
+    }
+    log::info("note: the model has no chat template, so it continues the text as it is");
+    style_.raw = true;
+  }
+  forget();
+}
+
+Generation Answerer::answer(std::string_view prompt, const TextCallback& on_text) {
+  if (style_.raw) return model_.generate(prompt, style_.generation, on_text);
+
+  Conversation conversation = history_;
+  conversation.add("user", prompt);
+  std::string shown;
+  try {
+    Generation generation = model_.chat(conversation, style_.generation, [&](auto piece) {
+      shown += piece;
+      if (on_text) on_text(piece);
+    });
+    history_ = conversation.add("assistant", generation.text);
+    return generation;
+  } catch (const Interrupted&) {
+    if (!shown.empty()) history_ = conversation.add("assistant", shown);
+    throw;
+  }
+}
+
+void Answerer::print_answer(std::string_view prompt) {
+  Generation generation;
+  try {
+    generation = answer(prompt, print);
+  } catch (const Interrupted&) {
+    print("\n");
+    throw;
+  }
+  print("\n");
+  log::info("{}", speed_of(generation));
+  if (generation.finish_reason == "length" &&
+      style_.generation.max_tokens != std::ssize(generation.ids)) {
+    log::warning("the answer was cut off, because the context of {} tokens is full",
+                 model_.info().context);
+  }
+}
+
+void Answerer::forget() {
+  history_ = Conversation();
+  if (style_.system) history_.add("system", *style_.system);
+}
+
+}  // namespace kbit::cli

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "cli/answerer.h"
+
+namespace kbit::cli {
+
+/// Answers what the user types at the terminal, until /exit or the end of the input.
+void chat(Answerer& answerer);
+
+}  // namespace kbit::cli

@@ -1,0 +1,14 @@
+// Each command declares its options, parses, calls the library and prints. It fails by throwing.
+#pragma once
+
+#include "cli/parser.h"
+
+namespace kbit::cli {
+
+void run_command(Parser& parser);
+void eval_command(Parser& parser);
+void tokenize_command(Parser& parser);
+void bench_command(Parser& parser);
+void doctor_command(Parser& parser);
+
+}  // namespace kbit::cli

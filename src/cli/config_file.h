@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace kbit::cli {
+
+struct ConfigEntry {
+  std::string key;
+  /// As they would be typed: one for a scalar, one for each item of a list, and JSON for a mapping.
+  std::vector<std::string> values;
+};
+
+/// Reads a mapping of options from a `.json` file, or else from YAML. A null has no values.
+std::vector<ConfigEntry> read_config_file(const std::string& path);
+
+}  // namespace kbit::cli

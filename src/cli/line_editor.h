@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include <histedit.h>
+
+namespace kbit::cli {
+
+/// Reads lines from the terminal, with editing and a history that lasts as long as the object.
+class LineEditor {
+ public:
+  LineEditor();
+
+  /// Nothing at the end of the input. Ctrl-C discards what was typed, and gives an empty line.
+  std::optional<std::string> read_line();
+
+ private:
+  std::unique_ptr<History, decltype(&history_end)> history_;
+  std::unique_ptr<EditLine, decltype(&el_end)> editor_;
+};
+
+}  // namespace kbit::cli

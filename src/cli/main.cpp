@@ -1,0 +1,136 @@
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <new>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <unistd.h>
+
+#include "base/interrupt.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "cli/commands.h"
+#include "cli/help.h"
+#include "cli/output.h"
+
+namespace kbit::cli {
+namespace {
+
+enum ExitStatus { success = 0, failed = 1, wrong_usage = 2, interrupted = 130 };
+
+struct Command {
+  std::string_view name;
+  std::string_view summary;
+  /// Null for a command that is planned.
+  void (*run)(Parser&) = nullptr;
+};
+
+constexpr std::array kCommands{
+    Command{"run", "Answer a prompt, or chat", run_command},
+    Command{"eval", "Measure a model's loss and perplexity on a text", eval_command},
+    Command{"tokenize", "Show the token ids of a text or a chat", tokenize_command},
+    Command{"bench", "Time prefill and decoding", bench_command},
+    Command{"doctor", "Show what kbit would use on this machine, and check it", doctor_command},
+    Command{"inspect"},
+    Command{"quantize"},
+    Command{"train"},
+    Command{"merge"},
+    Command{"export"},
+    Command{"serve"},
+};
+
+std::string overview() {
+  std::string rows;
+  for (const Command& command : kCommands) {
+    if (command.run != nullptr) rows += help_row(command.name, command.summary, 12);
+  }
+  return fmt::format(
+      "Runs Hugging Face language models, quantized to 4 bits while they load.\n\n"
+      "Usage: kbit COMMAND [ARGUMENTS] [OPTIONS]\n\n{}\n"
+      "Try: kbit run HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"\n"
+      "`kbit COMMAND --help` lists a command's options; `kbit --version` gives the version.\n",
+      rows);
+}
+
+const Command& command_named(const std::string& name) {
+  const std::string cure = "`kbit --help` lists the commands";
+  std::vector<std::string> known{"--help", "--version"};
+  for (const Command& command : kCommands) {
+    if (command.name == name) {
+      if (command.run == nullptr) throw not_supported("kbit " + name, cure);
+      return command;
+    }
+    known.emplace_back(command.name);
+  }
+  const auto guess = nearest(name, known);
+  throw UsageError(fmt::format("unknown command '{}'", name),
+                   guess ? fmt::format("did you mean {}?", *guess) : cure);
+}
+
+ExitStatus dispatch(std::vector<std::string> words) {
+  if (words.empty()) {
+    log::info("{}", trim(overview()));
+    return wrong_usage;
+  }
+  if (words[0] == "help") {
+    words.erase(words.begin());
+    words.emplace_back("--help");
+  }
+  if (words[0] == "--help" || words[0] == "-h") {
+    print(overview());
+  } else if (words[0] == "--version") {
+    print(fmt::format("kbit {}\n", version()));
+  } else {
+    const Command& command = command_named(words[0]);
+    Parser parser(command.name, command.summary, std::span(words).subspan(1));
+    command.run(parser);
+  }
+  return success;
+}
+
+void handle_signals() {
+  // Without SA_RESTART, so that a blocked read returns and sees the request.
+  struct sigaction action{};
+  action.sa_handler = [](int) {
+    if (interrupt_requested()) _exit(interrupted);
+    request_interrupt();
+  };
+  sigaction(SIGINT, &action, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+}
+
+ExitStatus report(ExitStatus status, std::string_view message) {
+  log::write(LogLevel::error, message);
+  return status;
+}
+
+ExitStatus run_program(std::span<char*> arguments) {
+  handle_signals();
+  try {
+    return dispatch({arguments.begin(), arguments.end()});
+  } catch (const OutputClosed&) {
+    return success;
+  } catch (const Interrupted&) {
+    log::info("interrupted");
+    return interrupted;
+  } catch (const UsageError& mistake) {
+    return report(wrong_usage, mistake.what());
+  } catch (const Error& failure) {
+    return report(failed, failure.what());
+  } catch (const std::bad_alloc&) {
+    return report(failed, "out of memory; free some, or lower --max-model-len");
+  } catch (const std::system_error& failure) {
+    return report(failed, failure.what());
+  } catch (const std::exception& bug) {
+    return report(failed, fmt::format("{}; this is a bug in kbit, please report it", bug.what()));
+  }
+}
+
+}  // namespace
+}  // namespace kbit::cli
+
+int main(int argc, char** argv) {
+  return kbit::cli::run_program({argv + std::min(argc, 1), argv + argc});
+}

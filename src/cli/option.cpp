@@ -1,0 +1,132 @@
+#include "cli/option.h"
+
+#include <charconv>
+#include <cmath>
+#include <utility>
+
+#include "base/log.h"
+#include "base/strings.h"
+
+namespace kbit::cli {
+namespace {
+
+template <class Number>
+std::optional<Number> parse_number(std::string_view text) {
+  Number number{};
+  const char* last = text.data() + text.size();
+  const auto [end, status] = std::from_chars(std::to_address(text.begin()), last, number);
+  if (status != std::errc() || end != last) return {};
+  return number;
+}
+
+std::optional<double> bytes_in(std::string_view unit) {
+  if (unit.ends_with('b')) unit.remove_suffix(1);
+  if (unit.empty()) return 1;
+  const size_t prefix = std::string_view("kmgt").find(unit.front());
+  const bool binary = unit.substr(1) == "i";
+  if (prefix == std::string_view::npos || (unit.size() > 1 && !binary)) return {};
+  return std::pow(binary ? 1024.0 : 1000.0, prefix + 1);
+}
+
+std::uint64_t read_byte_size(const Given& given) {
+  const std::string lower = ascii_lower(trim(given.text));
+  const size_t digits = std::min(lower.find_first_not_of("0123456789."), lower.size());
+  const double count = parse_number<double>(lower.substr(0, digits)).value_or(0);
+  const double bytes = count * bytes_in(trim(lower.substr(digits))).value_or(0);
+  if (bytes < 1 || bytes >= 0x1p63) throw given.invalid("a size such as 500MB, 4GB or 4GiB");
+  return static_cast<std::uint64_t>(bytes);
+}
+
+}  // namespace
+
+std::string Given::describe() const {
+  if (bare) return name;
+  return from_file ? fmt::format("{} ({})", name, text) : fmt::format("{} {}", name, text);
+}
+
+UsageError Given::invalid(std::string_view expected) const {
+  return UsageError(fmt::format("{} takes {}, not '{}'", name, expected, text));
+}
+
+std::optional<bool> parse_bool(std::string_view text) {
+  const std::string lower = ascii_lower(text);
+  if (lower == "true" || lower == "yes" || lower == "on" || lower == "1") return true;
+  if (lower == "false" || lower == "no" || lower == "off" || lower == "0") return false;
+  return {};
+}
+
+bool read_bool(const Given& given) {
+  if (const auto value = parse_bool(given.text)) return *value;
+  throw given.invalid("true or false");
+}
+
+int read_int(const Given& given, int least) {
+  const auto number = parse_number<int>(given.text);
+  if (number && *number >= least) return *number;
+  throw given.invalid(
+      fmt::format("a whole number from {} to {}", least, std::numeric_limits<int>::max()));
+}
+
+std::string read_choice(const Given& given, std::string_view choices) {
+  std::string lower = ascii_lower(given.text);
+  if (lower.find('|') != std::string::npos ||
+      fmt::format("|{}|", choices).find(fmt::format("|{}|", lower)) == std::string::npos) {
+    throw given.invalid(choices);
+  }
+  return lower;
+}
+
+Value toggle(bool& target) {
+  return {Arity::toggle, "", [&target](const Given& given) { target = read_bool(given); }};
+}
+
+Value text(std::string placeholder, std::string& target) {
+  return {Arity::one, std::move(placeholder), [&target](const Given& given) {
+            if (given.text.empty()) throw UsageError(given.name + " is empty", "give it a value");
+            target = given.text;
+          }};
+}
+
+Value text(std::string placeholder, std::optional<std::string>& target) {
+  return {Arity::one, std::move(placeholder),
+          [&target](const Given& given) { target = given.text; }};
+}
+
+Value texts(std::string placeholder, std::vector<std::string>& target) {
+  return {Arity::several, std::move(placeholder) + "...",
+          [&target](const Given& given) { target.push_back(given.text); }};
+}
+
+Value real(std::optional<float>& target, float least, float most) {
+  return {Arity::one, "X", [&target, least, most](const Given& given) {
+            target = parse_number<float>(given.text);
+            if (target && *target >= least && *target <= most) return;
+            throw given.invalid(most == std::numeric_limits<float>::max()
+                                    ? fmt::format("a number of at least {}", least)
+                                    : fmt::format("a number from {} to {}", least, most));
+          }};
+}
+
+Value seed(std::optional<std::uint64_t>& target) {
+  return {Arity::one, "N", [&target](const Given& given) {
+            target = parse_number<std::uint64_t>(given.text);
+            if (!target) throw given.invalid("a whole number from 0 to 2^64 - 1");
+          }};
+}
+
+Value byte_size(std::uint64_t& target) {
+  return {Arity::one, "SIZE", [&target](const Given& given) { target = read_byte_size(given); }};
+}
+
+Value no_effect(Arity arity) {
+  return {arity, "",
+          [](const Given& given) { log::info("note: {} has no effect here", given.name); }};
+}
+
+Value planned(Arity arity, std::optional<std::string> current) {
+  return {arity, "", [current = std::move(current)](const Given& given) {
+            if (given.text != current) throw not_supported(current ? given.describe() : given.name);
+          }};
+}
+
+}  // namespace kbit::cli

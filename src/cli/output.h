@@ -1,0 +1,26 @@
+// Results, on standard output.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <string_view>
+
+#include "base/json.h"
+#include "kbit/model.h"
+
+namespace kbit::cli {
+
+/// Whoever read standard output has gone, as `head` does. The program ends quietly.
+class OutputClosed : public std::exception {};
+
+/// Writes at once, without buffering.
+void print(std::string_view text);
+/// Writes `result` as one line.
+void print_json(const Json& result);
+/// "1 token", "2 tokens".
+std::string counted(std::int64_t count, std::string_view noun);
+/// The `model` object that goes with a measurement.
+Json describe_as_json(const ModelInfo& info);
+
+}  // namespace kbit::cli
