@@ -1,6 +1,4 @@
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/jinja/CMakeLists.txt)
-  add_subdirectory(jinja)
-endif()
+add_subdirectory(jinja)
 
 find_package(simdjson REQUIRED)
 pkg_check_modules(oniguruma REQUIRED IMPORTED_TARGET oniguruma)

@@ -27,7 +27,7 @@ std::string onig_message(int code, OnigErrorInfo* info) {
   return {message.begin(), message.begin() + length};
 }
 
-std::shared_ptr<OnigRegexType> compile_regex(std::string_view source) {
+std::shared_ptr<OnigRegexType> compile_regex(const std::string& source) {
   // Searching is safe from any thread, but compiling touches global tables.
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
@@ -92,10 +92,10 @@ Pattern Pattern::literal(std::string text) {
 }
 
 Pattern Pattern::regex(std::string_view source) {
-  return Pattern(
-      [compiled = compile_regex(source)](std::string_view text, const MatchSink& on_match) {
-        search_regex(compiled.get(), text, on_match);
-      });
+  return Pattern([compiled = compile_regex(std::string(source))](std::string_view text,
+                                                                 const MatchSink& on_match) {
+    search_regex(compiled.get(), text, on_match);
+  });
 }
 
 Pattern Pattern::characters(bool (*test)(char32_t)) {

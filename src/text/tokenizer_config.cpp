@@ -35,7 +35,7 @@ AddedToken read_config_token(const Json& value, const fs::path& file, std::strin
           .rstrip = flag("rstrip")};
 }
 
-TokenId read_config_id(std::string_view digits, const fs::path& file) {
+TokenId read_config_id(const std::string& digits, const fs::path& file) {
   TokenId id = 0;
   const char* end = digits.data() + digits.size();
   const std::from_chars_result result = std::from_chars(digits.data(), end, id);
