@@ -141,7 +141,7 @@ class Model {
   ~Model();
 
   const ModelInfo& info() const;
-  /// Throws if the model was loaded with dummy weights, which come without one.
+  /// Throws if there is none, which only a model with dummy weights may lack.
   const Tokenizer& tokenizer() const;
 
   /// Continues `prompt` as it is, without the chat template.

@@ -72,12 +72,20 @@ MappedFile::~MappedFile() {
   if (data_ != nullptr) munmap(data_, size_);
 }
 
+void MappedFile::populate(std::span<const std::byte> part) const {
+  advise(part, MADV_POPULATE_READ);
+}
+
 void MappedFile::release(std::span<const std::byte> part) const {
+  advise(part, MADV_DONTNEED);
+}
+
+void MappedFile::advise(std::span<const std::byte> part, int advice) const {
   if (part.empty()) return;
   const auto offset = static_cast<size_t>(part.data() - data_);
   KBIT_CHECK(offset <= size_ && part.size() <= size_ - offset);
   const size_t slack = offset % static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  madvise(data_ + offset - slack, part.size() + slack, MADV_DONTNEED);
+  madvise(data_ + offset - slack, part.size() + slack, advice);
 }
 
 AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {

@@ -45,10 +45,14 @@ class MappedFile {
   ~MappedFile();
 
   std::span<const std::byte> bytes() const { return {data_, size_}; }
-  /// Takes `part` of `bytes()` out of the resident set. It can still be read.
+  /// Brings in `part` of `bytes()` at once, which is quicker than a fault for every few pages.
+  void populate(std::span<const std::byte> part) const;
+  /// Takes `part` out of the resident set. It can still be read.
   void release(std::span<const std::byte> part) const;
 
  private:
+  void advise(std::span<const std::byte> part, int advice) const;
+
   std::byte* data_ = nullptr;
   size_t size_ = 0;
 };

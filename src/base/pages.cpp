@@ -8,9 +8,6 @@
 #include "base/strings.h"
 
 namespace kbit {
-namespace {
-constexpr size_t kHugePage = size_t{2} << 20;
-}
 
 Pages::Pages(size_t bytes, Size page_size) : mapped_(bytes + kHugePage), size_(bytes) {
   mapping_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE,

@@ -9,6 +9,7 @@ class Pages {
  public:
   /// Huge pages spare address translations, but become resident 2 MiB at a time.
   enum class Size { small, huge };
+  static constexpr size_t kHugePage = size_t{2} << 20;
 
   Pages(size_t bytes, Size page_size);
   Pages(const Pages&) = delete;

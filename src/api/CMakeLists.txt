@@ -1,0 +1,4 @@
+kbit_library(api
+  SOURCES bench.cpp doctor.cpp evaluate.cpp generate.cpp load.cpp tokenizer.cpp
+  PUBLIC kbit_base
+  PRIVATE kbit_engine kbit_model)

@@ -1,0 +1,120 @@
+#include <algorithm>
+#include <cmath>
+
+#include "api/state.h"
+#include "base/progress.h"
+#include "formats/safetensors.h"
+
+namespace kbit {
+namespace {
+
+/// Consecutive windows of `context` ids, each led by `start`. A short last one is dropped, unless
+/// it is the only one.
+std::vector<std::vector<TokenId>> cut_windows(std::span<const TokenId> ids,
+                                              std::span<const TokenId> start,
+                                              const EvalOptions& options) {
+  const size_t length = std::min(ids.size(), options.context - start.size());
+  if (length == 0 || start.size() + length < 2) {
+    throw error("the text has {} tokens, too few to score", ids.size()).cure("give a longer text");
+  }
+  size_t count = ids.size() / length;
+  if (options.max_windows > 0) count = std::min<size_t>(count, options.max_windows);
+  std::vector<std::vector<TokenId>> windows(count, {start.begin(), start.end()});
+  for (size_t i = 0; i < count; ++i) {
+    const auto part = ids.subspan(i * length, length);
+    windows[i].insert(windows[i].end(), part.begin(), part.end());
+  }
+  return windows;
+}
+
+void check_options(const EvalOptions& options, int least_context, int most_context) {
+  if (options.context < least_context || options.context > most_context) {
+    throw error("--context is {}, but a window of this model takes {} to {} tokens",
+                options.context, least_context, most_context)
+        .cure("choose a size in that range");
+  }
+  if (options.max_windows < 0) {
+    throw error("--max-windows is {}", options.max_windows)
+        .cure("set it to 1 or more, or 0 for all");
+  }
+  std::error_code absent;
+  if (!options.overwrite && fs::file_size(options.save_logits, absent) > 0 && !absent) {
+    throw error("{} exists", options.save_logits).cure("choose another name, or pass --overwrite");
+  }
+}
+
+}  // namespace
+
+void Model::State::read(std::span<const TokenId> ids,
+                        const std::function<void(int position, const Tensor& hidden)>& on_hidden) {
+  // Few enough that their logits take little memory.
+  constexpr std::int64_t kRows = 64;
+  Call call(*engine, mutex);
+  call.submit(
+      {.prompt = {ids.begin(), ids.end()}, .on_hidden = [&](int position, const Tensor& hidden) {
+         for (int row = 0; row < hidden.rows(); row += kRows) {
+           on_hidden(position + row, hidden.slice(row, std::min(kRows, hidden.rows() - row)));
+         }
+       }});
+  while (call.busy()) call.step();
+}
+
+std::vector<float> Model::logits(std::span<const TokenId> ids) {
+  std::vector<float> logits;
+  state_->read(ids, [&](int position, const Tensor& hidden) {
+    const size_t width = info().vocab_size;
+    logits.resize(ids.size() * width);
+    state_->backend->read(state_->decoder->logits(hidden), &logits[position * width]);
+  });
+  return logits;
+}
+
+Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
+  const text::Tokenizer& words = *tokenizer().state_->tokenizer;
+  const auto starts = static_cast<int>(words.start_ids().size());
+  const int first_scored = std::max(1, starts);
+  check_options(options, first_scored + 1, info().context);
+  const auto windows = cut_windows(words.encode(text, false), words.start_ids(), options);
+  const std::int64_t length = std::ssize(windows.front());
+
+  std::optional<SafetensorsWriter> file;
+  if (!options.save_logits.empty()) {
+    file.emplace(options.save_logits,
+                 std::vector<TensorHeader>{
+                     {"input_ids", DType::int64, {std::ssize(windows), length}},
+                     {"logits", DType::float32, {std::ssize(windows), length, info().vocab_size}}});
+    for (const auto& window : windows) {
+      const std::vector<std::int64_t> wide(window.begin(), window.end());
+      file->write(std::as_bytes(std::span(wide)));
+    }
+  }
+
+  Backend& backend = *state_->backend;
+  Evaluation result{.windows = std::ssize(windows)};
+  Progress progress("windows", windows.size(), Progress::Unit::items);
+  for (const auto& window : windows) {
+    state_->read(window, [&](int position, const Tensor& hidden) {
+      if (file) {
+        const auto logits = backend.download<float>(state_->decoder->logits(hidden));
+        file->write(std::as_bytes(std::span(logits)));
+      }
+      // The state at position p predicts the token at p + 1.
+      const std::int64_t first = std::max(position, first_scored - 1);
+      const std::int64_t count = std::min(position + hidden.rows(), length - 1) - first;
+      if (count <= 0) return;
+      const Tensor losses = state_->decoder->token_losses(
+          hidden.slice(first - position, count),
+          backend.upload(std::span(window).subspan(first + 1, count)));
+      for (const float loss : backend.download<float>(losses)) result.loss += loss;
+      result.tokens += count;
+    });
+    if (!std::isfinite(result.loss)) throw not_finite_error();
+    progress.advance(1);
+  }
+  if (file) file->commit();
+  result.loss /= static_cast<double>(result.tokens);
+  result.perplexity = std::exp(result.loss);
+  return result;
+}
+
+}  // namespace kbit

@@ -1,0 +1,85 @@
+#include <limits>
+#include <utility>
+
+#include "api/state.h"
+#include "base/clock.h"
+
+namespace kbit {
+
+Error not_finite_error() {
+  return error("the model's logits are not finite")
+      .cure("check the checkpoint for infinite or NaN weights, and load it with --dtype auto");
+}
+
+Call::Call(Engine& engine, std::recursive_mutex& mutex) : lock_(mutex), engine_(engine) {
+  if (engine.busy()) {
+    throw error("a callback used the model that was calling it")
+        .cure("wait until the call returns");
+  }
+}
+
+Call::~Call() {
+  for (const RequestId id : ids_) engine_.cancel(id);
+}
+
+std::span<const Event> Call::step() {
+  const std::span<const Event> events = engine_.step();
+  for (const Event& event : events) {
+    if (event.finish == Finish::failed) throw not_finite_error();
+  }
+  return events;
+}
+
+std::vector<Generation> Model::State::generate(std::vector<std::vector<TokenId>> prompts,
+                                               const GenerateOptions& options,
+                                               const TextCallback& on_text) {
+  KBIT_CHECK(tokenizer.has_value());
+  Request request{.max_tokens = options.max_tokens.value_or(std::numeric_limits<int>::max()),
+                  .sampling = generation.sampling(options),
+                  .tokenizer = tokenizer->state_->tokenizer,
+                  .stop = options.stop};
+  if (!options.ignore_eos) {
+    request.end_ids = generation.end_ids();
+    if (const auto id = request.tokenizer->eos_id()) request.end_ids.push_back(*id);
+  }
+
+  Call call(*engine, mutex);
+  std::vector<Generation> results;
+  for (std::vector<TokenId>& prompt : prompts) {
+    request.prompt = prompt;
+    call.submit(request);
+    results.push_back({.prompt_ids = std::move(prompt)});
+  }
+  for (const Stopwatch clock; call.busy();) {
+    for (const Event& event : call.step()) {
+      Generation& result = results[call.index_of(event)];
+      if (result.ids.empty()) result.prefill_seconds = clock.seconds();
+      if (!result.ids.empty()) result.decode_seconds = clock.seconds() - result.prefill_seconds;
+      if (event.token != kNoToken) result.ids.push_back(event.token);
+      result.text += event.text;
+      result.finish_reason = event.finish == Finish::stop ? "stop" : "length";
+      if (on_text && !event.text.empty()) on_text(event.text);
+    }
+  }
+  return results;
+}
+
+Generation Model::generate(std::string_view prompt, const GenerateOptions& options,
+                           const TextCallback& on_text) {
+  return state_->generate({tokenizer().encode(prompt)}, options, on_text).front();
+}
+
+std::vector<Generation> Model::generate_batch(std::span<const std::string> prompts,
+                                              const GenerateOptions& options) {
+  const Tokenizer& words = tokenizer();
+  std::vector<std::vector<TokenId>> encoded;
+  for (const std::string& prompt : prompts) encoded.push_back(words.encode(prompt));
+  return state_->generate(std::move(encoded), options, {});
+}
+
+Generation Model::chat(const Conversation& conversation, const GenerateOptions& options,
+                       const TextCallback& on_text) {
+  return state_->generate({tokenizer().render(conversation).ids}, options, on_text).front();
+}
+
+}  // namespace kbit

@@ -1,0 +1,79 @@
+// What lies behind the public classes.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "formats/repository.h"
+#include "kbit/model.h"
+#include "model/generation_config.h"
+#include "text/chat_format.h"
+
+namespace kbit {
+
+struct Tokenizer::State {
+  State(const Repository& repository, const TokenizerOptions& options);
+
+  std::string name;
+  std::shared_ptr<const text::Tokenizer> tokenizer;
+  std::optional<text::ChatFormat> chat;
+};
+
+struct Model::State {
+  State(const Repository& repository, const Config& config);
+
+  /// Runs prompts as one batch. `on_text` gets the pieces of all of them.
+  std::vector<Generation> generate(std::vector<std::vector<TokenId>> prompts,
+                                   const GenerateOptions& options, const TextCallback& on_text);
+  /// Reads `ids` as one sequence, passing their hidden states to `on_hidden` a few at a time.
+  void read(std::span<const TokenId> ids,
+            const std::function<void(int position, const Tensor& hidden)>& on_hidden);
+
+  GenerationConfig generation;
+  std::optional<Tokenizer> tokenizer;
+  ModelInfo info;
+  EngineLimits limits{};
+  /// Weights in the layers' matrices, and the bytes that a decoding step reads.
+  std::int64_t layer_weights = 0;
+  std::uint64_t step_bytes = 0;
+
+  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Decoder> decoder;
+  std::unique_ptr<Engine> engine;
+  /// Held for each call that uses the three above. A callback may make such a call itself, which
+  /// must fail rather than hang.
+  std::recursive_mutex mutex;
+};
+
+/// The requests of one call. They are withdrawn when it ends, however it ends.
+class Call {
+ public:
+  /// Waits for the engine.
+  Call(Engine& engine, std::recursive_mutex& mutex);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call();
+
+  void submit(Request request) { ids_.push_back(engine_.submit(std::move(request))); }
+  /// Which of the submitted requests an event belongs to.
+  size_t index_of(const Event& event) const { return event.request - ids_.front(); }
+  /// Throws if a request failed.
+  std::span<const Event> step();
+  bool busy() const { return engine_.busy(); }
+
+ private:
+  std::lock_guard<std::recursive_mutex> lock_;
+  Engine& engine_;
+  std::vector<RequestId> ids_;
+};
+
+/// The error for a model whose numbers have stopped being numbers.
+Error not_finite_error();
+
+}  // namespace kbit

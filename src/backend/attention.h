@@ -1,0 +1,57 @@
+// The arguments of the attention kernels.
+#pragma once
+
+#include <cstdint>
+
+#include "backend/matrix.h"
+#include "backend/tensor.h"
+
+namespace kbit {
+
+/// The cache is handed out in pages of this many tokens.
+inline constexpr int kPageTokens = 32;
+
+/// A row of queries, keys and values holds `heads`, `kv_heads` and `kv_heads` heads, in that order.
+struct AttentionShape {
+  int heads = 0;
+  /// Divides `heads`. Query head h reads number `h / (heads / kv_heads)`.
+  int kv_heads = 0;
+  int head_dim = 0;
+
+  std::int64_t query_width() const { return std::int64_t{heads} * head_dim; }
+  std::int64_t kv_width() const { return std::int64_t{kv_heads} * head_dim; }
+  std::int64_t qkv_width() const { return query_width() + 2 * kv_width(); }
+};
+
+/// One layer's keys and values, in the layout of the back end that made it.
+class KvCache {
+ public:
+  explicit KvCache(const AttentionShape& shape) : shape_(shape) {}
+  virtual ~KvCache() = default;
+
+  const AttentionShape& shape() const { return shape_; }
+
+ private:
+  AttentionShape shape_;
+};
+
+/// One row of BatchLayout::sequences.
+struct SequenceRows {
+  /// The sequence's new tokens are these rows of the batch, at consecutive positions.
+  std::int32_t first_row;
+  std::int32_t rows;
+  /// Where its list of pages starts in BatchLayout::pages.
+  std::int32_t first_page;
+};
+
+/// Where the tokens of a ragged batch belong. All tensors are int32.
+struct BatchLayout {
+  /// [tokens, 1]
+  Tensor positions;
+  /// [sequences, 3], each row a SequenceRows.
+  Tensor sequences;
+  /// [any, 1]. Position p of a sequence lives in page `pages[first_page + p / kPageTokens]`.
+  Tensor pages;
+};
+
+}  // namespace kbit

@@ -1,0 +1,53 @@
+#include "backend/backend.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace kbit {
+
+Tensor Backend::select_tokens(const Tensor& hidden, const Weights& head,
+                              std::span<const Draw> draws) {
+  return sample(linear(hidden, {&head, 1}, {}), draws);
+}
+
+Tensor Backend::token_losses(const Tensor& hidden, const Weights& head, const Tensor& targets) {
+  constexpr std::int64_t kChunk = 64;
+  Tensor losses = temporary(DType::float32, hidden.rows(), 1);
+  for (std::int64_t first = 0; first < hidden.rows(); first += kChunk) {
+    const std::int64_t count = std::min(kChunk, hidden.rows() - first);
+    cross_entropy(linear(hidden.slice(first, count), {&head, 1}, {}), targets.slice(first, count),
+                  losses.slice(first, count));
+  }
+  return losses;
+}
+
+Tensor Backend::upload(std::span<const float> values, std::int64_t rows) {
+  Tensor tensor = allocate(DType::float32, rows, std::ssize(values) / rows);
+  write(tensor, values.data());
+  return tensor;
+}
+
+Tensor Backend::upload(std::span<const std::int32_t> values) {
+  Tensor tensor = allocate(DType::int32, std::ssize(values), 1);
+  write(tensor, values.data());
+  return tensor;
+}
+
+std::int64_t linear_width(const Tensor& x, std::span<const Weights> group,
+                          const LinearOptions& options) {
+  std::int64_t width = 0;
+  for (const Weights& weights : group) {
+    KBIT_CHECK(weights.matrix->cols() == x.cols());
+    width += weights.matrix->rows();
+  }
+  if (options.gated_by != Activation::none) {
+    KBIT_CHECK(group.size() == 2 && group[0].matrix->rows() == group[1].matrix->rows());
+    width /= 2;
+  }
+  const Tensor& residual = options.residual;
+  KBIT_CHECK(!residual || (residual.rows() == x.rows() && residual.cols() == width));
+  return width;
+}
+
+}  // namespace kbit

@@ -1,0 +1,225 @@
+// The paged cache, and attention divided among threads.
+#include "backend/cpu/cpu_backend.h"
+
+namespace kbit::cpu {
+namespace {
+
+constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
+
+DType cache_dtype(Compute compute) {
+  return compute == Compute::fast ? DType::float16 : DType::float32;
+}
+
+/// [page][key/value head][keys, then values]
+struct PagedCache final : KvCache {
+  PagedCache(const AttentionShape& shape, DType type, size_t bytes_per_page, int pages)
+      : KvCache(shape),
+        dtype(type),
+        padded_dim(static_cast<int>(round_up(shape.head_dim, kHeadUnit))),
+        head_bytes(bytes_per_page / shape.kv_heads),
+        memory(bytes_per_page * pages, Pages::Size::small) {}
+
+  std::byte* at(std::int64_t page, int head) const {
+    return memory.data() + (page * shape().kv_heads + head) * head_bytes;
+  }
+
+  DType dtype;
+  int padded_dim;
+  size_t head_bytes;
+  Pages memory;
+};
+
+/// Consecutive tokens of one sequence, with the query heads of one key/value head. Its queries are
+/// numbered token by token.
+struct QueryGroup {
+  const std::int32_t* pages;
+  int first_row;
+  int tokens;
+  int first_position;
+  int kv_head;
+
+  int segments() const { return (first_position + tokens - 1) / kSegmentTokens + 1; }
+};
+
+class AttentionPass {
+ public:
+  AttentionPass(Machine& machine, const Tensor& qkv, const PagedCache& cache,
+                const BatchLayout& layout, float scale)
+      : machine_(machine),
+        qkv_(qkv),
+        cache_(cache),
+        shape_(cache.shape()),
+        scale_(scale),
+        sharing_(shape_.heads / shape_.kv_heads),
+        dim_(cache.padded_dim),
+        partial_(dim_ + kHeadUnit),
+        groups_(qkv.backend(), qkv.rows() * shape_.kv_heads),
+        y_(qkv.backend().temporary(DType::float32, qkv.rows(), shape_.query_width())) {
+    // Enough queries to repay fetching a segment, and a multiple of the kernel's tile.
+    const int group_tokens = std::max(1, 48 / sharing_);
+    for (const SequenceRows& sequence :
+         std::span(layout.sequences.data<SequenceRows>(), layout.sequences.rows())) {
+      for (int head = 0; head < shape_.kv_heads; ++head) {
+        for (int done = 0; done < sequence.rows; done += group_tokens) {
+          const int row = sequence.first_row + done;
+          const QueryGroup group{layout.pages.data<std::int32_t>(sequence.first_page), row,
+                                 std::min(group_tokens, sequence.rows - done),
+                                 *layout.positions.data<std::int32_t>(row), head};
+          groups_[group_count_++] = group;
+          most_queries_ = std::max<std::int64_t>(most_queries_, group.tokens * sharing_);
+          most_segments_ = std::max<std::int64_t>(most_segments_, group.segments());
+        }
+      }
+    }
+    const std::int64_t threads = machine.pool.size();
+    queries_ = {qkv.backend(), threads * most_queries_ * dim_};
+    visible_ = {qkv.backend(), threads * round_up(most_queries_, 16)};
+  }
+
+  Tensor run() {
+    // Storing a key touches a cache line for every value of its head.
+    machine_.for_each(group_count_, most_queries_ / sharing_ * dim_ * 16,
+                      [&](std::int64_t i, int) { store(groups_[i]); });
+    const std::int64_t threads = machine_.pool.size();
+    threads > 1 && group_count_ < 4 * threads&& most_segments_ > 1 ? by_segment() : by_group();
+    return y_;
+  }
+
+ private:
+  void by_group() {
+    const std::int64_t size = most_queries_ * partial_;
+    const Scratch<float> partials(qkv_.backend(), machine_.pool.size() * 2 * size);
+    machine_.pool.run(group_count_, [&](std::int64_t i, int thread) {
+      const QueryGroup& group = groups_[i];
+      float* running = partials.at(thread * 2 * size);
+      gather_queries(group, thread);
+      attend(group, 0, thread, running);
+      for (int segment = 1; segment < group.segments(); ++segment) {
+        attend(group, segment, thread, running + size);
+        merge(group, segment, running, running + size);
+      }
+      write_result(group, running);
+    });
+  }
+
+  // With too few groups for the threads, their segments are shared out instead.
+  void by_segment() {
+    const std::int64_t size = most_queries_ * partial_;
+    const Scratch<float> partials(qkv_.backend(), group_count_ * most_segments_ * size);
+    machine_.pool.run(group_count_ * most_segments_, [&](std::int64_t task, int thread) {
+      const QueryGroup& group = groups_[task / most_segments_];
+      const auto segment = static_cast<int>(task % most_segments_);
+      if (segment >= group.segments()) return;
+      gather_queries(group, thread);
+      attend(group, segment, thread, partials.at(task * size));
+    });
+    machine_.for_each(group_count_, most_segments_ * size, [&](std::int64_t i, int) {
+      float* running = partials.at(i * most_segments_ * size);
+      for (int segment = 1; segment < groups_[i].segments(); ++segment) {
+        merge(groups_[i], segment, running, running + segment * size);
+      }
+      write_result(groups_[i], running);
+    });
+  }
+
+  void store(const QueryGroup& group) const {
+    for (int t = 0; t < group.tokens; ++t) {
+      const int position = group.first_position + t;
+      const float* key = qkv_.data<float>(group.first_row + t) + shape_.query_width() +
+                         std::int64_t{group.kv_head} * shape_.head_dim;
+      machine_.kernels.store_in_page(
+          key, key + shape_.kv_width(), shape_.head_dim, cache_.padded_dim, cache_.dtype,
+          cache_.at(group.pages[position / kPageTokens], group.kv_head), position % kPageTokens);
+    }
+  }
+
+  /// The head of query number `query`, in a tensor whose rows start with the query heads.
+  float* head_in(const Tensor& tensor, const QueryGroup& group, int query) const {
+    const std::int64_t head = group.kv_head * sharing_ + query % sharing_;
+    return tensor.data<float>(group.first_row + query / sharing_) + head * shape_.head_dim;
+  }
+
+  void gather_queries(const QueryGroup& group, int thread) const {
+    float* to = queries_.at(thread * most_queries_ * dim_);
+    for (int query = 0; query < group.tokens * sharing_; ++query, to += dim_) {
+      const float* from = head_in(qkv_, group, query);
+      std::transform(from, from + shape_.head_dim, to, [s = scale_](float x) { return x * s; });
+      std::fill(to + shape_.head_dim, to + dim_, 0.0F);
+    }
+  }
+
+  /// The first query that sees any of the segment.
+  int first_query(const QueryGroup& group, int segment) const {
+    return std::max(0, segment * kSegmentTokens - group.first_position) * sharing_;
+  }
+
+  void attend(const QueryGroup& group, int segment, int thread, float* partials) const {
+    const int first = first_query(group, segment);
+    const int rows = group.tokens * sharing_ - first;
+    int* visible = visible_.at(thread * round_up(most_queries_, 16));
+    for (int i = 0; i < rows; ++i) {
+      const int position = group.first_position + (first + i) / sharing_;
+      visible[i] = std::min(kSegmentTokens, position + 1 - segment * kSegmentTokens);
+    }
+    Segment job{.dtype = cache_.dtype,
+                .padded_dim = cache_.padded_dim,
+                .queries = queries_.at((thread * most_queries_ + first) * dim_),
+                .visible = visible,
+                .rows = rows,
+                .partials = partials + first * partial_};
+    for (int page = 0; page * kPageTokens < visible[rows - 1]; ++page) {
+      job.pages[page] = cache_.at(group.pages[segment * kSegmentPages + page], group.kv_head);
+    }
+    machine_.kernels.attend(job);
+  }
+
+  void merge(const QueryGroup& group, int segment, float* running, const float* next) const {
+    const int first = first_query(group, segment);
+    machine_.kernels.merge(running + first * partial_, next + first * partial_,
+                           group.tokens * sharing_ - first, cache_.padded_dim);
+  }
+
+  void write_result(const QueryGroup& group, const float* partials) const {
+    for (int query = 0; query < group.tokens * sharing_; ++query, partials += partial_) {
+      const float inverse = 1 / partials[dim_ + 1];
+      std::transform(partials, partials + shape_.head_dim, head_in(y_, group, query),
+                     [inverse](float x) { return x * inverse; });
+    }
+  }
+
+  Machine& machine_;
+  const Tensor& qkv_;
+  const PagedCache& cache_;
+  const AttentionShape shape_;
+  const float scale_;
+  const int sharing_;
+  const std::int64_t dim_;
+  const std::int64_t partial_;
+  Scratch<QueryGroup> groups_;
+  std::int64_t group_count_ = 0;
+  std::int64_t most_queries_ = 0;
+  std::int64_t most_segments_ = 0;
+  Scratch<float> queries_;
+  Scratch<int> visible_;
+  Tensor y_;
+};
+
+}  // namespace
+
+std::uint64_t CpuBackend::page_bytes(const AttentionShape& shape, Compute compute) const {
+  return round_up(shape.head_dim, kHeadUnit) * shape.kv_heads * 2 * kPageTokens *
+         size_of(cache_dtype(compute));
+}
+
+std::unique_ptr<KvCache> CpuBackend::make_cache(const AttentionShape& shape, Compute compute,
+                                                int pages) {
+  return std::make_unique<PagedCache>(shape, cache_dtype(compute), page_bytes(shape, compute),
+                                      pages);
+}
+
+Tensor CpuBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
+                             float scale) {
+  return AttentionPass(machine_, qkv, static_cast<const PagedCache&>(cache), layout, scale).run();
+}
+
+}  // namespace kbit::cpu

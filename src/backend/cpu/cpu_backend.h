@@ -1,0 +1,96 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "backend/cpu/kernels.h"
+#include "backend/host_backend.h"
+#include "base/arithmetic.h"
+#include "base/pages.h"
+#include "base/thread_pool.h"
+
+namespace kbit::cpu {
+
+/// What the parts of the back end share.
+struct Machine {
+  Machine(const Kernels& isa_kernels, int threads) : kernels(isa_kernels), pool(threads) {}
+
+  /// Calls `body(item, thread)` for `count` items that each touch about `size` values, sharing them
+  /// among the threads only if that pays for waking them.
+  template <class Body>
+  void for_each(std::int64_t count, std::int64_t size, const Body& body) {
+    constexpr std::int64_t kTaskSize = 8192;
+    const std::int64_t batch = divide_up(kTaskSize, size);
+    pool.run(divide_up(count, batch), [&](std::int64_t task, int thread) {
+      for (std::int64_t i = task * batch; i < std::min(count, (task + 1) * batch); ++i) {
+        body(i, thread);
+      }
+    });
+  }
+
+  const Kernels& kernels;
+  ThreadPool pool;
+};
+
+struct CpuMatrix final : Matrix {
+  using Matrix::Matrix;
+
+  PackedMatrix packed{};
+  std::shared_ptr<Pages> memory;
+};
+
+/// Tuned kernels on a thread pool. Its operations are defined in the files beside this one.
+class CpuBackend final : public HostBackend {
+ public:
+  CpuBackend(std::string_view isa, int threads);
+  CpuBackend(std::string_view isa, const Kernels& kernels, int threads);
+
+  DeviceInfo info() const override;
+  double measure_bandwidth() override;
+
+  void quantize(WeightSource& source, quant::FourBitMatrix& matrix) override;
+  std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;
+  std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
+                                     const quant::FourBitMatrix& source) override;
+  std::uint64_t packed_bytes(const MatrixFormat& format) const override;
+  std::unique_ptr<KvCache> make_cache(const AttentionShape& shape, Compute compute,
+                                      int pages) override;
+  std::uint64_t page_bytes(const AttentionShape& shape, Compute compute) const override;
+
+  Tensor rms_norm(const Tensor& x, const RmsNorm& norm) override;
+  Tensor linear(const Tensor& x, std::span<const Weights> group,
+                const LinearOptions& options) override;
+  void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table) override;
+  Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
+                   float scale) override;
+  Tensor sample(const Tensor& logits, std::span<const Draw> draws) override;
+  void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses) override;
+
+ private:
+  std::shared_ptr<CpuMatrix> new_matrix(const MatrixFormat& format);
+
+  std::string isa_;
+  Machine machine_;
+  // Matrices lie one after the other on huge pages, in the order that a forward pass reads them.
+  std::shared_ptr<Pages> arena_;
+  size_t arena_used_ = 0;
+};
+
+/// Room for `count` objects of a trivial type, from the back end's reusable memory.
+template <class T>
+class Scratch {
+ public:
+  Scratch() = default;
+  Scratch(Backend& backend, std::int64_t count)
+      : tensor_(backend.temporary(DType::uint8, count, sizeof(T))) {}
+
+  T* at(std::int64_t index = 0) const { return tensor_.data<T>() + index; }
+  T& operator[](std::int64_t index) const { return *at(index); }
+
+ private:
+  Tensor tensor_;
+};
+
+}  // namespace kbit::cpu

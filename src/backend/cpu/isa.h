@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backend/cpu/kernels.h"
+#include "kbit/doctor.h"
+
+namespace kbit::cpu {
+
+/// The instruction sets that this CPU can run, the best first. The plain C++ twins come last.
+std::vector<std::string> available_isas();
+/// The one that KBIT_ISA names, or else the best.
+Choice<std::string> choose_isa();
+const Kernels& kernels_for(std::string_view isa);
+
+}  // namespace kbit::cpu

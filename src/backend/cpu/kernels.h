@@ -1,0 +1,183 @@
+// The seam between the CPU back end, which divides work among threads, and the kernels, which are
+// compiled once for each instruction set and see only plain structs and pointers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/dtype.h"
+#include "quant/code_book.h"
+
+namespace kbit::cpu {
+
+// ---- Weights ----
+//
+// A matrix is cut into strips of `Kernels::strip_rows` rows (two vectors), and each strip into
+// blocks of 64 columns, stored one after the other. Within a block the rows are interleaved word by
+// word, so a vector's lanes are different outputs and nothing is ever summed across lanes. The
+// rows' scales follow the block's words. Padding is zero.
+
+inline constexpr int kBlock = 64;
+
+enum class Layout {
+  /// Words of eight 4-bit codes, as bitsandbytes stores them; float16 scales. Integer arithmetic.
+  codes,
+  /// Words of four int8 weights, in the order of QuantizedBlock; float16 scales. Integer
+  /// arithmetic.
+  bytes,
+  /// As `codes`, with float32 scales and arithmetic.
+  exact_codes,
+  /// Words of one weight, of two, and half words of one.
+  float32,
+  bfloat16,
+  float16,
+};
+
+struct PackedMatrix {
+  Layout layout;
+  std::byte* data;
+  int blocks;
+  /// The power of two that float16 scales were divided by, to bring them into that type's range.
+  float scale_unit;
+  const quant::CodeBook* book;
+  /// The code book in integers: value i is about `(table[i] - Kernels::table_zero) * table_step`.
+  std::uint8_t table[16];
+  float table_step;
+};
+
+// ---- Activations ----
+
+/// 64 values of one token in 8 bits. Of each eight, the even ones come first, to meet the high
+/// halves of a word of codes.
+struct QuantizedBlock {
+  std::int8_t values[kBlock];
+  /// For each half of the block, what a sum starts from to cancel the zero point of the weights.
+  std::int32_t start[2];
+  /// For each half, its scale: a pair of 16-bit integers where sums are narrow, else a float.
+  std::int32_t scale[2];
+};
+
+/// A value too large to share a scale with its neighbours. It is multiplied in floating point.
+struct Outlier {
+  std::int32_t column;
+  float value;
+};
+
+/// A value is an outlier above this many times its token's mean magnitude.
+inline constexpr int kOutlierRatio = 8;
+
+struct QuantizedToken {
+  float scale;
+  std::int32_t outlier_count;
+  /// Room for one in every kOutlierRatio columns.
+  Outlier* outliers;
+};
+
+/// The input of a product, as [tile][block][token of the tile]. An entry is a QuantizedBlock for
+/// integer arithmetic, and 64 floats otherwise.
+struct Activations {
+  std::byte* data;
+  int tile_tokens;
+  int blocks;
+  /// One for each token; null for floats.
+  QuantizedToken* tokens;
+};
+
+/// Some strips of a matrix, times some tokens.
+struct Product {
+  const PackedMatrix* matrix;
+  std::int64_t first_strip;
+  int strips;
+  const Activations* input;
+  /// The start of a tile.
+  std::int64_t first_token;
+  int tokens;
+  /// [tokens][strips * strip_rows]
+  float* out;
+};
+
+/// out = (y + bias) [* silu(gate + gate_bias)] [+ residual]. All but `y` and `out` may be null.
+struct Epilogue {
+  const float* y;
+  const float* bias;
+  const float* gate;
+  const float* gate_bias;
+  const float* residual;
+  float* out;
+  std::int64_t count;
+};
+
+// ---- Attention ----
+//
+// One head's share of a page holds its keys as [padded_dim][kPageTokens], so that lanes are tokens,
+// and then its values as [kPageTokens][padded_dim]. Queries attend to segments of pages at fixed
+// positions, and the results merge in order: so the order of additions depends on nothing else.
+
+inline constexpr int kSegmentPages = 4;
+/// Head sizes are padded to a multiple of this. It is also the room for a partial result's totals.
+inline constexpr int kHeadUnit = 16;
+
+/// Queries that share a key/value head, against one segment.
+struct Segment {
+  /// float16 or float32.
+  DType dtype;
+  int padded_dim;
+  const std::byte* pages[kSegmentPages];
+  /// [rows][padded_dim], already scaled.
+  const float* queries;
+  /// For each row, how many of the segment's keys it sees: at least one, and never falling.
+  const int* visible;
+  int rows;
+  /// [rows][padded_dim + kHeadUnit]: Σ e·value, the largest score m, and Σ e, where e = exp(score -
+  /// m).
+  float* partials;
+};
+
+/// One instruction set's kernels.
+struct Kernels {
+  int strip_rows;
+  /// The most tokens in a tile of Activations.
+  int tile_tokens;
+  /// Up to this many tokens, a product is bound by memory and wants long runs of strips.
+  int streaming_tokens;
+  /// An entry of an integer table is within `table_zero ± table_reach`.
+  int table_zero;
+  int table_reach;
+
+  /// Encodes whole blocks as quant::encode_blocks does.
+  void (*encode_codes)(const std::byte* weights, DType dtype, std::int64_t blocks, int block_size,
+                       const quant::CodeBook& book, std::uint8_t* codes, float* scales);
+  /// Rounds whole blocks of kBlock weights to int8, in the order of QuantizedBlock.
+  void (*encode_bytes)(const std::byte* weights, DType dtype, std::int64_t blocks,
+                       std::int8_t* bytes, float* scales);
+
+  void (*rms_norm)(const float* x, const float* weight, float epsilon, std::int64_t count,
+                   float* y);
+  /// Makes `x`, which is padded with zeros to whole blocks and may be overwritten, token `token`.
+  void (*prepare)(float* x, std::int64_t count, const Activations& input, std::int64_t token);
+  void (*multiply)(const Product& product);
+  void (*finish)(const Epilogue& epilogue);
+
+  void (*rotate)(float* x, int heads, int head_dim, const float* table, int pairs);
+  void (*store_in_page)(const float* key, const float* value, int head_dim, int padded_dim,
+                        DType dtype, std::byte* page, int slot);
+  void (*attend)(const Segment& segment);
+  /// Folds the next segment's partial results into the running ones.
+  void (*merge)(float* running, const float* next, int rows, int padded_dim);
+
+  /// NaN if any value is.
+  float (*largest)(const float* x, std::int64_t count);
+  /// Σ exp((x - top) * factor) over the values that are at least `least`.
+  float (*sum_exp)(const float* x, std::int64_t count, float top, float factor, float least);
+  /// The first index from `from` on whose value is at least `least`, or `count`.
+  std::int64_t (*find_at_least)(const float* x, std::int64_t from, std::int64_t count, float least);
+  /// Reads `count` floats, a multiple of 4096, as fast as it can, and returns their sum.
+  float (*stream)(const float* x, std::int64_t count);
+};
+
+const Kernels& avx2_kernels();
+const Kernels& avx2_twin_kernels();
+const Kernels& avx512_vnni_kernels();
+const Kernels& avx512_vnni_twin_kernels();
+
+}  // namespace kbit::cpu

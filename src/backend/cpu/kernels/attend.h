@@ -1,0 +1,159 @@
+// Attention over one segment of the cache. Every score sums over the head in order and every output
+// over the keys in order, and an unseen key adds exactly zero, so tiling changes no bit.
+#pragma once
+
+#include <type_traits>
+
+#include "backend/attention.h"
+#include "backend/cpu/kernels/vector_math.h"
+
+namespace kbit::cpu {
+
+template <class V>
+struct Attend {
+  using F = typename V::F;
+  using M = Math<V>;
+  static constexpr int kLanes = V::kLanes;
+  static constexpr int kKeys = kSegmentPages * kPageTokens;
+  static constexpr int kMostRows = 6;
+
+  static void store_in_page(const float* key, const float* value, int head_dim, int padded_dim,
+                            DType dtype, std::byte* page, int slot) {
+    if (dtype == DType::float16) {
+      store_as(key, value, head_dim, padded_dim, reinterpret_cast<Float16*>(page), slot);
+    } else {
+      store_as(key, value, head_dim, padded_dim, reinterpret_cast<float*>(page), slot);
+    }
+  }
+
+  static void attend(const Segment& segment) {
+    for (int row = 0; row < segment.rows; row += kMostRows) {
+      with_count<kMostRows>(segment.rows - row, [&]<int R>(Count<R>) {
+        segment.dtype == DType::float16 ? tile<Float16, R>(segment, row)
+                                        : tile<float, R>(segment, row);
+      });
+    }
+  }
+
+  static void merge(float* running, const float* next, int rows, int padded_dim) {
+    const int stride = padded_dim + kHeadUnit;
+    for (int row = 0; row < rows; ++row, running += stride, next += stride) {
+      const F old_top = V::splat(running[padded_dim]);
+      const F new_top = V::splat(next[padded_dim]);
+      const F top = V::max(old_top, new_top);
+      const F keep = M::exp(old_top - top);
+      const F take = M::exp(new_top - top);
+      // One vector past the head holds the totals.
+      for (int i = 0; i <= padded_dim; i += kLanes) {
+        V::store(running + i, V::fma(V::load(next + i), take, V::load(running + i) * keep));
+      }
+      running[padded_dim] = V::first(top);
+    }
+  }
+
+ private:
+  template <class Element>
+  static void store_as(const float* key, const float* value, int head_dim, int padded_dim,
+                       Element* page, int slot) {
+    // An infinite value times a weight of zero would spoil queries that cannot even see it.
+    const float most = std::is_same_v<Element, Float16> ? 65504 : __FLT_MAX__;
+    const auto load = [&](const float* x, int i) {
+      const F bounded = V::max(V::splat(-most), M::load_some(x + i, head_dim - i));
+      return V::min(V::splat(most), bounded);
+    };
+    Element* values = page + std::int64_t{kPageTokens + slot} * padded_dim;
+    for (int i = 0; i < head_dim; i += kLanes) {
+      Element lanes[kLanes];
+      V::store(lanes, load(key, i));
+      for (int j = 0; j < kLanes; ++j) page[(i + j) * kPageTokens + slot] = lanes[j];
+      V::store(values + i, load(value, i));
+    }
+  }
+
+  /// sums[r][c] += Σ over `count` steps i of a[r * a_stride + i] * (vector c of row i of b).
+  template <int R, int C, class Element>
+  KBIT_INLINE static void outer_products(const float* a, std::int64_t a_stride, const Element* b,
+                                         std::int64_t b_stride, int count, F (&sums)[R][C]) {
+    for (int i = 0; i < count; ++i, b += b_stride) {
+      F vectors[C];
+      KBIT_UNROLL
+      for (int c = 0; c < C; ++c) vectors[c] = V::load(b + c * kLanes);
+      KBIT_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const F factor = V::splat(a[r * a_stride + i]);
+        KBIT_UNROLL
+        for (int c = 0; c < C; ++c) sums[r][c] = V::fma(factor, vectors[c], sums[r][c]);
+      }
+    }
+  }
+
+  /// Writes [R][C vectors] of sums, which start at zero and are filled by `fill`.
+  template <int R, int C, class Fill>
+  KBIT_INLINE static void accumulate(float* out, std::int64_t stride, const Fill& fill) {
+    F sums[R][C];
+    KBIT_UNROLL
+    for (int i = 0; i < R * C; ++i) sums[i / C][i % C] = V::splat(0);
+    fill(sums);
+    KBIT_UNROLL
+    for (int i = 0; i < R * C; ++i) {
+      V::store(out + i / C * stride + i % C * kLanes, sums[i / C][i % C]);
+    }
+  }
+
+  /// Turns a row's first `keys` scores into exp(score - largest), or 0 from `visible` on.
+  static void exponentiate(float* scores, int visible, int keys, float* totals) {
+    const int end = (keys + kLanes - 1) / kLanes * kLanes;
+    for (int j = visible; j < end; ++j) scores[j] = -kInfinity;
+    F top = V::splat(-kInfinity);
+    for (int j = 0; j < end; j += kLanes) top = V::max(top, V::load(scores + j));
+    top = M::max_across(top);
+    F sum = V::splat(0);
+    for (int j = 0; j < end; j += kLanes) {
+      const F weight = M::exp(V::load(scores + j) - top);
+      V::store(scores + j, weight);
+      sum = sum + weight;
+    }
+    V::store(totals, M::sum_across(sum));
+    totals[0] = V::first(top);
+  }
+
+  template <class Element, int R>
+  [[gnu::noinline]] static void tile(const Segment& segment, int first_row) {
+    constexpr int kWide = R <= 2 ? 4 : 2;
+    constexpr int kKeyVectors = kWide * kLanes <= kPageTokens ? kWide : 2;
+    const int dim = segment.padded_dim;
+    const int keys = segment.visible[first_row + R - 1];
+    const std::int64_t stride = dim + kHeadUnit;
+    const float* queries = segment.queries + std::int64_t{first_row} * dim;
+    float* out = segment.partials + first_row * stride;
+    const auto page_of = [&](int key) {
+      return reinterpret_cast<const Element*>(segment.pages[key / kPageTokens]);
+    };
+
+    alignas(64) float scores[R][kKeys];
+    for (int key = 0; key < keys; key += kKeyVectors * kLanes) {
+      accumulate<R, kKeyVectors>(&scores[0][key], kKeys, [&](auto& sums) {
+        outer_products(queries, dim, page_of(key) + key % kPageTokens, kPageTokens, dim, sums);
+      });
+    }
+    for (int r = 0; r < R; ++r) {
+      exponentiate(scores[r], segment.visible[first_row + r], keys, out + r * stride + dim);
+    }
+
+    int at = 0;
+    const auto weigh_values = [&]<int C>(Count<C>) {
+      for (; at + C * kLanes <= dim; at += C * kLanes) {
+        accumulate<R, C>(out + at, stride, [&](auto& sums) {
+          for (int key = 0; key < keys; key += kPageTokens) {
+            outer_products(&scores[0][key], kKeys, page_of(key) + kPageTokens * dim + at, dim,
+                           M::lesser(kPageTokens, keys - key), sums);
+          }
+        });
+      }
+    };
+    weigh_values(Count<kWide>());
+    weigh_values(Count<kHeadUnit / kLanes>());
+  }
+};
+
+}  // namespace kbit::cpu

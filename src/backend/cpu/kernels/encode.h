@@ -1,0 +1,80 @@
+// Quantizing weights while they load.
+#pragma once
+
+#include "backend/cpu/kernels/vector_math.h"
+#include "quant/four_bit.h"
+
+namespace kbit::cpu {
+
+template <class V>
+struct Encode {
+  using F = typename V::F;
+  using I = typename V::I;
+  using M = Math<V>;
+  static constexpr int kLanes = V::kLanes;
+
+  /// The largest magnitude among `count` weights, or NaN if one is.
+  template <class T>
+  KBIT_INLINE static float block_scale(const T* weights, int count) {
+    F top = V::splat(0);
+    F total = V::splat(0);
+    for (int i = 0; i < count; i += kLanes) {
+      const F magnitude = V::abs(V::load(weights + i));
+      top = V::max(top, magnitude);
+      total = total + magnitude;
+    }
+    const float sum = V::first(M::sum_across(total));
+    return __builtin_isnan(sum) ? sum : V::first(M::max_across(top));
+  }
+
+  static void codes(const std::byte* data, DType dtype, std::int64_t blocks, int block_size,
+                    const quant::CodeBook& book, std::uint8_t* out, float* scales) {
+    // The thresholds that each level of a binary search can meet.
+    const float* t = book.thresholds;
+    const F root = V::splat(t[7]);
+    const float second[4] = {t[3], t[11]};
+    const float third[4] = {t[1], t[5], t[9], t[13]};
+    const float fourth[8] = {t[0], t[2], t[4], t[6], t[8], t[10], t[12], t[14]};
+
+    with_elements(data, dtype, [&](const auto* weights) {
+      // Finding a run of scales first takes their latency out of the search.
+      constexpr std::int64_t kRun = 16;
+      for (std::int64_t first = 0; first < blocks; first += kRun) {
+        const std::int64_t end = M::lesser(blocks, first + kRun);
+        for (std::int64_t b = first; b < end; ++b) {
+          scales[b] = block_scale(weights + b * block_size, block_size);
+        }
+        for (std::int64_t b = first; b < end; ++b) {
+          const F inverse =
+              V::splat(1 / (scales[b] < quant::kLeastScale ? quant::kLeastScale : scales[b]));
+          for (std::int64_t i = b * block_size; i < (b + 1) * block_size; i += kLanes) {
+            __builtin_prefetch(weights + i + kRun * block_size);
+            const F x = V::load(weights + i) * inverse;
+            I code = V::descend(V::splat_int(0), x, root);
+            code = V::descend(code, x, V::template look_up<4>(second, code));
+            code = V::descend(code, x, V::template look_up<4>(third, code));
+            code = V::descend(code, x, V::template look_up<8>(fourth, code));
+            V::store_nibbles(out + (i >> 1), code);
+          }
+        }
+      }
+    });
+  }
+
+  static void bytes(const std::byte* data, DType dtype, std::int64_t blocks, std::int8_t* out,
+                    float* scales) {
+    with_elements(data, dtype, [&](const auto* weights) {
+      for (std::int64_t b = 0; b < blocks; ++b) {
+        scales[b] = block_scale(weights + b * kBlock, kBlock) / 127;
+      }
+      for (std::int64_t b = 0; b < blocks; ++b) {
+        const F inverse = V::splat(scales[b] > quant::kLeastScale ? 1 / scales[b] : 0);
+        for (std::int64_t i = b * kBlock; i < (b + 1) * kBlock; i += kLanes) {
+          V::store_evens_first(out + i, V::round(V::load(weights + i) * inverse));
+        }
+      }
+    });
+  }
+};
+
+}  // namespace kbit::cpu

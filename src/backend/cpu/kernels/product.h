@@ -1,0 +1,221 @@
+// The loops of a matrix product, for any format of blocks. A format provides:
+//
+//   kBytes, Input     the size of a block, and the type of 64 values of a token
+//   add<T>            adds a block times T tokens to two vectors of sums for each token
+//   kDirectTokens     up to this many tokens, blocks are decoded in registers
+//   Unpacked, unpack  beyond that, each is decoded once into this format, which stays in cache
+//   column            one column of a block, as floats
+//
+// Each output adds its blocks in order and then its outliers in order, whichever loop computes it.
+#pragma once
+
+#include <type_traits>
+
+#include "backend/cpu/kernels/float_blocks.h"
+#include "backend/cpu/kernels/integer_blocks.h"
+#include "backend/cpu/kernels/vector_math.h"
+
+#ifndef KS
+#define KS 4
+#endif
+#ifndef KPF
+#define KPF 1024
+#endif
+
+namespace kbit::cpu {
+
+template <class V, class Format>
+class Multiplication {
+ public:
+  explicit Multiplication(const Product& product)
+      : p_(product),
+        format_(*product.matrix),
+        blocks_(product.matrix->blocks),
+        width_(product.input->tile_tokens),
+        stride_(std::int64_t{product.strips} * kRows),
+        weights_(product.matrix->data + product.first_strip * blocks_ * Format::kBytes),
+        input_(reinterpret_cast<const Input*>(product.input->data) +
+               product.first_token * blocks_) {}
+
+  void run() const {
+    if (p_.tokens > Format::kDirectTokens) return tiled();
+    with_count<Format::kDirectTokens>(p_.tokens,
+                                      [&]<int T>(Count<T>) { this->template streamed<T>(); });
+  }
+
+ private:
+  using F = typename V::F;
+  using M = Math<V>;
+  using Input = typename Format::Input;
+  using Unpacked = typename Format::Unpacked;
+  static constexpr int kLanes = V::kLanes;
+  static constexpr int kRows = 2 * kLanes;
+  static constexpr size_t kLine = 64;
+
+  const std::byte* block_at(std::int64_t strip, std::int64_t block) const {
+    return weights_ + (strip * blocks_ + block) * Format::kBytes;
+  }
+
+  // ---- A few tokens: every weight is used once, and memory sets the pace. ----
+
+  // One core draws more from memory through several sequential streams than through one.
+  template <int T>
+  void streamed() const {
+    constexpr int kStreams = KS;
+    const int length = p_.strips / kStreams;
+    for (int i = 0; i < length; ++i) stream<T>(i, length, kStreams);
+    if (p_.strips % kStreams != 0) stream<T>(length * kStreams, 1, p_.strips % kStreams);
+  }
+
+  template <int T>
+  [[gnu::noinline]] void stream(int first, int spacing, int count) const {
+    constexpr size_t kAhead = KPF;
+    const Format format = format_;
+    F sums[KS][T][2];
+    for (int s = 0; s < count; ++s) clear(sums[s]);
+    const size_t gap = spacing * blocks_ * Format::kBytes;
+    const Input* x = input_;
+    for (std::int64_t b = 0; b < blocks_; ++b, x += width_) {
+      const std::byte* block = block_at(first, b);
+      _Pragma("GCC unroll 1") for (int s = 0; s < count; ++s, block += gap) {
+        if constexpr (kAhead > 0) {
+          KBIT_UNROLL
+          for (size_t at = 0; at < Format::kBytes; at += kLine)
+            __builtin_prefetch(block + kAhead + at);
+        }
+        // Hoisting the tokens' broadcasts out of this loop would only spill them.
+        asm volatile("" : "+r"(x));
+        format.add(block, x, sums[s]);
+      }
+    }
+    for (int s = 0; s < count; ++s) store(sums[s], p_.out + (first + s * spacing) * kRows);
+    for (int t = 0; t < T; ++t) complete(t, first, spacing, count);
+  }
+
+  // ---- Many tokens: a chunk of a strip stays in the first-level cache while all tiles pass. ----
+
+  void tiled() const {
+    constexpr std::int64_t kChunkBytes = 18 * 1024;
+    constexpr std::int64_t kMostBlocks = kChunkBytes / Unpacked::kBytes;
+    const std::int64_t chunks = (blocks_ + kMostBlocks - 1) / kMostBlocks;
+    const std::int64_t chunk_blocks = (blocks_ + chunks - 1) / chunks;
+    const int tiles = (p_.tokens + V::kTileTokens - 1) / V::kTileTokens;
+    alignas(kLine) std::byte buffer[kChunkBytes];
+
+    for (std::int64_t first = 0; first < blocks_; first += chunk_blocks) {
+      const std::int64_t count = M::lesser(chunk_blocks, blocks_ - first);
+      const size_t lines_per_tile = count * Format::kBytes / kLine / tiles + 1;
+      for (int strip = 0; strip < p_.strips; ++strip) {
+        const std::byte* chunk = block_at(strip, first);
+        if constexpr (!std::is_same_v<Format, Unpacked>) {
+          for (std::int64_t b = 0; b < count; ++b) {
+            format_.unpack(chunk + b * Format::kBytes, buffer + b * Unpacked::kBytes);
+          }
+          chunk = buffer;
+        }
+        const std::byte* next = strip + 1 < p_.strips     ? block_at(strip + 1, first)
+                                : first + count < blocks_ ? block_at(0, first + count)
+                                                          : block_at(p_.strips, 0);
+        for (int token = 0; token < p_.tokens; token += V::kTileTokens) {
+          for (size_t i = 0; i < lines_per_tile; ++i, next += kLine) __builtin_prefetch(next, 0, 2);
+          with_count<V::kTileTokens>(p_.tokens - token, [&]<int T>(Count<T>) {
+            Multiplication<V, Unpacked>::template add_tile<T>(
+                *p_.matrix, chunk, count, input_ + token * blocks_ + first * width_, width_,
+                p_.out + token * stride_ + strip * kRows, stride_, first == 0);
+          });
+        }
+      }
+    }
+    for (int t = 0; t < p_.tokens; ++t) complete(t, 0, 1, p_.strips);
+  }
+
+ public:
+  template <int T>
+  [[gnu::noinline]] static void add_tile(const PackedMatrix& matrix, const std::byte* block,
+                                         std::int64_t count, const Input* x, std::int64_t width,
+                                         float* out, std::int64_t stride, bool is_first) {
+    const Format format(matrix);
+    F sums[T][2];
+    KBIT_UNROLL
+    for (int i = 0; i < 2 * T; ++i) {
+      sums[i / 2][i % 2] = is_first ? V::splat(0) : V::load(out + i / 2 * stride + i % 2 * kLanes);
+    }
+    for (std::int64_t b = 0; b < count; ++b, block += Format::kBytes, x += width) {
+      format.add(block, x, sums);
+    }
+    KBIT_UNROLL
+    for (int i = 0; i < 2 * T; ++i) {
+      V::store(out + i / 2 * stride + i % 2 * kLanes, sums[i / 2][i % 2]);
+    }
+  }
+
+ private:
+  template <int T>
+  KBIT_INLINE static void clear(F (&sums)[T][2]) {
+    for (int t = 0; t < T; ++t) sums[t][0] = sums[t][1] = V::splat(0);
+  }
+
+  template <int T>
+  KBIT_INLINE void store(const F (&sums)[T][2], float* out) const {
+    for (int t = 0; t < T; ++t, out += stride_) {
+      V::store(out, sums[t][0]);
+      V::store(out + kLanes, sums[t][1]);
+    }
+  }
+
+  /// For integer sums: applies the scales that all blocks share, and adds the token's outliers.
+  void complete(int token, int first, int spacing, int count) const {
+    if constexpr (std::is_same_v<Input, QuantizedBlock>) {
+      const QuantizedToken info = p_.input->tokens[p_.first_token + token];
+      const float unit = p_.matrix->scale_unit;
+      const Format format = format_;
+      float* const row = p_.out + token * stride_ + first * kRows;
+      const std::int64_t out_gap = std::int64_t{spacing} * kRows;
+      const size_t gap = spacing * blocks_ * Format::kBytes;
+
+      const F scale = V::splat(info.scale * p_.matrix->table_step * unit);
+      for (float* out = row; out != row + count * out_gap; out += out_gap) {
+        for (int v = 0; v < 2; ++v) V::store(out + v * kLanes, V::load(out + v * kLanes) * scale);
+      }
+      for (int i = 0; i < info.outlier_count; ++i) {
+        const auto column = static_cast<unsigned>(info.outliers[i].column);
+        const F value = V::splat(info.outliers[i].value * unit);
+        const std::byte* block = block_at(first, column / kBlock);
+        for (float* out = row; out != row + count * out_gap; out += out_gap, block += gap) {
+          for (int v = 0; v < 2; ++v) {
+            const F weights = format.column(block, static_cast<int>(column % kBlock), v);
+            V::store(out + v * kLanes, V::fma(weights, value, V::load(out + v * kLanes)));
+          }
+        }
+      }
+    }
+  }
+
+  const Product p_;
+  const Format format_;
+  const std::int64_t blocks_;
+  const std::int64_t width_;
+  const std::int64_t stride_;
+  const std::byte* const weights_;
+  const Input* const input_;
+};
+
+template <class V>
+void multiply(const Product& product) {
+  switch (product.matrix->layout) {
+    case Layout::codes:
+      return Multiplication<V, CodeBlocks<V>>(product).run();
+    case Layout::bytes:
+      return Multiplication<V, ByteBlocks<V, true, Float16>>(product).run();
+    case Layout::exact_codes:
+      return Multiplication<V, FloatBlocks<V, CodeColumns<V>>>(product).run();
+    case Layout::float32:
+      return Multiplication<V, FloatBlocks<V, PlainColumns<V, float>>>(product).run();
+    case Layout::bfloat16:
+      return Multiplication<V, FloatBlocks<V, PairedColumns<V>>>(product).run();
+    case Layout::float16:
+      return Multiplication<V, FloatBlocks<V, PlainColumns<V, Float16>>>(product).run();
+  }
+}
+
+}  // namespace kbit::cpu

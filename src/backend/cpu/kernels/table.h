@@ -1,0 +1,36 @@
+#pragma once
+
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/kernels/activations.h"
+#include "backend/cpu/kernels/attend.h"
+#include "backend/cpu/kernels/encode.h"
+#include "backend/cpu/kernels/product.h"
+#include "backend/cpu/kernels/rows.h"
+
+namespace kbit::cpu {
+
+/// All kernels, over the vector layer V.
+template <class V>
+inline constexpr Kernels kKernels{
+    .strip_rows = 2 * V::kLanes,
+    .tile_tokens = V::kTileTokens,
+    .streaming_tokens = CodeBlocks<V>::kDirectTokens,
+    .table_zero = kTableZero<V>,
+    .table_reach = V::kNarrowSums ? 64 : 127,
+    .encode_codes = Encode<V>::codes,
+    .encode_bytes = Encode<V>::bytes,
+    .rms_norm = Rows<V>::rms_norm,
+    .prepare = Prepare<V>::prepare,
+    .multiply = multiply<V>,
+    .finish = Rows<V>::finish,
+    .rotate = Rows<V>::rotate,
+    .store_in_page = Attend<V>::store_in_page,
+    .attend = Attend<V>::attend,
+    .merge = Attend<V>::merge,
+    .largest = Rows<V>::largest,
+    .sum_exp = Rows<V>::sum_exp,
+    .find_at_least = Rows<V>::find_at_least,
+    .stream = Rows<V>::stream,
+};
+
+}  // namespace kbit::cpu

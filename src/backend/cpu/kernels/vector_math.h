@@ -1,0 +1,108 @@
+// What all kernels share, on top of a vector layer V.
+//
+// Every function under kernels/ is a template over V, and a real V has internal linkage. The linker
+// can therefore never swap in a copy that was compiled for another instruction set. For the same
+// reason kernels call nothing inline from elsewhere, the standard library included.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "backend/cpu/kernels.h"
+
+#ifndef KBIT_INLINE
+#define KBIT_INLINE [[gnu::always_inline]] inline
+#define KBIT_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace kbit::cpu {
+
+inline constexpr float kInfinity = __builtin_huge_valf();
+
+template <int N>
+struct Count {
+  static constexpr int kValue = N;
+};
+
+/// Calls `visit(Count<count>())`, for a count between 1 and Most.
+template <int Most, class Visitor>
+KBIT_INLINE void with_count(int count, const Visitor& visit) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_count<Most - 1>(count, visit);
+  }
+  visit(Count<Most>());
+}
+
+/// Calls `visit` with `data` as a pointer to its element type.
+template <class Visitor>
+KBIT_INLINE void with_elements(const std::byte* data, DType dtype, const Visitor& visit) {
+  if (dtype == DType::bfloat16) return visit(reinterpret_cast<const BFloat16*>(data));
+  if (dtype == DType::float16) return visit(reinterpret_cast<const Float16*>(data));
+  visit(reinterpret_cast<const float*>(data));
+}
+
+template <class V>
+struct Math {
+  using F = typename V::F;
+  static constexpr int kLanes = V::kLanes;
+
+  template <class T>
+  static T lesser(T a, T b) {
+    return a < b ? a : b;
+  }
+
+  /// Gives every lane the sum of its aligned group of Width lanes.
+  template <int Width = kLanes>
+  KBIT_INLINE static F sum_across(F x) {
+    x = x + V::template swap<Width / 2>(x);
+    if constexpr (Width > 2) x = sum_across<Width / 2>(x);
+    return x;
+  }
+
+  template <int Width = kLanes>
+  KBIT_INLINE static F max_across(F x) {
+    x = V::max(x, V::template swap<Width / 2>(x));
+    if constexpr (Width > 2) x = max_across<Width / 2>(x);
+    return x;
+  }
+
+  /// Loads the `count` values that remain, or a whole vector if there are more.
+  KBIT_INLINE static F load_some(const float* p, std::int64_t count, float padding = 0) {
+    if (count >= kLanes) [[likely]]
+      return V::load(p);
+    float lanes[kLanes];
+    V::store(lanes, V::splat(padding));
+    std::memcpy(lanes, p, count * sizeof(float));
+    return V::load(lanes);
+  }
+
+  KBIT_INLINE static void store_some(float* p, std::int64_t count, F x) {
+    if (count >= kLanes) [[likely]]
+      return V::store(p, x);
+    float lanes[kLanes];
+    V::store(lanes, x);
+    std::memcpy(p, lanes, count * sizeof(float));
+  }
+
+  /// Within 2 ulp. Exactly 0 below -80 and exactly 1 at 0; saturates above 88; keeps NaN.
+  KBIT_INLINE static F exp(F x) {
+    const F least = V::splat(-80);
+    const F bounded = V::min(V::splat(88), V::max(least, x));
+    const auto power = V::round(bounded * V::splat(1.44269504F));
+    const F n = V::to_float(power);
+    // x - n·ln 2, with ln 2 in two parts.
+    const F r = V::fma(n, V::splat(1.90465430e-9F), V::fma(n, V::splat(-0.693147182F), bounded));
+    F y = V::splat(1.0F / 5040);
+    y = V::fma(y, r, V::splat(1.0F / 720));
+    y = V::fma(y, r, V::splat(1.0F / 120));
+    y = V::fma(y, r, V::splat(1.0F / 24));
+    y = V::fma(y, r, V::splat(1.0F / 6));
+    y = V::fma(y, r, V::splat(0.5F));
+    y = V::fma(y, r, V::splat(1));
+    y = V::fma(y, r, V::splat(1));
+    const F two_to_n = V::as_float(V::shift_left(V::add(power, V::splat_int(127)), 23));
+    return V::if_greater(least, x, V::splat(0), y * two_to_n);
+  }
+};
+
+}  // namespace kbit::cpu

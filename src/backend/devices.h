@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "backend/backend.h"
+
+namespace kbit {
+
+/// `device` is "auto", "cpu" or "reference". `threads` of 0 picks the machine's default.
+std::unique_ptr<Backend> open_device(std::string_view device, int threads);
+
+}  // namespace kbit

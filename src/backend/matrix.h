@@ -1,0 +1,110 @@
+// Weight matrices on their way into a back end, and once they are there.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+
+#include "base/dtype.h"
+#include "quant/storage.h"
+
+namespace kbit {
+
+/// The arithmetic of matrix products, and with it the precision of the attention cache.
+enum class Compute {
+  /// The fastest that the back end has within the accuracy gate.
+  fast,
+  /// Exact weights, float32 sums and a float32 cache.
+  float32,
+};
+
+/// Row-major floating-point values in host memory, not necessarily aligned.
+struct HostMatrix {
+  const std::byte* data;
+  DType dtype;
+  std::int64_t rows;
+  std::int64_t cols;
+
+  const std::byte* row(std::int64_t index) const { return data + index * cols * size_of(dtype); }
+};
+
+/// A matrix that is read in bands of rows, so that it never has to be in memory whole.
+class WeightSource {
+ public:
+  WeightSource(DType dtype, std::int64_t rows, std::int64_t cols)
+      : dtype_(dtype), rows_(rows), cols_(cols) {}
+  virtual ~WeightSource() = default;
+
+  DType dtype() const { return dtype_; }
+  std::int64_t rows() const { return rows_; }
+  std::int64_t cols() const { return cols_; }
+
+  /// The band stays valid until the next one is read.
+  virtual HostMatrix read(std::int64_t first_row, std::int64_t count) = 0;
+
+  /// Calls `visit(first_row, band)` in order. All bands but the last have a multiple of `unit`
+  /// rows.
+  template <class Visitor>
+  void for_each_band(std::int64_t unit, const Visitor& visit) {
+    const std::int64_t step = std::max<std::int64_t>(1, kBandWeights / cols_ / unit) * unit;
+    for (std::int64_t first = 0; first < rows_; first += step) {
+      visit(first, read(first, std::min(step, rows_ - first)));
+    }
+  }
+
+  /// The fewest rows that hold a whole number of blocks.
+  std::int64_t rows_per_whole_blocks(int block_size) const {
+    return block_size / std::gcd(cols_, block_size);
+  }
+
+  static constexpr std::int64_t kBandWeights = 1 << 22;
+
+ private:
+  DType dtype_;
+  std::int64_t rows_;
+  std::int64_t cols_;
+};
+
+/// A source over a matrix that is in memory already.
+class MemorySource final : public WeightSource {
+ public:
+  explicit MemorySource(const HostMatrix& matrix)
+      : WeightSource(matrix.dtype, matrix.rows, matrix.cols), matrix_(matrix) {}
+
+  HostMatrix read(std::int64_t first_row, std::int64_t count) override {
+    return {matrix_.row(first_row), dtype(), count, cols()};
+  }
+
+ private:
+  HostMatrix matrix_;
+};
+
+/// What a back end needs to know to choose a matrix's layout.
+struct MatrixFormat {
+  /// Outputs, then inputs.
+  std::int64_t rows = 0;
+  std::int64_t cols = 0;
+  Storage storage = Storage::float32;
+  int block_size = 64;
+  Compute compute = Compute::float32;
+  /// Lets fast arithmetic round an unquantized matrix to 8 bits: for the head of a quantized model,
+  /// which would otherwise be up to half of the bytes that each token reads.
+  bool may_round = false;
+};
+
+/// A weight matrix in the layout of the back end that made it.
+class Matrix {
+ public:
+  explicit Matrix(const MatrixFormat& format) : format_(format) {}
+  virtual ~Matrix() = default;
+
+  const MatrixFormat& format() const { return format_; }
+  std::int64_t rows() const { return format_.rows; }
+  std::int64_t cols() const { return format_.cols; }
+
+ private:
+  MatrixFormat format_;
+};
+
+}  // namespace kbit

@@ -1,0 +1,238 @@
+#include "backend/reference/reference_backend.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/pages.h"
+
+namespace kbit {
+namespace {
+
+struct PlainMatrix final : Matrix {
+  explicit PlainMatrix(const MatrixFormat& format) : Matrix(format), values(rows() * cols()) {}
+  std::vector<float> values;
+};
+
+// [pages * kPageTokens, keys then values]
+struct PlainCache final : KvCache {
+  PlainCache(const AttentionShape& shape, size_t bytes)
+      : KvCache(shape), memory(bytes, Pages::Size::small) {}
+
+  float* slot(const std::int32_t* pages, int position) const {
+    const std::int64_t index = pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+    return reinterpret_cast<float*>(memory.data()) + index * 2 * shape().kv_width();
+  }
+
+  Pages memory;
+};
+
+double dot(const float* a, const float* b, std::int64_t count) {
+  double sum = 0;
+  for (std::int64_t i = 0; i < count; ++i) sum += static_cast<double>(a[i]) * b[i];
+  return sum;
+}
+
+std::vector<double> softmax(std::vector<double> x) {
+  const double largest = std::ranges::max(x);
+  for (double& value : x) value = std::exp(value - largest);
+  const double sum = std::accumulate(x.begin(), x.end(), 0.0);
+  for (double& value : x) value /= sum;
+  return x;
+}
+
+// The least score that top-k, top-p and min-p keep.
+double least_kept(std::vector<double> scores, const Sampling& sampling) {
+  std::ranges::sort(scores, std::greater());
+  if (sampling.top_k > 0 && sampling.top_k < std::ssize(scores)) {
+    std::erase_if(scores, [least = scores[sampling.top_k - 1]](double s) { return s < least; });
+  }
+  const std::vector<double> shares = softmax(scores);
+  size_t kept = 1;
+  for (double mass = shares[0]; kept < shares.size(); mass += shares[kept++]) {
+    if (sampling.top_p < 1 && mass >= sampling.top_p) break;
+    if (shares[kept] < sampling.min_p * shares[0]) break;
+  }
+  return scores[kept - 1];
+}
+
+TokenId sample_row(std::span<const float> logits, const Draw& draw) {
+  const Sampling& sampling = draw.sampling;
+  std::vector<double> scores(logits.begin(), logits.end());
+  for (const TokenId id : draw.history) {
+    scores[id] = penalized(logits[id], sampling.repetition_penalty);
+  }
+  if (std::ranges::any_of(scores, [](double s) { return std::isnan(s); }) ||
+      !std::isfinite(std::ranges::max(scores))) {
+    return kNoToken;
+  }
+  if (sampling.temperature > 0) {
+    for (double& score : scores) score /= sampling.temperature;
+    const double least = least_kept(scores, sampling);
+    for (TokenId id = 0; id < std::ssize(scores); ++id) {
+      scores[id] += scores[id] < least ? -HUGE_VAL : gumbel(token_noise(noise_key(draw), id));
+    }
+  }
+  return static_cast<TokenId>(std::ranges::max_element(scores) - scores.begin());
+}
+
+}  // namespace
+
+double ReferenceBackend::measure_bandwidth() {
+  throw error("the reference device is for checking results, not for timing")
+      .cure("use --device cpu");
+}
+
+void ReferenceBackend::quantize(WeightSource& source, quant::FourBitMatrix& matrix) {
+  matrix.reshape(source.rows(), source.cols());
+  const int block_size = matrix.block_size;
+  source.for_each_band(source.rows_per_whole_blocks(block_size), [&](auto row, HostMatrix band) {
+    std::vector<float> weights(band.rows * band.cols);
+    convert(band.data, band.dtype, weights.data(), DType::float32, weights.size());
+    quant::encode_blocks(weights, quant::code_book(matrix.storage), block_size,
+                         &matrix.codes[row * band.cols / 2],
+                         &matrix.scales[row * band.cols / block_size]);
+  });
+}
+
+std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
+                                                     WeightSource& source) {
+  auto matrix = std::make_shared<PlainMatrix>(format);
+  source.for_each_band(1, [&](auto row, HostMatrix band) {
+    convert(band.data, band.dtype, &matrix->values[row * band.cols], DType::float32,
+            band.rows * band.cols);
+  });
+  return matrix;
+}
+
+std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
+                                                     const quant::FourBitMatrix& source) {
+  auto matrix = std::make_shared<PlainMatrix>(format);
+  quant::decode(source, 0, matrix->values);
+  return matrix;
+}
+
+std::uint64_t ReferenceBackend::packed_bytes(const MatrixFormat& format) const {
+  return format.rows * format.cols * sizeof(float);
+}
+
+std::unique_ptr<KvCache> ReferenceBackend::make_cache(const AttentionShape& shape, Compute compute,
+                                                      int pages) {
+  return std::make_unique<PlainCache>(shape, pages * page_bytes(shape, compute));
+}
+
+std::uint64_t ReferenceBackend::page_bytes(const AttentionShape& shape, Compute /*compute*/) const {
+  return shape.kv_width() * 2 * kPageTokens * sizeof(float);
+}
+
+Tensor ReferenceBackend::rms_norm(const Tensor& x, const RmsNorm& norm) {
+  Tensor y = temporary(DType::float32, x.rows(), x.cols());
+  for (std::int64_t row = 0; row < x.rows(); ++row) {
+    const float* in = x.data<float>(row);
+    const double rms =
+        std::sqrt(dot(in, in, x.cols()) / static_cast<double>(x.cols()) + norm.epsilon);
+    for (std::int64_t i = 0; i < x.cols(); ++i) {
+      y.data<float>(row)[i] = static_cast<float>(in[i] / rms * norm.weight.data<float>()[i]);
+    }
+  }
+  return y;
+}
+
+Tensor ReferenceBackend::linear(const Tensor& x, std::span<const Weights> group,
+                                const LinearOptions& options) {
+  Tensor y = temporary(DType::float32, x.rows(), linear_width(x, group, options));
+  const Tensor input = options.norm != nullptr ? rms_norm(x, *options.norm) : x;
+  for (std::int64_t row = 0; row < x.rows(); ++row) {
+    std::vector<double> products;
+    for (const auto& [matrix, bias] : group) {
+      const std::vector<float>& w = static_cast<const PlainMatrix&>(*matrix).values;
+      for (std::int64_t n = 0; n < matrix->rows(); ++n) {
+        products.push_back(dot(input.data<float>(row), &w[n * x.cols()], x.cols()) +
+                           (bias ? bias.data<float>()[n] : 0));
+      }
+    }
+    for (std::int64_t n = 0; n < y.cols(); ++n) {
+      double value = products[n];
+      if (options.gated_by == Activation::silu) {
+        value = value / (1 + std::exp(-value)) * products[y.cols() + n];
+      }
+      if (options.residual) value += options.residual.data<float>(row)[n];
+      y.data<float>(row)[n] = static_cast<float>(value);
+    }
+  }
+  return y;
+}
+
+void ReferenceBackend::rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table) {
+  const std::int64_t pairs = table.cols() / 2;
+  for (std::int64_t row = 0; row < qkv.rows(); ++row) {
+    const float* cos = table.data<float>(row);
+    const float* sin = cos + pairs;
+    for (std::int64_t head = 0; head < shape.heads + shape.kv_heads; ++head) {
+      float* x = qkv.data<float>(row) + head * shape.head_dim;
+      for (std::int64_t i = 0; i < pairs; ++i) {
+        const float a = x[i];
+        const float b = x[i + pairs];
+        x[i] = a * cos[i] - b * sin[i];
+        x[i + pairs] = b * cos[i] + a * sin[i];
+      }
+    }
+  }
+}
+
+Tensor ReferenceBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
+                                   float scale) {
+  const auto& store = static_cast<const PlainCache&>(cache);
+  const AttentionShape& shape = cache.shape();
+  const std::int64_t d = shape.head_dim;
+  Tensor y = temporary(DType::float32, qkv.rows(), shape.query_width());
+
+  const auto attend = [&](int row, std::int64_t head, const std::int32_t* pages, int position) {
+    const std::int64_t key = head / (shape.heads / shape.kv_heads) * d;
+    std::vector<double> scores;
+    for (int j = 0; j <= position; ++j) {
+      scores.push_back(scale * dot(qkv.data<float>(row) + head * d, store.slot(pages, j) + key, d));
+    }
+    const std::vector<double> shares = softmax(scores);
+    for (std::int64_t i = 0; i < d; ++i) {
+      double sum = 0;
+      for (int j = 0; j <= position; ++j) {
+        sum += shares[j] * store.slot(pages, j)[shape.kv_width() + key + i];
+      }
+      y.data<float>(row)[head * d + i] = static_cast<float>(sum);
+    }
+  };
+
+  for (const SequenceRows& sequence :
+       std::span(layout.sequences.data<SequenceRows>(), layout.sequences.rows())) {
+    const std::int32_t* pages = layout.pages.data<std::int32_t>(sequence.first_page);
+    for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
+      const int position = *layout.positions.data<std::int32_t>(row);
+      std::copy_n(qkv.data<float>(row) + shape.query_width(), 2 * shape.kv_width(),
+                  store.slot(pages, position));
+      for (int head = 0; head < shape.heads; ++head) attend(row, head, pages, position);
+    }
+  }
+  return y;
+}
+
+Tensor ReferenceBackend::sample(const Tensor& logits, std::span<const Draw> draws) {
+  Tensor ids = temporary(DType::int32, logits.rows(), 1);
+  for (std::int64_t row = 0; row < logits.rows(); ++row) {
+    *ids.data<TokenId>(row) =
+        sample_row({logits.data<float>(row), logits.data<float>(row + 1)}, draws[row]);
+  }
+  return ids;
+}
+
+void ReferenceBackend::cross_entropy(const Tensor& logits, const Tensor& targets,
+                                     const Tensor& losses) {
+  for (std::int64_t row = 0; row < logits.rows(); ++row) {
+    const auto shares = softmax({logits.data<float>(row), logits.data<float>(row + 1)});
+    *losses.data<float>(row) = static_cast<float>(-std::log(shares[*targets.data<TokenId>(row)]));
+  }
+}
+
+}  // namespace kbit

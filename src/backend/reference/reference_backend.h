@@ -1,0 +1,33 @@
+#pragma once
+
+#include "backend/host_backend.h"
+
+namespace kbit {
+
+/// Plain loops in double precision: slow, obviously right, and the oracle for every other back end.
+/// It computes exactly, whatever arithmetic is asked for.
+class ReferenceBackend final : public HostBackend {
+ public:
+  DeviceInfo info() const override { return {.device = "reference"}; }
+  double measure_bandwidth() override;
+
+  void quantize(WeightSource& source, quant::FourBitMatrix& matrix) override;
+  std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;
+  std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
+                                     const quant::FourBitMatrix& source) override;
+  std::uint64_t packed_bytes(const MatrixFormat& format) const override;
+  std::unique_ptr<KvCache> make_cache(const AttentionShape& shape, Compute compute,
+                                      int pages) override;
+  std::uint64_t page_bytes(const AttentionShape& shape, Compute compute) const override;
+
+  Tensor rms_norm(const Tensor& x, const RmsNorm& norm) override;
+  Tensor linear(const Tensor& x, std::span<const Weights> group,
+                const LinearOptions& options) override;
+  void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table) override;
+  Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
+                   float scale) override;
+  Tensor sample(const Tensor& logits, std::span<const Draw> draws) override;
+  void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses) override;
+};
+
+}  // namespace kbit

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "base/dtype.h"
+
+namespace kbit {
+
+class Backend;
+
+/// A shared handle on a row-major [rows, cols] array in a device's memory. Only the back end that
+/// made it may look through `data`; other code uses Backend::read and Backend::write.
+class Tensor {
+ public:
+  Tensor() = default;
+  Tensor(Backend& backend, std::shared_ptr<std::byte> memory, DType dtype, std::int64_t rows,
+         std::int64_t cols)
+      : backend_(&backend), memory_(std::move(memory)), dtype_(dtype), rows_(rows), cols_(cols) {}
+
+  explicit operator bool() const { return backend_ != nullptr; }
+  Backend& backend() const { return *backend_; }
+  DType dtype() const { return dtype_; }
+  std::int64_t rows() const { return rows_; }
+  std::int64_t cols() const { return cols_; }
+  size_t bytes() const { return rows_ * cols_ * size_of(dtype_); }
+
+  /// A view of some rows, sharing their memory.
+  Tensor slice(std::int64_t first, std::int64_t count) const {
+    std::shared_ptr<std::byte> start(memory_, memory_.get() + first * cols_ * size_of(dtype_));
+    return {*backend_, std::move(start), dtype_, count, cols_};
+  }
+
+  /// The address of a row. Null for an absent tensor.
+  template <class T>
+  T* data(std::int64_t row = 0) const {
+    return reinterpret_cast<T*>(memory_.get()) + row * cols_;
+  }
+
+ private:
+  Backend* backend_ = nullptr;
+  std::shared_ptr<std::byte> memory_;
+  DType dtype_ = DType::float32;
+  std::int64_t rows_ = 0;
+  std::int64_t cols_ = 0;
+};
+
+}  // namespace kbit

@@ -1,0 +1,2 @@
+add_library(kbit_dist INTERFACE)
+target_link_libraries(kbit_dist INTERFACE kbit_backend)

@@ -1,0 +1,106 @@
+#include "engine/scheduler.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace kbit {
+namespace {
+
+std::span<const TokenId> page_tokens(const Sequence& sequence, int page) {
+  return std::span(sequence.tokens).subspan(static_cast<size_t>(page) * kPageTokens, kPageTokens);
+}
+
+std::int64_t pages_lacking(const Sequence& sequence, int more_tokens) {
+  return divide_up(sequence.computed + more_tokens, kPageTokens) - std::ssize(sequence.pages);
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const SchedulerLimits& limits) : limits_(limits), pool_(limits.pages) {}
+
+void Scheduler::add(Sequence& sequence) {
+  KBIT_CHECK(sequence.remaining() > 0 &&
+             pages_lacking(sequence, sequence.remaining()) <= limits_.pages);
+  waiting_.push_back(&sequence);
+}
+
+void Scheduler::remove(Sequence& sequence) {
+  vacate(sequence);
+  std::erase(running_, &sequence);
+  std::erase(waiting_, &sequence);
+}
+
+std::span<const Chunk> Scheduler::plan() {
+  batch_.clear();
+  int budget = limits_.batch_tokens;
+  for (size_t i = 0; budget > 0; ++i) {
+    if (i == running_.size()) {
+      if (waiting_.empty() || std::ssize(running_) == limits_.batch_sequences) break;
+      if (!admit(*waiting_.front())) break;
+      running_.push_back(waiting_.front());
+      waiting_.pop_front();
+    }
+    Sequence& sequence = *running_[i];
+    const int tokens = std::min(sequence.remaining(), budget);
+    if (!grow(sequence, tokens)) break;
+    batch_.push_back({&sequence, tokens});
+    budget -= tokens;
+  }
+  return batch_;
+}
+
+void Scheduler::commit() {
+  for (const auto& [sequence, tokens] : batch_) {
+    sequence->computed += tokens;
+    // Publishing allocates, so generated pages wait until the sequence leaves.
+    if (tokens > 1) publish(*sequence);
+  }
+}
+
+bool Scheduler::admit(Sequence& sequence) {
+  // At least the last token is computed, for its hidden state.
+  while (sequence.shares_pages && sequence.remaining() > kPageTokens) {
+    const auto found = pool_.share(sequence.prefix, page_tokens(sequence, sequence.published));
+    if (!found) break;
+    sequence.pages.push_back(found->first);
+    sequence.prefix = found->second;
+    sequence.computed = ++sequence.published * kPageTokens;
+  }
+  // Starting a prompt that cannot be finished would be wasted work.
+  if (pages_lacking(sequence, sequence.remaining()) <= pool_.available()) return true;
+  vacate(sequence);
+  return false;
+}
+
+bool Scheduler::grow(Sequence& sequence, int tokens) {
+  while (pages_lacking(sequence, tokens) > pool_.available()) {
+    Sequence* youngest = running_.back();
+    running_.pop_back();
+    vacate(*youngest);
+    waiting_.push_front(youngest);
+    if (youngest == &sequence) return false;
+  }
+  while (pages_lacking(sequence, tokens) > 0) sequence.pages.push_back(pool_.allocate());
+  return true;
+}
+
+void Scheduler::publish(Sequence& sequence) {
+  if (!sequence.shares_pages) return;
+  for (int& page = sequence.published; page < sequence.computed / kPageTokens; ++page) {
+    sequence.prefix =
+        pool_.publish(sequence.pages[page], sequence.prefix, page_tokens(sequence, page));
+  }
+}
+
+void Scheduler::vacate(Sequence& sequence) {
+  publish(sequence);
+  // From the end, so that a prefix outlasts its continuations.
+  for (; !sequence.pages.empty(); sequence.pages.pop_back()) pool_.release(sequence.pages.back());
+  sequence.computed = 0;
+  sequence.published = 0;
+  sequence.prefix = kEmptyPrefix;
+}
+
+}  // namespace kbit

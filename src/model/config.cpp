@@ -1,0 +1,108 @@
+#include "model/config.h"
+
+#include <cmath>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include <nlohmann/json.hpp>
+
+namespace kbit {
+namespace {
+
+// Each returns what was expected instead, or null on success.
+
+const char* read_value(const Json& json, bool& value) {
+  if (!json.is_boolean()) return "true or false";
+  value = json.get<bool>();
+  return nullptr;
+}
+
+const char* read_value(const Json& json, int& value) {
+  const double number = json.is_number() ? json.get<double>() : 0.5;
+  if (number != std::floor(number) || std::fabs(number) > std::numeric_limits<int>::max()) {
+    return "a whole number below 2^31";
+  }
+  value = static_cast<int>(number);
+  return nullptr;
+}
+
+const char* read_value(const Json& json, float& value) {
+  if (!json.is_number() || std::fabs(json.get<double>()) > std::numeric_limits<float>::max()) {
+    return "a number";
+  }
+  value = json.get<float>();
+  return nullptr;
+}
+
+const char* read_value(const Json& json, std::string& value) {
+  if (!json.is_string()) return "a string";
+  value = json.get<std::string>();
+  return nullptr;
+}
+
+template <class T>
+const char* read_value(const Json& json, std::vector<T>& values) {
+  if (!json.is_array()) return read_value(json, values.emplace_back());
+  for (const Json& item : json) {
+    if (const char* expected = read_value(item, values.emplace_back())) return expected;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Config::Config(Json json, std::string origin)
+    : json_(std::make_shared<Json>(std::move(json))), origin_(std::move(origin)) {}
+
+Config Config::read(const fs::path& path) {
+  return {read_json_object(path), path.string()};
+}
+
+const Json* Config::find(const std::string& key) const {
+  const auto found = json_->find(key);
+  return found == json_->end() || found->is_null() ? nullptr : &*found;
+}
+
+Error Config::bad_value(const std::string& key, std::string_view expected) const {
+  const Json* value = find(key);
+  return error("'{}' in {} is {}, where {} is expected", key, origin_,
+               value != nullptr ? value->dump(-1, ' ', true).substr(0, 80) : "missing", expected)
+      .cure("correct the file, or fetch the model again");
+}
+
+template <class T>
+std::optional<T> Config::get(const std::string& key) const {
+  const Json* json = find(key);
+  if (json == nullptr) return std::nullopt;
+  T value{};
+  if (const char* expected = read_value(*json, value)) throw bad_value(key, expected);
+  return value;
+}
+
+template std::optional<bool> Config::get(const std::string&) const;
+template std::optional<int> Config::get(const std::string&) const;
+template std::optional<float> Config::get(const std::string&) const;
+template std::optional<std::string> Config::get(const std::string&) const;
+template std::optional<std::vector<int>> Config::get(const std::string&) const;
+template std::optional<std::vector<std::string>> Config::get(const std::string&) const;
+
+int Config::size(const std::string& key, std::optional<int> fallback, int most) const {
+  const int value = get<int>(key).value_or(fallback.value_or(0));
+  if (value < 1 || value > most) throw bad_value(key, fmt::format("a number from 1 to {}", most));
+  return value;
+}
+
+float Config::positive(const std::string& key, std::optional<float> fallback) const {
+  const float value = get<float>(key).value_or(fallback.value_or(0));
+  if (value <= 0) throw bad_value(key, "a number above zero");
+  return value;
+}
+
+Config Config::section(const std::string& key) const {
+  const Json* json = find(key);
+  if (json != nullptr && !json->is_object()) throw bad_value(key, "an object");
+  return {json != nullptr ? *json : Json::object(), fmt::format("'{}' of {}", key, origin_)};
+}
+
+}  // namespace kbit

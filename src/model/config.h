@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/json.h"
+
+namespace kbit {
+
+/// Typed access to a JSON object in one of a checkpoint's files. A null counts as absent, and a
+/// value of the wrong kind is an Error that names the file and the key.
+class Config {
+ public:
+  /// `origin` names the file in messages.
+  Config(Json json, std::string origin);
+  static Config read(const fs::path& path);
+
+  const std::string& origin() const { return origin_; }
+  bool has(const std::string& key) const { return find(key) != nullptr; }
+
+  /// For bool, int, float, std::string, std::vector<int> and std::vector<std::string>. One value
+  /// passes for a list of one.
+  template <class T>
+  std::optional<T> get(const std::string& key) const;
+
+  /// A whole number from 1 to `most`, which is required unless there is a fallback.
+  int size(const std::string& key, std::optional<int> fallback = std::nullopt,
+           int most = 1 << 24) const;
+  /// Likewise, any number above zero.
+  float positive(const std::string& key, std::optional<float> fallback = std::nullopt) const;
+  /// A nested object; an empty one if absent.
+  Config section(const std::string& key) const;
+
+  /// The error for a key whose value is not `expected`.
+  Error bad_value(const std::string& key, std::string_view expected) const;
+
+ private:
+  const Json* find(const std::string& key) const;
+
+  std::shared_ptr<const Json> json_;
+  std::string origin_;
+};
+
+}  // namespace kbit

@@ -1,0 +1,1 @@
+kbit_library(nn SOURCES batch.cpp decoder.cpp layers.cpp rotary.cpp spec.cpp PUBLIC kbit_ops)

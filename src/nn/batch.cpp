@@ -1,0 +1,60 @@
+#include "nn/batch.h"
+
+#include "base/error.h"
+
+namespace kbit {
+
+Cache::Cache(Backend& backend, const DecoderSpec& spec, Compute compute, int pages) {
+  for (const LayerSpec& layer : spec.layers) {
+    layers_.push_back(backend.make_cache(layer.attention.shape, compute, pages));
+  }
+}
+
+std::uint64_t Cache::page_bytes(const Backend& backend, const DecoderSpec& spec, Compute compute) {
+  std::uint64_t bytes = 0;
+  for (const LayerSpec& layer : spec.layers) {
+    bytes += backend.page_bytes(layer.attention.shape, compute);
+  }
+  return bytes;
+}
+
+BatchBuilder::Column::Column(Backend& backend, std::int64_t rows, std::int64_t cols)
+    : device(backend.allocate(DType::int32, rows, cols)) {
+  host.reserve(rows * cols);
+}
+
+Tensor BatchBuilder::Column::flush() {
+  const std::int64_t rows = std::ssize(host) / device.cols();
+  KBIT_CHECK(rows <= device.rows());
+  Tensor used = device.slice(0, rows);
+  device.backend().write(used, host.data());
+  host.clear();
+  return used;
+}
+
+BatchBuilder::BatchBuilder(Backend& backend, int max_tokens, int max_sequences,
+                           int max_sequence_pages)
+    : ids_(backend, max_tokens),
+      positions_(backend, max_tokens),
+      sequences_(backend, max_sequences, 3),
+      pages_(backend, std::int64_t{max_sequences} * max_sequence_pages),
+      outputs_(backend, max_tokens) {}
+
+void BatchBuilder::add(std::span<const TokenId> ids, int position,
+                       std::span<const std::int32_t> pages, int outputs) {
+  const auto first_row = static_cast<int>(ids_.host.size());
+  const auto count = static_cast<int>(ids.size());
+  KBIT_CHECK(position + count <= std::ssize(pages) * kPageTokens && outputs <= count);
+  sequences_.host.insert(sequences_.host.end(),
+                         {first_row, count, static_cast<int>(pages_.host.size())});
+  ids_.host.insert(ids_.host.end(), ids.begin(), ids.end());
+  pages_.host.insert(pages_.host.end(), pages.begin(), pages.end());
+  for (int i = 0; i < count; ++i) positions_.host.push_back(position + i);
+  for (int i = count - outputs; i < count; ++i) outputs_.host.push_back(first_row + i);
+}
+
+Batch BatchBuilder::build() {
+  return {ids_.flush(), {positions_.flush(), sequences_.flush(), pages_.flush()}, outputs_.flush()};
+}
+
+}  // namespace kbit

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "backend/backend.h"
+#include "nn/spec.h"
+
+namespace kbit {
+
+/// What each layer remembers of earlier tokens. A page id means the same tokens in every layer.
+class Cache {
+ public:
+  Cache(Backend& backend, const DecoderSpec& spec, Compute compute, int pages);
+  /// The size of one page, over all layers.
+  static std::uint64_t page_bytes(const Backend& backend, const DecoderSpec& spec, Compute compute);
+
+  KvCache& layer(int index) { return *layers_[index]; }
+
+ private:
+  std::vector<std::unique_ptr<KvCache>> layers_;
+};
+
+/// The tokens of one forward pass: runs from several sequences, without padding. Its tensors keep
+/// their addresses from pass to pass.
+struct Batch {
+  /// [tokens, 1]
+  Tensor ids;
+  BatchLayout layout;
+  /// [any, 1]: the rows whose hidden states are wanted.
+  Tensor outputs;
+};
+
+class BatchBuilder {
+ public:
+  BatchBuilder(Backend& backend, int max_tokens, int max_sequences, int max_sequence_pages);
+
+  /// Adds `ids`, which start at `position` in a sequence on `pages`, and asks for the hidden states
+  /// of the last `outputs` of them.
+  void add(std::span<const TokenId> ids, int position, std::span<const std::int32_t> pages,
+           int outputs);
+  /// Sends what was added to the device, and starts afresh.
+  Batch build();
+
+ private:
+  struct Column {
+    Column(Backend& backend, std::int64_t rows, std::int64_t cols = 1);
+    Tensor flush();
+
+    Tensor device;
+    std::vector<std::int32_t> host;
+  };
+
+  Column ids_;
+  Column positions_;
+  Column sequences_;
+  Column pages_;
+  Column outputs_;
+};
+
+}  // namespace kbit

@@ -1,0 +1,2 @@
+add_library(kbit_ops INTERFACE)
+target_link_libraries(kbit_ops INTERFACE kbit_dist)

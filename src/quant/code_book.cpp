@@ -1,0 +1,28 @@
+#include "quant/code_book.h"
+
+#include "base/error.h"
+
+namespace kbit::quant {
+namespace {
+
+constexpr CodeBook with_thresholds(CodeBook book) {
+  for (int i = 0; i < 15; ++i) book.thresholds[i] = (book.values[i] + book.values[i + 1]) / 2;
+  return book;
+}
+
+// Quantiles of the normal distribution, from the QLoRA paper (Dettmers et al., 2023).
+constexpr CodeBook kNf4 = with_thresholds(
+    {.values = {-1.0F, -0.6961928009986877F, -0.5250730514526367F, -0.39491748809814453F,
+                -0.28444138169288635F, -0.18477343022823334F, -0.09105003625154495F, 0.0F,
+                0.07958029955625534F, 0.16093020141124725F, 0.24611230194568634F,
+                0.33791524171829224F, 0.44070982933044434F, 0.5626170039176941F,
+                0.7229568362236023F, 1.0F}});
+
+}  // namespace
+
+const CodeBook& code_book(Storage storage) {
+  KBIT_CHECK(is_four_bit(storage));
+  return kNf4;
+}
+
+}  // namespace kbit::quant

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "quant/storage.h"
+
+namespace kbit::quant {
+
+/// The sixteen values that a 4-bit code can stand for, as shares of its block's scale.
+struct CodeBook {
+  float values[16];
+  /// Midpoints of neighbouring values. A value's code is the number of these that it exceeds.
+  float thresholds[15];
+};
+
+const CodeBook& code_book(Storage storage);
+
+}  // namespace kbit::quant

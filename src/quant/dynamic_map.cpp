@@ -1,0 +1,43 @@
+#include "quant/dynamic_map.h"
+
+#include <cmath>
+
+namespace kbit::quant {
+namespace {
+
+// End `j` of `count` equal intervals of [0.1, 1], to the bit as torch.linspace computes it.
+float interval_end(int j, int count) {
+  const float step = (1 - 0.1F) / static_cast<float>(count);
+  return j < (count + 1) / 2 ? std::fma(step, static_cast<float>(j), 0.1F)
+                             : std::fma(-step, static_cast<float>(count - j), 1.0F);
+}
+
+}  // namespace
+
+const DynamicMap& DynamicMap::signed_map() {
+  static const DynamicMap map;
+  return map;
+}
+
+DynamicMap::DynamicMap() {
+  constexpr size_t kZero = 127;
+  size_t away = 1;
+  for (int decade = 0; decade <= 6; ++decade) {
+    const int count = 1 << decade;
+    for (int j = 0; j < count; ++j, ++away) {
+      const float centre = (interval_end(j, count) + interval_end(j + 1, count)) / 2;
+      values_[kZero + away] = centre * static_cast<float>(std::pow(10.0, decade - 6));
+      values_[kZero - away] = -values_[kZero + away];
+    }
+  }
+  values_.back() = 1;
+
+  size_t code = 0;
+  for (size_t point = 0; point < grid_.size(); ++point) {
+    const float x = -1 + 2 * static_cast<float>(point) / 65535;
+    while (code < 255 && x > (values_[code] + values_[code + 1]) / 2) ++code;
+    grid_[point] = static_cast<std::uint8_t>(code);
+  }
+}
+
+}  // namespace kbit::quant

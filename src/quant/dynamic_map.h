@@ -1,0 +1,30 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+namespace kbit::quant {
+
+/// bitsandbytes' signed 8-bit code book: 256 ascending values in [-1, 1], denser towards zero.
+class DynamicMap {
+ public:
+  static const DynamicMap& signed_map();
+
+  const std::array<float, 256>& values() const { return values_; }
+
+  /// The code for `x` in [-1, 1]. As in bitsandbytes on a CPU, `x` is first rounded to a grid of
+  /// 65,536 points, so the entry is not always the nearest one.
+  std::uint8_t encode(float x) const {
+    const float point = (x + 1) * 32767.5F + 0.5F;
+    return grid_[static_cast<size_t>(std::min(65535.0F, std::max(0.0F, point)))];
+  }
+
+ private:
+  DynamicMap();
+
+  std::array<float, 256> values_{};
+  std::array<std::uint8_t, 65536> grid_{};
+};
+
+}  // namespace kbit::quant

@@ -1,0 +1,48 @@
+#include "quant/four_bit.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace kbit::quant {
+
+void FourBitMatrix::reshape(std::int64_t new_rows, std::int64_t new_cols) {
+  rows = new_rows;
+  cols = new_cols;
+  codes.resize((rows * cols + 1) / 2);
+  scales.resize((rows * cols + block_size - 1) / block_size);
+}
+
+void encode_blocks(std::span<const float> weights, const CodeBook& book, int block_size,
+                   std::uint8_t* codes, float* scales) {
+  const auto full = static_cast<size_t>(block_size);
+  for (size_t first = 0; first < weights.size(); first += full) {
+    const auto block = weights.subspan(first, std::min(full, weights.size() - first));
+    float largest = 0;
+    for (const float w : block) largest = std::isnan(w) ? w : std::max(largest, std::fabs(w));
+    const float divisor = std::max(largest, kLeastScale);
+
+    // bitsandbytes divides in a short block, and multiplies by the reciprocal elsewhere.
+    const bool is_short = block.size() < full;
+    *scales++ = is_short ? divisor : largest;
+    const auto code_at = [&](size_t i) {
+      const float w = i < block.size() ? block[i] : 0;
+      const float x = is_short ? w / divisor : w * (1 / divisor);
+      return std::ranges::count_if(book.thresholds, [x](float limit) { return x > limit; });
+    };
+    for (size_t i = 0; i < block.size(); i += 2) {
+      *codes++ = static_cast<std::uint8_t>(code_at(i) << 4 | code_at(i + 1));
+    }
+  }
+}
+
+void decode(const FourBitMatrix& matrix, std::int64_t first, std::span<float> weights) {
+  const CodeBook& book = code_book(matrix.storage);
+  std::int64_t i = first;
+  for (float& weight : weights) {
+    const int code = matrix.codes[i / 2] >> (i % 2 == 0 ? 4 : 0) & 15;
+    weight = book.values[code] * matrix.scales[i / matrix.block_size];
+    ++i;
+  }
+}
+
+}  // namespace kbit::quant

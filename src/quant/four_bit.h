@@ -1,0 +1,39 @@
+// 4-bit matrices in bitsandbytes' own layout, and the plain encoder and decoder that define it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "quant/code_book.h"
+#include "quant/storage.h"
+
+namespace kbit::quant {
+
+/// The matrix is flattened row by row and cut into blocks, which may straddle rows. Weight i is
+/// `values[code i] * scales[i / block_size]`. Code 2i is the high half of byte i.
+struct FourBitMatrix {
+  Storage storage = Storage::nf4;
+  std::int64_t rows = 0;
+  std::int64_t cols = 0;
+  int block_size = 64;
+  std::vector<std::uint8_t> codes;
+  /// May be negative.
+  std::vector<float> scales;
+
+  /// Sets the shape and makes room for it, reusing the memory of an earlier one.
+  void reshape(std::int64_t new_rows, std::int64_t new_cols);
+};
+
+/// What an all-zero block is divided by.
+inline constexpr float kLeastScale = 1e-38F;
+
+/// Encodes `weights`, which start on a block boundary, as bitsandbytes does on a CPU. Only the end
+/// of a matrix may be a short block. A block that holds a NaN gets that as its scale.
+void encode_blocks(std::span<const float> weights, const CodeBook& book, int block_size,
+                   std::uint8_t* codes, float* scales);
+
+/// Decodes `weights.size()` weights, from number `first` of the flattened matrix on.
+void decode(const FourBitMatrix& matrix, std::int64_t first, std::span<float> weights);
+
+}  // namespace kbit::quant

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string_view>
+
+#include "base/dtype.h"
+
+namespace kbit {
+
+/// How a module's weights are kept.
+enum class Storage { nf4, float32, bfloat16, float16 };
+
+std::string_view name_of(Storage storage);
+bool is_four_bit(Storage storage);
+/// Between unquantized storage and its element type.
+Storage storage_of(DType dtype);
+DType dtype_of(Storage storage);
+
+}  // namespace kbit
