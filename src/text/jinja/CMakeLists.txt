@@ -1,4 +1,4 @@
-pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 
 kbit_library(jinja
   SOURCES
@@ -15,4 +15,4 @@ kbit_library(jinja
     builtins.cpp container_methods.cpp global_functions.cpp sequence_filters.cpp
     string_methods.cpp text_filters.cpp value_filters.cpp value_tests.cpp
   PUBLIC kbit_base
-  PRIVATE PkgConfig::UTF8PROC)
+  PRIVATE PkgConfig::utf8proc)

@@ -62,7 +62,8 @@ Arguments bind_arguments(std::string_view function, std::string_view parameters,
   }
   if (keywords_used < arguments.keywords.size()) {
     std::string names;
-    for (const auto& entry : arguments.keywords.entries()) names += " " + describe(entry.key);
+    for (const auto& entry : arguments.keywords.entries())
+      names.append(" ").append(describe(entry.key));
     throw error("{}({}) got an unknown or repeated argument among{}", function, parameters, names);
   }
   return bound;

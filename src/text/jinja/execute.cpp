@@ -19,6 +19,7 @@ Text Interpreter::run(const Program& program, const ScopePointer& variables) {
 
 ScopePointer Interpreter::open_scope(const Block& block, const ScopePointer& outer) {
   ScopePointer scope = make_metered<Scope>(outer);
+  Sandbox::spend(block.unset.size());
   for (const std::string& name : block.unset) {
     if (outer->find(name) != nullptr) scope->set(name, undefined_variable(name));
   }

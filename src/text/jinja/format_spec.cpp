@@ -173,7 +173,9 @@ FormatSpec parse_format_spec(const Text& text) {
   spec.grouping = take(",_");
   if (take(".") != 0) spec.precision = read_count(bytes, offset);
   spec.type = take("bcdeEfFgGnosxX%");
-  if (offset != bytes.size()) throw error("{} is not a valid format", describe(text));
+  if (offset != bytes.size() || (spec.grouping == ',' && is_among(spec.type, "bcnoxX"))) {
+    throw error("{} is not a valid format", describe(text));
+  }
   return spec;
 }
 

@@ -163,7 +163,7 @@ class Lexer {
     } else if (has_digit(offset_)) {
       read_number();
     } else if (first.code == '_' || is_letter(first.code)) {
-      emit_until(Token::Kind::name, end_of_word(offset_));
+      read_name();
     } else if (std::ranges::count(kPairs, source_.substr(offset_, 2)) > 0) {
       emit_until(Token::Kind::symbol, offset_ + 2);
     } else if (std::string_view("+-*/%~[](){}<>=.:|,").find(at(offset_)) != kNotFound) {
@@ -180,6 +180,14 @@ class Lexer {
       offset = character.end;
     }
     return offset;
+  }
+
+  void read_name() {
+    // Looking a name up counts as one step, however long it is.
+    constexpr size_t kMaxBytes = 256;
+    const size_t end = end_of_word(offset_);
+    if (end - offset_ > kMaxBytes) throw error("a name is longer than {} bytes", kMaxBytes);
+    emit_until(Token::Kind::name, end);
   }
 
   bool has_digit(size_t offset) const { return at(offset) >= '0' && at(offset) <= '9'; }

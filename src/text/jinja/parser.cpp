@@ -16,7 +16,7 @@ class Parser {
 
   Program run() {
     try {
-      return {.body = {statements_until({})}};
+      return {.body = {statements_until({}, 1)}};
     } catch (const Error& failure) {
       throw at_line(tokens_.line(), failure);
     }
@@ -26,9 +26,8 @@ class Parser {
   using Node = decltype(Statement::node);
 
   /// Stops before the name of a tag in `closers`, of which the last is the one that must come.
-  Statements statements_until(std::initializer_list<std::string_view> closers) {
+  Statements statements_until(std::initializer_list<std::string_view> closers, int opened) {
     const TokenStream::Level level(tokens_);
-    const int opened = tokens_.line();
     Statements statements;
     while (!tokens_.at(Token::Kind::end)) {
       const int line = tokens_.line();
@@ -54,9 +53,10 @@ class Parser {
   }
 
   Statements body_until(std::initializer_list<std::string_view> closers) {
+    const int opened = tokens_.line();
     tokens_.take(":");
     tokens_.expect_tag_end();
-    return statements_until(closers);
+    return statements_until(closers, opened);
   }
 
   Block block_until(std::string_view closer) {

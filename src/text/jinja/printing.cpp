@@ -10,7 +10,7 @@ namespace kbit::jinja {
 namespace {
 
 std::optional<std::string> python_escape(char32_t code, char32_t quote) {
-  if (code == quote || code == '\\') return "\\" + encode(code);
+  if (code == quote || code == '\\') return std::string{'\\', static_cast<char>(code)};
   if (code == '\n') return "\\n";
   if (code == '\r') return "\\r";
   if (code == '\t') return "\\t";

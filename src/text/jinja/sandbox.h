@@ -66,17 +66,19 @@ class Sandbox {
 template <class T>
 struct Metered {
   using value_type = T;
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): a hash table allocates pointers.
+  static constexpr size_t kItemBytes = sizeof(T);
 
   Metered() = default;
   template <class Other>
   Metered(const Metered<Other>& /*other*/) {}
 
   T* allocate(size_t count) {
-    Sandbox::acquire(count * sizeof(T));
+    Sandbox::acquire(count * kItemBytes);
     return std::allocator<T>().allocate(count);
   }
   void deallocate(T* address, size_t count) noexcept {
-    Sandbox::release(count * sizeof(T));
+    Sandbox::release(count * kItemBytes);
     std::allocator<T>().deallocate(address, count);
   }
   bool operator==(const Metered&) const = default;

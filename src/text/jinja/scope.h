@@ -1,9 +1,10 @@
 #pragma once
 
 #include <memory>
-#include <string>
 #include <string_view>
 #include <utility>
+
+#include <fmt/core.h>
 
 #include "text/jinja/value.h"
 
@@ -44,7 +45,7 @@ class Scope {
 using ScopePointer = std::shared_ptr<Scope>;
 
 inline Value undefined_variable(std::string_view name) {
-  return Value::undefined("'" + std::string(name) + "' is undefined");
+  return Value::undefined(fmt::format("'{}' is undefined", name));
 }
 
 }  // namespace kbit::jinja

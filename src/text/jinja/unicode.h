@@ -1,4 +1,6 @@
-// Character classes and case mapping, as Python's str has them.
+// Character classes and case mapping, as in Python. utf8proc lacks a few properties, so these
+// differ from it: Ethiopic and other rare digits, Han numerals, the case of modifier letters such
+// as ª, and the title case of nine Greek letters with an iota below.
 #pragma once
 
 #include "text/jinja/text.h"

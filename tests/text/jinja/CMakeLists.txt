@@ -1,0 +1,3 @@
+kbit_test(jinja
+  SOURCES builtins_test.cpp errors_test.cpp language_test.cpp template_test.cpp
+  LIBRARIES kbit_jinja)
