@@ -46,10 +46,11 @@ class Contest:
             [
                 *(self.kbit, "bench", model, "--json", "--threads", self.threads),
                 *("--prompt-tokens", phase.prompt_tokens, "--max-tokens", phase.new_tokens),
-                *("--repetitions", self.repetitions),
+                *("--repetitions", 1 + self.repetitions),
             ]
         )
-        return float(result[f"{phase.name}_tokens_per_second"])
+        # llama-bench warms up before it measures, so kbit's first repetition does not count either.
+        return float(statistics.median(result[f"{phase.name}_samples"][1:]))
 
     def peer_rate(self, setting: Setting, phase: Phase) -> float:
         return self.peer.rate(

@@ -1,0 +1,106 @@
+"""What `eval`, `tokenize`, `bench` and `doctor` take and give. tests/parity checks the numbers."""
+
+import math
+import shutil
+import statistics
+
+import pytest
+from safetensors.numpy import load_file
+
+from support.checkpoints import START, VOCABULARY
+
+
+@pytest.fixture
+def text(tmp_path):
+    """100 tokens."""
+    (tmp_path / "text.txt").write_text("0123456789" * 10)
+    return tmp_path / "text.txt"
+
+
+@pytest.mark.parametrize(
+    ("options", "windows", "tokens"),
+    [
+        # A window holds the start token and 31 of the text's, all of which are scored.
+        ("--context 32", 3, 93),
+        ("--context 32 --max-windows 2", 2, 62),
+        ("--context 512", 1, 100),
+    ],
+)
+def test_eval_cuts_windows(kbit, tiny, text, options, windows, tokens):
+    arguments = ["eval", tiny, "--text", text, *options.split()]
+    result = kbit.json(*arguments)
+    assert (result["windows"], result["tokens"]) == (windows, tokens)
+    assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
+    assert f"perplexity {result['perplexity']:.4f}" in kbit(*arguments).stdout
+
+
+def test_eval_saves_logits_but_overwrites_only_when_asked(kbit, tiny, text, tmp_path):
+    saved = tmp_path / "logits.safetensors"
+    saved.write_text("precious")
+    arguments = ["eval", tiny, "--text", text, "--context", 32, "--save-logits", saved]
+    assert "--overwrite" in kbit.error(*arguments)
+    assert saved.read_text() == "precious"
+    kbit(*arguments, "--overwrite")
+    tensors = load_file(saved)
+    assert (tensors["input_ids"].shape, tensors["input_ids"].dtype) == ((3, 32), "int64")
+    assert (tensors["logits"].shape, tensors["logits"].dtype) == ((3, 32, VOCABULARY), "float32")
+    assert (tensors["input_ids"][:, 0] == START).all()
+
+
+def test_eval_of_a_bad_text(kbit, tiny, text):
+    text.write_bytes(b"caf\xe9")
+    assert f"{text} is not valid UTF-8" in kbit.error("eval", tiny, "--text", text)
+    text.write_bytes(b"")
+    assert "token" in kbit.error("eval", tiny, "--text", text)
+    text.unlink()
+    assert str(text) in kbit.error("eval", tiny, "--text", text)
+
+
+def test_tokenize_needs_no_weights(kbit, tiny, text, tmp_path):
+    folder = tmp_path / "tokenizer"
+    shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("config.json", "model.*"))
+    assert kbit("tokenize", folder, "--prompt", "!#").stdout == f"{START} 0 2\n"
+    assert kbit.json("tokenize", folder, "--prompt", "!#", "--no-special-tokens") == {
+        "ids": [0, 2],
+        "text": "!#",
+    }
+    assert len(kbit.json("tokenize", folder, "--text", text)["ids"]) == 101
+
+
+def test_tokenize_takes_one_input(kbit, tiny, text):
+    assert "contradicts" in kbit.usage_error("tokenize", tiny, "--prompt", "a", "--text", text)
+
+
+def test_tokenize_notes_options_for_weights(kbit, tiny):
+    result = kbit("tokenize", tiny, "--prompt", "a", "--quant", "none")
+    assert "--quant has no effect" in result.stderr
+
+
+def test_bench_needs_only_a_config(kbit, tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    bench = ["bench", tmp_path, "--load-format", "dummy", "--max-tokens", 4, "--repetitions", 4]
+    result = kbit.json(*bench, "--prompt-tokens", 16, "--batch", 2)
+    for phase in ("prefill", "decode"):
+        samples = result[f"{phase}_samples"]
+        assert len(samples) == 4
+        assert result[f"{phase}_tokens_per_second"] == pytest.approx(statistics.median(samples))
+    assert result["memory_bandwidth_share"] > 0
+    assert kbit(*bench, "--prompt-tokens", 0).stdout.startswith("decode:")
+
+
+def test_doctor(kbit):
+    report = kbit.json("doctor")
+    assert report["ok"] is True
+    assert report["device"] == "cpu"
+    assert report["isa"] in report["isas"]
+    assert report["cache"].startswith(kbit.environment["HF_HOME"])
+    assert all(report["reasons"].values())
+    assert {check["isa"] for check in report["checks"]} >= set(report["isas"])
+    assert report["reasons"]["threads"] in kbit("doctor").stdout
+
+
+def test_an_instruction_set_can_be_forced(kbit, tiny):
+    run = ["run", tiny, "Hi", "--max-tokens", 1]
+    for isa in kbit.json("doctor")["isas"]:
+        assert kbit.with_variables(KBIT_ISA=isa).json(*run)["model"]["isa"] == isa
+    assert "KBIT_ISA" in kbit.with_variables(KBIT_ISA="mmx").error(*run)

@@ -1,0 +1,90 @@
+"""--config FILE"""
+
+import json
+
+import pytest
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(content, name="options.yaml"):
+        (tmp_path / name).write_text(content, "utf-8")
+        return ["--config", tmp_path / name]
+
+    return write
+
+
+def test_yaml_json_and_the_command_line_agree(kbit, tiny, config):
+    typed = ["--max-tokens", 20, "--temperature", 0.9, "--seed", 7, "--system", "1.50"]
+    expected = kbit.json("run", tiny, "Hi 😀", *typed, "--no-double-quant", "--stop", "aaa", "b,c")
+    yaml = f"""
+        model_name_or_path: {tiny}
+        prompt: Hi 😀
+        max-tokens: 20
+        temperature: 9e-1
+        seed: 7
+        system: 1.50
+        load_in_4bit: yes
+        stop: [aaa, "b,c"]
+        adapter: null
+    """
+    as_json = {
+        "model": str(tiny),
+        "prompt": "Hi 😀",
+        "max_tokens": 20,
+        "temperature": 0.9,
+        "seed": 7,
+        "system": "1.50",
+        "double_quant": False,
+        "stop": ["aaa", "b,c"],
+        "adapter": None,
+    }
+    for file in (config(yaml), config(json.dumps(as_json), "options.json")):
+        result = kbit.json("run", *file)
+        assert result | {"seconds": 0} == expected | {"seconds": 0}
+
+
+def test_the_command_line_wins_under_any_name(kbit, tiny, config):
+    file = config("model: other\nmax_tokens: 9\nload_in_4bit: true\nuse_bnb_nested_quant: true")
+    result = kbit.json("run", tiny, "Hi", *file, "--max-tokens", 2, "--quant", "none")
+    assert (len(result["ids"]), result["model"]["quant"]) == (2, "none")
+
+
+def test_a_typed_list_replaces_that_of_the_file(kbit, tiny, config):
+    run = ["run", tiny, "Hi", "--max-tokens", 6]
+    whole = kbit.json(*run)["text"]
+    file = config(f"stop: [{json.dumps(whole[0])}]")
+    assert kbit.json(*run, *file)["text"] == ""
+    assert kbit.json(*run, *file, "--stop", "é")["text"] == whole
+
+
+def test_a_mapping_keeps_its_types(kbit, tiny, config, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ [a, b, c, d] | tojson }}")
+    (tmp_path / "chat.json").write_text('{"messages": [{"role": "user", "content": "Hi"}]}')
+    file = config("chat_template_kwargs: {a: False, b: 'false', c: 2, d: [x, null]}")
+    chat = ["--messages", tmp_path / "chat.json", "--chat-template", tmp_path / "t.jinja"]
+    assert kbit.json("tokenize", tiny, *chat, *file)["text"] == '[false, "false", 2, ["x", null]]'
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "expected"),
+    [
+        ("max_tokns: 3", 2, "did you mean --max-tokens?"),
+        ("threads: many", 2, "threads in "),
+        ("threads: [1, 2]", 2, "one value"),
+        ("quant: none\nload_in_4bit: true", 2, "contradicts"),
+        ("adapter: folder", 2, "not supported yet"),
+        ("config: options.yaml", 2, "another config file"),
+        ("a: b\nc: [", 1, "not valid YAML"),
+        ("- threads", 1, "not one mapping"),
+        ("chat_template_kwargs: &loop {a: *loop}", 1, "levels"),
+    ],
+)
+def test_mistakes_name_the_file(kbit, config, content, status, expected):
+    message = kbit.error("run", "m", "Hi", *config(content), status=status)
+    assert expected in message
+    assert "options.yaml" in message
+
+
+def test_a_missing_file(kbit, tmp_path):
+    assert "absent.yaml" in kbit.error("doctor", "--config", tmp_path / "absent.yaml")

@@ -1,0 +1,47 @@
+"""Fixtures for the tests that drive the built program."""
+
+import os
+
+import pytest
+
+from support import checkpoints
+from support.program import PROGRAM, Kbit
+
+# bitsandbytes would otherwise spend minutes compiling its CPU operations.
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
+# On a busy machine, PyTorch's spinning threads slow it down many times over.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
+
+@pytest.fixture(scope="session")
+def kbit(tmp_path_factory):
+    """The program, offline and with an empty cache, so that no test can touch the user's own."""
+    if not PROGRAM.exists():
+        pytest.exit(f"{PROGRAM} does not exist; run `make build`, or set KBIT_PROGRAM", 1)
+    return Kbit.isolated(tmp_path_factory.mktemp("hf-home"))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of SmolLM2-135M-Instruct in huggingface_hub's cache."""
+    return checkpoints.download(checkpoints.SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random model with one token for each byte, and a chat template. Do not change it."""
+    return checkpoints.write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def figure(record_property):
+    """Call it with a measurement that belongs in the summary, whether or not the test passes."""
+    return lambda line: record_property("figure", line)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    lines = [line for report in reports for key, line in report.user_properties if key == "figure"]
+    if lines:
+        terminalreporter.section("figures")
+        terminalreporter.line("\n".join(lines))

@@ -1,0 +1,72 @@
+"""The fast arithmetic may cost only a small share of what 4-bit weights cost."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from safetensors import safe_open
+
+from support.oracle import EXACT, STORAGE
+from support.program import SHARED_DATA
+
+MOST_KL_SHARE = 0.02
+MOST_PERPLEXITY_CHANGE = 0.006
+
+
+@dataclass
+class Gate:
+    kl_share: float
+    perplexity_change: float
+
+
+def mean_kl(first, second):
+    """KL(first || second) for each position, from saved logits that may not fit in memory."""
+    with safe_open(first, "pt") as first_file, safe_open(second, "pt") as second_file:
+        sides = first_file.get_slice("logits"), second_file.get_slice("logits")
+        windows = sides[0].get_shape()[0]
+        total = 0.0
+        for window in range(windows):
+            p, q = (torch.log_softmax(side[window], -1) for side in sides)
+            total += (p.exp() * (p - q)).sum(-1).mean().item()
+    return total / windows
+
+
+@pytest.fixture
+def measure(kbit, smollm2, tmp_path, figure):
+    def evaluate(name, text, windows, *options):
+        saving = ["--max-windows", windows, "--save-logits", tmp_path / name]
+        result = kbit.json("eval", smollm2, "--text", text, *saving, *options)
+        assert result["windows"] == windows
+        return result
+
+    def run(*sample):
+        exact = evaluate("exact", *sample, *EXACT)
+        evaluate("other", *sample, *EXACT, *STORAGE["unquantized"])
+        cost_of_weights = mean_kl(tmp_path / "other", tmp_path / "exact")
+        auto = evaluate("other", *sample, "--overwrite")
+        cost_of_arithmetic = mean_kl(tmp_path / "exact", tmp_path / "other")
+        gate = Gate(
+            cost_of_arithmetic / cost_of_weights, auto["perplexity"] / exact["perplexity"] - 1
+        )
+        figure(
+            f"{sample[0].name}, {sample[1]} windows, {auto['model']['isa']}: "
+            f"KL(exact || auto) {cost_of_arithmetic:.5f} is {gate.kl_share:.2%} of "
+            f"KL(unquantized || exact) {cost_of_weights:.4f}; perplexity {auto['perplexity']:.3f} "
+            f"against {exact['perplexity']:.3f} ({gate.perplexity_change:+.2%})"
+        )
+        return gate
+
+    return run
+
+
+def test_a_few_windows(measure, prose):
+    wikitext = SHARED_DATA / "text/wikitext-2-test.txt"
+    gate = measure(wikitext, 3) if wikitext.exists() else measure(prose, 2)
+    assert gate.kl_share <= MOST_KL_SHARE
+
+
+@pytest.mark.slow
+def test_forty_windows_of_wikitext(measure, wikitext):
+    gate = measure(wikitext, 40)
+    assert gate.kl_share <= MOST_KL_SHARE
+    assert abs(gate.perplexity_change) <= MOST_PERPLEXITY_CHANGE

@@ -1,0 +1,74 @@
+"""A hub on the loopback address that serves one folder as one model."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+MODEL = "acme/tiny"
+COMMIT = "0123456789abcdef0123456789abcdef01234567"
+WEIGHTS = "model.safetensors"
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        #: The offset that each download of the weights started at.
+        self.weight_offsets = []
+        #: If set, a download of the weights hangs after this many bytes.
+        self.stall_after = None
+        self.closing = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,)).start()
+
+    def server_close(self):
+        self.closing.set()
+        self.shutdown()
+        super().server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.do_GET()
+
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        request = re.fullmatch(rf"(?:/api/models)?/{MODEL}/(resolve|revision)/([^/]+)/?(.*)", path)
+        if not request:
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        kind, revision, name = request.groups()
+        if revision not in ("main", COMMIT):
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if kind == "revision":
+            siblings = [{"rfilename": name} for name in self.server.files]
+            return self.reply(200, {}, json.dumps({"sha": COMMIT, "siblings": siblings}).encode())
+        if name not in self.server.files:
+            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        return self.send_file(name, self.server.files[name])
+
+    def send_file(self, name, content):
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        asked = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
+        offset = int(asked[1]) if asked else 0
+        if asked:
+            headers["Content-Range"] = f"bytes {offset}-{len(content) - 1}/{len(content)}"
+        limit = None
+        if name == WEIGHTS and self.command == "GET":
+            self.server.weight_offsets.append(offset)
+            limit = self.server.stall_after
+        self.reply(206 if asked else 200, headers, content[offset:], limit)
+        if limit is not None:
+            self.server.closing.wait()
+
+    def reply(self, status, headers, body=b"", limit=None):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:limit])
+
+    def log_message(self, *_):
+        pass
