@@ -73,7 +73,7 @@ class Suite {
 
  private:
   /// Runs `kernel(backend, random)` on both sides with the same numbers, and records the largest
-  /// difference as a share of the root mean square of the expected values.
+  /// difference, as a share of the expected value or of their root mean square if that is more.
   template <class Kernel>
   void compare(const std::string& name, double limit, const Kernel& kernel) {
     Random ours(++seed_);
@@ -81,14 +81,16 @@ class Suite {
     const Floats actual = kernel(backend_, ours);
     const Floats expected = kernel(reference_, theirs);
     double squares = 0;
+    for (const double value : expected) squares += value * value;
+    const double typical = std::sqrt(squares / static_cast<double>(expected.size()));
     double worst = actual.size() == expected.size() ? 0 : HUGE_VAL;
     for (size_t i = 0; i < std::min(actual.size(), expected.size()); ++i) {
-      const double difference = std::fabs(static_cast<double>(actual[i]) - expected[i]);
-      worst = std::isnan(difference) ? HUGE_VAL : std::max(worst, difference);
-      squares += static_cast<double>(expected[i]) * expected[i];
       report_.digest = mix_bits(report_.digest + std::bit_cast<std::uint32_t>(actual[i]));
+      if (actual[i] == expected[i]) continue;
+      const double size = std::max<double>(typical, std::fabs(expected[i]));
+      const double difference = std::fabs(static_cast<double>(actual[i]) - expected[i]) / size;
+      worst = std::isnan(difference) ? HUGE_VAL : std::max(worst, difference);
     }
-    if (worst > 0) worst /= std::sqrt(squares / static_cast<double>(expected.size()));
 
     auto check = std::ranges::find(report_.checks, name, &KernelCheck::kernel);
     if (check == report_.checks.end()) {

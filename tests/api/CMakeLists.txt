@@ -1,0 +1,1 @@
+kbit_test(api SOURCES model_test.cpp LIBRARIES kbit_api)

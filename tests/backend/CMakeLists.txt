@@ -1,0 +1,7 @@
+kbit_test(backend SOURCES conformance_test.cpp sampling_test.cpp LIBRARIES kbit_backend)
+
+if(NOT KBIT_SANITIZE)
+  add_test(NAME Isas.ShareNoCodeThroughTheLinker
+    COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/no_shared_symbols.sh $<TARGET_OBJECTS:kbit_kernels>
+    COMMAND_EXPAND_LISTS)
+endif()

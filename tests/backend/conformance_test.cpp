@@ -1,0 +1,76 @@
+#include "backend/conformance.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/isa.h"
+#include "support/support.h"
+
+namespace kbit {
+namespace {
+
+class Isas : public testing::TestWithParam<std::string> {};
+
+INSTANTIATE_TEST_SUITE_P(, Isas, testing::ValuesIn(cpu::available_isas()), [](const auto& test) {
+  std::string name = test.param;
+  std::ranges::replace(name, '-', '_');
+  return name;
+});
+
+TEST_P(Isas, ConformToTheReferenceAndEqualTheirTwins) {
+  cpu::CpuBackend backend(GetParam(), 3);
+  const ConformanceReport report = check_conformance(backend, Effort::thorough);
+  EXPECT_GE(report.checks.size(), 20);
+  for (const KernelCheck& check : report.checks) {
+    EXPECT_TRUE(check.ok) << check.kernel << ": " << check.error << " > " << check.limit;
+  }
+  // For a twin, this leaves only the number of threads different.
+  cpu::CpuBackend twin(GetParam() + (GetParam().ends_with("-twin") ? "" : "-twin"), 1);
+  EXPECT_EQ(check_conformance(twin, Effort::thorough).digest, report.digest);
+}
+
+TEST_P(Isas, KeepZerosAndDoNotHideValuesThatAreNotFinite) {
+  cpu::CpuBackend backend(GetParam(), 1);
+  const std::vector<float> ones(64, 1);
+  MemorySource source({reinterpret_cast<const std::byte*>(ones.data()), DType::float32, 1, 64});
+  quant::FourBitMatrix codes;
+  backend.quantize(source, codes);
+  const Weights weights{backend.pack(
+      {.rows = 1, .cols = 64, .storage = Storage::nf4, .compute = Compute::fast}, codes)};
+
+  std::vector<float> x(size_t{4} * 64);
+  x[64] = NAN;
+  x[128] = HUGE_VALF;
+  x[192] = 1e-44F;
+  const auto y = backend.download<float>(backend.linear(backend.upload(x, 4), {&weights, 1}, {}));
+  EXPECT_EQ(y[0], 0);
+  EXPECT_FALSE(std::isfinite(y[1]));
+  EXPECT_FALSE(std::isfinite(y[2]));
+  EXPECT_NEAR(y[3], 0, 1e-36);
+}
+
+// The suite is only worth something if it can fail.
+TEST(Conformance, NoticesOneMisplacedWeight) {
+  static cpu::Kernels faulty = cpu::kernels_for(cpu::available_isas().front());
+  static const auto kPrepare = faulty.prepare;
+  faulty.prepare = [](float* x, std::int64_t count, const cpu::Activations& input,
+                      std::int64_t token) {
+    if (count > 40) x[40] = x[39];
+    kPrepare(x, count, input, token);
+  };
+  cpu::CpuBackend backend("faulty", faulty, 1);
+  for (const KernelCheck& check : check_conformance(backend, Effort::quick).checks) {
+    if (check.kernel.starts_with("gated")) continue;
+    EXPECT_EQ(check.ok, check.kernel.find("product") == std::string::npos) << check.kernel;
+  }
+}
+
+TEST(Conformance, AnUnknownIsaListsTheKnownOnes) {
+  const test::ScopedVariable isa("KBIT_ISA", "mmx");
+  EXPECT_THAT(test::error_of([] { cpu::choose_isa(); }),
+              testing::AllOf(testing::HasSubstr("mmx"), testing::HasSubstr("avx2-twin")));
+}
+
+}  // namespace
+}  // namespace kbit

@@ -1,0 +1,39 @@
+#include <vector>
+
+#include "base/strings.h"
+#include "base/utf8.h"
+#include "support/support.h"
+
+namespace kbit {
+namespace {
+
+TEST(Utf8, EveryLengthRoundTrips) {
+  std::string text;
+  for (const char32_t code : {U'a', U'é', U'你', U'😀'}) {
+    const size_t at = text.size();
+    utf8::append(text, code);
+    EXPECT_EQ(utf8::first(text.substr(at)).code, code);
+  }
+  EXPECT_EQ(text, "aé你😀");
+}
+
+TEST(Utf8, RefusesOverlongFormsSurrogatesAndValuesPastUnicode) {
+  for (const char* bad : {"\xC0\x80", "\xE0\x9F\xBF", "\xED\xA0\x80", "\xF0\x8F\xBF\xBF",
+                          "\xF4\x90\x80\x80", "\x80", "\xE4\xBD"}) {
+    EXPECT_EQ(utf8::find_invalid(std::string("ok") + bad), 2);
+  }
+  EXPECT_EQ(utf8::first("\xE4\xBD").status, utf8::Character::Status::incomplete);
+  EXPECT_EQ(utf8::first("\xE4\xBDx").length, 2);
+}
+
+TEST(Strings, FormatsSizesAndSuggestsNames) {
+  EXPECT_EQ(format_bytes(999), "999 B");
+  EXPECT_EQ(format_bytes(999'600), "1 MB");
+  EXPECT_EQ(format_bytes(1'711'000'000), "1.71 GB");
+  const std::vector<std::string> names{"threads", "temperature"};
+  EXPECT_EQ(nearest("treads", names), "threads");
+  EXPECT_EQ(nearest("banana", names), std::nullopt);
+}
+
+}  // namespace
+}  // namespace kbit

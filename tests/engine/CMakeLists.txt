@@ -1,0 +1,5 @@
+kbit_test(engine SOURCES engine_test.cpp scheduler_test.cpp LIBRARIES kbit_engine kbit_model)
+# It replaces operator new, and so cannot share a program with the other tests or a sanitizer.
+if(NOT KBIT_SANITIZE)
+  kbit_test(allocation SOURCES allocation_test.cpp LIBRARIES kbit_engine kbit_model)
+endif()

@@ -1,0 +1,41 @@
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "engine/tiny_engine.h"
+#include "support/support.h"
+
+namespace {
+std::atomic<long> allocations{0};
+}
+
+// NOLINTBEGIN: counting needs the global operators.
+void* operator new(size_t size) {
+  ++allocations;
+  return std::malloc(size);
+}
+void* operator new(size_t size, std::align_val_t alignment) {
+  ++allocations;
+  return std::aligned_alloc(static_cast<size_t>(alignment), size);
+}
+// NOLINTEND
+
+namespace kbit {
+namespace {
+
+TEST(Engine, ADecodingStepAllocatesNothing) {
+  test::TinyEngine engine({.threads = 2});
+  for (int i = 0; i < 3; ++i) {
+    engine->submit({.prompt = test::random_prompt(9, i),
+                    .max_tokens = 200,
+                    .sampling = {.repetition_penalty = 1.1F, .temperature = 1, .top_p = 0.9F}});
+  }
+  for (int step = 0; step < 2; ++step) engine->step();
+  const long before = allocations;
+  ASSERT_GT(before, 0);
+  for (int step = 0; step < 100; ++step) engine->step();
+  EXPECT_EQ(allocations, before);
+}
+
+}  // namespace
+}  // namespace kbit

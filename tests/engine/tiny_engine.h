@@ -1,0 +1,74 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/isa.h"
+#include "engine/engine.h"
+#include "model/loader.h"
+#include "support/tiny_model.h"
+
+namespace kbit::test {
+
+struct TinySetup {
+  std::string isa = cpu::available_isas().front();
+  std::string quant = "nf4";
+  std::string compute = "auto";
+  int threads = 1;
+  SchedulerLimits limits{.pages = 64, .batch_tokens = 512, .batch_sequences = 8};
+};
+
+/// An engine over a tiny model whose random weights are the same every time.
+class TinyEngine {
+ public:
+  explicit TinyEngine(const TinySetup& setup = {})
+      : plan_(plan_for(setup)),
+        backend_(setup.isa, setup.threads),
+        decoder_(plan_.spec, load_parameters(plan_, backend_), std::make_shared<SingleRank>()),
+        engine_(backend_, decoder_, plan_.compute, {plan_.spec.max_positions, setup.limits}) {}
+
+  Engine* operator->() { return &engine_; }
+
+  /// A request that appends the logits of its prompt to `logits`.
+  Request scoring(std::vector<TokenId> prompt, std::vector<float>& logits) {
+    return {.prompt = std::move(prompt), .on_hidden = [this, &logits](int, const Tensor& hidden) {
+              const auto rows = backend_.download<float>(decoder_.logits(hidden));
+              logits.insert(logits.end(), rows.begin(), rows.end());
+            }};
+  }
+
+  /// Runs all requests to their ends.
+  std::map<RequestId, std::vector<Event>> drain() {
+    std::map<RequestId, std::vector<Event>> events;
+    while (engine_.busy()) {
+      for (const Event& event : engine_.step()) events[event.request].push_back(event);
+    }
+    return events;
+  }
+
+ private:
+  static LoadPlan plan_for(const TinySetup& setup) {
+    LoadOptions options;
+    options.quant = setup.quant;
+    options.compute_dtype = setup.compute;
+    options.load_format = "dummy";
+    return make_plan(Architecture(Config(tiny_config(), "config.json")), {}, Policy(options));
+  }
+
+  LoadPlan plan_;
+  cpu::CpuBackend backend_;
+  Decoder decoder_;
+  Engine engine_;
+};
+
+inline std::vector<TokenId> random_prompt(int length, std::uint64_t seed) {
+  Random random(seed);
+  std::vector<TokenId> prompt(length);
+  for (TokenId& id : prompt) id = static_cast<TokenId>(random.below(100));
+  return prompt;
+}
+
+}  // namespace kbit::test

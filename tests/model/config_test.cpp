@@ -1,0 +1,87 @@
+#include <cmath>
+
+#include "model/generation_config.h"
+#include "model/plan.h"
+#include "support/support.h"
+#include "support/tiny_model.h"
+
+namespace kbit {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+Architecture architecture_with(const std::string& changes) {
+  return Architecture(Config(test::tiny_config(changes), "config.json"));
+}
+
+TEST(Configs, AbsentKeysTakeLlamasDefaults) {
+  const DecoderSpec spec =
+      architecture_with(R"({"num_key_value_heads": null, "max_position_embeddings": null})").spec;
+  EXPECT_EQ(spec.layers.at(1).attention.shape.kv_heads, 4);
+  EXPECT_EQ(spec.layers.at(1).attention.shape.head_dim, 32);
+  EXPECT_EQ(spec.max_positions, 2048);
+  EXPECT_EQ(spec.norm_epsilon, 1e-6F);
+  EXPECT_EQ(spec.rotaries.at(0).theta, 10000);
+}
+
+TEST(Configs, BothGenerationsOfKeysMeanTheSame) {
+  const std::string scaling = R"("rope_type": "llama3", "factor": 8, "low_freq_factor": 1,
+      "high_freq_factor": 4, "original_max_position_embeddings": 64)";
+  const Architecture old_keys =
+      architecture_with(R"({"rope_theta": 500, "rope_scaling": {)" + scaling + "}}");
+  const Architecture new_keys = architecture_with(
+      R"({"dtype": "float16", "rope_parameters": {"rope_theta": 500, )" + scaling + "}}");
+  const std::vector<float> frequencies = rotary_frequencies(old_keys.spec.rotaries.at(0));
+  EXPECT_EQ(frequencies, rotary_frequencies(new_keys.spec.rotaries.at(0)));
+  EXPECT_EQ(frequencies.front(), 1);
+  EXPECT_FLOAT_EQ(frequencies.back(), std::pow(500.0F, -30.0F / 32) / 8);
+  EXPECT_EQ(old_keys.dtype, DType::bfloat16);
+  EXPECT_EQ(new_keys.dtype, DType::float16);
+}
+
+TEST(Configs, WhatCannotBeRunIsRefusedByName) {
+  const std::map<std::string, std::string> cases{
+      {R"({"model_type": "mamba"})", "mamba"},
+      {R"({"model_type": null})", "'model_type' in config.json is missing"},
+      {R"({"architectures": ["LlamaForSequenceClassification"]})", "SequenceClassification"},
+      {R"({"hidden_act": "relu"})", "relu"},
+      {R"({"rope_scaling": {"type": "dynamic"}})", "dynamic"},
+      {R"({"rope_scaling": {"rope_type": "llama3"}})", "'factor'"},
+      {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
+      {R"({"quantization_config": {"quant_method": "gptq"}})", "gptq"},
+      {R"({"num_key_value_heads": 3})", "divisor of 4"},
+      {R"({"hidden_size": "128"})", R"('hidden_size' in config.json is "128")"},
+      {R"({"num_hidden_layers": 1e9})", "from 1 to 4096"},
+      {R"({"vocab_size": 0})", "vocab_size"},
+      {R"({"torch_dtype": "int8"})", "int8"}};
+  for (const auto& item : cases) {
+    EXPECT_THAT(test::error_of([&] { architecture_with(item.first); }), HasSubstr(item.second));
+  }
+}
+
+GenerationConfig generation_with(const std::string& json) {
+  return {Config(Json::parse(R"({"eos_token_id": 2})"), "config.json"),
+          Config(Json::parse(json), "generation_config.json")};
+}
+
+TEST(GenerationConfigs, EndIdsAreTheUnionOfBothFiles) {
+  EXPECT_THAT(generation_with(R"({"eos_token_id": [7, 9]})").end_ids(),
+              testing::ElementsAre(2, 7, 9));
+}
+
+TEST(GenerationConfigs, SamplingIsGreedyUnlessSomeoneAsks) {
+  EXPECT_EQ(generation_with(R"({"temperature": 0.5})").sampling({}).temperature, 0);
+  EXPECT_EQ(generation_with("{}").sampling({.top_k = 5}).temperature, 1);
+  const GenerationConfig sampled =
+      generation_with(R"({"do_sample": true, "temperature": 0.5, "top_p": 0.75})");
+  EXPECT_EQ(sampled.sampling({}).temperature, 0.5);
+  EXPECT_EQ(sampled.sampling({.temperature = 2}).temperature, 2);
+  EXPECT_EQ(sampled.sampling({.temperature = 2}).top_p, 0.75);
+  EXPECT_NE(sampled.sampling({}).seed, sampled.sampling({}).seed);
+  EXPECT_THAT(test::error_of([&] { sampled.sampling({.top_p = 1.5}); }),
+              AllOf(HasSubstr("--top-p is 1.5"), HasSubstr("between 0 and 1")));
+}
+
+}  // namespace
+}  // namespace kbit
