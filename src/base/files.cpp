@@ -68,8 +68,11 @@ MappedFile::MappedFile(const fs::path& path) {
   data_ = static_cast<std::byte*>(address);
 }
 
+MappedFile::MappedFile(std::vector<std::byte> buffer)
+    : buffer_(std::move(buffer)), data_(buffer_.data()), size_(buffer_.size()) {}
+
 MappedFile::~MappedFile() {
-  if (data_ != nullptr) munmap(data_, size_);
+  if (size_ > 0 && buffer_.empty()) munmap(data_, size_);
 }
 
 void MappedFile::populate(std::span<const std::byte> part) const {
@@ -81,7 +84,7 @@ void MappedFile::release(std::span<const std::byte> part) const {
 }
 
 void MappedFile::advise(std::span<const std::byte> part, int advice) const {
-  if (part.empty()) return;
+  if (part.empty() || !buffer_.empty()) return;
   const auto offset = static_cast<size_t>(part.data() - data_);
   KBIT_CHECK(offset <= size_ && part.size() <= size_ - offset);
   const size_t slack = offset % static_cast<size_t>(sysconf(_SC_PAGESIZE));

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace kbit {
 
@@ -40,6 +41,8 @@ std::string read_file(const fs::path& path);
 class MappedFile {
  public:
   explicit MappedFile(const fs::path& path);
+  /// Stands in for a file, for bytes that had to be rearranged. They stay resident throughout.
+  explicit MappedFile(std::vector<std::byte> buffer);
   MappedFile(const MappedFile&) = delete;
   MappedFile& operator=(const MappedFile&) = delete;
   ~MappedFile();
@@ -53,6 +56,7 @@ class MappedFile {
  private:
   void advise(std::span<const std::byte> part, int advice) const;
 
+  std::vector<std::byte> buffer_;
   std::byte* data_ = nullptr;
   size_t size_ = 0;
 };

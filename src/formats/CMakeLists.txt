@@ -2,8 +2,10 @@ find_package(CURL 7.70 REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
 kbit_library(formats
-  SOURCES file_checks.cpp repository.cpp safetensors.cpp safetensors_header.cpp weight_files.cpp
+  SOURCES checkpoint_writer.cpp file_checks.cpp output_folder.cpp repository.cpp safetensors.cpp
+          safetensors_header.cpp weight_files.cpp
           hub/backoff.cpp hub/cache.cpp hub/client.cpp hub/file_lock.cpp hub/http.cpp hub/names.cpp
           hub/partial_blob.cpp hub/refusal.cpp hub/settings.cpp hub/snapshot.cpp
+          pytorch/pickle.cpp pytorch/state_dict.cpp pytorch/strided.cpp pytorch/zip.cpp
   PUBLIC kbit_base
   PRIVATE CURL::libcurl OpenSSL::Crypto)

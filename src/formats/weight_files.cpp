@@ -1,5 +1,6 @@
 #include "formats/weight_files.h"
 
+#include <array>
 #include <optional>
 #include <set>
 #include <utility>
@@ -10,12 +11,22 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "formats/file_checks.h"
+#include "formats/pytorch/state_dict.h"
 
 namespace kbit {
 namespace {
 
-constexpr const char* kSingleFile = "model.safetensors";
-constexpr const char* kIndexFile = "model.safetensors.index.json";
+struct WeightFormat {
+  const char* single_file;
+  const char* index_file;
+  std::vector<StoredTensor> (*read)(const fs::path&);
+};
+
+// In transformers' order of preference.
+constexpr std::array<WeightFormat, 2> kWeightFormats{{
+    {"model.safetensors", "model.safetensors.index.json", read_safetensors},
+    {"pytorch_model.bin", "pytorch_model.bin.index.json", pytorch::read_state_dict},
+}};
 
 using TensorsByName = std::map<std::string, StoredTensor>;
 /// The names of the tensors in each shard.
@@ -44,10 +55,11 @@ ShardIndex read_shard_index(const fs::path& path) {
   return index;
 }
 
-void add_shard(const fs::path& path, std::set<std::string> listed, TensorsByName& tensors) {
+void add_shard(const WeightFormat& format, const fs::path& path, std::set<std::string> listed,
+               TensorsByName& tensors) {
   constexpr const char* kCure = "take the index and all shards from one version of the checkpoint";
   std::vector<std::string> unlisted;
-  for (StoredTensor& tensor : read_safetensors(path)) {
+  for (StoredTensor& tensor : format.read(path)) {
     if (listed.erase(tensor.name) == 0) unlisted.push_back(tensor.name);
     const auto [place, added] = tensors.try_emplace(tensor.name);
     if (!added) {
@@ -59,7 +71,7 @@ void add_shard(const fs::path& path, std::set<std::string> listed, TensorsByName
   }
   if (!listed.empty()) {
     throw error("{} lacks tensor '{}', which {} puts there", path.string(), *listed.begin(),
-                kIndexFile)
+                format.index_file)
         .cure("{}", kCure);
   }
   // transformers loads these too, so checkpoints depend on it.
@@ -69,26 +81,29 @@ void add_shard(const fs::path& path, std::set<std::string> listed, TensorsByName
   }
 }
 
-TensorsByName read_shards(const Repository& repository, const fs::path& index_path) {
-  ShardIndex index = read_shard_index(index_path);
+TensorsByName read_shards(const Repository& repository, const WeightFormat& format) {
+  ShardIndex index = read_shard_index(repository.require(format.index_file));
   // A missing shard is reported before any other is downloaded in vain.
   for (const auto& [shard, names] : index) {
     if (!repository.has(shard)) repository.require(shard);
   }
   TensorsByName tensors;
-  for (auto& [shard, names] : index)
-    add_shard(repository.require(shard), std::move(names), tensors);
+  for (auto& [shard, names] : index) {
+    add_shard(format, repository.require(shard), std::move(names), tensors);
+  }
   return tensors;
 }
 
-void reject_other_formats(const Repository& repository) {
-  for (const char* file : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
-    if (repository.has(file)) {
-      throw error("{} has its weights only as {}, and kbit reads safetensors", repository.name(),
-                  file)
-          .cure("convert them by loading the model in transformers and calling save_pretrained");
-    }
+TensorsByName read_single_file(const Repository& repository, const WeightFormat& format) {
+  TensorsByName tensors;
+  for (StoredTensor& tensor : format.read(repository.require(format.single_file))) {
+    StoredTensor& place = tensors[tensor.name];
+    place = std::move(tensor);
   }
+  return tensors;
+}
+
+void reject_gguf(const Repository& repository) {
   for (const std::string& file : repository.files()) {
     if (file.ends_with(".gguf")) {
       throw error("{} has its weights only as GGUF ({}), and kbit reads safetensors",
@@ -101,16 +116,13 @@ void reject_other_formats(const Repository& repository) {
 }  // namespace
 
 std::map<std::string, StoredTensor> read_weights(const Repository& repository) {
-  if (!repository.has(kSingleFile)) {
-    if (const auto index = repository.find(kIndexFile)) return read_shards(repository, *index);
-    reject_other_formats(repository);
+  for (const WeightFormat& format : kWeightFormats) {
+    if (repository.has(format.single_file)) return read_single_file(repository, format);
+    if (repository.has(format.index_file)) return read_shards(repository, format);
   }
-  TensorsByName tensors;
-  for (StoredTensor& tensor : read_safetensors(repository.require(kSingleFile))) {
-    StoredTensor& place = tensors[tensor.name];
-    place = std::move(tensor);
-  }
-  return tensors;
+  reject_gguf(repository);
+  // The repository knows best why the usual file is not there.
+  return read_single_file(repository, kWeightFormats.front());
 }
 
 }  // namespace kbit

@@ -8,8 +8,9 @@
 
 namespace kbit {
 
-/// Every tensor of a checkpoint by name, from `model.safetensors` or from the shards that
-/// `model.safetensors.index.json` lists. Files are fetched and mapped, but only headers are read.
+/// Every tensor of a checkpoint by name, from the first that exists of `model.safetensors`, its
+/// index of shards, `pytorch_model.bin`, and its index. Files are fetched and mapped; only headers
+/// are read, and any non-contiguous tensors of a PyTorch file.
 std::map<std::string, StoredTensor> read_weights(const Repository& repository);
 
 }  // namespace kbit

@@ -231,8 +231,6 @@ TEST_F(WeightFiles, NamesTheFormatThatItCannotRead) {
   EXPECT_THAT(failure(), HasSubstr("model.safetensors does not exist"));
   write_file(folder / "q4.gguf", "GGUF");
   EXPECT_THAT(failure(), HasSubstr("GGUF (q4.gguf)"));
-  write_file(folder / "pytorch_model.bin", "PK");
-  EXPECT_THAT(failure(), HasSubstr("only as pytorch_model.bin"));
 }
 
 }  // namespace
