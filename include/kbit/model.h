@@ -16,14 +16,26 @@ namespace kbit {
 
 /// Each field is the command-line option of the same name, and takes the same values.
 struct LoadOptions : TokenizerOptions {
-  /// "nf4" or "none". Empty picks the default, "nf4".
+  /// "nf4", "fp4", "int8" or "none". Empty means a quantized checkpoint's own, and otherwise "nf4".
   std::string quant;
   /// Quantizes the scales too. On by default for 4 bits.
   std::optional<bool> double_quant;
+  /// Weights that share a scale in 4 bits: a power of two from 32 to 4096, by default 64.
+  std::optional<int> quant_block_size;
+  /// In int8, activations of this magnitude or more are not rounded. 6 by default; 0 rounds all.
+  std::optional<float> int8_threshold;
+  /// Left unquantized, besides the head. Whole parts of a module's path match, such as "mlp".
+  std::vector<std::string> skip_modules;
+  bool quantize_head = false;
+  /// Left unquantized, and held and computed in float32.
+  std::vector<std::string> keep_in_fp32;
+  /// A `BitsAndBytesConfig` as JSON, or a file that holds one. It must agree with the other fields.
+  std::string quantization_config;
   /// What weights are cast to first: "auto", "float32", "bfloat16" or "float16".
   std::string dtype = "auto";
-  /// Arithmetic of the matrix products: "auto" (fastest) or "float32" (exact).
-  std::string compute_dtype = "auto";
+  /// Arithmetic of the matrix products: "auto" (fastest), "float32" (exact), "bfloat16" or
+  /// "float16". Empty means that of `quantization_config`, and otherwise "auto".
+  std::string compute_dtype;
   /// "auto", "cpu" or "reference".
   std::string device = "auto";
   /// "auto", or "dummy" for random weights made from `config.json` alone.
@@ -79,6 +91,18 @@ struct EvalOptions {
   /// A safetensors file to write `input_ids` and `logits` to.
   std::string save_logits;
   bool overwrite = false;
+  /// A model to compare with, which is loaded as it is stored and computed exactly.
+  std::string against;
+};
+
+/// How far a model's predictions are from those of `EvalOptions::against`.
+struct Comparison {
+  /// The other model's own.
+  double perplexity = 0;
+  /// KL(other ‖ this) in nats, as a mean over the scored tokens.
+  double kl = 0;
+  /// The share of them for which both rank the same token first.
+  double top1_agreement = 0;
 };
 
 struct Evaluation {
@@ -87,6 +111,7 @@ struct Evaluation {
   std::int64_t tokens = 0;
   double loss = 0;
   double perplexity = 0;
+  std::optional<Comparison> against;
 };
 
 struct BenchOptions {
@@ -113,10 +138,12 @@ struct BenchResult {
 
 struct ModelInfo {
   std::string family;
-  /// "nf4" or "none".
+  /// "nf4", "fp4", "int8" or "none".
   std::string quant;
   bool double_quant = false;
   std::string dtype;
+  /// Where that came from, such as "the checkpoint's".
+  std::string dtype_reason;
   std::string compute_dtype;
   std::string device;
   /// Empty for a device that has no choice of instruction set.

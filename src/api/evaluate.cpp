@@ -27,6 +27,41 @@ std::vector<std::vector<TokenId>> cut_windows(std::span<const TokenId> ids,
   return windows;
 }
 
+/// Sums the comparison of two models' logits, row by row.
+class Divergence {
+ public:
+  void add(std::span<const float> theirs, std::span<const float> ours, TokenId target) {
+    const auto their_top = std::ranges::max_element(theirs);
+    const auto our_top = std::ranges::max_element(ours);
+    double their_total = 0;
+    double our_total = 0;
+    double weighted = 0;
+    for (size_t i = 0; i < ours.size(); ++i) {
+      const float their_score = theirs[i] - *their_top;
+      const float our_score = ours[i] - *our_top;
+      const double share = std::exp(their_score);
+      their_total += share;
+      our_total += std::exp(our_score);
+      weighted += share * (their_score - our_score);
+    }
+    kl_ += weighted / their_total + std::log(our_total / their_total);
+    loss_ += std::log(their_total) - (theirs[target] - *their_top);
+    agreed_ += their_top - theirs.begin() == our_top - ours.begin() ? 1 : 0;
+    ++rows_;
+  }
+
+  Comparison result() const {
+    if (!std::isfinite(kl_)) throw not_finite_error();
+    return {.perplexity = std::exp(loss_ / rows_), .kl = kl_ / rows_, .top1_agreement = agreed_ / rows_};
+  }
+
+ private:
+  double kl_ = 0;
+  double loss_ = 0;
+  double agreed_ = 0;
+  double rows_ = 0;
+};
+
 void check_options(const EvalOptions& options, int least_context, int most_context) {
   if (options.context < least_context || options.context > most_context) {
     throw error("--context is {}, but a window of this model takes {} to {} tokens",
@@ -59,6 +94,18 @@ void Model::State::read(std::span<const TokenId> ids,
   while (call.busy()) call.step();
 }
 
+Tensor Model::State::hidden_states(std::span<const TokenId> ids) {
+  Tensor all = backend->allocate(DType::float32, std::ssize(ids), decoder->spec().hidden_size);
+  read(ids, [&](int position, const Tensor& hidden) {
+    backend->write(all.slice(position, hidden.rows()), backend->download<float>(hidden).data());
+  });
+  return all;
+}
+
+std::vector<float> Model::State::logits_of(const Tensor& hidden) const {
+  return backend->download<float>(decoder->logits(hidden));
+}
+
 std::vector<float> Model::logits(std::span<const TokenId> ids) {
   std::vector<float> logits;
   state_->read(ids, [&](int position, const Tensor& hidden) {
@@ -74,8 +121,23 @@ Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
   const auto starts = static_cast<int>(words.start_ids().size());
   const int first_scored = std::max(1, starts);
   check_options(options, first_scored + 1, info().context);
-  const auto windows = cut_windows(words.encode(text, false), words.start_ids(), options);
+  const std::vector<TokenId> ids = words.encode(text, false);
+  const auto windows = cut_windows(ids, words.start_ids(), options);
   const std::int64_t length = std::ssize(windows.front());
+
+  std::optional<Model> other;
+  if (!options.against.empty()) {
+    LoadOptions same_machine;
+    same_machine.device = state_->options.device;
+    same_machine.threads = state_->options.threads;
+    same_machine.max_memory = state_->options.max_memory - std::min(state_->options.max_memory, info().memory_bytes);
+    same_machine.max_model_len = static_cast<int>(length);
+    other = Model(std::make_unique<State>(OpenedModel(options.against, same_machine, Policy::as_stored()), same_machine));
+    if (other->info().vocab_size != info().vocab_size || other->tokenizer().encode(text, false) != ids) {
+      throw error("{} has another vocabulary or tokenizer, so its predictions cannot be compared", options.against)
+          .cure("give --against the model that this one was made from");
+    }
+  }
 
   std::optional<SafetensorsWriter> file;
   if (!options.save_logits.empty()) {
@@ -92,25 +154,33 @@ Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
   Backend& backend = *state_->backend;
   Evaluation result{.windows = std::ssize(windows)};
   Progress progress("windows", windows.size(), Progress::Unit::items);
+  Divergence divergence;
   for (const auto& window : windows) {
+    const Tensor their_hidden = other ? other->state_->hidden_states(window) : Tensor();
     state_->read(window, [&](int position, const Tensor& hidden) {
-      if (file) {
-        const auto logits = backend.download<float>(state_->decoder->logits(hidden));
-        file->write(std::as_bytes(std::span(logits)));
-      }
+      const auto logits = file || other ? state_->logits_of(hidden) : std::vector<float>();
+      if (file) file->write(std::as_bytes(std::span(logits)));
       // The state at position p predicts the token at p + 1.
       const std::int64_t first = std::max(position, first_scored - 1);
       const std::int64_t count = std::min(position + hidden.rows(), length - 1) - first;
       if (count <= 0) return;
-      const Tensor losses = state_->decoder->token_losses(
-          hidden.slice(first - position, count),
-          backend.upload(std::span(window).subspan(first + 1, count)));
+      const auto targets = std::span(window).subspan(first + 1, count);
+      const Tensor losses =
+          state_->decoder->token_losses(hidden.slice(first - position, count), backend.upload(targets));
       for (const float loss : backend.download<float>(losses)) result.loss += loss;
       result.tokens += count;
+      if (!other) return;
+      const std::vector<float> theirs = other->state_->logits_of(their_hidden.slice(first, count));
+      const size_t width = info().vocab_size;
+      for (std::int64_t i = 0; i < count; ++i) {
+        divergence.add(std::span(theirs).subspan(i * width, width),
+                       std::span(logits).subspan((first - position + i) * width, width), targets[i]);
+      }
     });
     if (!std::isfinite(result.loss)) throw not_finite_error();
     progress.advance(1);
   }
+  if (other) result.against = divergence.result();
   if (file) file->commit();
   result.loss /= static_cast<double>(result.tokens);
   result.perplexity = std::exp(result.loss);

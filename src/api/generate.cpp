@@ -31,14 +31,13 @@ std::span<const Event> Call::step() {
 }
 
 std::vector<Generation> Model::State::generate(std::vector<std::vector<TokenId>> prompts,
-                                               const GenerateOptions& options,
-                                               const TextCallback& on_text) {
+                                               const GenerateOptions& settings, const TextCallback& on_text) {
   KBIT_CHECK(tokenizer.has_value());
-  Request request{.max_tokens = options.max_tokens.value_or(std::numeric_limits<int>::max()),
-                  .sampling = generation.sampling(options),
+  Request request{.max_tokens = settings.max_tokens.value_or(std::numeric_limits<int>::max()),
+                  .sampling = generation.sampling(settings),
                   .tokenizer = tokenizer->state_->tokenizer,
-                  .stop = options.stop};
-  if (!options.ignore_eos) {
+                  .stop = settings.stop};
+  if (!settings.ignore_eos) {
     request.end_ids = generation.end_ids();
     if (const auto id = request.tokenizer->eos_id()) request.end_ids.push_back(*id);
   }

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "api/planning.h"
 #include "engine/engine.h"
 #include "formats/repository.h"
 #include "kbit/model.h"
@@ -26,15 +27,17 @@ struct Tokenizer::State {
 };
 
 struct Model::State {
-  State(const Repository& repository, const Config& config);
+  State(OpenedModel opened, const LoadOptions& load_options);
 
   /// Runs prompts as one batch. `on_text` gets the pieces of all of them.
-  std::vector<Generation> generate(std::vector<std::vector<TokenId>> prompts,
-                                   const GenerateOptions& options, const TextCallback& on_text);
+  std::vector<Generation> generate(std::vector<std::vector<TokenId>> prompts, const GenerateOptions& settings, const TextCallback& on_text);
   /// Reads `ids` as one sequence, passing their hidden states to `on_hidden` a few at a time.
   void read(std::span<const TokenId> ids,
             const std::function<void(int position, const Tensor& hidden)>& on_hidden);
+  Tensor hidden_states(std::span<const TokenId> ids);
+  std::vector<float> logits_of(const Tensor& hidden) const;
 
+  LoadOptions options;
   GenerationConfig generation;
   std::optional<Tokenizer> tokenizer;
   ModelInfo info;

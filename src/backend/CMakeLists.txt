@@ -8,13 +8,16 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -O2 -mavx2 -mfma -mf16c -Wno-ignored-attributes)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
     -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-  target_sources(kbit_kernels PRIVATE cpu/isa/avx2.cpp cpu/isa/avx512_vnni.cpp)
+  target_sources(kbit_kernels PRIVATE cpu/isa/avx2.cpp cpu/isa/avx512_bf16.cpp cpu/isa/avx512_vnni.cpp)
   set_source_files_properties(cpu/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
   set_source_files_properties(cpu/isa/avx512_vnni.cpp PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
+  set_source_files_properties(cpu/isa/avx512_bf16.cpp PROPERTIES
+    COMPILE_OPTIONS "${avx512_flags};-mavx512bf16")
 endif()
 
 kbit_library(backend
   SOURCES backend.cpp conformance.cpp devices.cpp host_backend.cpp
           cpu/attention.cpp cpu/cpu_backend.cpp cpu/isa.cpp cpu/linear.cpp cpu/pack.cpp
-          cpu/sample.cpp reference/reference_backend.cpp $<TARGET_OBJECTS:kbit_kernels>
+          cpu/quantize.cpp cpu/sample.cpp reference/reference_backend.cpp
+          $<TARGET_OBJECTS:kbit_kernels>
   PUBLIC kbit_quant)

@@ -12,6 +12,7 @@
 #include "backend/sampling.h"
 #include "backend/tensor.h"
 #include "quant/four_bit.h"
+#include "quant/int8.h"
 
 namespace kbit {
 
@@ -73,9 +74,11 @@ class Backend {
 
   /// Fills `matrix`, whose storage and block size are set, with bitsandbytes' codes and scales.
   virtual void quantize(WeightSource& source, quant::FourBitMatrix& matrix) = 0;
+  virtual void quantize(WeightSource& source, quant::Int8Matrix& matrix) = 0;
   virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) = 0;
   virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
                                              const quant::FourBitMatrix& source) = 0;
+  virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source) = 0;
   virtual std::uint64_t packed_bytes(const MatrixFormat& format) const = 0;
 
   virtual std::unique_ptr<KvCache> make_cache(const AttentionShape& shape, Compute compute,

@@ -30,10 +30,15 @@ std::vector<std::byte> as_elements(const Floats& values, DType dtype) {
 
 std::shared_ptr<const Matrix> make_matrix(Backend& backend, const MatrixFormat& format,
                                           const Floats& values) {
-  const DType dtype = is_four_bit(format.storage) ? DType::float32 : dtype_of(format.storage);
+  const DType dtype = is_quantized(format.storage) ? DType::float32 : dtype_of(format.storage);
   const std::vector<std::byte> bytes = as_elements(values, dtype);
   MemorySource source({bytes.data(), dtype, format.rows, format.cols});
-  if (!is_four_bit(format.storage)) return backend.pack(format, source);
+  if (!is_quantized(format.storage)) return backend.pack(format, source);
+  if (format.storage == Storage::int8) {
+    quant::Int8Matrix codes;
+    backend.quantize(source, codes);
+    return backend.pack(format, codes);
+  }
   quant::FourBitMatrix codes{.storage = format.storage, .block_size = format.block_size};
   backend.quantize(source, codes);
   // Other encoders make negative scales.
@@ -80,12 +85,14 @@ class Suite {
     Random theirs(seed_);
     const Floats actual = kernel(backend_, ours);
     const Floats expected = kernel(reference_, theirs);
+    // Processors differ in how their bfloat16 instructions round a sum.
+    const bool is_defined = !name.ends_with("in bfloat16");
     double squares = 0;
     for (const double value : expected) squares += value * value;
     const double typical = std::sqrt(squares / static_cast<double>(expected.size()));
     double worst = actual.size() == expected.size() ? 0 : HUGE_VAL;
     for (size_t i = 0; i < std::min(actual.size(), expected.size()); ++i) {
-      report_.digest = mix_bits(report_.digest + std::bit_cast<std::uint32_t>(actual[i]));
+      if (is_defined) report_.digest = mix_bits(report_.digest + std::bit_cast<std::uint32_t>(actual[i]));
       if (actual[i] == expected[i]) continue;
       const double size = std::max<double>(typical, std::fabs(expected[i]));
       const double difference = std::fabs(static_cast<double>(actual[i]) - expected[i]) / size;
@@ -102,24 +109,39 @@ class Suite {
 
   void check_quantizing() {
     for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
-      for (const auto& [rows, cols] : {std::pair{3, 5}, {7, 67}, {65, 130}, {40, 1024}}) {
-        compare("quantize", 0, [&, rows = rows, cols = cols](Backend& backend, Random& random) {
-          Floats weights = bells(random, std::int64_t{rows} * cols, 0.02F);
-          if (cols > 128) {
-            // A block of zeros, and one whose values lie exactly on the thresholds.
-            std::fill_n(weights.begin(), 128, 0.0F);
-            std::ranges::copy(quant::code_book(Storage::nf4).thresholds, &weights[64]);
-            weights[127] = 1;
-          }
-          const std::vector<std::byte> bytes = as_elements(weights, dtype);
-          MemorySource source({bytes.data(), dtype, rows, cols});
-          quant::FourBitMatrix matrix;
-          backend.quantize(source, matrix);
-          matrix.scales.insert(matrix.scales.end(), matrix.codes.begin(), matrix.codes.end());
-          return matrix.scales;
-        });
+      for (const ProductSize size : {ProductSize{0, 3, 5}, {0, 7, 67}, {0, 65, 130}, {0, 40, 1024}}) {
+        for (const MatrixFormat& format : {MatrixFormat{.storage = Storage::nf4},
+                                           {.storage = Storage::fp4},
+                                           {.storage = Storage::fp4, .block_size = 32},
+                                           {.storage = Storage::nf4, .block_size = 4096},
+                                           {.storage = Storage::int8}}) {
+          if (thorough_ || size.cols == 130) check_encoder(format, dtype, size.rows, size.cols);
+        }
       }
     }
+  }
+
+  void check_encoder(const MatrixFormat& format, DType dtype, std::int64_t rows, std::int64_t cols) {
+    compare(fmt::format("quantize: {}", name_of(format.storage)), 0, [&](Backend& backend, Random& random) {
+      Floats weights = bells(random, rows * cols, 0.02F);
+      if (cols > 128) {
+        // A row of zeros, and a block whose values lie exactly on the thresholds.
+        std::fill_n(weights.begin(), cols, 0.0F);
+        if (is_four_bit(format.storage)) {
+          std::ranges::copy(quant::code_book(format.storage).thresholds, &weights[2048]);
+          weights[2063] = 1;
+        }
+      }
+      const std::vector<std::byte> bytes = as_elements(weights, dtype);
+      MemorySource source({bytes.data(), dtype, rows, cols});
+      const auto scales_and_codes = [&](auto matrix) {
+        backend.quantize(source, matrix);
+        matrix.scales.insert(matrix.scales.end(), matrix.codes.begin(), matrix.codes.end());
+        return matrix.scales;
+      };
+      if (format.storage == Storage::int8) return scales_and_codes(quant::Int8Matrix());
+      return scales_and_codes(quant::FourBitMatrix{.storage = format.storage, .block_size = format.block_size});
+    });
   }
 
   void check_products() {
@@ -128,7 +150,15 @@ class Suite {
         {"8-bit head",
          {.storage = Storage::bfloat16, .compute = Compute::fast, .may_round = true},
          true},
+        {"fp4, blocks of 32, fast", {.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast}, true},
+        {"nf4, blocks of 256, fast", {.storage = Storage::nf4, .block_size = 256, .compute = Compute::fast}, true},
+        {"int8", {.storage = Storage::int8, .outlier_threshold = 2}, false},
+        {"int8, no outliers", {.storage = Storage::int8, .outlier_threshold = 0}, false},
         {"nf4, exact", {.storage = Storage::nf4}, false},
+        {"fp4, blocks of 32, exact", {.storage = Storage::fp4, .block_size = 32}, false},
+        {"nf4 in bfloat16", {.storage = Storage::nf4, .compute = Compute::bfloat16}, false},
+        {"nf4 in float16", {.storage = Storage::nf4, .compute = Compute::float16}, false},
+        {"float32 in bfloat16", {.storage = Storage::float32, .compute = Compute::bfloat16}, false},
         {"float32", {.storage = Storage::float32}, false},
         {"bfloat16", {.storage = Storage::bfloat16}, false},
         {"float16", {.storage = Storage::float16}, false}};
@@ -157,6 +187,8 @@ class Suite {
   void check_product(const ProductKind& kind, const ProductSize& size, bool gated) {
     // Rounding costs about 1.3% of a typical output, and the gate multiplies two of those.
     const double limit = kind.rounds ? (gated ? 0.16 : 0.07) : 2e-5;
+    // Where both sides round the input, the last bit of a norm could send them different ways.
+    const bool sensitive = kind.format.storage == Storage::int8 || factor_type(kind.format.compute) != DType::float32;
     const auto name = fmt::format("{}product: {}", gated ? "gated " : "", kind.name);
     compare(name, limit, [&](Backend& backend, Random& random) {
       MatrixFormat format = kind.format;
@@ -177,7 +209,7 @@ class Suite {
       const std::int64_t width = gated ? size.rows : 2 * size.rows + 5;
       return backend.download<float>(backend.linear(
           backend.upload(x, size.tokens), group,
-          {.norm = &norm,
+          {.norm = sensitive ? nullptr : &norm,
            .gated_by = gated ? Activation::silu : Activation::none,
            .residual = backend.upload(bells(random, size.tokens * width), size.tokens)}));
     });

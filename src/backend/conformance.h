@@ -11,7 +11,7 @@ namespace kbit {
 struct ConformanceReport {
   /// One for each kernel, with its worst case.
   std::vector<KernelCheck> checks;
-  /// Of every bit that the back end returned. Equal between an instruction set and its twin, and at
+  /// Of the bits that the back end returned. Equal between an instruction set and its twin, and at
   /// any number of threads.
   std::uint64_t digest = 0;
 };

@@ -17,7 +17,16 @@ enum class Compute {
   fast,
   /// Exact weights, float32 sums and a float32 cache.
   float32,
+  /// Weights and activations rounded to that type, float32 sums and a float16 cache.
+  bfloat16,
+  float16,
 };
+
+/// The type that the factors of a floating-point product are rounded to.
+constexpr DType factor_type(Compute compute) {
+  if (compute == Compute::bfloat16) return DType::bfloat16;
+  return compute == Compute::float16 ? DType::float16 : DType::float32;
+}
 
 /// Row-major floating-point values in host memory, not necessarily aligned.
 struct HostMatrix {
@@ -86,7 +95,10 @@ struct MatrixFormat {
   std::int64_t rows = 0;
   std::int64_t cols = 0;
   Storage storage = Storage::float32;
+  /// For 4 bits.
   int block_size = 64;
+  /// For int8, which has its own arithmetic whatever `compute` says: see quant::encode_row.
+  float outlier_threshold = 6;
   Compute compute = Compute::float32;
   /// Lets fast arithmetic round an unquantized matrix to 8 bits: for the head of a quantized model,
   /// which would otherwise be up to half of the bytes that each token reads.

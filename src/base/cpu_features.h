@@ -8,6 +8,8 @@ struct CpuFeatures {
   bool avx2 = false;
   /// AVX-512 F, BW, DQ, VL and VNNI.
   bool avx512_vnni = false;
+  /// Those, and AVX512-BF16.
+  bool avx512_bf16 = false;
 };
 
 CpuFeatures cpu_features();

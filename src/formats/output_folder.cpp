@@ -18,18 +18,22 @@
 namespace kbit {
 namespace {
 
+constexpr const char* kTemplateFolder = "additional_chat_templates";
+
 /// In the order in which files move in. A loader starts from a file of the last kind.
-enum class FileRole { other, shard, entry_point };
+enum class FileRole { other, part, entry_point };
 
 // By whole names, not by extension: `training_args.bin` and a user's own tensors are no weights.
 FileRole role_of(const std::string& name) {
   constexpr std::array kEntryPoints{"model.safetensors", "consolidated.safetensors",
                                     "pytorch_model.bin", "*.safetensors.index.json",
                                     "*.bin.index.json"};
-  constexpr std::array kShards{"*-[0-9]*-of-[0-9]*.safetensors", "pytorch_model-*-of-*.bin"};
+  // Left behind, a template or a generation config would take over the new model.
+  constexpr std::array kParts{"*-[0-9]*-of-[0-9]*.safetensors", "pytorch_model-*-of-*.bin",
+     "chat_template.jinja", "chat_template.json", kTemplateFolder, "generation_config.json"};
   const auto matches = [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; };
   if (std::ranges::any_of(kEntryPoints, matches)) return FileRole::entry_point;
-  return std::ranges::any_of(kShards, matches) ? FileRole::shard : FileRole::other;
+  return std::ranges::any_of(kParts, matches) ? FileRole::part : FileRole::other;
 }
 
 std::vector<std::string> names_by_role(const fs::path& folder) {
@@ -153,7 +157,7 @@ void OutputFolder::merge_into_target() const {
   Renames renames;
   for (const std::string& name : old) {
     const bool replaced = std::ranges::find(fresh, name) != fresh.end();
-    if (!fs::is_directory(fs::symlink_status(target_ / name))) {
+    if (!fs::is_directory(fs::symlink_status(target_ / name)) || name == kTemplateFolder) {
       if (replaced || role_of(name) != FileRole::other)
         renames.add(target_ / name, displaced / name);
     } else if (replaced) {

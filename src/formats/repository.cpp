@@ -115,6 +115,10 @@ bool Repository::has(const std::string& file) const {
   return snapshot_ ? snapshot_->has(file) : find(file).has_value();
 }
 
+bool Repository::needs_download(const std::string& file) const {
+  return has(file) && snapshot_ && !snapshot_->is_cached(file);
+}
+
 std::vector<std::string> Repository::files() const {
   return snapshot_ ? snapshot_->files() : names_in(name_, fs::file_type::regular);
 }

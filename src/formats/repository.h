@@ -34,6 +34,8 @@ class Repository {
   fs::path require(const std::string& file) const;
   /// Whether the model has `file`, without downloading it.
   bool has(const std::string& file) const;
+  /// Whether `find` would download it.
+  bool needs_download(const std::string& file) const;
   /// The names of the model's files as far as they are known, sorted. For messages.
   std::vector<std::string> files() const;
 

@@ -1,5 +1,6 @@
 #include "formats/weight_files.h"
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <set>
@@ -114,6 +115,16 @@ void reject_gguf(const Repository& repository) {
 }
 
 }  // namespace
+
+bool weights_are_local(const Repository& repository) {
+  for (const WeightFormat& format : kWeightFormats) {
+    if (repository.has(format.single_file)) return !repository.needs_download(format.single_file);
+    if (!repository.has(format.index_file)) continue;
+    return std::ranges::none_of(read_shard_index(repository.require(format.index_file)),
+                                [&](auto& shard) { return repository.needs_download(shard.first); });
+  }
+  return true;
+}
 
 std::map<std::string, StoredTensor> read_weights(const Repository& repository) {
   for (const WeightFormat& format : kWeightFormats) {

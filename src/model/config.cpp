@@ -59,6 +59,12 @@ Config Config::read(const fs::path& path) {
   return {read_json_object(path), path.string()};
 }
 
+std::vector<std::string> Config::keys() const {
+  std::vector<std::string> names;
+  for (const auto& item : json_->items()) names.push_back(item.key());
+  return names;
+}
+
 const Json* Config::find(const std::string& key) const {
   const auto found = json_->find(key);
   return found == json_->end() || found->is_null() ? nullptr : &*found;

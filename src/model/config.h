@@ -20,6 +20,8 @@ class Config {
   static Config read(const fs::path& path);
 
   const std::string& origin() const { return origin_; }
+  const Json& json() const { return *json_; }
+  std::vector<std::string> keys() const;
   bool has(const std::string& key) const { return find(key) != nullptr; }
 
   /// For bool, int, float, std::string, std::vector<int> and std::vector<std::string>. One value

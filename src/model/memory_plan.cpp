@@ -9,30 +9,64 @@
 namespace kbit {
 namespace {
 
-/// The program, the bands in flight while loading, and the intermediate results of a forward pass.
-double working_bytes(const DecoderSpec& spec, int batch_tokens, int batch_sequences) {
-  constexpr double kProgram = 48e6;
+/// The process before it has any weights: code, libraries and the tokenizer.
+std::uint64_t program_bytes(const DecoderSpec& spec) {
+  return 20'000'000 + std::uint64_t{200} * spec.vocab_size;
+}
+
+/// A band of the source, and the largest module in bitsandbytes' layout on its way to the device's.
+std::uint64_t in_flight_bytes(const LoadPlan& plan) {
+  std::uint64_t band = 0;
+  std::uint64_t quantized = 0;
+  for (const ModulePlan& module : plan.modules) {
+    if (module.spec.kind != ModuleKind::linear) continue;
+    const std::uint64_t weights = std::min(WeightSource::kBandWeights, module.spec.rows * module.spec.cols);
+    const bool casts = module.weight && module.weight->dtype != module.dtype;
+    band = std::max(band, weights * (size_of(module.dtype) + (casts ? size_of(module.weight->dtype) : 0)));
+    if (is_quantized(module.format.storage)) {
+      quantized = std::max(quantized, quantized_bytes(module.format, false));
+    }
+  }
+  return band + quantized;
+}
+
+/// The intermediate results of a forward pass.
+std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uint64_t sequences) {
   std::int64_t widest = 0;
   for (const LayerSpec& layer : spec.layers) {
     widest = std::max({widest, layer.attention.shape.qkv_width(), std::int64_t{layer.mlp.width}});
   }
-  const double floats = 3.0 * batch_tokens * static_cast<double>(widest + spec.hidden_size) +
-                        static_cast<double>(batch_sequences) * spec.vocab_size;
-  return kProgram + floats * sizeof(float);
+  return (tokens * (2 * widest + 3L * spec.hidden_size) + sequences * spec.vocab_size) * sizeof(float);
 }
 
 void require_positive(std::string_view option, int value) {
   if (value < 1) throw error("{} is {}", option, value).cure("set it to 1 or more");
 }
 
+std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
+  std::uint64_t bytes = 0;
+  for (const ModulePlan& module : plan.modules) bytes += resident_bytes(module, backend);
+  return bytes;
+}
+
+/// The weights' size if the layers were in NF4 and computed the fast way.
+std::uint64_t smallest_weight_bytes(LoadPlan plan, const Backend& backend) {
+  for (ModulePlan& module : plan.modules) {
+    if (module.spec.kind != ModuleKind::linear) continue;
+    module.format.compute = Compute::fast;
+    module.format.may_round = true;
+    if (module.spec.id.role != Role::head && !module.quantized) module.format.storage = Storage::nf4;
+  }
+  return weight_bytes(plan, backend);
+}
+
 }  // namespace
 
-std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
-                             const Backend& backend) {
+std::uint64_t resident_bytes(const ModulePlan& module, const Backend& backend) {
   const ModuleSpec& spec = module.spec;
-  if (plan.stays_mapped(module)) return 0;
-  if (spec.kind != ModuleKind::linear) {
-    return spec.rows * spec.cols * size_of(dtype_of(module.format.storage));
+  if (spec.kind == ModuleKind::norm) return spec.cols * sizeof(float);
+  if (spec.kind == ModuleKind::table) {
+    return module.stays_mapped() ? 0 : spec.rows * spec.cols * size_of(module.dtype);
   }
   return backend.packed_bytes(module.format) + (spec.has_bias ? spec.rows * sizeof(float) : 0);
 }
@@ -40,48 +74,60 @@ std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
 MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadOptions& options,
                        const Choice<std::uint64_t>& budget) {
   const DecoderSpec& spec = plan.spec;
-  const bool context_given = options.max_model_len != 0;
-  MemoryPlan memory{.context = context_given ? options.max_model_len : spec.max_positions};
-  require_positive("--max-model-len", memory.context);
+  const int context = options.max_model_len != 0 ? options.max_model_len : spec.max_positions;
+  require_positive("--max-model-len", context);
   require_positive("--max-num-batched-tokens", options.max_num_batched_tokens);
   require_positive("--max-num-seqs", options.max_num_seqs);
-  if (memory.context > spec.max_positions) {
-    throw error("--max-model-len is {}, but the model was made for {} positions", memory.context,
+  if (context > spec.max_positions) {
+    throw error("--max-model-len is {}, but the model was made for {} positions", context,
                 spec.max_positions)
         .cure("set it to {} or less", spec.max_positions);
   }
 
-  for (const ModulePlan& module : plan.modules) {
-    memory.weight_bytes += resident_bytes(plan, module, backend);
-  }
-  const double working = working_bytes(spec, options.max_num_batched_tokens, options.max_num_seqs);
-  const auto page_bytes = static_cast<double>(Cache::page_bytes(backend, spec, plan.compute));
-  const double room =
-      static_cast<double>(budget.value) - static_cast<double>(memory.weight_bytes) - working;
-  const auto fitting = static_cast<std::int64_t>(std::max(0.0, room / page_bytes));
-  const std::int64_t needed = divide_up(memory.context, kPageTokens);
+  MemoryEstimate estimate{.weights = weight_bytes(plan, backend), .context = context, .budget = budget};
+  const std::uint64_t page_bytes = Cache::page_bytes(backend, spec, plan.compute);
+  const std::uint64_t pages = divide_up(context, kPageTokens);
+  const std::uint64_t resting = program_bytes(spec) + estimate.weights;
+  const std::uint64_t running =
+      resting + pass_bytes(spec, options.max_num_batched_tokens, options.max_num_seqs);
+  estimate.loading = resting + in_flight_bytes(plan);
+  estimate.cache = pages * page_bytes;
+  estimate.total = std::max(estimate.loading, running + estimate.cache);
+  if (std::max(estimate.loading, running) > budget.value) return {estimate};
 
-  const std::string limit = fmt::format("{} ({})", format_bytes(budget.value), budget.reason);
-  if (fitting == 0) {
-    throw error("the model needs {} for weights and {} to work in, but the budget is {}",
-                format_bytes(memory.weight_bytes),
-                format_bytes(static_cast<std::uint64_t>(working + page_bytes)), limit)
-        .cure(
-            "allow more memory, or choose a smaller model, --quant nf4 or a lower "
-            "--max-num-batched-tokens");
-  }
-  if (fitting < needed && context_given) {
-    throw error("a context of {} tokens does not fit the budget of {}", memory.context, limit)
-        .cure("set --max-model-len to {} or less", fitting * kPageTokens);
-  }
-  memory.context = static_cast<int>(std::min<std::int64_t>(memory.context, fitting * kPageTokens));
+  const std::uint64_t fitting = (budget.value - running) / page_bytes;
+  estimate.fitting_context = static_cast<int>(std::min<std::uint64_t>(context, fitting * kPageTokens));
   // Pages cost nothing until used, but cached prefixes fill them in time: so beyond one sequence,
   // leave most of the room to the rest of the machine.
-  constexpr std::int64_t kMostPages = 1 << 20;
-  memory.cache_pages = static_cast<int>(
-      std::max(std::min(needed, fitting),
-               std::min({needed * options.max_num_seqs, fitting / 4, kMostPages})));
-  return memory;
+  constexpr std::uint64_t kMostPages = 1 << 20;
+  const std::uint64_t wanted = std::min({pages * options.max_num_seqs, fitting / 4, kMostPages});
+  return {estimate, static_cast<int>(std::max(std::min(pages, fitting), wanted))};
+}
+
+void require_fit(const LoadPlan& plan, const Backend& backend, const LoadOptions& options,
+                 const MemoryEstimate& estimate) {
+  const std::uint64_t budget = estimate.budget.value;
+  const std::string limit = fmt::format("{} ({})", format_bytes(budget), estimate.budget.reason);
+  if (estimate.fitting_context > 0) {
+    if (options.max_model_len <= estimate.fitting_context) return;
+    throw error("a context of {} tokens needs {} in all, but the budget is {}", estimate.context,
+                format_bytes(estimate.total), limit)
+        .cure("set --max-model-len to {} or less", estimate.fitting_context);
+  }
+
+  LoadOptions shortest = options;
+  shortest.max_model_len = 1;
+  const std::uint64_t least = plan_memory(plan, backend, shortest, estimate.budget).estimate.total;
+  const CurableError refusal = error("the model needs at least {}, of which {} for weights, but the budget is {}",
+                                     format_bytes(least), format_bytes(estimate.weights), limit);
+  const std::uint64_t smallest = least - estimate.weights + smallest_weight_bytes(plan, backend);
+  if (smallest <= budget) {
+    throw refusal.cure("with --quant nf4, --compute-dtype auto and no modules skipped, it would fit in {}",
+                       format_bytes(smallest));
+  }
+  const double share = static_cast<double>(budget) / static_cast<double>(smallest);
+  throw refusal.cure("allow more memory, or choose a model of under {:.0f} million parameters, in NF4",
+                     share * static_cast<double>(plan.parameters()) / 1e6);
 }
 
 }  // namespace kbit

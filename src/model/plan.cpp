@@ -1,6 +1,6 @@
 #include "model/plan.h"
 
-#include <set>
+#include <algorithm>
 
 #include <fmt/format.h>
 
@@ -12,127 +12,223 @@ std::optional<DType> declared_dtype(const Config& config) {
   const auto name = config.get<std::string>(key);
   if (!name || name == "auto") return std::nullopt;
   const std::optional<DType> dtype = dtype_named(*name);
-  if (!dtype || !is_weight_type(*dtype))
-    throw config.bad_value(key, "float32, bfloat16 or float16");
+  if (!dtype || !is_weight_type(*dtype)) throw config.bad_value(key, "float32, bfloat16 or float16");
   return dtype;
 }
 
-DType first_weight_type(const TensorIndex& tensors) {
-  for (const auto& [name, tensor] : tensors) {
-    if (is_weight_type(tensor.dtype)) return tensor.dtype;
-  }
-  return DType::bfloat16;
+std::optional<QuantConfig> declared_quantization(const Config& config) {
+  if (!config.has("quantization_config")) return std::nullopt;
+  QuantConfig declared = read_quant_config(config.section("quantization_config"));
+  return declared.quantization ? std::optional(std::move(declared)) : std::nullopt;
 }
 
-/// Hands out a checkpoint's tensors, checked, and remembers which were asked for.
-class TensorClaims {
+std::string first_few(const std::vector<std::string>& names) {
+  const auto shown = std::span(names).first(std::min<size_t>(names.size(), 4));
+  const size_t more = names.size() - shown.size();
+  return fmt::format("{}{}", fmt::join(shown, ", "), more > 0 ? fmt::format(" and {} more", more) : "");
+}
+
+class Planner {
  public:
-  explicit TensorClaims(const TensorIndex& tensors) : tensors_(tensors) {}
-
-  bool has(const std::string& name) const { return tensors_.contains(name); }
-
-  const StoredTensor& claim(const std::string& name, const std::vector<std::int64_t>& shape) {
-    const auto found = tensors_.find(name);
-    if (found == tensors_.end()) {
-      throw error("the checkpoint has no tensor {}, which its config.json calls for", name)
-          .cure("check that the config and the weights are of the same model");
-    }
-    const StoredTensor& tensor = found->second;
-    if (!is_weight_type(tensor.dtype)) {
-      throw error("tensor {} in {} is {}", name, tensor.path.string(), name_of(tensor.dtype))
-          .cure("use a checkpoint in float32, bfloat16 or float16");
-    }
-    if (tensor.shape != shape) {
-      throw error("tensor {} in {} has shape [{}], but config.json implies [{}]", name,
-                  tensor.path.string(), fmt::join(tensor.shape, ", "), fmt::join(shape, ", "))
-          .cure("check that the config and the weights are of the same model");
-    }
-    claimed_.insert(name);
-    return tensor;
+  Planner(const Architecture& architecture, const TensorIndex* tensors, const Policy& asked)
+      : architecture_(architecture),
+        tensors_(tensors),
+        asked_(asked),
+        already_quantized_(tensors != nullptr ? has_quantized_modules(*tensors)
+                                              : architecture.quantized.has_value()),
+        policy_(already_quantized_ ? asked.under(architecture.quantized.value_or(QuantConfig())) : asked),
+        plan_{.family = std::string(architecture.family.model_type),
+              .spec = architecture.spec,
+              .dtype = choose_dtype(),
+              .compute = asked.compute()} {
+    if (tensors != nullptr) claims_.emplace(*tensors);
   }
 
-  std::vector<std::string> unclaimed() const {
-    std::vector<std::string> names;
-    for (const auto& [name, tensor] : tensors_) {
-      // Old checkpoints store the rotary frequencies, which follow from the config.
-      if (!claimed_.contains(name) && !name.ends_with(".inv_freq")) names.push_back(name);
+  LoadPlan run() {
+    for (const ModuleSpec& spec : modules_of(plan_.spec)) {
+      ModulePlan module{.spec = spec, .name = architecture_.family.name_of(spec.id)};
+      find_tensors(module);
+      choose_storage(module);
+      plan_.modules.push_back(std::move(module));
     }
-    return names;
+    summarize_quantization();
+    ModulePlan& head = plan_.modules.back();
+    head.format.may_round = plan_.quantization && !head.kept_in_fp32;
+    add_warnings();
+    return std::move(plan_);
   }
 
  private:
-  const TensorIndex& tensors_;
-  std::set<std::string> claimed_;
+  Choice<DType> choose_dtype() const {
+    if (const auto dtype = asked_.dtype()) return {*dtype, "--dtype"};
+    if (architecture_.dtype) return {*architecture_.dtype, "the checkpoint's"};
+    if (tensors_ != nullptr) {
+      for (const auto& [name, tensor] : *tensors_) {
+        if (name.ends_with(".weight") && is_weight_type(tensor.dtype)) {
+          return {tensor.dtype, "the checkpoint's"};
+        }
+      }
+    }
+    return {DType::bfloat16, "the default"};
+  }
+
+  void find_tensors(ModulePlan& module) {
+    const ModuleSpec& spec = module.spec;
+    const Role role = spec.id.role;
+    const auto has = [&](const std::string& name) { return claims_ && claims_->has(name); };
+
+    // A tied pair is saved under either name. Where both are there, each keeps its own.
+    std::string weight = module.name + ".weight";
+    if (plan_.spec.tied_head && (role == Role::head || role == Role::embedding)) {
+      const Role other = role == Role::head ? Role::embedding : Role::head;
+      const std::string twin = architecture_.family.name_of({other}) + ".weight";
+      module.tied = !has(weight) && (has(twin) || role == Role::head);
+      if (module.tied) weight = twin;
+    }
+    if (!claims_) return;
+    if (spec.kind == ModuleKind::linear) module.quantized = claim_quantized(*claims_, module.name, spec);
+    if (!module.quantized) {
+      const bool is_vector = spec.kind == ModuleKind::norm;
+      module.weight = claims_->claim_weight(
+          weight, is_vector ? std::vector{spec.cols} : std::vector{spec.rows, spec.cols});
+    }
+    if (spec.has_bias) module.bias = claims_->claim_weight(module.name + ".bias", {spec.rows});
+
+    // PyTorch's own files hold a tied pair as two views of the same bytes.
+    if (role == Role::head && plan_.spec.tied_head && module.weight) {
+      const std::optional<StoredTensor>& table = plan_.modules.front().weight;
+      const bool is_view = table && table->file && table->name != module.weight->name &&
+                           table->bytes.data() == module.weight->bytes.data();
+      module.tied = module.tied || is_view;
+    }
+  }
+
+  void choose_storage(ModulePlan& module) const {
+    using Kind = Treatment::Kind;
+    Treatment treatment = policy_.choose(module.spec, module.name);
+    if (module.quantized) {
+      treatment = {Kind::quantize, "quantized in the checkpoint"};
+    } else if (already_quantized_ && module.weight && treatment.kind == Kind::quantize) {
+      treatment = {Kind::leave, "not quantized in the checkpoint"};
+    }
+    module.reason = std::move(treatment.reason);
+    module.kept_in_fp32 = treatment.kind == Kind::keep_in_fp32;
+
+    // As in transformers, what a quantized checkpoint left in floating point keeps its own type.
+    const auto cast_of = [&](const std::optional<StoredTensor>& tensor) {
+      if (module.kept_in_fp32) return DType::float32;
+      return already_quantized_ && tensor && !asked_.dtype() ? tensor->dtype : plan_.dtype.value;
+    };
+    module.dtype = cast_of(module.weight);
+    module.bias_dtype = cast_of(module.bias);
+    module.format = {.rows = module.spec.rows,
+                     .cols = module.spec.cols,
+                     .storage = storage_of(module.dtype),
+                     .compute = module.kept_in_fp32 ? Compute::float32 : plan_.compute};
+    if (treatment.kind != Kind::quantize) return;
+
+    const Quantization how = policy_.quantization().value_or(Quantization());
+    const std::optional<StoredQuantized>& stored = module.quantized;
+    module.format.storage = stored ? stored->storage : how.storage;
+    module.format.block_size = stored ? stored->block_size : how.block_size;
+    module.format.outlier_threshold = how.int8_threshold;
+    module.nested = stored ? stored->nested : how.double_quant;
+    if (stored) module.dtype = stored->dtype;
+  }
+
+  void summarize_quantization() {
+    const auto first = std::ranges::find_if(
+        plan_.modules, [](const ModulePlan& module) { return is_quantized(module.format.storage); });
+    if (first == plan_.modules.end()) return;
+    Quantization& how = plan_.quantization.emplace(policy_.quantization().value_or(Quantization()));
+    how.storage = first->format.storage;
+    how.block_size = first->format.block_size;
+    how.double_quant = first->nested;
+  }
+
+  void add_warnings() {
+    std::vector<std::string> names;
+    std::vector<std::string> stay_quantized;
+    for (const ModulePlan& module : plan_.modules) {
+      names.push_back(module.name);
+      if (already_quantized_ && is_quantized(module.format.storage) && asked_.lists(module.name)) {
+        stay_quantized.push_back(module.name);
+      }
+    }
+    std::vector<std::string>& warnings = plan_.warnings = asked_.unmatched_names(names);
+    const auto warn = [&](std::string_view format, const std::vector<std::string>& items) {
+      if (!items.empty()) warnings.push_back(fmt::format(fmt::runtime(format), first_few(items)));
+    };
+
+    std::vector<std::string> overruled;
+    if (plan_.quantization) overruled = asked_.overruled_by(*plan_.quantization);
+    const ModulePlan& head = plan_.modules.back();
+    if (asked_.quantizes_head() && !is_quantized(head.format.storage)) {
+      if (!already_quantized_) {
+        throw error("--quantize-head asks to quantize {}, but {}", head.name, head.reason)
+            .cure("drop one of the two");
+      }
+      overruled.emplace_back("--quantize-head");
+    }
+    if (already_quantized_) {
+      warn("the checkpoint is already quantized and is loaded as it is, so {} cannot apply", overruled);
+    } else if (!overruled.empty()) {
+      throw error("{} does not apply to {}", overruled.front(), name_of(policy_.quantization().value_or(Quantization()).storage))
+          .cure("drop it, or add --quant int8");
+    }
+    warn("the checkpoint is already quantized, so {} cannot be left unquantized", stay_quantized);
+    if (architecture_.quantized && !already_quantized_) {
+      warnings.emplace_back("config.json has a quantization_config, but no tensor is quantized; "
+                            "loading it as an unquantized checkpoint");
+    }
+    if (claims_) warn("config.json has no use for the checkpoint's tensors {}", claims_->unclaimed());
+  }
+
+  const Architecture& architecture_;
+  const TensorIndex* tensors_;
+  const Policy& asked_;
+  const bool already_quantized_;
+  const Policy policy_;
+  LoadPlan plan_;
+  std::optional<TensorClaims> claims_;
 };
 
 }  // namespace
 
 Architecture::Architecture(const Config& config)
-    : family(family_of(config)), spec(family.describe(config)), dtype(declared_dtype(config)) {
-  if (config.has("quantization_config")) {
-    const Config quantization = config.section("quantization_config");
-    throw error("{} describes a checkpoint already quantized with {}, which is not supported",
-                config.origin(),
-                quantization.get<std::string>("quant_method").value_or("bitsandbytes"))
-        .cure("load the unquantized model, which kbit quantizes as it loads");
-  }
+    : family(family_of(config)),
+      quantized(declared_quantization(config)),
+      spec(family.describe(config)),
+      dtype(declared_dtype(config)) {}
+
+bool ModulePlan::stays_mapped() const {
+  return spec.kind == ModuleKind::table && weight && (weight->dtype == dtype || dtype == DType::float32);
 }
 
 std::int64_t LoadPlan::parameters() const {
   std::int64_t count = 0;
   for (const ModulePlan& module : modules) {
-    if (!module.tied)
-      count += module.spec.rows * (module.spec.cols + (module.spec.has_bias ? 1 : 0));
+    if (!module.tied) count += module.spec.rows * (module.spec.cols + (module.spec.has_bias ? 1 : 0));
   }
   return count;
 }
 
-bool LoadPlan::stays_mapped(const ModulePlan& module) const {
-  return module.spec.kind == ModuleKind::table && module.weight &&
-         (module.weight->dtype == dtype || dtype == DType::float32);
+bool LoadPlan::saves_tied() const {
+  const ModulePlan& embedding = modules.front();
+  const ModulePlan& head = modules.back();
+  return (embedding.tied || head.tied) && embedding.format.storage == head.format.storage;
 }
 
-LoadPlan make_plan(const Architecture& architecture, const TensorIndex& tensors,
-                   const Policy& policy) {
-  const Family& family = architecture.family;
-  LoadPlan plan{
-      .family = std::string(family.model_type),
-      .spec = architecture.spec,
-      .dtype = policy.dtype().value_or(architecture.dtype.value_or(first_weight_type(tensors))),
-      .compute = policy.compute(),
-      .double_quant = policy.double_quant()};
-  TensorClaims claims(tensors);
+std::uint64_t LoadPlan::saved_bytes(const ModulePlan& module) const {
+  const ModuleSpec& shape = module.spec;
+  if (shape.id.role == Role::head && saves_tied()) return 0;
+  return (is_quantized(module.format.storage) ? quantized_bytes(module.format, module.nested)
+                                              : shape.rows * shape.cols * size_of(module.dtype)) +
+         (shape.has_bias ? shape.rows * size_of(module.bias_dtype) : 0);
+}
 
-  for (const ModuleSpec& spec : modules_of(plan.spec)) {
-    const Role role = spec.id.role;
-    const StorageChoice choice = policy.choose(spec, plan.dtype);
-    ModulePlan module{.spec = spec,
-                      .name = family.name_of(spec.id),
-                      .format = {.rows = spec.rows,
-                                 .cols = spec.cols,
-                                 .storage = choice.storage,
-                                 .compute = plan.compute,
-                                 .may_round = role == Role::head && policy.quant().has_value()},
-                      .reason = std::string(choice.reason)};
-
-    // A tied pair is saved under either name. Where both are there, each keeps its own.
-    std::string weight = module.name + ".weight";
-    if (plan.spec.tied_head && (role == Role::head || role == Role::embedding)) {
-      const Role other = role == Role::head ? Role::embedding : Role::head;
-      const std::string twin = family.name_of({other}) + ".weight";
-      module.tied = !claims.has(weight) && (claims.has(twin) || role == Role::head);
-      if (module.tied) weight = twin;
-    }
-    if (!policy.dummy_weights()) {
-      const bool is_vector = spec.kind == ModuleKind::norm;
-      module.weight = claims.claim(
-          weight, is_vector ? std::vector{spec.cols} : std::vector{spec.rows, spec.cols});
-      if (spec.has_bias) module.bias = claims.claim(module.name + ".bias", {spec.rows});
-    }
-    plan.modules.push_back(std::move(module));
-  }
-  plan.unused = claims.unclaimed();
-  return plan;
+LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors, const Policy& policy) {
+  return Planner(architecture, tensors, policy).run();
 }
 
 }  // namespace kbit

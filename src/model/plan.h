@@ -2,12 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "formats/safetensors.h"
+#include "kbit/doctor.h"
+#include "model/bnb_tensors.h"
 #include "model/config.h"
 #include "model/families/families.h"
 #include "model/policy.h"
@@ -15,13 +15,13 @@
 
 namespace kbit {
 
-using TensorIndex = std::map<std::string, StoredTensor>;
-
 /// What a config says, which can be checked before any weights are fetched.
 struct Architecture {
   explicit Architecture(const Config& config);
 
   const Family& family;
+  /// How the checkpoint says that it is quantized.
+  std::optional<QuantConfig> quantized;
   DecoderSpec spec;
   /// The type that the checkpoint declares.
   std::optional<DType> dtype;
@@ -31,33 +31,44 @@ struct ModulePlan {
   ModuleSpec spec;
   /// Its path in the checkpoint.
   std::string name;
-  /// Absent for dummy weights, and for a bias that the module lacks.
+  /// The weights are in one of these two, or in neither if the plan was made without tensors.
   std::optional<StoredTensor> weight;
+  std::optional<StoredQuantized> quantized;
   std::optional<StoredTensor> bias;
+  /// The types that they are cast to before anything else.
+  DType dtype;
+  DType bias_dtype;
   MatrixFormat format;
+  bool nested = false;
+  bool kept_in_fp32 = false;
   std::string reason;
   /// Whether the weight is another module's too.
   bool tied = false;
+
+  /// Whether it is a table that can be read from its file, since casting changes no value.
+  bool stays_mapped() const;
 };
 
 struct LoadPlan {
   std::string family;
   DecoderSpec spec;
-  /// The type that weights are cast to before anything else.
-  DType dtype;
+  Choice<DType> dtype;
   Compute compute;
-  bool double_quant;
+  /// Absent if no module is quantized.
+  std::optional<Quantization> quantization;
+  /// The embedding first and the head last.
   std::vector<ModulePlan> modules;
-  /// Tensors of the checkpoint that no module reads.
-  std::vector<std::string> unused;
+  /// About options and tensors that have no effect.
+  std::vector<std::string> warnings;
 
   std::int64_t parameters() const;
-  /// Whether the module is a table that can be read from its file, since casting changes no value.
-  bool stays_mapped(const ModulePlan& module) const;
+  /// Whether the head and the embedding are one tensor, and can be saved as one.
+  bool saves_tied() const;
+  /// What a module takes in a checkpoint that is saved by this plan.
+  std::uint64_t saved_bytes(const ModulePlan& module) const;
 };
 
-/// `tensors` is not read if the policy asks for dummy weights.
-LoadPlan make_plan(const Architecture& architecture, const TensorIndex& tensors,
-                   const Policy& policy);
+/// With null for `tensors`, the plan is for the checkpoint that the config describes.
+LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors, const Policy& policy);
 
 }  // namespace kbit

@@ -1,14 +1,20 @@
 #include "model/policy.h"
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
-#include <vector>
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
-#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "quant/four_bit.h"
 
 namespace kbit {
 namespace {
+
+constexpr std::string_view kFromCheckpoint = "the checkpoint's config";
 
 template <class T>
 T option_value(std::string_view option, std::string_view value,
@@ -22,34 +28,192 @@ T option_value(std::string_view option, std::string_view value,
       .cure("choose one of {}", fmt::join(names, ", "));
 }
 
+Config read_json_or_file(const std::string& text) {
+  const std::string origin = "--quantization-config";
+  Config config = trim(text).starts_with('{') ? Config(parse_json(text, origin), origin) : Config::read(text);
+  // A whole config.json will do too.
+  return config.has("quantization_config") ? config.section("quantization_config") : config;
+}
+
 }  // namespace
 
+std::string_view name_of(Compute compute) {
+  return compute == Compute::fast ? "auto" : name_of(factor_type(compute));
+}
+
+bool Policy::Selector::matches(std::string_view module) const {
+  return fmt::format(".{}.weight.", module).find(fmt::format(".{}.", name)) != std::string::npos;
+}
+
+void Policy::add(std::vector<Selector>& list, const std::vector<std::string>& names,
+                 std::string_view option) {
+  for (const std::string& name : names) list.push_back({name, option});
+}
+
 Policy::Policy(const LoadOptions& options)
-    : quant_(option_value<std::optional<Storage>>("--quant",
-                                                  options.quant.empty() ? "nf4" : options.quant,
-                                                  {{"nf4", Storage::nf4}, {"none", std::nullopt}})),
-      double_quant_(options.double_quant.value_or(quant_.has_value())),
+    : asked_{options.quant, options.double_quant, options.quant_block_size, options.int8_threshold,
+             options.compute_dtype},
       dtype_(option_value<std::optional<DType>>("--dtype", options.dtype,
                                                 {{"auto", std::nullopt},
                                                  {"float32", DType::float32},
                                                  {"bfloat16", DType::bfloat16},
                                                  {"float16", DType::float16}})),
-      compute_(option_value<Compute>("--compute-dtype", options.compute_dtype,
-                                     {{"auto", Compute::fast}, {"float32", Compute::float32}})),
       dummy_weights_(option_value<bool>("--load-format", options.load_format,
-                                        {{"auto", false}, {"dummy", true}})) {
-  if (double_quant_ && !quant_) {
-    throw error("--double-quant applies to 4-bit weights, but --quant is none")
-        .cure("drop one of the two");
+                                        {{"auto", false}, {"dummy", true}})),
+      quantize_head_(options.quantize_head) {
+  add(skipped_, options.skip_modules, "--skip-modules");
+  add(kept_, options.keep_in_fp32, "--keep-in-fp32");
+  if (!options.quantization_config.empty()) merge_config(options.quantization_config);
+  settle_quantization();
+  if (!asked_.compute_dtype.empty()) {
+    compute_ = option_value<Compute>("--compute-dtype", asked_.compute_dtype,
+                                     {{"auto", Compute::fast},
+                                      {"float32", Compute::float32},
+                                      {"bfloat16", Compute::bfloat16},
+                                      {"float16", Compute::float16}});
   }
 }
 
-StorageChoice Policy::choose(const ModuleSpec& module, DType dtype) const {
-  if (module.kind == ModuleKind::norm) return {Storage::float32, "norms run in float32"};
-  if (module.kind == ModuleKind::table) return {storage_of(dtype), "embeddings are only looked up"};
-  if (!quant_) return {storage_of(dtype), "--quant none"};
-  if (module.id.role == Role::head) return {storage_of(dtype), "the head is protected"};
-  return {*quant_, "a linear layer"};
+void Policy::merge_config(const std::string& json_or_file) {
+  const Config source = read_json_or_file(json_or_file);
+  const QuantConfig config = read_users_quant_config(source);
+  const Quantization how = config.quantization.value_or(Quantization());
+  quantization_ = how;
+
+  // An option may fill in for a key that is absent, but not contradict one that is there.
+  const auto merge = [&](std::string_view option, auto given, const std::string& key, auto value) {
+    if (given && *given != value && (key.empty() || source.has(key))) {
+      throw error("{} {} contradicts {}, which means {}", option, *given, source.origin(), value)
+          .cure("drop one of the two");
+    }
+    return given.value_or(value);
+  };
+  const auto if_given = [](const std::string& text) {
+    return text.empty() ? std::nullopt : std::optional(text);
+  };
+  const bool both_four_bits = is_four_bit(how.storage) && asked_.quant.ends_with('4');
+  asked_.quant = merge("--quant", if_given(asked_.quant), both_four_bits ? "bnb_4bit_quant_type" : "",
+                       std::string(name_of(how.storage)));
+  if (how.storage == Storage::int8) {
+    asked_.int8_threshold =
+        merge("--int8-threshold", asked_.int8_threshold, "llm_int8_threshold", how.int8_threshold);
+  } else {
+    asked_.double_quant =
+        merge("--double-quant", asked_.double_quant, "bnb_4bit_use_double_quant", how.double_quant);
+    if (asked_.compute_dtype.empty()) {
+      log::info("computing in {}, as {} says; without bnb_4bit_compute_dtype, --compute-dtype auto "
+                "is several times as fast", config.compute_dtype, source.origin());
+    }
+    asked_.compute_dtype = merge("--compute-dtype", if_given(asked_.compute_dtype),
+                                 "bnb_4bit_compute_dtype", config.compute_dtype);
+  }
+
+  add(kept_, config.keep_in_fp32, "keep_in_fp32_modules");
+  if (!config.skip_modules) return;
+  add(skipped_, *config.skip_modules, "llm_int8_skip_modules");
+  if (!quantize_head_ && std::ranges::count(*config.skip_modules, "lm_head") == 0) {
+    log::info("the head stays unquantized, though llm_int8_skip_modules does not list it; "
+              "--quantize-head quantizes it");
+  }
+}
+
+void Policy::settle_quantization() {
+  const std::string quant = asked_.quant.empty() ? "nf4" : asked_.quant;
+  const auto storage = option_value<std::optional<Storage>>(
+      "--quant", quant,
+      {{"nf4", Storage::nf4}, {"fp4", Storage::fp4}, {"int8", Storage::int8}, {"none", std::nullopt}});
+  const bool four = storage && is_four_bit(*storage);
+  const auto require = [&](bool given, std::string_view option, bool applies, std::string_view to) {
+    if (!given || applies) return;
+    throw error("{} applies to {}, but --quant is {}", option, to, quant).cure("drop one of the two");
+  };
+  require(asked_.double_quant == true, "--double-quant", four, "4-bit weights");
+  require(asked_.block_size.has_value(), "--quant-block-size", four, "4-bit weights");
+  require(quantize_head_, "--quantize-head", storage.has_value(), "quantized models");
+  // Without --quant, the checkpoint may yet turn out to be int8.
+  require(asked_.int8_threshold.has_value(), "--int8-threshold",
+          storage == Storage::int8 || asked_.quant.empty(), "int8");
+
+  Quantization how = quantization_.value_or(Quantization());
+  how.double_quant = asked_.double_quant.value_or(four);
+  how.block_size = asked_.block_size.value_or(how.block_size);
+  how.int8_threshold = asked_.int8_threshold.value_or(how.int8_threshold);
+  if (!quant::is_block_size(how.block_size)) {
+    throw error("--quant-block-size is {}", how.block_size).cure("choose a power of two from 32 to 4096");
+  }
+  if (!std::isfinite(how.int8_threshold) || how.int8_threshold < 0) {
+    throw error("--int8-threshold is {}", how.int8_threshold).cure("set it to 0 (off) or more");
+  }
+  how.storage = storage.value_or(how.storage);
+  quantization_ = storage ? std::optional(how) : std::nullopt;
+}
+
+Policy Policy::as_stored() {
+  LoadOptions options;
+  options.quant = "none";
+  options.compute_dtype = "float32";
+  Policy policy(options);
+  policy.asked_ = {};
+  return policy;
+}
+
+Policy Policy::under(const QuantConfig& config) const {
+  Policy policy = *this;
+  Quantization how = config.quantization.value_or(Quantization());
+  how.int8_threshold = asked_.int8_threshold.value_or(how.int8_threshold);
+  policy.quantization_ = how;
+  policy.quantize_head_ = config.skip_modules.has_value();
+  add(policy.skipped_, config.skip_modules.value_or(std::vector<std::string>()), kFromCheckpoint);
+  add(policy.kept_, config.keep_in_fp32, kFromCheckpoint);
+  return policy;
+}
+
+bool Policy::lists(std::string_view module) const {
+  const auto matches = [&](const Selector& selector) { return selector.matches(module); };
+  return std::ranges::any_of(skipped_, matches) || std::ranges::any_of(kept_, matches);
+}
+
+Treatment Policy::choose(const ModuleSpec& module, std::string_view name) const {
+  using enum Treatment::Kind;
+  const bool is_head = module.id.role == Role::head;
+  for (const auto& [list, kind] : {std::pair{&kept_, keep_in_fp32}, {&skipped_, leave}}) {
+    const auto found = std::ranges::find_if(*list, [&](auto& s) { return s.matches(name); });
+    if (found == list->end() || (kind == leave && module.kind != ModuleKind::linear)) continue;
+    return {kind, fmt::format("{} lists {}", found->option, found->name)};
+  }
+  if (module.kind == ModuleKind::norm) return {leave, "norms are not quantized"};
+  if (module.kind == ModuleKind::table) return {leave, "embeddings are only looked up"};
+  if (!quantization_) return {leave, "--quant none"};
+  if (is_head && !quantize_head_) return {leave, "the head is protected"};
+  return {quantize, is_head ? "--quantize-head" : "a linear layer"};
+}
+
+std::vector<std::string> Policy::unmatched_names(const std::vector<std::string>& modules) const {
+  std::vector<std::string> warnings;
+  for (const auto* list : {&skipped_, &kept_}) {
+    for (const Selector& selector : *list) {
+      if (std::ranges::any_of(modules, [&](auto& module) { return selector.matches(module); })) continue;
+      warnings.push_back(fmt::format(
+          "'{}' in {} matches no module; names match by whole parts, as 'mlp' does in '{}'",
+          selector.name, selector.option, "model.layers.0.mlp.up_proj"));
+    }
+  }
+  return warnings;
+}
+
+std::vector<std::string> Policy::overruled_by(const Quantization& actual) const {
+  std::vector<std::string> options;
+  if (!asked_.quant.empty() && asked_.quant != name_of(actual.storage)) {
+    options.push_back("--quant " + asked_.quant);
+  }
+  if (asked_.double_quant.value_or(actual.double_quant) != actual.double_quant) {
+    options.emplace_back(actual.double_quant ? "--no-double-quant" : "--double-quant");
+  }
+  if (asked_.block_size && (asked_.block_size != actual.block_size || !is_four_bit(actual.storage))) {
+    options.emplace_back("--quant-block-size");
+  }
+  if (asked_.int8_threshold && actual.storage != Storage::int8) options.emplace_back("--int8-threshold");
+  return options;
 }
 
 }  // namespace kbit

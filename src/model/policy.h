@@ -3,39 +3,82 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kbit/model.h"
+#include "model/quant_config.h"
 #include "nn/spec.h"
 
 namespace kbit {
 
-struct StorageChoice {
-  Storage storage;
-  std::string_view reason;
+/// What is to be done with a module.
+struct Treatment {
+  enum class Kind { quantize, leave, keep_in_fp32 };
+
+  Kind kind;
+  std::string reason;
 };
 
-/// The loading options, checked and normalized once. It alone decides how a module is stored.
+/// The loading options, checked against one another and normalized once. It alone decides how a
+/// module is stored, unless the checkpoint has decided already.
 class Policy {
  public:
   explicit Policy(const LoadOptions& options);
+  /// Quantizes nothing more, and computes exactly.
+  static Policy as_stored();
+  /// This policy for a checkpoint that is already quantized as `config` says.
+  Policy under(const QuantConfig& config) const;
 
-  /// How linear layers are quantized, if they are.
-  std::optional<Storage> quant() const { return quant_; }
-  bool double_quant() const { return double_quant_; }
+  const std::optional<Quantization>& quantization() const { return quantization_; }
   /// The type that weights are cast to first, unless that is left to the checkpoint.
   std::optional<DType> dtype() const { return dtype_; }
   Compute compute() const { return compute_; }
   bool dummy_weights() const { return dummy_weights_; }
+  bool quantizes_head() const { return quantize_head_; }
+  /// Whether a list of modules to leave unquantized matches this path.
+  bool lists(std::string_view module) const;
 
-  /// `dtype` is the type that the weights were cast to.
-  StorageChoice choose(const ModuleSpec& module, DType dtype) const;
+  /// `name` is the module's path.
+  Treatment choose(const ModuleSpec& module, std::string_view name) const;
+
+  /// The user's names that match none of `modules`, each as a warning.
+  std::vector<std::string> unmatched_names(const std::vector<std::string>& modules) const;
+  /// The options that a checkpoint already quantized as `actual` overrules.
+  std::vector<std::string> overruled_by(const Quantization& actual) const;
 
  private:
-  std::optional<Storage> quant_;
-  bool double_quant_;
+  /// A name for modules, with the option that gave it.
+  struct Selector {
+    std::string name;
+    std::string_view option;
+
+    bool matches(std::string_view module) const;
+  };
+
+  /// What the user said, as against what is the default.
+  struct Asked {
+    std::string quant;
+    std::optional<bool> double_quant;
+    std::optional<int> block_size;
+    std::optional<float> int8_threshold;
+    std::string compute_dtype;
+  };
+
+  void merge_config(const std::string& json_or_file);
+  void settle_quantization();
+  static void add(std::vector<Selector>& list, const std::vector<std::string>& names,
+                  std::string_view option);
+
+  Asked asked_;
+  std::optional<Quantization> quantization_;
   std::optional<DType> dtype_;
-  Compute compute_;
+  Compute compute_ = Compute::fast;
   bool dummy_weights_;
+  bool quantize_head_;
+  std::vector<Selector> skipped_;
+  std::vector<Selector> kept_;
 };
+
+std::string_view name_of(Compute compute);
 
 }  // namespace kbit

@@ -25,19 +25,25 @@ HostMatrix StoredSource::read(std::int64_t first_row, std::int64_t count) {
   return {cast_.data(), dtype(), count, cols()};
 }
 
-const std::byte* DummyWeights::take(std::int64_t count) {
+ConstantRow::ConstantRow(float value, DType dtype, std::int64_t cols)
+    : WeightSource(dtype, 1, cols), values_(cols * size_of(dtype)) {
+  convert(std::vector<float>(cols, value).data(), DType::float32, values_.data(), dtype, cols);
+}
+
+const std::byte* DummyWeights::take(DType dtype, std::int64_t count) {
+  std::vector<std::byte>& pool = pools_[dtype];
   check_interrupt();
   // Each band starts somewhere else in the pool, so that no two are alike.
   constexpr std::int64_t kStarts = 1 << 16;
-  const size_t element = size_of(dtype_);
-  const size_t filled = values_.size() / element;
+  const size_t element = size_of(dtype);
+  const size_t filled = pool.size() / element;
   if (filled < static_cast<size_t>(count + kStarts)) {
     std::vector<float> fresh(count + kStarts - filled);
     for (float& value : fresh) value = 0.02F * random_.bell();
-    values_.resize((count + kStarts) * element);
-    convert(fresh.data(), DType::float32, &values_[filled * element], dtype_, fresh.size());
+    pool.resize((count + kStarts) * element);
+    convert(fresh.data(), DType::float32, &pool[filled * element], dtype, fresh.size());
   }
-  return &values_[random_.below(kStarts) * element];
+  return &pool[random_.below(kStarts) * element];
 }
 
 }  // namespace kbit

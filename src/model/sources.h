@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -27,18 +28,29 @@ class StoredSource final : public WeightSource {
   std::vector<std::byte> cast_;
 };
 
+/// One row with the same value throughout.
+class ConstantRow final : public WeightSource {
+ public:
+  ConstantRow(float value, DType dtype, std::int64_t cols);
+
+  HostMatrix read(std::int64_t /*first_row*/, std::int64_t /*count*/) override {
+    return {values_.data(), dtype(), 1, cols()};
+  }
+
+ private:
+  std::vector<std::byte> values_;
+};
+
 /// Random weights for benchmarks, drawn from a pool that is made once.
 class DummyWeights {
  public:
-  explicit DummyWeights(DType dtype) : dtype_(dtype) {}
-
   class Source final : public WeightSource {
    public:
-    Source(DummyWeights& pool, std::int64_t rows, std::int64_t cols)
-        : WeightSource(pool.dtype_, rows, cols), pool_(pool) {}
+    Source(DummyWeights& pool, DType dtype, std::int64_t rows, std::int64_t cols)
+        : WeightSource(dtype, rows, cols), pool_(pool) {}
 
     HostMatrix read(std::int64_t /*first_row*/, std::int64_t count) override {
-      return {pool_.take(count * cols()), dtype(), count, cols()};
+      return {pool_.take(dtype(), count * cols()), dtype(), count, cols()};
     }
 
    private:
@@ -46,10 +58,9 @@ class DummyWeights {
   };
 
  private:
-  const std::byte* take(std::int64_t count);
+  const std::byte* take(DType dtype, std::int64_t count);
 
-  DType dtype_;
-  std::vector<std::byte> values_;
+  std::map<DType, std::vector<std::byte>> pools_;
   Random random_{0};
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include "quant/storage.h"
 
 namespace kbit::quant {
@@ -7,7 +9,9 @@ namespace kbit::quant {
 /// The sixteen values that a 4-bit code can stand for, as shares of its block's scale.
 struct CodeBook {
   float values[16];
-  /// Midpoints of neighbouring values. A value's code is the number of these that it exceeds.
+  /// The codes, by ascending value.
+  std::uint8_t ranked[16];
+  /// Midpoints between those. A weight's rank is the number of these that it exceeds.
   float thresholds[15];
 };
 

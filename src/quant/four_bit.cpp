@@ -12,6 +12,8 @@ void FourBitMatrix::reshape(std::int64_t new_rows, std::int64_t new_cols) {
   scales.resize((rows * cols + block_size - 1) / block_size);
 }
 
+bool is_block_size(int size) { return size >= 32 && size <= 4096 && (size & (size - 1)) == 0; }
+
 void encode_blocks(std::span<const float> weights, const CodeBook& book, int block_size,
                    std::uint8_t* codes, float* scales) {
   const auto full = static_cast<size_t>(block_size);
@@ -27,7 +29,7 @@ void encode_blocks(std::span<const float> weights, const CodeBook& book, int blo
     const auto code_at = [&](size_t i) {
       const float w = i < block.size() ? block[i] : 0;
       const float x = is_short ? w / divisor : w * (1 / divisor);
-      return std::ranges::count_if(book.thresholds, [x](float limit) { return x > limit; });
+      return book.ranked[std::ranges::count_if(book.thresholds, [x](float t) { return x > t; })];
     };
     for (size_t i = 0; i < block.size(); i += 2) {
       *codes++ = static_cast<std::uint8_t>(code_at(i) << 4 | code_at(i + 1));

@@ -25,6 +25,9 @@ struct FourBitMatrix {
   void reshape(std::int64_t new_rows, std::int64_t new_cols);
 };
 
+/// The block sizes that bitsandbytes has: the powers of two from 32 to 4096.
+bool is_block_size(int size);
+
 /// What an all-zero block is divided by.
 inline constexpr float kLeastScale = 1e-38F;
 

@@ -55,7 +55,7 @@ class TinyEngine {
     options.quant = setup.quant;
     options.compute_dtype = setup.compute;
     options.load_format = "dummy";
-    return make_plan(Architecture(Config(tiny_config(), "config.json")), {}, Policy(options));
+    return make_plan(Architecture(Config(tiny_config(), "config.json")), nullptr, Policy(options));
   }
 
   LoadPlan plan_;

@@ -23,12 +23,21 @@ class Plans : public testing::Test {
   }
 
   LoadPlan plan(const std::string& changes = "{}") const {
-    return make_plan(Architecture(Config(test::tiny_config(changes), "config.json")), tensors,
+    return make_plan(Architecture(Config(test::tiny_config(changes), "config.json")), &tensors,
                      Policy(options));
   }
 
+  std::map<std::string, std::string> storage(const std::string& changes = "{}") const {
+    std::map<std::string, std::string> names;
+    for (const ModulePlan& module : plan(changes).modules) names[module.name] = name_of(module.format.storage);
+    return names;
+  }
+
   MemoryPlan memory(std::uint64_t budget) const {
-    return plan_memory(plan(), *open_device("cpu", 1), options, {budget, "the test"});
+    const auto backend = open_device("cpu", 1);
+    MemoryPlan made = plan_memory(plan(), *backend, options, {budget, "the test"});
+    require_fit(plan(), *backend, options, made.estimate);
+    return made;
   }
 
   TensorIndex tensors;
@@ -36,23 +45,47 @@ class Plans : public testing::Test {
 };
 
 TEST_F(Plans, QuantizeLinearLayersAndNothingElse) {
-  const LoadPlan made = plan();
-  std::map<std::string, Storage> storage;
-  for (const ModulePlan& module : made.modules) storage[module.name] = module.format.storage;
-  EXPECT_EQ(storage.at("model.layers.1.mlp.down_proj"), Storage::nf4);
-  EXPECT_EQ(storage.at("model.layers.1.input_layernorm"), Storage::float32);
-  EXPECT_EQ(storage.at("model.embed_tokens"), Storage::bfloat16);
-  EXPECT_EQ(storage.at("lm_head"), Storage::bfloat16);
-  EXPECT_TRUE(made.double_quant);
-  EXPECT_EQ(made.parameters(), 272000);
+  EXPECT_EQ(storage().at("model.layers.1.mlp.down_proj"), "nf4");
+  EXPECT_EQ(storage().at("model.layers.1.input_layernorm"), "bfloat16");
+  EXPECT_EQ(storage().at("model.embed_tokens"), "bfloat16");
+  EXPECT_EQ(storage().at("lm_head"), "bfloat16");
+  EXPECT_TRUE(plan().modules[2].nested);
+  EXPECT_TRUE(plan().modules.back().format.may_round);
+  EXPECT_EQ(plan().parameters(), 272000);
+}
+
+TEST_F(Plans, NamesMatchByWholePartsAndAreNeverIgnored) {
+  options.skip_modules = {"model.layers.1.mlp", "proj", "layers.0.self_attn.k_proj.weight"};
+  options.keep_in_fp32 = {"lm_head"};
+  EXPECT_EQ(storage().at("model.layers.1.mlp.up_proj"), "bfloat16");
+  EXPECT_EQ(storage().at("model.layers.0.self_attn.k_proj"), "bfloat16");
+  EXPECT_EQ(storage().at("model.layers.0.mlp.up_proj"), "nf4");
+  EXPECT_EQ(storage().at("lm_head"), "float32");
+  EXPECT_FALSE(plan().modules.back().format.may_round);
+  EXPECT_THAT(plan().warnings, testing::ElementsAre(HasSubstr("'proj' in --skip-modules")));
+  options.quantize_head = true;
+  EXPECT_THAT(test::error_of([&] { plan(); }), HasSubstr("--keep-in-fp32 lists lm_head"));
+}
+
+TEST_F(Plans, AQuantizationConfigBringsItsOwnDefaultsAndMustAgreeWithTheOptions) {
+  options.quantization_config = R"({"load_in_4bit": true})";
+  EXPECT_EQ(storage().at("model.layers.0.mlp.up_proj"), "fp4");
+  EXPECT_FALSE(plan().modules[2].nested);
+  EXPECT_EQ(plan().compute, Compute::float32);
+  options.compute_dtype = "auto";
+  EXPECT_EQ(plan().compute, Compute::fast);
+  options.quant = "int8";
+  EXPECT_THAT(test::error_of([&] { plan(); }), HasSubstr("--quant int8 contradicts"));
+  options.quantization_config = R"({"load_in_8bit": true, "llm_int8_treshold": 2})";
+  EXPECT_THAT(test::error_of([&] { plan(); }), HasSubstr("did you mean llm_int8_threshold"));
 }
 
 TEST_F(Plans, TheTypeComesFromTheOptionThenTheConfigThenTheTensors) {
-  EXPECT_EQ(plan(R"({"torch_dtype": null})").dtype, DType::float16);
-  EXPECT_FALSE(plan().stays_mapped(plan().modules.front()));
+  EXPECT_EQ(plan(R"({"torch_dtype": null})").dtype.value, DType::float16);
+  EXPECT_FALSE(plan().modules.front().stays_mapped());
   options.dtype = "float32";
-  EXPECT_EQ(plan().dtype, DType::float32);
-  EXPECT_TRUE(plan().stays_mapped(plan().modules.front()));
+  EXPECT_EQ(plan().dtype.value, DType::float32);
+  EXPECT_TRUE(plan().modules.front().stays_mapped());
 }
 
 TEST_F(Plans, ATiedPairMayBeSavedUnderEitherNameOrBoth) {
@@ -73,7 +106,7 @@ TEST_F(Plans, TensorsThatDoNotFitTheConfigAreNamed) {
   EXPECT_THAT(test::error_of([&] { plan(R"({"mlp_bias": true})"); }), HasSubstr("gate_proj.bias"));
   tensors["model.rotary_emb.inv_freq"] = {};
   tensors["score.weight"] = {};
-  EXPECT_THAT(plan().unused, testing::ElementsAre("score.weight"));
+  EXPECT_THAT(plan().warnings, testing::ElementsAre(testing::EndsWith("tensors score.weight")));
   tensors["lm_head.weight"].dtype = DType::int8;
   EXPECT_THAT(test::error_of([&] { plan(); }), HasSubstr("lm_head.weight in shard is int8"));
 }
@@ -82,17 +115,17 @@ TEST_F(Plans, OptionsAreCheckedOnce) {
   options.quant = "q4";
   EXPECT_THAT(test::error_of([&] { plan(); }), AllOf(HasSubstr("q4"), HasSubstr("nf4")));
   options.quant = "none";
-  EXPECT_FALSE(plan().double_quant);
+  EXPECT_FALSE(plan().quantization);
   options.double_quant = true;
   EXPECT_THAT(test::error_of([&] { plan(); }), HasSubstr("--double-quant"));
 }
 
 TEST_F(Plans, TheContextShrinksToFitUnlessItWasAskedFor) {
-  EXPECT_EQ(memory(1 << 30).context, 320);
+  EXPECT_EQ(memory(1 << 30).estimate.fitting_context, 320);
   EXPECT_THAT(test::error_of([&] { memory(1 << 20); }), HasSubstr("1.05 MB (the test)"));
-  std::uint64_t budget = 60'000'000;
-  while (memory(budget).context == 320) budget -= 10'000;
-  EXPECT_EQ(memory(budget).context, 320 - kPageTokens);
+  std::uint64_t budget = 30'000'000;
+  while (memory(budget).estimate.fitting_context == 320) budget -= 10'000;
+  EXPECT_EQ(memory(budget).estimate.fitting_context, 320 - kPageTokens);
   EXPECT_EQ(memory(budget).cache_pages, 9);
   options.max_model_len = 300;
   EXPECT_THAT(test::error_of([&] { memory(budget); }), HasSubstr("--max-model-len to 288"));

@@ -7,7 +7,7 @@ namespace {
 constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
 
 DType cache_dtype(Compute compute) {
-  return compute == Compute::fast ? DType::float16 : DType::float32;
+  return compute == Compute::float32 ? DType::float32 : DType::float16;
 }
 
 /// [page][key/value head][keys, then values]

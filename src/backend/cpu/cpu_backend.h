@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "backend/cpu/kernels.h"
 #include "backend/host_backend.h"
@@ -30,7 +31,7 @@ struct Machine {
     });
   }
 
-  const Kernels& kernels;
+  const Kernels kernels;
   ThreadPool pool;
 };
 
@@ -38,6 +39,8 @@ struct CpuMatrix final : Matrix {
   using Matrix::Matrix;
 
   PackedMatrix packed{};
+  InputForm input{};
+  std::vector<float> row_scales;
   std::shared_ptr<Pages> memory;
 };
 
@@ -51,9 +54,11 @@ class CpuBackend final : public HostBackend {
   double measure_bandwidth() override;
 
   void quantize(WeightSource& source, quant::FourBitMatrix& matrix) override;
+  void quantize(WeightSource& source, quant::Int8Matrix& matrix) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
                                      const quant::FourBitMatrix& source) override;
+  std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source) override;
   std::uint64_t packed_bytes(const MatrixFormat& format) const override;
   std::unique_ptr<KvCache> make_cache(const AttentionShape& shape, Compute compute,
                                       int pages) override;

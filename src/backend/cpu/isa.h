@@ -13,6 +13,6 @@ namespace kbit::cpu {
 std::vector<std::string> available_isas();
 /// The one that KBIT_ISA names, or else the best.
 Choice<std::string> choose_isa();
-const Kernels& kernels_for(std::string_view isa);
+Kernels kernels_for(std::string_view isa);
 
 }  // namespace kbit::cpu

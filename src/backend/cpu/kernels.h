@@ -37,8 +37,14 @@ struct PackedMatrix {
   Layout layout;
   std::byte* data;
   int blocks;
-  /// The power of two that float16 scales were divided by, to bring them into that type's range.
+  /// Whether each half of a block of codes has its own scales.
+  bool split_scales;
+  /// What float16 scales were divided by: a power of two that brings them into that type's range.
   float scale_unit;
+  /// For `bytes`, a further factor for each row, or null.
+  const float* row_scales;
+  /// For `exact_codes`, the type that decoded weights are rounded to.
+  DType rounding;
   const quant::CodeBook* book;
   /// The code book in integers: value i is about `(table[i] - Kernels::table_zero) * table_step`.
   std::uint8_t table[16];
@@ -69,17 +75,36 @@ inline constexpr int kOutlierRatio = 8;
 struct QuantizedToken {
   float scale;
   std::int32_t outlier_count;
-  /// Room for one in every kOutlierRatio columns.
-  Outlier* outliers;
+    Outlier* outliers;
 };
 
-/// The input of a product, as [tile][block][token of the tile]. An entry is a QuantizedBlock for
-/// integer arithmetic, and 64 floats otherwise.
+/// How a product wants its input.
+struct InputForm {
+  enum class Kind {
+    /// Floats, rounded to `rounding`.
+    floats,
+    /// bfloat16, for `Kernels::multiply_pairs`.
+    pairs,
+    /// QuantizedBlocks with fine scales, and at most one outlier in kOutlierRatio values.
+    blocks,
+    /// QuantizedBlocks as LLM.int8 rounds them, with outliers from `threshold` up.
+    llm_int8,
+  };
+
+  Kind kind;
+  DType rounding;
+  float threshold;
+
+  bool operator==(const InputForm&) const = default;
+};
+
+/// The input of a product, as [tile][block][token of the tile], each entry 64 values.
 struct Activations {
+  InputForm form;
   std::byte* data;
   int tile_tokens;
   int blocks;
-  /// One for each token; null for floats.
+  /// One for each token, with QuantizedBlocks.
   QuantizedToken* tokens;
 };
 
@@ -150,12 +175,17 @@ struct Kernels {
   /// Rounds whole blocks of kBlock weights to int8, in the order of QuantizedBlock.
   void (*encode_bytes)(const std::byte* weights, DType dtype, std::int64_t blocks,
                        std::int8_t* bytes, float* scales);
+  /// As quant::encode_row without outliers. `scratch` has room for `count` floats in whole blocks.
+  float (*encode_row)(const std::byte* weights, DType dtype, std::int64_t count, float* scratch,
+                      std::int8_t* codes);
 
   void (*rms_norm)(const float* x, const float* weight, float epsilon, std::int64_t count,
                    float* y);
   /// Makes `x`, which is padded with zeros to whole blocks and may be overwritten, token `token`.
   void (*prepare)(float* x, std::int64_t count, const Activations& input, std::int64_t token);
   void (*multiply)(const Product& product);
+  /// For `bfloat16` and `exact_codes` with the CPU's bfloat16 instructions. Null without those.
+  void (*multiply_pairs)(const Product& product);
   void (*finish)(const Epilogue& epilogue);
 
   void (*rotate)(float* x, int heads, int head_dim, const float* table, int pairs);
@@ -179,5 +209,8 @@ const Kernels& avx2_kernels();
 const Kernels& avx2_twin_kernels();
 const Kernels& avx512_vnni_kernels();
 const Kernels& avx512_vnni_twin_kernels();
+// What the instruction set avx512-bf16 adds to avx512-vnni.
+void avx512_multiply_pairs(const Product& product);
+void avx512_twin_multiply_pairs(const Product& product);
 
 }  // namespace kbit::cpu

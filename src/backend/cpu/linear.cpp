@@ -1,37 +1,37 @@
 // A group of products with its norm and epilogue, divided among threads.
+#include <array>
 #include <optional>
 
 #include "backend/cpu/cpu_backend.h"
+#include "base/error.h"
 
+int KS_=getenv("KS")?atoi(getenv("KS")):4, KPF_=getenv("KPF")?atoi(getenv("KPF")):1024;
 namespace kbit::cpu {
 namespace {
 
-const PackedMatrix& packed_of(const Weights& weights) {
-  return static_cast<const CpuMatrix&>(*weights.matrix).packed;
-}
-
-bool takes_integers(const Weights& weights) {
-  const Layout layout = packed_of(weights).layout;
-  return layout == Layout::codes || layout == Layout::bytes;
+const CpuMatrix& matrix_of(const Weights& weights) {
+  return static_cast<const CpuMatrix&>(*weights.matrix);
 }
 
 /// The input of a group, normalized and in the form that one kind of arithmetic reads.
 class PreparedInput {
  public:
-  PreparedInput(Machine& machine, const Tensor& x, const RmsNorm* norm, bool integers) {
+  PreparedInput(Machine& machine, const Tensor& x, const RmsNorm* norm, const InputForm& form) {
+    using Kind = InputForm::Kind;
+    const bool integers = form.kind == Kind::blocks || form.kind == Kind::llm_int8;
     Backend& backend = x.backend();
     const Kernels& kernels = machine.kernels;
     const std::int64_t cols = x.cols();
     const std::int64_t blocks = divide_up(cols, kBlock);
     const std::int64_t width = std::min<std::int64_t>(x.rows(), kernels.tile_tokens);
-    const std::int64_t entry = integers ? sizeof(QuantizedBlock) : kBlock * sizeof(float);
-    const std::int64_t most_outliers = cols / kOutlierRatio + 1;
+    const std::int64_t entry = integers ? std::int64_t{sizeof(QuantizedBlock)} : kBlock * (form.kind == Kind::pairs ? 2L : 4L);
+    const std::int64_t most_outliers = form.kind == Kind::blocks ? cols / kOutlierRatio + 1 : cols;
     data_ = {backend, round_up(x.rows(), width) * blocks * entry};
     if (integers) {
       tokens_ = {backend, x.rows()};
       outliers_ = {backend, x.rows() * most_outliers};
     }
-    activations_ = {data_.at(), static_cast<int>(width), static_cast<int>(blocks), tokens_.at()};
+    activations_ = {form, data_.at(), static_cast<int>(width), static_cast<int>(blocks), tokens_.at()};
 
     const Scratch<float> rows(backend, machine.pool.size() * blocks * kBlock);
     machine.for_each(divide_up(x.rows(), width), width * cols, [&](std::int64_t tile, int thread) {
@@ -91,11 +91,17 @@ Tensor CpuBackend::linear(const Tensor& x, std::span<const Weights> group,
   Tensor y = temporary(DType::float32, x.rows(), linear_width(x, group, options));
   if (x.rows() == 0) return y;
 
-  std::optional<PreparedInput> inputs[2];
-  for (const Weights& weights : group) {
-    const bool integers = takes_integers(weights);
-    if (!inputs[integers]) inputs[integers].emplace(machine_, x, options.norm, integers);
-  }
+  // Members of a group nearly always want the same form of input.
+  std::array<std::optional<PreparedInput>, 3> inputs;
+  const auto input_for = [&](const Weights& weights) {
+    const InputForm& form = matrix_of(weights).input;
+    for (std::optional<PreparedInput>& input : inputs) {
+      if (!input) input.emplace(machine_, x, options.norm, form);
+      if (input->get()->form == form) return input->get();
+    }
+    fail_check("a group has at most three forms of input", __FILE__, __LINE__);
+  };
+  for (const Weights& weights : group) input_for(weights);
 
   // The matrices whose rows are columns of the result. Their strips are numbered through.
   const bool gated = options.gated_by != Activation::none;
@@ -112,10 +118,11 @@ Tensor CpuBackend::linear(const Tensor& x, std::span<const Weights> group,
   const auto compute = [&](const Weights& weights, Product part, std::int64_t column) {
     const auto multiply = [&](const Weights& factor, float* out) {
       Product product = part;
-      product.matrix = &packed_of(factor);
-      product.input = inputs[takes_integers(factor)]->get();
+      product.matrix = &matrix_of(factor).packed;
+      product.input = input_for(factor);
       product.out = out;
-      kernels.multiply(product);
+      const bool pairs = product.input->form.kind == InputForm::Kind::pairs;
+      (pairs ? kernels.multiply_pairs : kernels.multiply)(product);
     };
     if (gated) multiply(group[0], part.out + tile_floats);
     multiply(weights, part.out);

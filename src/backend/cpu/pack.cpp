@@ -1,4 +1,5 @@
-// Quantizing weights, and putting them into the layouts of kernels.h.
+// Putting weights into the layouts of kernels.h.
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <vector>
@@ -9,65 +10,91 @@
 namespace kbit::cpu {
 namespace {
 
-Layout layout_for(const MatrixFormat& format) {
-  const bool fast = format.compute == Compute::fast;
-  if (is_four_bit(format.storage)) {
-    // Where a scale changes inside a row's block of 64 columns, the decoded weights are kept.
-    if (std::gcd(format.cols, format.block_size) % kBlock != 0) return Layout::float32;
-    return fast ? Layout::codes : Layout::exact_codes;
-  }
-  if (fast && format.may_round && format.cols % kBlock == 0) return Layout::bytes;
-  if (format.storage == Storage::float32) return Layout::float32;
-  return format.storage == Storage::bfloat16 ? Layout::bfloat16 : Layout::float16;
+/// How many columns share a scale in every row: 32, 64, or fewer where blocks straddle rows awkwardly.
+std::int64_t scale_run(const MatrixFormat& format) {
+  return is_four_bit(format.storage) ? std::gcd(format.cols, std::min(format.block_size, kBlock))
+                                     : kBlock;
 }
 
-/// The bytes that one row has in a block.
+/// The type of a matrix that is kept in floating point.
+DType element_type(const MatrixFormat& format) {
+  const DType factors = factor_type(format.compute);
+  return factors == DType::float32 && !is_quantized(format.storage) ? dtype_of(format.storage) : factors;
+}
+
+Layout layout_for(const MatrixFormat& format) {
+  const bool fast = format.compute == Compute::fast;
+  if (format.storage == Storage::int8) return Layout::bytes;
+  if (is_four_bit(format.storage)) {
+    // With shorter runs, the decoded weights are kept instead.
+    if (scale_run(format) >= kBlock / 2) return fast ? Layout::codes : Layout::exact_codes;
+  } else if (fast && format.may_round && format.cols % kBlock == 0) {
+    return Layout::bytes;
+  }
+  if (element_type(format) == DType::float32) return Layout::float32;
+  return element_type(format) == DType::bfloat16 ? Layout::bfloat16 : Layout::float16;
+}
+
+InputForm input_form(const MatrixFormat& format, const Kernels& kernels) {
+  using Kind = InputForm::Kind;
+  const Layout layout = layout_for(format);
+  if (format.storage == Storage::int8) return {Kind::llm_int8, DType::float16, format.outlier_threshold};
+  if (layout == Layout::codes || layout == Layout::bytes) return {Kind::blocks, DType::float32, 0};
+  const bool pairs = format.compute == Compute::bfloat16 && kernels.multiply_pairs != nullptr;
+  return {pairs ? Kind::pairs : Kind::floats, factor_type(format.compute), 0};
+}
+
+/// What one row has in a block.
 struct RowBytes {
   std::int64_t words;
-  std::int64_t scale;
+  std::int64_t scale = 0;
+  std::int64_t scales = 0;
+
+  std::int64_t total() const { return words + scale * scales; }
 };
 
-RowBytes row_bytes(Layout layout) {
-  switch (layout) {
+RowBytes row_bytes(const MatrixFormat& format) {
+  switch (layout_for(format)) {
     case Layout::codes:
-      return {kBlock / 2, 2};
+      return {kBlock / 2, 2, kBlock / scale_run(format)};
     case Layout::exact_codes:
-      return {kBlock / 2, 4};
+      return {kBlock / 2, 4, kBlock / scale_run(format)};
     case Layout::bytes:
-      return {kBlock, 2};
-    case Layout::float32:
-      return {kBlock * 4, 0};
+      return {kBlock, 2, 1};
     default:
-      return {kBlock * 2, 0};
+      return {kBlock * static_cast<std::int64_t>(size_of(element_type(format)))};
   }
 }
 
 /// Puts rows into a packed matrix. Threads may write different strips at once.
 class StripWriter {
  public:
-  StripWriter(const PackedMatrix& packed, int strip_rows)
-      : packed_(packed),
+  StripWriter(const CpuMatrix& matrix, int strip_rows)
+      : packed_(matrix.packed),
+        cols_(matrix.cols()),
         rows_(strip_rows),
-        bytes_(row_bytes(packed.layout)),
-        block_bytes_(rows_ * (bytes_.words + bytes_.scale)) {}
+        bytes_(row_bytes(matrix.format())),
+        block_bytes_(rows_ * bytes_.total()) {}
 
   void put_words(std::int64_t row, const void* source, std::int64_t bytes) const {
     const auto* from = static_cast<const std::byte*>(source);
     packed_.layout == Layout::float16 ? scatter<2>(row, from, bytes) : scatter<4>(row, from, bytes);
   }
 
-  /// `scales` has one entry for every `blocks_per_scale` blocks of the flattened matrix.
-  void put_scales(std::int64_t row, const float* scales, std::int64_t blocks_per_scale) const {
-    std::byte* to = strip_of(row) + rows_ * bytes_.words + row % rows_ * bytes_.scale;
+  /// `scale_of(i)` is the scale of weight number i of the flattened matrix.
+  template <class ScaleOf>
+  void put_scales(std::int64_t row, const ScaleOf& scale_of) const {
+    const std::int64_t run = kBlock / bytes_.scales;
     const float per_unit = 1 / packed_.scale_unit;
-    for (std::int64_t b = row * packed_.blocks; b < (row + 1) * packed_.blocks; ++b) {
-      const float scale = scales[blocks_per_scale == 1 ? b : b / blocks_per_scale];
+    std::byte* const first = strip_of(row) + rows_ * bytes_.words + row % rows_ * bytes_.scale;
+    for (std::int64_t col = 0; col < cols_; col += run) {
+      const float scale = scale_of(row * cols_ + col);
+      std::byte* to = first + col / kBlock * block_bytes_ + (col % kBlock != 0 ? rows_ * bytes_.scale : 0);
       if (bytes_.scale == 2) {
         *reinterpret_cast<Float16*>(to) = to_float16(scale * per_unit);
       } else {
         *reinterpret_cast<float*>(to) = scale;
       }
-      to += block_bytes_;
     }
   }
 
@@ -95,6 +122,7 @@ class StripWriter {
   }
 
   const PackedMatrix& packed_;
+  std::int64_t cols_;
   std::int64_t rows_;
   RowBytes bytes_;
   std::int64_t block_bytes_;
@@ -118,6 +146,16 @@ float scale_unit_for(std::span<const float> scales) {
     largest = std::max(largest, std::bit_cast<std::uint32_t>(scale) & 0x7F800000U);
   }
   return std::ldexp(1.0F, static_cast<int>(largest >> 23) - 127 - 14);
+}
+
+/// Reorders each eight bytes to 0 2 4 6 1 3 5 7.
+void put_evens_first(std::span<std::uint64_t> words) {
+  const auto evens = [](std::uint64_t x) {
+    x &= 0x00FF00FF00FF00FF;
+    x = (x | x >> 8) & 0x0000FFFF0000FFFF;
+    return (x | x >> 16) & 0xFFFFFFFF;
+  };
+  for (std::uint64_t& word : words) word = evens(word) | evens(word >> 8) << 32;
 }
 
 /// Rounds the code book to integers, with the step that loses least.
@@ -147,9 +185,8 @@ void fit_table(PackedMatrix& packed, const Kernels& kernels) {
 }  // namespace
 
 std::uint64_t CpuBackend::packed_bytes(const MatrixFormat& format) const {
-  const RowBytes bytes = row_bytes(layout_for(format));
   return round_up(format.rows, machine_.kernels.strip_rows) * divide_up(format.cols, kBlock) *
-         (bytes.words + bytes.scale);
+         row_bytes(format).total();
 }
 
 std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
@@ -165,33 +202,13 @@ std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
   matrix->packed = {.layout = layout_for(format),
                     .data = arena_->data() + arena_used_,
                     .blocks = static_cast<int>(divide_up(format.cols, kBlock)),
-                    .scale_unit = 1,
+                    .split_scales = row_bytes(format).scales == 2,
+.scale_unit = 1,
+.rounding = factor_type(format.compute),
                     .table_step = 1};
+  matrix->input = input_form(format, machine_.kernels);
   arena_used_ += bytes;
   return matrix;
-}
-
-void CpuBackend::quantize(WeightSource& source, quant::FourBitMatrix& matrix) {
-  matrix.reshape(source.rows(), source.cols());
-  const quant::CodeBook& book = quant::code_book(matrix.storage);
-  const int block_size = matrix.block_size;
-  source.for_each_band(source.rows_per_whole_blocks(block_size), [&](auto row, HostMatrix band) {
-    std::uint8_t* codes = matrix.codes.data() + row * band.cols / 2;
-    float* scales = matrix.scales.data() + row * band.cols / block_size;
-    const std::int64_t count = band.rows * band.cols;
-    const std::int64_t whole = count / block_size * block_size;
-    constexpr std::int64_t kTaskWeights = 1 << 15;
-    machine_.pool.run(divide_up(whole, kTaskWeights), [&](std::int64_t task, int) {
-      const std::int64_t first = task * kTaskWeights;
-      machine_.kernels.encode_codes(band.data + first * size_of(band.dtype), band.dtype,
-                                    std::min(kTaskWeights, whole - first) / block_size, block_size,
-                                    book, codes + first / 2, scales + first / block_size);
-    });
-    std::vector<float> rest(count - whole);
-    convert(band.data + whole * size_of(band.dtype), band.dtype, rest.data(), DType::float32,
-            rest.size());
-    quant::encode_blocks(rest, book, block_size, codes + whole / 2, scales + whole / block_size);
-  });
 }
 
 std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format, WeightSource& source) {
@@ -199,30 +216,31 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format, Weigh
   const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
   PackedMatrix& packed = matrix->packed;
   const Kernels& kernels = machine_.kernels;
-  const StripWriter writer(packed, kernels.strip_rows);
+  const StripWriter writer(*matrix, kernels.strip_rows);
   const std::int64_t cols = format.cols;
+  const Scratch<float> scratch(*this, machine_.pool.size() * cols);
+  const bool rounds = packed.layout == Layout::bytes;
+  std::vector<float> scales(rounds ? format.rows * packed.blocks : 0);
+  const DType element = element_type(format);
 
-  if (packed.layout != Layout::bytes) {
-    source.for_each_band(kernels.strip_rows, [&](std::int64_t first, HostMatrix band) {
-      for_each_row(machine_, band.rows, cols, [&](std::int64_t row, int) {
-        writer.put_words(first + row, band.row(row), band.row(1) - band.row(0));
-      });
-    });
-    return matrix;
-  }
-
-  std::vector<float> scales(format.rows * packed.blocks);
-  const Scratch<std::int8_t> rounded(*this, machine_.pool.size() * cols);
   source.for_each_band(kernels.strip_rows, [&](std::int64_t first, HostMatrix band) {
     for_each_row(machine_, band.rows, cols, [&](std::int64_t row, int thread) {
-      kernels.encode_bytes(band.row(row), band.dtype, packed.blocks, rounded.at(thread * cols),
-                           &scales[(first + row) * packed.blocks]);
-      writer.put_words(first + row, rounded.at(thread * cols), cols);
+      void* made = scratch.at(thread * cols);
+      if (rounds) {
+        kernels.encode_bytes(band.row(row), band.dtype, packed.blocks, static_cast<std::int8_t*>(made),
+                             &scales[(first + row) * packed.blocks]);
+        return writer.put_words(first + row, made, cols);
+      }
+      if (element != band.dtype) convert(band.row(row), band.dtype, made, element, cols);
+      writer.put_words(first + row, element != band.dtype ? made : band.row(row),
+                       cols * static_cast<std::int64_t>(size_of(element)));
     });
   });
+  if (!rounds) return matrix;
   packed.scale_unit = scale_unit_for(scales);
-  for_each_row(machine_, format.rows, cols,
-               [&](std::int64_t row, int) { writer.put_scales(row, scales.data(), 1); });
+  for_each_row(machine_, format.rows, cols, [&](std::int64_t row, int) {
+    writer.put_scales(row, [&](std::int64_t i) { return scales[i / kBlock]; });
+  });
   return matrix;
 }
 
@@ -230,14 +248,17 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
                                                const quant::FourBitMatrix& source) {
   const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
   PackedMatrix& packed = matrix->packed;
-  const StripWriter writer(packed, machine_.kernels.strip_rows);
+  const StripWriter writer(*matrix, machine_.kernels.strip_rows);
   const std::int64_t cols = format.cols;
 
-  if (packed.layout == Layout::float32) {
-    const Scratch<float> decoded(*this, machine_.pool.size() * cols);
+  if (packed.layout != Layout::codes && packed.layout != Layout::exact_codes) {
+    const DType element = element_type(format);
+    const Scratch<float> scratch(*this, machine_.pool.size() * 2 * cols);
     for_each_row(machine_, format.rows, cols, [&](std::int64_t row, int thread) {
-      quant::decode(source, row * cols, {decoded.at(thread * cols), static_cast<size_t>(cols)});
-      writer.put_words(row, decoded.at(thread * cols), cols * 4);
+      float* decoded = scratch.at(thread * 2 * cols);
+      quant::decode(source, row * cols, {decoded, decoded + cols});
+      convert(decoded, DType::float32, decoded + cols, element, cols);
+      writer.put_words(row, decoded + cols, cols * static_cast<std::int64_t>(size_of(element)));
     });
     return matrix;
   }
@@ -247,9 +268,32 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
     packed.scale_unit = scale_unit_for(source.scales);
     fit_table(packed, machine_.kernels);
   }
+  const int shift = std::countr_zero(static_cast<unsigned>(source.block_size));
   for_each_row(machine_, format.rows, cols, [&](std::int64_t row, int) {
     writer.put_words(row, &source.codes[row * cols / 2], cols / 2);
-    writer.put_scales(row, source.scales.data(), source.block_size / kBlock);
+    writer.put_scales(row, [&](std::int64_t i) { return source.scales[i >> shift]; });
+  });
+  return matrix;
+}
+
+std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
+                                               const quant::Int8Matrix& source) {
+  const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
+  const StripWriter writer(*matrix, machine_.kernels.strip_rows);
+  matrix->row_scales.resize(round_up(format.rows, machine_.kernels.strip_rows));
+  matrix->packed.row_scales = matrix->row_scales.data();
+
+  const std::int64_t words = divide_up(format.cols, 8);
+  const Scratch<std::uint64_t> scratch(*this, machine_.pool.size() * words);
+  for_each_row(machine_, format.rows, format.cols, [&](std::int64_t row, int thread) {
+    const std::span<std::uint64_t> codes(scratch.at(thread * words), words);
+    codes.back() = 0;
+    std::memcpy(codes.data(), &source.codes[row * format.cols], format.cols);
+    put_evens_first(codes);
+    writer.put_words(row, codes.data(), words * 8);
+    // The kernel is the head's, whose blocks have scales of their own.
+    writer.put_scales(row, [](std::int64_t) { return 1.0F; });
+    matrix->row_scales[row] = source.scales[row] / 127;
   });
   return matrix;
 }

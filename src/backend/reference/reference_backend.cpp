@@ -35,6 +35,30 @@ double dot(const float* a, const float* b, std::int64_t count) {
   return sum;
 }
 
+void round_factors(std::span<float> values, Compute compute) {
+  const DType dtype = factor_type(compute);
+  std::vector<std::byte> narrow(values.size() * size_of(dtype));
+  convert(values.data(), DType::float32, narrow.data(), dtype, values.size());
+  convert(narrow.data(), dtype, values.data(), DType::float32, values.size());
+}
+
+/// A token's values as a product with such a matrix sees them.
+std::vector<float> as_input(std::span<const float> x, const MatrixFormat& format) {
+  std::vector<float> seen(x.begin(), x.end());
+  if (format.storage != Storage::int8) {
+    round_factors(seen, format.compute);
+    return seen;
+  }
+  std::vector<std::int8_t> codes(x.size());
+  const float scale = quant::encode_row(x, format.outlier_threshold, codes.data());
+  for (size_t i = 0; i < x.size(); ++i) {
+    if (!quant::is_outlier(x[i], format.outlier_threshold)) {
+      seen[i] = static_cast<float>(codes[i]) * scale / 127;
+    }
+  }
+  return seen;
+}
+
 std::vector<double> softmax(std::vector<double> x) {
   const double largest = std::ranges::max(x);
   for (double& value : x) value = std::exp(value - largest);
@@ -97,6 +121,17 @@ void ReferenceBackend::quantize(WeightSource& source, quant::FourBitMatrix& matr
   });
 }
 
+void ReferenceBackend::quantize(WeightSource& source, quant::Int8Matrix& matrix) {
+  matrix.reshape(source.rows(), source.cols());
+  std::vector<float> weights(matrix.cols);
+  source.for_each_band(1, [&](std::int64_t first, HostMatrix band) {
+    for (std::int64_t row = first; row < first + band.rows; ++row) {
+      convert(band.row(row - first), band.dtype, weights.data(), DType::float32, weights.size());
+      matrix.scales[row] = quant::encode_row(weights, 0, &matrix.codes[row * matrix.cols]);
+    }
+  });
+}
+
 std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
                                                      WeightSource& source) {
   auto matrix = std::make_shared<PlainMatrix>(format);
@@ -104,6 +139,7 @@ std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
     convert(band.data, band.dtype, &matrix->values[row * band.cols], DType::float32,
             band.rows * band.cols);
   });
+  round_factors(matrix->values, format.compute);
   return matrix;
 }
 
@@ -111,6 +147,16 @@ std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
                                                      const quant::FourBitMatrix& source) {
   auto matrix = std::make_shared<PlainMatrix>(format);
   quant::decode(source, 0, matrix->values);
+  round_factors(matrix->values, format.compute);
+  return matrix;
+}
+
+std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
+                                                     const quant::Int8Matrix& source) {
+  auto matrix = std::make_shared<PlainMatrix>(format);
+  for (std::int64_t row = 0; row < source.rows; ++row) {
+    quant::decode_row(source, row, std::span(matrix->values).subspan(row * source.cols));
+  }
   return matrix;
 }
 
@@ -148,8 +194,9 @@ Tensor ReferenceBackend::linear(const Tensor& x, std::span<const Weights> group,
     std::vector<double> products;
     for (const auto& [matrix, bias] : group) {
       const std::vector<float>& w = static_cast<const PlainMatrix&>(*matrix).values;
+      const auto seen = as_input({input.data<float>(row), input.data<float>(row + 1)}, matrix->format());
       for (std::int64_t n = 0; n < matrix->rows(); ++n) {
-        products.push_back(dot(input.data<float>(row), &w[n * x.cols()], x.cols()) +
+        products.push_back(dot(seen.data(), &w[n * x.cols()], x.cols()) +
                            (bias ? bias.data<float>()[n] : 0));
       }
     }

@@ -5,16 +5,18 @@
 namespace kbit {
 
 /// Plain loops in double precision: slow, obviously right, and the oracle for every other back end.
-/// It computes exactly, whatever arithmetic is asked for.
+/// It takes no shortcut for `Compute::fast`, and its cache is always float32.
 class ReferenceBackend final : public HostBackend {
  public:
   DeviceInfo info() const override { return {.device = "reference"}; }
   double measure_bandwidth() override;
 
   void quantize(WeightSource& source, quant::FourBitMatrix& matrix) override;
+  void quantize(WeightSource& source, quant::Int8Matrix& matrix) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
                                      const quant::FourBitMatrix& source) override;
+  std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source) override;
   std::uint64_t packed_bytes(const MatrixFormat& format) const override;
   std::unique_ptr<KvCache> make_cache(const AttentionShape& shape, Compute compute,
                                       int pages) override;

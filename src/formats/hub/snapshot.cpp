@@ -83,9 +83,13 @@ std::optional<Blob> Snapshot::locate(const std::string& file) {
   return blob;
 }
 
+bool Snapshot::is_cached(const std::string& file) const {
+  return size_on_disk(cache_.snapshot(commit_) / file).has_value();
+}
+
 bool Snapshot::has(const std::string& file) {
   const std::lock_guard lock(mutex_);
-  if (size_on_disk(cache_.snapshot(commit_) / file)) return true;
+  if (is_cached(file)) return true;
   if (is_known_absent(file)) return false;
   if (!listing_ && !offline_ && contact_ == Contact::untried) {
     describe(commit_, Client::Patience::brief);

@@ -21,6 +21,7 @@ class Snapshot {
   const std::string& commit() const { return commit_; }
   /// Where neither the cache nor the hub can tell, a file that is not cached counts as absent.
   bool has(const std::string& file);
+  bool is_cached(const std::string& file) const;
   /// The path of `file` in the cache, where it is downloaded first if it is missing or cut short.
   fs::path fetch(const std::string& file);
   std::vector<std::string> files();

@@ -75,9 +75,17 @@ struct Avx2 {
   static I round(F x) { return _mm256_cvtps_epi32(x); }
   static F to_float(I x) { return _mm256_cvtepi32_ps(x); }
   static F as_float(I x) { return _mm256_castsi256_ps(x); }
+  static I as_ints(F x) { return _mm256_castps_si256(x); }
 
+  static F through_float16(F x) {
+    return _mm256_cvtph_ps(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  }
   static __m128i to_words(I x) {
     return _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+  }
+  static void store_bytes(std::int8_t* p, I x) {
+    const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 0, 0, 0, 0, 0, 0, 0, 0);
+    _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_shuffle_epi8(to_words(x), order));
   }
   static void store_evens_first(std::int8_t* p, I x) {
     const __m128i order = _mm_setr_epi8(0, 4, 8, 12, 2, 6, 10, 14, 0, 0, 0, 0, 0, 0, 0, 0);
@@ -98,7 +106,12 @@ struct Avx2 {
     return sums;
   }
   static I widen(I sums, I factors) { return _mm256_madd_epi16(sums, factors); }
-  static I copy_byte_signs(I x, I sign) { return _mm256_sign_epi8(x, sign); }
+  static I signed_dot(I sums, I a, I b, I factors) {
+    const I pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
+    sums = add(sums, widen(pairs, factors));
+    asm("" : "+x"(sums));
+    return sums;
+  }
 };
 
 }  // namespace

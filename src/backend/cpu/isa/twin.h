@@ -124,9 +124,25 @@ struct Twin {
   }
   static F as_float(const I& x) { return std::bit_cast<F>(x); }
 
-  // ---- Bytes. ----
+  static I as_ints(const F& x) { return std::bit_cast<I>(x); }
 
-  /// The lowest byte of each lane, in the order 0 2 4 6 1 3 5 7 within each eight.
+  // ---- Narrower types. ----
+
+  static F through_float16(const F& x) {
+    return floats([&](int i) { return kbit::to_float(to_float16(x.lane[i])); });
+  }
+  /// With bfloat16 instructions: adds the products of each lane's high halves, then of its low ones.
+  static F dot_pairs(const F& sums, const I& a, const I& b) {
+    const I high = splat_int(-0x10000);
+    const F first = fma(as_float(bit_and(a, high)), as_float(bit_and(b, high)), sums);
+    return fma(as_float(shift_left(a, 16)), as_float(shift_left(b, 16)), first);
+  }
+  /// The lowest byte of each lane.
+  static void store_bytes(std::int8_t* p, const I& x) {
+    for (int i = 0; i < Lanes; ++i) p[i] = static_cast<std::int8_t>(x.lane[i]);
+  }
+
+  /// The same in the order 0 2 4 6 1 3 5 7 within each eight.
   static void store_evens_first(std::int8_t* p, const I& x) {
     for (int i = 0; i < Lanes; ++i) {
       p[i / 8 * 8 + i % 2 * 4 + i % 8 / 2] = static_cast<std::int8_t>(x.lane[i]);
@@ -178,16 +194,16 @@ struct Twin {
       return product(0) + product(16);
     });
   }
-  /// With narrow sums: the signed bytes of `x`, negated or zeroed as those of `sign` are.
-  static I copy_byte_signs(const I& x, const I& sign) {
+  /// With narrow sums: adds the products of signed bytes, each pair times its 16-bit factor, to
+  /// 32-bit sums. No byte of `b` may be -128.
+  static I signed_dot(const I& sums, const I& a, const I& b, const I& factors) {
     return ints([&](int i) {
-      std::uint32_t word = 0;
-      for (int b = 0; b < 4; ++b) {
-        const int s = signed_byte(sign.lane[i], b);
-        const int value = signed_byte(x.lane[i], b) * ((s > 0 ? 1 : 0) - (s < 0 ? 1 : 0));
-        word |= (static_cast<std::uint32_t>(value) & 0xFF) << 8 * b;
+      std::uint32_t sum = sums.lane[i];
+      for (int k = 0; k < 4; ++k) {
+        const auto factor = static_cast<std::int16_t>(factors.lane[i] >> k / 2 * 16);
+        sum += signed_byte(a.lane[i], k) * signed_byte(b.lane[i], k) * factor;
       }
-      return word;
+      return sum;
     });
   }
   /// With wide sums: adds 128 to each signed byte, making it unsigned.

@@ -21,18 +21,25 @@ struct Prepare {
   static constexpr float kLeastStep = 1e-37F;
 
   static void prepare(float* x, std::int64_t count, const Activations& input, std::int64_t token) {
+    using Kind = InputForm::Kind;
     const std::int64_t width = input.tile_tokens;
     const std::int64_t entry = token / width * input.blocks * width + token % width;
-    if (input.tokens == nullptr) {
-      auto* out = reinterpret_cast<float*>(input.data) + entry * kBlock;
-      for (std::int64_t b = 0; b < input.blocks; ++b) {
-        std::memcpy(out + b * width * kBlock, x + b * kBlock, kBlock * sizeof(float));
-      }
-      return;
+    if (input.form.kind == Kind::floats || input.form.kind == Kind::pairs) {
+      return copy_rounded(x, input, entry);
     }
     QuantizedBlock* out = reinterpret_cast<QuantizedBlock*>(input.data) + entry;
     QuantizedToken& info = input.tokens[token];
-    const float magnitude = take_outliers(x, count, info);
+    if (input.form.kind == Kind::llm_int8) {
+      return quantize_row(x, input.blocks, input.form.threshold, info, out, width);
+    }
+
+    F sums[2] = {V::splat(0), V::splat(0)};
+    for (std::int64_t i = 0; i < count; i += 2 * kLanes) {
+      for (int v = 0; v < 2; ++v) sums[v] = sums[v] + V::abs(V::load(x + i + v * kLanes));
+    }
+    const float mean = V::first(M::sum_across(sums[0] + sums[1])) / static_cast<float>(count);
+    const F limit = V::splat(mean * kOutlierRatio + kLeastStep);
+    take_outliers(x, input.blocks, info, [&](F value) { return V::greater_bits(V::abs(value), limit); });
     if constexpr (V::kNarrowSums) {
       info.scale = quantize_narrow(x, input.blocks, out, width);
     } else {
@@ -40,24 +47,34 @@ struct Prepare {
       for (std::int64_t b = 0; b < input.blocks; ++b) quantize_wide(x + b * kBlock, out[b * width]);
     }
     // Rounding must not hide a value that is not finite.
-    if (!(magnitude < kInfinity)) info.scale = __builtin_nanf("");
+    if (!(mean < kInfinity)) info.scale = __builtin_nanf("");
   }
 
-  /// Moves the outliers from `x` to the token's list. Returns the sum of all magnitudes.
-  static float take_outliers(float* x, std::int64_t count, QuantizedToken& token) {
-    F sums[2] = {V::splat(0), V::splat(0)};
-    for (std::int64_t i = 0; i < count; i += 2 * kLanes) {
-      for (int v = 0; v < 2; ++v) sums[v] = sums[v] + V::abs(V::load(x + i + v * kLanes));
+  static void copy_rounded(float* x, const Activations& input, std::int64_t entry) {
+    const InputForm form = input.form;
+    for (std::int64_t b = 0; b < input.blocks; ++b, x += kBlock, entry += input.tile_tokens) {
+      float* out = form.kind == InputForm::Kind::floats
+                       ? reinterpret_cast<float*>(input.data) + entry * kBlock
+                       : x;
+      for (int i = 0; i < kBlock; i += kLanes) {
+        V::store(out + i, M::round_to(form.rounding, V::load(x + i)));
+      }
+      if (out != x) continue;
+      for (int i = 0; i < kBlock; ++i) {
+        std::memcpy(input.data + (entry * kBlock + i) * 2, reinterpret_cast<char*>(x + i) + 2, 2);
+      }
     }
-    const float total = V::first(M::sum_across(sums[0] + sums[1]));
-    const F limit = V::splat(total / static_cast<float>(count) * kOutlierRatio + kLeastStep);
+  }
+
+  /// Moves the values that `marks` gives a bit for from `x` to the token's list.
+  template <class Marks>
+  KBIT_INLINE static void take_outliers(float* x, std::int64_t blocks, QuantizedToken& token,
+                                        const Marks& marks) {
     int found = 0;
-    for (std::int64_t first = 0; first < count; first += kBlock) {
+    for (std::int64_t first = 0; first < blocks * kBlock; first += kBlock) {
       std::uint64_t bits = 0;
       KBIT_UNROLL
-      for (int i = 0; i < kBlock; i += kLanes) {
-        bits |= std::uint64_t{V::greater_bits(V::abs(V::load(x + first + i)), limit)} << i;
-      }
+      for (int i = 0; i < kBlock; i += kLanes) bits |= std::uint64_t{marks(V::load(x + first + i))} << i;
       for (; bits != 0; bits &= bits - 1) {
         const auto column = static_cast<std::int32_t>(first + __builtin_ctzll(bits));
         token.outliers[found++] = {column, x[column]};
@@ -65,7 +82,26 @@ struct Prepare {
       }
     }
     token.outlier_count = found;
-    return total;
+  }
+
+  /// LLM.int8: one scale for the whole token.
+  static void quantize_row(float* x, std::int64_t blocks, float threshold, QuantizedToken& token,
+                           QuantizedBlock* out, std::int64_t stride) {
+    // The float just under the threshold, so that the test can be "greater".
+    const F least = V::max(V::through_float16(V::splat(threshold)), V::splat(0x1p-24F));
+    const F limit = threshold > 0 ? V::as_float(V::add(V::as_ints(least), V::splat_int(-1)))
+                                  : V::splat(kInfinity);
+    take_outliers(x, blocks, token,
+                  [&](F value) { return V::greater_bits(V::abs(V::through_float16(value)), limit); });
+    const std::int64_t count = blocks * kBlock;
+    for (std::int64_t i = 0; i < count; i += kLanes) V::store(x + i, V::through_float16(V::load(x + i)));
+    const float scale = M::largest_magnitude(x, count);
+    token.scale = scale / 127;
+    for (std::int64_t b = 0; b < blocks; ++b) {
+      // Either way of writing a scale of one.
+      round_block(x + b * kBlock, M::int8_factor(scale), V::kNarrowSums ? 0x0001'0001 : 0x3F80'0000,
+                  out[b * stride]);
+    }
   }
 
   /// One float scale for the block.
@@ -73,16 +109,18 @@ struct Prepare {
     F top = V::splat(127 * kLeastStep);
     for (int i = 0; i < kBlock; i += kLanes) top = V::max(top, V::abs(V::load(x + i)));
     const F step = M::max_across(top) / V::splat(127);
-    const float scale = V::first(step);
-    const F inverse = V::splat(1) / step;
-    F total = V::splat(0);
+    round_block(x, V::splat(1) / step, __builtin_bit_cast(std::int32_t, V::first(step)), out);
+  }
+
+  /// The starts are for wide sums: where sums are narrow, only signed weights meet such a block.
+  KBIT_INLINE static void round_block(const float* x, F inverse, std::int32_t scale,
+                                      QuantizedBlock& out) {
     for (int half = 0; half < 2; ++half) {
-      total = round_half(x + half * kHalf, inverse, out.values + half * kHalf);
-      const I start = V::round(M::sum_across(total) * V::splat(-kTableZero<V>));
+      const F total = round_half(x + half * kHalf, inverse, out.values + half * kHalf);
       std::int32_t lanes[kLanes];
-      V::store_ints(lanes, start);
+      V::store_ints(lanes, V::round(M::sum_across(total) * V::splat(-kTableZero<V>)));
       out.start[half] = lanes[0];
-      std::memcpy(&out.scale[half], &scale, sizeof(scale));
+      out.scale[half] = scale;
     }
   }
 

@@ -85,21 +85,23 @@ struct PairedColumns {
 };
 
 /// Layout::exact_codes.
-template <class V>
+template <class V, int Parts>
 struct CodeColumns {
   static constexpr size_t kWordBytes = size_t{V::kLanes} * kBlock;
-  static constexpr size_t kBytes = kWordBytes + 2 * V::kLanes * sizeof(float);
+  static constexpr size_t kBytes = kWordBytes + Parts * 2 * V::kLanes * sizeof(float);
   static constexpr int kDirectTokens = 1;
   using Unpacked = FloatBlocks<V, PlainColumns<V, float>>;
 
-  explicit CodeColumns(const PackedMatrix& matrix) : values(matrix.book->values) {}
+  explicit CodeColumns(const PackedMatrix& matrix)
+      : values(matrix.book->values), rounding(matrix.rounding) {}
 
   KBIT_INLINE auto column(const std::byte* block, int k, int v) const {
-    return code_column<V>(block, values, k, v) *
-           V::load(reinterpret_cast<const float*>(block + kWordBytes) + v * V::kLanes);
+    const auto* scales = reinterpret_cast<const float*>(block + kWordBytes);
+    return Math<V>::round_to(rounding, code_column<V, Parts>(block, scales, values, k, v));
   }
 
   const float* values;
+  DType rounding;
 };
 
 }  // namespace kbit::cpu

@@ -7,83 +7,79 @@
 
 namespace kbit::cpu {
 
-/// Adds one block's products to `sums`. `words(j, v, even, odd)` gives the bytes of vector `v` that
-/// meet the even and the odd values among the j-th eight: signed ones if Signed, else offset by
-/// kTableZero. Integer sums are exact, so every format and tile size gives the same bits.
-template <class V, bool Signed, int T, class Words, class Scales>
-KBIT_INLINE void add_integer_block(const Words& words, const Scales& scales,
-                                   const QuantizedBlock* x, typename V::F (&sums)[T][2]) {
-  using I = typename V::I;
-  // Full-range bytes would overflow narrow sums, so those are widened after every product.
-  constexpr bool kWidenEach = V::kNarrowSums && Signed;
-
-  I totals[T][2];
-  I dots[T][2];
-  const auto step = [&](const I(&w)[2], int half, int at) __attribute__((always_inline)) {
+/// Adds one block's products to `sums`. `Words::even(j, v)` and `odd` give the bytes of vector `v`
+/// that meet the even and the odd values among the j-th eight: signed ones if Signed, else offset
+/// by kTableZero. There are Parts (1 or 2) sets of scales. Integer sums are exact, so every format
+/// and tile size gives the same bits.
+template <class V, bool Signed, int Parts, int T>
+class IntegerBlock {
+ public:
+  template <class Words, class Scale>
+  KBIT_INLINE static void add(const Words& words, const Scale* scales, const QuantizedBlock* x,
+                              typename V::F (&sums)[T][2]) {
+    I totals[T][2];
     KBIT_UNROLL
-    for (int t = 0; t < T; ++t) {
-      const I values = V::splat_word(x[t].values + at);
-      KBIT_UNROLL
-      for (int v = 0; v < 2; ++v) {
-        if constexpr (kWidenEach) {
-          const I pairs = V::dot(V::splat_int(0), V::copy_byte_signs(w[v], w[v]),
-                                 V::copy_byte_signs(values, w[v]));
-          dots[t][v] = V::add(dots[t][v], V::widen(pairs, V::splat_word(&x[t].scale[half])));
-        } else if constexpr (Signed) {
-          dots[t][v] = V::dot(dots[t][v], V::bias_bytes(w[v]), values);
-        } else {
-          dots[t][v] = V::dot(dots[t][v], w[v], values);
-        }
-      }
-    }
-  };
-
-  KBIT_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    if (half == 0 || (V::kNarrowSums && !kWidenEach)) {
-      KBIT_UNROLL
-      for (int t = 0; t < T; ++t) {
-        if constexpr (kWidenEach) {
-          dots[t][0] = V::splat_int(0);
-        } else if constexpr (V::kNarrowSums) {
-          dots[t][0] = V::splat_word(&x[t].start[half]);
-        } else {
-          dots[t][0] = V::splat_int(x[t].start[0] + x[t].start[1]);
-        }
-        dots[t][1] = dots[t][0];
-      }
-    }
-    KBIT_UNROLL
-    for (int j = 4 * half; j < 4 * half + 4; ++j) {
-      step({words.even(j, 0), words.even(j, 1)}, half, 8 * j);
-      step({words.odd(j, 0), words.odd(j, 1)}, half, 8 * j + 4);
-    }
-    if constexpr (V::kNarrowSums && !kWidenEach) {
-      KBIT_UNROLL
-      for (int t = 0; t < T; ++t) {
-        KBIT_UNROLL
-        for (int v = 0; v < 2; ++v) {
+    for (int half = 0; half < 2; ++half) {
+      const bool opens = Parts == 2 || half == 0;
+      if constexpr (kSumsHalves) {
+        I dots[T][2];
+        each([&](int t, int v) KBIT_LAMBDA { dots[t][v] = V::splat_word(&x[t].start[half]); });
+        add_half(words, x, half, dots);
+        each([&](int t, int v) KBIT_LAMBDA {
           const I wide = V::widen(dots[t][v], V::splat_word(&x[t].scale[half]));
-          totals[t][v] = half == 0 ? wide : V::add(totals[t][v], wide);
-        }
+          totals[t][v] = opens ? wide : V::add(totals[t][v], wide);
+        });
+      } else {
+        if (opens) each([&](int t, int v) KBIT_LAMBDA { totals[t][v] = start_of(x[t], half); });
+        add_half(words, x, half, totals);
       }
+      if (Parts == 1 && half == 0) continue;
+      const Scale* part = scales + (Parts == 2 ? half * 2 * V::kLanes : 0);
+      const typename V::F scale[2] = {V::load(part), V::load(part + V::kLanes)};
+      each([&](int t, int v) KBIT_LAMBDA {
+        auto factor = scale[v];
+        if constexpr (!V::kNarrowSums) factor = factor * V::as_float(V::splat_word(&x[t].scale[half]));
+        sums[t][v] = V::fma(V::to_float(totals[t][v]), factor, sums[t][v]);
+      });
     }
   }
 
-  KBIT_UNROLL
-  for (int v = 0; v < 2; ++v) {
-    const auto scale = V::load(scales + v * V::kLanes);
+ private:
+  using I = typename V::I;
+  // Narrow sums take half a block of table values, but full-range bytes would overflow them at once.
+  static constexpr bool kSumsHalves = V::kNarrowSums && !Signed;
+
+  template <class Visitor>
+  KBIT_INLINE static void each(const Visitor& visit) {
     KBIT_UNROLL
-    for (int t = 0; t < T; ++t) {
-      if constexpr (!V::kNarrowSums) {
-        const auto both = scale * V::as_float(V::splat_word(&x[t].scale[0]));
-        sums[t][v] = V::fma(V::to_float(dots[t][v]), both, sums[t][v]);
-      } else {
-        sums[t][v] = V::fma(V::to_float(kWidenEach ? dots[t][v] : totals[t][v]), scale, sums[t][v]);
-      }
+    for (int i = 0; i < 2 * T; ++i) visit(i / 2, i % 2);
+  }
+
+  KBIT_INLINE static I start_of(const QuantizedBlock& x, int half) {
+    if constexpr (V::kNarrowSums) return V::splat_int(0);
+    return V::splat_int(Parts == 2 ? x.start[half] : x.start[0] + x.start[1]);
+  }
+
+  template <class Words>
+  KBIT_INLINE static void add_half(const Words& words, const QuantizedBlock* x, int half,
+                                   I (&dots)[T][2]) {
+    KBIT_UNROLL
+    for (int quad = 8 * half; quad < 8 * half + 8; ++quad) {
+      const I w[2] = {quad % 2 == 0 ? words.even(quad / 2, 0) : words.odd(quad / 2, 0),
+                      quad % 2 == 0 ? words.even(quad / 2, 1) : words.odd(quad / 2, 1)};
+      each([&](int t, int v) KBIT_LAMBDA {
+        const I values = V::splat_word(x[t].values + 4 * quad);
+        if constexpr (!Signed) {
+          dots[t][v] = V::dot(dots[t][v], w[v], values);
+        } else if constexpr (V::kNarrowSums) {
+          dots[t][v] = V::signed_dot(dots[t][v], w[v], values, V::splat_word(&x[t].scale[half]));
+        } else {
+          dots[t][v] = V::dot(dots[t][v], V::bias_bytes(w[v]), values);
+        }
+      });
     }
   }
-}
+};
 
 /// Vector `v` of the strip's word number `word`.
 template <class V>
@@ -92,12 +88,12 @@ KBIT_INLINE typename V::I load_word(const std::byte* block, int word, int v) {
 }
 
 /// Blocks with a byte for each weight, and then scales.
-template <class V, bool Signed, class Scale>
+template <class V, bool Signed, class Scale, int Parts>
 struct ByteBlocks {
   using F = typename V::F;
   using Input = QuantizedBlock;
   static constexpr size_t kWordBytes = size_t{2} * V::kLanes * kBlock;
-  static constexpr size_t kBytes = kWordBytes + 2 * V::kLanes * sizeof(Scale);
+  static constexpr size_t kBytes = kWordBytes + Parts * 2 * V::kLanes * sizeof(Scale);
   static constexpr int kDirectTokens = V::kTileTokens;
   using Unpacked = ByteBlocks;
 
@@ -115,7 +111,7 @@ struct ByteBlocks {
 
   template <int T>
   KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2]) const {
-    add_integer_block<V, Signed>(Words{block}, scales(block), x, sums);
+    IntegerBlock<V, Signed, Parts, T>::add(Words{block}, scales(block), x, sums);
   }
 
   KBIT_INLINE F column(const std::byte* block, int k, int v) const {
@@ -125,23 +121,25 @@ struct ByteBlocks {
   }
 };
 
-/// The code book's values for column `k` of a block of codes.
-template <class V>
-KBIT_INLINE typename V::F code_column(const std::byte* block, const float* values, int k, int v) {
-  return V::template look_up<16>(values,
-                                 V::shift_right(load_word<V>(block, k / 8, v), (k % 8 ^ 1) * 4));
+/// The weights in column `k` of a block of codes.
+template <class V, int Parts, class Scale>
+KBIT_INLINE typename V::F code_column(const std::byte* block, const Scale* scales,
+                                      const float* values, int k, int v) {
+  const auto codes = V::shift_right(load_word<V>(block, k >> 3, v), ((k & 7) ^ 1) * 4);
+  return V::template look_up<16>(values, codes) *
+         V::load(scales + ((Parts == 2 ? k >> 5 : 0) * 2 + v) * V::kLanes);
 }
 
 /// Layout::codes.
-template <class V>
+template <class V, int Parts>
 struct CodeBlocks {
   using F = typename V::F;
   using I = typename V::I;
   using Input = QuantizedBlock;
   static constexpr size_t kWordBytes = size_t{V::kLanes} * kBlock;
-  static constexpr size_t kBytes = kWordBytes + 2 * V::kLanes * sizeof(Float16);
+  static constexpr size_t kBytes = kWordBytes + Parts * 2 * V::kLanes * sizeof(Float16);
   static constexpr int kDirectTokens = 4;
-  using Unpacked = ByteBlocks<V, false, float>;
+  using Unpacked = ByteBlocks<V, false, float, Parts>;
 
   struct Words {
     const std::byte* block;
@@ -164,7 +162,7 @@ struct CodeBlocks {
 
   template <int T>
   KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2]) const {
-    add_integer_block<V, false>(Words{block, table}, scales(block), x, sums);
+    IntegerBlock<V, false, Parts, T>::add(Words{block, table}, scales(block), x, sums);
   }
 
   KBIT_INLINE void unpack(const std::byte* block, std::byte* out) const {
@@ -175,13 +173,14 @@ struct CodeBlocks {
         V::store_ints(out + (4 * j + v) * sizeof(I), words.even(j, v));
         V::store_ints(out + (4 * j + 2 + v) * sizeof(I), words.odd(j, v));
       }
-      V::store(reinterpret_cast<float*>(out + Unpacked::kWordBytes) + v * V::kLanes,
-               V::load(scales(block) + v * V::kLanes));
+      }
+    for (int i = 0; i < Parts * 2 * V::kLanes; i += V::kLanes) {
+      V::store(reinterpret_cast<float*>(out + Unpacked::kWordBytes) + i, V::load(scales(block) + i));
     }
   }
 
   KBIT_INLINE F column(const std::byte* block, int k, int v) const {
-    return code_column<V>(block, values, k, v) * V::load(scales(block) + v * V::kLanes);
+    return code_column<V, Parts>(block, scales(block), values, k, v);
   }
 
   I table;

@@ -15,13 +15,8 @@
 #include "backend/cpu/kernels/integer_blocks.h"
 #include "backend/cpu/kernels/vector_math.h"
 
-#ifndef KS
-#define KS 4
-#endif
-#ifndef KPF
-#define KPF 1024
-#endif
-
+extern int KS_, KPF_;
+#define KS 8
 namespace kbit::cpu {
 
 template <class V, class Format>
@@ -61,7 +56,7 @@ class Multiplication {
   // One core draws more from memory through several sequential streams than through one.
   template <int T>
   void streamed() const {
-    constexpr int kStreams = KS;
+    const int kStreams = KS_;
     const int length = p_.strips / kStreams;
     for (int i = 0; i < length; ++i) stream<T>(i, length, kStreams);
     if (p_.strips % kStreams != 0) stream<T>(length * kStreams, 1, p_.strips % kStreams);
@@ -69,7 +64,7 @@ class Multiplication {
 
   template <int T>
   [[gnu::noinline]] void stream(int first, int spacing, int count) const {
-    constexpr size_t kAhead = KPF;
+    const size_t kAhead = KPF_;
     const Format format = format_;
     F sums[KS][T][2];
     for (int s = 0; s < count; ++s) clear(sums[s]);
@@ -78,7 +73,7 @@ class Multiplication {
     for (std::int64_t b = 0; b < blocks_; ++b, x += width_) {
       const std::byte* block = block_at(first, b);
       _Pragma("GCC unroll 1") for (int s = 0; s < count; ++s, block += gap) {
-        if constexpr (kAhead > 0) {
+        if (kAhead > 0) {
           KBIT_UNROLL
           for (size_t at = 0; at < Format::kBytes; at += kLine)
             __builtin_prefetch(block + kAhead + at);
@@ -188,6 +183,13 @@ class Multiplication {
           }
         }
       }
+      if (p_.matrix->row_scales == nullptr) return;
+      const float* factors = p_.matrix->row_scales + (p_.first_strip + first) * kRows;
+      for (std::int64_t at = 0; at != count * out_gap; at += out_gap) {
+        for (std::int64_t i = at; i < at + kRows; i += kLanes) {
+          V::store(row + i, V::load(row + i) * V::load(factors + i));
+        }
+      }
     }
   }
 
@@ -202,13 +204,18 @@ class Multiplication {
 
 template <class V>
 void multiply(const Product& product) {
+  const int parts = product.matrix->split_scales ? 2 : 1;
   switch (product.matrix->layout) {
     case Layout::codes:
-      return Multiplication<V, CodeBlocks<V>>(product).run();
+      return with_count<2>(parts, [&]<int Parts>(Count<Parts>) {
+        Multiplication<V, CodeBlocks<V, Parts>>(product).run();
+      });
     case Layout::bytes:
-      return Multiplication<V, ByteBlocks<V, true, Float16>>(product).run();
+      return Multiplication<V, ByteBlocks<V, true, Float16, 1>>(product).run();
     case Layout::exact_codes:
-      return Multiplication<V, FloatBlocks<V, CodeColumns<V>>>(product).run();
+      return with_count<2>(parts, [&]<int Parts>(Count<Parts>) {
+        Multiplication<V, FloatBlocks<V, CodeColumns<V, Parts>>>(product).run();
+      });
     case Layout::float32:
       return Multiplication<V, FloatBlocks<V, PlainColumns<V, float>>>(product).run();
     case Layout::bfloat16:

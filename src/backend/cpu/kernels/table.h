@@ -14,11 +14,12 @@ template <class V>
 inline constexpr Kernels kKernels{
     .strip_rows = 2 * V::kLanes,
     .tile_tokens = V::kTileTokens,
-    .streaming_tokens = CodeBlocks<V>::kDirectTokens,
+    .streaming_tokens = CodeBlocks<V, 1>::kDirectTokens,
     .table_zero = kTableZero<V>,
     .table_reach = V::kNarrowSums ? 64 : 127,
     .encode_codes = Encode<V>::codes,
     .encode_bytes = Encode<V>::bytes,
+    .encode_row = Encode<V>::row,
     .rms_norm = Rows<V>::rms_norm,
     .prepare = Prepare<V>::prepare,
     .multiply = multiply<V>,

@@ -12,6 +12,7 @@
 
 #ifndef KBIT_INLINE
 #define KBIT_INLINE [[gnu::always_inline]] inline
+#define KBIT_LAMBDA __attribute__((always_inline))
 #define KBIT_UNROLL _Pragma("GCC unroll 16")
 #endif
 
@@ -82,6 +83,34 @@ struct Math {
     float lanes[kLanes];
     V::store(lanes, x);
     std::memcpy(p, lanes, count * sizeof(float));
+  }
+
+  /// Rounds to nearest in `dtype`, ties to even.
+  KBIT_INLINE static F round_to(DType dtype, F x) {
+    if (dtype == DType::float32) return x;
+    if (dtype == DType::float16) return V::through_float16(x);
+    const auto bits = V::as_ints(x);
+    const auto bias = V::add(V::bit_and(V::shift_right(bits, 16), V::splat_int(1)), V::splat_int(0x7FFF));
+    return V::as_float(V::bit_and(V::add(bits, bias), V::splat_int(-0x10000)));
+  }
+
+  /// The largest magnitude among `count` values in whole vectors, or NaN if one is.
+  template <class T>
+  KBIT_INLINE static float largest_magnitude(const T* x, std::int64_t count) {
+    F top = V::splat(0);
+    F total = V::splat(0);
+    for (std::int64_t i = 0; i < count; i += kLanes) {
+      const F magnitude = V::abs(V::load(x + i));
+      top = V::max(top, magnitude);
+      total = total + magnitude;
+    }
+    const float sum = V::first(sum_across(total));
+    return __builtin_isnan(sum) ? sum : V::first(max_across(top));
+  }
+
+  /// What LLM.int8 multiplies a row by before rounding, or 0 if that would give no numbers.
+  static F int8_factor(float scale) {
+    return V::splat(scale > 0 && scale < kInfinity ? 1 / scale * 127 : 0);
   }
 
   /// Within 2 ulp. Exactly 0 below -80 and exactly 1 at 0; saturates above 88; keeps NaN.

@@ -1,0 +1,80 @@
+// One block of a strip, times a tile of tokens, with instructions that multiply pairs of bfloat16.
+// See product.h for what a format of blocks provides.
+#pragma once
+
+#include "backend/cpu/kernels/product.h"
+
+namespace kbit::cpu {
+
+struct PairBlock {
+  std::uint32_t pairs[kBlock / 2];
+};
+
+template <class V>
+struct StoredPairs;
+
+/// Blocks whose columns 2j and 2j + 1 `Pairs::pair` gives as the halves of each lane.
+template <class V, class Pairs>
+struct PairBlocks : Pairs {
+  using F = typename V::F;
+  using I = typename V::I;
+  using Input = PairBlock;
+  using Unpacked = PairBlocks<V, StoredPairs<V>>;
+  using Pairs::Pairs;
+
+  template <int T>
+  KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2]) const {
+    for (int j = 0; j < kBlock / 2; ++j) {
+      const I w[2] = {this->pair(block, j, 0), this->pair(block, j, 1)};
+      KBIT_UNROLL
+      for (int t = 0; t < T; ++t) {
+        const I values = V::splat_word(&x[t].pairs[j]);
+        sums[t][0] = V::dot_pairs(sums[t][0], w[0], values);
+        sums[t][1] = V::dot_pairs(sums[t][1], w[1], values);
+      }
+    }
+  }
+
+  KBIT_INLINE void unpack(const std::byte* block, std::byte* out) const {
+    for (int i = 0; i < kBlock; ++i) V::store_ints(out + i * sizeof(I), this->pair(block, i / 2, i % 2));
+  }
+};
+
+/// Layout::bfloat16.
+template <class V>
+struct StoredPairs {
+  static constexpr size_t kBytes = PairedColumns<V>::kBytes;
+  static constexpr int kDirectTokens = V::kTileTokens;
+
+  explicit StoredPairs(const PackedMatrix& /*matrix*/) {}
+
+  KBIT_INLINE auto pair(const std::byte* block, int j, int v) const { return load_word<V>(block, j, v); }
+};
+
+/// Layout::exact_codes, rounded to bfloat16.
+template <class V, int Parts>
+struct CodePairs {
+  static constexpr size_t kBytes = CodeColumns<V, Parts>::kBytes;
+  static constexpr int kDirectTokens = 1;
+
+  explicit CodePairs(const PackedMatrix& matrix) : columns(matrix) {}
+
+  KBIT_INLINE auto pair(const std::byte* block, int j, int v) const {
+    const auto low = V::shift_right(V::as_ints(columns.column(block, 2 * j, v)), 16);
+    return V::add(V::bit_and(low, V::splat_int(0xFFFF)), V::as_ints(columns.column(block, 2 * j + 1, v)));
+  }
+
+  CodeColumns<V, Parts> columns;
+};
+
+template <class V>
+void multiply_pairs(const Product& product) {
+  if (product.matrix->layout == Layout::bfloat16) {
+    return Multiplication<V, PairBlocks<V, StoredPairs<V>>>(product).run();
+  }
+  with_count<2>(product.matrix->split_scales ? 2 : 1, [&]<int Parts>(Count<Parts>) {
+    Multiplication<V, PairBlocks<V, CodePairs<V, Parts>>>(product).run();
+  });
+}
+
+}  // namespace kbit::cpu

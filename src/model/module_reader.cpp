@@ -1,0 +1,47 @@
+#include "model/module_reader.h"
+
+#include "base/interrupt.h"
+
+namespace kbit {
+
+std::unique_ptr<WeightSource> ModuleReader::weight(const ModulePlan& module) {
+  const ModuleSpec& spec = module.spec;
+  if (module.weight) {
+    return std::make_unique<StoredSource>(*module.weight, module.dtype, spec.rows, spec.cols);
+  }
+  if (spec.kind == ModuleKind::norm) return std::make_unique<ConstantRow>(1, module.dtype, spec.cols);
+  return std::make_unique<DummyWeights::Source>(dummy_, module.dtype, spec.rows, spec.cols);
+}
+
+std::unique_ptr<WeightSource> ModuleReader::bias(const ModulePlan& module) {
+  const std::int64_t size = module.spec.rows;
+  if (module.bias) return std::make_unique<StoredSource>(*module.bias, module.bias_dtype, 1, size);
+  return std::make_unique<DummyWeights::Source>(dummy_, module.bias_dtype, 1, size);
+}
+
+const FourBitModule& ModuleReader::four_bits(const ModulePlan& module) {
+  check_interrupt();
+  if (module.quantized) {
+    read_quantized(*module.quantized, module.spec, four_bits_);
+    return four_bits_;
+  }
+  auto& [matrix, nested] = four_bits_;
+  matrix.storage = module.format.storage;
+  matrix.block_size = module.format.block_size;
+  backend_.quantize(*weight(module), matrix);
+  nested.reset();
+  if (module.nested) quant::unnest(nested.emplace(quant::nest(matrix.scales)), matrix.scales);
+  return four_bits_;
+}
+
+const quant::Int8Matrix& ModuleReader::int8(const ModulePlan& module) {
+  check_interrupt();
+  if (module.quantized) {
+    read_quantized(*module.quantized, module.spec, int8_);
+  } else {
+    backend_.quantize(*weight(module), int8_);
+  }
+  return int8_;
+}
+
+}  // namespace kbit

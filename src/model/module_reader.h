@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+
+#include "model/plan.h"
+#include "model/sources.h"
+
+namespace kbit {
+
+/// The part of the stream that loading and saving share: read, cast, and quantize. A module without
+/// tensors gets dummy weights. Each result is valid until the next of its kind.
+class ModuleReader {
+ public:
+  explicit ModuleReader(Backend& backend) : backend_(backend) {}
+
+  /// For a module that is not quantized in the checkpoint.
+  std::unique_ptr<WeightSource> weight(const ModulePlan& module);
+  /// As one row.
+  std::unique_ptr<WeightSource> bias(const ModulePlan& module);
+  const FourBitModule& four_bits(const ModulePlan& module);
+  const quant::Int8Matrix& int8(const ModulePlan& module);
+
+ private:
+  Backend& backend_;
+  DummyWeights dummy_;
+  FourBitModule four_bits_;
+  quant::Int8Matrix int8_;
+};
+
+}  // namespace kbit

@@ -1,0 +1,105 @@
+#include "model/quant_config.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/log.h"
+#include "base/strings.h"
+
+namespace kbit {
+namespace {
+
+using Names = std::vector<std::string>;
+
+/// Some releases write a type with its module.
+std::string type_name(const Config& config, const std::string& key, const char* fallback) {
+  const std::string name = config.get<std::string>(key).value_or(fallback);
+  return name.starts_with("torch.") ? name.substr(name.find('.') + 1) : name;
+}
+
+Quantization read_four_bits(const Config& config) {
+  const std::string type = config.get<std::string>("bnb_4bit_quant_type").value_or("fp4");
+  if (type != "nf4" && type != "fp4") throw config.bad_value("bnb_4bit_quant_type", "nf4 or fp4");
+  const auto label = dtype_named(type_name(config, "bnb_4bit_quant_storage", "uint8"));
+  if (!label || !(is_weight_type(*label) || label == DType::uint8 || label == DType::int8 ||
+                  label == DType::float64)) {
+    throw config.bad_value("bnb_4bit_quant_storage", "uint8, int8 or a floating-point type");
+  }
+  return {.storage = type == "nf4" ? Storage::nf4 : Storage::fp4,
+          .double_quant = config.get<bool>("bnb_4bit_use_double_quant").value_or(false),
+          .code_label = *label};
+}
+
+}  // namespace
+
+QuantConfig read_quant_config(const Config& config) {
+  const auto flag = [&](const std::string& key) {
+    return config.get<bool>(key).value_or(config.get<bool>("_" + key).value_or(false));
+  };
+  const bool four = flag("load_in_4bit");
+  const bool eight = flag("load_in_8bit");
+  const std::string method = config.get<std::string>("quant_method").value_or("bitsandbytes");
+  if (!ascii_lower(method).starts_with("bitsandbytes")) {
+    throw error("{} asks for the quantization method '{}', and kbit reads only bitsandbytes",
+                config.origin(), method)
+        .cure("use the unquantized model, which kbit quantizes as it loads, or a bnb checkpoint");
+  }
+  if (four && eight) throw config.bad_value("load_in_8bit", "false, since load_in_4bit is true,");
+
+  QuantConfig result{.compute_dtype = type_name(config, "bnb_4bit_compute_dtype", "float32"),
+                     .skip_modules = config.get<Names>("llm_int8_skip_modules"),
+                     .keep_in_fp32 = config.get<Names>("keep_in_fp32_modules").value_or(Names())};
+  if (four) result.quantization = read_four_bits(config);
+  if (eight) {
+    const float threshold = config.get<float>("llm_int8_threshold").value_or(6);
+    if (threshold < 0) throw config.bad_value("llm_int8_threshold", "0 or more");
+    result.quantization = {.storage = Storage::int8, .double_quant = false, .int8_threshold = threshold};
+  }
+  return result;
+}
+
+QuantConfig read_users_quant_config(const Config& config) {
+  QuantConfig result = read_quant_config(config);
+  const Json sample = to_json({.quantization = Quantization(), .keep_in_fp32 = {""}});
+  Names known;
+  for (const auto& item : sample.items()) known.push_back(item.key());
+  for (const std::string& key : config.keys()) {
+    if (sample.contains(key)) continue;
+    const std::optional<std::string> guess = nearest(key, known);
+    throw error("{} has the unknown key '{}'", config.origin(), key)
+        .cure("{}", guess ? "did you mean " + *guess + "?" : "use the keys of BitsAndBytesConfig");
+  }
+  if (config.get<bool>("llm_int8_has_fp16_weight") == true) {
+    throw error("llm_int8_has_fp16_weight in {} is not supported", config.origin())
+        .cure("set it to false, or use --quant none to keep the weights in 16 bits");
+  }
+  if (config.get<bool>("llm_int8_enable_fp32_cpu_offload") == true) {
+    log::info("llm_int8_enable_fp32_cpu_offload has no effect, since no module is offloaded");
+  }
+  if (!result.quantization) {
+    throw error("{} sets neither load_in_4bit nor load_in_8bit", config.origin())
+        .cure("set one of them to true, or use --quant none");
+  }
+  return result;
+}
+
+Json to_json(const QuantConfig& config) {
+  const Quantization how = config.quantization.value_or(Quantization());
+  const bool four = is_four_bit(how.storage);
+  Json json{{"quant_method", "bitsandbytes"},
+            {"load_in_4bit", four},
+            {"load_in_8bit", !four},
+            {"_load_in_4bit", four},
+            {"_load_in_8bit", !four},
+            {"bnb_4bit_quant_type", four ? name_of(how.storage) : "fp4"},
+            {"bnb_4bit_use_double_quant", how.double_quant},
+            {"bnb_4bit_compute_dtype", config.compute_dtype},
+            {"bnb_4bit_quant_storage", name_of(how.code_label)},
+            {"llm_int8_threshold", how.int8_threshold},
+            {"llm_int8_skip_modules", config.skip_modules ? Json(*config.skip_modules) : Json()},
+            {"llm_int8_has_fp16_weight", false},
+            {"llm_int8_enable_fp32_cpu_offload", false}};
+  if (!config.keep_in_fp32.empty()) json["keep_in_fp32_modules"] = config.keep_in_fp32;
+  return json;
+}
+
+}  // namespace kbit

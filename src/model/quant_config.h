@@ -1,0 +1,40 @@
+// transformers' BitsAndBytesConfig, as `quantization_config` in config.json or from the user.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model/config.h"
+#include "quant/storage.h"
+
+namespace kbit {
+
+/// How a model's linear layers are quantized.
+struct Quantization {
+  Storage storage = Storage::nf4;
+  bool double_quant = true;
+  int block_size = 64;
+  float int8_threshold = 6;
+  /// The element type that 4-bit codes are labelled with on disk. The bytes are the same.
+  DType code_label = DType::uint8;
+};
+
+struct QuantConfig {
+  /// Absent if neither 4 nor 8 bits are switched on.
+  std::optional<Quantization> quantization;
+  std::string compute_dtype = "float32";
+  /// transformers takes an absent list for the head alone, and any other list as it is.
+  std::optional<std::vector<std::string>> skip_modules;
+  std::vector<std::string> keep_in_fp32;
+};
+
+/// Refuses other methods by name. As in transformers, unknown keys mean nothing.
+QuantConfig read_quant_config(const Config& config);
+/// Also refuses, or notes, every key that kbit would not honour.
+QuantConfig read_users_quant_config(const Config& config);
+
+/// With all the keys that transformers writes. There must be a quantization.
+Json to_json(const QuantConfig& config);
+
+}  // namespace kbit

@@ -1,0 +1,117 @@
+#include "model/saver.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include <nlohmann/json.hpp>
+
+#include "base/log.h"
+#include "base/progress.h"
+#include "model/module_reader.h"
+
+namespace kbit {
+namespace {
+
+void save_tensor(CheckpointWriter& writer, const std::string& name, WeightSource& source, bool is_row) {
+  writer.begin({name, source.dtype(),
+                is_row ? std::vector{source.cols()} : std::vector{source.rows(), source.cols()}});
+  source.for_each_band(1, [&](std::int64_t, const HostMatrix& band) {
+    writer.write({band.data, band.row(band.rows)});
+  });
+}
+
+void require_finite(const std::vector<float>& scales, const ModulePlan& module) {
+  if (std::ranges::all_of(scales, [](float scale) { return std::isfinite(scale); })) return;
+  throw error("{} has weights that are infinite or NaN{}", module.name,
+              module.format.storage == Storage::int8 ? " in float16, which int8 passes through" : "")
+      .cure("check the checkpoint and --dtype, or list the module in --skip-modules");
+}
+
+void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReader& reader, DType code_label) {
+  if (is_four_bit(module.format.storage)) {
+    const FourBitModule& quantized = reader.four_bits(module);
+    require_finite(quantized.matrix.scales, module);
+    write_quantized(writer, module.name, quantized, module.dtype, code_label);
+  } else if (module.format.storage == Storage::int8) {
+    const quant::Int8Matrix& quantized = reader.int8(module);
+    require_finite(quantized.scales, module);
+    write_quantized(writer, module.name, quantized);
+  } else {
+    save_tensor(writer, module.name + ".weight", *reader.weight(module), module.spec.kind == ModuleKind::norm);
+  }
+  if (module.spec.has_bias) save_tensor(writer, module.name + ".bias", *reader.bias(module), true);
+}
+
+}  // namespace
+
+std::uint64_t save_weights(const LoadPlan& plan, Backend& backend, const fs::path& folder,
+                           std::uint64_t max_shard_bytes) {
+  size_t header_room = 0;
+  std::uint64_t total = 0;
+  for (const ModulePlan& module : plan.modules) {
+    header_room += module_header_bytes(module.name);
+    total += plan.saved_bytes(module);
+  }
+  CheckpointWriter writer(folder, max_shard_bytes, header_room);
+  ModuleReader reader(backend);
+  Progress progress("quantizing", total, Progress::Unit::bytes);
+  for (const ModulePlan& module : plan.modules) {
+    const std::uint64_t bytes = plan.saved_bytes(module);
+    if (bytes == 0) continue;
+    // Older releases of transformers want a module's tensors in one shard.
+    constexpr std::uint64_t kBooksAndState = 1400;
+    writer.keep_together(bytes + (is_quantized(module.format.storage) ? kBooksAndState : 0));
+    save_module(writer, module, reader, plan.quantization.value_or(Quantization()).code_label);
+    progress.advance(bytes);
+  }
+  return writer.commit();
+}
+
+void save_config(const LoadPlan& plan, const Config& original, const fs::path& folder) {
+  Json json = original.json();
+  // Releases of transformers differ in which key they read.
+  json["dtype"] = name_of(plan.dtype.value);
+  if (json.contains("torch_dtype")) json["torch_dtype"] = json["dtype"];
+  json["tie_word_embeddings"] = plan.saves_tied();
+
+  // transformers has no fast arithmetic of our kind, and does best in the weights' own type.
+  const DType compute = plan.compute == Compute::fast ? plan.dtype.value : factor_type(plan.compute);
+  QuantConfig config{.quantization = plan.quantization, .compute_dtype = std::string(name_of(compute))};
+  // Whole paths mean the same under every release's rule of matching.
+  std::vector<std::string>& skipped = config.skip_modules.emplace();
+  for (const ModulePlan& module : plan.modules) {
+    if (module.spec.kind == ModuleKind::linear && !is_quantized(module.format.storage)) {
+      skipped.push_back(module.name);
+    }
+    if (module.kept_in_fp32) config.keep_in_fp32.push_back(module.name);
+  }
+  json["quantization_config"] = to_json(config);
+  write_file(folder / "config.json", json.dump(2) + "\n");
+}
+
+void copy_companion_files(const Repository& repository, const fs::path& folder) {
+  const auto copy = [&](const std::string& file) {
+    const std::optional<fs::path> path = repository.find(file);
+    if (!path) return;
+    fs::create_directories((folder / file).parent_path());
+    write_file(folder / file, read_file(*path));
+  };
+  for (const char* file : {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
+                           "chat_template.jinja", "chat_template.json"}) {
+    copy(file);
+  }
+  for (const std::string& file : repository.files()) {
+    if (file.starts_with("additional_chat_templates/")) copy(file);
+  }
+  // kbit needs none of these, so an offline cache may well lack them.
+  for (const char* file : {"special_tokens_map.json", "added_tokens.json", "tokenizer.model",
+                           "vocab.json", "merges.txt", "LICENSE", "LICENSE.txt"}) {
+    try {
+      copy(file);
+    } catch (const Error& failure) {
+      log::warning("leaving out {}: {}", file, failure.cause());
+    }
+  }
+}
+
+}  // namespace kbit

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+#include "formats/repository.h"
+#include "model/plan.h"
+
+namespace kbit {
+
+/// Runs the plan into safetensors files in `folder`. Returns the bytes of their tensors.
+std::uint64_t save_weights(const LoadPlan& plan, Backend& backend, const fs::path& folder,
+                           std::uint64_t max_shard_bytes);
+
+/// Writes config.json: `original`, changed to describe what `save_weights` wrote.
+void save_config(const LoadPlan& plan, const Config& original, const fs::path& folder);
+
+/// Copies the tokenizer, the chat templates, the generation config and the licence.
+void copy_companion_files(const Repository& repository, const fs::path& folder);
+
+}  // namespace kbit

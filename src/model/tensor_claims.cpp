@@ -1,0 +1,53 @@
+#include "model/tensor_claims.h"
+
+#include <fmt/format.h>
+
+#include "base/error.h"
+
+namespace kbit {
+namespace {
+constexpr std::string_view kSameModel = "check that the config and the weights are of the same model";
+}
+
+const StoredTensor& TensorClaims::claim(const std::string& name) {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) {
+    throw error("the checkpoint has no tensor {}, which the model needs", name).cure("{}", kSameModel);
+  }
+  claimed_.insert(name);
+  return found->second;
+}
+
+const StoredTensor& TensorClaims::claim(const std::string& name, DType dtype,
+                                        const std::vector<std::int64_t>& shape) {
+  const StoredTensor& tensor = claim(name);
+  if (tensor.dtype != dtype || tensor.shape != shape) {
+    throw error("tensor {} in {} is {} [{}], where the model needs {} [{}]", name,
+                tensor.path.string(), name_of(tensor.dtype), fmt::join(tensor.shape, ", "),
+                name_of(dtype), fmt::join(shape, ", "))
+        .cure("{}", kSameModel);
+  }
+  return tensor;
+}
+
+const StoredTensor& TensorClaims::claim_weight(const std::string& name,
+                                               const std::vector<std::int64_t>& shape) {
+  const StoredTensor& tensor = claim(name);
+  if (!is_weight_type(tensor.dtype)) {
+    throw error("tensor {} in {} is {}, without bitsandbytes' scales beside it", name,
+                tensor.path.string(), name_of(tensor.dtype))
+        .cure("use a checkpoint in float32, bfloat16 or float16, or a whole bitsandbytes one");
+  }
+  return claim(name, tensor.dtype, shape);
+}
+
+std::vector<std::string> TensorClaims::unclaimed() const {
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : tensors_) {
+    // Old checkpoints store the rotary frequencies, which follow from the config.
+    if (!claimed_.contains(name) && !name.ends_with(".inv_freq")) names.push_back(name);
+  }
+  return names;
+}
+
+}  // namespace kbit
