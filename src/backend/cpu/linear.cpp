@@ -5,7 +5,6 @@
 #include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
 
-int KS_=getenv("KS")?atoi(getenv("KS")):4, KPF_=getenv("KPF")?atoi(getenv("KPF")):1024;
 namespace kbit::cpu {
 namespace {
 
@@ -24,14 +23,16 @@ class PreparedInput {
     const std::int64_t cols = x.cols();
     const std::int64_t blocks = divide_up(cols, kBlock);
     const std::int64_t width = std::min<std::int64_t>(x.rows(), kernels.tile_tokens);
-    const std::int64_t entry = integers ? std::int64_t{sizeof(QuantizedBlock)} : kBlock * (form.kind == Kind::pairs ? 2L : 4L);
+    const std::int64_t entry = integers ? std::int64_t{sizeof(QuantizedBlock)}
+                                        : kBlock * (form.kind == Kind::pairs ? 2L : 4L);
     const std::int64_t most_outliers = form.kind == Kind::blocks ? cols / kOutlierRatio + 1 : cols;
     data_ = {backend, round_up(x.rows(), width) * blocks * entry};
     if (integers) {
       tokens_ = {backend, x.rows()};
       outliers_ = {backend, x.rows() * most_outliers};
     }
-    activations_ = {form, data_.at(), static_cast<int>(width), static_cast<int>(blocks), tokens_.at()};
+    activations_ = {form, data_.at(), static_cast<int>(width), static_cast<int>(blocks),
+                    tokens_.at()};
 
     const Scratch<float> rows(backend, machine.pool.size() * blocks * kBlock);
     machine.for_each(divide_up(x.rows(), width), width * cols, [&](std::int64_t tile, int thread) {
@@ -70,13 +71,13 @@ TaskShape task_shape(const Machine& machine, std::int64_t tokens, std::int64_t s
   const std::int64_t threads = machine.pool.size();
   if (tokens <= kernels.streaming_tokens) {
     // Long runs keep the prefetchers going; more than one a thread lets the faster ones help.
-    static const std::int64_t kRunWeights = getenv("KRUN") ? atol(getenv("KRUN")) : 1 << 21;
+    constexpr std::int64_t kRunWeights = 1 << 21;
     const std::int64_t runs = divide_up(strips * kernels.strip_rows * cols, kRunWeights * threads);
     return {tokens, divide_up(strips, runs * threads)};
   }
   // A task's share of the activations should stay in the second-level cache.
-  static const std::int64_t kMostTokens = getenv("KTOK") ? atol(getenv("KTOK")) : 192;
-  static const std::int64_t kMostRows = getenv("KROWS") ? atol(getenv("KROWS")) : 128;
+  constexpr std::int64_t kMostTokens = 192;
+  constexpr std::int64_t kMostRows = 128;
   const std::int64_t groups = divide_up(tokens, kMostTokens);
   return {
       round_up(divide_up(tokens, groups), kernels.tile_tokens),

@@ -15,9 +15,27 @@
 #include "backend/cpu/kernels/integer_blocks.h"
 #include "backend/cpu/kernels/vector_math.h"
 
-extern int KS_, KPF_;
-#define KS 8
 namespace kbit::cpu {
+
+/// Adds `count` blocks times one tile to the sums in `out`, or to zero if `is_first`.
+template <class V, class Format, int T>
+[[gnu::noinline]] void add_tile(const PackedMatrix& matrix, const std::byte* block,
+                                std::int64_t count, const typename Format::Input* x,
+                                std::int64_t width, float* out, std::int64_t stride,
+                                bool is_first) {
+  const Format format(matrix);
+  typename V::F sums[T][2];
+  KBIT_UNROLL
+  for (int i = 0; i < 2 * T; ++i) {
+    sums[i / 2][i % 2] = is_first ? V::splat(0) : V::load(out + i / 2 * stride + i % 2 * V::kLanes);
+  }
+  for (std::int64_t b = 0; b < count; ++b, block += Format::kBytes, x += width) {
+    format.add(block, x, sums);
+  }
+  KBIT_UNROLL
+  for (int i = 0; i < 2 * T; ++i)
+    V::store(out + i / 2 * stride + i % 2 * V::kLanes, sums[i / 2][i % 2]);
+}
 
 template <class V, class Format>
 class Multiplication {
@@ -54,9 +72,10 @@ class Multiplication {
   // ---- A few tokens: every weight is used once, and memory sets the pace. ----
 
   // One core draws more from memory through several sequential streams than through one.
+  static constexpr int kStreams = 3;
+
   template <int T>
   void streamed() const {
-    const int kStreams = KS_;
     const int length = p_.strips / kStreams;
     for (int i = 0; i < length; ++i) stream<T>(i, length, kStreams);
     if (p_.strips % kStreams != 0) stream<T>(length * kStreams, 1, p_.strips % kStreams);
@@ -64,20 +83,19 @@ class Multiplication {
 
   template <int T>
   [[gnu::noinline]] void stream(int first, int spacing, int count) const {
-    const size_t kAhead = KPF_;
+    constexpr size_t kAhead = 1024;
     const Format format = format_;
-    F sums[KS][T][2];
+    F sums[kStreams][T][2];
     for (int s = 0; s < count; ++s) clear(sums[s]);
     const size_t gap = spacing * blocks_ * Format::kBytes;
     const Input* x = input_;
     for (std::int64_t b = 0; b < blocks_; ++b, x += width_) {
       const std::byte* block = block_at(first, b);
-      _Pragma("GCC unroll 1") for (int s = 0; s < count; ++s, block += gap) {
-        if (kAhead > 0) {
-          KBIT_UNROLL
-          for (size_t at = 0; at < Format::kBytes; at += kLine)
-            __builtin_prefetch(block + kAhead + at);
-        }
+#pragma GCC unroll 1
+      for (int s = 0; s < count; ++s, block += gap) {
+        KBIT_UNROLL
+        for (size_t at = 0; at < Format::kBytes; at += kLine)
+          __builtin_prefetch(block + kAhead + at);
         // Hoisting the tokens' broadcasts out of this loop would only spill them.
         asm volatile("" : "+r"(x));
         format.add(block, x, sums[s]);
@@ -88,6 +106,12 @@ class Multiplication {
   }
 
   // ---- Many tokens: a chunk of a strip stays in the first-level cache while all tiles pass. ----
+
+  const std::byte* chunk_after(int strip, std::int64_t first, std::int64_t count) const {
+    if (strip + 1 < p_.strips) return block_at(strip + 1, first);
+    // After the last chunk, this thread's next task most likely starts at the next strip.
+    return first + count < blocks_ ? block_at(0, first + count) : block_at(p_.strips, 0);
+  }
 
   void tiled() const {
     constexpr std::int64_t kChunkBytes = 18 * 1024;
@@ -108,15 +132,13 @@ class Multiplication {
           }
           chunk = buffer;
         }
-        const std::byte* next = strip + 1 < p_.strips     ? block_at(strip + 1, first)
-                                : first + count < blocks_ ? block_at(0, first + count)
-                                                          : block_at(p_.strips, 0);
+        const std::byte* next = chunk_after(strip, first, count);
         for (int token = 0; token < p_.tokens; token += V::kTileTokens) {
           for (size_t i = 0; i < lines_per_tile; ++i, next += kLine) __builtin_prefetch(next, 0, 2);
           with_count<V::kTileTokens>(p_.tokens - token, [&]<int T>(Count<T>) {
-            Multiplication<V, Unpacked>::template add_tile<T>(
-                *p_.matrix, chunk, count, input_ + token * blocks_ + first * width_, width_,
-                p_.out + token * stride_ + strip * kRows, stride_, first == 0);
+            add_tile<V, Unpacked, T>(*p_.matrix, chunk, count,
+                                     input_ + token * blocks_ + first * width_, width_,
+                                     p_.out + token * stride_ + strip * kRows, stride_, first == 0);
           });
         }
       }
@@ -124,27 +146,6 @@ class Multiplication {
     for (int t = 0; t < p_.tokens; ++t) complete(t, 0, 1, p_.strips);
   }
 
- public:
-  template <int T>
-  [[gnu::noinline]] static void add_tile(const PackedMatrix& matrix, const std::byte* block,
-                                         std::int64_t count, const Input* x, std::int64_t width,
-                                         float* out, std::int64_t stride, bool is_first) {
-    const Format format(matrix);
-    F sums[T][2];
-    KBIT_UNROLL
-    for (int i = 0; i < 2 * T; ++i) {
-      sums[i / 2][i % 2] = is_first ? V::splat(0) : V::load(out + i / 2 * stride + i % 2 * kLanes);
-    }
-    for (std::int64_t b = 0; b < count; ++b, block += Format::kBytes, x += width) {
-      format.add(block, x, sums);
-    }
-    KBIT_UNROLL
-    for (int i = 0; i < 2 * T; ++i) {
-      V::store(out + i / 2 * stride + i % 2 * kLanes, sums[i / 2][i % 2]);
-    }
-  }
-
- private:
   template <int T>
   KBIT_INLINE static void clear(F (&sums)[T][2]) {
     for (int t = 0; t < T; ++t) sums[t][0] = sums[t][1] = V::splat(0);
