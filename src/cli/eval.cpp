@@ -21,12 +21,14 @@ void eval_command(Parser& parser) {
           {"save-logits", text("FILE", options.save_logits),
            "Write input_ids and logits as safetensors"},
           {"overwrite", toggle(options.overwrite), "Replace that file if it exists"},
-          {"against", planned(Arity::one)},
+          {"against", text("MODEL", options.against),
+           "Compare with this model, loaded as it is stored and computed exactly"},
           {"data", planned(Arity::several)},
           {"generate", planned(Arity::toggle, "false")},
       });
   Loading loading(parser);
   parser.example("HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --max-windows 40");
+  parser.example("./my-model --quant fp4 --text book.txt --against ./my-model");
   if (!parser.parse()) return;
   if (path.empty()) throw UsageError("there is nothing to score", "give --text FILE");
 
@@ -35,18 +37,27 @@ void eval_command(Parser& parser) {
   Model model = loading.load_model();
   const Evaluation result = model.evaluate(content, options);
 
-  if (!parser.json()) {
-    return print(fmt::format("perplexity {:.4f}, loss {:.5f}, over {} in {}\n", result.perplexity,
-                             result.loss, counted(result.tokens, "token"),
-                             counted(result.windows, "window")));
-  }
-  print_json({
+  std::string lines =
+      fmt::format("perplexity {:.4f}, loss {:.5f}, over {} in {}\n", result.perplexity, result.loss,
+                  counted(result.tokens, "token"), counted(result.windows, "window"));
+  Json report{
       {"tokens", result.tokens},
       {"loss", result.loss},
       {"perplexity", result.perplexity},
       {"windows", result.windows},
-      {"model", describe_as_json(model.info())},
-  });
+  };
+  if (const auto& other = result.against) {
+    report["kl"] = other->kl;
+    report["top1_agreement"] = other->top1_agreement;
+    report["against"] = {{"model", options.against}, {"perplexity", other->perplexity}};
+    lines += fmt::format(
+        "against perplexity {:.4f}: {:+.2f}%, KL {:.5f}, the same first choice for {:.1f}% of "
+        "tokens\n",
+        other->perplexity, 100 * (result.perplexity / other->perplexity - 1), other->kl,
+        100 * other->top1_agreement);
+  }
+  report["model"] = describe_as_json(model.info());
+  parser.json() ? print_json(report) : print(lines);
 }
 
 }  // namespace kbit::cli

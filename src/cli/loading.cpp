@@ -45,27 +45,11 @@ std::string read_device_map(Given given) {
 
 Options planned_loading_options() {
   return {
-      {"quant-block-size", planned(Arity::one, "64")},
       {"quant-search", planned(Arity::toggle, "false")},
-      {"int8-threshold", planned(Arity::one)},
-      {"skip-modules", planned(Arity::several)},
-      {"quantize-head", planned(Arity::toggle, "false")},
-      {"keep-in-fp32", planned(Arity::several)},
-      {"quantization-config", planned(Arity::one)},
       {"adapter", planned(Arity::one)},
       {"speculative", planned(Arity::toggle, "false")},
       {"tensor-parallel-size", planned(Arity::one, "1"), "", {"-tp"}},
   };
-}
-
-std::string summary_of(const ModelInfo& info) {
-  const auto parameters = static_cast<double>(info.parameters);
-  const std::string size = parameters >= 999.5e6 ? fmt::format("{:.3g}B", parameters / 1e9)
-                                                 : fmt::format("{:.3g}M", parameters / 1e6);
-  return fmt::format("{} {}, {}, {}; {}, {}; loaded in {:.2f} s", info.family, size,
-                     info.quant == "none" ? info.dtype : info.quant,
-                     format_bytes(info.memory_bytes), info.isa.empty() ? info.device : info.isa,
-                     counted(info.threads, "thread"), info.load_seconds);
 }
 
 }  // namespace
@@ -76,8 +60,8 @@ Loading::Loading(Parser& parser, Scope scope) {
                      "A Hugging Face id, or a folder that holds a checkpoint",
                      {"model-name-or-path"}},
                     Parser::Need::required);
-  const auto add_for_weights = [&](std::string_view title, Options options) {
-    if (scope == Scope::tokenizer) {
+  const auto add = [&](Scope needed, std::string_view title, Options options) {
+    if (scope < needed) {
       for (Option& option : options) {
         option.value = no_effect(option.value.arity);
         option.help.clear();
@@ -85,10 +69,12 @@ Loading::Loading(Parser& parser, Scope scope) {
     }
     parser.section(title, options);
   };
-  add_for_weights("Weights", weight_options());
-  add_for_weights("Machine", machine_options());
-  parser.section("Source and chat template", tokenizer_options());
-  add_for_weights("As in TRL and vLLM", options_of_other_tools());
+  add(Scope::weights, "Weights", weight_options());
+  add(Scope::weights, "What stays in high precision", precision_options());
+  add(Scope::weights, "Machine", machine_options());
+  add(Scope::plan, "Limits", limit_options(scope));
+  add(Scope::tokenizer, "Source and chat template", tokenizer_options());
+  add(Scope::weights, "As in TRL and vLLM", options_of_other_tools());
   parser.section("", planned_loading_options());
 }
 
@@ -103,34 +89,54 @@ Options Loading::weight_options() {
     options_.double_quant = read_bool(given);
     if (*options_.double_quant) set_bits(4, given);
   };
+  const auto block_size = [this](const Given& given) {
+    options_.quant_block_size = std::stoi(read_choice(given, "32|64|128|256|512|1024|2048|4096"));
+  };
   const auto dtype = [this](const Given& given) { options_.dtype = read_dtype(given); };
   const auto compute_dtype = [this](const Given& given) {
     options_.compute_dtype = read_dtype(given);
-    if (options_.compute_dtype != "auto" && options_.compute_dtype != "float32") {
-      throw not_supported(given.describe(), "use auto or float32");
-    }
   };
   const auto load_format = [this](const Given& given) {
     const std::string format = read_choice(given, "auto|safetensors|bitsandbytes|dummy");
-    if (format == "bitsandbytes") set_bits(4, given);
+    if (format == "bitsandbytes") any_format_ = given;
     if (format == "dummy") options_.load_format = format;
   };
   return {
-      {"quant", {Arity::one, "nf4|none", quant}, "How to store the layers' matrices (nf4)"},
+      {"quant",
+       {Arity::one, "TYPE", quant},
+       "How to store the layers' matrices: nf4, fp4, int8 or none (a quantized checkpoint's own, "
+       "otherwise nf4)"},
       {"double-quant",
        {Arity::toggle, "", double_quant},
-       "Quantize the scales too (on)",
+       "In 4 bits, quantize the scales too (on)",
        {"use-bnb-nested-quant"}},
+      {"quant-block-size",
+       {Arity::one, "N", block_size},
+       "In 4 bits, weights that share a scale: a power of two from 32 to 4096 (64)"},
+      {"int8-threshold", real(options_.int8_threshold, 0),
+       "In int8, activations this large are not rounded; 0 rounds all (6)"},
+      {"quantization-config", text("FILE|JSON", options_.quantization_config),
+       "A BitsAndBytesConfig, with its keys and its defaults"},
       {"dtype",
        {Arity::one, "TYPE", dtype},
        "Cast the weights first: float32, bfloat16, float16, or auto to follow the checkpoint",
        {"torch-dtype"}},
       {"compute-dtype",
        {Arity::one, "TYPE", compute_dtype},
-       "Arithmetic: auto is fastest, float32 is exact (auto)"},
+       "Arithmetic: auto is fastest, float32 is exact; or bfloat16 or float16 (auto)"},
       {"load-format",
        {Arity::one, "auto|dummy", load_format},
        "dummy makes random weights from config.json alone"},
+  };
+}
+
+Options Loading::precision_options() {
+  return {
+      {"skip-modules", names(options_.skip_modules),
+       "Leave these unquantized, besides the head. Whole parts of a path match: mlp, "
+       "model.layers.1.mlp"},
+      {"keep-in-fp32", names(options_.keep_in_fp32), "Leave these unquantized, and in float32"},
+      {"quantize-head", toggle(options_.quantize_head), "Quantize the output head too"},
   };
 }
 
@@ -139,10 +145,20 @@ Options Loading::machine_options() {
   return {
       {"device", {Arity::one, "NAME", device}, "auto, cpu, or the plain and slow reference (auto)"},
       {"threads", integer(options_.threads, 0), "Threads to compute with (one for each core)"},
+  };
+}
+
+Options Loading::limit_options(Scope scope) {
+  Option context{"max-model-len", integer(options_.max_model_len, 1),
+                 "Context in tokens, prompt and answer together (the model's own)"};
+  if (scope == Scope::plan) {
+    context.aliases = {"context"};
+    context.help += ". Also --context";
+  }
+  return {
       {"max-memory", byte_size(options_.max_memory),
        "Memory to stay within, such as 4GB or 4GiB (all that is available)"},
-      {"max-model-len", integer(options_.max_model_len, 1),
-       "Context in tokens, prompt and answer together (the model's own)"},
+      context,
       {"max-num-batched-tokens", integer(options_.max_num_batched_tokens, 1),
        fmt::format("Most tokens in one forward pass ({})", options_.max_num_batched_tokens)},
       {"max-num-seqs", integer(options_.max_num_seqs, 1),
@@ -169,7 +185,7 @@ Options Loading::options_of_other_tools() {
   const auto load_in_4bit = [this](const Given& given) {
     if (!read_bool(given)) return four_bits_.set(false, given);
     set_bits(4, given);
-    nested_by_default_ = false;
+    load_in_4bit_ = true;
   };
   const auto load_in_8bit = [this](const Given& given) {
     read_bool(given) ? set_bits(8, given) : eight_bits_.set(false, given);
@@ -179,7 +195,7 @@ Options Loading::options_of_other_tools() {
   };
   const auto quantization = [this](const Given& given) {
     read_choice(given, "bitsandbytes");
-    set_bits(4, given);
+    any_format_ = given;
   };
   const auto device_map = [this](const Given& given) {
     const std::string device = read_device_map(given);
@@ -187,9 +203,11 @@ Options Loading::options_of_other_tools() {
   };
   return {
       {"load-in-4bit", {Arity::toggle, "", load_in_4bit}, "NF4 without double quantization"},
-      {"load-in-8bit", {Arity::toggle, "", load_in_8bit}},
-      {"bnb-4bit-quant-type", {Arity::one, "nf4", quant_type}},
-      {"quantization", {Arity::one, "bitsandbytes", quantization}, "NF4 with double quantization"},
+      {"load-in-8bit", {Arity::toggle, "", load_in_8bit}, "The same as --quant int8"},
+      {"bnb-4bit-quant-type",
+       {Arity::one, "nf4|fp4", quant_type},
+       "The type of 4-bit weights (nf4)"},
+      {"quantization", {Arity::one, "bitsandbytes", quantization}, "Quantize, as kbit does anyway"},
       {"device-map", {Arity::one, "DEVICE", device_map}, "One device for the whole model"},
       {"trust-remote-code", no_effect(Arity::toggle)},
       {"enforce-eager", no_effect(Arity::toggle)},
@@ -206,21 +224,29 @@ void Loading::set_bits(int bits, const Given& given) {
 }
 
 std::string Loading::quant() const {
-  const std::string cure = "use --quant nf4 or --quant none";
-  if (eight_bits_.value() == true) throw not_supported(eight_bits_.source().describe(), cure);
-  if (four_bits_.value() == false) return "none";
-  if (four_bit_type_.value() == "fp4")
-    throw not_supported(four_bit_type_.source().describe(), cure);
-  return four_bit_type_.value().value_or(four_bits_.value() ? "nf4" : "");
+  if (eight_bits_.value() == true) return "int8";
+  if (four_bits_.value() != false) {
+    return four_bit_type_.value().value_or(load_in_4bit_ ? "nf4" : "");
+  }
+  if (!any_format_) return "none";
+  const Given& denial = four_bits_.source();
+  if (any_format_->from_file == denial.from_file) {
+    throw contradiction(denial.describe(), any_format_->describe());
+  }
+  return denial.from_file ? "" : "none";
 }
 
 LoadOptions Loading::options() const {
   LoadOptions options = options_;
   options.quant = quant();
   options.device = device_.value().value_or(options.device);
-  if (options.quant == "none") {
+  if (options.quant == "none" || options.quant == "int8") {
+    // It is off, or else it came from a file that the command line overrode.
     options.double_quant.reset();
-  } else if (!nested_by_default_) {
+    if (four_bit_type_.value()) {
+      log::info("note: {} has no effect without 4-bit weights", four_bit_type_.source().describe());
+    }
+  } else if (load_in_4bit_) {
     options.double_quant = options.double_quant.value_or(false);
   }
   return options;
@@ -228,7 +254,10 @@ LoadOptions Loading::options() const {
 
 Model Loading::load_model() const {
   Model model = Model::load(name_, options());
-  log::info("{}", summary_of(model.info()));
+  const ModelInfo& info = model.info();
+  log::info("{}, {}; {}, {}; loaded in {:.2f} s", describe_briefly(info),
+            format_bytes(info.memory_bytes), info.isa.empty() ? info.device : info.isa,
+            counted(info.threads, "thread"), info.load_seconds);
   return model;
 }
 

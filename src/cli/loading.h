@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "cli/parser.h"
@@ -11,8 +12,15 @@ namespace kbit::cli {
 /// MODEL and the loading options, under kbit's names and those of TRL and vLLM.
 class Loading {
  public:
-  /// For a command that needs only the tokenizer, the options for weights have no effect.
-  enum class Scope { model, tokenizer };
+  /// How far the command takes the model. Options for later steps have no effect.
+  enum class Scope {
+    tokenizer,
+    /// Weights are converted, but never run.
+    weights,
+    /// As `model`, on paper. With no text to cut into windows, `--context` is `--max-model-len`.
+    plan,
+    model,
+  };
 
   /// Adds the options to `parser`. The other members are for use after parsing.
   explicit Loading(Parser& parser, Scope scope = Scope::model);
@@ -20,13 +28,16 @@ class Loading {
   Loading& operator=(const Loading&) = delete;
 
   const std::string& name() const { return name_; }
+  const TokenizerOptions& for_tokenizer() const { return options_; }
   LoadOptions options() const;
   /// Also logs one line about the model.
   Model load_model() const;
 
  private:
   Options weight_options();
+  Options precision_options();
   Options machine_options();
+  Options limit_options(Scope scope);
   Options tokenizer_options();
   Options options_of_other_tools();
   void set_bits(int bits, const Given& given);
@@ -39,7 +50,10 @@ class Loading {
   Setting<bool> eight_bits_;
   Setting<std::string> four_bit_type_;
   Setting<std::string> device_;
-  bool nested_by_default_ = true;
+  /// vLLM's request for any of bitsandbytes' formats.
+  std::optional<Given> any_format_;
+  /// TRL's switch, which brings TRL's defaults.
+  bool load_in_4bit_ = false;
 };
 
 }  // namespace kbit::cli

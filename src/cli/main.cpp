@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <csignal>
 #include <new>
 #include <span>
@@ -30,11 +31,12 @@ struct Command {
 constexpr std::array kCommands{
     Command{"run", "Answer a prompt, or chat", run_command},
     Command{"eval", "Measure a model's loss and perplexity on a text", eval_command},
+    Command{"inspect", "Show how a model would be stored, and if it fits in memory",
+            inspect_command},
+    Command{"quantize", "Write a model as a bitsandbytes checkpoint", quantize_command},
     Command{"tokenize", "Show the token ids of a text or a chat", tokenize_command},
     Command{"bench", "Time prefill and decoding", bench_command},
     Command{"doctor", "Show what kbit would use on this machine, and check it", doctor_command},
-    Command{"inspect"},
-    Command{"quantize"},
     Command{"train"},
     Command{"merge"},
     Command{"export"},
@@ -47,7 +49,7 @@ std::string overview() {
     if (command.run != nullptr) rows += help_row(command.name, command.summary, 12);
   }
   return fmt::format(
-      "Runs Hugging Face language models, quantized to 4 bits while they load.\n\n"
+      "Runs Hugging Face language models, quantized to 4 or 8 bits while they load.\n\n"
       "Usage: kbit COMMAND [ARGUMENTS] [OPTIONS]\n\n{}\n"
       "Try: kbit run HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"\n"
       "`kbit COMMAND --help` lists a command's options; `kbit --version` gives the version.\n",
@@ -90,6 +92,18 @@ ExitStatus dispatch(std::vector<std::string> words) {
   return success;
 }
 
+/// Weight files are mapped, so a failure to read one arrives as SIGBUS and cannot be thrown.
+void report_lost_file(int /*signal*/) {
+  constexpr std::string_view kMessage =
+      "error: a weight file was cut short or became unreadable while in use; "
+      "check that nothing is writing to it and that its disk is there, then try again\n";
+  // Several threads may touch the file at once. The first speaks for all.
+  static std::atomic_flag reported;
+  while (reported.test_and_set()) pause();
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+  _exit(failed);
+}
+
 void handle_signals() {
   // Without SA_RESTART, so that a blocked read returns and sees the request.
   struct sigaction action{};
@@ -98,6 +112,7 @@ void handle_signals() {
     request_interrupt();
   };
   sigaction(SIGINT, &action, nullptr);
+  std::signal(SIGBUS, report_lost_file);
   std::signal(SIGPIPE, SIG_IGN);
 }
 

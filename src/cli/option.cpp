@@ -97,6 +97,19 @@ Value texts(std::string placeholder, std::vector<std::string>& target) {
           [&target](const Given& given) { target.push_back(given.text); }};
 }
 
+Value names(std::vector<std::string>& target) {
+  return {Arity::several, "NAME...", [&target](const Given& given) {
+            constexpr std::string_view kSeparators = ", \t\n";
+            size_t first = given.text.find_first_not_of(kSeparators);
+            if (first == std::string::npos) throw given.invalid("names");
+            while (first != std::string::npos) {
+              const size_t end = given.text.find_first_of(kSeparators, first);
+              target.push_back(given.text.substr(first, end - first));
+              first = given.text.find_first_not_of(kSeparators, end);
+            }
+          }};
+}
+
 Value real(std::optional<float>& target, float least, float most) {
   return {Arity::one, "X", [&target, least, most](const Given& given) {
             target = parse_number<float>(given.text);

@@ -69,6 +69,8 @@ Value text(std::string placeholder, std::string& target);
 Value text(std::string placeholder, std::optional<std::string>& target);
 /// Free text, which is never split.
 Value texts(std::string placeholder, std::vector<std::string>& target);
+/// Names, separated by commas or spaces.
+Value names(std::vector<std::string>& target);
 Value real(std::optional<float>& target, float least,
            float most = std::numeric_limits<float>::max());
 Value seed(std::optional<std::uint64_t>& target);

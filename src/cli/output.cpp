@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
+#include "base/utf8.h"
 
 namespace kbit::cli {
 
@@ -32,6 +33,29 @@ std::string counted(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
+std::string printable(std::string_view text) {
+  std::string safe;
+  while (!text.empty()) {
+    const utf8::Character character = utf8::first(text);
+    if (character.code < ' ' || (character.code >= 0x7F && character.code < 0xA0)) {
+      safe += fmt::format("\\x{:02x}", static_cast<int>(character.code));
+    } else {
+      utf8::append(safe, character.code);
+    }
+    text.remove_prefix(character.length);
+  }
+  return safe;
+}
+
+std::string describe_briefly(const ModelInfo& info) {
+  const auto parameters = static_cast<double>(info.parameters);
+  const std::string size = parameters >= 999.5e6 ? fmt::format("{:.3g}B", parameters / 1e9)
+                                                 : fmt::format("{:.3g}M", parameters / 1e6);
+  return fmt::format("{} {}, {}{} ({})", info.family, size,
+                     info.quant == "none" ? "" : info.quant + " from ", info.dtype,
+                     info.dtype_reason);
+}
+
 Json describe_as_json(const ModelInfo& info) {
   return {
       {"family", info.family},
@@ -39,6 +63,7 @@ Json describe_as_json(const ModelInfo& info) {
       {"quant", info.quant},
       {"double_quant", info.double_quant},
       {"dtype", info.dtype},
+      {"dtype_reason", info.dtype_reason},
       {"compute_dtype", info.compute_dtype},
       {"memory_bytes", info.memory_bytes},
       {"context", info.context},

@@ -84,7 +84,7 @@ void run_command(Parser& parser) {
   if (!parser.parse()) return;
 
   if (style.raw) {
-    const LoadOptions options = loading.options();
+    const TokenizerOptions& options = loading.for_tokenizer();
     if (style.system) throw contradiction("--raw", "--system");
     if (!options.chat_template.empty()) throw contradiction("--raw", "--chat-template");
     if (!options.chat_template_kwargs.empty())

@@ -42,7 +42,7 @@ void tokenize_command(Parser& parser) {
   const bool in_file = input.value() != Input::prompt;
   const std::string content = in_file ? read_file(given.text) : given.text;
   utf8::require_valid(content, in_file ? given.text : given.name);
-  const Tokenizer tokenizer = Tokenizer::load(loading.name(), loading.options());
+  const Tokenizer tokenizer = Tokenizer::load(loading.name(), loading.for_tokenizer());
   const RenderedChat result =
       input.value() == Input::messages
           ? tokenizer.render(Conversation::from_json(content))

@@ -1,0 +1,105 @@
+#include "cli/module_table.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "base/strings.h"
+#include "cli/output.h"
+
+namespace kbit::cli {
+namespace {
+
+/// Modules whose paths are `before`, a layer's number, and `after`.
+struct ModuleGroup {
+  const ModuleInfo* first = nullptr;
+  std::string before;
+  /// Empty if the path is just `before`.
+  std::vector<int> layers;
+  std::string after;
+  std::uint64_t bytes = 0;
+};
+
+/// The layer is the first part of the path that is a number.
+ModuleGroup group_of_one(const ModuleInfo& module) {
+  constexpr size_t kMostDigits = 9;
+  const std::string& path = module.name;
+  for (size_t first = 0; first < path.size();) {
+    const size_t end = std::min(path.find('.', first), path.size());
+    const std::string part = path.substr(first, end - first);
+    if (!part.empty() && part.size() <= kMostDigits &&
+        part.find_first_not_of("0123456789") == std::string::npos) {
+      return {&module, path.substr(0, first), {std::stoi(part)}, path.substr(end), module.bytes};
+    }
+    first = end + 1;
+  }
+  return {.first = &module, .before = path, .bytes = module.bytes};
+}
+
+/// In the order of their first members.
+std::vector<ModuleGroup> group_modules(std::span<const ModuleInfo> modules, bool fold) {
+  using Likeness =
+      std::tuple<std::string, std::string, std::vector<std::int64_t>, std::string, std::string>;
+  std::map<Likeness, size_t> places;
+  std::vector<ModuleGroup> groups;
+  for (const ModuleInfo& module : modules) {
+    ModuleGroup one = group_of_one(module);
+    if (fold && !one.layers.empty()) {
+      const auto [place, is_new] = places.try_emplace(
+          {one.before, one.after, module.shape, module.storage, module.reason}, groups.size());
+      if (!is_new) {
+        groups[place->second].layers.push_back(one.layers.front());
+        groups[place->second].bytes += one.bytes;
+        continue;
+      }
+    }
+    groups.push_back(std::move(one));
+  }
+  return groups;
+}
+
+std::string folded_name(const ModuleGroup& group) {
+  const std::vector<int>& layers = group.layers;
+  if (layers.size() < 2) return group.first->name;
+  std::vector<std::string> runs;
+  for (size_t first = 0; first < layers.size();) {
+    size_t last = first;
+    while (last + 1 < layers.size() && layers[last + 1] == layers[last] + 1) ++last;
+    runs.push_back(last == first ? std::to_string(layers[first])
+                                 : fmt::format("{}-{}", layers[first], layers[last]));
+    first = last + 1;
+  }
+  return fmt::format("{}{{{}}}{}", group.before, fmt::join(runs, ","), group.after);
+}
+
+}  // namespace
+
+std::string module_table(std::span<const ModuleInfo> modules, bool fold) {
+  using Row = std::array<std::string, 5>;
+  std::vector<Row> rows{Row{"module", "shape", "storage", "size", "why"}};
+  for (const ModuleGroup& group : group_modules(modules, fold)) {
+    const ModuleInfo& module = *group.first;
+    rows.push_back({printable(folded_name(group)),
+                    fmt::format("{}", fmt::join(module.shape, " x ")), module.storage,
+                    group.bytes == 0 ? "shared" : format_bytes(group.bytes),
+                    printable(module.reason)});
+  }
+
+  std::array<size_t, 4> widths{};
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string table;
+  for (const Row& row : rows) {
+    table += fmt::format("{:{}}  {:{}}  {:{}}  {:>{}}  {}\n", row[0], widths[0], row[1], widths[1],
+                         row[2], widths[2], row[3], widths[3], row[4]);
+  }
+  return table;
+}
+
+}  // namespace kbit::cli

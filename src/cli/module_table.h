@@ -1,0 +1,14 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "kbit/checkpoint.h"
+
+namespace kbit::cli {
+
+/// A table of how modules are stored, and why. With `fold`, those that differ only in their layer
+/// share a row, such as `model.layers.{0,2-29}.mlp.up_proj`, whose size is their sum.
+std::string module_table(std::span<const ModuleInfo> modules, bool fold);
+
+}  // namespace kbit::cli
