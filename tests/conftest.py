@@ -1,5 +1,6 @@
 """Fixtures for the tests that drive the built program."""
 
+import itertools
 import os
 
 import pytest
@@ -31,6 +32,30 @@ def smollm2():
 def tiny(tmp_path_factory):
     """A random model with one token for each byte, and a chat template. Do not change it."""
     return checkpoints.write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def quantize(kbit, tmp_path):
+    """Runs `kbit quantize` into a new folder, and gives that."""
+    numbers = itertools.count()
+
+    def run(model, *options):
+        folder = tmp_path / f"quantized-{next(numbers)}"
+        kbit("quantize", model, "-o", folder, *options)
+        return folder
+
+    return run
+
+
+@pytest.fixture
+def storages(kbit):
+    """How `kbit inspect` says that each module is stored."""
+
+    def run(model, *options):
+        modules = kbit.json("inspect", model, *options)["modules"]
+        return {module["name"]: module["storage"] for module in modules}
+
+    return run
 
 
 @pytest.fixture

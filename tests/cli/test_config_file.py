@@ -50,6 +50,37 @@ def test_the_command_line_wins_under_any_name(kbit, tiny, config):
     assert (len(result["ids"]), result["model"]["quant"]) == (2, "none")
 
 
+@pytest.mark.parametrize(
+    ("content", "typed", "quant"),
+    [
+        ("quant: none", "--quantization bitsandbytes", "nf4"),
+        ("quantization: bitsandbytes", "--quant none", "none"),
+        ("double_quant: true", "--load-in-8bit", "int8"),
+        ("load_in_8bit: true", "--quant fp4", "fp4"),
+    ],
+)
+def test_the_command_line_chooses_the_format(kbit, tiny, config, content, typed, quant):
+    assert kbit.json("inspect", tiny, *config(content), *typed.split())["model"]["quant"] == quant
+
+
+def test_a_quantization_config_is_a_mapping_a_file_or_text(storages, tiny, config, tmp_path):
+    settings = {"load_in_8bit": True, "llm_int8_skip_modules": ["lm_head", "mlp"]}
+    (tmp_path / "bnb.json").write_text(json.dumps(settings))
+    yaml = """
+        quantization_config:
+          load_in_8bit: true
+          llm_int8_skip_modules: [lm_head, mlp]
+    """
+    expected = storages(tiny, "--quant", "int8", "--skip-modules", "mlp")
+    for options in (
+        config(yaml),
+        config(json.dumps({"quantization_config": settings}), "options.json"),
+        ["--quantization-config", tmp_path / "bnb.json"],
+        ["--quantization-config", json.dumps(settings)],
+    ):
+        assert storages(tiny, *options) == expected
+
+
 def test_a_typed_list_replaces_that_of_the_file(kbit, tiny, config):
     run = ["run", tiny, "Hi", "--max-tokens", 6]
     whole = kbit.json(*run)["text"]

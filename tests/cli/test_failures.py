@@ -1,14 +1,16 @@
 """What commonly goes wrong gets a message with its cause and its cure, and breaks nothing."""
 
+import os
 import shutil
 import socket
+import subprocess
 
 import pytest
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 
 from support.checkpoints import edit_json
 from support.mock_hub import MODEL, WEIGHTS, MockHub
-from support.program import interrupt
+from support.program import PATIENCE_SECONDS, interrupt
 from support.terminal import wait_until
 
 ANSWER = ["Hi", "--max-tokens", 8]
@@ -78,6 +80,16 @@ def test_a_cut_file(kbit, copy, name, share):
     content = (copy / name).read_bytes()
     (copy / name).write_bytes(content[: int(share * len(content))])
     assert_explains(kbit.error("run", copy, *ANSWER), name, "again")
+
+
+def test_weights_cut_short_while_in_use(kbit, copy):
+    with kbit.start("run", copy, "--max-tokens", 8, stdin=subprocess.PIPE) as process:
+        # The prompt is read after loading, and only then are rows of the embedding table.
+        assert b"loaded in" in process.stderr.readline()
+        os.truncate(copy / WEIGHTS, 0)
+        out, log = process.communicate(b"Hi", PATIENCE_SECONDS)
+    assert (process.returncode, out) == (1, b"")
+    assert log.count(b"error: a weight file was cut short") == 1
 
 
 def test_an_unsupported_architecture(kbit, copy):

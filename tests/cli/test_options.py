@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-COMMANDS = ["run", "eval", "tokenize", "bench", "doctor"]
+COMMANDS = ["run", "eval", "inspect", "quantize", "tokenize", "bench", "doctor"]
 
 
 @pytest.fixture
@@ -56,6 +56,12 @@ def test_help_of_a_command(kbit, command):
         ("run m --seed -1", "--seed takes"),
         ("run m --raw=maybe", "true or false"),
         ("run m --quant q4", "nf4|fp4|int8|none"),
+        ("run m --quant-block-size 48", "32|64|128"),
+        ("run m --int8-threshold -1", "at least 0"),
+        ("run m --skip-modules ,", "takes names"),
+        ("run m --compute-dtype int8", "auto|float32|bfloat16|float16"),
+        ("run m --context 64", "unknown option --context"),
+        ("quantize m", "-o DIR"),
         ("run m --revision=", "--revision is empty"),
         ("run m --max-memory 4XB", "4GiB"),
         ("run m --max-memory 0", "4GiB"),
@@ -80,6 +86,8 @@ def test_wrong_usage_is_explained(kbit, words, expected):
         ("--quant nf4", "--no-load-in-4bit"),
         ("--quant nf4", "--bnb-4bit-quant-type fp4"),
         ("--load-in-4bit", "--load-in-8bit"),
+        ("--quant int8", "--double-quant"),
+        ("--quant fp4", "--load-in-8bit"),
         ("--no-double-quant", "--use-bnb-nested-quant"),
         ("--dtype float32", "--torch-dtype bfloat16"),
         ("--device reference", "--device-map cpu"),
@@ -100,30 +108,17 @@ def test_contradictions_name_both_options(kbit, first, second):
 @pytest.mark.parametrize(
     "words",
     [
-        "inspect",
-        "quantize",
         "train",
         "merge",
         "export",
         "serve",
-        "run m --quant fp4",
-        "run m --quant int8",
-        "run m --load-in-8bit",
-        "run m --bnb-4bit-quant-type fp4",
-        "run m --quant-block-size 128",
         "run m --quant-search",
-        "run m --int8-threshold 6",
-        "run m --skip-modules mlp q_proj",
-        "run m --quantize-head",
-        "run m --keep-in-fp32 lm_head",
-        "run m --compute-dtype bfloat16",
-        "run m --quantization-config {}",
+        "quantize m --calibration-data rows.jsonl",
         "run m --adapter folder",
         "run m --device cuda:0",
         "run m --device-map 0",
         "run m --speculative",
         "run m -tp 2",
-        "eval m --against other",
         "eval m --data rows.jsonl",
         "bench m --train",
     ],
@@ -161,11 +156,50 @@ def test_harmless_options_of_other_tools_get_a_note(kbit, tiny):
         ("--load-in-4bit false --bnb-4bit-quant-type nf4", "none", False),
         ("--load-in-8bit false", "nf4", True),
         ("--quantization bitsandbytes --load-format bitsandbytes", "nf4", True),
+        ("--quantization bitsandbytes --quant int8", "int8", False),
+        ("--quant fp4", "fp4", True),
+        ("--bnb-4bit-quant-type fp4 --load-in-4bit", "fp4", False),
+        ("--load-in-8bit", "int8", False),
+        ("--load-in-8bit --no-load-in-4bit --no-use-bnb-nested-quant", "int8", False),
+        # BitsAndBytesConfig has defaults of its own.
+        ('--quantization-config {"load_in_4bit":true}', "fp4", False),
+        ('--quantization-config {"load_in_8bit":true}', "int8", False),
     ],
 )
 def test_spellings_of_quantization(run, options, quant, nested):
     model = run(*options.split())["model"]
     assert (model["quant"], model["double_quant"]) == (quant, nested)
+
+
+def test_a_four_bit_type_without_four_bits_gets_a_note(kbit, tiny):
+    result = kbit("inspect", tiny, "--load-in-8bit", "--bnb-4bit-quant-type", "fp4")
+    assert "note: --bnb-4bit-quant-type fp4 has no effect" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["q_proj", "up_proj"],
+        ["q_proj,up_proj"],
+        ["q_proj,", "up_proj"],
+        [" q_proj up_proj "],
+        ["q_proj", "--skip_modules=up_proj"],
+    ],
+)
+def test_names_are_separated_by_commas_or_spaces(storages, tiny, words):
+    stored = storages(tiny, "--skip-modules", *words)
+    skipped = {name.split(".")[-1] for name in stored if "_proj" in name and stored[name] != "nf4"}
+    assert skipped == {"q_proj", "up_proj"}
+
+
+def test_each_compute_type_has_arithmetic_of_its_own(kbit, tiny):
+    losses = set()
+    for name in ("auto", "float32", "bfloat16", "float16"):
+        result = kbit.json("eval", tiny, "--text", tiny / "config.json", "--compute-dtype", name)
+        assert result["model"]["compute_dtype"] == name
+        losses.add(result["loss"])
+    assert len(losses) == 4
+    assert max(losses) - min(losses) < 0.01
 
 
 def test_names_from_trl(kbit, tiny):

@@ -39,19 +39,21 @@ def measure(kbit, smollm2, tmp_path, figure):
         assert result["windows"] == windows
         return result
 
-    def run(*sample):
-        exact = evaluate("exact", *sample, *EXACT)
+    def run(*sample, quant="nf4", compute="auto"):
+        exact = evaluate("exact", *sample, *EXACT, "--quant", quant)
         evaluate("other", *sample, *EXACT, *STORAGE["unquantized"])
         cost_of_weights = mean_kl(tmp_path / "other", tmp_path / "exact")
-        auto = evaluate("other", *sample, "--overwrite")
+        fast = evaluate(
+            "other", *sample, "--quant", quant, "--compute-dtype", compute, "--overwrite"
+        )
         cost_of_arithmetic = mean_kl(tmp_path / "exact", tmp_path / "other")
         gate = Gate(
-            cost_of_arithmetic / cost_of_weights, auto["perplexity"] / exact["perplexity"] - 1
+            cost_of_arithmetic / cost_of_weights, fast["perplexity"] / exact["perplexity"] - 1
         )
         figure(
-            f"{sample[0].name}, {sample[1]} windows, {auto['model']['isa']}: "
-            f"KL(exact || auto) {cost_of_arithmetic:.5f} is {gate.kl_share:.2%} of "
-            f"KL(unquantized || exact) {cost_of_weights:.4f}; perplexity {auto['perplexity']:.3f} "
+            f"{sample[0].name}, {sample[1]} windows, {quant}, {fast['model']['isa']}: "
+            f"KL(exact || {compute}) {cost_of_arithmetic:.5f} is {gate.kl_share:.2%} of "
+            f"KL(unquantized || exact) {cost_of_weights:.4f}; perplexity {fast['perplexity']:.3f} "
             f"against {exact['perplexity']:.3f} ({gate.perplexity_change:+.2%})"
         )
         return gate
@@ -66,7 +68,11 @@ def test_a_few_windows(measure, prose):
 
 
 @pytest.mark.slow
-def test_forty_windows_of_wikitext(measure, wikitext):
-    gate = measure(wikitext, 40)
+@pytest.mark.parametrize(
+    ("quant", "compute"),
+    [("nf4", "auto"), ("fp4", "auto"), ("nf4", "bfloat16"), ("nf4", "float16")],
+)
+def test_forty_windows_of_wikitext(measure, wikitext, quant, compute):
+    gate = measure(wikitext, 40, quant=quant, compute=compute)
     assert gate.kl_share <= MOST_KL_SHARE
     assert abs(gate.perplexity_change) <= MOST_PERPLEXITY_CHANGE

@@ -3,14 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
 from support import oracle
-from support.checkpoints import END, START, VOCABULARY, edit_json, write_byte_tokenizer
-from support.oracle import EXACT, STORAGE
-
-# Of the largest logit minus the smallest.
-TOLERANCE = 1e-4
+from support.checkpoints import edit_json
+from support.oracle import EXACT, STORAGE, TOLERANCE
 
 # The wavelengths of a 32-wide head fall on both sides of this scaling's band, and inside it.
 LLAMA3_SCALING = {
@@ -34,45 +30,6 @@ VARIANTS = {
     "widths of 16": {"hidden_size": 80, "intermediate_size": 176},
     "odd widths": {"hidden_size": 66, "intermediate_size": 131, "num_attention_heads": 3},
 }
-
-
-@pytest.fixture
-def save(tmp_path):
-    def save_model(dtype=torch.bfloat16, max_shard_size="1GB", **changes):
-        settings = {
-            "vocab_size": VOCABULARY,
-            "hidden_size": 128,
-            "intermediate_size": 192,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 4,
-            "max_position_embeddings": 512,
-            "bos_token_id": START,
-            "eos_token_id": END,
-        }
-        model = LlamaForCausalLM(LlamaConfig(**settings | changes)).requires_grad_(False)
-        # transformers' own start has zero biases, unit norms and nearly even attention, all of
-        # which would hide mistakes.
-        torch.manual_seed(0)
-        for name, weight in model.named_parameters():
-            spread = 1.5 * weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.3
-            weight.normal_(1 if "norm" in name else 0, spread)
-        model.to(dtype).save_pretrained(tmp_path / "model", max_shard_size=max_shard_size)
-        write_byte_tokenizer(tmp_path / "model")
-        return tmp_path / "model"
-
-    return save_model
-
-
-@pytest.fixture
-def error_against(evaluate):
-    """How far kbit's logits are from those of `original`, as a share of their range."""
-
-    def measure(original, folder, *options):
-        ours = evaluate(folder, *options, context=150, windows=2)
-        expected = oracle.logits(original, ours["input_ids"])
-        return np.abs(ours["logits"] - expected).max() / np.ptp(expected)
-
-    return measure
 
 
 @pytest.mark.parametrize("storage", STORAGE)

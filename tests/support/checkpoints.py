@@ -33,9 +33,13 @@ def download(model):
     return Path(file).parent
 
 
+def read_json(path):
+    return json.loads(path.read_text())
+
+
 def edit_json(path, **changes):
     """Sets keys in a JSON file. None removes one."""
-    content = json.loads(path.read_text()) | changes
+    content = read_json(path) | changes
     removed = {key for key, value in changes.items() if value is None}
     path.write_text(json.dumps({key: content[key] for key in content if key not in removed}))
 

@@ -2,37 +2,113 @@
 
 import bitsandbytes as bnb
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM
 
-#: kbit's options for each way of storing weights.
-STORAGE = {
-    "unquantized": ["--quant", "none"],
+from support.checkpoints import END, START, VOCABULARY, write_byte_tokenizer
+
+#: kbit's options for each of bitsandbytes' formats.
+FORMATS = {
     "nf4": ["--quant", "nf4", "--no-double-quant"],
     "nested": ["--quant", "nf4", "--double-quant"],
+    "fp4": ["--quant", "fp4", "--no-double-quant"],
+    "int8": ["--quant", "int8"],
 }
+#: The ways of storing weights that every variant of a model is checked in.
+STORAGE = {"unquantized": ["--quant", "none"], "nf4": FORMATS["nf4"], "nested": FORMATS["nested"]}
 EXACT = ["--compute-dtype", "float32"]
 
+#: For tiny models, as a share of the largest logit minus the smallest.
+TOLERANCE = 1e-4
+#: In int8, float rounding flips a rounded activation now and then, and the flips multiply.
+INT8_TOLERANCE = 3e-2
 
-def load(folder, storage):
-    """The model as a user of bitsandbytes gets it. Widths must be multiples of 64."""
-    nf4 = BitsAndBytesConfig(
+
+def tolerance(storage):
+    return INT8_TOLERANCE if storage == "int8" else TOLERANCE
+
+
+def save_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", **changes):
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 128,
+        "intermediate_size": 192,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 512,
+        "bos_token_id": START,
+        "eos_token_id": END,
+    }
+    model = LlamaForCausalLM(LlamaConfig(**settings | changes)).requires_grad_(False)
+    # transformers' own start has zero biases, unit norms and nearly even attention, all of which
+    # would hide mistakes.
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        spread = 1.5 * weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.3
+        weight.normal_(1 if "norm" in name else 0, spread)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    write_byte_tokenizer(folder)
+    return folder
+
+
+def quantization_config(storage, **changes):
+    if storage == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True, **changes)
+    return BitsAndBytesConfig(
         load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
+        bnb_4bit_quant_type="fp4" if storage == "fp4" else "nf4",
         bnb_4bit_use_double_quant=storage == "nested",
-        bnb_4bit_compute_dtype=torch.float32,
+        **changes,
     )
-    model = AutoModelForCausalLM.from_pretrained(
+
+
+def one_token_at_a_time(forward):
+    """bitsandbytes finds outliers over all the tokens of a call, and kbit for each token alone."""
+
+    def run(x):
+        tokens = x.reshape(-1, 1, x.shape[-1])
+        return torch.cat([forward(token) for token in tokens]).reshape(*x.shape[:-1], -1)
+
+    return run
+
+
+def load(folder, storage=None, **changes):
+    """The model as a user of bitsandbytes gets it. Widths must be multiples of 64.
+
+    Without `storage`, it is loaded as it was saved. No tensor may be missing or left over.
+    """
+    quantizing = storage not in (None, "unquantized")
+    model, report = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=torch.float32,
         device_map="cpu",
         attn_implementation="eager",
-        **({} if storage == "unquantized" else {"quantization_config": nf4}),
+        output_loading_info=True,
+        **({"quantization_config": quantization_config(storage, **changes)} if quantizing else {}),
     )
+    assert not any(report.values()), report
+    # A quantized checkpoint keeps its own types, whatever the caller asks for.
+    for weight in model.parameters():
+        if not isinstance(weight, bnb.nn.Params4bit | bnb.nn.Int8Params):
+            weight.data = weight.data.float()
     for module in model.modules():
         if isinstance(module, bnb.nn.Linear4bit):
+            module.compute_dtype = torch.float32
             # Otherwise, on some CPUs, the first pass repacks the layer with bfloat16 scales.
             module.support_avx512bf16_for_cpu = False
+        if isinstance(module, bnb.nn.Linear8bitLt):
+            module.forward = one_token_at_a_time(module.forward)
     return model
+
+
+def save_quantized(source, folder, storage, max_shard_size="1GB", **changes):
+    """The checkpoint that transformers writes."""
+    config = quantization_config(storage, **changes)
+    model = AutoModelForCausalLM.from_pretrained(
+        source, device_map="cpu", quantization_config=config
+    )
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    write_byte_tokenizer(folder)
+    return folder
 
 
 def load_decoded(folder, storage, cast=torch.float32):
@@ -51,6 +127,10 @@ def load_decoded(folder, storage, cast=torch.float32):
             )
             weight.copy_(bnb.functional.dequantize_4bit(codes, state).reshape(weight.shape))
     return model
+
+
+def is_int8(model):
+    return any(isinstance(module, bnb.nn.Linear8bitLt) for module in model.modules())
 
 
 def logits(model, ids):
