@@ -30,7 +30,7 @@ pytest := KBIT_PROGRAM=$(program) $(python) -m pytest
 # ThreadSanitizer cannot start under the address randomization of some kernels.
 fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: build demo test test-full lint format bench clean help \
+.PHONY: build demo test test-full lint format bench quality clean help \
   install-build install-test configure-tests build-tests
 # Each step is parallel in itself, and needs those before it.
 .NOTPARALLEL:
@@ -64,7 +64,11 @@ format: install-test ## Format the C++ and Python sources
 
 bench: install-test build ## Compare with transformers, and with the llama.cpp at LLAMA_CPP
 	$(python) -m bench.first_token --kbit $(program) $(BENCH_ARGS)
+	$(python) -m bench.load_time --kbit $(program) $(BENCH_ARGS)
 	$(python) -m bench.throughput --kbit $(program) $(BENCH_ARGS)
+
+quality: install-test build ## Measure each format's perplexity and KL on TEXT, beside bitsandbytes'
+	$(python) -m bench.quality --kbit $(program) --text "$(TEXT)" $(BENCH_ARGS)
 
 clean: ## Remove the build folders
 	rm -rf $(BUILD) $(addsuffix -asan,$(BUILD)) $(addsuffix -tsan,$(BUILD))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 Command = Sequence[str | int | Path]
+Timer = Callable[[], float]
 
 
 def positive(text: str) -> int:
@@ -24,11 +26,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def make_parser(description: str | None, models: list[str]) -> argparse.ArgumentParser:
+def make_parser(
+    description: str | None, models: list[str], timed: bool = True
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--models", nargs="+", default=models, help="hub ids or folders (default: %(default)s)")
-    add("--rounds", type=positive, default=5, help="turns for each side (default: %(default)s)")
+    if timed:
+        add("--rounds", type=positive, default=5, help="turns for each side (default: %(default)s)")
     add("--threads", type=positive, help="for both sides (default: what kbit would choose)")
     add("--kbit", type=Path, default=ROOT / "build/bin/kbit", help="the program to measure")
     return parser
@@ -80,8 +85,12 @@ class Machine:
             sys.exit(f"{kbit} does not exist; run `make build`")
         report = json_of([kbit, "doctor", "--json"])
         threads = threads or report["threads"]
-        version = output_of([kbit, "--version"]).strip()
-        return Machine(threads, f"{report['cpu']}, {threads} threads; {version} ({report['isa']})")
+        program = output_of([kbit, "--version"]).strip()
+        return Machine(threads, f"{report['cpu']}, {threads} threads; {program} ({report['isa']})")
+
+    def describe_with_transformers(self) -> str:
+        peers = (f"{name} {version(name)}" for name in ("transformers", "bitsandbytes", "torch"))
+        return f"{self.description}; {', '.join(peers)}"
 
 
 def take_turns(
@@ -110,3 +119,23 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
         cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
         print(f"| {' | '.join(cells)} |")
+
+
+def race_transformers(
+    options: argparse.Namespace, title: str, sides: Callable[[Path, str, int], tuple[Timer, Timer]]
+) -> None:
+    """Prints a table of seconds. `sides` gives kbit's timer and its peer's, for one model."""
+    machine = Machine.probe(options.kbit, options.threads)
+    rows = [["Model", "kbit", "transformers", "Ratio (range)"]]
+    for model in options.models:
+        note(f"{model}: {title.lower()}")
+        ours, theirs = sides(options.kbit, model, machine.threads)
+        # Warms the disk cache, and Python's compiled files.
+        take_turns(ours, theirs, 1)
+        our_seconds, their_seconds = take_turns(ours, theirs, options.rounds)
+        medians = [f"{statistics.median(side):.3f}" for side in (our_seconds, their_seconds)]
+        rows.append([Path(model).name, *medians, ratio_with_spread(their_seconds, our_seconds)])
+
+    print(f"\n{machine.describe_with_transformers()}")
+    print(f"{title}, median of {options.rounds} rounds\n")
+    print_table(rows)

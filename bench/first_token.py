@@ -4,25 +4,20 @@ Both sides take the model from a warm cache, offline, and quantize it to nested 
 """
 
 import os
-import statistics
 import subprocess
 import sys
 import time
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryFile
 
 from bench.common import (
     SMALL_MODEL,
     Command,
-    Machine,
+    Timer,
     checkpoint_folder,
     make_parser,
-    note,
-    print_table,
-    ratio_with_spread,
-    take_turns,
+    race_transformers,
 )
 
 PROMPT = "What is the capital of France?"
@@ -48,29 +43,16 @@ def seconds_to_output(command: Command) -> float:
     return seconds
 
 
-def measure(kbit: Path, model: str, threads: int, rounds: int) -> list[str]:
-    note(f"{model}, first token")
+def sides(kbit: Path, model: str, threads: int) -> tuple[Timer, Timer]:
     checkpoint_folder(model)
-    ours = partial(
-        seconds_to_output, [kbit, "run", model, PROMPT, "--max-tokens", 1, "--threads", threads]
-    )
-    theirs = partial(seconds_to_output, [sys.executable, PEER, model, PROMPT, threads])
-    # Warms the disk cache, and Python's compiled files.
-    take_turns(ours, theirs, 1)
-    our_seconds, their_seconds = take_turns(ours, theirs, rounds)
-    medians = [f"{statistics.median(side):.3f}" for side in (our_seconds, their_seconds)]
-    return [Path(model).name, *medians, ratio_with_spread(their_seconds, our_seconds)]
+    ours: Command = [kbit, "run", model, PROMPT, "--max-tokens", 1, "--threads", threads]
+    theirs: Command = [sys.executable, PEER, model, PROMPT, threads]
+    return partial(seconds_to_output, ours), partial(seconds_to_output, theirs)
 
 
 def main() -> None:
     options = make_parser(__doc__, [SMALL_MODEL]).parse_args()
-    machine = Machine.probe(options.kbit, options.threads)
-    rows = [measure(options.kbit, name, machine.threads, options.rounds) for name in options.models]
-
-    peers = (f"{name} {version(name)}" for name in ("transformers", "bitsandbytes", "torch"))
-    print(f"\n{machine.description}; {', '.join(peers)}")
-    print(f"Seconds to the first token, median of {options.rounds} rounds\n")
-    print_table([["Model", "kbit", "transformers", "Ratio (range)"], *rows])
+    race_transformers(options, "Seconds to the first token", sides)
 
 
 if __name__ == "__main__":
