@@ -52,7 +52,9 @@ class Divergence {
 
   Comparison result() const {
     if (!std::isfinite(kl_)) throw not_finite_error();
-    return {.perplexity = std::exp(loss_ / rows_), .kl = kl_ / rows_, .top1_agreement = agreed_ / rows_};
+    return {.perplexity = std::exp(loss_ / rows_),
+            .kl = kl_ / rows_,
+            .top1_agreement = agreed_ / rows_};
   }
 
  private:
@@ -125,18 +127,13 @@ Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
   const auto windows = cut_windows(ids, words.start_ids(), options);
   const std::int64_t length = std::ssize(windows.front());
 
-  std::optional<Model> other;
-  if (!options.against.empty()) {
-    LoadOptions same_machine;
-    same_machine.device = state_->options.device;
-    same_machine.threads = state_->options.threads;
-    same_machine.max_memory = state_->options.max_memory - std::min(state_->options.max_memory, info().memory_bytes);
-    same_machine.max_model_len = static_cast<int>(length);
-    other = Model(std::make_unique<State>(OpenedModel(options.against, same_machine, Policy::as_stored()), same_machine));
-    if (other->info().vocab_size != info().vocab_size || other->tokenizer().encode(text, false) != ids) {
-      throw error("{} has another vocabulary or tokenizer, so its predictions cannot be compared", options.against)
-          .cure("give --against the model that this one was made from");
-    }
+  const std::unique_ptr<State> other =
+      options.against.empty() ? nullptr : state_->load_to_compare(options.against, length);
+  if (other && (other->info.vocab_size != info().vocab_size ||
+                other->tokenizer->encode(text, false) != ids)) {
+    throw error("{} has another vocabulary or tokenizer, so its predictions cannot be compared",
+                options.against)
+        .cure("give --against the model that this one was made from");
   }
 
   std::optional<SafetensorsWriter> file;
@@ -156,7 +153,7 @@ Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
   Progress progress("windows", windows.size(), Progress::Unit::items);
   Divergence divergence;
   for (const auto& window : windows) {
-    const Tensor their_hidden = other ? other->state_->hidden_states(window) : Tensor();
+    const Tensor their_hidden = other ? other->hidden_states(window) : Tensor();
     state_->read(window, [&](int position, const Tensor& hidden) {
       const auto logits = file || other ? state_->logits_of(hidden) : std::vector<float>();
       if (file) file->write(std::as_bytes(std::span(logits)));
@@ -165,16 +162,17 @@ Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
       const std::int64_t count = std::min(position + hidden.rows(), length - 1) - first;
       if (count <= 0) return;
       const auto targets = std::span(window).subspan(first + 1, count);
-      const Tensor losses =
-          state_->decoder->token_losses(hidden.slice(first - position, count), backend.upload(targets));
+      const Tensor losses = state_->decoder->token_losses(hidden.slice(first - position, count),
+                                                          backend.upload(targets));
       for (const float loss : backend.download<float>(losses)) result.loss += loss;
       result.tokens += count;
       if (!other) return;
-      const std::vector<float> theirs = other->state_->logits_of(their_hidden.slice(first, count));
+      const std::vector<float> theirs = other->logits_of(their_hidden.slice(first, count));
       const size_t width = info().vocab_size;
       for (std::int64_t i = 0; i < count; ++i) {
         divergence.add(std::span(theirs).subspan(i * width, width),
-                       std::span(logits).subspan((first - position + i) * width, width), targets[i]);
+                       std::span(logits).subspan((first - position + i) * width, width),
+                       targets[i]);
       }
     });
     if (!std::isfinite(result.loss)) throw not_finite_error();

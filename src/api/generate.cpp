@@ -31,7 +31,8 @@ std::span<const Event> Call::step() {
 }
 
 std::vector<Generation> Model::State::generate(std::vector<std::vector<TokenId>> prompts,
-                                               const GenerateOptions& settings, const TextCallback& on_text) {
+                                               const GenerateOptions& settings,
+                                               const TextCallback& on_text) {
   KBIT_CHECK(tokenizer.has_value());
   Request request{.max_tokens = settings.max_tokens.value_or(std::numeric_limits<int>::max()),
                   .sampling = generation.sampling(settings),

@@ -11,7 +11,7 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
   const bool from_config = opened.needs_download();
   const LoadPlan plan = from_config ? opened.plan_from_config() : opened.plan();
   if (from_config) {
-    log::info("the weights are not downloaded, so this follows config.json alone");
+    log::info("note: the weights are not downloaded, so this follows config.json alone");
     for (const std::string& warning : plan.warnings) log::warning("{}", warning);
   }
   const MemoryEstimate memory =
@@ -24,7 +24,8 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
     const std::uint64_t bytes = plan.saved_bytes(module);
     result.modules.push_back(
         {.name = module.name,
-         .shape = spec.kind == ModuleKind::norm ? std::vector{spec.cols} : std::vector{spec.rows, spec.cols},
+         .shape = spec.kind == ModuleKind::norm ? std::vector{spec.cols}
+                                                : std::vector{spec.rows, spec.cols},
          .storage = std::string(name_of(module.format.storage)),
          .reason = bytes > 0 ? module.reason : module.reason + "; tied to the embedding",
          .bytes = bytes});
@@ -39,7 +40,8 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
     return weights > 0 ? 8 * static_cast<double>(bytes) / static_cast<double>(weights) : 0;
   };
   result.bits_per_weight = bits(result.bytes, plan.parameters());
-  result.bits_per_quantized_weight = bits(result.bytes - result.unquantized_bytes, quantized_weights);
+  result.bits_per_quantized_weight =
+      bits(result.bytes - result.unquantized_bytes, quantized_weights);
   return result;
 }
 

@@ -36,8 +36,9 @@ Model::State::State(OpenedModel opened, const LoadOptions& load_options)
   const LoadPlan plan = opened.plan();
   const auto [memory, cache_pages] = fit_in_memory(plan, *opened.backend, options);
   if (memory.fitting_context < memory.context) {
-    log::info("the context is {} tokens, not the model's {}, to fit in {} ({})", memory.fitting_context,
-              memory.context, format_bytes(memory.budget.value), memory.budget.reason);
+    log::info("note: the context is {} tokens, not the model's {}, to fit in {} ({})",
+              memory.fitting_context, memory.context, format_bytes(memory.budget.value),
+              memory.budget.reason);
   }
   info = opened.describe(plan, memory);
   limits = {info.context, {cache_pages, options.max_num_batched_tokens, options.max_num_seqs}};
@@ -50,6 +51,16 @@ Model::State::State(OpenedModel opened, const LoadOptions& load_options)
     step_bytes += resident_bytes(module, *backend);
     if (module.spec.id.role != Role::head) layer_weights += module.spec.rows * module.spec.cols;
   }
+}
+
+std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& model,
+                                                            std::int64_t context) const {
+  LoadOptions rest;
+  rest.device = options.device;
+  rest.threads = options.threads;
+  rest.max_memory = options.max_memory != 0 ? options.max_memory - info.memory_bytes : 0;
+  rest.max_model_len = static_cast<int>(context);
+  return std::make_unique<State>(OpenedModel(model, rest, Policy::as_stored()), rest);
 }
 
 Model Model::load(const std::string& model, const LoadOptions& options) {

@@ -8,7 +8,8 @@
 
 namespace kbit {
 
-OpenedModel::OpenedModel(const std::string& model, const LoadOptions& options, Policy checked_policy)
+OpenedModel::OpenedModel(const std::string& model, const LoadOptions& options,
+                         Policy checked_policy)
     : policy(std::move(checked_policy)),
       backend(open_device(options.device, options.threads)),
       repository(Repository::open(model, options.revision)),

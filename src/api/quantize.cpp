@@ -8,15 +8,18 @@
 namespace kbit {
 namespace {
 
-void check_saving(const std::string& model, const std::string& output_dir, const QuantizeOptions& options) {
+void check_saving(const std::string& model, const std::string& output_dir,
+                  const QuantizeOptions& options) {
   std::error_code absent;
   if (fs::equivalent(model, output_dir, absent)) {
     throw error("the output folder {} is the model's own", output_dir)
         .cure("choose another, since quantizing cannot be undone");
   }
-  if (options.max_shard_size == 0) throw error("--max-shard-size is 0").cure("give a size, such as 2GB");
+  if (options.max_shard_size == 0)
+    throw error("--max-shard-size is 0").cure("give a size, such as 2GB");
   if (!options.chat_template_kwargs.empty()) {
-    throw error("a checkpoint has no place for --chat-template-kwargs").cure("give them when running the model");
+    throw error("a checkpoint has no place for --chat-template-kwargs")
+        .cure("give them when running the model");
   }
   // Throws if it is no template.
   if (!options.chat_template.empty()) text::ChatTemplates::from_file(options.chat_template);

@@ -30,10 +30,14 @@ struct Model::State {
   State(OpenedModel opened, const LoadOptions& load_options);
 
   /// Runs prompts as one batch. `on_text` gets the pieces of all of them.
-  std::vector<Generation> generate(std::vector<std::vector<TokenId>> prompts, const GenerateOptions& settings, const TextCallback& on_text);
+  std::vector<Generation> generate(std::vector<std::vector<TokenId>> prompts,
+                                   const GenerateOptions& settings, const TextCallback& on_text);
   /// Reads `ids` as one sequence, passing their hidden states to `on_hidden` a few at a time.
   void read(std::span<const TokenId> ids,
             const std::function<void(int position, const Tensor& hidden)>& on_hidden);
+  /// Loads another model as it is stored, for exact arithmetic, on what this one leaves of the
+  /// machine.
+  std::unique_ptr<State> load_to_compare(const std::string& model, std::int64_t context) const;
   Tensor hidden_states(std::span<const TokenId> ids);
   std::vector<float> logits_of(const Tensor& hidden) const;
 

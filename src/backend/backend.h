@@ -78,7 +78,8 @@ class Backend {
   virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) = 0;
   virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
                                              const quant::FourBitMatrix& source) = 0;
-  virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source) = 0;
+  virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
+                                             const quant::Int8Matrix& source) = 0;
   virtual std::uint64_t packed_bytes(const MatrixFormat& format) const = 0;
 
   virtual std::unique_ptr<KvCache> make_cache(const AttentionShape& shape, Compute compute,

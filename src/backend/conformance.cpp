@@ -92,7 +92,8 @@ class Suite {
     const double typical = std::sqrt(squares / static_cast<double>(expected.size()));
     double worst = actual.size() == expected.size() ? 0 : HUGE_VAL;
     for (size_t i = 0; i < std::min(actual.size(), expected.size()); ++i) {
-      if (is_defined) report_.digest = mix_bits(report_.digest + std::bit_cast<std::uint32_t>(actual[i]));
+      if (is_defined)
+        report_.digest = mix_bits(report_.digest + std::bit_cast<std::uint32_t>(actual[i]));
       if (actual[i] == expected[i]) continue;
       const double size = std::max<double>(typical, std::fabs(expected[i]));
       const double difference = std::fabs(static_cast<double>(actual[i]) - expected[i]) / size;
@@ -109,7 +110,8 @@ class Suite {
 
   void check_quantizing() {
     for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
-      for (const ProductSize size : {ProductSize{0, 3, 5}, {0, 7, 67}, {0, 65, 130}, {0, 40, 1024}}) {
+      for (const ProductSize size :
+           {ProductSize{0, 3, 5}, {0, 7, 67}, {0, 65, 130}, {0, 40, 1024}}) {
         for (const MatrixFormat& format : {MatrixFormat{.storage = Storage::nf4},
                                            {.storage = Storage::fp4},
                                            {.storage = Storage::fp4, .block_size = 32},
@@ -121,27 +123,30 @@ class Suite {
     }
   }
 
-  void check_encoder(const MatrixFormat& format, DType dtype, std::int64_t rows, std::int64_t cols) {
-    compare(fmt::format("quantize: {}", name_of(format.storage)), 0, [&](Backend& backend, Random& random) {
-      Floats weights = bells(random, rows * cols, 0.02F);
-      if (cols > 128) {
-        // A row of zeros, and a block whose values lie exactly on the thresholds.
-        std::fill_n(weights.begin(), cols, 0.0F);
-        if (is_four_bit(format.storage)) {
-          std::ranges::copy(quant::code_book(format.storage).thresholds, &weights[2048]);
-          weights[2063] = 1;
-        }
-      }
-      const std::vector<std::byte> bytes = as_elements(weights, dtype);
-      MemorySource source({bytes.data(), dtype, rows, cols});
-      const auto scales_and_codes = [&](auto matrix) {
-        backend.quantize(source, matrix);
-        matrix.scales.insert(matrix.scales.end(), matrix.codes.begin(), matrix.codes.end());
-        return matrix.scales;
-      };
-      if (format.storage == Storage::int8) return scales_and_codes(quant::Int8Matrix());
-      return scales_and_codes(quant::FourBitMatrix{.storage = format.storage, .block_size = format.block_size});
-    });
+  void check_encoder(const MatrixFormat& format, DType dtype, std::int64_t rows,
+                     std::int64_t cols) {
+    compare(fmt::format("quantize: {}", name_of(format.storage)), 0,
+            [&](Backend& backend, Random& random) {
+              Floats weights = bells(random, rows * cols, 0.02F);
+              if (cols > 128) {
+                // A row of zeros, and a block whose values lie exactly on the thresholds.
+                std::fill_n(weights.begin(), cols, 0.0F);
+                if (is_four_bit(format.storage)) {
+                  std::ranges::copy(quant::code_book(format.storage).thresholds, &weights[2048]);
+                  weights[2063] = 1;
+                }
+              }
+              const std::vector<std::byte> bytes = as_elements(weights, dtype);
+              MemorySource source({bytes.data(), dtype, rows, cols});
+              const auto scales_and_codes = [&](auto matrix) {
+                backend.quantize(source, matrix);
+                matrix.scales.insert(matrix.scales.end(), matrix.codes.begin(), matrix.codes.end());
+                return matrix.scales;
+              };
+              if (format.storage == Storage::int8) return scales_and_codes(quant::Int8Matrix());
+              return scales_and_codes(
+                  quant::FourBitMatrix{.storage = format.storage, .block_size = format.block_size});
+            });
   }
 
   void check_products() {
@@ -150,8 +155,12 @@ class Suite {
         {"8-bit head",
          {.storage = Storage::bfloat16, .compute = Compute::fast, .may_round = true},
          true},
-        {"fp4, blocks of 32, fast", {.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast}, true},
-        {"nf4, blocks of 256, fast", {.storage = Storage::nf4, .block_size = 256, .compute = Compute::fast}, true},
+        {"fp4, blocks of 32, fast",
+         {.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast},
+         true},
+        {"nf4, blocks of 256, fast",
+         {.storage = Storage::nf4, .block_size = 256, .compute = Compute::fast},
+         true},
         {"int8", {.storage = Storage::int8, .outlier_threshold = 2}, false},
         {"int8, no outliers", {.storage = Storage::int8, .outlier_threshold = 0}, false},
         {"nf4, exact", {.storage = Storage::nf4}, false},
@@ -188,7 +197,8 @@ class Suite {
     // Rounding costs about 1.3% of a typical output, and the gate multiplies two of those.
     const double limit = kind.rounds ? (gated ? 0.16 : 0.07) : 2e-5;
     // Where both sides round the input, the last bit of a norm could send them different ways.
-    const bool sensitive = kind.format.storage == Storage::int8 || factor_type(kind.format.compute) != DType::float32;
+    const bool sensitive =
+        kind.format.storage == Storage::int8 || factor_type(kind.format.compute) != DType::float32;
     const auto name = fmt::format("{}product: {}", gated ? "gated " : "", kind.name);
     compare(name, limit, [&](Backend& backend, Random& random) {
       MatrixFormat format = kind.format;
@@ -267,9 +277,9 @@ class Suite {
         [&](Backend& backend, Random& random) {
           constexpr int kPages = 10;
           const auto cache = backend.make_cache(shape, compute, 2 * kPages);
-          std::vector<std::int32_t> pages;
+          std::vector<std::int32_t> pages(2 * kPages);
           for (int i = 0; i < 2 * kPages; ++i)
-            pages.push_back((kPages - 1 - i % kPages) * 2 + i / kPages);
+            pages[i] = (kPages - 1 - i % kPages) * 2 + i / kPages;
           std::vector<std::array<int, 2>> steps{{35, 1}, {100, 2}, {1, 1}};
           if (thorough_) steps.insert(steps.end(), {{119, 5}, {1, 0}, {1, 0}, {3, 0}, {2, 31}});
           std::array<int, 2> lengths{};

@@ -29,8 +29,12 @@ FileRole role_of(const std::string& name) {
                                     "pytorch_model.bin", "*.safetensors.index.json",
                                     "*.bin.index.json"};
   // Left behind, a template or a generation config would take over the new model.
-  constexpr std::array kParts{"*-[0-9]*-of-[0-9]*.safetensors", "pytorch_model-*-of-*.bin",
-     "chat_template.jinja", "chat_template.json", kTemplateFolder, "generation_config.json"};
+  constexpr std::array kParts{"*-[0-9]*-of-[0-9]*.safetensors",
+                              "pytorch_model-*-of-*.bin",
+                              "chat_template.jinja",
+                              "chat_template.json",
+                              kTemplateFolder,
+                              "generation_config.json"};
   const auto matches = [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; };
   if (std::ranges::any_of(kEntryPoints, matches)) return FileRole::entry_point;
   return std::ranges::any_of(kParts, matches) ? FileRole::part : FileRole::other;

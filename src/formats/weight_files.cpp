@@ -120,8 +120,9 @@ bool weights_are_local(const Repository& repository) {
   for (const WeightFormat& format : kWeightFormats) {
     if (repository.has(format.single_file)) return !repository.needs_download(format.single_file);
     if (!repository.has(format.index_file)) continue;
-    return std::ranges::none_of(read_shard_index(repository.require(format.index_file)),
-                                [&](auto& shard) { return repository.needs_download(shard.first); });
+    return std::ranges::none_of(
+        read_shard_index(repository.require(format.index_file)),
+        [&](auto& shard) { return repository.needs_download(shard.first); });
   }
   return true;
 }

@@ -36,10 +36,12 @@ StoredQuantized claim_four_bits(TensorClaims& claims, const std::string& name, S
   }
   const auto shape = state.get<std::vector<int>>("shape").value_or(std::vector<int>());
   if (!std::ranges::equal(shape, std::array{module.rows, module.cols})) {
-    throw state.bad_value("shape", fmt::format("[{}, {}] by config.json", module.rows, module.cols));
+    throw state.bad_value("shape",
+                          fmt::format("[{}, {}] by config.json", module.rows, module.cols));
   }
   const std::optional<DType> dtype = dtype_named(state.get<std::string>("dtype").value_or(""));
-  if (!dtype || !is_weight_type(*dtype)) throw state.bad_value("dtype", "float32, bfloat16 or float16");
+  if (!dtype || !is_weight_type(*dtype))
+    throw state.bad_value("dtype", "float32, bfloat16 or float16");
 
   // The codes may be labelled with any type, so only their size counts.
   StoredQuantized stored{.storage = storage,
@@ -58,8 +60,8 @@ StoredQuantized claim_four_bits(TensorClaims& claims, const std::string& name, S
   if (claims.has(name + ".weight.quant_map")) claims.claim(name + ".weight.quant_map");
 
   const std::int64_t blocks = divide_up(weights, stored.block_size);
-  stored.scales =
-      claims.claim(name + ".weight.absmax", stored.nested ? DType::uint8 : DType::float32, {blocks});
+  stored.scales = claims.claim(name + ".weight.absmax",
+                               stored.nested ? DType::uint8 : DType::float32, {blocks});
   if (!stored.nested) return stored;
   if (state.size("nested_blocksize") != kGroup) throw state.bad_value("nested_blocksize", "256");
   const std::optional<float> offset = state.get<float>("nested_offset");
@@ -85,9 +87,11 @@ quant::Int8Order read_order(const StoredTensor& tensor) {
   return static_cast<quant::Int8Order>(number);
 }
 
-StoredQuantized claim_int8(TensorClaims& claims, const std::string& name, const ModuleSpec& module) {
+StoredQuantized claim_int8(TensorClaims& claims, const std::string& name,
+                           const ModuleSpec& module) {
   StoredQuantized stored{.storage = Storage::int8};
-  if (claims.has(name + ".weight_format")) stored.order = read_order(claims.claim(name + ".weight_format"));
+  if (claims.has(name + ".weight_format"))
+    stored.order = read_order(claims.claim(name + ".weight_format"));
   stored.codes = claims.claim(name + ".weight", DType::int8,
                               quant::saved_shape(stored.order, module.rows, module.cols));
   stored.scales = claims.claim(name + ".SCB", DType::float32, {module.rows});
@@ -118,13 +122,15 @@ bool has_quantized_modules(const TensorIndex& tensors) {
 std::optional<StoredQuantized> claim_quantized(TensorClaims& claims, const std::string& name,
                                                const ModuleSpec& module) {
   for (const Storage storage : {Storage::nf4, Storage::fp4}) {
-    if (claims.has(state_name(name, storage))) return claim_four_bits(claims, name, storage, module);
+    if (claims.has(state_name(name, storage)))
+      return claim_four_bits(claims, name, storage, module);
   }
   if (claims.has(name + ".SCB")) return claim_int8(claims, name, module);
   return std::nullopt;
 }
 
-void read_quantized(const StoredQuantized& stored, const ModuleSpec& module, FourBitModule& result) {
+void read_quantized(const StoredQuantized& stored, const ModuleSpec& module,
+                    FourBitModule& result) {
   quant::FourBitMatrix& matrix = result.matrix;
   matrix.storage = stored.storage;
   matrix.block_size = stored.block_size;
@@ -143,10 +149,12 @@ void read_quantized(const StoredQuantized& stored, const ModuleSpec& module, Fou
   quant::unnest(nested, matrix.scales);
 }
 
-void read_quantized(const StoredQuantized& stored, const ModuleSpec& module, quant::Int8Matrix& result) {
+void read_quantized(const StoredQuantized& stored, const ModuleSpec& module,
+                    quant::Int8Matrix& result) {
   result.reshape(module.rows, module.cols);
   copy_out(stored.scales, result.scales.data());
-  quant::read_codes(stored.order, reinterpret_cast<const std::int8_t*>(stored.codes.bytes.data()), result);
+  quant::read_codes(stored.order, reinterpret_cast<const std::int8_t*>(stored.codes.bytes.data()),
+                    result);
   stored.codes.file->release(stored.codes.bytes);
 }
 
@@ -162,16 +170,20 @@ void write_quantized(CheckpointWriter& writer, const std::string& name, const Fo
   const std::string weight = name + ".weight";
   const std::int64_t blocks = std::ssize(matrix.scales);
   put(writer, {weight, code_label, {std::ssize(matrix.codes) / element, 1}}, matrix.codes);
-  put(writer, {weight + ".quant_map", DType::float32, {16}}, quant::code_book(matrix.storage).values);
+  put(writer, {weight + ".quant_map", DType::float32, {16}},
+      quant::code_book(matrix.storage).values);
 
-  std::string state = fmt::format(R"({{"quant_type": "{}", "blocksize": {}, "dtype": "{}", "shape": [{}, {}])",
-                                  name_of(matrix.storage), matrix.block_size, name_of(dtype), matrix.rows, matrix.cols);
+  std::string state = fmt::format(
+      R"({{"quant_type": "{}", "blocksize": {}, "dtype": "{}", "shape": [{}, {}])",
+      name_of(matrix.storage), matrix.block_size, name_of(dtype), matrix.rows, matrix.cols);
   if (nested) {
-    put(writer, {weight + ".nested_absmax", DType::float32, {divide_up(blocks, kGroup)}}, nested->group_scales);
+    put(writer, {weight + ".nested_absmax", DType::float32, {divide_up(blocks, kGroup)}},
+        nested->group_scales);
     put(writer, {weight + ".nested_quant_map", DType::float32, {256}}, nested->map);
     put(writer, {weight + ".absmax", DType::uint8, {blocks}}, nested->codes);
-    state += fmt::format(R"(, "nested_blocksize": {}, "nested_dtype": "float32", "nested_offset": {})",
-                         kGroup, Json(static_cast<double>(nested->offset)).dump());
+    state +=
+        fmt::format(R"(, "nested_blocksize": {}, "nested_dtype": "float32", "nested_offset": {})",
+                    kGroup, Json(static_cast<double>(nested->offset)).dump());
   } else {
     put(writer, {weight + ".absmax", DType::float32, {blocks}}, matrix.scales);
   }
@@ -181,7 +193,8 @@ void write_quantized(CheckpointWriter& writer, const std::string& name, const Fo
   put(writer, {state_name(name, matrix.storage), DType::uint8, {std::ssize(state)}}, state);
 }
 
-void write_quantized(CheckpointWriter& writer, const std::string& name, const quant::Int8Matrix& matrix) {
+void write_quantized(CheckpointWriter& writer, const std::string& name,
+                     const quant::Int8Matrix& matrix) {
   put(writer, {name + ".weight", DType::int8, {matrix.rows, matrix.cols}}, matrix.codes);
   put(writer, {name + ".SCB", DType::float32, {matrix.rows}}, matrix.scales);
   put(writer, {name + ".weight_format", DType::uint8, {}}, std::array<std::uint8_t, 1>{});

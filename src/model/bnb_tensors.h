@@ -45,12 +45,14 @@ std::optional<StoredQuantized> claim_quantized(TensorClaims& claims, const std::
                                                const ModuleSpec& module);
 
 void read_quantized(const StoredQuantized& stored, const ModuleSpec& module, FourBitModule& result);
-void read_quantized(const StoredQuantized& stored, const ModuleSpec& module, quant::Int8Matrix& result);
+void read_quantized(const StoredQuantized& stored, const ModuleSpec& module,
+                    quant::Int8Matrix& result);
 
 /// `dtype` is the type of the weights that were quantized, and `code_label` that of the codes.
 void write_quantized(CheckpointWriter& writer, const std::string& name, const FourBitModule& module,
                      DType dtype, DType code_label);
-void write_quantized(CheckpointWriter& writer, const std::string& name, const quant::Int8Matrix& matrix);
+void write_quantized(CheckpointWriter& writer, const std::string& name,
+                     const quant::Int8Matrix& matrix);
 
 /// The bytes of codes and scales on disk, without the code books and settings.
 std::uint64_t quantized_bytes(const MatrixFormat& format, bool nested);

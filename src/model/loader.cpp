@@ -6,7 +6,8 @@
 namespace kbit {
 namespace {
 
-std::shared_ptr<const Matrix> load_matrix(const ModulePlan& module, ModuleReader& reader, Backend& backend) {
+std::shared_ptr<const Matrix> load_matrix(const ModulePlan& module, ModuleReader& reader,
+                                          Backend& backend) {
   const MatrixFormat& format = module.format;
   if (is_four_bit(format.storage)) return backend.pack(format, reader.four_bits(module).matrix);
   if (format.storage == Storage::int8) return backend.pack(format, reader.int8(module));
@@ -42,8 +43,9 @@ Parameters load_parameters(const LoadPlan& plan, Backend& backend) {
   for (const ModulePlan& module : plan.modules) {
     const ModuleSpec& spec = module.spec;
     if (spec.kind == ModuleKind::linear) {
-      parameters.matrices[spec.id] = {load_matrix(module, reader, backend),
-                                      spec.has_bias ? load_row(*reader.bias(module), backend) : Tensor()};
+      parameters.matrices[spec.id] = {
+          load_matrix(module, reader, backend),
+          spec.has_bias ? load_row(*reader.bias(module), backend) : Tensor()};
     } else {
       parameters.tensors[spec.id] = spec.kind == ModuleKind::table
                                         ? load_table(module, reader, backend)

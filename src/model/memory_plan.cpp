@@ -20,9 +20,11 @@ std::uint64_t in_flight_bytes(const LoadPlan& plan) {
   std::uint64_t quantized = 0;
   for (const ModulePlan& module : plan.modules) {
     if (module.spec.kind != ModuleKind::linear) continue;
-    const std::uint64_t weights = std::min(WeightSource::kBandWeights, module.spec.rows * module.spec.cols);
+    const std::uint64_t weights =
+        std::min(WeightSource::kBandWeights, module.spec.rows * module.spec.cols);
     const bool casts = module.weight && module.weight->dtype != module.dtype;
-    band = std::max(band, weights * (size_of(module.dtype) + (casts ? size_of(module.weight->dtype) : 0)));
+    band = std::max(
+        band, weights * (size_of(module.dtype) + (casts ? size_of(module.weight->dtype) : 0)));
     if (is_quantized(module.format.storage)) {
       quantized = std::max(quantized, quantized_bytes(module.format, false));
     }
@@ -36,7 +38,8 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uin
   for (const LayerSpec& layer : spec.layers) {
     widest = std::max({widest, layer.attention.shape.qkv_width(), std::int64_t{layer.mlp.width}});
   }
-  return (tokens * (2 * widest + 3L * spec.hidden_size) + sequences * spec.vocab_size) * sizeof(float);
+  return (tokens * (2 * widest + 3L * spec.hidden_size) + sequences * spec.vocab_size) *
+         sizeof(float);
 }
 
 void require_positive(std::string_view option, int value) {
@@ -55,7 +58,8 @@ std::uint64_t smallest_weight_bytes(LoadPlan plan, const Backend& backend) {
     if (module.spec.kind != ModuleKind::linear) continue;
     module.format.compute = Compute::fast;
     module.format.may_round = true;
-    if (module.spec.id.role != Role::head && !module.quantized) module.format.storage = Storage::nf4;
+    if (module.spec.id.role != Role::head && !module.quantized)
+      module.format.storage = Storage::nf4;
   }
   return weight_bytes(plan, backend);
 }
@@ -84,7 +88,8 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
         .cure("set it to {} or less", spec.max_positions);
   }
 
-  MemoryEstimate estimate{.weights = weight_bytes(plan, backend), .context = context, .budget = budget};
+  MemoryEstimate estimate{
+      .weights = weight_bytes(plan, backend), .context = context, .budget = budget};
   const std::uint64_t page_bytes = Cache::page_bytes(backend, spec, plan.compute);
   const std::uint64_t pages = divide_up(context, kPageTokens);
   const std::uint64_t resting = program_bytes(spec) + estimate.weights;
@@ -96,7 +101,8 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
   if (std::max(estimate.loading, running) > budget.value) return {estimate};
 
   const std::uint64_t fitting = (budget.value - running) / page_bytes;
-  estimate.fitting_context = static_cast<int>(std::min<std::uint64_t>(context, fitting * kPageTokens));
+  estimate.fitting_context =
+      static_cast<int>(std::min<std::uint64_t>(context, fitting * kPageTokens));
   // Pages cost nothing until used, but cached prefixes fill them in time: so beyond one sequence,
   // leave most of the room to the rest of the machine.
   constexpr std::uint64_t kMostPages = 1 << 20;
@@ -118,16 +124,19 @@ void require_fit(const LoadPlan& plan, const Backend& backend, const LoadOptions
   LoadOptions shortest = options;
   shortest.max_model_len = 1;
   const std::uint64_t least = plan_memory(plan, backend, shortest, estimate.budget).estimate.total;
-  const CurableError refusal = error("the model needs at least {}, of which {} for weights, but the budget is {}",
-                                     format_bytes(least), format_bytes(estimate.weights), limit);
+  const CurableError refusal =
+      error("the model needs at least {}, of which {} for weights, but the budget is {}",
+            format_bytes(least), format_bytes(estimate.weights), limit);
   const std::uint64_t smallest = least - estimate.weights + smallest_weight_bytes(plan, backend);
   if (smallest <= budget) {
-    throw refusal.cure("with --quant nf4, --compute-dtype auto and no modules skipped, it would fit in {}",
-                       format_bytes(smallest));
+    throw refusal.cure(
+        "with --quant nf4, --compute-dtype auto and no modules skipped, it would fit in {}",
+        format_bytes(smallest));
   }
   const double share = static_cast<double>(budget) / static_cast<double>(smallest);
-  throw refusal.cure("allow more memory, or choose a model of under {:.0f} million parameters, in NF4",
-                     share * static_cast<double>(plan.parameters()) / 1e6);
+  throw refusal.cure(
+      "allow more memory, or choose a model of under {:.0f} million parameters, in NF4",
+      share * static_cast<double>(plan.parameters()) / 1e6);
 }
 
 }  // namespace kbit

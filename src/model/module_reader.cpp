@@ -9,7 +9,8 @@ std::unique_ptr<WeightSource> ModuleReader::weight(const ModulePlan& module) {
   if (module.weight) {
     return std::make_unique<StoredSource>(*module.weight, module.dtype, spec.rows, spec.cols);
   }
-  if (spec.kind == ModuleKind::norm) return std::make_unique<ConstantRow>(1, module.dtype, spec.cols);
+  if (spec.kind == ModuleKind::norm)
+    return std::make_unique<ConstantRow>(1, module.dtype, spec.cols);
   return std::make_unique<DummyWeights::Source>(dummy_, module.dtype, spec.rows, spec.cols);
 }
 

@@ -12,7 +12,8 @@ std::optional<DType> declared_dtype(const Config& config) {
   const auto name = config.get<std::string>(key);
   if (!name || name == "auto") return std::nullopt;
   const std::optional<DType> dtype = dtype_named(*name);
-  if (!dtype || !is_weight_type(*dtype)) throw config.bad_value(key, "float32, bfloat16 or float16");
+  if (!dtype || !is_weight_type(*dtype))
+    throw config.bad_value(key, "float32, bfloat16 or float16");
   return dtype;
 }
 
@@ -25,7 +26,8 @@ std::optional<QuantConfig> declared_quantization(const Config& config) {
 std::string first_few(const std::vector<std::string>& names) {
   const auto shown = std::span(names).first(std::min<size_t>(names.size(), 4));
   const size_t more = names.size() - shown.size();
-  return fmt::format("{}{}", fmt::join(shown, ", "), more > 0 ? fmt::format(" and {} more", more) : "");
+  return fmt::format("{}{}", fmt::join(shown, ", "),
+                     more > 0 ? fmt::format(" and {} more", more) : "");
 }
 
 class Planner {
@@ -36,7 +38,8 @@ class Planner {
         asked_(asked),
         already_quantized_(tensors != nullptr ? has_quantized_modules(*tensors)
                                               : architecture.quantized.has_value()),
-        policy_(already_quantized_ ? asked.under(architecture.quantized.value_or(QuantConfig())) : asked),
+        policy_(already_quantized_ ? asked.under(architecture.quantized.value_or(QuantConfig()))
+                                   : asked),
         plan_{.family = std::string(architecture.family.model_type),
               .spec = architecture.spec,
               .dtype = choose_dtype(),
@@ -86,7 +89,8 @@ class Planner {
       if (module.tied) weight = twin;
     }
     if (!claims_) return;
-    if (spec.kind == ModuleKind::linear) module.quantized = claim_quantized(*claims_, module.name, spec);
+    if (spec.kind == ModuleKind::linear)
+      module.quantized = claim_quantized(*claims_, module.name, spec);
     if (!module.quantized) {
       const bool is_vector = spec.kind == ModuleKind::norm;
       module.weight = claims_->claim_weight(
@@ -137,8 +141,9 @@ class Planner {
   }
 
   void summarize_quantization() {
-    const auto first = std::ranges::find_if(
-        plan_.modules, [](const ModulePlan& module) { return is_quantized(module.format.storage); });
+    const auto first = std::ranges::find_if(plan_.modules, [](const ModulePlan& module) {
+      return is_quantized(module.format.storage);
+    });
     if (first == plan_.modules.end()) return;
     Quantization& how = plan_.quantization.emplace(policy_.quantization().value_or(Quantization()));
     how.storage = first->format.storage;
@@ -171,17 +176,21 @@ class Planner {
       overruled.emplace_back("--quantize-head");
     }
     if (already_quantized_) {
-      warn("the checkpoint is already quantized and is loaded as it is, so {} cannot apply", overruled);
+      warn("the checkpoint is already quantized and is loaded as it is, so {} cannot apply",
+           overruled);
     } else if (!overruled.empty()) {
-      throw error("{} does not apply to {}", overruled.front(), name_of(policy_.quantization().value_or(Quantization()).storage))
+      throw error("{} does not apply to {}", overruled.front(),
+                  name_of(policy_.quantization().value_or(Quantization()).storage))
           .cure("drop it, or add --quant int8");
     }
     warn("the checkpoint is already quantized, so {} cannot be left unquantized", stay_quantized);
     if (architecture_.quantized && !already_quantized_) {
-      warnings.emplace_back("config.json has a quantization_config, but no tensor is quantized; "
-                            "loading it as an unquantized checkpoint");
+      warnings.emplace_back(
+          "config.json has a quantization_config, but no tensor is quantized; "
+          "loading it as an unquantized checkpoint");
     }
-    if (claims_) warn("config.json has no use for the checkpoint's tensors {}", claims_->unclaimed());
+    if (claims_)
+      warn("config.json has no use for the checkpoint's tensors {}", claims_->unclaimed());
   }
 
   const Architecture& architecture_;
@@ -202,13 +211,15 @@ Architecture::Architecture(const Config& config)
       dtype(declared_dtype(config)) {}
 
 bool ModulePlan::stays_mapped() const {
-  return spec.kind == ModuleKind::table && weight && (weight->dtype == dtype || dtype == DType::float32);
+  return spec.kind == ModuleKind::table && weight &&
+         (weight->dtype == dtype || dtype == DType::float32);
 }
 
 std::int64_t LoadPlan::parameters() const {
   std::int64_t count = 0;
   for (const ModulePlan& module : modules) {
-    if (!module.tied) count += module.spec.rows * (module.spec.cols + (module.spec.has_bias ? 1 : 0));
+    if (!module.tied)
+      count += module.spec.rows * (module.spec.cols + (module.spec.has_bias ? 1 : 0));
   }
   return count;
 }
@@ -227,7 +238,8 @@ std::uint64_t LoadPlan::saved_bytes(const ModulePlan& module) const {
          (shape.has_bias ? shape.rows * size_of(module.bias_dtype) : 0);
 }
 
-LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors, const Policy& policy) {
+LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors,
+                   const Policy& policy) {
   return Planner(architecture, tensors, policy).run();
 }
 

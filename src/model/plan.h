@@ -69,6 +69,7 @@ struct LoadPlan {
 };
 
 /// With null for `tensors`, the plan is for the checkpoint that the config describes.
-LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors, const Policy& policy);
+LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors,
+                   const Policy& policy);
 
 }  // namespace kbit

@@ -30,7 +30,8 @@ T option_value(std::string_view option, std::string_view value,
 
 Config read_json_or_file(const std::string& text) {
   const std::string origin = "--quantization-config";
-  Config config = trim(text).starts_with('{') ? Config(parse_json(text, origin), origin) : Config::read(text);
+  Config config =
+      trim(text).starts_with('{') ? Config(parse_json(text, origin), origin) : Config::read(text);
   // A whole config.json will do too.
   return config.has("quantization_config") ? config.section("quantization_config") : config;
 }
@@ -92,8 +93,9 @@ void Policy::merge_config(const std::string& json_or_file) {
     return text.empty() ? std::nullopt : std::optional(text);
   };
   const bool both_four_bits = is_four_bit(how.storage) && asked_.quant.ends_with('4');
-  asked_.quant = merge("--quant", if_given(asked_.quant), both_four_bits ? "bnb_4bit_quant_type" : "",
-                       std::string(name_of(how.storage)));
+  asked_.quant =
+      merge("--quant", if_given(asked_.quant), both_four_bits ? "bnb_4bit_quant_type" : "",
+            std::string(name_of(how.storage)));
   if (how.storage == Storage::int8) {
     asked_.int8_threshold =
         merge("--int8-threshold", asked_.int8_threshold, "llm_int8_threshold", how.int8_threshold);
@@ -101,8 +103,10 @@ void Policy::merge_config(const std::string& json_or_file) {
     asked_.double_quant =
         merge("--double-quant", asked_.double_quant, "bnb_4bit_use_double_quant", how.double_quant);
     if (asked_.compute_dtype.empty()) {
-      log::info("computing in {}, as {} says; without bnb_4bit_compute_dtype, --compute-dtype auto "
-                "is several times as fast", config.compute_dtype, source.origin());
+      log::info(
+          "note: computing in {}, as {} says; without bnb_4bit_compute_dtype, --compute-dtype auto "
+          "is several times as fast",
+          config.compute_dtype, source.origin());
     }
     asked_.compute_dtype = merge("--compute-dtype", if_given(asked_.compute_dtype),
                                  "bnb_4bit_compute_dtype", config.compute_dtype);
@@ -112,20 +116,24 @@ void Policy::merge_config(const std::string& json_or_file) {
   if (!config.skip_modules) return;
   add(skipped_, *config.skip_modules, "llm_int8_skip_modules");
   if (!quantize_head_ && std::ranges::count(*config.skip_modules, "lm_head") == 0) {
-    log::info("the head stays unquantized, though llm_int8_skip_modules does not list it; "
-              "--quantize-head quantizes it");
+    log::info(
+        "note: the head stays unquantized, though llm_int8_skip_modules does not list it; "
+        "--quantize-head quantizes it");
   }
 }
 
 void Policy::settle_quantization() {
   const std::string quant = asked_.quant.empty() ? "nf4" : asked_.quant;
-  const auto storage = option_value<std::optional<Storage>>(
-      "--quant", quant,
-      {{"nf4", Storage::nf4}, {"fp4", Storage::fp4}, {"int8", Storage::int8}, {"none", std::nullopt}});
+  const auto storage = option_value<std::optional<Storage>>("--quant", quant,
+                                                            {{"nf4", Storage::nf4},
+                                                             {"fp4", Storage::fp4},
+                                                             {"int8", Storage::int8},
+                                                             {"none", std::nullopt}});
   const bool four = storage && is_four_bit(*storage);
   const auto require = [&](bool given, std::string_view option, bool applies, std::string_view to) {
     if (!given || applies) return;
-    throw error("{} applies to {}, but --quant is {}", option, to, quant).cure("drop one of the two");
+    throw error("{} applies to {}, but --quant is {}", option, to, quant)
+        .cure("drop one of the two");
   };
   require(asked_.double_quant == true, "--double-quant", four, "4-bit weights");
   require(asked_.block_size.has_value(), "--quant-block-size", four, "4-bit weights");
@@ -139,7 +147,8 @@ void Policy::settle_quantization() {
   how.block_size = asked_.block_size.value_or(how.block_size);
   how.int8_threshold = asked_.int8_threshold.value_or(how.int8_threshold);
   if (!quant::is_block_size(how.block_size)) {
-    throw error("--quant-block-size is {}", how.block_size).cure("choose a power of two from 32 to 4096");
+    throw error("--quant-block-size is {}", how.block_size)
+        .cure("choose a power of two from 32 to 4096");
   }
   if (!std::isfinite(how.int8_threshold) || how.int8_threshold < 0) {
     throw error("--int8-threshold is {}", how.int8_threshold).cure("set it to 0 (off) or more");
@@ -192,7 +201,8 @@ std::vector<std::string> Policy::unmatched_names(const std::vector<std::string>&
   std::vector<std::string> warnings;
   for (const auto* list : {&skipped_, &kept_}) {
     for (const Selector& selector : *list) {
-      if (std::ranges::any_of(modules, [&](auto& module) { return selector.matches(module); })) continue;
+      if (std::ranges::any_of(modules, [&](auto& module) { return selector.matches(module); }))
+        continue;
       warnings.push_back(fmt::format(
           "'{}' in {} matches no module; names match by whole parts, as 'mlp' does in '{}'",
           selector.name, selector.option, "model.layers.0.mlp.up_proj"));
@@ -209,10 +219,12 @@ std::vector<std::string> Policy::overruled_by(const Quantization& actual) const 
   if (asked_.double_quant.value_or(actual.double_quant) != actual.double_quant) {
     options.emplace_back(actual.double_quant ? "--no-double-quant" : "--double-quant");
   }
-  if (asked_.block_size && (asked_.block_size != actual.block_size || !is_four_bit(actual.storage))) {
+  if (asked_.block_size &&
+      (asked_.block_size != actual.block_size || !is_four_bit(actual.storage))) {
     options.emplace_back("--quant-block-size");
   }
-  if (asked_.int8_threshold && actual.storage != Storage::int8) options.emplace_back("--int8-threshold");
+  if (asked_.int8_threshold && actual.storage != Storage::int8)
+    options.emplace_back("--int8-threshold");
   return options;
 }
 

@@ -52,7 +52,8 @@ QuantConfig read_quant_config(const Config& config) {
   if (eight) {
     const float threshold = config.get<float>("llm_int8_threshold").value_or(6);
     if (threshold < 0) throw config.bad_value("llm_int8_threshold", "0 or more");
-    result.quantization = {.storage = Storage::int8, .double_quant = false, .int8_threshold = threshold};
+    result.quantization = {
+        .storage = Storage::int8, .double_quant = false, .int8_threshold = threshold};
   }
   return result;
 }
@@ -73,7 +74,7 @@ QuantConfig read_users_quant_config(const Config& config) {
         .cure("set it to false, or use --quant none to keep the weights in 16 bits");
   }
   if (config.get<bool>("llm_int8_enable_fp32_cpu_offload") == true) {
-    log::info("llm_int8_enable_fp32_cpu_offload has no effect, since no module is offloaded");
+    log::info("note: llm_int8_enable_fp32_cpu_offload has no effect, since no module is offloaded");
   }
   if (!result.quantization) {
     throw error("{} sets neither load_in_4bit nor load_in_8bit", config.origin())

@@ -12,7 +12,8 @@
 namespace kbit {
 namespace {
 
-void save_tensor(CheckpointWriter& writer, const std::string& name, WeightSource& source, bool is_row) {
+void save_tensor(CheckpointWriter& writer, const std::string& name, WeightSource& source,
+                 bool is_row) {
   writer.begin({name, source.dtype(),
                 is_row ? std::vector{source.cols()} : std::vector{source.rows(), source.cols()}});
   source.for_each_band(1, [&](std::int64_t, const HostMatrix& band) {
@@ -22,12 +23,14 @@ void save_tensor(CheckpointWriter& writer, const std::string& name, WeightSource
 
 void require_finite(const std::vector<float>& scales, const ModulePlan& module) {
   if (std::ranges::all_of(scales, [](float scale) { return std::isfinite(scale); })) return;
-  throw error("{} has weights that are infinite or NaN{}", module.name,
-              module.format.storage == Storage::int8 ? " in float16, which int8 passes through" : "")
+  throw error(
+      "{} has weights that are infinite or NaN{}", module.name,
+      module.format.storage == Storage::int8 ? " in float16, which int8 passes through" : "")
       .cure("check the checkpoint and --dtype, or list the module in --skip-modules");
 }
 
-void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReader& reader, DType code_label) {
+void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReader& reader,
+                 DType code_label) {
   if (is_four_bit(module.format.storage)) {
     const FourBitModule& quantized = reader.four_bits(module);
     require_finite(quantized.matrix.scales, module);
@@ -37,7 +40,8 @@ void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReade
     require_finite(quantized.scales, module);
     write_quantized(writer, module.name, quantized);
   } else {
-    save_tensor(writer, module.name + ".weight", *reader.weight(module), module.spec.kind == ModuleKind::norm);
+    save_tensor(writer, module.name + ".weight", *reader.weight(module),
+                module.spec.kind == ModuleKind::norm);
   }
   if (module.spec.has_bias) save_tensor(writer, module.name + ".bias", *reader.bias(module), true);
 }
@@ -75,8 +79,10 @@ void save_config(const LoadPlan& plan, const Config& original, const fs::path& f
   json["tie_word_embeddings"] = plan.saves_tied();
 
   // transformers has no fast arithmetic of our kind, and does best in the weights' own type.
-  const DType compute = plan.compute == Compute::fast ? plan.dtype.value : factor_type(plan.compute);
-  QuantConfig config{.quantization = plan.quantization, .compute_dtype = std::string(name_of(compute))};
+  const DType compute =
+      plan.compute == Compute::fast ? plan.dtype.value : factor_type(plan.compute);
+  QuantConfig config{.quantization = plan.quantization,
+                     .compute_dtype = std::string(name_of(compute))};
   // Whole paths mean the same under every release's rule of matching.
   std::vector<std::string>& skipped = config.skip_modules.emplace();
   for (const ModulePlan& module : plan.modules) {

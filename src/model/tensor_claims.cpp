@@ -6,13 +6,15 @@
 
 namespace kbit {
 namespace {
-constexpr std::string_view kSameModel = "check that the config and the weights are of the same model";
+constexpr std::string_view kSameModel =
+    "check that the config and the weights are of the same model";
 }
 
 const StoredTensor& TensorClaims::claim(const std::string& name) {
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) {
-    throw error("the checkpoint has no tensor {}, which the model needs", name).cure("{}", kSameModel);
+    throw error("the checkpoint has no tensor {}, which the model needs", name)
+        .cure("{}", kSameModel);
   }
   claimed_.insert(name);
   return found->second;

@@ -22,10 +22,10 @@ constexpr CodeBook kNf4 = with_thresholds(
      .ranked = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}});
 
 // A sign, two bits of exponent and one of fraction. It is not OCP's E2M1, whose least step is 1/12.
-constexpr CodeBook kFp4 = with_thresholds(
-    {.values = {0, 1.0F / 192, 2.0F / 3, 1, 1.0F / 3, 0.5F, 1.0F / 6, 0.25F, 0, -1.0F / 192,
-                -2.0F / 3, -1, -1.0F / 3, -0.5F, -1.0F / 6, -0.25F},
-     .ranked = {11, 10, 13, 12, 15, 14, 9, 0, 8, 1, 6, 7, 4, 5, 2, 3}});
+constexpr CodeBook kFp4 =
+    with_thresholds({.values = {0, 1.0F / 192, 2.0F / 3, 1, 1.0F / 3, 0.5F, 1.0F / 6, 0.25F, 0,
+                                -1.0F / 192, -2.0F / 3, -1, -1.0F / 3, -0.5F, -1.0F / 6, -0.25F},
+                     .ranked = {11, 10, 13, 12, 15, 14, 9, 0, 8, 1, 6, 7, 4, 5, 2, 3}});
 
 }  // namespace
 

@@ -12,7 +12,9 @@ void FourBitMatrix::reshape(std::int64_t new_rows, std::int64_t new_cols) {
   scales.resize((rows * cols + block_size - 1) / block_size);
 }
 
-bool is_block_size(int size) { return size >= 32 && size <= 4096 && (size & (size - 1)) == 0; }
+bool is_block_size(int size) {
+  return size >= 32 && size <= 4096 && (size & (size - 1)) == 0;
+}
 
 void encode_blocks(std::span<const float> weights, const CodeBook& book, int block_size,
                    std::uint8_t* codes, float* scales) {

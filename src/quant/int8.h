@@ -19,6 +19,10 @@ struct Int8Matrix {
   void reshape(std::int64_t new_rows, std::int64_t new_cols);
 };
 
+/// An activation is its code times its token's scale times this. It stands for 1 / 127, and is off
+/// by 2e-5 because bitsandbytes on a CPU has 6.200124e-5 for 1 / 127².
+inline constexpr float kActivationStep = 127 * 6.200124e-5F;
+
 /// Whether an activation is multiplied as it is, rather than rounded. A threshold of 0 means never.
 bool is_outlier(float value, float threshold);
 

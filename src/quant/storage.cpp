@@ -9,9 +9,13 @@ std::string_view name_of(Storage storage) {
   return storage == Storage::int8 ? "int8" : name_of(dtype_of(storage));
 }
 
-bool is_four_bit(Storage storage) { return storage == Storage::nf4 || storage == Storage::fp4; }
+bool is_four_bit(Storage storage) {
+  return storage == Storage::nf4 || storage == Storage::fp4;
+}
 
-bool is_quantized(Storage storage) { return is_four_bit(storage) || storage == Storage::int8; }
+bool is_quantized(Storage storage) {
+  return is_four_bit(storage) || storage == Storage::int8;
+}
 
 Storage storage_of(DType dtype) {
   KBIT_CHECK(is_weight_type(dtype));

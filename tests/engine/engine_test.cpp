@@ -31,8 +31,11 @@ TEST_P(Invariance, LogitsAreTheSameBitsAloneInABatchInChunksAndOnAnyThreads) {
   };
   // Past one segment of the cache, and for the real instruction sets past two.
   const int length = GetParam().ends_with("-twin") ? 134 : 300;
-  for (const auto& [quant, compute] :
-       {std::pair{"nf4", "auto"}, {"nf4", "float32"}, {"none", "auto"}, {"int8", "auto"}, {"fp4", "bfloat16"}}) {
+  for (const auto& [quant, compute] : {std::pair{"nf4", "auto"},
+                                       {"nf4", "float32"},
+                                       {"none", "auto"},
+                                       {"int8", "auto"},
+                                       {"fp4", "bfloat16"}}) {
     std::vector<float> first;
     for (const Way way : {Way{1, 512, false},
                           {2, 512, true},

@@ -96,19 +96,6 @@ def test_int8_thresholds(llama, error_against, figure, threshold):
     assert error <= INT8_TOLERANCE
 
 
-@pytest.fixture
-def exact_int8_scale(monkeypatch):
-    """On a CPU, bitsandbytes has 6.200124e-5 for 1/127². CUDA and kbit have 6.200012e-5."""
-    operation = torch.ops.bitsandbytes.int8_mm_dequant
-    original = operation.default
-
-    def corrected(sums, token_scales, *others, **named):
-        return original(sums, token_scales * (127**-2 / 6.200124e-5), *others, **named)
-
-    monkeypatch.setattr(operation, "default", corrected)
-
-
-@pytest.mark.usefixtures("exact_int8_scale")
 @pytest.mark.parametrize(("threshold", "wrong"), [(6.0, 2.0), (2.0, 6.0), (0.0, 2.0)])
 def test_int8_matches_tightly_where_no_rounding_flips(llama, evaluate, tmp_path, threshold, wrong):
     # Without a start token in common, one flip cannot spoil every window.

@@ -58,7 +58,8 @@ class CpuBackend final : public HostBackend {
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
                                      const quant::FourBitMatrix& source) override;
-  std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source) override;
+  std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
+                                     const quant::Int8Matrix& source) override;
   std::uint64_t packed_bytes(const MatrixFormat& format) const override;
   std::unique_ptr<KvCache> make_cache(const AttentionShape& shape, Compute compute,
                                       int pages) override;

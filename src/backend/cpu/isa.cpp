@@ -22,7 +22,8 @@ std::vector<Isa> runnable_isas() {
 #ifdef __x86_64__
   const CpuFeatures features = cpu_features();
   if (features.avx512_bf16) {
-isas.push_back({"avx512-bf16", avx512_vnni_kernels, avx512_multiply_pairs});}
+    isas.push_back({"avx512-bf16", avx512_vnni_kernels, avx512_multiply_pairs});
+  }
   if (features.avx512_vnni) isas.push_back({"avx512-vnni", avx512_vnni_kernels});
   if (features.avx2) isas.push_back({"avx2", avx2_kernels});
 #endif

@@ -75,7 +75,7 @@ inline constexpr int kOutlierRatio = 8;
 struct QuantizedToken {
   float scale;
   std::int32_t outlier_count;
-    Outlier* outliers;
+  Outlier* outliers;
 };
 
 /// How a product wants its input.

@@ -10,7 +10,8 @@
 namespace kbit::cpu {
 namespace {
 
-/// How many columns share a scale in every row: 32, 64, or fewer where blocks straddle rows awkwardly.
+/// How many columns share a scale in every row: 32, 64, or fewer where blocks straddle rows
+/// awkwardly.
 std::int64_t scale_run(const MatrixFormat& format) {
   return is_four_bit(format.storage) ? std::gcd(format.cols, std::min(format.block_size, kBlock))
                                      : kBlock;
@@ -19,7 +20,8 @@ std::int64_t scale_run(const MatrixFormat& format) {
 /// The type of a matrix that is kept in floating point.
 DType element_type(const MatrixFormat& format) {
   const DType factors = factor_type(format.compute);
-  return factors == DType::float32 && !is_quantized(format.storage) ? dtype_of(format.storage) : factors;
+  return factors == DType::float32 && !is_quantized(format.storage) ? dtype_of(format.storage)
+                                                                    : factors;
 }
 
 Layout layout_for(const MatrixFormat& format) {
@@ -38,7 +40,8 @@ Layout layout_for(const MatrixFormat& format) {
 InputForm input_form(const MatrixFormat& format, const Kernels& kernels) {
   using Kind = InputForm::Kind;
   const Layout layout = layout_for(format);
-  if (format.storage == Storage::int8) return {Kind::llm_int8, DType::float16, format.outlier_threshold};
+  if (format.storage == Storage::int8)
+    return {Kind::llm_int8, DType::float16, format.outlier_threshold};
   if (layout == Layout::codes || layout == Layout::bytes) return {Kind::blocks, DType::float32, 0};
   const bool pairs = format.compute == Compute::bfloat16 && kernels.multiply_pairs != nullptr;
   return {pairs ? Kind::pairs : Kind::floats, factor_type(format.compute), 0};
@@ -89,7 +92,8 @@ class StripWriter {
     std::byte* const first = strip_of(row) + rows_ * bytes_.words + row % rows_ * bytes_.scale;
     for (std::int64_t col = 0; col < cols_; col += run) {
       const float scale = scale_of(row * cols_ + col);
-      std::byte* to = first + col / kBlock * block_bytes_ + (col % kBlock != 0 ? rows_ * bytes_.scale : 0);
+      std::byte* to =
+          first + col / kBlock * block_bytes_ + (col % kBlock != 0 ? rows_ * bytes_.scale : 0);
       if (bytes_.scale == 2) {
         *reinterpret_cast<Float16*>(to) = to_float16(scale * per_unit);
       } else {
@@ -203,8 +207,8 @@ std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
                     .data = arena_->data() + arena_used_,
                     .blocks = static_cast<int>(divide_up(format.cols, kBlock)),
                     .split_scales = row_bytes(format).scales == 2,
-.scale_unit = 1,
-.rounding = factor_type(format.compute),
+                    .scale_unit = 1,
+                    .rounding = factor_type(format.compute),
                     .table_step = 1};
   matrix->input = input_form(format, machine_.kernels);
   arena_used_ += bytes;
@@ -227,7 +231,8 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format, Weigh
     for_each_row(machine_, band.rows, cols, [&](std::int64_t row, int thread) {
       void* made = scratch.at(thread * cols);
       if (rounds) {
-        kernels.encode_bytes(band.row(row), band.dtype, packed.blocks, static_cast<std::int8_t*>(made),
+        kernels.encode_bytes(band.row(row), band.dtype, packed.blocks,
+                             static_cast<std::int8_t*>(made),
                              &scales[(first + row) * packed.blocks]);
         return writer.put_words(first + row, made, cols);
       }

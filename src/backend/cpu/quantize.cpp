@@ -34,9 +34,9 @@ void CpuBackend::quantize(WeightSource& source, quant::Int8Matrix& matrix) {
   const Scratch<float> scratch(*this, machine_.pool.size() * room);
   source.for_each_band(1, [&](std::int64_t first, HostMatrix band) {
     machine_.for_each(band.rows, band.cols, [&](std::int64_t row, int thread) {
-      matrix.scales[first + row] =
-          machine_.kernels.encode_row(band.row(row), band.dtype, band.cols, scratch.at(thread * room),
-                                      &matrix.codes[(first + row) * band.cols]);
+      matrix.scales[first + row] = machine_.kernels.encode_row(
+          band.row(row), band.dtype, band.cols, scratch.at(thread * room),
+          &matrix.codes[(first + row) * band.cols]);
     });
   });
 }

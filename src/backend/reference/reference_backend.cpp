@@ -53,7 +53,7 @@ std::vector<float> as_input(std::span<const float> x, const MatrixFormat& format
   const float scale = quant::encode_row(x, format.outlier_threshold, codes.data());
   for (size_t i = 0; i < x.size(); ++i) {
     if (!quant::is_outlier(x[i], format.outlier_threshold)) {
-      seen[i] = static_cast<float>(codes[i]) * scale / 127;
+      seen[i] = static_cast<float>(codes[i]) * scale * quant::kActivationStep;
     }
   }
   return seen;
@@ -194,7 +194,8 @@ Tensor ReferenceBackend::linear(const Tensor& x, std::span<const Weights> group,
     std::vector<double> products;
     for (const auto& [matrix, bias] : group) {
       const std::vector<float>& w = static_cast<const PlainMatrix&>(*matrix).values;
-      const auto seen = as_input({input.data<float>(row), input.data<float>(row + 1)}, matrix->format());
+      const auto seen =
+          as_input({input.data<float>(row), input.data<float>(row + 1)}, matrix->format());
       for (std::int64_t n = 0; n < matrix->rows(); ++n) {
         products.push_back(dot(seen.data(), &w[n * x.cols()], x.cols()) +
                            (bias ? bias.data<float>()[n] : 0));

@@ -12,6 +12,8 @@ struct Avx512Bf16 : Avx512Vnni {
 
 }  // namespace
 
-void avx512_multiply_pairs(const Product& product) { multiply_pairs<Avx512Bf16>(product); }
+void avx512_multiply_pairs(const Product& product) {
+  multiply_pairs<Avx512Bf16>(product);
+}
 
 }  // namespace kbit::cpu

@@ -3,6 +3,8 @@
 
 namespace kbit::cpu {
 
-const Kernels& avx512_vnni_kernels() { return kKernels<Avx512Vnni>; }
+const Kernels& avx512_vnni_kernels() {
+  return kKernels<Avx512Vnni>;
+}
 
 }  // namespace kbit::cpu

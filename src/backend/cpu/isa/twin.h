@@ -131,7 +131,8 @@ struct Twin {
   static F through_float16(const F& x) {
     return floats([&](int i) { return kbit::to_float(to_float16(x.lane[i])); });
   }
-  /// With bfloat16 instructions: adds the products of each lane's high halves, then of its low ones.
+  /// With bfloat16 instructions: adds the products of each lane's high halves, then of its low
+  /// ones.
   static F dot_pairs(const F& sums, const I& a, const I& b) {
     const I high = splat_int(-0x10000);
     const F first = fma(as_float(bit_and(a, high)), as_float(bit_and(b, high)), sums);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cpu/kernels/vector_math.h"
+#include "quant/int8.h"
 
 namespace kbit::cpu {
 
@@ -39,7 +40,8 @@ struct Prepare {
     }
     const float mean = V::first(M::sum_across(sums[0] + sums[1])) / static_cast<float>(count);
     const F limit = V::splat(mean * kOutlierRatio + kLeastStep);
-    take_outliers(x, input.blocks, info, [&](F value) { return V::greater_bits(V::abs(value), limit); });
+    take_outliers(x, input.blocks, info,
+                  [&](F value) { return V::greater_bits(V::abs(value), limit); });
     if constexpr (V::kNarrowSums) {
       info.scale = quantize_narrow(x, input.blocks, out, width);
     } else {
@@ -74,7 +76,8 @@ struct Prepare {
     for (std::int64_t first = 0; first < blocks * kBlock; first += kBlock) {
       std::uint64_t bits = 0;
       KBIT_UNROLL
-      for (int i = 0; i < kBlock; i += kLanes) bits |= std::uint64_t{marks(V::load(x + first + i))} << i;
+      for (int i = 0; i < kBlock; i += kLanes)
+        bits |= std::uint64_t{marks(V::load(x + first + i))} << i;
       for (; bits != 0; bits &= bits - 1) {
         const auto column = static_cast<std::int32_t>(first + __builtin_ctzll(bits));
         token.outliers[found++] = {column, x[column]};
@@ -91,12 +94,14 @@ struct Prepare {
     const F least = V::max(V::through_float16(V::splat(threshold)), V::splat(0x1p-24F));
     const F limit = threshold > 0 ? V::as_float(V::add(V::as_ints(least), V::splat_int(-1)))
                                   : V::splat(kInfinity);
-    take_outliers(x, blocks, token,
-                  [&](F value) { return V::greater_bits(V::abs(V::through_float16(value)), limit); });
+    take_outliers(x, blocks, token, [&](F value) {
+      return V::greater_bits(V::abs(V::through_float16(value)), limit);
+    });
     const std::int64_t count = blocks * kBlock;
-    for (std::int64_t i = 0; i < count; i += kLanes) V::store(x + i, V::through_float16(V::load(x + i)));
+    for (std::int64_t i = 0; i < count; i += kLanes)
+      V::store(x + i, V::through_float16(V::load(x + i)));
     const float scale = M::largest_magnitude(x, count);
-    token.scale = scale / 127;
+    token.scale = scale * quant::kActivationStep;
     for (std::int64_t b = 0; b < blocks; ++b) {
       // Either way of writing a scale of one.
       round_block(x + b * kBlock, M::int8_factor(scale), V::kNarrowSums ? 0x0001'0001 : 0x3F80'0000,

@@ -42,7 +42,8 @@ struct Encode {
             rank = V::descend(rank, x, V::template look_up<4>(second, rank));
             rank = V::descend(rank, x, V::template look_up<4>(third, rank));
             rank = V::descend(rank, x, V::template look_up<8>(fourth, rank));
-            V::store_nibbles(out + (i >> 1), V::bit_and(V::look_up_bytes(ranked, rank), V::splat_int(15)));
+            V::store_nibbles(out + (i >> 1),
+                             V::bit_and(V::look_up_bytes(ranked, rank), V::splat_int(15)));
           }
         }
       }

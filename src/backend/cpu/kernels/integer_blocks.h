@@ -38,7 +38,8 @@ class IntegerBlock {
       const typename V::F scale[2] = {V::load(part), V::load(part + V::kLanes)};
       each([&](int t, int v) KBIT_LAMBDA {
         auto factor = scale[v];
-        if constexpr (!V::kNarrowSums) factor = factor * V::as_float(V::splat_word(&x[t].scale[half]));
+        if constexpr (!V::kNarrowSums)
+          factor = factor * V::as_float(V::splat_word(&x[t].scale[half]));
         sums[t][v] = V::fma(V::to_float(totals[t][v]), factor, sums[t][v]);
       });
     }
@@ -46,7 +47,8 @@ class IntegerBlock {
 
  private:
   using I = typename V::I;
-  // Narrow sums take half a block of table values, but full-range bytes would overflow them at once.
+  // Narrow sums take half a block of table values, but full-range bytes would overflow them at
+  // once.
   static constexpr bool kSumsHalves = V::kNarrowSums && !Signed;
 
   template <class Visitor>
@@ -173,9 +175,10 @@ struct CodeBlocks {
         V::store_ints(out + (4 * j + v) * sizeof(I), words.even(j, v));
         V::store_ints(out + (4 * j + 2 + v) * sizeof(I), words.odd(j, v));
       }
-      }
+    }
     for (int i = 0; i < Parts * 2 * V::kLanes; i += V::kLanes) {
-      V::store(reinterpret_cast<float*>(out + Unpacked::kWordBytes) + i, V::load(scales(block) + i));
+      V::store(reinterpret_cast<float*>(out + Unpacked::kWordBytes) + i,
+               V::load(scales(block) + i));
     }
   }
 

@@ -36,7 +36,8 @@ struct PairBlocks : Pairs {
   }
 
   KBIT_INLINE void unpack(const std::byte* block, std::byte* out) const {
-    for (int i = 0; i < kBlock; ++i) V::store_ints(out + i * sizeof(I), this->pair(block, i / 2, i % 2));
+    for (int i = 0; i < kBlock; ++i)
+      V::store_ints(out + i * sizeof(I), this->pair(block, i / 2, i % 2));
   }
 };
 
@@ -48,7 +49,9 @@ struct StoredPairs {
 
   explicit StoredPairs(const PackedMatrix& /*matrix*/) {}
 
-  KBIT_INLINE auto pair(const std::byte* block, int j, int v) const { return load_word<V>(block, j, v); }
+  KBIT_INLINE auto pair(const std::byte* block, int j, int v) const {
+    return load_word<V>(block, j, v);
+  }
 };
 
 /// Layout::exact_codes, rounded to bfloat16.
@@ -61,7 +64,8 @@ struct CodePairs {
 
   KBIT_INLINE auto pair(const std::byte* block, int j, int v) const {
     const auto low = V::shift_right(V::as_ints(columns.column(block, 2 * j, v)), 16);
-    return V::add(V::bit_and(low, V::splat_int(0xFFFF)), V::as_ints(columns.column(block, 2 * j + 1, v)));
+    return V::add(V::bit_and(low, V::splat_int(0xFFFF)),
+                  V::as_ints(columns.column(block, 2 * j + 1, v)));
   }
 
   CodeColumns<V, Parts> columns;

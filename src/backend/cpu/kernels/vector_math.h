@@ -90,7 +90,8 @@ struct Math {
     if (dtype == DType::float32) return x;
     if (dtype == DType::float16) return V::through_float16(x);
     const auto bits = V::as_ints(x);
-    const auto bias = V::add(V::bit_and(V::shift_right(bits, 16), V::splat_int(1)), V::splat_int(0x7FFF));
+    const auto bias =
+        V::add(V::bit_and(V::shift_right(bits, 16), V::splat_int(1)), V::splat_int(0x7FFF));
     return V::as_float(V::bit_and(V::add(bits, bias), V::splat_int(-0x10000)));
   }
 
