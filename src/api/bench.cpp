@@ -79,8 +79,7 @@ BenchResult Model::bench(const BenchOptions& options) {
   check_bench(options, state_->limits);
   const std::lock_guard lock(state_->mutex);
   BenchResult result{.operations_per_token = 2 * static_cast<double>(state_->layer_weights),
-                     .bytes_per_step = static_cast<double>(state_->step_bytes),
-                     .memory_bytes_per_second = state_->backend->measure_bandwidth()};
+                     .bytes_per_step = static_cast<double>(state_->step_bytes)};
   Benchmark benchmark(*state_->engine, state_->mutex, info().vocab_size, options.batch);
   // Each phase runs once untimed, to touch the memory that it uses.
   if (options.prompt_tokens > 0) {
@@ -90,11 +89,16 @@ BenchResult Model::bench(const BenchOptions& options) {
     }
   }
   if (options.max_tokens > 0) {
-    benchmark.decode(0, 1);
+    // On a shared machine the bandwidth changes by the second, so the two take turns.
+    std::vector<double> bandwidths;
     for (int i = 0; i < options.repetitions; ++i) {
+      bandwidths.push_back(state_->backend->measure_bandwidth());
+      if (i == 0) benchmark.decode(0, 1);
       result.decode_tokens_per_second.push_back(
           benchmark.decode(options.depth, options.max_tokens));
     }
+    std::ranges::sort(bandwidths);
+    result.memory_bytes_per_second = bandwidths[bandwidths.size() / 2];
   }
   return result;
 }

@@ -107,6 +107,8 @@ struct Avx2 {
   }
   static I widen(I sums, I factors) { return _mm256_madd_epi16(sums, factors); }
   static I signed_dot(I sums, I a, I b, I factors) {
+    // One load rather than two: a load that waits for memory holds a scarce slot.
+    asm("" : "+x"(a));
     const I pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
     sums = add(sums, widen(pairs, factors));
     asm("" : "+x"(sums));

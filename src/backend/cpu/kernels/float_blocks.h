@@ -18,13 +18,15 @@ struct FloatBlocks : Columns {
   using Input = FloatBlock;
   using Columns::Columns;
 
-  template <int T>
-  KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2]) const {
+  template <int T, class Tick>
+  KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2],
+                       const Tick& tick) const {
     // Summing each block by itself keeps rounding errors from growing with the width.
     F dots[T][2];
     KBIT_UNROLL
     for (int t = 0; t < T; ++t) dots[t][0] = dots[t][1] = V::splat(0);
     for (int first = 0; first < kBlock; first += 8) {
+      tick(first / 8);
       KBIT_UNROLL
       for (int i = 0; i < 8; ++i) {
         const F w[2] = {this->column(block, first + i, 0), this->column(block, first + i, 1)};

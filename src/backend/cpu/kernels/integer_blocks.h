@@ -14,9 +14,9 @@ namespace kbit::cpu {
 template <class V, bool Signed, int Parts, int T>
 class IntegerBlock {
  public:
-  template <class Words, class Scale>
+  template <class Words, class Scale, class Tick>
   KBIT_INLINE static void add(const Words& words, const Scale* scales, const QuantizedBlock* x,
-                              typename V::F (&sums)[T][2]) {
+                              typename V::F (&sums)[T][2], const Tick& tick) {
     I totals[T][2];
     KBIT_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -24,14 +24,14 @@ class IntegerBlock {
       if constexpr (kSumsHalves) {
         I dots[T][2];
         each([&](int t, int v) KBIT_LAMBDA { dots[t][v] = V::splat_word(&x[t].start[half]); });
-        add_half(words, x, half, dots);
+        add_half(words, x, half, dots, tick);
         each([&](int t, int v) KBIT_LAMBDA {
           const I wide = V::widen(dots[t][v], V::splat_word(&x[t].scale[half]));
           totals[t][v] = opens ? wide : V::add(totals[t][v], wide);
         });
       } else {
         if (opens) each([&](int t, int v) KBIT_LAMBDA { totals[t][v] = start_of(x[t], half); });
-        add_half(words, x, half, totals);
+        add_half(words, x, half, totals, tick);
       }
       if (Parts == 1 && half == 0) continue;
       const Scale* part = scales + (Parts == 2 ? half * 2 * V::kLanes : 0);
@@ -62,11 +62,12 @@ class IntegerBlock {
     return V::splat_int(Parts == 2 ? x.start[half] : x.start[0] + x.start[1]);
   }
 
-  template <class Words>
+  template <class Words, class Tick>
   KBIT_INLINE static void add_half(const Words& words, const QuantizedBlock* x, int half,
-                                   I (&dots)[T][2]) {
+                                   I (&dots)[T][2], const Tick& tick) {
     KBIT_UNROLL
     for (int quad = 8 * half; quad < 8 * half + 8; ++quad) {
+      if (quad % 2 == 0) tick(quad / 2);
       const I w[2] = {quad % 2 == 0 ? words.even(quad / 2, 0) : words.odd(quad / 2, 0),
                       quad % 2 == 0 ? words.even(quad / 2, 1) : words.odd(quad / 2, 1)};
       each([&](int t, int v) KBIT_LAMBDA {
@@ -111,9 +112,10 @@ struct ByteBlocks {
     return reinterpret_cast<const Scale*>(block + kWordBytes);
   }
 
-  template <int T>
-  KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2]) const {
-    IntegerBlock<V, Signed, Parts, T>::add(Words{block}, scales(block), x, sums);
+  template <int T, class Tick>
+  KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2],
+                       const Tick& tick) const {
+    IntegerBlock<V, Signed, Parts, T>::add(Words{block}, scales(block), x, sums, tick);
   }
 
   KBIT_INLINE F column(const std::byte* block, int k, int v) const {
@@ -162,9 +164,10 @@ struct CodeBlocks {
     return reinterpret_cast<const Float16*>(block + kWordBytes);
   }
 
-  template <int T>
-  KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2]) const {
-    IntegerBlock<V, false, Parts, T>::add(Words{block, table}, scales(block), x, sums);
+  template <int T, class Tick>
+  KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2],
+                       const Tick& tick) const {
+    IntegerBlock<V, false, Parts, T>::add(Words{block, table}, scales(block), x, sums, tick);
   }
 
   KBIT_INLINE void unpack(const std::byte* block, std::byte* out) const {

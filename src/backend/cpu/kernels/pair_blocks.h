@@ -22,9 +22,11 @@ struct PairBlocks : Pairs {
   using Unpacked = PairBlocks<V, StoredPairs<V>>;
   using Pairs::Pairs;
 
-  template <int T>
-  KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2]) const {
+  template <int T, class Tick>
+  KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2],
+                       const Tick& tick) const {
     for (int j = 0; j < kBlock / 2; ++j) {
+      if (j % 4 == 0) tick(j / 4);
       const I w[2] = {this->pair(block, j, 0), this->pair(block, j, 1)};
       KBIT_UNROLL
       for (int t = 0; t < T; ++t) {

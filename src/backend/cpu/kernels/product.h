@@ -1,7 +1,8 @@
 // The loops of a matrix product, for any format of blocks. A format provides:
 //
 //   kBytes, Input     the size of a block, and the type of 64 values of a token
-//   add<T>            adds a block times T tokens to two vectors of sums for each token
+//   add<T>            adds a block times T tokens to two vectors of sums for each token,
+//                     calling `tick(i)` before the i-th eighth of the block
 //   kDirectTokens     up to this many tokens, blocks are decoded in registers
 //   Unpacked, unpack  beyond that, each is decoded once into this format, which stays in cache
 //   column            one column of a block, as floats
@@ -30,7 +31,7 @@ template <class V, class Format, int T>
     sums[i / 2][i % 2] = is_first ? V::splat(0) : V::load(out + i / 2 * stride + i % 2 * V::kLanes);
   }
   for (std::int64_t b = 0; b < count; ++b, block += Format::kBytes, x += width) {
-    format.add(block, x, sums);
+    format.add(block, x, sums, [](int) {});
   }
   KBIT_UNROLL
   for (int i = 0; i < 2 * T; ++i)
@@ -73,6 +74,21 @@ class Multiplication {
 
   // One core draws more from memory through several sequential streams than through one.
   static constexpr int kStreams = 3;
+  static constexpr size_t kAhead = 1024;
+  static constexpr size_t kPartBytes = (Format::kBytes + kStreams - 1) / kStreams;
+
+  /// Asks for an eighth of the lines in kStreams parts, taking the parts in turn.
+  KBIT_INLINE static void prefetch(const std::byte* parts, size_t gap, size_t eighth) {
+    constexpr size_t kLines = (kPartBytes + kLine - 1) / kLine * kStreams;
+    // The compiler would gather all eighths into one burst, which stalls the core.
+    asm volatile("" : "+r"(parts) : : "memory");
+    KBIT_UNROLL
+    for (size_t i = 0; i < (kLines + 7) / 8; ++i) {
+      const size_t line = eighth * kLines / 8 + i;
+      if (line < (eighth + 1) * kLines / 8)
+        __builtin_prefetch(parts + line % kStreams * gap + line / kStreams * kLine);
+    }
+  }
 
   template <int T>
   void streamed() const {
@@ -83,22 +99,24 @@ class Multiplication {
 
   template <int T>
   [[gnu::noinline]] void stream(int first, int spacing, int count) const {
-    constexpr size_t kAhead = 1024;
     const Format format = format_;
     F sums[kStreams][T][2];
     for (int s = 0; s < count; ++s) clear(sums[s]);
     const size_t gap = spacing * blocks_ * Format::kBytes;
+    // Memory delivers most when requests alternate between the streams line by line. So the work
+    // on one stream's block prefetches a part of every stream's; or, with too few, all of its own.
+    const size_t between_steps = count == kStreams ? kPartBytes : gap;
+    const size_t between_parts = count == kStreams ? gap : kPartBytes;
     const Input* x = input_;
     for (std::int64_t b = 0; b < blocks_; ++b, x += width_) {
       const std::byte* block = block_at(first, b);
+      const std::byte* ahead = block + kAhead;
 #pragma GCC unroll 1
-      for (int s = 0; s < count; ++s, block += gap) {
-        KBIT_UNROLL
-        for (size_t at = 0; at < Format::kBytes; at += kLine)
-          __builtin_prefetch(block + kAhead + at);
+      for (int s = 0; s < count; ++s, block += gap, ahead += between_steps) {
         // Hoisting the tokens' broadcasts out of this loop would only spill them.
         asm volatile("" : "+r"(x));
-        format.add(block, x, sums[s]);
+        format.add(block, x, sums[s],
+                   [&](size_t eighth) KBIT_LAMBDA { prefetch(ahead, between_parts, eighth); });
       }
     }
     for (int s = 0; s < count; ++s) store(sums[s], p_.out + (first + s * spacing) * kRows);
