@@ -1,12 +1,14 @@
 """The fast arithmetic may cost only a small share of what 4-bit weights cost."""
 
+import functools
+import itertools
+import shutil
 from dataclasses import dataclass
 
 import pytest
 import torch
 from safetensors import safe_open
 
-from support.oracle import EXACT, STORAGE
 from support.program import SHARED_DATA
 
 MOST_KL_SHARE = 0.02
@@ -19,6 +21,7 @@ class Gate:
     perplexity_change: float
 
 
+@functools.cache
 def mean_kl(first, second):
     """KL(first || second) for each position, from saved logits that may not fit in memory."""
     with safe_open(first, "pt") as first_file, safe_open(second, "pt") as second_file:
@@ -31,22 +34,33 @@ def mean_kl(first, second):
     return total / windows
 
 
-@pytest.fixture
-def measure(kbit, smollm2, tmp_path, figure):
-    def evaluate(name, text, windows, *options):
-        saving = ["--max-windows", windows, "--save-logits", tmp_path / name]
-        result = kbit.json("eval", smollm2, "--text", text, *saving, *options)
-        assert result["windows"] == windows
-        return result
+@pytest.fixture(scope="module")
+def evaluate(kbit, smollm2, tmp_path_factory):
+    """Gives a result and the file of its logits. Several cases share the exact ones."""
+    folder = tmp_path_factory.mktemp("logits")
+    names = itertools.count()
 
+    @functools.cache
+    def run(text, windows, quant, compute):
+        file = folder / str(next(names))
+        options = ["--quant", quant, "--compute-dtype", compute, "--save-logits", file]
+        result = kbit.json("eval", smollm2, "--text", text, "--max-windows", windows, *options)
+        assert result["windows"] == windows
+        return result, file
+
+    yield run
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def measure(evaluate, figure):
     def run(*sample, quant="nf4", compute="auto"):
-        exact = evaluate("exact", *sample, *EXACT, "--quant", quant)
-        evaluate("other", *sample, *EXACT, *STORAGE["unquantized"])
-        cost_of_weights = mean_kl(tmp_path / "other", tmp_path / "exact")
-        fast = evaluate(
-            "other", *sample, "--quant", quant, "--compute-dtype", compute, "--overwrite"
-        )
-        cost_of_arithmetic = mean_kl(tmp_path / "exact", tmp_path / "other")
+        _, unquantized_logits = evaluate(*sample, "none", "float32")
+        exact, exact_logits = evaluate(*sample, quant, "float32")
+        fast, fast_logits = evaluate(*sample, quant, compute)
+        cost_of_weights = mean_kl(unquantized_logits, exact_logits)
+        cost_of_arithmetic = mean_kl(exact_logits, fast_logits)
+        fast_logits.unlink()
         gate = Gate(
             cost_of_arithmetic / cost_of_weights, fast["perplexity"] / exact["perplexity"] - 1
         )
