@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -35,6 +36,19 @@ struct MemoryEstimate {
   Choice<std::uint64_t> budget;
   /// The longest context, up to `context`, that fits the budget. 0 if the model does not fit.
   int fitting_context = 0;
+
+  bool fits() const { return fitting_context == context; }
+};
+
+/// Changes to the options under which a model would fit its budget.
+struct Remedy {
+  /// Options to set, such as "--quant nf4 --max-model-len 512". May be empty.
+  std::string with;
+  /// Options to leave out, such as "--skip-modules".
+  std::vector<std::string> without;
+
+  /// "with --quant nf4 and without --skip-modules".
+  std::string describe() const;
 };
 
 struct Inspection {
@@ -49,6 +63,8 @@ struct Inspection {
   double bits_per_quantized_weight = 0;
   /// At a context of `max_model_len`.
   MemoryEstimate memory;
+  /// Absent if the model fits as it is, or under no options.
+  std::optional<Remedy> remedy;
 };
 
 /// What `Model::load` would do. Reads headers only, and downloads no weights.

@@ -18,6 +18,9 @@ namespace kbit {
 struct LoadOptions : TokenizerOptions {
   /// "nf4", "fp4", "int8" or "none". Empty means a quantized checkpoint's own, and otherwise "nf4".
   std::string quant;
+  /// TRL's switch, which changes only defaults: true to NF4 without double quantization, false to
+  /// "none". It must agree with `quant` and `quantization_config` on whether there are 4 bits.
+  std::optional<bool> load_in_4bit;
   /// Quantizes the scales too. On by default for 4 bits.
   std::optional<bool> double_quant;
   /// Weights that share a scale in 4 bits: a power of two from 32 to 4096, by default 64.
@@ -33,8 +36,8 @@ struct LoadOptions : TokenizerOptions {
   std::string quantization_config;
   /// What weights are cast to first: "auto", "float32", "bfloat16" or "float16".
   std::string dtype = "auto";
-  /// Arithmetic of the matrix products: "auto" (fastest), "float32" (exact), "bfloat16" or
-  /// "float16". Empty means that of `quantization_config`, and otherwise "auto".
+  /// Arithmetic of the matrix products: "auto" (fastest), "float32", "bfloat16" or "float16".
+  /// Empty means that of `quantization_config`, and otherwise "auto". int8 has its own arithmetic.
   std::string compute_dtype;
   /// "auto", "cpu" or "reference".
   std::string device = "auto";
@@ -54,7 +57,7 @@ struct LoadOptions : TokenizerOptions {
 
 /// A field that is unset takes its value from the model's `generation_config.json`.
 struct GenerateOptions {
-  /// Unset means until the model stops or the context is full.
+  /// If the model sets none either, until it stops or the context is full.
   std::optional<int> max_tokens;
   /// 0 is greedy, the default unless the model or another of these fields asks for sampling.
   std::optional<float> temperature;
@@ -64,7 +67,7 @@ struct GenerateOptions {
   std::optional<float> repetition_penalty;
   /// Unset means a fresh one each time.
   std::optional<std::uint64_t> seed;
-  /// The text ends before the first of these to appear.
+  /// The text ends before the first of these to appear. Empty counts as unset.
   std::vector<std::string> stop;
   bool ignore_eos = false;
 };
@@ -91,7 +94,7 @@ struct EvalOptions {
   /// A safetensors file to write `input_ids` and `logits` to.
   std::string save_logits;
   bool overwrite = false;
-  /// A model to compare with, which is loaded as it is stored and computed exactly.
+  /// A model to compare with, which is loaded as it is stored and computed in float32.
   std::string against;
 };
 

@@ -1,8 +1,11 @@
-#include <limits>
 #include <utility>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "api/state.h"
 #include "base/clock.h"
+#include "base/log.h"
 
 namespace kbit {
 
@@ -34,10 +37,15 @@ std::vector<Generation> Model::State::generate(std::vector<std::vector<TokenId>>
                                                const GenerateOptions& settings,
                                                const TextCallback& on_text) {
   KBIT_CHECK(tokenizer.has_value());
-  Request request{.max_tokens = settings.max_tokens.value_or(std::numeric_limits<int>::max()),
+  std::call_once(generation_noted, [&] {
+    if (generation.unsupported_keys().empty()) return;
+    log::info("note: {} sets {}, which kbit does not apply", generation.origin(),
+              fmt::join(generation.unsupported_keys(), ", "));
+  });
+  Request request{.max_tokens = generation.max_tokens(settings),
                   .sampling = generation.sampling(settings),
                   .tokenizer = tokenizer->state_->tokenizer,
-                  .stop = settings.stop};
+                  .stop = generation.stop(settings)};
   if (!settings.ignore_eos) {
     request.end_ids = generation.end_ids();
     if (const auto id = request.tokenizer->eos_id()) request.end_ids.push_back(*id);

@@ -1,34 +1,50 @@
-#include "api/planning.h"
+#include "api/fit.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "kbit/checkpoint.h"
-#include "model/memory_plan.h"
 
 namespace kbit {
+namespace {
+
+/// Whether the back end takes up a module's permission to round it.
+bool is_held_rounded(const MatrixFormat& format, const Backend& backend) {
+  MatrixFormat unrounded = format;
+  unrounded.may_round = false;
+  return format.may_round && backend.packed_bytes(format) < backend.packed_bytes(unrounded);
+}
+
+}  // namespace
 
 Inspection inspect(const std::string& model, const LoadOptions& options) {
-  const OpenedModel opened(model, options, Policy(options));
-  const bool from_config = opened.needs_download();
-  const LoadPlan plan = from_config ? opened.plan_from_config() : opened.plan();
-  if (from_config) {
+  OpenedModel opened(model, options, Policy(options));
+  if (opened.needs_download()) {
     log::info("note: the weights are not downloaded, so this follows config.json alone");
-    for (const std::string& warning : plan.warnings) log::warning("{}", warning);
+  } else {
+    opened.read_headers();
   }
+  const LoadPlan plan = opened.plan();
+  log_warnings(plan);
   const MemoryEstimate memory =
       plan_memory(plan, *opened.backend, options, memory_budget(options.max_memory)).estimate;
 
   Inspection result{.model = opened.describe(plan, memory), .memory = memory};
+  if (!memory.fits()) result.remedy = find_remedy(opened, options, memory);
   std::int64_t quantized_weights = 0;
   for (const ModulePlan& module : plan.modules) {
     const ModuleSpec& spec = module.spec;
     const std::uint64_t bytes = plan.saved_bytes(module);
-    result.modules.push_back(
-        {.name = module.name,
-         .shape = spec.kind == ModuleKind::norm ? std::vector{spec.cols}
-                                                : std::vector{spec.rows, spec.cols},
-         .storage = std::string(name_of(module.format.storage)),
-         .reason = bytes > 0 ? module.reason : module.reason + "; tied to the embedding",
-         .bytes = bytes});
+    std::string reason = module.reason;
+    if (bytes == 0) reason += "; tied to the embedding";
+    if (is_held_rounded(module.format, *opened.backend)) {
+      reason += "; held in 8 bits under --compute-dtype auto";
+    }
+    result.modules.push_back({.name = module.name,
+                              .shape = spec.kind == ModuleKind::norm
+                                           ? std::vector{spec.cols}
+                                           : std::vector{spec.rows, spec.cols},
+                              .storage = std::string(name_of(module.format.storage)),
+                              .reason = reason,
+                              .bytes = bytes});
     result.bytes += bytes;
     if (is_quantized(module.format.storage)) {
       quantized_weights += spec.rows * spec.cols;

@@ -1,13 +1,12 @@
+#include <algorithm>
 #include <utility>
 
-#include "api/planning.h"
+#include "api/fit.h"
 #include "api/state.h"
 #include "base/clock.h"
 #include "base/log.h"
-#include "base/machine.h"
 #include "base/strings.h"
 #include "model/loader.h"
-#include "model/memory_plan.h"
 
 namespace kbit {
 namespace {
@@ -17,25 +16,23 @@ std::optional<Config> read_generation_config(const Repository& repository) {
   return path ? std::optional(Config::read(*path)) : std::nullopt;
 }
 
-MemoryPlan fit_in_memory(const LoadPlan& plan, const Backend& backend, const LoadOptions& options) {
-  MemoryPlan memory = plan_memory(plan, backend, options, memory_budget(options.max_memory));
-  require_fit(plan, backend, options, memory.estimate);
-  return memory;
-}
-
 }  // namespace
 
 Model::State::State(OpenedModel opened, const LoadOptions& load_options)
-    : options(load_options), generation(opened.config, read_generation_config(opened.repository)) {
+    : name(opened.repository.name()),
+      options(load_options),
+      generation(opened.config, read_generation_config(opened.repository)) {
   // Whatever can be refused is refused before the weights are fetched.
   if (!opened.policy.dummy_weights() || opened.repository.has("tokenizer.json")) {
     tokenizer = Tokenizer(std::make_shared<Tokenizer::State>(opened.repository, options));
   }
-  if (opened.needs_download()) fit_in_memory(opened.plan_from_config(), *opened.backend, options);
+  if (opened.needs_download()) require_fit(opened, opened.plan(), options);
 
+  opened.read_headers();
   const LoadPlan plan = opened.plan();
-  const auto [memory, cache_pages] = fit_in_memory(plan, *opened.backend, options);
-  if (memory.fitting_context < memory.context) {
+  log_warnings(plan);
+  const auto [memory, cache_pages] = require_fit(opened, plan, options);
+  if (!memory.fits()) {
     log::info("note: the context is {} tokens, not the model's {}, to fit in {} ({})",
               memory.fitting_context, memory.context, format_bytes(memory.budget.value),
               memory.budget.reason);
@@ -56,11 +53,34 @@ Model::State::State(OpenedModel opened, const LoadOptions& load_options)
 std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& model,
                                                             std::int64_t context) const {
   LoadOptions rest;
+  if (model == name) rest.revision = options.revision;
   rest.device = options.device;
   rest.threads = options.threads;
   rest.max_memory = options.max_memory != 0 ? options.max_memory - info.memory_bytes : 0;
   rest.max_model_len = static_cast<int>(context);
-  return std::make_unique<State>(OpenedModel(model, rest, Policy::as_stored()), rest);
+  rest.max_num_batched_tokens = std::min(options.max_num_batched_tokens, rest.max_model_len);
+  rest.max_num_seqs = 1;
+
+  // The usual refusals would name options that apply only to this model.
+  OpenedModel opened(model, rest, Policy::as_stored());
+  if (const int most = opened.architecture.spec.max_positions; context > most) {
+    throw error("the --against model {} was made for {} positions, but a window has {} tokens",
+                model, most, context)
+        .cure("set --context to {} or less", most);
+  }
+  try {
+    return std::make_unique<State>(std::move(opened), rest);
+  } catch (const DoesNotFit& refusal) {
+    const MemoryEstimate& memory = refusal.estimate;
+    throw error(
+        "the --against model {} needs {} at a --context of {}, but the first model leaves {} ({})",
+        model, format_bytes(memory.total), context, format_bytes(memory.budget.value),
+        memory.budget.reason)
+        .cure("allow more memory, or {}",
+              memory.fitting_context > 0
+                  ? fmt::format("set --context to {} or less", memory.fitting_context)
+                  : "compare with a checkpoint that is stored in fewer bits");
+  }
 }
 
 Model Model::load(const std::string& model, const LoadOptions& options) {

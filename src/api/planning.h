@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "formats/repository.h"
@@ -10,17 +11,17 @@
 
 namespace kbit {
 
-/// A model whose options and config have been checked. No weights have been fetched yet.
+/// A model whose options and config have been checked.
 struct OpenedModel {
   OpenedModel(const std::string& model, const LoadOptions& options, Policy checked_policy);
 
-  /// Fetches the weight files and reads their headers, unless the weights are dummies. Logs the
-  /// plan's warnings.
-  LoadPlan plan() const;
-  /// Whether `plan` would download weights.
+  /// Whether `read_headers` would download weights.
   bool needs_download() const;
-  /// What the plan will be if the checkpoint is as its config says.
-  LoadPlan plan_from_config() const;
+  /// Fetches the weight files and reads their headers, unless the weights are dummies.
+  void read_headers();
+  /// Before `read_headers`, what the plan will be if the checkpoint is as its config says.
+  LoadPlan plan(const Policy& under) const;
+  LoadPlan plan() const { return plan(policy); }
 
   ModelInfo describe(const LoadPlan& plan, const MemoryEstimate& memory) const;
 
@@ -29,6 +30,9 @@ struct OpenedModel {
   Repository repository;
   Config config;
   Architecture architecture;
+  std::optional<TensorIndex> tensors;
 };
+
+void log_warnings(const LoadPlan& plan);
 
 }  // namespace kbit

@@ -1,5 +1,11 @@
+#include <algorithm>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include "api/planning.h"
 #include "base/clock.h"
+#include "base/log.h"
 #include "formats/output_folder.h"
 #include "kbit/checkpoint.h"
 #include "model/saver.h"
@@ -25,10 +31,36 @@ void check_saving(const std::string& model, const std::string& output_dir,
   if (!options.chat_template.empty()) text::ChatTemplates::from_file(options.chat_template);
 }
 
-void require_quantized(const LoadPlan& plan) {
-  if (plan.quantization) return;
-  throw error("these options leave every module unquantized")
-      .cure("set --quant to nf4, fp4 or int8, and skip fewer modules");
+/// The options that ask for something other than what a quantized checkpoint holds.
+std::vector<std::string> overruled_options(const LoadPlan& plan, const Quantization& actual,
+                                           const Policy& policy) {
+  std::vector<std::string> options = policy.overruled_by(actual);
+  if (policy.quantizes_head() && !is_quantized(plan.modules.back().format.storage)) {
+    options.emplace_back("--quantize-head");
+  }
+  const auto listed = std::ranges::find_if(plan.modules, [&](const ModulePlan& module) {
+    return is_quantized(module.format.storage) && policy.lists(module.name);
+  });
+  if (listed != plan.modules.end()) options.push_back("leaving " + listed->name + " unquantized");
+  return options;
+}
+
+/// A run may go on with a warning, but a checkpoint must be what it was asked to be.
+void require_as_asked(const LoadPlan& plan, const OpenedModel& opened) {
+  if (!plan.quantization) {
+    throw error("these options leave every module unquantized")
+        .cure("set --quant to nf4, fp4 or int8, and skip fewer modules");
+  }
+  const auto overruled = overruled_options(plan, *plan.quantization, opened.policy);
+  if (overruled.empty()) return;
+  throw error("{} is already quantized to {}, which rules out {}", opened.repository.name(),
+              name_of(plan.quantization->storage), fmt::join(overruled, " and "))
+      .cure("quantize the model that it was made from");
+}
+
+bool has_tokenizer(const fs::path& folder) {
+  return fs::exists(folder / "tokenizer.json") || fs::exists(folder / "tokenizer.model") ||
+         fs::exists(folder / "vocab.json");
 }
 
 }  // namespace
@@ -37,14 +69,23 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
                         const QuantizeOptions& options) {
   const Stopwatch clock;
   check_saving(model, output_dir, options);
-  const OpenedModel opened(model, options, Policy(options));
+  OpenedModel opened(model, options, Policy(options));
   OutputFolder output(output_dir, options.overwrite);
-  if (opened.needs_download()) require_quantized(opened.plan_from_config());
+  if (opened.needs_download()) require_as_asked(opened.plan(), opened);
+  opened.read_headers();
   const LoadPlan plan = opened.plan();
-  require_quantized(plan);
+  require_as_asked(plan, opened);
+  log_warnings(plan);
+  if (opened.policy.dummy_weights()) {
+    log::warning("--load-format dummy writes random weights, which are good only for benchmarks");
+  }
 
   const fs::path& folder = output.path();
   copy_companion_files(opened.repository, folder);
+  if (!has_tokenizer(folder)) {
+    log::warning("{} has no tokenizer, so {} cannot read or write text until one is added", model,
+                 output_dir);
+  }
   if (!options.chat_template.empty()) {
     fs::remove_all(folder / "additional_chat_templates");
     write_file(folder / "chat_template.jinja", read_file(options.chat_template));

@@ -35,14 +35,17 @@ struct Model::State {
   /// Reads `ids` as one sequence, passing their hidden states to `on_hidden` a few at a time.
   void read(std::span<const TokenId> ids,
             const std::function<void(int position, const Tensor& hidden)>& on_hidden);
-  /// Loads another model as it is stored, for exact arithmetic, on what this one leaves of the
+  /// Loads another model as it is stored, for float32 arithmetic, on what this one leaves of the
   /// machine.
   std::unique_ptr<State> load_to_compare(const std::string& model, std::int64_t context) const;
   Tensor hidden_states(std::span<const TokenId> ids);
   std::vector<float> logits_of(const Tensor& hidden) const;
 
+  /// As it was given.
+  std::string name;
   LoadOptions options;
   GenerationConfig generation;
+  std::once_flag generation_noted;
   std::optional<Tokenizer> tokenizer;
   ModelInfo info;
   EngineLimits limits{};

@@ -102,10 +102,10 @@ void ThreadPool::work(int thread) {
 }
 
 void ThreadPool::serve(int thread) {
-  // Ctrl-C must reach a thread whose blocking read it can end.
+  // A request to stop must reach a thread whose blocking read it can end.
   sigset_t signals;
   sigemptyset(&signals);
-  sigaddset(&signals, SIGINT);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) sigaddset(&signals, signal);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 
   for (std::uint32_t seen = 0;;) {

@@ -66,10 +66,17 @@ void Answerer::print_answer(std::string_view prompt) {
   }
   print("\n");
   log::info("{}", speed_of(generation));
-  if (generation.finish_reason == "length" &&
-      style_.generation.max_tokens != std::ssize(generation.ids)) {
-    log::warning("the answer was cut off, because the context of {} tokens is full",
-                 model_.info().context);
+  if (generation.finish_reason != "length" ||
+      style_.generation.max_tokens == std::ssize(generation.ids)) {
+    return;
+  }
+  const int context = model_.info().context;
+  if (std::ssize(generation.prompt_ids) + std::ssize(generation.ids) >= context) {
+    log::warning("the answer was cut off, because the context of {} tokens is full", context);
+  } else {
+    log::warning(
+        "the answer was cut off at max_new_tokens of generation_config.json; "
+        "--max-tokens overrides it");
   }
 }
 

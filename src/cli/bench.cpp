@@ -44,6 +44,7 @@ void bench_command(Parser& parser) {
   if (options.prompt_tokens == 0 && options.max_tokens == 0) {
     throw UsageError("there is nothing to time", "raise --prompt-tokens or --max-tokens above 0");
   }
+  parser.note_unused(kChatOptions, "here");
 
   Model model = loading.load_model();
   const BenchResult result = model.bench(options);

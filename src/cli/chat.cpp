@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "cli/line_editor.h"
 #include "cli/output.h"
+#include "cli/signals.h"
 
 namespace kbit::cli {
 namespace {
@@ -26,6 +27,7 @@ void answer_in_chat(Answerer& answerer, const std::string& line) {
   try {
     answerer.print_answer(line);
   } catch (const Interrupted&) {
+    if (terminating()) throw;
     log::info("stopped");
   } catch (const Error& failure) {
     log::write(LogLevel::error, failure.what());

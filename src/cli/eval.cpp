@@ -22,7 +22,7 @@ void eval_command(Parser& parser) {
            "Write input_ids and logits as safetensors"},
           {"overwrite", toggle(options.overwrite), "Replace that file if it exists"},
           {"against", text("MODEL", options.against),
-           "Compare with this model, loaded as it is stored and computed exactly"},
+           "Compare with this model, loaded as it is stored and computed in float32"},
           {"data", planned(Arity::several)},
           {"generate", planned(Arity::toggle, "false")},
       });
@@ -31,6 +31,8 @@ void eval_command(Parser& parser) {
   parser.example("./my-model --quant fp4 --text book.txt --against ./my-model");
   if (!parser.parse()) return;
   if (path.empty()) throw UsageError("there is nothing to score", "give --text FILE");
+  parser.note_unused(kChatOptions, "here");
+  if (options.save_logits.empty()) parser.note_unused("overwrite", "without --save-logits");
 
   const std::string content = read_file(path);
   utf8::require_valid(content, path);

@@ -6,34 +6,11 @@
 #include "cli/module_table.h"
 #include "cli/output.h"
 #include "kbit/checkpoint.h"
-#include "kbit/runtime.h"
 
 namespace kbit::cli {
 namespace {
 
-bool fits(const MemoryEstimate& memory) {
-  return memory.fitting_context == memory.context;
-}
-
-/// Options under which a model that does not fit would. Empty if there are none.
-std::string options_that_fit(const std::string& name, LoadOptions options,
-                             const Inspection& inspection) {
-  const MemoryEstimate& memory = inspection.memory;
-  if (memory.fitting_context > 0) return fmt::format("--max-model-len {}", memory.fitting_context);
-  if (inspection.model.quant != "none" && inspection.model.quant != "int8") return "";
-
-  options.quant = "nf4";
-  options.int8_threshold.reset();
-  options.quantization_config.clear();
-  // The first inspection has given every warning that concerns the user's own options.
-  set_log_level(LogLevel::error);
-  const MemoryEstimate smaller = inspect(name, options).memory;
-  if (smaller.fitting_context == 0) return "";
-  return fits(smaller) ? "--quant nf4"
-                       : fmt::format("--quant nf4 --max-model-len {}", smaller.fitting_context);
-}
-
-Json inspection_as_json(const Inspection& inspection, const std::string& would_fit) {
+Json inspection_as_json(const Inspection& inspection) {
   Json modules = Json::array();
   for (const ModuleInfo& module : inspection.modules) {
     modules.push_back({{"name", module.name},
@@ -43,6 +20,7 @@ Json inspection_as_json(const Inspection& inspection, const std::string& would_f
                        {"bytes", module.bytes}});
   }
   const MemoryEstimate& memory = inspection.memory;
+  const std::optional<Remedy>& remedy = inspection.remedy;
   return {
       {"family", inspection.model.family},
       {"parameters", inspection.model.parameters},
@@ -58,15 +36,16 @@ Json inspection_as_json(const Inspection& inspection, const std::string& would_f
         {"context", memory.context},
         {"budget", memory.budget.value},
         {"budget_reason", memory.budget.reason},
-        {"fits", fits(memory)},
+        {"fits", memory.fits()},
         {"fitting_context", memory.fitting_context},
-        {"would_fit", would_fit.empty() ? Json() : Json(would_fit)}}},
+        {"would_fit", remedy ? Json(remedy->with) : Json()},
+        {"would_fit_without", remedy ? Json(remedy->without) : Json()}}},
       {"model", describe_as_json(inspection.model)},
       {"modules", modules},
   };
 }
 
-std::string inspection_summary(const Inspection& inspection, const std::string& would_fit) {
+std::string inspection_summary(const Inspection& inspection) {
   std::string lines;
   const auto add = [&](std::string_view label, const std::string& value) {
     lines += fmt::format("{:13}{}\n", label, printable(value));
@@ -89,12 +68,12 @@ std::string inspection_summary(const Inspection& inspection, const std::string& 
                             format_bytes(memory.loading)));
   const std::string budget =
       fmt::format("{} ({})", format_bytes(memory.budget.value), memory.budget.reason);
-  if (fits(memory)) {
+  if (memory.fits()) {
     add("fits", "yes, in " + budget);
-  } else if (would_fit.empty()) {
-    add("fits", fmt::format("no, not in {} at any context; it needs more memory", budget));
+  } else if (!inspection.remedy) {
+    add("fits", fmt::format("no, not in {} under any options; it needs more memory", budget));
   } else {
-    add("fits", fmt::format("no, not in {}; it would with {}", budget, would_fit));
+    add("fits", fmt::format("no, not in {}; it would {}", budget, inspection.remedy->describe()));
   }
   return lines;
 }
@@ -108,14 +87,11 @@ void inspect_command(Parser& parser) {
   parser.example("HuggingFaceTB/SmolLM2-1.7B-Instruct");
   parser.example("./my-model --quant int8 --skip-modules down_proj --context 4096");
   if (!parser.parse()) return;
+  parser.note_unused(kChatOptions, "here");
 
-  const LoadOptions options = loading.options();
-  const Inspection inspection = inspect(loading.name(), options);
-  const std::string would_fit =
-      fits(inspection.memory) ? "" : options_that_fit(loading.name(), options, inspection);
-
-  if (parser.json()) return print_json(inspection_as_json(inspection, would_fit));
-  print(module_table(inspection.modules, !all) + "\n" + inspection_summary(inspection, would_fit));
+  const Inspection inspection = inspect(loading.name(), loading.options());
+  if (parser.json()) return print_json(inspection_as_json(inspection));
+  print(module_table(inspection.modules, !all) + "\n" + inspection_summary(inspection));
 }
 
 }  // namespace kbit::cli

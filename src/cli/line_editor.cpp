@@ -6,9 +6,13 @@
 #include <string_view>
 
 #include <langinfo.h>
+#include <poll.h>
+#include <unistd.h>
 
 #include "base/interrupt.h"
 #include "base/strings.h"
+#include "cli/signals.h"
+#include "kbit/error.h"
 
 namespace kbit::cli {
 namespace {
@@ -25,6 +29,29 @@ const char* prompt_text(EditLine* /*editor*/) {
   return ">>> ";
 }
 
+/// Bound to the ordinary end of a line, which Enter no longer is.
+constexpr const char* kSendKeys = "\x18\n";
+
+/// Enter sends the message, unless more follows sooner than anyone types: then it was pasted.
+unsigned char send_unless_pasted(EditLine* editor, wint_t /*key*/) {
+  constexpr int kPasteGapMilliseconds = 15;
+  pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
+  if (poll(&input, 1, kPasteGapMilliseconds) > 0 && input.revents == POLLIN) {
+    el_insertstr(editor, "\n");
+    return CC_REFRESH;
+  }
+  el_push(editor, kSendKeys);
+  return CC_NORM;
+}
+
+/// Withdraws a Ctrl-C, and tells whether there was one. Throws if the program is to end.
+bool take_ctrl_c() {
+  const bool pressed = interrupt_requested();
+  clear_interrupt();
+  if (terminating()) throw Interrupted();
+  return pressed;
+}
+
 }  // namespace
 
 LineEditor::LineEditor() : history_(history_init(), history_end), editor_(open_editor(), el_end) {
@@ -39,15 +66,19 @@ LineEditor::LineEditor() : history_(history_init(), history_end), editor_(open_e
   el_set(editor_.get(), EL_SIGNAL, 1);
   el_set(editor_.get(), EL_BIND, "^W", "ed-delete-prev-word", nullptr);
   el_set(editor_.get(), EL_BIND, "\\e[3~", "ed-delete-next-char", nullptr);
+  el_wset(editor_.get(), EL_ADDFN, L"kbit-enter", L"Send, unless pasted", send_unless_pasted);
+  el_set(editor_.get(), EL_BIND, kSendKeys, "ed-newline", nullptr);
+  el_set(editor_.get(), EL_BIND, "^J", "kbit-enter", nullptr);
+  el_set(editor_.get(), EL_BIND, "^M", "kbit-enter", nullptr);
+  el_set(editor_.get(), EL_BIND, "^I", "ed-insert", nullptr);
   el_source(editor_.get(), nullptr);
 }
 
 std::optional<std::string> LineEditor::read_line() {
-  clear_interrupt();
+  take_ctrl_c();
   int length = 0;
   const char* typed = el_gets(editor_.get(), &length);
-  const bool cancelled = interrupt_requested();
-  clear_interrupt();
+  const bool cancelled = take_ctrl_c();
   if (typed == nullptr) {
     std::fputc('\n', stderr);
     return cancelled ? std::optional<std::string>("") : std::nullopt;

@@ -14,6 +14,7 @@ class LineEditor {
   LineEditor();
 
   /// Nothing at the end of the input. Ctrl-C discards what was typed, and gives an empty line.
+  /// Lines that are pasted together come as one. Throws Interrupted if the program is to end.
   std::optional<std::string> read_line();
 
  private:

@@ -43,6 +43,18 @@ std::string read_device_map(Given given) {
   return read_device(given);
 }
 
+/// Keys of BitsAndBytesConfig that people try as options.
+Options misnamed_loading_options() {
+  return {
+      {"bnb-4bit-compute-dtype", misnamed(Arity::one, "--compute-dtype")},
+      {"bnb-4bit-use-double-quant", misnamed(Arity::toggle, "--double-quant")},
+      {"bnb-4bit-quant-storage", misnamed(Arity::one, "that key in --quantization-config")},
+      {"llm-int8-threshold", misnamed(Arity::one, "--int8-threshold")},
+      {"llm-int8-skip-modules", misnamed(Arity::several, "--skip-modules")},
+      {"keep-in-fp32-modules", misnamed(Arity::several, "--keep-in-fp32")},
+  };
+}
+
 Options planned_loading_options() {
   return {
       {"quant-search", planned(Arity::toggle, "false")},
@@ -76,11 +88,13 @@ Loading::Loading(Parser& parser, Scope scope) {
   add(Scope::tokenizer, "Source and chat template", tokenizer_options());
   add(Scope::weights, "As in TRL and vLLM", options_of_other_tools());
   parser.section("", planned_loading_options());
+  parser.section("", misnamed_loading_options());
 }
 
 Options Loading::weight_options() {
   const auto quant = [this](const Given& given) {
     const std::string type = read_choice(given, "nf4|fp4|int8|none");
+    unquantized_ = type == "none";
     if (type == "none" || type == "int8") return set_bits(type == "none" ? kUnquantized : 8, given);
     set_bits(4, given);
     four_bit_type_.set(type, given);
@@ -123,7 +137,8 @@ Options Loading::weight_options() {
        {"torch-dtype"}},
       {"compute-dtype",
        {Arity::one, "TYPE", compute_dtype},
-       "Arithmetic: auto is fastest, float32 is exact; or bfloat16 or float16 (auto)"},
+       "Arithmetic: auto (fastest), float32 (most precise), bfloat16 or float16. int8 layers round "
+       "activations under any of them (auto)"},
       {"load-format",
        {Arity::one, "auto|dummy", load_format},
        "dummy makes random weights from config.json alone"},
@@ -183,9 +198,8 @@ Options Loading::tokenizer_options() {
 
 Options Loading::options_of_other_tools() {
   const auto load_in_4bit = [this](const Given& given) {
-    if (!read_bool(given)) return four_bits_.set(false, given);
-    set_bits(4, given);
-    load_in_4bit_ = true;
+    load_in_4bit_ = read_bool(given);
+    *load_in_4bit_ ? set_bits(4, given) : four_bits_.set(false, given);
   };
   const auto load_in_8bit = [this](const Given& given) {
     read_bool(given) ? set_bits(8, given) : eight_bits_.set(false, given);
@@ -225,9 +239,7 @@ void Loading::set_bits(int bits, const Given& given) {
 
 std::string Loading::quant() const {
   if (eight_bits_.value() == true) return "int8";
-  if (four_bits_.value() != false) {
-    return four_bit_type_.value().value_or(load_in_4bit_ ? "nf4" : "");
-  }
+  if (four_bits_.value() != false) return four_bit_type_.value().value_or("");
   if (!any_format_) return "none";
   const Given& denial = four_bits_.source();
   if (any_format_->from_file == denial.from_file) {
@@ -246,8 +258,12 @@ LoadOptions Loading::options() const {
     if (four_bit_type_.value()) {
       log::info("note: {} has no effect without 4-bit weights", four_bit_type_.source().describe());
     }
-  } else if (load_in_4bit_) {
-    options.double_quant = options.double_quant.value_or(false);
+  }
+  // What TRL's switch implies is only a default, so it goes on under its own name.
+  if (load_in_4bit_ == true && four_bits_.value() == true) options.load_in_4bit = true;
+  if (load_in_4bit_ == false && options.quant == "none" && !unquantized_) {
+    options.load_in_4bit = false;
+    options.quant.clear();
   }
   return options;
 }

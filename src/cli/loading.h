@@ -1,13 +1,19 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "cli/parser.h"
 #include "cli/setting.h"
 #include "kbit/model.h"
 
 namespace kbit::cli {
+
+/// The loading options that matter only where a chat is rendered.
+inline constexpr std::array<std::string_view, 3> kChatOptions{
+    "chat-template", "chat-template-kwargs", "allow-special-tokens"};
 
 /// MODEL and the loading options, under kbit's names and those of TRL and vLLM.
 class Loading {
@@ -53,7 +59,9 @@ class Loading {
   /// vLLM's request for any of bitsandbytes' formats.
   std::optional<Given> any_format_;
   /// TRL's switch, which brings TRL's defaults.
-  bool load_in_4bit_ = false;
+  std::optional<bool> load_in_4bit_;
+  /// Whether `--quant none` was given in so many words.
+  bool unquantized_ = false;
 };
 
 }  // namespace kbit::cli

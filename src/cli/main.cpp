@@ -1,25 +1,21 @@
 #include <algorithm>
 #include <array>
-#include <atomic>
-#include <csignal>
 #include <new>
 #include <span>
 #include <string>
 #include <vector>
 
-#include <unistd.h>
-
-#include "base/interrupt.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "cli/commands.h"
 #include "cli/help.h"
 #include "cli/output.h"
+#include "cli/signals.h"
 
 namespace kbit::cli {
 namespace {
 
-enum ExitStatus { success = 0, failed = 1, wrong_usage = 2, interrupted = 130 };
+enum ExitStatus { success = 0, failed = 1, wrong_usage = 2 };
 
 struct Command {
   std::string_view name;
@@ -92,36 +88,12 @@ ExitStatus dispatch(std::vector<std::string> words) {
   return success;
 }
 
-/// Weight files are mapped, so a failure to read one arrives as SIGBUS and cannot be thrown.
-void report_lost_file(int /*signal*/) {
-  constexpr std::string_view kMessage =
-      "error: a weight file was cut short or became unreadable while in use; "
-      "check that nothing is writing to it and that its disk is there, then try again\n";
-  // Several threads may touch the file at once. The first speaks for all.
-  static std::atomic_flag reported;
-  while (reported.test_and_set()) pause();
-  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kMessage.data(), kMessage.size());
-  _exit(failed);
-}
-
-void handle_signals() {
-  // Without SA_RESTART, so that a blocked read returns and sees the request.
-  struct sigaction action{};
-  action.sa_handler = [](int) {
-    if (interrupt_requested()) _exit(interrupted);
-    request_interrupt();
-  };
-  sigaction(SIGINT, &action, nullptr);
-  std::signal(SIGBUS, report_lost_file);
-  std::signal(SIGPIPE, SIG_IGN);
-}
-
 ExitStatus report(ExitStatus status, std::string_view message) {
   log::write(LogLevel::error, message);
   return status;
 }
 
-ExitStatus run_program(std::span<char*> arguments) {
+int run_program(std::span<char*> arguments) {
   handle_signals();
   try {
     return dispatch({arguments.begin(), arguments.end()});
@@ -129,7 +101,7 @@ ExitStatus run_program(std::span<char*> arguments) {
     return success;
   } catch (const Interrupted&) {
     log::info("interrupted");
-    return interrupted;
+    return interrupted_status();
   } catch (const UsageError& mistake) {
     return report(wrong_usage, mistake.what());
   } catch (const Error& failure) {

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/strings.h"
+#include "base/utf8.h"
 
 namespace kbit::cli {
 namespace {
@@ -93,8 +94,13 @@ Value text(std::string placeholder, std::optional<std::string>& target) {
 }
 
 Value texts(std::string placeholder, std::vector<std::string>& target) {
-  return {Arity::several, std::move(placeholder) + "...",
-          [&target](const Given& given) { target.push_back(given.text); }};
+  return {Arity::several, std::move(placeholder) + "...", [&target](const Given& given) {
+            if (given.text.empty()) throw UsageError(given.name + " is empty", "give it a value");
+            if (utf8::find_invalid(given.text) != std::string::npos) {
+              throw UsageError(given.name + " is not valid UTF-8", "convert it");
+            }
+            target.push_back(given.text);
+          }};
 }
 
 Value names(std::vector<std::string>& target) {
@@ -120,6 +126,15 @@ Value real(std::optional<float>& target, float least, float most) {
           }};
 }
 
+Value positive(std::optional<float>& target) {
+  return {Arity::one, "X", [&target](const Given& given) {
+            target = parse_number<float>(given.text);
+            if (!target || !std::isfinite(*target) || *target <= 0) {
+              throw given.invalid("a number above 0");
+            }
+          }};
+}
+
 Value seed(std::optional<std::uint64_t>& target) {
   return {Arity::one, "N", [&target](const Given& given) {
             target = parse_number<std::uint64_t>(given.text);
@@ -134,6 +149,12 @@ Value byte_size(std::uint64_t& target) {
 Value no_effect(Arity arity) {
   return {arity, "",
           [](const Given& given) { log::info("note: {} has no effect here", given.name); }};
+}
+
+Value misnamed(Arity arity, std::string_view instead) {
+  return {arity, "", [cure = fmt::format("use {}", instead)](const Given& given) {
+            throw UsageError(given.name + " is not an option of kbit", cure);
+          }};
 }
 
 Value planned(Arity arity, std::optional<std::string> current) {

@@ -67,12 +67,13 @@ std::string read_choice(const Given& given, std::string_view choices);
 Value toggle(bool& target);
 Value text(std::string placeholder, std::string& target);
 Value text(std::string placeholder, std::optional<std::string>& target);
-/// Free text, which is never split.
+/// Free text, which is never split. It must be UTF-8, and not empty.
 Value texts(std::string placeholder, std::vector<std::string>& target);
 /// Names, separated by commas or spaces.
 Value names(std::vector<std::string>& target);
 Value real(std::optional<float>& target, float least,
            float most = std::numeric_limits<float>::max());
+Value positive(std::optional<float>& target);
 Value seed(std::optional<std::uint64_t>& target);
 /// Bytes, with an optional unit: 4GB is 4 * 1000^3, and 4GiB is 4 * 1024^3.
 Value byte_size(std::uint64_t& target);
@@ -86,6 +87,8 @@ Value integer(Target& target, int least) {
 
 /// An option of another tool that cannot change the result here. It is accepted with a note.
 Value no_effect(Arity arity);
+/// A name that people try for something that kbit calls otherwise. It is refused, with `instead`.
+Value misnamed(Arity arity, std::string_view instead);
 /// An option that kbit will have. It is refused, unless its value is `current`: what kbit does now.
 Value planned(Arity arity, std::optional<std::string> current = {});
 

@@ -4,6 +4,7 @@
 #include <cctype>
 #include <utility>
 
+#include "base/log.h"
 #include "base/strings.h"
 #include "cli/config_file.h"
 #include "cli/help.h"
@@ -90,6 +91,15 @@ bool Parser::parse() {
     }
   }
   return true;
+}
+
+void Parser::note_unused(std::span<const std::string_view> names, std::string_view when) const {
+  for (const std::string_view name : names) note_unused(name, when);
+}
+
+void Parser::note_unused(std::string_view name, std::string_view when) const {
+  if (const Given* given = assigned(name))
+    log::info("note: {} has no effect {}", given->name, when);
 }
 
 Options Parser::general_options() {

@@ -25,6 +25,7 @@ void quantize_command(Parser& parser) {
   parser.example("./my-model -o my-model-int8 --quant int8 --skip-modules down_proj");
   if (!parser.parse()) return;
   if (folder.empty()) throw UsageError("there is nowhere to write", "give -o DIR");
+  parser.note_unused("allow-special-tokens", "here");
 
   static_cast<LoadOptions&>(options) = loading.options();
   const QuantizeResult result = quantize(loading.name(), folder, options);

@@ -21,13 +21,13 @@ Options generation_options(GenerateOptions& options) {
   return {
       {"max-tokens",
        integer(options.max_tokens, 1),
-       "Most tokens to generate (until the model stops)",
+       "Most tokens to generate (the model's limit, or until it stops)",
        {"max-new-tokens"}},
       {"temperature", real(options.temperature, 0), "Higher is more varied; 0 is greedy"},
       {"top-p", real(options.top_p, 0, 1), "Keep the likeliest tokens that add up to X"},
       {"top-k", {Arity::one, "N", top_k}, "Keep the N likeliest tokens; 0 keeps all"},
       {"min-p", real(options.min_p, 0, 1), "Drop tokens less than X times as likely as the best"},
-      {"repetition-penalty", real(options.repetition_penalty, 0),
+      {"repetition-penalty", positive(options.repetition_penalty),
        "Above 1, discourage tokens that have appeared"},
       {"seed", seed(options.seed), "Makes sampling repeatable"},
       {"stop", texts("TEXT", options.stop), "End the answer before any of these"},
@@ -89,6 +89,7 @@ void run_command(Parser& parser) {
     if (!options.chat_template.empty()) throw contradiction("--raw", "--chat-template");
     if (!options.chat_template_kwargs.empty())
       throw contradiction("--raw", "--chat-template-kwargs");
+    parser.note_unused("allow-special-tokens", "with --raw, which always allows them");
   }
   const bool interactive = !prompt && isatty(STDIN_FILENO) != 0;
   if (interactive && parser.json()) {

@@ -38,6 +38,12 @@ void tokenize_command(Parser& parser) {
                      "give --prompt TEXT, --text FILE or --messages FILE");
   }
 
+  if (input.value() == Input::messages) {
+    parser.note_unused("special-tokens", "on --messages, whose template places them");
+  } else {
+    parser.note_unused(kChatOptions, "without --messages");
+  }
+
   const Given& given = input.source();
   const bool in_file = input.value() != Input::prompt;
   const std::string content = in_file ? read_file(given.text) : given.text;

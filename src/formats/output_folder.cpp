@@ -28,13 +28,26 @@ FileRole role_of(const std::string& name) {
   constexpr std::array kEntryPoints{"model.safetensors", "consolidated.safetensors",
                                     "pytorch_model.bin", "*.safetensors.index.json",
                                     "*.bin.index.json"};
-  // Left behind, a template or a generation config would take over the new model.
+  // Left behind, a tokenizer's file, a template or a generation config would take over the new
+  // model.
   constexpr std::array kParts{"*-[0-9]*-of-[0-9]*.safetensors",
                               "pytorch_model-*-of-*.bin",
                               "chat_template.jinja",
                               "chat_template.json",
                               kTemplateFolder,
-                              "generation_config.json"};
+                              "generation_config.json",
+                              "tokenizer.json",
+                              "tokenizer_config.json",
+                              "tokenizer.model",
+                              "special_tokens_map.json",
+                              "added_tokens.json",
+                              "vocab.json",
+                              "vocab.txt",
+                              "merges.txt",
+                              "spiece.model",
+                              "sentencepiece.bpe.model",
+                              "tekken.json",
+                              "*.tiktoken"};
   const auto matches = [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; };
   if (std::ranges::any_of(kEntryPoints, matches)) return FileRole::entry_point;
   return std::ranges::any_of(kParts, matches) ? FileRole::part : FileRole::other;

@@ -18,9 +18,9 @@ class OutputFolder {
   /// mount point or whose parent is read-only.
   const fs::path& path() const { return temporary_; }
 
-  /// A new target appears in one step. One that exists loses its weights, templates and generation
-  /// config, and the files whose names are written anew, and keeps everything else. At no moment
-  /// can it be loaded as a mixture of old and new, and after an Error it is as it was.
+  /// A new target appears in one step. One that exists loses its weights, tokenizer, templates and
+  /// generation config, and the files whose names are written anew, and keeps everything else. At
+  /// no moment can it be loaded as a mixture of old and new, and after an Error it is as it was.
   void commit();
 
  private:

@@ -133,7 +133,13 @@ std::map<std::string, StoredTensor> read_weights(const Repository& repository) {
     if (repository.has(format.index_file)) return read_shards(repository, format);
   }
   reject_gguf(repository);
-  // The repository knows best why the usual file is not there.
+  try {
+    // The repository knows best why the usual file is not there.
+    repository.require(kWeightFormats.front().single_file);
+  } catch (const Error& absence) {
+    throw Error(absence.cause(),
+                absence.cure() + " (inspect and bench need no weights with --load-format dummy)");
+  }
   return read_single_file(repository, kWeightFormats.front());
 }
 

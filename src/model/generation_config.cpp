@@ -1,9 +1,73 @@
 #include "model/generation_config.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
+#include <limits>
 #include <random>
 
+#include <nlohmann/json.hpp>
+
 namespace kbit {
+namespace {
+
+/// transformers' default, for a checkpoint that asks for sampling.
+constexpr int kDefaultTopK = 50;
+
+struct UnsupportedKey {
+  const char* name;
+  /// The number that switches it off, if one does. So do null, false and an empty list.
+  std::optional<double> neutral;
+};
+
+constexpr auto kUnsupportedKeys = std::to_array<UnsupportedKey>({
+    {"bad_words_ids"},
+    {"begin_suppress_tokens"},
+    {"constraints"},
+    {"dola_layers"},
+    {"encoder_no_repeat_ngram_size", 0},
+    {"encoder_repetition_penalty", 1},
+    {"epsilon_cutoff", 0},
+    {"eta_cutoff", 0},
+    {"exponential_decay_length_penalty"},
+    {"force_words_ids"},
+    {"forced_bos_token_id"},
+    {"forced_eos_token_id"},
+    {"guidance_scale", 1},
+    {"max_time"},
+    {"min_length", 0},
+    {"min_new_tokens", 0},
+    {"no_repeat_ngram_size", 0},
+    {"num_beams", 1},
+    {"num_return_sequences", 1},
+    {"penalty_alpha", 0},
+    {"sequence_bias"},
+    {"suppress_tokens"},
+    {"token_healing"},
+    {"top_h"},
+    {"typical_p", 1},
+    {"watermarking_config"},
+});
+
+std::vector<std::string> find_unsupported_keys(const Config& model, const Config& generation) {
+  std::vector<std::string> names;
+  for (const auto& [name, neutral] : kUnsupportedKeys) {
+    if (!generation.has(name)) continue;
+    const Json& value = generation.json().at(name);
+    if (value.empty() || value == false || (neutral && value == *neutral)) continue;
+    names.emplace_back(name);
+  }
+  // Many checkpoints only repeat the length of their context here.
+  const std::optional<int> length = generation.get<int>("max_length");
+  if (length && !generation.has("max_new_tokens") &&
+      *length <
+          model.get<int>("max_position_embeddings").value_or(std::numeric_limits<int>::max())) {
+    names.emplace_back("max_length");
+  }
+  return names;
+}
+
+}  // namespace
 
 GenerationConfig::GenerationConfig(const Config& model, const std::optional<Config>& generation) {
   const auto add_end_ids = [&](const Config& config) {
@@ -12,11 +76,15 @@ GenerationConfig::GenerationConfig(const Config& model, const std::optional<Conf
   };
   add_end_ids(model);
   if (!generation) return;
+  origin_ = generation->origin();
   add_end_ids(*generation);
+  unsupported_keys_ = find_unsupported_keys(model, *generation);
+  max_tokens_ = generation->get<int>("max_new_tokens");
+  stop_ = generation->get<std::vector<std::string>>("stop_strings").value_or(stop_);
   do_sample_ = generation->get<bool>("do_sample").value_or(false);
   defaults_ = {.repetition_penalty = generation->get<float>("repetition_penalty").value_or(1),
                .temperature = generation->get<float>("temperature").value_or(1),
-               .top_k = generation->get<int>("top_k").value_or(0),
+               .top_k = generation->get<int>("top_k").value_or(do_sample_ ? kDefaultTopK : 0),
                .top_p = generation->get<float>("top_p").value_or(1),
                .min_p = generation->get<float>("min_p").value_or(0)};
 }
@@ -32,19 +100,44 @@ Sampling GenerationConfig::sampling(const GenerateOptions& options) const {
       .min_p = options.min_p.value_or(defaults_.min_p),
       .seed = options.seed.value_or(std::uint64_t{entropy()} << 32 | entropy())};
 
-  const auto require = [](bool valid, std::string_view option, double value,
-                          std::string_view range) {
-    if (!valid || !std::isfinite(value)) {
-      throw error("{} is {:g}", option, value).cure("set it to {}", range);
-    }
+  const auto require = [&](bool valid, const std::string& key, const auto& given, double value,
+                           std::string_view range) {
+    if (valid && std::isfinite(value)) return;
+    std::string option = "--" + key;
+    std::ranges::replace(option, '_', '-');
+    if (given) throw error("{} is {:g}", option, value).cure("set it to {}", range);
+    throw error("'{}' in {} is {:g}", key, origin_, value)
+        .cure("set it to {}, there or with {}", range, option);
   };
-  require(chosen.repetition_penalty > 0, "--repetition-penalty", chosen.repetition_penalty,
-          "more than 0, or 1 for none");
-  require(chosen.temperature >= 0, "--temperature", chosen.temperature, "0 (greedy) or more");
-  require(chosen.top_k >= -1, "--top-k", chosen.top_k, "1 or more, or 0 for no limit");
-  require(chosen.top_p >= 0 && chosen.top_p <= 1, "--top-p", chosen.top_p, "between 0 and 1");
-  require(chosen.min_p >= 0 && chosen.min_p <= 1, "--min-p", chosen.min_p, "between 0 and 1");
+  require(chosen.repetition_penalty > 0, "repetition_penalty", options.repetition_penalty,
+          chosen.repetition_penalty, "more than 0 (1 for none)");
+  require(chosen.temperature >= 0, "temperature", options.temperature, chosen.temperature,
+          "0 (greedy) or more");
+  require(chosen.top_k >= -1, "top_k", options.top_k, chosen.top_k, "1 or more (0 for no limit)");
+  require(chosen.top_p >= 0 && chosen.top_p <= 1, "top_p", options.top_p, chosen.top_p,
+          "between 0 and 1");
+  require(chosen.min_p >= 0 && chosen.min_p <= 1, "min_p", options.min_p, chosen.min_p,
+          "between 0 and 1");
   return chosen;
+}
+
+int GenerationConfig::max_tokens(const GenerateOptions& options) const {
+  if (options.max_tokens) return *options.max_tokens;
+  const int most = max_tokens_.value_or(std::numeric_limits<int>::max());
+  if (most < 1) {
+    throw error("'max_new_tokens' in {} is {}", origin_, most)
+        .cure("set it to 1 or more, there or with --max-tokens");
+  }
+  return most;
+}
+
+std::vector<std::string> GenerationConfig::stop(const GenerateOptions& options) const {
+  if (!options.stop.empty()) return options.stop;
+  if (std::ranges::any_of(stop_, &std::string::empty)) {
+    throw error("'stop_strings' in {} holds an empty string", origin_)
+        .cure("remove it, or give others with --stop");
+  }
+  return stop_;
 }
 
 }  // namespace kbit

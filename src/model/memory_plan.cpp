@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
-#include "base/strings.h"
 #include "nn/batch.h"
 
 namespace kbit {
@@ -52,18 +51,6 @@ std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
   return bytes;
 }
 
-/// The weights' size if the layers were in NF4 and computed the fast way.
-std::uint64_t smallest_weight_bytes(LoadPlan plan, const Backend& backend) {
-  for (ModulePlan& module : plan.modules) {
-    if (module.spec.kind != ModuleKind::linear) continue;
-    module.format.compute = Compute::fast;
-    module.format.may_round = true;
-    if (module.spec.id.role != Role::head && !module.quantized)
-      module.format.storage = Storage::nf4;
-  }
-  return weight_bytes(plan, backend);
-}
-
 }  // namespace
 
 std::uint64_t resident_bytes(const ModulePlan& module, const Backend& backend) {
@@ -108,35 +95,6 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
   constexpr std::uint64_t kMostPages = 1 << 20;
   const std::uint64_t wanted = std::min({pages * options.max_num_seqs, fitting / 4, kMostPages});
   return {estimate, static_cast<int>(std::max(std::min(pages, fitting), wanted))};
-}
-
-void require_fit(const LoadPlan& plan, const Backend& backend, const LoadOptions& options,
-                 const MemoryEstimate& estimate) {
-  const std::uint64_t budget = estimate.budget.value;
-  const std::string limit = fmt::format("{} ({})", format_bytes(budget), estimate.budget.reason);
-  if (estimate.fitting_context > 0) {
-    if (options.max_model_len <= estimate.fitting_context) return;
-    throw error("a context of {} tokens needs {} in all, but the budget is {}", estimate.context,
-                format_bytes(estimate.total), limit)
-        .cure("set --max-model-len to {} or less", estimate.fitting_context);
-  }
-
-  LoadOptions shortest = options;
-  shortest.max_model_len = 1;
-  const std::uint64_t least = plan_memory(plan, backend, shortest, estimate.budget).estimate.total;
-  const CurableError refusal =
-      error("the model needs at least {}, of which {} for weights, but the budget is {}",
-            format_bytes(least), format_bytes(estimate.weights), limit);
-  const std::uint64_t smallest = least - estimate.weights + smallest_weight_bytes(plan, backend);
-  if (smallest <= budget) {
-    throw refusal.cure(
-        "with --quant nf4, --compute-dtype auto and no modules skipped, it would fit in {}",
-        format_bytes(smallest));
-  }
-  const double share = static_cast<double>(budget) / static_cast<double>(smallest);
-  throw refusal.cure(
-      "allow more memory, or choose a model of under {:.0f} million parameters, in NF4",
-      share * static_cast<double>(plan.parameters()) / 1e6);
 }
 
 }  // namespace kbit

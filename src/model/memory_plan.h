@@ -21,8 +21,4 @@ std::uint64_t resident_bytes(const ModulePlan& module, const Backend& backend);
 MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadOptions& options,
                        const Choice<std::uint64_t>& budget);
 
-/// Throws, saying what would fit, if the model or the context that `options` ask for does not.
-void require_fit(const LoadPlan& plan, const Backend& backend, const LoadOptions& options,
-                 const MemoryEstimate& estimate);
-
 }  // namespace kbit

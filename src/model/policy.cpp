@@ -7,7 +7,6 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "base/log.h"
 #include "base/strings.h"
 #include "quant/four_bit.h"
 
@@ -36,6 +35,17 @@ Config read_json_or_file(const std::string& text) {
   return config.has("quantization_config") ? config.section("quantization_config") : config;
 }
 
+std::string four_bit_switch(bool on) {
+  return on ? "--load-in-4bit" : "--no-load-in-4bit";
+}
+
+/// `source` is whatever chose the format.
+void require_same_width(std::optional<bool> load_in_4bit, bool four, std::string_view source) {
+  if (!load_in_4bit || *load_in_4bit == four) return;
+  throw error("{} contradicts {}", four_bit_switch(*load_in_4bit), source)
+      .cure("drop one of the two");
+}
+
 }  // namespace
 
 std::string_view name_of(Compute compute) {
@@ -52,8 +62,8 @@ void Policy::add(std::vector<Selector>& list, const std::vector<std::string>& na
 }
 
 Policy::Policy(const LoadOptions& options)
-    : asked_{options.quant, options.double_quant, options.quant_block_size, options.int8_threshold,
-             options.compute_dtype},
+    : asked_{options.quant,          options.double_quant,  options.quant_block_size,
+             options.int8_threshold, options.compute_dtype, options.load_in_4bit},
       dtype_(option_value<std::optional<DType>>("--dtype", options.dtype,
                                                 {{"auto", std::nullopt},
                                                  {"float32", DType::float32},
@@ -80,6 +90,14 @@ void Policy::merge_config(const std::string& json_or_file) {
   const QuantConfig config = read_users_quant_config(source);
   const Quantization how = config.quantization.value_or(Quantization());
   quantization_ = how;
+  notes_ = unused_key_notes(source, how.storage);
+
+  const bool four = is_four_bit(how.storage);
+  require_same_width(asked_.load_in_4bit, four,
+                     fmt::format("{}, which means {}", source.origin(), name_of(how.storage)));
+  if (asked_.load_in_4bit == true && asked_.quant.empty() && !source.has("bnb_4bit_quant_type")) {
+    asked_.quant = "nf4";
+  }
 
   // An option may fill in for a key that is absent, but not contradict one that is there.
   const auto merge = [&](std::string_view option, auto given, const std::string& key, auto value) {
@@ -92,7 +110,7 @@ void Policy::merge_config(const std::string& json_or_file) {
   const auto if_given = [](const std::string& text) {
     return text.empty() ? std::nullopt : std::optional(text);
   };
-  const bool both_four_bits = is_four_bit(how.storage) && asked_.quant.ends_with('4');
+  const bool both_four_bits = four && asked_.quant.ends_with('4');
   asked_.quant =
       merge("--quant", if_given(asked_.quant), both_four_bits ? "bnb_4bit_quant_type" : "",
             std::string(name_of(how.storage)));
@@ -103,10 +121,10 @@ void Policy::merge_config(const std::string& json_or_file) {
     asked_.double_quant =
         merge("--double-quant", asked_.double_quant, "bnb_4bit_use_double_quant", how.double_quant);
     if (asked_.compute_dtype.empty()) {
-      log::info(
-          "note: computing in {}, as {} says; without bnb_4bit_compute_dtype, --compute-dtype auto "
+      notes_.push_back(fmt::format(
+          "computing in {}, as {} says; without bnb_4bit_compute_dtype, --compute-dtype auto "
           "is several times as fast",
-          config.compute_dtype, source.origin());
+          config.compute_dtype, source.origin()));
     }
     asked_.compute_dtype = merge("--compute-dtype", if_given(asked_.compute_dtype),
                                  "bnb_4bit_compute_dtype", config.compute_dtype);
@@ -116,20 +134,22 @@ void Policy::merge_config(const std::string& json_or_file) {
   if (!config.skip_modules) return;
   add(skipped_, *config.skip_modules, "llm_int8_skip_modules");
   if (!quantize_head_ && std::ranges::count(*config.skip_modules, "lm_head") == 0) {
-    log::info(
-        "note: the head stays unquantized, though llm_int8_skip_modules does not list it; "
+    notes_.emplace_back(
+        "the head stays unquantized, though llm_int8_skip_modules does not list it; "
         "--quantize-head quantizes it");
   }
 }
 
 void Policy::settle_quantization() {
-  const std::string quant = asked_.quant.empty() ? "nf4" : asked_.quant;
+  const char* fallback = asked_.load_in_4bit == false ? "none" : "nf4";
+  const std::string quant = asked_.quant.empty() ? fallback : asked_.quant;
   const auto storage = option_value<std::optional<Storage>>("--quant", quant,
                                                             {{"nf4", Storage::nf4},
                                                              {"fp4", Storage::fp4},
                                                              {"int8", Storage::int8},
                                                              {"none", std::nullopt}});
   const bool four = storage && is_four_bit(*storage);
+  require_same_width(asked_.load_in_4bit, four, "--quant " + quant);
   const auto require = [&](bool given, std::string_view option, bool applies, std::string_view to) {
     if (!given || applies) return;
     throw error("{} applies to {}, but --quant is {}", option, to, quant)
@@ -140,10 +160,10 @@ void Policy::settle_quantization() {
   require(quantize_head_, "--quantize-head", storage.has_value(), "quantized models");
   // Without --quant, the checkpoint may yet turn out to be int8.
   require(asked_.int8_threshold.has_value(), "--int8-threshold",
-          storage == Storage::int8 || asked_.quant.empty(), "int8");
+          storage == Storage::int8 || (four && asked_.quant.empty()), "int8");
 
   Quantization how = quantization_.value_or(Quantization());
-  how.double_quant = asked_.double_quant.value_or(four);
+  how.double_quant = asked_.double_quant.value_or(four && asked_.load_in_4bit != true);
   how.block_size = asked_.block_size.value_or(how.block_size);
   how.int8_threshold = asked_.int8_threshold.value_or(how.int8_threshold);
   if (!quant::is_block_size(how.block_size)) {
@@ -215,6 +235,9 @@ std::vector<std::string> Policy::overruled_by(const Quantization& actual) const 
   std::vector<std::string> options;
   if (!asked_.quant.empty() && asked_.quant != name_of(actual.storage)) {
     options.push_back("--quant " + asked_.quant);
+  }
+  if (asked_.load_in_4bit && *asked_.load_in_4bit != is_four_bit(actual.storage)) {
+    options.push_back(four_bit_switch(*asked_.load_in_4bit));
   }
   if (asked_.double_quant.value_or(actual.double_quant) != actual.double_quant) {
     options.emplace_back(actual.double_quant ? "--no-double-quant" : "--double-quant");

@@ -24,7 +24,7 @@ struct Treatment {
 class Policy {
  public:
   explicit Policy(const LoadOptions& options);
-  /// Quantizes nothing more, and computes exactly.
+  /// Quantizes nothing more, and computes in float32.
   static Policy as_stored();
   /// This policy for a checkpoint that is already quantized as `config` says.
   Policy under(const QuantConfig& config) const;
@@ -35,6 +35,8 @@ class Policy {
   Compute compute() const { return compute_; }
   bool dummy_weights() const { return dummy_weights_; }
   bool quantizes_head() const { return quantize_head_; }
+  /// What the user may not expect of these options.
+  const std::vector<std::string>& notes() const { return notes_; }
   /// Whether a list of modules to leave unquantized matches this path.
   bool lists(std::string_view module) const;
 
@@ -62,6 +64,7 @@ class Policy {
     std::optional<int> block_size;
     std::optional<float> int8_threshold;
     std::string compute_dtype;
+    std::optional<bool> load_in_4bit;
   };
 
   void merge_config(const std::string& json_or_file);
@@ -77,6 +80,7 @@ class Policy {
   bool quantize_head_;
   std::vector<Selector> skipped_;
   std::vector<Selector> kept_;
+  std::vector<std::string> notes_;
 };
 
 std::string_view name_of(Compute compute);

@@ -2,7 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/log.h"
 #include "base/strings.h"
 
 namespace kbit {
@@ -29,6 +28,12 @@ Quantization read_four_bits(const Config& config) {
           .code_label = *label};
 }
 
+Quantization read_eight_bits(const Config& config) {
+  const float threshold = config.get<float>("llm_int8_threshold").value_or(6);
+  if (threshold < 0) throw config.bad_value("llm_int8_threshold", "0 or more");
+  return {.storage = Storage::int8, .double_quant = false, .int8_threshold = threshold};
+}
+
 }  // namespace
 
 QuantConfig read_quant_config(const Config& config) {
@@ -49,12 +54,7 @@ QuantConfig read_quant_config(const Config& config) {
                      .skip_modules = config.get<Names>("llm_int8_skip_modules"),
                      .keep_in_fp32 = config.get<Names>("keep_in_fp32_modules").value_or(Names())};
   if (four) result.quantization = read_four_bits(config);
-  if (eight) {
-    const float threshold = config.get<float>("llm_int8_threshold").value_or(6);
-    if (threshold < 0) throw config.bad_value("llm_int8_threshold", "0 or more");
-    result.quantization = {
-        .storage = Storage::int8, .double_quant = false, .int8_threshold = threshold};
-  }
+  if (eight) result.quantization = read_eight_bits(config);
   return result;
 }
 
@@ -73,14 +73,42 @@ QuantConfig read_users_quant_config(const Config& config) {
     throw error("llm_int8_has_fp16_weight in {} is not supported", config.origin())
         .cure("set it to false, or use --quant none to keep the weights in 16 bits");
   }
-  if (config.get<bool>("llm_int8_enable_fp32_cpu_offload") == true) {
-    log::info("note: llm_int8_enable_fp32_cpu_offload has no effect, since no module is offloaded");
+  // The keys of the width that is switched off must be right too.
+  read_four_bits(config);
+  read_eight_bits(config);
+  const std::optional<DType> compute = dtype_named(result.compute_dtype);
+  if (!compute || !is_weight_type(*compute)) {
+    throw config.bad_value("bnb_4bit_compute_dtype", "float32, bfloat16 or float16");
   }
   if (!result.quantization) {
     throw error("{} sets neither load_in_4bit nor load_in_8bit", config.origin())
         .cure("set one of them to true, or use --quant none");
   }
   return result;
+}
+
+std::vector<std::string> unused_key_notes(const Config& config, Storage storage) {
+  std::vector<std::string> notes;
+  const auto note_if = [&](bool is_set, std::string_view key) {
+    if (is_set) notes.push_back(fmt::format("{} has no effect with {}", key, name_of(storage)));
+  };
+  // transformers writes every key, so one at its default says nothing.
+  if (storage == Storage::int8) {
+    const Quantization how = read_four_bits(config);
+    note_if(how.storage != Storage::fp4, "bnb_4bit_quant_type");
+    note_if(how.double_quant, "bnb_4bit_use_double_quant");
+    note_if(how.code_label != DType::uint8, "bnb_4bit_quant_storage");
+    note_if(type_name(config, "bnb_4bit_compute_dtype", "float32") != "float32",
+            "bnb_4bit_compute_dtype");
+  } else {
+    note_if(read_eight_bits(config).int8_threshold != Quantization().int8_threshold,
+            "llm_int8_threshold");
+  }
+  if (config.get<bool>("llm_int8_enable_fp32_cpu_offload") == true) {
+    notes.emplace_back(
+        "llm_int8_enable_fp32_cpu_offload has no effect, since no module is offloaded");
+  }
+  return notes;
 }
 
 Json to_json(const QuantConfig& config) {

@@ -31,8 +31,10 @@ struct QuantConfig {
 
 /// Refuses other methods by name. As in transformers, unknown keys mean nothing.
 QuantConfig read_quant_config(const Config& config);
-/// Also refuses, or notes, every key that kbit would not honour.
+/// Also refuses every key that is wrong or that kbit would not honour, whether or not it is used.
 QuantConfig read_users_quant_config(const Config& config);
+/// A remark on each key that asks for something, but does not apply to `storage`.
+std::vector<std::string> unused_key_notes(const Config& config, Storage storage);
 
 /// With all the keys that transformers writes. There must be a quantization.
 Json to_json(const QuantConfig& config);

@@ -83,9 +83,38 @@ def test_ctrl_c_discards_a_half_typed_line(chat):
         for _ in range(2):
             terminal.type("never mind")
             terminal.read_until("mind")
-            terminal.interrupt_when_idle()
+            terminal.wait_until_idle()
+            terminal.type(CTRL_C)
             terminal.read_to_prompt()
         assert prompt_tokens(terminal.say("hi")) == tokens_of("user:hi")
+
+
+def test_sigterm_ends_it_at_the_prompt(chat):
+    with chat("--threads", 3) as terminal:
+        terminal.wait_until_idle()
+        terminal.terminate()
+        assert terminal.exit_status() == 143
+
+
+def test_sigterm_ends_it_during_an_answer(chat):
+    with chat() as terminal:
+        terminal.type("go\r")
+        terminal.read_until(r"\n[!-~]{20}")
+        terminal.terminate()
+        assert "stopped" not in terminal.read_until("interrupted")
+        assert terminal.exit_status() == 143
+
+
+@pytest.mark.parametrize("line_end", ["\r", "\n"])
+def test_a_paste_is_one_message(chat, kbit, tiny, line_end):
+    message = "def f():\n\treturn 'é'\n\n/exit\nWhy?"
+    options = ["--raw", "--max-tokens", 12]
+    answer = kbit.json("run", tiny, message, *options)["text"]
+    with chat(*options) as terminal:
+        for keys in (message.replace("\n", line_end), UP):
+            shown = terminal.say(keys)
+            assert prompt_tokens(shown) == 1 + len(message.encode())
+            assert f"\n{answer}\n" in shown
 
 
 def test_a_full_context_does_not_end_it(chat):

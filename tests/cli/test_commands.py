@@ -1,13 +1,15 @@
 """What `eval`, `tokenize`, `bench` and `doctor` take and give. tests/parity checks the numbers."""
 
 import math
+import re
 import shutil
 import statistics
 
 import pytest
 from safetensors.numpy import load_file
 
-from support.checkpoints import START, VOCABULARY
+from support.checkpoints import START, VOCABULARY, edit_json
+from support.mock_hub import COMMIT, MODEL, MockHub
 
 
 @pytest.fixture
@@ -56,6 +58,27 @@ def test_eval_of_a_bad_text(kbit, tiny, text):
     assert str(text) in kbit.error("eval", tiny, "--text", text)
 
 
+def test_the_limits_of_the_other_model_are_told_apart(kbit, tiny, text, tmp_path):
+    text.write_text("0123456789" * 200)
+    budget = kbit.json("inspect", tiny, "--context", 1024)["memory"]["total"] + 2_000_000
+    arguments = ["eval", tiny, "--text", text, "--max-memory", budget, "--against"]
+    message = kbit.error(*arguments, tiny, "--context", 1024)
+    assert message.startswith(f"the --against model {tiny} needs")
+    assert "--max-model-len" not in message
+    kbit(*arguments, tiny, "--context", re.search(r"set --context to (\d+) or less", message)[1])
+
+    short = shutil.copytree(tiny, tmp_path / "short")
+    edit_json(short / "config.json", max_position_embeddings=64)
+    assert re.match("the --against model .* set --context to 64", kbit.error(*arguments, short))
+
+
+def test_a_model_is_compared_with_the_same_revision_of_itself(kbit, tiny, text, tmp_path):
+    with MockHub(tiny) as hub:
+        hub.revisions = {COMMIT}
+        online = kbit.with_variables(HF_HOME=tmp_path, HF_HUB_OFFLINE=0, HF_ENDPOINT=hub.url)
+        assert online.json("eval", MODEL, "--text", text, "--revision", COMMIT, "--against", MODEL)
+
+
 def test_tokenize_needs_no_weights(kbit, tiny, text, tmp_path):
     folder = tmp_path / "tokenizer"
     shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("config.json", "model.*"))
@@ -74,6 +97,21 @@ def test_tokenize_takes_one_input(kbit, tiny, text):
 def test_tokenize_notes_options_for_weights(kbit, tiny):
     result = kbit("tokenize", tiny, "--prompt", "a", "--quant", "none")
     assert "--quant has no effect" in result.stderr
+
+
+def test_options_that_do_not_suit_the_input_get_a_note(kbit, tiny, text, tmp_path):
+    (tmp_path / "chat.json").write_text('[{"role": "user", "content": "Hi"}]')
+    (tmp_path / "t.jinja").write_text("{{ messages[0].content }}")
+    options = ["--chat-template", tmp_path / "t.jinja", "--chat-template-kwargs", "{}"]
+    options += ["--allow-special-tokens"]
+
+    def noted(command, *more):
+        return re.findall(r"note: (\S+) has no effect", kbit(command, tiny, *options, *more).stderr)
+
+    plain = "--no-special-tokens"
+    assert noted("tokenize", "--messages", tmp_path / "chat.json", plain) == [plain]
+    assert noted("tokenize", "--prompt", "Hi", plain) == options[::2]
+    assert noted("eval", "--text", text) == noted("inspect") == options[::2]
 
 
 def test_bench_needs_only_a_config(kbit, tiny, tmp_path):

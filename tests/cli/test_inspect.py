@@ -63,26 +63,79 @@ def test_the_cache_grows_with_the_context(kbit, large):
     assert long["total"] >= long["weights"] + long["cache"]
 
 
+def pairs(options):
+    words = options.split()
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
 @pytest.mark.parametrize(
-    ("options", "advice"),
+    ("context", "options", "advice"),
     [
-        ("--context 8192", r"--max-model-len \d+"),
-        ("--context 512 --quant none", "--quant nf4"),
-        ("--context 8192 --quant int8", r"--quant nf4 --max-model-len \d+"),
+        (8192, "", r"with --max-model-len \d+"),
+        (512, "--quant none", "with --quant nf4"),
+        (8192, "--quant int8", r"with --quant nf4 --max-model-len \d+"),
+        (512, "--quant int8 --int8-threshold 3", "with --quant nf4 and without --int8-threshold"),
+        (512, "--skip-modules mlp", "without --skip-modules"),
+        (512, "--skip-modules layers.0 --keep-in-fp32 mlp", "without --keep-in-fp32"),
+        (2048, "--compute-dtype float32 --max-memory 1.1GB", r"with --compute-dtype auto .*"),
+        (512, '--quantization-config {"load_in_8bit":true}', "without --quantization-config"),
+        (512, "--max-num-seqs 1000000", "with --max-num-seqs 1"),
+        (512, "--max-num-batched-tokens 100000", "with --max-num-batched-tokens 512"),
+        (8192, "--max-num-batched-tokens 7000", r"with --max-num-batched-tokens 512 --max-m.*"),
     ],
 )
-def test_what_would_fit_does(kbit, large, options, advice):
-    command = ["inspect", large, *DUMMY, "--max-memory", "1.5GB"]
-    memory = kbit.json(*command, *options.split())["memory"]
-    assert memory["total"] > memory["budget"] == 1.5e9
-    assert memory["fits"] is False
-    assert re.fullmatch(advice, memory["would_fit"])
-    assert f"it would with {memory['would_fit']}\n" in kbit(*command, *options.split()).stdout
+def test_what_would_fit_does(kbit, large, context, options, advice):
+    def arguments(settings):
+        return [large, *DUMMY, *(f"{name}={value}" for name, value in settings.items())]
 
-    context = [] if "--max-model-len" in advice else options.split()[:2]
-    memory = kbit.json(*command, *context, *memory["would_fit"].split())["memory"]
+    asked = {"--max-memory": "1.5GB", "--max-model-len": context} | pairs(options)
+    memory = kbit.json("inspect", *arguments(asked))["memory"]
+    assert memory["total"] > memory["budget"]
+    assert memory["fits"] is False
+    shown = kbit("inspect", *arguments(asked)).stdout.partition("; it would ")[2]
+    assert re.fullmatch(advice + "\n", shown)
+    assert kbit.error("bench", *arguments(asked)).endswith(f"; it would fit {shown}")
+
+    kept = {name: asked[name] for name in asked if name not in memory["would_fit_without"]}
+    memory = kbit.json("inspect", *arguments(kept | pairs(memory["would_fit"])))["memory"]
     assert memory["fits"] is True
     assert memory["total"] <= memory["budget"]
+
+
+def test_looking_for_what_would_fit_repeats_no_note(kbit, large):
+    options = ["--quantization-config", '{"load_in_4bit":true}', "--skip-modules", "mlp", "typo"]
+    log = kbit("inspect", large, *DUMMY, "--max-memory", "1.5GB", *options).stderr
+    assert (log.count("note: "), log.count("warning: ")) == (1, 1)
+
+
+def test_a_quantized_checkpoint_is_not_told_to_quantize(kbit, large):
+    edit_json(large / "config.json", quantization_config={"load_in_8bit": True})
+    options = [large, *DUMMY, "--max-memory", "1.5GB"]
+    assert kbit.json("inspect", *options)["memory"]["would_fit"] is None
+    assert "nf4" not in kbit.error("bench", *options).lower()
+
+
+@pytest.mark.parametrize(
+    ("options", "rounded"),
+    [
+        ("", True),
+        ("--quant int8", True),
+        ("--quant none", False),
+        ("--compute-dtype bfloat16", False),
+        ("--keep-in-fp32 lm_head", False),
+        ("--quantize-head", False),
+        ("--device reference", False),
+    ],
+)
+def test_a_head_that_is_held_in_8_bits_says_so(kbit, tiny, options, rounded):
+    rows = rows_of(kbit("inspect", tiny, *options.split()).stdout)
+    assert [name for name in rows if "8 bits" in rows[name][3]] == ["lm_head"] * rounded
+
+
+def test_a_config_alone_gets_a_hint(kbit, large):
+    message = kbit.error("inspect", large)
+    assert "model.safetensors" in message
+    assert "--load-format dummy" in message
 
 
 def test_a_model_that_cannot_fit_is_described_but_not_loaded(kbit, large):

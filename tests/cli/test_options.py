@@ -6,6 +6,7 @@ import re
 import pytest
 
 COMMANDS = ["run", "eval", "inspect", "quantize", "tokenize", "bench", "doctor"]
+NESTED_FP4 = '{"load_in_4bit":true,"bnb_4bit_quant_type":"fp4","bnb_4bit_use_double_quant":true}'
 
 
 @pytest.fixture
@@ -53,6 +54,11 @@ def test_help_of_a_command(kbit, command):
         ("run m --max-tokens -3", "not '-3'"),
         ("run m --top-p 1.5", "from 0 to 1"),
         ("run m --temperature nan", "not 'nan'"),
+        ("run m --repetition-penalty 0", "above 0"),
+        ("run m --stop=", "--stop is empty"),
+        ("run m --bnb_4bit_compute_dtype bfloat16", "use --compute-dtype"),
+        ("run m --bnb-4bit-use-double-quant", "use --double-quant"),
+        ("run m --llm-int8-skip-modules a b", "use --skip-modules"),
         ("run m --seed -1", "--seed takes"),
         ("run m --raw=maybe", "true or false"),
         ("run m --quant q4", "nf4|fp4|int8|none"),
@@ -164,11 +170,50 @@ def test_harmless_options_of_other_tools_get_a_note(kbit, tiny):
         # BitsAndBytesConfig has defaults of its own.
         ('--quantization-config {"load_in_4bit":true}', "fp4", False),
         ('--quantization-config {"load_in_8bit":true}', "int8", False),
+        # What TRL's switch implies gives way to it.
+        (f"--load-in-4bit --quantization-config {NESTED_FP4}", "fp4", True),
+        ('--load-in-4bit --quantization-config {"load_in_4bit":true}', "nf4", False),
+        ('--no-load-in-4bit --quantization-config {"load_in_8bit":true}', "int8", False),
     ],
 )
 def test_spellings_of_quantization(run, options, quant, nested):
     model = run(*options.split())["model"]
     assert (model["quant"], model["double_quant"]) == (quant, nested)
+
+
+@pytest.mark.parametrize(
+    ("switch", "config"),
+    [("--load-in-4bit", '{"load_in_8bit":true}'), ("--no-load-in-4bit", NESTED_FP4)],
+)
+def test_a_switch_that_contradicts_a_config_is_named(kbit, tiny, switch, config):
+    message = kbit.error("inspect", tiny, switch, "--quantization-config", config)
+    assert message.startswith(f"{switch} contradicts --quantization-config")
+
+
+@pytest.mark.parametrize("switch", ["load_in_4bit", "load_in_8bit"])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("bnb_4bit_compute_dtype", "int8"),
+        ("bnb_4bit_quant_type", "q4"),
+        ("bnb_4bit_quant_storage", "bytes"),
+        ("bnb_4bit_use_double_quant", "yes"),
+        ("llm_int8_threshold", -1),
+    ],
+)
+def test_every_key_of_a_config_is_checked(kbit, tiny, switch, key, value):
+    config = json.dumps({switch: True, key: value})
+    assert f"'{key}' in --quantization-config" in kbit.error(
+        "inspect", tiny, "--quantization-config", config
+    )
+
+
+def test_keys_for_the_other_width_get_a_note(kbit, tiny):
+    keys = {"bnb_4bit_quant_type": "nf4", "llm_int8_threshold": 3}
+    for switch, unused in zip(["load_in_8bit", "load_in_4bit"], keys, strict=True):
+        config = json.dumps({switch: True} | keys)
+        log = kbit("inspect", tiny, "--quantization-config", config).stderr
+        assert re.findall(r"note: (\S+) has no effect", log) == [unused]
 
 
 def test_a_four_bit_type_without_four_bits_gets_a_note(kbit, tiny):

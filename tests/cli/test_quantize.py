@@ -1,12 +1,15 @@
 """How `quantize` treats its output folder. tests/parity checks what it writes there."""
 
 import shutil
+import signal
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from support.checkpoints import read_json
+from support.checkpoints import edit_json, read_json
+from support.program import interrupt
+from support.terminal import wait_until
 
 
 def test_the_result(kbit, tiny, tmp_path):
@@ -67,3 +70,62 @@ def test_another_template_is_saved(kbit, quantize, tiny, tmp_path):
 def test_limits_for_running_get_a_note(kbit, tiny, tmp_path):
     log = kbit("quantize", tiny, "-o", tmp_path, "--max-model-len", 64).stderr
     assert "note: --max-model-len has no effect" in log
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ("--quant fp4", "--quant fp4"),
+        ("--quant none", "--quant none"),
+        ("--no-load-in-4bit", "--no-load-in-4bit"),
+        ("--no-double-quant", "--no-double-quant"),
+        ("--quant-block-size 128", "--quant-block-size"),
+        ("--int8-threshold 3", "--int8-threshold"),
+        ("--quantize-head", "--quantize-head"),
+        ("--skip-modules up_proj", "model.layers.0.mlp.up_proj"),
+        ("--keep-in-fp32 up_proj", "model.layers.0.mlp.up_proj"),
+        ('--quantization-config {"load_in_8bit":true}', "int8"),
+    ],
+)
+def test_a_quantized_checkpoint_cannot_change(kbit, quantize, tiny, tmp_path, options, named):
+    source = quantize(tiny)
+    log = kbit("quantize", source, "-o", tmp_path / "again", *options.split(), status=1).stderr
+    assert "already quantized to nf4" in log
+    assert named in log
+    assert "warning" not in log
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_options_that_a_quantized_checkpoint_meets_are_accepted(kbit, quantize, tiny, tmp_path):
+    options = ["--quant", "fp4", "--quant-block-size", 128, "--skip-modules", "up_proj"]
+    source = quantize(tiny, *options)
+    for name, again in [("same", options), ("trl", ["--load-in-4bit"])]:
+        assert "warning" not in kbit("quantize", source, "-o", tmp_path / name, *again).stderr
+
+
+def test_random_weights_get_a_warning(kbit, tiny, tmp_path):
+    log = kbit("quantize", tiny, "-o", tmp_path, "--load-format", "dummy", "-q").stderr
+    assert log.startswith("warning: --load-format dummy writes random weights")
+
+
+def test_no_tokenizer_gets_a_warning_and_inherits_none(kbit, quantize, tiny, tmp_path):
+    bare = shutil.copytree(tiny, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    folder = quantize(tiny)
+    for name in ["added_tokens.json", "special_tokens_map.json", "tokenizer.model", "merges.txt"]:
+        (folder / name).write_text("of another model")
+    log = kbit("quantize", bare, "-o", folder, "--overwrite", "-q").stderr
+    assert log.startswith(f"warning: {bare} has no tokenizer")
+    assert {file.name for file in folder.iterdir()} == {"config.json", "model.safetensors"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_nothing(kbit, tiny, tmp_path, number):
+    source = shutil.copytree(tiny, tmp_path / "model")
+    edit_json(source / "config.json", num_hidden_layers=4096, intermediate_size=4096)
+    arguments = ["quantize", source, "-o", tmp_path / "output", "--load-format", "dummy"]
+    # The tests themselves may be running under nohup.
+    heed_hangups = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)}
+    with kbit.start(*arguments, **heed_hangups) as process:
+        wait_until(lambda: any(tmp_path.glob("output.*/config.json")))
+        assert interrupt(process, number) == 128 + number
+    assert list(tmp_path.iterdir()) == [source]

@@ -1,5 +1,6 @@
 """`kbit run` with one prompt."""
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -92,6 +93,36 @@ def test_either_end_id_stops_unless_ignored(kbit, tiny, tmp_path):
     result = kbit.json("run", model, *options)
     assert (result["ids"], result["finish_reason"]) == (ids[: ids.index(ids[4]) + 1], "stop")
     assert kbit.json("run", model, *options, "--ignore-eos")["ids"] == ids
+
+
+@pytest.fixture
+def with_generation_config(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+
+    def write(**settings):
+        (model / "generation_config.json").write_text(json.dumps(settings))
+        return model
+
+    return write
+
+
+def test_the_checkpoint_may_end_the_answer(kbit, tiny, with_generation_config):
+    text = kbit.json("run", tiny, "Hi", "--max-tokens", 12)["text"]
+    model = with_generation_config(max_new_tokens=5)
+    result = kbit("run", model, "Hi")
+    assert result.stdout == text[:5] + "\n"
+    assert "cut off at max_new_tokens" in result.stderr
+    assert kbit.json("run", model, "Hi", "--max-tokens", 12)["text"] == text
+
+    model = with_generation_config(max_new_tokens=12, stop_strings=[text[6:9]])
+    assert kbit.json("run", model, "Hi")["text"] == text.partition(text[6:9])[0]
+    assert kbit.json("run", model, "Hi", "--stop", "never")["text"] == text
+
+
+def test_generation_keys_that_are_not_applied_get_a_note(kbit, with_generation_config):
+    model = with_generation_config(num_beams=4, typical_p=1.0, no_repeat_ngram_size=3)
+    log = kbit("run", model, "Hi", "--max-tokens", 1).stderr
+    assert "generation_config.json sets no_repeat_ngram_size, num_beams, which" in log
 
 
 def test_sampling_options_reach_the_sampler(kbit, tiny):

@@ -83,5 +83,34 @@ TEST(GenerationConfigs, SamplingIsGreedyUnlessSomeoneAsks) {
               AllOf(HasSubstr("--top-p is 1.5"), HasSubstr("between 0 and 1")));
 }
 
+TEST(GenerationConfigs, SamplingKeepsFiftyTokensAsInTransformers) {
+  EXPECT_EQ(generation_with(R"({"do_sample": true})").sampling({}).top_k, 50);
+  EXPECT_EQ(generation_with(R"({"do_sample": true, "top_k": 0})").sampling({}).top_k, 0);
+  EXPECT_EQ(generation_with("{}").sampling({.temperature = 1}).top_k, 0);
+}
+
+TEST(GenerationConfigs, ABadDefaultNamesTheFileUnlessItIsOverridden) {
+  const GenerationConfig bad =
+      generation_with(R"({"top_p": 2, "max_new_tokens": 0, "stop_strings": ""})");
+  const auto names = [](const char* key) {
+    return HasSubstr(fmt::format("'{}' in generation_config.json", key));
+  };
+  EXPECT_THAT(test::error_of([&] { bad.sampling({}); }), names("top_p"));
+  EXPECT_THAT(test::error_of([&] { bad.max_tokens({}); }), names("max_new_tokens"));
+  EXPECT_THAT(test::error_of([&] { bad.stop({}); }), names("stop_strings"));
+  EXPECT_EQ(bad.sampling({.top_p = 1}).top_p, 1);
+  EXPECT_EQ(bad.max_tokens({.max_tokens = 3}), 3);
+  EXPECT_THAT(bad.stop({.stop = {"x"}}), testing::ElementsAre("x"));
+}
+
+TEST(GenerationConfigs, OnlyKeysThatAreSwitchedOnAreUnsupported) {
+  const GenerationConfig config = generation_with(R"({
+    "num_beams": 1, "typical_p": 0.9, "suppress_tokens": [], "bad_words_ids": [[1]],
+    "token_healing": false, "top_h": null, "forced_bos_token_id": 0, "max_length": 20})");
+  EXPECT_THAT(
+      config.unsupported_keys(),
+      testing::ElementsAre("bad_words_ids", "forced_bos_token_id", "typical_p", "max_length"));
+}
+
 }  // namespace
 }  // namespace kbit

@@ -36,9 +36,7 @@ class Plans : public testing::Test {
 
   MemoryPlan memory(std::uint64_t budget) const {
     const auto backend = open_device("cpu", 1);
-    MemoryPlan made = plan_memory(plan(), *backend, options, {budget, "the test"});
-    require_fit(plan(), *backend, options, made.estimate);
-    return made;
+    return plan_memory(plan(), *backend, options, {budget, "the test"});
   }
 
   TensorIndex tensors;
@@ -121,15 +119,13 @@ TEST_F(Plans, OptionsAreCheckedOnce) {
   EXPECT_THAT(test::error_of([&] { plan(); }), HasSubstr("--double-quant"));
 }
 
-TEST_F(Plans, TheContextShrinksToFitUnlessItWasAskedFor) {
+TEST_F(Plans, TheContextShrinksToFit) {
   EXPECT_EQ(memory(1 << 30).estimate.fitting_context, 320);
-  EXPECT_THAT(test::error_of([&] { memory(1 << 20); }), HasSubstr("1.05 MB (the test)"));
+  EXPECT_EQ(memory(1 << 20).estimate.fitting_context, 0);
   std::uint64_t budget = 30'000'000;
   while (memory(budget).estimate.fitting_context == 320) budget -= 10'000;
   EXPECT_EQ(memory(budget).estimate.fitting_context, 320 - kPageTokens);
   EXPECT_EQ(memory(budget).cache_pages, 9);
-  options.max_model_len = 300;
-  EXPECT_THAT(test::error_of([&] { memory(budget); }), HasSubstr("--max-model-len to 288"));
 }
 
 }  // namespace

@@ -16,6 +16,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        self.revisions = {"main", COMMIT}
         #: The offset that each download of the weights started at.
         self.weight_offsets = []
         #: If set, a download of the weights hangs after this many bytes.
@@ -39,7 +40,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not request:
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         kind, revision, name = request.groups()
-        if revision not in ("main", COMMIT):
+        if revision not in self.server.revisions:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if kind == "revision":
             siblings = [{"rfilename": name} for name in self.server.files]

@@ -63,8 +63,8 @@ class Kbit:
         return self.error(*arguments, status=2, **options)
 
 
-def interrupt(process):
-    """Does what Ctrl-C does, and gives the exit status."""
-    process.send_signal(signal.SIGINT)
+def interrupt(process, number=signal.SIGINT):
+    """Does what Ctrl-C does, or sends another signal, and gives the exit status."""
+    process.send_signal(number)
     process.communicate(timeout=PATIENCE_SECONDS)
     return process.returncode

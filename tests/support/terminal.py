@@ -51,11 +51,13 @@ class Terminal:
         self.type(keys + "\r")
         return self.read_to_prompt()
 
-    def interrupt_when_idle(self):
-        """Types Ctrl-C once the program is asleep, waiting for a key."""
+    def wait_until_idle(self):
+        """Returns once the program is asleep, waiting for a key."""
         status = Path(f"/proc/{self._process.pid}/status")
         wait_until(lambda: "(sleeping)" in status.read_text())
-        self.type("\x03")
+
+    def terminate(self):
+        self._process.terminate()
 
     def exit_status(self):
         return self._process.wait(PATIENCE_SECONDS)

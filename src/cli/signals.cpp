@@ -1,0 +1,66 @@
+#include "cli/signals.h"
+
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <string_view>
+
+#include <unistd.h>
+
+#include "base/interrupt.h"
+
+namespace kbit::cli {
+namespace {
+
+std::atomic<int> ending_signal{SIGINT};
+
+void on_ctrl_c(int /*signal*/) {
+  if (interrupt_requested()) _exit(interrupted_status());
+  request_interrupt();
+}
+
+// A repeat is no sign of impatience: `timeout` signals both the process and its group.
+void on_termination(int signal) {
+  ending_signal = signal;
+  request_interrupt();
+}
+
+/// Weight files are mapped, so a failure to read one arrives as SIGBUS and cannot be thrown.
+void report_lost_file(int /*signal*/) {
+  constexpr std::string_view kMessage =
+      "error: a weight file was cut short or became unreadable while in use; "
+      "check that nothing is writing to it and that its disk is there, then try again\n";
+  // Several threads may touch the file at once. The first speaks for all.
+  static std::atomic_flag reported;
+  while (reported.test_and_set()) pause();
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+  _exit(EXIT_FAILURE);
+}
+
+/// Without SA_RESTART, so that a blocked read returns and sees the request.
+void interrupt_on(int signal, void (*handler)(int)) {
+  struct sigaction action{};
+  action.sa_handler = handler;
+  sigaction(signal, &action, nullptr);
+}
+
+}  // namespace
+
+void handle_signals() {
+  interrupt_on(SIGINT, on_ctrl_c);
+  interrupt_on(SIGTERM, on_termination);
+  // Under nohup it stays ignored.
+  if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) interrupt_on(SIGHUP, on_termination);
+  std::signal(SIGBUS, report_lost_file);
+  std::signal(SIGPIPE, SIG_IGN);
+}
+
+bool terminating() {
+  return ending_signal != SIGINT;
+}
+
+int interrupted_status() {
+  return 128 + ending_signal;
+}
+
+}  // namespace kbit::cli
