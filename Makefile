@@ -65,6 +65,7 @@ format: install-test ## Format the C++ and Python sources
 bench: install-test build ## Compare with transformers, and with the llama.cpp at LLAMA_CPP
 	$(python) -m bench.first_token --kbit $(program) $(BENCH_ARGS)
 	$(python) -m bench.load_time --kbit $(program) $(BENCH_ARGS)
+	$(python) -m bench.tokenizing --kbit $(program) $(BENCH_ARGS)
 	$(python) -m bench.throughput --kbit $(program) $(BENCH_ARGS)
 
 quality: install-test build ## Measure each format's perplexity and KL on TEXT, beside bitsandbytes'

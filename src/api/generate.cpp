@@ -48,7 +48,7 @@ std::vector<Generation> Model::State::generate(std::vector<std::vector<TokenId>>
                   .stop = generation.stop(settings)};
   if (!settings.ignore_eos) {
     request.end_ids = generation.end_ids();
-    if (const auto id = request.tokenizer->eos_id()) request.end_ids.push_back(*id);
+    for (const TokenId id : request.tokenizer->stop_ids()) request.end_ids.push_back(id);
   }
 
   Call call(*engine, mutex);

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "model/loader.h"
+#include "text/tokenizer_files.h"
 
 namespace kbit {
 namespace {
@@ -23,7 +24,7 @@ Model::State::State(OpenedModel opened, const LoadOptions& load_options)
       options(load_options),
       generation(opened.config, read_generation_config(opened.repository)) {
   // Whatever can be refused is refused before the weights are fetched.
-  if (!opened.policy.dummy_weights() || opened.repository.has("tokenizer.json")) {
+  if (!opened.policy.dummy_weights() || text::has_tokenizer(opened.repository)) {
     tokenizer = Tokenizer(std::make_shared<Tokenizer::State>(opened.repository, options));
   }
   if (opened.needs_download()) require_fit(opened, opened.plan(), options);
@@ -102,7 +103,7 @@ const ModelInfo& Model::info() const {
 const Tokenizer& Model::tokenizer() const {
   const std::optional<Tokenizer>& tokenizer = state_->tokenizer;
   if (!tokenizer) {
-    throw error("the model has no tokenizer.json, so it cannot read or write text")
+    throw error("the model has no tokenizer, so it cannot read or write text")
         .cure("add the model's tokenizer files to its folder");
   }
   return *tokenizer;

@@ -6,6 +6,7 @@
 
 #include "api/state.h"
 #include "base/utf8.h"
+#include "model/families/dialects.h"
 
 namespace kbit {
 
@@ -33,9 +34,11 @@ Conversation& Conversation::add(std::string_view role, std::string_view content)
 }
 
 Tokenizer::State::State(const Repository& repository, const TokenizerOptions& options)
-    : name(repository.name()),
-      tokenizer(text::Tokenizer::load(repository)),
-      chat(text::ChatFormat::load(repository, tokenizer, options)) {}
+    : name(repository.name()) {
+  const text::Dialect dialect = dialect_of(repository);
+  tokenizer = text::Tokenizer::load(repository, dialect);
+  chat = text::ChatFormat::load(repository, tokenizer, options, dialect);
+}
 
 Tokenizer::Tokenizer(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 

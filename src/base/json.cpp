@@ -1,5 +1,10 @@
 #include "base/json.h"
 
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -8,39 +13,85 @@
 namespace kbit {
 namespace {
 
-// Copying and printing a value recurse, so depth must be bounded. The parser's callback could do
-// that, but it takes quadratic time on a long array of objects.
-void limit_json_depth(std::string_view text, std::string_view what) {
-  constexpr int kMaxDepth = 200;
-  int depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (c == '\\') ++i;
-    } else if (c == '[' || c == '{') {
-      if (++depth > kMaxDepth) {
-        throw error("{} is nested more than {} levels deep", what, kMaxDepth);
-      }
-    } else if ((c == ']' || c == '}') && depth > 0) {
-      --depth;
+/// Builds a value from the parser's events. The library's own builder has no bound on depth, and
+/// takes quadratic time on a large object, such as a config's thousands of added tokens.
+class JsonBuilder final : public nlohmann::json_sax<Json> {
+ public:
+  explicit JsonBuilder(std::string_view what) : what_(what) {}
+
+  Json finish() { return std::move(open_.front().values.front()); }
+
+  bool null() override { return add(nullptr); }
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(number_integer_t value) override { return add(value); }
+  bool number_unsigned(number_unsigned_t value) override { return add(value); }
+  bool number_float(number_float_t value, const string_t& /*text*/) override { return add(value); }
+  bool string(string_t& value) override { return add(std::move(value)); }
+  bool binary(binary_t& value) override { return add(std::move(value)); }
+
+  bool start_array(size_t /*size*/) override {
+    // Copying and printing a value recurse.
+    constexpr size_t kMaxDepth = 200;
+    if (open_.size() > kMaxDepth) {
+      throw error("{} is nested more than {} levels deep", what_, kMaxDepth);
     }
+    open_.emplace_back();
+    return true;
   }
-}
+  bool end_array() override { return close(std::move(open_.back().values)); }
+
+  bool start_object(size_t size) override { return start_array(size); }
+  bool key(string_t& name) override {
+    open_.back().keys.push_back(std::move(name));
+    return true;
+  }
+  bool end_object() override {
+    auto& [keys, values] = open_.back();
+    Json::object_t members;
+    members.reserve(keys.size());
+    // A repeated key keeps its first place and its last value.
+    std::unordered_map<std::string_view, Json*> seen;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      Json*& member = seen[keys[i]];
+      if (member == nullptr) member = &members.emplace_back(keys[i], nullptr).second;
+      *member = std::move(values[i]);
+    }
+    return close(std::move(members));
+  }
+
+  bool parse_error(size_t /*position*/, const std::string& /*token*/,
+                   const Json::exception& failure) override {
+    const std::string_view message = failure.what();
+    throw error("{} is not valid JSON: {}", what_, message.substr(message.find("] ") + 2, 300))
+        .cure("correct it, or fetch it again if it was cut short");
+  }
+
+ private:
+  struct Container {
+    std::vector<std::string> keys;
+    Json::array_t values;
+  };
+
+  bool add(Json value) {
+    open_.back().values.push_back(std::move(value));
+    return true;
+  }
+  bool close(Json container) {
+    open_.pop_back();
+    return add(std::move(container));
+  }
+
+  std::string_view what_;
+  /// The first holds only the whole value.
+  std::vector<Container> open_ = std::vector<Container>(1);
+};
 
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view what) {
-  limit_json_depth(text, what);
-  try {
-    return Json::parse(text);
-  } catch (const Json::exception& failure) {
-    const std::string_view message = failure.what();
-    throw error("{} is not valid JSON: {}", what, message.substr(message.find("] ") + 2, 300))
-        .cure("correct it, or fetch it again if it was cut short");
-  }
+  JsonBuilder builder(what);
+  Json::sax_parse(text, &builder);
+  return builder.finish();
 }
 
 Json read_json_object(const fs::path& path) {

@@ -32,6 +32,7 @@ FileRole role_of(const std::string& name) {
   // model.
   constexpr std::array kParts{"*-[0-9]*-of-[0-9]*.safetensors",
                               "pytorch_model-*-of-*.bin",
+                              "tokenization_*.py",
                               "chat_template.jinja",
                               "chat_template.json",
                               kTemplateFolder,

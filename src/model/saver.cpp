@@ -7,7 +7,9 @@
 
 #include "base/log.h"
 #include "base/progress.h"
+#include "model/families/dialects.h"
 #include "model/module_reader.h"
+#include "text/tokenizer_files.h"
 
 namespace kbit {
 namespace {
@@ -106,12 +108,23 @@ void copy_companion_files(const Repository& repository, const fs::path& folder) 
                            "chat_template.jinja", "chat_template.json"}) {
     copy(file);
   }
+  std::vector<std::string> others{"special_tokens_map.json",
+                                  "added_tokens.json",
+                                  "tokenizer.model",
+                                  "vocab.json",
+                                  "merges.txt",
+                                  "LICENSE",
+                                  "LICENSE.txt"};
   for (const std::string& file : repository.files()) {
     if (file.starts_with("additional_chat_templates/")) copy(file);
+    if (file.starts_with("tokenization_") && file.ends_with(".py")) others.push_back(file);
   }
-  // kbit needs none of these, so an offline cache may well lack them.
-  for (const char* file : {"special_tokens_map.json", "added_tokens.json", "tokenizer.model",
-                           "vocab.json", "merges.txt", "LICENSE", "LICENSE.txt"}) {
+  // Reading the tokenizer fetches those that it needs. An offline cache may well lack the rest.
+  const text::Dialect dialect = dialect_of(repository);
+  if (dialect.format != text::Dialect::Format::tokenizer_json) {
+    text::read_tokenizer_files(repository, dialect);
+  }
+  for (const std::string& file : others) {
     try {
       copy(file);
     } catch (const Error& failure) {

@@ -47,9 +47,15 @@ TokenId AddedTokens::add(AddedToken token, const Vocabulary& vocabulary) {
   const TokenId next =
       std::max(vocabulary.count(), tokens_.empty() ? 0 : tokens_.rbegin()->first + 1);
   const TokenId id = id_of(token.content).value_or(vocabulary.id_of(token.content).value_or(next));
+  put(std::move(token), id);
+  return id;
+}
+
+void AddedTokens::put(AddedToken token, TokenId id) {
+  if (const std::optional<TokenId> old = id_of(token.content)) tokens_.erase(*old);
+  if (tokens_.contains(id)) ids_.erase(tokens_[id].content);
   ids_[token.content] = id;
   tokens_[id] = std::move(token);
-  return id;
 }
 
 std::optional<TokenId> AddedTokens::id_of(std::string_view content) const {
@@ -95,7 +101,7 @@ void AddedTokenFinder::split(std::string_view text, std::span<const ByteRange> u
     while (!untrusted.empty() && untrusted.front().end <= at) untrusted = untrusted.subspan(1);
     const size_t trusted_end = untrusted.empty() ? text.size() : std::max(at, untrusted[0].begin);
     const Entry* entry = longest(text.substr(at), trusted_end - at);
-    if (entry == nullptr) continue;
+    if (entry == nullptr || !text.substr(0, at).ends_with(entry->token.only_after)) continue;
 
     ByteRange match{at, at + entry->length};
     at = match.end - 1;

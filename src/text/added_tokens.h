@@ -28,6 +28,8 @@ struct AddedToken {
   /// Swallows the white space on that side.
   bool lstrip = false;
   bool rstrip = false;
+  /// Matches only straight after this text.
+  std::string only_after;
 };
 
 class AddedTokens {
@@ -35,6 +37,8 @@ class AddedTokens {
   /// Numbers tokens as the `tokenizers` library does: one that is known keeps its id and takes the
   /// new flags, and any other gets the next id after the vocabulary. `content` must not be empty.
   TokenId add(AddedToken token, const Vocabulary& vocabulary);
+  /// Gives `token` this very id, in place of any other added token.
+  void put(AddedToken token, TokenId id);
 
   std::optional<TokenId> id_of(std::string_view content) const;
   const std::map<TokenId, AddedToken>& by_id() const { return tokens_; }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <functional>
 #include <utility>
 
 #include "base/error.h"
@@ -39,6 +38,20 @@ size_t Bpe::seam(TokenId left, TokenId right) const {
   const std::string_view after = vocabulary_.spelling(right);
   if (before.empty() || after.empty()) return 0;
   return static_cast<unsigned char>(before.back()) << 8 | static_cast<unsigned char>(after.front());
+}
+
+std::vector<Bpe::Merge> all_merges(const Vocabulary& vocabulary) {
+  std::vector<Bpe::Merge> merges;
+  for (TokenId id = 0; id < vocabulary.size(); ++id) {
+    const std::string_view token = vocabulary.spelling(id);
+    for (size_t cut = 1; cut < token.size(); ++cut) {
+      if ((token[cut] & 0xC0) == 0x80) continue;
+      const std::optional<TokenId> left = vocabulary.id_of(token.substr(0, cut));
+      const std::optional<TokenId> right = left ? vocabulary.id_of(token.substr(cut)) : left;
+      if (left && right) merges.push_back({*left, *right, id, id});
+    }
+  }
+  return merges;
 }
 
 void Bpe::Encoder::encode(std::string_view piece, std::vector<TokenId>& ids) {
@@ -83,37 +96,36 @@ void Bpe::Encoder::spell(std::string_view piece) {
 void Bpe::Encoder::merge(std::span<const TokenId> run, std::vector<TokenId>& ids) {
   const auto count = static_cast<std::int32_t>(run.size());
   symbols_.clear();
+  symbols_.reserve(run.size());
   for (std::int32_t i = 0; i < count; ++i) {
     symbols_.push_back({run[i], i - 1, i + 1 < count ? i + 1 : -1});
   }
+  queue_.start(run.size());
   for (std::int32_t i = 0; i + 1 < count; ++i) enqueue(i);
 
-  while (!queue_.empty()) {
-    std::pop_heap(queue_.begin(), queue_.end(), std::greater<>());
-    const auto [best, position] = queue_.back();
-    queue_.pop_back();
-    Symbol& left = symbols_[position];
-    if (left.id != best.left || left.next < 0 || symbols_[left.next].id != best.right) continue;
+  while (const std::optional<MergeQueue::Item> best = queue_.pop()) {
+    Symbol& left = symbols_[best->position];
+    if (left.rank != best->rank) continue;  // A neighbour has merged since.
 
     Symbol& right = symbols_[left.next];
-    left.id = best.joined;
+    left.id = left.joined;
     left.next = right.next;
-    right.id = -1;
+    left.rank = right.rank = -1;
     if (left.previous >= 0) enqueue(left.previous);
     if (left.next >= 0) {
-      symbols_[left.next].previous = position;
-      enqueue(position);
+      symbols_[left.next].previous = best->position;
+      enqueue(best->position);
     }
   }
   for (std::int32_t at = 0; at >= 0; at = symbols_[at].next) ids.push_back(symbols_[at].id);
 }
 
 void Bpe::Encoder::enqueue(std::int32_t position) {
-  const Symbol& left = symbols_[position];
+  Symbol& left = symbols_[position];
   const Merge& found = bpe_.merges_[bpe_.probe(left.id, symbols_[left.next].id)];
-  if (found.joined < 0 || !allowed(found.joined)) return;
-  queue_.push_back({found, position});
-  std::push_heap(queue_.begin(), queue_.end(), std::greater<>());
+  left.rank = found.joined >= 0 && allowed(found.joined) ? found.rank : -1;
+  left.joined = found.joined;
+  if (left.rank >= 0) queue_.push({left.rank, position});
 }
 
 }  // namespace kbit::text

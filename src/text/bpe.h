@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kbit/tokenizer.h"
+#include "text/merge_queue.h"
 #include "text/vocabulary.h"
 
 namespace kbit::text {
@@ -59,13 +60,17 @@ class Bpe {
   std::array<std::optional<TokenId>, 256> byte_ids_;
 };
 
+/// Every way of making a token from two others, ranked by the id of that token. Formats that list
+/// no merges mean these.
+std::vector<Bpe::Merge> all_merges(const Vocabulary& vocabulary);
+
 /// The working memory of one thread.
 class Bpe::Encoder {
  public:
   /// No merge makes a token whose id is set in `forbidden`, if that is given.
   Encoder(const Bpe& bpe, const std::vector<bool>* forbidden) : bpe_(bpe), forbidden_(forbidden) {}
 
-  /// Appends the ids of `piece`, which is valid UTF-8, in O(n log n).
+  /// Appends the ids of `piece`, which is valid UTF-8.
   void encode(std::string_view piece, std::vector<TokenId>& ids);
 
  private:
@@ -74,16 +79,9 @@ class Bpe::Encoder {
     TokenId id;
     std::int32_t previous;
     std::int32_t next;
-  };
-  /// A merge that was possible at `position` when it was queued.
-  struct Candidate {
-    Merge merge;
-    std::int32_t position;
-
-    bool operator>(const Candidate& other) const {
-      return merge.rank != other.merge.rank ? merge.rank > other.merge.rank
-                                            : position > other.position;
-    }
+    /// Its merge with the next one, if it has any.
+    std::int32_t rank = -1;
+    TokenId joined = -1;
   };
 
   bool allowed(TokenId id) const { return forbidden_ == nullptr || !(*forbidden_)[id]; }
@@ -95,7 +93,7 @@ class Bpe::Encoder {
   const std::vector<bool>* forbidden_;
   std::vector<TokenId> letters_;
   std::vector<Symbol> symbols_;
-  std::vector<Candidate> queue_;
+  MergeQueue queue_;
 };
 
 }  // namespace kbit::text

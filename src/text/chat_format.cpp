@@ -7,6 +7,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "base/strings.h"
 #include "text/chat_request.h"
 #include "text/chat_templates.h"
@@ -39,6 +40,8 @@ std::vector<ByteRange> guarded_ranges(const jinja::Rendered& rendered, const Jso
 struct ChatFormat::State {
   std::shared_ptr<const Tokenizer> tokenizer;
   ChatTemplates templates;
+  /// Comes before the templates.
+  ChatBuilder builder;
   /// The special tokens by name, and the variables from the options.
   Json variables = Json::object();
   bool allow_special_tokens = false;
@@ -48,21 +51,25 @@ ChatFormat::ChatFormat(std::shared_ptr<const State> state) : state_(std::move(st
 
 std::optional<ChatFormat> ChatFormat::load(const Repository& repository,
                                            std::shared_ptr<const Tokenizer> tokenizer,
-                                           const TokenizerOptions& options) {
+                                           const TokenizerOptions& options,
+                                           const Dialect& dialect) {
   Json kwargs = Json::object();
   if (!options.chat_template_kwargs.empty()) {
     kwargs = parse_json(options.chat_template_kwargs, "chat_template_kwargs");
     check_template_kwargs(kwargs);
   }
 
-  State state{.tokenizer = std::move(tokenizer),
-              .templates = options.chat_template.empty()
-                               ? ChatTemplates::find(repository)
-                               : ChatTemplates::from_file(options.chat_template),
-              .allow_special_tokens = options.allow_special_tokens};
-  if (state.templates.empty()) return {};
+  State state;
+  state.tokenizer = std::move(tokenizer);
+  state.allow_special_tokens = options.allow_special_tokens;
+  state.templates = options.chat_template.empty() ? ChatTemplates::find(repository)
+                                                  : ChatTemplates::from_file(options.chat_template);
+  if (options.chat_template.empty() && !repository.has("chat_template.jinja")) {
+    state.builder = dialect.chat_builder;
+  }
+  if (state.templates.empty() && !state.builder.write) return {};
 
-  const TokenizerConfig config(repository);
+  const TokenizerConfig config(repository, dialect);
   for (const auto& [name, token] : config.named_tokens()) state.variables[name] = token.content;
   state.variables.update(kwargs);
   return ChatFormat(std::make_shared<const State>(std::move(state)));
@@ -70,6 +77,15 @@ std::optional<ChatFormat> ChatFormat::load(const Repository& repository,
 
 RenderedChat ChatFormat::render(const Json& request) const {
   const Json variables = chat_variables(request);
+  if (!state_->builder.declines(variables)) {
+    PromptWriter writer(*state_->tokenizer, state_->allow_special_tokens);
+    state_->builder.write(PlainChat(variables), writer);
+    return writer.finish();
+  }
+  if (state_->templates.empty()) {
+    throw error("this model's chat format has no place for the tools of a message")
+        .cure("give a template with --chat-template FILE");
+  }
   jinja::Rendered rendered =
       state_->templates.choose(!variables["tools"].is_null()).render(state_->variables, variables);
   std::vector<ByteRange> guarded;

@@ -13,11 +13,12 @@ namespace kbit::text {
 /// number of threads may render at once.
 class ChatFormat {
  public:
-  /// Gives nothing if neither the model nor `options` has a chat template. A fault in the user's
-  /// template is thrown here; one in the model's own waits for `render`.
+  /// Gives nothing if the model, `options` and `dialect` all lack a chat format. A fault in the
+  /// user's template is thrown here; one in the model's own waits for `render`.
   static std::optional<ChatFormat> load(const Repository& repository,
                                         std::shared_ptr<const Tokenizer> tokenizer,
-                                        const TokenizerOptions& options);
+                                        const TokenizerOptions& options,
+                                        const Dialect& dialect = {});
 
   /// `request` is what `Conversation::from_json` takes. The template alone places start tokens.
   RenderedChat render(const Json& request) const;

@@ -12,6 +12,7 @@ class Rewriter {
  public:
   explicit Rewriter(const MarkedText& source) : text_(source.text), marks_(source.marks) {
     result_.text.reserve(text_.size());
+    result_.starts_text = source.starts_text;
   }
 
   /// `range` must not start before the end of the last one.
@@ -94,10 +95,11 @@ Normalizer unicode_normalizer(NormalForm form) {
   };
 }
 
-Normalizer prepend_normalizer(std::string prefix) {
-  return [prefix = std::move(prefix)](const MarkedText& source) {
+Normalizer prepend_normalizer(std::string prefix, Prefixed which) {
+  return [prefix = std::move(prefix), which](const MarkedText& source) {
+    const bool wanted = which == Prefixed::all || (which == Prefixed::first && source.starts_text);
     Rewriter rewriter(source);
-    if (!source.text.empty()) rewriter.replace({0, 0}, prefix);
+    if (wanted && !source.text.empty()) rewriter.replace({0, 0}, prefix);
     return rewriter.finish();
   };
 }

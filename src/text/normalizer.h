@@ -8,6 +8,7 @@
 
 #include "text/byte_range.h"
 #include "text/pattern.h"
+#include "text/prefixed.h"
 #include "text/unicode.h"
 
 namespace kbit::text {
@@ -17,13 +18,15 @@ namespace kbit::text {
 struct MarkedText {
   std::string text;
   std::vector<ByteRange> marks;
+  /// No added token came before it.
+  bool starts_text = false;
 };
 
 using Normalizer = std::function<MarkedText(const MarkedText&)>;
 
 Normalizer unicode_normalizer(NormalForm form);
 /// Leaves an empty text empty.
-Normalizer prepend_normalizer(std::string prefix);
+Normalizer prepend_normalizer(std::string prefix, Prefixed which = Prefixed::all);
 Normalizer replace_normalizer(Pattern pattern, std::string replacement);
 
 MarkedText normalize(std::span<const Normalizer> steps, MarkedText text);

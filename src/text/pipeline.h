@@ -17,13 +17,18 @@ namespace kbit::text {
 struct Pipeline {
   AddedTokens added_tokens;
   std::vector<Normalizer> normalizers;
+  /// Tokens of the vocabulary that are cut out of the normalized text, and never merge.
+  std::vector<TokenId> whole_ids;
   std::vector<PreTokenizer> pre_tokenizers;
   Bpe bpe;
   /// What `add_special_tokens` puts around a text.
   std::vector<TokenId> start_ids;
   std::vector<TokenId> end_ids;
   DecodeRules decode_rules;
+  /// Tokens of the vocabulary that are special without being added tokens.
+  std::vector<TokenId> special_ids;
   std::optional<TokenId> eos_id;
+  std::vector<TokenId> stop_ids;
 };
 
 }  // namespace kbit::text

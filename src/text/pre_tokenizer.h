@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "text/pattern.h"
+#include "text/prefixed.h"
 
 namespace kbit::text {
 
@@ -21,8 +22,6 @@ using PreTokenizer = std::function<void(Piece, const PieceSink&)>;
 
 /// What becomes of the matches of a pattern.
 enum class Delimiter { removed, isolated, merged_with_previous, merged_with_next, contiguous };
-/// Which pieces get a prefix.
-enum class Prefixed { all, first, none };
 
 /// With `invert`, what lies between the matches counts as the delimiters.
 PreTokenizer split_pre_tokenizer(Pattern pattern, Delimiter delimiter, bool invert = false);

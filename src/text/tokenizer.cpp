@@ -3,11 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/error.h"
-#include "base/files.h"
 #include "base/utf8.h"
-#include "formats/repository.h"
-#include "text/tokenizer_config.h"
+#include "text/tokenizer_files.h"
 #include "text/tokenizer_json.h"
 
 namespace kbit::text {
@@ -26,22 +23,13 @@ std::vector<ByteRange> ranges_within(std::span<const ByteRange> ranges, ByteRang
 
 }  // namespace
 
-std::shared_ptr<const Tokenizer> Tokenizer::load(const Repository& repository) {
-  const std::optional<fs::path> path = repository.find("tokenizer.json");
-  if (!path) {
-    throw error("{} has no tokenizer.json", repository.name())
-        .cure(
-            "write one with transformers: AutoTokenizer.from_pretrained(...).save_pretrained(...)");
-  }
-  const MappedFile file(*path);
-  Pipeline pipeline = read_tokenizer_json(
-      {reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size()}, path->string());
-  TokenizerConfig(repository).apply(pipeline);
-  return std::make_shared<const Tokenizer>(std::move(pipeline));
+std::shared_ptr<const Tokenizer> Tokenizer::load(const Repository& repository,
+                                                 const Dialect& dialect) {
+  return std::make_shared<const Tokenizer>(read_tokenizer_files(repository, dialect));
 }
 
 std::shared_ptr<const Tokenizer> Tokenizer::from_json(std::string_view tokenizer_json) {
-  return std::make_shared<const Tokenizer>(read_tokenizer_json(tokenizer_json, "tokenizer.json"));
+  return std::make_shared<const Tokenizer>(read_tokenizer_json(tokenizer_json));
 }
 
 Tokenizer::Tokenizer(Pipeline pipeline)
@@ -52,6 +40,11 @@ Tokenizer::Tokenizer(Pipeline pipeline)
     added_spellings_[id] =
         token.normalized ? normalize(pipeline_.normalizers, {token.content}).text : token.content;
     (token.normalized ? normalized_tokens_ : raw_tokens_).add(added_spellings_[id], id, token);
+  }
+  for (const TokenId id : pipeline_.special_ids) special_[id] = true;
+  for (const TokenId id : pipeline_.whole_ids) {
+    if (added_spellings_.contains(id)) continue;
+    normalized_tokens_.add(spelling(id), id, {.special = special_[id]});
   }
 }
 
@@ -81,10 +74,10 @@ void Tokenizer::append_ids(std::string_view text, std::span<const ByteRange> unt
   raw_tokens_.split(text, untrusted, add_token, [&](ByteRange segment) {
     const MarkedText normal =
         normalize(pipeline_.normalizers, {std::string(text.substr(segment.begin, segment.size())),
-                                          ranges_within(untrusted, segment)});
+                                          ranges_within(untrusted, segment), segment.begin == 0});
     normalized_tokens_.split(normal.text, normal.marks, add_token, [&](ByteRange part) {
       const Piece piece{.text = std::string_view(normal.text).substr(part.begin, part.size()),
-                        .starts_text = segment.begin == 0 && part.begin == 0};
+                        .starts_text = normal.starts_text && part.begin == 0};
       pre_tokenize(pipeline_.pre_tokenizers, piece, encode_piece);
     });
   });

@@ -11,6 +11,7 @@
 #include "kbit/tokenizer.h"
 #include "text/added_tokens.h"
 #include "text/byte_range.h"
+#include "text/dialect.h"
 #include "text/pipeline.h"
 
 namespace kbit {
@@ -22,8 +23,8 @@ namespace kbit::text {
 /// Turns text into token ids and back. Any number of threads may use one at once.
 class Tokenizer {
  public:
-  /// Reads tokenizer.json, and the tokens that tokenizer_config.json adds to it.
-  static std::shared_ptr<const Tokenizer> load(const Repository& repository);
+  static std::shared_ptr<const Tokenizer> load(const Repository& repository,
+                                               const Dialect& dialect = {});
   static std::shared_ptr<const Tokenizer> from_json(std::string_view tokenizer_json);
 
   explicit Tokenizer(Pipeline pipeline);
@@ -44,6 +45,8 @@ class Tokenizer {
   bool is_special(TokenId id) const { return id >= 0 && id < size() && special_[id]; }
   /// The `eos_token` of tokenizer_config.json.
   std::optional<TokenId> eos_id() const { return pipeline_.eos_id; }
+  /// That, and any other ids that end an answer though no config says so.
+  std::span<const TokenId> stop_ids() const { return pipeline_.stop_ids; }
   /// What `add_special_tokens` puts before a text.
   std::span<const TokenId> start_ids() const { return pipeline_.start_ids; }
   /// One more than the highest id. A model may have more rows than this.

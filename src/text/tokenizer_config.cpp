@@ -3,6 +3,7 @@
 #include <charconv>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include <nlohmann/json.hpp>
 
@@ -39,13 +40,17 @@ TokenId read_config_id(const std::string& digits, const fs::path& file) {
   TokenId id = 0;
   const char* end = digits.data() + digits.size();
   const std::from_chars_result result = std::from_chars(digits.data(), end, id);
-  if (result.ec != std::errc() || result.ptr != end) throw bad_config(file, digits, "a token id");
+  if (result.ec != std::errc() || result.ptr != end || id < 0 || id > Vocabulary::kMaxId) {
+    throw bad_config(file, digits, "a token id");
+  }
   return id;
 }
 
 }  // namespace
 
-TokenizerConfig::TokenizerConfig(const Repository& repository) {
+TokenizerConfig::TokenizerConfig(const Repository& repository, const Dialect& dialect)
+    : dialect_(dialect) {
+  for (const auto& [name, token] : dialect.named_tokens) named_[name] = {.content = token};
   if (const std::optional<fs::path> file = repository.find("tokenizer_config.json")) {
     const Json config = read_json_object(*file);
     read_special_tokens(config, *file);
@@ -55,11 +60,20 @@ TokenizerConfig::TokenizerConfig(const Repository& repository) {
         listed_[read_config_id(id, *file)] =
             read_config_token(token, *file, "added_tokens_decoder." + id);
       }
-      return;  // That list replaced the older file.
+      return;  // That list replaced the older files.
     }
   }
   if (const std::optional<fs::path> file = repository.find("special_tokens_map.json")) {
     read_special_tokens(read_json_object(*file), *file);
+  }
+  if (dialect.format == Dialect::Format::tokenizer_json) return;
+  if (const auto file = repository.find("added_tokens.json")) read_added_tokens(*file);
+}
+
+void TokenizerConfig::read_added_tokens(const fs::path& file) {
+  const Json ids = read_json_object(file);
+  for (const auto& [token, id] : ids.items()) {
+    listed_[read_config_id(id.dump(), file)] = {.content = token};
   }
 }
 
@@ -67,8 +81,9 @@ void TokenizerConfig::read_special_tokens(const Json& object, const fs::path& fi
   for (const auto& [key, value] : object.items()) {
     if (key.ends_with("_token")) {
       // Switches such as add_bos_token end in the same word.
-      if (value.is_null() || value.is_boolean()) continue;
-      named_[key] = read_config_token(value, file, key);
+      if (value.is_boolean()) continue;
+      named_.erase(key);
+      if (!value.is_null()) named_[key] = read_config_token(value, file, key);
     } else if (key == "additional_special_tokens" || key == "extra_special_tokens") {
       if (value.is_object()) {
         for (const auto& [name, token] : value.items()) {
@@ -83,8 +98,16 @@ void TokenizerConfig::read_special_tokens(const Json& object, const fs::path& fi
 
 void TokenizerConfig::apply(Pipeline& pipeline) const {
   AddedTokens& added = pipeline.added_tokens;
-  const auto add = [&](const AddedToken& token) {
-    if (!token.content.empty()) added.add(token, pipeline.bpe.vocabulary());
+  const auto add = [&](AddedToken token, std::optional<TokenId> id = {}) {
+    if (token.content.empty()) return;
+    // The classes that wrap SentencePiece look for every token in the raw text.
+    if (dialect_.format == Dialect::Format::sentencepiece) token.normalized = false;
+    // The `tokenizers` library numbers tokens itself.
+    if (id && dialect_.format != Dialect::Format::tokenizer_json) {
+      added.put(std::move(token), *id);
+    } else {
+      added.add(std::move(token), pipeline.bpe.vocabulary());
+    }
   };
   // A token that is known keeps its other flags.
   const auto add_special = [&](const AddedToken& token) {
@@ -94,7 +117,7 @@ void TokenizerConfig::apply(Pipeline& pipeline) const {
     add(special);
   };
 
-  for (const auto& [id, token] : listed_) add(token);
+  for (const auto& [id, token] : listed_) add(token, id);
   // New tokens are numbered in transformers' order.
   for (const char* name : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
                            "cls_token", "mask_token"}) {
@@ -103,7 +126,14 @@ void TokenizerConfig::apply(Pipeline& pipeline) const {
   for (const auto& [name, token] : named_) add_special(token);
   for (const AddedToken& token : unnamed_) add_special(token);
 
-  if (named_.contains("eos_token")) pipeline.eos_id = added.id_of(named_.at("eos_token").content);
+  const auto id_of = [&](const char* name) {
+    return named_.contains(name) ? added.id_of(named_.at(name).content) : std::nullopt;
+  };
+  const std::optional<TokenId> bos = id_of("bos_token");
+  const std::optional<TokenId> eos = id_of("eos_token");
+  if (bos && dialect_.add_bos_token) pipeline.start_ids.push_back(*bos);
+  if (eos && dialect_.add_eos_token) pipeline.end_ids.push_back(*eos);
+  if (eos) pipeline.eos_id = eos;
 }
 
 }  // namespace kbit::text

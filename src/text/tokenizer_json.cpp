@@ -11,14 +11,12 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "text/byte_level.h"
 
 namespace kbit::text {
 namespace {
 
 namespace dom = simdjson::dom;
-
-constexpr std::string_view kGpt2Pattern =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 /// A value of the file, with its path for messages.
 class Field {
@@ -75,14 +73,14 @@ class Field {
     return error("{}", cause).cure("correct the file, or fetch it again");
   }
 
-  const std::string& path() const { return path_; }
+  std::string path() const { return path_.empty() ? "the content" : path_; }
 
  private:
   template <class T>
   T as(std::string_view expected) const {
     T result{};
     if (value_.get(result) == simdjson::SUCCESS) return result;
-    throw malformed(fmt::format("{} is not {}", path_.empty() ? "the content" : path_, expected));
+    throw malformed(fmt::format("{} is not {}", path(), expected));
   }
 
   std::string path_of(std::string_view key) const {
@@ -148,7 +146,7 @@ void read_pre_tokenizer(const Field& step, std::vector<PreTokenizer>& steps) {
   } else if (type == "ByteLevel") {
     if (step.flag("add_prefix_space")) steps.push_back(prefix_pre_tokenizer(" ", Prefixed::all));
     if (step.flag("use_regex", true)) {
-      steps.push_back(split_pre_tokenizer(Pattern::regex(kGpt2Pattern), isolated));
+      steps.push_back(split_pre_tokenizer(Pattern::regex(kByteLevelPattern), isolated));
     }
     steps.push_back(byte_level_pre_tokenizer());
   } else if (type == "Metaspace") {
@@ -347,21 +345,26 @@ Pipeline read_pipeline(const Field& root) {
   return pipeline;
 }
 
-}  // namespace
-
-Pipeline read_tokenizer_json(std::string_view json, std::string_view name) {
-  const simdjson::padded_string padded(json);
-  dom::parser parser;
+/// The result lives in `parser`.
+Field parse_root(dom::parser& parser, std::string_view json) {
   dom::element root;
-  if (const simdjson::error_code failure = parser.parse(padded).get(root)) {
-    throw error("{} is not valid JSON: {}", name, simdjson::error_message(failure))
+  if (const simdjson::error_code failure = parser.parse(simdjson::padded_string(json)).get(root)) {
+    throw error("the content is not valid JSON: {}", simdjson::error_message(failure))
         .cure("correct it, or fetch it again if it was cut short");
   }
-  try {
-    return read_pipeline(Field(root, ""));
-  } catch (const Error& failure) {
-    throw Error(fmt::format("in {}, {}", name, failure.cause()), failure.cure());
-  }
+  return {root, ""};
+}
+
+}  // namespace
+
+Pipeline read_tokenizer_json(std::string_view json) {
+  dom::parser parser;
+  return read_pipeline(parse_root(parser, json));
+}
+
+Vocabulary read_vocab_json(std::string_view json) {
+  dom::parser parser;
+  return read_vocabulary(parse_root(parser, json));
 }
 
 }  // namespace kbit::text

@@ -6,8 +6,11 @@
 
 namespace kbit::text {
 
-/// Reads the file format of the `tokenizers` library. Throws an Error that gives `name`, if
-/// `json` is malformed or uses a component that is not implemented.
-Pipeline read_tokenizer_json(std::string_view json, std::string_view name);
+/// Reads the file format of the `tokenizers` library. Throws an Error if `json` is malformed or
+/// uses a component that is not implemented.
+Pipeline read_tokenizer_json(std::string_view json);
+
+/// Reads an object of tokens and their ids.
+Vocabulary read_vocab_json(std::string_view json);
 
 }  // namespace kbit::text

@@ -1,5 +1,8 @@
 #include <vector>
 
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
 #include "base/strings.h"
 #include "base/utf8.h"
 #include "support/support.h"
@@ -24,6 +27,21 @@ TEST(Utf8, RefusesOverlongFormsSurrogatesAndValuesPastUnicode) {
   }
   EXPECT_EQ(utf8::first("\xE4\xBD").status, utf8::Character::Status::incomplete);
   EXPECT_EQ(utf8::first("\xE4\xBDx").length, 2);
+}
+
+TEST(Json, ParsesAsTheLibraryDoesUpToADepth) {
+  const auto nested = [](size_t depth) {
+    return std::string(depth, '[') + std::string(depth, ']');
+  };
+  for (const std::string& text :
+       {nested(200), std::string("1.5"),
+        std::string(
+            R"({"b": 1, "a": [null, true, -1, "[", {}, [], [["k", 1]]], "b": {"b": 2}})")}) {
+    EXPECT_EQ(parse_json(text, "it").dump(), Json::parse(text).dump());
+  }
+  EXPECT_THAT(test::error_of([&] { parse_json(nested(201), "it"); }),
+              testing::HasSubstr("it is nested more than 200 levels"));
+  EXPECT_THAT(test::error_of([] { parse_json("{}\n}", "it"); }), testing::HasSubstr("line 2"));
 }
 
 TEST(Strings, FormatsSizesAndSuggestsNames) {

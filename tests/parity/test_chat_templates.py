@@ -1,6 +1,7 @@
 """Rendered chats against transformers."""
 
 import json
+import re
 
 import pytest
 from jinja2 import TemplateError
@@ -54,6 +55,19 @@ CHATS = {
         ],
         "tools": [WEATHER],
     },
+    "system, two calls and an answer": {
+        "messages": [
+            turn("system", "Be brief."),
+            turn("user", "Is it raining?"),
+            turn("assistant", "I'll look.", tool_calls=[CALL, CALL], reasoning_content="Hm."),
+            turn("tool", "Yes", tool_call_id=CALL["id"], name="get_weather"),
+            turn("tool", "No", tool_call_id=CALL["id"], name="get_weather"),
+            turn("assistant", "Perhaps."),
+            turn("user", "Thanks"),
+        ],
+        "tools": [WEATHER],
+    },
+    "tools in a message": {"messages": [turn("system", "", tools=[WEATHER]), *EXCHANGES]},
 }
 TEMPLATES = sorted((SHARED_DATA / "chat-templates").glob("*.jinja"))
 
@@ -100,8 +114,11 @@ def test_templates_of_other_models(kbit, original, tokenize, template):
         arguments = [*tokenize(chat), "--chat-template", template]
         try:
             before = render(original, chat, source)
-        except (TemplateError, TypeError):
-            kbit.error(*arguments)
+        except (TemplateError, TypeError) as refusal:
+            message = kbit.error(*arguments)
+            assert re.search(r"line \d+", message), name
+            # `raise_exception` raises this very class, with the template's own words.
+            assert type(refusal) is not TemplateError or str(refusal) in message, name
             continue
         ours = kbit.json(*arguments)
         # Some templates print the date, which may change in between.

@@ -1,73 +1,178 @@
-"""Token ids against the `tokenizers` library."""
+"""Token ids against tokenizers, sentencepiece, tiktoken and transformers."""
 
+import json
 import random
-import unicodedata
+import re
+import shutil
 
 import pytest
+from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
+from support import checkpoints, vocabularies
 from support.program import SHARED_DATA
+from support.vocabularies import awkward_text, shared_tokenizer, write_settings
 
-FRAGMENTS = [
-    *["'s", "'T", "'ll", "n't", "’re", "Hello", "hello", "WORLD", "x_1", "3.14159", "1,000,000"],
-    *[" ", "  ", " " * 9, "\t", "\t\t", "\n", "\n\n", "\r\n", " \n ", "\u00a0", "\u3000", "\u2028"],
-    *["\x00", "\x1b", "\x85", "\u180e", "\u200b", "\ufeff", "\ufffd", "▁", "Ġ", "e\u0301", "ﬁ"],
-    *["日本語", "한국어", "привет", "مرحبا", "हिन्दी", "٣٤", "½", "²", "👩‍👩‍👧", "🇳🇴", "...", "->"],
-    *["<|im_start|>", "<|endoftext|>", "<|im_end", "<s>", "</s>", "<|user|>", "<0x41>"],
-]
-
-
-def awkward_text(seed):
-    """Fragments that sit on the edges of splitting rules, mixed with any assigned character."""
-    # Those of Unicode 3.2, so that the text is the same under every version of Python.
-    category = unicodedata.ucd_3_2_0.category
-    assigned = [chr(c) for c in range(0x20000) if category(chr(c)) not in ("Cn", "Cs")]
-    generator = random.Random(seed)
-    pools = generator.choices([FRAGMENTS, assigned, assigned[:0x250]], [6, 2, 2], k=20_000)
-    return "".join(generator.choice(pool) for pool in pools)
-
-
-@pytest.fixture(params=["smollm2", "phi-2", "llama-2", "phi-3-mini"])
-def folder(request):
-    if request.param == "smollm2":
-        return request.getfixturevalue("smollm2")
-    path = SHARED_DATA / "tokenizers" / request.param
-    if not path.exists():
-        pytest.skip("the outside tokenizers are not present")
-    return path
+EDGES = ["", " ", "\n", " a", "  a  b ", "a▁", "<s>", "<|endoftext|> a", "<b>a", "a" * 5000]
+NO_SPACES = "".join(random.Random(0).choices("aeinrst", k=20_000))
 
 
 @pytest.fixture
-def check(kbit, folder, tmp_path):
-    original = Tokenizer.from_file(str(folder / "tokenizer.json"))
-
-    def compare(text, special_tokens=True):
+def ids_of(kbit, tmp_path):
+    def run(folder, text, *options):
         (tmp_path / "text").write_bytes(text.encode())
-        options = ["--text", tmp_path / "text", "--special-tokens", special_tokens]
-        ours = kbit.json("tokenize", folder, *options)["ids"]
-        expected = original.encode(text, add_special_tokens=special_tokens).ids
-        # pytest would take minutes to show the difference between two long lists.
-        pairs = enumerate(zip(ours, expected, strict=False))
-        first = next((i for i, (a, b) in pairs if a != b), min(len(ours), len(expected)))
-        around = slice(max(first - 5, 0), first + 5)
-        assert ours[around] == expected[around], repr(original.decode(expected[around]))
+        return kbit.json("tokenize", folder, "--text", tmp_path / "text", *options)["ids"]
+
+    return run
+
+
+@pytest.fixture
+def check(ids_of, prose):
+    """Compares with `encode` on every kind of text, less the matches of the regex `without`."""
+
+    def compare(folder, encode, *options, without=None, whole_wikitext=False):
+        wikitext = SHARED_DATA / "text/wikitext-2-test.txt"
+        english = (wikitext if wikitext.exists() else prose).read_text("utf-8")
+        english = english if whole_wikitext else english[:50_000]
+        for given in [
+            *EDGES,
+            NO_SPACES,
+            " " * 5000 + "a",
+            awkward_text(1),
+            awkward_text(2),
+            english,
+        ]:
+            text = re.sub(without, "_", given) if without else given
+            ours, expected = ids_of(folder, text, *options), encode(text)
+            # pytest would take minutes to show the difference between two long lists.
+            pairs = enumerate(zip(ours, expected, strict=False))
+            first = next((i for i, (a, b) in pairs if a != b), min(len(ours), len(expected)))
+            around = slice(max(first - 5, 0), first + 5)
+            assert ours[around] == expected[around], f"at id {first} of {text[:20]!r}"
 
     return compare
 
 
-def test_all_of_wikitext(check, wikitext):
-    check(wikitext.read_text("utf-8"))
+@pytest.fixture(scope="module")
+def gpt2():
+    files = ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]
+    return checkpoints.download("openai-community/gpt2", files)
 
 
-def test_prose(check, prose):
-    check(prose.read_text("utf-8"), special_tokens=False)
+def encoder_of(folder):
+    original = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return lambda text: original.encode_batch_fast([text])[0].ids
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_awkward_unicode(check, seed):
-    check(awkward_text(seed))
+@pytest.mark.parametrize("name", ["smollm2", "gpt2", "phi-2", "llama-2", "phi-3-mini"])
+def test_real_tokenizer_json(check, request, name):
+    from_hub = name in ("smollm2", "gpt2")
+    folder = request.getfixturevalue(name) if from_hub else shared_tokenizer(name)
+    check(folder, encoder_of(folder), whole_wikitext=True)
 
 
-def test_edges_of_a_text(check):
-    for text in ["", " ", "\n", " a", "a  ", "<s>", "<|endoftext|> a", "a" * 5000]:
-        check(text)
+@pytest.mark.parametrize("name", vocabularies.PIPELINES)
+def test_the_pipelines_of_other_families(check, tmp_path, name):
+    vocabularies.PIPELINES[name]().save(str(tmp_path / "tokenizer.json"))
+    check(tmp_path, encoder_of(tmp_path))
+
+
+def test_real_vocab_and_merges(check, gpt2, tmp_path):
+    for name in ["config.json", "vocab.json", "merges.txt"]:
+        shutil.copy(gpt2 / name, tmp_path)
+    check(tmp_path, encoder_of(gpt2), whole_wikitext=True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, "add_bos_token": True},
+        {"tokenizer_class": "Qwen2Tokenizer", "additional_special_tokens": ["<|im_start|>"]},
+    ],
+    ids=["gpt2", "qwen2"],
+)
+def test_vocab_and_merges_by_class(check, tmp_path, settings):
+    vocabularies.PIPELINES["qwen"]().model.save(str(tmp_path))
+    size = len(checkpoints.read_json(tmp_path / "vocab.json"))
+    added = {"<|endoftext|>": size, "<think>": size + 1, "<|im_start|>": size + 2}
+    (tmp_path / "added_tokens.json").write_text(json.dumps(added))
+    write_settings(tmp_path, **settings)
+    check(tmp_path, AutoTokenizer.from_pretrained(tmp_path).encode)
+
+
+NAMED = "</?s>|<unk>"
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "added"),
+    [
+        ("llama-2", [1], NAMED),
+        ("baichuan2", [], NAMED),
+        ("chatglm3", [64790, 64792], r"<\|user\|>"),
+    ],
+)
+def test_real_sentencepiece(check, tmp_path, name, start, added):
+    for file in ["tokenizer.model", "tokenizer_config.json"]:
+        shutil.copy(shared_tokenizer(name) / file, tmp_path)
+    original = SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    check(tmp_path, lambda text: start + original.encode(text), without=added, whole_wikitext=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"user_defined_symbols": "<b>,<br>,<,▁▁,'s", "control_symbols": "<think>"},
+        {"remove_extra_whitespaces": True, "byte_fallback": False},
+        {"add_dummy_prefix": False, "split_by_whitespace": False},
+    ],
+    ids=["symbols", "spaces and unknowns", "no prefix"],
+)
+def test_options_of_sentencepiece(check, tmp_path, options):
+    original = vocabularies.write_sentencepiece(tmp_path, **options)
+    write_settings(tmp_path, tokenizer_class="LlamaTokenizer")
+    check(tmp_path, original.encode, "--no-special-tokens", without=NAMED)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"model_type": "unigram"}, "unigram"),
+        ({"normalization_rule_name": "nmt_nfkc"}, "character map"),
+        ({"treat_whitespace_as_suffix": True}, "treat_whitespace_as_suffix"),
+    ],
+)
+def test_other_sentencepiece_models_are_refused(kbit, tmp_path, options, name):
+    vocabularies.write_sentencepiece(tmp_path, **options)
+    write_settings(tmp_path, tokenizer_class="LlamaTokenizer")
+    assert name in kbit.error("tokenize", tmp_path, "--prompt", "Hi")
+
+
+@pytest.mark.parametrize(
+    ("settings", "pieces"),
+    [
+        ({}, "<s> ▁a </s> ▁b"),
+        ({"legacy": False}, "<s> ▁a </s> b"),
+        ({"add_prefix_space": False}, "<s> a </s> b"),
+        ({"add_bos_token": False, "add_eos_token": True}, "▁a </s> ▁b </s>"),
+        ({"eos_token": {"content": "</s>", "normalized": True}}, "<s> ▁a </s> ▁b"),
+    ],
+)
+def test_settings_around_sentencepiece(ids_of, tmp_path, settings, pieces):
+    original = vocabularies.write_sentencepiece(tmp_path)
+    write_settings(tmp_path, tokenizer_class="LlamaTokenizerFast", **settings)
+    assert original.id_to_piece(ids_of(tmp_path, "a</s>b")) == pieces.split()
+
+
+def test_added_tokens_keep_their_ids_beside_sentencepiece(ids_of, tmp_path):
+    original = vocabularies.write_sentencepiece(tmp_path)
+    listed = {"5000": {"content": "<|end|>", "rstrip": True}, "7": {"content": "<|tool|>"}}
+    write_settings(tmp_path, tokenizer_class="LlamaTokenizer", added_tokens_decoder=listed)
+    assert ids_of(tmp_path, "<|end|>\n a<|tool|>") == [1, 5000, *original.encode("a"), 7]
+
+
+def test_tiktoken(check, tmp_path):
+    original = vocabularies.write_tiktoken(tmp_path)
+    write_settings(tmp_path, tokenizer_class="ChatGLM4Tokenizer")
+    start, added = [original.n_vocab + 2, original.n_vocab + 4], r"<\|(user|endoftext)\|>"
+    check(tmp_path, lambda text: start + original.encode(text), without=added, whole_wikitext=True)

@@ -25,9 +25,9 @@ TEMPLATE = (
 )
 
 
-def download(model):
+def download(model, files=FILES):
     """The model's folder in the cache. Uses the network only for files that are not there."""
-    for name in FILES:
+    for name in files:
         cached = try_to_load_from_cache(model, name)
         file = cached if isinstance(cached, str) else hf_hub_download(model, name)
     return Path(file).parent

@@ -1,0 +1,68 @@
+// Chat formats that are built from ids, which a template cannot do: it makes one text.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/json.h"
+#include "kbit/error.h"
+#include "kbit/tokenizer.h"
+
+namespace kbit::text {
+
+class Tokenizer;
+
+/// A conversation of plain texts.
+struct PlainChat {
+  struct Message {
+    std::string role;
+    std::string content;
+    /// The whole message, for its other members.
+    const Json* json;
+  };
+
+  /// Takes what `chat_variables` gives, which must outlive it. Throws an Error if that holds tools,
+  /// documents, tool calls or content in parts.
+  explicit PlainChat(const Json& variables);
+
+  /// The error for a message whose role is not among those `expected` at its place.
+  Error bad_role(const Message& message, std::string_view expected) const;
+
+  std::vector<Message> messages;
+  bool add_generation_prompt;
+};
+
+/// Puts a prompt together from parts, which no token reaches across.
+class PromptWriter {
+ public:
+  PromptWriter(const Tokenizer& tokenizer, bool allow_special_tokens)
+      : tokenizer_(tokenizer), allow_special_tokens_(allow_special_tokens) {}
+
+  /// The token must exist.
+  void token(TokenId id);
+  void token(std::string_view spelling);
+  /// The spelling of a special token stays text, unless those are allowed.
+  void text(std::string_view text);
+
+  RenderedChat finish() { return std::move(prompt_); }
+
+ private:
+  const Tokenizer& tokenizer_;
+  bool allow_special_tokens_;
+  RenderedChat prompt_;
+};
+
+struct ChatBuilder {
+  /// Empty if the model has no such format.
+  std::function<void(const PlainChat&, PromptWriter&)> write;
+  /// Whether `write` reads a message's member `tools`. If not, only a template can.
+  bool reads_tools = false;
+
+  /// Whether a template is needed for what `chat_variables` gave.
+  bool declines(const Json& variables) const;
+};
+
+}  // namespace kbit::text

@@ -1,0 +1,21 @@
+// As much of the wire format of protocol buffers as it takes to read a message.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace kbit::text {
+
+struct ProtobufField {
+  std::uint64_t number = 0;
+  /// A whole number, a flag, or the bits of a float.
+  std::uint64_t value = 0;
+  /// A string, or a nested message.
+  std::string_view bytes;
+};
+
+/// Takes the first field off `message`, unless that is empty. Throws an Error if it is malformed.
+std::optional<ProtobufField> take_field(std::string_view& message);
+
+}  // namespace kbit::text
