@@ -118,7 +118,8 @@ def test_templates_of_other_models(kbit, original, tokenize, template):
             message = kbit.error(*arguments)
             assert re.search(r"line \d+", message), name
             # `raise_exception` raises this very class, with the template's own words.
-            assert type(refusal) is not TemplateError or str(refusal) in message, name
+            words = str(refusal) if type(refusal) is TemplateError else ""
+            assert words in message, name
             continue
         ours = kbit.json(*arguments)
         # Some templates print the date, which may change in between.

@@ -196,7 +196,7 @@ TEST(Tokenizer, NamesWhatItRefuses) {
       {"/model/merges/1", R"(["h"])", "model.merges[1] is not a pair"},
       {"/model/unk_token", R"("?")", "model.unk_token is '?'"},
       {"/added_tokens/0/content", R"("")", "added_tokens[0].content is empty"},
-      {"/model", "null", "in tokenizer.json, model is missing"},
+      {"/model", "null", "model is missing"},
   };
   for (const auto& [pointer, value, message] : cases) {
     const TinyFile file = byte_fallback_file().set(pointer, value);
