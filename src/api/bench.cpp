@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "api/state.h"
@@ -78,8 +79,11 @@ class Benchmark {
 BenchResult Model::bench(const BenchOptions& options) {
   check_bench(options, state_->limits);
   const std::lock_guard lock(state_->mutex);
-  BenchResult result{.operations_per_token = 2 * static_cast<double>(state_->layer_weights),
-                     .bytes_per_step = static_cast<double>(state_->step_bytes)};
+  BenchResult result{.operations_per_token = 2 * state_->layer_weights};
+  for (const auto& [use, bytes] : state_->bytes_by_use) {
+    // An expert is read if any of the batch's tokens chooses it.
+    result.bytes_per_step += (1 - std::pow(1 - use, options.batch)) * static_cast<double>(bytes);
+  }
   Benchmark benchmark(*state_->engine, state_->mutex, info().vocab_size, options.batch);
   // Each phase runs once untimed, to touch the memory that it uses.
   if (options.prompt_tokens > 0) {

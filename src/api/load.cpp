@@ -45,9 +45,14 @@ Model::State::State(OpenedModel opened, const LoadOptions& load_options)
                                       std::make_shared<SingleRank>());
   engine = std::make_unique<Engine>(*backend, *decoder, plan.compute, limits);
   for (const ModulePlan& module : plan.modules) {
-    if (module.spec.kind != ModuleKind::linear) continue;
-    step_bytes += resident_bytes(module, *backend);
-    if (module.spec.id.role != Role::head) layer_weights += module.spec.rows * module.spec.cols;
+    const ModuleSpec& spec = module.spec;
+    if (spec.kind != ModuleKind::linear) continue;
+    const ExpertsSpec experts =
+        spec.id.expert < 0 ? ExpertsSpec{1, 1} : *plan.spec.layers[spec.id.layer].mlp.experts;
+    const double use = static_cast<double>(experts.chosen) / experts.count;
+    bytes_by_use[use] += resident_bytes(module, *backend);
+    if (spec.id.role != Role::head)
+      layer_weights += use * static_cast<double>(spec.rows * spec.cols);
   }
 }
 

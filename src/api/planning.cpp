@@ -26,7 +26,7 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& options,
       backend(open_device(options.device, options.threads)),
       repository(Repository::open(model, options.revision)),
       config(read_model_config(repository)),
-      architecture(config) {
+      architecture(config, &repository) {
   for (const std::string& note : policy.notes()) log::info("note: {}", note);
 }
 

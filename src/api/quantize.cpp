@@ -31,30 +31,15 @@ void check_saving(const std::string& model, const std::string& output_dir,
   if (!options.chat_template.empty()) text::ChatTemplates::from_file(options.chat_template);
 }
 
-/// The options that ask for something other than what a quantized checkpoint holds.
-std::vector<std::string> overruled_options(const LoadPlan& plan, const Quantization& actual,
-                                           const Policy& policy) {
-  std::vector<std::string> options = policy.overruled_by(actual);
-  if (policy.quantizes_head() && !is_quantized(plan.modules.back().format.storage)) {
-    options.emplace_back("--quantize-head");
-  }
-  const auto listed = std::ranges::find_if(plan.modules, [&](const ModulePlan& module) {
-    return is_quantized(module.format.storage) && policy.lists(module.name);
-  });
-  if (listed != plan.modules.end()) options.push_back("leaving " + listed->name + " unquantized");
-  return options;
-}
-
 /// A run may go on with a warning, but a checkpoint must be what it was asked to be.
 void require_as_asked(const LoadPlan& plan, const OpenedModel& opened) {
   if (!plan.quantization) {
     throw error("these options leave every module unquantized")
         .cure("set --quant to nf4, fp4 or int8, and skip fewer modules");
   }
-  const auto overruled = overruled_options(plan, *plan.quantization, opened.policy);
-  if (overruled.empty()) return;
+  if (plan.overruled.empty()) return;
   throw error("{} is already quantized to {}, which rules out {}", opened.repository.name(),
-              name_of(plan.quantization->storage), fmt::join(overruled, " and "))
+              name_of(plan.quantization->storage), fmt::join(plan.overruled, " and "))
       .cure("quantize the model that it was made from");
 }
 
@@ -78,6 +63,15 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   log_warnings(plan);
   if (opened.policy.dummy_weights()) {
     log::warning("--load-format dummy writes random weights, which are good only for benchmarks");
+  }
+
+  const auto is_quantized_expert = [](const ModulePlan& module) {
+    return module.spec.id.expert >= 0 && is_quantized(module.format.storage);
+  };
+  if (std::ranges::any_of(plan.modules, is_quantized_expert)) {
+    log::warning(
+        "transformers cannot use quantized experts, so this checkpoint is for kbit alone; with "
+        "--skip-modules experts it opens in both");
   }
 
   const fs::path& folder = output.path();

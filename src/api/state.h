@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -49,9 +50,10 @@ struct Model::State {
   std::optional<Tokenizer> tokenizer;
   ModelInfo info;
   EngineLimits limits{};
-  /// Weights in the layers' matrices, and the bytes that a decoding step reads.
-  std::int64_t layer_weights = 0;
-  std::uint64_t step_bytes = 0;
+  /// The weights that a token meets in the layers' matrices.
+  double layer_weights = 0;
+  /// The bytes of all matrices, by the share of tokens that use them.
+  std::map<double, std::uint64_t> bytes_by_use;
 
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Decoder> decoder;

@@ -17,7 +17,7 @@ endif()
 
 kbit_library(backend
   SOURCES backend.cpp conformance.cpp devices.cpp host_backend.cpp
-          cpu/attention.cpp cpu/cpu_backend.cpp cpu/isa.cpp cpu/linear.cpp cpu/pack.cpp
+          cpu/attention.cpp cpu/cpu_backend.cpp cpu/isa.cpp cpu/linear.cpp cpu/pack.cpp cpu/prepared_input.cpp
           cpu/quantize.cpp cpu/sample.cpp reference/reference_backend.cpp
           $<TARGET_OBJECTS:kbit_kernels>
   PUBLIC kbit_quant)

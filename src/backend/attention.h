@@ -23,6 +23,28 @@ struct AttentionShape {
   std::int64_t qkv_width() const { return query_width() + 2 * kv_width(); }
 };
 
+/// How a query's product with a key becomes a score. The steps apply in this order.
+struct Scoring {
+  float scale = 1;
+  /// Unless 0, the score is squeezed to `cap * tanh(score / cap)`.
+  float cap = 0;
+  /// [1, heads] or absent: each head's score loses its slope times the distance to the key (ALiBi).
+  Tensor slopes;
+  /// Unless 0, a query sees only this many keys, its own included.
+  int window = 0;
+};
+
+/// Which values of a head turn together: (i, i + f) for f frequencies, or (2i, 2i + 1).
+enum class Pairing { halves, neighbours };
+
+struct Rotary {
+  /// Radians per position: [1, f], or [2, f] with a row for sequences longer than `switch_length`.
+  Tensor frequencies;
+  int switch_length = 0;
+  /// Multiplies the cosines and sines.
+  float magnitude = 1;
+};
+
 /// One layer's keys and values, in the layout of the back end that made it.
 class KvCache {
  public:
@@ -52,6 +74,8 @@ struct BatchLayout {
   Tensor sequences;
   /// [any, 1]. Position p of a sequence lives in page `pages[first_page + p / kPageTokens]`.
   Tensor pages;
+  /// [tokens, 1]: how long each token's sequence is, with the tokens that later batches will bring.
+  Tensor lengths;
 };
 
 }  // namespace kbit

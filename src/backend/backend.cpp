@@ -6,17 +6,20 @@
 
 namespace kbit {
 
-Tensor Backend::select_tokens(const Tensor& hidden, const Weights& head,
-                              std::span<const Draw> draws) {
-  return sample(linear(hidden, {&head, 1}, {}), draws);
+Tensor Backend::logits(const Tensor& hidden, const Head& head) {
+  return linear(hidden, {&head.weights, 1}, {.cap = head.cap});
 }
 
-Tensor Backend::token_losses(const Tensor& hidden, const Weights& head, const Tensor& targets) {
+Tensor Backend::select_tokens(const Tensor& hidden, const Head& head, std::span<const Draw> draws) {
+  return sample(logits(hidden, head), draws);
+}
+
+Tensor Backend::token_losses(const Tensor& hidden, const Head& head, const Tensor& targets) {
   constexpr std::int64_t kChunk = 64;
   Tensor losses = temporary(DType::float32, hidden.rows(), 1);
   for (std::int64_t first = 0; first < hidden.rows(); first += kChunk) {
     const std::int64_t count = std::min(kChunk, hidden.rows() - first);
-    cross_entropy(linear(hidden.slice(first, count), {&head, 1}, {}), targets.slice(first, count),
+    cross_entropy(logits(hidden.slice(first, count), head), targets.slice(first, count),
                   losses.slice(first, count));
   }
   return losses;
@@ -41,7 +44,7 @@ std::int64_t linear_width(const Tensor& x, std::span<const Weights> group,
     KBIT_CHECK(weights.matrix->cols() == x.cols());
     width += weights.matrix->rows();
   }
-  if (options.gated_by != Activation::none) {
+  if (options.gated) {
     KBIT_CHECK(group.size() == 2 && group[0].matrix->rows() == group[1].matrix->rows());
     width /= 2;
   }

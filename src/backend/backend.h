@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/activation.h"
 #include "backend/attention.h"
 #include "backend/matrix.h"
 #include "backend/sampling.h"
@@ -16,30 +17,46 @@
 
 namespace kbit {
 
-/// y = weight * x / sqrt(mean(x²) + epsilon), for each row.
-struct RmsNorm {
+/// y = weight * x / sqrt(mean(x²) + epsilon), for each row. With a bias it is a layer norm: x first
+/// loses its mean, and the bias is added last.
+struct Norm {
   /// [1, cols]
   Tensor weight;
   float epsilon = 0;
-};
-
-/// y = x · matrixᵀ + bias.
-struct Weights {
-  std::shared_ptr<const Matrix> matrix;
-  /// [1, matrix->rows()], or absent.
   Tensor bias;
 };
 
-enum class Activation { none, silu };
+/// y = gain * (x · matrixᵀ) + bias.
+struct Weights {
+  std::shared_ptr<const Matrix> matrix;
+  /// Each [1, matrix->rows()], or absent.
+  Tensor bias;
+  Tensor gain;
+};
 
 /// The steps around a group of products, which a back end may fuse with them.
 struct LinearOptions {
   /// Applied to the input first.
-  const RmsNorm* norm = nullptr;
+  const Norm* norm = nullptr;
+  Activation activation = Activation::none;
   /// If set, the group is a gate and an up projection, and the result `activation(gate) * up`.
-  Activation gated_by = Activation::none;
+  bool gated = false;
+  /// Unless 0, the result is squeezed to `cap * tanh(y / cap)`.
+  float cap = 0;
   /// Added last, if present.
   Tensor residual;
+};
+
+/// The output projection, with the cap on its logits.
+struct Head {
+  Weights weights;
+  float cap = 0;
+};
+
+/// The experts that each token uses, in order of falling share. Both are [tokens, chosen].
+struct Routing {
+  Tensor experts;
+  Tensor shares;
 };
 
 struct DeviceInfo {
@@ -76,10 +93,13 @@ class Backend {
   virtual void quantize(WeightSource& source, quant::FourBitMatrix& matrix) = 0;
   virtual void quantize(WeightSource& source, quant::Int8Matrix& matrix) = 0;
   virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) = 0;
+  /// These two take `format.rows` rows of `source`, from `first_row` on.
   virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
-                                             const quant::FourBitMatrix& source) = 0;
+                                             const quant::FourBitMatrix& source,
+                                             std::int64_t first_row) = 0;
   virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
-                                             const quant::Int8Matrix& source) = 0;
+                                             const quant::Int8Matrix& source,
+                                             std::int64_t first_row) = 0;
   virtual std::uint64_t packed_bytes(const MatrixFormat& format) const = 0;
 
   virtual std::unique_ptr<KvCache> make_cache(const AttentionShape& shape, Compute compute,
@@ -90,18 +110,41 @@ class Backend {
 
   /// The rows of `table` that `indices` [n, 1] names, as float32.
   virtual Tensor take_rows(const Tensor& table, const Tensor& indices) = 0;
-  virtual Tensor rms_norm(const Tensor& x, const RmsNorm& norm) = 0;
+  /// x * factor + other, which may be absent.
+  virtual Tensor scale_add(const Tensor& x, float factor, const Tensor& other) = 0;
+  virtual Tensor normalize(const Tensor& x, const Norm& norm) = 0;
   /// The products of `x` with each member of `group`, side by side.
   virtual Tensor linear(const Tensor& x, std::span<const Weights> group,
                         const LinearOptions& options) = 0;
-  /// For positions [n, 1] and frequencies [1, f]: [n, 2f], the cosines and then the sines.
-  virtual Tensor rotary_table(const Tensor& positions, const Tensor& frequencies) = 0;
-  /// Turns the pairs (i, i + f) of every query and key head of `qkv`, in place.
-  virtual void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table) = 0;
+
+  // Attention.
+
+  /// Normalizes each query and key head of `qkv` by itself, in place.
+  virtual void normalize_heads(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                               const Norm& keys) = 0;
+  /// For f frequencies: [tokens, 2f], the cosines and then the sines.
+  virtual Tensor rotary_table(const BatchLayout& layout, const Rotary& rotary) = 0;
+  /// Turns f pairs of values in every query and key head of `qkv`, in place.
+  virtual void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
+                      Pairing pairing) = 0;
   /// Stores the keys and values of `qkv`, then lets each query attend to its sequence's positions
-  /// up to its own, with scores multiplied by `scale`. Returns [tokens, query width].
+  /// up to its own. Returns [tokens, query width].
   virtual Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                           float scale) = 0;
+                           const Scoring& scoring) = 0;
+
+  // Experts.
+
+  /// Keeps the `chosen` largest shares of each row's softmax, the lower index on a tie. With
+  /// `rescale`, they are made to add up to 1.
+  virtual Routing route(const Tensor& logits, int chosen, bool rescale) = 0;
+  /// As `linear`, with one row for each entry of `choices`, computed by the group of that number.
+  /// The groups have the same sizes. `x` has a row for each entry, or for each row, of `choices`.
+  virtual Tensor grouped_linear(const Tensor& x, const Tensor& choices,
+                                std::span<const std::vector<Weights>> groups,
+                                const LinearOptions& options) = 0;
+  /// Adds up each token's rows of `y`, one for each of its `shares` and weighted by it, and then
+  /// its `residual`, which may be absent.
+  virtual Tensor mix(const Tensor& y, const Tensor& shares, const Tensor& residual) = 0;
 
   // The head. A back end may override the fused forms, to avoid making all the logits.
 
@@ -109,9 +152,9 @@ class Backend {
   virtual Tensor sample(const Tensor& logits, std::span<const Draw> draws) = 0;
   /// Writes -log softmax(row)[target] to `losses` [n, 1], for `targets` [n, 1].
   virtual void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses) = 0;
-  virtual Tensor select_tokens(const Tensor& hidden, const Weights& head,
-                               std::span<const Draw> draws);
-  virtual Tensor token_losses(const Tensor& hidden, const Weights& head, const Tensor& targets);
+  Tensor logits(const Tensor& hidden, const Head& head);
+  virtual Tensor select_tokens(const Tensor& hidden, const Head& head, std::span<const Draw> draws);
+  virtual Tensor token_losses(const Tensor& hidden, const Head& head, const Tensor& targets);
 
   // Conveniences.
 

@@ -37,13 +37,13 @@ std::shared_ptr<const Matrix> make_matrix(Backend& backend, const MatrixFormat& 
   if (format.storage == Storage::int8) {
     quant::Int8Matrix codes;
     backend.quantize(source, codes);
-    return backend.pack(format, codes);
+    return backend.pack(format, codes, 0);
   }
   quant::FourBitMatrix codes{.storage = format.storage, .block_size = format.block_size};
   backend.quantize(source, codes);
   // Other encoders make negative scales.
   for (size_t i = 1; i < codes.scales.size(); i += 3) codes.scales[i] *= -1;
-  return backend.pack(format, codes);
+  return backend.pack(format, codes, 0);
 }
 
 struct ProductSize {
@@ -67,11 +67,18 @@ class Suite {
     check_products();
     check_rows();
     for (const Compute compute : {Compute::fast, Compute::float32}) {
-      check_attention({.heads = 6, .kv_heads = 2, .head_dim = 24}, compute);
+      check_attention({.heads = 6, .kv_heads = 2, .head_dim = 24}, compute, {});
+      check_attention({.heads = 4, .kv_heads = 2, .head_dim = 16}, compute,
+                      {.cap = 3, .window = 70}, true);
       if (!thorough_) continue;
-      check_attention({.heads = 2, .kv_heads = 2, .head_dim = 80}, compute);
-      check_attention({.heads = 7, .kv_heads = 1, .head_dim = 6}, compute);
+      check_attention({.heads = 2, .kv_heads = 2, .head_dim = 80}, compute, {});
+      check_attention({.heads = 7, .kv_heads = 1, .head_dim = 6}, compute, {});
+      for (const int window : {1, 5, 128, 129}) {
+        check_attention({.heads = 1, .kv_heads = 1, .head_dim = 8}, compute, {.window = window});
+      }
     }
+    check_epilogues();
+    check_experts();
     check_sampling();
     return std::move(report_);
   }
@@ -215,12 +222,13 @@ class Suite {
       }
       Floats x = bells(random, size.tokens * size.cols);
       for (float& value : x) value *= random.below(100) == 0 ? 30.0F : 1.0F;
-      const RmsNorm norm{backend.upload(Floats(size.cols, 0.75F)), 1e-5F};
+      const Norm norm{backend.upload(Floats(size.cols, 0.75F)), 1e-5F};
       const std::int64_t width = gated ? size.rows : 2 * size.rows + 5;
       return backend.download<float>(backend.linear(
           backend.upload(x, size.tokens), group,
           {.norm = sensitive ? nullptr : &norm,
-           .gated_by = gated ? Activation::silu : Activation::none,
+           .activation = gated ? Activation::silu : Activation::none,
+           .gated = gated,
            .residual = backend.upload(bells(random, size.tokens * width), size.tokens)}));
     });
   }
@@ -245,21 +253,77 @@ class Suite {
     });
   }
 
+  static Weights exact_weights(Backend& backend, Random& random, std::int64_t rows,
+                               std::int64_t cols) {
+    return {make_matrix(backend, {.rows = rows, .cols = cols, .storage = Storage::nf4},
+                        bells(random, rows * cols, 0.3F)),
+            backend.upload(bells(random, rows)), backend.upload(bells(random, rows))};
+  }
+
+  void check_epilogues() {
+    for (const LinearOptions& options : {LinearOptions{.activation = Activation::gelu},
+                                         {.activation = Activation::gelu, .gated = true},
+                                         {.cap = 2},
+                                         {.cap = 50}}) {
+      compare("epilogue", 2e-5, [&](Backend& backend, Random& random) {
+        const std::array group{exact_weights(backend, random, 21, 64),
+                               exact_weights(backend, random, 21, 64)};
+        return backend.download<float>(
+            backend.linear(backend.upload(bells(random, 3 * 64), 3), group, options));
+      });
+    }
+  }
+
+  void check_experts() {
+    constexpr int kExperts = 5;
+    constexpr int kChosen = 3;
+    for (const int tokens : {1, 2, thorough_ ? 40 : 7}) {
+      compare("experts", 5e-5, [&](Backend& backend, Random& random) {
+        std::vector<std::vector<Weights>> gate_up;
+        std::vector<std::vector<Weights>> down;
+        for (int i = 0; i < kExperts; ++i) {
+          gate_up.push_back(
+              {exact_weights(backend, random, 32, 64), exact_weights(backend, random, 32, 64)});
+          down.push_back({exact_weights(backend, random, 64, 32)});
+        }
+        Floats logits = bells(random, tokens * kExperts);
+        logits[1] = logits[3];
+        const auto [experts, shares] =
+            backend.route(backend.upload(logits, tokens), kChosen, tokens == 2);
+        const Tensor x = backend.upload(bells(random, tokens * 64), tokens);
+        const Tensor hidden = backend.grouped_linear(
+            x, experts, gate_up, {.activation = Activation::silu, .gated = true});
+        const Tensor y = backend.grouped_linear(hidden, experts, down, {});
+        return backend.download<float>(backend.mix(y, shares, tokens > 1 ? x : Tensor()));
+      });
+    }
+  }
+
   void check_rows() {
     for (const int cols : {2, 38, 576}) {
-      compare("norm", 1e-5, [&](Backend& backend, Random& random) {
-        const RmsNorm norm{backend.upload(bells(random, cols)), 1e-3F};
-        return backend.download<float>(
-            backend.rms_norm(backend.upload(bells(random, 3L * cols), 3), norm));
-      });
-      compare("rotation", 1e-6, [&](Backend& backend, Random& random) {
-        const AttentionShape shape{.heads = 2, .kv_heads = 1, .head_dim = cols + 2};
-        const Tensor qkv = backend.upload(bells(random, 2 * shape.qkv_width()), 2);
-        const Tensor frequencies = backend.upload(bells(random, cols / 2));
-        backend.rotate(qkv, shape,
-                       backend.rotary_table(backend.upload(std::vector{1, 999}), frequencies));
-        return backend.download<float>(qkv);
-      });
+      for (const bool centred : {false, true}) {
+        compare("norm", 1e-5, [&](Backend& backend, Random& random) {
+          const Norm norm{backend.upload(bells(random, cols)), 1e-3F,
+                          centred ? backend.upload(bells(random, cols)) : Tensor()};
+          const Tensor x = backend.upload(bells(random, 3L * cols), 3);
+          return backend.download<float>(
+              backend.scale_add(backend.normalize(x, norm), 3, centred ? x : Tensor()));
+        });
+      }
+      for (const Pairing pairing : {Pairing::halves, Pairing::neighbours}) {
+        compare("rotation", 2e-6, [&](Backend& backend, Random& random) {
+          const AttentionShape shape{.heads = 2, .kv_heads = 1, .head_dim = cols + 2};
+          const Tensor qkv = backend.upload(bells(random, 2 * shape.qkv_width()), 2);
+          const Norm queries{backend.upload(bells(random, shape.head_dim)), 1e-3F};
+          backend.normalize_heads(qkv, shape, queries,
+                                  {backend.upload(bells(random, shape.head_dim)), 1e-3F});
+          const BatchLayout layout{.positions = backend.upload(std::vector{1, 999}),
+                                   .lengths = backend.upload(std::vector{2, 1000})};
+          const Rotary rotary{backend.upload(bells(random, cols), 2), 500, 1.25F};
+          backend.rotate(qkv, shape, backend.rotary_table(layout, rotary), pairing);
+          return backend.download<float>(qkv);
+        });
+      }
       compare("loss", 1e-5, [&](Backend& backend, Random& random) {
         const Tensor losses = backend.allocate(DType::float32, 2, 1);
         backend.cross_entropy(backend.upload(bells(random, 2L * cols, 10), 2),
@@ -270,39 +334,43 @@ class Suite {
   }
 
   // Two sequences on interleaved pages grow by uneven steps, across pages and segments.
-  void check_attention(const AttentionShape& shape, Compute compute) {
+  void check_attention(const AttentionShape& shape, Compute compute, const Scoring& rules,
+                       bool with_slopes = false) {
     const bool fast = compute == Compute::fast;
-    compare(
-        fast ? "attention: fast" : "attention: exact", fast ? 2e-2 : 5e-5,
-        [&](Backend& backend, Random& random) {
-          constexpr int kPages = 10;
-          const auto cache = backend.make_cache(shape, compute, 2 * kPages);
-          std::vector<std::int32_t> pages(2 * kPages);
-          for (int i = 0; i < 2 * kPages; ++i)
-            pages[i] = (kPages - 1 - i % kPages) * 2 + i / kPages;
-          std::vector<std::array<int, 2>> steps{{35, 1}, {100, 2}, {1, 1}};
-          if (thorough_) steps.insert(steps.end(), {{119, 5}, {1, 0}, {1, 0}, {3, 0}, {2, 31}});
-          std::array<int, 2> lengths{};
-          Floats all;
-          for (const auto& step : steps) {
-            std::vector<std::int32_t> positions;
-            std::vector<SequenceRows> sequences;
-            for (int s = 0; s < 2 && step[s] > 0; ++s) {
-              sequences.push_back({static_cast<int>(positions.size()), step[s], s * kPages});
-              for (int i = 0; i < step[s]; ++i) positions.push_back(lengths[s]++);
-            }
-            const BatchLayout layout{backend.upload(positions),
-                                     backend.allocate(DType::int32, std::ssize(sequences), 3),
-                                     backend.upload(pages)};
-            backend.write(layout.sequences, sequences.data());
-            const std::int64_t tokens = std::ssize(positions);
-            const Tensor qkv = backend.upload(bells(random, tokens * shape.qkv_width()), tokens);
-            const float scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
-            const Floats y = backend.download<float>(backend.attention(qkv, *cache, layout, scale));
-            all.insert(all.end(), y.begin(), y.end());
-          }
-          return all;
-        });
+    compare(fast ? "attention: fast" : "attention: exact", fast ? 2e-2 : 5e-5,
+            [&](Backend& backend, Random& random) {
+              constexpr int kPages = 10;
+              Scoring scoring = rules;
+              scoring.scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
+              if (with_slopes) scoring.slopes = backend.upload(bells(random, shape.heads, 0.1F));
+              const auto cache = backend.make_cache(shape, compute, 2 * kPages);
+              std::vector<std::int32_t> pages(2 * kPages);
+              for (int i = 0; i < 2 * kPages; ++i)
+                pages[i] = (kPages - 1 - i % kPages) * 2 + i / kPages;
+              std::vector<std::array<int, 2>> steps{{35, 1}, {100, 2}, {1, 1}};
+              if (thorough_) steps.insert(steps.end(), {{119, 5}, {1, 0}, {1, 0}, {3, 0}, {2, 31}});
+              std::array<int, 2> lengths{};
+              Floats all;
+              for (const auto& step : steps) {
+                std::vector<std::int32_t> positions;
+                std::vector<SequenceRows> sequences;
+                for (int s = 0; s < 2 && step[s] > 0; ++s) {
+                  sequences.push_back({static_cast<int>(positions.size()), step[s], s * kPages});
+                  for (int i = 0; i < step[s]; ++i) positions.push_back(lengths[s]++);
+                }
+                const BatchLayout layout{backend.upload(positions),
+                                         backend.allocate(DType::int32, std::ssize(sequences), 3),
+                                         backend.upload(pages)};
+                backend.write(layout.sequences, sequences.data());
+                const std::int64_t tokens = std::ssize(positions);
+                const Tensor qkv =
+                    backend.upload(bells(random, tokens * shape.qkv_width()), tokens);
+                const Floats y =
+                    backend.download<float>(backend.attention(qkv, *cache, layout, scoring));
+                all.insert(all.end(), y.begin(), y.end());
+              }
+              return all;
+            });
   }
 
   void check_sampling() {

@@ -57,15 +57,18 @@ Tensor HostBackend::take_rows(const Tensor& table, const Tensor& indices) {
   return y;
 }
 
-Tensor HostBackend::rotary_table(const Tensor& positions, const Tensor& frequencies) {
-  const std::int64_t pairs = frequencies.cols();
-  Tensor table = temporary(DType::float32, positions.rows(), 2 * pairs);
+Tensor HostBackend::rotary_table(const BatchLayout& layout, const Rotary& rotary) {
+  const std::int64_t pairs = rotary.frequencies.cols();
+  Tensor table = temporary(DType::float32, layout.positions.rows(), 2 * pairs);
   for (std::int64_t row = 0; row < table.rows(); ++row) {
-    const auto position = static_cast<float>(*positions.data<std::int32_t>(row));
+    const auto position = static_cast<float>(*layout.positions.data<std::int32_t>(row));
+    const bool is_long = rotary.frequencies.rows() > 1 &&
+                         *layout.lengths.data<std::int32_t>(row) > rotary.switch_length;
+    const float* frequencies = rotary.frequencies.data<float>(is_long ? 1 : 0);
     for (std::int64_t i = 0; i < pairs; ++i) {
-      const float angle = position * frequencies.data<float>()[i];
-      table.data<float>(row)[i] = std::cos(angle);
-      table.data<float>(row)[pairs + i] = std::sin(angle);
+      const float angle = position * frequencies[i];
+      table.data<float>(row)[i] = std::cos(angle) * rotary.magnitude;
+      table.data<float>(row)[pairs + i] = std::sin(angle) * rotary.magnitude;
     }
   }
   return table;

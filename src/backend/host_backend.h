@@ -22,7 +22,7 @@ class HostBackend : public Backend {
   void read(const Tensor& source, void* target) override;
 
   Tensor take_rows(const Tensor& table, const Tensor& indices) override;
-  Tensor rotary_table(const Tensor& positions, const Tensor& frequencies) override;
+  Tensor rotary_table(const BatchLayout& layout, const Rotary& rotary) override;
 
  private:
   // Buffers of 2^i bytes. One is free when nothing else refers to it.

@@ -33,6 +33,12 @@ class Tensor {
     return {*backend_, std::move(start), dtype_, count, cols_};
   }
 
+  /// A view of some columns of a tensor with one row.
+  Tensor columns(std::int64_t first, std::int64_t count) const {
+    std::shared_ptr<std::byte> start(memory_, memory_.get() + first * size_of(dtype_));
+    return {*backend_, std::move(start), dtype_, 1, count};
+  }
+
   /// The address of a row. Null for an absent tensor.
   template <class T>
   T* data(std::int64_t row = 0) const {

@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
+#include "base/pages.h"
 
 namespace kbit {
 
@@ -76,19 +77,21 @@ MappedFile::~MappedFile() {
 }
 
 void MappedFile::populate(std::span<const std::byte> part) const {
-  advise(part, MADV_POPULATE_READ);
+  advise(part, MADV_POPULATE_READ, sysconf(_SC_PAGESIZE));
 }
 
 void MappedFile::release(std::span<const std::byte> part) const {
-  advise(part, MADV_DONTNEED);
+  // Reading a byte can map all of the huge page around it, with parts that were released before.
+  advise(part, MADV_DONTNEED, Pages::kHugePage);
 }
 
-void MappedFile::advise(std::span<const std::byte> part, int advice) const {
+void MappedFile::advise(std::span<const std::byte> part, int advice, size_t unit) const {
   if (part.empty() || !buffer_.empty()) return;
   const auto offset = static_cast<size_t>(part.data() - data_);
   KBIT_CHECK(offset <= size_ && part.size() <= size_ - offset);
-  const size_t slack = offset % static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  madvise(data_ + offset - slack, part.size() + slack, advice);
+  const size_t begin = offset / unit * unit;
+  const size_t end = std::min(size_, (offset + part.size() + unit - 1) / unit * unit);
+  madvise(data_ + begin, end - begin, advice);
 }
 
 AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {

@@ -54,7 +54,7 @@ class MappedFile {
   void release(std::span<const std::byte> part) const;
 
  private:
-  void advise(std::span<const std::byte> part, int advice) const;
+  void advise(std::span<const std::byte> part, int advice, size_t unit) const;
 
   std::vector<std::byte> buffer_;
   std::byte* data_ = nullptr;

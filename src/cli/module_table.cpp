@@ -15,45 +15,46 @@
 namespace kbit::cli {
 namespace {
 
-/// Modules whose paths are `before`, a layer's number, and `after`.
+/// Modules whose paths are `before`, a number, and `after`.
 struct ModuleGroup {
   const ModuleInfo* first = nullptr;
   std::string before;
   /// Empty if the path is just `before`.
-  std::vector<int> layers;
+  std::vector<int> numbers;
   std::string after;
   std::uint64_t bytes = 0;
 };
 
-/// The layer is the first part of the path that is a number.
+/// Takes the last part of the path that is a number: an expert's, or else a layer's.
 ModuleGroup group_of_one(const ModuleInfo& module) {
   constexpr size_t kMostDigits = 9;
   const std::string& path = module.name;
+  ModuleGroup group{.first = &module, .before = path, .bytes = module.bytes};
   for (size_t first = 0; first < path.size();) {
     const size_t end = std::min(path.find('.', first), path.size());
     const std::string part = path.substr(first, end - first);
     if (!part.empty() && part.size() <= kMostDigits &&
         part.find_first_not_of("0123456789") == std::string::npos) {
-      return {&module, path.substr(0, first), {std::stoi(part)}, path.substr(end), module.bytes};
+      group = {&module, path.substr(0, first), {std::stoi(part)}, path.substr(end), module.bytes};
     }
     first = end + 1;
   }
-  return {.first = &module, .before = path, .bytes = module.bytes};
+  return group;
 }
 
 /// In the order of their first members.
-std::vector<ModuleGroup> group_modules(std::span<const ModuleInfo> modules, bool fold) {
+std::vector<ModuleGroup> group_modules(std::span<const ModuleInfo> modules) {
   using Likeness =
       std::tuple<std::string, std::string, std::vector<std::int64_t>, std::string, std::string>;
   std::map<Likeness, size_t> places;
   std::vector<ModuleGroup> groups;
   for (const ModuleInfo& module : modules) {
     ModuleGroup one = group_of_one(module);
-    if (fold && !one.layers.empty()) {
+    if (!one.numbers.empty()) {
       const auto [place, is_new] = places.try_emplace(
           {one.before, one.after, module.shape, module.storage, module.reason}, groups.size());
       if (!is_new) {
-        groups[place->second].layers.push_back(one.layers.front());
+        groups[place->second].numbers.push_back(one.numbers.front());
         groups[place->second].bytes += one.bytes;
         continue;
       }
@@ -64,17 +65,27 @@ std::vector<ModuleGroup> group_modules(std::span<const ModuleInfo> modules, bool
 }
 
 std::string folded_name(const ModuleGroup& group) {
-  const std::vector<int>& layers = group.layers;
-  if (layers.size() < 2) return group.first->name;
+  const std::vector<int>& numbers = group.numbers;
+  if (numbers.size() < 2) return group.first->name;
   std::vector<std::string> runs;
-  for (size_t first = 0; first < layers.size();) {
+  for (size_t first = 0; first < numbers.size();) {
     size_t last = first;
-    while (last + 1 < layers.size() && layers[last + 1] == layers[last] + 1) ++last;
-    runs.push_back(last == first ? std::to_string(layers[first])
-                                 : fmt::format("{}-{}", layers[first], layers[last]));
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    runs.push_back(last == first ? std::to_string(numbers[first])
+                                 : fmt::format("{}-{}", numbers[first], numbers[last]));
     first = last + 1;
   }
   return fmt::format("{}{{{}}}{}", group.before, fmt::join(runs, ","), group.after);
+}
+
+std::vector<ModuleInfo> folded(std::span<const ModuleInfo> modules) {
+  std::vector<ModuleInfo> lines;
+  for (const ModuleGroup& group : group_modules(modules)) {
+    lines.push_back(*group.first);
+    lines.back().name = folded_name(group);
+    lines.back().bytes = group.bytes;
+  }
+  return lines;
 }
 
 }  // namespace
@@ -82,11 +93,10 @@ std::string folded_name(const ModuleGroup& group) {
 std::string module_table(std::span<const ModuleInfo> modules, bool fold) {
   using Row = std::array<std::string, 5>;
   std::vector<Row> rows{Row{"module", "shape", "storage", "size", "why"}};
-  for (const ModuleGroup& group : group_modules(modules, fold)) {
-    const ModuleInfo& module = *group.first;
-    rows.push_back({printable(folded_name(group)),
-                    fmt::format("{}", fmt::join(module.shape, " x ")), module.storage,
-                    group.bytes == 0 ? "shared" : format_bytes(group.bytes),
+  for (const ModuleInfo& module :
+       fold ? folded(folded(modules)) : std::vector(modules.begin(), modules.end())) {
+    rows.push_back({printable(module.name), fmt::format("{}", fmt::join(module.shape, " x ")),
+                    module.storage, module.bytes == 0 ? "shared" : format_bytes(module.bytes),
                     printable(module.reason)});
   }
 

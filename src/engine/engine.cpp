@@ -17,7 +17,7 @@ Engine::Engine(Backend& backend, Decoder& decoder, Compute compute, const Engine
       builder_(backend, limits.batch.batch_tokens,
                std::min(limits.batch.batch_sequences, limits.batch.batch_tokens),
                static_cast<int>(divide_up(limits.context, kPageTokens))),
-      scheduler_(limits.batch) {
+      scheduler_(limits.batch, decoder.spec().switch_length()) {
   KBIT_CHECK(divide_up(limits.context, kPageTokens) <= limits.batch.pages);
 }
 
@@ -79,8 +79,8 @@ std::span<const Event> Engine::step() {
   if (chunks.empty()) return events_;
   for (const Chunk& chunk : chunks) {
     const Sequence& sequence = *chunk.sequence;
-    builder_.add(std::span(sequence.tokens).subspan(sequence.computed, chunk.tokens),
-                 sequence.computed, sequence.pages, outputs_of(chunk));
+    builder_.add(sequence.tokens, sequence.computed, chunk.tokens, sequence.pages,
+                 outputs_of(chunk));
   }
   generate(chunks, decoder_.forward(builder_.build(), cache_));
   for (const Event& event : events_) {

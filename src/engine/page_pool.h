@@ -19,6 +19,8 @@ using PageId = std::int32_t;
 /// Names all the tokens of a sequence up to the end of some page. A number is never used twice.
 using PrefixId = std::uint64_t;
 inline constexpr PrefixId kEmptyPrefix = 0;
+/// The start of sequences that are past their model's switch length, and share no page with others.
+inline constexpr PrefixId kEmptyLongPrefix = 1;
 
 /// Hands out the ids of cache pages. A published page can be found again by its tokens, and shared,
 /// until its room is needed.
@@ -58,7 +60,7 @@ class PagePool {
   std::list<PageId> idle_;
   std::list<PageId> held_;
   Index index_;
-  PrefixId last_prefix_ = kEmptyPrefix;
+  PrefixId last_prefix_ = kEmptyLongPrefix;
 };
 
 }  // namespace kbit

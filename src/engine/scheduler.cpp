@@ -18,11 +18,18 @@ std::int64_t pages_lacking(const Sequence& sequence, int more_tokens) {
 
 }  // namespace
 
-Scheduler::Scheduler(const SchedulerLimits& limits) : limits_(limits), pool_(limits.pages) {}
+Scheduler::Scheduler(const SchedulerLimits& limits, std::optional<int> switch_length)
+    : limits_(limits), switch_length_(switch_length), pool_(limits.pages) {}
+
+PrefixId Scheduler::root_of(const Sequence& sequence) const {
+  return switch_length_ && std::ssize(sequence.tokens) > *switch_length_ ? kEmptyLongPrefix
+                                                                         : kEmptyPrefix;
+}
 
 void Scheduler::add(Sequence& sequence) {
   KBIT_CHECK(sequence.remaining() > 0 &&
              pages_lacking(sequence, sequence.remaining()) <= limits_.pages);
+  sequence.prefix = sequence.root = root_of(sequence);
   waiting_.push_back(&sequence);
 }
 
@@ -43,6 +50,7 @@ std::span<const Chunk> Scheduler::plan() {
       waiting_.pop_front();
     }
     Sequence& sequence = *running_[i];
+    if (sequence.root != root_of(sequence)) vacate(sequence);
     const int tokens = std::min(sequence.remaining(), budget);
     if (!grow(sequence, tokens)) break;
     batch_.push_back({&sequence, tokens});
@@ -100,7 +108,7 @@ void Scheduler::vacate(Sequence& sequence) {
   for (; !sequence.pages.empty(); sequence.pages.pop_back()) pool_.release(sequence.pages.back());
   sequence.computed = 0;
   sequence.published = 0;
-  sequence.prefix = kEmptyPrefix;
+  sequence.prefix = sequence.root = root_of(sequence);
 }
 
 }  // namespace kbit

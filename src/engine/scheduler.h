@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,6 +22,8 @@ struct Sequence {
   /// The first `published` pages are in the pool's index, and make `prefix`.
   int published = 0;
   PrefixId prefix = kEmptyPrefix;
+  /// What `prefix` started from.
+  PrefixId root = kEmptyPrefix;
 
   int remaining() const { return static_cast<int>(tokens.size()) - computed; }
 };
@@ -42,7 +45,8 @@ struct SchedulerLimits {
 /// own and is computed again later. Works on ids alone.
 class Scheduler {
  public:
-  explicit Scheduler(const SchedulerLimits& limits);
+  /// A sequence that grows past `switch_length` tokens is computed again from its start.
+  explicit Scheduler(const SchedulerLimits& limits, std::optional<int> switch_length = {});
 
   /// `sequence` must stay in place until it is removed, and never outgrow the whole pool.
   void add(Sequence& sequence);
@@ -56,6 +60,7 @@ class Scheduler {
   void commit();
 
  private:
+  PrefixId root_of(const Sequence& sequence) const;
   bool admit(Sequence& sequence);
   /// Gives the youngest sequences' pages to this one until `tokens` more fit. False if that takes
   /// its own.
@@ -64,6 +69,7 @@ class Scheduler {
   void vacate(Sequence& sequence);
 
   SchedulerLimits limits_;
+  std::optional<int> switch_length_;
   PagePool pool_;
   /// The oldest first.
   std::vector<Sequence*> running_;

@@ -65,16 +65,46 @@ std::vector<std::string> Config::keys() const {
   return names;
 }
 
+Config Config::with_defaults(std::string_view defaults) const {
+  Json merged = Json::parse(defaults);
+  merged.update(*json_);
+  return Config(std::move(merged), origin_).with_spellings(spellings_);
+}
+
+Config Config::with_spellings(std::map<std::string, std::string> spellings) const {
+  Config config = *this;
+  config.spellings_ = std::move(spellings);
+  return config;
+}
+
+const std::string& Config::spelled(const std::string& key) const {
+  const auto found = spellings_.find(key);
+  return found != spellings_.end() ? found->second : key;
+}
+
 const Json* Config::find(const std::string& key) const {
-  const auto found = json_->find(key);
+  const auto found = json_->find(spelled(key));
   return found == json_->end() || found->is_null() ? nullptr : &*found;
 }
 
-Error Config::bad_value(const std::string& key, std::string_view expected) const {
+std::string Config::shown(const std::string& key) const {
   const Json* value = find(key);
-  return error("'{}' in {} is {}, where {} is expected", key, origin_,
-               value != nullptr ? value->dump(-1, ' ', true).substr(0, 80) : "missing", expected)
-      .cure("correct the file, or fetch the model again");
+  return fmt::format("'{}' in {} is {}", spelled(key), origin_,
+                     value != nullptr ? value->dump(-1, ' ', true).substr(0, 80) : "missing");
+}
+
+void Config::require(const std::string& key, std::string_view supported) const {
+  if (has(key) && *find(key) != Json::parse(supported)) throw unsupported(key, supported);
+}
+
+Error Config::unsupported(const std::string& key, std::string_view supported) const {
+  return error("{}, which is not supported", shown(key))
+      .cure("choose a model where it is {}", supported);
+}
+
+Error Config::bad_value(const std::string& key, std::string_view expected) const {
+  return error("{}, where {} is expected", shown(key), expected)
+      .cure("correct it, or fetch the model again");
 }
 
 template <class T>
@@ -91,6 +121,7 @@ template std::optional<int> Config::get(const std::string&) const;
 template std::optional<float> Config::get(const std::string&) const;
 template std::optional<std::string> Config::get(const std::string&) const;
 template std::optional<std::vector<int>> Config::get(const std::string&) const;
+template std::optional<std::vector<float>> Config::get(const std::string&) const;
 template std::optional<std::vector<std::string>> Config::get(const std::string&) const;
 
 int Config::size(const std::string& key, std::optional<int> fallback, int most) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -19,16 +20,23 @@ class Config {
   Config(Json json, std::string origin);
   static Config read(const fs::path& path);
 
+  /// This config, with `defaults` (a JSON object) for the keys that are absent rather than null.
+  Config with_defaults(std::string_view defaults) const;
+  /// This config, where asking for a key of `spellings` finds the key that it maps to.
+  Config with_spellings(std::map<std::string, std::string> spellings) const;
+
   const std::string& origin() const { return origin_; }
   const Json& json() const { return *json_; }
   std::vector<std::string> keys() const;
   bool has(const std::string& key) const { return find(key) != nullptr; }
 
-  /// For bool, int, float, std::string, std::vector<int> and std::vector<std::string>. One value
-  /// passes for a list of one.
+  /// For bool, int, float and std::string, and vectors of the last three. One value passes for a
+  /// list of one.
   template <class T>
   std::optional<T> get(const std::string& key) const;
 
+  /// False if absent.
+  bool flag(const std::string& key) const { return get<bool>(key).value_or(false); }
   /// A whole number from 1 to `most`, which is required unless there is a fallback.
   int size(const std::string& key, std::optional<int> fallback = std::nullopt,
            int most = 1 << 24) const;
@@ -37,14 +45,21 @@ class Config {
   /// A nested object; an empty one if absent.
   Config section(const std::string& key) const;
 
+  /// Refuses the model if `key` is there with another value than `supported`, which is JSON.
+  void require(const std::string& key, std::string_view supported) const;
+  /// The error for a key whose value is valid, but changes the network in a way that kbit lacks.
+  Error unsupported(const std::string& key, std::string_view supported) const;
   /// The error for a key whose value is not `expected`.
   Error bad_value(const std::string& key, std::string_view expected) const;
 
  private:
+  const std::string& spelled(const std::string& key) const;
   const Json* find(const std::string& key) const;
+  std::string shown(const std::string& key) const;
 
   std::shared_ptr<const Json> json_;
   std::string origin_;
+  std::map<std::string, std::string> spellings_;
 };
 
 }  // namespace kbit

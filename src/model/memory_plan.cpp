@@ -35,7 +35,11 @@ std::uint64_t in_flight_bytes(const LoadPlan& plan) {
 std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uint64_t sequences) {
   std::int64_t widest = 0;
   for (const LayerSpec& layer : spec.layers) {
-    widest = std::max({widest, layer.attention.shape.qkv_width(), std::int64_t{layer.mlp.width}});
+    const MlpSpec& mlp = layer.mlp;
+    const std::int64_t inner =
+        mlp.experts ? mlp.experts->chosen * (std::int64_t{mlp.width} + spec.hidden_size)
+                    : mlp.width;
+    widest = std::max({widest, layer.attention.shape.qkv_width(), inner});
   }
   return (tokens * (2 * widest + 3L * spec.hidden_size) + sequences * spec.vocab_size) *
          sizeof(float);

@@ -5,17 +5,22 @@
 namespace kbit {
 
 std::unique_ptr<WeightSource> ModuleReader::weight(const ModulePlan& module) {
-  const ModuleSpec& spec = module.spec;
-  if (module.weight) {
-    return std::make_unique<StoredSource>(*module.weight, module.dtype, spec.rows, spec.cols);
-  }
-  if (spec.kind == ModuleKind::norm)
-    return std::make_unique<ConstantRow>(1, module.dtype, spec.cols);
-  return std::make_unique<DummyWeights::Source>(dummy_, module.dtype, spec.rows, spec.cols);
+  if (module.transposed) return std::make_unique<TransposedSource>(stored_weight(module));
+  return stored_weight(module);
+}
+
+std::unique_ptr<WeightSource> ModuleReader::stored_weight(const ModulePlan& module) {
+  const std::int64_t cols = module.stored_shape().back();
+  const std::int64_t rows = module.spec.rows * module.spec.cols / cols;
+  if (module.weight)
+    return std::make_unique<StoredSource>(*module.weight, module.dtype, rows, cols);
+  if (module.spec.kind == ModuleKind::norm)
+    return std::make_unique<ConstantRow>(1, module.dtype, cols);
+  return std::make_unique<DummyWeights::Source>(dummy_, module.dtype, rows, cols);
 }
 
 std::unique_ptr<WeightSource> ModuleReader::bias(const ModulePlan& module) {
-  const std::int64_t size = module.spec.rows;
+  const std::int64_t size = module.spec.biases();
   if (module.bias) return std::make_unique<StoredSource>(*module.bias, module.bias_dtype, 1, size);
   return std::make_unique<DummyWeights::Source>(dummy_, module.bias_dtype, 1, size);
 }

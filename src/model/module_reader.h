@@ -15,6 +15,8 @@ class ModuleReader {
 
   /// For a module that is not quantized in the checkpoint.
   std::unique_ptr<WeightSource> weight(const ModulePlan& module);
+  /// The same, as it lies in a checkpoint.
+  std::unique_ptr<WeightSource> stored_weight(const ModulePlan& module);
   /// As one row.
   std::unique_ptr<WeightSource> bias(const ModulePlan& module);
   const FourBitModule& four_bits(const ModulePlan& module);

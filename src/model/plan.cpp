@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include "model/stacked_experts.h"
+
 namespace kbit {
 namespace {
 
@@ -34,7 +36,9 @@ class Planner {
  public:
   Planner(const Architecture& architecture, const TensorIndex* tensors, const Policy& asked)
       : architecture_(architecture),
-        tensors_(tensors),
+        tensors_(tensors != nullptr ? std::optional(unstack_experts(*tensors, architecture.family,
+                                                                    architecture.spec))
+                                    : std::nullopt),
         asked_(asked),
         already_quantized_(tensors != nullptr ? has_quantized_modules(*tensors)
                                               : architecture.quantized.has_value()),
@@ -44,15 +48,14 @@ class Planner {
               .spec = architecture.spec,
               .dtype = choose_dtype(),
               .compute = asked.compute()} {
-    if (tensors != nullptr) claims_.emplace(*tensors);
+    if (tensors_) claims_.emplace(*tensors_);
   }
 
   LoadPlan run() {
-    for (const ModuleSpec& spec : modules_of(plan_.spec)) {
-      ModulePlan module{.spec = spec, .name = architecture_.family.name_of(spec.id)};
+    list_modules();
+    for (ModulePlan& module : plan_.modules) {
       find_tensors(module);
       choose_storage(module);
-      plan_.modules.push_back(std::move(module));
     }
     summarize_quantization();
     ModulePlan& head = plan_.modules.back();
@@ -65,7 +68,7 @@ class Planner {
   Choice<DType> choose_dtype() const {
     if (const auto dtype = asked_.dtype()) return {*dtype, "--dtype"};
     if (architecture_.dtype) return {*architecture_.dtype, "the checkpoint's"};
-    if (tensors_ != nullptr) {
+    if (tensors_) {
       for (const auto& [name, tensor] : *tensors_) {
         if (name.ends_with(".weight") && is_weight_type(tensor.dtype)) {
           return {tensor.dtype, "the checkpoint's"};
@@ -75,6 +78,56 @@ class Planner {
     return {DType::bfloat16, "the default"};
   }
 
+  /// How the checkpoint spells a path.
+  std::string stored_name(const std::string& path) const {
+    if (!claims_ || claims_->has(path + ".weight")) return path;
+    for (const auto& [usual, other] : architecture_.family.respellings) {
+      const size_t at = path.find(usual);
+      if (at == std::string::npos) continue;
+      std::string name = std::string(path).replace(at, usual.size(), other);
+      if (claims_->has(name + ".weight")) return name;
+    }
+    return path;
+  }
+
+  void list_modules() {
+    const Family& family = architecture_.family;
+    for (const ModuleSpec& spec : modules_of(plan_.spec)) {
+      std::string path = family.name_of(spec.id);
+      if (!plan_.modules.empty() && plan_.modules.back().path == path) {
+        plan_.modules.back().spec.rows += spec.rows;
+        plan_.modules.back().parts.push_back(spec);
+        continue;
+      }
+      plan_.modules.push_back({.spec = spec,
+                               .parts = {spec},
+                               .name = stored_name(path),
+                               .path = std::move(path),
+                               .transposed = family.transposed && spec.kind == ModuleKind::linear &&
+                                             spec.id.layer >= 0});
+    }
+  }
+
+  /// Sets aside the tensors that the family knows, and returns the others.
+  std::vector<std::string> sort_unclaimed() {
+    const Family& family = architecture_.family;
+    std::vector<std::string> unknown;
+    for (const std::string& name : claims_->unclaimed()) {
+      const auto ends = [&](std::string_view ending) { return name.ends_with(ending); };
+      // Old checkpoints store the rotary frequencies.
+      if (ends(".inv_freq") || std::ranges::any_of(family.redundant, ends)) continue;
+      const auto part = std::ranges::find_if(family.other_parts, [&](std::string_view text) {
+        return name.find(text) != std::string::npos;
+      });
+      if (part == family.other_parts.end()) {
+        unknown.push_back(name);
+      } else {
+        plan_.other_parts[std::string(*part)][name] = claims_->claim(name);
+      }
+    }
+    return unknown;
+  }
+
   void find_tensors(ModulePlan& module) {
     const ModuleSpec& spec = module.spec;
     const Role role = spec.id.role;
@@ -82,24 +135,20 @@ class Planner {
 
     // A tied pair is saved under either name. Where both are there, each keeps its own.
     std::string weight = module.name + ".weight";
-    if (plan_.spec.tied_head && (role == Role::head || role == Role::embedding)) {
+    if (plan_.spec.head.tied && (role == Role::head || role == Role::embedding)) {
       const Role other = role == Role::head ? Role::embedding : Role::head;
-      const std::string twin = architecture_.family.name_of({other}) + ".weight";
+      const std::string twin = stored_name(architecture_.family.name_of({other})) + ".weight";
       module.tied = !has(weight) && (has(twin) || role == Role::head);
       if (module.tied) weight = twin;
     }
     if (!claims_) return;
     if (spec.kind == ModuleKind::linear)
       module.quantized = claim_quantized(*claims_, module.name, spec);
-    if (!module.quantized) {
-      const bool is_vector = spec.kind == ModuleKind::norm;
-      module.weight = claims_->claim_weight(
-          weight, is_vector ? std::vector{spec.cols} : std::vector{spec.rows, spec.cols});
-    }
-    if (spec.has_bias) module.bias = claims_->claim_weight(module.name + ".bias", {spec.rows});
+    if (!module.quantized) module.weight = claims_->claim_weight(weight, module.stored_shape());
+    if (spec.has_bias) module.bias = claims_->claim_weight(module.name + ".bias", {spec.biases()});
 
     // PyTorch's own files hold a tied pair as two views of the same bytes.
-    if (role == Role::head && plan_.spec.tied_head && module.weight) {
+    if (role == Role::head && plan_.spec.head.tied && module.weight) {
       const std::optional<StoredTensor>& table = plan_.modules.front().weight;
       const bool is_view = table && table->file && table->name != module.weight->name &&
                            table->bytes.data() == module.weight->bytes.data();
@@ -109,7 +158,8 @@ class Planner {
 
   void choose_storage(ModulePlan& module) const {
     using Kind = Treatment::Kind;
-    Treatment treatment = policy_.choose(module.spec, module.name);
+    Treatment treatment =
+        policy_.choose(module.spec, policy_.lists(module.path) ? module.path : module.name);
     if (module.quantized) {
       treatment = {Kind::quantize, "quantized in the checkpoint"};
     } else if (already_quantized_ && module.weight && treatment.kind == Kind::quantize) {
@@ -156,6 +206,7 @@ class Planner {
     std::vector<std::string> stay_quantized;
     for (const ModulePlan& module : plan_.modules) {
       names.push_back(module.name);
+      names.push_back(module.path);
       if (already_quantized_ && is_quantized(module.format.storage) && asked_.lists(module.name)) {
         stay_quantized.push_back(module.name);
       }
@@ -165,7 +216,7 @@ class Planner {
       if (!items.empty()) warnings.push_back(fmt::format(fmt::runtime(format), first_few(items)));
     };
 
-    std::vector<std::string> overruled;
+    std::vector<std::string>& overruled = plan_.overruled;
     if (plan_.quantization) overruled = asked_.overruled_by(*plan_.quantization);
     const ModulePlan& head = plan_.modules.back();
     if (asked_.quantizes_head() && !is_quantized(head.format.storage)) {
@@ -184,17 +235,18 @@ class Planner {
           .cure("drop it, or add --quant int8");
     }
     warn("the checkpoint is already quantized, so {} cannot be left unquantized", stay_quantized);
+    if (!stay_quantized.empty())
+      overruled.push_back("leaving " + stay_quantized[0] + " unquantized");
     if (architecture_.quantized && !already_quantized_) {
       warnings.emplace_back(
           "config.json has a quantization_config, but no tensor is quantized; "
           "loading it as an unquantized checkpoint");
     }
-    if (claims_)
-      warn("config.json has no use for the checkpoint's tensors {}", claims_->unclaimed());
+    if (claims_) warn("config.json has no use for the checkpoint's tensors {}", sort_unclaimed());
   }
 
   const Architecture& architecture_;
-  const TensorIndex* tensors_;
+  const std::optional<TensorIndex> tensors_;
   const Policy& asked_;
   const bool already_quantized_;
   const Policy policy_;
@@ -204,11 +256,16 @@ class Planner {
 
 }  // namespace
 
-Architecture::Architecture(const Config& config)
+Architecture::Architecture(const Config& config, const Repository* repository)
     : family(family_of(config)),
       quantized(declared_quantization(config)),
-      spec(family.describe(config)),
+      spec(family.spec_of(config, repository)),
       dtype(declared_dtype(config)) {}
+
+std::vector<std::int64_t> ModulePlan::stored_shape() const {
+  if (spec.kind == ModuleKind::norm) return {spec.cols};
+  return transposed ? std::vector{spec.cols, spec.rows} : std::vector{spec.rows, spec.cols};
+}
 
 bool ModulePlan::stays_mapped() const {
   return spec.kind == ModuleKind::table && weight &&
@@ -218,8 +275,7 @@ bool ModulePlan::stays_mapped() const {
 std::int64_t LoadPlan::parameters() const {
   std::int64_t count = 0;
   for (const ModulePlan& module : modules) {
-    if (!module.tied)
-      count += module.spec.rows * (module.spec.cols + (module.spec.has_bias ? 1 : 0));
+    if (!module.tied) count += module.spec.rows * module.spec.cols + module.spec.biases();
   }
   return count;
 }
@@ -235,7 +291,7 @@ std::uint64_t LoadPlan::saved_bytes(const ModulePlan& module) const {
   if (shape.id.role == Role::head && saves_tied()) return 0;
   return (is_quantized(module.format.storage) ? quantized_bytes(module.format, module.nested)
                                               : shape.rows * shape.cols * size_of(module.dtype)) +
-         (shape.has_bias ? shape.rows * size_of(module.bias_dtype) : 0);
+         shape.biases() * size_of(module.bias_dtype);
 }
 
 LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors,

@@ -17,7 +17,8 @@ namespace kbit {
 
 /// What a config says, which can be checked before any weights are fetched.
 struct Architecture {
-  explicit Architecture(const Config& config);
+  /// Few families need to look at the other files of the `repository`.
+  explicit Architecture(const Config& config, const Repository* repository = nullptr);
 
   const Family& family;
   /// How the checkpoint says that it is quantized.
@@ -28,9 +29,15 @@ struct Architecture {
 };
 
 struct ModulePlan {
+  /// For a fused matrix: the id of its first part, and the rows of all.
   ModuleSpec spec;
-  /// Its path in the checkpoint.
+  /// The modules of the decoder that it holds, one after the other. Usually only `spec`.
+  std::vector<ModuleSpec> parts;
+  /// Its path in the checkpoint, and in the model as transformers builds it. They seldom differ.
   std::string name;
+  std::string path;
+  /// Whether its weight is stored as [inputs, outputs] when it is not quantized.
+  bool transposed = false;
   /// The weights are in one of these two, or in neither if the plan was made without tensors.
   std::optional<StoredTensor> weight;
   std::optional<StoredQuantized> quantized;
@@ -45,6 +52,8 @@ struct ModulePlan {
   /// Whether the weight is another module's too.
   bool tied = false;
 
+  /// The shape of its weight when it is not quantized.
+  std::vector<std::int64_t> stored_shape() const;
   /// Whether it is a table that can be read from its file, since casting changes no value.
   bool stays_mapped() const;
 };
@@ -58,6 +67,10 @@ struct LoadPlan {
   std::optional<Quantization> quantization;
   /// The embedding first and the head last.
   std::vector<ModulePlan> modules;
+  /// The tensors of Family::other_parts, by part.
+  std::map<std::string, TensorIndex> other_parts;
+  /// What the options ask for, and a checkpoint that is already quantized rules out.
+  std::vector<std::string> overruled;
   /// About options and tensors that have no effect.
   std::vector<std::string> warnings;
 

@@ -213,6 +213,7 @@ Treatment Policy::choose(const ModuleSpec& module, std::string_view name) const 
   if (module.kind == ModuleKind::norm) return {leave, "norms are not quantized"};
   if (module.kind == ModuleKind::table) return {leave, "embeddings are only looked up"};
   if (!quantization_) return {leave, "--quant none"};
+  if (module.id.role == Role::router) return {leave, "routers are not quantized"};
   if (is_head && !quantize_head_) return {leave, "the head is protected"};
   return {quantize, is_head ? "--quantize-head" : "a linear layer"};
 }

@@ -42,7 +42,7 @@ void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReade
     require_finite(quantized.scales, module);
     write_quantized(writer, module.name, quantized);
   } else {
-    save_tensor(writer, module.name + ".weight", *reader.weight(module),
+    save_tensor(writer, module.name + ".weight", *reader.stored_weight(module),
                 module.spec.kind == ModuleKind::norm);
   }
   if (module.spec.has_bias) save_tensor(writer, module.name + ".bias", *reader.bias(module), true);
@@ -58,6 +58,10 @@ std::uint64_t save_weights(const LoadPlan& plan, Backend& backend, const fs::pat
     header_room += module_header_bytes(module.name);
     total += plan.saved_bytes(module);
   }
+  for (const auto& [part, tensors] : plan.other_parts) {
+    for (const auto& [name, tensor] : tensors)
+      header_room += CheckpointWriter::header_bytes_for(name);
+  }
   CheckpointWriter writer(folder, max_shard_bytes, header_room);
   ModuleReader reader(backend);
   Progress progress("quantizing", total, Progress::Unit::bytes);
@@ -69,6 +73,13 @@ std::uint64_t save_weights(const LoadPlan& plan, Backend& backend, const fs::pat
     writer.keep_together(bytes + (is_quantized(module.format.storage) ? kBooksAndState : 0));
     save_module(writer, module, reader, plan.quantization.value_or(Quantization()).code_label);
     progress.advance(bytes);
+  }
+  for (const auto& [part, tensors] : plan.other_parts) {
+    for (const auto& [name, tensor] : tensors) {
+      writer.begin({name, tensor.dtype, tensor.shape});
+      writer.write(tensor.bytes);
+      tensor.file->release(tensor.bytes);
+    }
   }
   return writer.commit();
 }
@@ -89,9 +100,13 @@ void save_config(const LoadPlan& plan, const Config& original, const fs::path& f
   std::vector<std::string>& skipped = config.skip_modules.emplace();
   for (const ModulePlan& module : plan.modules) {
     if (module.spec.kind == ModuleKind::linear && !is_quantized(module.format.storage)) {
-      skipped.push_back(module.name);
+      skipped.push_back(module.path);
     }
     if (module.kept_in_fp32) config.keep_in_fp32.push_back(module.name);
+  }
+  for (const auto& [part, tensors] : plan.other_parts) {
+    // Releases of transformers differ in whether such a part is inside `model`.
+    if (!has_quantized_modules(tensors)) skipped.insert(skipped.end(), {part, "model." + part});
   }
   json["quantization_config"] = to_json(config);
   write_file(folder / "config.json", json.dump(2) + "\n");

@@ -1,8 +1,27 @@
 #include "model/sources.h"
 
+#include <cstring>
+
 #include "base/interrupt.h"
 
 namespace kbit {
+namespace {
+
+template <size_t Size>
+void copy_columns(const HostMatrix& from, std::int64_t first, std::int64_t count, std::byte* to) {
+  // A few rows at a time, so that both sides use whole cache lines.
+  constexpr std::int64_t kRows = 16;
+  for (std::int64_t top = 0; top < from.rows; top += kRows) {
+    for (std::int64_t col = 0; col < count; ++col) {
+      for (std::int64_t row = top; row < std::min(top + kRows, from.rows); ++row) {
+        std::memcpy(to + (col * from.rows + row) * Size,
+                    from.data + (row * from.cols + first + col) * Size, Size);
+      }
+    }
+  }
+}
+
+}  // namespace
 
 StoredSource::StoredSource(const StoredTensor& tensor, DType dtype, std::int64_t rows,
                            std::int64_t cols)
@@ -23,6 +42,18 @@ HostMatrix StoredSource::read(std::int64_t first_row, std::int64_t count) {
   cast_.resize(count * cols() * size_of(dtype()));
   convert(in_use_.data(), tensor_.dtype, cast_.data(), dtype(), count * cols());
   return {cast_.data(), dtype(), count, cols()};
+}
+
+TransposedSource::TransposedSource(std::unique_ptr<WeightSource> source)
+    : WeightSource(source->dtype(), source->cols(), source->rows()),
+      source_(std::move(source)),
+      whole_(source_->read(0, source_->rows())) {}
+
+HostMatrix TransposedSource::read(std::int64_t first_row, std::int64_t count) {
+  band_.resize(count * cols() * size_of(dtype()));
+  (size_of(dtype()) == 2 ? copy_columns<2> : copy_columns<4>)(whole_, first_row, count,
+                                                              band_.data());
+  return {band_.data(), dtype(), count, cols()};
 }
 
 ConstantRow::ConstantRow(float value, DType dtype, std::int64_t cols)

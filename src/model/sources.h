@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -26,6 +27,34 @@ class StoredSource final : public WeightSource {
   const StoredTensor& tensor_;
   std::span<const std::byte> in_use_;
   std::vector<std::byte> cast_;
+};
+
+/// Some rows of another source.
+class RowRange final : public WeightSource {
+ public:
+  RowRange(WeightSource& whole, std::int64_t first_row, std::int64_t rows)
+      : WeightSource(whole.dtype(), rows, whole.cols()), whole_(whole), first_row_(first_row) {}
+
+  HostMatrix read(std::int64_t first_row, std::int64_t count) override {
+    return whole_.read(first_row_ + first_row, count);
+  }
+
+ private:
+  WeightSource& whole_;
+  std::int64_t first_row_;
+};
+
+/// The columns of another source as rows. That one is in memory whole for as long as this lasts.
+class TransposedSource final : public WeightSource {
+ public:
+  explicit TransposedSource(std::unique_ptr<WeightSource> source);
+
+  HostMatrix read(std::int64_t first_row, std::int64_t count) override;
+
+ private:
+  std::unique_ptr<WeightSource> source_;
+  HostMatrix whole_;
+  std::vector<std::byte> band_;
 };
 
 /// One row with the same value throughout.

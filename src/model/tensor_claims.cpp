@@ -46,8 +46,7 @@ const StoredTensor& TensorClaims::claim_weight(const std::string& name,
 std::vector<std::string> TensorClaims::unclaimed() const {
   std::vector<std::string> names;
   for (const auto& [name, tensor] : tensors_) {
-    // Old checkpoints store the rotary frequencies, which follow from the config.
-    if (!claimed_.contains(name) && !name.ends_with(".inv_freq")) names.push_back(name);
+    if (!claimed_.contains(name)) names.push_back(name);
   }
   return names;
 }

@@ -38,23 +38,27 @@ BatchBuilder::BatchBuilder(Backend& backend, int max_tokens, int max_sequences,
       positions_(backend, max_tokens),
       sequences_(backend, max_sequences, 3),
       pages_(backend, std::int64_t{max_sequences} * max_sequence_pages),
+      lengths_(backend, max_tokens),
       outputs_(backend, max_tokens) {}
 
-void BatchBuilder::add(std::span<const TokenId> ids, int position,
+void BatchBuilder::add(std::span<const TokenId> sequence, int position, int count,
                        std::span<const std::int32_t> pages, int outputs) {
   const auto first_row = static_cast<int>(ids_.host.size());
-  const auto count = static_cast<int>(ids.size());
+  const auto ids = sequence.subspan(position, count);
   KBIT_CHECK(position + count <= std::ssize(pages) * kPageTokens && outputs <= count);
   sequences_.host.insert(sequences_.host.end(),
                          {first_row, count, static_cast<int>(pages_.host.size())});
   ids_.host.insert(ids_.host.end(), ids.begin(), ids.end());
   pages_.host.insert(pages_.host.end(), pages.begin(), pages.end());
+  lengths_.host.insert(lengths_.host.end(), count, static_cast<int>(sequence.size()));
   for (int i = 0; i < count; ++i) positions_.host.push_back(position + i);
   for (int i = count - outputs; i < count; ++i) outputs_.host.push_back(first_row + i);
 }
 
 Batch BatchBuilder::build() {
-  return {ids_.flush(), {positions_.flush(), sequences_.flush(), pages_.flush()}, outputs_.flush()};
+  return {ids_.flush(),
+          {positions_.flush(), sequences_.flush(), pages_.flush(), lengths_.flush()},
+          outputs_.flush()};
 }
 
 }  // namespace kbit

@@ -37,10 +37,10 @@ class BatchBuilder {
  public:
   BatchBuilder(Backend& backend, int max_tokens, int max_sequences, int max_sequence_pages);
 
-  /// Adds `ids`, which start at `position` in a sequence on `pages`, and asks for the hidden states
-  /// of the last `outputs` of them.
-  void add(std::span<const TokenId> ids, int position, std::span<const std::int32_t> pages,
-           int outputs);
+  /// Adds `count` tokens of a sequence on `pages`, from `position` on, and asks for the hidden
+  /// states of the last `outputs` of them.
+  void add(std::span<const TokenId> sequence, int position, int count,
+           std::span<const std::int32_t> pages, int outputs);
   /// Sends what was added to the device, and starts afresh.
   Batch build();
 
@@ -57,6 +57,7 @@ class BatchBuilder {
   Column positions_;
   Column sequences_;
   Column pages_;
+  Column lengths_;
   Column outputs_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "nn/layers.h"
@@ -27,17 +28,20 @@ class Decoder {
  private:
   struct Layer {
     Attention attention;
-    GatedMlp mlp;
+    std::variant<Mlp, Experts> mlp;
   };
+
+  Tensor embed(const Batch& batch) const;
 
   DecoderSpec spec_;
   std::shared_ptr<Group> ranks_;
   Tensor embedding_;
-  std::vector<Tensor> frequencies_;
+  Tensor position_embedding_;
+  std::vector<Rotary> rotaries_;
   std::vector<Tensor> rotary_tables_;
   std::vector<Layer> layers_;
-  RmsNorm norm_;
-  Weights head_;
+  Norm norm_;
+  Head head_;
 };
 
 }  // namespace kbit

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <map>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "dist/group.h"
@@ -11,23 +13,37 @@ namespace kbit {
 
 /// A decoder's weights on their device.
 struct Parameters {
-  /// Linear modules.
   std::map<ModuleId, Weights> matrices;
-  /// Norms and the embedding table.
-  std::map<ModuleId, Tensor> tensors;
+  std::map<ModuleId, Norm> norms;
+  std::map<ModuleId, Tensor> tables;
 };
 
 /// One or more projections of the same input, however each is stored.
 class Linear {
  public:
-  /// With `split_over`, each rank holds a share of the inputs, and their results are summed.
-  explicit Linear(std::vector<Weights> parts, Group* split_over = nullptr);
+  explicit Linear(std::vector<Weights> parts) : parts_(std::move(parts)) {}
 
-  Tensor operator()(const Tensor& x, LinearOptions options = {}) const;
+  Tensor operator()(const Tensor& x, const LinearOptions& options = {}) const;
 
  private:
   std::vector<Weights> parts_;
-  Group* split_over_;
+};
+
+/// Adds a block's update to the residual stream. Each rank holds a share of the update.
+class Residual {
+ public:
+  /// The update is normalized first, if `parameters` has the norm `output_norm`.
+  Residual(const Parameters& parameters, ModuleId output_norm, Group& ranks);
+
+  /// What the block's last operation should add to its result, to save a pass. May be absent.
+  Tensor fused(const Tensor& x) const;
+  /// The new stream, from the old one and that result.
+  Tensor operator()(const Tensor& x, Tensor update) const;
+
+ private:
+  /// Its weight may be absent.
+  Norm norm_;
+  Group* ranks_;
 };
 
 /// What the layers share during one forward pass.
@@ -48,21 +64,41 @@ class Attention {
  private:
   AttentionSpec spec_;
   int layer_;
-  RmsNorm norm_;
+  Pairing pairing_;
+  Scoring scoring_;
+  Norm norm_;
   Linear qkv_;
+  /// For queries, then keys.
+  std::optional<std::pair<Norm, Norm>> head_norms_;
   Linear output_;
+  Residual residual_;
 };
 
-class GatedMlp {
+class Mlp {
  public:
-  GatedMlp(const DecoderSpec& spec, int layer, const Parameters& parameters, Group& ranks);
+  Mlp(const DecoderSpec& spec, int layer, const Parameters& parameters, Group& ranks);
   Tensor operator()(const Tensor& x) const;
 
  private:
-  Activation activation_;
-  RmsNorm norm_;
-  Linear gate_up_;
+  MlpSpec spec_;
+  Norm norm_;
+  Linear up_;
   Linear down_;
+  Residual residual_;
+};
+
+class Experts {
+ public:
+  Experts(const DecoderSpec& spec, int layer, const Parameters& parameters, Group& ranks);
+  Tensor operator()(const Tensor& x) const;
+
+ private:
+  MlpSpec spec_;
+  Norm norm_;
+  Linear router_;
+  std::vector<std::vector<Weights>> up_;
+  std::vector<std::vector<Weights>> down_;
+  Residual residual_;
 };
 
 }  // namespace kbit

@@ -1,38 +1,86 @@
 #include "nn/rotary.h"
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 
 namespace kbit {
 namespace {
 
-float scaled(float frequency, std::monostate /*none*/) {
-  return frequency;
-}
+/// Each takes the number of a pair, and gives its frequency.
+struct Frequency {
+  const RotarySpec& spec;
+  int pair;
 
-float scaled(float frequency, const LinearScaling& scaling) {
-  return frequency / scaling.factor;
-}
+  float power() const {
+    return std::pow(spec.theta, static_cast<float>(2 * pair) / static_cast<float>(spec.dims));
+  }
 
-float scaled(float frequency, const Llama3Scaling& scaling) {
-  const float wavelength = 2 * std::numbers::pi_v<float> / frequency;
-  const float turns = static_cast<float>(scaling.original_context) / wavelength;
-  if (turns > scaling.high_turns) return frequency;
-  if (turns <= scaling.low_turns) return frequency / scaling.factor;
-  const float kept = (turns - scaling.low_turns) / (scaling.high_turns - scaling.low_turns);
-  return (1 - kept) * frequency / scaling.factor + kept * frequency;
-}
+  float operator()(std::monostate /*none*/) const { return 1 / power(); }
+
+  float operator()(const LinearScaling& scaling) const { return 1 / power() / scaling.factor; }
+
+  float operator()(const Llama3Scaling& scaling) const {
+    const float frequency = 1 / power();
+    const float wavelength = 2 * std::numbers::pi_v<float> / frequency;
+    const float turns = static_cast<float>(scaling.original_context) / wavelength;
+    if (turns > scaling.high_turns) return frequency;
+    if (turns <= scaling.low_turns) return frequency / scaling.factor;
+    const float kept = (turns - scaling.low_turns) / (scaling.high_turns - scaling.low_turns);
+    return (1 - kept) * frequency / scaling.factor + kept * frequency;
+  }
+
+  float operator()(const YarnScaling& scaling) const {
+    const auto pair_that_turns = [&](double turns) {
+      return spec.dims * std::log(scaling.original_context / (2 * std::numbers::pi * turns)) /
+             (2 * std::log(static_cast<double>(spec.theta)));
+    };
+    double first = pair_that_turns(scaling.high_turns);
+    double last = pair_that_turns(scaling.low_turns);
+    first = std::max(scaling.truncated ? std::floor(first) : first, 0.0);
+    last = std::min(scaling.truncated ? std::ceil(last) : last, spec.dims - 1.0);
+    const auto slowed = static_cast<float>(
+        std::clamp((pair - first) / (last != first ? last - first : 0.001), 0.0, 1.0));
+    return 1 / (scaling.factor * power()) * slowed + 1 / power() * (1 - slowed);
+  }
+
+  float operator()(const LongRopeScaling& scaling) const {
+    return 1 / (scaling.short_factors[pair] * power());
+  }
+};
 
 }  // namespace
 
 std::vector<float> rotary_frequencies(const RotarySpec& spec) {
   std::vector<float> frequencies;
-  for (int i = 0; i < spec.dims; i += 2) {
-    const float base =
-        1 / std::pow(spec.theta, static_cast<float>(i) / static_cast<float>(spec.dims));
-    frequencies.push_back(std::visit([&](auto& how) { return scaled(base, how); }, spec.scaling));
+  for (int pair = 0; pair < spec.dims / 2; ++pair) {
+    frequencies.push_back(std::visit(Frequency{spec, pair}, spec.scaling));
+  }
+  if (const auto* scaling = std::get_if<LongRopeScaling>(&spec.scaling)) {
+    for (int pair = 0; pair < spec.dims / 2; ++pair) {
+      frequencies.push_back(1 / (scaling->long_factors[pair] * Frequency{spec, pair}.power()));
+    }
   }
   return frequencies;
+}
+
+Rotary make_rotary(Backend& backend, const RotarySpec& spec) {
+  const auto* scaling = std::get_if<LongRopeScaling>(&spec.scaling);
+  return {.frequencies = backend.upload(rotary_frequencies(spec), scaling != nullptr ? 2 : 1),
+          .switch_length = scaling != nullptr ? scaling->original_context : 0,
+          .magnitude = spec.magnitude};
+}
+
+std::vector<float> alibi_slopes(int heads) {
+  // A geometric series for a power of two; further heads take every other term of the next one's.
+  const auto whole = static_cast<int>(std::bit_floor(static_cast<unsigned>(heads)));
+  std::vector<float> slopes;
+  for (int head = 0; head < heads; ++head) {
+    const double term = head < whole ? head + 1 : head - whole + 0.5;
+    slopes.push_back(static_cast<float>(std::exp2(-8 * term / whole)));
+  }
+  return slopes;
 }
 
 }  // namespace kbit

@@ -1,7 +1,10 @@
+// How attention learns where a token is.
 #pragma once
 
 #include <variant>
 #include <vector>
+
+#include "backend/backend.h"
 
 namespace kbit {
 
@@ -19,14 +22,40 @@ struct Llama3Scaling {
   int original_context;
 };
 
+/// Like Llama 3's, but blending by the number of the pair.
+struct YarnScaling {
+  float factor;
+  float low_turns;
+  float high_turns;
+  int original_context;
+  /// Whether the blend starts and ends on whole pairs.
+  bool truncated;
+};
+
+/// Slows each frequency by its own factor, and by another once a sequence outgrows the original
+/// context.
+struct LongRopeScaling {
+  std::vector<float> short_factors;
+  std::vector<float> long_factors;
+  int original_context;
+};
+
 struct RotarySpec {
   /// How many values of each head rotate.
   int dims = 0;
   float theta = 10000;
-  std::variant<std::monostate, LinearScaling, Llama3Scaling> scaling;
+  Pairing pairing = Pairing::halves;
+  std::variant<std::monostate, LinearScaling, Llama3Scaling, YarnScaling, LongRopeScaling> scaling;
+  /// Multiplies the values that rotate.
+  float magnitude = 1;
 };
 
-/// Radians per position for each pair of values, rounded as transformers rounds them.
+/// Radians per position for each pair of values, rounded as transformers rounds them. With
+/// LongRopeScaling, those for long sequences follow.
 std::vector<float> rotary_frequencies(const RotarySpec& spec);
+Rotary make_rotary(Backend& backend, const RotarySpec& spec);
+
+/// What each head's scores lose for each position of distance.
+std::vector<float> alibi_slopes(int heads);
 
 }  // namespace kbit

@@ -3,6 +3,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "backend/backend.h"
@@ -12,18 +13,33 @@ namespace kbit {
 
 struct AttentionSpec {
   AttentionShape shape;
-  /// Multiplies the scores.
+  /// These three are Scoring's.
   float scale = 1;
+  float cap = 0;
+  int window = 0;
+  bool alibi = false;
   bool qkv_bias = false;
   bool output_bias = false;
+  /// Whether each query and key head is normalized before it turns.
+  bool head_norms = false;
   /// An index into DecoderSpec::rotaries.
-  int rotary = 0;
+  std::optional<int> rotary;
+};
+
+/// A mixture of MLPs, of which a router chooses some for each token.
+struct ExpertsSpec {
+  int count = 0;
+  int chosen = 0;
+  /// Whether the shares of the chosen ones are made to add up to 1.
+  bool rescaled = true;
 };
 
 struct MlpSpec {
   int width = 0;
   Activation activation = Activation::silu;
+  bool gated = true;
   bool bias = false;
+  std::optional<ExpertsSpec> experts;
 };
 
 struct LayerSpec {
@@ -31,37 +47,71 @@ struct LayerSpec {
   MlpSpec mlp;
 };
 
+struct NormSpec {
+  float epsilon = 0;
+  /// A layer norm, with a bias, rather than an RMS norm.
+  bool centred = false;
+  /// Added to the stored weights.
+  float weight_offset = 0;
+  /// Whether attention and the MLP normalize their outputs as well as their inputs.
+  bool on_outputs = false;
+};
+
+struct HeadSpec {
+  /// Whether it may use the embedding's weights.
+  bool tied = false;
+  /// Whether its rows are scaled to a length of 1.
+  bool unit_rows = false;
+  /// As in LinearOptions.
+  float cap = 0;
+};
+
 struct DecoderSpec {
   int vocab_size = 0;
   int hidden_size = 0;
   int max_positions = 0;
-  float norm_epsilon = 0;
-  /// Whether the head may use the embedding's weights.
-  bool tied_head = false;
+  float embedding_scale = 1;
+  /// Whether a table of positions is added to the embeddings.
+  bool learned_positions = false;
+  NormSpec norm;
+  HeadSpec head;
   std::vector<RotarySpec> rotaries;
   std::vector<LayerSpec> layers;
+
+  /// Past this many tokens, a sequence's earlier tokens change too and must be computed again.
+  std::optional<int> switch_length() const;
 };
 
 /// What a module does in the decoder.
 enum class Role {
   embedding,
+  position_embedding,
   attention_norm,
   query,
   key,
   value,
+  query_norm,
+  key_norm,
   attention_output,
+  attention_output_norm,
   mlp_norm,
   gate,
   up,
   down,
+  router,
+  expert_gate,
+  expert_up,
+  expert_down,
+  mlp_output_norm,
   final_norm,
   head,
 };
 
 struct ModuleId {
   Role role;
-  /// -1 outside the layers.
+  /// -1 outside the layers, and outside the experts.
   int layer = -1;
+  int expert = -1;
 
   auto operator<=>(const ModuleId&) const = default;
 };
@@ -75,6 +125,12 @@ struct ModuleSpec {
   std::int64_t rows;
   std::int64_t cols;
   bool has_bias = false;
+
+  /// The size of its bias, or 0.
+  std::int64_t biases() const {
+    if (!has_bias) return 0;
+    return kind == ModuleKind::norm ? cols : rows;
+  }
 };
 
 /// Every module that the decoder needs, in the order that a forward pass uses them.

@@ -13,8 +13,12 @@ inline Tensor take_rows(const Tensor& table, const Tensor& indices) {
   return table.backend().take_rows(table, indices);
 }
 
-inline Tensor rms_norm(const Tensor& x, const RmsNorm& norm) {
-  return x.backend().rms_norm(x, norm);
+inline Tensor scale_add(const Tensor& x, float factor, const Tensor& other) {
+  return x.backend().scale_add(x, factor, other);
+}
+
+inline Tensor normalize(const Tensor& x, const Norm& norm) {
+  return x.backend().normalize(x, norm);
 }
 
 inline Tensor linear(const Tensor& x, std::span<const Weights> group,
@@ -22,24 +26,48 @@ inline Tensor linear(const Tensor& x, std::span<const Weights> group,
   return x.backend().linear(x, group, options);
 }
 
-inline Tensor rotary_table(const Tensor& positions, const Tensor& frequencies) {
-  return positions.backend().rotary_table(positions, frequencies);
+inline void normalize_heads(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                            const Norm& keys) {
+  qkv.backend().normalize_heads(qkv, shape, queries, keys);
 }
 
-inline void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table) {
-  qkv.backend().rotate(qkv, shape, table);
+inline Tensor rotary_table(const BatchLayout& layout, const Rotary& rotary) {
+  return layout.positions.backend().rotary_table(layout, rotary);
 }
 
-inline Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout, float scale) {
-  return qkv.backend().attention(qkv, cache, layout, scale);
+inline void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
+                   Pairing pairing) {
+  qkv.backend().rotate(qkv, shape, table, pairing);
 }
 
-inline Tensor select_tokens(const Tensor& hidden, const Weights& head,
-                            std::span<const Draw> draws) {
+inline Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
+                        const Scoring& scoring) {
+  return qkv.backend().attention(qkv, cache, layout, scoring);
+}
+
+inline Routing route(const Tensor& logits, int chosen, bool rescale) {
+  return logits.backend().route(logits, chosen, rescale);
+}
+
+inline Tensor grouped_linear(const Tensor& x, const Tensor& choices,
+                             std::span<const std::vector<Weights>> groups,
+                             const LinearOptions& options) {
+  return x.backend().grouped_linear(x, choices, groups, options);
+}
+
+inline Tensor mix(const Tensor& y, const Tensor& shares, const Tensor& residual) {
+  return y.backend().mix(y, shares, residual);
+}
+
+inline Tensor logits(const Tensor& hidden, const Head& head) {
+  return hidden.backend().logits(hidden, head);
+}
+
+inline Tensor select_tokens(const Tensor& hidden, const Head& head, std::span<const Draw> draws) {
   return hidden.backend().select_tokens(hidden, head, draws);
 }
 
-inline Tensor token_losses(const Tensor& hidden, const Weights& head, const Tensor& targets) {
+inline Tensor token_losses(const Tensor& hidden, const Head& head, const Tensor& targets) {
   return hidden.backend().token_losses(hidden, head, targets);
 }
 

@@ -37,7 +37,7 @@ TEST_P(Isas, KeepZerosAndDoNotHideValuesThatAreNotFinite) {
   quant::FourBitMatrix codes;
   backend.quantize(source, codes);
   const Weights weights{backend.pack(
-      {.rows = 1, .cols = 64, .storage = Storage::nf4, .compute = Compute::fast}, codes)};
+      {.rows = 1, .cols = 64, .storage = Storage::nf4, .compute = Compute::fast}, codes, 0)};
 
   std::vector<float> x(size_t{4} * 64);
   x[64] = NAN;

@@ -39,8 +39,8 @@ TEST(Int8, ALayerEqualsBitsandbytesAtEachThreshold) {
     backend->quantize(source, codes);
     for (const auto& [threshold, expected] : cases) {
       const Weights layer{backend->pack(
-          {.rows = 3, .cols = 130, .storage = Storage::int8, .outlier_threshold = threshold},
-          codes)};
+          {.rows = 3, .cols = 130, .storage = Storage::int8, .outlier_threshold = threshold}, codes,
+          0)};
       // 1e-6 of the largest output.
       EXPECT_THAT(backend->download<float>(backend->linear(backend->upload(x, 2), {&layer, 1}, {})),
                   testing::Pointwise(testing::FloatNear(1e-5F), expected))

@@ -21,7 +21,7 @@ TEST(Configs, AbsentKeysTakeLlamasDefaults) {
   EXPECT_EQ(spec.layers.at(1).attention.shape.kv_heads, 4);
   EXPECT_EQ(spec.layers.at(1).attention.shape.head_dim, 32);
   EXPECT_EQ(spec.max_positions, 2048);
-  EXPECT_EQ(spec.norm_epsilon, 1e-6F);
+  EXPECT_EQ(spec.norm.epsilon, 1e-6F);
   EXPECT_EQ(spec.rotaries.at(0).theta, 10000);
 }
 

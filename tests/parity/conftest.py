@@ -1,10 +1,11 @@
+import functools
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from support import oracle
+from support import families, oracle
 from support.program import SHARED_DATA
 
 
@@ -73,3 +74,9 @@ def llama(tmp_path_factory):
     """A random bfloat16 Llama with grouped heads and biases. Do not change it."""
     folder = tmp_path_factory.mktemp("llama")
     return oracle.save_llama(folder, num_key_value_heads=2, attention_bias=True)
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """Gives the random model of one of `families.ALL`. Do not change it."""
+    return functools.cache(lambda name: families.make(tmp_path_factory.mktemp(name), name))

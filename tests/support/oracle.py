@@ -27,6 +27,16 @@ def tolerance(storage):
     return INT8_TOLERANCE if storage == "int8" else TOLERANCE
 
 
+def randomize(model):
+    """transformers' own start has zero biases, unit norms and nearly even attention, all of which
+    would hide mistakes."""
+    torch.manual_seed(0)
+    for name, weight in model.requires_grad_(False).named_parameters():
+        spread = 1.5 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.3
+        weight.normal_(1 if "norm" in name or ".ln_" in name else 0, spread)
+    return model
+
+
 def save_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", **changes):
     settings = {
         "vocab_size": VOCABULARY,
@@ -38,13 +48,7 @@ def save_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", **changes):
         "bos_token_id": START,
         "eos_token_id": END,
     }
-    model = LlamaForCausalLM(LlamaConfig(**settings | changes)).requires_grad_(False)
-    # transformers' own start has zero biases, unit norms and nearly even attention, all of which
-    # would hide mistakes.
-    torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        spread = 1.5 * weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.3
-        weight.normal_(1 if "norm" in name else 0, spread)
+    model = randomize(LlamaForCausalLM(LlamaConfig(**settings | changes)))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     write_byte_tokenizer(folder)
     return folder

@@ -37,19 +37,23 @@ struct QueryGroup {
   int tokens;
   int first_position;
   int kv_head;
+  /// The segments that any of them sees.
+  int first_segment;
+  int end_segment;
 
-  int segments() const { return (first_position + tokens - 1) / kSegmentTokens + 1; }
+  int segments() const { return end_segment - first_segment; }
 };
 
 class AttentionPass {
  public:
   AttentionPass(Machine& machine, const Tensor& qkv, const PagedCache& cache,
-                const BatchLayout& layout, float scale)
+                const BatchLayout& layout, const Scoring& scoring)
       : machine_(machine),
         qkv_(qkv),
         cache_(cache),
         shape_(cache.shape()),
-        scale_(scale),
+        scoring_(scoring),
+        window_(scoring.window != 0 ? scoring.window : 1 << 30),
         sharing_(shape_.heads / shape_.kv_heads),
         dim_(cache.padded_dim),
         partial_(dim_ + kHeadUnit),
@@ -62,9 +66,16 @@ class AttentionPass {
       for (int head = 0; head < shape_.kv_heads; ++head) {
         for (int done = 0; done < sequence.rows; done += group_tokens) {
           const int row = sequence.first_row + done;
-          const QueryGroup group{layout.pages.data<std::int32_t>(sequence.first_page), row,
-                                 std::min(group_tokens, sequence.rows - done),
-                                 *layout.positions.data<std::int32_t>(row), head};
+          const int tokens = std::min(group_tokens, sequence.rows - done);
+          const int position = *layout.positions.data<std::int32_t>(row);
+          const QueryGroup group{
+              .pages = layout.pages.data<std::int32_t>(sequence.first_page),
+              .first_row = row,
+              .tokens = tokens,
+              .first_position = position,
+              .kv_head = head,
+              .first_segment = std::max(0, position + 1 - window_) / kSegmentTokens,
+              .end_segment = (position + tokens - 1) / kSegmentTokens + 1};
           groups_[group_count_++] = group;
           most_queries_ = std::max<std::int64_t>(most_queries_, group.tokens * sharing_);
           most_segments_ = std::max<std::int64_t>(most_segments_, group.segments());
@@ -73,7 +84,7 @@ class AttentionPass {
     }
     const std::int64_t threads = machine.pool.size();
     queries_ = {qkv.backend(), threads * most_queries_ * dim_};
-    visible_ = {qkv.backend(), threads * round_up(most_queries_, 16)};
+    places_ = {qkv.backend(), threads * round_up(most_queries_, 16)};
   }
 
   Tensor run() {
@@ -81,7 +92,8 @@ class AttentionPass {
     machine_.for_each(group_count_, most_queries_ / sharing_ * dim_ * 16,
                       [&](std::int64_t i, int) { store(groups_[i]); });
     const std::int64_t threads = machine_.pool.size();
-    threads > 1 && group_count_ < 4 * threads&& most_segments_ > 1 ? by_segment() : by_group();
+    const bool is_short_of_work = threads > 1 && group_count_ < 4 * threads;
+    is_short_of_work&& most_segments_ > 1 ? by_segment() : by_group();
     return y_;
   }
 
@@ -93,8 +105,8 @@ class AttentionPass {
       const QueryGroup& group = groups_[i];
       float* running = partials.at(thread * 2 * size);
       gather_queries(group, thread);
-      attend(group, 0, thread, running);
-      for (int segment = 1; segment < group.segments(); ++segment) {
+      attend(group, group.first_segment, thread, running);
+      for (int segment = group.first_segment + 1; segment < group.end_segment; ++segment) {
         attend(group, segment, thread, running + size);
         merge(group, segment, running, running + size);
       }
@@ -108,15 +120,15 @@ class AttentionPass {
     const Scratch<float> partials(qkv_.backend(), group_count_ * most_segments_ * size);
     machine_.pool.run(group_count_ * most_segments_, [&](std::int64_t task, int thread) {
       const QueryGroup& group = groups_[task / most_segments_];
-      const auto segment = static_cast<int>(task % most_segments_);
-      if (segment >= group.segments()) return;
+      const int segment = group.first_segment + static_cast<int>(task % most_segments_);
+      if (segment >= group.end_segment) return;
       gather_queries(group, thread);
       attend(group, segment, thread, partials.at(task * size));
     });
     machine_.for_each(group_count_, most_segments_ * size, [&](std::int64_t i, int) {
       float* running = partials.at(i * most_segments_ * size);
-      for (int segment = 1; segment < groups_[i].segments(); ++segment) {
-        merge(groups_[i], segment, running, running + segment * size);
+      for (int step = 1; step < groups_[i].segments(); ++step) {
+        merge(groups_[i], groups_[i].first_segment + step, running, running + step * size);
       }
       write_result(groups_[i], running);
     });
@@ -143,7 +155,8 @@ class AttentionPass {
     float* to = queries_.at(thread * most_queries_ * dim_);
     for (int query = 0; query < group.tokens * sharing_; ++query, to += dim_) {
       const float* from = head_in(qkv_, group, query);
-      std::transform(from, from + shape_.head_dim, to, [s = scale_](float x) { return x * s; });
+      std::transform(from, from + shape_.head_dim, to,
+                     [s = scoring_.scale](float x) { return x * s; });
       std::fill(to + shape_.head_dim, to + dim_, 0.0F);
     }
   }
@@ -153,21 +166,31 @@ class AttentionPass {
     return std::max(0, segment * kSegmentTokens - group.first_position) * sharing_;
   }
 
+  /// The first query whose window starts after the segment.
+  int end_query(const QueryGroup& group, int segment) const {
+    const int first_past = (segment + 1) * kSegmentTokens + window_ - 1 - group.first_position;
+    return std::min(group.tokens, first_past) * sharing_;
+  }
+
   void attend(const QueryGroup& group, int segment, int thread, float* partials) const {
     const int first = first_query(group, segment);
-    const int rows = group.tokens * sharing_ - first;
-    int* visible = visible_.at(thread * round_up(most_queries_, 16));
+    const int rows = end_query(group, segment) - first;
+    const float* slopes = scoring_.slopes.data<float>();
+    Query* places = places_.at(thread * round_up(most_queries_, 16));
     for (int i = 0; i < rows; ++i) {
-      const int position = group.first_position + (first + i) / sharing_;
-      visible[i] = std::min(kSegmentTokens, position + 1 - segment * kSegmentTokens);
+      places[i] = {group.first_position + (first + i) / sharing_ - segment * kSegmentTokens,
+                   slopes != nullptr ? slopes[group.kv_head * sharing_ + i % sharing_] : 0};
     }
     Segment job{.dtype = cache_.dtype,
                 .padded_dim = cache_.padded_dim,
                 .queries = queries_.at((thread * most_queries_ + first) * dim_),
-                .visible = visible,
+                .places = places,
                 .rows = rows,
-                .partials = partials + first * partial_};
-    for (int page = 0; page * kPageTokens < visible[rows - 1]; ++page) {
+                .partials = partials + first * partial_,
+                .cap = scoring_.cap,
+                .window = window_};
+    const int last_page = std::min(kSegmentPages - 1, places[rows - 1].position / kPageTokens);
+    for (int page = 0; page <= last_page; ++page) {
       job.pages[page] = cache_.at(group.pages[segment * kSegmentPages + page], group.kv_head);
     }
     machine_.kernels.attend(job);
@@ -175,8 +198,12 @@ class AttentionPass {
 
   void merge(const QueryGroup& group, int segment, float* running, const float* next) const {
     const int first = first_query(group, segment);
-    machine_.kernels.merge(running + first * partial_, next + first * partial_,
-                           group.tokens * sharing_ - first, cache_.padded_dim);
+    // For the queries from here on, this segment is their first.
+    const int fresh = end_query(group, segment - 1);
+    machine_.kernels.merge(running + first * partial_, next + first * partial_, fresh - first,
+                           cache_.padded_dim);
+    std::copy(next + fresh * partial_, next + end_query(group, segment) * partial_,
+              running + fresh * partial_);
   }
 
   void write_result(const QueryGroup& group, const float* partials) const {
@@ -191,7 +218,8 @@ class AttentionPass {
   const Tensor& qkv_;
   const PagedCache& cache_;
   const AttentionShape shape_;
-  const float scale_;
+  const Scoring& scoring_;
+  const int window_;
   const int sharing_;
   const std::int64_t dim_;
   const std::int64_t partial_;
@@ -200,7 +228,7 @@ class AttentionPass {
   std::int64_t most_queries_ = 0;
   std::int64_t most_segments_ = 0;
   Scratch<float> queries_;
-  Scratch<int> visible_;
+  Scratch<Query> places_;
   Tensor y_;
 };
 
@@ -218,8 +246,8 @@ std::unique_ptr<KvCache> CpuBackend::make_cache(const AttentionShape& shape, Com
 }
 
 Tensor CpuBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                             float scale) {
-  return AttentionPass(machine_, qkv, static_cast<const PagedCache&>(cache), layout, scale).run();
+                             const Scoring& scoring) {
+  return AttentionPass(machine_, qkv, static_cast<const PagedCache&>(cache), layout, scoring).run();
 }
 
 }  // namespace kbit::cpu

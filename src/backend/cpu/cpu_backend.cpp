@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "backend/cpu/isa.h"
 #include "base/clock.h"
@@ -39,20 +40,77 @@ double CpuBackend::measure_bandwidth() {
   return static_cast<double>(memory.size()) / best;
 }
 
-Tensor CpuBackend::rms_norm(const Tensor& x, const RmsNorm& norm) {
+Tensor CpuBackend::scale_add(const Tensor& x, float factor, const Tensor& other) {
   Tensor y = temporary(DType::float32, x.rows(), x.cols());
   machine_.for_each(x.rows(), x.cols(), [&](std::int64_t row, int) {
-    machine_.kernels.rms_norm(x.data<float>(row), norm.weight.data<float>(), norm.epsilon, x.cols(),
-                              y.data<float>(row));
+    machine_.kernels.scale_add(x.data<float>(row), factor, other.data<float>(row), x.cols(),
+                               y.data<float>(row));
   });
   return y;
 }
 
-void CpuBackend::rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table) {
-  machine_.for_each(qkv.rows(), qkv.cols(), [&](std::int64_t row, int) {
-    machine_.kernels.rotate(qkv.data<float>(row), shape.heads + shape.kv_heads, shape.head_dim,
-                            table.data<float>(row), static_cast<int>(table.cols() / 2));
+Tensor CpuBackend::normalize(const Tensor& x, const Norm& norm) {
+  Tensor y = temporary(DType::float32, x.rows(), x.cols());
+  machine_.for_each(x.rows(), x.cols(), [&](std::int64_t row, int) {
+    machine_.kernels.normalize(x.data<float>(row), row_norm(norm), y.data<float>(row));
   });
+  return y;
+}
+
+void CpuBackend::normalize_heads(const Tensor& qkv, const AttentionShape& shape,
+                                 const Norm& queries, const Norm& keys) {
+  machine_.for_each(qkv.rows(), qkv.cols(), [&](std::int64_t row, int) {
+    float* x = qkv.data<float>(row);
+    for (int head = 0; head < shape.heads + shape.kv_heads; ++head, x += shape.head_dim) {
+      machine_.kernels.normalize(x, row_norm(head < shape.heads ? queries : keys), x);
+    }
+  });
+}
+
+void CpuBackend::rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
+                        Pairing pairing) {
+  const Kernels& kernels = machine_.kernels;
+  const auto turn = pairing == Pairing::halves ? kernels.rotate_halves : kernels.rotate_neighbours;
+  machine_.for_each(qkv.rows(), qkv.cols(), [&](std::int64_t row, int) {
+    turn(qkv.data<float>(row), shape.heads + shape.kv_heads, shape.head_dim, table.data<float>(row),
+         static_cast<int>(table.cols() / 2));
+  });
+}
+
+Routing CpuBackend::route(const Tensor& logits, int chosen, bool rescale) {
+  Routing routing{temporary(DType::int32, logits.rows(), chosen),
+                  temporary(DType::float32, logits.rows(), chosen)};
+  const std::int64_t count = logits.cols();
+  machine_.for_each(logits.rows(), count * chosen, [&](std::int64_t row, int) {
+    const float* z = logits.data<float>(row);
+    std::int32_t* best = routing.experts.data<std::int32_t>(row);
+    for (int expert = 0; expert < count; ++expert) {
+      int place = std::min(expert, chosen);
+      for (; place > 0 && z[expert] > z[best[place - 1]]; --place) {
+        if (place < chosen) best[place] = best[place - 1];
+      }
+      if (place < chosen) best[place] = expert;
+    }
+    const float top = machine_.kernels.largest(z, count);
+    const std::span shares(routing.shares.data<float>(row), chosen);
+    for (int i = 0; i < chosen; ++i) shares[i] = std::exp(z[best[i]] - top);
+    const float total = rescale ? std::accumulate(shares.begin(), shares.end(), 0.0F)
+                                : machine_.kernels.sum_exp(z, count, top, 1, -HUGE_VALF);
+    for (float& share : shares) share /= total;
+  });
+  return routing;
+}
+
+Tensor CpuBackend::mix(const Tensor& y, const Tensor& shares, const Tensor& residual) {
+  Tensor mixed = temporary(DType::float32, shares.rows(), y.cols());
+  machine_.for_each(mixed.rows(), shares.cols() * y.cols(), [&](std::int64_t row, int) {
+    float* sum = mixed.data<float>(row);
+    for (std::int64_t k = 0; k < shares.cols(); ++k) {
+      machine_.kernels.scale_add(y.data<float>(row * shares.cols() + k), shares.data<float>(row)[k],
+                                 k == 0 ? residual.data<float>(row) : sum, y.cols(), sum);
+    }
+  });
+  return mixed;
 }
 
 void CpuBackend::cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses) {

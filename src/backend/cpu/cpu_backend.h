@@ -44,6 +44,10 @@ struct CpuMatrix final : Matrix {
   std::shared_ptr<Pages> memory;
 };
 
+inline RowNorm row_norm(const Norm& norm) {
+  return {norm.weight.data<float>(), norm.bias.data<float>(), norm.epsilon, norm.weight.cols()};
+}
+
 /// Tuned kernels on a thread pool. Its operations are defined in the files beside this one.
 class CpuBackend final : public HostBackend {
  public:
@@ -56,21 +60,30 @@ class CpuBackend final : public HostBackend {
   void quantize(WeightSource& source, quant::FourBitMatrix& matrix) override;
   void quantize(WeightSource& source, quant::Int8Matrix& matrix) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;
-  std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
-                                     const quant::FourBitMatrix& source) override;
-  std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
-                                     const quant::Int8Matrix& source) override;
+  std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::FourBitMatrix& source,
+                                     std::int64_t first_row) override;
+  std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source,
+                                     std::int64_t first_row) override;
   std::uint64_t packed_bytes(const MatrixFormat& format) const override;
   std::unique_ptr<KvCache> make_cache(const AttentionShape& shape, Compute compute,
                                       int pages) override;
   std::uint64_t page_bytes(const AttentionShape& shape, Compute compute) const override;
 
-  Tensor rms_norm(const Tensor& x, const RmsNorm& norm) override;
+  Tensor scale_add(const Tensor& x, float factor, const Tensor& other) override;
+  Tensor normalize(const Tensor& x, const Norm& norm) override;
   Tensor linear(const Tensor& x, std::span<const Weights> group,
                 const LinearOptions& options) override;
-  void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table) override;
+  void normalize_heads(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                       const Norm& keys) override;
+  void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
+              Pairing pairing) override;
   Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                   float scale) override;
+                   const Scoring& scoring) override;
+  Routing route(const Tensor& logits, int chosen, bool rescale) override;
+  Tensor grouped_linear(const Tensor& x, const Tensor& choices,
+                        std::span<const std::vector<Weights>> groups,
+                        const LinearOptions& options) override;
+  Tensor mix(const Tensor& y, const Tensor& shares, const Tensor& residual) override;
   Tensor sample(const Tensor& logits, std::span<const Draw> draws) override;
   void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses) override;
 

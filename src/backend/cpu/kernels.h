@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/activation.h"
 #include "base/dtype.h"
 #include "quant/code_book.h"
 
@@ -121,14 +122,29 @@ struct Product {
   float* out;
 };
 
-/// out = (y + bias) [* silu(gate + gate_bias)] [+ residual]. All but `y` and `out` may be null.
-struct Epilogue {
-  const float* y;
+/// Part of a row of a product: values * gain + bias. Those two may be null.
+struct Projected {
+  const float* values;
+  const float* gain;
   const float* bias;
-  const float* gate;
-  const float* gate_bias;
+};
+
+/// out = cap(activation(y) [* up]) [+ residual], as LinearOptions has it.
+struct Epilogue {
+  Projected y;
+  Projected up;
+  Activation activation;
+  float cap;
   const float* residual;
   float* out;
+  std::int64_t count;
+};
+
+/// As kbit::Norm. The bias may be null.
+struct RowNorm {
+  const float* weight;
+  const float* bias;
+  float epsilon;
   std::int64_t count;
 };
 
@@ -142,6 +158,12 @@ inline constexpr int kSegmentPages = 4;
 /// Head sizes are padded to a multiple of this. It is also the room for a partial result's totals.
 inline constexpr int kHeadUnit = 16;
 
+struct Query {
+  /// Counted from the segment's first key. It sees at least one of the segment's keys.
+  int position;
+  float slope;
+};
+
 /// Queries that share a key/value head, against one segment.
 struct Segment {
   /// float16 or float32.
@@ -150,12 +172,15 @@ struct Segment {
   const std::byte* pages[kSegmentPages];
   /// [rows][padded_dim], already scaled.
   const float* queries;
-  /// For each row, how many of the segment's keys it sees: at least one, and never falling.
-  const int* visible;
+  /// One for each row, with positions that never fall.
+  const Query* places;
   int rows;
   /// [rows][padded_dim + kHeadUnit]: Σ e·value, the largest score m, and Σ e, where e = exp(score -
   /// m).
   float* partials;
+  /// As in Scoring, except that the window is never 0.
+  float cap;
+  int window;
 };
 
 /// One instruction set's kernels.
@@ -179,8 +204,9 @@ struct Kernels {
   float (*encode_row)(const std::byte* weights, DType dtype, std::int64_t count, float* scratch,
                       std::int8_t* codes);
 
-  void (*rms_norm)(const float* x, const float* weight, float epsilon, std::int64_t count,
-                   float* y);
+  void (*normalize)(const float* x, const RowNorm& norm, float* y);
+  /// y = x * factor + other, which may be null or `y` itself.
+  void (*scale_add)(const float* x, float factor, const float* other, std::int64_t count, float* y);
   /// Makes `x`, which is padded with zeros to whole blocks and may be overwritten, token `token`.
   void (*prepare)(float* x, std::int64_t count, const Activations& input, std::int64_t token);
   void (*multiply)(const Product& product);
@@ -188,7 +214,8 @@ struct Kernels {
   void (*multiply_pairs)(const Product& product);
   void (*finish)(const Epilogue& epilogue);
 
-  void (*rotate)(float* x, int heads, int head_dim, const float* table, int pairs);
+  void (*rotate_halves)(float* x, int heads, int head_dim, const float* table, int pairs);
+  void (*rotate_neighbours)(float* x, int heads, int head_dim, const float* table, int pairs);
   void (*store_in_page)(const float* key, const float* value, int head_dim, int padded_dim,
                         DType dtype, std::byte* page, int slot);
   void (*attend)(const Segment& segment);

@@ -1,8 +1,9 @@
-// A group of products with its norm and epilogue, divided among threads.
+// Groups of products with their norm and epilogue, divided among threads.
 #include <array>
 #include <optional>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/prepared_input.h"
 #include "base/error.h"
 
 namespace kbit::cpu {
@@ -12,111 +13,119 @@ const CpuMatrix& matrix_of(const Weights& weights) {
   return static_cast<const CpuMatrix&>(*weights.matrix);
 }
 
-/// The input of a group, normalized and in the form that one kind of arithmetic reads.
-class PreparedInput {
- public:
-  PreparedInput(Machine& machine, const Tensor& x, const RmsNorm* norm, const InputForm& form) {
-    using Kind = InputForm::Kind;
-    const bool integers = form.kind == Kind::blocks || form.kind == Kind::llm_int8;
-    Backend& backend = x.backend();
-    const Kernels& kernels = machine.kernels;
-    const std::int64_t cols = x.cols();
-    const std::int64_t blocks = divide_up(cols, kBlock);
-    const std::int64_t width = std::min<std::int64_t>(x.rows(), kernels.tile_tokens);
-    const std::int64_t entry = integers ? std::int64_t{sizeof(QuantizedBlock)}
-                                        : kBlock * (form.kind == Kind::pairs ? 2L : 4L);
-    const std::int64_t most_outliers = form.kind == Kind::blocks ? cols / kOutlierRatio + 1 : cols;
-    data_ = {backend, round_up(x.rows(), width) * blocks * entry};
-    if (integers) {
-      tokens_ = {backend, x.rows()};
-      outliers_ = {backend, x.rows() * most_outliers};
-    }
-    activations_ = {form, data_.at(), static_cast<int>(width), static_cast<int>(blocks),
-                    tokens_.at()};
+/// Consecutive slots that meet the same group of matrices.
+struct Job {
+  std::span<const Weights> group;
+  /// The start of a tile.
+  std::int64_t first_slot;
+  std::int64_t tokens;
 
-    const Scratch<float> rows(backend, machine.pool.size() * blocks * kBlock);
-    machine.for_each(divide_up(x.rows(), width), width * cols, [&](std::int64_t tile, int thread) {
-      float* row = rows.at(thread * blocks * kBlock);
-      std::fill(row + cols, row + blocks * kBlock, 0.0F);
-      for (std::int64_t t = tile * width; t < std::min(x.rows(), (tile + 1) * width); ++t) {
-        if (norm != nullptr) {
-          kernels.rms_norm(x.data<float>(t), norm->weight.data<float>(), norm->epsilon, cols, row);
-        } else {
-          std::copy_n(x.data<float>(t), cols, row);
-        }
-        if (integers) tokens_[t].outliers = outliers_.at(t * most_outliers);
-        kernels.prepare(row, cols, activations_, t);
-      }
+  // A task is some strips for some tokens. The strips of all outputs are numbered through.
+  std::int64_t task_tokens;
+  std::int64_t task_strips;
+  std::int64_t runs;
+  std::int64_t first_task;
+};
+
+class Products {
+ public:
+  Products(Machine& machine, const Tensor& x, const Slots& slots, const LinearOptions& options,
+           const Tensor& y)
+      : machine_(machine),
+        x_(x),
+        slots_(slots),
+        options_(options),
+        y_(y),
+        strip_rows_(machine.kernels.strip_rows) {}
+
+  void run(std::span<Job> jobs) {
+    std::int64_t tasks = 0;
+    for (Job& job : jobs) {
+      for (const Weights& weights : job.group) input_for(weights);
+      divide(job, std::ssize(jobs));
+      job.first_task = tasks;
+      tasks += divide_up(job.tokens, job.task_tokens) * job.runs;
+      tile_floats_ = std::max(tile_floats_, job.task_tokens * job.task_strips * strip_rows_);
+    }
+    const Scratch<float> tiles(x_.backend(), machine_.pool.size() * 2 * tile_floats_);
+    machine_.pool.run(tasks, [&](std::int64_t task, int thread) {
+      const Job& job = *(std::ranges::upper_bound(jobs, task, {}, &Job::first_task) - 1);
+      perform(job, task - job.first_task, tiles.at(thread * 2 * tile_floats_));
     });
   }
 
-  const Activations* get() const { return &activations_; }
-
  private:
-  Scratch<std::byte> data_;
-  Scratch<QuantizedToken> tokens_;
-  Scratch<Outlier> outliers_;
-  Activations activations_{};
-};
-
-/// The size of a task: some strips of one matrix, for some tokens.
-struct TaskShape {
-  std::int64_t tokens;
-  std::int64_t strips;
-};
-
-TaskShape task_shape(const Machine& machine, std::int64_t tokens, std::int64_t strips,
-                     std::int64_t cols) {
-  const Kernels& kernels = machine.kernels;
-  const std::int64_t threads = machine.pool.size();
-  if (tokens <= kernels.streaming_tokens) {
-    // Long runs keep the prefetchers going; more than one a thread lets the faster ones help.
-    constexpr std::int64_t kRunWeights = 1 << 21;
-    const std::int64_t runs = divide_up(strips * kernels.strip_rows * cols, kRunWeights * threads);
-    return {tokens, divide_up(strips, runs * threads)};
-  }
-  // A task's share of the activations should stay in the second-level cache.
-  constexpr std::int64_t kMostTokens = 192;
-  constexpr std::int64_t kMostRows = 128;
-  const std::int64_t groups = divide_up(tokens, kMostTokens);
-  return {
-      round_up(divide_up(tokens, groups), kernels.tile_tokens),
-      std::clamp<std::int64_t>(strips * groups / (6 * threads), 1, kMostRows / kernels.strip_rows)};
-}
-
-}  // namespace
-
-Tensor CpuBackend::linear(const Tensor& x, std::span<const Weights> group,
-                          const LinearOptions& options) {
-  const Kernels& kernels = machine_.kernels;
-  Tensor y = temporary(DType::float32, x.rows(), linear_width(x, group, options));
-  if (x.rows() == 0) return y;
-
-  // Members of a group nearly always want the same form of input.
-  std::array<std::optional<PreparedInput>, 3> inputs;
-  const auto input_for = [&](const Weights& weights) {
+  /// Members of a group nearly always want the same form of input.
+  const Activations* input_for(const Weights& weights) {
     const InputForm& form = matrix_of(weights).input;
-    for (std::optional<PreparedInput>& input : inputs) {
-      if (!input) input.emplace(machine_, x, options.norm, form);
+    for (std::optional<PreparedInput>& input : inputs_) {
+      if (!input) input.emplace(machine_, x_, slots_, options_.norm, form);
       if (input->get()->form == form) return input->get();
     }
-    fail_check("a group has at most three forms of input", __FILE__, __LINE__);
-  };
-  for (const Weights& weights : group) input_for(weights);
+    fail_check("a model has at most four forms of input", __FILE__, __LINE__);
+  }
 
-  // The matrices whose rows are columns of the result. Their strips are numbered through.
-  const bool gated = options.gated_by != Activation::none;
-  const std::span<const Weights> outputs = gated ? group.last(1) : group;
-  const std::int64_t strip_rows = kernels.strip_rows;
-  std::int64_t strips = 0;
-  for (const Weights& weights : outputs) strips += divide_up(weights.matrix->rows(), strip_rows);
+  /// The matrices whose rows are columns of the result.
+  std::span<const Weights> outputs_of(const Job& job) const {
+    return options_.gated ? job.group.first(1) : job.group;
+  }
 
-  const TaskShape shape = task_shape(machine_, x.rows(), strips, x.cols());
-  const std::int64_t tile_floats = shape.tokens * shape.strips * strip_rows;
-  const Scratch<float> tiles(*this, machine_.pool.size() * 2 * tile_floats);
+  /// Sets the size of the tasks of one of `jobs` jobs.
+  void divide(Job& job, std::int64_t jobs) const {
+    const Kernels& kernels = machine_.kernels;
+    const std::int64_t threads = divide_up(machine_.pool.size(), divide_up(jobs, 2));
+    std::int64_t strips = 0;
+    for (const Weights& weights : outputs_of(job))
+      strips += divide_up(weights.matrix->rows(), strip_rows_);
 
-  // `part.matrix` and `part.input` are filled in here. `column` is where `weights` starts in `y`.
-  const auto compute = [&](const Weights& weights, Product part, std::int64_t column) {
+    if (job.tokens <= kernels.streaming_tokens) {
+      // Long runs keep the prefetchers going; more than one a thread lets the faster ones help.
+      constexpr std::int64_t kRunWeights = 1 << 21;
+      const std::int64_t runs = divide_up(strips * strip_rows_ * x_.cols(), kRunWeights * threads);
+      job.task_tokens = job.tokens;
+      job.task_strips = divide_up(strips, runs * threads);
+    } else {
+      // A task's share of the activations should stay in the second-level cache.
+      constexpr std::int64_t kMostTokens = 192;
+      constexpr std::int64_t kMostRows = 128;
+      const std::int64_t groups = divide_up(job.tokens, kMostTokens);
+      job.task_tokens = round_up(divide_up(job.tokens, groups), kernels.tile_tokens);
+      job.task_strips =
+          std::clamp<std::int64_t>(strips * groups / (6 * threads), 1, kMostRows / strip_rows_);
+    }
+    job.runs = divide_up(strips, job.task_strips);
+  }
+
+  void perform(const Job& job, std::int64_t task, float* tile) {
+    const std::int64_t done = task / job.runs * job.task_tokens;
+    std::int64_t begin = task % job.runs * job.task_strips;
+    std::int64_t column = 0;
+    for (const Weights& weights : outputs_of(job)) {
+      const std::int64_t own = divide_up(weights.matrix->rows(), strip_rows_);
+      const std::int64_t first = std::max<std::int64_t>(begin, 0);
+      const std::int64_t count = std::min(begin + job.task_strips, own) - first;
+      if (count > 0) {
+        compute(weights, options_.gated ? &job.group[1] : nullptr,
+                {.first_strip = first,
+                 .strips = static_cast<int>(count),
+                 .first_token = job.first_slot + done,
+                 .tokens = static_cast<int>(std::min(job.task_tokens, job.tokens - done)),
+                 .out = tile},
+                column);
+      }
+      begin -= own;
+      column += weights.matrix->rows();
+    }
+  }
+
+  /// `part.matrix` and `part.input` are filled in here. `column` is where `weights` starts in `y`.
+  void compute(const Weights& weights, const Weights* up, const Product& part,
+               std::int64_t column) {
+    const Kernels& kernels = machine_.kernels;
+    const std::int64_t first = part.first_strip * strip_rows_;
+    const auto at = [](const Tensor& tensor, std::int64_t row, std::int64_t col) {
+      return tensor ? tensor.data<float>(row) + col : nullptr;
+    };
     const auto multiply = [&](const Weights& factor, float* out) {
       Product product = part;
       product.matrix = &matrix_of(factor).packed;
@@ -124,48 +133,79 @@ Tensor CpuBackend::linear(const Tensor& x, std::span<const Weights> group,
       product.out = out;
       const bool pairs = product.input->form.kind == InputForm::Kind::pairs;
       (pairs ? kernels.multiply_pairs : kernels.multiply)(product);
+      return Projected{out, at(factor.gain, 0, first), at(factor.bias, 0, first)};
     };
-    if (gated) multiply(group[0], part.out + tile_floats);
-    multiply(weights, part.out);
 
-    const std::int64_t first = part.first_strip * strip_rows;
-    const std::int64_t stride = part.strips * strip_rows;
-    const auto at = [](const Tensor& tensor, std::int64_t row, std::int64_t col) {
-      return tensor ? tensor.data<float>(row) + col : nullptr;
-    };
+    const std::int64_t stride = part.strips * strip_rows_;
+    Epilogue epilogue{.y = multiply(weights, part.out),
+                      .up = up != nullptr ? multiply(*up, part.out + tile_floats_) : Projected(),
+                      .activation = options_.activation,
+                      .cap = options_.cap,
+                      .count = std::min(stride, weights.matrix->rows() - first)};
     for (std::int64_t t = 0; t < part.tokens; ++t) {
-      kernels.finish({.y = part.out + t * stride,
-                      .bias = at(weights.bias, 0, first),
-                      .gate = gated ? part.out + tile_floats + t * stride : nullptr,
-                      .gate_bias = at(group[0].bias, 0, gated ? first : 0),
-                      .residual = at(options.residual, part.first_token + t, column + first),
-                      .out = at(y, part.first_token + t, column + first),
-                      .count = std::min(stride, weights.matrix->rows() - first)});
+      const std::int64_t row = slots_.result_row(part.first_token + t);
+      epilogue.residual = at(options_.residual, row, column + first);
+      epilogue.out = at(y_, row, column + first);
+      kernels.finish(epilogue);
+      epilogue.y.values += stride;
+      if (up != nullptr) epilogue.up.values += stride;
     }
-  };
+  }
 
-  const std::int64_t runs = divide_up(strips, shape.strips);
-  machine_.pool.run(divide_up(x.rows(), shape.tokens) * runs, [&](std::int64_t task, int thread) {
-    const std::int64_t first_token = task / runs * shape.tokens;
-    std::int64_t begin = task % runs * shape.strips;
-    std::int64_t column = 0;
-    for (const Weights& weights : outputs) {
-      const std::int64_t own = divide_up(weights.matrix->rows(), strip_rows);
-      const std::int64_t first = std::max<std::int64_t>(begin, 0);
-      const std::int64_t count = std::min(begin + shape.strips, own) - first;
-      if (count > 0) {
-        compute(weights,
-                {.first_strip = first,
-                 .strips = static_cast<int>(count),
-                 .first_token = first_token,
-                 .tokens = static_cast<int>(std::min(shape.tokens, x.rows() - first_token)),
-                 .out = tiles.at(thread * 2 * tile_floats)},
-                column);
-      }
-      begin -= own;
-      column += weights.matrix->rows();
-    }
-  });
+  Machine& machine_;
+  const Tensor& x_;
+  const Slots slots_;
+  const LinearOptions& options_;
+  const Tensor& y_;
+  const std::int64_t strip_rows_;
+  std::int64_t tile_floats_ = 0;
+  std::array<std::optional<PreparedInput>, 4> inputs_;
+};
+
+}  // namespace
+
+Tensor CpuBackend::linear(const Tensor& x, std::span<const Weights> group,
+                          const LinearOptions& options) {
+  Tensor y = temporary(DType::float32, x.rows(), linear_width(x, group, options));
+  if (x.rows() == 0) return y;
+  const auto width =
+      static_cast<int>(std::min<std::int64_t>(x.rows(), machine_.kernels.tile_tokens));
+  Job job{.group = group, .first_slot = 0, .tokens = x.rows()};
+  Products(machine_, x, {x.rows(), width}, options, y).run({&job, 1});
+  return y;
+}
+
+Tensor CpuBackend::grouped_linear(const Tensor& x, const Tensor& choices,
+                                  std::span<const std::vector<Weights>> groups,
+                                  const LinearOptions& options) {
+  KBIT_CHECK(!options.residual);
+  const std::span chosen(choices.data<std::int32_t>(), choices.rows() * choices.cols());
+  Tensor y = temporary(DType::float32, std::ssize(chosen), linear_width(x, groups[0], options));
+  if (chosen.empty()) return y;
+
+  // Rows are sorted by their group, and each group starts a new tile.
+  const Scratch<std::int64_t> counters(*this, std::ssize(groups));
+  const std::span next(counters.at(), groups.size());
+  std::ranges::fill(next, 0);
+  for (const std::int32_t choice : chosen) ++next[choice];
+  const auto width = static_cast<int>(
+      std::min<std::int64_t>(std::ranges::max(next), machine_.kernels.tile_tokens));
+  const Scratch<Job> jobs(*this, std::ssize(groups));
+  size_t job_count = 0;
+  std::int64_t slots = 0;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    const std::int64_t tokens = std::exchange(next[i], slots);
+    if (tokens > 0) jobs[job_count++] = {.group = groups[i], .first_slot = slots, .tokens = tokens};
+    slots += round_up(tokens, width);
+  }
+  // The size does not depend on the choices, so that a decoding step finds its memory again.
+  const Scratch<std::int32_t> rows(*this,
+                                   y.rows() + std::ssize(groups) * machine_.kernels.tile_tokens);
+  std::fill_n(rows.at(), slots, -1);
+  for (std::int32_t row = 0; row < y.rows(); ++row) rows[next[chosen[row]]++] = row;
+
+  Products(machine_, x, {slots, width, rows.at(), y.rows() / x.rows()}, options, y)
+      .run({jobs.at(), job_count});
   return y;
 }
 

@@ -250,7 +250,8 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format, Weigh
 }
 
 std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
-                                               const quant::FourBitMatrix& source) {
+                                               const quant::FourBitMatrix& source,
+                                               std::int64_t first_row) {
   const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
   PackedMatrix& packed = matrix->packed;
   const StripWriter writer(*matrix, machine_.kernels.strip_rows);
@@ -261,7 +262,7 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
     const Scratch<float> scratch(*this, machine_.pool.size() * 2 * cols);
     for_each_row(machine_, format.rows, cols, [&](std::int64_t row, int thread) {
       float* decoded = scratch.at(thread * 2 * cols);
-      quant::decode(source, row * cols, {decoded, decoded + cols});
+      quant::decode(source, (first_row + row) * cols, {decoded, decoded + cols});
       convert(decoded, DType::float32, decoded + cols, element, cols);
       writer.put_words(row, decoded + cols, cols * static_cast<std::int64_t>(size_of(element)));
     });
@@ -275,14 +276,16 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
   }
   const int shift = std::countr_zero(static_cast<unsigned>(source.block_size));
   for_each_row(machine_, format.rows, cols, [&](std::int64_t row, int) {
-    writer.put_words(row, &source.codes[row * cols / 2], cols / 2);
-    writer.put_scales(row, [&](std::int64_t i) { return source.scales[i >> shift]; });
+    writer.put_words(row, &source.codes[(first_row + row) * cols / 2], cols / 2);
+    writer.put_scales(
+        row, [&](std::int64_t i) { return source.scales[(first_row * cols + i) >> shift]; });
   });
   return matrix;
 }
 
 std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
-                                               const quant::Int8Matrix& source) {
+                                               const quant::Int8Matrix& source,
+                                               std::int64_t first_row) {
   const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
   const StripWriter writer(*matrix, machine_.kernels.strip_rows);
   matrix->row_scales.resize(round_up(format.rows, machine_.kernels.strip_rows));
@@ -293,12 +296,12 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
   for_each_row(machine_, format.rows, format.cols, [&](std::int64_t row, int thread) {
     const std::span<std::uint64_t> codes(scratch.at(thread * words), words);
     codes.back() = 0;
-    std::memcpy(codes.data(), &source.codes[row * format.cols], format.cols);
+    std::memcpy(codes.data(), &source.codes[(first_row + row) * format.cols], format.cols);
     put_evens_first(codes);
     writer.put_words(row, codes.data(), words * 8);
     // The kernel is the head's, whose blocks have scales of their own.
     writer.put_scales(row, [](std::int64_t) { return 1.0F; });
-    matrix->row_scales[row] = source.scales[row] / 127;
+    matrix->row_scales[row] = source.scales[first_row + row] / 127;
   });
   return matrix;
 }

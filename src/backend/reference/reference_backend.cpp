@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
+#include <tuple>
 
 #include "base/error.h"
 #include "base/pages.h"
@@ -65,6 +66,29 @@ std::vector<double> softmax(std::vector<double> x) {
   const double sum = std::accumulate(x.begin(), x.end(), 0.0);
   for (double& value : x) value /= sum;
   return x;
+}
+
+double activate(Activation activation, double x) {
+  if (activation == Activation::none) return x;
+  const double u = activation == Activation::silu ? x : kGeluLinear * x + kGeluCubic * x * x * x;
+  return x / (1 + std::exp(-u));
+}
+
+double capped(double x, double cap) {
+  return cap == 0 ? x : cap * std::tanh(x / cap);
+}
+
+void normalize_row(const float* x, const Norm& norm, float* y) {
+  const std::int64_t count = norm.weight.cols();
+  const auto size = static_cast<double>(count);
+  const double mean = norm.bias ? std::accumulate(x, x + count, 0.0) / size : 0;
+  double squares = 0;
+  for (std::int64_t i = 0; i < count; ++i) squares += (x[i] - mean) * (x[i] - mean);
+  const double spread = std::sqrt(squares / size + norm.epsilon);
+  for (std::int64_t i = 0; i < count; ++i) {
+    y[i] = static_cast<float>((x[i] - mean) / spread * norm.weight.data<float>()[i] +
+                              (norm.bias ? norm.bias.data<float>()[i] : 0));
+  }
 }
 
 // The least score that top-k, top-p and min-p keep.
@@ -144,18 +168,21 @@ std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
 }
 
 std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
-                                                     const quant::FourBitMatrix& source) {
+                                                     const quant::FourBitMatrix& source,
+                                                     std::int64_t first_row) {
   auto matrix = std::make_shared<PlainMatrix>(format);
-  quant::decode(source, 0, matrix->values);
+  quant::decode(source, first_row * source.cols, matrix->values);
   round_factors(matrix->values, format.compute);
   return matrix;
 }
 
 std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
-                                                     const quant::Int8Matrix& source) {
+                                                     const quant::Int8Matrix& source,
+                                                     std::int64_t first_row) {
   auto matrix = std::make_shared<PlainMatrix>(format);
-  for (std::int64_t row = 0; row < source.rows; ++row) {
-    quant::decode_row(source, row, std::span(matrix->values).subspan(row * source.cols));
+  for (std::int64_t row = 0; row < format.rows; ++row) {
+    quant::decode_row(source, first_row + row,
+                      std::span(matrix->values).subspan(row * source.cols));
   }
   return matrix;
 }
@@ -173,15 +200,18 @@ std::uint64_t ReferenceBackend::page_bytes(const AttentionShape& shape, Compute 
   return shape.kv_width() * 2 * kPageTokens * sizeof(float);
 }
 
-Tensor ReferenceBackend::rms_norm(const Tensor& x, const RmsNorm& norm) {
+Tensor ReferenceBackend::scale_add(const Tensor& x, float factor, const Tensor& other) {
+  Tensor y = temporary(DType::float32, x.rows(), x.cols());
+  for (std::int64_t i = 0; i < x.rows() * x.cols(); ++i) {
+    y.data<float>()[i] = x.data<float>()[i] * factor + (other ? other.data<float>()[i] : 0);
+  }
+  return y;
+}
+
+Tensor ReferenceBackend::normalize(const Tensor& x, const Norm& norm) {
   Tensor y = temporary(DType::float32, x.rows(), x.cols());
   for (std::int64_t row = 0; row < x.rows(); ++row) {
-    const float* in = x.data<float>(row);
-    const double rms =
-        std::sqrt(dot(in, in, x.cols()) / static_cast<double>(x.cols()) + norm.epsilon);
-    for (std::int64_t i = 0; i < x.cols(); ++i) {
-      y.data<float>(row)[i] = static_cast<float>(in[i] / rms * norm.weight.data<float>()[i]);
-    }
+    normalize_row(x.data<float>(row), norm, y.data<float>(row));
   }
   return y;
 }
@@ -189,23 +219,23 @@ Tensor ReferenceBackend::rms_norm(const Tensor& x, const RmsNorm& norm) {
 Tensor ReferenceBackend::linear(const Tensor& x, std::span<const Weights> group,
                                 const LinearOptions& options) {
   Tensor y = temporary(DType::float32, x.rows(), linear_width(x, group, options));
-  const Tensor input = options.norm != nullptr ? rms_norm(x, *options.norm) : x;
+  const Tensor input = options.norm != nullptr ? normalize(x, *options.norm) : x;
   for (std::int64_t row = 0; row < x.rows(); ++row) {
     std::vector<double> products;
-    for (const auto& [matrix, bias] : group) {
+    for (const auto& [matrix, bias, gain] : group) {
       const std::vector<float>& w = static_cast<const PlainMatrix&>(*matrix).values;
       const auto seen =
           as_input({input.data<float>(row), input.data<float>(row + 1)}, matrix->format());
       for (std::int64_t n = 0; n < matrix->rows(); ++n) {
-        products.push_back(dot(seen.data(), &w[n * x.cols()], x.cols()) +
+        products.push_back(dot(seen.data(), &w[n * x.cols()], x.cols()) *
+                               (gain ? gain.data<float>()[n] : 1) +
                            (bias ? bias.data<float>()[n] : 0));
       }
     }
     for (std::int64_t n = 0; n < y.cols(); ++n) {
-      double value = products[n];
-      if (options.gated_by == Activation::silu) {
-        value = value / (1 + std::exp(-value)) * products[y.cols() + n];
-      }
+      double value = activate(options.activation, products[n]);
+      if (options.gated) value *= products[y.cols() + n];
+      value = capped(value, options.cap);
       if (options.residual) value += options.residual.data<float>(row)[n];
       y.data<float>(row)[n] = static_cast<float>(value);
     }
@@ -213,7 +243,18 @@ Tensor ReferenceBackend::linear(const Tensor& x, std::span<const Weights> group,
   return y;
 }
 
-void ReferenceBackend::rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table) {
+void ReferenceBackend::normalize_heads(const Tensor& qkv, const AttentionShape& shape,
+                                       const Norm& queries, const Norm& keys) {
+  for (std::int64_t row = 0; row < qkv.rows(); ++row) {
+    for (std::int64_t head = 0; head < shape.heads + shape.kv_heads; ++head) {
+      float* x = qkv.data<float>(row) + head * shape.head_dim;
+      normalize_row(x, head < shape.heads ? queries : keys, x);
+    }
+  }
+}
+
+void ReferenceBackend::rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
+                              Pairing pairing) {
   const std::int64_t pairs = table.cols() / 2;
   for (std::int64_t row = 0; row < qkv.rows(); ++row) {
     const float* cos = table.data<float>(row);
@@ -221,17 +262,16 @@ void ReferenceBackend::rotate(const Tensor& qkv, const AttentionShape& shape, co
     for (std::int64_t head = 0; head < shape.heads + shape.kv_heads; ++head) {
       float* x = qkv.data<float>(row) + head * shape.head_dim;
       for (std::int64_t i = 0; i < pairs; ++i) {
-        const float a = x[i];
-        const float b = x[i + pairs];
-        x[i] = a * cos[i] - b * sin[i];
-        x[i + pairs] = b * cos[i] + a * sin[i];
+        float& a = x[pairing == Pairing::halves ? i : 2 * i];
+        float& b = x[pairing == Pairing::halves ? i + pairs : 2 * i + 1];
+        std::tie(a, b) = std::pair(a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]);
       }
     }
   }
 }
 
 Tensor ReferenceBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                                   float scale) {
+                                   const Scoring& scoring) {
   const auto& store = static_cast<const PlainCache&>(cache);
   const AttentionShape& shape = cache.shape();
   const std::int64_t d = shape.head_dim;
@@ -239,15 +279,18 @@ Tensor ReferenceBackend::attention(const Tensor& qkv, KvCache& cache, const Batc
 
   const auto attend = [&](int row, std::int64_t head, const std::int32_t* pages, int position) {
     const std::int64_t key = head / (shape.heads / shape.kv_heads) * d;
+    const int first = scoring.window == 0 ? 0 : std::max(0, position + 1 - scoring.window);
+    const double slope = scoring.slopes ? scoring.slopes.data<float>()[head] : 0;
     std::vector<double> scores;
-    for (int j = 0; j <= position; ++j) {
-      scores.push_back(scale * dot(qkv.data<float>(row) + head * d, store.slot(pages, j) + key, d));
+    for (int j = first; j <= position; ++j) {
+      const double product = dot(qkv.data<float>(row) + head * d, store.slot(pages, j) + key, d);
+      scores.push_back(capped(scoring.scale * product, scoring.cap) - slope * (position - j));
     }
     const std::vector<double> shares = softmax(scores);
     for (std::int64_t i = 0; i < d; ++i) {
       double sum = 0;
-      for (int j = 0; j <= position; ++j) {
-        sum += shares[j] * store.slot(pages, j)[shape.kv_width() + key + i];
+      for (int j = first; j <= position; ++j) {
+        sum += shares[j - first] * store.slot(pages, j)[shape.kv_width() + key + i];
       }
       y.data<float>(row)[head * d + i] = static_cast<float>(sum);
     }
@@ -264,6 +307,54 @@ Tensor ReferenceBackend::attention(const Tensor& qkv, KvCache& cache, const Batc
     }
   }
   return y;
+}
+
+Routing ReferenceBackend::route(const Tensor& logits, int chosen, bool rescale) {
+  Routing routing{temporary(DType::int32, logits.rows(), chosen),
+                  temporary(DType::float32, logits.rows(), chosen)};
+  for (std::int64_t row = 0; row < logits.rows(); ++row) {
+    const float* z = logits.data<float>(row);
+    const std::vector<double> shares = softmax({z, z + logits.cols()});
+    std::vector<int> order(logits.cols());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater(),
+                             [&](int i) { return std::isnan(z[i]) ? HUGE_VALF : z[i]; });
+    double total = 0;
+    for (int i = 0; i < chosen; ++i) total += shares[order[i]];
+    for (int i = 0; i < chosen; ++i) {
+      routing.experts.data<std::int32_t>(row)[i] = order[i];
+      routing.shares.data<float>(row)[i] =
+          static_cast<float>(shares[order[i]] / (rescale ? total : 1));
+    }
+  }
+  return routing;
+}
+
+Tensor ReferenceBackend::grouped_linear(const Tensor& x, const Tensor& choices,
+                                        std::span<const std::vector<Weights>> groups,
+                                        const LinearOptions& options) {
+  KBIT_CHECK(!options.residual);
+  Tensor y = temporary(DType::float32, choices.rows() * choices.cols(),
+                       linear_width(x, groups[0], options));
+  for (std::int64_t row = 0; row < y.rows(); ++row) {
+    const Tensor input = x.slice(row / (y.rows() / x.rows()), 1);
+    read(linear(input, groups[choices.data<std::int32_t>()[row]], options), y.data<float>(row));
+  }
+  return y;
+}
+
+Tensor ReferenceBackend::mix(const Tensor& y, const Tensor& shares, const Tensor& residual) {
+  Tensor mixed = temporary(DType::float32, shares.rows(), y.cols());
+  for (std::int64_t row = 0; row < mixed.rows(); ++row) {
+    for (std::int64_t i = 0; i < y.cols(); ++i) {
+      double sum = residual ? residual.data<float>(row)[i] : 0;
+      for (std::int64_t k = 0; k < shares.cols(); ++k) {
+        sum += shares.data<float>(row)[k] * y.data<float>(row * shares.cols() + k)[i];
+      }
+      mixed.data<float>(row)[i] = static_cast<float>(sum);
+    }
+  }
+  return mixed;
 }
 
 Tensor ReferenceBackend::sample(const Tensor& logits, std::span<const Draw> draws) {

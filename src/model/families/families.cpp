@@ -6,14 +6,45 @@
 #include <fmt/format.h>
 
 #include "base/strings.h"
+#include "model/families/llama.h"
 
 namespace kbit {
+
+extern const Family kLlama, kMistral, kQwen2, kQwen3, kPhi3, kBaichuan, kChatGlm, kGlm, kGlm4,
+    kGemma2, kGemma3Text, kGemma3, kGpt2, kMixtral, kQwen3Moe;
+
 namespace {
-constexpr std::array kFamilies{&kLlama};
+
+constexpr std::array kFamilies{&kLlama,      &kMistral, &kQwen2, &kQwen3,   &kPhi3,
+                               &kBaichuan,   &kChatGlm, &kGlm,   &kGlm4,    &kGemma2,
+                               &kGemma3Text, &kGemma3,  &kGpt2,  &kMixtral, &kQwen3Moe};
+
+/// What a model is, if that is something else than a decoder that writes text.
+std::string_view other_kind(const Config& config, const std::vector<std::string>& classes) {
+  if (config.flag("is_encoder_decoder")) return "an encoder-decoder model";
+  for (const std::string& name : classes) {
+    if (name.ends_with("Classification") || name.ends_with("QuestionAnswering") ||
+        name.ends_with("RewardModel")) {
+      return "a model with a classification head";
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+DecoderSpec Family::spec_of(const Config& config, const Repository* repository) const {
+  Config own = section.empty() ? config : config.section(std::string(section));
+  if (complete != nullptr && repository != nullptr) own = complete(own, *repository);
+  return describe(own.with_defaults(defaults).with_spellings(keys));
 }
 
 std::string Family::name_of(ModuleId module) const {
-  return fmt::format(fmt::runtime(module_names.at(module.role)), module.layer);
+  const auto own = names.find(module.role);
+  std::string name =
+      fmt::format(fmt::runtime(own != names.end() ? own->second : llama_name(module.role)),
+                  module.layer, module.expert);
+  return !body.empty() && name.starts_with("model.") ? name.replace(0, name.find('.'), body) : name;
 }
 
 const Family& family_of(const Config& config) {
@@ -21,22 +52,28 @@ const Family& family_of(const Config& config) {
   if (!type) throw config.bad_value("model_type", "the name of an architecture");
   const auto classes =
       config.get<std::vector<std::string>>("architectures").value_or(std::vector<std::string>());
-
-  std::vector<std::string> supported;
-  for (const Family* family : kFamilies) {
-    // Early conversions spell the class LLaMAForCausalLM.
-    const auto is_ours = [&](const std::string& name) {
-      return ascii_lower(name) == ascii_lower(family->architecture);
-    };
-    if (family->model_type == *type && (classes.empty() || std::ranges::any_of(classes, is_ours))) {
-      return *family;
-    }
-    supported.push_back(fmt::format("{} ({})", family->model_type, family->architecture));
+  const std::string named =
+      *type + (classes.empty() ? "" : fmt::format(" ({})", fmt::join(classes, ", ")));
+  if (const std::string_view kind = other_kind(config, classes); !kind.empty()) {
+    throw error("the architecture {} in {} is {}, which is not supported", named, config.origin(),
+                kind)
+        .cure("choose a decoder-only model that generates text");
   }
-  throw error("the architecture {}{} in {} is not supported", *type,
-              classes.empty() ? "" : fmt::format(" ({})", fmt::join(classes, ", ")),
-              config.origin())
-      .cure("choose a model of a supported family: {}", fmt::join(supported, ", "));
+
+  std::vector<std::string_view> types;
+  for (const Family* family : kFamilies) {
+    types.push_back(family->model_type);
+    if (family->model_type != *type) continue;
+    // Early conversions spell the class LLaMAForCausalLM.
+    const auto is_listed = [&](std::string_view ours) {
+      return std::ranges::count(classes, ascii_lower(ours), ascii_lower) > 0;
+    };
+    if (classes.empty() || std::ranges::any_of(family->architectures, is_listed)) return *family;
+    throw error("the architecture {} in {} is not supported", named, config.origin())
+        .cure("choose a model of the class {}", family->architectures.front());
+  }
+  throw error("the architecture {} in {} is not supported", named, config.origin())
+      .cure("choose a model of a supported type: {}", fmt::join(types, ", "));
 }
 
 }  // namespace kbit

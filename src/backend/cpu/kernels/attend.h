@@ -100,15 +100,37 @@ struct Attend {
     }
   }
 
-  /// Turns a row's first `keys` scores into exp(score - largest), or 0 from `visible` on.
-  static void exponentiate(float* scores, int visible, int keys, float* totals) {
+  /// The segment's keys that a row sees.
+  static int first_key(const Segment& segment, int row) {
+    const int past = segment.places[row].position + 1 - segment.window;
+    return past > 0 ? past : 0;
+  }
+  static int end_key(const Segment& segment, int row) {
+    return M::lesser(kKeys, segment.places[row].position + 1);
+  }
+
+  /// Turns a row's scores from `begin` to `keys` into exp(score - largest), or 0 where unseen.
+  static void exponentiate(const Segment& segment, int row, float* scores, int begin, int keys,
+                           float* totals) {
     const int end = (keys + kLanes - 1) / kLanes * kLanes;
-    for (int j = visible; j < end; ++j) scores[j] = -kInfinity;
+    const Query query = segment.places[row];
+    if (segment.cap != 0) {
+      for (int j = begin; j < end; j += kLanes)
+        V::store(scores + j, M::capped(V::load(scores + j), segment.cap));
+    }
+    if (query.slope != 0) {
+      for (int j = begin; j < end; j += kLanes) {
+        const F offset = M::lane_numbers() + V::splat(static_cast<float>(j - query.position));
+        V::store(scores + j, V::fma(offset, V::splat(query.slope), V::load(scores + j)));
+      }
+    }
+    for (int j = begin; j < first_key(segment, row); ++j) scores[j] = -kInfinity;
+    for (int j = end_key(segment, row); j < end; ++j) scores[j] = -kInfinity;
     F top = V::splat(-kInfinity);
-    for (int j = 0; j < end; j += kLanes) top = V::max(top, V::load(scores + j));
+    for (int j = begin; j < end; j += kLanes) top = V::max(top, V::load(scores + j));
     top = M::max_across(top);
     F sum = V::splat(0);
-    for (int j = 0; j < end; j += kLanes) {
+    for (int j = begin; j < end; j += kLanes) {
       const F weight = M::exp(V::load(scores + j) - top);
       V::store(scores + j, weight);
       sum = sum + weight;
@@ -122,7 +144,8 @@ struct Attend {
     constexpr int kWide = R <= 2 ? 4 : 2;
     constexpr int kKeyVectors = kWide * kLanes <= kPageTokens ? kWide : 2;
     const int dim = segment.padded_dim;
-    const int keys = segment.visible[first_row + R - 1];
+    const int begin = first_key(segment, first_row) / kPageTokens * kPageTokens;
+    const int keys = end_key(segment, first_row + R - 1);
     const std::int64_t stride = dim + kHeadUnit;
     const float* queries = segment.queries + std::int64_t{first_row} * dim;
     float* out = segment.partials + first_row * stride;
@@ -131,20 +154,20 @@ struct Attend {
     };
 
     alignas(64) float scores[R][kKeys];
-    for (int key = 0; key < keys; key += kKeyVectors * kLanes) {
+    for (int key = begin; key < keys; key += kKeyVectors * kLanes) {
       accumulate<R, kKeyVectors>(&scores[0][key], kKeys, [&](auto& sums) {
         outer_products(queries, dim, page_of(key) + key % kPageTokens, kPageTokens, dim, sums);
       });
     }
     for (int r = 0; r < R; ++r) {
-      exponentiate(scores[r], segment.visible[first_row + r], keys, out + r * stride + dim);
+      exponentiate(segment, first_row + r, scores[r], begin, keys, out + r * stride + dim);
     }
 
     int at = 0;
     const auto weigh_values = [&]<int C>(Count<C>) {
       for (; at + C * kLanes <= dim; at += C * kLanes) {
         accumulate<R, C>(out + at, stride, [&](auto& sums) {
-          for (int key = 0; key < keys; key += kPageTokens) {
+          for (int key = begin; key < keys; key += kPageTokens) {
             outer_products(&scores[0][key], kKeys, page_of(key) + kPageTokens * dim + at, dim,
                            M::lesser(kPageTokens, keys - key), sums);
           }

@@ -11,19 +11,39 @@ struct Rows {
   using M = Math<V>;
   static constexpr int kLanes = V::kLanes;
 
-  static void rms_norm(const float* x, const float* weight, float epsilon, std::int64_t count,
-                       float* y) {
+  static void normalize(const float* x, const RowNorm& row_norm, float* y) {
+    const RowNorm norm = row_norm;
+    const std::int64_t count = norm.count;
+    float mean = 0;
+    if (norm.bias != nullptr) {
+      F sum = V::splat(0);
+      for (std::int64_t i = 0; i < count; i += kLanes) sum = sum + M::load_some(x + i, count - i);
+      mean = V::first(M::sum_across(sum)) / static_cast<float>(count);
+    }
+    const auto centred = [&](std::int64_t i) KBIT_LAMBDA {
+      return M::load_some(x + i, count - i, mean) - V::splat(mean);
+    };
     F squares = V::splat(0);
     for (std::int64_t i = 0; i < count; i += kLanes) {
-      const F value = M::load_some(x + i, count - i);
+      const F value = centred(i);
       squares = V::fma(value, value, squares);
     }
-    const float mean = V::first(M::sum_across(squares)) / static_cast<float>(count);
-    const F inverse = V::splat(1 / __builtin_sqrtf(mean + epsilon));
+    const float variance = V::first(M::sum_across(squares)) / static_cast<float>(count);
+    const F inverse = V::splat(1 / __builtin_sqrtf(variance + norm.epsilon));
     for (std::int64_t i = 0; i < count; i += kLanes) {
       const std::int64_t left = count - i;
-      M::store_some(y + i, left,
-                    M::load_some(x + i, left) * inverse * M::load_some(weight + i, left));
+      F value = centred(i) * inverse * M::load_some(norm.weight + i, left);
+      if (norm.bias != nullptr) value = value + M::load_some(norm.bias + i, left);
+      M::store_some(y + i, left, value);
+    }
+  }
+
+  static void scale_add(const float* x, float factor, const float* other, std::int64_t count,
+                        float* y) {
+    for (std::int64_t i = 0; i < count; i += kLanes) {
+      const std::int64_t left = count - i;
+      const F rest = other != nullptr ? M::load_some(other + i, left) : V::splat(0);
+      M::store_some(y + i, left, V::fma(M::load_some(x + i, left), V::splat(factor), rest));
     }
   }
 
@@ -31,19 +51,38 @@ struct Rows {
     const Epilogue e = epilogue;
     for (std::int64_t i = 0; i < e.count; i += kLanes) {
       const std::int64_t left = e.count - i;
-      F y = V::load(e.y + i);
-      if (e.bias != nullptr) y = y + M::load_some(e.bias + i, left);
-      if (e.gate != nullptr) {
-        F gate = V::load(e.gate + i);
-        if (e.gate_bias != nullptr) gate = gate + M::load_some(e.gate_bias + i, left);
-        y = y * (gate / (V::splat(1) + M::exp(V::splat(0) - gate)));
-      }
+      const auto value_of = [&](const Projected& part) KBIT_LAMBDA {
+        F value = V::load(part.values + i);
+        if (part.gain != nullptr) value = value * M::load_some(part.gain + i, left);
+        return part.bias != nullptr ? value + M::load_some(part.bias + i, left) : value;
+      };
+      F y = M::activate(e.activation, value_of(e.y));
+      if (e.up.values != nullptr) y = y * value_of(e.up);
+      if (e.cap != 0) y = M::capped(y, e.cap);
       if (e.residual != nullptr) y = y + M::load_some(e.residual + i, left);
       M::store_some(e.out + i, left, y);
     }
   }
 
-  static void rotate(float* x, int heads, int head_dim, const float* table, int pairs) {
+  static void rotate_neighbours(float* x, int heads, int head_dim, const float* table, int pairs) {
+    for (int i = 0; i < 2 * pairs; i += kLanes) {
+      const int left = 2 * pairs - i;
+      float cosines[kLanes] = {};
+      float sines[kLanes] = {};
+      for (int j = 0; j < M::lesser(left, kLanes); ++j) {
+        cosines[j] = table[(i + j) / 2];
+        sines[j] = table[pairs + (i + j) / 2] * (j % 2 == 0 ? -1.0F : 1.0F);
+      }
+      for (int head = 0; head < heads; ++head) {
+        float* at = x + head * head_dim + i;
+        const F values = M::load_some(at, left);
+        M::store_some(at, left,
+                      values * V::load(cosines) + V::template swap<1>(values) * V::load(sines));
+      }
+    }
+  }
+
+  static void rotate_halves(float* x, int heads, int head_dim, const float* table, int pairs) {
     for (int head = 0; head < heads; ++head, x += head_dim) {
       for (int i = 0; i < pairs; i += kLanes) {
         const int left = pairs - i;

@@ -133,6 +133,35 @@ struct Math {
     const F two_to_n = V::as_float(V::shift_left(V::add(power, V::splat_int(127)), 23));
     return V::if_greater(least, x, V::splat(0), y * two_to_n);
   }
+
+  /// cap * tanh(x / cap)
+  KBIT_INLINE static F capped(F x, float cap) {
+    const F t = x * V::splat(1 / cap);
+    const F one = V::splat(1);
+    const F far = one - V::splat(2) / (exp(t + t) + one);
+    // Near zero that difference cancels, and the series is better.
+    const F square = t * t;
+    F series = V::splat(62.0F / 2835);
+    series = V::fma(series, square, V::splat(-17.0F / 315));
+    series = V::fma(series, square, V::splat(2.0F / 15));
+    series = V::fma(series, square, V::splat(-1.0F / 3));
+    series = V::fma(series, square, one);
+    return V::if_greater(V::splat(0.0625F), square, x * series, far * V::splat(cap));
+  }
+
+  KBIT_INLINE static F activate(Activation activation, F x) {
+    if (activation == Activation::none) return x;
+    const F u = activation == Activation::silu
+                    ? x
+                    : x * V::fma(x * x, V::splat(kGeluCubic), V::splat(kGeluLinear));
+    return x / (V::splat(1) + exp(V::splat(0) - u));
+  }
+
+  /// 0, 1, 2 and so on.
+  KBIT_INLINE static F lane_numbers() {
+    static constexpr float kNumbers[]{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return V::load(kNumbers);
+  }
 };
 
 }  // namespace kbit::cpu

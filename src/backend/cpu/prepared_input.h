@@ -1,0 +1,35 @@
+#pragma once
+
+#include "backend/cpu/cpu_backend.h"
+
+namespace kbit::cpu {
+
+/// Which rows of a tensor go where in the tiles of a product's input.
+struct Slots {
+  std::int64_t count;
+  /// Slots in a tile.
+  int width;
+  /// For each slot, the row of the result that it makes, or -1 for padding. Null means its own.
+  const std::int32_t* rows = nullptr;
+  /// How many rows of the result share a row of the input.
+  std::int64_t fan_out = 1;
+
+  std::int64_t result_row(std::int64_t slot) const { return rows != nullptr ? rows[slot] : slot; }
+};
+
+/// The input of a product, normalized and in the form that one kind of arithmetic reads.
+class PreparedInput {
+ public:
+  PreparedInput(Machine& machine, const Tensor& x, const Slots& slots, const Norm* norm,
+                const InputForm& form);
+
+  const Activations* get() const { return &activations_; }
+
+ private:
+  Scratch<std::byte> data_;
+  Scratch<QuantizedToken> tokens_;
+  Scratch<Outlier> outliers_;
+  Activations activations_{};
+};
+
+}  // namespace kbit::cpu

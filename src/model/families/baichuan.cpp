@@ -1,0 +1,42 @@
+// Baichuan 1 and 2: Llama with queries, keys and values fused. The 13B models have ALiBi in place
+// of rotation, and Baichuan 2 normalizes the rows of its head. No key of theirs says either, so
+// kbit adds two that can: `alibi` and `normalize_head`.
+#include <algorithm>
+
+#include "model/families/llama.h"
+
+namespace kbit {
+namespace {
+
+bool looks_like_13b(const Config& config) {
+  const auto classes =
+      config.get<std::vector<std::string>>("architectures").value_or(std::vector<std::string>());
+  const int hidden = config.size("hidden_size");
+  if (hidden == 4096 || std::ranges::count(classes, "BaiChuanForCausalLM") > 0) return false;
+  return hidden == 5120 || !config.has("max_position_embeddings");
+}
+
+DecoderSpec describe_baichuan(const Config& config) {
+  const bool alibi = config.get<bool>("alibi").value_or(looks_like_13b(config));
+  DecoderSpec spec = alibi ? describe_plain(config) : describe_rotary(config);
+  if (!config.has("max_position_embeddings"))
+    spec.max_positions = config.size("model_max_length", 4096);
+  for (LayerSpec& layer : spec.layers) layer.attention.alibi = alibi;
+  constexpr int kSecondVocabulary = 125696;
+  spec.head.unit_rows =
+      config.get<bool>("normalize_head")
+          .value_or(spec.vocab_size >= kSecondVocabulary || config.has("z_loss_weight"));
+  return spec;
+}
+
+}  // namespace
+
+extern const Family kBaichuan{.model_type = "baichuan",
+                              .architectures = {"BaichuanForCausalLM"},
+                              .defaults = R"({"vocab_size": 64000})",
+                              .describe = describe_baichuan,
+                              .names = {{Role::query, "model.layers.{0}.self_attn.W_pack"},
+                                        {Role::key, "model.layers.{0}.self_attn.W_pack"},
+                                        {Role::value, "model.layers.{0}.self_attn.W_pack"}}};
+
+}  // namespace kbit

@@ -1,0 +1,98 @@
+// Gemma 2 and 3: Llama with scaled embeddings, norms around each block that multiply by one plus
+// their weight, and windows in some layers. Gemma 2 caps its scores and logits. Gemma 3 normalizes
+// query and key heads, and its sliding layers have a rotation of their own.
+#include <cmath>
+
+#include "model/families/llama.h"
+#include "model/families/rotary_config.h"
+
+namespace kbit {
+namespace {
+
+DecoderSpec describe_gemma(const Config& config, int pattern) {
+  config.require("use_bidirectional_attention", "false");
+  DecoderSpec spec = describe_plain(config);
+  spec.embedding_scale = std::sqrt(static_cast<float>(spec.hidden_size));
+  spec.norm.weight_offset = 1;
+  spec.norm.on_outputs = true;
+  if (config.has("final_logit_softcapping"))
+    spec.head.cap = config.positive("final_logit_softcapping");
+  for (LayerSpec& layer : spec.layers)
+    layer.attention.scale = 1 / std::sqrt(config.positive("query_pre_attn_scalar", 256));
+  read_attention_bias(spec, config);
+  read_layer_windows(spec, config, [&](int layer) { return (layer + 1) % pattern != 0; });
+  return spec;
+}
+
+DecoderSpec describe_gemma2(const Config& config) {
+  DecoderSpec spec = describe_gemma(config, 2);
+  use_rotary(spec, read_rotary(config, spec));
+  if (!config.has("attn_logit_softcapping")) return spec;
+  for (LayerSpec& layer : spec.layers)
+    layer.attention.cap = config.positive("attn_logit_softcapping");
+  return spec;
+}
+
+DecoderSpec describe_gemma3(const Config& config) {
+  config.require("attn_logit_softcapping", "null");
+  DecoderSpec spec = describe_gemma(config, config.size("sliding_window_pattern", 6));
+  const Config by_type = config.section("rope_parameters");
+  const Config global = config.has("rope_scaling") ? config.section("rope_scaling")
+                                                   : by_type.section("full_attention");
+  spec.rotaries = {
+      read_rotary(global, config, spec),
+      read_rotary(by_type.section("sliding_attention"),
+                  config.with_spellings({{"rope_theta", "rope_local_base_freq"}}), spec)};
+  for (LayerSpec& layer : spec.layers) {
+    layer.attention.head_norms = true;
+    layer.attention.rotary = layer.attention.window != 0 ? 1 : 0;
+  }
+  return spec;
+}
+
+ModuleNames gemma_names() {
+  return {{Role::attention_output_norm, "model.layers.{0}.post_attention_layernorm"},
+          {Role::mlp_norm, "model.layers.{0}.pre_feedforward_layernorm"},
+          {Role::mlp_output_norm, "model.layers.{0}.post_feedforward_layernorm"}};
+}
+
+constexpr std::string_view kGemma3Defaults = R"({
+    "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
+    "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096,
+    "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "rope_theta": 1e6,
+    "max_position_embeddings": 131072})";
+
+}  // namespace
+
+extern const Family kGemma2{
+    .model_type = "gemma2",
+    .architectures = {"Gemma2ForCausalLM"},
+    .keys = {{"hidden_act", "hidden_activation"}},
+    .defaults = R"({"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+                    "sliding_window": 4096, "hidden_activation": "gelu_pytorch_tanh",
+                    "tie_word_embeddings": true, "attn_logit_softcapping": 50,
+                    "final_logit_softcapping": 30, "max_position_embeddings": 8192})",
+    .describe = describe_gemma2,
+    .names = gemma_names()};
+
+extern const Family kGemma3Text{.model_type = "gemma3_text",
+                                .architectures = {"Gemma3ForCausalLM"},
+                                .keys = {{"hidden_act", "hidden_activation"}},
+                                .defaults = kGemma3Defaults,
+                                .describe = describe_gemma3,
+                                .names = gemma_names()};
+
+// The same decoder, beside a vision tower.
+extern const Family kGemma3{.model_type = "gemma3",
+                            .architectures = {"Gemma3ForConditionalGeneration"},
+                            .section = "text_config",
+                            .keys = {{"hidden_act", "hidden_activation"}},
+                            .defaults = kGemma3Defaults,
+                            .describe = describe_gemma3,
+                            .names = gemma_names(),
+                            .body = "model.language_model",
+                            .respellings = {{"model.language_model", "language_model.model"},
+                                            {"lm_head", "language_model.lm_head"}},
+                            .other_parts = {"vision_tower", "multi_modal_projector"}};
+
+}  // namespace kbit

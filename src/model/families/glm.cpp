@@ -1,0 +1,48 @@
+// GLM-4 in transformers' layout: Llama with biases on queries, keys and values, a fused gate and up
+// projection, and neighbours rotating in half of each head. The 0414 series (`glm4`) also
+// normalizes the output of each block.
+#include "model/families/llama.h"
+#include "model/families/rotary_config.h"
+
+namespace kbit {
+namespace {
+
+constexpr std::string_view kGlmDefaults = R"({
+    "rms_norm_eps": 1.5625e-7, "head_dim": 128, "num_key_value_heads": 2, "attention_bias": true,
+    "partial_rotary_factor": 0.5, "max_position_embeddings": 131072})";
+
+DecoderSpec describe_glm(const Config& config) {
+  DecoderSpec spec = describe_plain(config);
+  RotarySpec rotary = read_rotary(config, spec, {.partial = true});
+  rotary.pairing = Pairing::neighbours;
+  use_rotary(spec, rotary);
+  for (LayerSpec& layer : spec.layers) layer.attention.qkv_bias = config.flag("attention_bias");
+  return spec;
+}
+
+DecoderSpec describe_glm4(const Config& config) {
+  DecoderSpec spec = describe_glm(config);
+  spec.norm.on_outputs = true;
+  return spec;
+}
+
+}  // namespace
+
+extern const Family kGlm{.model_type = "glm",
+                         .architectures = {"GlmForCausalLM"},
+                         .defaults = kGlmDefaults,
+                         .describe = describe_glm,
+                         .names = {{Role::gate, "model.layers.{0}.mlp.gate_up_proj"},
+                                   {Role::up, "model.layers.{0}.mlp.gate_up_proj"}}};
+
+extern const Family kGlm4{
+    .model_type = "glm4",
+    .architectures = {"Glm4ForCausalLM"},
+    .defaults = kGlmDefaults,
+    .describe = describe_glm4,
+    .names = {{Role::attention_output_norm, "model.layers.{0}.post_self_attn_layernorm"},
+              {Role::gate, "model.layers.{0}.mlp.gate_up_proj"},
+              {Role::up, "model.layers.{0}.mlp.gate_up_proj"},
+              {Role::mlp_output_norm, "model.layers.{0}.post_mlp_layernorm"}}};
+
+}  // namespace kbit

@@ -1,0 +1,42 @@
+// Mistral is Llama with a sliding window. Mixtral has experts in place of its MLP.
+#include "model/families/llama.h"
+
+namespace kbit {
+namespace {
+
+DecoderSpec describe_mistral(const Config& config) {
+  config.require("layer_types", "null");
+  DecoderSpec spec = describe_rotary(config);
+  read_window(spec, config);
+  return spec;
+}
+
+DecoderSpec describe_mixtral(const Config& config) {
+  DecoderSpec spec = describe_mistral(config);
+  const ExpertsSpec experts = read_experts(spec, config, "num_local_experts");
+  for (LayerSpec& layer : spec.layers) layer.mlp.experts = experts;
+  return spec;
+}
+
+}  // namespace
+
+extern const Family kMistral{.model_type = "mistral",
+                             .architectures = {"MistralForCausalLM"},
+                             .defaults = R"({"num_key_value_heads": 8, "sliding_window": 4096,
+                    "max_position_embeddings": 131072})",
+                             .describe = describe_mistral};
+
+extern const Family kMixtral{
+    .model_type = "mixtral",
+    .architectures = {"MixtralForCausalLM"},
+    .defaults = R"({"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
+                    "num_local_experts": 8, "num_experts_per_tok": 2,
+                    "max_position_embeddings": 131072})",
+    .describe = describe_mixtral,
+    .names = {{Role::router, "model.layers.{0}.block_sparse_moe.gate"},
+              {Role::expert_gate, "model.layers.{0}.block_sparse_moe.experts.{1}.w1"},
+              {Role::expert_up, "model.layers.{0}.block_sparse_moe.experts.{1}.w3"},
+              {Role::expert_down, "model.layers.{0}.block_sparse_moe.experts.{1}.w2"}},
+    .respellings = {{"block_sparse_moe", "mlp"}}};
+
+}  // namespace kbit

@@ -1,0 +1,30 @@
+// Phi-3, 3.5 and 4-mini: Llama with fused matrices, a window, and a long or partial rotation.
+#include "model/families/llama.h"
+#include "model/families/rotary_config.h"
+
+namespace kbit {
+namespace {
+
+DecoderSpec describe_phi3(const Config& config) {
+  for (const char* key : {"attention_bias", "mlp_bias", "lm_head_bias"})
+    config.require(key, "false");
+  DecoderSpec spec = describe_plain(config);
+  use_rotary(spec, read_rotary(config, spec, {.partial = true, .yarn_is_long_rope = true}));
+  read_window(spec, config);
+  return spec;
+}
+
+}  // namespace
+
+extern const Family kPhi3{.model_type = "phi3",
+                          .architectures = {"Phi3ForCausalLM"},
+                          .defaults = R"({"rms_norm_eps": 1e-5, "max_position_embeddings": 4096,
+                    "original_max_position_embeddings": 4096})",
+                          .describe = describe_phi3,
+                          .names = {{Role::query, "model.layers.{0}.self_attn.qkv_proj"},
+                                    {Role::key, "model.layers.{0}.self_attn.qkv_proj"},
+                                    {Role::value, "model.layers.{0}.self_attn.qkv_proj"},
+                                    {Role::gate, "model.layers.{0}.mlp.gate_up_proj"},
+                                    {Role::up, "model.layers.{0}.mlp.gate_up_proj"}}};
+
+}  // namespace kbit

@@ -1,0 +1,73 @@
+// Qwen2 and 2.5 are Llama with biases on queries, keys and values. Qwen3 instead normalizes every
+// query and key head, and may have experts.
+#include <algorithm>
+
+#include "model/families/llama.h"
+
+namespace kbit {
+namespace {
+
+DecoderSpec describe_qwen(const Config& config) {
+  DecoderSpec spec = describe_rotary(config);
+  const bool slides = config.flag("use_sliding_window") && config.has("sliding_window");
+  const int first = config.get<int>("max_window_layers").value_or(28);
+  read_layer_windows(spec, config, [&](int layer) { return slides && layer >= first; });
+  return spec;
+}
+
+DecoderSpec describe_qwen2(const Config& config) {
+  DecoderSpec spec = describe_qwen(config);
+  for (LayerSpec& layer : spec.layers) layer.attention.qkv_bias = true;
+  return spec;
+}
+
+DecoderSpec with_qwen3_attention(DecoderSpec spec, const Config& config) {
+  read_attention_bias(spec, config);
+  for (LayerSpec& layer : spec.layers) layer.attention.head_norms = true;
+  return spec;
+}
+
+DecoderSpec describe_qwen3(const Config& config) {
+  return with_qwen3_attention(describe_qwen(config), config);
+}
+
+DecoderSpec describe_qwen3_moe(const Config& config) {
+  DecoderSpec spec = with_qwen3_attention(describe_rotary(config), config);
+  if (config.flag("use_sliding_window")) read_window(spec, config);
+  ExpertsSpec experts = read_experts(
+      spec, config, config.has("num_local_experts") ? "num_local_experts" : "num_experts");
+  experts.rescaled = config.flag("norm_topk_prob");
+  const auto dense = config.get<std::vector<int>>("mlp_only_layers").value_or(std::vector<int>());
+  for (int i = 0; i < std::ssize(spec.layers); ++i) {
+    if ((i + 1) % config.size("decoder_sparse_step", 1) != 0 || std::ranges::count(dense, i) > 0)
+      continue;
+    spec.layers[i].mlp.width = config.size("moe_intermediate_size");
+    spec.layers[i].mlp.experts = experts;
+  }
+  return spec;
+}
+
+}  // namespace
+
+extern const Family kQwen2{.model_type = "qwen2",
+                           .architectures = {"Qwen2ForCausalLM"},
+                           .defaults = R"({"num_key_value_heads": 32, "sliding_window": 4096,
+                    "max_position_embeddings": 32768})",
+                           .describe = describe_qwen2};
+
+extern const Family kQwen3{
+    .model_type = "qwen3",
+    .architectures = {"Qwen3ForCausalLM"},
+    .defaults = R"({"num_key_value_heads": 32, "head_dim": 128, "sliding_window": 4096,
+                    "max_position_embeddings": 32768})",
+    .describe = describe_qwen3};
+
+extern const Family kQwen3Moe{
+    .model_type = "qwen3_moe",
+    .architectures = {"Qwen3MoeForCausalLM"},
+    .defaults = R"({"num_key_value_heads": 4, "sliding_window": 4096, "intermediate_size": 6144,
+                    "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8,
+                    "max_position_embeddings": 32768})",
+    .describe = describe_qwen3_moe};
+
+}  // namespace kbit

@@ -1,0 +1,234 @@
+"""A small random model of each family, and the oracle that says what it should compute."""
+
+import json
+import math
+import shutil
+
+import bitsandbytes as bnb
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from support import oracle
+from support.checkpoints import END, START, VOCABULARY, edit_json, read_json, write_byte_tokenizer
+
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": START,
+    "eos_token_id": END,
+    "pad_token_id": None,
+}
+#: Tests run to 150 tokens: past each window, and past this original context.
+SWITCH = 64
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": SWITCH}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + i / 10 for i in range(12)],
+    "long_factor": [1.5 + i for i in range(12)],
+}
+GEMMA = {"head_dim": 48, "query_pre_attn_scalar": 20, "sliding_window": 37}
+GEMMA3 = GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+        "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 20000.0},
+    },
+}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+QWEN_EXPERTS = {"moe_intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 3}
+
+#: What transformers can build: the model type, and its settings.
+NATIVE = {
+    "mistral": ("mistral", {"sliding_window": 19}),
+    "qwen2": ("qwen2", QWEN_WINDOW | {"rope_parameters": YARN, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", QWEN_WINDOW | {"head_dim": 48, "attention_bias": True}),
+    "phi3": ("phi3", {"sliding_window": 130}),
+    "phi4-mini": (
+        "phi3",
+        {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": SWITCH},
+    ),
+    "glm": ("glm", {"head_dim": 48}),
+    "glm4": ("glm4", {"head_dim": 32}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
+}
+WITH_EXPERTS = ["mixtral", "qwen3-moe"]
+#: Those whose code is not in transformers. Each is made from, and checked against, another family.
+REMOTE = ["baichuan-7b", "baichuan2-13b", "chatglm2", "chatglm3"]
+FUSED = ["phi3", "glm", "gpt2", "baichuan-7b", "chatglm3"]
+ALL = [*NATIVE, *REMOTE]
+
+
+def save_native(folder, model_type, **changes):
+    settings = json.loads(json.dumps(SIZES | changes))
+    if model_type == "gpt2":
+        del settings["intermediate_size"], settings["num_key_value_heads"]
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    oracle.randomize(model).to(torch.bfloat16).save_pretrained(folder)
+    write_byte_tokenizer(folder)
+    return folder
+
+
+def through_nf4(weight, nested):
+    codes, state = bnb.functional.quantize_4bit(
+        weight.float(), quant_type="nf4", compress_statistics=nested
+    )
+    return bnb.functional.dequantize_4bit(codes, state)
+
+
+def through_int8(weight):
+    codes, scales, _ = bnb.functional.int8_vectorwise_quant(weight.half())
+    return bnb.functional.int8_vectorwise_dequant(codes, scales)
+
+
+def is_quantized(name, tensor):
+    return ".layers." in name and tensor.ndim == 2 and not name.endswith(".gate.weight")
+
+
+class Native:
+    def __init__(self, root, name):
+        self.root = root
+        model_type, settings = NATIVE[name]
+        self.folder = save_native(root / "model", model_type, **settings)
+
+    def unfused(self, tensors):
+        return tensors
+
+    def load(self, folder):
+        return oracle.load(folder)
+
+    def decoded(self, decode=None):
+        """The oracle, with each matrix on disk passed through `decode` first."""
+        tensors = load_file(self.folder / "model.safetensors")
+        for name, tensor in tensors.items():
+            quantize = decode and is_quantized(name, tensor)
+            tensors[name] = decode(tensor) if quantize else tensor.float()
+        folder = self.root / "decoded"
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(self.root / "model", folder)
+        save_file(self.unfused(tensors), folder / "model.safetensors", {"format": "pt"})
+        return self.load(folder)
+
+
+class Remote(Native):
+    """Holds q, k and v as one matrix."""
+
+    def convert(self, config):
+        self.folder = self.root / "remote"
+        self.folder.mkdir()
+        tensors = load_file(self.root / "model/model.safetensors")
+        self.parts = {}
+        for name in sorted(tensors, key=lambda name: ".k_" in name or 2 * (".v_" in name)):
+            self.parts.setdefault(self.rename(name), {})[name] = len(tensors[name])
+        fused = {
+            name: torch.cat([tensors[part] for part in parts]) for name, parts in self.parts.items()
+        }
+        save_file(fused, self.folder / "model.safetensors", {"format": "pt"})
+        (self.folder / "config.json").write_text(json.dumps(config | {"torch_dtype": "bfloat16"}))
+        write_byte_tokenizer(self.folder)
+
+    def rename(self, name):
+        for old, new in self.NAMES:
+            name = name.replace(old, new)
+        return name
+
+    def unfused(self, tensors):
+        return {
+            part: rows.clone()
+            for name, parts in self.parts.items()
+            for part, rows in zip(parts, tensors[name].split(list(parts.values())), strict=True)
+        }
+
+
+class Baichuan(Remote):
+    NAMES = tuple((f"{letter}_proj", "W_pack") for letter in "qkv")
+
+    def __init__(self, root, name):
+        self.root, self.second = root, name == "baichuan2-13b"
+        # Six heads have slopes from both of ALiBi's series.
+        sizes = SIZES | {"hidden_size": 192, "num_attention_heads": 6}
+        save_native(root / "model", "llama", **sizes | {"num_key_value_heads": 6})
+        del sizes["num_key_value_heads"]
+        if self.second:
+            sizes |= {"model_max_length": sizes.pop("max_position_embeddings"), "z_loss_weight": 0}
+        self.convert(sizes | {"model_type": "baichuan", "architectures": ["BaichuanForCausalLM"]})
+
+    def load(self, folder):
+        model = oracle.load(folder)
+        if self.second:
+            model.lm_head.weight.data = torch.nn.functional.normalize(model.lm_head.weight)
+            model.register_forward_pre_hook(self.with_alibi, with_kwargs=True)
+        return model
+
+    @staticmethod
+    def with_alibi(model, args, kwargs):
+        positions = torch.arange(args[0].shape[1])
+        offsets = positions[None, :] - positions[:, None]
+        slopes = torch.tensor([2.0**-power for power in (2, 4, 6, 8, 1, 3)])
+        bias = (slopes[:, None, None] * offsets).masked_fill(offsets > 0, -math.inf)
+        # At position 0 nothing rotates.
+        return args, kwargs | {"attention_mask": bias[None], "position_ids": 0 * positions[None]}
+
+
+class ChatGlm(Remote):
+    NAMES = (
+        ("model.embed_tokens", "transformer.embedding.word_embeddings"),
+        ("model.layers", "transformer.encoder.layers"),
+        ("model.norm", "transformer.encoder.final_layernorm"),
+        ("lm_head", "transformer.output_layer"),
+        ("self_attn", "self_attention"),
+        ("o_proj", "dense"),
+        ("gate_up_proj", "dense_h_to_4h"),
+        ("down_proj", "dense_4h_to_h"),
+        *((f"{letter}_proj", "query_key_value") for letter in "qkv"),
+    )
+
+    def __init__(self, root, name):
+        self.root = root
+        rope = {"partial_rotary_factor": 0.5}
+        rope |= (
+            {"rope_type": "linear", "factor": 4.0} if name == "chatglm2" else {"rope_theta": 4e4}
+        )
+        save_native(root / "model", "glm", head_dim=32, rms_norm_eps=1e-5, rope_parameters=rope)
+        self.convert(
+            {
+                "_name_or_path": f"THUDM/{name}-6b-32k",
+                "model_type": "chatglm",
+                "architectures": ["ChatGLMModel"],
+                "padded_vocab_size": VOCABULARY,
+                "hidden_size": 128,
+                "ffn_hidden_size": 192,
+                "num_layers": 2,
+                "num_attention_heads": 4,
+                "kv_channels": 32,
+                "multi_query_attention": True,
+                "multi_query_group_num": 2,
+                "add_qkv_bias": True,
+                "seq_length": 512,
+                "rope_ratio": 4,
+                "eos_token_id": END,
+            }
+        )
+
+
+def make(root, name):
+    kind = Native if name in NATIVE else Baichuan if name.startswith("baichuan") else ChatGlm
+    return kind(root, name)
+
+
+def copy_with(source, folder, **changes):
+    """A copy of a checkpoint, with changes to its config."""
+    shutil.copytree(source, folder)
+    edit_json(folder / "config.json", **changes)
+    assert read_json(folder / "config.json") != read_json(source / "config.json")
+    return folder
