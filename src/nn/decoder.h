@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "nn/adapter.h"
 #include "nn/layers.h"
 
 namespace kbit {
@@ -15,6 +16,11 @@ class Decoder {
   Decoder(DecoderSpec spec, const Parameters& parameters, std::shared_ptr<Group> ranks);
 
   const DecoderSpec& spec() const { return spec_; }
+
+  /// Applies `adapter`, which may be null, from now on.
+  void use(std::shared_ptr<Adapter> adapter);
+  /// Must be called after the adapter's values have changed.
+  void refresh();
 
   /// Adds the batch to the cache, and returns the hidden states of its `outputs`, ready for the
   /// head.

@@ -1,0 +1,49 @@
+// What an adapter changes in a decoder. A tensor is trained if its Value has a gradient.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "nn/spec.h"
+#include "ops/tape.h"
+
+namespace kbit {
+
+/// Adds `scale * (b · a · dropout(x) + bias)` to a module's output. For a table, x is one-hot.
+struct LowRank {
+  /// [rank, inputs] and [outputs, rank], as PEFT has them.
+  Value a;
+  Value b;
+  float scale = 1;
+  float dropout = 0;
+  /// [1, outputs], or absent.
+  Value bias;
+  /// [1, outputs] for DoRA, or absent.
+  Value magnitude;
+  /// Whether `magnitude` is still to be set to the lengths of the rows, as in a new adapter.
+  bool needs_magnitude = false;
+
+  // Kept up to date by Decoder::refresh.
+
+  /// Where `a` and `b` are frozen, their transposes, which suit a few tokens.
+  Tensor a_transposed;
+  Tensor b_transposed;
+  /// For DoRA: the squared lengths of the base's rows, and 1 / the lengths of the adapted ones.
+  Tensor base_squares;
+  Tensor inverse_lengths;
+};
+
+struct ModuleAdapter {
+  /// How many modules it covers, from its own on: 3 for a fused query, key and value, and 2 for a
+  /// fused gate and up projection.
+  int parts = 1;
+  std::optional<LowRank> low_rank;
+  /// Take the place of the module's own, if present. A matrix is [outputs, inputs]; a bias or a
+  /// norm's weight is one row, the latter as stored, without NormSpec::weight_offset.
+  Value weight;
+  Value bias;
+};
+
+using Adapter = std::map<ModuleId, ModuleAdapter>;
+
+}  // namespace kbit

@@ -1,0 +1,47 @@
+// The forward and backward passes of training, and the memory that they take.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "nn/decoder.h"
+#include "train/example.h"
+
+namespace kbit::train {
+
+/// The size of the largest pass.
+struct PassLimits {
+  int tokens = 0;
+  int rows = 0;
+  /// The first so many layers keep only their input, and run again in the backward pass.
+  int recomputed_layers = 0;
+};
+
+/// What such a pass needs beyond the weights, the adapter, its gradients and the optimizer's state.
+std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
+                         const PassLimits& limits);
+
+/// Rows of a pass are never padded, and never attend to one another.
+class Learner {
+ public:
+  /// The decoder runs with whatever adapter it has been given.
+  Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits);
+
+  /// Returns the sum of the losses of all trained tokens, and adds the gradient of `weight` times
+  /// that to the adapter's gradients. `dropout_seed` should differ from pass to pass.
+  double learn(std::span<const Example* const> rows, float weight, std::uint64_t dropout_seed);
+  /// The same sum without dropout or gradients.
+  double loss(std::span<const Example* const> rows);
+
+ private:
+  double run(std::span<const Example* const> rows, Tape& tape, float weight, std::uint64_t seed);
+
+  Backend& backend_;
+  Decoder& decoder_;
+  Compute compute_;
+  PassLimits limits_;
+  Cache cache_;
+  BatchBuilder builder_;
+};
+
+}  // namespace kbit::train
