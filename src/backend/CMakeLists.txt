@@ -20,4 +20,5 @@ kbit_library(backend
           cpu/attention.cpp cpu/cpu_backend.cpp cpu/isa.cpp cpu/linear.cpp cpu/pack.cpp cpu/prepared_input.cpp
           cpu/quantize.cpp cpu/sample.cpp reference/reference_backend.cpp
           $<TARGET_OBJECTS:kbit_kernels>
+          optimizer.cpp optimizer_conformance.cpp cpu/optimizer.cpp reference/optimizer.cpp
   PUBLIC kbit_quant)

@@ -17,6 +17,8 @@
 
 namespace kbit {
 
+struct OptimizerStep;
+
 /// y = weight * x / sqrt(mean(x²) + epsilon), for each row. With a bias it is a layer norm: x first
 /// loses its mean, and the bias is added last.
 struct Norm {
@@ -86,6 +88,14 @@ class Backend {
   virtual Tensor borrow(const HostMatrix& table, std::shared_ptr<const void> owner) = 0;
   virtual void write(const Tensor& target, const void* source) = 0;
   virtual void read(const Tensor& source, void* target) = 0;
+
+  // Optimizers.
+
+  virtual double sum_of_squares(const Tensor& x) = 0;
+  /// Moves the parameters that have a row in `state`, the first row being for block `first_block`,
+  /// and clears their gradients. See backend/optimizer.h.
+  virtual void optimize(const Tensor& parameter, const Tensor& gradient, std::int64_t first_block,
+                        const Tensor& state, const OptimizerStep& step) = 0;
 
   // Loading.
 

@@ -80,6 +80,7 @@ class Suite {
     check_epilogues();
     check_experts();
     check_sampling();
+    check_optimizers(backend_, report_);
     return std::move(report_);
   }
 

@@ -15,19 +15,24 @@ float interval_end(int j, int count) {
 }  // namespace
 
 const DynamicMap& DynamicMap::signed_map() {
-  static const DynamicMap map;
+  static const DynamicMap map(true);
   return map;
 }
 
-DynamicMap::DynamicMap() {
-  constexpr size_t kZero = 127;
+const DynamicMap& DynamicMap::unsigned_map() {
+  static const DynamicMap map(false);
+  return map;
+}
+
+DynamicMap::DynamicMap(bool is_signed) {
+  const size_t zero = is_signed ? 127 : 0;
   size_t away = 1;
   for (int decade = 0; decade <= 6; ++decade) {
-    const int count = 1 << decade;
+    const int count = (is_signed ? 1 : 2) << decade;
     for (int j = 0; j < count; ++j, ++away) {
       const float centre = (interval_end(j, count) + interval_end(j + 1, count)) / 2;
-      values_[kZero + away] = centre * static_cast<float>(std::pow(10.0, decade - 6));
-      values_[kZero - away] = -values_[kZero + away];
+      values_[zero + away] = centre * static_cast<float>(std::pow(10.0, decade - 6));
+      if (is_signed) values_[zero - away] = -values_[zero + away];
     }
   }
   values_.back() = 1;

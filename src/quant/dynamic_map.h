@@ -6,12 +6,15 @@
 
 namespace kbit::quant {
 
-/// bitsandbytes' signed 8-bit code book: 256 ascending values in [-1, 1], denser towards zero.
+/// bitsandbytes' 8-bit code books: 256 ascending values in [-1, 1] or [0, 1], denser towards zero.
 class DynamicMap {
  public:
   static const DynamicMap& signed_map();
+  static const DynamicMap& unsigned_map();
 
   const std::array<float, 256>& values() const { return values_; }
+  /// The code for each point of the grid that `encode` uses.
+  const std::array<std::uint8_t, 65536>& grid() const { return grid_; }
 
   /// The code for `x` in [-1, 1]. As in bitsandbytes on a CPU, `x` is first rounded to a grid of
   /// 65,536 points, so the entry is not always the nearest one.
@@ -21,7 +24,7 @@ class DynamicMap {
   }
 
  private:
-  DynamicMap();
+  explicit DynamicMap(bool is_signed);
 
   std::array<float, 256> values_{};
   std::array<std::uint8_t, 65536> grid_{};

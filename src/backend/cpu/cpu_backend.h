@@ -57,6 +57,10 @@ class CpuBackend final : public HostBackend {
   DeviceInfo info() const override;
   double measure_bandwidth() override;
 
+  double sum_of_squares(const Tensor& x) override;
+  void optimize(const Tensor& parameter, const Tensor& gradient, std::int64_t first_block,
+                const Tensor& state, const OptimizerStep& step) override;
+
   void quantize(WeightSource& source, quant::FourBitMatrix& matrix) override;
   void quantize(WeightSource& source, quant::Int8Matrix& matrix) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;

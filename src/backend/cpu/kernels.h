@@ -11,6 +11,8 @@
 
 namespace kbit::cpu {
 
+struct OptimizerBlock;
+
 // ---- Weights ----
 //
 // A matrix is cut into strips of `Kernels::strip_rows` rows (two vectors), and each strip into
@@ -193,6 +195,9 @@ struct Kernels {
   /// An entry of an integer table is within `table_zero ± table_reach`.
   int table_zero;
   int table_reach;
+
+  float (*sum_of_squares)(const float* x, std::int64_t count);
+  void (*optimize)(const OptimizerBlock& block);
 
   /// Encodes whole blocks as quant::encode_blocks does.
   void (*encode_codes)(const std::byte* weights, DType dtype, std::int64_t blocks, int block_size,

@@ -34,6 +34,7 @@ struct Avx2 {
   static F max(F a, F b) { return _mm256_max_ps(a, b); }
   static F min(F a, F b) { return _mm256_min_ps(a, b); }
   static F abs(F x) { return _mm256_andnot_ps(splat(-0.0F), x); }
+  static F sqrt(F x) { return _mm256_sqrt_ps(x); }
   static F greater(F a, F b) { return _mm256_cmp_ps(a, b, _CMP_GT_OQ); }
   static F if_greater(F a, F b, F yes, F no) { return _mm256_blendv_ps(no, yes, greater(a, b)); }
   static unsigned greater_bits(F a, F b) { return _mm256_movemask_ps(greater(a, b)); }

@@ -39,6 +39,7 @@ struct Avx512Vnni {
   static F max(F a, F b) { return _mm512_max_ps(a, b); }
   static F min(F a, F b) { return _mm512_min_ps(a, b); }
   static F abs(F x) { return _mm512_abs_ps(x); }
+  static F sqrt(F x) { return _mm512_sqrt_ps(x); }
   static __mmask16 greater(F a, F b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
   static F if_greater(F a, F b, F yes, F no) {
     return _mm512_mask_blend_ps(greater(a, b), no, yes);

@@ -65,6 +65,9 @@ struct Twin {
   static F abs(const F& x) {
     return floats([&](int i) { return std::fabs(x.lane[i]); });
   }
+  static F sqrt(const F& x) {
+    return floats([&](int i) { return std::sqrt(x.lane[i]); });
+  }
   static F if_greater(const F& a, const F& b, const F& yes, const F& no) {
     return floats([&](int i) { return a.lane[i] > b.lane[i] ? yes.lane[i] : no.lane[i]; });
   }

@@ -4,6 +4,7 @@
 #include "backend/cpu/kernels/activations.h"
 #include "backend/cpu/kernels/attend.h"
 #include "backend/cpu/kernels/encode.h"
+#include "backend/cpu/kernels/optimize.h"
 #include "backend/cpu/kernels/product.h"
 #include "backend/cpu/kernels/rows.h"
 
@@ -17,6 +18,8 @@ inline constexpr Kernels kKernels{
     .streaming_tokens = CodeBlocks<V, 1>::kDirectTokens,
     .table_zero = kTableZero<V>,
     .table_reach = V::kNarrowSums ? 64 : 127,
+    .sum_of_squares = Optimize<V>::sum_of_squares,
+    .optimize = Optimize<V>::block,
     .encode_codes = Encode<V>::codes,
     .encode_bytes = Encode<V>::bytes,
     .encode_row = Encode<V>::row,

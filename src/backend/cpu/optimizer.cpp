@@ -1,0 +1,43 @@
+// Optimizer steps, divided among threads.
+#include "backend/cpu/optimizer.h"
+
+#include <array>
+#include <numeric>
+
+#include "backend/cpu/cpu_backend.h"
+#include "quant/dynamic_map.h"
+
+namespace kbit::cpu {
+
+double CpuBackend::sum_of_squares(const Tensor& x) {
+  // Runs of a fixed length make the sum the same for any number of threads.
+  constexpr std::int64_t kRun = 4096;
+  const std::int64_t size = x.rows() * x.cols();
+  const std::int64_t runs = divide_up(size, kRun);
+  const Scratch<float> sums(*this, runs);
+  machine_.for_each(runs, kRun / 4, [&](std::int64_t run, int) {
+    sums[run] = machine_.kernels.sum_of_squares(x.data<float>() + run * kRun,
+                                                std::min(kRun, size - run * kRun));
+  });
+  return std::accumulate(sums.at(), sums.at(runs), 0.0);
+}
+
+void CpuBackend::optimize(const Tensor& parameter, const Tensor& gradient, std::int64_t first_block,
+                          const Tensor& state, const OptimizerStep& step) {
+  const int moments = moment_count(step.rule);
+  std::array<MomentMap, kMostMoments> maps{};
+  for (int k = 0; step.eight_bit && k < moments; ++k) {
+    const quant::DynamicMap& map = moment_map(step.rule, k);
+    maps[k] = {map.values().data(), map.grid().data()};
+  }
+  const std::int64_t size = parameter.rows() * parameter.cols();
+  machine_.for_each(state.rows(), kStateBlock, [&](std::int64_t row, int) {
+    const std::int64_t first = (first_block + row) * kStateBlock;
+    machine_.kernels.optimize({&step, moments, maps.data(), parameter.data<float>() + first,
+                               gradient.data<float>() + first,
+                               static_cast<int>(std::min<std::int64_t>(kStateBlock, size - first)),
+                               state.data<std::byte>(row)});
+  });
+}
+
+}  // namespace kbit::cpu
