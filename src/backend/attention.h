@@ -21,6 +21,7 @@ struct AttentionShape {
   std::int64_t query_width() const { return std::int64_t{heads} * head_dim; }
   std::int64_t kv_width() const { return std::int64_t{kv_heads} * head_dim; }
   std::int64_t qkv_width() const { return query_width() + 2 * kv_width(); }
+  bool operator==(const AttentionShape&) const = default;
 };
 
 /// How a query's product with a key becomes a score. The steps apply in this order.
@@ -36,6 +37,9 @@ struct Scoring {
 
 /// Which values of a head turn together: (i, i + f) for f frequencies, or (2i, 2i + 1).
 enum class Pairing { halves, neighbours };
+
+/// Turning back is also the backward step of turning forward.
+enum class Turn { forward = 1, back = -1 };
 
 struct Rotary {
   /// Radians per position: [1, f], or [2, f] with a row for sequences longer than `switch_length`.

@@ -1,7 +1,5 @@
 #include "backend/backend.h"
 
-#include <algorithm>
-
 #include "base/error.h"
 
 namespace kbit {
@@ -12,17 +10,6 @@ Tensor Backend::logits(const Tensor& hidden, const Head& head) {
 
 Tensor Backend::select_tokens(const Tensor& hidden, const Head& head, std::span<const Draw> draws) {
   return sample(logits(hidden, head), draws);
-}
-
-Tensor Backend::token_losses(const Tensor& hidden, const Head& head, const Tensor& targets) {
-  constexpr std::int64_t kChunk = 64;
-  Tensor losses = temporary(DType::float32, hidden.rows(), 1);
-  for (std::int64_t first = 0; first < hidden.rows(); first += kChunk) {
-    const std::int64_t count = std::min(kChunk, hidden.rows() - first);
-    cross_entropy(logits(hidden.slice(first, count), head), targets.slice(first, count),
-                  losses.slice(first, count));
-  }
-  return losses;
 }
 
 Tensor Backend::upload(std::span<const float> values, std::int64_t rows) {

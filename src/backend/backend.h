@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "backend/activation.h"
@@ -88,6 +89,8 @@ class Backend {
   virtual Tensor borrow(const HostMatrix& table, std::shared_ptr<const void> owner) = 0;
   virtual void write(const Tensor& target, const void* source) = 0;
   virtual void read(const Tensor& source, void* target) = 0;
+  /// Fills it with zeros.
+  virtual void clear(const Tensor& target) = 0;
 
   // Optimizers.
 
@@ -120,7 +123,7 @@ class Backend {
 
   /// The rows of `table` that `indices` [n, 1] names, as float32.
   virtual Tensor take_rows(const Tensor& table, const Tensor& indices) = 0;
-  /// x * factor + other, which may be absent.
+  /// x * factor + other, which may be absent, or one row for all.
   virtual Tensor scale_add(const Tensor& x, float factor, const Tensor& other) = 0;
   virtual Tensor normalize(const Tensor& x, const Norm& norm) = 0;
   /// The products of `x` with each member of `group`, side by side.
@@ -136,7 +139,7 @@ class Backend {
   virtual Tensor rotary_table(const BatchLayout& layout, const Rotary& rotary) = 0;
   /// Turns f pairs of values in every query and key head of `qkv`, in place.
   virtual void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
-                      Pairing pairing) = 0;
+                      Pairing pairing, Turn turn) = 0;
   /// Stores the keys and values of `qkv`, then lets each query attend to its sequence's positions
   /// up to its own. Returns [tokens, query width].
   virtual Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
@@ -156,16 +159,57 @@ class Backend {
   /// its `residual`, which may be absent.
   virtual Tensor mix(const Tensor& y, const Tensor& shares, const Tensor& residual) = 0;
 
+  // Adapters, and the steps of `linear` by themselves.
+
+  virtual void copy(const View& from, const View& to, Into into) = 0;
+  /// factor * a · b, in float32 whatever the compute type. `c` is not transposed.
+  virtual void matmul(const View& a, const View& b, float factor, const View& c, Into into) = 0;
+  /// Element by element. `other` may be one row for all.
+  virtual Tensor multiply(const Tensor& x, const Tensor& other) = 0;
+  /// Applies the activation, the gate and the cap of `options` to a group's products.
+  virtual Tensor activate(const Tensor& y, const LinearOptions& options) = 0;
+  /// Zeroes that share of the values, chosen by `key` and their place, and scales up the others.
+  virtual Tensor dropout(const Tensor& x, float share, std::uint64_t key) = 0;
+  /// [1, rows]: the squared length of each row.
+  virtual Tensor row_squares(const Matrix& matrix) = 0;
+
+  // The backward pass. Each takes the gradient `dy` of a result, and gives that of the input.
+
+  /// A copy in bfloat16 or float16 that only `expand` can read.
+  virtual Tensor compress(const Tensor& x, DType dtype) = 0;
+  virtual Tensor expand(const Tensor& compressed) = 0;
+  /// Adds each row of `dy` to the row of `table` that its index names.
+  virtual void add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) = 0;
+  virtual Tensor normalize_backward(const Tensor& x, const Norm& norm, const Tensor& dy) = 0;
+  /// For `linear` without options.
+  virtual void linear_backward(const Tensor& dy, std::span<const Weights> group, const Tensor& dx,
+                               Into into) = 0;
+  virtual Tensor activate_backward(const Tensor& y, const LinearOptions& options,
+                                   const Tensor& dy) = 0;
+  /// In place. `qkv` is as it was before.
+  virtual void normalize_heads_backward(const Tensor& qkv, const AttentionShape& shape,
+                                        const Norm& queries, const Norm& keys,
+                                        const Tensor& dy) = 0;
+  /// The batch must hold its sequences whole.
+  virtual Tensor attention_backward(const Tensor& qkv, const AttentionShape& shape,
+                                    const BatchLayout& layout, const Scoring& scoring,
+                                    const Tensor& dy) = 0;
+  virtual Tensor route_backward(const Tensor& logits, const Routing& routing, bool rescale,
+                                const Tensor& dy) = 0;
+  /// The gradients of `y` and of `shares`.
+  virtual std::pair<Tensor, Tensor> mix_backward(const Tensor& y, const Tensor& shares,
+                                                 const Tensor& dy) = 0;
+
   // The head. A back end may override the fused forms, to avoid making all the logits.
 
   /// One id for each row of `logits`, which it may overwrite.
   virtual Tensor sample(const Tensor& logits, std::span<const Draw> draws) = 0;
-  /// Writes -log softmax(row)[target] to `losses` [n, 1], for `targets` [n, 1].
-  virtual void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses) = 0;
+  /// Writes -log softmax(row)[target] to `losses` [n, 1], for `targets` [n, 1]. Unless `weight` is
+  /// 0, `logits` become the gradient of `weight` times the sum of those.
+  virtual void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
+                             float weight) = 0;
   Tensor logits(const Tensor& hidden, const Head& head);
   virtual Tensor select_tokens(const Tensor& hidden, const Head& head, std::span<const Draw> draws);
-  virtual Tensor token_losses(const Tensor& hidden, const Head& head, const Tensor& targets);
-
   // Conveniences.
 
   Tensor upload(std::span<const float> values, std::int64_t rows = 1);

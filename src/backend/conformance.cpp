@@ -321,15 +321,19 @@ class Suite {
           const BatchLayout layout{.positions = backend.upload(std::vector{1, 999}),
                                    .lengths = backend.upload(std::vector{2, 1000})};
           const Rotary rotary{backend.upload(bells(random, cols), 2), 500, 1.25F};
-          backend.rotate(qkv, shape, backend.rotary_table(layout, rotary), pairing);
+          backend.rotate(qkv, shape, backend.rotary_table(layout, rotary), pairing,
+                         cols == 38 ? Turn::back : Turn::forward);
           return backend.download<float>(qkv);
         });
       }
       compare("loss", 1e-5, [&](Backend& backend, Random& random) {
         const Tensor losses = backend.allocate(DType::float32, 2, 1);
-        backend.cross_entropy(backend.upload(bells(random, 2L * cols, 10), 2),
-                              backend.upload(std::vector{0, cols - 1}), losses);
-        return backend.download<float>(losses);
+        const Tensor logits = backend.upload(bells(random, 2L * cols, 10), 2);
+        backend.cross_entropy(logits, backend.upload(std::vector{0, cols - 1}), losses,
+                              cols == 38 ? 0 : 3);
+        Floats both = backend.download<float>(logits);
+        for (const float loss : backend.download<float>(losses)) both.push_back(loss);
+        return both;
       });
     }
   }

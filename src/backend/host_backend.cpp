@@ -1,13 +1,15 @@
 #include "backend/host_backend.h"
 
 #include <algorithm>
-#include <bit>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <new>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/pages.h"
+#include "base/random.h"
 
 namespace kbit {
 
@@ -22,11 +24,7 @@ std::shared_ptr<std::byte> allocate_host(size_t bytes) {
 }
 
 Tensor HostBackend::temporary(DType dtype, std::int64_t rows, std::int64_t cols) {
-  const size_t bytes = std::bit_ceil(std::max<size_t>(rows * cols * size_of(dtype), 64));
-  auto& buffers = buffers_[std::countr_zero(bytes)];
-  const auto free = std::ranges::find_if(buffers, [](auto& b) { return b.use_count() == 1; });
-  return {*this, free != buffers.end() ? *free : buffers.emplace_back(allocate_host(bytes)), dtype,
-          rows, cols};
+  return {*this, arena_.take(rows * cols * size_of(dtype)), dtype, rows, cols};
 }
 
 Tensor HostBackend::allocate(DType dtype, std::int64_t rows, std::int64_t cols) {
@@ -44,6 +42,10 @@ void HostBackend::write(const Tensor& target, const void* source) {
 
 void HostBackend::read(const Tensor& source, void* target) {
   std::copy_n(source.data<std::byte>(), source.bytes(), static_cast<std::byte*>(target));
+}
+
+void HostBackend::clear(const Tensor& target) {
+  std::memset(target.data<std::byte>(), 0, target.bytes());
 }
 
 Tensor HostBackend::take_rows(const Tensor& table, const Tensor& indices) {
@@ -72,6 +74,87 @@ Tensor HostBackend::rotary_table(const BatchLayout& layout, const Rotary& rotary
     }
   }
   return table;
+}
+
+void HostBackend::for_rows(std::int64_t rows, std::int64_t /*cols*/,
+                           const std::function<void(std::int64_t row)>& body) {
+  for (std::int64_t row = 0; row < rows; ++row) body(row);
+}
+
+void HostBackend::copy(const View& from, const View& to, Into into) {
+  KBIT_CHECK(from.rows == to.rows && from.cols == to.cols && to.col_step == 1);
+  for_rows(to.rows, to.cols, [&](std::int64_t row) {
+    const float* source = from.at(row, 0);
+    float* target = to.at(row, 0);
+    const std::int64_t step = from.col_step;
+    if (into == Into::replace) std::fill_n(target, to.cols, 0.0F);
+    for (std::int64_t i = 0, cols = to.cols; i < cols; ++i) target[i] += source[i * step];
+  });
+}
+
+Tensor HostBackend::multiply(const Tensor& x, const Tensor& other) {
+  Tensor y = temporary(DType::float32, x.rows(), x.cols());
+  for_rows(x.rows(), x.cols(), [&](std::int64_t row) {
+    std::transform(x.data<float>(row), x.data<float>(row + 1),
+                   other.data<float>(row % other.rows()), y.data<float>(row), std::multiplies());
+  });
+  return y;
+}
+
+Tensor HostBackend::dropout(const Tensor& x, float share, std::uint64_t key) {
+  Tensor y = temporary(DType::float32, x.rows(), x.cols());
+  const auto least = static_cast<unsigned>(std::lround(share * 0x10000));
+  const std::array<float, 2> factors{0, share < 1 ? 1 / (1 - share) : 0};
+  for_rows(x.rows(), x.cols(), [&](std::int64_t row) {
+    const float* in = x.data<float>(row);
+    float* out = y.data<float>(row);
+    const std::uint64_t row_key = mix_bits(key + row);
+    for (std::int64_t i = 0; i < x.cols(); i += 4) {
+      std::uint64_t bits = mix_bits(row_key + i);
+      for (std::int64_t j = i; j < std::min(i + 4, x.cols()); ++j, bits >>= 16) {
+        out[j] = in[j] * factors[(bits & 0xFFFF) >= least ? 1 : 0];
+      }
+    }
+  });
+  return y;
+}
+
+void HostBackend::add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) {
+  for (std::int64_t row = 0; row < dy.rows(); ++row) {
+    float* sum = table.data<float>(*indices.data<std::int32_t>(row));
+    std::transform(dy.data<float>(row), dy.data<float>(row + 1), sum, sum, std::plus());
+  }
+}
+
+Tensor HostBackend::route_backward(const Tensor& logits, const Routing& routing, bool rescale,
+                                   const Tensor& dy) {
+  Tensor dx = temporary(DType::float32, logits.rows(), logits.cols());
+  for_rows(logits.rows(), logits.cols() * 8, [&](std::int64_t row) {
+    const std::int32_t* experts = routing.experts.data<std::int32_t>(row);
+    const float* shares = routing.shares.data<float>(row);
+    const float* z = logits.data<float>(row);
+    float* dz = dx.data<float>(row);
+    const float mean = std::inner_product(shares, shares + dy.cols(), dy.data<float>(row), 0.0F);
+    // Rescaled shares are a softmax over the chosen experts alone.
+    for (std::int64_t i = 0; i < dx.cols(); ++i)
+      dz[i] = rescale ? 0 : -mean * shares[0] * std::exp(z[i] - z[experts[0]]);
+    for (std::int64_t k = 0; k < dy.cols(); ++k)
+      dz[experts[k]] = shares[k] * (dy.data<float>(row)[k] - mean);
+  });
+  return dx;
+}
+
+std::pair<Tensor, Tensor> HostBackend::mix_backward(const Tensor& y, const Tensor& shares,
+                                                    const Tensor& dy) {
+  Tensor d_rows = temporary(DType::float32, y.rows(), y.cols());
+  Tensor d_shares = temporary(DType::float32, shares.rows(), shares.cols());
+  for_rows(y.rows(), y.cols(), [&](std::int64_t row) {
+    const float* d = dy.data<float>(row / shares.cols());
+    const float share = shares.data<float>()[row];
+    std::transform(d, d + y.cols(), d_rows.data<float>(row), [&](float x) { return x * share; });
+    d_shares.data<float>()[row] = std::transform_reduce(d, d + y.cols(), y.data<float>(row), 0.0F);
+  });
+  return {d_rows, d_shares};
 }
 
 }  // namespace kbit

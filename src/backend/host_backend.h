@@ -1,9 +1,9 @@
 #pragma once
 
-#include <array>
+#include <functional>
 #include <memory>
-#include <vector>
 
+#include "backend/arena.h"
 #include "backend/backend.h"
 
 namespace kbit {
@@ -11,8 +11,8 @@ namespace kbit {
 /// Memory aligned to a cache line, uninitialized.
 std::shared_ptr<std::byte> allocate_host(size_t bytes);
 
-/// What the back ends that compute in host memory share: memory, and the kernels that only copy or
-/// run once for a whole forward pass.
+/// What the back ends that compute in host memory share: memory, and the kernels for which plain
+/// loops are fast enough.
 class HostBackend : public Backend {
  public:
   Tensor temporary(DType dtype, std::int64_t rows, std::int64_t cols) override;
@@ -20,13 +20,25 @@ class HostBackend : public Backend {
   Tensor borrow(const HostMatrix& table, std::shared_ptr<const void> owner) override;
   void write(const Tensor& target, const void* source) override;
   void read(const Tensor& source, void* target) override;
+  void clear(const Tensor& target) override;
 
   Tensor take_rows(const Tensor& table, const Tensor& indices) override;
   Tensor rotary_table(const BatchLayout& layout, const Rotary& rotary) override;
+  void copy(const View& from, const View& to, Into into) override;
+  Tensor multiply(const Tensor& x, const Tensor& other) override;
+  Tensor dropout(const Tensor& x, float share, std::uint64_t key) override;
+  void add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) override;
+  Tensor route_backward(const Tensor& logits, const Routing& routing, bool rescale,
+                        const Tensor& dy) override;
+  std::pair<Tensor, Tensor> mix_backward(const Tensor& y, const Tensor& shares,
+                                         const Tensor& dy) override;
 
  private:
-  // Buffers of 2^i bytes. One is free when nothing else refers to it.
-  std::array<std::vector<std::shared_ptr<std::byte>>, 64> buffers_;
+  /// Calls `body` for each of `rows` rows of about `cols` values, on any threads.
+  virtual void for_rows(std::int64_t rows, std::int64_t cols,
+                        const std::function<void(std::int64_t row)>& body);
+
+  Arena arena_;
 };
 
 }  // namespace kbit

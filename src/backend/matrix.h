@@ -103,6 +103,10 @@ struct MatrixFormat {
   /// Lets fast arithmetic round an unquantized matrix to 8 bits: for the head of a quantized model,
   /// which would otherwise be up to half of the bytes that each token reads.
   bool may_round = false;
+  /// Multiplies by an int8 matrix's decoded weights, as bitsandbytes does in training.
+  bool decoded = false;
+
+  bool is_llm_int8() const { return storage == Storage::int8 && !decoded; }
 };
 
 /// A weight matrix in the layout of the back end that made it.

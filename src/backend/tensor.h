@@ -53,4 +53,37 @@ class Tensor {
   std::int64_t cols_ = 0;
 };
 
+/// Some columns of a float32 tensor, perhaps seen transposed.
+struct View {
+  View(const Tensor& whole) : View(whole, 0, whole.cols()) {}
+  View(Tensor whole, std::int64_t first, std::int64_t count)
+      : tensor(std::move(whole)),
+        first_col(first),
+        rows(tensor.rows()),
+        cols(count),
+        row_step(tensor.cols()) {}
+
+  View transposed() const {
+    View view = *this;
+    std::swap(view.rows, view.cols);
+    std::swap(view.row_step, view.col_step);
+    return view;
+  }
+
+  /// The address of an element, for the back end.
+  float* at(std::int64_t row, std::int64_t col) const {
+    return tensor.data<float>() + first_col + row * row_step + col * col_step;
+  }
+
+  Tensor tensor;
+  std::int64_t first_col;
+  std::int64_t rows;
+  std::int64_t cols;
+  std::int64_t row_step;
+  std::int64_t col_step = 1;
+};
+
+/// Whether a result takes the place of what its target holds, or is added to that.
+enum class Into { replace, add };
+
 }  // namespace kbit

@@ -5,7 +5,6 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "ops/ops.h"
 
 namespace kbit {
 
@@ -122,7 +121,7 @@ void Engine::generate(std::span<const Chunk> chunks, const Tensor& hidden) {
 
   const Tensor rows = backend_.temporary(DType::int32, std::ssize(integers_), 1);
   backend_.write(rows, integers_.data());
-  backend_.read(decoder_.select_tokens(ops::take_rows(hidden, rows), draws_), integers_.data());
+  backend_.read(decoder_.select_tokens(backend_.take_rows(hidden, rows), draws_), integers_.data());
   for (size_t i = 0; i < drawing_.size(); ++i)
     events_.push_back(extend(*drawing_[i], integers_[i]));
 }

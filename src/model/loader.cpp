@@ -1,7 +1,6 @@
 #include "model/loader.h"
 
 #include <cmath>
-#include <numeric>
 
 #include "base/progress.h"
 #include "model/module_reader.h"
@@ -16,38 +15,11 @@ std::vector<float> read_row(WeightSource& source) {
   return values;
 }
 
-// Each calls `visit` with every row of a matrix, as floats.
-
-template <class Visitor>
-void for_each_row(const quant::FourBitMatrix& matrix, std::span<float> row, const Visitor& visit) {
-  for (std::int64_t i = 0; i < matrix.rows; ++i, visit())
-    quant::decode(matrix, i * matrix.cols, row);
-}
-
-template <class Visitor>
-void for_each_row(const quant::Int8Matrix& matrix, std::span<float> row, const Visitor& visit) {
-  for (std::int64_t i = 0; i < matrix.rows; ++i, visit()) quant::decode_row(matrix, i, row);
-}
-
-template <class Visitor>
-void for_each_row(WeightSource& source, std::span<float> row, const Visitor& visit) {
-  source.for_each_band(1, [&](std::int64_t, const HostMatrix& band) {
-    for (std::int64_t i = 0; i < band.rows; ++i, visit())
-      convert(band.row(i), band.dtype, row.data(), DType::float32, row.size());
-  });
-}
-
 /// What scales each row to a length of 1. Scaling the weights themselves would round them.
-template <class Source>
-std::vector<float> inverse_lengths(Source& source, std::int64_t cols) {
-  std::vector<float> row(cols);
-  std::vector<float> inverses;
-  for_each_row(source, row, [&] {
-    const float length =
-        std::sqrt(std::transform_reduce(row.begin(), row.end(), row.begin(), 0.0F));
-    inverses.push_back(1 / std::max(length, 1e-12F));
-  });
-  return inverses;
+Tensor inverse_lengths(const Matrix& matrix, Backend& backend) {
+  std::vector<float> values = backend.download<float>(backend.row_squares(matrix));
+  for (float& value : values) value = 1 / std::max(std::sqrt(value), 1e-12F);
+  return backend.upload(values);
 }
 
 /// A fused matrix is quantized whole, and only then cut into its parts.
@@ -56,14 +28,13 @@ void load_linear(const ModulePlan& module, bool unit_rows, ModuleReader& reader,
   const Tensor bias =
       module.spec.has_bias ? backend.upload(read_row(*reader.bias(module))) : Tensor();
   const auto load_parts = [&](auto& source, const auto& pack) {
-    const Tensor gain =
-        unit_rows ? backend.upload(inverse_lengths(source, module.spec.cols)) : Tensor();
     MatrixFormat format = module.format;
     std::int64_t first = 0;
     for (const ModuleSpec& part : module.parts) {
       format.rows = part.rows;
-      const auto own = [&](const Tensor& row) { return row ? row.columns(first, part.rows) : row; };
-      parameters.matrices[part.id] = {pack(format, source, first), own(bias), own(gain)};
+      const std::shared_ptr<const Matrix> matrix = pack(format, source, first);
+      parameters.matrices[part.id] = {matrix, bias ? bias.columns(first, part.rows) : bias,
+                                      unit_rows ? inverse_lengths(*matrix, backend) : Tensor()};
       first += part.rows;
     }
   };

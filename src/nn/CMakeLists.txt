@@ -1,1 +1,3 @@
-kbit_library(nn SOURCES batch.cpp decoder.cpp layers.cpp rotary.cpp spec.cpp PUBLIC kbit_ops)
+kbit_library(nn
+  SOURCES adapter.cpp batch.cpp decoder.cpp layers.cpp modules.cpp rotary.cpp spec.cpp
+  PUBLIC kbit_ops)

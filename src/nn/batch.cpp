@@ -4,9 +4,12 @@
 
 namespace kbit {
 
-Cache::Cache(Backend& backend, const DecoderSpec& spec, Compute compute, int pages) {
+Cache::Cache(Backend& backend, const DecoderSpec& spec, Compute compute, int pages, Lasts lasts) {
   for (const LayerSpec& layer : spec.layers) {
-    layers_.push_back(backend.make_cache(layer.attention.shape, compute, pages));
+    const AttentionShape& shape = layer.attention.shape;
+    const bool shares =
+        lasts == Lasts::pass && !layers_.empty() && layers_.back()->shape() == shape;
+    layers_.push_back(shares ? layers_.back() : backend.make_cache(shape, compute, pages));
   }
 }
 
@@ -53,6 +56,11 @@ void BatchBuilder::add(std::span<const TokenId> sequence, int position, int coun
   lengths_.host.insert(lengths_.host.end(), count, static_cast<int>(sequence.size()));
   for (int i = 0; i < count; ++i) positions_.host.push_back(position + i);
   for (int i = count - outputs; i < count; ++i) outputs_.host.push_back(first_row + i);
+}
+
+void BatchBuilder::add_output(int position) {
+  outputs_.host.push_back(static_cast<int>(ids_.host.size()) - 1 - positions_.host.back() +
+                          position);
 }
 
 Batch BatchBuilder::build() {

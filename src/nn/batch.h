@@ -13,14 +13,18 @@ namespace kbit {
 /// What each layer remembers of earlier tokens. A page id means the same tokens in every layer.
 class Cache {
  public:
-  Cache(Backend& backend, const DecoderSpec& spec, Compute compute, int pages);
+  /// `pass` is for batches of whole sequences: layers then take turns in the same memory.
+  enum class Lasts { sequence, pass };
+
+  Cache(Backend& backend, const DecoderSpec& spec, Compute compute, int pages,
+        Lasts lasts = Lasts::sequence);
   /// The size of one page, over all layers.
   static std::uint64_t page_bytes(const Backend& backend, const DecoderSpec& spec, Compute compute);
 
   KvCache& layer(int index) { return *layers_[index]; }
 
  private:
-  std::vector<std::unique_ptr<KvCache>> layers_;
+  std::vector<std::shared_ptr<KvCache>> layers_;
 };
 
 /// The tokens of one forward pass: runs from several sequences, without padding. Its tensors keep
@@ -41,6 +45,8 @@ class BatchBuilder {
   /// states of the last `outputs` of them.
   void add(std::span<const TokenId> sequence, int position, int count,
            std::span<const std::int32_t> pages, int outputs);
+  /// Asks for the hidden state of one more token of the sequence that was added last.
+  void add_output(int position);
   /// Sends what was added to the device, and starts afresh.
   Batch build();
 

@@ -1,66 +1,115 @@
 #include "nn/decoder.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "base/arithmetic.h"
 #include "base/interrupt.h"
-#include "ops/ops.h"
 
 namespace kbit {
 
-Decoder::Decoder(DecoderSpec spec, const Parameters& parameters, std::shared_ptr<Group> ranks)
+Decoder::Decoder(DecoderSpec spec, Parameters parameters, std::shared_ptr<Group> ranks)
     : spec_(std::move(spec)),
+      parameters_(std::move(parameters)),
       ranks_(std::move(ranks)),
-      embedding_(parameters.tables.at({Role::embedding})),
       rotary_tables_(spec_.rotaries.size()),
-      norm_(parameters.norms.at({Role::final_norm})),
-      head_{parameters.matrices.at({Role::head}), spec_.head.cap} {
-  if (spec_.learned_positions)
-    position_embedding_ = parameters.tables.at({Role::position_embedding});
-  for (const RotarySpec& rotary : spec_.rotaries)
-    rotaries_.push_back(make_rotary(embedding_.backend(), rotary));
+      norm_(spec_, parameters_, {Role::final_norm}),
+      head_(parameters_, {Role::head}, -1) {
+  Backend& backend = norm_.frozen().weight.backend();
+  for (const RotarySpec& rotary : spec_.rotaries) rotaries_.push_back(make_rotary(backend, rotary));
   for (int i = 0; i < std::ssize(spec_.layers); ++i) {
-    const Attention attention(spec_, i, parameters, *ranks_);
+    const Attention attention(spec_, i, parameters_, *ranks_);
     if (spec_.layers[i].mlp.experts) {
-      layers_.push_back({attention, Experts(spec_, i, parameters, *ranks_)});
+      layers_.push_back({attention, Experts(spec_, i, parameters_, *ranks_)});
     } else {
-      layers_.push_back({attention, Mlp(spec_, i, parameters, *ranks_)});
+      layers_.push_back({attention, Mlp(spec_, i, parameters_, *ranks_)});
     }
   }
 }
 
-Tensor Decoder::embed(const Batch& batch) const {
-  Tensor x = ops::take_rows(embedding_, batch.ids);
-  if (spec_.embedding_scale == 1 && !position_embedding_) return x;
-  return ops::scale_add(
-      x, spec_.embedding_scale,
-      position_embedding_ ? ops::take_rows(position_embedding_, batch.layout.positions) : Tensor());
+void Decoder::use(std::shared_ptr<Adapter> adapter) {
+  adapter_ = std::move(adapter);
+  refresh();
+}
+
+void Decoder::refresh() {
+  if (adapter_) refresh_adapter(*adapter_, parameters_);
+}
+
+Value Decoder::embed(const Batch& batch, const Mode& mode) const {
+  Value x = Table(parameters_, {Role::embedding})(batch.ids, mode);
+  if (spec_.embedding_scale == 1 && !spec_.learned_positions) return x;
+  return ops::scale_add(mode.tape, x, spec_.embedding_scale,
+                        spec_.learned_positions ? Table(parameters_, {Role::position_embedding})(
+                                                      batch.layout.positions, mode)
+                                                : Value());
+}
+
+Value Decoder::run_layer(const Layer& layer, const Value& x, const Pass& pass,
+                         const Mode& mode) const {
+  Value y = layer.attention(x, pass, mode);
+  // The last attention has filled the cache, and nothing reads the other rows after it.
+  if (&layer == &layers_.back()) y = ops::take_rows(mode.tape, y, pass.batch.outputs);
+  return std::visit([&](const auto& mlp) { return mlp(y, mode); }, layer.mlp);
 }
 
 Tensor Decoder::forward(const Batch& batch, Cache& cache) {
+  Tape off;
+  return forward(batch, cache, {off}).data;
+}
+
+Value Decoder::forward(const Batch& batch, Cache& cache, const Training& training) {
   for (size_t i = 0; i < rotaries_.size(); ++i)
-    rotary_tables_[i] = ops::rotary_table(batch.layout, rotaries_[i]);
+    rotary_tables_[i] = batch.ids.backend().rotary_table(batch.layout, rotaries_[i]);
   const Pass pass{batch, cache, rotary_tables_};
-  Tensor x = embed(batch);
+  const Mode mode{training.tape, adapter_.get(), training.dropout_seed};
+  Value x = embed(batch, mode);
   for (const Layer& layer : layers_) {
     check_interrupt();
-    x = layer.attention(x, pass);
-    // The last attention has filled the cache, and nothing reads the other rows after it.
-    if (&layer == &layers_.back()) x = ops::take_rows(x, batch.outputs);
-    x = std::visit([&](const auto& mlp) { return mlp(x); }, layer.mlp);
+    if (&layer - layers_.data() < training.recomputed_layers) {
+      x = ops::recomputed(mode.tape, x, [this, &layer, pass, mode](Tape& tape, const Value& input) {
+        return run_layer(layer, input, pass, mode.on(tape));
+      });
+    } else {
+      x = run_layer(layer, x, pass, mode);
+    }
   }
-  return ops::normalize(x, norm_);
+  return norm_(x, mode);
 }
 
 Tensor Decoder::logits(const Tensor& hidden) const {
-  return ops::logits(hidden, head_);
+  Tape off;
+  return head_({hidden}, {off, adapter_.get()}, {.cap = spec_.head.cap}).data;
 }
 
 Tensor Decoder::select_tokens(const Tensor& hidden, std::span<const Draw> draws) const {
-  return ops::select_tokens(hidden, head_, draws);
+  Tape off;
+  if (head_.is_adapted({off, adapter_.get()}))
+    return hidden.backend().sample(logits(hidden), draws);
+  return hidden.backend().select_tokens(hidden, {head_.frozen()[0], spec_.head.cap}, draws);
+}
+
+std::int64_t Decoder::loss_chunk_rows(const DecoderSpec& spec) {
+  // Each chunk's backward product transposes the whole head, so chunks should not be small.
+  constexpr std::int64_t kLogits = 1 << 25;
+  return std::clamp<std::int64_t>(kLogits / spec.vocab_size, 192, 576);
 }
 
 Tensor Decoder::token_losses(const Tensor& hidden, const Tensor& targets) const {
-  return ops::token_losses(hidden, head_, targets);
+  Tape off;
+  return token_losses({hidden}, targets, {off});
+}
+
+Tensor Decoder::token_losses(const Value& hidden, const Tensor& targets,
+                             const Training& training) const {
+  const std::int64_t rows = std::max<std::int64_t>(1, hidden.data.rows());
+  const std::int64_t chunk = divide_up(rows, divide_up(rows, loss_chunk_rows(spec_)));
+  return ops::head_losses(training.tape, hidden, targets, training.weight, chunk,
+                          [&](Tape& tape, const Value& part, std::int64_t first_row) {
+                            Mode mode{tape, adapter_.get(), training.dropout_seed};
+                            if (mode.dropout_seed) *mode.dropout_seed += first_row << 20;
+                            return head_(part, mode, {.cap = spec_.head.cap});
+                          });
 }
 
 }  // namespace kbit

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <variant>
 #include <vector>
@@ -10,10 +11,20 @@
 
 namespace kbit {
 
+/// What makes a pass one of training.
+struct Training {
+  Tape& tape;
+  std::optional<std::uint64_t> dropout_seed;
+  /// The first so many layers keep only their input, and run again when the tape rewinds.
+  int recomputed_layers = 0;
+  /// Multiplies the gradient of the loss.
+  float weight = 1;
+};
+
 /// The one decoder that every family runs on.
 class Decoder {
  public:
-  Decoder(DecoderSpec spec, const Parameters& parameters, std::shared_ptr<Group> ranks);
+  Decoder(DecoderSpec spec, Parameters parameters, std::shared_ptr<Group> ranks);
 
   const DecoderSpec& spec() const { return spec_; }
 
@@ -25,11 +36,17 @@ class Decoder {
   /// Adds the batch to the cache, and returns the hidden states of its `outputs`, ready for the
   /// head.
   Tensor forward(const Batch& batch, Cache& cache);
+  /// The same on a tape, which must be rewound while the batch and the cache last.
+  Value forward(const Batch& batch, Cache& cache, const Training& training);
 
   // Three uses of the head. Only the first makes all the logits at once.
   Tensor logits(const Tensor& hidden) const;
   Tensor select_tokens(const Tensor& hidden, std::span<const Draw> draws) const;
   Tensor token_losses(const Tensor& hidden, const Tensor& targets) const;
+  /// This one also starts the gradients.
+  Tensor token_losses(const Value& hidden, const Tensor& targets, const Training& training) const;
+  /// The most rows whose logits `token_losses` holds at once.
+  static std::int64_t loss_chunk_rows(const DecoderSpec& spec);
 
  private:
   struct Layer {
@@ -37,17 +54,18 @@ class Decoder {
     std::variant<Mlp, Experts> mlp;
   };
 
-  Tensor embed(const Batch& batch) const;
+  Value embed(const Batch& batch, const Mode& mode) const;
+  Value run_layer(const Layer& layer, const Value& x, const Pass& pass, const Mode& mode) const;
 
   DecoderSpec spec_;
+  Parameters parameters_;
   std::shared_ptr<Group> ranks_;
-  Tensor embedding_;
-  Tensor position_embedding_;
+  std::shared_ptr<Adapter> adapter_;
   std::vector<Rotary> rotaries_;
   std::vector<Tensor> rotary_tables_;
   std::vector<Layer> layers_;
-  Norm norm_;
-  Head head_;
+  Normalization norm_;
+  Linear head_;
 };
 
 }  // namespace kbit

@@ -1,40 +1,17 @@
 #include "nn/layers.h"
 
-#include "ops/ops.h"
+#include <algorithm>
 
 namespace kbit {
-namespace {
 
-/// Those of the modules that the model has.
-std::vector<Weights> projections(const Parameters& parameters, std::initializer_list<Role> roles,
-                                 int layer, int expert = -1) {
-  std::vector<Weights> parts;
-  for (const Role role : roles) {
-    const auto found = parameters.matrices.find({role, layer, expert});
-    if (found != parameters.matrices.end()) parts.push_back(found->second);
-  }
-  return parts;
-}
-
-}  // namespace
-
-Tensor Linear::operator()(const Tensor& x, const LinearOptions& options) const {
-  return ops::linear(x, parts_, options);
-}
-
-Residual::Residual(const Parameters& parameters, ModuleId output_norm, Group& ranks)
-    : ranks_(&ranks) {
-  if (parameters.norms.contains(output_norm)) norm_ = parameters.norms.at(output_norm);
-}
-
-Tensor Residual::fused(const Tensor& x) const {
+Value Residual::fused(const Value& x) const {
   // The sum over the ranks must hold the stream once.
-  return !norm_.weight && ranks_->rank() == 0 ? x : Tensor();
+  return !norm_ && ranks_->rank() == 0 ? x : Value();
 }
 
-Tensor Residual::operator()(const Tensor& x, Tensor update) const {
+Value Residual::operator()(const Value& x, Value update, const Mode& mode) const {
   update = ops::all_reduce_sum(std::move(update), *ranks_);
-  return norm_.weight ? ops::scale_add(ops::normalize(update, norm_), 1, x) : update;
+  return norm_ ? ops::scale_add(mode.tape, norm_(update, mode), 1, x) : update;
 }
 
 Attention::Attention(const DecoderSpec& spec, int layer, const Parameters& parameters, Group& ranks)
@@ -42,57 +19,109 @@ Attention::Attention(const DecoderSpec& spec, int layer, const Parameters& param
       layer_(layer),
       pairing_(spec_.rotary ? spec.rotaries[*spec_.rotary].pairing : Pairing::halves),
       scoring_{.scale = spec_.scale, .cap = spec_.cap, .window = spec_.window},
-      norm_(parameters.norms.at({Role::attention_norm, layer})),
-      qkv_(projections(parameters, {Role::query, Role::key, Role::value}, layer)),
-      output_(projections(parameters, {Role::attention_output}, layer)),
-      residual_(parameters, {Role::attention_output_norm, layer}, ranks) {
-  if (spec_.alibi) scoring_.slopes = norm_.weight.backend().upload(alibi_slopes(spec_.shape.heads));
-  if (spec_.head_norms) {
-    head_norms_.emplace(parameters.norms.at({Role::query_norm, layer}),
-                        parameters.norms.at({Role::key_norm, layer}));
-  }
+      norm_(spec, parameters, {Role::attention_norm, layer}),
+      qkv_(parameters, {Role::query, Role::key, Role::value}, layer),
+      query_norm_(spec, parameters, {Role::query_norm, layer}),
+      key_norm_(spec, parameters, {Role::key_norm, layer}),
+      output_(parameters, {Role::attention_output}, layer),
+      residual_({spec, parameters, {Role::attention_output_norm, layer}}, ranks) {
+  if (spec_.alibi)
+    scoring_.slopes = norm_.frozen().weight.backend().upload(alibi_slopes(spec_.shape.heads));
 }
 
-Tensor Attention::operator()(const Tensor& x, const Pass& pass) const {
-  const Tensor qkv = qkv_(x, {.norm = &norm_});
-  if (head_norms_) ops::normalize_heads(qkv, spec_.shape, head_norms_->first, head_norms_->second);
-  if (spec_.rotary) ops::rotate(qkv, spec_.shape, pass.rotary_tables[*spec_.rotary], pairing_);
-  const Tensor mixed = ops::attention(qkv, pass.cache.layer(layer_), pass.batch.layout, scoring_);
-  return residual_(x, output_(mixed, {.residual = residual_.fused(x)}));
+Value Attention::operator()(const Value& x, const Pass& pass, const Mode& mode) const {
+  Value qkv = qkv_(x, mode, {.norm = &norm_});
+  if (spec_.head_norms) qkv = with_normalized_heads(std::move(qkv), mode);
+  if (spec_.rotary)
+    ops::rotate(mode.tape, qkv, spec_.shape, pass.rotary_tables[*spec_.rotary], pairing_);
+  const Value mixed =
+      ops::attention(mode.tape, qkv, pass.cache.layer(layer_), pass.batch.layout, scoring_);
+  return residual_(x, output_(mixed, mode, {.residual = residual_.fused(x)}), mode);
+}
+
+Value Attention::with_normalized_heads(Value qkv, const Mode& mode) const {
+  const AttentionShape& shape = spec_.shape;
+  if (!query_norm_.is_adapted(mode) && !key_norm_.is_adapted(mode)) {
+    ops::normalize_heads(mode.tape, qkv, shape, query_norm_.frozen(), key_norm_.frozen());
+    return qkv;
+  }
+  const Norm unweighted = query_norm_.unweighted();
+  ops::normalize_heads(mode.tape, qkv, shape, unweighted, unweighted);
+  std::vector<Value> weights(shape.heads, query_norm_.weight(mode));
+  weights.insert(weights.end(), shape.kv_heads, key_norm_.weight(mode));
+  weights.insert(weights.end(), shape.kv_heads, Value{unweighted.weight});
+  return ops::scale_columns(mode.tape, qkv, ops::join_columns(mode.tape, weights));
 }
 
 Mlp::Mlp(const DecoderSpec& spec, int layer, const Parameters& parameters, Group& ranks)
     : spec_(spec.layers[layer].mlp),
-      norm_(parameters.norms.at({Role::mlp_norm, layer})),
-      up_(projections(parameters, {Role::gate, Role::up}, layer)),
-      down_(projections(parameters, {Role::down}, layer)),
-      residual_(parameters, {Role::mlp_output_norm, layer}, ranks) {}
+      norm_(spec, parameters, {Role::mlp_norm, layer}),
+      up_(parameters, {Role::gate, Role::up}, layer),
+      down_(parameters, {Role::down}, layer),
+      residual_({spec, parameters, {Role::mlp_output_norm, layer}}, ranks) {}
 
-Tensor Mlp::operator()(const Tensor& x) const {
-  const Tensor hidden =
-      up_(x, {.norm = &norm_, .activation = spec_.activation, .gated = spec_.gated});
-  return residual_(x, down_(hidden, {.residual = residual_.fused(x)}));
+Value Mlp::operator()(const Value& x, const Mode& mode) const {
+  const Value hidden =
+      up_(x, mode, {.norm = &norm_, .activation = spec_.activation, .gated = spec_.gated});
+  return residual_(x, down_(hidden, mode, {.residual = residual_.fused(x)}), mode);
 }
 
 Experts::Experts(const DecoderSpec& spec, int layer, const Parameters& parameters, Group& ranks)
     : spec_(spec.layers[layer].mlp),
-      norm_(parameters.norms.at({Role::mlp_norm, layer})),
-      router_(projections(parameters, {Role::router}, layer)),
-      residual_(parameters, {Role::mlp_output_norm, layer}, ranks) {
+      norm_(spec, parameters, {Role::mlp_norm, layer}),
+      router_(parameters, {Role::router}, layer),
+      residual_({spec, parameters, {Role::mlp_output_norm, layer}}, ranks) {
   for (int expert = 0; expert < spec_.experts->count; ++expert) {
-    up_.push_back(projections(parameters, {Role::expert_gate, Role::expert_up}, layer, expert));
-    down_.push_back(projections(parameters, {Role::expert_down}, layer, expert));
+    up_.push_back({parameters, {Role::expert_gate, Role::expert_up}, layer, expert});
+    down_.push_back({parameters, {Role::expert_down}, layer, expert});
+    up_groups_.push_back(up_.back().frozen());
+    down_groups_.push_back(down_.back().frozen());
   }
 }
 
-Tensor Experts::operator()(const Tensor& x) const {
-  const Tensor input = ops::normalize(x, norm_);
-  const auto [experts, shares] =
-      ops::route(router_(input), spec_.experts->chosen, spec_.experts->rescaled);
-  const Tensor hidden = ops::grouped_linear(input, experts, up_,
-                                            {.activation = spec_.activation, .gated = spec_.gated});
-  const Tensor updates = ops::grouped_linear(hidden, experts, down_, {});
-  return residual_(x, ops::mix(updates, shares, residual_.fused(x)));
+Value Experts::operator()(const Value& x, const Mode& mode) const {
+  const Value input = norm_(x, mode);
+  const auto [experts, shares] = ops::route(mode.tape, router_(input, mode, {}),
+                                            spec_.experts->chosen, spec_.experts->rescaled);
+  const auto is_adapted = [&](const Linear& linear) { return linear.is_adapted(mode); };
+  const bool is_plain = !mode.tape.traces(input) &&
+                        (mode.adapter == nullptr || (std::ranges::none_of(up_, is_adapted) &&
+                                                     std::ranges::none_of(down_, is_adapted)));
+  const Value updates = is_plain || x.data.rows() == 0 ? grouped(input.data, experts)
+                                                       : one_by_one(input, experts, mode);
+  return residual_(x, ops::mix(mode.tape, updates, shares, residual_.fused(x)), mode);
+}
+
+Value Experts::grouped(const Tensor& x, const Tensor& experts) const {
+  const Tensor hidden = x.backend().grouped_linear(
+      x, experts, up_groups_, {.activation = spec_.activation, .gated = spec_.gated});
+  return {x.backend().grouped_linear(hidden, experts, down_groups_, {})};
+}
+
+Value Experts::one_by_one(const Value& x, const Tensor& experts, const Mode& mode) const {
+  Backend& backend = experts.backend();
+  const std::vector<std::int32_t> choices = backend.download<std::int32_t>(experts);
+  std::vector<std::vector<std::int32_t>> entries(up_.size());
+  for (int entry = 0; entry < std::ssize(choices); ++entry)
+    entries[choices[entry]].push_back(entry);
+
+  std::vector<Value> updates;
+  // Where each entry's row is among the updates.
+  std::vector<std::int32_t> places(choices.size());
+  int place = 0;
+  for (size_t expert = 0; expert < entries.size(); ++expert) {
+    if (entries[expert].empty()) continue;
+    std::vector<std::int32_t> tokens;
+    for (const std::int32_t entry : entries[expert]) {
+      tokens.push_back(entry / spec_.experts->chosen);
+      places[entry] = place++;
+    }
+    const Value rows = ops::take_rows(mode.tape, x, backend.upload(tokens));
+    const Value hidden =
+        up_[expert](rows, mode, {.activation = spec_.activation, .gated = spec_.gated});
+    updates.push_back(down_[expert](hidden, mode, {}));
+  }
+  return ops::take_rows(mode.tape, ops::join_rows(mode.tape, updates), backend.upload(places));
 }
 
 }  // namespace kbit

@@ -1,52 +1,34 @@
+// The blocks of a layer. Each takes the residual stream x: [tokens, hidden], and returns it with
+// its update added.
 #pragma once
 
-#include <map>
-#include <optional>
-#include <utility>
+#include <span>
 #include <vector>
 
 #include "dist/group.h"
 #include "nn/batch.h"
-#include "nn/spec.h"
+#include "nn/modules.h"
 
 namespace kbit {
-
-/// A decoder's weights on their device.
-struct Parameters {
-  std::map<ModuleId, Weights> matrices;
-  std::map<ModuleId, Norm> norms;
-  std::map<ModuleId, Tensor> tables;
-};
-
-/// One or more projections of the same input, however each is stored.
-class Linear {
- public:
-  explicit Linear(std::vector<Weights> parts) : parts_(std::move(parts)) {}
-
-  Tensor operator()(const Tensor& x, const LinearOptions& options = {}) const;
-
- private:
-  std::vector<Weights> parts_;
-};
 
 /// Adds a block's update to the residual stream. Each rank holds a share of the update.
 class Residual {
  public:
-  /// The update is normalized first, if `parameters` has the norm `output_norm`.
-  Residual(const Parameters& parameters, ModuleId output_norm, Group& ranks);
+  /// The update is normalized first, if the model has that norm.
+  Residual(Normalization output_norm, Group& ranks)
+      : norm_(std::move(output_norm)), ranks_(&ranks) {}
 
   /// What the block's last operation should add to its result, to save a pass. May be absent.
-  Tensor fused(const Tensor& x) const;
+  Value fused(const Value& x) const;
   /// The new stream, from the old one and that result.
-  Tensor operator()(const Tensor& x, Tensor update) const;
+  Value operator()(const Value& x, Value update, const Mode& mode) const;
 
  private:
-  /// Its weight may be absent.
-  Norm norm_;
+  Normalization norm_;
   Group* ranks_;
 };
 
-/// What the layers share during one forward pass.
+/// What attention needs of a forward pass.
 struct Pass {
   const Batch& batch;
   Cache& cache;
@@ -54,22 +36,22 @@ struct Pass {
   std::span<const Tensor> rotary_tables;
 };
 
-// Each block takes the residual stream x: [tokens, hidden], and returns it with its update added.
-
 class Attention {
  public:
   Attention(const DecoderSpec& spec, int layer, const Parameters& parameters, Group& ranks);
-  Tensor operator()(const Tensor& x, const Pass& pass) const;
+  Value operator()(const Value& x, const Pass& pass, const Mode& mode) const;
 
  private:
+  Value with_normalized_heads(Value qkv, const Mode& mode) const;
+
   AttentionSpec spec_;
   int layer_;
   Pairing pairing_;
   Scoring scoring_;
-  Norm norm_;
+  Normalization norm_;
   Linear qkv_;
-  /// For queries, then keys.
-  std::optional<std::pair<Norm, Norm>> head_norms_;
+  Normalization query_norm_;
+  Normalization key_norm_;
   Linear output_;
   Residual residual_;
 };
@@ -77,11 +59,11 @@ class Attention {
 class Mlp {
  public:
   Mlp(const DecoderSpec& spec, int layer, const Parameters& parameters, Group& ranks);
-  Tensor operator()(const Tensor& x) const;
+  Value operator()(const Value& x, const Mode& mode) const;
 
  private:
   MlpSpec spec_;
-  Norm norm_;
+  Normalization norm_;
   Linear up_;
   Linear down_;
   Residual residual_;
@@ -90,14 +72,20 @@ class Mlp {
 class Experts {
  public:
   Experts(const DecoderSpec& spec, int layer, const Parameters& parameters, Group& ranks);
-  Tensor operator()(const Tensor& x) const;
+  Value operator()(const Value& x, const Mode& mode) const;
 
  private:
+  // Each gives a row for every entry of `experts`. The second can be traced and adapted.
+  Value grouped(const Tensor& x, const Tensor& experts) const;
+  Value one_by_one(const Value& x, const Tensor& experts, const Mode& mode) const;
+
   MlpSpec spec_;
-  Norm norm_;
+  Normalization norm_;
   Linear router_;
-  std::vector<std::vector<Weights>> up_;
-  std::vector<std::vector<Weights>> down_;
+  std::vector<Linear> up_;
+  std::vector<Linear> down_;
+  std::vector<std::vector<Weights>> up_groups_;
+  std::vector<std::vector<Weights>> down_groups_;
   Residual residual_;
 };
 

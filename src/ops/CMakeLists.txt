@@ -1,2 +1,1 @@
-add_library(kbit_ops INTERFACE)
-target_link_libraries(kbit_ops INTERFACE kbit_dist)
+kbit_library(ops SOURCES arithmetic.cpp layers.cpp low_rank.cpp tape.cpp PUBLIC kbit_dist)

@@ -1,79 +1,78 @@
 // The operations that layers are made of. Each runs on the device of its input, so that no layer
-// sees one; backend.h says what they compute.
+// sees one, and records its backward step if the tape traces an input. backend.h says what they
+// compute. Weights and norms are frozen; whatever is trained comes as a Value.
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "backend/backend.h"
 #include "dist/group.h"
+#include "ops/tape.h"
 
 namespace kbit::ops {
 
-inline Tensor take_rows(const Tensor& table, const Tensor& indices) {
-  return table.backend().take_rows(table, indices);
-}
+// Arithmetic (arithmetic.cpp).
 
-inline Tensor scale_add(const Tensor& x, float factor, const Tensor& other) {
-  return x.backend().scale_add(x, factor, other);
-}
+/// x * factor + other, which may be absent, or one row for all.
+Value scale_add(Tape& tape, const Value& x, float factor, const Value& other = {});
+/// Multiplies every row of `x` by `row`, element by element.
+Value scale_columns(Tape& tape, const Value& x, const Value& row);
+/// x · matrixᵀ
+Value project(Tape& tape, const Value& x, const Value& matrix);
+Value transpose(Tape& tape, const Value& x);
+Value take_rows(Tape& tape, const Value& table, const Tensor& indices);
+/// Side by side, and one below the other.
+Value join_columns(Tape& tape, std::span<const Value> parts);
+Value join_rows(Tape& tape, std::span<const Value> parts);
+Value dropout(Tape& tape, const Value& x, float share, std::uint64_t key);
+Value all_reduce_sum(Value x, Group& ranks);
+/// [1, cols]. Has no backward step.
+Tensor column_sums(const Tensor& x);
 
-inline Tensor normalize(const Tensor& x, const Norm& norm) {
-  return x.backend().normalize(x, norm);
-}
+// The parts of a layer (layers.cpp).
 
-inline Tensor linear(const Tensor& x, std::span<const Weights> group,
-                     const LinearOptions& options) {
-  return x.backend().linear(x, group, options);
-}
+Value normalize(Tape& tape, const Value& x, const Norm& norm);
+Value linear(Tape& tape, const Value& x, std::span<const Weights> group);
+Value activate(Tape& tape, const Value& y, const LinearOptions& options);
+void normalize_heads(Tape& tape, Value& qkv, const AttentionShape& shape, const Norm& queries,
+                     const Norm& keys);
+void rotate(Tape& tape, Value& qkv, const AttentionShape& shape, const Tensor& table,
+            Pairing pairing);
+Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout& layout,
+                const Scoring& scoring);
 
-inline void normalize_heads(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
-                            const Norm& keys) {
-  qkv.backend().normalize_heads(qkv, shape, queries, keys);
-}
+struct Choices {
+  Tensor experts;
+  Value shares;
+};
+Choices route(Tape& tape, const Value& logits, int chosen, bool rescale);
+Value mix(Tape& tape, const Value& y, const Value& shares, const Value& residual);
 
-inline Tensor rotary_table(const BatchLayout& layout, const Rotary& rotary) {
-  return layout.positions.backend().rotary_table(layout, rotary);
-}
+/// Runs `block` keeping only its input, and again when the tape rewinds.
+Value recomputed(Tape& tape, const Value& x,
+                 const std::function<Value(Tape&, const Value&)>& block);
 
-inline void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
-                   Pairing pairing) {
-  qkv.backend().rotate(qkv, shape, table, pairing);
-}
+/// The loss of each row of `hidden`, with the logits that `head` makes of a few rows at a time. If
+/// the tape is on, this is where gradients start: those of `weight` times the sum of the losses.
+Tensor head_losses(Tape& tape, const Value& hidden, const Tensor& targets, float weight,
+                   std::int64_t chunk_rows,
+                   const std::function<Value(Tape&, const Value&, std::int64_t first_row)>& head);
 
-inline Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                        const Scoring& scoring) {
-  return qkv.backend().attention(qkv, cache, layout, scoring);
-}
+// Adapters (low_rank.cpp).
 
-inline Routing route(const Tensor& logits, int chosen, bool rescale) {
-  return logits.backend().route(logits, chosen, rescale);
-}
-
-inline Tensor grouped_linear(const Tensor& x, const Tensor& choices,
-                             std::span<const std::vector<Weights>> groups,
-                             const LinearOptions& options) {
-  return x.backend().grouped_linear(x, choices, groups, options);
-}
-
-inline Tensor mix(const Tensor& y, const Tensor& shares, const Tensor& residual) {
-  return y.backend().mix(y, shares, residual);
-}
-
-inline Tensor logits(const Tensor& hidden, const Head& head) {
-  return hidden.backend().logits(hidden, head);
-}
-
-inline Tensor select_tokens(const Tensor& hidden, const Head& head, std::span<const Draw> draws) {
-  return hidden.backend().select_tokens(hidden, head, draws);
-}
-
-inline Tensor token_losses(const Tensor& hidden, const Head& head, const Tensor& targets) {
-  return hidden.backend().token_losses(hidden, head, targets);
-}
-
-inline Tensor all_reduce_sum(Tensor x, Group& ranks) {
-  ranks.all_reduce_sum(x);
-  return x;
-}
+/// scale * dropout(x) · aᵀ · bᵀ, for the columns of a result from `column` on.
+struct LowRankTerm {
+  Value a;
+  Value b;
+  /// If present, they take the place of `a` and `b` in the forward pass.
+  Tensor a_transposed;
+  Tensor b_transposed;
+  float scale;
+  float dropout;
+  std::uint64_t dropout_key;
+  std::int64_t column;
+};
+void add_low_rank(Tape& tape, Value& y, const Value& x, std::span<const LowRankTerm> terms);
 
 }  // namespace kbit::ops

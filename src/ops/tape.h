@@ -59,7 +59,21 @@ class Tape {
   std::vector<std::function<void()>> steps_;
 };
 
-/// Adds to the gradient of `value`, if it is traced. `contribution` is given away.
-void add_gradient(const Value& value, Tensor contribution);
+/// Where a value's gradient goes. Unlike the value, it does not keep the data in memory.
+class GradientPlace {
+ public:
+  explicit GradientPlace(const Value& value);
+
+  explicit operator bool() const { return gradient_ != nullptr; }
+  /// Does nothing if the value is not traced. `contribution` is given away.
+  void add(Tensor contribution) const;
+  /// For a kernel that writes its contribution there itself.
+  std::pair<Tensor, Into> open(Backend& backend) const;
+
+ private:
+  std::shared_ptr<Tensor> gradient_;
+  std::int64_t rows_;
+  std::int64_t cols_;
+};
 
 }  // namespace kbit

@@ -34,7 +34,7 @@ class Learner {
   double loss(std::span<const Example* const> rows);
 
  private:
-  double run(std::span<const Example* const> rows, Tape& tape, float weight, std::uint64_t seed);
+  double run(std::span<const Example* const> rows, const Training& training);
 
   Backend& backend_;
   Decoder& decoder_;

@@ -40,10 +40,16 @@ double CpuBackend::measure_bandwidth() {
   return static_cast<double>(memory.size()) / best;
 }
 
+void CpuBackend::for_rows(std::int64_t rows, std::int64_t cols,
+                          const std::function<void(std::int64_t row)>& body) {
+  machine_.for_each(rows, cols, [&](std::int64_t row, int) { body(row); });
+}
+
 Tensor CpuBackend::scale_add(const Tensor& x, float factor, const Tensor& other) {
   Tensor y = temporary(DType::float32, x.rows(), x.cols());
   machine_.for_each(x.rows(), x.cols(), [&](std::int64_t row, int) {
-    machine_.kernels.scale_add(x.data<float>(row), factor, other.data<float>(row), x.cols(),
+    machine_.kernels.scale_add(x.data<float>(row), factor,
+                               other ? other.data<float>(row % other.rows()) : nullptr, x.cols(),
                                y.data<float>(row));
   });
   return y;
@@ -68,12 +74,14 @@ void CpuBackend::normalize_heads(const Tensor& qkv, const AttentionShape& shape,
 }
 
 void CpuBackend::rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
-                        Pairing pairing) {
+                        Pairing pairing, Turn turn) {
   const Kernels& kernels = machine_.kernels;
-  const auto turn = pairing == Pairing::halves ? kernels.rotate_halves : kernels.rotate_neighbours;
+  const auto kernel =
+      pairing == Pairing::halves ? kernels.rotate_halves : kernels.rotate_neighbours;
   machine_.for_each(qkv.rows(), qkv.cols(), [&](std::int64_t row, int) {
-    turn(qkv.data<float>(row), shape.heads + shape.kv_heads, shape.head_dim, table.data<float>(row),
-         static_cast<int>(table.cols() / 2));
+    kernel(qkv.data<float>(row), shape.heads + shape.kv_heads, shape.head_dim,
+           table.data<float>(row), static_cast<int>(table.cols() / 2),
+           turn == Turn::forward ? 1.0F : -1.0F);
   });
 }
 
@@ -113,13 +121,20 @@ Tensor CpuBackend::mix(const Tensor& y, const Tensor& shares, const Tensor& resi
   return mixed;
 }
 
-void CpuBackend::cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses) {
+void CpuBackend::cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
+                               float weight) {
   const Kernels& kernels = machine_.kernels;
   machine_.for_each(logits.rows(), logits.cols(), [&](std::int64_t row, int) {
-    const float* z = logits.data<float>(row);
+    float* z = logits.data<float>(row);
+    const TokenId target = *targets.data<TokenId>(row);
     const float top = kernels.largest(z, logits.cols());
-    const float total = kernels.sum_exp(z, logits.cols(), top, 1, -HUGE_VALF);
-    *losses.data<float>(row) = top - z[*targets.data<TokenId>(row)] + std::log(total);
+    const float gap = top - z[target];
+    const float total = weight == 0 ? kernels.sum_exp(z, logits.cols(), top, 1, -HUGE_VALF)
+                                    : kernels.exponentiate(z, logits.cols(), top);
+    *losses.data<float>(row) = gap + std::log(total);
+    if (weight == 0) return;
+    z[target] -= total;
+    kernels.scale_add(z, weight / total, nullptr, logits.cols(), z);
   });
 }
 

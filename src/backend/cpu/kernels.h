@@ -34,6 +34,9 @@ enum class Layout {
   float32,
   bfloat16,
   float16,
+  /// Part of a transposed matrix, for a backward product: words of four entries like those of
+  /// `PackedMatrix::table`, and float32 scales.
+  transposed_bytes,
 };
 
 struct PackedMatrix {
@@ -72,8 +75,9 @@ struct Outlier {
   float value;
 };
 
-/// A value is an outlier above this many times its token's mean magnitude.
-inline constexpr int kOutlierRatio = 8;
+/// The thresholds for activations, and for gradients, whose rounding matters less.
+inline constexpr float kOutlierRatio = 8;
+inline constexpr float kGradientOutlierRatio = 32;
 
 struct QuantizedToken {
   float scale;
@@ -88,7 +92,8 @@ struct InputForm {
     floats,
     /// bfloat16, for `Kernels::multiply_pairs`.
     pairs,
-    /// QuantizedBlocks with fine scales, and at most one outlier in kOutlierRatio values.
+    /// QuantizedBlocks with fine scales. Outliers are above `threshold` times the token's mean
+    /// magnitude, so there is at most one in that many values.
     blocks,
     /// QuantizedBlocks as LLM.int8 rounds them, with outliers from `threshold` up.
     llm_int8,
@@ -148,6 +153,43 @@ struct RowNorm {
   const float* bias;
   float epsilon;
   std::int64_t count;
+};
+
+// ---- Training ----
+
+/// Element (i, j) is at `data + i * row_step + j * col_step`.
+struct Strided {
+  const float* data;
+  std::int64_t row_step;
+  std::int64_t col_step = 1;
+};
+
+/// c (+)= factor * a · b, for [rows, depth] times [depth, cols]. Each output adds its terms in
+/// order.
+struct FloatProduct {
+  Strided a;
+  Strided b;
+  float* c;
+  std::int64_t c_row_step;
+  std::int64_t rows;
+  std::int64_t cols;
+  std::int64_t depth;
+  float factor = 1;
+  bool adds = false;
+};
+
+/// One query's keys in the backward pass of attention. It sees those from `begin` to `position`.
+struct ScoreRow {
+  /// Scaled products with the keys, which become shares.
+  float* scores;
+  /// The gradients of the shares, which become those of the scaled products.
+  float* gradients;
+  /// The length of both, a multiple of kHeadUnit.
+  int count;
+  int begin;
+  int position;
+  float slope;
+  float cap;
 };
 
 // ---- Attention ----
@@ -219,13 +261,33 @@ struct Kernels {
   void (*multiply_pairs)(const Product& product);
   void (*finish)(const Epilogue& epilogue);
 
-  void (*rotate_halves)(float* x, int heads, int head_dim, const float* table, int pairs);
-  void (*rotate_neighbours)(float* x, int heads, int head_dim, const float* table, int pairs);
+  void (*rotate_halves)(float* x, int heads, int head_dim, const float* table, int pairs,
+                        float turn);
+  void (*rotate_neighbours)(float* x, int heads, int head_dim, const float* table, int pairs,
+                            float turn);
   void (*store_in_page)(const float* key, const float* value, int head_dim, int padded_dim,
                         DType dtype, std::byte* page, int slot);
   void (*attend)(const Segment& segment);
   /// Folds the next segment's partial results into the running ones.
   void (*merge)(float* running, const float* next, int rows, int padded_dim);
+
+  void (*multiply_floats)(const FloatProduct& product);
+  /// Fills `strips` strips of `panel` with the columns of `matrix` from `first_col` on, as its
+  /// rows. `gains` multiply the matrix's `rows` rows, and may be null.
+  void (*transpose)(const PackedMatrix& matrix, std::int64_t rows, const float* gains,
+                    std::int64_t first_col, int strips, const PackedMatrix& panel);
+  /// The squared length of each of a strip's rows.
+  void (*row_squares)(const PackedMatrix& matrix, std::int64_t strip, std::int64_t cols,
+                      float* squares);
+  /// For whole blocks of kBlock values.
+  void (*compress)(const float* x, std::int64_t count, DType dtype, std::byte* out);
+  void (*expand)(const std::byte* compressed, std::int64_t count, DType dtype, float* out);
+  void (*normalize_backward)(const float* x, const RowNorm& norm, const float* dy, float* dx);
+  /// `epilogue.out` is the gradient of the result. `d_up` is used if there is an `up`.
+  void (*finish_backward)(const Epilogue& epilogue, float* dy, float* d_up);
+  void (*softmax_backward)(const ScoreRow& row);
+  /// x = exp(x - top), returning their sum.
+  float (*exponentiate)(float* x, std::int64_t count, float top);
 
   /// NaN if any value is.
   float (*largest)(const float* x, std::int64_t count);

@@ -26,7 +26,7 @@ DType element_type(const MatrixFormat& format) {
 
 Layout layout_for(const MatrixFormat& format) {
   const bool fast = format.compute == Compute::fast;
-  if (format.storage == Storage::int8) return Layout::bytes;
+  if (format.is_llm_int8()) return Layout::bytes;
   if (is_four_bit(format.storage)) {
     // With shorter runs, the decoded weights are kept instead.
     if (scale_run(format) >= kBlock / 2) return fast ? Layout::codes : Layout::exact_codes;
@@ -40,9 +40,9 @@ Layout layout_for(const MatrixFormat& format) {
 InputForm input_form(const MatrixFormat& format, const Kernels& kernels) {
   using Kind = InputForm::Kind;
   const Layout layout = layout_for(format);
-  if (format.storage == Storage::int8)
-    return {Kind::llm_int8, DType::float16, format.outlier_threshold};
-  if (layout == Layout::codes || layout == Layout::bytes) return {Kind::blocks, DType::float32, 0};
+  if (format.is_llm_int8()) return {Kind::llm_int8, DType::float16, format.outlier_threshold};
+  if (layout == Layout::codes || layout == Layout::bytes)
+    return {Kind::blocks, DType::float32, kOutlierRatio};
   const bool pairs = format.compute == Compute::bfloat16 && kernels.multiply_pairs != nullptr;
   return {pairs ? Kind::pairs : Kind::floats, factor_type(format.compute), 0};
 }
@@ -140,6 +140,22 @@ void for_each_row(Machine& machine, std::int64_t rows, std::int64_t cols, const 
     for (std::int64_t row = s * strip; row < std::min(rows, (s + 1) * strip); ++row) {
       body(row, thread);
     }
+  });
+}
+
+/// Fills a floating-point matrix with the rows that `decode(row, weights)` makes.
+template <class Decode>
+void put_decoded(Backend& backend, Machine& machine, const CpuMatrix& matrix,
+                 const Decode& decode) {
+  const StripWriter writer(matrix, machine.kernels.strip_rows);
+  const DType element = element_type(matrix.format());
+  const std::int64_t cols = matrix.cols();
+  const Scratch<float> scratch(backend, machine.pool.size() * 2 * cols);
+  for_each_row(machine, matrix.rows(), cols, [&](std::int64_t row, int thread) {
+    float* decoded = scratch.at(thread * 2 * cols);
+    decode(row, std::span(decoded, cols));
+    convert(decoded, DType::float32, decoded + cols, element, cols);
+    writer.put_words(row, decoded + cols, cols * static_cast<std::int64_t>(size_of(element)));
   });
 }
 
@@ -258,13 +274,8 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
   const std::int64_t cols = format.cols;
 
   if (packed.layout != Layout::codes && packed.layout != Layout::exact_codes) {
-    const DType element = element_type(format);
-    const Scratch<float> scratch(*this, machine_.pool.size() * 2 * cols);
-    for_each_row(machine_, format.rows, cols, [&](std::int64_t row, int thread) {
-      float* decoded = scratch.at(thread * 2 * cols);
-      quant::decode(source, (first_row + row) * cols, {decoded, decoded + cols});
-      convert(decoded, DType::float32, decoded + cols, element, cols);
-      writer.put_words(row, decoded + cols, cols * static_cast<std::int64_t>(size_of(element)));
+    put_decoded(*this, machine_, *matrix, [&](std::int64_t row, std::span<float> weights) {
+      quant::decode(source, (first_row + row) * cols, weights);
     });
     return matrix;
   }
@@ -287,6 +298,12 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
                                                const quant::Int8Matrix& source,
                                                std::int64_t first_row) {
   const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
+  if (format.decoded) {
+    put_decoded(*this, machine_, *matrix, [&](std::int64_t row, std::span<float> weights) {
+      quant::decode_row(source, first_row + row, weights);
+    });
+    return matrix;
+  }
   const StripWriter writer(*matrix, machine_.kernels.strip_rows);
   matrix->row_scales.resize(round_up(format.rows, machine_.kernels.strip_rows));
   matrix->packed.row_scales = matrix->row_scales.data();

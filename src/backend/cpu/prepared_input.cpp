@@ -2,18 +2,19 @@
 
 namespace kbit::cpu {
 
-PreparedInput::PreparedInput(Machine& machine, const Tensor& x, const Slots& slots,
-                             const Norm* norm, const InputForm& form) {
+PreparedInput::PreparedInput(Machine& machine, const View& x, const Slots& slots, const Norm* norm,
+                             const InputForm& form) {
   using Kind = InputForm::Kind;
   const bool integers = form.kind == Kind::blocks || form.kind == Kind::llm_int8;
-  Backend& backend = x.backend();
+  Backend& backend = x.tensor.backend();
   const Kernels& kernels = machine.kernels;
-  const std::int64_t cols = x.cols();
+  const std::int64_t cols = x.cols;
   const std::int64_t blocks = divide_up(cols, kBlock);
   const std::int64_t width = slots.width;
   const std::int64_t entry = integers ? std::int64_t{sizeof(QuantizedBlock)}
                                       : kBlock * (form.kind == Kind::pairs ? 2L : 4L);
-  const std::int64_t most_outliers = form.kind == Kind::blocks ? cols / kOutlierRatio + 1 : cols;
+  const std::int64_t most_outliers =
+      form.kind == Kind::blocks ? cols / static_cast<int>(form.threshold) + 1 : cols;
   data_ = {backend, round_up(slots.count, width) * blocks * entry};
   if (integers) {
     tokens_ = {backend, slots.count};
@@ -27,7 +28,7 @@ PreparedInput::PreparedInput(Machine& machine, const Tensor& x, const Slots& slo
     std::fill(row + cols, row + blocks * kBlock, 0.0F);
     for (std::int64_t t = tile * width; t < std::min(slots.count, (tile + 1) * width); ++t) {
       if (slots.result_row(t) < 0) continue;
-      const float* source = x.data<float>(slots.result_row(t) / slots.fan_out);
+      const float* source = x.at(slots.result_row(t) / slots.fan_out, 0);
       if (norm != nullptr) {
         kernels.normalize(source, row_norm(*norm), row);
       } else {

@@ -20,7 +20,7 @@ struct Slots {
 /// The input of a product, normalized and in the form that one kind of arithmetic reads.
 class PreparedInput {
  public:
-  PreparedInput(Machine& machine, const Tensor& x, const Slots& slots, const Norm* norm,
+  PreparedInput(Machine& machine, const View& x, const Slots& slots, const Norm* norm,
                 const InputForm& form);
 
   const Activations* get() const { return &activations_; }

@@ -6,16 +6,15 @@
 #include <numeric>
 #include <tuple>
 
+#include "backend/reference/plain_math.h"
 #include "base/error.h"
 #include "base/pages.h"
 
 namespace kbit {
-namespace {
 
-struct PlainMatrix final : Matrix {
-  explicit PlainMatrix(const MatrixFormat& format) : Matrix(format), values(rows() * cols()) {}
-  std::vector<float> values;
-};
+using plain::activated, plain::capped, plain::dot, plain::PlainMatrix, plain::softmax;
+
+namespace {
 
 // [pages * kPageTokens, keys then values]
 struct PlainCache final : KvCache {
@@ -30,12 +29,6 @@ struct PlainCache final : KvCache {
   Pages memory;
 };
 
-double dot(const float* a, const float* b, std::int64_t count) {
-  double sum = 0;
-  for (std::int64_t i = 0; i < count; ++i) sum += static_cast<double>(a[i]) * b[i];
-  return sum;
-}
-
 void round_factors(std::span<float> values, Compute compute) {
   const DType dtype = factor_type(compute);
   std::vector<std::byte> narrow(values.size() * size_of(dtype));
@@ -46,7 +39,7 @@ void round_factors(std::span<float> values, Compute compute) {
 /// A token's values as a product with such a matrix sees them.
 std::vector<float> as_input(std::span<const float> x, const MatrixFormat& format) {
   std::vector<float> seen(x.begin(), x.end());
-  if (format.storage != Storage::int8) {
+  if (!format.is_llm_int8()) {
     round_factors(seen, format.compute);
     return seen;
   }
@@ -58,24 +51,6 @@ std::vector<float> as_input(std::span<const float> x, const MatrixFormat& format
     }
   }
   return seen;
-}
-
-std::vector<double> softmax(std::vector<double> x) {
-  const double largest = std::ranges::max(x);
-  for (double& value : x) value = std::exp(value - largest);
-  const double sum = std::accumulate(x.begin(), x.end(), 0.0);
-  for (double& value : x) value /= sum;
-  return x;
-}
-
-double activate(Activation activation, double x) {
-  if (activation == Activation::none) return x;
-  const double u = activation == Activation::silu ? x : kGeluLinear * x + kGeluCubic * x * x * x;
-  return x / (1 + std::exp(-u));
-}
-
-double capped(double x, double cap) {
-  return cap == 0 ? x : cap * std::tanh(x / cap);
 }
 
 void normalize_row(const float* x, const Norm& norm, float* y) {
@@ -203,7 +178,8 @@ std::uint64_t ReferenceBackend::page_bytes(const AttentionShape& shape, Compute 
 Tensor ReferenceBackend::scale_add(const Tensor& x, float factor, const Tensor& other) {
   Tensor y = temporary(DType::float32, x.rows(), x.cols());
   for (std::int64_t i = 0; i < x.rows() * x.cols(); ++i) {
-    y.data<float>()[i] = x.data<float>()[i] * factor + (other ? other.data<float>()[i] : 0);
+    y.data<float>()[i] = x.data<float>()[i] * factor +
+                         (other ? other.data<float>()[i % (other.rows() * other.cols())] : 0);
   }
   return y;
 }
@@ -233,7 +209,7 @@ Tensor ReferenceBackend::linear(const Tensor& x, std::span<const Weights> group,
       }
     }
     for (std::int64_t n = 0; n < y.cols(); ++n) {
-      double value = activate(options.activation, products[n]);
+      double value = activated(options.activation, products[n]);
       if (options.gated) value *= products[y.cols() + n];
       value = capped(value, options.cap);
       if (options.residual) value += options.residual.data<float>(row)[n];
@@ -254,7 +230,7 @@ void ReferenceBackend::normalize_heads(const Tensor& qkv, const AttentionShape& 
 }
 
 void ReferenceBackend::rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
-                              Pairing pairing) {
+                              Pairing pairing, Turn turn) {
   const std::int64_t pairs = table.cols() / 2;
   for (std::int64_t row = 0; row < qkv.rows(); ++row) {
     const float* cos = table.data<float>(row);
@@ -264,7 +240,8 @@ void ReferenceBackend::rotate(const Tensor& qkv, const AttentionShape& shape, co
       for (std::int64_t i = 0; i < pairs; ++i) {
         float& a = x[pairing == Pairing::halves ? i : 2 * i];
         float& b = x[pairing == Pairing::halves ? i + pairs : 2 * i + 1];
-        std::tie(a, b) = std::pair(a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]);
+        const float sine = turn == Turn::forward ? sin[i] : -sin[i];
+        std::tie(a, b) = std::pair(a * cos[i] - b * sine, b * cos[i] + a * sine);
       }
     }
   }
@@ -367,10 +344,15 @@ Tensor ReferenceBackend::sample(const Tensor& logits, std::span<const Draw> draw
 }
 
 void ReferenceBackend::cross_entropy(const Tensor& logits, const Tensor& targets,
-                                     const Tensor& losses) {
+                                     const Tensor& losses, float weight) {
   for (std::int64_t row = 0; row < logits.rows(); ++row) {
     const auto shares = softmax({logits.data<float>(row), logits.data<float>(row + 1)});
-    *losses.data<float>(row) = static_cast<float>(-std::log(shares[*targets.data<TokenId>(row)]));
+    const TokenId target = *targets.data<TokenId>(row);
+    *losses.data<float>(row) = static_cast<float>(-std::log(shares[target]));
+    for (TokenId id = 0; id < logits.cols() && weight != 0; ++id) {
+      logits.data<float>(row)[id] =
+          static_cast<float>(weight * (shares[id] - (id == target ? 1 : 0)));
+    }
   }
 }
 

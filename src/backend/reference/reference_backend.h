@@ -33,8 +33,8 @@ class ReferenceBackend final : public HostBackend {
                 const LinearOptions& options) override;
   void normalize_heads(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
                        const Norm& keys) override;
-  void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
-              Pairing pairing) override;
+  void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table, Pairing pairing,
+              Turn turn) override;
   Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
                    const Scoring& scoring) override;
   Routing route(const Tensor& logits, int chosen, bool rescale) override;
@@ -42,8 +42,26 @@ class ReferenceBackend final : public HostBackend {
                         std::span<const std::vector<Weights>> groups,
                         const LinearOptions& options) override;
   Tensor mix(const Tensor& y, const Tensor& shares, const Tensor& residual) override;
+
+  void matmul(const View& a, const View& b, float factor, const View& c, Into into) override;
+  Tensor activate(const Tensor& y, const LinearOptions& options) override;
+  Tensor row_squares(const Matrix& matrix) override;
+  Tensor compress(const Tensor& x, DType dtype) override;
+  Tensor expand(const Tensor& compressed) override;
+  Tensor normalize_backward(const Tensor& x, const Norm& norm, const Tensor& dy) override;
+  void linear_backward(const Tensor& dy, std::span<const Weights> group, const Tensor& dx,
+                       Into into) override;
+  Tensor activate_backward(const Tensor& y, const LinearOptions& options,
+                           const Tensor& dy) override;
+  void normalize_heads_backward(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                                const Norm& keys, const Tensor& dy) override;
+  Tensor attention_backward(const Tensor& qkv, const AttentionShape& shape,
+                            const BatchLayout& layout, const Scoring& scoring,
+                            const Tensor& dy) override;
+
   Tensor sample(const Tensor& logits, std::span<const Draw> draws) override;
-  void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses) override;
+  void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
+                     float weight) override;
 };
 
 }  // namespace kbit

@@ -70,7 +70,8 @@ class PeftAdapter {
   /// Writes adapter_config.json and adapter_model.safetensors, each whole or not at all, and the
   /// same bytes for the same values.
   void save(const fs::path& folder, const AdapterBase& base) const;
-  /// Takes the values from a folder that `save` wrote. Throws, having changed nothing, if it cannot.
+  /// Takes the values from a folder that `save` wrote. Throws, having changed nothing, if it
+  /// cannot.
   void restore(const fs::path& folder);
 };
 

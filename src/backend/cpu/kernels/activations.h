@@ -10,6 +10,8 @@ namespace kbit::cpu {
 /// a pair of products cannot saturate: 2 · 128 · 127 < 2¹⁵.
 template <class V>
 inline constexpr int kTableZero = V::kNarrowSums ? 64 : 128;
+template <class V>
+inline constexpr int kTableReach = V::kNarrowSums ? 64 : 127;
 
 template <class V>
 struct Prepare {
@@ -39,7 +41,7 @@ struct Prepare {
       for (int v = 0; v < 2; ++v) sums[v] = sums[v] + V::abs(V::load(x + i + v * kLanes));
     }
     const float mean = V::first(M::sum_across(sums[0] + sums[1])) / static_cast<float>(count);
-    const F limit = V::splat(mean * kOutlierRatio + kLeastStep);
+    const F limit = V::splat(mean * input.form.threshold + kLeastStep);
     take_outliers(x, input.blocks, info,
                   [&](F value) { return V::greater_bits(V::abs(value), limit); });
     if constexpr (V::kNarrowSums) {

@@ -120,7 +120,9 @@ struct ByteBlocks {
 
   KBIT_INLINE F column(const std::byte* block, int k, int v) const {
     const auto word = load_word<V>(block, k / 8 * 2 + k % 2, v);
-    const auto weights = V::shift_right(V::shift_left(word, 24 - k % 8 / 2 * 8), 24);
+    auto weights = V::shift_right(V::shift_left(word, 24 - k % 8 / 2 * 8), 24);
+    if constexpr (!Signed)
+      weights = V::add(V::bit_and(weights, V::splat_int(0xFF)), V::splat_int(-kTableZero<V>));
     return V::to_float(weights) * V::load(scales(block) + v * V::kLanes);
   }
 };

@@ -57,6 +57,9 @@ class Multiplication {
                                       [&]<int T>(Count<T>) { this->template streamed<T>(); });
   }
 
+  /// For a matrix that is in the cache already.
+  void run_tiled() const { tiled(); }
+
  private:
   using F = typename V::F;
   using M = Math<V>;
@@ -222,26 +225,35 @@ class Multiplication {
 };
 
 template <class V>
-void multiply(const Product& product) {
-  const int parts = product.matrix->split_scales ? 2 : 1;
-  switch (product.matrix->layout) {
+using TransposedBlocks = ByteBlocks<V, false, float, 1>;
+
+/// Calls `visit` with the format of a matrix that was packed at load.
+template <class V, class Visitor>
+void with_format(const PackedMatrix& matrix, const Visitor& visit) {
+  switch (matrix.layout) {
     case Layout::codes:
-      return with_count<2>(parts, [&]<int Parts>(Count<Parts>) {
-        Multiplication<V, CodeBlocks<V, Parts>>(product).run();
-      });
+      return matrix.split_scales ? visit(CodeBlocks<V, 2>(matrix))
+                                 : visit(CodeBlocks<V, 1>(matrix));
     case Layout::bytes:
-      return Multiplication<V, ByteBlocks<V, true, Float16, 1>>(product).run();
+      return visit(ByteBlocks<V, true, Float16, 1>(matrix));
     case Layout::exact_codes:
-      return with_count<2>(parts, [&]<int Parts>(Count<Parts>) {
-        Multiplication<V, FloatBlocks<V, CodeColumns<V, Parts>>>(product).run();
-      });
-    case Layout::float32:
-      return Multiplication<V, FloatBlocks<V, PlainColumns<V, float>>>(product).run();
+      return matrix.split_scales ? visit(FloatBlocks<V, CodeColumns<V, 2>>(matrix))
+                                 : visit(FloatBlocks<V, CodeColumns<V, 1>>(matrix));
     case Layout::bfloat16:
-      return Multiplication<V, FloatBlocks<V, PairedColumns<V>>>(product).run();
+      return visit(FloatBlocks<V, PairedColumns<V>>(matrix));
     case Layout::float16:
-      return Multiplication<V, FloatBlocks<V, PlainColumns<V, Float16>>>(product).run();
+      return visit(FloatBlocks<V, PlainColumns<V, Float16>>(matrix));
+    default:
+      return visit(FloatBlocks<V, PlainColumns<V, float>>(matrix));
   }
+}
+
+template <class V>
+void multiply(const Product& product) {
+  if (product.matrix->layout == Layout::transposed_bytes)
+    return Multiplication<V, TransposedBlocks<V>>(product).run_tiled();
+  with_format<V>(*product.matrix,
+                 [&]<class Format>(const Format&) { Multiplication<V, Format>(product).run(); });
 }
 
 }  // namespace kbit::cpu

@@ -52,7 +52,7 @@ struct Rows {
     for (std::int64_t i = 0; i < e.count; i += kLanes) {
       const std::int64_t left = e.count - i;
       const auto value_of = [&](const Projected& part) KBIT_LAMBDA {
-        F value = V::load(part.values + i);
+        F value = M::load_some(part.values + i, left);
         if (part.gain != nullptr) value = value * M::load_some(part.gain + i, left);
         return part.bias != nullptr ? value + M::load_some(part.bias + i, left) : value;
       };
@@ -64,14 +64,15 @@ struct Rows {
     }
   }
 
-  static void rotate_neighbours(float* x, int heads, int head_dim, const float* table, int pairs) {
+  static void rotate_neighbours(float* x, int heads, int head_dim, const float* table, int pairs,
+                                float turn) {
     for (int i = 0; i < 2 * pairs; i += kLanes) {
       const int left = 2 * pairs - i;
       float cosines[kLanes] = {};
       float sines[kLanes] = {};
       for (int j = 0; j < M::lesser(left, kLanes); ++j) {
         cosines[j] = table[(i + j) / 2];
-        sines[j] = table[pairs + (i + j) / 2] * (j % 2 == 0 ? -1.0F : 1.0F);
+        sines[j] = table[pairs + (i + j) / 2] * (j % 2 == 0 ? -turn : turn);
       }
       for (int head = 0; head < heads; ++head) {
         float* at = x + head * head_dim + i;
@@ -82,12 +83,13 @@ struct Rows {
     }
   }
 
-  static void rotate_halves(float* x, int heads, int head_dim, const float* table, int pairs) {
+  static void rotate_halves(float* x, int heads, int head_dim, const float* table, int pairs,
+                            float turn) {
     for (int head = 0; head < heads; ++head, x += head_dim) {
       for (int i = 0; i < pairs; i += kLanes) {
         const int left = pairs - i;
         const F cos = M::load_some(table + i, left);
-        const F sin = M::load_some(table + pairs + i, left);
+        const F sin = M::load_some(table + pairs + i, left) * V::splat(turn);
         const F a = M::load_some(x + i, left);
         const F b = M::load_some(x + pairs + i, left);
         M::store_some(x + i, left, a * cos - b * sin);

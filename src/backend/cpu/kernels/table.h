@@ -4,9 +4,12 @@
 #include "backend/cpu/kernels/activations.h"
 #include "backend/cpu/kernels/attend.h"
 #include "backend/cpu/kernels/encode.h"
+#include "backend/cpu/kernels/float_product.h"
+#include "backend/cpu/kernels/gradients.h"
 #include "backend/cpu/kernels/optimize.h"
 #include "backend/cpu/kernels/product.h"
 #include "backend/cpu/kernels/rows.h"
+#include "backend/cpu/kernels/transpose.h"
 
 namespace kbit::cpu {
 
@@ -17,7 +20,7 @@ inline constexpr Kernels kKernels{
     .tile_tokens = V::kTileTokens,
     .streaming_tokens = CodeBlocks<V, 1>::kDirectTokens,
     .table_zero = kTableZero<V>,
-    .table_reach = V::kNarrowSums ? 64 : 127,
+    .table_reach = kTableReach<V>,
     .sum_of_squares = Optimize<V>::sum_of_squares,
     .optimize = Optimize<V>::block,
     .encode_codes = Encode<V>::codes,
@@ -33,6 +36,15 @@ inline constexpr Kernels kKernels{
     .store_in_page = Attend<V>::store_in_page,
     .attend = Attend<V>::attend,
     .merge = Attend<V>::merge,
+    .multiply_floats = FloatProducts<V>::multiply,
+    .transpose = Transpose<V>::transpose,
+    .row_squares = Transpose<V>::row_squares,
+    .compress = Gradients<V>::compress,
+    .expand = Gradients<V>::expand,
+    .normalize_backward = Gradients<V>::normalize_backward,
+    .finish_backward = Gradients<V>::finish_backward,
+    .softmax_backward = Gradients<V>::softmax_backward,
+    .exponentiate = Gradients<V>::exponentiate,
     .largest = Rows<V>::largest,
     .sum_exp = Rows<V>::sum_exp,
     .find_at_least = Rows<V>::find_at_least,

@@ -1,0 +1,108 @@
+#include "backend/arena.h"
+
+#include <algorithm>
+#include <deque>
+#include <memory_resource>
+#include <vector>
+
+#include "base/pages.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size)
+#define ASAN_UNPOISON_MEMORY_REGION(start, size)
+#endif
+
+namespace kbit {
+namespace {
+
+struct Gap {
+  std::byte* begin;
+  std::byte* end;
+};
+
+class ArenaChunk {
+ public:
+  explicit ArenaChunk(size_t bytes) : pages_(bytes, Pages::Size::huge) {
+    gaps_.reserve(256);
+    gaps_.push_back({pages_.data(), pages_.data() + bytes});
+    ASAN_POISON_MEMORY_REGION(pages_.data(), bytes);
+  }
+  ArenaChunk(const ArenaChunk&) = delete;
+  ArenaChunk& operator=(const ArenaChunk&) = delete;
+  // NOLINTNEXTLINE(modernize-use-equals-default): it is not empty under a sanitizer.
+  ~ArenaChunk() { ASAN_UNPOISON_MEMORY_REGION(pages_.data(), pages_.size()); }
+
+  /// Null if there is no room.
+  std::byte* take(std::ptrdiff_t bytes) {
+    const auto gap = std::ranges::find_if(gaps_, [&](Gap g) { return g.end - g.begin >= bytes; });
+    if (gap == gaps_.end()) return nullptr;
+    std::byte* begin = gap->begin;
+    gap->begin += bytes;
+    if (gap->begin == gap->end) gaps_.erase(gap);
+    return begin;
+  }
+
+  void give_back(Gap freed) {
+    ASAN_POISON_MEMORY_REGION(freed.begin, freed.end - freed.begin);
+    auto next = std::ranges::lower_bound(gaps_, freed.begin, {}, &Gap::begin);
+    if (next != gaps_.end() && next->begin == freed.end) {
+      freed.end = next->end;
+      next = gaps_.erase(next);
+    }
+    if (next != gaps_.begin() && next[-1].end == freed.begin) {
+      next[-1].end = freed.end;
+    } else {
+      gaps_.insert(next, freed);
+    }
+  }
+
+ private:
+  Pages pages_;
+  /// In order, and never touching.
+  std::vector<Gap> gaps_;
+};
+
+/// Takes the bookkeeping of shared pointers from a pool, and keeps the pool's owner alive.
+template <class T>
+struct PoolAllocator {
+  using value_type = T;
+
+  explicit PoolAllocator(std::shared_ptr<std::pmr::memory_resource> source)
+      : pool(std::move(source)) {}
+  template <class Other>
+  PoolAllocator(const PoolAllocator<Other>& other) : pool(other.pool) {}
+
+  T* allocate(size_t count) { return static_cast<T*>(pool->allocate(count * sizeof(T))); }
+  void deallocate(T* memory, size_t count) { pool->deallocate(memory, count * sizeof(T)); }
+  bool operator==(const PoolAllocator&) const = default;
+
+  std::shared_ptr<std::pmr::memory_resource> pool;
+};
+
+}  // namespace
+
+struct Arena::State {
+  std::deque<ArenaChunk> chunks;
+  std::pmr::unsynchronized_pool_resource pool;
+};
+
+Arena::Arena() : state_(std::make_shared<State>()) {}
+
+std::shared_ptr<std::byte> Arena::take(size_t bytes) {
+  constexpr size_t kLine = 64;
+  constexpr size_t kChunkBytes = size_t{512} << 20;
+  const size_t size = (bytes / kLine + 1) * kLine;
+  for (size_t i = 0;; ++i) {
+    if (i == state_->chunks.size()) state_->chunks.emplace_back(std::max(size, kChunkBytes));
+    ArenaChunk& chunk = state_->chunks[i];
+    std::byte* memory = chunk.take(static_cast<std::ptrdiff_t>(size));
+    if (memory == nullptr) continue;
+    ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
+    return {memory, [&chunk, size](std::byte* begin) { chunk.give_back({begin, begin + size}); },
+            PoolAllocator<std::byte>({state_, &state_->pool})};
+  }
+}
+
+}  // namespace kbit

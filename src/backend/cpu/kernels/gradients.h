@@ -1,0 +1,165 @@
+// The backward steps of the kernels that pass once over a row, and what they keep.
+#pragma once
+
+#include "backend/cpu/kernels/vector_math.h"
+
+namespace kbit::cpu {
+
+template <class V>
+struct Gradients {
+  using F = typename V::F;
+  using M = Math<V>;
+  static constexpr int kLanes = V::kLanes;
+
+  /// Two vectors of bfloat16 share the halves of each lane.
+  static void compress(const float* x, std::int64_t count, DType dtype, std::byte* out) {
+    if (dtype == DType::float16) {
+      for (std::int64_t i = 0; i < count; i += kLanes) {
+        V::store(reinterpret_cast<Float16*>(out) + i,
+                 V::min(V::splat(65504), V::max(V::splat(-65504), V::load(x + i))));
+      }
+      return;
+    }
+    for (std::int64_t i = 0; i < count; i += 2 * kLanes) {
+      const auto high = V::as_ints(M::round_to(DType::bfloat16, V::load(x + i)));
+      const auto low = V::as_ints(M::round_to(DType::bfloat16, V::load(x + i + kLanes)));
+      V::store_ints(out + 2 * i,
+                    V::add(high, V::bit_and(V::shift_right(low, 16), V::splat_int(0xFFFF))));
+    }
+  }
+
+  static void expand(const std::byte* compressed, std::int64_t count, DType dtype, float* out) {
+    if (dtype == DType::float16) {
+      for (std::int64_t i = 0; i < count; i += kLanes)
+        V::store(out + i, V::load(reinterpret_cast<const Float16*>(compressed) + i));
+      return;
+    }
+    for (std::int64_t i = 0; i < count; i += 2 * kLanes) {
+      const auto pairs = V::load_ints(compressed + 2 * i);
+      V::store(out + i, V::as_float(V::bit_and(pairs, V::splat_int(-0x10000))));
+      V::store(out + i + kLanes, V::as_float(V::shift_left(pairs, 16)));
+    }
+  }
+
+  static void normalize_backward(const float* x, const RowNorm& row_norm, const float* dy,
+                                 float* dx) {
+    const RowNorm norm = row_norm;
+    const std::int64_t count = norm.count;
+    const auto mean_of = [&](const auto& term) KBIT_LAMBDA {
+      F sum = V::splat(0);
+      for (std::int64_t i = 0; i < count; i += kLanes) sum = sum + term(i);
+      return V::first(M::sum_across(sum)) / static_cast<float>(count);
+    };
+    const auto weighted = [&](std::int64_t i) KBIT_LAMBDA {
+      return M::load_some(dy + i, count - i) * M::load_some(norm.weight + i, count - i);
+    };
+    const bool is_centred = norm.bias != nullptr;
+    const float mean =
+        is_centred ? mean_of([&](std::int64_t i) { return M::load_some(x + i, count - i); }) : 0;
+    const float mean_gradient = is_centred ? mean_of(weighted) : 0;
+    const auto centred = [&](std::int64_t i) KBIT_LAMBDA {
+      return M::load_some(x + i, count - i, mean) - V::splat(mean);
+    };
+    const float variance =
+        mean_of([&](std::int64_t i) { return centred(i) * centred(i); }) + norm.epsilon;
+    const float along =
+        mean_of([&](std::int64_t i) { return centred(i) * weighted(i); }) / variance;
+    const F inverse = V::splat(1 / __builtin_sqrtf(variance));
+    for (std::int64_t i = 0; i < count; i += kLanes) {
+      M::store_some(
+          dx + i, count - i,
+          (weighted(i) - V::splat(mean_gradient) - centred(i) * V::splat(along)) * inverse);
+    }
+  }
+
+  static void finish_backward(const Epilogue& epilogue, float* dy, float* d_up) {
+    const Epilogue e = epilogue;
+    const F one = V::splat(1);
+    for (std::int64_t i = 0; i < e.count; i += kLanes) {
+      const std::int64_t left = e.count - i;
+      const F x = M::load_some(e.y.values + i, left);
+      const F up = e.up.values != nullptr ? M::load_some(e.up.values + i, left) : one;
+      F gate = x;
+      F slope = one;
+      if (e.activation != Activation::none) {
+        const bool is_silu = e.activation == Activation::silu;
+        const F u = is_silu ? x : x * V::fma(x * x, V::splat(kGeluCubic), V::splat(kGeluLinear));
+        const F du = is_silu ? one : V::fma(x * x, V::splat(3 * kGeluCubic), V::splat(kGeluLinear));
+        const F sigmoid = one / (one + M::exp(V::splat(0) - u));
+        gate = x * sigmoid;
+        slope = V::fma(gate * (one - sigmoid), du, sigmoid);
+      }
+      F d = M::load_some(e.out + i, left);
+      if (e.cap != 0) d = d * cap_slope(M::capped(gate * up, e.cap), e.cap);
+      M::store_some(dy + i, left, d * up * slope);
+      if (e.up.values != nullptr) M::store_some(d_up + i, left, d * gate);
+    }
+  }
+
+  static void softmax_backward(const ScoreRow& score_row) {
+    const ScoreRow row = score_row;
+    const F zero = V::splat(0);
+    const auto offset = [&](int j) KBIT_LAMBDA {
+      return M::lane_numbers() + V::splat(static_cast<float>(j - row.position));
+    };
+    // With a cap, the products stay in place until the last pass, which needs them for its slope.
+    const auto score = [&](int j) KBIT_LAMBDA {
+      F value = V::load(row.scores + j);
+      if (row.cap != 0) value = M::capped(value, row.cap);
+      value = V::fma(offset(j), V::splat(row.slope), value);
+      value = V::if_greater(offset(j), zero, V::splat(-kInfinity), value);
+      return V::if_greater(V::splat(static_cast<float>(row.begin - row.position)), offset(j),
+                           V::splat(-kInfinity), value);
+    };
+    F top = V::splat(-kInfinity);
+    for (int j = 0; j < row.count; j += kLanes) top = V::max(top, score(j));
+    top = M::max_across(top);
+    F total = zero;
+    F weighted = zero;
+    for (int j = 0; j < row.count; j += kLanes) {
+      const F share = M::exp(score(j) - top);
+      if (row.cap == 0) V::store(row.scores + j, share);
+      total = total + share;
+      weighted = V::fma(share, V::load(row.gradients + j), weighted);
+    }
+    const F inverse = V::splat(1) / M::sum_across(total);
+    const F mean = M::sum_across(weighted) * inverse;
+    for (int j = 0; j < row.count; j += kLanes) {
+      const F stored = V::load(row.scores + j);
+      F share = (row.cap == 0 ? stored : M::exp(score(j) - top)) * inverse;
+      // Products of smaller ones would be subnormal, which is slow.
+      share = V::if_greater(V::splat(1e-18F), share, zero, share);
+      F gradient = share * (V::load(row.gradients + j) - mean);
+      if (row.cap != 0) gradient = gradient * cap_slope(M::capped(stored, row.cap), row.cap);
+      V::store(row.scores + j, share);
+      V::store(row.gradients + j, gradient);
+    }
+  }
+
+  static float exponentiate(float* x, std::int64_t count, float top) {
+    // Summing in runs keeps the many tiny terms of a vocabulary from being rounded away.
+    constexpr std::int64_t kRun = 512;
+    double total = 0;
+    for (std::int64_t first = 0; first < count; first += kRun) {
+      F sum = V::splat(0);
+      for (std::int64_t i = first; i < M::lesser(count, first + kRun); i += kLanes) {
+        // The bound keeps later products from being subnormal.
+        const F term = M::exp(
+            V::max(V::splat(-45), M::load_some(x + i, count - i, -kInfinity) - V::splat(top)));
+        M::store_some(x + i, count - i, term);
+        sum = sum + term;
+      }
+      total += V::first(M::sum_across(sum));
+    }
+    return static_cast<float>(total);
+  }
+
+ private:
+  /// The slope of the cap where its result is `capped`.
+  KBIT_INLINE static F cap_slope(F capped, float cap) {
+    const F share = capped * V::splat(1 / cap);
+    return V::splat(1) - share * share;
+  }
+};
+
+}  // namespace kbit::cpu

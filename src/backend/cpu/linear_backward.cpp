@@ -1,0 +1,78 @@
+// Products with a matrix's transpose, of which each thread holds only a panel at a time.
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/prepared_input.h"
+
+namespace kbit::cpu {
+namespace {
+
+void multiply_transposed(Machine& machine, const View& dy, const Weights& weights, const Tensor& dx,
+                         Into into) {
+  using Kind = InputForm::Kind;
+  constexpr std::int64_t kPanelRows = 128;
+  constexpr std::int64_t kMostTokens = 192;
+  const Kernels& kernels = machine.kernels;
+  const PackedMatrix& matrix = static_cast<const CpuMatrix&>(*weights.matrix).packed;
+  const bool rounds = matrix.layout == Layout::codes || matrix.layout == Layout::bytes;
+  const auto width = static_cast<int>(std::min<std::int64_t>(dy.rows, kernels.tile_tokens));
+  const PreparedInput input(
+      machine, dy, {dy.rows, width}, nullptr,
+      {rounds ? Kind::blocks : Kind::floats, DType::float32, kGradientOutlierRatio});
+
+  const std::int64_t strip_rows = kernels.strip_rows;
+  const std::int64_t strips = divide_up(dx.cols(), strip_rows);
+  const std::int64_t threads = machine.pool.size();
+  const std::int64_t runs =
+      std::min(strips, round_up(divide_up(strips * strip_rows, kPanelRows), threads));
+  const std::int64_t most_rows = divide_up(strips, runs) * strip_rows;
+  const std::int64_t blocks = divide_up(dy.cols, kBlock);
+  const std::int64_t panel_bytes = most_rows * blocks * (rounds ? kBlock + 4 : kBlock * 4);
+  const std::int64_t step = round_up(divide_up(dy.rows, divide_up(dy.rows, kMostTokens)), width);
+  const Scratch<std::byte> panels(dx.backend(), threads * panel_bytes);
+  const Scratch<float> tiles(dx.backend(), threads * step * most_rows);
+
+  machine.pool.run(runs, [&](std::int64_t run, int thread) {
+    const std::int64_t first = run * strips / runs * strip_rows;
+    const auto count = static_cast<int>((run + 1) * strips / runs - run * strips / runs);
+    const PackedMatrix panel{.layout = rounds ? Layout::transposed_bytes : Layout::float32,
+                             .data = panels.at(thread * panel_bytes),
+                             .blocks = static_cast<int>(blocks),
+                             .scale_unit = 1,
+                             .table_step = 1};
+    kernels.transpose(matrix, dy.cols, weights.gain.data<float>(), first, count, panel);
+    float* tile = tiles.at(thread * step * most_rows);
+    for (std::int64_t token = 0; token < dy.rows; token += step) {
+      const auto tokens = static_cast<int>(std::min(step, dy.rows - token));
+      kernels.multiply({&panel, 0, count, input.get(), token, tokens, tile});
+      for (std::int64_t t = 0; t < tokens; ++t) {
+        float* out = dx.data<float>(token + t) + first;
+        kernels.scale_add(tile + t * count * strip_rows, 1, into == Into::add ? out : nullptr,
+                          std::min(count * strip_rows, dx.cols() - first), out);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void CpuBackend::linear_backward(const Tensor& dy, std::span<const Weights> group, const Tensor& dx,
+                                 Into into) {
+  if (dy.rows() == 0) return;
+  std::int64_t column = 0;
+  for (const Weights& weights : group) {
+    multiply_transposed(machine_, {dy, column, weights.matrix->rows()}, weights, dx,
+                        column == 0 ? into : Into::add);
+    column += weights.matrix->rows();
+  }
+}
+
+Tensor CpuBackend::row_squares(const Matrix& matrix) {
+  const std::int64_t strip_rows = machine_.kernels.strip_rows;
+  const Tensor squares = allocate(DType::float32, 1, round_up(matrix.rows(), strip_rows));
+  machine_.for_each(squares.cols() / strip_rows, matrix.cols(), [&](std::int64_t strip, int) {
+    machine_.kernels.row_squares(static_cast<const CpuMatrix&>(matrix).packed, strip, matrix.cols(),
+                                 squares.data<float>() + strip * strip_rows);
+  });
+  return squares.columns(0, matrix.rows());
+}
+
+}  // namespace kbit::cpu

@@ -1,0 +1,89 @@
+// What follows from an adapter's values, and is computed once rather than in every pass.
+#include <cmath>
+#include <numeric>
+
+#include "nn/modules.h"
+
+namespace kbit {
+namespace {
+
+Tensor transposed(const Tensor& x) {
+  Tensor y = x.backend().allocate(DType::float32, x.cols(), x.rows());
+  x.backend().copy(View(x).transposed(), y, Into::replace);
+  return y;
+}
+
+/// With W the base as [outputs, inputs]: a · Wᵀ. Also fills in `base_squares`.
+Tensor product_with_table(LowRank& lora, const Tensor& table) {
+  constexpr std::int64_t kRows = 1024;
+  Backend& backend = table.backend();
+  Tensor product = backend.temporary(DType::float32, lora.a.data.rows(), table.cols());
+  lora.base_squares = backend.upload(std::vector<float>(table.cols()));
+  for (std::int64_t first = 0; first < table.rows(); first += kRows) {
+    std::vector<std::int32_t> indices(std::min(kRows, table.rows() - first));
+    std::iota(indices.begin(), indices.end(), first);
+    const Tensor rows = backend.take_rows(table, backend.upload(indices));
+    backend.matmul({lora.a.data, first, rows.rows()}, rows, 1, product,
+                   first == 0 ? Into::replace : Into::add);
+    backend.copy(ops::column_sums(backend.multiply(rows, rows)), lora.base_squares, Into::add);
+  }
+  return product;
+}
+
+Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& parameters) {
+  LowRank& lora = *own.low_rank;
+  if (parameters.tables.contains(id))
+    return product_with_table(lora, own.weight ? own.weight.data : parameters.tables.at(id));
+  if (own.weight) return product_with_table(lora, transposed(own.weight.data));
+
+  Backend& backend = lora.a.data.backend();
+  std::vector<Weights> parts;
+  for (int i = 0; i < own.parts; ++i) {
+    const auto role = static_cast<Role>(static_cast<int>(id.role) + i);
+    parts.push_back({parameters.matrices.at({role, id.layer, id.expert}).matrix});
+  }
+  if (!lora.base_squares) {
+    std::vector<Value> squares;
+    squares.reserve(parts.size());
+    for (const Weights& part : parts) squares.push_back({backend.row_squares(*part.matrix)});
+    Tape off;
+    lora.base_squares = ops::join_columns(off, squares).data;
+  }
+  return backend.linear(lora.a.data, parts, {});
+}
+
+/// For each row, |W + s·B·A|² = |W|² + B · (2s·A·Wᵀ + s²·A·Aᵀ·Bᵀ), which needs no matrix of W's
+/// size.
+void refresh_lengths(ModuleId id, ModuleAdapter& own, const Parameters& parameters) {
+  LowRank& lora = *own.low_rank;
+  const Tensor& a = lora.a.data;
+  Backend& backend = a.backend();
+  const Tensor b = transposed(lora.b.data);
+  const Tensor gram = backend.temporary(DType::float32, a.rows(), a.rows());
+  backend.matmul(a, View(a).transposed(), 1, gram, Into::replace);
+  const Tensor terms =
+      backend.scale_add(product_with_base(id, own, parameters), 2 * lora.scale, {});
+  backend.matmul(gram, b, lora.scale * lora.scale, terms, Into::add);
+
+  std::vector<float> lengths = backend.download<float>(
+      backend.scale_add(ops::column_sums(backend.multiply(b, terms)), 1, lora.base_squares));
+  for (float& length : lengths) length = std::sqrt(std::max(length, 0.0F));
+  if (std::exchange(lora.needs_magnitude, false))
+    backend.write(lora.magnitude.data, lengths.data());
+  for (float& length : lengths) length = length == 0 ? 0 : 1 / length;
+  lora.inverse_lengths = backend.upload(lengths);
+}
+
+}  // namespace
+
+void refresh_adapter(Adapter& adapter, const Parameters& parameters) {
+  for (auto& [id, own] : adapter) {
+    if (!own.low_rank) continue;
+    LowRank& lora = *own.low_rank;
+    if (!lora.a.is_traced()) lora.a_transposed = transposed(lora.a.data);
+    if (!lora.b.is_traced()) lora.b_transposed = transposed(lora.b.data);
+    if (lora.magnitude) refresh_lengths(id, own, parameters);
+  }
+}
+
+}  // namespace kbit

@@ -1,0 +1,178 @@
+#include "nn/modules.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/random.h"
+
+namespace kbit {
+namespace {
+
+ops::LowRankTerm term_of(const LowRank& lora, ModuleId id, const Mode& mode, std::int64_t column) {
+  std::uint64_t key = mode.dropout_seed.value_or(0);
+  for (const int part : {static_cast<int>(id.role), id.layer, id.expert})
+    key = mix_bits(key + static_cast<std::uint64_t>(part));
+  return {lora.a,
+          lora.b,
+          lora.a_transposed,
+          lora.b_transposed,
+          lora.scale,
+          mode.dropout_seed ? lora.dropout : 0,
+          key,
+          column};
+}
+
+/// What DoRA multiplies each output by.
+Value dora_gain(Tape& tape, const LowRank& lora) {
+  return ops::scale_columns(tape, {lora.inverse_lengths}, lora.magnitude);
+}
+
+bool is_plain_lora(const ModuleAdapter& own) {
+  return own.low_rank && !own.low_rank->magnitude && !own.low_rank->bias && !own.weight &&
+         !own.bias;
+}
+
+}  // namespace
+
+const ModuleAdapter* Mode::adapter_of(ModuleId module) const {
+  if (adapter == nullptr) return nullptr;
+  const auto found = adapter->find(module);
+  return found != adapter->end() ? &found->second : nullptr;
+}
+
+Value Table::operator()(const Tensor& indices, const Mode& mode) const {
+  Tape& tape = mode.tape;
+  const ModuleAdapter* own = mode.adapter_of(id_);
+  Value rows =
+      ops::take_rows(tape, own != nullptr && own->weight ? own->weight : Value{table_}, indices);
+  if (own == nullptr || !own->low_rank) return rows;
+  const LowRank& lora = *own->low_rank;
+  const Value a = lora.a_transposed ? Value{lora.a_transposed} : ops::transpose(tape, lora.a);
+  rows = ops::scale_add(tape, ops::project(tape, ops::take_rows(tape, a, indices), lora.b),
+                        lora.scale, rows);
+  return lora.magnitude ? ops::scale_columns(tape, rows, dora_gain(tape, lora)) : rows;
+}
+
+Normalization::Normalization(const DecoderSpec& spec, const Parameters& parameters, ModuleId id)
+    : id_(id), weight_offset_(spec.norm.weight_offset) {
+  if (parameters.norms.contains(id)) norm_ = parameters.norms.at(id);
+}
+
+Norm Normalization::unweighted() const {
+  const auto all = [&](float value) {
+    return norm_.weight.backend().upload(std::vector<float>(norm_.weight.cols(), value));
+  };
+  return {all(1), norm_.epsilon, norm_.bias ? all(0) : Tensor()};
+}
+
+Value Normalization::weight(const Mode& mode) const {
+  const ModuleAdapter* own = mode.adapter_of(id_);
+  if (own == nullptr || !own->weight) return {norm_.weight};
+  return ops::scale_add(mode.tape, {unweighted().weight}, weight_offset_, own->weight);
+}
+
+Value Normalization::operator()(const Value& x, const Mode& mode) const {
+  const ModuleAdapter* own = mode.adapter_of(id_);
+  if (own == nullptr) return ops::normalize(mode.tape, x, norm_);
+  const Value scaled =
+      ops::scale_columns(mode.tape, ops::normalize(mode.tape, x, unweighted()), weight(mode));
+  return norm_.bias
+             ? ops::scale_add(mode.tape, scaled, 1, own->bias ? own->bias : Value{norm_.bias})
+             : scaled;
+}
+
+Linear::Linear(const Parameters& parameters, std::initializer_list<Role> roles, int layer,
+               int expert) {
+  for (const Role role : roles) {
+    const auto found = parameters.matrices.find({role, layer, expert});
+    if (found == parameters.matrices.end()) continue;
+    ids_.push_back(found->first);
+    parts_.push_back(found->second);
+  }
+}
+
+bool Linear::is_adapted(const Mode& mode) const {
+  return std::ranges::any_of(ids_, [&](ModuleId id) { return mode.adapter_of(id) != nullptr; });
+}
+
+Value Linear::operator()(const Value& x, const Mode& mode, const Steps& steps) const {
+  Tape& tape = mode.tape;
+  LinearOptions options{.activation = steps.activation, .gated = steps.gated, .cap = steps.cap};
+  const bool has_norm = steps.norm != nullptr;
+  if (!tape.traces(x, steps.residual) && !is_adapted(mode) &&
+      !(has_norm && steps.norm->is_adapted(mode))) {
+    options.norm = has_norm ? &steps.norm->frozen() : nullptr;
+    options.residual = steps.residual.data;
+    return {x.data.backend().linear(x.data, parts_, options)};
+  }
+  const Value y =
+      ops::activate(tape, products(has_norm ? (*steps.norm)(x, mode) : x, mode), options);
+  return steps.residual ? ops::scale_add(tape, y, 1, steps.residual) : y;
+}
+
+Value Linear::products(const Value& x, const Mode& mode) const {
+  // Plain LoRA adds to the products of the whole group.
+  std::array<ops::LowRankTerm, 3> terms;
+  size_t count = 0;
+  bool is_plain = true;
+  std::int64_t column = 0;
+  for (size_t i = 0; i < ids_.size(); column += parts_[i++].matrix->rows()) {
+    const ModuleAdapter* own = mode.adapter_of(ids_[i]);
+    if (own == nullptr) continue;
+    is_plain = is_plain && is_plain_lora(*own);
+    if (is_plain) terms.at(count++) = term_of(*own->low_rank, ids_[i], mode, column);
+  }
+  if (is_plain) {
+    Value y = ops::linear(mode.tape, x, parts_);
+    ops::add_low_rank(mode.tape, y, x, std::span(terms).first(count));
+    return y;
+  }
+
+  std::vector<Value> pieces;
+  for (size_t i = 0; i < ids_.size();) {
+    const ModuleAdapter* own = mode.adapter_of(ids_[i]);
+    pieces.push_back(own != nullptr ? adapted_product(x, mode, i, *own)
+                                    : ops::linear(mode.tape, x, {&parts_[i], 1}));
+    i += own != nullptr ? own->parts : 1;
+  }
+  return pieces.size() == 1 ? pieces[0] : ops::join_columns(mode.tape, pieces);
+}
+
+Value Linear::adapted_product(const Value& x, const Mode& mode, size_t first,
+                              const ModuleAdapter& own) const {
+  Tape& tape = mode.tape;
+  std::vector<Weights> bare;
+  std::vector<Value> biases;
+  for (const Weights& part : std::span(parts_).subspan(first, own.parts)) {
+    bare.push_back({.matrix = part.matrix, .gain = part.gain});
+    if (part.bias) biases.push_back({part.bias});
+  }
+  const auto base = [&](const Value& input) {
+    return own.weight ? ops::project(tape, input, own.weight) : ops::linear(tape, input, bare);
+  };
+
+  Value y = base(x);
+  if (own.low_rank) {
+    const LowRank& lora = *own.low_rank;
+    ops::LowRankTerm term = term_of(lora, ids_[first], mode, 0);
+    if (!lora.magnitude) {
+      ops::add_low_rank(tape, y, x, {&term, 1});
+    } else if (term.dropout == 0) {
+      ops::add_low_rank(tape, y, x, {&term, 1});
+      y = ops::scale_columns(tape, y, dora_gain(tape, lora));
+    } else {
+      // All that DoRA changes sees the input after dropout, the rescaling of the base included.
+      const Value seen = ops::dropout(tape, x, std::exchange(term.dropout, 0), term.dropout_key);
+      const Value unchanged = base(seen);
+      Value changed = ops::scale_add(tape, unchanged, 1);
+      ops::add_low_rank(tape, changed, seen, {&term, 1});
+      changed = ops::scale_columns(tape, changed, dora_gain(tape, lora));
+      y = ops::scale_add(tape, changed, 1, ops::scale_add(tape, unchanged, -1, y));
+    }
+    if (lora.bias) y = ops::scale_add(tape, y, 1, ops::scale_add(tape, lora.bias, lora.scale));
+  }
+  if (own.bias) return ops::scale_add(tape, y, 1, own.bias);
+  return biases.empty() ? y : ops::scale_add(tape, y, 1, ops::join_columns(tape, biases));
+}
+
+}  // namespace kbit

@@ -1,0 +1,96 @@
+// The pieces that hold weights. Each applies whatever the adapter says of it.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "nn/adapter.h"
+#include "ops/ops.h"
+
+namespace kbit {
+
+/// A decoder's weights on their device.
+struct Parameters {
+  std::map<ModuleId, Weights> matrices;
+  std::map<ModuleId, Norm> norms;
+  std::map<ModuleId, Tensor> tables;
+};
+
+/// Computes what LowRank keeps for its forward pass. Defined in adapter.cpp.
+void refresh_adapter(Adapter& adapter, const Parameters& parameters);
+
+/// How a pass runs.
+struct Mode {
+  Tape& tape;
+  /// May be null.
+  const Adapter* adapter = nullptr;
+  /// Without one there is no dropout.
+  std::optional<std::uint64_t> dropout_seed;
+
+  const ModuleAdapter* adapter_of(ModuleId module) const;
+  Mode on(Tape& other) const { return {other, adapter, dropout_seed}; }
+};
+
+class Table {
+ public:
+  Table(const Parameters& parameters, ModuleId id) : id_(id), table_(parameters.tables.at(id)) {}
+
+  Value operator()(const Tensor& indices, const Mode& mode) const;
+
+ private:
+  ModuleId id_;
+  Tensor table_;
+};
+
+class Normalization {
+ public:
+  /// It is absent if the model has no such module.
+  Normalization(const DecoderSpec& spec, const Parameters& parameters, ModuleId id);
+
+  explicit operator bool() const { return static_cast<bool>(norm_.weight); }
+  Value operator()(const Value& x, const Mode& mode) const;
+
+  const Norm& frozen() const { return norm_; }
+  bool is_adapted(const Mode& mode) const { return mode.adapter_of(id_) != nullptr; }
+  /// An adapted norm is this one, with a weight of ones, times `weight`.
+  Norm unweighted() const;
+  Value weight(const Mode& mode) const;
+
+ private:
+  ModuleId id_;
+  float weight_offset_;
+  Norm norm_;
+};
+
+/// One or more projections of the same input, however each is stored.
+class Linear {
+ public:
+  /// As LinearOptions.
+  struct Steps {
+    const Normalization* norm = nullptr;
+    Activation activation = Activation::none;
+    bool gated = false;
+    float cap = 0;
+    Value residual;
+  };
+
+  /// Takes those of the `roles` that the model has.
+  Linear(const Parameters& parameters, std::initializer_list<Role> roles, int layer,
+         int expert = -1);
+
+  Value operator()(const Value& x, const Mode& mode, const Steps& steps) const;
+
+  const std::vector<Weights>& frozen() const { return parts_; }
+  bool is_adapted(const Mode& mode) const;
+
+ private:
+  Value products(const Value& x, const Mode& mode) const;
+  Value adapted_product(const Value& x, const Mode& mode, size_t first,
+                        const ModuleAdapter& own) const;
+
+  std::vector<ModuleId> ids_;
+  std::vector<Weights> parts_;
+};
+
+}  // namespace kbit

@@ -1,0 +1,149 @@
+#include "ops/ops.h"
+
+namespace kbit::ops {
+namespace {
+
+/// `part_of(whole, offset, size)` finds a part in the joined tensor, and `size_of_part` its size.
+template <class Size, class Part>
+Value join(Tape& tape, std::span<const Value> parts, Tensor joined, const Size& size_of_part,
+           const Part& part_of) {
+  std::vector<std::pair<GradientPlace, std::int64_t>> places;
+  bool is_traced = false;
+  std::int64_t offset = 0;
+  for (const Value& part : parts) {
+    const std::int64_t size = size_of_part(part.data);
+    joined.backend().copy(part.data, part_of(joined, offset, size), Into::replace);
+    offset += size;
+    if (tape.is_on()) places.emplace_back(part, size);
+    is_traced = is_traced || tape.traces(part);
+  }
+  Value y{std::move(joined)};
+  if (!is_traced) return y;
+  tape.record(y, [places, part_of](const Tensor& dy) {
+    std::int64_t first = 0;
+    for (const auto& [place, size] : places) {
+      if (place) {
+        const auto [target, into] = place.open(dy.backend());
+        dy.backend().copy(part_of(dy, first, size), target, into);
+      }
+      first += size;
+    }
+  });
+  return y;
+}
+
+}  // namespace
+
+Tensor column_sums(const Tensor& x) {
+  Backend& backend = x.backend();
+  Tensor sums = backend.temporary(DType::float32, 1, x.cols());
+  backend.matmul(backend.upload(std::vector<float>(x.rows(), 1)), x, 1, sums, Into::replace);
+  return sums;
+}
+
+Value scale_add(Tape& tape, const Value& x, float factor, const Value& other) {
+  Value y{x.data.backend().scale_add(x.data, factor, other.data)};
+  if (!tape.traces(x, other)) return y;
+  const bool is_row = other && other.data.rows() != x.data.rows();
+  tape.record(
+      y, [dx = GradientPlace(x), d_other = GradientPlace(other), factor, is_row](const Tensor& dy) {
+        if (dx) dx.add(dy.backend().scale_add(dy, factor, {}));
+        if (d_other) d_other.add(is_row ? column_sums(dy) : dy);
+      });
+  return y;
+}
+
+Value scale_columns(Tape& tape, const Value& x, const Value& row) {
+  Value y{x.data.backend().multiply(x.data, row.data)};
+  if (!tape.traces(x, row)) return y;
+  const Tensor kept = row.is_traced() ? tape.kept(x.data) : Tensor();
+  tape.record(y, [dx = GradientPlace(x), kept, row](const Tensor& dy) {
+    if (kept) GradientPlace(row).add(column_sums(dy.backend().multiply(dy, Tape::restored(kept))));
+    if (dx) dx.add(dy.backend().multiply(dy, row.data));
+  });
+  return y;
+}
+
+Value project(Tape& tape, const Value& x, const Value& matrix) {
+  Backend& backend = x.data.backend();
+  Value y{backend.temporary(DType::float32, x.data.rows(), matrix.data.rows())};
+  backend.matmul(x.data, View(matrix.data).transposed(), 1, y.data, Into::replace);
+  if (!tape.traces(x, matrix)) return y;
+  const Tensor kept = matrix.is_traced() ? tape.kept(x.data) : Tensor();
+  tape.record(y, [&backend, dx = GradientPlace(x), kept, matrix](const Tensor& dy) {
+    if (kept) {
+      const auto [target, into] = GradientPlace(matrix).open(backend);
+      backend.matmul(View(dy).transposed(), Tape::restored(kept), 1, target, into);
+    }
+    if (!dx) return;
+    const auto [target, into] = dx.open(backend);
+    backend.matmul(dy, matrix.data, 1, target, into);
+  });
+  return y;
+}
+
+Value transpose(Tape& tape, const Value& x) {
+  Backend& backend = x.data.backend();
+  Value y{backend.temporary(DType::float32, x.data.cols(), x.data.rows())};
+  backend.copy(View(x.data).transposed(), y.data, Into::replace);
+  if (!tape.traces(x)) return y;
+  tape.record(y, [&backend, dx = GradientPlace(x)](const Tensor& dy) {
+    const auto [target, into] = dx.open(backend);
+    backend.copy(View(dy).transposed(), target, into);
+  });
+  return y;
+}
+
+Value take_rows(Tape& tape, const Value& table, const Tensor& indices) {
+  Backend& backend = table.data.backend();
+  Value y{backend.take_rows(table.data, indices)};
+  if (!tape.traces(table)) return y;
+  tape.record(y, [&backend, d_table = GradientPlace(table), indices](const Tensor& dy) {
+    const auto [target, into] = d_table.open(backend);
+    if (into == Into::replace) backend.clear(target);
+    backend.add_rows(dy, indices, target);
+  });
+  return y;
+}
+
+Value join_columns(Tape& tape, std::span<const Value> parts) {
+  std::int64_t cols = 0;
+  for (const Value& part : parts) cols += part.data.cols();
+  const Tensor& first = parts.front().data;
+  return join(
+      tape, parts, first.backend().temporary(DType::float32, first.rows(), cols),
+      [](const Tensor& part) { return part.cols(); },
+      [](const Tensor& whole, std::int64_t offset, std::int64_t size) {
+        return View(whole, offset, size);
+      });
+}
+
+Value join_rows(Tape& tape, std::span<const Value> parts) {
+  std::int64_t rows = 0;
+  for (const Value& part : parts) rows += part.data.rows();
+  const Tensor& first = parts.front().data;
+  return join(
+      tape, parts, first.backend().temporary(DType::float32, rows, first.cols()),
+      [](const Tensor& part) { return part.rows(); },
+      [](const Tensor& whole, std::int64_t offset, std::int64_t size) {
+        return View(whole.slice(offset, size));
+      });
+}
+
+Value dropout(Tape& tape, const Value& x, float share, std::uint64_t key) {
+  if (share == 0) return x;
+  Value y{x.data.backend().dropout(x.data, share, key)};
+  if (!tape.traces(x)) return y;
+  tape.record(y, [dx = GradientPlace(x), share, key](const Tensor& dy) {
+    dx.add(dy.backend().dropout(dy, share, key));
+  });
+  return y;
+}
+
+Value all_reduce_sum(Value x, Group& ranks) {
+  // Every rank's share has the gradient of the sum, so there is no backward step.
+  ranks.all_reduce_sum(x.data);
+  return x;
+}
+
+}  // namespace kbit::ops

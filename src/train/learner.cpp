@@ -1,0 +1,106 @@
+#include "train/learner.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/arithmetic.h"
+
+namespace kbit::train {
+namespace {
+
+int pages_for(const PassLimits& limits) {
+  return limits.tokens / kPageTokens + limits.rows;
+}
+
+/// The values that a layer has for each token.
+struct LayerWidths {
+  /// On the tape, with an adapter on every matrix.
+  std::int64_t kept;
+  /// In float32, at the worst moment of its backward pass.
+  std::int64_t passing;
+};
+
+LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer) {
+  const auto& [attention, mlp] = layer;
+  const std::int64_t hidden = spec.hidden_size;
+  const std::int64_t qkv = attention.shape.qkv_width();
+  const std::int64_t queries = attention.shape.query_width();
+  const std::int64_t inner = std::int64_t{mlp.gated ? 3 : 2} * mlp.width;
+  const std::int64_t chosen = mlp.experts ? mlp.experts->chosen : 1;
+  const std::int64_t expert_rows = mlp.experts ? 2 * chosen * hidden : 0;
+  constexpr std::int64_t kRanks = 7 * 2 * 16;
+  return {.kept = (spec.norm.on_outputs ? 6 : 4) * hidden + (attention.head_norms ? 2 : 1) * qkv +
+                  queries + chosen * (inner + kRanks) + expert_rows,
+          .passing = 3 * hidden + std::max({2 * qkv + 3 * queries, 2 * inner, 2 * expert_rows})};
+}
+
+}  // namespace
+
+std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
+                         const PassLimits& limits) {
+  const std::int64_t kept_size = compute == Compute::float32 ? 4 : 2;
+  std::int64_t kept = 0;
+  std::int64_t passing = 0;
+  for (int i = 0; i < std::ssize(spec.layers); ++i) {
+    const LayerWidths widths = widths_of(spec, spec.layers[i]);
+    const bool is_recomputed = i < limits.recomputed_layers;
+    kept += is_recomputed ? 4L * spec.hidden_size : kept_size * widths.kept;
+    passing = std::max(passing, 4 * widths.passing + (is_recomputed ? kept_size * widths.kept : 0));
+  }
+  // Logits, their gradient as a product's input, and each thread's panel of the head.
+  const std::int64_t logits = std::min<std::int64_t>(limits.tokens, Decoder::loss_chunk_rows(spec));
+  const std::int64_t form = compute == Compute::fast ? 2 : 4;
+  const std::int64_t head = spec.vocab_size * (logits * (4 + form + (spec.head.cap != 0 ? 12 : 0)) +
+                                               form * 128 * backend.info().threads);
+  return limits.tokens * kept + std::max(limits.tokens * passing, head) +
+         pages_for(limits) * backend.page_bytes(spec.layers[0].attention.shape, compute);
+}
+
+Learner::Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits)
+    : backend_(backend),
+      decoder_(decoder),
+      compute_(compute),
+      limits_(limits),
+      cache_(backend, decoder.spec(), compute, pages_for(limits), Cache::Lasts::pass),
+      builder_(backend, limits.tokens, limits.rows,
+               static_cast<int>(divide_up(pages_for(limits), limits.rows))) {}
+
+double Learner::learn(std::span<const Example* const> rows, float weight,
+                      std::uint64_t dropout_seed) {
+  Tape tape(compute_);
+  return run(rows, {tape, dropout_seed, limits_.recomputed_layers, weight});
+}
+
+double Learner::loss(std::span<const Example* const> rows) {
+  Tape off;
+  return run(rows, {off});
+}
+
+double Learner::run(std::span<const Example* const> rows, const Training& training) {
+  std::vector<TokenId> targets;
+  std::int32_t next_page = 0;
+  for (const Example* row : rows) {
+    if (row->trained_tokens() == 0) continue;
+    // Nothing is learned from the tokens at and after the last target.
+    int length = static_cast<int>(row->ids.size()) - 1;
+    while (row->labels[length] == kUntrained) --length;
+    std::vector<std::int32_t> pages(divide_up(length, kPageTokens));
+    for (std::int32_t& page : pages) page = next_page++;
+    builder_.add(row->ids, 0, length, pages, 0);
+    for (int position = 0; position < length; ++position) {
+      if (row->labels[position + 1] == kUntrained) continue;
+      builder_.add_output(position);
+      targets.push_back(row->labels[position + 1]);
+    }
+  }
+  if (targets.empty()) return 0;
+
+  const Batch batch = builder_.build();
+  const Value hidden = decoder_.forward(batch, cache_, training);
+  const std::vector<float> losses =
+      backend_.download<float>(decoder_.token_losses(hidden, backend_.upload(targets), training));
+  training.tape.rewind();
+  return std::accumulate(losses.begin(), losses.end(), 0.0);
+}
+
+}  // namespace kbit::train
