@@ -54,6 +54,10 @@ struct PackedMatrix {
   const quant::CodeBook* book;
   /// The code book in integers: value i is about `(table[i] - Kernels::table_zero) * table_step`.
   std::uint8_t table[16];
+  /// FP4's ±1/192 is a fraction of a step, and rounding it the same way everywhere costs 1.5% in
+  /// perplexity. It is 0 in `table` and a whole step in this one, which serves that fraction of the
+  /// columns.
+  std::uint8_t raised_table[16];
   float table_step;
 };
 

@@ -195,8 +195,12 @@ void fit_table(PackedMatrix& packed, const Kernels& kernels) {
       least_loss = loss;
       packed.table_step = 1 / levels;
       for (int i = 0; i < 16; ++i) {
+        const float level = values[i] * levels;
+        const bool is_fraction = level != 0 && std::fabs(level) < 1;
+        const int raised = nearest_level(is_fraction ? std::copysign(1.0F, level) : level);
         packed.table[i] =
-            static_cast<std::uint8_t>(kernels.table_zero + nearest_level(values[i] * levels));
+            static_cast<std::uint8_t>(kernels.table_zero + (is_fraction ? 0 : raised));
+        packed.raised_table[i] = static_cast<std::uint8_t>(kernels.table_zero + raised);
       }
     }
   }

@@ -150,17 +150,24 @@ struct CodeBlocks {
   struct Words {
     const std::byte* block;
     I table;
-    KBIT_INLINE I look_up(I word) const {
-      return V::look_up_bytes(table, V::bit_and(word, V::splat_int(0x0F0F0F0F)));
+    I raised_table;
+    KBIT_INLINE I look_up(int quad, I word) const {
+      // FP4 has 60 or 120 steps, so its least value is 5 or 10 sixteenths of one.
+      constexpr int kRaisedQuads = V::kNarrowSums ? 5 : 10;
+      const bool is_raised = quad * kRaisedQuads % 16 < kRaisedQuads;
+      return V::look_up_bytes(is_raised ? raised_table : table,
+                              V::bit_and(word, V::splat_int(0x0F0F0F0F)));
     }
     KBIT_INLINE I even(int j, int v) const {
-      return look_up(V::shift_right(load_word<V>(block, j, v), 4));
+      return look_up(2 * j, V::shift_right(load_word<V>(block, j, v), 4));
     }
-    KBIT_INLINE I odd(int j, int v) const { return look_up(load_word<V>(block, j, v)); }
+    KBIT_INLINE I odd(int j, int v) const { return look_up(2 * j + 1, load_word<V>(block, j, v)); }
   };
 
   explicit CodeBlocks(const PackedMatrix& matrix)
-      : table(V::byte_table(matrix.table)), values(matrix.book->values) {}
+      : table(V::byte_table(matrix.table)),
+        raised_table(V::byte_table(matrix.raised_table)),
+        values(matrix.book->values) {}
 
   static const Float16* scales(const std::byte* block) {
     return reinterpret_cast<const Float16*>(block + kWordBytes);
@@ -169,11 +176,12 @@ struct CodeBlocks {
   template <int T, class Tick>
   KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2],
                        const Tick& tick) const {
-    IntegerBlock<V, false, Parts, T>::add(Words{block, table}, scales(block), x, sums, tick);
+    IntegerBlock<V, false, Parts, T>::add(Words{block, table, raised_table}, scales(block), x, sums,
+                                          tick);
   }
 
   KBIT_INLINE void unpack(const std::byte* block, std::byte* out) const {
-    const Words words{block, table};
+    const Words words{block, table, raised_table};
     for (int v = 0; v < 2; ++v) {
       KBIT_UNROLL
       for (int j = 0; j < 8; ++j) {
@@ -192,6 +200,7 @@ struct CodeBlocks {
   }
 
   I table;
+  I raised_table;
   const float* values;
 };
 
