@@ -16,7 +16,8 @@ namespace kbit {
 
 /// Each field is the command-line option of the same name, and takes the same values.
 struct LoadOptions : TokenizerOptions {
-  /// "nf4", "fp4", "int8" or "none". Empty means a quantized checkpoint's own, and otherwise "nf4".
+  /// "nf4", "fp4", "int8" or "none". Empty means a quantized checkpoint's or an adapter's own, and
+  /// otherwise "nf4".
   std::string quant;
   /// TRL's switch, which changes only defaults: true to NF4 without double quantization, false to
   /// "none". It must agree with `quant` and `quantization_config` on whether there are 4 bits.
@@ -153,7 +154,10 @@ struct ModelInfo {
   std::string isa;
   int threads = 0;
   std::int64_t parameters = 0;
-  /// Resident weights, without the cache.
+  /// Empty and 0 without an adapter.
+  std::string adapter;
+  std::int64_t adapter_parameters = 0;
+  /// Resident weights, an adapter's included, without the cache.
   std::uint64_t memory_bytes = 0;
   int context = 0;
   int vocab_size = 0;
@@ -163,7 +167,7 @@ struct ModelInfo {
 /// A language model in memory. Calls from several threads take turns.
 class Model {
  public:
-  /// `model` is a hub id or a checkpoint folder.
+  /// `model` is the hub id or the folder of a checkpoint, or of an adapter, which brings its base.
   static Model load(const std::string& model, const LoadOptions& options = {});
 
   Model(Model&& other) noexcept;

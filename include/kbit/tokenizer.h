@@ -29,6 +29,9 @@ class Conversation {
 struct TokenizerOptions {
   /// A branch, tag or commit of a hub model. Empty means `main`.
   std::string revision;
+  /// The folder or hub id of a PEFT adapter to apply. Its tokenizer and chat template, if it has
+  /// them, take the place of the model's.
+  std::string adapter;
   /// A file with a Jinja template to use in place of the model's own.
   std::string chat_template;
   /// A JSON object of further variables for the template.

@@ -25,10 +25,11 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
   const LoadPlan plan = opened.plan();
   log_warnings(plan);
   const MemoryEstimate memory =
-      plan_memory(plan, *opened.backend, options, memory_budget(options.max_memory)).estimate;
+      plan_memory(plan, *opened.backend, opened.options, memory_budget(options.max_memory))
+          .estimate;
 
   Inspection result{.model = opened.describe(plan, memory), .memory = memory};
-  if (!memory.fits()) result.remedy = find_remedy(opened, options, memory);
+  if (!memory.fits()) result.remedy = find_remedy(opened, opened.options, memory);
   std::int64_t quantized_weights = 0;
   for (const ModulePlan& module : plan.modules) {
     const ModuleSpec& spec = module.spec;

@@ -19,9 +19,9 @@ std::optional<Config> read_generation_config(const Repository& repository) {
 
 }  // namespace
 
-Model::State::State(OpenedModel opened, const LoadOptions& load_options)
-    : name(opened.repository.name()),
-      options(load_options),
+Model::State::State(OpenedModel opened)
+    : name(opened.name),
+      options(opened.options),
       generation(opened.config, read_generation_config(opened.repository)) {
   // Whatever can be refused is refused before the weights are fetched.
   if (!opened.policy.dummy_weights() || text::has_tokenizer(opened.repository)) {
@@ -43,6 +43,10 @@ Model::State::State(OpenedModel opened, const LoadOptions& load_options)
   backend = std::move(opened.backend);
   decoder = std::make_unique<Decoder>(plan.spec, load_parameters(plan, *backend),
                                       std::make_shared<SingleRank>());
+  if (opened.adapter_plan) {
+    const PeftAdapter adapter(*opened.adapter_plan, plan, *backend, /*is_trained=*/false, 0);
+    decoder->use(adapter.modules());
+  }
   engine = std::make_unique<Engine>(*backend, *decoder, plan.compute, limits);
   for (const ModulePlan& module : plan.modules) {
     const ModuleSpec& spec = module.spec;
@@ -60,6 +64,7 @@ std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& m
                                                             std::int64_t context) const {
   LoadOptions rest;
   if (model == name) rest.revision = options.revision;
+  rest.compute_dtype = "float32";
   rest.device = options.device;
   rest.threads = options.threads;
   rest.max_memory = options.max_memory != 0 ? options.max_memory - info.memory_bytes : 0;
@@ -75,7 +80,7 @@ std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& m
         .cure("set --context to {} or less", most);
   }
   try {
-    return std::make_unique<State>(std::move(opened), rest);
+    return std::make_unique<State>(std::move(opened));
   } catch (const DoesNotFit& refusal) {
     const MemoryEstimate& memory = refusal.estimate;
     throw error(
@@ -91,7 +96,7 @@ std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& m
 
 Model Model::load(const std::string& model, const LoadOptions& options) {
   const Stopwatch clock;
-  auto state = std::make_unique<State>(OpenedModel(model, options, Policy(options)), options);
+  auto state = std::make_unique<State>(OpenedModel(model, options, Policy(options)));
   state->info.load_seconds = clock.seconds();
   return Model(std::move(state));
 }

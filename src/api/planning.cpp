@@ -1,5 +1,6 @@
 #include "api/planning.h"
 
+#include <numeric>
 #include <utility>
 
 #include "backend/devices.h"
@@ -7,27 +8,22 @@
 #include "formats/weight_files.h"
 
 namespace kbit {
-namespace {
 
-Config read_model_config(const Repository& repository) {
-  if (repository.has("adapter_config.json")) {
-    throw error("{} holds an adapter (adapter_config.json), and adapters are not supported yet",
-                repository.name())
-        .cure("merge it into its base model with PEFT, and load the result");
-  }
-  return Config::read(repository.require("config.json"));
-}
-
-}  // namespace
-
-OpenedModel::OpenedModel(const std::string& model, const LoadOptions& options,
-                         Policy checked_policy)
-    : policy(std::move(checked_policy)),
-      backend(open_device(options.device, options.threads)),
-      repository(Repository::open(model, options.revision)),
-      config(read_model_config(repository)),
+OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given, Policy checked_policy)
+    : ModelFiles(open(model, given)),
+      options(given),
+      policy(std::move(checked_policy)),
+      backend(open_device(given.device, given.threads)),
+      config(Config::read(repository.require("config.json"))),
       architecture(config, &repository) {
+  if (const AdapterBase base = adapter ? AdapterBase::read(*adapter) : AdapterBase();
+      base.weights) {
+    options = base.as_defaults_for(given);
+    policy = Policy(options);
+  }
   for (const std::string& note : policy.notes()) log::info("note: {}", note);
+  // An adapter for another model is refused before that model is fetched.
+  if (adapter && needs_download()) adapter_plan = AdapterPlan::saved(plan(), *adapter);
 }
 
 bool OpenedModel::needs_download() const {
@@ -36,10 +32,15 @@ bool OpenedModel::needs_download() const {
 
 void OpenedModel::read_headers() {
   if (!policy.dummy_weights()) tensors = read_weights(repository);
+  if (adapter) adapter_plan = AdapterPlan::saved(plan(), *adapter);
 }
 
 LoadPlan OpenedModel::plan(const Policy& under) const {
   LoadPlan plan = make_plan(architecture, tensors ? &*tensors : nullptr, under);
+  if (adapter_plan) {
+    plan.adapter_bytes = adapter_plan->resident_bytes();
+    for (const std::string& warning : adapter_plan->warnings) plan.warnings.push_back(warning);
+  }
   if (tensors || under.dummy_weights()) return plan;
   // The table will be in a file, and so can stay there.
   ModulePlan& table = plan.modules.front();
@@ -50,6 +51,7 @@ LoadPlan OpenedModel::plan(const Policy& under) const {
 ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memory) const {
   const DeviceInfo device = backend->info();
   const std::optional<Quantization>& how = plan.quantization;
+  const auto sizes = adapter_plan ? adapter_plan->parameter_sizes() : std::vector<std::int64_t>();
   return {.family = plan.family,
           .quant = std::string(how ? name_of(how->storage) : "none"),
           .double_quant = how && how->double_quant,
@@ -60,9 +62,17 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
           .isa = device.isa,
           .threads = device.threads,
           .parameters = plan.parameters(),
+          .adapter = adapter ? adapter->name() : "",
+          .adapter_parameters = std::reduce(sizes.begin(), sizes.end()),
           .memory_bytes = memory.weights,
           .context = memory.fitting_context,
           .vocab_size = plan.spec.vocab_size};
+}
+
+AdapterBase OpenedModel::as_base(const LoadPlan& plan) const {
+  const std::optional<std::string> commit = repository.commit();
+  return {commit ? repository.name() : fs::canonical(repository.name()).string(),
+          commit.value_or(""), policy.weight_options(plan.quantization)};
 }
 
 void log_warnings(const LoadPlan& plan) {

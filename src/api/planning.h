@@ -5,15 +5,17 @@
 #include <optional>
 #include <string>
 
-#include "formats/repository.h"
+#include "api/model_files.h"
 #include "kbit/checkpoint.h"
+#include "model/adapter/peft_adapter.h"
 #include "model/plan.h"
 
 namespace kbit {
 
 /// A model whose options and config have been checked.
-struct OpenedModel {
-  OpenedModel(const std::string& model, const LoadOptions& options, Policy checked_policy);
+struct OpenedModel : ModelFiles {
+  /// `checked_policy` gives way to the one that an adapter's defaults lead to.
+  OpenedModel(const std::string& model, const LoadOptions& given, Policy checked_policy);
 
   /// Whether `read_headers` would download weights.
   bool needs_download() const;
@@ -24,13 +26,18 @@ struct OpenedModel {
   LoadPlan plan() const { return plan(policy); }
 
   ModelInfo describe(const LoadPlan& plan, const MemoryEstimate& memory) const;
+  /// What an adapter that is trained on the plan should record.
+  AdapterBase as_base(const LoadPlan& plan) const;
 
+  /// Those given, with an adapter's defaults.
+  LoadOptions options;
   Policy policy;
   std::unique_ptr<Backend> backend;
-  Repository repository;
   Config config;
   Architecture architecture;
   std::optional<TensorIndex> tensors;
+  /// If there is an adapter: once `read_headers` has run, or else if it would download.
+  std::optional<AdapterPlan> adapter_plan;
 };
 
 void log_warnings(const LoadPlan& plan);

@@ -55,6 +55,11 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   const Stopwatch clock;
   check_saving(model, output_dir, options);
   OpenedModel opened(model, options, Policy(options));
+  if (opened.adapter) {
+    throw error("{} is an adapter, which a quantized checkpoint has no place for",
+                opened.adapter->name())
+        .cure("quantize its base, and give the adapter with --adapter when running that");
+  }
   OutputFolder output(output_dir, options.overwrite);
   if (opened.needs_download()) require_as_asked(opened.plan(), opened);
   opened.read_headers();

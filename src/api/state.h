@@ -28,7 +28,7 @@ struct Tokenizer::State {
 };
 
 struct Model::State {
-  State(OpenedModel opened, const LoadOptions& load_options);
+  explicit State(OpenedModel opened);
 
   /// Runs prompts as one batch. `on_text` gets the pieces of all of them.
   std::vector<Generation> generate(std::vector<std::vector<TokenId>> prompts,

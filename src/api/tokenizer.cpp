@@ -43,7 +43,7 @@ Tokenizer::State::State(const Repository& repository, const TokenizerOptions& op
 Tokenizer::Tokenizer(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Tokenizer Tokenizer::load(const std::string& model, const TokenizerOptions& options) {
-  return Tokenizer(std::make_shared<State>(Repository::open(model, options.revision), options));
+  return Tokenizer(std::make_shared<State>(ModelFiles::open(model, options).repository, options));
 }
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace kbit {
 namespace {
@@ -47,6 +47,13 @@ std::string_view trim(std::string_view text) {
   const size_t first = text.find_first_not_of(kSpace);
   if (first == std::string_view::npos) return {};
   return text.substr(first, text.find_last_not_of(kSpace) - first + 1);
+}
+
+std::string first_few(std::span<const std::string> names) {
+  const auto shown = names.first(std::min<size_t>(names.size(), 4));
+  const size_t more = names.size() - shown.size();
+  return fmt::format("{}{}", fmt::join(shown, ", "),
+                     more > 0 ? fmt::format(" and {} more", more) : "");
 }
 
 std::optional<std::string> nearest(std::string_view word, std::span<const std::string> candidates) {

@@ -14,6 +14,8 @@ std::string format_bytes(std::uint64_t bytes);
 std::string ascii_lower(std::string_view text);
 /// Without ASCII white space at either end.
 std::string_view trim(std::string_view text);
+/// "a, b, c, d and 3 more".
+std::string first_few(std::span<const std::string> names);
 /// The candidate that `word` is most likely a misspelling of, if any is close.
 std::optional<std::string> nearest(std::string_view word, std::span<const std::string> candidates);
 

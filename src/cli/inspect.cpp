@@ -61,6 +61,9 @@ std::string inspection_summary(const Inspection& inspection) {
     add("unquantized", format_bytes(inspection.unquantized_bytes));
   }
 
+  if (!inspection.model.adapter.empty())
+    add("adapter", counted(inspection.model.adapter_parameters, "parameter"));
+
   const MemoryEstimate& memory = inspection.memory;
   add("memory", fmt::format("{} with a context of {} (weights {}, cache {}); {} to load",
                             format_bytes(memory.total), counted(memory.context, "token"),

@@ -58,7 +58,6 @@ Options misnamed_loading_options() {
 Options planned_loading_options() {
   return {
       {"quant-search", planned(Arity::toggle, "false")},
-      {"adapter", planned(Arity::one)},
       {"speculative", planned(Arity::toggle, "false")},
       {"tensor-parallel-size", planned(Arity::one, "1"), "", {"-tp"}},
   };
@@ -69,7 +68,7 @@ Options planned_loading_options() {
 Loading::Loading(Parser& parser, Scope scope) {
   parser.positional({"model",
                      text("MODEL", name_),
-                     "A Hugging Face id, or a folder that holds a checkpoint",
+                     "A Hugging Face id, or a folder that holds a checkpoint or an adapter",
                      {"model-name-or-path"}},
                     Parser::Need::required);
   const auto add = [&](Scope needed, std::string_view title, Options options) {
@@ -118,8 +117,8 @@ Options Loading::weight_options() {
   return {
       {"quant",
        {Arity::one, "TYPE", quant},
-       "How to store the layers' matrices: nf4, fp4, int8 or none (a quantized checkpoint's own, "
-       "otherwise nf4)"},
+       "How to store the layers' matrices: nf4, fp4, int8 or none (a quantized checkpoint's or "
+       "an adapter's own, otherwise nf4)"},
       {"double-quant",
        {Arity::toggle, "", double_quant},
        "In 4 bits, quantize the scales too (on)",
@@ -183,6 +182,8 @@ Options Loading::limit_options(Scope scope) {
 
 Options Loading::tokenizer_options() {
   return {
+      {"adapter", text("DIR|ID", options_.adapter),
+       "A PEFT adapter to apply, with its quantization as the default"},
       {"revision",
        text("NAME", options_.revision),
        "Branch, tag or commit of a hub model (main)",

@@ -51,15 +51,18 @@ std::string describe_briefly(const ModelInfo& info) {
   const auto parameters = static_cast<double>(info.parameters);
   const std::string size = parameters >= 999.5e6 ? fmt::format("{:.3g}B", parameters / 1e9)
                                                  : fmt::format("{:.3g}M", parameters / 1e6);
-  return fmt::format("{} {}, {}{} ({})", info.family, size,
+  return fmt::format("{} {}, {}{} ({}){}", info.family, size,
                      info.quant == "none" ? "" : info.quant + " from ", info.dtype,
-                     info.dtype_reason);
+                     info.dtype_reason,
+                     info.adapter.empty() ? "" : ", with the adapter " + info.adapter);
 }
 
 Json describe_as_json(const ModelInfo& info) {
   return {
       {"family", info.family},
       {"parameters", info.parameters},
+      {"adapter", info.adapter.empty() ? Json() : Json(info.adapter)},
+      {"adapter_parameters", info.adapter_parameters},
       {"quant", info.quant},
       {"double_quant", info.double_quant},
       {"dtype", info.dtype},

@@ -1,5 +1,6 @@
 #include "formats/repository.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -92,17 +93,32 @@ Repository Repository::open(const std::string& name_or_folder, const std::string
   }
 }
 
+Repository Repository::overlaid_with(const Repository& other,
+                                     std::function<bool(std::string_view)> is_replaced) const {
+  KBIT_CHECK(overlay_ == nullptr);
+  Repository result = *this;
+  result.overlay_ = std::make_shared<Repository>(other);
+  result.is_replaced_ = std::move(is_replaced);
+  return result;
+}
+
+std::optional<Repository> Repository::underneath() const {
+  return overlay_ ? std::optional(Repository(name_, snapshot_)) : std::nullopt;
+}
+
 std::optional<std::string> Repository::commit() const {
   return snapshot_ ? std::optional(snapshot_->commit()) : std::nullopt;
 }
 
 std::optional<fs::path> Repository::find(const std::string& file) const {
+  if (is_overlaid(file)) return overlay_->find(file);
   require_inner_path(file);
   if (!snapshot_) return find_in_folder(fs::path(name_) / file);
   return snapshot_->has(file) ? std::optional(snapshot_->fetch(file)) : std::nullopt;
 }
 
 fs::path Repository::require(const std::string& file) const {
+  if (is_overlaid(file)) return overlay_->require(file);
   require_inner_path(file);
   if (snapshot_) return snapshot_->fetch(file);
   if (const auto path = find(file)) return *path;
@@ -111,16 +127,26 @@ fs::path Repository::require(const std::string& file) const {
 }
 
 bool Repository::has(const std::string& file) const {
+  if (is_overlaid(file)) return overlay_->has(file);
   require_inner_path(file);
   return snapshot_ ? snapshot_->has(file) : find(file).has_value();
 }
 
 bool Repository::needs_download(const std::string& file) const {
+  if (is_overlaid(file)) return overlay_->needs_download(file);
   return has(file) && snapshot_ && !snapshot_->is_cached(file);
 }
 
 std::vector<std::string> Repository::files() const {
-  return snapshot_ ? snapshot_->files() : names_in(name_, fs::file_type::regular);
+  std::vector<std::string> names =
+      snapshot_ ? snapshot_->files() : names_in(name_, fs::file_type::regular);
+  if (!overlay_) return names;
+  std::erase_if(names, is_replaced_);
+  for (const std::string& name : overlay_->files()) {
+    if (is_replaced_(name)) names.push_back(name);
+  }
+  std::ranges::sort(names);
+  return names;
 }
 
 Choice<std::string> hub_cache_folder() {

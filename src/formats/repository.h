@@ -1,9 +1,11 @@
 // Where a model's files come from: a folder, or the Hugging Face hub by way of its cache.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/files.h"
@@ -21,6 +23,12 @@ class Repository {
   /// An existing folder wins over a hub id of the same spelling. `revision` is a branch, tag or
   /// commit; empty means `main`. Makes at most one request, so open a model once and pass it on.
   static Repository open(const std::string& name_or_folder, const std::string& revision = "");
+
+  /// This model, where `other` answers for the files that `is_replaced` picks.
+  Repository overlaid_with(const Repository& other,
+                           std::function<bool(std::string_view file)> is_replaced) const;
+  /// The model under an overlay, if this has one.
+  std::optional<Repository> underneath() const;
 
   /// As it was given to `open`.
   const std::string& name() const { return name_; }
@@ -41,10 +49,13 @@ class Repository {
 
  private:
   Repository(std::string name, std::shared_ptr<hub::Snapshot> snapshot);
+  bool is_overlaid(const std::string& file) const { return overlay_ && is_replaced_(file); }
 
   std::string name_;
   /// Null for a folder.
   std::shared_ptr<hub::Snapshot> snapshot_;
+  std::shared_ptr<const Repository> overlay_;
+  std::function<bool(std::string_view)> is_replaced_;
 };
 
 /// The folder that hub models are kept in, and which variable decided it.

@@ -116,6 +116,12 @@ void reject_gguf(const Repository& repository) {
 
 }  // namespace
 
+bool has_weights(const Repository& repository) {
+  return std::ranges::any_of(kWeightFormats, [&](const WeightFormat& format) {
+    return repository.has(format.single_file) || repository.has(format.index_file);
+  });
+}
+
 bool weights_are_local(const Repository& repository) {
   for (const WeightFormat& format : kWeightFormats) {
     if (repository.has(format.single_file)) return !repository.needs_download(format.single_file);

@@ -8,13 +8,6 @@
 namespace kbit {
 namespace {
 
-/// Norms and biases are float32, whatever they were cast to first.
-std::vector<float> read_row(WeightSource& source) {
-  std::vector<float> values(source.cols());
-  convert(source.read(0, 1).data, source.dtype(), values.data(), DType::float32, values.size());
-  return values;
-}
-
 /// What scales each row to a length of 1. Scaling the weights themselves would round them.
 Tensor inverse_lengths(const Matrix& matrix, Backend& backend) {
   std::vector<float> values = backend.download<float>(backend.row_squares(matrix));
@@ -26,7 +19,7 @@ Tensor inverse_lengths(const Matrix& matrix, Backend& backend) {
 void load_linear(const ModulePlan& module, bool unit_rows, ModuleReader& reader, Backend& backend,
                  Parameters& parameters) {
   const Tensor bias =
-      module.spec.has_bias ? backend.upload(read_row(*reader.bias(module))) : Tensor();
+      module.spec.has_bias ? backend.upload(read_all(*reader.bias(module))) : Tensor();
   const auto load_parts = [&](auto& source, const auto& pack) {
     MatrixFormat format = module.format;
     std::int64_t first = 0;
@@ -66,10 +59,10 @@ Tensor load_table(const ModulePlan& module, ModuleReader& reader, Backend& backe
 
 Norm load_norm(const ModulePlan& module, const NormSpec& spec, ModuleReader& reader,
                Backend& backend) {
-  std::vector<float> weight = read_row(*reader.weight(module));
+  std::vector<float> weight = read_all(*reader.weight(module));
   for (float& value : weight) value += spec.weight_offset;
   return {backend.upload(weight), spec.epsilon,
-          spec.centred ? backend.upload(read_row(*reader.bias(module))) : Tensor()};
+          spec.centred ? backend.upload(read_all(*reader.bias(module))) : Tensor()};
 }
 
 }  // namespace

@@ -50,7 +50,7 @@ void require_positive(std::string_view option, int value) {
 }
 
 std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
-  std::uint64_t bytes = 0;
+  std::uint64_t bytes = plan.adapter_bytes;
   for (const ModulePlan& module : plan.modules) bytes += resident_bytes(module, backend);
   return bytes;
 }

@@ -50,4 +50,18 @@ const quant::Int8Matrix& ModuleReader::int8(const ModulePlan& module) {
   return int8_;
 }
 
+std::vector<float> ModuleReader::decoded_weight(const ModulePlan& module) {
+  if (!is_quantized(module.format.storage)) return read_all(*weight(module));
+  const std::int64_t cols = module.spec.cols;
+  std::vector<float> values(module.spec.rows * cols);
+  if (is_four_bit(module.format.storage)) {
+    quant::decode(four_bits(module).matrix, 0, values);
+    return values;
+  }
+  const quant::Int8Matrix& matrix = int8(module);
+  for (std::int64_t row = 0; row < matrix.rows; ++row)
+    quant::decode_row(matrix, row, std::span(values).subspan(row * cols, cols));
+  return values;
+}
+
 }  // namespace kbit

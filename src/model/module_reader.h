@@ -21,6 +21,8 @@ class ModuleReader {
   std::unique_ptr<WeightSource> bias(const ModulePlan& module);
   const FourBitModule& four_bits(const ModulePlan& module);
   const quant::Int8Matrix& int8(const ModulePlan& module);
+  /// The values that the module computes with, however it is stored.
+  std::vector<float> decoded_weight(const ModulePlan& module);
 
  private:
   Backend& backend_;

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "base/strings.h"
 #include "model/stacked_experts.h"
 
 namespace kbit {
@@ -23,13 +24,6 @@ std::optional<QuantConfig> declared_quantization(const Config& config) {
   if (!config.has("quantization_config")) return std::nullopt;
   QuantConfig declared = read_quant_config(config.section("quantization_config"));
   return declared.quantization ? std::optional(std::move(declared)) : std::nullopt;
-}
-
-std::string first_few(const std::vector<std::string>& names) {
-  const auto shown = std::span(names).first(std::min<size_t>(names.size(), 4));
-  const size_t more = names.size() - shown.size();
-  return fmt::format("{}{}", fmt::join(shown, ", "),
-                     more > 0 ? fmt::format(" and {} more", more) : "");
 }
 
 class Planner {
@@ -81,10 +75,7 @@ class Planner {
   /// How the checkpoint spells a path.
   std::string stored_name(const std::string& path) const {
     if (!claims_ || claims_->has(path + ".weight")) return path;
-    for (const auto& [usual, other] : architecture_.family.respellings) {
-      const size_t at = path.find(usual);
-      if (at == std::string::npos) continue;
-      std::string name = std::string(path).replace(at, usual.size(), other);
+    for (const std::string& name : architecture_.family.other_spellings(path)) {
       if (claims_->has(name + ".weight")) return name;
     }
     return path;

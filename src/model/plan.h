@@ -73,6 +73,8 @@ struct LoadPlan {
   std::vector<std::string> overruled;
   /// About options and tensors that have no effect.
   std::vector<std::string> warnings;
+  /// What an adapter keeps resident beside the modules.
+  std::uint64_t adapter_bytes = 0;
 
   std::int64_t parameters() const;
   /// Whether the head and the embedding are one tensor, and can be saved as one.

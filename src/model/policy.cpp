@@ -202,6 +202,22 @@ bool Policy::lists(std::string_view module) const {
   return std::ranges::any_of(skipped_, matches) || std::ranges::any_of(kept_, matches);
 }
 
+LoadOptions Policy::weight_options(const std::optional<Quantization>& actual) const {
+  LoadOptions options;
+  options.quant = actual ? name_of(actual->storage) : "none";
+  if (actual && is_four_bit(actual->storage)) {
+    options.double_quant = actual->double_quant;
+    options.quant_block_size = actual->block_size;
+  } else if (actual) {
+    options.int8_threshold = actual->int8_threshold;
+  }
+  for (const Selector& selector : skipped_) options.skip_modules.push_back(selector.name);
+  for (const Selector& selector : kept_) options.keep_in_fp32.push_back(selector.name);
+  options.quantize_head = actual && quantize_head_;
+  if (dtype_) options.dtype = name_of(*dtype_);
+  return options;
+}
+
 Treatment Policy::choose(const ModuleSpec& module, std::string_view name) const {
   using enum Treatment::Kind;
   const bool is_head = module.id.role == Role::head;

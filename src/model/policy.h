@@ -40,6 +40,9 @@ class Policy {
   /// Whether a list of modules to leave unquantized matches this path.
   bool lists(std::string_view module) const;
 
+  /// The options that give the same weights again, where this policy led to `actual`.
+  LoadOptions weight_options(const std::optional<Quantization>& actual) const;
+
   /// `name` is the module's path.
   Treatment choose(const ModuleSpec& module, std::string_view name) const;
 

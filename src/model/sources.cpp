@@ -23,6 +23,15 @@ void copy_columns(const HostMatrix& from, std::int64_t first, std::int64_t count
 
 }  // namespace
 
+std::vector<float> read_all(WeightSource& source) {
+  std::vector<float> values(source.rows() * source.cols());
+  source.for_each_band(1, [&](std::int64_t first, const HostMatrix& band) {
+    convert(band.data, band.dtype, &values[first * band.cols], DType::float32,
+            band.rows * band.cols);
+  });
+  return values;
+}
+
 StoredSource::StoredSource(const StoredTensor& tensor, DType dtype, std::int64_t rows,
                            std::int64_t cols)
     : WeightSource(dtype, rows, cols), tensor_(tensor) {}

@@ -13,6 +13,9 @@
 
 namespace kbit {
 
+/// All of a source, as float32.
+std::vector<float> read_all(WeightSource& source);
+
 /// A mapped tensor, cast to `dtype`. Each band's pages leave memory once it has been used.
 class StoredSource final : public WeightSource {
  public:

@@ -26,6 +26,8 @@ ChatTemplates ChatTemplates::find(const Repository& repository) {
     if (!templates.empty()) break;
     if (const auto file = repository.find(path)) templates.add_from_json(*file);
   }
+  // An adapter's tokenizer_config.json may lack the template that lies in its base's.
+  if (const auto base = repository.underneath(); base && templates.empty()) return find(*base);
   return templates;
 }
 

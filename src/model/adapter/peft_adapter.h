@@ -2,13 +2,15 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "formats/repository.h"
+#include "model/adapter/adapter_base.h"
+#include "model/adapter/adapter_tensor.h"
+#include "model/adapter/lora_config.h"
 #include "model/plan.h"
 #include "nn/adapter.h"
 
@@ -19,12 +21,13 @@ struct LoraSettings {
   int r = 16;
   float alpha = 32;
   float dropout = 0;
+  /// Endings of paths; or one entry that is "all-linear" or a regular expression.
   std::vector<std::string> target_modules{"all-linear"};
   std::vector<std::string> modules_to_save;
   bool use_rslora = false;
   bool use_dora = false;
-  std::vector<std::pair<std::string, int>> rank_pattern;
-  std::vector<std::pair<std::string, float>> alpha_pattern;
+  ByPattern<int> rank_pattern;
+  ByPattern<float> alpha_pattern;
 };
 
 /// Which modules of a model an adapter changes, and how. It needs no weights, and whatever can be
@@ -37,12 +40,13 @@ struct AdapterPlan {
   std::vector<std::int64_t> parameter_sizes() const;
   /// Whether it changes the module.
   bool adapts(ModuleId module) const;
-};
+  /// What it takes on a device when it is not trained.
+  std::uint64_t resident_bytes() const;
 
-/// What an adapter records of the model that it was trained on.
-struct AdapterBase {
-  std::string name;
-  std::string revision;
+  LoraConfig config;
+  std::vector<AdapterTensor> tensors;
+  /// About settings and tensors that have no effect.
+  std::vector<std::string> warnings;
 };
 
 struct NamedParameter {
@@ -63,16 +67,25 @@ class PeftAdapter {
               std::uint64_t seed);
 
   /// For Decoder::use.
-  const std::shared_ptr<Adapter>& modules() const;
-  /// They share their tensors with `modules()`.
-  std::span<const NamedParameter> parameters() const;
+  const std::shared_ptr<Adapter>& modules() const { return modules_; }
+  /// They share their memory with `modules()`, where each expert has a slice of its stack. So
+  /// values and gradients must be changed in place.
+  std::span<const NamedParameter> parameters() const { return parameters_; }
 
-  /// Writes adapter_config.json and adapter_model.safetensors, each whole or not at all, and the
-  /// same bytes for the same values.
+  /// Writes PEFT's two files and that of `base`, each whole or not at all, and the same bytes
+  /// for the same values.
   void save(const fs::path& folder, const AdapterBase& base) const;
   /// Takes the values from a folder that `save` wrote. Throws, having changed nothing, if it
   /// cannot.
   void restore(const fs::path& folder);
+
+ private:
+  LoraConfig config_;
+  std::vector<AdapterTensor> tensors_;
+  /// One for each of `tensors_`.
+  std::vector<Tensor> values_;
+  std::shared_ptr<Adapter> modules_;
+  std::vector<NamedParameter> parameters_;
 };
 
 }  // namespace kbit

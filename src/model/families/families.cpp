@@ -47,6 +47,22 @@ std::string Family::name_of(ModuleId module) const {
   return !body.empty() && name.starts_with("model.") ? name.replace(0, name.find('.'), body) : name;
 }
 
+std::vector<std::string> Family::other_spellings(const std::string& path) const {
+  std::vector<std::string> paths;
+  for (const auto& [usual, other] : respellings) {
+    const size_t at = path.find(usual);
+    if (at != std::string::npos)
+      paths.push_back(std::string(path).replace(at, usual.size(), other));
+  }
+  return paths;
+}
+
+const Family& family_named(std::string_view model_type) {
+  const auto* found = std::ranges::find(kFamilies, model_type, &Family::model_type);
+  KBIT_CHECK(found != kFamilies.end());
+  return **found;
+}
+
 const Family& family_of(const Config& config) {
   const auto type = config.get<std::string>("model_type");
   if (!type) throw config.bad_value("model_type", "the name of an architecture");

@@ -48,9 +48,13 @@ struct Family {
   /// `repository` may be null.
   DecoderSpec spec_of(const Config& config, const Repository* repository) const;
   std::string name_of(ModuleId module) const;
+  /// What `respellings` make of a path.
+  std::vector<std::string> other_spellings(const std::string& path) const;
 };
 
 /// Throws if the config is of a kind that is not supported.
 const Family& family_of(const Config& config);
+/// For the `model_type` of a family.
+const Family& family_named(std::string_view model_type);
 
 }  // namespace kbit

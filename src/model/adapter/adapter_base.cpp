@@ -1,0 +1,90 @@
+#include "model/adapter/adapter_base.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/log.h"
+#include "model/adapter/lora_config.h"
+#include "model/policy.h"
+
+namespace kbit {
+namespace {
+
+constexpr const char* kWeightOptionsFile = "kbit_adapter.json";
+constexpr int kWeightOptionsVersion = 1;
+
+LoadOptions read_weight_options(const Config& file) {
+  using Names = std::vector<std::string>;
+  if (const int version = file.size("version"); version != kWeightOptionsVersion) {
+    throw error("{} is of version {}, and this kbit reads version {}", file.origin(), version,
+                kWeightOptionsVersion)
+        .cure("update kbit, or delete the file and give --quant");
+  }
+  LoadOptions options;
+  options.quant = file.get<std::string>("quant").value_or("");
+  if (options.quant.empty()) throw file.bad_value("quant", "nf4, fp4, int8 or none");
+  options.double_quant = file.get<bool>("double_quant");
+  options.quant_block_size = file.get<int>("quant_block_size");
+  options.int8_threshold = file.get<float>("int8_threshold");
+  options.skip_modules = file.get<Names>("skip_modules").value_or(Names());
+  options.keep_in_fp32 = file.get<Names>("keep_in_fp32").value_or(Names());
+  options.quantize_head = file.flag("quantize_head");
+  options.dtype = file.get<std::string>("dtype").value_or("auto");
+  try {
+    const Policy checked(options);
+  } catch (const Error& failure) {
+    throw error("in {}, {}", file.origin(), failure.cause())
+        .cure("correct the file, or delete it and give --quant");
+  }
+  return options;
+}
+
+}  // namespace
+
+AdapterBase AdapterBase::read(const Repository& adapter) {
+  const Config config = Config::read(adapter.require(kAdapterConfigFile));
+  AdapterBase base{config.get<std::string>("base_model_name_or_path").value_or(""),
+                   config.get<std::string>("revision").value_or("")};
+  if (const auto path = adapter.find(kWeightOptionsFile))
+    base.weights = read_weight_options(Config::read(*path));
+  return base;
+}
+
+void AdapterBase::save_weight_options(const fs::path& folder) const {
+  if (!weights) return;
+  const auto or_null = [](const auto& value) { return value ? Json(*value) : Json(); };
+  const Json json{{"version", kWeightOptionsVersion},
+                  {"quant", weights->quant},
+                  {"double_quant", or_null(weights->double_quant)},
+                  {"quant_block_size", or_null(weights->quant_block_size)},
+                  {"int8_threshold", or_null(weights->int8_threshold)},
+                  {"skip_modules", weights->skip_modules},
+                  {"keep_in_fp32", weights->keep_in_fp32},
+                  {"quantize_head", weights->quantize_head},
+                  {"dtype", weights->dtype}};
+  write_file(folder / kWeightOptionsFile,
+             json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+LoadOptions AdapterBase::as_defaults_for(LoadOptions given) const {
+  if (!weights) return given;
+  const bool asks_for_four_bits = given.double_quant == true || given.quant_block_size;
+  if (given.load_in_4bit || !given.quantization_config.empty() ||
+      (!given.quant.empty() && given.quant != weights->quant) ||
+      (asks_for_four_bits && !weights->quant.ends_with('4')) ||
+      (given.quantize_head && weights->quant == "none")) {
+    log::info("note: the adapter was trained with --quant {}, but the options given decide",
+              weights->quant);
+    return given;
+  }
+  given.quant = weights->quant;
+  if (!given.double_quant) given.double_quant = weights->double_quant;
+  if (!given.quant_block_size) given.quant_block_size = weights->quant_block_size;
+  if (!given.int8_threshold) given.int8_threshold = weights->int8_threshold;
+  if (given.skip_modules.empty()) given.skip_modules = weights->skip_modules;
+  if (given.keep_in_fp32.empty()) given.keep_in_fp32 = weights->keep_in_fp32;
+  if (given.dtype == "auto") given.dtype = weights->dtype;
+  given.quantize_head = given.quantize_head || weights->quantize_head;
+  return given;
+}
+
+}  // namespace kbit

@@ -1,0 +1,309 @@
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "base/strings.h"
+#include "model/adapter/matching.h"
+#include "model/adapter/peft_adapter.h"
+#include "model/adapter/targets.h"
+
+namespace kbit {
+namespace {
+
+using TensorKind = AdapterTensor::Kind;
+
+bool is_adapted(const Site& site, const TargetRules& rules) {
+  if (site.spec.kind == ModuleKind::norm) return false;
+  if (site.parameter.empty()) return rules.targets_module(site.path);
+  return rules.targets_parameter(site.parameter) && !rules.saves(site.path);
+}
+
+void add_low_rank(AdapterPlan& plan, const Site& site, const TargetRules& rules) {
+  const LoraConfig& config = plan.config;
+  if (site.experts > 0 && (config.use_dora || config.lora_bias)) {
+    throw error("{} is on, and PEFT's files have no place for it on the experts in {}",
+                config.use_dora ? "use_dora" : "lora_bias", site.path)
+        .cure("turn it off, or target only the attention's modules");
+  }
+  // Two stacks share a module, and the wrapper of the second goes around that of the first.
+  const bool is_inner =
+      site.experts > 0 && site.parts == 2 && rules.targets_parameter(site.path + ".down_proj");
+  const int rank = rules.rank(site.key());
+  const float scale = rules.scale(site.key());
+  const auto add = [&](TensorKind kind) {
+    plan.tensors.emplace_back(site, kind, rank, is_inner ? "base_layer" : "").scale = scale;
+  };
+  add(TensorKind::a);
+  add(TensorKind::b);
+  if (config.lora_bias && site.spec.kind == ModuleKind::linear) add(TensorKind::b_bias);
+  if (config.use_dora) add(TensorKind::magnitude);
+}
+
+/// Lists what the config asks for. Returns the patterns that mean nothing.
+std::vector<std::string> list_tensors(AdapterPlan& plan, const std::vector<Site>& sites,
+                                      const LoadPlan& model) {
+  const TargetRules rules(plan.config);
+  const TrainedBiases biases = plan.config.bias;
+  std::vector<std::string> keys;
+  for (const Site& site : sites) {
+    const bool adapted = is_adapted(site, rules);
+    const bool saved = rules.saves(site.path);
+    if (saved && site.experts > 0) {
+      throw error("modules_to_save takes in the experts {}, which is not supported", site.path)
+          .cure("name them as targets instead");
+    }
+    if ((adapted || saved) && site.spec.id.role == Role::head && model.spec.head.unit_rows) {
+      throw error("{} normalizes its rows in this model, so an adapter cannot change it", site.path)
+          .cure("leave it out of the targets and of modules_to_save");
+    }
+    if (adapted) {
+      add_low_rank(plan, site, rules);
+      keys.push_back(site.key());
+      plan.config.fan_in_fan_out = plan.config.fan_in_fan_out || site.transposed;
+    }
+    if (saved) plan.tensors.emplace_back(site, TensorKind::weight);
+    if (site.spec.has_bias &&
+        (saved || biases == TrainedBiases::all || (adapted && biases != TrainedBiases::none))) {
+      plan.tensors.emplace_back(site, TensorKind::bias, 0, adapted ? "base_layer" : "");
+    }
+  }
+  return rules.idle_patterns(keys);
+}
+
+void check_settings(const LoraSettings& settings) {
+  const auto check_rank = [](std::string_view what, int rank) {
+    if (rank < 1 || rank > LoraConfig::kMostRank)
+      throw error("{} is {}", what, rank).cure("choose one from 1 to {}", LoraConfig::kMostRank);
+  };
+  const auto check_alpha = [](std::string_view what, float alpha) {
+    if (!std::isfinite(2 * alpha) || alpha <= 0)
+      throw error("{} is {}", what, alpha).cure("choose a number above zero");
+  };
+  check_rank("--lora-r", settings.r);
+  check_alpha("--lora-alpha", settings.alpha);
+  for (const auto& [key, rank] : settings.rank_pattern) check_rank("the rank for " + key, rank);
+  for (const auto& [key, alpha] : settings.alpha_pattern) check_alpha("alpha for " + key, alpha);
+  if (!(settings.dropout >= 0 && settings.dropout < 1))
+    throw error("--lora-dropout is {}", settings.dropout).cure("choose one from 0 to below 1");
+  if (settings.target_modules.empty())
+    throw error("--lora-target-modules is empty").cure("name some modules, or all-linear");
+}
+
+LoraConfig config_from(const LoraSettings& settings, const Family& family) {
+  LoraConfig config{.r = settings.r,
+                    .alpha = settings.alpha,
+                    .dropout = settings.dropout,
+                    .use_rslora = settings.use_rslora,
+                    .use_dora = settings.use_dora,
+                    .target_modules = {settings.target_modules},
+                    .rank_pattern = settings.rank_pattern,
+                    .alpha_pattern = settings.alpha_pattern,
+                    .modules_to_save = settings.modules_to_save};
+  const std::string& first = settings.target_modules.front();
+  if (settings.target_modules.size() == 1 && first.find_first_of(R"(-*+?|([\^$)") != first.npos)
+    config.target_modules = {.regex = first};
+  // PEFT would look for tensors on a vision tower's modules of the same names.
+  if (!family.other_parts.empty())
+    config.exclude_modules.regex = fmt::format(".*({}).*", fmt::join(family.other_parts, "|"));
+  return config;
+}
+
+std::string adaptable_names(const LoadPlan& model) {
+  std::vector<std::string_view> names;
+  for (const ModulePlan& module : model.modules) {
+    const std::string_view name = endings_of(module.path).back();
+    if (module.spec.kind != ModuleKind::norm && std::ranges::count(names, name) == 0)
+      names.push_back(name);
+  }
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+/// PEFT once took an entry of `modules_to_save` for any path that ends in it, dot or no dot.
+void name_loosely_saved(LoraConfig& config, const std::vector<Site>& sites,
+                        const TensorIndex& stored) {
+  for (const std::string& entry : std::exchange(config.modules_to_save, {})) {
+    bool is_needed = false;
+    bool is_replaced = false;
+    for (const Site& site : sites) {
+      if (lies_within(site.path, entry)) {
+        is_needed = true;
+      } else if (site.path.ends_with(entry) &&
+                 stored.contains(AdapterTensor(site, TensorKind::weight).name)) {
+        config.modules_to_save.push_back(site.path);
+        is_replaced = true;
+      }
+    }
+    if (is_needed || !is_replaced) config.modules_to_save.push_back(entry);
+  }
+}
+
+/// PEFT may store the embedding and the head as they were, and loads them over the base's own. They
+/// take memory here only if they differ.
+void take_base_copies(AdapterPlan& plan, const std::vector<Site>& sites, const LoadPlan& model,
+                      TensorIndex& unused) {
+  const auto replaces = [&](const Site& site) {
+    return std::ranges::any_of(plan.tensors, [&](const AdapterTensor& tensor) {
+      return tensor.kind == TensorKind::weight && tensor.site.spec.id == site.spec.id;
+    });
+  };
+  const bool tied = model.modules.front().tied || model.modules.back().tied;
+  for (const bool is_head : {false, true}) {
+    const Site& site = is_head ? sites.back() : sites.front();
+    const Site& other = is_head ? sites.front() : sites.back();
+    const auto& own = (is_head ? model.modules.back() : model.modules.front()).weight;
+    for (const char* wrapper : {"base_layer", ""}) {
+      AdapterTensor copy(site, TensorKind::weight, 0, wrapper);
+      const auto found = unused.find(copy.name);
+      if (found == unused.end() || replaces(site)) continue;
+      copy.check(found->second);
+      copy.stored = std::move(unused.extract(found).mapped());
+      if (!own || !own->file || have_same_values(*own, *copy.stored)) continue;
+      copy.is_frozen = true;
+      if (tied) copy.twin = other.spec.id;
+      plan.tensors.push_back(std::move(copy));
+    }
+  }
+}
+
+/// Beside a module in `modules_to_save`, PEFT may store its original and a second copy.
+void drop_duplicates(const AdapterPlan& plan, TensorIndex& unused) {
+  for (const AdapterTensor& tensor : plan.tensors) {
+    if (tensor.is_low_rank()) continue;
+    for (const char* wrapper : {"original_module", "modules_to_save"})
+      unused.erase(AdapterTensor(tensor.site, tensor.kind, 0, wrapper).name);
+  }
+}
+
+/// Takes out the tensors for parts that text does not pass through, and gives their modules' paths.
+std::vector<std::string> take_other_parts(const Family& family, TensorIndex& unused) {
+  std::vector<std::string> paths;
+  std::erase_if(unused, [&](const auto& entry) {
+    const std::string& name = entry.first;
+    const auto holds = [&](std::string_view part) { return lies_within(name, part); };
+    if (!name.starts_with(kPeftPrefix) || std::ranges::none_of(family.other_parts, holds))
+      return false;
+    paths.push_back(name.substr(0, name.find(".lora_")).substr(kPeftPrefix.size()));
+    return true;
+  });
+  return paths;
+}
+
+void require_match(const std::string& adapter, const TensorIndex& unused,
+                   const std::vector<std::string>& missing,
+                   const std::vector<std::string>& unmatched) {
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : unused) names.push_back(name);
+  std::vector<std::string> faults;
+  if (!names.empty()) faults.push_back("has tensors that match nothing: " + first_few(names));
+  if (!missing.empty()) faults.push_back("lacks the tensors " + first_few(missing));
+  if (!unmatched.empty()) faults.push_back("finds no module for " + first_few(unmatched));
+  if (faults.empty()) return;
+  const CurableError fault = error("the adapter {} {}", adapter, fmt::join(faults, "; it "));
+  if (!names.empty() && !names.front().starts_with(kPeftPrefix))
+    throw fault.cure("start each name with '{}', as PEFT does", kPeftPrefix);
+  if (names.empty() && missing.empty())
+    throw fault.cure("if the adapter was made for this model, take that out of its config");
+  throw fault.cure("check that it was made for this model, and that its files belong together");
+}
+
+}  // namespace
+
+AdapterPlan AdapterPlan::fresh(const LoadPlan& model, const LoraSettings& settings) {
+  check_settings(settings);
+  const Family& family = family_named(model.family);
+  const std::vector<Site> sites = sites_of(model, ExpertLayout::stacked, {});
+  AdapterPlan plan{.config = config_from(settings, family)};
+  LoraConfig& config = plan.config;
+  resolve_targets(config, sites, family);
+  spell_out_targets(config, sites, family);
+  if (const auto unmatched = unmatched_targets(config, sites, {}); !unmatched.empty()) {
+    throw error("no module of the model matches {}", first_few(unmatched))
+        .cure("LoRA's targets can be all-linear, or any of {}", adaptable_names(model));
+  }
+  if (!config.target_parameters.empty() && (config.use_dora || config.dropout > 0)) {
+    throw error("PEFT cannot load an adapter with {} on experts or their router",
+                config.use_dora ? "--use-dora" : "--lora-dropout")
+        .cure("drop it, or set --lora-target-modules to the attention's modules");
+  }
+  if (const auto idle = list_tensors(plan, sites, model); !idle.empty()) {
+    throw error("the rank or alpha pattern {} matches none of the targets", first_few(idle))
+        .cure("write it to match all of a path, or all that follows one of its dots");
+  }
+  if (std::ranges::none_of(plan.tensors, &AdapterTensor::is_low_rank)) {
+    throw error("every target is in modules_to_save too, which leaves nothing for LoRA")
+        .cure("target other modules");
+  }
+  return plan;
+}
+
+AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter) {
+  AdapterPlan plan{.config = LoraConfig::read(Config::read(adapter.require(kAdapterConfigFile)))};
+  LoraConfig& config = plan.config;
+  TensorIndex unused = read_adapter_tensors(adapter);
+  const Family& family = family_named(model.family);
+  const bool stacked = !config.target_parameters.empty() || has_stacked_tensors(unused);
+  const std::vector<Site> sites =
+      sites_of(model, stacked ? ExpertLayout::stacked : ExpertLayout::separate, unused);
+  resolve_targets(config, sites, family);
+  name_loosely_saved(config, sites, unused);
+  if (const auto idle = list_tensors(plan, sites, model); !idle.empty()) {
+    plan.warnings.push_back(fmt::format(
+        "the adapter's rank or alpha pattern {} matches none of its targets", first_few(idle)));
+  }
+
+  std::vector<std::string> missing;
+  for (AdapterTensor& tensor : plan.tensors) {
+    if (auto found = unused.extract(tensor.name)) {
+      tensor.stored = std::move(found.mapped());
+    } else {
+      missing.push_back(tensor.name);
+    }
+  }
+  drop_duplicates(plan, unused);
+  take_base_copies(plan, sites, model, unused);
+  const std::vector<std::string> other_paths = take_other_parts(family, unused);
+  if (!other_paths.empty()) {
+    plan.warnings.push_back(
+        fmt::format("{} of the adapter's tensors are left out, since text does not pass through {}",
+                    other_paths.size(), fmt::join(family.other_parts, " or ")));
+  }
+  require_match(adapter.name(), unused, missing, unmatched_targets(config, sites, other_paths));
+  if (plan.tensors.empty()) {
+    throw error("the adapter {} changes no module", adapter.name())
+        .cure("check its target_modules, exclude_modules and layers_to_transform");
+  }
+  for (const AdapterTensor& tensor : plan.tensors) tensor.check(*tensor.stored);
+  return plan;
+}
+
+std::vector<std::int64_t> AdapterPlan::parameter_sizes() const {
+  std::vector<std::int64_t> sizes;
+  for (const AdapterTensor& tensor : tensors) {
+    if (!tensor.is_frozen) sizes.push_back(tensor.size());
+  }
+  return sizes;
+}
+
+bool AdapterPlan::adapts(ModuleId module) const {
+  return std::ranges::any_of(tensors, [&](const AdapterTensor& tensor) {
+    const Site& site = tensor.site;
+    const auto [role, layer, expert] = site.spec.id;
+    // The parts of a fused matrix have consecutive roles.
+    const int part = static_cast<int>(module.role) - static_cast<int>(role);
+    return !tensor.is_frozen && module.layer == layer && part >= 0 && part < site.parts &&
+           (site.experts > 0 || module.expert == expert);
+  });
+}
+
+std::uint64_t AdapterPlan::resident_bytes() const {
+  std::uint64_t values = 0;
+  for (const AdapterTensor& tensor : tensors) {
+    const bool has_transpose = tensor.kind == TensorKind::a || tensor.kind == TensorKind::b;
+    values += tensor.size() * (has_transpose ? 2 : 1);
+  }
+  return values * sizeof(float);
+}
+
+}  // namespace kbit

@@ -1,0 +1,57 @@
+// The tensors of an adapter: their names, and how they lie in PEFT's files.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "formats/repository.h"
+#include "model/adapter/sites.h"
+
+namespace kbit {
+
+inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
+
+/// One tensor of the file. In memory it is float32, and laid out as ModuleAdapter wants it; a
+/// stack's has one expert's matrix below the other's.
+struct AdapterTensor {
+  enum class Kind { a, b, b_bias, magnitude, weight, bias };
+
+  /// `wrapper` is the module that PEFT puts between the site's path and the tensor, if any.
+  AdapterTensor(Site owner, Kind what, int lora_rank = 0, std::string_view wrapper = "");
+
+  bool is_low_rank() const { return kind != Kind::weight && kind != Kind::bias; }
+  std::int64_t size() const { return rows * cols; }
+  std::vector<std::int64_t> stored_shape() const;
+
+  /// Throws if `tensor` has another shape, or no floating-point type.
+  void check(const StoredTensor& tensor) const;
+  /// The values of a tensor that passed `check`. Throws unless they are finite.
+  std::vector<float> from_stored(const StoredTensor& tensor) const;
+  std::vector<float> to_stored(std::vector<float> values) const;
+
+  Site site;
+  Kind kind;
+  int rank;
+  std::string name;
+  std::int64_t rows = 1;
+  std::int64_t cols = 0;
+  /// That of the update, for all the kinds that belong to one.
+  float scale = 1;
+  /// Whether it is a copy of one of the base's own tensors, which training leaves alone.
+  bool is_frozen = false;
+  /// The other module of a tied pair, if that gets this weight too.
+  std::optional<ModuleId> twin;
+  /// Absent in a fresh adapter.
+  std::optional<StoredTensor> stored;
+};
+
+/// From adapter_model.safetensors, or else from adapter_model.bin.
+TensorIndex read_adapter_tensors(const Repository& adapter);
+
+/// Whether two tensors of weights hold the same values, whatever their types.
+bool have_same_values(const StoredTensor& first, const StoredTensor& second);
+
+}  // namespace kbit

@@ -1,0 +1,141 @@
+#include "model/adapter/lora_config.h"
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include <nlohmann/json.hpp>
+
+#include "base/strings.h"
+
+namespace kbit {
+namespace {
+
+/// In the order of TrainedBiases.
+constexpr auto kBiasNames = std::to_array<std::string_view>({"none", "lora_only", "all"});
+
+/// Records, and settings of features that have a switch of their own.
+constexpr auto kInertKeys = std::to_array<std::string_view>(
+    {"auto_mapping", "base_model_name_or_path", "corda_config", "eva_config", "megatron_core",
+     "peft_version", "qalora_group_size", "revision"});
+
+/// The ways to start an adapter that leave the base as it is.
+constexpr auto kPlainInits =
+    std::to_array<std::string_view>({"gaussian", "eva", "orthogonal", "mica", "nora"});
+
+void require_plain_lora(const Config& file) {
+  const std::string type = file.get<std::string>("peft_type").value_or("LORA");
+  if (type != "LORA") {
+    throw error("{} has the peft_type {}, and kbit applies only LORA", file.origin(), type)
+        .cure("merge the adapter into its base with PEFT, and load the result");
+  }
+  const Json init = file.json().value("init_lora_weights", Json());
+  if (init.is_string() &&
+      std::ranges::count(kPlainInits, ascii_lower(init.get<std::string>())) == 0) {
+    throw error("{} has init_lora_weights {}, which rewrites the base's weights", file.origin(),
+                init.dump())
+        .cure("save it with PEFT's path_initial_model_for_weight_conversion, or merge it there");
+  }
+  const Json known = LoraConfig().to_json();
+  for (const auto& [key, value] : file.json().items()) {
+    if (known.contains(key) || std::ranges::count(kInertKeys, key) > 0) continue;
+    if (value.empty() || value == false || value == "") continue;
+    throw error("{} sets {} to {:.80}, which is not supported", file.origin(), key, value.dump())
+        .cure("merge the adapter into its base with PEFT, and load the result");
+  }
+}
+
+ModuleChoice read_module_choice(const Config& file, const std::string& key) {
+  if (!file.has(key)) return {};
+  if (file.json().at(key).is_string()) return {.regex = file.get<std::string>(key)};
+  return {.names = *file.get<std::vector<std::string>>(key)};
+}
+
+TrainedBiases read_trained_biases(const Config& file) {
+  const std::string name = file.get<std::string>("bias").value_or("none");
+  const auto* found = std::ranges::find(kBiasNames, name);
+  if (found == kBiasNames.end()) throw file.bad_value("bias", "none, lora_only or all");
+  return static_cast<TrainedBiases>(found - kBiasNames.begin());
+}
+
+Json choice_as_json(const ModuleChoice& choice) {
+  if (choice.regex) return *choice.regex;
+  return choice.names;
+}
+
+/// With the digits that were typed: 0.05, not 0.0500000007.
+Json number_as_json(float number) {
+  return Json::parse(fmt::format("{}", number));
+}
+
+}  // namespace
+
+bool ModuleChoice::is_all_linear() const {
+  return regex && ascii_lower(*regex) == "all-linear";
+}
+
+LoraConfig LoraConfig::read(const Config& file) {
+  using Names = std::vector<std::string>;
+  require_plain_lora(file);
+  const auto names = [&](const char* key) { return file.get<Names>(key).value_or(Names()); };
+  LoraConfig config{
+      .r = file.size("r", 8, kMostRank),
+      .alpha = file.get<float>("lora_alpha").value_or(8),
+      .dropout = file.get<float>("lora_dropout").value_or(0),
+      .use_rslora = file.flag("use_rslora"),
+      .use_dora = file.flag("use_dora"),
+      .lora_bias = file.flag("lora_bias"),
+      .bias = read_trained_biases(file),
+      .target_modules = read_module_choice(file, "target_modules"),
+      .exclude_modules = read_module_choice(file, "exclude_modules"),
+      .target_parameters = names("target_parameters"),
+      .layers_to_transform =
+          file.get<std::vector<int>>("layers_to_transform").value_or(std::vector<int>()),
+      .layers_pattern = names("layers_pattern"),
+      .modules_to_save = names("modules_to_save")};
+  std::erase(config.layers_pattern, "");
+  const Config ranks = file.section("rank_pattern");
+  for (const std::string& key : ranks.keys())
+    config.rank_pattern.emplace_back(key, ranks.size(key, config.r, kMostRank));
+  const Config alphas = file.section("alpha_pattern");
+  for (const std::string& key : alphas.keys())
+    config.alpha_pattern.emplace_back(key, alphas.get<float>(key).value_or(config.alpha));
+
+  if (config.dropout < 0 || config.dropout >= 1)
+    throw file.bad_value("lora_dropout", "a number from 0 to below 1");
+  if (config.lora_bias && config.use_dora)
+    throw file.bad_value("lora_bias", "false, since use_dora is true,");
+  if (config.target_modules.regex && !config.layers_to_transform.empty())
+    throw file.bad_value("layers_to_transform", "null, since target_modules is a string,");
+  return config;
+}
+
+Json LoraConfig::to_json() const {
+  const auto or_null = [](const Json& value) { return value.empty() ? Json() : value; };
+  Json ranks = Json::object();
+  for (const auto& [pattern, rank] : rank_pattern) ranks.emplace(pattern, rank);
+  Json alphas = Json::object();
+  for (const auto& [pattern, value] : alpha_pattern) alphas.emplace(pattern, number_as_json(value));
+  return {{"peft_type", "LORA"},
+          {"task_type", "CAUSAL_LM"},
+          {"inference_mode", true},
+          {"init_lora_weights", true},
+          {"r", r},
+          {"lora_alpha", number_as_json(alpha)},
+          {"lora_dropout", number_as_json(dropout)},
+          {"use_rslora", use_rslora},
+          {"use_dora", use_dora},
+          {"lora_bias", lora_bias},
+          {"fan_in_fan_out", fan_in_fan_out},
+          {"bias", kBiasNames.at(static_cast<size_t>(bias))},
+          {"target_modules", choice_as_json(target_modules)},
+          {"exclude_modules", or_null(choice_as_json(exclude_modules))},
+          {"target_parameters", or_null(target_parameters)},
+          {"layers_to_transform", or_null(layers_to_transform)},
+          {"layers_pattern", layers_to_transform.empty() ? Json() : or_null(layers_pattern)},
+          {"rank_pattern", ranks},
+          {"alpha_pattern", alphas},
+          {"modules_to_save", or_null(modules_to_save)}};
+}
+
+}  // namespace kbit

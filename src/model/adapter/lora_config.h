@@ -1,0 +1,57 @@
+// PEFT's LoraConfig, as adapter_config.json holds it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "model/config.h"
+
+namespace kbit {
+
+inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
+
+/// Modules, by the endings of their paths or by one regular expression for the whole path.
+struct ModuleChoice {
+  std::vector<std::string> names;
+  std::optional<std::string> regex;
+
+  bool is_all_linear() const;
+};
+
+/// Values for the modules that regular expressions match. The first match wins.
+template <class T>
+using ByPattern = std::vector<std::pair<std::string, T>>;
+
+enum class TrainedBiases { none, lora_only, all };
+
+struct LoraConfig {
+  /// Refuses by name whatever is switched on and would not be honoured.
+  static LoraConfig read(const Config& file);
+  Json to_json() const;
+
+  /// Far above any useful rank, and low enough that no size overflows.
+  static constexpr int kMostRank = 1 << 16;
+
+  int r = 8;
+  float alpha = 8;
+  float dropout = 0;
+  bool use_rslora = false;
+  bool use_dora = false;
+  bool lora_bias = false;
+  /// Whether the base's matrices are stored transposed. It changes nothing but PEFT's warnings.
+  bool fan_in_fan_out = false;
+  TrainedBiases bias = TrainedBiases::none;
+  ModuleChoice target_modules;
+  ModuleChoice exclude_modules;
+  std::vector<std::string> target_parameters;
+  /// Empty means all.
+  std::vector<int> layers_to_transform;
+  std::vector<std::string> layers_pattern;
+  ByPattern<int> rank_pattern;
+  ByPattern<float> alpha_pattern;
+  std::vector<std::string> modules_to_save;
+};
+
+}  // namespace kbit

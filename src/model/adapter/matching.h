@@ -1,0 +1,70 @@
+// PEFT's rules for which paths a config means.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "model/adapter/lora_config.h"
+#include "text/pattern.h"
+
+namespace kbit {
+
+/// The path, and all that follows each of its dots.
+std::vector<std::string_view> endings_of(std::string_view path);
+/// Whether `name` is whole parts of the path: the module itself, or one that holds it.
+bool lies_within(std::string_view path, std::string_view name);
+
+/// A regular expression that must match all of a text.
+class WholeMatch {
+ public:
+  /// `key` names its source in the Error for a malformed one.
+  WholeMatch(const std::string& regex, std::string_view key);
+
+  bool operator()(std::string_view text) const;
+
+ private:
+  text::Pattern pattern_;
+};
+
+class ChoiceMatcher {
+ public:
+  ChoiceMatcher(const ModuleChoice& choice, std::string_view key);
+
+  bool operator()(std::string_view path) const;
+  bool lists_whole(std::string_view path) const { return names_.contains(path); }
+
+ private:
+  std::set<std::string, std::less<>> names_;
+  std::optional<WholeMatch> regex_;
+};
+
+/// What a config asks for each module. It refers to the config, whose targets are not "all-linear".
+class TargetRules {
+ public:
+  explicit TargetRules(const LoraConfig& config);
+
+  bool targets_module(std::string_view path) const;
+  bool targets_parameter(std::string_view path) const { return parameters_(path); }
+  bool saves(std::string_view path) const;
+  int rank(std::string_view path) const;
+  float scale(std::string_view path) const;
+
+  /// The keys of the rank and alpha patterns that match none of `paths`.
+  std::vector<std::string> idle_patterns(const std::vector<std::string>& paths) const;
+
+ private:
+  std::optional<int> layer_of(std::string_view path) const;
+
+  const LoraConfig& config_;
+  ChoiceMatcher targets_;
+  ChoiceMatcher excluded_;
+  ChoiceMatcher parameters_;
+  std::vector<WholeMatch> layer_lists_;
+  std::vector<WholeMatch> ranks_;
+  std::vector<WholeMatch> alphas_;
+};
+
+}  // namespace kbit

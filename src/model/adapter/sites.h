@@ -1,0 +1,42 @@
+// The model as PEFT sees it.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "model/plan.h"
+
+namespace kbit {
+
+/// What every name in an adapter's file starts with.
+inline constexpr std::string_view kPeftPrefix = "base_model.model.";
+
+/// transformers once had a module for each matrix of each expert. It now has two parameters for all
+/// the experts of a layer: `gate_up_proj` and `down_proj`.
+enum class ExpertLayout { separate, stacked };
+
+/// A module, or one stack of experts.
+struct Site {
+  std::string path;
+  /// What `target_parameters` knows it by. Empty unless it is a stack or a router beside one.
+  std::string parameter;
+  /// Of one module, with the rows of all its parts. For a stack, of its first expert.
+  ModuleSpec spec;
+  int parts = 1;
+  /// The number of experts in a stack, or 0.
+  int experts = 0;
+  /// Whether its weight is stored as [inputs, outputs].
+  bool transposed = false;
+
+  /// What the rank and alpha patterns know it by.
+  const std::string& key() const { return parameter.empty() ? path : parameter; }
+};
+
+/// Where a module has had several paths, it gets the one that a saved adapter's `tensors` use.
+std::vector<Site> sites_of(const LoadPlan& model, ExpertLayout layout, const TensorIndex& tensors);
+
+/// Whether a saved adapter has tensors for a stack.
+bool has_stacked_tensors(const TensorIndex& tensors);
+
+}  // namespace kbit

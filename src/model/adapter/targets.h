@@ -1,0 +1,25 @@
+// Targets that mean something only for a given model.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "model/adapter/lora_config.h"
+#include "model/adapter/sites.h"
+
+namespace kbit {
+
+/// Turns "all-linear" and absent targets into names. Where the experts are stacked, moves their
+/// names to `target_parameters` as PEFT does, with twice the rank and alpha for gate and up
+/// together.
+void resolve_targets(LoraConfig& config, const std::vector<Site>& sites, const Family& family);
+
+/// Replaces a regular expression in `target_modules` by the paths that it matches. PEFT would fail
+/// on the other things that it may match, such as norms, and widen it on a model with experts.
+void spell_out_targets(LoraConfig& config, const std::vector<Site>& sites, const Family& family);
+
+/// The config's names that match no site, each with its key. `other_paths` count as matches too.
+std::vector<std::string> unmatched_targets(const LoraConfig& config, const std::vector<Site>& sites,
+                                           const std::vector<std::string>& other_paths);
+
+}  // namespace kbit
