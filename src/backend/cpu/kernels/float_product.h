@@ -65,8 +65,11 @@ struct FloatProducts {
   template <int R>
   [[gnu::noinline]] static void tiles(Strided a, const float* panels, std::int64_t depth, float* c,
                                       std::int64_t c_step, std::int64_t cols, bool adds) {
-    for (; cols >= kPanel; cols -= kPanel, c += kPanel, panels += depth * kPanel)
+    for (; cols >= kPanel; cols -= kPanel, c += kPanel, panels += depth * kPanel) {
+      KBIT_UNROLL
+      for (int r = 0; r < R; ++r) __builtin_prefetch(c + (R + r) * c_step);
       tile<R>(a, panels, depth, c, c_step, adds);
+    }
     if (cols == 0) return;
     float edge[R][kPanel] = {};
     for (int r = 0; r < R && adds; ++r) std::memcpy(edge[r], c + r * c_step, cols * sizeof(float));
@@ -81,8 +84,7 @@ struct FloatProducts {
     KBIT_UNROLL
     for (int i = 0; i < 2 * R; ++i)
       sums[i / 2][i % 2] = adds ? V::load(c + i / 2 * c_step + i % 2 * kLanes) : V::splat(0);
-    KBIT_UNROLL
-    for (int r = 0; r < R; ++r) __builtin_prefetch(c + (R + r) * c_step);
+
     for (std::int64_t k = 0; k < depth; ++k, panel += kPanel, a.data += a.col_step) {
       const F b[2] = {V::load(panel), V::load(panel + kLanes)};
       KBIT_UNROLL
