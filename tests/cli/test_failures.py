@@ -103,15 +103,6 @@ def test_an_unsupported_architecture_is_refused_before_its_weights_are_fetched(o
     assert hub.weight_offsets == []
 
 
-@pytest.mark.parametrize("beside_a_model", [False, True])
-def test_an_adapter(kbit, copy, tmp_path, beside_a_model):
-    folder = copy if beside_a_model else tmp_path
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    for command, *more in (["run", *ANSWER], ["inspect"], ["quantize", "-o", tmp_path / "output"]):
-        message = kbit.error(command, folder, *more)
-        assert_explains(message, "adapters are not supported yet", "merge")
-
-
 def test_a_prompt_past_the_context(kbit, tiny):
     message = kbit.error("run", tiny, "x" * 64, "--raw", "--max-model-len", 64)
     assert_explains(message, "65", "shorten")

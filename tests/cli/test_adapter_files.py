@@ -1,0 +1,163 @@
+"""What an adapter brings with it, and how a wrong one is refused."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from support.checkpoints import edit_json
+from support.mock_hub import COMMIT, MODEL, MockHub
+
+QUERY = "base_model.model.model.layers.{}.self_attn.q_proj.lora_{}.weight"
+A, B = QUERY.format(1, "A"), QUERY.format(1, "B")
+ANSWER = ["Hi", "--max-tokens", 8]
+
+
+def write_tensors(folder, changes=None, prefix=""):
+    """A rank-2 update of both query projections. None removes a tensor."""
+    random = np.random.default_rng(0)
+    tensors = {
+        QUERY.format(layer, factor): random.normal(0, 1, shape).astype(np.float32)
+        for layer in range(2)
+        for factor, shape in {"A": (2, 128), "B": (128, 2)}.items()
+    } | (changes or {})
+    kept = {name.removeprefix(prefix): t for name, t in tensors.items() if t is not None}
+    save_file(kept, folder / "adapter_model.safetensors")
+
+
+@pytest.fixture
+def adapter(tiny, tmp_path):
+    folder = tmp_path / "adapter"
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": 2, "target_modules": ["q_proj"], "new_switch": False}
+    config["base_model_name_or_path"] = str(tiny)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    write_tensors(folder)
+    return folder
+
+
+def answer(kbit, *model):
+    return kbit.json("run", model[0], *ANSWER, *model[1:])["ids"]
+
+
+def test_as_model_as_option_and_beside_its_base(kbit, tiny, adapter):
+    adapted = answer(kbit, adapter)
+    assert adapted == answer(kbit, tiny, "--adapter", adapter) != answer(kbit, tiny)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="/moved/away")
+    assert f"BASE --adapter {adapter}" in kbit.error("run", adapter, *ANSWER)
+    assert answer(kbit, tiny, "--adapter", adapter) == adapted
+    shutil.copytree(tiny, adapter, dirs_exist_ok=True)
+    assert answer(kbit, adapter) == adapted
+
+
+def test_an_adapter_or_its_base_on_the_hub(kbit, tiny, adapter, tmp_path):
+    adapted = answer(kbit, adapter)
+
+    def online(hub):
+        home = tmp_path / f"home-{hub.server_port}"
+        return kbit.with_variables(HF_HOME=home, HF_HUB_OFFLINE=0, HF_ENDPOINT=hub.url)
+
+    with MockHub(adapter) as hub:
+        assert (
+            answer(online(hub), MODEL) == answer(online(hub), tiny, "--adapter", MODEL) == adapted
+        )
+    with MockHub(tiny) as hub:
+        hub.revisions = {COMMIT}
+        config = adapter / "adapter_config.json"
+        edit_json(config, base_model_name_or_path=MODEL, revision=COMMIT, r=3)
+        assert "lora_A" in online(hub).error("run", adapter, *ANSWER)
+        assert hub.weight_offsets == []
+        edit_json(config, r=2)
+        assert answer(online(hub), adapter) == adapted
+
+
+def test_its_quantization_is_the_default(kbit, tiny, adapter, storages):
+    def kinds(*arguments):
+        found = storages(*arguments)
+        return [found[f"model.layers.0.mlp.{name}_proj"] for name in ("up", "down")]
+
+    assert kinds(adapter) == ["nf4", "nf4"]
+    record = adapter / "kbit_adapter.json"
+    record.write_text('{"version": 1, "quant": "int8", "skip_modules": ["down_proj"]}')
+    assert kinds(adapter) == kinds(tiny, "--adapter", adapter) == ["int8", "float32"]
+    assert kinds(adapter, "--skip-modules", "up_proj") == ["float32", "int8"]
+    assert kinds(adapter, "--quant", "fp4") == ["fp4", "fp4"]
+    assert "trained with --quant int8" in kbit("inspect", adapter, "--load-in-4bit").stderr
+    edit_json(record, quant="nf5")
+    assert "kbit_adapter.json" in kbit.error("inspect", adapter)
+    edit_json(record, version=2)
+    assert "version 2" in kbit.error("inspect", adapter)
+
+
+def test_its_text_files_win(kbit, tiny, adapter, tmp_path):
+    messages = tmp_path / "messages.json"
+    messages.write_text('{"messages": [{"role": "user", "content": "Hi"}]}')
+
+    def rendered(*model):
+        return kbit.json("tokenize", *model, "--messages", messages)["text"]
+
+    assert rendered(adapter) == "<s>user:Hi</s>assistant:"
+    (adapter / "tokenizer_config.json").write_text('{"bos_token": "</s>", "eos_token": "<s>"}')
+    assert rendered(adapter) == "</s>user:Hi<s>assistant:"
+    (adapter / "chat_template.jinja").write_text("{{ bos_token }}own")
+    assert rendered(adapter) == rendered(tiny, "--adapter", adapter) == "</s>own"
+
+    shutil.copy(tiny / "tokenizer.json", adapter)
+    edit_json(adapter / "tokenizer.json", post_processor=None)
+    (adapter / "generation_config.json").write_text('{"max_new_tokens": 3}')
+    result = kbit.json("run", adapter, "Hi", "--raw")
+    assert (len(result["prompt_ids"]), len(result["ids"])) == (2, 3)
+
+
+def test_the_other_commands(kbit, tiny, adapter, tmp_path):
+    with_adapter, without = kbit.json("inspect", adapter), kbit.json("inspect", tiny)
+    assert with_adapter["model"]["adapter_parameters"] == 4 * 256
+    assert with_adapter["memory"]["weights"] >= without["memory"]["weights"] + 4 * 256 * 4
+    bench = kbit.json("bench", adapter, "--prompt-tokens", 4, "--max-tokens", 2)
+    assert bench["model"]["adapter"] == str(adapter)
+    for model in ([adapter], [tiny, "--adapter", adapter]):
+        assert "is an adapter" in kbit.error("quantize", *model, "-o", tmp_path / "output")
+    assert "is an adapter itself" in kbit.error("inspect", adapter, "--adapter", adapter)
+    assert "is no adapter" in kbit.error("inspect", tiny, "--adapter", tiny)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"peft_type": "IA3"}, "peft_type IA3"),
+        ({"new_switch": True}, "sets new_switch to true"),
+        ({"trainable_token_indices": [3]}, "sets trainable_token_indices"),
+        ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
+        ({"bias": "some"}, "'bias'"),
+        ({"r": 0}, "'r'"),
+        ({"use_dora": True, "lora_bias": True}, "'lora_bias'"),
+        ({"target_modules": ".*q_proj", "layers_to_transform": 0}, "'layers_to_transform'"),
+        ({"target_modules": ["q_proj", "c_attn"]}, "'c_attn' in target_modules"),
+        ({"target_parameters": ["k_proj.weight"]}, "'k_proj.weight' in target_parameters"),
+        ({"layers_to_transform": 0}, f"match nothing: {A}, {B}"),
+        ({"use_dora": True}, "q_proj.lora_magnitude_vector"),
+        ({"r": 3}, "is [2, 128], where the model and the adapter's config need [3, 128]"),
+        ({"base_model_name_or_path": None}, "does not name its base"),
+    ],
+)
+def test_a_wrong_config(kbit, adapter, changes, expected):
+    edit_json(adapter / "adapter_config.json", **changes)
+    assert expected in kbit.error("run", adapter, *ANSWER)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"changes": {B: None}}, f"lacks the tensors {B}"),
+        ({"changes": {QUERY.format(2, "A"): np.zeros(1)}}, QUERY.format(2, "A")),
+        ({"changes": {B: np.zeros((64, 2))}}, "made for this model"),
+        ({"changes": {B: np.zeros((128, 2), np.int8)}}, "is int8"),
+        ({"changes": {B: np.full((128, 2), np.nan)}}, "infinite or NaN"),
+        ({"prefix": "base_model.model."}, "match nothing: model.layers.0.self_attn.q_proj.lora_A"),
+    ],
+)
+def test_wrong_tensors(kbit, adapter, arguments, expected):
+    write_tensors(adapter, **arguments)
+    assert expected in kbit.error("run", adapter, *ANSWER)
