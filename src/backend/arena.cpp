@@ -15,9 +15,8 @@
 #endif
 
 namespace kbit {
-namespace {
 
-struct Gap {
+struct ArenaGap {
   std::byte* begin;
   std::byte* end;
 };
@@ -36,7 +35,8 @@ class ArenaChunk {
 
   /// Null if there is no room.
   std::byte* take(std::ptrdiff_t bytes) {
-    const auto gap = std::ranges::find_if(gaps_, [&](Gap g) { return g.end - g.begin >= bytes; });
+    const auto gap =
+        std::ranges::find_if(gaps_, [&](ArenaGap g) { return g.end - g.begin >= bytes; });
     if (gap == gaps_.end()) return nullptr;
     std::byte* begin = gap->begin;
     gap->begin += bytes;
@@ -44,9 +44,9 @@ class ArenaChunk {
     return begin;
   }
 
-  void give_back(Gap freed) {
+  void give_back(ArenaGap freed) {
     ASAN_POISON_MEMORY_REGION(freed.begin, freed.end - freed.begin);
-    auto next = std::ranges::lower_bound(gaps_, freed.begin, {}, &Gap::begin);
+    auto next = std::ranges::lower_bound(gaps_, freed.begin, {}, &ArenaGap::begin);
     if (next != gaps_.end() && next->begin == freed.end) {
       freed.end = next->end;
       next = gaps_.erase(next);
@@ -61,8 +61,10 @@ class ArenaChunk {
  private:
   Pages pages_;
   /// In order, and never touching.
-  std::vector<Gap> gaps_;
+  std::vector<ArenaGap> gaps_;
 };
+
+namespace {
 
 /// Takes the bookkeeping of shared pointers from a pool, and keeps the pool's owner alive.
 template <class T>

@@ -13,7 +13,7 @@ constexpr const char* kWeightOptionsFile = "kbit_adapter.json";
 constexpr int kWeightOptionsVersion = 1;
 
 LoadOptions read_weight_options(const Config& file) {
-  using Names = std::vector<std::string>;
+  using Strings = std::vector<std::string>;
   if (const int version = file.size("version"); version != kWeightOptionsVersion) {
     throw error("{} is of version {}, and this kbit reads version {}", file.origin(), version,
                 kWeightOptionsVersion)
@@ -25,8 +25,8 @@ LoadOptions read_weight_options(const Config& file) {
   options.double_quant = file.get<bool>("double_quant");
   options.quant_block_size = file.get<int>("quant_block_size");
   options.int8_threshold = file.get<float>("int8_threshold");
-  options.skip_modules = file.get<Names>("skip_modules").value_or(Names());
-  options.keep_in_fp32 = file.get<Names>("keep_in_fp32").value_or(Names());
+  options.skip_modules = file.get<Strings>("skip_modules").value_or(Strings());
+  options.keep_in_fp32 = file.get<Strings>("keep_in_fp32").value_or(Strings());
   options.quantize_head = file.flag("quantize_head");
   options.dtype = file.get<std::string>("dtype").value_or("auto");
   try {

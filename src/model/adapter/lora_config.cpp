@@ -75,9 +75,9 @@ bool ModuleChoice::is_all_linear() const {
 }
 
 LoraConfig LoraConfig::read(const Config& file) {
-  using Names = std::vector<std::string>;
+  using Strings = std::vector<std::string>;
   require_plain_lora(file);
-  const auto names = [&](const char* key) { return file.get<Names>(key).value_or(Names()); };
+  const auto names = [&](const char* key) { return file.get<Strings>(key).value_or(Strings()); };
   LoraConfig config{
       .r = file.size("r", 8, kMostRank),
       .alpha = file.get<float>("lora_alpha").value_or(8),
