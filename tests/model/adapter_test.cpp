@@ -64,8 +64,7 @@ TEST(Targets, LayersApplyToShortNamesOnly) {
   EXPECT_TRUE(is_target(R"({"target_modules": ["q_proj"], "layers_to_transform": 1})"));
   EXPECT_TRUE(is_target(R"({"target_modules": ["q_proj"], "layers_to_transform": []})"));
   EXPECT_FALSE(is_target(R"({"target_modules": ["q_proj"], "layers_to_transform": 0})"));
-  EXPECT_FALSE(
-      is_target(R"({"target_modules": ["lm_head"], "layers_to_transform": 0})", "lm_head"));
+  EXPECT_FALSE(is_target(R"({"target_modules": ["wte"], "layers_to_transform": 0})", "model.wte"));
   EXPECT_TRUE(is_target(R"({"target_modules": ["model.layers.1.self_attn.q_proj"],
                             "layers_to_transform": 0})"));
 }

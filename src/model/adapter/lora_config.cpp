@@ -17,7 +17,7 @@ constexpr auto kBiasNames = std::to_array<std::string_view>({"none", "lora_only"
 /// Records, and settings of features that have a switch of their own.
 constexpr auto kInertKeys = std::to_array<std::string_view>(
     {"auto_mapping", "base_model_name_or_path", "corda_config", "eva_config", "megatron_core",
-     "peft_version", "qalora_group_size", "revision"});
+     "peft_version", "qalora_group_size", "revision", "runtime_config"});
 
 /// The ways to start an adapter that leave the base as it is.
 constexpr auto kPlainInits =
