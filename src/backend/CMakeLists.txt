@@ -16,10 +16,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 kbit_library(backend
-  SOURCES arena.cpp backend.cpp conformance.cpp devices.cpp host_backend.cpp
-          cpu/attention.cpp cpu/cpu_backend.cpp cpu/isa.cpp cpu/linear.cpp cpu/pack.cpp cpu/prepared_input.cpp
-          cpu/quantize.cpp cpu/sample.cpp reference/reference_backend.cpp
-          cpu/attention_backward.cpp cpu/linear_backward.cpp cpu/training.cpp reference/training.cpp
+  SOURCES arena.cpp backend.cpp devices.cpp host_backend.cpp optimizer.cpp
+          conformance/checks.cpp conformance/layers.cpp conformance/optimizers.cpp
+          conformance/products.cpp conformance/training.cpp
+          cpu/attention.cpp cpu/attention_backward.cpp cpu/cpu_backend.cpp cpu/isa.cpp
+          cpu/linear.cpp cpu/linear_backward.cpp cpu/optimizer.cpp cpu/pack.cpp
+          cpu/prepared_input.cpp cpu/quantize.cpp cpu/sample.cpp cpu/training.cpp
+          reference/optimizer.cpp reference/reference_backend.cpp reference/training.cpp
           $<TARGET_OBJECTS:kbit_kernels>
-          optimizer.cpp optimizer_conformance.cpp cpu/optimizer.cpp reference/optimizer.cpp
   PUBLIC kbit_quant)

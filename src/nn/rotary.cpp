@@ -21,7 +21,7 @@ struct Frequency {
 
   float operator()(const LinearScaling& scaling) const { return 1 / power() / scaling.factor; }
 
-  float operator()(const Llama3Scaling& scaling) const {
+  float operator()(const BandScaling& scaling) const {
     const float frequency = 1 / power();
     const float wavelength = 2 * std::numbers::pi_v<float> / frequency;
     const float turns = static_cast<float>(scaling.original_context) / wavelength;

@@ -15,14 +15,14 @@ struct LinearScaling {
 
 /// Slows by `factor` the frequencies that turn fewer than `low_turns` times in the original
 /// context, keeps those that turn more than `high_turns` times, and blends those between.
-struct Llama3Scaling {
+struct BandScaling {
   float factor;
   float low_turns;
   float high_turns;
   int original_context;
 };
 
-/// Like Llama 3's, but blending by the number of the pair.
+/// Like BandScaling, but blending by the number of the pair.
 struct YarnScaling {
   float factor;
   float low_turns;
@@ -45,7 +45,7 @@ struct RotarySpec {
   int dims = 0;
   float theta = 10000;
   Pairing pairing = Pairing::halves;
-  std::variant<std::monostate, LinearScaling, Llama3Scaling, YarnScaling, LongRopeScaling> scaling;
+  std::variant<std::monostate, LinearScaling, BandScaling, YarnScaling, LongRopeScaling> scaling;
   /// Multiplies the values that rotate.
   float magnitude = 1;
 };

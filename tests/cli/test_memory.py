@@ -54,7 +54,7 @@ def large(tiny, tmp_path_factory):
     text += b" " * (-len(text) % 8)
     floats = 0.02 * np.random.default_rng(0).standard_normal(VOCABULARY * HIDDEN, np.float32)
     values = (floats.view(np.uint32) >> 16).astype(np.uint16)
-    with open(model / "model.safetensors", "wb") as file:
+    with (model / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, shape in shapes():
             file.write(values[: np.prod(shape)].data)

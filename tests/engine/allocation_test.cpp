@@ -23,8 +23,8 @@ void* operator new(size_t size, std::align_val_t alignment) {
 namespace kbit {
 namespace {
 
-TEST(Engine, ADecodingStepAllocatesNothing) {
-  test::TinyEngine engine({.threads = 2});
+void expect_no_allocations(const std::string& changes) {
+  test::TinyEngine engine({.threads = 2, .changes = changes});
   for (int i = 0; i < 3; ++i) {
     engine->submit({.prompt = test::random_prompt(9, i),
                     .max_tokens = 200,
@@ -34,7 +34,11 @@ TEST(Engine, ADecodingStepAllocatesNothing) {
   const long before = allocations;
   ASSERT_GT(before, 0);
   for (int step = 0; step < 100; ++step) engine->step();
-  EXPECT_EQ(allocations, before);
+  EXPECT_EQ(allocations, before) << changes;
+}
+
+TEST(Engine, ADecodingStepAllocatesNothing) {
+  for (const auto& [name, changes] : test::tiny_variants()) expect_no_allocations(changes);
 }
 
 }  // namespace

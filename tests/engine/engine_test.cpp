@@ -58,6 +58,22 @@ TEST_P(Invariance, LogitsAreTheSameBitsAloneInABatchInChunksAndOnAnyThreads) {
   }
 }
 
+TEST(Families, GiveTheSameBitsAloneInABatchInChunksAndOnAnyThreads) {
+  for (const auto& [name, changes] : test::tiny_variants()) {
+    std::vector<float> first;
+    for (const auto& [threads, batch_tokens] : {std::pair{1, 512}, {3, 1}, {2, 4}, {2, 37}}) {
+      TinyEngine engine({.threads = threads, .limits = {64, batch_tokens, 8}, .changes = changes});
+      std::vector<float> logits;
+      if (threads == 2) engine->submit({.prompt = random_prompt(7, 1), .max_tokens = 30});
+      engine->submit(engine.scoring(random_prompt(300, 0), logits));
+      engine.drain();
+      ASSERT_EQ(logits.size(), 300 * 100);
+      if (first.empty()) first = logits;
+      EXPECT_TRUE(logits == first) << name << ", chunks of " << batch_tokens;
+    }
+  }
+}
+
 TEST(Engine, GreedyDecodingFollowsTheLogitsOfAFullPass) {
   TinyEngine engine;
   std::vector<TokenId> ids = random_prompt(20, 0);

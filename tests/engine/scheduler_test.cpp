@@ -40,6 +40,21 @@ TEST(Scheduler, ALongPromptGoesInChunksBesideDecoding) {
   EXPECT_EQ(step_sizes(scheduler), (std::vector{1, 5}));
 }
 
+TEST(Scheduler, CrossingTheSwitchLengthStartsAfreshAndSharesNoPagesWithShorterSequences) {
+  Scheduler scheduler({.pages = 20, .batch_tokens = 500, .batch_sequences = 1}, 70);
+  Sequence growing = counting_from(0, 69);
+  scheduler.add(growing);
+  for (const int tokens : {69, 1, 71, 1}) EXPECT_EQ(step_sizes(scheduler), std::vector{tokens});
+  scheduler.remove(growing);
+  for (const auto& [first, length, computed] :
+       {std::array{0, 70, 6}, {0, 80, 16}, {500, 70, 70}, {500, 71, 71}}) {
+    Sequence sequence = counting_from(first, length);
+    scheduler.add(sequence);
+    EXPECT_EQ(step_sizes(scheduler), std::vector{computed});
+    scheduler.remove(sequence);
+  }
+}
+
 TEST(Scheduler, OnlyWholeMatchingPagesAreReusedAndNeverTheLastToken) {
   Scheduler scheduler({.pages = 20, .batch_tokens = 500, .batch_sequences = 1});
   const auto tokens_computed = [&](Sequence sequence) {

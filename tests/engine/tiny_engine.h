@@ -19,6 +19,8 @@ struct TinySetup {
   std::string compute = "auto";
   int threads = 1;
   SchedulerLimits limits{.pages = 64, .batch_tokens = 512, .batch_sequences = 8};
+  /// For `tiny_config`.
+  std::string changes = "{}";
 };
 
 /// An engine over a tiny model whose random weights are the same every time.
@@ -55,7 +57,8 @@ class TinyEngine {
     options.quant = setup.quant;
     options.compute_dtype = setup.compute;
     options.load_format = "dummy";
-    return make_plan(Architecture(Config(tiny_config(), "config.json")), nullptr, Policy(options));
+    return make_plan(Architecture(Config(tiny_config(setup.changes), "config.json")), nullptr,
+                     Policy(options));
   }
 
   LoadPlan plan_;

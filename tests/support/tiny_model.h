@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 
 #include <nlohmann/json.hpp>
@@ -17,6 +18,25 @@ inline Json tiny_config(const std::string& changes = "{}") {
     "tie_word_embeddings": false, "torch_dtype": "bfloat16"})");
   config.merge_patch(Json::parse(changes));
   return config;
+}
+
+/// Changes that make it another family. Between them they use every kind of operation.
+inline const std::map<std::string, std::string>& tiny_variants() {
+  static const std::map<std::string, std::string> kVariants{
+      {"llama", R"({"attention_bias": true})"},
+      {"gemma2", R"({"model_type": "gemma2", "architectures": null, "head_dim": 24,
+          "sliding_window": 9, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 1,
+          "query_pre_attn_scalar": 1})"},
+      {"gpt2", R"({"model_type": "gpt2", "architectures": null, "n_embd": 128, "n_layer": 2,
+          "n_head": 4, "num_key_value_heads": null})"},
+      {"glm", R"({"model_type": "glm", "architectures": null, "head_dim": 32})"},
+      {"baichuan", R"({"model_type": "baichuan", "architectures": null, "alibi": true,
+          "normalize_head": true})"},
+      {"mixtral", R"({"model_type": "mixtral", "architectures": null, "num_local_experts": 3,
+          "sliding_window": 140})"},
+      {"qwen3_moe", R"({"model_type": "qwen3_moe", "architectures": null, "num_experts": 4,
+          "num_experts_per_tok": 2, "moe_intermediate_size": 64})"}};
+  return kVariants;
 }
 
 }  // namespace kbit::test

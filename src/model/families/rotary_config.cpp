@@ -61,8 +61,8 @@ RotarySpec read_rotary(const Config& rope, const Config& config, const DecoderSp
   if (type == "linear") {
     rotary.scaling = LinearScaling{rope.positive("factor")};
   } else if (type == "llama3") {
-    rotary.scaling = Llama3Scaling{rope.positive("factor"), rope.positive("low_freq_factor"),
-                                   rope.positive("high_freq_factor"), original};
+    rotary.scaling = BandScaling{rope.positive("factor"), rope.positive("low_freq_factor"),
+                                 rope.positive("high_freq_factor"), original};
   } else if (type == "longrope" || type == "su" || (type == "yarn" && rules.yarn_is_long_rope)) {
     rotary.scaling = LongRopeScaling{read_factors(rope, "short_factor", rotary.dims / 2),
                                      read_factors(rope, "long_factor", rotary.dims / 2), original};

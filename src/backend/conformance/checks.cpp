@@ -1,0 +1,80 @@
+#include "backend/conformance/checks.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace kbit {
+
+ConformanceReport check_conformance(Backend& backend, Effort effort) {
+  ConformanceReport report;
+  conformance::check_products(backend, effort, report);
+  conformance::check_layers(backend, effort, report);
+  conformance::check_training(backend, effort, report);
+  check_optimizers(backend, report);
+  return report;
+}
+
+namespace conformance {
+
+Floats bells(Random& random, std::int64_t count, float spread) {
+  Floats values(count);
+  for (float& value : values) value = random.bell() * spread;
+  return values;
+}
+
+std::vector<std::byte> as_elements(const Floats& values, DType dtype) {
+  std::vector<std::byte> bytes(values.size() * size_of(dtype));
+  convert(values.data(), DType::float32, bytes.data(), dtype, values.size());
+  return bytes;
+}
+
+std::shared_ptr<const Matrix> make_matrix(Backend& backend, const MatrixFormat& format,
+                                          const Floats& values) {
+  const DType dtype = is_quantized(format.storage) ? DType::float32 : dtype_of(format.storage);
+  const std::vector<std::byte> bytes = as_elements(values, dtype);
+  MemorySource source({bytes.data(), dtype, format.rows, format.cols});
+  if (!is_quantized(format.storage)) return backend.pack(format, source);
+  if (format.storage == Storage::int8) {
+    quant::Int8Matrix codes;
+    backend.quantize(source, codes);
+    return backend.pack(format, codes, 0);
+  }
+  quant::FourBitMatrix codes{.storage = format.storage, .block_size = format.block_size};
+  backend.quantize(source, codes);
+  // Other encoders make negative scales.
+  for (size_t i = 1; i < codes.scales.size(); i += 3) codes.scales[i] *= -1;
+  return backend.pack(format, codes, 0);
+}
+
+void Checks::compare(const std::string& name, double limit,
+                     const std::function<Floats(Backend&, Random&)>& kernel) {
+  Random ours(++seed_);
+  Random theirs(seed_);
+  const Floats actual = kernel(backend_, ours);
+  const Floats expected = kernel(reference_, theirs);
+  // Processors differ in how their bfloat16 instructions round a sum.
+  const bool is_defined = !name.ends_with("in bfloat16");
+  double squares = 0;
+  for (const double value : expected) squares += value * value;
+  const double typical = std::sqrt(squares / static_cast<double>(expected.size()));
+  double worst = actual.size() == expected.size() ? 0 : HUGE_VAL;
+  for (size_t i = 0; i < std::min(actual.size(), expected.size()); ++i) {
+    if (is_defined)
+      report_.digest = mix_bits(report_.digest + std::bit_cast<std::uint32_t>(actual[i]));
+    if (actual[i] == expected[i]) continue;
+    const double size = std::max<double>(typical, std::fabs(expected[i]));
+    const double difference = std::fabs(static_cast<double>(actual[i]) - expected[i]) / size;
+    worst = std::isnan(difference) ? HUGE_VAL : std::max(worst, difference);
+  }
+
+  auto check = std::ranges::find(report_.checks, name, &KernelCheck::kernel);
+  if (check == report_.checks.end()) {
+    check = report_.checks.insert(check, {backend_.info().isa, name, true, 0, limit});
+  }
+  check->error = std::max(check->error, worst);
+  check->ok = check->ok && worst <= limit;
+}
+
+}  // namespace conformance
+}  // namespace kbit

@@ -1,0 +1,148 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include <fmt/core.h>
+
+#include "backend/conformance/checks.h"
+
+namespace kbit::conformance {
+namespace {
+
+class LayerChecks : Checks {
+ public:
+  using Checks::Checks;
+
+  void run() {
+    check_rows();
+    for (const Compute compute : {Compute::fast, Compute::float32}) {
+      check_attention({.heads = 6, .kv_heads = 2, .head_dim = 24}, compute, {});
+      check_attention({.heads = 4, .kv_heads = 2, .head_dim = 16}, compute,
+                      {.cap = 3, .window = 70}, true);
+      if (!thorough) continue;
+      check_attention({.heads = 2, .kv_heads = 2, .head_dim = 80}, compute, {});
+      check_attention({.heads = 7, .kv_heads = 1, .head_dim = 6}, compute, {});
+      for (const int window : {1, 5, 128, 129}) {
+        check_attention({.heads = 1, .kv_heads = 1, .head_dim = 8}, compute, {.window = window});
+      }
+    }
+    check_sampling();
+  }
+
+ private:
+  void check_rows() {
+    for (const int cols : {2, 38, 576}) {
+      for (const bool centred : {false, true}) {
+        compare("norm", 1e-5, [&](Backend& backend, Random& random) {
+          const Norm norm{backend.upload(bells(random, cols)), 1e-3F,
+                          centred ? backend.upload(bells(random, cols)) : Tensor()};
+          const Tensor x = backend.upload(bells(random, 3L * cols), 3);
+          return backend.download<float>(
+              backend.scale_add(backend.normalize(x, norm), 3, centred ? x : Tensor()));
+        });
+      }
+      for (const Pairing pairing : {Pairing::halves, Pairing::neighbours}) {
+        compare("rotation", 2e-6, [&](Backend& backend, Random& random) {
+          const AttentionShape shape{.heads = 2, .kv_heads = 1, .head_dim = cols + 2};
+          const Tensor qkv = backend.upload(bells(random, 2 * shape.qkv_width()), 2);
+          const Norm queries{backend.upload(bells(random, shape.head_dim)), 1e-3F};
+          backend.normalize_heads(qkv, shape, queries,
+                                  {backend.upload(bells(random, shape.head_dim)), 1e-3F});
+          const BatchLayout layout{.positions = backend.upload(std::vector{1, 999}),
+                                   .lengths = backend.upload(std::vector{2, 1000})};
+          const Rotary rotary{backend.upload(bells(random, cols), 2), 500, 1.25F};
+          backend.rotate(qkv, shape, backend.rotary_table(layout, rotary), pairing,
+                         cols == 38 ? Turn::back : Turn::forward);
+          return backend.download<float>(qkv);
+        });
+      }
+      compare("loss", 1e-5, [&](Backend& backend, Random& random) {
+        const Tensor losses = backend.allocate(DType::float32, 2, 1);
+        const Tensor logits = backend.upload(bells(random, 2L * cols, 10), 2);
+        backend.cross_entropy(logits, backend.upload(std::vector{0, cols - 1}), losses,
+                              cols == 38 ? 0 : 3);
+        Floats both = backend.download<float>(logits);
+        for (const float loss : backend.download<float>(losses)) both.push_back(loss);
+        return both;
+      });
+    }
+  }
+
+  // Two sequences on interleaved pages grow by uneven steps, across pages and segments.
+  void check_attention(const AttentionShape& shape, Compute compute, const Scoring& rules,
+                       bool with_slopes = false) {
+    const bool fast = compute == Compute::fast;
+    compare(fast ? "attention: fast" : "attention: exact", fast ? 2e-2 : 5e-5,
+            [&](Backend& backend, Random& random) {
+              constexpr int kPages = 10;
+              Scoring scoring = rules;
+              scoring.scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
+              if (with_slopes) scoring.slopes = backend.upload(bells(random, shape.heads, 0.1F));
+              const auto cache = backend.make_cache(shape, compute, 2 * kPages);
+              std::vector<std::int32_t> pages(2 * kPages);
+              for (int i = 0; i < 2 * kPages; ++i)
+                pages[i] = (kPages - 1 - i % kPages) * 2 + i / kPages;
+              std::vector<std::array<int, 2>> steps{{35, 1}, {100, 2}, {1, 1}};
+              if (thorough) steps.insert(steps.end(), {{119, 5}, {1, 0}, {1, 0}, {3, 0}, {2, 31}});
+              std::array<int, 2> lengths{};
+              Floats all;
+              for (const auto& step : steps) {
+                std::vector<std::int32_t> positions;
+                std::vector<SequenceRows> sequences;
+                for (int s = 0; s < 2 && step[s] > 0; ++s) {
+                  sequences.push_back({static_cast<int>(positions.size()), step[s], s * kPages});
+                  for (int i = 0; i < step[s]; ++i) positions.push_back(lengths[s]++);
+                }
+                const BatchLayout layout{backend.upload(positions),
+                                         backend.allocate(DType::int32, std::ssize(sequences), 3),
+                                         backend.upload(pages)};
+                backend.write(layout.sequences, sequences.data());
+                const std::int64_t tokens = std::ssize(positions);
+                const Tensor qkv =
+                    backend.upload(bells(random, tokens * shape.qkv_width()), tokens);
+                const Floats y =
+                    backend.download<float>(backend.attention(qkv, *cache, layout, scoring));
+                all.insert(all.end(), y.begin(), y.end());
+              }
+              return all;
+            });
+  }
+
+  void check_sampling() {
+    const std::vector<Sampling> settings{
+        {},
+        {.repetition_penalty = 3},
+        {.temperature = 1},
+        {.temperature = 1e-30F, .top_p = 0.9F},
+        {.temperature = 2, .top_k = 7},
+        {.temperature = 2, .top_p = 0.6F},
+        {.temperature = 2, .top_p = 0},
+        {.temperature = 3, .min_p = 0.2F},
+        {.repetition_penalty = 1.5F, .temperature = 2, .top_k = 40, .top_p = 0.8F, .min_p = 0.1F}};
+    for (const int vocabulary : {5, 1003}) {
+      compare("sampling", 0, [&](Backend& backend, Random& random) {
+        std::vector<TokenId> history(vocabulary / 2);
+        for (TokenId& id : history) id = static_cast<TokenId>(random.below(vocabulary));
+        std::vector<Draw> draws;
+        for (size_t i = 0; i < settings.size() * (thorough ? 20 : 2); ++i) {
+          draws.push_back({settings[i % settings.size()], history});
+          draws.back().sampling.seed = i;
+        }
+        Floats logits = bells(random, std::ssize(draws) * vocabulary, 3);
+        logits[1] = -HUGE_VALF;
+        logits.back() = NAN;
+        const auto ids = backend.download<TokenId>(
+            backend.sample(backend.upload(logits, std::ssize(draws)), draws));
+        return Floats(ids.begin(), ids.end());
+      });
+    }
+  }
+};
+
+}  // namespace
+
+void check_layers(Backend& backend, Effort effort, ConformanceReport& report) {
+  LayerChecks(backend, effort, report).run();
+}
+
+}  // namespace kbit::conformance

@@ -1,0 +1,227 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include <fmt/core.h>
+
+#include "backend/conformance/checks.h"
+
+namespace kbit::conformance {
+namespace {
+
+struct ProductSize {
+  std::int64_t tokens;
+  std::int64_t rows;
+  std::int64_t cols;
+};
+
+struct ProductKind {
+  std::string_view name;
+  MatrixFormat format;
+  bool rounds;
+};
+
+class ProductChecks : Checks {
+ public:
+  using Checks::Checks;
+
+  void run() {
+    check_quantizing();
+    check_kinds();
+    check_epilogues();
+    check_experts();
+  }
+
+ private:
+  void check_quantizing() {
+    for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
+      for (const ProductSize size :
+           {ProductSize{0, 3, 5}, {0, 7, 67}, {0, 65, 130}, {0, 40, 1024}}) {
+        for (const MatrixFormat& format : {MatrixFormat{.storage = Storage::nf4},
+                                           {.storage = Storage::fp4},
+                                           {.storage = Storage::fp4, .block_size = 32},
+                                           {.storage = Storage::nf4, .block_size = 4096},
+                                           {.storage = Storage::int8}}) {
+          if (thorough || size.cols == 130) check_encoder(format, dtype, size.rows, size.cols);
+        }
+      }
+    }
+  }
+
+  void check_encoder(const MatrixFormat& format, DType dtype, std::int64_t rows,
+                     std::int64_t cols) {
+    compare(fmt::format("quantize: {}", name_of(format.storage)), 0,
+            [&](Backend& backend, Random& random) {
+              Floats weights = bells(random, rows * cols, 0.02F);
+              if (cols > 128) {
+                // A row of zeros, and a block whose values lie exactly on the thresholds.
+                std::fill_n(weights.begin(), cols, 0.0F);
+                if (is_four_bit(format.storage)) {
+                  std::ranges::copy(quant::code_book(format.storage).thresholds, &weights[2048]);
+                  weights[2063] = 1;
+                }
+              }
+              const std::vector<std::byte> bytes = as_elements(weights, dtype);
+              MemorySource source({bytes.data(), dtype, rows, cols});
+              const auto scales_and_codes = [&](auto matrix) {
+                backend.quantize(source, matrix);
+                matrix.scales.insert(matrix.scales.end(), matrix.codes.begin(), matrix.codes.end());
+                return matrix.scales;
+              };
+              if (format.storage == Storage::int8) return scales_and_codes(quant::Int8Matrix());
+              return scales_and_codes(
+                  quant::FourBitMatrix{.storage = format.storage, .block_size = format.block_size});
+            });
+  }
+
+  void check_kinds() {
+    const std::vector<ProductKind> kinds{
+        {"nf4, fast", {.storage = Storage::nf4, .compute = Compute::fast}, true},
+        {"8-bit head",
+         {.storage = Storage::bfloat16, .compute = Compute::fast, .may_round = true},
+         true},
+        {"fp4, blocks of 32, fast",
+         {.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast},
+         true},
+        {"nf4, blocks of 256, fast",
+         {.storage = Storage::nf4, .block_size = 256, .compute = Compute::fast},
+         true},
+        {"int8", {.storage = Storage::int8, .outlier_threshold = 2}, false},
+        {"int8, no outliers", {.storage = Storage::int8, .outlier_threshold = 0}, false},
+        {"nf4, exact", {.storage = Storage::nf4}, false},
+        {"fp4, blocks of 32, exact", {.storage = Storage::fp4, .block_size = 32}, false},
+        {"nf4 in bfloat16", {.storage = Storage::nf4, .compute = Compute::bfloat16}, false},
+        {"nf4 in float16", {.storage = Storage::nf4, .compute = Compute::float16}, false},
+        {"float32 in bfloat16", {.storage = Storage::float32, .compute = Compute::bfloat16}, false},
+        {"float32", {.storage = Storage::float32}, false},
+        {"bfloat16", {.storage = Storage::bfloat16}, false},
+        {"float16", {.storage = Storage::float16}, false}};
+    std::vector<ProductSize> sizes{{1, 150, 192}, {8, 33, 128}};
+    if (thorough) {
+      sizes.insert(sizes.end(), {{1, 31, 2240},
+                                 {2, 65, 130},
+                                 {3, 7, 67},
+                                 {4, 130, 64},
+                                 {5, 3, 5},
+                                 {6, 17, 128},
+                                 {7, 1, 64},
+                                 {9, 16, 1216},
+                                 {10, 47, 96},
+                                 {11, 32, 64},
+                                 {199, 19, 64}});
+    }
+    for (const ProductKind& kind : kinds) {
+      for (const ProductSize& size : sizes) {
+        for (const bool gated : {false, true}) check_product(kind, size, gated);
+        if (kind.rounds) check_extreme_product(kind, size);
+      }
+    }
+  }
+
+  void check_product(const ProductKind& kind, const ProductSize& size, bool gated) {
+    // Rounding costs about 1.3% of a typical output, and the gate multiplies two of those.
+    const double limit = kind.rounds ? (gated ? 0.16 : 0.07) : 2e-5;
+    // Where both sides round the input, the last bit of a norm could send them different ways.
+    const bool sensitive =
+        kind.format.storage == Storage::int8 || factor_type(kind.format.compute) != DType::float32;
+    const auto name = fmt::format("{}product: {}", gated ? "gated " : "", kind.name);
+    compare(name, limit, [&](Backend& backend, Random& random) {
+      MatrixFormat format = kind.format;
+      format.rows = size.rows;
+      format.cols = size.cols;
+      std::vector<Weights> group;
+      for (int i = 0; i < (gated ? 2 : 3); ++i) {
+        // The last of three has another size and type, and no bias.
+        if (i == 2) format = {.rows = 5, .cols = size.cols, .storage = Storage::bfloat16};
+        const float spread = 1 / std::sqrt(static_cast<float>(size.cols));
+        group.push_back(
+            {make_matrix(backend, format, bells(random, format.rows * size.cols, spread)),
+             i < 2 ? backend.upload(bells(random, format.rows)) : Tensor()});
+      }
+      Floats x = bells(random, size.tokens * size.cols);
+      for (float& value : x) value *= random.below(100) == 0 ? 30.0F : 1.0F;
+      const Norm norm{backend.upload(Floats(size.cols, 0.75F)), 1e-5F};
+      const std::int64_t width = gated ? size.rows : 2 * size.rows + 5;
+      return backend.download<float>(backend.linear(
+          backend.upload(x, size.tokens), group,
+          {.norm = sensitive ? nullptr : &norm,
+           .activation = gated ? Activation::silu : Activation::none,
+           .gated = gated,
+           .residual = backend.upload(bells(random, size.tokens * width), size.tokens)}));
+    });
+  }
+
+  // Weights and values of full magnitude lose next to nothing in rounding, so one misplaced term
+  // shows. Where their signs all agree, they drive every integer sum to its bound.
+  void check_extreme_product(const ProductKind& kind, const ProductSize& size) {
+    compare(fmt::format("extreme product: {}", kind.name), 0.03, [&](Backend& backend, Random& r) {
+      const auto signs = [&](std::int64_t rows, float magnitude) {
+        Floats values(rows * size.cols, magnitude);
+        for (std::int64_t i = size.cols; i < std::ssize(values); ++i) {
+          if (i < 2 * size.cols || r.below(2) == 0) values[i] = -magnitude;
+        }
+        return values;
+      };
+      MatrixFormat format = kind.format;
+      format.rows = size.rows;
+      format.cols = size.cols;
+      const Weights weights{make_matrix(backend, format, signs(size.rows, 0x1p-30F))};
+      return backend.download<float>(
+          backend.linear(backend.upload(signs(size.tokens, 1e9F), size.tokens), {&weights, 1}, {}));
+    });
+  }
+
+  static Weights exact_weights(Backend& backend, Random& random, std::int64_t rows,
+                               std::int64_t cols) {
+    return {make_matrix(backend, {.rows = rows, .cols = cols, .storage = Storage::nf4},
+                        bells(random, rows * cols, 0.3F)),
+            backend.upload(bells(random, rows)), backend.upload(bells(random, rows))};
+  }
+
+  void check_epilogues() {
+    for (const LinearOptions& options : {LinearOptions{.activation = Activation::gelu},
+                                         {.activation = Activation::gelu, .gated = true},
+                                         {.cap = 2},
+                                         {.cap = 50}}) {
+      compare("epilogue", 2e-5, [&](Backend& backend, Random& random) {
+        const std::array group{exact_weights(backend, random, 21, 64),
+                               exact_weights(backend, random, 21, 64)};
+        return backend.download<float>(
+            backend.linear(backend.upload(bells(random, 3 * 64), 3), group, options));
+      });
+    }
+  }
+
+  void check_experts() {
+    constexpr int kExperts = 5;
+    constexpr int kChosen = 3;
+    for (const int tokens : {1, 2, thorough ? 40 : 7}) {
+      compare("experts", 5e-5, [&](Backend& backend, Random& random) {
+        std::vector<std::vector<Weights>> gate_up;
+        std::vector<std::vector<Weights>> down;
+        for (int i = 0; i < kExperts; ++i) {
+          gate_up.push_back(
+              {exact_weights(backend, random, 32, 64), exact_weights(backend, random, 32, 64)});
+          down.push_back({exact_weights(backend, random, 64, 32)});
+        }
+        Floats logits = bells(random, tokens * kExperts);
+        logits[1] = logits[3];
+        const auto [experts, shares] =
+            backend.route(backend.upload(logits, tokens), kChosen, tokens == 2);
+        const Tensor x = backend.upload(bells(random, tokens * 64), tokens);
+        const Tensor hidden = backend.grouped_linear(
+            x, experts, gate_up, {.activation = Activation::silu, .gated = true});
+        const Tensor y = backend.grouped_linear(hidden, experts, down, {});
+        return backend.download<float>(backend.mix(y, shares, tokens > 1 ? x : Tensor()));
+      });
+    }
+  }
+};
+
+}  // namespace
+
+void check_products(Backend& backend, Effort effort, ConformanceReport& report) {
+  ProductChecks(backend, effort, report).run();
+}
+
+}  // namespace kbit::conformance

@@ -1,0 +1,146 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include <fmt/core.h>
+
+#include "backend/conformance/checks.h"
+
+namespace kbit::conformance {
+namespace {
+
+Tensor random_tensor(Backend& backend, Random& random, std::int64_t rows, std::int64_t cols) {
+  return backend.upload(bells(random, rows * cols), rows);
+}
+
+class TrainingChecks : Checks {
+ public:
+  using Checks::Checks;
+
+  void run() {
+    const std::vector<std::pair<MatrixFormat, bool>> kinds{
+        {{.storage = Storage::nf4, .compute = Compute::fast}, true},
+        {{.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast}, true},
+        {{.storage = Storage::bfloat16, .compute = Compute::fast, .may_round = true}, true},
+        {{.storage = Storage::int8, .compute = Compute::fast}, true},
+        {{.storage = Storage::int8, .decoded = true}, false},
+        {{.storage = Storage::nf4}, false},
+        {{.storage = Storage::bfloat16}, false},
+        {{.storage = Storage::float16}, false}};
+    for (const auto& [format, rounds] : kinds) {
+      check_linear(format, rounds, 7, 70, 128);
+      if (!thorough) continue;
+      check_linear(format, rounds, 1, 1200, 96);
+      check_linear(format, rounds, 200, 5, 67);
+    }
+    check_matmul(7, 5, 33);
+    if (thorough) {
+      for (const auto [rows, depth, cols] : {std::array{1, 300, 16}, {50, 16, 300}, {16, 70, 130}})
+        check_matmul(rows, depth, cols);
+    }
+    check_rows();
+    check_attention({.heads = 4, .kv_heads = 2, .head_dim = 20},
+                    {.scale = 0.4F, .cap = 3, .window = 21}, true);
+    if (thorough)
+      check_attention({.heads = 2, .kv_heads = 2, .head_dim = 64}, {.scale = 0.2F}, false);
+  }
+
+ private:
+  void check_linear(MatrixFormat format, bool rounds, std::int64_t tokens, std::int64_t rows,
+                    std::int64_t cols) {
+    format.rows = rows;
+    format.cols = cols;
+    compare(rounds ? "backward product: fast" : "backward product: exact", rounds ? 0.08 : 2e-5,
+            [&](Backend& backend, Random& random) {
+              const float spread = 1 / std::sqrt(static_cast<float>(rows));
+              const std::array<Weights, 2> group{
+                  {{make_matrix(backend, format, bells(random, rows * cols, spread))},
+                   {make_matrix(backend, format, bells(random, rows * cols, spread)),
+                    {},
+                    random_tensor(backend, random, 1, rows)}}};
+              Floats dy = bells(random, tokens * 2 * rows, 1e-7F);
+              dy[3] = 1e-5F;
+              const Tensor dx = backend.upload(Floats(tokens * cols, 1e-7F), tokens);
+              backend.linear_backward(backend.upload(dy, tokens), group, dx,
+                                      tokens == 7 ? Into::add : Into::replace);
+              return backend.download<float>(dx);
+            });
+    compare("row lengths", 5e-3, [&](Backend& backend, Random& random) {
+      return backend.download<float>(
+          backend.row_squares(*make_matrix(backend, format, bells(random, rows * cols))));
+    });
+  }
+
+  void check_matmul(int rows, int depth, int cols) {
+    for (int ways = 0; ways < 4; ++ways) {
+      compare("adapter product", 2e-5, [&](Backend& backend, Random& random) {
+        const auto factor = [&](int height, int width, bool transposed) {
+          return transposed ? View(random_tensor(backend, random, width, height)).transposed()
+                            : View(random_tensor(backend, random, height, width + 2), 1, width);
+        };
+        const View a = factor(rows, depth, ways % 2 == 1);
+        const View b = factor(depth, cols, ways / 2 == 1);
+        const View c = factor(rows, cols, false);
+        backend.matmul(a, b, 0.75F, c, ways == 0 ? Into::replace : Into::add);
+        return backend.download<float>(c.tensor);
+      });
+    }
+  }
+
+  void check_rows() {
+    for (const DType dtype : {DType::bfloat16, DType::float16}) {
+      compare("kept activations", 0, [&](Backend& backend, Random& random) {
+        return backend.download<float>(
+            backend.expand(backend.compress(random_tensor(backend, random, 3, 77), dtype)));
+      });
+    }
+    for (const bool centred : {false, true}) {
+      compare("norm, backward", 2e-5, [&](Backend& backend, Random& random) {
+        const AttentionShape shape{.heads = 1, .kv_heads = 1, .head_dim = 38};
+        const Norm norm{random_tensor(backend, random, 1, 38), 1e-3F,
+                        centred ? random_tensor(backend, random, 1, 38) : Tensor()};
+        const Tensor x = random_tensor(backend, random, 2, shape.qkv_width());
+        const Tensor dy = random_tensor(backend, random, 2, shape.qkv_width());
+        backend.normalize_heads_backward(x, shape, norm,
+                                         {random_tensor(backend, random, 1, 38), 1e-3F}, dy);
+        return backend.download<float>(backend.normalize_backward(
+            x, {random_tensor(backend, random, 1, x.cols()), 1e-3F}, dy));
+      });
+    }
+    for (const LinearOptions& options :
+         {LinearOptions{.activation = Activation::silu, .gated = true},
+          {.activation = Activation::gelu},
+          {.cap = 2}}) {
+      compare("activation, backward", 2e-5, [&](Backend& backend, Random& random) {
+        const Tensor y = random_tensor(backend, random, 3, 42);
+        return backend.download<float>(
+            backend.activate_backward(y, options, backend.activate(y, options)));
+      });
+    }
+  }
+
+  void check_attention(const AttentionShape& shape, const Scoring& rules, bool with_slopes) {
+    compare("attention, backward", 1e-4, [&](Backend& backend, Random& random) {
+      const std::vector<SequenceRows> sequences{{0, 1, 0}, {1, thorough ? 101 : 50, 0}};
+      std::vector<std::int32_t> positions;
+      for (const SequenceRows& sequence : sequences) {
+        for (int i = 0; i < sequence.rows; ++i) positions.push_back(i);
+      }
+      const BatchLayout layout{backend.upload(positions), backend.allocate(DType::int32, 2, 3)};
+      backend.write(layout.sequences, sequences.data());
+      Scoring scoring = rules;
+      if (with_slopes) scoring.slopes = backend.upload(bells(random, shape.heads, 0.1F));
+      const Tensor qkv = random_tensor(backend, random, std::ssize(positions), shape.qkv_width());
+      const Tensor dy = random_tensor(backend, random, qkv.rows(), shape.query_width());
+      return backend.download<float>(backend.attention_backward(qkv, shape, layout, scoring, dy));
+    });
+  }
+};
+
+}  // namespace
+
+void check_training(Backend& backend, Effort effort, ConformanceReport& report) {
+  TrainingChecks(backend, effort, report).run();
+}
+
+}  // namespace kbit::conformance

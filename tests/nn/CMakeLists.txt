@@ -1,0 +1,1 @@
+kbit_test(nn SOURCES gradient_test.cpp LIBRARIES kbit_model)

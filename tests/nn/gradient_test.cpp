@@ -1,0 +1,182 @@
+// The tape's gradients against finite differences, through whole decoders.
+#include <cmath>
+#include <numeric>
+
+#include "backend/devices.h"
+#include "base/random.h"
+#include "model/loader.h"
+#include "nn/decoder.h"
+#include "support/support.h"
+#include "support/tiny_model.h"
+
+namespace kbit {
+namespace {
+
+enum class Kind { lora, dora, whole_modules };
+
+struct Trial {
+  std::string changes = "{}";
+  Kind kind = Kind::lora;
+  std::string device = "cpu";
+  std::string compute = "float32";
+  int threads = 2;
+};
+
+/// A tiny model with an adapter on every module that can take one of that kind.
+class Trainee {
+ public:
+  explicit Trainee(const Trial& setup)
+      : plan_(plan_for(setup)),
+        backend_(open_device(setup.device, setup.device == "cpu" ? setup.threads : 0)),
+        decoder_(plan_.spec, load_parameters(plan_, *backend_), std::make_shared<SingleRank>()),
+        cache_(*backend_, plan_.spec, plan_.compute, 2, Cache::Lasts::pass) {
+    for (const ModulePlan& module : plan_.modules) adapt(module, setup.kind);
+    decoder_.use(adapter_);
+  }
+
+  double loss(Tape& tape, int recomputed_layers = 0) {
+    const std::vector<TokenId> ids{5, 17, 3, 99, 42, 5, 8, 61, 23, 77, 12, 30, 54, 2};
+    BatchBuilder builder(*backend_, 32, 2, 1);
+    builder.add(ids, 0, 14, std::array{0}, 3);
+    builder.add(std::span(ids).subspan(4), 0, 3, std::array{1}, 1);
+    const Batch batch = builder.build();
+    const Training training{tape, 7, recomputed_layers};
+    const Value hidden = decoder_.forward(batch, cache_, training);
+    const auto losses = backend_->download<float>(
+        decoder_.token_losses(hidden, backend_->upload(std::vector{1, 50, 9, 5}), training));
+    tape.rewind();
+    return std::accumulate(losses.begin(), losses.end(), 0.0);
+  }
+
+  /// Those of all parameters, one after the other.
+  std::vector<float> gradients(int recomputed_layers = 0) {
+    for (const auto& [name, value] : parameters) backend_->clear(*value.gradient);
+    Tape tape(plan_.compute);
+    loss(tape, recomputed_layers);
+    std::vector<float> all;
+    for (const auto& [name, value] : parameters) {
+      for (const float x : backend_->download<float>(*value.gradient)) all.push_back(x);
+    }
+    return all;
+  }
+
+  /// The length of a parameter's gradient, and the loss's slope in that direction. DoRA's lengths
+  /// count as constants, so they are not refreshed.
+  std::pair<double, double> slopes(const Value& value) {
+    constexpr double kStep = 1e-3;
+    const std::vector<float> start = backend_->download<float>(value.data);
+    const std::vector<float> gradient = backend_->download<float>(*value.gradient);
+    const double length =
+        std::sqrt(std::inner_product(gradient.begin(), gradient.end(), gradient.begin(), 0.0));
+    const auto loss_at = [&](double distance) {
+      std::vector<float> moved = start;
+      for (size_t i = 0; i < moved.size(); ++i)
+        moved[i] += static_cast<float>(distance * (length > 0 ? gradient[i] / length : 1));
+      backend_->write(value.data, moved.data());
+      Tape off;
+      return loss(off);
+    };
+    const double slope = (loss_at(kStep) - loss_at(-kStep)) / (2 * kStep);
+    backend_->write(value.data, start.data());
+    return {length, slope};
+  }
+
+  std::vector<std::pair<std::string, Value>> parameters;
+
+ private:
+  static LoadPlan plan_for(const Trial& setup) {
+    LoadOptions options;
+    options.compute_dtype = setup.compute;
+    options.load_format = "dummy";
+    return make_plan(Architecture(Config(test::tiny_config(setup.changes), "config.json")), nullptr,
+                     Policy(options));
+  }
+
+  void adapt(const ModulePlan& module, Kind kind) {
+    const auto parameter = [&](std::string_view part, std::int64_t rows, std::int64_t cols,
+                               float mean = 0) {
+      std::vector<float> values(rows * cols);
+      for (float& value : values) value = mean + 0.1F * random_.bell();
+      const Value value{backend_->upload(values, rows),
+                        std::make_shared<Tensor>(backend_->upload(values, rows))};
+      return parameters.emplace_back(module.name + std::string(part), value).second;
+    };
+    const ModuleSpec& spec = module.spec;
+    const bool is_norm = spec.kind == ModuleKind::norm;
+    if (is_norm && kind != Kind::whole_modules) return;
+    ModuleAdapter& own = (*adapter_)[spec.id];
+    own.parts = static_cast<int>(module.parts.size());
+    if (kind == Kind::whole_modules) {
+      own.weight = parameter(".weight", spec.rows, spec.cols, is_norm ? 1 : 0);
+      if (spec.has_bias) own.bias = parameter(".bias", 1, spec.biases());
+      return;
+    }
+    const bool is_table = spec.kind == ModuleKind::table;
+    const std::int64_t outputs = is_table ? spec.cols : spec.rows;
+    own.low_rank = LowRank{.a = parameter(".a", 3, is_table ? spec.rows : spec.cols),
+                           .b = parameter(".b", outputs, 3),
+                           .scale = 2,
+                           .dropout = spec.id.layer == 0 ? 0.25F : 0};
+    if (kind == Kind::dora) own.low_rank->magnitude = parameter(".magnitude", 1, outputs, 1);
+  }
+
+  LoadPlan plan_;
+  std::unique_ptr<Backend> backend_;
+  Decoder decoder_;
+  Cache cache_;
+  std::shared_ptr<Adapter> adapter_ = std::make_shared<Adapter>();
+  Random random_{3};
+};
+
+void expect_finite_differences(const Trial& setup) {
+  Trainee trainee(setup);
+  trainee.gradients();
+  double longest = 0;
+  for (const auto& [name, value] : trainee.parameters) {
+    const auto [length, slope] = trainee.slopes(value);
+    // The losses are float32, which alone leaves about 1e-3.
+    EXPECT_NEAR(length, slope, 3e-3 + 3e-3 * length) << name << " in " << setup.changes;
+    longest = std::max(longest, length);
+  }
+  EXPECT_GT(longest, 1);
+}
+
+TEST(Gradients, OfLoraMatchFiniteDifferences) {
+  for (const auto& [name, changes] : test::tiny_variants()) expect_finite_differences({changes});
+}
+
+TEST(Gradients, OfDoraMatchFiniteDifferences) {
+  for (const char* name : {"llama", "gpt2", "mixtral"})
+    expect_finite_differences({test::tiny_variants().at(name), Kind::dora});
+}
+
+TEST(Gradients, OfWholeModulesMatchFiniteDifferences) {
+  for (const char* name : {"gemma2", "gpt2", "qwen3_moe"})
+    expect_finite_differences({test::tiny_variants().at(name), Kind::whole_modules});
+}
+
+double cosine(const std::vector<float>& a, const std::vector<float>& b) {
+  const auto dot = [](const auto& x, const auto& y) {
+    return std::inner_product(x.begin(), x.end(), y.begin(), 0.0);
+  };
+  return dot(a, b) / std::sqrt(dot(a, a) * dot(b, b));
+}
+
+TEST(Gradients, AreTheSameOnEveryPath) {
+  for (const auto& [name, changes] : test::tiny_variants()) {
+    const std::vector<float> exact = Trainee({changes}).gradients();
+    EXPECT_NEAR(cosine(exact, Trainee({.changes = changes, .device = "reference"}).gradients()), 1,
+                1e-8)
+        << name;
+    Trainee fast({.changes = changes, .compute = "auto"});
+    const std::vector<float> rounded = fast.gradients();
+    EXPECT_GT(cosine(exact, rounded), 0.99) << name;
+    EXPECT_TRUE(fast.gradients(2) == rounded) << name << ", recomputed";
+    EXPECT_TRUE(Trainee({.changes = changes, .compute = "auto", .threads = 3}).gradients() ==
+                rounded)
+        << name;
+  }
+}
+
+}  // namespace
+}  // namespace kbit
