@@ -75,6 +75,27 @@ std::optional<ChatFormat> ChatFormat::load(const Repository& repository,
   return ChatFormat(std::make_shared<const State>(std::move(state)));
 }
 
+ChatFormat ChatFormat::from_template(const std::string& source,
+                                     std::shared_ptr<const Tokenizer> tokenizer,
+                                     bool allow_special_tokens) {
+  auto state = std::make_shared<State>();
+  state->tokenizer = std::move(tokenizer);
+  state->templates = ChatTemplates::from_source(source);
+  state->allow_special_tokens = allow_special_tokens;
+  return ChatFormat(std::move(state));
+}
+
+std::string ChatFormat::template_source() const {
+  return state_->builder.write ? "" : state_->templates.default_source();
+}
+
+ChatFormat ChatFormat::with_template(const std::string& source) const {
+  auto state = std::make_shared<State>(*state_);
+  state->templates = ChatTemplates::from_source(source);
+  state->builder.write = nullptr;
+  return ChatFormat(std::move(state));
+}
+
 RenderedChat ChatFormat::render(const Json& request) const {
   const Json variables = chat_variables(request);
   if (!state_->builder.declines(variables)) {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "base/json.h"
 #include "kbit/tokenizer.h"
@@ -19,6 +20,15 @@ class ChatFormat {
                                         std::shared_ptr<const Tokenizer> tokenizer,
                                         const TokenizerOptions& options,
                                         const Dialect& dialect = {});
+  /// For a model without a chat format. The template is told no names of special tokens.
+  static ChatFormat from_template(const std::string& source,
+                                  std::shared_ptr<const Tokenizer> tokenizer,
+                                  bool allow_special_tokens);
+
+  /// The text of the default template. Empty if chats are built from ids.
+  std::string template_source() const;
+  /// The same variables and settings, with one template for every conversation.
+  ChatFormat with_template(const std::string& source) const;
 
   /// `request` is what `Conversation::from_json` takes. The template alone places start tokens.
   RenderedChat render(const Json& request) const;

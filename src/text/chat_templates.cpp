@@ -38,6 +38,17 @@ ChatTemplates ChatTemplates::from_file(const fs::path& file) {
   return templates;
 }
 
+ChatTemplates ChatTemplates::from_source(const std::string& source) {
+  ChatTemplates templates;
+  templates.entries_["default"] = {.parsed = jinja::Template(source), .source = source};
+  return templates;
+}
+
+std::string ChatTemplates::default_source() const {
+  const auto found = entries_.find("default");
+  return found != entries_.end() ? found->second.source : "";
+}
+
 const jinja::Template& ChatTemplates::choose(bool with_tools) const {
   const auto chosen =
       entries_.find(with_tools && entries_.contains("tool_use") ? "tool_use" : "default");
@@ -60,6 +71,7 @@ void ChatTemplates::add(const std::string& name, const Json& source, const fs::p
     const auto& text = source.get_ref<const std::string&>();
     utf8::require_valid(text, "it");
     entry.parsed.emplace(text);
+    entry.source = text;
   } catch (const Error& failure) {
     entry.fault =
         fmt::format("the chat template in {} cannot be used: {}", file.string(), failure.cause());

@@ -17,14 +17,19 @@ class ChatTemplates {
   static ChatTemplates find(const Repository& repository);
   /// Throws an Error if the template in `file` is malformed.
   static ChatTemplates from_file(const fs::path& file);
+  /// Throws an Error if `source` is malformed.
+  static ChatTemplates from_source(const std::string& source);
 
   bool empty() const { return entries_.empty(); }
   /// "tool_use" if it is wanted and exists, otherwise "default".
   const jinja::Template& choose(bool with_tools) const;
+  /// The text of "default". Empty if there is none, or it is malformed.
+  std::string default_source() const;
 
  private:
   struct Entry {
     std::optional<jinja::Template> parsed;
+    std::string source;
     /// Why it could not be parsed.
     std::string fault;
   };

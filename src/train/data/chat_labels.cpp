@@ -1,0 +1,217 @@
+#include "train/data/chat_labels.h"
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "train/data/messages.h"
+
+namespace kbit::train {
+namespace {
+
+constexpr std::string_view kThinkOpen = "<think>";
+constexpr std::string_view kThinkClose = "</think>";
+/// Shows where a format puts an answer.
+constexpr std::string_view kProbeAnswer = "Probe0Answer";
+
+Json first_messages(const ChatSample& chat, size_t count) {
+  return Json::array_t(chat.messages.begin(), chat.messages.begin() + count);
+}
+
+/// A history so short that a format finds nothing in it to rewrite.
+Json shortest_history() {
+  return Json::array({make_message("user", "Hi")});
+}
+
+Json followed_by(Json messages, Json message) {
+  messages.push_back(std::move(message));
+  return messages;
+}
+
+Json probe_exchange() {
+  return followed_by(shortest_history(), make_message("assistant", kProbeAnswer));
+}
+
+struct Thought {
+  std::string reasoning;
+  /// The message without it.
+  Json bare;
+};
+
+/// Reasoning is a member of a message, or a think block at the start of its content.
+Thought split_reasoning(const Json& message) {
+  Thought thought{std::string(trim(message.value("reasoning_content", ""))), message};
+  thought.bare.erase("reasoning_content");
+  const std::string_view content = message["content"].get_ref<const std::string&>();
+  const size_t end = content.find(kThinkClose);
+  if (!thought.reasoning.empty() || end == std::string_view::npos) return thought;
+
+  std::string_view block = trim(content.substr(0, end));
+  if (block.starts_with(kThinkOpen)) block.remove_prefix(kThinkOpen.size());
+  thought.reasoning = trim(block);
+  thought.bare["content"] = trim(content.substr(end + kThinkClose.size()));
+  return thought;
+}
+
+}  // namespace
+
+ChatLabeller::ChatLabeller(text::ChatFormat format, const text::Tokenizer& tokenizer,
+                           const EndTokens& ends)
+    : format_(std::move(format)), tokenizer_(tokenizer), ends_(ends) {}
+
+LabelledChat ChatLabeller::label(ChatSample chat, std::int64_t max_length) const {
+  for (Json& message : chat.messages) {
+    if (message["role"] != "assistant") continue;
+    message["content"] = std::string(ends_.strip(message["content"].get_ref<const std::string&>()));
+  }
+  if (chat.trains_prompt) return {.examples = {whole(chat)}};
+
+  LabelledChat result;
+  Example example;
+  TokenIds tail;
+  const auto finish_example = [&] {
+    extend(example, tail, false);
+    result.examples.push_back(std::exchange(example, {}));
+  };
+  for (size_t i = 0; i < chat.messages.size(); ++i) {
+    if (!chat.is_answer(i)) continue;
+    const RenderedChat prompt = render(chat, first_messages(chat, i), true);
+    if (!starts_with(prompt.ids, example.ids)) finish_example();
+    extend(example, std::span(prompt.ids).subspan(example.ids.size()), false);
+
+    Answer answer = answer_to(chat, i, prompt);
+    close(chat, i, answer, result);
+    if (const std::string reasoning = split_reasoning(chat.messages[i]).reasoning;
+        !reasoning.empty()) {
+      // Both pass through the tokenizer, which may normalize them.
+      const std::string expected = decoded(tokenizer_.encode(reasoning, false));
+      if (decoded(answer.trained).find(trim(expected)) == std::string::npos) {
+        result.lost_reasoning = true;
+      }
+    }
+    extend(example, answer.lead, false);
+    extend(example, answer.trained, true);
+    tail = std::move(answer.tail);
+    if (std::ssize(prompt.ids) >= max_length) break;
+  }
+  finish_example();
+  return result;
+}
+
+RenderedChat ChatLabeller::render(const ChatSample& chat, Json messages, bool as_prompt) const {
+  Json request = chat.context;
+  request["messages"] = std::move(messages);
+  request["add_generation_prompt"] = as_prompt;
+  return format_.render(request);
+}
+
+std::string ChatLabeller::decoded(const TokenIds& ids) const {
+  return tokenizer_.decode(ids, false);
+}
+
+std::optional<TokenIds> ChatLabeller::continuation(const ChatSample& chat, Json history,
+                                                   const RenderedChat& prompt,
+                                                   const Json& message) const {
+  const TokenIds ids = render(chat, followed_by(std::move(history), message), false).ids;
+  if (starts_with(ids, prompt.ids))
+    return TokenIds(ids.begin() + std::ssize(prompt.ids), ids.end());
+  const std::string before = decoded(prompt.ids);
+  if (!decoded(ids).starts_with(before)) return {};
+  return ids_from(tokenizer_, ids, before.size());
+}
+
+TokenIds ChatLabeller::without_header(const ChatSample& chat, const Json& message) const {
+  const TokenIds ids = render(chat, followed_by(shortest_history(), message), false).ids;
+  const std::string text = decoded(ids);
+  const std::string probed = decoded(render(chat, probe_exchange(), false).ids);
+  const std::string header = probed.substr(0, probed.rfind(kProbeAnswer));
+  size_t offset = std::ranges::mismatch(text, header).in1 - text.begin();
+  while (offset > 0 && (text[offset] & 0xC0) == 0x80) --offset;
+  return ids_from(tokenizer_, ids, offset);
+}
+
+ChatLabeller::Answer ChatLabeller::answer_to(const ChatSample& chat, size_t index,
+                                             const RenderedChat& prompt) const {
+  const Json& message = chat.messages[index];
+  const auto [reasoning, bare] = split_reasoning(message);
+  const bool opens_think = trim(prompt.text).ends_with(kThinkOpen);
+
+  if (!opens_think || !reasoning.empty()) {
+    std::optional<TokenIds> ids = continuation(chat, first_messages(chat, index), prompt, message);
+    // Some formats write a history in another way once an answer follows it.
+    if (!ids) {
+      ids = continuation(chat, shortest_history(), render(chat, shortest_history(), true), message);
+    }
+    if (ids) return {.trained = std::move(*ids)};
+  }
+
+  // The prompt ends in something that a finished answer does not start with.
+  const TokenIds body = without_header(chat, bare);
+  if (!opens_think) return {.trained = body};
+  TokenIds block = encode_continuation(
+      tokenizer_, fmt::format("{}\n{}\n\n", reasoning, kThinkClose), reasoning.size());
+  if (reasoning.empty()) return {.lead = std::move(block), .trained = body};
+  block.insert(block.end(), body.begin(), body.end());
+  return {.trained = std::move(block)};
+}
+
+void ChatLabeller::close(const ChatSample& chat, size_t index, Answer& answer,
+                         LabelledChat& result) const {
+  TokenIds& ids = answer.trained;
+  auto end = std::ranges::find_if(ids, [&](TokenId id) { return ends_.contains(id); });
+  if (end != ids.end()) {
+    answer.tail.assign(end + 1, ids.end());
+    ids.erase(end + 1, ids.end());
+    return;
+  }
+
+  const std::string written = closing(chat);
+  if (!written.empty()) {
+    while (end != ids.begin() && trim(decoded({end[-1]})).empty()) --end;
+  }
+  if (trim(written).empty()) {
+    ids.erase(end, ids.end());
+    ids.push_back(end_after(chat, index));
+  } else {
+    answer.tail.assign(end, ids.end());
+    ids.erase(end, ids.end());
+    result.endless_closing = trim(written);
+  }
+}
+
+TokenId ChatLabeller::end_after(const ChatSample& chat, size_t index) const {
+  std::string role = chat.messages[index].contains("tool_calls") ? "tool" : "user";
+  if (index + 1 < chat.messages.size() && is_result_role(chat.messages[index + 1]["role"])) {
+    role = chat.messages[index + 1]["role"].get<std::string>();
+  }
+  // GLM stops at the token that opens the next turn.
+  const TokenIds before = render(chat, probe_exchange(), false).ids;
+  const TokenIds after =
+      render(chat, followed_by(probe_exchange(), make_message(role, "Hi")), false).ids;
+  const auto opening = std::ranges::mismatch(before, after).in2;
+  return opening != after.end() && ends_.contains(*opening) ? *opening : ends_.usual();
+}
+
+std::string ChatLabeller::closing(const ChatSample& chat) const {
+  const std::string text = render(chat, probe_exchange(), false).text;
+  const size_t at = text.rfind(kProbeAnswer);
+  if (at == std::string::npos) {
+    throw error("the chat template leaves out the assistant's answers")
+        .cure("give another with --chat-template FILE");
+  }
+  return text.substr(at + kProbeAnswer.size());
+}
+
+Example ChatLabeller::whole(const ChatSample& chat) const {
+  TokenIds ids = render(chat, chat.messages, false).ids;
+  if (chat.messages.back()["role"] == "assistant" && trim(closing(chat)).empty()) {
+    ids.push_back(end_after(chat, chat.messages.size() - 1));
+  }
+  Example example;
+  extend(example, ids, true);
+  return example;
+}
+
+}  // namespace kbit::train
