@@ -1,5 +1,6 @@
 kbit_library(api
   SOURCES bench.cpp doctor.cpp evaluate.cpp fit.cpp generate.cpp inspect.cpp load.cpp
           model_files.cpp planning.cpp quantize.cpp tokenizer.cpp
+          train.cpp train_measure.cpp train_output.cpp train_plan.cpp train_settings.cpp
   PUBLIC kbit_base
-  PRIVATE kbit_engine kbit_model)
+  PRIVATE kbit_engine kbit_model kbit_train)

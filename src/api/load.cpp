@@ -10,19 +10,11 @@
 #include "text/tokenizer_files.h"
 
 namespace kbit {
-namespace {
-
-std::optional<Config> read_generation_config(const Repository& repository) {
-  const std::optional<fs::path> path = repository.find("generation_config.json");
-  return path ? std::optional(Config::read(*path)) : std::nullopt;
-}
-
-}  // namespace
 
 Model::State::State(OpenedModel opened)
     : name(opened.name),
       options(opened.options),
-      generation(opened.config, read_generation_config(opened.repository)) {
+      generation(opened.generation_config()) {
   // Whatever can be refused is refused before the weights are fetched.
   if (!opened.policy.dummy_weights() || text::has_tokenizer(opened.repository)) {
     tokenizer = Tokenizer(std::make_shared<Tokenizer::State>(opened.repository, options));

@@ -48,6 +48,11 @@ LoadPlan OpenedModel::plan(const Policy& under) const {
   return plan;
 }
 
+GenerationConfig OpenedModel::generation_config() const {
+  const std::optional<fs::path> path = repository.find("generation_config.json");
+  return {config, path ? std::optional(Config::read(*path)) : std::nullopt};
+}
+
 ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memory) const {
   const DeviceInfo device = backend->info();
   const std::optional<Quantization>& how = plan.quantization;

@@ -8,6 +8,7 @@
 #include "api/model_files.h"
 #include "kbit/checkpoint.h"
 #include "model/adapter/peft_adapter.h"
+#include "model/generation_config.h"
 #include "model/plan.h"
 
 namespace kbit {
@@ -25,6 +26,7 @@ struct OpenedModel : ModelFiles {
   LoadPlan plan(const Policy& under) const;
   LoadPlan plan() const { return plan(policy); }
 
+  GenerationConfig generation_config() const;
   ModelInfo describe(const LoadPlan& plan, const MemoryEstimate& memory) const;
   /// What an adapter that is trained on the plan should record.
   AdapterBase as_base(const LoadPlan& plan) const;

@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <iterator>
 
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
+#include "cli/train_options.h"
 
 namespace kbit::cli {
 namespace {
@@ -19,32 +21,65 @@ std::string rate_with_range(const std::vector<double>& rates) {
   return fmt::format("{:.1f} tokens/s ({:.1f} to {:.1f})", median(rates), least, most);
 }
 
+void print_training_speed(const TrainingSpeed& speed, const TrainOptions& options, bool as_json) {
+  const std::vector<double>& rates = speed.tokens_per_second;
+  if (!as_json) return print(fmt::format("training: {}\n", rate_with_range(rates)));
+  print_json({{"prompt_tokens", options.max_length},
+              {"batch", options.per_device_train_batch_size},
+              {"train_tokens_per_second", median(rates)},
+              {"train_samples", rates},
+              {"memory", describe_as_json(speed.memory)},
+              {"model", describe_as_json(speed.model)}});
+}
+
 }  // namespace
 
 void bench_command(Parser& parser) {
   BenchOptions options;
+  std::optional<int> prompt_tokens;
+  std::optional<int> batch;
+  bool trains = false;
   parser.section("Work",
                  {
-                     {"prompt-tokens", integer(options.prompt_tokens, 0),
+                     {"prompt-tokens", integer(prompt_tokens, 0),
                       fmt::format("Tokens to prefill; 0 skips it ({})", options.prompt_tokens)},
                      {"max-tokens", integer(options.max_tokens, 0),
                       fmt::format("Tokens to decode; 0 skips it ({})", options.max_tokens)},
-                     {"batch", integer(options.batch, 1),
+                     {"batch", integer(batch, 1),
                       fmt::format("Sequences that run together ({})", options.batch)},
                      {"depth", integer(options.depth, 0),
                       fmt::format("Tokens in the cache when decoding starts ({})", options.depth)},
                      {"repetitions", integer(options.repetitions, 1),
                       fmt::format("Times to measure each phase ({})", options.repetitions)},
-                     {"train", planned(Arity::toggle, "false")},
+                     {"train", toggle(trains),
+                      "Time training steps instead, on --batch rows (4) of --prompt-tokens (256)"},
                  });
+  TrainOptions training;
+  Options for_training = adapter_options(training);
+  std::ranges::move(optimizer_options(training), std::back_inserter(for_training));
+  std::ranges::move(training_memory_options(training), std::back_inserter(for_training));
+  parser.section("With --train", for_training);
   Loading loading(parser);
   parser.example("HuggingFaceTB/SmolLM2-135M-Instruct");
   parser.example("./folder-with-config --load-format dummy --batch 16");
   if (!parser.parse()) return;
+  parser.note_unused(kChatOptions, "here");
+  if (trains) {
+    if (prompt_tokens == 0) throw UsageError("there is nothing to time", "raise --prompt-tokens");
+    parser.note_unused(kEngineOptions, "with --train");
+    parser.note_unused(std::array<std::string_view, 2>{"max-tokens", "depth"}, "with --train");
+    static_cast<LoadOptions&>(training) = loading.options();
+    training.per_device_train_batch_size = batch.value_or(4);
+    training.max_length = prompt_tokens.value_or(256);
+    return print_training_speed(bench_training(loading.name(), training, options.repetitions),
+                                training, parser.json());
+  }
+  parser.note_unused(for_training, "without --train");
+  options.prompt_tokens = prompt_tokens.value_or(options.prompt_tokens);
+  options.batch = batch.value_or(options.batch);
   if (options.prompt_tokens == 0 && options.max_tokens == 0) {
     throw UsageError("there is nothing to time", "raise --prompt-tokens or --max-tokens above 0");
   }
-  parser.note_unused(kChatOptions, "here");
 
   Model model = loading.load_model();
   const BenchResult result = model.bench(options);

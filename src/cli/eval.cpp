@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include <nlohmann/json.hpp>
 
 #include "base/files.h"
@@ -5,32 +7,62 @@
 #include "cli/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
+#include "cli/train_options.h"
 
 namespace kbit::cli {
+namespace {
+
+void print_row_evaluation(const RowEvaluation& result, bool as_json) {
+  std::string lines =
+      fmt::format("perplexity {:.4f}, loss {:.5f}, over {}\n", std::exp(result.loss), result.loss,
+                  counted(result.tokens, "trained token"));
+  Json report{
+      {"tokens", result.tokens}, {"loss", result.loss}, {"perplexity", std::exp(result.loss)}};
+  if (const auto& loss = result.base_loss) {
+    report["base"] = {{"loss", *loss}, {"perplexity", std::exp(*loss)}};
+    lines += fmt::format("without the adapter: perplexity {:.4f}, loss {:.5f}\n", std::exp(*loss),
+                         *loss);
+  }
+  report["model"] = describe_as_json(result.model);
+  as_json ? print_json(report) : print(lines);
+}
+
+}  // namespace
 
 void eval_command(Parser& parser) {
   std::string path;
   EvalOptions options;
-  parser.section(
-      "Evaluation",
-      {
-          {"text", text("FILE", path), "The text to score, in UTF-8"},
-          {"context", integer(options.context, 2),
-           fmt::format("Tokens in a window ({})", options.context)},
-          {"max-windows", integer(options.max_windows, 0), "Score only the first N windows"},
-          {"save-logits", text("FILE", options.save_logits),
-           "Write input_ids and logits as safetensors"},
-          {"overwrite", toggle(options.overwrite), "Replace that file if it exists"},
-          {"against", text("MODEL", options.against),
-           "Compare with this model, loaded as it is stored and computed in float32"},
-          {"data", planned(Arity::several)},
-          {"generate", planned(Arity::toggle, "false")},
-      });
+  const Options for_text{
+      {"text", text("FILE", path), "The text to score, in UTF-8"},
+      {"context", integer(options.context, 2),
+       fmt::format("Tokens in a window ({})", options.context)},
+      {"max-windows", integer(options.max_windows, 0), "Score only the first N windows"},
+      {"save-logits", text("FILE", options.save_logits),
+       "Write input_ids and logits as safetensors"},
+      {"overwrite", toggle(options.overwrite), "Replace that file if it exists"},
+      {"against", text("MODEL", options.against),
+       "Compare with this model, loaded as it is stored and computed in float32"},
+  };
+  RowOptions rows;
+  const Options for_rows = row_options(rows);
+  parser.section("A text", for_text);
+  parser.section("Rows, as training sees them", for_rows);
+  parser.section("", {{"generate", planned(Arity::toggle, "false")}});
   Loading loading(parser);
   parser.example("HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --max-windows 40");
   parser.example("./my-model --quant fp4 --text book.txt --against ./my-model");
+  parser.example("./my-adapter --data held-out.jsonl");
   if (!parser.parse()) return;
-  if (path.empty()) throw UsageError("there is nothing to score", "give --text FILE");
+  if (!rows.data.empty()) {
+    if (!path.empty()) throw contradiction("--text", "--data");
+    parser.note_unused(for_text, "with --data");
+    parser.note_unused("max-model-len", "with --data");
+    static_cast<LoadOptions&>(rows) = loading.options();
+    return print_row_evaluation(evaluate_rows(loading.name(), rows), parser.json());
+  }
+  if (path.empty())
+    throw UsageError("there is nothing to score", "give --text FILE or --data FILE");
+  parser.note_unused(for_rows, "with --text");
   parser.note_unused(kChatOptions, "here");
   if (options.save_logits.empty()) parser.note_unused("overwrite", "without --save-logits");
 

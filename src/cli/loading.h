@@ -14,6 +14,9 @@ namespace kbit::cli {
 /// The loading options that matter only where a chat is rendered.
 inline constexpr std::array<std::string_view, 3> kChatOptions{
     "chat-template", "chat-template-kwargs", "allow-special-tokens"};
+/// Those that size the engine, which training does without.
+inline constexpr std::array<std::string_view, 3> kEngineOptions{
+    "max-model-len", "max-num-batched-tokens", "max-num-seqs"};
 
 /// MODEL and the loading options, under kbit's names and those of TRL and vLLM.
 class Loading {

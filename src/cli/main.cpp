@@ -26,14 +26,14 @@ struct Command {
 
 constexpr std::array kCommands{
     Command{"run", "Answer a prompt, or chat", run_command},
-    Command{"eval", "Measure a model's loss and perplexity on a text", eval_command},
+    Command{"eval", "Measure a model's loss and perplexity on a text or on rows", eval_command},
     Command{"inspect", "Show how a model would be stored, and if it fits in memory",
             inspect_command},
     Command{"quantize", "Write a model as a bitsandbytes checkpoint", quantize_command},
+    Command{"train", "Fine-tune a model with a LoRA adapter", train_command},
     Command{"tokenize", "Show the token ids of a text or a chat", tokenize_command},
-    Command{"bench", "Time prefill and decoding", bench_command},
+    Command{"bench", "Time prefill and decoding, or training", bench_command},
     Command{"doctor", "Show what kbit would use on this machine, and check it", doctor_command},
-    Command{"train"},
     Command{"merge"},
     Command{"export"},
     Command{"serve"},
@@ -45,7 +45,7 @@ std::string overview() {
     if (command.run != nullptr) rows += help_row(command.name, command.summary, 12);
   }
   return fmt::format(
-      "Runs Hugging Face language models, quantized to 4 or 8 bits while they load.\n\n"
+      "Runs and fine-tunes Hugging Face models, quantized to 4 or 8 bits as they load.\n\n"
       "Usage: kbit COMMAND [ARGUMENTS] [OPTIONS]\n\n{}\n"
       "Try: kbit run HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"\n"
       "`kbit COMMAND --help` lists a command's options; `kbit --version` gives the version.\n",

@@ -68,6 +68,14 @@ int read_int(const Given& given, int least) {
       fmt::format("a whole number from {} to {}", least, std::numeric_limits<int>::max()));
 }
 
+double read_number(const Given& given, double most) {
+  const auto number = parse_number<double>(given.text);
+  if (number && *number >= 0 && *number <= most) return *number;
+  throw given.invalid(most == std::numeric_limits<double>::max()
+                          ? "a number of at least 0"
+                          : fmt::format("a number from 0 to {}", most));
+}
+
 std::string read_choice(const Given& given, std::string_view choices) {
   std::string lower = ascii_lower(given.text);
   if (lower.find('|') != std::string::npos ||

@@ -33,6 +33,8 @@ enum class Arity {
   /// `--x`, `--no-x` or `--x true|false`.
   toggle,
   one,
+  /// `--x VALUE`, or `--x` alone for "true".
+  optional,
   /// Every word up to the next option. The option may be repeated.
   several,
 };
@@ -61,6 +63,8 @@ using Options = std::vector<Option>;
 std::optional<bool> parse_bool(std::string_view text);
 bool read_bool(const Given& given);
 int read_int(const Given& given, int least);
+/// Finite, and from 0 to `most`.
+double read_number(const Given& given, double most = std::numeric_limits<double>::max());
 /// `choices` is written "a|b|c". Letter case does not matter.
 std::string read_choice(const Given& given, std::string_view choices);
 
@@ -83,6 +87,13 @@ template <class Target>
 Value integer(Target& target, int least) {
   return {Arity::one, "N",
           [&target, least](const Given& given) { target = read_int(given, least); }};
+}
+
+/// `Target` is double or std::optional<double>.
+template <class Target>
+Value number(Target& target, double most = std::numeric_limits<double>::max()) {
+  return {Arity::one, "X",
+          [&target, most](const Given& given) { target = read_number(given, most); }};
 }
 
 /// An option of another tool that cannot change the result here. It is accepted with a note.

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "base/json.h"
-#include "kbit/model.h"
+#include "kbit/train.h"
 
 namespace kbit::cli {
 
@@ -26,5 +26,7 @@ std::string printable(std::string_view text);
 std::string describe_briefly(const ModelInfo& info);
 /// The `model` object that goes with a measurement.
 Json describe_as_json(const ModelInfo& info);
+/// The `memory` object of training.
+Json describe_as_json(const TrainingMemory& memory);
 
 }  // namespace kbit::cli

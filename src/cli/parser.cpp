@@ -97,6 +97,10 @@ void Parser::note_unused(std::span<const std::string_view> names, std::string_vi
   for (const std::string_view name : names) note_unused(name, when);
 }
 
+void Parser::note_unused(const Options& options, std::string_view when) const {
+  for (const Option& option : options) note_unused(option.name, when);
+}
+
 void Parser::note_unused(std::string_view name, std::string_view when) const {
   if (const Given* given = assigned(name))
     log::info("note: {} has no effect {}", given->name, when);
@@ -178,6 +182,9 @@ void Parser::read_option(const std::string& word) {
     return !words_.empty() && words_.front() != "--" && !looks_like_option(words_.front());
   };
   if (!value_follows()) {
+    if (value.arity == Arity::optional) {
+      return assign(match, {.name = name, .text = "true", .bare = true});
+    }
     throw UsageError(name + " needs a value",
                      fmt::format("write {0} VALUE, or {0}=VALUE if it starts with a dash", name));
   }

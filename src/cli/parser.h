@@ -31,6 +31,7 @@ class Parser {
   [[nodiscard]] bool parse();
   /// After parsing, logs a note for each of these options that was given: it has no effect `when`.
   void note_unused(std::span<const std::string_view> names, std::string_view when) const;
+  void note_unused(const Options& options, std::string_view when) const;
   void note_unused(std::string_view name, std::string_view when) const;
   /// Whether the result is to be one JSON object.
   bool json() const { return json_; }

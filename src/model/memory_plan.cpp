@@ -8,11 +8,6 @@
 namespace kbit {
 namespace {
 
-/// The process before it has any weights: code, libraries and the tokenizer.
-std::uint64_t program_bytes(const DecoderSpec& spec) {
-  return 20'000'000 + std::uint64_t{200} * spec.vocab_size;
-}
-
 /// A band of the source, and the largest module in bitsandbytes' layout on its way to the device's.
 std::uint64_t in_flight_bytes(const LoadPlan& plan) {
   std::uint64_t band = 0;
@@ -56,6 +51,10 @@ std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
 }
 
 }  // namespace
+
+std::uint64_t program_bytes(const DecoderSpec& spec) {
+  return 20'000'000 + std::uint64_t{200} * spec.vocab_size;
+}
 
 std::uint64_t resident_bytes(const ModulePlan& module, const Backend& backend) {
   const ModuleSpec& spec = module.spec;

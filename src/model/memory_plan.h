@@ -15,6 +15,8 @@ struct MemoryPlan {
   int cache_pages = 0;
 };
 
+/// The process before it has any weights: code, libraries and the tokenizer.
+std::uint64_t program_bytes(const DecoderSpec& spec);
 /// The bytes that a module keeps resident on `backend`.
 std::uint64_t resident_bytes(const ModulePlan& module, const Backend& backend);
 

@@ -2,25 +2,16 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 from support import checkpoints
-from support.program import PROGRAM
 
 pytestmark = pytest.mark.slow
 
 HIDDEN, WIDTH, LAYERS, VOCABULARY = 4096, 11008, 32, 32000
 MB = 1e6
-# A child starts with the peak of the process that made it, so a small one makes it.
-MEASURE = (
-    "import resource, subprocess, sys;"
-    "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"
-)
 
 
 def shapes():
@@ -62,16 +53,11 @@ def large(tiny, tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def peak(kbit, *arguments):
-    command = [sys.executable, "-c", MEASURE, PROGRAM, *map(str, arguments)]
-    return int(subprocess.check_output(command, env=kbit.environment, stdin=subprocess.DEVNULL))
-
-
 def test_loading_takes_little_more_than_the_quantized_model(kbit, large, figure):
     plan = kbit.json("inspect", large, "--max-model-len", 512)
-    loading = peak(kbit, "run", large, "Hi", "--max-tokens", 1, "--max-model-len", 512)
+    loading = kbit.peak_memory("run", large, "Hi", "--max-tokens", 1, "--max-model-len", 512)
     # One token for each letter, which fills the context.
-    full = peak(kbit, "run", large, "x" * 510, "--raw", "--max-model-len", 512)
+    full = kbit.peak_memory("run", large, "x" * 510, "--raw", "--max-model-len", 512)
     memory = plan["memory"]
     figure(
         f"7B in NF4 is {plan['bytes'] / MB:.0f} MB; peak {loading / MB:.0f} MB to load (predicted "
@@ -84,6 +70,6 @@ def test_loading_takes_little_more_than_the_quantized_model(kbit, large, figure)
 
 
 def test_quantizing_streams_to_disk(kbit, large, figure):
-    used = peak(kbit, "quantize", large, "-o", large.parent / "quantized")
+    used = kbit.peak_memory("quantize", large, "-o", large.parent / "quantized")
     figure(f"quantizing 7B peaks at {used / MB:.0f} MB")
     assert used < 600 * MB

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-COMMANDS = ["run", "eval", "inspect", "quantize", "tokenize", "bench", "doctor"]
+COMMANDS = ["run", "eval", "inspect", "quantize", "train", "tokenize", "bench", "doctor"]
 NESTED_FP4 = '{"load_in_4bit":true,"bnb_4bit_quant_type":"fp4","bnb_4bit_use_double_quant":true}'
 
 
@@ -114,7 +114,6 @@ def test_contradictions_name_both_options(kbit, first, second):
 @pytest.mark.parametrize(
     "words",
     [
-        "train",
         "merge",
         "export",
         "serve",
@@ -124,8 +123,8 @@ def test_contradictions_name_both_options(kbit, first, second):
         "run m --device-map 0",
         "run m --speculative",
         "run m -tp 2",
-        "eval m --data rows.jsonl",
-        "bench m --train",
+        "eval m --generate",
+        "train m --report-to tensorboard",
     ],
 )
 def test_what_is_not_built_is_refused_by_name(kbit, words):

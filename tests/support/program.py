@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +14,12 @@ PROGRAM = Path(os.environ.get("KBIT_PROGRAM", ROOT / "build/bin/kbit")).resolve(
 SHARED_DATA = ROOT.parent / "shared/data"
 # Only a hang takes this long.
 PATIENCE_SECONDS = 600
+# A child starts with the peak of the process that made it, so a small one makes it.
+MEASURE = (
+    "import resource, subprocess, sys;"
+    "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"
+)
 
 
 class Kbit:
@@ -47,6 +54,11 @@ class Kbit:
         log = log.decode(errors="replace")
         assert process.returncode == status, f"status {process.returncode}, not {status}:\n{log}"
         return subprocess.CompletedProcess(process.args, status, out.decode(), log)
+
+    def peak_memory(self, *arguments):
+        """The most resident bytes of a run that must succeed."""
+        command = [sys.executable, "-c", MEASURE, PROGRAM, *map(str, arguments)]
+        return int(subprocess.check_output(command, env=self.environment, stdin=subprocess.DEVNULL))
 
     def json(self, *arguments, **options):
         return json.loads(self(*arguments, "--json", **options).stdout)

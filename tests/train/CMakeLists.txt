@@ -3,3 +3,8 @@ kbit_test(train_data
   LIBRARIES kbit_train_data)
 target_compile_definitions(train_data_test
   PRIVATE KBIT_SHARED_DATA="${PROJECT_SOURCE_DIR}/../shared/data")
+
+add_executable(optimizer_driver optimizer_driver.cpp)
+target_link_libraries(optimizer_driver PRIVATE kbit_train)
+set_target_properties(optimizer_driver PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

@@ -1,0 +1,210 @@
+// Fine-tuning with LoRA adapters. Each field of the options is the command-line option of the same
+// name, and takes the same values.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kbit/doctor.h"
+#include "kbit/model.h"
+
+namespace kbit {
+
+/// A model, and the rows that it is to be trained or scored on.
+struct RowOptions : LoadOptions {
+  std::vector<std::string> data;
+  /// Unusual columns. Empty means to detect them.
+  std::string prompt_field;
+  std::string completion_field;
+  std::string dataset_text_field;
+  /// Empty means the tokenizer's.
+  std::string eos_token;
+  /// 0 means 2048, or the model's context if that is shorter.
+  int max_length = 0;
+  bool assistant_only_loss = true;
+  bool completion_only_loss = true;
+};
+
+struct OptimizerOptions {
+  /// One of Trainer's names.
+  std::string optim = "adamw_torch";
+  /// "key=value,key=value"
+  std::string optim_args;
+  /// 2e-4 by default, and 5e-5 for Lion.
+  std::optional<double> learning_rate;
+  double weight_decay = 0;
+  std::optional<double> adam_beta1;
+  std::optional<double> adam_beta2;
+  std::optional<double> adam_epsilon;
+  /// 0 turns clipping off.
+  double max_grad_norm = 1;
+};
+
+/// How often something is done during a run.
+struct Cadence {
+  /// "steps", "epoch" or "no". Empty means "steps" if those are set, and otherwise the default.
+  std::string strategy;
+  /// Below 1, a share of the run. 0 is unset.
+  double steps = 0;
+};
+
+struct TrainOptions : RowOptions, OptimizerOptions {
+  std::string output_dir;
+  bool overwrite = false;
+  /// A checkpoint, or a folder of them. Empty means the newest in `output_dir`, if there is any.
+  std::optional<std::string> resume_from_checkpoint;
+
+  std::vector<std::string> eval_data;
+  double eval_fraction = 0;
+
+  // These make a new adapter. One that is trained further keeps its own settings.
+  bool use_peft = true;
+  int lora_r = 16;
+  double lora_alpha = 32;
+  double lora_dropout = 0;
+  /// Empty means "all-linear".
+  std::vector<std::string> lora_target_modules;
+  std::vector<std::string> lora_modules_to_save;
+  /// JSON objects, from a regular expression to a rank or an alpha.
+  std::string lora_rank_pattern;
+  std::string lora_alpha_pattern;
+  bool use_rslora = false;
+  bool use_dora = false;
+
+  int per_device_train_batch_size = 8;
+  int gradient_accumulation_steps = 1;
+  bool packing = false;
+  bool shuffle = true;
+  std::uint64_t seed = 42;
+
+  double num_train_epochs = 1;
+  /// Overrides the epochs if positive.
+  int max_steps = -1;
+  std::string lr_scheduler_type = "linear";
+  /// A JSON object.
+  std::string lr_scheduler_kwargs;
+  /// Below 1, a share of the run.
+  double warmup_steps = 0;
+  double warmup_ratio = 0;
+
+  /// Recomputes every layer, or none. Unset means as many as memory demands.
+  std::optional<bool> gradient_checkpointing;
+
+  /// By default, every step of a short run and every tenth of a long one.
+  Cadence logging;
+  bool logging_first_step = false;
+  /// By default, after each epoch. Unless it is "no", also before the first step and after the
+  /// last.
+  Cadence eval;
+  /// By default, every ten minutes. Unless it is "no", also after the last step.
+  Cadence save;
+  /// 0 keeps every checkpoint.
+  int save_total_limit = 0;
+};
+
+/// How training spends its memory, in bytes.
+struct TrainingMemory {
+  /// Code, the tokenizer and the data.
+  std::uint64_t program = 0;
+  std::uint64_t weights = 0;
+  /// With its gradients.
+  std::uint64_t adapter = 0;
+  /// What is resident of the optimizer's state.
+  std::uint64_t optimizer = 0;
+  std::uint64_t activations = 0;
+  /// The peak of the whole process, loading included.
+  std::uint64_t total = 0;
+  Choice<std::uint64_t> budget;
+  /// The most tokens in one forward and backward pass. A larger batch takes several.
+  int pass_tokens = 0;
+  int recomputed_layers = 0;
+
+  bool fits() const { return total <= budget.value; }
+};
+
+/// An entry of Trainer's `log_history`. It has `eval_loss`, or else the three before it.
+struct LogEntry {
+  std::int64_t step = 0;
+  double epoch = 0;
+  /// The mean of the steps since the entry before.
+  double loss = 0;
+  /// Before clipping.
+  double grad_norm = 0;
+  double learning_rate = 0;
+  std::optional<double> eval_loss;
+};
+
+struct TrainResult {
+  std::int64_t steps = 0;
+  /// Those that were not applied, because their loss or gradient was not finite.
+  std::int64_t skipped_steps = 0;
+  /// The last of each in `history`.
+  double loss = 0;
+  std::optional<double> eval_loss;
+  /// Of the steps of this call, without evaluating and saving.
+  double tokens_per_second = 0;
+  double seconds = 0;
+  std::vector<LogEntry> history;
+  TrainingMemory memory;
+};
+
+/// Trains an adapter and writes it to `output_dir`. After `request_interrupt()` it saves a
+/// checkpoint and throws Interrupted.
+TrainResult train_adapter(const std::string& model, const TrainOptions& options);
+
+struct TrainingPreview {
+  struct DroppedRow {
+    std::string file;
+    /// Its line, from 1.
+    std::int64_t row = 0;
+    std::string reason;
+  };
+  struct Example {
+    std::vector<TokenId> ids;
+    /// -100 where a token is not trained.
+    std::vector<TokenId> labels;
+    /// With the trained tokens between ⟦ and ⟧.
+    std::string text;
+  };
+
+  /// With those that were dropped, and without those that are held out.
+  std::int64_t rows = 0;
+  std::vector<DroppedRow> dropped;
+  /// In one epoch.
+  std::int64_t tokens = 0;
+  std::int64_t trained_tokens = 0;
+  std::int64_t steps = 0;
+  TrainingMemory memory;
+  std::vector<Example> examples;
+};
+
+/// What `train_adapter` would do, with the first so many examples. It needs no weights.
+TrainingPreview preview_training(const std::string& model, const TrainOptions& options,
+                                 int examples);
+
+struct RowEvaluation {
+  /// Those that training would learn from.
+  std::int64_t tokens = 0;
+  double loss = 0;
+  /// For an adapter, the loss without it.
+  std::optional<double> base_loss;
+  ModelInfo model;
+};
+
+/// The loss that training would see.
+RowEvaluation evaluate_rows(const std::string& model, const RowOptions& options);
+
+struct TrainingSpeed {
+  /// One for each repetition.
+  std::vector<double> tokens_per_second;
+  TrainingMemory memory;
+  ModelInfo model;
+};
+
+/// Times whole steps, each on `per_device_train_batch_size` rows of `max_length` random tokens.
+TrainingSpeed bench_training(const std::string& model, const TrainOptions& options,
+                             int repetitions);
+
+}  // namespace kbit

@@ -1,0 +1,37 @@
+// The output folder of a training run.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "api/train_plan.h"
+#include "train/run_state.h"
+
+namespace kbit {
+
+/// Checks that the run may write to its folder, and gives the checkpoint to resume from, if any.
+std::optional<fs::path> check_training_output(const OpenedModel& opened,
+                                              const TrainOptions& options);
+
+/// Writes an adapter with what it needs beside its tensors.
+class AdapterWriter {
+ public:
+  AdapterWriter(const OpenedModel& opened, const LoadPlan& model, const TrainOptions& options,
+                const train::ModelText& text, const train::TrainingData& data);
+
+  /// With the chat template and the end token, where those are not the base's own. No request to
+  /// interrupt stops this.
+  void write(const PeftAdapter& adapter, const fs::path& folder) const;
+  /// Replaces the result in `folder`, adding the tokenizer and the report.
+  void publish(const PeftAdapter& adapter, const train::RunState& state,
+               const fs::path& folder) const;
+
+ private:
+  Repository repository_;
+  AdapterBase base_;
+  // Empty if there is nothing to replace.
+  std::string chat_template_;
+  std::string generation_config_;
+};
+
+}  // namespace kbit

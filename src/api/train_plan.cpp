@@ -1,0 +1,141 @@
+#include "api/train_plan.h"
+
+#include <algorithm>
+
+#include "api/train_settings.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/strings.h"
+#include "model/families/dialects.h"
+#include "model/loader.h"
+
+namespace kbit {
+namespace {
+
+AdapterPlan adapter_to_train(const OpenedModel& opened, const LoadPlan& model,
+                             const TrainOptions& options) {
+  if (!options.use_peft || options.lora_r == 0) {
+    throw error("{} asks to train the model's own weights, but {}",
+                options.use_peft ? "--lora-r 0" : "--use-peft false",
+                model.quantization ? "quantized weights are frozen, since a small update would be "
+                                     "rounded away"
+                                   : "kbit trains only adapters")
+        .cure(
+            "leave it out to train a LoRA adapter; --lora-modules-to-save trains chosen modules "
+            "in full");
+  }
+  if (opened.adapter_plan) return *opened.adapter_plan;
+  return opened.adapter ? AdapterPlan::saved(model, *opened.adapter)
+                        : AdapterPlan::fresh(model, lora_settings(options));
+}
+
+}  // namespace
+
+int row_limit(const OpenedModel& opened, const RowOptions& options) {
+  constexpr int kUsualLength = 2048;
+  const int most = opened.architecture.spec.max_positions;
+  if (options.max_length > most) {
+    throw error("rows of {} tokens are asked for, but the model was made for {} positions",
+                options.max_length, most)
+        .cure("allow {} tokens or fewer", most);
+  }
+  return options.max_length != 0 ? options.max_length : std::min(kUsualLength, most);
+}
+
+train::ModelText read_model_text(const OpenedModel& opened) {
+  const text::Dialect dialect = dialect_of(opened.repository);
+  const auto tokenizer = text::Tokenizer::load(opened.repository, dialect);
+  return {tokenizer, text::ChatFormat::load(opened.repository, tokenizer, opened.options, dialect), opened.generation_config().end_ids(),
+          opened.options.allow_special_tokens};
+}
+
+train::DataOptions data_options(const OpenedModel& opened, const RowOptions& options) {
+  return {.files = {options.data.begin(), options.data.end()},
+          .prompt_field = options.prompt_field,
+          .completion_field = options.completion_field,
+          .dataset_text_field = options.dataset_text_field,
+          .max_length = row_limit(opened, options),
+          .assistant_only_loss = options.assistant_only_loss,
+          .completion_only_loss = options.completion_only_loss,
+          .eos_token = options.eos_token};
+}
+
+train::TrainingData read_training_data(const OpenedModel& opened, const train::DataOptions& options,
+                                       const train::ModelText& text) {
+  train::TrainingData data = train::prepare_data(options, text);
+  for (const std::string& notice : data.notices) log::warning("{}", notice);
+  const int vocabulary = opened.architecture.spec.vocab_size;
+  for (const train::Dataset* part : {&data.train, &data.held_out}) {
+    for (const train::Example& example : part->examples) {
+      const TokenId id = std::ranges::max(example.ids);
+      if (id < vocabulary) continue;
+      throw error("the data has the token '{}' (id {}), but the model has only {} embeddings",
+                  text.tokenizer->spelling(id), id, vocabulary)
+          .cure("use the tokenizer that the model was made with");
+    }
+  }
+  return data;
+}
+
+train::MemoryNeeds needs_of(const train::TrainingData& data) {
+  train::MemoryNeeds needs{.rows = 1};
+  for (const train::Dataset* part : {&data.train, &data.held_out}) {
+    for (const train::Example& example : part->examples) {
+      needs.data += sizeof(example) + 2 * example.ids.size() * sizeof(TokenId);
+      needs.longest_row = std::max(needs.longest_row, static_cast<int>(example.ids.size()));
+    }
+  }
+  needs.tokens = needs.longest_row;
+  return needs;
+}
+
+LoadPlan plan_for_training(const OpenedModel& opened) {
+  LoadPlan plan = opened.plan();
+  // Training counts the adapter itself.
+  plan.adapter_bytes = 0;
+  for (ModulePlan& module : plan.modules) {
+    module.format.decoded =
+        module.format.storage == Storage::int8 && plan.compute == Compute::float32;
+  }
+  return plan;
+}
+
+void require_training_fit(const TrainingMemory& memory) {
+  if (memory.fits()) return;
+  throw error("there is not enough memory: the smallest plan takes {}", train::describe(memory))
+      .cure(
+          "allow more memory; or lower --max-length or --lora-r, choose a paged --optim, --quant "
+          "nf4 or a smaller model");
+}
+
+TrainingPlan::TrainingPlan(const OpenedModel& opened, const TrainOptions& options,
+                           const train::OptimizerRecipe& recipe, train::MemoryNeeds needs)
+    : model(plan_for_training(opened)), adapter(adapter_to_train(opened, model, options)) {
+  for (const AdapterTensor& tensor : adapter.tensors) {
+    needs.adapter += tensor.size() * sizeof(float) * (tensor.is_frozen ? 1 : 2);
+    if (tensor.is_frozen) continue;
+    const bool is_table = tensor.site.spec.kind == ModuleKind::table && !tensor.is_low_rank();
+    needs.optimizer += recipe.state_bytes(tensor.size(), is_table);
+  }
+  if (recipe.is_paged) {
+    needs.optimizer = std::min(needs.optimizer, train::Optimizer::kPagedResidentBytes);
+  }
+  if (options.gradient_checkpointing && !needs.recomputed_layers) {
+    needs.recomputed_layers = *options.gradient_checkpointing ? model.spec.layers.size() : 0;
+  }
+  memory =
+      train::plan_training_memory(model, *opened.backend, needs, memory_budget(options.max_memory));
+  limits = {memory.pass_tokens, needs.rows, memory.recomputed_layers};
+}
+
+TrainingRig::TrainingRig(Backend& backend, const TrainingPlan& plan,
+                         const train::OptimizerRecipe& recipe, const TrainOptions& options)
+    : decoder(plan.model.spec, load_parameters(plan.model, backend),
+              std::make_shared<SingleRank>()),
+      adapter(plan.adapter, plan.model, backend, /*is_trained=*/true, options.seed),
+      learner(backend, decoder, plan.model.compute, plan.limits),
+      optimizer(backend, recipe, adapter.parameters(), options.output_dir) {
+  decoder.use(adapter.modules());
+}
+
+}  // namespace kbit

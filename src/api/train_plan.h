@@ -1,0 +1,50 @@
+// The steps that training shares with its dry run, its evaluation and its benchmark.
+#pragma once
+
+#include "api/planning.h"
+#include "kbit/train.h"
+#include "train/dataset.h"
+#include "train/memory.h"
+#include "train/optimizer.h"
+
+namespace kbit {
+
+/// `--max-length`, or its default.
+int row_limit(const OpenedModel& opened, const RowOptions& options);
+train::ModelText read_model_text(const OpenedModel& opened);
+/// Without anything held out.
+train::DataOptions data_options(const OpenedModel& opened, const RowOptions& options);
+/// Logs the notices.
+train::TrainingData read_training_data(const OpenedModel& opened, const train::DataOptions& options,
+                                       const train::ModelText& text);
+/// What any pass over `data` needs, however small its batches.
+train::MemoryNeeds needs_of(const train::TrainingData& data);
+
+/// The model's plan, with the arithmetic of training.
+LoadPlan plan_for_training(const OpenedModel& opened);
+/// Throws an Error unless it fits.
+void require_training_fit(const TrainingMemory& memory);
+
+struct TrainingPlan {
+  /// `needs` has no adapter or optimizer yet.
+  TrainingPlan(const OpenedModel& opened, const TrainOptions& options,
+               const train::OptimizerRecipe& recipe, train::MemoryNeeds needs);
+
+  LoadPlan model;
+  AdapterPlan adapter;
+  TrainingMemory memory;
+  train::PassLimits limits;
+};
+
+/// That plan on a device.
+struct TrainingRig {
+  TrainingRig(Backend& backend, const TrainingPlan& plan, const train::OptimizerRecipe& recipe,
+              const TrainOptions& options);
+
+  Decoder decoder;
+  PeftAdapter adapter;
+  train::Learner learner;
+  train::Optimizer optimizer;
+};
+
+}  // namespace kbit

@@ -1,0 +1,19 @@
+// From the public options of training to those of its parts, and to the record of a run.
+#pragma once
+
+#include "api/train_plan.h"
+#include "train/run_state.h"
+#include "train/schedule.h"
+
+namespace kbit {
+
+LoraSettings lora_settings(const TrainOptions& options);
+train::ScheduleOptions schedule_options(const TrainOptions& options, double learning_rate);
+
+/// Everything that decides the updates, except the length of the run. The model and the data are
+/// there by their content, so they may move.
+train::Settings settings_in_force(const OpenedModel& opened, const TrainingPlan& plan,
+                                  const TrainOptions& options, const train::OptimizerRecipe& recipe,
+                                  const train::TrainingData& data);
+
+}  // namespace kbit

@@ -1,0 +1,119 @@
+#include "kbit/train.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/strings.h"
+#include "cli/commands.h"
+#include "cli/loading.h"
+#include "cli/output.h"
+#include "cli/train_options.h"
+
+namespace kbit::cli {
+namespace {
+
+Json preview_as_json(const TrainingPreview& preview) {
+  Json report{{"rows", preview.rows},
+              {"dropped", Json::array()},
+              {"tokens", preview.tokens},
+              {"trained_tokens", preview.trained_tokens},
+              {"steps", preview.steps},
+              {"memory_bytes", preview.memory.total},
+              {"memory", describe_as_json(preview.memory)},
+              {"examples", Json::array()}};
+  for (const auto& [file, row, reason] : preview.dropped) {
+    report["dropped"].push_back({{"row", row}, {"reason", reason}, {"file", file}});
+  }
+  for (const auto& [ids, labels, marked] : preview.examples) {
+    report["examples"].push_back({{"ids", ids}, {"labels", labels}, {"text", marked}});
+  }
+  return report;
+}
+
+std::string preview_as_text(const TrainingPreview& preview) {
+  std::string lines;
+  for (const TrainingPreview::Example& example : preview.examples) {
+    for (std::string_view rest = example.text; !rest.empty();) {
+      const size_t end = std::min(rest.find('\n'), rest.size());
+      lines += printable(rest.substr(0, end)) + "\n";
+      rest.remove_prefix(std::min(end + 1, rest.size()));
+    }
+    lines += "\n";
+  }
+  const TrainingMemory& memory = preview.memory;
+  return lines +
+         fmt::format(
+             "{}, {} dropped; {}, {} of them ⟦trained⟧; {}\n{} of memory, which {} {} ({})\n",
+             counted(preview.rows, "row"), preview.dropped.size(), counted(preview.tokens, "token"),
+             preview.trained_tokens, counted(preview.steps, "step"), format_bytes(memory.total),
+             memory.fits() ? "fits in" : "does not fit in", format_bytes(memory.budget.value),
+             memory.budget.reason);
+}
+
+void print_training(const TrainResult& result, const std::string& folder, bool as_json) {
+  if (as_json) {
+    return print_json({{"steps", result.steps},
+                       {"loss", result.loss},
+                       {"eval_loss", result.eval_loss ? Json(*result.eval_loss) : Json()},
+                       {"tokens_per_second", result.tokens_per_second},
+                       {"skipped_steps", result.skipped_steps},
+                       {"seconds", result.seconds},
+                       {"memory", describe_as_json(result.memory)}});
+  }
+  print(fmt::format(
+      "wrote the adapter to {}: {}{}, loss {:.4f}{}, {:.0f} tokens/s, {:.1f} s\n",
+      printable(folder), counted(result.steps, "step"),
+      result.skipped_steps > 0 ? fmt::format(" ({} skipped)", result.skipped_steps) : "",
+      result.loss, result.eval_loss ? fmt::format(", held-out loss {:.4f}", *result.eval_loss) : "",
+      result.tokens_per_second, result.seconds));
+}
+
+}  // namespace
+
+void train_command(Parser& parser) {
+  TrainOptions options;
+  bool is_dry_run = false;
+  int previews = 2;
+  // TRL's switches for mixed precision, which is what `auto` is here.
+  bool bf16 = true;
+  bool fp16 = false;
+  parser.section("Data", row_options(options));
+  parser.section("Held-out rows", held_out_options(options));
+  parser.section("Output", record_options(options));
+  parser.section("Looking first",
+                 {
+                     {"dry-run", toggle(is_dry_run), "Show the plan and train nothing"},
+                     {"preview", integer(previews, 0),
+                      "Examples that it shows, with their trained tokens marked (2)"},
+                 });
+  parser.section("A new adapter", adapter_options(options));
+  parser.section("Batches", batch_options(options));
+  parser.section("Optimizer", optimizer_options(options));
+  parser.section("Schedule", schedule_options(options));
+  parser.section("Memory", training_memory_options(options));
+  parser.section("", {{"bf16", toggle(bf16)}, {"fp16", toggle(fp16)}});
+  parser.section("", other_trl_options());
+  Loading loading(parser);
+  parser.example("HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl -o adapter");
+  parser.example("./my-model --data rows.jsonl --dry-run --preview 5");
+  parser.example("--config sft.yaml --resume-from-checkpoint");
+  if (!parser.parse()) return;
+  if (options.data.empty()) throw UsageError("there is nothing to train on", "give --data FILE");
+  if (options.output_dir.empty() && !is_dry_run) {
+    throw UsageError("there is nowhere to write", "give -o DIR");
+  }
+  parser.note_unused(kEngineOptions, "in training");
+  if (!is_dry_run) parser.note_unused("preview", "without --dry-run");
+
+  static_cast<LoadOptions&>(options) = loading.options();
+  if (!bf16 && !fp16 && options.compute_dtype.empty() && options.quantization_config.empty()) {
+    options.compute_dtype = "float32";
+  }
+  if (!is_dry_run) {
+    return print_training(train_adapter(loading.name(), options), options.output_dir,
+                          parser.json());
+  }
+  const TrainingPreview preview = preview_training(loading.name(), options, previews);
+  parser.json() ? print_json(preview_as_json(preview)) : print(preview_as_text(preview));
+}
+
+}  // namespace kbit::cli

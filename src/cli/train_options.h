@@ -1,0 +1,21 @@
+// The options of training, in groups that other commands take too. Most are under TRL's names.
+#pragma once
+
+#include "cli/option.h"
+#include "kbit/train.h"
+
+namespace kbit::cli {
+
+Options row_options(RowOptions& options);
+Options held_out_options(TrainOptions& options);
+Options adapter_options(TrainOptions& options);
+Options batch_options(TrainOptions& options);
+Options optimizer_options(TrainOptions& options);
+Options schedule_options(TrainOptions& options);
+Options training_memory_options(TrainOptions& options);
+Options record_options(TrainOptions& options);
+/// The keys of TRL that change nothing here, or that are refused unless they ask for what kbit
+/// does.
+Options other_trl_options();
+
+}  // namespace kbit::cli

@@ -1,0 +1,34 @@
+// The folders `checkpoint-N`, which appear whole or not at all and can tell if they were damaged.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+#include "base/files.h"
+
+namespace kbit::train {
+
+/// The newest checkpoint in `folder` that is intact, with a warning for each newer one. If `folder`
+/// is a checkpoint, that one or else one before it. Gives nothing if there are none at all, and
+/// throws if all are damaged.
+std::optional<fs::path> find_checkpoint(const fs::path& folder);
+
+/// The checkpoints of one run, which has their folder to itself.
+class Checkpoints {
+ public:
+  /// Creates the folder, and removes what a killed run left half written. A `limit` of 0 keeps all.
+  Checkpoints(fs::path folder, int limit);
+
+  const fs::path& folder() const { return folder_; }
+  /// `write` fills the folder that it is given. No request to interrupt stops this.
+  fs::path save(std::int64_t step, const std::function<void(const fs::path&)>& write) const;
+  void remove_all() const;
+
+ private:
+  fs::path folder_;
+  int limit_;
+  Descriptor lock_;
+};
+
+}  // namespace kbit::train

@@ -1,0 +1,53 @@
+#include "train/memory.h"
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "base/strings.h"
+#include "model/memory_plan.h"
+
+namespace kbit::train {
+
+TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backend,
+                                    const MemoryNeeds& needs, const Choice<std::uint64_t>& budget) {
+  const MemoryEstimate loaded = plan_memory(model, backend, {}, budget).estimate;
+  const auto plan_for = [&](int tokens, int recomputed_layers) {
+    TrainingMemory memory{.program = program_bytes(model.spec) + needs.data,
+                          .weights = loaded.weights,
+                          .adapter = needs.adapter,
+                          .optimizer = needs.optimizer,
+                          .activations = pass_bytes(model.spec, backend, model.compute,
+                                                    {tokens, needs.rows, recomputed_layers}),
+                          .budget = budget,
+                          .pass_tokens = tokens,
+                          .recomputed_layers = recomputed_layers};
+    memory.total =
+        std::max(loaded.loading + needs.data, memory.program + memory.weights + memory.adapter +
+                                                  memory.optimizer + memory.activations);
+    return memory;
+  };
+
+  const int most_layers = needs.recomputed_layers.value_or(model.spec.layers.size());
+  for (int layers = needs.recomputed_layers.value_or(0); layers <= most_layers; ++layers) {
+    if (TrainingMemory whole = plan_for(needs.tokens, layers); whole.fits()) return whole;
+  }
+  int tokens = needs.longest_row;
+  for (int too_many = needs.tokens; too_many - tokens > 1;) {
+    const int middle = tokens + (too_many - tokens) / 2;
+    (plan_for(middle, most_layers).fits() ? tokens : too_many) = middle;
+  }
+  return plan_for(tokens, most_layers);
+}
+
+std::string describe(const TrainingMemory& memory) {
+  return fmt::format(
+      "{} of {} ({}): weights {}, adapter {}, optimizer {}, activations {}, program and data {}; "
+      "passes of up to {} tokens, recomputed layers: {}",
+      format_bytes(memory.total), format_bytes(memory.budget.value), memory.budget.reason,
+      format_bytes(memory.weights), format_bytes(memory.adapter), format_bytes(memory.optimizer),
+      format_bytes(memory.activations), format_bytes(memory.program), memory.pass_tokens,
+      memory.recomputed_layers);
+}
+
+}  // namespace kbit::train

@@ -1,0 +1,48 @@
+// Trainer's names for optimizers, and their arguments.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "backend/optimizer.h"
+#include "kbit/train.h"
+
+namespace kbit::train {
+
+/// An optimizer with every number decided.
+struct OptimizerRecipe {
+  /// Throws an Error for an unknown name or argument, or a value out of range.
+  explicit OptimizerRecipe(const OptimizerOptions& options);
+
+  /// Update number `count`, from 1, of a tensor with 32-bit state.
+  OptimizerStep step(std::int64_t count, double rate, bool decays) const;
+  /// As in bitsandbytes and Trainer, small tensors and embeddings keep 32 bits.
+  bool has_eight_bit_state(std::int64_t size, bool is_table) const;
+  std::uint64_t state_bytes(std::int64_t size, bool is_table) const;
+  /// All that decides the updates but the rate, such as "lion, 8-bit state, beta1 0.9, ...".
+  std::string describe() const;
+
+  /// Without its bits and paging.
+  std::string family;
+  UpdateRule rule = UpdateRule::adamw;
+  bool is_eight_bit = false;
+  bool is_paged = false;
+  double learning_rate = 0;
+  double weight_decay = 0;
+  double max_grad_norm = 0;
+
+  // Those that the rule has no use for are 0.
+  double beta1 = 0;
+  double beta2 = 0;
+  double beta3 = 0;
+  double alpha = 0;
+  double epsilon = 0;
+  /// AdEMAMix's warm-ups, in updates.
+  double t_alpha = 0;
+  double t_beta3 = 0;
+  double momentum = 0;
+  /// Adagrad's.
+  double lr_decay = 0;
+};
+
+}  // namespace kbit::train

@@ -1,0 +1,116 @@
+#include "train/run_state.h"
+
+#include <array>
+#include <cmath>
+#include <map>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace kbit::train {
+namespace {
+
+constexpr const char* kRunStateFile = "run_state.json";
+constexpr const char* kTrainerStateFile = "trainer_state.json";
+
+Json entry_as_json(const LogEntry& entry) {
+  Json json{{"step", entry.step}, {"epoch", entry.epoch}};
+  if (entry.eval_loss) {
+    json["eval_loss"] = *entry.eval_loss;
+  } else {
+    json["loss"] = entry.loss;
+    json["grad_norm"] = entry.grad_norm;
+    json["learning_rate"] = entry.learning_rate;
+  }
+  return json;
+}
+
+LogEntry entry_from_json(const Json& json) {
+  LogEntry entry{.step = json.at("step"), .epoch = json.at("epoch")};
+  if (json.contains("eval_loss")) {
+    // JSON has only null for what is not finite.
+    entry.eval_loss = json["eval_loss"].is_null() ? std::nan("") : json["eval_loss"].get<double>();
+  } else {
+    entry.loss = json.at("loss");
+    entry.grad_norm = json.at("grad_norm");
+    entry.learning_rate = json.at("learning_rate");
+  }
+  return entry;
+}
+
+void write_json_file(const fs::path& path, const Json& json) {
+  write_file(path, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+}  // namespace
+
+RunState RunState::read(const fs::path& folder) {
+  const Json run = read_json_object(folder / kRunStateFile);
+  const Json trainer = read_json_object(folder / kTrainerStateFile);
+  try {
+    RunState state{.max_steps = trainer.at("max_steps"),
+                   .pass_tokens = run.at("pass_tokens"),
+                   .recomputed_layers = run.at("recomputed_layers"),
+                   .step = trainer.at("global_step"),
+                   .updates = run.at("updates"),
+                   .skipped_in_a_row = run.at("skipped_in_a_row"),
+                   .tokens = trainer.at("num_input_tokens_seen"),
+                   .epoch = trainer.at("epoch"),
+                   .unlogged_steps = run.at("unlogged_steps"),
+                   .unlogged = entry_from_json(run.at("unlogged"))};
+    for (const auto& [name, value] : run.at("settings").items()) {
+      state.settings.emplace_back(name, value.get<std::string>());
+    }
+    for (const Json& entry : trainer.at("log_history")) {
+      state.history.push_back(entry_from_json(entry));
+    }
+    return state;
+  } catch (const Json::exception& failure) {
+    throw error("the state in {} is not as kbit writes it: {}", folder.string(), failure.what())
+        .cure("resume from another checkpoint");
+  }
+}
+
+void RunState::write(const fs::path& folder) const {
+  Json run{{"settings", Json::object()},
+           {"pass_tokens", pass_tokens},
+           {"recomputed_layers", recomputed_layers},
+           {"updates", updates},
+           {"skipped_in_a_row", skipped_in_a_row},
+           {"unlogged_steps", unlogged_steps},
+           {"unlogged", entry_as_json(unlogged)}};
+  for (const auto& [name, value] : settings) run["settings"][name] = value;
+  write_json_file(folder / kRunStateFile, run);
+  write_trainer_state(folder);
+}
+
+void RunState::write_trainer_state(const fs::path& folder) const {
+  Json trainer{{"global_step", step},
+               {"max_steps", max_steps},
+               {"epoch", epoch},
+               {"num_input_tokens_seen", tokens},
+               {"log_history", Json::array()}};
+  for (const LogEntry& entry : history) trainer["log_history"].push_back(entry_as_json(entry));
+  write_json_file(folder / kTrainerStateFile, trainer);
+}
+
+void RunState::require_settings(const Settings& wanted, const fs::path& checkpoint) const {
+  std::map<std::string, std::array<std::optional<std::string>, 2>> both;
+  for (const auto& [name, value] : settings) both[name][0] = value;
+  for (const auto& [name, value] : wanted) both[name][1] = value;
+  std::vector<std::string> differences;
+  for (const auto& [name, values] : both) {
+    if (values[0] == values[1]) continue;
+    differences.push_back(fmt::format("{} was {} and is now {}", name, values[0].value_or("unset"),
+                                      values[1].value_or("unset")));
+  }
+  if (differences.empty()) return;
+  throw error("{} belongs to another run: {}", checkpoint.string(), fmt::join(differences, "; "))
+      .cure("resume with the same options and data, or start a new run from it with --adapter");
+}
+
+}  // namespace kbit::train

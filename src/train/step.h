@@ -1,0 +1,38 @@
+// From examples to passes, and from passes to an update or a loss.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "train/batches.h"
+#include "train/learner.h"
+#include "train/optimizer.h"
+
+namespace kbit::train {
+
+/// Rows that go through the model together.
+using PassRows = std::vector<const Example*>;
+
+/// Cuts each batch of `examples` into passes within `limits`.
+std::vector<PassRows> passes_of(std::span<const MicroBatch> batches,
+                                std::span<const Example> examples, const PassLimits& limits);
+
+struct StepResult {
+  /// The mean over the trained tokens of all passes.
+  double loss = 0;
+  double grad_norm = 0;
+  std::int64_t tokens = 0;
+  /// False if the loss or the norm is not finite.
+  bool is_applied = false;
+};
+
+/// Makes update number `count` (from 1), in which every trained token has the same weight. After an
+/// exception, the parameters and the optimizer's state are as they were.
+StepResult take_step(Learner& learner, Optimizer& optimizer, std::span<const PassRows> passes,
+                     std::int64_t count, double rate, std::uint64_t seed);
+
+/// The mean over the trained tokens of all `examples`.
+double mean_loss(Learner& learner, std::span<const Example> examples, const PassLimits& limits);
+
+}  // namespace kbit::train

@@ -1,0 +1,164 @@
+#include "train/trainer.h"
+
+#include <cmath>
+#include <utility>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+#include "base/log.h"
+#include "base/random.h"
+
+namespace kbit::train {
+namespace {
+
+constexpr const char* kOptimizerFile = "optimizer.safetensors";
+
+std::string time_span(double seconds) {
+  const long whole = std::lround(seconds);
+  if (whole < 100) return fmt::format("{} s", whole);
+  const long minutes = (whole + 30) / 60;
+  if (minutes < 100) return fmt::format("{} min", minutes);
+  return fmt::format("{} h {} min", minutes / 60, minutes % 60);
+}
+
+Error diverged(const RunState& state) {
+  if (state.updates == 0) {
+    return error(
+               "the loss or its gradient is not finite even before the first update, so no "
+               "adapter is saved")
+        .cure("check the model for weights that are infinite or NaN, or try --dtype float32");
+  }
+  return error(
+             "training has diverged: its numbers are not finite at step {}, so no adapter is saved",
+             state.step)
+      .cure("lower --learning-rate, or clip with --max-grad-norm");
+}
+
+}  // namespace
+
+Trainer::Trainer(const Course& course, Trainee trainee, const Checkpoints& checkpoints,
+                 RunState state)
+    : course_(course),
+      trainee_(std::move(trainee)),
+      checkpoints_(checkpoints),
+      state_(std::move(state)),
+      first_step_(state_.step),
+      first_token_(state_.tokens) {}
+
+void Trainer::restore(const fs::path& checkpoint) {
+  trainee_.adapter.restore(checkpoint);
+  trainee_.optimizer.restore(checkpoint / kOptimizerFile);
+  trainee_.decoder.refresh();
+}
+
+void Trainer::run() {
+  try {
+    evaluate_if_due();
+    while (state_.step < state_.max_steps) {
+      check_interrupt();
+      advance();
+      evaluate_if_due();
+      if (state_.step == state_.max_steps) require_sound_ending();
+      if (course_.timetable.saves(state_.step, since_saving_.seconds())) save_checkpoint();
+    }
+    if (state_.step == first_step_) require_sound_ending();
+    log::status("");
+  } catch (const Interrupted&) {
+    // The step that was under way has changed nothing but the gradients.
+    log::warning("stopped after step {} of {}, and saved {}; go on with --resume-from-checkpoint",
+                 state_.step, state_.max_steps, save_checkpoint().string());
+    throw;
+  }
+}
+
+double Trainer::tokens_per_second() const {
+  return step_seconds_ > 0 ? static_cast<double>(state_.tokens - first_token_) / step_seconds_ : 0;
+}
+
+std::vector<PassRows> Trainer::passes_at(std::int64_t step) const {
+  return passes_of(course_.batches.step(step), course_.data.train.examples, trainee_.limits);
+}
+
+void Trainer::advance() {
+  const Stopwatch clock;
+  const double rate = course_.schedule.rate(state_.updates);
+  const StepResult result =
+      take_step(trainee_.learner, trainee_.optimizer, passes_at(state_.step), state_.updates + 1,
+                rate, mix_bits(course_.seed) + state_.step);
+  step_seconds_ += clock.seconds();
+  // The counts must agree with the parameters before anything can be interrupted again.
+  record(result, rate);
+  if (state_.skipped_in_a_row >= kMostSkippedSteps) throw diverged(state_);
+
+  const Stopwatch refreshing;
+  if (result.is_applied) trainee_.decoder.refresh();
+  step_seconds_ += refreshing.seconds();
+}
+
+void Trainer::record(const StepResult& result, double rate) {
+  state_.epoch = course_.batches.epoch_after(++state_.step);
+  state_.tokens += result.tokens;
+  LogEntry& entry = state_.unlogged;
+  if (result.is_applied) {
+    ++state_.updates;
+    ++state_.unlogged_steps;
+    state_.skipped_in_a_row = 0;
+    entry = {state_.step, state_.epoch, entry.loss + result.loss, result.grad_norm, rate};
+  } else {
+    ++state_.skipped_in_a_row;
+    log::warning(
+        "step {} is skipped and not applied, as it is not finite: loss {:.4g}, gradient "
+        "norm {:.4g}",
+        state_.step, result.loss, result.grad_norm);
+  }
+
+  if (course_.timetable.logs(state_.step) && state_.unlogged_steps > 0) {
+    entry.loss /= static_cast<double>(std::exchange(state_.unlogged_steps, 0));
+    log::info("{}", progress_line(entry.loss, rate));
+    state_.history.push_back(std::exchange(entry, {}));
+  } else {
+    log::status(progress_line(result.loss, rate));
+  }
+}
+
+void Trainer::evaluate_if_due() {
+  const std::vector<LogEntry>& history = state_.history;
+  const bool is_done =
+      !history.empty() && history.back().step == state_.step && history.back().eval_loss;
+  if (is_done || !course_.timetable.evaluates(state_.step)) return;
+  const double loss = mean_loss(trainee_.learner, course_.data.held_out.examples, trainee_.limits);
+  state_.history.push_back({.step = state_.step, .epoch = state_.epoch, .eval_loss = loss});
+  log::info("step {}/{}  held-out loss {:.4f}", state_.step, state_.max_steps, loss);
+}
+
+// If the last steps were skipped, either their rows are at fault or the update before them is. The
+// rows of that update tell which.
+void Trainer::require_sound_ending() {
+  if (state_.updates == 0 || !trainee_.optimizer.parameters_are_finite()) throw diverged(state_);
+  if (state_.skipped_in_a_row == 0) return;
+  for (const PassRows& pass : passes_at(state_.step - state_.skipped_in_a_row - 1)) {
+    if (!std::isfinite(trainee_.learner.loss(pass))) throw diverged(state_);
+  }
+}
+
+fs::path Trainer::save_checkpoint() {
+  if (!trainee_.optimizer.parameters_are_finite()) throw diverged(state_);
+  fs::path checkpoint = checkpoints_.save(state_.step, [&](const fs::path& folder) {
+    trainee_.save(folder);
+    trainee_.optimizer.save(folder / kOptimizerFile);
+    state_.write(folder);
+  });
+  state_.write_trainer_state(checkpoints_.folder());
+  since_saving_ = {};
+  return checkpoint;
+}
+
+std::string Trainer::progress_line(double loss, double rate) const {
+  const double seconds_a_step = step_seconds_ / static_cast<double>(state_.step - first_step_);
+  return fmt::format(
+      "step {}/{}  loss {:.4f}  rate {:.2e}  {:.0f} tokens/s  {} left", state_.step,
+      state_.max_steps, loss, rate, tokens_per_second(),
+      time_span(seconds_a_step * static_cast<double>(state_.max_steps - state_.step)));
+}
+
+}  // namespace kbit::train

@@ -1,0 +1,74 @@
+// The training loop.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "base/clock.h"
+#include "train/checkpoints.h"
+#include "train/dataset.h"
+#include "train/run_state.h"
+#include "train/schedule.h"
+#include "train/step.h"
+#include "train/timetable.h"
+
+namespace kbit::train {
+
+/// What a run does, which is known before any weights are read.
+struct Course {
+  TrainingData data;
+  BatchPlan batches;
+  Schedule schedule;
+  Timetable timetable;
+  std::uint64_t seed;
+};
+
+/// What it is done to.
+struct Trainee {
+  Decoder& decoder;
+  PeftAdapter& adapter;
+  Learner& learner;
+  Optimizer& optimizer;
+  PassLimits limits;
+  /// Writes the adapter into a folder, with whatever else it needs to be used.
+  std::function<void(const fs::path&)> save;
+};
+
+class Trainer {
+ public:
+  /// So many steps in a row that are not finite end the run.
+  static constexpr int kMostSkippedSteps = 3;
+
+  Trainer(const Course& course, Trainee trainee, const Checkpoints& checkpoints, RunState state);
+
+  /// Takes the adapter and the optimizer's state from the checkpoint that `state` came from.
+  void restore(const fs::path& checkpoint);
+  /// Takes the steps that are left. If interrupted, saves a checkpoint and throws Interrupted.
+  /// Throws an Error rather than return or save an adapter that is not finite.
+  void run();
+
+  const RunState& state() const { return state_; }
+  double tokens_per_second() const;
+
+ private:
+  std::vector<PassRows> passes_at(std::int64_t step) const;
+  void advance();
+  void record(const StepResult& result, double rate);
+  void evaluate_if_due();
+  void require_sound_ending();
+  fs::path save_checkpoint();
+  std::string progress_line(double loss, double rate) const;
+
+  const Course& course_;
+  Trainee trainee_;
+  const Checkpoints& checkpoints_;
+  RunState state_;
+
+  // Of this process alone.
+  std::int64_t first_step_;
+  std::int64_t first_token_;
+  double step_seconds_ = 0;
+  Stopwatch since_saving_;
+};
+
+}  // namespace kbit::train

@@ -1,0 +1,446 @@
+"""The loop, the checkpoints and the output of `kbit train`, on the tiny model."""
+
+import json
+import math
+import re
+import shutil
+import signal
+import xml.etree.ElementTree as ET
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from support.checkpoints import END, edit_json, read_json
+from support.program import interrupt
+
+ADAPTER = "adapter_model.safetensors"
+EXACT = ["--compute-dtype", "float32"]
+WORDS = ["red", "green", "blue", "plum", "fig", "lime", "oak", "elm"]
+ROWS = [{"prompt": f"{i}{i}{i}:", "completion": word} for i, word in enumerate(WORDS)]
+# Whatever a checkpoint has to restore: moments, the schedule, dropout, and a place in an epoch.
+STATEFUL = "--lora-dropout 0.1 --per-device-train-batch-size 2 --warmup-steps 2".split()
+STATEFUL += "--learning-rate 1e-2 --lora-r 32 --logging-steps 2".split()
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", ROWS)
+
+
+@pytest.fixture
+def command(tiny, data, tmp_path):
+    """The words that train into the folder of this name."""
+
+    def words(name, *options, model=tiny, rows=None):
+        file = write_rows(tmp_path / f"{name}.jsonl", rows) if rows else data
+        return ["train", model, "--data", file, "-o", tmp_path / name, "--threads", 1, *options]
+
+    return words
+
+
+@pytest.fixture
+def train(kbit, command, tmp_path):
+    def run(name, *options, **sources):
+        kbit(*command(name, *options, **sources))
+        return tmp_path / name
+
+    return run
+
+
+@pytest.fixture
+def changed_model(tiny, tmp_path):
+    """A copy of the tiny model, with one row or element of a tensor set to a value."""
+
+    def make(tensor, index, value):
+        folder = shutil.copytree(tiny, tmp_path / "changed")
+        tensors = load_file(folder / "model.safetensors")
+        tensors[tensor][index] = value
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        return folder
+
+    return make
+
+
+def logged(folder, key="loss"):
+    history = read_json(folder / "trainer_state.json")["log_history"]
+    return {entry["step"]: entry[key] for entry in history if key in entry}
+
+
+def checkpoint_names(folder):
+    return sorted(path.name for path in folder.glob("checkpoint-*"))
+
+
+def assert_same_run(first, second):
+    for name in (ADAPTER, "trainer_state.json"):
+        assert (first / name).read_bytes() == (second / name).read_bytes(), name
+
+
+def assert_same_update(first, second):
+    for key in ("loss", "grad_norm"):
+        assert logged(first, key) == pytest.approx(logged(second, key), rel=1e-5)
+    theirs = load_file(second / ADAPTER)
+    for name, tensor in load_file(first / ADAPTER).items():
+        assert np.linalg.norm(tensor - theirs[name]) <= 1e-4 * np.linalg.norm(tensor), name
+        assert tensor.any(), name
+
+
+def wait_for(process, pattern):
+    """Reads the log up to a line, or to its end."""
+    return any(re.search(pattern, line.decode()) for line in process.stderr)
+
+
+# ---- The loop ----
+
+# Plain descent, since Adam would hide a wrong scale.
+DESCENT = [*EXACT, "--optim", "sgd", "--learning-rate", 0.1, "--max-grad-norm", 0]
+UNEVEN = [{"prompt": "Go:", "completion": "x" * (count - 1)} for count in (2, 5, 20, 60)]
+
+
+def test_accumulation_weighs_every_token_alike(train):
+    options = [*DESCENT, "--max-steps", 2, "--per-device-train-batch-size"]
+    whole = train("whole", *options, 4, rows=UNEVEN)
+    parts = train("parts", *options, 1, "--gradient-accumulation-steps", 4, rows=UNEVEN)
+    assert_same_update(whole, parts)
+
+
+def test_packed_rows_do_not_see_each_other(kbit, tiny, train, tmp_path):
+    def summed_loss(rows):
+        result = kbit.json("eval", tiny, "--data", write_rows(tmp_path / "one.jsonl", rows), *EXACT)
+        return np.array([result["loss"] * result["tokens"], result["tokens"]])
+
+    options = [*DESCENT, "--packing", "--per-device-train-batch-size", 1, "--no-shuffle"]
+    for i, first in enumerate([UNEVEN[2], ROWS[0]]):
+        loss, tokens = summed_loss([first]) + summed_loss([ROWS[1]])
+        packed = train(f"packed-{i}", *options, rows=[first, ROWS[1]])
+        assert logged(packed) == pytest.approx({1: loss / tokens}, rel=1e-5)
+
+
+def test_overfitted_answers_stop_at_their_end(kbit, train):
+    rows = [row | {"completion": row["completion"] + "</s>" * (i % 2)} for i, row in enumerate(ROWS)]
+    # The tiny model's head has a row of zeros for the end token.
+    options = ["--lora-modules-to-save", "lm_head", "--learning-rate", 5e-3, "--max-steps", 60]
+    adapter = train("out", *options, rows=rows)
+    for row in ROWS[:4]:
+        answer = kbit.json("run", adapter, row["prompt"], "--raw", "--max-tokens", 12)
+        assert (answer["text"], answer["ids"][-1]) == (row["completion"], END)
+
+
+def test_the_log_follows_the_schedule_and_held_out_loss_starts_at_step_0(kbit, tiny, data, train):
+    options = ["--max-steps", 5, "--warmup-steps", 1, "--learning-rate", 1e-2, "--eval-steps", 2]
+    folder = train("out", *options, "--eval-data", data, *EXACT)
+    rates = {1: 0, 2: 1e-2, 3: 0.75e-2, 4: 0.5e-2, 5: 0.25e-2}
+    assert logged(folder, "learning_rate") == pytest.approx(rates)
+    held_out = logged(folder, "eval_loss")
+    assert list(held_out) == [0, 2, 4, 5]
+    assert held_out[5] < held_out[0] == pytest.approx(logged(folder)[1], rel=1e-5)
+
+    result = kbit.json("eval", folder, "--data", data, *EXACT)
+    assert result["tokens"] == sum(len(word) + 1 for word in WORDS)
+    assert result["loss"] == pytest.approx(held_out[5], rel=1e-5)
+    assert result["base"]["loss"] == pytest.approx(held_out[0], rel=1e-5)
+
+    further = train("further", "--adapter", folder, *EXACT)
+    assert logged(further)[1] == pytest.approx(held_out[5], rel=1e-5)
+    sparse = train("sparse", *options, "--logging-steps", 2, "--eval-data", data, *EXACT)
+    each = logged(folder)
+    means = {2: (each[1] + each[2]) / 2, 4: (each[3] + each[4]) / 2, 5: each[5]}
+    assert logged(sparse) == pytest.approx(means)
+
+
+def test_an_infinite_weight_ends_the_run_without_an_adapter(kbit, command, changed_model, tmp_path):
+    model = changed_model("model.layers.0.input_layernorm.weight", 3, np.inf)
+    for steps, reports in [(10, 3), (1, 1)]:
+        log = kbit(*command("out", "--max-steps", steps, model=model), status=1).stderr
+        assert log.count("not applied") == reports
+        assert "infinite or NaN" in log
+        assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize("rate", [1e25, 1e39])
+@pytest.mark.parametrize("options", [["--max-steps", 1], ["--max-steps", 9, "--save-steps", 1]])
+def test_a_huge_rate_saves_nothing(kbit, command, tmp_path, rate, options):
+    assert "--learning-rate" in kbit.error(*command("out", "--learning-rate", rate, *options))
+    assert not list((tmp_path / "out").rglob(ADAPTER))
+
+
+def test_one_bad_step_changes_nothing(kbit, command, train, changed_model, tmp_path):
+    # Token 0 is "!".
+    model = changed_model("model.embed_tokens.weight", 0, np.inf)
+    options = "--per-device-train-batch-size 1 --no-shuffle --lr-scheduler-type constant".split()
+    bad = {"prompt": "!", "completion": "a"}
+    rows = [ROWS[0], bad, ROWS[1], bad]
+    result = kbit.json(*command("bad", *options, model=model, rows=rows))
+    assert (result["steps"], result["skipped_steps"]) == (4, 2)
+    clean = train("clean", *options, model=model, rows=ROWS[:2])
+    assert (tmp_path / "bad" / ADAPTER).read_bytes() == (clean / ADAPTER).read_bytes()
+
+
+def test_untrained_chat_tokens_get_a_warning(kbit, command, changed_model):
+    model = changed_model("model.embed_tokens.weight", END, 0)
+    cure = "--lora-modules-to-save embed_tokens lm_head"
+    log = kbit(*command("out", model=model)).stderr
+    assert re.search(f"warning: .*: </s>.*{cure}", log.partition("step 1/")[0])
+    assert cure not in kbit(*command("a", "--dry-run", *cure.split(), model=model)).stderr
+    assert cure not in kbit(*command("b", "--dry-run")).stderr
+
+
+# ---- Memory ----
+
+
+def test_recomputing_and_splitting_go_only_as_far_as_memory_demands(kbit, command, train, tmp_path):
+    rows = [{"text": word * 40} for word in WORDS]
+
+    def plan(*options):
+        return kbit.json(*command("dry", "--dry-run", *EXACT, *options, rows=rows))["memory"]
+
+    options = [*DESCENT, "--max-steps", 2]
+    free, recomputed = plan(*DESCENT[2:]), plan(*DESCENT[2:], "--gradient-checkpointing")
+    assert (free["recomputed_layers"], recomputed["recomputed_layers"]) == (0, 2)
+    tight = plan(*DESCENT[2:], "--max-memory", free["total"] - 1)
+    assert tight["recomputed_layers"] > 0
+    assert tight["pass_tokens"] == free["pass_tokens"]
+
+    budget = ["--max-memory", recomputed["total"] - recomputed["activations"] // 2]
+    result = kbit.json(*command("split", *options, *budget, "--save-steps", 1, rows=rows))
+    assert result["memory"]["pass_tokens"] < 0.6 * free["pass_tokens"]
+    assert_same_update(train("whole", *options, rows=rows), tmp_path / "split")
+
+    # With all the memory it wants, a resumed run still repeats the split.
+    checkpoint = tmp_path / "split/checkpoint-1"
+    resumed = train("resumed", *options, "--resume-from-checkpoint", checkpoint, rows=rows)
+    assert_same_run(resumed, tmp_path / "split")
+    assert "not enough memory" in kbit.error(*command("none", "--max-memory", "10MB"))
+    assert not (tmp_path / "none").exists()
+
+
+def test_paged_state_leaves_memory(kbit, command):
+    options = ["--lora-r", 2048, "--max-steps", 2, "--save-strategy", "no"]
+    state = kbit.json(*command("dry", *options, "--dry-run"))["memory"]["optimizer"]
+    assert state > 70e6
+    plain = kbit.peak_memory(*command("plain", *options, rows=ROWS[:1]))
+    paged = kbit.peak_memory(*command("paged", *options, "--optim", "paged_adamw_32bit", rows=ROWS[:1]))
+    assert plain - paged > 0.8 * state
+
+
+# ---- Checkpoints ----
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--optim paged_adamw_32bit",
+        "--optim paged_lion_8bit",
+        "--optim adamw_8bit --use-dora",
+        "--optim lion_8bit",
+        "--optim ademamix_8bit --optim-args t_alpha=5,t_beta3=5",
+        "--optim rmsprop_bnb_8bit",
+        "--optim sgd --eval-fraction 0.25",
+    ],
+)
+def test_resuming_gives_the_same_bytes(train, options):
+    options = [*STATEFUL, "--max-steps", 6, "--save-steps", 3, *options.split()]
+    unbroken = train("unbroken", *options)
+    resumed = train("resumed", *options, "--resume-from-checkpoint", unbroken / "checkpoint-3")
+    assert_same_run(unbroken, resumed)
+
+
+def test_a_run_grows_only_if_its_past_stays_the_same(kbit, command, train):
+    options = ["--per-device-train-batch-size", 2, "--lr-scheduler-type", "constant"]
+    train("grown", *options, "--max-steps", 3)
+    grown = train("grown", *options, "--max-steps", 6, "--resume-from-checkpoint")
+    assert_same_run(grown, train("unbroken", *options, "--max-steps", 6))
+
+    train("linear", "--max-steps", 3)
+    message = kbit.error(*command("linear", "--max-steps", 6, "--resume-from-checkpoint"))
+    assert "step 3 of 3" in message
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(kbit, command, train, tmp_path):
+    options = [*STATEFUL, "--max-steps", 4, "--save-steps", 2]
+    unbroken = train("unbroken", *options)
+    damages = {
+        "missing": lambda file: file.unlink(),
+        "short": lambda file: file.write_bytes(file.read_bytes()[:-9]),
+        "changed": lambda file: file.write_bytes(file.read_bytes()[:-2] + b"??"),
+    }
+    for file in (unbroken / "checkpoint-4").iterdir():
+        for kind, damage in damages.items():
+            name = f"{kind}-{file.name}"
+            folder = shutil.copytree(unbroken, tmp_path / name)
+            (folder / ADAPTER).unlink()
+            damage(folder / "checkpoint-4" / file.name)
+            log = kbit(*command(name, *options, "--resume-from-checkpoint")).stderr
+            assert re.search("checkpoint-4 is damaged.*resuming from .*checkpoint-2", log, re.S)
+            assert_same_run(folder, unbroken)
+
+    for step in (2, 4):
+        edit_json(unbroken / f"checkpoint-{step}/kbit_checkpoint.json", format_version=99)
+    result = kbit(*command("unbroken", *options, "--resume-from-checkpoint"), status=1)
+    assert "format_version is 99" in result.stderr
+    assert "no intact checkpoint" in result.stderr
+
+
+def test_resuming_with_other_settings_is_refused(kbit, command, train, changed_model):
+    train("out")
+
+    def refusal(*options, **sources):
+        return kbit.error(*command("out", *options, "--resume-from-checkpoint", **sources))
+
+    assert "seed was 42 and is now 1" in refusal("--seed", 1)
+    assert "use_dora was unset and is now true" in refusal("--use-dora")
+    assert "quant was nf4 and is now int8" in refusal("--quant", "int8")
+    assert "optim was adamw" in refusal("--adam-beta2", 0.9)
+    assert "data was" in refusal(rows=ROWS[::-1])
+    assert "model was" in refusal(model=changed_model("model.norm.weight", 0, 2))
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_saves_a_checkpoint(kbit, command, train, tmp_path, number, status):
+    options = [*STATEFUL, "--lr-scheduler-type", "constant"]
+    with kbit.start(*command("out", *options, "--max-steps", 1_000_000)) as process:
+        assert wait_for(process, "step 2/")
+        assert interrupt(process, number) == status
+    (checkpoint,) = (tmp_path / "out").glob("checkpoint-*")
+    options += ["--max-steps", read_json(checkpoint / "trainer_state.json")["global_step"] + 2]
+    assert_same_run(train("out", *options, "--resume-from-checkpoint"), train("whole", *options))
+
+
+def test_killing_at_any_moment_loses_no_bit(kbit, command, train):
+    options = [*STATEFUL, "--max-steps", 24, "--save-steps", 1, "--save-total-limit", 2]
+    options += ["--optim", "paged_adamw_8bit", "--eval-fraction", 0.25, "--resume-from-checkpoint"]
+    # Saving takes most of a step here, and follows each of these lines but the first.
+    for moment in ["^memory:", "held-out", *["tokens/s"] * 5, r"step \d*[048]/", "step 24/"]:
+        with kbit.start(*command("killed", *options)) as process:
+            assert wait_for(process, moment) or process.wait() == 0
+    killed = train("killed", *options)
+    assert_same_run(killed, train("unbroken", *options))
+    assert checkpoint_names(killed)[-2:] == ["checkpoint-23", "checkpoint-24"]
+    assert not list(killed.glob("*.tmp"))
+
+
+def test_two_runs_cannot_share_a_folder(kbit, command):
+    words = command("out", "--max-steps", 1_000_000, "--overwrite")
+    with kbit.start(*words) as process:
+        assert wait_for(process, "tokens/s")
+        assert "another run" in kbit.error(*words)
+
+
+# ---- Options and output ----
+
+
+def test_the_output_folder(kbit, command, train, tiny):
+    folder = train("out", "--max-steps", 5, "--save-steps", 2, "--save-total-limit", 2)
+    assert checkpoint_names(folder) == ["checkpoint-4", "checkpoint-5"]
+    assert (folder / "tokenizer.json").read_bytes() == (tiny / "tokenizer.json").read_bytes()
+    assert f"{logged(folder)[5]:.4f}" in (folder / "README.md").read_text()
+    (line,) = ET.parse(folder / "loss.svg").findall("{*}polyline")
+    assert len(line.get("points").split()) == 5
+
+    assert "--overwrite" in kbit.error(*command("out"))
+    assert "to start from" in kbit.error(*command("out", "--overwrite", "--adapter", folder))
+    (folder / "notes.txt").write_text("mine")
+    train("out", "--overwrite")
+    assert checkpoint_names(folder) == ["checkpoint-1"]
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_the_template_and_end_token_of_training_go_with_the_adapter(kbit, train, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    folder = train("out", "--chat-template", template, "--eos-token", "<s>")
+    for adapter in (folder, folder / "checkpoint-1"):
+        assert len(kbit.json("run", adapter, "Hi", "--max-tokens", 1)["prompt_ids"]) == 4
+        assert read_json(adapter / "generation_config.json")["eos_token_id"] == [END, END - 1]
+
+
+def test_a_dry_run_needs_no_weights(kbit, tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    rows = write_rows(tmp_path / "rows.jsonl", [*ROWS, {"prompt": "x" * 40, "completion": "y"}])
+    words = ["train", model, "--data", rows, "--dry-run", "--preview", 1, "--max-length", 16]
+    report = kbit.json(*words, "--per-device-train-batch-size", 3, "--num-train-epochs", 2)
+    trained = sum(len(word) + 1 for word in WORDS)
+    assert (report["rows"], report["steps"], report["dropped"][0]["row"]) == (9, 6, 9)
+    assert (report["tokens"], report["trained_tokens"]) == (trained + 5 * 8, trained)
+    (example,) = report["examples"]
+    assert example["labels"] == [-100] * 5 + example["ids"][5:]
+    assert report["memory_bytes"] > 0
+    assert "000:⟦red</s>⟧" in kbit(*words).stdout
+
+
+def test_a_trl_file_works(kbit, tiny, data, train, tmp_path):
+    config = tmp_path / "sft.yaml"
+    config.write_text(f"""
+model_name_or_path: {tiny}
+dataset_name: {data}
+output_dir: {tmp_path / "trl"}
+use_peft: true
+load_in_4bit: true
+lora_r: 4
+lora_target_modules: [q_proj, v_proj]
+lora_task_type: CAUSAL_LM
+bf16: false
+max_steps: -1
+num_train_epochs: 2.0
+learning_rate: 2.0e-3
+lr_scheduler_type: cosine_with_min_lr
+lr_scheduler_kwargs: {{min_lr_rate: 0.1}}
+gradient_checkpointing: true
+gradient_checkpointing_kwargs: {{use_reentrant: false}}
+per_device_eval_batch_size: 4
+eval_strategy: "no"
+save_strategy: epoch
+resume_from_checkpoint: false
+report_to: none
+push_to_hub: false
+""")
+    kbit("train", "--config", config, "--threads", 1)
+    options = "--no-double-quant --lora-r 4 --lora-target-modules q_proj,v_proj --max-steps 2"
+    options += " --learning-rate 2e-3 --lr-scheduler-type cosine_with_min_lr"
+    options += ' --lr-scheduler-kwargs {"min_lr_rate":0.1} --activation-checkpointing'
+    assert_same_run(tmp_path / "trl", train("plain", *options.split(), *EXACT))
+    assert checkpoint_names(tmp_path / "trl") == ["checkpoint-1", "checkpoint-2"]
+
+
+def test_patterns_set_ranks(train):
+    folder = train("out", "--lora-rank-pattern", '{"down_proj": 3}')
+    shapes = {name: tensor.shape for name, tensor in load_file(folder / ADAPTER).items()}
+    assert shapes["base_model.model.model.layers.0.mlp.down_proj.lora_A.weight"] == (3, 256)
+    assert shapes["base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"] == (16, 128)
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "expected"),
+    [
+        ("--use-peft false", 1, "quantized weights are frozen"),
+        ("--lora-r 0 --quant none", 1, "only adapters"),
+        ("--lora-target-modules nothing", 1, "nothing"),
+        ('--lora-rank-pattern {"q_proj":1.5}', 1, "whole numbers"),
+        ("--optim lion_8bti", 1, "did you mean lion_8bit?"),
+        ("--optim sgd --optim-args nesterov=true", 1, "use only momentum"),
+        ("--optim ademamix --optim-args beta3=1", 1, "below 1"),
+        ("--optim ademamix --optim-args alpha", 1, "alpha=NUMBER"),
+        ("--adam-epsilon 0", 1, "divide by zero"),
+        ("--save-steps 2.5", 1, "whole number"),
+        ("--max-length 200000", 1, "131072 positions"),
+        ("--resume-from-checkpoint nowhere", 1, "no checkpoint in nowhere"),
+        ("--learning-rate nan", 2, "not 'nan'"),
+        ("--report-to tensorboard", 2, "not supported yet"),
+        ("--data-parallel-size 2", 2, "not supported yet"),
+    ],
+)
+def test_refusals_come_before_anything_is_written(kbit, command, tmp_path, options, status, expected):
+    assert expected in kbit.error(*command("out", *options.split()), status=status)
+    assert not (tmp_path / "out").exists()
+
+
+def test_bench_needs_only_a_config(kbit, tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    result = kbit.json("bench", tmp_path, "--train", "--load-format", "dummy", "--repetitions", 1)
+    assert result["memory"]["pass_tokens"] == 4 * 256
+    assert 0 < result["train_tokens_per_second"] < math.inf
