@@ -12,9 +12,7 @@
 namespace kbit {
 
 Model::State::State(OpenedModel opened)
-    : name(opened.name),
-      options(opened.options),
-      generation(opened.generation_config()) {
+    : name(opened.name), options(opened.options), generation(opened.generation_config()) {
   // Whatever can be refused is refused before the weights are fetched.
   if (!opened.policy.dummy_weights() || text::has_tokenizer(opened.repository)) {
     tokenizer = Tokenizer(std::make_shared<Tokenizer::State>(opened.repository, options));

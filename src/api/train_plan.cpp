@@ -45,8 +45,8 @@ int row_limit(const OpenedModel& opened, const RowOptions& options) {
 train::ModelText read_model_text(const OpenedModel& opened) {
   const text::Dialect dialect = dialect_of(opened.repository);
   const auto tokenizer = text::Tokenizer::load(opened.repository, dialect);
-  return {tokenizer, text::ChatFormat::load(opened.repository, tokenizer, opened.options, dialect), opened.generation_config().end_ids(),
-          opened.options.allow_special_tokens};
+  return {tokenizer, text::ChatFormat::load(opened.repository, tokenizer, opened.options, dialect),
+          opened.generation_config().end_ids(), opened.options.allow_special_tokens};
 }
 
 train::DataOptions data_options(const OpenedModel& opened, const RowOptions& options) {

@@ -11,7 +11,8 @@ namespace kbit::train {
 
 TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backend,
                                     const MemoryNeeds& needs, const Choice<std::uint64_t>& budget) {
-  const MemoryEstimate loaded = plan_memory(model, backend, {}, budget).estimate;
+  const LoadOptions usual;
+  const MemoryEstimate loaded = plan_memory(model, backend, usual, budget).estimate;
   const auto plan_for = [&](int tokens, int recomputed_layers) {
     TrainingMemory memory{.program = program_bytes(model.spec) + needs.data,
                           .weights = loaded.weights,

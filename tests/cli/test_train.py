@@ -122,7 +122,9 @@ def test_packed_rows_do_not_see_each_other(kbit, tiny, train, tmp_path):
 
 
 def test_overfitted_answers_stop_at_their_end(kbit, train):
-    rows = [row | {"completion": row["completion"] + "</s>" * (i % 2)} for i, row in enumerate(ROWS)]
+    rows = [
+        row | {"completion": row["completion"] + "</s>" * (i % 2)} for i, row in enumerate(ROWS)
+    ]
     # The tiny model's head has a row of zeros for the end token.
     options = ["--lora-modules-to-save", "lm_head", "--learning-rate", 5e-3, "--max-steps", 60]
     adapter = train("out", *options, rows=rows)
@@ -224,7 +226,9 @@ def test_paged_state_leaves_memory(kbit, command):
     state = kbit.json(*command("dry", *options, "--dry-run"))["memory"]["optimizer"]
     assert state > 70e6
     plain = kbit.peak_memory(*command("plain", *options, rows=ROWS[:1]))
-    paged = kbit.peak_memory(*command("paged", *options, "--optim", "paged_adamw_32bit", rows=ROWS[:1]))
+    paged = kbit.peak_memory(
+        *command("paged", *options, "--optim", "paged_adamw_32bit", rows=ROWS[:1])
+    )
     assert plain - paged > 0.8 * state
 
 
@@ -360,7 +364,9 @@ def test_the_template_and_end_token_of_training_go_with_the_adapter(kbit, train,
 
 
 def test_a_dry_run_needs_no_weights(kbit, tiny, tmp_path):
-    model = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    model = shutil.copytree(
+        tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
     rows = write_rows(tmp_path / "rows.jsonl", [*ROWS, {"prompt": "x" * 40, "completion": "y"}])
     words = ["train", model, "--data", rows, "--dry-run", "--preview", 1, "--max-length", 16]
     report = kbit.json(*words, "--per-device-train-batch-size", 3, "--num-train-epochs", 2)
@@ -434,7 +440,9 @@ def test_patterns_set_ranks(train):
         ("--data-parallel-size 2", 2, "not supported yet"),
     ],
 )
-def test_refusals_come_before_anything_is_written(kbit, command, tmp_path, options, status, expected):
+def test_refusals_come_before_anything_is_written(
+    kbit, command, tmp_path, options, status, expected
+):
     assert expected in kbit.error(*command("out", *options.split()), status=status)
     assert not (tmp_path / "out").exists()
 

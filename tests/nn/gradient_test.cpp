@@ -63,7 +63,6 @@ class Trainee {
   /// The length of a parameter's gradient, and the loss's slope in that direction. DoRA's lengths
   /// count as constants, so they are not refreshed.
   std::pair<double, double> slopes(const Value& value) {
-    constexpr double kStep = 1e-3;
     const std::vector<float> start = backend_->download<float>(value.data);
     const std::vector<float> gradient = backend_->download<float>(*value.gradient);
     const double length =
@@ -76,7 +75,9 @@ class Trainee {
       Tape off;
       return loss(off);
     };
-    const double slope = (loss_at(kStep) - loss_at(-kStep)) / (2 * kStep);
+    // Where the loss is steep it also bends soon, so the step is shorter there.
+    const double step = std::min(1e-3, 3e-3 / length);
+    const double slope = (loss_at(step) - loss_at(-step)) / (2 * step);
     backend_->write(value.data, start.data());
     return {length, slope};
   }
@@ -96,7 +97,9 @@ class Trainee {
     const auto parameter = [&](std::string_view part, std::int64_t rows, std::int64_t cols,
                                float mean = 0) {
       std::vector<float> values(rows * cols);
-      for (float& value : values) value = mean + 0.1F * random_.bell();
+      // Larger weights would make a capped score nearly a step function.
+      const float spread = part == ".weight" && module.spec.id.role != Role::router ? 0.02F : 0.1F;
+      for (float& value : values) value = mean + spread * random_.bell();
       const Value value{backend_->upload(values, rows),
                         std::make_shared<Tensor>(backend_->upload(values, rows))};
       return parameters.emplace_back(module.name + std::string(part), value).second;

@@ -63,7 +63,11 @@ class TrainingChecks : Checks {
               const Tensor dx = backend.upload(Floats(tokens * cols, 1e-7F), tokens);
               backend.linear_backward(backend.upload(dy, tokens), group, dx,
                                       tokens == 7 ? Into::add : Into::replace);
-              return backend.download<float>(dx);
+              // The outlier's token has larger results, and errors in proportion.
+              Floats results = backend.download<float>(dx);
+              const float excess = std::hypot(1.0F, 100 * spread);
+              for (float& value : std::span(results).first(cols)) value /= excess;
+              return results;
             });
     compare("row lengths", 5e-3, [&](Backend& backend, Random& random) {
       return backend.download<float>(
