@@ -43,6 +43,24 @@ void require_as_asked(const LoadPlan& plan, const OpenedModel& opened) {
       .cure("quantize the model that it was made from");
 }
 
+void warn_of_limits_in_transformers(const LoadPlan& plan) {
+  const auto is_quantized_expert = [](const ModulePlan& module) {
+    return module.spec.id.expert >= 0 && is_quantized(module.format.storage);
+  };
+  if (std::ranges::any_of(plan.modules, is_quantized_expert)) {
+    log::warning(
+        "transformers cannot use quantized experts, so this checkpoint is for kbit alone; with "
+        "--skip-modules experts it opens in both");
+  }
+  if (plan.dtype.value != DType::float32 &&
+      std::ranges::any_of(plan.modules, &ModulePlan::kept_in_fp32)) {
+    log::warning(
+        "transformers loads float32 modules in a {} checkpoint, but runs them only under "
+        "torch.autocast; --skip-modules has no such limit",
+        name_of(plan.dtype.value));
+  }
+}
+
 bool has_tokenizer(const fs::path& folder) {
   return fs::exists(folder / "tokenizer.json") || fs::exists(folder / "tokenizer.model") ||
          fs::exists(folder / "vocab.json");
@@ -69,18 +87,11 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   if (opened.policy.dummy_weights()) {
     log::warning("--load-format dummy writes random weights, which are good only for benchmarks");
   }
-
-  const auto is_quantized_expert = [](const ModulePlan& module) {
-    return module.spec.id.expert >= 0 && is_quantized(module.format.storage);
-  };
-  if (std::ranges::any_of(plan.modules, is_quantized_expert)) {
-    log::warning(
-        "transformers cannot use quantized experts, so this checkpoint is for kbit alone; with "
-        "--skip-modules experts it opens in both");
-  }
+  warn_of_limits_in_transformers(plan);
 
   const fs::path& folder = output.path();
   copy_companion_files(opened.repository, folder);
+  copy_files_for_transformers(opened.repository, opened.config, folder);
   if (!has_tokenizer(folder)) {
     log::warning("{} has no tokenizer, so {} cannot read or write text until one is added", model,
                  output_dir);

@@ -75,6 +75,7 @@ GenerationConfig::GenerationConfig(const Config& model, const std::optional<Conf
     end_ids_.insert(end_ids_.end(), ids.begin(), ids.end());
   };
   add_end_ids(model);
+  add_end_ids(model.section("text_config"));
   if (!generation) return;
   origin_ = generation->origin();
   add_end_ids(*generation);

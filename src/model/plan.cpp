@@ -1,6 +1,7 @@
 #include "model/plan.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include <fmt/format.h>
 
@@ -24,6 +25,23 @@ std::optional<QuantConfig> declared_quantization(const Config& config) {
   if (!config.has("quantization_config")) return std::nullopt;
   QuantConfig declared = read_quant_config(config.section("quantization_config"));
   return declared.quantization ? std::optional(std::move(declared)) : std::nullopt;
+}
+
+/// The one place where planning reads weights, and only as far as they agree.
+bool have_same_values(const StoredTensor& a, const StoredTensor& b) {
+  if (a.dtype != b.dtype || a.bytes.size() != b.bytes.size()) return false;
+  // PyTorch's own files hold a tied pair as two views of the same bytes.
+  if (a.bytes.data() == b.bytes.data()) return true;
+  constexpr size_t kBand = 1 << 22;
+  for (size_t at = 0; at < a.bytes.size(); at += kBand) {
+    const size_t size = std::min(kBand, a.bytes.size() - at);
+    const bool is_same = std::memcmp(&a.bytes[at], &b.bytes[at], size) == 0;
+    for (const StoredTensor* tensor : {&a, &b}) {
+      if (tensor->file) tensor->file->release(tensor->bytes.subspan(at, size));
+    }
+    if (!is_same) return false;
+  }
+  return true;
 }
 
 class Planner {
@@ -124,7 +142,7 @@ class Planner {
     const Role role = spec.id.role;
     const auto has = [&](const std::string& name) { return claims_ && claims_->has(name); };
 
-    // A tied pair is saved under either name. Where both are there, each keeps its own.
+    // A tied pair is saved under either name. Where both are there, they may differ.
     std::string weight = module.name + ".weight";
     if (plan_.spec.head.tied && (role == Role::head || role == Role::embedding)) {
       const Role other = role == Role::head ? Role::embedding : Role::head;
@@ -138,12 +156,11 @@ class Planner {
     if (!module.quantized) module.weight = claims_->claim_weight(weight, module.stored_shape());
     if (spec.has_bias) module.bias = claims_->claim_weight(module.name + ".bias", {spec.biases()});
 
-    // PyTorch's own files hold a tied pair as two views of the same bytes.
     if (role == Role::head && plan_.spec.head.tied && module.weight) {
       const std::optional<StoredTensor>& table = plan_.modules.front().weight;
-      const bool is_view = table && table->file && table->name != module.weight->name &&
-                           table->bytes.data() == module.weight->bytes.data();
-      module.tied = module.tied || is_view;
+      const bool is_stored_twice = table && table->file && table->name != module.weight->name &&
+                                   have_same_values(*table, *module.weight);
+      module.tied = module.tied || is_stored_twice;
     }
   }
 

@@ -241,8 +241,8 @@ std::vector<std::string> Policy::unmatched_names(const std::vector<std::string>&
       if (std::ranges::any_of(modules, [&](auto& module) { return selector.matches(module); }))
         continue;
       warnings.push_back(fmt::format(
-          "'{}' in {} matches no module; names match by whole parts, as 'mlp' does in '{}'",
-          selector.name, selector.option, "model.layers.0.mlp.up_proj"));
+          "'{}' in {} matches no module; names match by whole parts of a path such as '{}'",
+          selector.name, selector.option, modules.at(modules.size() / 2)));
     }
   }
   return warnings;

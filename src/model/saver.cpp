@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
+#include <fnmatch.h>
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
@@ -46,6 +48,33 @@ void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReade
                 module.spec.kind == ModuleKind::norm);
   }
   if (module.spec.has_bias) save_tensor(writer, module.name + ".bias", *reader.bias(module), true);
+}
+
+/// An offline cache may well lack the files that kbit itself does not read.
+enum class Need { always, if_at_hand };
+
+void copy_files(const Repository& repository, const fs::path& folder, Need need,
+                std::initializer_list<std::string> patterns) {
+  std::set<std::string> files;
+  const std::vector<std::string> known = repository.files();
+  for (const std::string& pattern : patterns) {
+    if (pattern.find('*') == std::string::npos) files.insert(pattern);
+    for (const std::string& file : known) {
+      if (fnmatch(pattern.c_str(), file.c_str(), FNM_PATHNAME) == 0) files.insert(file);
+    }
+  }
+  for (const std::string& file : files) {
+    std::optional<fs::path> path;
+    try {
+      path = repository.find(file);
+    } catch (const Error& failure) {
+      if (need == Need::always) throw;
+      log::warning("leaving out {}: {}", file, failure.cause());
+    }
+    if (!path) continue;
+    fs::create_directories((folder / file).parent_path());
+    write_file(folder / file, read_file(*path));
+  }
 }
 
 }  // namespace
@@ -113,39 +142,24 @@ void save_config(const LoadPlan& plan, const Config& original, const fs::path& f
 }
 
 void copy_companion_files(const Repository& repository, const fs::path& folder) {
-  const auto copy = [&](const std::string& file) {
-    const std::optional<fs::path> path = repository.find(file);
-    if (!path) return;
-    fs::create_directories((folder / file).parent_path());
-    write_file(folder / file, read_file(*path));
-  };
-  for (const char* file : {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
-                           "chat_template.jinja", "chat_template.json"}) {
-    copy(file);
-  }
-  std::vector<std::string> others{"special_tokens_map.json",
-                                  "added_tokens.json",
-                                  "tokenizer.model",
-                                  "vocab.json",
-                                  "merges.txt",
-                                  "LICENSE",
-                                  "LICENSE.txt"};
-  for (const std::string& file : repository.files()) {
-    if (file.starts_with("additional_chat_templates/")) copy(file);
-    if (file.starts_with("tokenization_") && file.ends_with(".py")) others.push_back(file);
-  }
-  // Reading the tokenizer fetches those that it needs. An offline cache may well lack the rest.
+  copy_files(repository, folder, Need::always,
+             {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
+              "chat_template.jinja", "chat_template.json", "additional_chat_templates/*"});
+  // Reading the tokenizer fetches those that it needs.
   const text::Dialect dialect = dialect_of(repository);
   if (dialect.format != text::Dialect::Format::tokenizer_json) {
     text::read_tokenizer_files(repository, dialect);
   }
-  for (const std::string& file : others) {
-    try {
-      copy(file);
-    } catch (const Error& failure) {
-      log::warning("leaving out {}: {}", file, failure.cause());
-    }
-  }
+  copy_files(repository, folder, Need::if_at_hand,
+             {"special_tokens_map.json", "added_tokens.json", "tokenizer.model", "vocab.json",
+              "merges.txt", "tokenization_*.py", "*LICENSE*", "NOTICE*", "USE_POLICY*"});
+}
+
+void copy_files_for_transformers(const Repository& repository, const Config& config,
+                                 const fs::path& folder) {
+  copy_files(repository, folder, Need::if_at_hand, {"*processor_config.json"});
+  // The modules that the config names import others.
+  if (config.has("auto_map")) copy_files(repository, folder, Need::if_at_hand, {"*.py"});
 }
 
 }  // namespace kbit

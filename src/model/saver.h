@@ -16,5 +16,8 @@ void save_config(const LoadPlan& plan, const Config& original, const fs::path& f
 
 /// Copies the tokenizer, the chat templates, the generation config and the licence.
 void copy_companion_files(const Repository& repository, const fs::path& folder);
+/// Copies what only transformers reads: the processors' settings, and the model's own code.
+void copy_files_for_transformers(const Repository& repository, const Config& config,
+                                 const fs::path& folder);
 
 }  // namespace kbit

@@ -54,6 +54,7 @@ struct Frequency {
 
 std::vector<float> rotary_frequencies(const RotarySpec& spec) {
   std::vector<float> frequencies;
+  frequencies.reserve(spec.dims / 2);
   for (int pair = 0; pair < spec.dims / 2; ++pair) {
     frequencies.push_back(std::visit(Frequency{spec, pair}, spec.scaling));
   }

@@ -67,6 +67,34 @@ def test_another_template_is_saved(kbit, quantize, tiny, tmp_path):
     assert kbit.json("run", folder, "#", "--max-tokens", 1)["prompt_ids"][-2:] == [2, 0]
 
 
+def test_files_that_transformers_needs_come_along(quantize, tiny, tmp_path):
+    source = shutil.copytree(tiny, tmp_path / "model")
+    code, others = {"modeling_x.py", "helper.py"}, {"preprocessor_config.json", "MODEL_LICENSE"}
+    for name in code | others:
+        (source / name).write_text(name)
+
+    def copied():
+        folder = quantize(source)
+        return {name for name in code | others if (folder / name).exists()}
+
+    assert copied() == others
+    edit_json(source / "config.json", auto_map={"AutoModel": "modeling_x.X"})
+    assert copied() == code | others
+
+
+def test_a_tied_pair_that_is_stored_twice_is_saved_once(quantize, tiny, tmp_path):
+    source = shutil.copytree(tiny, tmp_path / "model")
+    edit_json(source / "config.json", tie_word_embeddings=True)
+    weights = load_file(tiny / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()
+    for is_tied in (True, False):
+        save_file(weights, source / "model.safetensors")
+        folder = quantize(source)
+        assert read_json(folder / "config.json")["tie_word_embeddings"] == is_tied
+        assert ("lm_head.weight" in load_file(folder / "model.safetensors")) != is_tied
+        weights["lm_head.weight"][-1, -1] += 1
+
+
 def test_limits_for_running_get_a_note(kbit, tiny, tmp_path):
     log = kbit("quantize", tiny, "-o", tmp_path, "--max-model-len", 64).stderr
     assert "note: --max-model-len has no effect" in log

@@ -40,6 +40,25 @@ TEST(Configs, BothGenerationsOfKeysMeanTheSame) {
   EXPECT_EQ(new_keys.dtype, DType::float16);
 }
 
+TEST(Configs, AddingRopeScalingKeepsTheBase) {
+  const std::string added = R"("rope_scaling": {"rope_type": "linear", "factor": 4})";
+  for (const char* rest : {R"("rope_parameters": {"rope_theta": 500})",
+                           R"("model_type": "gemma3_text", "architectures": null,
+                              "rope_parameters": {"full_attention": {"rope_theta": 500}})"}) {
+    const RotarySpec rotary =
+        architecture_with(fmt::format("{{{}, {}}}", added, rest)).spec.rotaries.at(0);
+    EXPECT_EQ(rotary.theta, 500) << rest;
+    EXPECT_EQ(rotary_frequencies(rotary).front(), 0.25) << rest;
+  }
+}
+
+TEST(Configs, ANullActivationDoesNotBecomeLlamas) {
+  Json gemma = test::tiny_config(R"({"model_type": "gemma2", "architectures": null})");
+  gemma["hidden_activation"] = nullptr;
+  EXPECT_THAT(test::error_of([&] { return Architecture(Config(gemma, "config.json")); }),
+              HasSubstr("hidden_activation"));
+}
+
 TEST(Configs, WhatCannotBeRunIsRefusedByName) {
   const std::map<std::string, std::string> cases{
       {R"({"model_type": "mamba"})", "mamba"},
@@ -56,6 +75,12 @@ TEST(Configs, WhatCannotBeRunIsRefusedByName) {
       {R"({"model_type": "gpt2", "architectures": null})", "'n_embd'"},
       {R"({"rope_scaling": {"type": "longrope", "short_factor": [1]}})", "list of 16"},
       {R"({"hidden_act": "relu"})", "relu"},
+      {R"({"model_type": "chatglm", "architectures": null, "rope_scaling": {"type": "yarn"}})",
+       "rope_scaling"},
+      {R"({"model_type": "qwen3_moe", "architectures": null, "layer_types": ["a", "b"]})",
+       "layer type 'a'"},
+      {R"({"rope_interleaved": true})", "rope_interleaved"},
+      {R"({"rope_scaling": {"type": "longrope", "long_mscale": 1.2}})", "long_mscale"},
       {R"({"rope_scaling": {"type": "dynamic"}})", "dynamic"},
       {R"({"rope_scaling": {"rope_type": "llama3"}})", "'factor'"},
       {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
@@ -78,6 +103,8 @@ GenerationConfig generation_with(const std::string& json) {
 TEST(GenerationConfigs, EndIdsAreTheUnionOfBothFiles) {
   EXPECT_THAT(generation_with(R"({"eos_token_id": [7, 9]})").end_ids(),
               testing::ElementsAre(2, 7, 9));
+  const Config wrapper(Json::parse(R"({"text_config": {"eos_token_id": 5}})"), "config.json");
+  EXPECT_THAT(GenerationConfig(wrapper, {}).end_ids(), testing::ElementsAre(5));
 }
 
 TEST(GenerationConfigs, SamplingIsGreedyUnlessSomeoneAsks) {

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from support import oracle, tensors
 from support.checkpoints import edit_json, read_json
@@ -90,6 +91,14 @@ def test_a_tied_float16_head_in_float32(save, storages, quantize, error_against)
     assert storages(folder, *options)["lm_head"] == "float32"
     assert storages(quantize(folder, *options))["lm_head"] == "float32"
     assert error_against(oracle.load(folder, "nf4"), folder, *options, *EXACT) <= TOLERANCE
+
+
+def test_transformers_runs_float32_modules_under_autocast(kbit, llama, tmp_path):
+    log = kbit("quantize", llama, "-o", tmp_path, "--keep-in-fp32", "layers.0.mlp").stderr
+    assert "torch.autocast" in log
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        assert model(torch.tensor([[1, 2, 3]])).logits.isfinite().all()
 
 
 def test_what_is_kept_in_float32_is_not_cast(save, quantize):

@@ -15,7 +15,7 @@ Config with_chatglm_version(const Config& config, const Repository& repository) 
 DecoderSpec describe_chatglm(const Config& config) {
   // The first ChatGLM-6B is another network, and alone has this key.
   config.require("position_encoding_2d", "null");
-  config.require("pre_seq_len", "null");
+  for (const char* key : {"pre_seq_len", "rope_scaling"}) config.require(key, "null");
   config.require("quantization_bit", "0");
   for (const char* key : {"multi_query_attention", "rmsnorm", "post_layer_norm", "original_rope"})
     config.require(key, "true");

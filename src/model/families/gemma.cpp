@@ -3,6 +3,8 @@
 // query and key heads, and its sliding layers have a rotation of their own.
 #include <cmath>
 
+#include <nlohmann/json.hpp>
+
 #include "model/families/llama.h"
 #include "model/families/rotary_config.h"
 
@@ -11,6 +13,7 @@ namespace {
 
 DecoderSpec describe_gemma(const Config& config, int pattern) {
   config.require("use_bidirectional_attention", "false");
+  if (!config.has("hidden_act")) throw config.bad_value("hidden_act", "an activation");
   DecoderSpec spec = describe_plain(config);
   spec.embedding_scale = std::sqrt(static_cast<float>(spec.hidden_size));
   spec.norm.weight_offset = 1;
@@ -37,8 +40,8 @@ DecoderSpec describe_gemma3(const Config& config) {
   config.require("attn_logit_softcapping", "null");
   DecoderSpec spec = describe_gemma(config, config.size("sliding_window_pattern", 6));
   const Config by_type = config.section("rope_parameters");
-  const Config global = config.has("rope_scaling") ? config.section("rope_scaling")
-                                                   : by_type.section("full_attention");
+  const Config global =
+      config.section("rope_scaling").with_defaults(by_type.section("full_attention").json().dump());
   spec.rotaries = {
       read_rotary(global, config, spec),
       read_rotary(by_type.section("sliding_attention"),

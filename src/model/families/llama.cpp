@@ -23,6 +23,7 @@ Activation read_activation(const Config& config) {
 }
 
 DecoderSpec describe_llama(const Config& config) {
+  config.require("rope_interleaved", "false");
   DecoderSpec spec = describe_rotary(config);
   read_attention_bias(spec, config);
   for (LayerSpec& layer : spec.layers) layer.mlp.bias = config.flag("mlp_bias");

@@ -33,7 +33,8 @@ DecoderSpec describe_qwen3(const Config& config) {
 
 DecoderSpec describe_qwen3_moe(const Config& config) {
   DecoderSpec spec = with_qwen3_attention(describe_rotary(config), config);
-  if (config.flag("use_sliding_window")) read_window(spec, config);
+  const bool slides = config.flag("use_sliding_window") && config.has("sliding_window");
+  read_layer_windows(spec, config, [&](int) { return slides; });
   ExpertsSpec experts = read_experts(
       spec, config, config.has("num_local_experts") ? "num_local_experts" : "num_experts");
   experts.rescaled = config.flag("norm_topk_prob");

@@ -40,10 +40,13 @@ float yarn_magnitude(const Config& rope, float factor) {
 }  // namespace
 
 RotarySpec read_rotary(const Config& config, const DecoderSpec& spec, const RotaryRules& rules) {
-  // transformers lets the older key win where a file has both.
-  const Config old = config.section("rope_scaling");
-  return read_rotary(old.keys().empty() ? config.section("rope_parameters") : old, config, spec,
-                     rules);
+  const Config current = config.section("rope_parameters");
+  Config old = config.section("rope_scaling");
+  if (old.keys().empty()) return read_rotary(current, config, spec, rules);
+  // The older key wins, as in transformers. People add it by hand, and mean the base to stay.
+  if (current.has("rope_theta") && !config.has("rope_theta"))
+    old = old.with_defaults(fmt::format(R"({{"rope_theta": {}}})", current.positive("rope_theta")));
+  return read_rotary(old, config, spec, rules);
 }
 
 RotarySpec read_rotary(const Config& rope, const Config& config, const DecoderSpec& spec,
@@ -51,7 +54,8 @@ RotarySpec read_rotary(const Config& rope, const Config& config, const DecoderSp
   RotarySpec rotary{
       .dims = rotated_dims(rope, config, spec.layers[0].attention.shape.head_dim, rules.partial),
       .theta = rope.positive("rope_theta", config.positive("rope_theta", 10000))};
-  rope.require("mrope_section", "null");
+  for (const char* key : {"mrope_section", "short_mscale", "long_mscale"})
+    rope.require(key, "null");
   const std::string type_key = rope.has("rope_type") ? "rope_type" : "type";
   const std::string type = rope.get<std::string>(type_key).value_or("default");
   const std::string original_key = "original_max_position_embeddings";
