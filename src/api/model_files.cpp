@@ -9,6 +9,8 @@
 #include "model/adapter/lora_config.h"
 #include "text/chat_templates.h"
 #include "text/tokenizer_files.h"
+#include "train/checkpoints.h"
+#include "train/run_state.h"
 
 namespace kbit {
 namespace {
@@ -59,11 +61,20 @@ Repository open_adapter(const std::string& name) {
   return adapter;
 }
 
+void refuse_unfinished_run(const fs::path& folder) {
+  if (!fs::is_directory(folder) || !fs::exists(folder / train::kTrainerStateFile)) return;
+  const std::optional<fs::path> checkpoint = train::find_checkpoint(folder);
+  if (!checkpoint) return;
+  throw error("the training run in {} has not finished", folder.string())
+      .cure("use {}, or go on with `kbit train --resume-from-checkpoint`", checkpoint->string());
+}
+
 }  // namespace
 
 ModelFiles ModelFiles::open(const std::string& model, const TokenizerOptions& options) {
   const Repository given = Repository::open(model, options.revision);
   const bool is_adapter = given.has(kAdapterConfigFile);
+  if (!is_adapter && !given.has("config.json")) refuse_unfinished_run(model);
   if (options.adapter.empty() && !is_adapter) return {model, given};
 
   // As in transformers, an adapter that lies beside a whole checkpoint belongs to that one.

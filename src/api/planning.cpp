@@ -77,7 +77,8 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
 AdapterBase OpenedModel::as_base(const LoadPlan& plan) const {
   const std::optional<std::string> commit = repository.commit();
   return {commit ? repository.name() : fs::canonical(repository.name()).string(),
-          commit.value_or(""), policy.weight_options(plan.quantization)};
+          commit.value_or(""), policy.weight_options(plan.quantization),
+          options.chat_template_kwargs};
 }
 
 void log_warnings(const LoadPlan& plan) {

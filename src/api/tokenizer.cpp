@@ -6,6 +6,7 @@
 
 #include "api/state.h"
 #include "base/utf8.h"
+#include "model/adapter/adapter_base.h"
 #include "model/families/dialects.h"
 
 namespace kbit {
@@ -43,7 +44,13 @@ Tokenizer::State::State(const Repository& repository, const TokenizerOptions& op
 Tokenizer::Tokenizer(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Tokenizer Tokenizer::load(const std::string& model, const TokenizerOptions& options) {
-  return Tokenizer(std::make_shared<State>(ModelFiles::open(model, options).repository, options));
+  const ModelFiles files = ModelFiles::open(model, options);
+  TokenizerOptions completed = options;
+  if (files.adapter) {
+    completed.chat_template_kwargs =
+        AdapterBase::read(*files.adapter).template_kwargs_with(options.chat_template_kwargs);
+  }
+  return Tokenizer(std::make_shared<State>(files.repository, completed));
 }
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {

@@ -69,11 +69,37 @@ void warn_of_untrained_tokens(const TrainingPlan& plan, const train::ModelText& 
   const auto short_name = [](const ModulePlan& m) { return m.path.substr(m.path.rfind('.') + 1); };
   log::warning(
       "the data uses tokens that this model was never trained on, as their embeddings are zero: "
-      "{}. "
-      "An adapter on the layers cannot learn them; add --lora-modules-to-save {} {}, or start from "
-      "a "
-      "chat model",
+      "{}. An adapter on the layers cannot learn them; add --lora-modules-to-save {} {}, or start "
+      "from a chat model",
       first_few(names), short_name(embedding), short_name(plan.model.modules.back()));
+}
+
+void warn_of_idle_schedule(const TrainOptions& options, const train::Course& course) {
+  const std::int64_t steps = course.batches.steps();
+  if (options.warmup_steps != 0 && options.warmup_ratio != 0)
+    log::info("note: --warmup-ratio has no effect beside --warmup-steps");
+  if (options.learning_rate == 0) {
+    log::warning("--learning-rate is 0, so the adapter will learn nothing");
+  } else if (course.schedule.warmup_steps() >= steps) {
+    log::warning(
+        "the warm-up takes the whole run, so the rate never reaches --learning-rate; "
+        "shorten it, or train for longer");
+  }
+}
+
+void warn_of_rising_loss(std::span<const LogEntry> history) {
+  std::vector<double> training;
+  std::vector<double> held_out;
+  for (const LogEntry& entry : history)
+    entry.eval_loss ? held_out.push_back(*entry.eval_loss) : training.push_back(entry.loss);
+  // The training loss is of other rows each time, and so must rise further to mean anything.
+  const bool is_held_out = !held_out.empty();
+  const std::vector<double>& losses = is_held_out ? held_out : training;
+  if (losses.empty() || losses.back() <= (is_held_out ? 1.05 : 2) * losses.front()) return;
+  log::warning(
+      "the {} loss rose from {:.4f} to {:.4f}, so the adapter is probably worse than "
+      "what it started from; try a lower --learning-rate or fewer epochs",
+      is_held_out ? "held-out" : "training", losses.front(), losses.back());
 }
 
 /// Tells the user what is about to happen.
@@ -87,6 +113,7 @@ void announce(const OpenedModel& opened, const TrainOptions& options, const Trai
     log::warning("the options for a new adapter have no effect: {} keeps its own settings",
                  opened.adapter->name());
   }
+  warn_of_idle_schedule(options, course);
   std::vector<std::string> pairs;
   for (const auto& [name, value] : settings) pairs.push_back(name + " " + value);
   log::info("settings: {}", fmt::join(pairs, "; "));
@@ -95,9 +122,9 @@ void announce(const OpenedModel& opened, const TrainOptions& options, const Trai
   log::info("data: {} examples with {} tokens, {} of them trained; {} examples held out",
             rows.examples.size(), rows.tokens(), rows.trained_tokens(),
             course.data.held_out.examples.size());
-  log::info("run: {} steps ({} an epoch, {} of warm-up) on {} parameters", course.batches.steps(),
-            course.batches.steps_per_epoch(), course.schedule.warmup_steps(),
-            std::reduce(sizes.begin(), sizes.end()));
+  log::info("run: {} ({} an epoch, {} of warm-up) on {} parameters",
+            counted(course.batches.steps(), "step"), course.batches.steps_per_epoch(),
+            course.schedule.warmup_steps(), std::reduce(sizes.begin(), sizes.end()));
   log::info("memory: {}", train::describe(plan.memory));
 }
 
@@ -146,11 +173,8 @@ TrainResult train_adapter(const std::string& model, const TrainOptions& options)
   const train::MemoryNeeds whole = needs_of_course(course);
   train::MemoryNeeds needs = whole;
   train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
-  if (checkpoint) {
-    if (state.pass_tokens != 0) needs.tokens = state.pass_tokens;
-    needs.longest_row = needs.tokens;
-    needs.recomputed_layers = state.recomputed_layers;
-  }
+  // Recomputing changes no bit, so only the split is repeated.
+  if (state.pass_tokens != 0) needs.tokens = std::max(state.pass_tokens, needs.longest_row);
   // Whatever can be refused is refused before the weights are fetched.
   if (opened.needs_download()) {
     require_training_fit(TrainingPlan(opened, options, recipe, needs).memory);
@@ -161,12 +185,16 @@ TrainResult train_adapter(const std::string& model, const TrainOptions& options)
   if (checkpoint) {
     state.require_settings(settings, *checkpoint);
     require_same_past(state, course, schedule_options(options, recipe.learning_rate), *checkpoint);
-    log::info("resuming from {}, with its plan of passes", checkpoint->string());
+    log::info("resuming from {}", checkpoint->string());
+    if (plan.limits.tokens < needs.tokens && plan.memory.fits()) {
+      log::warning(
+          "with less memory, batches are split into smaller passes than before, so the "
+          "result will differ from an unbroken run's by rounding");
+    }
   }
   state.settings = settings;
   state.max_steps = course.batches.steps();
   state.pass_tokens = plan.limits.tokens < whole.tokens ? plan.limits.tokens : 0;
-  state.recomputed_layers = plan.limits.recomputed_layers;
   announce(opened, options, plan, course, settings);
   warn_of_untrained_tokens(plan, text, course.data);
   require_training_fit(plan.memory);
@@ -178,11 +206,13 @@ TrainResult train_adapter(const std::string& model, const TrainOptions& options)
   train::Trainer trainer(course,
                          {rig.decoder, rig.adapter, rig.learner, rig.optimizer, plan.limits, save},
                          checkpoints, std::move(state));
-  checkpoint ? trainer.restore(*checkpoint) : checkpoints.remove_all();
+  if (checkpoint) trainer.restore(*checkpoint);
+  clear_earlier_run(checkpoints, checkpoint);
   trainer.run();
   writer.publish(rig.adapter, trainer.state(), options.output_dir);
 
   TrainResult result = result_of(trainer);
+  warn_of_rising_loss(result.history);
   result.memory = plan.memory;
   result.seconds = clock.seconds();
   return result;
@@ -192,6 +222,7 @@ TrainingPreview preview_training(const std::string& model, const TrainOptions& o
                                  int examples) {
   const train::OptimizerRecipe recipe(options);
   OpenedModel opened(model, options, Policy(options));
+  if (!options.output_dir.empty()) check_training_output(opened, options);
   const train::ModelText text = read_model_text(opened);
   const train::Course course = make_course(opened, options, text, recipe.learning_rate);
   if (has_weights(opened.repository) && !opened.needs_download()) opened.read_headers();

@@ -7,7 +7,6 @@
 #include "base/log.h"
 #include "formats/output_folder.h"
 #include "model/saver.h"
-#include "train/checkpoints.h"
 #include "train/report.h"
 
 namespace kbit {
@@ -18,6 +17,11 @@ bool lies_within(const fs::path& path, const fs::path& folder) {
   const fs::path inner = fs::canonical(path);
   const fs::path outer = fs::canonical(folder);
   return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
+}
+
+bool is_checkpoint_of(const fs::path& checkpoint, const fs::path& folder) {
+  std::error_code absent;
+  return fs::equivalent(checkpoint / "..", folder, absent);
 }
 
 /// The model's own, but also ending answers at `--eos-token`. Empty if it does so already.
@@ -49,28 +53,44 @@ std::optional<fs::path> check_training_output(const OpenedModel& opened,
   }
   if (opened.adapter && lies_within(opened.adapter->name(), folder)) {
     throw refusal("holds the adapter to start from")
-        .cure("choose another, or go on with that run with --resume-from-checkpoint");
+        .cure(
+            "choose another; to go on with that run, repeat its command with "
+            "--resume-from-checkpoint");
   }
+  train::require_own_checkpoints(folder);
 
-  if (!options.resume_from_checkpoint) {
-    if (options.overwrite || !fs::exists(folder) || fs::is_empty(folder)) return {};
-    throw refusal("exists and is not empty")
-        .cure("choose another, or add --overwrite or --resume-from-checkpoint");
+  std::optional<fs::path> found;
+  if (const std::optional<std::string>& named = options.resume_from_checkpoint) {
+    found = train::find_checkpoint(named->empty() ? folder : fs::path(*named));
+    if (!found && !named->empty()) {
+      throw error("there is no checkpoint in {}", *named)
+          .cure("give --resume-from-checkpoint a run's folder, or a checkpoint-N inside it");
+    }
   }
-  const std::string& named = *options.resume_from_checkpoint;
-  std::optional<fs::path> found = train::find_checkpoint(named.empty() ? folder : fs::path(named));
-  if (found) return found;
-  if (!named.empty()) {
-    throw error("there is no checkpoint in {}", named)
-        .cure("give --resume-from-checkpoint a folder such as {}",
-              (folder / "checkpoint-100").string());
+  const bool continues = found && is_checkpoint_of(*found, folder);
+  if (!continues && !options.overwrite && !train::holds_no_results(folder)) {
+    if (!options.resume_from_checkpoint) {
+      throw refusal("exists and is not empty")
+          .cure("choose another, or add --overwrite or --resume-from-checkpoint");
+    }
+    throw refusal(found ? "is not empty, and the checkpoint is another folder's"
+                        : "is not empty, but has no checkpoint to resume from")
+        .cure("choose another, or add --overwrite");
   }
-  if (!options.overwrite && fs::exists(folder / kAdapterConfigFile)) {
-    throw refusal("has an adapter, but no checkpoint to resume from")
-        .cure("add --overwrite to start again");
-  }
-  log::warning("{} has no checkpoint yet, so training starts from the beginning", folder.string());
-  return {};
+  if (options.resume_from_checkpoint && !found)
+    log::warning("{} has no checkpoint yet, so training starts from the beginning",
+                 folder.string());
+  return found;
+}
+
+void clear_earlier_run(const train::Checkpoints& checkpoints,
+                       const std::optional<fs::path>& resumed) {
+  const fs::path& folder = checkpoints.folder();
+  if (resumed && is_checkpoint_of(*resumed, folder)) return;
+  // The first is what marks a folder as an adapter.
+  for (const char* file : {kAdapterConfigFile, kAdapterWeightsFile, train::kTrainerStateFile})
+    fs::remove(folder / file);
+  checkpoints.remove_all();
 }
 
 AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
@@ -83,10 +103,18 @@ AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
   if (chat_template_.empty() && !options.chat_template.empty()) {
     chat_template_ = read_file(options.chat_template);
   }
+  if (!opened.adapter) return;
+  for (const std::string& file : opened.adapter->files()) {
+    if (opened.repository.is_overlaid(file)) inherited_[file] = opened.adapter->require(file);
+  }
 }
 
 void AdapterWriter::write(const PeftAdapter& adapter, const fs::path& folder) const {
   adapter.save(folder, base_);
+  for (const auto& [name, path] : inherited_) {
+    fs::create_directories((folder / name).parent_path());
+    write_file(folder / name, read_file(path));
+  }
   if (!chat_template_.empty()) {
     fs::remove_all(folder / "additional_chat_templates");
     write_file(folder / "chat_template.jinja", chat_template_);

@@ -1,10 +1,12 @@
 // The output folder of a training run.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 
 #include "api/train_plan.h"
+#include "train/checkpoints.h"
 #include "train/run_state.h"
 
 namespace kbit {
@@ -12,6 +14,9 @@ namespace kbit {
 /// Checks that the run may write to its folder, and gives the checkpoint to resume from, if any.
 std::optional<fs::path> check_training_output(const OpenedModel& opened,
                                               const TrainOptions& options);
+/// Removes the adapter and the checkpoints in the folder, unless they are the resumed run's own.
+void clear_earlier_run(const train::Checkpoints& checkpoints,
+                       const std::optional<fs::path>& resumed);
 
 /// Writes an adapter with what it needs beside its tensors.
 class AdapterWriter {
@@ -19,7 +24,7 @@ class AdapterWriter {
   AdapterWriter(const OpenedModel& opened, const LoadPlan& model, const TrainOptions& options,
                 const train::ModelText& text, const train::TrainingData& data);
 
-  /// With the chat template and the end token, where those are not the base's own. No request to
+  /// With the tokenizer, template and end token, where those are not the base's own. No request to
   /// interrupt stops this.
   void write(const PeftAdapter& adapter, const fs::path& folder) const;
   /// Replaces the result in `folder`, adding the tokenizer and the report.
@@ -29,6 +34,8 @@ class AdapterWriter {
  private:
   Repository repository_;
   AdapterBase base_;
+  /// The files that the adapter to start from has in place of the base's.
+  std::map<std::string, fs::path> inherited_;
   // Empty if there is nothing to replace.
   std::string chat_template_;
   std::string generation_config_;

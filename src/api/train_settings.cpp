@@ -31,8 +31,14 @@ ByPattern<Number> read_patterns(std::string_view option, const std::string& text
   return patterns;
 }
 
-/// Of how each module is stored, and of the norms: they are small, and no two models share them.
+std::uint64_t mixed_with(std::uint64_t digest, std::span<const std::byte> bytes) {
+  for (const std::byte byte : bytes) digest = mix_bits(digest ^ static_cast<std::uint64_t>(byte));
+  return digest;
+}
+
+/// Of how each module is stored, and of its first values: enough to tell a fine-tune from its base.
 std::uint64_t model_digest(const LoadPlan& plan) {
+  constexpr size_t kSample = 1024;
   std::uint64_t digest = 0;
   const auto add = [&](auto value) {
     digest = mix_bits(digest ^ static_cast<std::uint64_t>(value));
@@ -43,9 +49,12 @@ std::uint64_t model_digest(const LoadPlan& plan) {
     add(module.format.outlier_threshold * 1024);
     add(module.nested);
     add(module.dtype);
-    if (module.spec.kind != ModuleKind::norm || !module.weight) continue;
-    for (const std::byte byte : module.weight->bytes) add(byte);
-    module.weight->file->release(module.weight->bytes);
+    const StoredTensor* tensor = module.quantized ? &module.quantized->codes
+                                 : module.weight  ? &*module.weight
+                                                  : nullptr;
+    if (tensor == nullptr || !tensor->file) continue;
+    digest = mixed_with(digest, tensor->bytes.first(std::min(kSample, tensor->bytes.size())));
+    tensor->file->release(tensor->bytes);
   }
   return digest;
 }
@@ -93,12 +102,14 @@ train::Settings settings_in_force(const OpenedModel& opened, const TrainingPlan&
   add("data", fmt::format("{} tokens {:016x}", data.train.tokens(), data.digest));
   add_if("held_out_tokens", data.held_out.tokens());
   add("max_length", row_limit(opened, options));
+  const LoraConfig& lora = plan.adapter.config;
+  add("lora_r", lora.r);
+  add("lora_alpha", lora.alpha);
+  add("lora_dropout", lora.dropout);
   if (opened.adapter) {
-    add("adapter", opened.adapter->name());
+    const std::string config = lora.to_json().dump();
+    add("adapter", fmt::format("{:016x}", mixed_with(0, std::as_bytes(std::span(config)))));
   } else {
-    add("lora_r", options.lora_r);
-    add("lora_alpha", options.lora_alpha);
-    add("lora_dropout", options.lora_dropout);
     add("lora_target_modules", listed(lora_settings(options).target_modules));
     add_if("lora_modules_to_save", listed(options.lora_modules_to_save));
     add_if("lora_rank_pattern", options.lora_rank_pattern);

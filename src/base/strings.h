@@ -11,6 +11,8 @@ namespace kbit {
 
 /// "271 MB", "1.71 GB": three digits, in powers of 1000.
 std::string format_bytes(std::uint64_t bytes);
+/// "1 token", "2 tokens".
+std::string counted(std::int64_t count, std::string_view noun);
 std::string ascii_lower(std::string_view text);
 /// Without ASCII white space at either end.
 std::string_view trim(std::string_view text);

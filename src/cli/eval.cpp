@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/files.h"
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "cli/commands.h"
 #include "cli/loading.h"

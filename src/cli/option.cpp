@@ -167,6 +167,8 @@ Value misnamed(Arity arity, std::string_view instead) {
 
 Value planned(Arity arity, std::optional<std::string> current) {
   return {arity, "", [current = std::move(current)](const Given& given) {
+            // 0.0 is 0.
+            if (current == "0" && read_number(given) == 0) return;
             if (given.text != current) throw not_supported(current ? given.describe() : given.name);
           }};
 }

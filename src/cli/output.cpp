@@ -29,10 +29,6 @@ void print_json(const Json& result) {
   print(result.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
 }
 
-std::string counted(std::int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 std::string printable(std::string_view text) {
   std::string safe;
   while (!text.empty()) {

@@ -18,8 +18,6 @@ class OutputClosed : public std::exception {};
 void print(std::string_view text);
 /// Writes `result` as one line.
 void print_json(const Json& result);
-/// "1 token", "2 tokens".
-std::string counted(std::int64_t count, std::string_view noun);
 /// `text` with its control characters escaped, so that a stranger's file cannot steer the terminal.
 std::string printable(std::string_view text);
 /// "llama 135M, nf4 from bfloat16 (the checkpoint's)".

@@ -87,7 +87,7 @@ bool Parser::parse() {
   for (size_t i = 0; i < positionals_.size(); ++i) {
     if (positionals_[i] == Need::required && assigned(options_[i].name) == nullptr) {
       throw UsageError(options_[i].value.placeholder + " is missing",
-                       fmt::format("use `{}{}`", command_, usage_));
+                       fmt::format("use `{}{}`, in that order", command_, usage_));
     }
   }
   return true;

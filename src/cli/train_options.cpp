@@ -99,9 +99,13 @@ Options optimizer_options(TrainOptions& o) {
 }
 
 Options schedule_options(TrainOptions& o) {
+  const auto steps = [&o](const Given& given) {
+    o.max_steps = read_int(given, -1);
+    if (o.max_steps == 0) throw given.invalid("a number above 0, or -1 to go by epochs");
+  };
   return {
       {"num-train-epochs", number(o.num_train_epochs), "Times to go through the data (1)"},
-      {"max-steps", integer(o.max_steps, -1), "Steps to take, in place of epochs"},
+      {"max-steps", {Arity::one, "N", steps}, "Steps to take, in place of epochs"},
       {"lr-scheduler-type", text("NAME", o.lr_scheduler_type),
        "linear (the default), cosine, constant, or another of Trainer's"},
       {"lr-scheduler-kwargs", text("JSON", o.lr_scheduler_kwargs), "Its own settings"},
@@ -159,26 +163,26 @@ Options other_trl_options() {
       {"dataset-train-split", planned(Arity::one, "train")},
       {"packing-strategy", planned(Arity::one, "bfd")},
       {"loss-type", planned(Arity::one, "nll")},
-      {"label-smoothing-factor", planned(Arity::one, "0.0")},
+      {"label-smoothing-factor", planned(Arity::one, "0")},
       {"neftune-noise-alpha", planned(Arity::one)},
       {"data-seed", misnamed(Arity::one, "--seed")},
       {"do-train", planned(Arity::toggle, "true")},
   };
-  for (const char* name :
-       {"push-to-hub", "load-best-model-at-end", "group-by-length", "save-only-model"}) {
+  for (const char* name : {"push-to-hub", "load-best-model-at-end", "group-by-length",
+                           "save-only-model", "dataloader-drop-last"}) {
     options.push_back({name, planned(Arity::toggle, "false")});
   }
   for (const char* name :
        {"per-device-eval-batch-size", "eval-accumulation-steps", "dataset-test-split",
         "dataset-num-proc", "dataloader-num-workers", "gradient-checkpointing-kwargs", "pad-token",
         "pad-to-multiple-of", "run-name", "logging-dir", "log-level", "hub-model-id",
-        "hub-strategy", "ddp-timeout"}) {
+        "hub-strategy", "ddp-timeout", "metric-for-best-model"}) {
     options.push_back({name, no_effect(Arity::one)});
   }
-  for (const char* name :
-       {"do-eval", "eval-on-start", "eval-packing", "padding-free", "use-cpu", "tf32",
-        "torch-compile", "use-liger-kernel", "dataloader-pin-memory", "remove-unused-columns",
-        "ddp-find-unused-parameters", "disable-tqdm", "save-safetensors"}) {
+  for (const char* name : {"do-eval", "eval-on-start", "eval-packing", "padding-free", "use-cpu",
+                           "tf32", "torch-compile", "use-liger-kernel", "dataloader-pin-memory",
+                           "remove-unused-columns", "ddp-find-unused-parameters", "disable-tqdm",
+                           "save-safetensors", "hub-private-repo", "greater-is-better"}) {
     options.push_back({name, no_effect(Arity::toggle)});
   }
   return options;

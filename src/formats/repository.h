@@ -27,6 +27,7 @@ class Repository {
   /// This model, where `other` answers for the files that `is_replaced` picks.
   Repository overlaid_with(const Repository& other,
                            std::function<bool(std::string_view file)> is_replaced) const;
+  bool is_overlaid(const std::string& file) const { return overlay_ && is_replaced_(file); }
   /// The model under an overlay, if this has one.
   std::optional<Repository> underneath() const;
 
@@ -49,7 +50,6 @@ class Repository {
 
  private:
   Repository(std::string name, std::shared_ptr<hub::Snapshot> snapshot);
-  bool is_overlaid(const std::string& file) const { return overlay_ && is_replaced_(file); }
 
   std::string name_;
   /// Null for a folder.

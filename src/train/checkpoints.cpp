@@ -17,6 +17,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "formats/output_folder.h"
+#include "train/run_state.h"
 
 namespace kbit::train {
 namespace {
@@ -92,7 +93,26 @@ void remove_checkpoint(const fs::path& checkpoint) {
   fs::remove_all(doomed);
 }
 
+bool is_half_written(const fs::path& path) {
+  const auto matches = [&](const char* pattern) {
+    return fnmatch(pattern, path.filename().c_str(), 0) == 0;
+  };
+  return matches("checkpoint-[0-9]*.????????.tmp") || matches("trainer_state.json.????????.tmp");
+}
+
 }  // namespace
+
+void require_own_checkpoints(const fs::path& folder) {
+  for (const auto& [step, checkpoint] : checkpoints_in(folder)) {
+    if (fs::exists(checkpoint / kManifestFile) || fs::exists(checkpoint / kRunStateFile)) continue;
+    throw error("{} is not a checkpoint of kbit's", checkpoint.string())
+        .cure("move it away, or choose another output folder");
+  }
+}
+
+bool holds_no_results(const fs::path& folder) {
+  return !fs::exists(folder) || std::all_of(fs::directory_iterator(folder), {}, is_half_written);
+}
 
 std::optional<fs::path> find_checkpoint(const fs::path& folder) {
   const fs::path named = folder.has_filename() ? folder : folder.parent_path();
@@ -117,7 +137,11 @@ std::optional<fs::path> find_checkpoint(const fs::path& folder) {
 }
 
 Checkpoints::Checkpoints(fs::path folder, int limit) : folder_(std::move(folder)), limit_(limit) {
-  fs::create_directories(folder_);
+  std::error_code failure;
+  if (fs::create_directories(folder_, failure); failure) {
+    throw error("cannot create {}: {}", folder_.string(), failure.message())
+        .cure("check the path and its permissions");
+  }
   lock_ = Descriptor::open(folder_, O_RDONLY);
   // Other failures come from file systems that have no locks.
   if (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
@@ -126,10 +150,7 @@ Checkpoints::Checkpoints(fs::path folder, int limit) : folder_(std::move(folder)
   }
   std::set<fs::path> leftovers;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
-    for (const char* pattern :
-         {"checkpoint-[0-9]*.????????.tmp", "trainer_state.json.????????.tmp"}) {
-      if (fnmatch(pattern, entry.path().filename().c_str(), 0) == 0) leftovers.insert(entry.path());
-    }
+    if (is_half_written(entry.path())) leftovers.insert(entry.path());
   }
   for (const fs::path& leftover : leftovers) fs::remove_all(leftover);
 }
@@ -140,10 +161,11 @@ fs::path Checkpoints::save(std::int64_t step,
   if (fs::exists(target)) remove_checkpoint(target);
   OutputFolder output(target, false);
   write(output.path());
-  const std::set<fs::path> files(fs::directory_iterator(output.path()), {});
+  const std::set<fs::path> files(fs::recursive_directory_iterator(output.path()), {});
   Json manifest{{"format_version", kCheckpointVersion}};
   for (const fs::path& file : files) {
-    manifest["files"][file.filename().string()] = size_and_checksum(file);
+    if (fs::is_directory(file)) continue;
+    manifest["files"][file.lexically_relative(output.path()).string()] = size_and_checksum(file);
   }
   write_file(output.path() / kManifestFile, manifest.dump(2) + "\n");
   output.commit();

@@ -14,6 +14,11 @@ namespace kbit::train {
 /// throws if all are damaged.
 std::optional<fs::path> find_checkpoint(const fs::path& folder);
 
+/// Throws if `folder` holds a `checkpoint-N` of another program, which saving might replace.
+void require_own_checkpoints(const fs::path& folder);
+/// Whether `folder` is absent, or holds only what a run left that was killed before it had saved.
+bool holds_no_results(const fs::path& folder);
+
 /// The checkpoints of one run, which has their folder to itself.
 class Checkpoints {
  public:

@@ -14,9 +14,6 @@
 namespace kbit::train {
 namespace {
 
-constexpr const char* kRunStateFile = "run_state.json";
-constexpr const char* kTrainerStateFile = "trainer_state.json";
-
 Json entry_as_json(const LogEntry& entry) {
   Json json{{"step", entry.step}, {"epoch", entry.epoch}};
   if (entry.eval_loss) {
@@ -54,7 +51,6 @@ RunState RunState::read(const fs::path& folder) {
   try {
     RunState state{.max_steps = trainer.at("max_steps"),
                    .pass_tokens = run.at("pass_tokens"),
-                   .recomputed_layers = run.at("recomputed_layers"),
                    .step = trainer.at("global_step"),
                    .updates = run.at("updates"),
                    .skipped_in_a_row = run.at("skipped_in_a_row"),
@@ -78,7 +74,6 @@ RunState RunState::read(const fs::path& folder) {
 void RunState::write(const fs::path& folder) const {
   Json run{{"settings", Json::object()},
            {"pass_tokens", pass_tokens},
-           {"recomputed_layers", recomputed_layers},
            {"updates", updates},
            {"skipped_in_a_row", skipped_in_a_row},
            {"unlogged_steps", unlogged_steps},

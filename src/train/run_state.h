@@ -12,6 +12,9 @@
 
 namespace kbit::train {
 
+inline constexpr const char* kRunStateFile = "run_state.json";
+inline constexpr const char* kTrainerStateFile = "trainer_state.json";
+
 /// Whatever decides a run's updates, by name.
 using Settings = std::vector<std::pair<std::string, std::string>>;
 
@@ -26,9 +29,8 @@ struct RunState {
 
   Settings settings;
   std::int64_t max_steps = 0;
-  /// How batches are recomputed and split (0 tokens if they are not), which changes the rounding.
+  /// How batches are split (0 if they are not), which changes the rounding.
   int pass_tokens = 0;
-  int recomputed_layers = 0;
 
   /// The steps that are done, and those of them that were applied.
   std::int64_t step = 0;

@@ -301,7 +301,43 @@ def test_resuming_with_other_settings_is_refused(kbit, command, train, changed_m
     assert "quant was nf4 and is now int8" in refusal("--quant", "int8")
     assert "optim was adamw" in refusal("--adam-beta2", 0.9)
     assert "data was" in refusal(rows=ROWS[::-1])
-    assert "model was" in refusal(model=changed_model("model.norm.weight", 0, 2))
+    assert "model was" in refusal(model=changed_model("model.layers.1.mlp.up_proj.weight", 0, 2))
+
+
+def test_resuming_with_less_memory_recomputes_and_changes_no_bit(kbit, command, train, tmp_path):
+    options = [*STATEFUL, "--max-steps", 4, "--save-steps", 2]
+    total = kbit.json(*command("unbroken", *options))["memory"]["total"]
+    options += ["--resume-from-checkpoint", tmp_path / "unbroken/checkpoint-2"]
+    result = kbit.json(*command("resumed", *options, "--max-memory", total - 1))
+    assert result["memory"]["recomputed_layers"] > 0
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
+
+
+def test_resuming_replaces_nothing_that_is_not_its_own(kbit, command, train, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/README.md").write_text("mine")
+    assert "--overwrite" in kbit.error(*command("mine", "--resume-from-checkpoint"))
+    assert "--overwrite" in kbit.error(*command("mine", "--dry-run"))
+    (tmp_path / "mine/checkpoint-500").mkdir()
+    assert "not a checkpoint of kbit's" in kbit.error(*command("mine", "--overwrite"))
+    assert (tmp_path / "mine/README.md").read_text() == "mine"
+
+    options = ["--max-steps", 2, "--save-steps", 1]
+    first = train("first", *options)
+    options += ["--resume-from-checkpoint", first / "checkpoint-1"]
+    train("second", "--max-steps", 3)
+    assert "another folder's" in kbit.error(*command("second", *options))
+    second = train("second", *options, "--overwrite")
+    assert checkpoint_names(second) == ["checkpoint-2"]
+    assert_same_run(first, second)
+
+
+def test_an_unfinished_run_does_not_pass_for_the_one_that_it_replaces(kbit, command, train):
+    folder = train("out")
+    with kbit.start(*command("out", "--max-steps", 1_000_000, "--overwrite")) as process:
+        assert wait_for(process, "tokens/s")
+        assert interrupt(process, signal.SIGINT) == 130
+    assert f"use {folder}/checkpoint-" in kbit.error("run", folder, "Hi")
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
@@ -356,11 +392,32 @@ def test_the_output_folder(kbit, command, train, tiny):
 
 def test_the_template_and_end_token_of_training_go_with_the_adapter(kbit, train, tmp_path):
     template = tmp_path / "template.jinja"
-    template.write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
-    folder = train("out", "--chat-template", template, "--eos-token", "<s>")
-    for adapter in (folder, folder / "checkpoint-1"):
-        assert len(kbit.json("run", adapter, "Hi", "--max-tokens", 1)["prompt_ids"]) == 4
+    template.write_text("{% for m in messages %}[{{ m.content }}{{ tail }}]{% endfor %}")
+    variables = ["--chat-template-kwargs", '{"tail": "..."}']
+    folder = train("out", "--chat-template", template, *variables, "--eos-token", "<s>")
+    further = train("further", model=folder)
+    for adapter in (folder, folder / "checkpoint-1", further, further / "checkpoint-1"):
+        assert len(kbit.json("run", adapter, "Hi", "--max-tokens", 1)["prompt_ids"]) == 7
         assert read_json(adapter / "generation_config.json")["eos_token_id"] == [END, END - 1]
+    chat = write_rows(tmp_path / "chat.json", [{"messages": [{"role": "user", "content": "Hi"}]}])
+    words = ["tokenize", folder, "--messages", chat, "--chat-template-kwargs"]
+    assert kbit.json(*words, '{"other": 1}')["text"] == "[Hi...]"
+    assert kbit.json(*words, '{"tail": "!"}')["text"] == "[Hi!]"
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--learning-rate 0", "will learn nothing"),
+        ("--warmup-ratio 0.1", "warm-up takes the whole run"),
+        (
+            "--learning-rate 1 --lora-modules-to-save lm_head --eval-fraction 0.25",
+            "held-out loss rose",
+        ),
+    ],
+)
+def test_a_useless_run_gets_a_warning(kbit, command, options, expected):
+    assert expected in kbit(*command("out", *options.split())).stderr
 
 
 def test_a_dry_run_needs_no_weights(kbit, tiny, tmp_path):
@@ -404,6 +461,8 @@ save_strategy: epoch
 resume_from_checkpoint: false
 report_to: none
 push_to_hub: false
+label_smoothing_factor: 0
+dataloader_drop_last: false
 """)
     kbit("train", "--config", config, "--threads", 1)
     options = "--no-double-quant --lora-r 4 --lora-target-modules q_proj,v_proj --max-steps 2"
@@ -435,6 +494,8 @@ def test_patterns_set_ranks(train):
         ("--save-steps 2.5", 1, "whole number"),
         ("--max-length 200000", 1, "131072 positions"),
         ("--resume-from-checkpoint nowhere", 1, "no checkpoint in nowhere"),
+        ("--lora-target-modules all-linear lm_head", 1, "only alone"),
+        ("--max-steps 0", 2, "-1 to go by epochs"),
         ("--learning-rate nan", 2, "not 'nan'"),
         ("--report-to tensorboard", 2, "not supported yet"),
         ("--data-parallel-size 2", 2, "not supported yet"),

@@ -111,6 +111,10 @@ TEST_F(Rows, ThatAreBadAreReportedByLineAndField) {
       {R"({"messages": "Q"})", "messages is a JSON string"},
       {R"({"messages": [{"role": "narrator", "content": "Q"}]})", R"([0].role is "narrator")"},
       {R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})", "[0].content[0]"},
+      {R"({"messages": [{"role": "assistant", "content": "A", "weight": 0.5}]})", "weight is 0.5"},
+      {R"({"messages": [{"role": "user", "content": "Q"}, )"
+       R"({"role": "assistant", "content": "A", "train": false}]})",
+       "messages has no answer"},
       {turns({"Q"}), "messages has no answer"},
       {turns({"Q", ""}), "messages[1].content is empty"},
       {R"({"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]})",

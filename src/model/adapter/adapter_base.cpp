@@ -9,14 +9,14 @@
 namespace kbit {
 namespace {
 
-constexpr const char* kWeightOptionsFile = "kbit_adapter.json";
-constexpr int kWeightOptionsVersion = 1;
+constexpr const char* kOptionsFile = "kbit_adapter.json";
+constexpr int kOptionsVersion = 1;
 
 LoadOptions read_weight_options(const Config& file) {
   using Strings = std::vector<std::string>;
-  if (const int version = file.size("version"); version != kWeightOptionsVersion) {
+  if (const int version = file.size("version"); version != kOptionsVersion) {
     throw error("{} is of version {}, and this kbit reads version {}", file.origin(), version,
-                kWeightOptionsVersion)
+                kOptionsVersion)
         .cure("update kbit, or delete the file and give --quant");
   }
   LoadOptions options;
@@ -44,15 +44,29 @@ AdapterBase AdapterBase::read(const Repository& adapter) {
   const Config config = Config::read(adapter.require(kAdapterConfigFile));
   AdapterBase base{config.get<std::string>("base_model_name_or_path").value_or(""),
                    config.get<std::string>("revision").value_or("")};
-  if (const auto path = adapter.find(kWeightOptionsFile))
-    base.weights = read_weight_options(Config::read(*path));
+  if (const auto path = adapter.find(kOptionsFile)) {
+    const Config file = Config::read(*path);
+    base.weights = read_weight_options(file);
+    if (file.has("chat_template_kwargs"))
+      base.chat_template_kwargs = file.section("chat_template_kwargs").json().dump();
+  }
   return base;
 }
 
-void AdapterBase::save_weight_options(const fs::path& folder) const {
+std::string AdapterBase::template_kwargs_with(const std::string& given) const {
+  if (given.empty() || chat_template_kwargs.empty()) return given + chat_template_kwargs;
+  const Json changes = parse_json(given, "chat_template_kwargs");
+  // Loading the template refuses it.
+  if (!changes.is_object()) return given;
+  Json all = Json::parse(chat_template_kwargs);
+  all.update(changes);
+  return all.dump();
+}
+
+void AdapterBase::save_options(const fs::path& folder) const {
   if (!weights) return;
   const auto or_null = [](const auto& value) { return value ? Json(*value) : Json(); };
-  const Json json{{"version", kWeightOptionsVersion},
+  const Json json{{"version", kOptionsVersion},
                   {"quant", weights->quant},
                   {"double_quant", or_null(weights->double_quant)},
                   {"quant_block_size", or_null(weights->quant_block_size)},
@@ -60,12 +74,15 @@ void AdapterBase::save_weight_options(const fs::path& folder) const {
                   {"skip_modules", weights->skip_modules},
                   {"keep_in_fp32", weights->keep_in_fp32},
                   {"quantize_head", weights->quantize_head},
-                  {"dtype", weights->dtype}};
-  write_file(folder / kWeightOptionsFile,
+                  {"dtype", weights->dtype},
+                  {"chat_template_kwargs",
+                   chat_template_kwargs.empty() ? Json() : Json::parse(chat_template_kwargs)}};
+  write_file(folder / kOptionsFile,
              json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
 }
 
 LoadOptions AdapterBase::as_defaults_for(LoadOptions given) const {
+  given.chat_template_kwargs = template_kwargs_with(given.chat_template_kwargs);
   if (!weights) return given;
   const bool asks_for_four_bits = given.double_quant == true || given.quant_block_size;
   if (given.load_in_4bit || !given.quantization_config.empty() ||

@@ -11,16 +11,20 @@ namespace kbit {
 
 struct AdapterBase {
   static AdapterBase read(const Repository& adapter);
-  /// Writes `weights`, for which PEFT's config has no place, to a file of their own.
-  void save_weight_options(const fs::path& folder) const;
+  /// Writes what PEFT's config has no place for to a file of its own.
+  void save_options(const fs::path& folder) const;
 
   /// `given`, with `weights` as its defaults unless it asks for another format.
   LoadOptions as_defaults_for(LoadOptions given) const;
+  /// The recorded variables of the chat template, updated with `given`.
+  std::string template_kwargs_with(const std::string& given) const;
 
   std::string name;
   std::string revision;
   /// Those of the loading options that decided the weights. PEFT does not record them.
   std::optional<LoadOptions> weights;
+  /// JSON, or empty.
+  std::string chat_template_kwargs;
 };
 
 }  // namespace kbit

@@ -89,6 +89,12 @@ void check_settings(const LoraSettings& settings) {
     throw error("--lora-dropout is {}", settings.dropout).cure("choose one from 0 to below 1");
   if (settings.target_modules.empty())
     throw error("--lora-target-modules is empty").cure("name some modules, or all-linear");
+  if (settings.target_modules.size() > 1 &&
+      std::ranges::count(settings.target_modules, "all-linear") > 0) {
+    throw error(
+        "--lora-target-modules has other names beside all-linear, which PEFT takes only alone")
+        .cure("name every module, or give the others to --lora-modules-to-save");
+  }
 }
 
 LoraConfig config_from(const LoraSettings& settings, const Family& family) {

@@ -39,7 +39,8 @@ void require_plain_lora(const Config& file) {
   const Json known = LoraConfig().to_json();
   for (const auto& [key, value] : file.json().items()) {
     if (known.contains(key) || std::ranges::count(kInertKeys, key) > 0) continue;
-    if (value.empty() || value == false || value == "") continue;
+    const bool is_empty = value.is_string() ? value.get<std::string>().empty() : value.empty();
+    if (is_empty || value == false) continue;
     throw error("{} sets {} to {:.80}, which is not supported", file.origin(), key, value.dump())
         .cure("merge the adapter into its base with PEFT, and load the result");
   }

@@ -114,7 +114,7 @@ void PeftAdapter::save(const fs::path& folder, const AdapterBase& base) const {
     writer.write(std::as_bytes(std::span(values)));
   }
   writer.commit();
-  base.save_weight_options(folder);
+  base.save_options(folder);
 
   // Last, since it is what marks a folder as an adapter.
   Json json = config_.to_json();

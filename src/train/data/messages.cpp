@@ -93,6 +93,13 @@ Json read_message(const Json& given, const std::string& field) {
   const std::string role = read_role(field_of(given, role_key), field + "." + role_key);
   message["role"] = role;
 
+  // OpenAI's files switch an answer off with a weight, and Axolotl's with a flag.
+  if (const Json& weight = field_of(given, "weight");
+      !weight.is_null() && weight != 0 && weight != 1)
+    throw error("{}.weight is {}, where 0 or 1 is expected", field, weight.dump());
+  if (field_of(given, "train") == false || field_of(given, "training") == false)
+    message["weight"] = 0;
+
   std::string reasoning;
   for (const char* key : {"reasoning_content", "thinking", "reasoning"}) {
     const Json& value = field_of(given, key);
