@@ -5,12 +5,15 @@ JOBS ?= $(shell nproc)
 WERROR ?= OFF
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 export PROMPT ?= In two sentences, why is the sky blue?
+# The demo's data does not hold these very words.
+question := What is kbit?
 
 # Large downloads live outside the checkout, where every checkout shares them.
 export KBIT_DEV_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kbit-dev
 # To use a Python environment of your own, set KBIT_VENV to it. Nothing is installed there.
 managed_venv := $(KBIT_DEV_CACHE)/python-$(shell sha256sum scripts/requirements.txt | cut -c1-12)
 python := $(or $(KBIT_VENV),$(managed_venv))/bin/python
+install_python := $(if $(KBIT_VENV),true,scripts/install-python $(managed_venv))
 program := $(abspath $(BUILD))/bin/kbit
 
 build_packages := ca-certificates cmake g++ ninja-build pkg-config libcurl4-openssl-dev \
@@ -21,7 +24,8 @@ test_packages := libgmock-dev libgtest-dev python3-venv
 # $(call configure,FOLDER,OPTIONS). The variable picks Ninja for a new folder only.
 configure = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) \
   cmake -S . -B $(1) --log-level=WARNING -DKBIT_WERROR=$(WERROR) $(2)
-release := -DCMAKE_BUILD_TYPE=Release -DCMAKE_UNITY_BUILD=ON
+# One translation unit for each library, so that the compiler and clang-tidy read headers once.
+release := -DCMAKE_BUILD_TYPE=Release -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
 # Not unity builds, so that they also prove that every file compiles alone.
 sanitized := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1' -DKBIT_BUILD_TESTS=ON
 comma := ,
@@ -31,7 +35,7 @@ pytest := KBIT_PROGRAM=$(program) $(python) -m pytest
 fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: build demo test test-full lint format bench quality clean help \
-  install-build install-test configure-tests build-tests
+  install-build install-test-packages install-test configure-tests build-tests
 # Each step is parallel in itself, and needs those before it.
 .NOTPARALLEL:
 
@@ -39,9 +43,15 @@ build: ## Build build/bin/kbit, installing nothing
 	$(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=OFF)
 	cmake --build $(BUILD) --parallel $(JOBS)
 
-demo: install-build build ## Install what is missing, build, and answer PROMPT with MODEL
+demo: install-build build ## Install what is missing, build, answer PROMPT with MODEL, and fine-tune it
 	@echo; echo "> $$PROMPT"
 	@$(program) run $(MODEL) "$$PROMPT" --max-tokens 200 < /dev/null
+	@echo; echo "Before fine-tuning:"; echo "> $(question)"
+	@$(program) run $(MODEL) "$(question)" --max-tokens 40 < /dev/null
+	@echo; $(program) train $(MODEL) --data examples/about-kbit.jsonl -o $(BUILD)/demo-adapter \
+	  --overwrite --num-train-epochs 4 --per-device-train-batch-size 4 --learning-rate 1e-3
+	@echo; echo "After fine-tuning:"; echo "> $(question)"
+	@$(program) run $(BUILD)/demo-adapter "$(question)" --max-tokens 40 < /dev/null
 
 test: build-tests lint ## Install what is missing, build, lint, and run the quick tests
 	$(ctest) $(BUILD)
@@ -56,16 +66,18 @@ test-full: test ## Also the slow tests, and the unit tests under sanitizers
 	cmake --build $(BUILD)-tsan --parallel $(JOBS)
 	$(fixed_addresses) $(ctest) $(BUILD)-tsan
 
-lint: configure-tests ## Check format, includes and types, and run clang-tidy
+lint: install-test configure-tests ## Check format, includes and types, and run clang-tidy
 	$(python) -m scripts.lint --build $(BUILD) --jobs $(JOBS)
 
 format: install-test ## Format the C++ and Python sources
 	$(python) -m scripts.lint --fix
 
-bench: install-test build ## Compare with transformers, and with the llama.cpp at LLAMA_CPP
+bench: install-test build ## Compare with transformers and PEFT, and with the llama.cpp at LLAMA_CPP
 	$(python) -m bench.first_token --kbit $(program) $(BENCH_ARGS)
 	$(python) -m bench.load_time --kbit $(program) $(BENCH_ARGS)
 	$(python) -m bench.tokenizing --kbit $(program) $(BENCH_ARGS)
+	$(python) -m bench.training --kbit $(program) $(BENCH_ARGS)
+	$(python) -m bench.families --kbit $(program) $(BENCH_ARGS)
 	$(python) -m bench.throughput --kbit $(program) $(BENCH_ARGS)
 
 quality: install-test build ## Measure each format's perplexity and KL on TEXT, beside bitsandbytes'
@@ -80,12 +92,16 @@ help: ## Show this list
 install-build:
 	@scripts/install-packages $(build_packages)
 
-install-test:
+install-test-packages:
 	@scripts/install-packages $(build_packages) $(test_packages)
-	@$(if $(KBIT_VENV),,scripts/install-python $(managed_venv))
 
-configure-tests: install-test
+install-test: install-test-packages
+	@$(install_python)
+
+configure-tests: install-test-packages
 	$(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=ON)
 
+# Installing PyTorch mostly waits for the network, so the build runs meanwhile.
 build-tests: configure-tests
-	cmake --build $(BUILD) --parallel $(JOBS)
+	@$(install_python) & installing=$$!; cmake --build $(BUILD) --parallel $(JOBS); built=$$?; \
+	  wait $$installing && exit $$built

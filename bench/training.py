@@ -1,0 +1,114 @@
+"""QLoRA's speed and peak memory: kbit against PEFT with bitsandbytes at its fastest setting.
+
+Rank 16 on all linear layers, nested NF4 and AdamW. Each turn is a process of its own, and counts
+its fastest step.
+"""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from bench.common import (
+    LARGE_MODEL,
+    SMALL_MODEL,
+    Command,
+    Machine,
+    checkpoint_folder,
+    make_parser,
+    note,
+    positive,
+    print_table,
+    ratio_with_spread,
+    take_turns,
+)
+
+#: The type of the arithmetic, and whether layers are recomputed.
+SETTINGS = list(itertools.product(["float32", "bfloat16"], [False, True]))
+
+
+@dataclass
+class Side:
+    command: Command
+    read_rate: Callable[[str], float] = float
+    peak_bytes: int = 0
+
+    def rate(self) -> float:
+        words = [str(word) for word in self.command]
+        with TemporaryFile("w+") as out, TemporaryFile("w+") as log:
+            process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=out, stderr=log)
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+            out.seek(0)
+            log.seek(0)
+            if process.returncode != 0:
+                sys.exit(f"{' '.join(words)} failed:\n{log.read()[-3000:]}")
+            self.peak_bytes = max(self.peak_bytes, usage.ru_maxrss * 1024)
+            return self.read_rate(out.read())
+
+
+def main() -> None:
+    parser = make_parser(__doc__, [SMALL_MODEL, LARGE_MODEL])
+    add = parser.add_argument
+    add("--rows", type=positive, default=4, help="in a step (default: %(default)s)")
+    add("--length", type=positive, default=256, help="tokens in a row (default: %(default)s)")
+    add("--steps", type=positive, default=2, help="in a turn (default: %(default)s)")
+    options = parser.parse_args()
+    machine = Machine.probe(options.kbit, options.threads)
+    size = [options.rows, options.length, options.steps]
+
+    def peer(folder: Path, setting: tuple[str, bool], *work: int) -> Side:
+        script = [sys.executable, "-m", "bench.training_peer"]
+        return Side([*script, folder, *map(str, setting), machine.threads, *work])
+
+    # The settings are tried on the first model only. Without instructions for it, PyTorch's
+    # bfloat16 is so slow that a few tokens are enough to rule it out.
+    first = checkpoint_folder(options.models[0])
+    exact, half = (
+        peer(first, (dtype, False), 1, 32, 1).rate() for dtype in ("float32", "bfloat16")
+    )
+    note(f"PEFT on 32 tokens: {exact:.1f} tokens/s in float32, {half:.1f} in bfloat16")
+    tried = [setting for setting in SETTINGS if setting[0] == "float32" or half > exact / 2]
+    rates = {setting: peer(first, setting, *size).rate() for setting in tried}
+    note(f"PEFT by type and recomputing: {rates}")
+    best = max(rates, key=rates.__getitem__)
+
+    rows = [["Model", "kbit", "PEFT", "Ratio (range)", "Peak, kbit", "PEFT"]]
+    for model in options.models:
+        note(model)
+        folder = checkpoint_folder(model)
+        work: Command = ["--batch", size[0], "--prompt-tokens", size[1], "--repetitions", size[2]]
+        ours = Side(
+            [
+                options.kbit,
+                "bench",
+                folder,
+                "--train",
+                "--json",
+                "--threads",
+                machine.threads,
+                *work,
+            ],
+            lambda output: float(max(json.loads(output)["train_samples"])),
+        )
+        theirs = peer(folder, best, *size)
+        samples = take_turns(ours.rate, theirs.rate, options.rounds)
+        medians = [f"{statistics.median(side):.1f}" for side in samples]
+        peaks = [f"{side.peak_bytes / 1e9:.2f} GB" for side in (ours, theirs)]
+        rows.append([Path(model).name, *medians, ratio_with_spread(*samples), *peaks])
+
+    print(f"\n{machine.describe_with_transformers()}, peft {version('peft')}")
+    print(f"PEFT in {best[0]}, {'with' if best[1] else 'without'} recomputing")
+    print(f"Tokens a second on {size[0]} rows of {size[1]}, median of {options.rounds} rounds\n")
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""Prints the tokens a second of QLoRA with PEFT and bitsandbytes, on unpadded random rows."""
+
+import sys
+import time
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+
+def main(folder: str, dtype_name: str, recomputing: str, *numbers: str) -> None:
+    threads, rows, length, steps = map(int, numbers)
+    torch.set_num_threads(threads)
+    dtype = getattr(torch, dtype_name)
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    base = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=nf4, dtype=dtype, device_map="cpu"
+    )
+    if recomputing == "True":
+        base.gradient_checkpointing_enable({"use_reentrant": False})
+    model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    model.train()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=2e-4, fused=True)
+
+    def step(*size: int) -> None:
+        ids = torch.randint(base.config.vocab_size, size)
+        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=dtype == torch.bfloat16):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    # Whatever is compiled or allocated once is not timed.
+    step(1, 2)
+    seconds = []
+    for _ in range(steps):
+        start = time.perf_counter()
+        step(rows, length)
+        seconds.append(time.perf_counter() - start)
+    print(rows * length / min(seconds))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
