@@ -12,9 +12,17 @@
 
 namespace kbit {
 
-/// A model, and the rows that it is to be trained or scored on.
-struct RowOptions : LoadOptions {
-  std::vector<std::string> data;
+/// How files become examples.
+struct RowFormat {
+  /// A name that iconv knows. Empty means Unicode or Windows-1252.
+  std::string data_encoding;
+  /// What a row of plain text is: "line" (the default) or "paragraph".
+  std::string sample_by;
+  /// Words in the names of a folder's files. Empty means the usual ones.
+  std::string dataset_train_split;
+  std::string dataset_test_split;
+  /// More bad rows than this share are an error. Unset means a tenth, or 4 rows if that is more.
+  std::optional<double> max_bad_fraction;
   /// Unusual columns. Empty means to detect them.
   std::string prompt_field;
   std::string completion_field;
@@ -25,6 +33,12 @@ struct RowOptions : LoadOptions {
   int max_length = 0;
   bool assistant_only_loss = true;
   bool completion_only_loss = true;
+};
+
+/// A model, and the rows that it is to be trained or scored on.
+struct RowOptions : LoadOptions, RowFormat {
+  /// Files or folders. "-" is standard input.
+  std::vector<std::string> data;
 };
 
 struct OptimizerOptions {
@@ -100,8 +114,16 @@ struct TrainOptions : RowOptions, OptimizerOptions {
   Cadence eval;
   /// By default, every ten minutes. Unless it is "no", also after the last step.
   Cadence save;
-  /// 0 keeps every checkpoint.
+  /// 0 keeps every checkpoint. The best is kept besides.
   int save_total_limit = 0;
+  /// Ends with the adapter that had the lowest held-out loss, and not with the last.
+  bool load_best_model_at_end = false;
+  /// So many held-out prompts are answered at each evaluation.
+  int sample_answers = 2;
+  /// "none" or "tensorboard".
+  std::string report_to = "none";
+  /// For the model card: what repeats the run. It is no command-line option.
+  std::string command;
 };
 
 /// How training spends its memory, in bytes.
@@ -134,13 +156,19 @@ struct LogEntry {
   double grad_norm = 0;
   double learning_rate = 0;
   std::optional<double> eval_loss;
+  /// The share of tokens that the model ranked first, of those that either loss is for.
+  double accuracy = 0;
+  /// With `eval_loss`, the answers to the first held-out prompts.
+  std::vector<std::string> samples;
 };
 
 struct TrainResult {
   std::int64_t steps = 0;
   /// Those that were not applied, because their loss or gradient was not finite.
   std::int64_t skipped_steps = 0;
-  /// The last of each in `history`.
+  /// That of the adapter which was written: the last, or the best.
+  std::int64_t adapter_step = 0;
+  /// The last of each in `history`, up to that step.
   double loss = 0;
   std::optional<double> eval_loss;
   /// Of the steps of this call, without evaluating and saving.
@@ -154,12 +182,22 @@ struct TrainResult {
 /// checkpoint and throws Interrupted.
 TrainResult train_adapter(const std::string& model, const TrainOptions& options);
 
+/// What happened to a row.
+struct RowNote {
+  std::string file;
+  /// Its line, from 1.
+  std::int64_t row = 0;
+  std::string reason;
+};
+
 struct TrainingPreview {
-  struct DroppedRow {
-    std::string file;
-    /// Its line, from 1.
-    std::int64_t row = 0;
-    std::string reason;
+  /// Of the examples, in tokens.
+  struct Lengths {
+    std::int64_t least = 0;
+    std::int64_t median = 0;
+    /// 95% are no longer.
+    std::int64_t p95 = 0;
+    std::int64_t most = 0;
   };
   struct Example {
     std::vector<TokenId> ids;
@@ -171,12 +209,19 @@ struct TrainingPreview {
 
   /// With those that were dropped, and without those that are held out.
   std::int64_t rows = 0;
-  std::vector<DroppedRow> dropped;
+  std::vector<RowNote> dropped;
+  std::vector<RowNote> truncated;
+  std::int64_t held_out_rows = 0;
+  std::vector<RowNote> held_out_dropped;
+  Lengths lengths;
+  Lengths trained_lengths;
   /// In one epoch.
   std::int64_t tokens = 0;
   std::int64_t trained_tokens = 0;
   std::int64_t steps = 0;
   TrainingMemory memory;
+  /// For the steps and evaluations, from a short timing of this machine.
+  double estimated_seconds = 0;
   std::vector<Example> examples;
 };
 
@@ -184,17 +229,49 @@ struct TrainingPreview {
 TrainingPreview preview_training(const std::string& model, const TrainOptions& options,
                                  int examples);
 
-struct RowEvaluation {
+struct RowEvalOptions : RowOptions {
+  /// Also answers the rows' prompts, greedily.
+  bool generate = false;
+  int max_answers = 100;
+  /// For each answer. 0 means twice the length of the one in the data, and a little more.
+  int max_tokens = 0;
+};
+
+/// Counts of generated answers, by how they compare with those in the data.
+struct AnswerScore {
+  std::int64_t answers = 0;
+  /// Apart from white space at the ends.
+  std::int64_t exact_matches = 0;
+  /// Those where the data calls a tool; of these, those with a well-formed call; and of these,
+  /// those with the same tools and arguments.
+  std::int64_t calls_expected = 0;
+  std::int64_t calls_made = 0;
+  std::int64_t calls_right = 0;
+  /// Those with a call where the data has none.
+  std::int64_t needless_calls = 0;
+};
+
+struct RowScore {
+  double loss = 0;
+  /// The share of tokens that the model ranked first.
+  double accuracy = 0;
+  std::vector<std::string> answers;
+  AnswerScore score;
+};
+
+struct RowEvaluation : RowScore {
   /// Those that training would learn from.
   std::int64_t tokens = 0;
-  double loss = 0;
-  /// For an adapter, the loss without it.
-  std::optional<double> base_loss;
+  /// For an adapter, the score without it.
+  std::optional<RowScore> base;
+  /// For each of `answers`: the end of its prompt, and the answer in the data.
+  std::vector<std::string> prompts;
+  std::vector<std::string> references;
   ModelInfo model;
 };
 
 /// The loss that training would see.
-RowEvaluation evaluate_rows(const std::string& model, const RowOptions& options);
+RowEvaluation evaluate_rows(const std::string& model, const RowEvalOptions& options);
 
 struct TrainingSpeed {
   /// One for each repetition.

@@ -1,6 +1,7 @@
 kbit_library(api
   SOURCES bench.cpp doctor.cpp evaluate.cpp fit.cpp generate.cpp inspect.cpp load.cpp
-          model_files.cpp planning.cpp quantize.cpp tokenizer.cpp
-          train.cpp train_measure.cpp train_output.cpp train_plan.cpp train_settings.cpp
+          model_files.cpp planning.cpp quantize.cpp questions.cpp tokenizer.cpp
+          train.cpp train_measure.cpp train_messages.cpp train_output.cpp train_plan.cpp
+          train_preview.cpp train_settings.cpp
   PUBLIC kbit_base
   PRIVATE kbit_engine kbit_model kbit_train)

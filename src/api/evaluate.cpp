@@ -164,7 +164,7 @@ Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
       const auto targets = std::span(window).subspan(first + 1, count);
       const Tensor losses = state_->decoder->token_losses(hidden.slice(first - position, count),
                                                           backend.upload(targets));
-      for (const float loss : backend.download<float>(losses)) result.loss += loss;
+      for (const TokenScore score : backend.download<TokenScore>(losses)) result.loss += score.loss;
       result.tokens += count;
       if (!other) return;
       const std::vector<float> theirs = other->logits_of(their_hidden.slice(first, count));

@@ -9,6 +9,7 @@
 #include "base/machine.h"
 #include "base/random.h"
 #include "model/loader.h"
+#include "train/answers.h"
 #include "train/step.h"
 
 namespace kbit {
@@ -19,12 +20,36 @@ ModelInfo describe_trainee(const OpenedModel& opened, const LoadPlan& plan,
   return opened.describe(plan, {.weights = memory.weights, .fitting_context = max_length});
 }
 
+Questions questions_for(const OpenedModel& opened, const RowEvalOptions& options,
+                        const train::ModelText& text, const train::Dataset& data) {
+  if (options.max_answers < 1 || options.max_tokens < 0) {
+    throw error("cannot give {} answers of {} tokens", options.max_answers, options.max_tokens)
+        .cure("set --max-answers and --max-tokens to 1 or more");
+  }
+  const DecoderSpec& spec = opened.architecture.spec;
+  Questions questions(data, text, spec,
+                      {options.generate ? options.max_answers : 0,
+                       std::min(options.max_tokens, spec.max_positions), options.max_num_seqs});
+  if (options.generate && questions.available() == 0) {
+    throw error("--generate needs prompts, but every row is trained from its start")
+        .cure("give chats, or rows with a prompt and an answer");
+  }
+  if (options.generate && questions.available() > options.max_answers) {
+    log::info("note: the first {} of {} answers are generated; --max-answers changes that",
+              options.max_answers, questions.available());
+  }
+  return questions;
+}
+
 }  // namespace
 
-RowEvaluation evaluate_rows(const std::string& model, const RowOptions& options) {
+RowEvaluation evaluate_rows(const std::string& model, const RowEvalOptions& options) {
   OpenedModel opened(model, options, Policy(options));
-  const train::TrainingData data =
-      read_training_data(opened, data_options(opened, options), read_model_text(opened));
+  const train::ModelText text = read_model_text(opened);
+  train::DataOptions sources = data_options(opened, options);
+  sources.is_only_scored = true;
+  const train::TrainingData data = read_training_data(opened, sources, text);
+  const Questions questions = questions_for(opened, options, text, data.train);
   opened.read_headers();
   const LoadPlan plan = plan_for_training(opened);
   log_warnings(plan);
@@ -36,6 +61,7 @@ RowEvaluation evaluate_rows(const std::string& model, const RowOptions& options)
   // A pass that keeps nothing takes no more than one that recomputes everything.
   needs.recomputed_layers = plan.spec.layers.size();
   Backend& backend = *opened.backend;
+  needs.data += questions.bytes(backend, plan.spec, plan.compute);
   const TrainingMemory memory =
       train::plan_training_memory(plan, backend, needs, memory_budget(options.max_memory));
   require_training_fit(memory);
@@ -43,15 +69,24 @@ RowEvaluation evaluate_rows(const std::string& model, const RowOptions& options)
   const train::PassLimits limits{memory.pass_tokens, needs.rows};
   Decoder decoder(plan.spec, load_parameters(plan, backend), std::make_shared<SingleRank>());
   train::Learner learner(backend, decoder, plan.compute, limits);
-  RowEvaluation result{.tokens = data.train.trained_tokens(),
-                       .loss = train::mean_loss(learner, data.train.examples, limits),
-                       .model = describe_trainee(opened, plan, memory, row_limit(opened, options))};
+  RowEvaluation result;
+  result.tokens = data.train.trained_tokens();
+  result.prompts = questions.prompts();
+  result.references = questions.references();
+  result.model = describe_trainee(opened, plan, memory, sources.max_length);
+  const auto measure = [&] {
+    const auto [loss, accuracy] = train::mean_score(learner, data.train.examples, limits);
+    RowScore side{loss, accuracy, questions.answer(backend, decoder, plan.compute)};
+    for (size_t i = 0; i < side.answers.size(); ++i)
+      train::score_answer(side.answers[i], result.references[i], side.score);
+    return side;
+  };
   if (opened.adapter_plan) {
+    result.base = measure();
     decoder.use(
         PeftAdapter(*opened.adapter_plan, plan, backend, /*is_trained=*/false, 0).modules());
-    result.base_loss = result.loss;
-    result.loss = train::mean_loss(learner, data.train.examples, limits);
   }
+  static_cast<RowScore&>(result) = measure();
   if (!std::isfinite(result.loss)) throw not_finite_error();
   return result;
 }
@@ -81,8 +116,8 @@ TrainingSpeed bench_training(const std::string& model, const TrainOptions& optio
     example.ids.resize(length);
     for (TokenId& id : example.ids)
       id = static_cast<TokenId>(random.below(plan.model.spec.vocab_size));
-    example.labels = example.ids;
-    example.labels.front() = train::kUntrained;
+    example.trained.assign(length, true);
+    example.trained.front() = false;
     batch.push_back(std::ssize(batch));
   }
   const std::vector<train::PassRows> passes = train::passes_of({&batch, 1}, examples, plan.limits);

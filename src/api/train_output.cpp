@@ -7,10 +7,12 @@
 #include "base/log.h"
 #include "formats/output_folder.h"
 #include "model/saver.h"
-#include "train/report.h"
+#include "train/tensorboard.h"
 
 namespace kbit {
 namespace {
+
+constexpr const char* kHeldOutFile = "held_out.jsonl";
 
 bool lies_within(const fs::path& path, const fs::path& folder) {
   if (!fs::exists(path) || !fs::exists(folder)) return false;
@@ -58,6 +60,13 @@ std::optional<fs::path> check_training_output(const OpenedModel& opened,
             "--resume-from-checkpoint");
   }
   train::require_own_checkpoints(folder);
+  for (const auto* paths : {&options.data, &options.eval_data}) {
+    for (const std::string& path : *paths) {
+      if (!lies_within(path, folder / kHeldOutFile)) continue;
+      throw refusal("has " + path + ", which the run would replace")
+          .cure("give a copy of that file");
+    }
+  }
 
   std::optional<fs::path> found;
   if (const std::optional<std::string>& named = options.resume_from_checkpoint) {
@@ -87,10 +96,13 @@ void clear_earlier_run(const train::Checkpoints& checkpoints,
                        const std::optional<fs::path>& resumed) {
   const fs::path& folder = checkpoints.folder();
   if (resumed && is_checkpoint_of(*resumed, folder)) return;
+  // Rows that this run may train on must not pass for held out.
+  if (fs::exists(folder / train::kTrainerStateFile)) fs::remove(folder / kHeldOutFile);
   // The first is what marks a folder as an adapter.
   for (const char* file : {kAdapterConfigFile, kAdapterWeightsFile, train::kTrainerStateFile})
     fs::remove(folder / file);
   checkpoints.remove_all();
+  train::EventFile::remove_all(folder);
 }
 
 AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
@@ -98,6 +110,7 @@ AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
                              const train::TrainingData& data)
     : repository_(opened.repository),
       base_(opened.as_base(model)),
+      held_out_rows_(data.held_out_rows),
       chat_template_(data.chat_template),
       generation_config_(generation_config_for(repository_, text, options.eos_token)) {
   if (chat_template_.empty() && !options.chat_template.empty()) {
@@ -124,12 +137,15 @@ void AdapterWriter::write(const PeftAdapter& adapter, const fs::path& folder) co
 }
 
 void AdapterWriter::publish(const PeftAdapter& adapter, const train::RunState& state,
-                            const fs::path& folder) const {
+                            const fs::path& folder, train::CardFacts facts) const {
   OutputFolder output(folder, /*overwrite=*/true);
   copy_companion_files(repository_, output.path());
   write(adapter, output.path());
   state.write_trainer_state(output.path());
-  train::write_report(output.path(), base_.name, state);
+  if (!held_out_rows_.empty()) write_file(output.path() / kHeldOutFile, held_out_rows_);
+  facts.base_model = base_.name;
+  write_file(output.path() / "loss.svg", train::loss_plot(state));
+  write_file(output.path() / "README.md", train::model_card(facts, state));
   output.commit();
 }
 

@@ -7,7 +7,7 @@
 
 #include "api/train_plan.h"
 #include "train/checkpoints.h"
-#include "train/run_state.h"
+#include "train/report.h"
 
 namespace kbit {
 
@@ -27,13 +27,14 @@ class AdapterWriter {
   /// With the tokenizer, template and end token, where those are not the base's own. No request to
   /// interrupt stops this.
   void write(const PeftAdapter& adapter, const fs::path& folder) const;
-  /// Replaces the result in `folder`, adding the tokenizer and the report.
-  void publish(const PeftAdapter& adapter, const train::RunState& state,
-               const fs::path& folder) const;
+  /// Replaces the result in `folder`, adding the tokenizer, the held-out rows and the report.
+  void publish(const PeftAdapter& adapter, const train::RunState& state, const fs::path& folder,
+               train::CardFacts facts) const;
 
  private:
   Repository repository_;
   AdapterBase base_;
+  const std::string& held_out_rows_;
   /// The files that the adapter to start from has in place of the base's.
   std::map<std::string, fs::path> inherited_;
   // Empty if there is nothing to replace.

@@ -50,14 +50,12 @@ train::ModelText read_model_text(const OpenedModel& opened) {
 }
 
 train::DataOptions data_options(const OpenedModel& opened, const RowOptions& options) {
-  return {.files = {options.data.begin(), options.data.end()},
-          .prompt_field = options.prompt_field,
-          .completion_field = options.completion_field,
-          .dataset_text_field = options.dataset_text_field,
-          .max_length = row_limit(opened, options),
-          .assistant_only_loss = options.assistant_only_loss,
-          .completion_only_loss = options.completion_only_loss,
-          .eos_token = options.eos_token};
+  train::DataOptions sources;
+  static_cast<RowFormat&>(sources) = options;
+  sources.max_length = row_limit(opened, options);
+  sources.files = {options.data.begin(), options.data.end()};
+  sources.threads = opened.backend->info().threads;
+  return sources;
 }
 
 train::TrainingData read_training_data(const OpenedModel& opened, const train::DataOptions& options,
@@ -79,13 +77,58 @@ train::TrainingData read_training_data(const OpenedModel& opened, const train::D
 
 train::MemoryNeeds needs_of(const train::TrainingData& data) {
   train::MemoryNeeds needs{.rows = 1};
+  needs.data = data.held_out_rows.size();
   for (const train::Dataset* part : {&data.train, &data.held_out}) {
     for (const train::Example& example : part->examples) {
-      needs.data += sizeof(example) + 2 * example.ids.size() * sizeof(TokenId);
+      // With its place in the batches, and the allocator's share.
+      needs.data +=
+          2 * sizeof(example) + example.ids.size() * sizeof(TokenId) + example.ids.size() / 8;
       needs.longest_row = std::max(needs.longest_row, static_cast<int>(example.ids.size()));
     }
   }
   needs.tokens = needs.longest_row;
+  return needs;
+}
+
+train::Course make_course(const OpenedModel& opened, const TrainOptions& options,
+                          const train::ModelText& text, double learning_rate) {
+  if (options.report_to != "none" && options.report_to != "tensorboard")
+    throw error("--report-to is '{}'", options.report_to).cure("use tensorboard or none");
+  train::DataOptions sources = data_options(opened, options);
+  sources.eval_files = {options.eval_data.begin(), options.eval_data.end()};
+  sources.eval_fraction = options.eval_fraction;
+  sources.seed = options.seed;
+  train::TrainingData data = read_training_data(opened, sources, text);
+  train::BatchPlan batches(data.train.lengths(),
+                           {.per_device_train_batch_size = options.per_device_train_batch_size,
+                            .gradient_accumulation_steps = options.gradient_accumulation_steps,
+                            .num_train_epochs = options.num_train_epochs,
+                            .max_steps = std::max(0, options.max_steps),
+                            .shuffle = options.shuffle,
+                            .packing = options.packing,
+                            .max_length = sources.max_length,
+                            .seed = options.seed});
+  train::Schedule schedule(schedule_options(options, learning_rate), batches.steps());
+  const train::Timetable timetable(options, batches, !data.held_out.examples.empty());
+  return {std::move(data), std::move(batches), std::move(schedule), timetable, options.seed};
+}
+
+Questions sample_questions(const OpenedModel& opened, const TrainOptions& options,
+                           const train::ModelText& text, const train::Course& course) {
+  constexpr int kAnswerTokens = 48;
+  const int count = course.timetable.evaluations() > 0 ? options.sample_answers : 0;
+  return {course.data.held_out, text, opened.architecture.spec, {count, kAnswerTokens, count}};
+}
+
+train::MemoryNeeds needs_of_course(const OpenedModel& opened, const train::Course& course,
+                                   const Questions& samples) {
+  // No machine holds a longer pass, and the counts of one must fit an int.
+  constexpr std::int64_t kMostTokens = 1 << 24;
+  train::MemoryNeeds needs = needs_of(course.data);
+  needs.tokens =
+      std::max<int>(needs.tokens, std::min(course.batches.largest_tokens(), kMostTokens));
+  needs.rows = static_cast<int>(std::min(course.batches.largest_rows(), kMostTokens));
+  needs.data += samples.bytes(*opened.backend, opened.architecture.spec, opened.policy.compute());
   return needs;
 }
 

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "api/planning.h"
+#include "api/questions.h"
 #include "kbit/train.h"
 #include "train/dataset.h"
 #include "train/memory.h"
-#include "train/optimizer.h"
+#include "train/trainer.h"
 
 namespace kbit {
 
@@ -19,6 +20,15 @@ train::TrainingData read_training_data(const OpenedModel& opened, const train::D
                                        const train::ModelText& text);
 /// What any pass over `data` needs, however small its batches.
 train::MemoryNeeds needs_of(const train::TrainingData& data);
+
+/// Reads the data, and plans the batches, the rates and the records.
+train::Course make_course(const OpenedModel& opened, const TrainOptions& options,
+                          const train::ModelText& text, double learning_rate);
+/// Those that are answered at each evaluation.
+Questions sample_questions(const OpenedModel& opened, const TrainOptions& options,
+                           const train::ModelText& text, const train::Course& course);
+train::MemoryNeeds needs_of_course(const OpenedModel& opened, const train::Course& course,
+                                   const Questions& samples);
 
 /// The model's plan, with the arithmetic of training.
 LoadPlan plan_for_training(const OpenedModel& opened);

@@ -16,7 +16,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 kbit_library(backend
-  SOURCES arena.cpp backend.cpp devices.cpp host_backend.cpp optimizer.cpp
+  SOURCES arena.cpp backend.cpp devices.cpp host_backend.cpp optimizer.cpp rates.cpp
           conformance/checks.cpp conformance/layers.cpp conformance/optimizers.cpp
           conformance/products.cpp conformance/training.cpp
           cpu/attention.cpp cpu/attention_backward.cpp cpu/cpu_backend.cpp cpu/isa.cpp

@@ -204,8 +204,8 @@ class Backend {
 
   /// One id for each row of `logits`, which it may overwrite.
   virtual Tensor sample(const Tensor& logits, std::span<const Draw> draws) = 0;
-  /// Writes -log softmax(row)[target] to `losses` [n, 1], for `targets` [n, 1]. Unless `weight` is
-  /// 0, `logits` become the gradient of `weight` times the sum of those.
+  /// A row of `losses` [n, 2] gets -log softmax(row)[target], then 1 or 0 for whether the target is
+  /// first. Unless `weight` is 0, `logits` become the gradient of `weight` times the losses' sum.
   virtual void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                              float weight) = 0;
   Tensor logits(const Tensor& hidden, const Head& head);

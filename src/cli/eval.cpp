@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include <nlohmann/json.hpp>
 
 #include "base/files.h"
@@ -8,27 +6,10 @@
 #include "cli/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
+#include "cli/row_evaluation.h"
 #include "cli/train_options.h"
 
 namespace kbit::cli {
-namespace {
-
-void print_row_evaluation(const RowEvaluation& result, bool as_json) {
-  std::string lines =
-      fmt::format("perplexity {:.4f}, loss {:.5f}, over {}\n", std::exp(result.loss), result.loss,
-                  counted(result.tokens, "trained token"));
-  Json report{
-      {"tokens", result.tokens}, {"loss", result.loss}, {"perplexity", std::exp(result.loss)}};
-  if (const auto& loss = result.base_loss) {
-    report["base"] = {{"loss", *loss}, {"perplexity", std::exp(*loss)}};
-    lines += fmt::format("without the adapter: perplexity {:.4f}, loss {:.5f}\n", std::exp(*loss),
-                         *loss);
-  }
-  report["model"] = describe_as_json(result.model);
-  as_json ? print_json(report) : print(lines);
-}
-
-}  // namespace
 
 void eval_command(Parser& parser) {
   std::string path;
@@ -44,16 +25,23 @@ void eval_command(Parser& parser) {
       {"against", text("MODEL", options.against),
        "Compare with this model, loaded as it is stored and computed in float32"},
   };
-  RowOptions rows;
+  RowEvalOptions rows;
+  const Options for_answers{
+      {"max-answers", integer(rows.max_answers, 1), "Generate only the first N (100)"},
+      {"max-tokens", integer(rows.max_tokens, 1), "For each (twice the length of the data's)"},
+  };
   const Options for_rows = row_options(rows);
   parser.section("A text", for_text);
   parser.section("Rows, as training sees them", for_rows);
-  parser.section("", {{"generate", planned(Arity::toggle, "false")}});
+  parser.section("Answers", {{"generate", toggle(rows.generate),
+                              "Answer the rows' prompts too, and compare with the data"}});
+  parser.section("With --generate", for_answers);
   Loading loading(parser);
   parser.example("HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --max-windows 40");
   parser.example("./my-model --quant fp4 --text book.txt --against ./my-model");
-  parser.example("./my-adapter --data held-out.jsonl");
+  parser.example("./my-adapter --data ./my-adapter/held_out.jsonl --generate");
   if (!parser.parse()) return;
+  if (!rows.generate) parser.note_unused(for_answers, "without --generate");
   if (!rows.data.empty()) {
     if (!path.empty()) throw contradiction("--text", "--data");
     parser.note_unused(for_text, "with --data");
@@ -63,6 +51,7 @@ void eval_command(Parser& parser) {
   }
   if (path.empty())
     throw UsageError("there is nothing to score", "give --text FILE or --data FILE");
+  if (rows.generate) throw UsageError("--generate needs rows to answer", "give --data FILE");
   parser.note_unused(for_rows, "with --text");
   parser.note_unused(kChatOptions, "here");
   if (options.save_logits.empty()) parser.note_unused("overwrite", "without --save-logits");

@@ -43,6 +43,16 @@ std::string printable(std::string_view text) {
   return safe;
 }
 
+std::string printable_lines(std::string_view text, std::string_view indent) {
+  std::string lines;
+  for (size_t end = 0; (end = text.find_first_of("\n\t")) != std::string_view::npos;) {
+    lines += printable(text.substr(0, end)) + text[end];
+    if (text[end] == '\n') lines += indent;
+    text.remove_prefix(end + 1);
+  }
+  return lines + printable(text);
+}
+
 std::string describe_briefly(const ModelInfo& info) {
   const auto parameters = static_cast<double>(info.parameters);
   const std::string size = parameters >= 999.5e6 ? fmt::format("{:.3g}B", parameters / 1e9)

@@ -20,6 +20,8 @@ void print(std::string_view text);
 void print_json(const Json& result);
 /// `text` with its control characters escaped, so that a stranger's file cannot steer the terminal.
 std::string printable(std::string_view text);
+/// The same, but with its line breaks, each followed by `indent`, and its tabs.
+std::string printable_lines(std::string_view text, std::string_view indent = {});
 /// "llama 135M, nf4 from bfloat16 (the checkpoint's)".
 std::string describe_briefly(const ModelInfo& info);
 /// The `model` object that goes with a measurement.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/shell.h"
 #include "base/strings.h"
 #include "cli/config_file.h"
 #include "cli/help.h"
@@ -104,6 +105,34 @@ void Parser::note_unused(const Options& options, std::string_view when) const {
 void Parser::note_unused(std::string_view name, std::string_view when) const {
   if (const Given* given = assigned(name))
     log::info("note: {} has no effect {}", given->name, when);
+}
+
+std::string Parser::command_line(std::initializer_list<std::string_view> left_out) const {
+  constexpr size_t kWidth = 90;
+  std::vector<std::string> parts;
+  for (const auto& [option, given] : assignments_) {
+    const std::string& name = option->name;
+    if (name == "config" || std::ranges::count(left_out, name) > 0) continue;
+    const std::string value = shell_quoted(given.text);
+    const bool has_dash = looks_like_option(given.text);
+    if (option == options_.data() && !positionals_.empty() && !has_dash) {
+      parts.insert(parts.begin(), value);
+    } else if (option->value.arity == Arity::toggle) {
+      parts.push_back((given.text == "true" ? "--" : "--no-") + name);
+    } else {
+      parts.push_back(fmt::format("--{}{}{}", name, has_dash ? '=' : ' ', value));
+    }
+  }
+  std::string lines = command_;
+  size_t line_start = 0;
+  for (const std::string& part : parts) {
+    if (lines.size() - line_start + part.size() > kWidth) {
+      line_start = lines.size();
+      lines += " \\\n ";
+    }
+    lines += " " + part;
+  }
+  return lines;
 }
 
 Options Parser::general_options() {

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
+#include "base/time_span.h"
 #include "cli/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
@@ -11,47 +12,78 @@
 namespace kbit::cli {
 namespace {
 
+Json rows_as_json(const std::vector<RowNote>& notes) {
+  Json list = Json::array();
+  for (const auto& [file, row, reason] : notes)
+    list.push_back({{"row", row}, {"reason", reason}, {"file", file}});
+  return list;
+}
+
+Json lengths_as_json(const TrainingPreview::Lengths& lengths) {
+  return {{"min", lengths.least},
+          {"median", lengths.median},
+          {"p95", lengths.p95},
+          {"max", lengths.most}};
+}
+
 Json preview_as_json(const TrainingPreview& preview) {
-  Json report{{"rows", preview.rows},
-              {"dropped", Json::array()},
-              {"tokens", preview.tokens},
-              {"trained_tokens", preview.trained_tokens},
-              {"steps", preview.steps},
-              {"memory_bytes", preview.memory.total},
-              {"memory", describe_as_json(preview.memory)},
-              {"examples", Json::array()}};
-  for (const auto& [file, row, reason] : preview.dropped) {
-    report["dropped"].push_back({{"row", row}, {"reason", reason}, {"file", file}});
-  }
+  Json report{
+      {"rows", preview.rows},
+      {"dropped", rows_as_json(preview.dropped)},
+      {"truncated", rows_as_json(preview.truncated)},
+      {"held_out",
+       {{"rows", preview.held_out_rows}, {"dropped", rows_as_json(preview.held_out_dropped)}}},
+      {"tokens", preview.tokens},
+      {"trained_tokens", preview.trained_tokens},
+      {"lengths", lengths_as_json(preview.lengths)},
+      {"trained_lengths", lengths_as_json(preview.trained_lengths)},
+      {"steps", preview.steps},
+      {"estimated_seconds", preview.estimated_seconds},
+      {"memory_bytes", preview.memory.total},
+      {"memory", describe_as_json(preview.memory)},
+      {"examples", Json::array()}};
   for (const auto& [ids, labels, marked] : preview.examples) {
     report["examples"].push_back({{"ids", ids}, {"labels", labels}, {"text", marked}});
   }
   return report;
 }
 
+std::string lengths_as_text(const TrainingPreview::Lengths& lengths) {
+  return fmt::format("{} to {} in an example, median {}, 95% up to {}", lengths.least, lengths.most,
+                     lengths.median, lengths.p95);
+}
+
 std::string preview_as_text(const TrainingPreview& preview) {
   std::string lines;
-  for (const TrainingPreview::Example& example : preview.examples) {
-    for (std::string_view rest = example.text; !rest.empty();) {
-      const size_t end = std::min(rest.find('\n'), rest.size());
-      lines += printable(rest.substr(0, end)) + "\n";
-      rest.remove_prefix(std::min(end + 1, rest.size()));
-    }
-    lines += "\n";
+  for (size_t i = 0; i < preview.examples.size(); ++i) {
+    const TrainingPreview::Example& example = preview.examples[i];
+    const bool has_break = example.text.ends_with('\n');
+    lines += fmt::format("── example {}: {}, the trained ones in ⟦ ⟧\n{}{}\n", i + 1,
+                         counted(std::ssize(example.ids), "token"), printable_lines(example.text),
+                         has_break ? "" : "\n");
   }
+  const auto add = [&](std::string_view name, const std::string& text) {
+    lines += fmt::format("{:<9}{}\n", name, text);
+  };
   const TrainingMemory& memory = preview.memory;
-  return lines +
-         fmt::format(
-             "{}, {} dropped; {}, {} of them ⟦trained⟧; {}\n{} of memory, which {} {} ({})\n",
-             counted(preview.rows, "row"), preview.dropped.size(), counted(preview.tokens, "token"),
-             preview.trained_tokens, counted(preview.steps, "step"), format_bytes(memory.total),
-             memory.fits() ? "fits in" : "does not fit in", format_bytes(memory.budget.value),
-             memory.budget.reason);
+  add("rows",
+      fmt::format("{}, of which {} dropped and {} truncated; {} more held out", preview.rows,
+                  preview.dropped.size(), preview.truncated.size(), preview.held_out_rows));
+  add("tokens", fmt::format("{}: {}", preview.tokens, lengths_as_text(preview.lengths)));
+  add("trained",
+      fmt::format("{}: {}", preview.trained_tokens, lengths_as_text(preview.trained_lengths)));
+  add("memory", fmt::format("{}, which {} {} ({})", format_bytes(memory.total),
+                            memory.fits() ? "fits in" : "does not fit in",
+                            format_bytes(memory.budget.value), memory.budget.reason));
+  add("time", fmt::format("about {} for {}", time_span(preview.estimated_seconds),
+                          counted(preview.steps, "step")));
+  return lines;
 }
 
 void print_training(const TrainResult& result, const std::string& folder, bool as_json) {
   if (as_json) {
     return print_json({{"steps", result.steps},
+                       {"adapter_step", result.adapter_step},
                        {"loss", result.loss},
                        {"eval_loss", result.eval_loss ? Json(*result.eval_loss) : Json()},
                        {"tokens_per_second", result.tokens_per_second},
@@ -60,7 +92,8 @@ void print_training(const TrainResult& result, const std::string& folder, bool a
                        {"memory", describe_as_json(result.memory)}});
   }
   print(fmt::format(
-      "wrote the adapter to {}: {}{}, loss {:.4f}{}, {:.0f} tokens/s, {:.1f} s\n",
+      "wrote the adapter{} to {}: {}{}, loss {:.4f}{}, {:.0f} tokens/s, {:.1f} s\n",
+      result.adapter_step != result.steps ? fmt::format(" of step {}", result.adapter_step) : "",
       printable(folder), counted(result.steps, "step"),
       result.skipped_steps > 0 ? fmt::format(" ({} skipped)", result.skipped_steps) : "",
       result.loss, result.eval_loss ? fmt::format(", held-out loss {:.4f}", *result.eval_loss) : "",
@@ -109,6 +142,7 @@ void train_command(Parser& parser) {
     options.compute_dtype = "float32";
   }
   if (!is_dry_run) {
+    options.command = parser.command_line({"overwrite", "resume-from-checkpoint", "json", "quiet"});
     return print_training(train_adapter(loading.name(), options), options.output_dir,
                           parser.json());
   }

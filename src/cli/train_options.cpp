@@ -21,11 +21,19 @@ Options row_options(RowOptions& o) {
   return {
       {"data",
        texts("FILE", o.data),
-       "JSON Lines with messages, prompt and completion, question and answer, or text",
+       "JSON Lines, JSON, CSV, TSV or text, gzipped or not; a folder; or - for standard input",
        {"dataset-name"}},
       {"prompt-field", text("NAME", o.prompt_field), "The column of the prompts, if it is unusual"},
       {"completion-field", text("NAME", o.completion_field), "That of the answers"},
       {"dataset-text-field", text("NAME", o.dataset_text_field), "That of plain text"},
+      {"sample-by", text("line|paragraph", o.sample_by), "What a row of a text file is (line)"},
+      {"data-encoding", text("NAME", o.data_encoding), "If it is not Unicode or Windows-1252"},
+      {"dataset-train-split", text("WORD", o.dataset_train_split),
+       "Picks a folder's files to train on by name (train)"},
+      {"dataset-test-split", text("WORD", o.dataset_test_split),
+       "And those to score (validation, or else test)"},
+      {"max-bad-fraction", number(o.max_bad_fraction, 1),
+       "Stop if a larger share of the rows is bad (0.1)"},
       {"max-length",
        integer(o.max_length, 2),
        "A longer row loses its end (2048, or the model's context)",
@@ -42,6 +50,12 @@ Options held_out_options(TrainOptions& o) {
   return {
       {"eval-data", texts("FILE", o.eval_data), "Rows to score but not train on"},
       {"eval-fraction", number(o.eval_fraction, 1), "Or this share of the data"},
+      {"sample-answers", integer(o.sample_answers, 0),
+       "Answer so many of their prompts at each evaluation (2)"},
+      {"load-best-model-at-end", toggle(o.load_best_model_at_end),
+       "End with the adapter that had the lowest held-out loss"},
+      {"metric-for-best-model",
+       {Arity::one, "", [](const Given& given) { read_choice(given, "eval_loss|loss"); }}},
   };
 }
 
@@ -130,6 +144,9 @@ Options record_options(TrainOptions& o) {
     const std::string word = ascii_lower(given.text);
     if (word != "false") o.resume_from_checkpoint = word == "true" ? "" : given.text;
   };
+  const auto report = [&o](const Given& given) {
+    o.report_to = read_choice(given, "tensorboard|none");
+  };
   return {
       {"output-dir",
        text("DIR", o.output_dir),
@@ -146,12 +163,15 @@ Options record_options(TrainOptions& o) {
        "Log every N steps; below 1, a share of the run (1, or 10 in a long run)"},
       {"eval-steps", steps_of(o.eval), "Score the held-out rows every N steps (every epoch)"},
       {"save-steps", steps_of(o.save), "Save a checkpoint every N steps (every ten minutes)"},
-      {"save-total-limit", integer(o.save_total_limit, 0), "Keep only the newest N checkpoints"},
+      {"save-total-limit", integer(o.save_total_limit, 0),
+       "Keep only the newest N checkpoints, and the best"},
       {"logging-strategy", strategy_of(o.logging), "steps, epoch or no"},
       {"eval-strategy", strategy_of(o.eval), "Likewise", {"evaluation-strategy"}},
       {"save-strategy", strategy_of(o.save), "Likewise"},
       {"logging-first-step", toggle(o.logging_first_step)},
-      {"report-to", planned(Arity::several, "none")},
+      {"report-to",
+       {Arity::several, "tensorboard", report},
+       "Write events to the folder runs there"},
   };
 }
 
@@ -160,7 +180,6 @@ Options other_trl_options() {
       {"lora-task-type", planned(Arity::one, "CAUSAL_LM")},
       {"lora-target-parameters", planned(Arity::several)},
       {"dataset-config", planned(Arity::one)},
-      {"dataset-train-split", planned(Arity::one, "train")},
       {"packing-strategy", planned(Arity::one, "bfd")},
       {"loss-type", planned(Arity::one, "nll")},
       {"label-smoothing-factor", planned(Arity::one, "0")},
@@ -168,21 +187,21 @@ Options other_trl_options() {
       {"data-seed", misnamed(Arity::one, "--seed")},
       {"do-train", planned(Arity::toggle, "true")},
   };
-  for (const char* name : {"push-to-hub", "load-best-model-at-end", "group-by-length",
-                           "save-only-model", "dataloader-drop-last"}) {
+  for (const char* name : {"push-to-hub", "greater-is-better", "group-by-length", "save-only-model",
+                           "dataloader-drop-last"}) {
     options.push_back({name, planned(Arity::toggle, "false")});
   }
   for (const char* name :
-       {"per-device-eval-batch-size", "eval-accumulation-steps", "dataset-test-split",
-        "dataset-num-proc", "dataloader-num-workers", "gradient-checkpointing-kwargs", "pad-token",
+       {"per-device-eval-batch-size", "eval-accumulation-steps", "dataset-num-proc",
+        "dataloader-num-workers", "gradient-checkpointing-kwargs", "pad-token",
         "pad-to-multiple-of", "run-name", "logging-dir", "log-level", "hub-model-id",
-        "hub-strategy", "ddp-timeout", "metric-for-best-model"}) {
+        "hub-strategy", "ddp-timeout"}) {
     options.push_back({name, no_effect(Arity::one)});
   }
-  for (const char* name : {"do-eval", "eval-on-start", "eval-packing", "padding-free", "use-cpu",
-                           "tf32", "torch-compile", "use-liger-kernel", "dataloader-pin-memory",
-                           "remove-unused-columns", "ddp-find-unused-parameters", "disable-tqdm",
-                           "save-safetensors", "hub-private-repo", "greater-is-better"}) {
+  for (const char* name :
+       {"do-eval", "eval-on-start", "eval-packing", "padding-free", "use-cpu", "tf32",
+        "torch-compile", "use-liger-kernel", "dataloader-pin-memory", "remove-unused-columns",
+        "ddp-find-unused-parameters", "disable-tqdm", "save-safetensors", "hub-private-repo"}) {
     options.push_back({name, no_effect(Arity::toggle)});
   }
   return options;

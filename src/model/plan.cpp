@@ -1,7 +1,6 @@
 #include "model/plan.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include <fmt/format.h>
 
@@ -25,23 +24,6 @@ std::optional<QuantConfig> declared_quantization(const Config& config) {
   if (!config.has("quantization_config")) return std::nullopt;
   QuantConfig declared = read_quant_config(config.section("quantization_config"));
   return declared.quantization ? std::optional(std::move(declared)) : std::nullopt;
-}
-
-/// The one place where planning reads weights, and only as far as they agree.
-bool have_same_values(const StoredTensor& a, const StoredTensor& b) {
-  if (a.dtype != b.dtype || a.bytes.size() != b.bytes.size()) return false;
-  // PyTorch's own files hold a tied pair as two views of the same bytes.
-  if (a.bytes.data() == b.bytes.data()) return true;
-  constexpr size_t kBand = 1 << 22;
-  for (size_t at = 0; at < a.bytes.size(); at += kBand) {
-    const size_t size = std::min(kBand, a.bytes.size() - at);
-    const bool is_same = std::memcmp(&a.bytes[at], &b.bytes[at], size) == 0;
-    for (const StoredTensor* tensor : {&a, &b}) {
-      if (tensor->file) tensor->file->release(tensor->bytes.subspan(at, size));
-    }
-    if (!is_same) return false;
-  }
-  return true;
 }
 
 class Planner {
@@ -156,6 +138,7 @@ class Planner {
     if (!module.quantized) module.weight = claims_->claim_weight(weight, module.stored_shape());
     if (spec.has_bias) module.bias = claims_->claim_weight(module.name + ".bias", {spec.biases()});
 
+    // The one place where planning reads weights, and only as far as they agree.
     if (role == Role::head && plan_.spec.head.tied && module.weight) {
       const std::optional<StoredTensor>& table = plan_.modules.front().weight;
       const bool is_stored_twice = table && table->file && table->name != module.weight->name &&

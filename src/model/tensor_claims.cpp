@@ -1,5 +1,7 @@
 #include "model/tensor_claims.h"
 
+#include <algorithm>
+
 #include <fmt/format.h>
 
 #include "base/error.h"
@@ -49,6 +51,26 @@ std::vector<std::string> TensorClaims::unclaimed() const {
     if (!claimed_.contains(name)) names.push_back(name);
   }
   return names;
+}
+
+bool have_same_values(const StoredTensor& first, const StoredTensor& second) {
+  if (first.shape != second.shape) return false;
+  // PyTorch's own files hold a tied pair as two views of the same bytes.
+  if (first.dtype == second.dtype && first.bytes.data() == second.bytes.data()) return true;
+  constexpr size_t kBand = 1 << 20;
+  const size_t count = first.bytes.size() / size_of(first.dtype);
+  const auto band = [&](const StoredTensor& tensor, size_t at) {
+    std::vector<float> values(std::min(kBand, count - at));
+    const size_t size = size_of(tensor.dtype);
+    const auto bytes = tensor.bytes.subspan(at * size, values.size() * size);
+    convert(bytes.data(), tensor.dtype, values.data(), DType::float32, values.size());
+    if (tensor.file) tensor.file->release(bytes);
+    return values;
+  };
+  for (size_t at = 0; at < count; at += kBand) {
+    if (band(first, at) != band(second, at)) return false;
+  }
+  return true;
 }
 
 }  // namespace kbit

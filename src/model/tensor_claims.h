@@ -33,4 +33,7 @@ class TensorClaims {
   std::set<std::string> claimed_;
 };
 
+/// Whether two tensors of weights hold the same values, whatever their types.
+bool have_same_values(const StoredTensor& first, const StoredTensor& second);
+
 }  // namespace kbit

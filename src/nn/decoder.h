@@ -21,6 +21,12 @@ struct Training {
   float weight = 1;
 };
 
+struct TokenScore {
+  float loss;
+  /// 1 if the model ranks the target first, and otherwise 0.
+  float hit;
+};
+
 /// The one decoder that every family runs on.
 class Decoder {
  public:
@@ -43,7 +49,7 @@ class Decoder {
   Tensor logits(const Tensor& hidden) const;
   Tensor select_tokens(const Tensor& hidden, std::span<const Draw> draws) const;
   Tensor token_losses(const Tensor& hidden, const Tensor& targets) const;
-  /// This one also starts the gradients.
+  /// This one also starts the gradients. Both give rows of a TokenScore.
   Tensor token_losses(const Value& hidden, const Tensor& targets, const Training& training) const;
   /// The most rows whose logits `token_losses` holds at once.
   static std::int64_t loss_chunk_rows(const DecoderSpec& spec);

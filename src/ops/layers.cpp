@@ -109,7 +109,7 @@ Tensor head_losses(Tape& tape, const Value& hidden, const Tensor& targets, float
                    const std::function<Value(Tape&, const Value&, std::int64_t first_row)>& head) {
   Backend& backend = hidden.data.backend();
   const std::int64_t rows = hidden.data.rows();
-  Tensor losses = backend.temporary(DType::float32, rows, 1);
+  Tensor losses = backend.temporary(DType::float32, rows, 2);
   const Tensor d_hidden =
       tape.traces(hidden) ? backend.temporary(DType::float32, rows, hidden.data.cols()) : Tensor();
   if (d_hidden) backend.clear(d_hidden);

@@ -18,6 +18,7 @@
 #include "base/random.h"
 #include "formats/output_folder.h"
 #include "train/run_state.h"
+#include "train/tensorboard.h"
 
 namespace kbit::train {
 namespace {
@@ -64,7 +65,22 @@ Json size_and_checksum(const fs::path& path) {
   return {{"bytes", file.bytes().size()}, {"checksum", fmt::format("{:016x}", sum)}};
 }
 
-/// Why the checkpoint cannot be used, if it cannot.
+/// It loses its name first, so that no half of it can be found.
+void remove_checkpoint(const fs::path& checkpoint) {
+  const fs::path doomed = checkpoint.string() + ".removing.tmp";
+  fs::rename(checkpoint, doomed);
+  fs::remove_all(doomed);
+}
+
+bool is_half_written(const fs::path& path) {
+  const auto matches = [&](const char* pattern) {
+    return fnmatch(pattern, path.filename().c_str(), 0) == 0;
+  };
+  return matches("checkpoint-[0-9]*.????????.tmp") || matches("trainer_state.json.????????.tmp");
+}
+
+}  // namespace
+
 std::optional<std::string> checkpoint_fault(const fs::path& checkpoint) {
   try {
     const Json manifest = read_json_object(checkpoint / kManifestFile);
@@ -86,22 +102,6 @@ std::optional<std::string> checkpoint_fault(const fs::path& checkpoint) {
   }
 }
 
-/// It loses its name first, so that no half of it can be found.
-void remove_checkpoint(const fs::path& checkpoint) {
-  const fs::path doomed = checkpoint.string() + ".removing.tmp";
-  fs::rename(checkpoint, doomed);
-  fs::remove_all(doomed);
-}
-
-bool is_half_written(const fs::path& path) {
-  const auto matches = [&](const char* pattern) {
-    return fnmatch(pattern, path.filename().c_str(), 0) == 0;
-  };
-  return matches("checkpoint-[0-9]*.????????.tmp") || matches("trainer_state.json.????????.tmp");
-}
-
-}  // namespace
-
 void require_own_checkpoints(const fs::path& folder) {
   for (const auto& [step, checkpoint] : checkpoints_in(folder)) {
     if (fs::exists(checkpoint / kManifestFile) || fs::exists(checkpoint / kRunStateFile)) continue;
@@ -111,7 +111,10 @@ void require_own_checkpoints(const fs::path& folder) {
 }
 
 bool holds_no_results(const fs::path& folder) {
-  return !fs::exists(folder) || std::all_of(fs::directory_iterator(folder), {}, is_half_written);
+  const auto is_leftover = [](const fs::path& path) {
+    return is_half_written(path) || (path.filename() == kEventFolder && fs::is_directory(path));
+  };
+  return !fs::exists(folder) || std::all_of(fs::directory_iterator(folder), {}, is_leftover);
 }
 
 std::optional<fs::path> find_checkpoint(const fs::path& folder) {
@@ -155,9 +158,9 @@ Checkpoints::Checkpoints(fs::path folder, int limit) : folder_(std::move(folder)
   for (const fs::path& leftover : leftovers) fs::remove_all(leftover);
 }
 
-fs::path Checkpoints::save(std::int64_t step,
+fs::path Checkpoints::save(std::int64_t step, std::int64_t best_step,
                            const std::function<void(const fs::path&)>& write) const {
-  fs::path target = folder_ / fmt::format("{}{}", kCheckpointPrefix, step);
+  fs::path target = folder_ / checkpoint_name(step);
   if (fs::exists(target)) remove_checkpoint(target);
   OutputFolder output(target, false);
   write(output.path());
@@ -173,7 +176,8 @@ fs::path Checkpoints::save(std::int64_t step,
   // Later ones, which a resumed run has gone back from, are replaced as it reaches them.
   int kept = 0;
   for (const auto& [number, checkpoint] : checkpoints_in(folder_)) {
-    if (limit_ > 0 && number <= step && ++kept > limit_) remove_checkpoint(checkpoint);
+    if (limit_ > 0 && number <= step && ++kept > limit_ && number != best_step)
+      remove_checkpoint(checkpoint);
   }
   return target;
 }

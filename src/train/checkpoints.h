@@ -14,6 +14,9 @@ namespace kbit::train {
 /// throws if all are damaged.
 std::optional<fs::path> find_checkpoint(const fs::path& folder);
 
+/// Why a checkpoint cannot be used, if it cannot.
+std::optional<std::string> checkpoint_fault(const fs::path& checkpoint);
+
 /// Throws if `folder` holds a `checkpoint-N` of another program, which saving might replace.
 void require_own_checkpoints(const fs::path& folder);
 /// Whether `folder` is absent, or holds only what a run left that was killed before it had saved.
@@ -26,8 +29,10 @@ class Checkpoints {
   Checkpoints(fs::path folder, int limit);
 
   const fs::path& folder() const { return folder_; }
-  /// `write` fills the folder that it is given. No request to interrupt stops this.
-  fs::path save(std::int64_t step, const std::function<void(const fs::path&)>& write) const;
+  /// `write` fills the folder that it is given. No request to interrupt stops this. The limit
+  /// spares the checkpoint of `best_step`.
+  fs::path save(std::int64_t step, std::int64_t best_step,
+                const std::function<void(const fs::path&)>& write) const;
   void remove_all() const;
 
  private:

@@ -3,16 +3,17 @@
 #include <algorithm>
 #include <cmath>
 #include <iterator>
+#include <map>
 #include <utility>
 #include <variant>
 
 #include <fmt/format.h>
 
-#include "base/error.h"
-#include "base/interrupt.h"
+#include "base/progress.h"
 #include "base/random.h"
+#include "base/strings.h"
 #include "train/data/chat_labels.h"
-#include "train/data/rows.h"
+#include "train/data/ledger.h"
 #include "train/data/shapes.h"
 #include "train/data/stand_in.h"
 #include "train/data/text_labels.h"
@@ -21,17 +22,7 @@
 namespace kbit::train {
 namespace {
 
-// A run stops if its bad rows pass both of these.
-constexpr std::int64_t kBadRowsAllowed = 4;
-constexpr std::int64_t kBadPercentAllowed = 10;
-constexpr size_t kDroppedRowsNamed = 5;
-
-struct SourceRow {
-  const std::filesystem::path* file;
-  std::int64_t line;
-  /// What the row says, or why it is bad.
-  std::variant<Sample, Error> content;
-};
+using Notices = std::vector<std::string>;
 
 void check_data_options(const DataOptions& options) {
   if (options.files.empty()) throw error("there is no data").cure("give a file with --data");
@@ -40,6 +31,13 @@ void check_data_options(const DataOptions& options) {
   }
   if (!(options.eval_fraction >= 0 && options.eval_fraction < 1)) {
     throw error("--eval-fraction is {}", options.eval_fraction).cure("give a share below 1");
+  }
+  if (const double share = options.max_bad_fraction.value_or(0); !(share >= 0 && share <= 1)) {
+    throw error("--max-bad-fraction is {}", share).cure("give a share from 0 to 1");
+  }
+  if (!options.sample_by.empty() && options.sample_by != "line" &&
+      options.sample_by != "paragraph") {
+    throw error("--sample-by is '{}'", options.sample_by).cure("use line or paragraph");
   }
   if (options.eval_fraction > 0 && !options.eval_files.empty()) {
     throw error("--eval-data and --eval-fraction are both given").cure("give one of them");
@@ -53,100 +51,141 @@ void check_data_options(const DataOptions& options) {
   }
 }
 
-std::vector<SourceRow> read_source_rows(const std::vector<std::filesystem::path>& files,
-                                        const DataOptions& options, std::set<std::string>& unused) {
-  std::vector<SourceRow> rows;
-  for (const std::filesystem::path& file : files) {
-    const size_t before = rows.size();
-    const auto on_row = [&](std::int64_t line, const Json& row) {
-      try {
-        rows.push_back({&file, line, read_sample(row, options, unused)});
-      } catch (const Error& fault) {
-        rows.push_back({&file, line, fault});
-      }
-    };
-    const auto on_fault = [&](std::int64_t line, const std::string& reason) {
-      rows.push_back({&file, line, Error(reason, "write one JSON object on each line, in UTF-8")});
-    };
-    read_rows(file, {on_row, on_fault});
-    if (rows.size() == before) {
-      throw error("{} has no rows", file.string()).cure("write one JSON object on each line");
+/// What the rows hold, which decides the chat format and so must be known before any is labelled.
+class Survey {
+ public:
+  /// Gives, for each row, whether it is good.
+  std::vector<bool> add(std::span<const DataFile> files, const std::string& name,
+                        const DataOptions& options, ThreadPool& pool, Notices& notices) {
+    std::vector<bool> is_good;
+    Ledger ledger(name, options);
+    Progress progress("reading rows", 0, Progress::Unit::items);
+    const Notices own = stream_rows(
+        files, options, pool, [&](RowPlace, const Json& row) { return read_sample(row, options); },
+        [&](const RowPlace& place, const std::variant<ShapedRow, Error>& outcome) {
+          const auto* row = std::get_if<ShapedRow>(&outcome);
+          is_good.push_back(row != nullptr);
+          row != nullptr ? ledger.keep() : ledger.drop_as_bad(place, std::get<Error>(outcome));
+          if (row != nullptr) note(*row);
+          ledger.require_hope();
+          progress.advance(1);
+        });
+    ledger.require_enough();
+    notices.insert(notices.end(), own.begin(), own.end());
+    return is_good;
+  }
+
+  void report(const ModelText& model, Notices& notices) const {
+    Notices shapes;
+    bool has_preferences = false;
+    for (const auto& [shape, rows] : shapes_) {
+      shapes.push_back(fmt::format("{} ({})", shape, counted(rows, "row")));
+      has_preferences = has_preferences || shape.ends_with("chosen");
+    }
+    if (shapes.size() > 1)
+      notices.push_back(fmt::format("the rows differ in shape: {}", fmt::join(shapes, "; ")));
+    if (has_preferences)
+      notices.emplace_back("preference rows are trained on `chosen` alone, as ordinary examples");
+    if (!raw_answer_column_.empty() && model.chat) {
+      notices.push_back(fmt::format(
+          "prompt and {0} are trained as plain text, which `kbit run --raw` sends; to train them "
+          "as a chat, give --prompt-field prompt --completion-field {0}",
+          raw_answer_column_));
+    }
+    if (!unused_.empty())
+      notices.push_back(fmt::format("these columns are not used: {}", fmt::join(unused_, ", ")));
+  }
+
+  bool has_chats = false;
+  ChatNeeds needs;
+
+ private:
+  void note(const ShapedRow& row) {
+    // Rows that are keyed by their own ids would fill the screen.
+    constexpr size_t kMostUnused = 40;
+    ++shapes_[row.shape];
+    for (const std::string& column : row.unused)
+      unused_.insert(unused_.size() < kMostUnused || unused_.contains(column) ? column : "~others");
+    if (const auto* chat = std::get_if<ChatSample>(&row.sample)) {
+      has_chats = true;
+      needs.add(*chat);
+    } else if (!std::get<TextSample>(row.sample).prompt.empty()) {
+      raw_answer_column_ = row.shape.substr(row.shape.rfind(' ') + 1);
     }
   }
-  return rows;
-}
 
-/// Moves a seeded share of the good rows out of `rows`. Both parts keep their order.
-std::vector<SourceRow> hold_out(std::vector<SourceRow>& rows, const DataOptions& options) {
-  const auto is_good = [](const SourceRow& row) { return row.content.index() == 0; };
-  const std::int64_t good = std::ranges::count_if(rows, is_good);
+  std::map<std::string, std::int64_t> shapes_;
+  std::set<std::string> unused_;
+  std::string raw_answer_column_;
+};
+
+/// Marks a seeded share of the good rows.
+std::vector<bool> choose_held_out(std::vector<bool> is_good, const DataOptions& options) {
+  const std::int64_t good = std::count(is_good.begin(), is_good.end(), true);
   const auto held = std::max<std::int64_t>(1, std::llround(options.eval_fraction * good));
-  if (good > 0 && held >= good) {
+  if (held >= good) {
     throw error("--eval-fraction {} leaves none of {} rows to train on", options.eval_fraction,
                 good)
         .cure("lower it, or add rows");
   }
   const std::vector<std::int64_t> ranks = shuffled(good, options.seed, kHeldOutStream);
   auto rank = ranks.begin();
-  std::vector<SourceRow> kept;
-  std::vector<SourceRow> held_out;
-  for (SourceRow& row : rows) {
-    const bool is_held = is_good(row) && *rank++ < held;
-    (is_held ? held_out : kept).push_back(std::move(row));
+  for (auto&& mark : is_good) mark = mark && *rank++ < held;
+  return is_good;
+}
+
+struct LabelledRow : LabelledChat {
+  /// Cuts the examples to length, and removes those that keep no trained token.
+  void cut(std::int64_t max_length) {
+    const std::vector<bool>& trained = examples.front().trained;
+    prompt_tokens = std::find(trained.begin(), trained.end(), true) - trained.begin();
+    for (Example& example : examples) {
+      longest = std::max(longest, std::ssize(example.ids));
+      example.ids.resize(std::min(max_length, std::ssize(example.ids)));
+      example.trained.resize(example.ids.size());
+    }
+    std::erase_if(examples, [](const Example& example) { return example.trained_tokens() == 0; });
+    if (examples.empty() && longest <= max_length) throw error("the row has no token to train on");
   }
-  rows = std::move(kept);
-  return held_out;
-}
 
-std::string count_of_rows(std::int64_t count) {
-  return fmt::format("{} {}", count, count == 1 ? "row" : "rows");
-}
-
-std::string describe_dropped(const DroppedRow& row) {
-  return fmt::format("line {} of {}: {}", row.row, row.file, row.reason);
-}
+  std::int64_t prompt_tokens = 0;
+  /// Before cutting.
+  std::int64_t longest = 0;
+  /// The row as JSON, if it is held out.
+  std::string text;
+};
 
 /// Makes one Dataset, and keeps count of what the user should hear about.
 class DatasetBuilder {
  public:
-  /// `chats` may be null if no row is a chat.
-  DatasetBuilder(const DataOptions& options, const text::Tokenizer& tokenizer,
-                 const EndTokens& ends, const ChatLabeller* chats)
-      : options_(options), tokenizer_(tokenizer), ends_(ends), chats_(chats) {}
+  DatasetBuilder(const std::string& name, const DataOptions& options)
+      : max_length_(options.max_length), ledger_(name, options) {}
 
-  void add(SourceRow row) {
-    check_interrupt();
-    ++dataset_.rows;
-    if (const Error* fault = std::get_if<Error>(&row.content)) {
-      drop_as_bad(row, *fault);
-      return;
+  void add(const RowPlace& place, const std::variant<LabelledRow, Error>& outcome) {
+    if (const auto* fault = std::get_if<Error>(&outcome)) {
+      ledger_.drop_as_bad(place, *fault);
+      return ledger_.require_hope();
     }
-    try {
-      keep(row, label(std::move(std::get<Sample>(row.content))));
-    } catch (const Error& fault) {
-      drop_as_bad(row, fault);
+    const auto& row = std::get<LabelledRow>(outcome);
+    if (row.examples.empty()) return ledger_.drop_as_too_long(place, row.prompt_tokens);
+    row.longest > max_length_ ? ledger_.keep_truncated(place, row.longest) : ledger_.keep();
+    split_ += row.examples.size() > 1 ? 1 : 0;
+    lost_reasoning_ += row.lost_reasoning ? 1 : 0;
+    if (!row.endless_closing.empty()) {
+      ++endless_;
+      endless_closing_ = row.endless_closing;
     }
+    // Copies have no spare room, and lie side by side.
+    std::ranges::copy(row.examples, std::back_inserter(dataset_.examples));
+    text += row.text;
   }
 
-  /// `name` says in messages which data this is.
-  Dataset finish(std::string_view name, std::vector<std::string>& notices) {
-    require_enough(name);
-    const std::vector<DroppedRow>& dropped = dataset_.dropped;
-    if (!dropped.empty()) {
-      std::string notice = fmt::format("dropped {} of {} of the {}", dropped.size(),
-                                       count_of_rows(dataset_.rows), name);
-      for (size_t i = 0; i < std::min(dropped.size(), kDroppedRowsNamed); ++i) {
-        notice += "\n  " + describe_dropped(dropped[i]);
-      }
-      if (dropped.size() > kDroppedRowsNamed) notice += "\n  --dry-run --json lists them all";
-      notices.push_back(std::move(notice));
-    }
+  Dataset finish(Notices& notices) {
+    ledger_.require_enough();
+    ledger_.close(dataset_, notices);
     const auto note = [&](std::int64_t rows, std::string_view what) {
-      if (rows > 0)
-        notices.push_back(fmt::format("{} of the {} {}", count_of_rows(rows), name, what));
+      if (rows > 0) notices.push_back(ledger_.sentence(rows, what));
     };
-    note(dataset_.truncated,
-         fmt::format("had to be truncated to --max-length {}", options_.max_length));
     note(split_, "gave several examples, since the chat template rewrites earlier turns");
     note(lost_reasoning_, "had reasoning that the chat template leaves out, which is not trained");
     note(endless_,
@@ -156,100 +195,17 @@ class DatasetBuilder {
     return std::move(dataset_);
   }
 
+  /// That of the rows that were kept.
+  std::string text;
+
  private:
-  std::vector<Example> label(Sample sample) {
-    if (const auto* text = std::get_if<TextSample>(&sample)) {
-      return {label_text(*text, tokenizer_, ends_)};
-    }
-    LabelledChat chat = chats_->label(std::move(std::get<ChatSample>(sample)), options_.max_length);
-    lost_reasoning_ += chat.lost_reasoning ? 1 : 0;
-    if (!chat.endless_closing.empty()) {
-      ++endless_;
-      endless_closing_ = std::move(chat.endless_closing);
-    }
-    return std::move(chat.examples);
-  }
-
-  void keep(const SourceRow& row, std::vector<Example> examples) {
-    const std::vector<TokenId>& labels = examples.front().labels;
-    const std::int64_t prompt =
-        std::ranges::find_if(labels, [](TokenId id) { return id != kUntrained; }) - labels.begin();
-    bool truncated = false;
-    for (Example& example : examples) {
-      if (std::ssize(example.ids) <= options_.max_length) continue;
-      example.ids.resize(options_.max_length);
-      example.labels.resize(options_.max_length);
-      truncated = true;
-    }
-    std::erase_if(examples, [](const Example& example) { return example.trained_tokens() == 0; });
-    if (examples.empty()) {
-      if (!truncated) throw error("the row has no token to train on");
-      drop(row, fmt::format("the prompt has {} tokens, which leaves no room for the answer within "
-                            "--max-length {}",
-                            prompt, options_.max_length));
-      return;
-    }
-    dataset_.truncated += truncated ? 1 : 0;
-    split_ += examples.size() > 1 ? 1 : 0;
-    std::ranges::move(examples, std::back_inserter(dataset_.examples));
-  }
-
-  void drop(const SourceRow& row, std::string reason) {
-    dataset_.dropped.push_back({row.line, std::move(reason), row.file->string()});
-  }
-
-  void drop_as_bad(const SourceRow& row, const Error& fault) {
-    drop(row, fault.cause());
-    if (bad_++ > 0) return;
-    first_bad_ = Error(describe_dropped(dataset_.dropped.back()),
-                       fault.cure().empty() ? "correct or remove such rows" : fault.cure());
-  }
-
-  void require_enough(std::string_view name) const {
-    const bool too_many = bad_ > kBadRowsAllowed && bad_ * 100 > dataset_.rows * kBadPercentAllowed;
-    if (too_many || (bad_ > 0 && bad_ == dataset_.rows)) {
-      throw Error(fmt::format("{} of {} of the {} cannot be used, beginning with {}", bad_,
-                              count_of_rows(dataset_.rows), name, first_bad_->cause()),
-                  first_bad_->cure());
-    }
-    if (dataset_.examples.empty()) {
-      throw error("no row of the {} is left after {} were dropped, beginning with {}", name,
-                  dataset_.dropped.size(), describe_dropped(dataset_.dropped.front()))
-          .cure("raise --max-length");
-    }
-  }
-
-  const DataOptions& options_;
-  const text::Tokenizer& tokenizer_;
-  const EndTokens& ends_;
-  const ChatLabeller* chats_;
-
+  std::int64_t max_length_;
+  Ledger ledger_;
   Dataset dataset_;
-  std::int64_t bad_ = 0;
-  std::optional<Error> first_bad_;
   std::int64_t split_ = 0;
   std::int64_t lost_reasoning_ = 0;
   std::int64_t endless_ = 0;
   std::string endless_closing_;
-};
-
-struct Survey {
-  void add(const std::vector<SourceRow>& rows) {
-    for (const SourceRow& row : rows) {
-      const Sample* sample = std::get_if<Sample>(&row.content);
-      if (sample == nullptr) continue;
-      if (const auto* chat = std::get_if<ChatSample>(sample)) {
-        has_chats = true;
-        needs.add(*chat);
-      } else if (!std::get<TextSample>(*sample).prompt.empty()) {
-        has_raw_prompts = true;
-      }
-    }
-  }
-
-  bool has_chats = false;
-  bool has_raw_prompts = false;
-  ChatNeeds needs;
 };
 
 std::uint64_t digest_of(const std::vector<Example>& examples) {
@@ -257,7 +213,7 @@ std::uint64_t digest_of(const std::vector<Example>& examples) {
   for (const Example& example : examples) {
     digest = mix_bits(digest ^ example.ids.size());
     for (size_t i = 0; i < example.ids.size(); ++i) {
-      const std::uint64_t trained = example.labels[i] != kUntrained ? 1 : 0;
+      const std::uint64_t trained = example.trained[i] ? 1 : 0;
       digest = mix_bits(digest ^ (static_cast<std::uint64_t>(example.ids[i]) << 1 | trained));
     }
   }
@@ -289,45 +245,71 @@ TrainingData prepare_data(const DataOptions& options, const ModelText& model) {
   check_data_options(options);
   const text::Tokenizer& tokenizer = *model.tokenizer;
   const EndTokens ends(model, options.eos_token);
-
-  std::set<std::string> unused;
-  std::vector<SourceRow> rows = read_source_rows(options.files, options, unused);
-  std::vector<SourceRow> held_out = options.eval_fraction > 0
-                                        ? hold_out(rows, options)
-                                        : read_source_rows(options.eval_files, options, unused);
-  Survey survey;
-  survey.add(rows);
-  survey.add(held_out);
+  const std::string train_name = options.is_only_scored ? "data" : "training data";
+  const std::string held_out_name = "held-out data";
+  ThreadPool pool(options.threads);
 
   TrainingData data;
+  const DataFiles files = find_data_files(options, data.notices);
+  Survey survey;
+  const std::vector<bool> is_good =
+      survey.add(files.train, train_name, options, pool, data.notices);
+  const std::vector<bool> is_held = options.eval_fraction > 0 ? choose_held_out(is_good, options)
+                                                              : std::vector(is_good.size(), false);
+  std::vector<bool> all_held;
+  if (!files.held_out.empty()) {
+    all_held = survey.add(files.held_out, held_out_name, options, pool, data.notices);
+    all_held.assign(all_held.size(), true);
+  }
+
+  std::optional<TrainingFormat> format;
   std::optional<ChatLabeller> chats;
   if (survey.has_chats) {
-    TrainingFormat chosen = choose_format(survey.needs, model, ends);
-    chats.emplace(std::move(chosen.format), tokenizer, ends);
-    data.chat_template = std::move(chosen.stand_in);
-    data.notices = std::move(chosen.notices);
+    format = choose_format(survey.needs, model, ends);
+    chats.emplace(format->format, tokenizer, ends);
+    data.chat_template = format->stand_in;
+    std::ranges::copy(format->notices, std::back_inserter(data.notices));
   }
-  if (survey.has_raw_prompts && model.chat) {
-    data.notices.emplace_back(
-        "prompt and completion are trained as plain text, which `kbit run --raw` sends; to train "
-        "them as a chat, give --prompt-field prompt --completion-field completion");
-  }
-  if (!unused.empty()) {
-    data.notices.push_back(fmt::format("these columns are not used: {}", fmt::join(unused, ", ")));
-  }
+  survey.report(model, data.notices);
 
-  const auto build = [&](std::vector<SourceRow>& source, std::string_view name) {
-    DatasetBuilder builder(options, tokenizer, ends, chats ? &*chats : nullptr);
-    for (SourceRow& row : source) builder.add(std::move(row));
-    return builder.finish(name, data.notices);
+  DatasetBuilder train(train_name, options);
+  DatasetBuilder held_out(held_out_name, options);
+  Progress progress("tokenizing", is_held.size() + all_held.size(), Progress::Unit::items);
+  const auto label_all = [&](std::span<const DataFile> sources, const std::vector<bool>& marks) {
+    const auto is_marked = [&](const RowPlace& place) {
+      return place.index < std::ssize(marks) && marks[place.index];
+    };
+    const auto label = [&](const RowPlace& place, const Json& json) {
+      Sample sample = read_sample(json, options).sample;
+      LabelledRow row;
+      if (is_marked(place)) row.text = as_row(sample).dump() + "\n";
+      if (auto* chat = std::get_if<ChatSample>(&sample)) {
+        if (!chats) throw error("the file changed while it was read");
+        format->rename_roles(*chat);
+        static_cast<LabelledChat&>(row) = chats->label(std::move(*chat), options.max_length);
+      } else {
+        row.examples = {label_text(std::get<TextSample>(sample), tokenizer, ends)};
+      }
+      row.cut(options.max_length);
+      return row;
+    };
+    stream_rows(sources, options, pool, label, [&](const RowPlace& place, const auto& outcome) {
+      (is_marked(place) ? held_out : train).add(place, outcome);
+      progress.advance(1);
+    });
   };
-  data.train = build(rows, "training data");
-  if (!held_out.empty()) data.held_out = build(held_out, "held-out data");
+  label_all(files.train, is_held);
+  data.train = train.finish(data.notices);
+  label_all(files.held_out, all_held);
+  if (options.eval_fraction > 0 || !all_held.empty()) data.held_out = held_out.finish(data.notices);
+  data.held_out_rows = std::move(held_out.text);
 
+  std::vector<bool> occurs(tokenizer.size());
   for (const Example& example : data.train.examples) {
-    for (const TokenId id : example.ids) {
-      if (tokenizer.is_special(id)) data.special_ids.insert(id);
-    }
+    for (const TokenId id : example.ids) occurs.at(id) = true;
+  }
+  for (TokenId id = 0; id < tokenizer.size(); ++id) {
+    if (occurs[id] && tokenizer.is_special(id)) data.special_ids.insert(id);
   }
   data.digest = digest_of(data.train.examples);
   return data;

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "kbit/train.h"
 #include "text/chat_format.h"
 #include "text/tokenizer.h"
 #include "train/example.h"
@@ -26,30 +27,16 @@ struct ModelText {
   bool allow_special_tokens = false;
 };
 
-struct DataOptions {
+/// `max_length` must be set.
+struct DataOptions : RowFormat {
   std::vector<std::filesystem::path> files;
-  /// Rows are held out by one of these two, or not at all.
+  /// Rows are held out by one of these two, or by a folder's split, or not at all.
   std::vector<std::filesystem::path> eval_files;
   double eval_fraction = 0;
   std::uint64_t seed = 42;
-
-  /// The columns of a question and its answer, or of plain text. Empty means to detect them.
-  std::string prompt_field;
-  std::string completion_field;
-  std::string dataset_text_field;
-
-  std::int64_t max_length = 2048;
-  bool assistant_only_loss = true;
-  bool completion_only_loss = true;
-  /// The spelling of the token that ends a row. Empty means the tokenizer's.
-  std::string eos_token;
-};
-
-struct DroppedRow {
-  /// The line in its file, from 1.
-  std::int64_t row = 0;
-  std::string reason;
-  std::string file;
+  /// Whether `files` are for scoring, so that a folder stands for its held-out split.
+  bool is_only_scored = false;
+  int threads = 1;
 };
 
 struct Dataset {
@@ -57,9 +44,9 @@ struct Dataset {
   std::vector<Example> examples;
   /// With those that were dropped.
   std::int64_t rows = 0;
-  std::vector<DroppedRow> dropped;
+  std::vector<RowNote> dropped;
   /// The rows that were kept, but lost their end to `max_length`.
-  std::int64_t truncated = 0;
+  std::vector<RowNote> truncated;
 
   std::int64_t tokens() const;
   std::int64_t trained_tokens() const;
@@ -70,6 +57,8 @@ struct TrainingData {
   Dataset train;
   /// Empty if nothing is held out.
   Dataset held_out;
+  /// Those rows as JSON Lines, which can be read without options.
+  std::string held_out_rows;
   /// Sentences for the user, which cover the dropped and truncated rows too.
   std::vector<std::string> notices;
   /// Unless empty, the Jinja template that stood in for the model's. It belongs with the adapter.
@@ -80,7 +69,8 @@ struct TrainingData {
   std::uint64_t digest = 0;
 };
 
-/// Throws an Error if nothing is left to train on, or if too many rows are bad.
+/// Reads the files twice, on all threads, and keeps only ids. Throws an Error if nothing is left
+/// to train on, or if too many rows are bad.
 TrainingData prepare_data(const DataOptions& options, const ModelText& model);
 
 /// The text of `example`, with each run of trained tokens between `open` and `close`.

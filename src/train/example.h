@@ -2,22 +2,35 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "kbit/tokenizer.h"
 
 namespace kbit::train {
 
-inline constexpr TokenId kUntrained = -100;
+/// A run of trained tokens, and all that comes before it.
+struct Answer {
+  std::span<const TokenId> prompt;
+  std::span<const TokenId> ids;
+};
 
-/// One sequence. Position i is trained to predict `labels[i + 1]`.
+/// One sequence.
 struct Example {
   std::vector<TokenId> ids;
-  /// Each is its id, or kUntrained. The first is always kUntrained.
-  std::vector<TokenId> labels;
+  /// Whether each is to be predicted from those before it. The first never is.
+  std::vector<bool> trained;
 
-  std::int64_t trained_tokens() const {
-    return std::ssize(labels) - std::ranges::count(labels, kUntrained);
+  std::int64_t trained_tokens() const { return std::count(trained.begin(), trained.end(), true); }
+
+  std::vector<Answer> answers() const {
+    std::vector<Answer> found;
+    for (size_t end = 1, begin = 0; end <= ids.size(); ++end) {
+      if (!trained[end - 1]) begin = end;
+      if (begin == end || (end < ids.size() && trained[end])) continue;
+      found.push_back({std::span(ids).first(begin), std::span(ids).subspan(begin, end - begin)});
+    }
+    return found;
   }
 };
 

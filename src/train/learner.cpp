@@ -1,7 +1,6 @@
 #include "train/learner.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/arithmetic.h"
 
@@ -65,42 +64,44 @@ Learner::Learner(Backend& backend, Decoder& decoder, Compute compute, const Pass
       builder_(backend, limits.tokens, limits.rows,
                static_cast<int>(divide_up(pages_for(limits), limits.rows))) {}
 
-double Learner::learn(std::span<const Example* const> rows, float weight,
-                      std::uint64_t dropout_seed) {
+Score Learner::learn(std::span<const Example* const> rows, float weight,
+                     std::uint64_t dropout_seed) {
   Tape tape(compute_);
   return run(rows, {tape, dropout_seed, limits_.recomputed_layers, weight});
 }
 
-double Learner::loss(std::span<const Example* const> rows) {
+Score Learner::score(std::span<const Example* const> rows) {
   Tape off;
   return run(rows, {off});
 }
 
-double Learner::run(std::span<const Example* const> rows, const Training& training) {
+Score Learner::run(std::span<const Example* const> rows, const Training& training) {
   std::vector<TokenId> targets;
   std::int32_t next_page = 0;
   for (const Example* row : rows) {
     if (row->trained_tokens() == 0) continue;
     // Nothing is learned from the tokens at and after the last target.
     int length = static_cast<int>(row->ids.size()) - 1;
-    while (row->labels[length] == kUntrained) --length;
+    while (!row->trained[length]) --length;
     std::vector<std::int32_t> pages(divide_up(length, kPageTokens));
     for (std::int32_t& page : pages) page = next_page++;
     builder_.add(row->ids, 0, length, pages, 0);
     for (int position = 0; position < length; ++position) {
-      if (row->labels[position + 1] == kUntrained) continue;
+      if (!row->trained[position + 1]) continue;
       builder_.add_output(position);
-      targets.push_back(row->labels[position + 1]);
+      targets.push_back(row->ids[position + 1]);
     }
   }
-  if (targets.empty()) return 0;
+  if (targets.empty()) return {};
 
   const Batch batch = builder_.build();
   const Value hidden = decoder_.forward(batch, cache_, training);
-  const std::vector<float> losses =
-      backend_.download<float>(decoder_.token_losses(hidden, backend_.upload(targets), training));
+  const std::vector<TokenScore> scores = backend_.download<TokenScore>(
+      decoder_.token_losses(hidden, backend_.upload(targets), training));
   training.tape.rewind();
-  return std::accumulate(losses.begin(), losses.end(), 0.0);
+  Score sum;
+  for (const auto [loss, hit] : scores) sum = {sum.loss + loss, sum.hits + hit};
+  return sum;
 }
 
 }  // namespace kbit::train

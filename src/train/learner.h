@@ -21,20 +21,27 @@ struct PassLimits {
 std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
                          const PassLimits& limits);
 
+/// Over trained tokens: as sums, or as means.
+struct Score {
+  double loss = 0;
+  /// Of those that the model ranks first.
+  double hits = 0;
+};
+
 /// Rows of a pass are never padded, and never attend to one another.
 class Learner {
  public:
   /// The decoder runs with whatever adapter it has been given.
   Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits);
 
-  /// Returns the sum of the losses of all trained tokens, and adds the gradient of `weight` times
-  /// that to the adapter's gradients. `dropout_seed` should differ from pass to pass.
-  double learn(std::span<const Example* const> rows, float weight, std::uint64_t dropout_seed);
-  /// The same sum without dropout or gradients.
-  double loss(std::span<const Example* const> rows);
+  /// Returns the sums over all trained tokens, and adds the gradient of `weight` times the
+  /// loss to the adapter's gradients. `dropout_seed` should differ from pass to pass.
+  Score learn(std::span<const Example* const> rows, float weight, std::uint64_t dropout_seed);
+  /// The same without dropout or gradients.
+  Score score(std::span<const Example* const> rows);
 
  private:
-  double run(std::span<const Example* const> rows, const Training& training);
+  Score run(std::span<const Example* const> rows, const Training& training);
 
   Backend& backend_;
   Decoder& decoder_;

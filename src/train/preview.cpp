@@ -9,7 +9,7 @@ std::string preview(const Example& example, const text::Tokenizer& tokenizer, st
   std::string shown;
   bool inside = false;
   for (size_t i = 0; i < example.ids.size(); ++i) {
-    if (const bool trained = example.labels[i] != kUntrained; trained != inside) {
+    if (const bool trained = example.trained[i]; trained != inside) {
       shown += trained ? open : close;
       inside = trained;
     }

@@ -2,12 +2,36 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "train/run_state.h"
 
 namespace kbit::train {
 
-/// Writes README.md, a model card, and the plot `loss.svg` that it shows.
-void write_report(const fs::path& folder, const std::string& base_model, const RunState& state);
+struct LossPoint {
+  std::int64_t step;
+  double loss;
+  double accuracy;
+};
+
+/// Without the points that are not finite.
+std::vector<LossPoint> loss_curve(const RunState& state, bool held_out);
+/// An SVG image of both curves.
+std::string loss_plot(const RunState& state);
+
+/// What the model card needs beside the run's state.
+struct CardFacts {
+  std::string base_model;
+  /// Empty if there is none.
+  std::string command;
+  /// The step whose adapter the folder holds.
+  std::int64_t step = 0;
+  /// Those that the log's `samples` answer.
+  std::vector<std::string> prompts;
+  std::vector<std::string> references;
+};
+
+/// Markdown, which shows the plot as `loss.svg`.
+std::string model_card(const CardFacts& facts, const RunState& state);
 
 }  // namespace kbit::train

@@ -18,10 +18,13 @@ Json entry_as_json(const LogEntry& entry) {
   Json json{{"step", entry.step}, {"epoch", entry.epoch}};
   if (entry.eval_loss) {
     json["eval_loss"] = *entry.eval_loss;
+    json["eval_mean_token_accuracy"] = entry.accuracy;
+    if (!entry.samples.empty()) json["samples"] = entry.samples;
   } else {
     json["loss"] = entry.loss;
     json["grad_norm"] = entry.grad_norm;
     json["learning_rate"] = entry.learning_rate;
+    json["mean_token_accuracy"] = entry.accuracy;
   }
   return json;
 }
@@ -31,10 +34,13 @@ LogEntry entry_from_json(const Json& json) {
   if (json.contains("eval_loss")) {
     // JSON has only null for what is not finite.
     entry.eval_loss = json["eval_loss"].is_null() ? std::nan("") : json["eval_loss"].get<double>();
+    entry.accuracy = json.at("eval_mean_token_accuracy");
+    entry.samples = json.value("samples", entry.samples);
   } else {
     entry.loss = json.at("loss");
     entry.grad_norm = json.at("grad_norm");
     entry.learning_rate = json.at("learning_rate");
+    entry.accuracy = json.at("mean_token_accuracy");
   }
   return entry;
 }
@@ -45,11 +51,17 @@ void write_json_file(const fs::path& path, const Json& json) {
 
 }  // namespace
 
+std::string checkpoint_name(std::int64_t step) {
+  return fmt::format("checkpoint-{}", step);
+}
+
 RunState RunState::read(const fs::path& folder) {
   const Json run = read_json_object(folder / kRunStateFile);
   const Json trainer = read_json_object(folder / kTrainerStateFile);
   try {
     RunState state{.max_steps = trainer.at("max_steps"),
+                   .best_step = trainer.value("best_global_step", std::int64_t{0}),
+                   .best_loss = trainer.value("best_metric", 0.0),
                    .pass_tokens = run.at("pass_tokens"),
                    .step = trainer.at("global_step"),
                    .updates = run.at("updates"),
@@ -89,6 +101,11 @@ void RunState::write_trainer_state(const fs::path& folder) const {
                {"epoch", epoch},
                {"num_input_tokens_seen", tokens},
                {"log_history", Json::array()}};
+  if (best_step != 0) {
+    trainer["best_global_step"] = best_step;
+    trainer["best_metric"] = best_loss;
+    trainer["best_model_checkpoint"] = checkpoint_name(best_step);
+  }
   for (const LogEntry& entry : history) trainer["log_history"].push_back(entry_as_json(entry));
   write_json_file(folder / kTrainerStateFile, trainer);
 }

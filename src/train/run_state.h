@@ -15,6 +15,8 @@ namespace kbit::train {
 inline constexpr const char* kRunStateFile = "run_state.json";
 inline constexpr const char* kTrainerStateFile = "trainer_state.json";
 
+std::string checkpoint_name(std::int64_t step);
+
 /// Whatever decides a run's updates, by name.
 using Settings = std::vector<std::pair<std::string, std::string>>;
 
@@ -29,6 +31,9 @@ struct RunState {
 
   Settings settings;
   std::int64_t max_steps = 0;
+  /// The step of the checkpoint with the lowest held-out loss, or 0, and that loss.
+  std::int64_t best_step = 0;
+  double best_loss = 0;
   /// How batches are split (0 if they are not), which changes the rounding.
   int pass_tokens = 0;
 

@@ -38,7 +38,9 @@ StepResult take_step(Learner& learner, Optimizer& optimizer, std::span<const Pas
   }
   Random seeds(seed);
   for (const PassRows& pass : passes) {
-    result.loss += learner.learn(pass, static_cast<float>(1 / trained), seeds.bits()) / trained;
+    const Score score = learner.learn(pass, static_cast<float>(1 / trained), seeds.bits());
+    result.loss += score.loss / trained;
+    result.accuracy += score.hits / trained;
   }
   result.grad_norm = optimizer.gradient_norm();
   result.is_applied = std::isfinite(result.loss) && std::isfinite(result.grad_norm);
@@ -50,18 +52,19 @@ StepResult take_step(Learner& learner, Optimizer& optimizer, std::span<const Pas
   return result;
 }
 
-double mean_loss(Learner& learner, std::span<const Example> examples, const PassLimits& limits) {
+Score mean_score(Learner& learner, std::span<const Example> examples, const PassLimits& limits) {
   MicroBatch all(examples.size());
   std::iota(all.begin(), all.end(), 0);
   Progress progress("scoring", examples.size(), Progress::Unit::items);
-  double sum = 0;
+  Score sum;
   for (const PassRows& pass : passes_of({&all, 1}, examples, limits)) {
-    sum += learner.loss(pass);
+    const Score score = learner.score(pass);
+    sum = {sum.loss + score.loss, sum.hits + score.hits};
     progress.advance(pass.size());
   }
   std::int64_t trained = 0;
   for (const Example& example : examples) trained += example.trained_tokens();
-  return sum / static_cast<double>(trained);
+  return {sum.loss / static_cast<double>(trained), sum.hits / static_cast<double>(trained)};
 }
 
 }  // namespace kbit::train

@@ -19,8 +19,9 @@ std::vector<PassRows> passes_of(std::span<const MicroBatch> batches,
                                 std::span<const Example> examples, const PassLimits& limits);
 
 struct StepResult {
-  /// The mean over the trained tokens of all passes.
+  /// Means over the trained tokens of all passes.
   double loss = 0;
+  double accuracy = 0;
   double grad_norm = 0;
   std::int64_t tokens = 0;
   /// False if the loss or the norm is not finite.
@@ -32,7 +33,7 @@ struct StepResult {
 StepResult take_step(Learner& learner, Optimizer& optimizer, std::span<const PassRows> passes,
                      std::int64_t count, double rate, std::uint64_t seed);
 
-/// The mean over the trained tokens of all `examples`.
-double mean_loss(Learner& learner, std::span<const Example> examples, const PassLimits& limits);
+/// The means over the trained tokens of all `examples`.
+Score mean_score(Learner& learner, std::span<const Example> examples, const PassLimits& limits);
 
 }  // namespace kbit::train

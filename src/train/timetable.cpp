@@ -34,7 +34,9 @@ std::int64_t interval_of(std::string_view name, const Cadence& cadence, std::int
 }  // namespace
 
 Timetable::Timetable(const TrainOptions& options, const BatchPlan& batches, bool has_held_out)
-    : last_step_(batches.steps()), logs_first_step_(options.logging_first_step) {
+    : last_step_(batches.steps()),
+      logs_first_step_(options.logging_first_step),
+      needs_best_(options.load_best_model_at_end) {
   logging_ = interval_of("logging", options.logging, last_step_ <= 100 ? 1 : 10, batches);
   // The last step is always logged, since the result has its loss.
   if (logging_ == 0) logging_ = last_step_;
@@ -55,6 +57,10 @@ Timetable::Timetable(const TrainOptions& options, const BatchPlan& batches, bool
 
   saving_ = interval_of("save", options.save, last_step_, batches);
   saves_by_the_clock_ = saving_ > 0 && options.save.steps == 0 && options.save.strategy != "epoch";
+  if (needs_best_ && (evaluating_ == 0 || saving_ == 0)) {
+    throw error("--load-best-model-at-end needs held-out rows that are scored, and checkpoints")
+        .cure("give --eval-data or --eval-fraction, and no strategy of 'no'");
+  }
 }
 
 bool Timetable::is_due(std::int64_t step, std::int64_t interval) const {
@@ -67,6 +73,14 @@ bool Timetable::logs(std::int64_t step) const {
 
 bool Timetable::evaluates(std::int64_t step) const {
   return is_due(step, evaluating_);
+}
+
+bool Timetable::keeps_best(std::int64_t step) const {
+  return step > 0 && (needs_best_ || saves_by_the_clock_ || is_due(step, saving_));
+}
+
+std::int64_t Timetable::evaluations() const {
+  return evaluating_ > 0 ? 1 + (last_step_ + evaluating_ - 1) / evaluating_ : 0;
 }
 
 bool Timetable::saves(std::int64_t step, double seconds_since_saving) const {

@@ -17,6 +17,9 @@ class Timetable {
   bool logs(std::int64_t step) const;
   bool evaluates(std::int64_t step) const;
   bool saves(std::int64_t step, double seconds_since_saving) const;
+  /// Whether a step that has the lowest held-out loss so far is saved.
+  bool keeps_best(std::int64_t step) const;
+  std::int64_t evaluations() const;
 
  private:
   bool is_due(std::int64_t step, std::int64_t interval) const;
@@ -28,6 +31,7 @@ class Timetable {
   std::int64_t evaluating_ = 0;
   std::int64_t saving_ = 0;
   bool saves_by_the_clock_ = false;
+  bool needs_best_;
 };
 
 }  // namespace kbit::train

@@ -7,19 +7,12 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "base/time_span.h"
 
 namespace kbit::train {
 namespace {
 
 constexpr const char* kOptimizerFile = "optimizer.safetensors";
-
-std::string time_span(double seconds) {
-  const long whole = std::lround(seconds);
-  if (whole < 100) return fmt::format("{} s", whole);
-  const long minutes = (whole + 30) / 60;
-  if (minutes < 100) return fmt::format("{} min", minutes);
-  return fmt::format("{} h {} min", minutes / 60, minutes % 60);
-}
 
 Error diverged(const RunState& state) {
   if (state.updates == 0) {
@@ -53,13 +46,18 @@ void Trainer::restore(const fs::path& checkpoint) {
 
 void Trainer::run() {
   try {
+    const size_t entries = state_.history.size();
     evaluate_if_due();
+    // The checkpoint that was resumed from came before its step's evaluation.
+    if (state_.step > 0 && state_.history.size() > entries) save_checkpoint();
     while (state_.step < state_.max_steps) {
       check_interrupt();
       advance();
       evaluate_if_due();
       if (state_.step == state_.max_steps) require_sound_ending();
-      if (course_.timetable.saves(state_.step, since_saving_.seconds())) save_checkpoint();
+      if (state_.best_step == state_.step ||
+          course_.timetable.saves(state_.step, since_saving_.seconds()))
+        save_checkpoint();
     }
     if (state_.step == first_step_) require_sound_ending();
     log::status("");
@@ -103,7 +101,8 @@ void Trainer::record(const StepResult& result, double rate) {
     ++state_.updates;
     ++state_.unlogged_steps;
     state_.skipped_in_a_row = 0;
-    entry = {state_.step, state_.epoch, entry.loss + result.loss, result.grad_norm, rate};
+    entry = {state_.step, state_.epoch, entry.loss + result.loss,        result.grad_norm,
+             rate,        {},           entry.accuracy + result.accuracy};
   } else {
     ++state_.skipped_in_a_row;
     log::warning(
@@ -113,12 +112,19 @@ void Trainer::record(const StepResult& result, double rate) {
   }
 
   if (course_.timetable.logs(state_.step) && state_.unlogged_steps > 0) {
-    entry.loss /= static_cast<double>(std::exchange(state_.unlogged_steps, 0));
-    log::info("{}", progress_line(entry.loss, rate));
-    state_.history.push_back(std::exchange(entry, {}));
+    const auto steps = static_cast<double>(std::exchange(state_.unlogged_steps, 0));
+    entry.loss /= steps;
+    entry.accuracy /= steps;
+    log::info("{}", progress_line(entry.loss, entry.accuracy, rate));
+    add_to_log(std::exchange(entry, {}));
   } else {
-    log::status(progress_line(result.loss, rate));
+    log::status(progress_line(result.loss, result.accuracy, rate));
   }
+}
+
+void Trainer::add_to_log(LogEntry entry) {
+  state_.history.push_back(std::move(entry));
+  trainee_.report(state_.history.back());
 }
 
 void Trainer::evaluate_if_due() {
@@ -126,9 +132,19 @@ void Trainer::evaluate_if_due() {
   const bool is_done =
       !history.empty() && history.back().step == state_.step && history.back().eval_loss;
   if (is_done || !course_.timetable.evaluates(state_.step)) return;
-  const double loss = mean_loss(trainee_.learner, course_.data.held_out.examples, trainee_.limits);
-  state_.history.push_back({.step = state_.step, .epoch = state_.epoch, .eval_loss = loss});
-  log::info("step {}/{}  held-out loss {:.4f}", state_.step, state_.max_steps, loss);
+  const auto [loss, accuracy] =
+      mean_score(trainee_.learner, course_.data.held_out.examples, trainee_.limits);
+  log::info("step {}/{}  held-out loss {:.4f}  accuracy {:.1f}%", state_.step, state_.max_steps,
+            loss, 100 * accuracy);
+  add_to_log({.step = state_.step,
+              .epoch = state_.epoch,
+              .eval_loss = loss,
+              .accuracy = accuracy,
+              .samples = trainee_.sample()});
+  const bool is_best = state_.best_step == 0 ? std::isfinite(loss) : loss < state_.best_loss;
+  if (!is_best || !course_.timetable.keeps_best(state_.step)) return;
+  state_.best_step = state_.step;
+  state_.best_loss = loss;
 }
 
 // If the last steps were skipped, either their rows are at fault or the update before them is. The
@@ -137,27 +153,28 @@ void Trainer::require_sound_ending() {
   if (state_.updates == 0 || !trainee_.optimizer.parameters_are_finite()) throw diverged(state_);
   if (state_.skipped_in_a_row == 0) return;
   for (const PassRows& pass : passes_at(state_.step - state_.skipped_in_a_row - 1)) {
-    if (!std::isfinite(trainee_.learner.loss(pass))) throw diverged(state_);
+    if (!std::isfinite(trainee_.learner.score(pass).loss)) throw diverged(state_);
   }
 }
 
 fs::path Trainer::save_checkpoint() {
   if (!trainee_.optimizer.parameters_are_finite()) throw diverged(state_);
-  fs::path checkpoint = checkpoints_.save(state_.step, [&](const fs::path& folder) {
-    trainee_.save(folder);
-    trainee_.optimizer.save(folder / kOptimizerFile);
-    state_.write(folder);
-  });
+  fs::path checkpoint =
+      checkpoints_.save(state_.step, state_.best_step, [&](const fs::path& folder) {
+        trainee_.save(folder);
+        trainee_.optimizer.save(folder / kOptimizerFile);
+        state_.write(folder);
+      });
   state_.write_trainer_state(checkpoints_.folder());
   since_saving_ = {};
   return checkpoint;
 }
 
-std::string Trainer::progress_line(double loss, double rate) const {
+std::string Trainer::progress_line(double loss, double accuracy, double rate) const {
   const double seconds_a_step = step_seconds_ / static_cast<double>(state_.step - first_step_);
   return fmt::format(
-      "step {}/{}  loss {:.4f}  rate {:.2e}  {:.0f} tokens/s  {} left", state_.step,
-      state_.max_steps, loss, rate, tokens_per_second(),
+      "step {}/{}  loss {:.4f}  accuracy {:.1f}%  rate {:.2e}  {:.0f} tokens/s  {} left",
+      state_.step, state_.max_steps, loss, 100 * accuracy, rate, tokens_per_second(),
       time_span(seconds_a_step * static_cast<double>(state_.max_steps - state_.step)));
 }
 

@@ -32,6 +32,10 @@ struct Trainee {
   PassLimits limits;
   /// Writes the adapter into a folder, with whatever else it needs to be used.
   std::function<void(const fs::path&)> save;
+  /// Answers some held-out prompts.
+  std::function<std::vector<std::string>()> sample;
+  /// Is told of each new entry of the log.
+  std::function<void(const LogEntry&)> report;
 };
 
 class Trainer {
@@ -54,10 +58,11 @@ class Trainer {
   std::vector<PassRows> passes_at(std::int64_t step) const;
   void advance();
   void record(const StepResult& result, double rate);
+  void add_to_log(LogEntry entry);
   void evaluate_if_due();
   void require_sound_ending();
   fs::path save_checkpoint();
-  std::string progress_line(double loss, double rate) const;
+  std::string progress_line(double loss, double accuracy, double rate) const;
 
   const Course& course_;
   Trainee trainee_;

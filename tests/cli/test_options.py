@@ -123,8 +123,6 @@ def test_contradictions_name_both_options(kbit, first, second):
         "run m --device-map 0",
         "run m --speculative",
         "run m -tp 2",
-        "eval m --generate",
-        "train m --report-to tensorboard",
     ],
 )
 def test_what_is_not_built_is_refused_by_name(kbit, words):

@@ -42,10 +42,12 @@ class Trainee {
     const Batch batch = builder.build();
     const Training training{tape, 7, recomputed_layers};
     const Value hidden = decoder_.forward(batch, cache_, training);
-    const auto losses = backend_->download<float>(
+    const auto scores = backend_->download<TokenScore>(
         decoder_.token_losses(hidden, backend_->upload(std::vector{1, 50, 9, 5}), training));
     tape.rewind();
-    return std::accumulate(losses.begin(), losses.end(), 0.0);
+    double sum = 0;
+    for (const TokenScore score : scores) sum += score.loss;
+    return sum;
   }
 
   /// Those of all parameters, one after the other.

@@ -185,15 +185,11 @@ class RealTemplates : public DataTest {
   /// Every run of trained tokens without its end token, and the ids before it.
   std::vector<std::pair<text::Ids, std::string>> answers() const {
     std::vector<std::pair<text::Ids, std::string>> found;
-    for (const auto& [ids, labels] : data.train.examples) {
-      for (size_t i = 1, begin = 0; i < ids.size(); ++i) {
-        if (labels[i] == kUntrained) continue;
-        if (labels[i - 1] == kUntrained) begin = i;
-        if (i + 1 < ids.size() && labels[i + 1] != kUntrained) continue;
-        EXPECT_THAT(model.end_ids, Contains(ids[i]));
-        found.emplace_back(
-            text::Ids(ids.begin(), ids.begin() + begin),
-            model.tokenizer->decode(std::span(ids).subspan(begin, i - begin), false));
+    for (const Example& example : data.train.examples) {
+      for (const auto& [prompt, ids] : example.answers()) {
+        EXPECT_THAT(model.end_ids, Contains(ids.back()));
+        found.emplace_back(text::Ids(prompt.begin(), prompt.end()),
+                           model.tokenizer->decode(ids.first(ids.size() - 1), false));
       }
     }
     return found;

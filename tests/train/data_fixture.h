@@ -30,6 +30,8 @@ class DataTest : public testing::Test {
     use_tokenizer(text::byte_level_file(), "<|end|>");
     use_template(kTurns);
     options.files = {folder / "rows.jsonl"};
+    options.max_length = 2048;
+    options.threads = 2;
   }
 
   void use_tokenizer(const text::TinyFile& file, std::string_view end) {
@@ -61,11 +63,8 @@ class DataTest : public testing::Test {
   Strings shown(const Dataset& dataset) const {
     Strings previews;
     for (const Example& example : dataset.examples) {
-      EXPECT_EQ(example.labels.size(), example.ids.size());
-      EXPECT_EQ(example.labels[0], kUntrained);
-      for (size_t i = 0; i < example.ids.size(); ++i) {
-        EXPECT_TRUE(example.labels[i] == kUntrained || example.labels[i] == example.ids[i]);
-      }
+      EXPECT_EQ(example.trained.size(), example.ids.size());
+      EXPECT_FALSE(example.trained[0]);
       previews.push_back(preview(example, *model.tokenizer));
     }
     return previews;
@@ -86,7 +85,7 @@ class DataTest : public testing::Test {
   text::Ids prompt_of(size_t index) const {
     const Example& example = data.train.examples.at(index);
     text::Ids ids;
-    while (example.labels.at(ids.size()) == kUntrained) ids.push_back(example.ids[ids.size()]);
+    while (!example.trained.at(ids.size())) ids.push_back(example.ids[ids.size()]);
     return ids;
   }
 

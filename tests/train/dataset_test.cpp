@@ -21,14 +21,44 @@ TEST_F(Rows, OfEveryShapeAreDetected) {
       R"({"prompt": [{"role": "user", "content": "Q"}],
           "completion": [{"role": "assistant", "content": "7"}]})"};
   EXPECT_EQ(prepare(same), Strings(same.size(), chat));
-  EXPECT_THAT(data.notices, IsEmpty());
+  EXPECT_THAT(data.notices, ElementsAre(HasSubstr("messages (2 rows)")));
   EXPECT_THAT(data.special_ids, ElementsAre(id("<|end|>"), id("<|user|>")));
 
   EXPECT_THAT(prepare({R"({"prompt": "Q:", "completion": " 7"})", R"({"text": "Q: 7", "n": 1})"}),
               ElementsAre("Q:⟦ 7<|end|>⟧", "Q⟦: 7<|end|>⟧"));
-  EXPECT_THAT(data.notices, ElementsAre(HasSubstr("--raw"), "these columns are not used: n"));
+  EXPECT_THAT(data.notices, ElementsAre(HasSubstr("differ in shape"), HasSubstr("--raw"),
+                                        "these columns are not used: n"));
   EXPECT_EQ(data.train.tokens(), 10);
   EXPECT_EQ(data.train.trained_tokens(), 7);
+}
+
+TEST_F(Rows, OfPreferencesTrainWhatWasChosen) {
+  const std::string question = R"({"role": "user", "content": "Q"})";
+  const std::string answer = R"({"role": "assistant", "content": "7"})";
+  const Strings same{R"({"instruction": "Q", "output": "8", "chosen": "7", "rejected": "9"})",
+                     fmt::format(R"({{"prompt": [{}], "chosen": [{}]}})", question, answer),
+                     fmt::format(R"({{"prompt": "Q", "chosen": [{}, {}]}})", question, answer),
+                     fmt::format(R"({{"chosen": [{}, {}]}})", question, answer),
+                     fmt::format(R"({{"conversations": [{}], "chosen": {}}})", question, answer)};
+  EXPECT_EQ(prepare(same), Strings(same.size(), prepare({turns({"Q", "7"})}).at(0)));
+  prepare({same[0]});
+  EXPECT_THAT(data.notices, ElementsAre(HasSubstr("`chosen`"), HasSubstr("output, rejected")));
+}
+
+TEST_F(Rows, WithCallsInAnyStyleAreTheSame) {
+  const Strings calls = prepare({
+      R"({"tools": [{"type": "function", "function": {"name": "f"}}], "messages": [
+          {"role": "user", "content": "Q"},
+          {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]},
+          {"role": "tool", "content": "2"}, {"role": "assistant", "content": "A"}]})",
+      R"({"tools": "[{\"name\": \"f\"}]", "conversations": [{"from": "human", "value": "Q"},
+          {"from": "function_call", "value": "{\"name\": \"f\", \"arguments\": {\"a\": 1}}"},
+          {"from": "observation", "value": "2"}, {"from": "gpt", "value": "A"}]})",
+      R"({"functions": [{"name": "f"}], "messages": [{"role": "user", "content": "Q"},
+          {"role": "assistant", "function_call": {"name": "f", "arguments": "{\"a\": 1}"}},
+          {"role": "function", "content": "2"}, {"role": "assistant", "content": "A"}]})"});
+  EXPECT_EQ(calls, Strings(3, calls.at(0)));
+  EXPECT_THAT(calls[0], HasSubstr("⟦<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}"));
 }
 
 TEST_F(Rows, TakeTheColumnsThatAreNamed) {
@@ -90,7 +120,7 @@ TEST_F(Rows, ThatAreTooLongAreTruncatedOrDropped) {
   prepare({row(40, 1), row(14, 1), row(15, 1), row(16, 1), turns({std::string(40, 'p'), "c"})});
   EXPECT_THAT(data.train.lengths(), ElementsAre(16, 16));
   EXPECT_EQ(data.train.rows, 5);
-  EXPECT_EQ(data.train.truncated, 1);
+  EXPECT_EQ(data.train.truncated.size(), 1U);
   ASSERT_EQ(data.train.dropped.size(), 3U);
   EXPECT_EQ(data.train.dropped[1].row, 4);
   EXPECT_THAT(data.train.dropped[0].reason, HasSubstr("the prompt has 40 tokens"));
@@ -109,7 +139,7 @@ TEST_F(Rows, ThatAreBadAreReportedByLineAndField) {
       {R"({"question": "Q"})", "answer is missing"},
       {R"({"text": " "})", "text is empty"},
       {R"({"messages": "Q"})", "messages is a JSON string"},
-      {R"({"messages": [{"role": "narrator", "content": "Q"}]})", R"([0].role is "narrator")"},
+      {R"({"messages": [{"role": "narrator", "content": "Q"}]})", "[0].role is 'narrator'"},
       {R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})", "[0].content[0]"},
       {R"({"messages": [{"role": "assistant", "content": "A", "weight": 0.5}]})", "weight is 0.5"},
       {R"({"messages": [{"role": "user", "content": "Q"}, )"
@@ -135,10 +165,13 @@ TEST_F(Rows, StopTheRunIfTooManyAreBad) {
   rows.resize(50, "{}");
   EXPECT_EQ(prepare(rows).size(), 45U);
   rows[6] = "{}";
-  EXPECT_THAT(refusal(rows), HasSubstr("6 of 50 rows of the training data cannot be used, "
-                                       "beginning with line 7"));
+  EXPECT_THAT(refusal(rows), testing::AllOf(HasSubstr("6 of 50 rows of the training data cannot"),
+                                            HasSubstr("line 7 of"), HasSubstr("and 5 more")));
+  options.max_bad_fraction = 0.2;
+  EXPECT_EQ(prepare(rows).size(), 44U);
+  options.max_bad_fraction = 0;
+  EXPECT_THAT(refusal({rows[0], "{}"}), HasSubstr("over 0%"));
   EXPECT_THAT(refusal({""}), HasSubstr("has no rows"));
-  EXPECT_THAT(refusal({"[", R"({"text": "good"})", "]"}), HasSubstr("JSON Lines are expected"));
 }
 
 TEST_F(Rows, AreHeldOutBySeed) {

@@ -132,6 +132,7 @@ void CpuBackend::cross_entropy(const Tensor& logits, const Tensor& targets, cons
     const float total = weight == 0 ? kernels.sum_exp(z, logits.cols(), top, 1, -HUGE_VALF)
                                     : kernels.exponentiate(z, logits.cols(), top);
     *losses.data<float>(row) = gap + std::log(total);
+    losses.data<float>(row)[1] = gap == 0 ? 1 : 0;
     if (weight == 0) return;
     z[target] -= total;
     kernels.scale_add(z, weight / total, nullptr, logits.cols(), z);

@@ -149,19 +149,4 @@ TensorIndex read_adapter_tensors(const Repository& adapter) {
   return tensors;
 }
 
-bool have_same_values(const StoredTensor& first, const StoredTensor& second) {
-  if (first.shape != second.shape) return false;
-  constexpr size_t kBand = 1 << 20;
-  const size_t count = first.bytes.size() / size_of(first.dtype);
-  std::vector<float> ours;
-  std::vector<float> theirs;
-  for (size_t at = 0; at < count && ours == theirs; at += kBand) {
-    ours.resize(std::min(kBand, count - at));
-    theirs.resize(ours.size());
-    read_floats(first, at, ours);
-    read_floats(second, at, theirs);
-  }
-  return ours == theirs;
-}
-
 }  // namespace kbit

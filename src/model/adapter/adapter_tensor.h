@@ -51,7 +51,4 @@ struct AdapterTensor {
 /// From adapter_model.safetensors, or else from adapter_model.bin.
 TensorIndex read_adapter_tensors(const Repository& adapter);
 
-/// Whether two tensors of weights hold the same values, whatever their types.
-bool have_same_values(const StoredTensor& first, const StoredTensor& second);
-
 }  // namespace kbit

@@ -81,7 +81,7 @@ LabelledChat ChatLabeller::label(ChatSample chat, std::int64_t max_length) const
     if (!starts_with(prompt.ids, example.ids)) finish_example();
     extend(example, std::span(prompt.ids).subspan(example.ids.size()), false);
 
-    Answer answer = answer_to(chat, i, prompt);
+    Reply answer = answer_to(chat, i, prompt);
     close(chat, i, answer, result);
     if (const std::string reasoning = split_reasoning(chat.messages[i]).reasoning;
         !reasoning.empty()) {
@@ -132,8 +132,8 @@ TokenIds ChatLabeller::without_header(const ChatSample& chat, const Json& messag
   return ids_from(tokenizer_, ids, offset);
 }
 
-ChatLabeller::Answer ChatLabeller::answer_to(const ChatSample& chat, size_t index,
-                                             const RenderedChat& prompt) const {
+ChatLabeller::Reply ChatLabeller::answer_to(const ChatSample& chat, size_t index,
+                                            const RenderedChat& prompt) const {
   const Json& message = chat.messages[index];
   const auto [reasoning, bare] = split_reasoning(message);
   const bool opens_think = trim(prompt.text).ends_with(kThinkOpen);
@@ -157,7 +157,7 @@ ChatLabeller::Answer ChatLabeller::answer_to(const ChatSample& chat, size_t inde
   return {.trained = std::move(block)};
 }
 
-void ChatLabeller::close(const ChatSample& chat, size_t index, Answer& answer,
+void ChatLabeller::close(const ChatSample& chat, size_t index, Reply& answer,
                          LabelledChat& result) const {
   TokenIds& ids = answer.trained;
   auto end = std::ranges::find_if(ids, [&](TokenId id) { return ends_.contains(id); });

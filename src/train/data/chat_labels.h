@@ -34,7 +34,7 @@ class ChatLabeller {
 
  private:
   /// What follows a prompt. Only `trained` is learned.
-  struct Answer {
+  struct Reply {
     TokenIds lead;
     TokenIds trained;
     TokenIds tail;
@@ -47,9 +47,9 @@ class ChatLabeller {
                                        const RenderedChat& prompt, const Json& message) const;
   /// The ids of `message`, without anything that the format puts before an answer.
   TokenIds without_header(const ChatSample& chat, const Json& message) const;
-  Answer answer_to(const ChatSample& chat, size_t index, const RenderedChat& prompt) const;
+  Reply answer_to(const ChatSample& chat, size_t index, const RenderedChat& prompt) const;
   /// Makes `answer.trained` end where the model is to stop.
-  void close(const ChatSample& chat, size_t index, Answer& answer, LabelledChat& result) const;
+  void close(const ChatSample& chat, size_t index, Reply& answer, LabelledChat& result) const;
   /// For formats that write nothing after an answer.
   TokenId end_after(const ChatSample& chat, size_t index) const;
   /// What the format writes after an answer.

@@ -1,6 +1,7 @@
 #include "train/data/messages.h"
 
 #include <array>
+#include <deque>
 #include <utility>
 
 #include <nlohmann/json.hpp>
@@ -29,7 +30,7 @@ Json unquoted(const Json& value, std::string_view field) {
 }
 
 std::string read_role(const Json& value, std::string_view field) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kRoles{{
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 18> kRoles{{
       {"system", "system"},
       {"developer", "system"},
       {"user", "user"},
@@ -37,16 +38,25 @@ std::string read_role(const Json& value, std::string_view field) {
       {"assistant", "assistant"},
       {"gpt", "assistant"},
       {"model", "assistant"},
+      {"chatgpt", "assistant"},
+      {"bot", "assistant"},
+      {"ai", "assistant"},
+      {"function_call", "function_call"},
+      {"tool_call", "function_call"},
       {"tool", "tool"},
+      {"function", "tool"},
+      {"function_response", "tool"},
+      {"tool_response", "tool"},
       {"observation", "observation"},
       {"ipython", "ipython"},
   }};
   if (!value.is_string()) throw unexpected(field, value, "a role");
-  const std::string given = ascii_lower(trim(value.get_ref<const std::string&>()));
+  const std::string given = plain_name(value.get_ref<const std::string&>());
   for (const auto& [name, role] : kRoles) {
     if (name == given) return std::string(role);
   }
-  throw error("{} is {}, where system, user, assistant or tool is expected", field, value.dump());
+  throw error("{} is '{}', where system, user, assistant or tool is expected", field,
+              shortened(value.get_ref<const std::string&>()));
 }
 
 Json read_call(const Json& given, const std::string& field) {
@@ -79,18 +89,62 @@ Json read_calls(const Json& given, const std::string& field) {
   return calls;
 }
 
-Json read_message(const Json& given, const std::string& field) {
-  if (!given.is_object()) throw unexpected(field, given, "an object");
-  const bool is_sharegpt = given.contains("from") && !given.contains("role");
-  const std::string role_key = is_sharegpt ? "from" : "role";
-  const std::string content_key = is_sharegpt ? "value" : "content";
-  if (!field_of(given, "function_call").is_null()) {
-    throw error("{}.function_call is the old form of a call, where tool_calls is expected", field);
+/// Moves parts of the type "thinking" or "reasoning" out of a content, into the message.
+void take_thinking_parts(Json& parts, Json& message) {
+  Json others = Json::array();
+  for (const Json& part : parts) {
+    const Json& type = field_of(part, "type");
+    const Json& text = field_of(part, part.contains("thinking") ? "thinking" : "text");
+    if ((type == "thinking" || type == "reasoning") && text.is_string()) {
+      message["reasoning_content"] =
+          message.value("reasoning_content", "") + text.get<std::string>();
+    } else {
+      others.push_back(part);
+    }
   }
+  parts = std::move(others);
+}
+
+Json with_plain_keys(const Json& object, const std::string& field) {
+  // Each is looked up among those before it.
+  constexpr size_t kMostKeys = 100;
+  if (object.size() > kMostKeys) throw error("{} has more than {} keys", field, kMostKeys);
+  Json plain = Json::object();
+  for (const auto& [key, value] : object.items()) {
+    if (!plain.emplace(plain_name(key), Json(value)).second)
+      throw error("{} has two keys that read as '{}'", field, plain_name(key));
+  }
+  return plain;
+}
+
+/// ShareGPT makes a call a turn of its own, and OpenAI once had one call for each message.
+void modernize_call(Json& message, const std::string& role, const std::string& content_key,
+                    const std::string& field) {
+  Json calls = field_of(message, "function_call");
+  if (role == "function_call") {
+    calls = unquoted(field_of(message, content_key), field + "." + content_key);
+    if (calls.is_null()) throw error("{}.{} is empty", field, content_key);
+    message.erase(content_key);
+  }
+  if (calls.is_null()) return;
+  if (!field_of(message, "tool_calls").empty())
+    throw error("{} has both a function_call and tool_calls", field);
+  message["tool_calls"] = calls.is_array() ? calls : Json::array({calls});
+}
+
+Json read_message(const Json& original, const std::string& field) {
+  if (!original.is_object()) throw unexpected(field, original, "an object");
+  Json given = with_plain_keys(original, field);
+  const std::string role_key = given.contains("from") && !given.contains("role") ? "from" : "role";
+  const std::string content_key =
+      !given.contains("content") && (role_key == "from" || given.contains("value")) ? "value"
+                                                                                    : "content";
+  std::string role = read_role(field_of(given, role_key), field + "." + role_key);
+  modernize_call(given, role, content_key, field);
+  if (role == "function_call") role = "assistant";
 
   Json message = given;
   for (const char* key : {"from", "value", "tool_calls", "function_call"}) message.erase(key);
-  const std::string role = read_role(field_of(given, role_key), field + "." + role_key);
   message["role"] = role;
 
   // OpenAI's files switch an answer off with a weight, and Axolotl's with a flag.
@@ -113,6 +167,7 @@ Json read_message(const Json& given, const std::string& field) {
   const Json& content = field_of(given, content_key);
   const bool says_more = message.contains("tool_calls") || message.contains("reasoning_content");
   std::string text;
+  if (role == "assistant" && content.is_array()) take_thinking_parts(given[content_key], message);
   if (is_result_role(role) && content.is_object()) {
     text = content.dump();
   } else if (!content.is_null() || !says_more) {
@@ -125,7 +180,42 @@ Json read_message(const Json& given, const std::string& field) {
   return message;
 }
 
+/// Some templates refuse a call or a result without an id of nine letters and digits.
+void add_missing_ids(Json& messages) {
+  std::deque<Json> unanswered;
+  int count = 0;
+  for (Json& message : messages) {
+    if (message.contains("tool_calls")) {
+      unanswered.clear();
+      for (Json& call : message["tool_calls"]) {
+        if (!call.contains("id")) call["id"] = fmt::format("call{:05}", ++count);
+        unanswered.push_back(call["id"]);
+      }
+    } else if (is_result_role(message["role"]) && !unanswered.empty()) {
+      if (field_of(message, "tool_call_id").is_null()) message["tool_call_id"] = unanswered.front();
+      unanswered.pop_front();
+    }
+  }
+}
+
 }  // namespace
+
+std::string plain_name(std::string_view name) {
+  std::string plain(name);
+  // A no-break space, a zero-width one, and a byte-order mark.
+  for (const std::string_view invisible : {"\xC2\xA0", "\xE2\x80\x8B", "\xEF\xBB\xBF"}) {
+    for (size_t at = 0; (at = plain.find(invisible, at)) != std::string::npos;)
+      plain.replace(at, invisible.size(), invisible.size(), ' ');
+  }
+  return ascii_lower(trim(plain));
+}
+
+std::string shortened(std::string_view text) {
+  size_t end = 40;
+  if (text.size() <= end) return std::string(text);
+  while ((text[end] & 0xC0) == 0x80) --end;
+  return std::string(text.substr(0, end)) + "...";
+}
 
 const Json& field_of(const Json& object, const std::string& key) {
   static const Json kNull;
@@ -135,7 +225,7 @@ const Json& field_of(const Json& object, const std::string& key) {
 
 std::string read_text(const Json& value, std::string_view field) {
   if (value.is_string()) return value.get<std::string>();
-  if (value.is_number()) return value.dump();
+  if (value.is_number() || value.is_boolean()) return value.dump();
   if (!value.is_array()) throw unexpected(field, value, "text");
   std::string text;
   for (size_t i = 0; i < value.size(); ++i) {
@@ -146,12 +236,17 @@ std::string read_text(const Json& value, std::string_view field) {
   return text;
 }
 
-Json read_messages(const Json& list, std::string_view field) {
+Json read_messages(const Json& value, std::string_view field) {
+  const bool is_quoted =
+      value.is_string() && trim(value.get_ref<const std::string&>()).starts_with('[');
+  const Json parsed = is_quoted ? unquoted(value, field) : Json();
+  const Json& list = is_quoted ? parsed : value;
   if (!list.is_array()) throw unexpected(field, list, "a list of messages");
   Json messages = Json::array();
   for (const Json& message : list) {
     messages.push_back(read_message(message, fmt::format("{}[{}]", field, messages.size())));
   }
+  add_missing_ids(messages);
   return messages;
 }
 
@@ -162,6 +257,9 @@ Json read_tools(const Json& value, std::string_view field) {
     if (!tools[i].is_object()) {
       throw unexpected(fmt::format("{}[{}]", field, i), tools[i], "an object");
     }
+    // Clients send each function inside a tool.
+    if (tools[i].contains("name") && !tools[i].contains("function"))
+      tools[i] = Json{{"type", "function"}, {"function", tools[i]}};
   }
   if (tools.empty()) return {};
   return tools;

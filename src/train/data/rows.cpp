@@ -1,70 +1,90 @@
 #include "train/data/rows.h"
 
-#include <algorithm>
 #include <string_view>
+#include <utility>
 
-#include <nlohmann/json.hpp>
-
-#include "base/error.h"
-#include "base/files.h"
-#include "base/interrupt.h"
 #include "base/strings.h"
 #include "base/utf8.h"
 
 namespace kbit::train {
 namespace {
 
-void require_json_lines(const fs::path& file, std::string_view content) {
-  const std::string_view first_line = trim(content.substr(0, content.find('\n')));
-  const bool is_one_value =
-      first_line == "{" || (content.starts_with('[') && content.ends_with(']'));
-  if (is_one_value) {
-    throw error("{} is one JSON value, where JSON Lines are expected", file.string())
-        .cure("write one object on each line, as `jq -c '.[]'` does for a list");
-  }
-}
-
-Json parse_row(std::string_view line) {
-  utf8::require_valid(line, "the line");
-  Json row;
+Json parse_row(std::string_view text) {
+  utf8::require_valid(text, "the row");
   try {
-    row = parse_json(line, "the line");
+    return parse_json(text, "the row");
   } catch (const Error& failure) {
     // The parser counts lines of its own, and quotes bytes that may end inside a character.
     std::string cause = failure.cause().substr(0, failure.cause().find("; last read"));
-    constexpr std::string_view kOwnLine = "line 1, ";
+    constexpr std::string_view kOwnLine = "at line 1, ";
     if (const size_t at = cause.find(kOwnLine); at != std::string::npos) {
-      cause.erase(at, kOwnLine.size());
+      cause.replace(at, kOwnLine.size(), "at ");
+    } else if (const size_t line = cause.find("at line"); line != std::string::npos) {
+      cause.insert(line + 3, "its ");
     }
-    throw Error(cause);
+    throw Error(cause, "correct it, or export the rows again as JSON");
   }
-  if (!row.is_object()) throw error("the line is a JSON {}, not an object", row.type_name());
-  return row;
+}
+
+/// Whether it opens an object or a list of rows, as against a text that starts with a bracket.
+bool starts_as_json(std::string_view start) {
+  start = trim(start);
+  if (!start.starts_with('[') && !start.starts_with('{')) return false;
+  return trim(start.substr(1)).starts_with(start[0] == '[' ? '{' : '"');
+}
+
+void read_plain_rows(TextSource& source, const DataOptions& options, const RowSink& sink) {
+  const bool by_paragraph = options.sample_by == "paragraph";
+  if (options.sample_by.empty()) {
+    sink.notice(
+        fmt::format("{} is read as plain text with a row on each line; --sample-by paragraph keeps "
+                    "paragraphs whole",
+                    source.name()));
+  }
+  while (!source.peek(1).empty()) {
+    if (source.peek(1) == "\n") {
+      source.skip(1);
+      continue;
+    }
+    const std::int64_t line = source.line();
+    std::string_view text = source.take_through(by_paragraph ? "\n\n" : "\n");
+    if (trim(text).empty()) continue;
+    while (text.ends_with('\n')) text.remove_suffix(1);
+    if (utf8::find_invalid(text) != std::string_view::npos) {
+      sink.add({line, text.size(), Error("the row is not valid UTF-8")});
+    } else {
+      const std::string& name = options.dataset_text_field;
+      sink.add({line, text.size(), Json{{name.empty() ? "text" : name, text}}});
+    }
+  }
 }
 
 }  // namespace
 
-void read_rows(const fs::path& file, const RowSink& sink) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  const std::string content = read_file(file);
-  std::string_view rest = content;
-  if (rest.starts_with(kByteOrderMark)) rest.remove_prefix(kByteOrderMark.size());
-  require_json_lines(file, trim(rest));
+Json Record::row() && {
+  if (const Error* fault = std::get_if<Error>(&content)) throw Error(*fault);
+  const auto* json = std::get_if<JsonText>(&content);
+  Json value = json != nullptr ? parse_row(json->text) : std::get<Json>(std::move(content));
+  if (!value.is_object()) throw error("the row is a JSON {}, not an object", value.type_name());
+  return value;
+}
 
-  for (std::int64_t number = 1; !rest.empty(); ++number) {
-    check_interrupt();
-    const std::string_view line = rest.substr(0, rest.find('\n'));
-    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
-    if (trim(line).empty()) continue;
-    Json row;
-    try {
-      row = parse_row(line);
-    } catch (const Error& failure) {
-      sink.on_fault(number, failure.cause());
-      continue;
-    }
-    sink.on_row(number, row);
+void read_rows(const DataFile& file, const DataOptions& options, const RowSink& sink) {
+  TextSource source(file, options.data_encoding);
+  const std::string& extension = file.extension();
+  const std::string_view start = source.peek(1 << 16);
+  // Prose may well have a comma on every line.
+  const bool is_prose = extension == ".txt" || extension == ".md";
+  if (extension.find("json") != std::string::npos || starts_as_json(start)) {
+    read_json_rows(source, options, sink);
+  } else if (extension == ".csv" || extension == ".tsv" ||
+             (options.sample_by.empty() &&
+              looks_like_table(start, is_prose ? "\t" : "\t,;", options))) {
+    read_table_rows(source, options, sink);
+  } else {
+    read_plain_rows(source, options, sink);
   }
+  if (!source.notice().empty()) sink.notice(source.notice());
 }
 
 }  // namespace kbit::train

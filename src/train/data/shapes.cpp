@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "base/error.h"
+#include "base/shell.h"
 #include "base/strings.h"
 #include "train/data/messages.h"
 
@@ -16,11 +17,20 @@ namespace {
 /// A row that remembers which of its columns were read.
 class Columns {
  public:
-  explicit Columns(const Json& row) : row_(row) {}
+  explicit Columns(const Json& row) {
+    for (const auto& [name, value] : row.items()) all_.push_back({name, plain_name(name), &value});
+  }
 
+  bool has(const std::string& name) {
+    const Column* column = find(name);
+    return column != nullptr && !column->value->is_null();
+  }
   const Json& take(const std::string& name) {
-    taken_.insert(name);
-    return field_of(row_, name);
+    static const Json kNull;
+    Column* column = find(name);
+    if (column == nullptr) return kNull;
+    column->is_taken = true;
+    return *column->value;
   }
   std::string text(const std::string& name) { return read_text(take(name), name); }
   std::string optional_text(const std::string& name) {
@@ -33,15 +43,34 @@ class Columns {
   }
   Json messages(const std::string& name) { return read_messages(take(name), name); }
 
-  void add_unused(std::set<std::string>& unused) const {
-    for (const auto& [name, value] : row_.items()) {
-      if (!value.empty() && !taken_.contains(name)) unused.insert(name);
+  std::vector<std::string> unused() const {
+    std::vector<std::string> names;
+    for (const Column& column : all_) {
+      if (!column.value->empty() && !column.is_taken) names.push_back(shortened(column.name));
     }
+    return names;
   }
 
  private:
-  const Json& row_;
-  std::set<std::string> taken_;
+  struct Column {
+    std::string name;
+    std::string plain;
+    const Json* value;
+    bool is_taken = false;
+  };
+
+  /// By its very name, or else by its plain one.
+  Column* find(const std::string& name) {
+    auto found = std::ranges::find(all_, name, &Column::name);
+    if (found != all_.end()) return &*found;
+    const std::string plain = plain_name(name);
+    if (std::ranges::count(all_, plain, &Column::plain) > 1)
+      throw error("the row has two columns that read as '{}'", plain);
+    found = std::ranges::find(all_, plain, &Column::plain);
+    return found != all_.end() ? &*found : nullptr;
+  }
+
+  std::vector<Column> all_;
 };
 
 struct Shape {
@@ -57,7 +86,8 @@ Sample completed(ChatSample chat, Columns& row, const std::string& answer_column
     chat.messages.insert(chat.messages.begin(), make_message("system", system));
     ++chat.prompt_messages;
   }
-  if (Json tools = read_tools(row.take("tools"), "tools"); !tools.is_null()) {
+  const std::string tool_column = !row.has("tools") && row.has("functions") ? "functions" : "tools";
+  if (Json tools = read_tools(row.take(tool_column), tool_column); !tools.is_null()) {
     chat.context["tools"] = std::move(tools);
   }
   for (const char* name : {"documents", "chat_template_kwargs"}) {
@@ -92,16 +122,34 @@ Json only_message(std::string_view role, std::string_view content) {
 Sample question_shape(Columns& row, const std::vector<std::string>& names,
                       const DataOptions& options) {
   const auto side = [&](const std::string& name, std::string_view role) {
-    return row.take(name).is_array() ? row.messages(name)
-                                     : only_message(role, row.nonempty_text(name));
+    const Json& value = row.take(name);
+    if (value.is_object() && (value.contains("role") || value.contains("from")))
+      return read_messages(Json::array({value}), name);
+    return value.is_array() ? row.messages(name) : only_message(role, row.nonempty_text(name));
   };
   Json prompt = side(names[0], "user");
-  return exchange_of(std::move(prompt), side(names[1], "assistant"), row, names[1], options);
+  Json completion = side(names[1], "assistant");
+  // Preference rows often repeat the prompt in their answers.
+  const auto is_the_question = [&](const Json& message) { return message == prompt.back(); };
+  if (!prompt.empty() && std::ranges::any_of(completion, is_the_question) &&
+      completion[0]["role"] != "assistant")
+    prompt = Json::array();
+  return exchange_of(std::move(prompt), std::move(completion), row, names[1], options);
+}
+
+/// Where a preference row has no prompt, that is all but the last message, or part of the text.
+Sample chosen_shape(Columns& row, const std::vector<std::string>& names,
+                    const DataOptions& options) {
+  if (!row.take(names[0]).is_array()) return TextSample{.completion = row.nonempty_text(names[0])};
+  ChatSample chat{.trains_prompt = !options.completion_only_loss};
+  chat.messages = row.messages(names[0]);
+  chat.prompt_messages = std::max<size_t>(chat.messages.size(), 1) - 1;
+  return completed(std::move(chat), row, names[0]);
 }
 
 Sample completion_shape(Columns& row, const std::vector<std::string>& names,
                         const DataOptions& options) {
-  if (row.take(names[0]).is_array() || row.take(names[1]).is_array()) {
+  if (row.take(names[0]).is_structured() || row.take(names[1]).is_structured()) {
     return question_shape(row, names, options);
   }
   return TextSample{row.text(names[0]), row.nonempty_text(names[1]), !options.completion_only_loss};
@@ -110,8 +158,9 @@ Sample completion_shape(Columns& row, const std::vector<std::string>& names,
 Sample alpaca_shape(Columns& row, const std::vector<std::string>& names,
                     const DataOptions& options) {
   std::string prompt = row.nonempty_text(names[0]);
-  if (const std::string input = row.optional_text("input"); !input.empty()) {
-    prompt += "\n\n" + input;
+  for (const char* name : {"input", "context"}) {
+    if (const std::string more = row.optional_text(name); !trim(more).empty())
+      prompt += "\n\n" + more;
   }
   return exchange_of(only_message("user", prompt),
                      only_message("assistant", row.nonempty_text(names[1])), row, names[1],
@@ -131,49 +180,111 @@ std::vector<Shape> shapes_to_try(const DataOptions& options) {
   if (!options.dataset_text_field.empty() && options.dataset_text_field != "text") {
     return {{{options.dataset_text_field}, text_shape}};
   }
-  std::vector<Shape> shapes{{{"messages"}, conversation_shape},
+  std::vector<Shape> shapes{{{"prompt", "chosen"}, completion_shape},
+                            {{"instruction", "chosen"}, alpaca_shape},
+                            {{"question", "chosen"}, question_shape},
+                            {{"input", "chosen"}, question_shape},
+                            {{"conversations", "chosen"}, question_shape},
+                            {{"chosen"}, chosen_shape},
+                            {{"messages"}, conversation_shape},
                             {{"conversations"}, conversation_shape},
+                            {{"conversation"}, conversation_shape},
                             {{"prompt", "completion"}, completion_shape},
                             {{"question", "answer"}, question_shape},
-                            {{"instruction", "output"}, alpaca_shape}};
+                            {{"instruction", "output"}, alpaca_shape},
+                            {{"instruction", "response"}, alpaca_shape},
+                            {{"question", "response"}, question_shape},
+                            {{"prompt", "response"}, question_shape},
+                            {{"input", "output"}, question_shape}};
   shapes.insert(options.dataset_text_field.empty() ? shapes.end() : shapes.begin(),
                 {{"text"}, text_shape});
   return shapes;
 }
 
-Error unknown_shape(const Json& row, const std::vector<Shape>& shapes) {
-  std::vector<std::string> columns;
-  for (const auto& [name, value] : row.items()) columns.push_back(name);
-  std::vector<std::string> wanted;
-  wanted.reserve(shapes.size());
-  for (const Shape& shape : shapes) {
-    wanted.push_back(fmt::format("{}", fmt::join(shape.names, " and ")));
+/// The options for the row's two longest texts, in the order that it has them.
+std::string suggested_options(const Json& row) {
+  std::vector<std::pair<size_t, std::string>> texts;
+  for (const auto& [name, value] : row.items()) {
+    if (value.is_string() || value.is_array()) texts.emplace_back(value.dump().size(), name);
   }
-  return error("the row has the columns [{}], but needs {}", fmt::join(columns, ", "),
-               fmt::join(wanted, ", or "))
-      .cure("name the columns with --prompt-field and --completion-field, or --dataset-text-field");
+  if (texts.size() > 2) {
+    std::vector<std::pair<size_t, std::string>> sorted = texts;
+    std::ranges::sort(sorted, std::greater());
+    std::erase_if(texts, [&](const auto& text) { return text < sorted[1]; });
+  }
+  if (texts.size() == 1) return "--dataset-text-field " + shell_quoted(shortened(texts[0].second));
+  if (texts.empty()) return "--prompt-field NAME --completion-field NAME";
+  return fmt::format("--prompt-field {} --completion-field {}",
+                     shell_quoted(shortened(texts[0].second)),
+                     shell_quoted(shortened(texts[1].second)));
+}
+
+Error unknown_shape(const Json& row, Columns& columns, std::span<const Shape> shapes) {
+  const std::string cure = "name the columns to train on, as in " + suggested_options(row);
+  const auto has = [&](const std::string& name) { return columns.has(name); };
+  std::vector<std::string> names;
+  for (const auto& [name, value] : row.items()) names.push_back(shortened(name));
+  for (const Shape& shape : shapes) {
+    const bool is_asked_for = shapes.size() == 1;
+    if (!is_asked_for && (shape.names.back() == "chosen" || std::ranges::none_of(shape.names, has)))
+      continue;
+    return Error{fmt::format("{} is missing or null, among the columns [{}]",
+                             *std::ranges::find_if_not(shape.names, has), first_few(names)),
+                 cure};
+  }
+  return Error{
+      fmt::format("the columns [{}] make none of the known shapes, such as messages, prompt "
+                  "and completion, instruction and output, or text",
+                  first_few(names)),
+      cure};
 }
 
 }  // namespace
 
-Sample read_sample(const Json& row, const DataOptions& options, std::set<std::string>& unused) {
+ShapedRow read_sample(const Json& row, const DataOptions& options) {
   const std::vector<Shape> shapes = shapes_to_try(options);
-  const auto has = [&](const std::string& name) { return !field_of(row, name).is_null(); };
+  Columns columns(row);
+  const auto has = [&](const std::string& name) { return columns.has(name); };
   const auto shape = std::ranges::find_if(
       shapes, [&](const Shape& candidate) { return std::ranges::all_of(candidate.names, has); });
-  if (shape == shapes.end()) {
-    for (const Shape& candidate : shapes) {
-      if (std::ranges::none_of(candidate.names, has)) continue;
-      throw Error(
-          fmt::format("{} is missing or null", *std::ranges::find_if_not(candidate.names, has)),
-          unknown_shape(row, shapes).cure());
-    }
-    throw unknown_shape(row, shapes);
+  if (shape == shapes.end()) throw unknown_shape(row, columns, shapes);
+  return {shape->read(columns, shape->names, options),
+          fmt::format("{}", fmt::join(shape->names, " and ")), columns.unused()};
+}
+
+Json as_row(const Sample& sample) {
+  if (const auto* text = std::get_if<TextSample>(&sample)) {
+    if (text->prompt.empty()) return {{"text", text->completion}};
+    return {{"prompt", text->prompt}, {"completion", text->completion}};
   }
-  Columns columns(row);
-  Sample sample = shape->read(columns, shape->names, options);
-  columns.add_unused(unused);
-  return sample;
+  const auto& chat = std::get<ChatSample>(sample);
+  const auto begin = chat.messages.begin();
+  const auto cut = begin + static_cast<std::ptrdiff_t>(chat.prompt_messages);
+  Json row{{"messages", chat.messages}};
+  if (std::any_of(begin, cut, [](const Json& message) { return message["role"] != "system"; })) {
+    row = {{"prompt", Json::array_t(begin, cut)},
+           {"completion", Json::array_t(cut, chat.messages.end())}};
+  }
+  row.update(chat.context);
+  return row;
+}
+
+bool has_a_shape(std::span<const std::string> columns, const DataOptions& options) {
+  const auto has = [&](const std::string& name) {
+    return std::ranges::count(columns, plain_name(name), plain_name) > 0;
+  };
+  return std::ranges::any_of(shapes_to_try(options), [&](const Shape& shape) {
+    return std::ranges::all_of(shape.names, has);
+  });
+}
+
+bool is_known_column(std::string_view name, const DataOptions& options) {
+  const std::string plain = plain_name(name);
+  if (plain == "tools" || plain == "functions" || plain == "documents" || plain == "rejected")
+    return true;
+  return std::ranges::any_of(shapes_to_try(options), [&](const Shape& shape) {
+    return std::ranges::count(shape.names, plain, plain_name) > 0;
+  });
 }
 
 }  // namespace kbit::train

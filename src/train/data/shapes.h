@@ -1,8 +1,10 @@
 // The shapes of rows: which columns hold what.
 #pragma once
 
-#include <set>
+#include <span>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "base/json.h"
 #include "train/data/sample.h"
@@ -10,8 +12,23 @@
 
 namespace kbit::train {
 
-/// Detects the shape of `row`, unless `options` names the columns, and adds the columns that it has
-/// no use for to `unused`. Throws an Error that names the field, if the row is bad.
-Sample read_sample(const Json& row, const DataOptions& options, std::set<std::string>& unused);
+struct ShapedRow {
+  Sample sample;
+  /// The columns that made the shape, such as "question and answer".
+  std::string shape;
+  /// The columns that hold something, but are no part of the sample.
+  std::vector<std::string> unused;
+};
+
+/// Detects the shape of `row`, unless `options` names the columns. Throws an Error that names the
+/// field, if the row is bad.
+ShapedRow read_sample(const Json& row, const DataOptions& options);
+/// A row that reads as `sample` without any option.
+Json as_row(const Sample& sample);
+
+/// Whether rows with these columns can be read.
+bool has_a_shape(std::span<const std::string> columns, const DataOptions& options);
+/// Whether any shape has a use for it.
+bool is_known_column(std::string_view name, const DataOptions& options);
 
 }  // namespace kbit::train

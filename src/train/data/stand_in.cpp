@@ -1,6 +1,7 @@
 #include "train/data/stand_in.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -84,7 +85,9 @@ std::optional<bool> shows_marks(const text::ChatFormat& format, const Json& requ
   });
 }
 
-bool handles_tools(const text::ChatFormat& format, const ChatNeeds& needs) {
+/// If it does, sets the roles of results.
+bool handles_tools(TrainingFormat& chosen, const ChatNeeds& needs) {
+  const text::ChatFormat& format = chosen.format;
   Json request = Json::parse(R"({
       "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}],
       "add_generation_prompt": false})");
@@ -99,12 +102,20 @@ bool handles_tools(const text::ChatFormat& format, const ChatNeeds& needs) {
          "function": {"name": "mark_B", "arguments": {"key": "mark_C"}}}]})");
   }
   if (shows_marks(format, request) != true) return false;
-  return std::ranges::all_of(needs.result_roles, [&](const std::string& role) {
+  const auto shows_result = [&](const std::string& role) {
     Json answered = request;
     answered["messages"].push_back(make_message(role, "mark_D"));
     answered["messages"].back()["tool_call_id"] = "call12345";
     return shows_marks(format, answered) == true;
-  });
+  };
+  for (const std::string& role : needs.result_roles) {
+    // Clients send "tool", and many templates would print any other role as it is.
+    const std::array<std::string, 3> names{"tool", role, "observation"};
+    const auto* known = std::ranges::find_if(names, shows_result);
+    if (known == names.end()) return false;
+    chosen.result_roles[role] = *known;
+  }
+  return true;
 }
 
 bool drops_system_text(const text::ChatFormat& format) {
@@ -123,6 +134,13 @@ void ChatNeeds::add(const ChatSample& chat) {
   }
 }
 
+void TrainingFormat::rename_roles(ChatSample& chat) const {
+  for (Json& message : chat.messages) {
+    const auto found = result_roles.find(message["role"].get_ref<const std::string&>());
+    if (found != result_roles.end()) message["role"] = found->second;
+  }
+}
+
 TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model,
                              const EndTokens& ends) {
   const bool uses_tools = needs.tools || needs.calls || !needs.result_roles.empty();
@@ -136,7 +154,7 @@ TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model,
   }
 
   TrainingFormat chosen{*model.chat};
-  if (uses_tools && !handles_tools(*model.chat, needs)) {
+  if (uses_tools && !handles_tools(chosen, needs)) {
     const std::string own = model.chat->template_source();
     chosen.stand_in = prelude + (own.empty() ? plain_template(*model.tokenizer, ends) : own);
     chosen.format = model.chat->with_template(chosen.stand_in);

@@ -1,6 +1,7 @@
 // Chat templates for data that a model's own format cannot express.
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -22,10 +23,14 @@ struct ChatNeeds {
 };
 
 struct TrainingFormat {
+  /// Gives the results of tools the role that the format knows them by.
+  void rename_roles(ChatSample& chat) const;
+
   text::ChatFormat format;
   /// Empty if the format is the model's own.
   std::string stand_in;
   std::vector<std::string> notices;
+  std::map<std::string, std::string> result_roles;
 };
 
 /// The model's own format if it meets the needs. Otherwise its template with tools written into the

@@ -48,7 +48,7 @@ bool starts_with(std::span<const TokenId> ids, std::span<const TokenId> start) {
 
 void extend(Example& example, std::span<const TokenId> ids, bool trained) {
   for (const TokenId id : ids) {
-    example.labels.push_back(trained && !example.ids.empty() ? id : kUntrained);
+    example.trained.push_back(trained && !example.ids.empty());
     example.ids.push_back(id);
   }
 }

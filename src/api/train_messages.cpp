@@ -1,0 +1,121 @@
+#include "api/train_messages.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "train/untrained_tokens.h"
+
+namespace kbit {
+namespace {
+
+bool has_lora_options(const TrainOptions& o) {
+  const TrainOptions usual;
+  return o.lora_r != usual.lora_r || o.lora_alpha != usual.lora_alpha || o.lora_dropout != 0 ||
+         !o.lora_target_modules.empty() || !o.lora_modules_to_save.empty() ||
+         !o.lora_rank_pattern.empty() || !o.lora_alpha_pattern.empty() || o.use_rslora ||
+         o.use_dora;
+}
+
+void warn_of_untrained_tokens(const TrainingPlan& plan, const train::ModelText& text,
+                              const train::TrainingData& data) {
+  const ModulePlan& embedding = plan.model.modules.front();
+  if (plan.adapter.adapts(embedding.spec.id)) return;
+  std::vector<std::string> names;
+  for (const TokenId id : train::untrained_tokens(embedding, data.special_ids)) {
+    names.emplace_back(text.tokenizer->spelling(id));
+  }
+  if (names.empty()) return;
+  const auto short_name = [](const ModulePlan& m) { return m.path.substr(m.path.rfind('.') + 1); };
+  log::warning(
+      "the data uses tokens that this model was never trained on, as their embeddings are zero: "
+      "{}. An adapter on the layers cannot learn them; add --lora-modules-to-save {} {}, or start "
+      "from a chat model",
+      first_few(names), short_name(embedding), short_name(plan.model.modules.back()));
+}
+
+void warn_of_idle_schedule(const TrainOptions& options, const train::Course& course) {
+  const std::int64_t steps = course.batches.steps();
+  if (options.warmup_steps != 0 && options.warmup_ratio != 0)
+    log::info("note: --warmup-ratio has no effect beside --warmup-steps");
+  if (options.learning_rate == 0) {
+    log::warning("--learning-rate is 0, so the adapter will learn nothing");
+  } else if (course.schedule.warmup_steps() >= steps) {
+    log::warning(
+        "the warm-up takes the whole run, so the rate never reaches --learning-rate; "
+        "shorten it, or train for longer");
+  }
+}
+
+void warn_of_rising_loss(const TrainResult& result) {
+  std::vector<double> training;
+  std::vector<double> held_out;
+  for (const LogEntry& entry : result.history) {
+    if (entry.step > result.adapter_step) break;
+    entry.eval_loss ? held_out.push_back(*entry.eval_loss) : training.push_back(entry.loss);
+  }
+  // The training loss is of other rows each time, and so must rise further to mean anything.
+  const bool is_held_out = !held_out.empty();
+  const std::vector<double>& losses = is_held_out ? held_out : training;
+  if (losses.empty() || losses.back() <= (is_held_out ? 1.05 : 2) * losses.front()) return;
+  log::warning(
+      "the {} loss rose from {:.4f} to {:.4f}, so the adapter is probably worse than "
+      "what it started from; try a lower --learning-rate or fewer epochs",
+      is_held_out ? "held-out" : "training", losses.front(), losses.back());
+}
+
+}  // namespace
+
+void announce(const OpenedModel& opened, const TrainOptions& options, const TrainingPlan& plan,
+              const train::ModelText& text, const train::Course& course,
+              const train::Settings& settings) {
+  log_warnings(plan.model);
+  if (!opened.adapter_plan) {
+    for (const std::string& warning : plan.adapter.warnings) log::warning("{}", warning);
+  }
+  if (opened.adapter && has_lora_options(options)) {
+    log::warning("the options for a new adapter have no effect: {} keeps its own settings",
+                 opened.adapter->name());
+  }
+  warn_of_idle_schedule(options, course);
+  std::vector<std::string> pairs;
+  for (const auto& [name, value] : settings) pairs.push_back(name + " " + value);
+  log::info("settings: {}", fmt::join(pairs, "; "));
+  const train::Dataset& rows = course.data.train;
+  const std::vector<std::int64_t> sizes = plan.adapter.parameter_sizes();
+  log::info("data: {} examples with {} tokens, {} of them trained; {} examples held out",
+            rows.examples.size(), rows.tokens(), rows.trained_tokens(),
+            course.data.held_out.examples.size());
+  log::info("run: {} ({} an epoch, {} of warm-up) on {} parameters",
+            counted(course.batches.steps(), "step"), course.batches.steps_per_epoch(),
+            course.schedule.warmup_steps(), std::reduce(sizes.begin(), sizes.end()));
+  log::info("memory: {}", train::describe(plan.memory));
+  warn_of_untrained_tokens(plan, text, course.data);
+}
+
+void log_samples(std::string_view label, std::span<const std::string> texts) {
+  constexpr size_t kShownBytes = 240;
+  for (size_t i = 0; i < texts.size(); ++i) {
+    size_t end = std::min(kShownBytes, texts[i].size());
+    while ((texts[i][end] & 0xC0) == 0x80) --end;
+    log::info("  {} {}: {}{}", label, i + 1, Json(texts[i].substr(0, end)).dump(),
+              end < texts[i].size() ? "..." : "");
+  }
+}
+
+void judge_result(const TrainResult& result, const train::RunState& state) {
+  warn_of_rising_loss(result);
+  if (state.best_step == 0 || result.eval_loss <= 1.01 * state.best_loss) return;
+  log::warning(
+      "{} had a lower held-out loss, {:.4f}, so the later steps overfit; use that folder, or add "
+      "--load-best-model-at-end",
+      train::checkpoint_name(state.best_step), state.best_loss);
+}
+
+}  // namespace kbit

@@ -1,0 +1,49 @@
+#include "backend/rates.h"
+
+#include <algorithm>
+
+#include "backend/conformance/checks.h"
+#include "base/clock.h"
+
+namespace kbit {
+namespace {
+
+constexpr std::int64_t kTimedTokens = 384;
+
+/// Of `work`, which makes so many products.
+double mean_rate(double products, const std::function<void()>& work) {
+  constexpr double kLeastSeconds = 0.05;
+  work();
+  const Stopwatch clock;
+  int rounds = 0;
+  for (; rounds == 0 || clock.seconds() < kLeastSeconds; ++rounds) work();
+  return products * rounds / clock.seconds();
+}
+
+}  // namespace
+
+double measure_product_rate(Backend& backend, MatrixFormat format) {
+  format.rows = std::min<std::int64_t>(format.rows, 1024);
+  format.cols = std::min<std::int64_t>(format.cols, 2048);
+  Random random(0);
+  const Weights weights{conformance::make_matrix(
+      backend, format, conformance::bells(random, format.rows * format.cols))};
+  const Tensor x =
+      backend.upload(conformance::bells(random, kTimedTokens * format.cols), kTimedTokens);
+  const Tensor dx = backend.temporary(DType::float32, x.rows(), x.cols());
+  return mean_rate(2.0 * static_cast<double>(kTimedTokens * format.rows * format.cols), [&] {
+    backend.linear_backward(backend.linear(x, {&weights, 1}, {}), {&weights, 1}, dx, Into::replace);
+  });
+}
+
+double measure_float_rate(Backend& backend) {
+  constexpr std::int64_t kWidth = 1024;
+  constexpr std::int64_t kRank = 16;
+  const Tensor x = backend.upload(std::vector<float>(kTimedTokens * kWidth, 1), kTimedTokens);
+  const Tensor a = backend.upload(std::vector<float>(kWidth * kRank, 1), kWidth);
+  const Tensor y = backend.temporary(DType::float32, kTimedTokens, kRank);
+  return mean_rate(kTimedTokens * kWidth * kRank,
+                   [&] { backend.matmul(x, a, 1, y, Into::replace); });
+}
+
+}  // namespace kbit

@@ -1,0 +1,183 @@
+#include "train/data/data_files.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cstdlib>
+#include <set>
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+#include "base/machine.h"
+#include "base/strings.h"
+
+namespace kbit::train {
+namespace {
+
+using Names = std::vector<std::string>;
+
+std::string extension_of(const fs::path& path) {
+  const fs::path lower = ascii_lower(path.filename().string());
+  return (lower.extension() == ".gz" ? lower.stem() : lower).extension().string();
+}
+
+Descriptor copy_of_pipe(int pipe, const std::string& name) {
+  // Unlike /tmp, this one is rarely in memory.
+  std::string path = environment("TMPDIR").value_or("/var/tmp") + "/kbit-data-XXXXXX";
+  Descriptor copy(mkstemp(path.data()));
+  if (copy.get() < 0) {
+    throw system_error("cannot keep a copy of {} as {}", name, path)
+        .cure("set TMPDIR to a folder that can be written to");
+  }
+  unlink(path.c_str());
+  std::vector<std::byte> buffer(1 << 20);
+  for (ssize_t count = -1; count != 0;) {
+    check_interrupt();
+    count = read(pipe, buffer.data(), buffer.size());
+    if (count < 0 && errno != EINTR) throw system_error("cannot read {}", name);
+    if (count > 0) copy.write_all(std::span(buffer).first(count), path);
+  }
+  return copy;
+}
+
+void require_existing(const fs::path& path) {
+  if (path == "-" || fs::exists(path)) return;
+  const bool may_be_hub_id =
+      path.is_relative() && std::distance(path.begin(), path.end()) <= 2 && !path.has_extension();
+  throw error("{} does not exist", path.string())
+      .cure("{}", may_be_hub_id ? "check the path. " + std::string(kCureForOtherSources)
+                                : "check the path");
+}
+
+bool is_data_file(const fs::path& path) {
+  // Parquet and Arrow count, so that they are refused by name.
+  constexpr std::array kExtensions{".jsonl", ".ndjson", ".json",    ".csv",
+                                   ".tsv",   ".txt",    ".parquet", ".arrow"};
+  constexpr std::array kDescriptions{"readme.txt",         "license.txt",       "dataset_info.json",
+                                     "dataset_infos.json", "dataset_dict.json", "state.json"};
+  return std::ranges::count(kExtensions, extension_of(path)) > 0 &&
+         std::ranges::count(kDescriptions, ascii_lower(path.filename().string())) == 0;
+}
+
+/// Whether the path has `word` between characters that are not letters.
+bool has_word(const std::string& path, const std::string& word) {
+  const std::string text = ascii_lower("/" + path + "/");
+  const auto is_letter = [&](size_t at) {
+    return std::isalpha(static_cast<unsigned char>(text[at])) != 0;
+  };
+  for (size_t at = text.find(word, 1); at != text.npos; at = text.find(word, at + 1)) {
+    if (!is_letter(at - 1) && !is_letter(at + word.size())) return true;
+  }
+  return false;
+}
+
+class DataFolder {
+ public:
+  explicit DataFolder(fs::path folder) : folder_(std::move(folder)) {
+    for (fs::recursive_directory_iterator entry(folder_), end; entry != end; ++entry) {
+      if (entry->path().filename().string().starts_with('.')) {
+        entry.disable_recursion_pending();
+      } else if (!entry->is_directory()) {
+        left_.insert(entry->path().lexically_relative(folder_).string());
+      }
+    }
+  }
+
+  /// The data files of the first of these splits that has any. An empty name takes them all.
+  Names take(const Names& splits) {
+    Names files;
+    for (const std::string& split : splits) {
+      for (const std::string& file : left_) {
+        if (is_data_file(file) && (split.empty() || has_word(file, ascii_lower(split))))
+          files.push_back(file);
+      }
+      if (!files.empty()) break;
+    }
+    for (const std::string& file : files) left_.erase(file);
+    return files;
+  }
+
+  /// `chosen` if the user named a split, and otherwise `usual`.
+  Names take(const std::string& chosen, const Names& usual) {
+    Names files = take(chosen.empty() ? usual : Names{chosen});
+    if (!files.empty() || chosen.empty()) return files;
+    throw error("{} has no data file of the split '{}'", folder_.string(), chosen)
+        .cure("put that word in a file's name, as in {}.jsonl", chosen);
+  }
+
+  void add(const Names& files, std::string_view use, std::vector<DataFile>& to,
+           Names& notices) const {
+    if (files.empty()) return;
+    for (const std::string& file : files) to.emplace_back(folder_ / file);
+    notices.push_back(fmt::format("{} from {}: {}", use, folder_.string(), first_few(files)));
+  }
+
+  void note_the_rest(Names& notices) const {
+    if (left_.empty()) return;
+    notices.push_back(fmt::format("not read from {}: {}", folder_.string(),
+                                  first_few(Names(left_.begin(), left_.end()))));
+  }
+
+ private:
+  fs::path folder_;
+  std::set<std::string> left_;
+};
+
+}  // namespace
+
+DataFile::DataFile(const fs::path& path)
+    : name_(path == "-" ? "standard input" : path.string()), extension_(extension_of(path)) {
+  if (path == "-") {
+    if (isatty(STDIN_FILENO) != 0)
+      throw error("--data - reads standard input, which is a terminal").cure("pipe a file to it");
+    copy_ = std::make_shared<Descriptor>(copy_of_pipe(STDIN_FILENO, name_));
+  } else if (!fs::is_regular_file(path)) {
+    copy_ =
+        std::make_shared<Descriptor>(copy_of_pipe(Descriptor::open(path, O_RDONLY).get(), name_));
+  }
+}
+
+int DataFile::open() const {
+  const int number = dup(copy_ ? copy_->get() : Descriptor::open(name_, O_RDONLY).get());
+  if (number < 0) throw system_error("cannot open {}", name_);
+  lseek(number, 0, SEEK_SET);
+  return number;
+}
+
+DataFiles find_data_files(const DataOptions& options, Names& notices) {
+  const Names held_out_splits{"validation", "valid", "val", "dev", "eval", "test"};
+  DataFiles files;
+  bool has_folder = false;
+  const auto add = [&](const fs::path& path, bool is_scored, std::vector<DataFile>& to) {
+    require_existing(path);
+    if (path == "-" || !fs::is_directory(path)) return void(to.emplace_back(path));
+    has_folder = true;
+    DataFolder folder(path);
+    Names own = is_scored ? folder.take(options.dataset_test_split, held_out_splits)
+                          : folder.take(options.dataset_train_split, {"train", "training"});
+    const bool has_splits = !own.empty();
+    if (!has_splits) own = folder.take(Names{""});
+    if (own.empty()) {
+      throw error("{} holds no data file", path.string())
+          .cure("give a folder with .jsonl, .json, .csv, .tsv or .txt files");
+    }
+    folder.add(own, is_scored ? "scored" : "trained on", to, notices);
+    if (has_splits && !is_scored && options.eval_files.empty() && options.eval_fraction == 0) {
+      folder.add(folder.take(options.dataset_test_split, held_out_splits), "held out",
+                 files.held_out, notices);
+    }
+    folder.note_the_rest(notices);
+  };
+  for (const fs::path& path : options.files) add(path, options.is_only_scored, files.train);
+  for (const fs::path& path : options.eval_files) add(path, true, files.held_out);
+  if (!has_folder && options.dataset_train_split != "train" && !options.dataset_train_split.empty())
+    notices.emplace_back("--dataset-train-split has no effect, since the data is not a folder");
+  if (!has_folder && !options.dataset_test_split.empty())
+    notices.emplace_back("--dataset-test-split has no effect, since the data is not a folder");
+  return files;
+}
+
+}  // namespace kbit::train

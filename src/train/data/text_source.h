@@ -1,0 +1,69 @@
+// A data file as a stream of text, whatever its compression, encoding and line ends.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "train/data/data_files.h"
+
+struct gzFile_s;
+
+namespace kbit::train {
+
+/// No row may be longer, so that a file of another kind is not taken into memory whole.
+inline constexpr size_t kMostRowBytes = 16'000'000;
+
+/// Gives UTF-8, unless the file itself is broken UTF-8, with "\n" for every line end.
+class TextSource {
+ public:
+  /// `encoding` is a name that iconv knows, or empty for Unicode or Windows-1252.
+  TextSource(const DataFile& file, const std::string& encoding);
+
+  const std::string& name() const { return name_; }
+  /// That of the next byte, from 1.
+  std::int64_t line() const { return line_; }
+  /// What the user should know about the encoding, once the file has been read.
+  const std::string& notice() const { return notice_; }
+
+  /// The next `bytes`, or fewer at the end. Like `take`'s result, valid until either is called.
+  std::string_view peek(size_t bytes);
+  void skip(size_t bytes);
+  void skip_space();
+
+  /// Gives a row's length, or npos if it needs to see more than `text`, which may be all that is
+  /// left.
+  using FindEnd = std::function<size_t(std::string_view text, bool is_all)>;
+  /// Throws an Error if the row is longer than kMostRowBytes.
+  std::string_view take(const FindEnd& find_end);
+  /// Up to and including `separator`, or to the end.
+  std::string_view take_through(std::string_view separator);
+
+ private:
+  std::string read_bytes();
+  void use_encoding(const std::string& encoding);
+  void guess_encoding(std::string_view bytes);
+  void append(std::string bytes);
+  std::string converted(std::string bytes);
+
+  std::string name_;
+  std::shared_ptr<gzFile_s> file_;
+  bool has_ended_ = false;
+
+  /// Empty for as long as all has been ASCII.
+  std::string encoding_;
+  /// An iconv_t. Null for UTF-8.
+  std::shared_ptr<void> converter_;
+  /// The start of a character that the last read cut.
+  std::string unconverted_;
+  bool ended_in_return_ = false;
+  std::string notice_;
+
+  std::string text_;
+  size_t offset_ = 0;
+  std::int64_t line_ = 1;
+};
+
+}  // namespace kbit::train

@@ -1,0 +1,79 @@
+#include "train/estimate.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/rates.h"
+
+namespace kbit::train {
+namespace {
+
+/// Seconds for a token's forward pass. Its backward pass takes about as long again.
+struct TokenCosts {
+  double layers = 0;
+  double head = 0;
+  /// For each earlier token of its row.
+  double attention = 0;
+};
+
+double share_of_tokens(const DecoderSpec& spec, const ModuleId& id) {
+  if (id.expert < 0) return 1;
+  const ExpertsSpec& experts = *spec.layers[id.layer].mlp.experts;
+  return static_cast<double>(experts.chosen) / experts.count;
+}
+
+TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Backend& backend) {
+  // Norms, activations, rounding and keeping, in float products for each input and output.
+  constexpr double kPassingCost = 40;
+  const auto is_matrix = [](const ModulePlan& m) { return m.spec.kind == ModuleKind::linear; };
+  const ModulePlan& head = model.modules.back();
+  const double layer_rate =
+      measure_product_rate(backend, std::ranges::find_if(model.modules, is_matrix)->format);
+  const double float_rate = measure_float_rate(backend);
+
+  TokenCosts costs{.head = static_cast<double>(head.spec.rows * head.spec.cols) /
+                           measure_product_rate(backend, head.format)};
+  for (const ModulePlan& module : model.modules) {
+    if (!is_matrix(module) || &module == &head) continue;
+    const auto rows = static_cast<double>(module.spec.rows);
+    const auto cols = static_cast<double>(module.spec.cols);
+    costs.layers += share_of_tokens(model.spec, module.spec.id) *
+                    (rows * cols / layer_rate + kPassingCost * (rows + cols) / float_rate);
+  }
+  for (const AdapterTensor& tensor : adapter.tensors) {
+    if (tensor.site.spec.kind != ModuleKind::linear) continue;
+    // Going backward, what is trained takes two products.
+    costs.layers += 1.5 * share_of_tokens(model.spec, tensor.site.spec.id) *
+                    static_cast<double>(tensor.size()) / float_rate;
+  }
+  // Two products forward, and five backward.
+  for (const LayerSpec& layer : model.spec.layers)
+    costs.attention += 3.5 * static_cast<double>(layer.attention.shape.query_width()) / float_rate;
+  return costs;
+}
+
+double forward_seconds(const Dataset& data, const TokenCosts& costs, double layer_passes) {
+  double seconds = 0;
+  for (const Example& example : data.examples) {
+    const auto length = static_cast<double>(example.ids.size());
+    seconds += layer_passes * length * (costs.layers + costs.attention * length / 2) +
+               costs.head * static_cast<double>(example.trained_tokens());
+  }
+  return seconds;
+}
+
+}  // namespace
+
+double estimate_seconds(const Course& course, const LoadPlan& model, const AdapterPlan& adapter,
+                        const PassLimits& limits, Backend& backend) {
+  const TokenCosts costs = measure_costs(model, adapter, backend);
+  const std::int64_t steps = course.batches.steps();
+  const double recomputed =
+      limits.recomputed_layers / static_cast<double>(model.spec.layers.size());
+  return 2 * forward_seconds(course.data.train, costs, 1 + recomputed / 2) *
+             course.batches.epoch_after(steps) +
+         forward_seconds(course.data.held_out, costs, 1) *
+             static_cast<double>(course.timetable.evaluations());
+}
+
+}  // namespace kbit::train

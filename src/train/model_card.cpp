@@ -1,0 +1,80 @@
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "base/strings.h"
+#include "kbit/runtime.h"
+#include "train/report.h"
+
+namespace kbit::train {
+namespace {
+
+/// A block that no text can break out of.
+std::string fenced(std::string_view text, std::string_view language = "text") {
+  size_t longest = 2;
+  for (size_t at = 0, run = 0; at < text.size(); ++at) {
+    run = text[at] == '`' ? run + 1 : 0;
+    longest = std::max(longest, run);
+  }
+  return fmt::format("{0}{1}\n{2}\n{0}\n\n", std::string(longest + 1, '`'), language, text);
+}
+
+std::string markdown_text(std::string_view text) {
+  std::string escaped;
+  for (const char c : text) {
+    if (std::string_view("\\`*_[]<>&|!#").find(c) != std::string_view::npos) escaped += '\\';
+    escaped += c == '\n' || c == '\r' ? ' ' : c;
+  }
+  return escaped;
+}
+
+std::string results(const CardFacts& facts, const RunState& state) {
+  std::string table = "| | Step | Loss | Token accuracy |\n|---|---|---|---|\n";
+  for (const bool held_out : {false, true}) {
+    const std::vector<LossPoint> curve = loss_curve(state, held_out);
+    for (const LossPoint& point : curve) {
+      if (&point != &curve.front() && &point != &curve.back() && point.step != facts.step) continue;
+      table += fmt::format("| {} | {} | {:.4f} | {:.1f}% |\n", held_out ? "Held out" : "Training",
+                           point.step, point.loss, 100 * point.accuracy);
+    }
+  }
+  return table + "\n";
+}
+
+std::string sample_answers(const CardFacts& facts, const RunState& state) {
+  std::string text;
+  for (size_t i = 0; i < facts.prompts.size(); ++i) {
+    std::string answers;
+    for (const LogEntry& entry : state.history) {
+      if (i >= entry.samples.size() || (entry.step != 0 && entry.step != facts.step)) continue;
+      answers +=
+          fmt::format("\n\n[{}]\n{}", entry.step == 0 ? "before" : "after", entry.samples[i]);
+    }
+    if (answers.empty()) continue;
+    text += fenced(
+        fmt::format("{}\n\n[in the data]\n{}{}", facts.prompts[i], facts.references[i], answers));
+  }
+  return text.empty() ? "" : "## Answers to held-out prompts\n\n" + text;
+}
+
+}  // namespace
+
+std::string model_card(const CardFacts& facts, const RunState& state) {
+  // The hub refuses a card whose base_model is not one of its ids. A folder's path is absolute.
+  const bool is_on_hub = !facts.base_model.starts_with('/');
+  std::string card = fmt::format(
+      "---\n{}library_name: peft\npipeline_tag: text-generation\ntags: [lora, sft, kbit]\n---\n\n"
+      "# A LoRA adapter for {}\n\n"
+      "Trained with kbit {} for {}, on {}{}. Give this folder to `kbit run`, or to PEFT's\n"
+      "`PeftModel.from_pretrained`.\n\n![Loss by step](loss.svg)\n\n",
+      is_on_hub ? "base_model: " + facts.base_model + "\n" : "", markdown_text(facts.base_model),
+      version(), counted(state.step, "step"), counted(state.tokens, "token"),
+      facts.step != state.step ? fmt::format("; this is the best, of step {}", facts.step) : "");
+  card += results(facts, state) + sample_answers(facts, state) + "## To repeat the run\n\n";
+  if (!facts.command.empty()) card += fenced(facts.command, "sh");
+  std::string settings;
+  for (const auto& [name, value] : state.settings) settings += fmt::format("{}: {}\n", name, value);
+  return card + "The settings in force:\n\n" + fenced(trim(settings));
+}
+
+}  // namespace kbit::train
