@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from datasets import Dataset
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 from trl import SFTConfig, SFTTrainer
 
 from support import oracle
@@ -29,7 +29,8 @@ def labels_of_trl(smollm2, llama, tmp_path):
     """TRL needs a model to prepare rows, but not the tokenizer's own."""
 
     def run(rows, template=None, **settings):
-        tokenizer = AutoTokenizer.from_pretrained(smollm2)
+        # The class that the model names would drop the file's rule for digits.
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(smollm2)
         tokenizer.chat_template = template or tokenizer.chat_template
         config = SFTConfig(tmp_path / "trl", use_cpu=True, bf16=False, max_length=2048, **settings)
         trainer = SFTTrainer(
@@ -84,7 +85,7 @@ def test_labels_of_whole_chats(rows_of, labels_of_trl, labels_of_kbit):
 def test_labels_of_answers_equal_those_that_generation_tags_give(
     rows_of, labels_of_trl, labels_of_kbit, smollm2
 ):
-    own = AutoTokenizer.from_pretrained(smollm2).chat_template
+    own = PreTrainedTokenizerFast.from_pretrained(smollm2).chat_template
     opening = own[: own.index("{% endif %}") + len("{% endif %}")]
     tagged = opening + (
         "{{ '<|im_start|>' + message.role + '\\n' }}{% if message.role == 'assistant' %}"
