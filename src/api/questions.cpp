@@ -9,9 +9,11 @@
 namespace kbit {
 
 Questions::Questions(const train::Dataset& data, const train::ModelText& text,
-                     const DecoderSpec& spec, const Limits& limits)
+                     const std::string& eos_token, const DecoderSpec& spec, const Limits& limits)
     : tokenizer_(text.tokenizer), end_ids_(text.end_ids), limits_(limits) {
   for (const TokenId id : tokenizer_->stop_ids()) end_ids_.push_back(id);
+  if (const auto id = tokenizer_->id_of(eos_token); id && !eos_token.empty())
+    end_ids_.push_back(*id);
   for (const train::Example& example : data.examples) {
     for (const train::Answer& answer : example.answers()) {
       // A row that is trained from its start has no prompt.

@@ -23,8 +23,8 @@ class Questions {
   };
 
   /// Takes the first answers of `data` that follow a prompt. `data` must outlive it.
-  Questions(const train::Dataset& data, const train::ModelText& text, const DecoderSpec& spec,
-            const Limits& limits);
+  Questions(const train::Dataset& data, const train::ModelText& text, const std::string& eos_token,
+            const DecoderSpec& spec, const Limits& limits);
 
   /// With those beyond the limit.
   std::int64_t available() const { return available_; }

@@ -27,7 +27,7 @@ Questions questions_for(const OpenedModel& opened, const RowEvalOptions& options
         .cure("set --max-answers and --max-tokens to 1 or more");
   }
   const DecoderSpec& spec = opened.architecture.spec;
-  Questions questions(data, text, spec,
+  Questions questions(data, text, options.eos_token, spec,
                       {options.generate ? options.max_answers : 0,
                        std::min(options.max_tokens, spec.max_positions), options.max_num_seqs});
   if (options.generate && questions.available() == 0) {

@@ -117,7 +117,11 @@ Questions sample_questions(const OpenedModel& opened, const TrainOptions& option
                            const train::ModelText& text, const train::Course& course) {
   constexpr int kAnswerTokens = 48;
   const int count = course.timetable.evaluations() > 0 ? options.sample_answers : 0;
-  return {course.data.held_out, text, opened.architecture.spec, {count, kAnswerTokens, count}};
+  return {course.data.held_out,
+          text,
+          options.eos_token,
+          opened.architecture.spec,
+          {count, kAnswerTokens, count}};
 }
 
 train::MemoryNeeds needs_of_course(const OpenedModel& opened, const train::Course& course,

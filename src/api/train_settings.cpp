@@ -100,7 +100,8 @@ train::Settings settings_in_force(const OpenedModel& opened, const TrainingPlan&
   add("dtype", info.dtype);
   add("compute_dtype", info.compute_dtype);
   add("data", fmt::format("{} tokens {:016x}", data.train.tokens(), data.digest));
-  add_if("held_out_tokens", data.held_out.tokens());
+  if (data.held_out.rows > 0)
+    add("held_out", fmt::format("{} tokens {:016x}", data.held_out.tokens(), data.held_out_digest));
   add("max_length", row_limit(opened, options));
   const LoraConfig& lora = plan.adapter.config;
   add("lora_r", lora.r);

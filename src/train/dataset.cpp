@@ -45,6 +45,10 @@ void check_data_options(const DataOptions& options) {
   if (options.prompt_field.empty() != options.completion_field.empty()) {
     throw error("only one of --prompt-field and --completion-field is given").cure("give both");
   }
+  if (!options.prompt_field.empty() && options.prompt_field == options.completion_field) {
+    throw error("--prompt-field and --completion-field are the same column")
+        .cure("give --dataset-text-field for a single one");
+  }
   const std::string& text_field = options.dataset_text_field;
   if (!options.prompt_field.empty() && !text_field.empty() && text_field != "text") {
     throw error("--prompt-field and --dataset-text-field are both given").cure("give one of them");
@@ -80,12 +84,13 @@ class Survey {
     bool has_preferences = false;
     for (const auto& [shape, rows] : shapes_) {
       shapes.push_back(fmt::format("{} ({})", shape, counted(rows, "row")));
-      has_preferences = has_preferences || shape.ends_with("chosen");
+      has_preferences = has_preferences || is_preference(shape);
     }
     if (shapes.size() > 1)
       notices.push_back(fmt::format("the rows differ in shape: {}", fmt::join(shapes, "; ")));
     if (has_preferences)
-      notices.emplace_back("preference rows are trained on `chosen` alone, as ordinary examples");
+      notices.emplace_back(
+          "preference rows are trained on the `chosen` answer alone, as ordinary examples");
     if (!raw_answer_column_.empty() && model.chat) {
       notices.push_back(fmt::format(
           "prompt and {0} are trained as plain text, which `kbit run --raw` sends; to train them "
@@ -208,7 +213,7 @@ class DatasetBuilder {
   std::string endless_closing_;
 };
 
-std::uint64_t digest_of(const std::vector<Example>& examples) {
+std::uint64_t digest_of(std::span<const Example> examples) {
   std::uint64_t digest = 0;
   for (const Example& example : examples) {
     digest = mix_bits(digest ^ example.ids.size());
@@ -218,6 +223,18 @@ std::uint64_t digest_of(const std::vector<Example>& examples) {
     }
   }
   return digest;
+}
+
+void note_leaks(const TrainingData& data, Notices& notices) {
+  std::multiset<std::uint64_t> unseen;
+  for (const Example& example : data.held_out.examples) unseen.insert(digest_of({&example, 1}));
+  if (unseen.empty()) return;
+  for (const Example& example : data.train.examples) unseen.erase(digest_of({&example, 1}));
+  const size_t all = data.held_out.examples.size();
+  if (unseen.size() == all) return;
+  notices.push_back(
+      fmt::format("{} of {} are in the training data too, which flatters the held-out loss",
+                  all - unseen.size(), counted(all, "held-out example")));
 }
 
 }  // namespace
@@ -312,6 +329,8 @@ TrainingData prepare_data(const DataOptions& options, const ModelText& model) {
     if (occurs[id] && tokenizer.is_special(id)) data.special_ids.insert(id);
   }
   data.digest = digest_of(data.train.examples);
+  data.held_out_digest = digest_of(data.held_out.examples);
+  note_leaks(data, data.notices);
   return data;
 }
 

@@ -67,6 +67,7 @@ struct TrainingData {
   std::set<TokenId> special_ids;
   /// Changes with any id or label of `train`, and with the order of its examples.
   std::uint64_t digest = 0;
+  std::uint64_t held_out_digest = 0;
 };
 
 /// Reads the files twice, on all threads, and keeps only ids. Throws an Error if nothing is left

@@ -62,6 +62,10 @@ SAME = {
     "names.csv": table(header=("QUESTION ", "Answer")),
     "empty-column.csv": table(header=("question", "answer", "")),
     "messages.csv": chat_table(),
+    "known-word-as-title.csv": "Text\n" + table(),
+    "chat-on-each-line.jsonl": "\n".join(json.dumps(chat["messages"]) for chat in chats()),
+    "comment.json": "// Exported in May\n" + LIST,
+    "missing-values.jsonl": LINES.replace('{"q', '{"score": NaN, "q'),
 }
 ENCODINGS = {
     "mark": lambda text: text.encode("utf-8-sig"),
@@ -150,6 +154,20 @@ def test_a_folder_gives_its_splits(kbit, tiny, dry_run, write, clean, tmp_path):
     assert scored == sum(len(row["answer"]) + 1 for row in ROWS[:2])
 
 
+def test_a_folder_never_trains_on_test_files_or_on_a_runs_output(kbit, tiny, write, tmp_path):
+    write("set/rows.jsonl", LINES)
+    write("set/train_test.jsonl", json.dumps(ROWS[0]))
+    words = ["train", tiny, "--data", tmp_path / "set", "-o", tmp_path / "set/out", "--overwrite"]
+    assert "1 of 1 held-out example are in the training data" in kbit(*words).stderr
+    report = kbit.json(*words, "--dry-run")
+    assert (report["rows"], report["held_out"]["rows"]) == (3, 1)
+
+
+def test_a_quote_that_swallows_rows_gets_a_warning(kbit, dry_run, write):
+    file = write("rows.tsv", 'question\tanswer\nQ\t"To be\nQ\tA\nQ\t12"\n')
+    assert "line 2" in kbit(*dry_run(file)).stderr
+
+
 def test_the_message_suggests_options_that_work(kbit, dry_run, write, clean):
     lines = table(";", header=("It's asked", "Said"))
     file = write("rows.csv", "My sheet\n" + lines)
@@ -180,6 +198,11 @@ def test_bad_rows_are_counted_with_their_lines(kbit, dry_run, write):
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cut short"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), '"train" and "test"'),
         ("a.csv", 'question,answer\nQ,A\n"Q,A\nQ,A\n', "line 3"),
+        ("a.csv", "prompt,completion\nQ,\"[{'role': 'gpt', 'content': 'A'}]\"", "as Python prints"),
+        ("a.json", json.dumps({"question": {"0": "Q"}, "answer": {"0": "A"}}), "orient='records'"),
+        ("a.csv", "id,body,type\n" + "1,x,code\n2,y,text\n" * 3, "[id, body, type]"),
+        ("a.json", '[{"instruction": null, "input": "Q", "output": "A"}]', "instruction is"),
+        ("a.json", '[{"prompt": "Q", "completion": "A", "label": false}]', "label is false"),
         ("a.csv", "answer,question,Answer\nA,Q,B\n", "two columns named"),
         ("a.jsonl", '{"text": ' + "[" * 10**5 + "]" * 10**5 + "}", "200 levels"),
         ("a.jsonl", LINES + '{"text": "' + "x" * 17 * 10**6 + '"}', "line 4"),

@@ -39,6 +39,8 @@ TEST_F(Rows, OfPreferencesTrainWhatWasChosen) {
                      fmt::format(R"({{"prompt": [{}], "chosen": [{}]}})", question, answer),
                      fmt::format(R"({{"prompt": "Q", "chosen": [{}, {}]}})", question, answer),
                      fmt::format(R"({{"chosen": [{}, {}]}})", question, answer),
+                     fmt::format(R"({{"input": {{"messages": [{}]}}, "preferred_output": [{}]}})",
+                                 question, answer),
                      fmt::format(R"({{"conversations": [{}], "chosen": {}}})", question, answer)};
   EXPECT_EQ(prepare(same), Strings(same.size(), prepare({turns({"Q", "7"})}).at(0)));
   prepare({same[0]});
@@ -49,7 +51,8 @@ TEST_F(Rows, WithCallsInAnyStyleAreTheSame) {
   const Strings calls = prepare({
       R"({"tools": [{"type": "function", "function": {"name": "f"}}], "messages": [
           {"role": "user", "content": "Q"},
-          {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]},
+          {"role": "assistant", "tool_calls": [
+              {"function": {"name": "f", "arguments": {"a": 1, "b": null}}}]},
           {"role": "tool", "content": "2"}, {"role": "assistant", "content": "A"}]})",
       R"({"tools": "[{\"name\": \"f\"}]", "conversations": [{"from": "human", "value": "Q"},
           {"from": "function_call", "value": "{\"name\": \"f\", \"arguments\": {\"a\": 1}}"},

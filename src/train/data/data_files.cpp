@@ -4,7 +4,8 @@
 #include <array>
 #include <cctype>
 #include <cstdlib>
-#include <set>
+#include <map>
+#include <optional>
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -74,27 +75,44 @@ bool has_word(const std::string& path, const std::string& word) {
   return false;
 }
 
+/// What a run wrote is no data.
+bool is_model_folder(const fs::path& folder) {
+  return folder.filename().string().starts_with("checkpoint-") ||
+         fs::exists(folder / "adapter_config.json") || fs::exists(folder / "trainer_state.json");
+}
+
+/// The first of `splits` that the file's name has, or else the nearest folder's. Empty if none.
+std::string split_of(fs::path file, const Names& splits) {
+  for (; !file.empty(); file = file.parent_path()) {
+    for (const std::string& split : splits) {
+      if (!split.empty() && has_word(file.filename().string(), ascii_lower(split))) return split;
+    }
+  }
+  return {};
+}
+
 class DataFolder {
  public:
-  explicit DataFolder(fs::path folder) : folder_(std::move(folder)) {
+  DataFolder(fs::path folder, const Names& splits) : folder_(std::move(folder)) {
     for (fs::recursive_directory_iterator entry(folder_), end; entry != end; ++entry) {
-      if (entry->path().filename().string().starts_with('.')) {
+      const fs::path& path = entry->path();
+      const fs::path inner = path.lexically_relative(folder_);
+      if (path.filename().string().starts_with('.') || is_model_folder(path)) {
         entry.disable_recursion_pending();
       } else if (!entry->is_directory()) {
-        left_.insert(entry->path().lexically_relative(folder_).string());
+        left_[inner.string()] =
+            is_data_file(path) ? std::optional(split_of(inner, splits)) : std::nullopt;
       }
     }
   }
 
-  /// The data files of the first of these splits that has any. An empty name takes them all.
+  /// The data files of the first of these splits that has any. An empty name is that of no split.
   Names take(const Names& splits) {
     Names files;
-    for (const std::string& split : splits) {
-      for (const std::string& file : left_) {
-        if (is_data_file(file) && (split.empty() || has_word(file, ascii_lower(split))))
-          files.push_back(file);
+    for (auto split = splits.begin(); split != splits.end() && files.empty(); ++split) {
+      for (const auto& [file, own] : left_) {
+        if (own == *split) files.push_back(file);
       }
-      if (!files.empty()) break;
     }
     for (const std::string& file : files) left_.erase(file);
     return files;
@@ -117,13 +135,15 @@ class DataFolder {
 
   void note_the_rest(Names& notices) const {
     if (left_.empty()) return;
-    notices.push_back(fmt::format("not read from {}: {}", folder_.string(),
-                                  first_few(Names(left_.begin(), left_.end()))));
+    Names files;
+    for (const auto& [file, split] : left_) files.push_back(file);
+    notices.push_back(fmt::format("not read from {}: {}", folder_.string(), first_few(files)));
   }
 
  private:
   fs::path folder_;
-  std::set<std::string> left_;
+  /// With the split of each that is a data file.
+  std::map<std::string, std::optional<std::string>> left_;
 };
 
 }  // namespace
@@ -149,23 +169,32 @@ int DataFile::open() const {
 
 DataFiles find_data_files(const DataOptions& options, Names& notices) {
   const Names held_out_splits{"validation", "valid", "val", "dev", "eval", "test"};
+  Names scored_splits = held_out_splits;
+  scored_splits.insert(scored_splits.end(), {"", "train", "training"});
+  // TRL's files name "train" whatever the folder holds.
+  const std::string train_split =
+      options.dataset_train_split == "train" ? "" : options.dataset_train_split;
+  // A name with two of these, as in train_eval.jsonl, is of the earlier one.
+  Names splits{options.dataset_test_split, train_split};
+  splits.insert(splits.end(), scored_splits.begin(), scored_splits.end());
+
   DataFiles files;
   bool has_folder = false;
   const auto add = [&](const fs::path& path, bool is_scored, std::vector<DataFile>& to) {
     require_existing(path);
     if (path == "-" || !fs::is_directory(path)) return void(to.emplace_back(path));
     has_folder = true;
-    DataFolder folder(path);
-    Names own = is_scored ? folder.take(options.dataset_test_split, held_out_splits)
-                          : folder.take(options.dataset_train_split, {"train", "training"});
-    const bool has_splits = !own.empty();
-    if (!has_splits) own = folder.take(Names{""});
+    DataFolder folder(path, splits);
+    const Names own = is_scored ? folder.take(options.dataset_test_split, scored_splits)
+                                : folder.take(train_split, {"train", "training", ""});
     if (own.empty()) {
-      throw error("{} holds no data file", path.string())
-          .cure("give a folder with .jsonl, .json, .csv, .tsv or .txt files");
+      throw error("{} holds no data file to {}", path.string(), is_scored ? "score" : "train on")
+          .cure(
+              "give a folder with .jsonl, .json, .csv, .tsv or .txt files, or name their split "
+              "with --dataset-train-split");
     }
     folder.add(own, is_scored ? "scored" : "trained on", to, notices);
-    if (has_splits && !is_scored && options.eval_files.empty() && options.eval_fraction == 0) {
+    if (!is_scored && options.eval_files.empty() && options.eval_fraction == 0) {
       folder.add(folder.take(options.dataset_test_split, held_out_splits), "held out",
                  files.held_out, notices);
     }
@@ -173,7 +202,7 @@ DataFiles find_data_files(const DataOptions& options, Names& notices) {
   };
   for (const fs::path& path : options.files) add(path, options.is_only_scored, files.train);
   for (const fs::path& path : options.eval_files) add(path, true, files.held_out);
-  if (!has_folder && options.dataset_train_split != "train" && !options.dataset_train_split.empty())
+  if (!has_folder && !train_split.empty())
     notices.emplace_back("--dataset-train-split has no effect, since the data is not a folder");
   if (!has_folder && !options.dataset_test_split.empty())
     notices.emplace_back("--dataset-test-split has no effect, since the data is not a folder");

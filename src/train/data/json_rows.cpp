@@ -47,7 +47,7 @@ class JsonRows {
       : source_(source), options_(options), sink_(sink) {}
 
   void read() {
-    source_.skip_space();
+    skip_preamble();
     if (has_a_row_on_each_line()) return read_lines();
     if (source_.peek(1) == "{" && holds_list_of_rows()) read_wrapper();
     while (!next().empty()) next() == "[" ? read_list() : read_row();
@@ -60,14 +60,29 @@ class JsonRows {
     return source_.peek(1);
   }
 
+  /// Passes over comments and the fence that pasted JSON starts with.
+  void skip_preamble() {
+    for (source_.skip_space();
+         source_.peek(1) == "#" || source_.peek(2) == "//" || source_.peek(3) == "```";
+         source_.skip_space()) {
+      sink_.notice(fmt::format("line {} of {} is a comment, and is not read", source_.line(),
+                               source_.name()));
+      source_.take_through("\n");
+    }
+  }
+
   bool has_a_row_on_each_line() {
     const std::string_view text = source_.peek(kMostRowBytes);
-    if (text.starts_with('[')) return false;
-    if (!text.starts_with('{')) return true;
+    if (!text.starts_with('{') && !text.starts_with('[')) return true;
     const size_t end = text.find('\n');
     if (end == kNoEnd) return false;
     const std::string_view first = trim(text.substr(0, end));
     const std::string_view rest = trim(text.substr(end));
+    if (text.starts_with('[')) {
+      const bool is_chat = first.find(R"("role")") < first.find('[', 1) ||
+                           first.find(R"("from")") < first.find('[', 1);
+      return is_chat && value_length(first) == first.size() && rest.starts_with('[');
+    }
     // The first row may be broken, or be followed by one that is.
     if (value_length(first) == first.size()) return !rest.empty();
     return rest.starts_with('{') && !first.ends_with('[') && !first.ends_with(',');

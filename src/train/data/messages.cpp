@@ -17,18 +17,6 @@ Error unexpected(std::string_view field, const Json& value, std::string_view exp
   return error("{} is a JSON {}, where {} is expected", field, value.type_name(), expected);
 }
 
-/// Exports often hold JSON as a string.
-Json unquoted(const Json& value, std::string_view field) {
-  if (!value.is_string()) return value;
-  const auto& text = value.get_ref<const std::string&>();
-  if (trim(text).empty()) return {};
-  try {
-    return parse_json(text, field);
-  } catch (const Error&) {
-    throw error("{} is a string that does not hold valid JSON", field);
-  }
-}
-
 std::string read_role(const Json& value, std::string_view field) {
   constexpr std::array<std::pair<std::string_view, std::string_view>, 18> kRoles{{
       {"system", "system"},
@@ -71,6 +59,14 @@ Json read_call(const Json& given, const std::string& field) {
   Json arguments = unquoted(field_of(function, "arguments"), prefix + "arguments");
   if (arguments.is_null()) arguments = Json::object();
   if (!arguments.is_object()) throw unexpected(prefix + "arguments", arguments, "an object");
+  if (field_of(function, "arguments").is_object()) {
+    // Arrow gives every call the arguments of all others, as nulls.
+    Json own = Json::object();
+    for (const auto& [key, value] : arguments.items()) {
+      if (!value.is_null()) own.get_ref<Json::object_t&>().emplace_back(key, value);
+    }
+    arguments = std::move(own);
+  }
 
   Json call = Json::object();
   if (const Json& id = field_of(given, "id"); !id.is_null()) call["id"] = id;
@@ -200,6 +196,17 @@ void add_missing_ids(Json& messages) {
 
 }  // namespace
 
+Json unquoted(const Json& value, std::string_view field) {
+  if (!value.is_string()) return value;
+  const auto& text = value.get_ref<const std::string&>();
+  if (trim(text).empty()) return {};
+  try {
+    return parse_json(text, field);
+  } catch (const Error&) {
+    throw error("{} is a string that does not hold valid JSON", field);
+  }
+}
+
 std::string plain_name(std::string_view name) {
   std::string plain(name);
   // A no-break space, a zero-width one, and a byte-order mark.
@@ -236,11 +243,7 @@ std::string read_text(const Json& value, std::string_view field) {
   return text;
 }
 
-Json read_messages(const Json& value, std::string_view field) {
-  const bool is_quoted =
-      value.is_string() && trim(value.get_ref<const std::string&>()).starts_with('[');
-  const Json parsed = is_quoted ? unquoted(value, field) : Json();
-  const Json& list = is_quoted ? parsed : value;
+Json read_messages(const Json& list, std::string_view field) {
   if (!list.is_array()) throw unexpected(field, list, "a list of messages");
   Json messages = Json::array();
   for (const Json& message : list) {

@@ -11,6 +11,8 @@ namespace kbit::train {
 
 /// The name of a column or a role, whatever its letter case and the spaces around it.
 std::string plain_name(std::string_view name);
+/// Exports often hold JSON as a string. A blank one is null.
+Json unquoted(const Json& value, std::string_view field);
 /// The start of a user's valid UTF-8, for a message.
 std::string shortened(std::string_view text);
 
@@ -21,7 +23,7 @@ const Json& field_of(const Json& object, const std::string& key);
 std::string read_text(const Json& value, std::string_view field);
 /// Each message gets a usual `role`, and `content` as a string. Any `tool_calls` have their
 /// arguments as an object, and any reasoning is `reasoning_content`.
-Json read_messages(const Json& value, std::string_view field);
+Json read_messages(const Json& list, std::string_view field);
 /// Null if there are none.
 Json read_tools(const Json& value, std::string_view field);
 

@@ -5,13 +5,33 @@
 
 #include "base/strings.h"
 #include "base/utf8.h"
+#include "train/data/shapes.h"
 
 namespace kbit::train {
 namespace {
 
+/// Python writes NaN for a missing value, which JSON does not allow.
+std::string with_nulls_for_nans(std::string_view text) {
+  std::string json;
+  bool is_in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (!is_in_string && text.substr(at, 3) == "NaN") {
+      json += "null";
+      at += 2;
+      continue;
+    }
+    json += text[at];
+    if (text[at] == '"') is_in_string = !is_in_string;
+    if (text[at] == '\\' && at + 1 < text.size()) json += text[++at];
+  }
+  return json;
+}
+
 Json parse_row(std::string_view text) {
   utf8::require_valid(text, "the row");
   try {
+    if (text.find("NaN") != std::string_view::npos)
+      return parse_json(with_nulls_for_nans(text), "the row");
     return parse_json(text, "the row");
   } catch (const Error& failure) {
     // The parser counts lines of its own, and quotes bytes that may end inside a character.
@@ -65,7 +85,11 @@ Json Record::row() && {
   if (const Error* fault = std::get_if<Error>(&content)) throw Error(*fault);
   const auto* json = std::get_if<JsonText>(&content);
   Json value = json != nullptr ? parse_row(json->text) : std::get<Json>(std::move(content));
-  if (!value.is_object()) throw error("the row is a JSON {}, not an object", value.type_name());
+  if (value.is_array() && !value.empty() && value[0].is_object()) return {{"messages", value}};
+  if (!value.is_object()) {
+    throw error("the row is a JSON {}, not an object", value.type_name())
+        .cure("give each value a column's name; {}", kCureForTables);
+  }
   return value;
 }
 
@@ -75,11 +99,14 @@ void read_rows(const DataFile& file, const DataOptions& options, const RowSink& 
   const std::string_view start = source.peek(1 << 16);
   // Prose may well have a comma on every line.
   const bool is_prose = extension == ".txt" || extension == ".md";
-  if (extension.find("json") != std::string::npos || starts_as_json(start)) {
+  const bool is_table = extension == ".csv" || extension == ".tsv";
+  // A program's output may start with a line of its own.
+  const bool has_banner = !is_prose && !is_table && options.sample_by.empty() &&
+                          starts_as_json(start.substr(start.find('\n') + 1));
+  if (extension.find("json") != std::string::npos || starts_as_json(start) || has_banner) {
     read_json_rows(source, options, sink);
-  } else if (extension == ".csv" || extension == ".tsv" ||
-             (options.sample_by.empty() &&
-              looks_like_table(start, is_prose ? "\t" : "\t,;", options))) {
+  } else if (is_table || (options.sample_by.empty() &&
+                          looks_like_table(start, is_prose ? "\t" : "\t,;", options))) {
     read_table_rows(source, options, sink);
   } else {
     read_plain_rows(source, options, sink);

@@ -12,6 +12,9 @@
 
 namespace kbit::train {
 
+inline constexpr std::string_view kCureForTables =
+    "save a table from Python with to_json(FILE, orient='records', lines=True)";
+
 struct ShapedRow {
   Sample sample;
   /// The columns that made the shape, such as "question and answer".
@@ -23,6 +26,8 @@ struct ShapedRow {
 /// Detects the shape of `row`, unless `options` names the columns. Throws an Error that names the
 /// field, if the row is bad.
 ShapedRow read_sample(const Json& row, const DataOptions& options);
+/// Whether such rows also have an answer that was rejected.
+bool is_preference(std::string_view shape);
 /// A row that reads as `sample` without any option.
 Json as_row(const Sample& sample);
 

@@ -100,17 +100,26 @@ Header find_header(std::string_view text, char delimiter, const DataOptions& opt
     at += line.length;
   }
   Header header{.delimiter = delimiter, .lines = lines.size()};
-  auto found = std::ranges::find_if(
-      lines, [&](const auto& line) { return has_a_shape(line.second, options); });
+  if (lines.empty()) return header;
+  const size_t usual = std::ranges::max_element(counts, {}, [](const auto& count) {
+                         return std::pair(count.second, count.first);
+                       })->first;
+  const auto first_full = std::ranges::find_if(lines, [&](const auto& line) {
+    return line.second.size() == usual && filled_cells(line.second) >= std::min<size_t>(2, usual);
+  });
+  // One known word may well be a title, or data.
+  auto found = std::ranges::find_if(lines, [&](const auto& line) {
+    const Cells& cells = line.second;
+    if (!has_a_shape(cells, options)) return false;
+    const auto is_enough = [&](const std::string& cell) {
+      return has_a_shape({&cell, 1}, options);
+    };
+    if (std::ranges::none_of(cells, is_enough)) return true;
+    return cells.size() >= usual &&
+           (first_full == lines.end() || &line <= &*first_full + (usual == 1 ? 2 : 0));
+  });
   header.has_known_columns = found != lines.end();
-  if (found == lines.end() && !lines.empty()) {
-    const size_t usual = std::ranges::max_element(counts, {}, [](const auto& count) {
-                           return std::pair(count.second, count.first);
-                         })->first;
-    found = std::ranges::find_if(lines, [&](const auto& line) {
-      return line.second.size() == usual && filled_cells(line.second) >= std::min<size_t>(2, usual);
-    });
-  }
+  if (found == lines.end()) found = first_full;
   if (found == lines.end()) return header;
   header.offset = found->first;
   header.columns = found->second.size();
@@ -122,16 +131,6 @@ Header best_header(std::string_view text, std::string_view delimiters, const Dat
   std::vector<Header> headers;
   for (const char delimiter : delimiters) headers.push_back(find_header(text, delimiter, options));
   return std::ranges::max(headers, {}, &Header::merit);
-}
-
-/// A cell is text, unless it holds messages as JSON.
-Json value_of_cell(std::string cell) {
-  if (!cell.starts_with("[{") || cell.find("\"role\"") == std::string::npos) return cell;
-  try {
-    return parse_json(cell, "the cell");
-  } catch (const Error&) {
-    return cell;
-  }
 }
 
 class TableRows {
@@ -167,6 +166,15 @@ class TableRows {
       const std::int64_t number = source_.line();
       TableLine line = take_line();
       if (filled_cells(line.cells) == 0) continue;
+      if (!has_warned_ && std::ranges::any_of(line.cells, [&](const std::string& cell) {
+            return holds_rows(cell);
+          })) {
+        has_warned_ = true;
+        sink_.notice(
+            fmt::format("a quoted cell in line {} of {} holds lines that look like rows; if they "
+                        "are, double or remove the quote that opens it",
+                        number, source_.name()));
+      }
       if (const std::optional<Error> fault = fault_of(line)) {
         sink_.add({number, line.length, *fault});
       } else {
@@ -186,6 +194,17 @@ class TableRows {
     if (line.length != std::string_view::npos) return line;
     throw error("line {} of {} opens a quote that is never closed", number, source_.name())
         .cure("close it, and write a quote inside a cell as \"\"");
+  }
+
+  /// Whether it has whole lines inside it, each with as many cells as the header.
+  bool holds_rows(std::string_view cell) const {
+    size_t lines = 0;
+    for (size_t at = cell.find('\n'), end = 0;
+         at != cell.npos && (end = cell.find('\n', at + 1)) != cell.npos; at = end, ++lines) {
+      if (std::ranges::count(cell.substr(at, end - at), delimiter_) + 1 != std::ssize(names_))
+        return false;
+    }
+    return names_.size() > 1 && lines >= (delimiter_ == '\t' ? 1U : 2U);
   }
 
   std::optional<Error> fault_of(TableLine& line) const {
@@ -217,7 +236,7 @@ class TableRows {
     for (size_t i = 0; i < cells.size(); ++i) {
       if (is_padded_ && i > 0 && cells[i].starts_with(' ')) cells[i].erase(0, 1);
       if (cells[i].empty() && trim(header_[i]).empty()) continue;
-      row.emplace_back(names_[i], value_of_cell(std::move(cells[i])));
+      row.emplace_back(names_[i], std::move(cells[i]));
     }
     return row;
   }
@@ -229,6 +248,7 @@ class TableRows {
   Cells names_;
   /// Whether a space follows each delimiter, as in a file that was typed.
   bool is_padded_;
+  bool has_warned_ = false;
 };
 
 }  // namespace

@@ -68,7 +68,7 @@ TextSource::TextSource(const DataFile& file, const std::string& encoding)
   std::string bytes = read_bytes();
   refuse_other_formats(name_, bytes);
   use_encoding(encoding.empty() ? unicode_form(bytes) : encoding);
-  if (!converter_ && bytes.substr(0, 512).find('\0') != std::string::npos) {
+  if (!converter_ && std::ranges::count(bytes.substr(0, 512), '\0') > 2) {
     throw error("{} is not text", name_).cure("give JSON Lines, JSON, CSV, TSV or plain text");
   }
   append(std::move(bytes));
@@ -193,7 +193,9 @@ std::string_view TextSource::take(const FindEnd& find_end) {
     if (wanted > kMostRowBytes) {
       throw error("the row at line {} of {} is longer than the limit of {}", line_, name_,
                   format_bytes(kMostRowBytes))
-          .cure("split it, or close the quote or bracket that it opens");
+          .cure(
+              "split it, or close the quote or bracket that it opens; if it is a whole table, save "
+              "that with a row on each line");
     }
   }
 }
