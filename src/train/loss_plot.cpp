@@ -128,7 +128,8 @@ std::string loss_plot(const RunState& state) {
   svg += legend(kPlotLeft, kTrainingColour, is_noisy ? "training loss, smoothed" : "training loss");
   if (held_out.empty()) return svg + "</svg>\n";
 
-  svg += plot.line(held_out, kHeldOutColour, 2);
+  // Nothing is known of the loss between two evaluations.
+  svg += "<g stroke-dasharray='2 5'>" + plot.line(held_out, kHeldOutColour, 1.5) + "</g>\n";
   const LossPoint best = std::ranges::min(held_out, {}, &LossPoint::loss);
   for (const LossPoint& point : held_out) {
     if (held_out.size() <= kMostDots || point.step == best.step)
