@@ -9,7 +9,7 @@
 
 #include "train/data/data_files.h"
 
-struct gzFile_s;
+struct gzFile_s;  // NOLINT(readability-identifier-naming): the name is zlib's.
 
 namespace kbit::train {
 
