@@ -1,4 +1,4 @@
-# The settings and the two kinds of target that every folder shares.
+# The settings and the kinds of target that every folder shares.
 
 add_library(kbit_settings INTERFACE)
 target_include_directories(kbit_settings INTERFACE
@@ -20,14 +20,20 @@ function(kbit_library name)
   target_link_libraries(kbit_${name} PUBLIC kbit_settings ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
 endfunction()
 
-# kbit_test(NAME SOURCES ... LIBRARIES ...) makes the GoogleTest program NAME_test.
-function(kbit_test name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
-  add_executable(${name}_test ${ARG_SOURCES})
-  target_link_libraries(${name}_test PRIVATE kbit_test_support ${ARG_LIBRARIES})
+# kbit_test_program(NAME SOURCE...) makes a GoogleTest program.
+function(kbit_test_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE kbit_test_support)
   # Optimizing test code costs more time than it saves.
-  target_compile_options(${name}_test PRIVATE -O0)
-  set_target_properties(${name}_test PROPERTIES
-    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+  target_compile_options(${name} PRIVATE -O0)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+endfunction()
+
+# kbit_tests(SOURCES ... LIBRARIES ...) adds to the program unit_tests. There is only one, because
+# reading GoogleTest's headers is most of the time that compiling and linting tests takes.
+function(kbit_tests)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
+  target_sources(unit_tests PRIVATE ${ARG_SOURCES})
+  target_link_libraries(unit_tests PRIVATE ${ARG_LIBRARIES})
 endfunction()

@@ -50,12 +50,17 @@ def includes_pass() -> bool:
     return not messages
 
 
+def count_includes(file: str) -> int:
+    return Path(file).read_text().count("#include")
+
+
 def clang_tidy_passes(build: Path, jobs: int) -> bool:
     """Checks what the compiler is given: mostly unity files, which parse each header once."""
     entries = json.loads((build / "compile_commands.json").read_text())
     # The compiler's own warnings are the build's business.
     tidy = [clang_tool("clang-tidy"), "--quiet", "--config-file=.clang-tidy", "--extra-arg=-w"]
-    files = sorted({entry["file"] for entry in entries})
+    # The longest go first, so that no core is left waiting at the end.
+    files = sorted({entry["file"] for entry in entries}, key=lambda file: -count_includes(file))
     with ThreadPoolExecutor(jobs) as pool:
         results = list(pool.map(lambda file: passes(*tidy, "-p", build, file), files))
     return all(results)

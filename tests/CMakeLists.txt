@@ -5,6 +5,9 @@ add_library(kbit_test_support INTERFACE)
 target_include_directories(kbit_test_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(kbit_test_support INTERFACE kbit_base GTest::gmock GTest::gtest_main)
 
+kbit_test_program(unit_tests)
+target_compile_definitions(unit_tests PRIVATE KBIT_SHARED_DATA="${PROJECT_SOURCE_DIR}/../shared/data")
+
 foreach(folder IN LISTS KBIT_FOLDERS)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})

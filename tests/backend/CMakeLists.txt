@@ -1,4 +1,4 @@
-kbit_test(backend SOURCES conformance_test.cpp int8_test.cpp sampling_test.cpp LIBRARIES kbit_backend)
+kbit_tests(SOURCES conformance_test.cpp int8_test.cpp sampling_test.cpp LIBRARIES kbit_backend)
 
 if(NOT KBIT_SANITIZE)
   add_test(NAME Isas.ShareNoCodeThroughTheLinker

@@ -1,2 +1,2 @@
-kbit_test(base SOURCES dtype_test.cpp files_test.cpp text_test.cpp thread_pool_test.cpp
+kbit_tests(SOURCES dtype_test.cpp files_test.cpp text_test.cpp thread_pool_test.cpp
   LIBRARIES kbit_base)

@@ -1,1 +1,1 @@
-kbit_test(model SOURCES adapter_test.cpp config_test.cpp plan_test.cpp LIBRARIES kbit_model)
+kbit_tests(SOURCES adapter_test.cpp config_test.cpp plan_test.cpp LIBRARIES kbit_model)

@@ -1,1 +1,1 @@
-kbit_test(nn SOURCES gradient_test.cpp LIBRARIES kbit_model)
+kbit_tests(SOURCES gradient_test.cpp LIBRARIES kbit_model)

@@ -1,1 +1,1 @@
-kbit_test(quant SOURCES four_bit_test.cpp LIBRARIES kbit_quant)
+kbit_tests(SOURCES four_bit_test.cpp LIBRARIES kbit_quant)

@@ -1,8 +1,6 @@
-kbit_test(train_data
+kbit_tests(
   SOURCES batches_test.cpp chat_labels_test.cpp dataset_test.cpp schedule_test.cpp
   LIBRARIES kbit_train_data)
-target_compile_definitions(train_data_test
-  PRIVATE KBIT_SHARED_DATA="${PROJECT_SOURCE_DIR}/../shared/data")
 
 add_executable(optimizer_driver optimizer_driver.cpp)
 target_link_libraries(optimizer_driver PRIVATE kbit_train)

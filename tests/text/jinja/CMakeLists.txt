@@ -1,3 +1,3 @@
-kbit_test(jinja
+kbit_tests(
   SOURCES builtins_test.cpp errors_test.cpp language_test.cpp template_test.cpp
   LIBRARIES kbit_jinja)
