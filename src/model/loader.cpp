@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/progress.h"
+#include "base/repeated_pages.h"
 #include "model/module_reader.h"
 
 namespace kbit {
@@ -44,9 +45,23 @@ void load_linear(const ModulePlan& module, bool unit_rows, ModuleReader& reader,
              });
 }
 
+/// It takes no more memory than a table that stays in its file.
+Tensor dummy_table(const ModulePlan& module, ModuleReader& reader, Backend& backend) {
+  constexpr size_t kBlockBytes = 1 << 22;
+  const ModuleSpec& spec = module.spec;
+  const size_t row_bytes = spec.cols * size_of(module.dtype);
+  const size_t block_bytes = std::min(kBlockBytes, spec.rows * row_bytes);
+  const auto rows = static_cast<std::int64_t>((block_bytes + row_bytes - 1) / row_bytes);
+  const auto source = reader.weight(module);
+  const auto memory =
+      repeated_pages({source->read(0, rows).data, block_bytes}, spec.rows * row_bytes);
+  return backend.borrow({memory.get(), module.dtype, spec.rows, spec.cols}, memory);
+}
+
 Tensor load_table(const ModulePlan& module, ModuleReader& reader, Backend& backend) {
   const ModuleSpec& spec = module.spec;
-  if (module.weight && module.stays_mapped()) {
+  if (!module.weight) return dummy_table(module, reader, backend);
+  if (module.stays_mapped()) {
     const StoredTensor& stored = *module.weight;
     return backend.borrow({stored.bytes.data(), stored.dtype, spec.rows, spec.cols}, stored.file);
   }

@@ -259,8 +259,8 @@ std::vector<std::int64_t> ModulePlan::stored_shape() const {
 }
 
 bool ModulePlan::stays_mapped() const {
-  return spec.kind == ModuleKind::table && weight &&
-         (weight->dtype == dtype || dtype == DType::float32);
+  return spec.kind == ModuleKind::table &&
+         (!weight || weight->dtype == dtype || dtype == DType::float32);
 }
 
 std::int64_t LoadPlan::parameters() const {

@@ -514,3 +514,12 @@ def test_bench_needs_only_a_config(kbit, tiny, tmp_path):
     result = kbit.json("bench", tmp_path, "--train", "--load-format", "dummy", "--repetitions", 1)
     assert result["memory"]["pass_tokens"] == 4 * 256
     assert 0 < result["train_tokens_per_second"] < math.inf
+
+
+def test_a_dummy_table_takes_no_more_memory_than_a_mapped_one(kbit, tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    words = ["bench", tmp_path, "--load-format", "dummy", "--max-tokens", 0, "--prompt-tokens", 8]
+    small = kbit.peak_memory(*words)
+    edit_json(tmp_path / "config.json", vocab_size=400_000)
+    # The float32 table would be 205 MB, and the head is a quarter of that.
+    assert kbit.peak_memory(*words) < small + 150e6
