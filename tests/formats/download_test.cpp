@@ -22,7 +22,8 @@ class Download : public HubTest {
   /// The Range of each request that the store received.
   std::vector<std::string> take_ranges() {
     std::vector<std::string> ranges;
-    for (Request& request : mock.store.take_requests()) ranges.push_back(request.headers["range"]);
+    for (HubRequest& request : mock.store.take_requests())
+      ranges.push_back(request.headers["range"]);
     return ranges;
   }
   void leave_partial(const std::string& content) const {
@@ -94,7 +95,7 @@ TEST_F(Download, FinishesAWholePartialFileWithoutARequest) {
 
 TEST_F(Download, NeverKeepsCorruptContent) {
   for (const bool longer : {false, true}) {
-    tamper([longer](const Request& request, Reply& reply) {
+    tamper([longer](const HubRequest& request, Reply& reply) {
       if (request.method != "GET" || !reply.headers.contains("ETag")) return;
       longer ? reply.body.push_back('a') : void(reply.body[3] = '!');
     });
@@ -108,7 +109,7 @@ TEST_F(Download, NeverKeepsCorruptContent) {
 }
 
 TEST_F(Download, OutlastsARateLimitOnEveryKindOfRequest) {
-  tamper([seen = std::map<std::string, int>()](const Request& request, Reply& reply) mutable {
+  tamper([seen = std::map<std::string, int>()](const HubRequest& request, Reply& reply) mutable {
     if (seen[request.method + request.path]++ < 2) {
       reply = {.status = 429, .headers = {{"Retry-After", "0"}}, .body = "slow down"};
     }
@@ -161,7 +162,7 @@ TEST_F(Download, AnInterruptLeavesOnlyWhatCanBeResumed) {
 TEST_F(Download, TwoFetchersShareOneDownload) {
   // The download is held open until both have found the file missing and asked about it.
   std::atomic<int> asked = 0;
-  tamper([&asked](const Request& request, Reply& reply) {
+  tamper([&asked](const HubRequest& request, Reply& reply) {
     if (request.method == "HEAD") ++asked;
     if (request.path == "/large" && reply.status == 200) {
       reply.cut_at = 500'000;
@@ -191,7 +192,7 @@ TEST_F(Download, WaitsForHuggingfaceHubsLockUntilInterrupted) {
 }
 
 TEST_F(Download, RefusesAFileThatTheDiskCannotHold) {
-  tamper([](const Request&, Reply& reply) {
+  tamper([](const HubRequest&, Reply& reply) {
     if (reply.status == 302) reply.headers["X-Linked-Size"] = "9000000000000000000";
   });
   EXPECT_THAT(error_of([] { fetch("large"); }),
@@ -230,10 +231,10 @@ TEST_F(Download, SendsTheTokenToTheHubAlone) {
   set_log_level(LogLevel::info);
 
   EXPECT_THAT(log, AllOf(HasSubstr("HTTP 302"), ::testing::Not(HasSubstr("hf_secret"))));
-  for (Request& request : mock.hub.take_requests()) {
+  for (HubRequest& request : mock.hub.take_requests()) {
     EXPECT_EQ(request.headers["authorization"], "Bearer hf_secret") << request.path;
   }
-  const std::vector<Request> elsewhere = mock.store.take_requests();
+  const std::vector<HubRequest> elsewhere = mock.store.take_requests();
   ASSERT_EQ(elsewhere.size(), 1);
   EXPECT_FALSE(elsewhere.front().headers.contains("authorization"));
 }

@@ -39,17 +39,17 @@ class HubTest : public ::testing::Test {
   void set(const char* name, const std::optional<std::string>& value) {
     variables_.emplace_back(name, value);
   }
-  void tamper(std::function<void(const Request&, Reply&)> action) {
+  void tamper(std::function<void(const HubRequest&, Reply&)> action) {
     mock.change([&](MockHub::State& state) { state.tamper = std::move(action); });
   }
   /// Changes only the replies that carry the content of "large".
   void tamper_with_large(const std::function<void(Reply&)>& action) {
-    tamper([action](const Request& request, Reply& reply) {
+    tamper([action](const HubRequest& request, Reply& reply) {
       if (request.path == "/large") action(reply);
     });
   }
   void answer_all_with(const Reply& fixed) {
-    tamper([fixed](const Request&, Reply& reply) { reply = fixed; });
+    tamper([fixed](const HubRequest&, Reply& reply) { reply = fixed; });
   }
   size_t take_request_count() {
     return mock.hub.take_requests().size() + mock.store.take_requests().size();

@@ -14,8 +14,8 @@
 namespace kbit::test {
 namespace {
 
-Request parse_request(const std::string& text) {
-  Request request;
+HubRequest parse_request(const std::string& text) {
+  HubRequest request;
   std::istringstream lines(text);
   std::string line;
   lines >> request.method >> request.path;
@@ -27,7 +27,8 @@ Request parse_request(const std::string& text) {
   return request;
 }
 
-Reply content_reply(const Request& request, const std::string& content, const std::string& etag) {
+Reply content_reply(const HubRequest& request, const std::string& content,
+                    const std::string& etag) {
   Reply reply{.headers = {{"ETag", '"' + etag + '"'}}, .body = content};
   if (const auto range = request.headers.find("range"); range != request.headers.end()) {
     const size_t first = std::stoul(range->second.substr(sizeof("bytes=") - 1));
@@ -58,7 +59,7 @@ MockServer::~MockServer() {
   thread_.join();
 }
 
-std::vector<Request> MockServer::take_requests() {
+std::vector<HubRequest> MockServer::take_requests() {
   const std::lock_guard lock(mutex_);
   return std::exchange(requests_, {});
 }
@@ -78,7 +79,7 @@ void MockServer::answer(const Descriptor& connection) {
     if (count <= 0) return;
     text.append(buffer.data(), count);
   }
-  const Request request = parse_request(text);
+  const HubRequest request = parse_request(text);
   {
     const std::lock_guard lock(mutex_);
     requests_.push_back(request);
@@ -100,15 +101,15 @@ void MockServer::answer(const Descriptor& connection) {
 
 MockHub::MockHub(State state)
     : state_(std::move(state)),
-      store([this](const Request& request) { return respond(request, true); }),
-      hub([this](const Request& request) { return respond(request, false); }) {}
+      store([this](const HubRequest& request) { return respond(request, true); }),
+      hub([this](const HubRequest& request) { return respond(request, false); }) {}
 
 void MockHub::change(const std::function<void(State&)>& edit) {
   const std::lock_guard lock(mutex_);
   edit(state_);
 }
 
-Reply MockHub::respond(const Request& request, bool as_store) {
+Reply MockHub::respond(const HubRequest& request, bool as_store) {
   const std::lock_guard lock(mutex_);
   Reply reply =
       as_store ? content_reply(request, state_.files.at(request.path.substr(1)).content, "other")
@@ -118,7 +119,7 @@ Reply MockHub::respond(const Request& request, bool as_store) {
   return reply;
 }
 
-Reply MockHub::hub_reply(const Request& request) const {
+Reply MockHub::hub_reply(const HubRequest& request) const {
   const auto after = [&](const std::string& prefix) {
     return request.path.starts_with(prefix) ? request.path.substr(prefix.size()) : "";
   };

@@ -13,7 +13,7 @@
 
 namespace kbit::test {
 
-struct Request {
+struct HubRequest {
   std::string method;
   std::string path;
   /// Names are in lower case.
@@ -35,14 +35,14 @@ struct Reply {
 /// Serves one request on each connection, one connection at a time.
 class MockServer {
  public:
-  using Handler = std::function<Reply(const Request&)>;
+  using Handler = std::function<Reply(const HubRequest&)>;
 
   explicit MockServer(Handler handler);
   ~MockServer();
 
   const std::string& url() const { return url_; }
   /// The requests since the last call.
-  std::vector<Request> take_requests();
+  std::vector<HubRequest> take_requests();
 
  private:
   void serve();
@@ -52,7 +52,7 @@ class MockServer {
   Descriptor listener_;
   std::string url_;
   std::mutex mutex_;
-  std::vector<Request> requests_;
+  std::vector<HubRequest> requests_;
   std::atomic<bool> stopping_{false};
   std::thread thread_;
 };
@@ -72,15 +72,15 @@ class MockHub {
     /// A mirror redirects nowhere, lists no sizes and sends no error codes.
     bool mirror = false;
     /// Sees every reply of either host before it is sent, and may change it.
-    std::function<void(const Request&, Reply&)> tamper;
+    std::function<void(const HubRequest&, Reply&)> tamper;
   };
 
   explicit MockHub(State state);
   void change(const std::function<void(State&)>& edit);
 
  private:
-  Reply respond(const Request& request, bool as_store);
-  Reply hub_reply(const Request& request) const;
+  Reply respond(const HubRequest& request, bool as_store);
+  Reply hub_reply(const HubRequest& request) const;
 
   std::mutex mutex_;
   State state_;

@@ -58,7 +58,7 @@ TEST_F(HubRepository, UsesACacheThatHuggingfaceHubFilled) {
 }
 
 TEST_F(HubRepository, WithoutAListingAbsenceIsAskedOnceAndMarked) {
-  tamper([](const Request& request, Reply& reply) {
+  tamper([](const HubRequest& request, Reply& reply) {
     if (request.path.starts_with("/api/models")) reply.body = R"({"sha": ")" + kCommit + "\"}";
   });
   use_as_a_loader_does();
@@ -170,7 +170,7 @@ TEST_F(HubRepository, ExplainsAnUnknownModelOrRevision) {
 
 TEST_F(HubRepository, ExplainsAGatedModel) {
   // Anyone may describe a gated model. Only its files are withheld.
-  tamper([](const Request& request, Reply& reply) {
+  tamper([](const HubRequest& request, Reply& reply) {
     if (request.path.starts_with("/org")) {
       reply = {.status = request.headers.contains("authorization") ? 403 : 401,
                .headers = {{"X-Error-Code", "GatedRepo"}}};
