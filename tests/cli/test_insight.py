@@ -1,24 +1,18 @@
 """What a run shows of itself: accuracy, answers, the best checkpoint, events and the card."""
 
-import json
 import re
 import shlex
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from support.checkpoints import read_json
+from support.checkpoints import read_json, write_rows
 
 ADAPTER = "adapter_model.safetensors"
 CALL = '{"name":"f","arguments":{"a":1,"b":2}}'
 ROWS = [{"prompt": f"{i}:", "completion": word} for i, word in enumerate(["red", "```", CALL])]
 # The tiny model's head has a row of zeros for the end token.
 OVERFIT = "--lora-modules-to-save lm_head --learning-rate 5e-3 --threads 1".split()
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def history(folder, key):

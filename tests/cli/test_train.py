@@ -1,6 +1,5 @@
 """The loop, the checkpoints and the output of `kbit train`, on the tiny model."""
 
-import json
 import math
 import re
 import shutil
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from support.checkpoints import END, edit_json, read_json
+from support.checkpoints import END, edit_json, read_json, write_rows
 from support.program import interrupt
 
 ADAPTER = "adapter_model.safetensors"
@@ -21,11 +20,6 @@ ROWS = [{"prompt": f"{i}{i}{i}:", "completion": word} for i, word in enumerate(W
 # Whatever a checkpoint has to restore: moments, the schedule, dropout, and a place in an epoch.
 STATEFUL = "--lora-dropout 0.1 --per-device-train-batch-size 2 --warmup-steps 2".split()
 STATEFUL += "--learning-rate 1e-2 --lora-r 32 --logging-steps 2".split()
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 @pytest.fixture(scope="module")

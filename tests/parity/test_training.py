@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from safetensors.torch import load_file, save_file
 
 from support import families, oracle
-from support.checkpoints import read_json
+from support.checkpoints import read_json, write_rows
 from support.oracle import EXACT, FORMATS
 from support.program import SHARED_DATA
 
@@ -19,11 +19,6 @@ PLAIN_STEP = [
     *("--optim", "sgd", "--learning-rate", 1, "--lr-scheduler-type", "constant"),
     *("--max-grad-norm", 0, "--max-steps", 1, *IN_ORDER),
 ]
-
-
-def write_rows(file, rows):
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return file
 
 
 @pytest.fixture
