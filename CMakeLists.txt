@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
-project(kbit VERSION 0.1.0 LANGUAGES CXX)
+project(kbit VERSION 0.1.0 LANGUAGES NONE)
 
 option(KBIT_BUILD_TESTS "Build the unit tests" OFF)
+option(KBIT_PYTHON "Build the Python package's extension module" OFF)
 option(KBIT_WERROR "Treat compiler warnings as errors" OFF)
 option(KBIT_CUDA "Build the CUDA module if nvcc is there" ON)
 set(KBIT_CUDA_ARCHITECTURES "" CACHE STRING "GPUs to compile for, such as 80;90 (this machine's)")
@@ -19,6 +20,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
+include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 include(cmake/targets.cmake)
 
@@ -28,12 +30,14 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 # A folder may use only those before it.
-set(KBIT_FOLDERS base formats quant text backend dist ops nn model engine train api server cli)
+set(KBIT_FOLDERS base formats quant text backend dist ops nn model engine train api server cli
+  python)
 foreach(folder IN LISTS KBIT_FOLDERS)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
     add_subdirectory(src/${folder})
   endif()
 endforeach()
+include(cmake/install.cmake)
 
 if(KBIT_BUILD_TESTS)
   enable_testing()

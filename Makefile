@@ -5,6 +5,9 @@ JOBS ?= $(shell nproc)
 WERROR ?= OFF
 # Such as 80;90. By default, those of the GPUs that are present.
 CUDA_ARCHITECTURES ?=
+# ON puts the CUDA module into the wheel.
+WHEEL_CUDA ?= OFF
+FUZZ_SECONDS ?= 600
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 export PROMPT ?= In two sentences, why is the sky blue?
 # The demo's data does not hold these very words.
@@ -15,14 +18,15 @@ export KBIT_DEV_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kbit-dev
 # To use a Python environment of your own, set KBIT_VENV to it. Nothing is installed there.
 managed_venv := $(KBIT_DEV_CACHE)/python-$(shell sha256sum scripts/requirements.txt | cut -c1-12)
 python := $(or $(KBIT_VENV),$(managed_venv))/bin/python
-install_python := $(if $(KBIT_VENV),true,scripts/install-python $(managed_venv))
+install_python := $(if $(KBIT_VENV),true,scripts/install-python $(managed_venv) requirements.txt)
+wheel_venv := $(KBIT_DEV_CACHE)/wheel-$(shell sha256sum scripts/requirements-wheel.txt | cut -c1-12)
 ollama := $(KBIT_DEV_CACHE)/ollama
 program := $(abspath $(BUILD))/bin/kbit
 
 build_packages := ca-certificates cmake g++ ninja-build pkg-config libcurl4-openssl-dev \
   libboost1.81-dev libedit-dev libfmt-dev libonig-dev libsimdjson-dev libssl-dev libutf8proc-dev libyaml-cpp-dev \
   libopenmpi-dev nlohmann-json3-dev openmpi-bin zlib1g-dev
-test_packages := libboost-context1.81-dev libgmock-dev libgtest-dev python3-venv
+test_packages := libboost-context1.81-dev libgmock-dev libgtest-dev python3-dev python3-venv
 
 # $(call configure,FOLDER,OPTIONS). The variable picks Ninja for a new folder only.
 configure = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) \
@@ -30,6 +34,8 @@ configure = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) \
   -DKBIT_CUDA_ARCHITECTURES='$(CUDA_ARCHITECTURES)' $(2)
 # One translation unit for each library, so that the compiler and clang-tidy read headers once.
 release := -DCMAKE_BUILD_TYPE=Release -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
+configure_tests = $(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=ON -DKBIT_PYTHON=ON \
+  -DPython_EXECUTABLE=$(python))
 # Not unity builds, so that they also prove that every file compiles alone.
 sanitized := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1' -DKBIT_BUILD_TESTS=ON \
   -DKBIT_CUDA=OFF
@@ -39,13 +45,14 @@ pytest := KBIT_PROGRAM=$(program) $(python) -m pytest
 # ThreadSanitizer cannot start under the address randomization of some kernels.
 fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: build demo test test-full test-gpu test-architectures test-arm lint format bench bench-gpu quality clean help \
-  install-build install-test-packages install-test install-slow configure-tests build-tests
+.PHONY: build demo wheel deb test test-full test-gpu test-architectures test-arm fuzz lint format \
+  bench bench-gpu quality clean help install-build install-test-packages install-test install-slow \
+  configure-tests build-tests
 # Each step is parallel in itself, and needs those before it.
 .NOTPARALLEL:
 
 build: ## Build build/bin/kbit, installing nothing
-	$(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=OFF)
+	$(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=OFF -DKBIT_PYTHON=OFF)
 	cmake --build $(BUILD) --parallel $(JOBS)
 
 demo: install-build build ## Install what is missing, build, answer PROMPT with MODEL, and fine-tune it
@@ -57,6 +64,23 @@ demo: install-build build ## Install what is missing, build, answer PROMPT with 
 	  --overwrite --num-train-epochs 4 --per-device-train-batch-size 4 --learning-rate 1e-3
 	@echo; echo "After fine-tuning:"; echo "> $(question)"
 	@$(program) run $(BUILD)/demo-adapter "$(question)" --max-tokens 40 < /dev/null
+
+# MPI and NVIDIA's libraries must be the machine's own, and only the modules need them.
+wheel: install-build ## Build dist/kbit-*.whl with its libraries inside, and the source distribution
+	@scripts/install-packages python3-dev python3-venv
+	@scripts/install-python $(wheel_venv) requirements-wheel.txt
+	rm -rf $(BUILD)-wheel/dist
+	PATH="$(wheel_venv)/bin:$$PATH" KBIT_CUDA=$(WHEEL_CUDA) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+	  python -m build --sdist --wheel --no-isolation --outdir $(BUILD)-wheel/dist \
+	  -Cbuild-dir=$(BUILD)-wheel/cmake -Ccmake.define.KBIT_CUDA_ARCHITECTURES='$(CUDA_ARCHITECTURES)'
+	PATH="$(wheel_venv)/bin:$$PATH" auditwheel repair --wheel-dir dist $(BUILD)-wheel/dist/*.whl \
+	  --exclude 'libmpi*' --exclude 'libcuda*' --exclude 'libcublas*' --exclude 'libnccl*'
+	cp $(BUILD)-wheel/dist/*.tar.gz dist
+
+deb: install-build build ## Build dist/kbit_*.deb: the program, the C++ library and shell completion
+	@scripts/install-packages dpkg-dev
+	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)/package
+	mkdir -p dist && mv $(BUILD)/package/*.deb dist
 
 test: build-tests lint ## Install what is missing, build, lint, and run the quick tests
 	$(ctest) $(BUILD)
@@ -87,10 +111,18 @@ test-arm: install-test-packages ## Cross-compile the kernels for Arm, and check 
 	cmake --build $(BUILD)-arm --parallel $(JOBS)
 	$(ctest) $(BUILD)-arm
 
+fuzz: install-test ## Fuzz each parser for FUZZ_SECONDS under sanitizers
+	@scripts/install-packages clang-19 libclang-rt-19-dev
+	CXX=clang++-19 $(call configure,$(BUILD)-fuzz,$(sanitized) -DCMAKE_UNITY_BUILD=ON \
+	  -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 -DKBIT_SANITIZE=address$(comma)undefined$(comma)fuzzer-no-link)
+	cmake --build $(BUILD)-fuzz --parallel $(JOBS) --target fuzzer
+	KBIT_FUZZER=$(abspath $(BUILD))-fuzz/bin/fuzzer KBIT_FUZZ_SECONDS=$(FUZZ_SECONDS) \
+	  $(python) -m pytest tests/fuzz --numprocesses $(JOBS)
+
 test-gpu: build-tests ## Run the GPU's tests on a real one, also under compute-sanitizer
 	scripts/test-gpu $(abspath $(BUILD)) $(python)
 
-lint: install-test configure-tests ## Check format, includes and types, and run clang-tidy
+lint: configure-tests ## Check format, includes and types, and run clang-tidy
 	$(python) -m scripts.lint --build $(BUILD) --jobs $(JOBS)
 
 format: install-test ## Format the C++ and Python sources
@@ -114,7 +146,7 @@ quality: install-test build ## Measure each format's perplexity and KL on TEXT, 
 	$(python) -m bench.quality --kbit $(program) --text "$(TEXT)" $(BENCH_ARGS)
 
 clean: ## Remove the build folders
-	rm -rf $(BUILD) $(addprefix $(BUILD),-asan -tsan -cuda -arm)
+	rm -rf $(BUILD) $(addprefix $(BUILD),-asan -tsan -cuda -arm -fuzz -wheel)
 
 help: ## Show this list
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
@@ -129,15 +161,18 @@ install-test: install-test-packages
 	@$(install_python)
 
 install-slow: install-test
-	@scripts/install-packages chromium fonts-dejavu-core iproute2
+	@scripts/install-packages chromium fish fonts-dejavu-core iproute2 zsh
 	@scripts/install-ollama $(ollama)
 	@$(if $(KBIT_VENV),true,CMAKE_ARGS=-DLLAVA_BUILD=OFF $(python) -m pip install --quiet \
 	  --no-compile -c scripts/requirements.txt -r scripts/requirements-slow.txt)
 
-configure-tests: install-test-packages
-	$(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=ON)
+configure-tests: install-test
+	$(configure_tests)
 
-# Installing PyTorch mostly waits for the network, so the build runs meanwhile.
-build-tests: configure-tests
+# Installing PyTorch mostly waits for the network, so all that needs no Python is built meanwhile.
+build-tests: install-test-packages
+	$(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=ON -DKBIT_PYTHON=OFF)
 	@$(install_python) & installing=$$!; cmake --build $(BUILD) --parallel $(JOBS); built=$$?; \
 	  wait $$installing && exit $$built
+	$(configure_tests)
+	cmake --build $(BUILD) --parallel $(JOBS)

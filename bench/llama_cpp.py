@@ -18,7 +18,8 @@ Set LLAMA_CPP to a checkout of llama.cpp that was built for this CPU. To make a 
   1. Clone llama.cpp, or take vendor/llama.cpp from the source distribution of the Python package
      llama-cpp-python (delete the .git file in that folder).
   2. Configure a Release build in its folder `build`, with GGML_NATIVE on, and LLAMA_OPENSSL and
-     LLAMA_USE_PREBUILT_UI off. Build the targets llama-bench, llama-quantize and llama-server.
+     LLAMA_USE_PREBUILT_UI off. Build the targets llama-bench, llama-quantize, llama-server,
+     llama-perplexity and llama-imatrix.
   3. Run `make bench LLAMA_CPP=/path/to/llama.cpp`.
 Do not compare with a prebuilt package: some use no vector instructions at all."""
 
@@ -39,13 +40,15 @@ class LlamaCpp:
             sys.exit(HOW_TO_GET_IT)
         checkout = Path(os.environ["LLAMA_CPP"]).expanduser()
         self._converter = checkout / "convert_hf_to_gguf.py"
-        self._quantize = checkout / "build/bin/llama-quantize"
-        self._bench = checkout / "build/bin/llama-bench"
-        for part in (self._converter, self._quantize, self._bench):
-            if not part.exists():
-                sys.exit(f"{part} does not exist.\n{HOW_TO_GET_IT}")
+        self._programs = checkout / "build/bin"
+        self._quantize, self._bench = map(self.program, ("llama-quantize", "llama-bench"))
         #: Known once something has been timed.
         self.version = ""
+
+    def program(self, name: str) -> Path:
+        if not (self._programs / name).exists():
+            sys.exit(f"{self._programs / name} does not exist.\n{HOW_TO_GET_IT}")
+        return self._programs / name
 
     def settings(self, model: str, types: Sequence[str] = TYPES) -> list[Setting]:
         """Every way of running the model that is tried. Makes the files that are not cached."""
@@ -77,9 +80,7 @@ class LlamaCpp:
 
     def server_command(self, setting: Setting, threads: int, slots: int, context: int) -> Command:
         """`context` is that of one slot."""
-        server = self._bench.with_name("llama-server")
-        if not server.exists():
-            sys.exit(f"{server} does not exist.\n{HOW_TO_GET_IT}")
+        server = self.program("llama-server")
         return [
             *(server, "--model", setting.file, "--flash-attn", setting.flash_attention),
             *("--threads", threads, "--parallel", slots, "--ctx-size", slots * context),

@@ -26,6 +26,7 @@ function(kbit_module name)
   add_library(kbit_${name} MODULE ${ARGN})
   target_link_libraries(kbit_${name} PRIVATE kbit_settings)
   set_target_properties(kbit_${name} PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  install(TARGETS kbit_${name} LIBRARY DESTINATION lib COMPONENT modules)
 endfunction()
 
 # kbit_test_program(NAME SOURCE...) makes a GoogleTest program.

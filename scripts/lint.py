@@ -19,7 +19,9 @@ CLANG_VERSIONS = {"clang-format": 19, "clang-tidy": 22}
 
 
 def cpp_files() -> list[Path]:
-    found = (file for top in ("include", "src", "tests") for file in (ROOT / top).rglob("*"))
+    found = (
+        file for top in ("examples", "include", "src", "tests") for file in (ROOT / top).rglob("*")
+    )
     return sorted(file.relative_to(ROOT) for file in found if file.suffix in CPP_SUFFIXES)
 
 
@@ -61,7 +63,8 @@ def clang_tidy_passes(build: Path, jobs: int) -> bool:
     # The compiler's own warnings are the build's business.
     tidy = [clang_tool("clang-tidy"), "--quiet", "--config-file=.clang-tidy", "--extra-arg=-w"]
     # The CUDA modules are checked as the emulated device compiles them.
-    sources = {entry["file"] for entry in entries if "/src/backend/cuda/" not in entry["file"]}
+    foreign = ("/src/backend/cuda/", "nanobind")
+    sources = {e["file"] for e in entries if not any(part in e["file"] for part in foreign)}
     # The longest go first, so that no core is left waiting at the end.
     files = sorted(sources, key=lambda file: -count_includes(file))
     with ThreadPoolExecutor(jobs) as pool:

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "kbit/calibration.h"
 #include "kbit/doctor.h"
 #include "kbit/model.h"
 
@@ -70,7 +71,7 @@ struct Inspection {
 /// What `Model::load` would do. Reads headers only, and downloads no weights.
 Inspection inspect(const std::string& model, const LoadOptions& options = {});
 
-struct QuantizeOptions : LoadOptions {
+struct QuantizeOptions : LoadOptions, CalibrationOptions {
   /// In bytes. A larger tensor gets a shard of its own.
   std::uint64_t max_shard_size = 5'000'000'000;
   bool overwrite = false;
@@ -80,6 +81,7 @@ struct QuantizeResult {
   /// Of the tensors written.
   std::uint64_t bytes = 0;
   double seconds = 0;
+  std::optional<CalibrationReport> calibration;
 };
 
 /// Writes a bitsandbytes checkpoint, with its config, tokenizer and chat template, one tensor at a

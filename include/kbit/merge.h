@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 
+#include "kbit/calibration.h"
 #include "kbit/model.h"
 
 namespace kbit {
@@ -42,7 +43,7 @@ struct MergeResult {
 MergeResult merge(const std::string& model, const std::string& output_dir,
                   const MergeOptions& options = {});
 
-struct ExportOptions : LoadOptions {
+struct ExportOptions : LoadOptions, CalibrationOptions {
   /// "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m" or "q4_0". Empty means "q8_0", or
   /// "f16" with `adapter_only`.
   std::string type;

@@ -26,6 +26,8 @@ struct LoadOptions : TokenizerOptions {
   std::optional<bool> double_quant;
   /// Weights that share a scale in 4 bits: a power of two from 32 to 4096, by default 64.
   std::optional<int> quant_block_size;
+  /// Searches each block's scale: the same format with less error, but not bitsandbytes' own codes.
+  std::optional<bool> quant_search;
   /// In int8, activations of this magnitude or more are not rounded. 6 by default; 0 rounds all.
   std::optional<float> int8_threshold;
   /// Left unquantized, besides the head. Whole parts of a module's path match, such as "mlp".
@@ -172,6 +174,8 @@ struct ModelInfo {
   /// "nf4", "fp4", "int8" or "none".
   std::string quant;
   bool double_quant = false;
+  /// What chose the codes: "plain" (as bitsandbytes does), "search" or "calibrated".
+  std::string encoder;
   std::string dtype;
   /// Where that came from, such as "the checkpoint's".
   std::string dtype_reason;
@@ -204,6 +208,10 @@ class Model {
   Model& operator=(Model&& other) noexcept;
   ~Model();
 
+  /// The same base with another adapter, or with none if `adapter` is empty. The two share their
+  /// weights and their cache, and take turns.
+  Model with_adapter(const std::string& adapter);
+
   const ModelInfo& info() const;
   /// Throws if there is none, which only a model with dummy weights may lack.
   const Tokenizer& tokenizer() const;
@@ -216,6 +224,8 @@ class Model {
                                          const GenerateOptions& options = {});
   Generation chat(const Conversation& conversation, const GenerateOptions& options = {},
                   const TextCallback& on_text = {});
+  std::vector<Generation> chat_batch(std::span<const Conversation> conversations,
+                                     const GenerateOptions& options = {});
 
   /// Row-major [ids.size(), vocab_size].
   std::vector<float> logits(std::span<const TokenId> ids);
@@ -225,6 +235,7 @@ class Model {
   BenchResult bench(const BenchOptions& options = {});
 
  private:
+  friend class Call;
   friend class Service;
   struct State;
   explicit Model(std::unique_ptr<State> state);

@@ -16,8 +16,8 @@ class RankLost : public Error {
 /// started. Only the first returns: the others do as it says, and then exit. Without a launcher, or
 /// for one rank, it does nothing, and loading a model starts the ranks.
 ///
-/// Those are copies of this program with the arguments `--follow N`, so a program that uses several
-/// ranks calls this before it does anything else.
+/// Those run the installed `kbit` with the arguments `--follow N`. A program that links kbit
+/// statically is started again in its place, and so must call this before it does anything else.
 void join_ranks(const LoadOptions& options, int data_parallel_size = 1);
 
 }  // namespace kbit

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,6 +19,8 @@ struct RowFormat {
   std::string data_encoding;
   /// What a row of plain text is: "line" (the default) or "paragraph".
   std::string sample_by;
+  /// The configuration of a hub data set.
+  std::string dataset_config;
   /// Words in the names of a folder's files. Empty means the usual ones.
   std::string dataset_train_split;
   std::string dataset_test_split;
@@ -62,6 +65,22 @@ struct Cadence {
   std::string strategy;
   /// Below 1, a share of the run. 0 is unset.
   double steps = 0;
+};
+
+/// An entry of Trainer's `log_history`. It has `eval_loss`, or else the three before it.
+struct LogEntry {
+  std::int64_t step = 0;
+  double epoch = 0;
+  /// The mean of the steps since the entry before.
+  double loss = 0;
+  /// Before clipping.
+  double grad_norm = 0;
+  double learning_rate = 0;
+  std::optional<double> eval_loss;
+  /// The share of tokens that the model ranked first, of those that either loss is for.
+  double accuracy = 0;
+  /// With `eval_loss`, the answers to the first held-out prompts.
+  std::vector<std::string> samples;
 };
 
 struct TrainOptions : RowOptions, OptimizerOptions {
@@ -126,6 +145,8 @@ struct TrainOptions : RowOptions, OptimizerOptions {
   std::string report_to = "none";
   /// For the model card: what repeats the run. It is no command-line option.
   std::string command;
+  /// Is given each new entry of the log.
+  std::function<void(const LogEntry&)> on_log;
 };
 
 /// How training spends its memory, in bytes.
@@ -148,22 +169,6 @@ struct TrainingMemory {
   bool fits() const { return total <= budget.value; }
 };
 
-/// An entry of Trainer's `log_history`. It has `eval_loss`, or else the three before it.
-struct LogEntry {
-  std::int64_t step = 0;
-  double epoch = 0;
-  /// The mean of the steps since the entry before.
-  double loss = 0;
-  /// Before clipping.
-  double grad_norm = 0;
-  double learning_rate = 0;
-  std::optional<double> eval_loss;
-  /// The share of tokens that the model ranked first, of those that either loss is for.
-  double accuracy = 0;
-  /// With `eval_loss`, the answers to the first held-out prompts.
-  std::vector<std::string> samples;
-};
-
 struct TrainResult {
   std::int64_t steps = 0;
   /// Those that were not applied, because their loss or gradient was not finite.
@@ -183,6 +188,9 @@ struct TrainResult {
 /// Trains an adapter and writes it to `output_dir`. After `request_interrupt()` it saves a
 /// checkpoint and throws Interrupted.
 TrainResult train_adapter(const std::string& model, const TrainOptions& options);
+/// The same on a model that is loaded already, and stays as it is. Its own loading options take the
+/// place of those in `options`.
+TrainResult train_adapter(Model& model, TrainOptions options);
 
 /// What happened to a row.
 struct RowNote {
@@ -274,6 +282,8 @@ struct RowEvaluation : RowScore {
 
 /// The loss that training would see.
 RowEvaluation evaluate_rows(const std::string& model, const RowEvalOptions& options);
+/// Likewise for a loaded model, under its own loading options.
+RowEvaluation evaluate_rows(Model& model, RowEvalOptions options);
 
 struct TrainingSpeed {
   /// One for each repetition.

@@ -1,5 +1,6 @@
 kbit_library(api
-  SOURCES bench.cpp doctor.cpp evaluate.cpp fit.cpp generate.cpp inspect.cpp load.cpp
+  SOURCES bench.cpp calibration.cpp doctor.cpp evaluate.cpp fit.cpp functional.cpp generate.cpp
+          inspect.cpp load.cpp
           model_files.cpp planning.cpp profiling.cpp quantize.cpp questions.cpp tokenizer.cpp
           train.cpp train_measure.cpp train_messages.cpp train_output.cpp train_plan.cpp
           train_preview.cpp train_settings.cpp

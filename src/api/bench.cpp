@@ -29,12 +29,12 @@ void check_bench(const BenchOptions& options, const EngineLimits& limits) {
 
 class Benchmark {
  public:
-  Benchmark(Engine& engine, std::recursive_mutex& mutex, int vocab_size, int batch)
-      : engine_(engine), mutex_(mutex), vocab_size_(vocab_size), batch_(batch) {}
+  Benchmark(Model& model, int batch)
+      : model_(model), vocab_size_(model.info().vocab_size), batch_(batch) {}
 
   /// Tokens a second, up to the choice of each sequence's first token.
   double prefill(int tokens) {
-    Call call(engine_, mutex_);
+    Call call(model_);
     start(call, tokens, 1);
     const Stopwatch clock;
     while (call.busy()) call.step();
@@ -43,7 +43,7 @@ class Benchmark {
 
   /// Tokens a second over `steps` steps, once every sequence has read `depth` tokens.
   double decode(int depth, int steps, const std::function<void()>& on_start = {}) {
-    Call call(engine_, mutex_);
+    Call call(model_);
     start(call, std::max(1, depth), std::numeric_limits<int>::max());
     const auto full_step = [&] { return std::ssize(call.step()) == batch_; };
     while (call.busy() && !full_step()) {
@@ -72,8 +72,7 @@ class Benchmark {
     }
   }
 
-  Engine& engine_;
-  std::recursive_mutex& mutex_;
+  Model& model_;
   int vocab_size_;
   int batch_;
   Random random_{0};
@@ -83,13 +82,13 @@ class Benchmark {
 
 BenchResult Model::bench(const BenchOptions& options) {
   check_bench(options, state_->limits);
-  const std::lock_guard lock(state_->mutex);
+  const std::lock_guard lock(state_->turns->mutex);
   BenchResult result{.operations_per_token = 2 * state_->layer_weights};
   for (const auto& [use, bytes] : state_->bytes_by_use) {
     // An expert is read if any of the batch's tokens chooses it.
     result.bytes_per_step += (1 - std::pow(1 - use, options.batch)) * static_cast<double>(bytes);
   }
-  Benchmark benchmark(*state_->engine, state_->mutex, info().vocab_size, options.batch);
+  Benchmark benchmark(*this, options.batch);
   Backend& backend = *state_->backend;
   // Each phase runs once untimed, to touch the memory that it uses.
   if (options.prompt_tokens > 0) {

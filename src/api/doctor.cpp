@@ -46,7 +46,7 @@ Diagnosis diagnose() {
     diagnosis.checks = cuda::check_gpu(*gpu);
   }
   for (const std::string& isa : diagnosis.isas) {
-    if (isa.ends_with("-twin") && isa != diagnosis.isa.value) continue;
+    if (cpu::is_twin(isa) && isa != diagnosis.isa.value) continue;
     cpu::CpuBackend backend(isa, diagnosis.threads.value);
     const std::vector<KernelCheck> checks = check_conformance(backend, Effort::quick).checks;
     diagnosis.checks.insert(diagnosis.checks.end(), checks.begin(), checks.end());

@@ -4,6 +4,7 @@
 #include "api/state.h"
 #include "base/progress.h"
 #include "formats/safetensors.h"
+#include "model/divergence.h"
 
 namespace kbit {
 namespace {
@@ -27,43 +28,6 @@ std::vector<std::vector<TokenId>> cut_windows(std::span<const TokenId> ids,
   return windows;
 }
 
-/// Sums the comparison of two models' logits, row by row.
-class Divergence {
- public:
-  void add(std::span<const float> theirs, std::span<const float> ours, TokenId target) {
-    const auto their_top = std::ranges::max_element(theirs);
-    const auto our_top = std::ranges::max_element(ours);
-    double their_total = 0;
-    double our_total = 0;
-    double weighted = 0;
-    for (size_t i = 0; i < ours.size(); ++i) {
-      const float their_score = theirs[i] - *their_top;
-      const float our_score = ours[i] - *our_top;
-      const double share = std::exp(their_score);
-      their_total += share;
-      our_total += std::exp(our_score);
-      weighted += share * (their_score - our_score);
-    }
-    kl_ += weighted / their_total + std::log(our_total / their_total);
-    loss_ += std::log(their_total) - (theirs[target] - *their_top);
-    agreed_ += their_top - theirs.begin() == our_top - ours.begin() ? 1 : 0;
-    ++rows_;
-  }
-
-  Comparison result() const {
-    if (!std::isfinite(kl_)) throw not_finite_error();
-    return {.perplexity = std::exp(loss_ / rows_),
-            .kl = kl_ / rows_,
-            .top1_agreement = agreed_ / rows_};
-  }
-
- private:
-  double kl_ = 0;
-  double loss_ = 0;
-  double agreed_ = 0;
-  double rows_ = 0;
-};
-
 void check_options(const EvalOptions& options, int least_context, int most_context) {
   if (options.context < least_context || options.context > most_context) {
     throw error("--context is {}, but a window of this model takes {} to {} tokens",
@@ -86,7 +50,7 @@ void Model::State::read(std::span<const TokenId> ids,
                         const std::function<void(int position, const Tensor& hidden)>& on_hidden) {
   // Few enough that their logits take little memory.
   constexpr std::int64_t kRows = 64;
-  Call call(*engine, mutex);
+  Call call(*this);
   call.submit(
       {.prompt = {ids.begin(), ids.end()}, .on_hidden = [&](int position, const Tensor& hidden) {
          for (int row = 0; row < hidden.rows(); row += kRows) {
@@ -179,6 +143,7 @@ Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
     progress.advance(1);
   }
   if (other) result.against = divergence.result();
+  if (other && !std::isfinite(result.against->kl)) throw not_finite_error();
   if (file) file->commit();
   result.loss /= static_cast<double>(result.tokens);
   result.perplexity = std::exp(result.loss);

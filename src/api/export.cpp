@@ -1,5 +1,6 @@
 #include <memory>
 
+#include "api/calibration.h"
 #include "api/export_text.h"
 #include "api/merging.h"
 #include "base/clock.h"
@@ -8,6 +9,7 @@
 #include "kbit/merge.h"
 #include "model/gguf/weights.h"
 #include "model/merge/merged_model.h"
+#include "model/merge/merged_reader.h"
 
 namespace kbit {
 namespace {
@@ -48,6 +50,10 @@ const GgufFileType& check_export_options(const ExportOptions& options) {
     throw error("--type {} is for whole models, and --adapter-only is given", type.name)
         .cure("choose f16, bf16 or f32");
   }
+  if (!options.calibration_data.empty() && !type.is_quantized()) {
+    throw error("--calibration-data applies to quantized types, but --type is {}", type.name)
+        .cure("drop it, or export a whole model in a type such as q4_k_m");
+  }
   if (is_into_original(options.into) && options.adapter_only)
     throw error("--into has no meaning with --adapter-only").cure("drop one of the two");
   return type;
@@ -80,6 +86,8 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   ExportedText text(opened);
   ollama::Modelfile modelfile = text.modelfile();
   modelfile.model = paths.gguf.filename().string();
+  std::optional<Calibration> calibration;
+  if (!options.calibration_data.empty()) calibration.emplace(opened, options, /*holds_out=*/false);
 
   Merging merging(opened, is_into_original(options.into));
   const LoadPlan plan = options.adapter_only ? merging.base
@@ -92,6 +100,8 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   metadata.add("general.type", options.adapter_only ? "adapter" : "model");
   metadata.add_size("general.file_type", type.number);
   metadata.add_size("general.quantization_version", 2);
+  std::optional<MergedReader> observed;
+  std::optional<Calibrator> calibrator;
   std::unique_ptr<GgufWeights> weights;
   if (options.adapter_only) {
     // llama.cpp takes an alpha of 0 for none.
@@ -103,7 +113,14 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
     metadata.add("adapter.lora.alpha", alpha);
     name_base_of_adapter(opened, merging.loaded, paths, modelfile);
   } else {
-    weights = std::make_unique<GgufModel>(plan, architecture, type);
+    auto whole = std::make_unique<GgufModel>(plan, architecture, type);
+    if (calibration) {
+      observed.emplace(merging.merger, calibration->backend());
+      whole->calibrate_with(calibrator.emplace(plan, *observed, calibration->backend(),
+                                               calibration->windows(), whole->quantized_matrices(),
+                                               calibration->budget()));
+    }
+    weights = std::move(whole);
     architecture.describe(plan.spec, metadata);
     text.describe(paths.gguf.stem().string(), metadata);
     for (const auto& [part, tensors] : plan.other_parts)

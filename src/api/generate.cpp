@@ -14,11 +14,31 @@ Error not_finite_error() {
       .cure("check the checkpoint for infinite or NaN weights, and load it with --dtype auto");
 }
 
-Call::Call(Engine& engine, std::recursive_mutex& mutex) : lock_(mutex), engine_(engine) {
-  if (engine.busy()) {
+Call::Call(Model::State& model) : lock_(model.turns->mutex), model_(model), engine_(*model.engine) {
+  if (engine_.busy()) {
     throw error("a callback used the model that was calling it")
         .cure("wait until the call returns");
   }
+  std::optional<std::uint64_t>& in_use = model.turns->key_in_use;
+  if (in_use == model.adapter_key) return;
+  in_use.reset();
+  model.decoder->use(model.adapter);
+  in_use = model.adapter_key;
+}
+
+OpenedModel Call::reopened() const {
+  OpenedModel opened = *model_.source;
+  if (opened.crew) {
+    throw error("a loaded model of several ranks can only generate and score text")
+        .cure("close it, and give its name in its place");
+  }
+  opened.loaded = model_.decoder.get();
+  return opened;
+}
+
+void Call::submit(Request request) {
+  request.own_adapter_key = model_.adapter_key;
+  ids_.push_back(engine_.submit(std::move(request)));
 }
 
 Call::~Call() {
@@ -51,7 +71,7 @@ std::vector<Generation> Model::State::generate(std::vector<std::vector<TokenId>>
     for (const TokenId id : request.tokenizer->stop_ids()) request.end_ids.push_back(id);
   }
 
-  Call call(*engine, mutex);
+  Call call(*this);
   std::vector<Generation> results;
   for (std::vector<TokenId>& prompt : prompts) {
     request.prompt = prompt;
@@ -88,6 +108,13 @@ std::vector<Generation> Model::generate_batch(std::span<const std::string> promp
 Generation Model::chat(const Conversation& conversation, const GenerateOptions& options,
                        const TextCallback& on_text) {
   return state_->generate({tokenizer().render(conversation).ids}, options, on_text).front();
+}
+
+std::vector<Generation> Model::chat_batch(std::span<const Conversation> conversations,
+                                          const GenerateOptions& options) {
+  std::vector<std::vector<TokenId>> encoded;
+  for (const Conversation& each : conversations) encoded.push_back(tokenizer().render(each).ids);
+  return state_->generate(std::move(encoded), options, {});
 }
 
 }  // namespace kbit

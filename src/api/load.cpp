@@ -17,13 +17,13 @@ double share_of_tokens(const DecoderSpec& spec, const ModuleId& id) {
 }
 
 Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
-    : name(opened.name), options(opened.options), generation(opened.generation_config()) {
+    : generation(opened.generation_config()) {
+  const LoadOptions& options = opened.options;
   // Whatever can be refused is refused before the weights are fetched.
   if (!serving && (!opened.policy.dummy_weights() || text::has_tokenizer(opened.repository))) {
     tokenizer = Tokenizer(std::make_shared<Tokenizer::State>(opened.repository, options));
   }
   opened.start_ranks();
-  crew = opened.crew;
   if (opened.needs_download()) require_fit(opened, opened.plan(), options);
 
   opened.read_headers();
@@ -49,17 +49,19 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
     limits.guesses = false;
   }
   spare_bytes = spending.cache_room - limits.batch.pages * page_bytes;
-  backend = std::move(opened.backend);
+  source.emplace(opened);
+  backend = opened.backend;
   backend->note_plan(fmt::format("{} of {}: weights {}, and a cache of {} for {} tokens",
                                  format_bytes(memory.total), format_bytes(memory.budget.value),
                                  format_bytes(memory.weights), format_bytes(memory.cache),
                                  memory.context));
   decoder = opened.load_decoder(plan, *backend);
   if (opened.adapter_plan) {
-    const PeftAdapter adapter(*opened.adapter_plan, plan, *backend, /*is_trained=*/false, 0);
-    decoder->use(adapter.modules());
+    adapter = PeftAdapter(*opened.adapter_plan, plan, *backend, /*is_trained=*/false, 0).modules();
+    decoder->use(adapter);
   }
-  engine = std::make_unique<Engine>(*backend, *decoder, cache, limits);
+  turns->key_in_use = adapter_key;
+  engine = std::make_shared<Engine>(*backend, *decoder, cache, limits);
   for (const ModulePlan& module : plan.modules) {
     const ModuleSpec& spec = module.spec;
     if (spec.kind != ModuleKind::linear) continue;
@@ -70,10 +72,50 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   }
 }
 
+Model::State::State(const State& other, const OpenedModel& opened)
+    : source(opened),
+      generation(opened.generation_config()),
+      limits(other.limits),
+      spare_bytes(other.spare_bytes),
+      layer_weights(other.layer_weights),
+      bytes_by_use(other.bytes_by_use),
+      backend(other.backend),
+      decoder(other.decoder),
+      engine(other.engine),
+      turns(other.turns),
+      adapter_key(++turns->last_key) {
+  if (text::has_tokenizer(opened.repository))
+    tokenizer = Tokenizer(std::make_shared<Tokenizer::State>(opened.repository, opened.options));
+  const LoadPlan plan = opened.plan();
+  const std::optional<AdapterPlan>& replaced = other.source->adapter_plan;
+  info = opened.describe(plan, {.weights = other.info.memory_bytes + plan.adapter_bytes -
+                                           (replaced ? replaced->resident_bytes() : 0),
+                                .fitting_context = other.info.context});
+  if (!opened.adapter_plan) return;
+
+  std::erase_if(turns->added, [](const auto& entry) { return entry.first.expired(); });
+  std::uint64_t room = spare_bytes;
+  for (const auto& [earlier, bytes] : turns->added) room -= bytes;
+  if (plan.adapter_bytes > room) {
+    throw error("the adapter takes {}, but the budget leaves {}", format_bytes(plan.adapter_bytes),
+                format_bytes(room))
+        .cure("unload another, or load the model with more memory or a shorter context");
+  }
+  for (const std::string& warning : opened.adapter_plan->warnings) log::warning("{}", warning);
+  adapter = PeftAdapter(*opened.adapter_plan, plan, *backend, /*is_trained=*/false, 0).modules();
+  turns->added.emplace_back(adapter, plan.adapter_bytes);
+}
+
+Model::State::~State() {
+  const std::lock_guard lock(turns->mutex);
+  adapter.reset();
+}
+
 std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& model,
                                                             std::int64_t context) const {
+  const LoadOptions& options = source->options;
   LoadOptions rest;
-  if (model == name) rest.revision = options.revision;
+  if (model == source->name) rest.revision = options.revision;
   rest.compute_dtype = "float32";
   rest.device = options.device;
   rest.threads = options.threads;
@@ -108,6 +150,15 @@ Model Model::load(const std::string& model, const LoadOptions& options) {
   const Stopwatch clock;
   OpenedModel opened(model, options, Policy(options));
   auto state = std::make_unique<State>(opened);
+  state->info.load_seconds = clock.seconds();
+  return Model(std::move(state));
+}
+
+Model Model::with_adapter(const std::string& adapter) {
+  const Stopwatch clock;
+  const OpenedModel opened = state_->source->with_other_adapter(adapter);
+  const std::lock_guard lock(state_->turns->mutex);
+  auto state = std::make_unique<State>(*state_, opened);
   state->info.load_seconds = clock.seconds();
   return Model(std::move(state));
 }

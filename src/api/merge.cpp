@@ -73,6 +73,13 @@ DType choose_merged_dtype(Merging& merging, bool requantize) {
 LoadPlan stored_as(LoadPlan plan, DType dtype, bool requantize) {
   plan.dtype.value = dtype;
   if (!requantize) plan.quantization.reset();
+  // Without the data, the search comes nearest to a calibrated base.
+  if (requantize && plan.quantization->encoder == Encoder::calibrated) {
+    log::warning(
+        "the adapted matrices lose their calibration; to keep it, merge without "
+        "--requantize, and then use `kbit quantize --calibration-data`");
+    plan.quantization->encoder = Encoder::search;
+  }
   // Dequantized, a head no longer equals its embedding.
   if (!plan.saves_tied()) plan.modules.front().tied = plan.modules.back().tied = false;
   for (ModulePlan& module : plan.modules) {

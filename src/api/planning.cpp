@@ -1,5 +1,6 @@
 #include "api/planning.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -7,6 +8,7 @@
 #include "base/log.h"
 #include "formats/weight_files.h"
 #include "model/loader.h"
+#include "model/memory_plan.h"
 #include "model/slices.h"
 
 namespace kbit {
@@ -34,6 +36,20 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given, Pol
   if (adapter && needs_download()) adapter_plan = AdapterPlan::saved(plan(), *adapter);
 }
 
+OpenedModel OpenedModel::with_other_adapter(const std::string& path) const {
+  OpenedModel other = *this;
+  const Repository base = repository.underneath().value_or(repository);
+  static_cast<ModelFiles&>(other) =
+      path.empty() ? ModelFiles{base.name(), base} : with_adapter(base, path);
+  other.adapter_base = other.adapter ? AdapterBase::read(*other.adapter) : AdapterBase();
+  other.options.adapter = path;
+  other.options.chat_template_kwargs =
+      other.adapter_base.template_kwargs_with(options.chat_template_kwargs);
+  other.adapter_plan.reset();
+  other.plan_adapter();
+  return other;
+}
+
 void OpenedModel::start_ranks() {
   check_rank_count(architecture.spec, options.tensor_parallel_size);
   if (ranks::count_ranks(options, data_parallel_size) > 1)
@@ -42,7 +58,10 @@ void OpenedModel::start_ranks() {
 
 std::unique_ptr<Decoder> OpenedModel::load_decoder(const LoadPlan& plan, Backend& device) const {
   if (crew) return crew->load(repository, config, plan, policy.dummy_weights(), device);
-  return std::make_unique<Decoder>(plan.spec, load_parameters(plan, device),
+  const auto is_decoded = [](const ModulePlan& module) { return module.format.decoded; };
+  const bool can_share = loaded != nullptr && std::ranges::none_of(plan.modules, is_decoded);
+  return std::make_unique<Decoder>(plan.spec,
+                                   can_share ? loaded->parameters() : load_parameters(plan, device),
                                    std::make_shared<SingleRank>());
 }
 
@@ -51,11 +70,17 @@ bool OpenedModel::needs_download() const {
 }
 
 void OpenedModel::read_headers() {
+  if (loaded != nullptr) return;
   if (!policy.dummy_weights()) tensors = read_weights(repository);
+  plan_adapter();
+}
+
+void OpenedModel::plan_adapter() {
   if (!adapter) return;
-  const LoadPlan loaded = plan();
-  adapter_plan = AdapterPlan::saved(loaded, *adapter);
-  for (std::string& difference : adapter_base.differences_from(as_base(loaded)))
+  adapter_plan.reset();
+  const LoadPlan base = plan();
+  adapter_plan = AdapterPlan::saved(base, *adapter);
+  for (std::string& difference : adapter_base.differences_from(as_base(base)))
     adapter_plan->warnings.push_back(std::move(difference));
 }
 
@@ -79,6 +104,13 @@ Choice<std::uint64_t> OpenedModel::budget() const {
       crew ? crew->budget()
            : ranks::budget_of_rank(*backend, options.max_memory,
                                    ranks::count_ranks(options, data_parallel_size));
+  if (loaded != nullptr && !crew && whole.value != options.max_memory) {
+    // Plans count the weights, which have been taken from the free memory already.
+    const LoadPlan whole_plan = plan();
+    for (const ModulePlan& module : whole_plan.modules)
+      whole.value += resident_bytes(whole_plan, module, *backend);
+    if (options.max_memory != 0) whole.value = std::min(whole.value, options.max_memory);
+  }
   if (!options.gpu_memory_utilization || !backend->info().has_own_memory) return whole;
   const auto share = static_cast<std::uint64_t>(
       static_cast<double>(backend->memory_budget(0).value) * *options.gpu_memory_utilization);
@@ -99,6 +131,7 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
   return {.family = plan.family,
           .quant = std::string(how ? name_of(how->storage) : "none"),
           .double_quant = how && how->double_quant,
+          .encoder = std::string(name_of(how.value_or(Quantization()).encoder)),
           .dtype = std::string(name_of(plan.dtype.value)),
           .dtype_reason = plan.dtype.reason,
           .compute_dtype = std::string(name_of(plan.compute)),
@@ -118,8 +151,11 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
 AdapterBase OpenedModel::as_base(const LoadPlan& plan) const {
   const std::optional<std::string> commit = repository.commit();
   return {commit ? repository.name() : fs::canonical(repository.name()).string(),
-          commit.value_or(""), policy.weight_options(plan.quantization),
-          options.chat_template_kwargs, fingerprint_of(plan, architecture.is_merged)};
+          commit.value_or(""),
+          policy.weight_options(plan.quantization),
+          options.chat_template_kwargs,
+          fingerprint_of(plan, architecture.is_merged),
+          plan.quantization.value_or(Quantization()).encoder};
 }
 
 void log_warnings(const LoadPlan& plan) {

@@ -25,6 +25,9 @@ struct OpenedModel : ModelFiles {
   OpenedModel(const std::string& model, const LoadOptions& given, Policy checked_policy,
               DefaultQuant default_quant = DefaultQuant::nf4_unless_merged);
 
+  /// The same base, whose headers have been read, with another adapter or with none.
+  OpenedModel with_other_adapter(const std::string& path) const;
+
   /// If there are to be several, starts them, and opens `backend` again with its share of the
   /// machine.
   void start_ranks();
@@ -48,7 +51,7 @@ struct OpenedModel : ModelFiles {
   /// Those given, with an adapter's defaults.
   LoadOptions options;
   Policy policy;
-  std::unique_ptr<Backend> backend;
+  std::shared_ptr<Backend> backend;
   Config config;
   Architecture architecture;
   std::optional<TensorIndex> tensors;
@@ -62,6 +65,11 @@ struct OpenedModel : ModelFiles {
   int data_parallel_size = 1;
   /// Absent for one rank.
   std::optional<ranks::Crew> crew;
+  /// A decoder on `backend` whose weights `load_decoder` may share. May be null.
+  const Decoder* loaded = nullptr;
+
+ private:
+  void plan_adapter();
 };
 
 void log_warnings(const LoadPlan& plan);

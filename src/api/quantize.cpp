@@ -3,13 +3,14 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "api/planning.h"
+#include "api/calibration.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "formats/output_folder.h"
 #include "kbit/checkpoint.h"
 #include "model/saver.h"
 #include "text/chat_templates.h"
+#include "text/tokenizer_files.h"
 
 namespace kbit {
 namespace {
@@ -61,9 +62,19 @@ void warn_of_limits_in_transformers(const LoadPlan& plan) {
   }
 }
 
-bool has_tokenizer(const fs::path& folder) {
-  return fs::exists(folder / "tokenizer.json") || fs::exists(folder / "tokenizer.model") ||
-         fs::exists(folder / "vocab.json");
+void require_calibratable(const LoadPlan& plan, const OpenedModel& opened) {
+  const auto is_stored_so = [](const ModulePlan& module) { return module.quantized.has_value(); };
+  if (opened.tensors ? std::ranges::any_of(plan.modules, is_stored_so)
+                     : opened.architecture.quantized.has_value()) {
+    throw error("{} is already quantized, which rules out --calibration-data", opened.name)
+        .cure("quantize the model that it was made from");
+  }
+  if (!is_four_bit(plan.quantization->storage)) {
+    throw error("--calibration-data applies to 4-bit weights, but --quant is int8")
+        .cure("drop one of the two");
+  }
+  if (opened.options.quant_search == false)
+    throw error("--calibration-data contradicts --no-quant-search").cure("drop one of the two");
 }
 
 }  // namespace
@@ -81,10 +92,23 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
             "`kbit merge --requantize`");
   }
   OutputFolder output(output_dir, options.overwrite);
-  if (opened.needs_download()) require_as_asked(opened.plan(), opened);
+  const bool calibrates = !options.calibration_data.empty();
+  const auto checked_plan = [&] {
+    LoadPlan plan = opened.plan();
+    require_as_asked(plan, opened);
+    if (calibrates) require_calibratable(plan, opened);
+    return plan;
+  };
+  // Whatever can be refused is refused before the weights are fetched.
+  if (opened.needs_download()) checked_plan();
+  std::optional<Calibration> calibration;
+  if (calibrates) calibration.emplace(opened, options, /*holds_out=*/true);
   opened.read_headers();
-  const LoadPlan plan = opened.plan();
-  require_as_asked(plan, opened);
+  LoadPlan plan = checked_plan();
+  if (calibration) {
+    calibration->require_room_to_report(plan);
+    plan.quantization->encoder = Encoder::calibrated;
+  }
   log_warnings(plan);
   if (opened.policy.dummy_weights()) {
     log::warning("--load-format dummy writes random weights, which are good only for benchmarks");
@@ -94,7 +118,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   const fs::path& folder = output.path();
   copy_companion_files(opened.repository, folder);
   copy_files_for_transformers(opened.repository, opened.config, folder);
-  if (!has_tokenizer(folder)) {
+  if (!text::has_tokenizer(opened.repository)) {
     log::warning("{} has no tokenizer, so {} cannot read or write text until one is added", model,
                  output_dir);
   }
@@ -103,10 +127,20 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
     write_file(folder / "chat_template.jinja", read_file(options.chat_template));
   }
   save_config(plan, opened.config, folder);
-  ModuleReader reader(*opened.backend);
-  const std::uint64_t bytes = save_weights(plan, reader, folder, options.max_shard_size);
+  const auto save = [&](ModuleReader&& reader) {
+    return save_weights(plan, reader, folder, options.max_shard_size);
+  };
+  QuantizeResult result;
+  if (calibration) {
+    result.bytes = save(CalibratedReader(plan, calibration->backend(), calibration->windows(),
+                                         calibration->budget()));
+    result.calibration = calibration->report(plan, folder);
+  } else {
+    result.bytes = save(ModuleReader(*opened.backend));
+  }
   output.commit();
-  return {bytes, clock.seconds()};
+  result.seconds = clock.seconds();
+  return result;
 }
 
 }  // namespace kbit

@@ -167,13 +167,13 @@ Dispatcher& Service::dispatcher() const {
 }
 
 std::exception_ptr Service::failure() const {
-  const std::optional<ranks::Crew>& crew = state_->base->crew;
+  const std::optional<ranks::Crew>& crew = state_->opened.crew;
   const std::exception_ptr failure = dispatcher().failure();
   return failure || !crew ? failure : crew->loss();
 }
 
 void Service::expect_end() const {
-  if (const std::optional<ranks::Crew>& crew = state_->base->crew) crew->expect_end();
+  if (const std::optional<ranks::Crew>& crew = state_->opened.crew) crew->expect_end();
 }
 
 Service::Models Service::models() const {

@@ -33,8 +33,24 @@ struct Model::State {
     int max_loras;
   };
 
-  /// Takes the back end of `opened`.
+  /// What the models with one base share.
+  struct Turns {
+    /// Held for each call that uses the device. A callback may make such a call itself, which must
+    /// fail rather than hang.
+    std::recursive_mutex mutex;
+    /// The `adapter_key` of the one whose adapter the decoder has, and the last that was given out.
+    std::optional<std::uint64_t> key_in_use;
+    std::uint64_t last_key = 0;
+    /// The adapters that were added later, with their sizes.
+    std::vector<std::pair<std::weak_ptr<Adapter>, std::uint64_t>> added;
+  };
+
   explicit State(OpenedModel& opened, std::optional<Serving> serving = {});
+  /// Shares the base of `other`.
+  State(const State& other, const OpenedModel& opened);
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State();
 
   /// Runs prompts as one batch. `on_text` gets the pieces of all of them.
   std::vector<Generation> generate(std::vector<std::vector<TokenId>> prompts,
@@ -48,9 +64,8 @@ struct Model::State {
   Tensor hidden_states(std::span<const TokenId> ids);
   std::vector<float> logits_of(const Tensor& hidden) const;
 
-  /// As it was given.
-  std::string name;
-  LoadOptions options;
+  /// First, since its back end must outlive all tensors.
+  std::optional<OpenedModel> source;
   GenerationConfig generation;
   std::once_flag generation_noted;
   std::optional<Tokenizer> tokenizer;
@@ -63,26 +78,28 @@ struct Model::State {
   /// The bytes of all matrices, by the share of tokens that use them.
   std::map<double, std::uint64_t> bytes_by_use;
 
-  /// Absent for one rank.
-  std::optional<ranks::Crew> crew;
-  std::unique_ptr<Backend> backend;
-  std::unique_ptr<Decoder> decoder;
-  std::unique_ptr<Engine> engine;
-  /// Held for each call that uses the three above. A callback may make such a call itself, which
-  /// must fail rather than hang.
-  std::recursive_mutex mutex;
+  std::shared_ptr<Backend> backend;
+  std::shared_ptr<Decoder> decoder;
+  std::shared_ptr<Engine> engine;
+  std::shared_ptr<Turns> turns = std::make_shared<Turns>();
+  /// May be null.
+  std::shared_ptr<Adapter> adapter;
+  std::uint64_t adapter_key = 0;
 };
 
 /// The requests of one call. They are withdrawn when it ends, however it ends.
 class Call {
  public:
-  /// Waits for the engine.
-  Call(Engine& engine, std::recursive_mutex& mutex);
+  /// Waits for the engine, and gives the decoder this model's adapter.
+  explicit Call(Model::State& model);
+  explicit Call(Model& model) : Call(*model.state_) {}
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call();
 
-  void submit(Request request) { ids_.push_back(engine_.submit(std::move(request))); }
+  /// For work with a decoder of its own, on the same weights.
+  OpenedModel reopened() const;
+  void submit(Request request);
   /// Which of the submitted requests an event belongs to.
   size_t index_of(const Event& event) const { return event.request - ids_.front(); }
   /// Throws if a request failed.
@@ -91,6 +108,7 @@ class Call {
 
  private:
   std::lock_guard<std::recursive_mutex> lock_;
+  const Model::State& model_;
   Engine& engine_;
   std::vector<RequestId> ids_;
 };

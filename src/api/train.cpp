@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/state.h"
 #include "api/train_messages.h"
 #include "api/train_output.h"
 #include "api/train_settings.h"
@@ -62,12 +63,9 @@ TrainResult result_of(const train::Trainer& trainer, std::int64_t adapter_step) 
   return result;
 }
 
-}  // namespace
-
-TrainResult train_adapter(const std::string& model, const TrainOptions& options) {
+TrainResult train_on(OpenedModel& opened, const TrainOptions& options) {
   const Stopwatch clock;
   const train::OptimizerRecipe recipe(options);
-  OpenedModel opened(model, options, Policy(options));
   opened.data_parallel_size = options.data_parallel_size;
   const std::optional<fs::path> checkpoint = check_training_output(opened, options);
   const train::ModelText text = read_model_text(opened);
@@ -116,6 +114,7 @@ TrainResult train_adapter(const std::string& model, const TrainOptions& options)
   };
   const auto report = [&](const LogEntry& entry) {
     if (events) events->add(entry);
+    if (options.on_log) options.on_log(entry);
   };
   train::Trainer trainer(
       course,
@@ -123,8 +122,10 @@ TrainResult train_adapter(const std::string& model, const TrainOptions& options)
       checkpoints, std::move(state));
   if (checkpoint) trainer.restore(*checkpoint);
   clear_earlier_run(checkpoints, checkpoint);
-  if (options.report_to == "tensorboard") events.emplace(options.output_dir);
-  std::ranges::for_each(trainer.state().history, report);
+  if (options.report_to == "tensorboard") {
+    events.emplace(options.output_dir);
+    for (const LogEntry& entry : trainer.state().history) events->add(entry);
+  }
   log_samples("held-out prompt", samples.prompts());
   log_samples("its answer", samples.references());
   trainer.run();
@@ -142,6 +143,20 @@ TrainResult train_adapter(const std::string& model, const TrainOptions& options)
   result.memory = plan.memory;
   result.seconds = clock.seconds();
   return result;
+}
+
+}  // namespace
+
+TrainResult train_adapter(const std::string& model, const TrainOptions& options) {
+  OpenedModel opened(model, options, Policy(options));
+  return train_on(opened, options);
+}
+
+TrainResult train_adapter(Model& model, TrainOptions options) {
+  const Call call(model);
+  OpenedModel opened = call.reopened();
+  static_cast<LoadOptions&>(options) = opened.options;
+  return train_on(opened, options);
 }
 
 }  // namespace kbit

@@ -41,10 +41,7 @@ Questions questions_for(const OpenedModel& opened, const RowEvalOptions& options
   return questions;
 }
 
-}  // namespace
-
-RowEvaluation evaluate_rows(const std::string& model, const RowEvalOptions& options) {
-  OpenedModel opened(model, options, Policy(options));
+RowEvaluation evaluate_on(OpenedModel& opened, const RowEvalOptions& options) {
   const train::ModelText text = read_model_text(opened);
   train::DataOptions sources = data_options(opened, options);
   sources.is_only_scored = true;
@@ -89,6 +86,20 @@ RowEvaluation evaluate_rows(const std::string& model, const RowEvalOptions& opti
   static_cast<RowScore&>(result) = measure();
   if (!std::isfinite(result.loss)) throw not_finite_error();
   return result;
+}
+
+}  // namespace
+
+RowEvaluation evaluate_rows(const std::string& model, const RowEvalOptions& options) {
+  OpenedModel opened(model, options, Policy(options));
+  return evaluate_on(opened, options);
+}
+
+RowEvaluation evaluate_rows(Model& model, RowEvalOptions options) {
+  const Call call(model);
+  OpenedModel opened = call.reopened();
+  static_cast<LoadOptions&>(options) = opened.options;
+  return evaluate_on(opened, options);
 }
 
 TrainingSpeed bench_training(const std::string& model, const TrainOptions& options, int repetitions,

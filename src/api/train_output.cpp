@@ -42,6 +42,8 @@ std::string generation_config_for(const Repository& repository, const train::Mod
 
 std::optional<fs::path> check_training_output(const OpenedModel& opened,
                                               const TrainOptions& options) {
+  if (options.save_total_limit < 0)
+    throw error("--save-total-limit is {}", options.save_total_limit).cure("set it to 0 or more");
   const fs::path folder = options.output_dir;
   const auto refusal = [&](std::string_view reason) {
     return error("the output folder {} {}", options.output_dir, reason);
@@ -144,6 +146,7 @@ void AdapterWriter::publish(const PeftAdapter& adapter, const train::RunState& s
   state.write_trainer_state(output.path());
   if (!held_out_rows_.empty()) write_file(output.path() / kHeldOutFile, held_out_rows_);
   facts.base_model = base_.name;
+  facts.is_base_searched = base_.encoder == Encoder::search;
   write_file(output.path() / "loss.svg", train::loss_plot(state));
   write_file(output.path() / "README.md", train::model_card(facts, state));
   output.commit();

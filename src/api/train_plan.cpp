@@ -58,19 +58,23 @@ train::DataOptions data_options(const OpenedModel& opened, const RowOptions& opt
   return sources;
 }
 
+void require_embeddings_for(std::span<const TokenId> ids, const OpenedModel& opened,
+                            const text::Tokenizer& tokenizer) {
+  const int vocabulary = opened.architecture.spec.vocab_size;
+  const auto beyond = std::ranges::find_if(ids, [&](TokenId id) { return id >= vocabulary; });
+  if (beyond == ids.end()) return;
+  throw error("the data has the token '{}' (id {}), but the model has only {} embeddings",
+              tokenizer.spelling(*beyond), *beyond, vocabulary)
+      .cure("use the tokenizer that the model was made with");
+}
+
 train::TrainingData read_training_data(const OpenedModel& opened, const train::DataOptions& options,
                                        const train::ModelText& text) {
   train::TrainingData data = train::prepare_data(options, text);
   for (const std::string& notice : data.notices) log::warning("{}", notice);
-  const int vocabulary = opened.architecture.spec.vocab_size;
   for (const train::Dataset* part : {&data.train, &data.held_out}) {
-    for (const train::Example& example : part->examples) {
-      const TokenId id = std::ranges::max(example.ids);
-      if (id < vocabulary) continue;
-      throw error("the data has the token '{}' (id {}), but the model has only {} embeddings",
-                  text.tokenizer->spelling(id), id, vocabulary)
-          .cure("use the tokenizer that the model was made with");
-    }
+    for (const train::Example& example : part->examples)
+      require_embeddings_for(example.ids, opened, *text.tokenizer);
   }
   return data;
 }
@@ -103,7 +107,7 @@ train::Course make_course(const OpenedModel& opened, const TrainOptions& options
                            {.per_device_train_batch_size = options.per_device_train_batch_size,
                             .gradient_accumulation_steps = options.gradient_accumulation_steps,
                             .num_train_epochs = options.num_train_epochs,
-                            .max_steps = std::max(0, options.max_steps),
+                            .max_steps = options.max_steps == -1 ? 0 : options.max_steps,
                             .shuffle = options.shuffle,
                             .packing = options.packing,
                             .max_length = sources.max_length,
@@ -116,6 +120,8 @@ train::Course make_course(const OpenedModel& opened, const TrainOptions& options
 Questions sample_questions(const OpenedModel& opened, const TrainOptions& options,
                            const train::ModelText& text, const train::Course& course) {
   constexpr int kAnswerTokens = 48;
+  if (options.sample_answers < 0)
+    throw error("--sample-answers is {}", options.sample_answers).cure("set it to 0 or more");
   const int count = course.timetable.evaluations() > 0 ? options.sample_answers : 0;
   return {course.data.held_out,
           text,

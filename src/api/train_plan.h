@@ -15,6 +15,9 @@ int row_limit(const OpenedModel& opened, const RowOptions& options);
 train::ModelText read_model_text(const OpenedModel& opened);
 /// Without anything held out.
 train::DataOptions data_options(const OpenedModel& opened, const RowOptions& options);
+/// Throws an Error if the model has no embedding for one of `ids`.
+void require_embeddings_for(std::span<const TokenId> ids, const OpenedModel& opened,
+                            const text::Tokenizer& tokenizer);
 /// Logs the notices.
 train::TrainingData read_training_data(const OpenedModel& opened, const train::DataOptions& options,
                                        const train::ModelText& text);

@@ -31,7 +31,8 @@ kbit_library(backend
           conformance/optimizers.cpp conformance/products.cpp conformance/training.cpp
           cpu/attention.cpp cpu/attention_backward.cpp cpu/cpu_backend.cpp cpu/isa.cpp
           cpu/linear.cpp cpu/linear_backward.cpp cpu/low_rank.cpp cpu/optimizer.cpp cpu/pack.cpp
-          cpu/prepared_input.cpp cpu/quantize.cpp cpu/sample.cpp cpu/self_check.cpp cpu/training.cpp
+          cpu/prepared_input.cpp cpu/quantize.cpp cpu/sample.cpp cpu/screening.cpp cpu/self_check.cpp
+          cpu/training.cpp cpu/calibration/error_feedback.cpp cpu/calibration/input_moments.cpp
           cuda/adapted_linear.cpp cuda/attention.cpp cuda/cuda_backend.cpp cuda/head.cpp
           cuda/linear.cpp cuda/matrix.cpp cuda/memory.cpp cuda/modules.cpp cuda/optimizer.cpp
           cuda/panels.cpp cuda/rows.cpp cuda/self_check.cpp cuda/stream.cpp

@@ -62,7 +62,7 @@ std::unique_ptr<Backend> open_device(std::string_view device, int threads) {
     return gpu;
   }
   const Choice<std::string> isa = cpu::choose_isa();
-  if (isa.value.ends_with("-twin")) log::warning("using the kernels {}: {}", isa.value, isa.reason);
+  if (cpu::is_twin(isa.value)) log::warning("using the kernels {}: {}", isa.value, isa.reason);
   return std::make_unique<cpu::CpuBackend>(isa.value, threads);
 }
 

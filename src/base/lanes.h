@@ -10,6 +10,7 @@ namespace kbit::lanes {
 
 inline constexpr int kCount = 8;
 using Floats = float __attribute__((vector_size(kCount * sizeof(float))));
+using Ints = int __attribute__((vector_size(kCount * sizeof(int))));
 
 inline Floats all(float value) {
   return value - Floats{};
@@ -42,6 +43,24 @@ inline Floats abs(Floats x) {
 inline Floats round(Floats x) {
   constexpr float kNoFraction = 0x1.8p23F;
   return x + kNoFraction - kNoFraction;
+}
+
+inline float sum(Floats x) {
+  return x[0] + x[4] + (x[2] + x[6]) + (x[1] + x[5] + (x[3] + x[7]));
+}
+
+/// `table[index % 8]`
+inline Floats look_up(Floats table, Ints index) {
+#ifdef __clang__
+  return __builtin_shufflevector(table, index & 7);
+#else
+  return __builtin_shuffle(table, index);
+#endif
+}
+
+/// `table[index % 16]`
+inline Floats look_up(const float (&table)[16], Ints index) {
+  return index << 28 < 0 ? look_up(load(table + 8), index) : look_up(load(table), index);
 }
 
 #ifdef __x86_64__

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <memory>
 #include <mutex>
 #include <string>
 
@@ -15,6 +16,13 @@ namespace {
 std::atomic<LogLevel> lowest_level{LogLevel::info};
 std::mutex log_mutex;
 bool status_shown = false;
+std::shared_ptr<const LogHandler> log_handler;
+
+/// Null if there is none. It is called without the lock, since it may take locks of its own.
+std::shared_ptr<const LogHandler> current_handler() {
+  const std::lock_guard lock(log_mutex);
+  return log_handler;
+}
 
 std::string level_label(LogLevel level) {
   const bool colour = log::on_terminal() && !environment("NO_COLOR");
@@ -53,21 +61,34 @@ void set_log_level(LogLevel level) {
   lowest_level = level;
 }
 
+void set_log_handler(LogHandler handler) {
+  auto next = handler.message ? std::make_shared<const LogHandler>(std::move(handler)) : nullptr;
+  const std::lock_guard lock(log_mutex);
+  log_handler.swap(next);
+}
+
 bool log::enabled(LogLevel level) {
   return level >= lowest_level;
 }
 
 bool log::on_terminal() {
+  if (const auto handler = current_handler()) return static_cast<bool>(handler->status);
   static const bool terminal = isatty(STDERR_FILENO) != 0 && environment("TERM") != "dumb";
   return terminal;
 }
 
 void log::write(LogLevel level, std::string_view message) {
-  if (enabled(level)) replace_status(level_label(level) + without_controls(message) + "\n", false);
+  if (!enabled(level)) return;
+  if (const auto handler = current_handler())
+    return handler->message(level, without_controls(message));
+  replace_status(level_label(level) + without_controls(message) + "\n", false);
 }
 
 void log::status(std::string_view line) {
-  if (on_terminal() && enabled(LogLevel::info)) replace_status(without_controls(line), true);
+  if (!on_terminal() || !enabled(LogLevel::info)) return;
+  const auto handler = current_handler();
+  handler && handler->status ? handler->status(without_controls(line))
+                             : replace_status(without_controls(line), true);
 }
 
 }  // namespace kbit

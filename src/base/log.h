@@ -11,7 +11,7 @@
 namespace kbit::log {
 
 bool enabled(LogLevel level);
-/// Whether standard error is a terminal that can redraw a line.
+/// Whether the messages go where a line can be redrawn, such as a terminal.
 bool on_terminal();
 /// Writes one line, with a label for the level, in colour on a terminal unless NO_COLOR is set.
 void write(LogLevel level, std::string_view message);

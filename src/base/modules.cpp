@@ -4,14 +4,13 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/installation.h"
 #include "base/machine.h"
 
 namespace kbit {
 
 fs::path module_path(std::string_view name) {
-  std::error_code unknown;
-  const fs::path usual = fs::read_symlink("/proc/self/exe", unknown).parent_path().parent_path();
-  return fs::absolute(environment(kModulesVariable).value_or(usual / "lib")) /
+  return fs::absolute(environment(kModulesVariable).value_or(installation_folder() / "lib")) /
          fmt::format("libkbit_{}.so", name);
 }
 

@@ -5,6 +5,14 @@
 
 namespace kbit::cli {
 
+struct Command {
+  std::string_view name;
+  std::string_view summary;
+  void (*run)(Parser&);
+};
+
+std::span<const Command> commands();
+
 void run_command(Parser& parser);
 void eval_command(Parser& parser);
 void inspect_command(Parser& parser);
@@ -16,5 +24,6 @@ void serve_command(Parser& parser);
 void tokenize_command(Parser& parser);
 void bench_command(Parser& parser);
 void doctor_command(Parser& parser);
+void completion_command(Parser& parser);
 
 }  // namespace kbit::cli

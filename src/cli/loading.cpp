@@ -48,12 +48,6 @@ Options misnamed_loading_options() {
   };
 }
 
-Options planned_loading_options() {
-  return {
-      {"quant-search", planned(Arity::toggle, "false")},
-  };
-}
-
 }  // namespace
 
 std::string read_dtype(Given given) {
@@ -86,7 +80,6 @@ Loading::Loading(Parser& parser, Scope scope, LoadOptions defaults)
   add(Scope::plan, "Limits", limit_options(scope));
   add(Scope::tokenizer, "Source and chat template", tokenizer_options());
   add(Scope::weights, "As in TRL and vLLM", options_of_other_tools());
-  parser.section("", planned_loading_options());
   parser.section("", misnamed_loading_options());
 }
 
@@ -116,8 +109,8 @@ Options Loading::weight_options() {
   };
   return {
       {"quant",
-       {Arity::one, "TYPE", quant},
-       "How to store the layers' matrices: nf4, fp4, int8 or none (a quantized checkpoint's or "
+       {Arity::one, "nf4|fp4|int8|none", quant},
+       "How to store the layers' matrices (a quantized checkpoint's or "
        "an adapter's own; none for export, and for what merge wrote; otherwise nf4)"},
       {"double-quant",
        {Arity::toggle, "", double_quant},
@@ -126,6 +119,9 @@ Options Loading::weight_options() {
       {"quant-block-size",
        {Arity::one, "N", block_size},
        "In 4 bits, weights that share a scale: a power of two from 32 to 4096 (64)"},
+      {"quant-search", toggle(options_.quant_search),
+       "In 4 bits, search each block's scale: less error in the same format, but no longer "
+       "bitsandbytes' own codes"},
       {"int8-threshold", real(options_.int8_threshold, 0),
        "In int8, activations this large are not rounded; 0 rounds all (6)"},
       {"quantization-config", text("FILE|JSON", options_.quantization_config),
@@ -161,6 +157,8 @@ Options Loading::machine_options() {
        {Arity::one, "NAME", device},
        "auto, cpu, cuda, cuda:N, or the slow reference (auto)"},
       {"threads", integer(options_.threads, 0), "Threads to compute with (one for each core)"},
+      {"max-memory", byte_size(options_.max_memory),
+       "Memory to stay within, such as 4GB or 4GiB (all that is available)"},
   };
 }
 
@@ -184,8 +182,6 @@ Options Loading::limit_options(Scope scope) {
     context.help += ". Also --context";
   }
   return {
-      {"max-memory", byte_size(options_.max_memory),
-       "Memory to stay within, such as 4GB or 4GiB (all that is available)"},
       context,
       {"max-num-batched-tokens", integer(options_.max_num_batched_tokens, 1),
        fmt::format("Most tokens in one forward pass ({})", options_.max_num_batched_tokens)},

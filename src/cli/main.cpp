@@ -19,12 +19,6 @@ namespace {
 
 enum ExitStatus { success = 0, failed = 1, wrong_usage = 2 };
 
-struct Command {
-  std::string_view name;
-  std::string_view summary;
-  void (*run)(Parser&);
-};
-
 constexpr std::array kCommands{
     Command{"run", "Answer a prompt, or chat", run_command},
     Command{"eval", "Measure a model's loss and perplexity on a text or on rows", eval_command},
@@ -39,6 +33,8 @@ constexpr std::array kCommands{
     Command{"tokenize", "Show the token ids of a text or a chat", tokenize_command},
     Command{"bench", "Time prefill and decoding, or training", bench_command},
     Command{"doctor", "Show what kbit would use on this machine, and check it", doctor_command},
+    Command{"completion", "Print a script that completes commands and options in a shell",
+            completion_command},
 };
 
 std::string overview() {
@@ -118,6 +114,11 @@ int run_program(std::span<char*> arguments) {
 }
 
 }  // namespace
+
+std::span<const Command> commands() {
+  return kCommands;
+}
+
 }  // namespace kbit::cli
 
 int main(int argc, char** argv) {

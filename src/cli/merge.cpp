@@ -8,6 +8,7 @@
 #include "cli/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
+#include "cli/train_options.h"
 
 namespace kbit::cli {
 namespace {
@@ -56,6 +57,7 @@ void merge_command(Parser& parser) {
   if (!parser.parse()) return;
   if (folder.empty()) throw UsageError("there is nowhere to write", "give -o DIR");
   parser.note_unused("allow-special-tokens", "here");
+  parser.note_unused("max-memory", "here");
   if (!options.requantize) parser.note_unused("compute-dtype", "here");
 
   static_cast<LoadOptions&>(options) = loading.options();
@@ -89,13 +91,18 @@ void export_command(Parser& parser) {
           {"adapter-only", toggle(options.adapter_only), "Write the adapter alone, as a GGUF LoRA"},
           {"overwrite", toggle(options.overwrite), "Replace the two files"},
       });
+  const Options for_calibration = add_calibration_options(parser, options);
   Loading loading(parser, Loading::Scope::weights);
   parser.example("./my-adapter -o tuned.gguf");
   parser.example("HuggingFaceTB/SmolLM2-1.7B-Instruct -o smollm2.gguf --type q4_k_m");
   if (!parser.parse()) return;
   if (file.empty()) throw UsageError("there is nowhere to write", "give -o FILE.gguf");
-  for (const char* name : {"allow-special-tokens", "compute-dtype"})
-    parser.note_unused(name, "here");
+  parser.note_unused("compute-dtype", "here");
+  if (options.calibration_data.empty()) {
+    parser.note_unused("allow-special-tokens", "here");
+    parser.note_unused(for_calibration, "without --calibration-data");
+    parser.note_unused("max-memory", "without --calibration-data");
+  }
 
   static_cast<LoadOptions&>(options) = loading.options();
   const ExportResult result = export_gguf(loading.name(), file, options);

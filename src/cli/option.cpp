@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "base/byte_size.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "base/utf8.h"
@@ -20,22 +21,9 @@ std::optional<Number> parse_number(std::string_view text) {
   return number;
 }
 
-std::optional<double> bytes_in(std::string_view unit) {
-  if (unit.ends_with('b')) unit.remove_suffix(1);
-  if (unit.empty()) return 1;
-  const size_t prefix = std::string_view("kmgt").find(unit.front());
-  const bool binary = unit.substr(1) == "i";
-  if (prefix == std::string_view::npos || (unit.size() > 1 && !binary)) return {};
-  return std::pow(binary ? 1024.0 : 1000.0, prefix + 1);
-}
-
 std::uint64_t read_byte_size(const Given& given) {
-  const std::string lower = ascii_lower(trim(given.text));
-  const size_t digits = std::min(lower.find_first_not_of("0123456789."), lower.size());
-  const double count = parse_number<double>(lower.substr(0, digits)).value_or(0);
-  const double bytes = count * bytes_in(trim(lower.substr(digits))).value_or(0);
-  if (bytes < 1 || bytes >= 0x1p63) throw given.invalid("a size such as 500MB, 4GB or 4GiB");
-  return static_cast<std::uint64_t>(bytes);
+  if (const auto bytes = parse_byte_size(given.text)) return *bytes;
+  throw given.invalid(kByteSizeExamples);
 }
 
 }  // namespace

@@ -57,8 +57,9 @@ std::string describe_briefly(const ModelInfo& info) {
   const auto parameters = static_cast<double>(info.parameters);
   const std::string size = parameters >= 999.5e6 ? fmt::format("{:.3g}B", parameters / 1e9)
                                                  : fmt::format("{:.3g}M", parameters / 1e6);
+  const std::string encoder = info.encoder == "plain" ? "" : " (" + info.encoder + ")";
   return fmt::format("{} {}, {}{} ({}){}", info.family, size,
-                     info.quant == "none" ? "" : info.quant + " from ", info.dtype,
+                     info.quant == "none" ? "" : info.quant + encoder + " from ", info.dtype,
                      info.dtype_reason,
                      info.adapter.empty() ? "" : ", with the adapter " + info.adapter);
 }
@@ -71,6 +72,7 @@ Json describe_as_json(const ModelInfo& info) {
       {"adapter_parameters", info.adapter_parameters},
       {"quant", info.quant},
       {"double_quant", info.double_quant},
+      {"encoder", info.encoder},
       {"dtype", info.dtype},
       {"dtype_reason", info.dtype_reason},
       {"compute_dtype", info.compute_dtype},

@@ -62,6 +62,11 @@ void Parser::example(std::string_view arguments) {
 
 bool Parser::parse() {
   section("General", general_options());
+  if (listing_ != nullptr) {
+    std::copy_if(options_.begin() + std::ssize(positionals_), options_.end(),
+                 std::back_inserter(*listing_), [](const Option& o) { return !o.help.empty(); });
+    return false;
+  }
   if (asks_for_help(words_)) {
     print(help());
     return false;

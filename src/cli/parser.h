@@ -27,6 +27,8 @@ class Parser {
   /// Adds a command line to the end of the help.
   void example(std::string_view arguments);
 
+  /// Makes `parse` add the listed options to `listing` and return false, without reading a word.
+  void only_list_options(Options& listing) { listing_ = &listing; }
   /// Returns false if the user asked for help and got it, so that nothing is left to do.
   [[nodiscard]] bool parse();
   /// After parsing, logs a note for each of these options that was given: it has no effect `when`.
@@ -77,6 +79,7 @@ class Parser {
   std::string examples_;
 
   bool json_ = false;
+  Options* listing_ = nullptr;
 };
 
 }  // namespace kbit::cli

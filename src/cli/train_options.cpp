@@ -15,25 +15,32 @@ Value steps_of(Cadence& cadence) {
   return {Arity::one, "N", [&cadence](const Given& given) { cadence.steps = read_number(given); }};
 }
 
-}  // namespace
-
-Options row_options(RowOptions& o) {
+Options reading_options(RowFormat& o) {
   return {
-      {"data",
-       texts("FILE", o.data),
-       "JSON Lines, JSON, CSV, TSV or text, gzipped or not; a folder; or - for standard input",
-       {"dataset-name"}},
       {"prompt-field", text("NAME", o.prompt_field), "The column of the prompts, if it is unusual"},
       {"completion-field", text("NAME", o.completion_field), "That of the answers"},
       {"dataset-text-field", text("NAME", o.dataset_text_field), "That of plain text"},
       {"sample-by", text("line|paragraph", o.sample_by), "What a row of a text file is (line)"},
       {"data-encoding", text("NAME", o.data_encoding), "If it is not Unicode or Windows-1252"},
+      {"dataset-config", text("NAME", o.dataset_config), "The configuration of a hub data set"},
       {"dataset-train-split", text("WORD", o.dataset_train_split),
        "Picks a folder's files to train on by name (train)"},
       {"dataset-test-split", text("WORD", o.dataset_test_split),
        "And those to score (validation, or else test)"},
       {"max-bad-fraction", number(o.max_bad_fraction, 1),
        "Stop if a larger share of the rows is bad (0.1)"},
+  };
+}
+
+}  // namespace
+
+Options row_options(RowOptions& o) {
+  Options options{
+      {"data",
+       texts("FILE", o.data),
+       "JSON Lines, JSON, CSV, TSV or text, gzipped or not; a folder; or - for standard input. "
+       "With the Python package's data extra, also Parquet, Arrow and hub data sets",
+       {"dataset-name"}},
       {"max-length",
        integer(o.max_length, 2),
        "A longer row loses its end (2048, or the model's context)",
@@ -44,6 +51,25 @@ Options row_options(RowOptions& o) {
        "After a prompt, count only the completion (on)"},
       {"eos-token", text("TOKEN", o.eos_token), "The token that ends a row (the tokenizer's)"},
   };
+  const Options reading = reading_options(o);
+  options.insert(options.begin() + 1, reading.begin(), reading.end());
+  return options;
+}
+
+Options add_calibration_options(Parser& parser, CalibrationOptions& o) {
+  Options details = reading_options(o);
+  details.insert(
+      details.begin(),
+      {{"calibration-tokens", integer(o.calibration_tokens, 1),
+        fmt::format("The size of the sample that is drawn from it ({})", o.calibration_tokens)},
+       {"max-length", integer(o.max_length, 2), "Longer texts are cut into windows (512)"}});
+  Options all = details;
+  all.insert(all.begin(),
+             {"calibration-data", texts("FILE", o.calibration_data),
+              "Plain text, or any training file. Weights are rounded so that the model changes "
+              "least on such text"});
+  parser.section("Calibration", all);
+  return details;
 }
 
 Options held_out_options(TrainOptions& o) {
@@ -182,7 +208,6 @@ Options other_trl_options() {
   Options options{
       {"lora-task-type", planned(Arity::one, "CAUSAL_LM")},
       {"lora-target-parameters", planned(Arity::several)},
-      {"dataset-config", planned(Arity::one)},
       {"packing-strategy", planned(Arity::one, "bfd")},
       {"loss-type", planned(Arity::one, "nll")},
       {"label-smoothing-factor", planned(Arity::one, "0")},

@@ -1,12 +1,15 @@
 // The options of training, in groups that other commands take too. Most are under TRL's names.
 #pragma once
 
-#include "cli/option.h"
+#include "cli/parser.h"
+#include "kbit/calibration.h"
 #include "kbit/train.h"
 
 namespace kbit::cli {
 
 Options row_options(RowOptions& options);
+/// Returns those that mean nothing without `--calibration-data`.
+Options add_calibration_options(Parser& parser, CalibrationOptions& o);
 Options held_out_options(TrainOptions& options);
 Options adapter_options(TrainOptions& options);
 Options batch_options(TrainOptions& options);

@@ -3,22 +3,22 @@
 #include <array>
 #include <csignal>
 #include <cstdlib>
-#include <cstring>
 #include <sstream>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include <fcntl.h>
-#include <spawn.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/installation.h"
 #include "base/machine.h"
 #include "base/modules.h"
+#include "base/process.h"
 #include "base/strings.h"
 
 namespace kbit {
@@ -39,8 +39,8 @@ std::vector<std::string> launch_command(const std::string& mpirun, int ranks) {
   words.insert(
       words.end(),
       {"-n", "1", "/bin/sh", "-c", R"(env -0; printf '\0'; read ending || kill $PPID)", ":", "-n",
-       std::to_string(ranks - 1), "-x", fmt::format("{}=1", kOwnLauncherVariable),
-       fs::read_symlink("/proc/self/exe"), "--follow", std::to_string(ranks)});
+       std::to_string(ranks - 1), "-x", fmt::format("{}=1", kOwnLauncherVariable), program_path(),
+       "--follow", std::to_string(ranks)});
   return words;
 }
 
@@ -49,29 +49,6 @@ std::pair<Descriptor, Descriptor> make_pipe() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) throw system_error("cannot make a pipe");
   return {Descriptor(ends[0]), Descriptor(ends[1])};
-}
-
-/// In a process group of its own, which Ctrl-C does not reach.
-pid_t spawn(std::vector<std::string> words, const std::array<int, 3>& streams) {
-  std::vector<char*> arguments;
-  arguments.reserve(words.size() + 1);
-  for (std::string& word : words) arguments.push_back(word.data());
-  arguments.push_back(nullptr);
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  for (int i = 0; i < 3; ++i) posix_spawn_file_actions_adddup2(&files, streams[i], i);
-  posix_spawn_file_actions_addclosefrom_np(&files, 3);
-  posix_spawnattr_t settings;
-  posix_spawnattr_init(&settings);
-  posix_spawnattr_setflags(&settings, POSIX_SPAWN_SETPGROUP);
-  pid_t process = 0;
-  const int status =
-      posix_spawn(&process, arguments[0], &files, &settings, arguments.data(), environ);
-  posix_spawnattr_destroy(&settings);
-  posix_spawn_file_actions_destroy(&files);
-  if (status == 0) return process;
-  throw error("cannot run {}: {}", words[0], std::strerror(status))
-      .cure("install Open MPI's programs (openmpi-bin)");
 }
 
 /// Up to the empty entry that ends them. Empty if that never comes.
@@ -123,8 +100,9 @@ OwnLauncher::OwnLauncher(const Mpi& mpi, int ranks) : errors_(memfd_create("mpir
   {
     auto [their_input, input] = make_pipe();
     auto [output, their_output] = make_pipe();
-    process_ = spawn(launch_command(mpirun, ranks),
-                     {their_input.get(), their_output.get(), errors_.get()});
+    process_ =
+        spawn(launch_command(mpirun, ranks), {their_input.get(), their_output.get(), errors_.get()},
+              "install Open MPI's programs (openmpi-bin)");
     input_ = std::move(input);
     output_ = std::move(output);
   }

@@ -32,7 +32,6 @@ Engine::Engine(Backend& backend, Decoder& decoder, CacheFormat cache, const Engi
     : backend_(backend),
       decoder_(decoder),
       context_(limits.context),
-      batch_tokens_(limits.batch.batch_tokens),
       cache_(backend, decoder.spec(), cache, limits.batch.pages),
       builder_(backend, limits.batch.batch_tokens,
                std::min(limits.batch.batch_sequences, limits.batch.batch_tokens),
@@ -75,7 +74,7 @@ RequestId Engine::submit(Request request) {
   job.limit = static_cast<int>(
       std::min<std::int64_t>(context_, std::ssize(request.prompt) + request.max_tokens));
   job.shares_pages = request.use_prefix_cache && !request.on_hidden && !request.scores_prompt;
-  job.adapter = request.adapter ? request.adapter->key : 0;
+  job.adapter = request.adapter ? request.adapter->key : request.own_adapter_key;
   job.prompt_length = static_cast<int>(request.prompt.size());
   if (request.grammar) job.matcher.emplace(*request.grammar);
   if (request.tokenizer) {
@@ -157,7 +156,7 @@ int Engine::guess() {
     const int end =
         length <= switch_length ? std::min(*switch_length, job.limit - 1) : job.limit - 1;
     job.guesses = std::min({guess_policy_->guesses_for(job.expected.matched, sequences),
-                            end - length, batch_tokens_ - sequences - total});
+                            end - length, scheduler_.limits().batch_tokens - sequences - total});
     job.guesses = std::max(0, job.guesses);
     job.tokens.insert(job.tokens.end(), job.expected.tokens.begin(),
                       job.expected.tokens.begin() + job.guesses);

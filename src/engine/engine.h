@@ -46,6 +46,8 @@ struct Request {
 
   /// Null means the decoder's own.
   std::shared_ptr<const EngineAdapter> adapter;
+  /// Where the decoder's own changes between requests, this tells them apart in the prefix cache.
+  std::uint64_t own_adapter_key = 0;
   Adjustments adjustments;
   /// If set, the answer is one of its texts, or the start of one. It needs the vocabulary's `trie`.
   std::shared_ptr<const grammar::Grammar> grammar;
@@ -154,7 +156,6 @@ class Engine {
   Backend& backend_;
   Decoder& decoder_;
   int context_;
-  int batch_tokens_;
   Cache cache_;
   BatchBuilder builder_;
   Scheduler scheduler_;

@@ -66,6 +66,7 @@ class Scheduler {
   /// How often a sequence has had to give up its pages.
   std::int64_t preemptions() const { return preemptions_; }
 
+  const SchedulerLimits& limits() const { return limits_; }
   /// The next batch, with pages for all of it. Chunks of one adapter lie together. Valid until the
   /// next call.
   std::span<const Chunk> plan();

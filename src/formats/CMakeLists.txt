@@ -10,5 +10,3 @@ kbit_library(formats
           gguf/types.cpp gguf/writer.cpp
   PUBLIC kbit_base
   PRIVATE CURL::libcurl OpenSSL::Crypto)
-# The vectors of base/lanes.h never cross between instruction sets.
-target_compile_options(kbit_formats PRIVATE -Wno-psabi)

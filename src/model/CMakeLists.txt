@@ -1,7 +1,8 @@
 kbit_library(model
   SOURCES bnb_tensors.cpp config.cpp digest.cpp generation_config.cpp loader.cpp memory_plan.cpp
-          module_reader.cpp plan.cpp policy.cpp quant_config.cpp saver.cpp slices.cpp sources.cpp
-          stacked_experts.cpp tensor_claims.cpp
+          module_reader.cpp plan.cpp policy.cpp quant_config.cpp saver.cpp searched_codes.cpp
+          slices.cpp sources.cpp stacked_experts.cpp tensor_claims.cpp
+          calibration/calibrator.cpp calibration/layerwise.cpp
           adapter/adapter_base.cpp adapter/adapter_plan.cpp adapter/adapter_tensor.cpp
           adapter/lora_config.cpp adapter/matching.cpp adapter/peft_adapter.cpp adapter/sites.cpp
           adapter/targets.cpp
@@ -15,5 +16,3 @@ kbit_library(model
           gguf/model_weights.cpp gguf/pre_tokenizers.cpp gguf/vocabulary.cpp
           ollama/chat_outline.cpp ollama/go_template.cpp ollama/modelfile.cpp
   PUBLIC kbit_formats kbit_nn kbit_text)
-# The vectors of base/lanes.h never cross between instruction sets.
-target_compile_options(kbit_model PRIVATE -Wno-psabi)

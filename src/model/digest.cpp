@@ -23,6 +23,7 @@ std::uint64_t model_digest(const LoadPlan& plan) {
     add(module.format.outlier_threshold * 1024);
     add(module.nested);
     add(module.dtype);
+    if (module.encoder != Encoder::plain) add(module.encoder);
     const StoredTensor* tensor = module.quantized ? &module.quantized->codes
                                  : module.weight  ? &*module.weight
                                                   : nullptr;

@@ -4,7 +4,6 @@
 
 #include "base/progress.h"
 #include "base/repeated_pages.h"
-#include "model/module_reader.h"
 #include "model/slices.h"
 #include "quant/slicing.h"
 
@@ -95,19 +94,24 @@ Norm load_norm(const ModulePlan& module, const NormSpec& spec, ModuleReader& rea
 
 }  // namespace
 
+void load_module(const LoadPlan& plan, const ModulePlan& module, ModuleReader& reader,
+                 Backend& backend, Parameters& parameters) {
+  const ModuleSpec& spec = module.spec;
+  if (spec.kind == ModuleKind::linear) {
+    load_linear(plan, module, reader, backend, parameters);
+  } else if (spec.kind == ModuleKind::table) {
+    parameters.tables[spec.id] = load_table(module, reader, backend);
+  } else {
+    parameters.norms[spec.id] = load_norm(module, plan.spec.norm, reader, backend);
+  }
+}
+
 Parameters load_parameters(const LoadPlan& plan, Backend& backend) {
   Parameters parameters;
   ModuleReader reader(backend);
   Progress progress("loading", plan.modules.size(), Progress::Unit::items);
   for (const ModulePlan& module : plan.modules) {
-    const ModuleSpec& spec = module.spec;
-    if (spec.kind == ModuleKind::linear) {
-      load_linear(plan, module, reader, backend, parameters);
-    } else if (spec.kind == ModuleKind::table) {
-      parameters.tables[spec.id] = load_table(module, reader, backend);
-    } else {
-      parameters.norms[spec.id] = load_norm(module, plan.spec.norm, reader, backend);
-    }
+    load_module(plan, module, reader, backend, parameters);
     progress.advance(1);
   }
   return parameters;

@@ -11,7 +11,18 @@ namespace {
 
 constexpr std::uint64_t kMostPages = 1 << 20;
 
-/// A band of the source, and the largest module in bitsandbytes' layout on its way to the device's.
+void require_positive(std::string_view option, int value) {
+  if (value < 1) throw error("{} is {}", option, value).cure("set it to 1 or more");
+}
+
+std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
+  std::uint64_t bytes = plan.adapter_bytes;
+  for (const ModulePlan& module : plan.modules) bytes += resident_bytes(plan, module, backend);
+  return bytes;
+}
+
+}  // namespace
+
 std::uint64_t in_flight_bytes(const LoadPlan& plan) {
   std::uint64_t band = 0;
   std::uint64_t quantized = 0;
@@ -30,7 +41,6 @@ std::uint64_t in_flight_bytes(const LoadPlan& plan) {
   return band + quantized + (plan.ranks > 1 ? quantized / plan.ranks : 0);
 }
 
-/// The intermediate results of a forward pass.
 std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uint64_t sequences) {
   std::int64_t widest = 0;
   for (const LayerSpec& layer : spec.layers) {
@@ -46,18 +56,6 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uin
           copies * sequences * spec.vocab_size) *
          sizeof(float);
 }
-
-void require_positive(std::string_view option, int value) {
-  if (value < 1) throw error("{} is {}", option, value).cure("set it to 1 or more");
-}
-
-std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
-  std::uint64_t bytes = plan.adapter_bytes;
-  for (const ModulePlan& module : plan.modules) bytes += resident_bytes(plan, module, backend);
-  return bytes;
-}
-
-}  // namespace
 
 std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend) {
   if (!backend.info().has_own_memory) return 20'000'000 + std::uint64_t{200} * plan.spec.vocab_size;

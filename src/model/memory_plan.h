@@ -32,4 +32,9 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
 /// Applies `kv_cache_memory_bytes`, if it is set, which may shorten the context.
 void resize_cache(MemoryPlan& memory, std::uint64_t page_bytes, const LoadOptions& options);
 
+/// A band of the source, and the largest module in bitsandbytes' layout on its way to the device's.
+std::uint64_t in_flight_bytes(const LoadPlan& plan);
+/// The intermediate results of a forward pass.
+std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uint64_t sequences);
+
 }  // namespace kbit

@@ -1,6 +1,7 @@
 #include "model/module_reader.h"
 
 #include "base/interrupt.h"
+#include "model/searched_codes.h"
 
 namespace kbit {
 
@@ -29,6 +30,11 @@ const FourBitModule& ModuleReader::four_bits(const ModulePlan& module) {
   check_interrupt();
   if (module.quantized) {
     read_quantized(*module.quantized, module.spec, four_bits_);
+    return four_bits_;
+  }
+  if (module.encoder != Encoder::plain) {
+    if (!pool_) pool_.emplace(backend_.info().threads);
+    encode_by_search(module, *weight(module), *pool_, nullptr, four_bits_);
     return four_bits_;
   }
   auto& [matrix, nested] = four_bits_;

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "base/thread_pool.h"
 #include "model/plan.h"
 #include "model/sources.h"
 
@@ -27,6 +28,8 @@ class ModuleReader {
 
  private:
   Backend& backend_;
+  /// For the search, which runs on the host whatever the device is.
+  std::optional<ThreadPool> pool_;
   DummyWeights dummy_;
   FourBitModule four_bits_;
   quant::Int8Matrix int8_;

@@ -23,7 +23,9 @@ std::optional<DType> declared_dtype(const Config& config) {
 std::optional<QuantConfig> declared_quantization(const Config& config) {
   if (!config.has("quantization_config")) return std::nullopt;
   QuantConfig declared = read_quant_config(config.section("quantization_config"));
-  return declared.quantization ? std::optional(std::move(declared)) : std::nullopt;
+  if (!declared.quantization) return std::nullopt;
+  declared.quantization->encoder = read_encoder(config, kEncoderKey);
+  return declared;
 }
 
 class Planner {
@@ -178,6 +180,7 @@ class Planner {
     module.format.block_size = stored ? stored->block_size : how.block_size;
     module.format.outlier_threshold = how.int8_threshold;
     module.nested = stored ? stored->nested : how.double_quant;
+    module.encoder = how.encoder;
     if (stored) module.dtype = stored->dtype;
   }
 
@@ -271,7 +274,7 @@ bool ModulePlan::has_weights_of(const ModulePlan& other) const {
   if (cast(*this) != cast(other)) return false;
   if (!is_quantized(format.storage)) return !is_quantized(other.format.storage);
   return format.storage == other.format.storage && format.block_size == other.format.block_size &&
-         nested == other.nested;
+         nested == other.nested && encoder == other.encoder;
 }
 
 std::int64_t LoadPlan::parameters() const {

@@ -32,6 +32,8 @@ struct Architecture {
 
 /// The key of config.json that says so.
 inline constexpr const char* kMergedKey = "kbit_merged";
+/// The key that names the Encoder of a quantized checkpoint, unless that is the plain one.
+inline constexpr const char* kEncoderKey = "kbit_encoder";
 
 struct ModulePlan {
   /// For a fused matrix: the id of its first part, and the rows of all.
@@ -52,6 +54,7 @@ struct ModulePlan {
   DType bias_dtype;
   MatrixFormat format;
   bool nested = false;
+  Encoder encoder = Encoder::plain;
   bool kept_in_fp32 = false;
   std::string reason;
   /// Whether the weight is another module's too.

@@ -63,7 +63,8 @@ void Policy::add(std::vector<Selector>& list, const std::vector<std::string>& na
 
 Policy::Policy(const LoadOptions& options)
     : asked_{options.quant,          options.double_quant,  options.quant_block_size,
-             options.int8_threshold, options.compute_dtype, options.load_in_4bit},
+             options.int8_threshold, options.compute_dtype, options.load_in_4bit,
+             options.quant_search},
       dtype_(option_value<std::optional<DType>>("--dtype", options.dtype,
                                                 {{"auto", std::nullopt},
                                                  {"float32", DType::float32},
@@ -157,6 +158,7 @@ void Policy::settle_quantization() {
   };
   require(asked_.double_quant == true, "--double-quant", four, "4-bit weights");
   require(asked_.block_size.has_value(), "--quant-block-size", four, "4-bit weights");
+  require(asked_.search == true, "--quant-search", four, "4-bit weights");
   require(quantize_head_, "--quantize-head", storage.has_value(), "quantized models");
   // Without --quant, the checkpoint may yet turn out to be int8.
   require(asked_.int8_threshold.has_value(), "--int8-threshold",
@@ -164,6 +166,7 @@ void Policy::settle_quantization() {
 
   Quantization how = quantization_.value_or(Quantization());
   how.double_quant = asked_.double_quant.value_or(four && asked_.load_in_4bit != true);
+  how.encoder = asked_.search == true ? Encoder::search : Encoder::plain;
   how.block_size = asked_.block_size.value_or(how.block_size);
   how.int8_threshold = asked_.int8_threshold.value_or(how.int8_threshold);
   if (!quant::is_block_size(how.block_size)) {
@@ -188,7 +191,7 @@ Policy Policy::as_stored() {
 
 bool Policy::default_to_none() {
   if (!asked_.quant.empty() || asked_.load_in_4bit || asked_.double_quant == true ||
-      asked_.block_size || asked_.int8_threshold || quantize_head_) {
+      asked_.block_size || asked_.search == true || asked_.int8_threshold || quantize_head_) {
     return false;
   }
   quantization_.reset();
@@ -217,6 +220,7 @@ LoadOptions Policy::weight_options(const std::optional<Quantization>& actual) co
   if (actual && is_four_bit(actual->storage)) {
     options.double_quant = actual->double_quant;
     options.quant_block_size = actual->block_size;
+    if (actual->encoder == Encoder::search) options.quant_search = true;
   } else if (actual) {
     options.int8_threshold = actual->int8_threshold;
   }
@@ -272,6 +276,9 @@ std::vector<std::string> Policy::overruled_by(const Quantization& actual) const 
       (asked_.block_size != actual.block_size || !is_four_bit(actual.storage))) {
     options.emplace_back("--quant-block-size");
   }
+  const bool is_searched = actual.encoder != Encoder::plain;
+  if (asked_.search.value_or(is_searched) != is_searched)
+    options.emplace_back(is_searched ? "--no-quant-search" : "--quant-search");
   if (asked_.int8_threshold && actual.storage != Storage::int8)
     options.emplace_back("--int8-threshold");
   return options;

@@ -70,6 +70,7 @@ class Policy {
     std::optional<float> int8_threshold;
     std::string compute_dtype;
     std::optional<bool> load_in_4bit;
+    std::optional<bool> search;
   };
 
   void merge_config(const std::string& json_or_file);

@@ -36,6 +36,19 @@ Quantization read_eight_bits(const Config& config) {
 
 }  // namespace
 
+std::string_view name_of(Encoder encoder) {
+  if (encoder == Encoder::plain) return "plain";
+  return encoder == Encoder::search ? "search" : "calibrated";
+}
+
+Encoder read_encoder(const Config& config, const std::string& key) {
+  const std::string name = config.get<std::string>(key).value_or("plain");
+  for (const Encoder encoder : {Encoder::plain, Encoder::search, Encoder::calibrated}) {
+    if (name == name_of(encoder)) return encoder;
+  }
+  throw config.bad_value(key, "plain, search or calibrated");
+}
+
 QuantConfig read_quant_config(const Config& config) {
   const auto flag = [&](const std::string& key) {
     return config.get<bool>(key).value_or(config.get<bool>("_" + key).value_or(false));

@@ -10,6 +10,13 @@
 
 namespace kbit {
 
+/// What chooses 4-bit codes and scales. Decoding is the same for all.
+enum class Encoder { plain, search, calibrated };
+
+std::string_view name_of(Encoder encoder);
+/// The one that `key` names. If it is absent, the plain one.
+Encoder read_encoder(const Config& config, const std::string& key);
+
 /// How a model's linear layers are quantized.
 struct Quantization {
   Storage storage = Storage::nf4;
@@ -18,6 +25,7 @@ struct Quantization {
   float int8_threshold = 6;
   /// The element type that 4-bit codes are labelled with on disk. The bytes are the same.
   DType code_label = DType::uint8;
+  Encoder encoder = Encoder::plain;
 };
 
 struct QuantConfig {

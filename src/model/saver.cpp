@@ -144,8 +144,11 @@ void save_config(const LoadPlan& plan, const Config& original, const fs::path& f
       if (json[section].contains(key)) json[section][key] = json["dtype"];
     }
   }
+  json.erase(kEncoderKey);
   if (plan.quantization) {
     json["quantization_config"] = quantization_config_of(plan);
+    const Encoder encoder = plan.quantization->encoder;
+    if (encoder != Encoder::plain) json[kEncoderKey] = name_of(encoder);
   } else {
     json.erase("quantization_config");
   }

@@ -26,14 +26,8 @@ Decoder::Decoder(DecoderSpec spec, Parameters parameters, std::shared_ptr<Group>
       head_(parameters_, {Role::head}, -1) {
   Backend& backend = norm_.frozen().weight.backend();
   for (const RotarySpec& rotary : spec_.rotaries) rotaries_.push_back(make_rotary(backend, rotary));
-  for (int i = 0; i < std::ssize(spec_.layers); ++i) {
-    const Attention attention(spec_, i, parameters_, *ranks_);
-    if (spec_.layers[i].mlp.experts) {
-      layers_.push_back({attention, Experts(spec_, i, parameters_, *ranks_)});
-    } else {
-      layers_.push_back({attention, Mlp(spec_, i, parameters_, *ranks_)});
-    }
-  }
+  for (int i = 0; i < std::ssize(spec_.layers); ++i)
+    layers_.emplace_back(spec_, i, parameters_, *ranks_);
 }
 
 void Decoder::use(std::shared_ptr<Adapter> adapter) {
@@ -53,23 +47,13 @@ Mode Decoder::output_mode(const Batch& batch, const Mode& mode) {
   return batch.adapters.empty() ? mode : Mode::of(mode.tape, batch.output_adapters);
 }
 
-Value Decoder::embed(const Batch& batch, const Mode& mode) const {
-  Value x = Table(parameters_, {Role::embedding})(batch.ids, mode);
-  if (spec_.embedding_scale == 1 && !spec_.learned_positions) return x;
-  return ops::scale_add(mode.tape, x, spec_.embedding_scale,
-                        spec_.learned_positions ? Table(parameters_, {Role::position_embedding})(
-                                                      batch.layout.positions, mode)
-                                                : Value());
-}
-
 Value Decoder::run_layer(const Layer& layer, const Value& x, const Pass& pass,
                          const Mode& mode) const {
   Value y = layer.attention(x, pass, mode);
   // The last attention has filled the cache, and nothing reads the other rows after it.
   const bool is_last = &layer == &layers_.back();
   if (is_last) y = ops::take_rows(mode.tape, y, pass.batch.outputs);
-  const Mode rest = is_last ? output_mode(pass.batch, mode) : mode;
-  return std::visit([&](const auto& mlp) { return mlp(y, rest); }, layer.mlp);
+  return layer.feed_forward(y, is_last ? output_mode(pass.batch, mode) : mode);
 }
 
 Tensor Decoder::forward(const Batch& batch, Cache& cache) {
@@ -86,7 +70,7 @@ Value Decoder::forward(const Batch& batch, Cache& cache, const Training& trainin
   const Mode mode = batch.adapters.empty()
                         ? Mode{training.tape, adapter_.get(), training.dropout_seed}
                         : Mode::of(training.tape, batch.adapters);
-  Value x = embed(batch, mode);
+  Value x = embed(spec_, parameters_, batch, mode);
   for (const Layer& layer : layers_) {
     check_interrupt();
     if (&layer - layers_.data() < training.recomputed_layers) {

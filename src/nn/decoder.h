@@ -3,7 +3,6 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <variant>
 #include <vector>
 
 #include "nn/adapter.h"
@@ -37,6 +36,7 @@ class Decoder {
   virtual ~Decoder() = default;
 
   const DecoderSpec& spec() const { return spec_; }
+  const Parameters& parameters() const { return parameters_; }
 
   /// Applies `adapter`, which may be null, from now on.
   virtual void use(std::shared_ptr<Adapter> adapter);
@@ -66,16 +66,10 @@ class Decoder {
   static std::int64_t loss_chunk_rows(const DecoderSpec& spec, const Backend& backend);
 
  private:
-  struct Layer {
-    Attention attention;
-    std::variant<Mlp, Experts> mlp;
-  };
-
   Value all_logits(const Value& hidden, const Mode& mode) const;
   Mode head_mode(Tape& tape, std::span<const AdapterRun> adapters) const;
   /// How the pass goes on once only the batch's outputs are left.
   static Mode output_mode(const Batch& batch, const Mode& mode);
-  Value embed(const Batch& batch, const Mode& mode) const;
   Value run_layer(const Layer& layer, const Value& x, const Pass& pass, const Mode& mode) const;
 
   DecoderSpec spec_;

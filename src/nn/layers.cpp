@@ -101,7 +101,8 @@ Value Experts::operator()(const Value& x, const Mode& mode) const {
   const Value input = norm_(x, mode);
   const auto [experts, shares] = ops::route(mode.tape, router_(input, mode, {}),
                                             spec_.experts->chosen, spec_.experts->rescaled);
-  const bool is_plain = !mode.tape.traces(input) && !has_adapter && take_same_input_;
+  const bool is_plain =
+      !mode.tape.traces(input) && !has_adapter && take_same_input_ && mode.observer == nullptr;
   if (x.data.rows() == 0 && !take_same_input_) return x;
   const Value updates = is_plain || x.data.rows() == 0 ? grouped(input.data, experts)
                                                        : one_by_one(input, experts, mode);
@@ -140,6 +141,25 @@ Value Experts::one_by_one(const Value& x, const Tensor& experts, const Mode& mod
     updates.push_back(down_[expert](hidden, mode, {}));
   }
   return ops::take_rows(mode.tape, ops::join_rows(mode.tape, updates), backend.upload(places));
+}
+
+Layer::Layer(const DecoderSpec& spec, int index, const Parameters& parameters, Group& ranks)
+    : attention(spec, index, parameters, ranks),
+      mlp(spec.layers[index].mlp.experts ? decltype(mlp)(Experts(spec, index, parameters, ranks))
+                                         : Mlp(spec, index, parameters, ranks)) {}
+
+Value Layer::feed_forward(const Value& x, const Mode& mode) const {
+  return std::visit([&](const auto& block) { return block(x, mode); }, mlp);
+}
+
+Value embed(const DecoderSpec& spec, const Parameters& parameters, const Batch& batch,
+            const Mode& mode) {
+  Value x = Table(parameters, {Role::embedding})(batch.ids, mode);
+  if (spec.embedding_scale == 1 && !spec.learned_positions) return x;
+  return ops::scale_add(mode.tape, x, spec.embedding_scale,
+                        spec.learned_positions ? Table(parameters, {Role::position_embedding})(
+                                                     batch.layout.positions, mode)
+                                               : Value());
 }
 
 }  // namespace kbit

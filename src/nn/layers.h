@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "dist/group.h"
@@ -90,5 +91,17 @@ class Experts {
   bool take_same_input_ = true;
   Residual residual_;
 };
+
+struct Layer {
+  Layer(const DecoderSpec& spec, int index, const Parameters& parameters, Group& ranks);
+  Value feed_forward(const Value& x, const Mode& mode) const;
+
+  Attention attention;
+  std::variant<Mlp, Experts> mlp;
+};
+
+/// The residual stream before the first layer.
+Value embed(const DecoderSpec& spec, const Parameters& parameters, const Batch& batch,
+            const Mode& mode);
 
 }  // namespace kbit

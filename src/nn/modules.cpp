@@ -131,6 +131,8 @@ Value Linear::operator()(const Value& x, const Mode& mode, const Steps& steps) c
   const bool has_norm = steps.norm != nullptr;
   const bool is_norm_adapted = has_norm && steps.norm->is_adapted(mode);
   const Norm* frozen_norm = has_norm ? &steps.norm->frozen() : nullptr;
+  if (mode.observer != nullptr)
+    (*mode.observer)(ids_[0], has_norm ? (*steps.norm)(x, mode).data : x.data);
   if (!tape.traces(x, steps.residual) && !is_adapted(mode) && !is_norm_adapted) {
     options.norm = frozen_norm;
     options.residual = steps.residual.data;

@@ -26,6 +26,9 @@ struct Parameters {
 /// Computes what LowRank keeps for its forward pass. Defined in adapter.cpp.
 void refresh_adapter(Adapter& adapter, const Parameters& parameters);
 
+/// Is shown what a group of matrices multiplies, with the first of them.
+using InputObserver = std::function<void(ModuleId, const Tensor& input)>;
+
 /// How a pass runs.
 struct Mode {
   Tape& tape;
@@ -35,6 +38,8 @@ struct Mode {
   std::optional<std::uint64_t> dropout_seed;
   /// Empty, unless rows differ in their adapters. Then `adapter` is null, and the tape is off.
   std::span<const AdapterRun> runs;
+  /// May be null.
+  const InputObserver* observer = nullptr;
 
   /// For rows that have these adapters.
   static Mode of(Tape& tape, std::span<const AdapterRun> runs);

@@ -12,31 +12,35 @@ float interval_end(int j, int count) {
                              : std::fma(-step, static_cast<float>(count - j), 1.0F);
 }
 
-}  // namespace
-
-const DynamicMap& DynamicMap::signed_map() {
-  static const DynamicMap map(true);
-  return map;
-}
-
-const DynamicMap& DynamicMap::unsigned_map() {
-  static const DynamicMap map(false);
-  return map;
-}
-
-DynamicMap::DynamicMap(bool is_signed) {
+std::array<float, 256> dynamic_values(bool is_signed) {
+  std::array<float, 256> values{};
   const size_t zero = is_signed ? 127 : 0;
   size_t away = 1;
   for (int decade = 0; decade <= 6; ++decade) {
     const int count = (is_signed ? 1 : 2) << decade;
     for (int j = 0; j < count; ++j, ++away) {
       const float centre = (interval_end(j, count) + interval_end(j + 1, count)) / 2;
-      values_[zero + away] = centre * static_cast<float>(std::pow(10.0, decade - 6));
-      if (is_signed) values_[zero - away] = -values_[zero + away];
+      values[zero + away] = centre * static_cast<float>(std::pow(10.0, decade - 6));
+      if (is_signed) values[zero - away] = -values[zero + away];
     }
   }
-  values_.back() = 1;
+  values.back() = 1;
+  return values;
+}
 
+}  // namespace
+
+const DynamicMap& DynamicMap::signed_map() {
+  static const DynamicMap map(dynamic_values(true));
+  return map;
+}
+
+const DynamicMap& DynamicMap::unsigned_map() {
+  static const DynamicMap map(dynamic_values(false));
+  return map;
+}
+
+DynamicMap::DynamicMap(const std::array<float, 256>& values) : values_(values) {
   size_t code = 0;
   for (size_t point = 0; point < grid_.size(); ++point) {
     const float x = -1 + 2 * static_cast<float>(point) / 65535;

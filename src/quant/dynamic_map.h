@@ -11,6 +11,8 @@ class DynamicMap {
  public:
   static const DynamicMap& signed_map();
   static const DynamicMap& unsigned_map();
+  /// Any other book. Its values must not descend.
+  explicit DynamicMap(const std::array<float, 256>& values);
 
   const std::array<float, 256>& values() const { return values_; }
   /// The code for each point of the grid that `encode` uses.
@@ -24,8 +26,6 @@ class DynamicMap {
   }
 
  private:
-  explicit DynamicMap(bool is_signed);
-
   std::array<float, 256> values_{};
   std::array<std::uint8_t, 65536> grid_{};
 };

@@ -1,8 +1,11 @@
 #include "quant/four_bit.h"
 
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <cmath>
+
+#include "base/arithmetic.h"
+#include "base/lanes.h"
 
 namespace kbit::quant {
 
@@ -40,23 +43,33 @@ void encode_blocks(std::span<const float> weights, const CodeBook& book, int blo
   }
 }
 
-void decode(const FourBitMatrix& matrix, std::int64_t first, std::span<float> weights) {
+void decode(const FourBitView& matrix, std::int64_t first, std::span<float> weights) {
   const CodeBook& book = code_book(matrix.storage);
-  const std::uint8_t* codes = matrix.codes.data();
-  float* weight = weights.data();
+  const int shift = std::countr_zero(static_cast<unsigned>(matrix.block_size));
   const std::int64_t last = first + std::ssize(weights);
-  for (std::int64_t i = first, block = first / matrix.block_size; i < last; ++block) {
-    std::array<float, 16> values{};
-    for (int code = 0; code < 16; ++code) values[code] = book.values[code] * matrix.scales[block];
-    const std::int64_t end = std::min(last, (block + 1) * matrix.block_size);
-    if (i % 2 != 0) *weight++ = values[codes[i++ / 2] & 15];
-    for (; i + 1 < end; i += 2) {
-      const std::uint8_t pair = codes[i >> 1];
-      *weight++ = values[pair >> 4];
-      *weight++ = values[pair & 15];
+  lanes::run([&] {
+    float* weight = weights.data();
+    std::int64_t i = first;
+    const auto one_by_one = [&](std::int64_t end) {
+      for (; i < end; ++i) {
+        const int code = matrix.codes[i / 2] >> (i % 2 == 0 ? 4 : 0) & 15;
+        *weight++ = book.values[code] * matrix.scales[i >> shift];
+      }
+    };
+    one_by_one(std::min(last, round_up(first, lanes::kCount)));
+    for (; i + lanes::kCount <= last; i += lanes::kCount, weight += lanes::kCount) {
+      int word = 0;
+      std::memcpy(&word, matrix.codes + (i >> 1), sizeof(word));
+      const lanes::Ints codes = (word + lanes::Ints{}) >> lanes::Ints{4, 0, 12, 8, 20, 16, 28, 24};
+      lanes::store(lanes::look_up(book.values, codes) * matrix.scales[i >> shift], weight);
     }
-    if (i < end) *weight++ = values[codes[i++ / 2] >> 4];
-  }
+    one_by_one(last);
+  });
+}
+
+void decode(const FourBitMatrix& matrix, std::int64_t first, std::span<float> weights) {
+  decode({matrix.storage, matrix.block_size, matrix.codes.data(), matrix.scales.data()}, first,
+         weights);
 }
 
 }  // namespace kbit::quant

@@ -25,6 +25,14 @@ struct FourBitMatrix {
   void reshape(std::int64_t new_rows, std::int64_t new_cols);
 };
 
+/// The codes and scales of such a matrix, wherever they lie.
+struct FourBitView {
+  Storage storage;
+  int block_size;
+  const std::uint8_t* codes;
+  const float* scales;
+};
+
 /// The block sizes that bitsandbytes has: the powers of two from 32 to 4096.
 bool is_block_size(int size);
 
@@ -37,6 +45,7 @@ void encode_blocks(std::span<const float> weights, const CodeBook& book, int blo
                    std::uint8_t* codes, float* scales);
 
 /// Decodes `weights.size()` weights, from number `first` of the flattened matrix on.
+void decode(const FourBitView& matrix, std::int64_t first, std::span<float> weights);
 void decode(const FourBitMatrix& matrix, std::int64_t first, std::span<float> weights);
 
 }  // namespace kbit::quant

@@ -23,7 +23,7 @@ void require_count(std::string_view option, std::int64_t value) {
 }
 
 std::int64_t steps_of_run(const BatchOptions& options, std::int64_t steps_per_epoch) {
-  if (options.max_steps > 0) {
+  if (options.max_steps != 0) {
     require_count("--max-steps", options.max_steps);
     return options.max_steps;
   }

@@ -70,6 +70,11 @@ std::string model_card(const CardFacts& facts, const RunState& state) {
       is_on_hub ? "base_model: " + facts.base_model + "\n" : "", markdown_text(facts.base_model),
       version(), counted(state.step, "step"), counted(state.tokens, "token"),
       facts.step != state.step ? fmt::format("; this is the best, of step {}", facts.step) : "");
+  if (facts.is_base_searched) {
+    card +=
+        "Its base was quantized with `--quant-search`. PEFT needs that base as `kbit quantize`\n"
+        "saves it, since transformers would round the original differently.\n\n";
+  }
   card += results(facts, state) + sample_answers(facts, state) + "## To repeat the run\n\n";
   if (!facts.command.empty()) card += fenced(facts.command, "sh");
   std::string settings;

@@ -22,6 +22,8 @@ std::string loss_plot(const RunState& state);
 /// What the model card needs beside the run's state.
 struct CardFacts {
   std::string base_model;
+  /// Whether kbit searched for its codes while loading it, which transformers cannot do.
+  bool is_base_searched = false;
   /// Empty if there is none.
   std::string command;
   /// The step whose adapter the folder holds.

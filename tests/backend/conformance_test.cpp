@@ -26,7 +26,7 @@ TEST_P(Isas, ConformToTheReferenceAndEqualTheirTwins) {
   for (const KernelCheck& check : report.checks) {
     EXPECT_TRUE(check.ok) << check.kernel << ": " << check.error << " > " << check.limit;
   }
-  if (GetParam().ends_with("-twin")) return;
+  if (cpu::is_twin(GetParam())) return;
   cpu::CpuBackend twin(cpu::twin_of(GetParam()), 1);
   EXPECT_EQ(check_conformance(twin, Effort::thorough).digest, report.digest);
 }

@@ -104,7 +104,7 @@ def test_a_mapping_keeps_its_types(kbit, tiny, config, tmp_path):
         ("threads: many", 2, "threads in "),
         ("threads: [1, 2]", 2, "one value"),
         ("quant: none\nload_in_4bit: true", 2, "contradicts"),
-        ("quant_search: true", 2, "not supported yet"),
+        ("quant_search: perhaps", 2, "quant_search in "),
         ("config: options.yaml", 2, "another config file"),
         ("a: b\nc: [", 1, "not valid YAML"),
         ("- threads", 1, "not one mapping"),

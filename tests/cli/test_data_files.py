@@ -215,7 +215,7 @@ def test_refusals(kbit, dry_run, write, name, content, expected):
 
 
 def test_a_hub_data_set_is_refused_with_the_way_to_get_it(kbit, dry_run):
-    assert "load_dataset" in kbit.error(*dry_run("trl-lib/Capybara"))
+    assert "pip install 'kbit[data]'" in kbit.error(*dry_run("trl-lib/Capybara"))
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ def test_version(kbit):
 
 
 def test_help_lists_the_commands(kbit):
-    assert re.findall(r"^  (\w+)", kbit("--help").stdout, re.MULTILINE) == COMMANDS
+    assert re.findall(r"^  (\w+)", kbit("--help").stdout, re.MULTILINE) == [*COMMANDS, "completion"]
 
 
 def test_no_command_is_wrong_usage(kbit):
@@ -114,8 +114,8 @@ def test_contradictions_name_both_options(kbit, first, second):
 @pytest.mark.parametrize(
     "words",
     [
-        "run m --quant-search",
-        "quantize m --calibration-data rows.jsonl",
+        "train m --lora-target-parameters experts",
+        "train m --label-smoothing-factor 0.1",
     ],
 )
 def test_what_is_not_built_is_refused_by_name(kbit, words):

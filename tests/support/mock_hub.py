@@ -3,12 +3,21 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 MODEL = "acme/tiny"
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 WEIGHTS = "model.safetensors"
+
+
+def put_in_cache(home, name, folder):
+    """Makes the folder a hub model that has been downloaded."""
+    entry = home / f"hub/models--{name.replace('/', '--')}"
+    shutil.copytree(folder, entry / "snapshots" / COMMIT)
+    (entry / "refs").mkdir()
+    (entry / "refs/main").write_text(COMMIT)
 
 
 class MockHub(ThreadingHTTPServer):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("KBIT_PROGRAM", ROOT / "build/bin/kbit")).resolve()
+PACKAGE_FOLDER = PROGRAM.parents[1] / "python"
 # Real texts, tokenizers and templates by other authors. Tests that need them skip without them.
 SHARED_DATA = ROOT.parent / "shared/data"
 # Only a hang takes this long.

@@ -25,6 +25,7 @@ struct ModuleChoices {
   DType dtype;
   DType bias_dtype;
   bool nested;
+  Encoder encoder;
 };
 
 struct ModelDigest {
@@ -79,6 +80,7 @@ void load_as_told(Cluster& cluster, Message& order, Backend& backend) {
     module.dtype = choices[i].dtype;
     module.bias_dtype = choices[i].bias_dtype;
     module.nested = choices[i].nested;
+    module.encoder = choices[i].encoder;
   }
   cluster.send(Message().put(digest_of(config, plan)), 0);
   // The next word comes only if all ranks agree.
@@ -164,7 +166,7 @@ Choice<std::uint64_t> budget_of_rank(const Backend& backend, std::uint64_t max_m
   return {bytes / ranks_on_host, fmt::format("{}, divided among {} ranks", reason, ranks_on_host)};
 }
 
-Crew::Crew(const LoadOptions& options, int data_parallel_size, std::unique_ptr<Backend>& backend) {
+Crew::Crew(const LoadOptions& options, int data_parallel_size, std::shared_ptr<Backend>& backend) {
   if (options.device.starts_with("cuda:")) {
     throw error("--device {} names one GPU, but each rank takes its own", options.device)
         .cure("use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES");
@@ -215,7 +217,8 @@ std::unique_ptr<Decoder> Crew::load(const Repository& repository, const Config& 
   std::vector<ModuleChoices> choices;
   choices.reserve(plan.modules.size());
   for (const ModulePlan& module : plan.modules)
-    choices.push_back({module.format, module.dtype, module.bias_dtype, module.nested});
+    choices.push_back(
+        {module.format, module.dtype, module.bias_dtype, module.nested, module.encoder});
   // Unlike a pass, loading may take minutes, and so can be interrupted.
   try {
     cluster.send(Message().put(Order::load, repository.name(), repository.commit().value_or(""),

@@ -26,7 +26,7 @@ class Crew {
  public:
   /// Starts or joins the ranks, and has each open a device of the kind of `backend`, which is
   /// opened again with this rank's share of the threads.
-  Crew(const LoadOptions& options, int data_parallel_size, std::unique_ptr<Backend>& backend);
+  Crew(const LoadOptions& options, int data_parallel_size, std::shared_ptr<Backend>& backend);
 
   /// The smallest of any rank.
   const Choice<std::uint64_t>& budget() const { return budget_; }

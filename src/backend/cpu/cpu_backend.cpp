@@ -49,7 +49,7 @@ double CpuBackend::measure_dot_rate() {
     std::atomic<std::int64_t> products = 0;
     const Stopwatch clock;
     // A twin is a thousand times slower.
-    const std::int64_t rounds = isa_.ends_with("-twin") ? kRounds >> 10 : kRounds;
+    const std::int64_t rounds = is_twin(isa_) ? kRounds >> 10 : kRounds;
     machine_.pool.run(tasks, [&](std::int64_t, int) { products += machine_.kernels.spin(rounds); });
     best = std::max(best, 2 * static_cast<double>(products) / clock.seconds());
   }

@@ -44,6 +44,10 @@ struct CpuMatrix final : Matrix {
   PackedMatrix packed{};
   InputForm input{};
   std::vector<float> row_scales;
+  /// For Layout::planes: how far each row's coarse weights are from the true ones, in all and in
+  /// any one column.
+  std::vector<float> miss_lengths;
+  std::vector<float> largest_misses;
   std::shared_ptr<Pages> memory;
 };
 
@@ -58,6 +62,8 @@ class CpuBackend final : public HostBackend {
   CpuBackend(std::string_view isa, const Kernels& kernels, int threads);
 
   DeviceInfo info() const override;
+  /// For host code that works with the kernels themselves.
+  Machine& machine() { return machine_; }
   double measure_bandwidth() override;
   double measure_dot_rate() override;
   void set_profile(Profile* profile) override { machine_.profile = profile; }
@@ -116,6 +122,8 @@ class CpuBackend final : public HostBackend {
                             const Tensor& dy) override;
 
   Tensor sample(const Tensor& logits, std::span<const Draw> draws) override;
+  Tensor select_tokens(const Tensor& hidden, const Head& head,
+                       std::span<const Draw> draws) override;
   void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                      float weight) override;
 

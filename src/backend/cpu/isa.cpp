@@ -64,9 +64,13 @@ std::vector<std::string> available_isas() {
   return names;
 }
 
+bool is_twin(std::string_view isa) {
+  return isa.ends_with("-twin");
+}
+
 std::string twin_of(std::string_view isa) {
   if (isa.starts_with("neon")) return "avx-vnni-twin";
-  return std::string(isa) + (isa.ends_with("-twin") ? "" : "-twin");
+  return std::string(isa) + (is_twin(isa) ? "" : "-twin");
 }
 
 Choice<std::string> choose_isa() {
@@ -77,8 +81,7 @@ Choice<std::string> choose_isa() {
   static const std::vector<Isa> kIsas = runnable_isas();
   static const Isa kBest = *std::ranges::find_if(kIsas, is_sound);
   const std::string name(kBest.name);
-  if (name.ends_with("-twin"))
-    return {name, "plain C++, which is slow: this CPU has no tuned kernels"};
+  if (is_twin(name)) return {name, "plain C++, which is slow: this CPU has no tuned kernels"};
   return {name, kBest.is_untried
                     ? "the best that this CPU has; it checks itself, and was never timed"
                     : "the best that this CPU has"};

@@ -11,6 +11,7 @@ namespace kbit::cpu {
 
 /// The instruction sets that this CPU can run, the best first. The plain C++ twins come last.
 std::vector<std::string> available_isas();
+bool is_twin(std::string_view isa);
 /// The plain C++ that gives the same bits.
 std::string twin_of(std::string_view isa);
 /// The one that KBIT_ISA names, or else the best that passes its check.

@@ -28,6 +28,10 @@ enum class Layout {
   /// Words of four int8 weights, in the order of QuantizedBlock; float16 scales. Integer
   /// arithmetic.
   bytes,
+  /// The weights of `bytes` in two planes, so that most of a head need not be read: see
+  /// kernels/plane_blocks.h. `coarse_planes` is the same memory, without the second plane.
+  planes,
+  coarse_planes,
   /// As `codes`, with float32 scales and arithmetic.
   exact_codes,
   /// Words of one weight, of two, and half words of one.
@@ -39,9 +43,16 @@ enum class Layout {
   transposed_bytes,
 };
 
+inline constexpr Layout kLastIntegerLayout = Layout::coarse_planes;
+
+/// The largest magnitude of a weight in `planes`, which leaves room for its coarse value.
+inline constexpr int kPlaneReach = 125;
+
 struct PackedMatrix {
   Layout layout;
   std::byte* data;
+  /// For `planes`, the second one.
+  std::byte* remainders;
   int blocks;
   /// Whether each half of a block of codes has its own scales.
   bool split_scales;
@@ -275,9 +286,13 @@ struct Kernels {
   /// Encodes whole blocks as quant::encode_blocks does.
   void (*encode_codes)(const std::byte* weights, DType dtype, std::int64_t blocks, int block_size,
                        const quant::CodeBook& book, std::uint8_t* codes, float* scales);
-  /// Rounds whole blocks of kBlock weights to int8, in the order of QuantizedBlock.
+  /// Rounds whole blocks of kBlock weights to within kPlaneReach, in the order of QuantizedBlock.
   void (*encode_bytes)(const std::byte* weights, DType dtype, std::int64_t blocks,
                        std::int8_t* bytes, float* scales);
+  /// Fills a strip of `planes`, but for its scales, from the words that it would have in `bytes`.
+  /// `misses` is [blocks][strip_rows]: the squared distance of the coarse integers from the true.
+  void (*split_planes)(const std::byte* words, const PackedMatrix& planes, std::int64_t strip,
+                       float* misses);
   /// As quant::encode_row without outliers. `scratch` has room for `count` floats in whole blocks.
   float (*encode_row)(const std::byte* weights, DType dtype, std::int64_t count, float* scratch,
                       std::int8_t* codes);

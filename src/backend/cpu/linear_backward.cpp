@@ -12,7 +12,7 @@ void multiply_transposed(Machine& machine, const View& dy, const Weights& weight
   constexpr std::int64_t kMostTokens = 192;
   const Kernels& kernels = machine.kernels;
   const PackedMatrix& matrix = static_cast<const CpuMatrix&>(*weights.matrix).packed;
-  const bool rounds = matrix.layout == Layout::codes || matrix.layout == Layout::bytes;
+  const bool rounds = matrix.layout <= kLastIntegerLayout;
   const auto width = static_cast<int>(std::min<std::int64_t>(dy.rows, kernels.tile_tokens));
   const PreparedInput input(
       machine, dy, {dy.rows, width}, nullptr,

@@ -31,7 +31,7 @@ Layout layout_for(const MatrixFormat& format) {
     // With shorter runs, the decoded weights are kept instead.
     if (scale_run(format) >= kBlock / 2) return fast ? Layout::codes : Layout::exact_codes;
   } else if (fast && format.may_round && format.cols % kBlock == 0) {
-    return Layout::bytes;
+    return Layout::planes;
   }
   if (element_type(format) == DType::float32) return Layout::float32;
   return element_type(format) == DType::bfloat16 ? Layout::bfloat16 : Layout::float16;
@@ -41,8 +41,7 @@ InputForm input_form(const MatrixFormat& format, const Kernels& kernels) {
   using Kind = InputForm::Kind;
   const Layout layout = layout_for(format);
   if (format.is_llm_int8()) return {Kind::llm_int8, DType::float16, format.outlier_threshold};
-  if (layout == Layout::codes || layout == Layout::bytes)
-    return {Kind::blocks, DType::float32, kOutlierRatio};
+  if (layout <= kLastIntegerLayout) return {Kind::blocks, DType::float32, kOutlierRatio};
   const bool pairs = format.compute == Compute::bfloat16 && kernels.multiply_pairs != nullptr;
   return {pairs ? Kind::pairs : Kind::floats, factor_type(format.compute), 0};
 }
@@ -52,6 +51,8 @@ struct RowBytes {
   std::int64_t words;
   std::int64_t scale = 0;
   std::int64_t scales = 0;
+  /// These lie apart, after the whole matrix.
+  std::int64_t remainders = 0;
 
   std::int64_t total() const { return words + scale * scales; }
 };
@@ -64,6 +65,8 @@ RowBytes row_bytes(const MatrixFormat& format) {
       return {kBlock / 2, 4, kBlock / scale_run(format)};
     case Layout::bytes:
       return {kBlock, 2, 1};
+    case Layout::planes:
+      return {kBlock / 4 * 3, 2, 1, kBlock / 4};
     default:
       return {kBlock * static_cast<std::int64_t>(size_of(element_type(format)))};
   }
@@ -168,6 +171,67 @@ float scale_unit_for(std::span<const float> scales) {
   return std::ldexp(1.0F, static_cast<int>(largest >> 23) - 127 - 14);
 }
 
+/// `misses` are those of the row, for a strip as `Kernels::split_planes` gives them.
+void bound_misses(CpuMatrix& matrix, std::int64_t row, std::span<const float> scales,
+                  const float* misses, std::int64_t stride) {
+  // What every block adds covers the rounding of a product's own sums.
+  constexpr double kSlack = 2;
+  double squares = 0;
+  for (const double scale : scales) {
+    squares += (*misses + kSlack) * scale * scale;
+    misses += stride;
+  }
+  matrix.miss_lengths[row] = static_cast<float>(std::sqrt(squares));
+  matrix.largest_misses[row] = 2 * std::ranges::max(scales);
+}
+
+/// Rounds the rows of `source` to 8 bits.
+void put_planes(Backend& backend, Machine& machine, CpuMatrix& matrix, WeightSource& source) {
+  const Kernels& kernels = machine.kernels;
+  PackedMatrix& packed = matrix.packed;
+  const std::int64_t strip_rows = kernels.strip_rows;
+  const std::int64_t blocks = packed.blocks;
+  const std::int64_t words = matrix.cols() / 4;
+  packed.remainders = packed.data + round_up(matrix.rows(), strip_rows) * blocks *
+                                        row_bytes(matrix.format()).total();
+  matrix.miss_lengths.resize(matrix.rows());
+  matrix.largest_misses.resize(matrix.rows());
+  std::vector<float> scales(matrix.rows() * blocks);
+  // A strip, and then one row.
+  const Scratch<std::int32_t> staged(backend, machine.pool.size() * (strip_rows + 1) * words);
+  const Scratch<float> misses(backend, machine.pool.size() * strip_rows * blocks);
+
+  source.for_each_band(strip_rows, [&](std::int64_t first, HostMatrix band) {
+    machine.pool.run(divide_up(band.rows, strip_rows), [&](std::int64_t strip, int thread) {
+      std::int32_t* interleaved = staged.at(thread * (strip_rows + 1) * words);
+      std::int32_t* own = interleaved + strip_rows * words;
+      const std::int64_t top = first + strip * strip_rows;
+      const std::int64_t rows = std::min(strip_rows, matrix.rows() - top);
+      if (rows < strip_rows) std::fill(interleaved, own, 0);
+      for (std::int64_t row = 0; row < rows; ++row) {
+        kernels.encode_bytes(band.row(top - first + row), band.dtype, blocks,
+                             reinterpret_cast<std::int8_t*>(own), &scales[(top + row) * blocks]);
+        for (std::int64_t i = 0; i < words; ++i) interleaved[i * strip_rows + row] = own[i];
+      }
+      float* missed = misses.at(thread * strip_rows * blocks);
+      kernels.split_planes(reinterpret_cast<std::byte*>(interleaved), packed, top / strip_rows,
+                           missed);
+      for (std::int64_t row = 0; row < rows; ++row) {
+        bound_misses(matrix, top + row, std::span(scales).subspan((top + row) * blocks, blocks),
+                     missed + row, strip_rows);
+      }
+    });
+  });
+  packed.scale_unit = scale_unit_for(scales);
+  const StripWriter writer(matrix, kernels.strip_rows);
+  for_each_row(machine, matrix.rows(), matrix.cols(), [&](std::int64_t row, int) {
+    writer.put_scales(row, [&](std::int64_t i) { return scales[i / kBlock]; });
+    // A scale that is too small for float16's full precision may have been rounded up.
+    matrix.miss_lengths[row] += 0x1p-24F * packed.scale_unit * static_cast<float>(matrix.cols());
+    matrix.largest_misses[row] += 0x1p-24F * packed.scale_unit;
+  });
+}
+
 /// Reorders each eight bytes to 0 2 4 6 1 3 5 7.
 void put_evens_first(std::span<std::uint64_t> words) {
   const auto evens = [](std::uint64_t x) {
@@ -210,14 +274,14 @@ void fit_table(PackedMatrix& packed, const Kernels& kernels) {
 
 std::uint64_t CpuBackend::packed_bytes(const MatrixFormat& format) const {
   return round_up(format.rows, machine_.kernels.strip_rows) * divide_up(format.cols, kBlock) *
-         row_bytes(format).total();
+         (row_bytes(format).total() + row_bytes(format).remainders);
 }
 
 std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
   constexpr size_t kArenaBytes = size_t{256} << 20;
   const auto bytes =
       static_cast<size_t>(round_up(static_cast<std::int64_t>(packed_bytes(format)), 64));
-  if (!arena_ || bytes > arena_->size() - arena_used_) {
+  if (arena_.use_count() <= 1 || bytes > arena_->size() - arena_used_) {
     arena_ = std::make_shared<Pages>(std::max(bytes, kArenaBytes), Pages::Size::huge);
     arena_used_ = 0;
   }
@@ -238,33 +302,21 @@ std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
 std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format, WeightSource& source) {
   KBIT_CHECK(source.dtype() == dtype_of(format.storage));
   const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
-  PackedMatrix& packed = matrix->packed;
-  const Kernels& kernels = machine_.kernels;
-  const StripWriter writer(*matrix, kernels.strip_rows);
+  if (matrix->packed.layout == Layout::planes) {
+    put_planes(*this, machine_, *matrix, source);
+    return matrix;
+  }
+  const StripWriter writer(*matrix, machine_.kernels.strip_rows);
   const std::int64_t cols = format.cols;
   const Scratch<float> scratch(*this, machine_.pool.size() * cols);
-  const bool rounds = packed.layout == Layout::bytes;
-  std::vector<float> scales(rounds ? format.rows * packed.blocks : 0);
   const DType element = element_type(format);
-
-  source.for_each_band(kernels.strip_rows, [&](std::int64_t first, HostMatrix band) {
+  source.for_each_band(machine_.kernels.strip_rows, [&](std::int64_t first, HostMatrix band) {
     for_each_row(machine_, band.rows, cols, [&](std::int64_t row, int thread) {
       void* made = scratch.at(thread * cols);
-      if (rounds) {
-        kernels.encode_bytes(band.row(row), band.dtype, packed.blocks,
-                             static_cast<std::int8_t*>(made),
-                             &scales[(first + row) * packed.blocks]);
-        return writer.put_words(first + row, made, cols);
-      }
       if (element != band.dtype) convert(band.row(row), band.dtype, made, element, cols);
       writer.put_words(first + row, element != band.dtype ? made : band.row(row),
                        cols * static_cast<std::int64_t>(size_of(element)));
     });
-  });
-  if (!rounds) return matrix;
-  packed.scale_unit = scale_unit_for(scales);
-  for_each_row(machine_, format.rows, cols, [&](std::int64_t row, int) {
-    writer.put_scales(row, [&](std::int64_t i) { return scales[i / kBlock]; });
   });
   return matrix;
 }

@@ -2,11 +2,13 @@
 // of its own, so nothing is summed across lanes.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
 
 #include "base/lanes.h"
+#include "formats/gguf/types.h"
 
 namespace kbit::gguf {
 
@@ -23,18 +25,23 @@ struct Grid {
 template <int Size, int Lowest, int Highest>
 class Groups {
  public:
-  explicit Groups(const float* values) {
+  /// `importance` weighs the values' squared errors. It may be null.
+  Groups(const float* values, const float* importance) {
     Floats squares{};
     for (int i = 0; i < Size; ++i) {
-      Floats x{};
-      for (int lane = 0; lane < lanes::kCount; ++lane) x[lane] = values[lane * Size + i];
+      const Floats x = place_of(values, i);
       values_[i] = x;
       least_ = lanes::min(x, least_);
       most_ = lanes::max(x, most_);
       squares += x * x;
     }
+    Floats typical{};
     for (int lane = 0; lane < lanes::kCount; ++lane)
-      typical_[lane] = std::sqrt(squares[lane] / Size);
+      typical[lane] = std::sqrt(squares[lane] / Size);
+    // Large weights matter more to a model than their share of the squared error.
+    for (int i = 0; i < Size; ++i)
+      weights_[i] =
+          importance != nullptr ? place_of(importance, i) : typical + lanes::abs(values_[i]);
   }
 
   /// The grid that just reaches the extremes.
@@ -65,18 +72,26 @@ class Groups {
   Floats error(const Grid& grid) const {
     const Floats inverse = inverse_step(grid);
     Floats sum{};
-    for (const Floats x : values_) {
+    for (int i = 0; i < Size; ++i) {
+      const Floats x = values_[i];
       const Floats miss = grid.step * code(x, grid, inverse) + grid.offset - x;
-      sum += weight(x) * miss * miss;
+      sum += weights_[i] * miss * miss;
     }
     return sum;
   }
 
-  /// Writes the codes, and what they stand for, in the order that the values came in.
-  void round_to(const Grid& grid, std::int8_t* codes, float* decoded) const {
+  /// Writes the codes of the targets, and what they stand for, in the order that those came in.
+  void round_to(const Grid& grid, const Guidance& guidance, std::int8_t* codes,
+                float* decoded) const {
+    for (int lane = 0; lane < lanes::kCount && guidance.ladders != nullptr; ++lane) {
+      std::fill_n(guidance.ladders + lane * Size / kLadderValues, Size / kLadderValues,
+                  Ladder{grid.step[lane], grid.offset[lane], Lowest, Highest});
+    }
     const Floats inverse = inverse_step(grid);
     for (int i = 0; i < Size; ++i) {
-      const Floats chosen = code(values_[i], grid, inverse);
+      const Floats target =
+          guidance.targets != nullptr ? place_of(guidance.targets, i) : values_[i];
+      const Floats chosen = code(target, grid, inverse);
       const Floats value = grid.step * chosen + grid.offset;
       for (int lane = 0; lane < lanes::kCount; ++lane) {
         codes[lane * Size + i] = static_cast<std::int8_t>(chosen[lane]);
@@ -92,8 +107,12 @@ class Groups {
     Floats explained{};
   };
 
-  /// Large weights matter more to a model than their share of the squared error.
-  Floats weight(Floats x) const { return typical_ + lanes::abs(x); }
+  /// Value number `i` of each group.
+  static Floats place_of(const float* values, int i) {
+    Floats x{};
+    for (int lane = 0; lane < lanes::kCount; ++lane) x[lane] = values[lane * Size + i];
+    return x;
+  }
 
   static Floats inverse_step(const Grid& grid) { return grid.step != 0 ? 1 / grid.step : Floats{}; }
 
@@ -110,8 +129,9 @@ class Groups {
     Floats wc{};
     Floats wcc{};
     Floats wcx{};
-    for (const Floats x : values_) {
-      const Floats own = weight(x);
+    for (int i = 0; i < Size; ++i) {
+      const Floats x = values_[i];
+      const Floats own = weights_[i];
       const Floats c = code(x, grid, inverse);
       w += own;
       wx += own * x;
@@ -131,11 +151,10 @@ class Groups {
   }
 
   std::array<Floats, Size> values_;
+  std::array<Floats, Size> weights_;
   /// These two include 0.
   Floats least_{};
   Floats most_{};
-  /// The root of the mean square.
-  Floats typical_{};
 };
 
 }  // namespace kbit::gguf

@@ -56,9 +56,9 @@ int gather_bits(const std::int8_t* codes, int stride, int bit) {
 }
 
 template <int Lowest, int Highest>
-void encode_small_blocks(float* values, BlockBytes out) {
+void encode_small_blocks(float* values, const Guidance& guidance, BlockBytes out) {
   constexpr int kLevels = Highest - Lowest + 1;
-  const Groups<kSmallBlock, Lowest, Highest> groups(values);
+  const Groups<kSmallBlock, Lowest, Highest> groups(values, guidance.importance);
   // With 8 bits there is next to nothing to gain.
   Grid grid = kLevels > 32 ? groups.spanning() : groups.searched();
   for (int lane = 0; lane < lanes::kCount; ++lane) {
@@ -66,7 +66,7 @@ void encode_small_blocks(float* values, BlockBytes out) {
     grid.offset[lane] = through_half(grid.offset[lane]);
   }
   Codes codes;
-  groups.round_to(grid, codes.data(), values);
+  groups.round_to(grid, guidance, codes.data(), values);
   if (kLevels <= 32) {
     for (std::int8_t& code : codes) code = static_cast<std::int8_t>(code - Lowest);
   }
@@ -104,8 +104,8 @@ float peak_of(Floats values, float peak = 0) {
 
 /// Q4_K and Q5_K: eight groups of 32, whose steps and offsets have 6 bits.
 template <int Highest>
-void encode_with_offsets(float* values, BlockBytes out) {
-  const Groups<32, 0, Highest> groups(values);
+void encode_with_offsets(float* values, const Guidance& guidance, BlockBytes out) {
+  const Groups<32, 0, Highest> groups(values, guidance.importance);
   const Grid wanted = groups.searched();
   const Multiples steps{through_half(peak_of(wanted.step) / 63), 0, 63};
   const Multiples offsets{through_half(peak_of(wanted.offset) / 63), 0, 63};
@@ -121,7 +121,7 @@ void encode_with_offsets(float* values, BlockBytes out) {
     least_error = lanes::min(error, least_error);
   }
   Codes codes;
-  groups.round_to({step * steps.unit, offset * offsets.unit}, codes.data(), values);
+  groups.round_to({step * steps.unit, offset * offsets.unit}, guidance, codes.data(), values);
 
   out.half(steps.unit);
   out.half(-offsets.unit);
@@ -135,10 +135,11 @@ void encode_with_offsets(float* values, BlockBytes out) {
 }
 
 /// Q6_K: sixteen groups of 16, whose steps have 8 bits and a sign.
-void encode_six_bits(float* values, BlockBytes out) {
+void encode_six_bits(float* values, const Guidance& guidance, BlockBytes out) {
   constexpr int kHalf = kLargeBlock / 2;
   using Half = Groups<16, -32, 31>;
-  const std::array<Half, 2> halves{Half(values), Half(values + kHalf)};
+  const std::array<Half, 2> halves{Half(values, guidance.importance),
+                                   Half(values + kHalf, guidance.from(kHalf).importance)};
   std::array<Floats, 2> step{};
   for (int half = 0; half < 2; ++half) step[half] = halves[half].searched().step;
   const Multiples steps{through_half(peak_of(step[0], peak_of(step[1])) / -128), -128, 127};
@@ -149,7 +150,8 @@ void encode_six_bits(float* values, BlockBytes out) {
     const Floats above = steps.near(step[half], 1);
     step[half] =
         groups.error({below * steps.unit}) < groups.error({above * steps.unit}) ? below : above;
-    groups.round_to({step[half] * steps.unit}, &codes[half * kHalf], values + half * kHalf);
+    groups.round_to({step[half] * steps.unit}, guidance.from(half * kHalf), &codes[half * kHalf],
+                    values + half * kHalf);
   }
   for (std::int8_t& code : codes) code = static_cast<std::int8_t>(code + 32);
 
@@ -164,9 +166,9 @@ void encode_six_bits(float* values, BlockBytes out) {
   out.half(steps.unit);
 }
 
-template <void (*Encode)(float*, BlockBytes)>
-void encode_quickly(float* values, std::byte* out) {
-  lanes::run([&] { Encode(values, BlockBytes(out)); });
+template <void (*Encode)(float*, const Guidance&, BlockBytes)>
+void encode_quickly(float* values, const Guidance& guidance, std::byte* out) {
+  lanes::run([&] { Encode(values, guidance, BlockBytes(out)); });
 }
 
 struct Format {
@@ -175,7 +177,7 @@ struct Format {
   int block_bytes;
   /// One of these two.
   DType dtype{};
-  void (*encode)(float*, std::byte*) = nullptr;
+  void (*encode)(float*, const Guidance&, std::byte*) = nullptr;
 };
 
 constexpr std::array kFormats{
@@ -207,20 +209,39 @@ std::uint64_t bytes_of(Type type, std::int64_t values) {
   return values / format.block_size * format.block_bytes;
 }
 
-void encode(Type type, std::span<float> values, std::byte* blocks) {
+float Ladder::nearest(float value) const {
+  const float place = (value - offset) * (step != 0 ? 1 / step : 0);
+  const float within = std::clamp<float>(place, lowest, highest);
+  return step * lanes::round(lanes::all(within))[0] + offset;
+}
+
+Guidance Guidance::from(size_t first) const {
+  const auto moved = [](auto* start, size_t by) { return start != nullptr ? start + by : nullptr; };
+  return {moved(importance, first), moved(targets, first), moved(ladders, first / kLadderValues)};
+}
+
+void encode(Type type, std::span<float> values, std::byte* blocks, const Guidance& guidance) {
   const Format& format = format_of(type);
   if (format.encode == nullptr) return round_into(values, format.dtype, blocks);
 
-  const std::uint64_t bytes = bytes_of(type, kLargeBlock);
-  for (; values.size() >= kLargeBlock; values = values.subspan(kLargeBlock), blocks += bytes)
-    format.encode(values.data(), blocks);
-  if (values.empty()) return;
-  std::array<float, kLargeBlock> padded{};
+  size_t first = 0;
+  for (; first + kLargeBlock <= values.size(); first += kLargeBlock)
+    format.encode(&values[first], guidance.from(first), blocks + bytes_of(type, first));
+  const size_t count = values.size() - first;
+  if (count == 0) return;
+
+  const Guidance rest = guidance.from(first);
+  std::array<std::array<float, kLargeBlock>, 3> padded{};
+  const auto pad = [&](const float* from, int place) {
+    return from != nullptr ? std::copy_n(from, count, padded[place].data()) - count : nullptr;
+  };
+  std::array<Ladder, kLargeBlock / kLadderValues> ladders{};
   std::array<std::byte, 2 * kLargeBlock> encoded{};
-  std::ranges::copy(values, padded.begin());
-  format.encode(padded.data(), encoded.data());
-  std::copy_n(padded.begin(), values.size(), values.begin());
-  std::copy_n(encoded.begin(), bytes_of(type, std::ssize(values)), blocks);
+  format.encode(pad(&values[first], 0),
+                {pad(rest.importance, 1), pad(rest.targets, 2), ladders.data()}, encoded.data());
+  std::copy_n(padded[0].begin(), count, &values[first]);
+  if (rest.ladders != nullptr) std::copy_n(ladders.begin(), count / kLadderValues, rest.ladders);
+  std::copy_n(encoded.begin(), bytes_of(type, count), blocks + bytes_of(type, first));
 }
 
 }  // namespace kbit::gguf

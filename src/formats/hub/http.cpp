@@ -7,6 +7,7 @@
 #include <utility>
 
 #include <curl/curl.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "base/interrupt.h"
@@ -69,6 +70,13 @@ CURL* new_curl() {
 std::optional<std::string> chosen_bundle() {
   for (const char* name : {"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"}) {
     if (auto bundle = environment(name)) return bundle;
+  }
+  // A wheel carries its libcurl to systems that keep their certificates elsewhere.
+  const char* usual = curl_version_info(CURLVERSION_NOW)->cainfo;
+  if (usual == nullptr || access(usual, R_OK) == 0) return std::nullopt;
+  for (const char* path : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
+    if (access(path, R_OK) == 0) return path;
   }
   return std::nullopt;
 }

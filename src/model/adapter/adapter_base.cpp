@@ -27,6 +27,7 @@ LoadOptions read_weight_options(const Config& file) {
   if (options.quant.empty()) throw file.bad_value("quant", "nf4, fp4, int8 or none");
   options.double_quant = file.get<bool>("double_quant");
   options.quant_block_size = file.get<int>("quant_block_size");
+  if (read_encoder(file, "encoder") == Encoder::search) options.quant_search = true;
   options.int8_threshold = file.get<float>("int8_threshold");
   options.skip_modules = file.get<Strings>("skip_modules").value_or(Strings());
   options.keep_in_fp32 = file.get<Strings>("keep_in_fp32").value_or(Strings());
@@ -50,6 +51,7 @@ AdapterBase AdapterBase::read(const Repository& adapter) {
   if (const auto path = adapter.find(kOptionsFile)) {
     const Config file = Config::read(*path);
     base.weights = read_weight_options(file);
+    base.encoder = read_encoder(file, "encoder");
     base.fingerprint = file.get<std::string>("base_fingerprint").value_or("");
     if (file.has("chat_template_kwargs"))
       base.chat_template_kwargs = file.section("chat_template_kwargs").json().dump();
@@ -74,6 +76,7 @@ void AdapterBase::save_options(const fs::path& folder) const {
                   {"quant", weights->quant},
                   {"double_quant", or_null(weights->double_quant)},
                   {"quant_block_size", or_null(weights->quant_block_size)},
+                  {"encoder", name_of(encoder)},
                   {"int8_threshold", or_null(weights->int8_threshold)},
                   {"skip_modules", weights->skip_modules},
                   {"keep_in_fp32", weights->keep_in_fp32},
@@ -89,7 +92,8 @@ void AdapterBase::save_options(const fs::path& folder) const {
 LoadOptions AdapterBase::as_defaults_for(LoadOptions given) const {
   given.chat_template_kwargs = template_kwargs_with(given.chat_template_kwargs);
   if (!weights) return given;
-  const bool asks_for_four_bits = given.double_quant == true || given.quant_block_size;
+  const bool asks_for_four_bits =
+      given.double_quant == true || given.quant_block_size || given.quant_search == true;
   if (given.load_in_4bit || !given.quantization_config.empty() ||
       (!given.quant.empty() && given.quant != weights->quant) ||
       (asks_for_four_bits && !weights->quant.ends_with('4')) ||
@@ -99,6 +103,7 @@ LoadOptions AdapterBase::as_defaults_for(LoadOptions given) const {
   given.quant = weights->quant;
   if (!given.double_quant) given.double_quant = weights->double_quant;
   if (!given.quant_block_size) given.quant_block_size = weights->quant_block_size;
+  if (!given.quant_search) given.quant_search = weights->quant_search;
   if (!given.int8_threshold) given.int8_threshold = weights->int8_threshold;
   if (given.skip_modules.empty()) given.skip_modules = weights->skip_modules;
   if (given.keep_in_fp32.empty()) given.keep_in_fp32 = weights->keep_in_fp32;
@@ -113,6 +118,7 @@ std::string AdapterBase::quantization_as_options() const {
   if (weights->double_quant == false) options += " --no-double-quant";
   if (const int size = weights->quant_block_size.value_or(64); size != Quantization().block_size)
     options += fmt::format(" --quant-block-size {}", size);
+  if (weights->quant_search == true) options += " --quant-search";
   if (weights->quantize_head) options += " --quantize-head";
   if (!weights->skip_modules.empty() && weights->quant != "none")
     options +=
@@ -143,8 +149,12 @@ std::vector<std::string> AdapterBase::differences_from(const AdapterBase& in_use
     differ("on " + name, in_use.name);
   }
   const std::string recorded = quantization_as_options();
-  if (weights && recorded != in_use.quantization_as_options())
+  if (weights && recorded != in_use.quantization_as_options()) {
     differ("with" + recorded, "a base with" + in_use.quantization_as_options());
+  } else if (weights && encoder != in_use.encoder) {
+    differ(fmt::format("on {} codes", name_of(encoder)),
+           fmt::format("{} ones", name_of(in_use.encoder)));
+  }
   return found;
 }
 

@@ -33,6 +33,8 @@ struct AdapterBase {
   std::string chat_template_kwargs;
   /// Empty if unknown.
   std::string fingerprint;
+  /// No option gives a calibrated base again: only its checkpoint does.
+  Encoder encoder = Encoder::plain;
 };
 
 /// Tells models of one shape apart, wherever they lie and however they are quantized, by the

@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "base/progress.h"
+#include "model/calibration/calibrator.h"
 #include "model/gguf/weights.h"
 
 namespace kbit {
@@ -23,20 +24,46 @@ std::vector<std::pair<std::string, std::vector<float>>> rotary_tensors(const Dec
   return {{"rope_freqs.weight", divisors}};
 }
 
+/// The rows first choose their ladders. The errors of rounding to those are then fed forward.
+void encode_with_feedback(gguf::Type type, const cpu::ErrorFeedback& feedback,
+                          std::span<float> rows, std::byte* out) {
+  const size_t cols = feedback.importance().size();
+  std::vector<gguf::Ladder> ladders(rows.size() / gguf::kLadderValues);
+  const auto encode_all = [&](std::span<float> values, const gguf::Guidance& guidance) {
+    for (size_t first = 0; first < values.size(); first += cols) {
+      gguf::Guidance own = guidance.from(first);
+      own.importance = feedback.importance().data();
+      gguf::encode(type, values.subspan(first, cols), out + gguf::bytes_of(type, first), own);
+    }
+  };
+  std::vector<float> targets(rows.begin(), rows.end());
+  encode_all(targets, {.ladders = ladders.data()});
+  std::ranges::copy(rows, targets.begin());
+  feedback.nudge(targets, [&](std::int64_t col, std::span<const float> values, float* rounded) {
+    for (size_t row = 0; row < values.size(); ++row)
+      rounded[row] = ladders[(row * cols + col) / gguf::kLadderValues].nearest(values[row]);
+  });
+  encode_all(rows, {.targets = targets.data()});
+}
+
 /// Encodes rows of a module, with what llama.cpp does not do itself worked into them.
 struct RowEncoder {
   void operator()(std::int64_t first, std::span<float> rows, std::byte* out) const {
-    if (offset == 0 && slice.factor == 1 && !unit_rows) return gguf::encode(type, rows, out);
-    for (; !rows.empty(); rows = rows.subspan(cols), out += gguf::bytes_of(type, cols), ++first) {
-      const std::span<float> row = rows.first(cols);
-      float factor = slice.factor_of(first);
+    const bool is_changed = offset != 0 || slice.factor != 1 || unit_rows;
+    std::vector<float> factors(is_changed ? rows.size() / cols : 0);
+    for (size_t i = 0; i < factors.size(); ++i) {
+      const std::span<float> row = rows.subspan(i * cols, cols);
+      factors[i] = slice.factor_of(first + i);
       if (unit_rows) {
         const double squares = std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
-        factor = static_cast<float>(1 / std::max(std::sqrt(squares), 1e-12));
+        factors[i] = static_cast<float>(1 / std::max(std::sqrt(squares), 1e-12));
       }
-      for (float& value : row) value = (value + offset) * factor;
-      gguf::encode(type, row, out);
-      for (float& value : row) value = value / factor - offset;
+      for (float& value : row) value = (value + offset) * factors[i];
+    }
+    feedback != nullptr ? encode_with_feedback(type, *feedback, rows, out)
+                        : gguf::encode(type, rows, out);
+    for (size_t i = 0; i < factors.size(); ++i) {
+      for (float& value : rows.subspan(i * cols, cols)) value = value / factors[i] - offset;
     }
   }
 
@@ -45,6 +72,8 @@ struct RowEncoder {
   std::int64_t cols;
   float offset;
   bool unit_rows;
+  /// May be null.
+  const cpu::ErrorFeedback* feedback;
 };
 
 void write_gguf_bias(gguf::Writer& writer, std::vector<float> bias, const GgufModule& module) {
@@ -73,6 +102,15 @@ GgufModel::GgufModel(const LoadPlan& plan, const GgufArchitecture& architecture,
   }
 }
 
+std::vector<ModuleId> GgufModel::quantized_matrices() const {
+  std::vector<ModuleId> ids;
+  for (size_t i = 0; i < layout_.size(); ++i) {
+    if (layout_[i].spec.kind != ModuleKind::linear || gguf::block_size(types_[i]) == 1) continue;
+    for (const GgufSlice& slice : layout_[i].slices) ids.push_back(slice.module);
+  }
+  return ids;
+}
+
 Drift GgufModel::write(gguf::Writer& writer, Merger& merger) const {
   Progress progress("exporting", writer.bytes(), Progress::Unit::bytes);
   for (const std::vector<float>& values : rotary_divisors_)
@@ -80,24 +118,38 @@ Drift GgufModel::write(gguf::Writer& writer, Merger& merger) const {
 
   Drift drift;
   std::optional<MergedMatrix> matrix;
+  const cpu::ErrorFeedback* feedback = nullptr;
   std::vector<std::byte> band;
   for (size_t i = 0; i < layout_.size(); ++i) {
     const ModuleSpec& spec = layout_[i].spec;
     const size_t row_bytes = gguf::bytes_of(types_[i], spec.cols);
     for (const GgufSlice& slice : layout_[i].slices) {
-      if (!matrix || matrix->spec().id != slice.module) matrix.emplace(merger, slice.module);
-      const RowEncoder encode{slice, types_[i], spec.cols,
+      if (!matrix || matrix->spec().id != slice.module) {
+        // The calibrator reads through the merger too.
+        matrix.reset();
+        const bool is_calibrated = calibrator_ != nullptr && gguf::block_size(types_[i]) > 1;
+        feedback = is_calibrated ? calibrator_->feedback_for(slice.module) : nullptr;
+        matrix.emplace(merger, slice.module);
+      }
+      const RowEncoder encode{slice,
+                              types_[i],
+                              spec.cols,
                               spec.kind == ModuleKind::norm ? spec_.norm.weight_offset : 0,
-                              spec.id.role == Role::head && spec_.head.unit_rows};
+                              spec.id.role == Role::head && spec_.head.unit_rows,
+                              feedback};
+      const std::int64_t piece = feedback != nullptr ? cpu::ErrorFeedback::kRows : 1;
+      const std::int64_t least = feedback != nullptr ? piece * calibrator_->pool().size() : 1;
       const std::int64_t step =
-          round_up(divide_up(WeightSource::kBandWeights, spec.cols), std::max(1, slice.head_dim));
+          round_up(std::max(least, divide_up(WeightSource::kBandWeights, spec.cols)),
+                   std::max(1, slice.head_dim));
       const std::int64_t end = slice.first_row + slice.rows;
       for (std::int64_t start = slice.first_row; start < end; start += step) {
         const std::int64_t count = std::min(step, end - start);
         band.resize(count * row_bytes);
-        drift += matrix->stream(start, count, [&](std::int64_t first, std::span<float> rows) {
+        const auto store = [&](std::int64_t first, std::span<float> rows) {
           encode(first, rows, &band[(first - start) * row_bytes]);
-        });
+        };
+        drift += matrix->stream(start, count, store, piece);
         slice.reorder(band, row_bytes);
         writer.write(band);
         progress.advance(band.size());

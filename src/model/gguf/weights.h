@@ -9,6 +9,8 @@
 
 namespace kbit {
 
+class Calibrator;
+
 /// Making one finds whatever can be wrong without reading the base's weights.
 class GgufWeights {
  public:
@@ -29,9 +31,14 @@ class GgufModel final : public GgufWeights {
  public:
   GgufModel(const LoadPlan& plan, const GgufArchitecture& architecture, const GgufFileType& type);
 
+  /// The matrices that calibration can improve.
+  std::vector<ModuleId> quantized_matrices() const;
+  /// It must know of those, and outlive this.
+  void calibrate_with(Calibrator& calibrator) { calibrator_ = &calibrator; }
   Drift write(gguf::Writer& writer, Merger& merger) const override;
 
  private:
+  Calibrator* calibrator_ = nullptr;
   DecoderSpec spec_;
   /// What the rotary frequencies are divided by. They come first.
   std::vector<std::vector<float>> rotary_divisors_;

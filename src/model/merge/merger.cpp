@@ -160,14 +160,15 @@ MergedMatrix::Outcome MergedMatrix::merge_piece(std::int64_t first, std::span<fl
   return outcome;
 }
 
-Drift MergedMatrix::stream(std::int64_t first_row, std::int64_t count, const Store& store) {
+Drift MergedMatrix::stream(std::int64_t first_row, std::int64_t count, const Store& store,
+                           std::int64_t least_rows) {
   check_interrupt();
   start_.move_to(first_row, count);
   if (trained_on_) trained_on_->move_to(first_row, count);
 
   // A piece goes through every step while it is in the core's cache.
   const std::int64_t cols = spec().cols;
-  const std::int64_t piece_rows = 4 * divide_up(4096, cols);
+  const std::int64_t piece_rows = std::max(least_rows, 4 * divide_up(4096, cols));
   for (std::vector<float>& scratch : merger_.scratch_) scratch.resize(3 * piece_rows * cols);
   std::vector<Outcome> outcomes(divide_up(count, piece_rows));
   merger_.pool_.run(std::ssize(outcomes), [&](std::int64_t piece, int thread) {

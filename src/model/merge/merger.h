@@ -66,8 +66,10 @@ class MergedMatrix {
   MergedMatrix(Merger& merger, ModuleId id);
 
   const ModuleSpec& spec() const { return module_.spec; }
-  /// Passes those rows to `store` in pieces. Throws if a value is not finite, before or after.
-  Drift stream(std::int64_t first_row, std::int64_t count, const Store& store);
+  /// Passes those rows to `store` in pieces, of `least_rows` or more. Throws if a value is not
+  /// finite, before or after.
+  Drift stream(std::int64_t first_row, std::int64_t count, const Store& store,
+               std::int64_t least_rows = 1);
 
  private:
   struct Outcome {

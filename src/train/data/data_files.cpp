@@ -20,12 +20,8 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-std::string extension_of(const fs::path& path) {
-  const fs::path lower = ascii_lower(path.filename().string());
-  return (lower.extension() == ".gz" ? lower.stem() : lower).extension().string();
-}
-
-Descriptor copy_of_pipe(int pipe, const std::string& name) {
+/// For a copy of `name`.
+Descriptor nameless_file(const std::string& name) {
   // Unlike /tmp, this one is rarely in memory.
   std::string path = environment("TMPDIR").value_or("/var/tmp") + "/kbit-data-XXXXXX";
   Descriptor copy(mkstemp(path.data()));
@@ -34,33 +30,54 @@ Descriptor copy_of_pipe(int pipe, const std::string& name) {
         .cure("set TMPDIR to a folder that can be written to");
   }
   unlink(path.c_str());
+  return copy;
+}
+
+Descriptor copy_of_pipe(int pipe, const std::string& name) {
+  Descriptor copy = nameless_file(name);
   std::vector<std::byte> buffer(1 << 20);
   for (ssize_t count = -1; count != 0;) {
     check_interrupt();
     count = read(pipe, buffer.data(), buffer.size());
     if (count < 0 && errno != EINTR) throw system_error("cannot read {}", name);
-    if (count > 0) copy.write_all(std::span(buffer).first(count), path);
+    if (count > 0) copy.write_all(std::span(buffer).first(count), "the copy of " + name);
   }
   return copy;
 }
 
-void require_existing(const fs::path& path) {
-  if (path == "-" || fs::exists(path)) return;
-  const bool may_be_hub_id =
-      path.is_relative() && std::distance(path.begin(), path.end()) <= 2 && !path.has_extension();
-  throw error("{} does not exist", path.string())
-      .cure("{}", may_be_hub_id ? "check the path. " + std::string(kCureForOtherSources)
-                                : "check the path");
-}
-
 bool is_data_file(const fs::path& path) {
-  // Parquet and Arrow count, so that they are refused by name.
   constexpr std::array kExtensions{".jsonl", ".ndjson", ".json",    ".csv",
                                    ".tsv",   ".txt",    ".parquet", ".arrow"};
   constexpr std::array kDescriptions{"readme.txt",         "license.txt",       "dataset_info.json",
                                      "dataset_infos.json", "dataset_dict.json", "state.json"};
   return std::ranges::count(kExtensions, extension_of(path)) > 0 &&
          std::ranges::count(kDescriptions, ascii_lower(path.filename().string())) == 0;
+}
+
+bool may_be_hub_id(const fs::path& path) {
+  const auto parts = std::distance(path.begin(), path.end());
+  if (path == "-" || path.is_absolute() || fs::exists(*path.begin())) return false;
+  return parts == 2 ? !is_data_file(path) && !fs::exists(path)
+                    : parts == 1 && !path.has_extension();
+}
+
+void require_existing(const fs::path& path) {
+  if (path == "-" || fs::exists(path)) return;
+  throw error("{} does not exist", path.string())
+      .cure("{}", may_be_hub_id(path) ? "check the path. " + std::string(kCureForOtherSources)
+                                      : "check the path");
+}
+
+/// Adds the first of those splits that the data set has, unless there is none and it is optional.
+void add_hub_split(const std::string& id, const std::string& config, const Names& splits,
+                   bool is_optional, std::vector<DataFile>& to) {
+  Descriptor rows = nameless_file(id);
+  const std::string split = convert_rows(id, config, splits, rows);
+  if (!split.empty())
+    return void(to.emplace_back(fmt::format("{} ({})", id, split), std::move(rows)));
+  if (is_optional) return;
+  throw error("the data set {} has no split named {}", id, splits.front())
+      .cure("name one of its own with --dataset-train-split or --dataset-test-split");
 }
 
 /// Whether the path has `word` between characters that are not letters.
@@ -148,17 +165,31 @@ class DataFolder {
 
 }  // namespace
 
+std::string extension_of(const fs::path& path) {
+  const fs::path lower = ascii_lower(path.filename().string());
+  return (lower.extension() == ".gz" ? lower.stem() : lower).extension().string();
+}
+
 DataFile::DataFile(const fs::path& path)
     : name_(path == "-" ? "standard input" : path.string()), extension_(extension_of(path)) {
   if (path == "-") {
     if (isatty(STDIN_FILENO) != 0)
       throw error("--data - reads standard input, which is a terminal").cure("pipe a file to it");
     copy_ = std::make_shared<Descriptor>(copy_of_pipe(STDIN_FILENO, name_));
+  } else if ((extension_ == ".parquet" || extension_ == ".arrow") && can_convert()) {
+    copy_ = std::make_shared<Descriptor>(nameless_file(name_));
+    convert_rows(name_, "", {}, *copy_);
+    extension_ = ".jsonl";
   } else if (!fs::is_regular_file(path)) {
     copy_ =
         std::make_shared<Descriptor>(copy_of_pipe(Descriptor::open(path, O_RDONLY).get(), name_));
   }
 }
+
+DataFile::DataFile(std::string name, Descriptor rows)
+    : name_(std::move(name)),
+      extension_(".jsonl"),
+      copy_(std::make_shared<Descriptor>(std::move(rows))) {}
 
 int DataFile::open() const {
   const int number = dup(copy_ ? copy_->get() : Descriptor::open(name_, O_RDONLY).get());
@@ -180,7 +211,21 @@ DataFiles find_data_files(const DataOptions& options, Names& notices) {
 
   DataFiles files;
   bool has_folder = false;
+  bool has_hub_id = false;
   const auto add = [&](const fs::path& path, bool is_scored, std::vector<DataFile>& to) {
+    const bool holds_out = !is_scored && options.eval_files.empty() && options.eval_fraction == 0;
+    if (may_be_hub_id(path) && can_convert()) {
+      has_folder = has_hub_id = true;
+      const std::string& test = options.dataset_test_split;
+      const Names scored =
+          test.empty() ? (is_scored ? scored_splits : held_out_splits) : Names{test};
+      add_hub_split(path, options.dataset_config,
+                    is_scored ? scored : Names{train_split.empty() ? "train" : train_split}, false,
+                    to);
+      if (holds_out)
+        add_hub_split(path, options.dataset_config, scored, test.empty(), files.held_out);
+      return;
+    }
     require_existing(path);
     if (path == "-" || !fs::is_directory(path)) return void(to.emplace_back(path));
     has_folder = true;
@@ -194,7 +239,7 @@ DataFiles find_data_files(const DataOptions& options, Names& notices) {
               "with --dataset-train-split");
     }
     folder.add(own, is_scored ? "scored" : "trained on", to, notices);
-    if (!is_scored && options.eval_files.empty() && options.eval_fraction == 0) {
+    if (holds_out) {
       folder.add(folder.take(options.dataset_test_split, held_out_splits), "held out",
                  files.held_out, notices);
     }
@@ -206,6 +251,8 @@ DataFiles find_data_files(const DataOptions& options, Names& notices) {
     notices.emplace_back("--dataset-train-split has no effect, since the data is not a folder");
   if (!has_folder && !options.dataset_test_split.empty())
     notices.emplace_back("--dataset-test-split has no effect, since the data is not a folder");
+  if (!has_hub_id && !options.dataset_config.empty())
+    notices.emplace_back("--dataset-config has no effect, since the data is not from the hub");
   return files;
 }
 

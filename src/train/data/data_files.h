@@ -7,23 +7,24 @@
 #include <vector>
 
 #include "base/files.h"
+#include "train/data/conversion.h"
 #include "train/dataset.h"
 
 namespace kbit::train {
 
-inline constexpr std::string_view kCureForOtherSources =
-    "Parquet, Arrow and hub data sets come through Python, not through this program: "
-    "datasets.load_dataset(...)[\"train\"].to_json(\"rows.jsonl\") makes a file that it reads";
+/// Such as ".csv": in lower case, and without ".gz".
+std::string extension_of(const fs::path& path);
 
 /// A file that can be read more than once. A pipe is first copied into a nameless file.
 class DataFile {
  public:
   /// "-" is standard input.
   explicit DataFile(const fs::path& path);
+  /// JSON Lines in a nameless file.
+  DataFile(std::string name, Descriptor rows);
 
   /// For messages.
   const std::string& name() const { return name_; }
-  /// Such as ".csv": in lower case, and without ".gz".
   const std::string& extension() const { return extension_; }
   /// A new descriptor at the file's start, which the caller closes.
   int open() const;

@@ -75,6 +75,7 @@ struct Avx2 {
   static void store_ints(void* p, I x) { _mm256_storeu_si256(static_cast<I*>(p), x); }
 
   static I add(I a, I b) { return _mm256_add_epi32(a, b); }
+  static I add_bytes(I a, I b) { return _mm256_add_epi8(a, b); }
   static I bit_and(I a, I b) { return _mm256_and_si256(a, b); }
   static I shift_left(I x, int bits) { return _mm256_slli_epi32(x, bits); }
   static I shift_right(I x, int bits) { return _mm256_srai_epi32(x, bits); }

@@ -78,6 +78,7 @@ struct Avx512 {
   static void store_ints(void* p, I x) { _mm512_storeu_si512(p, x); }
 
   static I add(I a, I b) { return _mm512_add_epi32(a, b); }
+  static I add_bytes(I a, I b) { return _mm512_add_epi8(a, b); }
   static I bit_and(I a, I b) { return _mm512_and_si512(a, b); }
   static I shift_left(I x, int bits) { return _mm512_slli_epi32(x, bits); }
   static I shift_right(I x, int bits) { return _mm512_srai_epi32(x, bits); }

@@ -128,6 +128,10 @@ struct NeonDot {
   }
 
   static I add(I a, I b) { return {vaddq_s32(a.low, b.low), vaddq_s32(a.high, b.high)}; }
+  static I add_bytes(I a, I b) {
+    return {vreinterpretq_s32_s8(vaddq_s8(bytes(a.low), bytes(b.low))),
+            vreinterpretq_s32_s8(vaddq_s8(bytes(a.high), bytes(b.high)))};
+  }
   static I bit_and(I a, I b) { return {a.low & b.low, a.high & b.high}; }
   static I shift_left(I x, int bits) {
     return {vshlq_s32(x.low, vdupq_n_s32(bits)), vshlq_s32(x.high, vdupq_n_s32(bits))};

@@ -107,6 +107,13 @@ struct Twin {
   static I add(const I& a, const I& b) {
     return ints([&](int i) { return a.lane[i] + b.lane[i]; });
   }
+  /// Each byte wraps by itself.
+  static I add_bytes(const I& a, const I& b) {
+    constexpr std::uint32_t kTops = 0x80808080;
+    return ints([&](int i) {
+      return ((a.lane[i] & ~kTops) + (b.lane[i] & ~kTops)) ^ ((a.lane[i] ^ b.lane[i]) & kTops);
+    });
+  }
   static I bit_and(const I& a, const I& b) {
     return ints([&](int i) { return a.lane[i] & b.lane[i]; });
   }

@@ -77,7 +77,7 @@ struct Encode {
                     float* scales) {
     with_elements(data, dtype, [&](const auto* weights) {
       for (std::int64_t b = 0; b < blocks; ++b) {
-        scales[b] = M::largest_magnitude(weights + b * kBlock, kBlock) / 127;
+        scales[b] = M::largest_magnitude(weights + b * kBlock, kBlock) / kPlaneReach;
       }
       for (std::int64_t b = 0; b < blocks; ++b) {
         const F inverse = V::splat(scales[b] > quant::kLeastScale ? 1 / scales[b] : 0);

@@ -110,6 +110,12 @@ KBIT_INLINE typename V::I load_word(const std::byte* block, int word, int v) {
   return V::load_ints(block + (2 * word + v) * sizeof(typename V::I));
 }
 
+/// Byte number `index` of each lane, with its sign.
+template <class V>
+KBIT_INLINE typename V::I byte_of(const typename V::I& word, int index) {
+  return V::shift_right(V::shift_left(word, 24 - index * 8), 24);
+}
+
 /// Blocks with a byte for each weight, and then scales.
 template <class V, bool Signed, class Scale, int Parts>
 struct ByteBlocks {
@@ -140,8 +146,7 @@ struct ByteBlocks {
   }
 
   KBIT_INLINE F column(const std::byte* block, int k, int v) const {
-    const auto word = load_word<V>(block, k / 8 * 2 + k % 2, v);
-    auto weights = V::shift_right(V::shift_left(word, 24 - k % 8 / 2 * 8), 24);
+    auto weights = byte_of<V>(load_word<V>(block, k / 8 * 2 + k % 2, v), k % 8 / 2);
     if constexpr (!Signed && V::kTableZero != 0)
       weights = V::add(V::bit_and(weights, V::splat_int(0xFF)), V::splat_int(-V::kTableZero));
     return V::to_float(weights) * V::load(scales(block) + v * V::kLanes);

@@ -15,6 +15,7 @@
 #include "backend/cpu/kernels/float_blocks.h"
 #include "backend/cpu/kernels/integer_blocks.h"
 #include "backend/cpu/kernels/matrix_unit.h"
+#include "backend/cpu/kernels/plane_blocks.h"
 #include "backend/cpu/kernels/vector_math.h"
 
 namespace kbit::cpu {
@@ -52,8 +53,10 @@ class Multiplication {
         input_(reinterpret_cast<const Input*>(product.input->data) +
                product.first_token * blocks_) {}
 
-  void run() const {
-    if (p_.tokens > Format::kDirectTokens) return tiled();
+  void run() const { p_.tokens > Format::kDirectTokens ? tiled() : run_streamed(); }
+
+  /// For no more than `Format::kDirectTokens` tokens.
+  void run_streamed() const {
     with_count<Format::kDirectTokens>(p_.tokens,
                                       [&]<int T>(Count<T>) { this->template streamed<T>(); });
   }
@@ -253,6 +256,7 @@ using TransposedBlocks = ByteBlocks<V, false, float, 1>;
 template <class V, class Visitor>
 void with_integer_format(const PackedMatrix& matrix, const Visitor& visit) {
   if (matrix.layout == Layout::bytes) return visit(ByteBlocks<V, true, Float16, 1>(matrix));
+  if (matrix.layout == Layout::planes) return visit(PlaneBlocks<V, true>(matrix));
   matrix.split_scales ? visit(CodeBlocks<V, 2>(matrix)) : visit(CodeBlocks<V, 1>(matrix));
 }
 
@@ -262,6 +266,7 @@ void with_format(const PackedMatrix& matrix, const Visitor& visit) {
   switch (matrix.layout) {
     case Layout::codes:
     case Layout::bytes:
+    case Layout::planes:
       return with_integer_format<V>(matrix, visit);
     case Layout::exact_codes:
       return matrix.split_scales ? visit(FloatBlocks<V, CodeColumns<V, 2>>(matrix))
@@ -275,10 +280,20 @@ void with_format(const PackedMatrix& matrix, const Visitor& visit) {
   }
 }
 
+/// Multiplies by the layouts that only one of the loops meets. Returns false for any other.
+template <class V>
+bool multiply_in_one_way(const Product& product) {
+  const Layout layout = product.matrix->layout;
+  if (layout == Layout::transposed_bytes)
+    Multiplication<V, TransposedBlocks<V>>(product).run_tiled();
+  if (layout == Layout::coarse_planes)
+    Multiplication<V, PlaneBlocks<V, false>>(product).run_streamed();
+  return layout == Layout::transposed_bytes || layout == Layout::coarse_planes;
+}
+
 template <class V>
 void multiply(const Product& product) {
-  if (product.matrix->layout == Layout::transposed_bytes)
-    return Multiplication<V, TransposedBlocks<V>>(product).run_tiled();
+  if (multiply_in_one_way<V>(product)) return;
   with_format<V>(*product.matrix,
                  [&]<class Format>(const Format&) { Multiplication<V, Format>(product).run(); });
 }
@@ -286,10 +301,8 @@ void multiply(const Product& product) {
 /// Leaves the products of floats to another instruction set with the same lanes.
 template <class V, const Kernels& (*Base)()>
 void multiply_integers(const Product& product) {
-  const Layout layout = product.matrix->layout;
-  if (layout == Layout::transposed_bytes)
-    return Multiplication<V, TransposedBlocks<V>>(product).run_tiled();
-  if (layout != Layout::codes && layout != Layout::bytes) return Base().multiply(product);
+  if (multiply_in_one_way<V>(product)) return;
+  if (product.matrix->layout > kLastIntegerLayout) return Base().multiply(product);
   with_integer_format<V>(*product.matrix, [&]<class Format>(const Format&) {
     Multiplication<V, Format>(product).run();
   });
@@ -308,6 +321,7 @@ void use_matrix_unit(Kernels& kernels) {
     if (product.tokens >= MatrixUnit<V>::kTokens && !matrix.split_scales) {
       if (matrix.layout == Layout::codes) return run(CodeBlocks<V, 1>(matrix));
       if (matrix.layout == Layout::bytes) return run(ByteBlocks<V, true, Float16, 1>(matrix));
+      if (matrix.layout == Layout::planes) return run(PlaneBlocks<V, true>(matrix));
       if (matrix.layout == Layout::transposed_bytes) return run(TransposedBlocks<V>(matrix));
     }
     Base().multiply(product);

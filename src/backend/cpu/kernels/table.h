@@ -27,6 +27,7 @@ inline constexpr Kernels kKernels{
     .optimize = Optimize<V>::block,
     .encode_codes = Encode<V>::codes,
     .encode_bytes = Encode<V>::bytes,
+    .split_planes = PlaneSplitter<V>::split,
     .encode_row = Encode<V>::row,
     .normalize = Rows<V>::normalize,
     .scale_add = Rows<V>::scale_add,

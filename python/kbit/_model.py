@@ -1,0 +1,285 @@
+"""A model in memory."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
+
+from kbit import _native
+from kbit._data import files_of
+from kbit._keywords import as_json, checked_text, native_keywords, path_of
+from kbit._stream import Stream
+from kbit.errors import Error, KeywordError
+from kbit.options import EvaluateOptions, GenerateOptions, LoadOptions, PerplexityOptions, StrPath
+from kbit.results import Evaluation, Generation, ModelInfo, Perplexity
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+#: The messages of a chat, or the text of a user's single message.
+Chat = str | Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+#: The name of a loaded adapter. None is the model as it was loaded, and False its base alone.
+Adapter = str | Literal[False] | None
+
+
+def _location(what: str, path: object) -> str:
+    """A folder stays the same one when the working directory changes."""
+    name = path_of(what, path)
+    return str(Path(name).absolute()) if name and Path(name).is_dir() else name
+
+
+def _ids(ids: Any) -> list[int]:
+    try:
+        numbers = [operator.index(number) for number in ids]
+    except TypeError:
+        raise KeywordError("ids takes one sequence of whole numbers") from None
+    if outside := [number for number in numbers if not 0 <= number < 2**31]:
+        raise Error(f"token id {outside[0]} is outside the model's vocabulary")
+    return numbers
+
+
+def load(model: StrPath, **options: Unpack[LoadOptions]) -> Model:
+    """Loads a hub id, a checkpoint folder, or an adapter with its base.
+
+    It is quantized to NF4 as it loads, unless it is quantized already or `quant` says otherwise.
+    """
+    keywords = native_keywords(options)
+    if keywords.get("adapter") is not None:
+        keywords["adapter"] = _location("adapter", keywords["adapter"])
+    return Model(_native.load(_location("model", model), keywords))
+
+
+class Model:
+    """A language model, made by `kbit.load`. Calls from several threads take turns."""
+
+    def __init__(self, native: _native.Model) -> None:
+        self._natives: dict[Adapter, _native.Model] = {None: native}
+        self._lock = threading.RLock()
+        #: How it is stored and run.
+        self.info = ModelInfo(**native.info())
+
+    @property
+    def quant(self) -> str | None:
+        """One of "nf4", "fp4" and "int8", or None if it is not quantized."""
+        return None if self.info.quant == "none" else self.info.quant
+
+    @property
+    def memory_bytes(self) -> int:
+        """The resident weights, without the cache and without adapters that were added."""
+        return self.info.memory_bytes
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names that `load_adapter` has given."""
+        return [name for name in list(self._natives) if isinstance(name, str)]
+
+    def __repr__(self) -> str:
+        info, state = self.info, "" if self._natives else ", closed"
+        return f"<kbit.Model {info.family}, {info.parameters:,} parameters, {info.quant}{state}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise Error("a model cannot be pickled or copied; load it again from its name")
+
+    def close(self) -> None:
+        """Frees the model's memory, as soon as any call that is under way has returned."""
+        self._natives = {}
+
+    def _native_for(self, adapter: Adapter) -> _native.Model:
+        natives = self._natives
+        if not natives:
+            raise Error("the model is closed; load it again")
+        if adapter is False and adapter not in natives:
+            natives[False] = natives[None].with_adapter("")
+        if not isinstance(adapter, str | bool | None) or adapter not in natives:
+            loaded = ", ".join(self.adapters) or "none"
+            raise Error(f"no adapter is named {adapter!r} (loaded: {loaded}); use load_adapter")
+        return natives[adapter]
+
+    @contextmanager
+    def _turn(self, adapter: Adapter = None) -> Iterator[_native.Model]:
+        """Unlike the native lock, this one lets Ctrl-C end a wait."""
+        # After a fork this raises, where the lock might never be released.
+        self._native_for(None).info()
+        with self._lock:
+            yield self._native_for(adapter)
+
+    def load_adapter(self, adapter: StrPath, name: str | None = None) -> str:
+        """Adds a PEFT adapter, from a folder or the hub, that calls can choose with `adapter=`.
+
+        Returns its name, which by default is `adapter` itself. It replaces any of that name.
+        """
+        location = _location("adapter", adapter)
+        if not location:
+            raise Error("the adapter's path is empty")
+        name = path_of("adapter", adapter) if name is None else checked_text("name", name)
+        with self._turn() as native:
+            natives = self._natives
+            natives[name] = native.with_adapter(location)
+        return name
+
+    def unload_adapter(self, name: str) -> None:
+        """Forgets an adapter that `load_adapter` added."""
+        with self._turn(checked_text("name", name)):
+            self._natives.pop(name, None)
+
+    @overload
+    def generate(
+        self,
+        prompt: str,
+        *,
+        stream: Literal[True],
+        adapter: Adapter = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Stream: ...
+    @overload
+    def generate(
+        self,
+        prompt: str,
+        *,
+        stream: Literal[False] = False,
+        adapter: Adapter = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Generation: ...
+    @overload
+    def generate(
+        self, prompt: list[str], *, adapter: Adapter = None, **options: Unpack[GenerateOptions]
+    ) -> list[Generation]: ...
+    def generate(
+        self, prompt: Any, *, stream: bool = False, adapter: Adapter = None, **options: Any
+    ) -> Generation | list[Generation] | Stream:
+        """Continues a text as it is, without the chat template.
+
+        A list of prompts runs as one batch, and each gets the answer that it would get alone. With
+        `stream=True`, the result yields the pieces of the text.
+        """
+        is_batch = isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | Mapping)
+        prompts = [checked_text("prompt", text) for text in (prompt if is_batch else [prompt])]
+        return self._answer(prompts, False, is_batch, stream, adapter, options)
+
+    @overload
+    def chat(
+        self,
+        messages: Chat,
+        *,
+        stream: Literal[True],
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: Adapter = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Stream: ...
+    @overload
+    def chat(  # type: ignore[overload-overlap]
+        self,
+        messages: Chat,
+        *,
+        stream: Literal[False] = False,
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: Adapter = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Generation: ...
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Chat],
+        *,
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: Adapter = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Generation]: ...
+    def chat(
+        self,
+        messages: Any,
+        *,
+        stream: bool = False,
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: Adapter = None,
+        **options: Any,
+    ) -> Generation | list[Generation] | Stream:
+        """Answers a chat: a list of messages with `role` and `content`, or one user's text.
+
+        A list of chats runs as one batch. With `stream=True`, the result yields the pieces of the
+        text. `tools` and `chat_template_kwargs` go to the chat template.
+        """
+        if not isinstance(messages, Sequence):
+            raise KeywordError(f"messages takes a list or a text, not {type(messages).__name__}")
+        is_batch = not isinstance(messages, str) and not any(
+            isinstance(message, Mapping) for message in messages
+        )
+        extras = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+        shared = {name: value for name, value in extras.items() if value is not None}
+        chats = []
+        for chat in messages if is_batch else [messages]:
+            turns = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
+            chats.append(as_json("the chat", {"messages": turns, **shared}))
+        return self._answer(chats, True, is_batch, stream, adapter, options)
+
+    def _answer(
+        self,
+        prompts: list[str],
+        are_chats: bool,
+        is_batch: bool,
+        stream: bool,
+        adapter: Adapter,
+        options: Mapping[str, Any],
+    ) -> Generation | list[Generation] | Stream:
+        keywords = native_keywords(options)
+        if stream and is_batch:
+            raise Error("stream=True takes one prompt, not a list")
+        with self._turn(adapter) as native:
+            # For a stream, this checks the keywords at once.
+            results = native.generate([] if stream else prompts, are_chats, keywords)
+        answers = [Generation(**fields) for fields in results]
+
+        def job(on_text: Callable[[str], None], poll: Callable[[], None]) -> Generation:
+            with self._turn(adapter) as native:
+                return Generation(**native.stream(prompts[0], are_chats, keywords, on_text, poll))
+
+        return Stream(job) if stream else answers if is_batch else answers[0]
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The token ids of a text."""
+        return self._native_for(None).encode(checked_text("text", text), bool(add_special_tokens))
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        """The text of token ids."""
+        return self._native_for(None).decode(_ids(ids), bool(skip_special_tokens))
+
+    def logits(self, ids: Iterable[int] | str, *, adapter: Adapter = None) -> NDArray[np.float32]:
+        """The logits after each of the ids, or of a text's tokens, as [tokens, vocabulary]."""
+        with self._turn(adapter) as native:
+            if isinstance(ids, str):
+                ids = native.encode(checked_text("text", ids), True)
+            return native.logits(_ids(ids))
+
+    def perplexity(
+        self, text: str, *, adapter: Adapter = None, **options: Unpack[PerplexityOptions]
+    ) -> Perplexity:
+        """Scores a text in windows of `context` tokens, as `kbit eval --text` does a file's."""
+        keywords = native_keywords(options)
+        with self._turn(adapter) as native:
+            return Perplexity(**native.score_text(checked_text("text", text), keywords))
+
+    def evaluate(
+        self, data: Any, *, adapter: Adapter = None, **options: Unpack[EvaluateOptions]
+    ) -> Evaluation:
+        """The loss that training would see on `data`, which is as for `kbit.train`."""
+        keywords = native_keywords(options)
+        with files_of("data", data) as files, self._turn(adapter) as native:
+            fields = native.score_rows(files, keywords)
+        base = fields.pop("base", None)
+        return Evaluation(**fields, base=base and Evaluation(**base))

@@ -1,0 +1,88 @@
+"""Text as it is generated."""
+
+import atexit
+import contextlib
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Self
+
+from kbit.results import Generation
+
+#: Is given a function for the pieces, and one to call now and then, which raises to stop it.
+Job = Callable[[Callable[[str], None], Callable[[], None]], Generation]
+
+
+class _StoppedError(Exception):
+    pass
+
+
+class _Producer(threading.Thread):
+    """It never waits for the reader, who may therefore use the model between two pieces."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(name="kbit stream", daemon=True)
+        self.job: Job | None = job
+        self.items: SimpleQueue[str | Generation | BaseException] = SimpleQueue()
+        self.stopping = False
+
+    def poll(self) -> None:
+        if self.stopping:
+            raise _StoppedError
+
+    def put(self, piece: str) -> None:
+        self.poll()
+        self.items.put(piece)
+
+    def run(self) -> None:
+        job, self.job = self.job, None
+        assert job is not None
+        try:
+            with contextlib.suppress(_StoppedError):
+                self.items.put(job(self.put, self.poll))
+        except BaseException as failure:
+            self.items.put(failure)
+
+
+@atexit.register
+def _stop_all() -> None:
+    producers = [thread for thread in threading.enumerate() if isinstance(thread, _Producer)]
+    for producer in producers:
+        producer.stopping = True
+    for producer in producers:
+        producer.join()
+
+
+class Stream:
+    """Yields the pieces of an answer. Closing or dropping it stops the generation."""
+
+    def __init__(self, job: Job) -> None:
+        #: The whole answer, once the last piece has been read.
+        self.result: Generation | None = None
+        self._producer = _Producer(job)
+        self._producer.start()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        if self._producer.stopping:
+            raise StopIteration
+        try:
+            item = self._producer.items.get()
+        except KeyboardInterrupt:
+            self.close()
+            raise
+        if isinstance(item, str):
+            return item
+        self.close()
+        if isinstance(item, BaseException):
+            raise item
+        self.result = item
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stops the generation."""
+        self._producer.stopping = True
+
+    __del__ = close

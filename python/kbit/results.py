@@ -1,0 +1,124 @@
+"""What functions return."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A loaded model. `encoder` is "plain" (bitsandbytes' own), "search" or "calibrated"."""
+
+    family: str
+    parameters: int
+    quant: str
+    double_quant: bool
+    encoder: str
+    dtype: str
+    compute_dtype: str
+    device: str
+    isa: str
+    threads: int
+    tensor_parallel_size: int
+    adapter: str
+    memory_bytes: int
+    context: int
+    vocab_size: int
+    load_seconds: float
+
+
+@dataclass(frozen=True)
+class Generation:
+    """An answer. `ids` include the token that ended it. `finish_reason` is "stop" or "length"."""
+
+    text: str
+    prompt_ids: list[int] = field(repr=False)
+    ids: list[int] = field(repr=False)
+    finish_reason: str
+    prefill_seconds: float = field(compare=False)
+    decode_seconds: float = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    """A text's score. With `against`, also how far the model is from that one, in nats a token."""
+
+    windows: int
+    tokens: int
+    loss: float
+    perplexity: float
+    kl: float | None = None
+    top1_agreement: float | None = None
+    against_perplexity: float | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Rows' score, over the tokens that training would learn from.
+
+    With `generate`, it has the answers and how they compare with the data's. For an adapter, `base`
+    is the score without it.
+    """
+
+    tokens: int
+    loss: float
+    perplexity: float
+    mean_token_accuracy: float
+    prompts: list[str] = field(repr=False)
+    references: list[str] = field(repr=False)
+    answers: list[str] = field(repr=False)
+    exact_match: float | None
+    tool_call_rate: float | None
+    tool_call_match: float | None
+    needless_tool_calls: int
+    base: "Evaluation | None" = None
+
+
+#: An entry of Trainer's `log_history`: `step` and `epoch`, with `loss`, `grad_norm`,
+#: `learning_rate` and `mean_token_accuracy`, or with `eval_loss`, its accuracy and `samples`.
+LogEntry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """A finished run. The losses are the last up to `adapter_step`, whose adapter was written."""
+
+    output_dir: str
+    steps: int
+    skipped_steps: int
+    adapter_step: int
+    loss: float
+    eval_loss: float | None
+    tokens_per_second: float
+    seconds: float
+    history: list[LogEntry] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class QuantizeResult:
+    """After calibrating, `kl` is from the unquantized model, and `plain_kl` that without it."""
+
+    bytes: int
+    seconds: float
+    kl: float | None = None
+    plain_kl: float | None = None
+
+
+@dataclass(frozen=True)
+class MergeResult:
+    """`drift` is what storing lost, as a share of what the adapter changed."""
+
+    bytes: int
+    drift: float
+    dtype: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """`drift` is as in MergeResult, and `modelfile` is the path of the file for Ollama."""
+
+    bytes: int
+    drift: float
+    type: str
+    modelfile: str
+    seconds: float

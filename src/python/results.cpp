@@ -1,0 +1,151 @@
+#include "python/results.h"
+
+#include <cmath>
+
+namespace kbit::python {
+namespace {
+
+/// Text that was decoded from tokens may end inside a character.
+nb::list to_texts(const std::vector<std::string>& texts) {
+  nb::list list;
+  for (const std::string& text : texts)
+    list.append(nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace"));
+  return list;
+}
+
+nb::dict score_to_dict(const RowScore& side, const RowEvaluation& whole) {
+  const auto share = [](std::int64_t part, std::int64_t all) {
+    return all > 0 ? std::optional(static_cast<double>(part) / static_cast<double>(all))
+                   : std::nullopt;
+  };
+  const AnswerScore& score = side.score;
+  nb::dict fields;
+  fields["tokens"] = whole.tokens;
+  fields["loss"] = side.loss;
+  fields["perplexity"] = std::exp(side.loss);
+  fields["mean_token_accuracy"] = side.accuracy;
+  fields["prompts"] = to_texts(whole.prompts);
+  fields["references"] = to_texts(whole.references);
+  fields["answers"] = to_texts(side.answers);
+  fields["exact_match"] = share(score.exact_matches, score.answers);
+  fields["tool_call_rate"] = share(score.calls_made, score.calls_expected);
+  fields["tool_call_match"] = share(score.calls_right, score.calls_expected);
+  fields["needless_tool_calls"] = score.needless_calls;
+  return fields;
+}
+
+}  // namespace
+
+nb::dict to_dict(const ModelInfo& result) {
+  nb::dict fields;
+  fields["family"] = result.family;
+  fields["parameters"] = result.parameters;
+  fields["quant"] = result.quant;
+  fields["double_quant"] = result.double_quant;
+  fields["encoder"] = result.encoder;
+  fields["dtype"] = result.dtype;
+  fields["compute_dtype"] = result.compute_dtype;
+  fields["device"] = result.device;
+  fields["isa"] = result.isa;
+  fields["threads"] = result.threads;
+  fields["tensor_parallel_size"] = result.tensor_parallel_size;
+  fields["adapter"] = result.adapter;
+  fields["memory_bytes"] = result.memory_bytes;
+  fields["context"] = result.context;
+  fields["vocab_size"] = result.vocab_size;
+  fields["load_seconds"] = result.load_seconds;
+  return fields;
+}
+
+nb::dict to_dict(const Generation& result) {
+  nb::dict fields;
+  fields["text"] = result.text;
+  fields["prompt_ids"] = result.prompt_ids;
+  fields["ids"] = result.ids;
+  fields["finish_reason"] = result.finish_reason;
+  fields["prefill_seconds"] = result.prefill_seconds;
+  fields["decode_seconds"] = result.decode_seconds;
+  return fields;
+}
+
+nb::dict to_dict(const Evaluation& result) {
+  nb::dict fields;
+  fields["windows"] = result.windows;
+  fields["tokens"] = result.tokens;
+  fields["loss"] = result.loss;
+  fields["perplexity"] = result.perplexity;
+  if (result.against) {
+    fields["kl"] = result.against->kl;
+    fields["top1_agreement"] = result.against->top1_agreement;
+    fields["against_perplexity"] = result.against->perplexity;
+  }
+  return fields;
+}
+
+nb::dict to_dict(const RowEvaluation& result) {
+  nb::dict fields = score_to_dict(result, result);
+  if (result.base) fields["base"] = score_to_dict(*result.base, result);
+  return fields;
+}
+
+nb::dict to_dict(const LogEntry& result) {
+  nb::dict fields;
+  fields["step"] = result.step;
+  fields["epoch"] = result.epoch;
+  if (result.eval_loss) {
+    fields["eval_loss"] = *result.eval_loss;
+    fields["eval_mean_token_accuracy"] = result.accuracy;
+    fields["samples"] = to_texts(result.samples);
+    return fields;
+  }
+  fields["loss"] = result.loss;
+  fields["grad_norm"] = result.grad_norm;
+  fields["learning_rate"] = result.learning_rate;
+  fields["mean_token_accuracy"] = result.accuracy;
+  return fields;
+}
+
+nb::dict to_dict(const TrainResult& result) {
+  nb::dict fields;
+  fields["steps"] = result.steps;
+  fields["skipped_steps"] = result.skipped_steps;
+  fields["adapter_step"] = result.adapter_step;
+  fields["loss"] = result.loss;
+  fields["eval_loss"] = result.eval_loss;
+  fields["tokens_per_second"] = result.tokens_per_second;
+  fields["seconds"] = result.seconds;
+  fields["history"] = to_list(result.history);
+  return fields;
+}
+
+nb::dict to_dict(const QuantizeResult& result) {
+  nb::dict fields;
+  fields["bytes"] = result.bytes;
+  fields["seconds"] = result.seconds;
+  if (result.calibration) {
+    fields["kl"] = result.calibration->kl;
+    fields["plain_kl"] = result.calibration->plain_kl;
+  }
+  return fields;
+}
+
+nb::dict to_dict(const MergeResult& result) {
+  nb::dict fields;
+  fields["bytes"] = result.bytes;
+  fields["drift"] = result.drift;
+  fields["dtype"] = result.dtype;
+  fields["seconds"] = result.seconds;
+  return fields;
+}
+
+nb::dict to_dict(const ExportResult& result) {
+  nb::dict fields;
+  fields["bytes"] = result.bytes;
+  fields["drift"] = result.drift;
+  fields["type"] = result.type;
+  fields["modelfile"] = result.modelfile;
+  fields["seconds"] = result.seconds;
+  return fields;
+}
+
+}  // namespace kbit::python

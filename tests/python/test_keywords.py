@@ -1,0 +1,105 @@
+"""Keywords are checked, and the type hints tell the truth."""
+
+import inspect
+import typing
+
+import pytest
+
+import kbit
+from kbit import _keywords, _native, options
+from support.program import ROOT
+
+
+@pytest.mark.parametrize("name", _native.keywords())
+def test_the_hints_list_the_native_keywords(name):
+    hinted = {
+        _keywords.ALIASES.get(key, key) for key in typing.get_type_hints(getattr(options, name))
+    }
+    native = set(_native.keywords()[name])
+    if name in ("TrainOptions", "QuantizeOptions", "MergeOptions", "ExportOptions"):
+        native |= set(_native.keywords()["LoadOptions"])
+    assert hinted - _keywords.WITHOUT_EFFECT == native
+
+
+def test_all_that_is_public_has_a_docstring():
+    things = [getattr(kbit, name) for name in kbit.__all__ if name != "LogEntry"]
+    things += [value for name, value in vars(kbit.Model).items() if not name.startswith("_")]
+    assert [thing for thing in things if not inspect.getdoc(thing)] == []
+
+
+def test_a_type_checker_sees_mistakes(python, tmp_path):
+    (tmp_path / "user.py").write_text(
+        "import kbit\n"
+        "model = kbit.load('m', quant='nf4')\n"
+        "text: str = model.chat('Hi', max_tokens=3).text + model.generate(['a'])[0].text\n"
+        "pieces: list[str] = list(model.generate('a', stream=True))\n"
+        "kbit.load('m', quant='nf5')\n"
+        "kbit.train(model, [], 'out', lora_rank=3)\n"
+    )
+    (tmp_path / "mypy.ini").write_text(
+        f"[mypy]\nfollow_imports = silent\nmypy_path = {ROOT / 'python'}\ncache_dir = {tmp_path}"
+    )
+    found = python(
+        "-m", "mypy", "--config-file", tmp_path / "mypy.ini", tmp_path / "user.py", status=1
+    )
+    assert {line.split(":")[1] for line in found.stdout.splitlines() if "error:" in line} == {
+        "5",
+        "6",
+    }
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda m, p: m.generate("a", max_tokns=1), "did you mean max_tokens"),
+        (lambda m, p: m.generate("a", max_tokens="many"), "max_tokens takes"),
+        (lambda m, p: m.generate("a", stream=True, top_q=1), "top_q"),
+        (lambda m, p: m.generate(3), "takes a string"),
+        (lambda m, p: m.generate("\ud800"), "not valid Unicode"),
+        (lambda m, p: m.generate(["a"], stream=True), "one prompt"),
+        (lambda m, p: m.generate("a", max_tokens=1, max_new_tokens=2), "contradicts"),
+        (lambda m, p: m.chat([{"content": "a"}]), "role"),
+        (lambda m, p: kbit.quantize("m", p, max_length=9), "without calibration_data"),
+        (lambda m, p: m.logits([258]), "vocabulary"),
+        (lambda m, p: m.logits([-1]), "vocabulary"),
+        (lambda m, p: m.logits([]), "empty|no "),
+        (lambda m, p: m.logits([[1, 2]]), "one sequence"),
+        (lambda m, p: m.load_adapter(p / "none"), "none"),
+        (lambda m, p: m.evaluate({"train": []}), "one split"),
+        (lambda m, p: kbit.load(p / "none"), "none"),
+        (lambda m, p: kbit.load(None), "takes a path"),
+        (lambda m, p: kbit.train(m, [{"text": "ab"}], p, quant="int8"), "loaded already"),
+        (lambda m, p: kbit.train(m, [{"text": object()}], p), "row 1"),
+    ],
+)
+def test_mistakes_raise_an_error_that_names_them(model, tmp_path, call, expected):
+    with pytest.raises(kbit.Error, match=expected):
+        call(model, tmp_path)
+    assert model.generate("a", max_tokens=1).ids
+
+
+@pytest.mark.parametrize("name", _native.keywords())
+def test_no_number_does_worse_than_raise_an_error(tiny, model, rows, tmp_path, name):
+    """The command line checks ranges as it parses, which Python's callers never pass."""
+    out = {"overwrite": True}
+    calibrating = out | {"calibration_data": rows}
+    call = {
+        "LoadOptions": lambda **o: kbit.load(tiny, **o).generate("a", max_tokens=2),
+        "GenerateOptions": lambda **o: model.generate("a", **{"max_tokens": 2} | o),
+        "PerplexityOptions": lambda **o: model.perplexity("some words", **o),
+        "EvaluateOptions": lambda **o: model.evaluate(rows[:1], **{"generate": True} | o),
+        "TrainOptions": lambda **o: kbit.train(model, rows[:2], tmp_path, **out | o),
+        "QuantizeOptions": lambda **o: kbit.quantize(tiny, tmp_path, **calibrating | o),
+        "MergeOptions": lambda **o: kbit.merge(tiny, tmp_path, **out | o),
+        "ExportOptions": lambda **o: kbit.export(tiny, tmp_path / "x.gguf", **out | o),
+    }[name]
+    call()
+    accepted = []
+    for keyword in _native.keywords()[name]:
+        for value in (-2, float("nan"), 1j, 0):
+            try:
+                call(**{keyword: value})
+                accepted += [(keyword, value)] if value else []
+            except kbit.Error as refusal:
+                accepted += [(keyword, refusal)] if "bug" in str(refusal) else []
+    assert accepted == []
