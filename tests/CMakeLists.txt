@@ -9,7 +9,7 @@ kbit_test_program(unit_tests)
 target_compile_definitions(unit_tests PRIVATE KBIT_SHARED_DATA="${PROJECT_SOURCE_DIR}/../shared/data"
   KBIT_EMULATED_MODULES="${PROJECT_BINARY_DIR}/tests/emulated")
 
-foreach(folder IN LISTS KBIT_FOLDERS)
+foreach(folder IN LISTS KBIT_FOLDERS ITEMS fuzz)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -1,0 +1,236 @@
+#include "fuzz/targets.h"
+
+#include <array>
+#include <future>
+#include <numeric>
+
+#include <nlohmann/json.hpp>
+
+#include "base/random.h"
+#include "engine/grammar/json_schema.h"
+#include "engine/grammar/matcher.h"
+#include "formats/pytorch/state_dict.h"
+#include "kbit/checkpoint.h"
+#include "kbit/runtime.h"
+#include "kbit/train.h"
+#include "server/routes.h"
+#include "support/temp_folder.h"
+#include "text/jinja/template.h"
+#include "train/checkpoints.h"
+#include "train/dataset.h"
+
+namespace kbit::fuzz {
+namespace {
+
+const fs::path& stored() {
+  static const fs::path kFolder = fs::path(KBIT_TESTS) / "stored/v1";
+  return kFolder;
+}
+
+/// A folder of links to the files of `original`, but with one file of its own.
+class Variant : public test::TempFolder {
+ public:
+  Variant(const fs::path& original, std::string_view name, std::string_view content) {
+    if (name.empty() || name.size() > 40 || name[0] == '.' ||
+        name.find_first_not_of("abcdefghijklmnopqrstuvwxyz_.") != std::string_view::npos)
+      throw Error("that is no file's name");
+    write_file(path() / name, content);
+    if (original.empty()) return;
+    for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(original), {})) {
+      if (file.filename() != name) fs::create_symlink(file, path() / file.filename());
+    }
+  }
+};
+
+template <class Options>
+Options frugal() {
+  Options options;
+  options.device = "cpu";
+  options.threads = 1;
+  options.max_memory = 1 << 30;
+  return options;
+}
+
+void touch(const std::vector<StoredTensor>& tensors) {
+  for (const StoredTensor& tensor : tensors) {
+    [[maybe_unused]] const volatile auto hash = std::hash<std::string_view>()(
+        {reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size()});
+  }
+}
+
+void safetensors(std::string_view /*place*/, std::string_view content) {
+  touch(read_safetensors(Variant({}, "file", content) / "file"));
+}
+
+void pickle(std::string_view /*place*/, std::string_view content) {
+  touch(pytorch::read_state_dict(Variant({}, "file", content) / "file"));
+}
+
+void run_model(const fs::path& folder, LoadOptions options) {
+  const Inspection plan = inspect(folder, options);
+  if (plan.model.parameters > 1'000'000) return;
+  options.max_model_len = std::min(plan.memory.context, 64);
+  Model::load(folder, options).generate("Hello", {.max_tokens = 2});
+}
+
+/// A file of a quantized model or of its adapter. A config is also tried by itself.
+void config(std::string_view place, std::string_view content) {
+  auto options = frugal<LoadOptions>();
+  const bool is_adapters = place.find("adapter") != std::string_view::npos;
+  const Variant folder(stored() / (is_adapters ? "adamw" : "nf4"), place, content);
+  if (is_adapters) options.adapter = folder.path();
+  if (place == "config.json" && content.find("quant_method") == std::string_view::npos)
+    options.load_format = "dummy";
+  run_model(is_adapters ? stored() / "nf4" : folder.path(), options);
+}
+
+void tokenizer(std::string_view place, std::string_view content) {
+  const Variant folder(stored() / "nf4", place, content);
+  if (place == "tokenizer.model") {
+    fs::remove(folder / "tokenizer.json");
+    // Each kind of file starts in its own way.
+    write_file(folder / "tokenizer_config.json",
+               content.starts_with('\n') ? "{}" : R"({"tokenizer_class": "ChatGLM4Tokenizer"})");
+  }
+  const Tokenizer loaded = Tokenizer::load(folder.path());
+  std::vector<TokenId> ids =
+      loaded.encode("<s> Né 123's  🙂\n\n\t漢字</s><|user|> aaaaaaaaaaaaaaaa");
+  loaded.decode(ids);
+  loaded.render(Conversation().add("user", "Hi</s>"));
+  std::iota(ids.begin(), ids.end(), 0);
+  loaded.decode(ids, false);
+}
+
+void jinja_template(std::string_view /*place*/, std::string_view content) {
+  static const Json kChat = Json::parse(R"({"add_generation_prompt": true, "messages": [
+      {"role": "system", "content": " Né\n"}, {"role": "user", "content": "Hi"},
+      {"role": "assistant", "content": "<think>a</think>b", "tool_calls": [{"id": "abcdefghi",
+       "type": "function", "function": {"name": "f", "arguments": {"x": [1.5, null]}}}]}],
+      "tools": [{"type": "function", "function": {"name": "f", "description": "d",
+       "parameters": {"type": "object", "properties": {"x": {"type": "string"}}}}}]})");
+  jinja::Template(content).render({{"bos_token", "<s>"}, {"eos_token", "</s>"}}, kChat,
+                                  {100'000, 1 << 20, 1 << 24});
+}
+
+void data(std::string_view place, std::string_view content) {
+  static const train::ModelText kText = [] {
+    const Repository model = Repository::open(stored() / "nf4");
+    const auto words = text::Tokenizer::load(model, {});
+    return train::ModelText{words, text::ChatFormat::load(model, words, {}), {257}};
+  }();
+  const Variant folder({}, place, content);
+  train::DataOptions options;
+  options.files = {folder / place};
+  options.max_length = 200;
+  options.max_bad_fraction = 1;
+  train::prepare_data(options, kText);
+}
+
+/// Also walks at random: no text may be a dead end, and each that ends must be JSON.
+void schema(std::string_view /*place*/, std::string_view content) {
+  using grammar::Grammar;
+  Grammar language;
+  const grammar::Rule value = add_schema(language, parse_json(content, "the schema"));
+  language.link(language.call(Grammar::root().start, value), Grammar::root().end());
+  language.prune();
+  grammar::Matcher matcher(language);
+  Random random(content.size());
+  std::string text;
+  while (text.size() < 60 && !matcher.may_end()) {
+    auto byte = static_cast<char>(random.bits());
+    int tries = 0;
+    for (; tries < 256 && !matcher.advance({&byte, 1}); ++tries) ++byte;
+    if (tries == 256 && text.empty()) return;
+    KBIT_CHECK(tries < 256);
+    text += byte;
+  }
+  // Exponents beyond a double's are JSON too, but its reader refuses them.
+  KBIT_CHECK(!matcher.may_end() || Json::accept(text) || text.find_first_of("eE") < text.size());
+}
+
+class AwaitedExchange final : public server::Exchange {
+ public:
+  void respond(server::HttpResponse response) override { status.set_value(response.status); }
+  void stream(std::string /*text*/, bool is_last) override {
+    if (is_last) status.set_value(200);
+  }
+  void on_end(std::function<void()> /*callback*/) override {}
+
+  std::promise<int> status;
+};
+
+void request(std::string_view place, std::string_view content) {
+  static const auto kOptions = [] {
+    auto options = frugal<ServeOptions>();
+    options.max_queued_seqs = 0;
+    options.max_num_seqs = 4;
+    return options;
+  }();
+  static Service service(stored() / "nf4", kOptions);
+  const std::map<std::string_view, void (*)(server::Visit&)> routes{
+      {"chat", server::chat_completions_route},
+      {"completions", server::completions_route},
+      {"responses", server::responses_route},
+      {"tokenize", server::tokenize_route},
+      {"detokenize", server::detokenize_route}};
+  if (!routes.contains(place)) return;
+  const Json body = server::parse_body(content);
+  const auto exchange = std::make_shared<AwaitedExchange>();
+  std::future<int> status = exchange->status.get_future();
+  server::Visit visit{service, kOptions, 0, {}, server::Fields(body), exchange};
+  routes.at(place)(visit);
+  KBIT_CHECK(status.get() != 500);
+}
+
+/// The checksums are made to fit, unless the file is the one that lists them.
+void checkpoint(std::string_view place, std::string_view content) {
+  const Variant files(stored() / "adamw/checkpoint-2", place, content);
+  if (place == "kbit_checkpoint.json") return void(train::find_checkpoint(files.path()));
+  fs::remove(files / "kbit_checkpoint.json");
+  const test::TempFolder output;
+  train::Checkpoints(output.path(), 0).save(2, 0, [&](const fs::path& to) {
+    fs::copy(files.path(), to);
+  });
+
+  auto options = frugal<TrainOptions>();
+  options.data = {stored() / "rows.jsonl"};
+  options.output_dir = output.path();
+  options.resume_from_checkpoint = "";
+  options.compute_dtype = "float32";
+  options.max_steps = 4;
+  options.per_device_train_batch_size = options.lora_r = 2;
+  options.lora_target_modules = {"q_proj", "down_proj"};
+  options.learning_rate = 0.02;
+  options.eval_fraction = 0.25;
+  options.sample_answers = 0;
+  train_adapter(stored() / "nf4", options);
+}
+
+constexpr std::array<Target, 9> kTargets{{{"safetensors", safetensors},
+                                          {"pickle", pickle},
+                                          {"config", config},
+                                          {"tokenizer", tokenizer},
+                                          {"jinja", jinja_template},
+                                          {"data", data},
+                                          {"schema", schema},
+                                          {"request", request},
+                                          {"checkpoint", checkpoint}}};
+
+}  // namespace
+
+std::span<const Target> targets() {
+  return kTargets;
+}
+
+std::string run(const Target& target, std::string_view input) {
+  const size_t end = input.find('\n');
+  if (end == std::string_view::npos) return "there is no first line";
+  try {
+    target.run(input.substr(0, end), input.substr(end + 1));
+    return {};
+  } catch (const Error& refusal) {
+    return refusal.what();
+  }
+}
+
+}  // namespace kbit::fuzz

@@ -1,0 +1,112 @@
+"""Runs each fuzzer from its seeds. `make fuzz` builds the program and sets the variables."""
+
+import gzip
+import io
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import families, vocabularies
+from support.program import ROOT, SHARED_DATA
+
+FUZZER = Path(os.environ.get("KBIT_FUZZER", ""))
+INPUTS = Path(__file__).with_name("inputs")
+STORED = ROOT / "tests/stored/v1"
+pytestmark = pytest.mark.skipif(not FUZZER.name, reason="only `make fuzz` runs the fuzzers")
+
+
+def files(folder, *patterns):
+    return [(file.name, file.read_bytes()) for pattern in patterns for file in folder.glob(pattern)]
+
+
+def pickles():
+    base = torch.arange(24.0).reshape(4, 6)
+    for tensors in (
+        {"a": base.t(), "b": base[1:, ::2], "c": "row"},
+        torch.nn.Linear(2, 2).state_dict(),
+    ):
+        for protocol in (2, 4):
+            torch.save(tensors, saved := io.BytesIO(), pickle_protocol=protocol)
+            yield "", saved.getvalue()
+
+
+def configs():
+    yield from files(STORED, "*/config.json", "*/model.safetensors", "*/*adapter*")
+    small = families.SIZES | {"hidden_size": 64, "intermediate_size": 64}
+    for kind, settings in [*families.NATIVE.values(), *families.RUNNABLE.values()]:
+        yield "config.json", small | settings | {"model_type": kind}
+    for file in SHARED_DATA.glob("configs/**/*.json"):
+        yield "config.json", file.read_bytes()
+
+
+def tokenizers(folder):
+    yield from files(STORED, "nf4/tokenizer*")
+    for make in vocabularies.PIPELINES.values():
+        whole = json.loads(make().to_str())
+        vocabulary = {token: i for token, i in whole["model"]["vocab"].items() if i < 420}
+        merges = [pair for pair in whole["model"]["merges"] if "".join(pair) in vocabulary]
+        whole["model"] |= {"vocab": vocabulary, "merges": merges}
+        yield "tokenizer.json", whole
+    vocabularies.write_sentencepiece(folder, vocab_size=420)
+    yield from files(folder, "tokenizer.model")
+    vocabularies.write_tiktoken(folder)
+    yield (
+        "tokenizer.model",
+        b"".join((folder / "tokenizer.model").read_bytes().splitlines(True)[:300]),
+    )
+
+
+def templates():
+    """Those of real models, and the strings in the unit tests."""
+    yield from files(SHARED_DATA, "chat-templates/*.jinja")
+    for source in ROOT.glob("tests/text/jinja/*.cpp"):
+        yield from (("", piece) for piece in source.read_bytes().split(b'"') if b"{" in piece[:2])
+
+
+def rows():
+    for name, content in files(SHARED_DATA, "sft/*") + files(STORED, "rows.jsonl"):
+        head = b"".join(content.splitlines(True)[:2])
+        suffix = Path(name).suffix
+        yield f"rows{suffix}", json.loads(content)[:1] if suffix == ".json" else head
+    yield "rows.jsonl.gz", gzip.compress(head)
+    yield "rows.txt", "Né\r\n\r\nb".encode("utf-16")
+
+
+@pytest.mark.parametrize("target", sorted(folder.name for folder in INPUTS.iterdir()))
+def test_no_input_does_harm(target, tmp_path, figure):
+    seeds = {
+        "safetensors": lambda: files(STORED, "adamw/*.safetensors"),
+        "pickle": pickles,
+        "config": configs,
+        "tokenizer": lambda: tokenizers(tmp_path),
+        "jinja": templates,
+        "data": rows,
+        "checkpoint": lambda: files(STORED, "adamw/checkpoint-2/*"),
+    }.get(target, list)()
+    # It is kept, so that the next run goes on from there.
+    corpus = FUZZER.parents[1] / "corpus" / target
+    corpus.mkdir(parents=True, exist_ok=True)
+    for number, (place, content) in enumerate(seeds):
+        text = content if isinstance(content, bytes) else json.dumps(content).encode()
+        (corpus / f"seed-{number}").write_bytes(place.encode() + b"\n" + text)
+
+    limits = [
+        f"-max_total_time={os.environ['KBIT_FUZZ_SECONDS']}",
+        "-timeout=20",
+        "-rss_limit_mb=3000",
+    ]
+    command = [FUZZER, *limits, f"-artifact_prefix={corpus}-", corpus, INPUTS / target]
+    # The sanitizer's quarantine would count against the models' memory budget.
+    variables = {
+        "KBIT_FUZZ_TARGET": target,
+        "ASAN_OPTIONS": "quarantine_size_mb=64",
+        "HF_HUB_OFFLINE": "1",
+    }
+    result = subprocess.run(command, env=os.environ | variables, stderr=subprocess.PIPE)
+    log = result.stderr.decode(errors="replace")
+    assert result.returncode == 0, log[-6000:]
+    figure(f"{target}: {log.splitlines()[-1]}")
