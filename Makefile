@@ -134,6 +134,7 @@ bench: install-test build ## Compare with transformers and PEFT, and with the ll
 	$(python) -m bench.tokenizing --kbit $(program) $(BENCH_ARGS)
 	$(python) -m bench.training --kbit $(program) $(BENCH_ARGS)
 	$(python) -m bench.families --kbit $(program) $(BENCH_ARGS)
+	$(python) -m bench.growth --kbit $(program)
 	$(python) -m bench.export --kbit $(program)
 	$(python) -m bench.throughput --kbit $(program) $(BENCH_ARGS)
 	$(python) -m bench.serving --kbit $(program) $(BENCH_ARGS)

@@ -16,6 +16,12 @@
 
 namespace kbit {
 
+void require_at_most(size_t bytes, size_t most_bytes, std::string_view name) {
+  if (bytes <= most_bytes) return;
+  throw error("{} has more than {}", name, format_bytes(most_bytes))
+      .cure("check that it is the right file, or use a part of it");
+}
+
 Descriptor Descriptor::open(const fs::path& path, int flags) {
   const int number = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
   if (number < 0) {
@@ -28,7 +34,7 @@ Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }
 
-std::string Descriptor::read_all(std::string_view name) const {
+std::string Descriptor::read_all(std::string_view name, size_t most_bytes) const {
   std::string content;
   std::array<char, 1 << 16> buffer{};
   while (true) {
@@ -36,6 +42,7 @@ std::string Descriptor::read_all(std::string_view name) const {
     const ssize_t count = read(number_, buffer.data(), buffer.size());
     if (count == 0) return content;
     if (count > 0) {
+      require_at_most(content.size() + static_cast<size_t>(count), most_bytes, name);
       content.append(buffer.data(), static_cast<size_t>(count));
     } else if (errno != EINTR) {
       throw system_error("cannot read {}", name);
@@ -54,8 +61,8 @@ void Descriptor::write_all(std::span<const std::byte> bytes, std::string_view na
   }
 }
 
-std::string read_file(const fs::path& path) {
-  return Descriptor::open(path, O_RDONLY).read_all(path.string());
+std::string read_file(const fs::path& path, size_t most_bytes) {
+  return Descriptor::open(path, O_RDONLY).read_all(path.string(), most_bytes);
 }
 
 MappedFile::MappedFile(const fs::path& path) {

@@ -13,6 +13,11 @@ namespace kbit {
 
 namespace fs = std::filesystem;
 
+/// For what is read whole. The largest tokenizers have an eighth of it.
+inline constexpr size_t kMostFileBytes = 256'000'000;
+
+void require_at_most(size_t bytes, size_t most_bytes, std::string_view name);
+
 /// Owns an open file descriptor.
 class Descriptor {
  public:
@@ -28,7 +33,7 @@ class Descriptor {
 
   int get() const { return number_; }
   /// Reads to the end. `name` is for messages.
-  std::string read_all(std::string_view name) const;
+  std::string read_all(std::string_view name, size_t most_bytes = kMostFileBytes) const;
   void write_all(std::span<const std::byte> bytes, std::string_view name) const;
 
  private:
@@ -36,7 +41,7 @@ class Descriptor {
 };
 
 /// The whole of a file or a pipe.
-std::string read_file(const fs::path& path);
+std::string read_file(const fs::path& path, size_t most_bytes = kMostFileBytes);
 
 /// A file mapped for reading.
 class MappedFile {

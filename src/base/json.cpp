@@ -94,8 +94,8 @@ Json parse_json(std::string_view text, std::string_view what) {
   return builder.finish();
 }
 
-Json read_json_object(const fs::path& path) {
-  Json json = parse_json(read_file(path), path.string());
+Json read_json_object(const fs::path& path, size_t most_bytes) {
+  Json json = parse_json(read_file(path, most_bytes), path.string());
   if (!json.is_object()) {
     throw error("{} holds a JSON {}, where an object is expected", path.string(), json.type_name());
   }

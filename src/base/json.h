@@ -13,7 +13,7 @@ using Json = nlohmann::ordered_json;
 
 /// Throws an Error that names `what` and the place, if `text` is no JSON or is nested too deeply.
 Json parse_json(std::string_view text, std::string_view what);
-/// Reads a file that must hold a JSON object.
-Json read_json_object(const std::filesystem::path& path);
+/// Reads a file that must hold a JSON object. Values can take 30 times the memory of their text.
+Json read_json_object(const std::filesystem::path& path, size_t most_bytes = 32'000'000);
 
 }  // namespace kbit

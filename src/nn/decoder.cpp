@@ -94,6 +94,12 @@ Tensor Decoder::logits(const Tensor& hidden, std::span<const AdapterRun> adapter
   return all_logits({hidden}, head_mode(off, adapters)).data;
 }
 
+std::uint64_t Decoder::screened_bytes(const Backend& backend, std::int64_t draws) const {
+  Tape off;
+  if (ranks_->size() > 1 || head_.is_adapted(head_mode(off, {}))) return 0;
+  return backend.screened_bytes({head_.frozen()[0], spec_.head.cap}, draws);
+}
+
 Tensor Decoder::select_tokens(const Tensor& hidden, std::span<const Draw> draws,
                               std::span<const AdapterRun> adapters) const {
   Tape off;

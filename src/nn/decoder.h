@@ -54,6 +54,9 @@ class Decoder {
   /// The same on a tape, which must be rewound while the batch and the cache last.
   Value forward(const Batch& batch, Cache& cache, const Training& training);
 
+  /// As `Backend::screened_bytes`.
+  std::uint64_t screened_bytes(const Backend& backend, std::int64_t draws) const;
+
   // Three uses of the head. Only the first makes all the logits at once. `adapters` are as in
   // Batch.
   virtual Tensor logits(const Tensor& hidden, std::span<const AdapterRun> adapters = {}) const;

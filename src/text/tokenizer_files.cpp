@@ -19,6 +19,7 @@ template <class Read>
 auto read_named(const Repository& repository, const std::string& name, const Read& read) {
   const fs::path path = repository.require(name);
   const MappedFile file(path);
+  require_at_most(file.bytes().size(), kMostFileBytes, path.string());
   try {
     return read({reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size()});
   } catch (const Error& failure) {

@@ -57,7 +57,7 @@ std::string checkpoint_name(std::int64_t step) {
 
 RunState RunState::read(const fs::path& folder) {
   const Json run = read_json_object(folder / kRunStateFile);
-  const Json trainer = read_json_object(folder / kTrainerStateFile);
+  const Json trainer = read_json_object(folder / kTrainerStateFile, SIZE_MAX);
   try {
     RunState state{.max_steps = trainer.at("max_steps"),
                    .best_step = trainer.value("best_global_step", std::int64_t{0}),

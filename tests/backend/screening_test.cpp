@@ -21,6 +21,7 @@ void expect_choice_of_whole_head(const std::vector<float>& weights, const std::v
     const Head head{{backend->pack(
         {.rows = kHeadRows, .cols = kHeadCols, .compute = Compute::fast, .may_round = true},
         source)}};
+    ASSERT_GT(backend->screened_bytes(head, 1), 0);
     const Tensor all = backend->upload(x, std::ssize(x) / kHeadCols);
     for (std::int64_t first = 0, count = 1; first + count <= all.rows(); first += count) {
       count = std::min(1 + first % 5, all.rows() - first);

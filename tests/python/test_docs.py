@@ -62,6 +62,7 @@ def furnish(folder, text):
     (folder / "chat.json").write_text(json.dumps(chats[0]))
     (folder / "rows.csv").write_text("question,answer\nWhy?,Because\n")
     (folder / "notes.txt").write_text("Some notes.")
+    shutil.copytree(ROOT / "examples", folder / "examples")
     shutil.copy(ROOT / "tests/parity/prose.txt", folder / "book.txt")
 
 

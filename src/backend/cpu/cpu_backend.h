@@ -124,6 +124,7 @@ class CpuBackend final : public HostBackend {
   Tensor sample(const Tensor& logits, std::span<const Draw> draws) override;
   Tensor select_tokens(const Tensor& hidden, const Head& head,
                        std::span<const Draw> draws) override;
+  std::uint64_t screened_bytes(const Head& head, std::int64_t draws) const override;
   void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                      float weight) override;
 

@@ -109,17 +109,22 @@ class Screening {
 
 }  // namespace
 
+std::uint64_t CpuBackend::screened_bytes(const Head& head, std::int64_t draws) const {
+  const auto& matrix = static_cast<const CpuMatrix&>(*head.weights.matrix);
+  const bool can_screen = matrix.packed.layout == Layout::planes && draws > 0 &&
+                          draws <= machine_.kernels.streaming_tokens && head.cap == 0 &&
+                          !head.weights.bias && !head.weights.gain;
+  return can_screen ? matrix.rows() * matrix.cols() / 4 : 0;
+}
+
 Tensor CpuBackend::select_tokens(const Tensor& hidden, const Head& head,
                                  std::span<const Draw> draws) {
   const auto& matrix = static_cast<const CpuMatrix&>(*head.weights.matrix);
   const auto takes_largest = [](const Draw& draw) {
     return draw.sampling.temperature == 0 && draw.sampling.repetition_penalty == 1;
   };
-  const bool can_screen = matrix.packed.layout == Layout::planes && hidden.rows() > 0 &&
-                          hidden.rows() <= machine_.kernels.streaming_tokens && head.cap == 0 &&
-                          !head.weights.bias && !head.weights.gain &&
-                          std::ranges::all_of(draws, takes_largest);
-  if (!can_screen) return Backend::select_tokens(hidden, head, draws);
+  if (screened_bytes(head, hidden.rows()) == 0 || !std::ranges::all_of(draws, takes_largest))
+    return Backend::select_tokens(hidden, head, draws);
 
   CpuMatrix coarse(matrix.format());
   coarse.packed = matrix.packed;
