@@ -28,6 +28,10 @@ constexpr DType factor_type(Compute compute) {
   return compute == Compute::float16 ? DType::float16 : DType::float32;
 }
 
+constexpr DType cache_type(Compute compute) {
+  return compute == Compute::float32 ? DType::float32 : DType::float16;
+}
+
 /// Row-major floating-point values in host memory, not necessarily aligned.
 struct HostMatrix {
   const std::byte* data;
@@ -107,6 +111,11 @@ struct MatrixFormat {
   bool decoded = false;
 
   bool is_llm_int8() const { return storage == Storage::int8 && !decoded; }
+  /// The type of its weights, where they are kept in floating point.
+  DType dense_type() const {
+    const DType factors = factor_type(compute);
+    return factors == DType::float32 && !is_quantized(storage) ? dtype_of(storage) : factors;
+  }
 };
 
 /// A weight matrix in the layout of the back end that made it.

@@ -6,10 +6,6 @@ namespace {
 
 constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
 
-DType cache_dtype(Compute compute) {
-  return compute == Compute::float32 ? DType::float32 : DType::float16;
-}
-
 /// [page][key/value head][keys, then values]
 struct PagedCache final : KvCache {
   PagedCache(const AttentionShape& shape, DType type, size_t bytes_per_page, int pages)
@@ -236,12 +232,12 @@ class AttentionPass {
 
 std::uint64_t CpuBackend::page_bytes(const AttentionShape& shape, Compute compute) const {
   return round_up(shape.head_dim, kHeadUnit) * shape.kv_heads * 2 * kPageTokens *
-         size_of(cache_dtype(compute));
+         size_of(cache_type(compute));
 }
 
 std::unique_ptr<KvCache> CpuBackend::make_cache(const AttentionShape& shape, Compute compute,
                                                 int pages) {
-  return std::make_unique<PagedCache>(shape, cache_dtype(compute), page_bytes(shape, compute),
+  return std::make_unique<PagedCache>(shape, cache_type(compute), page_bytes(shape, compute),
                                       pages);
 }
 

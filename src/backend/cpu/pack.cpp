@@ -17,13 +17,6 @@ std::int64_t scale_run(const MatrixFormat& format) {
                                      : kBlock;
 }
 
-/// The type of a matrix that is kept in floating point.
-DType element_type(const MatrixFormat& format) {
-  const DType factors = factor_type(format.compute);
-  return factors == DType::float32 && !is_quantized(format.storage) ? dtype_of(format.storage)
-                                                                    : factors;
-}
-
 Layout layout_for(const MatrixFormat& format) {
   const bool fast = format.compute == Compute::fast;
   if (format.is_llm_int8()) return Layout::bytes;
@@ -33,8 +26,8 @@ Layout layout_for(const MatrixFormat& format) {
   } else if (fast && format.may_round && format.cols % kBlock == 0) {
     return Layout::planes;
   }
-  if (element_type(format) == DType::float32) return Layout::float32;
-  return element_type(format) == DType::bfloat16 ? Layout::bfloat16 : Layout::float16;
+  if (format.dense_type() == DType::float32) return Layout::float32;
+  return format.dense_type() == DType::bfloat16 ? Layout::bfloat16 : Layout::float16;
 }
 
 InputForm input_form(const MatrixFormat& format, const Kernels& kernels) {
@@ -68,7 +61,7 @@ RowBytes row_bytes(const MatrixFormat& format) {
     case Layout::planes:
       return {kBlock / 4 * 3, 2, 1, kBlock / 4};
     default:
-      return {kBlock * static_cast<std::int64_t>(size_of(element_type(format)))};
+      return {kBlock * static_cast<std::int64_t>(size_of(format.dense_type()))};
   }
 }
 
@@ -151,7 +144,7 @@ template <class Decode>
 void put_decoded(Backend& backend, Machine& machine, const CpuMatrix& matrix,
                  const Decode& decode) {
   const StripWriter writer(matrix, machine.kernels.strip_rows);
-  const DType element = element_type(matrix.format());
+  const DType element = matrix.format().dense_type();
   const std::int64_t cols = matrix.cols();
   const Scratch<float> scratch(backend, machine.pool.size() * 2 * cols);
   for_each_row(machine, matrix.rows(), cols, [&](std::int64_t row, int thread) {
@@ -309,7 +302,7 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format, Weigh
   const StripWriter writer(*matrix, machine_.kernels.strip_rows);
   const std::int64_t cols = format.cols;
   const Scratch<float> scratch(*this, machine_.pool.size() * cols);
-  const DType element = element_type(format);
+  const DType element = format.dense_type();
   source.for_each_band(machine_.kernels.strip_rows, [&](std::int64_t first, HostMatrix band) {
     for_each_row(machine_, band.rows, cols, [&](std::int64_t row, int thread) {
       void* made = scratch.at(thread * cols);

@@ -13,10 +13,6 @@ struct GpuCache final : KvCache {
   Tensor heads;
 };
 
-DType cache_type(Compute compute) {
-  return compute == Compute::float32 ? DType::float32 : DType::float16;
-}
-
 AttentionTask task_of(const AttentionShape& shape, const BatchLayout& layout,
                       const Scoring& scoring) {
   return {shape,

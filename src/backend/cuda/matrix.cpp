@@ -18,11 +18,6 @@ Layout layout_for(const MatrixFormat& format) {
   return is_split ? Layout::split_codes : Layout::codes;
 }
 
-DType dense_type(const MatrixFormat& format) {
-  if (factor_type(format.compute) != DType::float32) return factor_type(format.compute);
-  return is_quantized(format.storage) ? DType::float32 : dtype_of(format.storage);
-}
-
 std::int64_t padded_rows(const MatrixFormat& format) {
   return round_up(format.rows, 2 * kStripRows);
 }
@@ -33,7 +28,7 @@ std::int64_t padded_weights(const MatrixFormat& format) {
 
 std::int64_t data_bytes(const MatrixFormat& format) {
   const Layout layout = layout_for(format);
-  if (layout == Layout::dense) return padded_weights(format) * float_bytes(dense_type(format));
+  if (layout == Layout::dense) return padded_weights(format) * float_bytes(format.dense_type());
   return padded_weights(format) / (layout == Layout::bytes ? 1 : 2);
 }
 
@@ -58,7 +53,7 @@ std::shared_ptr<GpuMatrix> empty_matrix(CudaBackend& gpu, const MatrixFormat& fo
                     .rows = narrow(format.rows),
                     .tiles = narrow(divide_up(format.cols, kTileCols)),
                     .layout = layout_for(format),
-                    .dtype = dense_type(format),
+                    .dtype = format.dense_type(),
                     .rounding = is_int8 ? DType::float32 : factor_type(format.compute),
                     .is_llm_int8 = format.is_llm_int8(),
                     .outlier_threshold = format.outlier_threshold};
@@ -93,8 +88,8 @@ Arithmetic forward_arithmetic(const MatrixFormat& format, const Properties& devi
   }
   if (is_exact || format.storage == Storage::int8) return {};
   if (format.compute == Compute::float16) return {.type = DType::float16};
-  if (layout_for(format) == Layout::dense && dense_type(format) != DType::bfloat16)
-    return dense_type(format) == DType::float16 ? kScaledFloat16 : Arithmetic();
+  if (layout_for(format) == Layout::dense && format.dense_type() != DType::bfloat16)
+    return format.dense_type() == DType::float16 ? kScaledFloat16 : Arithmetic();
   if (device.has_bfloat16()) return {.type = DType::bfloat16};
   if (format.compute == Compute::bfloat16) return {.rounding = DType::bfloat16};
   return layout_for(format) == Layout::dense ? Arithmetic() : kScaledFloat16;
@@ -103,7 +98,7 @@ Arithmetic forward_arithmetic(const MatrixFormat& format, const Properties& devi
 Arithmetic backward_arithmetic(const MatrixFormat& format, const Properties& device) {
   if (forward_arithmetic(format, device).type == DType::float32) return {};
   const bool is_float16 =
-      layout_for(format) == Layout::dense && dense_type(format) == DType::float16;
+      layout_for(format) == Layout::dense && format.dense_type() == DType::float16;
   return device.has_bfloat16() && !is_float16 ? Arithmetic{.type = DType::bfloat16}
                                               : kScaledFloat16;
 }
