@@ -38,12 +38,7 @@ std::uint64_t Backend::int8_page_bytes(const AttentionShape& /*shape*/) const {
 }
 
 PackedFactors Backend::pack_factors(const Tensor& a, const Tensor& b, float scale) {
-  const auto transposed = [&](const Tensor& x) {
-    Tensor y = allocate(DType::float32, x.cols(), x.rows());
-    copy(View(x).transposed(), y, Into::replace);
-    return y;
-  };
-  return {transposed(a), transposed(b), static_cast<int>(a.rows()), scale};
+  return {transposed_copy(a), transposed_copy(b), static_cast<int>(a.rows()), scale};
 }
 
 Tensor Backend::updated_linear(const Tensor& x, std::span<const Weights> group,
@@ -58,7 +53,7 @@ Tensor Backend::updated_linear(const Tensor& x, std::span<const Weights> group,
     matmul(middle, factors->b, factors->scale,
            {y.slice(first_row, rows), column, factors->b.cols()}, Into::add);
   }
-  if (options.activation != Activation::none || options.gated || options.cap != 0)
+  if (options.activates())
     y = activate(y, {.activation = options.activation, .gated = options.gated, .cap = options.cap});
   return options.residual ? scale_add(y, 1, options.residual) : y;
 }
@@ -81,6 +76,12 @@ Tensor Backend::upload(std::span<const std::int32_t> values) {
   Tensor tensor = allocate(DType::int32, std::ssize(values), 1);
   write(tensor, values.data());
   return tensor;
+}
+
+Tensor transposed_copy(const Tensor& x) {
+  Tensor y = x.backend().allocate(DType::float32, x.cols(), x.rows());
+  x.backend().copy(View(x).transposed(), y, Into::replace);
+  return y;
 }
 
 std::int64_t linear_width(const Tensor& x, std::span<const Weights> group,

@@ -51,6 +51,9 @@ struct LinearOptions {
   float cap = 0;
   /// Added last, if present.
   Tensor residual;
+
+  /// Whether there is an activation, a gate or a cap.
+  bool activates() const { return activation != Activation::none || gated || cap != 0; }
 };
 
 /// Adds scale * dropout(x) · aᵀ · bᵀ to a group's products, from `column` on.
@@ -298,6 +301,9 @@ class Backend {
     return values;
   }
 };
+
+/// A copy that is meant to last.
+Tensor transposed_copy(const Tensor& x);
 
 /// The number of columns that `Backend::linear` returns. Checks that the arguments fit together.
 std::int64_t linear_width(const Tensor& x, std::span<const Weights> group,

@@ -7,10 +7,9 @@
 namespace kbit {
 namespace {
 
-Tensor transposed(const Tensor& x) {
-  Tensor y = x.backend().allocate(DType::float32, x.cols(), x.rows());
-  x.backend().copy(View(x).transposed(), y, Into::replace);
-  return y;
+/// One of the modules that the adapter of `first` covers.
+ModuleId covered_module(ModuleId first, int part) {
+  return {static_cast<Role>(static_cast<int>(first.role) + part), first.layer, first.expert};
 }
 
 /// With W the base as [outputs, inputs]: a · Wᵀ. Also fills in `base_squares`.
@@ -34,15 +33,13 @@ Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& para
   LowRank& lora = *own.low_rank;
   if (parameters.tables.contains(id))
     return product_with_table(lora, own.weight ? own.weight.data : parameters.tables.at(id));
-  if (own.weight) return product_with_table(lora, transposed(own.weight.data));
+  if (own.weight) return product_with_table(lora, transposed_copy(own.weight.data));
 
   Backend& backend = lora.a.data.backend();
   Tape off;
   std::vector<Weights> parts;
-  for (int i = 0; i < own.parts; ++i) {
-    const auto role = static_cast<Role>(static_cast<int>(id.role) + i);
-    parts.push_back({parameters.matrices.at({role, id.layer, id.expert}).matrix});
-  }
+  for (int i = 0; i < own.parts; ++i)
+    parts.push_back({parameters.matrices.at(covered_module(id, i)).matrix});
   if (!lora.base_squares) {
     std::vector<Value> squares;
     squares.reserve(parts.size());
@@ -60,7 +57,7 @@ void refresh_lengths(ModuleId id, ModuleAdapter& own, const Parameters& paramete
   LowRank& lora = *own.low_rank;
   const Tensor& a = lora.a.data;
   Backend& backend = a.backend();
-  const Tensor b = transposed(lora.b.data);
+  const Tensor b = transposed_copy(lora.b.data);
   const Tensor gram = backend.temporary(DType::float32, a.rows(), a.rows());
   backend.matmul(a, View(a).transposed(), 1, gram, Into::replace);
   const Tensor terms =
@@ -85,8 +82,7 @@ std::vector<PackedFactors> packed_parts(ModuleId id, const ModuleAdapter& own,
   std::vector<PackedFactors> packed;
   std::int64_t first = 0;
   for (int i = 0; i < own.parts; ++i) {
-    const auto role = static_cast<Role>(static_cast<int>(id.role) + i);
-    const auto found = parameters.matrices.find({role, id.layer, id.expert});
+    const auto found = parameters.matrices.find(covered_module(id, i));
     if (found == parameters.matrices.end() || found->second.gain) return {};
     const std::int64_t rows = found->second.matrix->rows();
     packed.push_back(lora.a.data.backend().pack_factors(lora.a.data, lora.b.data.slice(first, rows),
@@ -112,8 +108,8 @@ void refresh_adapter(Adapter& adapter, const Parameters& parameters) {
     if (own.is_plain_lora() && !lora.a.is_traced() && !lora.b.is_traced())
       lora.packed = packed_parts(id, own, parameters);
     if (!lora.packed.empty()) continue;
-    if (!lora.a.is_traced()) lora.a_transposed = transposed(lora.a.data);
-    if (!lora.b.is_traced()) lora.b_transposed = transposed(lora.b.data);
+    if (!lora.a.is_traced()) lora.a_transposed = transposed_copy(lora.a.data);
+    if (!lora.b.is_traced()) lora.b_transposed = transposed_copy(lora.b.data);
     if (lora.magnitude) refresh_lengths(id, own, parameters);
   }
 }

@@ -25,7 +25,7 @@ Value linear(Tape& tape, const Value& x, std::span<const Weights> group) {
 }
 
 Value activate(Tape& tape, const Value& y, const LinearOptions& options) {
-  if (options.activation == Activation::none && !options.gated && options.cap == 0) return y;
+  if (!options.activates()) return y;
   Value out{y.data.backend().activate(y.data, options)};
   if (!tape.traces(y)) return out;
   tape.record(out, [dx = GradientPlace(y), kept = tape.kept(y.data), options](const Tensor& dy) {
