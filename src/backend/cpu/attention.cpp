@@ -89,7 +89,11 @@ class AttentionPass {
                       [&](std::int64_t i, int) { store(groups_[i]); });
     const std::int64_t threads = machine_.pool.size();
     const bool is_short_of_work = threads > 1 && group_count_ < 4 * threads;
-    is_short_of_work&& most_segments_ > 1 ? by_segment() : by_group();
+    if (is_short_of_work && most_segments_ > 1) {
+      by_segment();
+    } else {
+      by_group();
+    }
     return y_;
   }
 

@@ -11,7 +11,7 @@ class HeadBackward {
  public:
   /// The floats that a task needs for a sequence of this length.
   static std::int64_t room(std::int64_t tokens, std::int64_t dim) {
-    return 2 * (dim + kTileQueries) * row_step(tokens);
+    return 2 * (dim + kTileQueries) * spread_step(tokens);
   }
 
   HeadBackward(const Kernels& kernels, const Scoring& scoring, std::int64_t tokens,
@@ -20,7 +20,7 @@ class HeadBackward {
         scoring_(scoring),
         tokens_(tokens),
         dim_(dim),
-        step_(row_step(tokens)),
+        step_(spread_step(tokens)),
         keys_(memory),
         values_(keys_ + dim * step_),
         scores_(values_ + dim * step_),
@@ -68,11 +68,6 @@ class HeadBackward {
   }
 
  private:
-  /// An odd number of cache lines, so that the rows fall into different sets of the cache.
-  static std::int64_t row_step(std::int64_t tokens) {
-    return round_up(tokens, 2 * kHeadUnit) + kHeadUnit;
-  }
-
   void transpose(Strided x, float* out) const {
     for (std::int64_t i = 0; i < dim_; ++i)
       std::fill(out + i * step_ + tokens_, out + (i + 1) * step_, 0.0F);

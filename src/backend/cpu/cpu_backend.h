@@ -51,6 +51,15 @@ struct CpuMatrix final : Matrix {
   std::shared_ptr<Pages> memory;
 };
 
+inline const CpuMatrix& on_cpu(const Matrix& matrix) {
+  return static_cast<const CpuMatrix&>(matrix);
+}
+
+/// An odd number of cache lines, so that rows fall into different sets of the cache.
+constexpr std::int64_t spread_step(std::int64_t floats) {
+  return round_up(floats, 32) + 16;
+}
+
 inline RowNorm row_norm(const Norm& norm) {
   return {norm.weight.data<float>(), norm.bias.data<float>(), norm.epsilon, norm.weight.cols()};
 }

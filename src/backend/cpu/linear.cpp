@@ -10,10 +10,6 @@
 namespace kbit::cpu {
 namespace {
 
-const CpuMatrix& matrix_of(const Weights& weights) {
-  return static_cast<const CpuMatrix&>(*weights.matrix);
-}
-
 /// Consecutive slots that meet the same group of matrices.
 struct Job {
   std::span<const Weights> group;
@@ -59,7 +55,7 @@ class Products {
  private:
   /// Members of a group nearly always want the same form of input.
   const Activations* input_for(const Weights& weights) {
-    const InputForm& form = matrix_of(weights).input;
+    const InputForm& form = on_cpu(*weights.matrix).input;
     for (std::optional<PreparedInput>& input : inputs_) {
       if (!input) input.emplace(machine_, x_, slots_, options_.norm, form);
       if (input->get()->form == form) return input->get();
@@ -130,7 +126,7 @@ class Products {
     };
     const auto multiply = [&](const Weights& factor, float* out) {
       Product product = part;
-      product.matrix = &matrix_of(factor).packed;
+      product.matrix = &on_cpu(*factor.matrix).packed;
       product.input = input_for(factor);
       product.out = out;
       const bool pairs = product.input->form.kind == InputForm::Kind::pairs;

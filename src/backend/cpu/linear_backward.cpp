@@ -11,7 +11,7 @@ void multiply_transposed(Machine& machine, const View& dy, const Weights& weight
   constexpr std::int64_t kPanelRows = 128;
   constexpr std::int64_t kMostTokens = 192;
   const Kernels& kernels = machine.kernels;
-  const PackedMatrix& matrix = static_cast<const CpuMatrix&>(*weights.matrix).packed;
+  const PackedMatrix& matrix = on_cpu(*weights.matrix).packed;
   const bool rounds = matrix.layout <= kLastIntegerLayout;
   const auto width = static_cast<int>(std::min<std::int64_t>(dy.rows, kernels.tile_tokens));
   const PreparedInput input(
@@ -70,7 +70,7 @@ Tensor CpuBackend::row_squares(const Matrix& matrix) {
   const std::int64_t strip_rows = machine_.kernels.strip_rows;
   const Tensor squares = allocate(DType::float32, 1, round_up(matrix.rows(), strip_rows));
   machine_.for_each(squares.cols() / strip_rows, matrix.cols(), [&](std::int64_t strip, int) {
-    machine_.kernels.row_squares(static_cast<const CpuMatrix&>(matrix).packed, strip, matrix.cols(),
+    machine_.kernels.row_squares(on_cpu(matrix).packed, strip, matrix.cols(),
                                  squares.data<float>() + strip * strip_rows);
   });
   return squares.columns(0, matrix.rows());

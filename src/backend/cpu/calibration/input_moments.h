@@ -33,11 +33,6 @@ class InputMoments {
   std::shared_ptr<Pages> memory_;
 };
 
-/// An odd number of cache lines, so that rows fall into different sets of the cache.
-constexpr std::int64_t spread_step(std::int64_t floats) {
-  return round_up(floats, 32) + 16;
-}
-
 /// Calls `visit(row, col)` for a whole matrix, in an order that suits transposing it.
 template <class Visitor>
 void for_each_in_tiles(std::int64_t rows, std::int64_t cols, const Visitor& visit) {
