@@ -19,7 +19,5 @@ struct ConformanceReport {
 enum class Effort { quick, thorough };
 
 ConformanceReport check_conformance(Backend& backend, Effort effort);
-/// One part of that.
-void check_optimizers(Backend& backend, ConformanceReport& report);
 
 }  // namespace kbit

@@ -12,7 +12,7 @@ ConformanceReport check_conformance(Backend& backend, Effort effort) {
   conformance::check_layers(backend, effort, report);
   conformance::check_training(backend, effort, report);
   conformance::check_adapters(backend, effort, report);
-  check_optimizers(backend, report);
+  conformance::check_optimizers(backend, report);
   return report;
 }
 

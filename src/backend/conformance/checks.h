@@ -46,5 +46,6 @@ void check_products(Backend& backend, Effort effort, ConformanceReport& report);
 void check_layers(Backend& backend, Effort effort, ConformanceReport& report);
 void check_training(Backend& backend, Effort effort, ConformanceReport& report);
 void check_adapters(Backend& backend, Effort effort, ConformanceReport& report);
+void check_optimizers(Backend& backend, ConformanceReport& report);
 
 }  // namespace kbit::conformance

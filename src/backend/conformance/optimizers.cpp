@@ -3,13 +3,11 @@
 #include <bit>
 #include <cmath>
 
-#include "backend/conformance.h"
+#include "backend/conformance/checks.h"
 #include "backend/optimizer.h"
-#include "backend/reference/reference_backend.h"
 #include "base/arithmetic.h"
-#include "base/random.h"
 
-namespace kbit {
+namespace kbit::conformance {
 namespace {
 
 /// Enough for several threads, with a short last block that ends inside a vector.
@@ -18,18 +16,13 @@ constexpr std::int64_t kOptimizedSize = 40 * kStateBlock + 37;
 /// How far three steps move each parameter. Each step's rate depends on the gradient's norm.
 std::vector<float> optimizer_moves(Backend& backend, UpdateRule rule, bool eight_bit) {
   Random random(1);
-  const auto draw = [&] {
-    std::vector<float> values(kOptimizedSize);
-    for (float& value : values) value = random.bell();
-    return values;
-  };
-  const std::vector<float> start = draw();
+  const std::vector<float> start = bells(random, kOptimizedSize);
   const Tensor parameter = backend.upload(start);
   const Tensor state = backend.allocate(DType::uint8, divide_up(kOptimizedSize, kStateBlock),
                                         state_row_bytes(rule, eight_bit));
   backend.write(state, std::vector<std::byte>(state.bytes()).data());
   for (int i = 0; i < 3; ++i) {
-    const Tensor gradient = backend.upload(draw());
+    const Tensor gradient = backend.upload(bells(random, kOptimizedSize));
     const auto rate = static_cast<float>(30 / std::sqrt(backend.sum_of_squares(gradient)));
     const OptimizerStep step{.rule = rule,
                              .eight_bit = eight_bit,
@@ -81,4 +74,4 @@ void check_optimizers(Backend& backend, ConformanceReport& report) {
   }
 }
 
-}  // namespace kbit
+}  // namespace kbit::conformance
