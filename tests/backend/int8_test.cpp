@@ -49,5 +49,25 @@ TEST(Int8, ALayerEqualsBitsandbytesAtEachThreshold) {
   }
 }
 
+TEST(Int8, ADecodedHeadIsNotRoundedAgain) {
+  const auto backend = open_device("cpu", 1);
+  const std::vector<float> weights = uneven_values(0, 384, 1);
+  MemorySource source({reinterpret_cast<const std::byte*>(weights.data()), DType::float32, 3, 128});
+  quant::Int8Matrix codes;
+  backend->quantize(source, codes);
+  const auto products = [&](bool may_round) {
+    const Weights head{backend->pack({.rows = 3,
+                                      .cols = 128,
+                                      .storage = Storage::int8,
+                                      .compute = Compute::fast,
+                                      .may_round = may_round,
+                                      .decoded = true},
+                                     codes, 0)};
+    const Tensor x = backend->upload(uneven_values(500, 128, 1));
+    return backend->download<float>(backend->linear(x, {&head, 1}, {}));
+  };
+  EXPECT_EQ(products(true), products(false));
+}
+
 }  // namespace
 }  // namespace kbit

@@ -23,7 +23,8 @@ Layout layout_for(const MatrixFormat& format) {
   if (is_four_bit(format.storage)) {
     // With shorter runs, the decoded weights are kept instead.
     if (scale_run(format) >= kBlock / 2) return fast ? Layout::codes : Layout::exact_codes;
-  } else if (fast && format.may_round && format.cols % kBlock == 0) {
+  } else if (fast && format.may_round && !is_quantized(format.storage) &&
+             format.cols % kBlock == 0) {
     return Layout::planes;
   }
   if (format.dense_type() == DType::float32) return Layout::float32;
