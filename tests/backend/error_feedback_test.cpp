@@ -64,6 +64,13 @@ TEST_F(Feedback, MomentsAreSumsOverTheTokens) {
   }
 }
 
+TEST_F(Feedback, ABatchWithoutTokensAddsNothing) {
+  InputMoments sums(kCols);
+  sums.add(backend_, backend_.temporary(DType::float32, 0, kCols));
+  EXPECT_EQ(sums.tokens(), 0);
+  EXPECT_EQ(sums.row(0)[0], 0);
+}
+
 TEST_F(Feedback, OutputsMissByFarLessThanWithTheNearestValues) {
   std::vector<float> weights(9 * kCols);
   for (float& weight : weights) weight = 5 * normal_(random_);

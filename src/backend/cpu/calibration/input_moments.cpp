@@ -14,6 +14,7 @@ std::uint64_t InputMoments::bytes_for(std::int64_t cols) {
 }
 
 void InputMoments::add(CpuBackend& backend, const Tensor& x) {
+  if (x.rows() == 0) return;
   add_products(backend, {x.data<float>(), x.cols()}, x.rows(), 0, 1);
   tokens_ += x.rows();
 }
