@@ -152,9 +152,8 @@ Tensor CudaBackend::linear(const Tensor& x, std::span<const Weights> group,
     return y;
   }
 
-  const bool is_bare = !options.activates() && std::ranges::none_of(group, [](const Weights& w) {
-    return static_cast<bool>(w.gain);
-  });
+  const auto has_gain = [](const Weights& w) { return static_cast<bool>(w.gain); };
+  const bool is_bare = !options.activates() && std::ranges::none_of(group, has_gain);
   const Tensor products = options.gated ? temporary(DType::float32, y.rows(), 2 * y.cols()) : y;
   multiply_by_panels(*this, x, options.norm, group, products,
                      is_bare ? options.residual : Tensor());
