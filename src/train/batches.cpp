@@ -53,8 +53,11 @@ BatchPlan::BatchPlan(std::vector<std::int64_t> lengths, const BatchOptions& opti
   require_count("--max-length", options.max_length);
 
   if (options.packing) {
-    packs_ = split_into_passes(order_of(std::ssize(lengths_), options, kPackingStream), lengths_,
-                               options.per_device_train_batch_size * options.max_length);
+    const std::int64_t count = std::ssize(lengths_);
+    const auto length_of = [&](std::int64_t example) { return lengths_[example]; };
+    packs_ = group_in_order<std::int64_t>(order_of(count, options, kPackingStream), length_of,
+                                          options.per_device_train_batch_size * options.max_length,
+                                          count);
   }
   const std::vector<MicroBatch> batches = batches_of(0);
   batches_per_epoch_ = std::ssize(batches);
@@ -110,22 +113,6 @@ double BatchPlan::epoch_after(std::int64_t steps) const {
   const std::int64_t batches = steps % steps_per_epoch_ * options_.gradient_accumulation_steps;
   return static_cast<double>(epochs) +
          static_cast<double>(batches) / static_cast<double>(batches_per_epoch_);
-}
-
-std::vector<MicroBatch> split_into_passes(std::span<const std::int64_t> batch,
-                                          std::span<const std::int64_t> lengths,
-                                          std::int64_t tokens) {
-  std::vector<MicroBatch> passes;
-  std::int64_t room = 0;
-  for (const std::int64_t example : batch) {
-    if (passes.empty() || lengths[example] > room) {
-      passes.emplace_back();
-      room = tokens;
-    }
-    passes.back().push_back(example);
-    room -= lengths[example];
-  }
-  return passes;
 }
 
 }  // namespace kbit::train

@@ -1,10 +1,12 @@
 #include "train/learner.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/progress.h"
 #include "base/random.h"
+#include "train/batches.h"
 
 namespace kbit::train {
 namespace {
@@ -39,16 +41,9 @@ LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer) {
 
 void add_passes(std::span<const Example* const> rows, const PassLimits& limits,
                 std::vector<PassRows>& passes) {
-  std::int64_t room = 0;
-  for (const Example* row : rows) {
-    const std::int64_t length = std::ssize(row->ids);
-    if (length > room || std::ssize(passes.back()) == limits.rows) {
-      passes.emplace_back();
-      room = limits.tokens;
-    }
-    passes.back().push_back(row);
-    room -= length;
-  }
+  const auto length_of = [](const Example* row) { return std::ssize(row->ids); };
+  for (PassRows& pass : group_in_order<const Example*>(rows, length_of, limits.tokens, limits.rows))
+    passes.push_back(std::move(pass));
 }
 
 std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,

@@ -83,9 +83,12 @@ TEST(BatchPlan, PacksWholeExamples) {
   EXPECT_EQ(plan.largest_rows(), 3);
 }
 
-TEST(BatchPlan, SplitsIntoPasses) {
-  EXPECT_EQ(split_into_passes(Counts{3, 0, 1, 2}, Counts{2, 9, 1, 4}, 6),
-            (Batches{{3, 0}, {1}, {2}}));
+TEST(BatchPlan, GroupsRowsInOrder) {
+  const Counts rows{3, 0, 1, 2};
+  const Counts lengths{2, 9, 1, 4};
+  const auto length_of = [&](std::int64_t row) { return lengths[row]; };
+  EXPECT_EQ(group_in_order<std::int64_t>(rows, length_of, 6, 4), (Batches{{3, 0}, {1}, {2}}));
+  EXPECT_EQ(group_in_order<std::int64_t>(rows, length_of, 99, 3), (Batches{{3, 0, 1}, {2}}));
 }
 
 TEST(BatchPlan, RefusesOptionsOutOfRange) {
