@@ -82,7 +82,7 @@ GenerationConfig::GenerationConfig(const Config& model, const std::optional<Conf
   unsupported_keys_ = find_unsupported_keys(model, *generation);
   max_tokens_ = generation->get<int>("max_new_tokens");
   stop_ = generation->get<std::vector<std::string>>("stop_strings").value_or(stop_);
-  do_sample_ = generation->get<bool>("do_sample").value_or(false);
+  do_sample_ = generation->flag("do_sample");
   defaults_ = {.repetition_penalty = generation->get<float>("repetition_penalty").value_or(1),
                .temperature = generation->get<float>("temperature").value_or(1),
                .top_k = generation->get<int>("top_k").value_or(do_sample_ ? kDefaultTopK : 0),

@@ -24,7 +24,7 @@ Quantization read_four_bits(const Config& config) {
     throw config.bad_value("bnb_4bit_quant_storage", "uint8, int8 or a floating-point type");
   }
   return {.storage = type == "nf4" ? Storage::nf4 : Storage::fp4,
-          .double_quant = config.get<bool>("bnb_4bit_use_double_quant").value_or(false),
+          .double_quant = config.flag("bnb_4bit_use_double_quant"),
           .code_label = *label};
 }
 
@@ -51,7 +51,7 @@ Encoder read_encoder(const Config& config, const std::string& key) {
 
 QuantConfig read_quant_config(const Config& config) {
   const auto flag = [&](const std::string& key) {
-    return config.get<bool>(key).value_or(config.get<bool>("_" + key).value_or(false));
+    return config.get<bool>(key).value_or(config.flag("_" + key));
   };
   const bool four = flag("load_in_4bit");
   const bool eight = flag("load_in_8bit");

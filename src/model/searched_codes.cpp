@@ -74,8 +74,8 @@ void encode_by_search(const ModulePlan& module, WeightSource& source, ThreadPool
   const std::vector<float> guessed =
       is_calibrated ? std::vector<float>() : guess_importance(source);
   // Without data, nothing else protects the few huge weights that a model depends on.
-  const auto importance =
-      is_calibrated ? quant::Importance{feedback->importance()} : quant::Importance{guessed, 5};
+  const auto importance = is_calibrated ? quant::Importance{feedback->importance()}
+                                        : quant::Importance{.of_columns = guessed, .of_size = 5};
 
   for_each_piece(source, block_size, rows, pool, [&](std::int64_t first, std::span<float> piece) {
     quant::search_scales(piece, importance, book, block_size, &matrix.scales[first / block_size]);

@@ -32,14 +32,14 @@ text::Dialect gemma_dialect(const Config& settings, const Repository& /*reposito
 }
 
 text::Dialect gpt2_dialect(const Config& settings, const Repository& /*repository*/) {
-  const auto is_set = [&](const char* key) { return settings.get<bool>(key).value_or(false); };
   const std::string end = "<|endoftext|>";
-  return {.format = text::Dialect::Format::vocab_and_merges,
-          .split_pattern = std::string(text::kByteLevelPattern),
-          .prefixed = is_set("add_prefix_space") ? text::Prefixed::all : text::Prefixed::none,
-          .named_tokens = {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}},
-          .add_bos_token = is_set("add_bos_token"),
-          .add_eos_token = is_set("add_eos_token")};
+  return {
+      .format = text::Dialect::Format::vocab_and_merges,
+      .split_pattern = std::string(text::kByteLevelPattern),
+      .prefixed = settings.flag("add_prefix_space") ? text::Prefixed::all : text::Prefixed::none,
+      .named_tokens = {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}},
+      .add_bos_token = settings.flag("add_bos_token"),
+      .add_eos_token = settings.flag("add_eos_token")};
 }
 
 text::Dialect qwen2_dialect(const Config& settings, const Repository& repository) {
@@ -101,7 +101,7 @@ text::Dialect sentencepiece_dialect(const Config& settings) {
           .prefixed = text::Prefixed::all,
           .named_tokens = {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}},
           .add_bos_token = settings.get<bool>("add_bos_token").value_or(true),
-          .add_eos_token = settings.get<bool>("add_eos_token").value_or(false)};
+          .add_eos_token = settings.flag("add_eos_token")};
 }
 
 text::Dialect dialect_of(const Repository& repository) {
