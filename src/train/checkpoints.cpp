@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdio>
 #include <cstring>
 #include <map>
 #include <set>
@@ -69,6 +70,18 @@ Json size_and_checksum(const fs::path& path) {
 void remove_checkpoint(const fs::path& checkpoint) {
   const fs::path doomed = checkpoint.string() + ".removing.tmp";
   fs::rename(checkpoint, doomed);
+  fs::remove_all(doomed);
+}
+
+void replace_checkpoint(const fs::path& checkpoint, const fs::path& fresh) {
+  if (renameat2(AT_FDCWD, fresh.c_str(), AT_FDCWD, checkpoint.c_str(), RENAME_EXCHANGE) == 0) {
+    fs::remove_all(fresh);
+    return;
+  }
+  // Network file systems cannot exchange names.
+  const fs::path doomed = checkpoint.string() + ".removing.tmp";
+  fs::rename(checkpoint, doomed);
+  fs::rename(fresh, checkpoint);
   fs::remove_all(doomed);
 }
 
@@ -161,8 +174,10 @@ Checkpoints::Checkpoints(fs::path folder, int limit) : folder_(std::move(folder)
 fs::path Checkpoints::save(std::int64_t step, std::int64_t best_step,
                            const std::function<void(const fs::path&)>& write) const {
   fs::path target = folder_ / checkpoint_name(step);
-  if (fs::exists(target)) remove_checkpoint(target);
-  OutputFolder output(target, false);
+  // The one that is there may be the run's only checkpoint, so it stays until the new one is whole.
+  const bool replaces = fs::exists(target);
+  const fs::path fresh = target.string() + (replaces ? ".finished.tmp" : "");
+  OutputFolder output(fresh, false);
   write(output.path());
   const std::set<fs::path> files(fs::recursive_directory_iterator(output.path()), {});
   Json manifest{{"format_version", kCheckpointVersion}};
@@ -172,6 +187,7 @@ fs::path Checkpoints::save(std::int64_t step, std::int64_t best_step,
   }
   write_file(output.path() / kManifestFile, manifest.dump(2) + "\n");
   output.commit();
+  if (replaces) replace_checkpoint(target, fresh);
 
   // Later ones, which a resumed run has gone back from, are replaced as it reaches them.
   int kept = 0;

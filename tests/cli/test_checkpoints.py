@@ -1,6 +1,7 @@
 """The checkpoints of `kbit train`, and resuming from them, on the tiny model."""
 
 import re
+import resource
 import shutil
 import signal
 
@@ -73,6 +74,23 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(kbit, command, train, 
     result = kbit(*command("unbroken", *options, "--resume-from-checkpoint"), status=1)
     assert "format_version is 99" in result.stderr
     assert "no intact checkpoint" in result.stderr
+
+
+def test_a_checkpoint_outlasts_a_failure_to_replace_it(kbit, command, train):
+    options = ["--max-steps", 2, "--save-steps", 1]
+    folder = train("out", *options)
+    before = {file: file.read_bytes() for file in folder.glob("checkpoint-*/*")}
+    options += ["--resume-from-checkpoint", folder / "checkpoint-1"]
+
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    with kbit.start(*command("out", *options), preexec_fn=limit_files) as process:
+        assert b"check that its disk has room" in process.communicate()[1]
+    assert {file: file.read_bytes() for file in folder.glob("checkpoint-*/*")} == before
+    train("out", *options)
+    assert checkpoint_names(folder) == ["checkpoint-1", "checkpoint-2"]
 
 
 def test_resuming_with_other_settings_is_refused(kbit, command, train, changed_model):
