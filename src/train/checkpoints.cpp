@@ -17,6 +17,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "formats/file_checks.h"
 #include "formats/output_folder.h"
 #include "train/run_state.h"
 #include "train/tensorboard.h"
@@ -105,6 +106,8 @@ std::optional<std::string> checkpoint_fault(const fs::path& checkpoint) {
     const Json files = manifest.value("files", Json());
     if (!files.is_object() || files.empty()) return fmt::format("{} lists no files", kManifestFile);
     for (const auto& [name, expected] : files.items()) {
+      if (!is_inner_path(name))
+        return fmt::format("{} lists a file outside its folder", kManifestFile);
       if (size_and_checksum(checkpoint / name) != expected) {
         return fmt::format("{} was cut short or changed", name);
       }

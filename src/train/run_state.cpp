@@ -45,6 +45,15 @@ LogEntry entry_from_json(const Json& json) {
   return entry;
 }
 
+bool counts_agree(const RunState& state) {
+  const auto is_up_to = [](std::int64_t count, std::int64_t most) {
+    return count >= 0 && count <= most;
+  };
+  return is_up_to(state.step, state.max_steps) && is_up_to(state.best_step, state.step) &&
+         is_up_to(state.updates, state.step) && is_up_to(state.unlogged_steps, state.updates) &&
+         is_up_to(state.skipped_in_a_row, state.step - state.updates) && state.pass_tokens >= 0;
+}
+
 void write_json_file(const fs::path& path, const Json& json) {
   write_file(path, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
 }
@@ -58,6 +67,10 @@ std::string checkpoint_name(std::int64_t step) {
 RunState RunState::read(const fs::path& folder) {
   const Json run = read_json_object(folder / kRunStateFile);
   const Json trainer = read_json_object(folder / kTrainerStateFile, SIZE_MAX);
+  const auto refusal = [&](std::string_view reason) {
+    return error("the state in {} is not as kbit writes it: {}", folder.string(), reason)
+        .cure("resume from another checkpoint");
+  };
   try {
     RunState state{.max_steps = trainer.at("max_steps"),
                    .best_step = trainer.value("best_global_step", std::int64_t{0}),
@@ -76,10 +89,10 @@ RunState RunState::read(const fs::path& folder) {
     for (const Json& entry : trainer.at("log_history")) {
       state.history.push_back(entry_from_json(entry));
     }
+    if (!counts_agree(state)) throw refusal("its counts contradict one another");
     return state;
   } catch (const Json::exception& failure) {
-    throw error("the state in {} is not as kbit writes it: {}", folder.string(), failure.what())
-        .cure("resume from another checkpoint");
+    throw refusal(failure.what());
   }
 }
 

@@ -76,6 +76,25 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(kbit, command, train, 
     assert "no intact checkpoint" in result.stderr
 
 
+def test_a_manifest_names_only_files_of_its_checkpoint(kbit, command, train):
+    folder = train("out")
+    manifest = folder / "checkpoint-1/kbit_checkpoint.json"
+    entry = read_json(manifest)["files"][ADAPTER]
+    for name in (f"../{ADAPTER}", str(folder / ADAPTER)):
+        edit_json(manifest, files={name: entry})
+        log = kbit(*command("out", "--resume-from-checkpoint"), status=1).stderr
+        assert "outside its folder" in log
+
+
+@pytest.mark.parametrize("counts", [{"updates": 2**62}, {"updates": -1}, {"skipped_in_a_row": 2}])
+def test_impossible_counts_are_refused(kbit, command, train, counts):
+    checkpoint = train("out") / "checkpoint-1"
+    edit_json(checkpoint / "run_state.json", **counts)
+    manifest = checkpoint / "kbit_checkpoint.json"
+    edit_json(manifest, files={ADAPTER: read_json(manifest)["files"][ADAPTER]})
+    assert "counts contradict" in kbit.error(*command("out", "--resume-from-checkpoint"))
+
+
 def test_a_checkpoint_outlasts_a_failure_to_replace_it(kbit, command, train):
     options = ["--max-steps", 2, "--save-steps", 1]
     folder = train("out", *options)
