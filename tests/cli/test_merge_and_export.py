@@ -175,6 +175,13 @@ def test_a_normalizer_that_llama_cpp_lacks(kbit, tiny, results, tmp_path, normal
     assert ("other tokens" in kbit("export", model, "-o", results / "x.gguf").stderr) == warns
 
 
+def test_a_start_token_that_the_model_lacks(kbit, tiny, results, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    edit_json(model / "config.json", vocab_size=200)
+    message = kbit.error("export", model, "--load-format", "dummy", "-o", results / "x.gguf")
+    assert "token 256, but the model has only 200" in message
+
+
 def test_options_that_cannot_be_met(kbit, tiny, adapter, quantize, results):
     folder, file = ["-o", results / "merged"], ["-o", results / "x.gguf"]
     saved = [quantize(tiny), "--adapter", adapter]

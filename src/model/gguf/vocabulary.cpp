@@ -124,6 +124,12 @@ void GgufVocabulary::list_tokens(int rows) {
 
 void GgufVocabulary::settle_start(std::span<const TokenId> chat_ids) {
   const std::span<const TokenId> start = tokenizer_.start_ids();
+  for (const TokenId id : start) {
+    if (id >= 0 && id < std::ssize(tokens_)) continue;
+    throw error("the tokenizer starts every text with token {}, but the model has only {}", id,
+                counted(std::ssize(tokens_), "token"))
+        .cure("check that the tokenizer and the config are of the same model");
+  }
   if (start.size() == 1 && (chat_ids.empty() || chat_ids.front() == start.front())) {
     start_id_ = start.front();
   } else if (!start.empty()) {
