@@ -107,6 +107,12 @@ TEST_F(Rows, EndInTheTokenThatIsAskedFor) {
   EXPECT_THAT(refusal({R"({"text": "xy"})"}), HasSubstr("'<|nothing|>' is not a token"));
 }
 
+TEST_F(Rows, MayEndInATokenThatStartsWithWhiteSpace) {
+  use_tokenizer(text::byte_level_file().added("\n<stop>", {"special"}), "\n<stop>");
+  prepare({R"({"text": "xy\n<stop> "})"});
+  EXPECT_THAT(data.train.examples.at(0).ids, ElementsAre(id("x"), id("y"), id("\n<stop>")));
+}
+
 TEST_F(Rows, KeepThePromptsIdsWhereATokenWouldReachAcross) {
   use_tokenizer(text::byte_fallback_file(), "</s>");
   prepare({R"({"prompt": "h", "completion": "i hi"})"});

@@ -1,7 +1,5 @@
 #include "train/data/text_labels.h"
 
-#include "base/strings.h"
-
 namespace kbit::train {
 
 Example label_text(const TextSample& sample, const text::Tokenizer& tokenizer,
@@ -9,9 +7,8 @@ Example label_text(const TextSample& sample, const text::Tokenizer& tokenizer,
   const std::string_view completion = ends.strip(sample.completion);
   const TokenIds prompt = tokenizer.encode(sample.prompt, false);
   const TokenIds whole = tokenizer.encode(sample.prompt + std::string(completion), false);
-  const std::string_view own_end =
-      trim(std::string_view(sample.completion).substr(completion.size()));
-  const TokenId end = own_end.empty() ? ends.usual() : *tokenizer.id_of(own_end);
+  const std::optional<TokenId> own_end = ends.ending(sample.completion);
+  const TokenId end = own_end ? *own_end : ends.usual();
 
   Example example;
   if (!starts_with(whole, tokenizer.start_ids())) {

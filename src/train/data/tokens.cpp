@@ -33,13 +33,17 @@ bool EndTokens::contains(TokenId id) const {
   return std::ranges::find(ids_, id) != ids_.end();
 }
 
-std::string_view EndTokens::strip(std::string_view text) const {
+std::optional<TokenId> EndTokens::ending(std::string_view text) const {
   const std::string_view trimmed = text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
   for (const TokenId id : ids_) {
-    const std::string_view spelling = tokenizer_.spelling(id);
-    if (trimmed.ends_with(spelling)) return trimmed.substr(0, trimmed.size() - spelling.size());
+    if (trimmed.ends_with(tokenizer_.spelling(id))) return id;
   }
-  return text;
+  return {};
+}
+
+std::string_view EndTokens::strip(std::string_view text) const {
+  const std::optional<TokenId> id = ending(text);
+  return id ? text.substr(0, text.rfind(tokenizer_.spelling(*id))) : text;
 }
 
 bool starts_with(std::span<const TokenId> ids, std::span<const TokenId> start) {

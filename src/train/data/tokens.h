@@ -1,6 +1,7 @@
 // What labelling needs of a tokenizer.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -21,7 +22,9 @@ class EndTokens {
   /// The one that ends a row unless a template says otherwise. Throws an Error if there is none.
   TokenId usual() const;
   bool contains(TokenId id) const;
-  /// `text` without the spelling of one that ends it, if nothing but white space follows that.
+  /// The one whose spelling ends `text`, if nothing but white space follows that.
+  std::optional<TokenId> ending(std::string_view text) const;
+  /// `text` without that one.
   std::string_view strip(std::string_view text) const;
 
  private:
