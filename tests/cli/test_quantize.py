@@ -20,6 +20,15 @@ def test_the_result(kbit, tiny, tmp_path):
     assert list(folder.parent.iterdir()) == [folder]
 
 
+def test_the_template_for_tools_is_copied(quantize, tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    name = "additional_chat_templates/tool_use.jinja"
+    (model / name).parent.mkdir()
+    (model / name).write_text("tools")
+    (model / "chat_template.jinja").write_text("plain")
+    assert (quantize(model) / name).read_text() == "tools"
+
+
 def test_shards_keep_to_their_size(kbit, tiny, tmp_path):
     result = kbit.json("quantize", tiny, "-o", tmp_path, "--max-shard-size", "40KB")
     shards = {file.name: load_file(file) for file in tmp_path.glob("*.safetensors")}
