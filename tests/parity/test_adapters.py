@@ -121,6 +121,9 @@ def test_tensors_for_a_vision_tower(kbit, gemma_with_vision, assert_same_logits,
     model = make_adapter(oracle.load(gemma_with_vision), tmp_path, **ALL_LINEAR)
     assert_same_logits(model, tmp_path, "--quant", "none")
     assert "left out, since text does not pass" in kbit("inspect", tmp_path).stderr
+    odd = {"base_model.model.lora_A.vision_tower.weight": torch.zeros(1)}
+    save_file(load_file(tmp_path / WEIGHTS) | odd, tmp_path / WEIGHTS)
+    assert "left out, since text does not pass" in kbit("inspect", tmp_path).stderr
 
 
 @pytest.mark.parametrize(

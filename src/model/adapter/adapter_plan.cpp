@@ -190,7 +190,8 @@ std::vector<std::string> take_other_parts(const Family& family, TensorIndex& unu
     const auto holds = [&](std::string_view part) { return lies_within(name, part); };
     if (!name.starts_with(kPeftPrefix) || std::ranges::none_of(family.other_parts, holds))
       return false;
-    paths.push_back(name.substr(0, name.find(".lora_")).substr(kPeftPrefix.size()));
+    const std::string path = name.substr(kPeftPrefix.size());
+    paths.push_back(path.substr(0, path.find(".lora_")));
     return true;
   });
   return paths;
