@@ -61,6 +61,8 @@ class Model:
     def __init__(self, native: _native.Model) -> None:
         self._natives: dict[Adapter, _native.Model] = {None: native}
         self._lock = threading.RLock()
+        #: The natives of each call under way, so that `close` need not wait to free any of them.
+        self._calls: list[object] = []
         #: How it is stored and run.
         self.info = ModelInfo(**native.info())
 
@@ -113,7 +115,11 @@ class Model:
         # After a fork this raises, where the lock might never be released.
         self._native_for(None).info()
         with self._lock:
-            yield self._native_for(adapter)
+            self._calls.append(self._natives)
+            try:
+                yield self._native_for(adapter)
+            finally:
+                self._calls.pop()
 
     def load_adapter(self, adapter: StrPath, name: str | None = None) -> str:
         """Adds a PEFT adapter, from a folder or the hub, that calls can choose with `adapter=`.
@@ -243,13 +249,15 @@ class Model:
         with self._turn(adapter) as native:
             # For a stream, this checks the keywords at once.
             results = native.generate([] if stream else prompts, are_chats, keywords)
+            # A callback's thread has the turn, so another would wait for ever.
+            in_callback = len(self._calls) > 1
         answers = [Generation(**fields) for fields in results]
 
         def job(on_text: Callable[[str], None], poll: Callable[[], None]) -> Generation:
             with self._turn(adapter) as native:
                 return Generation(**native.stream(prompts[0], are_chats, keywords, on_text, poll))
 
-        return Stream(job) if stream else answers if is_batch else answers[0]
+        return Stream(job, at_once=in_callback) if stream else answers if is_batch else answers[0]
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of a text."""

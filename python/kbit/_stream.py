@@ -23,8 +23,13 @@ class _Producer(threading.Thread):
     def __init__(self, job: Job) -> None:
         super().__init__(name="kbit stream", daemon=True)
         self.job: Job | None = job
-        self.items: SimpleQueue[str | Generation | BaseException] = SimpleQueue()
+        self.items: SimpleQueue[str | Generation | BaseException | None] = SimpleQueue()
         self.stopping = False
+
+    def stop(self) -> None:
+        self.stopping = True
+        # Wakes a reader on another thread.
+        self.items.put(None)
 
     def poll(self) -> None:
         if self.stopping:
@@ -48,7 +53,7 @@ class _Producer(threading.Thread):
 def _stop_all() -> None:
     producers = [thread for thread in threading.enumerate() if isinstance(thread, _Producer)]
     for producer in producers:
-        producer.stopping = True
+        producer.stop()
     for producer in producers:
         producer.join()
 
@@ -56,11 +61,14 @@ def _stop_all() -> None:
 class Stream:
     """Yields the pieces of an answer. Closing or dropping it stops the generation."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, at_once: bool = False) -> None:
         #: The whole answer, once the last piece has been read.
         self.result: Generation | None = None
         self._producer = _Producer(job)
-        self._producer.start()
+        if at_once:
+            self._producer.run()
+        else:
+            self._producer.start()
 
     def __iter__(self) -> Self:
         return self
@@ -83,6 +91,6 @@ class Stream:
 
     def close(self) -> None:
         """Stops the generation."""
-        self._producer.stopping = True
+        self._producer.stop()
 
     __del__ = close

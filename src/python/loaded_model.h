@@ -1,12 +1,14 @@
 #pragma once
 
 #include <memory>
+#include <tuple>
 
 #include <malloc.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "kbit/model.h"
+#include "python/bindings.h"
 
 namespace kbit::python {
 
@@ -16,10 +18,11 @@ class LoadedModel {
   explicit LoadedModel(Model model) : model_(std::make_unique<Model>(std::move(model))) {}
   LoadedModel(LoadedModel&&) = default;
   ~LoadedModel() {
-    if (!model_) return;
     // A child would wait for those threads for ever.
-    if (getpid() != process_) [[maybe_unused]]
-      const Model* left = model_.release();
+    if (getpid() != process_) std::ignore = model_.release();
+    if (!model_) return;
+    // This waits for any call on the same base, which may itself be waiting for the GIL.
+    const nb::gil_scoped_release unlocked;
     model_.reset();
     malloc_trim(0);
   }

@@ -4,12 +4,14 @@ import os
 import pickle
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import kbit
+from support.serving import write_adapter
 
 #: It would take minutes.
 ENDLESS = {"max_tokens": 100_000, "ignore_eos": True}
@@ -59,6 +61,7 @@ def test_a_callback_may_use_the_model(model, rows, tmp_path):
 
     def answer(_=None):
         answers.append(model.generate("a", max_tokens=9).text)
+        assert "".join(model.generate("a", max_tokens=9, stream=True)) == answers[-1]
 
     answer()
     options = {"max_steps": 3, "logging_steps": 1, "learning_rate": 0.1}
@@ -71,6 +74,30 @@ def test_a_dropped_stream_frees_the_model(model):
     for _ in model.generate("a", stream=True, **ENDLESS):
         break
     assert model.generate("a", max_tokens=1).ids
+
+
+def test_closing_a_stream_wakes_its_reader():
+    def silent(_on_text, poll):
+        while True:
+            poll()
+            time.sleep(0.01)
+
+    stream = kbit.Stream(silent)
+    threading.Timer(0.1, stream.close).start()
+    assert list(stream) == []
+
+
+def test_a_model_with_adapters_can_be_closed_during_a_call(python, tiny, tmp_path):
+    script = """
+import kbit, sys
+model = kbit.load(sys.argv[1])
+model.load_adapter(sys.argv[2])
+stream = model.generate("a", max_tokens=100_000, ignore_eos=True, stream=True)
+next(stream)
+model.close()
+next(stream)
+"""
+    python("-c", script, tiny, write_adapter(tmp_path / "adapter", tiny, 4, 0))
 
 
 def test_close_frees_the_memory(smollm2):
