@@ -157,7 +157,8 @@ Model Model::load(const std::string& model, const LoadOptions& options) {
 Model Model::with_adapter(const std::string& adapter) {
   const Stopwatch clock;
   const OpenedModel opened = state_->source->with_other_adapter(adapter);
-  const std::lock_guard lock(state_->turns->mutex);
+  // Also makes the decoder let go of an adapter that was unloaded, whose room may be needed.
+  const Call call(*state_);
   auto state = std::make_unique<State>(*state_, opened);
   state->info.load_seconds = clock.seconds();
   return Model(std::move(state));

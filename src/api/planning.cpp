@@ -21,7 +21,8 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given, Pol
       backend(open_device(given.device, given.threads)),
       config(Config::read(repository.require("config.json"))),
       architecture(config, &repository),
-      adapter_base(adapter ? AdapterBase::read(*adapter) : AdapterBase()) {
+      adapter_base(adapter ? AdapterBase::read(*adapter) : AdapterBase()),
+      given_template_kwargs_(given.chat_template_kwargs) {
   if (adapter_base.weights) {
     options = adapter_base.as_defaults_for(given);
     policy = Policy(options);
@@ -44,7 +45,7 @@ OpenedModel OpenedModel::with_other_adapter(const std::string& path) const {
   other.adapter_base = other.adapter ? AdapterBase::read(*other.adapter) : AdapterBase();
   other.options.adapter = path;
   other.options.chat_template_kwargs =
-      other.adapter_base.template_kwargs_with(options.chat_template_kwargs);
+      other.adapter_base.template_kwargs_with(given_template_kwargs_);
   other.adapter_plan.reset();
   other.plan_adapter();
   return other;

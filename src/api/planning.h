@@ -70,6 +70,9 @@ struct OpenedModel : ModelFiles {
 
  private:
   void plan_adapter();
+
+  /// Without the adapter's, which must not pass to another.
+  std::string given_template_kwargs_;
 };
 
 void log_warnings(const LoadPlan& plan);

@@ -77,6 +77,18 @@ def test_adapters_are_chosen_for_each_call(command, tiny, model, tmp_path):
         model.generate("Hi", adapter="a")
 
 
+def test_an_adapters_template_variables_stay_its_own(tiny, rows, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ mood }}{% for m in messages %}{{ m.content }}{% endfor %}")
+    for mood in ("glad", "sad"):
+        options = {"chat_template": template, "chat_template_kwargs": {"mood": mood}}
+        kbit.train(tiny, rows, tmp_path / mood, max_steps=1, **options)
+    model = kbit.load(tmp_path / "glad", chat_template=template)
+    model.load_adapter(tmp_path / "sad", name="sad")
+    for adapter, prompt in ((None, "gladHi"), ("sad", "sadHi"), (False, "Hi")):
+        assert model.decode(model.chat("Hi", max_tokens=1, adapter=adapter).prompt_ids) == prompt
+
+
 def test_training_a_loaded_model_leaves_it_as_it_was(
     command, tiny, model, rows, rows_file, tmp_path
 ):
