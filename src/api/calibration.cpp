@@ -102,8 +102,7 @@ Windows take_windows(Windows& windows, std::int64_t tokens) {
 
 Calibration::Calibration(const OpenedModel& opened, const CalibrationOptions& options,
                          bool holds_out)
-    : backend_(cpu::choose_isa().value,
-               opened.options.threads > 0 ? opened.options.threads : default_threads().value),
+    : backend_(cpu::choose_isa().value, opened.host_threads()),
       budget_(memory_budget(opened.options.max_memory)) {
   constexpr std::int64_t kHeldOutTokens = 2048;
   constexpr int kUsualWindow = 512;

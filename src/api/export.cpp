@@ -79,6 +79,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   const GgufFileType& type = check_export_options(options);
   const ExportPaths paths(output_file, options);
   OpenedModel opened(model, options, Policy(options), DefaultQuant::none);
+  opened.keep_whole();
   require_adapter(opened, "--adapter-only", options.adapter_only);
   require_adapter(opened, "--into original", is_into_original(options.into));
   // Whatever can be refused is refused before the weights are fetched.

@@ -135,6 +135,7 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   const std::optional<DType> asked = check_merge_options(options);
   const bool into_original = is_into_original(options.into);
   OpenedModel opened(model, options, Policy(options));
+  opened.keep_whole();
   if (options.requantize && !opened.adapter) {
     throw error("--requantize is for merging an adapter, and {} has none", model)
         .cure("use `kbit quantize`");

@@ -5,7 +5,6 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
-#include "base/machine.h"
 #include "kbit/merge.h"
 #include "text/chat_request.h"
 #include "text/chat_templates.h"
@@ -65,8 +64,7 @@ Merging::Merging(OpenedModel& opened, bool into_original)
       trained_on(plan_as_trained(opened, loaded)),
       base(into_original ? plan_of_original(opened) : loaded),
       adapter(opened.adapter_plan ? &*opened.adapter_plan : nullptr),
-      merger(base, trained_on, adapter, *opened.backend,
-             opened.options.threads > 0 ? opened.options.threads : default_threads().value) {}
+      merger(base, trained_on, adapter, *opened.backend, opened.host_threads()) {}
 
 void Merging::warn_of(const Drift& drift, std::string_view cure) const {
   if (adapter != nullptr && drift.update == 0)

@@ -6,6 +6,7 @@
 
 #include "backend/devices.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "formats/weight_files.h"
 #include "model/loader.h"
 #include "model/memory_plan.h"
@@ -49,6 +50,11 @@ OpenedModel OpenedModel::with_other_adapter(const std::string& path) const {
   other.adapter_plan.reset();
   other.plan_adapter();
   return other;
+}
+
+void OpenedModel::keep_whole() {
+  if (std::exchange(options.tensor_parallel_size, 1) != 1)
+    log::info("note: --tensor-parallel-size has no effect here");
 }
 
 void OpenedModel::start_ranks() {
@@ -98,6 +104,10 @@ LoadPlan OpenedModel::plan(const Policy& under) const {
   ModulePlan& table = plan.modules.front();
   table.weight = StoredTensor{.dtype = architecture.dtype.value_or(table.dtype)};
   return plan;
+}
+
+int OpenedModel::host_threads() const {
+  return options.threads > 0 ? options.threads : default_threads().value;
 }
 
 Choice<std::uint64_t> OpenedModel::budget() const {

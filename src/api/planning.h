@@ -28,6 +28,8 @@ struct OpenedModel : ModelFiles {
   /// The same base, whose headers have been read, with another adapter or with none.
   OpenedModel with_other_adapter(const std::string& path) const;
 
+  /// For work that writes the model, and so must plan all of it and not one rank's share.
+  void keep_whole();
   /// If there are to be several, starts them, and opens `backend` again with its share of the
   /// machine.
   void start_ranks();
@@ -42,6 +44,8 @@ struct OpenedModel : ModelFiles {
   LoadPlan plan(const Policy& under) const;
   LoadPlan plan() const { return plan(policy); }
 
+  /// For work on the CPU, whatever the device.
+  int host_threads() const;
   Choice<std::uint64_t> budget() const;
   GenerationConfig generation_config() const { return read_generation_config(repository); }
   ModelInfo describe(const LoadPlan& plan, const MemoryEstimate& memory) const;

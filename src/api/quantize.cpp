@@ -84,6 +84,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   const Stopwatch clock;
   check_saving(model, output_dir, options);
   OpenedModel opened(model, options, Policy(options), DefaultQuant::nf4);
+  opened.keep_whole();
   if (opened.adapter) {
     throw error("{} is an adapter, which a quantized checkpoint has no place for",
                 opened.adapter->name())

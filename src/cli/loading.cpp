@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/strings.h"
 #include "cli/output.h"
 #include "kbit/ranks.h"
@@ -55,6 +56,17 @@ std::string read_dtype(Given given) {
   if (given.text == "half") return "float16";
   if (given.text == "float") return "float32";
   return read_choice(given, "auto|float32|bfloat16|float16");
+}
+
+bool leaves_work_to_first_rank() {
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}) {
+    const std::optional<std::string> rank = environment(name);
+    if (!rank) continue;
+    if (*rank == "0") return false;
+    log::warning("{} is {}, so this process writes nothing; rank 0 does all the work", name, *rank);
+    return true;
+  }
+  return false;
 }
 
 Loading::Loading(Parser& parser, Scope scope, LoadOptions defaults)

@@ -21,6 +21,9 @@ inline constexpr std::array<std::string_view, 5> kEngineOptions{
 /// PyTorch's name of a type, from any spelling that transformers or vLLM takes.
 std::string read_dtype(Given given);
 
+/// For work that ranks cannot divide. Says so if this is a launcher's rank other than the first.
+bool leaves_work_to_first_rank();
+
 /// MODEL and the loading options, under kbit's names and those of TRL and vLLM.
 class Loading {
  public:

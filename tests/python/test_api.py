@@ -115,7 +115,7 @@ def test_training_a_loaded_model_leaves_it_as_it_was(
 
 def test_quantize_merge_and_export(command, tiny, rows, rows_file, tmp_path):
     command("quantize", tiny, "-o", tmp_path / "q1", "--calibration-data", rows_file)
-    result = kbit.quantize(tiny, tmp_path / "q2", calibration_data=rows)
+    result = kbit.quantize(tiny, tmp_path / "q2", calibration_data=rows, tensor_parallel_size=2)
     assert same_files(tmp_path / "q1", tmp_path / "q2", "*")
     assert result.kl > 0
 

@@ -36,6 +36,15 @@ def test_run_starts_its_ranks_or_joins_a_launchers(kbit, tiny):
     assert json.loads(out)["ids"] == kbit.json("run", tiny, "Hi", *SAMPLED)["ids"]
 
 
+@pytest.mark.parametrize("command", ["quantize", "merge", "export"])
+def test_only_the_first_rank_writes_a_model(kbit, tiny, tmp_path, command):
+    output = tmp_path / ("out.gguf" if command == "export" else "out")
+    status, out, log = under_mpirun(kbit, "-n", 2, "kbit", command, tiny, "-o", output, "--json")
+    assert status == 0, log
+    assert json.loads(out)["bytes"] > 0
+    assert log.count("writes nothing") == 1
+
+
 def test_inspect_plans_for_one_rank_of_several_and_bench_runs(kbit, tiny):
     plan = kbit.json("inspect", tiny, "-tp", 2)
     result = kbit.json("bench", tiny, "-tp", 2, "--prompt-tokens", 8, "--max-tokens", 0)
