@@ -25,6 +25,8 @@ class ChatReply final : public Reply {
     Json message = Json::object();
     Json logprobs = Json::array();
     int calls = 0;
+    /// Of the last call, which a stop string may cut short.
+    std::string arguments;
     bool has_begun = false;
     Json finish_reason;
   };
@@ -43,7 +45,7 @@ class ChatReply final : public Reply {
       send_chunk(kChunk, take(index, "delta"));
     if (event.finish == Finish::none) return;
 
-    const char* stopped = choice.calls > 0 ? "tool_calls" : "stop";
+    const char* stopped = Json::accept(choice.arguments) ? "tool_calls" : "stop";
     choice.finish_reason = event.finish == Finish::length ? "length" : stopped;
     if (order.is_streamed) return send_chunk(kChunk, take(index, "delta"));
     if (choice.calls == 0) append_text(choice.message["content"], "");
@@ -59,7 +61,12 @@ class ChatReply final : public Reply {
       return append_text(message["reasoning_content"], piece.text);
     }
     Json& calls = message["tool_calls"];
-    if (piece.kind == call) ++choice.calls;
+    if (piece.kind == call) {
+      ++choice.calls;
+      choice.arguments.clear();
+    } else {
+      choice.arguments += piece.text;
+    }
     if (piece.kind == call || calls.empty()) {
       calls.push_back(Json::object());
       if (order.is_streamed) calls.back()["index"] = choice.calls - 1;

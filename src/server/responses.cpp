@@ -53,7 +53,8 @@ class ResponsesReply final : public Reply {
   void on_end() override {
     if (!kind_) open(Kind::content);
     const char* status = is_cut_off_ ? "incomplete" : "completed";
-    close(status);
+    const bool is_broken_call = kind_ == Kind::arguments && !Json::accept(text_);
+    close(is_broken_call ? "incomplete" : status);
     response_["status"] = status;
     if (is_cut_off_) response_["incomplete_details"]["reason"] = "max_output_tokens";
     Json& counts = response_["usage"];

@@ -114,6 +114,19 @@ def test_tool_choice_is_enforced_on_a_model_that_wants_to_chat(kbit, tmp_path, n
         assert (message["content"], message.get("tool_calls")) == ("No thanks", None)
 
 
+def test_a_call_that_a_stop_string_cuts_short_is_not_passed_off_as_whole(kbit, tmp_path):
+    write_reciter(tmp_path, HERMES)
+    flat = [{"type": "function", **tool["function"]} for tool in TOOLS]
+    with serving(kbit, tmp_path) as server:
+        for stop, is_whole in (("Os", False), ("Rome", False), ("</tool_call>", True)):
+            reason = server.chat(tools=TOOLS, stop=stop)["finish_reason"]
+            assert reason == ("tool_calls" if is_whole else "stop")
+            response = server.post(
+                "/v1/responses", input="Hi", tools=flat, stop=stop, temperature=0
+            )
+            assert response["output"][-1]["status"] == ("completed" if is_whole else "incomplete")
+
+
 THINKING = (
     "{% for m in messages %}{{ m.role }}:{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
     "{% if enable_thinking is false %}<think></think>{% endif %}"
