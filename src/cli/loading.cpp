@@ -201,9 +201,7 @@ Options Loading::limit_options(Scope scope) {
        fmt::format("Most sequences in one forward pass ({})", options_.max_num_seqs)},
       {"speculative", toggle(options_.speculative),
        "Guess tokens from earlier text where that saves time; it changes no answer (on, on a CPU)"},
-      {"kv-cache-dtype",
-       {Arity::one, "auto|int8",
-        [this](const Given& given) { options_.kv_cache_dtype = read_choice(given, "auto|int8"); }},
+      {"kv-cache-dtype", one_of("auto|int8", "auto|int8", options_.kv_cache_dtype),
        "int8 nearly halves the cache, on a CPU (auto: float16, or float32 with that arithmetic)"},
   };
 }

@@ -13,11 +13,6 @@
 namespace kbit::cli {
 namespace {
 
-Value one_of(std::string placeholder, std::string_view choices, std::string& target) {
-  return {Arity::one, std::move(placeholder),
-          [choices, &target](const Given& given) { target = read_choice(given, choices); }};
-}
-
 Option into_option(std::string& target) {
   return {"into", one_of("BASE", "dequantized|original", target),
           "Add the adapter to the dequantized base that it was trained on, or to the original "
@@ -100,11 +95,7 @@ void export_command(Parser& parser) {
   if (file.empty()) throw UsageError("there is nowhere to write", "give -o FILE.gguf");
   if (leaves_work_to_first_rank()) return;
   parser.note_unused("compute-dtype", "here");
-  if (options.calibration_data.empty()) {
-    parser.note_unused("allow-special-tokens", "here");
-    parser.note_unused(for_calibration, "without --calibration-data");
-    parser.note_unused("max-memory", "without --calibration-data");
-  }
+  if (options.calibration_data.empty()) note_uncalibrated(parser, for_calibration);
 
   static_cast<LoadOptions&>(options) = loading.options();
   const ExportResult result = export_gguf(loading.name(), file, options);

@@ -93,6 +93,11 @@ Value text(std::string placeholder, std::optional<std::string>& target) {
           [&target](const Given& given) { target = given.text; }};
 }
 
+Value one_of(std::string placeholder, std::string_view choices, std::string& target) {
+  return {Arity::one, std::move(placeholder),
+          [choices, &target](const Given& given) { target = read_choice(given, choices); }};
+}
+
 Value texts(std::string placeholder, std::vector<std::string>& target) {
   return {Arity::several, std::move(placeholder) + "...", [&target](const Given& given) {
             if (given.text.empty()) throw UsageError(given.name + " is empty", "give it a value");

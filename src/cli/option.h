@@ -72,6 +72,8 @@ Value toggle(bool& target);
 Value toggle(std::optional<bool>& target);
 Value text(std::string placeholder, std::string& target);
 Value text(std::string placeholder, std::optional<std::string>& target);
+/// `choices` is as for `read_choice`, and must outlive the value.
+Value one_of(std::string placeholder, std::string_view choices, std::string& target);
 /// Free text, which is never split. It must be UTF-8, and not empty.
 Value texts(std::string placeholder, std::vector<std::string>& target);
 /// Names, separated by commas or spaces.

@@ -28,11 +28,7 @@ void quantize_command(Parser& parser) {
   if (!parser.parse()) return;
   if (folder.empty()) throw UsageError("there is nowhere to write", "give -o DIR");
   if (leaves_work_to_first_rank()) return;
-  if (options.calibration_data.empty()) {
-    parser.note_unused("allow-special-tokens", "here");
-    parser.note_unused(for_calibration, "without --calibration-data");
-    parser.note_unused("max-memory", "without --calibration-data");
-  }
+  if (options.calibration_data.empty()) note_uncalibrated(parser, for_calibration);
 
   static_cast<LoadOptions&>(options) = loading.options();
   const QuantizeResult result = quantize(loading.name(), folder, options);

@@ -73,16 +73,14 @@ Options adapter_options(ServeOptions& options, bool& enable_lora) {
 }
 
 Options parser_options(ServeOptions& options) {
-  const auto choice = [](std::string& target, std::string_view choices) -> Value {
-    return {Arity::one, "NAME",
-            [&target, choices](const Given& given) { target = read_choice(given, choices); }};
-  };
   return {
       {"enable-auto-tool-choice", toggle(options.enable_auto_tool_choice),
        "Let the model decide whether to call a tool (on)"},
-      {"tool-call-parser", choice(options.tool_call_parser, "auto|hermes|llama3_json|mistral|glm4"),
+      {"tool-call-parser",
+       one_of("NAME", "auto|hermes|llama3_json|mistral|glm4", options.tool_call_parser),
        "hermes, llama3_json, mistral or glm4 (what the chat template implies)"},
-      {"reasoning-parser", choice(options.reasoning_parser, "auto|none|qwen3|deepseek_r1|glm45"),
+      {"reasoning-parser",
+       one_of("NAME", "auto|none|qwen3|deepseek_r1|glm45", options.reasoning_parser),
        "none, or qwen3, deepseek_r1 or glm45 for <think> tags (what the chat template implies)"},
   };
 }

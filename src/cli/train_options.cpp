@@ -6,9 +6,7 @@ namespace kbit::cli {
 namespace {
 
 Value strategy_of(Cadence& cadence) {
-  return {Arity::one, "WHEN", [&cadence](const Given& given) {
-            cadence.strategy = read_choice(given, "steps|epoch|no");
-          }};
+  return one_of("WHEN", "steps|epoch|no", cadence.strategy);
 }
 
 Value steps_of(Cadence& cadence) {
@@ -70,6 +68,12 @@ Options add_calibration_options(Parser& parser, CalibrationOptions& o) {
               "least on such text"});
   parser.section("Calibration", all);
   return details;
+}
+
+void note_uncalibrated(const Parser& parser, const Options& for_calibration) {
+  parser.note_unused("allow-special-tokens", "here");
+  parser.note_unused(for_calibration, "without --calibration-data");
+  parser.note_unused("max-memory", "without --calibration-data");
 }
 
 Options held_out_options(TrainOptions& o) {

@@ -10,6 +10,8 @@ namespace kbit::cli {
 Options row_options(RowOptions& options);
 /// Returns those that mean nothing without `--calibration-data`.
 Options add_calibration_options(Parser& parser, CalibrationOptions& o);
+/// After parsing, without `--calibration-data`: notes those, and the loading options like them.
+void note_uncalibrated(const Parser& parser, const Options& for_calibration);
 Options held_out_options(TrainOptions& options);
 Options adapter_options(TrainOptions& options);
 Options batch_options(TrainOptions& options);
