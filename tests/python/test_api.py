@@ -77,12 +77,13 @@ def test_adapters_are_chosen_for_each_call(command, tiny, model, tmp_path):
         model.generate("Hi", adapter="a")
 
 
-def test_an_adapters_template_variables_stay_its_own(tiny, rows, tmp_path):
+def test_an_adapters_template_variables_stay_its_own(tiny, tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text("{{ mood }}{% for m in messages %}{{ m.content }}{% endfor %}")
     for mood in ("glad", "sad"):
-        options = {"chat_template": template, "chat_template_kwargs": {"mood": mood}}
-        kbit.train(tiny, rows, tmp_path / mood, max_steps=1, **options)
+        recorded = {"version": 1, "quant": "nf4", "chat_template_kwargs": {"mood": mood}}
+        folder = write_adapter(tmp_path / mood, tiny, 4, 0)
+        (folder / "kbit_adapter.json").write_text(json.dumps(recorded))
     model = kbit.load(tmp_path / "glad", chat_template=template)
     model.load_adapter(tmp_path / "sad", name="sad")
     for adapter, prompt in ((None, "gladHi"), ("sad", "sadHi"), (False, "Hi")):
