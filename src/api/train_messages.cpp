@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "base/utf8.h"
 #include "train/untrained_tokens.h"
 
 namespace kbit {
@@ -106,8 +107,7 @@ void announce(const OpenedModel& opened, const TrainOptions& options, const Trai
 void log_samples(std::string_view label, std::span<const std::string> texts) {
   constexpr size_t kShownBytes = 240;
   for (size_t i = 0; i < texts.size(); ++i) {
-    size_t end = std::min(kShownBytes, texts[i].size());
-    while ((texts[i][end] & 0xC0) == 0x80) --end;
+    const size_t end = utf8::floor_boundary(texts[i], kShownBytes);
     log::info("  {} {}: {}{}", label, i + 1, Json(texts[i].substr(0, end)).dump(),
               end < texts[i].size() ? "..." : "");
   }

@@ -8,6 +8,7 @@
 
 #include "base/log.h"
 #include "base/strings.h"
+#include "base/utf8.h"
 
 namespace kbit {
 namespace {
@@ -52,7 +53,7 @@ void Progress::set(std::uint64_t done) {
   const std::uint64_t filled = total_ > 0 ? std::min(done_, total_) * kWidth / total_ : 0;
   const std::string line =
       fmt::format("{} [{:<{}}] {}", label_, std::string(filled, '='), kWidth, figures(now));
-  log::status(line.substr(0, terminal_columns() - 1));
+  log::status(line.substr(0, utf8::floor_boundary(line, terminal_columns() - 1)));
 }
 
 }  // namespace kbit

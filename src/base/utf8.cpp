@@ -38,6 +38,12 @@ void append(std::string& text, char32_t code) {
   for (int i = trailing - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> 6 * i & 0x3F));
 }
 
+size_t floor_boundary(std::string_view text, size_t offset) {
+  if (offset >= text.size()) return text.size();
+  while (offset > 0 && !starts_character(text[offset])) --offset;
+  return offset;
+}
+
 size_t find_invalid(std::string_view text) {
   for (size_t at = 0; at < text.size();) {
     const Character character = first(text.substr(at));

@@ -21,6 +21,13 @@ struct Character {
 /// The first character of `text`, which must not be empty.
 Character first(std::string_view text);
 void append(std::string& text, char32_t code);
+
+constexpr bool starts_character(char byte) {
+  return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80U;
+}
+
+/// The last place up to `offset` where `text` can be cut without splitting a character.
+size_t floor_boundary(std::string_view text, size_t offset);
 /// The offset of the first byte that is no part of a valid character, or npos.
 size_t find_invalid(std::string_view text);
 /// Throws an Error that names `what` and the offset, unless `text` is valid UTF-8.

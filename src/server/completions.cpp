@@ -1,6 +1,7 @@
 // POST /v1/completions
 #include <algorithm>
 
+#include "base/utf8.h"
 #include "server/reply.h"
 
 namespace kbit::server {
@@ -14,7 +15,7 @@ struct Echo {
 };
 
 size_t characters_in(std::string_view text) {
-  return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
+  return std::ranges::count_if(text, utf8::starts_character);
 }
 
 class CompletionReply final : public Reply {

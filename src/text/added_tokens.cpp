@@ -12,9 +12,7 @@ namespace {
 
 /// `text` is valid UTF-8 and not empty.
 utf8::Character last_character(std::string_view text) {
-  size_t start = text.size() - 1;
-  while ((text[start] & 0xC0) == 0x80) --start;
-  return utf8::first(text.substr(start));
+  return utf8::first(text.substr(utf8::floor_boundary(text, text.size() - 1)));
 }
 
 bool touches_word(std::string_view text, ByteRange range) {

@@ -52,7 +52,7 @@ std::vector<Bpe::Merge> all_merges(const Vocabulary& vocabulary) {
   for (TokenId id = 0; id < vocabulary.size(); ++id) {
     const std::string_view token = vocabulary.spelling(id);
     for (size_t cut = 1; cut < token.size(); ++cut) {
-      if ((token[cut] & 0xC0) == 0x80) continue;
+      if (!utf8::starts_character(token[cut])) continue;
       const std::optional<TokenId> left = vocabulary.id_of(token.substr(0, cut));
       const std::optional<TokenId> right = left ? vocabulary.id_of(token.substr(cut)) : left;
       if (left && right) merges.push_back({*left, *right, id, id});

@@ -29,6 +29,13 @@ TEST(Utf8, RefusesOverlongFormsSurrogatesAndValuesPastUnicode) {
   EXPECT_EQ(utf8::first("\xE4\xBDx").length, 2);
 }
 
+TEST(Utf8, CutsBetweenCharacters) {
+  const std::vector<size_t> expected{0, 1, 1, 1, 4, 5, 5};
+  for (size_t offset = 0; offset < expected.size(); ++offset)
+    EXPECT_EQ(utf8::floor_boundary("a你b", offset), expected[offset]);
+  EXPECT_EQ(utf8::floor_boundary("\x80\x80", 1), 0);
+}
+
 TEST(Json, ParsesAsTheLibraryDoesUpToADepth) {
   const auto nested = [](size_t depth) {
     return std::string(depth, '[') + std::string(depth, ']');

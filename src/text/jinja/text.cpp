@@ -5,13 +5,6 @@
 #include "base/utf8.h"
 
 namespace kbit::jinja {
-namespace {
-
-bool starts_character(char byte) {
-  return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80U;
-}
-
-}  // namespace
 
 Character character_at(std::string_view text, size_t begin) {
   Sandbox::spend();
@@ -20,14 +13,12 @@ Character character_at(std::string_view text, size_t begin) {
 }
 
 Character character_before(std::string_view text, size_t end) {
-  size_t begin = end - 1;
-  while (!starts_character(text[begin])) --begin;
-  return character_at(text, begin);
+  return character_at(text, utf8::floor_boundary(text, end - 1));
 }
 
 size_t count_characters(std::string_view text) {
   Sandbox::spend(text.size() / 16);
-  return std::ranges::count_if(text, starts_character);
+  return std::ranges::count_if(text, utf8::starts_character);
 }
 
 std::string encode(char32_t code) {
@@ -41,7 +32,7 @@ size_t Text::offset_of(size_t index) const {
   if (length_ == size()) return index;
   size_t offset = 0;
   for (size_t seen = 0; seen < index;) {
-    if (starts_character(bytes_[++offset])) ++seen;
+    if (utf8::starts_character(bytes_[++offset])) ++seen;
   }
   Sandbox::spend(offset / 16);
   return offset;

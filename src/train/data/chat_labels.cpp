@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "base/utf8.h"
 #include "train/data/messages.h"
 
 namespace kbit::train {
@@ -127,8 +128,8 @@ TokenIds ChatLabeller::without_header(const ChatSample& chat, const Json& messag
   const std::string text = decoded(ids);
   const std::string probed = decoded(render(chat, probe_exchange(), false).ids);
   const std::string header = probed.substr(0, probed.rfind(kProbeAnswer));
-  size_t offset = std::ranges::mismatch(text, header).in1 - text.begin();
-  while (offset > 0 && (text[offset] & 0xC0) == 0x80) --offset;
+  const size_t offset =
+      utf8::floor_boundary(text, std::ranges::mismatch(text, header).in1 - text.begin());
   return ids_from(tokenizer_, ids, offset);
 }
 

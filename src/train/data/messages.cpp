@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "base/utf8.h"
 
 namespace kbit::train {
 namespace {
@@ -218,9 +219,8 @@ std::string plain_name(std::string_view name) {
 }
 
 std::string shortened(std::string_view text) {
-  size_t end = 40;
-  if (text.size() <= end) return std::string(text);
-  while ((text[end] & 0xC0) == 0x80) --end;
+  const size_t end = utf8::floor_boundary(text, 40);
+  if (end == text.size()) return std::string(text);
   return std::string(text.substr(0, end)) + "...";
 }
 
