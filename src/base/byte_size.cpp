@@ -1,6 +1,6 @@
 #include "base/byte_size.h"
 
-#include <charconv>
+#include <algorithm>
 #include <cmath>
 
 #include "base/strings.h"
@@ -22,8 +22,7 @@ std::optional<double> bytes_in(std::string_view unit) {
 std::optional<std::uint64_t> parse_byte_size(std::string_view text) {
   const std::string lower = ascii_lower(trim(text));
   const size_t digits = std::min(lower.find_first_not_of("0123456789."), lower.size());
-  double count = 0;
-  if (std::from_chars(lower.data(), &lower[digits], count).ptr != &lower[digits]) return {};
+  const double count = to_number<double>(lower.substr(0, digits)).value_or(0);
   const double bytes = count * bytes_in(trim(lower.substr(digits))).value_or(0);
   if (bytes < 1 || bytes >= 0x1p63) return {};
   return static_cast<std::uint64_t>(bytes);

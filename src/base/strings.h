@@ -1,6 +1,8 @@
 // Small helpers for text that users type and read.
 #pragma once
 
+#include <charconv>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -22,5 +24,19 @@ std::string replace_all(std::string text, std::string_view old, std::string_view
 std::string first_few(std::span<const std::string> names);
 /// The candidate that `word` is most likely a misspelling of, if any is close.
 std::optional<std::string> nearest(std::string_view word, std::span<const std::string> candidates);
+
+/// Nothing unless the whole of `text` is a decimal number that fits the type.
+template <class Number>
+std::optional<Number> to_number(std::string_view text) {
+  Number number{};
+  const char* const end = text.data() + text.size();
+  const auto [stop, status] = std::from_chars(text.data(), end, number);
+  if (status != std::errc() || stop != end) return std::nullopt;
+  return number;
+}
+
+inline std::string_view as_chars(std::span<const std::byte> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
 
 }  // namespace kbit

@@ -75,7 +75,7 @@ ExitStatus dispatch(std::vector<std::string> words) {
     print(fmt::format("kbit {}\n", version()));
   } else if (words[0] == "--follow" && words.size() == 2) {
     LoadOptions options;
-    options.tensor_parallel_size = static_cast<int>(std::strtol(words[1].c_str(), nullptr, 10));
+    options.tensor_parallel_size = to_number<int>(words[1]).value_or(0);
     join_ranks(options);
     throw UsageError("--follow is for the ranks that kbit starts", "use --tensor-parallel-size");
   } else {

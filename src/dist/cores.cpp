@@ -11,6 +11,7 @@
 #include <sched.h>
 
 #include "base/files.h"
+#include "base/strings.h"
 
 namespace kbit {
 namespace {
@@ -19,8 +20,7 @@ int numa_node_of(const fs::path& cpu) {
   std::error_code absent;
   for (const fs::directory_entry& entry : fs::directory_iterator(cpu, absent)) {
     const std::string name = entry.path().filename();
-    if (name.starts_with("node"))
-      return static_cast<int>(std::strtol(name.c_str() + 4, nullptr, 10));
+    if (name.starts_with("node")) return to_number<int>(name.substr(4)).value_or(0);
   }
   return 0;
 }

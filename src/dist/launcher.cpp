@@ -77,7 +77,7 @@ int launched_ranks() {
   static const int kCount = [] {
     for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
       if (const auto value = environment(name))
-        return std::max(1, static_cast<int>(std::strtol(value->c_str(), nullptr, 10)));
+        return std::max(1, to_number<int>(*value).value_or(1));
     }
     return 1;
   }();

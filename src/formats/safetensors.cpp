@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "formats/file_checks.h"
 #include "formats/safetensors_header.h"
 
@@ -51,8 +52,7 @@ std::vector<HeaderEntry> header_entries(std::string_view header, const fs::path&
 std::vector<StoredTensor> read_safetensors(const fs::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
   const std::span<const std::byte> content = file->bytes();
-  const std::string_view header =
-      header_text({reinterpret_cast<const char*>(content.data()), content.size()}, path);
+  const std::string_view header = header_text(as_chars(content), path);
   std::vector<HeaderEntry> entries = header_entries(header, path);
 
   const size_t start = kLengthBytes + header.size();

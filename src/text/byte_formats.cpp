@@ -1,7 +1,6 @@
 #include "text/byte_formats.h"
 
 #include <algorithm>
-#include <charconv>
 #include <optional>
 #include <string>
 #include <utility>
@@ -55,9 +54,9 @@ Bpe read_tiktoken(std::string_view content) {
   Vocabulary vocabulary(std::ranges::count(content, '\n') + 1);
   const auto add = [&](std::string_view token, std::string_view rank) {
     const std::string bytes = decode_base64(token).value_or("");
-    TokenId id = -1;
-    return std::from_chars(rank.begin(), rank.end(), id).ptr == rank.end() && id >= 0 &&
-           id <= Vocabulary::kMaxId && !bytes.empty() && vocabulary.add(to_byte_level(bytes), id);
+    const TokenId id = to_number<TokenId>(rank).value_or(-1);
+    return id >= 0 && id <= Vocabulary::kMaxId && !bytes.empty() &&
+           vocabulary.add(to_byte_level(bytes), id);
   };
   read_word_pairs(content, "a new token in base64 and a new rank", add);
   for (int byte = 0; byte < 256; ++byte) {

@@ -1,6 +1,5 @@
 #include "text/tokenizer_config.h"
 
-#include <charconv>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -8,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace kbit::text {
 namespace {
@@ -37,12 +37,8 @@ AddedToken read_config_token(const Json& value, const fs::path& file, std::strin
 }
 
 TokenId read_config_id(const std::string& digits, const fs::path& file) {
-  TokenId id = 0;
-  const char* end = digits.data() + digits.size();
-  const std::from_chars_result result = std::from_chars(digits.data(), end, id);
-  if (result.ec != std::errc() || result.ptr != end || id < 0 || id > Vocabulary::kMaxId) {
-    throw bad_config(file, digits, "a token id");
-  }
+  const TokenId id = to_number<TokenId>(digits).value_or(-1);
+  if (id < 0 || id > Vocabulary::kMaxId) throw bad_config(file, digits, "a token id");
   return id;
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/strings.h"
 #include "text/byte_formats.h"
 #include "text/sentencepiece.h"
 #include "text/tokenizer_config.h"
@@ -21,7 +22,7 @@ auto read_named(const Repository& repository, const std::string& name, const Rea
   const MappedFile file(path);
   require_at_most(file.bytes().size(), kMostFileBytes, path.string());
   try {
-    return read({reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size()});
+    return read(as_chars(file.bytes()));
   } catch (const Error& failure) {
     throw Error(fmt::format("in {}, {}", path.string(), failure.cause()), failure.cure());
   }

@@ -51,6 +51,13 @@ TEST(Json, ParsesAsTheLibraryDoesUpToADepth) {
   EXPECT_THAT(test::error_of([] { parse_json("{}\n}", "it"); }), testing::HasSubstr("line 2"));
 }
 
+TEST(Strings, ReadsOnlyWholeNumbersThatFit) {
+  EXPECT_EQ(to_number<int>("-12"), -12);
+  EXPECT_EQ(to_number<double>("1.5"), 1.5);
+  for (const char* bad : {"", "1x", " 1", "1.5", "4294967297"})
+    EXPECT_EQ(to_number<int>(bad), std::nullopt) << bad;
+}
+
 TEST(Strings, FormatsSizesAndSuggestsNames) {
   EXPECT_EQ(format_bytes(999), "999 B");
   EXPECT_EQ(format_bytes(999'600), "1 MB");

@@ -1,7 +1,6 @@
 #include "formats/hub/client.h"
 
 #include <algorithm>
-#include <charconv>
 #include <string_view>
 #include <utility>
 
@@ -10,6 +9,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/progress.h"
+#include "base/strings.h"
 #include "formats/hub/backoff.h"
 
 namespace kbit::hub {
@@ -19,13 +19,6 @@ constexpr double kConnectSeconds = 10;
 constexpr double kBriefConnectSeconds = 1.5;
 constexpr double kBriefSeconds = 3;
 constexpr size_t kMaxDescriptionBytes = 32 << 20;
-
-std::optional<std::uint64_t> parse_size(std::string_view text) {
-  std::uint64_t size = 0;
-  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), size);
-  if (failure != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return size;
-}
 
 std::string unquoted_etag(std::string etag) {
   if (etag.starts_with("W/")) etag.erase(0, 2);
@@ -155,8 +148,9 @@ std::optional<Blob> Client::locate(const Subject& subject,
     throw explain_refusal(response, subject, access_);
   }
   const std::string etag = unquoted_etag(response.header("etag"));
-  std::optional<std::uint64_t> size = parse_size(response.header("x-linked-size"));
-  if (!size && response.is_success()) size = parse_size(response.header("content-length"));
+  std::optional<std::uint64_t> size = to_number<std::uint64_t>(response.header("x-linked-size"));
+  if (!size && response.is_success())
+    size = to_number<std::uint64_t>(response.header("content-length"));
   if (!size) size = listed_size;
   if (!is_plain_name(etag) || !size) {
     throw strange_reply(origin_, subject.file, "lacks a valid etag or size");

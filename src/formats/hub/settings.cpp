@@ -1,7 +1,6 @@
 #include "formats/hub/settings.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include <pwd.h>
 #include <unistd.h>
@@ -39,9 +38,8 @@ double seconds_variable(const char* name) {
   constexpr double kLongest = 24 * 60 * 60;
   const auto text = environment(name);
   if (!text) return kDefault;
-  double seconds = 0;
-  const char* end = text->data() + text->size();
-  if (std::from_chars(text->data(), end, seconds).ptr != end || !(seconds > 0)) {
+  const double seconds = to_number<double>(*text).value_or(0);
+  if (!(seconds > 0)) {
     throw error("{} is '{}'", name, *text).cure("set it to a positive number of seconds");
   }
   return std::min(seconds, kLongest);

@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "formats/file_checks.h"
 #include "formats/pytorch/pickle.h"
@@ -245,8 +246,7 @@ class StateDictReader {
 
 std::vector<StoredTensor> read_state_dict(const fs::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
-  const std::string_view content(reinterpret_cast<const char*>(file->bytes().data()),
-                                 file->bytes().size());
+  const std::string_view content = as_chars(file->bytes());
   reject_other_containers(content, path);
   try {
     std::vector<StoredTensor> tensors = StateDictReader(path, file, content).read();
