@@ -105,6 +105,10 @@ BFloat16 to_bfloat16(float value) {
   return {static_cast<std::uint16_t>((bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
 }
 
+float through_float16(float value) {
+  return to_float(to_float16(value));
+}
+
 void convert(const void* source, DType from, void* target, DType to, size_t count) {
   with_weight_type(from, [&]<class From>(From) {
     with_weight_type(to, [&]<class To>(To) {

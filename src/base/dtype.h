@@ -50,6 +50,7 @@ float to_float(Float16 value);
 float to_float(BFloat16 value);
 Float16 to_float16(float value);
 BFloat16 to_bfloat16(float value);
+float through_float16(float value);
 
 /// Converts `count` elements between weight types. Neither side need be aligned.
 void convert(const void* source, DType from, void* target, DType to, size_t count);

@@ -47,4 +47,9 @@ std::string cure_for_damaged(const fs::path& path) {
                      (failure ? path : blob).string(), *model);
 }
 
+Error unreadable_file(const fs::path& path, const Error& failure) {
+  return error("cannot read {}: {}", path.string(), failure.cause())
+      .cure("{}", failure.cure().empty() ? cure_for_damaged(path) : failure.cure());
+}
+
 }  // namespace kbit

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/files.h"
+#include "kbit/error.h"
 
 namespace kbit {
 
@@ -20,5 +21,8 @@ void reject_lfs_pointer(const fs::path& path);
 
 /// What the user must do to get a good copy of a damaged file, in the hub's cache or elsewhere.
 std::string cure_for_damaged(const fs::path& path);
+
+/// A parser's `failure` with the file's name, and with that cure unless it has its own.
+Error unreadable_file(const fs::path& path, const Error& failure);
 
 }  // namespace kbit

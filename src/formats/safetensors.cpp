@@ -42,8 +42,7 @@ std::vector<HeaderEntry> header_entries(std::string_view header, const fs::path&
   try {
     return parse_safetensors_header(header);
   } catch (const Error& failure) {
-    throw error("cannot read {}: {}", path.string(), failure.cause())
-        .cure("{}", failure.cure().empty() ? cure_for_damaged(path) : failure.cure());
+    throw unreadable_file(path, failure);
   }
 }
 

@@ -9,10 +9,6 @@
 namespace kbit::quant {
 namespace {
 
-float through_float16(float value) {
-  return to_float(to_float16(value));
-}
-
 /// Where (r, c) lies in its panel of 32 columns.
 std::int64_t panel_offset(Int8Order order, std::int64_t r, std::int64_t c) {
   switch (order) {

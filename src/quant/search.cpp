@@ -14,9 +14,9 @@ namespace {
 using lanes::Floats;
 
 /// A code book in ascending order, for a binary search in every lane.
-class Ladder {
+class RankedBook {
  public:
-  explicit Ladder(const CodeBook& book) {
+  explicit RankedBook(const CodeBook& book) {
     for (int level = 0; level < 4; ++level) {
       for (int i = 0; i < 1 << level; ++i)
         levels_[level][i] = book.thresholds[((2 * i + 1) << (3 - level)) - 1];
@@ -55,11 +55,11 @@ Floats load_from(std::span<const float> values, size_t first) {
 class BlockSearch {
  public:
   BlockSearch(const CodeBook& book, const Importance& importance)
-      : ladder_(book), importance_(importance) {}
+      : ranked_book_(book), importance_(importance) {}
 
   /// `col` is the column of the block's first weight.
   float best_scale(std::span<const float> block, size_t col) {
-    const float peak = take(block);
+    const float peak = load_as_shares(block);
     if (!(peak > kLeastScale)) return peak;
     weigh(col, block.size());
     Fit best{1, 0};
@@ -69,7 +69,7 @@ class BlockSearch {
     for (int i = 0; i < kTrials; ++i) {
       const float scale = kLeastShare + kShareStep * static_cast<float>(i);
       consider(scale);
-      if (!ladder_.is_symmetric()) consider(-scale);
+      if (!ranked_book_.is_symmetric()) consider(-scale);
     }
     consider(best.scale);
     return best.scale * peak;
@@ -83,20 +83,20 @@ class BlockSearch {
   };
 
   /// Keeps the block as shares of its largest magnitude, and returns that.
-  float take(std::span<const float> block) {
+  float load_as_shares(std::span<const float> block) {
     vectors_ = divide_up(std::ssize(block), lanes::kCount);
     Floats top{};
-    Floats zeros{};
+    Floats nan_unless_finite{};
     for (size_t i = 0; i < vectors_; ++i) {
       values_[i] = load_from(block, i * lanes::kCount);
       top = lanes::max(lanes::abs(values_[i]), top);
-      zeros += 0 * values_[i];
+      nan_unless_finite += 0 * values_[i];
     }
     float peak = 0;
     for (int lane = 0; lane < lanes::kCount; ++lane) peak = std::max(peak, top[lane]);
     const Floats inverse = inverse_of(lanes::all(peak));
     for (size_t i = 0; i < vectors_; ++i) values_[i] *= inverse;
-    return peak + lanes::sum(zeros);
+    return peak + lanes::sum(nan_unless_finite);
   }
 
   void weigh(size_t col, size_t count) {
@@ -116,7 +116,7 @@ class BlockSearch {
     Floats along{};
     Floats squares{};
     for (size_t i = 0; i < vectors_; ++i) {
-      const Floats code = ladder_.nearest(values_[i] * inverse);
+      const Floats code = ranked_book_.nearest(values_[i] * inverse);
       const Floats weighted = weights_[i] * code;
       along += weighted * values_[i];
       squares += weighted * code;
@@ -132,7 +132,7 @@ class BlockSearch {
   static constexpr float kShareStep = 0.04F;
   static constexpr size_t kMostVectors = 4096 / lanes::kCount;
 
-  const Ladder ladder_;
+  const RankedBook ranked_book_;
   const Importance importance_;
   size_t vectors_ = 0;
   std::array<Floats, kMostVectors> values_{};
@@ -155,12 +155,12 @@ void search_scales(std::span<const float> rows, const Importance& importance, co
 void choose_codes(std::span<const float> weights, const CodeBook& book, int block_size,
                   const float* scales, std::uint8_t* codes) {
   lanes::run([&] {
-    const Ladder ladder(book);
+    const RankedBook ranked_book(book);
     for (size_t first = 0; first < weights.size(); first += block_size) {
       const Floats inverse = inverse_of(lanes::all(*scales++));
       const size_t end = std::min(weights.size(), first + block_size);
       for (size_t i = first; i < end; i += lanes::kCount) {
-        const lanes::Ints rank = ladder.rank_of(load_from(weights, i) * inverse);
+        const lanes::Ints rank = ranked_book.rank_of(load_from(weights, i) * inverse);
         for (size_t lane = 0; lane < lanes::kCount && i + lane < end; lane += 2) {
           *codes++ =
               static_cast<std::uint8_t>(book.ranked[rank[lane]] << 4 | book.ranked[rank[lane + 1]]);
@@ -173,10 +173,10 @@ void choose_codes(std::span<const float> weights, const CodeBook& book, int bloc
 void round_to_codes(std::span<const float> values, const CodeBook& book, const float* scales,
                     float* rounded) {
   lanes::run([&] {
-    const Ladder ladder(book);
+    const RankedBook ranked_book(book);
     for (size_t i = 0; i < values.size(); i += lanes::kCount) {
       const Floats own = load_from({scales, values.size()}, i);
-      const Floats result = ladder.nearest(load_from(values, i) * inverse_of(own)) * own;
+      const Floats result = ranked_book.nearest(load_from(values, i) * inverse_of(own)) * own;
       for (size_t lane = 0; lane < lanes::kCount && i + lane < values.size(); ++lane)
         rounded[i + lane] = result[lane];
     }

@@ -16,10 +16,6 @@ constexpr int kLargeBlock = 256;
 constexpr int kSmallBlock = 32;
 using Codes = std::array<std::int8_t, kLargeBlock>;
 
-float through_half(float value) {
-  return to_float(to_float16(value));
-}
-
 class BlockBytes {
  public:
   explicit BlockBytes(std::byte* next) : next_(next) {}
@@ -62,8 +58,8 @@ void encode_small_blocks(float* values, const Guidance& guidance, BlockBytes out
   // With 8 bits there is next to nothing to gain.
   Grid grid = kLevels > 32 ? groups.spanning() : groups.searched();
   for (int lane = 0; lane < lanes::kCount; ++lane) {
-    grid.step[lane] = through_half(grid.step[lane]);
-    grid.offset[lane] = through_half(grid.offset[lane]);
+    grid.step[lane] = through_float16(grid.step[lane]);
+    grid.offset[lane] = through_float16(grid.offset[lane]);
   }
   Codes codes;
   groups.round_to(grid, guidance, codes.data(), values);
@@ -107,8 +103,8 @@ template <int Highest>
 void encode_with_offsets(float* values, const Guidance& guidance, BlockBytes out) {
   const Groups<32, 0, Highest> groups(values, guidance.importance);
   const Grid wanted = groups.searched();
-  const Multiples steps{through_half(peak_of(wanted.step) / 63), 0, 63};
-  const Multiples offsets{through_half(peak_of(wanted.offset) / 63), 0, 63};
+  const Multiples steps{through_float16(peak_of(wanted.step) / 63), 0, 63};
+  const Multiples offsets{through_float16(peak_of(wanted.offset) / 63), 0, 63};
   Floats step{};
   Floats offset{};
   Floats least_error = lanes::all(std::numeric_limits<float>::infinity());
@@ -142,7 +138,7 @@ void encode_six_bits(float* values, const Guidance& guidance, BlockBytes out) {
                                    Half(values + kHalf, guidance.from(kHalf).importance)};
   std::array<Floats, 2> step{};
   for (int half = 0; half < 2; ++half) step[half] = halves[half].searched().step;
-  const Multiples steps{through_half(peak_of(step[0], peak_of(step[1])) / -128), -128, 127};
+  const Multiples steps{through_float16(peak_of(step[0], peak_of(step[1])) / -128), -128, 127};
   Codes codes;
   for (int half = 0; half < 2; ++half) {
     const Half& groups = halves[half];

@@ -254,8 +254,7 @@ std::vector<StoredTensor> read_state_dict(const fs::path& path) {
     file->release(file->bytes());
     return tensors;
   } catch (const Error& failure) {
-    throw error("cannot read {}: {}", path.string(), failure.cause())
-        .cure("{}", failure.cure().empty() ? cure_for_damaged(path) : failure.cure());
+    throw unreadable_file(path, failure);
   }
 }
 
