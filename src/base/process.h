@@ -14,7 +14,7 @@ namespace kbit {
 pid_t spawn(std::vector<std::string> words, const std::array<int, 3>& streams,
             std::string_view cure);
 
-/// Its exit status, or 128 plus the signal that ended it. An interrupt kills it.
+/// Its exit status, or 128 plus the signal that ended it. An interrupt kills its whole group.
 int wait_for(pid_t process);
 
 }  // namespace kbit
