@@ -53,10 +53,14 @@ std::string_view trim(std::string_view text) {
   return text.substr(first, text.find_last_not_of(kSpace) - first + 1);
 }
 
-std::string replace_all(std::string text, std::string_view old, std::string_view replacement) {
-  for (size_t at = 0; (at = text.find(old, at)) != std::string::npos; at += replacement.size())
-    text.replace(at, old.size(), replacement);
-  return text;
+std::string replace_all(std::string_view text, std::string_view old, std::string_view replacement) {
+  std::string result;
+  for (size_t at = text.find(old); at != std::string_view::npos; at = text.find(old)) {
+    result.append(text.substr(0, at)).append(replacement);
+    text.remove_prefix(at + old.size());
+  }
+  result.append(text);
+  return result;
 }
 
 std::string first_few(std::span<const std::string> names) {

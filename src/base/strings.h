@@ -19,7 +19,7 @@ std::string ascii_lower(std::string_view text);
 /// Without ASCII white space at either end.
 std::string_view trim(std::string_view text);
 /// `old` must not be empty.
-std::string replace_all(std::string text, std::string_view old, std::string_view replacement);
+std::string replace_all(std::string_view text, std::string_view old, std::string_view replacement);
 /// "a, b, c, d and 3 more".
 std::string first_few(std::span<const std::string> names);
 /// The candidate that `word` is most likely a misspelling of, if any is close.

@@ -48,10 +48,18 @@ size_t Bpe::seam(TokenId left, TokenId right) const {
 }
 
 std::vector<Bpe::Merge> all_merges(const Vocabulary& vocabulary) {
+  // Looking up both sides of every cut would take quadratic time on a very long token.
+  std::vector<bool> has_length;
+  for (TokenId id = 0; id < vocabulary.size(); ++id) {
+    const size_t length = vocabulary.spelling(id).size();
+    if (length >= has_length.size()) has_length.resize(length + 1);
+    has_length[length] = true;
+  }
   std::vector<Bpe::Merge> merges;
   for (TokenId id = 0; id < vocabulary.size(); ++id) {
     const std::string_view token = vocabulary.spelling(id);
     for (size_t cut = 1; cut < token.size(); ++cut) {
+      if (!has_length[cut] || !has_length[token.size() - cut]) continue;
       if (!utf8::starts_character(token[cut])) continue;
       const std::optional<TokenId> left = vocabulary.id_of(token.substr(0, cut));
       const std::optional<TokenId> right = left ? vocabulary.id_of(token.substr(cut)) : left;

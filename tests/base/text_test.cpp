@@ -58,6 +58,11 @@ TEST(Strings, ReadsOnlyWholeNumbersThatFit) {
     EXPECT_EQ(to_number<int>(bad), std::nullopt) << bad;
 }
 
+TEST(Strings, ReplacesInLinearTime) {
+  EXPECT_EQ(replace_all("a,b,,c", ",", ", "), "a, b, , c");
+  EXPECT_EQ(replace_all(std::string(4'000'000, 'a'), "aa", "b").size(), 2'000'000);
+}
+
 TEST(Strings, FormatsSizesAndSuggestsNames) {
   EXPECT_EQ(format_bytes(999), "999 B");
   EXPECT_EQ(format_bytes(999'600), "1 MB");

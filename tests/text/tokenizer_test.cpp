@@ -176,6 +176,13 @@ TEST(Tokenizer, GuardsAgainstMergesThatSpellASpecialToken) {
   EXPECT_EQ(tokenizer->encode_guarded("ab", untrusted), (Ids{'a', 'b'}));
 }
 
+TEST(Tokenizer, FindsMergesBesideAVeryLongToken) {
+  Vocabulary vocabulary(3);
+  for (const size_t length : {1, 2, 4'000'000})
+    ASSERT_TRUE(vocabulary.add(std::string(length, 'a'), vocabulary.count()));
+  EXPECT_EQ(all_merges(vocabulary).size(), 1);
+}
+
 TEST(Tokenizer, NamesWhatItRefuses) {
   const std::vector<std::array<const char*, 3>> cases{
       {"/model/type", R"("Unigram")", R"(model.type is "Unigram", which kbit does not implement)"},
