@@ -1,8 +1,10 @@
 #include "text/tokenizer_json.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -95,9 +97,15 @@ class Field {
 std::vector<Field> steps_of(const std::optional<Field>& component, std::string_view key) {
   if (!component) return {};
   if ((*component)["type"].string() != "Sequence") return {*component};
+  // Each pre-tokenizer calls the next, so their number is a depth of recursion.
+  constexpr size_t kMaxSteps = 200;
   std::vector<Field> steps;
   for (const Field& item : (*component)[key].items()) {
     for (Field& step : steps_of(item, key)) steps.push_back(std::move(step));
+    if (steps.size() > kMaxSteps) {
+      throw Field::malformed(
+          fmt::format("{} has more than {} steps", component->path(), kMaxSteps));
+    }
   }
   return steps;
 }
@@ -282,6 +290,10 @@ void read_post_processor(const Field& step, Pipeline& pipeline) {
       if (id.count() > Vocabulary::kMaxId) throw id.unsupported();
       (texts == 0 ? before : pipeline.end_ids).push_back(static_cast<TokenId>(id.count()));
     }
+    constexpr size_t kMaxIds = 1000;
+    if (before.size() + pipeline.start_ids.size() + pipeline.end_ids.size() > kMaxIds) {
+      throw Field::malformed(fmt::format("{} adds more than {} tokens", step.path(), kMaxIds));
+    }
   }
   if (texts != 1) throw step["single"].unsupported();
   pipeline.start_ids.insert(pipeline.start_ids.begin(), before.begin(), before.end());
@@ -328,20 +340,50 @@ DecodeRules read_decoder(const std::optional<Field>& decoder) {
   return rules;
 }
 
+/// About how many times longer a step can make a text, at worst.
+double growth_of(const Field& step) {
+  const auto bytes = [](const Field& text) { return static_cast<double>(text.string().size()); };
+  const std::string type = step["type"].string();
+  if (type == "Replace") {
+    const std::optional<Field> old = step["pattern"].find("String");
+    if (old && bytes(*old) > 0) return std::max(1.0, bytes(step["content"]) / bytes(*old));
+    return 1 + bytes(step["content"]);
+  }
+  if (type == "Prepend") return 1 + bytes(step["prepend"]);
+  if (type == "Metaspace") return 1 + bytes(step["replacement"]);
+  if (type == "ByteLevel") return 2;
+  if (type == "NFC" || type == "NFD") return 3;
+  return type == "NFKC" || type == "NFKD" ? 11 : 1;
+}
+
+/// Growth multiplies, so a few dozen steps could make one letter fill any memory.
+void require_bounded_growth(std::initializer_list<std::span<const Field>> components) {
+  constexpr int kMaxGrowth = 100'000;
+  double growth = 1;
+  for (const std::span<const Field> steps : components) {
+    for (const Field& step : steps) {
+      growth *= growth_of(step);
+      if (growth <= kMaxGrowth) continue;
+      throw Field::malformed(fmt::format("the steps up to {} can make a text over {} times longer",
+                                         step.path(), kMaxGrowth));
+    }
+  }
+}
+
 // `truncation` and `padding` are left unread: transformers overrides them in every call too.
 Pipeline read_pipeline(const Field& root) {
   Pipeline pipeline{.bpe = read_model(root["model"])};
   if (const auto list = root.find("added_tokens")) read_added_tokens(*list, pipeline);
-  for (const Field& step : steps_of(root.find("normalizer"), "normalizers")) {
-    pipeline.normalizers.push_back(read_normalizer(step));
-  }
-  for (const Field& step : steps_of(root.find("pre_tokenizer"), "pretokenizers")) {
-    read_pre_tokenizer(step, pipeline.pre_tokenizers);
-  }
+  const std::vector<Field> normalizers = steps_of(root.find("normalizer"), "normalizers");
+  for (const Field& step : normalizers) pipeline.normalizers.push_back(read_normalizer(step));
+  const std::vector<Field> pre_tokenizers = steps_of(root.find("pre_tokenizer"), "pretokenizers");
+  for (const Field& step : pre_tokenizers) read_pre_tokenizer(step, pipeline.pre_tokenizers);
   for (const Field& step : steps_of(root.find("post_processor"), "processors")) {
     read_post_processor(step, pipeline);
   }
   pipeline.decode_rules = read_decoder(root.find("decoder"));
+  require_bounded_growth({normalizers, pre_tokenizers});
+  require_bounded_growth({steps_of(root.find("decoder"), "decoders")});
   return pipeline;
 }
 

@@ -183,6 +183,26 @@ TEST(Tokenizer, FindsMergesBesideAVeryLongToken) {
   EXPECT_EQ(all_merges(vocabulary).size(), 1);
 }
 
+TEST(Tokenizer, RefusesStepsThatWouldExhaustTheStackOrTheMemory) {
+  const auto failure = [](const char* part, const char* key, size_t count, const char* step) {
+    TinyFile file = byte_fallback_file();
+    file.json[part]["type"] = "Sequence";
+    file.json[part][key] = Json::array_t(count, Json::parse(step));
+    return error_of([&] { file.build(); });
+  };
+  const char* doubling = R"({"type": "Replace", "pattern": {"String": "h"}, "content": "hh"})";
+  EXPECT_THAT(failure("normalizer", "normalizers", 40, doubling), HasSubstr("times longer"));
+  EXPECT_THAT(failure("decoder", "decoders", 40, doubling), HasSubstr("times longer"));
+  EXPECT_THAT(failure("pre_tokenizer", "pretokenizers", 40, R"({"type": "ByteLevel"})"),
+              HasSubstr("times longer"));
+  EXPECT_THAT(failure("pre_tokenizer", "pretokenizers", 201, R"({"type": "Digits"})"),
+              HasSubstr("pre_tokenizer has more than 200 steps"));
+
+  TinyFile file = byte_fallback_file();
+  file.json["post_processor"]["special_tokens"]["<s>"]["ids"] = Ids(1001, 1);
+  EXPECT_THAT(error_of([&] { file.build(); }), HasSubstr("adds more than 1000 tokens"));
+}
+
 TEST(Tokenizer, NamesWhatItRefuses) {
   const std::vector<std::array<const char*, 3>> cases{
       {"/model/type", R"("Unigram")", R"(model.type is "Unigram", which kbit does not implement)"},
