@@ -29,9 +29,9 @@ Adapter = str | Literal[False] | None
 
 
 def _location(what: str, path: object) -> str:
-    """A folder stays the same one when the working directory changes."""
+    """A folder or a file stays the same one when the working directory changes."""
     name = path_of(what, path)
-    return str(Path(name).absolute()) if name and Path(name).is_dir() else name
+    return str(Path(name).absolute()) if name and Path(name).exists() else name
 
 
 def _ids(ids: Any) -> list[int]:
@@ -50,8 +50,9 @@ def load(model: StrPath, **options: Unpack[LoadOptions]) -> Model:
     It is quantized to NF4 as it loads, unless it is quantized already or `quant` says otherwise.
     """
     keywords = native_keywords(options)
-    if keywords.get("adapter") is not None:
-        keywords["adapter"] = _location("adapter", keywords["adapter"])
+    for name in ("adapter", "chat_template"):
+        if keywords.get(name) is not None:
+            keywords[name] = _location(name, keywords[name])
     return Model(_native.load(_location("model", model), keywords))
 
 

@@ -71,6 +71,7 @@ Windows read_calibration_texts(const OpenedModel& opened, const CalibrationOptio
 
 /// In a seeded order. Each starts as a text does.
 Windows cut_and_shuffle(const Windows& texts, size_t length, std::span<const TokenId> start) {
+  if (start.size() >= length) start = {};
   Windows windows;
   for (const std::vector<TokenId>& ids : texts) {
     for (auto next = ids.begin(); next != ids.end();) {

@@ -115,7 +115,7 @@ void save_end_ids(const OpenedModel& opened, const fs::path& folder) {
     return;
   Json json = fs::exists(path) ? own.json() : Json::object();
   json["eos_token_id"] = all;
-  write_file(path, json.dump(2) + "\n");
+  write_json_file(path, json);
 }
 
 void save_text_files(const OpenedModel& opened, const fs::path& folder) {

@@ -102,4 +102,8 @@ Json read_json_object(const fs::path& path, size_t most_bytes) {
   return json;
 }
 
+void write_json_file(const fs::path& path, const Json& json) {
+  write_file(path, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
 }  // namespace kbit

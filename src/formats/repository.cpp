@@ -140,6 +140,13 @@ bool Repository::needs_download(const std::string& file) const {
 std::vector<std::string> Repository::files() const {
   std::vector<std::string> names =
       snapshot_ ? snapshot_->files() : names_in(name_, fs::file_type::regular);
+  // The one subfolder that belongs to a model.
+  if (!snapshot_) {
+    const fs::path templates = "additional_chat_templates";
+    for (const std::string& name : names_in(name_ / templates, fs::file_type::regular))
+      names.push_back(templates / name);
+    std::ranges::sort(names);
+  }
   if (!overlay_) return names;
   std::erase_if(names, is_replaced_);
   for (const std::string& name : overlay_->files()) {

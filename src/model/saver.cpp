@@ -152,16 +152,13 @@ void save_config(const LoadPlan& plan, const Config& original, const fs::path& f
   } else {
     json.erase("quantization_config");
   }
-  write_file(folder / "config.json", json.dump(2) + "\n");
+  write_json_file(folder / "config.json", json);
 }
 
 void copy_companion_files(const Repository& repository, const fs::path& folder) {
-  // A local model lists no files in its subfolders, so those that kbit reads are named too.
-  copy_files(
-      repository, folder, Need::always,
-      {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja",
-       "chat_template.json", "additional_chat_templates/*",
-       "additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"});
+  copy_files(repository, folder, Need::always,
+             {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
+              "chat_template.jinja", "chat_template.json", "additional_chat_templates/*"});
   // Reading the tokenizer fetches those that it needs.
   const text::Dialect dialect = dialect_of(repository);
   if (dialect.format != text::Dialect::Format::tokenizer_json) {

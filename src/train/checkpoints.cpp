@@ -188,7 +188,7 @@ fs::path Checkpoints::save(std::int64_t step, std::int64_t best_step,
     if (fs::is_directory(file)) continue;
     manifest["files"][file.lexically_relative(output.path()).string()] = size_and_checksum(file);
   }
-  write_file(output.path() / kManifestFile, manifest.dump(2) + "\n");
+  write_json_file(output.path() / kManifestFile, manifest);
   output.commit();
   if (replaces) replace_checkpoint(target, fresh);
 

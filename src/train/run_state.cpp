@@ -54,10 +54,6 @@ bool counts_agree(const RunState& state) {
          is_up_to(state.skipped_in_a_row, state.step - state.updates) && state.pass_tokens >= 0;
 }
 
-void write_json_file(const fs::path& path, const Json& json) {
-  write_file(path, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
-}
-
 }  // namespace
 
 std::string checkpoint_name(std::int64_t step) {

@@ -31,6 +31,8 @@ TokenReach reach_of(std::span<const float> x, const QuantizedToken& token) {
       squares += value * value;
     }
   }
+  // Values that are next to zero are rounded more coarsely.
+  squares += 1e-74 * static_cast<double>(x.size());
   return {static_cast<float>(kMargin * std::sqrt(squares)), static_cast<float>(kMargin * outliers)};
 }
 
@@ -110,7 +112,7 @@ class Screening {
 }  // namespace
 
 std::uint64_t CpuBackend::screened_bytes(const Head& head, std::int64_t draws) const {
-  const auto& matrix = static_cast<const CpuMatrix&>(*head.weights.matrix);
+  const auto& matrix = on_cpu(*head.weights.matrix);
   const bool can_screen = matrix.packed.layout == Layout::planes && draws > 0 &&
                           draws <= machine_.kernels.streaming_tokens && head.cap == 0 &&
                           !head.weights.bias && !head.weights.gain;
@@ -119,7 +121,7 @@ std::uint64_t CpuBackend::screened_bytes(const Head& head, std::int64_t draws) c
 
 Tensor CpuBackend::select_tokens(const Tensor& hidden, const Head& head,
                                  std::span<const Draw> draws) {
-  const auto& matrix = static_cast<const CpuMatrix&>(*head.weights.matrix);
+  const auto& matrix = on_cpu(*head.weights.matrix);
   const auto takes_largest = [](const Draw& draw) {
     return draw.sampling.temperature == 0 && draw.sampling.repetition_penalty == 1;
   };

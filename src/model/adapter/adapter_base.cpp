@@ -85,8 +85,7 @@ void AdapterBase::save_options(const fs::path& folder) const {
                   {"base_fingerprint", fingerprint.empty() ? Json() : Json(fingerprint)},
                   {"chat_template_kwargs",
                    chat_template_kwargs.empty() ? Json() : Json::parse(chat_template_kwargs)}};
-  write_file(folder / kOptionsFile,
-             json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+  write_json_file(folder / kOptionsFile, json);
 }
 
 LoadOptions AdapterBase::as_defaults_for(LoadOptions given) const {

@@ -120,8 +120,7 @@ void PeftAdapter::save(const fs::path& folder, const AdapterBase& base) const {
   Json json = config_.to_json();
   json["base_model_name_or_path"] = base.name;
   json["revision"] = base.revision.empty() ? Json() : Json(base.revision);
-  write_file(folder / kAdapterConfigFile,
-             json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+  write_json_file(folder / kAdapterConfigFile, json);
 }
 
 void PeftAdapter::restore(const fs::path& folder) {

@@ -6,7 +6,7 @@
 
 namespace kbit::cpu {
 
-/// Σ x·xᵀ over the inputs of a matrix. Only the upper triangle is kept.
+/// Σ x·xᵀ over the inputs of a matrix. Only the upper triangle is kept. Copies share their memory.
 class InputMoments {
  public:
   explicit InputMoments(std::int64_t cols);
