@@ -43,10 +43,27 @@ def jobs(model: Path, folder: Path) -> dict[str, Callable[[int], Command]]:
     read: Command = ["train", model, "--dry-run", "--data"]
     return {
         "Tokenizing 1 MB": lambda n: ["tokenize", model, "--text", file("t", WORDS, 16_000 * n)],
-        "Rendering 1,000 messages": lambda n: ["tokenize", model, "--messages", file("m", chat(1000 * n))],
+        "Rendering 1,000 messages": lambda n: [
+            "tokenize",
+            model,
+            "--messages",
+            file("m", chat(1000 * n)),
+        ],
         "Reading 20,000 chats": lambda n: [*read, file("r.jsonl", chat(4), 20_000 * n)],
-        "Labelling 100 chats of 20 turns": lambda n: [*read, file("r.jsonl", chat(20 * n), 100), "--max-length", 8192],
-        "Scoring 2 windows": lambda n: ["eval", model, "--text", file("t", WORDS, 1000), "--max-windows", 2 * n],
+        "Labelling 100 chats of 20 turns": lambda n: [
+            *read,
+            file("r.jsonl", chat(20 * n), 100),
+            "--max-length",
+            8192,
+        ],
+        "Scoring 2 windows": lambda n: [
+            "eval",
+            model,
+            "--text",
+            file("t", WORDS, 1000),
+            "--max-windows",
+            2 * n,
+        ],
         "Running with 26,200 tokens in the vocabulary": lambda n: reshaped(vocab_size=26_200 * n),
         "Reading a prompt of 3,200 tokens, with 4 layers": lambda n: [
             *reshaped(num_hidden_layers=4, max_position_embeddings=32_768),

@@ -65,7 +65,8 @@ void name_base_of_adapter(const OpenedModel& opened, const LoadPlan& loaded,
   const fs::path base = fs::path(paths.gguf).replace_extension(".base.gguf");
   modelfile.adapter = std::exchange(modelfile.model, base.filename().string());
   const AdapterBase recorded = opened.as_base(loaded);
-  std::string options = recorded.revision.empty() ? "" : " --revision " + shell_quoted(recorded.revision);
+  std::string options =
+      recorded.revision.empty() ? "" : " --revision " + shell_quoted(recorded.revision);
   if (!opened.architecture.quantized) options += recorded.quantization_as_options();
   log::info("note: the Modelfile needs the base too: kbit export {}{} -o {}",
             shell_quoted(recorded.name), options, shell_quoted(base.string()));

@@ -286,7 +286,9 @@ class Backend {
   Tensor logits(const Tensor& hidden, const Head& head);
   virtual Tensor select_tokens(const Tensor& hidden, const Head& head, std::span<const Draw> draws);
   /// How much of the head `select_tokens` can leave unread, for so many greedy draws.
-  virtual std::uint64_t screened_bytes(const Head& /*head*/, std::int64_t /*draws*/) const { return 0; }
+  virtual std::uint64_t screened_bytes(const Head& /*head*/, std::int64_t /*draws*/) const {
+    return 0;
+  }
 
   // Conveniences.
 

@@ -41,9 +41,17 @@ std::string level_label(LogLevel level) {
 // Messages quote names from strangers' files, which must not steer the terminal.
 std::string without_controls(std::string_view text) {
   std::string safe;
-  for (const char c : text) {
-    const bool control = static_cast<unsigned char>(c) < ' ' && c != '\n' && c != '\t';
-    safe += control ? fmt::format("\\x{:02x}", static_cast<int>(c)) : std::string(1, c);
+  for (size_t i = 0; i < text.size(); ++i) {
+    const int byte = static_cast<unsigned char>(text[i]);
+    const int next = i + 1 < text.size() ? static_cast<unsigned char>(text[i + 1]) : 0;
+    if (byte == 0xC2 && next >= 0x80 && next < 0xA0) {
+      safe += fmt::format("\\u{:04x}", next);
+      ++i;
+    } else if ((byte < ' ' && byte != '\n' && byte != '\t') || byte == 0x7F) {
+      safe += fmt::format("\\x{:02x}", byte);
+    } else {
+      safe += text[i];
+    }
   }
   return safe;
 }

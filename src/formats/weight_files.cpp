@@ -35,7 +35,8 @@ using ShardIndex = std::map<std::string, std::set<std::string>>;
 
 ShardIndex read_shard_index(const fs::path& path) {
   // Not base's Json, whose look-up is linear: a model with experts lists 100,000 tensors.
-  const auto json = nlohmann::json::parse(read_file(path, 64'000'000), nullptr, /*allow_exceptions=*/false);
+  const auto json =
+      nlohmann::json::parse(read_file(path, 64'000'000), nullptr, /*allow_exceptions=*/false);
   const auto weight_map = json.find("weight_map");
   if (weight_map == json.end() || !weight_map->is_object() || weight_map->empty()) {
     throw error("{} {}", path.string(),

@@ -125,3 +125,10 @@ def test_ctrl_c_during_a_download(online, hub, tiny, tmp_path):
     assert hub.weight_offsets[1] > half // 2
     assert try_to_load_from_cache(MODEL, WEIGHTS, cache) is not None
     assert list(cache.rglob("*.incomplete")) == []
+
+
+def test_a_file_cannot_steer_the_terminal(kbit, copy):
+    edit_json(copy / "config.json", model_type="é\x1b[2J\x9b2J\x7f", architectures=None)
+    message = kbit.error("run", copy, *ANSWER)
+    assert "é" in message
+    assert not {"\x1b", "\x9b", "\x7f"} & set(message)

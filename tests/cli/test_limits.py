@@ -107,7 +107,9 @@ def test_a_budget_that_barely_fits(kbit, smollm2):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 @pytest.mark.parametrize("command", ["eval", "bench", "quantize", "export"])
-def test_a_signal_ends_a_long_command_and_leaves_nothing(kbit, tiny, tmp_path, command, number, status):
+def test_a_signal_ends_a_long_command_and_leaves_nothing(
+    kbit, tiny, tmp_path, command, number, status
+):
     text, out = tmp_path / "long.txt", tmp_path / "results"
     text.write_text("Some words. " * 40_000)
     out.mkdir()

@@ -51,6 +51,12 @@ struct CpuMatrix final : Matrix {
   std::shared_ptr<Pages> memory;
 };
 
+/// A tile's rows lie too far apart in a result for the CPU to see them coming.
+inline void prefetch_floats(const float* values, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; i += 16) __builtin_prefetch(values + i);
+}
+inline constexpr std::int64_t kRowsAhead = 4;
+
 inline const CpuMatrix& on_cpu(const Matrix& matrix) {
   return static_cast<const CpuMatrix&>(matrix);
 }

@@ -145,6 +145,12 @@ class Products {
                       .count = std::min(stride, weights.matrix->rows() - first)};
     for (std::int64_t t = 0; t < part.tokens; ++t) {
       const std::int64_t row = slots_.result_row(part.first_token + t);
+      if (t + kRowsAhead < part.tokens) {
+        const std::int64_t later = slots_.result_row(part.first_token + t + kRowsAhead);
+        prefetch_floats(at(y_, later, column + first), epilogue.count);
+        if (options_.residual)
+          prefetch_floats(at(options_.residual, later, column + first), epilogue.count);
+      }
       epilogue.residual = at(options_.residual, row, column + first);
       epilogue.out = at(y_, row, column + first);
       kernels.finish(epilogue);

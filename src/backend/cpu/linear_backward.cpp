@@ -45,6 +45,8 @@ void multiply_transposed(Machine& machine, const View& dy, const Weights& weight
       kernels.multiply({&panel, 0, count, input.get(), token, tokens, tile});
       for (std::int64_t t = 0; t < tokens; ++t) {
         float* out = dx.data<float>(token + t) + first;
+        if (t + kRowsAhead < tokens)
+          prefetch_floats(out + kRowsAhead * dx.cols(), count * strip_rows);
         kernels.scale_add(tile + t * count * strip_rows, 1, into == Into::add ? out : nullptr,
                           std::min(count * strip_rows, dx.cols() - first), out);
       }

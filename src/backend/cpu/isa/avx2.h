@@ -101,6 +101,15 @@ struct Avx2 {
     const __m128i order = _mm_setr_epi8(0, 4, 8, 12, 2, 6, 10, 14, 0, 0, 0, 0, 0, 0, 0, 0);
     _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_shuffle_epi8(to_words(x), order));
   }
+  /// Four at once, for values that fit a byte.
+  static void store_evens_first(std::int8_t* p, const I (&x)[4]) {
+    const I bytes =
+        _mm256_packs_epi16(_mm256_packs_epi32(x[0], x[1]), _mm256_packs_epi32(x[2], x[3]));
+    const I in_order =
+        _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+    store_ints(p, _mm256_shuffle_epi8(in_order, _mm256_broadcastsi128_si256(order)));
+  }
   static void store_nibbles(std::uint8_t* p, I x) {
     const __m128i pairs = _mm_madd_epi16(to_words(x), _mm_set1_epi32(0x0001'0010));
     const int word = _mm_cvtsi128_si32(_mm_shuffle_epi8(pairs, _mm_set1_epi32(0x0C080400)));

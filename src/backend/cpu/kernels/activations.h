@@ -193,10 +193,16 @@ struct Prepare {
   /// Stores half a block of `x * inverse` as bytes, and returns their sums lane by lane.
   KBIT_INLINE static F round_half(const float* x, F inverse, std::int8_t* out) {
     I total = V::splat_int(0);
+    I rounded[kHalf / kLanes];
+    KBIT_UNROLL
     for (int i = 0; i < kHalf; i += kLanes) {
-      const I rounded = V::round(V::load(x + i) * inverse);
-      V::store_evens_first(out + i, rounded);
-      total = V::add(total, rounded);
+      rounded[i / kLanes] = V::round(V::load(x + i) * inverse);
+      total = V::add(total, rounded[i / kLanes]);
+    }
+    if constexpr (requires { V::store_evens_first(out, rounded); }) {
+      V::store_evens_first(out, rounded);
+    } else {
+      for (int i = 0; i < kHalf; i += kLanes) V::store_evens_first(out + i, rounded[i / kLanes]);
     }
     return V::to_float(total);
   }
