@@ -56,7 +56,9 @@ void decode(const FourBitView& matrix, std::int64_t first, std::span<float> weig
         *weight++ = book.values[code] * matrix.scales[i >> shift];
       }
     };
-    one_by_one(std::min(last, round_up(first, lanes::kCount)));
+    // A slice of a matrix can have blocks that are shorter than a vector.
+    one_by_one(matrix.block_size < lanes::kCount ? last
+                                                 : std::min(last, round_up(first, lanes::kCount)));
     for (; i + lanes::kCount <= last; i += lanes::kCount, weight += lanes::kCount) {
       int word = 0;
       std::memcpy(&word, matrix.codes + (i >> 1), sizeof(word));

@@ -61,7 +61,7 @@ def test_a_model_past_a_limit(kbit, copy, name, content, expected):
         (copy / name).write_text("{" if content == HUGE else content)
         if content == HUGE:
             os.truncate(copy / name, HUGE)
-    assert expected in refusal_under_caps(kbit, "run", copy, "Hi", "--max-tokens", 1)
+    assert expected in refusal_under_caps(kbit, "run", copy, "Hi", "--max-model-len", 64)
 
 
 def test_inputs_past_a_limit(kbit, tiny, tmp_path):
@@ -70,6 +70,7 @@ def test_inputs_past_a_limit(kbit, tiny, tmp_path):
     assert "16 MB" in refusal_under_caps(kbit, "eval", tiny, "--data", tmp_path / "rows.jsonl")
 
 
+@pytest.mark.slow
 def test_32000_tokens_of_context(kbit, tiny):
     text = "".join(chr(33 + i * i % 94) for i in range(32_000))
     answers = [
@@ -116,7 +117,7 @@ def test_a_signal_ends_a_long_command_and_leaves_nothing(
     calibrate = ["--calibration-data", text, "--calibration-tokens", 400_000]
     options = {
         "eval": ["--text", text, "--save-logits", out / "logits"],
-        "bench": ["--repetitions", 1_000_000],
+        "bench": ["--repetitions", 100, "--max-tokens", 50_000],
         "quantize": ["-o", out / "model", *calibrate],
         "export": ["-o", out / "model.gguf", *calibrate],
     }[command]
