@@ -10,11 +10,9 @@ if(KBIT_SANITIZE MATCHES fuzzer)
   target_sources(fuzzer PRIVATE targets.cpp)
   target_compile_definitions(fuzzer PRIVATE ${tests_folder})
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
-  # Coverage of the kernels guides nothing, and instrumenting all of them takes long to compile.
+  # The kernels parse nothing, and instrumenting them takes an hour.
   get_target_property(kernels kbit_kernels SOURCES)
   list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/src/backend/)
-  list(FILTER kernels EXCLUDE REGEX avx2)
   set_property(SOURCE ${kernels} TARGET_DIRECTORY kbit_kernels APPEND PROPERTY COMPILE_OPTIONS
     -fno-sanitize=all)
-  target_compile_options(kbit_kernels PRIVATE -fno-sanitize=fuzzer-no-link,undefined)
 endif()

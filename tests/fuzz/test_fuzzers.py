@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import os
-import platform
 import subprocess
 from pathlib import Path
 
@@ -107,8 +106,6 @@ def test_no_input_does_harm(target, tmp_path, figure):
         "ASAN_OPTIONS": "quarantine_size_mb=64",
         "HF_HUB_OFFLINE": "1",
     }
-    if platform.machine() == "x86_64":
-        variables["KBIT_ISA"] = "avx2"
     result = subprocess.run(command, env=os.environ | variables, stderr=subprocess.PIPE)
     log = result.stderr.decode(errors="replace")
     assert result.returncode == 0, log[-6000:]
