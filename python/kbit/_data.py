@@ -37,8 +37,17 @@ def files_of(what: str, data: Any) -> Iterator[list[str]]:
     """Rows that are in memory get a file that lasts as long as the context."""
     paths = data if isinstance(data, list | tuple) and data else [data]
     if all(isinstance(path, str | os.PathLike) for path in paths):
-        yield [path_of(what, path) for path in paths]
+        names = [path_of(what, path) for path in paths]
+        for name in names:
+            if len(name.split()) > 1 and not os.path.exists(name):  # noqa: PTH110
+                raise Error(
+                    f"{what} has {name[:60]!r}, which is no file; give texts as rows, such as "
+                    "[{'text': text} for text in texts]"
+                )
+        yield names
         return
+    if isinstance(data, list | tuple) and not data:
+        raise Error(f"{what} has no rows")
     rows = _rows_of(what, data)
     import tempfile
 

@@ -21,6 +21,12 @@ ALIASES = {
     "use_bnb_nested_quant": "double_quant",
 }
 WITHOUT_EFFECT = {"attn_implementation", "low_cpu_mem_usage", "trust_remote_code"}
+_HINTS = {
+    "do_sample": "set temperature, which is 0 for greedy decoding",
+    "r": "did you mean lora_r?",
+    "system": "start the messages with one whose role is system",
+    "target_modules": "did you mean lora_target_modules?",
+}
 _TYPES = {"dtype", "compute_dtype", "output_dtype"}
 _MODULE_LISTS = {"skip_modules", "keep_in_fp32", "lora_target_modules", "lora_modules_to_save"}
 _OBJECTS = {
@@ -80,6 +86,8 @@ def native_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
         if spelled in WITHOUT_EFFECT:
             _log.note(f"{spelled} has no effect here")
             continue
+        if spelled in _HINTS:
+            raise KeywordError(f"unknown keyword '{spelled}'; {_HINTS[spelled]}")
         if spelled == "load_in_8bit":
             value = "int8" if value else None
         name = ALIASES.get(spelled, spelled)

@@ -255,8 +255,12 @@ class Model:
         answers = [Generation(**fields) for fields in results]
 
         def job(on_text: Callable[[str], None], poll: Callable[[], None]) -> Generation:
+            def go_on() -> None:
+                poll()
+                self._native_for(None)
+
             with self._turn(adapter) as native:
-                return Generation(**native.stream(prompts[0], are_chats, keywords, on_text, poll))
+                return Generation(**native.stream(prompts[0], are_chats, keywords, on_text, go_on))
 
         return Stream(job, at_once=in_callback) if stream else answers if is_batch else answers[0]
 

@@ -156,6 +156,9 @@ TrainResult train_adapter(Model& model, TrainOptions options) {
   const Call call(model);
   OpenedModel opened = call.reopened();
   static_cast<LoadOptions&>(options) = opened.options;
+  // However the run ends, the model does not keep the room of its activations.
+  const auto shrink = [](Backend* backend) { backend->release_unused_memory(); };
+  const std::unique_ptr<Backend, decltype(shrink)> at_end(opened.backend.get());
   return train_on(opened, options);
 }
 

@@ -182,6 +182,9 @@ class Backend {
   virtual std::unique_ptr<KvCache> make_int8_cache(const AttentionShape& shape, int pages);
   virtual std::uint64_t int8_page_bytes(const AttentionShape& shape) const;
 
+  /// Gives back the memory that is kept for temporaries and holds none.
+  virtual void release_unused_memory() {}
+
   // The forward pass.
 
   /// The rows of `table` that `indices` [n, 1] names, as float32.

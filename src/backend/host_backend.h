@@ -16,6 +16,7 @@ std::shared_ptr<std::byte> allocate_host(size_t bytes);
 class HostBackend : public Backend {
  public:
   Tensor temporary(DType dtype, std::int64_t rows, std::int64_t cols) override;
+  void release_unused_memory() override { arena_.trim(); }
   Tensor allocate(DType dtype, std::int64_t rows, std::int64_t cols) override;
   Tensor borrow(const HostMatrix& table, std::shared_ptr<const void> owner) override;
   void write(const Tensor& target, const void* source) override;

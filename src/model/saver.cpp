@@ -103,9 +103,15 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
                            std::uint64_t max_shard_bytes) {
   size_t header_room = 0;
   std::uint64_t total = 0;
+  std::uint64_t work = 0;
+  // Beside quantizing, copying takes no time.
+  const auto work_of = [&](const ModulePlan& module) {
+    return plan.quantization && !is_quantized(module.format.storage) ? 0 : plan.saved_bytes(module);
+  };
   for (const ModulePlan& module : plan.modules) {
     header_room += module_header_bytes(module.name);
     total += plan.saved_bytes(module);
+    work += work_of(module);
   }
   for (const auto& [part, tensors] : plan.other_parts) {
     for (const auto& [name, tensor] : tensors)
@@ -113,7 +119,7 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
   }
   require_room(folder, total);
   CheckpointWriter writer(folder, max_shard_bytes, header_room);
-  Progress progress(plan.quantization ? "quantizing" : "merging", total, Progress::Unit::bytes);
+  Progress progress(plan.quantization ? "quantizing" : "merging", work, Progress::Unit::bytes);
   for (const ModulePlan& module : plan.modules) {
     const std::uint64_t bytes = plan.saved_bytes(module);
     if (bytes == 0) continue;
@@ -121,7 +127,7 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
     constexpr std::uint64_t kBooksAndState = 1400;
     writer.keep_together(bytes + (is_quantized(module.format.storage) ? kBooksAndState : 0));
     save_module(writer, module, reader, plan.quantization.value_or(Quantization()).code_label);
-    progress.advance(bytes);
+    progress.advance(work_of(module));
   }
   for (const auto& [part, tensors] : plan.other_parts) {
     for (const auto& [name, tensor] : tensors) {

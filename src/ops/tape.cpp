@@ -12,6 +12,7 @@ Tape Tape::sibling() const {
 }
 
 void Tape::record(Value& result, std::function<void(Tensor gradient)> step) {
+  check_interrupt();
   result.gradient = std::make_shared<Tensor>();
   steps_.emplace_back([place = result.gradient, step = std::move(step)] {
     if (*place) step(std::exchange(*place, {}));

@@ -100,6 +100,29 @@ next(stream)
     python("-c", script, tiny, write_adapter(tmp_path / "adapter", tiny, 4, 0))
 
 
+def test_close_ends_a_stream(model):
+    stream = model.generate("a", stream=True, **ENDLESS)
+    next(stream)
+    model.close()
+    with pytest.raises(kbit.Error, match="closed"):
+        list(stream)
+
+
+def test_training_gives_its_memory_back(model, tmp_path):
+    model.generate("a", max_tokens=1)
+    before = resident_bytes()
+    run = [{"text": "word " * 200}] * 32
+    peaks = []
+    kbit.train(
+        model,
+        run,
+        tmp_path,
+        per_device_train_batch_size=32,
+        callback=lambda _: peaks.append(resident_bytes()),
+    )
+    assert resident_bytes() - before < 0.25 * (max(peaks) - before)
+
+
 def test_close_frees_the_memory(smollm2):
     model = kbit.load(smollm2)
     model.chat("Hi", max_tokens=2)

@@ -37,7 +37,7 @@ class CudaBackend final : public Backend {
   double measure_bandwidth() override;
   void set_profile(Profile* profile) override { stream_->set_profile(profile); }
   void wait() override { stream_->wait(); }
-  void release_unused_memory() { memory_.trim(); }
+  void release_unused_memory() override { memory_.trim(); }
   void begin_step() override { stream_->defer(); }
 
   Choice<std::uint64_t> memory_budget(std::uint64_t max_memory) const override;
