@@ -5,6 +5,8 @@
 #include <memory_resource>
 #include <vector>
 
+#include <sys/mman.h>
+
 #include "base/pages.h"
 #include "base/sanitizer.h"
 
@@ -29,6 +31,16 @@ class ArenaChunk {
   ~ArenaChunk() { ASAN_UNPOISON_MEMORY_REGION(memory_.get(), bytes_); }
 
   bool is_free() const { return !gaps_.empty() && gaps_[0].begin + bytes_ == gaps_[0].end; }
+
+  /// For host memory: takes the whole huge pages of the gaps out of the resident set.
+  void release_gaps() const {
+    constexpr auto kUnit = static_cast<std::ptrdiff_t>(Pages::kHugePage);
+    for (const auto [begin, end] : gaps_) {
+      const std::ptrdiff_t first = (begin - memory_.get() + kUnit - 1) / kUnit * kUnit;
+      const std::ptrdiff_t last = (end - memory_.get()) / kUnit * kUnit;
+      if (first < last) madvise(memory_.get() + first, last - first, MADV_DONTNEED);
+    }
+  }
 
   /// Null if there is no room.
   std::byte* take(std::ptrdiff_t bytes) {
@@ -107,6 +119,8 @@ Arena::Arena(Source source, size_t least_chunk_bytes, size_t alignment)
 
 void Arena::trim() {
   state_->chunks.remove_if([](const ArenaChunk& chunk) { return chunk.is_free(); });
+  if (!state_->is_on_host) return;
+  for (const ArenaChunk& chunk : state_->chunks) chunk.release_gaps();
 }
 
 std::shared_ptr<std::byte> Arena::take(size_t bytes) {
