@@ -98,6 +98,13 @@ def test_100_adapters(kbit, tiny, tmp_path):
     assert answers[-1] + "\n" == kbit("run", folders[-1], "Hi", "--raw", "--max-tokens", 16).stdout
 
 
+def test_exporting_an_adapter_takes_no_square_of_its_rank(kbit, tiny, tmp_path):
+    rank = 8192
+    adapter = write_adapter(tmp_path / "adapter", tiny, rank, 0)
+    peak = kbit.peak_memory("export", adapter, "--adapter-only", "-o", tmp_path / "lora.gguf")
+    assert peak < 4 * rank**2
+
+
 def test_a_budget_that_barely_fits(kbit, smollm2):
     context = ["--max-model-len", 1024]
     needed = kbit.json("inspect", smollm2, *context)["memory"]["total"]

@@ -82,9 +82,10 @@ def test_each_type_and_its_drift(kbit, wide, export, tmp_path, name):
     assert result["drift"] == pytest.approx(np.sqrt(error / update), rel=1e-3)
 
 
-def test_an_adapter_alone(kbit, llama, export, tmp_path):
+@pytest.mark.parametrize("rank", [4, 300])
+def test_an_adapter_alone(kbit, llama, export, tmp_path, rank):
     adapter = tmp_path / "adapter"
-    make_adapter(oracle.load(llama), adapter, **KINDS["patterns"][1], use_rslora=True)
+    make_adapter(oracle.load(llama), adapter, **KINDS["patterns"][1], r=rank, use_rslora=True)
     before, after = (File(export(model, "--type", "f32")).values for model in (llama, adapter))
     result = kbit.json("export", adapter, "--adapter-only", "-o", tmp_path / "lora.gguf")
     file = File(tmp_path / "lora.gguf")

@@ -36,9 +36,22 @@ std::vector<double> row_products(const std::vector<float>& x, const std::vector<
   return products;
 }
 
-/// The sum over all elements of the one update times the other, without forming either.
+/// The sum over all elements of the one update times the other. They are formed only if the rank is
+/// so high that its square would cost more.
 double inner_product_of(const LowRankUpdate& x, const LowRankUpdate& y) {
   const size_t rows = x.left.size() / x.rank;
+  if (x.left.size() + x.right.size() > rows * x.cols) {
+    double sum = 0;
+    for (size_t row = 0; row < rows; ++row) {
+      check_interrupt();
+      std::vector<float> p(x.cols);
+      std::vector<float> q(x.cols);
+      x.add_to(p, static_cast<std::int64_t>(row));
+      y.add_to(q, static_cast<std::int64_t>(row));
+      sum += row_products(p, q, 1)[0];
+    }
+    return sum;
+  }
   const std::vector<double> lefts =
       row_products(transposed_values(x.left, rows), transposed_values(y.left, rows), x.rank);
   const std::vector<double> rights = row_products(x.right, y.right, x.rank);
