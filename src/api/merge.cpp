@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "formats/output_folder.h"
+#include "model/companions.h"
 #include "model/families/dialects.h"
 #include "model/merge/merged_model.h"
 #include "model/merge/merged_reader.h"

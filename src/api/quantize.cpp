@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "formats/output_folder.h"
 #include "kbit/checkpoint.h"
+#include "model/companions.h"
 #include "model/saver.h"
 #include "text/chat_templates.h"
 #include "text/tokenizer_files.h"

@@ -6,7 +6,7 @@
 
 #include "base/log.h"
 #include "formats/output_folder.h"
-#include "model/saver.h"
+#include "model/companions.h"
 #include "train/tensorboard.h"
 
 namespace kbit {

@@ -1,6 +1,5 @@
 #include "backend/devices.h"
 
-#include <charconv>
 #include <cstdlib>
 #include <optional>
 
@@ -12,6 +11,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/machine.h"
+#include "base/strings.h"
 
 namespace kbit {
 namespace {
@@ -20,9 +20,8 @@ std::optional<int> gpu_index(std::string_view device) {
   constexpr std::string_view kPrefix = "cuda:";
   if (device == "cuda") return 0;
   if (!device.starts_with(kPrefix)) return std::nullopt;
-  int index = -1;
-  const auto [end, failure] = std::from_chars(device.begin() + kPrefix.size(), device.end(), index);
-  return end == device.end() && index >= 0 ? std::optional(index) : std::nullopt;
+  const int index = to_number<int>(device.substr(kPrefix.size())).value_or(-1);
+  return index >= 0 ? std::optional(index) : std::nullopt;
 }
 
 bool gpus_are_hidden() {

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -30,7 +31,7 @@ template <class Number>
 std::optional<Number> to_number(std::string_view text) {
   Number number{};
   const char* const end = text.data() + text.size();
-  const auto [stop, status] = std::from_chars(text.data(), end, number);
+  const auto [stop, status] = std::from_chars(std::to_address(text.begin()), end, number);
   if (status != std::errc() || stop != end) return std::nullopt;
   return number;
 }

@@ -1,6 +1,5 @@
 #include "cli/option.h"
 
-#include <charconv>
 #include <cmath>
 #include <utility>
 
@@ -11,15 +10,6 @@
 
 namespace kbit::cli {
 namespace {
-
-template <class Number>
-std::optional<Number> parse_number(std::string_view text) {
-  Number number{};
-  const char* last = text.data() + text.size();
-  const auto [end, status] = std::from_chars(std::to_address(text.begin()), last, number);
-  if (status != std::errc() || end != last) return {};
-  return number;
-}
 
 std::uint64_t read_byte_size(const Given& given) {
   if (const auto bytes = parse_byte_size(given.text)) return *bytes;
@@ -50,14 +40,14 @@ bool read_bool(const Given& given) {
 }
 
 int read_int(const Given& given, int least) {
-  const auto number = parse_number<int>(given.text);
+  const auto number = to_number<int>(given.text);
   if (number && *number >= least) return *number;
   throw given.invalid(
       fmt::format("a whole number from {} to {}", least, std::numeric_limits<int>::max()));
 }
 
 double read_number(const Given& given, double most) {
-  const auto number = parse_number<double>(given.text);
+  const auto number = to_number<double>(given.text);
   if (number && *number >= 0 && *number <= most) return *number;
   throw given.invalid(most == std::numeric_limits<double>::max()
                           ? "a number of at least 0"
@@ -123,7 +113,7 @@ Value names(std::vector<std::string>& target) {
 
 Value real(std::optional<float>& target, float least, float most) {
   return {Arity::one, "X", [&target, least, most](const Given& given) {
-            target = parse_number<float>(given.text);
+            target = to_number<float>(given.text);
             if (target && *target >= least && *target <= most) return;
             throw given.invalid(most == std::numeric_limits<float>::max()
                                     ? fmt::format("a number of at least {}", least)
@@ -133,7 +123,7 @@ Value real(std::optional<float>& target, float least, float most) {
 
 Value positive(std::optional<float>& target) {
   return {Arity::one, "X", [&target](const Given& given) {
-            target = parse_number<float>(given.text);
+            target = to_number<float>(given.text);
             if (!target || !std::isfinite(*target) || *target <= 0) {
               throw given.invalid("a number above 0");
             }
@@ -142,7 +132,7 @@ Value positive(std::optional<float>& target) {
 
 Value seed(std::optional<std::uint64_t>& target) {
   return {Arity::one, "N", [&target](const Given& given) {
-            target = parse_number<std::uint64_t>(given.text);
+            target = to_number<std::uint64_t>(given.text);
             if (!target) throw given.invalid("a whole number from 0 to 2^64 - 1");
           }};
 }

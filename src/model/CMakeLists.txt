@@ -1,7 +1,7 @@
 kbit_library(model
-  SOURCES bnb_tensors.cpp config.cpp digest.cpp generation_config.cpp loader.cpp memory_plan.cpp
-          module_reader.cpp plan.cpp policy.cpp quant_config.cpp saver.cpp searched_codes.cpp
-          slices.cpp sources.cpp stacked_experts.cpp tensor_claims.cpp
+  SOURCES bnb_tensors.cpp companions.cpp config.cpp digest.cpp generation_config.cpp loader.cpp
+          memory_plan.cpp module_reader.cpp plan.cpp policy.cpp quant_config.cpp saver.cpp
+          searched_codes.cpp slices.cpp sources.cpp stacked_experts.cpp tensor_claims.cpp
           calibration/calibrator.cpp calibration/layerwise.cpp
           adapter/adapter_base.cpp adapter/adapter_plan.cpp adapter/adapter_tensor.cpp
           adapter/lora_config.cpp adapter/matching.cpp adapter/peft_adapter.cpp adapter/sites.cpp

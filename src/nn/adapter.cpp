@@ -38,6 +38,7 @@ Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& para
   Backend& backend = lora.a.data.backend();
   Tape off;
   std::vector<Weights> parts;
+  parts.reserve(own.parts);
   for (int i = 0; i < own.parts; ++i)
     parts.push_back({parameters.matrices.at(covered_module(id, i)).matrix});
   if (!lora.base_squares) {

@@ -1,6 +1,5 @@
 #include "server/order.h"
 
-#include <charconv>
 #include <utility>
 
 #include "base/strings.h"
@@ -37,10 +36,8 @@ std::vector<std::pair<TokenId, float>> read_bias(Fields& body, int vocab_size) {
   const Json* given = body.object("logit_bias");
   if (given == nullptr) return bias;
   for (const auto& [key, value] : given->get_ref<const Json::object_t&>()) {
-    TokenId id = -1;
-    const char* end = key.data() + key.size();
-    if (std::from_chars(key.data(), end, id).ptr != end || id < 0 || id >= vocab_size)
-      throw outside_vocabulary("logit_bias", key, vocab_size);
+    const TokenId id = to_number<TokenId>(key).value_or(-1);
+    if (id < 0 || id >= vocab_size) throw outside_vocabulary("logit_bias", key, vocab_size);
     if (!value.is_number() || std::abs(value.get<double>()) > 100)
       throw body.invalid("logit_bias", "a number from -100 to 100 for each token id");
     bias.emplace_back(id, value.get<float>());

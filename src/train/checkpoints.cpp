@@ -1,7 +1,6 @@
 #include "train/checkpoints.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cstdio>
 #include <cstring>
 #include <map>
@@ -17,6 +16,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "base/strings.h"
 #include "formats/file_checks.h"
 #include "formats/output_folder.h"
 #include "train/run_state.h"
@@ -32,11 +32,7 @@ constexpr std::string_view kCheckpointPrefix = "checkpoint-";
 std::optional<std::int64_t> checkpoint_step(const fs::path& path) {
   const std::string name = path.filename().string();
   if (!name.starts_with(kCheckpointPrefix)) return {};
-  std::int64_t step = 0;
-  const char* last = name.data() + name.size();
-  const auto [end, status] = std::from_chars(name.data() + kCheckpointPrefix.size(), last, step);
-  if (status != std::errc() || end != last) return {};
-  return step;
+  return to_number<std::int64_t>(name.substr(kCheckpointPrefix.size()));
 }
 
 /// The newest first.

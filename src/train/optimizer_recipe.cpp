@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
 #include <vector>
 
@@ -98,13 +97,9 @@ void apply_optim_arg(std::string_view pair, OptimizerRecipe& recipe) {
     throw error("--optim-args has '{}', which {} does not take here", name, recipe.family)
         .cure("use only {}", fmt::join(names, ", "));
   }
-  const std::string text(trim(pair.substr(std::min(equals + 1, pair.size()))));
-  double value = 0;
-  const auto [end, status] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (status != std::errc() || end != text.data() + text.size()) {
-    throw error("--optim-args has '{}'", pair).cure("write {}=NUMBER", name);
-  }
-  recipe.*found->field = in_range(fmt::format("{} in --optim-args", name), value, found->limit);
+  const auto value = to_number<double>(trim(pair.substr(std::min(equals + 1, pair.size()))));
+  if (!value) throw error("--optim-args has '{}'", pair).cure("write {}=NUMBER", name);
+  recipe.*found->field = in_range(fmt::format("{} in --optim-args", name), *value, found->limit);
 }
 
 Averaging averaging(double beta) {

@@ -105,7 +105,8 @@ void Calibrator::gather(ModuleId input) {
   std::ranges::rotate(inputs, own);
   std::uint64_t bytes = 0;
   for (const auto& [id, cols] : inputs) {
-    if ((bytes += cpu::InputMoments::bytes_for(cols)) > room_) break;
+    bytes += cpu::InputMoments::bytes_for(cols);
+    if (bytes > room_) break;
     held_.emplace(id, cpu::InputMoments(cols));
   }
   const InputObserver observer = [&](ModuleId module, const Tensor& x) {

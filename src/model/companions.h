@@ -1,0 +1,15 @@
+// The files that go with a model's weights.
+#pragma once
+
+#include "formats/repository.h"
+#include "model/config.h"
+
+namespace kbit {
+
+/// Copies the tokenizer, the chat templates, the generation config and the licence.
+void copy_companion_files(const Repository& repository, const fs::path& folder);
+/// Copies what only transformers reads: the processors' settings, and the model's own code.
+void copy_files_for_transformers(const Repository& repository, const Config& config,
+                                 const fs::path& folder);
+
+}  // namespace kbit
