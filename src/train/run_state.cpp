@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <limits>
 #include <map>
 
 #include <fmt/format.h>
@@ -29,8 +30,18 @@ Json entry_as_json(const LogEntry& entry) {
   return json;
 }
 
+template <class Count = std::int64_t>
+Count count_in(const Json& json, const char* key) {
+  // This leaves the counts room to grow.
+  constexpr std::uint64_t kMost = std::numeric_limits<Count>::max() / 2;
+  const Json& count = json.at(key);
+  if (!count.is_number_unsigned() || count.get<std::uint64_t>() > kMost)
+    throw error("{} is no count", key);
+  return count;
+}
+
 LogEntry entry_from_json(const Json& json) {
-  LogEntry entry{.step = json.at("step"), .epoch = json.at("epoch")};
+  LogEntry entry{.step = count_in(json, "step"), .epoch = json.at("epoch")};
   if (json.contains("eval_loss")) {
     // JSON has only null for what is not finite.
     entry.eval_loss = json["eval_loss"].is_null() ? std::nan("") : json["eval_loss"].get<double>();
@@ -46,12 +57,9 @@ LogEntry entry_from_json(const Json& json) {
 }
 
 bool counts_agree(const RunState& state) {
-  const auto is_up_to = [](std::int64_t count, std::int64_t most) {
-    return count >= 0 && count <= most;
-  };
-  return is_up_to(state.step, state.max_steps) && is_up_to(state.best_step, state.step) &&
-         is_up_to(state.updates, state.step) && is_up_to(state.unlogged_steps, state.updates) &&
-         is_up_to(state.skipped_in_a_row, state.step - state.updates) && state.pass_tokens >= 0;
+  return state.step <= state.max_steps && state.best_step <= state.step &&
+         state.updates <= state.step && state.unlogged_steps <= state.updates &&
+         state.skipped_in_a_row <= state.step - state.updates;
 }
 
 }  // namespace
@@ -68,16 +76,18 @@ RunState RunState::read(const fs::path& folder) {
         .cure("resume from another checkpoint");
   };
   try {
-    RunState state{.max_steps = trainer.at("max_steps"),
-                   .best_step = trainer.value("best_global_step", std::int64_t{0}),
+    RunState state{.max_steps = count_in(trainer, "max_steps"),
+                   .best_step = trainer.contains("best_global_step")
+                                    ? count_in(trainer, "best_global_step")
+                                    : 0,
                    .best_loss = trainer.value("best_metric", 0.0),
-                   .pass_tokens = run.at("pass_tokens"),
-                   .step = trainer.at("global_step"),
-                   .updates = run.at("updates"),
-                   .skipped_in_a_row = run.at("skipped_in_a_row"),
-                   .tokens = trainer.at("num_input_tokens_seen"),
+                   .pass_tokens = count_in<int>(run, "pass_tokens"),
+                   .step = count_in(trainer, "global_step"),
+                   .updates = count_in(run, "updates"),
+                   .skipped_in_a_row = count_in(run, "skipped_in_a_row"),
+                   .tokens = count_in(trainer, "num_input_tokens_seen"),
                    .epoch = trainer.at("epoch"),
-                   .unlogged_steps = run.at("unlogged_steps"),
+                   .unlogged_steps = count_in(run, "unlogged_steps"),
                    .unlogged = entry_from_json(run.at("unlogged"))};
     for (const auto& [name, value] : run.at("settings").items()) {
       state.settings.emplace_back(name, value.get<std::string>());
@@ -85,10 +95,12 @@ RunState RunState::read(const fs::path& folder) {
     for (const Json& entry : trainer.at("log_history")) {
       state.history.push_back(entry_from_json(entry));
     }
-    if (!counts_agree(state)) throw refusal("its counts contradict one another");
+    if (!counts_agree(state)) throw Error("its counts contradict one another");
     return state;
   } catch (const Json::exception& failure) {
     throw refusal(failure.what());
+  } catch (const Error& failure) {
+    throw refusal(failure.cause());
   }
 }
 

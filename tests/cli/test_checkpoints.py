@@ -86,13 +86,21 @@ def test_a_manifest_names_only_files_of_its_checkpoint(kbit, command, train):
         assert "outside its folder" in log
 
 
-@pytest.mark.parametrize("counts", [{"updates": 2**62}, {"updates": -1}, {"skipped_in_a_row": 2}])
-def test_impossible_counts_are_refused(kbit, command, train, counts):
+@pytest.mark.parametrize(
+    ("counts", "reason"),
+    [
+        ({"updates": 2**62}, "updates is no count"),
+        ({"updates": -1}, "updates is no count"),
+        ({"pass_tokens": 1e300}, "pass_tokens is no count"),
+        ({"skipped_in_a_row": 2}, "counts contradict"),
+    ],
+)
+def test_impossible_counts_are_refused(kbit, command, train, counts, reason):
     checkpoint = train("out") / "checkpoint-1"
     edit_json(checkpoint / "run_state.json", **counts)
     manifest = checkpoint / "kbit_checkpoint.json"
     edit_json(manifest, files={ADAPTER: read_json(manifest)["files"][ADAPTER]})
-    assert "counts contradict" in kbit.error(*command("out", "--resume-from-checkpoint"))
+    assert reason in kbit.error(*command("out", "--resume-from-checkpoint"))
 
 
 def test_a_checkpoint_outlasts_a_failure_to_replace_it(kbit, command, train):
