@@ -1,8 +1,11 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "base/interrupt.h"
+#include "base/lanes.h"
 #include "model/gguf/weights.h"
 
 namespace kbit {
@@ -23,39 +26,47 @@ void require_plain_lora(const AdapterTensor& tensor, const LoadPlan& plan) {
       .cure("drop --adapter-only, to export the merged model");
 }
 
-/// The dot products of each of the `rank` rows of `x` with each of those of `y`.
-std::vector<double> row_products(const std::vector<float>& x, const std::vector<float>& y,
-                                 int rank) {
-  const size_t cols = x.size() / rank;
-  std::vector<double> products(static_cast<size_t>(rank) * rank);
-  for (size_t i = 0; i < products.size(); ++i) {
-    const float* p = &x[i / rank * cols];
-    const float* q = &y[i % rank * cols];
-    for (size_t col = 0; col < cols; ++col) products[i] += static_cast<double>(p[col]) * q[col];
-  }
-  return products;
+/// In double, since the drift is a small difference of such sums.
+double dot_in_double(const float* x, const float* y, size_t count) {
+  std::array<double, 16> sums{};
+  size_t i = 0;
+  lanes::run([&] {
+    for (; i + sums.size() <= count; i += sums.size()) {
+      for (size_t k = 0; k < sums.size(); ++k) sums[k] += static_cast<double>(x[i + k]) * y[i + k];
+    }
+  });
+  for (; i < count; ++i) sums[0] += static_cast<double>(x[i]) * y[i];
+  return std::reduce(sums.begin(), sums.end());
 }
 
 /// The sum over all elements of the one update times the other. They are formed only if the rank is
 /// so high that its square would cost more.
 double inner_product_of(const LowRankUpdate& x, const LowRankUpdate& y) {
-  const size_t rows = x.left.size() / x.rank;
-  if (x.left.size() + x.right.size() > rows * x.cols) {
-    double sum = 0;
-    for (size_t row = 0; row < rows; ++row) {
+  const size_t rank = x.rank;
+  const size_t rows = x.left.size() / rank;
+  const size_t cols = x.cols;
+  double sum = 0;
+  if (rank * (rows + cols) > rows * cols) {
+    for (std::int64_t row = 0; std::cmp_less(row, rows); ++row) {
       check_interrupt();
-      std::vector<float> p(x.cols);
-      std::vector<float> q(x.cols);
-      x.add_to(p, static_cast<std::int64_t>(row));
-      y.add_to(q, static_cast<std::int64_t>(row));
-      sum += row_products(p, q, 1)[0];
+      std::vector<float> p(cols);
+      std::vector<float> q(cols);
+      x.add_to(p, row);
+      y.add_to(q, row);
+      sum += dot_in_double(p.data(), q.data(), cols);
     }
     return sum;
   }
-  const std::vector<double> lefts =
-      row_products(transposed_values(x.left, rows), transposed_values(y.left, rows), x.rank);
-  const std::vector<double> rights = row_products(x.right, y.right, x.rank);
-  return std::inner_product(lefts.begin(), lefts.end(), rights.begin(), 0.0);
+  const std::vector<float> p = transposed_values(x.left, rows);
+  const std::vector<float> q = transposed_values(y.left, rows);
+  for (size_t i = 0; i < rank; ++i) {
+    check_interrupt();
+    for (size_t j = 0; j < rank; ++j) {
+      sum += dot_in_double(&p[i * rows], &q[j * rows], rows) *
+             dot_in_double(&x.right[i * cols], &y.right[j * cols], cols);
+    }
+  }
+  return sum;
 }
 
 /// The slice's share of `whole`, padded with zeros to `rank`, and multiplied by `factor`.
