@@ -135,8 +135,9 @@ struct TrainOptions : RowOptions, OptimizerOptions {
   Cadence eval;
   /// By default, every ten minutes. Unless it is "no", also after the last step.
   Cadence save;
-  /// 0 keeps every checkpoint. The best is kept besides.
-  int save_total_limit = 0;
+  /// 0 keeps every checkpoint, and the best is kept besides. By default 2 if they are saved by the
+  /// clock, and otherwise 0.
+  std::optional<int> save_total_limit;
   /// Ends with the adapter that had the lowest held-out loss, and not with the last.
   bool load_best_model_at_end = false;
   /// So many held-out prompts are answered at each evaluation.

@@ -101,7 +101,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& options) {
   announce(opened, options, plan, text, course, settings);
   require_training_fit(plan.memory);
 
-  const train::Checkpoints checkpoints(options.output_dir, options.save_total_limit);
+  const train::Checkpoints checkpoints(options.output_dir, course.timetable.checkpoint_limit());
   const AdapterWriter writer(opened, plan.model, options, text, course.data);
   TrainingRig rig(opened, plan, recipe, options);
   std::optional<train::EventFile> events;
@@ -127,7 +127,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& options) {
     for (const LogEntry& entry : trainer.state().history) events->add(entry);
   }
   log_samples("held-out prompt", samples.prompts());
-  log_samples("its answer", samples.references());
+  log_samples("the data's answer", samples.references());
   trainer.run();
 
   const std::int64_t step = options.load_best_model_at_end

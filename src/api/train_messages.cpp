@@ -90,9 +90,9 @@ void announce(const OpenedModel& opened, const TrainOptions& options, const Trai
   log::info("settings: {}", fmt::join(pairs, "; "));
   const train::Dataset& rows = course.data.train;
   const std::vector<std::int64_t> sizes = plan.adapter.parameter_sizes();
-  log::info("data: {} examples with {} tokens, {} of them trained; {} examples held out",
-            rows.examples.size(), rows.tokens(), rows.trained_tokens(),
-            course.data.held_out.examples.size());
+  log::info("data: {} with {} tokens, {} of them trained; {} held out",
+            counted(std::ssize(rows.examples), "example"), rows.tokens(), rows.trained_tokens(),
+            counted(std::ssize(course.data.held_out.examples), "example"));
   log::info("run: {} ({} an epoch, {} of warm-up) on {} parameters",
             counted(course.batches.steps(), "step"), course.batches.steps_per_epoch(),
             course.schedule.warmup_steps(), std::reduce(sizes.begin(), sizes.end()));

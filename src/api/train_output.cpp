@@ -42,8 +42,8 @@ std::string generation_config_for(const Repository& repository, const train::Mod
 
 std::optional<fs::path> check_training_output(const OpenedModel& opened,
                                               const TrainOptions& options) {
-  if (options.save_total_limit < 0)
-    throw error("--save-total-limit is {}", options.save_total_limit).cure("set it to 0 or more");
+  if (options.save_total_limit.value_or(0) < 0)
+    throw error("--save-total-limit is {}", *options.save_total_limit).cure("set it to 0 or more");
   const fs::path folder = options.output_dir;
   const auto refusal = [&](std::string_view reason) {
     return error("the output folder {} {}", options.output_dir, reason);

@@ -20,7 +20,7 @@ class Arena {
 
   /// May outlive the arena. Null if the source has no room.
   std::shared_ptr<std::byte> take(size_t bytes);
-  /// Gives back the chunks that are wholly free.
+  /// Gives back the chunks that are wholly free, and on the host the free pages of the others.
   void trim();
 
  private:

@@ -234,9 +234,10 @@ void Parser::read_positional(const std::string& word) {
       return assign({&option, false}, {option.value.placeholder, word});
     }
   }
-  throw UsageError(
-      fmt::format("unexpected argument '{}'", word),
-      fmt::format("use `{}{}`, with quotes around text that holds spaces", command_, usage_));
+  throw UsageError(fmt::format("unexpected argument '{}'", word),
+                   fmt::format("use `{0}{1}`, with quotes around text that holds spaces; all else "
+                               "needs an option, which `{0} --help` lists",
+                               command_, usage_));
 }
 
 void Parser::read_config(const std::string& path) {

@@ -92,12 +92,14 @@ void print_training(const TrainResult& result, const std::string& folder, bool a
                        {"memory", describe_as_json(result.memory)}});
   }
   print(fmt::format(
-      "wrote the adapter{} to {}: {}{}, loss {:.4f}{}, {:.0f} tokens/s, {:.1f} s\n",
+      "wrote the adapter{} to {}: {}{}, loss {:.4f}{}, {}, {:.1f} s\n",
       result.adapter_step != result.steps ? fmt::format(" of step {}", result.adapter_step) : "",
       printable(folder), counted(result.steps, "step"),
       result.skipped_steps > 0 ? fmt::format(" ({} skipped)", result.skipped_steps) : "",
       result.loss, result.eval_loss ? fmt::format(", held-out loss {:.4f}", *result.eval_loss) : "",
-      result.tokens_per_second, result.seconds));
+      result.tokens_per_second > 0 ? fmt::format("{:.0f} tokens/s", result.tokens_per_second)
+                                   : "no step was left",
+      result.seconds));
 }
 
 }  // namespace

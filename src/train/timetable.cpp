@@ -57,6 +57,8 @@ Timetable::Timetable(const TrainOptions& options, const BatchPlan& batches, bool
 
   saving_ = interval_of("save", options.save, last_step_, batches);
   saves_by_the_clock_ = saving_ > 0 && options.save.steps == 0 && options.save.strategy != "epoch";
+  // What is saved by the clock only guards against a crash, and days of it would fill the disk.
+  checkpoint_limit_ = options.save_total_limit.value_or(saves_by_the_clock_ ? 2 : 0);
   if (needs_best_ && (evaluating_ == 0 || saving_ == 0)) {
     throw error("--load-best-model-at-end needs held-out rows that are scored, and checkpoints")
         .cure("give --eval-data or --eval-fraction, and no strategy of 'no'");

@@ -20,6 +20,8 @@ class Timetable {
   /// Whether a step that has the lowest held-out loss so far is saved.
   bool keeps_best(std::int64_t step) const;
   std::int64_t evaluations() const;
+  /// How many of the newest checkpoints stay. 0 is all.
+  int checkpoint_limit() const { return checkpoint_limit_; }
 
  private:
   bool is_due(std::int64_t step, std::int64_t interval) const;
@@ -32,6 +34,7 @@ class Timetable {
   std::int64_t saving_ = 0;
   bool saves_by_the_clock_ = false;
   bool needs_best_;
+  int checkpoint_limit_ = 0;
 };
 
 }  // namespace kbit::train

@@ -112,6 +112,24 @@ def test_the_best_checkpoint_is_kept_and_can_be_the_result(kbit, tiny, data, tmp
     assert (best / ADAPTER).read_bytes() == (last / name / ADAPTER).read_bytes()
 
 
+def test_checkpoints_that_nobody_asked_for_do_not_pile_up(kbit, tiny, data, tmp_path):
+    words = [
+        "train",
+        tiny,
+        "--data",
+        data,
+        "--eval-data",
+        data,
+        "--max-steps",
+        5,
+        "--eval-steps",
+        1,
+    ]
+    for options, kept in [([], 2), (["--save-total-limit", 0], 5), (["--save-steps", 1], 5)]:
+        kbit(*words, "-o", tmp_path / "out", "--overwrite", "--learning-rate", 1e-3, *options)
+        assert len(list(tmp_path.glob("out/checkpoint-*"))) == kept
+
+
 def test_held_out_rows_are_saved_in_a_shape_that_needs_no_option(kbit, tiny, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"a": "Q" * i, "b": "A" * i} for i in range(1, 9)])
     options = "--prompt-field a --completion-field b --eval-fraction 0.25".split()

@@ -42,6 +42,7 @@ def test_help_of_a_command(kbit, command):
         ("run m --temprature 1", "did you mean --temperature?"),
         ("run m --no_dobule_quant", "did you mean --no-double-quant?"),
         ("run m -threads 2", "did you mean --threads?"),
+        ("train m --batch-size 3", "use --per-device-train-batch-size"),
         ("run m --zzzzzzzz", "kbit run --help"),
         ("run m --no-threads", "unknown option --no-threads"),
         ("run", "MODEL is missing"),
