@@ -273,8 +273,9 @@ Error unknown_shape(const Json& row, Columns& columns, std::span<const Shape> sh
       row.get_ref<const Json::object_t&>(),
       [](const auto& item) { return item.first.find_first_of(" ?.") != std::string::npos; });
   const std::string cure = fmt::format(
-      "name the columns to train on, as in {}{}", suggested_options(row),
-      may_be_data ? "; if the first row is data, add a header, or give --sample-by line" : "");
+      "{}name the columns to train on, as in {}",
+      may_be_data ? "if the first row is data, add a header or give --sample-by line; else " : "",
+      suggested_options(row));
   const auto has = [&](const std::string& name) { return columns.has(name); };
   std::vector<std::string> names;
   for (const auto& [name, value] : row.items()) names.push_back(shortened(name));
