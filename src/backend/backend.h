@@ -227,8 +227,12 @@ class Backend {
 
   // Adapters, and the steps of `linear` by themselves.
 
-  /// Whether the next kernel takes this group. Otherwise `ops` makes it of those after it.
-  virtual bool fuses_adapters(std::span<const Weights> /*group*/) const { return false; }
+  /// Whether the next kernel takes this group, with terms of up to this rank. Otherwise
+  /// `updated_linear` does, if the adapter is packed, or `ops` makes it of the kernels after that.
+  virtual bool fuses_adapters(std::span<const Weights> /*group*/, std::int64_t /*rank*/,
+                              bool /*is_packed*/) const {
+    return false;
+  }
   /// As `linear`, with at most one term for each member. Sets `backward`, unless that is null.
   virtual Tensor adapted_linear(const Tensor& x, std::span<const Weights> group,
                                 std::span<const LowRankFactors> terms, const LinearOptions& options,

@@ -101,20 +101,22 @@ Tensor HostBackend::multiply(const Tensor& x, const Tensor& other) {
   return y;
 }
 
-Tensor HostBackend::dropout(const Tensor& x, float share, std::uint64_t key) {
-  Tensor y = temporary(DType::float32, x.rows(), x.cols());
+void drop_out(std::span<const float> x, float share, std::uint64_t key, std::int64_t row,
+              float* y) {
   const auto least = static_cast<unsigned>(std::lround(share * 0x10000));
   const std::array<float, 2> factors{0, share < 1 ? 1 / (1 - share) : 0};
+  const std::uint64_t row_key = mix_bits(key + row);
+  for (size_t i = 0; i < x.size(); i += 4) {
+    std::uint64_t bits = mix_bits(row_key + i);
+    for (size_t j = i; j < std::min(i + 4, x.size()); ++j, bits >>= 16)
+      y[j] = x[j] * factors[(bits & 0xFFFF) >= least ? 1 : 0];
+  }
+}
+
+Tensor HostBackend::dropout(const Tensor& x, float share, std::uint64_t key) {
+  Tensor y = temporary(DType::float32, x.rows(), x.cols());
   for_rows(x.rows(), x.cols(), [&](std::int64_t row) {
-    const float* in = x.data<float>(row);
-    float* out = y.data<float>(row);
-    const std::uint64_t row_key = mix_bits(key + row);
-    for (std::int64_t i = 0; i < x.cols(); i += 4) {
-      std::uint64_t bits = mix_bits(row_key + i);
-      for (std::int64_t j = i; j < std::min(i + 4, x.cols()); ++j, bits >>= 16) {
-        out[j] = in[j] * factors[(bits & 0xFFFF) >= least ? 1 : 0];
-      }
-    }
+    drop_out({x.data<float>(row), x.data<float>(row + 1)}, share, key, row, y.data<float>(row));
   });
   return y;
 }

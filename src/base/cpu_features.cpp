@@ -18,6 +18,8 @@ CpuFeatures cpu_features() {
   unsigned ecx = 0;
   unsigned edx = 0;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+  const unsigned family = (eax >> 8 & 0xF) + (eax >> 20 & 0xFF);
+  features.zen5 = __builtin_cpu_is("amd") && family >= 0x1A;
   features.avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   features.avx512 = features.avx2 && __builtin_cpu_supports("avx512f") &&
                     __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&

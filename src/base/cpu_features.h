@@ -16,6 +16,8 @@ struct CpuFeatures {
   bool amx = false;
   /// AVX2, and VNNI in its encoding.
   bool avx_vnni = false;
+  /// AMD's Zen 5, or a later one.
+  bool zen5 = false;
   bool neon_dot = false;
   /// That, and products of byte matrices.
   bool neon_i8mm = false;

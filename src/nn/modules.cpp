@@ -140,11 +140,12 @@ Value Linear::operator()(const Value& x, const Mode& mode, const Steps& steps) c
   }
   const std::optional<PlainTerms> plain = mode.runs.empty() ? plain_terms(mode) : std::nullopt;
   const bool may_fuse = !is_norm_adapted && scale_sharers_ == nullptr;
-  if (plain && may_fuse && backend.fuses_adapters(parts_)) {
+  const bool is_packed = !tape.is_on() && may_fuse && gather_updates(mode, x.data.rows());
+  if (plain && may_fuse && backend.fuses_adapters(parts_, plain->rank, is_packed)) {
     options.norm = frozen_norm;
     return ops::adapted_linear(tape, x, parts_, plain->all(), options, steps.residual);
   }
-  if (!tape.is_on() && may_fuse && gather_updates(mode, x.data.rows())) {
+  if (is_packed) {
     options.norm = frozen_norm;
     options.residual = steps.residual.data;
     return {backend.updated_linear(x.data, parts_, updates_, options)};
@@ -184,6 +185,7 @@ std::optional<Linear::PlainTerms> Linear::plain_terms(const Mode& mode) const {
     if (own == nullptr) continue;
     if (!own->is_plain_lora()) return std::nullopt;
     plain.terms.at(plain.count++) = term_of(*own->low_rank, ids_[i], mode, column);
+    plain.rank = std::max(plain.rank, own->low_rank->a.data.rows());
   }
   return plain;
 }

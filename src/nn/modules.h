@@ -122,6 +122,7 @@ class Linear {
   struct PlainTerms {
     std::array<ops::LowRankTerm, 3> terms;
     size_t count = 0;
+    std::int64_t rank = 0;
 
     std::span<const ops::LowRankTerm> all() const { return {terms.data(), count}; }
   };

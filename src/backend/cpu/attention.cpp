@@ -177,9 +177,10 @@ class AttentionPass {
     const int rows = end_query(group, segment) - first;
     const float* slopes = scoring_.slopes.data<float>();
     Query* places = places_.at(thread * round_up(most_queries_, 16));
-    for (int i = 0; i < rows; ++i) {
-      places[i] = {group.first_position + (first + i) / sharing_ - segment * kSegmentTokens,
-                   slopes != nullptr ? slopes[group.kv_head * sharing_ + i % sharing_] : 0};
+    int position = group.first_position + first / sharing_ - segment * kSegmentTokens;
+    for (int row = 0; row < rows; row += sharing_, ++position) {
+      for (int i = 0; i < sharing_; ++i)
+        places[row + i] = {position, slopes != nullptr ? slopes[group.kv_head * sharing_ + i] : 0};
     }
     Segment job{.dtype = cache_.dtype,
                 .padded_dim = cache_.padded_dim,
@@ -190,8 +191,12 @@ class AttentionPass {
                 .cap = scoring_.cap,
                 .window = window_};
     const int last_page = std::min(kSegmentPages - 1, places[rows - 1].position / kPageTokens);
-    for (int page = 0; page <= last_page; ++page) {
-      job.pages[page] = cache_.at(group.pages[segment * kSegmentPages + page], group.kv_head);
+    const int end_page = (group.first_position + group.tokens - 1) / kPageTokens + 1;
+    for (int i = 0; i <= last_page; ++i) {
+      const int page = segment * kSegmentPages + i;
+      const int next = page + kSegmentPages < end_page ? page + kSegmentPages : page;
+      job.pages[i] = cache_.at(group.pages[page], group.kv_head);
+      job.next_pages[i] = cache_.at(group.pages[next], group.kv_head);
     }
     machine_.kernels.attend(job);
   }

@@ -5,7 +5,7 @@
 namespace kbit::cpu {
 namespace {
 
-constexpr std::int64_t kTileQueries = 48;
+constexpr std::int64_t kTileQueries = 32;
 
 class HeadBackward {
  public:
@@ -35,7 +35,6 @@ class HeadBackward {
       return Strided{x.data + row * x.row_step, x.row_step};
     };
     const std::int64_t window = scoring_.window != 0 ? scoring_.window : tokens_;
-    const float scale = scoring_.scale;
     for (std::int64_t first = 0; first < tokens_; first += kTileQueries) {
       const std::int64_t rows = std::min(kTileQueries, tokens_ - first);
       const std::int64_t begin =
@@ -43,25 +42,19 @@ class HeadBackward {
       const std::int64_t keys = first + rows - begin;
       const std::int64_t padded = round_up(keys, kHeadUnit);
       const auto multiply = kernels_.multiply_floats;
-      multiply({from(q, first), {keys_ + begin, step_}, scores_, step_, rows, padded, dim_, scale});
+      multiply({from(q, first), {keys_ + begin, step_}, scores_, step_, rows, padded, dim_});
       multiply({from(dy, first), {values_ + begin, step_}, gradients_, step_, rows, padded, dim_});
       for (std::int64_t i = 0; i < rows; ++i) {
         const auto position = static_cast<int>(first + i - begin);
-        kernels_.softmax_backward(
-            {scores_ + i * step_, gradients_ + i * step_, static_cast<int>(padded),
-             position + 1 - static_cast<int>(window), position, slope, scoring_.cap});
+        kernels_.softmax_backward({scores_ + i * step_, gradients_ + i * step_,
+                                   static_cast<int>(padded),
+                                   position + 1 - static_cast<int>(window), position,
+                                   scoring_.scale, slope, scoring_.cap});
       }
       float* dk = d_kv + begin * 2 * dim_;
-      multiply({{gradients_, step_},
-                from(k, begin),
-                dq + first * dq_step,
-                dq_step,
-                rows,
-                dim_,
-                keys,
-                scale});
       multiply(
-          {{gradients_, 1, step_}, from(q, first), dk, 2 * dim_, keys, dim_, rows, scale, true});
+          {{gradients_, step_}, from(k, begin), dq + first * dq_step, dq_step, rows, dim_, keys});
+      multiply({{gradients_, 1, step_}, from(q, first), dk, 2 * dim_, keys, dim_, rows, 1, true});
       multiply(
           {{scores_, 1, step_}, from(dy, first), dk + dim_, 2 * dim_, keys, dim_, rows, 1, true});
     }
@@ -71,10 +64,7 @@ class HeadBackward {
   void transpose(Strided x, float* out) const {
     for (std::int64_t i = 0; i < dim_; ++i)
       std::fill(out + i * step_ + tokens_, out + (i + 1) * step_, 0.0F);
-    for (std::int64_t token = 0; token < tokens_; ++token) {
-      for (std::int64_t i = 0; i < dim_; ++i)
-        out[i * step_ + token] = x.data[token * x.row_step + i];
-    }
+    kernels_.transpose_floats(x, tokens_, dim_, out, step_);
   }
 
   const Kernels& kernels_;

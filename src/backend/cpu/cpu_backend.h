@@ -117,6 +117,11 @@ class CpuBackend final : public HostBackend {
                         const LinearOptions& options) override;
   Tensor mix(const Tensor& y, const Tensor& shares, const Tensor& residual) override;
 
+  bool fuses_adapters(std::span<const Weights> group, std::int64_t rank,
+                      bool is_packed) const override;
+  Tensor adapted_linear(const Tensor& x, std::span<const Weights> group,
+                        std::span<const LowRankFactors> terms, const LinearOptions& options,
+                        LinearBackward* backward) override;
   PackedFactors pack_factors(const Tensor& a, const Tensor& b, float scale) override;
   Tensor updated_linear(const Tensor& x, std::span<const Weights> group,
                         std::span<const RowUpdate> updates, const LinearOptions& options) override;

@@ -34,7 +34,7 @@ std::vector<Isa> runnable_isas() {
   if (features.amx) isas.push_back({"amx", avx512_vnni_kernels, add_amx, true});
   if (features.avx512_bf16) isas.push_back({"avx512-bf16", avx512_vnni_kernels, add_avx512_bf16});
   if (features.avx512_vnni) isas.push_back({"avx512-vnni", avx512_vnni_kernels});
-  if (features.avx_vnni) isas.push_back({"avx-vnni", avx_vnni_kernels, nullptr, true});
+  if (features.avx_vnni) isas.push_back({"avx-vnni", avx_vnni_kernels});
   if (features.avx512) isas.push_back({"avx512", avx512_kernels});
   if (features.avx2) isas.push_back({"avx2", avx2_kernels});
 #elif defined(__aarch64__)

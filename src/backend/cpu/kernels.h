@@ -48,6 +48,14 @@ inline constexpr Layout kLastIntegerLayout = Layout::coarse_planes;
 /// The largest magnitude of a weight in `planes`, which leaves room for its coarse value.
 inline constexpr int kPlaneReach = 125;
 
+/// How a core draws most from memory. It changes no bit.
+struct Reading {
+  /// Whether it reads several strips at once.
+  bool interleaves;
+  /// How many bytes ahead it asks.
+  int ahead;
+};
+
 struct PackedMatrix {
   Layout layout;
   std::byte* data;
@@ -70,6 +78,7 @@ struct PackedMatrix {
   /// columns.
   std::uint8_t raised_table[16];
   float table_step;
+  Reading reading;
 };
 
 // ---- Activations ----
@@ -221,14 +230,15 @@ struct FloatProduct {
 
 /// One query's keys in the backward pass of attention. It sees those from `begin` to `position`.
 struct ScoreRow {
-  /// Scaled products with the keys, which become shares.
+  /// Products with the keys, which become shares.
   float* scores;
-  /// The gradients of the shares, which become those of the scaled products.
+  /// The gradients of the shares, which become those of the products.
   float* gradients;
   /// The length of both, a multiple of kHeadUnit.
   int count;
   int begin;
   int position;
+  float scale;
   float slope;
   float cap;
 };
@@ -256,6 +266,8 @@ struct Segment {
   DType dtype;
   int padded_dim;
   const std::byte* pages[kSegmentPages];
+  /// The next segment's, to ask for while these are read. Where it has none, the page above.
+  const std::byte* next_pages[kSegmentPages];
   /// [rows][padded_dim], already scaled.
   const float* queries;
   /// One for each row, with positions that never fall.
@@ -320,6 +332,9 @@ struct Kernels {
   void (*merge)(float* running, const float* next, int rows, int padded_dim);
 
   void (*multiply_floats)(const FloatProduct& product);
+  /// For a [rows, cols] matrix whose columns are adjacent.
+  void (*transpose_floats)(const Strided& x, std::int64_t rows, std::int64_t cols, float* out,
+                           std::int64_t out_step);
   /// Fills `strips` strips of `panel` with the columns of `matrix` from `first_col` on, as its
   /// rows. `gains` multiply the matrix's `rows` rows, and may be null.
   void (*transpose)(const PackedMatrix& matrix, std::int64_t rows, const float* gains,
@@ -327,7 +342,7 @@ struct Kernels {
   /// The squared length of each of a strip's rows.
   void (*row_squares)(const PackedMatrix& matrix, std::int64_t strip, std::int64_t cols,
                       float* squares);
-  /// For whole blocks of kBlock values.
+  /// For multiples of `strip_rows` values, which may be expanded in other portions.
   void (*compress)(const float* x, std::int64_t count, DType dtype, std::byte* out);
   void (*expand)(const std::byte* compressed, std::int64_t count, DType dtype, float* out);
   void (*normalize_backward)(const float* x, const RowNorm& norm, const float* dy, float* dx);

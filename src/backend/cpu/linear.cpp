@@ -2,9 +2,8 @@
 #include <array>
 #include <optional>
 
-#include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/low_rank.h"
-#include "backend/cpu/prepared_input.h"
+#include "backend/cpu/products.h"
 #include "base/error.h"
 
 namespace kbit::cpu {
@@ -27,13 +26,15 @@ struct Job {
 class Products {
  public:
   Products(Machine& machine, const Tensor& x, const Slots& slots, const LinearOptions& options,
-           const Tensor& y, const LowRankUpdates* updates = nullptr)
+           const Tensor& y, const TileUpdates* updates = nullptr,
+           const PreparedInput* prepared = nullptr)
       : machine_(machine),
         x_(x),
         slots_(slots),
         options_(options),
         y_(y),
         updates_(updates),
+        prepared_(prepared),
         strip_rows_(machine.kernels.strip_rows) {}
 
   void run(std::span<Job> jobs) {
@@ -55,6 +56,7 @@ class Products {
  private:
   /// Members of a group nearly always want the same form of input.
   const Activations* input_for(const Weights& weights) {
+    if (prepared_ != nullptr) return prepared_->get();
     const InputForm& form = on_cpu(*weights.matrix).input;
     for (std::optional<PreparedInput>& input : inputs_) {
       if (!input) input.emplace(machine_, x_, slots_, options_.norm, form);
@@ -133,7 +135,7 @@ class Products {
       const auto member = static_cast<int>(&factor - job.group.data());
       if (updates_ != nullptr) updates_->prefetch(member, product);
       (pairs ? kernels.multiply_pairs : kernels.multiply)(product);
-      if (updates_ != nullptr) updates_->add_to(member, product);
+      if (updates_ != nullptr) updates_->apply(member, product);
       return Projected{out, at(factor.gain, 0, first), at(factor.bias, 0, first)};
     };
 
@@ -164,29 +166,30 @@ class Products {
   const Slots slots_;
   const LinearOptions& options_;
   const Tensor& y_;
-  const LowRankUpdates* updates_;
+  const TileUpdates* updates_;
+  const PreparedInput* prepared_;
   const std::int64_t strip_rows_;
   std::int64_t tile_floats_ = 0;
   std::array<std::optional<PreparedInput>, 4> inputs_;
 };
 
-Tensor all_products(Machine& machine, const Tensor& x, std::span<const Weights> group,
-                    const LinearOptions& options, const LowRankUpdates* updates) {
+}  // namespace
+
+Tensor multiply_group(Machine& machine, const Tensor& x, std::span<const Weights> group,
+                      const LinearOptions& options, const TileUpdates* updates,
+                      const PreparedInput* prepared) {
   const auto zone = machine.zone(group[0].matrix->format().may_round ? "head" : "products");
   Tensor y = x.backend().temporary(DType::float32, x.rows(), linear_width(x, group, options));
   if (x.rows() == 0) return y;
-  const auto width =
-      static_cast<int>(std::min<std::int64_t>(x.rows(), machine.kernels.tile_tokens));
   Job job{.group = group, .first_slot = 0, .tokens = x.rows()};
-  Products(machine, x, {x.rows(), width}, options, y, updates).run({&job, 1});
+  Products(machine, x, Slots::in_order(x.rows(), machine.kernels), options, y, updates, prepared)
+      .run({&job, 1});
   return y;
 }
 
-}  // namespace
-
 Tensor CpuBackend::linear(const Tensor& x, std::span<const Weights> group,
                           const LinearOptions& options) {
-  return all_products(machine_, x, group, options, nullptr);
+  return multiply_group(machine_, x, group, options);
 }
 
 Tensor CpuBackend::updated_linear(const Tensor& x, std::span<const Weights> group,
@@ -196,7 +199,7 @@ Tensor CpuBackend::updated_linear(const Tensor& x, std::span<const Weights> grou
   LinearOptions rest = options;
   rest.norm = nullptr;
   const LowRankUpdates projected(machine_, input, updates);
-  return all_products(machine_, input, group, rest, &projected);
+  return multiply_group(machine_, input, group, rest, &projected);
 }
 
 Tensor CpuBackend::grouped_linear(const Tensor& x, const Tensor& choices,

@@ -1,22 +1,23 @@
 // Products with a matrix's transpose, of which each thread holds only a panel at a time.
-#include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/prepared_input.h"
+#include "backend/cpu/products.h"
 
 namespace kbit::cpu {
-namespace {
 
-void multiply_transposed(Machine& machine, const View& dy, const Weights& weights, const Tensor& dx,
-                         Into into) {
+InputForm gradient_form(const Matrix& matrix) {
   using Kind = InputForm::Kind;
+  return {on_cpu(matrix).packed.layout <= kLastIntegerLayout ? Kind::blocks : Kind::floats,
+          DType::float32, kGradientOutlierRatio};
+}
+
+void multiply_transposed(Machine& machine, const PreparedInput& dy, const Weights& weights,
+                         const Tensor& dx, Into into) {
   constexpr std::int64_t kPanelRows = 128;
   constexpr std::int64_t kMostTokens = 192;
+  const auto zone = machine.zone("products, backward");
   const Kernels& kernels = machine.kernels;
   const PackedMatrix& matrix = on_cpu(*weights.matrix).packed;
-  const bool rounds = matrix.layout <= kLastIntegerLayout;
-  const auto width = static_cast<int>(std::min<std::int64_t>(dy.rows, kernels.tile_tokens));
-  const PreparedInput input(
-      machine, dy, {dy.rows, width}, nullptr,
-      {rounds ? Kind::blocks : Kind::floats, DType::float32, kGradientOutlierRatio});
+  const Activations& input = *dy.get();
+  const bool rounds = input.form.kind == InputForm::Kind::blocks;
 
   const std::int64_t strip_rows = kernels.strip_rows;
   const std::int64_t strips = divide_up(dx.cols(), strip_rows);
@@ -24,9 +25,10 @@ void multiply_transposed(Machine& machine, const View& dy, const Weights& weight
   const std::int64_t runs =
       std::min(strips, round_up(divide_up(strips * strip_rows, kPanelRows), threads));
   const std::int64_t most_rows = divide_up(strips, runs) * strip_rows;
-  const std::int64_t blocks = divide_up(dy.cols, kBlock);
+  const std::int64_t blocks = input.blocks;
   const std::int64_t panel_bytes = most_rows * blocks * (rounds ? kBlock + 4 : kBlock * 4);
-  const std::int64_t step = round_up(divide_up(dy.rows, divide_up(dy.rows, kMostTokens)), width);
+  const std::int64_t step =
+      round_up(divide_up(dx.rows(), divide_up(dx.rows(), kMostTokens)), input.tile_tokens);
   const Scratch<std::byte> panels(dx.backend(), threads * panel_bytes);
   const Scratch<float> tiles(dx.backend(), threads * step * most_rows);
 
@@ -38,11 +40,12 @@ void multiply_transposed(Machine& machine, const View& dy, const Weights& weight
                              .blocks = static_cast<int>(blocks),
                              .scale_unit = 1,
                              .table_step = 1};
-    kernels.transpose(matrix, dy.cols, weights.gain.data<float>(), first, count, panel);
+    kernels.transpose(matrix, weights.matrix->rows(), weights.gain.data<float>(), first, count,
+                      panel);
     float* tile = tiles.at(thread * step * most_rows);
-    for (std::int64_t token = 0; token < dy.rows; token += step) {
-      const auto tokens = static_cast<int>(std::min(step, dy.rows - token));
-      kernels.multiply({&panel, 0, count, input.get(), token, tokens, tile});
+    for (std::int64_t token = 0; token < dx.rows(); token += step) {
+      const auto tokens = static_cast<int>(std::min(step, dx.rows() - token));
+      kernels.multiply({&panel, 0, count, &input, token, tokens, tile});
       for (std::int64_t t = 0; t < tokens; ++t) {
         float* out = dx.data<float>(token + t) + first;
         if (t + kRowsAhead < tokens)
@@ -54,16 +57,15 @@ void multiply_transposed(Machine& machine, const View& dy, const Weights& weight
   });
 }
 
-}  // namespace
-
 void CpuBackend::linear_backward(const Tensor& dy, std::span<const Weights> group, const Tensor& dx,
                                  Into into) {
-  const auto zone = machine_.zone("products, backward");
   if (dy.rows() == 0) return;
   std::int64_t column = 0;
   for (const Weights& weights : group) {
-    multiply_transposed(machine_, {dy, column, weights.matrix->rows()}, weights, dx,
-                        column == 0 ? into : Into::add);
+    const PreparedInput own(machine_, {dy, column, weights.matrix->rows()},
+                            Slots::in_order(dy.rows(), machine_.kernels), nullptr,
+                            gradient_form(*weights.matrix));
+    multiply_transposed(machine_, own, weights, dx, column == 0 ? into : Into::add);
     column += weights.matrix->rows();
   }
 }

@@ -76,7 +76,7 @@ void LowRankUpdates::prefetch(int part, const Product& product) const {
   });
 }
 
-void LowRankUpdates::add_to(int part, const Product& product) const {
+void LowRankUpdates::apply(int part, const Product& product) const {
   for_each_share(part, product, kernels_.project_up);
 }
 

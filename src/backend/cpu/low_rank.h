@@ -1,19 +1,17 @@
 #pragma once
 
-#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/products.h"
 
 namespace kbit::cpu {
 
 /// The updates of one call of `updated_linear`, taken as far as their ranks.
-class LowRankUpdates {
+class LowRankUpdates final : public TileUpdates {
  public:
   /// `x` is normalized already.
   LowRankUpdates(Machine& machine, const Tensor& x, std::span<const RowUpdate> updates);
 
-  /// Asks for the factors that `add_to` will read.
-  void prefetch(int part, const Product& product) const;
-  /// Adds them to a product with member `part` of the group.
-  void add_to(int part, const Product& product) const;
+  void prefetch(int part, const Product& product) const override;
+  void apply(int part, const Product& product) const override;
 
  private:
   template <class Visitor>

@@ -5,10 +5,19 @@
 #include <vector>
 
 #include "backend/cpu/cpu_backend.h"
+#include "base/cpu_features.h"
 #include "base/error.h"
 
 namespace kbit::cpu {
 namespace {
+
+/// Zen 5 draws a fifth more through one stream that asks far ahead; Zen 3 and Xeons, through
+/// several.
+Reading best_reading() {
+  static const Reading kBest =
+      cpu_features().zen5 ? Reading{false, 10 * 1024} : Reading{true, 1024};
+  return kBest;
+}
 
 /// How many columns share a scale in every row: 32, 64, or fewer where blocks straddle rows
 /// awkwardly.
@@ -287,7 +296,8 @@ std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
                     .split_scales = row_bytes(format).scales == 2,
                     .scale_unit = 1,
                     .rounding = factor_type(format.compute),
-                    .table_step = 1};
+                    .table_step = 1,
+                    .reading = best_reading()};
   matrix->input = input_form(format, machine_.kernels);
   arena_used_ += bytes;
   return matrix;

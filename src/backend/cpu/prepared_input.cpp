@@ -2,43 +2,50 @@
 
 namespace kbit::cpu {
 
-PreparedInput::PreparedInput(Machine& machine, const View& x, const Slots& slots, const Norm* norm,
-                             const InputForm& form) {
-  const auto zone = machine.zone("rounding inputs");
+PreparedInput::PreparedInput(const Kernels& kernels, Backend& backend, const Slots& slots,
+                             std::int64_t cols, const InputForm& form)
+    : kernels_(kernels), cols_(cols) {
   using Kind = InputForm::Kind;
   const bool integers = form.kind == Kind::blocks || form.kind == Kind::llm_int8;
-  Backend& backend = x.tensor.backend();
-  const Kernels& kernels = machine.kernels;
-  const std::int64_t cols = x.cols;
   const std::int64_t blocks = divide_up(cols, kBlock);
-  const std::int64_t width = slots.width;
   const std::int64_t entry = integers ? std::int64_t{sizeof(QuantizedBlock)}
                                       : kBlock * (form.kind == Kind::pairs ? 2L : 4L);
-  const std::int64_t most_outliers =
-      form.kind == Kind::blocks ? cols / static_cast<int>(form.threshold) + 1 : cols;
-  data_ = {backend, round_up(slots.count, width) * blocks * entry};
+  data_ = {backend, round_up(slots.count, slots.width) * blocks * entry};
   if (integers) {
+    most_outliers_ = form.kind == Kind::blocks ? cols / static_cast<int>(form.threshold) + 1 : cols;
     tokens_ = {backend, slots.count};
-    outliers_ = {backend, slots.count * most_outliers};
+    outliers_ = {backend, slots.count * most_outliers_};
   }
   activations_ = {form, data_.at(), slots.width, static_cast<int>(blocks), tokens_.at()};
+}
 
-  const Scratch<float> rows(backend, machine.pool.size() * blocks * kBlock);
-  machine.for_each(divide_up(slots.count, width), width * cols, [&](std::int64_t tile, int thread) {
-    float* row = rows.at(thread * blocks * kBlock);
-    std::fill(row + cols, row + blocks * kBlock, 0.0F);
-    for (std::int64_t t = tile * width; t < std::min(slots.count, (tile + 1) * width); ++t) {
-      if (slots.result_row(t) < 0) continue;
-      const float* source = x.at(slots.result_row(t) / slots.fan_out, 0);
-      if (norm != nullptr) {
-        kernels.normalize(source, row_norm(*norm), row);
-      } else {
-        std::copy_n(source, cols, row);
-      }
-      if (integers) tokens_[t].outliers = outliers_.at(t * most_outliers);
-      kernels.prepare(row, cols, activations_, t);
-    }
-  });
+PreparedInput::PreparedInput(Machine& machine, const View& x, const Slots& slots, const Norm* norm,
+                             const InputForm& form)
+    : PreparedInput(machine.kernels, x.tensor.backend(), slots, x.cols, form) {
+  const auto zone = machine.zone("rounding inputs");
+  const std::int64_t width = slots.width;
+  const std::int64_t room = round_up(cols_, kBlock);
+  const Scratch<float> rows(x.tensor.backend(), machine.pool.size() * room);
+  machine.for_each(
+      divide_up(slots.count, width), width * cols_, [&](std::int64_t tile, int thread) {
+        float* row = rows.at(thread * room);
+        for (std::int64_t t = tile * width; t < std::min(slots.count, (tile + 1) * width); ++t) {
+          if (slots.result_row(t) < 0) continue;
+          const float* source = x.at(slots.result_row(t) / slots.fan_out, 0);
+          if (norm != nullptr) {
+            kernels_.normalize(source, row_norm(*norm), row);
+          } else {
+            std::copy_n(source, cols_, row);
+          }
+          put(row, t);
+        }
+      });
+}
+
+void PreparedInput::put(float* row, std::int64_t slot) const {
+  std::fill(row + cols_, row + round_up(cols_, kBlock), 0.0F);
+  if (most_outliers_ != 0) tokens_[slot].outliers = outliers_.at(slot * most_outliers_);
+  kernels_.prepare(row, cols_, activations_, slot);
 }
 
 }  // namespace kbit::cpu

@@ -14,6 +14,10 @@ struct Slots {
   /// How many rows of the result share a row of the input.
   std::int64_t fan_out = 1;
 
+  static Slots in_order(std::int64_t rows, const Kernels& kernels) {
+    return {rows, static_cast<int>(std::min<std::int64_t>(rows, kernels.tile_tokens))};
+  }
+
   std::int64_t result_row(std::int64_t slot) const { return rows != nullptr ? rows[slot] : slot; }
 };
 
@@ -22,10 +26,18 @@ class PreparedInput {
  public:
   PreparedInput(Machine& machine, const View& x, const Slots& slots, const Norm* norm,
                 const InputForm& form);
+  /// Empty, for `put` to fill.
+  PreparedInput(const Kernels& kernels, Backend& backend, const Slots& slots, std::int64_t cols,
+                const InputForm& form);
 
+  /// `row` has room for whole blocks, and is overwritten. Threads may fill different slots at once.
+  void put(float* row, std::int64_t slot) const;
   const Activations* get() const { return &activations_; }
 
  private:
+  const Kernels& kernels_;
+  std::int64_t cols_;
+  std::int64_t most_outliers_ = 0;
   Scratch<std::byte> data_;
   Scratch<QuantizedToken> tokens_;
   Scratch<Outlier> outliers_;

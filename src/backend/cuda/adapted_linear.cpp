@@ -273,7 +273,8 @@ Tensor few_adapted_tokens(CudaBackend& gpu, const Tensor& x, std::span<const Wei
 
 }  // namespace
 
-bool CudaBackend::fuses_adapters(std::span<const Weights> group) const {
+bool CudaBackend::fuses_adapters(std::span<const Weights> group, std::int64_t /*rank*/,
+                                 bool /*is_packed*/) const {
   std::int64_t outputs = 0;
   for (const auto& [matrix, bias, gain] : group) {
     if (gain || forward_arithmetic(matrix->format(), properties()).type != kHalf) return false;

@@ -88,7 +88,8 @@ class CudaBackend final : public Backend {
                         const LinearOptions& options) override;
   Tensor mix(const Tensor& y, const Tensor& shares, const Tensor& residual) override;
 
-  bool fuses_adapters(std::span<const Weights> group) const override;
+  bool fuses_adapters(std::span<const Weights> group, std::int64_t rank,
+                      bool is_packed) const override;
   Tensor adapted_linear(const Tensor& x, std::span<const Weights> group,
                         std::span<const LowRankFactors> terms, const LinearOptions& options,
                         LinearBackward* backward) override;

@@ -102,6 +102,15 @@ struct Avx512 {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(p),
                      _mm_shuffle_epi8(_mm512_cvtepi32_epi8(x), order));
   }
+  /// Four at once, for values that fit a byte.
+  static void store_evens_first(std::int8_t* p, const I (&x)[4]) {
+    const I bytes =
+        _mm512_packs_epi16(_mm512_packs_epi32(x[0], x[1]), _mm512_packs_epi32(x[2], x[3]));
+    const I in_order = _mm512_permutexvar_epi32(
+        _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), bytes);
+    const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+    store_ints(p, _mm512_shuffle_epi8(in_order, _mm512_broadcast_i32x4(order)));
+  }
   static void store_nibbles(std::uint8_t* p, I x) {
     const __m128i pairs = _mm_maddubs_epi16(_mm512_cvtepi32_epi8(x), _mm_set1_epi16(0x0110));
     _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_packus_epi16(pairs, pairs));

@@ -118,15 +118,25 @@ struct Prepare {
   /// The starts are for wide sums: where sums are narrow, only signed weights meet such a block.
   KBIT_INLINE static void round_block(const float* x, F inverse, std::int32_t scale,
                                       QuantizedBlock& out) {
-    const F first = round_half(x, inverse, out.values);
-    const F second = round_half(x + kHalf, inverse, out.values + kHalf);
-    for (int i = 0; i < 2; ++i) {
-      std::int32_t lanes[kLanes];
-      const F total = M::sum_across(i == 0 ? first + second : second);
-      V::store_ints(lanes, V::round(total * V::splat(-V::kTableZero)));
-      out.start[i] = lanes[0];
-      out.scale[i] = scale;
-    }
+    I rounded[kBlock / kLanes];
+    const I first = round_half(x, inverse, rounded);
+    const I second = round_half(x + kHalf, inverse, rounded + kHalf / kLanes);
+    store_bytes(rounded, out.values);
+    // Each half's total fits 16 bits, so both are summed at once.
+    const F totals = V::as_float(int_sum_across(V::add(first, V::shift_left(second, 16))));
+    const auto both = __builtin_bit_cast(std::int32_t, V::first(totals));
+    const auto low = static_cast<std::int16_t>(both);
+    const std::int32_t high = (both - low) >> 16;
+    out.start[0] = -V::kTableZero * (low + high);
+    out.start[1] = -V::kTableZero * high;
+    out.scale[0] = out.scale[1] = scale;
+  }
+
+  template <int Distance = kLanes / 2>
+  KBIT_INLINE static I int_sum_across(I x) {
+    x = V::add(x, V::as_ints(V::template swap<Distance>(V::as_float(x))));
+    if constexpr (Distance > 1) x = int_sum_across<Distance / 2>(x);
+    return x;
   }
 
   // A 16-bit sum collects 16 products: those of the first or the last four of every eight values in
@@ -181,8 +191,9 @@ struct Prepare {
         const auto* waiting = reinterpret_cast<const float*>(out->values + half * kHalf);
         const F steps = V::template look_up<8>(waiting, V::round(M::lane_numbers()));
         const I multiple = V::round(V::fma(steps, per_scale, V::splat(0.51F)));
-        const F total =
-            round_half(x, per_scale / V::to_float(multiple), out->values + half * kHalf);
+        I rounded[kHalf / kLanes];
+        const F total = V::to_float(round_half(x, per_scale / V::to_float(multiple), rounded));
+        store_bytes(rounded, out->values + half * kHalf);
         out->start[half] = as_pair(V::round(group_sums(total) * V::splat(-V::kTableZero)));
         out->scale[half] = as_pair(multiple);
       }
@@ -190,21 +201,27 @@ struct Prepare {
     return V::first(scale);
   }
 
-  /// Stores half a block of `x * inverse` as bytes, and returns their sums lane by lane.
-  KBIT_INLINE static F round_half(const float* x, F inverse, std::int8_t* out) {
+  /// Rounds half a block of `x * inverse`, and returns the sums lane by lane.
+  KBIT_INLINE static I round_half(const float* x, F inverse, I* rounded) {
     I total = V::splat_int(0);
-    I rounded[kHalf / kLanes];
     KBIT_UNROLL
-    for (int i = 0; i < kHalf; i += kLanes) {
-      rounded[i / kLanes] = V::round(V::load(x + i) * inverse);
-      total = V::add(total, rounded[i / kLanes]);
+    for (int i = 0; i < kHalf / kLanes; ++i) {
+      rounded[i] = V::round(V::load(x + i * kLanes) * inverse);
+      total = V::add(total, rounded[i]);
     }
-    if constexpr (requires { V::store_evens_first(out, rounded); }) {
-      V::store_evens_first(out, rounded);
+    return total;
+  }
+
+  template <int Vectors>
+  KBIT_INLINE static void store_bytes(const I (&x)[Vectors], std::int8_t* out) {
+    if constexpr (Vectors % 4 == 0 &&
+                  requires(const I(&four)[4]) { V::store_evens_first(out, four); }) {
+      KBIT_UNROLL
+      for (int i = 0; i < Vectors; i += 4)
+        V::store_evens_first(out + i * kLanes, {x[i], x[i + 1], x[i + 2], x[i + 3]});
     } else {
-      for (int i = 0; i < kHalf; i += kLanes) V::store_evens_first(out + i, rounded[i / kLanes]);
+      for (int i = 0; i < Vectors; ++i) V::store_evens_first(out + i * kLanes, x[i]);
     }
-    return V::to_float(total);
   }
 };
 

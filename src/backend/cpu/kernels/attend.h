@@ -109,16 +109,20 @@ struct Attend {
   }
 
   /// sums[r][c] += Σ over `count` steps i of a[r * a_stride + i] * (vector c of row i of b). A row
-  /// of `b` jumps by `gap` after its first kPageTokens values.
+  /// of `b` jumps by `gap` after its first kPageTokens values. What lies `ahead` elements further
+  /// on is asked for, since pages are too short for the CPU to see the next one coming.
   template <int R, int C, class Element>
   KBIT_INLINE static void outer_products(const float* a, std::int64_t a_stride, const Element* b,
-                                         std::int64_t b_stride, std::int64_t gap, int count,
-                                         F (&sums)[R][C]) {
+                                         std::int64_t b_stride, std::int64_t gap,
+                                         std::int64_t ahead, int count, F (&sums)[R][C]) {
     for (int i = 0; i < count; ++i, b += b_stride) {
       F vectors[C];
       KBIT_UNROLL
-      for (int c = 0; c < C; ++c)
-        vectors[c] = V::load(b + c * kLanes + (c * kLanes >= kPageTokens ? gap : 0));
+      for (int c = 0; c < C; ++c) {
+        const Element* at = b + c * kLanes + (c * kLanes >= kPageTokens ? gap : 0);
+        vectors[c] = V::load(at);
+        if (c * kLanes * sizeof(Element) % 64 == 0) __builtin_prefetch(at + ahead);
+      }
       KBIT_UNROLL
       for (int r = 0; r < R; ++r) {
         const F factor = V::splat(a[r * a_stride + i]);
@@ -183,7 +187,7 @@ struct Attend {
   template <class Element, int R>
   [[gnu::noinline]] static void tile(const Segment& segment, int first_row) {
     // Sixteen lanes come with 32 registers.
-    constexpr int kWide = R <= (kLanes == 16 ? 4 : 2) ? 4 : 2;
+    constexpr int kWide = kLanes == 16 || R <= 2 ? 4 : 2;
     const int dim = segment.padded_dim;
     const int begin = first_key(segment, first_row) / kPageTokens * kPageTokens;
     const int keys = end_key(segment, first_row + R - 1);
@@ -201,7 +205,8 @@ struct Attend {
       for (; next + kFurther < keys; next += C * kLanes) {
         accumulate<R, C>(&scores[0][next], kKeys, [&](auto& sums) {
           outer_products(queries, dim, page_of(next) + next % kPageTokens, kPageTokens,
-                         page_of(next + kFurther) - page_of(next) - kFurther, dim, sums);
+                         page_of(next + kFurther) - page_of(next) - kFurther, kPageTokens * dim,
+                         dim, sums);
         });
       }
     };
@@ -219,7 +224,10 @@ struct Attend {
       for (; at + C * kLanes <= dim; at += C * kLanes) {
         accumulate<R, C>(out + at, stride, [&](auto& sums) {
           for (int key = begin; key < keys; key += kPageTokens) {
-            outer_products(&scores[0][key], kKeys, page_of(key) + kPageTokens * dim + at, dim, 0,
+            const Element* values = page_of(key) + kPageTokens * dim;
+            const auto* next_keys =
+                reinterpret_cast<const Element*>(segment.next_pages[key / kPageTokens]);
+            outer_products(&scores[0][key], kKeys, values + at, dim, 0, next_keys - values,
                            M::lesser(kPageTokens, keys - key), sums);
           }
         });

@@ -99,12 +99,13 @@ struct Gradients {
   static void softmax_backward(const ScoreRow& score_row) {
     const ScoreRow row = score_row;
     const F zero = V::splat(0);
+    const F scale = V::splat(row.scale);
     const auto offset = [&](int j) KBIT_LAMBDA {
       return M::lane_numbers() + V::splat(static_cast<float>(j - row.position));
     };
     // With a cap, the products stay in place until the last pass, which needs them for its slope.
     const auto score = [&](int j) KBIT_LAMBDA {
-      F value = V::load(row.scores + j);
+      F value = V::load(row.scores + j) * scale;
       if (row.cap != 0) value = M::capped(value, row.cap);
       value = V::fma(offset(j), V::splat(row.slope), value);
       value = V::if_greater(offset(j), zero, V::splat(-kInfinity), value);
@@ -129,8 +130,9 @@ struct Gradients {
       F share = (row.cap == 0 ? stored : M::exp(score(j) - top)) * inverse;
       // Products of smaller ones would be subnormal, which is slow.
       share = V::if_greater(V::splat(1e-18F), share, zero, share);
-      F gradient = share * (V::load(row.gradients + j) - mean);
-      if (row.cap != 0) gradient = gradient * cap_slope(M::capped(stored, row.cap), row.cap);
+      F gradient = share * (V::load(row.gradients + j) - mean) * scale;
+      if (row.cap != 0)
+        gradient = gradient * cap_slope(M::capped(stored * scale, row.cap), row.cap);
       V::store(row.scores + j, share);
       V::store(row.gradients + j, gradient);
     }

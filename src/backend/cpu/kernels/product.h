@@ -79,13 +79,11 @@ class Multiplication {
 
   // ---- A few tokens: every weight is used once, and memory sets the pace. ----
 
-  // One core draws more from memory through several sequential streams than through one.
   static constexpr int kStreams = 3;
-  static constexpr size_t kAhead = 1024;
   static constexpr size_t kPartBytes = (Format::kBytes + kStreams - 1) / kStreams;
 
   /// Asks for an eighth of the lines in kStreams parts, taking the parts in turn.
-  KBIT_INLINE static void prefetch(const std::byte* parts, size_t gap, size_t eighth) {
+  KBIT_INLINE static void prefetch(const std::byte* parts, size_t gap, size_t step, size_t eighth) {
     constexpr size_t kLines = (kPartBytes + kLine - 1) / kLine * kStreams;
     // The compiler would gather all eighths into one burst, which stalls the core.
     asm volatile("" : "+r"(parts) : : "memory");
@@ -93,12 +91,16 @@ class Multiplication {
     for (size_t i = 0; i < (kLines + 7) / 8; ++i) {
       const size_t line = eighth * kLines / 8 + i;
       if (line < (eighth + 1) * kLines / 8)
-        __builtin_prefetch(parts + line % kStreams * gap + line / kStreams * kLine);
+        __builtin_prefetch(parts + line % kStreams * gap + line / kStreams * step);
     }
   }
 
   template <int T>
   void streamed() const {
+    if (!p_.matrix->reading.interleaves) {
+      for (int i = 0; i < p_.strips; ++i) stream<T>(i, 1, 1);
+      return;
+    }
     const int length = p_.strips / kStreams;
     for (int i = 0; i < length; ++i) stream<T>(i, length, kStreams);
     if (p_.strips % kStreams != 0) stream<T>(length * kStreams, 1, p_.strips % kStreams);
@@ -110,20 +112,23 @@ class Multiplication {
     F sums[kStreams][T][2];
     for (int s = 0; s < count; ++s) clear(sums[s]);
     const size_t gap = spacing * blocks_ * Format::kBytes;
-    // Memory delivers most when requests alternate between the streams line by line. So the work
+    // Several streams deliver most when requests alternate between them line by line. So the work
     // on one stream's block prefetches a part of every stream's; or, with too few, all of its own.
     const size_t between_steps = count == kStreams ? kPartBytes : gap;
-    const size_t between_parts = count == kStreams ? gap : kPartBytes;
+    const size_t between_parts = count == kStreams ? gap : kLine;
+    const size_t between_lines = count == kStreams ? kLine : kStreams * kLine;
+    const size_t distance = p_.matrix->reading.ahead;
     const Input* x = input_;
     for (std::int64_t b = 0; b < blocks_; ++b, x += width_) {
       const std::byte* block = block_at(first, b);
-      const std::byte* ahead = block + kAhead;
+      const std::byte* ahead = block + distance;
 #pragma GCC unroll 1
       for (int s = 0; s < count; ++s, block += gap, ahead += between_steps) {
         // Hoisting the tokens' broadcasts out of this loop would only spill them.
         asm volatile("" : "+r"(x));
-        format.add(block, x, sums[s],
-                   [&](size_t eighth) KBIT_LAMBDA { prefetch(ahead, between_parts, eighth); });
+        format.add(block, x, sums[s], [&](size_t eighth) KBIT_LAMBDA {
+          prefetch(ahead, between_parts, between_lines, eighth);
+        });
       }
     }
     for (int s = 0; s < count; ++s) store(sums[s], p_.out + (first + s * spacing) * kRows);

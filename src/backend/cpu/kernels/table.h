@@ -42,6 +42,7 @@ inline constexpr Kernels kKernels{
     .attend = Attend<V>::attend,
     .merge = Attend<V>::merge,
     .multiply_floats = multiply_floats<V>,
+    .transpose_floats = transpose_floats<V>,
     .transpose = Transpose<V>::transpose,
     .row_squares = Transpose<V>::row_squares,
     .compress = Gradients<V>::compress,

@@ -3,6 +3,7 @@
 // every 64 rows, into a panel that the forward kernels can multiply by.
 #pragma once
 
+#include "backend/cpu/kernels/float_product.h"
 #include "backend/cpu/kernels/product.h"
 
 namespace kbit::cpu {
@@ -92,10 +93,8 @@ struct Transpose {
   }
 
   static void put_floats(const float (&columns)[kRows][kBlock], std::byte* block) {
-    auto* out = reinterpret_cast<float*>(block);
-    for (int n = 0; n < kBlock; ++n) {
-      for (int k = 0; k < kRows; ++k) *out++ = columns[k][n];
-    }
+    transpose_floats<V>({columns[0], kBlock}, kRows, kBlock, reinterpret_cast<float*>(block),
+                        kRows);
   }
 
   static void put_bytes(const float (&columns)[kRows][kBlock], std::byte* block) {
@@ -108,16 +107,18 @@ struct Transpose {
       top = M::max_across(top);
       scales[k] = V::first(top) * (1.0F / kTableReach<V>);
       const F inverse = V::splat(kTableReach<V>) / top;
+      typename V::I rounded[kVectors];
       KBIT_UNROLL
-      for (int n = 0; n < kBlock; n += kLanes) {
-        const auto rounded = V::round(V::load(&columns[k][n]) * inverse);
-        V::store_evens_first(&bytes[k][n], V::add(rounded, V::splat_int(V::kTableZero)));
-      }
+      for (int i = 0; i < kVectors; ++i)
+        rounded[i] = V::round(V::load(&columns[k][i * kLanes]) * inverse);
+      Prepare<V>::store_bytes(rounded, bytes[k]);
+      const auto zero = V::splat_int(static_cast<std::int32_t>(V::kTableZero * 0x01010101U));
+      for (int n = 0; n < kBlock; n += 4 * kLanes)
+        V::store_ints(&bytes[k][n], V::add_bytes(V::load_ints(&bytes[k][n]), zero));
     }
-    for (int n = 0; n < kBlock; n += 4) {
-      KBIT_UNROLL
-      for (int k = 0; k < kRows; ++k) std::memcpy(block + n * kRows + k * 4, &bytes[k][n], 4);
-    }
+    // Words move as floats would.
+    transpose_floats<V>({reinterpret_cast<const float*>(bytes), kBlock / 4}, kRows, kBlock / 4,
+                        reinterpret_cast<float*>(block), kRows);
   }
 };
 

@@ -67,6 +67,22 @@ struct Math {
     return x;
   }
 
+  /// Exchanges the corners of ever smaller squares.
+  template <int Distance = kLanes / 2>
+  KBIT_INLINE static void transpose(F (&square)[kLanes]) {
+    const F is_upper = V::to_float(V::bit_and(V::round(lane_numbers()), V::splat_int(Distance)));
+    const F zero = V::splat(0);
+    KBIT_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if ((i & Distance) != 0) continue;
+      const F a = square[i];
+      const F b = square[i + Distance];
+      square[i] = V::if_greater(is_upper, zero, V::template swap<Distance>(b), a);
+      square[i + Distance] = V::if_greater(is_upper, zero, b, V::template swap<Distance>(a));
+    }
+    if constexpr (Distance > 1) transpose<Distance / 2>(square);
+  }
+
   /// Loads the `count` values that remain, or a whole vector if there are more.
   KBIT_INLINE static F load_some(const float* p, std::int64_t count, float padding = 0) {
     if (count >= kLanes) [[likely]]
