@@ -20,12 +20,18 @@
 
 namespace kbit::cpu {
 
+/// Cache lines to ask for meanwhile. A long burst of requests would stall the core.
+struct Fetching {
+  const std::byte* next;
+  int lines_per_block;
+};
+
 /// Adds `count` blocks times one tile to the sums in `out`, or to zero if `is_first`.
 template <class V, class Format, int T>
 [[gnu::noinline]] void add_tile(const PackedMatrix& matrix, const std::byte* block,
                                 std::int64_t count, const typename Format::Input* x,
-                                std::int64_t width, float* out, std::int64_t stride,
-                                bool is_first) {
+                                std::int64_t width, float* out, std::int64_t stride, bool is_first,
+                                Fetching fetching) {
   const Format format(matrix);
   typename V::F sums[T][2];
   KBIT_UNROLL
@@ -33,6 +39,8 @@ template <class V, class Format, int T>
     sums[i / 2][i % 2] = is_first ? V::splat(0) : V::load(out + i / 2 * stride + i % 2 * V::kLanes);
   }
   for (std::int64_t b = 0; b < count; ++b, block += Format::kBytes, x += width) {
+    for (int i = 0; i < fetching.lines_per_block; ++i, fetching.next += 64)
+      __builtin_prefetch(fetching.next, 0, 2);
     format.add(block, x, sums, [](int) {});
   }
   KBIT_UNROLL
@@ -153,7 +161,7 @@ class Multiplication {
 
     for (std::int64_t first = 0; first < blocks_; first += chunk_blocks) {
       const std::int64_t count = M::lesser(chunk_blocks, blocks_ - first);
-      const size_t lines_per_tile = count * Format::kBytes / kLine / tiles + 1;
+      const int lines_per_block = static_cast<int>(Format::kBytes / kLine) / tiles + 1;
       for (int strip = 0; strip < p_.strips; ++strip) {
         const std::byte* chunk = block_at(strip, first);
         if constexpr (!std::is_same_v<Format, Unpacked>) {
@@ -163,17 +171,17 @@ class Multiplication {
           chunk = buffer;
         }
         const std::byte* next = chunk_after(strip, first, count);
+        const std::byte* const end = next + count * Format::kBytes;
         for (int token = 0; token < p_.tokens; token += V::kTileTokens) {
-          const auto fetch_ahead = [&]() KBIT_LAMBDA {
-            for (size_t i = 0; i < lines_per_tile; ++i, next += kLine)
-              __builtin_prefetch(next, 0, 2);
-          };
-          fetch_ahead();
+          const Fetching fetching{next, next < end ? lines_per_block : 0};
+          next += fetching.lines_per_block * count * kLine;
           const Input* x = input_ + token * blocks_ + first * width_;
           float* out = p_.out + token * stride_ + strip * kRows;
           if constexpr (HasMatrixUnit<V>) {
             if (token + MatrixUnit<V>::kTokens <= p_.tokens) {
-              fetch_ahead();
+              next += fetching.lines_per_block * count * kLine;
+              for (const std::byte* line = fetching.next; line < next; line += kLine)
+                __builtin_prefetch(line, 0, 2);
               MatrixUnit<V>::template add<Unpacked>(chunk, count, x, blocks_, out, stride_,
                                                     first == 0);
               token += V::kTileTokens;
@@ -181,7 +189,8 @@ class Multiplication {
             }
           }
           with_count<V::kTileTokens>(p_.tokens - token, [&]<int T>(Count<T>) {
-            add_tile<V, Unpacked, T>(*p_.matrix, chunk, count, x, width_, out, stride_, first == 0);
+            add_tile<V, Unpacked, T>(*p_.matrix, chunk, count, x, width_, out, stride_, first == 0,
+                                     fetching);
           });
         }
       }
