@@ -26,7 +26,7 @@ double Backend::total_of_squares(std::span<const Tensor> tensors) {
 Tensor Backend::adapted_linear(const Tensor& /*x*/, std::span<const Weights> /*group*/,
                                std::span<const LowRankFactors> /*terms*/,
                                const LinearOptions& /*options*/, LinearBackward* /*backward*/) {
-  fail_check("fuses_adapters(group)", __FILE__, __LINE__);
+  fail_check("fuses_adapters(...)", __FILE__, __LINE__);
 }
 
 std::unique_ptr<KvCache> Backend::make_int8_cache(const AttentionShape& /*shape*/, int /*pages*/) {

@@ -136,44 +136,46 @@ class AdapterChecks : Checks {
   }
 
   void check_fused(int tokens, bool gated, float dropout, bool trains) {
-    constexpr int kCols = 128;
     // The worst of many more roundings is worse.
     const bool is_long = tokens > 50;
+    const int cols = is_long ? 80 : 128;
     compare(
         is_long ? "long adapted product" : "adapted product", is_long ? 0.2 : 0.15,
         [&](Backend& backend, Random& random) {
           std::vector<Weights> group;
           for (const int rows : gated ? std::vector{96, 96} : std::vector{80, 24, 24}) {
-            const MatrixFormat format{rows, kCols, Storage::nf4, 64, 0, Compute::fast};
-            group.push_back({make_matrix(backend, format, bells(random, rows * kCols, 0.05F)),
-                             gated ? Tensor() : random_tensor(backend, random, 1, rows)});
+            const MatrixFormat format{rows, cols, Storage::nf4, 64, 0, Compute::fast};
+            group.push_back(
+                {make_matrix(backend, format, bells(random, rows * cols, 0.05F)),
+                 gated && !is_long ? Tensor() : random_tensor(backend, random, 1, rows)});
           }
           // The second term covers two matrices, unless there is a gate.
           std::vector<LowRankFactors> terms;
           std::vector<Tensor> results;
           const int split = gated ? 96 : 80;
           for (const auto [column, rows, rank] :
-               {std::array{0, split, gated ? 16 : 5}, {split, gated ? 96 : 48, gated ? 3 : 8}}) {
-            terms.push_back({random_tensor(backend, random, rank, kCols, 0.1F),
+               {std::array{0, split, gated ? (is_long ? 33 : 16) : 5},
+                {split, gated ? 96 : 48, gated ? 3 : 8}}) {
+            terms.push_back({random_tensor(backend, random, rank, cols, 0.1F),
                              random_tensor(backend, random, rows, rank, 0.1F), 2, dropout,
-                             random.bits(), column, random_tensor(backend, random, rank, kCols),
+                             random.bits(), column, random_tensor(backend, random, rank, cols),
                              random_tensor(backend, random, rows, rank)});
             results.insert(results.end(), {terms.back().a_gradient, terms.back().b_gradient});
           }
           const int width = gated ? 96 : 128;
-          const Norm norm{random_tensor(backend, random, 1, kCols), 1e-5F};
+          const Norm norm{random_tensor(backend, random, 1, cols), 1e-5F};
           const LinearOptions options{.norm = gated ? &norm : nullptr,
                                       .activation = gated ? Activation::silu : Activation::none,
                                       .gated = gated,
                                       .residual = random_tensor(backend, random, tokens, width)};
-          const Tensor x = random_tensor(backend, random, tokens, kCols);
+          const Tensor x = random_tensor(backend, random, tokens, cols);
           LinearBackward backward;
           const Tensor y =
               backend.fuses_adapters(group, 16, false)
                   ? backend.adapted_linear(x, group, terms, options, trains ? &backward : nullptr)
                   : unfused(x, group, terms, options, backward);
           if (!trains) return backend.download<float>(y);
-          const Tensor dx = random_tensor(backend, random, tokens, kCols);
+          const Tensor dx = random_tensor(backend, random, tokens, cols);
           backward(random_tensor(backend, random, tokens, width), dx,
                    dropout == 0 ? Into::add : Into::replace);
           results.insert(results.end(), {y, dx});

@@ -117,9 +117,9 @@ class AdaptedProduct : TileUpdates {
     return result;
   }
 
-  /// Fewer if each has many `floats`, for the sake of the second-level cache.
-  std::int64_t band_tokens(std::int64_t floats) const {
-    return std::min(floats > 2048 ? kBandUnit : 2 * kBandUnit, tokens_);
+  /// Fewer if each has many `values`, for the sake of the second-level cache.
+  std::int64_t band_tokens(std::int64_t values) const {
+    return std::min(values > 2048 ? kBandUnit : 2 * kBandUnit, tokens_);
   }
 
   static std::byte* kept_at(const Tensor& kept, std::int64_t token, std::int64_t place = 0) {
@@ -157,13 +157,13 @@ class AdaptedProduct : TileUpdates {
         const Term& term = terms_[i];
         const std::int64_t rank = term.rank();
         float* middle = term.middle.data<float>(band.first);
-        kernels_.multiply_floats({{seen_by(term, band), input_step_},
-                                  {a_transposed[i].data<float>(), rank},
-                                  middle,
-                                  rank,
-                                  band.tokens,
-                                  rank,
-                                  inputs_});
+        kernels_.multiply_floats({.a = {seen_by(term, band), input_step_},
+                                  .b = {a_transposed[i].data<float>(), rank},
+                                  .c = middle,
+                                  .c_row_step = rank,
+                                  .rows = band.tokens,
+                                  .cols = rank,
+                                  .depth = inputs_});
         kernels_.scale_add(middle, term.scale, nullptr, band.tokens * rank, middle);
       }
       for (std::int64_t t = 0; t < band.tokens; ++t)
@@ -178,6 +178,7 @@ class AdaptedProduct : TileUpdates {
     if (norm_.weight) kernels_.normalize(row, row_norm(norm_), row);
   }
 
+  /// Called by `multiply_group`: adds the adapter's share to a tile, and keeps the sum.
   void apply(int part, const Product& product) const override {
     const Member& member = members_[part];
     const std::int64_t width = std::int64_t{product.strips} * kernels_.strip_rows;
@@ -209,8 +210,8 @@ class AdaptedProduct : TileUpdates {
     const auto zone = machine_.zone("gradients and adapters");
     std::int64_t rank = 1;
     for (const Term& term : terms_) rank = std::max(rank, term.rank());
-    // The sums take a third of the memory that the gradient would.
-    const std::int64_t run_tokens = round_up(3 * rank, 2 * kBandUnit);
+    // Short runs occupy more threads, but each has sums as large as `rank` tokens' gradients.
+    const std::int64_t run_tokens = round_up(rank, tokens_ < 1024 ? kBandUnit : 2 * kBandUnit);
     const std::int64_t runs = divide_up(tokens_, run_tokens);
     std::vector<Sums> sums;
     sums.reserve(terms_.size());
@@ -300,35 +301,32 @@ class AdaptedProduct : TileUpdates {
       if (member.term != index) continue;
       const std::int64_t first = member.column - term.column;
       const Strided own{band.d + member.place, output_step_};
-      kernels_.multiply_floats({own,
-                                {term.b.data<float>(first), rank},
-                                d_middle,
-                                rank,
-                                band.tokens,
-                                rank,
-                                member.rows,
-                                1,
-                                first > 0});
-      kernels_.multiply_floats({{term.middle.data<float>(band.first), 1, rank},
-                                own,
-                                b_sums + first,
-                                term.b.rows(),
-                                rank,
-                                member.rows,
-                                band.tokens,
-                                1,
-                                adds});
+      kernels_.multiply_floats({.a = own,
+                                .b = {term.b.data<float>(first), rank},
+                                .c = d_middle,
+                                .c_row_step = rank,
+                                .rows = band.tokens,
+                                .cols = rank,
+                                .depth = member.rows,
+                                .adds = first > 0});
+      kernels_.multiply_floats({.a = {term.middle.data<float>(band.first), 1, rank},
+                                .b = own,
+                                .c = b_sums + first,
+                                .c_row_step = term.b.rows(),
+                                .rows = rank,
+                                .cols = member.rows,
+                                .depth = band.tokens,
+                                .adds = adds});
     }
     kernels_.scale_add(d_middle, term.scale, nullptr, band.tokens * rank, d_middle);
-    kernels_.multiply_floats({{d_middle, 1, rank},
-                              {seen_by(term, band), input_step_},
-                              a_sums,
-                              inputs_,
-                              rank,
-                              inputs_,
-                              band.tokens,
-                              1,
-                              adds});
+    kernels_.multiply_floats({.a = {d_middle, 1, rank},
+                              .b = {seen_by(term, band), input_step_},
+                              .c = a_sums,
+                              .c_row_step = inputs_,
+                              .rows = rank,
+                              .cols = inputs_,
+                              .depth = band.tokens,
+                              .adds = adds});
   }
 
   void add_input_gradient(const Term& term, const Band& band, const Tensor& d_input,

@@ -78,6 +78,7 @@ struct PackedMatrix {
   /// columns.
   std::uint8_t raised_table[16];
   float table_step;
+  /// Of no use to a transposed panel, which is in the cache.
   Reading reading;
 };
 
