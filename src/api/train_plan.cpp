@@ -172,6 +172,7 @@ TrainingPlan::TrainingPlan(const OpenedModel& opened, const TrainOptions& option
   for (const AdapterTensor& tensor : adapter.tensors) {
     needs.adapter += tensor.size() * sizeof(float) * (tensor.is_frozen ? 1 : 2);
     if (tensor.is_frozen) continue;
+    needs.rank = std::max(needs.rank, tensor.rank);
     const bool is_table = tensor.site.spec.kind == ModuleKind::table && !tensor.is_low_rank();
     needs.optimizer += recipe.state_bytes(tensor.size(), is_table);
   }

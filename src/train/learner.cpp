@@ -23,7 +23,7 @@ struct LayerWidths {
   std::int64_t passing;
 };
 
-LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer) {
+LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer, std::int64_t rank) {
   const auto& [attention, mlp] = layer;
   const std::int64_t hidden = spec.hidden_size;
   const std::int64_t qkv = attention.shape.qkv_width();
@@ -31,9 +31,10 @@ LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer) {
   const std::int64_t inner = std::int64_t{mlp.gated ? 3 : 2} * mlp.width;
   const std::int64_t chosen = mlp.experts ? mlp.experts->chosen : 1;
   const std::int64_t expert_rows = mlp.experts ? 2 * chosen * hidden : 0;
-  constexpr std::int64_t kRanks = 7 * 2 * 16;
+  // Seven adapters keep `rank` floats each, which are twice as wide as the rest.
+  const std::int64_t middles = rank * 7 * 2;
   return {.kept = (spec.norm.on_outputs ? 6 : 4) * hidden + (attention.head_norms ? 2 : 1) * qkv +
-                  queries + chosen * (inner + kRanks) + expert_rows,
+                  queries + chosen * (inner + middles) + expert_rows,
           .passing = 3 * hidden + std::max({2 * qkv + 3 * queries, 2 * inner, 2 * expert_rows})};
 }
 
@@ -47,12 +48,12 @@ void add_passes(std::span<const Example* const> rows, const PassLimits& limits,
 }
 
 std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
-                         const PassLimits& limits) {
+                         const PassLimits& limits, int rank) {
   const std::int64_t kept_size = compute == Compute::float32 ? 4 : 2;
   std::int64_t kept = 0;
   std::int64_t passing = 0;
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
-    const LayerWidths widths = widths_of(spec, spec.layers[i]);
+    const LayerWidths widths = widths_of(spec, spec.layers[i], rank);
     const bool is_recomputed = i < limits.recomputed_layers;
     kept += is_recomputed ? 4L * spec.hidden_size : kept_size * widths.kept;
     passing = std::max(passing, 4 * widths.passing + (is_recomputed ? kept_size * widths.kept : 0));

@@ -21,8 +21,9 @@ struct PassLimits {
 };
 
 /// What such a pass needs beyond the weights, the adapter, its gradients and the optimizer's state.
+/// `rank` is the adapter's largest.
 std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
-                         const PassLimits& limits);
+                         const PassLimits& limits, int rank);
 
 /// Over trained tokens: as sums, or as means.
 struct Score {

@@ -155,6 +155,14 @@ def test_recomputing_and_splitting_go_only_as_far_as_memory_demands(kbit, comman
     assert not (tmp_path / "none").exists()
 
 
+def test_the_plan_counts_what_adapters_keep_for_the_backward_pass(kbit, command):
+    small, large = (
+        kbit.json(*command("dry", "--dry-run", "--lora-r", rank))["memory"] for rank in (8, 264)
+    )
+    # Each token keeps a float for each rank, in seven matrices of two layers.
+    assert large["activations"] - small["activations"] == small["pass_tokens"] * 256 * 4 * 7 * 2
+
+
 def test_paged_state_leaves_memory(kbit, command):
     options = ["--lora-r", 2048, "--max-steps", 2, "--save-strategy", "no"]
     state = kbit.json(*command("dry", *options, "--dry-run"))["memory"]["optimizer"]
