@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 
 import pytest
 
@@ -12,6 +13,9 @@ from support.program import PROGRAM, Kbit
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 # On a busy machine, PyTorch's spinning threads slow it down many times over.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# A script's background jobs, and nohup, ignore these, and so would each program that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")
