@@ -56,6 +56,19 @@ Floats joined(std::span<const Tensor> parts) {
   return all;
 }
 
+struct FusedCase {
+  const char* name = "adapted product";
+  int tokens;
+  int cols = 128;
+  /// Of the first of the two terms.
+  int rank;
+  bool gated;
+  bool has_bias = !gated;
+  float dropout = 0;
+  bool trains = true;
+  double limit = 0.15;
+};
+
 class AdapterChecks : Checks {
  public:
   using Checks::Checks;
@@ -63,12 +76,22 @@ class AdapterChecks : Checks {
   void run() {
     check_pieces();
     for (const bool gated : {false, true}) {
-      for (const float dropout : {0.0F, 0.25F}) check_fused(19, gated, dropout, true);
-      check_fused(gated ? 3 : 19, gated, 0, false);
+      const int rank = gated ? 16 : 5;
+      for (const float dropout : {0.0F, 0.25F})
+        check_fused({.tokens = 19, .rank = rank, .gated = gated, .dropout = dropout});
+      check_fused({.tokens = gated ? 3 : 19, .rank = rank, .gated = gated, .trains = false});
       check_updates(gated ? 4 : 41, gated);
       if (!thorough) continue;
       check_updates(gated ? 230 : 3, gated);
-      check_fused(gated ? 77 : 197, gated, gated ? 0.25F : 0, true);
+      // The worst of many more roundings is worse.
+      check_fused({.name = "long adapted product",
+                   .tokens = gated ? 77 : 197,
+                   .cols = 80,
+                   .rank = gated ? 33 : rank,
+                   .gated = gated,
+                   .has_bias = true,
+                   .dropout = gated ? 0.25F : 0,
+                   .limit = 0.2});
     }
   }
 
@@ -135,52 +158,48 @@ class AdapterChecks : Checks {
     });
   }
 
-  void check_fused(int tokens, bool gated, float dropout, bool trains) {
-    // The worst of many more roundings is worse.
-    const bool is_long = tokens > 50;
-    const int cols = is_long ? 80 : 128;
-    compare(
-        is_long ? "long adapted product" : "adapted product", is_long ? 0.2 : 0.15,
-        [&](Backend& backend, Random& random) {
-          std::vector<Weights> group;
-          for (const int rows : gated ? std::vector{96, 96} : std::vector{80, 24, 24}) {
-            const MatrixFormat format{rows, cols, Storage::nf4, 64, 0, Compute::fast};
-            group.push_back(
-                {make_matrix(backend, format, bells(random, rows * cols, 0.05F)),
-                 gated && !is_long ? Tensor() : random_tensor(backend, random, 1, rows)});
-          }
-          // The second term covers two matrices, unless there is a gate.
-          std::vector<LowRankFactors> terms;
-          std::vector<Tensor> results;
-          const int split = gated ? 96 : 80;
-          for (const auto [column, rows, rank] :
-               {std::array{0, split, gated ? (is_long ? 33 : 16) : 5},
-                {split, gated ? 96 : 48, gated ? 3 : 8}}) {
-            terms.push_back({random_tensor(backend, random, rank, cols, 0.1F),
-                             random_tensor(backend, random, rows, rank, 0.1F), 2, dropout,
-                             random.bits(), column, random_tensor(backend, random, rank, cols),
-                             random_tensor(backend, random, rows, rank)});
-            results.insert(results.end(), {terms.back().a_gradient, terms.back().b_gradient});
-          }
-          const int width = gated ? 96 : 128;
-          const Norm norm{random_tensor(backend, random, 1, cols), 1e-5F};
-          const LinearOptions options{.norm = gated ? &norm : nullptr,
-                                      .activation = gated ? Activation::silu : Activation::none,
-                                      .gated = gated,
-                                      .residual = random_tensor(backend, random, tokens, width)};
-          const Tensor x = random_tensor(backend, random, tokens, cols);
-          LinearBackward backward;
-          const Tensor y =
-              backend.fuses_adapters(group, 16, false)
-                  ? backend.adapted_linear(x, group, terms, options, trains ? &backward : nullptr)
-                  : unfused(x, group, terms, options, backward);
-          if (!trains) return backend.download<float>(y);
-          const Tensor dx = random_tensor(backend, random, tokens, cols);
-          backward(random_tensor(backend, random, tokens, width), dx,
-                   dropout == 0 ? Into::add : Into::replace);
-          results.insert(results.end(), {y, dx});
-          return joined(results);
-        });
+  void check_fused(const FusedCase& shape) {
+    const int tokens = shape.tokens;
+    const int cols = shape.cols;
+    const bool gated = shape.gated;
+    compare(shape.name, shape.limit, [&](Backend& backend, Random& random) {
+      std::vector<Weights> group;
+      for (const int rows : gated ? std::vector{96, 96} : std::vector{80, 24, 24}) {
+        const MatrixFormat format{rows, cols, Storage::nf4, 64, 0, Compute::fast};
+        group.push_back({make_matrix(backend, format, bells(random, rows * cols, 0.05F)),
+                         shape.has_bias ? random_tensor(backend, random, 1, rows) : Tensor()});
+      }
+      // The second term covers two matrices, unless there is a gate.
+      std::vector<LowRankFactors> terms;
+      std::vector<Tensor> results;
+      const int split = gated ? 96 : 80;
+      for (const auto [column, rows, rank] :
+           {std::array{0, split, shape.rank}, {split, gated ? 96 : 48, gated ? 3 : 8}}) {
+        terms.push_back({random_tensor(backend, random, rank, cols, 0.1F),
+                         random_tensor(backend, random, rows, rank, 0.1F), 2, shape.dropout,
+                         random.bits(), column, random_tensor(backend, random, rank, cols),
+                         random_tensor(backend, random, rows, rank)});
+        results.insert(results.end(), {terms.back().a_gradient, terms.back().b_gradient});
+      }
+      const int width = gated ? 96 : 128;
+      const Norm norm{random_tensor(backend, random, 1, cols), 1e-5F};
+      const LinearOptions options{.norm = gated ? &norm : nullptr,
+                                  .activation = gated ? Activation::silu : Activation::none,
+                                  .gated = gated,
+                                  .residual = random_tensor(backend, random, tokens, width)};
+      const Tensor x = random_tensor(backend, random, tokens, cols);
+      LinearBackward backward;
+      const Tensor y =
+          backend.fuses_adapters(group, shape.rank, false)
+              ? backend.adapted_linear(x, group, terms, options, shape.trains ? &backward : nullptr)
+              : unfused(x, group, terms, options, backward);
+      if (!shape.trains) return backend.download<float>(y);
+      const Tensor dx = random_tensor(backend, random, tokens, cols);
+      backward(random_tensor(backend, random, tokens, width), dx,
+               shape.dropout == 0 ? Into::add : Into::replace);
+      results.insert(results.end(), {y, dx});
+      return joined(results);
+    });
   }
 };
 

@@ -112,8 +112,7 @@ class AdaptedProduct : TileUpdates {
 
   Tensor transposed(const Tensor& x) const {
     Tensor result = floats(x.cols(), x.rows());
-    kernels_.transpose_floats({x.data<float>(), x.cols()}, x.rows(), x.cols(), result.data<float>(),
-                              x.rows());
+    cpu_.copy(View(x).transposed(), result, Into::replace);
     return result;
   }
 
@@ -251,13 +250,14 @@ class AdaptedProduct : TileUpdates {
     }
   }
 
-  /// Fills the band's `x` and `d`.
+  /// Fills the band's `d`, and its `x` if an adapter will read that.
   void restore(const Band& band, const Tensor& dy) const {
     for (std::int64_t t = 0; t < band.tokens; ++t) {
+      activate_backward(dy, band.first + t, band.d + t * output_step_);
+      if (terms_.empty()) continue;
       float* row = band.x + t * input_step_;
       restore_input(band.first + t, row);
       if (norm_.weight) kernels_.normalize(row, row_norm(norm_), row);
-      activate_backward(dy, band.first + t, band.d + t * output_step_);
     }
   }
 

@@ -125,6 +125,7 @@ class CpuBackend final : public HostBackend {
   PackedFactors pack_factors(const Tensor& a, const Tensor& b, float scale) override;
   Tensor updated_linear(const Tensor& x, std::span<const Weights> group,
                         std::span<const RowUpdate> updates, const LinearOptions& options) override;
+  void copy(const View& from, const View& to, Into into) override;
   void matmul(const View& a, const View& b, float factor, const View& c, Into into) override;
   Tensor activate(const Tensor& y, const LinearOptions& options) override;
   Tensor row_squares(const Matrix& matrix) override;

@@ -33,6 +33,13 @@ std::int64_t for_whole_blocks(Machine& machine, std::int64_t values, const Body&
 
 }  // namespace
 
+void CpuBackend::copy(const View& from, const View& to, Into into) {
+  if (from.col_step == 1 || into == Into::add) return HostBackend::copy(from, to, into);
+  KBIT_CHECK(from.rows == to.rows && from.cols == to.cols && to.col_step == 1);
+  machine_.kernels.transpose_floats(strided(from.transposed(), 0, 0), to.cols, to.rows, to.at(0, 0),
+                                    to.row_step);
+}
+
 void CpuBackend::matmul(const View& a, const View& b, float factor, const View& c, Into into) {
   const auto zone = machine_.zone("adapters");
   KBIT_CHECK(a.cols == b.rows && a.cols > 0 && a.rows == c.rows && b.cols == c.cols &&

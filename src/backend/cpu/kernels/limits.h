@@ -14,16 +14,16 @@ struct Limits {
 
   static float stream(const float* x, std::int64_t count) {
     constexpr int kStreams = 4;
-    constexpr int kLine = 16;
+    constexpr int kLineFloats = 16;
     const std::int64_t length = count / kStreams;
     F sums[kStreams];
     for (F& sum : sums) sum = V::splat(0);
-    for (std::int64_t i = 0; i < length; i += kLine) {
+    for (std::int64_t i = 0; i < length; i += kLineFloats) {
       KBIT_UNROLL
       for (int s = 0; s < kStreams; ++s) {
         const float* line = x + s * length + i;
         __builtin_prefetch(line + 256);
-        for (int j = 0; j < kLine; j += kLanes) sums[s] = sums[s] + V::load(line + j);
+        for (int j = 0; j < kLineFloats; j += kLanes) sums[s] = sums[s] + V::load(line + j);
       }
     }
     return V::first(M::sum_across(sums[0] + sums[1] + sums[2] + sums[3]));

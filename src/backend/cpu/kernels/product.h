@@ -20,6 +20,8 @@
 
 namespace kbit::cpu {
 
+inline constexpr size_t kLine = 64;
+
 /// Cache lines to ask for meanwhile. A long burst of requests would stall the core.
 struct Fetching {
   const std::byte* next;
@@ -39,7 +41,7 @@ template <class V, class Format, int T>
     sums[i / 2][i % 2] = is_first ? V::splat(0) : V::load(out + i / 2 * stride + i % 2 * V::kLanes);
   }
   for (std::int64_t b = 0; b < count; ++b, block += Format::kBytes, x += width) {
-    for (int i = 0; i < fetching.lines_per_block; ++i, fetching.next += 64)
+    for (int i = 0; i < fetching.lines_per_block; ++i, fetching.next += kLine)
       __builtin_prefetch(fetching.next, 0, 2);
     format.add(block, x, sums, [](int) {});
   }
@@ -79,7 +81,6 @@ class Multiplication {
   using Unpacked = typename Format::Unpacked;
   static constexpr int kLanes = V::kLanes;
   static constexpr int kRows = 2 * kLanes;
-  static constexpr size_t kLine = 64;
 
   const std::byte* block_at(std::int64_t strip, std::int64_t block) const {
     return weights_ + (strip * blocks_ + block) * Format::kBytes;
