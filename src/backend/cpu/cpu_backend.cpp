@@ -45,7 +45,8 @@ double CpuBackend::measure_dot_rate() {
   constexpr std::int64_t kRounds = 1 << 16;
   const std::int64_t tasks = std::int64_t{16} * machine_.pool.size();
   double best = 0;
-  for (const Stopwatch whole; whole.seconds() < 0.05;) {
+  // Long enough to outlast a neighbour's burst on a shared host.
+  for (const Stopwatch whole; whole.seconds() < 0.25;) {
     std::atomic<std::int64_t> products = 0;
     const Stopwatch clock;
     // A twin is a thousand times slower.

@@ -153,6 +153,8 @@ struct Product {
   int tokens;
   /// [tokens][strips * strip_rows]
   float* out;
+  /// The `first_token` of the caller's next product, whose input is fetched meanwhile.
+  std::int64_t next_token = first_token;
 };
 
 /// Part of a row of a product: values * gain + bias. Those two may be null.

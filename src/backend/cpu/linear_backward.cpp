@@ -45,7 +45,8 @@ void multiply_transposed(Machine& machine, const PreparedInput& dy, const Weight
     float* tile = tiles.at(thread * step * most_rows);
     for (std::int64_t token = 0; token < dx.rows(); token += step) {
       const auto tokens = static_cast<int>(std::min(step, dx.rows() - token));
-      kernels.multiply({&panel, 0, count, &input, token, tokens, tile});
+      const std::int64_t next = token + step < dx.rows() ? token + step : 0;
+      kernels.multiply({&panel, 0, count, &input, token, tokens, tile, next});
       for (std::int64_t t = 0; t < tokens; ++t) {
         float* out = dx.data<float>(token + t) + first;
         if (t + kRowsAhead < tokens)

@@ -24,6 +24,10 @@ inline constexpr size_t kLine = 64;
 
 /// Cache lines to ask for meanwhile. A long burst of requests would stall the core.
 struct Fetching {
+  KBIT_INLINE void step() {
+    for (int i = 0; i < lines_per_block; ++i, next += kLine) __builtin_prefetch(next, 0, 2);
+  }
+
   const std::byte* next;
   int lines_per_block;
 };
@@ -33,7 +37,7 @@ template <class V, class Format, int T>
 [[gnu::noinline]] void add_tile(const PackedMatrix& matrix, const std::byte* block,
                                 std::int64_t count, const typename Format::Input* x,
                                 std::int64_t width, float* out, std::int64_t stride, bool is_first,
-                                Fetching fetching) {
+                                Fetching weights, Fetching inputs) {
   const Format format(matrix);
   typename V::F sums[T][2];
   KBIT_UNROLL
@@ -41,8 +45,8 @@ template <class V, class Format, int T>
     sums[i / 2][i % 2] = is_first ? V::splat(0) : V::load(out + i / 2 * stride + i % 2 * V::kLanes);
   }
   for (std::int64_t b = 0; b < count; ++b, block += Format::kBytes, x += width) {
-    for (int i = 0; i < fetching.lines_per_block; ++i, fetching.next += kLine)
-      __builtin_prefetch(fetching.next, 0, 2);
+    weights.step();
+    inputs.step();
     format.add(block, x, sums, [](int) {});
   }
   KBIT_UNROLL
@@ -152,8 +156,19 @@ class Multiplication {
     return first + count < blocks_ ? block_at(0, first + count) : block_at(p_.strips, 0);
   }
 
+  /// A strip's share of the first tile's next chunk. Long rows outgrow the second-level cache.
+  Fetching inputs_after(int strip, std::int64_t first, std::int64_t count) const {
+    const size_t line_for_each = p_.strips * kLine;
+    const auto lines =
+        static_cast<int>((width_ * sizeof(Input) + line_for_each - 1) / line_for_each);
+    const Input* next = first + count < blocks_
+                            ? input_ + (first + count) * width_
+                            : input_ + (p_.next_token - p_.first_token) * blocks_;
+    return {reinterpret_cast<const std::byte*>(next) + strip * count * lines * kLine, lines};
+  }
+
   void tiled() const {
-    constexpr std::int64_t kChunkBytes = 18 * 1024;
+    constexpr std::int64_t kChunkBytes = 20 * 1024;
     constexpr std::int64_t kMostBlocks = kChunkBytes / Unpacked::kBytes;
     const std::int64_t chunks = (blocks_ + kMostBlocks - 1) / kMostBlocks;
     const std::int64_t chunk_blocks = (blocks_ + chunks - 1) / chunks;
@@ -173,6 +188,7 @@ class Multiplication {
         }
         const std::byte* next = chunk_after(strip, first, count);
         const std::byte* const end = next + count * Format::kBytes;
+        const Fetching first_inputs = inputs_after(strip, first, count);
         for (int token = 0; token < p_.tokens; token += V::kTileTokens) {
           const Fetching fetching{next, next < end ? lines_per_block : 0};
           next += fetching.lines_per_block * count * kLine;
@@ -189,9 +205,11 @@ class Multiplication {
               continue;
             }
           }
+          Fetching inputs = first_inputs;
+          inputs.next += token * blocks_ * sizeof(Input);
           with_count<V::kTileTokens>(p_.tokens - token, [&]<int T>(Count<T>) {
             add_tile<V, Unpacked, T>(*p_.matrix, chunk, count, x, width_, out, stride_, first == 0,
-                                     fetching);
+                                     fetching, inputs);
           });
         }
       }
