@@ -1,10 +1,9 @@
 """QLoRA's speed and peak memory: kbit against PEFT with bitsandbytes at its fastest setting.
 
 Rank 16 on all linear layers, nested NF4 and AdamW. Each turn is a process of its own, and counts
-its fastest step.
+its fastest step. PEFT recomputes no layer, which would only add work.
 """
 
-import itertools
 import json
 import os
 import statistics
@@ -30,8 +29,7 @@ from bench.common import (
     take_turns,
 )
 
-#: The type of the arithmetic, and whether layers are recomputed.
-SETTINGS = list(itertools.product(["float32", "bfloat16"], [False, True]))
+TYPES = ["float32", "bfloat16"]
 
 
 @dataclass
@@ -60,26 +58,27 @@ def main() -> None:
     add("--rows", type=positive, default=4, help="in a step (default: %(default)s)")
     add("--length", type=positive, default=256, help="tokens in a row (default: %(default)s)")
     add("--steps", type=positive, default=2, help="in a turn (default: %(default)s)")
+    add("--peer-type", choices=TYPES, help="of PEFT's arithmetic (default: try both)")
     options = parser.parse_args()
     machine = Machine.probe(options.kbit, options.threads)
     size = [options.rows, options.length, options.steps]
 
-    def peer(folder: Path, setting: tuple[str, bool], *work: int) -> Side:
-        script = [sys.executable, "-m", "bench.training_peer"]
-        return Side([*script, folder, *map(str, setting), machine.threads, *work])
+    def peer(folder: Path, dtype: str, *work: int) -> Side:
+        return Side(
+            [sys.executable, "-m", "bench.training_peer", folder, dtype, machine.threads, *work]
+        )
 
-    # The settings are tried on the first model only. Without instructions for it, PyTorch's
-    # bfloat16 is so slow that a few tokens are enough to rule it out.
-    first = checkpoint_folder(options.models[0])
-    exact, half = (
-        peer(first, (dtype, False), 1, 32, 1).rate() for dtype in ("float32", "bfloat16")
-    )
-    note(f"PEFT on 32 tokens: {exact:.1f} tokens/s in float32, {half:.1f} in bfloat16")
-    tried = [setting for setting in SETTINGS if setting[0] == "float32" or half > exact / 2]
-    rates = {setting: peer(first, setting, *size).rate() for setting in tried}
-    note(f"PEFT by type and recomputing: {rates}")
-    best = max(rates, key=rates.__getitem__)
+    def fastest_type(folder: Path) -> str:
+        # Without instructions for it, PyTorch's bfloat16 is so slow that a few tokens rule it out.
+        exact, half = (peer(folder, dtype, 1, 32, 1).rate() for dtype in TYPES)
+        note(f"PEFT on 32 tokens: {exact:.1f} tokens/s in float32, {half:.1f} in bfloat16")
+        if half < exact / 2:
+            return "float32"
+        rates = {dtype: peer(folder, dtype, *size).rate() for dtype in TYPES}
+        note(f"PEFT by type: {rates}")
+        return max(rates, key=rates.__getitem__)
 
+    best = options.peer_type or fastest_type(checkpoint_folder(options.models[0]))
     rows = [["Model", "kbit", "PEFT", "Ratio (range)", "Peak, kbit", "PEFT"]]
     for model in options.models:
         note(model)
@@ -105,7 +104,7 @@ def main() -> None:
         rows.append([Path(model).name, *medians, ratio_with_spread(*samples), *peaks])
 
     print(f"\n{machine.describe_with_transformers()}, peft {version('peft')}")
-    print(f"PEFT in {best[0]}, {'with' if best[1] else 'without'} recomputing")
+    print(f"PEFT in {best}")
     print(f"Tokens a second on {size[0]} rows of {size[1]}, median of {options.rounds} rounds\n")
     print_table(rows)
 

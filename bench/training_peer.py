@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 
-def main(folder: str, dtype_name: str, recomputing: str, *numbers: str) -> None:
+def main(folder: str, dtype_name: str, *numbers: str) -> None:
     threads, rows, length, steps = map(int, numbers)
     torch.set_num_threads(threads)
     dtype = getattr(torch, dtype_name)
@@ -21,8 +21,6 @@ def main(folder: str, dtype_name: str, recomputing: str, *numbers: str) -> None:
     base = AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=nf4, dtype=dtype, device_map="cpu"
     )
-    if recomputing == "True":
-        base.gradient_checkpointing_enable({"use_reentrant": False})
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     model.train()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
