@@ -33,10 +33,11 @@ configure = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) \
   cmake -S . -B $(1) --log-level=WARNING -DKBIT_WERROR=$(WERROR) \
   -DKBIT_CUDA_ARCHITECTURES='$(CUDA_ARCHITECTURES)' $(2)
 # One translation unit for each library, so that the compiler and clang-tidy read headers once.
-release := -DCMAKE_BUILD_TYPE=Release -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
+unity := -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
+release := -DCMAKE_BUILD_TYPE=Release $(unity)
 configure_tests = $(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=ON -DKBIT_PYTHON=ON \
   -DPython_EXECUTABLE=$(python))
-# Not unity builds, so that they also prove that every file compiles alone.
+# The address sanitizer's is no unity build, so that it also proves that every file compiles alone.
 sanitized := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1' -DKBIT_BUILD_TESTS=ON \
   -DKBIT_CUDA=OFF
 comma := ,
@@ -91,7 +92,7 @@ test-full: test install-slow test-architectures test-arm ## Also the slow tests,
 	$(call configure,$(BUILD)-asan,$(sanitized) -DKBIT_SANITIZE=address$(comma)undefined)
 	cmake --build $(BUILD)-asan --parallel $(JOBS)
 	$(ctest) $(BUILD)-asan
-	$(call configure,$(BUILD)-tsan,$(sanitized) -DKBIT_SANITIZE=thread)
+	$(call configure,$(BUILD)-tsan,$(sanitized) $(unity) -DKBIT_SANITIZE=thread)
 	cmake --build $(BUILD)-tsan --parallel $(JOBS)
 	$(fixed_addresses) $(ctest) $(BUILD)-tsan --exclude-regex Gpu
 	KBIT_PROGRAM=$(abspath $(BUILD))-tsan/bin/kbit $(fixed_addresses) $(python) -m pytest \
@@ -113,8 +114,8 @@ test-arm: install-test-packages ## Cross-compile the kernels for Arm, and check 
 
 fuzz: install-test ## Fuzz each parser for FUZZ_SECONDS under sanitizers
 	@scripts/install-packages clang-19 libclang-rt-19-dev
-	CXX=clang++-19 $(call configure,$(BUILD)-fuzz,$(sanitized) -DCMAKE_UNITY_BUILD=ON \
-	  -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 -DKBIT_SANITIZE=address$(comma)undefined$(comma)fuzzer-no-link)
+	CXX=clang++-19 $(call configure,$(BUILD)-fuzz,$(sanitized) $(unity) \
+	  -DKBIT_SANITIZE=address$(comma)undefined$(comma)fuzzer-no-link)
 	cmake --build $(BUILD)-fuzz --parallel $(JOBS) --target fuzzer
 	KBIT_FUZZER=$(abspath $(BUILD))-fuzz/bin/fuzzer KBIT_FUZZ_SECONDS=$(FUZZ_SECONDS) \
 	  $(python) -m pytest tests/fuzz --numprocesses $(JOBS)
