@@ -176,6 +176,8 @@ TrainingPlan::TrainingPlan(const OpenedModel& opened, const TrainOptions& option
     const bool is_table = tensor.site.spec.kind == ModuleKind::table && !tensor.is_low_rank();
     needs.optimizer += recipe.state_bytes(tensor.size(), is_table);
   }
+  // Passing copies of factors, and the allocator's share, were measured at up to 8%.
+  needs.adapter += needs.adapter / 8;
   // Beside the whole adapter, rank 0 has its own share, and a message with another rank's.
   if (ranks::count_ranks(options, opened.data_parallel_size) > 1)
     needs.adapter += needs.adapter * 3 / 2;

@@ -19,11 +19,13 @@ int pages_for(const PassLimits& limits) {
 struct LayerWidths {
   /// On the tape, with an adapter on every matrix.
   std::int64_t kept;
+  /// How many of those adapters a token meets. Each also keeps `rank` floats.
+  std::int64_t adapters;
   /// In float32, at the worst moment of its backward pass.
   std::int64_t passing;
 };
 
-LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer, std::int64_t rank) {
+LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer) {
   const auto& [attention, mlp] = layer;
   const std::int64_t hidden = spec.hidden_size;
   const std::int64_t qkv = attention.shape.qkv_width();
@@ -31,10 +33,9 @@ LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer, std::int6
   const std::int64_t inner = std::int64_t{mlp.gated ? 3 : 2} * mlp.width;
   const std::int64_t chosen = mlp.experts ? mlp.experts->chosen : 1;
   const std::int64_t expert_rows = mlp.experts ? 2 * chosen * hidden : 0;
-  // Seven adapters keep `rank` floats each, which are twice as wide as the rest.
-  const std::int64_t middles = rank * 7 * 2;
   return {.kept = (spec.norm.on_outputs ? 6 : 4) * hidden + (attention.head_norms ? 2 : 1) * qkv +
-                  queries + chosen * (inner + middles) + expert_rows,
+                  queries + chosen * inner + expert_rows,
+          .adapters = 4 + 3 * chosen,
           .passing = 3 * hidden + std::max({2 * qkv + 3 * queries, 2 * inner, 2 * expert_rows})};
 }
 
@@ -53,10 +54,11 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Comput
   std::int64_t kept = 0;
   std::int64_t passing = 0;
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
-    const LayerWidths widths = widths_of(spec, spec.layers[i], rank);
+    const LayerWidths widths = widths_of(spec, spec.layers[i]);
+    const std::int64_t taped = kept_size * widths.kept + 4 * widths.adapters * rank;
     const bool is_recomputed = i < limits.recomputed_layers;
-    kept += is_recomputed ? 4L * spec.hidden_size : kept_size * widths.kept;
-    passing = std::max(passing, 4 * widths.passing + (is_recomputed ? kept_size * widths.kept : 0));
+    kept += is_recomputed ? 4L * spec.hidden_size : taped;
+    passing = std::max(passing, 4 * widths.passing + (is_recomputed ? taped : 0));
   }
   // Logits, their gradient as a product's input, and each thread's panel of the head.
   const std::int64_t logits =
