@@ -105,8 +105,9 @@ class AdapterChecks : Checks {
         const Tensor indices = backend.upload(picks);
         const Tensor rows = backend.dropout(backend.take_rows(table, indices), 0.3F, 5);
         backend.add_rows(backend.multiply(rows, table.slice(2, 1)), indices, table);
-        const Tensor flipped = random_tensor(backend, random, cols, 9);
+        const Tensor flipped = random_tensor(backend, random, cols, 17);
         backend.copy(View(table).transposed(), {flipped, 1, 7}, Into::add);
+        backend.copy(View(table).transposed(), {flipped, 9, 7}, Into::replace);
         backend.clear(table.slice(1, 2));
         return joined(std::array{table, flipped});
       });

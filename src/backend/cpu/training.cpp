@@ -34,10 +34,18 @@ std::int64_t for_whole_blocks(Machine& machine, std::int64_t values, const Body&
 }  // namespace
 
 void CpuBackend::copy(const View& from, const View& to, Into into) {
-  if (from.col_step == 1 || into == Into::add) return HostBackend::copy(from, to, into);
+  if (from.col_step == 1 || to.cols == 0 || into == Into::add)
+    return HostBackend::copy(from, to, into);
   KBIT_CHECK(from.rows == to.rows && from.cols == to.cols && to.col_step == 1);
-  machine_.kernels.transpose_floats(strided(from.transposed(), 0, 0), to.cols, to.rows, to.at(0, 0),
-                                    to.row_step);
+  const auto zone = machine_.zone("copies");
+  constexpr std::int64_t kBandRows = 64;
+  machine_.for_each(divide_up(to.rows, kBandRows), kBandRows * to.cols,
+                    [&](std::int64_t band, int) {
+                      const std::int64_t first = band * kBandRows;
+                      machine_.kernels.transpose_floats({from.at(first, 0), from.col_step}, to.cols,
+                                                        std::min(kBandRows, to.rows - first),
+                                                        to.at(first, 0), to.row_step);
+                    });
 }
 
 void CpuBackend::matmul(const View& a, const View& b, float factor, const View& c, Into into) {
