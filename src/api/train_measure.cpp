@@ -110,7 +110,7 @@ TrainingSpeed bench_training(const std::string& model, const TrainOptions& optio
   const int rows = options.per_device_train_batch_size;
   if (rows < 1 || length < 2 || repetitions < 1 || std::int64_t{rows} * length > 1 << 24) {
     throw error("cannot time {} steps on {} rows of {} tokens", repetitions, rows, length)
-        .cure("give rows of 2 tokens or more, and under 16 million tokens in all");
+        .cure("set --prompt-tokens to 2 or more, and keep --batch times that under 16 million");
   }
   opened.data_parallel_size = options.data_parallel_size;
   opened.start_ranks();
