@@ -102,10 +102,10 @@ Tensor HostBackend::multiply(const Tensor& x, const Tensor& other) {
 }
 
 void drop_out(std::span<const float> x, float share, std::uint64_t key, std::int64_t row,
-              float* y) {
+              std::int64_t first, float* y) {
   const auto least = static_cast<unsigned>(std::lround(share * 0x10000));
   const std::array<float, 2> factors{0, share < 1 ? 1 / (1 - share) : 0};
-  const std::uint64_t row_key = mix_bits(key + row);
+  const std::uint64_t row_key = mix_bits(key + row) + first;
   for (size_t i = 0; i < x.size(); i += 4) {
     std::uint64_t bits = mix_bits(row_key + i);
     for (size_t j = i; j < std::min(i + 4, x.size()); ++j, bits >>= 16)
@@ -116,7 +116,7 @@ void drop_out(std::span<const float> x, float share, std::uint64_t key, std::int
 Tensor HostBackend::dropout(const Tensor& x, float share, std::uint64_t key) {
   Tensor y = temporary(DType::float32, x.rows(), x.cols());
   for_rows(x.rows(), x.cols(), [&](std::int64_t row) {
-    drop_out({x.data<float>(row), x.data<float>(row + 1)}, share, key, row, y.data<float>(row));
+    drop_out({x.data<float>(row), x.data<float>(row + 1)}, share, key, row, 0, y.data<float>(row));
   });
   return y;
 }

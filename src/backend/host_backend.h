@@ -8,8 +8,9 @@
 
 namespace kbit {
 
-/// One row of Backend::dropout. `y` may be `x`.
-void drop_out(std::span<const float> x, float share, std::uint64_t key, std::int64_t row, float* y);
+/// A row of Backend::dropout from column `first` on, which is a multiple of four. `y` may be `x`.
+void drop_out(std::span<const float> x, float share, std::uint64_t key, std::int64_t row,
+              std::int64_t first, float* y);
 
 /// Memory aligned to a cache line, uninitialized.
 std::shared_ptr<std::byte> allocate_host(size_t bytes);

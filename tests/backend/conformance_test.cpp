@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/conformance/checks.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/isa.h"
 #include "backend/cpu/self_check.h"
@@ -49,6 +50,32 @@ TEST_P(Isas, KeepZerosAndDoNotHideValuesThatAreNotFinite) {
   EXPECT_FALSE(std::isfinite(y[1]));
   EXPECT_FALSE(std::isfinite(y[2]));
   EXPECT_NEAR(y[3], 0, 1e-36);
+
+  const Tensor dx = backend.upload(x, 4);
+  backend.linear_backward(backend.upload(std::vector<float>{0, NAN, HUGE_VALF, 1e-44F}, 4),
+                          {&weights, 1}, dx, Into::replace);
+  for (int col = 0; col < 64; ++col) {
+    EXPECT_EQ(dx.data<float>(0)[col], 0);
+    EXPECT_FALSE(std::isfinite(dx.data<float>(1)[col]));
+    EXPECT_FALSE(std::isfinite(dx.data<float>(2)[col]));
+    EXPECT_NEAR(dx.data<float>(3)[col], 0, 1e-36);
+  }
+}
+
+// As at a head: one large gradient cancels many small ones, on weights that share a mean. Rounding
+// the small ones to zero would leave that mean in the result.
+TEST_P(Isas, BackwardProductsKeepSmallGradientsBesideALargeOne) {
+  constexpr int kRows = 256;
+  constexpr int kCols = 64;
+  cpu::CpuBackend backend(GetParam(), 1);
+  const Weights weights{conformance::make_matrix(
+      backend, {.rows = kRows, .cols = kCols, .storage = Storage::int8, .compute = Compute::fast},
+      std::vector<float>(size_t{kRows} * kCols, 1))};
+  std::vector<float> dy(kRows, 1.0F / kRows);
+  dy[100] -= 1;
+  const Tensor dx = backend.temporary(DType::float32, 1, kCols);
+  backend.linear_backward(backend.upload(dy, 1), {&weights, 1}, dx, Into::replace);
+  for (const float value : backend.download<float>(dx)) EXPECT_NEAR(value, 0, 0.1);
 }
 
 // The suite is only worth something if it can fail.

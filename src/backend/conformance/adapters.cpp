@@ -66,6 +66,8 @@ struct FusedCase {
   bool has_bias = !gated;
   float dropout = 0;
   bool trains = true;
+  /// Multiplies the rows of every matrix.
+  int height = 1;
   double limit = 0.15;
 };
 
@@ -91,6 +93,15 @@ class AdapterChecks : Checks {
                    .gated = gated,
                    .has_bias = true,
                    .dropout = gated ? 0.25F : 0,
+                   .limit = 0.2});
+      // Several slabs of inputs and of outputs, and short last ones.
+      check_fused({.name = "long adapted product",
+                   .tokens = 31,
+                   .cols = 320,
+                   .rank = rank,
+                   .gated = gated,
+                   .dropout = gated ? 0 : 0.25F,
+                   .height = 7,
                    .limit = 0.2});
     }
   }
@@ -165,7 +176,10 @@ class AdapterChecks : Checks {
     const bool gated = shape.gated;
     compare(shape.name, shape.limit, [&](Backend& backend, Random& random) {
       std::vector<Weights> group;
-      for (const int rows : gated ? std::vector{96, 96} : std::vector{80, 24, 24}) {
+      const int split = (gated ? 96 : 80) * shape.height;
+      const int rest = (gated ? 96 : 48) * shape.height;
+      for (const int rows :
+           gated ? std::vector{split, rest} : std::vector{split, rest / 2, rest / 2}) {
         const MatrixFormat format{rows, cols, Storage::nf4, 64, 0, Compute::fast};
         group.push_back({make_matrix(backend, format, bells(random, rows * cols, 0.05F)),
                          shape.has_bias ? random_tensor(backend, random, 1, rows) : Tensor()});
@@ -173,16 +187,15 @@ class AdapterChecks : Checks {
       // The second term covers two matrices, unless there is a gate.
       std::vector<LowRankFactors> terms;
       std::vector<Tensor> results;
-      const int split = gated ? 96 : 80;
       for (const auto [column, rows, rank] :
-           {std::array{0, split, shape.rank}, {split, gated ? 96 : 48, gated ? 3 : 8}}) {
+           {std::array{0, split, shape.rank}, {split, rest, gated ? 3 : 8}}) {
         terms.push_back({random_tensor(backend, random, rank, cols, 0.1F),
                          random_tensor(backend, random, rows, rank, 0.1F), 2, shape.dropout,
                          random.bits(), column, random_tensor(backend, random, rank, cols),
                          random_tensor(backend, random, rows, rank)});
         results.insert(results.end(), {terms.back().a_gradient, terms.back().b_gradient});
       }
-      const int width = gated ? 96 : 128;
+      const int width = gated ? split : split + rest;
       const Norm norm{random_tensor(backend, random, 1, cols), 1e-5F};
       const LinearOptions options{.norm = gated ? &norm : nullptr,
                                   .activation = gated ? Activation::silu : Activation::none,

@@ -5,6 +5,8 @@ namespace kbit::cpu {
 namespace {
 
 constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
+/// A head's rows lie too far apart in a batch for the CPU to see them coming.
+constexpr int kTokensAhead = 12;
 
 /// [page][key/value head][keys, then values]
 struct PagedCache final : KvCache {
@@ -105,7 +107,9 @@ class AttentionPass {
       const QueryGroup& group = groups_[i];
       float* running = partials.at(thread * 2 * size);
       gather_queries(group, thread);
+      if (i + 1 < group_count_) prefetch_heads(qkv_, groups_[i + 1]);
       attend(group, group.first_segment, thread, running);
+      prefetch_heads(y_, group);
       for (int segment = group.first_segment + 1; segment < group.end_segment; ++segment) {
         attend(group, segment, thread, running + size);
         merge(group, segment, running, running + size);
@@ -139,6 +143,11 @@ class AttentionPass {
       const int position = group.first_position + t;
       const float* key = qkv_.data<float>(group.first_row + t) + shape_.query_width() +
                          std::int64_t{group.kv_head} * shape_.head_dim;
+      if (group.first_row + t + kTokensAhead < qkv_.rows()) {
+        const float* later = key + kTokensAhead * qkv_.cols();
+        prefetch(later, shape_.head_dim * sizeof(float));
+        prefetch(later + shape_.kv_width(), shape_.head_dim * sizeof(float));
+      }
       machine_.kernels.store_in_page(
           key, key + shape_.kv_width(), shape_.head_dim, cache_.padded_dim, cache_.dtype,
           cache_.at(group.pages[position / kPageTokens], group.kv_head), position % kPageTokens);
@@ -149,6 +158,11 @@ class AttentionPass {
   float* head_in(const Tensor& tensor, const QueryGroup& group, int query) const {
     const std::int64_t head = group.kv_head * sharing_ + query % sharing_;
     return tensor.data<float>(group.first_row + query / sharing_) + head * shape_.head_dim;
+  }
+
+  void prefetch_heads(const Tensor& tensor, const QueryGroup& group) const {
+    for (int t = 0; t < group.tokens; ++t)
+      prefetch(head_in(tensor, group, t * sharing_), sizeof(float) * sharing_ * shape_.head_dim);
   }
 
   void gather_queries(const QueryGroup& group, int thread) const {

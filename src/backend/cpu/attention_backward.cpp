@@ -1,5 +1,7 @@
 // The backward pass of attention. A task takes one head of one sequence, a tile of queries at a
 // time, and computes their shares again: so memory grows with the length, not with its square.
+#include <cstring>
+
 #include "backend/cpu/cpu_backend.h"
 
 namespace kbit::cpu {
@@ -7,11 +9,25 @@ namespace {
 
 constexpr std::int64_t kTileQueries = 32;
 
+/// One head's columns of a tensor, from a sequence's first row on.
+struct HeadPlace {
+  const Tensor& tensor;
+  std::int64_t first_row;
+  std::int64_t column;
+
+  std::byte* at(std::int64_t token) const {
+    return tensor.data<std::byte>() +
+           ((first_row + token) * tensor.cols() + column) * size_of(tensor.dtype());
+  }
+};
+
+/// A head's rows lie far apart in a batch, so the work is done on copies.
 class HeadBackward {
  public:
   /// The floats that a task needs for a sequence of this length.
   static std::int64_t room(std::int64_t tokens, std::int64_t dim) {
-    return 2 * (dim + kTileQueries) * spread_step(tokens);
+    return 2 * (dim + kTileQueries) * spread_step(tokens) +
+           3 * (tokens + kTileQueries) * spread_step(dim);
   }
 
   HeadBackward(const Kernels& kernels, const Scoring& scoring, std::int64_t tokens,
@@ -21,62 +37,129 @@ class HeadBackward {
         tokens_(tokens),
         dim_(dim),
         step_(spread_step(tokens)),
-        keys_(memory),
-        values_(keys_ + dim * step_),
-        scores_(values_ + dim * step_),
-        gradients_(scores_ + kTileQueries * step_) {}
+        head_step_(spread_step(dim)),
+        key_columns_(memory),
+        value_columns_(key_columns_ + dim * step_),
+        scores_(value_columns_ + dim * step_),
+        gradients_(scores_ + kTileQueries * step_),
+        keys_(gradients_ + kTileQueries * step_),
+        d_keys_(keys_ + tokens * head_step_),
+        d_values_(d_keys_ + tokens * head_step_),
+        queries_(d_values_ + tokens * head_step_),
+        d_queries_(queries_ + kTileQueries * head_step_),
+        d_results_(d_queries_ + kTileQueries * head_step_) {}
 
-  /// `d_kv` is [tokens][2 * dim], and starts at zero.
-  void run(Strided q, Strided k, Strided v, Strided dy, float slope, float* dq,
-           std::int64_t dq_step, float* d_kv) const {
-    transpose(k, keys_);
-    transpose(v, values_);
-    const auto from = [](Strided x, std::int64_t row) {
-      return Strided{x.data + row * x.row_step, x.row_step};
-    };
-    const std::int64_t window = scoring_.window != 0 ? scoring_.window : tokens_;
+  struct Heads {
+    HeadPlace query;
+    HeadPlace key;
+    HeadPlace value;
+  };
+
+  void run(const Heads& x, const HeadPlace& dy, float slope, const Heads& dx) const {
+    gather(x.value, 0, tokens_, keys_);
+    transpose(keys_, value_columns_);
+    gather(x.key, 0, tokens_, keys_);
+    transpose(keys_, key_columns_);
+    std::fill_n(d_keys_, 2 * tokens_ * head_step_, 0.0F);
     for (std::int64_t first = 0; first < tokens_; first += kTileQueries) {
       const std::int64_t rows = std::min(kTileQueries, tokens_ - first);
-      const std::int64_t begin =
-          std::max<std::int64_t>(0, first + 1 - window) / kHeadUnit * kHeadUnit;
-      const std::int64_t keys = first + rows - begin;
-      const std::int64_t padded = round_up(keys, kHeadUnit);
-      const auto multiply = kernels_.multiply_floats;
-      multiply({from(q, first), {keys_ + begin, step_}, scores_, step_, rows, padded, dim_});
-      multiply({from(dy, first), {values_ + begin, step_}, gradients_, step_, rows, padded, dim_});
-      for (std::int64_t i = 0; i < rows; ++i) {
-        const auto position = static_cast<int>(first + i - begin);
-        kernels_.softmax_backward({scores_ + i * step_, gradients_ + i * step_,
-                                   static_cast<int>(padded),
-                                   position + 1 - static_cast<int>(window), position,
-                                   scoring_.scale, slope, scoring_.cap});
-      }
-      float* dk = d_kv + begin * 2 * dim_;
-      multiply(
-          {{gradients_, step_}, from(k, begin), dq + first * dq_step, dq_step, rows, dim_, keys});
-      multiply({{gradients_, 1, step_}, from(q, first), dk, 2 * dim_, keys, dim_, rows, 1, true});
-      multiply(
-          {{scores_, 1, step_}, from(dy, first), dk + dim_, 2 * dim_, keys, dim_, rows, 1, true});
+      gather(x.query, first, rows, queries_);
+      gather(dy, first, rows, d_results_);
+      add_tile(first, rows, slope, [&](std::int64_t token) {
+        prefetch_row(dx.query, token);
+        prefetch_row(x.query, token + kTileQueries);
+        prefetch_row(dy, token + kTileQueries);
+      });
+      scatter(d_queries_, first, rows, dx.query);
     }
+    scatter(d_keys_, 0, tokens_, dx.key);
+    scatter(d_values_, 0, tokens_, dx.value);
   }
 
  private:
-  void transpose(Strided x, float* out) const {
+  static constexpr std::int64_t kTokensAhead = 24;
+
+  /// Fills `d_queries_`, and adds to the other gradients. Calls `tick` for each of its tokens.
+  template <class Tick>
+  void add_tile(std::int64_t first, std::int64_t rows, float slope, const Tick& tick) const {
+    const std::int64_t window = scoring_.window != 0 ? scoring_.window : tokens_;
+    const std::int64_t begin =
+        std::max<std::int64_t>(0, first + 1 - window) / kHeadUnit * kHeadUnit;
+    const std::int64_t keys = first + rows - begin;
+    const std::int64_t padded = round_up(keys, kHeadUnit);
+    const Strided queries{queries_, head_step_};
+    const Strided d_results{d_results_, head_step_};
+    const auto multiply = kernels_.multiply_floats;
+    multiply({queries, {key_columns_ + begin, step_}, scores_, step_, rows, padded, dim_});
+    multiply({d_results, {value_columns_ + begin, step_}, gradients_, step_, rows, padded, dim_});
+    for (std::int64_t i = 0; i < rows; ++i) {
+      tick(first + i);
+      const auto position = static_cast<int>(first + i - begin);
+      kernels_.softmax_backward({scores_ + i * step_, gradients_ + i * step_,
+                                 static_cast<int>(padded), position + 1 - static_cast<int>(window),
+                                 position, scoring_.scale, slope, scoring_.cap});
+    }
+    const std::int64_t at = begin * head_step_;
+    multiply(
+        {{gradients_, step_}, {keys_ + at, head_step_}, d_queries_, head_step_, rows, dim_, keys});
+    multiply(
+        {{gradients_, 1, step_}, queries, d_keys_ + at, head_step_, keys, dim_, rows, 1, true});
+    multiply(
+        {{scores_, 1, step_}, d_results, d_values_ + at, head_step_, keys, dim_, rows, 1, true});
+  }
+
+  void prefetch_row(const HeadPlace& head, std::int64_t token) const {
+    if (token < tokens_) prefetch(head.at(token), dim_ * size_of(head.tensor.dtype()));
+  }
+
+  void gather(const HeadPlace& head, std::int64_t first, std::int64_t rows, float* to) const {
+    const DType dtype = head.tensor.dtype();
+    const std::int64_t whole = dim_ / kHeadUnit * kHeadUnit;
+    for (std::int64_t t = 0; t < rows; ++t, to += head_step_) {
+      if (t + kTokensAhead < rows) prefetch_row(head, first + t + kTokensAhead);
+      const std::byte* from = head.at(first + t);
+      if (dtype == DType::float32) {
+        std::memcpy(to, from, dim_ * sizeof(float));
+        continue;
+      }
+      kernels_.expand(from, whole, dtype, to);
+      if (whole < dim_)
+        convert(from + whole * size_of(dtype), dtype, to + whole, DType::float32, dim_ - whole);
+    }
+  }
+
+  void scatter(const float* from, std::int64_t first, std::int64_t rows,
+               const HeadPlace& head) const {
+    for (std::int64_t t = 0; t < rows; ++t, from += head_step_) {
+      if (t + kTokensAhead < rows) prefetch_row(head, first + t + kTokensAhead);
+      std::memcpy(head.at(first + t), from, dim_ * sizeof(float));
+    }
+  }
+
+  void transpose(const float* x, float* out) const {
     for (std::int64_t i = 0; i < dim_; ++i)
       std::fill(out + i * step_ + tokens_, out + (i + 1) * step_, 0.0F);
-    kernels_.transpose_floats(x, tokens_, dim_, out, step_);
+    kernels_.transpose_floats({x, head_step_}, tokens_, dim_, out, step_);
   }
 
   const Kernels& kernels_;
   const Scoring& scoring_;
   const std::int64_t tokens_;
   const std::int64_t dim_;
+  /// The lengths of a row with a value for each token, and of one with a head's values.
   const std::int64_t step_;
-  /// Transposed.
-  float* const keys_;
-  float* const values_;
+  const std::int64_t head_step_;
+  float* const key_columns_;
+  float* const value_columns_;
   float* const scores_;
   float* const gradients_;
+  float* const keys_;
+  float* const d_keys_;
+  float* const d_values_;
+  /// For one tile.
+  float* const queries_;
+  float* const d_queries_;
+  float* const d_results_;
 };
 
 }  // namespace
@@ -85,40 +168,39 @@ Tensor CpuBackend::attention_backward(const Tensor& qkv, const AttentionShape& s
                                       const BatchLayout& layout, const Scoring& scoring,
                                       const Tensor& dy) {
   const auto zone = machine_.zone("attention, backward");
-  if (qkv.dtype() != DType::float32)
+  // Only float16 is compressed in the order of its values.
+  if (qkv.dtype() == DType::bfloat16)
     return attention_backward(expand(qkv), shape, layout, scoring, dy);
   const std::span sequences(layout.sequences.data<SequenceRows>(), layout.sequences.rows());
   const std::int64_t dim = shape.head_dim;
   const std::int64_t sharing = shape.heads / shape.kv_heads;
+  const std::int64_t tasks = shape.heads * std::ssize(sequences);
   const std::int64_t room =
       HeadBackward::room(std::ranges::max(sequences, {}, &SequenceRows::rows).rows, dim);
   const Scratch<float> memory(*this, machine_.pool.size() * room);
-  // What each query head adds to its keys and values: [head][token][2 * dim].
-  const Scratch<float> parts(*this, shape.heads * qkv.rows() * 2 * dim);
   Tensor dx = temporary(DType::float32, qkv.rows(), qkv.cols());
+  // The first query head of a key/value head writes to `dx`, and each later one to rows of this.
+  const Tensor parts = temporary(DType::float32, (sharing - 1) * qkv.rows(), 2 * shape.kv_width());
 
-  machine_.pool.run(shape.heads * std::ssize(sequences), [&](std::int64_t task, int thread) {
-    const auto [first, tokens, unused] = sequences[task % sequences.size()];
-    const std::int64_t head = task / std::ssize(sequences);
-    const float* x = qkv.data<float>(first);
-    const float* key = x + shape.query_width() + head / sharing * dim;
-    float* part = parts.at((head * qkv.rows() + first) * 2 * dim);
-    std::fill_n(part, tokens * 2 * dim, 0.0F);
+  machine_.pool.run(tasks, [&](std::int64_t task, int thread) {
+    const auto [first, tokens, unused] = sequences[task / shape.heads];
+    const std::int64_t head = task % shape.heads;
+    const std::int64_t kv = head / sharing * dim;
+    const std::int64_t key = shape.query_width() + kv;
+    const std::int64_t turn = head % sharing;
+    const HeadPlace d_key = turn == 0 ? HeadPlace{dx, first, key}
+                                      : HeadPlace{parts, (turn - 1) * qkv.rows() + first, kv};
     HeadBackward(machine_.kernels, scoring, tokens, dim, memory.at(thread * room))
-        .run({x + head * dim, qkv.cols()}, {key, qkv.cols()}, {key + shape.kv_width(), qkv.cols()},
-             {dy.data<float>(first) + head * dim, dy.cols()},
-             scoring.slopes ? scoring.slopes.data<float>()[head] : 0,
-             dx.data<float>(first) + head * dim, dx.cols(), part);
+        .run({{qkv, first, head * dim}, {qkv, first, key}, {qkv, first, key + shape.kv_width()}},
+             {dy, first, head * dim}, scoring.slopes ? scoring.slopes.data<float>()[head] : 0,
+             {{dx, first, head * dim},
+              d_key,
+              {d_key.tensor, d_key.first_row, d_key.column + shape.kv_width()}});
   });
-  machine_.for_each(qkv.rows(), qkv.cols(), [&](std::int64_t row, int) {
-    for (std::int64_t head = 0; head < shape.heads; ++head) {
-      for (std::int64_t half = 0; half < 2; ++half) {
-        float* sum = dx.data<float>(row) + shape.query_width() + half * shape.kv_width() +
-                     head / sharing * dim;
-        machine_.kernels.scale_add(parts.at(((head * qkv.rows() + row) * 2 + half) * dim), 1,
-                                   head % sharing == 0 ? nullptr : sum, dim, sum);
-      }
-    }
+  machine_.for_each(qkv.rows(), (sharing - 1) * parts.cols(), [&](std::int64_t row, int) {
+    float* sum = dx.data<float>(row) + shape.query_width();
+    for (std::int64_t part = row; part < parts.rows(); part += qkv.rows())
+      machine_.kernels.scale_add(parts.data<float>(part), 1, sum, parts.cols(), sum);
   });
   return dx;
 }

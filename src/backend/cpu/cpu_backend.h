@@ -23,7 +23,7 @@ struct Machine {
   template <class Body>
   void for_each(std::int64_t count, std::int64_t size, const Body& body) {
     constexpr std::int64_t kTaskSize = 8192;
-    const std::int64_t batch = divide_up(kTaskSize, size);
+    const std::int64_t batch = divide_up(kTaskSize, std::max<std::int64_t>(size, 1));
     pool.run(divide_up(count, batch), [&](std::int64_t task, int thread) {
       for (std::int64_t i = task * batch; i < std::min(count, (task + 1) * batch); ++i) {
         body(i, thread);
@@ -51,11 +51,20 @@ struct CpuMatrix final : Matrix {
   std::shared_ptr<Pages> memory;
 };
 
-/// A tile's rows lie too far apart in a result for the CPU to see them coming.
-inline void prefetch_floats(const float* values, std::int64_t count) {
-  for (std::int64_t i = 0; i < count; i += 16) __builtin_prefetch(values + i);
+/// Asks for memory that the CPU would not see coming, such as a tile's rows in a wide result.
+inline void prefetch(const void* memory, size_t bytes) {
+  for (size_t i = 0; i < bytes; i += kLine) {
+    __builtin_prefetch(static_cast<const std::byte*>(memory) + i, 0, 2);
+    // GCC deletes a call to a function that does nothing but prefetch.
+    asm volatile("");
+  }
 }
-inline constexpr std::int64_t kRowsAhead = 4;
+inline constexpr std::int64_t kRowsAhead = 8;
+
+/// Whether a result would be gone from the caches anyway before it is read.
+inline bool outgrows_caches(const Tensor& result) {
+  return result.rows() * result.cols() * size_of(result.dtype()) >= 20'000'000;
+}
 
 inline const CpuMatrix& on_cpu(const Matrix& matrix) {
   return static_cast<const CpuMatrix&>(matrix);

@@ -13,6 +13,9 @@ namespace kbit::cpu {
 
 struct OptimizerBlock;
 
+/// Bytes in a cache line.
+inline constexpr size_t kLine = 64;
+
 // ---- Weights ----
 //
 // A matrix is cut into strips of `Kernels::strip_rows` rows (two vectors), and each strip into
@@ -38,9 +41,6 @@ enum class Layout {
   float32,
   bfloat16,
   float16,
-  /// Part of a transposed matrix, for a backward product: words of four entries like those of
-  /// `PackedMatrix::table`, and float32 scales.
-  transposed_bytes,
 };
 
 inline constexpr Layout kLastIntegerLayout = Layout::coarse_planes;
@@ -101,9 +101,8 @@ struct Outlier {
   float value;
 };
 
-/// The thresholds for activations, and for gradients, whose rounding matters less.
+/// The threshold of InputForm::Kind::blocks.
 inline constexpr float kOutlierRatio = 8;
-inline constexpr float kGradientOutlierRatio = 32;
 
 struct QuantizedToken {
   float scale;
@@ -173,6 +172,14 @@ struct Epilogue {
   const float* residual;
   float* out;
   std::int64_t count;
+  /// Spares reading `out` before it is written. It changes no bit.
+  bool bypasses_caches = false;
+};
+
+/// A norm subtracts the one from a row, and multiplies it by the other.
+struct Moments {
+  float mean;
+  float inverse_deviation;
 };
 
 /// As kbit::Norm. The bias may be null.
@@ -229,6 +236,48 @@ struct FloatProduct {
   std::int64_t depth;
   float factor = 1;
   bool adds = false;
+};
+
+// A backward product sums over a matrix's rows, along which the scales change. So the weights are
+// rounded again, in slabs of rows that share a scale, and so are the gradients that meet them. Both
+// are first mixed by the same Hadamard transform. That changes no product, but spreads a large
+// value over its slab, so that one scale suits all and there are no outliers.
+
+inline constexpr int kSlabBlocks = 4;
+inline constexpr int kSlab = kSlabBlocks * kBlock;
+inline constexpr int kMostTileTokens = 6;
+
+/// One slab of a tile of tokens. With wide sums, the first blocks' starts are for the whole slab.
+struct alignas(kLine) GradientTile {
+  float scales[kMostTileTokens];
+  QuantizedBlock blocks[kSlabBlocks][kMostTileTokens];
+};
+
+/// Some columns of a matrix, from `first_row` on.
+struct Columns {
+  const PackedMatrix* matrix;
+  std::int64_t rows;
+  /// Factors for all its rows, or null.
+  const float* gains;
+  std::int64_t first_row;
+  int blocks;
+  /// The start of a strip of the transpose, and how many.
+  std::int64_t first_col;
+  int strips;
+};
+
+/// out[tokens][strips * strip_rows] (+)= tiles · weights, for one slab.
+struct SlabProduct {
+  const std::byte* weights;
+  int strips;
+  int blocks;
+  const GradientTile* tiles;
+  int tile_count;
+  float* out;
+  bool adds;
+  /// Those of the caller's next product, which are fetched meanwhile.
+  const std::byte* next_weights;
+  const GradientTile* next_tiles;
 };
 
 /// One query's keys in the backward pass of attention. It sees those from `begin` to `position`.
@@ -312,7 +361,9 @@ struct Kernels {
   float (*encode_row)(const std::byte* weights, DType dtype, std::int64_t count, float* scratch,
                       std::int8_t* codes);
 
-  void (*normalize)(const float* x, const RowNorm& norm, float* y);
+  Moments (*normalize)(const float* x, const RowNorm& norm, float* y);
+  /// For a part of a row that was normalized before.
+  void (*normalize_again)(const float* x, const RowNorm& norm, Moments moments, float* y);
   /// y = x * factor + other, which may be null or `y` itself.
   void (*scale_add)(const float* x, float factor, const float* other, std::int64_t count, float* y);
   /// Makes `x`, which is padded with zeros to whole blocks and may be overwritten, token `token`.
@@ -338,14 +389,17 @@ struct Kernels {
   /// For a [rows, cols] matrix whose columns are adjacent.
   void (*transpose_floats)(const Strided& x, std::int64_t rows, std::int64_t cols, float* out,
                            std::int64_t out_step);
-  /// Fills `strips` strips of `panel` with the columns of `matrix` from `first_col` on, as its
-  /// rows. `gains` multiply the matrix's `rows` rows, and may be null.
-  void (*transpose)(const PackedMatrix& matrix, std::int64_t rows, const float* gains,
-                    std::int64_t first_col, int strips, const PackedMatrix& panel);
+  /// Makes the columns the rows of a matrix in Layout::float32.
+  void (*transpose_exactly)(const Columns& columns, std::byte* panel);
+  /// For at most a slab. Each column takes `kSlabBlocks * (kBlock + sizeof(float))` bytes.
+  void (*transpose_slab)(const Columns& columns, std::byte* weights);
+  void (*round_gradient)(const float* x, int blocks, GradientTile& tile, int token);
+  void (*multiply_slab)(const SlabProduct& product);
   /// The squared length of each of a strip's rows.
   void (*row_squares)(const PackedMatrix& matrix, std::int64_t strip, std::int64_t cols,
                       float* squares);
-  /// For multiples of `strip_rows` values, which may be expanded in other portions.
+  /// For multiples of `strip_rows` values, which may be expanded in other portions. What is kept
+  /// is not needed soon, so it bypasses the caches.
   void (*compress)(const float* x, std::int64_t count, DType dtype, std::byte* out);
   void (*expand)(const std::byte* compressed, std::int64_t count, DType dtype, float* out);
   void (*normalize_backward)(const float* x, const RowNorm& norm, const float* dy, float* dx);

@@ -144,14 +144,16 @@ class Products {
                       .up = up != nullptr ? multiply(*up, part.out + tile_floats_) : Projected(),
                       .activation = options_.activation,
                       .cap = options_.cap,
-                      .count = std::min(stride, weights.matrix->rows() - first)};
+                      .count = std::min(stride, weights.matrix->rows() - first),
+                      .bypasses_caches = outgrows_caches(y_)};
     for (std::int64_t t = 0; t < part.tokens; ++t) {
       const std::int64_t row = slots_.result_row(part.first_token + t);
       if (t + kRowsAhead < part.tokens) {
         const std::int64_t later = slots_.result_row(part.first_token + t + kRowsAhead);
-        prefetch_floats(at(y_, later, column + first), epilogue.count);
+        if (!epilogue.bypasses_caches)
+          prefetch(at(y_, later, column + first), epilogue.count * sizeof(float));
         if (options_.residual)
-          prefetch_floats(at(options_.residual, later, column + first), epilogue.count);
+          prefetch(at(options_.residual, later, column + first), epilogue.count * sizeof(float));
       }
       epilogue.residual = at(options_.residual, row, column + first);
       epilogue.out = at(y_, row, column + first);

@@ -69,10 +69,8 @@ void LowRankUpdates::for_each_share(int part, const Product& product, const Visi
 
 void LowRankUpdates::prefetch(int part, const Product& product) const {
   for_each_share(part, product, [](const UpProduct& share) {
-    constexpr std::int64_t kLineFloats = 16;
     constexpr std::int64_t kMostFloats = 4096;
-    for (std::int64_t i = 0; i < std::min(share.cols * share.rank, kMostFloats); i += kLineFloats)
-      __builtin_prefetch(share.b + i, 0, 2);
+    cpu::prefetch(share.b, std::min(share.cols * share.rank, kMostFloats) * sizeof(float));
   });
 }
 

@@ -21,11 +21,4 @@ Tensor multiply_group(Machine& machine, const Tensor& x, std::span<const Weights
                       const LinearOptions& options, const TileUpdates* updates = nullptr,
                       const PreparedInput* prepared = nullptr);
 
-/// How `multiply_transposed` wants the gradient of a product with this matrix.
-InputForm gradient_form(const Matrix& matrix);
-
-/// dx (+)= dy · weights
-void multiply_transposed(Machine& machine, const PreparedInput& dy, const Weights& weights,
-                         const Tensor& dx, Into into);
-
 }  // namespace kbit::cpu

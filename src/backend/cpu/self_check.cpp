@@ -7,7 +7,8 @@ namespace kbit::cpu {
 namespace {
 
 std::vector<float> sample_products(const Kernels& kernels) {
-  constexpr std::int64_t kRows = 32;
+  // More than one block of a slab.
+  constexpr std::int64_t kRows = 96;
   // More than one chunk of a strip.
   constexpr std::int64_t kCols = 1088;
   CpuBackend backend("", kernels, 1);

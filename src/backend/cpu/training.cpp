@@ -34,8 +34,7 @@ std::int64_t for_whole_blocks(Machine& machine, std::int64_t values, const Body&
 }  // namespace
 
 void CpuBackend::copy(const View& from, const View& to, Into into) {
-  if (from.col_step == 1 || to.cols == 0 || into == Into::add)
-    return HostBackend::copy(from, to, into);
+  if (from.col_step == 1 || into == Into::add) return HostBackend::copy(from, to, into);
   KBIT_CHECK(from.rows == to.rows && from.cols == to.cols && to.col_step == 1);
   const auto zone = machine_.zone("copies");
   constexpr std::int64_t kBandRows = 64;

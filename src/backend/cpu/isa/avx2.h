@@ -34,6 +34,7 @@ struct Avx2 {
     return to_float(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
   }
   static void store(float* p, F x) { _mm256_storeu_ps(p, x); }
+  static void store_uncached(void* p, F x) { _mm256_stream_ps(static_cast<float*>(p), x); }
   static void store(Float16* p, F x) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
   }

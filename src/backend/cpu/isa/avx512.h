@@ -34,6 +34,7 @@ struct Avx512 {
     return to_float(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))));
   }
   static void store(float* p, F x) { _mm512_storeu_ps(p, x); }
+  static void store_uncached(void* p, F x) { _mm512_stream_ps(static_cast<float*>(p), x); }
   static void store(Float16* p, F x) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(p),
                         _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

@@ -11,7 +11,11 @@ struct Avx512Vnni : Avx512 {
   static constexpr bool kNarrowSums = false;
   static constexpr int kTableZero = 128;
 
-  static I dot(I sums, I u, I s) { return _mm512_dpbusd_epi32(sums, u, s); }
+  static I dot(I sums, I u, I s) {
+    // With the intrinsic, GCC keeps a second copy of each sum that a loop carries.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(u), "v"(s));
+    return sums;
+  }
   static I bias_bytes(I x) { return _mm512_xor_si512(x, _mm512_set1_epi8(-128)); }
 };
 

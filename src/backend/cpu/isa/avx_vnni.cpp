@@ -8,7 +8,11 @@ struct AvxVnni : Avx2 {
   static constexpr bool kNarrowSums = false;
   static constexpr int kTableZero = 128;
 
-  static I dot(I sums, I u, I s) { return _mm256_dpbusd_avx_epi32(sums, u, s); }
+  static I dot(I sums, I u, I s) {
+    // As in avx512_vnni.h.
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(u), "x"(s));
+    return sums;
+  }
   static I bias_bytes(I x) { return _mm256_xor_si256(x, _mm256_set1_epi8(-128)); }
 };
 

@@ -57,6 +57,7 @@ struct NeonI8mm : NeonDot {
 
 void add_neon_i8mm(Kernels& kernels) {
   kernels.multiply = multiply_integers<NeonI8mm, neon_dot_kernels>;
+  kernels.multiply_slab = Slabs<NeonI8mm>::multiply;
   kernels.spin = [](std::int64_t rounds) { return 2 * Limits<NeonI8mm>::spin(rounds); };
 }
 

@@ -201,6 +201,15 @@ struct Prepare {
     return V::first(scale);
   }
 
+  /// Rounds a block of `x * inverse`, and returns the sums lane by lane.
+  KBIT_INLINE static I round_values(const float* x, F inverse, std::int8_t* out) {
+    I rounded[kBlock / kLanes];
+    const I total = V::add(round_half(x, inverse, rounded),
+                           round_half(x + kHalf, inverse, rounded + kHalf / kLanes));
+    store_bytes(rounded, out);
+    return total;
+  }
+
   /// Rounds half a block of `x * inverse`, and returns the sums lane by lane.
   KBIT_INLINE static I round_half(const float* x, F inverse, I* rounded) {
     I total = V::splat_int(0);

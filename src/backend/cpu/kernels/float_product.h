@@ -116,7 +116,8 @@ template <class V>
 void multiply_floats(const FloatProduct& product) {
   if constexpr (V::kLanes == 16) {
     // They come with 32 registers, and hold a usual adapter's whole rank.
-    if (product.cols <= V::kLanes) return FloatTiles<V, 12, 1>::multiply(product);
+    if (product.cols <= V::kLanes) return FloatTiles<V, 8, 1>::multiply(product);
+    if (product.cols % 64 == 0) return FloatTiles<V, 6, 4>::multiply(product);
     FloatTiles<V, 8, 2>::multiply(product);
   } else {
     FloatTiles<V, 6, 2>::multiply(product);

@@ -14,17 +14,20 @@ struct Gradients {
   /// Two vectors of bfloat16 share the halves of each lane.
   static void compress(const float* x, std::int64_t count, DType dtype, std::byte* out) {
     if (dtype == DType::float16) {
-      for (std::int64_t i = 0; i < count; i += kLanes) {
-        V::store(reinterpret_cast<Float16*>(out) + i,
-                 V::min(V::splat(65504), V::max(V::splat(-65504), V::load(x + i))));
+      for (std::int64_t i = 0; i < count; i += 2 * kLanes) {
+        Float16 halves[2 * kLanes];
+        for (int j = 0; j < 2 * kLanes; j += kLanes)
+          V::store(halves + j,
+                   V::min(V::splat(65504), V::max(V::splat(-65504), V::load(x + i + j))));
+        M::store_far(out + 2 * i, V::as_float(V::load_ints(halves)));
       }
       return;
     }
     for (std::int64_t i = 0; i < count; i += 2 * kLanes) {
       const auto high = V::as_ints(M::round_to(DType::bfloat16, V::load(x + i)));
       const auto low = V::as_ints(M::round_to(DType::bfloat16, V::load(x + i + kLanes)));
-      V::store_ints(out + 2 * i,
-                    V::add(high, V::bit_and(V::shift_right(low, 16), V::splat_int(0xFFFF))));
+      const auto pairs = V::add(high, V::bit_and(V::shift_right(low, 16), V::splat_int(0xFFFF)));
+      M::store_far(out + 2 * i, V::as_float(pairs));
     }
   }
 

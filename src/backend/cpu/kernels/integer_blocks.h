@@ -36,6 +36,29 @@ class IntegerBlock {
     }
   }
 
+  /// Adds some eighths of a block to integer sums.
+  template <int Eights, class Words, int Vectors, class Tick>
+  KBIT_INLINE static void add_eights(const Words& words, const QuantizedBlock* x, int first,
+                                     typename V::I (&dots)[T][Vectors], const Tick& tick) {
+    if constexpr (requires { V::kDotsEights; }) {
+      V::template dot_eights<Eights>(words, x, first, dots, tick);
+    } else {
+      KBIT_UNROLL
+      for (int quad = 2 * first; quad < 2 * (first + Eights); ++quad) {
+        if (quad % 2 == 0) tick(quad / 2);
+        I w[Vectors];
+        KBIT_UNROLL
+        for (int v = 0; v < Vectors; ++v)
+          w[v] = quad % 2 == 0 ? words.even(quad / 2, v) : words.odd(quad / 2, v);
+        KBIT_UNROLL
+        for (int t = 0; t < T; ++t) {
+          KBIT_UNROLL
+          for (int v = 0; v < Vectors; ++v) dots[t][v] = add_quad(dots[t][v], w[v], x[t], quad);
+        }
+      }
+    }
+  }
+
  private:
   using I = typename V::I;
 
@@ -70,23 +93,6 @@ class IntegerBlock {
           const I wide = V::widen(dots[t][v], V::splat_word(&x[t].scale[half]));
           totals[t][v] = half == part ? wide : V::add(totals[t][v], wide);
         });
-      }
-    }
-  }
-
-  template <int Eights, class Words, class Tick>
-  KBIT_INLINE static void add_eights(const Words& words, const QuantizedBlock* x, int first,
-                                     I (&dots)[T][2], const Tick& tick) {
-    if constexpr (requires { V::kDotsEights; }) {
-      V::template dot_eights<Eights>(words, x, first, dots, tick);
-    } else {
-      KBIT_UNROLL
-      for (int quad = 2 * first; quad < 2 * (first + Eights); ++quad) {
-        if (quad % 2 == 0) tick(quad / 2);
-        const I w[2] = {quad % 2 == 0 ? words.even(quad / 2, 0) : words.odd(quad / 2, 0),
-                        quad % 2 == 0 ? words.even(quad / 2, 1) : words.odd(quad / 2, 1)};
-        each([&](int t, int v)
-                 KBIT_LAMBDA { dots[t][v] = add_quad(dots[t][v], w[v], x[t], quad); });
       }
     }
   }

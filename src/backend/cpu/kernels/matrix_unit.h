@@ -62,6 +62,27 @@ class MatrixUnit {
     each([&](int t, int v) KBIT_LAMBDA { V::store(out + t * stride + v * kLanes, sums[t][v]); });
   }
 
+  /// As Slabs::add, for two tiles. The sums come back only once.
+  template <class Format>
+  [[gnu::noinline]] static void add_slab(const std::byte* slab, int blocks,
+                                         const GradientTile* tiles, float* out, std::int64_t stride,
+                                         bool adds) {
+    clear_sums();
+    for (int b = 0; b < blocks; ++b)
+      add_block<false>(slab + b * Format::kBytes, tiles[0].blocks[b], tiles[1].blocks[b]);
+    alignas(64) Dots dots;
+    store_sums(dots);
+    each([&](int t, int v) KBIT_LAMBDA {
+      const GradientTile& tile = tiles[t / V::kTileTokens];
+      const int token = t % V::kTileTokens;
+      const auto start = V::splat_word(&tile.blocks[0][token].start[0]);
+      const F factor = V::load(Format::scales(slab) + v * kLanes) * V::splat(tile.scales[token]);
+      float* at = out + t * stride + v * kLanes;
+      V::store(at, V::fma(V::to_float(V::add(V::load_ints(dots[t][v]), start)), factor,
+                          adds ? V::load(at) : V::splat(0)));
+    });
+  }
+
   /// As Limits::spin, on whole registers.
   static std::int64_t spin(std::int64_t rounds) {
     static constexpr MatrixShapes kShapes{.palette = 1,
@@ -77,6 +98,7 @@ class MatrixUnit {
  private:
   using F = typename V::F;
   static constexpr int kLanes = V::kLanes;
+  static constexpr std::int64_t kVector = 4 * kLanes;
   using Dots = std::int32_t[kTokens][2][kLanes];
 
   template <class Visitor>
@@ -100,16 +122,29 @@ class MatrixUnit {
   template <bool Signed>
   KBIT_INLINE static void multiply(const std::byte* block, const QuantizedBlock* x,
                                    std::int64_t second, Dots& dots) {
-    constexpr std::int64_t kVector = 4 * kLanes;
+    clear_sums();
+    add_block<Signed>(block, x, x + second);
+    store_sums(dots);
+  }
+
+  KBIT_INLINE static void clear_sums() {
     V::template clear_register<0>();
     V::template clear_register<1>();
     V::template clear_register<2>();
     V::template clear_register<3>();
-    V::template load_register<4>(x, sizeof(QuantizedBlock));
+  }
+
+  template <bool Signed>
+  KBIT_INLINE static void add_block(const std::byte* block, const QuantizedBlock* first,
+                                    const QuantizedBlock* second) {
+    V::template load_register<4>(first, sizeof(QuantizedBlock));
     V::template load_register<6>(block, 2 * kVector);
     V::template load_register<7>(block + kVector, 2 * kVector);
-    V::template load_register<5>(x + second, sizeof(QuantizedBlock));
+    V::template load_register<5>(second, sizeof(QuantizedBlock));
     dot_all<Signed>();
+  }
+
+  KBIT_INLINE static void store_sums(Dots& dots) {
     V::template store_register<0>(dots[0][0], 2 * kVector);
     V::template store_register<1>(dots[0][1], 2 * kVector);
     V::template store_register<2>(dots[V::kTileTokens][0], 2 * kVector);

@@ -12,32 +12,22 @@
 
 #include <type_traits>
 
+#include "backend/cpu/kernels/fetching.h"
 #include "backend/cpu/kernels/float_blocks.h"
 #include "backend/cpu/kernels/integer_blocks.h"
 #include "backend/cpu/kernels/matrix_unit.h"
 #include "backend/cpu/kernels/plane_blocks.h"
+#include "backend/cpu/kernels/slabs.h"
 #include "backend/cpu/kernels/vector_math.h"
 
 namespace kbit::cpu {
-
-inline constexpr size_t kLine = 64;
-
-/// Cache lines to ask for meanwhile. A long burst of requests would stall the core.
-struct Fetching {
-  KBIT_INLINE void step() {
-    for (int i = 0; i < lines_per_block; ++i, next += kLine) __builtin_prefetch(next, 0, 2);
-  }
-
-  const std::byte* next;
-  int lines_per_block;
-};
 
 /// Adds `count` blocks times one tile to the sums in `out`, or to zero if `is_first`.
 template <class V, class Format, int T>
 [[gnu::noinline]] void add_tile(const PackedMatrix& matrix, const std::byte* block,
                                 std::int64_t count, const typename Format::Input* x,
                                 std::int64_t width, float* out, std::int64_t stride, bool is_first,
-                                Fetching weights, Fetching inputs) {
+                                Fetching<V> weights, Fetching<V> inputs) {
   const Format format(matrix);
   typename V::F sums[T][2];
   KBIT_UNROLL
@@ -75,7 +65,6 @@ class Multiplication {
                                       [&]<int T>(Count<T>) { this->template streamed<T>(); });
   }
 
-  /// For a matrix that is in the cache already.
   void run_tiled() const { tiled(); }
 
  private:
@@ -157,7 +146,7 @@ class Multiplication {
   }
 
   /// A strip's share of the first tile's next chunk. Long rows outgrow the second-level cache.
-  Fetching inputs_after(int strip, std::int64_t first, std::int64_t count) const {
+  Fetching<V> inputs_after(int strip, std::int64_t first, std::int64_t count) const {
     const size_t line_for_each = p_.strips * kLine;
     const auto lines =
         static_cast<int>((width_ * sizeof(Input) + line_for_each - 1) / line_for_each);
@@ -188,16 +177,16 @@ class Multiplication {
         }
         const std::byte* next = chunk_after(strip, first, count);
         const std::byte* const end = next + count * Format::kBytes;
-        const Fetching first_inputs = inputs_after(strip, first, count);
+        const Fetching<V> first_inputs = inputs_after(strip, first, count);
         for (int token = 0; token < p_.tokens; token += V::kTileTokens) {
-          const Fetching fetching{next, next < end ? lines_per_block : 0};
-          next += fetching.lines_per_block * count * kLine;
+          const Fetching<V> weights{next, next < end ? lines_per_block : 0};
+          next += weights.lines_per_block * count * kLine;
           const Input* x = input_ + token * blocks_ + first * width_;
           float* out = p_.out + token * stride_ + strip * kRows;
           if constexpr (HasMatrixUnit<V>) {
             if (token + MatrixUnit<V>::kTokens <= p_.tokens) {
-              next += fetching.lines_per_block * count * kLine;
-              for (const std::byte* line = fetching.next; line < next; line += kLine)
+              next += weights.lines_per_block * count * kLine;
+              for (const std::byte* line = weights.next; line < next; line += kLine)
                 __builtin_prefetch(line, 0, 2);
               MatrixUnit<V>::template add<Unpacked>(chunk, count, x, blocks_, out, stride_,
                                                     first == 0);
@@ -205,11 +194,11 @@ class Multiplication {
               continue;
             }
           }
-          Fetching inputs = first_inputs;
+          Fetching<V> inputs = first_inputs;
           inputs.next += token * blocks_ * sizeof(Input);
           with_count<V::kTileTokens>(p_.tokens - token, [&]<int T>(Count<T>) {
             add_tile<V, Unpacked, T>(*p_.matrix, chunk, count, x, width_, out, stride_, first == 0,
-                                     fetching, inputs);
+                                     weights, inputs);
           });
         }
       }
@@ -234,6 +223,12 @@ class Multiplication {
   void complete(int token, int first, int spacing, int count) const {
     if constexpr (std::is_same_v<Input, QuantizedBlock>) {
       constexpr int kTogether = 4;
+      constexpr int kTokensAhead = 3;
+      if (token + kTokensAhead < p_.tokens) {
+        const QuantizedToken& later = p_.input->tokens[p_.first_token + token + kTokensAhead];
+        for (int i = 0; i < later.outlier_count; i += kLine / sizeof(Outlier))
+          __builtin_prefetch(later.outliers + i);
+      }
       int done = 0;
       for (; done + kTogether <= count; done += kTogether)
         complete_strips<kTogether>(token, first + done * spacing, spacing);
@@ -282,9 +277,6 @@ class Multiplication {
   const Input* const input_;
 };
 
-template <class V>
-using TransposedBlocks = ByteBlocks<V, false, float, 1>;
-
 /// Calls `visit` with the format of a matrix that was packed at load for integer arithmetic.
 template <class V, class Visitor>
 void with_integer_format(const PackedMatrix& matrix, const Visitor& visit) {
@@ -313,20 +305,15 @@ void with_format(const PackedMatrix& matrix, const Visitor& visit) {
   }
 }
 
-/// Multiplies by the layouts that only one of the loops meets. Returns false for any other.
+/// Screening takes a few tokens at a time, so its layout needs no tiles.
 template <class V>
-bool multiply_in_one_way(const Product& product) {
-  const Layout layout = product.matrix->layout;
-  if (layout == Layout::transposed_bytes)
-    Multiplication<V, TransposedBlocks<V>>(product).run_tiled();
-  if (layout == Layout::coarse_planes)
-    Multiplication<V, PlaneBlocks<V, false>>(product).run_streamed();
-  return layout == Layout::transposed_bytes || layout == Layout::coarse_planes;
+void multiply_coarsely(const Product& product) {
+  Multiplication<V, PlaneBlocks<V, false>>(product).run_streamed();
 }
 
 template <class V>
 void multiply(const Product& product) {
-  if (multiply_in_one_way<V>(product)) return;
+  if (product.matrix->layout == Layout::coarse_planes) return multiply_coarsely<V>(product);
   with_format<V>(*product.matrix,
                  [&]<class Format>(const Format&) { Multiplication<V, Format>(product).run(); });
 }
@@ -334,7 +321,7 @@ void multiply(const Product& product) {
 /// Leaves the products of floats to another instruction set with the same lanes.
 template <class V, const Kernels& (*Base)()>
 void multiply_integers(const Product& product) {
-  if (multiply_in_one_way<V>(product)) return;
+  if (product.matrix->layout == Layout::coarse_planes) return multiply_coarsely<V>(product);
   if (product.matrix->layout > kLastIntegerLayout) return Base().multiply(product);
   with_integer_format<V>(*product.matrix, [&]<class Format>(const Format&) {
     Multiplication<V, Format>(product).run();
@@ -355,9 +342,13 @@ void use_matrix_unit(Kernels& kernels) {
       if (matrix.layout == Layout::codes) return run(CodeBlocks<V, 1>(matrix));
       if (matrix.layout == Layout::bytes) return run(ByteBlocks<V, true, Float16, 1>(matrix));
       if (matrix.layout == Layout::planes) return run(PlaneBlocks<V, true>(matrix));
-      if (matrix.layout == Layout::transposed_bytes) return run(TransposedBlocks<V>(matrix));
     }
     Base().multiply(product);
+  };
+  kernels.multiply_slab = [](const SlabProduct& product) {
+    MatrixUnit<V>::configure();
+    Slabs<V>::multiply(product);
+    V::release_registers();
   };
   kernels.spin = MatrixUnit<V>::spin;
 }

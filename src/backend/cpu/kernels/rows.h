@@ -11,7 +11,7 @@ struct Rows {
   using M = Math<V>;
   static constexpr int kLanes = V::kLanes;
 
-  static void normalize(const float* x, const RowNorm& row_norm, float* y) {
+  static Moments normalize(const float* x, const RowNorm& row_norm, float* y) {
     const RowNorm norm = row_norm;
     const std::int64_t count = norm.count;
     float mean = 0;
@@ -20,19 +20,23 @@ struct Rows {
       for (std::int64_t i = 0; i < count; i += kLanes) sum = sum + M::load_some(x + i, count - i);
       mean = V::first(M::sum_across(sum)) / static_cast<float>(count);
     }
-    const auto centred = [&](std::int64_t i) KBIT_LAMBDA {
-      return M::load_some(x + i, count - i, mean) - V::splat(mean);
-    };
     F squares = V::splat(0);
     for (std::int64_t i = 0; i < count; i += kLanes) {
-      const F value = centred(i);
+      const F value = M::load_some(x + i, count - i, mean) - V::splat(mean);
       squares = V::fma(value, value, squares);
     }
     const float variance = V::first(M::sum_across(squares)) / static_cast<float>(count);
-    const F inverse = V::splat(1 / __builtin_sqrtf(variance + norm.epsilon));
-    for (std::int64_t i = 0; i < count; i += kLanes) {
-      const std::int64_t left = count - i;
-      F value = centred(i) * inverse * M::load_some(norm.weight + i, left);
+    const Moments moments{mean, 1 / __builtin_sqrtf(variance + norm.epsilon)};
+    normalize_again(x, norm, moments, y);
+    return moments;
+  }
+
+  static void normalize_again(const float* x, const RowNorm& row_norm, Moments moments, float* y) {
+    const RowNorm norm = row_norm;
+    for (std::int64_t i = 0; i < norm.count; i += kLanes) {
+      const std::int64_t left = norm.count - i;
+      const F centred = M::load_some(x + i, left) - V::splat(moments.mean);
+      F value = centred * V::splat(moments.inverse_deviation) * M::load_some(norm.weight + i, left);
       if (norm.bias != nullptr) value = value + M::load_some(norm.bias + i, left);
       M::store_some(y + i, left, value);
     }
@@ -60,7 +64,8 @@ struct Rows {
       if (e.up.values != nullptr) y = y * value_of(e.up);
       if (e.cap != 0) y = M::capped(y, e.cap);
       if (e.residual != nullptr) y = y + M::load_some(e.residual + i, left);
-      M::store_some(e.out + i, left, y);
+      e.bypasses_caches&& left >= kLanes ? M::store_far(e.out + i, y)
+                                         : M::store_some(e.out + i, left, y);
     }
   }
 

@@ -11,6 +11,7 @@
 #include "backend/cpu/kernels/optimize.h"
 #include "backend/cpu/kernels/product.h"
 #include "backend/cpu/kernels/rows.h"
+#include "backend/cpu/kernels/slabs.h"
 #include "backend/cpu/kernels/transpose.h"
 
 namespace kbit::cpu {
@@ -30,6 +31,7 @@ inline constexpr Kernels kKernels{
     .split_planes = PlaneSplitter<V>::split,
     .encode_row = Encode<V>::row,
     .normalize = Rows<V>::normalize,
+    .normalize_again = Rows<V>::normalize_again,
     .scale_add = Rows<V>::scale_add,
     .prepare = Prepare<V>::prepare,
     .multiply = multiply<V>,
@@ -43,7 +45,10 @@ inline constexpr Kernels kKernels{
     .merge = Attend<V>::merge,
     .multiply_floats = multiply_floats<V>,
     .transpose_floats = transpose_floats<V>,
-    .transpose = Transpose<V>::transpose,
+    .transpose_exactly = Transpose<V>::exactly,
+    .transpose_slab = Transpose<V>::slab,
+    .round_gradient = Slabs<V>::round_gradient,
+    .multiply_slab = Slabs<V>::multiply,
     .row_squares = Transpose<V>::row_squares,
     .compress = Gradients<V>::compress,
     .expand = Gradients<V>::expand,
@@ -67,7 +72,9 @@ const Kernels& with_dots_of() {
     kernels.table_reach = kTableReach<V>;
     kernels.prepare = Prepare<V>::prepare;
     kernels.multiply = multiply_integers<V, Base>;
-    kernels.transpose = Transpose<V>::transpose;
+    kernels.transpose_slab = Transpose<V>::slab;
+    kernels.round_gradient = Slabs<V>::round_gradient;
+    kernels.multiply_slab = Slabs<V>::multiply;
     kernels.spin = Limits<V>::spin;
     return kernels;
   }();

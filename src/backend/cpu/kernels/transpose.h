@@ -1,10 +1,9 @@
-// Reading a packed matrix by columns. A backward product sums over the matrix's rows, along which
-// the scales change. So a few columns at a time are decoded and rounded again, with a scale for
-// every 64 rows, into a panel that the forward kernels can multiply by.
+// Reading a packed matrix by columns, for backward products.
 #pragma once
 
 #include "backend/cpu/kernels/float_product.h"
 #include "backend/cpu/kernels/product.h"
+#include "backend/cpu/kernels/slabs.h"
 
 namespace kbit::cpu {
 
@@ -16,24 +15,25 @@ struct Transpose {
   static constexpr int kRows = 2 * kLanes;
   static constexpr int kVectors = kBlock / kLanes;
 
-  static void transpose(const PackedMatrix& matrix, std::int64_t rows, const float* gains,
-                        std::int64_t first_col, int strips, const PackedMatrix& panel) {
-    const bool rounds = panel.layout == Layout::transposed_bytes;
-    const size_t block_bytes =
-        rounds ? TransposedBlocks<V>::kBytes : PlainColumns<V, float>::kBytes;
-    for (std::int64_t b = 0; b < panel.blocks; ++b) {
-      F factors[kVectors];
-      for (int i = 0; i < kVectors; ++i)
-        factors[i] = row_factors(matrix, rows, gains, b * kBlock + i * kLanes);
-      for (std::int64_t strip = 0; strip < strips; ++strip) {
-        alignas(64) float columns[kRows][kBlock];
-        with_format<V>(matrix, [&](const auto& format) {
-          decode(format, matrix, rows, b * kBlock, first_col + strip * kRows, factors, columns);
-        });
-        std::byte* block = panel.data + (strip * panel.blocks + b) * block_bytes;
-        rounds ? put_bytes(columns, block) : put_floats(columns, block);
-      }
+  static void exactly(const Columns& columns, std::byte* panel) {
+    for (int first = 0; first < columns.blocks; first += kSlabBlocks) {
+      Columns slab = columns;
+      slab.first_row += std::int64_t{first} * kBlock;
+      slab.blocks = M::lesser(kSlabBlocks, columns.blocks - first);
+      for_vectors(slab, [&](std::int64_t strip, int v, const Decoded& decoded) {
+        float* out = reinterpret_cast<float*>(panel) +
+                     (strip * columns.blocks + first) * kBlock * kRows + v * kLanes;
+        transpose_floats<V>({decoded[0], kStep}, kLanes, slab.blocks * kBlock, out, kRows);
+      });
     }
+  }
+
+  static void slab(const Columns& columns, std::byte* weights) {
+    for_vectors(columns, [&](std::int64_t strip, int v, Decoded& decoded) {
+      with_count<kSlabBlocks>(columns.blocks, [&]<int Blocks>(Count<Blocks>) {
+        round<Blocks>(decoded, weights + strip * Slabs<V>::kStripBytes, v);
+      });
+    });
   }
 
   static void row_squares(const PackedMatrix& matrix, std::int64_t strip, std::int64_t cols,
@@ -58,6 +58,10 @@ struct Transpose {
   }
 
  private:
+  static constexpr int kStep = kSlab + 16;
+  /// The columns that become the lanes of a vector.
+  using Decoded = float[kLanes][kStep];
+
   /// What turns a column's values into weights, for a vector of rows.
   static F row_factors(const PackedMatrix& matrix, std::int64_t rows, const float* gains,
                        std::int64_t first) {
@@ -67,58 +71,92 @@ struct Transpose {
     return gains != nullptr ? factors * M::load_some(gains + first, rows - first) : factors;
   }
 
+  /// Calls `visit(strip, v, decoded)` for both vectors of each strip of a slab.
+  template <class Visitor>
+  static void for_vectors(const Columns& slab, const Visitor& visit) {
+    F factors[kSlabBlocks * kVectors];
+    for (int i = 0; i < slab.blocks * kVectors; ++i)
+      factors[i] = row_factors(*slab.matrix, slab.rows, slab.gains, slab.first_row + i * kLanes);
+    alignas(kLine) Decoded decoded;
+    for (int i = 0; i < 2 * slab.strips; ++i) {
+      with_format<V>(*slab.matrix, [&](const auto& format) {
+        decode(format, slab, slab.first_col + i * kLanes, factors, decoded);
+      });
+      visit(i / 2, i % 2, decoded);
+    }
+  }
+
   template <class Format>
-  [[gnu::noinline]] static void decode(const Format& source, const PackedMatrix& matrix,
-                                       std::int64_t rows, std::int64_t first_row,
-                                       std::int64_t first_col, const F* factors,
-                                       float (&columns)[kRows][kBlock]) {
+  [[gnu::noinline]] static void decode(const Format& source, const Columns& columns,
+                                       std::int64_t first_col, const F* factors, Decoded& out) {
     const Format format = source;
-    const int offset = static_cast<int>(first_col % kBlock / kRows) * kRows;
-    for (int i = 0; i < kVectors; ++i) {
+    const Columns slab = columns;
+    const size_t strip_bytes = slab.matrix->blocks * Format::kBytes;
+    const std::byte* const blocks = slab.matrix->data + first_col / kBlock * Format::kBytes;
+    const int offset = static_cast<int>(first_col % kBlock);
+    for (int i = 0; i < slab.blocks * kVectors; ++i) {
       // Past the last strip any will do, since the factors are zero.
-      const std::int64_t strip = M::lesser(first_row + i * kLanes, rows - 1) / kRows;
-      const std::byte* block =
-          matrix.data + (strip * matrix.blocks + first_col / kBlock) * Format::kBytes;
-      const std::byte* next = block + kBlock / kRows * matrix.blocks * Format::kBytes;
-      for (size_t at = i % 2 * 64; at < Format::kBytes; at += 128) __builtin_prefetch(next + at);
-      const F factor = factors[i];
-      for (int eight = 0; eight < kRows; eight += 8) {
+      const std::int64_t strip = M::lesser(slab.first_row + i * kLanes, slab.rows - 1) / kRows;
+      const std::byte* block = blocks + strip * strip_bytes;
+      // Each vector asks for its share of the next slab's block.
+      constexpr size_t kShare = Format::kBytes / (2 * kVectors);
+      const std::byte* next =
+          block + kSlab / kRows * strip_bytes + (offset / kLanes * 2 + i % 2) * kShare;
+      KBIT_UNROLL
+      for (size_t at = 0; at < kShare; at += kLine) __builtin_prefetch(next + at, 0, 2);
+
+      for (int eight = 0; eight < kLanes; eight += 8) {
+        // Storing in between would make the compiler load the word and its scales again.
+        F weights[8];
         KBIT_UNROLL
-        for (int k = 0; k < 8; ++k) {
-          V::store(&columns[eight + k][i * kLanes],
-                   format.column(block, ((offset + eight) & ~7) | k, i % 2) * factor);
-        }
+        for (int k = 0; k < 8; ++k)
+          weights[k] = format.column(block, ((offset + eight) & ~7) | k, i % 2) * factors[i];
+        KBIT_UNROLL
+        for (int k = 0; k < 8; ++k) V::store(&out[eight + k][i * kLanes], weights[k]);
       }
     }
   }
 
-  static void put_floats(const float (&columns)[kRows][kBlock], std::byte* block) {
-    transpose_floats<V>({columns[0], kBlock}, kRows, kBlock, reinterpret_cast<float*>(block),
-                        kRows);
-  }
-
-  static void put_bytes(const float (&columns)[kRows][kBlock], std::byte* block) {
-    auto* scales = reinterpret_cast<float*>(block + TransposedBlocks<V>::kWordBytes);
-    alignas(64) std::int8_t bytes[kRows][kBlock];
-    for (int k = 0; k < kRows; ++k) {
-      F top = V::splat(1e-30F);
+  /// Fills vector `v` of a strip's slab.
+  template <int Blocks>
+  [[gnu::noinline]] static void round(Decoded& decoded, std::byte* strip, int v) {
+    using Weights = typename Slabs<V>::Weights;
+    constexpr int kSharing = V::kNarrowSums ? 1 : Blocks;
+    alignas(kLine) std::int8_t bytes[kLanes][Blocks * kBlock];
+    // Two passes let the columns' long chains of dependent steps overlap.
+    F factors[kLanes][Blocks / kSharing];
+    for (int k = 0; k < kLanes; ++k) {
+      const Mixed<V, Blocks> mixed(decoded[k]);
+      mixed.store(decoded[k]);
       KBIT_UNROLL
-      for (int n = 0; n < kBlock; n += kLanes) top = V::max(top, V::abs(V::load(&columns[k][n])));
-      top = M::max_across(top);
-      scales[k] = V::first(top) * (1.0F / kTableReach<V>);
-      const F inverse = V::splat(kTableReach<V>) / top;
-      typename V::I rounded[kVectors];
-      KBIT_UNROLL
-      for (int i = 0; i < kVectors; ++i)
-        rounded[i] = V::round(V::load(&columns[k][i * kLanes]) * inverse);
-      Prepare<V>::store_bytes(rounded, bytes[k]);
-      const auto zero = V::splat_int(static_cast<std::int32_t>(V::kTableZero * 0x01010101U));
-      for (int n = 0; n < kBlock; n += 4 * kLanes)
-        V::store_ints(&bytes[k][n], V::add_bytes(V::load_ints(&bytes[k][n]), zero));
+      for (int first = 0; first < Blocks; first += kSharing) {
+        const F top = V::max(mixed.top(first, kSharing), V::splat(1e-30F));
+        auto* scales =
+            reinterpret_cast<float*>(strip + first * Weights::kBytes + Weights::kWordBytes);
+        scales[v * kLanes + k] = V::first(top) * (1.0F / (kTableReach<V> * mixed.kPoints));
+        factors[k][first / kSharing] = V::splat(kTableReach<V>) / top;
+      }
     }
-    // Words move as floats would.
-    transpose_floats<V>({reinterpret_cast<const float*>(bytes), kBlock / 4}, kRows, kBlock / 4,
-                        reinterpret_cast<float*>(block), kRows);
+    for (int k = 0; k < kLanes; ++k) {
+      KBIT_UNROLL
+      for (int b = 0; b < Blocks; ++b)
+        Prepare<V>::round_values(decoded[k] + b * kBlock, factors[k][b / kSharing],
+                                 bytes[k] + b * kBlock);
+    }
+    constexpr int kQuads = kBlock / 4;
+    const auto zero = V::splat_int(static_cast<std::int32_t>(V::kTableZero * 0x01010101U));
+    for (int quad = 0; quad < Blocks * kQuads; quad += kLanes) {
+      // Words move as floats would.
+      F square[kLanes];
+      KBIT_UNROLL
+      for (int k = 0; k < kLanes; ++k)
+        square[k] = V::as_float(V::add_bytes(V::load_ints(bytes[k] + 4 * quad), zero));
+      M::transpose(square);
+      auto* words = reinterpret_cast<float*>(strip + quad / kQuads * Weights::kBytes);
+      KBIT_UNROLL
+      for (int i = 0; i < kLanes; ++i)
+        V::store(words + (quad % kQuads + i) * kRows + v * kLanes, square[i]);
+    }
   }
 };
 

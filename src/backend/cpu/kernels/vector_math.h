@@ -101,6 +101,14 @@ struct Math {
     std::memcpy(p, lanes, count * sizeof(float));
   }
 
+  /// Stores past the caches where the CPU can. The thread pool's atomic operations order it.
+  KBIT_INLINE static void store_far(void* p, F x) {
+    if constexpr (requires { V::store_uncached(p, x); }) {
+      if (reinterpret_cast<std::uintptr_t>(p) % sizeof(F) == 0) return V::store_uncached(p, x);
+    }
+    V::store_ints(p, V::as_ints(x));
+  }
+
   /// Rounds to nearest in `dtype`, ties to even.
   KBIT_INLINE static F round_to(DType dtype, F x) {
     if (dtype == DType::float32) return x;

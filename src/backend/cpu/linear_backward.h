@@ -1,0 +1,52 @@
+// Backward products in integers, for operations that round the gradient themselves.
+#pragma once
+
+#include <functional>
+
+#include "backend/cpu/cpu_backend.h"
+
+namespace kbit::cpu {
+
+/// The gradient of a group's products. The members' slabs are numbered through.
+class RoundedGradient {
+ public:
+  RoundedGradient(CpuBackend& cpu, std::span<const Weights> group, std::int64_t tokens);
+
+  /// Takes a token's slab that starts at row `first` of a member. `values` has room for whole
+  /// blocks. Threads may fill different places at once.
+  void put(float* values, size_t member, std::int64_t first, std::int64_t token) const;
+
+  std::int64_t slabs() const { return first_slabs_.back(); }
+  /// The tile that holds `token`, which the later tiles of that slab follow.
+  GradientTile* tile(std::int64_t slab, std::int64_t token) const {
+    return data_.at(slab * tiles_ + token / kernels_.tile_tokens);
+  }
+
+ private:
+  const Kernels& kernels_;
+  std::span<const Weights> group_;
+  std::int64_t tiles_;
+  /// For each member, and past the last.
+  std::vector<std::int64_t> first_slabs_{0};
+  Scratch<GradientTile> data_;
+};
+
+/// The most columns in a ResultTile.
+inline constexpr std::int64_t kPanelColumns = 128;
+
+/// Part of a backward product's result, while it is in the cache.
+struct ResultTile {
+  float* values;
+  std::int64_t step;
+  std::int64_t first_token;
+  std::int64_t tokens;
+  std::int64_t first_col;
+  std::int64_t cols;
+};
+
+/// dx (+)= dy · group. `update`, if given, may add to each tile first.
+void multiply_transposed(Machine& machine, const RoundedGradient& dy,
+                         std::span<const Weights> group, const Tensor& dx, Into into,
+                         const std::function<void(const ResultTile&)>& update = {});
+
+}  // namespace kbit::cpu
