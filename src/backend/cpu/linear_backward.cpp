@@ -109,6 +109,7 @@ void backward_in_integers(CpuBackend& cpu, const View& dy, const Weights& weight
       alignas(kLine) float values[kSlab];
       for (std::int64_t first = 0; first < dy.cols; first += kSlab) {
         for (std::int64_t t = tile * width; t < std::min(dy.rows, (tile + 1) * width); ++t) {
+          if (first + 3L * kSlab <= dy.cols) prefetch(dy.at(t, first + 2L * kSlab), sizeof(values));
           std::copy_n(dy.at(t, first), std::min<std::int64_t>(kSlab, dy.cols - first), values);
           gradient.put(values, 0, first, t);
         }
