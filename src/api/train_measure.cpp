@@ -108,8 +108,12 @@ TrainingSpeed bench_training(const std::string& model, const TrainOptions& optio
   OpenedModel opened(model, options, Policy(options));
   const int length = row_limit(opened, options);
   const int rows = options.per_device_train_batch_size;
-  if (rows < 1 || length < 2 || repetitions < 1 || std::int64_t{rows} * length > 1 << 24) {
-    throw error("cannot time {} steps on {} rows of {} tokens", repetitions, rows, length)
+  if (rows < 1 || repetitions < 1) {
+    throw error("cannot time {} steps on {} rows", repetitions, rows)
+        .cure("set --repetitions and --batch to 1 or more");
+  }
+  if (length < 2 || std::int64_t{rows} * length > 1 << 24) {
+    throw error("cannot time steps on {} rows of {} tokens", rows, length)
         .cure("set --prompt-tokens to 2 or more, and keep --batch times that under 16 million");
   }
   opened.data_parallel_size = options.data_parallel_size;
