@@ -78,6 +78,17 @@ TEST_P(Isas, BackwardProductsKeepSmallGradientsBesideALargeOne) {
   for (const float value : backend.download<float>(dx)) EXPECT_NEAR(value, 0, 0.1);
 }
 
+// The fused backward step rounds gradients, which a matrix that is held as floats must not get.
+TEST(Adapters, AreFusedOnlyWithMatricesHeldAsIntegers) {
+  cpu::CpuBackend backend(cpu::available_isas().front(), 1);
+  for (const int cols : {96, 80}) {
+    const Weights weights{conformance::make_matrix(
+        backend, {.rows = 8, .cols = cols, .storage = Storage::nf4, .compute = Compute::fast},
+        std::vector<float>(size_t{8} * cols, 1))};
+    EXPECT_EQ(backend.fuses_adapters({&weights, 1}, 16, false), cols == 96);
+  }
+}
+
 // The suite is only worth something if it can fail.
 TEST(Conformance, NoticesOneMisplacedWeight) {
   static cpu::Kernels faulty = cpu::kernels_for(cpu::available_isas().front());

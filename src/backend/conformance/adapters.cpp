@@ -88,7 +88,7 @@ class AdapterChecks : Checks {
       // The worst of many more roundings is worse.
       check_fused({.name = "long adapted product",
                    .tokens = gated ? 77 : 197,
-                   .cols = 80,
+                   .cols = 96,
                    .rank = gated ? 33 : rank,
                    .gated = gated,
                    .has_bias = true,

@@ -119,6 +119,7 @@ class AdaptedBackward : AdaptedProduct {
   void read_outputs(const Tensor& dy, const RoundedGradient* gradient) {
     const size_t together = steps.gated ? 2 : 1;
     std::vector<Slab> slabs;
+    // The extra one counts those of members without a term.
     std::vector<std::int64_t> term_slabs(terms.size() + 1);
     std::vector<std::int64_t> first_parts;
     for (size_t i = 0; i < members.size(); ++i) {
@@ -129,6 +130,7 @@ class AdaptedBackward : AdaptedProduct {
     }
     const Runs runs(tokens, std::ssize(slabs));
     std::vector<Parts> parts;
+    parts.reserve(terms.size());
     for (size_t i = 0; i < terms.size(); ++i) {
       parts.push_back({floats(runs.count * terms[i].b.rows(), terms[i].rank()),
                        floats(term_slabs[i] * tokens, terms[i].rank())});

@@ -141,9 +141,10 @@ bool CpuBackend::fuses_adapters(std::span<const Weights> group, std::int64_t ran
   // Wider factors keep the cores busy by themselves, and their sums would crowd a band out.
   constexpr std::int64_t kMostRank = 64;
   return !is_packed && rank <= kMostRank && std::ranges::all_of(group, [&](const Weights& weights) {
-    const MatrixFormat& format = weights.matrix->format();
-    return !weights.gain && is_quantized(format.storage) && format.compute == Compute::fast &&
-           on_cpu(*weights.matrix).input == on_cpu(*group[0].matrix).input;
+    const CpuMatrix& matrix = on_cpu(*weights.matrix);
+    return !weights.gain && is_quantized(matrix.format().storage) &&
+           matrix.format().compute == Compute::fast && matrix.packed.layout <= kLastIntegerLayout &&
+           matrix.input == on_cpu(*group[0].matrix).input;
   });
 }
 

@@ -78,7 +78,7 @@ struct PackedMatrix {
   /// columns.
   std::uint8_t raised_table[16];
   float table_step;
-  /// Of no use to a transposed panel, which is in the cache.
+  /// Of no use to a panel of `Kernels::transpose_exactly`, which is in the cache.
   Reading reading;
 };
 
@@ -246,6 +246,8 @@ struct FloatProduct {
 inline constexpr int kSlabBlocks = 4;
 inline constexpr int kSlab = kSlabBlocks * kBlock;
 inline constexpr int kMostTileTokens = 6;
+/// Bytes for one column's slab of rounded weights, with its scales.
+inline constexpr std::int64_t kSlabColumnBytes = kSlabBlocks * (kBlock + sizeof(float));
 
 /// One slab of a tile of tokens. With wide sums, the first blocks' starts are for the whole slab.
 struct alignas(kLine) GradientTile {
@@ -391,7 +393,7 @@ struct Kernels {
                            std::int64_t out_step);
   /// Makes the columns the rows of a matrix in Layout::float32.
   void (*transpose_exactly)(const Columns& columns, std::byte* panel);
-  /// For at most a slab. Each column takes `kSlabBlocks * (kBlock + sizeof(float))` bytes.
+  /// For at most a slab.
   void (*transpose_slab)(const Columns& columns, std::byte* weights);
   void (*round_gradient)(const float* x, int blocks, GradientTile& tile, int token);
   void (*multiply_slab)(const SlabProduct& product);
@@ -401,6 +403,7 @@ struct Kernels {
   /// For multiples of `strip_rows` values, which may be expanded in other portions. What is kept
   /// is not needed soon, so it bypasses the caches.
   void (*compress)(const float* x, std::int64_t count, DType dtype, std::byte* out);
+  /// Likewise, but float16 stays in order, and any multiple of kHeadUnit will do for it.
   void (*expand)(const std::byte* compressed, std::int64_t count, DType dtype, float* out);
   void (*normalize_backward)(const float* x, const RowNorm& norm, const float* dy, float* dx);
   /// `epilogue.out` is the gradient of the result. `d_up` is used if there is an `up`.

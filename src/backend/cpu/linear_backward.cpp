@@ -145,7 +145,6 @@ void RoundedGradient::put(float* values, size_t member, std::int64_t first,
 void multiply_transposed(Machine& machine, const RoundedGradient& dy,
                          std::span<const Weights> group, const Tensor& dx, Into into,
                          const std::function<void(const ResultTile&)>& update) {
-  constexpr std::int64_t kColumnBytes = kSlabBlocks * (kBlock + sizeof(float));
   const Kernels& kernels = machine.kernels;
   const Panels panels(machine, dx, into);
   const auto multiply = [&](const ResultTile& tile, std::int64_t next_token, std::byte* panel) {
@@ -155,7 +154,7 @@ void multiply_transposed(Machine& machine, const RoundedGradient& dy,
       for (std::int64_t first = 0; first < rows; first += kSlab, ++slab) {
         const Columns columns =
             panels.columns(weights, tile, first, std::min<std::int64_t>(kSlab, rows - first));
-        std::byte* own = panel + slab * tile.step * kColumnBytes;
+        std::byte* own = panel + slab * tile.step * kSlabColumnBytes;
         if (tile.first_token == 0) kernels.transpose_slab(columns, own);
         const std::int64_t next = (slab + 1) % dy.slabs();
         kernels.multiply_slab(
@@ -166,13 +165,13 @@ void multiply_transposed(Machine& machine, const RoundedGradient& dy,
              .tile_count = static_cast<int>(divide_up(tile.tokens, kernels.tile_tokens)),
              .out = tile.values,
              .adds = slab > 0,
-             .next_weights = panel + next * tile.step * kColumnBytes,
+             .next_weights = panel + next * tile.step * kSlabColumnBytes,
              .next_tiles = dy.tile(next, next > 0 ? tile.first_token : next_token)});
       }
     }
     if (update) update(tile);
   };
-  panels.run(dy.slabs() * kColumnBytes, multiply);
+  panels.run(dy.slabs() * kSlabColumnBytes, multiply);
 }
 
 void CpuBackend::linear_backward(const Tensor& dy, std::span<const Weights> group, const Tensor& dx,

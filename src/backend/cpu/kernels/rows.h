@@ -64,8 +64,11 @@ struct Rows {
       if (e.up.values != nullptr) y = y * value_of(e.up);
       if (e.cap != 0) y = M::capped(y, e.cap);
       if (e.residual != nullptr) y = y + M::load_some(e.residual + i, left);
-      e.bypasses_caches&& left >= kLanes ? M::store_far(e.out + i, y)
-                                         : M::store_some(e.out + i, left, y);
+      if (e.bypasses_caches && left >= kLanes) {
+        M::store_far(e.out + i, y);
+      } else {
+        M::store_some(e.out + i, left, y);
+      }
     }
   }
 

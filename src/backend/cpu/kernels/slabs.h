@@ -90,6 +90,7 @@ class Slabs {
   /// A strip's slab is kSlabBlocks of these. With wide sums, the first one's scales serve all.
   using Weights = ByteBlocks<V, false, float, 1>;
   static constexpr size_t kStripBytes = kSlabBlocks * Weights::kBytes;
+  static_assert(kStripBytes == 2 * V::kLanes * kSlabColumnBytes);
 
   static void round_gradient(const float* x, int blocks, GradientTile& tile, int token) {
     with_count<kSlabBlocks>(blocks, [&]<int Blocks>(Count<Blocks>) {
