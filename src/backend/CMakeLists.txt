@@ -30,7 +30,7 @@ kbit_library(backend
           conformance/adapters.cpp conformance/checks.cpp conformance/layers.cpp
           conformance/optimizers.cpp conformance/products.cpp conformance/training.cpp
           cpu/adapted_backward.cpp cpu/adapted_linear.cpp cpu/attention.cpp
-          cpu/attention_backward.cpp cpu/cpu_backend.cpp cpu/isa.cpp
+          cpu/attention_backward.cpp cpu/cpu_backend.cpp cpu/head_loss.cpp cpu/isa.cpp
           cpu/linear.cpp cpu/linear_backward.cpp cpu/low_rank.cpp cpu/optimizer.cpp cpu/pack.cpp
           cpu/prepared_input.cpp cpu/quantize.cpp cpu/sample.cpp cpu/screening.cpp cpu/self_check.cpp
           cpu/training.cpp cpu/calibration/error_feedback.cpp cpu/calibration/input_moments.cpp

@@ -58,6 +58,14 @@ Tensor Backend::updated_linear(const Tensor& x, std::span<const Weights> group,
   return options.residual ? scale_add(y, 1, options.residual) : y;
 }
 
+void Backend::head_loss(const Tensor& hidden, const Head& head, const Tensor& targets,
+                        const Tensor& losses, float weight, const Tensor& d_hidden) {
+  KBIT_CHECK(head.cap == 0 && weight != 0);
+  const Tensor values = logits(hidden, head);
+  cross_entropy(values, targets, losses, weight);
+  linear_backward(values, {&head.weights, 1}, d_hidden, Into::replace);
+}
+
 Tensor Backend::logits(const Tensor& hidden, const Head& head) {
   return linear(hidden, {&head.weights, 1}, {.cap = head.cap});
 }

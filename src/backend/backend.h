@@ -290,6 +290,12 @@ class Backend {
   /// first. Unless `weight` is 0, `logits` become the gradient of `weight` times the losses' sum.
   virtual void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                              float weight) = 0;
+  /// Whether it has its own form of the next kernel for this head, which holds under 2 bytes a
+  /// logit.
+  virtual bool fuses_loss(const Head& /*head*/) const { return false; }
+  /// `logits`, `cross_entropy` and the backward product into `d_hidden`, for a head without a cap.
+  virtual void head_loss(const Tensor& hidden, const Head& head, const Tensor& targets,
+                         const Tensor& losses, float weight, const Tensor& d_hidden);
   Tensor logits(const Tensor& hidden, const Head& head);
   virtual Tensor select_tokens(const Tensor& hidden, const Head& head, std::span<const Draw> draws);
   /// How much of the head `select_tokens` can leave unread, for so many greedy draws.

@@ -125,9 +125,18 @@ Tensor Decoder::token_losses(const Tensor& hidden, const Tensor& targets) const 
 Tensor Decoder::token_losses(const Value& hidden, const Tensor& targets,
                              const Training& training) const {
   const std::int64_t rows = std::max<std::int64_t>(1, hidden.data.rows());
-  const std::int64_t chunk =
-      divide_up(rows, divide_up(rows, loss_chunk_rows(spec_, hidden.data.backend())));
-  return ops::head_losses(training.tape, hidden, targets, training.weight, chunk,
+  const Backend& backend = hidden.data.backend();
+  const std::int64_t most = loss_chunk_rows(spec_, backend);
+  const auto evenly = [rows](std::int64_t limit) {
+    return divide_up(rows, divide_up(rows, limit));
+  };
+  const Head head{head_.frozen()[0], spec_.head.cap};
+  if (training.tape.traces(hidden) && training.weight != 0 && ranks_->size() == 1 &&
+      !head_.is_adapted({training.tape, adapter_.get()}) && backend.fuses_loss(head)) {
+    // It needs a third of the memory for a row.
+    return ops::frozen_head_losses(hidden, head, targets, training.weight, evenly(3 * most));
+  }
+  return ops::head_losses(training.tape, hidden, targets, training.weight, evenly(most),
                           [&](Tape& tape, const Value& part, std::int64_t first_row) {
                             Mode mode{tape, adapter_.get(), training.dropout_seed};
                             if (mode.dropout_seed) *mode.dropout_seed += first_row << 20;

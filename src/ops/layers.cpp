@@ -129,4 +129,19 @@ Tensor head_losses(Tape& tape, const Value& hidden, const Tensor& targets, float
   return losses;
 }
 
+Tensor frozen_head_losses(const Value& hidden, const Head& head, const Tensor& targets,
+                          float weight, std::int64_t chunk_rows) {
+  Backend& backend = hidden.data.backend();
+  const std::int64_t rows = hidden.data.rows();
+  Tensor losses = backend.temporary(DType::float32, rows, 2);
+  const Tensor d_hidden = backend.temporary(DType::float32, rows, hidden.data.cols());
+  for (std::int64_t first = 0; first < rows; first += chunk_rows) {
+    const std::int64_t count = std::min(chunk_rows, rows - first);
+    backend.head_loss(hidden.data.slice(first, count), head, targets.slice(first, count),
+                      losses.slice(first, count), weight, d_hidden.slice(first, count));
+  }
+  GradientPlace(hidden).add(d_hidden);
+  return losses;
+}
+
 }  // namespace kbit::ops

@@ -72,6 +72,9 @@ Value recomputed(Tape& tape, const Value& x,
 Tensor head_losses(Tape& tape, const Value& hidden, const Tensor& targets, float weight,
                    std::int64_t chunk_rows,
                    const std::function<Value(Tape&, const Value&, std::int64_t first_row)>& head);
+/// The same by Backend::head_loss, where `hidden` is traced and `weight` is not 0.
+Tensor frozen_head_losses(const Value& hidden, const Head& head, const Tensor& targets,
+                          float weight, std::int64_t chunk_rows);
 
 // Adapters (low_rank.cpp).
 

@@ -78,6 +78,105 @@ TEST_P(Isas, BackwardProductsKeepSmallGradientsBesideALargeOne) {
   for (const float value : backend.download<float>(dx)) EXPECT_NEAR(value, 0, 0.1);
 }
 
+// More columns than a product keeps decoded, some of which want the same place there.
+TEST_P(Isas, OutliersGiveTheSameBitsInABatchAsAlone) {
+  constexpr std::int64_t kTokens = 40;
+  constexpr std::int64_t kRows = 1700;
+  constexpr std::int64_t kCols = 640;
+  if (cpu::is_twin(GetParam())) GTEST_SKIP() << "too slow";
+  cpu::CpuBackend backend(GetParam(), 1);
+  Random random(1);
+  std::vector<float> values = conformance::bells(random, kTokens * kCols);
+  for (std::int64_t t = 0; t < kTokens; ++t) {
+    for (const std::int64_t col : {0L, 512L, 100 + t, 200 + 2 * t, 201 + 2 * t})
+      values[t * kCols + col] += 40;
+  }
+  const Tensor x = backend.upload(values, kTokens);
+  for (const Storage storage : {Storage::nf4, Storage::int8, Storage::bfloat16}) {
+    const Weights weights{conformance::make_matrix(backend,
+                                                   {.rows = kRows,
+                                                    .cols = kCols,
+                                                    .storage = storage,
+                                                    .compute = Compute::fast,
+                                                    .may_round = true},
+                                                   conformance::bells(random, kRows * kCols))};
+    const Tensor together = backend.linear(x, {&weights, 1}, {});
+    for (std::int64_t t = 0; t < kTokens; ++t) {
+      ASSERT_EQ(backend.download<float>(backend.linear(x.slice(t, 1), {&weights, 1}, {})),
+                backend.download<float>(together.slice(t, 1)))
+          << "token " << t;
+    }
+  }
+}
+
+TEST(BackwardProducts, GiveTheSameBitsHoweverThreadsCutThem) {
+  constexpr std::int64_t kTokens = 200;
+  constexpr std::int64_t kRows = 70;
+  for (const std::int64_t cols : {32, 160, 192, 288, 576, 960}) {
+    const auto multiply = [&](int threads) {
+      cpu::CpuBackend backend(cpu::available_isas().front(), threads);
+      Random random(2);
+      const Weights weights{conformance::make_matrix(
+          backend, {.rows = kRows, .cols = cols, .storage = Storage::nf4, .compute = Compute::fast},
+          conformance::bells(random, kRows * cols))};
+      const Tensor dx = conformance::random_tensor(backend, random, kTokens, cols);
+      backend.linear_backward(conformance::random_tensor(backend, random, kTokens, kRows),
+                              {&weights, 1}, dx, Into::add);
+      return backend.download<float>(dx);
+    };
+    const std::vector<float> expected = multiply(1);
+    for (const int threads : {2, 7}) EXPECT_TRUE(multiply(threads) == expected) << cols;
+  }
+}
+
+// Both make the same logits, so only the rounding of their gradient differs.
+TEST_P(Isas, TheFusedLossEqualsItsSteps) {
+  constexpr std::int64_t kCols = 64;
+  constexpr int kVocabulary = 800;
+  const int tokens = cpu::is_twin(GetParam()) ? 8 : 200;
+  cpu::CpuBackend backend(GetParam(), 2);
+  Random random(3);
+  const std::vector<float> rows = conformance::bells(random, kVocabulary * kCols, 0.2F);
+  const Head head{{conformance::make_matrix(backend,
+                                            {.rows = kVocabulary,
+                                             .cols = kCols,
+                                             .storage = Storage::bfloat16,
+                                             .compute = Compute::fast,
+                                             .may_round = true},
+                                            rows)}};
+  ASSERT_TRUE(backend.fuses_loss(head));
+  EXPECT_FALSE(backend.fuses_loss({head.weights, 30}));
+
+  // Token 0 is not a number, 1 is sure and right, and 2 is wrong by far more than exp can span.
+  std::vector<float> values = conformance::bells(random, tokens * kCols);
+  std::vector<TokenId> targets(tokens);
+  for (int t = 0; t < tokens; ++t) targets[t] = t * (kVocabulary - 1) / (tokens - 1);
+  values[5] = NAN;
+  for (int i = 0; i < kCols; ++i) {
+    values[kCols + i] = 4 * rows[targets[1] * kCols + i];
+    values[2 * kCols + i] = 100 * rows[700 * kCols + i];
+  }
+  const Tensor x = backend.upload(values, tokens);
+  const Tensor ids = backend.upload(targets);
+  const Tensor losses = backend.allocate(DType::float32, tokens, 2);
+  const Tensor dx = backend.allocate(DType::float32, tokens, kCols);
+  backend.Backend::head_loss(x, head, ids, losses, 0.5F, dx);
+  const auto step_losses = backend.download<float>(losses);
+  const auto step_dx = backend.download<float>(dx);
+  backend.head_loss(x, head, ids, losses, 0.5F, dx);
+
+  EXPECT_TRUE(std::isnan(*losses.data<float>(0)));
+  EXPECT_TRUE(std::isnan(*dx.data<float>(0)));
+  EXPECT_EQ(losses.data<float>(1)[1], 1);
+  EXPECT_GT(*losses.data<float>(2), 150);
+  for (std::int64_t t = 1; t < tokens; ++t) {
+    EXPECT_NEAR(*losses.data<float>(t), step_losses[2 * t], 1e-5 * (1 + step_losses[2 * t]));
+    EXPECT_EQ(losses.data<float>(t)[1], step_losses[2 * t + 1]);
+    for (std::int64_t i = 0; i < kCols; ++i)
+      ASSERT_NEAR(dx.data<float>(t)[i], step_dx[t * kCols + i], 2e-3) << "token " << t;
+  }
+}
+
 // The fused backward step rounds gradients, which a matrix that is held as floats must not get.
 TEST(Adapters, AreFusedOnlyWithMatricesHeldAsIntegers) {
   cpu::CpuBackend backend(cpu::available_isas().front(), 1);
@@ -104,7 +203,7 @@ TEST(Conformance, NoticesOneMisplacedWeight) {
     if (check.limit > 0.05) continue;
     const bool prepares_input =
         check.kernel == "epilogue" || check.kernel == "experts" ||
-        check.kernel == "several adapters" ||
+        check.kernel == "several adapters" || check.kernel.starts_with("head and loss") ||
         (check.kernel.find("product") != std::string::npos && check.kernel != "adapter product");
     EXPECT_EQ(check.ok, !prepares_input) << check.kernel;
   }

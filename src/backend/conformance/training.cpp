@@ -26,6 +26,7 @@ class TrainingChecks : Checks {
         {{.storage = Storage::float16}, false}};
     for (const auto& [format, rounds] : kinds) {
       check_linear(format, rounds, 7, 70, 128);
+      check_head(format, rounds);
       if (!thorough) continue;
       check_linear(format, rounds, 1, 1200, 96);
       check_linear(format, rounds, 200, 5, 67);
@@ -74,6 +75,28 @@ class TrainingChecks : Checks {
       return backend.download<float>(
           backend.row_squares(*make_matrix(backend, format, bells(random, rows * cols))));
     });
+  }
+
+  void check_head(MatrixFormat format, bool rounds) {
+    constexpr int kTokens = 7;
+    constexpr int kVocabulary = 270;
+    format.rows = kVocabulary;
+    format.cols = 64;
+    compare(rounds ? "head and loss: fast" : "head and loss: exact", rounds ? 0.1 : 2e-5,
+            [&](Backend& backend, Random& random) {
+              const Head head{
+                  {make_matrix(backend, format, bells(random, kVocabulary * format.cols, 0.125F))}};
+              std::vector<TokenId> targets(kTokens);
+              for (int t = 0; t < kTokens; ++t) targets[t] = t * (kVocabulary - 1) / (kTokens - 1);
+              const Tensor losses = backend.allocate(DType::float32, kTokens, 2);
+              const Tensor dx = random_tensor(backend, random, kTokens, format.cols);
+              backend.head_loss(random_tensor(backend, random, kTokens, format.cols), head,
+                                backend.upload(targets), losses, 50, dx);
+              Floats both = backend.download<float>(dx);
+              const Floats pairs = backend.download<float>(losses);
+              for (size_t i = 0; i < pairs.size(); i += 2) both.push_back(pairs[i]);
+              return both;
+            });
   }
 
   void check_matmul(int rows, int depth, int cols) {

@@ -60,20 +60,26 @@ class AdaptedBackward : AdaptedProduct {
     return cpu_.temporary(DType::float32, rows, cols);
   }
 
-  /// Calls `visit(band, is_later)` for the bands of one run, in one slab of `width` values.
+  /// Calls `visit(band, is_later, next)` for the bands of one run, in one slab of `width` values.
+  /// After the last, `next` is the first band of the next slab, which may have no values.
   template <class Visitor>
   void for_bands(const Runs& runs, std::int64_t run, std::int64_t first, std::int64_t width,
                  const Visitor& visit) const {
     const std::int64_t begin = run * runs.length;
     const std::int64_t end = std::min(tokens, begin + runs.length);
-    const auto count = std::min<std::int64_t>(kSlab, width - first);
-    for (std::int64_t token = begin; token < end; token += kBandUnit)
-      visit(Patch{first, count, token, std::min(kBandUnit, end - token)}, token > begin);
+    const auto band = [&](std::int64_t from, std::int64_t token) {
+      return Patch{from, std::clamp<std::int64_t>(width - from, 0, kSlab), token,
+                   std::min(kBandUnit, end - token)};
+    };
+    for (std::int64_t token = begin; token < end; token += kBandUnit) {
+      visit(band(first, token), token > begin,
+            token + kBandUnit < end ? band(first, token + kBandUnit) : band(first + kSlab, begin));
+    }
   }
 
   /// sums[rank][count] (+)= thinᵀ · wide, for the band's tokens.
   void add_outer_products(const Tensor& thin, const float* wide, const Patch& band, float* sums,
-                          bool adds) const {
+                          bool adds, WishList& wishes) const {
     kernels_.multiply_floats({.a = {thin.data<float>(band.token), 1, thin.cols()},
                               .b = {wide, kStep},
                               .c = sums,
@@ -81,7 +87,8 @@ class AdaptedBackward : AdaptedProduct {
                               .rows = thin.cols(),
                               .cols = band.count,
                               .depth = band.tokens,
-                              .adds = adds});
+                              .adds = adds,
+                              .wishes = &wishes});
   }
 
   /// total (+)= factor * the sum of `parts`, which is several times as large.
@@ -117,13 +124,12 @@ class AdaptedBackward : AdaptedProduct {
 
   /// Fills `gradient` unless it is null, and `d_middles_`, and adds to the gradients of `b`.
   void read_outputs(const Tensor& dy, const RoundedGradient* gradient) {
-    const size_t together = steps.gated ? 2 : 1;
     std::vector<Slab> slabs;
     // The extra one counts those of members without a term.
     std::vector<std::int64_t> term_slabs(terms.size() + 1);
     std::vector<std::int64_t> first_parts;
     for (size_t i = 0; i < members.size(); ++i) {
-      for (std::int64_t first = 0; i % together == 0 && first < members[i].rows; first += kSlab)
+      for (std::int64_t first = 0; i % together_ == 0 && first < members[i].rows; first += kSlab)
         slabs.push_back({i, first});
       first_parts.push_back(term_slabs[members[i].term]);
       term_slabs[members[i].term] += divide_up(members[i].rows, kSlab);
@@ -143,23 +149,30 @@ class AdaptedBackward : AdaptedProduct {
       float* bands = room.data<float>(thread);
       const auto sums = [&](size_t i) { return bands + 2 * kBandFloats + i * most_rank_ * kStep; };
       const std::int64_t rows = members[slab.member].rows;
-      for_bands(runs, run, slab.first, rows, [&](const Patch& band, bool is_later) {
-        for (std::int64_t t = 0; t < band.tokens; ++t)
-          activate_backward(dy, slab.member, band, band.token + t, bands + t * kStep);
-        for (size_t i = 0; i < together; ++i) {
-          const size_t index = slab.member + i;
-          const Member& member = members[index];
-          float* d = bands + i * kBandFloats;
-          if (member.term < terms.size()) {
-            const std::int64_t part = first_parts[index] + slab.first / kSlab;
-            project(member, d, band, parts[member.term].d_middle.data<float>(part * tokens));
-            add_outer_products(terms[member.term].middle, d, band, sums(i), is_later);
-          }
-          for (std::int64_t t = 0; gradient != nullptr && t < band.tokens; ++t)
-            gradient->put(d + t * kStep, index, slab.first, band.token + t);
-        }
-      });
-      for (size_t i = 0; i < together; ++i) {
+      for_bands(
+          runs, run, slab.first, rows, [&](const Patch& band, bool is_later, const Patch& next) {
+            WishList wishes;
+            wish_outputs(dy, slab.member, next, wishes);
+            for (std::int64_t t = 0; t < band.tokens; ++t)
+              activate_backward(dy, slab.member, band, band.token + t, bands + t * kStep);
+            for (size_t i = 0; i < together_; ++i) {
+              const size_t index = slab.member + i;
+              const Member& member = members[index];
+              float* d = bands + i * kBandFloats;
+              if (member.term < terms.size()) {
+                const std::int64_t part = first_parts[index] + slab.first / kSlab;
+                project(member, d, band, parts[member.term].d_middle.data<float>(part * tokens),
+                        wishes);
+                add_outer_products(terms[member.term].middle, d, band, sums(i), is_later, wishes);
+              }
+              for (std::int64_t t = 0; gradient != nullptr && t < band.tokens;
+                   t += kernels_.tile_tokens) {
+                wishes.grant(4);
+                gradient->put(d + t * kStep, kStep, index, slab.first, band.token + t);
+              }
+            }
+          });
+      for (size_t i = 0; i < together_; ++i) {
         const Member& member = members[slab.member + i];
         if (member.term == terms.size()) continue;
         const Term& term = terms[member.term];
@@ -176,17 +189,33 @@ class AdaptedBackward : AdaptedProduct {
     }
   }
 
+  void wish_outputs(const Tensor& dy, size_t first_member, const Patch& band,
+                    WishList& wishes) const {
+    if (band.count == 0) return;
+    for (std::int64_t token = band.token; token < band.token + band.tokens; ++token) {
+      wishes.add(dy.data<float>(token) + members[first_member].column + band.first,
+                 band.count * sizeof(float));
+    }
+    for (size_t i = first_member; kept_y && i < first_member + together_; ++i)
+      wish_kept(kept_y, members[i].place, band, wishes);
+  }
+
+  static void wish_kept(const Tensor& kept, std::int64_t place, const Patch& band,
+                        WishList& wishes) {
+    for (std::int64_t t = 0; band.count > 0 && t < band.tokens; ++t)
+      wishes.add(kept_at(kept, band.token + t, place + band.first),
+                 band.count * size_of(kKeptType));
+  }
+
   /// Makes `d` the gradient of a token's products in the band. That of `up` is a band further on.
   void activate_backward(const Tensor& dy, size_t first_member, const Patch& band,
                          std::int64_t token, float* d) const {
     float* from = dy.data<float>(token) + members[first_member].column + band.first;
-    const bool has_next = token + kBandUnit < tokens;
-    if (has_next) prefetch(from + kBandUnit * dy.cols(), band.count * sizeof(float));
     if (!kept_y) {
       std::copy_n(from, band.count, d);
       return;
     }
-    for (size_t i = 0; i < (steps.gated ? 2 : 1); ++i) {
+    for (size_t i = 0; i < together_; ++i) {
       float* y = d + i * kBandFloats;
       restore(kept_y, token, members[first_member + i].place + band.first, band.count, y);
       if (const Tensor& bias = group[first_member + i].bias)
@@ -202,17 +231,15 @@ class AdaptedBackward : AdaptedProduct {
                              d, up);
   }
 
-  /// Also asks for the same values in the next band.
   void restore(const Tensor& kept, std::int64_t token, std::int64_t place, std::int64_t count,
                float* out) const {
-    if (token + kBandUnit < tokens)
-      prefetch(kept_at(kept, token + kBandUnit, place), count * size_of(kKeptType));
     kernels_.expand(kept_at(kept, token, place), round_up(count, kernels_.strip_rows), kKeptType,
                     out);
   }
 
   /// Writes the band's rows of `d_middle`, for this slab alone.
-  void project(const Member& member, const float* d, const Patch& band, float* d_middle) const {
+  void project(const Member& member, const float* d, const Patch& band, float* d_middle,
+               WishList& wishes) const {
     const Term& term = terms[member.term];
     const std::int64_t rank = term.rank();
     kernels_.multiply_floats(
@@ -222,7 +249,9 @@ class AdaptedBackward : AdaptedProduct {
          .c_row_step = rank,
          .rows = band.tokens,
          .cols = rank,
-         .depth = band.count});
+         .depth = band.count,
+         .may_reorder = true,
+         .wishes = &wishes});
   }
 
   // ---- Inputs ----
@@ -244,12 +273,14 @@ class AdaptedBackward : AdaptedProduct {
       float* x = room.data<float>(thread);
       float* dropped = x + kBandFloats;
       const auto sums = [&](size_t i) { return x + 2 * kBandFloats + i * most_rank_ * kStep; };
-      for_bands(runs, run, first, inputs, [&](const Patch& band, bool is_later) {
+      for_bands(runs, run, first, inputs, [&](const Patch& band, bool is_later, const Patch& next) {
+        WishList wishes;
+        wish_kept(kept_x, 0, next, wishes);
         restore_inputs(band, x);
         for (size_t i = 0; i < terms.size(); ++i) {
           const bool drops = terms[i].dropout != 0;
           if (drops) drop(terms[i], band, x, dropped);
-          add_outer_products(d_middles_[i], drops ? dropped : x, band, sums(i), is_later);
+          add_outer_products(d_middles_[i], drops ? dropped : x, band, sums(i), is_later, wishes);
         }
       });
       for (size_t i = 0; i < terms.size(); ++i) {
@@ -330,6 +361,8 @@ class AdaptedBackward : AdaptedProduct {
   CpuBackend& cpu_;
   Machine& machine_;
   const Kernels& kernels_;
+  /// The members that make one value of the result.
+  const size_t together_ = steps.gated ? 2 : 1;
   std::int64_t most_rank_ = 0;
   /// For each term, the gradient of dropout(x) · aᵀ.
   std::vector<Tensor> d_middles_;

@@ -73,6 +73,10 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
       const std::int64_t first = task * length;
       const std::int64_t count = std::min(length, tokens - first);
       for (std::int64_t t = 0; t < count; ++t) take_row(x, first + t, band + t * input_step_);
+      // This thread's next task is most likely the next band.
+      WishList wishes;
+      wishes.add(x.data<float>(first + count),
+                 std::min(length, tokens - first - count) * inputs * sizeof(float));
       for (size_t i = 0; i < terms.size(); ++i) {
         const Term& term = terms[i];
         const std::int64_t rank = term.rank();
@@ -87,18 +91,27 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
                                   .c_row_step = rank,
                                   .rows = count,
                                   .cols = rank,
-                                  .depth = inputs});
+                                  .depth = inputs,
+                                  .may_reorder = true,
+                                  .wishes = &wishes});
         kernels_.scale_add(middle, term.scale, nullptr, count * rank, middle);
       }
-      for (std::int64_t t = 0; t < count; ++t) input.put(band + t * input_step_, first + t);
+      for (std::int64_t t = 0; t < count; ++t) {
+        wishes.grant(4);
+        input.put(band + t * input_step_, first + t);
+      }
     });
   }
 
   void take_row(const Tensor& x, std::int64_t token, float* row) const {
     const std::int64_t padded = round_up(inputs, kBlock);
-    std::fill(std::copy_n(x.data<float>(token), inputs, row), row + padded, 0.0F);
-    if (kept_x) kernels_.compress(row, padded, kKeptType, kept_at(kept_x, token));
-    if (norm.weight) moments[token] = kernels_.normalize(row, row_norm(norm), row);
+    const float* source = x.data<float>(token);
+    if (!norm.weight || padded != inputs) {
+      std::fill(std::copy_n(source, inputs, row), row + padded, 0.0F);
+      source = row;
+    }
+    if (kept_x) kernels_.compress(source, padded, kKeptType, kept_at(kept_x, token));
+    if (norm.weight) moments[token] = kernels_.normalize(source, row_norm(norm), row);
   }
 
   /// Called by `multiply_group`: adds the adapter's share to a tile, and keeps the sum.
@@ -143,7 +156,7 @@ bool CpuBackend::fuses_adapters(std::span<const Weights> group, std::int64_t ran
   return !is_packed && rank <= kMostRank && std::ranges::all_of(group, [&](const Weights& weights) {
     const CpuMatrix& matrix = on_cpu(*weights.matrix);
     return !weights.gain && is_quantized(matrix.format().storage) &&
-           matrix.format().compute == Compute::fast && matrix.packed.layout <= kLastIntegerLayout &&
+           matrix.format().compute == Compute::fast && has_integers(matrix.packed.layout) &&
            matrix.input == on_cpu(*group[0].matrix).input;
   });
 }

@@ -7,7 +7,7 @@
 namespace kbit::cpu {
 namespace {
 
-constexpr std::int64_t kTileQueries = 32;
+constexpr std::int64_t kTileQueries = kMostScoreRows;
 
 /// One head's columns of a tensor, from a sequence's first row on.
 struct HeadPlace {
@@ -65,11 +65,13 @@ class HeadBackward {
       const std::int64_t rows = std::min(kTileQueries, tokens_ - first);
       gather(x.query, first, rows, queries_);
       gather(dy, first, rows, d_results_);
-      add_tile(first, rows, slope, [&](std::int64_t token) {
-        prefetch_row(dx.query, token);
-        prefetch_row(x.query, token + kTileQueries);
-        prefetch_row(dy, token + kTileQueries);
-      });
+      WishList wishes;
+      wish(dx.query, first, wishes);
+      wish(x.query, first + kTileQueries, wishes);
+      wish(dy, first + kTileQueries, wishes);
+      wish(dx.key, first, wishes);
+      wish(dx.value, first, wishes);
+      add_tile(first, rows, slope, wishes);
       scatter(d_queries_, first, rows, dx.query);
     }
     scatter(d_keys_, 0, tokens_, dx.key);
@@ -79,9 +81,8 @@ class HeadBackward {
  private:
   static constexpr std::int64_t kTokensAhead = 24;
 
-  /// Fills `d_queries_`, and adds to the other gradients. Calls `tick` for each of its tokens.
-  template <class Tick>
-  void add_tile(std::int64_t first, std::int64_t rows, float slope, const Tick& tick) const {
+  /// Fills `d_queries_`, and adds to the other gradients.
+  void add_tile(std::int64_t first, std::int64_t rows, float slope, WishList& wishes) const {
     const std::int64_t window = scoring_.window != 0 ? scoring_.window : tokens_;
     const std::int64_t begin =
         std::max<std::int64_t>(0, first + 1 - window) / kHeadUnit * kHeadUnit;
@@ -89,16 +90,16 @@ class HeadBackward {
     const std::int64_t padded = round_up(keys, kHeadUnit);
     const Strided queries{queries_, head_step_};
     const Strided d_results{d_results_, head_step_};
-    const auto multiply = kernels_.multiply_floats;
+    const auto multiply = [&](FloatProduct product) {
+      product.wishes = &wishes;
+      kernels_.multiply_floats(product);
+    };
     multiply({queries, {key_columns_ + begin, step_}, scores_, step_, rows, padded, dim_});
     multiply({d_results, {value_columns_ + begin, step_}, gradients_, step_, rows, padded, dim_});
-    for (std::int64_t i = 0; i < rows; ++i) {
-      tick(first + i);
-      const auto position = static_cast<int>(first + i - begin);
-      kernels_.softmax_backward({scores_ + i * step_, gradients_ + i * step_,
-                                 static_cast<int>(padded), position + 1 - static_cast<int>(window),
-                                 position, scoring_.scale, slope, scoring_.cap});
-    }
+    const auto position = static_cast<int>(first - begin);
+    kernels_.softmax_backward({scores_, gradients_, static_cast<int>(rows), step_,
+                               static_cast<int>(padded), position + 1 - static_cast<int>(window),
+                               position, scoring_.scale, slope, scoring_.cap});
     const std::int64_t at = begin * head_step_;
     multiply(
         {{gradients_, step_}, {keys_ + at, head_step_}, d_queries_, head_step_, rows, dim_, keys});
@@ -108,15 +109,21 @@ class HeadBackward {
         {{scores_, 1, step_}, d_results, d_values_ + at, head_step_, keys, dim_, rows, 1, true});
   }
 
-  void prefetch_row(const HeadPlace& head, std::int64_t token) const {
-    if (token < tokens_) prefetch(head.at(token), dim_ * size_of(head.tensor.dtype()));
+  std::int64_t row_bytes(const HeadPlace& head) const {
+    return dim_ * size_of(head.tensor.dtype());
+  }
+
+  /// For the tile that starts at `first`.
+  void wish(const HeadPlace& head, std::int64_t first, WishList& wishes) const {
+    for (std::int64_t token = first; token < std::min(tokens_, first + kTileQueries); ++token)
+      wishes.add(head.at(token), row_bytes(head));
   }
 
   void gather(const HeadPlace& head, std::int64_t first, std::int64_t rows, float* to) const {
     const DType dtype = head.tensor.dtype();
     const std::int64_t whole = dim_ / kHeadUnit * kHeadUnit;
     for (std::int64_t t = 0; t < rows; ++t, to += head_step_) {
-      if (t + kTokensAhead < rows) prefetch_row(head, first + t + kTokensAhead);
+      if (t + kTokensAhead < rows) prefetch(head.at(first + t + kTokensAhead), row_bytes(head));
       const std::byte* from = head.at(first + t);
       if (dtype == DType::float32) {
         std::memcpy(to, from, dim_ * sizeof(float));
@@ -131,7 +138,6 @@ class HeadBackward {
   void scatter(const float* from, std::int64_t first, std::int64_t rows,
                const HeadPlace& head) const {
     for (std::int64_t t = 0; t < rows; ++t, from += head_step_) {
-      if (t + kTokensAhead < rows) prefetch_row(head, first + t + kTokensAhead);
       std::memcpy(head.at(first + t), from, dim_ * sizeof(float));
     }
   }

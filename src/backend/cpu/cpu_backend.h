@@ -59,11 +59,17 @@ inline void prefetch(const void* memory, size_t bytes) {
     asm volatile("");
   }
 }
-inline constexpr std::int64_t kRowsAhead = 8;
 
 /// Whether a result would be gone from the caches anyway before it is read.
 inline bool outgrows_caches(const Tensor& result) {
   return result.rows() * result.cols() * size_of(result.dtype()) >= 20'000'000;
+}
+
+/// Cuts many tokens evenly into whole tiles, so that a task's share stays in the second-level
+/// cache.
+inline std::int64_t task_tokens(std::int64_t tokens, const Kernels& kernels) {
+  constexpr std::int64_t kMost = 192;
+  return round_up(divide_up(tokens, divide_up(tokens, kMost)), kernels.tile_tokens);
 }
 
 inline const CpuMatrix& on_cpu(const Matrix& matrix) {
@@ -157,6 +163,9 @@ class CpuBackend final : public HostBackend {
   std::uint64_t screened_bytes(const Head& head, std::int64_t draws) const override;
   void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                      float weight) override;
+  bool fuses_loss(const Head& head) const override;
+  void head_loss(const Tensor& hidden, const Head& head, const Tensor& targets,
+                 const Tensor& losses, float weight, const Tensor& d_hidden) override;
 
  private:
   void for_rows(std::int64_t rows, std::int64_t cols,

@@ -6,15 +6,13 @@
 #include <cstdint>
 
 #include "backend/activation.h"
+#include "backend/cpu/wish_list.h"
 #include "base/dtype.h"
 #include "quant/code_book.h"
 
 namespace kbit::cpu {
 
 struct OptimizerBlock;
-
-/// Bytes in a cache line.
-inline constexpr size_t kLine = 64;
 
 // ---- Weights ----
 //
@@ -43,7 +41,10 @@ enum class Layout {
   float16,
 };
 
-inline constexpr Layout kLastIntegerLayout = Layout::coarse_planes;
+/// Never out of line, so kernels of any instruction set may call it.
+[[gnu::always_inline]] constexpr bool has_integers(Layout layout) {
+  return layout <= Layout::coarse_planes;
+}
 
 /// The largest magnitude of a weight in `planes`, which leaves room for its coarse value.
 inline constexpr int kPlaneReach = 125;
@@ -154,6 +155,8 @@ struct Product {
   float* out;
   /// The `first_token` of the caller's next product, whose input is fetched meanwhile.
   std::int64_t next_token = first_token;
+  /// Granted towards the end of a product with many tokens.
+  WishList* wishes = nullptr;
 };
 
 /// Part of a row of a product: values * gain + bias. Those two may be null.
@@ -225,7 +228,7 @@ struct Strided {
 };
 
 /// c (+)= factor * a · b, for [rows, depth] times [depth, cols]. Each output adds its terms in
-/// order.
+/// order, unless `may_reorder`.
 struct FloatProduct {
   Strided a;
   Strided b;
@@ -236,6 +239,9 @@ struct FloatProduct {
   std::int64_t depth;
   float factor = 1;
   bool adds = false;
+  /// Lets the order depend on `cols` and `depth`, which then must not depend on the threads.
+  bool may_reorder = false;
+  WishList* wishes = nullptr;
 };
 
 // A backward product sums over a matrix's rows, along which the scales change. So the weights are
@@ -280,15 +286,21 @@ struct SlabProduct {
   /// Those of the caller's next product, which are fetched meanwhile.
   const std::byte* next_weights;
   const GradientTile* next_tiles;
+  WishList* wishes;
 };
 
-/// One query's keys in the backward pass of attention. It sees those from `begin` to `position`.
-struct ScoreRow {
+inline constexpr int kMostScoreRows = 32;
+
+/// Consecutive queries' keys in the backward pass of attention. The first query sees those from
+/// `begin` to `position`, and each later one sees one further on.
+struct ScoreRows {
   /// Products with the keys, which become shares.
   float* scores;
   /// The gradients of the shares, which become those of the products.
   float* gradients;
-  /// The length of both, a multiple of kHeadUnit.
+  int rows;
+  std::int64_t step;
+  /// The length of a row, a multiple of kHeadUnit.
   int count;
   int begin;
   int position;
@@ -395,7 +407,8 @@ struct Kernels {
   void (*transpose_exactly)(const Columns& columns, std::byte* panel);
   /// For at most a slab.
   void (*transpose_slab)(const Columns& columns, std::byte* weights);
-  void (*round_gradient)(const float* x, int blocks, GradientTile& tile, int token);
+  /// Overwrites `x`, whose rows are the tile's tokens.
+  void (*round_gradient)(float* x, std::int64_t step, int tokens, int blocks, GradientTile& tile);
   void (*multiply_slab)(const SlabProduct& product);
   /// The squared length of each of a strip's rows.
   void (*row_squares)(const PackedMatrix& matrix, std::int64_t strip, std::int64_t cols,
@@ -408,7 +421,7 @@ struct Kernels {
   void (*normalize_backward)(const float* x, const RowNorm& norm, const float* dy, float* dx);
   /// `epilogue.out` is the gradient of the result. `d_up` is used if there is an `up`.
   void (*finish_backward)(const Epilogue& epilogue, float* dy, float* d_up);
-  void (*softmax_backward)(const ScoreRow& row);
+  void (*softmax_backward)(const ScoreRows& rows);
   /// x = exp(x - top), returning their sum.
   float (*exponentiate)(float* x, std::int64_t count, float top);
 

@@ -85,13 +85,13 @@ class Products {
       job.task_tokens = job.tokens;
       job.task_strips = divide_up(strips, runs * threads);
     } else {
-      // A task's share of the activations should stay in the second-level cache.
-      constexpr std::int64_t kMostTokens = 192;
       constexpr std::int64_t kMostRows = 128;
-      const std::int64_t groups = divide_up(job.tokens, kMostTokens);
-      job.task_tokens = round_up(divide_up(job.tokens, groups), kernels.tile_tokens);
+      job.task_tokens = task_tokens(job.tokens, kernels);
+      const std::int64_t groups = divide_up(job.tokens, job.task_tokens);
       job.task_strips =
           std::clamp<std::int64_t>(strips * groups / (6 * threads), 1, kMostRows / strip_rows_);
+      // Tiles may span two strips.
+      if (job.task_strips > 2) job.task_strips -= job.task_strips % 2;
     }
     job.runs = divide_up(strips, job.task_strips);
   }
@@ -126,11 +126,22 @@ class Products {
     const auto at = [](const Tensor& tensor, std::int64_t row, std::int64_t col) {
       return tensor ? tensor.data<float>(row) + col : nullptr;
     };
+    const std::int64_t stride = part.strips * strip_rows_;
+    const std::int64_t count = std::min(stride, weights.matrix->rows() - first);
+    const bool bypasses_caches = outgrows_caches(y_);
+    WishList wishes;
+    for (std::int64_t t = 0; t < part.tokens; ++t) {
+      const std::int64_t row = slots_.result_row(part.first_token + t);
+      if (!bypasses_caches) wishes.add(at(y_, row, column + first), count * sizeof(float));
+      if (options_.residual)
+        wishes.add(at(options_.residual, row, column + first), count * sizeof(float));
+    }
     const auto multiply = [&](const Weights& factor, float* out) {
       Product product = part;
       product.matrix = &on_cpu(*factor.matrix).packed;
       product.input = input_for(factor);
       product.out = out;
+      product.wishes = up == nullptr || &factor == up ? &wishes : nullptr;
       const bool pairs = product.input->form.kind == InputForm::Kind::pairs;
       const auto member = static_cast<int>(&factor - job.group.data());
       if (updates_ != nullptr) updates_->prefetch(member, product);
@@ -139,22 +150,14 @@ class Products {
       return Projected{out, at(factor.gain, 0, first), at(factor.bias, 0, first)};
     };
 
-    const std::int64_t stride = part.strips * strip_rows_;
     Epilogue epilogue{.y = multiply(weights, part.out),
                       .up = up != nullptr ? multiply(*up, part.out + tile_floats_) : Projected(),
                       .activation = options_.activation,
                       .cap = options_.cap,
-                      .count = std::min(stride, weights.matrix->rows() - first),
-                      .bypasses_caches = outgrows_caches(y_)};
+                      .count = count,
+                      .bypasses_caches = bypasses_caches};
     for (std::int64_t t = 0; t < part.tokens; ++t) {
       const std::int64_t row = slots_.result_row(part.first_token + t);
-      if (t + kRowsAhead < part.tokens) {
-        const std::int64_t later = slots_.result_row(part.first_token + t + kRowsAhead);
-        if (!epilogue.bypasses_caches)
-          prefetch(at(y_, later, column + first), epilogue.count * sizeof(float));
-        if (options_.residual)
-          prefetch(at(options_.residual, later, column + first), epilogue.count * sizeof(float));
-      }
       epilogue.residual = at(options_.residual, row, column + first);
       epilogue.out = at(y_, row, column + first);
       kernels.finish(epilogue);

@@ -9,39 +9,58 @@ namespace {
 /// Shares out the columns of a result, and takes the tokens in steps.
 class Panels {
  public:
+  struct Task {
+    const ResultTile& tile;
+    std::int64_t next_token;
+    std::byte* panel;
+    bool is_new;
+    WishList& wishes;
+  };
+
   Panels(Machine& machine, const Tensor& dx, Into into)
       : machine_(machine),
         dx_(dx),
         into_(into),
+        bypasses_caches_(into == Into::replace && outgrows_caches(dx)),
         strip_rows_(machine.kernels.strip_rows),
         strips_(divide_up(dx.cols(), strip_rows_)),
-        count_(
-            std::min(strips_, round_up(divide_up(dx.cols(), kPanelColumns), machine.pool.size()))),
-        step_(round_up(divide_up(dx.rows(), divide_up(dx.rows(), kMostTokens)),
-                       machine.kernels.tile_tokens)) {}
+        shares_(std::min<std::int64_t>(strips_, machine.pool.size())),
+        share_panels_(std::max<std::int64_t>(
+            1, divide_up(divide_up(strips_, shares_) * strip_rows_ - kSpare, kUsualColumns))),
+        step_(task_tokens(dx.rows(), machine.kernels)) {}
 
-  /// `multiply(tile, next_token, panel)` fills a tile. At token 0 it must fill the panel first.
+  /// `multiply(task)` fills its tile, and first its panel if that is new.
   template <class Multiply>
   void run(std::int64_t bytes_per_column, const Multiply& multiply) const {
     const auto zone = machine_.zone("products, backward");
-    const std::int64_t most_cols = divide_up(strips_, count_) * strip_rows_;
+    const std::int64_t most_cols =
+        std::min(divide_up(strips_, shares_) * strip_rows_, kPanelColumns);
     const std::int64_t threads = machine_.pool.size();
     const Scratch<std::byte> panels(dx_.backend(), threads * most_cols * bytes_per_column);
     const Scratch<float> tiles(dx_.backend(), threads * step_ * most_cols);
-    machine_.pool.run(count_, [&](std::int64_t panel, int thread) {
-      const std::int64_t first = panel * strips_ / count_ * strip_rows_;
-      const std::int64_t end = (panel + 1) * strips_ / count_ * strip_rows_;
-      for (std::int64_t token = 0; token < dx_.rows(); token += step_) {
-        const ResultTile tile{.values = tiles.at(thread * step_ * most_cols),
-                              .step = end - first,
-                              .first_token = token,
-                              .tokens = std::min(step_, dx_.rows() - token),
-                              .first_col = first,
-                              .cols = std::min(end, dx_.cols()) - first};
-        multiply(tile, token + step_ < dx_.rows() ? token + step_ : 0,
-                 panels.at(thread * most_cols * bytes_per_column));
-        write(tile);
-      }
+    const std::int64_t steps = divide_up(dx_.rows(), step_);
+    // A thread that helps another with its tokens makes that panel for itself.
+    std::vector<std::int64_t> held(threads, -1);
+    machine_.pool.run(shares_ * share_panels_ * steps, [&](std::int64_t index, int thread) {
+      const std::int64_t panel = index / steps;
+      const std::int64_t token = index % steps * step_;
+      const std::int64_t first = start_of(panel);
+      const std::int64_t end = start_of(panel + 1);
+      const ResultTile tile{.values = tiles.at(thread * step_ * most_cols),
+                            .step = end - first,
+                            .first_token = token,
+                            .tokens = std::min(step_, dx_.rows() - token),
+                            .first_col = first,
+                            .cols = std::min(end, dx_.cols()) - first};
+      WishList wishes;
+      for (std::int64_t t = 0; !bypasses_caches_ && t < tile.tokens; ++t)
+        wishes.add(dx_.data<float>(token + t) + first, tile.cols * sizeof(float));
+      multiply(Task{.tile = tile,
+                    .next_token = (index + 1) % steps * step_,
+                    .panel = panels.at(thread * most_cols * bytes_per_column),
+                    .is_new = std::exchange(held[thread], panel) != panel,
+                    .wishes = wishes});
+      write(tile);
     });
   }
 
@@ -57,29 +76,36 @@ class Panels {
   }
 
  private:
-  static constexpr std::int64_t kMostTokens = 192;
+  /// Threads have equal shares, cut into panels that suit the widest tiles. A share's last panel
+  /// also takes what is too narrow to repay reading the gradient again.
+  static constexpr std::int64_t kUsualColumns = 128;
+  static constexpr std::int64_t kSpare = kPanelColumns - kUsualColumns;
+
+  std::int64_t start_of(std::int64_t panel) const {
+    const auto share = [&](std::int64_t i) { return i * strips_ / shares_ * strip_rows_; };
+    return share(panel / share_panels_) + panel % share_panels_ * kUsualColumns;
+  }
 
   void write(const ResultTile& tile) const {
-    const bool bypasses_caches = into_ == Into::replace && outgrows_caches(dx_);
     for (std::int64_t t = 0; t < tile.tokens; ++t) {
       float* out = dx_.data<float>(tile.first_token + t) + tile.first_col;
-      if (!bypasses_caches && t + kRowsAhead < tile.tokens)
-        prefetch(out + kRowsAhead * dx_.cols(), tile.cols * sizeof(float));
       machine_.kernels.finish({.y = {tile.values + t * tile.step},
                                .activation = Activation::none,
                                .residual = into_ == Into::add ? out : nullptr,
                                .out = out,
                                .count = tile.cols,
-                               .bypasses_caches = bypasses_caches});
+                               .bypasses_caches = bypasses_caches_});
     }
   }
 
   Machine& machine_;
   const Tensor& dx_;
   const Into into_;
+  const bool bypasses_caches_;
   const std::int64_t strip_rows_;
   const std::int64_t strips_;
-  const std::int64_t count_;
+  const std::int64_t shares_;
+  const std::int64_t share_panels_;
   const std::int64_t step_;
 };
 
@@ -88,12 +114,13 @@ void backward_in_floats(Machine& machine, const View& dy, const Weights& weights
   const PreparedInput input(machine, dy, Slots::in_order(dy.rows, machine.kernels), nullptr,
                             {InputForm::Kind::floats, DType::float32, 0});
   const Panels panels(machine, dx, into);
-  const auto multiply = [&](const ResultTile& tile, std::int64_t next_token, std::byte* panel) {
+  const auto multiply = [&](const Panels::Task& task) {
+    const auto& [tile, next_token, panel, is_new, wishes] = task;
     const Columns columns = panels.columns(weights, tile, 0, dy.cols);
-    if (tile.first_token == 0) machine.kernels.transpose_exactly(columns, panel);
+    if (is_new) machine.kernels.transpose_exactly(columns, panel);
     const PackedMatrix matrix{.layout = Layout::float32, .data = panel, .blocks = columns.blocks};
     machine.kernels.multiply({&matrix, 0, columns.strips, input.get(), tile.first_token,
-                              static_cast<int>(tile.tokens), tile.values, next_token});
+                              static_cast<int>(tile.tokens), tile.values, next_token, &wishes});
   };
   panels.run(round_up(dy.cols, kBlock) * std::int64_t{sizeof(float)}, multiply);
 }
@@ -106,13 +133,15 @@ void backward_in_integers(CpuBackend& cpu, const View& dy, const Weights& weight
     const auto zone = machine.zone("rounding inputs");
     const std::int64_t width = machine.kernels.tile_tokens;
     machine.for_each(divide_up(dy.rows, width), width * dy.cols, [&](std::int64_t tile, int) {
-      alignas(kLine) float values[kSlab];
+      alignas(kLine) float values[kMostTileTokens][kSlab];
+      const std::int64_t token = tile * width;
       for (std::int64_t first = 0; first < dy.cols; first += kSlab) {
-        for (std::int64_t t = tile * width; t < std::min(dy.rows, (tile + 1) * width); ++t) {
-          if (first + 3L * kSlab <= dy.cols) prefetch(dy.at(t, first + 2L * kSlab), sizeof(values));
-          std::copy_n(dy.at(t, first), std::min<std::int64_t>(kSlab, dy.cols - first), values);
-          gradient.put(values, 0, first, t);
+        for (std::int64_t t = 0; t < std::min(dy.rows - token, width); ++t) {
+          const float* from = dy.at(token + t, first);
+          if (first + 3L * kSlab <= dy.cols) prefetch(from + 2L * kSlab, sizeof(values[t]));
+          std::copy_n(from, std::min<std::int64_t>(kSlab, dy.cols - first), values[t]);
         }
+        gradient.put(values[0], kSlab, 0, first, token);
       }
     });
   }
@@ -125,6 +154,7 @@ RoundedGradient::RoundedGradient(CpuBackend& cpu, std::span<const Weights> group
                                  std::int64_t tokens)
     : kernels_(cpu.machine().kernels),
       group_(group),
+      tokens_(tokens),
       tiles_(divide_up(tokens, kernels_.tile_tokens)) {
   for (const Weights& weights : group)
     first_slabs_.push_back(slabs() + divide_up(weights.matrix->rows(), kSlab));
@@ -133,13 +163,29 @@ RoundedGradient::RoundedGradient(CpuBackend& cpu, std::span<const Weights> group
   for (std::int64_t slab = 0; slab < slabs(); ++slab) *tile(slab, tokens - 1) = {};
 }
 
-void RoundedGradient::put(float* values, size_t member, std::int64_t first,
+void RoundedGradient::put(float* values, std::int64_t step, size_t member, std::int64_t first,
                           std::int64_t token) const {
-  const auto count = std::min<std::int64_t>(kSlab, group_[member].matrix->rows() - first);
-  std::fill(values + count, values + round_up(count, kBlock), 0.0F);
-  kernels_.round_gradient(values, static_cast<int>(divide_up(count, kBlock)),
-                          *tile(first_slabs_[member] + first / kSlab, token),
-                          static_cast<int>(token % kernels_.tile_tokens));
+  round(values, step, std::min<std::int64_t>(kernels_.tile_tokens, tokens_ - token),
+        group_[member].matrix->rows() - first, *tile(first_slabs_[member] + first / kSlab, token));
+}
+
+void RoundedGradient::replace(float* values, size_t member, std::int64_t first,
+                              std::int64_t token) const {
+  GradientTile alone{};
+  round(values, kSlab, 1, group_[member].matrix->rows() - first, alone);
+  GradientTile& whole = *tile(first_slabs_[member] + first / kSlab, token);
+  const std::int64_t place = token % kernels_.tile_tokens;
+  whole.scales[place] = alone.scales[0];
+  for (int b = 0; b < kSlabBlocks; ++b) whole.blocks[b][place] = alone.blocks[b][0];
+}
+
+void RoundedGradient::round(float* values, std::int64_t step, std::int64_t tokens,
+                            std::int64_t left, GradientTile& out) const {
+  const auto count = std::min<std::int64_t>(kSlab, left);
+  for (std::int64_t t = 0; count % kBlock != 0 && t < tokens; ++t)
+    std::fill(values + t * step + count, values + t * step + round_up(count, kBlock), 0.0F);
+  kernels_.round_gradient(values, step, static_cast<int>(tokens),
+                          static_cast<int>(divide_up(count, kBlock)), out);
 }
 
 void multiply_transposed(Machine& machine, const RoundedGradient& dy,
@@ -147,7 +193,8 @@ void multiply_transposed(Machine& machine, const RoundedGradient& dy,
                          const std::function<void(const ResultTile&)>& update) {
   const Kernels& kernels = machine.kernels;
   const Panels panels(machine, dx, into);
-  const auto multiply = [&](const ResultTile& tile, std::int64_t next_token, std::byte* panel) {
+  const auto multiply = [&](const Panels::Task& task) {
+    const auto& [tile, next_token, panel, is_new, wishes] = task;
     std::int64_t slab = 0;
     for (const Weights& weights : group) {
       const std::int64_t rows = weights.matrix->rows();
@@ -155,7 +202,7 @@ void multiply_transposed(Machine& machine, const RoundedGradient& dy,
         const Columns columns =
             panels.columns(weights, tile, first, std::min<std::int64_t>(kSlab, rows - first));
         std::byte* own = panel + slab * tile.step * kSlabColumnBytes;
-        if (tile.first_token == 0) kernels.transpose_slab(columns, own);
+        if (is_new) kernels.transpose_slab(columns, own);
         const std::int64_t next = (slab + 1) % dy.slabs();
         kernels.multiply_slab(
             {.weights = own,
@@ -166,7 +213,8 @@ void multiply_transposed(Machine& machine, const RoundedGradient& dy,
              .out = tile.values,
              .adds = slab > 0,
              .next_weights = panel + next * tile.step * kSlabColumnBytes,
-             .next_tiles = dy.tile(next, next > 0 ? tile.first_token : next_token)});
+             .next_tiles = dy.tile(next, next > 0 ? tile.first_token : next_token),
+             .wishes = slab + 3 >= dy.slabs() ? &wishes : nullptr});
       }
     }
     if (update) update(tile);
@@ -180,7 +228,7 @@ void CpuBackend::linear_backward(const Tensor& dy, std::span<const Weights> grou
   std::int64_t column = 0;
   for (const Weights& weights : group) {
     const View own(dy, column, weights.matrix->rows());
-    if (on_cpu(*weights.matrix).packed.layout <= kLastIntegerLayout) {
+    if (has_integers(on_cpu(*weights.matrix).packed.layout)) {
       backward_in_integers(*this, own, weights, dx, into);
     } else {
       backward_in_floats(machine_, own, weights, dx, into);

@@ -12,9 +12,16 @@ class RoundedGradient {
  public:
   RoundedGradient(CpuBackend& cpu, std::span<const Weights> group, std::int64_t tokens);
 
-  /// Takes a token's slab that starts at row `first` of a member. `values` has room for whole
-  /// blocks. Threads may fill different places at once.
-  void put(float* values, size_t member, std::int64_t first, std::int64_t token) const;
+  /// Takes the slab that starts at row `first` of a member, for the tile that starts at `token`.
+  /// The rows of `values` have room for whole blocks, and are overwritten. Threads may fill
+  /// different places at once.
+  void put(float* values, std::int64_t step, size_t member, std::int64_t first,
+           std::int64_t token) const;
+  /// The same for any one token.
+  void replace(float* values, size_t member, std::int64_t first, std::int64_t token) const;
+  void scale(std::int64_t slab, std::int64_t token, float factor) const {
+    tile(slab, token)->scales[token % kernels_.tile_tokens] *= factor;
+  }
 
   std::int64_t slabs() const { return first_slabs_.back(); }
   /// The tile that holds `token`, which the later tiles of that slab follow.
@@ -23,8 +30,13 @@ class RoundedGradient {
   }
 
  private:
+  /// `left` is how many rows the member has from this slab on.
+  void round(float* values, std::int64_t step, std::int64_t tokens, std::int64_t left,
+             GradientTile& out) const;
+
   const Kernels& kernels_;
   std::span<const Weights> group_;
+  std::int64_t tokens_;
   std::int64_t tiles_;
   /// For each member, and past the last.
   std::vector<std::int64_t> first_slabs_{0};
@@ -32,7 +44,7 @@ class RoundedGradient {
 };
 
 /// The most columns in a ResultTile.
-inline constexpr std::int64_t kPanelColumns = 128;
+inline constexpr std::int64_t kPanelColumns = 160;
 
 /// Part of a backward product's result, while it is in the cache.
 struct ResultTile {

@@ -44,7 +44,7 @@ InputForm input_form(const MatrixFormat& format, const Kernels& kernels) {
   using Kind = InputForm::Kind;
   const Layout layout = layout_for(format);
   if (format.is_llm_int8()) return {Kind::llm_int8, DType::float16, format.outlier_threshold};
-  if (layout <= kLastIntegerLayout) return {Kind::blocks, DType::float32, kOutlierRatio};
+  if (has_integers(layout)) return {Kind::blocks, DType::float32, kOutlierRatio};
   const bool pairs = format.compute == Compute::bfloat16 && kernels.multiply_pairs != nullptr;
   return {pairs ? Kind::pairs : Kind::floats, factor_type(format.compute), 0};
 }

@@ -25,6 +25,7 @@ struct Avx512 {
   }
 
   static F splat(float x) { return _mm512_set1_ps(x); }
+  static F splat_four(const float* p) { return _mm512_broadcast_f32x4(_mm_loadu_ps(p)); }
   static F load(const float* p) { return _mm512_loadu_ps(p); }
   static F load(const Float16* p) { return _mm512_cvtph_ps(load_half(p)); }
   static F load(const BFloat16* p) {
@@ -61,7 +62,7 @@ struct Avx512 {
   template <int Size>
   static F look_up(const float* table, I index) {
     if constexpr (Size == 4) {
-      return _mm512_permutexvar_ps(index, _mm512_broadcast_f32x4(_mm_loadu_ps(table)));
+      return _mm512_permutexvar_ps(index, splat_four(table));
     } else if constexpr (Size == 8) {
       return _mm512_permutexvar_ps(index, _mm512_broadcast_f32x8(_mm256_loadu_ps(table)));
     } else {

@@ -62,6 +62,10 @@ struct Twin {
     for (int i = 0; i < Lanes; ++i) p[i] = to_float16(x.lane[i]);
   }
 
+  static F splat_four(const float* p) {
+    return floats([&](int i) { return p[i % 4]; });
+  }
+
   static F fma(const F& a, const F& b, const F& c) {
     return floats([&](int i) { return std::fma(a.lane[i], b.lane[i], c.lane[i]); });
   }

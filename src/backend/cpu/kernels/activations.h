@@ -34,6 +34,7 @@ struct Prepare {
 
     F sums[2] = {V::splat(0), V::splat(0)};
     for (std::int64_t i = 0; i < count; i += 2 * kLanes) {
+      KBIT_UNROLL
       for (int v = 0; v < 2; ++v) sums[v] = sums[v] + V::abs(V::load(x + i + v * kLanes));
     }
     const float mean = V::first(M::sum_across(sums[0] + sums[1])) / static_cast<float>(count);
@@ -44,7 +45,8 @@ struct Prepare {
       info.scale = quantize_narrow(x, input.blocks, out, width);
     } else {
       info.scale = 1;
-      for (std::int64_t b = 0; b < input.blocks; ++b) quantize_wide(x + b * kBlock, out[b * width]);
+      for (int b = 0; b < input.blocks; b += kLanes)
+        quantize_wide(x + b * kBlock, M::lesser(kLanes, input.blocks - b), out + b * width, width);
     }
     // Rounding must not hide a value that is not finite.
     if (!(mean < kInfinity)) info.scale = __builtin_nanf("");
@@ -107,21 +109,30 @@ struct Prepare {
     }
   }
 
-  /// One float scale for the block.
-  KBIT_INLINE static void quantize_wide(const float* x, QuantizedBlock& out) {
-    F top = V::splat(127 * kLeastStep);
-    for (int i = 0; i < kBlock; i += kLanes) top = V::max(top, V::abs(V::load(x + i)));
-    const F step = M::max_across(top) / V::splat(127);
-    round_block(x, V::splat(1) / step, __builtin_bit_cast(std::int32_t, V::first(step)), out);
+  /// One float scale for each block. A vector's worth of them is worked out at once.
+  static void quantize_wide(const float* x, int blocks, QuantizedBlock* out, std::int64_t stride) {
+    F tops[kLanes];
+    KBIT_UNROLL
+    for (int b = 0; b < kLanes; ++b) {
+      tops[b] = V::splat(127 * kLeastStep);
+      if (b >= blocks) continue;
+      KBIT_UNROLL
+      for (int i = 0; i < kBlock; i += kLanes)
+        tops[b] = V::max(tops[b], V::abs(V::load(x + b * kBlock + i)));
+    }
+    const F step = M::max_of_each(tops) / V::splat(127);
+    float steps[kLanes];
+    float inverses[kLanes];
+    V::store(steps, step);
+    V::store(inverses, V::splat(1) / step);
+    for (int b = 0; b < blocks; ++b, x += kBlock, out += stride)
+      round_block(x, V::splat(inverses[b]), __builtin_bit_cast(std::int32_t, steps[b]), *out);
   }
 
   /// The starts are for wide sums: where sums are narrow, only signed weights meet such a block.
   KBIT_INLINE static void round_block(const float* x, F inverse, std::int32_t scale,
                                       QuantizedBlock& out) {
-    I rounded[kBlock / kLanes];
-    const I first = round_half(x, inverse, rounded);
-    const I second = round_half(x + kHalf, inverse, rounded + kHalf / kLanes);
-    store_bytes(rounded, out.values);
+    const auto [first, second] = round_values(x, inverse, out.values);
     // Each half's total fits 16 bits, so both are summed at once.
     const F totals = V::as_float(int_sum_across(V::add(first, V::shift_left(second, 16))));
     const auto both = __builtin_bit_cast(std::int32_t, V::first(totals));
@@ -201,13 +212,18 @@ struct Prepare {
     return V::first(scale);
   }
 
-  /// Rounds a block of `x * inverse`, and returns the sums lane by lane.
-  KBIT_INLINE static I round_values(const float* x, F inverse, std::int8_t* out) {
+  struct Halves {
+    I first;
+    I second;
+  };
+
+  /// Rounds a block of `x * inverse`, and returns each half's sums lane by lane.
+  KBIT_INLINE static Halves round_values(const float* x, F inverse, std::int8_t* out) {
     I rounded[kBlock / kLanes];
-    const I total = V::add(round_half(x, inverse, rounded),
-                           round_half(x + kHalf, inverse, rounded + kHalf / kLanes));
+    const Halves sums{round_half(x, inverse, rounded),
+                      round_half(x + kHalf, inverse, rounded + kHalf / kLanes)};
     store_bytes(rounded, out);
-    return total;
+    return sums;
   }
 
   /// Rounds half a block of `x * inverse`, and returns the sums lane by lane.

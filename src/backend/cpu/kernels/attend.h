@@ -154,9 +154,9 @@ struct Attend {
     return M::lesser(kKeys, segment.places[row].position + 1);
   }
 
-  /// Turns a row's scores from `begin` to `keys` into exp(score - largest), or 0 where unseen.
-  static void exponentiate(const Segment& segment, int row, float* scores, int begin, int keys,
-                           float* totals) {
+  /// Caps and biases a row's scores from `begin` to `keys`, hides the unseen, and returns the
+  /// largest.
+  static F adjust(const Segment& segment, int row, float* scores, int begin, int keys) {
     const int end = (keys + kLanes - 1) / kLanes * kLanes;
     const Query query = segment.places[row];
     if (segment.cap != 0) {
@@ -173,9 +173,14 @@ struct Attend {
     for (int j = end_key(segment, row); j < end; ++j) scores[j] = -kInfinity;
     F top = V::splat(-kInfinity);
     for (int j = begin; j < end; j += kLanes) top = V::max(top, V::load(scores + j));
-    top = M::max_across(top);
+    return M::max_across(top);
+  }
+
+  /// Turns them into exp(score - top).
+  KBIT_INLINE static void exponentiate(float* scores, int begin, int keys, const F& top,
+                                       float* totals) {
     F sum = V::splat(0);
-    for (int j = begin; j < end; j += kLanes) {
+    for (int j = begin; j < keys; j += kLanes) {
       const F weight = M::exp(V::load(scores + j) - top);
       V::store(scores + j, weight);
       sum = sum + weight;
@@ -212,10 +217,15 @@ struct Attend {
     };
     score_keys(Count<kWide>());
     if constexpr (kWide * kLanes > kPageTokens) score_keys(Count<kPageTokens / kLanes>());
+    constexpr bool kIsRounded = std::is_same_v<Element, std::int8_t>;
+    // Two passes let the rows' chains of dependent steps overlap.
+    F tops[R];
     for (int r = 0; r < R; ++r) {
-      constexpr bool kIsRounded = std::is_same_v<Element, std::int8_t>;
       if constexpr (kIsRounded) apply_scales(segment, 0, scores[r], begin, keys);
-      exponentiate(segment, first_row + r, scores[r], begin, keys, out + r * stride + dim);
+      tops[r] = adjust(segment, first_row + r, scores[r], begin, keys);
+    }
+    for (int r = 0; r < R; ++r) {
+      exponentiate(scores[r], begin, keys, tops[r], out + r * stride + dim);
       if constexpr (kIsRounded) apply_scales(segment, kPageTokens, scores[r], begin, keys);
     }
 

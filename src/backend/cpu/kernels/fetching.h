@@ -11,8 +11,20 @@ struct Fetching {
     for (int i = 0; i < lines_per_block; ++i, next += kLine) __builtin_prefetch(next, 0, 2);
   }
 
+  /// Also asks for the lines `gap` bytes further on.
+  KBIT_INLINE void step_twice(size_t gap) {
+    for (int i = 0; i < lines_per_block; ++i, next += kLine) {
+      __builtin_prefetch(next, 0, 2);
+      __builtin_prefetch(next + gap, 0, 2);
+    }
+  }
+
   const std::byte* next;
   int lines_per_block;
 };
+
+KBIT_INLINE void grant_any(WishList* wishes) {
+  if (wishes != nullptr) wishes->grant();
+}
 
 }  // namespace kbit::cpu

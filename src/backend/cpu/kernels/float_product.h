@@ -1,9 +1,23 @@
 // Products of plain float matrices with any strides: adapters, and attention's backward pass.
 #pragma once
 
+#include "backend/cpu/kernels/fetching.h"
 #include "backend/cpu/kernels/vector_math.h"
 
 namespace kbit::cpu {
+
+/// Calls `step` at least once, granting wishes about as fast as memory can follow.
+template <class Step>
+KBIT_INLINE void with_wishes(std::int64_t count, WishList* wishes, const Step& step) {
+  constexpr std::int64_t kStepsToAWish = 8;
+  do {
+    grant_any(wishes);
+    const std::int64_t left =
+        wishes != nullptr && count > kStepsToAWish ? count - kStepsToAWish : 0;
+    do step();
+    while (--count > left);
+  } while (count > 0);
+}
 
 /// With tiles of the result that are `Rows` by `Vectors`.
 template <class V, int Rows, int Vectors>
@@ -25,18 +39,16 @@ struct FloatTiles {
       const std::int64_t depth = M::lesser(depth_step, p.depth - k);
       for (std::int64_t col = 0; col < p.cols; col += col_step) {
         const std::int64_t cols = M::lesser(col_step, p.cols - col);
-        Panels b{p.b.data + k * p.b.row_step + col, p.b.row_step, kPanel};
+        Panels b{p.b.data + k * p.b.row_step + col, p.b.row_step, kPanel, depth, p.adds || k > 0};
         if (cols % kPanel != 0 || !reads_in_place(p)) {
           pack(p, k, depth, col, cols, buffer);
-          b = {buffer, kPanel, depth * kPanel};
+          b = {buffer, kPanel, depth * kPanel, depth, b.adds};
         }
         for (std::int64_t row = 0; row < p.rows; row += Rows) {
+          const float* a = p.a.data + row * p.a.row_step + k * p.a.col_step;
           with_count<Rows>(
-              static_cast<int>(M::lesser(p.rows - row, std::int64_t{Rows})), [&]<int R>(Count<R>) {
-                tiles<R>(
-                    {p.a.data + row * p.a.row_step + k * p.a.col_step, p.a.row_step, p.a.col_step},
-                    b, depth, p.c + row * p.c_row_step + col, p.c_row_step, cols, p.adds || k > 0);
-              });
+              static_cast<int>(M::lesser(p.rows - row, std::int64_t{Rows})),
+              [&]<int R>(Count<R>) { tiles<R>(p, a, b, p.c + row * p.c_row_step + col, cols); });
         }
       }
     }
@@ -47,6 +59,8 @@ struct FloatTiles {
     const float* data;
     std::int64_t row_step;
     std::int64_t panel_step;
+    std::int64_t depth;
+    bool adds;
   };
 
   /// Copying `b` does not pay for a few rows, unless its own rows would evict one another.
@@ -74,23 +88,26 @@ struct FloatTiles {
   }
 
   template <int R>
-  [[gnu::noinline]] static void tiles(Strided a, Panels b, std::int64_t depth, float* c,
-                                      std::int64_t c_step, std::int64_t cols, bool adds) {
-    for (; cols >= kPanel; cols -= kPanel, c += kPanel, b.data += b.panel_step) {
+  [[gnu::noinline]] static void tiles(const FloatProduct& p, const float* a, const Panels& panels,
+                                      float* c, std::int64_t cols) {
+    const std::int64_t c_step = p.c_row_step;
+    const float* b = panels.data;
+    for (; cols >= kPanel; cols -= kPanel, c += kPanel, b += panels.panel_step) {
       KBIT_UNROLL
       for (int r = 0; r < R; ++r) __builtin_prefetch(c + (R + r) * c_step);
-      tile<R>(a, b, depth, c, c_step, adds);
+      tile<R>(p, a, panels, b, c, c_step);
     }
     if (cols == 0) return;
     float edge[R][kPanel] = {};
-    for (int r = 0; r < R && adds; ++r) std::memcpy(edge[r], c + r * c_step, cols * sizeof(float));
-    tile<R>(a, b, depth, edge[0], kPanel, true);
+    for (int r = 0; r < R && panels.adds; ++r)
+      std::memcpy(edge[r], c + r * c_step, cols * sizeof(float));
+    tile<R>(p, a, panels, b, edge[0], kPanel);
     for (int r = 0; r < R; ++r) std::memcpy(c + r * c_step, edge[r], cols * sizeof(float));
   }
 
   template <int R>
-  KBIT_INLINE static void tile(Strided a, Panels b, std::int64_t depth, float* c,
-                               std::int64_t c_step, bool adds) {
+  KBIT_INLINE static void tile(const FloatProduct& p, const float* a, const Panels& panels,
+                               const float* b, float* c, std::int64_t c_step) {
     const auto each = [](const auto& visit) KBIT_LAMBDA {
       KBIT_UNROLL
       for (int r = 0; r < R; ++r) {
@@ -100,15 +117,81 @@ struct FloatTiles {
     };
     F sums[R][Vectors];
     each([&](int r, int v) KBIT_LAMBDA {
-      sums[r][v] = adds ? V::load(c + r * c_step + v * kLanes) : V::splat(0);
+      sums[r][v] = panels.adds ? V::load(c + r * c_step + v * kLanes) : V::splat(0);
     });
-    for (std::int64_t k = 0; k < depth; ++k, b.data += b.row_step, a.data += a.col_step) {
+    const std::int64_t steps[3] = {p.a.row_step, p.a.col_step, panels.row_step};
+    with_wishes(panels.depth, p.wishes, [&]() KBIT_LAMBDA {
       each([&](int r, int v) KBIT_LAMBDA {
-        sums[r][v] =
-            V::fma(V::splat(a.data[r * a.row_step]), V::load(b.data + v * kLanes), sums[r][v]);
+        sums[r][v] = V::fma(V::splat(a[r * steps[0]]), V::load(b + v * kLanes), sums[r][v]);
       });
-    }
+      a += steps[1];
+      b += steps[2];
+    });
     each([&](int r, int v) KBIT_LAMBDA { V::store(c + r * c_step + v * kLanes, sums[r][v]); });
+  }
+};
+
+/// For a result of one vector's width. A broadcast would serve only one multiplication, and loads
+/// would set the pace. So it takes four values of a row, and `b` is rearranged to meet them.
+template <class V>
+struct NarrowTiles {
+  using F = typename V::F;
+  using M = Math<V>;
+  static constexpr int kRows = 6;
+  static constexpr std::int64_t kMostDepth = 256;
+
+  static bool suit(const FloatProduct& p) {
+    return p.may_reorder && p.cols <= V::kLanes && p.a.col_step == 1 && p.b.col_step == 1 &&
+           p.depth % 4 == 0;
+  }
+
+  static void multiply(const FloatProduct& p) {
+    F quads[kMostDepth / 4][4];
+    for (std::int64_t first = 0; first < p.depth; first += kMostDepth) {
+      const std::int64_t count = M::lesser(kMostDepth, p.depth - first) / 4;
+      const float* b = p.b.data + first * p.b.row_step;
+      for (std::int64_t i = 0; i < count; ++i) {
+        F rows[4];
+        KBIT_UNROLL
+        for (int k = 0; k < 4; ++k) rows[k] = M::load_some(b + (4 * i + k) * p.b.row_step, p.cols);
+        M::transpose(rows);
+        KBIT_UNROLL
+        for (int k = 0; k < 4; ++k) quads[i][k] = rows[k];
+      }
+      for (std::int64_t row = 0; row < p.rows; row += kRows) {
+        with_count<kRows>(static_cast<int>(M::lesser(p.rows - row, std::int64_t{kRows})),
+                          [&]<int R>(Count<R>) { tile<R>(p, row, first, quads, count); });
+      }
+    }
+  }
+
+ private:
+  template <int R>
+  [[gnu::noinline]] static void tile(const FloatProduct& p, std::int64_t row, std::int64_t first,
+                                     const F (*quads)[4], std::int64_t count) {
+    const float* a = p.a.data + row * p.a.row_step + first;
+    F sums[R][4];
+    KBIT_UNROLL
+    for (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = sums[r][2] = sums[r][3] = V::splat(0);
+    const std::int64_t row_step = p.a.row_step;
+    with_wishes(count, p.wishes, [&]() KBIT_LAMBDA {
+      KBIT_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const F values = V::splat_four(a + r * row_step);
+        KBIT_UNROLL
+        for (int v = 0; v < 4; ++v) sums[r][v] = V::fma(values, (*quads)[v], sums[r][v]);
+      }
+      a += 4;
+      ++quads;
+    });
+    KBIT_UNROLL
+    for (int r = 0; r < R; ++r) {
+      M::transpose(sums[r]);
+      float* c = p.c + (row + r) * p.c_row_step;
+      const F before = p.adds || first > 0 ? M::load_some(c, p.cols) : V::splat(0);
+      const F sum = (sums[r][0] + sums[r][1]) + (sums[r][2] + sums[r][3]);
+      M::store_some(c, p.cols, V::fma(sum, V::splat(p.factor), before));
+    }
   }
 };
 
@@ -116,9 +199,15 @@ template <class V>
 void multiply_floats(const FloatProduct& product) {
   if constexpr (V::kLanes == 16) {
     // They come with 32 registers, and hold a usual adapter's whole rank.
+    if (NarrowTiles<V>::suit(product)) return NarrowTiles<V>::multiply(product);
     if (product.cols <= V::kLanes) return FloatTiles<V, 8, 1>::multiply(product);
-    if (product.cols % 64 == 0) return FloatTiles<V, 6, 4>::multiply(product);
-    FloatTiles<V, 8, 2>::multiply(product);
+    FloatProduct part = product;
+    part.cols = product.cols / 64 * 64;
+    if (part.cols > 0) FloatTiles<V, 6, 4>::multiply(part);
+    part.b.data += part.cols * part.b.col_step;
+    part.c += part.cols;
+    part.cols = product.cols - part.cols;
+    if (part.cols > 0) FloatTiles<V, 8, 2>::multiply(part);
   } else {
     FloatTiles<V, 6, 2>::multiply(product);
   }

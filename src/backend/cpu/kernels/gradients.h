@@ -99,45 +99,63 @@ struct Gradients {
     }
   }
 
-  static void softmax_backward(const ScoreRow& score_row) {
-    const ScoreRow row = score_row;
+  /// Each pass takes all rows, so that their chains of dependent steps overlap.
+  static void softmax_backward(const ScoreRows& rows) {
+    const ScoreRows all = rows;
     const F zero = V::splat(0);
-    const F scale = V::splat(row.scale);
-    const auto offset = [&](int j) KBIT_LAMBDA {
-      return M::lane_numbers() + V::splat(static_cast<float>(j - row.position));
-    };
-    // With a cap, the products stay in place until the last pass, which needs them for its slope.
-    const auto score = [&](int j) KBIT_LAMBDA {
-      F value = V::load(row.scores + j) * scale;
-      if (row.cap != 0) value = M::capped(value, row.cap);
-      value = V::fma(offset(j), V::splat(row.slope), value);
-      value = V::if_greater(offset(j), zero, V::splat(-kInfinity), value);
-      return V::if_greater(V::splat(static_cast<float>(row.begin - row.position)), offset(j),
+    const F scale = V::splat(all.scale);
+    const auto score = [&](int row, int j) KBIT_LAMBDA {
+      F value = V::load(all.scores + row * all.step + j) * scale;
+      if (all.cap != 0) value = M::capped(value, all.cap);
+      const int distance = j - all.position - row;
+      if (all.slope == 0 && distance + kLanes <= 1 && j >= all.begin + row) return value;
+      const F offset = M::lane_numbers() + V::splat(static_cast<float>(distance));
+      value = V::fma(offset, V::splat(all.slope), value);
+      value = V::if_greater(offset, zero, V::splat(-kInfinity), value);
+      return V::if_greater(V::splat(static_cast<float>(all.begin - all.position)), offset,
                            V::splat(-kInfinity), value);
     };
-    F top = V::splat(-kInfinity);
-    for (int j = 0; j < row.count; j += kLanes) top = V::max(top, score(j));
-    top = M::max_across(top);
-    F total = zero;
-    F weighted = zero;
-    for (int j = 0; j < row.count; j += kLanes) {
-      const F share = M::exp(score(j) - top);
-      if (row.cap == 0) V::store(row.scores + j, share);
-      total = total + share;
-      weighted = V::fma(share, V::load(row.gradients + j), weighted);
+    // With a cap, the products stay in place until the last pass, which needs them for its slope.
+    const bool overwrites = all.cap == 0;
+    F tops[kMostScoreRows];
+    for (int row = 0; row < all.rows; ++row) {
+      F top = V::splat(-kInfinity);
+      for (int j = 0; j < all.count; j += kLanes) {
+        const F value = score(row, j);
+        if (overwrites) V::store(all.scores + row * all.step + j, value);
+        top = V::max(top, value);
+      }
+      tops[row] = M::max_across(top);
     }
-    const F inverse = V::splat(1) / M::sum_across(total);
-    const F mean = M::sum_across(weighted) * inverse;
-    for (int j = 0; j < row.count; j += kLanes) {
-      const F stored = V::load(row.scores + j);
-      F share = (row.cap == 0 ? stored : M::exp(score(j) - top)) * inverse;
-      // Products of smaller ones would be subnormal, which is slow.
-      share = V::if_greater(V::splat(1e-18F), share, zero, share);
-      F gradient = share * (V::load(row.gradients + j) - mean) * scale;
-      if (row.cap != 0)
-        gradient = gradient * cap_slope(M::capped(stored * scale, row.cap), row.cap);
-      V::store(row.scores + j, share);
-      V::store(row.gradients + j, gradient);
+    F inverses[kMostScoreRows];
+    F means[kMostScoreRows];
+    for (int row = 0; row < all.rows; ++row) {
+      float* scores = all.scores + row * all.step;
+      F total = zero;
+      F weighted = zero;
+      for (int j = 0; j < all.count; j += kLanes) {
+        const F share = M::exp((overwrites ? V::load(scores + j) : score(row, j)) - tops[row]);
+        if (overwrites) V::store(scores + j, share);
+        total = total + share;
+        weighted = V::fma(share, V::load(all.gradients + row * all.step + j), weighted);
+      }
+      inverses[row] = V::splat(1) / M::sum_across(total);
+      means[row] = M::sum_across(weighted) * inverses[row];
+    }
+    for (int row = 0; row < all.rows; ++row) {
+      float* scores = all.scores + row * all.step;
+      float* gradients = all.gradients + row * all.step;
+      for (int j = 0; j < all.count; j += kLanes) {
+        const F stored = V::load(scores + j);
+        F share = (overwrites ? stored : M::exp(score(row, j) - tops[row])) * inverses[row];
+        // Products of smaller ones would be subnormal, which is slow.
+        share = V::if_greater(V::splat(1e-18F), share, zero, share);
+        F gradient = share * (V::load(gradients + j) - means[row]) * scale;
+        if (all.cap != 0)
+          gradient = gradient * cap_slope(M::capped(stored * scale, all.cap), all.cap);
+        V::store(scores + j, share);
+        V::store(gradients + j, gradient);
+      }
     }
   }
 

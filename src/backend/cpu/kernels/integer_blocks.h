@@ -3,9 +3,15 @@
 #pragma once
 
 #include "backend/cpu/kernels/activations.h"
+#include "backend/cpu/kernels/matrix_unit.h"
 #include "backend/cpu/kernels/vector_math.h"
 
 namespace kbit::cpu {
+
+/// How many strips a tile of many tokens spans. With 32 registers, two have room for their integer
+/// sums. That takes 10 loads for 24 dots instead of 16, which an Ice Lake cannot keep up with.
+template <class V>
+inline constexpr int kTileStrips = V::kLanes == 16 && !V::kNarrowSums && !HasMatrixUnit<V> ? 2 : 1;
 
 /// Adds one block's products to `sums`. `Words::even(j, v)` and `odd` give the bytes of vector `v`
 /// that meet the even and the odd values among the j-th eight: signed ones if Signed, else offset
@@ -36,6 +42,49 @@ class IntegerBlock {
     }
   }
 
+  /// The same for two strips with wide sums. The float sums are rows in memory, or 0 if `is_first`.
+  template <class Words, class Scale>
+  KBIT_INLINE static void add_pair(const Words& words, const Scale* const (&scales)[2],
+                                   const QuantizedBlock* x, float* out, std::int64_t stride,
+                                   bool is_first) {
+    KBIT_UNROLL
+    for (int part = 0; part < Parts; ++part) {
+      I totals[T][4];
+      each<4>([&](int t, int v) KBIT_LAMBDA { totals[t][v] = start_of(x[t], part); });
+      add_eights<8 / Parts>(words, x, part * 4, totals, [](int) {});
+      typename V::F scale[4];
+      KBIT_UNROLL
+      for (int v = 0; v < 4; ++v)
+        scale[v] = V::load(scales[v / 2] + (part * 2 + v % 2) * V::kLanes);
+      add_to_rows(
+          totals, scale, [x](int t) KBIT_LAMBDA { return &x[t].scale[0]; }, out, stride,
+          !is_first || part > 0);
+    }
+  }
+
+  /// out (+)= totals * scale * the float at `token_scale(t)`, with a row for each token.
+  template <int Vectors, class TokenScale>
+  KBIT_INLINE static void add_to_rows(const typename V::I (&totals)[T][Vectors],
+                                      const typename V::F (&scale)[Vectors],
+                                      const TokenScale& token_scale, float* out,
+                                      std::int64_t stride, bool adds) {
+    const auto add_to = [&](const auto& before) KBIT_LAMBDA {
+      KBIT_UNROLL
+      for (int t = 0; t < T; ++t, out += stride) {
+        // The compiler would work out all addresses long before, and spill them.
+        asm volatile("" : "+r"(out));
+        const auto own = V::as_float(V::splat_word(token_scale(t)));
+        KBIT_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          float* at = out + v * V::kLanes;
+          V::store(at, V::fma(V::to_float(totals[t][v]), scale[v] * own, before(at)));
+        }
+      }
+    };
+    if (adds) return add_to([](const float* at) KBIT_LAMBDA { return V::load(at); });
+    add_to([](const float*) KBIT_LAMBDA { return V::splat(0); });
+  }
+
   /// Adds some eighths of a block to integer sums.
   template <int Eights, class Words, int Vectors, class Tick>
   KBIT_INLINE static void add_eights(const Words& words, const QuantizedBlock* x, int first,
@@ -62,10 +111,13 @@ class IntegerBlock {
  private:
   using I = typename V::I;
 
-  template <class Visitor>
+  template <int Vectors = 2, class Visitor>
   KBIT_INLINE static void each(const Visitor& visit) {
     KBIT_UNROLL
-    for (int i = 0; i < 2 * T; ++i) visit(i / 2, i % 2);
+    for (int t = 0; t < T; ++t) {
+      KBIT_UNROLL
+      for (int v = 0; v < Vectors; ++v) visit(t, v);
+    }
   }
 
   KBIT_INLINE static I start_of(const QuantizedBlock& x, int part) {
@@ -135,8 +187,13 @@ struct ByteBlocks {
 
   struct Words {
     const std::byte* block;
-    KBIT_INLINE auto even(int j, int v) const { return load_word<V>(block, 2 * j, v); }
-    KBIT_INLINE auto odd(int j, int v) const { return load_word<V>(block, 2 * j + 1, v); }
+    /// For vectors 2 and 3.
+    const std::byte* next_strip = nullptr;
+    KBIT_INLINE auto word(int quad, int v) const {
+      return load_word<V>(v < 2 ? block : next_strip, quad, v % 2);
+    }
+    KBIT_INLINE auto even(int j, int v) const { return word(2 * j, v); }
+    KBIT_INLINE auto odd(int j, int v) const { return word(2 * j + 1, v); }
   };
 
   explicit ByteBlocks(const PackedMatrix& /*matrix*/) {}
@@ -149,6 +206,13 @@ struct ByteBlocks {
   KBIT_INLINE void add(const std::byte* block, const Input* x, F (&sums)[T][2],
                        const Tick& tick) const {
     IntegerBlock<V, Signed, Parts, T>::add(Words{block}, scales(block), x, sums, tick);
+  }
+
+  template <int T>
+  KBIT_INLINE static void add_pair(const Words& words, const Input* x, float* out,
+                                   std::int64_t stride, bool is_first) {
+    const Scale* const both[2] = {scales(words.block), scales(words.next_strip)};
+    IntegerBlock<V, Signed, Parts, T>::add_pair(words, both, x, out, stride, is_first);
   }
 
   KBIT_INLINE F column(const std::byte* block, int k, int v) const {

@@ -19,7 +19,8 @@ struct PlaneBlocks {
   static constexpr size_t kWordBytes = 3 * kRemainderBytes;
   static constexpr size_t kBytes = kWordBytes + 2 * V::kLanes * sizeof(Float16);
   static constexpr int kDirectTokens = 4;
-  using Unpacked = ByteBlocks<V, true, Float16, 1>;
+  /// Wide sums want their weights offset, which is best done only once.
+  using Unpacked = ByteBlocks<V, V::kNarrowSums || V::kTableZero == 0, float, 1>;
 
   KBIT_INLINE static I each_byte(int value) {
     return V::splat_int(static_cast<std::int32_t>(0x01010101U * value));
@@ -72,10 +73,14 @@ struct PlaneBlocks {
     const Words words = words_of(block);
     for (int v = 0; v < 2; ++v) {
       KBIT_UNROLL
-      for (int word = 0; word < 16; ++word)
-        V::store_ints(out + (2 * word + v) * sizeof(I), words(word, v));
+      for (int word = 0; word < 16; ++word) {
+        I weights = words(word, v);
+        if constexpr (!Unpacked::kIsSigned) weights = V::bias_bytes(weights);
+        V::store_ints(out + (2 * word + v) * sizeof(I), weights);
+      }
+      V::store(reinterpret_cast<float*>(out + Unpacked::kWordBytes) + v * V::kLanes,
+               V::load(scales(block) + v * V::kLanes));
     }
-    std::memcpy(out + Unpacked::kWordBytes, scales(block), kBytes - kWordBytes);
   }
 
   KBIT_INLINE F column(const std::byte* block, int k, int v) const {

@@ -12,6 +12,7 @@
 
 #include <type_traits>
 
+#include "backend/cpu/kernels/completion.h"
 #include "backend/cpu/kernels/fetching.h"
 #include "backend/cpu/kernels/float_blocks.h"
 #include "backend/cpu/kernels/integer_blocks.h"
@@ -27,7 +28,7 @@ template <class V, class Format, int T>
 [[gnu::noinline]] void add_tile(const PackedMatrix& matrix, const std::byte* block,
                                 std::int64_t count, const typename Format::Input* x,
                                 std::int64_t width, float* out, std::int64_t stride, bool is_first,
-                                Fetching<V> weights, Fetching<V> inputs) {
+                                Fetching<V> weights, Fetching<V> inputs, WishList* wishes) {
   const Format format(matrix);
   typename V::F sums[T][2];
   KBIT_UNROLL
@@ -37,11 +38,27 @@ template <class V, class Format, int T>
   for (std::int64_t b = 0; b < count; ++b, block += Format::kBytes, x += width) {
     weights.step();
     inputs.step();
+    grant_any(wishes);
     format.add(block, x, sums, [](int) {});
   }
   KBIT_UNROLL
   for (int i = 0; i < 2 * T; ++i)
     V::store(out + i / 2 * stride + i % 2 * V::kLanes, sums[i / 2][i % 2]);
+}
+
+/// The same for two strips. `gap` is the distance between them in the matrix that is fetched.
+template <class V, class Format, int T>
+[[gnu::noinline]] void add_tile_pair(typename Format::Words words, std::int64_t count,
+                                     const QuantizedBlock* x, std::int64_t width, float* out,
+                                     std::int64_t stride, bool is_first, Fetching<V> weights,
+                                     size_t gap, Fetching<V> inputs, WishList* wishes) {
+  for (; count > 0; --count, x += width, is_first = false) {
+    weights.step_twice(gap);
+    inputs.step();
+    grant_any(wishes);
+    Format::template add_pair<T>(words, x, out, stride, is_first);
+    words = {words.block + Format::kBytes, words.next_strip + Format::kBytes};
+  }
 }
 
 template <class V, class Format>
@@ -134,76 +151,105 @@ class Multiplication {
       }
     }
     for (int s = 0; s < count; ++s) store(sums[s], p_.out + (first + s * spacing) * kRows);
-    for (int t = 0; t < T; ++t) complete(t, first, spacing, count);
+    complete(first, spacing, count, [](const auto& strips) { strips.for_few_tokens(); });
   }
 
   // ---- Many tokens: a chunk of a strip stays in the first-level cache while all tiles pass. ----
 
-  const std::byte* chunk_after(int strip, std::int64_t first, std::int64_t count) const {
-    if (strip + 1 < p_.strips) return block_at(strip + 1, first);
+  static constexpr int kStrips = std::is_same_v<Input, QuantizedBlock> ? kTileStrips<V> : 1;
+  static constexpr std::int64_t kChunkBytes = (kStrips == 1 ? 20 : 22) * 1024;
+
+  /// Some blocks of one strip, or of two.
+  struct Chunk {
+    int strip;
+    int strips;
+    std::int64_t first;
+    std::int64_t count;
+  };
+
+  const std::byte* after(const Chunk& c) const {
+    if (c.strip + c.strips < p_.strips) return block_at(c.strip + c.strips, c.first);
     // After the last chunk, this thread's next task most likely starts at the next strip.
-    return first + count < blocks_ ? block_at(0, first + count) : block_at(p_.strips, 0);
+    return c.first + c.count < blocks_ ? block_at(0, c.first + c.count) : block_at(p_.strips, 0);
   }
 
-  /// A strip's share of the first tile's next chunk. Long rows outgrow the second-level cache.
-  Fetching<V> inputs_after(int strip, std::int64_t first, std::int64_t count) const {
+  /// These strips' share of the first tile's next chunk. Long rows outgrow the second-level cache.
+  Fetching<V> inputs_after(const Chunk& c) const {
     const size_t line_for_each = p_.strips * kLine;
     const auto lines =
         static_cast<int>((width_ * sizeof(Input) + line_for_each - 1) / line_for_each);
-    const Input* next = first + count < blocks_
-                            ? input_ + (first + count) * width_
+    const Input* next = c.first + c.count < blocks_
+                            ? input_ + (c.first + c.count) * width_
                             : input_ + (p_.next_token - p_.first_token) * blocks_;
-    return {reinterpret_cast<const std::byte*>(next) + strip * count * lines * kLine, lines};
+    return {reinterpret_cast<const std::byte*>(next) + c.strip * c.count * lines * kLine,
+            lines * c.strips};
   }
 
   void tiled() const {
-    constexpr std::int64_t kChunkBytes = 20 * 1024;
-    constexpr std::int64_t kMostBlocks = kChunkBytes / Unpacked::kBytes;
+    constexpr std::int64_t kMostBlocks = kChunkBytes / (kStrips * Unpacked::kBytes);
     const std::int64_t chunks = (blocks_ + kMostBlocks - 1) / kMostBlocks;
     const std::int64_t chunk_blocks = (blocks_ + chunks - 1) / chunks;
-    const int tiles = (p_.tokens + V::kTileTokens - 1) / V::kTileTokens;
     alignas(kLine) std::byte buffer[kChunkBytes];
-
     for (std::int64_t first = 0; first < blocks_; first += chunk_blocks) {
-      const std::int64_t count = M::lesser(chunk_blocks, blocks_ - first);
-      const int lines_per_block = static_cast<int>(Format::kBytes / kLine) / tiles + 1;
-      for (int strip = 0; strip < p_.strips; ++strip) {
-        const std::byte* chunk = block_at(strip, first);
-        if constexpr (!std::is_same_v<Format, Unpacked>) {
-          for (std::int64_t b = 0; b < count; ++b) {
-            format_.unpack(chunk + b * Format::kBytes, buffer + b * Unpacked::kBytes);
+      for (int strip = 0; strip < p_.strips; strip += kStrips) {
+        const Chunk chunk{strip, M::lesser(kStrips, p_.strips - strip), first,
+                          M::lesser(chunk_blocks, blocks_ - first)};
+        if constexpr (std::is_same_v<Format, Unpacked>) {
+          pass_tiles(chunk, block_at(strip, first), blocks_ * Format::kBytes);
+        } else {
+          std::byte* to = buffer;
+          for (int s = 0; s < chunk.strips; ++s) {
+            for (std::int64_t b = 0; b < chunk.count; ++b, to += Unpacked::kBytes)
+              format_.unpack(block_at(strip + s, first + b), to);
           }
-          chunk = buffer;
-        }
-        const std::byte* next = chunk_after(strip, first, count);
-        const std::byte* const end = next + count * Format::kBytes;
-        const Fetching<V> first_inputs = inputs_after(strip, first, count);
-        for (int token = 0; token < p_.tokens; token += V::kTileTokens) {
-          const Fetching<V> weights{next, next < end ? lines_per_block : 0};
-          next += weights.lines_per_block * count * kLine;
-          const Input* x = input_ + token * blocks_ + first * width_;
-          float* out = p_.out + token * stride_ + strip * kRows;
-          if constexpr (HasMatrixUnit<V>) {
-            if (token + MatrixUnit<V>::kTokens <= p_.tokens) {
-              next += weights.lines_per_block * count * kLine;
-              for (const std::byte* line = weights.next; line < next; line += kLine)
-                __builtin_prefetch(line, 0, 2);
-              MatrixUnit<V>::template add<Unpacked>(chunk, count, x, blocks_, out, stride_,
-                                                    first == 0);
-              token += V::kTileTokens;
-              continue;
-            }
-          }
-          Fetching<V> inputs = first_inputs;
-          inputs.next += token * blocks_ * sizeof(Input);
-          with_count<V::kTileTokens>(p_.tokens - token, [&]<int T>(Count<T>) {
-            add_tile<V, Unpacked, T>(*p_.matrix, chunk, count, x, width_, out, stride_, first == 0,
-                                     weights, inputs);
-          });
+          pass_tiles(chunk, buffer, chunk.count * Unpacked::kBytes);
         }
       }
     }
-    for (int t = 0; t < p_.tokens; ++t) complete(t, 0, 1, p_.strips);
+    complete(0, 1, p_.strips, [](const auto& strips) { strips.for_many_tokens(); });
+  }
+
+  /// The chunk lies unpacked at `blocks`, and its second strip `gap` bytes further on.
+  KBIT_INLINE void pass_tiles(const Chunk& c, const std::byte* blocks,
+                              [[maybe_unused]] size_t gap) const {
+    const int tiles = (p_.tokens + V::kTileTokens - 1) / V::kTileTokens;
+    const int lines_per_block = static_cast<int>(Format::kBytes / kLine) / tiles + 1;
+    const std::byte* next = after(c);
+    const std::byte* const end = next + c.count * Format::kBytes;
+    const Fetching<V> first_inputs = inputs_after(c);
+    // What came much sooner would be evicted again.
+    constexpr std::int64_t kLastBlocks = 16;
+    WishList* wishes = c.first + kLastBlocks >= blocks_ ? p_.wishes : nullptr;
+    for (int token = 0; token < p_.tokens; token += V::kTileTokens) {
+      const Fetching<V> weights{next, next < end ? lines_per_block : 0};
+      next += weights.lines_per_block * c.count * kLine;
+      const Input* x = input_ + token * blocks_ + c.first * width_;
+      float* out = p_.out + token * stride_ + c.strip * kRows;
+      if constexpr (HasMatrixUnit<V>) {
+        if (token + MatrixUnit<V>::kTokens <= p_.tokens) {
+          next += weights.lines_per_block * c.count * kLine;
+          for (const std::byte* line = weights.next; line < next; line += kLine)
+            __builtin_prefetch(line, 0, 2);
+          MatrixUnit<V>::template add<Unpacked>(blocks, c.count, x, blocks_, out, stride_,
+                                                c.first == 0);
+          token += V::kTileTokens;
+          continue;
+        }
+      }
+      Fetching<V> inputs = first_inputs;
+      inputs.next += token * blocks_ * sizeof(Input);
+      with_count<V::kTileTokens>(p_.tokens - token, [&]<int T>(Count<T>) {
+        if constexpr (kStrips == 2) {
+          if (c.strips == 2) {
+            return add_tile_pair<V, Unpacked, T>({blocks, blocks + gap}, c.count, x, width_, out,
+                                                 stride_, c.first == 0, weights,
+                                                 blocks_ * Format::kBytes, inputs, wishes);
+          }
+        }
+        add_tile<V, Unpacked, T>(*p_.matrix, blocks, c.count, x, width_, out, stride_, c.first == 0,
+                                 weights, inputs, wishes);
+      });
+    }
   }
 
   template <int T>
@@ -219,53 +265,15 @@ class Multiplication {
     }
   }
 
-  /// For integer sums: applies the scales that all blocks share, and adds the token's outliers.
-  void complete(int token, int first, int spacing, int count) const {
+  /// Calls `visit` with the Completion of each of `count` strips, four at a time where it can.
+  template <class Visitor>
+  KBIT_INLINE void complete(int first, int spacing, int count, const Visitor& visit) const {
     if constexpr (std::is_same_v<Input, QuantizedBlock>) {
-      constexpr int kTogether = 4;
-      constexpr int kTokensAhead = 3;
-      if (token + kTokensAhead < p_.tokens) {
-        const QuantizedToken& later = p_.input->tokens[p_.first_token + token + kTokensAhead];
-        for (int i = 0; i < later.outlier_count; i += kLine / sizeof(Outlier))
-          __builtin_prefetch(later.outliers + i);
-      }
-      int done = 0;
-      for (; done + kTogether <= count; done += kTogether)
-        complete_strips<kTogether>(token, first + done * spacing, spacing);
-      for (; done < count; ++done) complete_strips<1>(token, first + done * spacing, spacing);
+      for (; count >= 4; count -= 4, first += 4 * spacing)
+        visit(Completion<V, Format, 4>(p_, first, spacing));
+      for (; count > 0; --count, first += spacing)
+        visit(Completion<V, Format, 1>(p_, first, spacing));
     }
-  }
-
-  template <int Strips>
-  void complete_strips(int token, int first, int spacing) const {
-    const QuantizedToken info = p_.input->tokens[p_.first_token + token];
-    const float unit = p_.matrix->scale_unit;
-    const Format format = format_;
-    float* const out = p_.out + token * stride_ + first * kRows;
-    const size_t gap = spacing * blocks_ * Format::kBytes;
-    const auto each = [spacing](const auto& visit) KBIT_LAMBDA {
-      KBIT_UNROLL
-      for (int i = 0; i < 2 * Strips; ++i) visit(i, i / 2 * spacing * kRows + i % 2 * kLanes);
-    };
-
-    F sums[2 * Strips];
-    const F scale = V::splat(info.scale * p_.matrix->table_step * unit);
-    each([&](int i, int at) KBIT_LAMBDA { sums[i] = V::load(out + at) * scale; });
-    for (int n = 0; n < info.outlier_count; ++n) {
-      const auto column = static_cast<unsigned>(info.outliers[n].column);
-      const F value = V::splat(info.outliers[n].value * unit);
-      const std::byte* block = block_at(first, column / kBlock);
-      each([&](int i, int) KBIT_LAMBDA {
-        const F weights =
-            format.column(block + i / 2 * gap, static_cast<int>(column % kBlock), i % 2);
-        sums[i] = V::fma(weights, value, sums[i]);
-      });
-    }
-    if (p_.matrix->row_scales != nullptr) {
-      const float* factors = p_.matrix->row_scales + (p_.first_strip + first) * kRows;
-      each([&](int i, int at) KBIT_LAMBDA { sums[i] = sums[i] * V::load(factors + at); });
-    }
-    each([&](int i, int at) KBIT_LAMBDA { V::store(out + at, sums[i]); });
   }
 
   const Product p_;
@@ -322,7 +330,7 @@ void multiply(const Product& product) {
 template <class V, const Kernels& (*Base)()>
 void multiply_integers(const Product& product) {
   if (product.matrix->layout == Layout::coarse_planes) return multiply_coarsely<V>(product);
-  if (product.matrix->layout > kLastIntegerLayout) return Base().multiply(product);
+  if (!has_integers(product.matrix->layout)) return Base().multiply(product);
   with_integer_format<V>(*product.matrix, [&]<class Format>(const Format&) {
     Multiplication<V, Format>(product).run();
   });

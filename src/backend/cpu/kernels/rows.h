@@ -51,24 +51,48 @@ struct Rows {
     }
   }
 
-  static void finish(const Epilogue& epilogue) {
-    const Epilogue e = epilogue;
-    for (std::int64_t i = 0; i < e.count; i += kLanes) {
-      const std::int64_t left = e.count - i;
-      const auto value_of = [&](const Projected& part) KBIT_LAMBDA {
-        F value = M::load_some(part.values + i, left);
-        if (part.gain != nullptr) value = value * M::load_some(part.gain + i, left);
-        return part.bias != nullptr ? value + M::load_some(part.bias + i, left) : value;
-      };
-      F y = M::activate(e.activation, value_of(e.y));
-      if (e.up.values != nullptr) y = y * value_of(e.up);
-      if (e.cap != 0) y = M::capped(y, e.cap);
-      if (e.residual != nullptr) y = y + M::load_some(e.residual + i, left);
-      if (e.bypasses_caches && left >= kLanes) {
-        M::store_far(e.out + i, y);
-      } else {
-        M::store_some(e.out + i, left, y);
-      }
+  static void finish(const Epilogue& e) {
+    // Several vectors share the cost of looking at the options.
+    constexpr int kTogether = 4;
+    std::int64_t i = 0;
+    for (; i + kTogether * kLanes <= e.count; i += kTogether * kLanes)
+      finish_vectors<kTogether>(e, i, kLanes);
+    for (; i < e.count; i += kLanes) finish_vectors<1>(e, i, e.count - i);
+  }
+
+  /// Each vector has `count` values, or is whole if that is more.
+  template <int Vectors>
+  KBIT_INLINE static void finish_vectors(const Epilogue& e, std::int64_t first,
+                                         std::int64_t count) {
+    const auto each = [](const auto& visit) KBIT_LAMBDA {
+      KBIT_UNROLL
+      for (int v = 0; v < Vectors; ++v) visit(v);
+    };
+    const auto load = [&](const float* row, int v)
+                          KBIT_LAMBDA { return M::load_some(row + first + v * kLanes, count); };
+    const auto read = [&](const Projected& part, F(&to)[Vectors]) KBIT_LAMBDA {
+      each([&](int v) KBIT_LAMBDA { to[v] = load(part.values, v); });
+      if (part.gain != nullptr)
+        each([&](int v) KBIT_LAMBDA { to[v] = to[v] * load(part.gain, v); });
+      if (part.bias != nullptr)
+        each([&](int v) KBIT_LAMBDA { to[v] = to[v] + load(part.bias, v); });
+    };
+    F y[Vectors];
+    read(e.y, y);
+    if (const Activation activation = e.activation; activation != Activation::none)
+      each([&](int v) KBIT_LAMBDA { y[v] = M::activate(activation, y[v]); });
+    if (e.up.values != nullptr) {
+      F up[Vectors];
+      read(e.up, up);
+      each([&](int v) KBIT_LAMBDA { y[v] = y[v] * up[v]; });
+    }
+    if (e.cap != 0) each([&](int v) KBIT_LAMBDA { y[v] = M::capped(y[v], e.cap); });
+    if (e.residual != nullptr) each([&](int v) KBIT_LAMBDA { y[v] = y[v] + load(e.residual, v); });
+    float* out = e.out + first;
+    if (e.bypasses_caches && count >= kLanes) {
+      each([&](int v) KBIT_LAMBDA { M::store_far(out + v * kLanes, y[v]); });
+    } else {
+      each([&](int v) KBIT_LAMBDA { M::store_some(out + v * kLanes, count, y[v]); });
     }
   }
 

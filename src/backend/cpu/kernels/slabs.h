@@ -43,13 +43,21 @@ struct Mixed {
     mix_vectors<1>();
   }
 
-  /// The largest magnitude in some blocks, in every lane.
+  /// The largest magnitude that each lane has in some blocks.
   KBIT_INLINE F top(int first, int count) const {
     F tops[2] = {V::splat(0), V::splat(0)};
     KBIT_UNROLL
     for (int i = 0; i < count * kBlockVectors; ++i)
       tops[i % 2] = V::max(tops[i % 2], V::abs(vectors[first * kBlockVectors + i]));
-    return Math<V>::max_across(V::max(tops[0], tops[1]));
+    return V::max(tops[0], tops[1]);
+  }
+
+  /// A sum that is not finite if any value was not: mixing has spread that one to all it meets.
+  KBIT_INLINE float sample() const {
+    F sum = vectors[0];
+    KBIT_UNROLL
+    for (int i = kMixingVectors; i < kVectors; i += kMixingVectors) sum = sum + vectors[i];
+    return V::first(kMixingLanes == 1 ? Math<V>::sum_across(sum) : sum);
   }
 
   KBIT_INLINE void store(float* out) const {
@@ -92,15 +100,30 @@ class Slabs {
   static constexpr size_t kStripBytes = kSlabBlocks * Weights::kBytes;
   static_assert(kStripBytes == 2 * V::kLanes * kSlabColumnBytes);
 
-  static void round_gradient(const float* x, int blocks, GradientTile& tile, int token) {
+  static void round_gradient(float* x, std::int64_t step, int tokens, int blocks,
+                             GradientTile& tile) {
     with_count<kSlabBlocks>(blocks, [&]<int Blocks>(Count<Blocks>) {
-      const Mixed<V, Blocks> mixed(x);
-      const float scale = round(mixed, &tile.blocks[0][token]);
-      // Rounding must not hide a value that is not finite.
-      F poison = V::splat(0);
-      KBIT_UNROLL
-      for (const F& vector : mixed.vectors) poison = poison + vector;
-      tile.scales[token] = scale + 0 * V::first(M::sum_across(poison));
+      // Two passes let the tokens' long chains of dependent steps overlap.
+      F factors[kTokens];
+      for (int t = 0; t < tokens; ++t) {
+        const Mixed<V, Blocks> mixed(x + t * step);
+        mixed.store(x + t * step);
+        // Rounding must not hide a value that is not finite.
+        tile.scales[t] = 0 * mixed.sample();
+        if constexpr (!V::kNarrowSums) {
+          const F top = M::max_across(mixed.top(0, Blocks));
+          factors[t] = V::splat(127) / V::max(top, V::splat(127 * Prepare<V>::kLeastStep));
+          tile.scales[t] += V::first(top) * (1.0F / 127);
+        }
+      }
+      for (int t = 0; t < tokens; ++t, x += step) {
+        QuantizedBlock* out = &tile.blocks[0][t];
+        if constexpr (V::kNarrowSums) {
+          tile.scales[t] += Prepare<V>::quantize_narrow(x, Blocks, out, kMostTileTokens);
+        } else {
+          round<Blocks>(x, factors[t], out);
+        }
+      }
     });
   }
 
@@ -129,7 +152,8 @@ class Slabs {
               continue;
             }
           }
-          add<Strips>(own, p.blocks, p.tiles[tile++], out, stride, p.adds, weights, inputs);
+          add<Strips>(own, p.blocks, p.tiles[tile++], out, stride, p.adds, weights, inputs,
+                      p.wishes);
         }
       });
     }
@@ -143,47 +167,31 @@ class Slabs {
   static constexpr int kRows = 2 * kLanes;
   static constexpr int kTokens = V::kTileTokens;
   static_assert(kTokens <= kMostTileTokens);
-  /// Sums that stay integers for a whole slab leave 32 registers room for a second strip.
-  static constexpr int kStrips = kLanes == 16 && !V::kNarrowSums && !HasMatrixUnit<V> ? 2 : 1;
-
-  struct Words {
-    const std::byte* block;
-    KBIT_INLINE I even(int j, int v) const { return word(2 * j, v); }
-    KBIT_INLINE I odd(int j, int v) const { return word(2 * j + 1, v); }
-    KBIT_INLINE I word(int quad, int v) const {
-      return load_word<V>(block + v / 2 * kStripBytes, quad, v % 2);
-    }
-  };
+  static constexpr int kStrips = kTileStrips<V>;
+  using Words = typename Weights::Words;
 
   static int lines_for(size_t bytes, int steps) {
     return static_cast<int>((bytes + steps * kLine - 1) / (steps * kLine));
   }
 
-  /// Returns the scale.
   template <int Blocks>
-  KBIT_INLINE static float round(const Mixed<V, Blocks>& mixed, QuantizedBlock* out) {
-    alignas(kLine) float values[Blocks * kBlock];
-    mixed.store(values);
-    if constexpr (V::kNarrowSums) {
-      return Prepare<V>::quantize_narrow(values, Blocks, out, kMostTileTokens);
-    } else {
-      const F top = mixed.top(0, Blocks);
-      const F factor = V::splat(127) / V::max(top, V::splat(127 * Prepare<V>::kLeastStep));
-      I total = V::splat_int(0);
-      KBIT_UNROLL
-      for (int b = 0; b < Blocks; ++b)
-        total = V::add(total, Prepare<V>::round_values(values + b * kBlock, factor,
-                                                       out[b * kMostTileTokens].values));
-      const F sum = M::sum_across(V::to_float(total)) * V::splat(-V::kTableZero);
-      out->start[0] = __builtin_bit_cast(std::int32_t, V::first(V::as_float(V::round(sum))));
-      return V::first(top) * (1.0F / 127);
+  KBIT_INLINE static void round(const float* x, const F& factor, QuantizedBlock* out) {
+    I total = V::splat_int(0);
+    KBIT_UNROLL
+    for (int b = 0; b < Blocks; ++b) {
+      const auto [first, second] =
+          Prepare<V>::round_values(x + b * kBlock, factor, out[b * kMostTileTokens].values);
+      total = V::add(total, V::add(first, second));
     }
+    const float sum = V::first(V::as_float(Prepare<V>::int_sum_across(total)));
+    out->start[0] = -V::kTableZero * __builtin_bit_cast(std::int32_t, sum);
   }
 
   template <int Strips>
   [[gnu::noinline]] static void add(const std::byte* slab, int blocks, const GradientTile& tile,
                                     float* out, std::int64_t stride, bool adds,
-                                    Fetching<V>& all_weights, Fetching<V>& all_inputs) {
+                                    Fetching<V>& all_weights, Fetching<V>& all_inputs,
+                                    WishList* wishes) {
     constexpr int kVectors = 2 * Strips;
     const auto each = [](const auto& visit) KBIT_LAMBDA {
       KBIT_UNROLL
@@ -195,20 +203,18 @@ class Slabs {
     Fetching<V> weights = all_weights;
     Fetching<V> inputs = all_inputs;
     const auto for_blocks = [&](const auto& visit) KBIT_LAMBDA {
+      if (blocks < 1) __builtin_unreachable();
 #pragma GCC unroll 1
       for (int b = 0; b < blocks; ++b) {
         weights.step();
         inputs.step();
+        grant_any(wishes);
         const auto* next = reinterpret_cast<const std::byte*>(&tile + 1) + b * 8 * kLine;
         visit(slab + b * Weights::kBytes, tile.blocks[b],
               [next](int eighth) KBIT_LAMBDA { __builtin_prefetch(next + eighth * kLine); });
       }
       all_weights = weights;
       all_inputs = inputs;
-    };
-    const auto put = [&](int t, int v, const F& sum, const F& factor) KBIT_LAMBDA {
-      float* at = out + t * stride + v * kLanes;
-      V::store(at, V::fma(sum, factor, adds ? V::load(at) : V::splat(0)));
     };
 
     using Block = IntegerBlock<V, false, 1, kTokens>;
@@ -218,18 +224,24 @@ class Slabs {
       for_blocks([&](const std::byte* block, const auto* x, const auto& tick) KBIT_LAMBDA {
         Block::add(Words{block}, Weights::scales(block), x, sums, tick);
       });
-      each([&](int t, int v) KBIT_LAMBDA { put(t, v, sums[t][v], V::splat(tile.scales[t])); });
+      each([&](int t, int v) KBIT_LAMBDA {
+        float* at = out + t * stride + v * kLanes;
+        V::store(at,
+                 V::fma(sums[t][v], V::splat(tile.scales[t]), adds ? V::load(at) : V::splat(0)));
+      });
     } else {
       I sums[kTokens][kVectors];
       each([&](int t, int v)
                KBIT_LAMBDA { sums[t][v] = V::splat_word(&tile.blocks[0][t].start[0]); });
       for_blocks([&](const std::byte* block, const auto* x, const auto& tick) KBIT_LAMBDA {
-        Block::template add_eights<8>(Words{block}, x, 0, sums, tick);
+        Block::template add_eights<8>(Words{block, block + kStripBytes}, x, 0, sums, tick);
       });
-      each([&](int t, int v) KBIT_LAMBDA {
-        const F scales = V::load(Weights::scales(slab + v / 2 * kStripBytes) + v % 2 * kLanes);
-        put(t, v, V::to_float(sums[t][v]), scales * V::splat(tile.scales[t]));
-      });
+      F scales[kVectors];
+      KBIT_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        scales[v] = V::load(Weights::scales(slab + v / 2 * kStripBytes) + v % 2 * kLanes);
+      Block::add_to_rows(
+          sums, scales, [&](int t) KBIT_LAMBDA { return &tile.scales[t]; }, out, stride, adds);
     }
   }
 };

@@ -123,24 +123,25 @@ struct Transpose {
     using Weights = typename Slabs<V>::Weights;
     constexpr int kSharing = V::kNarrowSums ? 1 : Blocks;
     alignas(kLine) std::int8_t bytes[kLanes][Blocks * kBlock];
-    // Two passes let the columns' long chains of dependent steps overlap.
-    F factors[kLanes][Blocks / kSharing];
+    F tops[Blocks / kSharing][kLanes];
     for (int k = 0; k < kLanes; ++k) {
       const Mixed<V, Blocks> mixed(decoded[k]);
       mixed.store(decoded[k]);
       KBIT_UNROLL
-      for (int first = 0; first < Blocks; first += kSharing) {
-        const F top = V::max(mixed.top(first, kSharing), V::splat(1e-30F));
-        auto* scales =
-            reinterpret_cast<float*>(strip + first * Weights::kBytes + Weights::kWordBytes);
-        scales[v * kLanes + k] = V::first(top) * (1.0F / (kTableReach<V> * mixed.kPoints));
-        factors[k][first / kSharing] = V::splat(kTableReach<V>) / top;
-      }
+      for (int i = 0; i < Blocks / kSharing; ++i) tops[i][k] = mixed.top(i * kSharing, kSharing);
+    }
+    float factors[Blocks / kSharing][kLanes];
+    for (int i = 0; i < Blocks / kSharing; ++i) {
+      const F top = V::max(M::max_of_each(tops[i]), V::splat(1e-30F));
+      auto* scales = reinterpret_cast<float*>(strip + i * Weights::kBytes + Weights::kWordBytes);
+      V::store(scales + v * kLanes,
+               top * V::splat(1.0F / (kTableReach<V> * Mixed<V, Blocks>::kPoints)));
+      V::store(factors[i], V::splat(kTableReach<V>) / top);
     }
     for (int k = 0; k < kLanes; ++k) {
       KBIT_UNROLL
       for (int b = 0; b < Blocks; ++b)
-        Prepare<V>::round_values(decoded[k] + b * kBlock, factors[k][b / kSharing],
+        Prepare<V>::round_values(decoded[k] + b * kBlock, V::splat(factors[b / kSharing][k]),
                                  bytes[k] + b * kBlock);
     }
     constexpr int kQuads = kBlock / 4;

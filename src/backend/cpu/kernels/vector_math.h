@@ -67,20 +67,28 @@ struct Math {
     return x;
   }
 
-  /// Exchanges the corners of ever smaller squares.
-  template <int Distance = kLanes / 2>
-  KBIT_INLINE static void transpose(F (&square)[kLanes]) {
+  /// Transposes each square of Size lanes, by exchanging the corners of ever smaller ones.
+  template <int Size, int Distance = Size / 2>
+  KBIT_INLINE static void transpose(F (&square)[Size]) {
     const F is_upper = V::to_float(V::bit_and(V::round(lane_numbers()), V::splat_int(Distance)));
     const F zero = V::splat(0);
     KBIT_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
+    for (int i = 0; i < Size; ++i) {
       if ((i & Distance) != 0) continue;
       const F a = square[i];
       const F b = square[i + Distance];
       square[i] = V::if_greater(is_upper, zero, V::template swap<Distance>(b), a);
       square[i + Distance] = V::if_greater(is_upper, zero, b, V::template swap<Distance>(a));
     }
-    if constexpr (Distance > 1) transpose<Distance / 2>(square);
+    if constexpr (Distance > 1) transpose<Size, Distance / 2>(square);
+  }
+
+  /// Lane i gets the largest value of vector i. It overwrites them.
+  KBIT_INLINE static F max_of_each(F (&vectors)[kLanes]) {
+    transpose(vectors);
+    KBIT_UNROLL
+    for (int i = 1; i < kLanes; ++i) vectors[0] = V::max(vectors[0], vectors[i]);
+    return vectors[0];
   }
 
   /// Loads the `count` values that remain, or a whole vector if there are more.
