@@ -80,10 +80,9 @@ TEST_P(Isas, BackwardProductsKeepSmallGradientsBesideALargeOne) {
 
 // More columns than a product keeps decoded, some of which want the same place there.
 TEST_P(Isas, OutliersGiveTheSameBitsInABatchAsAlone) {
-  constexpr std::int64_t kTokens = 40;
-  constexpr std::int64_t kRows = 1700;
-  constexpr std::int64_t kCols = 640;
-  if (cpu::is_twin(GetParam())) GTEST_SKIP() << "too slow";
+  constexpr std::int64_t kTokens = 20;
+  constexpr std::int64_t kRows = 790;
+  constexpr std::int64_t kCols = 576;
   cpu::CpuBackend backend(GetParam(), 1);
   Random random(1);
   std::vector<float> values = conformance::bells(random, kTokens * kCols);
@@ -107,6 +106,23 @@ TEST_P(Isas, OutliersGiveTheSameBitsInABatchAsAlone) {
           << "token " << t;
     }
   }
+}
+
+// One thread takes a key/value head's query heads together, and three share them out.
+TEST(BackwardAttention, GivesTheSameBitsHoweverThreadsShareTheHeads) {
+  constexpr AttentionShape kShape{.heads = 9, .kv_heads = 3, .head_dim = 16};
+  const std::vector<SequenceRows> sequences{{0, 5, 0}, {5, 40, 0}};
+  const auto differentiate = [&](int threads) {
+    cpu::CpuBackend backend(cpu::available_isas().front(), threads);
+    Random random(4);
+    const BatchLayout layout{.sequences = backend.allocate(DType::int32, 2, 3)};
+    backend.write(layout.sequences, sequences.data());
+    const Tensor qkv = conformance::random_tensor(backend, random, 45, kShape.qkv_width());
+    const Tensor dy = conformance::random_tensor(backend, random, 45, kShape.query_width());
+    return backend.download<float>(
+        backend.attention_backward(qkv, kShape, layout, {.scale = 0.25F}, dy));
+  };
+  EXPECT_TRUE(differentiate(1) == differentiate(3));
 }
 
 TEST(BackwardProducts, GiveTheSameBitsHoweverThreadsCutThem) {

@@ -149,9 +149,13 @@ class AdaptedBackward : AdaptedProduct {
       float* bands = room.data<float>(thread);
       const auto sums = [&](size_t i) { return bands + 2 * kBandFloats + i * most_rank_ * kStep; };
       const std::int64_t rows = members[slab.member].rows;
+      alignas(kLine) float narrow[2][kSlab * kNarrowColumns];
+      const float* arranged[2] = {};
       for_bands(
           runs, run, slab.first, rows, [&](const Patch& band, bool is_later, const Patch& next) {
             WishList wishes;
+            for (size_t i = 0; gradient != nullptr && i < together_; ++i)
+              gradient->wish(slab.member + i, band.first, band.token, band.tokens, wishes);
             wish_outputs(dy, slab.member, next, wishes);
             for (std::int64_t t = 0; t < band.tokens; ++t)
               activate_backward(dy, slab.member, band, band.token + t, bands + t * kStep);
@@ -161,8 +165,13 @@ class AdaptedBackward : AdaptedProduct {
               float* d = bands + i * kBandFloats;
               if (member.term < terms.size()) {
                 const std::int64_t part = first_parts[index] + slab.first / kSlab;
-                project(member, d, band, parts[member.term].d_middle.data<float>(part * tokens),
-                        wishes);
+                FloatProduct product = projection(member, d, band);
+                if (!is_later)
+                  arranged[i] = kernels_.arrange(product.b, product.depth, product.cols, narrow[i]);
+                product.c = parts[member.term].d_middle.data<float>(part * tokens + band.token);
+                product.arranged = arranged[i];
+                product.wishes = &wishes;
+                kernels_.multiply_floats(product);
                 add_outer_products(terms[member.term].middle, d, band, sums(i), is_later, wishes);
               }
               for (std::int64_t t = 0; gradient != nullptr && t < band.tokens;
@@ -191,9 +200,8 @@ class AdaptedBackward : AdaptedProduct {
 
   void wish_outputs(const Tensor& dy, size_t first_member, const Patch& band,
                     WishList& wishes) const {
-    if (band.count == 0) return;
-    for (std::int64_t token = band.token; token < band.token + band.tokens; ++token) {
-      wishes.add(dy.data<float>(token) + members[first_member].column + band.first,
+    for (std::int64_t t = 0; band.count > 0 && t < band.tokens; ++t) {
+      wishes.add(dy.data<float>(band.token + t) + members[first_member].column + band.first,
                  band.count * sizeof(float));
     }
     for (size_t i = first_member; kept_y && i < first_member + together_; ++i)
@@ -203,8 +211,7 @@ class AdaptedBackward : AdaptedProduct {
   static void wish_kept(const Tensor& kept, std::int64_t place, const Patch& band,
                         WishList& wishes) {
     for (std::int64_t t = 0; band.count > 0 && t < band.tokens; ++t)
-      wishes.add(kept_at(kept, band.token + t, place + band.first),
-                 band.count * size_of(kKeptType));
+      wishes.add(kept_at(kept, band.token + t, place + band.first), band.count * sizeof(BFloat16));
   }
 
   /// Makes `d` the gradient of a token's products in the band. That of `up` is a band further on.
@@ -237,21 +244,15 @@ class AdaptedBackward : AdaptedProduct {
                     out);
   }
 
-  /// Writes the band's rows of `d_middle`, for this slab alone.
-  void project(const Member& member, const float* d, const Patch& band, float* d_middle,
-               WishList& wishes) const {
+  /// This slab's share of the band's rows of `d_middle`, without a place for it.
+  FloatProduct projection(const Member& member, const float* d, const Patch& band) const {
     const Term& term = terms[member.term];
-    const std::int64_t rank = term.rank();
-    kernels_.multiply_floats(
-        {.a = {d, kStep},
-         .b = {term.b.data<float>(member.column - term.column + band.first), rank},
-         .c = d_middle + band.token * rank,
-         .c_row_step = rank,
-         .rows = band.tokens,
-         .cols = rank,
-         .depth = band.count,
-         .may_reorder = true,
-         .wishes = &wishes});
+    return {.a = {d, kStep},
+            .b = {term.b.data<float>(member.column - term.column + band.first), term.rank()},
+            .c_row_step = term.rank(),
+            .rows = band.tokens,
+            .cols = term.rank(),
+            .depth = band.count};
   }
 
   // ---- Inputs ----

@@ -63,6 +63,13 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
     a_transposed.reserve(terms.size());
     for (const Term& term : terms) a_transposed.push_back(transposed(term.a));
     const auto zone = machine_.zone("inputs and adapters");
+    const Tensor narrow =
+        cpu_.temporary(DType::float32, std::ssize(terms), inputs * kNarrowColumns);
+    std::vector<const float*> arranged(terms.size());
+    machine_.pool.run(std::ssize(terms), [&](std::int64_t i, int) {
+      arranged[i] = kernels_.arrange({a_transposed[i].data<float>(), terms[i].rank()}, inputs,
+                                     terms[i].rank(), narrow.data<float>(i));
+    });
     // Fewer if each has many values, for the sake of the second-level cache.
     const std::int64_t length = std::min(inputs > 2048 ? kBandUnit : 2 * kBandUnit, tokens);
     const std::int64_t size = length * input_step_;
@@ -73,8 +80,9 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
       const std::int64_t first = task * length;
       const std::int64_t count = std::min(length, tokens - first);
       for (std::int64_t t = 0; t < count; ++t) take_row(x, first + t, band + t * input_step_);
-      // This thread's next task is most likely the next band.
       WishList wishes;
+      input.wish(first, count, wishes);
+      // This thread's next task is most likely the next band.
       wishes.add(x.data<float>(first + count),
                  std::min(length, tokens - first - count) * inputs * sizeof(float));
       for (size_t i = 0; i < terms.size(); ++i) {
@@ -92,7 +100,7 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
                                   .rows = count,
                                   .cols = rank,
                                   .depth = inputs,
-                                  .may_reorder = true,
+                                  .arranged = arranged[i],
                                   .wishes = &wishes});
         kernels_.scale_add(middle, term.scale, nullptr, count * rank, middle);
       }

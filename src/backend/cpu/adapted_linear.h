@@ -31,7 +31,7 @@ struct AdaptedProduct {
   };
 
   static std::byte* kept_at(const Tensor& kept, std::int64_t token, std::int64_t place = 0) {
-    return kept.data<std::byte>() + (token * kept.cols() + place) * size_of(kKeptType);
+    return kept.data<std::byte>() + (token * kept.cols() + place) * sizeof(BFloat16);
   }
 
   std::vector<Weights> group;

@@ -169,8 +169,7 @@ class AttentionPass {
     float* to = queries_.at(thread * most_queries_ * dim_);
     for (int query = 0; query < group.tokens * sharing_; ++query, to += dim_) {
       const float* from = head_in(qkv_, group, query);
-      std::transform(from, from + shape_.head_dim, to,
-                     [s = scoring_.scale](float x) { return x * s; });
+      machine_.kernels.scale_add(from, scoring_.scale, nullptr, shape_.head_dim, to);
       std::fill(to + shape_.head_dim, to + dim_, 0.0F);
     }
   }
@@ -227,9 +226,8 @@ class AttentionPass {
 
   void write_result(const QueryGroup& group, const float* partials) const {
     for (int query = 0; query < group.tokens * sharing_; ++query, partials += partial_) {
-      const float inverse = 1 / partials[dim_ + 1];
-      std::transform(partials, partials + shape_.head_dim, head_in(y_, group, query),
-                     [inverse](float x) { return x * inverse; });
+      machine_.kernels.scale_add(partials, 1 / partials[dim_ + 1], nullptr, shape_.head_dim,
+                                 head_in(y_, group, query));
     }
   }
 

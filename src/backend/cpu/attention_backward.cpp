@@ -1,4 +1,4 @@
-// The backward pass of attention. A task takes one head of one sequence, a tile of queries at a
+// The backward pass of attention. A task takes a head of one sequence, a tile of queries at a
 // time, and computes their shares again: so memory grows with the length, not with its square.
 #include <cstring>
 
@@ -11,14 +11,19 @@ constexpr std::int64_t kTileQueries = kMostScoreRows;
 
 /// One head's columns of a tensor, from a sequence's first row on.
 struct HeadPlace {
-  const Tensor& tensor;
-  std::int64_t first_row;
-  std::int64_t column;
+  HeadPlace(const Tensor& tensor, std::int64_t first_row, std::int64_t column)
+      : dtype(tensor.dtype()),
+        size(size_of(dtype)),
+        row_bytes(tensor.cols() * size),
+        first(tensor.data<std::byte>() + first_row * row_bytes + column * size) {}
 
-  std::byte* at(std::int64_t token) const {
-    return tensor.data<std::byte>() +
-           ((first_row + token) * tensor.cols() + column) * size_of(tensor.dtype());
-  }
+  std::byte* at(std::int64_t token) const { return first + token * row_bytes; }
+  float* floats(std::int64_t token) const { return reinterpret_cast<float*>(at(token)); }
+
+  DType dtype;
+  size_t size;
+  size_t row_bytes;
+  std::byte* first;
 };
 
 /// A head's rows lie far apart in a batch, so the work is done on copies.
@@ -49,33 +54,38 @@ class HeadBackward {
         d_queries_(queries_ + kTileQueries * head_step_),
         d_results_(d_queries_ + kTileQueries * head_step_) {}
 
+  void read(const HeadPlace& key, const HeadPlace& value) const {
+    gather(value, 0, tokens_, keys_);
+    transpose(keys_, value_columns_);
+    gather(key, 0, tokens_, keys_);
+    transpose(keys_, key_columns_);
+  }
+
   struct Heads {
     HeadPlace query;
     HeadPlace key;
     HeadPlace value;
   };
 
-  void run(const Heads& x, const HeadPlace& dy, float slope, const Heads& dx) const {
-    gather(x.value, 0, tokens_, keys_);
-    transpose(keys_, value_columns_);
-    gather(x.key, 0, tokens_, keys_);
-    transpose(keys_, key_columns_);
+  /// For a query head that attends to what was read. `into` is for the key and the value.
+  void run(const HeadPlace& query, const HeadPlace& dy, float slope, const Heads& dx,
+           Into into) const {
     std::fill_n(d_keys_, 2 * tokens_ * head_step_, 0.0F);
     for (std::int64_t first = 0; first < tokens_; first += kTileQueries) {
       const std::int64_t rows = std::min(kTileQueries, tokens_ - first);
-      gather(x.query, first, rows, queries_);
+      gather(query, first, rows, queries_);
       gather(dy, first, rows, d_results_);
       WishList wishes;
       wish(dx.query, first, wishes);
-      wish(x.query, first + kTileQueries, wishes);
+      wish(query, first + kTileQueries, wishes);
       wish(dy, first + kTileQueries, wishes);
       wish(dx.key, first, wishes);
       wish(dx.value, first, wishes);
       add_tile(first, rows, slope, wishes);
-      scatter(d_queries_, first, rows, dx.query);
+      scatter(d_queries_, first, rows, dx.query, Into::replace);
     }
-    scatter(d_keys_, 0, tokens_, dx.key);
-    scatter(d_values_, 0, tokens_, dx.value);
+    scatter(d_keys_, 0, tokens_, dx.key, into);
+    scatter(d_values_, 0, tokens_, dx.value, into);
   }
 
  private:
@@ -109,21 +119,17 @@ class HeadBackward {
         {{scores_, 1, step_}, d_results, d_values_ + at, head_step_, keys, dim_, rows, 1, true});
   }
 
-  std::int64_t row_bytes(const HeadPlace& head) const {
-    return dim_ * size_of(head.tensor.dtype());
-  }
-
   /// For the tile that starts at `first`.
   void wish(const HeadPlace& head, std::int64_t first, WishList& wishes) const {
     for (std::int64_t token = first; token < std::min(tokens_, first + kTileQueries); ++token)
-      wishes.add(head.at(token), row_bytes(head));
+      wishes.add(head.at(token), dim_ * head.size);
   }
 
   void gather(const HeadPlace& head, std::int64_t first, std::int64_t rows, float* to) const {
-    const DType dtype = head.tensor.dtype();
+    const DType dtype = head.dtype;
     const std::int64_t whole = dim_ / kHeadUnit * kHeadUnit;
     for (std::int64_t t = 0; t < rows; ++t, to += head_step_) {
-      if (t + kTokensAhead < rows) prefetch(head.at(first + t + kTokensAhead), row_bytes(head));
+      if (t + kTokensAhead < rows) prefetch(head.at(first + t + kTokensAhead), dim_ * head.size);
       const std::byte* from = head.at(first + t);
       if (dtype == DType::float32) {
         std::memcpy(to, from, dim_ * sizeof(float));
@@ -131,14 +137,15 @@ class HeadBackward {
       }
       kernels_.expand(from, whole, dtype, to);
       if (whole < dim_)
-        convert(from + whole * size_of(dtype), dtype, to + whole, DType::float32, dim_ - whole);
+        convert(from + whole * head.size, dtype, to + whole, DType::float32, dim_ - whole);
     }
   }
 
-  void scatter(const float* from, std::int64_t first, std::int64_t rows,
-               const HeadPlace& head) const {
-    for (std::int64_t t = 0; t < rows; ++t, from += head_step_) {
-      std::memcpy(head.at(first + t), from, dim_ * sizeof(float));
+  void scatter(const float* from, std::int64_t first, std::int64_t rows, const HeadPlace& head,
+               Into into) const {
+    for (std::int64_t t = first; t < first + rows; ++t, from += head_step_) {
+      kernels_.scale_add(from, 1, into == Into::add ? head.floats(t) : nullptr, dim_,
+                         head.floats(t));
     }
   }
 
@@ -180,30 +187,40 @@ Tensor CpuBackend::attention_backward(const Tensor& qkv, const AttentionShape& s
   const std::span sequences(layout.sequences.data<SequenceRows>(), layout.sequences.rows());
   const std::int64_t dim = shape.head_dim;
   const std::int64_t sharing = shape.heads / shape.kv_heads;
-  const std::int64_t tasks = shape.heads * std::ssize(sequences);
+  // Where that leaves enough tasks, one takes all the query heads of a key/value head. Their
+  // gradients add up in the same order either way.
+  const std::int64_t together =
+      shape.kv_heads * std::ssize(sequences) >= 6L * machine_.pool.size() ? sharing : 1;
+  const std::int64_t runs = shape.heads / together;
   const std::int64_t room =
       HeadBackward::room(std::ranges::max(sequences, {}, &SequenceRows::rows).rows, dim);
   const Scratch<float> memory(*this, machine_.pool.size() * room);
   Tensor dx = temporary(DType::float32, qkv.rows(), qkv.cols());
-  // The first query head of a key/value head writes to `dx`, and each later one to rows of this.
-  const Tensor parts = temporary(DType::float32, (sharing - 1) * qkv.rows(), 2 * shape.kv_width());
+  // The first task of a key/value head writes to `dx`, and each later one to rows of this.
+  const std::int64_t later = sharing / together - 1;
+  const Tensor parts = temporary(DType::float32, later * qkv.rows(), 2 * shape.kv_width());
 
-  machine_.pool.run(tasks, [&](std::int64_t task, int thread) {
-    const auto [first, tokens, unused] = sequences[task / shape.heads];
-    const std::int64_t head = task % shape.heads;
-    const std::int64_t kv = head / sharing * dim;
+  machine_.pool.run(runs * std::ssize(sequences), [&](std::int64_t task, int thread) {
+    const auto [first, tokens, unused] = sequences[task / runs];
+    const std::int64_t first_head = task % runs * together;
+    const std::int64_t kv = first_head / sharing * dim;
     const std::int64_t key = shape.query_width() + kv;
-    const std::int64_t turn = head % sharing;
-    const HeadPlace d_key = turn == 0 ? HeadPlace{dx, first, key}
-                                      : HeadPlace{parts, (turn - 1) * qkv.rows() + first, kv};
-    HeadBackward(machine_.kernels, scoring, tokens, dim, memory.at(thread * room))
-        .run({{qkv, first, head * dim}, {qkv, first, key}, {qkv, first, key + shape.kv_width()}},
-             {dy, first, head * dim}, scoring.slopes ? scoring.slopes.data<float>()[head] : 0,
-             {{dx, first, head * dim},
-              d_key,
-              {d_key.tensor, d_key.first_row, d_key.column + shape.kv_width()}});
+    const std::int64_t turn = first_head % sharing;
+    const auto gradient = [&](std::int64_t offset) {
+      return turn == 0 ? HeadPlace(dx, first, key + offset)
+                       : HeadPlace(parts, (turn - 1) * qkv.rows() + first, kv + offset);
+    };
+    const HeadBackward work(machine_.kernels, scoring, tokens, dim, memory.at(thread * room));
+    work.read({qkv, first, key}, {qkv, first, key + shape.kv_width()});
+    for (std::int64_t head = first_head; head < first_head + together; ++head) {
+      work.run({qkv, first, head * dim}, {dy, first, head * dim},
+               scoring.slopes ? scoring.slopes.data<float>()[head] : 0,
+               {{dx, first, head * dim}, gradient(0), gradient(shape.kv_width())},
+               head == first_head ? Into::replace : Into::add);
+    }
   });
-  machine_.for_each(qkv.rows(), (sharing - 1) * parts.cols(), [&](std::int64_t row, int) {
+  if (later == 0) return dx;
+  machine_.for_each(qkv.rows(), later * parts.cols(), [&](std::int64_t row, int) {
     float* sum = dx.data<float>(row) + shape.query_width();
     for (std::int64_t part = row; part < parts.rows(); part += qkv.rows())
       machine_.kernels.scale_add(parts.data<float>(part), 1, sum, parts.cols(), sum);

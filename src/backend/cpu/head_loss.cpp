@@ -56,7 +56,7 @@ class HeadLoss {
     const std::int64_t width = kernels_.tile_tokens;
     const std::int64_t strips = divide_up(count, kernels_.strip_rows);
     WishList wishes;
-    wishes.add(gradient_.tile(slab, first), divide_up(tokens, width) * sizeof(GradientTile));
+    gradient_.wish(0, slab * kSlab, first, tokens, wishes);
     kernels_.multiply({.matrix = &head_.packed,
                        .first_strip = slab * kSlab / kernels_.strip_rows,
                        .strips = static_cast<int>(strips),

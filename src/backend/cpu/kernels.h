@@ -227,8 +227,11 @@ struct Strided {
   std::int64_t col_step = 1;
 };
 
+/// The widest factor that is arranged.
+inline constexpr std::int64_t kNarrowColumns = 16;
+
 /// c (+)= factor * a · b, for [rows, depth] times [depth, cols]. Each output adds its terms in
-/// order, unless `may_reorder`.
+/// order, unless `b` was arranged.
 struct FloatProduct {
   Strided a;
   Strided b;
@@ -239,8 +242,8 @@ struct FloatProduct {
   std::int64_t depth;
   float factor = 1;
   bool adds = false;
-  /// Lets the order depend on `cols` and `depth`, which then must not depend on the threads.
-  bool may_reorder = false;
+  /// Null, or what `Kernels::arrange` made of `b`. Then `a` must have adjacent columns.
+  const float* arranged = nullptr;
   WishList* wishes = nullptr;
 };
 
@@ -399,6 +402,9 @@ struct Kernels {
   /// Folds the next segment's partial results into the running ones.
   void (*merge)(float* running, const float* next, int rows, int padded_dim);
 
+  /// For a factor that many rows will meet, with adjacent columns. `out` has room for
+  /// `depth * kNarrowColumns` floats. Returns it, or null if arranging would not pay.
+  const float* (*arrange)(const Strided& b, std::int64_t depth, std::int64_t cols, float* out);
   void (*multiply_floats)(const FloatProduct& product);
   /// For a [rows, cols] matrix whose columns are adjacent.
   void (*transpose_floats)(const Strided& x, std::int64_t rows, std::int64_t cols, float* out,

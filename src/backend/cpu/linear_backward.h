@@ -19,6 +19,12 @@ class RoundedGradient {
            std::int64_t token) const;
   /// The same for any one token.
   void replace(float* values, size_t member, std::int64_t first, std::int64_t token) const;
+  /// For the memory that `put` will write for `count` tokens.
+  void wish(size_t member, std::int64_t first, std::int64_t token, std::int64_t count,
+            WishList& wishes) const {
+    wishes.add(tile(first_slabs_[member] + first / kSlab, token),
+               divide_up(count, kernels_.tile_tokens) * sizeof(GradientTile));
+  }
   void scale(std::int64_t slab, std::int64_t token, float factor) const {
     tile(slab, token)->scales[token % kernels_.tile_tokens] *= factor;
   }

@@ -10,7 +10,8 @@ PreparedInput::PreparedInput(const Kernels& kernels, Backend& backend, const Slo
   const std::int64_t blocks = divide_up(cols, kBlock);
   const std::int64_t entry = integers ? std::int64_t{sizeof(QuantizedBlock)}
                                       : kBlock * (form.kind == Kind::pairs ? 2L : 4L);
-  data_ = {backend, round_up(slots.count, slots.width) * blocks * entry};
+  slot_bytes_ = blocks * entry;
+  data_ = {backend, round_up(slots.count, slots.width) * slot_bytes_};
   if (integers) {
     most_outliers_ = form.kind == Kind::blocks ? cols / static_cast<int>(form.threshold) + 1 : cols;
     tokens_ = {backend, slots.count};
@@ -40,6 +41,12 @@ PreparedInput::PreparedInput(Machine& machine, const View& x, const Slots& slots
           put(row, t);
         }
       });
+}
+
+void PreparedInput::wish(std::int64_t first, std::int64_t count, WishList& wishes) const {
+  wishes.add(data_.at(first * slot_bytes_), count * slot_bytes_);
+  for (std::int64_t slot = first; most_outliers_ != 0 && slot < first + count; ++slot)
+    wishes.add(outliers_.at(slot * most_outliers_), sizeof(Outlier));
 }
 
 void PreparedInput::put(float* row, std::int64_t slot) const {

@@ -138,37 +138,35 @@ struct NarrowTiles {
   using F = typename V::F;
   using M = Math<V>;
   static constexpr int kRows = 6;
-  static constexpr std::int64_t kMostDepth = 256;
+  static constexpr std::int64_t kMostDepth = 320;
 
-  static bool suit(const FloatProduct& p) {
-    return p.may_reorder && p.cols <= V::kLanes && p.a.col_step == 1 && p.b.col_step == 1 &&
-           p.depth % 4 == 0;
+  static const float* arrange(const Strided& b, std::int64_t depth, std::int64_t cols, float* out) {
+    if (V::kLanes != kNarrowColumns || cols > V::kLanes || depth % 4 != 0) return nullptr;
+    for (std::int64_t i = 0; i < depth; i += 4) {
+      F rows[4];
+      KBIT_UNROLL
+      for (int k = 0; k < 4; ++k) rows[k] = M::load_some(b.data + (i + k) * b.row_step, cols);
+      M::transpose(rows);
+      KBIT_UNROLL
+      for (int k = 0; k < 4; ++k) V::store(out + (i + k) * V::kLanes, rows[k]);
+    }
+    return out;
   }
 
   static void multiply(const FloatProduct& p) {
-    F quads[kMostDepth / 4][4];
     for (std::int64_t first = 0; first < p.depth; first += kMostDepth) {
-      const std::int64_t count = M::lesser(kMostDepth, p.depth - first) / 4;
-      const float* b = p.b.data + first * p.b.row_step;
-      for (std::int64_t i = 0; i < count; ++i) {
-        F rows[4];
-        KBIT_UNROLL
-        for (int k = 0; k < 4; ++k) rows[k] = M::load_some(b + (4 * i + k) * p.b.row_step, p.cols);
-        M::transpose(rows);
-        KBIT_UNROLL
-        for (int k = 0; k < 4; ++k) quads[i][k] = rows[k];
-      }
       for (std::int64_t row = 0; row < p.rows; row += kRows) {
         with_count<kRows>(static_cast<int>(M::lesser(p.rows - row, std::int64_t{kRows})),
-                          [&]<int R>(Count<R>) { tile<R>(p, row, first, quads, count); });
+                          [&]<int R>(Count<R>) { tile<R>(p, row, first); });
       }
     }
   }
 
  private:
   template <int R>
-  [[gnu::noinline]] static void tile(const FloatProduct& p, std::int64_t row, std::int64_t first,
-                                     const F (*quads)[4], std::int64_t count) {
+  [[gnu::noinline]] static void tile(const FloatProduct& p, std::int64_t row, std::int64_t first) {
+    const std::int64_t count = M::lesser(kMostDepth, p.depth - first) / 4;
+    const float* b = p.arranged + first * V::kLanes;
     const float* a = p.a.data + row * p.a.row_step + first;
     F sums[R][4];
     KBIT_UNROLL
@@ -179,10 +177,11 @@ struct NarrowTiles {
       for (int r = 0; r < R; ++r) {
         const F values = V::splat_four(a + r * row_step);
         KBIT_UNROLL
-        for (int v = 0; v < 4; ++v) sums[r][v] = V::fma(values, (*quads)[v], sums[r][v]);
+        for (int v = 0; v < 4; ++v)
+          sums[r][v] = V::fma(values, V::load(b + v * V::kLanes), sums[r][v]);
       }
       a += 4;
-      ++quads;
+      b += 4 * V::kLanes;
     });
     KBIT_UNROLL
     for (int r = 0; r < R; ++r) {
@@ -199,7 +198,7 @@ template <class V>
 void multiply_floats(const FloatProduct& product) {
   if constexpr (V::kLanes == 16) {
     // They come with 32 registers, and hold a usual adapter's whole rank.
-    if (NarrowTiles<V>::suit(product)) return NarrowTiles<V>::multiply(product);
+    if (product.arranged != nullptr) return NarrowTiles<V>::multiply(product);
     if (product.cols <= V::kLanes) return FloatTiles<V, 8, 1>::multiply(product);
     FloatProduct part = product;
     part.cols = product.cols / 64 * 64;

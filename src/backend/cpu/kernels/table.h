@@ -43,6 +43,7 @@ inline constexpr Kernels kKernels{
     .store_in_page = Attend<V>::store_in_page,
     .attend = Attend<V>::attend,
     .merge = Attend<V>::merge,
+    .arrange = NarrowTiles<V>::arrange,
     .multiply_floats = multiply_floats<V>,
     .transpose_floats = transpose_floats<V>,
     .transpose_exactly = Transpose<V>::exactly,
