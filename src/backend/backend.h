@@ -290,7 +290,7 @@ class Backend {
   /// first. Unless `weight` is 0, `logits` become the gradient of `weight` times the losses' sum.
   virtual void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                              float weight) = 0;
-  /// Whether it has its own form of the next kernel for this head, which holds under 2 bytes a
+  /// Whether it has its own form of the next kernel for this head, which holds at most 2 bytes a
   /// logit.
   virtual bool fuses_loss(const Head& /*head*/) const { return false; }
   /// `logits`, `cross_entropy` and the backward product into `d_hidden`, for a head without a cap.

@@ -1,4 +1,4 @@
-// The backward pass of attention. A task takes a head of one sequence, a tile of queries at a
+// The backward pass of attention. A task takes some heads of one sequence, a tile of queries at a
 // time, and computes their shares again: so memory grows with the length, not with its square.
 #include <cstring>
 

@@ -17,7 +17,11 @@ class Panels {
     WishList& wishes;
   };
 
-  Panels(Machine& machine, const Tensor& dx, Into into)
+  /// Threads have equal shares, cut into panels that suit the widest tiles. A share's last panel
+  /// may grow to `most_columns`, since a narrow one would not repay reading the gradient again.
+  static constexpr std::int64_t kUsualColumns = 128;
+
+  Panels(Machine& machine, const Tensor& dx, Into into, std::int64_t most_columns)
       : machine_(machine),
         dx_(dx),
         into_(into),
@@ -25,19 +29,17 @@ class Panels {
         strip_rows_(machine.kernels.strip_rows),
         strips_(divide_up(dx.cols(), strip_rows_)),
         shares_(std::min<std::int64_t>(strips_, machine.pool.size())),
-        share_panels_(std::max<std::int64_t>(
-            1, divide_up(divide_up(strips_, shares_) * strip_rows_ - kSpare, kUsualColumns))),
+        most_columns_(std::min(share_columns(), most_columns)),
+        share_panels_(1 + divide_up(share_columns() - most_columns_, kUsualColumns)),
         step_(task_tokens(dx.rows(), machine.kernels)) {}
 
   /// `multiply(task)` fills its tile, and first its panel if that is new.
   template <class Multiply>
   void run(std::int64_t bytes_per_column, const Multiply& multiply) const {
     const auto zone = machine_.zone("products, backward");
-    const std::int64_t most_cols =
-        std::min(divide_up(strips_, shares_) * strip_rows_, kPanelColumns);
     const std::int64_t threads = machine_.pool.size();
-    const Scratch<std::byte> panels(dx_.backend(), threads * most_cols * bytes_per_column);
-    const Scratch<float> tiles(dx_.backend(), threads * step_ * most_cols);
+    const Scratch<std::byte> panels(dx_.backend(), threads * most_columns_ * bytes_per_column);
+    const Scratch<float> tiles(dx_.backend(), threads * step_ * most_columns_);
     const std::int64_t steps = divide_up(dx_.rows(), step_);
     // A thread that helps another with its tokens makes that panel for itself.
     std::vector<std::int64_t> held(threads, -1);
@@ -46,7 +48,9 @@ class Panels {
       const std::int64_t token = index % steps * step_;
       const std::int64_t first = start_of(panel);
       const std::int64_t end = start_of(panel + 1);
-      const ResultTile tile{.values = tiles.at(thread * step_ * most_cols),
+      // A smaller share may need one panel less.
+      if (first == end) return;
+      const ResultTile tile{.values = tiles.at(thread * step_ * most_columns_),
                             .step = end - first,
                             .first_token = token,
                             .tokens = std::min(step_, dx_.rows() - token),
@@ -57,7 +61,7 @@ class Panels {
         wishes.add(dx_.data<float>(token + t) + first, tile.cols * sizeof(float));
       multiply(Task{.tile = tile,
                     .next_token = (index + 1) % steps * step_,
-                    .panel = panels.at(thread * most_cols * bytes_per_column),
+                    .panel = panels.at(thread * most_columns_ * bytes_per_column),
                     .is_new = std::exchange(held[thread], panel) != panel,
                     .wishes = wishes});
       write(tile);
@@ -76,10 +80,7 @@ class Panels {
   }
 
  private:
-  /// Threads have equal shares, cut into panels that suit the widest tiles. A share's last panel
-  /// also takes what is too narrow to repay reading the gradient again.
-  static constexpr std::int64_t kUsualColumns = 128;
-  static constexpr std::int64_t kSpare = kPanelColumns - kUsualColumns;
+  std::int64_t share_columns() const { return divide_up(strips_, shares_) * strip_rows_; }
 
   std::int64_t start_of(std::int64_t panel) const {
     const auto share = [&](std::int64_t i) { return i * strips_ / shares_ * strip_rows_; };
@@ -105,6 +106,7 @@ class Panels {
   const std::int64_t strip_rows_;
   const std::int64_t strips_;
   const std::int64_t shares_;
+  const std::int64_t most_columns_;
   const std::int64_t share_panels_;
   const std::int64_t step_;
 };
@@ -113,7 +115,8 @@ void backward_in_floats(Machine& machine, const View& dy, const Weights& weights
                         Into into) {
   const PreparedInput input(machine, dy, Slots::in_order(dy.rows, machine.kernels), nullptr,
                             {InputForm::Kind::floats, DType::float32, 0});
-  const Panels panels(machine, dx, into);
+  // The training plan has no room for wider panels of floats.
+  const Panels panels(machine, dx, into, Panels::kUsualColumns);
   const auto multiply = [&](const Panels::Task& task) {
     const auto& [tile, next_token, panel, is_new, wishes] = task;
     const Columns columns = panels.columns(weights, tile, 0, dy.cols);
@@ -192,7 +195,7 @@ void multiply_transposed(Machine& machine, const RoundedGradient& dy,
                          std::span<const Weights> group, const Tensor& dx, Into into,
                          const std::function<void(const ResultTile&)>& update) {
   const Kernels& kernels = machine.kernels;
-  const Panels panels(machine, dx, into);
+  const Panels panels(machine, dx, into, kPanelColumns);
   const auto multiply = [&](const Panels::Task& task) {
     const auto& [tile, next_token, panel, is_new, wishes] = task;
     std::int64_t slab = 0;

@@ -39,4 +39,8 @@ class WishList {
   const std::byte* wishes_[kMost];
 };
 
+[[gnu::always_inline]] inline void grant_any(WishList* wishes) {
+  if (wishes != nullptr) wishes->grant();
+}
+
 }  // namespace kbit::cpu

@@ -23,8 +23,4 @@ struct Fetching {
   int lines_per_block;
 };
 
-KBIT_INLINE void grant_any(WishList* wishes) {
-  if (wishes != nullptr) wishes->grant();
-}
-
 }  // namespace kbit::cpu

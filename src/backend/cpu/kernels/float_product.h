@@ -1,7 +1,6 @@
 // Products of plain float matrices with any strides: adapters, and attention's backward pass.
 #pragma once
 
-#include "backend/cpu/kernels/fetching.h"
 #include "backend/cpu/kernels/vector_math.h"
 
 namespace kbit::cpu {
