@@ -25,7 +25,7 @@ def chart(rows: list[tuple[str, ...]]) -> str:
         f'<path d="M{LEFT + UNIT} 20V{bottom}" stroke="black" stroke-dasharray="3"/>',
         f'<text x="{LEFT + UNIT}" y="15" text-anchor="middle">the peer</text>',
     ]
-    size = f'width="{LEFT + 5 * UNIT}" height="{bottom + 8}"'
+    size = f'width="{LEFT + 6 * UNIT}" height="{bottom + 8}"'
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     )
