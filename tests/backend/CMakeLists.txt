@@ -1,4 +1,4 @@
-kbit_tests(SOURCES conformance_test.cpp error_feedback_test.cpp gpu_test.cpp int8_test.cpp
+kbit_tests(SOURCES conformance_test.cpp error_feedback_test.cpp factors_test.cpp gpu_test.cpp int8_test.cpp
   sampling_test.cpp screening_test.cpp
   LIBRARIES kbit_backend)
 add_subdirectory(emulator)

@@ -50,15 +50,29 @@ TEST_P(Isas, KeepZerosAndDoNotHideValuesThatAreNotFinite) {
   EXPECT_FALSE(std::isfinite(y[1]));
   EXPECT_FALSE(std::isfinite(y[2]));
   EXPECT_NEAR(y[3], 0, 1e-36);
+}
 
-  const Tensor dx = backend.upload(x, 4);
-  backend.linear_backward(backend.upload(std::vector<float>{0, NAN, HUGE_VALF, 1e-44F}, 4),
-                          {&weights, 1}, dx, Into::replace);
-  for (int col = 0; col < 64; ++col) {
-    EXPECT_EQ(dx.data<float>(0)[col], 0);
-    EXPECT_FALSE(std::isfinite(dx.data<float>(1)[col]));
-    EXPECT_FALSE(std::isfinite(dx.data<float>(2)[col]));
-    EXPECT_NEAR(dx.data<float>(3)[col], 0, 1e-36);
+// Slabs of one block, of several that mix apart, and a whole one. The values are in the last row.
+TEST_P(Isas, BackwardProductsKeepZerosAndDoNotHideValuesThatAreNotFinite) {
+  constexpr std::int64_t kCols = 64;
+  cpu::CpuBackend backend(GetParam(), 1);
+  for (const std::int64_t rows : {1, 130, 256}) {
+    SCOPED_TRACE(rows);
+    const Weights weights{conformance::make_matrix(
+        backend, {.rows = rows, .cols = kCols, .storage = Storage::nf4, .compute = Compute::fast},
+        std::vector<float>(rows * kCols, 1))};
+    std::vector<float> dy(4 * rows);
+    dy[2 * rows - 1] = NAN;
+    dy[3 * rows - 1] = HUGE_VALF;
+    dy[4 * rows - 1] = 1e-44F;
+    const Tensor dx = backend.temporary(DType::float32, 4, kCols);
+    backend.linear_backward(backend.upload(dy, 4), {&weights, 1}, dx, Into::replace);
+    for (int col = 0; col < kCols; ++col) {
+      EXPECT_EQ(dx.data<float>(0)[col], 0);
+      EXPECT_FALSE(std::isfinite(dx.data<float>(1)[col]));
+      EXPECT_FALSE(std::isfinite(dx.data<float>(2)[col]));
+      EXPECT_NEAR(dx.data<float>(3)[col], 0, 1e-36);
+    }
   }
 }
 
@@ -112,7 +126,7 @@ TEST_P(Isas, OutliersGiveTheSameBitsInABatchAsAlone) {
 TEST(BackwardAttention, GivesTheSameBitsHoweverThreadsShareTheHeads) {
   constexpr AttentionShape kShape{.heads = 9, .kv_heads = 3, .head_dim = 16};
   const std::vector<SequenceRows> sequences{{0, 5, 0}, {5, 40, 0}};
-  const auto differentiate = [&](int threads) {
+  const auto differentiate = [&](int threads, bool is_exact) {
     cpu::CpuBackend backend(cpu::available_isas().front(), threads);
     Random random(4);
     const BatchLayout layout{.sequences = backend.allocate(DType::int32, 2, 3)};
@@ -120,9 +134,11 @@ TEST(BackwardAttention, GivesTheSameBitsHoweverThreadsShareTheHeads) {
     const Tensor qkv = conformance::random_tensor(backend, random, 45, kShape.qkv_width());
     const Tensor dy = conformance::random_tensor(backend, random, 45, kShape.query_width());
     return backend.download<float>(
-        backend.attention_backward(qkv, kShape, layout, {.scale = 0.25F}, dy));
+        backend.attention_backward(is_exact ? qkv : backend.compress(qkv, DType::float16), kShape,
+                                   layout, {.scale = 0.25F}, dy));
   };
-  EXPECT_TRUE(differentiate(1) == differentiate(3));
+  for (const bool is_exact : {true, false})
+    EXPECT_TRUE(differentiate(1, is_exact) == differentiate(3, is_exact)) << is_exact;
 }
 
 TEST(BackwardProducts, GiveTheSameBitsHoweverThreadsCutThem) {

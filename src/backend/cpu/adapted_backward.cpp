@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "backend/cpu/adapted_linear.h"
+#include "backend/cpu/factors.h"
 #include "backend/cpu/linear_backward.h"
 
 namespace kbit::cpu {
@@ -12,7 +13,11 @@ namespace {
 class AdaptedBackward : AdaptedProduct {
  public:
   AdaptedBackward(CpuBackend& cpu, const AdaptedProduct& product)
-      : AdaptedProduct(product), cpu_(cpu), machine_(cpu.machine()), kernels_(machine_.kernels) {
+      : AdaptedProduct(product),
+        cpu_(cpu),
+        machine_(cpu.machine()),
+        kernels_(machine_.kernels),
+        factors_(kernels_, true) {
     for (const Term& term : terms) most_rank_ = std::max(most_rank_, term.rank());
   }
 
@@ -25,6 +30,7 @@ class AdaptedBackward : AdaptedProduct {
       read_inputs();
     }
     if (!gradient) return;
+    make_input_factors();
     const Tensor d_input = norm.weight ? floats(tokens, inputs) : dx;
     multiply_transposed(machine_, *gradient, group, d_input, norm.weight ? Into::replace : into,
                         [this](const ResultTile& tile) { add_input_gradient(tile); });
@@ -122,79 +128,120 @@ class AdaptedBackward : AdaptedProduct {
     Tensor d_middle;
   };
 
+  /// What the tasks share.
+  struct Outputs {
+    const Tensor& dy;
+    const RoundedGradient* gradient;
+    std::vector<Parts> parts;
+    /// For each member, how many slabs of its term come before it.
+    std::vector<std::int64_t> first_parts;
+  };
+
+  /// A task's work on one member.
+  struct MemberWork {
+    size_t index;
+    /// The gradient of a band's products.
+    float* d;
+    /// [rank][kStep]: that of the slab's rows of `b`.
+    float* sums;
+    /// What `Kernels::arrange` made of those rows, in `narrow`.
+    const float* arranged;
+    alignas(kLine) float narrow[kSlab * kNarrowColumns];
+  };
+
   /// Fills `gradient` unless it is null, and `d_middles_`, and adds to the gradients of `b`.
   void read_outputs(const Tensor& dy, const RoundedGradient* gradient) {
     std::vector<Slab> slabs;
     // The extra one counts those of members without a term.
     std::vector<std::int64_t> term_slabs(terms.size() + 1);
-    std::vector<std::int64_t> first_parts;
+    Outputs outputs{dy, gradient};
     for (size_t i = 0; i < members.size(); ++i) {
       for (std::int64_t first = 0; i % together_ == 0 && first < members[i].rows; first += kSlab)
         slabs.push_back({i, first});
-      first_parts.push_back(term_slabs[members[i].term]);
+      outputs.first_parts.push_back(term_slabs[members[i].term]);
       term_slabs[members[i].term] += divide_up(members[i].rows, kSlab);
     }
     const Runs runs(tokens, std::ssize(slabs));
-    std::vector<Parts> parts;
-    parts.reserve(terms.size());
     for (size_t i = 0; i < terms.size(); ++i) {
-      parts.push_back({floats(runs.count * terms[i].b.rows(), terms[i].rank()),
-                       floats(term_slabs[i] * tokens, terms[i].rank())});
+      outputs.parts.push_back({floats(runs.count * terms[i].b.rows(), terms[i].rank()),
+                               floats(term_slabs[i] * tokens, terms[i].rank())});
     }
 
     const Tensor room = floats(machine_.pool.size(), 2 * (kBandFloats + most_rank_ * kStep));
     machine_.pool.run(runs.count * std::ssize(slabs), [&](std::int64_t task, int thread) {
-      const std::int64_t run = task / std::ssize(slabs);
-      const Slab slab = slabs[task % slabs.size()];
-      float* bands = room.data<float>(thread);
-      const auto sums = [&](size_t i) { return bands + 2 * kBandFloats + i * most_rank_ * kStep; };
-      const std::int64_t rows = members[slab.member].rows;
-      alignas(kLine) float narrow[2][kSlab * kNarrowColumns];
-      const float* arranged[2] = {};
-      for_bands(
-          runs, run, slab.first, rows, [&](const Patch& band, bool is_later, const Patch& next) {
-            WishList wishes;
-            for (size_t i = 0; gradient != nullptr && i < together_; ++i)
-              gradient->wish(slab.member + i, band.first, band.token, band.tokens, wishes);
-            wish_outputs(dy, slab.member, next, wishes);
-            for (std::int64_t t = 0; t < band.tokens; ++t)
-              activate_backward(dy, slab.member, band, band.token + t, bands + t * kStep);
-            for (size_t i = 0; i < together_; ++i) {
-              const size_t index = slab.member + i;
-              const Member& member = members[index];
-              float* d = bands + i * kBandFloats;
-              if (member.term < terms.size()) {
-                const std::int64_t part = first_parts[index] + slab.first / kSlab;
-                FloatProduct product = projection(member, d, band);
-                if (!is_later)
-                  arranged[i] = kernels_.arrange(product.b, product.depth, product.cols, narrow[i]);
-                product.c = parts[member.term].d_middle.data<float>(part * tokens + band.token);
-                product.arranged = arranged[i];
-                product.wishes = &wishes;
-                kernels_.multiply_floats(product);
-                add_outer_products(terms[member.term].middle, d, band, sums(i), is_later, wishes);
-              }
-              for (std::int64_t t = 0; gradient != nullptr && t < band.tokens;
-                   t += kernels_.tile_tokens) {
-                wishes.grant(4);
-                gradient->put(d + t * kStep, kStep, index, slab.first, band.token + t);
-              }
-            }
-          });
-      for (size_t i = 0; i < together_; ++i) {
-        const Member& member = members[slab.member + i];
-        if (member.term == terms.size()) continue;
-        const Term& term = terms[member.term];
-        const std::int64_t row = run * term.b.rows() + member.column - term.column + slab.first;
-        kernels_.transpose_floats({sums(i), kStep}, term.rank(),
-                                  std::min<std::int64_t>(kSlab, rows - slab.first),
-                                  parts[member.term].b.data<float>(row), term.rank());
-      }
+      read_slab(outputs, slabs[task % slabs.size()], runs, task / std::ssize(slabs),
+                room.data<float>(thread));
     });
     for (size_t i = 0; i < terms.size(); ++i) {
       d_middles_.push_back(floats(tokens, terms[i].rank()));
-      add_parts(parts[i].d_middle, terms[i].scale, d_middles_[i], Into::replace);
-      if (terms[i].b_gradient) add_parts(parts[i].b, 1, terms[i].b_gradient, Into::add);
+      add_parts(outputs.parts[i].d_middle, terms[i].scale, d_middles_[i], Into::replace);
+      if (terms[i].b_gradient) add_parts(outputs.parts[i].b, 1, terms[i].b_gradient, Into::add);
+    }
+  }
+
+  void read_slab(const Outputs& outputs, Slab slab, const Runs& runs, std::int64_t run,
+                 float* room) const {
+    MemberWork both[2];
+    const std::span works(both, together_);
+    for (size_t i = 0; i < together_; ++i) {
+      works[i].index = slab.member + i;
+      works[i].d = room + i * kBandFloats;
+      works[i].sums = room + 2 * kBandFloats + i * most_rank_ * kStep;
+    }
+    const std::int64_t rows = members[slab.member].rows;
+    const auto read_band = [&](const Patch& band, bool is_later, const Patch& next) {
+      WishList wishes;
+      for (size_t i = 0; outputs.gradient != nullptr && i < together_; ++i)
+        outputs.gradient->wish(slab.member + i, band.first, band.token, band.tokens, wishes);
+      wish_outputs(outputs.dy, slab.member, next, wishes);
+      for (std::int64_t t = 0; t < band.tokens; ++t) {
+        if (kept_y) wishes.grant(3);
+        activate_backward(outputs.dy, slab.member, band, band.token + t, room + t * kStep);
+      }
+      for (MemberWork& work : works) {
+        multiply_band(outputs, work, band, is_later, wishes);
+        if (outputs.gradient != nullptr) round_band(*outputs.gradient, work, band, wishes);
+      }
+    };
+    for_bands(runs, run, slab.first, rows, read_band);
+    for (const MemberWork& work : works) {
+      const Member& member = members[work.index];
+      if (member.term == terms.size()) continue;
+      const Term& term = terms[member.term];
+      const std::int64_t row = run * term.b.rows() + member.column - term.column + slab.first;
+      kernels_.transpose_floats({work.sums, kStep}, term.rank(),
+                                std::min<std::int64_t>(kSlab, rows - slab.first),
+                                outputs.parts[member.term].b.data<float>(row), term.rank());
+    }
+  }
+
+  /// Makes this slab's share of the band's rows of `d_middle`, and adds to the sums.
+  void multiply_band(const Outputs& outputs, MemberWork& work, const Patch& band, bool is_later,
+                     WishList& wishes) const {
+    const Member& member = members[work.index];
+    if (member.term == terms.size()) return;
+    const Term& term = terms[member.term];
+    const Strided b{term.b.data<float>(member.column - term.column + band.first), term.rank()};
+    if (!is_later) work.arranged = kernels_.arrange(b, band.count, term.rank(), work.narrow);
+    const std::int64_t part = outputs.first_parts[work.index] + band.first / kSlab;
+    kernels_.multiply_floats(
+        {.a = {work.d, kStep},
+         .b = b,
+         .c = outputs.parts[member.term].d_middle.data<float>(part * tokens + band.token),
+         .c_row_step = term.rank(),
+         .rows = band.tokens,
+         .cols = term.rank(),
+         .depth = band.count,
+         .arranged = work.arranged,
+         .wishes = &wishes});
+    add_outer_products(term.middle, work.d, band, work.sums, is_later, wishes);
+  }
+
+  void round_band(const RoundedGradient& gradient, const MemberWork& work, const Patch& band,
+                  WishList& wishes) const {
+    for (std::int64_t t = 0; t < band.tokens; t += kernels_.tile_tokens) {
+      wishes.grant(4);
+      gradient.put(work.d + t * kStep, kStep, work.index, band.first, band.token + t);
     }
   }
 
@@ -211,7 +258,7 @@ class AdaptedBackward : AdaptedProduct {
   static void wish_kept(const Tensor& kept, std::int64_t place, const Patch& band,
                         WishList& wishes) {
     for (std::int64_t t = 0; band.count > 0 && t < band.tokens; ++t)
-      wishes.add(kept_at(kept, band.token + t, place + band.first), band.count * sizeof(BFloat16));
+      wishes.add(kept_at(kept, band.token + t, place + band.first), band.count * sizeof(Kept));
   }
 
   /// Makes `d` the gradient of a token's products in the band. That of `up` is a band further on.
@@ -244,17 +291,6 @@ class AdaptedBackward : AdaptedProduct {
                     out);
   }
 
-  /// This slab's share of the band's rows of `d_middle`, without a place for it.
-  FloatProduct projection(const Member& member, const float* d, const Patch& band) const {
-    const Term& term = terms[member.term];
-    return {.a = {d, kStep},
-            .b = {term.b.data<float>(member.column - term.column + band.first), term.rank()},
-            .c_row_step = term.rank(),
-            .rows = band.tokens,
-            .cols = term.rank(),
-            .depth = band.count};
-  }
-
   // ---- Inputs ----
 
   /// Adds to the gradients of `a`.
@@ -277,7 +313,7 @@ class AdaptedBackward : AdaptedProduct {
       for_bands(runs, run, first, inputs, [&](const Patch& band, bool is_later, const Patch& next) {
         WishList wishes;
         wish_kept(kept_x, 0, next, wishes);
-        restore_inputs(band, x);
+        restore_inputs(band, x, wishes);
         for (size_t i = 0; i < terms.size(); ++i) {
           const bool drops = terms[i].dropout != 0;
           if (drops) drop(terms[i], band, x, dropped);
@@ -296,11 +332,12 @@ class AdaptedBackward : AdaptedProduct {
     }
   }
 
-  void restore_inputs(const Patch& band, float* x) const {
+  void restore_inputs(const Patch& band, float* x, WishList& wishes) const {
     RowNorm part{.count = band.count};
     if (norm.weight) part.weight = norm.weight.data<float>() + band.first;
     if (norm.bias) part.bias = norm.bias.data<float>() + band.first;
     for (std::int64_t token = band.token; token < band.token + band.tokens; ++token, x += kStep) {
+      wishes.grant();
       restore(kept_x, token, band.first, band.count, x);
       if (norm.weight) kernels_.normalize_again(x, part, moments[token], x);
     }
@@ -313,38 +350,56 @@ class AdaptedBackward : AdaptedProduct {
     }
   }
 
+  /// Those whose product is a term's share of the input's gradient.
+  struct InputFactors {
+    Rounding d_middle;
+    Rounding a;
+  };
+
+  void make_input_factors() {
+    for (size_t i = 0; i < terms.size(); ++i)
+      input_factors_.push_back(
+          {factors_.room_for_left(d_middles_[i]), factors_.room_for_right(terms[i].a)});
+    machine_.pool.run(2 * std::ssize(terms), [&](std::int64_t task, int) {
+      const InputFactors& own = input_factors_[task / 2];
+      task % 2 == 0 ? factors_.left(own.d_middle) : factors_.right(own.a);
+    });
+  }
+
   /// Adds the adapters' share to a tile of the input's gradient.
   void add_input_gradient(const ResultTile& tile) const {
     static_assert(kPanelColumns <= kStep);
+    const Patch whole{tile.first_col, tile.cols, tile.first_token, tile.tokens};
     for (size_t i = 0; i < terms.size(); ++i) {
-      const Term& term = terms[i];
-      const auto multiply = [&](std::int64_t token, std::int64_t count, float* out,
-                                std::int64_t step) {
-        kernels_.multiply_floats({.a = {d_middles_[i].data<float>(token), term.rank()},
-                                  .b = {term.a.data<float>() + tile.first_col, inputs},
-                                  .c = out,
-                                  .c_row_step = step,
-                                  .rows = count,
-                                  .cols = tile.cols,
-                                  .depth = term.rank(),
-                                  .adds = term.dropout == 0});
-      };
-      if (term.dropout == 0) {
-        multiply(tile.first_token, tile.tokens, tile.values, tile.step);
+      if (terms[i].dropout == 0) {
+        multiply_input_factors(i, whole, tile.values, tile.step, Into::add);
         continue;
       }
       alignas(kLine) float share[kBandFloats];
       for (std::int64_t done = 0; done < tile.tokens; done += kBandUnit) {
         const Patch band{tile.first_col, tile.cols, tile.first_token + done,
                          std::min(kBandUnit, tile.tokens - done)};
-        multiply(band.token, band.tokens, share, kStep);
-        drop(term, band, share, share);
+        multiply_input_factors(i, band, share, kStep, Into::replace);
+        drop(terms[i], band, share, share);
         for (std::int64_t t = 0; t < band.tokens; ++t) {
           float* out = tile.values + (done + t) * tile.step;
           kernels_.scale_add(share + t * kStep, 1, out, tile.cols, out);
         }
       }
     }
+  }
+
+  void multiply_input_factors(size_t term, const Patch& patch, float* out, std::int64_t step,
+                              Into into) const {
+    const auto& [d_middle, a] = input_factors_[term];
+    factors_.multiply({.a = factors_.made(factors_.rows_of(d_middle, patch.token, patch.tokens)),
+                       .b = factors_.from(factors_.made(a), 0, patch.first),
+                       .c = out,
+                       .c_row_step = step,
+                       .rows = patch.tokens,
+                       .cols = patch.count,
+                       .depth = a.rows,
+                       .adds = into == Into::add});
   }
 
   void normalize_backward(const Tensor& d_input, const Tensor& dx, Into into) const {
@@ -362,11 +417,13 @@ class AdaptedBackward : AdaptedProduct {
   CpuBackend& cpu_;
   Machine& machine_;
   const Kernels& kernels_;
+  Factors factors_;
   /// The members that make one value of the result.
   const size_t together_ = steps.gated ? 2 : 1;
   std::int64_t most_rank_ = 0;
   /// For each term, the gradient of dropout(x) · aᵀ.
   std::vector<Tensor> d_middles_;
+  std::vector<InputFactors> input_factors_;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "backend/cpu/adapted_linear.h"
 
+#include "backend/cpu/factors.h"
 #include "backend/cpu/products.h"
 
 namespace kbit::cpu {
@@ -20,6 +21,7 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
         cpu_(cpu),
         machine_(cpu.machine()),
         kernels_(machine_.kernels),
+        factors_(kernels_, true),
         input_step_(spread_step(round_up(inputs, kBlock))) {
     for (const LowRankFactors& term : factors)
       terms.push_back({term, cpu.temporary(DType::float32, tokens, term.a.rows())});
@@ -42,7 +44,6 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
     const PreparedInput input(kernels_, cpu_, Slots::in_order(tokens, kernels_), inputs,
                               on_cpu(*group[0].matrix).input);
     read_input(x, input);
-    for (const Term& term : terms) b_transposed_.push_back(transposed(term.b));
     LinearOptions options = steps;
     options.residual = residual;
     return multiply_group(machine_, x, group, options, this, &input);
@@ -52,24 +53,47 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
   /// Whole blocks and a cache line, so that rows fall into different sets of the cache.
   static std::int64_t kept_step(std::int64_t values) { return round_up(values, kBlock) + 32; }
 
-  Tensor transposed(const Tensor& x) const {
-    Tensor result = cpu_.temporary(DType::float32, x.cols(), x.rows());
-    cpu_.copy(View(x).transposed(), result, Into::replace);
-    return result;
+  /// A term as its products want it.
+  struct Prepared {
+    Tensor a_transposed;
+    /// What `Kernels::arrange` made of that, in `narrow`.
+    const float* arranged;
+    Tensor narrow;
+    Tensor b_transposed;
+    Rounding b;
+    Rounding middle;
+  };
+
+  void prepare_terms() {
+    for (const Term& term : terms) {
+      const Tensor b = cpu_.temporary(DType::float32, term.rank(), term.b.rows());
+      prepared_.push_back({.a_transposed = cpu_.temporary(DType::float32, inputs, term.rank()),
+                           .narrow = cpu_.temporary(DType::float32, inputs, kNarrowColumns),
+                           .b_transposed = b,
+                           .b = factors_.room_for_right(b),
+                           .middle = factors_.room_for_left(term.middle)});
+    }
+    const auto transpose = [&](const Tensor& from, const Tensor& to) {
+      kernels_.transpose_floats({from.data<float>(), from.cols()}, from.rows(), from.cols(),
+                                to.data<float>(), to.cols());
+    };
+    machine_.pool.run(2 * std::ssize(terms), [&](std::int64_t task, int) {
+      const Term& term = terms[task / 2];
+      Prepared& own = prepared_[task / 2];
+      if (task % 2 == 0) {
+        transpose(term.a, own.a_transposed);
+        own.arranged = kernels_.arrange({own.a_transposed.data<float>(), term.rank()}, inputs,
+                                        term.rank(), own.narrow.data<float>());
+      } else {
+        transpose(term.b, own.b_transposed);
+        factors_.right(own.b);
+      }
+    });
   }
 
-  void read_input(const Tensor& x, const PreparedInput& input) const {
-    std::vector<Tensor> a_transposed;
-    a_transposed.reserve(terms.size());
-    for (const Term& term : terms) a_transposed.push_back(transposed(term.a));
+  void read_input(const Tensor& x, const PreparedInput& input) {
     const auto zone = machine_.zone("inputs and adapters");
-    const Tensor narrow =
-        cpu_.temporary(DType::float32, std::ssize(terms), inputs * kNarrowColumns);
-    std::vector<const float*> arranged(terms.size());
-    machine_.pool.run(std::ssize(terms), [&](std::int64_t i, int) {
-      arranged[i] = kernels_.arrange({a_transposed[i].data<float>(), terms[i].rank()}, inputs,
-                                     terms[i].rank(), narrow.data<float>(i));
-    });
+    prepare_terms();
     // Fewer if each has many values, for the sake of the second-level cache.
     const std::int64_t length = std::min(inputs > 2048 ? kBandUnit : 2 * kBandUnit, tokens);
     const std::int64_t size = length * input_step_;
@@ -94,15 +118,16 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
         }
         float* middle = term.middle.data<float>(first);
         kernels_.multiply_floats({.a = {term.dropout != 0 ? spare : band, input_step_},
-                                  .b = {a_transposed[i].data<float>(), rank},
+                                  .b = {prepared_[i].a_transposed.data<float>(), rank},
                                   .c = middle,
                                   .c_row_step = rank,
                                   .rows = count,
                                   .cols = rank,
                                   .depth = inputs,
-                                  .arranged = arranged[i],
+                                  .arranged = prepared_[i].arranged,
                                   .wishes = &wishes});
         kernels_.scale_add(middle, term.scale, nullptr, count * rank, middle);
+        factors_.left(factors_.rows_of(prepared_[i].middle, first, count));
       }
       for (std::int64_t t = 0; t < count; ++t) {
         wishes.grant(4);
@@ -129,16 +154,16 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
     const std::int64_t first = product.first_strip * kernels_.strip_rows;
     if (member.term < terms.size()) {
       const Term& term = terms[member.term];
-      const float* b =
-          b_transposed_[member.term].data<float>() + member.column - term.column + first;
-      kernels_.multiply_floats({.a = {term.middle.data<float>(product.first_token), term.rank()},
-                                .b = {b, term.b.rows()},
-                                .c = product.out,
-                                .c_row_step = width,
-                                .rows = product.tokens,
-                                .cols = std::min(width, member.rows - first),
-                                .depth = term.rank(),
-                                .adds = true});
+      const Prepared& own = prepared_[member.term];
+      factors_.multiply(
+          {.a = factors_.made(factors_.rows_of(own.middle, product.first_token, product.tokens)),
+           .b = factors_.from(factors_.made(own.b), 0, member.column - term.column + first),
+           .c = product.out,
+           .c_row_step = width,
+           .rows = product.tokens,
+           .cols = std::min(width, member.rows - first),
+           .depth = term.rank(),
+           .adds = true});
     }
     for (std::int64_t t = 0; kept_y && t < product.tokens; ++t) {
       kernels_.compress(product.out + t * width, width, kKeptType,
@@ -149,10 +174,11 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
   CpuBackend& cpu_;
   Machine& machine_;
   const Kernels& kernels_;
+  Factors factors_;
   /// The length of a band's rows.
   std::int64_t input_step_;
   std::int64_t places_ = 0;
-  std::vector<Tensor> b_transposed_;
+  std::vector<Prepared> prepared_;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@ namespace kbit::cpu {
 
 /// What the forward step leaves to the backward one.
 struct AdaptedProduct {
+  using Kept = BFloat16;
   static constexpr DType kKeptType = DType::bfloat16;
   /// A multiple of the rows in a tile of every float product.
   static constexpr std::int64_t kBandUnit = 24;
@@ -31,7 +32,7 @@ struct AdaptedProduct {
   };
 
   static std::byte* kept_at(const Tensor& kept, std::int64_t token, std::int64_t place = 0) {
-    return kept.data<std::byte>() + (token * kept.cols() + place) * sizeof(BFloat16);
+    return kept.data<std::byte>() + (token * kept.cols() + place) * sizeof(Kept);
   }
 
   std::vector<Weights> group;

@@ -1,8 +1,10 @@
 // The backward pass of attention. A task takes some heads of one sequence, a tile of queries at a
 // time, and computes their shares again: so memory grows with the length, not with its square.
 #include <cstring>
+#include <utility>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/factors.h"
 
 namespace kbit::cpu {
 namespace {
@@ -31,34 +33,28 @@ class HeadBackward {
  public:
   /// The floats that a task needs for a sequence of this length.
   static std::int64_t room(std::int64_t tokens, std::int64_t dim) {
-    return 2 * (dim + kTileQueries) * spread_step(tokens) +
-           3 * (tokens + kTileQueries) * spread_step(dim);
+    return (2 * (dim + kTileQueries) + 3) * spread_step(tokens) +
+           (3 * (tokens + kTileQueries) + 2) * spread_step(dim);
   }
 
-  HeadBackward(const Kernels& kernels, const Scoring& scoring, std::int64_t tokens,
+  HeadBackward(const Kernels& kernels, bool may_round, const Scoring& scoring, std::int64_t tokens,
                std::int64_t dim, float* memory)
       : kernels_(kernels),
+        factors_(kernels, may_round),
         scoring_(scoring),
         tokens_(tokens),
         dim_(dim),
         step_(spread_step(tokens)),
         head_step_(spread_step(dim)),
-        key_columns_(memory),
-        value_columns_(key_columns_ + dim * step_),
-        scores_(value_columns_ + dim * step_),
-        gradients_(scores_ + kTileQueries * step_),
-        keys_(gradients_ + kTileQueries * step_),
-        d_keys_(keys_ + tokens * head_step_),
-        d_values_(d_keys_ + tokens * head_step_),
-        queries_(d_values_ + tokens * head_step_),
-        d_queries_(queries_ + kTileQueries * head_step_),
-        d_results_(d_queries_ + kTileQueries * head_step_) {}
+        unused_(memory) {}
 
-  void read(const HeadPlace& key, const HeadPlace& value) const {
+  void read(const HeadPlace& key, const HeadPlace& value) {
     gather(value, 0, tokens_, keys_);
-    transpose(keys_, value_columns_);
+    value_columns_ = transposed(keys_);
     gather(key, 0, tokens_, keys_);
-    transpose(keys_, key_columns_);
+    key_columns_ = transposed(keys_);
+    key_rows_ =
+        factors_.right({keys_, head_step_, tokens_, dim_, keys_, head_step_, take(head_step_)});
   }
 
   struct Heads {
@@ -98,25 +94,34 @@ class HeadBackward {
         std::max<std::int64_t>(0, first + 1 - window) / kHeadUnit * kHeadUnit;
     const std::int64_t keys = first + rows - begin;
     const std::int64_t padded = round_up(keys, kHeadUnit);
-    const Strided queries{queries_, head_step_};
-    const Strided d_results{d_results_, head_step_};
     const auto multiply = [&](FloatProduct product) {
       product.wishes = &wishes;
-      kernels_.multiply_floats(product);
+      factors_.multiply(product);
     };
-    multiply({queries, {key_columns_ + begin, step_}, scores_, step_, rows, padded, dim_});
-    multiply({d_results, {value_columns_ + begin, step_}, gradients_, step_, rows, padded, dim_});
+    // A factor is rounded into memory that is not in use yet or any more, or else in place.
+    const auto head = [&](const float* x, float* room, float* scales) {
+      return Rounding{x, head_step_, rows, dim_, room, head_step_, scales};
+    };
+    const auto by_keys = [&](const float* x, float* room) {
+      return Rounding{x, step_, rows, keys, room, step_, left_scales_};
+    };
+    multiply({factors_.left(head(queries_, d_queries_, left_scales_)),
+              factors_.from(key_columns_, 0, begin), scores_, step_, rows, padded, dim_});
+    multiply({factors_.left(head(d_results_, d_queries_, left_scales_)),
+              factors_.from(value_columns_, 0, begin), gradients_, step_, rows, padded, dim_});
     const auto position = static_cast<int>(first - begin);
     kernels_.softmax_backward({scores_, gradients_, static_cast<int>(rows), step_,
                                static_cast<int>(padded), position + 1 - static_cast<int>(window),
                                position, scoring_.scale, slope, scoring_.cap});
-    const std::int64_t at = begin * head_step_;
-    multiply(
-        {{gradients_, step_}, {keys_ + at, head_step_}, d_queries_, head_step_, rows, dim_, keys});
-    multiply(
-        {{gradients_, 1, step_}, queries, d_keys_ + at, head_step_, keys, dim_, rows, 1, true});
-    multiply(
-        {{scores_, 1, step_}, d_results, d_values_ + at, head_step_, keys, dim_, rows, 1, true});
+    const auto add_to_keys = [&](float* weights, float* x, float* sums) {
+      multiply({factors_.transposed_left(by_keys(weights, weights)),
+                factors_.right(head(x, x, right_scales_)), sums + begin * head_step_, head_step_,
+                keys, dim_, rows, 1, true});
+    };
+    add_to_keys(scores_, d_results_, d_values_);
+    multiply({factors_.left(by_keys(gradients_, scores_)), factors_.from(key_rows_, begin, 0),
+              d_queries_, head_step_, rows, dim_, keys});
+    add_to_keys(gradients_, queries_, d_keys_);
   }
 
   /// For the tile that starts at `first`.
@@ -149,30 +154,41 @@ class HeadBackward {
     }
   }
 
-  void transpose(const float* x, float* out) const {
+  /// The right factor whose columns are the rows of `x`, and then zeros.
+  Strided transposed(const float* x) {
+    float* out = take(dim_ * step_);
     for (std::int64_t i = 0; i < dim_; ++i)
       std::fill(out + i * step_ + tokens_, out + (i + 1) * step_, 0.0F);
     kernels_.transpose_floats({x, head_step_}, tokens_, dim_, out, step_);
+    return factors_.right(
+        {out, step_, dim_, round_up(tokens_, kHeadUnit), out, step_, take(step_)});
   }
 
+  float* take(std::int64_t floats) { return std::exchange(unused_, unused_ + floats); }
+
   const Kernels& kernels_;
+  const Factors factors_;
   const Scoring& scoring_;
   const std::int64_t tokens_;
   const std::int64_t dim_;
   /// The lengths of a row with a value for each token, and of one with a head's values.
   const std::int64_t step_;
   const std::int64_t head_step_;
-  float* const key_columns_;
-  float* const value_columns_;
-  float* const scores_;
-  float* const gradients_;
-  float* const keys_;
-  float* const d_keys_;
-  float* const d_values_;
+  float* unused_;
+  float* const keys_ = take(tokens_ * head_step_);
+  float* const d_keys_ = take(tokens_ * head_step_);
+  float* const d_values_ = take(tokens_ * head_step_);
+  Strided key_rows_{};
+  Strided key_columns_{};
+  Strided value_columns_{};
   /// For one tile.
-  float* const queries_;
-  float* const d_queries_;
-  float* const d_results_;
+  float* const scores_ = take(kTileQueries * step_);
+  float* const gradients_ = take(kTileQueries * step_);
+  float* const queries_ = take(kTileQueries * head_step_);
+  float* const d_queries_ = take(kTileQueries * head_step_);
+  float* const d_results_ = take(kTileQueries * head_step_);
+  float* const left_scales_ = take(step_);
+  float* const right_scales_ = take(head_step_);
 };
 
 }  // namespace
@@ -210,7 +226,8 @@ Tensor CpuBackend::attention_backward(const Tensor& qkv, const AttentionShape& s
       return turn == 0 ? HeadPlace(dx, first, key + offset)
                        : HeadPlace(parts, (turn - 1) * qkv.rows() + first, kv + offset);
     };
-    const HeadBackward work(machine_.kernels, scoring, tokens, dim, memory.at(thread * room));
+    HeadBackward work(machine_.kernels, qkv.dtype() != DType::float32, scoring, tokens, dim,
+                      memory.at(thread * room));
     work.read({qkv, first, key}, {qkv, first, key + shape.kv_width()});
     for (std::int64_t head = first_head; head < first_head + together; ++head) {
       work.run({qkv, first, head * dim}, {dy, first, head * dim},

@@ -101,8 +101,7 @@ class HeadLoss {
 
     const auto share = static_cast<float>(weight / total);
     for (std::int64_t slab = 0; slab < slabs; ++slab) {
-      // Products of smaller ones would be subnormal, which is slow.
-      factors[slab] = (factors[slab] < 1e-18F ? 0 : factors[slab]) * share;
+      factors[slab] = (factors[slab] < kLeastShare ? 0 : factors[slab]) * share;
       gradient_.scale(slab, token, factors[slab]);
     }
     const std::int64_t slab = targets_[token] / kSlab;

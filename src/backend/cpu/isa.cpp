@@ -45,6 +45,7 @@ std::vector<Isa> runnable_isas() {
   isas.push_back({"avx512-bf16-twin", avx512_vnni_twin_kernels, add_avx512_bf16_twin});
   isas.push_back({"amx-twin", avx512_vnni_twin_kernels, add_amx_twin});
   isas.push_back({"avx-vnni-twin", avx_vnni_twin_kernels});
+  isas.push_back({"neon-twin", neon_twin_kernels});
   isas.push_back({"avx512-twin", avx512_twin_kernels});
   isas.push_back({"avx2-twin", avx2_twin_kernels});
   return isas;
@@ -69,7 +70,7 @@ bool is_twin(std::string_view isa) {
 }
 
 std::string twin_of(std::string_view isa) {
-  if (isa.starts_with("neon")) return "avx-vnni-twin";
+  if (isa.starts_with("neon")) return "neon-twin";
   return std::string(isa) + (is_twin(isa) ? "" : "-twin");
 }
 

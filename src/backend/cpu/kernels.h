@@ -225,6 +225,8 @@ struct Strided {
   const float* data;
   std::int64_t row_step;
   std::int64_t col_step = 1;
+  /// Only for ShortKernels.
+  const float* scales = nullptr;
 };
 
 /// The widest factor that is arranged.
@@ -245,6 +247,27 @@ struct FloatProduct {
   /// Null, or what `Kernels::arrange` made of `b`. Then `a` must have adjacent columns.
   const float* arranged = nullptr;
   WishList* wishes = nullptr;
+};
+
+/// A matrix, and room for it in 16 bits. That has whole vectors in a row, and may be `x` itself.
+struct Rounding {
+  const float* x;
+  std::int64_t step;
+  std::int64_t rows;
+  std::int64_t cols;
+  float* words;
+  std::int64_t word_step;
+  float* scales;
+};
+
+/// Float products at up to twice the rate, with about the precision of float16. Each row of the
+/// left factor and each column of the right one gets a scale and 16-bit integers, of which two
+/// neighbours share a word that moves as a float would.
+struct ShortKernels {
+  void (*round_rows)(const Rounding& left);
+  void (*round_columns)(const Rounding& right);
+  /// Without a `factor`. The steps count words, but `depth` counts values.
+  void (*multiply)(const FloatProduct& product);
 };
 
 // A backward product sums over a matrix's rows, along which the scales change. So the weights are
@@ -291,6 +314,10 @@ struct SlabProduct {
   const GradientTile* next_tiles;
   WishList* wishes;
 };
+
+/// A smaller share of a softmax counts as zero in a gradient: its products would be subnormal,
+/// which is slow.
+inline constexpr float kLeastShare = 1e-18F;
 
 inline constexpr int kMostScoreRows = 32;
 
@@ -406,6 +433,8 @@ struct Kernels {
   /// `depth * kNarrowColumns` floats. Returns it, or null if arranging would not pay.
   const float* (*arrange)(const Strided& b, std::int64_t depth, std::int64_t cols, float* out);
   void (*multiply_floats)(const FloatProduct& product);
+  /// Null where they would be no faster.
+  ShortKernels shorts;
   /// For a [rows, cols] matrix whose columns are adjacent.
   void (*transpose_floats)(const Strided& x, std::int64_t rows, std::int64_t cols, float* out,
                            std::int64_t out_step);
@@ -454,8 +483,9 @@ void add_amx(Kernels& kernels);
 void add_neon_i8mm(Kernels& kernels);
 
 const Kernels& avx2_twin_kernels();
-/// Also of both kinds of NEON.
 const Kernels& avx_vnni_twin_kernels();
+/// Of both kinds of NEON.
+const Kernels& neon_twin_kernels();
 const Kernels& avx512_twin_kernels();
 const Kernels& avx512_vnni_twin_kernels();
 void add_avx512_bf16_twin(Kernels& kernels);

@@ -123,19 +123,10 @@ class Products {
                std::int64_t column) {
     const Kernels& kernels = machine_.kernels;
     const std::int64_t first = part.first_strip * strip_rows_;
-    const auto at = [](const Tensor& tensor, std::int64_t row, std::int64_t col) {
-      return tensor ? tensor.data<float>(row) + col : nullptr;
-    };
     const std::int64_t stride = part.strips * strip_rows_;
     const std::int64_t count = std::min(stride, weights.matrix->rows() - first);
-    const bool bypasses_caches = outgrows_caches(y_);
     WishList wishes;
-    for (std::int64_t t = 0; t < part.tokens; ++t) {
-      const std::int64_t row = slots_.result_row(part.first_token + t);
-      if (!bypasses_caches) wishes.add(at(y_, row, column + first), count * sizeof(float));
-      if (options_.residual)
-        wishes.add(at(options_.residual, row, column + first), count * sizeof(float));
-    }
+    if (part.tokens > kernels.streaming_tokens) wish_rows(part, column + first, count, wishes);
     const auto multiply = [&](const Weights& factor, float* out) {
       Product product = part;
       product.matrix = &on_cpu(*factor.matrix).packed;
@@ -155,7 +146,7 @@ class Products {
                       .activation = options_.activation,
                       .cap = options_.cap,
                       .count = count,
-                      .bypasses_caches = bypasses_caches};
+                      .bypasses_caches = outgrows_caches(y_)};
     for (std::int64_t t = 0; t < part.tokens; ++t) {
       const std::int64_t row = slots_.result_row(part.first_token + t);
       epilogue.residual = at(options_.residual, row, column + first);
@@ -164,6 +155,21 @@ class Products {
       epilogue.y.values += stride;
       if (up != nullptr) epilogue.up.values += stride;
     }
+  }
+
+  /// For what the epilogue touches: `count` values from `column` on, in each token's row.
+  void wish_rows(const Product& part, std::int64_t column, std::int64_t count,
+                 WishList& wishes) const {
+    const bool is_cached = !outgrows_caches(y_);
+    for (std::int64_t t = 0; t < part.tokens; ++t) {
+      const std::int64_t row = slots_.result_row(part.first_token + t);
+      if (is_cached) wishes.add(at(y_, row, column), count * sizeof(float));
+      if (options_.residual) wishes.add(at(options_.residual, row, column), count * sizeof(float));
+    }
+  }
+
+  static float* at(const Tensor& tensor, std::int64_t row, std::int64_t col) {
+    return tensor ? tensor.data<float>(row) + col : nullptr;
   }
 
   Machine& machine_;

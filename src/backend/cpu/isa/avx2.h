@@ -126,6 +126,14 @@ struct Avx2 {
     return sums;
   }
   static I widen(I sums, I factors) { return _mm256_madd_epi16(sums, factors); }
+  static I dot_shorts(I sums, I a, I b) {
+    sums = add(sums, widen(a, b));
+    asm("" : "+x"(sums));
+    return sums;
+  }
+  static I pack_shorts(I a, I b) {
+    return _mm256_permute4x64_epi64(_mm256_packs_epi32(a, b), 0b11'01'10'00);
+  }
   static I signed_dot(I sums, I a, I b, I factors) {
     // One load rather than two: a load that waits for memory holds a scarce slot.
     asm("" : "+x"(a));

@@ -16,6 +16,14 @@ struct Avx512Vnni : Avx512 {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(u), "v"(s));
     return sums;
   }
+  static I dot_shorts(I sums, I a, I b) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+  }
+  static I pack_shorts(I a, I b) {
+    return _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7),
+                                    _mm512_packs_epi32(a, b));
+  }
   static I bias_bytes(I x) { return _mm512_xor_si512(x, _mm512_set1_epi8(-128)); }
 };
 

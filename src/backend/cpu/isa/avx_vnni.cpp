@@ -13,6 +13,10 @@ struct AvxVnni : Avx2 {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(u), "x"(s));
     return sums;
   }
+  static I dot_shorts(I sums, I a, I b) {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    return sums;
+  }
   static I bias_bytes(I x) { return _mm256_xor_si256(x, _mm256_set1_epi8(-128)); }
 };
 

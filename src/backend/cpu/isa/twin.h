@@ -227,6 +227,15 @@ struct Twin {
       return sum;
     });
   }
+  /// Adds what `widen` gives to 32-bit sums. A real layer has it only if it beats two of `fma`.
+  static I dot_shorts(const I& sums, const I& a, const I& b) { return add(sums, widen(a, b)); }
+  /// With `dot_shorts`: the lanes of `a` and then of `b`, which fit 16 bits, two in a word.
+  static I pack_shorts(const I& a, const I& b) {
+    return ints([&](int i) {
+      const std::uint32_t* pair = (i < Lanes / 2 ? a : b).lane + 2 * i % Lanes;
+      return (pair[0] & 0xFFFF) | pair[1] << 16;
+    });
+  }
   /// With wide sums: adds 128 to each signed byte, making it unsigned.
   static I bias_bytes(const I& x) {
     return ints([&](int i) { return x.lane[i] ^ 0x80808080U; });

@@ -9,6 +9,14 @@
 #include "backend/cpu/kernels/table.h"
 
 namespace kbit::cpu {
+namespace {
+
+Kernels without_shorts(Kernels kernels) {
+  kernels.shorts = {};
+  return kernels;
+}
+
+}  // namespace
 
 const Kernels& avx2_twin_kernels() {
   return kKernels<Twin<8, true, 6>>;
@@ -16,8 +24,13 @@ const Kernels& avx2_twin_kernels() {
 const Kernels& avx_vnni_twin_kernels() {
   return with_dots_of<Twin<8, false, 6>, avx2_twin_kernels>();
 }
+const Kernels& neon_twin_kernels() {
+  static const Kernels kOwn = without_shorts(avx_vnni_twin_kernels());
+  return kOwn;
+}
 const Kernels& avx512_twin_kernels() {
-  return kKernels<Twin<16, true, 6>>;
+  static const Kernels kOwn = without_shorts(kKernels<Twin<16, true, 6>>);
+  return kOwn;
 }
 const Kernels& avx512_vnni_twin_kernels() {
   return with_dots_of<Twin<16, false, 6>, avx512_twin_kernels>();

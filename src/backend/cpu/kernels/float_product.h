@@ -118,13 +118,14 @@ struct FloatTiles {
     each([&](int r, int v) KBIT_LAMBDA {
       sums[r][v] = panels.adds ? V::load(c + r * c_step + v * kLanes) : V::splat(0);
     });
-    const std::int64_t steps[3] = {p.a.row_step, p.a.col_step, panels.row_step};
+    const Strided left = p.a;
+    const std::int64_t b_step = panels.row_step;
     with_wishes(panels.depth, p.wishes, [&]() KBIT_LAMBDA {
       each([&](int r, int v) KBIT_LAMBDA {
-        sums[r][v] = V::fma(V::splat(a[r * steps[0]]), V::load(b + v * kLanes), sums[r][v]);
+        sums[r][v] = V::fma(V::splat(a[r * left.row_step]), V::load(b + v * kLanes), sums[r][v]);
       });
-      a += steps[1];
-      b += steps[2];
+      a += left.col_step;
+      b += b_step;
     });
     each([&](int r, int v) KBIT_LAMBDA { V::store(c + r * c_step + v * kLanes, sums[r][v]); });
   }
@@ -199,13 +200,14 @@ void multiply_floats(const FloatProduct& product) {
     // They come with 32 registers, and hold a usual adapter's whole rank.
     if (product.arranged != nullptr) return NarrowTiles<V>::multiply(product);
     if (product.cols <= V::kLanes) return FloatTiles<V, 8, 1>::multiply(product);
+    if (product.cols % 64 == 0) return FloatTiles<V, 6, 4>::multiply(product);
     FloatProduct part = product;
     part.cols = product.cols / 64 * 64;
     if (part.cols > 0) FloatTiles<V, 6, 4>::multiply(part);
     part.b.data += part.cols * part.b.col_step;
     part.c += part.cols;
     part.cols = product.cols - part.cols;
-    if (part.cols > 0) FloatTiles<V, 8, 2>::multiply(part);
+    FloatTiles<V, 8, 2>::multiply(part);
   } else {
     FloatTiles<V, 6, 2>::multiply(product);
   }

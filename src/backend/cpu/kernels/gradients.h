@@ -148,8 +148,7 @@ struct Gradients {
       for (int j = 0; j < all.count; j += kLanes) {
         const F stored = V::load(scores + j);
         F share = (overwrites ? stored : M::exp(score(row, j) - tops[row])) * inverses[row];
-        // Products of smaller ones would be subnormal, which is slow.
-        share = V::if_greater(V::splat(1e-18F), share, zero, share);
+        share = V::if_greater(V::splat(kLeastShare), share, zero, share);
         F gradient = share * (V::load(gradients + j) - means[row]) * scale;
         if (all.cap != 0)
           gradient = gradient * cap_slope(M::capped(stored * scale, all.cap), all.cap);

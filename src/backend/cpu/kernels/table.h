@@ -11,6 +11,7 @@
 #include "backend/cpu/kernels/optimize.h"
 #include "backend/cpu/kernels/product.h"
 #include "backend/cpu/kernels/rows.h"
+#include "backend/cpu/kernels/short_product.h"
 #include "backend/cpu/kernels/slabs.h"
 #include "backend/cpu/kernels/transpose.h"
 
@@ -45,6 +46,7 @@ inline constexpr Kernels kKernels{
     .merge = Attend<V>::merge,
     .arrange = NarrowTiles<V>::arrange,
     .multiply_floats = multiply_floats<V>,
+    .shorts = short_kernels<V>(),
     .transpose_floats = transpose_floats<V>,
     .transpose_exactly = Transpose<V>::exactly,
     .transpose_slab = Transpose<V>::slab,
@@ -64,7 +66,7 @@ inline constexpr Kernels kKernels{
     .spin = Limits<V>::spin,
 };
 
-/// The kernels of Base, except those that depend on how V multiplies bytes.
+/// The kernels of Base, except those that depend on how V multiplies integers.
 template <class V, const Kernels& (*Base)()>
 const Kernels& with_dots_of() {
   static const Kernels kOwn = [] {
@@ -73,6 +75,7 @@ const Kernels& with_dots_of() {
     kernels.table_reach = kTableReach<V>;
     kernels.prepare = Prepare<V>::prepare;
     kernels.multiply = multiply_integers<V, Base>;
+    kernels.shorts = short_kernels<V>();
     kernels.transpose_slab = Transpose<V>::slab;
     kernels.round_gradient = Slabs<V>::round_gradient;
     kernels.multiply_slab = Slabs<V>::multiply;

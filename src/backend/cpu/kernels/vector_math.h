@@ -70,25 +70,44 @@ struct Math {
   /// Transposes each square of Size lanes, by exchanging the corners of ever smaller ones.
   template <int Size, int Distance = Size / 2>
   KBIT_INLINE static void transpose(F (&square)[Size]) {
-    const F is_upper = V::to_float(V::bit_and(V::round(lane_numbers()), V::splat_int(Distance)));
-    const F zero = V::splat(0);
     KBIT_UNROLL
     for (int i = 0; i < Size; ++i) {
       if ((i & Distance) != 0) continue;
       const F a = square[i];
       const F b = square[i + Distance];
-      square[i] = V::if_greater(is_upper, zero, V::template swap<Distance>(b), a);
-      square[i + Distance] = V::if_greater(is_upper, zero, b, V::template swap<Distance>(a));
+      square[i] = by_lane<Distance>(a, V::template swap<Distance>(b));
+      square[i + Distance] = by_lane<Distance>(V::template swap<Distance>(a), b);
     }
     if constexpr (Distance > 1) transpose<Size, Distance / 2>(square);
   }
 
-  /// Lane i gets the largest value of vector i. It overwrites them.
+  /// Lane i gets the largest value of vector i, or their sum. The vectors are overwritten.
   KBIT_INLINE static F max_of_each(F (&vectors)[kLanes]) {
-    transpose(vectors);
+    return fold_each(vectors, [](const F& a, const F& b) KBIT_LAMBDA { return V::max(a, b); });
+  }
+  KBIT_INLINE static F sum_of_each(F (&vectors)[kLanes]) {
+    return fold_each(vectors, [](const F& a, const F& b) KBIT_LAMBDA { return a + b; });
+  }
+
+  /// Each round halves the number of vectors, and the lanes that stem from each.
+  template <int Distance = kLanes / 2, class Join>
+  KBIT_INLINE static F fold_each(F (&vectors)[kLanes], const Join& join) {
     KBIT_UNROLL
-    for (int i = 1; i < kLanes; ++i) vectors[0] = V::max(vectors[0], vectors[i]);
+    for (int i = 0; i < Distance; ++i) {
+      const F a = vectors[i];
+      const F b = vectors[i + Distance];
+      vectors[i] =
+          join(by_lane<Distance>(a, b), V::template swap<Distance>(by_lane<Distance>(b, a)));
+    }
+    if constexpr (Distance > 1) fold_each<Distance / 2>(vectors, join);
     return vectors[0];
+  }
+
+  /// `upper` in the lanes whose number has that bit, and `lower` in the others.
+  template <int Bit>
+  KBIT_INLINE static F by_lane(const F& lower, const F& upper) {
+    const F has_bit = V::to_float(V::bit_and(V::round(lane_numbers()), V::splat_int(Bit)));
+    return V::if_greater(has_bit, V::splat(0), upper, lower);
   }
 
   /// Loads the `count` values that remain, or a whole vector if there are more.
