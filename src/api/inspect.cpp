@@ -3,16 +3,6 @@
 #include "kbit/checkpoint.h"
 
 namespace kbit {
-namespace {
-
-/// Whether the back end takes up a module's permission to round it.
-bool is_held_rounded(const MatrixFormat& format, const Backend& backend) {
-  MatrixFormat unrounded = format;
-  unrounded.may_round = false;
-  return format.may_round && backend.packed_bytes(format) < backend.packed_bytes(unrounded);
-}
-
-}  // namespace
 
 Inspection inspect(const std::string& model, const LoadOptions& options) {
   OpenedModel opened(model, options, Policy(options));

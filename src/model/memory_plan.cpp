@@ -67,6 +67,12 @@ std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend) {
   return scratch;
 }
 
+bool is_held_rounded(const MatrixFormat& format, const Backend& backend) {
+  MatrixFormat unrounded = format;
+  unrounded.may_round = false;
+  return format.may_round && backend.packed_bytes(format) < backend.packed_bytes(unrounded);
+}
+
 std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
                              const Backend& backend) {
   const ModuleSpec& spec = module.spec;

@@ -24,6 +24,8 @@ std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend);
 /// The bytes that a module keeps resident on `backend`.
 std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
                              const Backend& backend);
+/// Whether the back end takes up a module's permission to round it.
+bool is_held_rounded(const MatrixFormat& format, const Backend& backend);
 
 CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options);
 

@@ -49,7 +49,7 @@ void add_passes(std::span<const Example* const> rows, const PassLimits& limits,
 }
 
 std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
-                         const PassLimits& limits, int rank) {
+                         const PassLimits& limits, int rank, bool has_float_head) {
   const std::int64_t kept_size = compute == Compute::float32 ? 4 : 2;
   std::int64_t kept = 0;
   std::int64_t passing = 0;
@@ -63,9 +63,11 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Comput
   // Logits, their gradient as a product's input, and each thread's panel of the head.
   const std::int64_t logits =
       std::min<std::int64_t>(limits.tokens, Decoder::loss_chunk_rows(spec, backend));
-  const std::int64_t form = compute == Compute::fast ? 2 : 4;
   const std::int64_t gathering = spec.head.shares.empty() ? 0 : 6;
   const DeviceInfo device = backend.info();
+  const bool multiplies_floats =
+      compute != Compute::fast || (has_float_head && !device.has_own_memory);
+  const std::int64_t form = multiplies_floats ? 4 : 2;
   const std::int64_t panels = device.has_own_memory ? 0 : device.threads;
   const std::int64_t head =
       spec.vocab_size *

@@ -21,9 +21,9 @@ struct PassLimits {
 };
 
 /// What such a pass needs beyond the weights, the adapter, its gradients and the optimizer's state.
-/// `rank` is the adapter's largest.
+/// `rank` is the adapter's largest. A float head is one that is neither quantized nor held rounded.
 std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
-                         const PassLimits& limits, int rank);
+                         const PassLimits& limits, int rank, bool has_float_head);
 
 /// Over trained tokens: as sums, or as means.
 struct Score {

@@ -16,17 +16,19 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
   const std::uint64_t data = backend.info().has_own_memory ? 0 : needs.data;
   const std::uint64_t program = program_bytes(model, backend) + data + needs.answering;
   const DecoderSpec spec = model.own_spec();
+  const MatrixFormat& head = model.modules.back().format;
+  const bool has_float_head = !is_quantized(head.storage) && !is_held_rounded(head, backend);
   const auto plan_for = [&](int tokens, int recomputed_layers) {
-    TrainingMemory memory{
-        .program = program,
-        .weights = loaded.weights,
-        .adapter = needs.adapter,
-        .optimizer = needs.optimizer,
-        .activations = pass_bytes(spec, backend, model.compute,
-                                  {tokens, needs.rows, recomputed_layers}, needs.rank),
-        .budget = budget,
-        .pass_tokens = tokens,
-        .recomputed_layers = recomputed_layers};
+    TrainingMemory memory{.program = program,
+                          .weights = loaded.weights,
+                          .adapter = needs.adapter,
+                          .optimizer = needs.optimizer,
+                          .activations = pass_bytes(spec, backend, model.compute,
+                                                    {tokens, needs.rows, recomputed_layers},
+                                                    needs.rank, has_float_head),
+                          .budget = budget,
+                          .pass_tokens = tokens,
+                          .recomputed_layers = recomputed_layers};
     memory.total =
         std::max(loaded.loading + data, memory.program + memory.weights + memory.adapter +
                                             memory.optimizer + memory.activations);

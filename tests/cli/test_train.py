@@ -319,11 +319,12 @@ def test_bench_needs_only_a_config(kbit, tiny, tmp_path):
     assert 0 < result["train_tokens_per_second"] < math.inf
 
 
-def test_the_plan_covers_each_threads_panel_of_a_float_head(kbit, tiny, tmp_path):
+@pytest.mark.parametrize("arithmetic", [EXACT, ["--quant", "none"]], ids=["exact", "unquantized"])
+def test_the_plan_covers_each_threads_panel_of_a_float_head(kbit, tiny, tmp_path, arithmetic):
     shutil.copy(tiny / "config.json", tmp_path)
     # Each thread's share is 160 columns, which an integer head would take as one panel.
     edit_json(tmp_path / "config.json", vocab_size=200_000, hidden_size=320)
-    words = ["bench", tmp_path, "--train", "--load-format", "dummy", *EXACT, "--threads", 2]
+    words = ["bench", tmp_path, "--train", "--load-format", "dummy", *arithmetic, "--threads", 2]
     words += ["--batch", 1, "--prompt-tokens", 2, "--repetitions", 1]
     assert kbit.peak_memory(*words) <= kbit.json(*words)["memory"]["total"]
 

@@ -2,6 +2,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/isa.h"
 #include "backend/devices.h"
 #include "backend/gpu.h"
 #include "base/random.h"
@@ -22,6 +24,14 @@ struct Trial {
   std::string compute = "float32";
   int threads = 2;
 };
+
+LoadPlan plan_for(const Trial& setup) {
+  LoadOptions options;
+  options.compute_dtype = setup.compute;
+  options.load_format = "dummy";
+  return make_plan(Architecture(Config(test::tiny_config(setup.changes), "config.json")), nullptr,
+                   Policy(options));
+}
 
 /// A tiny model with an adapter on every module that can take one of that kind.
 class Trainee {
@@ -89,14 +99,6 @@ class Trainee {
   std::vector<std::pair<std::string, Value>> parameters;
 
  private:
-  static LoadPlan plan_for(const Trial& setup) {
-    LoadOptions options;
-    options.compute_dtype = setup.compute;
-    options.load_format = "dummy";
-    return make_plan(Architecture(Config(test::tiny_config(setup.changes), "config.json")), nullptr,
-                     Policy(options));
-  }
-
   void adapt(const ModulePlan& module, Kind kind) {
     const auto parameter = [&](std::string_view part, std::int64_t rows, std::int64_t cols,
                                float mean = 0) {
@@ -183,6 +185,30 @@ TEST(Gradients, AreTheSameOnEveryPath) {
                 rounded)
         << name;
   }
+}
+
+TEST(Gradients, OfAFrozenHeadAreMadeWithoutWholeRowsOfLogits) {
+  static const cpu::Kernels kPlain = cpu::kernels_for(cpu::available_isas().front());
+  static std::int64_t widest = 0;
+  cpu::Kernels watched = kPlain;
+  watched.exponentiate = [](float* x, std::int64_t count, float top) {
+    widest = std::max(widest, count);
+    return kPlain.exponentiate(x, count, top);
+  };
+  const auto widest_softmax = [&](const std::string& compute) {
+    cpu::CpuBackend backend("watched", watched, 1);
+    const LoadPlan plan = plan_for({.changes = R"({"vocab_size": 1000})", .compute = compute});
+    const Decoder decoder(plan.spec, load_parameters(plan, backend),
+                          std::make_shared<SingleRank>());
+    Tape tape(plan.compute);
+    const Value hidden{backend.upload(std::vector<float>(plan.spec.hidden_size, 1), 1),
+                       std::make_shared<Tensor>()};
+    widest = 0;
+    decoder.token_losses(hidden, backend.upload(std::vector{7}), {tape});
+    return widest;
+  };
+  EXPECT_EQ(widest_softmax("auto"), cpu::kSlab);
+  EXPECT_EQ(widest_softmax("float32"), 1000);
 }
 
 using GpuGradients = test::OnGpu;
