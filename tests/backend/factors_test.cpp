@@ -94,7 +94,7 @@ TEST_P(RoundedFactors, KeepZerosAndDoNotHideValuesThatAreNotFinite) {
   }
 }
 
-// Many keys share little of the attention beside one that takes most, and gradients are tiny.
+// Keys have a large bias, one of them takes most of the attention, and gradients are tiny.
 TEST_P(RoundedFactors, GiveAttentionTheGradientsOfFloats) {
   constexpr AttentionShape kShape{.heads = 2, .kv_heads = 1, .head_dim = 40};
   const int tokens = cpu::is_twin(GetParam()) ? 71 : 1001;
@@ -102,7 +102,10 @@ TEST_P(RoundedFactors, GiveAttentionTheGradientsOfFloats) {
   const BatchLayout layout{.sequences = backend.allocate(DType::int32, 1, 3)};
   backend.write(layout.sequences, &sequence);
   const Tensor values = conformance::random_tensor(backend, random, tokens, kShape.qkv_width());
-  for (int t = 0; t < tokens; ++t) values.data<float>(t)[0] = 8;
+  for (int t = 0; t < tokens; ++t) {
+    values.data<float>(t)[0] = 8;
+    values.data<float>(t)[kShape.query_width() + 1] += 100;
+  }
   values.data<float>()[kShape.query_width()] = 9;
   const Tensor qkv = backend.compress(values, DType::float16);
   const Tensor dy =

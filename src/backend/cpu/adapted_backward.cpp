@@ -362,7 +362,11 @@ class AdaptedBackward : AdaptedProduct {
           {factors_.room_for_left(d_middles_[i]), factors_.room_for_right(terms[i].a)});
     machine_.pool.run(2 * std::ssize(terms), [&](std::int64_t task, int) {
       const InputFactors& own = input_factors_[task / 2];
-      task % 2 == 0 ? factors_.left(own.d_middle) : factors_.right(own.a);
+      if (task % 2 == 0) {
+        factors_.left(own.d_middle);
+      } else {
+        factors_.right(own.a);
+      }
     });
   }
 

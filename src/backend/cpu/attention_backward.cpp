@@ -52,6 +52,7 @@ class HeadBackward {
     gather(value, 0, tokens_, keys_);
     value_columns_ = transposed(keys_);
     gather(key, 0, tokens_, keys_);
+    if (factors_.rounds() && scoring_.cap == 0) centre_keys();
     key_columns_ = transposed(keys_);
     key_rows_ =
         factors_.right({keys_, head_step_, tokens_, dim_, keys_, head_step_, take(head_step_)});
@@ -114,10 +115,16 @@ class HeadBackward {
                                static_cast<int>(padded), position + 1 - static_cast<int>(window),
                                position, scoring_.scale, slope, scoring_.cap});
     const auto add_to_keys = [&](float* weights, float* x, float* sums) {
-      multiply({factors_.transposed_left(by_keys(weights, weights)),
-                factors_.right(head(x, x, right_scales_)), sums + begin * head_step_, head_step_,
-                keys, dim_, rows, 1, true});
+      multiply({.a = factors_.transposed_left(by_keys(weights, weights)),
+                .b = factors_.right(head(x, x, right_scales_)),
+                .c = sums + begin * head_step_,
+                .c_row_step = head_step_,
+                .rows = keys,
+                .cols = dim_,
+                .depth = rows,
+                .adds = true});
     };
+    // The first of these frees `scores_` for the second, and the third overwrites `gradients_`.
     add_to_keys(scores_, d_results_, d_values_);
     multiply({factors_.left(by_keys(gradients_, scores_)), factors_.from(key_rows_, begin, 0),
               d_queries_, head_step_, rows, dim_, keys});
@@ -152,6 +159,16 @@ class HeadBackward {
       kernels_.scale_add(from, 1, into == Into::add ? head.floats(t) : nullptr, dim_,
                          head.floats(t));
     }
+  }
+
+  /// A softmax ignores what all keys share, such as a bias, but rounding errors would grow with it.
+  void centre_keys() const {
+    float* shift = d_queries_;
+    const float factor = -1 / static_cast<float>(tokens_);
+    for (std::int64_t t = 0; t < tokens_; ++t)
+      kernels_.scale_add(keys_ + t * head_step_, factor, t > 0 ? shift : nullptr, dim_, shift);
+    for (float* key = keys_; key < keys_ + tokens_ * head_step_; key += head_step_)
+      kernels_.scale_add(shift, 1, key, dim_, key);
   }
 
   /// The right factor whose columns are the rows of `x`, and then zeros.

@@ -11,9 +11,12 @@ class Factors {
   Factors(const Kernels& kernels, bool may_round)
       : kernels_(kernels), rounds_(may_round && kernels.shorts.multiply != nullptr) {}
 
+  bool rounds() const { return rounds_; }
+
   /// Room that lasts as long as this does, for a whole tensor as a left or a right factor.
   Rounding room_for_left(const Tensor& x) {
-    return room_for(x, x.rows(), round_up(x.cols(), kernels_.strip_rows) / 2, x.rows());
+    const std::int64_t lanes = kernels_.strip_rows / 2;
+    return room_for(x, x.rows(), round_up(divide_up(x.cols(), 2), lanes), x.rows());
   }
   Rounding room_for_right(const Tensor& x) {
     return room_for(x, divide_up(x.rows(), 2), spread_step(x.cols()), x.cols());

@@ -249,7 +249,8 @@ struct FloatProduct {
   WishList* wishes = nullptr;
 };
 
-/// A matrix, and room for it in 16 bits. That has whole vectors in a row, and may be `x` itself.
+/// A matrix, and room for it in 16 bits, which may be `x` itself. A row of words is written in
+/// whole vectors.
 struct Rounding {
   const float* x;
   std::int64_t step;
@@ -260,8 +261,8 @@ struct Rounding {
   float* scales;
 };
 
-/// Float products at up to twice the rate, with about the precision of float16. Each row of the
-/// left factor and each column of the right one gets a scale and 16-bit integers, of which two
+/// Float products at up to twice the rate, with relative errors of about √depth · 1e-5. Each row of
+/// the left factor and each column of the right one gets a scale and 16-bit integers, of which two
 /// neighbours share a word that moves as a float would.
 struct ShortKernels {
   void (*round_rows)(const Rounding& left);
