@@ -412,6 +412,8 @@ class AdaptedBackward : AdaptedProduct {
     machine_.for_each(tokens, inputs, [&](std::int64_t token, int thread) {
       float* row = rows.data<float>(thread);
       float* out = dx.data<float>(token);
+      // Its lines arrive while the sums over the row are made.
+      prefetch(out, std::min<std::int64_t>(inputs, 1024) * sizeof(float));
       kernels_.expand(kept_at(kept_x, token), round_up(inputs, kBlock), kKeptType, row);
       kernels_.normalize_backward(row, row_norm(norm), d_input.data<float>(token), row);
       kernels_.scale_add(row, 1, into == Into::add ? out : nullptr, inputs, out);

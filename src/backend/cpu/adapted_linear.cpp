@@ -94,46 +94,59 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
   void read_input(const Tensor& x, const PreparedInput& input) {
     const auto zone = machine_.zone("inputs and adapters");
     prepare_terms();
-    // Fewer if each has many values, for the sake of the second-level cache.
-    const std::int64_t length = std::min(inputs > 2048 ? kBandUnit : 2 * kBandUnit, tokens);
+    const std::int64_t length = std::min(kBandUnit, tokens);
     const std::int64_t size = length * input_step_;
     const Scratch<float> room(cpu_, 2 * size * machine_.pool.size());
     machine_.pool.run(divide_up(tokens, length), [&](std::int64_t task, int thread) {
       float* band = room.at(2 * size * thread);
-      float* spare = band + size;
       const std::int64_t first = task * length;
       const std::int64_t count = std::min(length, tokens - first);
-      for (std::int64_t t = 0; t < count; ++t) take_row(x, first + t, band + t * input_step_);
       WishList wishes;
       input.wish(first, count, wishes);
       // This thread's next task is most likely the next band.
       wishes.add(x.data<float>(first + count),
                  std::min(length, tokens - first - count) * inputs * sizeof(float));
-      for (size_t i = 0; i < terms.size(); ++i) {
-        const Term& term = terms[i];
-        const std::int64_t rank = term.rank();
-        for (std::int64_t t = 0; term.dropout != 0 && t < count; ++t) {
-          drop_out({band + t * input_step_, static_cast<size_t>(inputs)}, term.dropout,
-                   term.dropout_key, first + t, 0, spare + t * input_step_);
-        }
-        float* middle = term.middle.data<float>(first);
-        kernels_.multiply_floats({.a = {term.dropout != 0 ? spare : band, input_step_},
-                                  .b = {prepared_[i].a_transposed.data<float>(), rank},
-                                  .c = middle,
-                                  .c_row_step = rank,
-                                  .rows = count,
-                                  .cols = rank,
-                                  .depth = inputs,
-                                  .arranged = prepared_[i].arranged,
-                                  .wishes = &wishes});
-        kernels_.scale_add(middle, term.scale, nullptr, count * rank, middle);
-        factors_.left(factors_.rows_of(prepared_[i].middle, first, count));
-      }
+      for (std::int64_t t = 0; norm.weight && t < count; ++t)
+        take_row(x, first + t, band + t * input_step_);
+      // Without a norm the adapters read `x` itself, and only one row at a time is copied.
+      const Strided rows =
+          norm.weight ? Strided{band, input_step_} : Strided{x.data<float>(first), inputs};
+      for (size_t i = 0; i < terms.size(); ++i) project(i, rows, first, count, band + size, wishes);
       for (std::int64_t t = 0; t < count; ++t) {
+        float* row = norm.weight ? band + t * input_step_ : band;
         wishes.grant(4);
-        input.put(band + t * input_step_, first + t);
+        if (!norm.weight) take_row(x, first + t, row);
+        wishes.grant(4);
+        input.put(row, first + t);
       }
     });
+  }
+
+  /// Makes a band's rows of a term's `middle`. `spare` has room for a band.
+  void project(size_t index, Strided rows, std::int64_t first, std::int64_t count, float* spare,
+               WishList& wishes) const {
+    const Term& term = terms[index];
+    const Prepared& own = prepared_[index];
+    const std::int64_t rank = term.rank();
+    if (term.dropout != 0) {
+      for (std::int64_t t = 0; t < count; ++t) {
+        drop_out({rows.data + t * rows.row_step, static_cast<size_t>(inputs)}, term.dropout,
+                 term.dropout_key, first + t, 0, spare + t * input_step_);
+      }
+      rows = {spare, input_step_};
+    }
+    float* middle = term.middle.data<float>(first);
+    kernels_.multiply_floats({.a = rows,
+                              .b = {own.a_transposed.data<float>(), rank},
+                              .c = middle,
+                              .c_row_step = rank,
+                              .rows = count,
+                              .cols = rank,
+                              .depth = inputs,
+                              .arranged = own.arranged,
+                              .wishes = &wishes});
+    kernels_.scale_add(middle, term.scale, nullptr, count * rank, middle);
+    factors_.left(factors_.rows_of(own.middle, first, count));
   }
 
   void take_row(const Tensor& x, std::int64_t token, float* row) const {

@@ -16,7 +16,7 @@ double CpuBackend::sum_of_squares(const Tensor& x) {
   const std::int64_t size = x.rows() * x.cols();
   const std::int64_t runs = divide_up(size, kRun);
   const Scratch<float> sums(*this, runs);
-  machine_.for_each(runs, kRun / 4, [&](std::int64_t run, int) {
+  machine_.for_each(runs, kRun, [&](std::int64_t run, int) {
     sums[run] = machine_.kernels.sum_of_squares(x.data<float>() + run * kRun,
                                                 std::min(kRun, size - run * kRun));
   });

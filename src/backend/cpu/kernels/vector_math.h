@@ -169,8 +169,10 @@ struct Math {
   KBIT_INLINE static F exp(F x) {
     const F least = V::splat(-80);
     const F bounded = V::min(V::splat(88), V::max(least, x));
-    const auto power = V::round(bounded * V::splat(1.44269504F));
-    const F n = V::to_float(power);
+    // Adding this rounds to an integer, and leaves it in the lowest bits as a float's exponent.
+    const F offset = V::splat(0x1.8p23F + 127);
+    const F power = V::fma(bounded, V::splat(1.44269504F), offset);
+    const F n = power - offset;
     // x - n·ln 2, with ln 2 in two parts.
     const F r = V::fma(n, V::splat(1.90465430e-9F), V::fma(n, V::splat(-0.693147182F), bounded));
     F y = V::splat(1.0F / 5040);
@@ -181,7 +183,7 @@ struct Math {
     y = V::fma(y, r, V::splat(0.5F));
     y = V::fma(y, r, V::splat(1));
     y = V::fma(y, r, V::splat(1));
-    const F two_to_n = V::as_float(V::shift_left(V::add(power, V::splat_int(127)), 23));
+    const F two_to_n = V::as_float(V::shift_left(V::as_ints(power), 23));
     return V::if_greater(least, x, V::splat(0), y * two_to_n);
   }
 
