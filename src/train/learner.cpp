@@ -72,7 +72,7 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Comput
   const std::int64_t head =
       spec.vocab_size *
       (logits * (4 + form + gathering + (spec.head.cap != 0 ? 12 : 0)) + form * 128 * panels);
-  // Floats leave no margin for the gaps between the layers' tensors, in which logits find no room.
+  // Logits do not fit the gaps that layers leave. Only an integer head's share has room to spare.
   const std::int64_t working = multiplies_floats && !device.has_own_memory
                                    ? limits.tokens * passing + head
                                    : std::max(limits.tokens * passing, head);
