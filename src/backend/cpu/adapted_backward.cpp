@@ -396,14 +396,12 @@ class AdaptedBackward : AdaptedProduct {
   void multiply_input_factors(size_t term, const Patch& patch, float* out, std::int64_t step,
                               Into into) const {
     const auto& [d_middle, a] = input_factors_[term];
-    factors_.multiply({.a = factors_.made(factors_.rows_of(d_middle, patch.token, patch.tokens)),
-                       .b = factors_.from(factors_.made(a), 0, patch.first),
-                       .c = out,
-                       .c_row_step = step,
-                       .rows = patch.tokens,
-                       .cols = patch.count,
-                       .depth = a.rows,
-                       .adds = into == Into::add});
+    factors_.multiply_part(d_middle, patch.token, a, patch.first,
+                           {.c = out,
+                            .c_row_step = step,
+                            .rows = patch.tokens,
+                            .cols = patch.count,
+                            .adds = into == Into::add});
   }
 
   void normalize_backward(const Tensor& d_input, const Tensor& dx, Into into) const {

@@ -168,15 +168,13 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
     if (member.term < terms.size()) {
       const Term& term = terms[member.term];
       const Prepared& own = prepared_[member.term];
-      factors_.multiply(
-          {.a = factors_.made(factors_.rows_of(own.middle, product.first_token, product.tokens)),
-           .b = factors_.from(factors_.made(own.b), 0, member.column - term.column + first),
-           .c = product.out,
-           .c_row_step = width,
-           .rows = product.tokens,
-           .cols = std::min(width, member.rows - first),
-           .depth = term.rank(),
-           .adds = true});
+      factors_.multiply_part(own.middle, product.first_token, own.b,
+                             member.column - term.column + first,
+                             {.c = product.out,
+                              .c_row_step = width,
+                              .rows = product.tokens,
+                              .cols = std::min(width, member.rows - first),
+                              .adds = true});
     }
     for (std::int64_t t = 0; kept_y && t < product.tokens; ++t) {
       kernels_.compress(product.out + t * width, width, kKeptType,

@@ -35,10 +35,6 @@ class Factors {
     const Strided columns = right(x);
     return {columns.data, 1, columns.row_step, columns.scales};
   }
-  /// What `left` or `right` gave.
-  Strided made(const Rounding& x) const {
-    return rounds_ ? Strided{x.words, x.word_step, 1, x.scales} : Strided{x.x, x.step};
-  }
 
   /// Some rows of a left factor.
   Rounding rows_of(Rounding a, std::int64_t first, std::int64_t count) const {
@@ -60,8 +56,21 @@ class Factors {
   void multiply(const FloatProduct& product) const {
     (rounds_ ? kernels_.shorts.multiply : kernels_.multiply_floats)(product);
   }
+  /// Gives `part` its factors and depth, from some rows and columns of two that were made before.
+  void multiply_part(const Rounding& a, std::int64_t first_row, const Rounding& b,
+                     std::int64_t first_col, FloatProduct part) const {
+    part.a = made(rows_of(a, first_row, part.rows));
+    part.b = from(made(b), 0, first_col);
+    part.depth = b.rows;
+    multiply(part);
+  }
 
  private:
+  /// What `left` or `right` gave.
+  Strided made(const Rounding& x) const {
+    return rounds_ ? Strided{x.words, x.word_step, 1, x.scales} : Strided{x.x, x.step};
+  }
+
   Rounding room_for(const Tensor& x, std::int64_t rows, std::int64_t step, std::int64_t scales) {
     Rounding result{x.data<float>(), x.cols(), x.rows(), x.cols()};
     if (!rounds_) return result;
