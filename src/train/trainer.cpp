@@ -142,8 +142,8 @@ void Trainer::evaluate_if_due() {
   if (is_done || !course_.timetable.evaluates(state_.step)) return;
   const auto [loss, accuracy] =
       mean_score(trainee_.learner, course_.data.held_out.examples, trainee_.limits);
-  log::info("step {}/{}  held-out loss {:.4f}  accuracy {:.1f}%", state_.step, state_.max_steps,
-            loss, 100 * accuracy);
+  log::info("step {}/{}  held-out loss {:.4f}  token accuracy {:.1f}%", state_.step,
+            state_.max_steps, loss, 100 * accuracy);
   add_to_log({.step = state_.step,
               .epoch = state_.epoch,
               .eval_loss = loss,
@@ -180,7 +180,7 @@ fs::path Trainer::save_checkpoint() {
 std::string Trainer::progress_line(double loss, double accuracy, double rate) const {
   const double seconds_a_step = step_seconds_ / static_cast<double>(state_.step - first_step_);
   return fmt::format(
-      "step {}/{}  loss {:.4f}  accuracy {:.1f}%  rate {:.2e}  {:.0f} tokens/s  {} left",
+      "step {}/{}  loss {:.4f}  token accuracy {:.1f}%  rate {:.2e}  {:.0f} tokens/s  {} left",
       state_.step, state_.max_steps, loss, 100 * accuracy, rate, tokens_per_second(),
       time_span(seconds_a_step * static_cast<double>(state_.max_steps - state_.step)));
 }

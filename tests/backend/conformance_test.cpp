@@ -209,6 +209,35 @@ TEST_P(Isas, TheFusedLossEqualsItsSteps) {
   }
 }
 
+TEST_P(Isas, TokenAccuracyGivesATieToTheLowestId) {
+  constexpr std::int64_t kCols = 64;
+  constexpr int kVocabulary = 800;
+  // These rows of the head are equal: two in one slab, and one in a later slab.
+  const std::vector<TokenId> tied{300, 310, 700};
+  std::vector<float> rows(kVocabulary * kCols);
+  for (const TokenId id : tied) rows[id * kCols] = 1;
+  cpu::CpuBackend backend(GetParam(), 2);
+  const Head head{{conformance::make_matrix(backend,
+                                            {.rows = kVocabulary,
+                                             .cols = kCols,
+                                             .storage = Storage::bfloat16,
+                                             .compute = Compute::fast,
+                                             .may_round = true},
+                                            rows)}};
+  const Tensor x = backend.upload(std::vector<float>(3 * kCols, 1), 3);
+  const Tensor ids = backend.upload(tied);
+  const Tensor losses = backend.allocate(DType::float32, 3, 2);
+  const Tensor dx = backend.allocate(DType::float32, 3, kCols);
+  const auto hits = [&] {
+    const auto pairs = backend.download<float>(losses);
+    return std::vector{pairs[1], pairs[3], pairs[5]};
+  };
+  backend.Backend::head_loss(x, head, ids, losses, 1, dx);
+  EXPECT_EQ(hits(), (std::vector<float>{1, 0, 0}));
+  backend.head_loss(x, head, ids, losses, 1, dx);
+  EXPECT_EQ(hits(), (std::vector<float>{1, 0, 0}));
+}
+
 // The fused backward step rounds gradients, which a matrix that is held as floats must not get.
 TEST(Adapters, AreFusedOnlyWithMatricesHeldAsIntegers) {
   cpu::CpuBackend backend(cpu::available_isas().front(), 1);

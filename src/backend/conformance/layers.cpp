@@ -66,7 +66,8 @@ class LayerChecks : Checks {
       compare("loss", 1e-5, [&](Backend& backend, Random& random) {
         const Tensor losses = backend.allocate(DType::float32, 2, 2);
         Floats values = bells(random, 2L * cols, 10);
-        values[0] = std::ranges::max(values) + 1;
+        // Both targets tie for the largest logit. Only the first is the argmax.
+        values[0] = values[cols - 1] = values[cols] = values.back() = std::ranges::max(values) + 1;
         const Tensor logits = backend.upload(values, 2);
         backend.cross_entropy(logits, backend.upload(std::vector{0, cols - 1}), losses,
                               cols == 38 ? 0 : 3);

@@ -1,5 +1,6 @@
 #include "backend/cpu/cpu_backend.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <cstring>
@@ -154,10 +155,11 @@ void CpuBackend::cross_entropy(const Tensor& logits, const Tensor& targets, cons
     const TokenId target = *targets.data<TokenId>(row);
     const float top = kernels.largest(z, logits.cols());
     const float gap = top - z[target];
+    const bool is_argmax = gap == 0 && std::find(z, z + target, top) == z + target;
     const float total = weight == 0 ? kernels.sum_exp(z, logits.cols(), top, 1, -HUGE_VALF)
                                     : kernels.exponentiate(z, logits.cols(), top);
     *losses.data<float>(row) = gap + std::log(total);
-    losses.data<float>(row)[1] = gap == 0 ? 1 : 0;
+    losses.data<float>(row)[1] = is_argmax ? 1 : 0;
     if (weight == 0) return;
     z[target] -= total;
     kernels.scale_add(z, weight / total, nullptr, logits.cols(), z);

@@ -1,6 +1,7 @@
 // A frozen head with its loss and its backward step, where no logit reaches memory as a float.
 // A slab of logits becomes exp(logit - the slab's largest), and is rounded as a gradient at once.
 // What that lacks of the softmax is one factor, which later goes into the slab's scale.
+#include <algorithm>
 #include <cmath>
 
 #include "backend/cpu/linear_backward.h"
@@ -22,7 +23,8 @@ class HeadLoss {
         tops_(cpu.temporary(DType::float32, tokens_, gradient_.slabs())),
         sums_(cpu.temporary(DType::float32, tokens_, gradient_.slabs())),
         target_slabs_(cpu.temporary(DType::float32, tokens_, kSlab)),
-        target_logits_(cpu, tokens_) {}
+        target_logits_(cpu, tokens_),
+        is_first_in_slab_(cpu, tokens_) {}
 
   const RoundedGradient& run(const Tensor& losses, float weight) const {
     {
@@ -80,7 +82,11 @@ class HeadLoss {
 
   void exponentiate(std::int64_t slab, std::int64_t token, float* row) const {
     const bool has_target = targets_[token] / kSlab == slab;
-    if (has_target) target_logits_[token] = row[targets_[token] % kSlab];
+    if (has_target) {
+      float* target = row + targets_[token] % kSlab;
+      target_logits_[token] = *target;
+      is_first_in_slab_[token] = std::find(row, target, *target) == target ? 1 : 0;
+    }
     sums_.data<float>(token)[slab] =
         kernels_.exponentiate(row, count_in(slab), tops_.data<float>(token)[slab]);
     if (has_target) std::copy_n(row, count_in(slab), target_slabs_.data<float>(token));
@@ -91,13 +97,15 @@ class HeadLoss {
     const std::int64_t slabs = gradient_.slabs();
     float* factors = tops_.data<float>(token);
     const float top = kernels_.largest(factors, slabs);
+    const std::int64_t top_slab = std::find(factors, factors + slabs, top) - factors;
     kernels_.exponentiate(factors, slabs, top);
     double total = 0;
     for (std::int64_t slab = 0; slab < slabs; ++slab)
       total += double{factors[slab]} * sums_.data<float>(token)[slab];
     const float gap = top - target_logits_[token];
     loss[0] = gap + static_cast<float>(std::log(total));
-    loss[1] = gap == 0 ? 1 : 0;
+    // As in argmax, the lowest id wins a tie.
+    loss[1] = gap == 0 && top_slab == targets_[token] / kSlab ? is_first_in_slab_[token] : 0;
 
     const auto share = static_cast<float>(weight / total);
     for (std::int64_t slab = 0; slab < slabs; ++slab) {
@@ -124,6 +132,8 @@ class HeadLoss {
   /// For each token, those terms of the slab that holds its target.
   const Tensor target_slabs_;
   const Scratch<float> target_logits_;
+  /// 1 if no earlier logit of that slab equals the target's, and otherwise 0.
+  const Scratch<float> is_first_in_slab_;
 };
 
 }  // namespace

@@ -367,7 +367,8 @@ void ReferenceBackend::cross_entropy(const Tensor& logits, const Tensor& targets
     const auto shares = softmax({logits.data<float>(row), logits.data<float>(row + 1)});
     const TokenId target = *targets.data<TokenId>(row);
     *losses.data<float>(row) = static_cast<float>(-std::log(shares[target]));
-    losses.data<float>(row)[1] = shares[target] == std::ranges::max(shares) ? 1 : 0;
+    const float* z = logits.data<float>(row);
+    losses.data<float>(row)[1] = std::max_element(z, z + logits.cols()) == z + target ? 1 : 0;
     for (TokenId id = 0; id < logits.cols() && weight != 0; ++id) {
       logits.data<float>(row)[id] =
           static_cast<float>(weight * (shares[id] - (id == target ? 1 : 0)));

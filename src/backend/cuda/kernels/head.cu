@@ -151,16 +151,20 @@ KBIT_DEVICE void cross_entropy(const CrossEntropy& a, HeadTeam& team) {
   // One pass finds the largest and the sum, which is kept relative to the largest so far.
   float own_top = -FLT_MAX;
   float total = 0;
-  for_logits(team, a.logits, a.vocabulary, [&](int, float z) {
+  // As in argmax, the lowest id wins a tie.
+  float earlier_ties = 0;
+  for_logits(team, a.logits, a.vocabulary, [&](int id, float z) {
+    if (id < target && z == target_logit) earlier_ties = 1;
     const float share = expf(-fabsf(z - own_top));
     total = z > own_top ? total * share + 1 : total + share;
     own_top = greater(own_top, z);
   });
   const float top = team.reduce(own_top, Largest());
   total = team.reduce(total * expf(own_top - top), Sum());
+  earlier_ties = team.reduce(earlier_ties, Sum());
   if (thread_index() == 0) {
     a.losses[2 * row] = top - target_logit + logf(total);
-    a.losses[2 * row + 1] = top == target_logit ? 1 : 0;
+    a.losses[2 * row + 1] = top == target_logit && earlier_ties == 0 ? 1 : 0;
   }
   if (a.weight == 0) return;
   const float factor = a.weight / total;
