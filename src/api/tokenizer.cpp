@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "api/state.h"
+#include "base/json_numbers.h"
 #include "base/utf8.h"
 #include "model/adapter/adapter_base.h"
 #include "model/families/dialects.h"
@@ -14,23 +15,23 @@ namespace kbit {
 Conversation::Conversation() : json_(R"({"messages":[]})") {}
 
 Conversation Conversation::from_json(std::string_view json) {
-  Json request = parse_json(json, "the conversation");
+  Json request = parse_json_as_spelled(json, "the conversation");
   if (request.is_array()) request = Json{{"messages", std::move(request)}};
   if (!request.is_object() || !request.contains("messages") || !request["messages"].is_array()) {
     throw error("the conversation has no list of messages")
         .cure(R"(write it as {{"messages": [{{"role": "user", "content": "Hi"}}]}})");
   }
   Conversation conversation;
-  conversation.json_ = request.dump();
+  conversation.json_ = dump_json(request);
   return conversation;
 }
 
 Conversation& Conversation::add(std::string_view role, std::string_view content) {
   utf8::require_valid(role, "the role");
   utf8::require_valid(content, "the message");
-  Json request = Json::parse(json_);
+  Json request = parse_json_as_spelled(json_, "the conversation");
   request["messages"].push_back({{"role", role}, {"content", content}});
-  json_ = request.dump();
+  json_ = dump_json(request);
   return *this;
 }
 
@@ -71,7 +72,7 @@ RenderedChat Tokenizer::render(const Conversation& conversation) const {
     throw error("{} has no chat template", state_->name)
         .cure("give one with --chat-template, or use a raw prompt");
   }
-  return chat->render(Json::parse(conversation.json()));
+  return chat->render(parse_json_as_spelled(conversation.json(), "the conversation"));
 }
 
 }  // namespace kbit

@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include <algorithm>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -9,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/json_numbers.h"
 
 namespace kbit {
 namespace {
@@ -17,7 +19,8 @@ namespace {
 /// takes quadratic time on a large object, such as a config's thousands of added tokens.
 class JsonBuilder final : public nlohmann::json_sax<Json> {
  public:
-  explicit JsonBuilder(std::string_view what) : what_(what) {}
+  JsonBuilder(std::string_view what, bool keeps_spelling)
+      : what_(what), keeps_spelling_(keeps_spelling) {}
 
   Json finish() { return std::move(open_.front().values.front()); }
 
@@ -25,7 +28,15 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   bool boolean(bool value) override { return add(value); }
   bool number_integer(number_integer_t value) override { return add(value); }
   bool number_unsigned(number_unsigned_t value) override { return add(value); }
-  bool number_float(number_float_t value, const string_t& /*text*/) override { return add(value); }
+  bool number_float(number_float_t value, const string_t& text) override {
+    // Printers disagree on when and how to write an exponent.
+    if (!keeps_spelling_ || (text.find('e') == string_t::npos && Json(value).dump() == text))
+      return add(value);
+    Json::binary_t::container_type spelling(text.begin(), text.end());
+    // The parser has put the locale's decimal point in.
+    std::ranges::replace(spelling, ',', '.');
+    return add(Json::binary(std::move(spelling)));
+  }
   bool string(string_t& value) override { return add(std::move(value)); }
   bool binary(binary_t& value) override { return add(std::move(value)); }
 
@@ -82,6 +93,7 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   }
 
   std::string_view what_;
+  bool keeps_spelling_;
   /// The first holds only the whole value.
   std::vector<Container> open_ = std::vector<Container>(1);
 };
@@ -89,7 +101,13 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view what) {
-  JsonBuilder builder(what);
+  JsonBuilder builder(what, /*keeps_spelling=*/false);
+  Json::sax_parse(text, &builder);
+  return builder.finish();
+}
+
+Json parse_json_as_spelled(std::string_view text, std::string_view what) {
+  JsonBuilder builder(what, /*keeps_spelling=*/true);
   Json::sax_parse(text, &builder);
   return builder.finish();
 }

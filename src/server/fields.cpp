@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/json_numbers.h"
 #include "base/strings.h"
 
 namespace kbit::server {
@@ -43,7 +44,7 @@ HttpResponse ApiError::to_response() const {
 }
 
 std::string to_text(const Json& json) {
-  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return dump_json(json);
 }
 
 HttpResponse json_response(const Json& json) {
@@ -53,12 +54,12 @@ HttpResponse json_response(const Json& json) {
 Json parse_body(std::string_view body) {
   Json json;
   try {
-    json = parse_json(body, "the body");
+    json = parse_json_as_spelled(body, "the body");
   } catch (const Error& failure) {
     throw Error(failure.cause());
   }
   if (!json.is_object())
-    throw error("the body is a JSON {}, where an object is expected", json.type_name());
+    throw error("the body is a JSON {}, where an object is expected", type_name_of(json));
   for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
     if (key != "logit_bias") check_key_counts(value);
   }
@@ -67,8 +68,8 @@ Json parse_body(std::string_view body) {
 
 Fields::Fields(const Json& object, std::string path) : object_(&object), path_(std::move(path)) {
   if (!object.is_object()) {
-    throw ApiError(error("{} is a JSON {}, where an object is expected", path_, object.type_name()),
-                   path_);
+    throw ApiError(
+        error("{} is a JSON {}, where an object is expected", path_, type_name_of(object)), path_);
   }
 }
 
@@ -142,7 +143,7 @@ std::optional<bool> Fields::flag(const char* key) {
 std::optional<int> Fields::integer(const char* key, int least, int most) {
   const Json* value = any(key);
   if (value == nullptr) return {};
-  const double number = value->is_number() ? value->get<double>() : NAN;
+  const auto number = static_cast<double>(number_of(*value).value_or(NAN));
   if (number >= least && number <= most && number == std::floor(number))
     return static_cast<int>(number);
   throw invalid(key, fmt::format("a whole number from {} to {}", least, most));
@@ -151,7 +152,7 @@ std::optional<int> Fields::integer(const char* key, int least, int most) {
 std::optional<float> Fields::number(const char* key, double least, double most) {
   const Json* value = any(key);
   if (value == nullptr) return {};
-  const double number = value->is_number() ? value->get<double>() : NAN;
+  const auto number = static_cast<double>(number_of(*value).value_or(NAN));
   if (number >= least && number <= most) return static_cast<float>(number);
   throw invalid(key, fmt::format("a number from {} to {}", least, most));
 }
@@ -162,7 +163,7 @@ void Fields::accept(std::initializer_list<const char*> keys) {
 
 void Fields::unsupported(const char* key, std::string_view neutral, std::string_view cure) {
   const Json* value = any(key);
-  if (value == nullptr || value->empty() || *value == parse_json(neutral, key)) return;
+  if (value == nullptr || value->empty() || comparable(*value) == parse_json(neutral, key)) return;
   const std::string usual =
       neutral == "null" ? "leave it out" : fmt::format("leave it out, or set it to {}", neutral);
   throw ApiError(error("{} is not supported", path_of(key)).cure("{}", cure.empty() ? usual : cure),

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/json_numbers.h"
 #include "base/strings.h"
 
 namespace kbit::server {
@@ -38,9 +39,10 @@ std::vector<std::pair<TokenId, float>> read_bias(Fields& body, int vocab_size) {
   for (const auto& [key, value] : given->get_ref<const Json::object_t&>()) {
     const TokenId id = to_number<TokenId>(key).value_or(-1);
     if (id < 0 || id >= vocab_size) throw outside_vocabulary("logit_bias", key, vocab_size);
-    if (!value.is_number() || std::abs(value.get<double>()) > 100)
+    const std::optional<long double> number = number_of(value);
+    if (!number || std::abs(*number) > 100)
       throw body.invalid("logit_bias", "a number from -100 to 100 for each token id");
-    bias.emplace_back(id, value.get<float>());
+    bias.emplace_back(id, static_cast<float>(*number));
   }
   return bias;
 }

@@ -6,6 +6,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
+#include "base/json_numbers.h"
 #include "base/strings.h"
 
 namespace kbit::train {
@@ -25,8 +27,15 @@ std::vector<nlohmann::json> tool_calls_in(std::string_view text) {
     }
     const char* key = value.contains("arguments") ? "arguments" : "parameters";
     if (!value.contains("name") || !value.contains(key)) continue;
+    const auto end = static_cast<size_t>(stream.tellg());
+    try {
+      // Long ids may differ in digits that a double lacks.
+      value = comparable(parse_json_as_spelled(text.substr(at, end - at), "a call"));
+    } catch (const Error&) {
+      continue;
+    }
     calls.push_back(nlohmann::json::array({value["name"], value[key]}));
-    at = static_cast<size_t>(stream.tellg()) - 1;
+    at = end - 1;
   }
   return calls;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <map>
 #include <set>
 #include <string>
@@ -9,6 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_numbers.h"
 #include "engine/grammar/matcher.h"
 #include "engine/grammar/regex.h"
 #include "engine/grammar/schema_keywords.h"
@@ -42,7 +44,7 @@ Interval interval_of(const Schemas& schemas) {
   Interval interval;
   const auto narrow = [&](Interval::Bound& bound, int sign, const char* keyword, bool excludes) {
     for (const Json* given : values_of(schemas, keyword)) {
-      const auto value = given->get<long double>();
+      const long double value = number_of(*given).value_or(0);
       if (sign * value > sign * bound.value || (value == bound.value && excludes))
         bound = {value, excludes};
     }
@@ -52,6 +54,19 @@ Interval interval_of(const Schemas& schemas) {
   narrow(interval.high, -1, "maximum", false);
   narrow(interval.high, -1, "exclusiveMaximum", true);
   return interval;
+}
+
+using NumbersByText = std::map<std::string, long double>;
+
+/// Collects the numbers in `value` that `add_number` may be unable to write as they are spelled.
+void find_unusual_numbers(const Json& value, NumbersByText& found) {
+  constexpr long double kShortIntegers = 1e15L;
+  if (value.is_structured()) {
+    for (const Json& member : value) find_unusual_numbers(member, found);
+  } else if (const std::optional<long double> number = number_of(value)) {
+    if (!value.is_number_integer() || std::abs(*number) >= kShortIntegers)
+      found.emplace(dump_json(value), *number);
+  }
 }
 
 class SchemaCompiler {
@@ -67,6 +82,7 @@ class SchemaCompiler {
       unwritten_.pop_back();
       expand(next->second, {}, next->first, {});
     }
+    admit_listed_numbers();
     // Inner lists first, since a listed object is checked against them.
     std::for_each(lists_.rbegin(), lists_.rend(), [this](const auto& list) { add_listed(list); });
     return rule;
@@ -162,19 +178,44 @@ class SchemaCompiler {
     if (has(json_types::kObject)) add_object(rule, schemas);
   }
 
+  /// The rules for numbers limit digits, which must not rule out a number that the schema lists.
+  void admit_listed_numbers() {
+    NumbersByText listed;
+    std::set<const Json*> seen;
+    for (const Listing& listing : lists_) {
+      const Json* values = listing.constants.empty() ? listing.enums[0] : listing.constants[0];
+      if (seen.insert(values).second) find_unusual_numbers(*values, listed);
+    }
+    if (listed.empty()) return;
+    for (const auto& [limits, rule] : numbers_) {
+      const auto& [low, excludes_low, high, excludes_high, is_integer] = limits;
+      spend(listed.size());
+      std::vector<std::string> texts;
+      for (const auto& [text, number] : listed) {
+        if ((excludes_low ? number > low : number >= low) &&
+            (excludes_high ? number < high : number <= high) &&
+            (!is_integer || number == std::floor(number))) {
+          texts.push_back(text);
+        }
+      }
+      g_.one_of(rule.start, rule.end(), texts);
+    }
+  }
+
   void add_listed(const Listing& listing) {
     Matcher others(g_, listing.others);
     const bool is_constant = !listing.constants.empty();
     std::vector<std::string> texts;
     for (const Json& value :
          is_constant ? Json::array({*listing.constants[0]}) : *listing.enums[0]) {
-      const auto is_value = [&](const Json* constant) { return *constant == value; };
+      const Json wanted = comparable(value);
+      const auto is_value = [&](const Json* other) { return comparable(*other) == wanted; };
       const auto lists_value = [&](const Json* list) {
         if (!is_constant && list == listing.enums[0]) return true;
         spend(list->size());
-        return std::find(list->begin(), list->end(), value) != list->end();
+        return std::ranges::any_of(*list, [&](const Json& other) { return is_value(&other); });
       };
-      std::string text = value.dump();
+      std::string text = dump_json(value);
       spend(text.size() / 4 + 1);
       if (std::ranges::all_of(listing.constants, is_value) &&
           std::ranges::all_of(listing.enums, lists_value) && others.would_end_with(text)) {

@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_numbers.h"
 
 namespace kbit::grammar {
 namespace {
@@ -24,7 +25,8 @@ const std::map<std::string_view, KeywordShape>& enforced_keywords() {
                                     [](const Json& v) { return v.is_object() || v.is_boolean(); }};
   static const KeywordShape kList{"a list", [](const Json& v) { return v.is_array(); }};
   static const KeywordShape kText{"a string", [](const Json& v) { return v.is_string(); }};
-  static const KeywordShape kNumber{"a number", [](const Json& v) { return v.is_number(); }};
+  static const KeywordShape kNumber{"a number",
+                                    [](const Json& v) { return number_of(v).has_value(); }};
   static const KeywordShape kCount{"a whole number of at least 0", [](const Json& v) {
                                      return v.is_number_integer() && v.get<double>() >= 0;
                                    }};
@@ -81,8 +83,8 @@ Json listed_values(const Json& schema) {
 
 bool differ_in_type_or_value(const Json& first, const Json& second) {
   if ((types_of(first) & types_of(second)) == 0) return true;
-  const Json ours = listed_values(first);
-  const Json theirs = listed_values(second);
+  const Json ours = comparable(listed_values(first));
+  const Json theirs = comparable(listed_values(second));
   // Objects may be equal in another order.
   return !ours.is_null() && !theirs.is_null() && std::ranges::none_of(ours, [&](const Json& value) {
     return value.is_structured() || std::find(theirs.begin(), theirs.end(), value) != theirs.end();
@@ -135,7 +137,7 @@ const Json* keyword_of(const Json& schema, const char* name) {
 void check_keywords(const Json& schema) {
   if (schema.is_boolean()) return;
   if (!schema.is_object())
-    throw error("a schema is a JSON {}, where an object is expected", schema.type_name());
+    throw error("a schema is a JSON {}, where an object is expected", type_name_of(schema));
   for (const auto& [keyword, value] : schema.get_ref<const Json::object_t&>()) {
     if (demands_nothing(keyword, value)) continue;
     const auto found = enforced_keywords().find(keyword);
@@ -160,7 +162,7 @@ unsigned types_of(const Json& schema) {
   for (const Json& name : type->is_array() ? *type : Json::array({*type})) {
     const auto found = name.is_string() ? kTypes.find(name.get<std::string>()) : kTypes.end();
     if (found == kTypes.end()) {
-      throw error("the schema keyword 'type' has the value {}", name.dump())
+      throw error("the schema keyword 'type' has the value {}", dump_json(name))
           .cure("use null, boolean, integer, number, string, array or object");
     }
     types |= found->second;
@@ -176,7 +178,7 @@ const Json& resolve_reference(const Json& root, const Json& reference) {
     // Reported below.
   }
   throw error("the schema keyword '$ref' has the value {}, which is not in the schema",
-              reference.dump())
+              dump_json(reference))
       .cure("point within it, as in \"#/$defs/Name\"");
 }
 

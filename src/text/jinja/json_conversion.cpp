@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_numbers.h"
 #include "base/utf8.h"
 #include "text/jinja/comparison.h"
 #include "text/jinja/printing.h"
@@ -16,6 +17,18 @@ namespace {
 Value string_from_json(const std::string& bytes, Mark mark) {
   utf8::require_valid(bytes, "a string given to the template");
   return Text(bytes, mark);
+}
+
+Value spelled_number(const Json& json) {
+  // An Integer holds any number of so many digits.
+  constexpr size_t kMostDigits = 38;
+  const std::string text = dump_json(json);
+  const std::string_view digits = std::string_view(text).substr(text.starts_with('-') ? 1 : 0);
+  if (digits.size() > kMostDigits || digits.find_first_of(".eE") != std::string_view::npos)
+    return Value::spelled(static_cast<double>(number_of(json).value_or(0)), text);
+  Integer size = 0;
+  for (const char digit : digits) size = 10 * size + (digit - '0');
+  return text.starts_with('-') ? -size : size;
 }
 
 std::optional<std::string> json_escape(char32_t code, bool ascii_only) {
@@ -128,6 +141,7 @@ Value value_from_json(const Json& json, Mark mark) {
   if (json.is_number_unsigned()) return json.get<std::uint64_t>();
   if (json.is_number_integer()) return json.get<std::int64_t>();
   if (json.is_number_float()) return json.get<double>();
+  if (json.is_binary()) return spelled_number(json);
   if (json.is_string()) return string_from_json(json.get_ref<const std::string&>(), mark);
   if (json.is_array()) {
     Items items;

@@ -77,6 +77,8 @@ void append_repr(Text& out, const Value& value) {
     out.append(value.truthy() ? "True" : "False");
   } else if (value.is_integer()) {
     out.append(fmt::format("{}", value.as_integer()));
+  } else if (const Text* const spelling = value.spelling()) {
+    out.append(*spelling);
   } else if (value.is_float()) {
     out.append(float_repr(value.as_float()));
   } else if (value.is_sequence()) {

@@ -38,6 +38,12 @@ Value Value::undefined(std::string_view reason) {
   return value;
 }
 
+Value Value::spelled(double number, std::string_view spelling) {
+  Value value;
+  value.data_ = Spelled{number, make_metered<Text>(spelling)};
+  return value;
+}
+
 Value Value::list(Items items) {
   return Sequence{.kind = SequenceKind::list, .items = std::move(items)};
 }
@@ -67,7 +73,13 @@ std::int64_t Value::as_index() const {
 
 double Value::as_float() const {
   if (!is_number()) reject("a number");
+  if (const auto* own = std::get_if<Spelled>(&data_)) return own->number;
   return is_float() ? std::get<double>(data_) : static_cast<double>(as_integer());
+}
+
+const Text* Value::spelling() const {
+  const auto* own = std::get_if<Spelled>(&data_);
+  return own != nullptr ? own->text.get() : nullptr;
 }
 
 const Text& Value::as_text() const {

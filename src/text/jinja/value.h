@@ -43,6 +43,8 @@ class Value {
 
   /// What a missing name, key or attribute gives. `reason` is the error for using it.
   static Value undefined(std::string_view reason);
+  /// A float that prints as `spelling`.
+  static Value spelled(double number, std::string_view spelling);
   static Value list(Items items);
   static Value tuple(Items items);
 
@@ -51,7 +53,7 @@ class Value {
   bool is_bool() const { return std::holds_alternative<bool>(data_); }
   /// As in Python, booleans are integers.
   bool is_integer() const { return is_bool() || std::holds_alternative<Integer>(data_); }
-  bool is_float() const { return std::holds_alternative<double>(data_); }
+  bool is_float() const { return std::holds_alternative<double>(data_) || spelling() != nullptr; }
   bool is_number() const { return is_integer() || is_float(); }
   bool is_string() const { return std::holds_alternative<String>(data_); }
   bool is_sequence() const { return std::holds_alternative<SequencePointer>(data_); }
@@ -64,6 +66,8 @@ class Value {
   /// An integer used as a position or count, clamped so that sums of a few cannot overflow.
   std::int64_t as_index() const;
   double as_float() const;
+  /// Null unless this is a float with a spelling of its own.
+  const Text* spelling() const;
   const Text& as_text() const;
   std::string_view as_view() const { return as_text().view(); }
   /// Null for none.
@@ -99,12 +103,17 @@ class Value {
     bool markup = false;
     bool operator==(const String&) const = default;
   };
+  struct Spelled {
+    double number;
+    std::shared_ptr<const Text> text;
+    bool operator==(const Spelled&) const = default;
+  };
   using SequencePointer = std::shared_ptr<const Sequence>;
   using DictPointer = std::shared_ptr<const Dict>;
 
   void contain(const Value& item);
 
-  std::variant<std::monostate, Undefined, bool, Integer, double, String, SequencePointer,
+  std::variant<std::monostate, Undefined, bool, Integer, double, Spelled, String, SequencePointer,
                DictPointer, Object*>
       data_;
   /// How deeply containers nest in this. Bounded, because destructors recurse.
