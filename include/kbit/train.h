@@ -13,9 +13,12 @@
 
 namespace kbit {
 
+/// For `max_length`: a row may be as long as the model's context.
+inline constexpr int kWholeRows = -1;
+
 /// How files become examples.
 struct RowFormat {
-  /// A name that iconv knows. Empty means Unicode or Windows-1252.
+  /// A name that iconv knows. Empty means UTF-8. A file's byte-order mark overrides it.
   std::string data_encoding;
   /// What a row of plain text is: "line" (the default) or "paragraph".
   std::string sample_by;
@@ -24,7 +27,7 @@ struct RowFormat {
   /// Words in the names of a folder's files. Empty means the usual ones.
   std::string dataset_train_split;
   std::string dataset_test_split;
-  /// More bad rows than this share are an error. Unset means a tenth, or 4 rows if that is more.
+  /// More bad rows than this fraction are an error. Unset means 1%, or 4 rows if that is more.
   std::optional<double> max_bad_fraction;
   /// Unusual columns. Empty means to detect them.
   std::string prompt_field;
@@ -32,7 +35,7 @@ struct RowFormat {
   std::string dataset_text_field;
   /// Empty means the tokenizer's.
   std::string eos_token;
-  /// 0 means 2048, or the model's context if that is shorter.
+  /// 0 means 2048, or the model's context if that is shorter. See also kWholeRows.
   int max_length = 0;
   bool assistant_only_loss = true;
   bool completion_only_loss = true;
@@ -77,9 +80,10 @@ struct LogEntry {
   double grad_norm = 0;
   double learning_rate = 0;
   std::optional<double> eval_loss;
-  /// The share of tokens that the model ranked first, of those that either loss is for.
+  /// Token accuracy: the fraction of the loss's tokens that are the model's argmax.
   double accuracy = 0;
-  /// With `eval_loss`, the answers to the first held-out prompts.
+  /// With `eval_loss`, the answers to the first held-out prompts. They are not stored, so the
+  /// entries from before a resumed checkpoint have none.
   std::vector<std::string> samples;
 };
 
@@ -90,7 +94,11 @@ struct TrainOptions : RowOptions, OptimizerOptions {
   std::optional<std::string> resume_from_checkpoint;
 
   std::vector<std::string> eval_data;
+  /// Rows are held out by a hash of their prompt and `data_seed`, so this is the expected fraction.
   double eval_fraction = 0;
+  std::uint64_t data_seed = 42;
+  /// Unless empty, a file to write the held-out rows to, as JSON Lines.
+  std::string save_held_out;
 
   // These make a new adapter. One that is trained further keeps its own settings.
   bool use_peft = true;
@@ -110,6 +118,9 @@ struct TrainOptions : RowOptions, OptimizerOptions {
   int gradient_accumulation_steps = 1;
   bool packing = false;
   bool shuffle = true;
+  /// TRL's extra shuffle before training, which does not change `shuffle`. In runs that began when
+  /// it did, it still does.
+  std::optional<bool> shuffle_dataset;
   std::uint64_t seed = 42;
 
   double num_train_epochs = 1;
@@ -144,7 +155,8 @@ struct TrainOptions : RowOptions, OptimizerOptions {
   int sample_answers = 2;
   /// "none" or "tensorboard".
   std::string report_to = "none";
-  /// For the model card: what repeats the run. It is no command-line option.
+  /// What repeats the run. The model card quotes it, so it should hold no private path. It is no
+  /// command-line option.
   std::string command;
   /// Is given each new entry of the log.
   std::function<void(const LogEntry&)> on_log;
@@ -241,6 +253,9 @@ TrainingPreview preview_training(const std::string& model, const TrainOptions& o
                                  int examples);
 
 struct RowEvalOptions : RowOptions {
+  /// Scores only the rows of `data` that the adapter's run held out. That run's row options take
+  /// the place of the defaults.
+  bool held_out = false;
   /// Also answers the rows' prompts, greedily.
   bool generate = false;
   int max_answers = 100;
@@ -264,13 +279,15 @@ struct AnswerScore {
 
 struct RowScore {
   double loss = 0;
-  /// The share of tokens that the model ranked first.
+  /// Token accuracy: the fraction of tokens that are the model's argmax.
   double accuracy = 0;
   std::vector<std::string> answers;
   AnswerScore score;
 };
 
 struct RowEvaluation : RowScore {
+  /// Without those that were dropped.
+  std::int64_t rows = 0;
   /// Those that training would learn from.
   std::int64_t tokens = 0;
   /// For an adapter, the score without it.

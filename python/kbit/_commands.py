@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from kbit import _native
 from kbit._data import files_of, with_files
-from kbit._keywords import native_keywords, path_of
+from kbit._keywords import native_keywords, path_of, row_keywords
 from kbit._model import Model
 from kbit.errors import KeywordError
 from kbit.options import ExportOptions, MergeOptions, QuantizeOptions, StrPath, TrainOptions
@@ -29,7 +29,7 @@ def train(
     checkpoint is saved for `resume_from_checkpoint=True`.
     """
     folder = path_of("output_dir", output_dir)
-    keywords = native_keywords(options)
+    keywords = row_keywords(options)
     if callback is not None and not callable(callback):
         raise KeywordError(f"callback takes a function, not {type(callback).__name__}")
     loading = [name for name in _native.keywords()["LoadOptions"] if name in keywords]

@@ -16,10 +16,11 @@ ALIASES = {
     "load_in_8bit": "quant",
     "max_new_tokens": "max_tokens",
     "max_seq_length": "max_length",
-    "shuffle_dataset": "shuffle",
     "torch_dtype": "dtype",
     "use_bnb_nested_quant": "double_quant",
 }
+#: The native module's `max_length` for rows that may fill the model's context.
+_WHOLE_ROWS = -1
 WITHOUT_EFFECT = {"attn_implementation", "low_cpu_mem_usage", "trust_remote_code"}
 _HINTS = {
     "do_sample": "set temperature, which is 0 for greedy decoding",
@@ -100,4 +101,12 @@ def native_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
             raise Error(f"{' contradicts '.join(others)}; drop one of the two")
         if keywords.get(name) is None:
             keywords[name] = value
+    return keywords
+
+
+def row_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    """For training and scoring, where `max_length=None` means what it does in TRL."""
+    keywords = native_keywords(given)
+    if "max_length" in keywords and keywords["max_length"] is None:
+        keywords["max_length"] = _WHOLE_ROWS
     return keywords

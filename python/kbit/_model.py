@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from kbit import _native
 from kbit._data import files_of
-from kbit._keywords import as_json, checked_text, native_keywords, path_of
+from kbit._keywords import as_json, checked_text, native_keywords, path_of, row_keywords
 from kbit._stream import Stream
 from kbit.errors import Error, KeywordError
 from kbit.options import EvaluateOptions, GenerateOptions, LoadOptions, PerplexityOptions, StrPath
@@ -291,7 +291,7 @@ class Model:
         self, data: Any, *, adapter: Adapter = None, **options: Unpack[EvaluateOptions]
     ) -> Evaluation:
         """The loss that training would see on `data`, which is as for `kbit.train`."""
-        keywords = native_keywords(options)
+        keywords = row_keywords(options)
         with files_of("data", data) as files, self._turn(adapter) as native:
             fields = native.score_rows(files, keywords)
         base = fields.pop("base", None)

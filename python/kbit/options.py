@@ -1,6 +1,7 @@
 """The keywords that functions take. Each is the command line's option of that name.
 
-None means the default. These classes are for type checkers and for reading.
+None means the default, except that `max_length=None` keeps rows whole, as in TRL. These classes are
+for type checkers and for reading.
 """
 
 from collections.abc import Mapping, Sequence
@@ -114,6 +115,7 @@ class _CalibrationOptions(_ReadingOptions, total=False):
 class EvaluateOptions(_RowOptions, total=False):
     """As in `kbit eval --data`."""
 
+    held_out: bool
     generate: bool
     max_answers: int
     max_tokens: int | None
@@ -126,6 +128,8 @@ class TrainOptions(LoadOptions, _RowOptions, total=False):
     resume_from_checkpoint: bool | StrPath | None
     eval_data: Any
     eval_fraction: float
+    data_seed: int | None
+    save_held_out: StrPath | None
     sample_answers: int
     load_best_model_at_end: bool
     lora_r: int

@@ -71,6 +71,7 @@ class Evaluation:
     tool_call_match: float | None
     needless_tool_calls: int
     base: "Evaluation | None" = None
+    rows: int = field(kw_only=True)
 
 
 #: An entry of Trainer's `log_history`: `step` and `epoch`, with `loss`, `grad_norm`,

@@ -41,7 +41,6 @@ std::vector<TokenId> read_running_text(const fs::path& path, const std::string& 
     utf8::require_valid(piece, source.name());
     std::ranges::copy(tokenizer.encode(piece, false), std::back_inserter(ids));
   }
-  if (!source.notice().empty()) log::warning("{}", source.notice());
   return ids;
 }
 
@@ -51,6 +50,7 @@ Windows read_calibration_texts(const OpenedModel& opened, const CalibrationOptio
   Windows texts;
   train::DataOptions rows;
   static_cast<RowFormat&>(rows) = options;
+  rows.is_calibration = true;
   rows.max_length = 1 << 24;
   rows.assistant_only_loss = rows.completion_only_loss = false;
   rows.threads = opened.backend->info().threads;

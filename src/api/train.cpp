@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/state.h"
+#include "api/train_held_out.h"
 #include "api/train_messages.h"
 #include "api/train_output.h"
 #include "api/train_settings.h"
@@ -63,19 +64,22 @@ TrainResult result_of(const train::Trainer& trainer, std::int64_t adapter_step) 
   return result;
 }
 
-TrainResult train_on(OpenedModel& opened, const TrainOptions& options) {
+TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   const Stopwatch clock;
-  const train::OptimizerRecipe recipe(options);
-  opened.data_parallel_size = options.data_parallel_size;
-  const std::optional<fs::path> checkpoint = check_training_output(opened, options);
+  const train::OptimizerRecipe recipe(given);
+  opened.data_parallel_size = given.data_parallel_size;
+  const std::optional<fs::path> checkpoint = check_training_output(opened, given);
+  train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
+  const TrainOptions options = as_first_understood(given, state);
   const train::ModelText text = read_model_text(opened);
-  const train::Course course = make_course(opened, options, text, recipe.learning_rate);
+  const train::Course course =
+      make_course(opened, options, text, recipe.learning_rate, state.rules);
+  check_held_out_file(opened, options, course.data);
   const Questions samples = sample_questions(opened, options, text, course);
   opened.start_ranks();
 
   const train::MemoryNeeds whole = needs_of_course(opened, course, samples);
   train::MemoryNeeds needs = whole;
-  train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
   // Recomputing changes no bit, so only the split is repeated.
   if (state.pass_tokens != 0) needs.tokens = std::max(state.pass_tokens, needs.longest_row);
   // Whatever can be refused is refused before the weights are fetched.
@@ -122,6 +126,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& options) {
       checkpoints, std::move(state));
   if (checkpoint) trainer.restore(*checkpoint);
   clear_earlier_run(checkpoints, checkpoint);
+  save_held_out_rows(options, course.data);
   if (options.report_to == "tensorboard") {
     events.emplace(options.output_dir);
     for (const LogEntry& entry : trainer.state().history) events->add(entry);
@@ -134,10 +139,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& options) {
                                 ? restore_best(rig.adapter, trainer.state(), options, checkpoint)
                                 : trainer.state().step;
   writer.publish(rig.adapter, trainer.state(), options.output_dir,
-                 {.command = options.command,
-                  .step = step,
-                  .prompts = samples.prompts(),
-                  .references = samples.references()});
+                 {.command = options.command, .step = step});
   TrainResult result = result_of(trainer, step);
   judge_result(result, trainer.state());
   result.memory = plan.memory;

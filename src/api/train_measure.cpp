@@ -5,6 +5,7 @@
 #include "api/profiling.h"
 #include "api/ranks/leader.h"
 #include "api/state.h"
+#include "api/train_held_out.h"
 #include "api/train_plan.h"
 #include "base/clock.h"
 #include "base/log.h"
@@ -21,13 +22,14 @@ ModelInfo describe_trainee(const OpenedModel& opened, const LoadPlan& plan,
 }
 
 Questions questions_for(const OpenedModel& opened, const RowEvalOptions& options,
-                        const train::ModelText& text, const train::Dataset& data) {
+                        const std::string& eos_token, const train::ModelText& text,
+                        const train::Dataset& data) {
   if (options.max_answers < 1 || options.max_tokens < 0) {
     throw error("cannot give {} answers of {} tokens", options.max_answers, options.max_tokens)
         .cure("set --max-answers and --max-tokens to 1 or more");
   }
   const DecoderSpec& spec = opened.architecture.spec;
-  Questions questions(data, text, options.eos_token, spec,
+  Questions questions(data, text, eos_token, spec,
                       {options.generate ? options.max_answers : 0,
                        std::min(options.max_tokens, spec.max_positions), options.max_num_seqs});
   if (options.generate && questions.available() == 0) {
@@ -42,11 +44,12 @@ Questions questions_for(const OpenedModel& opened, const RowEvalOptions& options
 }
 
 RowEvaluation evaluate_on(OpenedModel& opened, const RowEvalOptions& options) {
-  const train::ModelText text = read_model_text(opened);
   train::DataOptions sources = data_options(opened, options);
   sources.is_only_scored = true;
+  if (options.held_out) narrow_to_held_out(opened, options, sources);
+  const train::ModelText text = read_model_text(opened);
   const train::TrainingData data = read_training_data(opened, sources, text);
-  const Questions questions = questions_for(opened, options, text, data.train);
+  const Questions questions = questions_for(opened, options, sources.eos_token, text, data.train);
   opened.start_ranks();
   opened.read_headers();
   const LoadPlan plan = plan_for_training(opened);
@@ -67,6 +70,7 @@ RowEvaluation evaluate_on(OpenedModel& opened, const RowEvalOptions& options) {
   const std::unique_ptr<Decoder> decoder = opened.load_decoder(plan, backend);
   const auto learner = ranks::make_learner(backend, *decoder, plan.compute, limits);
   RowEvaluation result;
+  result.rows = data.train.rows - std::ssize(data.train.dropped);
   result.tokens = data.train.trained_tokens();
   result.prompts = questions.prompts();
   result.references = questions.references();

@@ -12,13 +12,12 @@
 namespace kbit {
 namespace {
 
-constexpr const char* kHeldOutFile = "held_out.jsonl";
-
-bool lies_within(const fs::path& path, const fs::path& folder) {
-  if (!fs::exists(path) || !fs::exists(folder)) return false;
-  const fs::path inner = fs::canonical(path);
-  const fs::path outer = fs::canonical(folder);
-  return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
+/// Whether `folder` has the copy of its held-out rows that kbit once wrote. A file of that name
+/// beside a data record is the user's.
+bool has_old_held_out_rows(const fs::path& folder) {
+  return fs::exists(folder / kAdapterConfigFile) && !fs::exists(folder / train::kDataRecordFile) &&
+         fs::exists(folder / train::kTrainerStateFile) &&
+         fs::exists(folder / train::kOldHeldOutFile);
 }
 
 bool is_checkpoint_of(const fs::path& checkpoint, const fs::path& folder) {
@@ -39,6 +38,13 @@ std::string generation_config_for(const Repository& repository, const train::Mod
 }
 
 }  // namespace
+
+bool lies_within(const fs::path& path, const fs::path& folder) {
+  if (!fs::exists(path) || !fs::exists(folder)) return false;
+  const fs::path inner = fs::canonical(path);
+  const fs::path outer = fs::canonical(folder);
+  return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
+}
 
 std::optional<fs::path> check_training_output(const OpenedModel& opened,
                                               const TrainOptions& options) {
@@ -64,8 +70,9 @@ std::optional<fs::path> check_training_output(const OpenedModel& opened,
   train::require_own_checkpoints(folder);
   for (const auto* paths : {&options.data, &options.eval_data}) {
     for (const std::string& path : *paths) {
-      if (!lies_within(path, folder / kHeldOutFile)) continue;
-      throw refusal("has " + path + ", which the run would replace")
+      if (!has_old_held_out_rows(folder) || !lies_within(path, folder / train::kOldHeldOutFile))
+        continue;
+      throw refusal("has " + path + ", which the run would remove")
           .cure("give a copy of that file");
     }
   }
@@ -97,11 +104,11 @@ std::optional<fs::path> check_training_output(const OpenedModel& opened,
 void clear_earlier_run(const train::Checkpoints& checkpoints,
                        const std::optional<fs::path>& resumed) {
   const fs::path& folder = checkpoints.folder();
+  if (has_old_held_out_rows(folder)) fs::remove(folder / train::kOldHeldOutFile);
   if (resumed && is_checkpoint_of(*resumed, folder)) return;
-  // Rows that this run may train on must not pass for held out.
-  if (fs::exists(folder / train::kTrainerStateFile)) fs::remove(folder / kHeldOutFile);
   // The first is what marks a folder as an adapter.
-  for (const char* file : {kAdapterConfigFile, kAdapterWeightsFile, train::kTrainerStateFile})
+  for (const char* file :
+       {kAdapterConfigFile, kAdapterWeightsFile, train::kTrainerStateFile, train::kDataRecordFile})
     fs::remove(folder / file);
   checkpoints.remove_all();
   train::EventFile::remove_all(folder);
@@ -112,7 +119,7 @@ AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
                              const train::TrainingData& data)
     : repository_(opened.repository),
       base_(opened.as_base(model)),
-      held_out_rows_(data.held_out_rows),
+      data_record_(data.record),
       chat_template_(data.chat_template),
       generation_config_(generation_config_for(repository_, text, options.eos_token)) {
   if (chat_template_.empty() && !options.chat_template.empty()) {
@@ -126,6 +133,7 @@ AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
 
 void AdapterWriter::write(const PeftAdapter& adapter, const fs::path& folder) const {
   adapter.save(folder, base_);
+  data_record_.write(folder);
   for (const auto& [name, path] : inherited_) {
     fs::create_directories((folder / name).parent_path());
     write_file(folder / name, read_file(path));
@@ -144,7 +152,6 @@ void AdapterWriter::publish(const PeftAdapter& adapter, const train::RunState& s
   copy_companion_files(repository_, output.path());
   write(adapter, output.path());
   state.write_trainer_state(output.path());
-  if (!held_out_rows_.empty()) write_file(output.path() / kHeldOutFile, held_out_rows_);
   facts.base_model = base_.name;
   facts.is_base_searched = base_.encoder == Encoder::search;
   write_file(output.path() / "loss.svg", train::loss_plot(state));

@@ -11,6 +11,9 @@
 
 namespace kbit {
 
+/// Whether `path` exists and is `folder` or lies in it, after following links.
+bool lies_within(const fs::path& path, const fs::path& folder);
+
 /// Checks that the run may write to its folder, and gives the checkpoint to resume from, if any.
 std::optional<fs::path> check_training_output(const OpenedModel& opened,
                                               const TrainOptions& options);
@@ -18,7 +21,8 @@ std::optional<fs::path> check_training_output(const OpenedModel& opened,
 void clear_earlier_run(const train::Checkpoints& checkpoints,
                        const std::optional<fs::path>& resumed);
 
-/// Writes an adapter with what it needs beside its tensors.
+/// Writes an adapter with what it needs beside its tensors. People publish such folders, so nothing
+/// in one quotes the data or names a path other than the base's.
 class AdapterWriter {
  public:
   AdapterWriter(const OpenedModel& opened, const LoadPlan& model, const TrainOptions& options,
@@ -27,14 +31,14 @@ class AdapterWriter {
   /// With the tokenizer, template and end token, where those are not the base's own. No request to
   /// interrupt stops this.
   void write(const PeftAdapter& adapter, const fs::path& folder) const;
-  /// Replaces the result in `folder`, adding the tokenizer, the held-out rows and the report.
+  /// Replaces the result in `folder`, adding the tokenizer and the report.
   void publish(const PeftAdapter& adapter, const train::RunState& state, const fs::path& folder,
                train::CardFacts facts) const;
 
  private:
   Repository repository_;
   AdapterBase base_;
-  const std::string& held_out_rows_;
+  train::DataRecord data_record_;
   /// The files that the adapter to start from has in place of the base's.
   std::map<std::string, fs::path> inherited_;
   // Empty if there is nothing to replace.

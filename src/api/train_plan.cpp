@@ -12,6 +12,16 @@
 namespace kbit {
 namespace {
 
+constexpr int kUsualLength = 2048;
+
+/// The tokens that packing allows for each row of a batch.
+std::int64_t packed_length(const TrainOptions& options, int limit,
+                           const std::vector<std::int64_t>& lengths) {
+  if (options.max_length != kWholeRows) return limit;
+  // Batches of whole contexts could be far larger than the data calls for.
+  return std::max<std::int64_t>(std::min(kUsualLength, limit), std::ranges::max(lengths));
+}
+
 AdapterPlan adapter_to_train(const OpenedModel& opened, const LoadPlan& model,
                              const TrainOptions& options) {
   if (!options.use_peft || options.lora_r == 0) {
@@ -31,9 +41,9 @@ AdapterPlan adapter_to_train(const OpenedModel& opened, const LoadPlan& model,
 
 }  // namespace
 
-int row_limit(const OpenedModel& opened, const RowOptions& options) {
-  constexpr int kUsualLength = 2048;
+int row_limit(const OpenedModel& opened, const RowFormat& options) {
   const int most = opened.architecture.spec.max_positions;
+  if (options.max_length == kWholeRows) return most;
   if (options.max_length > most) {
     throw error("rows of {} tokens are asked for, but the model was made for {} positions",
                 options.max_length, most)
@@ -95,23 +105,30 @@ train::MemoryNeeds needs_of(const train::TrainingData& data) {
 }
 
 train::Course make_course(const OpenedModel& opened, const TrainOptions& options,
-                          const train::ModelText& text, double learning_rate) {
+                          const train::ModelText& text, double learning_rate, train::Rules rules) {
   if (options.report_to != "none" && options.report_to != "tensorboard")
     throw error("--report-to is '{}'", options.report_to).cure("use tensorboard or none");
   train::DataOptions sources = data_options(opened, options);
   sources.eval_files = {options.eval_data.begin(), options.eval_data.end()};
   sources.eval_fraction = options.eval_fraction;
-  sources.seed = options.seed;
+  sources.seed = options.data_seed;
+  sources.keeps_held_out_rows = !options.save_held_out.empty();
+  sources.rules = rules;
   train::TrainingData data = read_training_data(opened, sources, text);
-  train::BatchPlan batches(data.train.lengths(),
-                           {.per_device_train_batch_size = options.per_device_train_batch_size,
-                            .gradient_accumulation_steps = options.gradient_accumulation_steps,
-                            .num_train_epochs = options.num_train_epochs,
-                            .max_steps = options.max_steps == -1 ? 0 : options.max_steps,
-                            .shuffle = options.shuffle,
-                            .packing = options.packing,
-                            .max_length = sources.max_length,
-                            .seed = options.seed});
+  if (sources.keeps_held_out_rows && data.held_out_rows.empty()) {
+    throw error("--save-held-out is given, but no rows are held out")
+        .cure("add --eval-fraction or --eval-data");
+  }
+  train::BatchPlan batches(
+      data.train.lengths(),
+      {.per_device_train_batch_size = options.per_device_train_batch_size,
+       .gradient_accumulation_steps = options.gradient_accumulation_steps,
+       .num_train_epochs = options.num_train_epochs,
+       .max_steps = options.max_steps == -1 ? 0 : options.max_steps,
+       .shuffle = options.shuffle,
+       .packing = options.packing,
+       .max_length = packed_length(options, sources.max_length, data.train.lengths()),
+       .seed = options.seed});
   train::Schedule schedule(schedule_options(options, learning_rate), batches.steps());
   const train::Timetable timetable(options, batches, !data.held_out.examples.empty());
   return {std::move(data), std::move(batches), std::move(schedule), timetable, options.seed};

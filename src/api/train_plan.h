@@ -11,7 +11,7 @@
 namespace kbit {
 
 /// `--max-length`, or its default.
-int row_limit(const OpenedModel& opened, const RowOptions& options);
+int row_limit(const OpenedModel& opened, const RowFormat& options);
 train::ModelText read_model_text(const OpenedModel& opened);
 /// Without anything held out.
 train::DataOptions data_options(const OpenedModel& opened, const RowOptions& options);
@@ -26,7 +26,7 @@ train::MemoryNeeds needs_of(const train::TrainingData& data);
 
 /// Reads the data, and plans the batches, the rates and the records.
 train::Course make_course(const OpenedModel& opened, const TrainOptions& options,
-                          const train::ModelText& text, double learning_rate);
+                          const train::ModelText& text, double learning_rate, train::Rules rules);
 /// Those that are answered at each evaluation.
 Questions sample_questions(const OpenedModel& opened, const TrainOptions& options,
                            const train::ModelText& text, const train::Course& course);

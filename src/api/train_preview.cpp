@@ -1,6 +1,7 @@
 // The dry run.
 #include <algorithm>
 
+#include "api/train_held_out.h"
 #include "api/train_messages.h"
 #include "api/train_output.h"
 #include "api/train_settings.h"
@@ -27,14 +28,19 @@ TrainingPreview::Example shown(const train::Example& example, const text::Tokeni
 
 }  // namespace
 
-TrainingPreview preview_training(const std::string& model, const TrainOptions& options,
+TrainingPreview preview_training(const std::string& model, const TrainOptions& given,
                                  int examples) {
-  const train::OptimizerRecipe recipe(options);
-  OpenedModel opened(model, options, Policy(options));
-  opened.data_parallel_size = options.data_parallel_size;
-  if (!options.output_dir.empty()) check_training_output(opened, options);
+  const train::OptimizerRecipe recipe(given);
+  OpenedModel opened(model, given, Policy(given));
+  opened.data_parallel_size = given.data_parallel_size;
+  const std::optional<fs::path> checkpoint =
+      given.output_dir.empty() ? std::nullopt : check_training_output(opened, given);
+  const train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
+  const TrainOptions options = as_first_understood(given, state);
   const train::ModelText text = read_model_text(opened);
-  const train::Course course = make_course(opened, options, text, recipe.learning_rate);
+  const train::Course course =
+      make_course(opened, options, text, recipe.learning_rate, state.rules);
+  check_held_out_file(opened, options, course.data);
   if (has_weights(opened.repository) && !opened.needs_download()) opened.read_headers();
   const Questions samples = sample_questions(opened, options, text, course);
   const TrainingPlan plan(opened, options, recipe, needs_of_course(opened, course, samples));

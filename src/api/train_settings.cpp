@@ -1,5 +1,6 @@
 #include "api/train_settings.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include <fmt/format.h>
@@ -50,6 +51,15 @@ LoraSettings lora_settings(const TrainOptions& options) {
 train::ScheduleOptions schedule_options(const TrainOptions& options, double learning_rate) {
   return {learning_rate, options.lr_scheduler_type, options.lr_scheduler_kwargs,
           options.warmup_steps, options.warmup_ratio};
+}
+
+TrainOptions as_first_understood(TrainOptions options, const train::RunState& state) {
+  if (state.rules != train::Rules::v1) return options;
+  options.data_seed = options.seed;
+  if (options.max_length == kWholeRows) options.max_length = 0;
+  const train::Settings::value_type in_order{"shuffle", "false"};
+  if (options.shuffle_dataset) options.shuffle = std::ranges::count(state.settings, in_order) == 0;
+  return options;
 }
 
 train::Settings settings_in_force(const OpenedModel& opened, const TrainingPlan& plan,

@@ -30,7 +30,10 @@ void eval_command(Parser& parser) {
       {"max-answers", integer(rows.max_answers, 1), "Generate only the first N (100)"},
       {"max-tokens", integer(rows.max_tokens, 1), "For each (twice the length of the data's)"},
   };
-  const Options for_rows = row_options(rows);
+  Options for_rows = row_options(rows);
+  for_rows.insert(for_rows.begin() + 1,
+                  {"held-out", toggle(rows.held_out),
+                   "Only the rows that the adapter's run held out, read with that run's options"});
   parser.section("A text", for_text);
   parser.section("Rows, as training sees them", for_rows);
   parser.section("Answers", {{"generate", toggle(rows.generate),
@@ -39,7 +42,7 @@ void eval_command(Parser& parser) {
   Loading loading(parser);
   parser.example("HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --max-windows 40");
   parser.example("./my-model --quant fp4 --text book.txt --against ./my-model");
-  parser.example("./my-adapter --data ./my-adapter/held_out.jsonl --generate");
+  parser.example("./my-adapter --data rows.jsonl --held-out --generate");
   if (!parser.parse()) return;
   loading.join_ranks();
   if (!rows.generate) parser.note_unused(for_answers, "without --generate");
@@ -50,6 +53,7 @@ void eval_command(Parser& parser) {
     static_cast<LoadOptions&>(rows) = loading.options();
     return print_row_evaluation(evaluate_rows(loading.name(), rows), parser.json());
   }
+  if (rows.held_out) throw UsageError("--held-out needs the run's data", "give --data FILE");
   if (path.empty())
     throw UsageError("there is nothing to score", "give --text FILE or --data FILE");
   if (rows.generate) throw UsageError("--generate needs rows to answer", "give --data FILE");

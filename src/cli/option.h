@@ -46,6 +46,8 @@ struct Value {
   std::string placeholder;
   /// Called for each value. It refers to its target, which must outlive the parser's work.
   std::function<void(const Given&)> store;
+  /// What a config file's null stands for. Empty means that it leaves the option unset.
+  std::string if_null;
 };
 
 struct Option {

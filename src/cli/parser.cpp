@@ -112,14 +112,22 @@ void Parser::note_unused(std::string_view name, std::string_view when) const {
     log::info("note: {} has no effect {}", given->name, when);
 }
 
-std::string Parser::command_line(std::initializer_list<std::string_view> left_out) const {
+std::string Parser::command_line(std::initializer_list<std::string_view> left_out,
+                                 std::initializer_list<std::string_view> paths) const {
   constexpr size_t kWidth = 90;
   std::vector<std::string> parts;
   for (const auto& [option, given] : assignments_) {
     const std::string& name = option->name;
     if (name == "config" || std::ranges::count(left_out, name) > 0) continue;
-    const std::string value = shell_quoted(given.text);
-    const bool has_dash = looks_like_option(given.text);
+    std::string text = given.text;
+    // Some options take a file or its JSON.
+    if (std::ranges::count(paths, name) > 0 &&
+        !(option->value.placeholder.ends_with("JSON") && trim(text).starts_with('{'))) {
+      text = name;
+      for (char& c : text) c = c == '-' ? '_' : static_cast<char>(std::toupper(c));
+    }
+    const std::string value = shell_quoted(text);
+    const bool has_dash = looks_like_option(text);
     if (option == options_.data() && !positionals_.empty() && !has_dash) {
       parts.insert(parts.begin(), value);
     } else if (option->value.arity == Arity::toggle) {
@@ -241,6 +249,7 @@ void Parser::read_positional(const std::string& word) {
 }
 
 void Parser::read_config(const std::string& path) {
+  std::vector<Assignment> nulls;
   for (const auto& [key, values] : read_config_file(path)) {
     const std::string name = fmt::format("{} in {}", key, path);
     const Match match = find("--" + key, name);
@@ -253,6 +262,13 @@ void Parser::read_config(const std::string& path) {
     for (const std::string& value : values) {
       assign(match, {.name = name, .text = value, .from_file = true});
     }
+    // A null under an older name is only that name's default.
+    const std::string& if_null = match.option->value.if_null;
+    if (values.empty() && !if_null.empty() && replace_all(key, "_", "-") == match.option->name)
+      nulls.push_back({match.option, {.name = name, .text = if_null, .from_file = true}});
+  }
+  for (Assignment& null : nulls) {
+    if (assigned(null.option->name) == nullptr) assignments_.push_back(std::move(null));
   }
 }
 

@@ -36,8 +36,9 @@ class Parser {
   void note_unused(const Options& options, std::string_view when) const;
   void note_unused(std::string_view name, std::string_view when) const;
   /// After parsing, the command with all its options but those `left_out`, for a shell. It needs no
-  /// config file.
-  std::string command_line(std::initializer_list<std::string_view> left_out) const;
+  /// config file. The path given for an option among `paths` is replaced by its name in capitals.
+  std::string command_line(std::initializer_list<std::string_view> left_out,
+                           std::initializer_list<std::string_view> paths) const;
   /// Whether the result is to be one JSON object.
   bool json() const { return json_; }
 

@@ -72,14 +72,15 @@ std::string score_table(const RowEvaluation& result) {
   add_count("tool calls right", &AnswerScore::calls_right, score.calls_expected);
   if (score.calls_expected > 0)
     add_count("needless calls", &AnswerScore::needless_calls, score.answers - score.calls_expected);
-  return lines + fmt::format("over {}\n", counted(result.tokens, "trained token"));
+  return lines + fmt::format("over {} in {}\n", counted(result.tokens, "trained token"),
+                             counted(result.rows, "row"));
 }
 
 }  // namespace
 
 void print_row_evaluation(const RowEvaluation& result, bool as_json) {
   if (!as_json) return print(side_by_side(result) + score_table(result));
-  Json report{{"tokens", result.tokens}};
+  Json report{{"rows", result.rows}, {"tokens", result.tokens}};
   report.update(score_as_json(result));
   if (result.base) report["base"] = score_as_json(*result.base);
   for (size_t i = 0; i < result.prompts.size(); ++i) {

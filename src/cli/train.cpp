@@ -111,6 +111,7 @@ void train_command(Parser& parser) {
   // TRL's switches for mixed precision, which is what `auto` is here.
   bool bf16 = true;
   bool fp16 = false;
+  bool is_sequential = false;
   parser.section("Data", row_options(options));
   parser.section("Held-out rows", held_out_options(options));
   parser.section("Output", record_options(options));
@@ -121,7 +122,7 @@ void train_command(Parser& parser) {
                       "Examples that it shows, with their trained tokens marked (2)"},
                  });
   parser.section("A new adapter", adapter_options(options));
-  parser.section("Batches", batch_options(options));
+  parser.section("Batches", batch_options(options, is_sequential));
   parser.section("Optimizer", optimizer_options(options));
   parser.section("Schedule", schedule_options(options));
   parser.section("Memory", training_memory_options(options));
@@ -139,13 +140,20 @@ void train_command(Parser& parser) {
   }
   parser.note_unused(kEngineOptions, "in training");
   if (!is_dry_run) parser.note_unused("preview", "without --dry-run");
+  if (is_dry_run) parser.note_unused("save-held-out", "with --dry-run");
+  if (options.eval_fraction == 0) parser.note_unused("data-seed", "without --eval-fraction");
+  if (is_sequential && options.shuffle_dataset != true) options.shuffle = false;
 
   static_cast<LoadOptions&>(options) = loading.options();
   if (!bf16 && !fp16 && options.compute_dtype.empty() && options.quantization_config.empty()) {
     options.compute_dtype = "float32";
   }
   if (!is_dry_run) {
-    options.command = parser.command_line({"overwrite", "resume-from-checkpoint", "json", "quiet"});
+    options.command =
+        parser.command_line({"overwrite", "resume-from-checkpoint", "json", "quiet",
+                             "save-held-out", "logging-dir", "run-name", "hub-model-id"},
+                            {"model", "adapter", "data", "eval-data", "output-dir", "chat-template",
+                             "quantization-config"});
     return print_training(train_adapter(loading.name(), options), options.output_dir,
                           parser.json());
   }

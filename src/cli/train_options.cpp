@@ -19,20 +19,24 @@ Options reading_options(RowFormat& o) {
       {"completion-field", text("NAME", o.completion_field), "That of the answers"},
       {"dataset-text-field", text("NAME", o.dataset_text_field), "That of plain text"},
       {"sample-by", text("line|paragraph", o.sample_by), "What a row of a text file is (line)"},
-      {"data-encoding", text("NAME", o.data_encoding), "If it is not Unicode or Windows-1252"},
+      {"data-encoding", text("NAME", o.data_encoding),
+       "For files that are not UTF-8 and have no byte-order mark"},
       {"dataset-config", text("NAME", o.dataset_config), "The configuration of a hub data set"},
       {"dataset-train-split", text("WORD", o.dataset_train_split),
        "Picks a folder's files to train on by name (train)"},
       {"dataset-test-split", text("WORD", o.dataset_test_split),
        "And those to score (validation, or else test)"},
       {"max-bad-fraction", number(o.max_bad_fraction, 1),
-       "Stop if a larger share of the rows is bad (0.1)"},
+       "Stop if a larger fraction of the rows is bad (0.01, or 4 rows)"},
   };
 }
 
 }  // namespace
 
 Options row_options(RowOptions& o) {
+  const auto length = [&o](const Given& given) {
+    o.max_length = ascii_lower(given.text) == "none" ? kWholeRows : read_int(given, 2);
+  };
   Options options{
       {"data",
        texts("FILE", o.data),
@@ -40,8 +44,8 @@ Options row_options(RowOptions& o) {
        "With the Python package's data extra, also Parquet, Arrow and hub data sets",
        {"dataset-name"}},
       {"max-length",
-       integer(o.max_length, 2),
-       "A longer row loses its end (2048, or the model's context)",
+       {Arity::one, "N", length, "none"},
+       "A longer row loses its end; none allows the model's whole context (2048)",
        {"max-seq-length"}},
       {"assistant-only-loss", toggle(o.assistant_only_loss),
        "In chats, count only the assistant's tokens (on)"},
@@ -77,9 +81,14 @@ void note_uncalibrated(const Parser& parser, const Options& for_calibration) {
 }
 
 Options held_out_options(TrainOptions& o) {
+  const auto data_seed = [&o](const Given& given) { o.data_seed = read_int(given, 0); };
   return {
       {"eval-data", texts("FILE", o.eval_data), "Rows to score but not train on"},
-      {"eval-fraction", number(o.eval_fraction, 1), "Or this share of the data"},
+      {"eval-fraction", number(o.eval_fraction, 1),
+       "Or about this fraction of the data, chosen by a hash of each row's prompt"},
+      {"data-seed", {Arity::one, "N", data_seed}, "Seeds that choice, and nothing else (42)"},
+      {"save-held-out", text("FILE", o.save_held_out),
+       "Write the held-out rows there, as JSON Lines"},
       {"sample-answers", integer(o.sample_answers, 0),
        "Answer so many of their prompts at each evaluation (2)"},
       {"load-best-model-at-end", toggle(o.load_best_model_at_end),
@@ -106,10 +115,10 @@ Options adapter_options(TrainOptions& o) {
   };
 }
 
-Options batch_options(TrainOptions& o) {
+Options batch_options(TrainOptions& o, bool& is_sequential) {
   const auto seed = [&o](const Given& given) { o.seed = read_int(given, 0); };
-  const auto sampling = [&o](const Given& given) {
-    if (read_choice(given, "random|sequential") == "sequential") o.shuffle = false;
+  const auto sampling = [&is_sequential](const Given& given) {
+    is_sequential = read_choice(given, "random|sequential") == "sequential";
   };
   return {
       {"per-device-train-batch-size", integer(o.per_device_train_batch_size, 1),
@@ -118,10 +127,9 @@ Options batch_options(TrainOptions& o) {
        "Batches in a step (1)"},
       {"packing", toggle(o.packing),
        "Fill a batch with whole rows, up to its size times --max-length in tokens"},
-      {"shuffle",
-       toggle(o.shuffle),
-       "Take the rows in a new order each epoch (on)",
-       {"shuffle-dataset"}},
+      {"shuffle", toggle(o.shuffle), "Take the rows in a new order each epoch (on)"},
+      {"shuffle-dataset", toggle(o.shuffle_dataset),
+       "TRL's key; as there, turning it off does not stop that"},
       {"train-sampling-strategy", {Arity::one, "", sampling}},
       {"seed", {Arity::one, "N", seed}, "For the adapter's start, the order and dropout (42)"},
   };
@@ -216,7 +224,6 @@ Options other_trl_options() {
       {"loss-type", planned(Arity::one, "nll")},
       {"label-smoothing-factor", planned(Arity::one, "0")},
       {"neftune-noise-alpha", planned(Arity::one)},
-      {"data-seed", misnamed(Arity::one, "--seed")},
       {"batch-size", misnamed(Arity::one, "--per-device-train-batch-size")},
       {"epochs", misnamed(Arity::one, "--num-train-epochs")},
       {"lr", misnamed(Arity::one, "--learning-rate")},

@@ -14,7 +14,8 @@ Options add_calibration_options(Parser& parser, CalibrationOptions& o);
 void note_uncalibrated(const Parser& parser, const Options& for_calibration);
 Options held_out_options(TrainOptions& options);
 Options adapter_options(TrainOptions& options);
-Options batch_options(TrainOptions& options);
+/// `is_sequential` is set if Trainer's sampler is asked to keep the order.
+Options batch_options(TrainOptions& options, bool& is_sequential);
 Options optimizer_options(TrainOptions& options);
 Options schedule_options(TrainOptions& options);
 Options training_memory_options(TrainOptions& options);

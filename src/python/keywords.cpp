@@ -134,6 +134,7 @@ void read_options(Keywords& keywords, EvalOptions& o) {
 
 void read_options(Keywords& keywords, RowEvalOptions& o) {
   read_rows(keywords, o);
+  keywords.read("held_out", o.held_out);
   keywords.read("generate", o.generate);
   keywords.read("max_answers", o.max_answers);
   keywords.read("max_tokens", o.max_tokens);
@@ -145,6 +146,8 @@ void read_options(Keywords& keywords, TrainOptions& o) {
   keywords.read("resume_from_checkpoint", o.resume_from_checkpoint);
   keywords.read("eval_data", o.eval_data);
   keywords.read("eval_fraction", o.eval_fraction);
+  keywords.read("data_seed", o.data_seed);
+  keywords.read("save_held_out", o.save_held_out);
   keywords.read("sample_answers", o.sample_answers);
   keywords.read("load_best_model_at_end", o.load_best_model_at_end);
   keywords.read("lora_r", o.lora_r);
@@ -160,6 +163,7 @@ void read_options(Keywords& keywords, TrainOptions& o) {
   keywords.read("gradient_accumulation_steps", o.gradient_accumulation_steps);
   keywords.read("packing", o.packing);
   keywords.read("shuffle", o.shuffle);
+  keywords.read("shuffle_dataset", o.shuffle_dataset);
   keywords.read("seed", o.seed);
   keywords.read("optim", o.optim);
   keywords.read("optim_args", o.optim_args);

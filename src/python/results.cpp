@@ -20,6 +20,7 @@ nb::dict score_to_dict(const RowScore& side, const RowEvaluation& whole) {
   };
   const AnswerScore& score = side.score;
   nb::dict fields;
+  fields["rows"] = whole.rows;
   fields["tokens"] = whole.tokens;
   fields["loss"] = side.loss;
   fields["perplexity"] = std::exp(side.loss);

@@ -1,9 +1,11 @@
 find_package(ZLIB REQUIRED)
 
 kbit_library(train_data
-  SOURCES answers.cpp batches.cpp dataset.cpp preview.cpp schedule.cpp
+  SOURCES answers.cpp batches.cpp data_record.cpp dataset.cpp preview.cpp rules.cpp schedule.cpp
+          split.cpp
           data/chat_labels.cpp data/conversion.cpp data/data_files.cpp data/json_rows.cpp
-          data/ledger.cpp data/messages.cpp data/rows.cpp data/shapes.cpp data/stand_in.cpp data/table_rows.cpp
+          data/ledger.cpp data/marks.cpp data/messages.cpp data/rows.cpp data/shape_hints.cpp
+          data/shapes.cpp data/stand_in.cpp data/survey.cpp data/table_rows.cpp
           data/text_labels.cpp data/text_source.cpp data/tokens.cpp
   PUBLIC kbit_text
   PRIVATE ZLIB::ZLIB)

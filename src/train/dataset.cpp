@@ -1,14 +1,13 @@
 #include "train/dataset.h"
 
 #include <algorithm>
-#include <cmath>
 #include <iterator>
-#include <map>
 #include <utility>
 #include <variant>
 
 #include <fmt/format.h>
 
+#include "base/json_numbers.h"
 #include "base/progress.h"
 #include "base/random.h"
 #include "base/strings.h"
@@ -16,8 +15,8 @@
 #include "train/data/ledger.h"
 #include "train/data/shapes.h"
 #include "train/data/stand_in.h"
+#include "train/data/survey.h"
 #include "train/data/text_labels.h"
-#include "train/shuffle.h"
 
 namespace kbit::train {
 namespace {
@@ -55,90 +54,6 @@ void check_data_options(const DataOptions& options) {
   }
 }
 
-/// What the rows hold, which decides the chat format and so must be known before any is labelled.
-class Survey {
- public:
-  /// Gives, for each row, whether it is good.
-  std::vector<bool> add(std::span<const DataFile> files, const std::string& name,
-                        const DataOptions& options, ThreadPool& pool, Notices& notices) {
-    std::vector<bool> is_good;
-    Ledger ledger(name, options);
-    Progress progress("reading rows", 0, Progress::Unit::items);
-    const Notices own = stream_rows(
-        files, options, pool, [&](RowPlace, const Json& row) { return read_sample(row, options); },
-        [&](const RowPlace& place, const std::variant<ShapedRow, Error>& outcome) {
-          const auto* row = std::get_if<ShapedRow>(&outcome);
-          is_good.push_back(row != nullptr);
-          row != nullptr ? ledger.keep() : ledger.drop_as_bad(place, std::get<Error>(outcome));
-          if (row != nullptr) note(*row);
-          ledger.require_hope();
-          progress.advance(1);
-        });
-    ledger.require_enough();
-    notices.insert(notices.end(), own.begin(), own.end());
-    return is_good;
-  }
-
-  void report(const ModelText& model, Notices& notices) const {
-    Notices shapes;
-    bool has_preferences = false;
-    for (const auto& [shape, rows] : shapes_) {
-      shapes.push_back(fmt::format("{} ({})", shape, counted(rows, "row")));
-      has_preferences = has_preferences || is_preference(shape);
-    }
-    if (shapes.size() > 1)
-      notices.push_back(fmt::format("the rows differ in shape: {}", fmt::join(shapes, "; ")));
-    if (has_preferences)
-      notices.emplace_back(
-          "preference rows are trained on the `chosen` answer alone, as ordinary examples");
-    if (!raw_answer_column_.empty() && model.chat) {
-      notices.push_back(fmt::format(
-          "prompt and {0} are trained as plain text, which `kbit run --raw` sends; to train them "
-          "as a chat, give --prompt-field prompt --completion-field {0}",
-          raw_answer_column_));
-    }
-    if (!unused_.empty())
-      notices.push_back(fmt::format("these columns are not used: {}", fmt::join(unused_, ", ")));
-  }
-
-  bool has_chats = false;
-  ChatNeeds needs;
-
- private:
-  void note(const ShapedRow& row) {
-    // Rows that are keyed by their own ids would fill the screen.
-    constexpr size_t kMostUnused = 40;
-    ++shapes_[row.shape];
-    for (const std::string& column : row.unused)
-      unused_.insert(unused_.size() < kMostUnused || unused_.contains(column) ? column : "~others");
-    if (const auto* chat = std::get_if<ChatSample>(&row.sample)) {
-      has_chats = true;
-      needs.add(*chat);
-    } else if (!std::get<TextSample>(row.sample).prompt.empty()) {
-      raw_answer_column_ = row.shape.substr(row.shape.rfind(' ') + 1);
-    }
-  }
-
-  std::map<std::string, std::int64_t> shapes_;
-  std::set<std::string> unused_;
-  std::string raw_answer_column_;
-};
-
-/// Marks a seeded share of the good rows.
-std::vector<bool> choose_held_out(std::vector<bool> is_good, const DataOptions& options) {
-  const std::int64_t good = std::count(is_good.begin(), is_good.end(), true);
-  const auto held = std::max<std::int64_t>(1, std::llround(options.eval_fraction * good));
-  if (held >= good) {
-    throw error("--eval-fraction {} leaves none of {} rows to train on", options.eval_fraction,
-                good)
-        .cure("lower it, or add rows");
-  }
-  const std::vector<std::int64_t> ranks = shuffled(good, options.seed, kHeldOutStream);
-  auto rank = ranks.begin();
-  for (auto&& mark : is_good) mark = mark && *rank++ < held;
-  return is_good;
-}
-
 struct LabelledRow : LabelledChat {
   /// Cuts the examples to length, and removes those that keep no trained token.
   void cut(std::int64_t max_length) {
@@ -156,24 +71,42 @@ struct LabelledRow : LabelledChat {
   std::int64_t prompt_tokens = 0;
   /// Before cutting.
   std::int64_t longest = 0;
-  /// The row as JSON, if it is held out.
+  bool is_chat = false;
+  /// As in ShapedRow.
+  std::string off_mark;
+  /// The row as JSON, if it is to be saved.
   std::string text;
 };
+
+using LabellingOutcome = std::variant<LabelledRow, Error>;
+
+/// Gives the row if it is kept, and otherwise null.
+const LabelledRow* enter_row(Ledger& ledger, const RowPlace& place,
+                             const LabellingOutcome& outcome) {
+  const auto* row = std::get_if<LabelledRow>(&outcome);
+  if (row == nullptr) {
+    ledger.drop_as_bad(place, std::get<Error>(outcome));
+  } else if (!row->off_mark.empty()) {
+    ledger.drop_as_marked(place, row->off_mark);
+  } else if (row->examples.empty()) {
+    ledger.drop_as_too_long(place, row->prompt_tokens);
+  } else {
+    row->longest > place.options->max_length ? ledger.keep_truncated(place, row->longest)
+                                             : ledger.keep(place);
+    return row;
+  }
+  return nullptr;
+}
 
 /// Makes one Dataset, and keeps count of what the user should hear about.
 class DatasetBuilder {
  public:
-  DatasetBuilder(const std::string& name, const DataOptions& options)
-      : max_length_(options.max_length), ledger_(name, options) {}
+  DatasetBuilder(const std::string& name, const DataOptions& options) : ledger_(name, options) {}
 
-  void add(const RowPlace& place, const std::variant<LabelledRow, Error>& outcome) {
-    if (const auto* fault = std::get_if<Error>(&outcome)) {
-      ledger_.drop_as_bad(place, *fault);
-      return ledger_.require_hope();
-    }
+  void add(const RowPlace& place, const LabellingOutcome& outcome) {
+    if (enter_row(ledger_, place, outcome) == nullptr) return;
     const auto& row = std::get<LabelledRow>(outcome);
-    if (row.examples.empty()) return ledger_.drop_as_too_long(place, row.prompt_tokens);
-    row.longest > max_length_ ? ledger_.keep_truncated(place, row.longest) : ledger_.keep();
+    has_chats = has_chats || row.is_chat;
     split_ += row.examples.size() > 1 ? 1 : 0;
     lost_reasoning_ += row.lost_reasoning ? 1 : 0;
     if (!row.endless_closing.empty()) {
@@ -186,7 +119,6 @@ class DatasetBuilder {
   }
 
   Dataset finish(Notices& notices) {
-    ledger_.require_enough();
     ledger_.close(dataset_, notices);
     const auto note = [&](std::int64_t rows, std::string_view what) {
       if (rows > 0) notices.push_back(ledger_.sentence(rows, what));
@@ -202,9 +134,10 @@ class DatasetBuilder {
 
   /// That of the rows that were kept.
   std::string text;
+  bool keeps_text = false;
+  bool has_chats = false;
 
  private:
-  std::int64_t max_length_;
   Ledger ledger_;
   Dataset dataset_;
   std::int64_t split_ = 0;
@@ -212,6 +145,83 @@ class DatasetBuilder {
   std::int64_t endless_ = 0;
   std::string endless_closing_;
 };
+
+/// The second pass over the rows.
+class RowLabeller {
+ public:
+  /// The references must outlive it.
+  RowLabeller(const DataOptions& options, const ModelText& model, const EndTokens& ends,
+              const Survey& survey, ThreadPool& pool)
+      : options_(options), tokenizer_(*model.tokenizer), ends_(ends), pool_(pool) {
+    if (!survey.has_chats) return;
+    format = choose_format(survey.needs, model, ends);
+    chats_.emplace(format->format, tokenizer_, ends);
+  }
+
+  /// Gives each row to the builder that `builder_of` has for its index, or passes it over if that
+  /// is null. Clears the `keys` of rows that are dropped, and throws an Error if too many are.
+  template <class BuilderOf>
+  void label(std::span<const DataFile> files, const std::string& name, RowKeys& keys,
+             const BuilderOf& builder_of) const {
+    Ledger all(name, options_);
+    Progress progress("tokenizing", keys.size(), Progress::Unit::items);
+    const auto work = [&](const RowPlace& place, const Json& json) {
+      const DatasetBuilder* builder =
+          place.index < std::ssize(keys) ? builder_of(place.index) : nullptr;
+      return builder != nullptr ? label_row(json, *place.options, builder->keeps_text)
+                                : LabelledRow();
+    };
+    const auto collect = [&](const RowPlace& place, const LabellingOutcome& outcome) {
+      if (place.index >= std::ssize(keys))
+        throw error("{} changed while it was read", place.file->name());
+      progress.advance(1);
+      DatasetBuilder* builder = builder_of(place.index);
+      if (builder == nullptr) return;
+      builder->add(place, outcome);
+      if (enter_row(all, place, outcome) == nullptr) keys[place.index].reset();
+      all.require_hope();
+    };
+    stream_rows(files, options_, pool_, work, collect);
+    if (!options_.only_held_out) all.require_every_file();
+    all.require_enough();
+  }
+
+  /// Absent if no row is a chat.
+  std::optional<TrainingFormat> format;
+
+ private:
+  LabelledRow label_row(const Json& json, const DataOptions& options, bool keeps_text) const {
+    ShapedRow shaped = read_sample(json, options);
+    LabelledRow row;
+    row.off_mark = std::move(shaped.off_mark);
+    if (!row.off_mark.empty()) return row;
+    if (keeps_text) row.text = dump_json(as_row(shaped.sample)) + "\n";
+    if (auto* chat = std::get_if<ChatSample>(&shaped.sample)) {
+      if (!format || !chats_) throw error("the file changed while it was read");
+      format->rename_roles(*chat);
+      static_cast<LabelledChat&>(row) = chats_->label(std::move(*chat), options.max_length);
+      row.is_chat = true;
+    } else {
+      row.examples = {label_text(std::get<TextSample>(shaped.sample), tokenizer_, ends_)};
+    }
+    row.cut(options.max_length);
+    return row;
+  }
+
+  const DataOptions& options_;
+  const text::Tokenizer& tokenizer_;
+  const EndTokens& ends_;
+  ThreadPool& pool_;
+  std::optional<ChatLabeller> chats_;
+};
+
+Split split_asked_for(const DataOptions& options, const DataFiles& files) {
+  if (!files.held_out.empty()) return {.by = Split::By::files};
+  if (options.eval_fraction == 0) return {};
+  return {.by = options.rules == Rules::v1 ? Split::By::shuffle : Split::By::prompt,
+          .seed = options.seed,
+          .fraction = options.eval_fraction};
+}
 
 std::uint64_t digest_of(std::span<const Example> examples) {
   std::uint64_t digest = 0;
@@ -267,59 +277,55 @@ TrainingData prepare_data(const DataOptions& options, const ModelText& model) {
   ThreadPool pool(options.threads);
 
   TrainingData data;
-  const DataFiles files = find_data_files(options, data.notices);
+  DataFiles files = find_data_files(options, data.notices);
+  if (options.only_held_out) files.held_out.clear();
+  find_own_shapes(files, options);
   Survey survey;
-  const std::vector<bool> is_good =
-      survey.add(files.train, train_name, options, pool, data.notices);
-  const std::vector<bool> is_held = options.eval_fraction > 0 ? choose_held_out(is_good, options)
-                                                              : std::vector(is_good.size(), false);
-  std::vector<bool> all_held;
-  if (!files.held_out.empty()) {
-    all_held = survey.add(files.held_out, held_out_name, options, pool, data.notices);
-    all_held.assign(all_held.size(), true);
-  }
-
-  std::optional<TrainingFormat> format;
-  std::optional<ChatLabeller> chats;
-  if (survey.has_chats) {
-    format = choose_format(survey.needs, model, ends);
-    chats.emplace(format->format, tokenizer, ends);
-    data.chat_template = format->stand_in;
-    std::ranges::copy(format->notices, std::back_inserter(data.notices));
+  const RowKeys keys = survey.add(files.train, train_name, options, pool, data.notices);
+  RowKeys other_keys;
+  if (!files.held_out.empty())
+    other_keys = survey.add(files.held_out, held_out_name, options, pool, data.notices);
+  const RowLabeller labeller(options, model, ends, survey, pool);
+  if (labeller.format) {
+    data.chat_template = labeller.format->stand_in;
+    std::ranges::copy(labeller.format->notices, std::back_inserter(data.notices));
   }
   survey.report(model, data.notices);
 
-  DatasetBuilder train(train_name, options);
-  DatasetBuilder held_out(held_out_name, options);
-  Progress progress("tokenizing", is_held.size() + all_held.size(), Progress::Unit::items);
-  const auto label_all = [&](std::span<const DataFile> sources, const std::vector<bool>& marks) {
-    const auto is_marked = [&](const RowPlace& place) {
-      return place.index < std::ssize(marks) && marks[place.index];
-    };
-    const auto label = [&](const RowPlace& place, const Json& json) {
-      Sample sample = read_sample(json, options).sample;
-      LabelledRow row;
-      if (is_marked(place)) row.text = as_row(sample).dump() + "\n";
-      if (auto* chat = std::get_if<ChatSample>(&sample)) {
-        if (!chats) throw error("the file changed while it was read");
-        format->rename_roles(*chat);
-        static_cast<LabelledChat&>(row) = chats->label(std::move(*chat), options.max_length);
-      } else {
-        row.examples = {label_text(std::get<TextSample>(sample), tokenizer, ends)};
-      }
-      row.cut(options.max_length);
-      return row;
-    };
-    stream_rows(sources, options, pool, label, [&](const RowPlace& place, const auto& outcome) {
-      (is_marked(place) ? held_out : train).add(place, outcome);
-      progress.advance(1);
-    });
-  };
-  label_all(files.train, is_held);
-  data.train = train.finish(data.notices);
-  label_all(files.held_out, all_held);
-  if (options.eval_fraction > 0 || !all_held.empty()) data.held_out = held_out.finish(data.notices);
-  data.held_out_rows = std::move(held_out.text);
+  Split split = split_asked_for(options, files);
+  const bool has_own_files = split.by == Split::By::files;
+  // Only labelling shows which rows are usable. If a side has none, it is repeated.
+  for (bool is_done = false; !is_done;) {
+    DatasetBuilder train(train_name, options);
+    DatasetBuilder held_out(held_out_name, options);
+    held_out.keeps_text = options.keeps_held_out_rows;
+    const std::vector<bool> marks = options.only_held_out ? options.only_held_out->find_again(keys)
+                                    : has_own_files       ? std::vector(keys.size(), false)
+                                                          : split.marks(keys);
+    DatasetBuilder* const marked = options.only_held_out ? &train : &held_out;
+    DatasetBuilder* const unmarked = options.only_held_out ? nullptr : &train;
+    RowKeys usable = keys;
+    labeller.label(files.train, train_name, usable,
+                   [&](std::int64_t row) { return marks[row] ? marked : unmarked; });
+    is_done = !split.fill_both_sides(usable);
+    if (!is_done) continue;
+    split.count(has_own_files ? other_keys : keys);
+    if (has_own_files) {
+      labeller.label(files.held_out, held_out_name, other_keys,
+                     [&](std::int64_t) { return &held_out; });
+    }
+    data.train = train.finish(data.notices);
+    data.trains_chats = train.has_chats;
+    data.held_out = held_out.finish(data.notices);
+    data.held_out_rows = std::move(held_out.text);
+  }
+  if (data.train.examples.empty()) {
+    throw error("--eval-fraction {} leaves none of the rows to train on", options.eval_fraction)
+        .cure("resume with the same options and data");
+  }
+  if (split.by == Split::By::whole_row)
+    data.notices.emplace_back("all rows have the same prompt, so they are split by their answers");
+  data.record = {options.rules, options, model.allow_special_tokens, split};
 
   std::vector<bool> occurs(tokenizer.size());
   for (const Example& example : data.train.examples) {

@@ -13,6 +13,7 @@
 #include "kbit/train.h"
 #include "text/chat_format.h"
 #include "text/tokenizer.h"
+#include "train/data_record.h"
 #include "train/example.h"
 
 namespace kbit::train {
@@ -34,8 +35,15 @@ struct DataOptions : RowFormat {
   std::vector<std::filesystem::path> eval_files;
   double eval_fraction = 0;
   std::uint64_t seed = 42;
+  /// Whether to fill `TrainingData::held_out_rows`.
+  bool keeps_held_out_rows = false;
   /// Whether `files` are for scoring, so that a folder stands for its held-out split.
   bool is_only_scored = false;
+  /// Whether the rows are only a sample of text, so that it does not matter what they would teach.
+  bool is_calibration = false;
+  /// An earlier run's split. Only the rows that it held out are read, as `TrainingData::train`.
+  std::optional<Split> only_held_out;
+  Rules rules = kCurrentRules;
   int threads = 1;
 };
 
@@ -57,8 +65,12 @@ struct TrainingData {
   Dataset train;
   /// Empty if nothing is held out.
   Dataset held_out;
-  /// Those rows as JSON Lines, which can be read without options.
+  /// On request, those rows as JSON Lines, which can be read without options.
   std::string held_out_rows;
+  /// How the rows were read and split.
+  DataRecord record;
+  /// Whether any example of `train` went through a chat format. If not, all are plain text.
+  bool trains_chats = false;
   /// Sentences for the user, which cover the dropped and truncated rows too.
   std::vector<std::string> notices;
   /// Unless empty, the Jinja template that stood in for the model's. It belongs with the adapter.

@@ -41,22 +41,6 @@ std::string results(const CardFacts& facts, const RunState& state) {
   return table + "\n";
 }
 
-std::string sample_answers(const CardFacts& facts, const RunState& state) {
-  std::string text;
-  for (size_t i = 0; i < facts.prompts.size(); ++i) {
-    std::string answers;
-    for (const LogEntry& entry : state.history) {
-      if (i >= entry.samples.size() || (entry.step != 0 && entry.step != facts.step)) continue;
-      answers +=
-          fmt::format("\n\n[{}]\n{}", entry.step == 0 ? "before" : "after", entry.samples[i]);
-    }
-    if (answers.empty()) continue;
-    text += fenced(
-        fmt::format("{}\n\n[in the data]\n{}{}", facts.prompts[i], facts.references[i], answers));
-  }
-  return text.empty() ? "" : "## Answers to held-out prompts\n\n" + text;
-}
-
 }  // namespace
 
 std::string model_card(const CardFacts& facts, const RunState& state) {
@@ -75,8 +59,12 @@ std::string model_card(const CardFacts& facts, const RunState& state) {
         "Its base was quantized with `--quant-search`. PEFT needs that base as `kbit quantize`\n"
         "saves it, since transformers would round the original differently.\n\n";
   }
-  card += results(facts, state) + sample_answers(facts, state) + "## To repeat the run\n\n";
-  if (!facts.command.empty()) card += fenced(facts.command, "sh");
+  card += results(facts, state) + "## To repeat the run\n\n";
+  if (!facts.command.empty()) {
+    card += fenced(facts.command, "sh") +
+            "Put your own paths in place of the words in capitals. MODEL is the base, or the\n"
+            "adapter that the run started from.\n\n";
+  }
   std::string settings;
   for (const auto& [name, value] : state.settings) settings += fmt::format("{}: {}\n", name, value);
   return card + "The settings in force:\n\n" + fenced(trim(settings));

@@ -28,12 +28,9 @@ struct CardFacts {
   std::string command;
   /// The step whose adapter the folder holds.
   std::int64_t step = 0;
-  /// Those that the log's `samples` answer.
-  std::vector<std::string> prompts;
-  std::vector<std::string> references;
 };
 
-/// Markdown, which shows the plot as `loss.svg`.
+/// Markdown, which shows the plot as `loss.svg`. It is made to be published, and quotes no data.
 std::string model_card(const CardFacts& facts, const RunState& state);
 
 }  // namespace kbit::train

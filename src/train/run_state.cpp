@@ -20,7 +20,6 @@ Json entry_as_json(const LogEntry& entry) {
   if (entry.eval_loss) {
     json["eval_loss"] = *entry.eval_loss;
     json["eval_mean_token_accuracy"] = entry.accuracy;
-    if (!entry.samples.empty()) json["samples"] = entry.samples;
   } else {
     json["loss"] = entry.loss;
     json["grad_norm"] = entry.grad_norm;
@@ -46,7 +45,6 @@ LogEntry entry_from_json(const Json& json) {
     // JSON has only null for what is not finite.
     entry.eval_loss = json["eval_loss"].is_null() ? std::nan("") : json["eval_loss"].get<double>();
     entry.accuracy = json.at("eval_mean_token_accuracy");
-    entry.samples = json.value("samples", entry.samples);
   } else {
     entry.loss = json.at("loss");
     entry.grad_norm = json.at("grad_norm");
@@ -75,8 +73,10 @@ RunState RunState::read(const fs::path& folder) {
     return error("the state in {} is not as kbit writes it: {}", folder.string(), reason)
         .cure("resume from another checkpoint");
   };
+  const Rules rules = read_rules(run, folder / kRunStateFile);
   try {
-    RunState state{.max_steps = count_in(trainer, "max_steps"),
+    RunState state{.rules = rules,
+                   .max_steps = count_in(trainer, "max_steps"),
                    .best_step = trainer.contains("best_global_step")
                                     ? count_in(trainer, "best_global_step")
                                     : 0,
@@ -105,11 +105,9 @@ RunState RunState::read(const fs::path& folder) {
 }
 
 void RunState::write(const fs::path& folder) const {
-  Json run{{"settings", Json::object()},
-           {"pass_tokens", pass_tokens},
-           {"updates", updates},
-           {"skipped_in_a_row", skipped_in_a_row},
-           {"unlogged_steps", unlogged_steps},
+  Json run{{kRulesKey, static_cast<int>(rules)},   {"settings", Json::object()},
+           {"pass_tokens", pass_tokens},           {"updates", updates},
+           {"skipped_in_a_row", skipped_in_a_row}, {"unlogged_steps", unlogged_steps},
            {"unlogged", entry_as_json(unlogged)}};
   for (const auto& [name, value] : settings) run["settings"][name] = value;
   write_json_file(folder / kRunStateFile, run);

@@ -9,6 +9,7 @@
 
 #include "base/files.h"
 #include "kbit/train.h"
+#include "train/rules.h"
 
 namespace kbit::train {
 
@@ -29,6 +30,8 @@ struct RunState {
   /// Throws an Error that names the differences, if there are any.
   void require_settings(const Settings& wanted, const fs::path& checkpoint) const;
 
+  /// Those that the run began with, and keeps.
+  Rules rules = kCurrentRules;
   Settings settings;
   std::int64_t max_steps = 0;
   /// The step of the checkpoint with the lowest held-out loss, or 0, and that loss.
@@ -47,6 +50,7 @@ struct RunState {
   /// their losses.
   std::int64_t unlogged_steps = 0;
   LogEntry unlogged;
+  /// Its samples are never stored, since answers can repeat the data.
   std::vector<LogEntry> history;
 };
 

@@ -190,7 +190,8 @@ def test_killing_at_any_moment_loses_no_bit(kbit, command, train):
             assert wait_for(process, moment) or process.wait() == 0
     killed = train("killed", *options)
     assert_same_run(killed, train("unbroken", *options))
-    assert checkpoint_names(killed)[-2:] == ["checkpoint-23", "checkpoint-24"]
+    best = read_json(killed / "trainer_state.json")["best_model_checkpoint"]
+    assert set(checkpoint_names(killed)) == {best, "checkpoint-23", "checkpoint-24"}
     assert not list(killed.glob("*.tmp"))
 
 

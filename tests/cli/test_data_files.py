@@ -70,9 +70,8 @@ SAME = {
 ENCODINGS = {
     "mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "windows": lambda text: text.replace("\n", "\r\n").encode(),
     "returns": lambda text: text.replace("\n", "\r").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
@@ -124,11 +123,31 @@ def test_characters_and_rows_may_straddle_what_is_read_at_once(kbit, dry_run, wr
         assert report["tokens"] == sum(len(row["text"].encode()) + 2 for row in rows)
 
 
-def test_other_encodings_must_be_named(kbit, dry_run, write):
-    file = write("rows.csv", "text\nДобрый день\n".encode("cp1251"))
-    assert "--data-encoding" in kbit.error(*dry_run(file))
-    assert "Добрый день" in kbit(*dry_run(file, "--data-encoding", "windows-1251")).stdout
+@pytest.mark.parametrize(
+    ("encoding", "text", "line"),
+    [
+        ("windows-1251", "Добрый день", 3),
+        ("windows-1252", "Un café", 3),
+        ("iso-8859-2", "Dziękuję za pomoc", 3),
+        ("iso-8859-9", "Teşekkür ederim, dağ", 3),
+        ("utf-16be", "Un café", 1),
+    ],
+)
+def test_other_encodings_must_be_named(kbit, dry_run, write, encoding, text, line):
+    file = write("rows.tsv", f"text\rHello\r{text}\r".encode(encoding))
+    message = kbit.error(*dry_run(file))
+    assert "--data-encoding" in message
+    assert f"line {line}" in message
+    marked = write("marked.tsv", "text\nЖук\n".encode("utf-8-sig"))
+    shown = kbit(*dry_run(file, marked, "--data-encoding", encoding)).stdout
+    assert text in shown
+    assert "Жук" in shown
     assert "'nope'" in kbit.error(*dry_run(file, "--data-encoding", "nope"))
+
+
+def test_a_stray_byte_is_found_far_into_a_file(kbit, dry_run, write):
+    file = write("rows.txt", ("é" * 99 + "\n").encode() * 6000 + b"caf\xe9\n")
+    assert "not valid UTF-8 at line 6001" in kbit.error(*dry_run(file))
 
 
 def test_plain_text(kbit, dry_run, write):
@@ -179,7 +198,7 @@ def test_bad_rows_are_counted_with_their_lines(kbit, dry_run, write):
     good = 'Q,"A\nB"\n'
     bad = 'Q,A,more\nQ\n"Say "Q"",A\nquestion,answer\nQ,\n'
     file = write("rows.csv", "question,answer\n" + good + bad + good * 50 + "Q," + "A" * 99)
-    report = kbit.json(*dry_run(file, "--max-length", 64))
+    report = kbit.json(*dry_run(file, "--max-length", 64, "--max-bad-fraction", 0.1))
     reasons = ["3 cells", "1 cell,", "stray quote", "repeats the header", "answer is empty"]
     for line, (row, reason) in enumerate(zip(report["dropped"], reasons, strict=True), 4):
         assert row["row"] == line

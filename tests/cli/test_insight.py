@@ -31,7 +31,7 @@ def learned(kbit, tiny, data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("learned")
     config = data.with_name("run.yaml")
     config.write_text("max_steps: 150\nreport_to: [tensorboard]\nshuffle: false\neval_steps: 50\n")
-    kbit(
+    result = kbit(
         "train",
         tiny,
         "--config",
@@ -45,20 +45,27 @@ def learned(kbit, tiny, data, tmp_path_factory):
         *OVERFIT,
     )
     config.unlink()
+    folder.with_suffix(".log").write_text(result.stderr)
     return folder
 
 
-def test_accuracy_and_answers_go_from_wrong_to_right(learned):
+def test_the_log_shows_answers_and_names_the_accuracy(learned):
+    log = learned.with_suffix(".log").read_text()
+    answers = re.findall('  answer .: "(.*)"', log)
+    assert answers[-2:] == ["red", "```"] != answers[:2]
+    assert log.count("token accuracy") == log.count("accuracy") > 4
+
+
+def test_accuracy_goes_from_wrong_to_right(learned):
     first, *_, last = history(learned, "eval_loss")
     assert first["eval_mean_token_accuracy"] < 0.1
     assert last["eval_mean_token_accuracy"] == history(learned, "loss")[-1]["mean_token_accuracy"]
     assert last["eval_mean_token_accuracy"] == 1
-    assert last["samples"] == ["red", "```"] != first["samples"]
 
 
-def test_eval_sets_base_and_adapter_side_by_side(kbit, learned, tmp_path):
+def test_eval_sets_base_and_adapter_side_by_side(kbit, learned, data, tmp_path):
     words = ["eval", learned, "--generate", "--data"]
-    report = kbit.json(*words, learned / "held_out.jsonl")
+    report = kbit.json(*words, data, "--held-out")
     # A frozen adapter adds its terms in another order, which can round activations the other way.
     assert report["loss"] == pytest.approx(history(learned, "eval_loss")[-1]["eval_loss"], rel=0.05)
     assert (report["exact_match"], report["tool_call_match"]) == (1, 1)
@@ -87,11 +94,11 @@ def test_tensorboard_reads_the_events(learned):
         assert {event.step: event.value for event in events.Scalars(tag)} == pytest.approx(expected)
 
 
-def test_the_cards_command_repeats_the_run(kbit, learned, tmp_path):
+def test_the_cards_command_repeats_the_run(kbit, tiny, data, learned, tmp_path):
     card = (learned / "README.md").read_text()
-    assert "````text\n<s>1:" in card
     command = re.search("```sh\n(.*?)\n```", card, re.S)[1].replace("\\\n", "")
-    kbit(*shlex.split(command.replace(str(learned), str(tmp_path)))[1:])
+    paths = {"MODEL": tiny, "DATA": data, "EVAL_DATA": data, "OUTPUT_DIR": tmp_path}
+    kbit(*(paths.get(word, word) for word in shlex.split(command)[1:]))
     assert (tmp_path / ADAPTER).read_bytes() == (learned / ADAPTER).read_bytes()
 
 
@@ -128,16 +135,3 @@ def test_checkpoints_that_nobody_asked_for_do_not_pile_up(kbit, tiny, data, tmp_
     for options, kept in [([], 2), (["--save-total-limit", 0], 5), (["--save-steps", 1], 5)]:
         kbit(*words, "-o", tmp_path / "out", "--overwrite", "--learning-rate", 1e-3, *options)
         assert len(list(tmp_path.glob("out/checkpoint-*"))) == kept
-
-
-def test_held_out_rows_are_saved_in_a_shape_that_needs_no_option(kbit, tiny, tmp_path):
-    rows = write_rows(tmp_path / "rows.jsonl", [{"a": "Q" * i, "b": "A" * i} for i in range(1, 9)])
-    options = "--prompt-field a --completion-field b --eval-fraction 0.25".split()
-    exact = ["--compute-dtype", "float32"]
-    result = kbit.json("train", tiny, "--data", rows, "-o", tmp_path / "out", *options, *exact)
-    saved = tmp_path / "out/held_out.jsonl"
-    assert len(saved.read_text().splitlines()) == 2
-    loss = kbit.json("eval", tmp_path / "out", "--data", saved, *exact)["loss"]
-    assert loss == pytest.approx(result["eval_loss"], rel=1e-5)
-    message = kbit.error("train", tiny, "--data", saved, "-o", tmp_path / "out", "--overwrite")
-    assert "would replace" in message

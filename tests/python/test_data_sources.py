@@ -74,3 +74,19 @@ def test_failures_of_the_libraries_are_passed_on(model, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(kbit.Error, match=r"pip install 'kbit\[data\]'"):
         model.evaluate(tmp_path / "cut.parquet")
+
+
+def test_held_out_rows_are_saved_and_found_again(model, tmp_path):
+    options = {"eval_fraction": 0.4, "data_seed": 3, "save_held_out": tmp_path / "held.jsonl"}
+    result = kbit.train(model, CHATS, tmp_path / "out", **options)
+    saved = [json.loads(line) for line in (tmp_path / "held.jsonl").read_text().splitlines()]
+    assert all(row in CHATS for row in saved)
+    assert len(result.history[0]["samples"]) == min(2, len(saved))
+    tuned = kbit.load(tmp_path / "out")
+    found = tuned.evaluate(CHATS, held_out=True)
+    assert (found.rows, found.loss) == (len(saved), tuned.evaluate(saved).loss)
+
+
+def test_a_max_length_of_none_cuts_nothing(model):
+    rows = [{"prompt": "x" * 2040, "completion": "y" * 19}]
+    assert model.evaluate(rows, max_length=None).tokens == 20 > model.evaluate(rows).tokens

@@ -104,8 +104,9 @@ def test_a_fine_tuned_model_calls_tools(kbit, smollm2, tmp_path, figure):
     adapter = tmp_path / "adapter"
     settings = ["--data", write_rows(tmp_path / "calls.jsonl", calls), "--eval-fraction", 0.2]
     settings += ["--per-device-train-batch-size", 1, "--learning-rate", 5e-4]
+    settings += ["--save-held-out", tmp_path / "held_out.jsonl"]
     kbit("train", smollm2, "-o", adapter, "--eval-strategy", "no", *settings)
-    rows = [json.loads(line) for line in (adapter / "held_out.jsonl").read_text().splitlines()]
+    rows = [json.loads(line) for line in (tmp_path / "held_out.jsonl").read_text().splitlines()]
 
     def calls_of(choice):
         return [

@@ -2,6 +2,7 @@
 #include <map>
 #include <sstream>
 
+#include "base/strings.h"
 #include "train/data_fixture.h"
 
 namespace kbit::train {
@@ -72,7 +73,7 @@ TEST_F(Chats, AreSplitWhereTheTemplateRewritesHistory) {
   EXPECT_THAT(data.notices, ElementsAre(HasSubstr("rewrites earlier turns")));
 
   options.eval_fraction = 0.5;
-  EXPECT_EQ(prepare({row, row}).size(), 2U);
+  EXPECT_EQ(prepare({row, replace_all(row, "Q1", "Q0")}).size(), 2U);
   EXPECT_EQ(data.held_out.examples.size(), 2U);
 }
 

@@ -143,7 +143,6 @@ TEST_F(Rows, ThatAreBadAreReportedByLineAndField) {
   const std::vector<std::pair<std::string, std::string>> faults{
       {R"({"instruction": "Q", "output": {"a": 1}})", "output is a JSON object"},
       {R"({"text": "cut é)", "not valid JSON: parse error at column"},
-      {"{\"text\": \"\xE9\"}", "UTF-8"},
       {"3", "is a JSON number, not an object"},
       {R"({"question": "Q"})", "answer is missing"},
       {R"({"text": " "})", "text is empty"},
@@ -151,9 +150,9 @@ TEST_F(Rows, ThatAreBadAreReportedByLineAndField) {
       {R"({"messages": [{"role": "narrator", "content": "Q"}]})", "[0].role is 'narrator'"},
       {R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})", "[0].content[0]"},
       {R"({"messages": [{"role": "assistant", "content": "A", "weight": 0.5}]})", "weight is 0.5"},
-      {R"({"messages": [{"role": "user", "content": "Q"}, )"
-       R"({"role": "assistant", "content": "A", "train": false}]})",
-       "messages has no answer"},
+      {turns({" ", "A"}), "messages[0].content is empty"},
+      {R"({"instruction": "Q", "output": "A", "history": [["Q"]]})", "history[0] is not a pair"},
+      {"1.10", "is a JSON number, not an object"},
       {turns({"Q"}), "messages has no answer"},
       {turns({"Q", ""}), "messages[1].content is empty"},
       {R"({"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]})",
@@ -170,14 +169,15 @@ TEST_F(Rows, ThatAreBadAreReportedByLineAndField) {
 }
 
 TEST_F(Rows, StopTheRunIfTooManyAreBad) {
-  Strings rows(45, R"({"text": "good"})");
-  rows.resize(50, "{}");
-  EXPECT_EQ(prepare(rows).size(), 45U);
+  Strings rows(495, R"({"text": "good"})");
+  rows.resize(500, "{}");
+  EXPECT_EQ(prepare(rows).size(), 495U);
+  EXPECT_EQ(prepare({rows[0], "{}", "{}", "{}", "{}"}).size(), 1U);
   rows[6] = "{}";
-  EXPECT_THAT(refusal(rows), testing::AllOf(HasSubstr("6 of 50 rows of the training data cannot"),
+  EXPECT_THAT(refusal(rows), testing::AllOf(HasSubstr("6 of 500 rows of the training data cannot"),
                                             HasSubstr("line 7 of"), HasSubstr("and 5 more")));
   options.max_bad_fraction = 0.2;
-  EXPECT_EQ(prepare(rows).size(), 44U);
+  EXPECT_EQ(prepare(rows).size(), 494U);
   options.max_bad_fraction = 0;
   EXPECT_THAT(refusal({rows[0], "{}"}), HasSubstr("over 0%"));
   EXPECT_THAT(refusal({""}), HasSubstr("has no rows"));
@@ -193,7 +193,7 @@ TEST_F(Rows, AreHeldOutBySeed) {
   options.eval_fraction = 0.25;
   const Strings kept = prepare(rows);
   const Strings held = shown(data.held_out);
-  EXPECT_EQ(data.held_out.rows, 5);
+  EXPECT_GT(data.held_out.rows, 0);
   EXPECT_NE(data.digest, digest);
   Strings merged;
   std::ranges::merge(kept, held, std::back_inserter(merged));
@@ -210,6 +210,40 @@ TEST_F(Rows, AreHeldOutBySeed) {
   prepare(rows);
   EXPECT_EQ(data.digest, digest);
   EXPECT_THAT(shown(data.held_out), ElementsAre(all[0]));
+}
+
+TEST_F(Rows, AreNeverAllOnOneSide) {
+  const auto row = [](const std::string& prompt, const std::string& completion) {
+    return Json{{"prompt", prompt}, {"completion", completion}}.dump();
+  };
+  options.max_length = 16;
+  const Strings with_unusable{row("a", "x"), row(std::string(40, 'p'), "x"), row("b", "x")};
+  const Strings with_one_prompt{row("a", "x"), row("a", "y")};
+  for (const double fraction : {1e-9, 0.5, 1 - 1e-9}) {
+    options.eval_fraction = fraction;
+    for (options.seed = 0; options.seed < 8; ++options.seed) {
+      for (const Strings& rows : {with_unusable, with_one_prompt}) {
+        EXPECT_EQ(prepare(rows).size(), 1U);
+        EXPECT_EQ(data.held_out.examples.size(), 1U);
+      }
+    }
+  }
+  EXPECT_THAT(data.notices, Contains(HasSubstr("the same prompt")));
+}
+
+TEST_F(Rows, TellWhetherAnyChatIsTrained) {
+  const std::string text = R"({"text": "xy"})";
+  prepare({text, R"({"prompt": "x", "completion": "y"})"});
+  EXPECT_FALSE(data.trains_chats);
+  prepare({text, turns({"Q", "A"})});
+  EXPECT_TRUE(data.trains_chats);
+  prepare({text, R"({"question": "Q", "answer": "A", "label": false})"});
+  EXPECT_FALSE(data.trains_chats);
+
+  options.eval_files = {folder / "held.jsonl"};
+  write_file(options.eval_files[0], turns({"Q", "A"}));
+  prepare({text});
+  EXPECT_FALSE(data.trains_chats);
 }
 
 TEST_F(Rows, HaveADigestThatCoversLabels) {

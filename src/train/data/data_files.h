@@ -29,6 +29,9 @@ class DataFile {
   /// A new descriptor at the file's start, which the caller closes.
   int open() const;
 
+  /// Whether it lacks the columns that the options name, so that its shape is detected.
+  bool keeps_own_shape = false;
+
  private:
   std::string name_;
   std::string extension_;

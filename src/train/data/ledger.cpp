@@ -1,6 +1,7 @@
 #include "train/data/ledger.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "base/strings.h"
@@ -19,8 +20,13 @@ std::string place_of(const RowNote& row) {
 Ledger::Ledger(std::string name, const DataOptions& options)
     : name_(std::move(name)), options_(options) {}
 
+void Ledger::keep(const RowPlace& place) {
+  ++rows_;
+  files_[place.file].has_kept = true;
+}
+
 void Ledger::keep_truncated(const RowPlace& place, std::int64_t tokens) {
-  keep();
+  keep(place);
   truncated_.push_back(
       {place.file->name(), place.line, fmt::format("it has {} tokens or more", tokens)});
 }
@@ -30,6 +36,10 @@ void Ledger::drop_as_bad(const RowPlace& place, const Error& fault) {
   drop(place, fault);
 }
 
+void Ledger::drop_as_marked(const RowPlace& place, const std::string& mark) {
+  drop(place, Error(mark, "give rows that are to be trained"), /*is_marked=*/true);
+}
+
 void Ledger::drop_as_too_long(const RowPlace& place, std::int64_t prompt_tokens) {
   drop(place, error("the prompt has {} tokens, which leaves no room for the answer within "
                     "--max-length {}",
@@ -37,12 +47,14 @@ void Ledger::drop_as_too_long(const RowPlace& place, std::int64_t prompt_tokens)
                   .cure("raise --max-length"));
 }
 
-void Ledger::drop(const RowPlace& place, const Error& fault) {
+void Ledger::drop(const RowPlace& place, const Error& fault, bool is_marked) {
   ++rows_;
+  if (FileTally& file = files_[place.file]; !is_marked && !file.fault)
+    file = {file.has_kept, fault, place.line};
   std::string key = fault.cause();
   std::erase_if(key, [](char c) { return c >= '0' && c <= '9'; });
   Kind& kind = kinds_[key];
-  if (kind.rows++ == 0) kind = {1, dropped_.size(), fault.cure()};
+  if (kind.rows++ == 0) kind = {1, dropped_.size(), fault.cure(), is_marked};
   dropped_.push_back({place.file->name(), place.line, fault.cause()});
 }
 
@@ -50,7 +62,9 @@ std::vector<Ledger::Kind> Ledger::ranked_kinds() const {
   std::vector<Kind> kinds;
   kinds.reserve(kinds_.size());
   for (const auto& [key, kind] : kinds_) kinds.push_back(kind);
-  std::ranges::sort(kinds, {}, [](const Kind& kind) { return std::pair(-kind.rows, kind.first); });
+  std::ranges::sort(kinds, {}, [](const Kind& kind) {
+    return std::tuple(kind.is_marked, -kind.rows, kind.first);
+  });
   return kinds;
 }
 
@@ -75,8 +89,7 @@ void Ledger::require_hope() const {
 
 void Ledger::require_enough() const {
   // By default a small file may have a few.
-  constexpr double kUsualShare = 0.1;
-  const double share = options_.max_bad_fraction.value_or(kUsualShare);
+  const double share = options_.max_bad_fraction.value_or(options_.rules == Rules::v1 ? 0.1 : 0.01);
   const bool has_too_many = static_cast<double>(bad_) > share * static_cast<double>(rows_) &&
                             (options_.max_bad_fraction || bad_ > 4);
   const bool has_none_left = std::ssize(dropped_) == rows_;
@@ -88,6 +101,17 @@ void Ledger::require_enough() const {
   throw error("{} of {} cannot be used{}:{}", has_none_left ? rows_ : bad_,
               fmt::format("{} of the {}", counted(rows_, "row"), name_), limit, listed_kinds())
       .cure("{}", cure);
+}
+
+void Ledger::require_every_file() const {
+  if (files_.size() < 2 || options_.rules == Rules::v1) return;
+  for (const auto& [file, tally] : files_) {
+    if (tally.has_kept || !tally.fault) continue;
+    throw error("no row of {} can be used; in line {}, {}", file->name(), tally.line,
+                tally.fault->cause())
+        .cure("{}, or leave that file out",
+              tally.fault->cure().empty() ? "correct its rows" : tally.fault->cure());
+  }
 }
 
 std::string Ledger::sentence(std::int64_t rows, std::string_view what) const {

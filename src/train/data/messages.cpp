@@ -7,15 +7,17 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_numbers.h"
 #include "base/strings.h"
 #include "base/utf8.h"
+#include "train/data/marks.h"
 
 namespace kbit::train {
 namespace {
 
 Error unexpected(std::string_view field, const Json& value, std::string_view expected) {
   if (value.is_null()) return error("{} is missing or null, where {} is expected", field, expected);
-  return error("{} is a JSON {}, where {} is expected", field, value.type_name(), expected);
+  return error("{} is a JSON {}, where {} is expected", field, type_name_of(value), expected);
 }
 
 std::string read_role(const Json& value, std::string_view field) {
@@ -48,7 +50,7 @@ std::string read_role(const Json& value, std::string_view field) {
               shortened(value.get_ref<const std::string&>()));
 }
 
-Json read_call(const Json& given, const std::string& field) {
+Json read_call(const Json& given, const std::string& field, Rules rules) {
   if (!given.is_object()) throw unexpected(field, given, "an object");
   const bool nested = given.contains("function");
   const Json& function = nested ? given["function"] : given;
@@ -57,7 +59,7 @@ Json read_call(const Json& given, const std::string& field) {
   const Json& name = field_of(function, "name");
   if (!name.is_string()) throw unexpected(prefix + "name", name, "text");
   // Templates encode the arguments themselves.
-  Json arguments = unquoted(field_of(function, "arguments"), prefix + "arguments");
+  Json arguments = unquoted(field_of(function, "arguments"), prefix + "arguments", rules);
   if (arguments.is_null()) arguments = Json::object();
   if (!arguments.is_object()) throw unexpected(prefix + "arguments", arguments, "an object");
   if (field_of(function, "arguments").is_object()) {
@@ -76,12 +78,12 @@ Json read_call(const Json& given, const std::string& field) {
   return call;
 }
 
-Json read_calls(const Json& given, const std::string& field) {
-  const Json list = unquoted(given, field);
+Json read_calls(const Json& given, const std::string& field, Rules rules) {
+  const Json list = unquoted(given, field, rules);
   if (!list.is_null() && !list.is_array()) throw unexpected(field, list, "a list");
   Json calls = Json::array();
   for (const Json& call : list) {
-    calls.push_back(read_call(call, fmt::format("{}[{}]", field, calls.size())));
+    calls.push_back(read_call(call, fmt::format("{}[{}]", field, calls.size()), rules));
   }
   return calls;
 }
@@ -116,10 +118,10 @@ Json with_plain_keys(const Json& object, const std::string& field) {
 
 /// ShareGPT makes a call a turn of its own, and OpenAI once had one call for each message.
 void modernize_call(Json& message, const std::string& role, const std::string& content_key,
-                    const std::string& field) {
+                    const std::string& field, Rules rules) {
   Json calls = field_of(message, "function_call");
   if (role == "function_call") {
-    calls = unquoted(field_of(message, content_key), field + "." + content_key);
+    calls = unquoted(field_of(message, content_key), field + "." + content_key, rules);
     if (calls.is_null()) throw error("{}.{} is empty", field, content_key);
     message.erase(content_key);
   }
@@ -129,7 +131,15 @@ void modernize_call(Json& message, const std::string& role, const std::string& c
   message["tool_calls"] = calls.is_array() ? calls : Json::array({calls});
 }
 
-Json read_message(const Json& original, const std::string& field) {
+/// All that Rules::v1 knew of marks.
+bool is_switched_off_in_v1(const Json& message, const std::string& field) {
+  if (const Json& weight = field_of(message, "weight");
+      !weight.is_null() && weight != 0 && weight != 1)
+    throw error("{}.weight is {}, where 0 or 1 is expected", field, weight.dump());
+  return field_of(message, "train") == false || field_of(message, "training") == false;
+}
+
+Json read_message(const Json& original, const std::string& field, Rules rules) {
   if (!original.is_object()) throw unexpected(field, original, "an object");
   Json given = with_plain_keys(original, field);
   const std::string role_key = given.contains("from") && !given.contains("role") ? "from" : "role";
@@ -137,28 +147,27 @@ Json read_message(const Json& original, const std::string& field) {
       !given.contains("content") && (role_key == "from" || given.contains("value")) ? "value"
                                                                                     : "content";
   std::string role = read_role(field_of(given, role_key), field + "." + role_key);
-  modernize_call(given, role, content_key, field);
+  modernize_call(given, role, content_key, field, rules);
   if (role == "function_call") role = "assistant";
 
   Json message = given;
   for (const char* key : {"from", "value", "tool_calls", "function_call"}) message.erase(key);
   message["role"] = role;
 
-  // OpenAI's files switch an answer off with a weight, and Axolotl's with a flag.
-  if (const Json& weight = field_of(given, "weight");
-      !weight.is_null() && weight != 0 && weight != 1)
-    throw error("{}.weight is {}, where 0 or 1 is expected", field, weight.dump());
-  if (field_of(given, "train") == false || field_of(given, "training") == false)
+  if (rules == Rules::v1 ? is_switched_off_in_v1(given, field)
+                         : is_switched_off(message, field_of(given, content_key), field)) {
     message["weight"] = 0;
+  }
 
   std::string reasoning;
   for (const char* key : {"reasoning_content", "thinking", "reasoning"}) {
     const Json& value = field_of(given, key);
-    if (!value.is_null() && reasoning.empty()) reasoning = read_text(value, field + "." + key);
+    if (!value.is_null() && reasoning.empty())
+      reasoning = read_text(value, field + "." + key, rules);
     message.erase(key);
   }
   if (!trim(reasoning).empty()) message["reasoning_content"] = reasoning;
-  Json calls = read_calls(field_of(given, "tool_calls"), field + ".tool_calls");
+  Json calls = read_calls(field_of(given, "tool_calls"), field + ".tool_calls", rules);
   if (!calls.empty()) message["tool_calls"] = std::move(calls);
 
   const Json& content = field_of(given, content_key);
@@ -166,13 +175,12 @@ Json read_message(const Json& original, const std::string& field) {
   std::string text;
   if (role == "assistant" && content.is_array()) take_thinking_parts(given[content_key], message);
   if (is_result_role(role) && content.is_object()) {
-    text = content.dump();
+    text = dump_json(content);
   } else if (!content.is_null() || !says_more) {
-    text = read_text(content, field + "." + content_key);
+    text = read_text(content, field + "." + content_key, rules);
   }
-  if (role == "assistant" && !says_more && trim(text).empty()) {
-    throw error("{}.{} is empty", field, content_key);
-  }
+  const bool needs_text = role == "assistant" ? !says_more : role == "user" && rules != Rules::v1;
+  if (needs_text && trim(text).empty()) throw error("{}.{} is empty", field, content_key);
   message["content"] = std::move(text);
   return message;
 }
@@ -197,12 +205,16 @@ void add_missing_ids(Json& messages) {
 
 }  // namespace
 
-Json unquoted(const Json& value, std::string_view field) {
+Json parse_data(std::string_view text, std::string_view what, Rules rules) {
+  return rules == Rules::v1 ? parse_json(text, what) : parse_json_as_spelled(text, what);
+}
+
+Json unquoted(const Json& value, std::string_view field, Rules rules) {
   if (!value.is_string()) return value;
   const auto& text = value.get_ref<const std::string&>();
   if (trim(text).empty()) return {};
   try {
-    return parse_json(text, field);
+    return parse_data(text, field, rules);
   } catch (const Error&) {
     throw error("{} is a string that does not hold valid JSON", field);
   }
@@ -230,31 +242,32 @@ const Json& field_of(const Json& object, const std::string& key) {
   return found != object.end() ? *found : kNull;
 }
 
-std::string read_text(const Json& value, std::string_view field) {
+std::string read_text(const Json& value, std::string_view field, Rules rules) {
   if (value.is_string()) return value.get<std::string>();
-  if (value.is_number() || value.is_boolean()) return value.dump();
+  if (number_of(value) || value.is_boolean()) return dump_json(value);
   if (!value.is_array()) throw unexpected(field, value, "text");
   std::string text;
   for (size_t i = 0; i < value.size(); ++i) {
     const Json& part = field_of(value[i], "text");
     if (!part.is_string()) throw error("{}[{}] is not a part with text", field, i);
+    if (i > 0 && rules != Rules::v1) text += '\n';
     text += part.get_ref<const std::string&>();
   }
   return text;
 }
 
-Json read_messages(const Json& list, std::string_view field) {
+Json read_messages(const Json& list, std::string_view field, Rules rules) {
   if (!list.is_array()) throw unexpected(field, list, "a list of messages");
   Json messages = Json::array();
   for (const Json& message : list) {
-    messages.push_back(read_message(message, fmt::format("{}[{}]", field, messages.size())));
+    messages.push_back(read_message(message, fmt::format("{}[{}]", field, messages.size()), rules));
   }
   add_missing_ids(messages);
   return messages;
 }
 
-Json read_tools(const Json& value, std::string_view field) {
-  Json tools = unquoted(value, field);
+Json read_tools(const Json& value, std::string_view field, Rules rules) {
+  Json tools = unquoted(value, field, rules);
   if (!tools.is_null() && !tools.is_array()) throw unexpected(field, tools, "a list");
   for (size_t i = 0; i < tools.size(); ++i) {
     if (!tools[i].is_object()) {

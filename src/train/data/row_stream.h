@@ -17,6 +17,8 @@ namespace kbit::train {
 
 struct RowPlace {
   const DataFile* file;
+  /// Those that apply to this file.
+  const DataOptions* options;
   std::int64_t line;
   /// Among the rows of all files, from 0.
   std::int64_t index;
@@ -41,7 +43,7 @@ std::vector<std::string> stream_rows(std::span<const DataFile> files, const Data
     pool.run(std::ssize(slots), [&](std::int64_t i, int) {
       Slot& slot = slots[i];
       try {
-        slot.outcome = work(slot.place, std::move(slot.record).row());
+        slot.outcome = work(slot.place, std::move(slot.record).row(options.rules));
       } catch (const Error& fault) {
         slot.outcome = fault;
       } catch (...) {
@@ -58,15 +60,18 @@ std::vector<std::string> stream_rows(std::span<const DataFile> files, const Data
 
   std::vector<std::string> notices;
   std::int64_t index = 0;
+  DataOptions detecting = options;
+  detecting.prompt_field = detecting.completion_field = detecting.dataset_text_field = "";
   for (const DataFile& file : files) {
+    const DataOptions& own = file.keeps_own_shape ? detecting : options;
     const std::int64_t first = index;
     const auto add = [&](Record record) {
       constexpr size_t kBytesForEachThread = 1 << 20;
       bytes += record.bytes + sizeof(Slot);
-      slots.push_back({{&file, record.line, index++}, std::move(record)});
+      slots.push_back({{&file, &own, record.line, index++}, std::move(record)});
       if (bytes >= kBytesForEachThread * pool.size()) flush();
     };
-    read_rows(file, options, {add, [&](std::string text) { notices.push_back(std::move(text)); }});
+    read_rows(file, own, {add, [&](std::string text) { notices.push_back(std::move(text)); }});
     if (index == first)
       throw error("{} has no rows", file.name()).cure("give a file that has some");
   }

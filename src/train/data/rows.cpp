@@ -3,8 +3,10 @@
 #include <string_view>
 #include <utility>
 
+#include "base/json_numbers.h"
 #include "base/strings.h"
 #include "base/utf8.h"
+#include "train/data/messages.h"
 #include "train/data/shapes.h"
 
 namespace kbit::train {
@@ -27,12 +29,12 @@ std::string with_nulls_for_nans(std::string_view text) {
   return json;
 }
 
-Json parse_row(std::string_view text) {
+Json parse_row(std::string_view text, Rules rules) {
   utf8::require_valid(text, "the row");
   try {
     if (text.find("NaN") != std::string_view::npos)
-      return parse_json(with_nulls_for_nans(text), "the row");
-    return parse_json(text, "the row");
+      return parse_data(with_nulls_for_nans(text), "the row", rules);
+    return parse_data(text, "the row", rules);
   } catch (const Error& failure) {
     // The parser counts lines of its own, and quotes bytes that may end inside a character.
     std::string cause = failure.cause().substr(0, failure.cause().find("; last read"));
@@ -81,20 +83,20 @@ void read_plain_rows(TextSource& source, const DataOptions& options, const RowSi
 
 }  // namespace
 
-Json Record::row() && {
+Json Record::row(Rules rules) && {
   if (const Error* fault = std::get_if<Error>(&content)) throw Error(*fault);
   const auto* json = std::get_if<JsonText>(&content);
-  Json value = json != nullptr ? parse_row(json->text) : std::get<Json>(std::move(content));
+  Json value = json != nullptr ? parse_row(json->text, rules) : std::get<Json>(std::move(content));
   if (value.is_array() && !value.empty() && value[0].is_object()) return {{"messages", value}};
   if (!value.is_object()) {
-    throw error("the row is a JSON {}, not an object", value.type_name())
+    throw error("the row is a JSON {}, not an object", type_name_of(value))
         .cure("give each value a column's name; {}", kCureForTables);
   }
   return value;
 }
 
 void read_rows(const DataFile& file, const DataOptions& options, const RowSink& sink) {
-  TextSource source(file, options.data_encoding);
+  TextSource source(file, options.data_encoding, options.rules);
   const std::string& extension = file.extension();
   const std::string_view start = source.peek(1 << 16);
   // Prose may well have a comma on every line.
@@ -111,7 +113,6 @@ void read_rows(const DataFile& file, const DataOptions& options, const RowSink& 
   } else {
     read_plain_rows(source, options, sink);
   }
-  if (!source.notice().empty()) sink.notice(source.notice());
 }
 
 }  // namespace kbit::train

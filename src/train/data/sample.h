@@ -27,7 +27,7 @@ struct ChatSample {
   bool trains_prompt = false;
 
   /// Whether this message is an answer to learn. One that opens a chat answers nothing, and
-  /// OpenAI's files switch one off with its weight.
+  /// one with a weight of 0 is switched off.
   bool is_answer(size_t index) const {
     const Json& message = messages[index];
     return index > 0 && index >= prompt_messages && message["role"] == "assistant" &&

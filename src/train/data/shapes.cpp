@@ -1,22 +1,22 @@
 #include "train/data/shapes.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 #include <vector>
 
 #include <fmt/format.h>
 
 #include "base/error.h"
-#include "base/shell.h"
 #include "base/strings.h"
+#include "train/data/marks.h"
 #include "train/data/messages.h"
+#include "train/data/shape_hints.h"
 
 namespace kbit::train {
 namespace {
 
 /// Tables hold a list of messages as a string. Gives null for any other value.
-Json messages_in_string(const Json& value, const std::string& name) {
+Json messages_in_string(const Json& value, const std::string& name, Rules rules) {
   if (!value.is_string()) return {};
   const std::string_view text = trim(value.get_ref<const std::string&>());
   if (!text.starts_with('[') || !trim(text.substr(1)).starts_with('{')) return {};
@@ -25,7 +25,7 @@ Json messages_in_string(const Json& value, const std::string& name) {
     throw error("{} is a list of messages as Python prints it, not as JSON", name)
         .cure("{}", kCureForTables);
   }
-  return has(R"("role")") || has(R"("from")") ? unquoted(value, name) : Json();
+  return has(R"("role")") || has(R"("from")") ? unquoted(value, name, rules) : Json();
 }
 
 /// pandas and datasets can save a whole table as one object, by columns.
@@ -40,7 +40,7 @@ bool is_whole_table(const Json& row) {
 /// A row that remembers which of its columns were read.
 class Columns {
  public:
-  explicit Columns(const Json& row) {
+  Columns(const Json& row, Rules rules) : rules_(rules) {
     for (const auto& [name, value] : row.items()) all_.push_back({name, plain_name(name), &value});
   }
 
@@ -49,15 +49,20 @@ class Columns {
     const Column* column = find(name);
     return column != nullptr && !column->value->is_null();
   }
+  /// The value of a column that no shape has taken, or else null.
+  Json untaken(const std::string& name) {
+    const Column* column = find(name);
+    return column != nullptr && !column->is_taken ? *column->value : Json();
+  }
   const Json& take(const std::string& name) {
     static const Json kNull;
     Column* column = find(name);
     if (column == nullptr) return kNull;
     if (!std::exchange(column->is_taken, true))
-      column->messages = messages_in_string(*column->value, name);
+      column->messages = messages_in_string(*column->value, name, rules_);
     return column->messages.is_null() ? *column->value : column->messages;
   }
-  std::string text(const std::string& name) { return read_text(take(name), name); }
+  std::string text(const std::string& name) { return read_text(take(name), name, rules_); }
   std::string optional_text(const std::string& name) {
     return take(name).is_null() ? "" : text(name);
   }
@@ -66,7 +71,19 @@ class Columns {
     if (trim(value).empty()) throw error("{} is empty", name);
     return value;
   }
-  Json messages(const std::string& name) { return read_messages(take(name), name); }
+  Json messages(const std::string& name) { return read_messages(take(name), name, rules_); }
+
+  /// Names a column that switches the row off, unless it is among the `content` to train on.
+  std::string off_mark(std::span<const std::string> content) const {
+    for (const Column& column : all_) {
+      if (switches_row_off(column.plain, *column.value) &&
+          std::ranges::count(content, column.plain, plain_name) == 0) {
+        return fmt::format("{} is {}, which marks the row as not to be trained", column.plain,
+                           read_text(*column.value, column.plain, rules_));
+      }
+    }
+    return {};
+  }
 
   std::vector<std::string> unused() const {
     std::vector<std::string> names;
@@ -96,6 +113,7 @@ class Columns {
     return found != all_.end() ? &*found : nullptr;
   }
 
+  Rules rules_;
   std::vector<Column> all_;
 };
 
@@ -105,24 +123,68 @@ struct Shape {
   Sample (*read)(Columns& row, const std::vector<std::string>& names, const DataOptions& options);
 };
 
+bool has_no_weight(const Json& message) {
+  return field_of(message, "weight") == 0;
+}
+
+bool has_answer(const ChatSample& chat) {
+  for (size_t i = 0; i < chat.messages.size(); ++i) {
+    if (chat.is_answer(i)) return true;
+  }
+  return false;
+}
+
+bool has_switched_off_answer(const ChatSample& chat) {
+  return std::ranges::any_of(chat.messages, [](const Json& message) {
+    return message["role"] == "assistant" && has_no_weight(message);
+  });
+}
+
+/// Alpaca's earlier turns: a list of [question, answer] pairs, or of messages.
+Json read_history(Columns& row, Rules rules) {
+  const Json given = rules == Rules::v1 ? Json() : row.untaken("history");
+  // A column of this name may well hold prose.
+  const std::string_view text = given.is_string() ? trim(given.get_ref<const std::string&>()) : "";
+  const bool is_quoted_list =
+      text.starts_with('[') && trim(text.substr(1)).find_first_of("[]{") == 0;
+  if (!given.is_array() && !is_quoted_list) return Json::array();
+  const Json list = unquoted(row.take("history"), "history", rules);
+  if (std::ranges::all_of(list, &Json::is_object)) return read_messages(list, "history", rules);
+  Json messages = Json::array();
+  for (const Json& pair : list) {
+    const std::string field = fmt::format("history[{}]", messages.size() / 2);
+    if (!pair.is_array() || pair.size() != 2)
+      throw error("{} is not a pair of a question and an answer", field);
+    for (const int side : {0, 1}) {
+      const std::string content = read_text(pair[side], field, rules);
+      if (trim(content).empty()) throw error("{}[{}] is empty", field, side);
+      messages.push_back(make_message(side == 0 ? "user" : "assistant", content));
+    }
+  }
+  return messages;
+}
+
 /// Adds the columns that any chat may have.
-Sample completed(ChatSample chat, Columns& row, const std::string& answer_column) {
+Sample completed(ChatSample chat, Columns& row, const std::string& answer_column, Rules rules) {
   const bool has_system = !chat.messages.empty() && chat.messages[0]["role"] == "system";
   if (const std::string system = has_system ? "" : row.optional_text("system"); !system.empty()) {
     chat.messages.insert(chat.messages.begin(), make_message("system", system));
     ++chat.prompt_messages;
   }
   const std::string tool_column = !row.has("tools") && row.has("functions") ? "functions" : "tools";
-  if (Json tools = read_tools(row.take(tool_column), tool_column); !tools.is_null()) {
+  if (Json tools = read_tools(row.take(tool_column), tool_column, rules); !tools.is_null()) {
     chat.context["tools"] = std::move(tools);
   }
   for (const char* name : {"documents", "chat_template_kwargs"}) {
-    if (Json value = unquoted(row.take(name), name); !value.is_null())
+    if (Json value = unquoted(row.take(name), name, rules); !value.is_null())
       chat.context[name] = std::move(value);
   }
-  for (size_t i = 0; i < chat.messages.size(); ++i) {
-    if (chat.trains_prompt || chat.is_answer(i)) return chat;
+  if (rules != Rules::v1) {
+    // Training the whole chat would train what is switched off.
+    if (std::ranges::any_of(chat.messages, has_no_weight)) chat.trains_prompt = false;
+    if (has_switched_off_answer(chat)) return chat;
   }
+  if (chat.trains_prompt ? !chat.messages.empty() : has_answer(chat)) return chat;
   throw error("{} has no answer by the assistant to train on", answer_column);
 }
 
@@ -130,15 +192,19 @@ Sample conversation_shape(Columns& row, const std::vector<std::string>& names,
                           const DataOptions& options) {
   ChatSample chat{.trains_prompt = !options.assistant_only_loss};
   chat.messages = row.messages(names[0]);
-  return completed(std::move(chat), row, names[0]);
+  return completed(std::move(chat), row, names[0], options.rules);
 }
 
 Sample exchange_of(Json prompt, Json completion, Columns& row, const std::string& answer_column,
                    const DataOptions& options) {
   ChatSample chat{.prompt_messages = prompt.size(), .trains_prompt = !options.completion_only_loss};
-  chat.messages = std::move(prompt);
+  chat.messages = prompt.size() == 1 ? read_history(row, options.rules) : Json::array();
+  // As in LLaMA-Factory, earlier answers are trained too, but not in a preference row.
+  if (!chat.messages.empty())
+    chat.prompt_messages = is_preference(answer_column) ? chat.messages.size() + 1 : 0;
+  for (Json& message : prompt) chat.messages.push_back(std::move(message));
   for (Json& message : completion) chat.messages.push_back(std::move(message));
-  return completed(std::move(chat), row, answer_column);
+  return completed(std::move(chat), row, answer_column, options.rules);
 }
 
 Json only_message(std::string_view role, std::string_view content) {
@@ -150,9 +216,10 @@ Sample question_shape(Columns& row, const std::vector<std::string>& names,
                       const DataOptions& options) {
   const auto side = [&](const std::string& name, std::string_view role) {
     const Json& value = row.take(name);
-    if (value.contains("messages")) return read_messages(value["messages"], name + ".messages");
+    if (value.contains("messages"))
+      return read_messages(value["messages"], name + ".messages", options.rules);
     if (value.is_object() && (value.contains("role") || value.contains("from")))
-      return read_messages(Json::array({value}), name);
+      return read_messages(Json::array({value}), name, options.rules);
     return value.is_array() ? row.messages(name) : only_message(role, row.nonempty_text(name));
   };
   Json prompt = side(names[0], "user");
@@ -173,7 +240,7 @@ Sample chosen_shape(Columns& row, const std::vector<std::string>& names,
   ChatSample chat{.trains_prompt = !options.completion_only_loss};
   chat.messages = row.messages(names[0]);
   chat.prompt_messages = std::max<size_t>(chat.messages.size(), 1) - 1;
-  return completed(std::move(chat), row, names[0]);
+  return completed(std::move(chat), row, names[0], options.rules);
 }
 
 Sample completion_shape(Columns& row, const std::vector<std::string>& names,
@@ -224,10 +291,7 @@ std::vector<Shape> shapes_to_try(const DataOptions& options) {
   if (!options.prompt_field.empty()) {
     return {{{options.prompt_field, options.completion_field}, question_shape}};
   }
-  // TRL's files name "text" whatever the shape of their rows.
-  if (!options.dataset_text_field.empty() && options.dataset_text_field != "text") {
-    return {{{options.dataset_text_field}, text_shape}};
-  }
+  if (names_columns(options)) return {{{options.dataset_text_field}, text_shape}};
   std::vector<Shape> shapes{
       {{"prompt", "chosen"}, completion_shape},        {{"instruction", "chosen"}, alpaca_shape},
       {{"question", "chosen"}, question_shape},        {{"input", "chosen"}, question_shape},
@@ -241,31 +305,6 @@ std::vector<Shape> shapes_to_try(const DataOptions& options) {
   shapes.insert(options.dataset_text_field.empty() ? shapes.end() : shapes.begin(),
                 {{"text"}, text_shape});
   return shapes;
-}
-
-/// The options for the row's two longest texts, in their order unless their names tell.
-std::string suggested_options(const Json& row) {
-  std::vector<std::pair<size_t, std::string>> texts;
-  for (const auto& [name, value] : row.items()) {
-    if (value.is_string() || value.is_array()) texts.emplace_back(value.dump().size(), name);
-  }
-  if (texts.size() > 2) {
-    std::vector<std::pair<size_t, std::string>> sorted = texts;
-    std::ranges::sort(sorted, std::greater());
-    std::erase_if(texts, [&](const auto& text) { return text < sorted[1]; });
-  }
-  if (texts.size() == 1) return "--dataset-text-field " + shell_quoted(shortened(texts[0].second));
-  const auto is_answer = [](const std::string& name) {
-    return std::ranges::any_of(
-        std::array{"answer", "output", "response", "completion", "reply", "target"},
-        [&](const char* word) { return plain_name(name).find(word) != std::string::npos; });
-  };
-  if (texts.size() == 2 && is_answer(texts[0].second) && !is_answer(texts[1].second))
-    std::swap(texts[0], texts[1]);
-  if (texts.empty()) return "--prompt-field NAME --completion-field NAME";
-  return fmt::format("--prompt-field {} --completion-field {}",
-                     shell_quoted(shortened(texts[0].second)),
-                     shell_quoted(shortened(texts[1].second)));
 }
 
 Error unknown_shape(const Json& row, Columns& columns, std::span<const Shape> shapes) {
@@ -301,15 +340,36 @@ ShapedRow read_sample(const Json& row, const DataOptions& options) {
   const std::vector<Shape> shapes = shapes_to_try(options);
   if (is_whole_table(row))
     throw error("the row holds whole columns, not one example").cure("{}", kCureForTables);
-  Columns columns(row);
-  if (columns.has("completion") && columns.mentions("label") && field_of(row, "label") == false)
+  Columns columns(row, options.rules);
+  const bool is_v1 = options.rules == Rules::v1;
+  if (is_v1 && columns.has("completion") && columns.mentions("label") &&
+      field_of(row, "label") == false)
     throw error("label is false, which marks an answer that is not to be learned");
   const auto has = [&](const std::string& name) { return columns.has(name); };
   const auto shape = std::ranges::find_if(
       shapes, [&](const Shape& candidate) { return std::ranges::all_of(candidate.names, has); });
   if (shape == shapes.end()) throw unknown_shape(row, columns, shapes);
-  return {shape->read(columns, shape->names, options),
-          fmt::format("{}", fmt::join(shape->names, " and ")), columns.unused()};
+  const bool is_text = shape->read == text_shape;
+  const bool checks_intent = !is_v1 && !options.is_calibration;
+  if (checks_intent && is_text && options.dataset_text_field.empty()) require_no_target_column(row);
+  ShapedRow shaped{.off_mark = is_v1 ? "" : columns.off_mark(shape->names)};
+  if (!shaped.off_mark.empty()) return shaped;
+
+  shaped.sample = shape->read(columns, shape->names, options);
+  shaped.shape = fmt::format("{}", fmt::join(shape->names, " and "));
+  shaped.unused = columns.unused();
+  if (checks_intent && !is_text) shaped.label = columns.untaken("label");
+  if (const auto* chat = std::get_if<ChatSample>(&shaped.sample);
+      chat != nullptr && !chat->trains_prompt && !has_answer(*chat)) {
+    shaped.off_mark = "every answer is marked as not to be trained";
+  }
+  return shaped;
+}
+
+bool names_columns(const DataOptions& options) {
+  // TRL's files name "text" whatever the shape of their rows.
+  return !options.prompt_field.empty() ||
+         (!options.dataset_text_field.empty() && options.dataset_text_field != "text");
 }
 
 bool is_preference(std::string_view shape) {

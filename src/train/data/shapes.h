@@ -21,11 +21,17 @@ struct ShapedRow {
   std::string shape;
   /// The columns that hold something, but are no part of the sample.
   std::vector<std::string> unused;
+  /// Unless empty, how the row says that it is not to be trained. The rest then means nothing.
+  std::string off_mark;
+  /// The column `label`, if the row has one beside its answer.
+  Json label;
 };
 
 /// Detects the shape of `row`, unless `options` names the columns. Throws an Error that names the
 /// field, if the row is bad.
 ShapedRow read_sample(const Json& row, const DataOptions& options);
+/// Whether `options` say which columns to read, so that no shape is detected.
+bool names_columns(const DataOptions& options);
 /// Whether such rows also have an answer that was rejected.
 bool is_preference(std::string_view shape);
 /// A row that reads as `sample` without any option.

@@ -17,9 +17,6 @@ namespace {
 
 using std::string_view_literals::operator""sv;
 
-constexpr std::string_view kCureForEncoding =
-    "save it as UTF-8, or name its encoding with --data-encoding, such as gb18030 or windows-1251";
-
 bool is_beyond_ascii(char c) {
   return static_cast<unsigned char>(c) >= 0x80;
 }
@@ -49,28 +46,54 @@ void refuse_other_formats(const std::string& name, std::string_view start) {
   }
 }
 
-/// By the byte-order mark, or by the zeros of a first character that is ASCII.
-std::string unicode_form(std::string_view start) {
+/// Empty if there is no byte-order mark.
+std::string encoding_by_mark(std::string_view start) {
   if (start.starts_with("\xEF\xBB\xBF")) return "UTF-8";
   if (start.starts_with("\xFF\xFE\0\0"sv)) return "UTF-32LE";
   if (start.starts_with("\0\0\xFE\xFF"sv)) return "UTF-32BE";
   if (start.starts_with("\xFF\xFE")) return "UTF-16LE";
   if (start.starts_with("\xFE\xFF")) return "UTF-16BE";
-  if (start.size() < 4 || (start[0] == 0) == (start[1] == 0) || (start[2] == 0) != (start[0] == 0))
-    return {};
-  return start[0] == 0 ? "UTF-16BE" : "UTF-16LE";
+  return {};
+}
+
+/// The test by which Rules::v1 took a file for UTF-8.
+bool is_mostly_utf8(std::string_view bytes) {
+  std::int64_t lead = 0;
+  for (size_t at = 0; at < bytes.size();) {
+    const utf8::Character next = utf8::first(bytes.substr(at));
+    if (is_beyond_ascii(bytes[at]))
+      lead += next.status == utf8::Character::Status::invalid ? -1 : 1;
+    at += next.length;
+  }
+  return lead >= 0;
 }
 
 }  // namespace
 
-TextSource::TextSource(const DataFile& file, const std::string& encoding)
+TextSource::TextSource(const DataFile& file, const std::string& encoding, Rules rules)
     : name_(file.name()), file_(gzdopen(file.open(), "rb"), gzclose) {
   std::string bytes = read_bytes();
   refuse_other_formats(name_, bytes);
-  use_encoding(encoding.empty() ? unicode_form(bytes) : encoding);
-  if (!converter_ && std::ranges::count(bytes.substr(0, 512), '\0') > 2) {
-    throw error("{} is not text", name_).cure("give JSON Lines, JSON, CSV, TSV or plain text");
+  const std::string marked = encoding_by_mark(bytes);
+  const bool obeys_mark = !marked.empty() && (rules != Rules::v1 || encoding.empty());
+  encoding_ = obeys_mark ? marked : encoding;
+  const bool is_named = !encoding_.empty();
+  if (!is_named) encoding_ = "UTF-8";
+  const bool is_utf8 = ascii_lower(encoding_) == "utf-8";
+  if (is_utf8 && std::ranges::count(bytes.substr(0, 512), '\0') > 2) {
+    throw error("{} is not text in UTF-8: line 1 or one soon after has zero bytes", name_)
+        .cure(
+            "give JSON Lines, JSON, CSV, TSV or plain text; for UTF-16 without a byte-order mark, "
+            "add --data-encoding utf-16le or utf-16be");
   }
+  iconv_t converter = iconv_open("UTF-8", encoding_.c_str());
+  if (converter == reinterpret_cast<iconv_t>(-1)) {
+    throw error("the encoding '{}' of {} is unknown", encoding_, name_)
+        .cure("give --data-encoding one that `iconv -l` lists");
+  }
+  converter_ = {converter, iconv_close};
+  may_pass_unchecked_ = rules == Rules::v1 && !is_named;
+  if (rules == Rules::v1 && is_named && is_utf8) converter_.reset();
   append(std::move(bytes));
   while (peek(3) == "\xEF\xBB\xBF") skip(3);
 }
@@ -90,70 +113,32 @@ std::string TextSource::read_bytes() {
   return bytes;
 }
 
-void TextSource::use_encoding(const std::string& encoding) {
-  encoding_ = encoding;
-  if (encoding.empty() || ascii_lower(encoding) == "utf-8") return;
-  iconv_t converter = iconv_open("UTF-8", encoding.c_str());
-  if (converter == reinterpret_cast<iconv_t>(-1)) {
-    throw error("the encoding '{}' of {} is unknown", encoding, name_)
-        .cure("give --data-encoding one that `iconv -l` lists");
+void TextSource::append(std::string bytes) {
+  if (may_pass_unchecked_ && std::ranges::any_of(bytes, is_beyond_ascii)) {
+    may_pass_unchecked_ = false;
+    if (is_mostly_utf8(bytes)) converter_.reset();
   }
-  converter_ = {converter, iconv_close};
-}
-
-// Text in another encoding is hardly ever valid UTF-8. In Western text, letters beyond ASCII mostly
-// stand alone, while in other scripts they come in runs.
-void TextSource::guess_encoding(std::string_view bytes) {
-  std::int64_t valid = 0;
-  std::int64_t invalid = 0;
-  std::int64_t in_runs = 0;
-  for (size_t at = 0; at < bytes.size();) {
-    const utf8::Character next = utf8::first(bytes.substr(at));
-    const bool is_cut = next.status == utf8::Character::Status::incomplete && !has_ended_;
-    if (next.status != utf8::Character::Status::valid && !is_cut) {
-      ++invalid;
-      in_runs += at >= 2 && is_beyond_ascii(bytes[at - 1]) && is_beyond_ascii(bytes[at - 2]);
-    } else if (is_beyond_ascii(bytes[at])) {
-      ++valid;
-    }
-    at += next.length;
-  }
-  if (valid + invalid == 0) return;
-  if (valid >= invalid) return use_encoding("UTF-8");
-  if (4 * in_runs > invalid)
-    throw error("{} is neither UTF-8 nor Windows-1252", name_).cure("{}", kCureForEncoding);
-  use_encoding("WINDOWS-1252");
-  const size_t first = std::ranges::find_if(bytes, is_beyond_ascii) - bytes.begin();
-  const std::string_view around = bytes.substr(first - std::min<size_t>(first, 12), 24);
-  std::string sample = converted(std::string(around));
-  std::ranges::replace_if(sample, [](char c) { return c == '\r' || c == '\n'; }, ' ');
-  notice_ = fmt::format(
-      "{} is not UTF-8, and is read as Windows-1252: \"{}\"; if that looks wrong, give "
-      "--data-encoding",
-      name_, sample);
-}
-
-std::string TextSource::converted(std::string bytes) {
+  if (!converter_) return append_text(bytes);
   bytes.insert(0, unconverted_);
   std::string text(4 * bytes.size(), 0);
   char* in = bytes.data();
   char* out = text.data();
   size_t in_left = bytes.size();
   size_t out_left = text.size();
-  const bool failed = iconv(converter_.get(), &in, &in_left, &out, &out_left) == size_t(-1);
-  text.resize(text.size() - out_left);
-  if (failed && (errno != EINVAL || has_ended_)) {
-    const auto lines = std::ranges::count(text_.substr(offset_) + text, '\n');
-    throw error("{} is not valid {} at line {}", name_, encoding_, line_ + lines)
-        .cure("{}", kCureForEncoding);
+  const bool failed = iconv(converter_.get(), &in, &in_left, &out, &out_left) == size_t(-1) &&
+                      (errno != EINVAL || has_ended_);
+  append_text({text.data(), out});
+  if (failed) {
+    throw error("{} is not valid {} at line {}", name_, encoding_,
+                line_ + std::ranges::count(text_, '\n'))
+        .cure(
+            "save it as UTF-8, or name its encoding with --data-encoding, such as windows-1252, "
+            "iso-8859-2 or gb18030");
   }
   unconverted_.assign(in, in_left);
-  return text;
 }
 
-void TextSource::append(std::string bytes) {
-  if (encoding_.empty() && std::ranges::any_of(bytes, is_beyond_ascii)) guess_encoding(bytes);
-  const std::string text = converter_ ? converted(std::move(bytes)) : std::move(bytes);
+void TextSource::append_text(std::string_view text) {
   text_.erase(0, std::exchange(offset_, 0));
   for (size_t at = 0; at < text.size();) {
     if (std::exchange(ended_in_return_, false) && text[at] == '\n') ++at;

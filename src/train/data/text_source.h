@@ -16,17 +16,16 @@ namespace kbit::train {
 /// No row may be longer, so that a file of another kind is not taken into memory whole.
 inline constexpr size_t kMostRowBytes = 16'000'000;
 
-/// Gives UTF-8, unless the file itself is broken UTF-8, with "\n" for every line end.
+/// Gives UTF-8 with "\n" for every line end, or throws an Error that names the line. Under
+/// Rules::v1, stray bytes in UTF-8 pass, and cost only their row.
 class TextSource {
  public:
-  /// `encoding` is a name that iconv knows, or empty for Unicode or Windows-1252.
-  TextSource(const DataFile& file, const std::string& encoding);
+  /// `encoding` is a name that iconv knows, or empty for UTF-8. A byte-order mark overrides it.
+  TextSource(const DataFile& file, const std::string& encoding, Rules rules = kCurrentRules);
 
   const std::string& name() const { return name_; }
   /// That of the next byte, from 1.
   std::int64_t line() const { return line_; }
-  /// What the user should know about the encoding, once the file has been read.
-  const std::string& notice() const { return notice_; }
 
   /// The next `bytes`, or fewer at the end. Like `take`'s result, valid until either is called.
   std::string_view peek(size_t bytes);
@@ -43,23 +42,21 @@ class TextSource {
 
  private:
   std::string read_bytes();
-  void use_encoding(const std::string& encoding);
-  void guess_encoding(std::string_view bytes);
   void append(std::string bytes);
-  std::string converted(std::string bytes);
+  void append_text(std::string_view text);
 
   std::string name_;
   std::shared_ptr<gzFile_s> file_;
   bool has_ended_ = false;
 
-  /// Empty for as long as all has been ASCII.
   std::string encoding_;
-  /// An iconv_t. Null for UTF-8.
+  /// An iconv_t. Null if the bytes pass unchecked.
   std::shared_ptr<void> converter_;
   /// The start of a character that the last read cut.
   std::string unconverted_;
   bool ended_in_return_ = false;
-  std::string notice_;
+  /// Under Rules::v1, until the first bytes beyond ASCII show whether the file is UTF-8.
+  bool may_pass_unchecked_ = false;
 
   std::string text_;
   size_t offset_ = 0;

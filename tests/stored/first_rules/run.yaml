@@ -1,0 +1,11 @@
+shuffle_dataset: false
+max_length: null
+seed: 7
+eval_fraction: 0.1
+max_steps: 4
+save_steps: 2
+per_device_train_batch_size: 4
+learning_rate: 0.02
+lora_r: 2
+lora_target_modules: q_proj
+compute_dtype: float32
