@@ -146,6 +146,15 @@ class DatasetBuilder {
   std::string endless_closing_;
 };
 
+/// The format to label with. Under Rules::v1, a stand-in template did not escape its closing tags.
+text::ChatFormat format_under(Rules rules, const TrainingFormat& chosen) {
+  if (rules != Rules::v1 || chosen.stand_in.empty()) return chosen.format;
+  std::string source = chosen.stand_in;
+  for (const char* tag : {"tools>", "tool_"})
+    source = replace_all(source, fmt::format(R"(.replace('</{0}', '<\\/{0}'))", tag), "");
+  return chosen.format.with_template(source);
+}
+
 /// The second pass over the rows.
 class RowLabeller {
  public:
@@ -155,7 +164,7 @@ class RowLabeller {
       : options_(options), tokenizer_(*model.tokenizer), ends_(ends), pool_(pool) {
     if (!survey.has_chats) return;
     format = choose_format(survey.needs, model, ends);
-    chats_.emplace(format->format, tokenizer_, ends);
+    chats_.emplace(format_under(options.rules, *format), tokenizer_, ends);
   }
 
   /// Gives each row to the builder that `builder_of` has for its index, or passes it over if that
