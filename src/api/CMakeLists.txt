@@ -5,6 +5,7 @@ kbit_library(api
           train.cpp train_held_out.cpp train_measure.cpp train_messages.cpp train_output.cpp
           train_plan.cpp train_preview.cpp train_settings.cpp
           export.cpp export_text.cpp merge.cpp merging.cpp
+          devices.cpp gpu_check.cpp model_check.cpp
           dispatcher.cpp served_model.cpp service.cpp
           ranks/adapter_shares.cpp ranks/crew.cpp ranks/follower.cpp ranks/leader.cpp
           ranks/orders.cpp

@@ -4,11 +4,12 @@
 
 #include <fmt/core.h>
 
+#include "api/devices.h"
+#include "api/gpu_check.h"
 #include "backend/conformance.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/isa.h"
-#include "backend/cuda/self_check.h"
-#include "backend/devices.h"
+#include "backend/cuda/cuda_backend.h"
 #include "base/machine.h"
 #include "dist/launcher.h"
 #include "formats/repository.h"
@@ -30,20 +31,25 @@ Choice<std::string> find_mpi() {
 }  // namespace
 
 Diagnosis diagnose() {
-  const auto [gpu, reason] = find_gpu(1);
+  const auto [gpu, reason] = find_gpu();
+  const GpuVerdict verdict = gpu ? check_gpu(*gpu) : GpuVerdict();
   Diagnosis diagnosis{.cpu = cpu_name(),
-                      .device = {gpu ? gpu->info().device : "cpu", reason},
+                      .device = {"cpu", gpu ? verdict.failure : reason},
                       .isa = cpu::choose_isa(),
                       .isas = cpu::available_isas(),
                       .threads = default_threads(),
-                      .memory_bytes = gpu ? gpu->memory_budget(0) : memory_budget(0),
+                      .memory_bytes = memory_budget(0),
                       .cache = hub_cache_folder(),
-                      .mpi = find_mpi()};
-  if (gpu) {
-    diagnosis.device.reason +=
-        fmt::format(", with the kernels for {}, which kbit's own tests have run only in emulation",
-                    gpu->info().isa);
-    diagnosis.checks = cuda::check_gpu(*gpu);
+                      .mpi = find_mpi(),
+                      .checks = verdict.checks};
+  if (gpu && verdict.failure.empty()) {
+    const cuda::CudaBackend backend(gpu->index, 1);
+    diagnosis.device = {
+        backend.info().device,
+        fmt::format(
+            "{}, with the kernels for {}, which kbit's own tests have run only in emulation",
+            gpu->name, backend.info().isa)};
+    diagnosis.memory_bytes = backend.memory_budget(0);
   }
   for (const std::string& isa : diagnosis.isas) {
     if (cpu::is_twin(isa) && isa != diagnosis.isa.value) continue;
@@ -51,7 +57,7 @@ Diagnosis diagnose() {
     const std::vector<KernelCheck> checks = check_conformance(backend, Effort::quick).checks;
     diagnosis.checks.insert(diagnosis.checks.end(), checks.begin(), checks.end());
   }
-  diagnosis.ok = std::ranges::all_of(diagnosis.checks, &KernelCheck::ok);
+  diagnosis.ok = verdict.failure.empty() && std::ranges::all_of(diagnosis.checks, &KernelCheck::ok);
   return diagnosis;
 }
 

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "backend/devices.h"
+#include "api/devices.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "formats/weight_files.h"
@@ -19,7 +19,7 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given, Pol
     : ModelFiles(open(model, given)),
       options(given),
       policy(std::move(checked_policy)),
-      backend(open_device(given.device, given.threads)),
+      backend(open_checked_device(given.device, given.threads)),
       config(Config::read(repository.require("config.json"))),
       architecture(config, &repository),
       adapter_base(adapter ? AdapterBase::read(*adapter) : AdapterBase()),

@@ -36,7 +36,7 @@ kbit_library(backend
           cpu/training.cpp cpu/calibration/error_feedback.cpp cpu/calibration/input_moments.cpp
           cuda/adapted_linear.cpp cuda/attention.cpp cuda/cuda_backend.cpp cuda/head.cpp
           cuda/linear.cpp cuda/matrix.cpp cuda/memory.cpp cuda/modules.cpp cuda/optimizer.cpp
-          cuda/panels.cpp cuda/rows.cpp cuda/self_check.cpp cuda/stream.cpp
+          cuda/panels.cpp cuda/rows.cpp cuda/stream.cpp
           reference/optimizer.cpp reference/reference_backend.cpp reference/training.cpp
           $<TARGET_OBJECTS:kbit_kernels>
   PUBLIC kbit_quant

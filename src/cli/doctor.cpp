@@ -69,10 +69,11 @@ void doctor_command(Parser& parser) {
   if (!parser.parse()) return;
   const Diagnosis diagnosis = diagnose();
   parser.json() ? print_json(diagnosis_as_json(diagnosis)) : print(diagnosis_as_text(diagnosis));
-  if (!diagnosis.ok) {
-    throw error("some kernels disagree with the reference")
-        .cure("choose a --device or a KBIT_ISA that passes, and please report this");
-  }
+  if (diagnosis.ok) return;
+  // A GPU's check that ended early has no kernel to blame.
+  const bool kernels_agree = std::ranges::all_of(diagnosis.checks, &KernelCheck::ok);
+  throw Error(kernels_agree ? diagnosis.device.reason : "some kernels disagree with the reference",
+              "choose a --device or a KBIT_ISA that passes, and please report this");
 }
 
 }  // namespace kbit::cli

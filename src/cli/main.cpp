@@ -12,6 +12,7 @@
 #include "cli/help.h"
 #include "cli/output.h"
 #include "cli/signals.h"
+#include "kbit/gpu_check.h"
 #include "kbit/ranks.h"
 
 namespace kbit::cli {
@@ -78,6 +79,8 @@ ExitStatus dispatch(std::vector<std::string> words) {
     options.tensor_parallel_size = to_number<int>(words[1]).value_or(0);
     join_ranks(options);
     throw UsageError("--follow is for the ranks that kbit starts", "use --tensor-parallel-size");
+  } else if (words[0] == "--check-gpu" && words.size() == 2) {
+    print(run_gpu_check(to_number<int>(words[1]).value_or(-1)) + "\n");
   } else {
     const Command& command = command_named(words[0]);
     Parser parser(command.name, command.summary, std::span(words).subspan(1));

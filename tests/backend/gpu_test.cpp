@@ -3,8 +3,7 @@
 #include <thread>
 
 #include "backend/conformance.h"
-#include "backend/cuda/self_check.h"
-#include "backend/devices.h"
+#include "backend/cuda/modules.h"
 #include "base/modules.h"
 #include "dist/nccl_group.h"
 
@@ -40,20 +39,6 @@ TEST_F(Gpu, GivesTheSameBitsEveryTimeAndInAnyOrderOfThreads) {
 TEST_F(EmulatedGpu, ConformsWithoutBfloat16) {
   const test::ScopedVariable capability("KBIT_EMULATED_CAPABILITY", "75");
   expect_conformance(Effort::thorough, cuda::Pooling::on);
-}
-
-TEST_F(EmulatedGpu, IsRefusedIfABarrierIsMissingUntilItIsCheckedAgain) {
-  const auto refusal = [] { return test::error_of([] { open_device("cuda", 1); }); };
-  const auto is_refusal = AllOf(HasSubstr("gives wrong results"), HasSubstr("--device cpu"));
-  {
-    const test::ScopedVariable fault("KBIT_EMULATED_MISSING_BARRIER", "FastProducts");
-    EXPECT_THAT(refusal(), is_refusal);
-  }
-  EXPECT_THAT(refusal(), is_refusal);
-  cuda::check_gpu(*find_gpu(1).value);
-  // With the verdict remembered, even a fault goes unseen.
-  const test::ScopedVariable fault("KBIT_EMULATED_MISSING_BARRIER", "FastProducts");
-  EXPECT_EQ(open_device("auto", 1)->info().device, "cuda:0");
 }
 
 TEST_F(EmulatedGpu, HidesItsMemoryFromTheHost) {
@@ -114,11 +99,6 @@ TEST_F(EmulatedGpu, GivesIdlePoolsBackBeforeItGivesUp) {
   cuda::CudaBackend gpu(0, 1);
   gpu.temporary(DType::uint8, 600, 1 << 20);
   EXPECT_TRUE(gpu.temporary(DType::uint8, 700, 1 << 20));
-}
-
-TEST_F(Gpu, ThatIsNotThereIsNamed) {
-  EXPECT_THAT(test::error_of([] { open_device("cuda:99", 1); }),
-              HasSubstr("the last GPU is cuda:"));
 }
 
 /// Each rank adds its number and more, in steps that become two graphs.

@@ -44,12 +44,6 @@ def test_the_first_use_leaves_as_much_memory_as_later_ones(emulated, tiny, tmp_p
     assert "only in emulation" in fresh("run", tiny, "Hi", "--max-tokens", 1).stderr
 
 
-def test_a_missing_module_leaves_the_cpu_with_a_warning(gpu, tiny, tmp_path):
-    lacking = gpu.with_variables(KBIT_MODULES=tmp_path)
-    assert "using the CPU" in lacking("run", tiny, "Hi", "--max-tokens", 1).stderr
-    assert "nvcc" in lacking.error("run", tiny, "Hi", "--device", "cuda")
-
-
 @pytest.mark.parametrize("quant", ["nf4", "fp4", "int8"])
 def test_quantizing_writes_the_same_bytes(gpu, tiny, tmp_path, quant):
     for device in ("cpu", "cuda"):

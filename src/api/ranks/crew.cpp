@@ -5,9 +5,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "api/devices.h"
 #include "api/ranks/follower.h"
 #include "api/ranks/leader.h"
-#include "backend/devices.h"
 #include "base/log.h"
 #include "dist/cluster.h"
 #include "formats/weight_files.h"
@@ -48,22 +48,75 @@ size_t digest_of_command() {
 std::unique_ptr<Backend> open_own_device(const Cluster& cluster, const std::string& kind,
                                          int threads) {
   if (threads == 0) threads = cluster.threads();
-  if (kind != "cuda") return open_device(kind, threads);
+  if (kind != "cuda") return open_checked_device(kind, threads);
   try {
-    return open_device(fmt::format("cuda:{}", cluster.on_host().index), threads);
+    return open_checked_device(fmt::format("cuda:{}", cluster.on_host().index), threads);
+  } catch (const UnusableGpu&) {
+    throw;
   } catch (const Error& failure) {
     throw error("each rank takes a GPU of its own, but {}", failure.cause())
-        .cure("start no more ranks on a host than it has working GPUs, or use --device cpu");
+        .cure("start no more ranks on a host than it has GPUs, or use --device cpu");
   }
 }
 
+/// The reply starts with why the rank's GPU is unusable, if it is. The result is then null.
 std::unique_ptr<Backend> open_device_as_told(Cluster& cluster, Message& order) {
   const auto kind = order.take<std::string>();
-  auto backend = open_own_device(cluster, kind, order.take<int>());
+  std::unique_ptr<Backend> backend;
+  try {
+    backend = open_own_device(cluster, kind, order.take<int>());
+  } catch (const UnusableGpu& failure) {
+    cluster.send(Message().put(failure.cause(), failure.cure()), 0);
+    return nullptr;
+  }
   const auto [bytes, reason] =
       budget_of_rank(*backend, order.take<std::uint64_t>(), cluster.on_host().count);
-  cluster.send(Message().put(digest_of_command(), backend->info().isa, bytes, reason), 0);
+  cluster.send(
+      Message().put(std::string(), digest_of_command(), backend->info().isa, bytes, reason), 0);
   return backend;
+}
+
+/// Opens a device of that kind on every rank, and returns the smallest budget. After an
+/// UnusableGpu, the ranks are still in step.
+Choice<std::uint64_t> open_all_devices(Cluster& cluster, const std::string& kind,
+                                       const LoadOptions& options,
+                                       std::shared_ptr<Backend>& backend) {
+  cluster.send(Message().put(Order::open_device, kind, options.threads, options.max_memory), 1,
+               cluster.size());
+  std::vector<Message> replies;
+  const auto receive_replies = [&] {
+    for (int rank = 1; rank < cluster.size(); ++rank) replies.push_back(cluster.receive(rank));
+  };
+  try {
+    backend = open_own_device(cluster, kind, options.threads);
+  } catch (const UnusableGpu&) {
+    receive_replies();
+    throw;
+  }
+  receive_replies();
+  Choice<std::uint64_t> budget =
+      budget_of_rank(*backend, options.max_memory, cluster.on_host().count);
+  for (int rank = 1; rank < cluster.size(); ++rank) {
+    Message& reply = replies[rank - 1];
+    if (const auto failure = reply.take<std::string>(); !failure.empty()) {
+      throw UnusableGpu(fmt::format("on {}, {}", cluster.name_of(rank), failure),
+                        reply.take<std::string>());
+    }
+    if (reply.take<size_t>() != digest_of_command()) {
+      throw error("{} has other arguments than rank 0, or another version of kbit",
+                  cluster.name_of(rank))
+          .cure("start all ranks with one command");
+    }
+    // Ranks must round alike, or they would choose different experts.
+    if (const auto isa = reply.take<std::string>(); isa != backend->info().isa) {
+      throw error("{} computes with {}, and rank 0 with {}", cluster.name_of(rank), isa,
+                  backend->info().isa)
+          .cure("use devices of one kind, or set KBIT_ISA to one that all CPUs have");
+    }
+    if (const auto bytes = reply.take<std::uint64_t>(); bytes < budget.value)
+      budget = {bytes, reply.take<std::string>()};
+  }
+  return budget;
 }
 
 void load_as_told(Cluster& cluster, Message& order, Backend& backend) {
@@ -188,25 +241,12 @@ Crew::Crew(const LoadOptions& options, int data_parallel_size, std::shared_ptr<B
     log::info("note: each rank has one core; for more, give mpirun --bind-to none, or srun -c N");
 
   in_step(cluster, [&] {
-    cluster.send(Message().put(Order::open_device, kind, options.threads, options.max_memory), 1,
-                 ranks);
-    backend = open_own_device(cluster, kind, options.threads);
-    budget_ = budget_of_rank(*backend, options.max_memory, cluster.on_host().count);
-    for (int rank = 1; rank < ranks; ++rank) {
-      Message reply = cluster.receive(rank);
-      if (reply.take<size_t>() != digest_of_command()) {
-        throw error("{} has other arguments than rank 0, or another version of kbit",
-                    cluster.name_of(rank))
-            .cure("start all ranks with one command");
-      }
-      // Ranks must round alike, or they would choose different experts.
-      if (const auto isa = reply.take<std::string>(); isa != backend->info().isa) {
-        throw error("{} computes with {}, and rank 0 with {}", cluster.name_of(rank), isa,
-                    backend->info().isa)
-            .cure("use devices of one kind, or set KBIT_ISA to one that all CPUs have");
-      }
-      if (const auto bytes = reply.take<std::uint64_t>(); bytes < budget_.value)
-        budget_ = {bytes, reply.take<std::string>()};
+    try {
+      budget_ = open_all_devices(cluster, kind, options, backend);
+    } catch (const UnusableGpu& failure) {
+      if (options.device != "auto") throw;
+      warn_of_cpu_fallback(failure);
+      budget_ = open_all_devices(cluster, "cpu", options, backend);
     }
   });
 }

@@ -9,15 +9,21 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "backend/cuda/rows.h"
 
 namespace kbit::cuda {
 
-struct Properties {
+/// What can be known of a card without opening it.
+struct GpuId {
+  int index = 0;
   std::string name;
   /// Changes with the card, the driver and the libraries.
   std::string identity;
+};
+
+struct Properties {
   /// That of the code that it runs, as in sm_90. The card's own may be higher.
   int capability = 0;
   int processors = 0;
@@ -106,6 +112,7 @@ class Communicator {
 }  // namespace kbit::cuda
 
 extern "C" {
+[[gnu::visibility("default")]] void kbit_cuda_list(std::vector<kbit::cuda::GpuId>* gpus);
 /// The caller owns what these return.
 [[gnu::visibility("default")]] kbit::cuda::Device* kbit_cuda_open(int index);
 [[gnu::visibility("default")]] void kbit_nccl_make_id(kbit::cuda::Communicator::Id* id);

@@ -22,11 +22,17 @@ bool has_driver() {
   return environment(kModulesVariable) || dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) != nullptr;
 }
 
-std::unique_ptr<Device> open_gpu(int index) {
+std::vector<GpuId> list_gpus() {
   if (!has_driver()) {
     throw error("there is no NVIDIA driver on this machine")
         .cure("install it, or use --device cpu");
   }
+  std::vector<GpuId> gpus;
+  kCudaModule.function<decltype(kbit_cuda_list)>("kbit_cuda_list")(&gpus);
+  return gpus;
+}
+
+std::unique_ptr<Device> open_gpu(int index) {
   return std::unique_ptr<Device>(
       kCudaModule.function<decltype(kbit_cuda_open)>("kbit_cuda_open")(index));
 }

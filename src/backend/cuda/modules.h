@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "backend/cuda/device.h"
 
@@ -10,6 +11,8 @@ namespace kbit::cuda {
 /// Quick, and loads nothing of ours.
 bool has_driver();
 
+/// Throws if there is none. It creates no CUDA context, and so takes none of a card's memory.
+std::vector<GpuId> list_gpus();
 std::unique_ptr<Device> open_gpu(int index);
 Communicator::Id make_communicator_id();
 /// Returns once all `size` ranks have joined.

@@ -5,6 +5,9 @@
 //   KBIT_EMULATED_ORDER            of blocks, warps and lanes: forward, reverse or random
 //   KBIT_EMULATED_NO_GRAPHS        if set, there is no memory for graphs
 //   KBIT_EMULATED_MISSING_BARRIER  a kernel's argument type; its threads skip their first barrier
+//   KBIT_EMULATED_FAULT            old-driver; stale-graph, where replays of a long graph skip its
+//                                  first node; or illegal-address, crash or hang, in any graph
+//   KBIT_EMULATED_FAULTY_CARD      the one card that has the last four; by default, both
 #pragma once
 
 #include <cstddef>
@@ -23,6 +26,7 @@ struct Settings {
   size_t memory_bytes = size_t{1024} << 20;
   std::string order = "forward";
   std::string missing_barrier;
+  std::string fault;
 
   int most_shared_bytes() const { return (capability == 75 ? 64 : 99) << 10; }
 };
@@ -49,6 +53,8 @@ class Card {
   void run(const std::vector<std::function<void()>>& work);
 
   Settings settings;
+  /// As on a real card, a kernel's fault makes every later wait fail.
+  bool has_faulted = false;
   std::vector<EmulatedStream*> streams;
 
  private:
@@ -76,6 +82,7 @@ Code refuse(Code code, const char* rule) {
 
 struct EmulatedGraph {
   std::vector<std::function<void()>> work;
+  int launches = 0;
 };
 
 /// Nothing runs until the host waits for it.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include "backend/emulator/blocks.h"
 #include "backend/emulator/card.h"
@@ -40,6 +41,16 @@ int& allowed_shared_bytes(const void* function) {
   return allowed.try_emplace({Card::current(), function}, 48 << 10).first->second;
 }
 
+void inject_fault(Card& card) {
+  const std::string& fault = card.settings.fault;
+  if (fault == "illegal-address") card.has_faulted = true;
+  if (fault == "crash") kbit::emulator::fault("an injected crash");
+  if (fault != "hang") return;
+  // Time skips to just before the process's alarm, if it has one.
+  if (alarm(0) > 0) alarm(1);
+  for (;;) pause();
+}
+
 constexpr std::align_val_t kPinnedAlignment{256};
 
 }  // namespace
@@ -58,6 +69,10 @@ cudaError_t cudaDriverGetVersion(int* version) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
+  if (kbit::environment("KBIT_EMULATED_FAULT") == "old-driver") {
+    return kbit::emulator::refuse(cudaErrorInsufficientDriver,
+                                  "the driver is older than the CUDA runtime");
+  }
   *count = Card::kCount;
   return cudaSuccess;
 }
@@ -75,7 +90,10 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
               std::stoull(environment("KBIT_EMULATED_MEMORY").value_or("1024")) << 20,
               environment("KBIT_EMULATED_ORDER").value_or("forward"),
               environment("KBIT_EMULATED_MISSING_BARRIER").value_or("")};
-  *properties = {"an emulated GPU", {}, settings.memory_bytes, 6};
+  const std::string number = std::to_string(device);
+  if (environment("KBIT_EMULATED_FAULTY_CARD").value_or(number) == number)
+    settings.fault = environment("KBIT_EMULATED_FAULT").value_or("");
+  *properties = {"an emulated GPU", {{number[0]}}, settings.memory_bytes, 6};
   return cudaSuccess;
 }
 
@@ -139,7 +157,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   if (stream->captured) return invalid("a stream cannot be waited for during its capture");
   stream->card->run(std::exchange(stream->pending.work, {}));
-  return cudaSuccess;
+  return stream->card->has_faulted ? invalid("a kernel accessed an illegal address") : cudaSuccess;
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
@@ -161,7 +179,14 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
-  for (const std::function<void()>& step : executable->work) stream->add(step);
+  Card& card = *stream->card;
+  // The conformance suite's graphs are shorter, so only a whole model shows this fault.
+  constexpr size_t kLongGraphNodes = 12;
+  const bool is_stale = executable->launches++ > 0 && executable->work.size() >= kLongGraphNodes &&
+                        card.settings.fault == "stale-graph";
+  for (size_t i = is_stale ? 1 : 0; i < executable->work.size(); ++i)
+    stream->add(executable->work[i]);
+  stream->add([&card] { inject_fault(card); });
   return cudaSuccess;
 }
 

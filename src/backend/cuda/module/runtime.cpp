@@ -27,15 +27,32 @@ int driver_version() {
   return version;
 }
 
-Properties properties_of(int index, const Kernel& any) {
+cudaDeviceProp describe_card(int index) {
   cudaDeviceProp card{};
   check(cudaGetDeviceProperties(&card, index), "describing itself");
+  return card;
+}
+
+std::vector<GpuId> visible_gpus() {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "starting");
+  if (count == 0) check(cudaErrorNoDevice, "starting");
+  const std::string software =
+      std::to_string(driver_version()) + " " + std::to_string(cublasLtGetVersion());
+  std::vector<GpuId> gpus;
+  for (int index = 0; index < count; ++index) {
+    const cudaDeviceProp card = describe_card(index);
+    gpus.push_back(
+        {index, card.name, std::string(card.uuid.bytes, sizeof card.uuid.bytes) + software});
+  }
+  return gpus;
+}
+
+Properties properties_of(int index, const Kernel& any) {
+  const cudaDeviceProp card = describe_card(index);
   cudaFuncAttributes code{};
   check(cudaFuncGetAttributes(&code, any.address), "loading its kernels");
-  return {.name = card.name,
-          .identity = std::string(card.uuid.bytes, sizeof card.uuid.bytes) +
-                      std::to_string(driver_version()) + " " + std::to_string(cublasLtGetVersion()),
-          .capability = code.ptxVersion,
+  return {.capability = code.ptxVersion,
           .processors = card.multiProcessorCount,
           .total_bytes = card.totalGlobalMem};
 }
@@ -61,12 +78,6 @@ class RuntimeGraph final : public Graph {
 class RuntimeDevice final : public Device {
  public:
   explicit RuntimeDevice(int index) : index_(index) {
-    int count = 0;
-    check(cudaGetDeviceCount(&count), "starting");
-    if (index >= count) {
-      throw Error("there is no cuda:" + std::to_string(index),
-                  "the last GPU is cuda:" + std::to_string(count - 1));
-    }
     check(cudaSetDevice(index), "starting");
     properties_ = properties_of(index, kernels_.front());
     // Older code cannot wait for the kernel before it, and older drivers' graphs cannot hold that.
@@ -196,6 +207,10 @@ class RuntimeDevice final : public Device {
 
 }  // namespace
 }  // namespace kbit::cuda
+
+void kbit_cuda_list(std::vector<kbit::cuda::GpuId>* gpus) {
+  *gpus = kbit::cuda::visible_gpus();
+}
 
 kbit::cuda::Device* kbit_cuda_open(int index) {
   return new kbit::cuda::RuntimeDevice(index);

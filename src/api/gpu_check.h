@@ -1,0 +1,25 @@
+// No GPU is used before it has agreed with the reference back end. The verdict is kept in
+// $XDG_CACHE_HOME/kbit, for that card, driver and build.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backend/cuda/device.h"
+#include "kbit/doctor.h"
+
+namespace kbit {
+
+struct GpuVerdict {
+  /// Empty if the check did not reach its end.
+  std::vector<KernelCheck> checks;
+  /// Names the card and what went wrong. Empty if it passed.
+  std::string failure;
+};
+
+/// Runs the quick conformance suite and a whole model in a child process, and stores the verdict.
+GpuVerdict check_gpu(const cuda::GpuId& gpu);
+/// GpuVerdict::failure as stored, or else from a check that is run now.
+std::string gpu_failure(const cuda::GpuId& gpu);
+
+}  // namespace kbit
