@@ -30,6 +30,14 @@ class Download : public HubTest {
     fs::create_directories(large_partial.parent_path());
     write_file(large_partial, content);
   }
+  /// Together, whoever owns them.
+  std::uintmax_t partial_bytes() const {
+    std::uintmax_t bytes = 0;
+    for (const auto& entry : fs::directory_iterator(large_blob.parent_path())) {
+      if (entry.path().extension() == ".incomplete") bytes += entry.file_size();
+    }
+    return bytes;
+  }
   static bool large_arrives() { return fetch("large") == kLarge.content; }
 };
 
@@ -143,7 +151,7 @@ TEST_F(Download, AnInterruptLeavesOnlyWhatCanBeResumed) {
   tamper_with_large([this](Reply& reply) {
     reply.cut_at = 300'000;
     reply.hold = [this] {
-      if (fs::file_size(large_partial) < 300'000) return true;
+      if (partial_bytes() < 300'000) return true;
       request_interrupt();
       return false;
     };
@@ -210,7 +218,7 @@ TEST_F(Download, ResumesAfterAWriteFailed) {
   setrlimit(RLIMIT_FSIZE, &usual);
   std::signal(SIGXFSZ, handler);
 
-  EXPECT_THAT(message, AllOf(HasSubstr(large_partial.string()), HasSubstr("disk has room")));
+  EXPECT_THAT(message, AllOf(HasSubstr(large_blob.string()), HasSubstr("disk has room")));
   EXPECT_TRUE(large_arrives());
   EXPECT_THAT(take_ranges(), ElementsAre("", "bytes=600000-"));
 }

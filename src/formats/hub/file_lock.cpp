@@ -31,8 +31,7 @@ FileLock::FileLock(const fs::path& path, std::string_view subject) {
     file_ = Descriptor::open(path, O_RDWR | O_CREAT);
     if (flock(file_.get(), LOCK_EX | LOCK_NB) == 0) {
       // Some holders delete the file as they leave, and a lock on a deleted file excludes nobody.
-      held_ = is_still_at(file_, path);
-      if (held_) return;
+      if (is_still_at(file_, path)) return;
     } else if (errno != EWOULDBLOCK && errno != EINTR) {
       return;
     }

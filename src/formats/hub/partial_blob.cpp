@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
+#include <csignal>
+#include <random>
 #include <span>
 #include <string>
 #include <utility>
@@ -16,6 +19,7 @@
 #include "base/log.h"
 #include "base/progress.h"
 #include "base/strings.h"
+#include "formats/file_checks.h"
 #include "formats/hub/cache.h"
 
 namespace kbit::hub {
@@ -31,18 +35,94 @@ void require_room(const fs::path& folder, std::uint64_t bytes, std::string_view 
       .cure("make room, or set HF_HUB_CACHE to a folder on another disk");
 }
 
+constexpr std::string_view kIncomplete = ".incomplete";
+
+/// The same for processes that share a kernel and see one another's ids.
+const std::string& host_mark() {
+  static const std::string kMark = [] {
+    std::uint64_t digest = std::random_device()();
+    try {
+      digest = std::hash<std::string>()(read_file("/proc/sys/kernel/random/boot_id") +
+                                        fs::read_symlink("/proc/self/ns/pid").string());
+    } catch (const std::runtime_error&) {
+      // Without /proc, every other process counts as one on another host.
+    }
+    return fmt::format("{:016x}", digest);
+  }();
+  return kMark;
+}
+
+bool is_abandoned(const fs::path& file) {
+  // What lies between the etag and ".incomplete".
+  const std::string owner = file.stem().extension().string();
+  if (owner.empty()) return true;
+  if (const std::string here = "." + host_mark() + "-"; owner.starts_with(here)) {
+    const auto process = to_number<int>(owner.substr(here.size(), owner.rfind('-') - here.size()));
+    return process > 0 && kill(*process, 0) != 0 && errno == ESRCH;
+  }
+  // Twice the longest wait for a retry.
+  constexpr std::chrono::minutes kLongestSilence{10};
+  std::error_code gone;
+  const fs::file_time_type written = fs::last_write_time(file, gone);
+  return !gone && fs::file_time_type::clock::now() - written > kLongestSilence;
+}
+
+std::vector<fs::path> abandoned_files(const fs::path& blob) {
+  const fs::path folder = blob.parent_path();
+  const std::string prefix = blob.filename().string() + ".";
+  std::vector<fs::path> files;
+  for (const std::string& name : names_in(folder, fs::file_type::regular)) {
+    if (name.starts_with(prefix) && name.ends_with(kIncomplete) && is_abandoned(folder / name))
+      files.push_back(folder / name);
+  }
+  return files;
+}
+
 }  // namespace
 
-PartialBlob::PartialBlob(fs::path path, Blob blob, std::string_view name)
-    : path_(std::move(path)),
+PartialFile::PartialFile(const fs::path& blob)
+    : blob_(blob),
+      path_(fmt::format("{}.{}-{}-{:08x}{}", blob.string(), host_mark(), getpid(),
+                        std::random_device()(), kIncomplete)) {
+  for (const fs::path& other : abandoned_files(blob)) {
+    if (size_on_disk(other) > size_on_disk(path_) && access(other.c_str(), R_OK | W_OK) == 0) {
+      // Its age must not make it look abandoned under the new name. If the rename fails, another
+      // process was quicker.
+      utimensat(AT_FDCWD, other.c_str(), nullptr, 0);
+      std::ignore = rename(other.c_str(), path_.c_str());
+    } else {
+      unlink(other.c_str());
+    }
+  }
+}
+
+PartialFile::~PartialFile() {
+  const fs::path given_up = fs::path(blob_).concat(kIncomplete);
+  if (size_on_disk(path_) > size_on_disk(given_up).value_or(0)) {
+    std::ignore = rename(path_.c_str(), given_up.c_str());
+  } else {
+    unlink(path_.c_str());
+  }
+}
+
+void remove_stale_partial_files(const fs::path& blob) {
+  for (const fs::path& file : abandoned_files(blob)) unlink(file.c_str());
+}
+
+PartialBlob::PartialBlob(fs::path target, Blob blob, std::string_view name)
+    : target_(std::move(target)),
+      partial_(target_),
       blob_(std::move(blob)),
-      size_(size_on_disk(path_).value_or(0)),
+      size_(size_on_disk(partial_.path()).value_or(0)),
       digest_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
-  require_room(path_.parent_path(), blob_.size - std::min(size_, blob_.size), name);
+  require_room(partial_.path().parent_path(), blob_.size - std::min(size_, blob_.size), name);
   if (!is_sha1(blob_.etag) && !is_sha256(blob_.etag)) {
     log::warning("the hub gives no checksum for {}, so only its size is checked", name);
   }
-  file_ = Descriptor::open(path_, O_WRONLY | O_CREAT | O_APPEND);
+  // Not O_APPEND: a former owner that was only suspended then writes the same bytes to the same
+  // places.
+  file_ = Descriptor::open(partial_.path(), O_WRONLY | O_CREAT);
+  lseek(file_.get(), static_cast<off_t>(size_), SEEK_SET);
   if (size_ > blob_.size) {
     restart();
   } else {
@@ -64,7 +144,7 @@ void PartialBlob::start_digest() {
 
 void PartialBlob::hash_existing(std::string_view name) {
   constexpr size_t kBand = 8 << 20;
-  const MappedFile existing(path_);
+  const MappedFile existing(partial_.path());
   Progress progress(fmt::format("Checking {}", name), size_, Progress::Unit::bytes);
   for (std::span<const std::byte> rest = existing.bytes(); !rest.empty();) {
     check_interrupt();
@@ -77,13 +157,15 @@ void PartialBlob::hash_existing(std::string_view name) {
 }
 
 void PartialBlob::append(std::string_view bytes) {
-  file_.write_all(std::as_bytes(std::span(bytes)), path_.string());
+  file_.write_all(std::as_bytes(std::span(bytes)), partial_.path().string());
   EVP_DigestUpdate(digest_.get(), bytes.data(), bytes.size());
   size_ += bytes.size();
 }
 
 void PartialBlob::restart() {
-  if (ftruncate(file_.get(), 0) != 0) throw system_error("cannot write {}", path_.string());
+  if (ftruncate(file_.get(), 0) != 0)
+    throw system_error("cannot write {}", partial_.path().string());
+  lseek(file_.get(), 0, SEEK_SET);
   size_ = 0;
   start_digest();
 }
@@ -96,13 +178,21 @@ bool PartialBlob::digest_matches() {
   return fmt::format("{:02x}", fmt::join(hash.begin(), hash.begin() + length, "")) == blob_.etag;
 }
 
-bool PartialBlob::finish(const fs::path& target) {
-  if (size_ != blob_.size || !digest_matches()) {
+bool PartialBlob::finish() {
+  // The digest covers what was written, so the file must hold no more than that.
+  if (size_ != blob_.size || std::cmp_not_equal(lseek(file_.get(), 0, SEEK_END), size_) ||
+      !digest_matches()) {
     restart();
     return false;
   }
-  if (fsync(file_.get()) != 0 || rename(path_.c_str(), target.c_str()) != 0) {
-    throw system_error("cannot write {}", target.string()).cure("check that its disk has room");
+  if (fsync(file_.get()) != 0)
+    throw system_error("cannot write {}", target_.string()).cure("check that its disk has room");
+  // Another host may have finished first, and be reading its blob. Over NFS, replacing that would
+  // break the reads.
+  if (size_on_disk(target_) == blob_.size) {
+    unlink(partial_.path().c_str());
+  } else if (rename(partial_.path().c_str(), target_.c_str()) != 0) {
+    throw system_error("cannot write {}", target_.string()).cure("try again");
   }
   return true;
 }

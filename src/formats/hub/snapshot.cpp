@@ -1,6 +1,5 @@
 #include "formats/hub/snapshot.h"
 
-#include <random>
 #include <utility>
 
 #include "base/error.h"
@@ -112,10 +111,17 @@ fs::path Snapshot::fetch(const std::string& file) {
   fs::path path = cache_.snapshot(commit_) / file;
   const std::optional<std::uint64_t> size = size_on_disk(path);
   if (size) {
-    const std::uint64_t expected = listed_size(file).value_or(0);
-    if (*size >= expected) return path;
-    const std::string damage = fmt::format("{} is cut short: it has {} bytes, and should have {}",
-                                           path.string(), *size, expected);
+    const std::uint64_t expected = listed_size(file).value_or(*size);
+    if (*size == expected) {
+      // A host that was killed while another finished the download has left its partial file.
+      std::error_code no_link;
+      const fs::path link = fs::read_symlink(path, no_link);
+      if (!no_link) remove_stale_partial_files(cache_.blob(link.filename()));
+      return path;
+    }
+    const std::string damage =
+        fmt::format("{} is {}: it has {} bytes, and should have {}", path.string(),
+                    *size < expected ? "cut short" : "too long", *size, expected);
     if (offline_) throw Error(damage, fmt::format("unset {} to fetch it again", *offline_));
     log::warning("{}; fetching it again", damage);
   } else if (is_known_absent(file)) {
@@ -150,12 +156,10 @@ void Snapshot::download(const std::string& file, const Blob& blob) {
     constexpr std::uint64_t kWorthANotice = 10'000'000;
     log::write(blob.size >= kWorthANotice ? LogLevel::info : LogLevel::debug,
                fmt::format("Downloading {} of {} ({})", file, model_, format_bytes(blob.size)));
-    // Without a lock, sharing one partial file would mix two downloads.
-    const std::string mark = lock.held() ? "" : fmt::format(".{:08x}", std::random_device()());
-    PartialBlob partial(cache_.blob(blob.etag + mark + ".incomplete"), blob, file);
+    PartialBlob partial(target, blob, file);
     const auto attempt = [&] {
       client().download({model_, commit_, file}, partial);
-      return partial.finish(target);
+      return partial.finish();
     };
     if (!attempt()) {
       log::warning("{} does not match its checksum; downloading it again", file);
@@ -166,6 +170,7 @@ void Snapshot::download(const std::string& file, const Blob& blob) {
       }
     }
   }
+  remove_stale_partial_files(target);
   cache_.link(commit_, file, blob.etag);
 }
 

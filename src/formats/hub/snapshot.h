@@ -22,7 +22,8 @@ class Snapshot {
   /// Where neither the cache nor the hub can tell, a file that is not cached counts as absent.
   bool has(const std::string& file);
   bool is_cached(const std::string& file) const;
-  /// The path of `file` in the cache, where it is downloaded first if it is missing or cut short.
+  /// The path of `file` in the cache, where it is downloaded first if it is missing or of the wrong
+  /// size.
   fs::path fetch(const std::string& file);
   std::vector<std::string> files();
 
