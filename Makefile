@@ -43,11 +43,12 @@ sanitized := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1' -DKBIT_B
 comma := ,
 ctest := ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 pytest := KBIT_PROGRAM=$(program) $(python) -m pytest
+run_on_gpu := scripts/gpu/run --build $(BUILD) --python $(python) --output $(BUILD)/gpu
 # ThreadSanitizer cannot start under the address randomization of some kernels.
 fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: build demo wheel deb test test-full test-gpu test-architectures test-arm fuzz lint format \
-  bench bench-gpu quality clean help install-build install-test-packages install-test install-slow \
+  gpu-bundle bench bench-gpu quality clean help install-build install-test-packages install-test install-slow \
   configure-tests build-tests
 # Each step is parallel in itself, and needs those before it.
 .NOTPARALLEL:
@@ -121,7 +122,18 @@ fuzz: install-test ## Fuzz each parser for FUZZ_SECONDS under sanitizers
 	  $(python) -m pytest tests/fuzz --numprocesses $(JOBS)
 
 test-gpu: build-tests ## Run the GPU's tests on a real one, also under compute-sanitizer
-	scripts/test-gpu $(abspath $(BUILD)) $(python)
+	$(run_on_gpu) --only tests,sanitizer --seconds 3600
+	KBIT_MODULES=$(abspath $(BUILD))/lib $(pytest) tests/gpu
+
+# The modules have a folder of their own, since they are not compiled for this machine's cards.
+gpu-bundle: install-test-packages ## Build dist/kbit-gpu.tar.gz, which tests and times a GPU on a bare machine
+	@command -v nvcc > /dev/null || { echo "The bundle needs nvcc 12.8 or later on the path." >&2; exit 1; }
+	@scripts/install-packages patchelf
+	$(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=ON)
+	cmake --build $(BUILD) --parallel $(JOBS) --target kbit unit_tests
+	$(call configure,$(BUILD)-bundle,-DKBIT_CUDA_ARCHITECTURES='$(or $(CUDA_ARCHITECTURES),80-virtual;90)')
+	cmake --build $(BUILD)-bundle --parallel $(JOBS) --target kbit_cuda
+	scripts/gpu/pack $(BUILD) $(BUILD)-bundle/lib dist/kbit-gpu.tar.gz
 
 lint: configure-tests ## Check format, includes and types, and run clang-tidy
 	$(python) -m scripts.lint --build $(BUILD) --jobs $(JOBS)
@@ -142,13 +154,13 @@ bench: install-test build ## Compare with transformers and PEFT, and with the ll
 	$(python) -m bench.scaling --kbit $(program) $(BENCH_ARGS)
 
 bench-gpu: install-test build ## Time a real GPU on Llama-3.1-8B's shape, beside PEFT
-	$(python) -m bench.gpu --kbit $(program) $(BENCH_ARGS)
+	$(run_on_gpu) --only bench,timeline,peers --seconds 3600 $(BENCH_ARGS)
 
 quality: install-test build ## Measure each format's perplexity and KL on TEXT, beside bitsandbytes'
 	$(python) -m bench.quality --kbit $(program) --text "$(TEXT)" $(BENCH_ARGS)
 
 clean: ## Remove the build folders
-	rm -rf $(BUILD) $(addprefix $(BUILD),-asan -tsan -cuda -arm -fuzz -wheel)
+	rm -rf $(BUILD) $(addprefix $(BUILD),-asan -tsan -bundle -cuda -arm -fuzz -wheel)
 
 help: ## Show this list
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20

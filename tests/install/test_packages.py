@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from support.checkpoints import SMOLLM2
+from support.debian import Debian
 from support.program import ROOT
 
 pytestmark = pytest.mark.slow
@@ -74,21 +75,7 @@ def test_a_fresh_environment_downloads_generates_trains_and_serves(wheel, tmp_pa
 
 @pytest.fixture(scope="module")
 def debian(tmp_path_factory):
-    """Runs a shell command in a minimal Debian 12 root with Python, of which `root` is the path."""
-    if os.geteuid() != 0:
-        pytest.skip("only root can make and enter another root")
-    output_of(ROOT / "scripts/install-packages", "debootstrap")
-    root = tmp_path_factory.mktemp("debian")
-    output_of(
-        "debootstrap", "--variant=minbase", "--include=python3-minimal,python3", "bookworm", root
-    )
-
-    def run(script):
-        mounted = f'mount --rbind /proc {root}/proc && exec chroot {root} sh -ec "$0"'
-        return output_of("unshare", "--mount", "sh", "-c", mounted, script)
-
-    run.root = root
-    return run
+    return Debian(tmp_path_factory.mktemp("debian"), "python3-minimal", "python3")
 
 
 def test_the_wheel_runs_in_a_minimal_root(debian, wheel, tiny):
