@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <fstream>
+#include <map>
 #include <set>
 #include <sstream>
 #include <thread>
@@ -53,6 +54,26 @@ std::vector<fs::path> cgroup_folders(const std::string& controller) {
   return folders;
 }
 
+// 0 if the file is absent, or says "max".
+std::uint64_t number_in(const fs::path& path) {
+  return std::strtoull(first_line(path).c_str(), nullptr, 10);
+}
+
+// What a cgroup and its descendants use, less the caches that the kernel drops when it needs room.
+std::uint64_t cgroup_memory_in_use(const fs::path& folder) {
+  std::map<std::string, std::uint64_t> stats;
+  std::ifstream file(folder / "memory.stat");
+  for (std::string key; file >> key;) file >> stats[key];
+  const bool is_version_2 = !first_line(folder / "memory.current").empty();
+  const std::uint64_t used =
+      number_in(folder / (is_version_2 ? "memory.current" : "memory.usage_in_bytes"));
+  // Shared memory and tmpfs are on neither list of files, and rightly count as used.
+  const std::uint64_t reclaimable =
+      is_version_2 ? stats["active_file"] + stats["inactive_file"] + stats["slab_reclaimable"]
+                   : stats["total_active_file"] + stats["total_inactive_file"];
+  return used - std::min(used, reclaimable);
+}
+
 }  // namespace
 
 std::optional<std::string> environment(const char* name) {
@@ -93,18 +114,21 @@ Choice<std::uint64_t> memory_budget(std::uint64_t max_memory) {
       static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)),
       "the machine's memory"};
   const auto limit = [&](std::uint64_t bytes, const char* reason) {
-    if (bytes > 0 && bytes < budget.value) budget = {bytes, reason};
+    if (bytes < budget.value) budget = {bytes, reason};
   };
-  const auto number = [](const std::string& text) {
-    return std::strtoull(text.c_str(), nullptr, 10);
-  };
-  limit(number(proc_field("/proc/meminfo", "MemAvailable")) * 1024, "the memory available now");
+  const std::string available = proc_field("/proc/meminfo", "MemAvailable");
+  if (!available.empty())
+    limit(std::strtoull(available.c_str(), nullptr, 10) * 1024, "the memory available now");
   for (const fs::path& folder : cgroup_folders("memory")) {
-    for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
-      limit(number(first_line(folder / name)), "the cgroup's memory limit");
+    // Past memory.high, the kernel slows a process down until it hardly runs.
+    for (const char* name : {"memory.max", "memory.high", "memory.limit_in_bytes"}) {
+      const std::uint64_t most = number_in(folder / name);
+      if (most == 0) continue;
+      limit(most - std::min(most, cgroup_memory_in_use(folder)),
+            "what is left of the cgroup's memory limit");
     }
   }
-  limit(max_memory, "--max-memory");
+  if (max_memory != 0) limit(max_memory, "--max-memory");
   return budget;
 }
 

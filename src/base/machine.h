@@ -15,7 +15,8 @@ std::optional<std::string> environment(const char* name);
 /// One thread for each physical core in the affinity mask, within the cgroup's CPU quota.
 Choice<int> default_threads();
 
-/// The least of the available memory, the cgroup's limit and `max_memory` (if not 0), in bytes.
+/// In bytes, the least of the available memory, what is left under each of the cgroups' limits, and
+/// `max_memory` (if not 0).
 Choice<std::uint64_t> memory_budget(std::uint64_t max_memory);
 
 /// The processor's marketing name.
