@@ -6,9 +6,11 @@
 
 #include <fmt/format.h>
 
+#include "api/fit.h"
 #include "api/state.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "model/slices.h"
 #include "text/tokenizer_files.h"
 
 namespace kbit {
@@ -42,8 +44,8 @@ struct Service::State {
 
   State(const std::string& name, const ServeOptions& given);
 
-  Candidate examine(const ModelFiles& files, std::vector<std::string> names,
-                    const LoadPlan& base_plan);
+  /// `adapted` is the base with the adapter, and has planned it.
+  Candidate examine(const OpenedModel& adapted, std::vector<std::string> names);
   std::shared_ptr<const ServedModel> load(Candidate candidate);
   /// What the adapters that still exist take.
   std::uint64_t adapter_bytes();
@@ -75,7 +77,7 @@ Service::State::State(const std::string& name, const ServeOptions& given)
   }
   std::vector<std::string> names = options.served_model_name;
   // The adapter of MODEL has set the defaults. From here on it is one like the others.
-  const ModelFiles first = opened;
+  OpenedModel first = opened;
   if (names.empty()) names = {options.adapter.empty() ? name : options.adapter};
   opened.repository = opened.repository.underneath().value_or(opened.repository);
   opened.adapter.reset();
@@ -91,16 +93,27 @@ Service::State::State(const std::string& name, const ServeOptions& given)
   }
 
   // Whatever can be refused is refused before the weights are fetched.
-  if (!opened.needs_download()) opened.read_headers();
-  const LoadPlan expected = opened.plan();
   const auto own = std::make_shared<ServedModel>(opened.repository, options, vocabularies);
   own->names = first.adapter ? std::vector{base_name} : names;
-  std::vector<Candidate> candidates;
-  if (first.adapter) candidates.push_back(examine(first, names, expected));
-  for (const LoraModule& module : options.lora_modules) {
-    candidates.push_back(
-        examine(ModelFiles::with_adapter(opened.repository, module.path), {module.name}, expected));
+  if (opened.needs_download()) {
+    check_rank_count(opened.architecture.spec, options.tensor_parallel_size);
+    const LoadPlan expected = opened.plan();
+    OpenedModel whole = opened;
+    if (first.adapter_plan) whole.served_adapter_bytes = first.adapter_plan->resident_bytes();
+    for (const LoraModule& module : options.lora_modules) {
+      const ModelFiles files = ModelFiles::with_adapter(opened.repository, module.path);
+      whole.served_adapter_bytes += AdapterPlan::saved(expected, *files.adapter).resident_bytes();
+    }
+    require_fit(whole, whole.plan(), whole.options);
   }
+  opened.read_headers();
+  std::vector<Candidate> candidates;
+  if (first.adapter) {
+    first.read_headers();
+    candidates.push_back(examine(first, names));
+  }
+  for (const LoraModule& module : options.lora_modules)
+    candidates.push_back(examine(opened.with_other_adapter(module.path), {module.name}));
   for (const Candidate& candidate : candidates)
     opened.served_adapter_bytes += candidate.plan.resident_bytes();
 
@@ -114,21 +127,14 @@ Service::State::State(const std::string& name, const ServeOptions& given)
   base->info.load_seconds = clock.seconds();
 }
 
-Service::State::Candidate Service::State::examine(const ModelFiles& files,
-                                                  std::vector<std::string> names,
-                                                  const LoadPlan& base_plan) {
-  AdapterPlan checked = AdapterPlan::saved(base_plan, *files.adapter);
+Service::State::Candidate Service::State::examine(const OpenedModel& adapted,
+                                                  std::vector<std::string> names) {
+  KBIT_CHECK(adapted.adapter_plan.has_value());
+  AdapterPlan checked = *adapted.adapter_plan;
   for (const std::string& warning : checked.warnings) log::warning("{}: {}", names[0], warning);
-  const AdapterBase trained_on = AdapterBase::read(*files.adapter);
-  const std::string_view quant =
-      base_plan.quantization ? name_of(base_plan.quantization->storage) : "none";
-  if (trained_on.weights && trained_on.weights->quant != quant) {
-    log::warning("{} was trained with --quant {}, but its base is served with {}", names[0],
-                 trained_on.weights->quant, quant);
-  }
   ServeOptions own = options;
-  own.chat_template_kwargs = trained_on.template_kwargs_with(options.chat_template_kwargs);
-  auto model = std::make_shared<ServedModel>(files.repository, own, vocabularies);
+  own.chat_template_kwargs = adapted.options.chat_template_kwargs;
+  auto model = std::make_shared<ServedModel>(adapted.repository, own, vocabularies);
   model->names = std::move(names);
   model->parent = base_name;
   return {std::move(model), std::move(checked)};
@@ -202,8 +208,7 @@ void Service::load_adapter(const LoraModule& module, bool may_replace) {
     }
     names = present->names;
   }
-  State::Candidate candidate = state.examine(
-      ModelFiles::with_adapter(state.opened.repository, module.path), names, *state.plan);
+  State::Candidate candidate = state.examine(state.opened.with_other_adapter(module.path), names);
   const std::uint64_t room = state.adapter_budget - state.adapter_bytes();
   if (const std::uint64_t bytes = candidate.plan.resident_bytes(); bytes > room) {
     throw error("the adapter takes {}, but the budget leaves {}", format_bytes(bytes),

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from support.checkpoints import write_rows
 from support.serving import CHAT, COMPLETIONS, HI, message_of, serving, wait_until, write_adapter
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
@@ -147,6 +148,19 @@ def test_an_adapter_that_does_not_match_is_refused(kbit, tiny, tmp_path):
     )
     with serving(kbit, tiny, "--runtime-lora-dir", tmp_path) as server:
         assert "layers.7" in server.refusal(LOAD, lora_name="a", lora_path="a")["message"]
+
+
+def test_an_adapter_of_other_weights_is_not_served_silently(kbit, tiny, tmp_path):
+    other = shutil.copytree(tiny, tmp_path / "other")
+    weights = load_file(other / "model.safetensors")
+    save_file({key: 2 * value for key, value in weights.items()}, other / "model.safetensors")
+    write_rows(tmp_path / "rows.jsonl", [{"text": "Hello"}])
+    kbit("train", other, "--data", tmp_path / "rows.jsonl", "-o", tmp_path / "a", "--max-steps", 1)
+    options = ["--lora-modules", f"early={tmp_path / 'a'}", "--runtime-lora-dir", tmp_path]
+    with serving(kbit, tiny, *options) as server:
+        assert server.request("POST", LOAD, {"lora_name": "late", "lora_path": "a"}).status == 200
+        assert "warning: early: " in server.log()
+        assert "warning: late: " in server.log()
 
 
 def test_a_client_that_leaves_frees_its_blocks(kbit, tiny):
