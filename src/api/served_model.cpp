@@ -19,11 +19,23 @@ std::string rendered_sample(const text::ChatFormat& format, std::string_view con
   }
 }
 
-/// GLM-4 takes tools as a part of the system message, and calls as the metadata of a turn.
-bool lists_tools_as_glm4(const text::ChatFormat& format) {
-  return rendered_sample(format, R"([{"role": "system", "content": "", "tools": [
-      {"type": "function", "function": {"name": "mark"}}]}, {"role": "user", "content": "Hi"}])")
-             .find("## mark") != std::string::npos;
+bool sample_shows(const text::ChatFormat& format, std::string_view text,
+                  std::string_view conversation) {
+  return rendered_sample(format, conversation).find(text) != std::string::npos;
+}
+
+/// The first GLM-4 takes tools as a member of a system message.
+bool lists_tools_in_message(const text::ChatFormat& format) {
+  return sample_shows(format, "## mark", R"([{"role": "system", "content": "", "tools": [
+      {"type": "function", "function": {"name": "mark"}}]}, {"role": "user", "content": "Hi"}])");
+}
+
+/// Its later releases take them as a variable, but a call is still the metadata of a turn.
+bool lists_tools_for_metadata_calls(const text::ChatFormat& format) {
+  return sample_shows(format, "## mark", R"({"messages": [{"role": "user", "content": "Hi"}],
+             "tools": [{"type": "function", "function": {"name": "mark"}}]})") &&
+         sample_shows(format, "<|assistant|>mark", R"([{"role": "user", "content": "Hi"},
+             {"role": "assistant", "metadata": "mark", "content": "{}"}])");
 }
 
 const text::ToolSyntax* syntax_of_calls(const text::ChatFormat& format) {
@@ -41,9 +53,14 @@ const text::ToolSyntax* syntax_of_calls(const text::ChatFormat& format) {
 void find_tool_format(ServedModel& model, const ServeOptions& options) {
   model.tool_chat = model.chat;
   model.tool_syntax = text::find_tool_syntax(options.tool_call_parser);
-  if (syntax_of_calls(*model.chat) == nullptr && lists_tools_as_glm4(*model.chat)) {
-    if (model.tool_syntax == nullptr) model.tool_syntax = text::find_tool_syntax("glm4");
-    if (model.tool_syntax->name == "glm4") return;
+  const text::ToolSyntax* glm4 = text::find_tool_syntax("glm4");
+  if ((model.tool_syntax == nullptr || model.tool_syntax == glm4) &&
+      syntax_of_calls(*model.chat) == nullptr) {
+    model.lists_tools_in_message = lists_tools_in_message(*model.chat);
+    if (model.lists_tools_in_message || lists_tools_for_metadata_calls(*model.chat)) {
+      model.tool_syntax = glm4;
+      return;
+    }
   }
   // A format that is built from ids has no template for a stand-in to extend.
   if (model.chat->template_source().empty()) {
@@ -86,7 +103,7 @@ std::shared_ptr<const grammar::TokenTrie> ServedVocabulary::trie() const {
 
 ServedModel::ServedModel(const Repository& repository, const ServeOptions& options,
                          ServedVocabularies& vocabularies)
-    : generation(read_generation_config(repository)), end_ids(generation.end_ids()) {
+    : generation(read_generation_config(repository).for_serving()), end_ids(generation.end_ids()) {
   const text::Dialect dialect = dialect_of(repository);
   std::erase_if(vocabularies, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<const ServedVocabulary>& known = vocabularies[digest_of_tokenizer(repository)];

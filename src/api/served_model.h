@@ -57,6 +57,8 @@ struct ServedModel {
   std::optional<text::ChatFormat> tool_chat;
   /// Null if the template writes calls in a way that is not known.
   const text::ToolSyntax* tool_syntax = nullptr;
+  /// Whether the template takes tools as a member of a system message, and not as a variable.
+  bool lists_tools_in_message = false;
   bool reasons = false;
 };
 

@@ -75,6 +75,7 @@ RequestId Engine::submit(Request request) {
       std::min<std::int64_t>(context_, std::ssize(request.prompt) + request.max_tokens));
   job.shares_pages = request.use_prefix_cache && !request.on_hidden && !request.scores_prompt;
   job.adapter = request.adapter ? request.adapter->key : request.own_adapter_key;
+  job.cache_scope = request.cache_scope;
   job.prompt_length = static_cast<int>(request.prompt.size());
   if (request.grammar) job.matcher.emplace(*request.grammar);
   if (request.tokenizer) {
@@ -316,6 +317,9 @@ Event Engine::extend(Job& job, TokenId token) {
   if (!is_end) {
     const bool is_shown = std::ranges::count(request.shown_ids, token) > 0;
     piece = is_shown ? job.decoder->push_shown(token) : job.decoder->push(token);
+    job.text_bytes += piece.size();
+    if (is_shown)
+      event.shown = {job.text_bytes - request.tokenizer->spelling(token).size(), job.text_bytes};
   }
   if (event.finish != Finish::none) piece += job.decoder->finish();
   event.text = job.stop->push(piece);

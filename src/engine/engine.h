@@ -39,6 +39,9 @@ struct Request {
   std::shared_ptr<const text::Tokenizer> tokenizer;
   std::vector<std::string> stop;
   bool use_prefix_cache = true;
+  /// Each value has a prefix cache of its own, so that no request learns of another scope's
+  /// prompts.
+  std::uint64_t cache_scope = 0;
   bool use_guesses = true;
   /// Receives the hidden states of the whole prompt, in order, with the position of each run's
   /// first row. Such a request generates nothing.
@@ -56,7 +59,7 @@ struct Request {
   std::optional<int> logprobs;
   /// The same for the prompt's tokens after the first. It needs `logprobs`.
   bool scores_prompt = false;
-  /// The text leaves out special tokens, but for the `shown_ids`.
+  /// The text leaves out special tokens, but for the `shown_ids`, which events also locate.
   bool skip_special_tokens = true;
   std::vector<TokenId> shown_ids;
 };
@@ -86,6 +89,9 @@ struct Event {
   std::optional<TokenLogprobs> logprobs;
   /// In a request's first event.
   std::vector<TokenLogprobs> prompt_logprobs;
+  /// If the token is among the `shown_ids`, where it lies in the answer's whole text. A stop string
+  /// may hold that part back for a later event.
+  std::optional<text::ByteRange> shown;
 };
 
 struct EngineLimits {
@@ -129,6 +135,8 @@ class Engine {
     std::optional<grammar::Matcher> matcher;
     std::optional<text::StreamDecoder> decoder;
     std::optional<text::StopStrings> stop;
+    /// How much text the decoder has given.
+    size_t text_bytes = 0;
     /// Looked up for this step.
     Continuation expected;
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "backend/attention.h"
+#include "base/random.h"
 #include "kbit/tokenizer.h"
 
 namespace kbit {
@@ -19,10 +20,11 @@ using PageId = std::int32_t;
 /// Names all the tokens of a sequence up to the end of some page. A number is never used twice.
 using PrefixId = std::uint64_t;
 
-/// What sequences start from. They share pages only if they have the same adapter, and are on the
-/// same side of their model's switch length.
-constexpr PrefixId empty_prefix(std::uint64_t adapter = 0, bool is_long = false) {
-  return PrefixId{1} << 63 | adapter << 1 | (is_long ? 1 : 0);
+/// What sequences start from. They share pages only if they have the same adapter and cache scope,
+/// and are on the same side of their model's switch length.
+constexpr PrefixId empty_prefix(std::uint64_t adapter = 0, std::uint64_t scope = 0,
+                                bool is_long = false) {
+  return PrefixId{1} << 63 | (adapter ^ mix_bits(scope)) << 1 | (is_long ? 1 : 0);
 }
 
 /// Hands out the ids of cache pages. A published page can be found again by its tokens, and shared,

@@ -22,7 +22,7 @@ Scheduler::Scheduler(const SchedulerLimits& limits, std::optional<int> switch_le
     : limits_(limits), switch_length_(switch_length), pool_(limits.pages) {}
 
 PrefixId Scheduler::root_of(const Sequence& sequence) const {
-  return empty_prefix(sequence.adapter,
+  return empty_prefix(sequence.adapter, sequence.cache_scope,
                       switch_length_ && std::ssize(sequence.tokens) > *switch_length_);
 }
 

@@ -19,6 +19,8 @@ struct Sequence {
   bool shares_pages = true;
   /// Stands for the content of its adapter. 0 is none.
   std::uint64_t adapter = 0;
+  /// It shares pages only with sequences that have the same.
+  std::uint64_t cache_scope = 0;
 
   /// The cache holds this many of the tokens, in `pages`.
   int computed = 0;

@@ -14,6 +14,10 @@ namespace {
 /// transformers' default, for a checkpoint that asks for sampling.
 constexpr int kDefaultTopK = 50;
 
+constexpr auto kAppliedKeys =
+    std::to_array({"do_sample", "max_length", "max_new_tokens", "min_p", "repetition_penalty",
+                   "stop_strings", "temperature", "top_k", "top_p"});
+
 struct UnsupportedKey {
   const char* name;
   /// The number that switches it off, if one does. So do null, false and an empty list.
@@ -69,25 +73,46 @@ std::vector<std::string> find_unsupported_keys(const Config& model, const Config
 
 }  // namespace
 
-GenerationConfig::GenerationConfig(const Config& model, const std::optional<Config>& generation) {
+Json generation_keys_in(const Config& model) {
+  const Config text = model.section("text_config");
+  Json keys = Json::object();
+  const auto take = [&](const char* key) {
+    const Config& source = model.has(key) ? model : text;
+    if (source.has(key)) keys[key] = source.json().at(key);
+  };
+  std::ranges::for_each(kAppliedKeys, take);
+  std::ranges::for_each(kUnsupportedKeys, take, &UnsupportedKey::name);
+  return keys;
+}
+
+GenerationConfig::GenerationConfig(const Config& model, const std::optional<Config>& own_file) {
   const auto add_end_ids = [&](const Config& config) {
     const auto ids = config.get<std::vector<int>>("eos_token_id").value_or(std::vector<int>());
     end_ids_.insert(end_ids_.end(), ids.begin(), ids.end());
   };
   add_end_ids(model);
   add_end_ids(model.section("text_config"));
-  if (!generation) return;
-  origin_ = generation->origin();
-  add_end_ids(*generation);
-  unsupported_keys_ = find_unsupported_keys(model, *generation);
-  max_tokens_ = generation->get<int>("max_new_tokens");
-  stop_ = generation->get<std::vector<std::string>>("stop_strings").value_or(stop_);
-  do_sample_ = generation->flag("do_sample");
-  defaults_ = {.repetition_penalty = generation->get<float>("repetition_penalty").value_or(1),
-               .temperature = generation->get<float>("temperature").value_or(1),
-               .top_k = generation->get<int>("top_k").value_or(do_sample_ ? kDefaultTopK : 0),
-               .top_p = generation->get<float>("top_p").value_or(1),
-               .min_p = generation->get<float>("min_p").value_or(0)};
+  const Config generation =
+      own_file ? *own_file : Config(generation_keys_in(model), model.origin());
+  origin_ = generation.origin();
+  add_end_ids(generation);
+  unsupported_keys_ = find_unsupported_keys(model, generation);
+  max_tokens_ = generation.get<int>("max_new_tokens");
+  stop_ = generation.get<std::vector<std::string>>("stop_strings").value_or(stop_);
+  do_sample_ = generation.flag("do_sample");
+  has_top_k_ = generation.has("top_k");
+  defaults_ = {.repetition_penalty = generation.get<float>("repetition_penalty").value_or(1),
+               .temperature = generation.get<float>("temperature").value_or(1),
+               .top_k = generation.get<int>("top_k").value_or(do_sample_ ? kDefaultTopK : 0),
+               .top_p = generation.get<float>("top_p").value_or(1),
+               .min_p = generation.get<float>("min_p").value_or(0)};
+}
+
+GenerationConfig GenerationConfig::for_serving() const {
+  GenerationConfig served = *this;
+  served.do_sample_ = true;
+  if (!has_top_k_) served.defaults_.top_k = 0;
+  return served;
 }
 
 Sampling GenerationConfig::sampling(const GenerateOptions& options) const {

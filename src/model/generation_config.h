@@ -10,20 +10,25 @@
 
 namespace kbit {
 
+/// The members of `config.json` that say how to generate. They count only where there is no
+/// `generation_config.json`, so whoever creates that file must start it with them.
+Json generation_keys_in(const Config& model);
+
 /// How a checkpoint asks to be sampled, and where its answers end.
 class GenerationConfig {
  public:
   /// From `config.json`, and from `generation_config.json` if there is one.
-  GenerationConfig(const Config& model, const std::optional<Config>& generation);
+  GenerationConfig(const Config& model, const std::optional<Config>& own_file);
 
   const std::vector<TokenId>& end_ids() const { return end_ids_; }
   /// The keys that would change the answers in transformers, and are not applied here.
   const std::vector<std::string>& unsupported_keys() const { return unsupported_keys_; }
-  /// Names `generation_config.json` in messages.
+  /// Names the file of the sampling keys in messages.
   const std::string& origin() const { return origin_; }
 
-  /// The temperature for a caller that samples whatever `do_sample` says.
-  float temperature() const { return defaults_.temperature; }
+  /// With vLLM's defaults in place of transformers': it samples whatever `do_sample` says, and has
+  /// no top-k unless the checkpoint sets one.
+  GenerationConfig for_serving() const;
 
   // The caller's options over the checkpoint's defaults. A default is checked only if it is used.
   Sampling sampling(const GenerateOptions& options) const;
@@ -35,6 +40,7 @@ class GenerationConfig {
   std::vector<TokenId> end_ids_;
   std::vector<std::string> unsupported_keys_;
   bool do_sample_ = false;
+  bool has_top_k_ = false;
   Sampling defaults_{.temperature = 1};
   std::optional<int> max_tokens_;
   std::vector<std::string> stop_;

@@ -1,6 +1,7 @@
 #include "server/access.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
@@ -16,7 +17,20 @@ std::string_view authority_of(std::string_view origin) {
   return at == std::string_view::npos ? "" : origin.substr(at + 3);
 }
 
+Digest digest_of(std::string_view key) {
+  Digest digest{};
+  SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(), digest.data());
+  return digest;
+}
+
 }  // namespace
+
+std::uint64_t cache_scope(std::string_view api_key, std::string_view salt) {
+  const Digest digest = digest_of(fmt::format("{} {}{}", api_key.size(), api_key, salt));
+  std::uint64_t scope = 0;
+  std::memcpy(&scope, digest.data(), sizeof(scope));
+  return scope;
+}
 
 Access::Access(const ServeOptions& options, bool is_loopback)
     : host_(ascii_lower(options.host)), checks_host_(is_loopback && options.api_key.empty()) {
@@ -34,12 +48,6 @@ Access::Access(const ServeOptions& options, bool is_loopback)
     }
     origins_.push_back(ascii_lower(origin));
   }
-}
-
-Access::Digest Access::digest_of(std::string_view key) {
-  Digest digest{};
-  SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(), digest.data());
-  return digest;
 }
 
 bool Access::is_own_name(std::string_view host) const {
@@ -74,17 +82,22 @@ void Access::check_origin(const HttpRequest& request, Headers& headers) const {
   }
 }
 
-void Access::check_key(const HttpRequest& request) const {
-  if (keys_.empty()) return;
+std::string_view Access::key_of(const HttpRequest& request) const {
   constexpr std::string_view kScheme = "bearer ";
   const std::string_view given = request.header("authorization");
-  const bool has_scheme = ascii_lower(given.substr(0, kScheme.size())) == kScheme;
-  const Digest digest = digest_of(has_scheme ? trim(given.substr(kScheme.size())) : "");
+  if (keys_.empty() || ascii_lower(given.substr(0, kScheme.size())) != kScheme) return {};
+  return trim(given.substr(kScheme.size()));
+}
+
+void Access::check_key(const HttpRequest& request) const {
+  if (keys_.empty()) return;
+  const std::string_view given = key_of(request);
+  const Digest digest = digest_of(given);
   int matches = 0;
   for (const Digest& key : keys_)
     matches += CRYPTO_memcmp(key.data(), digest.data(), key.size()) == 0 ? 1 : 0;
   if (matches > 0) return;
-  throw ApiError(error("the API key is {}", has_scheme ? "wrong" : "missing")
+  throw ApiError(error("the API key is {}", given.empty() ? "missing" : "wrong")
                      .cure("send the header 'Authorization: Bearer KEY'"),
                  "", 401, "invalid_api_key");
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -8,6 +9,8 @@
 #include "server/http.h"
 
 namespace kbit::server {
+
+using Digest = std::array<unsigned char, 32>;
 
 /// Who may call the server. Each check throws an ApiError.
 class Access {
@@ -17,17 +20,21 @@ class Access {
   /// Keeps the pages of other sites out. For one that is allowed, adds the headers that say so.
   void check_origin(const HttpRequest& request, Headers& headers) const;
   void check_key(const HttpRequest& request) const;
+  /// The key that a request has passed `check_key` with. Empty if the server has no keys.
+  std::string_view key_of(const HttpRequest& request) const;
 
  private:
-  /// Digests are equally long, so that comparing them tells nothing of a key's length.
-  using Digest = std::array<unsigned char, 32>;
-  static Digest digest_of(std::string_view key);
   bool is_own_name(std::string_view host) const;
 
+  /// Digests are equally long, so that comparing them tells nothing of a key's length.
   std::vector<Digest> keys_;
   std::vector<std::string> origins_;
   std::string host_;
   bool checks_host_;
 };
+
+/// The part of the prefix cache that belongs to an API key and a `cache_salt`. Nobody can aim at
+/// another's without knowing both.
+std::uint64_t cache_scope(std::string_view api_key, std::string_view salt);
 
 }  // namespace kbit::server

@@ -100,12 +100,10 @@ void read_tool_choice(Fields& body, ToolShape shape, ToolUse& use) {
 
 Json conversation_of(Fields& body, Chat chat, const Json& tools, const ServedModel& model) {
   Json conversation;
-  if (model.tool_syntax != nullptr && model.tool_syntax->name == "glm4") {
-    conversation["messages"] = as_glm4_messages(chat.messages, tools);
-  } else {
-    conversation["messages"] = std::move(chat.messages);
-    if (!tools.empty()) conversation["tools"] = tools;
-  }
+  if (model.tool_syntax != nullptr && model.tool_syntax->name == "glm4")
+    chat.messages = as_glm4_messages(chat.messages, model.lists_tools_in_message ? tools : Json());
+  conversation["messages"] = std::move(chat.messages);
+  if (!tools.empty() && !model.lists_tools_in_message) conversation["tools"] = tools;
   if (const Json* documents = body.list("documents")) conversation["documents"] = *documents;
   conversation["add_generation_prompt"] = body.flag("add_generation_prompt").value_or(true);
   Json& variables = conversation["chat_template_kwargs"] = Json::object();
@@ -168,7 +166,7 @@ void prepare_chat(Visit& visit, Chat chat, Order& order) {
       });
   RenderedChat prompt = (has_tools ? *model.tool_chat : *model.chat)
                             .render(conversation_of(body, std::move(chat), use.listed, model));
-  if (model.reasons) order.format.reasoning = text::reasoning_after(prompt.text);
+  if (model.reasons) order.format.reasoning = text::reasoning_after(prompt, order.tokenizer());
   order.prompts = {std::move(prompt.ids)};
   constrain(order, std::move(rules), field);
 }

@@ -1,5 +1,7 @@
 #include "server/messages.h"
 
+#include <fmt/format.h>
+
 #include "base/strings.h"
 
 namespace kbit::server {
@@ -9,16 +11,16 @@ std::optional<std::string> read_content(Fields& message, const char* key) {
   if (content == nullptr) return {};
   if (content->is_string()) return content->get<std::string>();
   if (!content->is_array()) throw message.invalid(key, "a string or a list of parts");
-  std::string text;
+  std::vector<std::string> texts;
   for (Fields& part : message.sections(key)) {
     const std::string type = part.required_text("type");
     if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal" &&
         type != "reasoning_text") {
       throw part.invalid("type", "text, which is all that the model reads,");
     }
-    text += part.required_text(type == "refusal" ? "refusal" : "text");
+    texts.push_back(part.required_text(type == "refusal" ? "refusal" : "text"));
   }
-  return text;
+  return fmt::format("{}", fmt::join(texts, "\n"));
 }
 
 Json read_call(Fields& function, const std::optional<std::string>& id) {

@@ -4,6 +4,7 @@
 
 #include "base/json_numbers.h"
 #include "base/strings.h"
+#include "server/access.h"
 
 namespace kbit::server {
 namespace {
@@ -83,19 +84,21 @@ Order order_for_model(Visit& visit) {
   if (!order.model) throw no_such_model(visit.service, order.model_name);
   order.vocab_size = visit.service.info().vocab_size;
   order.settings.use_prefix_cache = visit.options.enable_prefix_caching;
+  const std::optional<std::string> salt = visit.body.text("cache_salt");
+  if (salt && salt->empty()) throw visit.body.invalid("cache_salt", "a string that is not empty");
+  order.settings.cache_scope = cache_scope(visit.api_key, salt.value_or(""));
   return order;
 }
 
 void read_settings(Fields& body, Order& order, std::optional<int> max_tokens) {
   const ServedModel& model = *order.model;
-  GenerateOptions given{
-      .max_tokens = max_tokens,
-      .temperature = body.number("temperature", 0, 100).value_or(model.generation.temperature()),
-      .top_p = body.number("top_p", 0, 1),
-      .top_k = body.integer("top_k", -1),
-      .min_p = body.number("min_p", 0, 1),
-      .repetition_penalty = body.number("repetition_penalty", 0.01, 100),
-      .stop = read_stops(body)};
+  GenerateOptions given{.max_tokens = max_tokens,
+                        .temperature = body.number("temperature", 0, 100),
+                        .top_p = body.number("top_p", 0, 1),
+                        .top_k = body.integer("top_k", -1),
+                        .min_p = body.number("min_p", 0, 1),
+                        .repetition_penalty = body.number("repetition_penalty", 0.01, 100),
+                        .stop = read_stops(body)};
   if (const Json* seed = body.any("seed")) {
     if (!seed->is_number_integer()) throw body.invalid("seed", "a whole number");
     given.seed = seed->get<std::uint64_t>();
@@ -131,7 +134,7 @@ void read_choices(Fields& body, Order& order) {
   for (const char* key : {"use_beam_search", "include_stop_str_in_output", "return_token_ids"})
     body.unsupported(key, "false");
   for (const char* key : {"min_tokens", "priority"}) body.unsupported(key, "0");
-  for (const char* key : {"allowed_token_ids", "bad_words", "cache_salt", "truncate_prompt_tokens"})
+  for (const char* key : {"allowed_token_ids", "bad_words", "truncate_prompt_tokens"})
     body.unsupported(key);
   body.unsupported("prompt_logprobs", "null", "use /v1/completions with echo and logprobs");
   for (const char* key : {"structured_outputs", "guided_json", "guided_choice", "guided_regex"})
@@ -175,7 +178,7 @@ const Json* read_response_format(std::optional<Fields> format, const char* neste
 
 void constrain(Order& order, grammar::AnswerRules rules, const std::string& field) {
   order.format.calls_may_follow_text = rules.content == nullptr;
-  order.settings.shown_ids = order.format.special_tokens(order.tokenizer());
+  order.settings.shown_ids = order.format.find_special_markers(order.tokenizer());
   if (order.format.tools.empty() && rules.content == nullptr) return;
   rules.format = order.format;
   try {

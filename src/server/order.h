@@ -36,7 +36,7 @@ struct Order {
 ApiError no_such_model(const Service& service, const std::string& name);
 /// Throws if even an idle server has no room for so many.
 void check_capacity(const Service& service, size_t answers);
-/// Reads `model` alone.
+/// Reads `model` and `cache_salt`.
 Order order_for_model(Visit& visit);
 /// Reads the fields of sampling and streaming.
 void read_settings(Fields& body, Order& order, std::optional<int> max_tokens);

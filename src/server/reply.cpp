@@ -176,6 +176,7 @@ std::string Reply::new_call_id() const {
 
 std::vector<text::AnswerPiece> Reply::parse(text::AnswerParser& parser, const Event& event) {
   const bool was_reasoning = parser.is_reasoning();
+  if (event.shown) parser.mark_special(*event.shown);
   std::vector<text::AnswerPiece> pieces = parser.push(event.text, event.finish != Finish::none);
   if (was_reasoning || parser.is_reasoning()) ++usage.reasoning;
   return pieces;

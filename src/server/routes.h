@@ -19,6 +19,8 @@ struct Visit {
   /// Empty for a GET.
   Fields body;
   std::shared_ptr<Exchange> exchange;
+  /// Empty if the server has none.
+  std::string_view api_key;
 };
 
 void chat_completions_route(Visit& visit);

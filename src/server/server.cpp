@@ -160,7 +160,8 @@ void Server::State::handle(const server::HttpRequest& request,
                         started,
                         std::string_view(request.path).substr(route.path.size()),
                         server::Fields(body),
-                        exchange};
+                        exchange,
+                        access.key_of(request)};
     route.handle(visit);
   } catch (const ApiError& failure) {
     exchange->respond(failure.to_response());

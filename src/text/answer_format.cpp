@@ -45,9 +45,22 @@ const ToolSyntax* find_tool_syntax(std::string_view name) {
   return found != kToolSyntaxes.end() ? found : nullptr;
 }
 
-Reasoning reasoning_after(std::string_view prompt) {
-  if (trim(prompt).ends_with(kReasoningOpener)) return Reasoning::begun;
-  return trim(prompt).ends_with(kReasoningCloser) ? Reasoning::none : Reasoning::possible;
+std::string marked_as_special(std::string_view spelling) {
+  return fmt::format("{0}{1}{0}", static_cast<char>(kSpecialMark), spelling);
+}
+
+Reasoning reasoning_after(const RenderedChat& prompt, const Tokenizer& tokenizer) {
+  const auto ends_with = [&](std::string_view marker) {
+    if (!trim(prompt.text).ends_with(marker)) return false;
+    const std::optional<TokenId> id = tokenizer.id_of(marker);
+    if (!id || !tokenizer.is_special(*id)) return true;
+    const auto last = std::find_if(prompt.ids.rbegin(), prompt.ids.rend(), [&](TokenId other) {
+      return !trim(tokenizer.decode({&other, 1}, false)).empty();
+    });
+    return last != prompt.ids.rend() && *last == *id;
+  };
+  if (ends_with(kReasoningOpener)) return Reasoning::begun;
+  return ends_with(kReasoningCloser) ? Reasoning::none : Reasoning::possible;
 }
 
 std::vector<std::string> AnswerFormat::call_starts() const {
@@ -58,16 +71,27 @@ std::vector<std::string> AnswerFormat::call_starts() const {
   return starts;
 }
 
-std::vector<TokenId> AnswerFormat::special_tokens(const Tokenizer& tokenizer) const {
+std::vector<TokenId> AnswerFormat::find_special_markers(const Tokenizer& tokenizer) {
   std::vector<std::string_view> markers;
   if (reasoning != Reasoning::none) markers = {kReasoningOpener, kReasoningCloser};
   if (!tools.empty()) markers.insert(markers.end(), {syntax->opener, "</tool_call>"});
   std::vector<TokenId> ids;
   for (const std::string_view marker : markers) {
     const std::optional<TokenId> id = marker.empty() ? std::nullopt : tokenizer.id_of(marker);
-    if (id && tokenizer.is_special(*id)) ids.push_back(*id);
+    if (!id || !tokenizer.is_special(*id)) continue;
+    ids.push_back(*id);
+    special_markers.push_back(marker);
   }
   return ids;
+}
+
+std::string AnswerFormat::spelled(std::string_view text) const {
+  std::string bytes(text);
+  for (const std::string_view marker : special_markers) {
+    if (const size_t at = bytes.find(marker); at != std::string::npos)
+      bytes.replace(at, marker.size(), marked_as_special(marker));
+  }
+  return bytes;
 }
 
 }  // namespace kbit::text

@@ -34,6 +34,13 @@ std::span<const ToolSyntax> tool_syntaxes();
 /// Null if there is none of this name.
 const ToolSyntax* find_tool_syntax(std::string_view name);
 
+/// No text holds this byte. The grammar and the parser both read a special token as its spelling
+/// between two of them, so neither mistakes text for the token that it spells.
+inline constexpr int kSpecialMark = 0xFF;
+std::string marked_as_special(std::string_view spelling);
+
+/// The white space that may stand around markers.
+inline constexpr std::string_view kBlanks = " \t\r\n";
 inline constexpr std::string_view kReasoningOpener = "<think>";
 inline constexpr std::string_view kReasoningCloser = "</think>";
 
@@ -46,14 +53,16 @@ enum class Reasoning {
 };
 
 /// For a model that reasons, from the end of its prompt.
-Reasoning reasoning_after(std::string_view prompt);
+Reasoning reasoning_after(const RenderedChat& prompt, const Tokenizer& tokenizer);
 
 /// What one answer may hold.
 struct AnswerFormat {
   /// What a call starts with, if it has no opener.
   std::vector<std::string> call_starts() const;
-  /// The markers that are special tokens, which must be left in the text for the parser.
-  std::vector<TokenId> special_tokens(const Tokenizer& tokenizer) const;
+  /// Sets `special_markers`, and gives their ids, which must be left in the text for the parser.
+  std::vector<TokenId> find_special_markers(const Tokenizer& tokenizer);
+  /// A part of the syntax as the grammar and the parser look for it, with special tokens marked.
+  std::string spelled(std::string_view text) const;
 
   Reasoning reasoning = Reasoning::none;
   /// The names of those that may be called. With any, there is a syntax.
@@ -61,6 +70,9 @@ struct AnswerFormat {
   const ToolSyntax* syntax = nullptr;
   /// False if an answer is either calls or JSON, whose strings may then hold an opener.
   bool calls_may_follow_text = true;
+  /// The markers that are special tokens. Only the token counts as such a marker, never its
+  /// letters.
+  std::vector<std::string_view> special_markers;
 };
 
 }  // namespace kbit::text

@@ -6,8 +6,6 @@
 namespace kbit::text {
 namespace {
 
-constexpr std::string_view kBlanks = " \t\r\n";
-
 /// Where the longest end of `text` that `marker` could complete begins.
 size_t start_of_partial(std::string_view text, std::string_view marker) {
   size_t at = text.size() - std::min(text.size(), marker.size());
@@ -19,35 +17,52 @@ size_t start_of_partial(std::string_view text, std::string_view marker) {
 
 AnswerParser::AnswerParser(AnswerFormat format)
     : format_(std::move(format)),
+      reasoning_opener_(format_.spelled(kReasoningOpener)),
+      reasoning_closer_(format_.spelled(kReasoningCloser)),
       stage_(format_.reasoning == Reasoning::begun ? Stage::reasoning : Stage::start),
       is_trimming_(format_.reasoning == Reasoning::begun) {
   if (format_.tools.empty()) return;
-  const std::string opener(format_.syntax->opener);
+  const std::string opener = format_.spelled(format_.syntax->opener);
+  if (format_.calls_may_follow_text) opener_in_text_ = opener;
   call_starts_ = opener.empty() ? format_.call_starts() : std::vector{opener};
 }
 
+void AnswerParser::mark_special(ByteRange range) {
+  specials_.push_back(range);
+}
+
+void AnswerParser::hold(std::string_view text) {
+  constexpr auto kMark = static_cast<char>(kSpecialMark);
+  for (const char byte : text) {
+    if (!specials_.empty() && specials_.front().begin == pushed_bytes_) held_ += kMark;
+    held_ += byte;
+    ++pushed_bytes_;
+    if (specials_.empty() || specials_.front().end != pushed_bytes_) continue;
+    held_ += kMark;
+    specials_.erase(specials_.begin());
+  }
+}
+
 std::vector<AnswerPiece> AnswerParser::push(std::string_view text, bool is_last) {
-  held_ += text;
+  hold(text);
   is_last_ = is_last;
   for (bool has_moved = true; has_moved;) {
     if (is_trimming_) held_.erase(0, held_.find_first_not_of(kBlanks));
     if (held_.empty()) break;
     is_trimming_ = false;
-    const bool watches = !format_.tools.empty() && format_.calls_may_follow_text;
     switch (stage_) {
       case Stage::start:
         has_moved = read_start();
         break;
       case Stage::reasoning:
-        has_moved = read_text(AnswerPiece::Kind::reasoning, kReasoningCloser, Stage::answer_start);
+        has_moved = read_text(AnswerPiece::Kind::reasoning, reasoning_closer_, Stage::answer_start);
         is_trimming_ = has_moved;
         break;
       case Stage::answer_start:
         has_moved = read_answer_start();
         break;
       case Stage::content:
-        has_moved = read_text(AnswerPiece::Kind::content, watches ? format_.syntax->opener : "",
-                              Stage::between_calls);
+        has_moved = read_text(AnswerPiece::Kind::content, opener_in_text_, Stage::between_calls);
         break;
       case Stage::between_calls:
         has_moved = read_between_calls();
@@ -70,7 +85,9 @@ bool AnswerParser::move_to(Stage stage, size_t used) {
 }
 
 void AnswerParser::send(AnswerPiece::Kind kind, size_t length) {
-  if (length > 0) pieces_.push_back({kind, held_.substr(0, length)});
+  std::string text = held_.substr(0, length);
+  std::erase(text, static_cast<char>(kSpecialMark));
+  if (!text.empty()) pieces_.push_back({kind, std::move(text)});
   held_.erase(0, length);
 }
 
@@ -78,11 +95,11 @@ bool AnswerParser::read_start() {
   if (format_.reasoning == Reasoning::none) return move_to(Stage::answer_start, 0);
   const size_t blanks = std::min(held_.find_first_not_of(kBlanks), held_.size());
   const std::string_view text = std::string_view(held_).substr(blanks);
-  if (text.starts_with(kReasoningOpener)) {
+  if (text.starts_with(reasoning_opener_)) {
     is_trimming_ = true;
-    return move_to(Stage::reasoning, blanks + kReasoningOpener.size());
+    return move_to(Stage::reasoning, blanks + reasoning_opener_.size());
   }
-  return (is_last_ || !kReasoningOpener.starts_with(text)) && move_to(Stage::answer_start, 0);
+  return (is_last_ || !reasoning_opener_.starts_with(text)) && move_to(Stage::answer_start, 0);
 }
 
 bool AnswerParser::read_answer_start() {
@@ -120,7 +137,9 @@ bool AnswerParser::read_name() {
   const std::string_view after = format_.syntax->after_name;
   const size_t found = held_.find(after);
   if (found == std::string::npos) return false;
-  pieces_.push_back({AnswerPiece::Kind::call, held_.substr(0, found)});
+  std::string name = held_.substr(0, found);
+  if (std::ranges::count(format_.tools, name) == 0) return move_to(Stage::content, 0);
+  pieces_.push_back({AnswerPiece::Kind::call, std::move(name)});
   return move_to(Stage::arguments, found + after.size());
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "text/answer_format.h"
+#include "text/byte_range.h"
 
 namespace kbit::text {
 
@@ -12,7 +13,7 @@ struct AnswerPiece {
   enum class Kind {
     reasoning,
     content,
-    /// Starts a call. The text is the tool's whole name.
+    /// Starts a call. The text is the whole name of one of the format's tools.
     call,
     /// More of the last call's JSON.
     arguments,
@@ -28,12 +29,16 @@ class AnswerParser {
  public:
   explicit AnswerParser(AnswerFormat format);
 
+  /// Says that this part of the whole text is a special token, before any of that part is pushed.
+  void mark_special(ByteRange range);
   /// What may yet become a marker is held back, until `is_last`.
   std::vector<AnswerPiece> push(std::string_view text, bool is_last = false);
   bool is_reasoning() const { return stage_ == Stage::reasoning; }
 
  private:
   enum class Stage { start, reasoning, answer_start, content, between_calls, name, arguments };
+
+  void hold(std::string_view text);
 
   // Each reads from `held_`, and returns whether it has moved on to another stage.
   bool read_start();
@@ -48,10 +53,19 @@ class AnswerParser {
   void send(AnswerPiece::Kind kind, size_t length);
 
   AnswerFormat format_;
+  // The markers, as `format_` spells them.
+  std::string reasoning_opener_;
+  std::string reasoning_closer_;
+  /// Empty unless a call may follow text.
+  std::string opener_in_text_;
   /// What an answer that is a call starts with.
   std::vector<std::string> call_starts_;
   Stage stage_;
+  /// With the marks of special tokens.
   std::string held_;
+  size_t pushed_bytes_ = 0;
+  /// The special tokens whose text has not all been pushed.
+  std::vector<ByteRange> specials_;
   bool is_last_ = false;
   /// Whether white space is dropped until something else comes.
   bool is_trimming_;

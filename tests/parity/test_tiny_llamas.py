@@ -105,3 +105,20 @@ def test_greedy_decoding(kbit, save, device):
     options = ["--raw", "--max-tokens", 80, "--device", device, *EXACT]
     ours = kbit.json("run", folder, "Once upon a time", *options)
     assert ours["ids"] == oracle.greedy(oracle.load(folder, "nested"), ours["prompt_ids"], 80)
+
+
+def test_sampling_keys_in_the_config_count_without_a_generation_config(kbit, save):
+    folder = save()
+    edit_json(folder / "config.json", repetition_penalty=5.0, max_new_tokens=30)
+
+    def answer():
+        ours = kbit.json("run", folder, "Once upon a time", "--raw", *EXACT)
+        prompt = torch.tensor([ours["prompt_ids"]])
+        expected = oracle.load(folder, "nested").generate(prompt)[0, prompt.shape[1] :]
+        assert ours["ids"] == expected.tolist()
+        return ours["ids"]
+
+    (folder / "generation_config.json").write_text('{"max_new_tokens": 30}')
+    plain = answer()
+    (folder / "generation_config.json").unlink()
+    assert answer() != plain

@@ -7,6 +7,7 @@ from collections import Counter
 
 import openai
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from support.checkpoints import END, START, VOCABULARY, edit_json
 from support.serving import (
@@ -189,6 +190,20 @@ def test_each_adapter_has_its_own_template_and_end_tokens(kbit, tmp_path):
             assert server.post("/detokenize", model=model, tokens=ids)["prompt"] == prompt
             choice = server.chat(model=model)
             assert (choice["message"]["content"], choice["finish_reason"]) == (answer, "stop")
+
+
+@pytest.mark.parametrize(("settings", "least", "most"), [({}, 80, 128), ({"top_k": 50}, 35, 50)])
+def test_there_is_no_top_k_unless_the_model_sets_one(kbit, tiny, tmp_path, settings, least, most):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    # Nearly equal logits, but without ties, which top-k would keep.
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"] / 10
+    save_file(weights, tmp_path / "model.safetensors")
+    (tmp_path / "generation_config.json").write_text(json.dumps({"do_sample": True} | settings))
+    with serving(kbit, tmp_path) as server:
+        body = {"prompt": "Hi", "max_tokens": 1, "n": 128, "logprobs": 0, "seed": 0}
+        choices = server.post(COMPLETIONS, temperature=1, **body)["choices"]
+        assert least <= len({choice["logprobs"]["tokens"][0] for choice in choices}) <= most
 
 
 def test_special_tokens_in_a_message_stay_text(server):

@@ -114,6 +114,31 @@ def test_tool_choice_is_enforced_on_a_model_that_wants_to_chat(kbit, tmp_path, n
         assert (message["content"], message.get("tool_calls")) == ("No thanks", None)
 
 
+#: The shape of GLM-4-0414's template: tools are a variable, and a call is a turn's metadata.
+LATER_GLM = (
+    "{% for tool in tools or [] %}## {{ tool.function.name }};{% endfor %}"
+    "{% for m in messages if m.role in ['system', 'user', 'assistant', 'observation'] %}"
+    "<|{{ m.role }}|>{{ m.metadata }}|{{ m.content }}{% endfor %}<|assistant|>"
+)
+
+
+@pytest.mark.parametrize("options", [[], ["--tool-call-parser", "glm4"]])
+def test_the_later_glm4_keeps_its_own_format(kbit, tmp_path, options):
+    write_reciter(tmp_path, ["clock", '\n{"city":"Rome"}'], LATER_GLM)
+    with serving(kbit, tmp_path, *options) as server:
+        reply = server.client.chat.completions.create(
+            model="m", messages=HI, tools=TOOLS, temperature=0
+        )
+        message = reply.choices[0].message
+        assert summary(message) == (None, None, [ROME])
+        history = [*HI, message.model_dump(), {"role": "tool", "content": "noon"}]
+        ids = server.post("/tokenize", messages=history, tools=TOOLS)["tokens"]
+        assert server.post("/detokenize", tokens=ids)["prompt"] == (
+            '## weather;## clock;<|user|>|Hi<|assistant|>clock|{"city":"Rome"}'
+            "<|observation|>|noon<|assistant|>"
+        )
+
+
 def test_a_call_that_a_stop_string_cuts_short_is_not_passed_off_as_whole(kbit, tmp_path):
     write_reciter(tmp_path, HERMES)
     flat = [{"type": "function", **tool["function"]} for tool in TOOLS]

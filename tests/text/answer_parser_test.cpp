@@ -6,8 +6,10 @@ namespace kbit::text {
 namespace {
 
 /// Each run of pieces of one kind, after the kind's number.
-std::string parsed_in_steps(const AnswerFormat& format, std::string_view text, size_t step) {
+std::string parsed_in_steps(const AnswerFormat& format, std::string_view text, size_t step,
+                            const std::vector<ByteRange>& specials = {}) {
   AnswerParser parser(format);
+  for (const ByteRange& range : specials) parser.mark_special(range);
   std::string all;
   int last = -1;
   for (size_t at = 0; at < text.size(); at += step) {
@@ -44,11 +46,22 @@ TEST(AnswerParser, GivesTheSameHoweverTheTextIsCut) {
        "|2f|3{}|2go|3{}"},
       {with("llama3_json"), R"({"name": "go", "parameters": {}})", "|2go|3{}"},
       {with("llama3_json"), R"({"name": "gone"})", R"(|1{"name": "gone"})"},
+      {with("mistral"), R"([TOOL_CALLS][{"name": "rm", "arguments": {}}])",
+       R"(|1rm", "arguments": {}}])"},
       {with("glm4"), "go\n{}", "|2go|3{}"},
       {with("glm4"), "go", "|1go"}};
   for (const auto& [format, text, expected] : cases) {
     for (size_t step = 1; step <= text.size(); ++step)
       ASSERT_EQ(parsed_in_steps(format, text, step), expected) << "in steps of " << step;
+  }
+}
+
+TEST(AnswerParser, TellsASpecialTokenFromItsSpelling) {
+  const AnswerFormat format{.reasoning = Reasoning::begun, .special_markers = {"</think>"}};
+  const std::string_view text = "a</think>b</think>c</think>";
+  for (size_t step = 1; step <= text.size(); ++step) {
+    ASSERT_EQ(parsed_in_steps(format, text, step, {{10, 18}, {19, 27}}), "|0a</think>b|1c</think>")
+        << "in steps of " << step;
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
+#include <optional>
 
 #include <nlohmann/json.hpp>
 
@@ -13,14 +13,19 @@
 namespace kbit::grammar {
 namespace {
 
+using text::kSpecialMark;
+
+/// Wherever the AnswerParser decides that reasoning or a call has begun, the node is decisive, so
+/// that the two always agree on what a part of the answer is.
 class AnswerWriter {
  public:
   AnswerWriter(const AnswerRules& rules, const text::Tokenizer& tokenizer)
       : rules_(rules), format_(rules.format), tokenizer_(tokenizer) {}
 
   Grammar write() {
-    const Node start = after_reasoning();
-    if (!format_.tools.empty()) add_calls(start);
+    const Starts starts = after_reasoning();
+    const Node start = starts.answer;
+    if (!format_.tools.empty()) add_calls(starts);
     if (rules_.content != nullptr && !rules_.must_call) {
       const Rule content = checked("the schema", *rules_.content, false);
       // Tokenizers that put a space before every text make the model want one.
@@ -42,17 +47,6 @@ class AnswerWriter {
 
   Rule checked(const std::string& what, const Json& schema, bool only_objects) {
     return schemas_.emplace_back(what, add_schema(g_, schema, only_objects)).second;
-  }
-
-  /// With the markers that are special tokens spelled as such.
-  std::string spelled(std::string_view text) const {
-    std::string bytes(text);
-    for (const TokenId id : format_.special_tokens(tokenizer_)) {
-      const std::string_view marker = tokenizer_.spelling(id);
-      if (const size_t at = bytes.find(marker); at != std::string::npos)
-        bytes.replace(at, marker.size(), spelling_in_grammar(tokenizer_, id));
-    }
-    return bytes;
   }
 
   /// Leads from `from` to `to` with any byte of text that is not `taken`, which is sorted.
@@ -90,58 +84,62 @@ class AnswerWriter {
     return at;
   }
 
-  /// Any whole answer that starts with none of the `words`.
-  void text_unless(Node from, const std::vector<std::string>& words) {
-    const Node text = g_.new_node();
-    add_other_bytes(text, text, {});
-    g_.link(text, kEnd);
-    std::map<std::string, std::vector<int>> next_bytes;
-    for (const std::string& word : words) {
-      for (size_t i = 0; i < word.size(); ++i)
-        next_bytes[word.substr(0, i)].push_back(static_cast<unsigned char>(word[i]));
-    }
-    std::map<std::string, Node> nodes{{"", from}};
-    for (auto& [start, bytes] : next_bytes) {
-      if (!start.empty()) {
-        const size_t last = start.size() - 1;
-        nodes[start] = g_.literal(nodes.at(start.substr(0, last)), start.substr(last));
-      }
-      std::ranges::sort(bytes);
-      add_other_bytes(nodes[start], text, bytes);
-      g_.link(nodes[start], kEnd);
-    }
+  /// Any white space. Returns the node after it.
+  Node blanks(Node from) {
+    const Node after = g_.new_node();
+    g_.link(from, after);
+    for (const char blank : text::kBlanks) g_.bytes(after, after, blank, blank);
+    return after;
   }
 
-  Node after_reasoning() {
+  bool allows_text() const { return !rules_.must_call && rules_.content == nullptr; }
+
+  /// Where the answer starts, and where it does after reasoning and white space.
+  struct Starts {
+    Node answer;
+    std::optional<Node> trimmed;
+  };
+
+  Starts after_reasoning() {
     using enum text::Reasoning;
     const Node start = Grammar::root().start;
-    if (format_.reasoning == none) return start;
+    if (format_.reasoning == none) return {start};
     const Node answer = g_.new_node();
     Node thought = start;
     if (format_.reasoning == possible) {
       g_.link(start, answer);
-      thought = g_.new_node();
-      const std::string opener = spelled(text::kReasoningOpener);
-      g_.one_of(start, thought, std::array{opener, "\n" + opener});
+      const Node padded = allows_text() ? blanks(start) : g_.literal(start, "\n");
+      g_.link(start, padded);
+      thought = g_.literal(padded, format_.spelled(text::kReasoningOpener));
+      g_.make_decisive(thought);
     }
-    g_.one_of(text_until(thought, spelled(text::kReasoningCloser), false), answer,
+    const Node ended = g_.new_node();
+    g_.one_of(text_until(thought, format_.spelled(text::kReasoningCloser), false), ended,
               std::array<std::string, 3>{"", "\n", "\n\n"});
-    return answer;
+    g_.link(ended, answer);
+    return {answer, allows_text() ? blanks(ended) : g_.literal(ended, " ")};
   }
 
-  void add_calls(Node start) {
+  void add_calls(const Starts& starts) {
     const text::ToolSyntax& syntax = *format_.syntax;
-    const bool allows_text = !rules_.must_call && rules_.content == nullptr;
+    const Node start = starts.answer;
     const Node call = g_.new_node();
-    const std::string opener = spelled(syntax.opener);
+    const std::string opener = format_.spelled(syntax.opener);
     if (opener.empty()) {
       g_.link(start, call);
+      if (starts.trimmed) g_.link(*starts.trimmed, call);
       const std::optional<TokenId> tag = tokenizer_.id_of(syntax.optional_token);
       if (tag && tokenizer_.is_special(*tag))
         g_.link(g_.literal(start, spelling_in_grammar(tokenizer_, *tag)), call);
-      if (allows_text) text_unless(start, format_.call_starts());
+      if (allows_text()) {
+        const Node text = g_.new_node();
+        g_.link(start, text);
+        add_other_bytes(text, text, {});
+        g_.link(text, kEnd);
+      }
     } else {
-      const Node opened = allows_text ? text_until(start, opener, true) : g_.literal(start, opener);
+      const Node opened =
+          allows_text() ? text_until(start, opener, true) : g_.literal(start, opener);
       const std::string bracket(syntax.bracket);
       g_.link(g_.literal(opened, bracket), call);
       if (!bracket.empty()) g_.link(g_.literal(opened, " " + bracket), call);
@@ -156,12 +154,14 @@ class AnswerWriter {
       const Json* schema = rules_.arguments[i];
       const Rule arguments =
           schema != nullptr ? checked("the schema of " + tool, *schema, true) : any_object;
-      g_.link(g_.call(g_.literal(g_.literal(name, tool), syntax.after_name), arguments), written);
+      const Node named = g_.literal(g_.literal(name, tool), syntax.after_name);
+      g_.make_decisive(named);
+      g_.link(g_.call(named, arguments), written);
     }
-    const Node called = g_.literal(written, spelled(syntax.after_arguments));
+    const Node called = g_.literal(written, format_.spelled(syntax.after_arguments));
     g_.link(g_.literal(called, syntax.closer), kEnd);
     if (rules_.may_call_several && !syntax.separator.empty())
-      g_.link(g_.literal(called, spelled(syntax.separator)), call);
+      g_.link(g_.literal(called, format_.spelled(syntax.separator)), call);
   }
 
   const AnswerRules& rules_;

@@ -15,6 +15,7 @@ Node Grammar::new_node() {
   }
   edges_.emplace_back();
   is_end_.push_back(false);
+  is_decisive_.push_back(false);
   return static_cast<Node>(edges_.size() - 1);
 }
 

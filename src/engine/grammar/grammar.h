@@ -37,6 +37,7 @@ class Grammar {
   static Rule root() { return {0}; }
   std::span<const Edge> edges(Node node) const { return edges_[node]; }
   bool is_end(Node node) const { return is_end_[node]; }
+  bool is_decisive(Node node) const { return is_decisive_[node]; }
 
   /// These two throw an Error once the grammar is too large.
   Node new_node();
@@ -50,6 +51,8 @@ class Grammar {
                int most);
   /// Any of `words`. They share their beginnings, so that many are as quick to match as one.
   void one_of(Node from, Node to, std::span<const std::string> words);
+  /// A text whose last byte leads to `node` must go on from there, whatever else it has matched.
+  void make_decisive(Node node) { is_decisive_[node] = true; }
   // These return the node that they lead to.
   Node literal(Node from, std::string_view text);
   Node call(Node from, Rule rule);
@@ -60,6 +63,7 @@ class Grammar {
  private:
   std::vector<std::vector<Edge>> edges_;
   std::vector<bool> is_end_;
+  std::vector<bool> is_decisive_;
 };
 
 }  // namespace kbit::grammar

@@ -1,6 +1,7 @@
 #include "engine/grammar/matcher.h"
 
 #include <algorithm>
+#include <functional>
 #include <unordered_set>
 
 #include "base/arithmetic.h"
@@ -13,6 +14,10 @@ constexpr std::uint64_t kWhole = ~std::uint64_t{0};
 
 constexpr std::uint64_t place_at(Node node, std::uint64_t stack) {
   return stack << 32 | static_cast<std::uint64_t>(node);
+}
+
+constexpr Node node_of(std::uint64_t place) {
+  return static_cast<Node>(place & 0xFFFFFFFF);
 }
 
 }  // namespace
@@ -30,7 +35,7 @@ Matcher::Places Matcher::settled(Places open) {
     const Place place = open.back();
     open.pop_back();
     if (!seen.insert(place).second) continue;
-    const auto node = static_cast<Node>(place & 0xFFFFFFFF);
+    const Node node = node_of(place);
     const std::uint64_t stack = place >> 32;
     if (grammar_.is_end(node))
       stack == 0 ? places.push_back(kWhole) : open.push_back(returns_[stack]);
@@ -68,7 +73,7 @@ Matcher::StateId Matcher::find_step(StateId state, std::uint8_t byte) {
   Places open;
   for (const Place place : *states_[state].places) {
     if (place == kWhole) continue;
-    for (const Edge& edge : grammar_.edges(static_cast<Node>(place & 0xFFFFFFFF))) {
+    for (const Edge& edge : grammar_.edges(node_of(place))) {
       if (edge.kind != Edge::Kind::byte) continue;
       const bool is_below = edge.most < byte;
       const bool is_above = edge.least > byte;
@@ -77,6 +82,8 @@ Matcher::StateId Matcher::find_step(StateId state, std::uint8_t byte) {
       if (!is_below && !is_above) open.push_back(place_at(edge.to, place >> 32));
     }
   }
+  const auto is_decisive = [&](Place place) { return grammar_.is_decisive(node_of(place)); };
+  if (std::ranges::any_of(open, is_decisive)) std::erase_if(open, std::not_fn(is_decisive));
   const StateId next = open.empty() ? kDead : state_of(settled(std::move(open)));
   std::fill_n(states_[state].next.begin() + least, most + 1 - least, next);
   return next;

@@ -2,15 +2,16 @@
 
 #include <algorithm>
 
+#include "text/answer_format.h"
 #include "text/decoder.h"
 
 namespace kbit::grammar {
 
 std::string spelling_in_grammar(const text::Tokenizer& tokenizer, TokenId id) {
-  constexpr auto kMark = static_cast<char>(kSpecialMark);
-  if (tokenizer.is_special(id)) return kMark + std::string(tokenizer.spelling(id)) + kMark;
+  if (tokenizer.is_special(id)) return text::marked_as_special(tokenizer.spelling(id));
   std::string bytes = text::token_bytes(tokenizer.decode_rules(), tokenizer.spelling(id));
-  return bytes.find(kMark) == std::string::npos ? bytes : std::string();
+  return bytes.find(static_cast<char>(text::kSpecialMark)) == std::string::npos ? bytes
+                                                                                : std::string();
 }
 
 TokenTrie::TokenTrie(const text::Tokenizer& tokenizer) {

@@ -8,9 +8,6 @@
 
 namespace kbit::grammar {
 
-/// No text holds this byte. A grammar spells a special token between two of them.
-inline constexpr int kSpecialMark = 0xFF;
-
 /// The bytes of token `id` as a grammar sees them. Empty if no grammar can allow it.
 std::string spelling_in_grammar(const text::Tokenizer& tokenizer, TokenId id);
 

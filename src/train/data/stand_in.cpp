@@ -12,7 +12,8 @@
 namespace kbit::train {
 namespace {
 
-/// Goes before any template, and leaves a conversation without tools as it is.
+/// Goes before any template, and leaves a conversation without tools as it is. Nothing inside one
+/// of its tags can close it: such text gets `<\/`, which in JSON means the same as `</`.
 constexpr std::string_view kToolsAsText =
     R"({#- Writes tools, their calls and their results into the text of messages. -#}
 {%- set as_text = namespace(tools=tools, messages=[], content='', results=[]) %}
@@ -20,7 +21,7 @@ constexpr std::string_view kToolsAsText =
   {%- set as_text.content = message.content or '' %}
   {%- if loop.first and as_text.tools %}
     {%- set listed = 'You may call these tools:\n<tools>\n'
-        ~ (as_text.tools | map('tojson') | join('\n'))
+        ~ (as_text.tools | map('tojson') | join('\n')).replace('</tools>', '<\\/tools>')
         ~ '\n</tools>\nTo call one, write:\n<tool_call>\n'
         ~ '{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>' %}
     {%- set as_text.content = as_text.content ~ '\n\n' ~ listed if message.role == 'system'
@@ -28,14 +29,16 @@ constexpr std::string_view kToolsAsText =
   {%- endif %}
   {%- for item in message.tool_calls or [] %}
     {%- set called = item.function or item %}
+    {%- set written = called.arguments if called.arguments is string else called.arguments | tojson %}
     {%- set as_text.content = as_text.content ~ ('\n' if as_text.content else '')
         ~ '<tool_call>\n{"name": ' ~ (called.name | tojson) ~ ', "arguments": '
-        ~ (called.arguments if called.arguments is string else called.arguments | tojson)
+        ~ written.replace('</tool_', '<\\/tool_')
         ~ '}\n</tool_call>' %}
   {%- endfor %}
   {%- if message.role in ['tool', 'observation', 'ipython'] %}
     {%- set as_text.results = as_text.results
-        + ['<tool_response>\n' ~ as_text.content ~ '\n</tool_response>'] %}
+        + ['<tool_response>\n' ~ (as_text.content | string).replace('</tool_', '<\\/tool_')
+            ~ '\n</tool_response>'] %}
     {%- if loop.last or loop.nextitem.role != message.role %}
       {%- set as_text.messages = as_text.messages
           + [{'role': 'user', 'content': as_text.results | join('\n')}] %}
@@ -61,6 +64,18 @@ constexpr std::string_view kPlainTurns = R"({{- start }}
 {%- endfor %}
 {{- 'Assistant:' if add_generation_prompt else '' }}
 )";
+
+/// An adapter keeps the template that it was trained with, whose prelude may be an earlier one
+/// that escapes nothing. Gives `source` with the present prelude, or nothing if it needs no change.
+std::optional<std::string> with_present_prelude(std::string source) {
+  const std::string_view first_line = kToolsAsText.substr(0, kToolsAsText.find('\n'));
+  constexpr std::string_view kLastLine = "{%- set tools = none %}\n";
+  static_assert(kToolsAsText.ends_with(kLastLine));
+  const size_t begin = source.find(first_line);
+  const size_t last = source.find(kLastLine, begin);
+  if (last == std::string::npos || source.find(kToolsAsText) == begin) return {};
+  return source.replace(begin, last + kLastLine.size() - begin, kToolsAsText);
+}
 
 std::string plain_template(const text::Tokenizer& tokenizer, const EndTokens& ends) {
   std::string start;
@@ -154,6 +169,10 @@ TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model,
   }
 
   TrainingFormat chosen{*model.chat};
+  if (const auto source = with_present_prelude(model.chat->template_source())) {
+    chosen.stand_in = *source;
+    chosen.format = model.chat->with_template(*source);
+  }
   if (uses_tools && !handles_tools(chosen, needs)) {
     const std::string own = model.chat->template_source();
     chosen.stand_in = prelude + (own.empty() ? plain_template(*model.tokenizer, ends) : own);
