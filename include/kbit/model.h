@@ -70,6 +70,8 @@ struct LoadOptions : TokenizerOptions {
   std::uint64_t kv_cache_memory_bytes = 0;
   /// On a GPU, the share of its free memory to use. The cache gets whatever the model leaves.
   std::optional<float> gpu_memory_utilization;
+  /// On a CPU, keeps a part of the budget free for a server's requests. A Server always does.
+  bool reserve_for_requests = false;
 };
 
 /// A field that is unset takes its value from the model's `generation_config.json`.

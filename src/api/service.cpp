@@ -9,6 +9,7 @@
 #include "api/fit.h"
 #include "api/state.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/strings.h"
 #include "model/slices.h"
 #include "text/tokenizer_files.h"
@@ -40,6 +41,8 @@ struct Service::State {
   struct Candidate {
     std::shared_ptr<ServedModel> model;
     AdapterPlan plan;
+    /// What it takes from the requests' memory, if anything.
+    std::shared_ptr<void> room;
   };
 
   State(const std::string& name, const ServeOptions& given);
@@ -55,6 +58,7 @@ struct Service::State {
   std::string base_name;
   std::unique_ptr<Model::State> base;
   std::optional<LoadPlan> plan;
+  std::shared_ptr<RequestMemory> request_memory;
   std::unique_ptr<Dispatcher> dispatcher;
 
   /// Held while an adapter loads, for the three below.
@@ -75,6 +79,7 @@ Service::State::State(const std::string& name, const ServeOptions& given)
     throw error("{} has no tokenizer, so it cannot be served", name)
         .cure("add the model's tokenizer files to its folder");
   }
+  opened.options.reserve_for_requests = true;
   std::vector<std::string> names = options.served_model_name;
   // The adapter of MODEL has set the defaults. From here on it is one like the others.
   OpenedModel first = opened;
@@ -119,7 +124,16 @@ Service::State::State(const std::string& name, const ServeOptions& given)
 
   base = std::make_unique<Model::State>(opened, Model::State::Serving{options.max_loras});
   plan = opened.plan();
-  adapter_budget = opened.served_adapter_bytes + base->spare_bytes;
+  const std::uint64_t spare = base->spare_bytes;
+  if (base->backend->info().has_own_memory) {
+    request_memory = std::make_shared<RequestMemory>(
+        std::max(kLeastRequestBytes, memory_budget(options.max_memory).value / 2));
+    adapter_budget = opened.served_adapter_bytes + spare;
+  } else {
+    request_memory = std::make_shared<RequestMemory>(kLeastRequestBytes + spare);
+    adapter_budget =
+        opened.served_adapter_bytes + request_memory->capacity() - kLeastRequestBytes / 8 * 7;
+  }
   dispatcher = std::make_unique<Dispatcher>(*base->engine, base->limits.batch.pages,
                                             options.max_num_seqs + options.max_queued_seqs);
   for (Candidate& candidate : candidates) models.push_back(load(std::move(candidate)));
@@ -141,14 +155,17 @@ Service::State::Candidate Service::State::examine(const OpenedModel& adapted,
 }
 
 std::shared_ptr<const ServedModel> Service::State::load(Candidate candidate) {
-  candidate.model->adapter = dispatcher->add_adapter([&] {
+  const std::shared_ptr<const EngineAdapter> made = dispatcher->add_adapter([&] {
     const PeftAdapter adapter(candidate.plan, *plan, *base->backend, /*is_trained=*/false, 0);
     // First, since its key must be of all the values, and not only of this rank's share.
     EngineAdapter whole(adapter.modules());
     base->decoder->prepare(adapter.modules());
     return whole;
   });
-  sizes.emplace_back(candidate.model->adapter, candidate.plan.resident_bytes());
+  // The room stays taken until the last request that uses the adapter has ended.
+  candidate.model->adapter = {made.get(),
+                              [made, room = std::move(candidate.room)](const EngineAdapter*) {}};
+  sizes.emplace_back(made, candidate.plan.resident_bytes());
   return std::move(candidate.model);
 }
 
@@ -170,6 +187,10 @@ const ModelInfo& Service::info() const {
 
 Dispatcher& Service::dispatcher() const {
   return *state_->dispatcher;
+}
+
+const std::shared_ptr<RequestMemory>& Service::request_memory() const {
+  return state_->request_memory;
 }
 
 std::exception_ptr Service::failure() const {
@@ -209,12 +230,17 @@ void Service::load_adapter(const LoraModule& module, bool may_replace) {
     names = present->names;
   }
   State::Candidate candidate = state.examine(state.opened.with_other_adapter(module.path), names);
-  const std::uint64_t room = state.adapter_budget - state.adapter_bytes();
-  if (const std::uint64_t bytes = candidate.plan.resident_bytes(); bytes > room) {
+  const std::uint64_t taken = state.adapter_bytes();
+  const std::uint64_t bytes = candidate.plan.resident_bytes();
+  if (const std::uint64_t room = state.adapter_budget - taken; bytes > room) {
     throw error("the adapter takes {}, but the budget leaves {}", format_bytes(bytes),
                 format_bytes(room))
         .cure("unload another, or start the server with a smaller --kv-cache-memory-bytes");
   }
+  // The memory plan has room for as much as the first adapters took.
+  const std::uint64_t planned = state.opened.served_adapter_bytes;
+  if (!state.base->backend->info().has_own_memory && taken + bytes > planned)
+    candidate.room = state.request_memory->set_aside(std::min(bytes, taken + bytes - planned));
   auto loaded = state.load(std::move(candidate));
   {
     const std::lock_guard lock(state.listing);

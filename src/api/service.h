@@ -7,6 +7,7 @@
 
 #include "api/dispatcher.h"
 #include "api/served_model.h"
+#include "base/request_memory.h"
 
 namespace kbit {
 
@@ -23,6 +24,8 @@ class Service {
 
   const ModelInfo& info() const;
   Dispatcher& dispatcher() const;
+  /// What the model, its KV cache and its adapters leave of the host's budget.
+  const std::shared_ptr<RequestMemory>& request_memory() const;
   /// Why it cannot go on, if it cannot.
   std::exception_ptr failure() const;
   /// Says that the process was asked to end.

@@ -207,13 +207,12 @@ void Engine::generate(std::span<const Chunk> chunks, const Tensor& hidden) {
   const Tensor rows = backend_.temporary(DType::int32, std::ssize(integers_), 1);
   backend_.write(rows, integers_.data());
   draw(backend_.take_rows(hidden, rows));
-  std::span<const float> kept = logits_;
   for (size_t i = 0; i < drawing_.size(); ++i) {
-    if (i == 0 || drawing_[i] != drawing_[i - 1]) accept(i, kept);
+    if (i == 0 || drawing_[i] != drawing_[i - 1]) accept(i);
   }
 }
 
-void Engine::accept(size_t row, std::span<const float>& kept_logits) {
+void Engine::accept(size_t row) {
   Job& job = *drawing_[row];
   const int guesses = std::exchange(job.guesses, 0);
   const Continuation expected = std::exchange(job.expected, {});
@@ -225,11 +224,7 @@ void Engine::accept(size_t row, std::span<const float>& kept_logits) {
       guess_policy_->record_lookup(std::min(expected.matched + i, kLongestMatch), is_right);
     if (i == guesses || !is_right || event.finish != Finish::none) break;
   }
-  if (!job.request.logprobs) return;
-  const size_t vocabulary = decoder_.spec().vocab_size;
-  if (Event& event = events_.back(); event.token != kNoToken)
-    event.logprobs = logprobs_of(kept_logits.first(vocabulary), event.token, *job.request.logprobs);
-  kept_logits = kept_logits.subspan(vocabulary);
+  if (job.request.logprobs) events_.back().logprobs = std::move(logprobs_[row]);
 }
 
 void Engine::report_prompt(Job& job, const Tensor& hidden) {
@@ -237,44 +232,57 @@ void Engine::report_prompt(Job& job, const Tensor& hidden) {
   const int first = std::exchange(job.reported, job.reported + hidden.rows());
   if (!job.request.scores_prompt) return;
   constexpr int kRowsAtOnce = 32;
-  const size_t vocabulary = decoder_.spec().vocab_size;
+  logits_.resize(decoder_.spec().vocab_size);
   // The last state predicts the answer.
   const int end = std::min(job.reported, job.prompt_length - 1);
   for (int position = first; position < end; position += kRowsAtOnce) {
     const AdapterRun run{adapter_of(job), 0, std::min(kRowsAtOnce, end - position)};
-    logits_.resize(run.rows * vocabulary);
-    backend_.read(decoder_.logits(hidden.slice(position - first, run.rows), {&run, 1}),
-                  logits_.data());
+    const Tensor logits = decoder_.logits(hidden.slice(position - first, run.rows), {&run, 1});
     for (int i = 0; i < run.rows; ++i) {
-      job.prompt_logprobs.push_back(logprobs_of({&logits_[i * vocabulary], vocabulary},
-                                                job.tokens[position + i + 1],
-                                                *job.request.logprobs));
+      backend_.read(logits.slice(i, 1), logits_.data());
+      job.prompt_logprobs.push_back(
+          logprobs_of(logits_, job.tokens[position + i + 1], *job.request.logprobs));
     }
   }
 }
 
 void Engine::draw(const Tensor& hidden) {
-  const auto keeps_logits = [](const Job* job) { return job->request.logprobs.has_value(); };
-  const size_t kept = std::ranges::count_if(drawing_, keeps_logits);
-  if (kept == 0 && std::ranges::none_of(drawing_, &Job::edits_logits))
+  const bool keeps_any = std::ranges::any_of(drawing_, &Job::keeps_logits);
+  if (!keeps_any && std::ranges::none_of(drawing_, &Job::edits_logits))
     return backend_.read(decoder_.select_tokens(hidden, draws_, output_adapters_),
                          integers_.data());
 
   const Tensor logits = decoder_.logits(hidden, output_adapters_);
+  logits_.resize((keeps_any ? kKeptRows + 1 : 1) * logits.cols());
+  logprobs_.assign(drawing_.size(), std::nullopt);
+  for (int row = 0; row < std::ssize(drawing_);) row = draw_on_host(logits, row);
+}
+
+int Engine::draw_on_host(const Tensor& logits, int first) {
   const size_t vocabulary = logits.cols();
-  logits_.resize((kept + 1) * vocabulary);
-  const std::span edited = std::span(logits_).last(vocabulary);
-  float* next_kept = logits_.data();
-  for (int i = 0; i < std::ssize(drawing_); ++i) {
-    const Tensor row = logits.slice(i, 1);
-    if (keeps_logits(drawing_[i]))
-      backend_.read(row, std::exchange(next_kept, next_kept + vocabulary));
-    if (!drawing_[i]->edits_logits()) continue;
+  const std::span edited = std::span(logits_).first(vocabulary);
+  const auto kept_row = [&](int i) {
+    return std::span(logits_).subspan((1 + i) * vocabulary, vocabulary);
+  };
+  int end = first;
+  for (int kept = 0; end < std::ssize(drawing_) && kept < kKeptRows; ++end) {
+    const Tensor row = logits.slice(end, 1);
+    if (drawing_[end]->keeps_logits()) backend_.read(row, kept_row(kept++).data());
+    if (!drawing_[end]->edits_logits()) continue;
     backend_.read(row, edited.data());
-    edit_logits(*drawing_[i], draws_[i], edited);
+    edit_logits(*drawing_[end], draws_[end], edited);
     backend_.write(row, edited.data());
   }
-  backend_.read(backend_.sample(logits, draws_), integers_.data());
+  backend_.read(backend_.sample(logits.slice(first, end - first),
+                                std::span(draws_).subspan(first, end - first)),
+                &integers_[first]);
+  for (int row = first, kept = 0; row < end; ++row) {
+    const std::optional<int> top = drawing_[row]->request.logprobs;
+    if (!top) continue;
+    const std::span<const float> own = kept_row(kept++);
+    if (integers_[row] != kNoToken) logprobs_[row] = logprobs_of(own, integers_[row], *top);
+  }
+  return end;
 }
 
 void Engine::edit_logits(Job& job, Draw& draw, std::span<float> logits) {

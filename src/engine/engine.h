@@ -123,6 +123,9 @@ class Engine {
   std::span<const Event> step();
 
  private:
+  /// The most rows of logits that wait on the host for their token. The memory plan counts them.
+  static constexpr int kKeptRows = 8;
+
   struct Job : Sequence {
     RequestId id = 0;
     Request request;
@@ -143,6 +146,7 @@ class Engine {
     bool reports_prompt() const {
       return (request.on_hidden || request.scores_prompt) && reported < prompt_length;
     }
+    bool keeps_logits() const { return request.logprobs.has_value(); }
     bool edits_logits() const { return matcher || request.adjustments.any(); }
   };
 
@@ -152,11 +156,13 @@ class Engine {
   /// Appends guesses to the sequences, and returns their number.
   int guess();
   /// Takes the tokens of the job whose rows of `drawing_` start at `row`, while its guesses hold.
-  void accept(size_t row, std::span<const float>& kept_logits);
+  void accept(size_t row);
   void generate(std::span<const Chunk> chunks, const Tensor& hidden);
   void report_prompt(Job& job, const Tensor& hidden);
-  /// Sets `integers_` to a token for each of `drawing_`.
+  /// Sets `integers_` to a token for each of `drawing_`, and `logprobs_` for those that want them.
   void draw(const Tensor& hidden);
+  /// Does that from row `first` on, until kKeptRows have been kept. Returns the next row.
+  int draw_on_host(const Tensor& logits, int first);
   static void edit_logits(Job& job, Draw& draw, std::span<float> logits);
   static Event event_for(Job& job, TokenId token, Finish finish);
   static Event extend(Job& job, TokenId token);
@@ -178,8 +184,9 @@ class Engine {
   std::vector<std::int32_t> integers_;
   std::vector<AdapterRun> token_adapters_;
   std::vector<AdapterRun> output_adapters_;
-  /// The logits of those in `drawing_` that want log-probabilities, and then one row to edit.
+  /// One row to edit, and then the unedited rows that log-probabilities will be taken from.
   std::vector<float> logits_;
+  std::vector<std::optional<TokenLogprobs>> logprobs_;
   std::vector<Event> events_;
 };
 

@@ -21,6 +21,13 @@ std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
   return bytes;
 }
 
+/// A server's threads, the trie of its vocabulary, the rows of logits that log-probabilities are
+/// taken from, and the least that its requests get.
+std::uint64_t serving_bytes(const DecoderSpec& spec, const LoadOptions& options) {
+  const std::uint64_t logit_rows = 9 + std::max(0, 32 - options.max_num_seqs);
+  return 4'000'000 + (130 + logit_rows * sizeof(float)) * spec.vocab_size + kLeastRequestBytes;
+}
+
 }  // namespace
 
 std::uint64_t in_flight_bytes(const LoadPlan& plan) {
@@ -110,14 +117,18 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
   const std::uint64_t page_bytes = Cache::page_bytes(backend, spec, cache_format(plan, options));
   const std::uint64_t pages = divide_up(context, kPageTokens);
   const std::uint64_t resting = program_bytes(plan, backend) + estimate.weights;
+  const bool reserves = options.reserve_for_requests && !backend.info().has_own_memory;
   const std::uint64_t running =
-      resting + pass_bytes(spec, options.max_num_batched_tokens, options.max_num_seqs);
+      resting + pass_bytes(spec, options.max_num_batched_tokens, options.max_num_seqs) +
+      (reserves ? serving_bytes(spec, options) : 0);
+  // A prompt that fills the context must be parsed, rendered and tokenized too.
+  const std::uint64_t context_page_bytes = page_bytes + (reserves ? kPageTokens * 1000 : 0);
   estimate.loading = resting + in_flight_bytes(plan);
   estimate.cache = pages * page_bytes;
-  estimate.total = std::max(estimate.loading, running + estimate.cache);
+  estimate.total = std::max(estimate.loading, running + pages * context_page_bytes);
   if (std::max(estimate.loading, running) > budget.value) return {estimate};
 
-  const std::uint64_t fitting = (budget.value - running) / page_bytes;
+  const std::uint64_t fitting = (budget.value - running) / context_page_bytes;
   estimate.fitting_context =
       static_cast<int>(std::min<std::uint64_t>(context, fitting * kPageTokens));
   // On a host, pages cost nothing until used, but cached prefixes fill them in time: so beyond one

@@ -8,6 +8,9 @@
 
 namespace kbit {
 
+/// What a server on a CPU has for its requests besides what the KV cache leaves of `cache_room`.
+inline constexpr std::uint64_t kLeastRequestBytes = 32'000'000;
+
 /// How a memory budget is spent, decided before anything is loaded.
 struct MemoryPlan {
   /// For the context that was asked for.

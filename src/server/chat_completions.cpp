@@ -12,8 +12,8 @@ void append_text(Json& target, const std::string& text) {
 
 class ChatReply final : public Reply {
  public:
-  explicit ChatReply(Order given)
-      : Reply(std::move(given), "chatcmpl-"),
+  ChatReply(Visit& visit, Order given, const OutputCosts& costs)
+      : Reply(visit, std::move(given), "chatcmpl-", costs),
         choices_(order.choices, Choice{text::AnswerParser(order.format)}) {}
 
  private:
@@ -23,7 +23,9 @@ class ChatReply final : public Reply {
     text::AnswerParser parser;
     /// What has not been sent: the whole message, or one delta.
     Json message = Json::object();
-    Json logprobs = Json::array();
+    /// Unless the answer is streamed, the items of its list as JSON text. Their tree would take
+    /// seven times the memory.
+    std::string logprobs;
     int calls = 0;
     /// Of the last call, which a stop string may cut short.
     std::string arguments;
@@ -37,17 +39,20 @@ class ChatReply final : public Reply {
       choice.message["role"] = "assistant";
       choice.message["content"] = order.format.tools.empty() ? Json("") : Json();
       choice.message["refusal"] = nullptr;
-      if (order.is_streamed) send_chunk(kChunk, take(index, "delta"));
+      if (order.is_streamed) send_delta(index);
     }
     for (const text::AnswerPiece& piece : parse(choice.parser, event)) add(choice, piece);
-    if (event.logprobs) choice.logprobs.push_back(describe(*event.logprobs));
-    if (order.is_streamed && (!choice.message.empty() || event.logprobs))
-      send_chunk(kChunk, take(index, "delta"));
+    if (order.is_streamed && (!choice.message.empty() || event.logprobs)) {
+      send_delta(index, event.logprobs);
+    } else if (event.logprobs) {
+      if (!choice.logprobs.empty()) choice.logprobs += ',';
+      choice.logprobs += to_text(describe(*event.logprobs));
+    }
     if (event.finish == Finish::none) return;
 
     const char* stopped = Json::accept(choice.arguments) ? "tool_calls" : "stop";
     choice.finish_reason = event.finish == Finish::length ? "length" : stopped;
-    if (order.is_streamed) return send_chunk(kChunk, take(index, "delta"));
+    if (order.is_streamed) return send_delta(index);
     if (choice.calls == 0) append_text(choice.message["content"], "");
   }
 
@@ -80,24 +85,43 @@ class ChatReply final : public Reply {
     append_text(last["function"]["arguments"], piece.kind == arguments ? piece.text : "");
   }
 
+  /// All of a choice but its log-probabilities.
   Json take(size_t index, const char* key) {
     Choice& choice = choices_[index];
     Json json;
     json["index"] = index;
     json[key] = std::exchange(choice.message, Json::object());
-    Json& logprobs = json["logprobs"];
-    if (!choice.logprobs.empty()) {
-      logprobs["content"] = std::exchange(choice.logprobs, Json::array());
-      logprobs["refusal"] = nullptr;
-    }
     json["finish_reason"] = choice.finish_reason;
     return json;
   }
 
+  void send_delta(size_t index, const std::optional<TokenLogprobs>& logprobs = {}) {
+    Json json = take(index, "delta");
+    Json& listed = json["logprobs"];
+    if (logprobs) {
+      listed["refusal"] = nullptr;
+      listed["content"].push_back(describe(*logprobs));
+    }
+    send_chunk(kChunk, std::move(json));
+  }
+
   void on_end() override {
-    Json all = Json::array();
-    for (size_t index = 0; index < choices_.size(); ++index) all.push_back(take(index, "message"));
-    finish_choices(order.is_streamed ? kChunk : "chat.completion", std::move(all));
+    if (order.is_streamed) return finish_choices(kChunk, {});
+    std::vector<std::string> all;
+    for (size_t index = 0; index < choices_.size(); ++index) {
+      std::string& text = all.emplace_back(to_text(take(index, "message")));
+      const std::string listed = std::exchange(choices_[index].logprobs, {});
+      text.pop_back();
+      if (listed.empty()) {
+        text += R"(,"logprobs":null})";
+      } else {
+        constexpr std::string_view kStart = R"(,"logprobs":{"refusal":null,"content":[)";
+        constexpr std::string_view kEnd = "]}}";
+        text.reserve(text.size() + kStart.size() + listed.size() + kEnd.size());
+        text.append(kStart).append(listed).append(kEnd);
+      }
+    }
+    finish_choices("chat.completion", std::move(all));
   }
 
   std::vector<Choice> choices_;
@@ -129,12 +153,14 @@ void chat_completions_route(Visit& visit) {
   body.unsupported("functions", "null", "use tools");
   body.unsupported("function_call", R"("none")", "use tool_choice");
 
-  Chat chat = read_chat(body);
+  Chat chat = read_chat(body, *visit.memory);
   chat.schema_field = "response_format";
   chat.schema = read_response_format(body.section("response_format"), "json_schema");
   chat.reasoning_effort = body.text("reasoning_effort");
   prepare_chat(visit, std::move(chat), order);
-  Reply::start(std::make_shared<ChatReply>(std::move(order)), visit);
+  const OutputCosts costs = order.is_streamed ? OutputCosts{.text = 4, .logprob = 0}
+                                              : OutputCosts{.text = 10, .logprob = 160};
+  Reply::start(std::make_shared<ChatReply>(visit, std::move(order), costs), visit);
 }
 
 }  // namespace kbit::server

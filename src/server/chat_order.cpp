@@ -120,9 +120,10 @@ Json conversation_of(Fields& body, Chat chat, const Json& tools, const ServedMod
 
 }  // namespace
 
-Chat read_chat(Fields& body) {
+Chat read_chat(Fields& body, Reservation& memory) {
   Chat chat;
-  for (Fields& message : body.sections("messages")) chat.messages.push_back(read_message(message));
+  for (Fields& message : body.sections("messages"))
+    chat.messages.push_back(read_message(message, memory));
   if (chat.messages.empty()) throw body.invalid("messages", "a list of at least one message");
   return chat;
 }
@@ -164,11 +165,12 @@ void prepare_chat(Visit& visit, Chat chat, Order& order) {
       !use.listed.empty() || std::ranges::any_of(chat.messages, [](const Json& m) {
         return m.contains("tool_calls") || m["role"] == "tool";
       });
-  RenderedChat prompt = (has_tools ? *model.tool_chat : *model.chat)
-                            .render(conversation_of(body, std::move(chat), use.listed, model));
+  RenderedChat prompt =
+      (has_tools ? *model.tool_chat : *model.chat)
+          .render(conversation_of(body, std::move(chat), use.listed, model), *visit.memory);
   if (model.reasons) order.format.reasoning = text::reasoning_after(prompt, order.tokenizer());
-  order.prompts = {std::move(prompt.ids)};
-  constrain(order, std::move(rules), field);
+  order.prompts.push_back(std::move(prompt.ids));
+  constrain(order, std::move(rules), field, *visit.memory);
 }
 
 }  // namespace kbit::server

@@ -21,8 +21,8 @@ size_t characters_in(std::string_view text) {
 class CompletionReply final : public Reply {
  public:
   /// `echoes` is empty, or has one for each prompt.
-  CompletionReply(Order given, std::vector<Echo> echoes)
-      : Reply(std::move(given), "cmpl-"), echoes_(std::move(echoes)) {}
+  CompletionReply(Visit& visit, Order given, std::vector<Echo> echoes, const OutputCosts& costs)
+      : Reply(visit, std::move(given), "cmpl-", costs), echoes_(std::move(echoes)) {}
 
  private:
   static constexpr const char* kObject = "text_completion";
@@ -96,8 +96,9 @@ class CompletionReply final : public Reply {
   }
 
   void on_end() override {
-    Json all = Json::array();
-    for (size_t index = 0; index < choices_.size(); ++index) all.push_back(take(index));
+    std::vector<std::string> all;
+    all.reserve(choices_.size());
+    for (size_t index = 0; index < choices_.size(); ++index) all.push_back(to_text(take(index)));
     finish_choices(kObject, std::move(all));
   }
 
@@ -117,12 +118,13 @@ std::vector<Echo> read_prompts(Visit& visit, Order& order, bool is_echoed) {
   const auto add = [&](const Json& prompt) {
     if (prompt.is_string()) {
       const auto& text = prompt.get_ref<const std::string&>();
-      order.prompts.push_back(tokenizer.encode(text, adds_special_tokens && !text.empty()));
+      order.prompts.push_back(
+          encode_prompt(visit, order, text, adds_special_tokens && !text.empty()));
       if (is_echoed)
         echoes.push_back({text, adds_special_tokens ? tokenizer.start_ids().size() : 0});
     } else {
       order.prompts.push_back(read_ids(body, "prompt", prompt, order.vocab_size));
-      if (is_echoed) echoes.push_back({tokenizer.decode(order.prompts.back(), false)});
+      if (is_echoed) echoes.push_back({decode_prompt(visit, order, order.prompts.back())});
     }
   };
   if (given->is_string() || given->empty() || given->front().is_number()) {
@@ -153,8 +155,14 @@ void completions_route(Visit& visit) {
   std::vector<Echo> echoes = read_prompts(visit, order, is_echoed);
   constrain(order,
             {.content = read_response_format(body.section("response_format"), "json_schema")},
-            "response_format");
-  Reply::start(std::make_shared<CompletionReply>(std::move(order), std::move(echoes)), visit);
+            "response_format", *visit.memory);
+  constexpr std::uint64_t kTextCopies = 6;
+  OutputCosts costs{.text = order.is_streamed ? 0 : kTextCopies,
+                    .logprob = order.is_streamed ? 0U : 250U};
+  for (const Echo& echo : echoes)
+    costs.repeated += kTextCopies * order.choices * escaped_size(echo.text);
+  Reply::start(std::make_shared<CompletionReply>(visit, std::move(order), std::move(echoes), costs),
+               visit);
 }
 
 }  // namespace kbit::server

@@ -51,7 +51,30 @@ HttpResponse json_response(const Json& json) {
   return {200, "application/json", to_text(json)};
 }
 
-Json parse_body(std::string_view body) {
+std::uint64_t parsed_bytes(std::string_view text) {
+  std::uint64_t bytes = text.size();
+  bool is_in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (is_in_string) {
+      if (c == '\\') ++i;
+      is_in_string = c != '"';
+    } else if (c == ',') {
+      bytes += sizeof(Json);
+    } else if (c == ':') {
+      bytes += sizeof(std::string);
+    } else if (std::string_view("\"{[.eE-").find(c) != std::string_view::npos) {
+      // A block on the heap, which a number may have for its spelling.
+      bytes += 80;
+      is_in_string = c == '"';
+    }
+  }
+  return bytes;
+}
+
+Json parse_body(std::string_view body, Reservation& memory) {
+  constexpr std::uint64_t kCopies = 8;
+  memory.add(kCopies * parsed_bytes(body), {"its body", "shorten it"});
   Json json;
   try {
     json = parse_json_as_spelled(body, "the body");

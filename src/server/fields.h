@@ -21,6 +21,9 @@ class ApiError : public Error {
   ApiError(const Error& failure, std::string parameter, int http_status = 400,
            std::string name = {})
       : Error(failure), param(std::move(parameter)), status(http_status), code(std::move(name)) {}
+  explicit ApiError(const OutOfRequestMemory& failure)
+      : ApiError(failure, "", failure.is_temporary ? 429 : 400,
+                 failure.is_temporary ? "rate_limit_exceeded" : "insufficient_memory") {}
 
   Json to_json() const;
   HttpResponse to_response() const;
@@ -32,8 +35,11 @@ class ApiError : public Error {
 
 std::string to_text(const Json& json);
 HttpResponse json_response(const Json& json);
-/// The body of a request: an object, within the limits on depth and keys.
-Json parse_body(std::string_view body);
+/// A bound on the memory of the value that `text` is parsed into.
+std::uint64_t parsed_bytes(std::string_view text);
+/// The body of a request: an object, within the limits on depth and keys. `memory` first gains room
+/// for it, and for the copies that are made on the way to a prompt.
+Json parse_body(std::string_view body, Reservation& memory);
 
 /// Reads the members of one object of a request. A null counts as absent.
 class Fields {

@@ -1,5 +1,6 @@
 #include "server/http.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -20,6 +21,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "server/outbox.h"
 
 namespace kbit::server {
 
@@ -36,6 +38,10 @@ std::string_view HttpRequest::header(std::string_view name) const {
 }
 
 namespace {
+
+/// A connection with its buffers, while little waits in them.
+constexpr std::uint64_t kConnectionBytes = 48 << 10;
+constexpr std::uint64_t kLittleBytes = 24 << 10;
 
 /// A part of a total, for as long as it lives.
 class Share {
@@ -69,6 +75,7 @@ struct HttpServer::State {
 
   HttpLimits limits;
   HttpHandler* handler = nullptr;
+  std::shared_ptr<RequestMemory> memory;
   /// Of all requests that the handler has not finished with.
   std::atomic<std::uint64_t> body_bytes = 0;
   asio::io_context io{1};
@@ -86,7 +93,8 @@ struct HttpServer::State {
 /// leave.
 class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(State& server, tcp::socket socket) : server_(server), socket_(std::move(socket)) {}
+  Connection(State& server, tcp::socket socket, Reservation memory)
+      : server_(server), memory_(std::move(memory)), socket_(std::move(socket)) {}
 
   void start() {
     error_code ignored;
@@ -99,10 +107,11 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     return stage_ == Stage::answering && turn == turn_;
   }
   void set_on_end(std::function<void()> callback) { on_end_ = std::move(callback); }
+  void keep(std::shared_ptr<const Reservation> memory) { answer_memory_ = std::move(memory); }
 
-  void respond(const HttpResponse& response) {
+  void respond(HttpResponse response) {
     send(head(response, fmt::format("Content-Length: {}\r\n", response.body.size())));
-    if (!is_head_) send(response.body);
+    if (!is_head_) send(std::move(response.body));
     end_answer();
   }
 
@@ -150,6 +159,16 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     return stage_ == Stage::reading && input_.empty() && !parser_->got_some();
   }
 
+  /// Returns whether there is room for what waits in either direction.
+  bool reserve_buffers() {
+    const std::uint64_t output = 2 * (queued_.size() + writing_.size());
+    const std::uint64_t prepaid = answer_memory_ ? std::min(output, answer_memory_->size()) : 0;
+    const std::uint64_t waiting = input_.capacity() + output - prepaid;
+    const std::uint64_t bytes = kConnectionBytes + waiting - std::min(waiting, kLittleBytes);
+    memory_.shrink_to(bytes);
+    return memory_.try_cover(bytes);
+  }
+
   void await_request() {
     stage_ = Stage::reading;
     clock_ = {};
@@ -158,7 +177,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     parser_->body_limit(server_.limits.body_bytes);
     header_bytes_ = 0;
     body_share_ = std::make_shared<Share>(server_.body_bytes);
-    request_ = {};
+    request_ = {.memory = std::make_shared<Reservation>(server_.memory)};
     added_headers_.clear();
     is_screened_ = is_streaming_ = is_head_ = false;
     parse();
@@ -177,6 +196,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
                               if (self->is_between_requests()) self->clock_ = {};
                               if (self->stage_ != Stage::lingering)
                                 self->input_.append(self->buffer_.data(), count);
+                              if (!self->reserve_buffers()) return self->close();
                               self->parse();
                               self->read();
                             });
@@ -205,10 +225,26 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
           body_share_->others() > server_.limits.other_body_bytes) {
         return refuse(429, "the server holds too many large requests; try again soon");
       }
-      if (needs_more) return;
+      if (!reserve_request(used, was_in_header) || needs_more) return;
       if (failure) return refuse(400, "the request is not valid HTTP: " + failure.message());
       if (parser_->is_header_done() && !std::exchange(is_screened_, true) && !screen()) return;
       if (parser_->is_done()) dispatch();
+    }
+  }
+
+  /// Returns whether there was room for the bytes that have just been parsed.
+  bool reserve_request(size_t bytes, bool are_headers) {
+    constexpr Reservation::Purpose kPurpose{"its body", "shorten it"};
+    // A short header is two entries of over 64 bytes each, and a chunked body doubles as it grows.
+    constexpr std::uint64_t kHeaderFactor = 40;
+    try {
+      request_.memory->add((are_headers ? kHeaderFactor : 2) * bytes, kPurpose);
+      if (are_headers && parser_->is_header_done())
+        request_.memory->check_possible(2 * parser_->content_length().value_or(0), kPurpose);
+      return true;
+    } catch (const OutOfRequestMemory& failure) {
+      refuse(failure.is_temporary ? 429 : 413, failure.what());
+      return false;
     }
   }
 
@@ -224,14 +260,14 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     for (const auto& field : message)
       request_.headers.emplace_back(ascii_lower(std::string(field.name_string())), field.value());
 
-    if (const auto answer = server_.handler->screen(request_, added_headers_)) {
+    if (auto answer = server_.handler->screen(request_, added_headers_)) {
       keeps_alive_ = keeps_alive_ && parser_->is_done();
-      respond(*answer);
+      respond(std::move(*answer));
       return false;
     }
     if (!parser_->is_done() && !is_old_ && ascii_lower(request_.header("expect")) == "100-continue")
       send("HTTP/1.1 100 Continue\r\n\r\n");
-    return true;
+    return stage_ == Stage::reading;
   }
 
   void dispatch();
@@ -241,6 +277,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     input_.clear();
     parser_.reset();
     body_share_.reset();
+    request_ = {};
     respond(server_.handler->refusal(status, message));
   }
 
@@ -257,8 +294,10 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     return text + "\r\n";
   }
 
-  void send(std::string_view text) {
-    queued_ += text;
+  void send(std::string text) {
+    if (stage_ == Stage::closed) return;
+    queued_.push(std::move(text));
+    if (!reserve_buffers()) return close();
     if (!writing_.empty() || queued_.empty() || std::exchange(is_flush_posted_, true)) return;
     // Later, so that what arrives together leaves together.
     State::post(server_.io, [self = shared_from_this()] {
@@ -271,8 +310,10 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     if (stage_ == Stage::closed) return;
     clock_ = {};
     if (written_ == writing_.size()) {
-      writing_ = std::exchange(queued_, {});
+      // Assigning a short string would keep the long one's memory.
+      queued_.pop().swap(writing_);
       written_ = 0;
+      if (!reserve_buffers()) return close();
     }
     if (writing_.empty()) {
       if (stage_ == Stage::flushing) go_on();
@@ -287,6 +328,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void end_answer() {
+    if (stage_ == Stage::closed) return;
     stage_ = Stage::flushing;
     notify_end();
     if (writing_.empty() && queued_.empty()) go_on();
@@ -297,6 +339,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void go_on() {
+    answer_memory_.reset();
     if (keeps_alive_) return await_request();
     // Closing with input unread would reset the connection, and the client might lose the answer.
     stage_ = Stage::lingering;
@@ -308,6 +351,8 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   }
 
   State& server_;
+  Reservation memory_;
+  std::shared_ptr<const Reservation> answer_memory_;
   tcp::socket socket_;
   Stage stage_ = Stage::reading;
   /// Since the stage began, or a write last made progress.
@@ -331,7 +376,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   bool keeps_alive_ = false;
   bool is_streaming_ = false;
 
-  std::string queued_;
+  Outbox queued_;
   std::string writing_;
   size_t written_ = 0;
   bool is_flush_posted_ = false;
@@ -343,14 +388,20 @@ class HttpServer::Turn final : public Exchange {
       : server_(server), connection_(std::move(connection)), number_(number) {}
 
   void respond(HttpResponse response) override {
-    post([own = std::move(response)](Connection* connection) {
-      if (connection != nullptr) connection->respond(own);
+    post([own = std::move(response)](Connection* connection) mutable {
+      if (connection != nullptr) connection->respond(std::move(own));
     });
   }
 
   void stream(std::string text, bool is_last) override {
     post([own = std::move(text), is_last](Connection* connection) {
       if (connection != nullptr) connection->stream(own, is_last);
+    });
+  }
+
+  void keep(std::shared_ptr<const Reservation> memory) override {
+    post([own = std::move(memory)](Connection* connection) {
+      if (connection != nullptr) connection->keep(own);
     });
   }
 
@@ -377,6 +428,7 @@ class HttpServer::Turn final : public Exchange {
 void HttpServer::Connection::dispatch() {
   stage_ = Stage::answering;
   request_.body = std::move(parser_->get().body());
+  parser_.reset();
   State::post(server_.workers, [handler = server_.handler, request = std::move(request_),
                                 client = weak_from_this(), share = std::move(body_share_),
                                 turn = std::make_shared<Turn>(server_, weak_from_this(), ++turn_)] {
@@ -386,12 +438,19 @@ void HttpServer::Connection::dispatch() {
 
 void HttpServer::State::accept() {
   if (is_accepting || draining || connections.size() >= limits.connections) return;
+  // Connections that do nothing must leave memory for those that do.
+  Reservation room(memory);
+  if (connections.size() * kConnectionBytes > memory->capacity() / 4 ||
+      !room.try_cover(kConnectionBytes)) {
+    return;
+  }
   is_accepting = true;
-  acceptor.async_accept([this](error_code failure, tcp::socket socket) {
+  acceptor.async_accept([this, own = std::move(room)](error_code failure,
+                                                      tcp::socket socket) mutable {
     is_accepting = false;
     // Out of descriptors, most likely. The next tick tries again.
     if (failure) return;
-    const auto connection = std::make_shared<Connection>(*this, std::move(socket));
+    const auto connection = std::make_shared<Connection>(*this, std::move(socket), std::move(own));
     connections.insert(connection);
     connection->start();
     accept();
@@ -453,10 +512,11 @@ bool HttpServer::is_loopback() const {
   return state_->address.address().is_loopback();
 }
 
-void HttpServer::run(HttpHandler& handler) {
+void HttpServer::run(HttpHandler& handler, std::shared_ptr<RequestMemory> memory) {
   constexpr int kWorkers = 4;
   State& state = *state_;
   state.handler = &handler;
+  state.memory = std::move(memory);
   const auto keeps_waiting = asio::make_work_guard(state.workers);
   std::vector<std::jthread> threads;
   threads.reserve(kWorkers);

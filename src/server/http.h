@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/request_memory.h"
+
 namespace kbit::server {
 
 using Headers = std::vector<std::pair<std::string, std::string>>;
@@ -22,6 +24,8 @@ struct HttpRequest {
   /// Names are in lower case.
   Headers headers;
   std::string body;
+  /// Holds the headers and the body, and whatever the handler adds while it has the request.
+  std::shared_ptr<Reservation> memory;
 
   /// Empty if there is none.
   std::string_view header(std::string_view name) const;
@@ -43,6 +47,9 @@ class Exchange {
   virtual void respond(HttpResponse response) = 0;
   /// Instead of that: a stream of server-sent events.
   virtual void stream(std::string text, bool is_last) = 0;
+  /// Keeps `memory` until the answer has left. It has room for an answer of half its size, and more
+  /// than that can wait for a slow reader only while the server has room.
+  virtual void keep(std::shared_ptr<const Reservation> memory) = 0;
   /// `callback` runs on the server's thread once the exchange is over, however that came about.
   virtual void on_end(std::function<void()> callback) = 0;
 };
@@ -87,7 +94,8 @@ class HttpServer {
   int port() const;
   bool is_loopback() const;
   /// Returns once it has drained, and no call of `handler` is under way.
-  void run(HttpHandler& handler);
+  /// Connections, requests and unsent answers stay within `memory`.
+  void run(HttpHandler& handler, std::shared_ptr<RequestMemory> memory);
 
  private:
   struct State;

@@ -23,13 +23,15 @@ std::optional<std::string> read_content(Fields& message, const char* key) {
   return fmt::format("{}", fmt::join(texts, "\n"));
 }
 
-Json read_call(Fields& function, const std::optional<std::string>& id) {
+Json read_call(Fields& function, const std::optional<std::string>& id, Reservation& memory) {
   const Json* given = function.any("arguments");
   Json arguments = given != nullptr ? *given : Json::object();
   if (arguments.is_string()) {
     const std::string text = arguments.get<std::string>();
     try {
-      arguments = trim(text).empty() ? Json::object() : parse_body(text);
+      arguments = trim(text).empty() ? Json::object() : parse_body(text, memory);
+    } catch (const OutOfRequestMemory&) {
+      throw;
     } catch (const Error&) {
       // Reported below.
     }
@@ -43,7 +45,7 @@ Json read_call(Fields& function, const std::optional<std::string>& id) {
   return call;
 }
 
-Json read_message(Fields& message) {
+Json read_message(Fields& message, Reservation& memory) {
   std::string role = message.required_text("role");
   if (role == "developer") role = "system";
   if (role != "system" && role != "user" && role != "assistant" && role != "tool")
@@ -61,7 +63,7 @@ Json read_message(Fields& message) {
   for (Fields& call : message.sections("tool_calls")) {
     std::optional<Fields> function = call.section("function");
     if (!function) throw call.invalid("function", "an object");
-    read["tool_calls"].push_back(read_call(*function, call.text("id")));
+    read["tool_calls"].push_back(read_call(*function, call.text("id"), memory));
   }
   return read;
 }

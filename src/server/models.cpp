@@ -88,22 +88,29 @@ void tokenize_route(Visit& visit) {
   Fields& body = visit.body;
   Order order = order_for_model(visit);
   if (body.any("messages") != nullptr) {
-    prepare_chat(visit, read_chat(body), order);
+    prepare_chat(visit, read_chat(body, *visit.memory), order);
   } else {
     const std::string prompt = body.required_text("prompt");
-    order.prompts = {
-        order.tokenizer().encode(prompt, body.flag("add_special_tokens").value_or(true))};
+    order.prompts.push_back(
+        encode_prompt(visit, order, prompt, body.flag("add_special_tokens").value_or(true)));
   }
   const std::vector<TokenId>& ids = order.prompts[0];
+  const bool lists_spellings = body.flag("return_token_strs").value_or(false);
+  // Each value lies in the tree and in the response, and the list of ids is copied once.
+  std::uint64_t bytes = 64 * ids.size();
+  for (size_t i = 0; lists_spellings && i < ids.size(); ++i)
+    bytes += 128 + 16 * order.tokenizer().spelling(ids[i]).size();
+  visit.memory->add(bytes, {"the list of its tokens", "shorten the text"});
   Json result;
   result["count"] = ids.size();
   result["max_model_len"] = visit.service.info().context;
   result["tokens"] = ids;
-  if (body.flag("return_token_strs").value_or(false)) {
+  if (lists_spellings) {
     Json& spellings = result["token_strs"] = Json::array();
     for (const TokenId id : ids) spellings.push_back(order.tokenizer().spelling(id));
   }
   body.finish();
+  visit.exchange->keep(visit.memory);
   visit.exchange->respond(json_response(result));
 }
 
@@ -115,7 +122,8 @@ void detokenize_route(Visit& visit) {
   body.finish();
   Json result;
   result["prompt"] =
-      order.tokenizer().decode(read_ids(body, "tokens", *given, order.vocab_size), false);
+      decode_prompt(visit, order, read_ids(body, "tokens", *given, order.vocab_size));
+  visit.exchange->keep(visit.memory);
   visit.exchange->respond(json_response(result));
 }
 

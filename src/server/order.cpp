@@ -155,6 +155,21 @@ std::vector<TokenId> read_ids(const Fields& body, const char* key, const Json& v
   return ids;
 }
 
+std::vector<TokenId> encode_prompt(Visit& visit, const Order& order, std::string_view text,
+                                   bool add_special_tokens) {
+  const Reservation working = text::reserve_to_encode(text.size(), *visit.memory);
+  return order.tokenizer().encode(text, add_special_tokens);
+}
+
+std::string decode_prompt(Visit& visit, const Order& order, std::span<const TokenId> ids) {
+  // JSON's longest escape has six bytes, and the text and the response both double as they grow.
+  constexpr std::uint64_t kFactor = 16;
+  std::uint64_t bytes = 0;
+  for (const TokenId id : ids) bytes += order.tokenizer().spelling(id).size() + 1;
+  visit.memory->add(kFactor * bytes, {"the text of its tokens", "send fewer"});
+  return order.tokenizer().decode(ids, false);
+}
+
 const Json* read_response_format(std::optional<Fields> format, const char* nested) {
   static const Json kAnyObject = parse_json(R"({"type": "object"})", "a schema");
   if (!format) return nullptr;
@@ -176,14 +191,17 @@ const Json* read_response_format(std::optional<Fields> format, const char* neste
   return schema != nullptr ? schema : &kAnyObject;
 }
 
-void constrain(Order& order, grammar::AnswerRules rules, const std::string& field) {
+void constrain(Order& order, grammar::AnswerRules rules, const std::string& field,
+               const Reservation& memory) {
   order.format.calls_may_follow_text = rules.content == nullptr;
   order.settings.shown_ids = order.format.find_special_markers(order.tokenizer());
   if (order.format.tools.empty() && rules.content == nullptr) return;
   rules.format = order.format;
   try {
-    order.settings.grammar =
-        std::make_shared<grammar::Grammar>(grammar::answer_grammar(rules, order.tokenizer()));
+    order.settings.grammar = std::make_shared<grammar::Grammar>(
+        grammar::answer_grammar(rules, order.tokenizer(), memory.sibling()));
+  } catch (const OutOfRequestMemory&) {
+    throw;
   } catch (const Error& failure) {
     throw ApiError(failure, field, 400, "invalid_json_schema");
   }

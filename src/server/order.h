@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -45,11 +46,17 @@ void read_choices(Fields& body, Order& order);
 /// `value` is the member `key`, or one of its elements.
 std::vector<TokenId> read_ids(const Fields& body, const char* key, const Json& value,
                               int vocab_size);
+/// Adds the memory of the ids to that of the visit.
+std::vector<TokenId> encode_prompt(Visit& visit, const Order& order, std::string_view text,
+                                   bool add_special_tokens);
+/// Adds the memory of the text, and of a response that holds it, to that of the visit.
+std::string decode_prompt(Visit& visit, const Order& order, std::span<const TokenId> ids);
 /// The schema that a format of `{"type": ...}` demands, or null. `nested` is where Chat Completions
 /// keeps it.
 const Json* read_response_format(std::optional<Fields> format, const char* nested);
 
 /// What an answer may be beyond `order.format`. Sets the grammar, if any is needed.
-void constrain(Order& order, grammar::AnswerRules rules, const std::string& field);
+void constrain(Order& order, grammar::AnswerRules rules, const std::string& field,
+               const Reservation& memory);
 
 }  // namespace kbit::server

@@ -32,6 +32,13 @@ void check_lengths(const Order& order, int context) {
   }
 }
 
+Order checked(Visit& visit, Order order) {
+  visit.body.finish();
+  check_lengths(order, visit.service.info().context);
+  check_capacity(visit.service, order.prompts.size() * order.choices);
+  return order;
+}
+
 }  // namespace
 
 std::string new_id(std::string_view prefix, int length) {
@@ -48,16 +55,16 @@ std::int64_t unix_time() {
   return std::chrono::system_clock::to_time_t(std::chrono::system_clock::now());
 }
 
-Reply::Reply(Order given, std::string_view id_prefix)
-    : order(std::move(given)), id(new_id(id_prefix)), created(unix_time()) {}
+Reply::Reply(Visit& visit, Order given, std::string_view id_prefix, const OutputCosts& costs)
+    : order(checked(visit, std::move(given))),
+      id(new_id(id_prefix)),
+      created(unix_time()),
+      memory_(visit, order, costs) {}
 
 void Reply::start(const std::shared_ptr<Reply>& reply, Visit& visit) {
-  visit.body.finish();
   const Order& order = reply->order;
   Dispatcher& dispatcher = visit.service.dispatcher();
-  check_lengths(order, visit.service.info().context);
   reply->open_ = order.prompts.size() * order.choices;
-  check_capacity(visit.service, reply->open_);
   reply->dispatcher_ = &dispatcher;
   reply->exchange_ = visit.exchange;
 
@@ -71,6 +78,7 @@ void Reply::start(const std::shared_ptr<Reply>& reply, Visit& visit) {
       if (choice > 0) request.sampling.seed = mix_bits(request.sampling.seed) + choice;
     }
   }
+  visit.exchange->keep(reply->memory_.output());
   const auto ticket = dispatcher.submit(
       std::move(requests),
       [reply](size_t choice, const Event& event) { reply->receive(choice, event); });
@@ -85,7 +93,6 @@ void Reply::start(const std::shared_ptr<Reply>& reply, Visit& visit) {
 void Reply::receive(size_t choice, const Event& event) {
   if (open_ == 0) return;
   if (event.finish == Finish::failed) {
-    open_ = 0;
     const bool is_ending = dispatcher_->failure() != nullptr;
     const ApiError failure(
         is_ending ? Error("the server is ending")
@@ -94,13 +101,23 @@ void Reply::receive(size_t choice, const Event& event) {
                         .cure("check the weights for infinite or NaN values"),
         "", is_ending ? 503 : 500);
     if (!is_ending) log::warning("{}", failure.what());
-    return is_streaming_ ? on_failure(failure) : exchange_->respond(failure.to_response());
+    return fail(failure);
   }
   if (event.token != kNoToken) ++usage.generated;
   if (event.finish != Finish::none && choice % order.choices == 0)
     usage.cached += event.cached_tokens;
-  on_event(choice, event);
+  try {
+    memory_.add(event);
+    on_event(choice, event);
+  } catch (const OutOfRequestMemory& failure) {
+    return fail(ApiError(failure));
+  }
   if (event.finish != Finish::none && --open_ == 0) on_end();
+}
+
+void Reply::fail(const ApiError& failure) {
+  open_ = 0;
+  is_streaming_ ? on_failure(failure) : exchange_->respond(failure.to_response());
 }
 
 void Reply::on_failure(const ApiError& failure) {
@@ -118,33 +135,55 @@ void Reply::send(const Json& data, std::string_view name, bool is_last) {
   exchange_->stream(fmt::format("{}data: {}\n\n", label, to_text(data)), is_last);
 }
 
-Json Reply::envelope(const char* object, Json choices, bool has_usage) const {
+Json Reply::envelope(const char* object) const {
   Json json;
   json["id"] = id;
   json["object"] = object;
   json["created"] = created;
   json["model"] = order.model_name;
-  json["choices"] = std::move(choices);
-  if (!has_usage) return json;
-  Json& counts = json["usage"];
+  return json;
+}
+
+Json Reply::usage_as_json() const {
+  Json counts;
   counts["prompt_tokens"] = usage.prompt;
   counts["completion_tokens"] = usage.generated;
   counts["total_tokens"] = usage.prompt + usage.generated;
   counts["prompt_tokens_details"]["cached_tokens"] = usage.cached;
   counts["completion_tokens_details"]["reasoning_tokens"] = usage.reasoning;
-  return json;
+  return counts;
 }
 
 void Reply::send_chunk(const char* object, Json choice) {
-  Json choices = Json::array();
-  choices.push_back(std::move(choice));
-  send(envelope(object, std::move(choices), order.streams_running_usage));
+  Json chunk = envelope(object);
+  chunk["choices"].push_back(std::move(choice));
+  if (order.streams_running_usage) chunk["usage"] = usage_as_json();
+  send(chunk);
 }
 
-void Reply::finish_choices(const char* object, Json choices) {
-  if (!order.is_streamed) return respond(envelope(object, std::move(choices), true));
-  if (order.streams_usage) send(envelope(object, Json::array(), true));
-  exchange_->stream("data: [DONE]\n\n", true);
+void Reply::finish_choices(const char* object, std::vector<std::string> choices) {
+  if (order.is_streamed) {
+    if (order.streams_usage) {
+      Json chunk = envelope(object);
+      chunk["choices"] = Json::array();
+      chunk["usage"] = usage_as_json();
+      send(chunk);
+    }
+    return exchange_->stream("data: [DONE]\n\n", true);
+  }
+  std::string body = to_text(envelope(object));
+  body.pop_back();
+  body += R"(,"choices":[)";
+  const std::string end = fmt::format(R"(],"usage":{}}})", to_text(usage_as_json()));
+  size_t size = body.size() + end.size();
+  for (const std::string& choice : choices) size += choice.size() + 1;
+  body.reserve(size);
+  for (std::string& choice : choices) {
+    if (&choice != choices.data()) body += ',';
+    body += std::exchange(choice, {});
+  }
+  body += end;
+  exchange_->respond({200, "application/json", std::move(body)});
 }
 
 std::string Reply::token_text(TokenId token) const {
@@ -179,6 +218,9 @@ std::vector<text::AnswerPiece> Reply::parse(text::AnswerParser& parser, const Ev
   if (event.shown) parser.mark_special(*event.shown);
   std::vector<text::AnswerPiece> pieces = parser.push(event.text, event.finish != Finish::none);
   if (was_reasoning || parser.is_reasoning()) ++usage.reasoning;
+  for (const text::AnswerPiece& piece : pieces) {
+    if (piece.kind == text::AnswerPiece::Kind::call) memory_.add_tool_call();
+  }
   return pieces;
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "server/order.h"
+#include "server/reply_memory.h"
 #include "text/answer_parser.h"
 
 namespace kbit::server {
@@ -23,7 +24,8 @@ class Reply {
   static void start(const std::shared_ptr<Reply>& reply, Visit& visit);
 
  protected:
-  Reply(Order given, std::string_view id_prefix);
+  /// Throws if the order cannot be served, or there is no memory for it.
+  Reply(Visit& visit, Order given, std::string_view id_prefix, const OutputCosts& costs);
 
   /// Choices are numbered through, prompt by prompt.
   virtual void on_event(size_t choice, const Event& event) = 0;
@@ -38,8 +40,8 @@ class Reply {
 
   // For Completions and Chat Completions, whose answers and chunks have the same outside.
   void send_chunk(const char* object, Json choice);
-  /// Sends all `choices`, or ends the stream.
-  void finish_choices(const char* object, Json choices);
+  /// Sends all `choices`, each of which is the text of a JSON object, or ends the stream.
+  void finish_choices(const char* object, std::vector<std::string> choices);
 
   /// A token's text, with a partial character as OpenAI writes it: "bytes:\xe2\x80".
   std::string token_text(TokenId token) const;
@@ -64,8 +66,11 @@ class Reply {
 
  private:
   void receive(size_t choice, const Event& event);
-  Json envelope(const char* object, Json choices, bool has_usage) const;
+  void fail(const ApiError& failure);
+  Json envelope(const char* object) const;
+  Json usage_as_json() const;
 
+  ReplyMemory memory_;
   const Dispatcher* dispatcher_ = nullptr;
   std::shared_ptr<Exchange> exchange_;
   /// Choices that have not ended. 0 after a failure.

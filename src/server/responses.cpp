@@ -1,14 +1,32 @@
 // POST /v1/responses, without anything that needs a stored response.
+#include <array>
+
 #include "server/reply.h"
 #include "server/responses_input.h"
 
 namespace kbit::server {
 namespace {
 
+/// The members of a request that its response repeats.
+constexpr auto kRepeatedKeys =
+    std::to_array({"instructions", "max_output_tokens", "metadata", "parallel_tool_calls",
+                   "reasoning", "temperature", "text", "tool_choice", "tools", "top_p"});
+
+/// A stream ends with four events that each hold the whole text, and three hold the whole response.
+OutputCosts costs_of_response(const Json& request, bool is_streamed) {
+  OutputCosts costs = is_streamed ? OutputCosts{.text = 24, .logprob = 2000}
+                                  : OutputCosts{.text = 10, .logprob = 700};
+  for (const char* key : kRepeatedKeys) {
+    if (request.contains(key))
+      costs.repeated += (is_streamed ? 12 : 4) * parsed_bytes(to_text(request[key]));
+  }
+  return costs;
+}
+
 class ResponsesReply final : public Reply {
  public:
-  ResponsesReply(Order given, const Json& request)
-      : Reply(std::move(given), "resp_"), parser_(order.format) {
+  ResponsesReply(Visit& visit, Order given, const OutputCosts& costs)
+      : Reply(visit, std::move(given), "resp_", costs), parser_(order.format) {
     static const Json kDefaults = parse_json(R"({
         "object": "response", "status": "in_progress", "error": null, "incomplete_details": null,
         "output": [], "usage": null, "store": false, "previous_response_id": null,
@@ -22,8 +40,8 @@ class ResponsesReply final : public Reply {
     response_.update(kDefaults);
     response_["temperature"] = order.settings.sampling.temperature;
     response_["top_p"] = order.settings.sampling.top_p;
-    for (const char* key : {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls",
-                            "reasoning", "temperature", "text", "tool_choice", "tools", "top_p"}) {
+    const Json& request = visit.body.json();
+    for (const char* key : kRepeatedKeys) {
       if (request.contains(key) && !request[key].is_null()) response_[key] = request[key];
     }
   }
@@ -95,7 +113,7 @@ class ResponsesReply final : public Reply {
     }
     item_["status"] = "in_progress";
     report("response.output_item.added", "item", item_);
-    if (kind != Kind::arguments) report("response.content_part.added", "part", part());
+    if (kind != Kind::arguments) report("response.content_part.added", "part", take_part());
   }
 
   void close(const char* status) {
@@ -104,23 +122,24 @@ class ResponsesReply final : public Reply {
     if (is_call) {
       item_["arguments"] = text_;
     } else {
-      item_["content"].push_back(part());
-      report("response.content_part.done", "part", part());
+      item_["content"].push_back(take_part());
+      report("response.content_part.done", "part", item_["content"].back());
     }
     item_["status"] = status;
     report("response.output_item.done", "item", item_);
-    response_["output"].push_back(item_);
+    response_["output"].push_back(std::exchange(item_, {}));
     text_.clear();
     logprobs_.clear();
   }
 
-  Json part() const {
+  /// Leaves `logprobs_` empty.
+  Json take_part() {
     Json json;
     json["type"] = kind_ == Kind::content ? "output_text" : "reasoning_text";
     json["text"] = text_;
     if (kind_ != Kind::content) return json;
     json["annotations"] = Json::array();
-    json["logprobs"] = logprobs_;
+    json["logprobs"] = std::exchange(logprobs_, Json::array());
     return json;
   }
 
@@ -191,8 +210,9 @@ void responses_route(Visit& visit) {
                                                    "message.output_text.logprobs") > 0)) {
     order.settings.logprobs = top;
   }
-  prepare_chat(visit, read_responses_input(body), order);
-  Reply::start(std::make_shared<ResponsesReply>(std::move(order), body.json()), visit);
+  prepare_chat(visit, read_responses_input(body, *visit.memory), order);
+  const OutputCosts costs = costs_of_response(body.json(), order.is_streamed);
+  Reply::start(std::make_shared<ResponsesReply>(visit, std::move(order), costs), visit);
 }
 
 }  // namespace kbit::server

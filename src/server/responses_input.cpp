@@ -8,7 +8,7 @@ namespace {
 /// Joins the items of one answer, which are its reasoning, its text and its calls, into a message.
 class ItemReader {
  public:
-  explicit ItemReader(Json& messages) : messages_(messages) {}
+  ItemReader(Json& messages, Reservation& memory) : messages_(messages), memory_(memory) {}
 
   Json& add(std::string_view role, const std::string& content) {
     messages_.push_back(Json::object());
@@ -20,7 +20,7 @@ class ItemReader {
   void read(Fields& item) {
     const std::string type = item.text("type").value_or("message");
     if (type == "message") {
-      const Json message = read_message(item);
+      const Json message = read_message(item, memory_);
       const std::string content = message["content"].get<std::string>();
       if (message["role"] == "assistant" && has_open_answer() && !has_text(messages_.back())) {
         messages_.back()["content"] = content;
@@ -31,7 +31,7 @@ class ItemReader {
       const std::string text = read_content(item, "content").value_or("");
       if (!text.empty()) add("assistant", "")["reasoning_content"] = text;
     } else if (type == "function_call") {
-      Json call = read_call(item, item.required_text("call_id"));
+      Json call = read_call(item, item.required_text("call_id"), memory_);
       (has_open_answer() ? messages_.back() : add("assistant", ""))["tool_calls"].push_back(
           std::move(call));
     } else if (type == "function_call_output") {
@@ -50,13 +50,14 @@ class ItemReader {
   bool has_open_answer() { return !messages_.empty() && messages_.back()["role"] == "assistant"; }
 
   Json& messages_;
+  Reservation& memory_;
 };
 
 }  // namespace
 
-Chat read_responses_input(Fields& body) {
+Chat read_responses_input(Fields& body, Reservation& memory) {
   Chat chat{.shape = ToolShape::flat, .schema_field = "text.format"};
-  ItemReader reader(chat.messages);
+  ItemReader reader(chat.messages, memory);
   if (const auto instructions = body.text("instructions")) reader.add("system", *instructions);
   const Json* input = body.any("input");
   if (input == nullptr || input->empty())

@@ -19,6 +19,8 @@ struct Visit {
   /// Empty for a GET.
   Fields body;
   std::shared_ptr<Exchange> exchange;
+  /// For what lives no longer than the visit.
+  std::shared_ptr<Reservation> memory;
   /// Empty if the server has none.
   std::string_view api_key;
 };

@@ -154,17 +154,21 @@ void Server::State::handle(const server::HttpRequest& request,
                            const std::shared_ptr<server::Exchange>& exchange) {
   const server::Route& route = *server::find_route(request.path);
   try {
-    const Json body = route.method == "POST" ? server::parse_body(request.body) : Json::object();
+    const Json body =
+        route.method == "POST" ? server::parse_body(request.body, *request.memory) : Json::object();
     server::Visit visit{service,
                         options,
                         started,
                         std::string_view(request.path).substr(route.path.size()),
                         server::Fields(body),
                         exchange,
+                        request.memory,
                         access.key_of(request)};
     route.handle(visit);
   } catch (const ApiError& failure) {
     exchange->respond(failure.to_response());
+  } catch (const OutOfRequestMemory& failure) {
+    exchange->respond(ApiError(failure).to_response());
   } catch (const Error& failure) {
     exchange->respond(refusal(400, failure.what()));
   } catch (const std::exception& failure) {
@@ -243,7 +247,7 @@ std::string Server::url() const {
 }
 
 void Server::run() {
-  state_->http.run(*state_);
+  state_->http.run(*state_, state_->service.request_memory());
   if (const std::exception_ptr failure = state_->service.failure()) std::rethrow_exception(failure);
 }
 

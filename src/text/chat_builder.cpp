@@ -53,6 +53,7 @@ void PromptWriter::token(std::string_view spelling) {
 }
 
 void PromptWriter::text(std::string_view text) {
+  const Reservation working = reserve_to_encode(text.size(), memory_);
   const ByteRange whole{0, text.size()};
   const std::vector<TokenId> ids = allow_special_tokens_
                                        ? tokenizer_.encode(text, false)

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "base/request_memory.h"
 #include "kbit/error.h"
 #include "kbit/tokenizer.h"
 
@@ -38,8 +39,8 @@ struct PlainChat {
 /// Puts a prompt together from parts, which no token reaches across.
 class PromptWriter {
  public:
-  PromptWriter(const Tokenizer& tokenizer, bool allow_special_tokens)
-      : tokenizer_(tokenizer), allow_special_tokens_(allow_special_tokens) {}
+  PromptWriter(const Tokenizer& tokenizer, bool allow_special_tokens, Reservation& memory)
+      : tokenizer_(tokenizer), allow_special_tokens_(allow_special_tokens), memory_(memory) {}
 
   /// The token must exist.
   void token(TokenId id);
@@ -52,6 +53,7 @@ class PromptWriter {
  private:
   const Tokenizer& tokenizer_;
   bool allow_special_tokens_;
+  Reservation& memory_;
   RenderedChat prompt_;
 };
 

@@ -1,5 +1,6 @@
 #include "text/chat_format.h"
 
+#include <algorithm>
 #include <set>
 #include <string>
 #include <utility>
@@ -33,6 +34,31 @@ std::vector<ByteRange> guarded_ranges(const jinja::Rendered& rendered, const Jso
     if (!roles.contains(ascii_lower(text))) ranges.push_back({begin, end});
   }
   return ranges;
+}
+
+/// A template's needs are not known beforehand. Nearly all fit a limit in proportion to their
+/// input, and the others get a second try with half of the memory that is free.
+jinja::Rendered render_within(const jinja::Template& chosen, const Json& trusted,
+                              const Json& untrusted, const Reservation& memory) {
+  if (!memory.is_limited()) return chosen.render(trusted, untrusted);
+  Reservation working = memory.sibling();
+  const auto render = [&](std::uint64_t bytes) {
+    jinja::Limits limits;
+    limits.memory_bytes = std::min<std::uint64_t>(limits.memory_bytes, bytes);
+    // The limit counts neither malloc's overhead nor the result.
+    working.cover(2 * limits.memory_bytes, {"the chat template", "shorten the conversation"});
+    return chosen.render(trusted, untrusted, limits);
+  };
+  const std::uint64_t usual = (256 << 10) + memory.size();
+  try {
+    return render(usual);
+  } catch (const OutOfRequestMemory&) {
+    throw;
+  } catch (const Error&) {
+    const std::uint64_t generous = (working.size() + working.available()) / 4;
+    if (generous <= usual) throw;
+    return render(generous);
+  }
 }
 
 }  // namespace
@@ -101,9 +127,14 @@ ChatFormat ChatFormat::with_template(const std::string& source) const {
 }
 
 RenderedChat ChatFormat::render(const Json& request) const {
+  Reservation unlimited;
+  return render(request, unlimited);
+}
+
+RenderedChat ChatFormat::render(const Json& request, Reservation& memory) const {
   const Json variables = chat_variables(request);
   if (!state_->builder.declines(variables)) {
-    PromptWriter writer(*state_->tokenizer, state_->allow_special_tokens);
+    PromptWriter writer(*state_->tokenizer, state_->allow_special_tokens, memory);
     state_->builder.write(PlainChat(variables), writer);
     return writer.finish();
   }
@@ -111,8 +142,9 @@ RenderedChat ChatFormat::render(const Json& request) const {
     throw error("this model's chat format has no place for the tools of a message")
         .cure("give a template with --chat-template FILE");
   }
-  jinja::Rendered rendered =
-      state_->templates.choose(!variables["tools"].is_null()).render(state_->variables, variables);
+  jinja::Rendered rendered = render_within(state_->templates.choose(!variables["tools"].is_null()),
+                                           state_->variables, variables, memory);
+  const Reservation working = reserve_to_encode(rendered.text.size(), memory);
   std::vector<ByteRange> guarded;
   if (!state_->allow_special_tokens) guarded = guarded_ranges(rendered, variables["messages"]);
   std::vector<TokenId> ids = state_->tokenizer->encode_guarded(rendered.text, guarded);

@@ -33,6 +33,8 @@ class ChatFormat {
 
   /// `request` is what `Conversation::from_json` takes. The template alone places start tokens.
   RenderedChat render(const Json& request) const;
+  /// The same within `memory`, which holds what the copies of `request` take, and gains the result.
+  RenderedChat render(const Json& request, Reservation& memory) const;
 
  private:
   struct State;

@@ -23,6 +23,15 @@ std::vector<ByteRange> ranges_within(std::span<const ByteRange> ranges, ByteRang
 
 }  // namespace
 
+Reservation reserve_to_encode(size_t bytes, Reservation& memory) {
+  constexpr Reservation::Purpose kPurpose{"the text to tokenize", "shorten it"};
+  // A byte takes about 40 as a symbol of BPE, and normalizing can make three of it.
+  Reservation working = memory.sibling();
+  working.add(120 * bytes, kPurpose);
+  memory.add(2 * sizeof(TokenId) * bytes, kPurpose);
+  return working;
+}
+
 std::shared_ptr<const Tokenizer> Tokenizer::load(const Repository& repository,
                                                  const Dialect& dialect) {
   return std::make_shared<const Tokenizer>(read_tokenizer_files(repository, dialect));

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/request_memory.h"
 #include "kbit/tokenizer.h"
 #include "text/added_tokens.h"
 #include "text/byte_range.h"
@@ -19,6 +20,10 @@ class Repository;
 }  // namespace kbit
 
 namespace kbit::text {
+
+/// Adds the ids of a text of so many bytes to `memory`. The result holds the working memory that
+/// encoding it takes at worst, which is for a single long word.
+[[nodiscard]] Reservation reserve_to_encode(size_t bytes, Reservation& memory);
 
 /// Turns text into token ids and back. Any number of threads may use one at once.
 class Tokenizer {

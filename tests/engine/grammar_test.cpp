@@ -11,8 +11,8 @@
 namespace kbit::grammar {
 namespace {
 
-Grammar grammar_of(std::string_view schema) {
-  Grammar grammar;
+Grammar grammar_of(std::string_view schema, Reservation memory = {}) {
+  Grammar grammar(std::move(memory));
   const Rule value = add_schema(grammar, parse_json(schema, "the schema"));
   grammar.link(grammar.call(Grammar::root().start, value), Grammar::root().end());
   grammar.prune();
@@ -73,6 +73,27 @@ TEST(Grammar, AMaskHoldsTheTokensThatWouldAdvance) {
       text += next;
     }
   }
+}
+
+TEST(Grammar, AMatcherWithoutRoomForItsTablesGivesTheSameMasks) {
+  constexpr std::string_view kSchema = R"({"type": "array", "maxItems": 40, "items": {"anyOf": [
+      {"type": "string", "maxLength": 30}, {"$ref": "#"}]}})";
+  const auto memory = std::make_shared<RequestMemory>(std::uint64_t{1} << 32);
+  const Grammar roomy = grammar_of(kSchema);
+  const Grammar cramped = grammar_of(kSchema, Reservation(memory));
+  Reservation others(memory);
+  ASSERT_TRUE(others.try_cover(memory->capacity() / 2));
+
+  const TokenTrie trie(*text::byte_level_file().build());
+  Matcher expected(roomy);
+  Matcher matcher(cramped);
+  const std::string item = R"("a text with é, \" and more")";
+  const std::string text = fmt::format("[{0},[[{0},{0}],{0}],[{0},[]],{0}]", item);
+  for (const char& byte : text) {
+    ASSERT_TRUE(std::ranges::equal(matcher.allowed_tokens(trie), expected.allowed_tokens(trie)));
+    ASSERT_TRUE(matcher.advance({&byte, 1}) && expected.advance({&byte, 1}));
+  }
+  EXPECT_TRUE(matcher.must_end());
 }
 
 }  // namespace

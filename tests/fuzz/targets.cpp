@@ -154,6 +154,7 @@ class AwaitedExchange final : public server::Exchange {
   void stream(std::string /*text*/, bool is_last) override {
     if (is_last) status.set_value(200);
   }
+  void keep(std::shared_ptr<const Reservation> /*memory*/) override {}
   void on_end(std::function<void()> /*callback*/) override {}
 
   std::promise<int> status;
@@ -174,10 +175,11 @@ void request(std::string_view place, std::string_view content) {
       {"tokenize", server::tokenize_route},
       {"detokenize", server::detokenize_route}};
   if (!routes.contains(place)) return;
-  const Json body = server::parse_body(content);
+  const auto memory = std::make_shared<Reservation>(service.request_memory());
+  const Json body = server::parse_body(content, *memory);
   const auto exchange = std::make_shared<AwaitedExchange>();
   std::future<int> status = exchange->status.get_future();
-  server::Visit visit{service, kOptions, 0, {}, server::Fields(body), exchange};
+  server::Visit visit{service, kOptions, 0, {}, server::Fields(body), exchange, memory};
   routes.at(place)(visit);
   KBIT_CHECK(status.get() != 500);
 }

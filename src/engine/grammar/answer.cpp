@@ -19,8 +19,8 @@ using text::kSpecialMark;
 /// that the two always agree on what a part of the answer is.
 class AnswerWriter {
  public:
-  AnswerWriter(const AnswerRules& rules, const text::Tokenizer& tokenizer)
-      : rules_(rules), format_(rules.format), tokenizer_(tokenizer) {}
+  AnswerWriter(const AnswerRules& rules, const text::Tokenizer& tokenizer, Reservation memory)
+      : rules_(rules), format_(rules.format), tokenizer_(tokenizer), g_(std::move(memory)) {}
 
   Grammar write() {
     const Starts starts = after_reasoning();
@@ -173,8 +173,9 @@ class AnswerWriter {
 
 }  // namespace
 
-Grammar answer_grammar(const AnswerRules& rules, const text::Tokenizer& tokenizer) {
-  return AnswerWriter(rules, tokenizer).write();
+Grammar answer_grammar(const AnswerRules& rules, const text::Tokenizer& tokenizer,
+                       Reservation memory) {
+  return AnswerWriter(rules, tokenizer, std::move(memory)).write();
 }
 
 }  // namespace kbit::grammar

@@ -22,6 +22,7 @@ struct AnswerRules {
 };
 
 /// Throws an Error if a schema cannot be enforced, or no answer satisfies it.
-Grammar answer_grammar(const AnswerRules& rules, const text::Tokenizer& tokenizer);
+Grammar answer_grammar(const AnswerRules& rules, const text::Tokenizer& tokenizer,
+                       Reservation memory);
 
 }  // namespace kbit::grammar

@@ -7,12 +7,26 @@
 
 namespace kbit::grammar {
 
+void Grammar::reserve(std::uint64_t bytes) {
+  constexpr std::uint64_t kStep = 32 << 10;
+  bytes_ += bytes;
+  if (bytes_ <= memory_.size()) return;
+  memory_.cover(bytes_ + kStep,
+                {"its schemas", "shorten them, or lower their maxLength and maxItems"});
+}
+
+void Grammar::add_edge(Node from, const Edge& edge) {
+  reserve(64);
+  edges_[from].push_back(edge);
+}
+
 Node Grammar::new_node() {
   constexpr size_t kMostNodes = 400'000;
   if (edges_.size() == kMostNodes) {
     throw error("the schema needs more than {} states", kMostNodes)
         .cure("shorten it, or lower its maxLength, maxItems and the counts in its patterns");
   }
+  reserve(192);
   edges_.emplace_back();
   is_end_.push_back(false);
   is_decisive_.push_back(false);
@@ -27,13 +41,13 @@ Rule Grammar::new_rule() {
 }
 
 void Grammar::link(Node from, Node to) {
-  edges_[from].push_back({.kind = Edge::Kind::empty, .to = to});
+  add_edge(from, {.kind = Edge::Kind::empty, .to = to});
 }
 
 void Grammar::bytes(Node from, Node to, int least, int most) {
   if (least > most) return;
-  edges_[from].push_back(
-      {Edge::Kind::byte, static_cast<std::uint8_t>(least), static_cast<std::uint8_t>(most), to});
+  add_edge(from, {Edge::Kind::byte, static_cast<std::uint8_t>(least),
+                  static_cast<std::uint8_t>(most), to});
 }
 
 void Grammar::between(Node from, Node to, std::string_view low, std::string_view high, int least,
@@ -94,7 +108,7 @@ Node Grammar::literal(Node from, std::string_view text) {
 
 Node Grammar::call(Node from, Rule rule) {
   const Node to = new_node();
-  edges_[from].push_back({.kind = Edge::Kind::call, .to = to, .callee = rule.start});
+  add_edge(from, {.kind = Edge::Kind::call, .to = to, .callee = rule.start});
   return to;
 }
 
@@ -122,6 +136,8 @@ void Grammar::prune() {
   }
   for (std::vector<Edge>& own : edges_)
     std::erase_if(own, [&](const Edge& edge) { return !is_open(edge); });
+  // More than half was for the compiler's tables, and for those above.
+  memory_.shrink_to(bytes_ / 2);
 }
 
 }  // namespace kbit::grammar

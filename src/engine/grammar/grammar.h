@@ -4,7 +4,10 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
+
+#include "base/request_memory.h"
 
 namespace kbit::grammar {
 
@@ -32,14 +35,16 @@ struct Edge {
 /// before it has read a byte.
 class Grammar {
  public:
-  Grammar() { new_rule(); }
+  /// It grows within `memory`, as do the caches of its matchers.
+  explicit Grammar(Reservation memory = {}) : memory_(std::move(memory)) { new_rule(); }
 
   static Rule root() { return {0}; }
   std::span<const Edge> edges(Node node) const { return edges_[node]; }
   bool is_end(Node node) const { return is_end_[node]; }
   bool is_decisive(Node node) const { return is_decisive_[node]; }
+  const Reservation& memory() const { return memory_; }
 
-  /// These two throw an Error once the grammar is too large.
+  // All that follow throw an Error once the grammar is too large.
   Node new_node();
   Rule new_rule();
 
@@ -61,6 +66,12 @@ class Grammar {
   void prune();
 
  private:
+  void add_edge(Node from, const Edge& edge);
+  void reserve(std::uint64_t bytes);
+
+  Reservation memory_;
+  /// A bound on what building and pruning it take.
+  std::uint64_t bytes_ = 0;
   std::vector<std::vector<Edge>> edges_;
   std::vector<bool> is_end_;
   std::vector<bool> is_decisive_;

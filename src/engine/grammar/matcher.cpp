@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <unordered_set>
+#include <utility>
 
 #include "base/arithmetic.h"
 
@@ -23,7 +24,9 @@ constexpr Node node_of(std::uint64_t place) {
 }  // namespace
 
 Matcher::Matcher(const Grammar& grammar, Rule rule)
-    : grammar_(grammar), current_(state_of(settled({place_at(rule.start, 0)}))) {}
+    : grammar_(grammar),
+      memory_(grammar.memory().sibling()),
+      current_(state_of(settled({place_at(rule.start, 0)}))) {}
 
 Matcher::Places Matcher::settled(Places open) {
   // Branches that overlap can double the places at every level of nesting. Any one of them leads to
@@ -90,9 +93,8 @@ Matcher::StateId Matcher::find_step(StateId state, std::uint8_t byte) {
 }
 
 Matcher::StateId Matcher::walk(std::string_view bytes) {
-  forget_if_large();
   StateId state = current_;
-  for (size_t i = 0; i < bytes.size() && state != kDead; ++i) state = step(state, bytes[i]);
+  for (size_t i = 0; i < bytes.size() && state != kDead; ++i) state = step({&state, 1}, bytes[i]);
   return state;
 }
 
@@ -107,33 +109,79 @@ bool Matcher::would_end_with(std::string_view bytes) {
   return state != kDead && states_[state].may_end;
 }
 
-void Matcher::forget_if_large() {
-  if (states_.size() < 4096 && stored_places_ < (1 << 19)) return;
-  Places places = *states_[current_].places;
+size_t Matcher::cache_bytes() const {
+  const size_t mask_words = masks_.empty() ? 0 : masks_.size() * masks_.begin()->second.size();
+  // Vectors double, and each entry of a map is a block of its own.
+  return states_.size() * (2 * sizeof(State) + 96) + returns_.size() * 64 +
+         (2 * stored_places_ + mask_words) * sizeof(std::uint64_t);
+}
+
+bool Matcher::is_cache_full() {
+  constexpr size_t kMostCacheBytes = 16 << 20;
+  const size_t bytes = cache_bytes();
+  if (bytes <= cache_limit_) return false;
+  if (bytes > kMostCacheBytes || !memory_.try_cover_if_plentiful(2 * bytes)) return true;
+  cache_limit_ = std::min(2 * bytes, kMostCacheBytes);
+  return false;
+}
+
+void Matcher::forget_all_but(std::span<StateId> kept) {
+  std::vector<Places> sets;
+  sets.reserve(kept.size() + 1);
+  for (const StateId state : kept) sets.push_back(*states_[state].places);
+  sets.push_back(*states_[current_].places);
+
+  // A stack comes after the one that it returns to. First mark those in use, then number them anew.
+  const Places old_returns = std::exchange(returns_, {0});
+  std::vector<std::uint64_t> renumbered(old_returns.size());
+  for (const Places& places : sets) {
+    for (const Place place : places) {
+      if (place != kWhole) renumbered[place >> 32] = 1;
+    }
+  }
+  for (size_t stack = old_returns.size() - 1; stack > 0; --stack)
+    renumbered[old_returns[stack] >> 32] |= renumbered[stack];
+  renumbered[0] = 0;
+  const auto moved = [&](Place place) {
+    return place == kWhole ? place : place_at(node_of(place), renumbered[place >> 32]);
+  };
+  stacks_.clear();
+  for (size_t stack = 1; stack < old_returns.size(); ++stack) {
+    if (renumbered[stack] == 0) continue;
+    const Place next = moved(old_returns[stack]);
+    renumbered[stack] = stacks_[next] = returns_.size();
+    returns_.push_back(next);
+  }
+
   ids_.clear();
   states_.clear();
   masks_.clear();
   stored_places_ = 0;
-  current_ = state_of(std::move(places));
+  for (size_t i = 0; i < sets.size(); ++i) {
+    std::ranges::transform(sets[i], sets[i].begin(), moved);
+    (i < kept.size() ? kept[i] : current_) = state_of(std::move(sets[i]));
+  }
+  // Otherwise it would forget again at the next byte.
+  cache_limit_ = std::max(cache_limit_, 2 * cache_bytes());
 }
 
 std::span<const std::uint64_t> Matcher::allowed_tokens(const TokenTrie& trie) {
   constexpr size_t kMostMasks = 64;
   if (const auto known = masks_.find(current_); known != masks_.end()) return known->second;
-  if (masks_.size() == kMostMasks) masks_.clear();
+  if (masks_.size() == kMostMasks || is_cache_full()) masks_.clear();
 
-  std::vector<std::uint64_t>& mask = masks_[current_];
-  mask.resize(divide_up(trie.size(), 64));
+  std::vector<std::uint64_t> mask(divide_up(trie.size(), 64));
   std::vector<StateId> path(trie.longest() + 1, current_);
   const std::vector<TokenTrie::Entry>& entries = trie.entries();
   for (size_t i = 0; i < entries.size();) {
     const TokenTrie::Entry& entry = entries[i];
-    const StateId next = path[entry.depth + 1] = step(path[entry.depth], entry.byte);
+    const StateId next = step(std::span(path).first(entry.depth + 1), entry.byte);
+    path[entry.depth + 1] = next;
     if (next != kDead && entry.token >= 0)
       mask[entry.token / 64] |= std::uint64_t{1} << entry.token % 64;
     i = next != kDead ? i + 1 : entry.after;
   }
-  return mask;
+  return masks_[current_] = std::move(mask);
 }
 
 }  // namespace kbit::grammar

@@ -17,6 +17,9 @@ namespace kbit::grammar {
 /// that it meets becomes a state with a table, so that a byte seen before costs one look-up.
 class Matcher {
  public:
+  /// Its tables and masks take this much unasked. For more, it asks the grammar's memory.
+  static constexpr size_t kLeastCacheBytes = 128 << 10;
+
   explicit Matcher(const Grammar& grammar, Rule rule = Grammar::root());
 
   /// False, with nothing changed, if the text cannot go on with these bytes.
@@ -42,18 +45,27 @@ class Matcher {
     std::array<StateId, 256> next;
   };
 
-  StateId step(StateId state, std::uint8_t byte) {
-    const StateId known = states_[state].next[byte];
-    return known != kUnknown ? known : find_step(state, byte);
+  /// From the last state of `path`, all of which may get new ids.
+  StateId step(std::span<StateId> path, std::uint8_t byte) {
+    const StateId known = states_[path.back()].next[byte];
+    if (known != kUnknown) return known;
+    if (is_cache_full()) forget_all_but(path);
+    return find_step(path.back(), byte);
   }
   StateId walk(std::string_view bytes);
   StateId find_step(StateId state, std::uint8_t byte);
   /// The places that wait for a byte or have ended the text, among all that `open` leads to.
   Places settled(Places open);
   StateId state_of(Places places);
-  void forget_if_large();
+  size_t cache_bytes() const;
+  /// Raises the limit first, if it can.
+  bool is_cache_full();
+  /// Also keeps the current state.
+  void forget_all_but(std::span<StateId> kept);
 
   const Grammar& grammar_;
+  Reservation memory_;
+  size_t cache_limit_ = kLeastCacheBytes;
   /// For each stack of calls, the place that its last one returns to. The first is the empty stack.
   Places returns_{0};
   std::unordered_map<Place, std::uint64_t> stacks_;
