@@ -12,7 +12,7 @@ from support.program import PATIENCE_SECONDS, PROGRAM, ROOT
 
 SCRIPTS = ROOT / "scripts/gpu"
 MOCKS = {
-    "bin/kbit": "echo 'decode:  5.0 tokens/s'",
+    "bin/kbit": "echo 'device   cuda:0'; echo 'decode:  5.0 tokens/s'",
     "tests/unit_tests": "echo '[  PASSED  ] 3 tests.'",
     "tools/compute-sanitizer": "true",
     "tools/python3": "echo no torch; exit 77",
@@ -55,6 +55,11 @@ def test_it_goes_on_past_failures(run, tests):
     assert outcomes["conformance"] == outcomes["memcheck"] == outcomes["racecheck"] == "FAILED"
     assert "Invalid write" in report
     assert "NF4 | decode:  5.0 tokens/s" in report
+
+
+def test_the_first_use_check_needs_a_gpu(run):
+    status, outcomes, _ = run({"bin/kbit": "echo 'device   cpu (the driver is too old)'"})
+    assert (status, outcomes["first-use check"]) == (1, "FAILED")
 
 
 def test_a_stage_that_hangs_is_killed(run):
