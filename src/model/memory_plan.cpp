@@ -23,9 +23,17 @@ std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
 
 /// A server's threads, the trie of its vocabulary, the rows of logits that log-probabilities are
 /// taken from, and the least that its requests get.
-std::uint64_t serving_bytes(const DecoderSpec& spec, const LoadOptions& options) {
+std::uint64_t serving_bytes(const LoadPlan& plan, const LoadOptions& options) {
   const std::uint64_t logit_rows = 9 + std::max(0, 32 - options.max_num_seqs);
-  return 4'000'000 + (130 + logit_rows * sizeof(float)) * spec.vocab_size + kLeastRequestBytes;
+  std::uint64_t bytes =
+      4'000'000 + (130 + logit_rows * sizeof(float)) * plan.spec.vocab_size + kLeastRequestBytes;
+  // In time, requests touch every row of a mapped embedding table. The kernel would drop those
+  // pages to stay within a limit of its own, but it does not know of --max-memory.
+  for (const ModulePlan& module : plan.modules) {
+    if (options.max_memory != 0 && module.spec.kind == ModuleKind::table && module.stays_mapped())
+      bytes += module.spec.rows * module.spec.cols * size_of(module.dtype);
+  }
+  return bytes;
 }
 
 }  // namespace
@@ -120,7 +128,7 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
   const bool reserves = options.reserve_for_requests && !backend.info().has_own_memory;
   const std::uint64_t running =
       resting + pass_bytes(spec, options.max_num_batched_tokens, options.max_num_seqs) +
-      (reserves ? serving_bytes(spec, options) : 0);
+      (reserves ? serving_bytes(plan, options) : 0);
   // A prompt that fills the context must be parsed, rendered and tokenized too.
   const std::uint64_t context_page_bytes = page_bytes + (reserves ? kPageTokens * 1000 : 0);
   estimate.loading = resting + in_flight_bytes(plan);

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from support.checkpoints import edit_json
 from support.serving import (
@@ -193,6 +194,18 @@ def test_ordinary_requests_have_room_when_the_context_takes_the_rest(tight):
     with ThreadPoolExecutor(48) as pool:
         assert set(pool.map(lambda _: status_of(tight, CHAT, body), range(48))) == {200}
     assert_within_budget(tight)
+
+
+def test_the_mapped_embedding_table_counts_like_one_in_memory(kbit, tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"].astype("float16")
+    save_file(weights, tmp_path / "model.safetensors")
+    # The float32 table must be converted, and so cannot stay in its file.
+    options = [*LIMITS, "--dtype", "float16"]
+    with serving(kbit, tiny, *options) as held, serving(kbit, tmp_path, *options) as mapped:
+        assert held.ready["model"]["memory_bytes"] > mapped.ready["model"]["memory_bytes"]
+        assert held.ready["cache_tokens"] == mapped.ready["cache_tokens"]
 
 
 def test_an_adapter_takes_its_memory_from_the_requests_and_gives_it_back(kbit, tiny, tmp_path):
