@@ -117,6 +117,7 @@ void Reply::receive(size_t choice, const Event& event) {
 
 void Reply::fail(const ApiError& failure) {
   open_ = 0;
+  has_failed_ = true;
   is_streaming_ ? on_failure(failure) : exchange_->respond(failure.to_response());
 }
 
@@ -125,14 +126,18 @@ void Reply::on_failure(const ApiError& failure) {
   exchange_->stream("data: [DONE]\n\n", true);
 }
 
-void Reply::respond(const Json& body) const {
-  exchange_->respond(json_response(body));
+void Reply::respond(std::string json_text) {
+  memory_.release();
+  exchange_->respond({200, "application/json", std::move(json_text)});
 }
 
 void Reply::send(const Json& data, std::string_view name, bool is_last) {
   is_streaming_ = true;
   const std::string label = name.empty() ? "" : fmt::format("event: {}\n", name);
-  exchange_->stream(fmt::format("{}data: {}\n\n", label, to_text(data)), is_last);
+  std::string text = fmt::format("{}data: {}\n\n", label, to_text(data));
+  // After a failure, sequences may still be running.
+  if (is_last && !has_failed_) memory_.release();
+  exchange_->stream(std::move(text), is_last);
 }
 
 Json Reply::envelope(const char* object) const {
@@ -169,6 +174,7 @@ void Reply::finish_choices(const char* object, std::vector<std::string> choices)
       chunk["usage"] = usage_as_json();
       send(chunk);
     }
+    memory_.release();
     return exchange_->stream("data: [DONE]\n\n", true);
   }
   std::string body = to_text(envelope(object));
@@ -183,7 +189,7 @@ void Reply::finish_choices(const char* object, std::vector<std::string> choices)
     body += std::exchange(choice, {});
   }
   body += end;
-  exchange_->respond({200, "application/json", std::move(body)});
+  respond(std::move(body));
 }
 
 std::string Reply::token_text(TokenId token) const {

@@ -34,7 +34,7 @@ class Reply {
   /// For a stream that has begun.
   virtual void on_failure(const ApiError& failure);
 
-  void respond(const Json& body) const;
+  void respond(std::string json_text);
   /// One server-sent event, which has a name in the Responses API.
   void send(const Json& data, std::string_view name = {}, bool is_last = false);
 
@@ -76,6 +76,7 @@ class Reply {
   /// Choices that have not ended. 0 after a failure.
   size_t open_ = 0;
   bool is_streaming_ = false;
+  bool has_failed_ = false;
 };
 
 }  // namespace kbit::server

@@ -92,6 +92,11 @@ void ReplyMemory::add(const Event& event) {
   use(bytes);
 }
 
+void ReplyMemory::release() {
+  sequences_.shrink_to(0);
+  output_.reset();
+}
+
 void ReplyMemory::add_tool_call() {
   // Its id, name and other members take as much as a text of this length.
   use(256 * costs_.text);

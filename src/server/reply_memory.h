@@ -23,7 +23,7 @@ std::uint64_t escaped_size(std::string_view text);
 
 /// The memory of one order's sequences and of their answers. Enough for tokens of a usual length is
 /// reserved at the start, so that an order which is too large is refused before any work is done.
-/// Every method throws OutOfRequestMemory if there is no room.
+/// Whatever finds no room throws OutOfRequestMemory.
 class ReplyMemory {
  public:
   /// `order` must outlive it.
@@ -33,6 +33,9 @@ class ReplyMemory {
   void add(const Event& event);
   void add_tool_call();
   std::shared_ptr<const Reservation> output() const { return output_; }
+  /// Leaves the output to those who share it. Call it before the answer's end is sent, or the
+  /// client's next request may find the memory still taken.
+  void release();
 
  private:
   std::uint64_t listed_bytes(const TokenLogprobs& logprobs, std::uint64_t cost) const;
@@ -41,7 +44,7 @@ class ReplyMemory {
   const Order& order_;
   const OutputCosts costs_;
   Reservation sequences_;
-  const std::shared_ptr<Reservation> output_;
+  std::shared_ptr<Reservation> output_;
   /// How much of `output_` the events so far have taken.
   std::uint64_t used_ = 0;
 };

@@ -82,7 +82,7 @@ class ResponsesReply final : public Reply {
     counts["output_tokens"] = usage.generated;
     counts["output_tokens_details"]["reasoning_tokens"] = usage.reasoning;
     counts["total_tokens"] = usage.prompt + usage.generated;
-    if (!order.is_streamed) return respond(response_);
+    if (!order.is_streamed) return respond(to_text(response_));
     announce(std::string("response.") + status, true);
   }
 
