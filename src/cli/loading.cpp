@@ -58,17 +58,6 @@ std::string read_dtype(Given given) {
   return read_choice(given, "auto|float32|bfloat16|float16");
 }
 
-bool leaves_work_to_first_rank() {
-  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}) {
-    const std::optional<std::string> rank = environment(name);
-    if (!rank) continue;
-    if (*rank == "0") return false;
-    log::warning("{} is {}, so this process writes nothing; rank 0 does all the work", name, *rank);
-    return true;
-  }
-  return false;
-}
-
 Loading::Loading(Parser& parser, Scope scope, LoadOptions defaults)
     : options_(std::move(defaults)) {
   parser.positional({"model",
@@ -81,6 +70,11 @@ Loading::Loading(Parser& parser, Scope scope, LoadOptions defaults)
       for (Option& option : options) {
         option.value = no_effect(option.value.arity);
         option.help.clear();
+        if (option.name != "tensor-parallel-size") continue;
+        option.value.store = [this, note = option.value.store](const Given& given) {
+          idle_tensor_parallel_size_ = read_int(given, 1);
+          note(given);
+        };
       }
     }
     parser.section(title, options);
@@ -299,6 +293,20 @@ LoadOptions Loading::options() const {
 
 void Loading::join_ranks(int data_parallel_size) const {
   kbit::join_ranks(options_, data_parallel_size);
+}
+
+bool Loading::leaves_work_to_first_rank() const {
+  for (const auto& [size_name, name] : {std::pair{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"},
+                                        {"PMI_SIZE", "PMI_RANK"},
+                                        {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"}}) {
+    const std::optional<std::string> size = environment(size_name);
+    if (!size) continue;
+    const int rank = to_number<int>(environment(name).value_or("")).value_or(0);
+    if (rank == 0 || to_number<int>(*size) != idle_tensor_parallel_size_) return false;
+    log::warning("{} is {}, so this process writes nothing; rank 0 does all the work", name, rank);
+    return true;
+  }
+  return false;
 }
 
 Model Loading::load_model() const {

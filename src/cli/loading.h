@@ -21,9 +21,6 @@ inline constexpr std::array<std::string_view, 5> kEngineOptions{
 /// PyTorch's name of a type, from any spelling that transformers or vLLM takes.
 std::string read_dtype(Given given);
 
-/// For work that ranks cannot divide. Says so if this is a launcher's rank other than the first.
-bool leaves_work_to_first_rank();
-
 /// MODEL and the loading options, under kbit's names and those of TRL and vLLM.
 class Loading {
  public:
@@ -47,6 +44,9 @@ class Loading {
   LoadOptions options() const;
   /// Under a launcher, only the first rank returns. So it comes before any file or port is opened.
   void join_ranks(int data_parallel_size = 1) const;
+  /// For work that ranks cannot divide. True, with a warning, in the later ranks of a launcher that
+  /// started as many as -tp asks for. Any other process is an independent task.
+  bool leaves_work_to_first_rank() const;
   /// Also logs one line about the model.
   Model load_model() const;
   static void log_loaded(const ModelInfo& info);
@@ -64,6 +64,8 @@ class Loading {
 
   std::string name_;
   LoadOptions options_;
+  /// -tp, in a command that does not divide the model.
+  int idle_tensor_parallel_size_ = 1;
   // Separate, because TRL's switches can deny one width without choosing another.
   Setting<bool> four_bits_;
   Setting<bool> eight_bits_;

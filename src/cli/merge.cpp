@@ -51,7 +51,7 @@ void merge_command(Parser& parser) {
   parser.example("./my-model-nf4 -o dequantized --output-dtype bfloat16");
   if (!parser.parse()) return;
   if (folder.empty()) throw UsageError("there is nowhere to write", "give -o DIR");
-  if (leaves_work_to_first_rank()) return;
+  if (loading.leaves_work_to_first_rank()) return;
   parser.note_unused("allow-special-tokens", "here");
   parser.note_unused("max-memory", "here");
   if (!options.requantize) parser.note_unused("compute-dtype", "here");
@@ -93,7 +93,7 @@ void export_command(Parser& parser) {
   parser.example("HuggingFaceTB/SmolLM2-1.7B-Instruct -o smollm2.gguf --type q4_k_m");
   if (!parser.parse()) return;
   if (file.empty()) throw UsageError("there is nowhere to write", "give -o FILE.gguf");
-  if (leaves_work_to_first_rank()) return;
+  if (loading.leaves_work_to_first_rank()) return;
   parser.note_unused("compute-dtype", "here");
   if (options.calibration_data.empty()) note_uncalibrated(parser, for_calibration);
 

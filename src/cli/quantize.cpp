@@ -27,7 +27,7 @@ void quantize_command(Parser& parser) {
   parser.example("./my-model -o my-model-int8 --quant int8 --skip-modules down_proj");
   if (!parser.parse()) return;
   if (folder.empty()) throw UsageError("there is nowhere to write", "give -o DIR");
-  if (leaves_work_to_first_rank()) return;
+  if (loading.leaves_work_to_first_rank()) return;
   if (options.calibration_data.empty()) note_uncalibrated(parser, for_calibration);
 
   static_cast<LoadOptions&>(options) = loading.options();

@@ -39,10 +39,29 @@ def test_run_starts_its_ranks_or_joins_a_launchers(kbit, tiny):
 @pytest.mark.parametrize("command", ["quantize", "merge", "export"])
 def test_only_the_first_rank_writes_a_model(kbit, tiny, tmp_path, command):
     output = tmp_path / ("out.gguf" if command == "export" else "out")
-    status, out, log = under_mpirun(kbit, "-n", 2, "kbit", command, tiny, "-o", output, "--json")
+    status, out, log = under_mpirun(
+        kbit, "-n", 2, "kbit", command, tiny, "-o", output, "-tp", 2, "--json"
+    )
     assert status == 0, log
     assert json.loads(out)["bytes"] > 0
     assert log.count("writes nothing") == 1
+
+
+@pytest.mark.parametrize("command", ["quantize", "merge", "export"])
+@pytest.mark.parametrize(
+    ("variables", "options"),
+    [
+        ({"SLURM_PROCID": 1}, []),
+        ({"SLURM_PROCID": 1}, ["-tp", 2]),
+        ({"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 4}, []),
+        ({"OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_SIZE": 2}, []),
+        ({"PMI_RANK": 2, "PMI_SIZE": 3}, ["-tp", 2]),
+    ],
+)
+def test_an_independent_task_writes_its_output(kbit, tiny, tmp_path, command, variables, options):
+    output = tmp_path / ("out.gguf" if command == "export" else "out")
+    kbit.with_variables(**variables)(command, tiny, "-o", output, *options)
+    assert (output if command == "export" else output / "model.safetensors").stat().st_size > 0
 
 
 def test_inspect_plans_for_one_rank_of_several_and_bench_runs(kbit, tiny):
