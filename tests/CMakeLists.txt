@@ -9,6 +9,9 @@ kbit_test_program(unit_tests)
 target_compile_definitions(unit_tests PRIVATE KBIT_SHARED_DATA="${PROJECT_SOURCE_DIR}/../shared/data"
   KBIT_EMULATED_MODULES="${PROJECT_BINARY_DIR}/tests/emulated")
 
+add_library(faulty_renames MODULE support/faulty_renames.cpp)
+set_target_properties(faulty_renames PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
 foreach(folder IN LISTS KBIT_FOLDERS ITEMS fuzz)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})

@@ -82,6 +82,9 @@ struct QuantizeResult {
   std::uint64_t bytes = 0;
   double seconds = 0;
   std::optional<CalibrationReport> calibration;
+  /// As in MergeResult. A checkpoint does not hold its update apart from its base, so this is
+  /// absent, though a merged update is kept.
+  std::optional<double> kept;
 };
 
 /// Writes a bitsandbytes checkpoint, with its config, tokenizer and chat template, one tensor at a

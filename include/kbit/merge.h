@@ -3,15 +3,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "kbit/calibration.h"
 #include "kbit/model.h"
 
 namespace kbit {
-
-/// A drift above this gets a warning.
-inline constexpr double kLargeDrift = 0.5;
 
 struct MergeOptions : LoadOptions {
   /// What the adapter is added to: "dequantized", the base as the adapter was trained on it, or
@@ -36,10 +34,15 @@ struct MergeResult {
   /// The type of the weights that are not quantized.
   std::string dtype;
   double seconds = 0;
+  /// ⟨written − base, update⟩ / ‖update‖²: 1 is the whole fine-tune. Absent without an update.
+  std::optional<double> kept;
+  /// ‖written − (base + update)‖ / ‖base + update‖ over the adapted weights, if there are any.
+  std::optional<double> noise;
 };
 
 /// Writes base plus adapter as one checkpoint, with its config, tokenizer and chat template.
-/// Without an adapter it dequantizes. The folder appears whole or not at all.
+/// Without an adapter it dequantizes a quantized checkpoint. The folder appears whole or not at
+/// all.
 MergeResult merge(const std::string& model, const std::string& output_dir,
                   const MergeOptions& options = {});
 
@@ -63,6 +66,9 @@ struct ExportResult {
   /// The path of the file for `ollama create`.
   std::string modelfile;
   double seconds = 0;
+  /// As in MergeResult. The noise leaves out the errors that calibration cancels.
+  std::optional<double> kept;
+  std::optional<double> noise;
 };
 
 /// Writes a model, or base plus adapter, to `output_file` (NAME.gguf) for llama.cpp, and

@@ -115,6 +115,8 @@ struct EvalOptions {
   bool overwrite = false;
   /// A model to compare with, which is loaded as it is stored and computed in float32.
   std::string against;
+  /// The file that the text came from, if any, so that `save_logits` cannot replace it.
+  std::string text_file;
 };
 
 /// How far a model's predictions are from those of `EvalOptions::against`.
@@ -198,6 +200,8 @@ struct ModelInfo {
   int context = 0;
   int vocab_size = 0;
   double load_seconds = 0;
+  /// Whether it was fine-tuned on plain text alone, and so expects prompts without a chat template.
+  bool takes_plain_text = false;
 };
 
 /// A language model in memory. Calls from several threads take turns.

@@ -113,6 +113,9 @@ struct TrainOptions : RowOptions, OptimizerOptions {
   std::string lora_alpha_pattern;
   bool use_rslora = false;
   bool use_dora = false;
+  /// Also trains the embedding's and the head's rows for those tokens of the data whose rows are
+  /// zero or equal to another token's, as PEFT's `trainable_token_indices`.
+  bool train_untrained_tokens = true;
 
   int per_device_train_batch_size = 8;
   int gradient_accumulation_steps = 1;

@@ -141,6 +141,7 @@ class TrainOptions(LoadOptions, _RowOptions, total=False):
     lora_alpha_pattern: Json | None
     use_rslora: bool
     use_dora: bool
+    train_untrained_tokens: bool
     per_device_train_batch_size: int
     gradient_accumulation_steps: int
     packing: bool

@@ -102,24 +102,32 @@ class QuantizeResult:
     seconds: float
     kl: float | None = None
     plain_kl: float | None = None
+    kept: float | None = None
 
 
 @dataclass(frozen=True)
 class MergeResult:
-    """`drift` is what storing lost, as a share of what the adapter changed."""
+    """`kept` is the fraction of the update that survives, and `noise` the added relative error.
+
+    Both are None without an adapter. `drift` is the error relative to the update.
+    """
 
     bytes: int
     drift: float
     dtype: str
     seconds: float
+    kept: float | None = None
+    noise: float | None = None
 
 
 @dataclass(frozen=True)
 class ExportResult:
-    """`drift` is as in MergeResult, and `modelfile` is the path of the file for Ollama."""
+    """The figures are as in MergeResult, and `modelfile` is the path of the file for Ollama."""
 
     bytes: int
     drift: float
     type: str
     modelfile: str
     seconds: float
+    kept: float | None = None
+    noise: float | None = None

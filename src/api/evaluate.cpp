@@ -3,6 +3,7 @@
 
 #include "api/state.h"
 #include "base/progress.h"
+#include "formats/output.h"
 #include "formats/safetensors.h"
 #include "model/divergence.h"
 
@@ -37,10 +38,6 @@ void check_options(const EvalOptions& options, int least_context, int most_conte
   if (options.max_windows < 0) {
     throw error("--max-windows is {}", options.max_windows)
         .cure("set it to 1 or more, or 0 for all");
-  }
-  std::error_code absent;
-  if (!options.overwrite && fs::file_size(options.save_logits, absent) > 0 && !absent) {
-    throw error("{} exists", options.save_logits).cure("choose another name, or pass --overwrite");
   }
 }
 
@@ -87,6 +84,13 @@ Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
   const auto starts = static_cast<int>(words.start_ids().size());
   const int first_scored = std::max(1, starts);
   check_options(options, first_scored + 1, info().context);
+  std::optional<OutputFile> output;
+  if (!options.save_logits.empty()) {
+    Inputs inputs = state_->source->inputs({options.text_file});
+    if (!options.against.empty())
+      std::ranges::copy(ModelFiles::open(options.against, {}).paths(), std::back_inserter(inputs));
+    output.emplace(options.save_logits, options.overwrite, inputs);
+  }
   const std::vector<TokenId> ids = words.encode(text, false);
   const auto windows = cut_windows(ids, words.start_ids(), options);
   const std::int64_t length = std::ssize(windows.front());
@@ -101,8 +105,8 @@ Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
   }
 
   std::optional<SafetensorsWriter> file;
-  if (!options.save_logits.empty()) {
-    file.emplace(options.save_logits,
+  if (output) {
+    file.emplace(output->path(),
                  std::vector<TensorHeader>{
                      {"input_ids", DType::int64, {std::ssize(windows), length}},
                      {"logits", DType::float32, {std::ssize(windows), length, info().vocab_size}}});
@@ -145,6 +149,7 @@ Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
   if (other) result.against = divergence.result();
   if (other && !std::isfinite(result.against->kl)) throw not_finite_error();
   if (file) file->commit();
+  if (output) output->commit();
   result.loss /= static_cast<double>(result.tokens);
   result.perplexity = std::exp(result.loss);
   return result;

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/shell.h"
+#include "formats/output.h"
 #include "kbit/merge.h"
 #include "model/gguf/weights.h"
 #include "model/merge/merged_model.h"
@@ -14,34 +15,38 @@
 namespace kbit {
 namespace {
 
-/// The GGUF file and its Modelfile.
+/// The names of the GGUF file and its Modelfile.
 struct ExportPaths {
-  ExportPaths(const std::string& output_file, const ExportOptions& options)
+  explicit ExportPaths(const std::string& output_file)
       : gguf(output_file), modelfile(fs::path(gguf).replace_extension(".Modelfile")) {
-    // No input has such a name, so none can be replaced.
     if (gguf.extension() != ".gguf") {
       throw error("the output '{}' does not end in .gguf", output_file)
           .cure("give a file's name, such as model.gguf");
     }
     ollama::Modelfile::check_name(gguf.filename().string());
-    require_free(options);
-  }
-
-  void require_free(const ExportOptions& options) const {
-    std::error_code absent;
-    for (const fs::path& path : {gguf, modelfile}) {
-      if (!fs::exists(path, absent)) continue;
-      if (!fs::is_regular_file(path) || fs::equivalent(path, options.chat_template, absent))
-        throw error("{} is a folder, a device or an input", path.string())
-            .cure("choose another name");
-      if (!options.overwrite && fs::file_size(path) > 0)
-        throw error("{} exists", path.string()).cure("choose another name, or add --overwrite");
-    }
   }
 
   fs::path gguf;
   fs::path modelfile;
 };
+
+/// The context length that the file declares.
+int exported_context(const OpenedModel& opened) {
+  const int most = opened.architecture.spec.max_positions;
+  if (const int asked = opened.options.max_model_len; asked != 0) {
+    if (asked >= 1 && asked <= most) return asked;
+    throw error("--max-model-len is {}, but the model was made for {} positions", asked, most)
+        .cure("set it to {} or less", most);
+  }
+  const int exact = GgufArchitecture::of(opened.plan()).exact_context(opened.architecture.spec);
+  if (exact < most) {
+    log::info(
+        "note: the file declares a context of {} tokens, not the model's {}, since llama.cpp would "
+        "give other answers in a longer one; --max-model-len declares another",
+        exact, most);
+  }
+  return exact;
+}
 
 const GgufFileType& check_export_options(const ExportOptions& options) {
   const char* usual = options.adapter_only ? "f16" : "q8_0";
@@ -68,7 +73,7 @@ void name_base_of_adapter(const OpenedModel& opened, const LoadPlan& loaded,
   std::string options =
       recorded.revision.empty() ? "" : " --revision " + shell_quoted(recorded.revision);
   if (!opened.architecture.quantized) options += recorded.quantization_as_options();
-  log::info("note: the Modelfile needs the base too: kbit export {}{} -o {}",
+  log::info("note: the adapter needs its base too: kbit export {}{} -o {}",
             shell_quoted(recorded.name), options, shell_quoted(base.string()));
 }
 
@@ -78,14 +83,17 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
                          const ExportOptions& options) {
   const Stopwatch clock;
   const GgufFileType& type = check_export_options(options);
-  const ExportPaths paths(output_file, options);
+  const ExportPaths paths(output_file);
   OpenedModel opened(model, options, Policy(options), DefaultQuant::none);
   opened.keep_whole();
   require_adapter(opened, "--adapter-only", options.adapter_only);
   require_adapter(opened, "--into original", is_into_original(options.into));
   // Whatever can be refused is refused before the weights are fetched.
-  if (opened.needs_download()) GgufArchitecture::of(opened.plan());
-  ExportedText text(opened);
+  const Inputs inputs = opened.inputs(options.calibration_data);
+  OutputFile gguf_file(paths.gguf, options.overwrite, inputs);
+  OutputFile ollama_file(paths.modelfile, options.overwrite, inputs);
+  const int context = exported_context(opened);
+  ExportedText text(opened, context);
   ollama::Modelfile modelfile = text.modelfile();
   modelfile.model = paths.gguf.filename().string();
   std::optional<Calibration> calibration;
@@ -123,26 +131,26 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
                                                calibration->budget()));
     }
     weights = std::move(whole);
-    architecture.describe(plan.spec, metadata);
+    architecture.describe(plan.spec, context, metadata);
     text.describe(paths.gguf.stem().string(), metadata);
     for (const auto& [part, tensors] : plan.other_parts)
       log::warning("the {} is left out, so the export reads only text", part);
   }
-  for (const std::string& warning : architecture.warnings(plan.spec)) log::warning("{}", warning);
+  for (const std::string& warning : architecture.warnings(plan.spec, context))
+    log::warning("{}", warning);
 
-  std::error_code reported_below;
-  fs::create_directories(paths.gguf.parent_path(), reported_below);
-  gguf::Writer writer(paths.gguf, metadata, weights->tensors());
-  AtomicFile beside(paths.modelfile);
-  beside.write(modelfile.text());
-  const Drift drift = weights->write(writer, merging.merger);
+  gguf::Writer writer(gguf_file.path(), metadata, weights->tensors());
+  write_file(ollama_file.path(), modelfile.text());
+  const Fidelity fidelity = weights->write(writer, merging.merger);
+  plan.require_unchanged_files();
+  writer.commit();
   // Checked again, since the work may have taken long.
-  paths.require_free(options);
-  writer.commit_with(beside);
-  merging.warn_of(drift, type.is_quantized() ? "a --type with more bits has less, such as f16"
-                                             : "--type f32 avoids it");
-  return {writer.bytes(), drift.ratio(), std::string(type.name), paths.modelfile.string(),
-          clock.seconds()};
+  ollama_file.check_target();
+  gguf_file.commit();
+  ollama_file.commit();
+  merging.warn_if_untrained(fidelity);
+  return {writer.bytes(),  fidelity.drift(), std::string(type.name), paths.modelfile.string(),
+          clock.seconds(), fidelity.kept(),  fidelity.noise()};
 }
 
 }  // namespace kbit

@@ -24,7 +24,7 @@ std::vector<TokenId> sample_chat_ids(const std::optional<text::ChatFormat>& chat
 
 }  // namespace
 
-ExportedText::ExportedText(const OpenedModel& opened)
+ExportedText::ExportedText(const OpenedModel& opened, int context)
     : templates_(chat_templates_with_defaults(opened)) {
   const Repository& repository = opened.repository;
   const text::Dialect dialect = dialect_of(repository);
@@ -32,7 +32,9 @@ ExportedText::ExportedText(const OpenedModel& opened)
   std::optional<text::ChatFormat>& chat = modelfile_.chat;
   chat = text::ChatFormat::load(repository, tokenizer_, opened.options, dialect);
   const int rows = opened.architecture.spec.vocab_size;
-  vocabulary_.emplace(*tokenizer_, rows, sample_chat_ids(chat));
+  const bool takes_plain_text = opened.takes_plain_text();
+  vocabulary_.emplace(*tokenizer_, rows,
+                      takes_plain_text ? std::vector<TokenId>() : sample_chat_ids(chat));
   if (chat && chat->is_built_from_ids()) {
     templates_ = {{"default", dialect.chat_builder.as_template(*tokenizer_)}};
     chat = chat->with_template(templates_["default"]);
@@ -41,6 +43,7 @@ ExportedText::ExportedText(const OpenedModel& opened)
     for (auto& [use, source] : templates_) source = fmt::format("{{{{ ' ' }}}}{{# #}}\n{}", source);
     chat = chat->with_template(templates_.at("default"));
   }
+  if (takes_plain_text) chat.reset();
 
   const text::TokenizerConfig config(repository, dialect);
   if (config.named_tokens().contains("bos_token"))
@@ -57,6 +60,7 @@ ExportedText::ExportedText(const OpenedModel& opened)
     if (tokenizer_->is_special(id)) modelfile_.stop.push_back(vocabulary_->spelling(id));
   }
   modelfile_.sampling = generation.sampling({});
+  modelfile_.context = context;
   if (const int most = generation.max_tokens({}); most != std::numeric_limits<int>::max())
     modelfile_.max_tokens = most;
 }
@@ -69,6 +73,8 @@ void ExportedText::describe(const std::string& name, gguf::Metadata& metadata) {
   metadata.add("general.sampling.top_p", sampling.top_p);
   metadata.add("general.sampling.min_p", sampling.min_p);
   metadata.add("general.sampling.penalty_repeat", sampling.repetition_penalty);
+  if (sampling.repetition_penalty != 1)
+    metadata.add("general.sampling.penalty_last_n", modelfile_.context);
   vocabulary_->describe(bos_, end_ids_, metadata);
   for (const auto& [use, source] : templates_)
     metadata.add(use == "default" ? "tokenizer.chat_template" : "tokenizer.chat_template." + use,

@@ -13,7 +13,8 @@ namespace kbit {
 /// The tokenizer, chat template, stop tokens and sampling of an export. It needs no weights.
 class ExportedText {
  public:
-  explicit ExportedText(const OpenedModel& opened);
+  /// `context` is the length that the file declares.
+  ExportedText(const OpenedModel& opened, int context);
 
   /// Adds them, and the model's name, to a whole model's file.
   void describe(const std::string& name, gguf::Metadata& metadata);

@@ -7,7 +7,7 @@
 #include "api/merging.h"
 #include "base/clock.h"
 #include "base/log.h"
-#include "formats/output_folder.h"
+#include "formats/output.h"
 #include "model/companions.h"
 #include "model/families/dialects.h"
 #include "model/merge/merged_model.h"
@@ -28,24 +28,6 @@ std::optional<DType> check_merge_options(const MergeOptions& options) {
       .cure("choose one of auto, float32, bfloat16, float16");
 }
 
-void protect_merge_inputs(const OpenedModel& opened, const fs::path& folder) {
-  std::error_code absent;
-  const std::string_view cure = "choose another, since merging cannot be undone";
-  const fs::path base = opened.repository.require("config.json").parent_path();
-  if (fs::equivalent(base, folder, absent))
-    throw error("the output folder {} is the base model's own", folder.string()).cure("{}", cure);
-  for (const fs::directory_entry& file : fs::directory_iterator(base, absent)) {
-    if (!file.is_symlink(absent) || !file.is_regular_file(absent)) continue;
-    if (!fs::equivalent(fs::canonical(file, absent).parent_path(), folder, absent)) continue;
-    throw error("the base model's {} is a link into the output folder {}", file.path().string(),
-                folder.string())
-        .cure("{}", cure);
-  }
-  // Even another adapter would then be applied on top of the merged model.
-  if (fs::exists(folder / kAdapterConfigFile, absent))
-    throw error("the output folder {} holds an adapter", folder.string()).cure("choose another");
-}
-
 void require_mergeable(const Merging& merging, const OpenedModel& opened, bool requantize) {
   const std::string& name = opened.repository.name();
   if (requantize && !merging.loaded.quantization) {
@@ -63,7 +45,8 @@ DType choose_merged_dtype(Merging& merging, bool requantize) {
   const DType own = merging.base.dtype.value;
   if (own == DType::float32 || requantize) return own;
   const double drift = estimate_rounding_drift(merging.merger, own);
-  if (drift <= kLargeDrift / 2) return own;
+  constexpr double kMostDrift = 0.25;
+  if (drift <= kMostDrift) return own;
   log::info(
       "note: writing float32, since the update is so small that {0} would have a drift of about "
       "{1:.2g}; --output-dtype {0} takes half the room",
@@ -74,13 +57,6 @@ DType choose_merged_dtype(Merging& merging, bool requantize) {
 LoadPlan stored_as(LoadPlan plan, DType dtype, bool requantize) {
   plan.dtype.value = dtype;
   if (!requantize) plan.quantization.reset();
-  // Without the data, the search comes nearest to a calibrated base.
-  if (requantize && plan.quantization->encoder == Encoder::calibrated) {
-    log::warning(
-        "the adapted matrices lose their calibration; to keep it, merge without "
-        "--requantize, and then use `kbit quantize --calibration-data`");
-    plan.quantization->encoder = Encoder::search;
-  }
   // Dequantized, a head no longer equals its embedding.
   if (!plan.saves_tied()) plan.modules.front().tied = plan.modules.back().tied = false;
   for (ModulePlan& module : plan.modules) {
@@ -89,6 +65,17 @@ LoadPlan stored_as(LoadPlan plan, DType dtype, bool requantize) {
       module.format.storage = storage_of(module.dtype);
   }
   return plan;
+}
+
+/// The keys outlive quantizing, so that an adapter can tell this model from its base.
+Config marked_as_merged(const OpenedModel& opened) {
+  Json json = opened.config.json();
+  json[kMergedKey] = true;
+  json[kMergedAdaptersKey] = opened.architecture.merged_adapters;
+  if (opened.adapter_plan) json[kMergedAdaptersKey].push_back(opened.adapter_plan->digest());
+  json.erase(kPlainTextKey);
+  if (opened.takes_plain_text()) json[kPlainTextKey] = true;
+  return {std::move(json), opened.config.origin()};
 }
 
 void save_chat_templates(const OpenedModel& opened, const fs::path& folder) {
@@ -114,7 +101,7 @@ void save_end_ids(const OpenedModel& opened, const fs::path& folder) {
   const auto listed = own.get<std::vector<int>>("eos_token_id").value_or(std::vector<int>());
   if (std::ranges::all_of(all, [&](TokenId id) { return std::ranges::count(listed, id) > 0; }))
     return;
-  Json json = fs::exists(path) ? own.json() : Json::object();
+  Json json = fs::exists(path) ? own.json() : generation_keys_in(opened.config);
   json["eos_token_id"] = all;
   write_json_file(path, json);
 }
@@ -135,29 +122,27 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   const Stopwatch clock;
   const std::optional<DType> asked = check_merge_options(options);
   const bool into_original = is_into_original(options.into);
-  OpenedModel opened(model, options, Policy(options));
+  OpenedModel opened(model, options, Policy(options),
+                     options.requantize ? DefaultQuant::nf4 : DefaultQuant::none);
   opened.keep_whole();
   if (options.requantize && !opened.adapter) {
     throw error("--requantize is for merging an adapter, and {} has none", model)
         .cure("use `kbit quantize`");
   }
   require_adapter(opened, "--into original", into_original);
-  protect_merge_inputs(opened, output_dir);
-  OutputFolder output(output_dir, options.overwrite);
+  require_no_adapter_in(output_dir);
+  OutputFolder output(output_dir, options.overwrite, opened.inputs());
   save_text_files(opened, output.path());
 
-  Merging merging(opened, into_original);
+  // Nothing says that such an adapter was trained on quantized weights.
+  const bool takes_base_as_stored = options.requantize && !opened.adapter_base.weights &&
+                                    !opened.architecture.quantized &&
+                                    Policy(options).default_to_none();
+  Merging merging(opened, into_original || takes_base_as_stored);
   require_mergeable(merging, opened, options.requantize);
-  if (!opened.adapter && merging.base.quantization && !opened.architecture.quantized &&
-      options.quant.empty()) {
-    log::warning(
-        "{} has no adapter and is not quantized, so this writes what 4 bits leave of its weights; "
-        "--quant none keeps them",
-        model);
-  }
   const DType dtype = asked ? *asked : choose_merged_dtype(merging, options.requantize);
   const MergedModel merged(
-      opened.config, opened.repository,
+      marked_as_merged(opened), opened.repository,
       stored_as(options.requantize ? merging.loaded : merging.base, dtype, options.requantize),
       merging.merger.updates());
 
@@ -167,9 +152,10 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   // Last, since it is what marks a folder as a model.
   save_config(merged.plan, merged.config, output.path());
   output.commit();
-  merging.warn_of(reader.drift(), options.requantize ? "without --requantize it is far less"
-                                                     : "--output-dtype float32 avoids it");
-  return {bytes, reader.drift().ratio(), std::string(name_of(dtype)), clock.seconds()};
+  const Fidelity& fidelity = reader.fidelity();
+  merging.warn_if_untrained(fidelity);
+  return {bytes,           fidelity.drift(), std::string(name_of(dtype)),
+          clock.seconds(), fidelity.kept(),  fidelity.noise()};
 }
 
 }  // namespace kbit

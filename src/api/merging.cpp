@@ -18,18 +18,12 @@ LoadPlan plan_with_headers(OpenedModel& opened) {
   log_warnings(plan);
   if (opened.policy.dummy_weights())
     log::warning("--load-format dummy writes random weights, which are good only for benchmarks");
-  if (opened.adapter && !opened.adapter_base.weights && !opened.architecture.quantized &&
-      opened.options.quant.empty()) {
-    log::warning(
-        "the adapter does not record how its base was quantized, so --quant {} is assumed; give "
-        "the --quant that it was trained with",
-        plan.quantization ? name_of(plan.quantization->storage) : "none");
-  }
   return plan;
 }
 
-LoadPlan plan_as_trained(const OpenedModel& opened, const LoadPlan& loaded) {
-  if (!opened.adapter_base.weights || opened.policy.dummy_weights()) return loaded;
+LoadPlan plan_as_trained(const OpenedModel& opened, const LoadPlan& loaded, const LoadPlan& base) {
+  if (!opened.adapter_base.weights || opened.policy.dummy_weights())
+    return opened.options.quant.empty() ? base : loaded;
   return opened.plan(Policy(*opened.adapter_base.weights));
 }
 
@@ -61,24 +55,14 @@ void require_adapter(const OpenedModel& opened, std::string_view option, bool is
 
 Merging::Merging(OpenedModel& opened, bool into_original)
     : loaded(plan_with_headers(opened)),
-      trained_on(plan_as_trained(opened, loaded)),
       base(into_original ? plan_of_original(opened) : loaded),
+      trained_on(plan_as_trained(opened, loaded, base)),
       adapter(opened.adapter_plan ? &*opened.adapter_plan : nullptr),
       merger(base, trained_on, adapter, *opened.backend, opened.host_threads()) {}
 
-void Merging::warn_of(const Drift& drift, std::string_view cure) const {
-  if (adapter != nullptr && drift.update == 0)
+void Merging::warn_if_untrained(const Fidelity& fidelity) const {
+  if (adapter != nullptr && fidelity.update == 0)
     log::warning("the adapter changes no matrix, as if it had not been trained");
-  if (drift.ratio() <= kLargeDrift) return;
-  const bool is_same_base = std::ranges::equal(
-      base.modules, trained_on.modules,
-      [](const ModulePlan& a, const ModulePlan& b) { return a.has_weights_of(b); });
-  log::warning(
-      "the drift is {:.3g}: the weights miss base plus adapter by that many times what the adapter "
-      "changed, so answers may differ; {}",
-      drift.ratio(),
-      is_same_base ? cure
-                   : "without --into and --quant, the base is the one that it was trained on");
 }
 
 std::map<std::string, std::string> chat_templates_with_defaults(const OpenedModel& opened) {

@@ -21,15 +21,14 @@ void require_adapter(const OpenedModel& opened, std::string_view option, bool is
 struct Merging {
   Merging(OpenedModel& opened, bool into_original);
 
-  /// Warns of a large drift. `cure` says how to store the weights more finely.
-  void warn_of(const Drift& drift, std::string_view cure) const;
+  void warn_if_untrained(const Fidelity& fidelity) const;
 
   /// The model as kbit would run it.
   LoadPlan loaded;
-  /// The same, unless the options ask for another base than the adapter records.
-  LoadPlan trained_on;
   /// What the adapter is added to.
   LoadPlan base;
+  /// The base that the adapter records, or else the one that it is added to.
+  LoadPlan trained_on;
   const AdapterPlan* adapter;
   Merger merger;
 };

@@ -71,6 +71,17 @@ void refuse_unfinished_run(const fs::path& folder) {
 
 }  // namespace
 
+void require_no_adapter_in(const fs::path& folder) {
+  std::error_code absent;
+  if (folder.empty() || !fs::exists(folder / kAdapterConfigFile, absent)) return;
+  throw error("the output folder {} holds an adapter", folder.string()).cure("choose another");
+}
+
+std::vector<fs::path> ModelFiles::paths() const {
+  // The adapter overlays the base.
+  return repository.local_paths();
+}
+
 ModelFiles ModelFiles::with_adapter(const Repository& base, const std::string& adapter) {
   const Repository opened = open_adapter(adapter);
   return {adapter, with_text_files_of(opened, base), opened};
@@ -89,7 +100,8 @@ ModelFiles ModelFiles::open(const std::string& model, const TokenizerOptions& op
         .cure("give their base as MODEL, or drop --adapter");
   }
   const Repository adapter = options.adapter.empty() ? given : open_adapter(options.adapter);
-  return {model, with_text_files_of(adapter, is_base ? given : open_base_of(adapter)), adapter};
+  return {model, with_text_files_of(adapter, is_base ? given : open_base_of(adapter)), adapter,
+          options.adapter.empty() ? BaseChoice::adapters : BaseChoice::users};
 }
 
 }  // namespace kbit

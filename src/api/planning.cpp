@@ -24,6 +24,12 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given, Pol
       architecture(config, &repository),
       adapter_base(adapter ? AdapterBase::read(*adapter) : AdapterBase()),
       given_template_kwargs_(given.chat_template_kwargs) {
+  if (adapter) resizing = Resizing::of(*adapter, architecture);
+  if (resizing) {
+    config = resizing->applied_to(config);
+    architecture.spec = architecture.family.spec_of(config, &repository);
+  }
+  round_as(adapter_base);
   if (adapter_base.weights) {
     options = adapter_base.as_defaults_for(given);
     policy = Policy(options);
@@ -35,10 +41,15 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given, Pol
   }
   for (const std::string& note : policy.notes()) log::info("note: {}", note);
   // An adapter for another model is refused before that model is fetched.
-  if (adapter && needs_download()) adapter_plan = AdapterPlan::saved(plan(), *adapter);
+  if (adapter && needs_download()) adapter_plan = checked_adapter(*this, plan());
 }
 
 OpenedModel OpenedModel::with_other_adapter(const std::string& path) const {
+  if (resizing) {
+    throw error("the adapter {} has resized its base's vocabulary, so no other can share that base",
+                resizing->adapter().name())
+        .cure("load the base by itself");
+  }
   OpenedModel other = *this;
   const Repository base = repository.underneath().value_or(repository);
   static_cast<ModelFiles&>(other) =
@@ -64,7 +75,9 @@ void OpenedModel::start_ranks() {
 }
 
 std::unique_ptr<Decoder> OpenedModel::load_decoder(const LoadPlan& plan, Backend& device) const {
-  if (crew) return crew->load(repository, config, plan, policy.dummy_weights(), device);
+  if (crew)
+    return crew->load(repository, resizing ? &resizing->adapter() : nullptr, config, plan,
+                      policy.dummy_weights(), device);
   const auto is_decoded = [](const ModulePlan& module) { return module.format.decoded; };
   const bool can_share = loaded != nullptr && std::ranges::none_of(plan.modules, is_decoded);
   return std::make_unique<Decoder>(plan.spec,
@@ -79,16 +92,39 @@ bool OpenedModel::needs_download() const {
 void OpenedModel::read_headers() {
   if (loaded != nullptr) return;
   if (!policy.dummy_weights()) tensors = read_weights(repository);
+  if (tensors && resizing) resizing->apply_to(*tensors);
   plan_adapter();
 }
 
 void OpenedModel::plan_adapter() {
   if (!adapter) return;
   adapter_plan.reset();
-  const LoadPlan base = plan();
-  adapter_plan = AdapterPlan::saved(base, *adapter);
-  for (std::string& difference : adapter_base.differences_from(as_base(base)))
-    adapter_plan->warnings.push_back(std::move(difference));
+  adapter_plan = checked_adapter(*this, plan());
+}
+
+AdapterPlan OpenedModel::checked_adapter(const ModelFiles& files, const LoadPlan& base) const {
+  AdapterPlan checked = AdapterPlan::saved(base, *files.adapter);
+  const BaseCheck check{as_base(base), repository};
+  for (std::string& warning : check.run(*files.adapter, checked, files.base_choice))
+    checked.warnings.push_back(std::move(warning));
+  return checked;
+}
+
+void OpenedModel::round_as(const AdapterBase& base) {
+  if (base.rounds_to_nearest &&
+      architecture.merged_adapters == std::vector<std::string>{kUnknownAdapter})
+    architecture.keeps_update = false;
+}
+
+bool OpenedModel::takes_plain_text() const {
+  return adapter ? adapter_base.is_for_plain_text : config.flag(kPlainTextKey);
+}
+
+Inputs OpenedModel::inputs(const std::vector<std::string>& others) const {
+  Inputs all = paths();
+  all.insert(all.end(), others.begin(), others.end());
+  all.insert(all.end(), {options.chat_template, options.quantization_config});
+  return all;
 }
 
 LoadPlan OpenedModel::plan(const Policy& under) const {
@@ -156,17 +192,20 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
           .adapter_parameters = std::reduce(sizes.begin(), sizes.end()),
           .memory_bytes = memory.weights,
           .context = memory.fitting_context,
-          .vocab_size = plan.spec.vocab_size};
+          .vocab_size = plan.spec.vocab_size,
+          .takes_plain_text = takes_plain_text()};
 }
 
 AdapterBase OpenedModel::as_base(const LoadPlan& plan) const {
   const std::optional<std::string> commit = repository.commit();
-  return {commit ? repository.name() : fs::canonical(repository.name()).string(),
-          commit.value_or(""),
-          policy.weight_options(plan.quantization),
-          options.chat_template_kwargs,
-          fingerprint_of(plan, architecture.is_merged),
-          plan.quantization.value_or(Quantization()).encoder};
+  return {
+      commit ? repository.name() : fs::canonical(repository.name()).string(),
+      commit.value_or(""),
+      policy.weight_options(plan.quantization),
+      options.chat_template_kwargs,
+      Fingerprint::of(config, architecture, plan, resizing.has_value()),
+      plan.quantization.value_or(Quantization()).encoder,
+      /*rounds_to_nearest=*/!architecture.merged_adapters.empty() && !architecture.keeps_update};
 }
 
 void log_warnings(const LoadPlan& plan) {

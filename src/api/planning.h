@@ -7,8 +7,10 @@
 
 #include "api/model_files.h"
 #include "api/ranks/crew.h"
+#include "formats/output.h"
 #include "kbit/checkpoint.h"
 #include "model/adapter/peft_adapter.h"
+#include "model/adapter/resizing.h"
 #include "model/generation_config.h"
 #include "model/plan.h"
 
@@ -51,12 +53,22 @@ struct OpenedModel : ModelFiles {
   ModelInfo describe(const LoadPlan& plan, const MemoryEstimate& memory) const;
   /// What an adapter that is trained on the plan should record.
   AdapterBase as_base(const LoadPlan& plan) const;
+  /// Plans a saved adapter for `base`, a plan of this model, and checks it against that base.
+  AdapterPlan checked_adapter(const ModelFiles& files, const LoadPlan& base) const;
+  /// Quantizes a merged base as it was quantized for the adapter that recorded `base`.
+  void round_as(const AdapterBase& base);
+  /// Whether the fine-tune, an adapter or a merged one, was trained on plain text alone.
+  bool takes_plain_text() const;
+  /// The files that a command on this model reads, with `others`.
+  Inputs inputs(const std::vector<std::string>& others = {}) const;
 
   /// Those given, with an adapter's defaults.
   LoadOptions options;
   Policy policy;
   std::shared_ptr<Backend> backend;
   Config config;
+  /// Present if the adapter changes the vocabulary's size. The base is then the resized one.
+  std::optional<Resizing> resizing;
   Architecture architecture;
   std::optional<TensorIndex> tensors;
   /// Empty without an adapter.

@@ -6,7 +6,7 @@
 #include "api/calibration.h"
 #include "base/clock.h"
 #include "base/log.h"
-#include "formats/output_folder.h"
+#include "formats/output.h"
 #include "kbit/checkpoint.h"
 #include "model/companions.h"
 #include "model/saver.h"
@@ -16,13 +16,7 @@
 namespace kbit {
 namespace {
 
-void check_saving(const std::string& model, const std::string& output_dir,
-                  const QuantizeOptions& options) {
-  std::error_code absent;
-  if (fs::equivalent(model, output_dir, absent)) {
-    throw error("the output folder {} is the model's own", output_dir)
-        .cure("choose another, since quantizing cannot be undone");
-  }
+void check_saving(const QuantizeOptions& options) {
   if (options.max_shard_size == 0)
     throw error("--max-shard-size is 0").cure("give a size, such as 2GB");
   if (!options.chat_template_kwargs.empty()) {
@@ -83,7 +77,7 @@ void require_calibratable(const LoadPlan& plan, const OpenedModel& opened) {
 QuantizeResult quantize(const std::string& model, const std::string& output_dir,
                         const QuantizeOptions& options) {
   const Stopwatch clock;
-  check_saving(model, output_dir, options);
+  check_saving(options);
   OpenedModel opened(model, options, Policy(options), DefaultQuant::nf4);
   opened.keep_whole();
   if (opened.adapter) {
@@ -93,7 +87,8 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
             "quantize its base, and give the adapter with --adapter when running that; or use "
             "`kbit merge --requantize`");
   }
-  OutputFolder output(output_dir, options.overwrite);
+  require_no_adapter_in(output_dir);
+  OutputFolder output(output_dir, options.overwrite, opened.inputs(options.calibration_data));
   const bool calibrates = !options.calibration_data.empty();
   const auto checked_plan = [&] {
     LoadPlan plan = opened.plan();

@@ -137,7 +137,8 @@ Service::State::State(const std::string& name, const ServeOptions& given)
   dispatcher = std::make_unique<Dispatcher>(*base->engine, base->limits.batch.pages,
                                             options.max_num_seqs + options.max_queued_seqs);
   for (Candidate& candidate : candidates) models.push_back(load(std::move(candidate)));
-  models.insert(models.begin() + (first.adapter ? 1 : 0), own);
+  // A base that its adapter has resized is no longer the model of that name.
+  if (!opened.resizing) models.insert(models.begin() + (first.adapter ? 1 : 0), own);
   base->info.load_seconds = clock.seconds();
 }
 

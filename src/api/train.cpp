@@ -2,12 +2,16 @@
 
 #include <algorithm>
 
+#include <fmt/ranges.h>
+
+#include "api/adapter_writer.h"
 #include "api/state.h"
 #include "api/train_held_out.h"
 #include "api/train_messages.h"
 #include "api/train_output.h"
 #include "api/train_settings.h"
 #include "base/clock.h"
+#include "base/interrupt.h"
 #include "base/log.h"
 #include "train/tensorboard.h"
 
@@ -30,12 +34,22 @@ void require_same_past(const train::RunState& state, const train::Course& course
           "with --adapter");
 }
 
+void require_same_base(const AdapterBase& first, const OpenedModel& opened, const LoadPlan& model,
+                       const fs::path& checkpoint) {
+  const std::vector<std::string> changes =
+      first.fingerprint.changes_in(opened.as_base(model).fingerprint, opened.repository);
+  if (changes.empty()) return;
+  throw error("{} has changed since {} was saved: {}", opened.repository.name(),
+              checkpoint.string(), fmt::join(changes, "; "))
+      .cure("restore it, or start a new run from the checkpoint with --adapter");
+}
+
 /// Gives the step that `adapter` is then of.
 std::int64_t restore_best(PeftAdapter& adapter, const train::RunState& state,
-                          const TrainOptions& options, const std::optional<fs::path>& resumed) {
+                          const fs::path& run_folder, const std::optional<fs::path>& resumed) {
   if (state.best_step == 0 || state.best_step == state.step) return state.step;
   const std::string name = train::checkpoint_name(state.best_step);
-  fs::path best = fs::path(options.output_dir) / name;
+  fs::path best = run_folder / name;
   if (resumed && !fs::exists(best)) best = *resumed / ".." / name;
   if (const std::optional<std::string> fault = train::checkpoint_fault(best)) {
     log::warning("the best checkpoint, {}, cannot be used ({}), so the last adapter is written",
@@ -68,7 +82,11 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   const Stopwatch clock;
   const train::OptimizerRecipe recipe(given);
   opened.data_parallel_size = given.data_parallel_size;
-  const std::optional<fs::path> checkpoint = check_training_output(opened, given);
+  TrainingOutput output(opened, given);
+  const std::optional<fs::path>& checkpoint = output.resumed();
+  const AdapterBase first_base =
+      checkpoint ? AdapterBase::read(Repository::open(*checkpoint)) : AdapterBase();
+  opened.round_as(first_base);
   train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
   const TrainOptions options = as_first_understood(given, state);
   const train::ModelText text = read_model_text(opened);
@@ -87,10 +105,12 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
     require_training_fit(TrainingPlan(opened, options, recipe, needs).memory);
   }
   opened.read_headers();
-  const TrainingPlan plan(opened, options, recipe, needs);
+  const TrainingPlan plan(opened, options, recipe, needs,
+                          tokens_to_train(opened, options, text, course.data, checkpoint));
   const train::Settings settings = settings_in_force(opened, plan, options, recipe, course.data);
   if (checkpoint) {
     state.require_settings(settings, *checkpoint);
+    require_same_base(first_base, opened, plan.model, *checkpoint);
     require_same_past(state, course, schedule_options(options, recipe.learning_rate), *checkpoint);
     log::info("resuming from {}", checkpoint->string());
     if (plan.limits.tokens < needs.tokens && plan.memory.fits()) {
@@ -105,7 +125,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   announce(opened, options, plan, text, course, settings);
   require_training_fit(plan.memory);
 
-  const train::Checkpoints checkpoints(options.output_dir, course.timetable.checkpoint_limit());
+  const train::Checkpoints& checkpoints = output.start(course.timetable.checkpoint_limit());
   const AdapterWriter writer(opened, plan.model, options, text, course.data);
   TrainingRig rig(opened, plan, recipe, options);
   std::optional<train::EventFile> events;
@@ -125,8 +145,9 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
       {*rig.decoder, rig.adapter, *rig.learner, rig.optimizer, plan.limits, save, sample, report},
       checkpoints, std::move(state));
   if (checkpoint) trainer.restore(*checkpoint);
-  clear_earlier_run(checkpoints, checkpoint);
-  save_held_out_rows(options, course.data);
+  output.reserve([&](const fs::path& folder) { writer.write_whole(rig.adapter, folder); },
+                 course.batches.steps());
+  save_held_out_rows(opened, options, course.data);
   if (options.report_to == "tensorboard") {
     events.emplace(options.output_dir);
     for (const LogEntry& entry : trainer.state().history) events->add(entry);
@@ -135,11 +156,15 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   log_samples("the data's answer", samples.references());
   trainer.run();
 
-  const std::int64_t step = options.load_best_model_at_end
-                                ? restore_best(rig.adapter, trainer.state(), options, checkpoint)
-                                : trainer.state().step;
-  writer.publish(rig.adapter, trainer.state(), options.output_dir,
-                 {.command = options.command, .step = step});
+  // The work is done, and only saving it is left.
+  const InterruptHold hold;
+  const std::int64_t step =
+      options.load_best_model_at_end
+          ? restore_best(rig.adapter, trainer.state(), checkpoints.folder(), checkpoint)
+          : trainer.state().step;
+  output.publish([&](const fs::path& folder) {
+    writer.finish(rig.adapter, trainer.state(), folder, {.command = options.command, .step = step});
+  });
   TrainResult result = result_of(trainer, step);
   judge_result(result, trainer.state());
   result.memory = plan.memory;

@@ -79,13 +79,12 @@ void check_held_out_file(const OpenedModel& opened, const TrainOptions& options,
   if (!options.overwrite) throw refusal("exists").cure("choose another, or add --overwrite");
 }
 
-void save_held_out_rows(const TrainOptions& options, const train::TrainingData& data) {
+void save_held_out_rows(const OpenedModel& opened, const TrainOptions& options,
+                        const train::TrainingData& data) {
   if (options.save_held_out.empty()) return;
-  const fs::path file = fs::absolute(options.save_held_out);
-  // If the folder cannot be made, writing says why.
-  std::error_code ignored;
-  fs::create_directories(file.parent_path(), ignored);
-  write_file(file, data.held_out_rows);
+  OutputFile output(options.save_held_out, /*overwrite=*/true, training_inputs(opened, options));
+  write_file(output.path(), data.held_out_rows);
+  output.commit();
 }
 
 void narrow_to_held_out(OpenedModel& opened, const RowOptions& given, train::DataOptions& sources) {

@@ -9,7 +9,8 @@ namespace kbit {
 void check_held_out_file(const OpenedModel& opened, const TrainOptions& options,
                          const train::TrainingData& data);
 /// Writes that file, if it is asked for.
-void save_held_out_rows(const TrainOptions& options, const train::TrainingData& data);
+void save_held_out_rows(const OpenedModel& opened, const TrainOptions& options,
+                        const train::TrainingData& data);
 
 /// Makes `sources` read only the rows that the adapter's run held out, as that run read them. Call
 /// it before `read_model_text`.

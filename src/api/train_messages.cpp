@@ -11,7 +11,6 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "train/untrained_tokens.h"
 
 namespace kbit {
 namespace {
@@ -24,21 +23,15 @@ bool has_lora_options(const TrainOptions& o) {
          o.use_dora;
 }
 
-void warn_of_untrained_tokens(const TrainingPlan& plan, const train::ModelText& text,
-                              const train::TrainingData& data) {
-  const ModulePlan& embedding = plan.model.modules.front();
-  if (plan.adapter.adapts(embedding.spec.id)) return;
-  std::vector<std::string> names;
-  for (const TokenId id : train::untrained_tokens(embedding, data.special_ids)) {
-    names.emplace_back(text.tokenizer->spelling(id));
+void name_trained_tokens(const AdapterPlan& adapter, const text::Tokenizer& tokenizer) {
+  for (const AdapterTensor& tensor : adapter.tensors) {
+    std::vector<std::string> names;
+    names.reserve(tensor.tokens.size());
+    for (const TokenId id : tensor.tokens) names.emplace_back(tokenizer.spelling(id));
+    if (names.empty()) continue;
+    log::info("tokens: also training the rows of {} in {}, which the base has not learned",
+              first_few(names), tensor.site.path);
   }
-  if (names.empty()) return;
-  const auto short_name = [](const ModulePlan& m) { return m.path.substr(m.path.rfind('.') + 1); };
-  log::warning(
-      "the data uses tokens that this model was never trained on, as their embeddings are zero: "
-      "{}. An adapter on the layers cannot learn them; add --lora-modules-to-save {} {}, or start "
-      "from a chat model",
-      first_few(names), short_name(embedding), short_name(plan.model.modules.back()));
 }
 
 void warn_of_idle_schedule(const TrainOptions& options, const train::Course& course) {
@@ -101,7 +94,7 @@ void announce(const OpenedModel& opened, const TrainOptions& options, const Trai
               plan.model.ranks, opened.data_parallel_size);
   }
   log::info("memory: {}", train::describe(plan.memory));
-  warn_of_untrained_tokens(plan, text, course.data);
+  name_trained_tokens(plan.adapter, *text.tokenizer);
 }
 
 void log_samples(std::string_view label, std::span<const std::string> texts) {

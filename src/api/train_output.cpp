@@ -1,16 +1,18 @@
 #include "api/train_output.h"
 
 #include <algorithm>
-
-#include <nlohmann/json.hpp>
+#include <utility>
 
 #include "base/log.h"
-#include "formats/output_folder.h"
-#include "model/companions.h"
-#include "train/tensorboard.h"
+#include "train/data_record.h"
+#include "train/run_state.h"
 
 namespace kbit {
 namespace {
+
+constexpr const char* kNextRun = "next-run";
+/// A file that holds the place of the log and the card.
+constexpr const char* kSpareRoom = "spare-room";
 
 /// Whether `folder` has the copy of its held-out rows that kbit once wrote. A file of that name
 /// beside a data record is the user's.
@@ -25,16 +27,69 @@ bool is_checkpoint_of(const fs::path& checkpoint, const fs::path& folder) {
   return fs::equivalent(checkpoint / "..", folder, absent);
 }
 
-/// The model's own, but also ending answers at `--eos-token`. Empty if it does so already.
-std::string generation_config_for(const Repository& repository, const train::ModelText& text,
-                                  const std::string& eos_token) {
-  const std::optional<TokenId> id = text.tokenizer->id_of(eos_token);
-  if (eos_token.empty() || !id || std::ranges::count(text.end_ids, *id) > 0) return {};
-  const std::optional<fs::path> own = repository.find("generation_config.json");
-  Json config = own ? read_json_object(*own) : Json::object();
-  config["eos_token_id"] = text.end_ids;
-  config["eos_token_id"].push_back(*id);
-  return config.dump(2) + "\n";
+/// Those of an adapter that kbit trained, beside what any adapter has.
+std::set<std::string> report_files(const fs::path& folder) {
+  std::set<std::string> names{"README.md", "loss.svg", train::kTrainerStateFile,
+                              train::kDataRecordFile};
+  if (has_old_held_out_rows(folder)) names.insert(train::kOldHeldOutFile);
+  return names;
+}
+
+/// Whether the entry belongs to an unfinished run in `next-run`.
+bool is_part_of_run(const fs::directory_entry& entry) {
+  const std::string name = entry.path().filename();
+  return name.starts_with("checkpoint-") || name.starts_with(train::kTrainerStateFile);
+}
+
+std::optional<fs::path> newest_checkpoint(const fs::path& folder, bool overwrite) {
+  const fs::path next = folder / kNextRun;
+  // A run that was to replace the folder's has no use for that one's checkpoints.
+  if (!train::checkpoint_names(next).empty() || (overwrite && fs::exists(next)))
+    return train::find_checkpoint(next);
+  return train::find_checkpoint(folder);
+}
+
+/// Where file systems have no hard links, it is a real copy.
+void link_checkpoint(const fs::path& from, const fs::path& to) {
+  std::error_code failure;
+  fs::copy(from, to, fs::copy_options::recursive | fs::copy_options::create_hard_links, failure);
+  if (!failure) return;
+  fs::remove_all(to);
+  fs::copy(from, to, fs::copy_options::recursive, failure);
+  if (!failure) return;
+  fs::remove_all(to);
+  log::warning("{} was not kept: {}", from.filename().string(), failure.message());
+}
+
+CurableError refusal_of(const fs::path& folder, std::string_view reason) {
+  return error("the output folder {} {}", folder.string(), reason);
+}
+
+fs::path usable_folder(const OpenedModel& opened, const TrainOptions& options) {
+  if (options.save_total_limit.value_or(0) < 0)
+    throw error("--save-total-limit is {}", *options.save_total_limit).cure("set it to 0 or more");
+  fs::path folder = options.output_dir;
+  if (folder.empty()) throw error("there is nowhere to write").cure("give an output folder");
+  if (fs::exists(folder) && !fs::is_directory(folder)) {
+    throw refusal_of(folder, "exists and is not a folder").cure("choose another");
+  }
+  if (fs::exists(folder / "config.json")) {
+    throw refusal_of(folder, "holds a model (config.json)").cure("choose another for the adapter");
+  }
+  if (opened.adapter && lies_within(opened.adapter->name(), folder)) {
+    throw refusal_of(folder, "holds the adapter to start from")
+        .cure(
+            "choose another; to go on with that run, repeat its command with "
+            "--resume-from-checkpoint");
+  }
+  train::require_own_checkpoints(folder);
+  const fs::path next = folder / kNextRun;
+  if (fs::exists(next) &&
+      (!fs::is_directory(next) || !std::all_of(fs::directory_iterator(next), {}, is_part_of_run))) {
+    throw refusal_of(folder, "holds something named next-run, where kbit keeps an unfinished run")
+        .cure("move it away, or choose another output folder");
+  }
+  return folder;
 }
 
 }  // namespace
@@ -46,53 +101,34 @@ bool lies_within(const fs::path& path, const fs::path& folder) {
   return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
 }
 
+Inputs training_inputs(const OpenedModel& opened, const TrainOptions& options) {
+  Inputs inputs = opened.inputs(options.data);
+  inputs.insert(inputs.end(), options.eval_data.begin(), options.eval_data.end());
+  return inputs;
+}
+
 std::optional<fs::path> check_training_output(const OpenedModel& opened,
                                               const TrainOptions& options) {
-  if (options.save_total_limit.value_or(0) < 0)
-    throw error("--save-total-limit is {}", *options.save_total_limit).cure("set it to 0 or more");
-  const fs::path folder = options.output_dir;
-  const auto refusal = [&](std::string_view reason) {
-    return error("the output folder {} {}", options.output_dir, reason);
-  };
-  if (folder.empty()) throw error("there is nowhere to write").cure("give an output folder");
-  if (fs::exists(folder) && !fs::is_directory(folder)) {
-    throw refusal("exists and is not a folder").cure("choose another");
-  }
-  if (fs::exists(folder / "config.json")) {
-    throw refusal("holds a model (config.json)").cure("choose another for the adapter");
-  }
-  if (opened.adapter && lies_within(opened.adapter->name(), folder)) {
-    throw refusal("holds the adapter to start from")
-        .cure(
-            "choose another; to go on with that run, repeat its command with "
-            "--resume-from-checkpoint");
-  }
-  train::require_own_checkpoints(folder);
-  for (const auto* paths : {&options.data, &options.eval_data}) {
-    for (const std::string& path : *paths) {
-      if (!has_old_held_out_rows(folder) || !lies_within(path, folder / train::kOldHeldOutFile))
-        continue;
-      throw refusal("has " + path + ", which the run would remove")
-          .cure("give a copy of that file");
-    }
-  }
-
+  const fs::path folder = usable_folder(opened, options);
+  const fs::path next = folder / kNextRun;
   std::optional<fs::path> found;
   if (const std::optional<std::string>& named = options.resume_from_checkpoint) {
-    found = train::find_checkpoint(named->empty() ? folder : fs::path(*named));
+    found = newest_checkpoint(named->empty() ? folder : fs::path(*named), options.overwrite);
     if (!found && !named->empty()) {
       throw error("there is no checkpoint in {}", *named)
           .cure("give --resume-from-checkpoint a run's folder, or a checkpoint-N inside it");
     }
   }
-  const bool continues = found && is_checkpoint_of(*found, folder);
+  const bool continues =
+      found && (is_checkpoint_of(*found, folder) || is_checkpoint_of(*found, next));
+  if (continues) train::require_known_versions(*found / "..");
   if (!continues && !options.overwrite && !train::holds_no_results(folder)) {
     if (!options.resume_from_checkpoint) {
-      throw refusal("exists and is not empty")
+      throw refusal_of(folder, "exists and is not empty")
           .cure("choose another, or add --overwrite or --resume-from-checkpoint");
     }
-    throw refusal(found ? "is not empty, and the checkpoint is another folder's"
-                        : "is not empty, but has no checkpoint to resume from")
+    throw refusal_of(folder, found ? "is not empty, and the checkpoint is another folder's"
+                                   : "is not empty, but has no checkpoint to resume from")
         .cure("choose another, or add --overwrite");
   }
   if (options.resume_from_checkpoint && !found)
@@ -101,62 +137,60 @@ std::optional<fs::path> check_training_output(const OpenedModel& opened,
   return found;
 }
 
-void clear_earlier_run(const train::Checkpoints& checkpoints,
-                       const std::optional<fs::path>& resumed) {
-  const fs::path& folder = checkpoints.folder();
-  if (has_old_held_out_rows(folder)) fs::remove(folder / train::kOldHeldOutFile);
-  if (resumed && is_checkpoint_of(*resumed, folder)) return;
-  // The first is what marks a folder as an adapter.
-  for (const char* file :
-       {kAdapterConfigFile, kAdapterWeightsFile, train::kTrainerStateFile, train::kDataRecordFile})
-    fs::remove(folder / file);
-  checkpoints.remove_all();
-  train::EventFile::remove_all(folder);
+TrainingOutput::TrainingOutput(const OpenedModel& opened, const TrainOptions& options)
+    : folder_(usable_folder(opened, options)),
+      output_(folder_, /*overwrite=*/true, training_inputs(opened, options), report_files(folder_)),
+      resumed_(check_training_output(opened, options)),
+      logs_events_(options.report_to == "tensorboard") {
+  const bool holds_a_run = fs::exists(folder_ / kAdapterConfigFile) ||
+                           !train::checkpoint_names(folder_).empty() ||
+                           fs::exists(folder_ / kNextRun);
+  const bool continues_it = resumed_ && is_checkpoint_of(*resumed_, folder_);
+  run_folder_ = holds_a_run && !continues_it ? folder_ / kNextRun : folder_;
 }
 
-AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
-                             const TrainOptions& options, const train::ModelText& text,
-                             const train::TrainingData& data)
-    : repository_(opened.repository),
-      base_(opened.as_base(model)),
-      data_record_(data.record),
-      chat_template_(data.chat_template),
-      generation_config_(generation_config_for(repository_, text, options.eos_token)) {
-  if (chat_template_.empty() && !options.chat_template.empty()) {
-    chat_template_ = read_file(options.chat_template);
-  }
-  if (!opened.adapter) return;
-  for (const std::string& file : opened.adapter->files()) {
-    if (opened.repository.is_overlaid(file)) inherited_[file] = opened.adapter->require(file);
+TrainingOutput::~TrainingOutput() {
+  std::error_code not_empty;
+  if (checkpoints_ && run_folder_ != folder_) fs::remove(run_folder_, not_empty);
+}
+
+void TrainingOutput::reserve(const Writing& write, std::int64_t log_entries) {
+  constexpr std::int64_t kBytesOfEntry = 256;
+  constexpr std::int64_t kMostEntries = 100'000;
+  try {
+    write(output_.path());
+    write_file(output_.path() / kSpareRoom,
+               std::string(32'768 + kBytesOfEntry * std::min(log_entries, kMostEntries), ' '));
+  } catch (const Error& failure) {
+    throw error("the adapter could not be saved in {}, so training has not begun: {}",
+                folder_.string(), failure.cause())
+        .cure("{}", failure.cure());
   }
 }
 
-void AdapterWriter::write(const PeftAdapter& adapter, const fs::path& folder) const {
-  adapter.save(folder, base_);
-  data_record_.write(folder);
-  for (const auto& [name, path] : inherited_) {
-    fs::create_directories((folder / name).parent_path());
-    write_file(folder / name, read_file(path));
+const train::Checkpoints& TrainingOutput::start(int checkpoint_limit) {
+  checkpoints_.emplace(run_folder_, checkpoint_limit);
+  if (!resumed_ || !is_checkpoint_of(*resumed_, run_folder_)) checkpoints_->remove_all();
+  // A run that logs events starts with those of all its earlier steps.
+  if (logs_events_ || !resumed_) earlier_events_ = train::EventFile::all_in(folder_);
+  if (run_folder_ == folder_) {
+    for (const fs::path& file : std::exchange(earlier_events_, {})) fs::remove(file);
   }
-  if (!chat_template_.empty()) {
-    fs::remove_all(folder / "additional_chat_templates");
-    write_file(folder / "chat_template.jinja", chat_template_);
-  }
-  if (!generation_config_.empty())
-    write_file(folder / "generation_config.json", generation_config_);
+  return *checkpoints_;
 }
 
-void AdapterWriter::publish(const PeftAdapter& adapter, const train::RunState& state,
-                            const fs::path& folder, train::CardFacts facts) const {
-  OutputFolder output(folder, /*overwrite=*/true);
-  copy_companion_files(repository_, output.path());
-  write(adapter, output.path());
-  state.write_trainer_state(output.path());
-  facts.base_model = base_.name;
-  facts.is_base_searched = base_.encoder == Encoder::search;
-  write_file(output.path() / "loss.svg", train::loss_plot(state));
-  write_file(output.path() / "README.md", train::model_card(facts, state));
-  output.commit();
+void TrainingOutput::publish(const Writing& write) {
+  fs::remove(output_.path() / kSpareRoom);
+  write(output_.path());
+  std::set<std::string> replaced{train::kTrainerStateFile};
+  if (run_folder_ != folder_) {
+    replaced.merge(train::checkpoint_names(folder_));
+    replaced.insert(kNextRun);
+    for (const std::string& name : train::checkpoint_names(run_folder_))
+      link_checkpoint(run_folder_ / name, output_.path() / name);
+  }
+  output_.commit(replaced);
+  for (const fs::path& file : earlier_events_) fs::remove(file);
 }
 
 }  // namespace kbit

@@ -1,49 +1,54 @@
 // The output folder of a training run.
 #pragma once
 
-#include <map>
+#include <functional>
 #include <optional>
-#include <string>
 
-#include "api/train_plan.h"
+#include "api/planning.h"
+#include "kbit/train.h"
 #include "train/checkpoints.h"
-#include "train/report.h"
+#include "train/tensorboard.h"
 
 namespace kbit {
 
 /// Whether `path` exists and is `folder` or lies in it, after following links.
 bool lies_within(const fs::path& path, const fs::path& folder);
-
+/// All that a run reads.
+Inputs training_inputs(const OpenedModel& opened, const TrainOptions& options);
 /// Checks that the run may write to its folder, and gives the checkpoint to resume from, if any.
 std::optional<fs::path> check_training_output(const OpenedModel& opened,
                                               const TrainOptions& options);
-/// Removes the adapter and the checkpoints in the folder, unless they are the resumed run's own.
-void clear_earlier_run(const train::Checkpoints& checkpoints,
-                       const std::optional<fs::path>& resumed);
 
-/// Writes an adapter with what it needs beside its tensors. People publish such folders, so nothing
-/// in one quotes the data or names a path other than the base's.
-class AdapterWriter {
+/// Holds the folder's lock. An earlier run there stays whole until `publish`: meanwhile, the new
+/// run's checkpoints go to the subfolder `next-run`.
+class TrainingOutput {
  public:
-  AdapterWriter(const OpenedModel& opened, const LoadPlan& model, const TrainOptions& options,
-                const train::ModelText& text, const train::TrainingData& data);
+  using Writing = std::function<void(const fs::path& folder)>;
 
-  /// With the tokenizer, template and end token, where those are not the base's own. No request to
-  /// interrupt stops this.
-  void write(const PeftAdapter& adapter, const fs::path& folder) const;
-  /// Replaces the result in `folder`, adding the tokenizer and the report.
-  void publish(const PeftAdapter& adapter, const train::RunState& state, const fs::path& folder,
-               train::CardFacts facts) const;
+  TrainingOutput(const OpenedModel& opened, const TrainOptions& options);
+  TrainingOutput(const TrainingOutput&) = delete;
+  TrainingOutput& operator=(const TrainingOutput&) = delete;
+  ~TrainingOutput();
+
+  const std::optional<fs::path>& resumed() const { return resumed_; }
+
+  /// Takes the disk space of the result, by having `write` make it as it is now, so that no
+  /// checkpoint can use that up. Throws if there is too little.
+  void reserve(const Writing& write, std::int64_t log_entries);
+  /// Creates the folder of the checkpoints.
+  const train::Checkpoints& start(int checkpoint_limit);
+  /// `write` brings the reserved result up to date.
+  void publish(const Writing& write);
 
  private:
-  Repository repository_;
-  AdapterBase base_;
-  train::DataRecord data_record_;
-  /// The files that the adapter to start from has in place of the base's.
-  std::map<std::string, fs::path> inherited_;
-  // Empty if there is nothing to replace.
-  std::string chat_template_;
-  std::string generation_config_;
+  fs::path folder_;
+  OutputFolder output_;
+  std::optional<fs::path> resumed_;
+  /// `folder_`, or its `next-run`.
+  fs::path run_folder_;
+  bool logs_events_;
+  std::vector<fs::path> earlier_events_;
+  std::optional<train::Checkpoints> checkpoints_;
 };
 
 }  // namespace kbit

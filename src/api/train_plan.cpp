@@ -7,6 +7,7 @@
 #include "base/arithmetic.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "model/adapter/token_rows.h"
 #include "model/families/dialects.h"
 
 namespace kbit {
@@ -20,6 +21,21 @@ std::int64_t packed_length(const TrainOptions& options, int limit,
   if (options.max_length != kWholeRows) return limit;
   // Batches of whole contexts could be far larger than the data calls for.
   return std::max<std::int64_t>(std::min(kUsualLength, limit), std::ranges::max(lengths));
+}
+
+train::AdapterShape shape_of(const AdapterPlan& adapter) {
+  using enum AdapterTensor::Kind;
+  train::AdapterShape shape{.has_dora = adapter.config.use_dora,
+                            .has_dropout = adapter.config.dropout > 0};
+  for (const AdapterTensor& tensor : adapter.tensors) {
+    const ModuleId id = tensor.site.spec.id;
+    shape.rank = std::max(shape.rank, tensor.rank);
+    if (id.layer >= 0 && tensor.kind != a && tensor.kind != b) shape.is_unfused = true;
+    if (id.role != Role::head && tensor.twin != ModuleId{Role::head}) continue;
+    if (tensor.kind == weight && !tensor.is_in_base) shape.replaces_head = true;
+    if (tensor.kind == a) shape.adapts_head = true;
+  }
+  return shape;
 }
 
 AdapterPlan adapter_to_train(const OpenedModel& opened, const LoadPlan& model,
@@ -184,15 +200,18 @@ void require_training_fit(const TrainingMemory& memory) {
 }
 
 TrainingPlan::TrainingPlan(const OpenedModel& opened, const TrainOptions& options,
-                           const train::OptimizerRecipe& recipe, train::MemoryNeeds needs)
+                           const train::OptimizerRecipe& recipe, train::MemoryNeeds needs,
+                           const TrainedTokens& tokens)
     : model(plan_for_training(opened)), adapter(adapter_to_train(opened, model, options)) {
+  add_token_rows(adapter, model, tokens.embedding, tokens.head);
   for (const AdapterTensor& tensor : adapter.tensors) {
+    if (tensor.is_in_base) continue;
     needs.adapter += tensor.size() * sizeof(float) * (tensor.is_frozen ? 1 : 2);
     if (tensor.is_frozen) continue;
-    needs.rank = std::max(needs.rank, tensor.rank);
     const bool is_table = tensor.site.spec.kind == ModuleKind::table && !tensor.is_low_rank();
     needs.optimizer += recipe.state_bytes(tensor.size(), is_table);
   }
+  needs.shape = shape_of(adapter);
   // Passing copies of factors, and the allocator's share, were measured at up to 8%.
   needs.adapter += needs.adapter / 8;
   // Beside the whole adapter, rank 0 has its own share, and a message with another rank's.

@@ -3,6 +3,7 @@
 
 #include "api/planning.h"
 #include "api/questions.h"
+#include "api/train_tokens.h"
 #include "kbit/train.h"
 #include "train/dataset.h"
 #include "train/memory.h"
@@ -41,7 +42,8 @@ void require_training_fit(const TrainingMemory& memory);
 struct TrainingPlan {
   /// `needs` has no adapter or optimizer yet.
   TrainingPlan(const OpenedModel& opened, const TrainOptions& options,
-               const train::OptimizerRecipe& recipe, train::MemoryNeeds needs);
+               const train::OptimizerRecipe& recipe, train::MemoryNeeds needs,
+               const TrainedTokens& tokens = {});
 
   LoadPlan model;
   AdapterPlan adapter;

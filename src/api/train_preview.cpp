@@ -43,7 +43,8 @@ TrainingPreview preview_training(const std::string& model, const TrainOptions& g
   check_held_out_file(opened, options, course.data);
   if (has_weights(opened.repository) && !opened.needs_download()) opened.read_headers();
   const Questions samples = sample_questions(opened, options, text, course);
-  const TrainingPlan plan(opened, options, recipe, needs_of_course(opened, course, samples));
+  const TrainingPlan plan(opened, options, recipe, needs_of_course(opened, course, samples),
+                          tokens_to_train(opened, options, text, course.data, checkpoint));
   announce(opened, options, plan, text, course,
            settings_in_force(opened, plan, options, recipe, course.data));
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <random>
 
 #include <fcntl.h>
@@ -65,14 +66,15 @@ std::string read_file(const fs::path& path, size_t most_bytes) {
   return Descriptor::open(path, O_RDONLY).read_all(path.string(), most_bytes);
 }
 
-MappedFile::MappedFile(const fs::path& path) {
-  const Descriptor file = Descriptor::open(path, O_RDONLY);
+MappedFile::MappedFile(const fs::path& path)
+    : path_(path), file_(Descriptor::open(path, O_RDONLY)) {
   struct stat status{};
-  if (fstat(file.get(), &status) != 0) throw system_error("cannot read {}", path.string());
+  if (fstat(file_.get(), &status) != 0) throw system_error("cannot read {}", path.string());
   if (!S_ISREG(status.st_mode)) throw error("{} is not a regular file", path.string());
   size_ = static_cast<size_t>(status.st_size);
+  modified_ = status.st_mtim;
   if (size_ == 0) return;
-  void* address = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  void* address = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file_.get(), 0);
   if (address == MAP_FAILED) throw system_error("cannot map {}", path.string());
   data_ = static_cast<std::byte*>(address);
 }
@@ -91,6 +93,24 @@ void MappedFile::populate(std::span<const std::byte> part) const {
 void MappedFile::release(std::span<const std::byte> part) const {
   // Reading a byte can map all of the huge page around it, with parts that were released before.
   advise(part, MADV_DONTNEED, Pages::kHugePage);
+}
+
+void MappedFile::copy(std::span<const std::byte> part, void* target) const {
+  if (file_.get() < 0) return void(std::memcpy(target, part.data(), part.size()));
+  if (pread(file_.get(), target, part.size(), part.data() - data_) == std::ssize(part)) return;
+  require_unchanged();
+  throw system_error("cannot read {}", path_.string()).cure("check that its disk is there");
+}
+
+void MappedFile::require_unchanged() const {
+  struct stat status{};
+  if (file_.get() < 0 ||
+      (fstat(file_.get(), &status) == 0 && std::cmp_equal(status.st_size, size_) &&
+       status.st_mtim.tv_sec == modified_.tv_sec && status.st_mtim.tv_nsec == modified_.tv_nsec)) {
+    return;
+  }
+  throw error("a weight file was cut short or written to while in use: {}", path_.string())
+      .cure("load the model again; to replace a file that is in use, rename the new one over it");
 }
 
 void MappedFile::advise(std::span<const std::byte> part, int advice, size_t unit) const {
@@ -120,24 +140,12 @@ void AtomicFile::write(std::span<const std::byte> bytes) {
   file_.write_all(bytes, path_.string());
 }
 
-void AtomicFile::flush() const {
+void AtomicFile::commit() {
   if (fsync(file_.get()) != 0)
     throw system_error("cannot write {}", path_.string()).cure("check that its disk has room");
-}
-
-void AtomicFile::commit() {
-  flush();
   if (rename(temporary_.c_str(), path_.c_str()) != 0)
     throw system_error("cannot write {}", path_.string());
   temporary_.clear();
-}
-
-void AtomicFile::commit_with(AtomicFile& companion) {
-  flush();
-  companion.flush();
-  unlink(companion.path_.c_str());
-  commit();
-  companion.commit();
 }
 
 void require_room(const fs::path& folder, std::uint64_t bytes) {

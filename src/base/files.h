@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 #include <filesystem>
 #include <span>
 #include <string>
@@ -58,10 +59,18 @@ class MappedFile {
   void populate(std::span<const std::byte> part) const;
   /// Takes `part` out of the resident set. It can still be read.
   void release(std::span<const std::byte> part) const;
+  /// Copies `part` of `bytes()` without making it resident. Throws if the file is cut short.
+  void copy(std::span<const std::byte> part, void* target) const;
+  /// Throws if the file has been written to since it was mapped, which changes `bytes()`. It may be
+  /// deleted, or replaced by renaming another.
+  void require_unchanged() const;
 
  private:
   void advise(std::span<const std::byte> part, int advice, size_t unit) const;
 
+  fs::path path_;
+  Descriptor file_;
+  timespec modified_{};
   std::vector<std::byte> buffer_;
   std::byte* data_ = nullptr;
   size_t size_ = 0;
@@ -78,12 +87,8 @@ class AtomicFile {
   void write(std::span<const std::byte> bytes);
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
   void commit();
-  /// Commits both, this one first. An older companion never lies beside the new file.
-  void commit_with(AtomicFile& companion);
 
  private:
-  void flush() const;
-
   fs::path path_;
   fs::path temporary_;
   Descriptor file_;

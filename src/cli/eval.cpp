@@ -61,6 +61,7 @@ void eval_command(Parser& parser) {
   parser.note_unused(kChatOptions, "here");
   if (options.save_logits.empty()) parser.note_unused("overwrite", "without --save-logits");
 
+  options.text_file = path;
   const std::string content = read_file(path);
   utf8::require_valid(content, path);
   Model model = loading.load_model();

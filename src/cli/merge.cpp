@@ -1,6 +1,8 @@
 // `kbit merge` and `kbit export`.
 #include "kbit/merge.h"
 
+#include <filesystem>
+
 #include <nlohmann/json.hpp>
 
 #include "base/shell.h"
@@ -19,10 +21,17 @@ Option into_option(std::string& target) {
           "from before quantizing (dequantized)"};
 }
 
-std::string describe_written(std::uint64_t bytes, std::string_view type, std::string_view path,
-                             double seconds, double drift) {
-  return fmt::format("wrote {} of {} to {} in {:.2f} s; drift {:.3g}\n", format_bytes(bytes), type,
-                     printable(path), seconds, drift);
+template <class Result>
+std::string describe_written(const Result& result, std::string_view type, std::string_view path) {
+  std::string line = fmt::format("wrote {} of {} to {} in {:.2f} s", format_bytes(result.bytes),
+                                 type, printable(path), result.seconds);
+  if (result.kept) line += fmt::format("; kept {:.0f}% of the fine-tune", 100 * *result.kept);
+  if (result.noise) line += fmt::format(", with {:.2g}% of added noise", 100 * *result.noise);
+  return line + "\n";
+}
+
+Json or_null(std::optional<double> figure) {
+  return figure ? Json(*figure) : Json();
 }
 
 }  // namespace
@@ -40,8 +49,7 @@ void merge_command(Parser& parser) {
            {Arity::one, "TYPE", dtype},
            "float32, bfloat16 or float16; auto is the checkpoint's, or float32 if that would "
            "round much of the update away (auto)"},
-          {"requantize", toggle(options.requantize),
-           "Quantize the result as the base was, which rounds small updates away"},
+          {"requantize", toggle(options.requantize), "Quantize the result as the base was"},
           {"max-shard-size", byte_size(options.max_shard_size),
            fmt::format("Most weights in one file ({})", format_bytes(options.max_shard_size))},
           {"overwrite", toggle(options.overwrite), "Replace the checkpoint in that folder"},
@@ -60,18 +68,20 @@ void merge_command(Parser& parser) {
   const MergeResult result = merge(loading.name(), folder, options);
 
   if (parser.json()) {
-    return print_json({{"drift", result.drift},
+    return print_json({{"kept", or_null(result.kept)},
+                       {"noise", or_null(result.noise)},
+                       {"drift", result.drift},
                        {"bytes", result.bytes},
                        {"dtype", result.dtype},
                        {"seconds", result.seconds}});
   }
-  print(describe_written(result.bytes, options.requantize ? "quantized weights" : result.dtype,
-                         folder, result.seconds, result.drift));
+  print(describe_written(result, options.requantize ? "quantized weights" : result.dtype, folder));
 }
 
 void export_command(Parser& parser) {
   std::string file;
   ExportOptions options;
+  int context = 0;
   parser.section(
       "Output",
       {
@@ -85,6 +95,8 @@ void export_command(Parser& parser) {
            {"outtype"}},
           into_option(options.into),
           {"adapter-only", toggle(options.adapter_only), "Write the adapter alone, as a GGUF LoRA"},
+          {"max-model-len", integer(context, 1),
+           "The context length to declare (the longest in which llama.cpp is exact)"},
           {"overwrite", toggle(options.overwrite), "Replace the two files"},
       });
   const Options for_calibration = add_calibration_options(parser, options);
@@ -98,16 +110,25 @@ void export_command(Parser& parser) {
   if (options.calibration_data.empty()) note_uncalibrated(parser, for_calibration);
 
   static_cast<LoadOptions&>(options) = loading.options();
+  options.max_model_len = context;
   const ExportResult result = export_gguf(loading.name(), file, options);
 
   if (parser.json()) {
     return print_json({{"bytes", result.bytes},
+                       {"kept", or_null(result.kept)},
+                       {"noise", or_null(result.noise)},
                        {"drift", result.drift},
                        {"type", result.type},
                        {"modelfile", result.modelfile},
                        {"seconds", result.seconds}});
   }
-  print(describe_written(result.bytes, result.type, file, result.seconds, result.drift));
+  print(describe_written(result, result.type, file));
+  if (options.adapter_only) {
+    const std::string base = std::filesystem::path(file).replace_extension(".base.gguf");
+    return print(fmt::format(
+        "for llama.cpp: llama-server -m {} --lora {}\nfor Ollama: export without --adapter-only\n",
+        printable(shell_quoted(base)), printable(shell_quoted(file))));
+  }
   print(fmt::format("for Ollama: ollama create NAME -f {}\n",
                     printable(shell_quoted(result.modelfile))));
 }

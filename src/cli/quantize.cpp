@@ -33,7 +33,9 @@ void quantize_command(Parser& parser) {
   static_cast<LoadOptions&>(options) = loading.options();
   const QuantizeResult result = quantize(loading.name(), folder, options);
 
-  Json report{{"bytes", result.bytes}, {"seconds", result.seconds}};
+  Json report{{"bytes", result.bytes},
+              {"seconds", result.seconds},
+              {"kept", result.kept ? Json(*result.kept) : Json()}};
   std::string lines = fmt::format("wrote {} to {} in {:.2f} s\n", format_bytes(result.bytes),
                                   printable(folder), result.seconds);
   if (const std::optional<CalibrationReport>& score = result.calibration) {

@@ -69,9 +69,11 @@ std::string whole_prompt(const std::optional<std::string>& argument, bool raw) {
 void run_command(Parser& parser) {
   std::optional<std::string> prompt;
   Answerer::Style style;
+  std::optional<bool> raw;
   parser.section("Prompt",
                  {{"system", text("TEXT", style.system), "The system message"},
-                  {"raw", toggle(style.raw), "Continue the text, without the chat template"}});
+                  {"raw", toggle(raw),
+                   "Continue the text, without the chat template (if fine-tuned on plain text)"}});
   parser.section("Generation (defaults come from the model; otherwise greedy)",
                  generation_options(style.generation));
   Loading loading(parser);
@@ -84,8 +86,8 @@ void run_command(Parser& parser) {
   if (!parser.parse()) return;
   loading.join_ranks();
 
-  if (style.raw) {
-    const TokenizerOptions& options = loading.for_tokenizer();
+  const TokenizerOptions& options = loading.for_tokenizer();
+  if (raw == true) {
     if (style.system) throw contradiction("--raw", "--system");
     if (!options.chat_template.empty()) throw contradiction("--raw", "--chat-template");
     if (!options.chat_template_kwargs.empty())
@@ -98,6 +100,14 @@ void run_command(Parser& parser) {
   }
 
   Model model = loading.load_model();
+  const bool asks_for_chat =
+      style.system || !options.chat_template.empty() || !options.chat_template_kwargs.empty();
+  style.raw = raw.value_or(model.info().takes_plain_text && !asks_for_chat);
+  if (style.raw && !raw) {
+    log::info(
+        "note: the model was fine-tuned on plain text, so it continues the text as it is; "
+        "--no-raw applies the chat template");
+  }
   Answerer answerer(model, style);
   if (interactive) return chat(answerer);
   const std::string question = whole_prompt(prompt, answerer.raw());

@@ -122,6 +122,9 @@ void train_command(Parser& parser) {
                       "Examples that it shows, with their trained tokens marked (2)"},
                  });
   parser.section("A new adapter", adapter_options(options));
+  parser.section("Beside any adapter",
+                 {{"train-untrained-tokens", toggle(options.train_untrained_tokens),
+                   "Train the embeddings of the data's tokens that the base never learned (on)"}});
   parser.section("Batches", batch_options(options, is_sequential));
   parser.section("Optimizer", optimizer_options(options));
   parser.section("Schedule", schedule_options(options));

@@ -18,10 +18,17 @@ EngineAdapter::EngineAdapter(std::shared_ptr<const Adapter> whole)
     for (const int part : {static_cast<int>(id.role), id.layer, id.expert, own.parts}) mix(part);
     const LowRank lora = own.low_rank.value_or(LowRank());
     mix(std::bit_cast<std::uint32_t>(lora.scale));
-    for (const Value& value : {own.weight, own.bias, lora.a, lora.b, lora.bias, lora.magnitude}) {
-      const auto bytes =
-          value ? value.data.backend().download<char>(value.data) : std::vector<char>();
-      mix(std::hash<std::string_view>()({bytes.data(), bytes.size()}));
+    for (const TokenId token : own.tokens) mix(token);
+    for (const Value& value :
+         {own.weight, own.bias, own.token_rows, lora.a, lora.b, lora.bias, lora.magnitude}) {
+      // A few rows at a time, since an adapter may hold a whole embedding.
+      constexpr std::int64_t kRows = 256;
+      mix(value.data.rows());
+      for (std::int64_t first = 0; first < value.data.rows(); first += kRows) {
+        const Tensor rows = value.data.slice(first, std::min(kRows, value.data.rows() - first));
+        const std::vector<char> bytes = rows.backend().download<char>(rows);
+        mix(std::hash<std::string_view>()({bytes.data(), bytes.size()}));
+      }
     }
   }
   // See empty_prefix.

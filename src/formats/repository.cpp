@@ -10,6 +10,8 @@
 #include "formats/hub/cache.h"
 #include "formats/hub/settings.h"
 #include "formats/hub/snapshot.h"
+#include "formats/result_files.h"
+#include "formats/staging.h"
 
 namespace kbit {
 namespace {
@@ -77,6 +79,7 @@ Repository Repository::open(const std::string& name_or_folder, const std::string
   const std::string& name = name_or_folder;
   const std::string wanted = revision.empty() ? hub::kDefaultRevision : revision;
   if (is_model_folder(name)) {
+    finish_publishing(name);
     if (wanted != hub::kDefaultRevision) {
       log::warning("{} is a folder, so the revision '{}' has no effect", name, revision);
     }
@@ -154,6 +157,23 @@ std::vector<std::string> Repository::files() const {
   }
   std::ranges::sort(names);
   return names;
+}
+
+std::vector<fs::path> Repository::local_paths() const {
+  std::vector<fs::path> paths = overlay_ ? overlay_->local_paths() : std::vector<fs::path>();
+  if (!snapshot_) {
+    const std::vector<std::string> all = Repository(name_, nullptr).files();
+    const std::set<std::string> own = result_files(name_, {all.begin(), all.end()});
+    for (const std::string& file : all) {
+      if (own.contains(file) || is_model_file_name(*fs::path(file).begin()))
+        paths.push_back(fs::path(name_) / file);
+    }
+    return paths;
+  }
+  for (const std::string& file : snapshot_->files()) {
+    if (snapshot_->is_cached(file)) paths.push_back(snapshot_->fetch(file));
+  }
+  return paths;
 }
 
 Choice<std::string> hub_cache_folder() {

@@ -47,6 +47,9 @@ class Repository {
   bool needs_download(const std::string& file) const;
   /// The names of the model's files as far as they are known, sorted. For messages.
   std::vector<std::string> files() const;
+  /// The paths of those that are on this machine, with the ones that an overlay hides. A folder's
+  /// other files, such as the user's own, are left out.
+  std::vector<fs::path> local_paths() const;
 
  private:
   Repository(std::string name, std::shared_ptr<hub::Snapshot> snapshot);

@@ -24,6 +24,7 @@ std::uint64_t model_digest(const LoadPlan& plan) {
     add(module.nested);
     add(module.dtype);
     if (module.encoder != Encoder::plain) add(module.encoder);
+    if (module.keeps_update && is_quantized(module.format.storage)) add(true);
     const StoredTensor* tensor = module.quantized ? &module.quantized->codes
                                  : module.weight  ? &*module.weight
                                                   : nullptr;

@@ -101,6 +101,11 @@ void load_module(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
     load_linear(plan, module, reader, backend, parameters);
   } else if (spec.kind == ModuleKind::table) {
     parameters.tables[spec.id] = load_table(module, reader, backend);
+    if (module.weight && module.stays_mapped() && !backend.info().has_own_memory) {
+      const StoredTensor& stored = *module.weight;
+      parameters.table_files[spec.id] = {stored.file,
+                                         {stored.bytes.data(), stored.dtype, spec.rows, spec.cols}};
+    }
   } else {
     parameters.norms[spec.id] = load_norm(module, plan.spec.norm, reader, backend);
   }
@@ -114,6 +119,7 @@ Parameters load_parameters(const LoadPlan& plan, Backend& backend) {
     load_module(plan, module, reader, backend, parameters);
     progress.advance(1);
   }
+  plan.require_unchanged_files();
   return parameters;
 }
 

@@ -25,15 +25,7 @@ std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
 /// taken from, and the least that its requests get.
 std::uint64_t serving_bytes(const LoadPlan& plan, const LoadOptions& options) {
   const std::uint64_t logit_rows = 9 + std::max(0, 32 - options.max_num_seqs);
-  std::uint64_t bytes =
-      4'000'000 + (130 + logit_rows * sizeof(float)) * plan.spec.vocab_size + kLeastRequestBytes;
-  // In time, requests touch every row of a mapped embedding table. The kernel would drop those
-  // pages to stay within a limit of its own, but it does not know of --max-memory.
-  for (const ModulePlan& module : plan.modules) {
-    if (options.max_memory != 0 && module.spec.kind == ModuleKind::table && module.stays_mapped())
-      bytes += module.spec.rows * module.spec.cols * size_of(module.dtype);
-  }
-  return bytes;
+  return 4'000'000 + (130 + logit_rows * sizeof(float)) * plan.spec.vocab_size + kLeastRequestBytes;
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 #include "model/module_reader.h"
 
 #include "base/interrupt.h"
-#include "model/searched_codes.h"
+#include "model/host_encoder.h"
 
 namespace kbit {
 
@@ -32,15 +32,15 @@ const FourBitModule& ModuleReader::four_bits(const ModulePlan& module) {
     read_quantized(*module.quantized, module.spec, four_bits_);
     return four_bits_;
   }
-  if (module.encoder != Encoder::plain) {
-    if (!pool_) pool_.emplace(backend_.info().threads);
-    encode_by_search(module, *weight(module), *pool_, nullptr, four_bits_);
+  const std::unique_ptr<WeightSource> source = weight(module);
+  if ((module.encoder != Encoder::plain || module.keeps_update) &&
+      encode_on_host(module, *source, pool(), nullptr, four_bits_)) {
     return four_bits_;
   }
   auto& [matrix, nested] = four_bits_;
   matrix.storage = module.format.storage;
   matrix.block_size = module.format.block_size;
-  backend_.quantize(*weight(module), matrix);
+  backend_.quantize(*source, matrix);
   nested.reset();
   if (module.nested) quant::unnest(nested.emplace(quant::nest(matrix.scales)), matrix.scales);
   return four_bits_;
@@ -50,22 +50,16 @@ const quant::Int8Matrix& ModuleReader::int8(const ModulePlan& module) {
   check_interrupt();
   if (module.quantized) {
     read_quantized(*module.quantized, module.spec, int8_);
-  } else {
-    backend_.quantize(*weight(module), int8_);
+    return int8_;
   }
+  const std::unique_ptr<WeightSource> source = weight(module);
+  if (!module.keeps_update || !encode_on_host(module, *source, pool(), int8_))
+    backend_.quantize(*source, int8_);
   return int8_;
 }
 
-std::vector<float> ModuleReader::decoded_weight(const ModulePlan& module) {
-  if (!is_quantized(module.format.storage)) return read_all(*weight(module));
-  const std::int64_t cols = module.spec.cols;
-  std::vector<float> values(module.spec.rows * cols);
-  if (is_four_bit(module.format.storage)) {
-    quant::decode(four_bits(module).matrix, 0, values);
-    return values;
-  }
-  quant::decode_rows(int8(module), 0, values);
-  return values;
+ThreadPool& ModuleReader::pool() {
+  return pool_ ? *pool_ : pool_.emplace(backend_.info().threads);
 }
 
 }  // namespace kbit

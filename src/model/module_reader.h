@@ -23,12 +23,13 @@ class ModuleReader {
   virtual std::unique_ptr<WeightSource> bias(const ModulePlan& module);
   virtual const FourBitModule& four_bits(const ModulePlan& module);
   virtual const quant::Int8Matrix& int8(const ModulePlan& module);
-  /// The values that the module computes with, however it is stored.
-  std::vector<float> decoded_weight(const ModulePlan& module);
+
+ protected:
+  /// For the encoders that run on the host.
+  ThreadPool& pool();
 
  private:
   Backend& backend_;
-  /// For the search, which runs on the host whatever the device is.
   std::optional<ThreadPool> pool_;
   DummyWeights dummy_;
   FourBitModule four_bits_;

@@ -1,6 +1,8 @@
 #include "model/plan.h"
 
 #include <algorithm>
+#include <array>
+#include <set>
 
 #include <fmt/format.h>
 
@@ -27,6 +29,16 @@ std::optional<QuantConfig> declared_quantization(const Config& config) {
   declared.quantization->encoder = read_encoder(config, kEncoderKey);
   return declared;
 }
+
+std::vector<std::string> declared_merges(const Config& config) {
+  using Digests = std::vector<std::string>;
+  if (!config.flag(kMergedKey)) return {};
+  return config.get<Digests>(kMergedAdaptersKey).value_or(Digests{kUnknownAdapter});
+}
+
+/// Old checkpoints store RoPE's tables, and TRL's PPO leaves its value head beside the model.
+constexpr auto kUnusedTensors = std::to_array<std::string_view>(
+    {".inv_freq", ".cos_cached", ".sin_cached", "v_head.summary.weight", "v_head.summary.bias"});
 
 class Planner {
  public:
@@ -57,6 +69,7 @@ class Planner {
     ModulePlan& head = plan_.modules.back();
     head.format.may_round = plan_.quantization && !head.kept_in_fp32;
     add_warnings();
+    if (claims_) sort_unclaimed();
     return std::move(plan_);
   }
 
@@ -101,14 +114,15 @@ class Planner {
     }
   }
 
-  /// Sets aside the tensors that the family knows, and returns the others.
-  std::vector<std::string> sort_unclaimed() {
+  /// Sets aside the tensors that the family knows. Any other means that the config describes
+  /// another network than the one that was saved.
+  void sort_unclaimed() {
     const Family& family = architecture_.family;
     std::vector<std::string> unknown;
     for (const std::string& name : claims_->unclaimed()) {
       const auto ends = [&](std::string_view ending) { return name.ends_with(ending); };
-      // Old checkpoints store the rotary frequencies.
-      if (ends(".inv_freq") || std::ranges::any_of(family.redundant, ends)) continue;
+      if (std::ranges::any_of(kUnusedTensors, ends) || std::ranges::any_of(family.redundant, ends))
+        continue;
       const auto part = std::ranges::find_if(family.other_parts, [&](std::string_view text) {
         return name.find(text) != std::string::npos;
       });
@@ -118,7 +132,11 @@ class Planner {
         plan_.other_parts[std::string(*part)][name] = claims_->claim(name);
       }
     }
-    return unknown;
+    if (unknown.empty()) return;
+    throw error("config.json has no use for the checkpoint's tensors {}", first_few(unknown))
+        .cure(
+            "check that the config, such as its num_hidden_layers and attention_bias, is the one "
+            "that these weights were saved with");
   }
 
   void find_tensors(ModulePlan& module) {
@@ -159,6 +177,7 @@ class Planner {
       treatment = {Kind::leave, "not quantized in the checkpoint"};
     }
     module.reason = std::move(treatment.reason);
+    module.keeps_update = architecture_.keeps_update && !module.quantized;
     module.kept_in_fp32 = treatment.kind == Kind::keep_in_fp32;
 
     // As in transformers, what a quantized checkpoint left in floating point keeps its own type.
@@ -236,7 +255,6 @@ class Planner {
           "config.json has a quantization_config, but no tensor is quantized; "
           "loading it as an unquantized checkpoint");
     }
-    if (claims_) warn("config.json has no use for the checkpoint's tensors {}", sort_unclaimed());
   }
 
   const Architecture& architecture_;
@@ -255,7 +273,9 @@ Architecture::Architecture(const Config& config, const Repository* repository)
       quantized(declared_quantization(config)),
       spec(family.spec_of(config, repository)),
       dtype(declared_dtype(config)),
-      is_merged(config.flag(kMergedKey)) {}
+      is_merged(config.flag(kMergedKey)),
+      merged_adapters(declared_merges(config)),
+      keeps_update(!merged_adapters.empty()) {}
 
 std::vector<std::int64_t> ModulePlan::stored_shape() const {
   if (spec.kind == ModuleKind::norm) return {spec.cols};
@@ -297,6 +317,16 @@ std::uint64_t LoadPlan::saved_bytes(const ModulePlan& module) const {
   return (is_quantized(module.format.storage) ? quantized_bytes(module.format, module.nested)
                                               : shape.rows * shape.cols * size_of(module.dtype)) +
          shape.biases() * size_of(module.bias_dtype);
+}
+
+void LoadPlan::require_unchanged_files() const {
+  std::set<const MappedFile*> files;
+  for (const ModulePlan& module : modules) {
+    if (module.weight) files.insert(module.weight->file.get());
+    if (module.quantized) files.insert(module.quantized->codes.file.get());
+  }
+  files.erase(nullptr);
+  for (const MappedFile* file : files) file->require_unchanged();
 }
 
 LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors,

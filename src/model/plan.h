@@ -28,10 +28,19 @@ struct Architecture {
   std::optional<DType> dtype;
   /// Whether `kbit merge` wrote it.
   bool is_merged;
+  /// The digests of the adapters that are merged in, in their order. kUnknownAdapter stands for
+  /// whatever went into a checkpoint that has kMergedKey and no such list.
+  std::vector<std::string> merged_adapters;
+  /// Whether quantizing must take care not to round those adapters away.
+  bool keeps_update;
 };
 
 /// The key of config.json that says so.
 inline constexpr const char* kMergedKey = "kbit_merged";
+inline constexpr const char* kMergedAdaptersKey = "kbit_merged_adapters";
+inline constexpr const char* kUnknownAdapter = "unknown";
+/// The key that marks a merged adapter that was trained on plain text alone.
+inline constexpr const char* kPlainTextKey = "kbit_plain_text";
 /// The key that names the Encoder of a quantized checkpoint, unless that is the plain one.
 inline constexpr const char* kEncoderKey = "kbit_encoder";
 
@@ -55,6 +64,8 @@ struct ModulePlan {
   MatrixFormat format;
   bool nested = false;
   Encoder encoder = Encoder::plain;
+  /// Whether it may hold a merged update, and so gets stochastic rounding where that is needed.
+  bool keeps_update = false;
   bool kept_in_fp32 = false;
   std::string reason;
   /// Whether the weight is another module's too.
@@ -95,6 +106,8 @@ struct LoadPlan {
   bool saves_tied() const;
   /// What a module takes in a checkpoint that is saved by this plan.
   std::uint64_t saved_bytes(const ModulePlan& module) const;
+  /// Throws if a file of its weights has been written to since the plan was made.
+  void require_unchanged_files() const;
 };
 
 /// With null for `tensors`, the plan is for the checkpoint that the config describes.

@@ -105,6 +105,7 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
       tensor.file->release(tensor.bytes);
     }
   }
+  plan.require_unchanged_files();
   return writer.commit();
 }
 

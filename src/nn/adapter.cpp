@@ -31,8 +31,15 @@ Tensor product_with_table(LowRank& lora, const Tensor& table) {
 
 Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& parameters) {
   LowRank& lora = *own.low_rank;
-  if (parameters.tables.contains(id))
-    return product_with_table(lora, own.weight ? own.weight.data : parameters.tables.at(id));
+  if (parameters.tables.contains(id)) {
+    Tensor product =
+        product_with_table(lora, own.weight ? own.weight.data : parameters.tables.at(id));
+    if (const auto found = parameters.table_files.find(id); found != parameters.table_files.end()) {
+      const auto& [file, rows] = found->second;
+      file->release({rows.data, rows.row(rows.rows)});
+    }
+    return product;
+  }
   if (own.weight) return product_with_table(lora, transposed_copy(own.weight.data));
 
   Backend& backend = lora.a.data.backend();

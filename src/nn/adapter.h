@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "kbit/tokenizer.h"
 #include "nn/spec.h"
 #include "ops/tape.h"
 
@@ -47,6 +48,11 @@ struct ModuleAdapter {
   /// norm's weight is one row, the latter as stored, without NormSpec::weight_offset.
   Value weight;
   Value bias;
+  /// PEFT's trainable tokens: [tokens, width], in place of those rows of the embedding or the head.
+  Value token_rows;
+  std::vector<TokenId> tokens;
+  /// The token of this rank's first row of the head.
+  TokenId first_token = 0;
 
   bool is_plain_lora() const {
     return low_rank && !low_rank->magnitude && !low_rank->bias && !weight && !bias;

@@ -28,6 +28,28 @@ Value dora_gain(Tape& tape, const LowRank& lora) {
   return ops::scale_columns(tape, {lora.inverse_lengths}, lora.magnitude);
 }
 
+/// `rows` are the embeddings of `indices`. Those of the adapter's tokens give way to its own.
+Value with_token_rows(Tape& tape, const Value& rows, const Tensor& indices,
+                      const ModuleAdapter& own) {
+  Backend& backend = indices.backend();
+  std::vector<std::int32_t> sources = backend.download<std::int32_t>(indices);
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const auto found = std::ranges::find(own.tokens, sources[i]);
+    sources[i] = static_cast<std::int32_t>(
+        found != own.tokens.end() ? sources.size() + (found - own.tokens.begin()) : i);
+  }
+  return ops::take_rows(tape, ops::join_rows(tape, std::array{rows, own.token_rows}),
+                        backend.upload(sources));
+}
+
+/// `logits` are the head's for `x`. Those of the adapter's tokens come from its own rows instead.
+Value with_token_logits(Tape& tape, const Value& logits, const Value& x, const ModuleAdapter& own) {
+  std::vector<std::int64_t> columns;
+  columns.reserve(own.tokens.size());
+  for (const TokenId token : own.tokens) columns.push_back(token - own.first_token);
+  return ops::replace_columns(tape, logits, ops::project(tape, x, own.token_rows), columns);
+}
+
 }  // namespace
 
 Group* Parameters::summed_by(ModuleId module) const {
@@ -52,6 +74,37 @@ bool Mode::adapts(ModuleId module) const {
          });
 }
 
+Table::Table(const Parameters& parameters, ModuleId id)
+    : id_(id), table_(parameters.tables.at(id)) {
+  const auto found = parameters.table_files.find(id);
+  if (found != parameters.table_files.end()) file_ = &found->second;
+}
+
+// Touching mapped rows would in time make the whole table resident, so they are read instead.
+Value Table::base_rows(Tape& tape, const Tensor& indices) const {
+  if (file_ == nullptr) return ops::take_rows(tape, {table_}, indices);
+  constexpr std::int64_t kPiece = 4096;
+  std::array<std::byte, kPiece * sizeof(float)> stored;
+  std::array<float, kPiece> values;
+  const HostMatrix& table = file_->rows;
+  const size_t element = size_of(table.dtype);
+  Backend& backend = indices.backend();
+  const Tensor rows = backend.temporary(DType::float32, indices.rows(), table.cols);
+  for (std::int64_t i = 0; i < rows.rows(); ++i) {
+    std::int32_t index = 0;
+    backend.read(indices.slice(i, 1), &index);
+    KBIT_CHECK(index >= 0 && index < table.rows);
+    for (std::int64_t col = 0; col < table.cols; col += kPiece) {
+      const std::int64_t count = std::min(kPiece, table.cols - col);
+      file_->file->copy({table.row(index) + col * element, count * element}, stored.data());
+      convert(stored.data(), table.dtype, values.data(), DType::float32, count);
+      backend.write(rows.slice(i, 1).columns(col, count), values.data());
+    }
+  }
+  file_->file->require_unchanged();
+  return {rows};
+}
+
 Value Table::operator()(const Tensor& indices, const Mode& mode) const {
   if (!mode.runs.empty() && mode.adapts(id_)) {
     return mode.run_by_run([&](const AdapterRun& run, const Mode& own) {
@@ -60,8 +113,9 @@ Value Table::operator()(const Tensor& indices, const Mode& mode) const {
   }
   Tape& tape = mode.tape;
   const ModuleAdapter* own = mode.adapter_of(id_);
-  Value rows =
-      ops::take_rows(tape, own != nullptr && own->weight ? own->weight : Value{table_}, indices);
+  Value rows = own != nullptr && own->weight ? ops::take_rows(tape, own->weight, indices)
+                                             : base_rows(tape, indices);
+  if (own != nullptr && own->token_rows) return with_token_rows(tape, rows, indices, *own);
   if (own == nullptr || !own->low_rank) return rows;
   const LowRank& lora = *own->low_rank;
   const Value a = lora.a_transposed ? Value{lora.a_transposed} : ops::transpose(tape, lora.a);
@@ -223,6 +277,7 @@ Value Linear::adapted_product(const Value& x, const Mode& mode, size_t first,
   };
 
   Value y = base(x);
+  if (own.token_rows) y = with_token_logits(tape, y, x, own);
   if (own.low_rank) {
     const LowRank& lora = *own.low_rank;
     ops::LowRankTerm term = term_of(lora, ids_[first], mode, 0);

@@ -6,16 +6,25 @@
 #include <optional>
 #include <vector>
 
+#include "base/files.h"
 #include "nn/adapter.h"
 #include "ops/ops.h"
 
 namespace kbit {
+
+/// A table that stays in its file.
+struct TableFile {
+  std::shared_ptr<const MappedFile> file;
+  HostMatrix rows;
+};
 
 /// A decoder's weights on their device.
 struct Parameters {
   std::map<ModuleId, Weights> matrices;
   std::map<ModuleId, Norm> norms;
   std::map<ModuleId, Tensor> tables;
+  /// For some of `tables`.
+  std::map<ModuleId, TableFile> table_files;
   /// Those that hold the rest. Set by the decoder.
   Group* ranks = nullptr;
 
@@ -65,13 +74,17 @@ inline Value rows_of(const Value& x, const AdapterRun& run) {
 
 class Table {
  public:
-  Table(const Parameters& parameters, ModuleId id) : id_(id), table_(parameters.tables.at(id)) {}
+  Table(const Parameters& parameters, ModuleId id);
 
   Value operator()(const Tensor& indices, const Mode& mode) const;
 
  private:
+  Value base_rows(Tape& tape, const Tensor& indices) const;
+
   ModuleId id_;
   Tensor table_;
+  /// Null unless the table is read from its file.
+  const TableFile* file_ = nullptr;
 };
 
 class Normalization {

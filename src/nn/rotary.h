@@ -11,6 +11,8 @@ namespace kbit {
 /// Slows every frequency by `factor`.
 struct LinearScaling {
   float factor;
+
+  bool operator==(const LinearScaling&) const = default;
 };
 
 /// Slows by `factor` the frequencies that turn fewer than `low_turns` times in the original
@@ -20,6 +22,8 @@ struct BandScaling {
   float low_turns;
   float high_turns;
   int original_context;
+
+  bool operator==(const BandScaling&) const = default;
 };
 
 /// Like BandScaling, but blending by the number of the pair.
@@ -30,6 +34,8 @@ struct YarnScaling {
   int original_context;
   /// Whether the blend starts and ends on whole pairs.
   bool truncated;
+
+  bool operator==(const YarnScaling&) const = default;
 };
 
 /// Slows each frequency by its own factor, and by another once a sequence outgrows the original
@@ -38,6 +44,8 @@ struct LongRopeScaling {
   std::vector<float> short_factors;
   std::vector<float> long_factors;
   int original_context;
+
+  bool operator==(const LongRopeScaling&) const = default;
 };
 
 struct RotarySpec {
@@ -48,6 +56,8 @@ struct RotarySpec {
   std::variant<std::monostate, LinearScaling, BandScaling, YarnScaling, LongRopeScaling> scaling;
   /// Multiplies the values that rotate.
   float magnitude = 1;
+
+  bool operator==(const RotarySpec&) const = default;
 };
 
 /// Radians per position for each pair of values, rounded as transformers rounds them. With

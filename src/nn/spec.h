@@ -27,6 +27,8 @@ struct AttentionSpec {
   /// The query heads that other ranks hold.
   int heads_before = 0;
   int heads_after = 0;
+
+  bool operator==(const AttentionSpec&) const = default;
 };
 
 /// A mixture of MLPs, of which a router chooses some for each token.
@@ -35,6 +37,8 @@ struct ExpertsSpec {
   int chosen = 0;
   /// Whether the shares of the chosen ones are made to add up to 1.
   bool rescaled = true;
+
+  bool operator==(const ExpertsSpec&) const = default;
 };
 
 struct MlpSpec {
@@ -43,11 +47,15 @@ struct MlpSpec {
   bool gated = true;
   bool bias = false;
   std::optional<ExpertsSpec> experts;
+
+  bool operator==(const MlpSpec&) const = default;
 };
 
 struct LayerSpec {
   AttentionSpec attention;
   MlpSpec mlp;
+
+  bool operator==(const LayerSpec&) const = default;
 };
 
 struct NormSpec {
@@ -58,6 +66,8 @@ struct NormSpec {
   float weight_offset = 0;
   /// Whether attention and the MLP normalize their outputs as well as their inputs.
   bool on_outputs = false;
+
+  bool operator==(const NormSpec&) const = default;
 };
 
 struct HeadSpec {
@@ -69,6 +79,8 @@ struct HeadSpec {
   float cap = 0;
   /// Under several ranks, how many tokens of the vocabulary each one has.
   std::vector<std::int64_t> shares;
+
+  bool operator==(const HeadSpec&) const = default;
 };
 
 struct DecoderSpec {
@@ -85,6 +97,8 @@ struct DecoderSpec {
 
   /// Past this many tokens, a sequence's earlier tokens change too and must be computed again.
   std::optional<int> switch_length() const;
+
+  bool operator==(const DecoderSpec&) const = default;
 };
 
 /// What a module does in the decoder.

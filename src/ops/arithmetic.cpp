@@ -32,6 +32,26 @@ Value join(Tape& tape, std::span<const Value> parts, Tensor joined, const Size& 
   return y;
 }
 
+/// Consecutive columns of a part that go to consecutive columns of a whole.
+struct ColumnRun {
+  std::int64_t in_part;
+  std::int64_t in_whole;
+  std::int64_t count;
+};
+
+std::vector<ColumnRun> column_runs(std::span<const std::int64_t> columns, std::int64_t width) {
+  std::vector<ColumnRun> runs;
+  for (std::int64_t i = 0; i < std::ssize(columns); ++i) {
+    if (columns[i] < 0 || columns[i] >= width) continue;
+    if (runs.empty() || runs.back().in_part + runs.back().count != i ||
+        runs.back().in_whole + runs.back().count != columns[i]) {
+      runs.push_back({i, columns[i], 0});
+    }
+    ++runs.back().count;
+  }
+  return runs;
+}
+
 }  // namespace
 
 Tensor column_sums(const Tensor& x) {
@@ -128,6 +148,30 @@ Value join_rows(Tape& tape, std::span<const Value> parts) {
       [](const Tensor& whole, std::int64_t offset, std::int64_t size) {
         return View(whole.slice(offset, size));
       });
+}
+
+Value replace_columns(Tape& tape, const Value& whole, const Value& part,
+                      std::span<const std::int64_t> columns) {
+  Backend& backend = whole.data.backend();
+  const std::vector<ColumnRun> runs = column_runs(columns, whole.data.cols());
+  for (const auto [from, to, count] : runs)
+    backend.copy({part.data, from, count}, {whole.data, to, count}, Into::replace);
+  Value y{whole.data};
+  if (!tape.traces(whole, part)) return y;
+  tape.record(y, [&backend, runs, d_whole = GradientPlace(whole), d_part = GradientPlace(part),
+                  width = part.data.cols()](const Tensor& dy) {
+    const Tensor taken = backend.temporary(DType::float32, dy.rows(), width);
+    const Tensor zeros = backend.temporary(DType::float32, dy.rows(), width);
+    backend.clear(taken);
+    backend.clear(zeros);
+    for (const auto [from, to, count] : runs) {
+      backend.copy({dy, to, count}, {taken, from, count}, Into::replace);
+      backend.copy({zeros, from, count}, {dy, to, count}, Into::replace);
+    }
+    d_part.add(taken);
+    d_whole.add(dy);
+  });
+  return y;
 }
 
 Value dropout(Tape& tape, const Value& x, float share, std::uint64_t key) {

@@ -25,6 +25,9 @@ Value take_rows(Tape& tape, const Value& table, const Tensor& indices);
 /// Side by side, and one below the other.
 Value join_columns(Tape& tape, std::span<const Value> parts);
 Value join_rows(Tape& tape, std::span<const Value> parts);
+/// In place: column i of `part` takes the place of `columns[i]`, if `whole` has such a column.
+Value replace_columns(Tape& tape, const Value& whole, const Value& part,
+                      std::span<const std::int64_t> columns);
 Value dropout(Tape& tape, const Value& x, float share, std::uint64_t key);
 /// [1, cols]. Has no backward step.
 Tensor column_sums(const Tensor& x);

@@ -159,6 +159,7 @@ void read_options(Keywords& keywords, TrainOptions& o) {
   keywords.read("lora_alpha_pattern", o.lora_alpha_pattern);
   keywords.read("use_rslora", o.use_rslora);
   keywords.read("use_dora", o.use_dora);
+  keywords.read("train_untrained_tokens", o.train_untrained_tokens);
   keywords.read("per_device_train_batch_size", o.per_device_train_batch_size);
   keywords.read("gradient_accumulation_steps", o.gradient_accumulation_steps);
   keywords.read("packing", o.packing);

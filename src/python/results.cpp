@@ -123,6 +123,7 @@ nb::dict to_dict(const QuantizeResult& result) {
   nb::dict fields;
   fields["bytes"] = result.bytes;
   fields["seconds"] = result.seconds;
+  fields["kept"] = result.kept;
   if (result.calibration) {
     fields["kl"] = result.calibration->kl;
     fields["plain_kl"] = result.calibration->plain_kl;
@@ -136,6 +137,8 @@ nb::dict to_dict(const MergeResult& result) {
   fields["drift"] = result.drift;
   fields["dtype"] = result.dtype;
   fields["seconds"] = result.seconds;
+  fields["kept"] = result.kept;
+  fields["noise"] = result.noise;
   return fields;
 }
 
@@ -145,6 +148,8 @@ nb::dict to_dict(const ExportResult& result) {
   fields["drift"] = result.drift;
   fields["type"] = result.type;
   fields["modelfile"] = result.modelfile;
+  fields["kept"] = result.kept;
+  fields["noise"] = result.noise;
   fields["seconds"] = result.seconds;
   return fields;
 }

@@ -33,7 +33,18 @@ class RankedBook {
     return rank;
   }
 
-  Floats nearest(Floats x) const { return lanes::look_up(values_, rank_of(x)); }
+  /// With each threshold moved by `offset` times the gap that it lies in.
+  lanes::Ints rank_of(Floats x, Floats offset) const {
+    const lanes::Ints rank = rank_of(x);
+    const Floats own = value_of(rank);
+    const auto is_above = x > own;
+    const lanes::Ints other = is_above ? rank - (rank < 15) : rank + (rank > 0);
+    const Floats progress = (x - own) / (value_of(other) - own);
+    return progress + (is_above ? offset : -offset) > 0.5F ? other : rank;
+  }
+
+  Floats value_of(lanes::Ints rank) const { return lanes::look_up(values_, rank); }
+  Floats nearest(Floats x) const { return value_of(rank_of(x)); }
 
  private:
   std::array<Floats, 4> levels_{};
@@ -73,6 +84,13 @@ class BlockSearch {
     }
     consider(best.scale);
     return best.scale * peak;
+  }
+
+  float fitted_scale(std::span<const float> block) {
+    const float peak = load_as_shares(block);
+    if (!(peak > kLeastScale)) return peak;
+    weigh(0, block.size());
+    return refitted(1).scale * peak;
   }
 
  private:
@@ -152,15 +170,29 @@ void search_scales(std::span<const float> rows, const Importance& importance, co
   });
 }
 
+void fit_scales(std::span<const float> weights, const CodeBook& book, int block_size,
+                float* scales) {
+  const float one = 1;
+  lanes::run([&] {
+    BlockSearch search(book, {.of_columns = {&one, 1}});
+    for (size_t first = 0; first < weights.size(); first += block_size) {
+      const size_t count = std::min<size_t>(block_size, weights.size() - first);
+      *scales++ = search.fitted_scale(weights.subspan(first, count));
+    }
+  });
+}
+
 void choose_codes(std::span<const float> weights, const CodeBook& book, int block_size,
-                  const float* scales, std::uint8_t* codes) {
+                  const float* scales, std::uint8_t* codes, std::span<const float> dither) {
   lanes::run([&] {
     const RankedBook ranked_book(book);
     for (size_t first = 0; first < weights.size(); first += block_size) {
       const Floats inverse = inverse_of(lanes::all(*scales++));
       const size_t end = std::min(weights.size(), first + block_size);
       for (size_t i = first; i < end; i += lanes::kCount) {
-        const lanes::Ints rank = ranked_book.rank_of(load_from(weights, i) * inverse);
+        const Floats x = load_from(weights, i) * inverse;
+        const lanes::Ints rank =
+            dither.empty() ? ranked_book.rank_of(x) : ranked_book.rank_of(x, load_from(dither, i));
         for (size_t lane = 0; lane < lanes::kCount && i + lane < end; lane += 2) {
           *codes++ =
               static_cast<std::uint8_t>(book.ranked[rank[lane]] << 4 | book.ranked[rank[lane + 1]]);
@@ -171,12 +203,15 @@ void choose_codes(std::span<const float> weights, const CodeBook& book, int bloc
 }
 
 void round_to_codes(std::span<const float> values, const CodeBook& book, const float* scales,
-                    float* rounded) {
+                    float* rounded, std::span<const float> dither) {
   lanes::run([&] {
     const RankedBook ranked_book(book);
     for (size_t i = 0; i < values.size(); i += lanes::kCount) {
       const Floats own = load_from({scales, values.size()}, i);
-      const Floats result = ranked_book.nearest(load_from(values, i) * inverse_of(own)) * own;
+      const Floats x = load_from(values, i) * inverse_of(own);
+      const lanes::Ints rank =
+          dither.empty() ? ranked_book.rank_of(x) : ranked_book.rank_of(x, load_from(dither, i));
+      const Floats result = ranked_book.value_of(rank) * own;
       for (size_t lane = 0; lane < lanes::kCount && i + lane < values.size(); ++lane)
         rounded[i + lane] = result[lane];
     }

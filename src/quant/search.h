@@ -20,12 +20,19 @@ struct Importance {
 void search_scales(std::span<const float> rows, const Importance& importance, const CodeBook& book,
                    int block_size, float* scales);
 
+/// Gives each block the scale that best fits the codes of the plain encoder, by least squares. For
+/// weights near a 4-bit grid, that finds the grid's scale more closely than the largest weight
+/// does.
+void fit_scales(std::span<const float> weights, const CodeBook& book, int block_size,
+                float* scales);
+
 /// Rounds `weights`, which start on a block boundary, to the nearest codes under those scales.
+/// `dither` is empty, or has an offset for each weight: see quant/dither.h.
 void choose_codes(std::span<const float> weights, const CodeBook& book, int block_size,
-                  const float* scales, std::uint8_t* codes);
+                  const float* scales, std::uint8_t* codes, std::span<const float> dither = {});
 
 /// What `choose_codes` makes of values that each have a scale of their own, decoded again.
 void round_to_codes(std::span<const float> values, const CodeBook& book, const float* scales,
-                    float* rounded);
+                    float* rounded, std::span<const float> dither = {});
 
 }  // namespace kbit::quant

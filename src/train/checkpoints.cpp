@@ -1,16 +1,13 @@
 #include "train/checkpoints.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <cstring>
 #include <map>
 #include <set>
 #include <utility>
 
-#include <fcntl.h>
 #include <fnmatch.h>
 #include <nlohmann/json.hpp>
-#include <sys/file.h>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -18,7 +15,7 @@
 #include "base/random.h"
 #include "base/strings.h"
 #include "formats/file_checks.h"
-#include "formats/output_folder.h"
+#include "formats/staging.h"
 #include "train/run_state.h"
 #include "train/tensorboard.h"
 
@@ -70,16 +67,17 @@ void remove_checkpoint(const fs::path& checkpoint) {
   fs::remove_all(doomed);
 }
 
-void replace_checkpoint(const fs::path& checkpoint, const fs::path& fresh) {
-  if (renameat2(AT_FDCWD, fresh.c_str(), AT_FDCWD, checkpoint.c_str(), RENAME_EXCHANGE) == 0) {
-    fs::remove_all(fresh);
-    return;
+void require_known_version(const fs::path& checkpoint) {
+  Json version;
+  try {
+    version = read_json_object(checkpoint / kManifestFile).value("format_version", Json());
+  } catch (const Error&) {
+    // It is damaged, which checkpoint_fault reports.
   }
-  // Network file systems cannot exchange names.
-  const fs::path doomed = checkpoint.string() + ".removing.tmp";
-  fs::rename(checkpoint, doomed);
-  fs::rename(fresh, checkpoint);
-  fs::remove_all(doomed);
+  if (!version.is_number_integer() || version <= kCheckpointVersion) return;
+  throw error("{} has the format_version {}, and this kbit reads up to {}", checkpoint.string(),
+              version.dump(), kCheckpointVersion)
+      .cure("update kbit");
 }
 
 bool is_half_written(const fs::path& path) {
@@ -114,6 +112,16 @@ std::optional<std::string> checkpoint_fault(const fs::path& checkpoint) {
   }
 }
 
+std::set<std::string> checkpoint_names(const fs::path& folder) {
+  std::set<std::string> names;
+  for (const auto& [step, checkpoint] : checkpoints_in(folder)) names.insert(checkpoint.filename());
+  return names;
+}
+
+void require_known_versions(const fs::path& folder) {
+  for (const auto& [step, checkpoint] : checkpoints_in(folder)) require_known_version(checkpoint);
+}
+
 void require_own_checkpoints(const fs::path& folder) {
   for (const auto& [step, checkpoint] : checkpoints_in(folder)) {
     if (fs::exists(checkpoint / kManifestFile) || fs::exists(checkpoint / kRunStateFile)) continue;
@@ -124,7 +132,8 @@ void require_own_checkpoints(const fs::path& folder) {
 
 bool holds_no_results(const fs::path& folder) {
   const auto is_leftover = [](const fs::path& path) {
-    return is_half_written(path) || (path.filename() == kEventFolder && fs::is_directory(path));
+    return is_half_written(path) || path.filename() == kInnerStaging ||
+           (path.filename() == kEventFolder && fs::is_directory(path));
   };
   return !fs::exists(folder) || std::all_of(fs::directory_iterator(folder), {}, is_leftover);
 }
@@ -142,6 +151,8 @@ std::optional<fs::path> find_checkpoint(const fs::path& folder) {
   }
   if (candidates.empty()) return {};
   for (const auto& [step, checkpoint] : candidates) {
+    finish_publishing(checkpoint);
+    require_known_version(checkpoint);
     const std::optional<std::string> fault = checkpoint_fault(checkpoint);
     if (!fault) return checkpoint;
     log::warning("{} is damaged or not kbit's ({}); trying the one before", checkpoint.string(),
@@ -157,12 +168,7 @@ Checkpoints::Checkpoints(fs::path folder, int limit) : folder_(std::move(folder)
     throw error("cannot create {}: {}", folder_.string(), failure.message())
         .cure("check the path and its permissions");
   }
-  lock_ = Descriptor::open(folder_, O_RDONLY);
-  // Other failures come from file systems that have no locks.
-  if (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    throw error("another run is writing to {}", folder_.string())
-        .cure("wait for it, or choose another output folder");
-  }
+  for (const auto& [step, checkpoint] : checkpoints_in(folder_)) finish_publishing(checkpoint);
   std::set<fs::path> leftovers;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
     if (is_half_written(entry.path())) leftovers.insert(entry.path());
@@ -173,10 +179,8 @@ Checkpoints::Checkpoints(fs::path folder, int limit) : folder_(std::move(folder)
 fs::path Checkpoints::save(std::int64_t step, std::int64_t best_step,
                            const std::function<void(const fs::path&)>& write) const {
   fs::path target = folder_ / checkpoint_name(step);
-  // The one that is there may be the run's only checkpoint, so it stays until the new one is whole.
-  const bool replaces = fs::exists(target);
-  const fs::path fresh = target.string() + (replaces ? ".finished.tmp" : "");
-  OutputFolder output(fresh, false);
+  // One that is there may be the run's only checkpoint, and stays until the new one is whole.
+  Staging output(target);
   write(output.path());
   const std::set<fs::path> files(fs::recursive_directory_iterator(output.path()), {});
   Json manifest{{"format_version", kCheckpointVersion}};
@@ -185,8 +189,7 @@ fs::path Checkpoints::save(std::int64_t step, std::int64_t best_step,
     manifest["files"][file.lexically_relative(output.path()).string()] = size_and_checksum(file);
   }
   write_json_file(output.path() / kManifestFile, manifest);
-  output.commit();
-  if (replaces) replace_checkpoint(target, fresh);
+  output.publish_folder(output.names_in_target());
 
   // Later ones, which a resumed run has gone back from, are replaced as it reaches them.
   int kept = 0;

@@ -279,7 +279,6 @@ std::vector<std::int64_t> Dataset::lengths() const {
 
 TrainingData prepare_data(const DataOptions& options, const ModelText& model) {
   check_data_options(options);
-  const text::Tokenizer& tokenizer = *model.tokenizer;
   const EndTokens ends(model, options.eos_token);
   const std::string train_name = options.is_only_scored ? "data" : "training data";
   const std::string held_out_name = "held-out data";
@@ -336,13 +335,6 @@ TrainingData prepare_data(const DataOptions& options, const ModelText& model) {
     data.notices.emplace_back("all rows have the same prompt, so they are split by their answers");
   data.record = {options.rules, options, model.allow_special_tokens, split};
 
-  std::vector<bool> occurs(tokenizer.size());
-  for (const Example& example : data.train.examples) {
-    for (const TokenId id : example.ids) occurs.at(id) = true;
-  }
-  for (TokenId id = 0; id < tokenizer.size(); ++id) {
-    if (occurs[id] && tokenizer.is_special(id)) data.special_ids.insert(id);
-  }
   data.digest = digest_of(data.train.examples);
   data.held_out_digest = digest_of(data.held_out.examples);
   note_leaks(data, data.notices);

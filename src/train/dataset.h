@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -75,8 +74,6 @@ struct TrainingData {
   std::vector<std::string> notices;
   /// Unless empty, the Jinja template that stood in for the model's. It belongs with the adapter.
   std::string chat_template;
-  /// The special tokens that occur in `train`.
-  std::set<TokenId> special_ids;
   /// Changes with any id or label of `train`, and with the order of its examples.
   std::uint64_t digest = 0;
   std::uint64_t held_out_digest = 0;

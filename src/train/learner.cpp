@@ -25,7 +25,8 @@ struct LayerWidths {
   std::int64_t passing;
 };
 
-LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer) {
+LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer,
+                      const AdapterShape& adapter) {
   const auto& [attention, mlp] = layer;
   const std::int64_t hidden = spec.hidden_size;
   const std::int64_t qkv = attention.shape.qkv_width();
@@ -33,10 +34,23 @@ LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer) {
   const std::int64_t inner = std::int64_t{mlp.gated ? 3 : 2} * mlp.width;
   const std::int64_t chosen = mlp.experts ? mlp.experts->chosen : 1;
   const std::int64_t expert_rows = mlp.experts ? 2 * chosen * hidden : 0;
-  return {.kept = (spec.norm.on_outputs ? 6 : 4) * hidden + (attention.head_norms ? 2 : 1) * qkv +
-                  queries + chosen * inner + expert_rows,
-          .adapters = 4 + 3 * chosen,
-          .passing = 3 * hidden + std::max({2 * qkv + 3 * queries, 2 * inner, 2 * expert_rows})};
+  LayerWidths widths{
+      .kept = (spec.norm.on_outputs ? 6 : 4) * hidden + (attention.head_norms ? 2 : 1) * qkv +
+              queries + chosen * inner + expert_rows,
+      .adapters = 4 + 3 * chosen,
+      .passing = 3 * hidden + std::max({2 * qkv + 3 * queries, 2 * inner, 2 * expert_rows})};
+  const std::int64_t outputs = qkv + 2 * hidden + chosen * (inner - mlp.width);
+  if (adapter.is_unfused) {
+    // Each matrix keeps its own copy of its input, and their results are joined by copying.
+    widths.kept += 3 * hidden;
+    widths.passing += outputs;
+  }
+  if (adapter.has_dora) {
+    // The gradient of a magnitude needs the output from before it was rescaled.
+    widths.kept += outputs;
+    widths.passing += (adapter.has_dropout ? 2 : 1) * outputs;
+  }
+  return widths;
 }
 
 }  // namespace
@@ -49,13 +63,14 @@ void add_passes(std::span<const Example* const> rows, const PassLimits& limits,
 }
 
 std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
-                         const PassLimits& limits, int rank, bool has_float_head) {
+                         const PassLimits& limits, const AdapterShape& adapter,
+                         bool has_float_head) {
   const std::int64_t kept_size = compute == Compute::float32 ? 4 : 2;
   std::int64_t kept = 0;
   std::int64_t passing = 0;
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
-    const LayerWidths widths = widths_of(spec, spec.layers[i]);
-    const std::int64_t taped = kept_size * widths.kept + 4 * widths.adapters * rank;
+    const LayerWidths widths = widths_of(spec, spec.layers[i], adapter);
+    const std::int64_t taped = kept_size * widths.kept + 4 * widths.adapters * adapter.rank;
     const bool is_recomputed = i < limits.recomputed_layers;
     kept += is_recomputed ? 4L * spec.hidden_size : taped;
     passing = std::max(passing, 4 * widths.passing + (is_recomputed ? taped : 0));
@@ -64,14 +79,18 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Comput
   const std::int64_t logits =
       std::min<std::int64_t>(limits.tokens, Decoder::loss_chunk_rows(spec, backend));
   const std::int64_t gathering = spec.head.shares.empty() ? 0 : 6;
+  const std::int64_t rescaling =
+      adapter.adapts_head && adapter.has_dora ? (adapter.has_dropout ? 24 : 12) : 0;
   const DeviceInfo device = backend.info();
   const bool multiplies_floats =
-      compute != Compute::fast || (has_float_head && !device.has_own_memory);
+      compute != Compute::fast ||
+      ((has_float_head || adapter.replaces_head) && !device.has_own_memory);
   const std::int64_t form = multiplies_floats ? 4 : 2;
   const std::int64_t panels = device.has_own_memory ? 0 : device.threads;
   const std::int64_t head =
       spec.vocab_size *
-      (logits * (4 + form + gathering + (spec.head.cap != 0 ? 12 : 0)) + form * 128 * panels);
+      (logits * (4 + form + gathering + rescaling + (spec.head.cap != 0 ? 12 : 0)) +
+       form * 128 * panels);
   // Logits do not fit the gaps that layers leave. Only an integer head's share has room to spare.
   const std::int64_t working = multiplies_floats && !device.has_own_memory
                                    ? limits.tokens * passing + head

@@ -20,10 +20,24 @@ struct PassLimits {
   bool operator==(const PassLimits&) const = default;
 };
 
+/// What of an adapter decides how much a pass keeps.
+struct AdapterShape {
+  /// The largest among the updates that are trained.
+  int rank = 0;
+  /// Whether it does more than plain LoRA in the layers, whose matrices then run one by one.
+  bool is_unfused = false;
+  bool has_dora = false;
+  bool has_dropout = false;
+  /// Whether it holds the whole head, or has LoRA on it.
+  bool replaces_head = false;
+  bool adapts_head = false;
+};
+
 /// What such a pass needs beyond the weights, the adapter, its gradients and the optimizer's state.
-/// `rank` is the adapter's largest. A float head is one that is neither quantized nor held rounded.
+/// A float head is one that is neither quantized nor held rounded.
 std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
-                         const PassLimits& limits, int rank, bool has_float_head);
+                         const PassLimits& limits, const AdapterShape& adapter,
+                         bool has_float_head);
 
 /// Over trained tokens: as sums, or as means.
 struct Score {

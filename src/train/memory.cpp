@@ -25,7 +25,7 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
                           .optimizer = needs.optimizer,
                           .activations = pass_bytes(spec, backend, model.compute,
                                                     {tokens, needs.rows, recomputed_layers},
-                                                    needs.rank, has_float_head),
+                                                    needs.shape, has_float_head),
                           .budget = budget,
                           .pass_tokens = tokens,
                           .recomputed_layers = recomputed_layers};

@@ -18,8 +18,7 @@ struct MemoryNeeds {
   std::uint64_t answering = 0;
   std::uint64_t adapter = 0;
   std::uint64_t optimizer = 0;
-  /// The largest among the updates that are trained.
-  int rank = 0;
+  AdapterShape shape;
   /// The largest micro-batch.
   int tokens = 0;
   int rows = 0;

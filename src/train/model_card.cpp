@@ -54,6 +54,11 @@ std::string model_card(const CardFacts& facts, const RunState& state) {
       is_on_hub ? "base_model: " + facts.base_model + "\n" : "", markdown_text(facts.base_model),
       version(), counted(state.step, "step"), counted(state.tokens, "token"),
       facts.step != state.step ? fmt::format("; this is the best, of step {}", facts.step) : "");
+  if (facts.is_for_plain_text) {
+    card +=
+        "It was trained on plain text, so give it prompts as they are, without a chat template.\n"
+        "`kbit run` does that; a server does at `/v1/completions`.\n\n";
+  }
   if (facts.is_base_searched) {
     card +=
         "Its base was quantized with `--quant-search`. PEFT needs that base as `kbit quantize`\n"

@@ -28,6 +28,7 @@ struct CardFacts {
   std::string command;
   /// The step whose adapter the folder holds.
   std::int64_t step = 0;
+  bool is_for_plain_text = false;
 };
 
 /// Markdown, which shows the plot as `loss.svg`. It is made to be published, and quotes no data.

@@ -52,23 +52,24 @@ double wall_time() {
 }  // namespace
 
 EventFile::EventFile(const fs::path& output_folder) {
-  remove_all(output_folder);
   const fs::path folder = output_folder / kEventFolder;
   fs::create_directories(folder);
-  path_ = folder / fmt::format("{}{:.0f}.{}.kbit", kEventPrefix, wall_time(), getpid());
+  // One process can start several runs in a second.
+  for (auto time = static_cast<std::int64_t>(wall_time()); path_.empty() || fs::exists(path_);
+       ++time)
+    path_ = folder / fmt::format("{}{}.{}.kbit", kEventPrefix, time, getpid());
   write_file(path_, "");
   file_ = Descriptor::open(path_, O_WRONLY | O_APPEND);
   write_event(field(3, wire_bytes, "brain.Event:2"));
 }
 
-void EventFile::remove_all(const fs::path& output_folder) {
+std::vector<fs::path> EventFile::all_in(const fs::path& output_folder) {
   std::error_code absent;
-  const std::vector<fs::path> files(fs::directory_iterator(output_folder / kEventFolder, absent),
-                                    {});
-  for (const fs::path& file : files) {
-    if (file.filename().string().starts_with(kEventPrefix) && file.extension() == ".kbit")
-      fs::remove(file);
-  }
+  std::vector<fs::path> files(fs::directory_iterator(output_folder / kEventFolder, absent), {});
+  std::erase_if(files, [](const fs::path& file) {
+    return !file.filename().string().starts_with(kEventPrefix) || file.extension() != ".kbit";
+  });
+  return files;
 }
 
 void EventFile::add(const LogEntry& entry) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "base/files.h"
 #include "kbit/train.h"
@@ -12,9 +13,10 @@ inline constexpr const char* kEventFolder = "runs";
 
 class EventFile {
  public:
-  /// Starts a file in the output folder's `runs`, in place of those that kbit wrote there before.
+  /// Starts a file in the output folder's `runs`.
   explicit EventFile(const fs::path& output_folder);
-  static void remove_all(const fs::path& output_folder);
+  /// The files that kbit has written there.
+  static std::vector<fs::path> all_in(const fs::path& output_folder);
 
   void add(const LogEntry& entry) const;
 

@@ -1,6 +1,7 @@
 #include "train/trainer.h"
 
 #include <cmath>
+#include <tuple>
 #include <utility>
 
 #include "base/error.h"
@@ -8,14 +9,17 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/time_span.h"
-#include "kbit/ranks.h"
 
 namespace kbit::train {
 namespace {
 
 constexpr const char* kOptimizerFile = "optimizer.safetensors";
 
-Error diverged(const RunState& state) {
+struct Diverged : Error {
+  explicit Diverged(const Error& failure) : Error(failure) {}
+};
+
+Error cause_of_divergence(const RunState& state) {
   if (state.updates == 0) {
     return error(
                "the loss or its gradient is not finite even before the first update, so no "
@@ -28,6 +32,10 @@ Error diverged(const RunState& state) {
       .cure("lower --learning-rate, or clip with --max-grad-norm");
 }
 
+Diverged diverged(const RunState& state) {
+  return Diverged(cause_of_divergence(state));
+}
+
 }  // namespace
 
 Trainer::Trainer(const Course& course, Trainee trainee, const Checkpoints& checkpoints,
@@ -37,7 +45,8 @@ Trainer::Trainer(const Course& course, Trainee trainee, const Checkpoints& check
       checkpoints_(checkpoints),
       state_(std::move(state)),
       first_step_(state_.step),
-      first_token_(state_.tokens) {}
+      first_token_(state_.tokens),
+      saved_best_(state_.best_step, state_.best_loss) {}
 
 void Trainer::restore(const fs::path& checkpoint) {
   trainee_.adapter.restore(checkpoint);
@@ -62,19 +71,27 @@ void Trainer::run() {
     }
     if (state_.step == first_step_) require_sound_ending();
     log::status("");
+  } catch (const Diverged&) {
+    throw;
   } catch (const Interrupted&) {
     save_on_stopping();
     throw;
-  } catch (const RankLost&) {
-    save_on_stopping();
+  } catch (...) {
+    try {
+      if (state_.step > first_step_) save_on_stopping();
+    } catch (const std::exception&) {
+      // A device that has failed cannot be read, and the first failure is the one to report.
+    }
     throw;
   }
 }
 
 // The step that was under way has changed nothing but the gradients, and all else is on this rank.
 void Trainer::save_on_stopping() {
-  log::warning("stopped after step {} of {}, and saved {}; go on with --resume-from-checkpoint",
-               state_.step, state_.max_steps, save_checkpoint().string());
+  if (const std::optional<fs::path> checkpoint = save_checkpoint()) {
+    log::warning("stopped after step {} of {}, and saved {}; go on with --resume-from-checkpoint",
+                 state_.step, state_.max_steps, checkpoint->string());
+  }
 }
 
 double Trainer::tokens_per_second() const {
@@ -144,15 +161,18 @@ void Trainer::evaluate_if_due() {
       mean_score(trainee_.learner, course_.data.held_out.examples, trainee_.limits);
   log::info("step {}/{}  held-out loss {:.4f}  token accuracy {:.1f}%", state_.step,
             state_.max_steps, loss, 100 * accuracy);
-  add_to_log({.step = state_.step,
-              .epoch = state_.epoch,
-              .eval_loss = loss,
-              .accuracy = accuracy,
-              .samples = trainee_.sample()});
+  LogEntry entry{.step = state_.step,
+                 .epoch = state_.epoch,
+                 .eval_loss = loss,
+                 .accuracy = accuracy,
+                 .samples = trainee_.sample()};
   const bool is_best = state_.best_step == 0 ? std::isfinite(loss) : loss < state_.best_loss;
-  if (!is_best || !course_.timetable.keeps_best(state_.step)) return;
-  state_.best_step = state_.step;
-  state_.best_loss = loss;
+  if (is_best && course_.timetable.keeps_best(state_.step)) {
+    state_.best_step = state_.step;
+    state_.best_loss = loss;
+  }
+  // Last, since the user's callback may stop the run.
+  add_to_log(std::move(entry));
 }
 
 // If the last steps were skipped, either their rows are at fault or the update before them is. The
@@ -164,16 +184,26 @@ void Trainer::require_sound_ending() {
   if (!std::isfinite(trainee_.learner.score_all(passes).loss)) throw diverged(state_);
 }
 
-fs::path Trainer::save_checkpoint() {
+std::optional<fs::path> Trainer::save_checkpoint() {
+  const InterruptHold hold;
   if (!trainee_.optimizer.parameters_are_finite()) throw diverged(state_);
-  fs::path checkpoint =
-      checkpoints_.save(state_.step, state_.best_step, [&](const fs::path& folder) {
-        trainee_.save(folder);
-        trainee_.optimizer.save(folder / kOptimizerFile);
-        state_.write(folder);
-      });
-  state_.write_trainer_state(checkpoints_.folder());
   since_saving_ = {};
+  std::optional<fs::path> checkpoint;
+  try {
+    checkpoint = checkpoints_.save(state_.step, state_.best_step, [&](const fs::path& folder) {
+      trainee_.save(folder);
+      trainee_.optimizer.save(folder / kOptimizerFile);
+      state_.write(folder);
+    });
+    saved_best_ = {state_.best_step, state_.best_loss};
+    // Beside a finished adapter, this file is that adapter's.
+    if (!fs::exists(checkpoints_.folder() / kAdapterConfigFile))
+      state_.write_trainer_state(checkpoints_.folder());
+  } catch (const std::runtime_error& failure) {
+    if (checkpoint) return checkpoint;
+    log::warning("{} was not saved: {}", checkpoint_name(state_.step), failure.what());
+    std::tie(state_.best_step, state_.best_loss) = saved_best_;
+  }
   return checkpoint;
 }
 

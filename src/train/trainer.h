@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <utility>
 
 #include "base/clock.h"
 #include "train/checkpoints.h"
@@ -47,8 +49,8 @@ class Trainer {
 
   /// Takes the adapter and the optimizer's state from the checkpoint that `state` came from.
   void restore(const fs::path& checkpoint);
-  /// Takes the steps that are left. Saves a checkpoint before it throws Interrupted or RankLost.
-  /// Throws an Error rather than return or save an adapter that is not finite.
+  /// Takes the steps that are left. Whatever stops it, it first saves a checkpoint. It throws an
+  /// Error rather than return or save an adapter that is not finite.
   void run();
 
   const RunState& state() const { return state_; }
@@ -61,7 +63,8 @@ class Trainer {
   void add_to_log(LogEntry entry);
   void evaluate_if_due();
   void require_sound_ending();
-  fs::path save_checkpoint();
+  /// Gives nothing if it cannot be written, which does not end the run: the adapter may still fit.
+  std::optional<fs::path> save_checkpoint();
   void save_on_stopping();
   std::string progress_line(double loss, double accuracy, double rate) const;
 
@@ -75,6 +78,8 @@ class Trainer {
   std::int64_t first_token_;
   double step_seconds_ = 0;
   Stopwatch since_saving_;
+  /// The best step and loss among the checkpoints that exist.
+  std::pair<std::int64_t, double> saved_best_;
 };
 
 }  // namespace kbit::train

@@ -1,15 +1,18 @@
+// Base models reserve tokens, such as a chat's end token, that pretraining never saw. Their rows in
+// the embedding and the head are zero or all alike, so no LoRA on the layers can tell them apart.
 #pragma once
 
 #include <set>
 #include <vector>
 
-#include "kbit/tokenizer.h"
-#include "model/plan.h"
+#include "model/adapter/decoded_rows.h"
 
 namespace kbit::train {
 
-/// Those of `ids` whose rows in the embedding table are zero, or next to it. Base models often
-/// leave their chat tokens so. Reads only a few rows.
-std::vector<TokenId> untrained_tokens(const ModulePlan& embedding, const std::set<TokenId>& ids);
+/// Those of `ids` whose row of the table is next to zero or equal to another token's. For those
+/// that are `reserved`, a row that is nearly equal to another counts too.
+std::vector<TokenId> untrained_tokens(DecodedRows& table, const ModuleSpec& shape,
+                                      const std::set<TokenId>& ids,
+                                      const std::set<TokenId>& reserved);
 
 }  // namespace kbit::train

@@ -103,14 +103,17 @@ def test_the_other_commands(kbit, tiny, adapter, tmp_path):
     [
         ({"peft_type": "IA3"}, "peft_type IA3"),
         ({"new_switch": True}, "sets new_switch to true"),
-        ({"trainable_token_indices": [3]}, "sets trainable_token_indices"),
+        ({"alora_invocation_tokens": [3]}, "sets alora_invocation_tokens"),
+        ({"future_config": {"size": 3}}, "sets future_config"),
+        ({"trainable_token_indices": [3]}, "lacks the tensors"),
+        ({"trainable_token_indices": [258]}, "has the id 258"),
+        ({"trainable_token_indices": {"q_proj": [1]}}, "no embedding or head"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
         ({"bias": "some"}, "'bias'"),
         ({"r": 0}, "'r'"),
         ({"use_dora": True, "lora_bias": True}, "'lora_bias'"),
         ({"target_modules": ".*q_proj", "layers_to_transform": 0}, "'layers_to_transform'"),
-        ({"target_modules": ["q_proj", "c_attn"]}, "'c_attn' in target_modules"),
-        ({"target_parameters": ["k_proj.weight"]}, "'k_proj.weight' in target_parameters"),
+        ({"target_modules": ["c_attn"]}, "'c_attn' in target_modules"),
         ({"layers_to_transform": 0}, f"match nothing: {A}, {B}"),
         ({"use_dora": True}, "q_proj.lora_magnitude_vector"),
         ({"r": 3}, "is [2, 128], where the model and the adapter's config need [3, 128]"),
@@ -153,10 +156,8 @@ def test_it_warns_of_another_base_than_it_was_trained_on(kbit, tiny, quantize, t
     )
     assert "--quant nf4 --no-double-quant" in warnings(tiny, "--no-double-quant")
 
-    kbit("merge", trained, "-o", tmp_path / "merged")
     kbit("merge", trained, "-o", tmp_path / "requantized", "--requantize")
-    for merged in (tmp_path / "merged", tmp_path / "requantized", quantize(tmp_path / "merged")):
-        assert "other weights" in warnings(merged)
+    assert "applied twice" in kbit.error("inspect", tmp_path / "requantized", "--adapter", trained)
     tensors = load_file(tiny / "model.safetensors")
     tensors["model.norm.weight"][5] = 1.25
     save_file(tensors, moved / "model.safetensors")

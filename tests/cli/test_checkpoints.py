@@ -70,9 +70,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(kbit, command, train, 
             assert_same_run(folder, unbroken)
 
     for step in (2, 4):
-        edit_json(unbroken / f"checkpoint-{step}/kbit_checkpoint.json", format_version=99)
+        edit_json(unbroken / f"checkpoint-{step}/kbit_checkpoint.json", format_version="?")
     result = kbit(*command("unbroken", *options, "--resume-from-checkpoint"), status=1)
-    assert "format_version is 99" in result.stderr
+    assert 'format_version is "?"' in result.stderr
     assert "no intact checkpoint" in result.stderr
 
 
@@ -162,9 +162,9 @@ def test_resuming_replaces_nothing_that_is_not_its_own(kbit, command, train, tmp
     assert_same_run(first, second)
 
 
-def test_an_unfinished_run_does_not_pass_for_the_one_that_it_replaces(kbit, command, train):
-    folder = train("out")
-    with kbit.start(*command("out", "--max-steps", 1_000_000, "--overwrite")) as process:
+def test_an_unfinished_run_names_its_checkpoint(kbit, command, tmp_path):
+    folder = tmp_path / "out"
+    with kbit.start(*command("out", "--max-steps", 1_000_000)) as process:
         assert wait_for(process, "tokens/s")
         assert interrupt(process, signal.SIGINT) == 130
     assert f"use {folder}/checkpoint-" in kbit.error("run", folder, "Hi")

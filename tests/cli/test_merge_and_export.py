@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from support.checkpoints import QUERY, edit_json, write_adapter_tensors
 from support.program import interrupt
@@ -44,7 +45,7 @@ def test_an_output_is_replaced_only_when_asked(kbit, tiny, adapter, results, com
     before = contents(results)
     assert "--overwrite" in kbit.error(command, adapter, *output)
     assert contents(results) == before
-    assert "drift" in kbit(command, adapter, *output, "--overwrite").stdout
+    assert "kept 100%" in kbit(command, adapter, *output, "--overwrite").stdout
     assert contents(results).keys() == before.keys()
     assert contents(results) != before
 
@@ -68,11 +69,11 @@ def test_inputs_are_never_outputs(kbit, tiny, adapter, tmp_path):
     template.write_text("{{ messages[0].content }}")
     before = contents(tmp_path)
     given = [base, "--adapter", adapter, "--overwrite", "--chat-template", template, "-o"]
-    assert "base model's own" in kbit.error("merge", *given, tmp_path / "link")
+    assert "is an input" in kbit.error("merge", *given, tmp_path / "link")
     assert "holds an adapter" in kbit.error("merge", *given, adapter)
     assert "does not end in .gguf" in kbit.error("export", *given, base / "model.safetensors")
     assert "an input" in kbit.error("export", *given, tmp_path / "x.gguf")
-    assert "a link into the output" in kbit.error("merge", linked, *given[1:], base)
+    assert "is an input" in kbit.error("merge", linked, *given[1:], base)
     assert contents(tmp_path) == before
 
 
@@ -196,3 +197,27 @@ def test_options_that_cannot_be_met(kbit, tiny, adapter, quantize, results):
     assert "cannot name" in kbit.error("export", tiny, "-o", results / "a\nSYSTEM b.gguf")
     assert "-o" in kbit.usage_error("merge", tiny)
     assert list(results.iterdir()) == []
+
+
+def test_a_space_that_llama_cpp_puts_after_added_tokens(kbit, tiny, results, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    (model / "tokenizer_config.json").write_text("{}")
+    edit_json(model / "config.json", vocab_size=300)
+    words = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    for scheme in ("first", "always"):
+        tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+        tokenizer.add_tokens(["quay"])
+        tokenizer.save(str(model / "tokenizer.json"))
+        output = ["-o", results / f"{scheme}.gguf", "--load-format", "dummy"]
+        is_spaced = tokenizer.encode("quaya").tokens[-1] == "▁a"
+        assert is_spaced == (scheme == "always")
+        assert ("puts none after quay" in kbit("export", model, *output).stderr) != is_spaced
+
+
+def test_the_advice_for_an_adapter_alone(kbit, adapter, results):
+    advice = kbit("export", adapter, "--adapter-only", "-o", results / "x.gguf").stdout
+    assert f"llama-server -m {results}/x.base.gguf --lora {results}/x.gguf" in advice
+    assert "ollama create" not in advice

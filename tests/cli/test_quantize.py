@@ -163,6 +163,6 @@ def test_a_signal_leaves_nothing(kbit, tiny, tmp_path, number):
     # The tests themselves may be running under nohup.
     heed_hangups = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)}
     with kbit.start(*arguments, **heed_hangups) as process:
-        wait_until(lambda: any(tmp_path.glob("output.*/config.json")))
+        wait_until(lambda: any(tmp_path.glob("output.*/*/config.json")))
         assert interrupt(process, number) == 128 + number
     assert list(tmp_path.iterdir()) == [source]

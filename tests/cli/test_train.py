@@ -117,15 +117,6 @@ def test_one_bad_step_changes_nothing(kbit, command, train, changed_model, tmp_p
     assert (tmp_path / "bad" / ADAPTER).read_bytes() == (clean / ADAPTER).read_bytes()
 
 
-def test_untrained_chat_tokens_get_a_warning(kbit, command, changed_model):
-    model = changed_model("model.embed_tokens.weight", END, 0)
-    cure = "--lora-modules-to-save embed_tokens lm_head"
-    log = kbit(*command("out", model=model)).stderr
-    assert re.search(f"warning: .*: </s>.*{cure}", log.partition("step 1/")[0])
-    assert cure not in kbit(*command("a", "--dry-run", *cure.split(), model=model)).stderr
-    assert cure not in kbit(*command("b", "--dry-run")).stderr
-
-
 # ---- Memory ----
 
 

@@ -1,8 +1,9 @@
+#include "formats/output.h"
+
 #include <algorithm>
 #include <stdexcept>
 
 #include "formats/checkpoint_writer.h"
-#include "formats/output_folder.h"
 #include "formats/weight_files.h"
 #include "support/support.h"
 
@@ -119,38 +120,46 @@ class Output : public ::testing::Test {
 
 TEST_F(Output, AppearsOnlyOnCommit) {
   {
-    const OutputFolder abandoned(target, false);
+    const OutputFolder abandoned(target, false, {});
     write_file(abandoned.path() / "a", "");
   }
   EXPECT_TRUE(fs::is_empty(parent.path()));
 
-  OutputFolder output(target / "deep/", false);
-  write_file(output.path() / "a", "");
-  EXPECT_FALSE(fs::exists(target / "deep"));
-  output.commit();
+  {
+    OutputFolder output(target / "deep/", false, {});
+    write_file(output.path() / "a", "");
+    EXPECT_FALSE(fs::exists(target / "deep"));
+    output.commit();
+  }
   EXPECT_THAT(listing(target), ElementsAre("deep", "deep/a"));
 }
 
 TEST_F(Output, FillsAnEmptyFolderThroughALink) {
   fs::create_directory(target);
   fs::create_directory_symlink(target, parent / "link");
-  OutputFolder output(parent / "link", false);
-  write_file(output.path() / "a", "");
-  output.commit();
+  {
+    OutputFolder output(parent / "link", false, {});
+    write_file(output.path() / "a", "");
+    output.commit();
+  }
   EXPECT_THAT(listing(parent.path()), ElementsAre("link", "out", "out/a"));
 }
 
 TEST_F(Output, RefusesWhatIsInTheWay) {
-  OutputFolder overtaken(target, false);
-  fill_target({"mine"});
   const auto refusal = AllOf(HasSubstr("out exists and is not empty"), HasSubstr("--overwrite"));
-  EXPECT_THAT(error_of([&] { overtaken.commit(); }), refusal);
-  EXPECT_THAT(error_of([&] { OutputFolder(target, false).commit(); }), refusal);
-  EXPECT_THAT(error_of([&] { OutputFolder(target / "mine", true).commit(); }),
+  {
+    OutputFolder overtaken(target, false, {});
+    EXPECT_THAT(error_of([&] { OutputFolder(target, true, {}).commit(); }),
+                HasSubstr("another run"));
+    fill_target({"mine"});
+    EXPECT_THAT(error_of([&] { overtaken.commit(); }), refusal);
+  }
+  EXPECT_THAT(error_of([&] { OutputFolder(target, false, {}).commit(); }), refusal);
+  EXPECT_THAT(error_of([&] { OutputFolder(target / "mine", true, {}).commit(); }),
               HasSubstr("not a folder"));
-  EXPECT_THAT(error_of([&] { OutputFolder(target / "mine/below", true).commit(); }),
+  EXPECT_THAT(error_of([&] { OutputFolder(target / "mine/below", true, {}).commit(); }),
               HasSubstr("cannot create"));
-  EXPECT_THAT(error_of([] { OutputFolder("", true).commit(); }), HasSubstr("empty"));
+  EXPECT_THAT(error_of([] { OutputFolder("", true, {}).commit(); }), HasSubstr("empty"));
   EXPECT_THAT(listing(target), ElementsAre("mine"));
 }
 
@@ -159,7 +168,7 @@ TEST_F(Output, OverwritingRemovesOldWeightsAndNothingElse) {
                "model-00001-of-00009.safetensors", "pytorch_model.bin",
                "pytorch_model.bin.index.json", "pytorch_model-00001-of-00002.bin", "notes.txt",
                "logits.safetensors", "training_args.bin", "backup/model.safetensors"});
-  OutputFolder output(target, true);
+  OutputFolder output(target, true, {});
   write_file(output.path() / "config.json", "new");
   write_file(output.path() / "model-00001-of-00002.safetensors", "new");
   EXPECT_EQ(read_file(target / "config.json"), "old");
@@ -168,20 +177,25 @@ TEST_F(Output, OverwritingRemovesOldWeightsAndNothingElse) {
               ElementsAre("backup", "backup/model.safetensors", "config.json", "logits.safetensors",
                           "model-00001-of-00002.safetensors", "notes.txt", "training_args.bin"));
   EXPECT_EQ(read_file(target / "config.json"), "new");
-  EXPECT_FALSE(fs::exists(output.path()));
+  EXPECT_TRUE(fs::is_empty(output.path()));
 }
 
-TEST_F(Output, AFailedCommitRestoresTheOldCheckpoint) {
+TEST_F(Output, AFolderThatIsInTheWayIsKept) {
   fill_target({"model.safetensors", "config.json/mine"});
-  {
-    OutputFolder output(target, true);
-    write_file(output.path() / "config.json", "new");
-    write_file(output.path() / "model.safetensors", "new");
-    EXPECT_THAT(error_of([&] { output.commit(); }), HasSubstr("a folder has that name"));
-  }
-  EXPECT_THAT(listing(parent.path()), ElementsAre("out", "out/config.json", "out/config.json/mine",
-                                                  "out/model.safetensors"));
-  EXPECT_EQ(read_file(target / "model.safetensors"), "old");
+  OutputFolder output(target, true, {});
+  write_file(output.path() / "config.json", "new");
+  write_file(output.path() / "model.safetensors", "new");
+  output.commit();
+  EXPECT_THAT(listing(target), ElementsAre("config.json", "config.json.old", "config.json.old/mine",
+                                           "model.safetensors"));
+}
+
+TEST_F(Output, AStrangersJournalCannotLeaveItsFolder) {
+  fill_target({"kbit.incoming.tmp/new/config.json", "../victim"});
+  write_file(target / "kbit.incoming.tmp/journal.json",
+             R"({"from": "new", "replaced": ["../victim"], "written": []})");
+  EXPECT_THAT(error_of([&] { finish_publishing(target); }), HasSubstr("is damaged"));
+  EXPECT_TRUE(fs::exists(parent / "victim"));
 }
 
 }  // namespace

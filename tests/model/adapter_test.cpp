@@ -4,6 +4,7 @@
 #include "backend/devices.h"
 #include "model/adapter/matching.h"
 #include "model/adapter/peft_adapter.h"
+#include "model/merge/updates.h"
 #include "support/support.h"
 #include "support/tiny_model.h"
 
@@ -97,9 +98,10 @@ TEST(FreshAdapters, AllLinearOnExpertsIsWhatPeftMakes) {
   EXPECT_EQ(json["rank_pattern"].dump(), R"({".*\\.gate_up_proj":4})");
   EXPECT_EQ(json["alpha_pattern"].dump(), R"({".*\\.gate_up_proj":6})");
   EXPECT_THAT(plan.parameter_sizes(), Contains(4 * 2 * 192 * 4));
-  EXPECT_TRUE(plan.adapts({Role::expert_up, 1, 3}));
-  EXPECT_FALSE(plan.adapts({Role::mlp_norm, 1}));
-  EXPECT_FALSE(plan.adapts({Role::head}));
+  const Updates updates(&plan);
+  EXPECT_TRUE(updates.changes_weight({Role::expert_up, 1, 3}));
+  EXPECT_FALSE(updates.changes_weight({Role::mlp_norm, 1}));
+  EXPECT_FALSE(updates.changes_weight({Role::head}));
 }
 
 TEST(FreshAdapters, MistakesAreNamed) {

@@ -104,8 +104,9 @@ TEST_F(Plans, TensorsThatDoNotFitTheConfigAreNamed) {
               AllOf(HasSubstr("gate_proj"), HasSubstr("[192, 128]"), HasSubstr("[64, 128]")));
   EXPECT_THAT(test::error_of([&] { plan(R"({"mlp_bias": true})"); }), HasSubstr("gate_proj.bias"));
   tensors["model.rotary_emb.inv_freq"] = {};
+  EXPECT_THAT(plan().warnings, testing::IsEmpty());
   tensors["score.weight"] = {};
-  EXPECT_THAT(plan().warnings, testing::ElementsAre(testing::EndsWith("tensors score.weight")));
+  EXPECT_THAT(test::error_of([&] { plan(); }), HasSubstr("tensors score.weight;"));
   tensors["lm_head.weight"].dtype = DType::int8;
   EXPECT_THAT(test::error_of([&] { plan(); }), HasSubstr("lm_head.weight in shard is int8"));
 }

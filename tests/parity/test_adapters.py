@@ -110,11 +110,53 @@ def test_an_older_peft_saved_modules_without_a_dot(llama, assert_same_logits, tm
     assert_same_logits(model, tmp_path, "--quant", "none")
 
 
-def test_a_resized_vocabulary_is_refused(kbit, llama, tmp_path):
-    model = oracle.load(llama)
-    model.resize_token_embeddings(300, mean_resizing=False)
-    make_adapter(model, tmp_path)
-    assert "resized vocabulary" in kbit.error("inspect", tmp_path)
+@pytest.mark.parametrize(
+    ("name", "size", "settings"),
+    [
+        (None, 300, {}),
+        (None, 300, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (None, 258, {"target_modules": ["embed_tokens"]}),
+        ("qwen2", 300, {"trainable_token_indices": [68, 299]}),
+        ("gpt2", 300, {"target_modules": ["wte"]}),
+    ],
+)
+def test_a_resized_vocabulary(
+    kbit, base, assert_same_logits, train, tmp_path, name, size, settings
+):
+    source = base(name)
+    if size == 258:
+        source = oracle.save_llama(tmp_path / "padded", vocab_size=320)
+    model = oracle.load(source)
+    model.resize_token_embeddings(size, mean_resizing=False)
+    if name != "gpt2":
+        # As after training in the checkpoint's own type.
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            table.weight.data = table.weight.data.bfloat16().float()
+    adapter, merged = tmp_path / "adapter", tmp_path / "merged"
+    model = make_adapter(model, adapter, **settings)
+    if name != "gpt2":
+        tensors = load_file(adapter / WEIGHTS)
+        for key in tensors:
+            if key.endswith("base_layer.weight") or (not settings and "lora" not in key):
+                tensors[key] = tensors[key].bfloat16()
+        save_file(tensors, adapter / WEIGHTS)
+    assert_same_logits(model, adapter, "--quant", "none")
+    assert_same_logits(model, adapter, "--quant", "none", "-tp", 2)
+    kbit("merge", adapter, "-o", merged, "--output-dtype", "float32")
+    assert_same_logits(model, merged)
+    assert oracle.load(merged).config.vocab_size == size
+    # With warm-up, the first step has a rate of 0.
+    assert_same_logits(model, train(adapter, "--quant", "none", "--warmup-steps", 1))
+    with serving(kbit, adapter) as server:
+        assert server.complete([size - 1], max_tokens=1)
+
+
+def test_keys_that_change_nothing(llama, logits_of, tmp_path):
+    make_adapter(oracle.load(llama), tmp_path)
+    plain = logits_of(tmp_path)
+    left_over = {"lora_ga_config": {"direction": "ArB2r"}, "astra_config": {"cache_file": "x"}}
+    edit_json(tmp_path / "adapter_config.json", unsloth_training_method="qlora", **left_over)
+    assert logits_of(tmp_path) == plain
 
 
 def test_tensors_for_a_vision_tower(kbit, gemma_with_vision, assert_same_logits, tmp_path):

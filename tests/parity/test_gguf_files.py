@@ -125,8 +125,22 @@ def test_what_llama_cpp_cannot_run_is_refused(kbit, base, tmp_path, name, reason
     assert reason in kbit.error("export", base(name), "-o", tmp_path / "x.gguf")
 
 
-def test_a_window_that_llama_cpp_ignores(kbit, base, tmp_path):
-    assert "past 19 tokens" in kbit("export", base("mistral"), "-o", tmp_path / "x.gguf").stderr
+def test_the_context_ends_where_llama_cpp_would_ignore_a_window(kbit, base, tmp_path):
+    def exported(*options):
+        log = kbit("export", base("mistral"), "-o", tmp_path / "x.gguf", "--overwrite", *options)
+        field = gguf.GGUFReader(tmp_path / "x.gguf").fields["llama.context_length"]
+        return field.contents(), "warning" in log.stderr
+
+    assert exported() == (19, False)
+    assert exported("--max-model-len", 40) == (40, True)
+
+
+def test_a_repetition_penalty_spans_the_context(llama, export, tmp_path):
+    model = families.copy_with(llama, tmp_path / "model", max_position_embeddings=777)
+    edit_json(model / "generation_config.json", repetition_penalty=1.1)
+    file = export(model)
+    assert gguf.GGUFReader(file).fields["general.sampling.penalty_last_n"].contents() == 777
+    assert "PARAMETER repeat_last_n 777\n" in file.with_suffix(".Modelfile").read_text()
 
 
 @pytest.mark.parametrize("name", families.NOT_IN_OLLAMA)

@@ -133,7 +133,7 @@ def test_an_update_far_below_one_step(kbit, llama, adapter, tmp_path):
     def run(name, *options):
         result = kbit("merge", adapter, "-o", tmp_path / name, *FORMATS["nf4"], *options, "--json")
         drift = json.loads(result.stdout)["drift"]
-        assert ("warning: the drift is" in result.stderr) == (drift > 0.5)
+        assert "warning" not in result.stderr
         return drift
 
     assert run("default") < 1e-3

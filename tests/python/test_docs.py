@@ -30,6 +30,7 @@ RUN_ELSEWHERE = {
     "ollama": "tests/parity/test_ollama.py",
     "pip": "tests/install/test_packages.py",
     "sudo": "tests/install/test_packages.py",
+    "tar": "tests/install/test_gpu_bundle.py",
 }
 
 

@@ -56,6 +56,16 @@ def test_a_callback_stops_a_run_that_then_resumes(model, rows, tmp_path):
     assert resumed.loss == kbit.train(model, rows, tmp_path / "whole", **options).loss
 
 
+def test_any_exception_of_a_callback_leaves_a_checkpoint(tiny, rows, tmp_path):
+    def fail(entry):
+        raise ValueError("mine")
+
+    kbit.train(tiny, rows, tmp_path / "first", max_steps=1)
+    with pytest.raises(ValueError, match="mine"):
+        kbit.train(tmp_path / "first", rows, tmp_path / "cut", callback=fail, max_steps=9)
+    assert list((tmp_path / "cut").glob("checkpoint-*/adapter_model.safetensors"))
+
+
 def test_a_callback_may_use_the_model(model, rows, tmp_path):
     answers = []
 

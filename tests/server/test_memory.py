@@ -196,16 +196,23 @@ def test_ordinary_requests_have_room_when_the_context_takes_the_rest(tight):
     assert_within_budget(tight)
 
 
-def test_the_mapped_embedding_table_counts_like_one_in_memory(kbit, tiny, tmp_path):
+def test_the_embedding_table_never_becomes_resident(kbit, tiny, tmp_path):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     weights = load_file(tmp_path / "model.safetensors")
-    weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"].astype("float16")
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        weights[name] = weights[name].repeat(400, axis=0)
     save_file(weights, tmp_path / "model.safetensors")
-    # The float32 table must be converted, and so cannot stay in its file.
-    options = [*LIMITS, "--dtype", "float16"]
-    with serving(kbit, tiny, *options) as held, serving(kbit, tmp_path, *options) as mapped:
-        assert held.ready["model"]["memory_bytes"] > mapped.ready["model"]["memory_bytes"]
-        assert held.ready["cache_tokens"] == mapped.ready["cache_tokens"]
+    edit_json(tmp_path / "config.json", vocab_size=len(weights[name]))
+
+    def mapped_bytes():
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return 1024 * int(re.search(r"RssFile:\s+(\d+)", status)[1])
+
+    with serving(kbit, tmp_path, "--max-model-len", 2048) as server:
+        server.complete([1], max_tokens=1)
+        before = mapped_bytes()
+        server.complete(list(range(0, len(weights[name]), 100)), max_tokens=1)
+        assert mapped_bytes() - before < weights[name].nbytes / 10
 
 
 def test_an_adapter_takes_its_memory_from_the_requests_and_gives_it_back(kbit, tiny, tmp_path):

@@ -1,7 +1,7 @@
 """Adapters of every kind, made by PEFT."""
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, MontecloraConfig, get_peft_model
 
 WEIGHTS = "adapter_model.safetensors"
 ALL_LINEAR = {"target_modules": "all-linear"}
@@ -32,6 +32,24 @@ KINDS = {
     "saved norms": ("gemma3", {"modules_to_save": ["embed_tokens", "q_norm", "input_layernorm"]}),
     "saved conv1d": ("gpt2", {"modules_to_save": ["0.attn", "c_fc", "wpe", "ln_1"]}),
     "saved fused": ("phi3", {"target_modules": ["o_proj"], "modules_to_save": ["gate_up_proj"]}),
+    "tokens": (None, {"trainable_token_indices": [68, 3, 69]}),
+    "tokens at both ends": (
+        None,
+        {"trainable_token_indices": {"embed_tokens": [68], "lm_head": [250, 7, 8]}},
+    ),
+    "tokens scaled, tied and capped": ("gemma2", {"trainable_token_indices": [68, 200]}),
+    "tokens parted": (
+        "gemma2",
+        {"trainable_token_indices": {"embed_tokens": [68], "lm_head": [9]}},
+    ),
+    "tying saved": ("gemma2", {"modules_to_save": ["lm_head"], "ensure_weight_tying": True}),
+    "tying targets": ("gemma2", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "other families' names": (
+        None,
+        {"target_modules": ["v_proj", "c_attn"], "modules_to_save": ["score"]},
+    ),
+    "velora": (None, {"velora_config": {"num_groups": 2}}),
+    "monteclora": (None, {"monteclora_config": MontecloraConfig()}),
     "one stack": ("mixtral", {"target_parameters": ["mlp.experts.gate_up_proj"]}),
     "other stack": ("qwen3-moe", {"target_modules": ["down_proj"], "use_rslora": True}),
 }

@@ -22,7 +22,6 @@ TEST_F(Rows, OfEveryShapeAreDetected) {
           "completion": [{"role": "assistant", "content": "7"}]})"};
   EXPECT_EQ(prepare(same), Strings(same.size(), chat));
   EXPECT_THAT(data.notices, ElementsAre(HasSubstr("messages (2 rows)")));
-  EXPECT_THAT(data.special_ids, ElementsAre(id("<|end|>"), id("<|user|>")));
 
   EXPECT_THAT(prepare({R"({"prompt": "Q:", "completion": " 7"})", R"({"text": "Q: 7", "n": 1})"}),
               ElementsAre("Q:⟦ 7<|end|>⟧", "Q⟦: 7<|end|>⟧"));

@@ -7,12 +7,13 @@ namespace kbit::ranks {
 namespace {
 
 /// Which axis of a tensor runs along what.
-enum class Field { a, b, weight, magnitude, bias };
+enum class Field { a, b, weight, magnitude, bias, token_rows };
 
 template <class Module, class Visitor>
 void for_each_field(Module& module, const Visitor& visit) {
   visit(Field::weight, module.weight);
   visit(Field::bias, module.bias);
+  visit(Field::token_rows, module.token_rows);
   if (!module.low_rank) return;
   visit(Field::a, module.low_rank->a);
   visit(Field::b, module.low_rank->b);
@@ -30,7 +31,7 @@ struct Cut {
 Cut cut_of(const Tensor& whole, Field field, ModuleId id, int parts, const Shard& shard) {
   if (!whole) return {};
   const Split split = split_of(id.role);
-  if (split == Split::outputs && field != Field::a) {
+  if (split == Split::outputs && field != Field::a && field != Field::token_rows) {
     // Each part of a fused module is cut by itself.
     const bool is_row = field == Field::magnitude || field == Field::bias;
     const std::int64_t step = is_row ? 1 : whole.cols();
@@ -77,7 +78,9 @@ void put_share(Message& message, const Adapter& whole, const Shard& shard) {
   for (const auto& entry : whole) {
     const ModuleId id = entry.first;
     const ModuleAdapter& module = entry.second;
-    message.put(id, module.parts, module.low_rank.has_value());
+    const auto first_token =
+        static_cast<TokenId>(id.role == Role::head ? shard.range_of(id).first : 0);
+    message.put(id, module.parts, module.tokens, first_token, module.low_rank.has_value());
     if (const auto& lora = module.low_rank) {
       const int stream = split_of(id.role) == Split::inputs ? shard.rank() : 0;
       message.put(LowRankSettings{lora->scale, lora->dropout, stream, lora->needs_magnitude});
@@ -100,6 +103,8 @@ void take_share(Message& message, Backend& backend, Adapter& share) {
   for (auto left = message.take<size_t>(); left > 0; --left) {
     ModuleAdapter& module = share[message.take<ModuleId>()];
     module.parts = message.take<int>();
+    module.tokens = message.take<std::vector<TokenId>>();
+    module.first_token = message.take<TokenId>();
     if (message.take<bool>()) {
       LowRank& lora = module.low_rank ? *module.low_rank : module.low_rank.emplace();
       const auto settings = message.take<LowRankSettings>();

@@ -12,6 +12,7 @@
 #include "dist/cluster.h"
 #include "formats/weight_files.h"
 #include "kbit/ranks.h"
+#include "model/adapter/resizing.h"
 #include "model/digest.h"
 #include "model/loader.h"
 #include "model/slices.h"
@@ -26,6 +27,7 @@ struct ModuleChoices {
   DType bias_dtype;
   bool nested;
   Encoder encoder;
+  bool keeps_update;
 };
 
 struct ModelDigest {
@@ -122,9 +124,17 @@ Choice<std::uint64_t> open_all_devices(Cluster& cluster, const std::string& kind
 void load_as_told(Cluster& cluster, Message& order, Backend& backend) {
   const auto name = order.take<std::string>();
   const Repository repository = Repository::open(name, order.take<std::string>());
-  const Config config = Config::read(repository.require("config.json"));
+  Config config = Config::read(repository.require("config.json"));
+  auto tensors = order.take<bool>() ? std::nullopt : std::optional(read_weights(repository));
+  const auto adapter = order.take<std::string>();
+  const auto revision = order.take<std::string>();
+  if (const auto resizing = adapter.empty() ? std::nullopt
+                                            : Resizing::of(Repository::open(adapter, revision),
+                                                           Architecture(config, &repository))) {
+    config = resizing->applied_to(config);
+    if (tensors) resizing->apply_to(*tensors);
+  }
   const Architecture architecture(config, &repository);
-  const auto tensors = order.take<bool>() ? std::nullopt : std::optional(read_weights(repository));
   LoadPlan plan = make_plan(architecture, tensors ? &*tensors : nullptr, Policy::as_stored());
   const auto choices = order.take<std::vector<ModuleChoices>>();
   for (size_t i = 0; i < std::min(choices.size(), plan.modules.size()); ++i) {
@@ -134,6 +144,7 @@ void load_as_told(Cluster& cluster, Message& order, Backend& backend) {
     module.bias_dtype = choices[i].bias_dtype;
     module.nested = choices[i].nested;
     module.encoder = choices[i].encoder;
+    module.keeps_update = choices[i].keeps_update;
   }
   cluster.send(Message().put(digest_of(config, plan)), 0);
   // The next word comes only if all ranks agree.
@@ -251,18 +262,20 @@ Crew::Crew(const LoadOptions& options, int data_parallel_size, std::shared_ptr<B
   });
 }
 
-std::unique_ptr<Decoder> Crew::load(const Repository& repository, const Config& config,
-                                    const LoadPlan& plan, bool is_dummy, Backend& backend) const {
+std::unique_ptr<Decoder> Crew::load(const Repository& repository, const Repository* resizer,
+                                    const Config& config, const LoadPlan& plan, bool is_dummy,
+                                    Backend& backend) const {
   Cluster& cluster = *cluster_;
   std::vector<ModuleChoices> choices;
   choices.reserve(plan.modules.size());
   for (const ModulePlan& module : plan.modules)
-    choices.push_back(
-        {module.format, module.dtype, module.bias_dtype, module.nested, module.encoder});
+    choices.push_back({module.format, module.dtype, module.bias_dtype, module.nested,
+                       module.encoder, module.keeps_update});
   // Unlike a pass, loading may take minutes, and so can be interrupted.
   try {
     cluster.send(Message().put(Order::load, repository.name(), repository.commit().value_or(""),
-                               is_dummy, choices),
+                               is_dummy, resizer != nullptr ? resizer->name() : "",
+                               resizer != nullptr ? resizer->commit().value_or("") : "", choices),
                  1, cluster.size());
     const ModelDigest own = digest_of(config, plan);
     for (int rank = 1; rank < cluster.size(); ++rank) {

@@ -30,9 +30,11 @@ class Crew {
 
   /// The smallest of any rank.
   const Choice<std::uint64_t>& budget() const { return budget_; }
-  /// Throws unless all ranks find the same model under the repository's name.
-  std::unique_ptr<Decoder> load(const Repository& repository, const Config& config,
-                                const LoadPlan& plan, bool is_dummy, Backend& backend) const;
+  /// Throws unless all ranks find the same model under the repository's name. `resizer` is the
+  /// adapter that has resized its vocabulary, or null.
+  std::unique_ptr<Decoder> load(const Repository& repository, const Repository* resizer,
+                                const Config& config, const LoadPlan& plan, bool is_dummy,
+                                Backend& backend) const;
 
   /// RankLost, if one is. Any thread may ask.
   std::exception_ptr loss() const;

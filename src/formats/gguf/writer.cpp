@@ -93,9 +93,9 @@ void Writer::write(std::span<const std::byte> bytes) {
   ++tensor_;
 }
 
-void Writer::commit_with(AtomicFile& companion) {
+void Writer::commit() {
   KBIT_CHECK(tensor_ == sizes_.size());
-  file_.commit_with(companion);
+  file_.commit();
 }
 
 }  // namespace kbit::gguf

@@ -52,8 +52,8 @@ class Writer {
   std::uint64_t bytes() const { return bytes_; }
   /// Appends to a tensor. Once that is complete, the next one begins.
   void write(std::span<const std::byte> bytes);
-  /// See AtomicFile::commit_with.
-  void commit_with(AtomicFile& companion);
+  /// Every byte of every tensor must have been written.
+  void commit();
 
  private:
   AtomicFile file_;

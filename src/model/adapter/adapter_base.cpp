@@ -3,11 +3,9 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "base/random.h"
 #include "base/shell.h"
 #include "model/adapter/lora_config.h"
 #include "model/policy.h"
-#include "model/sources.h"
 
 namespace kbit {
 namespace {
@@ -52,7 +50,9 @@ AdapterBase AdapterBase::read(const Repository& adapter) {
     const Config file = Config::read(*path);
     base.weights = read_weight_options(file);
     base.encoder = read_encoder(file, "encoder");
-    base.fingerprint = file.get<std::string>("base_fingerprint").value_or("");
+    base.fingerprint = Fingerprint::read(file);
+    base.rounds_to_nearest = !file.has("base") || file.flag("rounds_to_nearest");
+    base.is_for_plain_text = file.flag("plain_text");
     if (file.has("chat_template_kwargs"))
       base.chat_template_kwargs = file.section("chat_template_kwargs").json().dump();
   }
@@ -72,19 +72,21 @@ std::string AdapterBase::template_kwargs_with(const std::string& given) const {
 void AdapterBase::save_options(const fs::path& folder) const {
   if (!weights) return;
   const auto or_null = [](const auto& value) { return value ? Json(*value) : Json(); };
-  const Json json{{"version", kOptionsVersion},
-                  {"quant", weights->quant},
-                  {"double_quant", or_null(weights->double_quant)},
-                  {"quant_block_size", or_null(weights->quant_block_size)},
-                  {"encoder", name_of(encoder)},
-                  {"int8_threshold", or_null(weights->int8_threshold)},
-                  {"skip_modules", weights->skip_modules},
-                  {"keep_in_fp32", weights->keep_in_fp32},
-                  {"quantize_head", weights->quantize_head},
-                  {"dtype", weights->dtype},
-                  {"base_fingerprint", fingerprint.empty() ? Json() : Json(fingerprint)},
-                  {"chat_template_kwargs",
-                   chat_template_kwargs.empty() ? Json() : Json::parse(chat_template_kwargs)}};
+  Json json{{"version", kOptionsVersion},
+            {"quant", weights->quant},
+            {"double_quant", or_null(weights->double_quant)},
+            {"quant_block_size", or_null(weights->quant_block_size)},
+            {"encoder", name_of(encoder)},
+            {"int8_threshold", or_null(weights->int8_threshold)},
+            {"skip_modules", weights->skip_modules},
+            {"keep_in_fp32", weights->keep_in_fp32},
+            {"quantize_head", weights->quantize_head},
+            {"dtype", weights->dtype},
+            {"rounds_to_nearest", rounds_to_nearest},
+            {"plain_text", is_for_plain_text},
+            {"chat_template_kwargs",
+             chat_template_kwargs.empty() ? Json() : Json::parse(chat_template_kwargs)}};
+  fingerprint.add_to(json);
   write_json_file(folder / kOptionsFile, json);
 }
 
@@ -126,47 +128,6 @@ std::string AdapterBase::quantization_as_options() const {
     options +=
         " --keep-in-fp32 " + shell_quoted(fmt::to_string(fmt::join(weights->keep_in_fp32, ",")));
   return options;
-}
-
-std::vector<std::string> AdapterBase::differences_from(const AdapterBase& in_use) const {
-  std::vector<std::string> found;
-  const auto differ = [&](std::string_view recorded, std::string_view actual) {
-    found.push_back(
-        fmt::format("the adapter was trained {}, but is applied to {}, so its answers may differ",
-                    recorded, actual));
-  };
-  // PEFT may record a branch's name instead.
-  constexpr size_t kCommitLength = 40;
-  const bool is_from_hub = !in_use.revision.empty();
-  if (is_from_hub && name == in_use.name && revision.size() == kCommitLength &&
-      revision != in_use.revision) {
-    differ(fmt::format("on revision {} of {}", revision, name), "revision " + in_use.revision);
-  } else if (!fingerprint.empty() && !in_use.fingerprint.empty()) {
-    if (fingerprint != in_use.fingerprint)
-      differ("on " + name, "other weights, those in " + in_use.name);
-  } else if (is_from_hub && !name.empty() && name != in_use.name) {
-    differ("on " + name, in_use.name);
-  }
-  const std::string recorded = quantization_as_options();
-  if (weights && recorded != in_use.quantization_as_options()) {
-    differ("with" + recorded, "a base with" + in_use.quantization_as_options());
-  } else if (weights && encoder != in_use.encoder) {
-    differ(fmt::format("on {} codes", name_of(encoder)),
-           fmt::format("{} ones", name_of(in_use.encoder)));
-  }
-  return found;
-}
-
-std::string fingerprint_of(const LoadPlan& plan, bool is_merged) {
-  std::uint64_t hash = is_merged ? 1 : 0;
-  for (const ModulePlan& module : plan.modules) {
-    if (module.spec.kind != ModuleKind::norm) continue;
-    if (!module.weight) return {};
-    // In bfloat16, a copy in a wider type is the same.
-    StoredSource source(*module.weight, DType::float32, 1, module.spec.cols);
-    for (const float value : read_all(source)) hash = mix_bits(hash + to_bfloat16(value).bits);
-  }
-  return fmt::format("{:016x}", hash);
 }
 
 }  // namespace kbit

@@ -7,7 +7,7 @@
 
 #include "formats/repository.h"
 #include "kbit/model.h"
-#include "model/plan.h"
+#include "model/adapter/fingerprint.h"
 
 namespace kbit {
 
@@ -22,8 +22,6 @@ struct AdapterBase {
   std::string template_kwargs_with(const std::string& given) const;
   /// " --quant nf4 --no-double-quant": the options that give `weights` again, but for defaults.
   std::string quantization_as_options() const;
-  /// A warning for each way in which the model in use is not the recorded one.
-  std::vector<std::string> differences_from(const AdapterBase& in_use) const;
 
   std::string name;
   std::string revision;
@@ -31,15 +29,13 @@ struct AdapterBase {
   std::optional<LoadOptions> weights;
   /// JSON, or empty.
   std::string chat_template_kwargs;
-  /// Empty if unknown.
-  std::string fingerprint;
+  Fingerprint fingerprint;
   /// No option gives a calibrated base again: only its checkpoint does.
   Encoder encoder = Encoder::plain;
+  /// Whether a merged base was quantized without stochastic rounding, as the first release did.
+  bool rounds_to_nearest = false;
+  /// Whether the adapter was trained on plain text alone, without the chat template.
+  bool is_for_plain_text = false;
 };
-
-/// Tells models of one shape apart, wherever they lie and however they are quantized, by the
-/// weights of their norms. Merging may leave those as they were, and so counts by itself. Empty for
-/// a plan without tensors.
-std::string fingerprint_of(const LoadPlan& plan, bool is_merged);
 
 }  // namespace kbit

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -8,6 +9,7 @@
 #include "model/adapter/matching.h"
 #include "model/adapter/peft_adapter.h"
 #include "model/adapter/targets.h"
+#include "model/adapter/token_rows.h"
 
 namespace kbit {
 namespace {
@@ -69,6 +71,7 @@ std::vector<std::string> list_tensors(AdapterPlan& plan, const std::vector<Site>
       plan.tensors.emplace_back(site, TensorKind::bias, 0, adapted ? "base_layer" : "");
     }
   }
+  list_token_rows(plan, sites, model);
   return rules.idle_patterns(keys);
 }
 
@@ -145,6 +148,21 @@ void name_loosely_saved(LoraConfig& config, const std::vector<Site>& sites,
   }
 }
 
+/// With `ensure_weight_tying`, PEFT gives a tied head whatever the embedding has. It saves the
+/// tensors of both, but names only the embedding.
+void name_tied_head(LoraConfig& config, const Site& head, const TensorIndex& stored) {
+  if (!std::exchange(config.ensure_weight_tying, false)) return;
+  const TargetRules rules(config);
+  if (rules.saves(head.path) || rules.targets_module(head.path)) return;
+  if (stored.contains(AdapterTensor(head, TensorKind::a).name)) {
+    ModuleChoice& targets = config.target_modules;
+    targets.regex ? void(*targets.regex += "|" + head.path) : targets.names.push_back(head.path);
+  } else if (stored.contains(AdapterTensor(head, TensorKind::weight).name) &&
+             !config.modules_to_save.empty()) {
+    config.modules_to_save.push_back(head.path);
+  }
+}
+
 /// PEFT may store the embedding and the head as they were, and loads them over the base's own. They
 /// take memory here only if they differ.
 void take_base_copies(AdapterPlan& plan, const std::vector<Site>& sites, const LoadPlan& model,
@@ -158,25 +176,36 @@ void take_base_copies(AdapterPlan& plan, const std::vector<Site>& sites, const L
   for (const bool is_head : {false, true}) {
     const Site& site = is_head ? sites.back() : sites.front();
     const Site& other = is_head ? sites.front() : sites.back();
-    const auto& own = (is_head ? model.modules.back() : model.modules.front()).weight;
-    for (const char* wrapper : {"base_layer", ""}) {
+    const ModulePlan& module = is_head ? model.modules.back() : model.modules.front();
+    const std::optional<StoredTensor>& own = module.weight;
+    for (const char* wrapper : {"base_layer", "token_adapter.base_layer", ""}) {
       AdapterTensor copy(site, TensorKind::weight, 0, wrapper);
       const auto found = unused.find(copy.name);
       if (found == unused.end() || replaces(site)) continue;
       copy.check(found->second);
       copy.stored = std::move(unused.extract(found).mapped());
-      if (!own || !own->file || have_same_values(*own, *copy.stored)) continue;
+      const bool is_resized = own && own->path == copy.stored->path;
+      if (!is_resized && (!own || !own->file || have_same_values(*own, *copy.stored))) continue;
       copy.is_frozen = true;
+      copy.is_in_base = is_resized && own->dtype == module.dtype;
       if (tied) copy.twin = other.spec.id;
       plan.tensors.push_back(std::move(copy));
     }
   }
 }
 
-/// Beside a module in `modules_to_save`, PEFT may store its original and a second copy.
-void drop_duplicates(const AdapterPlan& plan, TensorIndex& unused) {
+/// Beside a module in `modules_to_save`, PEFT may store its original and a second copy; and for a
+/// tied head, the embedding's token rows again. Some variants leave state that only training uses.
+void drop_duplicates(const AdapterPlan& plan, const Site& head, TensorIndex& unused) {
+  std::erase_if(unused, [](const auto& entry) {
+    constexpr std::array kParts{".lora_velora_embed", ".lora_monteclora_sampler.",
+                                ".trainable_tokens_original", ".trainable_tokens_delta."};
+    return std::ranges::any_of(
+        kParts, [&](const char* part) { return entry.first.find(part) != std::string::npos; });
+  });
   for (const AdapterTensor& tensor : plan.tensors) {
     if (tensor.is_low_rank()) continue;
+    if (tensor.twin) unused.erase(AdapterTensor(head, TensorKind::token_rows).name);
     for (const char* wrapper : {"original_module", "modules_to_save"})
       unused.erase(AdapterTensor(tensor.site, tensor.kind, 0, wrapper).name);
   }
@@ -205,13 +234,11 @@ void require_match(const std::string& adapter, const TensorIndex& unused,
   std::vector<std::string> faults;
   if (!names.empty()) faults.push_back("has tensors that match nothing: " + first_few(names));
   if (!missing.empty()) faults.push_back("lacks the tensors " + first_few(missing));
-  if (!unmatched.empty()) faults.push_back("finds no module for " + first_few(unmatched));
   if (faults.empty()) return;
+  if (!unmatched.empty()) faults.push_back("finds no module for " + first_few(unmatched));
   const CurableError fault = error("the adapter {} {}", adapter, fmt::join(faults, "; it "));
   if (!names.empty() && !names.front().starts_with(kPeftPrefix))
     throw fault.cure("start each name with '{}', as PEFT does", kPeftPrefix);
-  if (names.empty() && missing.empty())
-    throw fault.cure("if the adapter was made for this model, take that out of its config");
   throw fault.cure("check that it was made for this model, and that its files belong together");
 }
 
@@ -255,6 +282,7 @@ AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter)
       sites_of(model, stacked ? ExpertLayout::stacked : ExpertLayout::separate, unused);
   resolve_targets(config, sites, family);
   name_loosely_saved(config, sites, unused);
+  name_tied_head(config, sites.back(), unused);
   if (const auto idle = list_tensors(plan, sites, model); !idle.empty()) {
     plan.warnings.push_back(fmt::format(
         "the adapter's rank or alpha pattern {} matches none of its targets", first_few(idle)));
@@ -268,7 +296,7 @@ AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter)
       missing.push_back(tensor.name);
     }
   }
-  drop_duplicates(plan, unused);
+  drop_duplicates(plan, sites.back(), unused);
   take_base_copies(plan, sites, model, unused);
   const std::vector<std::string> other_paths = take_other_parts(family, unused);
   if (!other_paths.empty()) {
@@ -276,7 +304,11 @@ AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter)
         fmt::format("{} of the adapter's tensors are left out, since text does not pass through {}",
                     other_paths.size(), fmt::join(family.other_parts, " or ")));
   }
-  require_match(adapter.name(), unused, missing, unmatched_targets(config, sites, other_paths));
+  const std::vector<std::string> unmatched = unmatched_targets(config, sites, other_paths);
+  require_match(adapter.name(), unused, missing, unmatched);
+  // People list the names of many families at once, and PEFT takes those that it finds.
+  if (!unmatched.empty())
+    plan.warnings.push_back("the model has no module for the adapter's " + first_few(unmatched));
   if (plan.tensors.empty()) {
     throw error("the adapter {} changes no module", adapter.name())
         .cure("check its target_modules, exclude_modules and layers_to_transform");
@@ -293,20 +325,16 @@ std::vector<std::int64_t> AdapterPlan::parameter_sizes() const {
   return sizes;
 }
 
-bool AdapterPlan::adapts(ModuleId module) const {
-  return std::ranges::any_of(tensors, [&](const AdapterTensor& tensor) {
-    const Site& site = tensor.site;
-    const auto [role, layer, expert] = site.spec.id;
-    // The parts of a fused matrix have consecutive roles.
-    const int part = static_cast<int>(module.role) - static_cast<int>(role);
-    return !tensor.is_frozen && module.layer == layer && part >= 0 && part < site.parts &&
-           (site.experts > 0 || module.expert == expert);
-  });
+std::string AdapterPlan::digest() const {
+  std::uint64_t sum = 0;
+  for (const AdapterTensor& tensor : tensors) sum += tensor.is_frozen ? 0 : tensor.digest();
+  return fmt::format("{:016x}", sum);
 }
 
 std::uint64_t AdapterPlan::resident_bytes() const {
   std::uint64_t values = 0;
   for (const AdapterTensor& tensor : tensors) {
+    if (tensor.is_in_base) continue;
     const bool has_transpose = tensor.kind == TensorKind::a || tensor.kind == TensorKind::b;
     values += tensor.size() * (has_transpose ? 2 : 1);
   }

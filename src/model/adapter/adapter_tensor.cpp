@@ -7,6 +7,7 @@
 
 #include <fmt/format.h>
 
+#include "base/random.h"
 #include "formats/pytorch/state_dict.h"
 
 namespace kbit {
@@ -25,6 +26,8 @@ std::string_view suffix_of(AdapterTensor::Kind kind, bool is_table) {
       return "lora_magnitude_vector";
     case weight:
       return "weight";
+    case token_rows:
+      return "token_adapter.trainable_tokens_delta";
     default:
       return "bias";
   }
@@ -88,8 +91,15 @@ AdapterTensor::AdapterTensor(Site owner, Kind what, int lora_rank, std::string_v
   }
 }
 
+AdapterTensor::AdapterTensor(Site owner, std::vector<TokenId> ids)
+    : AdapterTensor(std::move(owner), Kind::token_rows) {
+  tokens = std::move(ids);
+  rows = std::ssize(tokens);
+  cols = site.spec.cols;
+}
+
 std::vector<std::int64_t> AdapterTensor::stored_shape() const {
-  if (kind == Kind::a) return {rows, cols};
+  if (kind == Kind::a || kind == Kind::token_rows) return {rows, cols};
   if (kind == Kind::b) return {rows / rows_to_transpose(*this), cols * rows_to_transpose(*this)};
   if (kind != Kind::weight || site.spec.kind == ModuleKind::norm) return {cols};
   return site.transposed ? std::vector{cols, rows} : std::vector{rows, cols};
@@ -113,14 +123,29 @@ void AdapterTensor::check(const StoredTensor& tensor) const {
   if (spans_vocabulary && tensor.shape.size() == 2 &&
       tensor.shape[other_axis] == shape[other_axis]) {
     throw mismatch.cure(
-        "a resized vocabulary is not supported: merge the adapter with PEFT, and load the result");
+        "an adapter that resizes the vocabulary needs a base of its own, so give it as MODEL; it "
+        "must hold the resized embedding and head");
   }
   throw mismatch.cure("check that the adapter was made for this model");
 }
 
 std::vector<float> AdapterTensor::from_stored(const StoredTensor& tensor) const {
-  std::vector<float> values(size());
-  read_floats(tensor, 0, values);
+  return from_stored(tensor, {0, std::ssize(tensor.bytes) /
+                                     static_cast<std::int64_t>(size_of(tensor.dtype)) / cols});
+}
+
+std::vector<Range> AdapterTensor::bands() const {
+  const bool is_cut = kind == Kind::weight && rows_to_transpose(*this) == 1;
+  const std::int64_t step = is_cut ? std::max<std::int64_t>(1, (1 << 19) / cols) : rows;
+  std::vector<Range> all;
+  for (std::int64_t first = 0; first < rows; first += step)
+    all.push_back({first, std::min(step, rows - first)});
+  return all;
+}
+
+std::vector<float> AdapterTensor::from_stored(const StoredTensor& tensor, Range band) const {
+  std::vector<float> values(band.count * cols);
+  read_floats(tensor, band.first * cols, values);
   if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
     throw error("tensor {} in {} has values that are infinite or NaN", tensor.name,
                 tensor.path.string())
@@ -135,6 +160,14 @@ std::vector<float> AdapterTensor::to_stored(std::vector<float> values) const {
   const std::int64_t count = rows_to_transpose(*this);
   if (count == 1) return values;
   return transposed_values(values, count);
+}
+
+std::uint64_t AdapterTensor::digest() const {
+  std::vector<float> values(std::min<std::int64_t>(size(), 256));
+  read_floats(*stored, (size() - values.size()) / 2, values);
+  std::uint64_t hash = 0;
+  for (const float value : values) hash = mix_bits(hash + to_bfloat16(value).bits);
+  return hash;
 }
 
 TensorIndex read_adapter_tensors(const Repository& adapter) {

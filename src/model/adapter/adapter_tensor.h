@@ -7,7 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "base/range.h"
 #include "formats/repository.h"
+#include "kbit/tokenizer.h"
 #include "model/adapter/sites.h"
 
 namespace kbit {
@@ -17,12 +19,15 @@ inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 /// One tensor of the file. In memory it is float32, and laid out as ModuleAdapter wants it; a
 /// stack's has one expert's matrix below the other's.
 struct AdapterTensor {
-  enum class Kind { a, b, b_bias, magnitude, weight, bias };
+  enum class Kind { a, b, b_bias, magnitude, weight, bias, token_rows };
 
   /// `wrapper` is the module that PEFT puts between the site's path and the tensor, if any.
   AdapterTensor(Site owner, Kind what, int lora_rank = 0, std::string_view wrapper = "");
 
-  bool is_low_rank() const { return kind != Kind::weight && kind != Kind::bias; }
+  /// The rows of some tokens, in the embedding or the head.
+  AdapterTensor(Site owner, std::vector<TokenId> ids);
+
+  bool is_low_rank() const { return kind < Kind::weight; }
   std::int64_t size() const { return rows * cols; }
   std::vector<std::int64_t> stored_shape() const;
 
@@ -30,7 +35,13 @@ struct AdapterTensor {
   void check(const StoredTensor& tensor) const;
   /// The values of a tensor that passed `check`. Throws unless they are finite.
   std::vector<float> from_stored(const StoredTensor& tensor) const;
+  /// Those of some rows, which are one of `bands()`.
+  std::vector<float> from_stored(const StoredTensor& tensor, Range band) const;
+  /// The rows in pieces, so that a whole embedding or head needs no second copy in memory.
+  std::vector<Range> bands() const;
   std::vector<float> to_stored(std::vector<float> values) const;
+  /// Of a sample of the stored values, as bfloat16, so that a copy in that type has the same.
+  std::uint64_t digest() const;
 
   Site site;
   Kind kind;
@@ -42,8 +53,12 @@ struct AdapterTensor {
   float scale = 1;
   /// Whether it is a copy of one of the base's own tensors, which training leaves alone.
   bool is_frozen = false;
+  /// Whether a resized base has been given this very tensor, so that the adapter only saves it.
+  bool is_in_base = false;
   /// The other module of a tied pair, if that gets this weight too.
   std::optional<ModuleId> twin;
+  /// For Kind::token_rows. If training has added tokens, `stored` has the rows of the first ones.
+  std::vector<TokenId> tokens;
   /// Absent in a fresh adapter.
   std::optional<StoredTensor> stored;
 };

@@ -14,14 +14,27 @@ namespace {
 /// In the order of TrainedBiases.
 constexpr auto kBiasNames = std::to_array<std::string_view>({"none", "lora_only", "all"});
 
-/// Records, and settings of features that have a switch of their own.
+/// Records; settings that matter only in training or to `init_lora_weights`; and those that PEFT
+/// ignores for the layers of transformers and bitsandbytes.
 constexpr auto kInertKeys = std::to_array<std::string_view>(
-    {"auto_mapping", "base_model_name_or_path", "corda_config", "eva_config", "megatron_core",
-     "peft_version", "qalora_group_size", "revision", "runtime_config"});
+    {"astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config",
+     "megatron_config", "monteclora_config", "runtime_config", "use_qalora", "velora_config"});
+/// PEFT's variants whose keys do not look like switches.
+constexpr auto kOtherVariants =
+    std::to_array<std::string_view>({"alora_invocation_tokens", "layer_replication"});
 
 /// The ways to start an adapter that leave the base as it is.
 constexpr auto kPlainInits =
     std::to_array<std::string_view>({"gaussian", "eva", "orthogonal", "mica", "nora"});
+
+/// PEFT ignores the keys that it does not know, and tools keep their own notes there. But a later
+/// PEFT may add a variant, and those are switched on by `use_X`, `X_config` or a plain `true`.
+bool may_change_the_arithmetic(const std::string& key, const Json& value) {
+  const bool is_empty = value.is_string() ? value.get<std::string>().empty() : value.empty();
+  if (is_empty || value == false || std::ranges::count(kInertKeys, key) > 0) return false;
+  return value == true || key.starts_with("use_") || key.ends_with("_config") ||
+         std::ranges::count(kOtherVariants, key) > 0;
+}
 
 void require_plain_lora(const Config& file) {
   const std::string type = file.get<std::string>("peft_type").value_or("LORA");
@@ -38,9 +51,10 @@ void require_plain_lora(const Config& file) {
   }
   const Json known = LoraConfig().to_json();
   for (const auto& [key, value] : file.json().items()) {
-    if (known.contains(key) || std::ranges::count(kInertKeys, key) > 0) continue;
-    const bool is_empty = value.is_string() ? value.get<std::string>().empty() : value.empty();
-    if (is_empty || value == false) continue;
+    if (known.contains(key) || key == "ensure_weight_tying" ||
+        !may_change_the_arithmetic(key, value)) {
+      continue;
+    }
     throw error("{} sets {} to {:.80}, which is not supported", file.origin(), key, value.dump())
         .cure("merge the adapter into its base with PEFT, and load the result");
   }
@@ -50,6 +64,17 @@ ModuleChoice read_module_choice(const Config& file, const std::string& key) {
   if (!file.has(key)) return {};
   if (file.json().at(key).is_string()) return {.regex = file.get<std::string>(key)};
   return {.names = *file.get<std::vector<std::string>>(key)};
+}
+
+void read_trainable_tokens(const Config& file, LoraConfig& config) {
+  const std::string key = "trainable_token_indices";
+  if (!file.has(key)) return;
+  const auto add = [&](const std::string& module, std::optional<std::vector<int>> ids) {
+    if (ids && !ids->empty()) config.trainable_tokens.emplace_back(module, *std::move(ids));
+  };
+  if (!file.json().at(key).is_object()) return add("", file.get<std::vector<int>>(key));
+  const Config lists = file.section(key);
+  for (const std::string& module : lists.keys()) add(module, lists.get<std::vector<int>>(module));
 }
 
 TrainedBiases read_trained_biases(const Config& file) {
@@ -93,7 +118,9 @@ LoraConfig LoraConfig::read(const Config& file) {
       .layers_to_transform =
           file.get<std::vector<int>>("layers_to_transform").value_or(std::vector<int>()),
       .layers_pattern = names("layers_pattern"),
-      .modules_to_save = names("modules_to_save")};
+      .modules_to_save = names("modules_to_save"),
+      .ensure_weight_tying = file.flag("ensure_weight_tying")};
+  read_trainable_tokens(file, config);
   std::erase(config.layers_pattern, "");
   const Config ranks = file.section("rank_pattern");
   for (const std::string& key : ranks.keys())
@@ -117,26 +144,32 @@ Json LoraConfig::to_json() const {
   for (const auto& [pattern, rank] : rank_pattern) ranks.emplace(pattern, rank);
   Json alphas = Json::object();
   for (const auto& [pattern, value] : alpha_pattern) alphas.emplace(pattern, number_as_json(value));
-  return {{"peft_type", "LORA"},
-          {"task_type", "CAUSAL_LM"},
-          {"inference_mode", true},
-          {"init_lora_weights", true},
-          {"r", r},
-          {"lora_alpha", number_as_json(alpha)},
-          {"lora_dropout", number_as_json(dropout)},
-          {"use_rslora", use_rslora},
-          {"use_dora", use_dora},
-          {"lora_bias", lora_bias},
-          {"fan_in_fan_out", fan_in_fan_out},
-          {"bias", kBiasNames.at(static_cast<size_t>(bias))},
-          {"target_modules", choice_as_json(target_modules)},
-          {"exclude_modules", or_null(choice_as_json(exclude_modules))},
-          {"target_parameters", or_null(target_parameters)},
-          {"layers_to_transform", or_null(layers_to_transform)},
-          {"layers_pattern", layers_to_transform.empty() ? Json() : or_null(layers_pattern)},
-          {"rank_pattern", ranks},
-          {"alpha_pattern", alphas},
-          {"modules_to_save", or_null(modules_to_save)}};
+  Json json{{"peft_type", "LORA"},
+            {"task_type", "CAUSAL_LM"},
+            {"inference_mode", true},
+            {"init_lora_weights", true},
+            {"r", r},
+            {"lora_alpha", number_as_json(alpha)},
+            {"lora_dropout", number_as_json(dropout)},
+            {"use_rslora", use_rslora},
+            {"use_dora", use_dora},
+            {"lora_bias", lora_bias},
+            {"fan_in_fan_out", fan_in_fan_out},
+            {"bias", kBiasNames.at(static_cast<size_t>(bias))},
+            {"target_modules", choice_as_json(target_modules)},
+            {"exclude_modules", or_null(choice_as_json(exclude_modules))},
+            {"target_parameters", or_null(target_parameters)},
+            {"layers_to_transform", or_null(layers_to_transform)},
+            {"layers_pattern", layers_to_transform.empty() ? Json() : or_null(layers_pattern)},
+            {"rank_pattern", ranks},
+            {"alpha_pattern", alphas},
+            {"modules_to_save", or_null(modules_to_save)}};
+  // Left out when empty, since checkpoints record a digest of this object.
+  for (const auto& [module, ids] : trainable_tokens) {
+    Json& lists = json["trainable_token_indices"];
+    (module.empty() ? lists : lists[module]) = ids;
+  }
+  return json;
 }
 
 }  // namespace kbit

@@ -27,7 +27,7 @@ using ByPattern = std::vector<std::pair<std::string, T>>;
 enum class TrainedBiases { none, lora_only, all };
 
 struct LoraConfig {
-  /// Refuses by name whatever is switched on and would not be honoured.
+  /// Refuses by name whatever may change the arithmetic in a way that kbit lacks.
   static LoraConfig read(const Config& file);
   Json to_json() const;
 
@@ -52,6 +52,10 @@ struct LoraConfig {
   ByPattern<int> rank_pattern;
   ByPattern<float> alpha_pattern;
   std::vector<std::string> modules_to_save;
+  /// By the ending of a module's path. An empty one means the embedding.
+  std::vector<std::pair<std::string, std::vector<int>>> trainable_tokens;
+  /// Read, but never written: a plan lists both modules of a tied pair instead.
+  bool ensure_weight_tying = false;
 };
 
 }  // namespace kbit

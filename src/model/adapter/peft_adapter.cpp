@@ -7,6 +7,7 @@
 
 #include "base/interrupt.h"
 #include "base/random.h"
+#include "model/adapter/decoded_rows.h"
 #include "model/module_reader.h"
 
 namespace kbit {
@@ -16,10 +17,9 @@ namespace {
 std::vector<float> fresh_values(const AdapterTensor& tensor, const LoadPlan& model,
                                 ModuleReader& reader, Random& random) {
   using enum AdapterTensor::Kind;
-  if (!tensor.is_low_rank()) {
-    const ModulePlan& module = *std::ranges::find(model.modules, tensor.site.spec.id,
-                                                  [](const ModulePlan& m) { return m.spec.id; });
-    return tensor.kind == weight ? reader.decoded_weight(module) : read_all(*reader.bias(module));
+  if (tensor.kind == bias) {
+    return read_all(*reader.bias(*std::ranges::find(
+        model.modules, tensor.site.spec.id, [](const ModulePlan& m) { return m.spec.id; })));
   }
   std::vector<float> values(tensor.size());
   const bool is_table = tensor.site.spec.kind == ModuleKind::table;
@@ -33,10 +33,50 @@ std::vector<float> fresh_values(const AdapterTensor& tensor, const LoadPlan& mod
   return values;
 }
 
-Tensor lasting(Backend& backend, const AdapterTensor& tensor, const std::vector<float>& values) {
-  Tensor result = backend.allocate(DType::float32, tensor.rows, tensor.cols);
-  backend.write(result, values.data());
-  return result;
+/// The rows that the adapter has no values for start as the base's.
+std::vector<float> token_values(const AdapterTensor& tensor, const AdapterPlan& plan,
+                                const LoadPlan& model, ModuleReader& reader) {
+  std::vector<float> values =
+      tensor.stored ? tensor.from_stored(*tensor.stored) : std::vector<float>();
+  const size_t known = values.size() / tensor.cols;
+  if (known == tensor.tokens.size()) return values;
+  values.resize(tensor.size());
+  DecodedRows base = base_rows(plan, model, tensor.site.spec.id, reader);
+  for (size_t i = known; i < tensor.tokens.size(); ++i) {
+    base.move_to(tensor.tokens[i], 1);
+    base.read(tensor.tokens[i], std::span(values).subspan(i * tensor.cols, tensor.cols));
+  }
+  return values;
+}
+
+void write_stored(const AdapterTensor& tensor, const StoredTensor& stored, const Tensor& target) {
+  for (const Range band : tensor.bands())
+    target.backend().write(target.slice(band.first, band.count),
+                           tensor.from_stored(stored, band).data());
+}
+
+void write_start(const AdapterTensor& tensor, const AdapterPlan& plan, const LoadPlan& model,
+                 ModuleReader& reader, Random& random, const Tensor& target) {
+  Backend& backend = target.backend();
+  if (tensor.kind == AdapterTensor::Kind::token_rows)
+    return backend.write(target, token_values(tensor, plan, model, reader).data());
+  if (tensor.stored) return write_stored(tensor, *tensor.stored, target);
+  if (tensor.kind != AdapterTensor::Kind::weight)
+    return backend.write(target, fresh_values(tensor, model, reader, random).data());
+  DecodedRows base = base_rows(plan, model, tensor.site.spec.id, reader);
+  for (const Range band : tensor.bands()) {
+    std::vector<float> values(band.count * tensor.cols);
+    base.move_to(band.first, band.count);
+    base.read(band.first, values);
+    backend.write(target.slice(band.first, band.count), values.data());
+  }
+}
+
+void copy_stored_rows(const StoredTensor& table, Range band, SafetensorsWriter& writer) {
+  const size_t row_bytes = table.bytes.size() / table.shape[0];
+  std::vector<std::byte> bytes(band.count * row_bytes);
+  table.file->copy(table.bytes.subspan(band.first * row_bytes, bytes.size()), bytes.data());
+  writer.write(bytes);
 }
 
 Value share_of_expert(const Value& stack, int expert, int experts) {
@@ -49,6 +89,11 @@ Value share_of_expert(const Value& stack, int expert, int experts) {
 void attach(ModuleAdapter& module, const AdapterTensor& tensor, const Value& value, float dropout) {
   using enum AdapterTensor::Kind;
   module.parts = tensor.site.parts;
+  if (tensor.kind == token_rows) {
+    module.token_rows = value;
+    module.tokens = tensor.tokens;
+    return;
+  }
   if (!tensor.is_low_rank()) {
     (tensor.kind == weight ? module.weight : module.bias) = value;
     return;
@@ -82,12 +127,16 @@ PeftAdapter::PeftAdapter(const AdapterPlan& plan, const LoadPlan& model, Backend
   Random random(seed);
   for (AdapterTensor& tensor : tensors_) {
     check_interrupt();
-    Value value{lasting(backend, tensor,
-                        tensor.stored ? tensor.from_stored(*tensor.stored)
-                                      : fresh_values(tensor, model, reader, random))};
+    if (tensor.is_in_base) {
+      values_.emplace_back();
+      continue;
+    }
+    Value value{backend.allocate(DType::float32, tensor.rows, tensor.cols)};
+    write_start(tensor, plan, model, reader, random, value.data);
     if (is_trained && !tensor.is_frozen) {
       value.gradient =
-          std::make_shared<Tensor>(lasting(backend, tensor, std::vector<float>(tensor.size())));
+          std::make_shared<Tensor>(backend.allocate(DType::float32, tensor.rows, tensor.cols));
+      backend.clear(*value.gradient);
     }
     values_.push_back(value.data);
     if (!tensor.is_frozen) parameters_.push_back(as_parameter(tensor, value));
@@ -97,7 +146,8 @@ PeftAdapter::PeftAdapter(const AdapterPlan& plan, const LoadPlan& model, Backend
     if (experts == 0) attach((*modules_)[id], tensor, value, config_.dropout);
     for (id.expert = 0; id.expert < experts; ++id.expert)
       attach((*modules_)[id], tensor, share_of_expert(value, id.expert, experts), config_.dropout);
-    if (tensor.twin && !(*modules_)[*tensor.twin].weight) (*modules_)[*tensor.twin].weight = value;
+    if (tensor.twin && (!tensor.is_frozen || !(*modules_)[*tensor.twin].weight))
+      attach((*modules_)[*tensor.twin], tensor, value, 0);
     tensor.stored.reset();
   }
 }
@@ -105,13 +155,21 @@ PeftAdapter::PeftAdapter(const AdapterPlan& plan, const LoadPlan& model, Backend
 void PeftAdapter::save(const fs::path& folder, const AdapterBase& base) const {
   std::vector<TensorHeader> headers;
   headers.reserve(tensors_.size());
-  for (const AdapterTensor& tensor : tensors_)
-    headers.push_back({tensor.name, DType::float32, tensor.stored_shape()});
+  for (const AdapterTensor& tensor : tensors_) {
+    const DType dtype = tensor.is_in_base ? tensor.stored->dtype : DType::float32;
+    headers.push_back({tensor.name, dtype, tensor.stored_shape()});
+  }
   SafetensorsWriter writer(folder / kAdapterWeightsFile, headers, {{"format", "pt"}});
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    const std::vector<float> values =
-        tensors_[i].to_stored(values_[i].backend().download<float>(values_[i]));
-    writer.write(std::as_bytes(std::span(values)));
+    for (const Range band : tensors_[i].bands()) {
+      if (tensors_[i].is_in_base) {
+        copy_stored_rows(*tensors_[i].stored, band, writer);
+        continue;
+      }
+      const Tensor rows = values_[i].slice(band.first, band.count);
+      const std::vector<float> values = tensors_[i].to_stored(rows.backend().download<float>(rows));
+      writer.write(std::as_bytes(std::span(values)));
+    }
   }
   writer.commit();
   base.save_options(folder);
@@ -136,11 +194,10 @@ void PeftAdapter::restore(const fs::path& folder) {
   // Reading twice finds every fault first, without holding a second adapter in memory.
   for (const AdapterTensor& tensor : tensors_) {
     tensor.check(stored.at(tensor.name));
-    tensor.from_stored(stored.at(tensor.name));
+    for (const Range band : tensor.bands()) tensor.from_stored(stored.at(tensor.name), band);
   }
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    const AdapterTensor& tensor = tensors_[i];
-    values_[i].backend().write(values_[i], tensor.from_stored(stored.at(tensor.name)).data());
+    if (values_[i]) write_stored(tensors_[i], stored.at(tensors_[i].name), values_[i]);
   }
   for (auto& [id, module] : *modules_) {
     if (module.low_rank) module.low_rank->needs_magnitude = false;

@@ -38,8 +38,8 @@ struct AdapterPlan {
 
   /// The size of each tensor that training would change.
   std::vector<std::int64_t> parameter_sizes() const;
-  /// Whether it changes the module.
-  bool adapts(ModuleId module) const;
+  /// Identifies a saved adapter by its values, wherever it lies.
+  std::string digest() const;
   /// What it takes on a device when it is not trained.
   std::uint64_t resident_bytes() const;
 
@@ -82,7 +82,7 @@ class PeftAdapter {
  private:
   LoraConfig config_;
   std::vector<AdapterTensor> tensors_;
-  /// One for each of `tensors_`.
+  /// One for each of `tensors_`, and absent for those that are in the base.
   std::vector<Tensor> values_;
   std::shared_ptr<Adapter> modules_;
   std::vector<NamedParameter> parameters_;

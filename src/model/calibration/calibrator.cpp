@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/strings.h"
+#include "model/host_encoder.h"
 #include "model/memory_plan.h"
-#include "model/searched_codes.h"
 
 namespace kbit {
 namespace {
@@ -124,7 +124,7 @@ CalibratedReader::CalibratedReader(const LoadPlan& plan, cpu::CpuBackend& backen
 
 const FourBitModule& CalibratedReader::four_bits(const ModulePlan& module) {
   const cpu::ErrorFeedback* feedback = calibrator_.feedback_for(module.spec.id);
-  encode_by_search(module, *weight(module), calibrator_.pool(), feedback, result_);
+  encode_on_host(module, *weight(module), calibrator_.pool(), feedback, result_);
   return result_;
 }
 

@@ -21,6 +21,7 @@ void require_plain_lora(const AdapterTensor& tensor, const LoadPlan& plan) {
   if (tensor.kind == magnitude) extra = "belongs to DoRA";
   if (tensor.kind == bias || tensor.kind == b_bias) extra = "is a bias";
   if (tensor.kind == weight) extra = "is a whole weight";
+  if (tensor.kind == token_rows) extra = "holds trained tokens' rows";
   if (extra.empty()) return;
   throw error("the adapter's tensor {} {}, which a GGUF LoRA has no place for", tensor.name, extra)
       .cure("drop --adapter-only, to export the merged model");
@@ -119,8 +120,8 @@ GgufAdapter::GgufAdapter(const LoadPlan& plan, const GgufArchitecture& architect
   }
 }
 
-Drift GgufAdapter::write(gguf::Writer& writer, Merger& merger) const {
-  Drift drift;
+Fidelity GgufAdapter::write(gguf::Writer& writer, Merger& merger) const {
+  Fidelity fidelity;
   for (const auto& [module, rank] : modules_) {
     const std::int64_t cols = module.spec.cols;
     const bool is_table = module.spec.kind == ModuleKind::table;
@@ -139,18 +140,21 @@ Drift GgufAdapter::write(gguf::Writer& writer, Merger& merger) const {
       if (is_table) rounded.right = transposed_values(rounded.right, cols);
 
       const double update = inner_product_of(exact, exact);
-      const double miss =
-          update - 2 * inner_product_of(exact, rounded) + inner_product_of(rounded, rounded);
+      const double along = inner_product_of(exact, rounded);
+      const double miss = update - 2 * along + inner_product_of(rounded, rounded);
       if (!std::isfinite(miss)) {
         throw error("the adapter's values for {} are too large for that type", module.name)
             .cure("give --type bf16 or f32");
       }
-      drift += {scale * scale * std::max(miss, 0.0), scale * scale * update};
+      const double square = scale * scale;
+      fidelity += {.error = square * std::max(miss, 0.0),
+                   .update = square * update,
+                   .along = square * along};
     }
     writer.write(is_table ? left : right);
     writer.write(is_table ? right : left);
   }
-  return drift;
+  return fidelity;
 }
 
 }  // namespace kbit

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cmath>
 
 #include <fmt/format.h>
@@ -183,11 +184,18 @@ float GgufArchitecture::query_factor(const DecoderSpec& spec, int layer) const {
   return std::fabs(factor - 1) < 1e-6F ? 1 : factor;
 }
 
-void GgufArchitecture::describe(const DecoderSpec& spec, gguf::Metadata& metadata) const {
+int GgufArchitecture::exact_context(const DecoderSpec& spec) const {
+  const int context = std::min(spec.max_positions, spec.switch_length().value_or(INT_MAX));
+  const int window = window_of(spec);
+  return window_period == 0 && window != 0 ? std::min(context, window) : context;
+}
+
+void GgufArchitecture::describe(const DecoderSpec& spec, int context,
+                                gguf::Metadata& metadata) const {
   const OwnKeys keys{name, metadata};
   const auto& [attention, mlp] = spec.layers.front();
   keys.size("vocab_size", spec.vocab_size);
-  keys.size("context_length", spec.max_positions);
+  keys.size("context_length", context);
   keys.size("embedding_length", spec.hidden_size);
   keys.size("block_count", std::ssize(spec.layers));
   keys.size("feed_forward_length", mlp.width);
@@ -212,15 +220,14 @@ void GgufArchitecture::describe(const DecoderSpec& spec, gguf::Metadata& metadat
   }
 }
 
-std::vector<std::string> GgufArchitecture::warnings(const DecoderSpec& spec) const {
+std::vector<std::string> GgufArchitecture::warnings(const DecoderSpec& spec, int context) const {
   std::vector<std::string> found;
-  if (const int window = window_of(spec);
-      window_period == 0 && window != 0 && window < spec.max_positions) {
+  if (const int window = window_of(spec); window_period == 0 && window != 0 && window < context) {
     found.push_back(fmt::format(
         "llama.cpp's {} architecture has no sliding window, so answers differ past {} tokens", name,
         window));
   }
-  if (const std::optional<int> length = spec.switch_length()) {
+  if (const std::optional<int> length = spec.switch_length(); length && *length < context) {
     found.push_back(fmt::format(
         "llama.cpp picks longrope's factors by the size of its context, not of the text, so short "
         "texts get the same answers only in a context of at most {} tokens",

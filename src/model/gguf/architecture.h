@@ -17,10 +17,12 @@ struct GgufArchitecture {
 
   /// What the queries of a layer must be multiplied by, since no key sets the scale of scores.
   float query_factor(const DecoderSpec& spec, int layer) const;
+  /// The longest context in which llama.cpp computes what the model does.
+  int exact_context(const DecoderSpec& spec) const;
   /// Adds the sizes and settings.
-  void describe(const DecoderSpec& spec, gguf::Metadata& metadata) const;
-  /// Where llama.cpp or Ollama will compute something else.
-  std::vector<std::string> warnings(const DecoderSpec& spec) const;
+  void describe(const DecoderSpec& spec, int context, gguf::Metadata& metadata) const;
+  /// Where llama.cpp or Ollama will compute something else, in a file that declares `context`.
+  std::vector<std::string> warnings(const DecoderSpec& spec, int context) const;
 
   std::string_view name;
   Pairing pairing = Pairing::halves;

@@ -24,9 +24,23 @@ std::vector<std::pair<std::string, std::vector<float>>> rotary_tensors(const Dec
   return {{"rope_freqs.weight", divisors}};
 }
 
+/// `first` is the number of the first value in its matrix. Only 16-bit types have a dither.
+void encode_with_dither(gguf::Type type, std::span<float> values, const quant::Dither& dither,
+                        std::int64_t first, std::byte* out) {
+  const DType dtype = type == gguf::Type::f16 ? DType::float16 : DType::bfloat16;
+  quant::dither_floats(values, dtype, dither, first);
+  gguf::encode(type, values, out);
+}
+
+/// A row's squared error, and what is left of it in the outputs on the calibration data.
+struct RowError {
+  double plain = 0;
+  double uncancelled = 0;
+};
+
 /// The rows first choose their ladders. The errors of rounding to those are then fed forward.
 void encode_with_feedback(gguf::Type type, const cpu::ErrorFeedback& feedback,
-                          std::span<float> rows, std::byte* out) {
+                          std::span<float> rows, std::byte* out, RowError* errors) {
   const size_t cols = feedback.importance().size();
   std::vector<gguf::Ladder> ladders(rows.size() / gguf::kLadderValues);
   const auto encode_all = [&](std::span<float> values, const gguf::Guidance& guidance) {
@@ -40,15 +54,28 @@ void encode_with_feedback(gguf::Type type, const cpu::ErrorFeedback& feedback,
   encode_all(targets, {.ladders = ladders.data()});
   std::ranges::copy(rows, targets.begin());
   feedback.nudge(targets, [&](std::int64_t col, std::span<const float> values, float* rounded) {
-    for (size_t row = 0; row < values.size(); ++row)
-      rounded[row] = ladders[(row * cols + col) / gguf::kLadderValues].nearest(values[row]);
+    const double cost = feedback.importance()[col] * feedback.cost_scale();
+    for (size_t row = 0; row < values.size(); ++row) {
+      const size_t i = row * cols + col;
+      rounded[row] = ladders[i / gguf::kLadderValues].nearest(values[row]);
+      errors[row].plain += std::pow(rounded[row] - rows[i], 2);
+      errors[row].uncancelled += cost * std::pow(rounded[row] - values[row], 2);
+    }
   });
   encode_all(rows, {.targets = targets.data()});
 }
 
+double uncancelled_fraction(std::span<const RowError> errors) {
+  RowError sum;
+  for (const RowError& row : errors)
+    sum = {sum.plain + row.plain, sum.uncancelled + row.uncancelled};
+  return sum.plain > 0 ? sum.uncancelled / sum.plain : 1;
+}
+
 /// Encodes rows of a module, with what llama.cpp does not do itself worked into them.
 struct RowEncoder {
-  void operator()(std::int64_t first, std::span<float> rows, std::byte* out) const {
+  void operator()(std::int64_t first, std::span<float> rows, std::byte* out,
+                  RowError* errors) const {
     const bool is_changed = offset != 0 || slice.factor != 1 || unit_rows;
     std::vector<float> factors(is_changed ? rows.size() / cols : 0);
     for (size_t i = 0; i < factors.size(); ++i) {
@@ -60,8 +87,11 @@ struct RowEncoder {
       }
       for (float& value : row) value = (value + offset) * factors[i];
     }
-    feedback != nullptr ? encode_with_feedback(type, *feedback, rows, out)
-                        : gguf::encode(type, rows, out);
+    if (feedback != nullptr) {
+      encode_with_feedback(type, *feedback, rows, out, errors);
+    } else {
+      encode_with_dither(type, rows, dither, first * cols, out);
+    }
     for (size_t i = 0; i < factors.size(); ++i) {
       for (float& value : rows.subspan(i * cols, cols)) value = value / factors[i] - offset;
     }
@@ -74,7 +104,21 @@ struct RowEncoder {
   bool unit_rows;
   /// May be null.
   const cpu::ErrorFeedback* feedback;
+  quant::Dither dither;
 };
+
+/// Prepares `matrix` to keep its update through the type's rounding. A 16-bit base lies on its
+/// type's own grid, which calls for dither. A quantized one lies on another grid than GGUF's.
+quant::Dither keep_update(MergedMatrix& matrix, gguf::Type type) {
+  const auto round_trip = [type](std::int64_t first, std::span<float> values,
+                                 const quant::Dither& dither) {
+    std::vector<std::byte> blocks(gguf::bytes_of(type, std::ssize(values)));
+    encode_with_dither(type, values, dither, first, blocks.data());
+  };
+  if (type == gguf::Type::f16 || type == gguf::Type::bf16) return matrix.choose_dither(round_trip);
+  if (type != gguf::Type::f32) matrix.compensate_update(round_trip);
+  return {};
+}
 
 void write_gguf_bias(gguf::Writer& writer, std::vector<float> bias, const GgufModule& module) {
   const GgufSlice& slice = module.slices.front();
@@ -111,32 +155,37 @@ std::vector<ModuleId> GgufModel::quantized_matrices() const {
   return ids;
 }
 
-Drift GgufModel::write(gguf::Writer& writer, Merger& merger) const {
+Fidelity GgufModel::write(gguf::Writer& writer, Merger& merger) const {
   Progress progress("exporting", writer.bytes(), Progress::Unit::bytes);
   for (const std::vector<float>& values : rotary_divisors_)
     writer.write(std::as_bytes(std::span(values)));
 
-  Drift drift;
+  Fidelity fidelity;
   std::optional<MergedMatrix> matrix;
+  gguf::Type matrix_type{};
+  quant::Dither dither;
   const cpu::ErrorFeedback* feedback = nullptr;
   std::vector<std::byte> band;
   for (size_t i = 0; i < layout_.size(); ++i) {
     const ModuleSpec& spec = layout_[i].spec;
     const size_t row_bytes = gguf::bytes_of(types_[i], spec.cols);
     for (const GgufSlice& slice : layout_[i].slices) {
-      if (!matrix || matrix->spec().id != slice.module) {
+      if (!matrix || matrix->spec().id != slice.module || types_[i] != matrix_type) {
+        matrix_type = types_[i];
         // The calibrator reads through the merger too.
         matrix.reset();
         const bool is_calibrated = calibrator_ != nullptr && gguf::block_size(types_[i]) > 1;
         feedback = is_calibrated ? calibrator_->feedback_for(slice.module) : nullptr;
         matrix.emplace(merger, slice.module);
+        dither = feedback != nullptr ? quant::Dither() : keep_update(*matrix, types_[i]);
       }
       const RowEncoder encode{slice,
                               types_[i],
                               spec.cols,
                               spec.kind == ModuleKind::norm ? spec_.norm.weight_offset : 0,
                               spec.id.role == Role::head && spec_.head.unit_rows,
-                              feedback};
+                              feedback,
+                              dither};
       const std::int64_t piece = feedback != nullptr ? cpu::ErrorFeedback::kRows : 1;
       const std::int64_t least = feedback != nullptr ? piece * calibrator_->pool().size() : 1;
       const std::int64_t step =
@@ -146,10 +195,13 @@ Drift GgufModel::write(gguf::Writer& writer, Merger& merger) const {
       for (std::int64_t start = slice.first_row; start < end; start += step) {
         const std::int64_t count = std::min(step, end - start);
         band.resize(count * row_bytes);
+        std::vector<RowError> errors(count);
         const auto store = [&](std::int64_t first, std::span<float> rows) {
-          encode(first, rows, &band[(first - start) * row_bytes]);
+          encode(first, rows, &band[(first - start) * row_bytes], &errors[first - start]);
         };
-        drift += matrix->stream(start, count, store, piece);
+        Fidelity part = matrix->stream(start, count, store, piece);
+        part.uncancelled_error *= uncancelled_fraction(errors);
+        fidelity += part;
         slice.reorder(band, row_bytes);
         writer.write(band);
         progress.advance(band.size());
@@ -158,7 +210,7 @@ Drift GgufModel::write(gguf::Writer& writer, Merger& merger) const {
     if (spec.has_bias)
       write_gguf_bias(writer, merger.bias(layout_[i].slices.front().module), layout_[i]);
   }
-  return drift;
+  return fidelity;
 }
 
 }  // namespace kbit

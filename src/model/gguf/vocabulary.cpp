@@ -35,10 +35,18 @@ bool is_byte_token(std::string_view token) {
   return token.size() == 6 && token.starts_with("<0x") && token.ends_with('>');
 }
 
-/// Whether the last letter of `text` gets a space before it.
+/// Whether `text` gets a space before it.
 bool gains_space(const text::Tokenizer& tokenizer, const std::string& text) {
   return std::ranges::any_of(tokenizer.encode(text, false), [&](TokenId id) {
     return !tokenizer.is_special(id) && tokenizer.spelling(id).starts_with(kVisibleSpace);
+  });
+}
+
+bool gains_space_after(const text::Tokenizer& tokenizer, TokenId added) {
+  const std::vector<TokenId> ids =
+      tokenizer.encode(fmt::format("{}a", tokenizer.spelling(added)), false);
+  return std::any_of(std::ranges::find(ids, added), ids.end(), [&](TokenId id) {
+    return id != added && tokenizer.spelling(id).starts_with(kVisibleSpace);
   });
 }
 
@@ -144,10 +152,20 @@ void GgufVocabulary::settle_start(std::span<const TokenId> chat_ids) {
 
   // llama.cpp has one setting for the start of a text and for what follows a special token.
   adds_space_ = gains_space(tokenizer_, "a");
+  if (!adds_space_) return;
   const auto special =
       std::ranges::find_if(chat_ids, [&](TokenId id) { return tokenizer_.is_special(id); });
-  if (!adds_space_ || special == chat_ids.end() ||
-      gains_space(tokenizer_, fmt::format("{}a", tokenizer_.spelling(*special)))) {
+  if (special == chat_ids.end() || gains_space_after(tokenizer_, *special)) {
+    std::vector<std::string> unspaced;
+    for (const auto& [id, token] : pipeline_.added_tokens.by_id()) {
+      if (!gains_space_after(tokenizer_, id)) unspaced.push_back(token.content);
+    }
+    std::ranges::sort(unspaced);
+    if (unspaced.empty()) return;
+    notes.push_back(fmt::format(
+        "llama.cpp puts a space after every added token, and this tokenizer puts none after {}; "
+        "GGUF cannot say so, so text that follows one of those gets other tokens there",
+        first_few(unspaced)));
     return;
   }
   adds_space_ = false;

@@ -13,6 +13,7 @@ bool stays_tied(const LoadPlan& plan, const Updates& updates) {
   const ModuleId head{Role::head};
   using enum Updates::Kind;
   return plan.saves_tied() && updates.find(table, weight) == updates.find(head, weight) &&
+         updates.find(table, token_rows) == updates.find(head, token_rows) &&
          updates.find(table, a) == nullptr && updates.find(head, a) == nullptr;
 }
 
@@ -27,8 +28,6 @@ MergedModel::MergedModel(const Config& base, const Repository& repository, LoadP
     : config(base), plan(std::move(stored)) {
   const Family& family = family_named(plan.family);
   Json json = base.json();
-  // It outlives quantizing, so that an adapter can tell this model from its base.
-  json[kMergedKey] = true;
   Json& decoder = family.section.empty() ? json : json[family.section];
   if (plan.spec.head.tied && !stays_tied(plan, updates)) {
     plan.spec.head.tied = plan.modules.front().tied = plan.modules.back().tied = false;

@@ -3,36 +3,50 @@
 #include <algorithm>
 
 #include "base/random.h"
+#include "model/host_encoder.h"
 
 namespace kbit {
 namespace {
 
 class MergedSource final : public WeightSource {
  public:
-  /// `drift` may be null.
-  MergedSource(Merger& merger, const ModuleSpec& spec, DType dtype, Drift* drift)
-      : WeightSource(dtype, spec.rows, spec.cols), matrix_(merger, spec.id), drift_(drift) {}
+  /// `fidelity` may be null.
+  MergedSource(Merger& merger, const ModuleSpec& spec, DType dtype, Fidelity* fidelity)
+      : WeightSource(dtype, spec.rows, spec.cols), matrix_(merger, spec.id), fidelity_(fidelity) {
+    if (dtype == DType::float32) return;
+    dither_ = matrix_.choose_dither(
+        [dtype](std::int64_t first, std::span<float> values, const quant::Dither& tried) {
+          std::vector<std::byte> stored(values.size() * size_of(dtype));
+          quant::dither_floats(values, dtype, tried, first);
+          round_into(values, dtype, stored.data());
+        });
+  }
 
   HostMatrix read(std::int64_t first_row, std::int64_t count) override {
     const size_t row_bytes = cols() * size_of(dtype());
     band_.resize(count * row_bytes);
-    const Drift drift =
+    const Fidelity fidelity =
         matrix_.stream(first_row, count, [&](std::int64_t first, std::span<float> values) {
+          quant::dither_floats(values, dtype(), dither_, first * cols());
           round_into(values, dtype(), &band_[(first - first_row) * row_bytes]);
         });
-    if (drift_ != nullptr) *drift_ += drift;
+    if (fidelity_ != nullptr) *fidelity_ += fidelity;
     return {band_.data(), dtype(), count, cols()};
   }
 
  private:
   MergedMatrix matrix_;
-  Drift* drift_;
+  quant::Dither dither_;
+  Fidelity* fidelity_;
   std::vector<std::byte> band_;
 };
 
 /// The module, as one that has yet to be quantized.
 ModulePlan without_codes(ModulePlan module) {
   module.quantized.reset();
+  module.keeps_update = true;
+  // Without the data, the search comes nearest to a calibrated base.
+  if (module.encoder == Encoder::calibrated) module.encoder = Encoder::search;
   return module;
 }
 
@@ -41,7 +55,7 @@ ModulePlan without_codes(ModulePlan module) {
 std::unique_ptr<WeightSource> MergedReader::weight(const ModulePlan& module) {
   if (is_quantized(module.format.storage))
     return std::make_unique<MergedSource>(merger_, module.spec, DType::float32, nullptr);
-  return std::make_unique<MergedSource>(merger_, module.spec, module.dtype, &drift_);
+  return std::make_unique<MergedSource>(merger_, module.spec, module.dtype, &fidelity_);
 }
 
 std::unique_ptr<WeightSource> MergedReader::stored_weight(const ModulePlan& module) {
@@ -62,9 +76,19 @@ bool MergedReader::keeps_codes(const ModulePlan& module) const {
          is_quantized(merger_.module(module.spec.id).format.storage);
 }
 
+const FourBitModule& MergedReader::requantize(const ModulePlan& module) {
+  const ModulePlan& base = merger_.module(module.spec.id);
+  if (base.format.storage == module.format.storage &&
+      encode_on_grid_of(unchanged_.four_bits(base), module.spec.id, *weight(module), pool(),
+                        on_base_grid_)) {
+    return on_base_grid_;
+  }
+  return ModuleReader::four_bits(without_codes(module));
+}
+
 const FourBitModule& MergedReader::four_bits(const ModulePlan& module) {
   if (keeps_codes(module)) return unchanged_.four_bits(merger_.module(module.spec.id));
-  const FourBitModule& result = ModuleReader::four_bits(without_codes(module));
+  const FourBitModule& result = requantize(module);
   measure(module, [&](std::int64_t first, std::span<float> rows) {
     quant::decode(result.matrix, first * module.spec.cols, rows);
   });
@@ -86,7 +110,7 @@ void MergedReader::measure(const ModulePlan& module, const MergedMatrix::Store& 
   const std::int64_t step =
       std::max<std::int64_t>(1, WeightSource::kBandWeights / module.spec.cols);
   for (std::int64_t first = 0; first < rows; first += step)
-    drift_ += matrix.stream(first, std::min(step, rows - first), decode);
+    fidelity_ += matrix.stream(first, std::min(step, rows - first), decode);
 }
 
 double estimate_rounding_drift(Merger& merger, DType dtype) {
@@ -97,20 +121,20 @@ double estimate_rounding_drift(Merger& merger, DType dtype) {
     if (merger.updates().changes_weight(module.spec.id)) adapted.push_back(&module.spec);
   }
   Random random(0);
-  Drift total;
+  Fidelity total;
   for (size_t i = 0; i < std::min(kModules, adapted.size()); ++i) {
     std::swap(adapted[i], adapted[i + random.below(adapted.size() - i)]);
     const ModuleSpec& spec = *adapted[i];
     const std::int64_t rows = std::min(kRows, spec.rows);
-    Drift exact;
-    Drift rounded;
+    Fidelity exact;
+    Fidelity rounded;
     MergedSource(merger, spec, DType::float32, &exact).read(0, rows);
     MergedSource(merger, spec, dtype, &rounded).read(0, rows);
     const double share = static_cast<double>(spec.rows) / static_cast<double>(rows);
-    total += {share * (rounded.error - exact.error), share * exact.update};
+    total += {.error = share * (rounded.error - exact.error), .update = share * exact.update};
   }
   total.error = std::max(total.error, 0.0);
-  return total.ratio();
+  return total.drift();
 }
 
 }  // namespace kbit

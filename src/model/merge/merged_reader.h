@@ -18,17 +18,19 @@ class MergedReader final : public ModuleReader {
   const quant::Int8Matrix& int8(const ModulePlan& module) override;
 
   /// Of all that has been read.
-  const Drift& drift() const { return drift_; }
+  const Fidelity& fidelity() const { return fidelity_; }
 
  private:
   /// Whether the base has the very codes to write.
   bool keeps_codes(const ModulePlan& module) const;
-  /// Adds the drift of a matrix that `decode` reads back.
+  const FourBitModule& requantize(const ModulePlan& module);
+  /// Adds the fidelity of a matrix that `decode` reads back.
   void measure(const ModulePlan& module, const MergedMatrix::Store& decode);
 
   Merger& merger_;
   ModuleReader unchanged_;
-  Drift drift_;
+  Fidelity fidelity_;
+  FourBitModule on_base_grid_;
   std::vector<std::byte> bias_;
 };
 

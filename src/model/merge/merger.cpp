@@ -5,6 +5,8 @@
 #include "base/arithmetic.h"
 #include "base/interrupt.h"
 #include "base/lanes.h"
+#include "model/host_encoder.h"
+#include "quant/search.h"
 
 namespace kbit {
 namespace {
@@ -20,6 +22,23 @@ double squared_distance(std::span<const float> a, std::span<const float> b, floa
       sums += difference * difference;
     }
     for (; i < a.size(); ++i) sums[0] += (a[i] - factor * b[i]) * (a[i] - factor * b[i]);
+    for (int lane = 0; lane < lanes::kCount; ++lane) total += sums[lane];
+  });
+  return total;
+}
+
+/// Σ (a − origin) · (b − origin)
+double inner_product_from(std::span<const float> origin, std::span<const float> a,
+                          std::span<const float> b) {
+  double total = 0;
+  lanes::run([&] {
+    lanes::Floats sums{};
+    size_t i = 0;
+    for (; i + lanes::kCount <= a.size(); i += lanes::kCount) {
+      const lanes::Floats from = lanes::load(&origin[i]);
+      sums += (lanes::load(&a[i]) - from) * (lanes::load(&b[i]) - from);
+    }
+    for (; i < a.size(); ++i) sums[0] += (a[i] - origin[i]) * (b[i] - origin[i]);
     for (int lane = 0; lane < lanes::kCount; ++lane) total += sums[lane];
   });
   return total;
@@ -51,7 +70,56 @@ DecodedRows start_of(const ModulePlan& module, const Updates& updates, ModuleRea
   return weight != nullptr ? DecodedRows(*weight) : DecodedRows(module, reader);
 }
 
+constexpr int kUsualBlock = 64;
+
+/// The base of a merged checkpoint, if that was NF4 and the update is small.
+std::vector<float> snapped_to_nf4(std::span<const float> weights) {
+  const quant::CodeBook& book = quant::code_book(Storage::nf4);
+  std::vector<float> scales(weights.size() / kUsualBlock);
+  std::vector<std::uint8_t> codes(weights.size() / 2);
+  std::vector<float> snapped(weights.size());
+  quant::fit_scales(weights, book, kUsualBlock, scales.data());
+  quant::choose_codes(weights, book, kUsualBlock, scales.data(), codes.data());
+  quant::decode({Storage::nf4, kUsualBlock, codes.data(), scales.data()}, 0, snapped);
+  return snapped;
+}
+
+/// A merged matrix before it is rounded.
+class ExactRows final : public WeightSource {
+ public:
+  explicit ExactRows(MergedMatrix& matrix)
+      : WeightSource(DType::float32, matrix.spec().rows, matrix.spec().cols), matrix_(matrix) {}
+
+  HostMatrix read(std::int64_t first_row, std::int64_t count) override {
+    band_.resize(count * cols());
+    matrix_.stream(first_row, count, [&](std::int64_t first, std::span<float> values) {
+      std::ranges::copy(values, &band_[(first - first_row) * cols()]);
+    });
+    return {reinterpret_cast<const std::byte*>(band_.data()), dtype(), count, cols()};
+  }
+
+ private:
+  MergedMatrix& matrix_;
+  std::vector<float> band_;
+};
+
 }  // namespace
+
+void Fidelity::operator+=(const Fidelity& other) {
+  error += other.error;
+  uncancelled_error += other.uncancelled_error;
+  update += other.update;
+  along += other.along;
+  weights += other.weights;
+}
+
+std::optional<double> Fidelity::kept() const {
+  return update > 0 ? std::optional(along / update) : std::nullopt;
+}
+
+std::optional<double> Fidelity::noise() const {
+  return weights > 0 ? std::optional(std::sqrt(uncancelled_error / weights)) : std::nullopt;
+}
 
 Merger::Merger(const LoadPlan& base, const LoadPlan& trained_on, const AdapterPlan* adapter,
                Backend& backend, int threads)
@@ -89,10 +157,12 @@ MergedMatrix::MergedMatrix(Merger& merger, ModuleId id)
     : merger_(merger),
       module_(merger.module(id)),
       update_(merger.updates_.low_rank(module_.spec)),
+      token_rows_(merger.updates_.token_rows(id)),
+      is_adapted_(merger.updates_.changes_weight(id)),
       is_replaced_(merger.updates_.find(id, Updates::Kind::weight) != nullptr),
       start_(start_of(module_, merger.updates_, merger.reader_)) {
   const ModulePlan& trained = merger.trained_on_.modules[merger.places_.at(id)];
-  if (is_replaced_ || (update_.rank > 0 && !trained.has_weights_of(module_)))
+  if (is_replaced_ || (is_adapted_ && !trained.has_weights_of(module_)))
     trained_on_.emplace(trained, merger.trained_reader_);
   if (module_.spec.kind == ModuleKind::table && !update_.magnitude.empty()) find_column_gains();
 }
@@ -118,6 +188,7 @@ void MergedMatrix::find_column_gains() {
 
 void MergedMatrix::apply(std::span<float> rows, std::int64_t first) const {
   update_.add_to(rows, first);
+  token_rows_.copy_to(rows, first);
   if (update_.magnitude.empty()) return;
   const std::int64_t cols = spec().cols;
   for (; !rows.empty(); rows = rows.subspan(cols), ++first) {
@@ -137,10 +208,9 @@ MergedMatrix::Outcome MergedMatrix::merge_piece(std::int64_t first, std::span<fl
   const std::span<float> rows = scratch.first(size);
   const std::span<float> before = scratch.subspan(size, size);
   const std::span<float> target = scratch.last(size);
-  const bool is_adapted = is_replaced_ || update_.rank > 0;
   Outcome outcome;
   start_.read(first, rows);
-  if (is_adapted) {
+  if (is_adapted_) {
     if (trained_on_) {
       trained_on_->read(first, before);
     } else {
@@ -150,18 +220,60 @@ MergedMatrix::Outcome MergedMatrix::merge_piece(std::int64_t first, std::span<fl
     const bool is_other_base = trained_on_ && !is_replaced_;
     std::ranges::copy(is_other_base ? before : rows, target.begin());
     if (is_other_base) apply(target, first);
-    outcome.drift.update = squared_distance(target, before);
   }
   outcome.was_finite = are_finite(rows);
   if (!outcome.was_finite) return outcome;
+  if (update_gain_ != 1) {
+    const std::vector<float> snapped =
+        is_quantized(module_.format.storage) ? std::vector<float>() : snapped_to_nf4(rows);
+    const std::span<const float> base =
+        snapped.empty() ? std::span<const float>(before) : std::span(snapped);
+    for (size_t i = 0; i < size; ++i) rows[i] = base[i] + update_gain_ * (rows[i] - base[i]);
+  }
   store(first, rows);
   outcome.stayed_finite = are_finite(rows);
-  if (is_adapted) outcome.drift.error = squared_distance(rows, target);
+  if (!is_adapted_) return outcome;
+  const double error = squared_distance(rows, target);
+  outcome.fidelity = {.error = error,
+                      .uncancelled_error = error,
+                      .update = squared_distance(target, before),
+                      .along = inner_product_from(before, rows, target),
+                      .weights = squared_distance(target, target, 0)};
   return outcome;
 }
 
-Drift MergedMatrix::stream(std::int64_t first_row, std::int64_t count, const Store& store,
-                           std::int64_t least_rows) {
+quant::Dither MergedMatrix::choose_dither(const quant::RoundTrip& round_trip) {
+  if (!is_adapted_ && !module_.keeps_update) return {};
+  ExactRows source(*this);
+  return kbit::choose_dither(spec().id, source, 1, round_trip);
+}
+
+void MergedMatrix::compensate_update(const quant::RoundTrip& round_trip) {
+  const bool is_base_known = is_quantized(module_.format.storage);
+  if (is_base_known ? !is_adapted_ || trained_on_
+                    : !module_.keeps_update || spec().cols % kUsualBlock != 0) {
+    return;
+  }
+  ExactRows source(*this);
+  const auto sample_at = [&](float gain) {
+    update_gain_ = gain;
+    return sample_of(source, 1, 1 << 16);
+  };
+  const std::vector<quant::SampleRun> base = sample_at(0);
+  const std::vector<quant::SampleRun> merged = sample_at(1);
+  double update = 0;
+  double weights = 0;
+  for (size_t i = 0; i < base.size(); ++i) {
+    update += squared_distance(merged[i].weights, base[i].weights);
+    weights += squared_distance(base[i].weights, base[i].weights, 0);
+  }
+  // Weights that never were NF4 miss its grid by 9%.
+  if (!is_base_known && update > 0.05 * 0.05 * weights) return;
+  update_gain_ = quant::choose_update_gain(base, merged, round_trip);
+}
+
+Fidelity MergedMatrix::stream(std::int64_t first_row, std::int64_t count, const Store& store,
+                              std::int64_t least_rows) {
   check_interrupt();
   start_.move_to(first_row, count);
   if (trained_on_) trained_on_->move_to(first_row, count);
@@ -178,12 +290,12 @@ Drift MergedMatrix::stream(std::int64_t first_row, std::int64_t count, const Sto
                     std::span(merger_.scratch_[thread]).first(3 * rows * cols), store);
   });
 
-  Drift drift;
+  Fidelity fidelity;
   for (const Outcome& outcome : outcomes) {
     require_finite(module_, "weights", outcome.was_finite, outcome.stayed_finite);
-    drift += outcome.drift;
+    fidelity += outcome.fidelity;
   }
-  return drift;
+  return fidelity;
 }
 
 }  // namespace kbit

@@ -9,22 +9,29 @@
 #include <vector>
 
 #include "base/thread_pool.h"
-#include "model/merge/decoded_rows.h"
+#include "model/adapter/decoded_rows.h"
 #include "model/merge/updates.h"
+#include "quant/dither.h"
 
 namespace kbit {
 
-/// Sums of squares over adapted weights.
-struct Drift {
-  void operator+=(const Drift& other) {
-    error += other.error;
-    update += other.update;
-  }
+/// How closely the written weights follow base plus update, as sums over the adapted weights.
+struct Fidelity {
+  void operator+=(const Fidelity& other);
   /// ‖written − (base + update)‖ / ‖update‖, or 0 without an update.
-  double ratio() const { return update > 0 ? std::sqrt(error / update) : 0; }
+  double drift() const { return update > 0 ? std::sqrt(error / update) : 0; }
+  /// ⟨written − base, update⟩ / ‖update‖²
+  std::optional<double> kept() const;
+  /// ‖written − (base + update)‖ / ‖base + update‖
+  std::optional<double> noise() const;
 
+  /// ‖written − (base + update)‖², and the part of it that calibration does not cancel.
   double error = 0;
+  double uncancelled_error = 0;
+  /// ‖update‖², ⟨written − base, update⟩ and ‖base + update‖².
   double update = 0;
+  double along = 0;
+  double weights = 0;
 };
 
 class Merger {
@@ -68,12 +75,18 @@ class MergedMatrix {
   const ModuleSpec& spec() const { return module_.spec; }
   /// Passes those rows to `store` in pieces, of `least_rows` or more. Throws if a value is not
   /// finite, before or after.
-  Drift stream(std::int64_t first_row, std::int64_t count, const Store& store,
-               std::int64_t least_rows = 1);
+  Fidelity stream(std::int64_t first_row, std::int64_t count, const Store& store,
+                  std::int64_t least_rows = 1);
+  /// For rounding as `round_trip` does. None unless the matrix has an update, from the adapter or
+  /// from an earlier merge.
+  quant::Dither choose_dither(const quant::RoundTrip& round_trip);
+  /// From now on, scales the update of a base that is or was quantized, so that all of it survives
+  /// `round_trip`: see quant::choose_update_gain.
+  void compensate_update(const quant::RoundTrip& round_trip);
 
  private:
   struct Outcome {
-    Drift drift;
+    Fidelity fidelity;
     bool was_finite = true;
     bool stayed_finite = true;
   };
@@ -85,6 +98,8 @@ class MergedMatrix {
   Merger& merger_;
   const ModulePlan& module_;
   LowRankUpdate update_;
+  TokenRows token_rows_;
+  bool is_adapted_;
   /// Whether the adapter holds a weight that takes the base's place.
   bool is_replaced_;
   /// What the update is added to.
@@ -93,6 +108,7 @@ class MergedMatrix {
   std::optional<DecodedRows> trained_on_;
   /// For DoRA on a table, whose outputs are its columns.
   std::vector<float> column_gains_;
+  float update_gain_ = 1;
 };
 
 }  // namespace kbit

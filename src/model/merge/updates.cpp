@@ -50,9 +50,18 @@ void LowRankUpdate::add_to(std::span<float> rows, std::int64_t first) const {
   });
 }
 
+void TokenRows::copy_to(std::span<float> rows, std::int64_t first) const {
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    const std::int64_t cols = std::ssize(values) / std::ssize(tokens);
+    const std::int64_t start = (tokens[i] - first) * cols;
+    if (start >= 0 && start < std::ssize(rows)) std::copy_n(&values[i * cols], cols, &rows[start]);
+  }
+}
+
 Updates::Updates(const AdapterPlan* adapter) {
   if (adapter == nullptr) return;
   for (const AdapterTensor& tensor : adapter->tensors) {
+    if (tensor.is_in_base) continue;
     const Site& site = tensor.site;
     ModuleId id = site.spec.id;
     if (site.experts == 0) tensors_[{id, tensor.kind}] = &tensor;
@@ -77,6 +86,12 @@ const std::vector<float>& Updates::values(const AdapterTensor& tensor) {
   std::vector<float>& kept = values_[&tensor];
   if (kept.empty()) kept = tensor.from_stored(*tensor.stored);
   return kept;
+}
+
+TokenRows Updates::token_rows(ModuleId module) const {
+  const AdapterTensor* tensor = find(module, Kind::token_rows);
+  if (tensor == nullptr) return {};
+  return {tensor->tokens, tensor->from_stored(*tensor->stored)};
 }
 
 LowRankUpdate Updates::low_rank(const ModuleSpec& module) {

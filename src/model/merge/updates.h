@@ -24,6 +24,15 @@ struct LowRankUpdate {
   std::vector<float> magnitude;
 };
 
+/// The rows that take the place of some tokens' own.
+struct TokenRows {
+  /// Into whole rows, from row `first` on.
+  void copy_to(std::span<float> rows, std::int64_t first) const;
+
+  std::vector<TokenId> tokens;
+  std::vector<float> values;
+};
+
 class Updates {
  public:
   using Kind = AdapterTensor::Kind;
@@ -34,8 +43,11 @@ class Updates {
   /// Null if the module has no such tensor.
   const AdapterTensor* find(ModuleId module, Kind kind) const;
   bool changes_weight(ModuleId module) const {
-    return find(module, Kind::weight) != nullptr || find(module, Kind::a) != nullptr;
+    return find(module, Kind::weight) != nullptr || find(module, Kind::a) != nullptr ||
+           find(module, Kind::token_rows) != nullptr;
   }
+  /// Empty if the module has none.
+  TokenRows token_rows(ModuleId module) const;
   /// Of rank 0 if the module has none.
   LowRankUpdate low_rank(const ModuleSpec& module);
 

@@ -60,7 +60,8 @@ std::string Modelfile::text() const {
       "PARAMETER repeat_penalty {}\n",
       sampling.temperature, std::max(0, sampling.top_k), sampling.top_p, sampling.min_p,
       sampling.repetition_penalty);
-  if (sampling.repetition_penalty != 1) text += "PARAMETER repeat_last_n -1\n";
+  if (sampling.repetition_penalty != 1)
+    text += fmt::format("PARAMETER repeat_last_n {}\n", context);
   if (max_tokens) text += fmt::format("PARAMETER num_predict {}\n", *max_tokens);
   return text + fmt::format("\nTEMPLATE \"\"\"{}\"\"\"\n", template_for(chat, start_token));
 }

@@ -24,6 +24,8 @@ struct Modelfile {
   std::string start_token;
   std::vector<std::string> stop;
   Sampling sampling;
+  /// The context length, all of which the repetition penalty applies to.
+  int context = 0;
   std::optional<int> max_tokens;
 };
 

@@ -17,6 +17,8 @@ ErrorFeedback::ErrorFeedback(CpuBackend& backend, InputMoments moments)
     : kernels_(backend.machine().kernels), factor_(std::move(moments)) {
   const std::int64_t cols = factor_.cols();
   const std::vector<float> damping = damp();
+  double trace = 0;
+  for (std::int64_t j = 0; j < cols; ++j) trace += factor_.row(j)[j];
   sort_columns(backend.machine());
   for (std::int64_t first = 0; first < cols; first += kPanelCols) {
     const std::int64_t end = std::min(cols, first + kPanelCols);
@@ -31,6 +33,7 @@ ErrorFeedback::ErrorFeedback(CpuBackend& backend, InputMoments moments)
   }
   const float most = std::ranges::max(importance_);
   for (float& value : importance_) value /= most;
+  cost_scale_ = most * static_cast<double>(cols) / trace;
 }
 
 // A sample shows correlations that other text lacks, and more so the smaller it is. A heavier

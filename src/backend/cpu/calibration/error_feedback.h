@@ -24,6 +24,9 @@ class ErrorFeedback {
 
   /// What a squared error costs in each column, once the later ones have made up for it.
   std::span<const float> importance() const { return importance_; }
+  /// Makes such costs comparable with the plain squared error, which is their expected sum for
+  /// errors that are independent of one another.
+  double cost_scale() const { return cost_scale_; }
   /// Changes whole rows so that rounding each weight by itself gives the result. Threads may call
   /// it at once.
   void nudge(std::span<float> rows, const Rounding& round) const;
@@ -41,6 +44,7 @@ class ErrorFeedback {
   /// The columns from the weakest input to the strongest, which is rounded first.
   std::vector<std::int64_t> order_;
   std::vector<float> importance_;
+  double cost_scale_ = 1;
 };
 
 }  // namespace kbit::cpu

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "model/adapter/adapter_tensor.h"
+#include "model/adapter/peft_adapter.h"
 #include "model/module_reader.h"
 
 namespace kbit {
@@ -32,5 +32,10 @@ class DecodedRows {
   HostMatrix band_{};
   std::int64_t band_start_ = 0;
 };
+
+/// The embedding or the head that an adapter's token rows go into: the adapter's own copy of the
+/// base's, if it has one.
+DecodedRows base_rows(const AdapterPlan& adapter, const LoadPlan& model, ModuleId id,
+                      ModuleReader& reader);
 
 }  // namespace kbit

@@ -1,4 +1,6 @@
-#include "model/merge/decoded_rows.h"
+#include "model/adapter/decoded_rows.h"
+
+#include <algorithm>
 
 namespace kbit {
 
@@ -32,6 +34,16 @@ void DecodedRows::read(std::int64_t first, std::span<float> rows) const {
   if (four_bits_ != nullptr) return quant::decode(*four_bits_, first * four_bits_->cols, rows);
   if (int8_ != nullptr) return quant::decode_rows(*int8_, first, rows);
   convert(band_.row(first - band_start_), band_.dtype, rows.data(), DType::float32, rows.size());
+}
+
+DecodedRows base_rows(const AdapterPlan& adapter, const LoadPlan& model, ModuleId id,
+                      ModuleReader& reader) {
+  for (const AdapterTensor& tensor : adapter.tensors) {
+    if (tensor.is_frozen && (tensor.site.spec.id == id || tensor.twin == id))
+      return DecodedRows(tensor);
+  }
+  return {*std::ranges::find(model.modules, id, [](const ModulePlan& m) { return m.spec.id; }),
+          reader};
 }
 
 }  // namespace kbit

@@ -1,0 +1,88 @@
+#include "model/adapter/base_check.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+namespace kbit {
+namespace {
+
+void require_not_merged(const std::string& adapter, const AdapterPlan& plan,
+                        const AdapterBase& recorded, const AdapterBase& in_use) {
+  const std::vector<std::string>& merged = in_use.fingerprint.merged_adapters;
+  if (merged.empty()) return;
+  if (std::ranges::count(merged, plan.digest()) > 0) {
+    throw error("the adapter {} is already merged into {}, and would be applied twice", adapter,
+                in_use.name)
+        .cure("use that model without the adapter, or give the adapter its own base");
+  }
+  // The hash of the norms differs for a merged model, even where the norms themselves do not.
+  const std::string& norms = recorded.fingerprint.norms;
+  if (std::ranges::count(merged, kUnknownAdapter) > 0 && !norms.empty() &&
+      !in_use.fingerprint.norms.empty() && norms != in_use.fingerprint.norms) {
+    throw error(
+        "the adapter {} was not trained on {}, a merged model that does not list its adapters, so "
+        "it might be applied twice",
+        adapter, in_use.name)
+        .cure("give the adapter its own base, or merge that model again, which lists them");
+  }
+}
+
+/// For an adapter that records nothing but its base's name. PEFT's revision may be a branch.
+std::optional<std::string> other_source(const AdapterBase& recorded, const AdapterBase& in_use) {
+  constexpr size_t kCommitLength = 40;
+  const bool is_from_hub = !in_use.revision.empty();
+  if (is_from_hub && recorded.name == in_use.name) {
+    if (recorded.revision.size() != kCommitLength || recorded.revision == in_use.revision)
+      return {};
+    return fmt::format("revision {} of {}", recorded.revision, recorded.name);
+  }
+  std::error_code absent;
+  const bool is_derived = !in_use.fingerprint.merged_adapters.empty() &&
+                          !fs::equivalent(recorded.name, in_use.name, absent);
+  if (recorded.name.empty() || !(is_from_hub || is_derived)) return {};
+  return recorded.name;
+}
+
+}  // namespace
+
+std::vector<std::string> BaseCheck::run(const Repository& adapter, const AdapterPlan& plan,
+                                        BaseChoice choice) const {
+  const AdapterBase recorded = AdapterBase::read(adapter);
+  require_not_merged(adapter.name(), plan, recorded, in_use);
+  const std::vector<std::string> changes =
+      recorded.fingerprint.changes_in(in_use.fingerprint, files);
+  if (!changes.empty() && choice == BaseChoice::adapters) {
+    throw error("{} has changed since the adapter {} was trained on it: {}", in_use.name,
+                adapter.name(), fmt::join(changes, "; "))
+        .cure("restore it, or name the base to use, as in: BASE --adapter {}", adapter.name());
+  }
+
+  std::vector<std::string> warnings;
+  const auto differ = [&](std::string_view was, std::string_view is) {
+    warnings.push_back(fmt::format(
+        "the adapter was trained {}, but is applied to {}, so its answers may differ", was, is));
+  };
+  if (!changes.empty()) {
+    differ("on " + recorded.name,
+           fmt::format("another model, {} ({})", in_use.name, fmt::join(changes, "; ")));
+  } else if (recorded.fingerprint.matrices.empty()) {
+    const std::optional<std::string> source = other_source(recorded, in_use);
+    if (source && (recorded.fingerprint.norms.empty() || recorded.name == in_use.name)) {
+      differ("on " + *source,
+             recorded.name == in_use.name ? "revision " + in_use.revision : in_use.name);
+    }
+  }
+  if (!recorded.weights) return warnings;
+  const std::string options = recorded.quantization_as_options();
+  if (options != in_use.quantization_as_options()) {
+    differ("with" + options, "a base with" + in_use.quantization_as_options());
+  } else if (recorded.encoder != in_use.encoder) {
+    differ(fmt::format("on {} codes", name_of(recorded.encoder)),
+           fmt::format("{} ones", name_of(in_use.encoder)));
+  }
+  return warnings;
+}
+
+}  // namespace kbit

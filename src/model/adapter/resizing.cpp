@@ -1,0 +1,75 @@
+#include "model/adapter/resizing.h"
+
+#include <nlohmann/json.hpp>
+
+#include "model/adapter/adapter_tensor.h"
+
+namespace kbit {
+namespace {
+
+std::vector<std::string> spellings_of(const Family& family, Role role) {
+  std::vector<std::string> paths = family.other_spellings(family.name_of({role}));
+  paths.insert(paths.begin(), family.name_of({role}));
+  return paths;
+}
+
+/// PEFT's name for the table depends on what has wrapped its module.
+std::optional<StoredTensor> saved_table(const TensorIndex& tensors, const Family& family,
+                                        Role role) {
+  for (const std::string& path : spellings_of(family, role)) {
+    for (const char* wrapper :
+         {"original_module.", "base_layer.", "token_adapter.base_layer.", ""}) {
+      const auto found = tensors.find(fmt::format("{}{}.{}weight", kPeftPrefix, path, wrapper));
+      if (found != tensors.end() && found->second.shape.size() == 2) return found->second;
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+std::optional<Resizing> Resizing::of(const Repository& adapter, const Architecture& base) {
+  const TensorIndex tensors = read_adapter_tensors(adapter);
+  Resizing resizing(adapter, base);
+  for (const Role role : {Role::head, Role::embedding}) {
+    const std::optional<StoredTensor> table = saved_table(tensors, base.family, role);
+    // A table of another width belongs to another model, which the adapter's plan reports.
+    if (!table || table->shape[1] != base.spec.hidden_size) continue;
+    resizing.rows_ = table->shape[0];
+    resizing.tables_[role] = *table;
+  }
+  if (resizing.rows_ == 0 || resizing.rows_ == base.spec.vocab_size) return {};
+  return resizing;
+}
+
+Config Resizing::applied_to(const Config& base) const {
+  Json json = base.json();
+  Json& decoder = json.contains(family_->section) ? json[family_->section] : json;
+  const auto own = family_->keys.find("vocab_size");
+  decoder[own != family_->keys.end() ? own->second : "vocab_size"] = rows_;
+  return {std::move(json), base.origin()};
+}
+
+void Resizing::apply_to(TensorIndex& base) const {
+  for (const Role role : {Role::embedding, Role::head}) {
+    const std::vector<std::string> paths = spellings_of(*family_, role);
+    const auto path = std::ranges::find_if(
+        paths, [&](const std::string& each) { return base.contains(each + ".weight"); });
+    if (path == paths.end()) continue;
+    StoredTensor& tensor = base.at(*path + ".weight");
+    if (tables_.contains(role) || is_tied_) {
+      tensor = tables_.contains(role) ? tables_.at(role) : tables_.begin()->second;
+      tensor.name = *path + ".weight";
+    } else if (tensor.shape.size() == 2 && tensor.shape[0] > rows_) {
+      tensor.bytes = tensor.bytes.first(tensor.bytes.size() / tensor.shape[0] * rows_);
+      tensor.shape[0] = rows_;
+    } else {
+      throw error(
+          "the adapter has a vocabulary of {} tokens, but lacks the rows that this adds to {}",
+          rows_, *path)
+          .cure("add that module to modules_to_save, and save the adapter again");
+    }
+  }
+}
+
+}  // namespace kbit

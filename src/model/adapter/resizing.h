@@ -1,0 +1,36 @@
+// Adapters that were trained after `resize_token_embeddings`. PEFT then saves the whole embedding
+// and head with them, and those take the place of the base's own.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "formats/repository.h"
+#include "model/plan.h"
+
+namespace kbit {
+
+class Resizing {
+ public:
+  /// Nothing if the adapter's vocabulary has the size of the base's.
+  static std::optional<Resizing> of(const Repository& adapter, const Architecture& base);
+
+  const Repository& adapter() const { return adapter_; }
+  /// The base's config, with the adapter's `vocab_size`.
+  Config applied_to(const Config& base) const;
+  /// Puts the adapter's tables among the base's tensors.
+  void apply_to(TensorIndex& base) const;
+
+ private:
+  Resizing(Repository adapter, const Architecture& base)
+      : adapter_(std::move(adapter)), family_(&base.family), is_tied_(base.spec.head.tied) {}
+
+  Repository adapter_;
+  const Family* family_;
+  bool is_tied_;
+  std::int64_t rows_ = 0;
+  std::map<Role, StoredTensor> tables_;
+};
+
+}  // namespace kbit
