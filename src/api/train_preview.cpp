@@ -28,25 +28,25 @@ TrainingPreview::Example shown(const train::Example& example, const text::Tokeni
 
 }  // namespace
 
-TrainingPreview preview_training(const std::string& model, const TrainOptions& given,
+TrainingPreview preview_training(const std::string& model, const TrainOptions& options,
                                  int examples) {
-  const train::OptimizerRecipe recipe(given);
-  OpenedModel opened(model, given, Policy(given));
-  opened.data_parallel_size = given.data_parallel_size;
+  const train::OptimizerRecipe recipe(options);
+  OpenedModel opened(model, options, Policy(options));
+  opened.data_parallel_size = options.data_parallel_size;
   const std::optional<fs::path> checkpoint =
-      given.output_dir.empty() ? std::nullopt : check_training_output(opened, given);
+      options.output_dir.empty() ? std::nullopt : check_training_output(opened, options);
   const train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
-  const TrainOptions options = as_first_understood(given, state);
+  const TrainOptions run = as_first_understood(options, state);
   const train::ModelText text = read_model_text(opened);
   const train::Course course =
-      make_course(opened, options, text, recipe.learning_rate, state.rules);
-  check_held_out_file(opened, options, course.data);
+      make_course(opened, run, text, recipe.learning_rate, state.rules);
+  check_held_out_file(opened, run, course.data);
   if (has_weights(opened.repository) && !opened.needs_download()) opened.read_headers();
-  const Questions samples = sample_questions(opened, options, text, course);
-  const TrainingPlan plan(opened, options, recipe, needs_of_course(opened, course, samples),
-                          tokens_to_train(opened, options, text, course.data, checkpoint));
-  announce(opened, options, plan, text, course,
-           settings_in_force(opened, plan, options, recipe, course.data));
+  const Questions samples = sample_questions(opened, run, text, course);
+  const TrainingPlan plan(opened, run, recipe, needs_of_course(opened, course, samples),
+                          tokens_to_train(opened, run, text, course.data, checkpoint));
+  announce(opened, run, plan, text, course,
+           settings_in_force(opened, plan, run, recipe, course.data));
 
   const train::Dataset& data = course.data.train;
   std::vector<std::int64_t> trained(data.examples.size());

@@ -37,12 +37,12 @@ void require_no_input(const fs::path& entry, const Inputs& inputs) {
   }
 }
 
-const fs::path& checked_name(const fs::path& target) {
+fs::path checked_name(const fs::path& target) {
   if (target.empty()) throw error("the output's name is empty").cure("give a path");
   return target;
 }
 
-const fs::path& checked_file(const fs::path& target) {
+fs::path checked_file(const fs::path& target) {
   std::error_code absent;
   if (fs::exists(checked_name(target), absent) && !fs::is_regular_file(target, absent))
     throw error("{} is a folder or a device", target.string()).cure("give the name of a file");

@@ -48,8 +48,10 @@ LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer,
   if (adapter.has_dora) {
     // The gradient of a magnitude needs the output from before it was rescaled.
     widths.kept += outputs;
-    widths.passing += (adapter.has_dropout ? 2 : 1) * outputs;
+    widths.passing += adapter.has_dropout ? outputs : 0;
   }
+  // The many temporaries between kept tensors leave gaps, which were measured at up to 16%.
+  if (adapter.is_unfused) widths.kept += widths.kept / 4;
   return widths;
 }
 

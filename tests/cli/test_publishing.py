@@ -1,7 +1,6 @@
 """Every command publishes its output under a lock, whole, and never over an input."""
 
 import itertools
-import os
 import re
 import resource
 import shutil
@@ -22,6 +21,10 @@ def contents(folder):
     """Without the checkpoints of a run that has yet to take the folder over."""
     files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
     return {name: path.read_bytes() for name, path in files.items() if "next-run/" not in name}
+
+
+def names_in(folder):
+    return {path.name for path in folder.iterdir()}
 
 
 def wait_for_a_step(process):
@@ -103,9 +106,9 @@ def test_only_the_files_of_the_earlier_result_go(kbit, tiny, quantize):
     edit_json(
         out / "tokenizer_config.json", auto_map={"AutoTokenizer": ["tokenization_old.T", None]}
     )
-    before = set(os.listdir(out))
+    before = names_in(out)
     log = kbit("quantize", tiny, "-o", out, "--overwrite").stderr
-    assert set(os.listdir(out)) == {*mine, *os.listdir(tiny)}
+    assert names_in(out) == {*mine, *names_in(tiny)}
     assert set(re.search("replaced in .*: (.*)", log)[1].split(", ")) == before - set(mine)
 
 

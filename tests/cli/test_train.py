@@ -1,7 +1,6 @@
 """The loop, the memory and the output of `kbit train`, on the tiny model."""
 
 import math
-import re
 import shutil
 import xml.etree.ElementTree as ET
 
