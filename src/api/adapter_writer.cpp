@@ -6,6 +6,7 @@
 
 #include "base/strings.h"
 #include "model/companions.h"
+#include "model/digest.h"
 
 namespace kbit {
 namespace {
@@ -21,6 +22,12 @@ std::string generation_config_for(const Repository& repository, const train::Mod
   config["eos_token_id"] = text.end_ids;
   config["eos_token_id"].push_back(*id);
   return config.dump(2) + "\n";
+}
+
+/// Runs with the same settings and data, on the same base, make the same fine-tune.
+std::string lineage_of(const train::Settings& settings, const Fingerprint& base) {
+  const std::string facts = Json{settings, base.matrices, base.merged_adapters}.dump();
+  return fmt::format("{:016x}", mixed_with(0, std::as_bytes(std::span(facts))));
 }
 
 /// Whether rows of plain text are chats that were rendered beforehand, as many data sets' are.
@@ -51,7 +58,7 @@ bool spells_out_chats(const train::Dataset& data, const train::ModelText& text) 
 
 AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
                              const TrainOptions& options, const train::ModelText& text,
-                             const train::TrainingData& data)
+                             const train::TrainingData& data, const train::Settings& settings)
     : repository_(opened.repository),
       base_(opened.as_base(model)),
       data_record_(data.record),
@@ -60,6 +67,8 @@ AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
   base_.is_for_plain_text = !data.trains_chats && options.chat_template.empty() &&
                             !spells_out_chats(data.train, text) &&
                             (!opened.adapter || opened.takes_plain_text());
+  base_.lineage = opened.adapter_base.lineage;
+  if (base_.lineage.empty()) base_.lineage = lineage_of(settings, base_.fingerprint);
   if (chat_template_.empty() && !options.chat_template.empty()) {
     chat_template_ = read_file(options.chat_template);
   }
@@ -98,7 +107,7 @@ void AdapterWriter::finish(const PeftAdapter& adapter, const train::RunState& st
   facts.is_base_searched = base_.encoder == Encoder::search;
   facts.is_for_plain_text = base_.is_for_plain_text;
   write_file(folder / "loss.svg", train::loss_plot(state));
-  write_file(folder / "README.md", train::model_card(facts, state));
+  write_file(folder / "README.md", train::signed_card(train::model_card(facts, state)));
 }
 
 }  // namespace kbit

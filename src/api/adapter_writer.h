@@ -5,6 +5,7 @@
 
 #include "api/train_plan.h"
 #include "train/report.h"
+#include "train/run_state.h"
 
 namespace kbit {
 
@@ -13,7 +14,8 @@ namespace kbit {
 class AdapterWriter {
  public:
   AdapterWriter(const OpenedModel& opened, const LoadPlan& model, const TrainOptions& options,
-                const train::ModelText& text, const train::TrainingData& data);
+                const train::ModelText& text, const train::TrainingData& data,
+                const train::Settings& settings);
 
   /// With the tokenizer, template and end token, where those are not the base's own.
   void write(const PeftAdapter& adapter, const fs::path& folder) const;

@@ -48,8 +48,8 @@ DType choose_merged_dtype(Merging& merging, bool requantize) {
   constexpr double kMostDrift = 0.25;
   if (drift <= kMostDrift) return own;
   log::info(
-      "note: writing float32, since the update is so small that {0} would have a drift of about "
-      "{1:.2g}; --output-dtype {0} takes half the room",
+      "note: writing float32, since the update is so small that rounding to {} would move the "
+      "weights {:.2g} times as far",
       name_of(own), drift);
   return DType::float32;
 }
@@ -68,11 +68,17 @@ LoadPlan stored_as(LoadPlan plan, DType dtype, bool requantize) {
 }
 
 /// The keys outlive quantizing, so that an adapter can tell this model from its base.
-Config marked_as_merged(const OpenedModel& opened) {
+Config marked_as_merged(const OpenedModel& opened, const LoadPlan& base) {
   Json json = opened.config.json();
   json[kMergedKey] = true;
   json[kMergedAdaptersKey] = opened.architecture.merged_adapters;
-  if (opened.adapter_plan) json[kMergedAdaptersKey].push_back(opened.adapter_plan->digest());
+  if (opened.adapter_plan)
+    json[kMergedAdaptersKey].push_back(merged_entry(*opened.adapter_plan, opened.adapter_base));
+  if (const auto& how = base.quantization; how && is_four_bit(how->storage)) {
+    json[kMergedBaseKey] = {{"quant", name_of(how->storage)},
+                            {"quant_block_size", how->block_size},
+                            {"encoder", name_of(how->encoder)}};
+  }
   json.erase(kPlainTextKey);
   if (opened.takes_plain_text()) json[kPlainTextKey] = true;
   return {std::move(json), opened.config.origin()};
@@ -142,7 +148,7 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   require_mergeable(merging, opened, options.requantize);
   const DType dtype = asked ? *asked : choose_merged_dtype(merging, options.requantize);
   const MergedModel merged(
-      marked_as_merged(opened), opened.repository,
+      marked_as_merged(opened, merging.base), opened.repository,
       stored_as(options.requantize ? merging.loaded : merging.base, dtype, options.requantize),
       merging.merger.updates());
 

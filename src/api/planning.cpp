@@ -39,9 +39,22 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given, Pol
       !architecture.quantized && policy.quantization() && policy.default_to_none()) {
     log::info("note: a merged model stays unquantized, unless --quant is given");
   }
+  if (!adapter_base.weights) default_to_merged_grid();
   for (const std::string& note : policy.notes()) log::info("note: {}", note);
   // An adapter for another model is refused before that model is fetched.
   if (adapter && needs_download()) adapter_plan = checked_adapter(*this, plan());
+}
+
+// On any other grid, a merged model would be quantized a second time, with all the error of that.
+void OpenedModel::default_to_merged_grid() {
+  const Quantization& base = architecture.merged_base;
+  const std::optional<Quantization>& asked = policy.quantization();
+  if (!architecture.is_merged || architecture.quantized || !asked || asked->storage != base.storage)
+    return;
+  if (base.encoder != Encoder::plain && !options.quant_search) options.quant_search = true;
+  if (base.block_size != Quantization().block_size && !options.quant_block_size)
+    options.quant_block_size = base.block_size;
+  policy = Policy(options);
 }
 
 OpenedModel OpenedModel::with_other_adapter(const std::string& path) const {

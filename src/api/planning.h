@@ -85,6 +85,7 @@ struct OpenedModel : ModelFiles {
   const Decoder* loaded = nullptr;
 
  private:
+  void default_to_merged_grid();
   void plan_adapter();
 
   /// Without the adapter's, which must not pass to another.

@@ -113,6 +113,11 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
     require_same_base(first_base, opened, plan.model, *checkpoint);
     require_same_past(state, course, schedule_options(options, recipe.learning_rate), *checkpoint);
     log::info("resuming from {}", checkpoint->string());
+    if (state.rules == train::Rules::v1 && course.data.held_out.rows > 0) {
+      log::warning(
+          "checkpoints from an earlier kbit hold sample answers in their trainer_state.json, so "
+          "remove those before you publish the folder");
+    }
     if (plan.limits.tokens < needs.tokens && plan.memory.fits()) {
       log::warning(
           "with less memory, batches are split into smaller passes than before, so the "
@@ -126,7 +131,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   require_training_fit(plan.memory);
 
   const train::Checkpoints& checkpoints = output.start(course.timetable.checkpoint_limit());
-  const AdapterWriter writer(opened, plan.model, options, text, course.data);
+  const AdapterWriter writer(opened, plan.model, options, text, course.data, settings);
   TrainingRig rig(opened, plan, recipe, options);
   std::optional<train::EventFile> events;
   const auto save = [&](const fs::path& folder) { writer.write(rig.adapter, folder); };

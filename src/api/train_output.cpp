@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "train/data_record.h"
+#include "train/report.h"
 #include "train/run_state.h"
 
 namespace kbit {
@@ -29,9 +30,14 @@ bool is_checkpoint_of(const fs::path& checkpoint, const fs::path& folder) {
 
 /// Those of an adapter that kbit trained, beside what any adapter has.
 std::set<std::string> report_files(const fs::path& folder) {
-  std::set<std::string> names{"README.md", "loss.svg", train::kTrainerStateFile,
-                              train::kDataRecordFile};
+  std::set<std::string> names{"loss.svg", train::kTrainerStateFile, train::kDataRecordFile};
   if (has_old_held_out_rows(folder)) names.insert(train::kOldHeldOutFile);
+  // A card that was edited is the user's. An earlier kbit's has no checksum, but may quote the
+  // data.
+  const fs::path card = folder / "README.md";
+  if (fs::is_regular_file(card) &&
+      (names.contains(train::kOldHeldOutFile) || train::is_unedited_card(read_file(card))))
+    names.insert("README.md");
   return names;
 }
 

@@ -38,8 +38,7 @@ TrainingPreview preview_training(const std::string& model, const TrainOptions& o
   const train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
   const TrainOptions run = as_first_understood(options, state);
   const train::ModelText text = read_model_text(opened);
-  const train::Course course =
-      make_course(opened, run, text, recipe.learning_rate, state.rules);
+  const train::Course course = make_course(opened, run, text, recipe.learning_rate, state.rules);
   check_held_out_file(opened, run, course.data);
   if (has_weights(opened.repository) && !opened.needs_download()) opened.read_headers();
   const Questions samples = sample_questions(opened, run, text, course);

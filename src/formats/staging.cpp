@@ -20,7 +20,6 @@
 namespace kbit {
 namespace {
 
-constexpr const char* kStagingSuffix = ".incoming.tmp";
 constexpr const char* kLockFile = "lock";
 constexpr const char* kJournalFile = "journal.json";
 

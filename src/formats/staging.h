@@ -10,6 +10,7 @@
 
 namespace kbit {
 
+inline constexpr const char* kStagingSuffix = ".incoming.tmp";
 /// The name of a staging folder that lies inside its target.
 inline constexpr const char* kInnerStaging = "kbit.incoming.tmp";
 

@@ -115,12 +115,24 @@ std::vector<quant::SampleRun> sample_of(WeightSource& source, std::int64_t row_u
   return sample;
 }
 
-quant::Dither choose_dither(ModuleId module, WeightSource& source, std::int64_t row_unit,
+quant::Dither choose_dither(WeightSource& source, std::int64_t row_unit,
                             const quant::RoundTrip& round_trip) {
-  std::uint64_t seed = 0;
-  for (const int part : {static_cast<int>(module.role), module.layer, module.expert})
-    seed = mix_bits(seed + static_cast<std::uint64_t>(part));
-  return quant::choose_dither(sample_of(source, row_unit, 1 << 15), seed, round_trip);
+  return quant::choose_dither(sample_of(source, row_unit, 1 << 15), round_trip);
+}
+
+std::vector<float> snapped_to_grid(std::span<const float> weights, const Quantization& format) {
+  const quant::CodeBook& book = quant::code_book(format.storage);
+  const float one = 1;
+  std::vector<float> scales(weights.size() / format.block_size);
+  if (format.encoder == Encoder::plain) {
+    quant::fit_scales(weights, book, format.block_size, scales.data());
+  } else {
+    quant::search_scales(weights, {.of_columns = {&one, 1}}, book, format.block_size,
+                         scales.data());
+  }
+  std::vector<float> snapped(weights.begin(), weights.end());
+  four_bit_round_trip(format.storage, format.block_size, scales.data(), {}, snapped);
+  return snapped;
 }
 
 bool encode_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
@@ -143,7 +155,7 @@ bool encode_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& 
   quant::Dither dither;
   if (module.keeps_update) {
     dither =
-        choose_dither(module.spec.id, source, source.rows_per_whole_blocks(block_size),
+        choose_dither(source, source.rows_per_whole_blocks(block_size),
                       [&](std::int64_t first, std::span<float> rows, const quant::Dither& tried) {
                         std::vector<float> scales(divide_up(std::ssize(rows), block_size));
                         find_scales(rows, scales.data());
@@ -168,17 +180,15 @@ bool encode_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& 
   return true;
 }
 
-bool encode_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
-                    quant::Int8Matrix& result) {
+bool encode_on_host(WeightSource& source, ThreadPool& pool, quant::Int8Matrix& result) {
   const std::int64_t cols = source.cols();
-  const quant::Dither dither =
-      choose_dither(module.spec.id, source, 1,
-                    [&](std::int64_t first, std::span<float> rows, const quant::Dither& tried) {
-                      for (; !rows.empty(); rows = rows.subspan(cols), first += cols) {
-                        const float step = round_int8_row(rows.first(cols), tried, first) / 127;
-                        for (float& value : rows.first(cols)) value *= step;
-                      }
-                    });
+  const quant::Dither dither = choose_dither(
+      source, 1, [&](std::int64_t first, std::span<float> rows, const quant::Dither& tried) {
+        for (; !rows.empty(); rows = rows.subspan(cols), first += cols) {
+          const float step = round_int8_row(rows.first(cols), tried, first) / 127;
+          for (float& value : rows.first(cols)) value *= step;
+        }
+      });
   if (dither.amplitude == 0) return false;
   result.reshape(source.rows(), cols);
   for_each_piece(source, 1, rows_of_piece(source), pool,
@@ -192,11 +202,11 @@ bool encode_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& 
   return true;
 }
 
-bool encode_on_grid_of(const FourBitModule& base, ModuleId module, WeightSource& source,
-                       ThreadPool& pool, FourBitModule& result) {
+bool encode_on_grid_of(const FourBitModule& base, WeightSource& source, ThreadPool& pool,
+                       FourBitModule& result) {
   const quant::FourBitMatrix& grid = base.matrix;
   const quant::Dither dither = choose_dither(
-      module, source, source.rows_per_whole_blocks(grid.block_size),
+      source, source.rows_per_whole_blocks(grid.block_size),
       [&](std::int64_t first, std::span<float> rows, const quant::Dither& tried) {
         four_bit_round_trip(grid.storage, grid.block_size, &grid.scales[first / grid.block_size],
                             tried.offsets(first, rows.size()), rows);

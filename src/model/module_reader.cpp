@@ -53,7 +53,7 @@ const quant::Int8Matrix& ModuleReader::int8(const ModulePlan& module) {
     return int8_;
   }
   const std::unique_ptr<WeightSource> source = weight(module);
-  if (!module.keeps_update || !encode_on_host(module, *source, pool(), int8_))
+  if (!module.keeps_update || !encode_on_host(*source, pool(), int8_))
     backend_.quantize(*source, int8_);
   return int8_;
 }

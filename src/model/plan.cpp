@@ -36,6 +36,15 @@ std::vector<std::string> declared_merges(const Config& config) {
   return config.get<Digests>(kMergedAdaptersKey).value_or(Digests{kUnknownAdapter});
 }
 
+Quantization declared_base(const Config& base) {
+  const int block_size = base.size("quant_block_size", Quantization().block_size);
+  if (!quant::is_block_size(block_size))
+    throw base.bad_value("quant_block_size", "a power of two from 32 to 4096");
+  return {.storage = base.get<std::string>("quant") == "fp4" ? Storage::fp4 : Storage::nf4,
+          .block_size = block_size,
+          .encoder = read_encoder(base, "encoder")};
+}
+
 /// Old checkpoints store RoPE's tables, and TRL's PPO leaves its value head beside the model.
 constexpr auto kUnusedTensors = std::to_array<std::string_view>(
     {".inv_freq", ".cos_cached", ".sin_cached", "v_head.summary.weight", "v_head.summary.bias"});
@@ -55,7 +64,8 @@ class Planner {
         plan_{.family = std::string(architecture.family.model_type),
               .spec = architecture.spec,
               .dtype = choose_dtype(),
-              .compute = asked.compute()} {
+              .compute = asked.compute(),
+              .merged_base = architecture.merged_base} {
     if (tensors_) claims_.emplace(*tensors_);
   }
 
@@ -275,7 +285,8 @@ Architecture::Architecture(const Config& config, const Repository* repository)
       dtype(declared_dtype(config)),
       is_merged(config.flag(kMergedKey)),
       merged_adapters(declared_merges(config)),
-      keeps_update(!merged_adapters.empty()) {}
+      keeps_update(!merged_adapters.empty()),
+      merged_base(declared_base(config.section(kMergedBaseKey))) {}
 
 std::vector<std::int64_t> ModulePlan::stored_shape() const {
   if (spec.kind == ModuleKind::norm) return {spec.cols};

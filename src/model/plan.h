@@ -33,11 +33,14 @@ struct Architecture {
   std::vector<std::string> merged_adapters;
   /// Whether quantizing must take care not to round those adapters away.
   bool keeps_update;
+  /// The 4-bit format of the base that they were merged into. Plain NF4 if it is not recorded.
+  Quantization merged_base;
 };
 
 /// The key of config.json that says so.
 inline constexpr const char* kMergedKey = "kbit_merged";
 inline constexpr const char* kMergedAdaptersKey = "kbit_merged_adapters";
+inline constexpr const char* kMergedBaseKey = "kbit_merged_base";
 inline constexpr const char* kUnknownAdapter = "unknown";
 /// The key that marks a merged adapter that was trained on plain text alone.
 inline constexpr const char* kPlainTextKey = "kbit_plain_text";
@@ -99,6 +102,8 @@ struct LoadPlan {
   /// Which share of the model is loaded. All else here describes the whole. See model/slices.h.
   int rank = 0;
   int ranks = 1;
+  /// As Architecture's.
+  Quantization merged_base;
 
   DecoderSpec own_spec() const;
   std::int64_t parameters() const;

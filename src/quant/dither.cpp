@@ -22,6 +22,14 @@ bool has_only_four_bit_values(const SampleRun& run) {
   return true;
 }
 
+/// With one seed for all, round after round of training and merging would move the same weights.
+std::uint64_t seed_of(std::span<const SampleRun> sample) {
+  std::uint64_t seed = 0;
+  for (const float weight : sample.front().weights)
+    seed = mix_bits(seed + std::bit_cast<std::uint32_t>(weight));
+  return seed;
+}
+
 /// Measures the gain of a quantizer Q: ⟨Q(w + p) − Q(w − p), p⟩ / 2‖p‖² for a small random probe p.
 /// By Stein's lemma, that is also the fraction of a small update already in w that Q keeps.
 class GainProbe {
@@ -110,9 +118,9 @@ std::vector<float> Dither::offsets(std::int64_t first, size_t count) const {
   return values;
 }
 
-Dither choose_dither(std::span<const SampleRun> sample, std::uint64_t seed,
-                     const RoundTrip& round_trip) {
+Dither choose_dither(std::span<const SampleRun> sample, const RoundTrip& round_trip) {
   if (std::ranges::all_of(sample, has_only_four_bit_values)) return {};
+  const std::uint64_t seed = seed_of(sample);
   const GainProbe probe(sample, round_trip);
   const double nearest = probe.upper_gain({});
   if (nearest >= kEnoughGain) return {};
@@ -122,6 +130,23 @@ Dither choose_dither(std::span<const SampleRun> sample, std::uint64_t seed,
     if (probe.upper_gain({amplitude, seed}) >= 1) return {amplitude, seed};
   }
   return {1, seed};
+}
+
+Dither dither_for_small_update(std::span<const SampleRun> base, std::span<const SampleRun> merged,
+                               const RoundTrip& round_trip) {
+  if (std::ranges::all_of(merged, has_only_four_bit_values)) return {};
+  double update = 0;
+  double error = 0;
+  for (size_t k = 0; k < base.size(); ++k) {
+    const std::vector<float>& exact = merged[k].weights;
+    std::vector<float> rounded = exact;
+    round_trip(merged[k].first, rounded, {});
+    for (size_t i = 0; i < exact.size(); ++i) {
+      update += std::pow(exact[i] - base[k].weights[i], 2);
+      error += std::pow(exact[i] - rounded[i], 2);
+    }
+  }
+  return 3 * update < error ? Dither{1, seed_of(merged)} : Dither();
 }
 
 float choose_update_gain(std::span<const SampleRun> base, std::span<const SampleRun> merged,

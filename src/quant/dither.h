@@ -44,8 +44,13 @@ using RoundTrip = std::function<void(std::int64_t first, std::span<float>, const
 
 /// The least dither under which a small change to the weights survives the round trip. Weights that
 /// are a dequantized 4-bit matrix and nothing more get none.
-Dither choose_dither(std::span<const SampleRun> sample, std::uint64_t seed,
-                     const RoundTrip& round_trip);
+Dither choose_dither(std::span<const SampleRun> sample, const RoundTrip& round_trip);
+
+/// Full dither if the update is well below the error of rounding, and otherwise none. It is for
+/// formats so fine that twice their error variance costs less than an update that gets through
+/// unevenly.
+Dither dither_for_small_update(std::span<const SampleRun> base, std::span<const SampleRun> merged,
+                               const RoundTrip& round_trip);
 
 /// The factor k for which quantizing base + k · update keeps all of the update. Where the base
 /// takes only a few values in each block of another format, few of them lie near a threshold, and

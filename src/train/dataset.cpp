@@ -332,7 +332,8 @@ TrainingData prepare_data(const DataOptions& options, const ModelText& model) {
         .cure("resume with the same options and data");
   }
   if (split.by == Split::By::whole_row)
-    data.notices.emplace_back("all rows have the same prompt, so they are split by their answers");
+    data.notices.emplace_back(
+        "many rows have the same prompt, so rows are split by their whole text");
   data.record = {options.rules, options, model.allow_special_tokens, split};
 
   data.digest = digest_of(data.train.examples);

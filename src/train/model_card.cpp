@@ -4,10 +4,13 @@
 
 #include "base/strings.h"
 #include "kbit/runtime.h"
+#include "model/digest.h"
 #include "train/report.h"
 
 namespace kbit::train {
 namespace {
+
+constexpr std::string_view kSignature = "<!-- kbit ";
 
 /// A block that no text can break out of.
 std::string fenced(std::string_view text, std::string_view language = "text") {
@@ -42,6 +45,15 @@ std::string results(const CardFacts& facts, const RunState& state) {
 }
 
 }  // namespace
+
+std::string signed_card(const std::string& card) {
+  return fmt::format("{}{}{:016x} -->\n", card, kSignature,
+                     mixed_with(0, std::as_bytes(std::span(card))));
+}
+
+bool is_unedited_card(const std::string& text) {
+  return text == signed_card(text.substr(0, text.rfind(kSignature)));
+}
 
 std::string model_card(const CardFacts& facts, const RunState& state) {
   // The hub refuses a card whose base_model is not one of its ids. A folder's path is absolute.

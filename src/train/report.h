@@ -33,5 +33,8 @@ struct CardFacts {
 
 /// Markdown, which shows the plot as `loss.svg`. It is made to be published, and quotes no data.
 std::string model_card(const CardFacts& facts, const RunState& state);
+/// With a checksum in a last, hidden line, so that a later run can tell whether it was edited.
+std::string signed_card(const std::string& card);
+bool is_unedited_card(const std::string& text);
 
 }  // namespace kbit::train

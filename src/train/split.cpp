@@ -43,6 +43,13 @@ std::vector<bool> marks_by_shuffle(const Split& split, const RowKeys& keys) {
   return marks;
 }
 
+/// As happens when many rows share a prompt, such as chats that all open with a greeting.
+bool holds_out_too_many(const std::vector<bool>& marks, double asked) {
+  constexpr double kSlackRows = 10;
+  const auto held = static_cast<double>(std::count(marks.begin(), marks.end(), true));
+  return held > static_cast<double>(marks.size()) * (asked + (1 - asked) / 4) + kSlackRows;
+}
+
 std::uint64_t digest_of_marked(const RowKeys& keys, const std::vector<bool>& marks) {
   std::uint64_t sum = 0;
   for (size_t i = 0; i < keys.size(); ++i) {
@@ -89,19 +96,21 @@ bool Split::fill_both_sides(const RowKeys& keys) {
     first = std::min(first, place_in_split(*this, *key));
     last = std::max(last, place_in_split(*this, *key));
   }
-  if (first < fraction && fraction <= last) return false;
-  if (first < last) {
-    fraction = std::clamp(fraction, std::nextafter(first, 1.0), last);
-  } else if (by == By::prompt) {
+  const double asked = fraction;
+  if (first < last) fraction = std::clamp(fraction, std::nextafter(first, 1.0), last);
+  if (by == By::prompt && (first >= last || holds_out_too_many(marks(keys), asked))) {
     by = By::whole_row;
+    fraction = asked;
     fill_both_sides(keys);
-  } else {
+    return true;
+  }
+  if (first >= last) {
     throw error(
         "--eval-fraction leaves none to train on, since the data has only one usable row, "
         "or copies of one")
         .cure("add rows, or hold none out");
   }
-  return true;
+  return fraction != asked;
 }
 
 void Split::count(const RowKeys& keys) {

@@ -36,8 +36,9 @@ struct Split {
 
   /// For each row, whether it is held out.
   std::vector<bool> marks(const RowKeys& keys) const;
-  /// Moves `fraction` just far enough that each side has one of `keys`. If all have one prompt,
-  /// splits by the whole row. Returns whether anything changed, and throws if nothing can help.
+  /// Moves `fraction` just far enough that each side has one of `keys`. If a shared prompt
+  /// would take far too many along, splits by the whole row. Returns whether anything changed, and
+  /// throws if nothing can help.
   bool fill_both_sides(const RowKeys& keys);
   /// Sets `rows` and `digest`.
   void count(const RowKeys& keys);

@@ -51,6 +51,15 @@ def test_an_adapter_is_never_applied_twice(
         assert server.request("POST", "/v1/load_lora_adapter", body).status == 400
 
 
+def test_nor_is_another_stage_of_its_training(kbit, train, tmp_path):
+    tuned, merged = train("tuned", *STRONG, "--save-steps", 1), tmp_path / "merged"
+    kbit("merge", tuned, "-o", merged)
+    for stage in (tuned / "checkpoint-1", train("further", model=tuned)):
+        assert "applied twice" in kbit.error("run", merged, *ANSWER, "--adapter", stage)
+    again = train("again", *STRONG, "--quant", "nf4", model=merged)
+    assert "warning" not in kbit("run", again, *ANSWER).stderr
+
+
 def test_a_merged_model_that_lists_no_adapters(kbit, train, tmp_path):
     tuned, merged = train("tuned", *STRONG), tmp_path / "merged"
     kbit("merge", tuned, "-o", merged)

@@ -132,3 +132,15 @@ def test_saving_the_rows_replaces_nothing_by_accident(kbit, tiny, command, data,
     for _ in range(2):
         kbit(*words(tmp_path / "out/held_out.jsonl", "--resume-from-checkpoint"))
         assert (tmp_path / "out/held_out.jsonl").read_text()
+
+
+def test_a_common_greeting_does_not_decide_the_split(kbit, command):
+    def chat(i):
+        turns = ["Hi" if i % 20 else "Hello", "Yes?", f"Berth {i}?", "Free"]
+        roles = ["user", "assistant"] * 2
+        return {"messages": [{"role": r, "content": t} for r, t in zip(roles, turns, strict=True)]}
+
+    for seed in range(4):
+        options = ["--eval-fraction", 0.05, "--data-seed", seed, "--dry-run"]
+        words = command("out", *options, rows=[chat(i) for i in range(400)])
+        assert 5 <= kbit.json(*words)["held_out"]["rows"] <= 40

@@ -122,6 +122,16 @@ def test_a_users_file_that_is_in_the_way_is_kept(kbit, command, tmp_path):
     kbit("run", tmp_path / "out", "Hi", "--max-tokens", 1)
 
 
+def test_a_card_is_replaced_unless_it_was_edited(train):
+    folder = train("out")
+    train("out", "--overwrite", "--seed", 1)
+    assert not list(folder.glob("*.old"))
+    edited = (folder / "README.md").read_text().replace("A LoRA adapter", "My adapter")
+    (folder / "README.md").write_text(edited)
+    train("out", "--seed", 1, "--resume-from-checkpoint")
+    assert (folder / "README.md.old").read_text() == edited
+
+
 def test_no_command_writes_over_an_input(kbit, tiny, data, train, tmp_path):
     real = shutil.copytree(tiny, tmp_path / "real")
     view = tmp_path / "view"
@@ -132,7 +142,7 @@ def test_no_command_writes_over_an_input(kbit, tiny, data, train, tmp_path):
     (snapshot,) = (tmp_path / "home").glob("**/snapshots/*")
     text = shutil.copy(data, tmp_path / "text.txt")
     trained = train("trained")
-    rows = shutil.copy(data, trained / "README.md")
+    rows = shutil.copy(data, trained / "kbit_data.json")
     before = contents(tmp_path)
     cached = kbit.with_variables(HF_HOME=tmp_path / "home")
     for words in (

@@ -137,6 +137,25 @@ def test_weights_off_the_grid_get_bitsandbytes_codes(kbit, tuned, quantize, size
     assert marked.read_bytes() == (quantize(case.merged) / "model.safetensors").read_bytes()
 
 
+@pytest.mark.parametrize("options", [["--quant-search"], ["--quant-block-size", 32]])
+def test_a_merged_model_knows_its_bases_format(kbit, tuned, quantize, export, options):
+    case = tuned(0.0005, *options)
+    kbit("merge", case.adapter, "-o", case.merged)
+    # On another grid, it would be about 0.09.
+    assert case.noise(dense(quantize(case.merged))) < 0.05
+    assert case.kept(dense_gguf(export(case.merged))) == pytest.approx(1, abs=0.15)
+
+
+def test_each_merge_moves_other_codes(kbit, tuned):
+    case = tuned(0.003, "--quant", "nf4")
+    moved = []
+    for alpha in (6, 6.1):
+        edit_json(case.adapter / "adapter_config.json", lora_alpha=alpha)
+        kbit("merge", case.adapter, "-o", case.merged, "--requantize", "--overwrite")
+        moved.append(dense(case.merged) != case.base)
+    assert 0 < (moved[0] & moved[1]).sum() < 0.2 * moved[0].sum()
+
+
 def test_calibration_keeps_it_too(kbit, tuned, quantize, prose):
     case = tuned(0.01, "--quant", "nf4")
     kbit("merge", case.adapter, "-o", case.merged)

@@ -9,6 +9,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's are reserved names.
 extern "C" int renameat2(int from_folder, const char* from, int to_folder, const char* to,
                          unsigned flags) {
   static std::atomic<long> renames;
@@ -24,3 +25,4 @@ extern "C" int renameat2(int from_folder, const char* from, int to_folder, const
 extern "C" int rename(const char* from, const char* to) {
   return renameat2(AT_FDCWD, from, AT_FDCWD, to, 0);
 }
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -53,6 +53,7 @@ AdapterBase AdapterBase::read(const Repository& adapter) {
     base.fingerprint = Fingerprint::read(file);
     base.rounds_to_nearest = !file.has("base") || file.flag("rounds_to_nearest");
     base.is_for_plain_text = file.flag("plain_text");
+    base.lineage = file.get<std::string>("lineage").value_or("");
     if (file.has("chat_template_kwargs"))
       base.chat_template_kwargs = file.section("chat_template_kwargs").json().dump();
   }
@@ -84,6 +85,7 @@ void AdapterBase::save_options(const fs::path& folder) const {
             {"dtype", weights->dtype},
             {"rounds_to_nearest", rounds_to_nearest},
             {"plain_text", is_for_plain_text},
+            {"lineage", lineage},
             {"chat_template_kwargs",
              chat_template_kwargs.empty() ? Json() : Json::parse(chat_template_kwargs)}};
   fingerprint.add_to(json);

@@ -36,6 +36,9 @@ struct AdapterBase {
   bool rounds_to_nearest = false;
   /// Whether the adapter was trained on plain text alone, without the chat template.
   bool is_for_plain_text = false;
+  /// The same for all checkpoints of a run, and for adapters trained further from one. May be
+  /// empty.
+  std::string lineage;
 };
 
 }  // namespace kbit

@@ -12,9 +12,16 @@ void require_not_merged(const std::string& adapter, const AdapterPlan& plan,
                         const AdapterBase& recorded, const AdapterBase& in_use) {
   const std::vector<std::string>& merged = in_use.fingerprint.merged_adapters;
   if (merged.empty()) return;
-  if (std::ranges::count(merged, plan.digest()) > 0) {
-    throw error("the adapter {} is already merged into {}, and would be applied twice", adapter,
-                in_use.name)
+  const std::string digest = plan.digest();
+  const auto is_same_fine_tune = [&](const std::string& entry) {
+    return entry.starts_with(digest) ||
+           (!recorded.lineage.empty() && entry.ends_with("-" + recorded.lineage));
+  };
+  if (std::ranges::any_of(merged, is_same_fine_tune)) {
+    throw error(
+        "the adapter {}, or another stage of its training, is already merged into {}, and would be "
+        "applied twice",
+        adapter, in_use.name)
         .cure("use that model without the adapter, or give the adapter its own base");
   }
   // The hash of the norms differs for a merged model, even where the norms themselves do not.
@@ -46,6 +53,10 @@ std::optional<std::string> other_source(const AdapterBase& recorded, const Adapt
 }
 
 }  // namespace
+
+std::string merged_entry(const AdapterPlan& plan, const AdapterBase& recorded) {
+  return recorded.lineage.empty() ? plan.digest() : plan.digest() + "-" + recorded.lineage;
+}
 
 std::vector<std::string> BaseCheck::run(const Repository& adapter, const AdapterPlan& plan,
                                         BaseChoice choice) const {

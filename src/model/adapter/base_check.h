@@ -11,6 +11,9 @@ namespace kbit {
 /// Who chose the base: the adapter, which brought it, or the user, who named it.
 enum class BaseChoice { adapters, users };
 
+/// What a merged model lists for the adapter: its digest, and its lineage if it has one.
+std::string merged_entry(const AdapterPlan& plan, const AdapterBase& recorded);
+
 struct BaseCheck {
   /// Throws if the adapter is merged into the base already, or if the base that it brought has
   /// changed. Returns a warning for each other way in which the base is not the recorded one.

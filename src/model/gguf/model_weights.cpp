@@ -24,11 +24,26 @@ std::vector<std::pair<std::string, std::vector<float>>> rotary_tensors(const Dec
   return {{"rope_freqs.weight", divisors}};
 }
 
-/// `first` is the number of the first value in its matrix. Only 16-bit types have a dither.
+/// A block's largest magnitude sets its step, and so stays as it is.
+void dither_q8_0(std::span<float> values, const quant::Dither& dither, std::int64_t first) {
+  const size_t size = gguf::block_size(gguf::Type::q8_0);
+  for (; !values.empty(); values = values.subspan(size)) {
+    float peak = 0;
+    for (const float value : values.first(size)) peak = std::max(peak, std::fabs(value));
+    const float step = through_float16(peak / 127);
+    for (float& value : values.first(size)) {
+      const float moved = value + step * dither.at(first++);
+      if (std::fabs(value) < peak && std::fabs(moved) < peak) value = moved;
+    }
+  }
+}
+
+/// `first` is the number of the first value in its matrix.
 void encode_with_dither(gguf::Type type, std::span<float> values, const quant::Dither& dither,
                         std::int64_t first, std::byte* out) {
-  const DType dtype = type == gguf::Type::f16 ? DType::float16 : DType::bfloat16;
-  quant::dither_floats(values, dtype, dither, first);
+  if (dither.amplitude != 0 && type == gguf::Type::q8_0) dither_q8_0(values, dither, first);
+  if (type == gguf::Type::f16) quant::dither_floats(values, DType::float16, dither, first);
+  if (type == gguf::Type::bf16) quant::dither_floats(values, DType::bfloat16, dither, first);
   gguf::encode(type, values, out);
 }
 
@@ -116,7 +131,10 @@ quant::Dither keep_update(MergedMatrix& matrix, gguf::Type type) {
     encode_with_dither(type, values, dither, first, blocks.data());
   };
   if (type == gguf::Type::f16 || type == gguf::Type::bf16) return matrix.choose_dither(round_trip);
-  if (type != gguf::Type::f32) matrix.compensate_update(round_trip);
+  if (type == gguf::Type::f32) return {};
+  const auto [base, merged] = matrix.sample_update();
+  if (type == gguf::Type::q8_0) return quant::dither_for_small_update(base, merged, round_trip);
+  matrix.set_update_gain(quant::choose_update_gain(base, merged, round_trip));
   return {};
 }
 

@@ -79,8 +79,7 @@ bool MergedReader::keeps_codes(const ModulePlan& module) const {
 const FourBitModule& MergedReader::requantize(const ModulePlan& module) {
   const ModulePlan& base = merger_.module(module.spec.id);
   if (base.format.storage == module.format.storage &&
-      encode_on_grid_of(unchanged_.four_bits(base), module.spec.id, *weight(module), pool(),
-                        on_base_grid_)) {
+      encode_on_grid_of(unchanged_.four_bits(base), *weight(module), pool(), on_base_grid_)) {
     return on_base_grid_;
   }
   return ModuleReader::four_bits(without_codes(module));

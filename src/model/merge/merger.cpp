@@ -6,7 +6,6 @@
 #include "base/interrupt.h"
 #include "base/lanes.h"
 #include "model/host_encoder.h"
-#include "quant/search.h"
 
 namespace kbit {
 namespace {
@@ -68,20 +67,6 @@ float dora_factor(float magnitude, double squared_length) {
 DecodedRows start_of(const ModulePlan& module, const Updates& updates, ModuleReader& reader) {
   const AdapterTensor* weight = updates.find(module.spec.id, Updates::Kind::weight);
   return weight != nullptr ? DecodedRows(*weight) : DecodedRows(module, reader);
-}
-
-constexpr int kUsualBlock = 64;
-
-/// The base of a merged checkpoint, if that was NF4 and the update is small.
-std::vector<float> snapped_to_nf4(std::span<const float> weights) {
-  const quant::CodeBook& book = quant::code_book(Storage::nf4);
-  std::vector<float> scales(weights.size() / kUsualBlock);
-  std::vector<std::uint8_t> codes(weights.size() / 2);
-  std::vector<float> snapped(weights.size());
-  quant::fit_scales(weights, book, kUsualBlock, scales.data());
-  quant::choose_codes(weights, book, kUsualBlock, scales.data(), codes.data());
-  quant::decode({Storage::nf4, kUsualBlock, codes.data(), scales.data()}, 0, snapped);
-  return snapped;
 }
 
 /// A merged matrix before it is rounded.
@@ -224,8 +209,9 @@ MergedMatrix::Outcome MergedMatrix::merge_piece(std::int64_t first, std::span<fl
   outcome.was_finite = are_finite(rows);
   if (!outcome.was_finite) return outcome;
   if (update_gain_ != 1) {
-    const std::vector<float> snapped =
-        is_quantized(module_.format.storage) ? std::vector<float>() : snapped_to_nf4(rows);
+    const std::vector<float> snapped = is_quantized(module_.format.storage)
+                                           ? std::vector<float>()
+                                           : snapped_to_grid(rows, merger_.plan_.merged_base);
     const std::span<const float> base =
         snapped.empty() ? std::span<const float>(before) : std::span(snapped);
     for (size_t i = 0; i < size; ++i) rows[i] = base[i] + update_gain_ * (rows[i] - base[i]);
@@ -245,31 +231,32 @@ MergedMatrix::Outcome MergedMatrix::merge_piece(std::int64_t first, std::span<fl
 quant::Dither MergedMatrix::choose_dither(const quant::RoundTrip& round_trip) {
   if (!is_adapted_ && !module_.keeps_update) return {};
   ExactRows source(*this);
-  return kbit::choose_dither(spec().id, source, 1, round_trip);
+  return kbit::choose_dither(source, 1, round_trip);
 }
 
-void MergedMatrix::compensate_update(const quant::RoundTrip& round_trip) {
+MergedMatrix::UpdateSample MergedMatrix::sample_update() {
   const bool is_base_known = is_quantized(module_.format.storage);
-  if (is_base_known ? !is_adapted_ || trained_on_
-                    : !module_.keeps_update || spec().cols % kUsualBlock != 0) {
-    return;
+  if (is_base_known
+          ? !is_adapted_ || trained_on_
+          : !module_.keeps_update || spec().cols % merger_.plan_.merged_base.block_size != 0) {
+    return {};
   }
   ExactRows source(*this);
   const auto sample_at = [&](float gain) {
     update_gain_ = gain;
     return sample_of(source, 1, 1 << 16);
   };
-  const std::vector<quant::SampleRun> base = sample_at(0);
-  const std::vector<quant::SampleRun> merged = sample_at(1);
+  std::vector<quant::SampleRun> base = sample_at(0);
+  std::vector<quant::SampleRun> merged = sample_at(1);
   double update = 0;
   double weights = 0;
   for (size_t i = 0; i < base.size(); ++i) {
     update += squared_distance(merged[i].weights, base[i].weights);
     weights += squared_distance(base[i].weights, base[i].weights, 0);
   }
-  // Weights that never were NF4 miss its grid by 9%.
-  if (!is_base_known && update > 0.05 * 0.05 * weights) return;
-  update_gain_ = quant::choose_update_gain(base, merged, round_trip);
+  // Weights that never lay on the grid miss it by 8% or more.
+  if (!is_base_known && update > 0.05 * 0.05 * weights) return {};
+  return {std::move(base), std::move(merged)};
 }
 
 Fidelity MergedMatrix::stream(std::int64_t first_row, std::int64_t count, const Store& store,

@@ -80,9 +80,15 @@ class MergedMatrix {
   /// For rounding as `round_trip` does. None unless the matrix has an update, from the adapter or
   /// from an earlier merge.
   quant::Dither choose_dither(const quant::RoundTrip& round_trip);
-  /// From now on, scales the update of a base that is or was quantized, so that all of it survives
-  /// `round_trip`: see quant::choose_update_gain.
-  void compensate_update(const quant::RoundTrip& round_trip);
+  /// The same weights without the update and with it. Both are empty unless the base is quantized,
+  /// or was before an earlier merge.
+  struct UpdateSample {
+    std::vector<quant::SampleRun> base;
+    std::vector<quant::SampleRun> merged;
+  };
+  UpdateSample sample_update();
+  /// Scales that update from now on: see quant::choose_update_gain.
+  void set_update_gain(float gain) { update_gain_ = gain; }
 
  private:
   struct Outcome {

@@ -14,6 +14,7 @@
 #include "base/interrupt.h"
 #include "base/machine.h"
 #include "base/strings.h"
+#include "formats/staging.h"
 
 namespace kbit::train {
 namespace {
@@ -114,7 +115,8 @@ class DataFolder {
     for (fs::recursive_directory_iterator entry(folder_), end; entry != end; ++entry) {
       const fs::path& path = entry->path();
       const fs::path inner = path.lexically_relative(folder_);
-      if (path.filename().string().starts_with('.') || is_model_folder(path)) {
+      if (path.filename().string().starts_with('.') || is_model_folder(path) ||
+          path.string().ends_with(kStagingSuffix)) {
         entry.disable_recursion_pending();
       } else if (!entry->is_directory()) {
         left_[inner.string()] =
