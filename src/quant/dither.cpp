@@ -146,7 +146,7 @@ Dither dither_for_small_update(std::span<const SampleRun> base, std::span<const 
       error += std::pow(exact[i] - rounded[i], 2);
     }
   }
-  return 3 * update < error ? Dither{1, seed_of(merged)} : Dither();
+  return 9 * update < error ? Dither{1, seed_of(merged)} : Dither();
 }
 
 float choose_update_gain(std::span<const SampleRun> base, std::span<const SampleRun> merged,

@@ -11,6 +11,7 @@ from support import oracle
 from support.adapters import ALL_LINEAR, WEIGHTS, make_adapter
 from support.checkpoints import edit_json, read_json
 from support.oracle import EXACT
+from support.program import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -209,3 +210,19 @@ def test_a_dequantized_model_gets_its_codes_back(kbit, llama, quantize, tmp_path
     edit_json(tmp_path / "merged/config.json", kbit_merged_adapters=None)
     assert torch.equal(dense(quantize(tmp_path / "merged", "--no-double-quant")), dense(saved))
     assert read_json(tmp_path / "merged/config.json")["kbit_merged"]
+
+
+@pytest.mark.slow
+def test_the_demos_loss_gain_survives_in_four_bits(kbit, smollm2, quantize, tmp_path, figure):
+    data = ["--data", ROOT / "examples/about-kbit.jsonl"]
+    adapter, merged, direct = (tmp_path / name for name in ("adapter", "merged", "direct"))
+    options = "--num-train-epochs 4 --per-device-train-batch-size 4 --learning-rate 1e-3".split()
+    kbit("train", smollm2, *data, "-o", adapter, *options)
+    kbit("merge", adapter, "-o", merged)
+    kbit("merge", adapter, "-o", direct, "--requantize")
+    scores = kbit.json("eval", adapter, *data)
+    base = scores["base"]["loss"]
+    for route in ([direct], [quantize(merged)], [merged, "--quant", "nf4"]):
+        gain = (base - kbit.json("eval", *route, *data)["loss"]) / (base - scores["loss"])
+        figure(f"{route[0].name} keeps {gain:.1%} of the demo's loss gain")
+        assert gain >= 0.9
