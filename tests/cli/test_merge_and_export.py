@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from support.checkpoints import QUERY, edit_json, write_adapter_tensors
 from support.program import interrupt
@@ -209,12 +209,14 @@ def test_a_space_that_llama_cpp_puts_after_added_tokens(kbit, tiny, results, tmp
         tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
-        tokenizer.add_tokens(["quay"])
+        tokenizer.add_tokens(["quay", AddedToken("dock", single_word=True)])
         tokenizer.save(str(model / "tokenizer.json"))
         output = ["-o", results / f"{scheme}.gguf", "--load-format", "dummy"]
         is_spaced = tokenizer.encode("quaya").tokens[-1] == "▁a"
         assert is_spaced == (scheme == "always")
-        assert ("puts none after quay" in kbit("export", model, *output).stderr) != is_spaced
+        notes = kbit("export", model, *output).stderr
+        assert ("puts none after quay;" in notes) != is_spaced
+        assert "dock" not in notes
 
 
 def test_the_advice_for_an_adapter_alone(kbit, adapter, results):

@@ -42,12 +42,15 @@ bool gains_space(const text::Tokenizer& tokenizer, const std::string& text) {
   });
 }
 
-bool gains_space_after(const text::Tokenizer& tokenizer, TokenId added) {
+/// Whether a letter right after the token stays without a space. This is false for a token that
+/// is not recognized there, such as one that must be a whole word or follow another token.
+bool lacks_space_after(const text::Tokenizer& tokenizer, TokenId added) {
   const std::vector<TokenId> ids =
       tokenizer.encode(fmt::format("{}a", tokenizer.spelling(added)), false);
-  return std::any_of(std::ranges::find(ids, added), ids.end(), [&](TokenId id) {
-    return id != added && tokenizer.spelling(id).starts_with(kVisibleSpace);
-  });
+  const auto found = std::ranges::find(ids, added);
+  return found != ids.end() && std::none_of(found, ids.end(), [&](TokenId id) {
+           return id != added && tokenizer.spelling(id).starts_with(kVisibleSpace);
+         });
 }
 
 /// Whether the normalizers do more than compose characters, make spaces visible and put one first.
@@ -155,10 +158,10 @@ void GgufVocabulary::settle_start(std::span<const TokenId> chat_ids) {
   if (!adds_space_) return;
   const auto special =
       std::ranges::find_if(chat_ids, [&](TokenId id) { return tokenizer_.is_special(id); });
-  if (special == chat_ids.end() || gains_space_after(tokenizer_, *special)) {
+  if (special == chat_ids.end() || !lacks_space_after(tokenizer_, *special)) {
     std::vector<std::string> unspaced;
     for (const auto& [id, token] : pipeline_.added_tokens.by_id()) {
-      if (!gains_space_after(tokenizer_, id)) unspaced.push_back(token.content);
+      if (lacks_space_after(tokenizer_, id)) unspaced.push_back(token.content);
     }
     std::ranges::sort(unspaced);
     if (unspaced.empty()) return;
