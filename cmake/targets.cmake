@@ -14,10 +14,22 @@ if(KBIT_SANITIZE)
   target_link_options(kbit_settings INTERFACE -fsanitize=${KBIT_SANITIZE})
 endif()
 
-# kbit_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]) makes the static library kbit_NAME.
+# kbit_sources(VARIABLE [FOLDER...]) lists the .cpp files in and below the current folder, except for
+# those in the named subfolders. A new source file therefore needs no change to a CMake file.
+function(kbit_sources variable)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+  foreach(folder IN LISTS ARGN)
+    list(FILTER sources EXCLUDE REGEX "^${folder}/")
+  endforeach()
+  set(${variable} ${sources} PARENT_SCOPE)
+endfunction()
+
+# kbit_library(NAME [EXCLUDE FOLDER...] [PUBLIC ...] [PRIVATE ...]) makes the static library
+# kbit_NAME from the current folder.
 function(kbit_library name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
-  add_library(kbit_${name} STATIC ${ARG_SOURCES})
+  cmake_parse_arguments(ARG "" "" "EXCLUDE;PUBLIC;PRIVATE" ${ARGN})
+  kbit_sources(sources ${ARG_EXCLUDE})
+  add_library(kbit_${name} STATIC ${sources})
   target_link_libraries(kbit_${name} PUBLIC kbit_settings ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
 endfunction()
 

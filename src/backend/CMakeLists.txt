@@ -25,21 +25,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   kbit_isa(neon_i8mm ${neon_flags} -march=armv8.2-a+dotprod+i8mm)
 endif()
 
-kbit_library(backend
-  SOURCES arena.cpp backend.cpp devices.cpp host_backend.cpp optimizer.cpp rates.cpp
-          conformance/adapters.cpp conformance/checks.cpp conformance/layers.cpp
-          conformance/optimizers.cpp conformance/products.cpp conformance/training.cpp
-          cpu/adapted_backward.cpp cpu/adapted_linear.cpp cpu/attention.cpp
-          cpu/attention_backward.cpp cpu/cpu_backend.cpp cpu/head_loss.cpp cpu/isa.cpp
-          cpu/linear.cpp cpu/linear_backward.cpp cpu/low_rank.cpp cpu/optimizer.cpp cpu/pack.cpp
-          cpu/prepared_input.cpp cpu/quantize.cpp cpu/sample.cpp cpu/screening.cpp cpu/self_check.cpp
-          cpu/training.cpp cpu/calibration/error_feedback.cpp cpu/calibration/input_moments.cpp
-          cuda/adapted_linear.cpp cuda/attention.cpp cuda/cuda_backend.cpp cuda/head.cpp
-          cuda/linear.cpp cuda/matrix.cpp cuda/memory.cpp cuda/modules.cpp cuda/optimizer.cpp
-          cuda/panels.cpp cuda/rows.cpp cuda/stream.cpp
-          reference/optimizer.cpp reference/reference_backend.cpp reference/training.cpp
-          $<TARGET_OBJECTS:kbit_kernels>
-  PUBLIC kbit_quant
-  PRIVATE ${CMAKE_DL_LIBS})
+kbit_library(backend EXCLUDE cpu/isa cuda/module PUBLIC kbit_quant PRIVATE ${CMAKE_DL_LIBS})
+target_sources(kbit_backend PRIVATE $<TARGET_OBJECTS:kbit_kernels>)
 
 add_subdirectory(cuda)

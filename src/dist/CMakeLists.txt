@@ -1,6 +1,4 @@
-kbit_library(dist
-  SOURCES cluster.cpp cores.cpp group.cpp host_group.cpp launcher.cpp transport.cpp
-  PUBLIC kbit_backend)
+kbit_library(dist EXCLUDE mpi PUBLIC kbit_backend)
 
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)

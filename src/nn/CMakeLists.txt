@@ -1,3 +1,1 @@
-kbit_library(nn
-  SOURCES adapter.cpp batch.cpp decoder.cpp layers.cpp modules.cpp rotary.cpp shard.cpp spec.cpp
-  PUBLIC kbit_ops)
+kbit_library(nn PUBLIC kbit_ops)

@@ -10,8 +10,8 @@ if(NOT nanobind_folder)
 endif()
 include(${nanobind_folder}/nanobind-config.cmake)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS
-  commands.cpp functional.cpp keywords.cpp model.cpp module.cpp results.cpp)
+kbit_sources(sources)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_native PRIVATE kbit_api)
 # Other extension modules bring their own fmt and JSON, and must not meet ours.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

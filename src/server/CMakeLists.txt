@@ -9,9 +9,6 @@ endforeach()
 configure_file(page/page_files.h.in generated/page_files.h @ONLY)
 
 kbit_library(server
-  SOURCES access.cpp chat_completions.cpp chat_order.cpp completions.cpp fields.cpp http.cpp
-          messages.cpp metrics.cpp models.cpp order.cpp reply.cpp reply_memory.cpp responses.cpp
-          responses_input.cpp server.cpp
   PUBLIC kbit_base
   PRIVATE kbit_api kbit_engine kbit_model Boost::headers OpenSSL::Crypto)
 target_include_directories(kbit_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)

@@ -1,6 +1,6 @@
 kbit_tests(
   SOURCES batches_test.cpp chat_labels_test.cpp dataset_test.cpp schedule_test.cpp
-  LIBRARIES kbit_train_data)
+  LIBRARIES kbit_train)
 
 add_executable(optimizer_driver optimizer_driver.cpp)
 target_link_libraries(optimizer_driver PRIVATE kbit_train)
