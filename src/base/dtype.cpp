@@ -16,7 +16,7 @@ struct DTypeFacts {
   size_t size;
 };
 
-// In the order of the enum.
+// The entries are in the order of the DType enum.
 constexpr std::array<DTypeFacts, 16> kDTypes{{{"bool", 1},
                                               {"uint8", 1},
                                               {"uint16", 2},

@@ -28,12 +28,12 @@ enum class DType {
   float64,
 };
 
-/// Bytes in one element.
+/// Returns the size of one element in bytes.
 size_t size_of(DType dtype);
-/// PyTorch's name, such as "bfloat16".
+/// Returns PyTorch's name for the type, such as "bfloat16".
 std::string_view name_of(DType dtype);
 std::optional<DType> dtype_named(std::string_view name);
-/// float32, bfloat16 or float16: the types that weights can have and that `convert` takes.
+/// Whether `dtype` is float32, bfloat16 or float16, the types that `convert` accepts.
 bool is_weight_type(DType dtype);
 
 struct Float16 {
@@ -44,8 +44,8 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
-// Narrowing rounds to nearest, ties to even. None of these is inline, since kernels compiled for
-// different instruction sets call them.
+// Narrowing conversions round to nearest, ties to even. These functions are not inline, because
+// kernels compiled for different instruction sets call them.
 float to_float(Float16 value);
 float to_float(BFloat16 value);
 Float16 to_float16(float value);
@@ -54,7 +54,7 @@ float through_float16(float value);
 
 /// Converts `count` elements between weight types. Neither side need be aligned.
 void convert(const void* source, DType from, void* target, DType to, size_t count);
-/// Converts `values` to `dtype` at `target`, and leaves in their place what was stored.
+/// Stores `values` as `dtype` at `target`, and replaces `values` with the rounded results.
 void round_into(std::span<float> values, DType dtype, void* target);
 
 }  // namespace kbit

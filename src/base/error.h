@@ -28,7 +28,7 @@ CurableError error(fmt::format_string<Args...> format, Args&&... args) {
   return CurableError(fmt::format(format, std::forward<Args>(args)...));
 }
 
-/// As `error`, followed by what `errno` says.
+/// Makes an error like `error`, and appends the description of `errno`.
 template <class... Args>
 CurableError system_error(fmt::format_string<Args...> format, Args&&... args) {
   const std::string reason = std::generic_category().message(errno);

@@ -91,7 +91,7 @@ void MappedFile::populate(std::span<const std::byte> part) const {
 }
 
 void MappedFile::release(std::span<const std::byte> part) const {
-  // Reading a byte can map all of the huge page around it, with parts that were released before.
+  // Reading one byte can map the whole huge page around it, including parts released earlier.
   advise(part, MADV_DONTNEED, Pages::kHugePage);
 }
 

@@ -14,7 +14,7 @@ namespace kbit {
 
 namespace fs = std::filesystem;
 
-/// For what is read whole. The largest tokenizers have an eighth of it.
+/// The size limit for files that are read whole. The largest tokenizers are an eighth of it.
 inline constexpr size_t kMostFileBytes = 256'000'000;
 
 void require_at_most(size_t bytes, size_t most_bytes, std::string_view name);
@@ -23,7 +23,7 @@ void require_at_most(size_t bytes, size_t most_bytes, std::string_view name);
 class Descriptor {
  public:
   explicit Descriptor(int number = -1) : number_(number) {}
-  /// open(2), with an Error that names the file.
+  /// Calls open(2), and throws an Error that names the file if that fails.
   static Descriptor open(const fs::path& path, int flags);
   Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
   Descriptor& operator=(Descriptor&& other) noexcept {
@@ -33,7 +33,7 @@ class Descriptor {
   ~Descriptor();
 
   int get() const { return number_; }
-  /// Reads to the end. `name` is for messages.
+  /// Reads to the end of the file. `name` appears in error messages.
   std::string read_all(std::string_view name, size_t most_bytes = kMostFileBytes) const;
   void write_all(std::span<const std::byte> bytes, std::string_view name) const;
 
@@ -41,28 +41,28 @@ class Descriptor {
   int number_;
 };
 
-/// The whole of a file or a pipe.
+/// Reads all of a file or a pipe.
 std::string read_file(const fs::path& path, size_t most_bytes = kMostFileBytes);
 
-/// A file mapped for reading.
+/// A read-only memory-mapped file.
 class MappedFile {
  public:
   explicit MappedFile(const fs::path& path);
-  /// Stands in for a file, for bytes that had to be rearranged. They stay resident throughout.
+  /// Wraps a buffer in place of a file, for bytes that had to be rearranged. It stays resident.
   explicit MappedFile(std::vector<std::byte> buffer);
   MappedFile(const MappedFile&) = delete;
   MappedFile& operator=(const MappedFile&) = delete;
   ~MappedFile();
 
   std::span<const std::byte> bytes() const { return {data_, size_}; }
-  /// Brings in `part` of `bytes()` at once, which is quicker than a fault for every few pages.
+  /// Pre-faults `part` of `bytes()` in one call, which is faster than many page faults.
   void populate(std::span<const std::byte> part) const;
-  /// Takes `part` out of the resident set. It can still be read.
+  /// Drops `part` from the resident set. It can still be read.
   void release(std::span<const std::byte> part) const;
-  /// Copies `part` of `bytes()` without making it resident. Throws if the file is cut short.
+  /// Copies `part` of `bytes()` without making it resident. Throws if the file was truncated.
   void copy(std::span<const std::byte> part, void* target) const;
-  /// Throws if the file has been written to since it was mapped, which changes `bytes()`. It may be
-  /// deleted, or replaced by renaming another.
+  /// Throws if the file has been modified since it was mapped, which changes `bytes()`. Deleting
+  /// it, or renaming another file over it, is harmless.
   void require_unchanged() const;
 
  private:
@@ -76,7 +76,7 @@ class MappedFile {
   size_t size_ = 0;
 };
 
-/// A file that appears whole or not at all: it is written beside its path, and renamed by `commit`.
+/// Writes a file atomically: the bytes go to a temporary file, which `commit` renames.
 class AtomicFile {
  public:
   explicit AtomicFile(fs::path path);
@@ -94,7 +94,7 @@ class AtomicFile {
   Descriptor file_;
 };
 
-/// Throws unless the disk of `folder` has room for `bytes` more, as far as that can be told.
+/// Throws if the disk of `folder` is known to have less than `bytes` free.
 void require_room(const fs::path& folder, std::uint64_t bytes);
 
 /// Writes a whole file through AtomicFile.

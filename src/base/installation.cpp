@@ -15,7 +15,7 @@ struct Embedder {
   std::string python;
 } embedder;
 
-/// The shared library that holds this code. Empty if the program itself does.
+/// Returns the shared library that holds this code, or an empty path if the executable holds it.
 fs::path own_library() {
   Dl_info symbol{};
   void* map = nullptr;

@@ -1,4 +1,4 @@
-// Where kbit's own files are.
+// Locates kbit's installed files.
 #pragma once
 
 #include <filesystem>
@@ -7,11 +7,11 @@
 
 namespace kbit {
 
-/// The folder with `bin` and `lib`, found from the file that holds this code.
+/// Returns the folder that contains `bin` and `lib`, found from the binary that holds this code.
 std::filesystem::path installation_folder();
-/// The program that holds this code, or else the installed `kbit`.
+/// Returns the executable that holds this code or, from a library, the installed `kbit`.
 std::filesystem::path program_path();
-/// The Python package's interpreter, if kbit runs from that package.
+/// Returns the Python interpreter, if kbit runs from its Python package.
 std::optional<std::string> python_path();
 
 }  // namespace kbit

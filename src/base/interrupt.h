@@ -8,7 +8,7 @@ bool interrupt_requested();
 /// Throws Interrupted if `request_interrupt()` was called. Long loops call this.
 void check_interrupt();
 
-/// While one exists, `check_interrupt` does nothing on its thread, and a request waits.
+/// Defers interrupts: while it exists, `check_interrupt` does nothing on this thread.
 class InterruptHold {
  public:
   InterruptHold();

@@ -41,7 +41,7 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   bool binary(binary_t& value) override { return add(std::move(value)); }
 
   bool start_array(size_t /*size*/) override {
-    // Copying and printing a value recurse.
+    // Depth is limited because copying and printing a value are recursive.
     constexpr size_t kMaxDepth = 200;
     if (open_.size() > kMaxDepth) {
       throw error("{} is nested more than {} levels deep", what_, kMaxDepth);
@@ -94,7 +94,7 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
 
   std::string_view what_;
   bool keeps_spelling_;
-  /// The first holds only the whole value.
+  /// The stack of open containers. The bottom entry holds only the root value.
   std::vector<Container> open_ = std::vector<Container>(1);
 };
 

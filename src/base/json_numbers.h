@@ -1,8 +1,8 @@
-// JSON whose numbers keep their spelling, for what a model is to read or write: 1.10 is not 1.1 to
-// it, and a double does not hold a 24-digit id.
+// JSON that preserves the source text of numbers, for data that a model reads or writes: 1.10 and
+// 1.1 tokenize differently, and a double cannot hold a 24-digit id.
 //
-// A number that printing would not reproduce is held as a binary value with its text. All other
-// numbers are ordinary ones, so read numbers with `number_of` and print with `dump_json`.
+// A number that would not survive printing is stored as a binary value that holds its text. All
+// other numbers are ordinary ones, so read numbers with `number_of` and print with `dump_json`.
 #pragma once
 
 #include <optional>
@@ -13,16 +13,16 @@
 
 namespace kbit {
 
-/// As `parse_json`, but keeps the spelling of numbers.
+/// Parses like `parse_json`, but preserves the source text of numbers.
 Json parse_json_as_spelled(std::string_view text, std::string_view what);
-/// On one line, without spaces. Bytes that are not UTF-8 are replaced.
+/// Serializes on one line, without spaces. Invalid UTF-8 is replaced.
 std::string dump_json(const Json& json);
 
-/// Nothing unless `json` is a number, of either kind.
+/// Returns the value of an ordinary or a preserved number, and nothing for any other JSON.
 std::optional<long double> number_of(const Json& json);
-/// As `Json::type_name`, which does not know a spelled number for a number.
+/// Returns `Json::type_name`, except that a preserved number is a "number".
 std::string_view type_name_of(const Json& json);
-/// `json` in a form in which 1.10 equals 1.1, while long integers stay exact.
+/// Normalizes `json` for comparison: 1.10 equals 1.1, and long integers stay exact.
 Json comparable(Json json);
 
 }  // namespace kbit

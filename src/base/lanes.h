@@ -1,5 +1,5 @@
-// Eight floats at a time, for host code outside the back ends that passes over every weight.
-// Each lane is plain IEEE arithmetic, so results are the same bits on every CPU.
+// Portable 8-wide SIMD vectors, for host code outside the back ends that touches every weight. Each
+// lane is plain IEEE arithmetic, so results are bit-identical on every CPU.
 #pragma once
 
 #include <cstring>
@@ -26,7 +26,7 @@ inline void store(Floats values, float* target) {
   std::memcpy(target, &values, sizeof(values));
 }
 
-/// These two give `b` where `a` is NaN.
+/// `min` and `max` return `b` where `a` is NaN.
 inline Floats min(Floats a, Floats b) {
   return a < b ? a : b;
 }
@@ -39,7 +39,7 @@ inline Floats abs(Floats x) {
   return max(x, -x);
 }
 
-/// To the nearest whole number, for magnitudes below 2²².
+/// Rounds to the nearest integer. Magnitudes must be below 2²².
 inline Floats round(Floats x) {
   constexpr float kNoFraction = 0x1.8p23F;
   return x + kNoFraction - kNoFraction;
@@ -49,7 +49,7 @@ inline float sum(Floats x) {
   return x[0] + x[4] + (x[2] + x[6]) + (x[1] + x[5] + (x[3] + x[7]));
 }
 
-/// `table[index % 8]`
+/// Returns `table[index % 8]` in each lane.
 inline Floats look_up(Floats table, Ints index) {
 #ifdef __clang__
   return __builtin_shufflevector(table, index & 7);
@@ -58,7 +58,7 @@ inline Floats look_up(Floats table, Ints index) {
 #endif
 }
 
-/// `table[index % 16]`
+/// Returns `table[index % 16]` in each lane.
 inline Floats look_up(const float (&table)[16], Ints index) {
   return index << 28 < 0 ? look_up(load(table + 8), index) : look_up(load(table), index);
 }
@@ -70,7 +70,7 @@ template <class Body>
 }
 #endif
 
-/// Calls `body`, compiled for the widest vectors that this CPU has a use for.
+/// Calls `body`, compiled for AVX2 if the CPU has it.
 template <class Body>
 void run(const Body& body) {
 #ifdef __x86_64__

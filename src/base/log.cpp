@@ -18,7 +18,7 @@ std::mutex log_mutex;
 bool status_shown = false;
 std::shared_ptr<const LogHandler> log_handler;
 
-/// Null if there is none. It is called without the lock, since it may take locks of its own.
+/// Returns the log handler, or null. Callers run it unlocked, since it may take locks of its own.
 std::shared_ptr<const LogHandler> current_handler() {
   const std::lock_guard lock(log_mutex);
   return log_handler;
@@ -38,7 +38,7 @@ std::string level_label(LogLevel level) {
   }
 }
 
-// Messages quote names from strangers' files, which must not steer the terminal.
+// Messages quote names from untrusted files, so terminal control characters are escaped.
 std::string without_controls(std::string_view text) {
   std::string safe;
   for (size_t i = 0; i < text.size(); ++i) {

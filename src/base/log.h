@@ -15,7 +15,7 @@ bool enabled(LogLevel level);
 bool on_terminal();
 /// Writes one line, with a label for the level, in colour on a terminal unless NO_COLOR is set.
 void write(LogLevel level, std::string_view message);
-/// Shows a line that the next status or message replaces. Does nothing off a terminal.
+/// Shows a status line that the next status or message replaces. It needs a terminal.
 void status(std::string_view line);
 
 template <class... Args>

@@ -26,7 +26,7 @@ std::string first_line(const fs::path& path) {
   return line;
 }
 
-// The value on the line "key : value" of a file in /proc.
+// Returns the value on the line "key : value" of a file in /proc.
 std::string proc_field(const char* path, std::string_view key) {
   std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
@@ -35,7 +35,7 @@ std::string proc_field(const char* path, std::string_view key) {
   return {};
 }
 
-// The process's cgroup and its ancestors, under version 2 and under version 1's `controller`.
+// Returns the process's cgroup and its ancestors, under cgroup v2 and under v1's `controller`.
 std::vector<fs::path> cgroup_folders(const std::string& controller) {
   std::vector<fs::path> folders;
   std::ifstream file("/proc/self/cgroup");
@@ -54,12 +54,12 @@ std::vector<fs::path> cgroup_folders(const std::string& controller) {
   return folders;
 }
 
-// 0 if the file is absent, or says "max".
+// Returns 0 if the file is absent or says "max".
 std::uint64_t number_in(const fs::path& path) {
   return std::strtoull(first_line(path).c_str(), nullptr, 10);
 }
 
-// What a cgroup and its descendants use, less the caches that the kernel drops when it needs room.
+// Returns the memory that a cgroup and its descendants use, less the reclaimable page cache.
 std::uint64_t cgroup_memory_in_use(const fs::path& folder) {
   std::map<std::string, std::uint64_t> stats;
   std::ifstream file(folder / "memory.stat");

@@ -1,4 +1,4 @@
-// What this process may use of the machine.
+// The CPU and memory limits of this process.
 #pragma once
 
 #include <cstdint>
@@ -9,17 +9,17 @@
 
 namespace kbit {
 
-/// The value of an environment variable, unless it is unset or empty.
+/// Returns the value of an environment variable, or nothing if it is unset or empty.
 std::optional<std::string> environment(const char* name);
 
-/// One thread for each physical core in the affinity mask, within the cgroup's CPU quota.
+/// Chooses one thread per physical core in the affinity mask, up to the cgroup's CPU quota.
 Choice<int> default_threads();
 
-/// In bytes, the least of the available memory, what is left under each of the cgroups' limits, and
-/// `max_memory` (if not 0).
+/// Returns the smallest of the available memory, the headroom under each cgroup limit, and
+/// `max_memory` (unless that is 0), in bytes.
 Choice<std::uint64_t> memory_budget(std::uint64_t max_memory);
 
-/// The processor's marketing name.
+/// Returns the CPU's model name.
 std::string cpu_name();
 
 }  // namespace kbit

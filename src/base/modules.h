@@ -1,5 +1,5 @@
-// Modules hold the code that links to libraries which a machine may lack. They lie in the `lib`
-// folder beside the program's, and KBIT_MODULES names another folder.
+// Modules are shared libraries, loaded with dlopen, that hold the code whose dependencies (MPI,
+// CUDA) a machine may lack. They are in the installation's `lib` folder, or in $KBIT_MODULES.
 #pragma once
 
 #include <filesystem>
@@ -13,13 +13,13 @@ std::filesystem::path module_path(std::string_view name);
 
 struct Module {
   std::string_view name;
-  /// The cures for a build that lacks it, and for a machine that lacks its libraries.
+  /// The cures to suggest if the module was not built, and if its dependencies are missing.
   std::string_view if_not_built;
   std::string_view if_not_loaded;
-  /// For libraries whose own plug-ins look for their symbols.
+  /// Whether to load with RTLD_GLOBAL, for libraries whose own plug-ins need their symbols.
   bool shares_symbols = false;
 
-  /// Loads the module, which stays until the process ends.
+  /// Returns a function of the module. The module is loaded on first use, and never unloaded.
   template <class Function>
   Function* function(const char* symbol) const {
     return reinterpret_cast<Function*>(address_of(symbol));

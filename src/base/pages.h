@@ -4,10 +4,10 @@
 
 namespace kbit {
 
-/// Zeroed memory straight from the system. A page costs nothing until it is touched.
+/// Zeroed memory from an anonymous mapping. A page costs nothing until it is touched.
 class Pages {
  public:
-  /// Huge pages spare address translations, but become resident 2 MiB at a time.
+  /// Huge pages reduce TLB misses, but become resident 2 MiB at a time.
   enum class Size { small, huge };
   static constexpr size_t kHugePage = size_t{2} << 20;
 

@@ -9,12 +9,14 @@
 
 namespace kbit {
 
-/// Starts the program `words[0]` with those three standard streams and no other files, in a process
-/// group of its own, which Ctrl-C does not reach. `cure` is for the Error if it cannot.
+/// Starts the program `words[0]` with `streams` as its stdin, stdout and stderr, and no other open
+/// files. It gets its own process group, so Ctrl-C does not reach it. `cure` goes into the Error if
+/// it cannot start.
 pid_t spawn(std::vector<std::string> words, const std::array<int, 3>& streams,
             std::string_view cure);
 
-/// Its exit status, or 128 plus the signal that ended it. An interrupt kills its whole group.
+/// Waits for `process`, and returns its exit status, or 128 plus the signal that ended it. An
+/// interrupt kills its whole process group.
 int wait_for(pid_t process);
 
 }  // namespace kbit

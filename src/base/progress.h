@@ -7,13 +7,13 @@
 
 namespace kbit {
 
-/// Shows how far a long job is: as a bar on a terminal, otherwise as a line every ten seconds.
-/// A job that ends quickly shows nothing.
+/// Reports the progress of a long job: as a bar on a terminal, otherwise as a line every ten
+/// seconds. A job that ends quickly shows nothing.
 class Progress {
  public:
   enum class Unit { items, bytes };
 
-  /// `total` is 0 if unknown. `done` is what an earlier attempt left, and is not part of the rate.
+  /// `total` is 0 if unknown. `done` is the work of an earlier attempt, which the ETA ignores.
   Progress(std::string label, std::uint64_t total, Unit unit, std::uint64_t done = 0);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;

@@ -4,7 +4,7 @@
 
 namespace kbit {
 
-/// SplitMix64's output function: consecutive inputs give unrelated outputs, on every machine alike.
+/// SplitMix64's output function, which maps consecutive inputs to unrelated outputs.
 constexpr std::uint64_t mix_bits(std::uint64_t x) {
   x += 0x9E3779B97F4A7C15;
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
@@ -12,7 +12,7 @@ constexpr std::uint64_t mix_bits(std::uint64_t x) {
   return x ^ x >> 31;
 }
 
-/// A seeded stream of numbers that does not depend on the standard library's version.
+/// A seeded random number generator whose output does not depend on the standard library.
 class Random {
  public:
   explicit Random(std::uint64_t seed) : state_(mix_bits(seed)) {}
@@ -20,7 +20,7 @@ class Random {
   std::uint64_t bits() { return mix_bits(state_++); }
   std::int64_t below(std::int64_t limit) { return static_cast<std::int64_t>(bits() % limit); }
 
-  /// Close to a standard normal value: the sum of four uniform ones.
+  /// Returns an approximately standard normal value, as the sum of four uniform ones.
   float bell() {
     const std::uint64_t x = bits();
     const auto sum = (x & 0xFFFF) + (x >> 16 & 0xFFFF) + (x >> 32 & 0xFFFF) + (x >> 48);

@@ -4,7 +4,7 @@
 
 namespace kbit {
 
-/// Consecutive indices.
+/// A range of consecutive indices.
 struct Range {
   std::int64_t first = 0;
   std::int64_t count = 0;

@@ -50,7 +50,7 @@ std::shared_ptr<void> RequestMemory::set_aside(std::uint64_t bytes) {
 }
 
 void RequestMemory::make_room(std::uint64_t bytes) {
-  // What one thread has freed is of no use to another, which has another arena.
+  // Memory that one thread has freed stays in its malloc arena, where other threads cannot use it.
   if (reserved_ + bytes + released_ <= capacity_ + capacity_ / 32) return;
   malloc_trim(0);
   released_ = 0;

@@ -1,5 +1,5 @@
-// The memory that a server's requests share. Whoever is about to allocate in proportion to a
-// request first reserves an upper bound on it.
+// Admission control for the memory of a server's requests. Code that is about to allocate in
+// proportion to a request first reserves an upper bound on the allocation.
 #pragma once
 
 #include <atomic>
@@ -21,7 +21,7 @@ class OutOfRequestMemory : public Error {
   bool is_temporary;
 };
 
-/// Any number of threads may use it at once.
+/// The memory budget that all requests share. It is thread-safe.
 class RequestMemory : public std::enable_shared_from_this<RequestMemory> {
  public:
   /// An eighth of `bytes` is left to malloc, which is told to keep no more freed memory than that.
@@ -34,47 +34,47 @@ class RequestMemory : public std::enable_shared_from_this<RequestMemory> {
  private:
   friend class Reservation;
 
-  // These need the mutex.
+  // Callers of the next two functions must hold the mutex.
   std::uint64_t most_for_one_request() const { return capacity_ / 4 * 3; }
-  /// Makes sure that memory which was freed is no longer resident when `bytes` more are in use.
+  /// Returns freed memory to the system if it would otherwise exceed the budget with `bytes` more.
   void make_room(std::uint64_t bytes);
 
   mutable std::mutex mutex_;
   std::uint64_t capacity_;
   std::uint64_t reserved_ = 0;
-  /// Since malloc last gave pages back to the system.
+  /// The bytes released since the last malloc_trim.
   std::uint64_t released_ = 0;
 };
 
-/// A part of the RequestMemory, for as long as it lives. One thread at a time may change it.
+/// Holds a part of the RequestMemory while it lives. One thread at a time may change it.
 class Reservation {
  public:
-  /// What the memory is for, and how to need less, for the error.
+  /// The text of the error: what the memory is for, and how to need less.
   struct Purpose {
     std::string_view what;
     std::string_view cure;
   };
 
-  /// Without a limit: it grants everything.
+  /// Makes an unlimited reservation, which grants everything.
   Reservation() = default;
-  /// The first of a new request.
+  /// Makes the first reservation of a new request.
   explicit Reservation(std::shared_ptr<RequestMemory> memory);
   Reservation(Reservation&& other) noexcept;
   Reservation& operator=(Reservation&&) = delete;
   ~Reservation() { shrink_to(0); }
 
-  /// An empty one for the same request, with a lifetime of its own.
+  /// Returns an empty reservation for the same request, with a lifetime of its own.
   Reservation sibling() const;
   bool is_limited() const { return request_ != nullptr; }
   std::uint64_t size() const { return bytes_; }
-  /// How much a limited one could grow by now.
+  /// Returns the bytes by which a limited reservation could grow now.
   std::uint64_t available() const;
 
-  /// Grows to `bytes`, unless it is that large already. False if there is no room.
+  /// Grows to `bytes`, unless it is that large already. Returns false if there is no room.
   bool try_cover(std::uint64_t bytes);
-  /// The same for a cache, which must leave half of the memory free.
+  /// Grows like `try_cover`, but only if half of the memory stays free. Caches use it.
   bool try_cover_if_plentiful(std::uint64_t bytes);
-  // These throw OutOfRequestMemory instead.
+  // `cover` and `add` grow the reservation, or throw OutOfRequestMemory.
   void cover(std::uint64_t bytes, const Purpose& purpose);
   void add(std::uint64_t bytes, const Purpose& purpose) { cover(size() + bytes, purpose); }
   /// Throws if not even an idle server could `add` so much.
@@ -84,11 +84,11 @@ class Reservation {
  private:
   struct Request {
     std::shared_ptr<RequestMemory> memory;
-    /// Of all its reservations. It needs the memory's mutex.
+    /// The total of the request's reservations, guarded by the memory's mutex.
     std::uint64_t bytes = 0;
   };
 
-  /// Unless the memory would be more than `eighths` / 8 full.
+  /// Grows to `bytes`, unless the memory would then be more than `eighths` / 8 full.
   bool try_cover(std::uint64_t bytes, int eighths);
 
   std::shared_ptr<Request> request_;

@@ -5,7 +5,7 @@
 
 namespace kbit {
 
-/// `word` as a POSIX shell must be given it, for commands that a user may paste.
+/// Quotes `word` for a POSIX shell, for commands that a user may paste.
 inline std::string shell_quoted(std::string_view word) {
   constexpr std::string_view kPlain =
       "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,/:@%";

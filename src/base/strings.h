@@ -12,21 +12,21 @@
 
 namespace kbit {
 
-/// "271 MB", "1.71 GB": three digits, in powers of 1000.
+/// Formats a size with three digits, in powers of 1000: "271 MB", "1.71 GB".
 std::string format_bytes(std::uint64_t bytes);
-/// "1 token", "2 tokens".
+/// Formats a count with its noun: "1 token", "2 tokens".
 std::string counted(std::int64_t count, std::string_view noun);
 std::string ascii_lower(std::string_view text);
-/// Without ASCII white space at either end.
+/// Removes ASCII white space from both ends.
 std::string_view trim(std::string_view text);
 /// `old` must not be empty.
 std::string replace_all(std::string_view text, std::string_view old, std::string_view replacement);
-/// "a, b, c, d and 3 more".
+/// Lists up to four names: "a, b, c, d and 3 more".
 std::string first_few(std::span<const std::string> names);
-/// The candidate that `word` is most likely a misspelling of, if any is close.
+/// Returns the candidate that `word` is most likely a misspelling of, if any is close.
 std::optional<std::string> nearest(std::string_view word, std::span<const std::string> candidates);
 
-/// Nothing unless the whole of `text` is a decimal number that fits the type.
+/// Parses all of `text` as a decimal number. Returns nothing if it is not one, or does not fit.
 template <class Number>
 std::optional<Number> to_number(std::string_view text) {
   Number number{};

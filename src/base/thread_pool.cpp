@@ -18,10 +18,10 @@ constexpr std::uint32_t kOpen = 1U << 12;
 constexpr std::uint32_t kInside = kOpen - 1;
 constexpr std::uint32_t kLoop = kOpen << 1;
 
-// Long enough to bridge the gap between two decoding steps.
+// Workers spin for long enough to bridge the gap between two decode steps.
 constexpr double kSpinSeconds = 1e-3;
 
-// Spins for some microseconds, then offers the core to whoever else wants it.
+// Spins for a few microseconds, then yields the core.
 template <class Condition>
 bool spin_until(const Condition& condition) {
   for (int i = 0; i < 512; ++i) {
@@ -50,7 +50,7 @@ size_t checked_thread_count(int threads) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : shares_(checked_thread_count(threads)) {
+ThreadPool::ThreadPool(int threads) : ranges_(checked_thread_count(threads)) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -78,8 +78,8 @@ void ThreadPool::dispatch(std::int64_t tasks, const void* context, Call call) {
     return;
   }
   for (int thread = 0; thread < size(); ++thread) {
-    shares_[thread].next.store(tasks * thread / size(), std::memory_order_relaxed);
-    shares_[thread].end = tasks * (thread + 1) / size();
+    ranges_[thread].next.store(tasks * thread / size(), std::memory_order_relaxed);
+    ranges_[thread].end = tasks * (thread + 1) / size();
   }
   context_ = context;
   call_ = call;
@@ -93,16 +93,16 @@ void ThreadPool::dispatch(std::int64_t tasks, const void* context, Call call) {
 
 void ThreadPool::work(int thread) {
   for (int i = 0; i < size(); ++i) {
-    Share& share = shares_[(thread + i) % size()];
-    while (share.next.load(std::memory_order_relaxed) < share.end) {
-      const std::int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
-      if (task < share.end) call_(context_, task, thread);
+    TaskRange& range = ranges_[(thread + i) % size()];
+    while (range.next.load(std::memory_order_relaxed) < range.end) {
+      const std::int64_t task = range.next.fetch_add(1, std::memory_order_relaxed);
+      if (task < range.end) call_(context_, task, thread);
     }
   }
 }
 
 void ThreadPool::serve(int thread) {
-  // A request to stop must reach a thread whose blocking read it can end.
+  // Workers block these signals, so that they reach a thread whose blocking read they can end.
   sigset_t signals;
   sigemptyset(&signals);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) sigaddset(&signals, signal);

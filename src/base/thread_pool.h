@@ -16,10 +16,10 @@ class ThreadPool {
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
 
-  int size() const { return static_cast<int>(shares_.size()); }
+  int size() const { return static_cast<int>(ranges_.size()); }
 
   /// Calls `body(task, thread)` once for every task in [0, tasks), and waits. Each thread works
-  /// through a contiguous share in order, then helps the others. `body` must not throw.
+  /// through its own contiguous range, then steals tasks from the others. `body` must not throw.
   template <class Body>
   void run(std::int64_t tasks, const Body& body) {
     dispatch(tasks, &body, [](const void* context, std::int64_t task, int thread) {
@@ -30,7 +30,7 @@ class ThreadPool {
  private:
   using Call = void (*)(const void* context, std::int64_t task, int thread);
 
-  struct alignas(64) Share {
+  struct alignas(64) TaskRange {
     std::atomic<std::int64_t> next{0};
     std::int64_t end = 0;
   };
@@ -40,14 +40,14 @@ class ThreadPool {
   void serve(int thread);
   void stop();
 
-  // The loop's number, whether workers may still join it, and how many are in it. The caller waits
-  // only for those that joined, so a worker without a core to run on delays nobody.
+  // `state_` packs the loop's number, whether workers may still join it, and how many have joined.
+  // The caller waits only for those, so a descheduled worker delays nobody.
   alignas(64) std::atomic<std::uint32_t> state_{0};
   const void* context_ = nullptr;
   Call call_ = nullptr;
   alignas(64) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
-  std::vector<Share> shares_;
+  std::vector<TaskRange> ranges_;
   std::vector<std::thread> workers_;
 };
 

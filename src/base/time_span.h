@@ -7,7 +7,7 @@
 
 namespace kbit {
 
-/// "45 s", "12 min", "3 h 20 min".
+/// Formats a duration: "45 s", "12 min", "3 h 20 min".
 inline std::string time_span(double seconds) {
   const long whole = std::lround(seconds);
   if (whole < 100) return fmt::format("{} s", whole);
