@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cli/answerer.h"
+#include "cli/commands/answerer.h"
 
 namespace kbit::cli {
 

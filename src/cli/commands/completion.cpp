@@ -4,7 +4,7 @@
 
 #include "base/shell.h"
 #include "base/strings.h"
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
 #include "cli/output.h"
 
 namespace kbit::cli {

@@ -7,7 +7,7 @@
 
 #include "base/shell.h"
 #include "base/strings.h"
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
 #include "cli/train_options.h"

@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
 #include "cli/train_options.h"

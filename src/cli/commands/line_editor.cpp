@@ -1,4 +1,4 @@
-#include "cli/line_editor.h"
+#include "cli/commands/line_editor.h"
 
 #include <clocale>
 #include <cstdio>

@@ -1,4 +1,4 @@
-#include "cli/module_table.h"
+#include "cli/commands/module_table.h"
 
 #include <algorithm>
 #include <array>

@@ -1,10 +1,10 @@
-#include "cli/chat.h"
+#include "cli/commands/chat.h"
 
 #include <algorithm>
 #include <cctype>
 
 #include "base/log.h"
-#include "cli/line_editor.h"
+#include "cli/commands/line_editor.h"
 #include "cli/output.h"
 #include "cli/signals.h"
 #include "kbit/ranks.h"

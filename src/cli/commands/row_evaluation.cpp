@@ -1,4 +1,4 @@
-#include "cli/row_evaluation.h"
+#include "cli/commands/row_evaluation.h"
 
 #include <cmath>
 #include <functional>

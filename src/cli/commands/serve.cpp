@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/strings.h"
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
 #include "cli/signals.h"

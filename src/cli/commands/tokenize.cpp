@@ -4,7 +4,7 @@
 
 #include "base/files.h"
 #include "base/utf8.h"
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
 

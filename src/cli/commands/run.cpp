@@ -6,9 +6,9 @@
 
 #include "base/files.h"
 #include "base/log.h"
-#include "cli/answerer.h"
-#include "cli/chat.h"
-#include "cli/commands.h"
+#include "cli/commands/answerer.h"
+#include "cli/commands/chat.h"
+#include "cli/commands/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
 

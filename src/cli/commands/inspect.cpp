@@ -1,9 +1,9 @@
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
+#include "cli/commands/module_table.h"
 #include "cli/loading.h"
-#include "cli/module_table.h"
 #include "cli/output.h"
 #include "kbit/checkpoint.h"
 

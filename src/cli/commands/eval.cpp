@@ -3,10 +3,10 @@
 #include "base/files.h"
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
+#include "cli/commands/row_evaluation.h"
 #include "cli/loading.h"
 #include "cli/output.h"
-#include "cli/row_evaluation.h"
 #include "cli/train_options.h"
 
 namespace kbit::cli {

@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
 #include "cli/output.h"
 
 namespace kbit::cli {

@@ -1,4 +1,4 @@
-#include "cli/answerer.h"
+#include "cli/commands/answerer.h"
 
 #include <utility>
 

@@ -4,7 +4,7 @@
 
 #include "base/strings.h"
 #include "base/time_span.h"
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
 #include "cli/train_options.h"
