@@ -8,6 +8,7 @@
 
 #include <fmt/core.h>
 
+#include "base/message.h"
 #include "kbit/error.h"
 
 namespace kbit {
@@ -19,20 +20,20 @@ class CurableError : public Error {
 
   template <class... Args>
   Error cure(fmt::format_string<Args...> format, Args&&... args) const {
-    return Error(cause(), fmt::format(format, std::forward<Args>(args)...));
+    return Error(cause(), format_message(format, std::forward<Args>(args)...));
   }
 };
 
 template <class... Args>
 CurableError error(fmt::format_string<Args...> format, Args&&... args) {
-  return CurableError(fmt::format(format, std::forward<Args>(args)...));
+  return CurableError(format_message(format, std::forward<Args>(args)...));
 }
 
 /// Makes an error like `error`, and appends the description of `errno`.
 template <class... Args>
 CurableError system_error(fmt::format_string<Args...> format, Args&&... args) {
   const std::string reason = std::generic_category().message(errno);
-  return CurableError(fmt::format(format, std::forward<Args>(args)...) + ": " + reason);
+  return CurableError(format_message(format, std::forward<Args>(args)...) + ": " + reason);
 }
 
 [[noreturn]] void fail_check(const char* condition, const char* file, int line);

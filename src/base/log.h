@@ -6,6 +6,7 @@
 
 #include <fmt/core.h>
 
+#include "base/message.h"
 #include "kbit/runtime.h"
 
 namespace kbit::log {
@@ -20,17 +21,17 @@ void status(std::string_view line);
 
 template <class... Args>
 void debug(fmt::format_string<Args...> format, Args&&... args) {
-  write(LogLevel::debug, fmt::format(format, std::forward<Args>(args)...));
+  write(LogLevel::debug, format_message(format, std::forward<Args>(args)...));
 }
 
 template <class... Args>
 void info(fmt::format_string<Args...> format, Args&&... args) {
-  write(LogLevel::info, fmt::format(format, std::forward<Args>(args)...));
+  write(LogLevel::info, format_message(format, std::forward<Args>(args)...));
 }
 
 template <class... Args>
 void warning(fmt::format_string<Args...> format, Args&&... args) {
-  write(LogLevel::warning, fmt::format(format, std::forward<Args>(args)...));
+  write(LogLevel::warning, format_message(format, std::forward<Args>(args)...));
 }
 
 }  // namespace kbit::log
