@@ -55,16 +55,12 @@ std::optional<fs::path> newest_checkpoint(const fs::path& folder, bool overwrite
   return train::find_checkpoint(folder);
 }
 
-/// Where file systems have no hard links, it is a real copy.
-void link_checkpoint(const fs::path& from, const fs::path& to) {
+/// Makes `to` a copy of the checkpoint `from` out of hard links, if the file system has them.
+bool link_checkpoint(const fs::path& from, const fs::path& to) {
   std::error_code failure;
   fs::copy(from, to, fs::copy_options::recursive | fs::copy_options::create_hard_links, failure);
-  if (!failure) return;
-  fs::remove_all(to);
-  fs::copy(from, to, fs::copy_options::recursive, failure);
-  if (!failure) return;
-  fs::remove_all(to);
-  log::warning("{} was not kept: {}", from.filename().string(), failure.message());
+  if (failure) fs::remove_all(to);
+  return !failure;
 }
 
 CurableError refusal_of(const fs::path& folder, std::string_view reason) {
@@ -189,13 +185,19 @@ void TrainingOutput::publish(const Writing& write) {
   fs::remove(output_.path() / kSpareRoom);
   write(output_.path());
   std::set<std::string> replaced{train::kTrainerStateFile};
+  std::vector<std::string> unlinked;
   if (run_folder_ != folder_) {
     replaced.merge(train::checkpoint_names(folder_));
-    replaced.insert(kNextRun);
-    for (const std::string& name : train::checkpoint_names(run_folder_))
-      link_checkpoint(run_folder_ / name, output_.path() / name);
+    for (const std::string& name : train::checkpoint_names(run_folder_)) {
+      if (!link_checkpoint(run_folder_ / name, output_.path() / name)) unlinked.push_back(name);
+    }
+    if (unlinked.empty()) replaced.insert(kNextRun);
   }
   output_.commit(replaced);
+  // Without hard links, checkpoints are moved afterwards. That needs no disk space, and after a
+  // crash they are still in `next-run`, where a resumed run finds them.
+  for (const std::string& name : unlinked) fs::rename(run_folder_ / name, folder_ / name);
+  if (!unlinked.empty()) fs::remove_all(run_folder_);
   for (const fs::path& file : earlier_events_) fs::remove(file);
 }
 

@@ -13,7 +13,6 @@ from support.mock_hub import MODEL, put_in_cache
 from support.program import PROGRAM, ROOT, interrupt
 from support.training import ADAPTER, ROWS, assert_same_run, checkpoint_names
 
-SHIM = "tests/libfaulty_renames.so"
 ENDLESS = ["--max-steps", 1_000_000]
 
 
@@ -21,6 +20,13 @@ def contents(folder):
     """Without the checkpoints of a run that has yet to take the folder over."""
     files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
     return {name: path.read_bytes() for name, path in files.items() if "next-run/" not in name}
+
+
+def shim():
+    name = "tests/libfaulty_renames.so"
+    return next(
+        path for path in (PROGRAM.parents[1] / name, ROOT / "build" / name) if path.exists()
+    )
 
 
 def names_in(folder):
@@ -63,10 +69,7 @@ def test_a_kill_at_any_rename_leaves_the_old_or_the_new(
     new = contents(out)
     assert old != new
 
-    shim = next(
-        path for path in (PROGRAM.parents[1] / SHIM, ROOT / "build" / SHIM) if path.exists()
-    )
-    faults = {"LD_PRELOAD": shim} | ({} if can_exchange else {"NO_EXCHANGE": 1})
+    faults = {"LD_PRELOAD": shim()} | ({} if can_exchange else {"NO_EXCHANGE": 1})
     for number in itertools.count(1):
         shutil.rmtree(out)
         shutil.copytree(pristine, out)
@@ -193,6 +196,16 @@ def test_the_old_adapter_stays_until_its_successor_is_whole(kbit, command, train
     assert_same_run(folder, whole)
     assert checkpoint_names(folder) == sorted([checkpoint.name, *checkpoint_names(whole)])
     assert not (folder / "next-run").exists()
+
+
+def test_checkpoints_survive_without_hard_links_or_room_for_a_copy(kbit, command, train):
+    folder = train("out", "--max-steps", 3)
+    options = ["--max-steps", 2, "--save-steps", 1, "--lora-r", 2]
+    kbit.with_variables(LD_PRELOAD=shim(), NO_LINKS=1)(*command("out", *options, "--overwrite"))
+    whole = train("whole", *options)
+    assert checkpoint_names(folder) == checkpoint_names(whole) == ["checkpoint-1", "checkpoint-2"]
+    assert (folder / "checkpoint-2" / ADAPTER).read_bytes() == (whole / ADAPTER).read_bytes()
+    assert names_in(folder) == names_in(whole)
 
 
 @pytest.mark.parametrize("is_named", [False, True])
