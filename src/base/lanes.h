@@ -63,7 +63,9 @@ inline Floats look_up(const float (&table)[16], Ints index) {
   return index << 28 < 0 ? look_up(load(table + 8), index) : look_up(load(table), index);
 }
 
-#ifdef __x86_64__
+// GCC's `flatten` inlines the whole call tree. Clang's inlines one level, and the calls that are
+// left would pass vectors from AVX2 code to SSE code, whose calling convention differs.
+#if defined(__x86_64__) && !defined(__clang__)
 template <class Body>
 [[gnu::target("avx2"), gnu::flatten]] void run_with_avx2(const Body& body) {
   body();
@@ -73,7 +75,7 @@ template <class Body>
 /// Calls `body`, compiled for AVX2 if the CPU has it.
 template <class Body>
 void run(const Body& body) {
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(__clang__)
   static const bool kHasAvx2 = cpu_features().avx2;
   if (kHasAvx2) return run_with_avx2(body);
 #endif
