@@ -161,7 +161,7 @@ def test_clients_that_do_not_read_are_dropped_at_the_budget(kbit, tmp_path):
     with serving(kbit, tmp_path, *LIMITS) as server, contextlib.ExitStack() as stack:
         for _ in range(4):
             stack.enter_context(server.connect(message_of(COMPLETIONS, body), 2048))
-        wait_until(lambda: server.metric("request_success_total", finished_reason="abort") > 0)
+        wait_until(lambda: server.metric("request_success_total", finished_reason="abort") == 4)
         assert_within_budget(server)
 
 
