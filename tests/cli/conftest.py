@@ -5,6 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from support.checkpoints import write_adapter_tensors, write_rows
+from support.mock_hub import MockHub
 from support.training import ROWS
 
 
@@ -18,6 +19,12 @@ def adapter(tiny, tmp_path):
     (folder / "adapter_config.json").write_text(json.dumps(config))
     write_adapter_tensors(folder)
     return folder
+
+
+@pytest.fixture
+def hub(tiny):
+    with MockHub(tiny) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")

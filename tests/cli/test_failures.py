@@ -9,17 +9,11 @@ import pytest
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 
 from support.checkpoints import edit_json
-from support.mock_hub import MODEL, WEIGHTS, MockHub
+from support.mock_hub import MODEL, WEIGHTS
 from support.program import PATIENCE_SECONDS, interrupt
 from support.terminal import wait_until
 
 ANSWER = ["Hi", "--max-tokens", 8]
-
-
-@pytest.fixture
-def hub(tiny):
-    with MockHub(tiny) as server:
-        yield server
 
 
 @pytest.fixture

@@ -7,17 +7,11 @@ import time
 import pytest
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 
-from support.mock_hub import MODEL, WEIGHTS, MockHub
+from support.mock_hub import MODEL, WEIGHTS
 from support.program import PATIENCE_SECONDS
 from support.terminal import wait_until
 
 ANSWER = ["run", MODEL, "Hi", "--max-tokens", 4]
-
-
-@pytest.fixture
-def hub(tiny):
-    with MockHub(tiny) as server:
-        yield server
 
 
 @pytest.fixture
