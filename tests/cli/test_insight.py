@@ -63,11 +63,20 @@ def test_accuracy_goes_from_wrong_to_right(learned):
     assert last["eval_mean_token_accuracy"] == 1
 
 
+def test_eval_gives_the_loss_that_training_reported(kbit, train, data):
+    exact = ["--compute-dtype", "float32"]
+    steps = ["--max-steps", 4, "--eval-steps", 1, "--learning-rate", 1e-3]
+    folder = train("out", "--eval-data", data, *steps, *exact)
+    first, *_, previous, last = (entry["eval_loss"] for entry in history(folder, "eval_loss"))
+    report = kbit.json("eval", folder, "--data", data, "--held-out", *exact)
+    assert report["loss"] == pytest.approx(last, rel=1e-5)
+    assert report["loss"] != pytest.approx(previous, rel=1e-4)
+    assert report["base"]["loss"] == pytest.approx(first, rel=1e-5)
+
+
 def test_eval_sets_base_and_adapter_side_by_side(kbit, learned, data, tmp_path):
     words = ["eval", learned, "--generate", "--data"]
     report = kbit.json(*words, data, "--held-out")
-    # A frozen adapter adds its terms in another order, which can round activations the other way.
-    assert report["loss"] == pytest.approx(history(learned, "eval_loss")[-1]["eval_loss"], rel=0.05)
     assert (report["exact_match"], report["tool_call_match"]) == (1, 1)
     assert (report["base"]["exact_match"], report["base"]["tool_call_rate"]) == (0, 0)
     assert [answer["answer"] for answer in report["answers"]] == [r["completion"] for r in ROWS]

@@ -1,4 +1,4 @@
-"""The fast arithmetic may cost only a small share of what 4-bit weights cost."""
+"""The fast arithmetic may cost only a small fraction of what 4-bit weights cost."""
 
 import functools
 import itertools
@@ -9,15 +9,13 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from support.program import SHARED_DATA
-
-MOST_KL_SHARE = 0.02
-MOST_PERPLEXITY_CHANGE = 0.006
+MAX_KL_FRACTION = 0.02
+MAX_PERPLEXITY_CHANGE = 0.006
 
 
 @dataclass
 class Gate:
-    kl_share: float
+    kl_fraction: float
     perplexity_change: float
 
 
@@ -66,7 +64,7 @@ def measure(evaluate, figure):
         )
         figure(
             f"{sample[0].name}, {sample[1]} windows, {quant}, {fast['model']['isa']}: "
-            f"KL(exact || {compute}) {cost_of_arithmetic:.5f} is {gate.kl_share:.2%} of "
+            f"KL(exact || {compute}) {cost_of_arithmetic:.5f} is {gate.kl_fraction:.2%} of "
             f"KL(unquantized || exact) {cost_of_weights:.4f}; perplexity {fast['perplexity']:.3f} "
             f"against {exact['perplexity']:.3f} ({gate.perplexity_change:+.2%})"
         )
@@ -75,10 +73,9 @@ def measure(evaluate, figure):
     return run
 
 
-def test_one_window(measure, prose):
-    wikitext = SHARED_DATA / "text/wikitext-2-test.txt"
-    gate = measure(wikitext if wikitext.exists() else prose, 1)
-    assert gate.kl_share <= MOST_KL_SHARE
+def test_the_short_form_on_the_repositorys_own_text(measure, prose):
+    # Two windows are too few for the perplexity, whose sampling noise is near its limit.
+    assert measure(prose, 2).kl_fraction <= MAX_KL_FRACTION
 
 
 @pytest.mark.slow
@@ -88,5 +85,5 @@ def test_one_window(measure, prose):
 )
 def test_forty_windows_of_wikitext(measure, wikitext, quant, compute):
     gate = measure(wikitext, 40, quant=quant, compute=compute)
-    assert gate.kl_share <= MOST_KL_SHARE
-    assert abs(gate.perplexity_change) <= MOST_PERPLEXITY_CHANGE
+    assert gate.kl_fraction <= MAX_KL_FRACTION
+    assert abs(gate.perplexity_change) <= MAX_PERPLEXITY_CHANGE

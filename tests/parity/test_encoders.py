@@ -1,5 +1,6 @@
 """Searched and calibrated checkpoints: ordinary files, which lose less."""
 
+import bitsandbytes as bnb
 import gguf
 import numpy as np
 import pytest
@@ -31,6 +32,18 @@ def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
+def weight_errors(source, folder, is_transposed):
+    """The mean squared error of each 4-bit matrix in `folder`, as bitsandbytes dequantizes it."""
+    original, saved = (load_file(f / "model.safetensors") for f in (source, folder))
+    errors = {}
+    for name in (name for name in original if f"{name}.absmax" in saved):
+        parts = {key: value for key, value in saved.items() if key.startswith(f"{name}.")}
+        state = bnb.functional.QuantState.from_dict(parts, "cpu")
+        weight = bnb.functional.dequantize_4bit(saved[name], state).float()
+        errors[name] = ((weight.T if is_transposed else weight) - original[name]).square().mean()
+    return errors
+
+
 @pytest.mark.parametrize("storage", ["nf4", "nested", "fp4"])
 @pytest.mark.parametrize("encoder", ENCODERS)
 def test_transformers_gives_the_same_logits(
@@ -57,13 +70,16 @@ def test_every_family(kbit, family, quantize, evaluate, error_against, options, 
     folders = [quantize(source, *chosen) for chosen in options.values()]
     truth = evaluate(source, "--quant", "none", *EXACT, context=100, windows=4)["logits"]
     # The median, because rounding now and then sends a token to another expert.
-    plain, searched, calibrated = (
+    plain, calibrated = (
         np.median(np.abs(evaluate(folder, *EXACT, context=100, windows=4)["logits"] - truth))
-        for folder in folders
+        for folder in (folders[0], folders[2])
     )
-    # Random weights have none of the structure that the search gains most from.
-    assert plain != searched < 1.05 * plain
     assert calibrated < 0.8 * plain
+    # The search minimizes the error of the weights, so it must lower that of every matrix.
+    plain, searched = (weight_errors(source, folder, name == "gpt2") for folder in folders[:2])
+    assert len(plain) >= 8
+    for matrix, error in plain.items():
+        assert searched[matrix] < 0.9 * error, matrix
     if name in families.NATIVE and name not in families.WITH_EXPERTS:
         assert error_against(oracle.load(folders[-1]), folders[-1], *EXACT) <= TOLERANCE
 
@@ -102,15 +118,32 @@ def test_an_adapter_brings_its_search(llama, quantize, train, logits_of):
     assert logits_of(adapter) == logits_of(quantize(llama, "--quant-search"), "--adapter", adapter)
 
 
-def test_the_report_is_what_eval_measures(kbit, llama, prose, options, tmp_path):
+def test_calibration_lowers_the_kl_of_held_out_text(kbit, llama, options, tmp_path):
     result = kbit.json("quantize", llama, "-o", tmp_path / "out", *options["calibrated"])
     report = result["calibration"]
     assert report["tokens"] == pytest.approx(2048, abs=1)
     assert report["held_out_tokens"] > 100
     assert report["kl"] < 0.8 * report["plain_kl"]
+
+
+def test_the_report_is_what_eval_measures(kbit, llama, prose, tmp_path):
+    # Every window is the start token and the same 63 bytes, whichever are held out.
+    text = tmp_path / "periodic.txt"
+    text.write_text(prose.read_text()[:63] * 300)
+    calibrate = [
+        "--calibration-data",
+        text,
+        "--calibration-tokens",
+        512,
+        "--max-length",
+        64,
+        *EXACT,
+    ]
+    report = kbit.json("quantize", llama, "-o", tmp_path / "out", *calibrate)["calibration"]
+    assert report["held_out_tokens"] == 32 * 64
+    score = ["--text", text, "--context", 64, "--max-windows", 1, "--against", llama, *EXACT]
     for model, key in ((tmp_path / "out", "kl"), (llama, "plain_kl")):
-        measured = kbit.json("eval", model, "--text", prose, "--against", llama)["kl"]
-        assert report[key] == pytest.approx(measured, rel=0.25)
+        assert report[key] == pytest.approx(kbit.json("eval", model, *score)["kl"], rel=1e-3)
 
 
 def test_threads_and_the_budget_change_no_bit(kbit, save, quantize, options, tmp_path):
@@ -201,14 +234,18 @@ def test_calibrated_exports_lose_less(save, export, prose, options, tmp_path, ki
 def test_a_fine_tune_of_a_quantized_base_is_exported_calibrated(
     llama, quantize, train, export, options
 ):
-    adapter = train(quantize(llama))
-    plain, calibrated = (
-        export(adapter, "--type", "q4_0", *options[e]) for e in ("plain", "calibrated")
-    )
-    for pair in zip(*(gguf.GGUFReader(path).tensors for path in (plain, calibrated)), strict=True):
-        first, second = (gguf.dequantize(t.data, t.tensor_type) for t in pair)
-        assert np.std(first - second) <= 0.25 * np.std(first)
-    assert plain.read_bytes() != calibrated.read_bytes()
+    def values(model, *choices):
+        tensors = gguf.GGUFReader(export(model, "--type", *choices)).tensors
+        return np.concatenate([gguf.dequantize(t.data, t.tensor_type).ravel() for t in tensors])
+
+    base = quantize(llama)
+    adapter = train(base)
+    before, after = values(base, "f32"), values(adapter, "f32")
+    plain, calibrated = (values(adapter, "q4_0", *options[e]) for e in ("plain", "calibrated"))
+    update = after - before
+    assert (calibrated - before) @ update / (update @ update) == pytest.approx(1, abs=0.03)
+    assert np.std(calibrated - after) <= 2 * np.std(plain - after)
+    assert (plain != calibrated).any()
 
 
 @pytest.mark.slow

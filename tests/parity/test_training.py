@@ -183,11 +183,11 @@ def train_with_peft(model, examples, batch_size):
     return losses
 
 
-@pytest.mark.slow
-def test_fast_gradients_pass_the_accuracy_gate(kbit, smollm2, gsm8k, figure, tmp_path):
+def test_fast_gradients_pass_the_accuracy_gate(kbit, smollm2, prose, figure, tmp_path):
     start = tmp_path / "start"
     adapt(oracle.load(smollm2, "nested"), start, spread=0.005, r=16, lora_alpha=32)
-    options = ["--data", gsm8k("train", 4), "--adapter", start, *PLAIN_STEP]
+    rows = [{"text": line} for line in prose.read_text().splitlines() if line][:6]
+    options = ["--data", write_rows(tmp_path / "rows.jsonl", rows), "--adapter", start, *PLAIN_STEP]
     gradients = []
     for compute in ("float32", "auto"):
         kbit("train", smollm2, *options, "-o", tmp_path / compute, "--compute-dtype", compute)
