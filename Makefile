@@ -43,6 +43,8 @@ sanitized := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1' -DKBIT_B
 comma := ,
 ctest := ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 pytest := KBIT_PROGRAM=$(program) $(python) -m pytest
+# RECORD, a name for the CPU such as "Zen 5", makes the benchmarks write their tables into the docs.
+record := $(if $(RECORD),--record '$(RECORD)')
 run_on_gpu := scripts/gpu/run --build $(BUILD) --python $(python) --output $(BUILD)/gpu
 # ThreadSanitizer cannot start under the address randomization of some kernels.
 fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
@@ -142,22 +144,22 @@ format: install-test ## Format the C++ and Python sources
 	$(python) -m scripts.lint --fix
 
 bench: install-test build ## Compare with transformers and PEFT, and with the llama.cpp at LLAMA_CPP
-	$(python) -m bench.first_token --kbit $(program) $(BENCH_ARGS)
-	$(python) -m bench.load_time --kbit $(program) $(BENCH_ARGS)
-	$(python) -m bench.tokenizing --kbit $(program) $(BENCH_ARGS)
-	$(python) -m bench.training --kbit $(program) $(BENCH_ARGS)
-	$(python) -m bench.families --kbit $(program) $(BENCH_ARGS)
-	$(python) -m bench.growth --kbit $(program)
-	$(python) -m bench.export --kbit $(program)
-	$(python) -m bench.throughput --kbit $(program) $(BENCH_ARGS)
-	$(python) -m bench.serving --kbit $(program) $(BENCH_ARGS)
-	$(python) -m bench.scaling --kbit $(program) $(BENCH_ARGS)
+	$(python) -m bench.first_token --kbit $(program) $(record) $(BENCH_ARGS)
+	$(python) -m bench.load_time --kbit $(program) $(record) $(BENCH_ARGS)
+	$(python) -m bench.tokenizing --kbit $(program) $(record) $(BENCH_ARGS)
+	$(python) -m bench.training --kbit $(program) $(record) $(BENCH_ARGS)
+	$(python) -m bench.families --kbit $(program) $(record) $(BENCH_ARGS)
+	$(python) -m bench.growth --kbit $(program) $(record)
+	$(python) -m bench.export --kbit $(program) $(record)
+	$(python) -m bench.throughput --kbit $(program) $(record) $(BENCH_ARGS)
+	$(python) -m bench.serving --kbit $(program) $(record) $(BENCH_ARGS)
+	$(python) -m bench.scaling --kbit $(program) $(record) $(BENCH_ARGS)
 
 bench-gpu: install-test build ## Time a real GPU on Llama-3.1-8B's shape, beside PEFT
 	$(run_on_gpu) --only bench,timeline,peers --seconds 3600 $(BENCH_ARGS)
 
 quality: install-test build ## Measure each format's perplexity and KL on TEXT, beside bitsandbytes'
-	$(python) -m bench.quality --kbit $(program) --text "$(TEXT)" $(BENCH_ARGS)
+	$(python) -m bench.quality --kbit $(program) --text "$(TEXT)" $(record) $(BENCH_ARGS)
 
 clean: ## Remove the build folders
 	rm -rf $(BUILD) $(addprefix $(BUILD),-asan -tsan -bundle -cuda -arm -fuzz -wheel)

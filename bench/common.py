@@ -1,4 +1,4 @@
-"""What the benchmarks share: their options, running programs, and taking turns."""
+"""What the benchmarks share: their options, running programs, alternating runs, and reporting."""
 
 import argparse
 import json
@@ -12,9 +12,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from bench.tables import Row, Table, record
+
 ROOT = Path(__file__).resolve().parent.parent
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+TRANSFORMERS = ("transformers", "bitsandbytes", "torch")
 
 Command = Sequence[str | int | Path]
 Timer = Callable[[], float]
@@ -33,9 +38,17 @@ def make_parser(
     add = parser.add_argument
     add("--models", nargs="+", default=models, help="hub ids or folders (default: %(default)s)")
     if timed:
-        add("--rounds", type=positive, default=5, help="turns for each side (default: %(default)s)")
+        add("--rounds", type=positive, default=5, help="runs of each side (default: %(default)s)")
     add("--threads", type=positive, help="for both sides (default: what kbit would choose)")
     add("--kbit", type=Path, default=ROOT / "build/bin/kbit", help="the program to measure")
+    add(
+        "--record",
+        nargs="?",
+        const="",
+        metavar="CPU",
+        help="write the results into docs/performance.md and the README. "
+        "CPU, such as 'Zen 5', is added to the name that the processor reports",
+    )
     return parser
 
 
@@ -74,23 +87,49 @@ def checkpoint_folder(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["*/*"]))
 
 
+def source_commit(kbit: Path) -> str:
+    """The last commit to change the sources in the checkout that the program lies in."""
+
+    def git(*words: str) -> str:
+        sources = [f":/{name}" for name in ("src", "include", "cmake", "CMakeLists.txt")]
+        command = ["git", "-C", str(kbit.resolve().parent), *words, "--", *sources]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+
+    changes = " with changes" if git("status", "--porcelain") else ""
+    return (git("log", "-1", "--format=%h") or "unknown") + changes
+
+
+def versions(*packages: str) -> list[str]:
+    return [f"{name} {version(name)}" for name in packages]
+
+
 @dataclass(frozen=True)
 class Machine:
     threads: int
-    description: str
+    #: The CPU and kbit's build, for the caption of each table.
+    setup: list[str]
+    records: bool
 
     @staticmethod
-    def probe(kbit: Path, threads: int | None) -> "Machine":
-        if not kbit.exists():
-            sys.exit(f"{kbit} does not exist; run `make build`")
-        report = json_of([kbit, "doctor", "--json"])
-        threads = threads or report["threads"]
-        program = output_of([kbit, "--version"]).strip()
-        return Machine(threads, f"{report['cpu']}, {threads} threads; {program} ({report['isa']})")
+    def probe(options: argparse.Namespace) -> "Machine":
+        if not options.kbit.exists():
+            sys.exit(f"{options.kbit} does not exist; run `make build`")
+        report = json_of([options.kbit, "doctor", "--json"])
+        threads = options.threads or report["threads"]
+        cpu = f"{report['cpu']} ({options.record})" if options.record else report["cpu"]
+        program = output_of([options.kbit, "--version"]).strip()
+        setup = [
+            f"{cpu}, {threads} thread{'s' * (threads > 1)}",
+            f"{program} (commit {source_commit(options.kbit)}, {report['isa']})",
+        ]
+        return Machine(threads, setup, options.record is not None)
 
-    def describe_with_transformers(self) -> str:
-        peers = (f"{name} {version(name)}" for name in ("transformers", "bitsandbytes", "torch"))
-        return f"{self.description}; {', '.join(peers)}"
+    def report(self, name: str, rows: Sequence[Row], *peers: str) -> None:
+        """Prints a table, and with --record writes it into the docs under `name`."""
+        table = Table(rows, [*self.setup, *peers])
+        print(f"\n{table.markdown()}", flush=True)
+        if self.records:
+            record(ROOT, name, table)
 
 
 def take_turns(
@@ -107,35 +146,37 @@ def take_turns(
     return firsts, seconds
 
 
-def ratio_with_spread(numerators: Sequence[float], denominators: Sequence[float]) -> str:
-    """The median of the rounds' ratios, then the least and the greatest."""
-    ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+def figure(*samples: float) -> str:
+    """The median, to three significant digits or as a whole number."""
+    value = statistics.median(samples)
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """Prints Markdown, with the first row as the header."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
-        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        print(f"| {' | '.join(cells)} |")
+def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> Row:
+    """The median of the rounds' ratios, and the least and the greatest of them."""
+    each = [a / b for a, b in zip(numerators, denominators, strict=True)]
+    return {
+        "Ratio": f"{statistics.median(each):.2f}{TIMES}",
+        "Range": f"{min(each):.2f} to {max(each):.2f}",
+        "Rounds": str(len(each)),
+    }
+
+
+def compare_rates(peer: str, ours: Sequence[float], theirs: Sequence[float]) -> Row:
+    return {"kbit": figure(*ours), peer: figure(*theirs), **ratios(ours, theirs)}
 
 
 def race_transformers(
-    options: argparse.Namespace, title: str, sides: Callable[[Path, str, int], tuple[Timer, Timer]]
+    options: argparse.Namespace, name: str, sides: Callable[[Path, str, int], tuple[Timer, Timer]]
 ) -> None:
-    """Prints a table of seconds. `sides` gives kbit's timer and its peer's, for one model."""
-    machine = Machine.probe(options.kbit, options.threads)
-    rows = [["Model", "kbit", "transformers", "Ratio (range)"]]
+    """Reports a table of seconds. `sides` gives kbit's timer and its peer's, for one model."""
+    machine = Machine.probe(options)
     for model in options.models:
-        note(f"{model}: {title.lower()}")
-        ours, theirs = sides(options.kbit, model, machine.threads)
-        # Warms the disk cache, and Python's compiled files.
-        take_turns(ours, theirs, 1)
-        our_seconds, their_seconds = take_turns(ours, theirs, options.rounds)
-        medians = [f"{statistics.median(side):.3f}" for side in (our_seconds, their_seconds)]
-        rows.append([Path(model).name, *medians, ratio_with_spread(their_seconds, our_seconds)])
-
-    print(f"\n{machine.describe_with_transformers()}")
-    print(f"{title}, median of {options.rounds} rounds\n")
-    print_table(rows)
+        note(model)
+        timers = sides(options.kbit, model, machine.threads)
+        # An untimed round warms the disk cache and Python's compiled files.
+        take_turns(*timers, 1)
+        ours, theirs = take_turns(*timers, options.rounds)
+        seconds = {"kbit, s": figure(*ours), "transformers, s": figure(*theirs)}
+        row = {"Model": Path(model).name, **seconds, **ratios(theirs, ours)}
+        machine.report(name, [row], *versions(*TRANSFORMERS))

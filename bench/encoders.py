@@ -1,4 +1,4 @@
-"""KL against bits per weight: kbit's three encoders beside llama.cpp's 4-bit types.
+"""KL against bits per weight: kbit's three quantization methods beside llama.cpp's 4-bit types.
 
 llama-perplexity saves the predictions of the 16-bit model for the second half of each window. Both
 sides are scored against that one file, each in its own fast arithmetic.
@@ -25,11 +25,11 @@ from bench.common import (
     note,
     output_of,
     positive,
-    print_table,
 )
 from bench.llama_cpp import TYPES, LlamaCpp
 from bench.quality import saved
 
+COLUMNS = ["Model", "Method", "Bits per weight", "KL", "Seconds"]
 CONTEXT = 512
 CALIBRATION_TOKENS = 16384
 
@@ -87,12 +87,12 @@ class Comparison:
 
     def kbit_rows(self) -> Iterator[list[str]]:
         kbit, folder, logits = self.options.kbit, self.scratch / "model", self.scratch / "logits"
-        encoders: dict[str, Command] = {"plain": [], "search": ["--quant-search"]}
+        methods: dict[str, Command] = {"plain": [], "search": ["--quant-search"]}
         if data := self.options.calibration_data:
-            encoders["calibrated"] = ["--calibration-data", data]
+            methods["calibrated"] = ["--calibration-data", data]
         for block in self.options.block_sizes:
-            for name, encoder in encoders.items():
-                how: Command = ["--quant-block-size", block, *encoder, *self.threads]
+            for name, method in methods.items():
+                how: Command = ["--quant-block-size", block, *method, *self.threads]
                 seconds = seconds_of(
                     [kbit, "quantize", self.checkpoint, "-o", folder, "--overwrite", *how]
                 )
@@ -123,7 +123,7 @@ class Comparison:
         for kind in self.options.peer_types:
             quantizer, *rest = self.peer.quantize_command(self.source, file, kind)
             command = [quantizer, "--imatrix", matrix, *rest, self.options.threads]
-            yield self.gguf_row(f"{kind} with it", command, file)
+            yield self.gguf_row(f"{kind} with an importance matrix", command, file)
         export: Command = [self.options.kbit, "export", self.checkpoint, "-o", file, "--overwrite"]
         how: Command = ["--type", "q4_0", "--calibration-data", self.options.calibration_data]
         yield self.gguf_row("Q4_0 by kbit export, calibrated", [*export, *how, *self.threads], file)
@@ -139,20 +139,19 @@ def main() -> None:
     add("--peer-types", nargs="*", default=TYPES, help="(default: %(default)s)")
     add("--no-calibrated-gguf", action="store_true", help="calibrate only NF4")
     options = parser.parse_args()
-    machine = Machine.probe(options.kbit, options.threads)
+    machine = Machine.probe(options)
     options.threads = machine.threads
-    print(machine.description)
     cache_folder().mkdir(parents=True, exist_ok=True)
     for model in options.models:
-        rows = [["Encoder", "Bits a weight in the layers", "KL", "Seconds"]]
+        rows = []
         with TemporaryDirectory(dir=cache_folder()) as scratch:
             comparison = Comparison(model, options, Path(scratch))
             for side in (comparison.kbit_rows, comparison.peer_rows):
                 for row in side():
                     note(", ".join(row))
-                    rows.append(row)
-        print(f"\n{Path(model).name} on {options.text.name}, {options.windows} windows\n")
-        print_table(rows)
+                    rows.append(dict(zip(COLUMNS, [Path(model).name, *row], strict=True)))
+        text = f"{options.windows} windows of {options.text.name}"
+        machine.report("encoders", rows, comparison.peer.version, text)
 
 
 if __name__ == "__main__":

@@ -8,18 +8,22 @@ from tempfile import TemporaryDirectory
 
 from bench.common import (
     LARGE_MODEL,
+    TIMES,
+    TRANSFORMERS,
     Command,
     Machine,
     cache_folder,
     checkpoint_folder,
+    figure,
     make_parser,
     note,
     output_of,
-    print_table,
+    versions,
 )
 from bench.llama_cpp import LlamaCpp
+from bench.tables import Row
 
-# A child starts with the peak of the process that made it, so a small one makes it.
+# A child inherits its parent's peak memory, so a small process starts the one that is measured.
 PEAK = (
     "import resource, subprocess, sys;"
     "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
@@ -37,7 +41,7 @@ def measure(step: str, command: Command) -> tuple[float, int]:
     return seconds, peak
 
 
-def race(kbit: Path, base: Path, kinds: list[str], threads: int, scratch: Path) -> list[list[str]]:
+def race(kbit: Path, base: Path, kinds: list[str], threads: int, scratch: Path) -> list[Row]:
     llama_cpp = LlamaCpp()
     adapter, merged, whole = scratch / "adapter", scratch / "merged", scratch / "whole.gguf"
     result = scratch / "result.gguf"
@@ -45,7 +49,7 @@ def race(kbit: Path, base: Path, kinds: list[str], threads: int, scratch: Path) 
 
     ours = {}
     for kind in kinds:
-        # As after QLoRA: kbit also quantizes the base to NF4 and decodes it, which PEFT is spared.
+        # As after QLoRA: kbit also quantizes the base to NF4 and dequantizes it. PEFT does not.
         options = ["--quant", "nf4", "--type", kind, "--threads", str(threads), "--overwrite"]
         ours[kind] = measure(f"kbit, {kind}", [kbit, "export", adapter, "-o", result, *options])
         result.unlink()
@@ -59,13 +63,16 @@ def race(kbit: Path, base: Path, kinds: list[str], threads: int, scratch: Path) 
         theirs = [*steps, measure(f"quantizer, {kind}", command)]
         total = sum(step[0] for step in theirs)
         rows.append(
-            [
-                kind,
-                f"{seconds:.1f} s, {peak / 1e6:.0f} MB",
-                " + ".join(f"{step[0]:.1f}" for step in theirs)
-                + f" s, {max(step[1] for step in theirs) / 1e6:.0f} MB",
-                f"{total / seconds:.1f}x",
-            ]
+            {
+                "Type": kind,
+                "kbit, s": figure(seconds),
+                "Peer's merge, s": figure(theirs[0][0]),
+                "Peer's converter, s": figure(theirs[1][0]),
+                "Peer's quantizer, s": figure(theirs[2][0]),
+                "Ratio": f"{total / seconds:.1f}{TIMES}",
+                "kbit, peak MB": figure(peak / 1e6),
+                "Peer, peak MB": figure(max(step[1] for step in theirs) / 1e6),
+            }
         )
     return rows
 
@@ -74,17 +81,14 @@ def main() -> None:
     parser = make_parser(__doc__, [LARGE_MODEL], timed=False)
     parser.add_argument("--types", nargs="+", default=["q8_0", "q4_k_m"])
     options = parser.parse_args()
-    machine = Machine.probe(options.kbit, options.threads)
-    rows = [["Model", "Type", "kbit", "Merge + convert + quantize", "Ratio"]]
+    machine = Machine.probe(options)
+    peers = [LlamaCpp().version, *versions("peft", *TRANSFORMERS)]
     cache_folder().mkdir(parents=True, exist_ok=True)
     for model in options.models:
         with TemporaryDirectory(dir=cache_folder()) as scratch:
             base = checkpoint_folder(model)
             results = race(options.kbit, base, options.types, machine.threads, Path(scratch))
-        rows += [[Path(model).name, *row] for row in results]
-    print(f"\n{machine.describe_with_transformers()}")
-    print("From base and a rank-16 adapter on all linear layers to a GGUF file\n")
-    print_table(rows)
+        machine.report("export", [{"Model": Path(model).name, **row} for row in results], *peers)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,15 @@
 """Whether every family stays on the tuned kernels.
 
-Real shapes, cut to a few layers and given random weights, take turns with Llama's. Prefill is
-compared in operations a second, and decode in bytes a second.
+Real shapes, cut to a few layers and given random weights, alternate with Llama's. Prefill is
+compared in operations per second, and decode in bytes per second.
 """
 
 import json
-import statistics
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bench.common import Machine, json_of, make_parser, note, print_table, ratio_with_spread
+from bench.common import Machine, figure, json_of, make_parser, note, ratios
 
 COMMON = {"num_hidden_layers": 8, "vocab_size": 8192, "max_position_embeddings": 4096}
 
@@ -49,8 +48,8 @@ def rates(kbit: Path, threads: int, folder: Path) -> tuple[float, float]:
 def main() -> None:
     parser = make_parser(__doc__, [])
     options = parser.parse_args()
-    machine = Machine.probe(options.kbit, options.threads)
-    # Models that are named pick out the shapes that their names start.
+    machine = Machine.probe(options)
+    # --models selects shapes by the start of their names.
     names = [n for n in SHAPES if n == BASELINE or n.startswith(tuple(options.models) or "")]
     measure = partial(rates, options.kbit, machine.threads)
 
@@ -62,14 +61,15 @@ def main() -> None:
                 Path(folder, "config.json").write_text(json.dumps(SHAPES[name]))
                 samples[name].append(measure(Path(folder)))
 
-    rows = [["Shape", "Prefill, GOP/s", "Against Llama", "Decode, GB/s", "Against Llama"]]
+    rows = []
     for name in names:
-        rows.append([name])
-        for phase in (0, 1):
-            own, llama = ([sample[phase] for sample in samples[key]] for key in (name, BASELINE))
-            rows[-1] += [f"{statistics.median(own) / 1e9:.1f}", ratio_with_spread(own, llama)]
-    print(f"\n{machine.description}\nMedian of {options.rounds} rounds\n")
-    print_table(rows)
+        row = {"Shape": name}
+        for i, (phase, unit) in enumerate([("Prefill", "GOP/s"), ("Decode", "GB/s")]):
+            own, llama = ([sample[i] / 1e9 for sample in samples[key]] for key in (name, BASELINE))
+            row[f"{phase}, {unit}"] = figure(*own)
+            row[f"{phase}, against Llama"] = ratios(own, llama)["Ratio"]
+        rows.append(row | {"Rounds": str(options.rounds)})
+    machine.report("families", rows)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def sides(kbit: Path, model: str, threads: int) -> tuple[Timer, Timer]:
 
 def main() -> None:
     options = make_parser(__doc__, [SMALL_MODEL]).parse_args()
-    race_transformers(options, "Seconds to the first token", sides)
+    race_transformers(options, "first_token", sides)
 
 
 if __name__ == "__main__":

@@ -8,23 +8,25 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bench.common import SMALL_MODEL, Command, Machine, checkpoint_folder, make_parser, print_table
+from bench.common import SMALL_MODEL, Command, Machine, checkpoint_folder, make_parser
+from bench.tables import Row
 
 WORDS = "The quick brown fox jumps over the lazy dog, and then rests. "
 
 
-def cost_of(command: Command) -> str:
+def cost_of(command: Command, size: str) -> Row:
     start = time.perf_counter()
     process = subprocess.Popen([*map(str, command), "--quiet"], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode != 0:
         raise SystemExit(f"{command[1]} failed")
-    return f"{time.perf_counter() - start:.2f} s, {usage.ru_maxrss / 1000:.0f} MB"
+    seconds, megabytes = time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
+    return {f"{size}, s": f"{seconds:.2f}", f"{size}, peak MB": f"{megabytes:.0f}"}
 
 
 def jobs(model: Path, folder: Path) -> dict[str, Callable[[int], Command]]:
-    """Each makes its input at a multiple of the usual size."""
+    """Each job makes its input at a multiple of the usual size."""
 
     def file(name: str, content: str, times: int = 1) -> Path:
         # Written in pieces, since a child's peak memory starts from this process's.
@@ -65,7 +67,7 @@ def jobs(model: Path, folder: Path) -> dict[str, Callable[[int], Command]]:
             2 * n,
         ],
         "Running with 26,200 tokens in the vocabulary": lambda n: reshaped(vocab_size=26_200 * n),
-        "Reading a prompt of 3,200 tokens, with 4 layers": lambda n: [
+        "Prefill of 3,200 tokens, with 4 layers": lambda n: [
             *reshaped(num_hidden_layers=4, max_position_embeddings=32_768),
             *("--prompt-tokens", 3200 * n, "--max-tokens", 0),
         ],
@@ -74,13 +76,17 @@ def jobs(model: Path, folder: Path) -> dict[str, Callable[[int], Command]]:
 
 def main() -> None:
     options = make_parser(__doc__, [SMALL_MODEL], timed=False).parse_args()
-    print(Machine.probe(options.kbit, None).description)
+    machine = Machine.probe(options)
     for model in options.models:
-        rows = [[Path(model).name, "Usual", "Ten times"]]
+        rows = []
         with TemporaryDirectory() as folder:
             for name, job in jobs(checkpoint_folder(model), Path(folder)).items():
-                rows.append([name, *(cost_of([options.kbit, *job(n)]) for n in (1, 10))])
-        print_table(rows)
+                row = {"Model": Path(model).name, "Job": name}
+                for size, times in {"This size": 1, "Ten times": 10}.items():
+                    command = [options.kbit, *job(times), "--threads", machine.threads]
+                    row |= cost_of(command, size)
+                rows.append(row)
+        machine.report("growth", rows)
 
 
 if __name__ == "__main__":

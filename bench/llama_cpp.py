@@ -20,7 +20,8 @@ Set LLAMA_CPP to a checkout of llama.cpp that was built for this CPU. To make a 
   2. Configure a Release build in its folder `build`, with GGML_NATIVE on, and LLAMA_OPENSSL and
      LLAMA_USE_PREBUILT_UI off. Build the targets llama-bench, llama-quantize, llama-server,
      llama-perplexity and llama-imatrix.
-  3. Run `make bench LLAMA_CPP=/path/to/llama.cpp`.
+  3. Run `make bench LLAMA_CPP=/path/to/llama.cpp`. If it is no git checkout, also set
+     LLAMA_CPP_VERSION to the version that the tables should name.
 Do not compare with a prebuilt package: some use no vector instructions at all."""
 
 
@@ -42,8 +43,10 @@ class LlamaCpp:
         self._converter = checkout / "convert_hf_to_gguf.py"
         self._programs = checkout / "build/bin"
         self._quantize, self._bench = map(self.program, ("llama-quantize", "llama-bench"))
-        #: Known once something has been timed.
-        self.version = ""
+        version = os.environ.get("LLAMA_CPP_VERSION")
+        if not version and (checkout / ".git").exists():
+            version = output_of(["git", "-C", checkout, "rev-parse", "--short", "HEAD"]).strip()
+        self.version = f"llama.cpp {version or 'of unknown version'}"
 
     def program(self, name: str) -> Path:
         if not (self._programs / name).exists():
@@ -97,7 +100,7 @@ class LlamaCpp:
         threads: int,
         repetitions: int,
     ) -> float:
-        """Median tokens a second. One of the first two counts must be 0."""
+        """Median tokens per second. One of the first two counts must be 0."""
         (result,) = json_of(
             [
                 self._bench,
@@ -107,5 +110,4 @@ class LlamaCpp:
                 *("--n-depth", depth),
             ]
         )
-        self.version = f"llama.cpp {result['build_commit']} ({result['backends']})"
         return float(statistics.median(result["samples_ts"]))

@@ -31,7 +31,7 @@ def sides(kbit: Path, model: str, threads: int) -> tuple[Timer, Timer]:
 
 def main() -> None:
     options = make_parser(__doc__, [LARGE_MODEL]).parse_args()
-    race_transformers(options, "Seconds to load and quantize", sides)
+    race_transformers(options, "load_time", sides)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from bench.common import (
     SMALL_MODEL,
+    TRANSFORMERS,
     Command,
     Machine,
     cache_folder,
@@ -29,7 +30,7 @@ from bench.common import (
     make_parser,
     note,
     positive,
-    print_table,
+    versions,
 )
 
 
@@ -123,7 +124,7 @@ def measure_peer(folder: Path, sample: Sample, scratch: Path) -> list[list[str]]
     return scores
 
 
-def report(model: str, options: argparse.Namespace, threads: int) -> None:
+def report(model: str, options: argparse.Namespace, machine: Machine) -> None:
     note(model)
     folder = checkpoint_folder(model)
     size: Command = ["--context", options.context, "--max-windows", options.windows]
@@ -131,15 +132,24 @@ def report(model: str, options: argparse.Namespace, threads: int) -> None:
     # The system's temporary folder may be in memory.
     cache_folder().mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=cache_folder()) as scratch:
-        sample, ours = measure_kbit([*evaluate, "--threads", threads, "--json"], Path(scratch))
+        how: Command = ["--threads", machine.threads, "--json"]
+        sample, ours = measure_kbit([*evaluate, *how], Path(scratch))
         theirs = measure_peer(folder, sample, Path(scratch))
 
     windows, context = sample.ids.shape
-    print(f"\n{Path(model).name} on {options.text.name}, {windows} windows of {context} ids\n")
-    rows = [["Format", "Perplexity, kbit", "bitsandbytes", "KL, kbit", "bitsandbytes"]]
-    for name, our, their in zip(["unquantized", *FORMATS], ours, theirs, strict=True):
-        rows.append([name, our[0], their[0], our[1], their[1]])
-    print_table(rows)
+    rows = [
+        {
+            "Model": Path(model).name,
+            "Format": name,
+            "Perplexity, kbit": our[0],
+            "Perplexity, bitsandbytes": their[0],
+            "KL, kbit": our[1],
+            "KL, bitsandbytes": their[1],
+        }
+        for name, our, their in zip(["Unquantized", *FORMATS], ours, theirs, strict=True)
+    ]
+    text = f"{windows} windows of {context} tokens of {options.text.name}"
+    machine.report("quality", rows, *versions(*TRANSFORMERS), text)
 
 
 def main() -> None:
@@ -154,12 +164,11 @@ def main() -> None:
 
     # bitsandbytes would otherwise spend minutes compiling its CPU operations.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    machine = Machine.probe(options.kbit, options.threads)
+    machine = Machine.probe(options)
     torch.set_num_threads(machine.threads)
     torch.set_grad_enabled(False)
-    print(machine.describe_with_transformers())
     for model in options.models:
-        report(model, options, machine.threads)
+        report(model, options, machine)
 
 
 if __name__ == "__main__":

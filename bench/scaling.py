@@ -1,11 +1,10 @@
-"""What dividing a model among ranks costs on one host.
+"""What tensor parallelism costs on one host.
 
 Llama-3.1-8B's shape with random weights runs as one rank with all the threads, and as several that
 divide them.
 """
 
 import json
-import statistics
 import subprocess
 import sys
 import time
@@ -16,11 +15,11 @@ from tempfile import TemporaryDirectory
 from bench.common import (
     Command,
     Machine,
+    figure,
     make_parser,
     note,
     positive,
-    print_table,
-    ratio_with_spread,
+    ratios,
 )
 from bench.families import shape
 
@@ -57,8 +56,7 @@ def main() -> None:
     parser = make_parser(__doc__, [])
     parser.add_argument("--ranks", type=positive, default=2, help="(default: %(default)s)")
     options = parser.parse_args()
-    machine = Machine.probe(options.kbit, options.threads)
-    rows = [["Model", "", "1 rank", f"{options.ranks} ranks", "Ratio (range)"]]
+    machine = Machine.probe(options)
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
         for model in options.models or [folder]:
@@ -73,13 +71,13 @@ def main() -> None:
                             [*bench, *WORK, "--repetitions", 1, "-tp", ranks, "--threads", threads]
                         )
                     )
+            name = "Llama-3.1-8B's shape" if model == folder else Path(model).name
+            rows = []
             for i, title in enumerate(MEASURES):
                 one, several = ([sample[i] for sample in samples[n]] for n in (1, options.ranks))
-                medians = [f"{statistics.median(side):.2f}" for side in (one, several)]
-                name = "Llama-3.1-8B's shape" if model == folder else model
-                rows.append([name, title, *medians, ratio_with_spread(several, one)])
-    print(f"\n{machine.description}\nMedian of {options.rounds} rounds\n")
-    print_table(rows)
+                medians = {"1 rank": figure(*one), f"{options.ranks} ranks": figure(*several)}
+                rows.append({"Model": name, "Measure": title, **medians, **ratios(several, one)})
+            machine.report("scaling", rows)
 
 
 if __name__ == "__main__":

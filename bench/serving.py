@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -25,15 +25,17 @@ from bench.common import (
     SMALL_MODEL,
     Command,
     Machine,
+    compare_rates,
+    figure,
     json_of,
     make_parser,
     note,
     positive,
-    print_table,
-    ratio_with_spread,
+    ratios,
     take_turns,
 )
 from bench.llama_cpp import TYPES, LlamaCpp, Setting
+from bench.tables import Row
 
 TOKENS = 128
 ADAPTERS = ("a", "b", "c", "d")
@@ -109,7 +111,7 @@ class Load:
             return list(pool.map(lambda m: stream(self._port, m, tokens, tokens), self._models))
 
     def rate(self, tokens: int = TOKENS) -> float:
-        """Generated tokens a second, from the first request to the last token."""
+        """Generated tokens per second, from the first request to the last token."""
         runs = self._run(tokens)
         self.waits.append(statistics.mean(times[1] - times[0] for times in runs))
         seconds = max(times[-1] for times in runs) - min(times[0] for times in runs)
@@ -150,41 +152,53 @@ class Contest:
     def theirs(self, peer: LlamaCpp, setting: Setting) -> Command:
         return peer.server_command(setting, self.threads, self.clients, 2 * TOKENS + 32)
 
-    def fastest(self, peer: LlamaCpp, settings: list[Setting]) -> Setting:
+    def fastest(self, peer: LlamaCpp, settings: list[Setting], tokens: int) -> Setting:
+        """Finds the fastest type under one kind of attention, then the faster attention for it."""
+
+        @cache
         def trial(setting: Setting) -> float:
             with running(self.theirs(peer, setting)) as port:
-                rate = Load(port, self.clients).rate()
+                rate = Load(port, self.clients).rate(tokens)
             note(f"  llama.cpp, {setting}: {rate:.1f} tokens/s")
             return rate
 
-        return max(settings, key=trial) if len(settings) > 1 else settings[0]
+        def best(candidates: list[Setting]) -> Setting:
+            return max(candidates, key=trial) if len(candidates) > 1 else candidates[0]
 
-    def against_peer(self, model: str, peer: LlamaCpp, setting: Setting) -> list[list[str]]:
+        kind = best([s for s in settings if s.flash_attention == settings[0].flash_attention]).type
+        return best([setting for setting in settings if setting.type == kind])
+
+    def against_peer(self, model: str, peer: LlamaCpp, setting: Setting) -> Row:
         with running(self.ours(model)) as our_port, running(self.theirs(peer, setting)) as port:
             ours, theirs = Load(our_port, self.clients), Load(port, self.clients)
             rates = take_turns(ours.rate, theirs.rate, self.rounds)
-        return [
-            row(model, f"Tokens a second, against llama.cpp ({setting})", *rates),
-            row(model, "Seconds to the first token, likewise", ours.waits, theirs.waits),
-        ]
+        return {
+            "Model": Path(model).name,
+            "Task": f"Serving {self.clients} clients",
+            **compare_rates("llama.cpp", *rates),
+            "kbit, first token, s": figure(*ours.waits),
+            "llama.cpp, first token, s": figure(*theirs.waits),
+            "llama.cpp's fastest setting": str(setting),
+        }
 
-    def with_adapters(self, model: str) -> list[list[str]]:
+    def with_adapters(self, model: str) -> Row:
         with TemporaryDirectory() as folder:
             for name in ADAPTERS:
                 write_adapter(self.kbit, model, Path(folder, name))
             modules = [f"{name}={folder}/{name}" for name in ADAPTERS]
             with running([*self.ours(model), "--lora-modules", *modules]) as port:
-                adapted, plain = Load(port, self.clients, ADAPTERS), Load(port, self.clients)
-                rates = take_turns(adapted.rate, plain.rate, self.rounds)
-                pauses = take_turns(partial(longest_pause, port), partial(one_chunk, port), 1)
-        return [
-            row(model, "Tokens a second with four adapters, against none", *rates),
-            row(
-                model,
-                f"A stream's longest pause for {LONG_PROMPT} tokens, against a chunk",
-                *pauses,
-            ),
-        ]
+                loads = Load(port, self.clients, ADAPTERS), Load(port, self.clients)
+                adapted, plain = take_turns(loads[0].rate, loads[1].rate, self.rounds)
+                pause, chunk = longest_pause(port), one_chunk(port)
+        return {
+            "Model": Path(model).name,
+            "Clients": str(self.clients),
+            "Four adapters": figure(*adapted),
+            "No adapter": figure(*plain),
+            **ratios(adapted, plain),
+            "Longest pause, s": figure(pause),
+            "Mean prefill chunk, s": figure(chunk),
+        }
 
 
 def longest_pause(port: int) -> float:
@@ -204,13 +218,6 @@ def one_chunk(port: int) -> float:
     return (times[1] - times[0]) * CHUNK / LONG_PROMPT
 
 
-def row(model: str, title: str, ours: list[float], others: list[float]) -> list[str]:
-    medians = [f"{statistics.median(side):.3g}" for side in (ours, others)]
-    cells = [Path(model).name, title, *medians, ratio_with_spread(ours, others)]
-    note("  " + ", ".join(cells[1:]))
-    return cells
-
-
 def main() -> None:
     parser = make_parser(__doc__, [SMALL_MODEL, LARGE_MODEL])
     add = parser.add_argument
@@ -218,12 +225,17 @@ def main() -> None:
     add("--only", choices=["peer", "adapters"], help="one of the two comparisons")
     add("--peer-types", nargs="+", default=TYPES, help="to try in llama.cpp (default: %(default)s)")
     add("--peer-flash-attention", choices=["on", "off"], help="(default: try both)")
+    add(
+        "--trial-tokens",
+        type=positive,
+        default=TOKENS,
+        help="in the untimed trials that choose llama.cpp's setting (default: %(default)s)",
+    )
     options = parser.parse_args()
 
     peer = LlamaCpp() if options.only != "adapters" else None
-    machine = Machine.probe(options.kbit, options.threads)
+    machine = Machine.probe(options)
     contest = Contest(options.kbit, machine.threads, options.clients, options.rounds)
-    rows = [["Model", "Measure", "kbit", "Against", "Ratio (range)"]]
     for model in options.models:
         note(model)
         if peer:
@@ -232,15 +244,10 @@ def main() -> None:
                 for setting in peer.settings(model, options.peer_types)
                 if options.peer_flash_attention in (None, setting.flash_attention)
             ]
-            rows += contest.against_peer(model, peer, contest.fastest(peer, settings))
+            best = contest.fastest(peer, settings, options.trial_tokens)
+            machine.report("serving", [contest.against_peer(model, peer, best)], peer.version)
         if options.only != "peer":
-            rows += contest.with_adapters(model)
-
-    print(f"\n{machine.description}")
-    print(
-        f"{options.clients} clients, {TOKENS} tokens each way, median of {options.rounds} rounds\n"
-    )
-    print_table(rows)
+            machine.report("serving_adapters", [contest.with_adapters(model)])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Prefill and decode rates of kbit, against llama.cpp at its fastest 4-bit setting."""
 
-import statistics
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,15 +8,15 @@ from bench.common import (
     LARGE_MODEL,
     SMALL_MODEL,
     Machine,
+    compare_rates,
     json_of,
     make_parser,
     note,
     positive,
-    print_table,
-    ratio_with_spread,
     take_turns,
 )
 from bench.llama_cpp import TYPES, LlamaCpp, Setting
+from bench.tables import Row
 
 # One trial of each setting is noisy, so this many of the best are tried again.
 FINALISTS = 3
@@ -28,12 +27,13 @@ class Phase:
     name: str
     prompt_tokens: int = 0
     new_tokens: int = 0
-    #: Tokens in the cache before it starts.
+    #: Tokens in the KV cache before the phase starts.
     depth: int = 0
 
     def __str__(self) -> str:
-        after = f" after {self.depth}" if self.depth else ""
-        return f"{self.name} {self.prompt_tokens or self.new_tokens}{after}"
+        if self.depth:
+            return f"Decode after {self.depth:,} tokens"
+        return f"{self.name.capitalize()}, {self.prompt_tokens or self.new_tokens:,} tokens"
 
     def shortened(self) -> "Phase":
         return replace(self, prompt_tokens=self.prompt_tokens // 4, new_tokens=self.new_tokens // 4)
@@ -63,7 +63,7 @@ class Contest:
 
     def fastest(self, settings: list[Setting], phase: Phase) -> Setting:
         best_rates = dict.fromkeys(settings, 0.0)
-        for survivors in (FINALISTS, 1):
+        for survivors in (FINALISTS, 1) if len(settings) > FINALISTS else (1,):
             for setting in settings:
                 rate = self.peer_rate(setting, phase)
                 note(f"  llama.cpp, {setting}: {rate:.1f} tokens/s")
@@ -73,7 +73,7 @@ class Contest:
 
     def rows(
         self, model: str, phase: Phase, long: Phase | None, settings: list[Setting]
-    ) -> list[list[str]]:
+    ) -> list[Row]:
         note(f"{model}, {phase}")
         best = self.fastest(settings, phase.shortened())
         rows = [self.row(model, phase, best)]
@@ -84,16 +84,18 @@ class Contest:
             rows.append(self.row(model, long, self.fastest(of_type, long)))
         return rows
 
-    def row(self, model: str, phase: Phase, setting: Setting) -> list[str]:
+    def row(self, model: str, phase: Phase, setting: Setting) -> Row:
         ours, theirs = take_turns(
             partial(self.kbit_rate, model, phase),
             partial(self.peer_rate, setting, phase),
             self.rounds,
         )
-        ratio = ratio_with_spread(ours, theirs)
-        note(f"  kbit against {setting}: {ratio}")
-        rates = [f"{statistics.median(side):.1f}" for side in (ours, theirs)]
-        return [Path(model).name, str(phase), *rates, ratio, str(setting)]
+        return {
+            "Model": Path(model).name,
+            "Task": str(phase),
+            **compare_rates("llama.cpp", ours, theirs),
+            "llama.cpp's fastest setting": str(setting),
+        }
 
 
 def main() -> None:
@@ -101,8 +103,8 @@ def main() -> None:
     add = parser.add_argument
     add("--prompt-tokens", type=positive, default=512, help="for prefill (default: %(default)s)")
     add("--max-tokens", type=positive, default=128, help="for decode (default: %(default)s)")
-    add("--repetitions", type=positive, default=1, help="in each turn (default: %(default)s)")
-    add("--long", type=int, default=4096, help="tokens, for the first model (default: %(default)s)")
+    add("--repetitions", type=positive, default=1, help="in each run (default: %(default)s)")
+    add("--long", type=int, default=4096, help="a long context for the first model; 0 skips it")
     add("--peer-types", nargs="+", default=TYPES, help="to try in llama.cpp (default: %(default)s)")
     add("--prepare-only", action="store_true", help="make the GGUF files, and time nothing")
     options = parser.parse_args()
@@ -111,7 +113,7 @@ def main() -> None:
     settings = {model: peer.settings(model, options.peer_types) for model in options.models}
     if options.prepare_only:
         return
-    machine = Machine.probe(options.kbit, options.threads)
+    machine = Machine.probe(options)
     contest = Contest(options.kbit, peer, machine.threads, options.rounds, options.repetitions)
     prefill = Phase("prefill", prompt_tokens=options.prompt_tokens)
     decode = Phase("decode", new_tokens=options.max_tokens)
@@ -119,16 +121,12 @@ def main() -> None:
         prefill: replace(prefill, prompt_tokens=options.long),
         decode: replace(decode, depth=options.long),
     }
-    rows = []
     for model in settings:
+        rows = []
         is_long = options.long > 0 and model == options.models[0]
         for phase in (prefill, decode):
             rows += contest.rows(model, phase, long[phase] if is_long else None, settings[model])
-
-    print(f"\n{machine.description}; {peer.version}")
-    print(f"Tokens a second, median of {options.rounds} rounds\n")
-    header = ["Model", "Phase", "kbit", "llama.cpp", "Ratio (range)", "llama.cpp's fastest"]
-    print_table([header, *rows])
+        machine.report("throughput", rows, peer.version)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Megabytes tokenized in a second: kbit against each file's own library, all on one thread.
+"""Megabytes tokenized per second: kbit against each file's own library, all on one thread.
 
 kbit is timed from outside, less a run on no text, so reading the text and printing the ids count
 against it. The library gets the faster of two ways: the whole text at once, or a batch of its
 lines, which lets it cache. The second table shows how kbit's time grows with a text that has no
-spaces: 4.0 is linear.
+spaces: a growth of 4.0 is linear.
 """
 
 import os
@@ -23,12 +23,13 @@ from bench.common import (
     ROOT,
     SMALL_MODEL,
     Machine,
+    figure,
     make_parser,
     note,
-    print_table,
-    ratio_with_spread,
+    ratios,
     take_turns,
 )
+from bench.tables import Row
 
 SHARED_DATA = ROOT.parent / "shared/data"
 MEGABYTE = 1_000_000
@@ -80,7 +81,7 @@ def our_seconds(kbit: Path, folder: Path, text: str) -> float:
         return seconds_of(run) - loading
 
 
-def race(kbit: Path, folder: Path, text: str, rounds: int) -> list[str]:
+def race(kbit: Path, folder: Path, text: str, rounds: int) -> Row:
     library, encoder = library_for(folder)
 
     def their_seconds(batch: list[str]) -> float:
@@ -91,11 +92,14 @@ def race(kbit: Path, folder: Path, text: str, rounds: int) -> list[str]:
         lambda: our_seconds(kbit, folder, text), lambda: their_seconds(batch), rounds
     )
     rates = (len(text.encode()) / MEGABYTE / statistics.median(side) for side in (ours, theirs))
-    figures = [f"{rate:.1f}" for rate in rates]
-    return [f"{library} {version(library)}", *figures, ratio_with_spread(theirs, ours)]
+    return {
+        "Library": f"{library} {version(library)}",
+        **dict(zip(["kbit, MB/s", "Library, MB/s"], map(figure, rates), strict=True)),
+        **ratios(theirs, ours),
+    }
 
 
-def growth(kbit: Path, folder: Path, alphabet: str, rounds: int) -> str:
+def growth(kbit: Path, folder: Path, alphabet: str, rounds: int) -> Row:
     count = 4 * MEGABYTE // len(alphabet[0].encode())
     text = "".join(random.Random(0).choices(alphabet, k=count))
     short, long = take_turns(
@@ -104,7 +108,10 @@ def growth(kbit: Path, folder: Path, alphabet: str, rounds: int) -> str:
         rounds,
     )
     seconds = statistics.median(short)
-    return f"{seconds:.2f} s, {statistics.median(long) / seconds:.1f}"
+    return {
+        "1 MB, s": figure(seconds),
+        "Growth to 4 MB": f"{statistics.median(long) / seconds:.1f}",
+    }
 
 
 def default_text() -> str:
@@ -120,22 +127,19 @@ def main() -> None:
     parser = make_parser(__doc__, [SMALL_MODEL, "openai-community/gpt2", *present])
     parser.add_argument("--text", type=Path, help="default: WikiText-2, or else kbit's sources")
     options = parser.parse_args()
-    machine = Machine.probe(options.kbit, 1)
+    options.threads = 1
+    machine = Machine.probe(options)
     text = options.text.read_text("utf-8") if options.text else default_text()
 
-    rates = [["Tokenizer", "Against", "kbit", "Library", "Ratio (range)"]]
-    growths = [["Tokenizer", *ALPHABETS]]
     for model in options.models:
         note(f"{model}: tokenizing")
-        folder, name = tokenizer_folder(model), Path(model).name
-        rates.append([name, *race(options.kbit, folder, text, options.rounds)])
-        cells = (growth(options.kbit, folder, each, options.rounds) for each in ALPHABETS.values())
-        growths.append([name, *cells])
-
-    print(f"\n{machine.description}\nMegabytes a second, median of {options.rounds} rounds\n")
-    print_table(rates)
-    print("\nThe time for 1 MB without spaces, and how many times as long 4 MB take\n")
-    print_table(growths)
+        folder, name = tokenizer_folder(model), {"Tokenizer": Path(model).name}
+        machine.report("tokenizing", [name | race(options.kbit, folder, text, options.rounds)])
+        rows = [
+            {**name, "Text": title, **growth(options.kbit, folder, alphabet, options.rounds)}
+            for title, alphabet in ALPHABETS.items()
+        ]
+        machine.report("tokenizing_growth", rows)
 
 
 if __name__ == "__main__":

@@ -1,32 +1,31 @@
 """QLoRA's speed and peak memory: kbit against PEFT with bitsandbytes at its fastest setting.
 
-Rank 16 on all linear layers, nested NF4 and AdamW. Each turn is a process of its own, and counts
-its fastest step. PEFT recomputes no layer, which would only add work.
+Rank 16 on all linear layers, nested NF4 and AdamW. Each run is a process of its own, and counts
+its fastest step. PEFT runs without activation checkpointing, which would only slow it down.
 """
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryFile
 
 from bench.common import (
     LARGE_MODEL,
     SMALL_MODEL,
+    TRANSFORMERS,
     Command,
     Machine,
     checkpoint_folder,
+    compare_rates,
     make_parser,
     note,
     positive,
-    print_table,
-    ratio_with_spread,
     take_turns,
+    versions,
 )
 
 TYPES = ["float32", "bfloat16"]
@@ -57,10 +56,10 @@ def main() -> None:
     add = parser.add_argument
     add("--rows", type=positive, default=4, help="in a step (default: %(default)s)")
     add("--length", type=positive, default=256, help="tokens in a row (default: %(default)s)")
-    add("--steps", type=positive, default=2, help="in a turn (default: %(default)s)")
+    add("--steps", type=positive, default=2, help="in a run (default: %(default)s)")
     add("--peer-type", choices=TYPES, help="of PEFT's arithmetic (default: try both)")
     options = parser.parse_args()
-    machine = Machine.probe(options.kbit, options.threads)
+    machine = Machine.probe(options)
     size = [options.rows, options.length, options.steps]
 
     def peer(folder: Path, dtype: str, *work: int) -> Side:
@@ -79,7 +78,6 @@ def main() -> None:
         return max(rates, key=rates.__getitem__)
 
     best = options.peer_type or fastest_type(checkpoint_folder(options.models[0]))
-    rows = [["Model", "kbit", "PEFT", "Ratio (range)", "Peak, kbit", "PEFT"]]
     for model in options.models:
         note(model)
         folder = checkpoint_folder(model)
@@ -99,14 +97,15 @@ def main() -> None:
         )
         theirs = peer(folder, best, *size)
         samples = take_turns(ours.rate, theirs.rate, options.rounds)
-        medians = [f"{statistics.median(side):.1f}" for side in samples]
-        peaks = [f"{side.peak_bytes / 1e9:.2f} GB" for side in (ours, theirs)]
-        rows.append([Path(model).name, *medians, ratio_with_spread(*samples), *peaks])
-
-    print(f"\n{machine.describe_with_transformers()}, peft {version('peft')}")
-    print(f"PEFT in {best}")
-    print(f"Tokens a second on {size[0]} rows of {size[1]}, median of {options.rounds} rounds\n")
-    print_table(rows)
+        row = {
+            "Model": Path(model).name,
+            "Task": f"QLoRA, {options.rows} rows of {options.length} tokens",
+            **compare_rates("PEFT", *samples),
+            "kbit, peak GB": f"{ours.peak_bytes / 1e9:.2f}",
+            "PEFT, peak GB": f"{theirs.peak_bytes / 1e9:.2f}",
+            "PEFT's compute type": best,
+        }
+        machine.report("training", [row], *versions("peft", *TRANSFORMERS))
 
 
 if __name__ == "__main__":
