@@ -91,7 +91,7 @@ BenchResult Model::bench(const BenchOptions& options) {
   Benchmark benchmark(*this, options.batch);
   Backend& backend = *state_->backend;
   result.bytes_per_step -=
-      static_cast<double>(state_->decoder->screened_bytes(backend, options.batch));
+      static_cast<double>(state_->decoder->pruned_bytes(backend, options.batch));
   // Each phase runs once untimed, to touch the memory that it uses.
   if (options.prompt_tokens > 0) {
     benchmark.prefill(options.prompt_tokens);

@@ -13,7 +13,7 @@ namespace kbit {
 double share_of_tokens(const DecoderSpec& spec, const ModuleId& id) {
   const ExpertsSpec experts =
       id.expert < 0 ? ExpertsSpec{1, 1} : *spec.layers[id.layer].mlp.experts;
-  return static_cast<double>(experts.chosen) / experts.count;
+  return static_cast<double>(experts.top_k) / experts.count;
 }
 
 Model::State::State(OpenedModel& opened, std::optional<Serving> serving)

@@ -109,7 +109,7 @@ class ModelTrial {
   Results steps(int repeats, const std::array<int, kSequences>& counts) {
     Results results;
     for (int step = 0; step < repeats; ++step) {
-      std::vector<Draw> draws;
+      std::vector<SampleRequest> draws;
       for (int s = 0; s < kSequences; ++s) {
         if (counts[s] == 0) continue;
         std::vector<TokenId>& ids = sequences_[s];

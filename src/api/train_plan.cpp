@@ -208,7 +208,7 @@ TrainingPlan::TrainingPlan(const OpenedModel& opened, const TrainOptions& option
     if (tensor.is_in_base) continue;
     needs.adapter += tensor.size() * sizeof(float) * (tensor.is_frozen ? 1 : 2);
     if (tensor.is_frozen) continue;
-    const bool is_table = tensor.site.spec.kind == ModuleKind::table && !tensor.is_low_rank();
+    const bool is_table = tensor.site.spec.kind == ModuleKind::embedding && !tensor.is_lora();
     needs.optimizer += recipe.state_bytes(tensor.size(), is_table);
   }
   needs.shape = shape_of(adapter);

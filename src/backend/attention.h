@@ -25,10 +25,10 @@ struct AttentionShape {
 };
 
 /// How a query's product with a key becomes a score. The steps apply in this order.
-struct Scoring {
+struct AttentionParams {
   float scale = 1;
-  /// Unless 0, the score is squeezed to `cap * tanh(score / cap)`.
-  float cap = 0;
+  /// Unless 0, the score is squeezed to `softcap * tanh(score / softcap)`.
+  float softcap = 0;
   /// [1, heads] or absent: each head's score loses its slope times the distance to the key (ALiBi).
   Tensor slopes;
   /// Unless 0, a query sees only this many keys, its own included.
@@ -36,12 +36,12 @@ struct Scoring {
 };
 
 /// Which values of a head turn together: (i, i + f) for f frequencies, or (2i, 2i + 1).
-enum class Pairing { halves, neighbours };
+enum class RopeStyle { neox, interleaved };
 
 /// Turning back is also the backward step of turning forward.
-enum class Turn { forward = 1, back = -1 };
+enum class RopeDirection { forward = 1, inverse = -1 };
 
-struct Rotary {
+struct Rope {
   /// Radians per position: [1, f], or [2, f] with a row for sequences longer than `switch_length`.
   Tensor frequencies;
   int switch_length = 0;

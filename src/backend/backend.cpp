@@ -23,10 +23,10 @@ double Backend::total_of_squares(std::span<const Tensor> tensors) {
   return total;
 }
 
-Tensor Backend::adapted_linear(const Tensor& /*x*/, std::span<const Weights> /*group*/,
-                               std::span<const LowRankFactors> /*terms*/,
-                               const LinearOptions& /*options*/, LinearBackward* /*backward*/) {
-  fail_check("fuses_adapters(...)", __FILE__, __LINE__);
+Tensor Backend::lora_linear(const Tensor& /*x*/, std::span<const Weights> /*group*/,
+                            std::span<const LoraFactors> /*terms*/,
+                            const LinearOptions& /*options*/, LinearBackward* /*backward*/) {
+  fail_check("fuses_lora(...)", __FILE__, __LINE__);
 }
 
 std::unique_ptr<KvCache> Backend::make_int8_cache(const AttentionShape& /*shape*/, int /*pages*/) {
@@ -37,12 +37,13 @@ std::uint64_t Backend::int8_page_bytes(const AttentionShape& /*shape*/) const {
   throw no_int8_cache(info());
 }
 
-PackedFactors Backend::pack_factors(const Tensor& a, const Tensor& b, float scale) {
+PackedLora Backend::pack_lora(const Tensor& a, const Tensor& b, float scale) {
   return {transposed_copy(a), transposed_copy(b), static_cast<int>(a.rows()), scale};
 }
 
-Tensor Backend::updated_linear(const Tensor& x, std::span<const Weights> group,
-                               std::span<const RowUpdate> updates, const LinearOptions& options) {
+Tensor Backend::multi_lora_linear(const Tensor& x, std::span<const Weights> group,
+                                  std::span<const LoraSegment> updates,
+                                  const LinearOptions& options) {
   const Tensor input = options.norm != nullptr ? normalize(x, *options.norm) : x;
   Tensor y = linear(input, group, {});
   for (const auto& [factors, part, first_row, rows] : updates) {
@@ -54,24 +55,26 @@ Tensor Backend::updated_linear(const Tensor& x, std::span<const Weights> group,
            {y.slice(first_row, rows), column, factors->b.cols()}, Into::add);
   }
   if (options.activates())
-    y = activate(y, {.activation = options.activation, .gated = options.gated, .cap = options.cap});
+    y = activate(
+        y, {.activation = options.activation, .gated = options.gated, .softcap = options.softcap});
   return options.residual ? scale_add(y, 1, options.residual) : y;
 }
 
-void Backend::head_loss(const Tensor& hidden, const Head& head, const Tensor& targets,
+void Backend::head_loss(const Tensor& hidden, const LmHead& head, const Tensor& targets,
                         const Tensor& losses, float weight, const Tensor& d_hidden) {
-  KBIT_CHECK(head.cap == 0 && weight != 0);
+  KBIT_CHECK(head.softcap == 0 && weight != 0);
   const Tensor values = logits(hidden, head);
   cross_entropy(values, targets, losses, weight);
   linear_backward(values, {&head.weights, 1}, d_hidden, Into::replace);
 }
 
-Tensor Backend::logits(const Tensor& hidden, const Head& head) {
-  return linear(hidden, {&head.weights, 1}, {.cap = head.cap});
+Tensor Backend::logits(const Tensor& hidden, const LmHead& head) {
+  return linear(hidden, {&head.weights, 1}, {.softcap = head.softcap});
 }
 
-Tensor Backend::select_tokens(const Tensor& hidden, const Head& head, std::span<const Draw> draws) {
-  return sample(logits(hidden, head), draws);
+Tensor Backend::select_tokens(const Tensor& hidden, const LmHead& head,
+                              std::span<const SampleRequest> requests) {
+  return sample(logits(hidden, head), requests);
 }
 
 Tensor Backend::upload(std::span<const float> values, std::int64_t rows) {

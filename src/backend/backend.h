@@ -47,17 +47,17 @@ struct LinearOptions {
   Activation activation = Activation::none;
   /// If set, the group is a gate and an up projection, and the result `activation(gate) * up`.
   bool gated = false;
-  /// Unless 0, the result is squeezed to `cap * tanh(y / cap)`.
-  float cap = 0;
+  /// Unless 0, the result is squeezed to `softcap * tanh(y / softcap)`.
+  float softcap = 0;
   /// Added last, if present.
   Tensor residual;
 
-  /// Whether there is an activation, a gate or a cap.
-  bool activates() const { return activation != Activation::none || gated || cap != 0; }
+  /// Whether there is an activation, a gate or a softcap.
+  bool activates() const { return activation != Activation::none || gated || softcap != 0; }
 };
 
 /// Adds scale * dropout(x) · aᵀ · bᵀ to a group's products, from `column` on.
-struct LowRankFactors {
+struct LoraFactors {
   Tensor a;
   Tensor b;
   float scale = 1;
@@ -70,7 +70,7 @@ struct LowRankFactors {
 };
 
 /// A frozen adapter's factors for one matrix, in the layout of the back end that packed them.
-struct PackedFactors {
+struct PackedLora {
   Tensor a;
   Tensor b;
   int rank = 0;
@@ -78,26 +78,26 @@ struct PackedFactors {
 };
 
 /// Adds scale * x · aᵀ · bᵀ to some rows of the product with one member of a group.
-struct RowUpdate {
-  const PackedFactors* factors;
+struct LoraSegment {
+  const PackedLora* factors;
   int part;
   std::int64_t first_row;
   std::int64_t rows;
 };
 
-/// The backward step of Backend::adapted_linear, but for its residual. `dx` may be absent.
+/// The backward step of Backend::lora_linear, but for its residual. `dx` may be absent.
 using LinearBackward = std::function<void(const Tensor& dy, const Tensor& dx, Into into)>;
 
-/// The output projection, with the cap on its logits.
-struct Head {
+/// The output projection, with the softcap on its logits.
+struct LmHead {
   Weights weights;
-  float cap = 0;
+  float softcap = 0;
 };
 
-/// The experts that each token uses, in order of falling share. Both are [tokens, chosen].
+/// The experts that each token uses, in order of falling share. Both are [tokens, top_k].
 struct Routing {
   Tensor experts;
-  Tensor shares;
+  Tensor weights;
 };
 
 struct DeviceInfo {
@@ -143,7 +143,7 @@ class Backend {
   virtual Tensor allocate(DType dtype, std::int64_t rows, std::int64_t cols) = 0;
   /// A row of bytes that the device moves to the host when it needs the room. Absent if it cannot.
   virtual Tensor allocate_paged(std::int64_t /*bytes*/) { return {}; }
-  /// A read-only table that may stay where it is, kept alive by `owner`, for `take_rows`.
+  /// A read-only table that may stay where it is, kept alive by `owner`, for `gather_rows`.
   virtual Tensor borrow(const HostMatrix& table, std::shared_ptr<const void> owner) = 0;
   virtual void write(const Tensor& target, const void* source) = 0;
   virtual void read(const Tensor& source, void* target) = 0;
@@ -188,7 +188,7 @@ class Backend {
   // The forward pass.
 
   /// The rows of `table` that `indices` [n, 1] names, as float32.
-  virtual Tensor take_rows(const Tensor& table, const Tensor& indices) = 0;
+  virtual Tensor gather_rows(const Tensor& table, const Tensor& indices) = 0;
   /// x * factor + other, which may be absent, or one row for all.
   virtual Tensor scale_add(const Tensor& x, float factor, const Tensor& other) = 0;
   virtual Tensor normalize(const Tensor& x, const Norm& norm) = 0;
@@ -199,61 +199,63 @@ class Backend {
   // Attention.
 
   /// Normalizes each query and key head of `qkv` by itself, in place.
-  virtual void normalize_heads(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
-                               const Norm& keys) = 0;
+  virtual void qk_norm(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                       const Norm& keys) = 0;
   /// For f frequencies: [tokens, 2f], the cosines and then the sines.
-  virtual Tensor rotary_table(const BatchLayout& layout, const Rotary& rotary) = 0;
+  virtual Tensor rope_table(const BatchLayout& layout, const Rope& rope) = 0;
   /// Turns f pairs of values in every query and key head of `qkv`, in place.
-  virtual void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
-                      Pairing pairing, Turn turn) = 0;
+  virtual void apply_rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
+                          RopeStyle style, RopeDirection direction) = 0;
   /// Stores the keys and values of `qkv`, then lets each query attend to its sequence's positions
   /// up to its own. Returns [tokens, query width].
   virtual Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                           const Scoring& scoring) = 0;
+                           const AttentionParams& params) = 0;
 
   // Experts.
 
-  /// Keeps the `chosen` largest shares of each row's softmax, the lower index on a tie. With
-  /// `rescale`, they are made to add up to 1.
-  virtual Routing route(const Tensor& logits, int chosen, bool rescale) = 0;
+  /// Keeps the `top_k` largest weights of each row's softmax, the lower index on a tie. With
+  /// `renormalize`, they are made to add up to 1.
+  virtual Routing moe_route(const Tensor& logits, int top_k, bool renormalize) = 0;
   /// As `linear`, with one row for each entry of `choices`, computed by the group of that number.
   /// The groups have the same sizes. `x` has a row for each entry, or for each row, of `choices`.
   virtual Tensor grouped_linear(const Tensor& x, const Tensor& choices,
                                 std::span<const std::vector<Weights>> groups,
                                 const LinearOptions& options) = 0;
-  /// Adds up each token's rows of `y`, one for each of its `shares` and weighted by it, and then
+  /// Adds up each token's rows of `y`, one for each of its `weights` and weighted by it, and then
   /// its `residual`, which may be absent.
-  virtual Tensor mix(const Tensor& y, const Tensor& shares, const Tensor& residual) = 0;
+  virtual Tensor moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) = 0;
 
   // Adapters, and the steps of `linear` by themselves.
 
   /// Whether the next kernel takes this group, with terms of up to this rank. Otherwise
-  /// `updated_linear` does, if the adapter is packed, or `ops` makes it of the kernels after that.
-  virtual bool fuses_adapters(std::span<const Weights> /*group*/, std::int64_t /*rank*/,
-                              bool /*is_packed*/) const {
+  /// `multi_lora_linear` does, if the adapter is packed, or `ops` makes it of the kernels after
+  /// that.
+  virtual bool fuses_lora(std::span<const Weights> /*group*/, std::int64_t /*rank*/,
+                          bool /*is_packed*/) const {
     return false;
   }
   /// As `linear`, with at most one term for each member. Sets `backward`, unless that is null.
-  virtual Tensor adapted_linear(const Tensor& x, std::span<const Weights> group,
-                                std::span<const LowRankFactors> terms, const LinearOptions& options,
-                                LinearBackward* backward);
+  virtual Tensor lora_linear(const Tensor& x, std::span<const Weights> group,
+                             std::span<const LoraFactors> terms, const LinearOptions& options,
+                             LinearBackward* backward);
   /// `a` is [rank, inputs] and `b` is [outputs, rank].
-  virtual PackedFactors pack_factors(const Tensor& a, const Tensor& b, float scale);
+  virtual PackedLora pack_lora(const Tensor& a, const Tensor& b, float scale);
   /// As `linear`, where different rows have different adapters. A member with an update has no
   /// gain.
-  virtual Tensor updated_linear(const Tensor& x, std::span<const Weights> group,
-                                std::span<const RowUpdate> updates, const LinearOptions& options);
+  virtual Tensor multi_lora_linear(const Tensor& x, std::span<const Weights> group,
+                                   std::span<const LoraSegment> updates,
+                                   const LinearOptions& options);
   virtual void copy(const View& from, const View& to, Into into) = 0;
   /// factor * a · b, in float32 whatever the compute type. `c` is not transposed.
   virtual void matmul(const View& a, const View& b, float factor, const View& c, Into into) = 0;
   /// Element by element. `other` may be one row for all.
   virtual Tensor multiply(const Tensor& x, const Tensor& other) = 0;
-  /// Applies the activation, the gate and the cap of `options` to a group's products.
+  /// Applies the activation, the gate and the softcap of `options` to a group's products.
   virtual Tensor activate(const Tensor& y, const LinearOptions& options) = 0;
   /// Zeroes that share of the values, chosen by `key` and their place, and scales up the others.
   virtual Tensor dropout(const Tensor& x, float share, std::uint64_t key) = 0;
   /// [1, rows]: the squared length of each row.
-  virtual Tensor row_squares(const Matrix& matrix) = 0;
+  virtual Tensor squared_row_norms(const Matrix& matrix) = 0;
 
   // The backward pass. Each takes the gradient `dy` of a result, and gives that of the input.
 
@@ -261,7 +263,7 @@ class Backend {
   virtual Tensor compress(const Tensor& x, DType dtype) = 0;
   virtual Tensor expand(const Tensor& compressed) = 0;
   /// Adds each row of `dy` to the row of `table` that its index names.
-  virtual void add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) = 0;
+  virtual void scatter_add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) = 0;
   virtual Tensor normalize_backward(const Tensor& x, const Norm& norm, const Tensor& dy) = 0;
   /// For `linear` without options.
   virtual void linear_backward(const Tensor& dy, std::span<const Weights> group, const Tensor& dx,
@@ -269,37 +271,38 @@ class Backend {
   virtual Tensor activate_backward(const Tensor& y, const LinearOptions& options,
                                    const Tensor& dy) = 0;
   /// In place. `qkv` is as it was before.
-  virtual void normalize_heads_backward(const Tensor& qkv, const AttentionShape& shape,
-                                        const Norm& queries, const Norm& keys,
-                                        const Tensor& dy) = 0;
+  virtual void qk_norm_backward(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                                const Norm& keys, const Tensor& dy) = 0;
   /// The batch must hold its sequences whole. A compressed `qkv` allows 16-bit arithmetic.
   virtual Tensor attention_backward(const Tensor& qkv, const AttentionShape& shape,
-                                    const BatchLayout& layout, const Scoring& scoring,
+                                    const BatchLayout& layout, const AttentionParams& params,
                                     const Tensor& dy) = 0;
-  virtual Tensor route_backward(const Tensor& logits, const Routing& routing, bool rescale,
-                                const Tensor& dy) = 0;
-  /// The gradients of `y` and of `shares`.
-  virtual std::pair<Tensor, Tensor> mix_backward(const Tensor& y, const Tensor& shares,
-                                                 const Tensor& dy) = 0;
+  virtual Tensor moe_route_backward(const Tensor& logits, const Routing& routing, bool renormalize,
+                                    const Tensor& dy) = 0;
+  /// The gradients of `y` and of `weights`.
+  virtual std::pair<Tensor, Tensor> moe_combine_backward(const Tensor& y, const Tensor& weights,
+                                                         const Tensor& dy) = 0;
 
   // The head. A back end may override the fused forms, to avoid making all the logits.
 
   /// One id for each row of `logits`, which it may overwrite.
-  virtual Tensor sample(const Tensor& logits, std::span<const Draw> draws) = 0;
+  virtual Tensor sample(const Tensor& logits, std::span<const SampleRequest> requests) = 0;
   /// A row of `losses` [n, 2] gets -log softmax(row)[target], then 1 or 0 for whether the target is
   /// first. Unless `weight` is 0, `logits` become the gradient of `weight` times the losses' sum.
   virtual void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                              float weight) = 0;
   /// Whether it has its own form of the next kernel for this head, which holds at most 2 bytes a
   /// logit.
-  virtual bool fuses_loss(const Head& /*head*/) const { return false; }
-  /// `logits`, `cross_entropy` and the backward product into `d_hidden`, for a head without a cap.
-  virtual void head_loss(const Tensor& hidden, const Head& head, const Tensor& targets,
+  virtual bool fuses_loss(const LmHead& /*head*/) const { return false; }
+  /// `logits`, `cross_entropy` and the backward product into `d_hidden`, for a head without a
+  /// softcap.
+  virtual void head_loss(const Tensor& hidden, const LmHead& head, const Tensor& targets,
                          const Tensor& losses, float weight, const Tensor& d_hidden);
-  Tensor logits(const Tensor& hidden, const Head& head);
-  virtual Tensor select_tokens(const Tensor& hidden, const Head& head, std::span<const Draw> draws);
-  /// How much of the head `select_tokens` can leave unread, for so many greedy draws.
-  virtual std::uint64_t screened_bytes(const Head& /*head*/, std::int64_t /*draws*/) const {
+  Tensor logits(const Tensor& hidden, const LmHead& head);
+  virtual Tensor select_tokens(const Tensor& hidden, const LmHead& head,
+                               std::span<const SampleRequest> requests);
+  /// How much of the head `select_tokens` can leave unread, for so many greedy requests.
+  virtual std::uint64_t pruned_bytes(const LmHead& /*head*/, std::int64_t /*requests*/) const {
     return 0;
   }
 

@@ -48,7 +48,7 @@ void HostBackend::clear(const Tensor& target) {
   std::memset(target.data<std::byte>(), 0, target.bytes());
 }
 
-Tensor HostBackend::take_rows(const Tensor& table, const Tensor& indices) {
+Tensor HostBackend::gather_rows(const Tensor& table, const Tensor& indices) {
   const HostMatrix source{table.data<std::byte>(), table.dtype(), table.rows(), table.cols()};
   Tensor y = temporary(DType::float32, indices.rows(), table.cols());
   for (std::int64_t row = 0; row < y.rows(); ++row) {
@@ -59,18 +59,18 @@ Tensor HostBackend::take_rows(const Tensor& table, const Tensor& indices) {
   return y;
 }
 
-Tensor HostBackend::rotary_table(const BatchLayout& layout, const Rotary& rotary) {
-  const std::int64_t pairs = rotary.frequencies.cols();
+Tensor HostBackend::rope_table(const BatchLayout& layout, const Rope& rope) {
+  const std::int64_t pairs = rope.frequencies.cols();
   Tensor table = temporary(DType::float32, layout.positions.rows(), 2 * pairs);
   for (std::int64_t row = 0; row < table.rows(); ++row) {
     const auto position = static_cast<float>(*layout.positions.data<std::int32_t>(row));
-    const bool is_long = rotary.frequencies.rows() > 1 &&
-                         *layout.lengths.data<std::int32_t>(row) > rotary.switch_length;
-    const float* frequencies = rotary.frequencies.data<float>(is_long ? 1 : 0);
+    const bool is_long =
+        rope.frequencies.rows() > 1 && *layout.lengths.data<std::int32_t>(row) > rope.switch_length;
+    const float* frequencies = rope.frequencies.data<float>(is_long ? 1 : 0);
     for (std::int64_t i = 0; i < pairs; ++i) {
       const float angle = position * frequencies[i];
-      table.data<float>(row)[i] = std::cos(angle) * rotary.magnitude;
-      table.data<float>(row)[pairs + i] = std::sin(angle) * rotary.magnitude;
+      table.data<float>(row)[i] = std::cos(angle) * rope.magnitude;
+      table.data<float>(row)[pairs + i] = std::sin(angle) * rope.magnitude;
     }
   }
   return table;
@@ -121,42 +121,42 @@ Tensor HostBackend::dropout(const Tensor& x, float share, std::uint64_t key) {
   return y;
 }
 
-void HostBackend::add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) {
+void HostBackend::scatter_add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) {
   for (std::int64_t row = 0; row < dy.rows(); ++row) {
     float* sum = table.data<float>(*indices.data<std::int32_t>(row));
     std::transform(dy.data<float>(row), dy.data<float>(row + 1), sum, sum, std::plus());
   }
 }
 
-Tensor HostBackend::route_backward(const Tensor& logits, const Routing& routing, bool rescale,
-                                   const Tensor& dy) {
+Tensor HostBackend::moe_route_backward(const Tensor& logits, const Routing& routing,
+                                       bool renormalize, const Tensor& dy) {
   Tensor dx = temporary(DType::float32, logits.rows(), logits.cols());
   for_rows(logits.rows(), logits.cols() * 8, [&](std::int64_t row) {
     const std::int32_t* experts = routing.experts.data<std::int32_t>(row);
-    const float* shares = routing.shares.data<float>(row);
+    const float* weights = routing.weights.data<float>(row);
     const float* z = logits.data<float>(row);
     float* dz = dx.data<float>(row);
-    const float mean = std::inner_product(shares, shares + dy.cols(), dy.data<float>(row), 0.0F);
-    // Rescaled shares are a softmax over the chosen experts alone.
+    const float mean = std::inner_product(weights, weights + dy.cols(), dy.data<float>(row), 0.0F);
+    // Rescaled weights are a softmax over the chosen experts alone.
     for (std::int64_t i = 0; i < dx.cols(); ++i)
-      dz[i] = rescale ? 0 : -mean * shares[0] * std::exp(z[i] - z[experts[0]]);
+      dz[i] = renormalize ? 0 : -mean * weights[0] * std::exp(z[i] - z[experts[0]]);
     for (std::int64_t k = 0; k < dy.cols(); ++k)
-      dz[experts[k]] = shares[k] * (dy.data<float>(row)[k] - mean);
+      dz[experts[k]] = weights[k] * (dy.data<float>(row)[k] - mean);
   });
   return dx;
 }
 
-std::pair<Tensor, Tensor> HostBackend::mix_backward(const Tensor& y, const Tensor& shares,
-                                                    const Tensor& dy) {
+std::pair<Tensor, Tensor> HostBackend::moe_combine_backward(const Tensor& y, const Tensor& weights,
+                                                            const Tensor& dy) {
   Tensor d_rows = temporary(DType::float32, y.rows(), y.cols());
-  Tensor d_shares = temporary(DType::float32, shares.rows(), shares.cols());
+  Tensor d_weights = temporary(DType::float32, weights.rows(), weights.cols());
   for_rows(y.rows(), y.cols(), [&](std::int64_t row) {
-    const float* d = dy.data<float>(row / shares.cols());
-    const float share = shares.data<float>()[row];
+    const float* d = dy.data<float>(row / weights.cols());
+    const float share = weights.data<float>()[row];
     std::transform(d, d + y.cols(), d_rows.data<float>(row), [&](float x) { return x * share; });
-    d_shares.data<float>()[row] = std::transform_reduce(d, d + y.cols(), y.data<float>(row), 0.0F);
+    d_weights.data<float>()[row] = std::transform_reduce(d, d + y.cols(), y.data<float>(row), 0.0F);
   });
-  return {d_rows, d_shares};
+  return {d_rows, d_weights};
 }
 
 }  // namespace kbit

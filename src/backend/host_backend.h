@@ -27,16 +27,16 @@ class HostBackend : public Backend {
   void read(const Tensor& source, void* target) override;
   void clear(const Tensor& target) override;
 
-  Tensor take_rows(const Tensor& table, const Tensor& indices) override;
-  Tensor rotary_table(const BatchLayout& layout, const Rotary& rotary) override;
+  Tensor gather_rows(const Tensor& table, const Tensor& indices) override;
+  Tensor rope_table(const BatchLayout& layout, const Rope& rope) override;
   void copy(const View& from, const View& to, Into into) override;
   Tensor multiply(const Tensor& x, const Tensor& other) override;
   Tensor dropout(const Tensor& x, float share, std::uint64_t key) override;
-  void add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) override;
-  Tensor route_backward(const Tensor& logits, const Routing& routing, bool rescale,
-                        const Tensor& dy) override;
-  std::pair<Tensor, Tensor> mix_backward(const Tensor& y, const Tensor& shares,
-                                         const Tensor& dy) override;
+  void scatter_add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) override;
+  Tensor moe_route_backward(const Tensor& logits, const Routing& routing, bool renormalize,
+                            const Tensor& dy) override;
+  std::pair<Tensor, Tensor> moe_combine_backward(const Tensor& y, const Tensor& weights,
+                                                 const Tensor& dy) override;
 
  private:
   /// Calls `body` for each of `rows` rows of about `cols` values, on any threads.

@@ -23,7 +23,7 @@ enum class Compute {
 };
 
 /// The type that the factors of a floating-point product are rounded to.
-constexpr DType factor_type(Compute compute) {
+constexpr DType operand_type(Compute compute) {
   if (compute == Compute::bfloat16) return DType::bfloat16;
   return compute == Compute::float16 ? DType::float16 : DType::float32;
 }
@@ -113,7 +113,7 @@ struct MatrixFormat {
   bool is_llm_int8() const { return storage == Storage::int8 && !decoded; }
   /// The type of its weights, where they are kept in floating point.
   DType dense_type() const {
-    const DType factors = factor_type(compute);
+    const DType factors = operand_type(compute);
     return factors == DType::float32 && !is_quantized(storage) ? dtype_of(storage) : factors;
   }
 };

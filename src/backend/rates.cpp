@@ -26,7 +26,7 @@ double mean_rate(Backend& backend, double products, const std::function<void()>&
 
 }  // namespace
 
-double measure_product_rate(Backend& backend, MatrixFormat format) {
+double measure_matmul_rate(Backend& backend, MatrixFormat format) {
   // A GPU needs far more work to be busy.
   const bool is_gpu = backend.info().has_own_memory;
   const std::int64_t tokens = is_gpu ? 2048 : kTimedTokens;
@@ -42,7 +42,7 @@ double measure_product_rate(Backend& backend, MatrixFormat format) {
   });
 }
 
-double measure_float_rate(Backend& backend) {
+double measure_lora_rate(Backend& backend) {
   constexpr std::int64_t kWidth = 1024;
   constexpr std::int64_t kRank = 16;
   const Tensor x = backend.upload(std::vector<float>(kTimedTokens * kWidth, 1), kTimedTokens);

@@ -6,8 +6,8 @@
 namespace kbit {
 
 /// Forward and backward through a matrix of this format, of which only a part is made.
-double measure_product_rate(Backend& backend, MatrixFormat format);
+double measure_matmul_rate(Backend& backend, MatrixFormat format);
 /// Through an adapter's narrow matrices.
-double measure_float_rate(Backend& backend);
+double measure_lora_rate(Backend& backend);
 
 }  // namespace kbit

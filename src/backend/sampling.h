@@ -11,7 +11,7 @@ namespace kbit {
 
 /// How to choose a token. The steps apply in the order of the fields, as in transformers, and each
 /// filter keeps all tokens that tie with the last one it keeps.
-struct Sampling {
+struct SamplingParams {
   float repetition_penalty = 1;
   /// 0 is greedy: the lowest id among the largest logits.
   float temperature = 0;
@@ -23,8 +23,8 @@ struct Sampling {
 };
 
 /// One token to choose.
-struct Draw {
-  Sampling sampling;
+struct SampleRequest {
+  SamplingParams sampling;
   /// The sequence so far. Its length is the position of the new token.
   std::span<const TokenId> history;
 };
@@ -35,8 +35,8 @@ inline constexpr TokenId kNoToken = -1;
 // A token is sampled as the largest `logit / temperature + gumbel(noise)`. Keying the noise by
 // seed, position and token makes the choice independent of batching and of the order of evaluation.
 
-inline std::uint64_t noise_key(const Draw& draw) {
-  return mix_bits(mix_bits(draw.sampling.seed) + draw.history.size());
+inline std::uint64_t noise_key(const SampleRequest& request) {
+  return mix_bits(mix_bits(request.sampling.seed) + request.history.size());
 }
 
 constexpr std::uint32_t token_noise(std::uint64_t key, TokenId token) {

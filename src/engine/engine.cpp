@@ -16,7 +16,7 @@ EngineAdapter::EngineAdapter(std::shared_ptr<const Adapter> whole)
   const auto mix = [&](std::uint64_t value) { key = mix_bits(key + value); };
   for (const auto& [id, own] : *modules) {
     for (const int part : {static_cast<int>(id.role), id.layer, id.expert, own.parts}) mix(part);
-    const LowRank lora = own.low_rank.value_or(LowRank());
+    const Lora lora = own.lora.value_or(Lora());
     mix(std::bit_cast<std::uint32_t>(lora.scale));
     for (const TokenId token : own.tokens) mix(token);
     for (const Value& value :
@@ -213,7 +213,7 @@ void Engine::generate(std::span<const Chunk> chunks, const Tensor& hidden) {
 
   const Tensor rows = backend_.temporary(DType::int32, std::ssize(integers_), 1);
   backend_.write(rows, integers_.data());
-  draw(backend_.take_rows(hidden, rows));
+  draw(backend_.gather_rows(hidden, rows));
   for (size_t i = 0; i < drawing_.size(); ++i) {
     if (i == 0 || drawing_[i] != drawing_[i - 1]) accept(i);
   }
@@ -243,7 +243,7 @@ void Engine::report_prompt(Job& job, const Tensor& hidden) {
   // The last state predicts the answer.
   const int end = std::min(job.reported, job.prompt_length - 1);
   for (int position = first; position < end; position += kRowsAtOnce) {
-    const AdapterRun run{adapter_of(job), 0, std::min(kRowsAtOnce, end - position)};
+    const AdapterSegment run{adapter_of(job), 0, std::min(kRowsAtOnce, end - position)};
     const Tensor logits = decoder_.logits(hidden.slice(position - first, run.rows), {&run, 1});
     for (int i = 0; i < run.rows; ++i) {
       backend_.read(logits.slice(i, 1), logits_.data());
@@ -292,7 +292,7 @@ int Engine::draw_on_host(const Tensor& logits, int first) {
   return end;
 }
 
-void Engine::edit_logits(Job& job, Draw& draw, std::span<float> logits) {
+void Engine::edit_logits(Job& job, SampleRequest& draw, std::span<float> logits) {
   const Request& request = job.request;
   adjust_logits(logits, request.adjustments, std::exchange(draw.sampling.repetition_penalty, 1),
                 job.tokens, job.prompt_length);

@@ -33,7 +33,7 @@ struct Request {
   std::vector<TokenId> prompt;
   /// The context may end it sooner. 0 only reads the prompt.
   int max_tokens = 0;
-  Sampling sampling;
+  SamplingParams sampling;
   std::vector<TokenId> end_ids;
   /// Without a tokenizer, there are ids but no text.
   std::shared_ptr<const text::Tokenizer> tokenizer;
@@ -163,7 +163,7 @@ class Engine {
   void draw(const Tensor& hidden);
   /// Does that from row `first` on, until kKeptRows have been kept. Returns the next row.
   int draw_on_host(const Tensor& logits, int first);
-  static void edit_logits(Job& job, Draw& draw, std::span<float> logits);
+  static void edit_logits(Job& job, SampleRequest& draw, std::span<float> logits);
   static Event event_for(Job& job, TokenId token, Finish finish);
   static Event extend(Job& job, TokenId token);
 
@@ -180,10 +180,10 @@ class Engine {
 
   // Kept between steps, so that decoding allocates nothing.
   std::vector<Job*> drawing_;
-  std::vector<Draw> draws_;
+  std::vector<SampleRequest> draws_;
   std::vector<std::int32_t> integers_;
-  std::vector<AdapterRun> token_adapters_;
-  std::vector<AdapterRun> output_adapters_;
+  std::vector<AdapterSegment> token_adapters_;
+  std::vector<AdapterSegment> output_adapters_;
   /// One row to edit, and then the unedited rows that log-probabilities will be taken from.
   std::vector<float> logits_;
   std::vector<std::optional<TokenLogprobs>> logprobs_;

@@ -115,10 +115,10 @@ GenerationConfig GenerationConfig::for_serving() const {
   return served;
 }
 
-Sampling GenerationConfig::sampling(const GenerateOptions& options) const {
+SamplingParams GenerationConfig::sampling(const GenerateOptions& options) const {
   const bool samples = do_sample_ || options.top_k || options.top_p || options.min_p;
   std::random_device entropy;
-  const Sampling chosen{
+  const SamplingParams chosen{
       .repetition_penalty = options.repetition_penalty.value_or(defaults_.repetition_penalty),
       .temperature = options.temperature.value_or(samples ? defaults_.temperature : 0),
       .top_k = options.top_k.value_or(defaults_.top_k),

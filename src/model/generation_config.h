@@ -31,7 +31,7 @@ class GenerationConfig {
   GenerationConfig for_serving() const;
 
   // The caller's options over the checkpoint's defaults. A default is checked only if it is used.
-  Sampling sampling(const GenerateOptions& options) const;
+  SamplingParams sampling(const GenerateOptions& options) const;
   int max_tokens(const GenerateOptions& options) const;
   std::vector<std::string> stop(const GenerateOptions& options) const;
 
@@ -41,7 +41,7 @@ class GenerationConfig {
   std::vector<std::string> unsupported_keys_;
   bool do_sample_ = false;
   bool has_top_k_ = false;
-  Sampling defaults_{.temperature = 1};
+  SamplingParams defaults_{.temperature = 1};
   std::optional<int> max_tokens_;
   std::vector<std::string> stop_;
 };

@@ -12,7 +12,7 @@ namespace {
 
 /// What scales each row to a length of 1. Scaling the weights themselves would round them.
 Tensor inverse_lengths(const Matrix& matrix, Backend& backend) {
-  std::vector<float> values = backend.download<float>(backend.row_squares(matrix));
+  std::vector<float> values = backend.download<float>(backend.squared_row_norms(matrix));
   for (float& value : values) value = 1 / std::max(std::sqrt(value), 1e-12F);
   return backend.upload(values);
 }
@@ -89,7 +89,7 @@ Norm load_norm(const ModulePlan& module, const NormSpec& spec, ModuleReader& rea
   std::vector<float> weight = read_all(*reader.weight(module));
   for (float& value : weight) value += spec.weight_offset;
   return {backend.upload(weight), spec.epsilon,
-          spec.centred ? backend.upload(read_all(*reader.bias(module))) : Tensor()};
+          spec.layer_norm ? backend.upload(read_all(*reader.bias(module))) : Tensor()};
 }
 
 }  // namespace
@@ -99,12 +99,12 @@ void load_module(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
   const ModuleSpec& spec = module.spec;
   if (spec.kind == ModuleKind::linear) {
     load_linear(plan, module, reader, backend, parameters);
-  } else if (spec.kind == ModuleKind::table) {
-    parameters.tables[spec.id] = load_table(module, reader, backend);
+  } else if (spec.kind == ModuleKind::embedding) {
+    parameters.embeddings[spec.id] = load_table(module, reader, backend);
     if (module.weight && module.stays_mapped() && !backend.info().has_own_memory) {
       const StoredTensor& stored = *module.weight;
-      parameters.table_files[spec.id] = {stored.file,
-                                         {stored.bytes.data(), stored.dtype, spec.rows, spec.cols}};
+      parameters.embedding_files[spec.id] = {
+          stored.file, {stored.bytes.data(), stored.dtype, spec.rows, spec.cols}};
     }
   } else {
     parameters.norms[spec.id] = load_norm(module, plan.spec.norm, reader, backend);

@@ -53,8 +53,7 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uin
   for (const LayerSpec& layer : spec.layers) {
     const MlpSpec& mlp = layer.mlp;
     const std::int64_t inner =
-        mlp.experts ? mlp.experts->chosen * (std::int64_t{mlp.width} + spec.hidden_size)
-                    : mlp.width;
+        mlp.experts ? mlp.experts->top_k * (std::int64_t{mlp.width} + spec.hidden_size) : mlp.width;
     widest = std::max({widest, layer.attention.shape.qkv_width(), inner});
   }
   // Ranks gather the logits in steps, and receive one another's terms of a sum.
@@ -84,7 +83,7 @@ std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
                              const Backend& backend) {
   const ModuleSpec& spec = module.spec;
   if (spec.kind == ModuleKind::norm) return spec.cols * sizeof(float);
-  if (spec.kind == ModuleKind::table) {
+  if (spec.kind == ModuleKind::embedding) {
     const bool stays = module.stays_mapped() && !backend.info().has_own_memory;
     return stays ? 0 : spec.rows * spec.cols * size_of(module.dtype);
   }

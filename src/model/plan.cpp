@@ -294,7 +294,7 @@ std::vector<std::int64_t> ModulePlan::stored_shape() const {
 }
 
 bool ModulePlan::stays_mapped() const {
-  return spec.kind == ModuleKind::table &&
+  return spec.kind == ModuleKind::embedding &&
          (!weight || weight->dtype == dtype || dtype == DType::float32);
 }
 

@@ -49,7 +49,7 @@ void require_same_width(std::optional<bool> load_in_4bit, bool four, std::string
 }  // namespace
 
 std::string_view name_of(Compute compute) {
-  return compute == Compute::fast ? "auto" : name_of(factor_type(compute));
+  return compute == Compute::fast ? "auto" : name_of(operand_type(compute));
 }
 
 bool Policy::Selector::matches(std::string_view module) const {
@@ -240,7 +240,7 @@ Treatment Policy::choose(const ModuleSpec& module, std::string_view name) const 
     return {kind, fmt::format("{} lists {}", found->option, found->name)};
   }
   if (module.kind == ModuleKind::norm) return {leave, "norms are not quantized"};
-  if (module.kind == ModuleKind::table) return {leave, "embeddings are only looked up"};
+  if (module.kind == ModuleKind::embedding) return {leave, "embeddings are only looked up"};
   if (!quantization_) return {leave, "--quant none"};
   if (module.id.role == Role::router) return {leave, "routers are not quantized"};
   if (is_head && !quantize_head_) return {leave, "the head is protected"};

@@ -48,7 +48,7 @@ void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReade
 Json quantization_config_of(const LoadPlan& plan) {
   // transformers has no fast arithmetic of our kind, and does best in the weights' own type.
   const DType compute =
-      plan.compute == Compute::fast ? plan.dtype.value : factor_type(plan.compute);
+      plan.compute == Compute::fast ? plan.dtype.value : operand_type(plan.compute);
   QuantConfig config{.quantization = plan.quantization,
                      .compute_dtype = std::string(name_of(compute))};
   // Whole paths mean the same under every release's rule of matching.

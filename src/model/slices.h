@@ -16,7 +16,7 @@ struct Slice {
   /// Within the whole of the module, fused or not.
   Range rows;
   Range cols;
-  /// It may have more columns: see ops::with_common_scale.
+  /// It may have more columns: see ops::with_shared_int8_scale.
   MatrixFormat format;
   bool has_bias;
 };

@@ -13,7 +13,7 @@ ModuleId covered_module(ModuleId first, int part) {
 }
 
 /// With W the base as [outputs, inputs]: a · Wᵀ. Also fills in `base_squares`.
-Tensor product_with_table(LowRank& lora, const Tensor& table) {
+Tensor product_with_table(Lora& lora, const Tensor& table) {
   constexpr std::int64_t kRows = 1024;
   Backend& backend = table.backend();
   Tensor product = backend.temporary(DType::float32, lora.a.data.rows(), table.cols());
@@ -21,7 +21,7 @@ Tensor product_with_table(LowRank& lora, const Tensor& table) {
   for (std::int64_t first = 0; first < table.rows(); first += kRows) {
     std::vector<std::int32_t> indices(std::min(kRows, table.rows() - first));
     std::iota(indices.begin(), indices.end(), first);
-    const Tensor rows = backend.take_rows(table, backend.upload(indices));
+    const Tensor rows = backend.gather_rows(table, backend.upload(indices));
     backend.matmul({lora.a.data, first, rows.rows()}, rows, 1, product,
                    first == 0 ? Into::replace : Into::add);
     backend.copy(ops::column_sums(backend.multiply(rows, rows)), lora.base_squares, Into::add);
@@ -30,11 +30,12 @@ Tensor product_with_table(LowRank& lora, const Tensor& table) {
 }
 
 Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& parameters) {
-  LowRank& lora = *own.low_rank;
-  if (parameters.tables.contains(id)) {
+  Lora& lora = *own.lora;
+  if (parameters.embeddings.contains(id)) {
     Tensor product =
-        product_with_table(lora, own.weight ? own.weight.data : parameters.tables.at(id));
-    if (const auto found = parameters.table_files.find(id); found != parameters.table_files.end()) {
+        product_with_table(lora, own.weight ? own.weight.data : parameters.embeddings.at(id));
+    if (const auto found = parameters.embedding_files.find(id);
+        found != parameters.embedding_files.end()) {
       const auto& [file, rows] = found->second;
       file->release({rows.data, rows.row(rows.rows)});
     }
@@ -51,8 +52,8 @@ Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& para
   if (!lora.base_squares) {
     std::vector<Value> squares;
     squares.reserve(parts.size());
-    for (const Weights& part : parts) squares.push_back({backend.row_squares(*part.matrix)});
-    lora.base_squares = ops::join_columns(off, squares).data;
+    for (const Weights& part : parts) squares.push_back({backend.squared_row_norms(*part.matrix)});
+    lora.base_squares = ops::concat_columns(off, squares).data;
   }
   const Value input =
       Linear(parameters, {id.role}, id.layer, id.expert).input_for_frozen(off, lora.a);
@@ -62,7 +63,7 @@ Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& para
 /// For each row, |W + s·B·A|² = |W|² + B · (2s·A·Wᵀ + s²·A·Aᵀ·Bᵀ), which needs no matrix of W's
 /// size.
 void refresh_lengths(ModuleId id, ModuleAdapter& own, const Parameters& parameters) {
-  LowRank& lora = *own.low_rank;
+  Lora& lora = *own.lora;
   const Tensor& a = lora.a.data;
   Backend& backend = a.backend();
   const Tensor b = transposed_copy(lora.b.data);
@@ -74,7 +75,7 @@ void refresh_lengths(ModuleId id, ModuleAdapter& own, const Parameters& paramete
 
   const Tensor squares =
       backend.scale_add(ops::column_sums(backend.multiply(b, terms)), 1, lora.base_squares);
-  if (Group* ranks = parameters.summed_by(id)) ranks->all_reduce_sum(squares);
+  if (Group* ranks = parameters.row_parallel_ranks(id)) ranks->all_reduce_sum(squares);
   std::vector<float> lengths = backend.download<float>(squares);
   for (float& length : lengths) length = std::sqrt(std::max(length, 0.0F));
   if (std::exchange(lora.needs_magnitude, false))
@@ -84,17 +85,17 @@ void refresh_lengths(ModuleId id, ModuleAdapter& own, const Parameters& paramete
 }
 
 /// Nothing for a table, or for a matrix with a gain, which an update would have to bypass.
-std::vector<PackedFactors> packed_parts(ModuleId id, const ModuleAdapter& own,
-                                        const Parameters& parameters) {
-  const LowRank& lora = *own.low_rank;
-  std::vector<PackedFactors> packed;
+std::vector<PackedLora> packed_parts(ModuleId id, const ModuleAdapter& own,
+                                     const Parameters& parameters) {
+  const Lora& lora = *own.lora;
+  std::vector<PackedLora> packed;
   std::int64_t first = 0;
   for (int i = 0; i < own.parts; ++i) {
     const auto found = parameters.matrices.find(covered_module(id, i));
     if (found == parameters.matrices.end() || found->second.gain) return {};
     const std::int64_t rows = found->second.matrix->rows();
-    packed.push_back(lora.a.data.backend().pack_factors(lora.a.data, lora.b.data.slice(first, rows),
-                                                        lora.scale));
+    packed.push_back(
+        lora.a.data.backend().pack_lora(lora.a.data, lora.b.data.slice(first, rows), lora.scale));
     first += rows;
   }
   return packed;
@@ -102,22 +103,23 @@ std::vector<PackedFactors> packed_parts(ModuleId id, const ModuleAdapter& own,
 
 }  // namespace
 
-void append_rows(std::vector<AdapterRun>& runs, const Adapter* adapter, std::int64_t rows) {
+void append_rows(std::vector<AdapterSegment>& segments, const Adapter* adapter, std::int64_t rows) {
   if (rows == 0) return;
-  if (runs.empty() || runs.back().adapter != adapter)
-    runs.push_back({adapter, runs.empty() ? 0 : runs.back().first_row + runs.back().rows, 0});
-  runs.back().rows += rows;
+  if (segments.empty() || segments.back().adapter != adapter)
+    segments.push_back(
+        {adapter, segments.empty() ? 0 : segments.back().first_row + segments.back().rows, 0});
+  segments.back().rows += rows;
 }
 
 void refresh_adapter(Adapter& adapter, const Parameters& parameters) {
   for (auto& [id, own] : adapter) {
-    if (!own.low_rank) continue;
-    LowRank& lora = *own.low_rank;
-    if (own.is_plain_lora() && !lora.a.is_traced() && !lora.b.is_traced())
+    if (!own.lora) continue;
+    Lora& lora = *own.lora;
+    if (own.is_plain_lora() && !lora.a.requires_grad() && !lora.b.requires_grad())
       lora.packed = packed_parts(id, own, parameters);
     if (!lora.packed.empty()) continue;
-    if (!lora.a.is_traced()) lora.a_transposed = transposed_copy(lora.a.data);
-    if (!lora.b.is_traced()) lora.b_transposed = transposed_copy(lora.b.data);
+    if (!lora.a.requires_grad()) lora.a_transposed = transposed_copy(lora.a.data);
+    if (!lora.b.requires_grad()) lora.b_transposed = transposed_copy(lora.b.data);
     if (lora.magnitude) refresh_lengths(id, own, parameters);
   }
 }

@@ -12,7 +12,7 @@
 namespace kbit {
 
 /// Adds `scale * (b · a · dropout(x) + bias)` to a module's output. For a table, x is one-hot.
-struct LowRank {
+struct Lora {
   /// [rank, inputs] and [outputs, rank], as PEFT has them.
   Value a;
   Value b;
@@ -30,7 +30,7 @@ struct LowRank {
   // Kept up to date by Decoder::refresh.
 
   /// For frozen, plain LoRA on matrices: the factors of each of the module's parts.
-  std::vector<PackedFactors> packed;
+  std::vector<PackedLora> packed;
   /// Where `a` and `b` are frozen otherwise, their transposes, which suit a few tokens.
   Tensor a_transposed;
   Tensor b_transposed;
@@ -43,7 +43,7 @@ struct ModuleAdapter {
   /// How many modules it covers, from its own on: 3 for a fused query, key and value, and 2 for a
   /// fused gate and up projection.
   int parts = 1;
-  std::optional<LowRank> low_rank;
+  std::optional<Lora> lora;
   /// Take the place of the module's own, if present. A matrix is [outputs, inputs]; a bias or a
   /// norm's weight is one row, the latter as stored, without NormSpec::weight_offset.
   Value weight;
@@ -54,21 +54,19 @@ struct ModuleAdapter {
   /// The token of this rank's first row of the head.
   TokenId first_token = 0;
 
-  bool is_plain_lora() const {
-    return low_rank && !low_rank->magnitude && !low_rank->bias && !weight && !bias;
-  }
+  bool is_plain_lora() const { return lora && !lora->magnitude && !lora->bias && !weight && !bias; }
 };
 
 using Adapter = std::map<ModuleId, ModuleAdapter>;
 
 /// Consecutive rows of a batch that use the same adapter, which may be null.
-struct AdapterRun {
+struct AdapterSegment {
   const Adapter* adapter;
   std::int64_t first_row;
   std::int64_t rows;
 };
 
-/// Adds `rows` more rows to the end of `runs`.
-void append_rows(std::vector<AdapterRun>& runs, const Adapter* adapter, std::int64_t rows);
+/// Adds `rows` more rows to the end of `segments`.
+void append_rows(std::vector<AdapterSegment>& segments, const Adapter* adapter, std::int64_t rows);
 
 }  // namespace kbit

@@ -50,8 +50,8 @@ struct Batch {
   /// [any, 1]: the rows whose hidden states are wanted.
   Tensor outputs;
   /// The adapters of the tokens, and those of the outputs. Without any, the decoder's own applies.
-  std::span<const AdapterRun> adapters;
-  std::span<const AdapterRun> output_adapters;
+  std::span<const AdapterSegment> adapters;
+  std::span<const AdapterSegment> output_adapters;
 };
 
 class BatchBuilder {

@@ -21,11 +21,11 @@ Decoder::Decoder(DecoderSpec spec, Parameters parameters, std::shared_ptr<Group>
     : spec_(std::move(spec)),
       parameters_(held_by(*ranks, std::move(parameters))),
       ranks_(std::move(ranks)),
-      rotary_tables_(spec_.rotaries.size()),
+      rope_tables_(spec_.ropes.size()),
       norm_(spec_, parameters_, {Role::final_norm}),
       head_(parameters_, {Role::head}, -1) {
   Backend& backend = norm_.frozen().weight.backend();
-  for (const RotarySpec& rotary : spec_.rotaries) rotaries_.push_back(make_rotary(backend, rotary));
+  for (const RopeSpec& rope : spec_.ropes) ropes_.push_back(make_rope(backend, rope));
   for (int i = 0; i < std::ssize(spec_.layers); ++i)
     layers_.emplace_back(spec_, i, parameters_, *ranks_);
 }
@@ -39,7 +39,7 @@ void Decoder::refresh() {
   if (adapter_) refresh_adapter(*adapter_, parameters_);
 }
 
-Mode Decoder::head_mode(Tape& tape, std::span<const AdapterRun> adapters) const {
+Mode Decoder::head_mode(Tape& tape, std::span<const AdapterSegment> adapters) const {
   return adapters.empty() ? Mode{tape, adapter_.get()} : Mode::of(tape, adapters);
 }
 
@@ -52,7 +52,7 @@ Value Decoder::run_layer(const Layer& layer, const Value& x, const Pass& pass,
   Value y = layer.attention(x, pass, mode);
   // The last attention has filled the cache, and nothing reads the other rows after it.
   const bool is_last = &layer == &layers_.back();
-  if (is_last) y = ops::take_rows(mode.tape, y, pass.batch.outputs);
+  if (is_last) y = ops::gather_rows(mode.tape, y, pass.batch.outputs);
   return layer.feed_forward(y, is_last ? output_mode(pass.batch, mode) : mode);
 }
 
@@ -63,18 +63,18 @@ Tensor Decoder::forward(const Batch& batch, Cache& cache) {
 
 Value Decoder::forward(const Batch& batch, Cache& cache, const Training& training) {
   // Freed first, so that a step gets the addresses of the one before.
-  std::ranges::fill(rotary_tables_, Tensor());
-  for (size_t i = 0; i < rotaries_.size(); ++i)
-    rotary_tables_[i] = batch.ids.backend().rotary_table(batch.layout, rotaries_[i]);
-  const Pass pass{batch, cache, rotary_tables_};
+  std::ranges::fill(rope_tables_, Tensor());
+  for (size_t i = 0; i < ropes_.size(); ++i)
+    rope_tables_[i] = batch.ids.backend().rope_table(batch.layout, ropes_[i]);
+  const Pass pass{batch, cache, rope_tables_};
   const Mode mode = batch.adapters.empty()
                         ? Mode{training.tape, adapter_.get(), training.dropout_seed}
                         : Mode::of(training.tape, batch.adapters);
   Value x = embed(spec_, parameters_, batch, mode);
   for (const Layer& layer : layers_) {
     check_interrupt();
-    if (&layer - layers_.data() < training.recomputed_layers) {
-      x = ops::recomputed(mode.tape, x, [this, &layer, pass, mode](Tape& tape, const Value& input) {
+    if (&layer - layers_.data() < training.checkpointed_layers) {
+      x = ops::checkpoint(mode.tape, x, [this, &layer, pass, mode](Tape& tape, const Value& input) {
         return run_layer(layer, input, pass, mode.on(tape));
       });
     } else {
@@ -85,27 +85,27 @@ Value Decoder::forward(const Batch& batch, Cache& cache, const Training& trainin
 }
 
 Value Decoder::all_logits(const Value& hidden, const Mode& mode) const {
-  return ops::all_gather_columns(mode.tape, head_(hidden, mode, {.cap = spec_.head.cap}),
+  return ops::all_gather_columns(mode.tape, head_(hidden, mode, {.softcap = spec_.head.softcap}),
                                  spec_.head.shares, *ranks_);
 }
 
-Tensor Decoder::logits(const Tensor& hidden, std::span<const AdapterRun> adapters) const {
+Tensor Decoder::logits(const Tensor& hidden, std::span<const AdapterSegment> adapters) const {
   Tape off;
   return all_logits({hidden}, head_mode(off, adapters)).data;
 }
 
-std::uint64_t Decoder::screened_bytes(const Backend& backend, std::int64_t draws) const {
+std::uint64_t Decoder::pruned_bytes(const Backend& backend, std::int64_t requests) const {
   Tape off;
   if (ranks_->size() > 1 || head_.is_adapted(head_mode(off, {}))) return 0;
-  return backend.screened_bytes({head_.frozen()[0], spec_.head.cap}, draws);
+  return backend.pruned_bytes({head_.frozen()[0], spec_.head.softcap}, requests);
 }
 
-Tensor Decoder::select_tokens(const Tensor& hidden, std::span<const Draw> draws,
-                              std::span<const AdapterRun> adapters) const {
+Tensor Decoder::select_tokens(const Tensor& hidden, std::span<const SampleRequest> requests,
+                              std::span<const AdapterSegment> adapters) const {
   Tape off;
   if (ranks_->size() > 1 || head_.is_adapted(head_mode(off, adapters)))
-    return hidden.backend().sample(logits(hidden, adapters), draws);
-  return hidden.backend().select_tokens(hidden, {head_.frozen()[0], spec_.head.cap}, draws);
+    return hidden.backend().sample(logits(hidden, adapters), requests);
+  return hidden.backend().select_tokens(hidden, {head_.frozen()[0], spec_.head.softcap}, requests);
 }
 
 std::int64_t Decoder::loss_chunk_rows(const DecoderSpec& spec, const Backend& backend) {
@@ -130,8 +130,8 @@ Tensor Decoder::token_losses(const Value& hidden, const Tensor& targets,
   const auto evenly = [rows](std::int64_t limit) {
     return divide_up(rows, divide_up(rows, limit));
   };
-  const Head head{head_.frozen()[0], spec_.head.cap};
-  if (training.tape.traces(hidden) && training.weight != 0 && ranks_->size() == 1 &&
+  const LmHead head{head_.frozen()[0], spec_.head.softcap};
+  if (training.tape.needs_grad(hidden) && training.weight != 0 && ranks_->size() == 1 &&
       !head_.is_adapted({training.tape, adapter_.get()}) && backend.fuses_loss(head)) {
     // It needs a third of the memory for a row.
     return ops::frozen_head_losses(hidden, head, targets, training.weight, evenly(3 * most));

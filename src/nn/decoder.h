@@ -15,7 +15,7 @@ struct Training {
   Tape& tape;
   std::optional<std::uint64_t> dropout_seed;
   /// The first so many layers keep only their input, and run again when the tape rewinds.
-  int recomputed_layers = 0;
+  int checkpointed_layers = 0;
   /// Multiplies the gradient of the loss.
   float weight = 1;
 };
@@ -54,14 +54,14 @@ class Decoder {
   /// The same on a tape, which must be rewound while the batch and the cache last.
   Value forward(const Batch& batch, Cache& cache, const Training& training);
 
-  /// As `Backend::screened_bytes`.
-  std::uint64_t screened_bytes(const Backend& backend, std::int64_t draws) const;
+  /// As `Backend::pruned_bytes`.
+  std::uint64_t pruned_bytes(const Backend& backend, std::int64_t requests) const;
 
   // Three uses of the head. Only the first makes all the logits at once. `adapters` are as in
   // Batch.
-  virtual Tensor logits(const Tensor& hidden, std::span<const AdapterRun> adapters = {}) const;
-  Tensor select_tokens(const Tensor& hidden, std::span<const Draw> draws,
-                       std::span<const AdapterRun> adapters = {}) const;
+  virtual Tensor logits(const Tensor& hidden, std::span<const AdapterSegment> adapters = {}) const;
+  Tensor select_tokens(const Tensor& hidden, std::span<const SampleRequest> requests,
+                       std::span<const AdapterSegment> adapters = {}) const;
   virtual Tensor token_losses(const Tensor& hidden, const Tensor& targets) const;
   /// This one also starts the gradients. Both give rows of a TokenScore.
   Tensor token_losses(const Value& hidden, const Tensor& targets, const Training& training) const;
@@ -70,7 +70,7 @@ class Decoder {
 
  private:
   Value all_logits(const Value& hidden, const Mode& mode) const;
-  Mode head_mode(Tape& tape, std::span<const AdapterRun> adapters) const;
+  Mode head_mode(Tape& tape, std::span<const AdapterSegment> adapters) const;
   /// How the pass goes on once only the batch's outputs are left.
   static Mode output_mode(const Batch& batch, const Mode& mode);
   Value run_layer(const Layer& layer, const Value& x, const Pass& pass, const Mode& mode) const;
@@ -79,8 +79,8 @@ class Decoder {
   Parameters parameters_;
   std::shared_ptr<Group> ranks_;
   std::shared_ptr<Adapter> adapter_;
-  std::vector<Rotary> rotaries_;
-  std::vector<Tensor> rotary_tables_;
+  std::vector<Rope> ropes_;
+  std::vector<Tensor> rope_tables_;
   std::vector<Layer> layers_;
   Normalization norm_;
   Linear head_;

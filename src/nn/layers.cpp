@@ -17,8 +17,8 @@ Value Residual::operator()(const Value& x, Value update, const Mode& mode) const
 Attention::Attention(const DecoderSpec& spec, int layer, const Parameters& parameters, Group& ranks)
     : spec_(spec.layers[layer].attention),
       layer_(layer),
-      pairing_(spec_.rotary ? spec.rotaries[*spec_.rotary].pairing : Pairing::halves),
-      scoring_{.scale = spec_.scale, .cap = spec_.cap, .window = spec_.window},
+      rope_style_(spec_.rope ? spec.ropes[*spec_.rope].style : RopeStyle::neox),
+      params_{.scale = spec_.scale, .softcap = spec_.softcap, .window = spec_.window},
       norm_(spec, parameters, {Role::attention_norm, layer}),
       qkv_(parameters, {Role::query, Role::key, Role::value}, layer),
       query_norm_(spec, parameters, {Role::query_norm, layer}),
@@ -28,37 +28,37 @@ Attention::Attention(const DecoderSpec& spec, int layer, const Parameters& param
   if (!spec_.alibi) return;
   const std::vector<float> slopes =
       alibi_slopes(spec_.heads_before + spec_.shape.heads + spec_.heads_after);
-  scoring_.slopes = norm_.frozen().weight.backend().upload(
+  params_.slopes = norm_.frozen().weight.backend().upload(
       std::span(slopes).subspan(spec_.heads_before, spec_.shape.heads));
 }
 
 Value Attention::operator()(const Value& x, const Pass& pass, const Mode& mode) const {
   Value qkv = qkv_(x, mode, {.norm = &norm_});
-  if (spec_.head_norms) qkv = with_normalized_heads(std::move(qkv), mode);
-  if (spec_.rotary)
-    ops::rotate(mode.tape, qkv, spec_.shape, pass.rotary_tables[*spec_.rotary], pairing_);
+  if (spec_.qk_norm) qkv = with_qk_norm(std::move(qkv), mode);
+  if (spec_.rope)
+    ops::apply_rope(mode.tape, qkv, spec_.shape, pass.rope_tables[*spec_.rope], rope_style_);
   const Value mixed =
-      ops::attention(mode.tape, qkv, pass.cache.layer(layer_), pass.batch.layout, scoring_);
+      ops::attention(mode.tape, qkv, pass.cache.layer(layer_), pass.batch.layout, params_);
   return residual_(x, output_(mixed, mode, {.residual = residual_.fused(x)}), mode);
 }
 
-Value Attention::with_normalized_heads(Value qkv, const Mode& mode) const {
+Value Attention::with_qk_norm(Value qkv, const Mode& mode) const {
   const AttentionShape& shape = spec_.shape;
   if (!query_norm_.is_adapted(mode) && !key_norm_.is_adapted(mode)) {
-    ops::normalize_heads(mode.tape, qkv, shape, query_norm_.frozen(), key_norm_.frozen());
+    ops::qk_norm(mode.tape, qkv, shape, query_norm_.frozen(), key_norm_.frozen());
     return qkv;
   }
-  if (!mode.runs.empty()) {
-    return mode.run_by_run([&](const AdapterRun& run, const Mode& own) {
-      return with_normalized_heads(rows_of(qkv, run), own);
+  if (!mode.segments.empty()) {
+    return mode.per_segment([&](const AdapterSegment& segment, const Mode& own) {
+      return with_qk_norm(rows_of(qkv, segment), own);
     });
   }
   const Norm unweighted = query_norm_.unweighted();
-  ops::normalize_heads(mode.tape, qkv, shape, unweighted, unweighted);
+  ops::qk_norm(mode.tape, qkv, shape, unweighted, unweighted);
   std::vector<Value> weights(shape.heads, query_norm_.weight(mode));
   weights.insert(weights.end(), shape.kv_heads, key_norm_.weight(mode));
   weights.insert(weights.end(), shape.kv_heads, Value{unweighted.weight});
-  return ops::scale_columns(mode.tape, qkv, ops::join_columns(mode.tape, weights));
+  return ops::scale_columns(mode.tape, qkv, ops::concat_columns(mode.tape, weights));
 }
 
 Mlp::Mlp(const DecoderSpec& spec, int layer, const Parameters& parameters, Group& ranks)
@@ -92,21 +92,22 @@ Experts::Experts(const DecoderSpec& spec, int layer, const Parameters& parameter
 Value Experts::operator()(const Value& x, const Mode& mode) const {
   const auto is_adapted = [&](const Linear& linear) { return linear.is_adapted(mode); };
   const bool has_adapter =
-      (mode.adapter != nullptr || !mode.runs.empty()) &&
+      (mode.adapter != nullptr || !mode.segments.empty()) &&
       (std::ranges::any_of(up_, is_adapted) || std::ranges::any_of(down_, is_adapted));
-  if (has_adapter && !mode.runs.empty()) {
-    return mode.run_by_run(
-        [&](const AdapterRun& run, const Mode& own) { return (*this)(rows_of(x, run), own); });
+  if (has_adapter && !mode.segments.empty()) {
+    return mode.per_segment([&](const AdapterSegment& segment, const Mode& own) {
+      return (*this)(rows_of(x, segment), own);
+    });
   }
   const Value input = norm_(x, mode);
-  const auto [experts, shares] = ops::route(mode.tape, router_(input, mode, {}),
-                                            spec_.experts->chosen, spec_.experts->rescaled);
+  const auto [experts, weights] = ops::moe_route(mode.tape, router_(input, mode, {}),
+                                                 spec_.experts->top_k, spec_.experts->renormalize);
   const bool is_plain =
-      !mode.tape.traces(input) && !has_adapter && take_same_input_ && mode.observer == nullptr;
+      !mode.tape.needs_grad(input) && !has_adapter && take_same_input_ && mode.observer == nullptr;
   if (x.data.rows() == 0 && !take_same_input_) return x;
   const Value updates = is_plain || x.data.rows() == 0 ? grouped(input.data, experts)
                                                        : one_by_one(input, experts, mode);
-  return residual_(x, ops::mix(mode.tape, updates, shares, residual_.fused(x)), mode);
+  return residual_(x, ops::moe_combine(mode.tape, updates, weights, residual_.fused(x)), mode);
 }
 
 Value Experts::grouped(const Tensor& x, const Tensor& experts) const {
@@ -132,15 +133,15 @@ Value Experts::one_by_one(const Value& x, const Tensor& experts, const Mode& mod
     if (entries[expert].empty()) continue;
     std::vector<std::int32_t> tokens;
     for (const std::int32_t entry : entries[expert]) {
-      tokens.push_back(entry / spec_.experts->chosen);
+      tokens.push_back(entry / spec_.experts->top_k);
       places[entry] = place++;
     }
-    const Value rows = ops::take_rows(mode.tape, x, backend.upload(tokens));
+    const Value rows = ops::gather_rows(mode.tape, x, backend.upload(tokens));
     const Value hidden =
         up_[expert](rows, mode, {.activation = spec_.activation, .gated = spec_.gated});
     updates.push_back(down_[expert](hidden, mode, {}));
   }
-  return ops::take_rows(mode.tape, ops::join_rows(mode.tape, updates), backend.upload(places));
+  return ops::gather_rows(mode.tape, ops::concat_rows(mode.tape, updates), backend.upload(places));
 }
 
 Layer::Layer(const DecoderSpec& spec, int index, const Parameters& parameters, Group& ranks)
@@ -154,10 +155,10 @@ Value Layer::feed_forward(const Value& x, const Mode& mode) const {
 
 Value embed(const DecoderSpec& spec, const Parameters& parameters, const Batch& batch,
             const Mode& mode) {
-  Value x = Table(parameters, {Role::embedding})(batch.ids, mode);
+  Value x = Embedding(parameters, {Role::embedding})(batch.ids, mode);
   if (spec.embedding_scale == 1 && !spec.learned_positions) return x;
   return ops::scale_add(mode.tape, x, spec.embedding_scale,
-                        spec.learned_positions ? Table(parameters, {Role::position_embedding})(
+                        spec.learned_positions ? Embedding(parameters, {Role::position_embedding})(
                                                      batch.layout.positions, mode)
                                                : Value());
 }

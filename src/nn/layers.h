@@ -33,8 +33,8 @@ class Residual {
 struct Pass {
   const Batch& batch;
   Cache& cache;
-  /// One for each of DecoderSpec::rotaries.
-  std::span<const Tensor> rotary_tables;
+  /// One for each of DecoderSpec::ropes.
+  std::span<const Tensor> rope_tables;
 };
 
 class Attention {
@@ -43,12 +43,12 @@ class Attention {
   Value operator()(const Value& x, const Pass& pass, const Mode& mode) const;
 
  private:
-  Value with_normalized_heads(Value qkv, const Mode& mode) const;
+  Value with_qk_norm(Value qkv, const Mode& mode) const;
 
   AttentionSpec spec_;
   int layer_;
-  Pairing pairing_;
-  Scoring scoring_;
+  RopeStyle rope_style_;
+  AttentionParams params_;
   Normalization norm_;
   Linear qkv_;
   Normalization query_norm_;
@@ -87,7 +87,7 @@ class Experts {
   std::vector<Linear> down_;
   std::vector<std::vector<Weights>> up_groups_;
   std::vector<std::vector<Weights>> down_groups_;
-  /// False if ranks share experts of which only some are int8: see ops::with_common_scale.
+  /// False if ranks share experts of which only some are int8: see ops::with_shared_int8_scale.
   bool take_same_input_ = true;
   Residual residual_;
 };

@@ -8,7 +8,7 @@
 namespace kbit {
 namespace {
 
-ops::LowRankTerm term_of(const LowRank& lora, ModuleId id, const Mode& mode, std::int64_t column) {
+ops::LoraTerm term_of(const Lora& lora, ModuleId id, const Mode& mode, std::int64_t column) {
   std::uint64_t key = mode.dropout_seed.value_or(0);
   if (lora.dropout_stream != 0) key = mix_bits(key) + lora.dropout_stream;
   for (const int part : {static_cast<int>(id.role), id.layer, id.expert})
@@ -24,7 +24,7 @@ ops::LowRankTerm term_of(const LowRank& lora, ModuleId id, const Mode& mode, std
 }
 
 /// What DoRA multiplies each output by.
-Value dora_gain(Tape& tape, const LowRank& lora) {
+Value dora_gain(Tape& tape, const Lora& lora) {
   return ops::scale_columns(tape, {lora.inverse_lengths}, lora.magnitude);
 }
 
@@ -38,8 +38,8 @@ Value with_token_rows(Tape& tape, const Value& rows, const Tensor& indices,
     sources[i] = static_cast<std::int32_t>(
         found != own.tokens.end() ? sources.size() + (found - own.tokens.begin()) : i);
   }
-  return ops::take_rows(tape, ops::join_rows(tape, std::array{rows, own.token_rows}),
-                        backend.upload(sources));
+  return ops::gather_rows(tape, ops::concat_rows(tape, std::array{rows, own.token_rows}),
+                          backend.upload(sources));
 }
 
 /// `logits` are the head's for `x`. Those of the adapter's tokens come from its own rows instead.
@@ -52,7 +52,7 @@ Value with_token_logits(Tape& tape, const Value& logits, const Value& x, const M
 
 }  // namespace
 
-Group* Parameters::summed_by(ModuleId module) const {
+Group* Parameters::row_parallel_ranks(ModuleId module) const {
   return ranks != nullptr && ranks->size() > 1 && split_of(module.role) == Split::inputs ? ranks
                                                                                          : nullptr;
 }
@@ -63,26 +63,27 @@ const ModuleAdapter* Mode::adapter_of(ModuleId module) const {
   return found != adapter->end() ? &found->second : nullptr;
 }
 
-Mode Mode::of(Tape& tape, std::span<const AdapterRun> runs) {
-  if (runs.size() > 1) return {.tape = tape, .runs = runs};
-  return {tape, runs.empty() ? nullptr : runs[0].adapter};
+Mode Mode::of(Tape& tape, std::span<const AdapterSegment> segments) {
+  if (segments.size() > 1) return {.tape = tape, .segments = segments};
+  return {tape, segments.empty() ? nullptr : segments[0].adapter};
 }
 
 bool Mode::adapts(ModuleId module) const {
-  return adapter_of(module) != nullptr || std::ranges::any_of(runs, [&](const AdapterRun& run) {
-           return run.adapter != nullptr && run.adapter->contains(module);
+  return adapter_of(module) != nullptr ||
+         std::ranges::any_of(segments, [&](const AdapterSegment& segment) {
+           return segment.adapter != nullptr && segment.adapter->contains(module);
          });
 }
 
-Table::Table(const Parameters& parameters, ModuleId id)
-    : id_(id), table_(parameters.tables.at(id)) {
-  const auto found = parameters.table_files.find(id);
-  if (found != parameters.table_files.end()) file_ = &found->second;
+Embedding::Embedding(const Parameters& parameters, ModuleId id)
+    : id_(id), table_(parameters.embeddings.at(id)) {
+  const auto found = parameters.embedding_files.find(id);
+  if (found != parameters.embedding_files.end()) file_ = &found->second;
 }
 
 // Touching mapped rows would in time make the whole table resident, so they are read instead.
-Value Table::base_rows(Tape& tape, const Tensor& indices) const {
-  if (file_ == nullptr) return ops::take_rows(tape, {table_}, indices);
+Value Embedding::base_rows(Tape& tape, const Tensor& indices) const {
+  if (file_ == nullptr) return ops::gather_rows(tape, {table_}, indices);
   constexpr std::int64_t kPiece = 4096;
   std::array<std::byte, kPiece * sizeof(float)> stored;
   std::array<float, kPiece> values;
@@ -105,21 +106,21 @@ Value Table::base_rows(Tape& tape, const Tensor& indices) const {
   return {rows};
 }
 
-Value Table::operator()(const Tensor& indices, const Mode& mode) const {
-  if (!mode.runs.empty() && mode.adapts(id_)) {
-    return mode.run_by_run([&](const AdapterRun& run, const Mode& own) {
-      return (*this)(indices.slice(run.first_row, run.rows), own);
+Value Embedding::operator()(const Tensor& indices, const Mode& mode) const {
+  if (!mode.segments.empty() && mode.adapts(id_)) {
+    return mode.per_segment([&](const AdapterSegment& segment, const Mode& own) {
+      return (*this)(indices.slice(segment.first_row, segment.rows), own);
     });
   }
   Tape& tape = mode.tape;
   const ModuleAdapter* own = mode.adapter_of(id_);
-  Value rows = own != nullptr && own->weight ? ops::take_rows(tape, own->weight, indices)
+  Value rows = own != nullptr && own->weight ? ops::gather_rows(tape, own->weight, indices)
                                              : base_rows(tape, indices);
   if (own != nullptr && own->token_rows) return with_token_rows(tape, rows, indices, *own);
-  if (own == nullptr || !own->low_rank) return rows;
-  const LowRank& lora = *own->low_rank;
+  if (own == nullptr || !own->lora) return rows;
+  const Lora& lora = *own->lora;
   const Value a = lora.a_transposed ? Value{lora.a_transposed} : ops::transpose(tape, lora.a);
-  rows = ops::scale_add(tape, ops::project(tape, ops::take_rows(tape, a, indices), lora.b),
+  rows = ops::scale_add(tape, ops::project(tape, ops::gather_rows(tape, a, indices), lora.b),
                         lora.scale, rows);
   return lora.magnitude ? ops::scale_columns(tape, rows, dora_gain(tape, lora)) : rows;
 }
@@ -143,9 +144,10 @@ Value Normalization::weight(const Mode& mode) const {
 }
 
 Value Normalization::operator()(const Value& x, const Mode& mode) const {
-  if (!mode.runs.empty() && is_adapted(mode)) {
-    return mode.run_by_run(
-        [&](const AdapterRun& run, const Mode& own) { return (*this)(rows_of(x, run), own); });
+  if (!mode.segments.empty() && is_adapted(mode)) {
+    return mode.per_segment([&](const AdapterSegment& segment, const Mode& own) {
+      return (*this)(rows_of(x, segment), own);
+    });
   }
   const ModuleAdapter* own = mode.adapter_of(id_);
   if (own == nullptr) return ops::normalize(mode.tape, x, norm_);
@@ -164,14 +166,14 @@ Linear::Linear(const Parameters& parameters, std::initializer_list<Role> roles, 
     ids_.push_back(found->first);
     parts_.push_back(found->second);
     if (found->second.matrix->format().is_llm_int8())
-      scale_sharers_ = parameters.summed_by(found->first);
+      scale_sharers_ = parameters.row_parallel_ranks(found->first);
   }
 }
 
 Value Linear::input_for_frozen(Tape& tape, const Value& x) const {
   if (scale_sharers_ == nullptr) return x;
-  return ops::with_common_scale(tape, x, parts_[0].matrix->format().outlier_threshold,
-                                *scale_sharers_);
+  return ops::with_shared_int8_scale(tape, x, parts_[0].matrix->format().outlier_threshold,
+                                     *scale_sharers_);
 }
 
 bool Linear::is_adapted(const Mode& mode) const {
@@ -180,35 +182,36 @@ bool Linear::is_adapted(const Mode& mode) const {
 
 Value Linear::operator()(const Value& x, const Mode& mode, const Steps& steps) const {
   Tape& tape = mode.tape;
-  LinearOptions options{.activation = steps.activation, .gated = steps.gated, .cap = steps.cap};
+  LinearOptions options{
+      .activation = steps.activation, .gated = steps.gated, .softcap = steps.softcap};
   Backend& backend = x.data.backend();
   const bool has_norm = steps.norm != nullptr;
   const bool is_norm_adapted = has_norm && steps.norm->is_adapted(mode);
   const Norm* frozen_norm = has_norm ? &steps.norm->frozen() : nullptr;
   if (mode.observer != nullptr)
     (*mode.observer)(ids_[0], has_norm ? (*steps.norm)(x, mode).data : x.data);
-  if (!tape.traces(x, steps.residual) && !is_adapted(mode) && !is_norm_adapted) {
+  if (!tape.needs_grad(x, steps.residual) && !is_adapted(mode) && !is_norm_adapted) {
     options.norm = frozen_norm;
     options.residual = steps.residual.data;
     return {backend.linear(input_for_frozen(tape, x).data, parts_, options)};
   }
-  const std::optional<PlainTerms> plain = mode.runs.empty() ? plain_terms(mode) : std::nullopt;
+  const std::optional<PlainTerms> plain = mode.segments.empty() ? plain_terms(mode) : std::nullopt;
   const bool may_fuse = !is_norm_adapted && scale_sharers_ == nullptr;
   const bool is_packed = !tape.is_on() && may_fuse && gather_updates(mode, x.data.rows());
-  if (plain && may_fuse && backend.fuses_adapters(parts_, plain->rank, is_packed)) {
+  if (plain && may_fuse && backend.fuses_lora(parts_, plain->rank, is_packed)) {
     options.norm = frozen_norm;
-    return ops::adapted_linear(tape, x, parts_, plain->all(), options, steps.residual);
+    return ops::lora_linear(tape, x, parts_, plain->all(), options, steps.residual);
   }
   if (is_packed) {
     options.norm = frozen_norm;
     options.residual = steps.residual.data;
-    return {backend.updated_linear(x.data, parts_, updates_, options)};
+    return {backend.multi_lora_linear(x.data, parts_, updates_, options)};
   }
-  if (!mode.runs.empty()) {
-    return mode.run_by_run([&](const AdapterRun& run, const Mode& own) {
+  if (!mode.segments.empty()) {
+    return mode.per_segment([&](const AdapterSegment& segment, const Mode& own) {
       Steps own_steps = steps;
-      own_steps.residual = rows_of(steps.residual, run);
-      return (*this)(rows_of(x, run), own, own_steps);
+      own_steps.residual = rows_of(steps.residual, segment);
+      return (*this)(rows_of(x, segment), own, own_steps);
     });
   }
   const Value y =
@@ -218,14 +221,15 @@ Value Linear::operator()(const Value& x, const Mode& mode, const Steps& steps) c
 
 bool Linear::gather_updates(const Mode& mode, std::int64_t rows) const {
   updates_.clear();
-  const AdapterRun whole{mode.adapter, 0, rows};
-  for (const AdapterRun& run : mode.runs.empty() ? std::span(&whole, 1) : mode.runs) {
+  const AdapterSegment whole{mode.adapter, 0, rows};
+  for (const AdapterSegment& segment :
+       mode.segments.empty() ? std::span(&whole, 1) : mode.segments) {
     for (int i = 0; i < std::ssize(ids_); ++i) {
-      const ModuleAdapter* own = Mode{mode.tape, run.adapter}.adapter_of(ids_[i]);
+      const ModuleAdapter* own = Mode{mode.tape, segment.adapter}.adapter_of(ids_[i]);
       if (own == nullptr) continue;
-      if (!own->low_rank || own->low_rank->packed.empty()) return false;
-      for (int part = 0; part < own->parts && run.rows > 0; ++part)
-        updates_.push_back({&own->low_rank->packed[part], i + part, run.first_row, run.rows});
+      if (!own->lora || own->lora->packed.empty()) return false;
+      for (int part = 0; part < own->parts && segment.rows > 0; ++part)
+        updates_.push_back({&own->lora->packed[part], i + part, segment.first_row, segment.rows});
     }
   }
   return true;
@@ -238,8 +242,8 @@ std::optional<Linear::PlainTerms> Linear::plain_terms(const Mode& mode) const {
     const ModuleAdapter* own = mode.adapter_of(ids_[i]);
     if (own == nullptr) continue;
     if (!own->is_plain_lora()) return std::nullopt;
-    plain.terms.at(plain.count++) = term_of(*own->low_rank, ids_[i], mode, column);
-    plain.rank = std::max(plain.rank, own->low_rank->a.data.rows());
+    plain.terms.at(plain.count++) = term_of(*own->lora, ids_[i], mode, column);
+    plain.rank = std::max(plain.rank, own->lora->a.data.rows());
   }
   return plain;
 }
@@ -248,7 +252,7 @@ Value Linear::products(const Value& x, const Mode& mode,
                        const std::optional<PlainTerms>& plain) const {
   if (plain) {
     Value y = ops::linear(mode.tape, input_for_frozen(mode.tape, x), parts_);
-    ops::add_low_rank(mode.tape, y, x, plain->all());
+    ops::add_lora(mode.tape, y, x, plain->all());
     return y;
   }
 
@@ -259,7 +263,7 @@ Value Linear::products(const Value& x, const Mode& mode,
                                     : ops::linear(mode.tape, x, {&parts_[i], 1}));
     i += own != nullptr ? own->parts : 1;
   }
-  return pieces.size() == 1 ? pieces[0] : ops::join_columns(mode.tape, pieces);
+  return pieces.size() == 1 ? pieces[0] : ops::concat_columns(mode.tape, pieces);
 }
 
 Value Linear::adapted_product(const Value& x, const Mode& mode, size_t first,
@@ -278,27 +282,27 @@ Value Linear::adapted_product(const Value& x, const Mode& mode, size_t first,
 
   Value y = base(x);
   if (own.token_rows) y = with_token_logits(tape, y, x, own);
-  if (own.low_rank) {
-    const LowRank& lora = *own.low_rank;
-    ops::LowRankTerm term = term_of(lora, ids_[first], mode, 0);
+  if (own.lora) {
+    const Lora& lora = *own.lora;
+    ops::LoraTerm term = term_of(lora, ids_[first], mode, 0);
     if (!lora.magnitude) {
-      ops::add_low_rank(tape, y, x, {&term, 1});
+      ops::add_lora(tape, y, x, {&term, 1});
     } else if (term.dropout == 0) {
-      ops::add_low_rank(tape, y, x, {&term, 1});
+      ops::add_lora(tape, y, x, {&term, 1});
       y = ops::scale_columns(tape, y, dora_gain(tape, lora));
     } else {
       // All that DoRA changes sees the input after dropout, the rescaling of the base included.
       const Value seen = ops::dropout(tape, x, std::exchange(term.dropout, 0), term.dropout_key);
       const Value unchanged = base(seen);
       Value changed = ops::scale_add(tape, unchanged, 1);
-      ops::add_low_rank(tape, changed, seen, {&term, 1});
+      ops::add_lora(tape, changed, seen, {&term, 1});
       changed = ops::scale_columns(tape, changed, dora_gain(tape, lora));
       y = ops::scale_add(tape, changed, 1, ops::scale_add(tape, unchanged, -1, y));
     }
     if (lora.bias) y = ops::scale_add(tape, y, 1, ops::scale_add(tape, lora.bias, lora.scale));
   }
   if (own.bias) return ops::scale_add(tape, y, 1, own.bias);
-  return biases.empty() ? y : ops::scale_add(tape, y, 1, ops::join_columns(tape, biases));
+  return biases.empty() ? y : ops::scale_add(tape, y, 1, ops::concat_columns(tape, biases));
 }
 
 }  // namespace kbit

@@ -13,7 +13,7 @@
 namespace kbit {
 
 /// A table that stays in its file.
-struct TableFile {
+struct EmbeddingFile {
   std::shared_ptr<const MappedFile> file;
   HostMatrix rows;
 };
@@ -22,17 +22,17 @@ struct TableFile {
 struct Parameters {
   std::map<ModuleId, Weights> matrices;
   std::map<ModuleId, Norm> norms;
-  std::map<ModuleId, Tensor> tables;
+  std::map<ModuleId, Tensor> embeddings;
   /// For some of `tables`.
-  std::map<ModuleId, TableFile> table_files;
+  std::map<ModuleId, EmbeddingFile> embedding_files;
   /// Those that hold the rest. Set by the decoder.
   Group* ranks = nullptr;
 
   /// Null unless several ranks divide the module's inputs, so that their results must be added.
-  Group* summed_by(ModuleId module) const;
+  Group* row_parallel_ranks(ModuleId module) const;
 };
 
-/// Computes what LowRank keeps for its forward pass. Defined in adapter.cpp.
+/// Computes what Lora keeps for its forward pass. Defined in adapter.cpp.
 void refresh_adapter(Adapter& adapter, const Parameters& parameters);
 
 /// Is shown what a group of matrices multiplies, with the first of them.
@@ -46,35 +46,37 @@ struct Mode {
   /// Without one there is no dropout.
   std::optional<std::uint64_t> dropout_seed;
   /// Empty, unless rows differ in their adapters. Then `adapter` is null, and the tape is off.
-  std::span<const AdapterRun> runs;
+  std::span<const AdapterSegment> segments;
   /// May be null.
   const InputObserver* observer = nullptr;
 
   /// For rows that have these adapters.
-  static Mode of(Tape& tape, std::span<const AdapterRun> runs);
+  static Mode of(Tape& tape, std::span<const AdapterSegment> segments);
   const ModuleAdapter* adapter_of(ModuleId module) const;
   /// Whether the adapter of any row changes the module.
   bool adapts(ModuleId module) const;
   Mode on(Tape& other) const { return {other, adapter, dropout_seed}; }
 
-  /// For what cannot take several adapters at once: joins the results of `compute(run, its mode)`.
+  /// For what cannot take several adapters at once: joins the results of `compute(segment, its
+  /// mode)`.
   template <class Function>
-  Value run_by_run(const Function& compute) const {
+  Value per_segment(const Function& compute) const {
     std::vector<Value> parts;
-    parts.reserve(runs.size());
-    for (const AdapterRun& run : runs) parts.push_back(compute(run, Mode{tape, run.adapter}));
-    return ops::join_rows(tape, parts);
+    parts.reserve(segments.size());
+    for (const AdapterSegment& segment : segments)
+      parts.push_back(compute(segment, Mode{tape, segment.adapter}));
+    return ops::concat_rows(tape, parts);
   }
 };
 
-/// A run's share of `x`, which may be absent.
-inline Value rows_of(const Value& x, const AdapterRun& run) {
-  return x ? Value{x.data.slice(run.first_row, run.rows)} : x;
+/// A segment's share of `x`, which may be absent.
+inline Value rows_of(const Value& x, const AdapterSegment& segment) {
+  return x ? Value{x.data.slice(segment.first_row, segment.rows)} : x;
 }
 
-class Table {
+class Embedding {
  public:
-  Table(const Parameters& parameters, ModuleId id);
+  Embedding(const Parameters& parameters, ModuleId id);
 
   Value operator()(const Tensor& indices, const Mode& mode) const;
 
@@ -84,7 +86,7 @@ class Table {
   ModuleId id_;
   Tensor table_;
   /// Null unless the table is read from its file.
-  const TableFile* file_ = nullptr;
+  const EmbeddingFile* file_ = nullptr;
 };
 
 class Normalization {
@@ -115,7 +117,7 @@ class Linear {
     const Normalization* norm = nullptr;
     Activation activation = Activation::none;
     bool gated = false;
-    float cap = 0;
+    float softcap = 0;
     Value residual;
   };
 
@@ -133,11 +135,11 @@ class Linear {
  private:
   /// Plain LoRA adds to the products of the whole group.
   struct PlainTerms {
-    std::array<ops::LowRankTerm, 3> terms;
+    std::array<ops::LoraTerm, 3> terms;
     size_t count = 0;
     std::int64_t rank = 0;
 
-    std::span<const ops::LowRankTerm> all() const { return {terms.data(), count}; }
+    std::span<const ops::LoraTerm> all() const { return {terms.data(), count}; }
   };
 
   /// Nothing if the adapter does more than that.
@@ -150,10 +152,10 @@ class Linear {
 
   std::vector<ModuleId> ids_;
   std::vector<Weights> parts_;
-  /// Null unless the matrix needs ops::with_common_scale.
+  /// Null unless the matrix needs ops::with_shared_int8_scale.
   Group* scale_sharers_ = nullptr;
   /// Kept between passes, so that decoding allocates nothing.
-  mutable std::vector<RowUpdate> updates_;
+  mutable std::vector<LoraSegment> updates_;
 };
 
 }  // namespace kbit

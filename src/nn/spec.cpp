@@ -8,10 +8,10 @@ class ModuleList {
   explicit ModuleList(const DecoderSpec& spec) : spec_(spec), hidden_(spec.hidden_size) {}
 
   std::vector<ModuleSpec> make() {
-    modules_.push_back({{Role::embedding}, ModuleKind::table, spec_.vocab_size, hidden_});
+    modules_.push_back({{Role::embedding}, ModuleKind::embedding, spec_.vocab_size, hidden_});
     if (spec_.learned_positions) {
       modules_.push_back(
-          {{Role::position_embedding}, ModuleKind::table, spec_.max_positions, hidden_});
+          {{Role::position_embedding}, ModuleKind::embedding, spec_.max_positions, hidden_});
     }
     for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
       add_attention(spec_.layers[layer].attention, layer);
@@ -29,7 +29,7 @@ class ModuleList {
     linear({Role::query, layer}, shape.query_width(), hidden_, attention.qkv_bias);
     linear({Role::key, layer}, shape.kv_width(), hidden_, attention.qkv_bias);
     linear({Role::value, layer}, shape.kv_width(), hidden_, attention.qkv_bias);
-    if (attention.head_norms) {
+    if (attention.qk_norm) {
       norm({Role::query_norm, layer}, shape.head_dim);
       norm({Role::key_norm, layer}, shape.head_dim);
     }
@@ -55,7 +55,7 @@ class ModuleList {
   }
 
   void norm(ModuleId id, std::int64_t size) {
-    modules_.push_back({id, ModuleKind::norm, 1, size, spec_.norm.centred});
+    modules_.push_back({id, ModuleKind::norm, 1, size, spec_.norm.layer_norm});
   }
 
   void linear(ModuleId id, std::int64_t outputs, std::int64_t inputs, bool bias) {
@@ -70,8 +70,8 @@ class ModuleList {
 }  // namespace
 
 std::optional<int> DecoderSpec::switch_length() const {
-  for (const RotarySpec& rotary : rotaries) {
-    if (const auto* scaling = std::get_if<LongRopeScaling>(&rotary.scaling))
+  for (const RopeSpec& rope : ropes) {
+    if (const auto* scaling = std::get_if<LongRopeScaling>(&rope.scaling))
       return scaling->original_context;
   }
   return std::nullopt;

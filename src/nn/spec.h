@@ -7,23 +7,23 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "nn/rotary.h"
+#include "nn/rope.h"
 
 namespace kbit {
 
 struct AttentionSpec {
   AttentionShape shape;
-  /// These three are Scoring's.
+  /// These three are AttentionParams's.
   float scale = 1;
-  float cap = 0;
+  float softcap = 0;
   int window = 0;
   bool alibi = false;
   bool qkv_bias = false;
   bool output_bias = false;
   /// Whether each query and key head is normalized before it turns.
-  bool head_norms = false;
-  /// An index into DecoderSpec::rotaries.
-  std::optional<int> rotary;
+  bool qk_norm = false;
+  /// An index into DecoderSpec::ropes.
+  std::optional<int> rope;
   /// The query heads that other ranks hold.
   int heads_before = 0;
   int heads_after = 0;
@@ -34,9 +34,9 @@ struct AttentionSpec {
 /// A mixture of MLPs, of which a router chooses some for each token.
 struct ExpertsSpec {
   int count = 0;
-  int chosen = 0;
+  int top_k = 0;
   /// Whether the shares of the chosen ones are made to add up to 1.
-  bool rescaled = true;
+  bool renormalize = true;
 
   bool operator==(const ExpertsSpec&) const = default;
 };
@@ -61,7 +61,7 @@ struct LayerSpec {
 struct NormSpec {
   float epsilon = 0;
   /// A layer norm, with a bias, rather than an RMS norm.
-  bool centred = false;
+  bool layer_norm = false;
   /// Added to the stored weights.
   float weight_offset = 0;
   /// Whether attention and the MLP normalize their outputs as well as their inputs.
@@ -76,7 +76,7 @@ struct HeadSpec {
   /// Whether its rows are scaled to a length of 1.
   bool unit_rows = false;
   /// As in LinearOptions.
-  float cap = 0;
+  float softcap = 0;
   /// Under several ranks, how many tokens of the vocabulary each one has.
   std::vector<std::int64_t> shares;
 
@@ -92,7 +92,7 @@ struct DecoderSpec {
   bool learned_positions = false;
   NormSpec norm;
   HeadSpec head;
-  std::vector<RotarySpec> rotaries;
+  std::vector<RopeSpec> ropes;
   std::vector<LayerSpec> layers;
 
   /// Past this many tokens, a sequence's earlier tokens change too and must be computed again.
@@ -135,7 +135,7 @@ struct ModuleId {
   auto operator<=>(const ModuleId&) const = default;
 };
 
-enum class ModuleKind { table, norm, linear };
+enum class ModuleKind { embedding, norm, linear };
 
 struct ModuleSpec {
   ModuleId id;

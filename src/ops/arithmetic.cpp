@@ -7,18 +7,18 @@ namespace {
 template <class Size, class Part>
 Value join(Tape& tape, std::span<const Value> parts, Tensor joined, const Size& size_of_part,
            const Part& part_of) {
-  std::vector<std::pair<GradientPlace, std::int64_t>> places;
-  bool is_traced = false;
+  std::vector<std::pair<GradientSlot, std::int64_t>> places;
+  bool needs_grad = false;
   std::int64_t offset = 0;
   for (const Value& part : parts) {
     const std::int64_t size = size_of_part(part.data);
     joined.backend().copy(part.data, part_of(joined, offset, size), Into::replace);
     offset += size;
     if (tape.is_on()) places.emplace_back(part, size);
-    is_traced = is_traced || tape.traces(part);
+    needs_grad = needs_grad || tape.needs_grad(part);
   }
   Value y{std::move(joined)};
-  if (!is_traced) return y;
+  if (!needs_grad) return y;
   tape.record(y, [places, part_of](const Tensor& dy) {
     std::int64_t first = 0;
     for (const auto& [place, size] : places) {
@@ -63,10 +63,10 @@ Tensor column_sums(const Tensor& x) {
 
 Value scale_add(Tape& tape, const Value& x, float factor, const Value& other) {
   Value y{x.data.backend().scale_add(x.data, factor, other.data)};
-  if (!tape.traces(x, other)) return y;
+  if (!tape.needs_grad(x, other)) return y;
   const bool is_row = other && other.data.rows() != x.data.rows();
   tape.record(
-      y, [dx = GradientPlace(x), d_other = GradientPlace(other), factor, is_row](const Tensor& dy) {
+      y, [dx = GradientSlot(x), d_other = GradientSlot(other), factor, is_row](const Tensor& dy) {
         if (dx) dx.add(dy.backend().scale_add(dy, factor, {}));
         if (d_other) d_other.add(is_row ? column_sums(dy) : dy);
       });
@@ -75,10 +75,10 @@ Value scale_add(Tape& tape, const Value& x, float factor, const Value& other) {
 
 Value scale_columns(Tape& tape, const Value& x, const Value& row) {
   Value y{x.data.backend().multiply(x.data, row.data)};
-  if (!tape.traces(x, row)) return y;
-  const Tensor kept = row.is_traced() ? tape.kept(x.data) : Tensor();
-  tape.record(y, [dx = GradientPlace(x), kept, row](const Tensor& dy) {
-    if (kept) GradientPlace(row).add(column_sums(dy.backend().multiply(dy, Tape::restored(kept))));
+  if (!tape.needs_grad(x, row)) return y;
+  const Tensor kept = row.requires_grad() ? tape.save(x.data) : Tensor();
+  tape.record(y, [dx = GradientSlot(x), kept, row](const Tensor& dy) {
+    if (kept) GradientSlot(row).add(column_sums(dy.backend().multiply(dy, Tape::restore(kept))));
     if (dx) dx.add(dy.backend().multiply(dy, row.data));
   });
   return y;
@@ -88,12 +88,12 @@ Value project(Tape& tape, const Value& x, const Value& matrix) {
   Backend& backend = x.data.backend();
   Value y{backend.temporary(DType::float32, x.data.rows(), matrix.data.rows())};
   backend.matmul(x.data, View(matrix.data).transposed(), 1, y.data, Into::replace);
-  if (!tape.traces(x, matrix)) return y;
-  const Tensor kept = matrix.is_traced() ? tape.kept(x.data) : Tensor();
-  tape.record(y, [&backend, dx = GradientPlace(x), kept, matrix](const Tensor& dy) {
+  if (!tape.needs_grad(x, matrix)) return y;
+  const Tensor kept = matrix.requires_grad() ? tape.save(x.data) : Tensor();
+  tape.record(y, [&backend, dx = GradientSlot(x), kept, matrix](const Tensor& dy) {
     if (kept) {
-      const auto [target, into] = GradientPlace(matrix).open(backend);
-      backend.matmul(View(dy).transposed(), Tape::restored(kept), 1, target, into);
+      const auto [target, into] = GradientSlot(matrix).open(backend);
+      backend.matmul(View(dy).transposed(), Tape::restore(kept), 1, target, into);
     }
     if (!dx) return;
     const auto [target, into] = dx.open(backend);
@@ -106,27 +106,27 @@ Value transpose(Tape& tape, const Value& x) {
   Backend& backend = x.data.backend();
   Value y{backend.temporary(DType::float32, x.data.cols(), x.data.rows())};
   backend.copy(View(x.data).transposed(), y.data, Into::replace);
-  if (!tape.traces(x)) return y;
-  tape.record(y, [&backend, dx = GradientPlace(x)](const Tensor& dy) {
+  if (!tape.needs_grad(x)) return y;
+  tape.record(y, [&backend, dx = GradientSlot(x)](const Tensor& dy) {
     const auto [target, into] = dx.open(backend);
     backend.copy(View(dy).transposed(), target, into);
   });
   return y;
 }
 
-Value take_rows(Tape& tape, const Value& table, const Tensor& indices) {
+Value gather_rows(Tape& tape, const Value& table, const Tensor& indices) {
   Backend& backend = table.data.backend();
-  Value y{backend.take_rows(table.data, indices)};
-  if (!tape.traces(table)) return y;
-  tape.record(y, [&backend, d_table = GradientPlace(table), indices](const Tensor& dy) {
+  Value y{backend.gather_rows(table.data, indices)};
+  if (!tape.needs_grad(table)) return y;
+  tape.record(y, [&backend, d_table = GradientSlot(table), indices](const Tensor& dy) {
     const auto [target, into] = d_table.open(backend);
     if (into == Into::replace) backend.clear(target);
-    backend.add_rows(dy, indices, target);
+    backend.scatter_add_rows(dy, indices, target);
   });
   return y;
 }
 
-Value join_columns(Tape& tape, std::span<const Value> parts) {
+Value concat_columns(Tape& tape, std::span<const Value> parts) {
   std::int64_t cols = 0;
   for (const Value& part : parts) cols += part.data.cols();
   const Tensor& first = parts.front().data;
@@ -138,7 +138,7 @@ Value join_columns(Tape& tape, std::span<const Value> parts) {
       });
 }
 
-Value join_rows(Tape& tape, std::span<const Value> parts) {
+Value concat_rows(Tape& tape, std::span<const Value> parts) {
   std::int64_t rows = 0;
   for (const Value& part : parts) rows += part.data.rows();
   const Tensor& first = parts.front().data;
@@ -157,8 +157,8 @@ Value replace_columns(Tape& tape, const Value& whole, const Value& part,
   for (const auto [from, to, count] : runs)
     backend.copy({part.data, from, count}, {whole.data, to, count}, Into::replace);
   Value y{whole.data};
-  if (!tape.traces(whole, part)) return y;
-  tape.record(y, [&backend, runs, d_whole = GradientPlace(whole), d_part = GradientPlace(part),
+  if (!tape.needs_grad(whole, part)) return y;
+  tape.record(y, [&backend, runs, d_whole = GradientSlot(whole), d_part = GradientSlot(part),
                   width = part.data.cols()](const Tensor& dy) {
     const Tensor taken = backend.temporary(DType::float32, dy.rows(), width);
     const Tensor zeros = backend.temporary(DType::float32, dy.rows(), width);
@@ -177,8 +177,8 @@ Value replace_columns(Tape& tape, const Value& whole, const Value& part,
 Value dropout(Tape& tape, const Value& x, float share, std::uint64_t key) {
   if (share == 0) return x;
   Value y{x.data.backend().dropout(x.data, share, key)};
-  if (!tape.traces(x)) return y;
-  tape.record(y, [dx = GradientPlace(x), share, key](const Tensor& dy) {
+  if (!tape.needs_grad(x)) return y;
+  tape.record(y, [dx = GradientSlot(x), share, key](const Tensor& dy) {
     dx.add(dy.backend().dropout(dy, share, key));
   });
   return y;

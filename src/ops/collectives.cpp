@@ -35,16 +35,16 @@ Value all_gather_columns(Tape& tape, const Value& x, std::span<const std::int64_
   std::int64_t column = 0;
   for (int rank = 0; rank < ranks.size(); column += widths[rank++])
     backend.copy(part_of(rank), {y.data, column, widths[rank]}, Into::replace);
-  if (!tape.traces(x)) return y;
+  if (!tape.needs_grad(x)) return y;
   const std::int64_t first = std::reduce(widths.begin(), widths.begin() + ranks.rank());
-  tape.record(y, [dx = GradientPlace(x), first, count = x.data.cols()](const Tensor& dy) {
+  tape.record(y, [dx = GradientSlot(x), first, count = x.data.cols()](const Tensor& dy) {
     const auto [target, into] = dx.open(dy.backend());
     dy.backend().copy({dy, first, count}, target, into);
   });
   return y;
 }
 
-Value with_common_scale(Tape& tape, const Value& x, float threshold, Group& ranks) {
+Value with_shared_int8_scale(Tape& tape, const Value& x, float threshold, Group& ranks) {
   Backend& backend = x.data.backend();
   const std::int64_t rows = x.data.rows();
   const Tensor scales = backend.temporary(DType::float32, rows, kScaleColumns);
@@ -68,7 +68,7 @@ Value with_common_scale(Tape& tape, const Value& x, float threshold, Group& rank
     }
     backend.write(scales, columns.data());
   }
-  return join_columns(tape, std::array{x, Value{scales}});
+  return concat_columns(tape, std::array{x, Value{scales}});
 }
 
 }  // namespace kbit::ops

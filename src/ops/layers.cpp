@@ -6,100 +6,101 @@ namespace kbit::ops {
 
 Value normalize(Tape& tape, const Value& x, const Norm& norm) {
   Value y{x.data.backend().normalize(x.data, norm)};
-  if (!tape.traces(x)) return y;
-  tape.record(y, [dx = GradientPlace(x), kept = tape.kept(x.data), norm](const Tensor& dy) {
-    dx.add(dy.backend().normalize_backward(Tape::restored(kept), norm, dy));
+  if (!tape.needs_grad(x)) return y;
+  tape.record(y, [dx = GradientSlot(x), kept = tape.save(x.data), norm](const Tensor& dy) {
+    dx.add(dy.backend().normalize_backward(Tape::restore(kept), norm, dy));
   });
   return y;
 }
 
 Value linear(Tape& tape, const Value& x, std::span<const Weights> group) {
   Value y{x.data.backend().linear(x.data, group, {})};
-  if (!tape.traces(x)) return y;
-  tape.record(y, [dx = GradientPlace(x),
-                  group = std::vector(group.begin(), group.end())](const Tensor& dy) {
-    const auto [target, into] = dx.open(dy.backend());
-    dy.backend().linear_backward(dy, group, target, into);
-  });
+  if (!tape.needs_grad(x)) return y;
+  tape.record(
+      y, [dx = GradientSlot(x), group = std::vector(group.begin(), group.end())](const Tensor& dy) {
+        const auto [target, into] = dx.open(dy.backend());
+        dy.backend().linear_backward(dy, group, target, into);
+      });
   return y;
 }
 
 Value activate(Tape& tape, const Value& y, const LinearOptions& options) {
   if (!options.activates()) return y;
   Value out{y.data.backend().activate(y.data, options)};
-  if (!tape.traces(y)) return out;
-  tape.record(out, [dx = GradientPlace(y), kept = tape.kept(y.data), options](const Tensor& dy) {
-    dx.add(dy.backend().activate_backward(Tape::restored(kept), options, dy));
+  if (!tape.needs_grad(y)) return out;
+  tape.record(out, [dx = GradientSlot(y), kept = tape.save(y.data), options](const Tensor& dy) {
+    dx.add(dy.backend().activate_backward(Tape::restore(kept), options, dy));
   });
   return out;
 }
 
-void normalize_heads(Tape& tape, Value& qkv, const AttentionShape& shape, const Norm& queries,
-                     const Norm& keys) {
+void qk_norm(Tape& tape, Value& qkv, const AttentionShape& shape, const Norm& queries,
+             const Norm& keys) {
   Backend& backend = qkv.data.backend();
-  if (tape.traces(qkv)) {
-    const Tensor kept = tape.kept(backend.scale_add(qkv.data, 1, {}));
+  if (tape.needs_grad(qkv)) {
+    const Tensor kept = tape.save(backend.scale_add(qkv.data, 1, {}));
     tape.record_change(qkv, [kept, shape, queries, keys](const Tensor& dy) {
-      dy.backend().normalize_heads_backward(Tape::restored(kept), shape, queries, keys, dy);
+      dy.backend().qk_norm_backward(Tape::restore(kept), shape, queries, keys, dy);
     });
   }
-  backend.normalize_heads(qkv.data, shape, queries, keys);
+  backend.qk_norm(qkv.data, shape, queries, keys);
 }
 
-void rotate(Tape& tape, Value& qkv, const AttentionShape& shape, const Tensor& table,
-            Pairing pairing) {
-  qkv.data.backend().rotate(qkv.data, shape, table, pairing, Turn::forward);
-  if (!tape.traces(qkv)) return;
-  tape.record_change(qkv, [shape, table, pairing](const Tensor& dy) {
-    dy.backend().rotate(dy, shape, table, pairing, Turn::back);
+void apply_rope(Tape& tape, Value& qkv, const AttentionShape& shape, const Tensor& table,
+                RopeStyle style) {
+  qkv.data.backend().apply_rope(qkv.data, shape, table, style, RopeDirection::forward);
+  if (!tape.needs_grad(qkv)) return;
+  tape.record_change(qkv, [shape, table, style](const Tensor& dy) {
+    dy.backend().apply_rope(dy, shape, table, style, RopeDirection::inverse);
   });
 }
 
 Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout& layout,
-                const Scoring& scoring) {
-  Value y{qkv.data.backend().attention(qkv.data, cache, layout, scoring)};
-  if (!tape.traces(qkv)) return y;
+                const AttentionParams& params) {
+  Value y{qkv.data.backend().attention(qkv.data, cache, layout, params)};
+  if (!tape.needs_grad(qkv)) return y;
   // Scores are exponentiated, so they need the finer of the two types.
-  const Tensor kept = tape.kept(qkv.data, DType::float16);
+  const Tensor kept = tape.save(qkv.data, DType::float16);
   tape.record(
-      y, [dx = GradientPlace(qkv), kept, shape = cache.shape(), layout, scoring](const Tensor& dy) {
-        dx.add(dy.backend().attention_backward(kept, shape, layout, scoring, dy));
+      y, [dx = GradientSlot(qkv), kept, shape = cache.shape(), layout, params](const Tensor& dy) {
+        dx.add(dy.backend().attention_backward(kept, shape, layout, params, dy));
       });
   return y;
 }
 
-Choices route(Tape& tape, const Value& logits, int chosen, bool rescale) {
-  const Routing routing = logits.data.backend().route(logits.data, chosen, rescale);
-  Choices choices{routing.experts, {routing.shares}};
-  if (!tape.traces(logits)) return choices;
-  tape.record(choices.shares, [logits, routing, rescale](const Tensor& dy) {
-    GradientPlace(logits).add(dy.backend().route_backward(logits.data, routing, rescale, dy));
+TopK moe_route(Tape& tape, const Value& logits, int top_k, bool renormalize) {
+  const Routing routing = logits.data.backend().moe_route(logits.data, top_k, renormalize);
+  TopK choices{routing.experts, {routing.weights}};
+  if (!tape.needs_grad(logits)) return choices;
+  tape.record(choices.weights, [logits, routing, renormalize](const Tensor& dy) {
+    GradientSlot(logits).add(
+        dy.backend().moe_route_backward(logits.data, routing, renormalize, dy));
   });
   return choices;
 }
 
-Value mix(Tape& tape, const Value& y, const Value& shares, const Value& residual) {
-  Value mixed{y.data.backend().mix(y.data, shares.data, residual.data)};
-  if (!tape.traces(y, shares, residual)) return mixed;
-  tape.record(mixed, [dx = GradientPlace(y), d_residual = GradientPlace(residual),
-                      kept = tape.kept(y.data), shares](const Tensor& dy) {
-    const auto [d_rows, d_shares] =
-        dy.backend().mix_backward(Tape::restored(kept), shares.data, dy);
+Value moe_combine(Tape& tape, const Value& y, const Value& weights, const Value& residual) {
+  Value mixed{y.data.backend().moe_combine(y.data, weights.data, residual.data)};
+  if (!tape.needs_grad(y, weights, residual)) return mixed;
+  tape.record(mixed, [dx = GradientSlot(y), d_residual = GradientSlot(residual),
+                      kept = tape.save(y.data), weights](const Tensor& dy) {
+    const auto [d_rows, d_weights] =
+        dy.backend().moe_combine_backward(Tape::restore(kept), weights.data, dy);
     dx.add(d_rows);
-    GradientPlace(shares).add(d_shares);
+    GradientSlot(weights).add(d_weights);
     d_residual.add(dy);
   });
   return mixed;
 }
 
-Value recomputed(Tape& tape, const Value& x,
+Value checkpoint(Tape& tape, const Value& x,
                  const std::function<Value(Tape&, const Value&)>& block) {
   Tape off;
   Value y{block(off, {x.data}).data};
   if (!tape.is_on()) return y;
   tape.record(y, [x, block, again = tape.sibling()](const Tensor& dy) mutable {
-    GradientPlace(block(again, x)).add(dy);
-    again.rewind();
+    GradientSlot(block(again, x)).add(dy);
+    again.backward();
   });
   return y;
 }
@@ -110,8 +111,9 @@ Tensor head_losses(Tape& tape, const Value& hidden, const Tensor& targets, float
   Backend& backend = hidden.data.backend();
   const std::int64_t rows = hidden.data.rows();
   Tensor losses = backend.temporary(DType::float32, rows, 2);
-  const Tensor d_hidden =
-      tape.traces(hidden) ? backend.temporary(DType::float32, rows, hidden.data.cols()) : Tensor();
+  const Tensor d_hidden = tape.needs_grad(hidden)
+                              ? backend.temporary(DType::float32, rows, hidden.data.cols())
+                              : Tensor();
   if (d_hidden) backend.clear(d_hidden);
   for (std::int64_t first = 0; first < rows; first += chunk_rows) {
     const std::int64_t count = std::min(chunk_rows, rows - first);
@@ -122,14 +124,14 @@ Tensor head_losses(Tape& tape, const Value& hidden, const Tensor& targets, float
     backend.cross_entropy(logits.data, targets.slice(first, count), losses.slice(first, count),
                           tape.is_on() ? weight : 0);
     if (!tape.is_on() || weight == 0) continue;
-    GradientPlace(logits).add(logits.data);
-    own.rewind();
+    GradientSlot(logits).add(logits.data);
+    own.backward();
   }
-  if (d_hidden) GradientPlace(hidden).add(d_hidden);
+  if (d_hidden) GradientSlot(hidden).add(d_hidden);
   return losses;
 }
 
-Tensor frozen_head_losses(const Value& hidden, const Head& head, const Tensor& targets,
+Tensor frozen_head_losses(const Value& hidden, const LmHead& head, const Tensor& targets,
                           float weight, std::int64_t chunk_rows) {
   Backend& backend = hidden.data.backend();
   const std::int64_t rows = hidden.data.rows();
@@ -140,7 +142,7 @@ Tensor frozen_head_losses(const Value& hidden, const Head& head, const Tensor& t
     backend.head_loss(hidden.data.slice(first, count), head, targets.slice(first, count),
                       losses.slice(first, count), weight, d_hidden.slice(first, count));
   }
-  GradientPlace(hidden).add(d_hidden);
+  GradientSlot(hidden).add(d_hidden);
   return losses;
 }
 

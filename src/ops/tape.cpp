@@ -20,37 +20,37 @@ void Tape::record(Value& result, std::function<void(Tensor gradient)> step) {
 }
 
 void Tape::record_change(Value& value, std::function<void(const Tensor& gradient)> step) {
-  if (!value.is_traced()) value.gradient = std::make_shared<Tensor>();
+  if (!value.requires_grad()) value.gradient = std::make_shared<Tensor>();
   steps_.emplace_back([place = value.gradient, step = std::move(step)] {
     if (*place) step(*place);
   });
 }
 
-Tensor Tape::kept(const Tensor& activation, DType narrow) const {
+Tensor Tape::save(const Tensor& activation, DType narrow) const {
   return is_exact_ ? activation : activation.backend().compress(activation, narrow);
 }
 
-Tensor Tape::restored(const Tensor& kept) {
+Tensor Tape::restore(const Tensor& kept) {
   return kept.dtype() == DType::float32 ? kept : kept.backend().expand(kept);
 }
 
-void Tape::rewind() {
+void Tape::backward() {
   for (; !steps_.empty(); steps_.pop_back()) {
     check_interrupt();
     steps_.back()();
   }
 }
 
-void GradientPlace::add(Tensor contribution) const {
+void GradientSlot::add(Tensor contribution) const {
   if (!gradient_) return;
   if (*gradient_) return contribution.backend().copy(contribution, *gradient_, Into::add);
   *gradient_ = std::move(contribution);
 }
 
-GradientPlace::GradientPlace(const Value& value)
+GradientSlot::GradientSlot(const Value& value)
     : gradient_(value.gradient), rows_(value.data.rows()), cols_(value.data.cols()) {}
 
-std::pair<Tensor, Into> GradientPlace::open(Backend& backend) const {
+std::pair<Tensor, Into> GradientSlot::open(Backend& backend) const {
   if (*gradient_) return {*gradient_, Into::add};
   *gradient_ = backend.temporary(DType::float32, rows_, cols_);
   return {*gradient_, Into::replace};

@@ -18,7 +18,7 @@ struct Value {
   std::shared_ptr<Tensor> gradient;
 
   explicit operator bool() const { return static_cast<bool>(data); }
-  bool is_traced() const { return gradient != nullptr; }
+  bool requires_grad() const { return gradient != nullptr; }
 };
 
 /// The backward steps of the operations that have run. A tape that is off keeps nothing, and
@@ -35,8 +35,8 @@ class Tape {
 
   /// Whether an operation on these inputs needs a backward step.
   template <class... Values>
-  bool traces(const Values&... inputs) const {
-    return is_on_ && (inputs.is_traced() || ...);
+  bool needs_grad(const Values&... inputs) const {
+    return is_on_ && (inputs.requires_grad() || ...);
   }
 
   /// Makes `result` traced, and has `step(gradient)` called if it gets one. The step may overwrite
@@ -46,12 +46,12 @@ class Tape {
   /// into that of the old one, in place too.
   void record_change(Value& value, std::function<void(const Tensor& gradient)> step);
 
-  /// A copy of an activation for a backward step, which `restored` undoes.
-  Tensor kept(const Tensor& activation, DType narrow = DType::bfloat16) const;
-  static Tensor restored(const Tensor& kept);
+  /// A copy of an activation for a backward step, which `restore` undoes.
+  Tensor save(const Tensor& activation, DType narrow = DType::bfloat16) const;
+  static Tensor restore(const Tensor& kept);
 
   /// Runs the steps, last first, freeing what each has kept.
-  void rewind();
+  void backward();
 
  private:
   bool is_on_ = false;
@@ -60,9 +60,9 @@ class Tape {
 };
 
 /// Where a value's gradient goes. Unlike the value, it does not keep the data in memory.
-class GradientPlace {
+class GradientSlot {
  public:
-  explicit GradientPlace(const Value& value);
+  explicit GradientSlot(const Value& value);
 
   explicit operator bool() const { return gradient_ != nullptr; }
   /// Does nothing if the value is not traced. `contribution` is given away.

@@ -19,7 +19,7 @@ struct TokenCosts {
 double share_of_tokens(const DecoderSpec& spec, const ModuleId& id) {
   if (id.expert < 0) return 1;
   const ExpertsSpec& experts = *spec.layers[id.layer].mlp.experts;
-  return static_cast<double>(experts.chosen) / experts.count;
+  return static_cast<double>(experts.top_k) / experts.count;
 }
 
 TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Backend& backend) {
@@ -28,14 +28,14 @@ TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Back
   const auto is_matrix = [](const ModulePlan& m) { return m.spec.kind == ModuleKind::linear; };
   const ModulePlan& head = model.modules.back();
   const double layer_rate =
-      measure_product_rate(backend, std::ranges::find_if(model.modules, is_matrix)->format);
+      measure_matmul_rate(backend, std::ranges::find_if(model.modules, is_matrix)->format);
   // On a GPU, adapters and attention run on the tensor cores too, though not as well, and the
   // passing costs are hidden in the products' own rate.
   const bool is_gpu = backend.info().has_own_memory;
-  const double float_rate = is_gpu ? layer_rate / 4 : measure_float_rate(backend);
+  const double float_rate = is_gpu ? layer_rate / 4 : measure_lora_rate(backend);
 
   TokenCosts costs{.head = static_cast<double>(head.spec.rows * head.spec.cols) /
-                           measure_product_rate(backend, head.format)};
+                           measure_matmul_rate(backend, head.format)};
   for (const ModulePlan& module : model.modules) {
     if (!is_matrix(module) || &module == &head) continue;
     const auto rows = static_cast<double>(module.spec.rows);

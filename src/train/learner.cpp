@@ -32,10 +32,10 @@ LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer,
   const std::int64_t qkv = attention.shape.qkv_width();
   const std::int64_t queries = attention.shape.query_width();
   const std::int64_t inner = std::int64_t{mlp.gated ? 3 : 2} * mlp.width;
-  const std::int64_t chosen = mlp.experts ? mlp.experts->chosen : 1;
+  const std::int64_t chosen = mlp.experts ? mlp.experts->top_k : 1;
   const std::int64_t expert_rows = mlp.experts ? 2 * chosen * hidden : 0;
   LayerWidths widths{
-      .kept = (spec.norm.on_outputs ? 6 : 4) * hidden + (attention.head_norms ? 2 : 1) * qkv +
+      .kept = (spec.norm.on_outputs ? 6 : 4) * hidden + (attention.qk_norm ? 2 : 1) * qkv +
               queries + chosen * inner + expert_rows,
       .adapters = 4 + 3 * chosen,
       .passing = 3 * hidden + std::max({2 * qkv + 3 * queries, 2 * inner, 2 * expert_rows})};
@@ -91,7 +91,7 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Comput
   const std::int64_t panels = device.has_own_memory ? 0 : device.threads;
   const std::int64_t head =
       spec.vocab_size *
-      (logits * (4 + form + gathering + rescaling + (spec.head.cap != 0 ? 12 : 0)) +
+      (logits * (4 + form + gathering + rescaling + (spec.head.softcap != 0 ? 12 : 0)) +
        form * 128 * panels);
   // Logits do not fit the gaps that layers leave. Only an integer head's share has room to spare.
   const std::int64_t working = multiplies_floats && !device.has_own_memory
@@ -161,7 +161,7 @@ Score Learner::run(std::span<const Example* const> rows, const Training& trainin
   const Value hidden = decoder_.forward(batch, cache_, training);
   const std::vector<TokenScore> scores = backend_.download<TokenScore>(
       decoder_.token_losses(hidden, backend_.upload(targets), training));
-  training.tape.rewind();
+  training.tape.backward();
   Score sum;
   for (const auto [loss, hit] : scores) sum += {loss, hit};
   return sum;

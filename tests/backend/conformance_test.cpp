@@ -169,13 +169,13 @@ TEST_P(Isas, TheFusedLossEqualsItsSteps) {
   cpu::CpuBackend backend(GetParam(), 2);
   Random random(3);
   const std::vector<float> rows = conformance::bells(random, kVocabulary * kCols, 0.2F);
-  const Head head{{conformance::make_matrix(backend,
-                                            {.rows = kVocabulary,
-                                             .cols = kCols,
-                                             .storage = Storage::bfloat16,
-                                             .compute = Compute::fast,
-                                             .may_round = true},
-                                            rows)}};
+  const LmHead head{{conformance::make_matrix(backend,
+                                              {.rows = kVocabulary,
+                                               .cols = kCols,
+                                               .storage = Storage::bfloat16,
+                                               .compute = Compute::fast,
+                                               .may_round = true},
+                                              rows)}};
   ASSERT_TRUE(backend.fuses_loss(head));
   EXPECT_FALSE(backend.fuses_loss({head.weights, 30}));
 
@@ -217,13 +217,13 @@ TEST_P(Isas, TokenAccuracyGivesATieToTheLowestId) {
   std::vector<float> rows(kVocabulary * kCols);
   for (const TokenId id : tied) rows[id * kCols] = 1;
   cpu::CpuBackend backend(GetParam(), 2);
-  const Head head{{conformance::make_matrix(backend,
-                                            {.rows = kVocabulary,
-                                             .cols = kCols,
-                                             .storage = Storage::bfloat16,
-                                             .compute = Compute::fast,
-                                             .may_round = true},
-                                            rows)}};
+  const LmHead head{{conformance::make_matrix(backend,
+                                              {.rows = kVocabulary,
+                                               .cols = kCols,
+                                               .storage = Storage::bfloat16,
+                                               .compute = Compute::fast,
+                                               .may_round = true},
+                                              rows)}};
   const Tensor x = backend.upload(std::vector<float>(3 * kCols, 1), 3);
   const Tensor ids = backend.upload(tied);
   const Tensor losses = backend.allocate(DType::float32, 3, 2);
@@ -245,7 +245,7 @@ TEST(Adapters, AreFusedOnlyWithMatricesHeldAsIntegers) {
     const Weights weights{conformance::make_matrix(
         backend, {.rows = 8, .cols = cols, .storage = Storage::nf4, .compute = Compute::fast},
         std::vector<float>(size_t{8} * cols, 1))};
-    EXPECT_EQ(backend.fuses_adapters({&weights, 1}, 16, false), cols == 96);
+    EXPECT_EQ(backend.fuses_lora({&weights, 1}, 16, false), cols == 96);
   }
 }
 

@@ -111,10 +111,10 @@ TEST_P(RoundedFactors, GiveAttentionTheGradientsOfFloats) {
   const Tensor dy =
       conformance::random_tensor(backend, random, tokens, kShape.query_width(), 1e-8F);
   for (const int window : {0, 21}) {
-    const Scoring scoring{.scale = 0.16F, .window = window};
+    const AttentionParams params{.scale = 0.16F, .window = window};
     const Tensor exact =
-        backend.attention_backward(backend.expand(qkv), kShape, layout, scoring, dy);
-    const Tensor rounded = backend.attention_backward(qkv, kShape, layout, scoring, dy);
+        backend.attention_backward(backend.expand(qkv), kShape, layout, params, dy);
+    const Tensor rounded = backend.attention_backward(qkv, kShape, layout, params, dy);
     for (int head = 0; head < 4; ++head) {
       double errors = 0;
       double squares = 0;

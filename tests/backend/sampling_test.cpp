@@ -7,11 +7,11 @@ namespace kbit {
 namespace {
 
 /// How often each token of probabilities 0.5, 0.25, 0.15 and 0.1 is drawn, over many seeds.
-std::vector<double> drawn_shares(Sampling sampling, std::span<const TokenId> history = {}) {
+std::vector<double> drawn_shares(SamplingParams sampling, std::span<const TokenId> history = {}) {
   constexpr int kDraws = 20000;
   const auto backend = open_device("cpu", 1);
   std::vector<float> logits;
-  std::vector<Draw> draws;
+  std::vector<SampleRequest> draws;
   for (sampling.seed = 0; sampling.seed < kDraws; ++sampling.seed) {
     for (const float p : {0.5F, 0.25F, 0.15F, 0.1F}) logits.push_back(std::log(p));
     draws.push_back({sampling, history});

@@ -18,15 +18,15 @@ void expect_choice_of_whole_head(const std::vector<float>& weights, const std::v
     const auto backend = open_device("cpu", 2);
     MemorySource source(
         {reinterpret_cast<const std::byte*>(weights.data()), DType::float32, kHeadRows, kHeadCols});
-    const Head head{{backend->pack(
+    const LmHead head{{backend->pack(
         {.rows = kHeadRows, .cols = kHeadCols, .compute = Compute::fast, .may_round = true},
         source)}};
-    ASSERT_GT(backend->screened_bytes(head, 1), 0);
+    ASSERT_GT(backend->pruned_bytes(head, 1), 0);
     const Tensor all = backend->upload(x, std::ssize(x) / kHeadCols);
     for (std::int64_t first = 0, count = 1; first + count <= all.rows(); first += count) {
       count = std::min(1 + first % 5, all.rows() - first);
       const Tensor hidden = all.slice(first, count);
-      const std::vector<Draw> draws(count);
+      const std::vector<SampleRequest> draws(count);
       EXPECT_EQ(backend->download<TokenId>(backend->select_tokens(hidden, head, draws)),
                 backend->download<TokenId>(backend->sample(backend->logits(hidden, head), draws)))
           << name << ", token " << first;

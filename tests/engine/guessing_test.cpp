@@ -60,8 +60,8 @@ TEST(GuessPolicy, RecoversFromAStalledStep) {
 }
 
 /// Three answers that overlap in time, and how many of their tokens were guessed.
-std::pair<std::vector<std::vector<TokenId>>, std::int64_t> answers_of(const test::TinySetup& setup,
-                                                                      const Sampling& sampling) {
+std::pair<std::vector<std::vector<TokenId>>, std::int64_t> answers_of(
+    const test::TinySetup& setup, const SamplingParams& sampling) {
   test::TinyEngine engine(setup);
   for (int i = 0; i < 3; ++i) {
     engine->submit({.prompt = test::random_prompt(9 + i, i),
@@ -84,7 +84,7 @@ TEST(Guesses, ChangeNoToken) {
   for (const std::string& changes :
        {std::string("{}"), test::tiny_variants().at("mixtral"), switching}) {
     for (const int pages : {64, 20}) {
-      Sampling sampling;
+      SamplingParams sampling;
       sampling.temperature = pages == 64 ? 0 : 0.01F;
       sampling.repetition_penalty = pages == 64 ? 1 : 1.02F;
       sampling.seed = 1;

@@ -131,10 +131,10 @@ TEST(FreshAdapters, StartAsPeftsDo) {
   const auto largest = [&](const Value& value) {
     return std::ranges::max(backend->download<float>(value.data));
   };
-  const LowRank& query = *adapter.modules()->at({Role::query, 1}).low_rank;
+  const Lora& query = *adapter.modules()->at({Role::query, 1}).lora;
   EXPECT_NEAR(largest(query.a), 1 / std::sqrt(128.0), 1e-3);
   EXPECT_EQ(largest(query.b), 0);
-  const LowRank& table = *adapter.modules()->at({Role::embedding}).low_rank;
+  const Lora& table = *adapter.modules()->at({Role::embedding}).lora;
   EXPECT_EQ(largest(table.a), 0);
   EXPECT_GT(largest(table.b), 2);
 }
@@ -146,7 +146,7 @@ TEST(SavedAdapters, AreRestoredWholeOrNotAtAll) {
     return PeftAdapter(AdapterPlan::fresh(model, settings), model, *backend, true, seed);
   };
   const PeftAdapter saved = make({}, 1);
-  const Tensor& b = saved.modules()->at({Role::expert_down, 1, 2}).low_rank->b.data;
+  const Tensor& b = saved.modules()->at({Role::expert_down, 1, 2}).lora->b.data;
   backend->write(b, values_of(saved).data());
   const test::TempFolder folder;
   saved.save(folder.path(), {"base"});

@@ -22,7 +22,7 @@ TEST(Configs, AbsentKeysTakeLlamasDefaults) {
   EXPECT_EQ(spec.layers.at(1).attention.shape.head_dim, 32);
   EXPECT_EQ(spec.max_positions, 2048);
   EXPECT_EQ(spec.norm.epsilon, 1e-6F);
-  EXPECT_EQ(spec.rotaries.at(0).theta, 10000);
+  EXPECT_EQ(spec.ropes.at(0).theta, 10000);
 }
 
 TEST(Configs, BothGenerationsOfKeysMeanTheSame) {
@@ -32,8 +32,8 @@ TEST(Configs, BothGenerationsOfKeysMeanTheSame) {
       architecture_with(R"({"rope_theta": 500, "rope_scaling": {)" + scaling + "}}");
   const Architecture new_keys = architecture_with(
       R"({"dtype": "float16", "rope_parameters": {"rope_theta": 500, )" + scaling + "}}");
-  const std::vector<float> frequencies = rotary_frequencies(old_keys.spec.rotaries.at(0));
-  EXPECT_EQ(frequencies, rotary_frequencies(new_keys.spec.rotaries.at(0)));
+  const std::vector<float> frequencies = rope_frequencies(old_keys.spec.ropes.at(0));
+  EXPECT_EQ(frequencies, rope_frequencies(new_keys.spec.ropes.at(0)));
   EXPECT_EQ(frequencies.front(), 1);
   EXPECT_FLOAT_EQ(frequencies.back(), std::pow(500.0F, -30.0F / 32) / 8);
   EXPECT_EQ(old_keys.dtype, DType::bfloat16);
@@ -45,10 +45,10 @@ TEST(Configs, AddingRopeScalingKeepsTheBase) {
   for (const char* rest : {R"("rope_parameters": {"rope_theta": 500})",
                            R"("model_type": "gemma3_text", "architectures": null,
                               "rope_parameters": {"full_attention": {"rope_theta": 500}})"}) {
-    const RotarySpec rotary =
-        architecture_with(fmt::format("{{{}, {}}}", added, rest)).spec.rotaries.at(0);
-    EXPECT_EQ(rotary.theta, 500) << rest;
-    EXPECT_EQ(rotary_frequencies(rotary).front(), 0.25) << rest;
+    const RopeSpec rope =
+        architecture_with(fmt::format("{{{}, {}}}", added, rest)).spec.ropes.at(0);
+    EXPECT_EQ(rope.theta, 500) << rest;
+    EXPECT_EQ(rope_frequencies(rope).front(), 0.25) << rest;
   }
 }
 

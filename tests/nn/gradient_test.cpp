@@ -46,27 +46,27 @@ class Trainee {
     decoder_.use(adapter_);
   }
 
-  double loss(Tape& tape, int recomputed_layers = 0) {
+  double loss(Tape& tape, int checkpointed_layers = 0) {
     const std::vector<TokenId> ids{5, 17, 3, 99, 42, 5, 8, 61, 23, 77, 12, 30, 54, 2};
     BatchBuilder builder(*backend_, 32, 2, 1);
     builder.add(ids, 0, 14, std::array{0}, 3);
     builder.add(std::span(ids).subspan(4), 0, 3, std::array{1}, 1);
     const Batch batch = builder.build();
-    const Training training{tape, 7, recomputed_layers};
+    const Training training{tape, 7, checkpointed_layers};
     const Value hidden = decoder_.forward(batch, cache_, training);
     const auto scores = backend_->download<TokenScore>(
         decoder_.token_losses(hidden, backend_->upload(std::vector{1, 50, 9, 5}), training));
-    tape.rewind();
+    tape.backward();
     double sum = 0;
     for (const TokenScore score : scores) sum += score.loss;
     return sum;
   }
 
   /// Those of all parameters, one after the other.
-  std::vector<float> gradients(int recomputed_layers = 0) {
+  std::vector<float> gradients(int checkpointed_layers = 0) {
     for (const auto& [name, value] : parameters) backend_->clear(*value.gradient);
     Tape tape(plan_.compute);
-    loss(tape, recomputed_layers);
+    loss(tape, checkpointed_layers);
     std::vector<float> all;
     for (const auto& [name, value] : parameters) {
       for (const float x : backend_->download<float>(*value.gradient)) all.push_back(x);
@@ -120,13 +120,13 @@ class Trainee {
       if (spec.has_bias) own.bias = parameter(".bias", 1, spec.biases());
       return;
     }
-    const bool is_table = spec.kind == ModuleKind::table;
+    const bool is_table = spec.kind == ModuleKind::embedding;
     const std::int64_t outputs = is_table ? spec.cols : spec.rows;
-    own.low_rank = LowRank{.a = parameter(".a", 3, is_table ? spec.rows : spec.cols),
-                           .b = parameter(".b", outputs, 3),
-                           .scale = 2,
-                           .dropout = spec.id.layer == 0 ? 0.25F : 0};
-    if (kind == Kind::dora) own.low_rank->magnitude = parameter(".magnitude", 1, outputs, 1);
+    own.lora = Lora{.a = parameter(".a", 3, is_table ? spec.rows : spec.cols),
+                    .b = parameter(".b", outputs, 3),
+                    .scale = 2,
+                    .dropout = spec.id.layer == 0 ? 0.25F : 0};
+    if (kind == Kind::dora) own.lora->magnitude = parameter(".magnitude", 1, outputs, 1);
   }
 
   LoadPlan plan_;

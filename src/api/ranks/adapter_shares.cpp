@@ -14,11 +14,11 @@ void for_each_field(Module& module, const Visitor& visit) {
   visit(Field::weight, module.weight);
   visit(Field::bias, module.bias);
   visit(Field::token_rows, module.token_rows);
-  if (!module.low_rank) return;
-  visit(Field::a, module.low_rank->a);
-  visit(Field::b, module.low_rank->b);
-  visit(Field::magnitude, module.low_rank->magnitude);
-  visit(Field::bias, module.low_rank->bias);
+  if (!module.lora) return;
+  visit(Field::a, module.lora->a);
+  visit(Field::b, module.lora->b);
+  visit(Field::magnitude, module.lora->magnitude);
+  visit(Field::bias, module.lora->bias);
 }
 
 /// A rank's share of a tensor: runs of its elements, and the shape that they make. May be nothing.
@@ -61,10 +61,10 @@ Cut cut_of(const Tensor& whole, Field field, ModuleId id, int parts, const Shard
 /// The tensor of `value` that a report is about, if any.
 Tensor reported(const Value& value, Field field, Report what) {
   if (what == Report::magnitudes) return field == Field::magnitude ? value.data : Tensor();
-  return value.is_traced() ? *value.gradient : Tensor();
+  return value.requires_grad() ? *value.gradient : Tensor();
 }
 
-struct LowRankSettings {
+struct LoraSettings {
   float scale;
   float dropout;
   int dropout_stream;
@@ -80,10 +80,10 @@ void put_share(Message& message, const Adapter& whole, const Shard& shard) {
     const ModuleAdapter& module = entry.second;
     const auto first_token =
         static_cast<TokenId>(id.role == Role::head ? shard.range_of(id).first : 0);
-    message.put(id, module.parts, module.tokens, first_token, module.low_rank.has_value());
-    if (const auto& lora = module.low_rank) {
+    message.put(id, module.parts, module.tokens, first_token, module.lora.has_value());
+    if (const auto& lora = module.lora) {
       const int stream = split_of(id.role) == Split::inputs ? shard.rank() : 0;
-      message.put(LowRankSettings{lora->scale, lora->dropout, stream, lora->needs_magnitude});
+      message.put(LoraSettings{lora->scale, lora->dropout, stream, lora->needs_magnitude});
     }
     for_each_field(module, [&](Field field, const Value& value) {
       const Cut cut = cut_of(value.data, field, id, module.parts, shard);
@@ -94,7 +94,7 @@ void put_share(Message& message, const Adapter& whole, const Shard& shard) {
       own.reserve(cut.rows * cut.cols);
       for (const Range& run : cut.runs)
         own.insert(own.end(), all.begin() + run.first, all.begin() + run.end());
-      message.put(own, value.is_traced());
+      message.put(own, value.requires_grad());
     });
   }
 }
@@ -106,8 +106,8 @@ void take_share(Message& message, Backend& backend, Adapter& share) {
     module.tokens = message.take<std::vector<TokenId>>();
     module.first_token = message.take<TokenId>();
     if (message.take<bool>()) {
-      LowRank& lora = module.low_rank ? *module.low_rank : module.low_rank.emplace();
-      const auto settings = message.take<LowRankSettings>();
+      Lora& lora = module.lora ? *module.lora : module.lora.emplace();
+      const auto settings = message.take<LoraSettings>();
       lora.scale = settings.scale;
       lora.dropout = settings.dropout;
       lora.dropout_stream = settings.dropout_stream;

@@ -27,7 +27,7 @@ class Follower {
         forward(order);
         return true;
       case Order::logits: {
-        const std::vector<AdapterRun> runs = take_runs(order);
+        const std::vector<AdapterSegment> runs = take_runs(order);
         decoder_.logits(take_tensor(order, backend_), runs);
         return true;
       }
@@ -59,9 +59,9 @@ class Follower {
   }
 
  private:
-  std::vector<AdapterRun> take_runs(Message& order) const {
-    auto runs = order.take<std::vector<AdapterRun>>();
-    for (AdapterRun& run : runs) {
+  std::vector<AdapterSegment> take_runs(Message& order) const {
+    auto runs = order.take<std::vector<AdapterSegment>>();
+    for (AdapterSegment& run : runs) {
       if (run.adapter != nullptr) run.adapter = adapters_.at(run.adapter).get();
     }
     return runs;
@@ -74,8 +74,8 @@ class Follower {
       cache_.emplace(backend_, decoder_.spec(), CacheFormat(wanted.compute, wanted.is_int8),
                      wanted.pages);
     }
-    const std::vector<AdapterRun> runs = take_runs(order);
-    const std::vector<AdapterRun> output_runs = take_runs(order);
+    const std::vector<AdapterSegment> runs = take_runs(order);
+    const std::vector<AdapterSegment> output_runs = take_runs(order);
     const auto next = [&] { return take_tensor(order, backend_); };
     const Batch batch{next(), {next(), next(), next(), next()}, next(), runs, output_runs};
     decoder_.forward(batch, *cache_);

@@ -14,8 +14,8 @@ namespace {
 bool is_trained(const Adapter& adapter) {
   return std::ranges::any_of(adapter, [](const auto& entry) {
     const ModuleAdapter& own = entry.second;
-    return own.weight.is_traced() || own.bias.is_traced() ||
-           (own.low_rank && own.low_rank->b.is_traced());
+    return own.weight.requires_grad() || own.bias.requires_grad() ||
+           (own.lora && own.lora->b.requires_grad());
   });
 }
 
@@ -94,7 +94,7 @@ void LeadingDecoder::use(std::shared_ptr<Adapter> adapter) {
   if (!trained_) return;
   bool is_new_dora = false;
   for (auto& [id, own] : *trained_)
-    is_new_dora |= own.low_rank && std::exchange(own.low_rank->needs_magnitude, false);
+    is_new_dora |= own.lora && std::exchange(own.lora->needs_magnitude, false);
   if (is_new_dora) collect(Report::magnitudes);
 }
 
@@ -145,7 +145,8 @@ Tensor LeadingDecoder::forward(const Batch& batch, Cache& cache) {
   });
 }
 
-Tensor LeadingDecoder::logits(const Tensor& hidden, std::span<const AdapterRun> adapters) const {
+Tensor LeadingDecoder::logits(const Tensor& hidden,
+                              std::span<const AdapterSegment> adapters) const {
   return in_step(transport_, [&] {
     Message order = Message().put(Order::logits, std::vector(adapters.begin(), adapters.end()));
     put_tensor(order, hidden);

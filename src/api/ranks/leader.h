@@ -39,7 +39,7 @@ class LeadingDecoder final : public Decoder {
   void prepare(const std::shared_ptr<Adapter>& adapter) override;
   void refresh() override;
   Tensor forward(const Batch& batch, Cache& cache) override;
-  Tensor logits(const Tensor& hidden, std::span<const AdapterRun> adapters = {}) const override;
+  Tensor logits(const Tensor& hidden, std::span<const AdapterSegment> adapters = {}) const override;
   Tensor token_losses(const Tensor& hidden, const Tensor& targets) const override;
 
   /// Moves what all ranks have for the trained adapter into the whole one.

@@ -6,10 +6,9 @@
 namespace kbit::conformance {
 namespace {
 
-/// Backend::adapted_linear, from the kernels that it stands for.
-Tensor unfused(const Tensor& x, std::span<const Weights> group,
-               std::span<const LowRankFactors> terms, const LinearOptions& options,
-               LinearBackward& backward) {
+/// Backend::lora_linear, from the kernels that it stands for.
+Tensor unfused(const Tensor& x, std::span<const Weights> group, std::span<const LoraFactors> terms,
+               const LinearOptions& options, LinearBackward& backward) {
   Backend& backend = x.backend();
   const Tensor input = options.norm != nullptr ? backend.normalize(x, *options.norm) : x;
   const Tensor y = backend.linear(input, group, {});
@@ -18,13 +17,13 @@ Tensor unfused(const Tensor& x, std::span<const Weights> group,
     backend.matmul(a, b, factor, c, Into::replace);
     return c;
   };
-  const auto dropped = [&backend](const Tensor& values, const LowRankFactors& term) {
+  const auto dropped = [&backend](const Tensor& values, const LoraFactors& term) {
     return backend.dropout(values, term.dropout, term.dropout_key);
   };
-  const auto middle = [=](const LowRankFactors& term) {
+  const auto middle = [=](const LoraFactors& term) {
     return product(dropped(input, term), View(term.a).transposed(), 1);
   };
-  for (const LowRankFactors& term : terms) {
+  for (const LoraFactors& term : terms) {
     backend.matmul(middle(term), View(term.b).transposed(), term.scale,
                    {y, term.column, term.b.rows()}, Into::add);
   }
@@ -32,7 +31,7 @@ Tensor unfused(const Tensor& x, std::span<const Weights> group,
     const Tensor d = backend.activate_backward(y, options, dy);
     const Tensor d_input = backend.temporary(DType::float32, x.rows(), x.cols());
     backend.linear_backward(d, group, d_input, Into::replace);
-    for (const LowRankFactors& term : terms) {
+    for (const LoraFactors& term : terms) {
       const View own(d, term.column, term.b.rows());
       const Tensor d_middle = product(own, term.b, term.scale);
       backend.matmul(own.transposed(), middle(term), term.scale, term.b_gradient, Into::add);
@@ -114,8 +113,8 @@ class AdapterChecks : Checks {
         std::vector<std::int32_t> picks(40);
         for (std::int32_t& pick : picks) pick = static_cast<std::int32_t>(random.below(6));
         const Tensor indices = backend.upload(picks);
-        const Tensor rows = backend.dropout(backend.take_rows(table, indices), 0.3F, 5);
-        backend.add_rows(backend.multiply(rows, table.slice(2, 1)), indices, table);
+        const Tensor rows = backend.dropout(backend.gather_rows(table, indices), 0.3F, 5);
+        backend.scatter_add_rows(backend.multiply(rows, table.slice(2, 1)), indices, table);
         const Tensor flipped = random_tensor(backend, random, cols, 17);
         backend.copy(View(table).transposed(), {flipped, 1, 7}, Into::add);
         backend.copy(View(table).transposed(), {flipped, 9, 7}, Into::replace);
@@ -123,15 +122,15 @@ class AdapterChecks : Checks {
         return joined(std::array{table, flipped});
       });
     }
-    for (const bool rescale : {false, true}) {
+    for (const bool renormalize : {false, true}) {
       compare("experts, backward", 2e-5, [&](Backend& backend, Random& random) {
         const Tensor logits = random_tensor(backend, random, 3, 40);
-        const Routing routing = backend.route(logits, 4, rescale);
+        const Routing routing = backend.moe_route(logits, 4, renormalize);
         const Tensor y = random_tensor(backend, random, 12, 21);
         const auto [d_rows, d_shares] =
-            backend.mix_backward(y, routing.shares, random_tensor(backend, random, 3, 21));
+            backend.moe_combine_backward(y, routing.weights, random_tensor(backend, random, 3, 21));
         return joined(
-            std::array{d_rows, backend.route_backward(logits, routing, rescale, d_shares)});
+            std::array{d_rows, backend.moe_route_backward(logits, routing, renormalize, d_shares)});
       });
     }
   }
@@ -146,15 +145,15 @@ class AdapterChecks : Checks {
         group.push_back({make_matrix(backend, format, bells(random, rows * kCols, 0.1F)),
                          random_tensor(backend, random, 1, rows)});
       }
-      std::vector<PackedFactors> factors;
-      std::vector<RowUpdate> updates;
+      std::vector<PackedLora> factors;
+      std::vector<LoraSegment> updates;
       factors.reserve(2 * group.size());
       const int half = tokens / 2;
       for (const auto [first_part, rank, first_row, rows] :
            {std::array{0, 16, 0, half}, {1, 5, half + 1, tokens - half - 1}}) {
         for (int part = first_part; part < std::ssize(group); ++part) {
           const Tensor a = random_tensor(backend, random, rank, kCols, 0.1F);
-          factors.push_back(backend.pack_factors(
+          factors.push_back(backend.pack_lora(
               a, random_tensor(backend, random, group[part].matrix->rows(), rank, 0.1F), 2));
           updates.push_back({&factors.back(), part, first_row, rows});
         }
@@ -166,7 +165,7 @@ class AdapterChecks : Checks {
           .gated = gated,
           .residual = random_tensor(backend, random, tokens, gated ? 200 : 179)};
       const Tensor x = random_tensor(backend, random, tokens, kCols);
-      return backend.download<float>(backend.updated_linear(x, group, updates, options));
+      return backend.download<float>(backend.multi_lora_linear(x, group, updates, options));
     });
   }
 
@@ -185,7 +184,7 @@ class AdapterChecks : Checks {
                          shape.has_bias ? random_tensor(backend, random, 1, rows) : Tensor()});
       }
       // The second term covers two matrices, unless there is a gate.
-      std::vector<LowRankFactors> terms;
+      std::vector<LoraFactors> terms;
       std::vector<Tensor> results;
       for (const auto [column, rows, rank] :
            {std::array{0, split, shape.rank}, {split, rest, gated ? 3 : 8}}) {
@@ -204,8 +203,8 @@ class AdapterChecks : Checks {
       const Tensor x = random_tensor(backend, random, tokens, cols);
       LinearBackward backward;
       const Tensor y =
-          backend.fuses_adapters(group, shape.rank, false)
-              ? backend.adapted_linear(x, group, terms, options, shape.trains ? &backward : nullptr)
+          backend.fuses_lora(group, shape.rank, false)
+              ? backend.lora_linear(x, group, terms, options, shape.trains ? &backward : nullptr)
               : unfused(x, group, terms, options, backward);
       if (!shape.trains) return backend.download<float>(y);
       const Tensor dx = random_tensor(backend, random, tokens, cols);

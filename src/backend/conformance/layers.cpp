@@ -19,7 +19,7 @@ class LayerChecks : Checks {
     for (const Compute compute : {Compute::fast, Compute::float32}) {
       check_attention({.heads = 6, .kv_heads = 2, .head_dim = 24}, compute, {});
       check_attention({.heads = 4, .kv_heads = 2, .head_dim = 16}, compute,
-                      {.cap = 3, .window = 70}, true);
+                      {.softcap = 3, .window = 70}, true);
       if (thorough || compute == Compute::fast) check_attention({2, 1, 128}, compute, {});
       if (!thorough) continue;
       check_attention({.heads = 1, .kv_heads = 1, .head_dim = 256}, compute, {});
@@ -31,7 +31,7 @@ class LayerChecks : Checks {
     }
     if (has_int8_cache()) {
       check_attention({6, 2, 24}, std::nullopt, {});
-      if (thorough) check_attention({2, 2, 64}, std::nullopt, {.cap = 3, .window = 70}, true);
+      if (thorough) check_attention({2, 2, 64}, std::nullopt, {.softcap = 3, .window = 70}, true);
     }
     check_sampling();
   }
@@ -39,27 +39,27 @@ class LayerChecks : Checks {
  private:
   void check_rows() {
     for (const int cols : {2, 38, 576}) {
-      for (const bool centred : {false, true}) {
+      for (const bool layer_norm : {false, true}) {
         compare("norm", 1e-5, [&](Backend& backend, Random& random) {
           const Norm norm{backend.upload(bells(random, cols)), 1e-3F,
-                          centred ? backend.upload(bells(random, cols)) : Tensor()};
+                          layer_norm ? backend.upload(bells(random, cols)) : Tensor()};
           const Tensor x = backend.upload(bells(random, 3L * cols), 3);
           return backend.download<float>(
-              backend.scale_add(backend.normalize(x, norm), 3, centred ? x : Tensor()));
+              backend.scale_add(backend.normalize(x, norm), 3, layer_norm ? x : Tensor()));
         });
       }
-      for (const Pairing pairing : {Pairing::halves, Pairing::neighbours}) {
+      for (const RopeStyle style : {RopeStyle::neox, RopeStyle::interleaved}) {
         compare("rotation", 2e-6, [&](Backend& backend, Random& random) {
           const AttentionShape shape{.heads = 2, .kv_heads = 1, .head_dim = cols + 2};
           const Tensor qkv = backend.upload(bells(random, 2 * shape.qkv_width()), 2);
           const Norm queries{backend.upload(bells(random, shape.head_dim)), 1e-3F};
-          backend.normalize_heads(qkv, shape, queries,
-                                  {backend.upload(bells(random, shape.head_dim)), 1e-3F});
+          backend.qk_norm(qkv, shape, queries,
+                          {backend.upload(bells(random, shape.head_dim)), 1e-3F});
           const BatchLayout layout{.positions = backend.upload(std::vector{1, 999}),
                                    .lengths = backend.upload(std::vector{2, 1000})};
-          const Rotary rotary{backend.upload(bells(random, cols), 2), 500, 1.25F};
-          backend.rotate(qkv, shape, backend.rotary_table(layout, rotary), pairing,
-                         cols == 38 ? Turn::back : Turn::forward);
+          const Rope rope{backend.upload(bells(random, cols), 2), 500, 1.25F};
+          backend.apply_rope(qkv, shape, backend.rope_table(layout, rope), style,
+                             cols == 38 ? RopeDirection::inverse : RopeDirection::forward);
           return backend.download<float>(qkv);
         });
       }
@@ -81,15 +81,15 @@ class LayerChecks : Checks {
   // Two sequences on interleaved pages grow by uneven steps, across pages and segments.
   // Without `compute`, the cache is int8.
   void check_attention(const AttentionShape& shape, std::optional<Compute> compute,
-                       const Scoring& rules, bool with_slopes = false) {
+                       const AttentionParams& rules, bool with_slopes = false) {
     const bool fast = compute == Compute::fast;
     const char* name = fast ? "attention: fast" : "attention: exact";
     compare(compute ? name : "attention: int8 cache", fast ? 2e-2 : 5e-5,
             [&](Backend& backend, Random& random) {
               constexpr int kPages = 10;
-              Scoring scoring = rules;
-              scoring.scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
-              if (with_slopes) scoring.slopes = backend.upload(bells(random, shape.heads, 0.1F));
+              AttentionParams params = rules;
+              params.scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
+              if (with_slopes) params.slopes = backend.upload(bells(random, shape.heads, 0.1F));
               const auto cache = compute ? backend.make_cache(shape, *compute, 2 * kPages)
                                          : backend.make_int8_cache(shape, 2 * kPages);
               std::vector<std::int32_t> pages(2 * kPages);
@@ -114,7 +114,7 @@ class LayerChecks : Checks {
                 const Tensor qkv =
                     backend.upload(bells(random, tokens * shape.qkv_width()), tokens);
                 const Floats y =
-                    backend.download<float>(backend.attention(qkv, *cache, layout, scoring));
+                    backend.download<float>(backend.attention(qkv, *cache, layout, params));
                 all.insert(all.end(), y.begin(), y.end());
               }
               return all;
@@ -122,7 +122,7 @@ class LayerChecks : Checks {
   }
 
   void check_sampling() {
-    const std::vector<Sampling> settings{
+    const std::vector<SamplingParams> settings{
         {},
         {.repetition_penalty = 3},
         {.temperature = 1},
@@ -137,7 +137,7 @@ class LayerChecks : Checks {
       compare("sampling", 0, [&](Backend& backend, Random& random) {
         std::vector<TokenId> history(vocabulary / 2);
         for (TokenId& id : history) id = static_cast<TokenId>(random.below(vocabulary));
-        std::vector<Draw> draws;
+        std::vector<SampleRequest> draws;
         for (size_t i = 0; i < settings.size() * rounds; ++i) {
           draws.push_back({settings[i % settings.size()], history});
           draws.back().sampling.seed = i;

@@ -131,7 +131,7 @@ class ProductChecks : Checks {
     const double limit = kind.rounds ? (gated ? 0.16 : 0.07) : 2e-5;
     // Where both sides round the input, the last bit of a norm could send them different ways.
     const bool sensitive =
-        kind.format.storage == Storage::int8 || factor_type(kind.format.compute) != DType::float32;
+        kind.format.storage == Storage::int8 || operand_type(kind.format.compute) != DType::float32;
     const auto name = fmt::format("{}product: {}", gated ? "gated " : "", kind.name);
     compare(name, limit, [&](Backend& backend, Random& random) {
       MatrixFormat format = kind.format;
@@ -190,12 +190,12 @@ class ProductChecks : Checks {
   void check_epilogues() {
     for (const LinearOptions& options : {LinearOptions{.activation = Activation::gelu},
                                          {.activation = Activation::gelu, .gated = true},
-                                         {.cap = 2},
-                                         {.cap = 50}}) {
+                                         {.softcap = 2},
+                                         {.softcap = 50}}) {
       compare("epilogue", 2e-5, [&](Backend& backend, Random& random) {
         const std::array group{biased_weights(backend, random, 21, 64),
                                biased_weights(backend, random, 21, 64)};
-        const int tokens = options.cap == 2 ? 3 : 9;
+        const int tokens = options.softcap == 2 ? 3 : 9;
         return backend.download<float>(
             backend.linear(random_tensor(backend, random, tokens, 64), group, options));
       });
@@ -238,12 +238,13 @@ class ProductChecks : Checks {
                 Floats logits = bells(random, tokens * kExperts);
                 logits[1] = logits[3];
                 const auto [experts, shares] =
-                    backend.route(backend.upload(logits, tokens), kChosen, tokens == 2);
+                    backend.moe_route(backend.upload(logits, tokens), kChosen, tokens == 2);
                 const Tensor x = backend.upload(bells(random, tokens * 64), tokens);
                 const Tensor hidden = backend.grouped_linear(
                     x, experts, gate_up, {.activation = Activation::silu, .gated = true});
                 const Tensor y = backend.grouped_linear(hidden, experts, down, {});
-                return backend.download<float>(backend.mix(y, shares, tokens > 1 ? x : Tensor()));
+                return backend.download<float>(
+                    backend.moe_combine(y, shares, tokens > 1 ? x : Tensor()));
               });
     }
   }

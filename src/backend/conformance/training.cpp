@@ -39,7 +39,7 @@ class TrainingChecks : Checks {
     check_rows();
     for (const bool fast : {false, true}) {
       check_attention({.heads = 4, .kv_heads = 2, .head_dim = 20},
-                      {.scale = 0.4F, .cap = 3, .window = 21}, true, fast);
+                      {.scale = 0.4F, .softcap = 3, .window = 21}, true, fast);
       if (thorough || fast) check_attention({3, 1, 128}, {.scale = 0.1F}, false, fast);
       if (!thorough) continue;
       check_attention({.heads = 2, .kv_heads = 2, .head_dim = 64}, {.scale = 0.2F}, false, fast);
@@ -73,7 +73,7 @@ class TrainingChecks : Checks {
             });
     compare("row lengths", 5e-3, [&](Backend& backend, Random& random) {
       return backend.download<float>(
-          backend.row_squares(*make_matrix(backend, format, bells(random, rows * cols))));
+          backend.squared_row_norms(*make_matrix(backend, format, bells(random, rows * cols))));
     });
   }
 
@@ -84,7 +84,7 @@ class TrainingChecks : Checks {
     format.cols = 64;
     compare(rounds ? "head and loss: fast" : "head and loss: exact", rounds ? 0.1 : 2e-5,
             [&](Backend& backend, Random& random) {
-              const Head head{
+              const LmHead head{
                   {make_matrix(backend, format, bells(random, kVocabulary * format.cols, 0.125F))}};
               std::vector<TokenId> targets(kTokens);
               for (int t = 0; t < kTokens; ++t) targets[t] = t * (kVocabulary - 1) / (kTokens - 1);
@@ -122,15 +122,15 @@ class TrainingChecks : Checks {
             backend.expand(backend.compress(random_tensor(backend, random, 3, 77), dtype)));
       });
     }
-    for (const bool centred : {false, true}) {
+    for (const bool layer_norm : {false, true}) {
       compare("norm, backward", 2e-5, [&](Backend& backend, Random& random) {
         const AttentionShape shape{.heads = 1, .kv_heads = 1, .head_dim = 38};
         const Norm norm{random_tensor(backend, random, 1, 38), 1e-3F,
-                        centred ? random_tensor(backend, random, 1, 38) : Tensor()};
+                        layer_norm ? random_tensor(backend, random, 1, 38) : Tensor()};
         const Tensor x = random_tensor(backend, random, 2, shape.qkv_width());
         const Tensor dy = random_tensor(backend, random, 2, shape.qkv_width());
-        backend.normalize_heads_backward(x, shape, norm,
-                                         {random_tensor(backend, random, 1, 38), 1e-3F}, dy);
+        backend.qk_norm_backward(x, shape, norm, {random_tensor(backend, random, 1, 38), 1e-3F},
+                                 dy);
         return backend.download<float>(backend.normalize_backward(
             x, {random_tensor(backend, random, 1, x.cols()), 1e-3F}, dy));
       });
@@ -138,7 +138,7 @@ class TrainingChecks : Checks {
     for (const LinearOptions& options :
          {LinearOptions{.activation = Activation::silu, .gated = true},
           {.activation = Activation::gelu},
-          {.cap = 2}}) {
+          {.softcap = 2}}) {
       compare("activation, backward", 2e-5, [&](Backend& backend, Random& random) {
         const Tensor y = random_tensor(backend, random, 3, 42);
         return backend.download<float>(
@@ -147,7 +147,7 @@ class TrainingChecks : Checks {
     }
   }
 
-  void check_attention(const AttentionShape& shape, const Scoring& rules, bool with_slopes,
+  void check_attention(const AttentionShape& shape, const AttentionParams& rules, bool with_slopes,
                        bool fast) {
     compare(fast ? "attention, backward: fast" : "attention, backward: exact", fast ? 0.12 : 1e-4,
             [&](Backend& backend, Random& random) {
@@ -159,13 +159,13 @@ class TrainingChecks : Checks {
               const BatchLayout layout{backend.upload(positions),
                                        backend.allocate(DType::int32, 2, 3)};
               backend.write(layout.sequences, sequences.data());
-              Scoring scoring = rules;
-              if (with_slopes) scoring.slopes = backend.upload(bells(random, shape.heads, 0.1F));
+              AttentionParams params = rules;
+              if (with_slopes) params.slopes = backend.upload(bells(random, shape.heads, 0.1F));
               const Tensor qkv =
                   random_tensor(backend, random, std::ssize(positions), shape.qkv_width());
               const Tensor dy = random_tensor(backend, random, qkv.rows(), shape.query_width());
               return backend.download<float>(backend.attention_backward(
-                  fast ? backend.compress(qkv, DType::float16) : qkv, shape, layout, scoring, dy));
+                  fast ? backend.compress(qkv, DType::float16) : qkv, shape, layout, params, dy));
             });
   }
 };

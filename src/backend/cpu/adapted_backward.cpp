@@ -279,7 +279,7 @@ class AdaptedBackward : AdaptedProduct {
     kernels_.finish_backward({.y = {d},
                               .up = {up},
                               .activation = steps.activation,
-                              .cap = steps.cap,
+                              .cap = steps.softcap,
                               .out = from,
                               .count = band.count},
                              d, up);

@@ -9,13 +9,13 @@ namespace {
 class AdaptedForward : public AdaptedProduct, TileUpdates {
  public:
   AdaptedForward(CpuBackend& cpu, std::span<const Weights> weights,
-                 std::span<const LowRankFactors> factors, const LinearOptions& options,
+                 std::span<const LoraFactors> factors, const LinearOptions& options,
                  std::int64_t rows)
       : AdaptedProduct{.group = {weights.begin(), weights.end()},
                        .norm = options.norm != nullptr ? *options.norm : Norm(),
                        .steps = {.activation = options.activation,
                                  .gated = options.gated,
-                                 .cap = options.cap},
+                                 .softcap = options.softcap},
                        .tokens = rows,
                        .inputs = weights[0].matrix->cols()},
         cpu_(cpu),
@@ -23,11 +23,11 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
         kernels_(machine_.kernels),
         factors_(kernels_, true),
         input_step_(spread_step(round_up(inputs, kBlock))) {
-    for (const LowRankFactors& term : factors)
+    for (const LoraFactors& term : factors)
       terms.push_back({term, cpu.temporary(DType::float32, tokens, term.a.rows())});
     std::int64_t column = 0;
     for (const Weights& member : group) {
-      const auto term = std::ranges::find_if(factors, [&](const LowRankFactors& t) {
+      const auto term = std::ranges::find_if(factors, [&](const LoraFactors& t) {
         return column >= t.column && column < t.column + t.b.rows();
       });
       members.push_back(
@@ -194,8 +194,8 @@ class AdaptedForward : public AdaptedProduct, TileUpdates {
 
 }  // namespace
 
-bool CpuBackend::fuses_adapters(std::span<const Weights> group, std::int64_t rank,
-                                bool is_packed) const {
+bool CpuBackend::fuses_lora(std::span<const Weights> group, std::int64_t rank,
+                            bool is_packed) const {
   // Wider factors keep the cores busy by themselves, and their sums would crowd a band out.
   constexpr std::int64_t kMostRank = 64;
   return !is_packed && rank <= kMostRank && std::ranges::all_of(group, [&](const Weights& weights) {
@@ -206,9 +206,9 @@ bool CpuBackend::fuses_adapters(std::span<const Weights> group, std::int64_t ran
   });
 }
 
-Tensor CpuBackend::adapted_linear(const Tensor& x, std::span<const Weights> group,
-                                  std::span<const LowRankFactors> terms,
-                                  const LinearOptions& options, LinearBackward* backward) {
+Tensor CpuBackend::lora_linear(const Tensor& x, std::span<const Weights> group,
+                               std::span<const LoraFactors> terms, const LinearOptions& options,
+                               LinearBackward* backward) {
   if (x.rows() == 0) {
     if (backward != nullptr) *backward = [](const Tensor&, const Tensor&, Into) {};
     return temporary(DType::float32, 0, linear_width(x, group, options));

@@ -15,7 +15,7 @@ struct AdaptedProduct {
   /// A multiple of the rows in a tile of every float product.
   static constexpr std::int64_t kBandUnit = 24;
 
-  struct Term : LowRankFactors {
+  struct Term : LoraFactors {
     std::int64_t rank() const { return a.rows(); }
 
     /// scale * dropout(x) · aᵀ

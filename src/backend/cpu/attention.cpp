@@ -45,13 +45,13 @@ struct QueryGroup {
 class AttentionPass {
  public:
   AttentionPass(Machine& machine, const Tensor& qkv, const PagedCache& cache,
-                const BatchLayout& layout, const Scoring& scoring)
+                const BatchLayout& layout, const AttentionParams& params)
       : machine_(machine),
         qkv_(qkv),
         cache_(cache),
         shape_(cache.shape()),
-        scoring_(scoring),
-        window_(scoring.window != 0 ? scoring.window : 1 << 30),
+        params_(params),
+        window_(params.window != 0 ? params.window : 1 << 30),
         sharing_(shape_.heads / shape_.kv_heads),
         dim_(cache.padded_dim),
         partial_(dim_ + kHeadUnit),
@@ -169,7 +169,7 @@ class AttentionPass {
     float* to = queries_.at(thread * most_queries_ * dim_);
     for (int query = 0; query < group.tokens * sharing_; ++query, to += dim_) {
       const float* from = head_in(qkv_, group, query);
-      machine_.kernels.scale_add(from, scoring_.scale, nullptr, shape_.head_dim, to);
+      machine_.kernels.scale_add(from, params_.scale, nullptr, shape_.head_dim, to);
       std::fill(to + shape_.head_dim, to + dim_, 0.0F);
     }
   }
@@ -188,7 +188,7 @@ class AttentionPass {
   void attend(const QueryGroup& group, int segment, int thread, float* partials) const {
     const int first = first_query(group, segment);
     const int rows = end_query(group, segment) - first;
-    const float* slopes = scoring_.slopes.data<float>();
+    const float* slopes = params_.slopes.data<float>();
     Query* places = places_.at(thread * round_up(most_queries_, 16));
     int position = group.first_position + first / sharing_ - segment * kSegmentTokens;
     for (int row = 0; row < rows; row += sharing_, ++position) {
@@ -201,7 +201,7 @@ class AttentionPass {
                 .places = places,
                 .rows = rows,
                 .partials = partials + first * partial_,
-                .cap = scoring_.cap,
+                .cap = params_.softcap,
                 .window = window_};
     const int last_page = std::min(kSegmentPages - 1, places[rows - 1].position / kPageTokens);
     const int end_page = (group.first_position + group.tokens - 1) / kPageTokens + 1;
@@ -235,7 +235,7 @@ class AttentionPass {
   const Tensor& qkv_;
   const PagedCache& cache_;
   const AttentionShape shape_;
-  const Scoring& scoring_;
+  const AttentionParams& params_;
   const int window_;
   const int sharing_;
   const std::int64_t dim_;
@@ -271,9 +271,9 @@ std::unique_ptr<KvCache> CpuBackend::make_int8_cache(const AttentionShape& shape
 }
 
 Tensor CpuBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                             const Scoring& scoring) {
+                             const AttentionParams& params) {
   const auto zone = machine_.zone("attention");
-  return AttentionPass(machine_, qkv, static_cast<const PagedCache&>(cache), layout, scoring).run();
+  return AttentionPass(machine_, qkv, static_cast<const PagedCache&>(cache), layout, params).run();
 }
 
 }  // namespace kbit::cpu

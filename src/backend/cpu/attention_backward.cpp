@@ -37,11 +37,11 @@ class HeadBackward {
            (3 * (tokens + kTileQueries) + 2) * spread_step(dim);
   }
 
-  HeadBackward(const Kernels& kernels, bool may_round, const Scoring& scoring, std::int64_t tokens,
-               std::int64_t dim, float* memory)
+  HeadBackward(const Kernels& kernels, bool may_round, const AttentionParams& params,
+               std::int64_t tokens, std::int64_t dim, float* memory)
       : kernels_(kernels),
         factors_(kernels, may_round),
-        scoring_(scoring),
+        params_(params),
         tokens_(tokens),
         dim_(dim),
         step_(spread_step(tokens)),
@@ -52,7 +52,7 @@ class HeadBackward {
     gather(value, 0, tokens_, keys_);
     value_columns_ = transposed(keys_);
     gather(key, 0, tokens_, keys_);
-    if (factors_.rounds() && scoring_.cap == 0) centre_keys();
+    if (factors_.rounds() && params_.softcap == 0) centre_keys();
     key_columns_ = transposed(keys_);
     key_rows_ =
         factors_.right({keys_, head_step_, tokens_, dim_, keys_, head_step_, take(head_step_)});
@@ -90,7 +90,7 @@ class HeadBackward {
 
   /// Fills `d_queries_`, and adds to the other gradients.
   void add_tile(std::int64_t first, std::int64_t rows, float slope, WishList& wishes) const {
-    const std::int64_t window = scoring_.window != 0 ? scoring_.window : tokens_;
+    const std::int64_t window = params_.window != 0 ? params_.window : tokens_;
     const std::int64_t begin =
         std::max<std::int64_t>(0, first + 1 - window) / kHeadUnit * kHeadUnit;
     const std::int64_t keys = first + rows - begin;
@@ -113,7 +113,7 @@ class HeadBackward {
     const auto position = static_cast<int>(first - begin);
     kernels_.softmax_backward({scores_, gradients_, static_cast<int>(rows), step_,
                                static_cast<int>(padded), position + 1 - static_cast<int>(window),
-                               position, scoring_.scale, slope, scoring_.cap});
+                               position, params_.scale, slope, params_.softcap});
     const auto add_to_keys = [&](float* weights, float* x, float* sums) {
       multiply({.a = factors_.transposed_left(by_keys(weights, weights)),
                 .b = factors_.right(head(x, x, right_scales_)),
@@ -185,7 +185,7 @@ class HeadBackward {
 
   const Kernels& kernels_;
   const Factors factors_;
-  const Scoring& scoring_;
+  const AttentionParams& params_;
   const std::int64_t tokens_;
   const std::int64_t dim_;
   /// The lengths of a row with a value for each token, and of one with a head's values.
@@ -211,12 +211,12 @@ class HeadBackward {
 }  // namespace
 
 Tensor CpuBackend::attention_backward(const Tensor& qkv, const AttentionShape& shape,
-                                      const BatchLayout& layout, const Scoring& scoring,
+                                      const BatchLayout& layout, const AttentionParams& params,
                                       const Tensor& dy) {
   const auto zone = machine_.zone("attention, backward");
   // Only float16 is compressed in the order of its values.
   if (qkv.dtype() == DType::bfloat16)
-    return attention_backward(expand(qkv), shape, layout, scoring, dy);
+    return attention_backward(expand(qkv), shape, layout, params, dy);
   const std::span sequences(layout.sequences.data<SequenceRows>(), layout.sequences.rows());
   const std::int64_t dim = shape.head_dim;
   const std::int64_t sharing = shape.heads / shape.kv_heads;
@@ -243,12 +243,12 @@ Tensor CpuBackend::attention_backward(const Tensor& qkv, const AttentionShape& s
       return turn == 0 ? HeadPlace(dx, first, key + offset)
                        : HeadPlace(parts, (turn - 1) * qkv.rows() + first, kv + offset);
     };
-    HeadBackward work(machine_.kernels, qkv.dtype() != DType::float32, scoring, tokens, dim,
+    HeadBackward work(machine_.kernels, qkv.dtype() != DType::float32, params, tokens, dim,
                       memory.at(thread * room));
     work.read({qkv, first, key}, {qkv, first, key + shape.kv_width()});
     for (std::int64_t head = first_head; head < first_head + together; ++head) {
       work.run({qkv, first, head * dim}, {dy, first, head * dim},
-               scoring.slopes ? scoring.slopes.data<float>()[head] : 0,
+               params.slopes ? params.slopes.data<float>()[head] : 0,
                {{dx, first, head * dim}, gradient(0), gradient(shape.kv_width())},
                head == first_head ? Into::replace : Into::add);
     }

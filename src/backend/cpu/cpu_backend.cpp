@@ -84,8 +84,8 @@ Tensor CpuBackend::normalize(const Tensor& x, const Norm& norm) {
   return y;
 }
 
-void CpuBackend::normalize_heads(const Tensor& qkv, const AttentionShape& shape,
-                                 const Norm& queries, const Norm& keys) {
+void CpuBackend::qk_norm(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                         const Norm& keys) {
   const auto zone = machine_.zone("norms");
   machine_.for_each(qkv.rows(), qkv.cols(), [&](std::int64_t row, int) {
     float* x = qkv.data<float>(row);
@@ -95,51 +95,51 @@ void CpuBackend::normalize_heads(const Tensor& qkv, const AttentionShape& shape,
   });
 }
 
-void CpuBackend::rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
-                        Pairing pairing, Turn turn) {
+void CpuBackend::apply_rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
+                            RopeStyle style, RopeDirection direction) {
   const auto zone = machine_.zone("rotation");
   const Kernels& kernels = machine_.kernels;
-  const auto kernel =
-      pairing == Pairing::halves ? kernels.rotate_halves : kernels.rotate_neighbours;
+  const auto kernel = style == RopeStyle::neox ? kernels.rotate_halves : kernels.rotate_neighbours;
   machine_.for_each(qkv.rows(), qkv.cols(), [&](std::int64_t row, int) {
     kernel(qkv.data<float>(row), shape.heads + shape.kv_heads, shape.head_dim,
            table.data<float>(row), static_cast<int>(table.cols() / 2),
-           turn == Turn::forward ? 1.0F : -1.0F);
+           direction == RopeDirection::forward ? 1.0F : -1.0F);
   });
 }
 
-Routing CpuBackend::route(const Tensor& logits, int chosen, bool rescale) {
+Routing CpuBackend::moe_route(const Tensor& logits, int top_k, bool renormalize) {
   const auto zone = machine_.zone("routing");
-  Routing routing{temporary(DType::int32, logits.rows(), chosen),
-                  temporary(DType::float32, logits.rows(), chosen)};
+  Routing routing{temporary(DType::int32, logits.rows(), top_k),
+                  temporary(DType::float32, logits.rows(), top_k)};
   const std::int64_t count = logits.cols();
-  machine_.for_each(logits.rows(), count * chosen, [&](std::int64_t row, int) {
+  machine_.for_each(logits.rows(), count * top_k, [&](std::int64_t row, int) {
     const float* z = logits.data<float>(row);
     std::int32_t* best = routing.experts.data<std::int32_t>(row);
     for (int expert = 0; expert < count; ++expert) {
-      int place = std::min(expert, chosen);
+      int place = std::min(expert, top_k);
       for (; place > 0 && z[expert] > z[best[place - 1]]; --place) {
-        if (place < chosen) best[place] = best[place - 1];
+        if (place < top_k) best[place] = best[place - 1];
       }
-      if (place < chosen) best[place] = expert;
+      if (place < top_k) best[place] = expert;
     }
     const float top = machine_.kernels.largest(z, count);
-    const std::span shares(routing.shares.data<float>(row), chosen);
-    for (int i = 0; i < chosen; ++i) shares[i] = std::exp(z[best[i]] - top);
-    const float total = rescale ? std::accumulate(shares.begin(), shares.end(), 0.0F)
-                                : machine_.kernels.sum_exp(z, count, top, 1, -HUGE_VALF);
-    for (float& share : shares) share /= total;
+    const std::span weights(routing.weights.data<float>(row), top_k);
+    for (int i = 0; i < top_k; ++i) weights[i] = std::exp(z[best[i]] - top);
+    const float total = renormalize ? std::accumulate(weights.begin(), weights.end(), 0.0F)
+                                    : machine_.kernels.sum_exp(z, count, top, 1, -HUGE_VALF);
+    for (float& share : weights) share /= total;
   });
   return routing;
 }
 
-Tensor CpuBackend::mix(const Tensor& y, const Tensor& shares, const Tensor& residual) {
+Tensor CpuBackend::moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) {
   const auto zone = machine_.zone("routing");
-  Tensor mixed = temporary(DType::float32, shares.rows(), y.cols());
-  machine_.for_each(mixed.rows(), shares.cols() * y.cols(), [&](std::int64_t row, int) {
+  Tensor mixed = temporary(DType::float32, weights.rows(), y.cols());
+  machine_.for_each(mixed.rows(), weights.cols() * y.cols(), [&](std::int64_t row, int) {
     float* sum = mixed.data<float>(row);
-    for (std::int64_t k = 0; k < shares.cols(); ++k) {
-      machine_.kernels.scale_add(y.data<float>(row * shares.cols() + k), shares.data<float>(row)[k],
+    for (std::int64_t k = 0; k < weights.cols(); ++k) {
+      machine_.kernels.scale_add(y.data<float>(row * weights.cols() + k),
+                                 weights.data<float>(row)[k],
                                  k == 0 ? residual.data<float>(row) : sum, y.cols(), sum);
     }
   });

@@ -120,30 +120,30 @@ class CpuBackend final : public HostBackend {
   Tensor normalize(const Tensor& x, const Norm& norm) override;
   Tensor linear(const Tensor& x, std::span<const Weights> group,
                 const LinearOptions& options) override;
-  void normalize_heads(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
-                       const Norm& keys) override;
-  void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table, Pairing pairing,
-              Turn turn) override;
+  void qk_norm(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+               const Norm& keys) override;
+  void apply_rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
+                  RopeStyle style, RopeDirection direction) override;
   Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                   const Scoring& scoring) override;
-  Routing route(const Tensor& logits, int chosen, bool rescale) override;
+                   const AttentionParams& params) override;
+  Routing moe_route(const Tensor& logits, int top_k, bool renormalize) override;
   Tensor grouped_linear(const Tensor& x, const Tensor& choices,
                         std::span<const std::vector<Weights>> groups,
                         const LinearOptions& options) override;
-  Tensor mix(const Tensor& y, const Tensor& shares, const Tensor& residual) override;
+  Tensor moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) override;
 
-  bool fuses_adapters(std::span<const Weights> group, std::int64_t rank,
-                      bool is_packed) const override;
-  Tensor adapted_linear(const Tensor& x, std::span<const Weights> group,
-                        std::span<const LowRankFactors> terms, const LinearOptions& options,
-                        LinearBackward* backward) override;
-  PackedFactors pack_factors(const Tensor& a, const Tensor& b, float scale) override;
-  Tensor updated_linear(const Tensor& x, std::span<const Weights> group,
-                        std::span<const RowUpdate> updates, const LinearOptions& options) override;
+  bool fuses_lora(std::span<const Weights> group, std::int64_t rank, bool is_packed) const override;
+  Tensor lora_linear(const Tensor& x, std::span<const Weights> group,
+                     std::span<const LoraFactors> terms, const LinearOptions& options,
+                     LinearBackward* backward) override;
+  PackedLora pack_lora(const Tensor& a, const Tensor& b, float scale) override;
+  Tensor multi_lora_linear(const Tensor& x, std::span<const Weights> group,
+                           std::span<const LoraSegment> updates,
+                           const LinearOptions& options) override;
   void copy(const View& from, const View& to, Into into) override;
   void matmul(const View& a, const View& b, float factor, const View& c, Into into) override;
   Tensor activate(const Tensor& y, const LinearOptions& options) override;
-  Tensor row_squares(const Matrix& matrix) override;
+  Tensor squared_row_norms(const Matrix& matrix) override;
   Tensor compress(const Tensor& x, DType dtype) override;
   Tensor expand(const Tensor& compressed) override;
   Tensor normalize_backward(const Tensor& x, const Norm& norm, const Tensor& dy) override;
@@ -151,20 +151,20 @@ class CpuBackend final : public HostBackend {
                        Into into) override;
   Tensor activate_backward(const Tensor& y, const LinearOptions& options,
                            const Tensor& dy) override;
-  void normalize_heads_backward(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
-                                const Norm& keys, const Tensor& dy) override;
+  void qk_norm_backward(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                        const Norm& keys, const Tensor& dy) override;
   Tensor attention_backward(const Tensor& qkv, const AttentionShape& shape,
-                            const BatchLayout& layout, const Scoring& scoring,
+                            const BatchLayout& layout, const AttentionParams& params,
                             const Tensor& dy) override;
 
-  Tensor sample(const Tensor& logits, std::span<const Draw> draws) override;
-  Tensor select_tokens(const Tensor& hidden, const Head& head,
-                       std::span<const Draw> draws) override;
-  std::uint64_t screened_bytes(const Head& head, std::int64_t draws) const override;
+  Tensor sample(const Tensor& logits, std::span<const SampleRequest> requests) override;
+  Tensor select_tokens(const Tensor& hidden, const LmHead& head,
+                       std::span<const SampleRequest> requests) override;
+  std::uint64_t pruned_bytes(const LmHead& head, std::int64_t requests) const override;
   void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                      float weight) override;
-  bool fuses_loss(const Head& head) const override;
-  void head_loss(const Tensor& hidden, const Head& head, const Tensor& targets,
+  bool fuses_loss(const LmHead& head) const override;
+  void head_loss(const Tensor& hidden, const LmHead& head, const Tensor& targets,
                  const Tensor& losses, float weight, const Tensor& d_hidden) override;
 
  private:

@@ -138,12 +138,12 @@ class HeadLoss {
 
 }  // namespace
 
-bool CpuBackend::fuses_loss(const Head& head) const {
-  return has_integers(on_cpu(*head.weights.matrix).packed.layout) && head.cap == 0 &&
+bool CpuBackend::fuses_loss(const LmHead& head) const {
+  return has_integers(on_cpu(*head.weights.matrix).packed.layout) && head.softcap == 0 &&
          !head.weights.bias && !head.weights.gain;
 }
 
-void CpuBackend::head_loss(const Tensor& hidden, const Head& head, const Tensor& targets,
+void CpuBackend::head_loss(const Tensor& hidden, const LmHead& head, const Tensor& targets,
                            const Tensor& losses, float weight, const Tensor& d_hidden) {
   if (!fuses_loss(head)) return Backend::head_loss(hidden, head, targets, losses, weight, d_hidden);
   const HeadLoss loss(*this, hidden, head.weights, targets);

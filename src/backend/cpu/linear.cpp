@@ -144,7 +144,7 @@ class Products {
     Epilogue epilogue{.y = multiply(weights, part.out),
                       .up = up != nullptr ? multiply(*up, part.out + tile_floats_) : Projected(),
                       .activation = options_.activation,
-                      .cap = options_.cap,
+                      .cap = options_.softcap,
                       .count = count,
                       .bypasses_caches = outgrows_caches(y_)};
     for (std::int64_t t = 0; t < part.tokens; ++t) {
@@ -203,9 +203,9 @@ Tensor CpuBackend::linear(const Tensor& x, std::span<const Weights> group,
   return multiply_group(machine_, x, group, options);
 }
 
-Tensor CpuBackend::updated_linear(const Tensor& x, std::span<const Weights> group,
-                                  std::span<const RowUpdate> updates,
-                                  const LinearOptions& options) {
+Tensor CpuBackend::multi_lora_linear(const Tensor& x, std::span<const Weights> group,
+                                     std::span<const LoraSegment> updates,
+                                     const LinearOptions& options) {
   const Tensor input = options.norm != nullptr ? normalize(x, *options.norm) : x;
   LinearOptions rest = options;
   rest.norm = nullptr;

@@ -241,7 +241,7 @@ void CpuBackend::linear_backward(const Tensor& dy, std::span<const Weights> grou
   }
 }
 
-Tensor CpuBackend::row_squares(const Matrix& matrix) {
+Tensor CpuBackend::squared_row_norms(const Matrix& matrix) {
   const std::int64_t strip_rows = machine_.kernels.strip_rows;
   const Tensor squares = allocate(DType::float32, 1, round_up(matrix.rows(), strip_rows));
   machine_.for_each(squares.cols() / strip_rows, matrix.cols(), [&](std::int64_t strip, int) {

@@ -4,7 +4,7 @@
 namespace kbit::cpu {
 
 LowRankUpdates::LowRankUpdates(Machine& machine, const Tensor& x,
-                               std::span<const RowUpdate> updates)
+                               std::span<const LoraSegment> updates)
     : kernels_(machine.kernels), updates_(updates), starts_(x.backend(), std::ssize(updates)) {
   const auto zone = machine.zone("adapters");
   // A task's tokens stay in the second-level cache for the next update, which often shares them.
@@ -24,7 +24,7 @@ LowRankUpdates::LowRankUpdates(Machine& machine, const Tensor& x,
   const Scratch<Task> tasks(x.backend(), most_tasks);
   std::int64_t count = 0;
   for (size_t first = 0, end = 0; first < updates.size(); first = end) {
-    const auto shares_rows = [&](const RowUpdate& other) {
+    const auto shares_rows = [&](const LoraSegment& other) {
       return other.first_row == updates[first].first_row && other.rows == updates[first].rows;
     };
     while (end < updates.size() && shares_rows(updates[end])) ++end;
@@ -34,8 +34,8 @@ LowRankUpdates::LowRankUpdates(Machine& machine, const Tensor& x,
   }
   machine.pool.run(count, [&](std::int64_t task, int) {
     const auto [index, row] = tasks[task];
-    const RowUpdate& update = updates[index];
-    const PackedFactors& factors = *update.factors;
+    const LoraSegment& update = updates[index];
+    const PackedLora& factors = *update.factors;
     kernels_.project_down({.x = x.data<float>(update.first_row + row),
                            .tokens = static_cast<int>(std::min(kTaskTokens, update.rows - row)),
                            .cols = x.cols(),
@@ -50,7 +50,7 @@ template <class Visitor>
 void LowRankUpdates::for_each_share(int part, const Product& product, const Visitor& visit) const {
   const std::int64_t stride = std::int64_t{product.strips} * kernels_.strip_rows;
   for (size_t i = 0; i < updates_.size(); ++i) {
-    const RowUpdate& update = updates_[i];
+    const LoraSegment& update = updates_[i];
     if (update.part != part) continue;
     const std::int64_t first = std::max(update.first_row, product.first_token);
     const std::int64_t end =
@@ -78,7 +78,7 @@ void LowRankUpdates::apply(int part, const Product& product) const {
   for_each_share(part, product, kernels_.project_up);
 }
 
-PackedFactors CpuBackend::pack_factors(const Tensor& a, const Tensor& b, float scale) {
+PackedLora CpuBackend::pack_lora(const Tensor& a, const Tensor& b, float scale) {
   const std::int64_t lanes = machine_.kernels.strip_rows / 2;
   const std::int64_t rank = b.cols();
   const Tensor packed = allocate(DType::float32, round_up(b.rows(), 2 * lanes), rank);

@@ -4,11 +4,11 @@
 
 namespace kbit::cpu {
 
-/// The updates of one call of `updated_linear`, taken as far as their ranks.
+/// The updates of one call of `multi_lora_linear`, taken as far as their ranks.
 class LowRankUpdates final : public TileUpdates {
  public:
   /// `x` is normalized already.
-  LowRankUpdates(Machine& machine, const Tensor& x, std::span<const RowUpdate> updates);
+  LowRankUpdates(Machine& machine, const Tensor& x, std::span<const LoraSegment> updates);
 
   void prefetch(int part, const Product& product) const override;
   void apply(int part, const Product& product) const override;
@@ -18,7 +18,7 @@ class LowRankUpdates final : public TileUpdates {
   void for_each_share(int part, const Product& product, const Visitor& visit) const;
 
   const Kernels& kernels_;
-  std::span<const RowUpdate> updates_;
+  std::span<const LoraSegment> updates_;
   /// Where each update's [rows, rank] starts in `middles_`.
   Scratch<std::int64_t> starts_;
   Scratch<float> middles_;

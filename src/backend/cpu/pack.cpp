@@ -46,7 +46,7 @@ InputForm input_form(const MatrixFormat& format, const Kernels& kernels) {
   if (format.is_llm_int8()) return {Kind::llm_int8, DType::float16, format.outlier_threshold};
   if (has_integers(layout)) return {Kind::blocks, DType::float32, kOutlierRatio};
   const bool pairs = format.compute == Compute::bfloat16 && kernels.multiply_pairs != nullptr;
-  return {pairs ? Kind::pairs : Kind::floats, factor_type(format.compute), 0};
+  return {pairs ? Kind::pairs : Kind::floats, operand_type(format.compute), 0};
 }
 
 /// What one row has in a block.
@@ -295,7 +295,7 @@ std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
                     .blocks = static_cast<int>(divide_up(format.cols, kBlock)),
                     .split_scales = row_bytes(format).scales == 2,
                     .scale_unit = 1,
-                    .rounding = factor_type(format.compute),
+                    .rounding = operand_type(format.compute),
                     .table_step = 1,
                     .reading = best_reading()};
   matrix->input = input_form(format, machine_.kernels);

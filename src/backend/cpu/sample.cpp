@@ -15,14 +15,14 @@ class RowSampler {
   RowSampler(const Kernels& kernels, float* logits, std::int64_t count, float* scratch)
       : kernels_(kernels), z_(logits), count_(count), scratch_(scratch) {}
 
-  TokenId choose(const Draw& draw) const {
-    const Sampling& sampling = draw.sampling;
+  TokenId choose(const SampleRequest& request) const {
+    const SamplingParams& sampling = request.sampling;
     if (sampling.repetition_penalty != 1) {
       // In two passes, so that a repeated token is penalized once.
-      for (const TokenId id : draw.history) {
+      for (const TokenId id : request.history) {
         scratch_[id] = penalized(z_[id], sampling.repetition_penalty);
       }
-      for (const TokenId id : draw.history) z_[id] = scratch_[id];
+      for (const TokenId id : request.history) z_[id] = scratch_[id];
     }
     const float top = kernels_.largest(z_, count_);
     if (!std::isfinite(top)) return kNoToken;
@@ -32,7 +32,7 @@ class RowSampler {
     if (sampling.top_k > 0 && sampling.top_k < count_) least = kth_largest(sampling.top_k);
     if (sampling.top_p < 1) least = nucleus_edge(sampling, top, least);
     least = std::max(least, top + sampling.temperature * std::log(sampling.min_p));
-    return noisy_best(draw, top, least);
+    return noisy_best(request, top, least);
   }
 
  private:
@@ -53,7 +53,7 @@ class RowSampler {
   }
 
   /// The least logit among the most likely tokens that together reach `top_p`.
-  float nucleus_edge(const Sampling& sampling, float top, float least) const {
+  float nucleus_edge(const SamplingParams& sampling, float top, float least) const {
     const float factor = std::min(1 / sampling.temperature, 1e30F);
     const float total = kernels_.sum_exp(z_, count_, top, factor, least);
     // Tokens below this could not fill the excluded share even if all others were like them.
@@ -70,12 +70,12 @@ class RowSampler {
     return *end;
   }
 
-  TokenId noisy_best(const Draw& draw, float top, float least) const {
+  TokenId noisy_best(const SampleRequest& request, float top, float least) const {
     // Gumbel noise from 32 bits spans less than this.
     constexpr float kNoiseSpan = 27;
-    const float temperature = draw.sampling.temperature;
+    const float temperature = request.sampling.temperature;
     least = std::max(least, top - kNoiseSpan * temperature);
-    const std::uint64_t key = noise_key(draw);
+    const std::uint64_t key = noise_key(request);
     TokenId best = kNoToken;
     double best_score = -HUGE_VAL;
     for (std::int64_t i = next(0, least); i < count_; i = next(i + 1, least)) {
@@ -100,7 +100,7 @@ class RowSampler {
 
 }  // namespace
 
-Tensor CpuBackend::sample(const Tensor& logits, std::span<const Draw> draws) {
+Tensor CpuBackend::sample(const Tensor& logits, std::span<const SampleRequest> requests) {
   const auto zone = machine_.zone("sampling");
   Tensor ids = temporary(DType::int32, logits.rows(), 1);
   const std::int64_t count = logits.cols();
@@ -108,7 +108,7 @@ Tensor CpuBackend::sample(const Tensor& logits, std::span<const Draw> draws) {
   machine_.for_each(logits.rows(), count, [&](std::int64_t row, int thread) {
     *ids.data<TokenId>(row) =
         RowSampler(machine_.kernels, logits.data<float>(row), count, scratch.at(thread * count))
-            .choose(draws[row]);
+            .choose(requests[row]);
   });
   return ids;
 }

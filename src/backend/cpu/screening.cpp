@@ -111,22 +111,22 @@ class Screening {
 
 }  // namespace
 
-std::uint64_t CpuBackend::screened_bytes(const Head& head, std::int64_t draws) const {
+std::uint64_t CpuBackend::pruned_bytes(const LmHead& head, std::int64_t requests) const {
   const auto& matrix = on_cpu(*head.weights.matrix);
-  const bool can_screen = matrix.packed.layout == Layout::planes && draws > 0 &&
-                          draws <= machine_.kernels.streaming_tokens && head.cap == 0 &&
+  const bool can_screen = matrix.packed.layout == Layout::planes && requests > 0 &&
+                          requests <= machine_.kernels.streaming_tokens && head.softcap == 0 &&
                           !head.weights.bias && !head.weights.gain;
   return can_screen ? matrix.rows() * matrix.cols() / 4 : 0;
 }
 
-Tensor CpuBackend::select_tokens(const Tensor& hidden, const Head& head,
-                                 std::span<const Draw> draws) {
+Tensor CpuBackend::select_tokens(const Tensor& hidden, const LmHead& head,
+                                 std::span<const SampleRequest> requests) {
   const auto& matrix = on_cpu(*head.weights.matrix);
-  const auto takes_largest = [](const Draw& draw) {
-    return draw.sampling.temperature == 0 && draw.sampling.repetition_penalty == 1;
+  const auto takes_largest = [](const SampleRequest& request) {
+    return request.sampling.temperature == 0 && request.sampling.repetition_penalty == 1;
   };
-  if (screened_bytes(head, hidden.rows()) == 0 || !std::ranges::all_of(draws, takes_largest))
-    return Backend::select_tokens(hidden, head, draws);
+  if (pruned_bytes(head, hidden.rows()) == 0 || !std::ranges::all_of(requests, takes_largest))
+    return Backend::select_tokens(hidden, head, requests);
 
   CpuMatrix coarse(matrix.format());
   coarse.packed = matrix.packed;
@@ -136,8 +136,8 @@ Tensor CpuBackend::select_tokens(const Tensor& hidden, const Head& head,
   const Tensor bounds = logits(hidden, {{.matrix = {std::shared_ptr<Matrix>(), &coarse}}});
   const auto zone = machine_.zone("screening");
   return Screening(machine_, matrix, hidden).refine(bounds)
-             ? sample(bounds, draws)
-             : Backend::select_tokens(hidden, head, draws);
+             ? sample(bounds, requests)
+             : Backend::select_tokens(hidden, head, requests);
 }
 
 }  // namespace kbit::cpu

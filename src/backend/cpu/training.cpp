@@ -15,7 +15,7 @@ Epilogue row_epilogue(const Tensor& y, const LinearOptions& options, const Tenso
   return {.y = {y.data<float>(row)},
           .up = {options.gated ? y.data<float>(row) + out.cols() : nullptr},
           .activation = options.activation,
-          .cap = options.cap,
+          .cap = options.softcap,
           .out = out.data<float>(row),
           .count = out.cols()};
 }
@@ -139,8 +139,8 @@ Tensor CpuBackend::normalize_backward(const Tensor& x, const Norm& norm, const T
   return dx;
 }
 
-void CpuBackend::normalize_heads_backward(const Tensor& qkv, const AttentionShape& shape,
-                                          const Norm& queries, const Norm& keys, const Tensor& dy) {
+void CpuBackend::qk_norm_backward(const Tensor& qkv, const AttentionShape& shape,
+                                  const Norm& queries, const Norm& keys, const Tensor& dy) {
   const auto zone = machine_.zone("norms");
   machine_.for_each(qkv.rows(), qkv.cols(), [&](std::int64_t row, int) {
     for (std::int64_t head = 0; head < shape.heads + shape.kv_heads; ++head) {

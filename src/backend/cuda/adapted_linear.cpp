@@ -35,15 +35,15 @@ class Combiner {
 class AdaptedProduct {
  public:
   AdaptedProduct(CudaBackend& gpu, std::span<const Weights> group,
-                 std::span<const LowRankFactors> terms, const LinearOptions& options, int tokens)
+                 std::span<const LoraFactors> terms, const LinearOptions& options, int tokens)
       : gpu_(gpu),
         group_(group.begin(), group.end()),
         norm_(options.norm != nullptr ? *options.norm : Norm()),
-        steps_{options.activation, options.gated, options.cap},
+        steps_{options.activation, options.gated, options.softcap},
         tokens_(tokens),
         inputs_(narrow(group[0].matrix->cols())) {
     for (const Weights& weights : group) outputs_ += narrow(weights.matrix->rows());
-    for (const LowRankFactors& factors : terms) {
+    for (const LoraFactors& factors : terms) {
       terms_.push_back({factors, ranks_, narrow(factors.a.rows())});
       ranks_ += narrow(round_up(factors.a.rows(), kOctet));
       has_dropout_ = has_dropout_ || factors.dropout != 0;
@@ -105,7 +105,7 @@ class AdaptedProduct {
   }
 
  private:
-  struct Term : LowRankFactors {
+  struct Term : LoraFactors {
     /// Among the extra rows and columns.
     int first;
     int rank;
@@ -245,14 +245,14 @@ class AdaptedProduct {
 
 /// For a few tokens, B's share is added as each product is finished.
 Tensor few_adapted_tokens(CudaBackend& gpu, const Tensor& x, std::span<const Weights> group,
-                          std::span<const LowRankFactors> terms, const LinearOptions& options) {
+                          std::span<const LoraFactors> terms, const LinearOptions& options) {
   Tensor y = gpu.temporary(DType::float32, x.rows(), linear_width(x, group, options));
   Products products = describe_products(group, options, y);
   const Operand operand = make_operand(gpu, x, options.norm, {.type = kHalf});
   LowRankMiddle middle{.x = rows_of(operand.values), .cols = narrow(x.cols())};
   int ranks = 0;
   for (size_t i = 0; i < terms.size(); ranks += middle.terms[i++].rank) {
-    const LowRankFactors& term = terms[i];
+    const LoraFactors& term = terms[i];
     middle.terms[i] = {rows_of(term.a), narrow(term.a.rows()), term.scale};
     std::int64_t row = -term.column;
     for (Part& part : std::span(products.parts, group.size())) {
@@ -273,8 +273,8 @@ Tensor few_adapted_tokens(CudaBackend& gpu, const Tensor& x, std::span<const Wei
 
 }  // namespace
 
-bool CudaBackend::fuses_adapters(std::span<const Weights> group, std::int64_t /*rank*/,
-                                 bool /*is_packed*/) const {
+bool CudaBackend::fuses_lora(std::span<const Weights> group, std::int64_t /*rank*/,
+                             bool /*is_packed*/) const {
   std::int64_t outputs = 0;
   for (const auto& [matrix, bias, gain] : group) {
     if (gain || forward_arithmetic(matrix->format(), properties()).type != kHalf) return false;
@@ -287,15 +287,15 @@ bool CudaBackend::fuses_adapters(std::span<const Weights> group, std::int64_t /*
   return outputs % kTileCols == 0 && inputs % kTileCols == 0 && !is_too_large;
 }
 
-Tensor CudaBackend::adapted_linear(const Tensor& x, std::span<const Weights> group,
-                                   std::span<const LowRankFactors> terms,
-                                   const LinearOptions& options, LinearBackward* backward) {
+Tensor CudaBackend::lora_linear(const Tensor& x, std::span<const Weights> group,
+                                std::span<const LoraFactors> terms, const LinearOptions& options,
+                                LinearBackward* backward) {
   KBIT_CHECK(std::ssize(group) <= kMostParts && terms.size() <= group.size());
   const auto is_fast = [&](const Weights& w) {
     return suits_tensor_cores(w, group[0], properties());
   };
   if (backward == nullptr && x.rows() <= kMostFastTokens && std::ranges::all_of(group, is_fast) &&
-      std::ranges::all_of(terms, [](const LowRankFactors& term) { return term.dropout == 0; })) {
+      std::ranges::all_of(terms, [](const LoraFactors& term) { return term.dropout == 0; })) {
     return few_adapted_tokens(*this, x, group, terms, options);
   }
   AdaptedProduct product(*this, group, terms, options, narrow(x.rows()));

@@ -14,16 +14,16 @@ struct GpuCache final : KvCache {
 };
 
 AttentionTask task_of(const AttentionShape& shape, const BatchLayout& layout,
-                      const Scoring& scoring) {
+                      const AttentionParams& params) {
   return {shape,
           narrow(layout.positions.rows()),
           layout.positions.data<std::int32_t>(),
           layout.sequences.data<SequenceRows>(),
           narrow(layout.sequences.rows()),
-          scoring.scale,
-          scoring.cap,
-          scoring.slopes.data<float>(),
-          scoring.window};
+          params.scale,
+          params.softcap,
+          params.slopes.data<float>(),
+          params.window};
 }
 
 /// With a row for each head.
@@ -61,9 +61,9 @@ std::unique_ptr<KvCache> CudaBackend::make_cache(const AttentionShape& shape, Co
 }
 
 Tensor CudaBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                              const Scoring& scoring) {
+                              const AttentionParams& params) {
   const AttentionShape& shape = cache.shape();
-  const CachedTask task{task_of(shape, layout, scoring), rows_of(qkv),
+  const CachedTask task{task_of(shape, layout, params), rows_of(qkv),
                         rows_of(static_cast<GpuCache&>(cache).heads),
                         layout.pages.data<std::int32_t>()};
   const std::int64_t heads = qkv.rows() * shape.heads;
@@ -94,11 +94,11 @@ Tensor CudaBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayo
 }
 
 Tensor CudaBackend::attention_backward(const Tensor& qkv, const AttentionShape& shape,
-                                       const BatchLayout& layout, const Scoring& scoring,
+                                       const BatchLayout& layout, const AttentionParams& params,
                                        const Tensor& dy) {
   Tensor dx = temporary(DType::float32, qkv.rows(), qkv.cols());
   const Tensor summaries = temporary(DType::uint8, qkv.rows() * shape.heads, sizeof(SlotSummary));
-  BackwardTask task{task_of(shape, layout, scoring),
+  BackwardTask task{task_of(shape, layout, params),
                     {},
                     heads_of(dy, shape),
                     heads_of(dx, shape),

@@ -68,57 +68,56 @@ class CudaBackend final : public Backend {
                                       int pages) override;
   std::uint64_t page_bytes(const AttentionShape& shape, Compute compute) const override;
 
-  Tensor take_rows(const Tensor& table, const Tensor& indices) override;
+  Tensor gather_rows(const Tensor& table, const Tensor& indices) override;
   Tensor scale_add(const Tensor& x, float factor, const Tensor& other) override;
   Tensor normalize(const Tensor& x, const Norm& norm) override;
   Tensor linear(const Tensor& x, std::span<const Weights> group,
                 const LinearOptions& options) override;
 
-  void normalize_heads(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
-                       const Norm& keys) override;
-  Tensor rotary_table(const BatchLayout& layout, const Rotary& rotary) override;
-  void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table, Pairing pairing,
-              Turn turn) override;
+  void qk_norm(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+               const Norm& keys) override;
+  Tensor rope_table(const BatchLayout& layout, const Rope& rope) override;
+  void apply_rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
+                  RopeStyle style, RopeDirection direction) override;
   Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                   const Scoring& scoring) override;
+                   const AttentionParams& params) override;
 
-  Routing route(const Tensor& logits, int chosen, bool rescale) override;
+  Routing moe_route(const Tensor& logits, int top_k, bool renormalize) override;
   Tensor grouped_linear(const Tensor& x, const Tensor& choices,
                         std::span<const std::vector<Weights>> groups,
                         const LinearOptions& options) override;
-  Tensor mix(const Tensor& y, const Tensor& shares, const Tensor& residual) override;
+  Tensor moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) override;
 
-  bool fuses_adapters(std::span<const Weights> group, std::int64_t rank,
-                      bool is_packed) const override;
-  Tensor adapted_linear(const Tensor& x, std::span<const Weights> group,
-                        std::span<const LowRankFactors> terms, const LinearOptions& options,
-                        LinearBackward* backward) override;
+  bool fuses_lora(std::span<const Weights> group, std::int64_t rank, bool is_packed) const override;
+  Tensor lora_linear(const Tensor& x, std::span<const Weights> group,
+                     std::span<const LoraFactors> terms, const LinearOptions& options,
+                     LinearBackward* backward) override;
   void copy(const View& from, const View& to, Into into) override;
   void matmul(const View& a, const View& b, float factor, const View& c, Into into) override;
   Tensor multiply(const Tensor& x, const Tensor& other) override;
   Tensor activate(const Tensor& y, const LinearOptions& options) override;
   Tensor dropout(const Tensor& x, float share, std::uint64_t key) override;
-  Tensor row_squares(const Matrix& matrix) override;
+  Tensor squared_row_norms(const Matrix& matrix) override;
 
   Tensor compress(const Tensor& x, DType dtype) override;
   Tensor expand(const Tensor& compressed) override { return compress(compressed, DType::float32); }
-  void add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) override;
+  void scatter_add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) override;
   Tensor normalize_backward(const Tensor& x, const Norm& norm, const Tensor& dy) override;
   void linear_backward(const Tensor& dy, std::span<const Weights> group, const Tensor& dx,
                        Into into) override;
   Tensor activate_backward(const Tensor& y, const LinearOptions& options,
                            const Tensor& dy) override;
-  void normalize_heads_backward(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
-                                const Norm& keys, const Tensor& dy) override;
+  void qk_norm_backward(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                        const Norm& keys, const Tensor& dy) override;
   Tensor attention_backward(const Tensor& qkv, const AttentionShape& shape,
-                            const BatchLayout& layout, const Scoring& scoring,
+                            const BatchLayout& layout, const AttentionParams& params,
                             const Tensor& dy) override;
-  Tensor route_backward(const Tensor& logits, const Routing& routing, bool rescale,
-                        const Tensor& dy) override;
-  std::pair<Tensor, Tensor> mix_backward(const Tensor& y, const Tensor& shares,
-                                         const Tensor& dy) override;
+  Tensor moe_route_backward(const Tensor& logits, const Routing& routing, bool renormalize,
+                            const Tensor& dy) override;
+  std::pair<Tensor, Tensor> moe_combine_backward(const Tensor& y, const Tensor& weights,
+                                                 const Tensor& dy) override;
 
-  Tensor sample(const Tensor& logits, std::span<const Draw> draws) override;
+  Tensor sample(const Tensor& logits, std::span<const SampleRequest> requests) override;
   void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                      float weight) override;
 

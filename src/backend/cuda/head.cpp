@@ -8,18 +8,18 @@
 
 namespace kbit::cuda {
 
-Tensor CudaBackend::sample(const Tensor& logits, std::span<const Draw> draws) {
+Tensor CudaBackend::sample(const Tensor& logits, std::span<const SampleRequest> requests) {
   std::vector<DrawRule> rules;
   std::vector<TokenId> seen;
-  for (const Draw& draw : draws) {
+  for (const SampleRequest& request : requests) {
     const std::int64_t first = std::ssize(seen);
-    if (draw.sampling.repetition_penalty != 1) {
-      seen.insert(seen.end(), draw.history.begin(), draw.history.end());
+    if (request.sampling.repetition_penalty != 1) {
+      seen.insert(seen.end(), request.history.begin(), request.history.end());
       std::sort(seen.begin() + first, seen.end());
       seen.erase(std::unique(seen.begin() + first, seen.end()), seen.end());
     }
     rules.push_back(
-        {draw.sampling, noise_key(draw), narrow(first), narrow(std::ssize(seen) - first)});
+        {request.sampling, noise_key(request), narrow(first), narrow(std::ssize(seen) - first)});
   }
   Tensor ids = temporary(DType::int32, logits.rows(), 1);
   const Tensor sent_rules = send(rules.data(), rules.size() * sizeof(DrawRule));

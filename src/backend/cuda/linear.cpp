@@ -57,7 +57,7 @@ NormSpan span_of(const Norm& norm, std::int64_t rows, int heads) {
 }
 
 Epilogue epilogue_of(const LinearOptions& options) {
-  return {options.activation, options.gated, options.cap, rows_of(options.residual)};
+  return {options.activation, options.gated, options.softcap, rows_of(options.residual)};
 }
 
 Operand make_operand(CudaBackend& gpu, const Tensor& x, const Norm* norm,

@@ -54,7 +54,7 @@ std::shared_ptr<GpuMatrix> empty_matrix(CudaBackend& gpu, const MatrixFormat& fo
                     .tiles = narrow(divide_up(format.cols, kTileCols)),
                     .layout = layout_for(format),
                     .dtype = format.dense_type(),
-                    .rounding = is_int8 ? DType::float32 : factor_type(format.compute),
+                    .rounding = is_int8 ? DType::float32 : operand_type(format.compute),
                     .is_llm_int8 = format.is_llm_int8(),
                     .outlier_threshold = format.outlier_threshold};
   return matrix;
@@ -185,7 +185,7 @@ std::shared_ptr<const Matrix> CudaBackend::pack(const MatrixFormat& format,
   return matrix;
 }
 
-Tensor CudaBackend::row_squares(const Matrix& matrix) {
+Tensor CudaBackend::squared_row_norms(const Matrix& matrix) {
   Tensor squares = allocate(DType::float32, 1, matrix.rows());
   stream_->launch(RowSquares{on_gpu(matrix).packed, squares.data<float>()},
                   warps_for(matrix.rows()));

@@ -24,19 +24,16 @@ void for_head_norms(const Tensor& qkv, const AttentionShape& shape, const Norm& 
   visit(span_of(keys, qkv.rows(), shape.kv_heads), shape.query_width());
 }
 
-Route route_of(const Tensor& logits, const Routing& routing, bool rescale) {
-  return {logits.data<float>(),
-          narrow(logits.rows()),
-          narrow(logits.cols()),
-          narrow(routing.shares.cols()),
-          rescale,
-          routing.experts.data<std::int32_t>(),
-          routing.shares.data<float>()};
+Route route_of(const Tensor& logits, const Routing& routing, bool renormalize) {
+  return {
+      logits.data<float>(),           narrow(logits.rows()), narrow(logits.cols()),
+      narrow(routing.weights.cols()), renormalize,           routing.experts.data<std::int32_t>(),
+      routing.weights.data<float>()};
 }
 
 }  // namespace
 
-Tensor CudaBackend::take_rows(const Tensor& table, const Tensor& indices) {
+Tensor CudaBackend::gather_rows(const Tensor& table, const Tensor& indices) {
   Tensor y = temporary(DType::float32, indices.rows(), table.cols());
   stream_->launch(TakeRows{rows_of(table), indices.data<std::int32_t>(), rows_of(y),
                            narrow(y.rows()), narrow(y.cols())},
@@ -44,7 +41,7 @@ Tensor CudaBackend::take_rows(const Tensor& table, const Tensor& indices) {
   return y;
 }
 
-void CudaBackend::add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) {
+void CudaBackend::scatter_add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) {
   stream_->launch(AddRows{rows_of(dy), indices.data<std::int32_t>(), rows_of(table),
                           narrow(dy.rows()), narrow(dy.cols())},
                   {dy.rows()});
@@ -108,7 +105,7 @@ Tensor CudaBackend::activate(const Tensor& y, const LinearOptions& options) {
                            rows_of(out),
                            narrow(out.rows()),
                            narrow(out.cols()),
-                           {options.activation, options.gated, options.cap}},
+                           {options.activation, options.gated, options.softcap}},
                   octets_for(out.rows(), out.cols()));
   return out;
 }
@@ -135,17 +132,16 @@ Tensor CudaBackend::normalize_backward(const Tensor& x, const Norm& norm, const 
   return dx;
 }
 
-void CudaBackend::normalize_heads(const Tensor& qkv, const AttentionShape& shape,
-                                  const Norm& queries, const Norm& keys) {
+void CudaBackend::qk_norm(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                          const Norm& keys) {
   for_head_norms(qkv, shape, queries, keys, [&](const NormSpan& norm, std::int64_t col) {
     const Rows x = rows_of(qkv).from(0, col);
     stream_->launch(Normalize{x, x, norm}, warps_for(qkv.rows() * norm.heads), kWarpForEachHead);
   });
 }
 
-void CudaBackend::normalize_heads_backward(const Tensor& qkv, const AttentionShape& shape,
-                                           const Norm& queries, const Norm& keys,
-                                           const Tensor& dy) {
+void CudaBackend::qk_norm_backward(const Tensor& qkv, const AttentionShape& shape,
+                                   const Norm& queries, const Norm& keys, const Tensor& dy) {
   for_head_norms(qkv, shape, queries, keys, [&](const NormSpan& norm, std::int64_t col) {
     const Rows d = rows_of(dy).from(0, col);
     stream_->launch(NormalizeBackward{rows_of(qkv).from(0, col), d, d, norm},
@@ -153,61 +149,61 @@ void CudaBackend::normalize_heads_backward(const Tensor& qkv, const AttentionSha
   });
 }
 
-Tensor CudaBackend::rotary_table(const BatchLayout& layout, const Rotary& rotary) {
-  const Tensor& frequencies = rotary.frequencies;
+Tensor CudaBackend::rope_table(const BatchLayout& layout, const Rope& rope) {
+  const Tensor& frequencies = rope.frequencies;
   Tensor table = temporary(DType::float32, layout.positions.rows(), 2 * frequencies.cols());
   stream_->launch(RotaryTable{layout.positions.data<std::int32_t>(),
                               layout.lengths.data<std::int32_t>(), frequencies.data<float>(),
                               frequencies.rows() > 1 ? frequencies.data<float>(1) : nullptr,
-                              rotary.switch_length, rotary.magnitude, table.data<float>(),
+                              rope.switch_length, rope.magnitude, table.data<float>(),
                               narrow(table.rows()), narrow(frequencies.cols())},
                   threads_for(table.rows() * frequencies.cols()));
   return table;
 }
 
-void CudaBackend::rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
-                         Pairing pairing, Turn turn) {
+void CudaBackend::apply_rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
+                             RopeStyle style, RopeDirection direction) {
   const int heads = shape.heads + shape.kv_heads;
   const int pairs = narrow(table.cols() / 2);
   stream_->launch(
       Rotate{rows_of(qkv), table.data<float>(), narrow(qkv.rows()), heads, shape.head_dim, pairs,
-             pairing == Pairing::neighbours, turn == Turn::forward ? 1.0F : -1.0F},
+             style == RopeStyle::interleaved, direction == RopeDirection::forward ? 1.0F : -1.0F},
       {threads_for(qkv.rows() * pairs).x, divide_up(heads, Rotate::kHeads)});
 }
 
-Routing CudaBackend::route(const Tensor& logits, int chosen, bool rescale) {
-  Routing routing{temporary(DType::int32, logits.rows(), chosen),
-                  temporary(DType::float32, logits.rows(), chosen)};
-  stream_->launch(route_of(logits, routing, rescale), warps_for(logits.rows()));
+Routing CudaBackend::moe_route(const Tensor& logits, int top_k, bool renormalize) {
+  Routing routing{temporary(DType::int32, logits.rows(), top_k),
+                  temporary(DType::float32, logits.rows(), top_k)};
+  stream_->launch(route_of(logits, routing, renormalize), warps_for(logits.rows()));
   return routing;
 }
 
-Tensor CudaBackend::route_backward(const Tensor& logits, const Routing& routing, bool rescale,
-                                   const Tensor& dy) {
+Tensor CudaBackend::moe_route_backward(const Tensor& logits, const Routing& routing,
+                                       bool renormalize, const Tensor& dy) {
   Tensor dx = temporary(DType::float32, logits.rows(), logits.cols());
   stream_->launch(
-      RouteBackward{route_of(logits, routing, rescale), dy.data<float>(), dx.data<float>()},
+      RouteBackward{route_of(logits, routing, renormalize), dy.data<float>(), dx.data<float>()},
       warps_for(logits.rows()));
   return dx;
 }
 
-Tensor CudaBackend::mix(const Tensor& y, const Tensor& shares, const Tensor& residual) {
-  Tensor mixed = temporary(DType::float32, shares.rows(), y.cols());
-  stream_->launch(Mix{rows_of(y), shares.data<float>(), narrow(shares.cols()), rows_of(residual),
+Tensor CudaBackend::moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) {
+  Tensor mixed = temporary(DType::float32, weights.rows(), y.cols());
+  stream_->launch(Mix{rows_of(y), weights.data<float>(), narrow(weights.cols()), rows_of(residual),
                       rows_of(mixed), narrow(mixed.rows()), narrow(mixed.cols())},
                   octets_for(mixed.rows(), mixed.cols()));
   return mixed;
 }
 
-std::pair<Tensor, Tensor> CudaBackend::mix_backward(const Tensor& y, const Tensor& shares,
-                                                    const Tensor& dy) {
+std::pair<Tensor, Tensor> CudaBackend::moe_combine_backward(const Tensor& y, const Tensor& weights,
+                                                            const Tensor& dy) {
   Tensor d_rows = temporary(DType::float32, y.rows(), y.cols());
-  Tensor d_shares = temporary(DType::float32, shares.rows(), shares.cols());
+  Tensor d_weights = temporary(DType::float32, weights.rows(), weights.cols());
   stream_->launch(
-      MixBackward{rows_of(y), shares.data<float>(), narrow(shares.cols()), rows_of(dy),
-                  rows_of(d_rows), d_shares.data<float>(), narrow(y.rows()), narrow(y.cols())},
+      MixBackward{rows_of(y), weights.data<float>(), narrow(weights.cols()), rows_of(dy),
+                  rows_of(d_rows), d_weights.data<float>(), narrow(y.rows()), narrow(y.cols())},
       warps_for(y.rows()));
-  return {d_rows, d_shares};
+  return {d_rows, d_weights};
 }
 
 }  // namespace kbit::cuda

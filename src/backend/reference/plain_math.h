@@ -35,8 +35,8 @@ inline double activated(Activation activation, double x) {
   return x / (1 + std::exp(-u));
 }
 
-inline double capped(double x, double cap) {
-  return cap == 0 ? x : cap * std::tanh(x / cap);
+inline double capped(double x, double softcap) {
+  return softcap == 0 ? x : softcap * std::tanh(x / softcap);
 }
 
 }  // namespace kbit::plain

@@ -38,7 +38,7 @@ void round_to_int8(std::span<float> head) {
 }
 
 void round_factors(std::span<float> values, Compute compute) {
-  const DType dtype = factor_type(compute);
+  const DType dtype = operand_type(compute);
   std::vector<std::byte> narrow(values.size() * size_of(dtype));
   convert(values.data(), DType::float32, narrow.data(), dtype, values.size());
   convert(narrow.data(), dtype, values.data(), DType::float32, values.size());
@@ -75,7 +75,7 @@ void normalize_row(const float* x, const Norm& norm, float* y) {
 }
 
 // The least score that top-k, top-p and min-p keep.
-double least_kept(std::vector<double> scores, const Sampling& sampling) {
+double least_kept(std::vector<double> scores, const SamplingParams& sampling) {
   std::ranges::sort(scores, std::greater());
   if (sampling.top_k > 0 && sampling.top_k < std::ssize(scores)) {
     std::erase_if(scores, [least = scores[sampling.top_k - 1]](double s) { return s < least; });
@@ -89,10 +89,10 @@ double least_kept(std::vector<double> scores, const Sampling& sampling) {
   return scores[kept - 1];
 }
 
-TokenId sample_row(std::span<const float> logits, const Draw& draw) {
-  const Sampling& sampling = draw.sampling;
+TokenId sample_row(std::span<const float> logits, const SampleRequest& request) {
+  const SamplingParams& sampling = request.sampling;
   std::vector<double> scores(logits.begin(), logits.end());
-  for (const TokenId id : draw.history) {
+  for (const TokenId id : request.history) {
     scores[id] = penalized(logits[id], sampling.repetition_penalty);
   }
   if (std::ranges::any_of(scores, [](double s) { return std::isnan(s); }) ||
@@ -103,7 +103,7 @@ TokenId sample_row(std::span<const float> logits, const Draw& draw) {
     for (double& score : scores) score /= sampling.temperature;
     const double least = least_kept(scores, sampling);
     for (TokenId id = 0; id < std::ssize(scores); ++id) {
-      scores[id] += scores[id] < least ? -HUGE_VAL : gumbel(token_noise(noise_key(draw), id));
+      scores[id] += scores[id] < least ? -HUGE_VAL : gumbel(token_noise(noise_key(request), id));
     }
   }
   return static_cast<TokenId>(std::ranges::max_element(scores) - scores.begin());
@@ -227,7 +227,7 @@ Tensor ReferenceBackend::linear(const Tensor& x, std::span<const Weights> group,
     for (std::int64_t n = 0; n < y.cols(); ++n) {
       double value = activated(options.activation, products[n]);
       if (options.gated) value *= products[y.cols() + n];
-      value = capped(value, options.cap);
+      value = capped(value, options.softcap);
       if (options.residual) value += options.residual.data<float>(row)[n];
       y.data<float>(row)[n] = static_cast<float>(value);
     }
@@ -235,8 +235,8 @@ Tensor ReferenceBackend::linear(const Tensor& x, std::span<const Weights> group,
   return y;
 }
 
-void ReferenceBackend::normalize_heads(const Tensor& qkv, const AttentionShape& shape,
-                                       const Norm& queries, const Norm& keys) {
+void ReferenceBackend::qk_norm(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                               const Norm& keys) {
   for (std::int64_t row = 0; row < qkv.rows(); ++row) {
     for (std::int64_t head = 0; head < shape.heads + shape.kv_heads; ++head) {
       float* x = qkv.data<float>(row) + head * shape.head_dim;
@@ -245,8 +245,8 @@ void ReferenceBackend::normalize_heads(const Tensor& qkv, const AttentionShape& 
   }
 }
 
-void ReferenceBackend::rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
-                              Pairing pairing, Turn turn) {
+void ReferenceBackend::apply_rope(const Tensor& qkv, const AttentionShape& shape,
+                                  const Tensor& table, RopeStyle style, RopeDirection direction) {
   const std::int64_t pairs = table.cols() / 2;
   for (std::int64_t row = 0; row < qkv.rows(); ++row) {
     const float* cos = table.data<float>(row);
@@ -254,9 +254,9 @@ void ReferenceBackend::rotate(const Tensor& qkv, const AttentionShape& shape, co
     for (std::int64_t head = 0; head < shape.heads + shape.kv_heads; ++head) {
       float* x = qkv.data<float>(row) + head * shape.head_dim;
       for (std::int64_t i = 0; i < pairs; ++i) {
-        float& a = x[pairing == Pairing::halves ? i : 2 * i];
-        float& b = x[pairing == Pairing::halves ? i + pairs : 2 * i + 1];
-        const float sine = turn == Turn::forward ? sin[i] : -sin[i];
+        float& a = x[style == RopeStyle::neox ? i : 2 * i];
+        float& b = x[style == RopeStyle::neox ? i + pairs : 2 * i + 1];
+        const float sine = direction == RopeDirection::forward ? sin[i] : -sin[i];
         std::tie(a, b) = std::pair(a * cos[i] - b * sine, b * cos[i] + a * sine);
       }
     }
@@ -264,7 +264,7 @@ void ReferenceBackend::rotate(const Tensor& qkv, const AttentionShape& shape, co
 }
 
 Tensor ReferenceBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                                   const Scoring& scoring) {
+                                   const AttentionParams& params) {
   const auto& store = static_cast<const PlainCache&>(cache);
   const AttentionShape& shape = cache.shape();
   const std::int64_t d = shape.head_dim;
@@ -272,12 +272,12 @@ Tensor ReferenceBackend::attention(const Tensor& qkv, KvCache& cache, const Batc
 
   const auto attend = [&](int row, std::int64_t head, const std::int32_t* pages, int position) {
     const std::int64_t key = head / (shape.heads / shape.kv_heads) * d;
-    const int first = scoring.window == 0 ? 0 : std::max(0, position + 1 - scoring.window);
-    const double slope = scoring.slopes ? scoring.slopes.data<float>()[head] : 0;
+    const int first = params.window == 0 ? 0 : std::max(0, position + 1 - params.window);
+    const double slope = params.slopes ? params.slopes.data<float>()[head] : 0;
     std::vector<double> scores;
     for (int j = first; j <= position; ++j) {
       const double product = dot(qkv.data<float>(row) + head * d, store.slot(pages, j) + key, d);
-      scores.push_back(capped(scoring.scale * product, scoring.cap) - slope * (position - j));
+      scores.push_back(capped(params.scale * product, params.softcap) - slope * (position - j));
     }
     const std::vector<double> shares = softmax(scores);
     for (std::int64_t i = 0; i < d; ++i) {
@@ -304,9 +304,9 @@ Tensor ReferenceBackend::attention(const Tensor& qkv, KvCache& cache, const Batc
   return y;
 }
 
-Routing ReferenceBackend::route(const Tensor& logits, int chosen, bool rescale) {
-  Routing routing{temporary(DType::int32, logits.rows(), chosen),
-                  temporary(DType::float32, logits.rows(), chosen)};
+Routing ReferenceBackend::moe_route(const Tensor& logits, int top_k, bool renormalize) {
+  Routing routing{temporary(DType::int32, logits.rows(), top_k),
+                  temporary(DType::float32, logits.rows(), top_k)};
   for (std::int64_t row = 0; row < logits.rows(); ++row) {
     const float* z = logits.data<float>(row);
     const std::vector<double> shares = softmax({z, z + logits.cols()});
@@ -315,11 +315,11 @@ Routing ReferenceBackend::route(const Tensor& logits, int chosen, bool rescale) 
     std::ranges::stable_sort(order, std::greater(),
                              [&](int i) { return std::isnan(z[i]) ? HUGE_VALF : z[i]; });
     double total = 0;
-    for (int i = 0; i < chosen; ++i) total += shares[order[i]];
-    for (int i = 0; i < chosen; ++i) {
+    for (int i = 0; i < top_k; ++i) total += shares[order[i]];
+    for (int i = 0; i < top_k; ++i) {
       routing.experts.data<std::int32_t>(row)[i] = order[i];
-      routing.shares.data<float>(row)[i] =
-          static_cast<float>(shares[order[i]] / (rescale ? total : 1));
+      routing.weights.data<float>(row)[i] =
+          static_cast<float>(shares[order[i]] / (renormalize ? total : 1));
     }
   }
   return routing;
@@ -338,7 +338,8 @@ Tensor ReferenceBackend::grouped_linear(const Tensor& x, const Tensor& choices,
   return y;
 }
 
-Tensor ReferenceBackend::mix(const Tensor& y, const Tensor& shares, const Tensor& residual) {
+Tensor ReferenceBackend::moe_combine(const Tensor& y, const Tensor& shares,
+                                     const Tensor& residual) {
   Tensor mixed = temporary(DType::float32, shares.rows(), y.cols());
   for (std::int64_t row = 0; row < mixed.rows(); ++row) {
     for (std::int64_t i = 0; i < y.cols(); ++i) {
@@ -352,11 +353,11 @@ Tensor ReferenceBackend::mix(const Tensor& y, const Tensor& shares, const Tensor
   return mixed;
 }
 
-Tensor ReferenceBackend::sample(const Tensor& logits, std::span<const Draw> draws) {
+Tensor ReferenceBackend::sample(const Tensor& logits, std::span<const SampleRequest> requests) {
   Tensor ids = temporary(DType::int32, logits.rows(), 1);
   for (std::int64_t row = 0; row < logits.rows(); ++row) {
     *ids.data<TokenId>(row) =
-        sample_row({logits.data<float>(row), logits.data<float>(row + 1)}, draws[row]);
+        sample_row({logits.data<float>(row), logits.data<float>(row + 1)}, requests[row]);
   }
   return ids;
 }

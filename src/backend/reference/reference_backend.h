@@ -33,21 +33,21 @@ class ReferenceBackend final : public HostBackend {
   Tensor normalize(const Tensor& x, const Norm& norm) override;
   Tensor linear(const Tensor& x, std::span<const Weights> group,
                 const LinearOptions& options) override;
-  void normalize_heads(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
-                       const Norm& keys) override;
-  void rotate(const Tensor& qkv, const AttentionShape& shape, const Tensor& table, Pairing pairing,
-              Turn turn) override;
+  void qk_norm(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+               const Norm& keys) override;
+  void apply_rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
+                  RopeStyle style, RopeDirection direction) override;
   Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                   const Scoring& scoring) override;
-  Routing route(const Tensor& logits, int chosen, bool rescale) override;
+                   const AttentionParams& params) override;
+  Routing moe_route(const Tensor& logits, int top_k, bool renormalize) override;
   Tensor grouped_linear(const Tensor& x, const Tensor& choices,
                         std::span<const std::vector<Weights>> groups,
                         const LinearOptions& options) override;
-  Tensor mix(const Tensor& y, const Tensor& shares, const Tensor& residual) override;
+  Tensor moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) override;
 
   void matmul(const View& a, const View& b, float factor, const View& c, Into into) override;
   Tensor activate(const Tensor& y, const LinearOptions& options) override;
-  Tensor row_squares(const Matrix& matrix) override;
+  Tensor squared_row_norms(const Matrix& matrix) override;
   Tensor compress(const Tensor& x, DType dtype) override;
   Tensor expand(const Tensor& compressed) override;
   Tensor normalize_backward(const Tensor& x, const Norm& norm, const Tensor& dy) override;
@@ -55,13 +55,13 @@ class ReferenceBackend final : public HostBackend {
                        Into into) override;
   Tensor activate_backward(const Tensor& y, const LinearOptions& options,
                            const Tensor& dy) override;
-  void normalize_heads_backward(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
-                                const Norm& keys, const Tensor& dy) override;
+  void qk_norm_backward(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                        const Norm& keys, const Tensor& dy) override;
   Tensor attention_backward(const Tensor& qkv, const AttentionShape& shape,
-                            const BatchLayout& layout, const Scoring& scoring,
+                            const BatchLayout& layout, const AttentionParams& params,
                             const Tensor& dy) override;
 
-  Tensor sample(const Tensor& logits, std::span<const Draw> draws) override;
+  Tensor sample(const Tensor& logits, std::span<const SampleRequest> requests) override;
   void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                      float weight) override;
 };

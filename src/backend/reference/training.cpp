@@ -14,8 +14,8 @@ double activation_slope(Activation activation, double x) {
          x * sigmoid * (1 - sigmoid) * (is_silu ? 1 : kGeluLinear + 3 * kGeluCubic * x * x);
 }
 
-double cap_slope(double x, double cap) {
-  return cap == 0 ? 1 : 1 - std::pow(std::tanh(x / cap), 2);
+double cap_slope(double x, double softcap) {
+  return softcap == 0 ? 1 : 1 - std::pow(std::tanh(x / softcap), 2);
 }
 
 void put(float& target, double value, Into into) {
@@ -60,7 +60,7 @@ Tensor ReferenceBackend::activate(const Tensor& y, const LinearOptions& options)
     for (std::int64_t i = 0; i < out.cols(); ++i) {
       const double up = options.gated ? y.data<float>(row)[out.cols() + i] : 1;
       const double value = plain::activated(options.activation, y.data<float>(row)[i]) * up;
-      out.data<float>(row)[i] = static_cast<float>(plain::capped(value, options.cap));
+      out.data<float>(row)[i] = static_cast<float>(plain::capped(value, options.softcap));
     }
   }
   return out;
@@ -74,7 +74,7 @@ Tensor ReferenceBackend::activate_backward(const Tensor& y, const LinearOptions&
       const double x = y.data<float>(row)[i];
       const double up = options.gated ? y.data<float>(row)[dy.cols() + i] : 1;
       const double gate = plain::activated(options.activation, x);
-      const double d = dy.data<float>(row)[i] * cap_slope(gate * up, options.cap);
+      const double d = dy.data<float>(row)[i] * cap_slope(gate * up, options.softcap);
       dx.data<float>(row)[i] = static_cast<float>(d * up * activation_slope(options.activation, x));
       if (options.gated) dx.data<float>(row)[dy.cols() + i] = static_cast<float>(d * gate);
     }
@@ -82,7 +82,7 @@ Tensor ReferenceBackend::activate_backward(const Tensor& y, const LinearOptions&
   return dx;
 }
 
-Tensor ReferenceBackend::row_squares(const Matrix& matrix) {
+Tensor ReferenceBackend::squared_row_norms(const Matrix& matrix) {
   std::vector<float> squares;
   for (std::int64_t n = 0; n < matrix.rows(); ++n) {
     const float* row = &static_cast<const plain::PlainMatrix&>(matrix).values[n * matrix.cols()];
@@ -109,9 +109,8 @@ Tensor ReferenceBackend::normalize_backward(const Tensor& x, const Norm& norm, c
   return dx;
 }
 
-void ReferenceBackend::normalize_heads_backward(const Tensor& qkv, const AttentionShape& shape,
-                                                const Norm& queries, const Norm& keys,
-                                                const Tensor& dy) {
+void ReferenceBackend::qk_norm_backward(const Tensor& qkv, const AttentionShape& shape,
+                                        const Norm& queries, const Norm& keys, const Tensor& dy) {
   for (std::int64_t row = 0; row < qkv.rows(); ++row) {
     for (std::int64_t head = 0; head < shape.heads + shape.kv_heads; ++head) {
       float* d = dy.data<float>(row) + head * shape.head_dim;
@@ -138,16 +137,16 @@ void ReferenceBackend::linear_backward(const Tensor& dy, std::span<const Weights
 }
 
 Tensor ReferenceBackend::attention_backward(const Tensor& qkv, const AttentionShape& shape,
-                                            const BatchLayout& layout, const Scoring& scoring,
-                                            const Tensor& dy) {
+                                            const BatchLayout& layout,
+                                            const AttentionParams& params, const Tensor& dy) {
   if (qkv.dtype() != DType::float32)
-    return attention_backward(expand(qkv), shape, layout, scoring, dy);
+    return attention_backward(expand(qkv), shape, layout, params, dy);
   const std::int64_t d = shape.head_dim;
   std::vector<double> sums(qkv.rows() * qkv.cols());
   const float* x = qkv.data<float>();
   for (std::int64_t row = 0; row < qkv.rows(); ++row) {
     const int position = *layout.positions.data<std::int32_t>(row);
-    const int seen = scoring.window == 0 ? position + 1 : std::min(position + 1, scoring.window);
+    const int seen = params.window == 0 ? position + 1 : std::min(position + 1, params.window);
     for (std::int64_t head = 0; head < shape.heads; ++head) {
       // Places in `x` and `sums`, for the key that is `back` positions before the query.
       const std::int64_t query = row * qkv.cols() + head * d;
@@ -157,19 +156,20 @@ Tensor ReferenceBackend::attention_backward(const Tensor& qkv, const AttentionSh
       };
       const auto value = [&](int back) { return key(back) + shape.kv_width(); };
       const auto product = [&](int back) {
-        return scoring.scale * plain::dot(x + query, x + key(back), d);
+        return params.scale * plain::dot(x + query, x + key(back), d);
       };
       const float* d_out = dy.data<float>(row) + head * d;
-      const double slope = scoring.slopes ? scoring.slopes.data<float>()[head] : 0;
+      const double slope = params.slopes ? params.slopes.data<float>()[head] : 0;
 
       std::vector<double> shares(seen);
-      for (int j = 0; j < seen; ++j) shares[j] = plain::capped(product(j), scoring.cap) - slope * j;
+      for (int j = 0; j < seen; ++j)
+        shares[j] = plain::capped(product(j), params.softcap) - slope * j;
       shares = plain::softmax(shares);
       double mean = 0;
       for (int j = 0; j < seen; ++j) mean += shares[j] * plain::dot(d_out, x + value(j), d);
       for (int j = 0; j < seen; ++j) {
         const double d_product = shares[j] * (plain::dot(d_out, x + value(j), d) - mean) *
-                                 cap_slope(product(j), scoring.cap) * scoring.scale;
+                                 cap_slope(product(j), params.softcap) * params.scale;
         for (std::int64_t i = 0; i < d; ++i) {
           sums[query + i] += d_product * x[key(j) + i];
           sums[key(j) + i] += d_product * x[query + i];

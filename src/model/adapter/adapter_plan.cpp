@@ -22,7 +22,7 @@ bool is_adapted(const Site& site, const TargetRules& rules) {
   return rules.targets_parameter(site.parameter) && !rules.saves(site.path);
 }
 
-void add_low_rank(AdapterPlan& plan, const Site& site, const TargetRules& rules) {
+void add_lora(AdapterPlan& plan, const Site& site, const TargetRules& rules) {
   const LoraConfig& config = plan.config;
   if (site.experts > 0 && (config.use_dora || config.lora_bias)) {
     throw error("{} is on, and PEFT's files have no place for it on the experts in {}",
@@ -61,7 +61,7 @@ std::vector<std::string> list_tensors(AdapterPlan& plan, const std::vector<Site>
           .cure("leave it out of the targets and of modules_to_save");
     }
     if (adapted) {
-      add_low_rank(plan, site, rules);
+      add_lora(plan, site, rules);
       keys.push_back(site.key());
       plan.config.fan_in_fan_out = plan.config.fan_in_fan_out || site.transposed;
     }
@@ -204,7 +204,7 @@ void drop_duplicates(const AdapterPlan& plan, const Site& head, TensorIndex& unu
         kParts, [&](const char* part) { return entry.first.find(part) != std::string::npos; });
   });
   for (const AdapterTensor& tensor : plan.tensors) {
-    if (tensor.is_low_rank()) continue;
+    if (tensor.is_lora()) continue;
     if (tensor.twin) unused.erase(AdapterTensor(head, TensorKind::token_rows).name);
     for (const char* wrapper : {"original_module", "modules_to_save"})
       unused.erase(AdapterTensor(tensor.site, tensor.kind, 0, wrapper).name);
@@ -265,7 +265,7 @@ AdapterPlan AdapterPlan::fresh(const LoadPlan& model, const LoraSettings& settin
     throw error("the rank or alpha pattern {} matches none of the targets", first_few(idle))
         .cure("write it to match all of a path, or all that follows one of its dots");
   }
-  if (std::ranges::none_of(plan.tensors, &AdapterTensor::is_low_rank)) {
+  if (std::ranges::none_of(plan.tensors, &AdapterTensor::is_lora)) {
     throw error("every target is in modules_to_save too, which leaves nothing for LoRA")
         .cure("target other modules");
   }

@@ -71,7 +71,7 @@ std::vector<float> transposed_values(const std::vector<float>& values, size_t ro
 AdapterTensor::AdapterTensor(Site owner, Kind what, int lora_rank, std::string_view wrapper)
     : site(std::move(owner)), kind(what), rank(lora_rank) {
   const ModuleSpec& spec = site.spec;
-  const bool is_table = spec.kind == ModuleKind::table;
+  const bool is_table = spec.kind == ModuleKind::embedding;
   name = fmt::format("{}{}.{}{}{}", kPeftPrefix, site.path, wrapper, wrapper.empty() ? "" : ".",
                      suffix_of(kind, is_table));
   const std::int64_t copies = std::max(1, site.experts);
@@ -118,7 +118,7 @@ void AdapterTensor::check(const StoredTensor& tensor) const {
   const Role role = site.spec.id.role;
   const bool spans_vocabulary = (role == Role::embedding && kind == Kind::a) ||
                                 (role == Role::head && kind == Kind::b) ||
-                                ((role == Role::embedding || role == Role::head) && !is_low_rank());
+                                ((role == Role::embedding || role == Role::head) && !is_lora());
   const size_t other_axis = kind == Kind::a ? 0 : 1;
   if (spans_vocabulary && tensor.shape.size() == 2 &&
       tensor.shape[other_axis] == shape[other_axis]) {

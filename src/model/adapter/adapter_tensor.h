@@ -27,7 +27,7 @@ struct AdapterTensor {
   /// The rows of some tokens, in the embedding or the head.
   AdapterTensor(Site owner, std::vector<TokenId> ids);
 
-  bool is_low_rank() const { return kind < Kind::weight; }
+  bool is_lora() const { return kind < Kind::weight; }
   std::int64_t size() const { return rows * cols; }
   std::vector<std::int64_t> stored_shape() const;
 

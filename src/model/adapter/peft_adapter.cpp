@@ -22,7 +22,7 @@ std::vector<float> fresh_values(const AdapterTensor& tensor, const LoadPlan& mod
         model.modules, tensor.site.spec.id, [](const ModulePlan& m) { return m.spec.id; })));
   }
   std::vector<float> values(tensor.size());
-  const bool is_table = tensor.site.spec.kind == ModuleKind::table;
+  const bool is_table = tensor.site.spec.kind == ModuleKind::embedding;
   if (is_table && tensor.kind == b) {
     for (float& value : values) value = random.bell();
   } else if (!is_table && tensor.kind == a) {
@@ -83,7 +83,7 @@ Value share_of_expert(const Value& stack, int expert, int experts) {
   const std::int64_t rows = stack.data.rows() / experts;
   const auto own = [&](const Tensor& all) { return all.slice(expert * rows, rows); };
   return {own(stack.data),
-          stack.is_traced() ? std::make_shared<Tensor>(own(*stack.gradient)) : nullptr};
+          stack.requires_grad() ? std::make_shared<Tensor>(own(*stack.gradient)) : nullptr};
 }
 
 void attach(ModuleAdapter& module, const AdapterTensor& tensor, const Value& value, float dropout) {
@@ -94,13 +94,13 @@ void attach(ModuleAdapter& module, const AdapterTensor& tensor, const Value& val
     module.tokens = tensor.tokens;
     return;
   }
-  if (!tensor.is_low_rank()) {
+  if (!tensor.is_lora()) {
     (tensor.kind == weight ? module.weight : module.bias) = value;
     return;
   }
-  LowRank& update = module.low_rank ? *module.low_rank : module.low_rank.emplace();
+  Lora& update = module.lora ? *module.lora : module.lora.emplace();
   update.scale = tensor.scale;
-  update.dropout = tensor.site.spec.kind == ModuleKind::table ? 0 : dropout;
+  update.dropout = tensor.site.spec.kind == ModuleKind::embedding ? 0 : dropout;
   if (tensor.kind == a) update.a = value;
   if (tensor.kind == b) update.b = value;
   if (tensor.kind == b_bias) update.bias = value;
@@ -115,7 +115,7 @@ NamedParameter as_parameter(const AdapterTensor& tensor, const Value& value) {
   return {.name = tensor.name,
           .value = value,
           .decays = kind != ModuleKind::norm && !tensor.name.ends_with(".bias"),
-          .is_table = kind == ModuleKind::table && !tensor.is_low_rank()};
+          .is_table = kind == ModuleKind::embedding && !tensor.is_lora()};
 }
 
 }  // namespace
@@ -200,7 +200,7 @@ void PeftAdapter::restore(const fs::path& folder) {
     if (values_[i]) write_stored(tensors_[i], stored.at(tensors_[i].name), values_[i]);
   }
   for (auto& [id, module] : *modules_) {
-    if (module.low_rank) module.low_rank->needs_magnitude = false;
+    if (module.lora) module.lora->needs_magnitude = false;
   }
 }
 

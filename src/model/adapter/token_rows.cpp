@@ -20,14 +20,14 @@ bool has_tied_head(const LoadPlan& model) {
 bool changes_all_rows(const AdapterPlan& plan, ModuleId id) {
   return std::ranges::any_of(plan.tensors, [&](const AdapterTensor& tensor) {
     return tensor.site.spec.id == id && !tensor.is_frozen &&
-           (tensor.is_low_rank() || tensor.kind == AdapterTensor::Kind::weight);
+           (tensor.is_lora() || tensor.kind == AdapterTensor::Kind::weight);
   });
 }
 
 const Site& site_of_tokens(const std::string& name, const std::vector<Site>& sites) {
   if (name.empty()) return sites.front();
   const auto found = std::ranges::find_if(sites, [&](const Site& site) {
-    return (site.spec.kind == ModuleKind::table || site.spec.id == kHeadId) &&
+    return (site.spec.kind == ModuleKind::embedding || site.spec.id == kHeadId) &&
            site.path.ends_with(name);
   });
   if (found != sites.end()) return *found;

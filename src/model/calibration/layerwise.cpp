@@ -38,7 +38,8 @@ LayerwiseRun::LayerwiseRun(const LoadPlan& plan, ModuleReader& reader, Backend& 
       backend_(backend),
       builder_(backend, lot_tokens(windows), kLotWindows, lot_pages(windows)),
       cache_(backend, plan.spec, plan.compute, lot_pages(windows), Cache::Lasts::pass) {
-  const Parameters tables = load([](const ModuleSpec& m) { return m.kind == ModuleKind::table; });
+  const Parameters tables =
+      load([](const ModuleSpec& m) { return m.kind == ModuleKind::embedding; });
   const std::int64_t most = lot_tokens(windows);
   for (std::span rest(windows); !rest.empty();) {
     size_t count = 0;
@@ -107,9 +108,9 @@ void LayerwiseRun::run_layer(const InputObserver* observer, bool advances) {
     check_interrupt();
     const Batch batch = batch_of(lot);
     std::vector<Tensor> tables;
-    tables.reserve(spec.rotaries.size());
-    for (const RotarySpec& rotary : spec.rotaries)
-      tables.push_back(backend_.rotary_table(batch.layout, make_rotary(backend_, rotary)));
+    tables.reserve(spec.ropes.size());
+    for (const RopeSpec& rope : spec.ropes)
+      tables.push_back(backend_.rope_table(batch.layout, make_rope(backend_, rope)));
     const Value attended = layer.attention({lot.states}, {batch, cache_, tables}, mode);
     const Value y = layer.feed_forward(attended, mode);
     if (advances) backend_.copy(y.data, lot.states, Into::replace);
@@ -129,7 +130,7 @@ Comparison LayerwiseRun::compare(LayerwiseRun& other) {
     const Normalization norm(spec, head, {Role::final_norm});
     const Linear project(head, {Role::head}, -1);
     return backend_.download<float>(
-        project({states}, {off}, {.norm = &norm, .cap = spec.head.cap}).data);
+        project({states}, {off}, {.norm = &norm, .softcap = spec.head.softcap}).data);
   };
   const size_t width = spec.vocab_size;
   Divergence divergence;

@@ -18,7 +18,7 @@ bool looks_like_13b(const Config& config) {
 
 DecoderSpec describe_baichuan(const Config& config) {
   const bool alibi = config.get<bool>("alibi").value_or(looks_like_13b(config));
-  DecoderSpec spec = alibi ? describe_plain(config) : describe_rotary(config);
+  DecoderSpec spec = alibi ? describe_plain(config) : describe_rope(config);
   if (!config.has("max_position_embeddings"))
     spec.max_positions = config.size("model_max_length", 4096);
   for (LayerSpec& layer : spec.layers) layer.attention.alibi = alibi;

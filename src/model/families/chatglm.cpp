@@ -1,7 +1,7 @@
 // ChatGLM2, ChatGLM3 and GLM-4 in their original layout: the network of glm.cpp under other names.
 #include "model/families/chatglm_text.h"
 #include "model/families/llama.h"
-#include "model/families/rotary_config.h"
+#include "model/families/rope_config.h"
 
 namespace kbit {
 namespace {
@@ -26,14 +26,14 @@ DecoderSpec describe_chatglm(const Config& config) {
   for (LayerSpec& layer : spec.layers) layer.attention.qkv_bias = config.flag("add_qkv_bias");
   const int head_dim = spec.layers[0].attention.shape.head_dim;
   if (head_dim % 4 != 0) throw config.bad_value("head_dim", "a multiple of 4");
-  RotarySpec rotary{.dims = head_dim / 2, .pairing = Pairing::neighbours};
+  RopeSpec rope{.dims = head_dim / 2, .style = RopeStyle::interleaved};
   const float ratio = config.positive("rope_ratio", 1);
   if (config.get<int>("chatglm_version") == 2) {
-    rotary.scaling = LinearScaling{ratio};
+    rope.scaling = LinearScaling{ratio};
   } else {
-    rotary.theta *= ratio;
+    rope.theta *= ratio;
   }
-  use_rotary(spec, rotary);
+  use_rope(spec, rope);
   return spec;
 }
 

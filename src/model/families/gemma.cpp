@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "model/families/llama.h"
-#include "model/families/rotary_config.h"
+#include "model/families/rope_config.h"
 
 namespace kbit {
 namespace {
@@ -19,7 +19,7 @@ DecoderSpec describe_gemma(const Config& config, int pattern) {
   spec.norm.weight_offset = 1;
   spec.norm.on_outputs = true;
   if (config.has("final_logit_softcapping"))
-    spec.head.cap = config.positive("final_logit_softcapping");
+    spec.head.softcap = config.positive("final_logit_softcapping");
   for (LayerSpec& layer : spec.layers)
     layer.attention.scale = 1 / std::sqrt(config.positive("query_pre_attn_scalar", 256));
   read_attention_bias(spec, config);
@@ -29,10 +29,10 @@ DecoderSpec describe_gemma(const Config& config, int pattern) {
 
 DecoderSpec describe_gemma2(const Config& config) {
   DecoderSpec spec = describe_gemma(config, 2);
-  use_rotary(spec, read_rotary(config, spec));
+  use_rope(spec, read_rope(config, spec));
   if (!config.has("attn_logit_softcapping")) return spec;
   for (LayerSpec& layer : spec.layers)
-    layer.attention.cap = config.positive("attn_logit_softcapping");
+    layer.attention.softcap = config.positive("attn_logit_softcapping");
   return spec;
 }
 
@@ -42,13 +42,12 @@ DecoderSpec describe_gemma3(const Config& config) {
   const Config by_type = config.section("rope_parameters");
   const Config global =
       config.section("rope_scaling").with_defaults(by_type.section("full_attention").json().dump());
-  spec.rotaries = {
-      read_rotary(global, config, spec),
-      read_rotary(by_type.section("sliding_attention"),
-                  config.with_spellings({{"rope_theta", "rope_local_base_freq"}}), spec)};
+  spec.ropes = {read_rope(global, config, spec),
+                read_rope(by_type.section("sliding_attention"),
+                          config.with_spellings({{"rope_theta", "rope_local_base_freq"}}), spec)};
   for (LayerSpec& layer : spec.layers) {
-    layer.attention.head_norms = true;
-    layer.attention.rotary = layer.attention.window != 0 ? 1 : 0;
+    layer.attention.qk_norm = true;
+    layer.attention.rope = layer.attention.window != 0 ? 1 : 0;
   }
   return spec;
 }

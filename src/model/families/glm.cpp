@@ -2,7 +2,7 @@
 // projection, and neighbours rotating in half of each head. The 0414 series (`glm4`) also
 // normalizes the output of each block.
 #include "model/families/llama.h"
-#include "model/families/rotary_config.h"
+#include "model/families/rope_config.h"
 
 namespace kbit {
 namespace {
@@ -13,9 +13,9 @@ constexpr std::string_view kGlmDefaults = R"({
 
 DecoderSpec describe_glm(const Config& config) {
   DecoderSpec spec = describe_plain(config);
-  RotarySpec rotary = read_rotary(config, spec, {.partial = true});
-  rotary.pairing = Pairing::neighbours;
-  use_rotary(spec, rotary);
+  RopeSpec rope = read_rope(config, spec, {.partial = true});
+  rope.style = RopeStyle::interleaved;
+  use_rope(spec, rope);
   for (LayerSpec& layer : spec.layers) layer.attention.qkv_bias = config.flag("attention_bias");
   return spec;
 }

@@ -10,7 +10,7 @@ DecoderSpec describe_gpt2(const Config& config) {
   DecoderSpec spec =
       describe_plain(config.with_defaults(fmt::format(R"({{"intermediate_size": {}}})", width)));
   spec.learned_positions = true;
-  spec.norm.centred = true;
+  spec.norm.layer_norm = true;
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
     auto& [attention, mlp] = spec.layers[i];
     if (!config.flag("scale_attn_weights")) attention.scale = 1;

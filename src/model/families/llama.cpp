@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "model/families/rotary_config.h"
+#include "model/families/rope_config.h"
 
 namespace kbit {
 namespace {
@@ -24,7 +24,7 @@ Activation read_activation(const Config& config) {
 
 DecoderSpec describe_llama(const Config& config) {
   config.require("rope_interleaved", "false");
-  DecoderSpec spec = describe_rotary(config);
+  DecoderSpec spec = describe_rope(config);
   read_attention_bias(spec, config);
   for (LayerSpec& layer : spec.layers) layer.mlp.bias = config.flag("mlp_bias");
   return spec;
@@ -77,9 +77,9 @@ DecoderSpec describe_plain(const Config& config) {
   return spec;
 }
 
-DecoderSpec describe_rotary(const Config& config) {
+DecoderSpec describe_rope(const Config& config) {
   DecoderSpec spec = describe_plain(config);
-  use_rotary(spec, read_rotary(config, spec));
+  use_rope(spec, read_rope(config, spec));
   return spec;
 }
 
@@ -115,7 +115,7 @@ ExpertsSpec read_experts(const DecoderSpec& spec, const Config& config,
                          const std::string& count_key) {
   const int count = config.size(count_key, std::nullopt,
                                 kMostExpertsInAll / static_cast<int>(spec.layers.size()));
-  return {.count = count, .chosen = config.size("num_experts_per_tok", std::nullopt, count)};
+  return {.count = count, .top_k = config.size("num_experts_per_tok", std::nullopt, count)};
 }
 
 extern const Family kLlama{.model_type = "llama",

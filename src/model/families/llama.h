@@ -12,7 +12,7 @@ std::string_view llama_name(Role role);
 /// The sizes, norms and activation, with no biases and no rotation.
 DecoderSpec describe_plain(const Config& config);
 /// That, with a rotation of whole heads.
-DecoderSpec describe_rotary(const Config& config);
+DecoderSpec describe_rope(const Config& config);
 
 /// Gives all four projections of attention a bias, if `attention_bias` says so.
 void read_attention_bias(DecoderSpec& spec, const Config& config);

@@ -6,7 +6,7 @@ namespace {
 
 DecoderSpec describe_mistral(const Config& config) {
   config.require("layer_types", "null");
-  DecoderSpec spec = describe_rotary(config);
+  DecoderSpec spec = describe_rope(config);
   read_window(spec, config);
   return spec;
 }

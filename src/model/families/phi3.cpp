@@ -1,6 +1,6 @@
 // Phi-3, 3.5 and 4-mini: Llama with fused matrices, a window, and a long or partial rotation.
 #include "model/families/llama.h"
-#include "model/families/rotary_config.h"
+#include "model/families/rope_config.h"
 
 namespace kbit {
 namespace {
@@ -9,7 +9,7 @@ DecoderSpec describe_phi3(const Config& config) {
   for (const char* key : {"attention_bias", "mlp_bias", "lm_head_bias"})
     config.require(key, "false");
   DecoderSpec spec = describe_plain(config);
-  use_rotary(spec, read_rotary(config, spec, {.partial = true, .yarn_is_long_rope = true}));
+  use_rope(spec, read_rope(config, spec, {.partial = true, .yarn_is_long_rope = true}));
   read_window(spec, config);
   return spec;
 }

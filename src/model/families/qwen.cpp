@@ -8,7 +8,7 @@ namespace kbit {
 namespace {
 
 DecoderSpec describe_qwen(const Config& config) {
-  DecoderSpec spec = describe_rotary(config);
+  DecoderSpec spec = describe_rope(config);
   const bool slides = config.flag("use_sliding_window") && config.has("sliding_window");
   const int first = config.get<int>("max_window_layers").value_or(28);
   read_layer_windows(spec, config, [&](int layer) { return slides && layer >= first; });
@@ -23,7 +23,7 @@ DecoderSpec describe_qwen2(const Config& config) {
 
 DecoderSpec with_qwen3_attention(DecoderSpec spec, const Config& config) {
   read_attention_bias(spec, config);
-  for (LayerSpec& layer : spec.layers) layer.attention.head_norms = true;
+  for (LayerSpec& layer : spec.layers) layer.attention.qk_norm = true;
   return spec;
 }
 
@@ -32,12 +32,12 @@ DecoderSpec describe_qwen3(const Config& config) {
 }
 
 DecoderSpec describe_qwen3_moe(const Config& config) {
-  DecoderSpec spec = with_qwen3_attention(describe_rotary(config), config);
+  DecoderSpec spec = with_qwen3_attention(describe_rope(config), config);
   const bool slides = config.flag("use_sliding_window") && config.has("sliding_window");
   read_layer_windows(spec, config, [&](int) { return slides; });
   ExpertsSpec experts = read_experts(
       spec, config, config.has("num_local_experts") ? "num_local_experts" : "num_experts");
-  experts.rescaled = config.flag("norm_topk_prob");
+  experts.renormalize = config.flag("norm_topk_prob");
   const auto dense = config.get<std::vector<int>>("mlp_only_layers").value_or(std::vector<int>());
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
     if ((i + 1) % config.size("decoder_sparse_step", 1) != 0 || std::ranges::count(dense, i) > 0)

@@ -110,7 +110,7 @@ GgufAdapter::GgufAdapter(const LoadPlan& plan, const GgufArchitecture& architect
     std::vector<std::int64_t> a = module.shape();
     std::vector<std::int64_t> b = a;
     a[a.size() - 2] = b.back() = rank;
-    if (spec.kind == ModuleKind::table) {
+    if (spec.kind == ModuleKind::embedding) {
       a = {spec.rows, rank};
       b = {spec.cols, rank};
     }
@@ -124,7 +124,7 @@ Fidelity GgufAdapter::write(gguf::Writer& writer, Merger& merger) const {
   Fidelity fidelity;
   for (const auto& [module, rank] : modules_) {
     const std::int64_t cols = module.spec.cols;
-    const bool is_table = module.spec.kind == ModuleKind::table;
+    const bool is_table = module.spec.kind == ModuleKind::embedding;
     const float scale = alpha_ / static_cast<float>(rank);
     std::vector<std::byte> left;
     std::vector<std::byte> right;

@@ -12,12 +12,12 @@ namespace {
 
 constexpr auto kGgufArchitectures = std::to_array<GgufArchitecture>({
     {.name = "llama",
-     .pairing = Pairing::neighbours,
+     .rope_style = RopeStyle::interleaved,
      .any_bias = true,
      .has_band_scaling = true,
      .has_long_rope = true},
     {.name = "baichuan",
-     .pairing = Pairing::neighbours,
+     .rope_style = RopeStyle::interleaved,
      .any_head_size = false,
      .head = GgufArchitecture::Head::own,
      .layers_with_alibi = 40,
@@ -27,10 +27,10 @@ constexpr auto kGgufArchitectures = std::to_array<GgufArchitecture>({
     {.name = "qwen3moe", .is_ollamas_own = true},
     {.name = "phi3", .keeps_fused = true, .any_head_size = false, .has_long_rope = true},
     {.name = "chatglm",
-     .pairing = Pairing::neighbours,
+     .rope_style = RopeStyle::interleaved,
      .keeps_fused = true,
      .any_head_size = false},
-    {.name = "glm4", .pairing = Pairing::neighbours, .keeps_fused = true},
+    {.name = "glm4", .rope_style = RopeStyle::interleaved, .keeps_fused = true},
     {.name = "gemma2",
      .activation = Activation::gelu,
      .head = GgufArchitecture::Head::tied,
@@ -51,8 +51,8 @@ constexpr auto kGgufArchitectures = std::to_array<GgufArchitecture>({
 
 std::string_view missing_in_rotation(const GgufArchitecture& architecture,
                                      const DecoderSpec& spec) {
-  if (spec.rotaries.empty()) return {};
-  const auto& scaling = spec.rotaries.front().scaling;
+  if (spec.ropes.empty()) return {};
+  const auto& scaling = spec.ropes.front().scaling;
   if (std::holds_alternative<BandScaling>(scaling) && !architecture.has_band_scaling)
     return "llama3 rotary scaling";
   if (std::holds_alternative<LongRopeScaling>(scaling) && !architecture.has_long_rope)
@@ -60,8 +60,7 @@ std::string_view missing_in_rotation(const GgufArchitecture& architecture,
   const auto* yarn = std::get_if<YarnScaling>(&scaling);
   if (yarn != nullptr && (yarn->low_turns != 1 || yarn->high_turns != 32 || !yarn->truncated))
     return "YaRN with its own beta_fast, beta_slow or truncate";
-  if (!std::holds_alternative<std::monostate>(spec.rotaries.back().scaling) &&
-      spec.rotaries.size() > 1) {
+  if (!std::holds_alternative<std::monostate>(spec.ropes.back().scaling) && spec.ropes.size() > 1) {
     return "rotary scaling in sliding layers";
   }
   return {};
@@ -80,7 +79,7 @@ std::string missing_in(const GgufArchitecture& architecture, const LoadPlan& pla
         (!mlp.experts && architecture.name.ends_with("moe"))) {
       return "layers without experts";
     }
-    if (mlp.experts && !mlp.experts->rescaled) return "norm_topk_prob turned off";
+    if (mlp.experts && !mlp.experts->renormalize) return "norm_topk_prob turned off";
     if (attention.alibi && std::ssize(spec.layers) != architecture.layers_with_alibi)
       return fmt::format("ALiBi in other than {} layers", architecture.layers_with_alibi);
   }
@@ -117,26 +116,26 @@ struct OwnKeys {
 };
 
 void describe_rotation(const DecoderSpec& spec, const OwnKeys& keys) {
-  if (spec.rotaries.empty()) return;
-  const RotarySpec& rotary = spec.rotaries.front();
-  keys.size("rope.dimension_count", rotary.dims);
-  keys.add("rope.freq_base", rotary.theta);
-  if (spec.rotaries.size() > 1) {
-    keys.add("rope.freq_base_swa", spec.rotaries.back().theta);
+  if (spec.ropes.empty()) return;
+  const RopeSpec& rope = spec.ropes.front();
+  keys.size("rope.dimension_count", rope.dims);
+  keys.add("rope.freq_base", rope.theta);
+  if (spec.ropes.size() > 1) {
+    keys.add("rope.freq_base_swa", spec.ropes.back().theta);
     // Ollama's name for it.
-    keys.add("rope.local.freq_base", spec.rotaries.back().theta);
+    keys.add("rope.local.freq_base", spec.ropes.back().theta);
   }
-  float magnitude = rotary.magnitude;
-  if (const auto* linear = std::get_if<LinearScaling>(&rotary.scaling)) {
+  float magnitude = rope.magnitude;
+  if (const auto* linear = std::get_if<LinearScaling>(&rope.scaling)) {
     keys.add("rope.scaling.type", "linear");
     keys.add("rope.scaling.factor", linear->factor);
-  } else if (const auto* yarn = std::get_if<YarnScaling>(&rotary.scaling)) {
+  } else if (const auto* yarn = std::get_if<YarnScaling>(&rope.scaling)) {
     keys.add("rope.scaling.type", "yarn");
     keys.add("rope.scaling.factor", yarn->factor);
     keys.size("rope.scaling.original_context_length", yarn->original_context);
     // llama.cpp applies the usual one itself.
     magnitude /= 1 + 0.1F * std::log(std::max(1.0F, yarn->factor));
-  } else if (const auto* long_rope = std::get_if<LongRopeScaling>(&rotary.scaling)) {
+  } else if (const auto* long_rope = std::get_if<LongRopeScaling>(&rope.scaling)) {
     keys.add("rope.scaling.type", "longrope");
     keys.size("rope.scaling.original_context_length", long_rope->original_context);
   }
@@ -163,7 +162,7 @@ const GgufArchitecture& GgufArchitecture::of(const LoadPlan& plan) {
   if (found == kGgufArchitectures.end())
     throw error("llama.cpp does not run {} models", plan.family).cure("{}", cure);
   // At any other depth, it is the same network as Llama's.
-  if (found->layers_with_rotation != 0 && !plan.spec.rotaries.empty() &&
+  if (found->layers_with_rotation != 0 && !plan.spec.ropes.empty() &&
       found->layers_with_rotation != std::ssize(plan.spec.layers)) {
     found = &kGgufArchitectures.front();
   }
@@ -203,20 +202,21 @@ void GgufArchitecture::describe(const DecoderSpec& spec, int context,
   keys.size("attention.head_count_kv", attention.shape.kv_heads);
   keys.size("attention.key_length", attention.shape.head_dim);
   keys.size("attention.value_length", attention.shape.head_dim);
-  keys.add(spec.norm.centred ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon",
-           spec.norm.epsilon);
+  keys.add(
+      spec.norm.layer_norm ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon",
+      spec.norm.epsilon);
   if (mlp.experts) {
     keys.size("expert_count", mlp.experts->count);
-    keys.size("expert_used_count", mlp.experts->chosen);
+    keys.size("expert_used_count", mlp.experts->top_k);
     keys.size("expert_feed_forward_length", mlp.width);
   }
   describe_rotation(spec, keys);
   if (window_period != 0) describe_windows(spec, window_period, keys);
   // So high that it changes nothing.
   constexpr float kNoCap = 1e4;
-  for (const auto& [key, cap] : {std::pair{"attn_logit_softcapping", attention.cap},
-                                 std::pair{"final_logit_softcapping", spec.head.cap}}) {
-    if (cap != 0 || always_caps) keys.add(key, cap != 0 ? cap : kNoCap);
+  for (const auto& [key, softcap] : {std::pair{"attn_logit_softcapping", attention.softcap},
+                                     std::pair{"final_logit_softcapping", spec.head.softcap}}) {
+    if (softcap != 0 || always_caps) keys.add(key, softcap != 0 ? softcap : kNoCap);
   }
 }
 
@@ -239,7 +239,7 @@ std::vector<std::string> GgufArchitecture::warnings(const DecoderSpec& spec, int
         "differ; llama.cpp's do not",
         window_period));
   }
-  if (is_ollamas_own && !spec.rotaries.empty() && spec.rotaries.front().magnitude != 1) {
+  if (is_ollamas_own && !spec.ropes.empty() && spec.ropes.front().magnitude != 1) {
     found.emplace_back(
         "Ollama leaves out YaRN's attention_factor for this architecture, so its answers differ; "
         "llama.cpp's do not");

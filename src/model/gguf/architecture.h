@@ -25,7 +25,7 @@ struct GgufArchitecture {
   std::vector<std::string> warnings(const DecoderSpec& spec, int context) const;
 
   std::string_view name;
-  Pairing pairing = Pairing::halves;
+  RopeStyle rope_style = RopeStyle::neox;
   Activation activation = Activation::silu;
   /// Whether a matrix that holds several modules stays whole.
   bool keeps_fused = false;
@@ -38,7 +38,7 @@ struct GgufArchitecture {
   bool has_long_rope = false;
   /// Unless 0, it has windows, by default in all layers but each last one of so many.
   int window_period = 0;
-  /// Whether it caps scores and logits, even where the file gives no cap.
+  /// Whether it caps scores and logits, even where the file gives no softcap.
   bool always_caps = false;
   // It takes these from the number of layers. 0 means never.
   int layers_scaled_by_width = 0;

@@ -43,14 +43,14 @@ void suit_attention(GgufSlice& slice, const ModuleSpec& part, const DecoderSpec&
   const auto [role, layer, expert] = part.id;
   if (layer < 0) return;
   const AttentionSpec& attention = spec.layers[layer].attention;
-  if (role == (attention.head_norms ? Role::query_norm : Role::query)) {
+  if (role == (attention.qk_norm ? Role::query_norm : Role::query)) {
     slice.factor = architecture.query_factor(spec, layer);
     slice.scaled_rows = part.rows;
   }
-  if ((role == Role::query || role == Role::key) && attention.rotary &&
-      spec.rotaries[*attention.rotary].pairing != architecture.pairing) {
-    KBIT_CHECK(architecture.pairing == Pairing::neighbours && slice.rows == part.rows &&
-               spec.rotaries[*attention.rotary].dims == attention.shape.head_dim);
+  if ((role == Role::query || role == Role::key) && attention.rope &&
+      spec.ropes[*attention.rope].style != architecture.rope_style) {
+    KBIT_CHECK(architecture.rope_style == RopeStyle::interleaved && slice.rows == part.rows &&
+               spec.ropes[*attention.rope].dims == attention.shape.head_dim);
     slice.head_dim = attention.shape.head_dim;
   }
 }

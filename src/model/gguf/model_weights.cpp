@@ -10,16 +10,16 @@
 namespace kbit {
 namespace {
 
-std::vector<std::pair<std::string, std::vector<float>>> rotary_tensors(const DecoderSpec& spec) {
-  if (spec.rotaries.empty()) return {};
-  RotarySpec rotary = spec.rotaries.front();
-  if (const auto* scaling = std::get_if<LongRopeScaling>(&rotary.scaling)) {
+std::vector<std::pair<std::string, std::vector<float>>> rope_tensors(const DecoderSpec& spec) {
+  if (spec.ropes.empty()) return {};
+  RopeSpec rope = spec.ropes.front();
+  if (const auto* scaling = std::get_if<LongRopeScaling>(&rope.scaling)) {
     return {{"rope_factors_long.weight", scaling->long_factors},
             {"rope_factors_short.weight", scaling->short_factors}};
   }
-  if (!std::holds_alternative<BandScaling>(rotary.scaling)) return {};
-  const std::vector<float> slowed = rotary_frequencies(rotary);
-  std::vector<float> divisors = rotary_frequencies({rotary.dims, rotary.theta});
+  if (!std::holds_alternative<BandScaling>(rope.scaling)) return {};
+  const std::vector<float> slowed = rope_frequencies(rope);
+  std::vector<float> divisors = rope_frequencies({rope.dims, rope.theta});
   for (size_t i = 0; i < divisors.size(); ++i) divisors[i] /= slowed[i];
   return {{"rope_freqs.weight", divisors}};
 }
@@ -152,9 +152,9 @@ void write_gguf_bias(gguf::Writer& writer, std::vector<float> bias, const GgufMo
 GgufModel::GgufModel(const LoadPlan& plan, const GgufArchitecture& architecture,
                      const GgufFileType& type)
     : spec_(plan.spec), layout_(gguf_layout(plan, architecture)) {
-  for (auto& [name, values] : rotary_tensors(spec_)) {
+  for (auto& [name, values] : rope_tensors(spec_)) {
     add({name, gguf::Type::f32, {std::ssize(values)}});
-    rotary_divisors_.push_back(std::move(values));
+    rope_divisors_.push_back(std::move(values));
   }
   const Role head = layout_.back().spec.id.role == Role::head ? Role::head : Role::embedding;
   for (const GgufModule& module : layout_) {
@@ -175,7 +175,7 @@ std::vector<ModuleId> GgufModel::quantized_matrices() const {
 
 Fidelity GgufModel::write(gguf::Writer& writer, Merger& merger) const {
   Progress progress("exporting", writer.bytes(), Progress::Unit::bytes);
-  for (const std::vector<float>& values : rotary_divisors_)
+  for (const std::vector<float>& values : rope_divisors_)
     writer.write(std::as_bytes(std::span(values)));
 
   Fidelity fidelity;

@@ -41,7 +41,7 @@ class GgufModel final : public GgufWeights {
   Calibrator* calibrator_ = nullptr;
   DecoderSpec spec_;
   /// What the rotary frequencies are divided by. They come first.
-  std::vector<std::vector<float>> rotary_divisors_;
+  std::vector<std::vector<float>> rope_divisors_;
   std::vector<GgufModule> layout_;
   std::vector<gguf::Type> types_;
 };

@@ -149,7 +149,7 @@ MergedMatrix::MergedMatrix(Merger& merger, ModuleId id)
   const ModulePlan& trained = merger.trained_on_.modules[merger.places_.at(id)];
   if (is_replaced_ || (is_adapted_ && !trained.has_weights_of(module_)))
     trained_on_.emplace(trained, merger.trained_reader_);
-  if (module_.spec.kind == ModuleKind::table && !update_.magnitude.empty()) find_column_gains();
+  if (module_.spec.kind == ModuleKind::embedding && !update_.magnitude.empty()) find_column_gains();
 }
 
 void MergedMatrix::find_column_gains() {

@@ -102,7 +102,7 @@ LowRankUpdate Updates::low_rank(const ModuleSpec& module) {
   const std::vector<float>& b = values(*find(module.id, Kind::b));
   const int rank = first->rank;
   LowRankUpdate update{rank, module.cols};
-  if (module.kind == ModuleKind::table) {
+  if (module.kind == ModuleKind::embedding) {
     update.left = transposed_values(a, rank);
     update.right = transposed_values(b, module.cols);
   } else {

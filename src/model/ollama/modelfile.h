@@ -23,7 +23,7 @@ struct Modelfile {
   /// What Ollama will put before every prompt.
   std::string start_token;
   std::vector<std::string> stop;
-  Sampling sampling;
+  SamplingParams sampling;
   /// The context length, all of which the repetition penalty applies to.
   int context = 0;
   std::optional<int> max_tokens;

@@ -35,7 +35,7 @@ class Sampler {
       : a_(a), shared_(shared), rule_(a.rules[block_index().x]) {}
 
   KBIT_DEVICE TokenId choose() {
-    const Sampling& sampling = rule_.sampling;
+    const SamplingParams& sampling = rule_.sampling;
     penalize();
     top_ = {-HUGE_VALF, 0};
     visit([&](int id, float z) { top_ = Best()(top_, {is_nan(z) ? HUGE_VALF : z, id}); });

@@ -7,7 +7,7 @@
 namespace kbit::cuda {
 
 struct DrawRule {
-  Sampling sampling;
+  SamplingParams sampling;
   std::uint64_t noise_key;
   /// Its part of Sample::penalized, in which no id comes twice.
   int first_penalized;

@@ -1,4 +1,4 @@
-#include "nn/rotary.h"
+#include "nn/rope.h"
 
 #include <algorithm>
 #include <bit>
@@ -10,7 +10,7 @@ namespace {
 
 /// Each takes the number of a pair, and gives its frequency.
 struct Frequency {
-  const RotarySpec& spec;
+  const RopeSpec& spec;
   int pair;
 
   float power() const {
@@ -52,7 +52,7 @@ struct Frequency {
 
 }  // namespace
 
-std::vector<float> rotary_frequencies(const RotarySpec& spec) {
+std::vector<float> rope_frequencies(const RopeSpec& spec) {
   std::vector<float> frequencies;
   frequencies.reserve(spec.dims / 2);
   for (int pair = 0; pair < spec.dims / 2; ++pair) {
@@ -66,9 +66,9 @@ std::vector<float> rotary_frequencies(const RotarySpec& spec) {
   return frequencies;
 }
 
-Rotary make_rotary(Backend& backend, const RotarySpec& spec) {
+Rope make_rope(Backend& backend, const RopeSpec& spec) {
   const auto* scaling = std::get_if<LongRopeScaling>(&spec.scaling);
-  return {.frequencies = backend.upload(rotary_frequencies(spec), scaling != nullptr ? 2 : 1),
+  return {.frequencies = backend.upload(rope_frequencies(spec), scaling != nullptr ? 2 : 1),
           .switch_length = scaling != nullptr ? scaling->original_context : 0,
           .magnitude = spec.magnitude};
 }

@@ -48,22 +48,22 @@ struct LongRopeScaling {
   bool operator==(const LongRopeScaling&) const = default;
 };
 
-struct RotarySpec {
+struct RopeSpec {
   /// How many values of each head rotate.
   int dims = 0;
   float theta = 10000;
-  Pairing pairing = Pairing::halves;
+  RopeStyle style = RopeStyle::neox;
   std::variant<std::monostate, LinearScaling, BandScaling, YarnScaling, LongRopeScaling> scaling;
   /// Multiplies the values that rotate.
   float magnitude = 1;
 
-  bool operator==(const RotarySpec&) const = default;
+  bool operator==(const RopeSpec&) const = default;
 };
 
 /// Radians per position for each pair of values, rounded as transformers rounds them. With
 /// LongRopeScaling, those for long sequences follow.
-std::vector<float> rotary_frequencies(const RotarySpec& spec);
-Rotary make_rotary(Backend& backend, const RotarySpec& spec);
+std::vector<float> rope_frequencies(const RopeSpec& spec);
+Rope make_rope(Backend& backend, const RopeSpec& spec);
 
 /// What each head's scores lose for each position of distance.
 std::vector<float> alibi_slopes(int heads);

@@ -1,0 +1,102 @@
+#include "model/families/rope_config.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace kbit {
+namespace {
+
+int rotated_dims(const Config& rope_config, const Config& config, int head_dim,
+                 bool may_be_partial) {
+  const std::string key = "partial_rotary_factor";
+  const Config& place = rope_config.has(key) ? rope_config : config;
+  const float share = place.positive(key, 1);
+  if (share != 1 && !may_be_partial) throw place.unsupported(key, "1");
+  // A share such as 0.35 is a little less as a float.
+  const auto dims = static_cast<int>(head_dim * std::min(share, 2.0F) + 1e-3);
+  if (dims % 2 == 0 && dims > 0 && dims <= head_dim) return dims;
+  if (share == 1) throw config.bad_value("head_dim", "an even size of head");
+  throw place.bad_value(
+      key, fmt::format("a share that is an even number of a head's {} values", head_dim));
+}
+
+std::vector<float> read_factors(const Config& rope_config, const std::string& key, int pairs) {
+  auto factors = rope_config.get<std::vector<float>>(key).value_or(std::vector<float>());
+  if (std::ssize(factors) != pairs || std::ranges::min(factors) <= 0) {
+    throw rope_config.bad_value(key, fmt::format("a list of {} numbers above zero", pairs));
+  }
+  return factors;
+}
+
+float yarn_magnitude(const Config& rope_config, float factor) {
+  const auto growth = [&](double rate) {
+    return factor <= 1 ? 1 : 1 + 0.1 * rate * std::log(factor);
+  };
+  const float rate = rope_config.get<float>("mscale").value_or(0);
+  const float divisor_rate = rope_config.get<float>("mscale_all_dim").value_or(0);
+  return static_cast<float>(rate != 0 && divisor_rate != 0 ? growth(rate) / growth(divisor_rate)
+                                                           : growth(1));
+}
+
+}  // namespace
+
+RopeSpec read_rope(const Config& config, const DecoderSpec& spec, const RopeRules& rules) {
+  const Config current = config.section("rope_parameters");
+  Config old = config.section("rope_scaling");
+  if (old.keys().empty()) return read_rope(current, config, spec, rules);
+  // The older key wins, as in transformers. People add it by hand, and mean the base to stay.
+  if (current.has("rope_theta") && !config.has("rope_theta"))
+    old = old.with_defaults(fmt::format(R"({{"rope_theta": {}}})", current.positive("rope_theta")));
+  return read_rope(old, config, spec, rules);
+}
+
+RopeSpec read_rope(const Config& rope_config, const Config& config, const DecoderSpec& spec,
+                   const RopeRules& rules) {
+  RopeSpec rope{.dims = rotated_dims(rope_config, config, spec.layers[0].attention.shape.head_dim,
+                                     rules.partial),
+                .theta = rope_config.positive("rope_theta", config.positive("rope_theta", 10000))};
+  for (const char* key : {"mrope_section", "short_mscale", "long_mscale"})
+    rope_config.require(key, "null");
+  const std::string type_key = rope_config.has("rope_type") ? "rope_type" : "type";
+  const std::string type = rope_config.get<std::string>(type_key).value_or("default");
+  const std::string original_key = "original_max_position_embeddings";
+  const int original =
+      config.size(original_key, rope_config.size(original_key, spec.max_positions));
+  const float stretch = static_cast<float>(spec.max_positions) / static_cast<float>(original);
+
+  if (type == "linear") {
+    rope.scaling = LinearScaling{rope_config.positive("factor")};
+  } else if (type == "llama3") {
+    rope.scaling =
+        BandScaling{rope_config.positive("factor"), rope_config.positive("low_freq_factor"),
+                    rope_config.positive("high_freq_factor"), original};
+  } else if (type == "longrope" || type == "su" || (type == "yarn" && rules.yarn_is_long_rope)) {
+    rope.scaling =
+        LongRopeScaling{read_factors(rope_config, "short_factor", rope.dims / 2),
+                        read_factors(rope_config, "long_factor", rope.dims / 2), original};
+    const double factor = std::max(1.0F, rope_config.positive("factor", stretch));
+    const double magnitude = std::sqrt(1 + std::log(factor) / std::log(std::max(2, original)));
+    rope.magnitude = rope_config.positive("attention_factor", static_cast<float>(magnitude));
+  } else if (type == "yarn") {
+    const float factor = rope_config.positive("factor", stretch);
+    rope.scaling = YarnScaling{factor, rope_config.positive("beta_slow", 1),
+                               rope_config.positive("beta_fast", 32), original,
+                               rope_config.get<bool>("truncate").value_or(true)};
+    rope.magnitude = rope_config.positive("attention_factor", yarn_magnitude(rope_config, factor));
+  } else if (type != "default") {
+    throw rope_config.unsupported(type_key, "default, linear, llama3, yarn or longrope");
+  }
+  return rope;
+}
+
+void use_rope(DecoderSpec& spec, RopeSpec rope) {
+  if (const auto* yarn = std::get_if<YarnScaling>(&rope.scaling)) {
+    // People switch YaRN on by adding it to a config that still has the original context.
+    const double reach = std::min<double>(yarn->original_context * yarn->factor, 1 << 24);
+    spec.max_positions = std::max(spec.max_positions, static_cast<int>(reach));
+  }
+  spec.ropes = {std::move(rope)};
+  for (LayerSpec& layer : spec.layers) layer.attention.rope = 0;
+}
+
+}  // namespace kbit
