@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "nn/modules.h"
+#include "nn/linear.h"
 
 namespace kbit {
 namespace {
@@ -102,6 +102,10 @@ std::vector<PackedLora> packed_parts(ModuleId id, const ModuleAdapter& own,
 }
 
 }  // namespace
+
+Value dora_gain(Tape& tape, const Lora& lora) {
+  return ops::scale_columns(tape, {lora.inverse_lengths}, lora.magnitude);
+}
 
 void append_rows(std::vector<AdapterSegment>& segments, const Adapter* adapter, std::int64_t rows) {
   if (rows == 0) return;

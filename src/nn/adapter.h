@@ -39,6 +39,9 @@ struct Lora {
   Tensor inverse_lengths;
 };
 
+/// What DoRA multiplies each output by.
+Value dora_gain(Tape& tape, const Lora& lora);
+
 struct ModuleAdapter {
   /// How many modules it covers, from its own on: 3 for a fused query, key and value, and 2 for a
   /// fused gate and up projection.

@@ -8,7 +8,9 @@
 
 #include "dist/group.h"
 #include "nn/batch.h"
-#include "nn/modules.h"
+#include "nn/embedding.h"
+#include "nn/linear.h"
+#include "nn/norm.h"
 
 namespace kbit {
 

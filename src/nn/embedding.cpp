@@ -1,0 +1,75 @@
+#include "nn/embedding.h"
+
+#include <algorithm>
+#include <array>
+
+namespace kbit {
+namespace {
+
+/// `rows` are the embeddings of `indices`. Those of the adapter's tokens give way to its own.
+Value with_token_rows(Tape& tape, const Value& rows, const Tensor& indices,
+                      const ModuleAdapter& own) {
+  Backend& backend = indices.backend();
+  std::vector<std::int32_t> sources = backend.download<std::int32_t>(indices);
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const auto found = std::ranges::find(own.tokens, sources[i]);
+    sources[i] = static_cast<std::int32_t>(
+        found != own.tokens.end() ? sources.size() + (found - own.tokens.begin()) : i);
+  }
+  return ops::gather_rows(tape, ops::concat_rows(tape, std::array{rows, own.token_rows}),
+                          backend.upload(sources));
+}
+
+}  // namespace
+
+Embedding::Embedding(const Parameters& parameters, ModuleId id)
+    : id_(id), table_(parameters.embeddings.at(id)) {
+  const auto found = parameters.embedding_files.find(id);
+  if (found != parameters.embedding_files.end()) file_ = &found->second;
+}
+
+// Touching mapped rows would in time make the whole table resident, so they are read instead.
+Value Embedding::base_rows(Tape& tape, const Tensor& indices) const {
+  if (file_ == nullptr) return ops::gather_rows(tape, {table_}, indices);
+  constexpr std::int64_t kPiece = 4096;
+  std::array<std::byte, kPiece * sizeof(float)> stored;
+  std::array<float, kPiece> values;
+  const HostMatrix& table = file_->rows;
+  const size_t element = size_of(table.dtype);
+  Backend& backend = indices.backend();
+  const Tensor rows = backend.temporary(DType::float32, indices.rows(), table.cols);
+  for (std::int64_t i = 0; i < rows.rows(); ++i) {
+    std::int32_t index = 0;
+    backend.read(indices.slice(i, 1), &index);
+    KBIT_CHECK(index >= 0 && index < table.rows);
+    for (std::int64_t col = 0; col < table.cols; col += kPiece) {
+      const std::int64_t count = std::min(kPiece, table.cols - col);
+      file_->file->copy({table.row(index) + col * element, count * element}, stored.data());
+      convert(stored.data(), table.dtype, values.data(), DType::float32, count);
+      backend.write(rows.slice(i, 1).columns(col, count), values.data());
+    }
+  }
+  file_->file->require_unchanged();
+  return {rows};
+}
+
+Value Embedding::operator()(const Tensor& indices, const Mode& mode) const {
+  if (!mode.segments.empty() && mode.adapts(id_)) {
+    return mode.per_segment([&](const AdapterSegment& segment, const Mode& own) {
+      return (*this)(indices.slice(segment.first_row, segment.rows), own);
+    });
+  }
+  Tape& tape = mode.tape;
+  const ModuleAdapter* own = mode.adapter_of(id_);
+  Value rows = own != nullptr && own->weight ? ops::gather_rows(tape, own->weight, indices)
+                                             : base_rows(tape, indices);
+  if (own != nullptr && own->token_rows) return with_token_rows(tape, rows, indices, *own);
+  if (own == nullptr || !own->lora) return rows;
+  const Lora& lora = *own->lora;
+  const Value a = lora.a_transposed ? Value{lora.a_transposed} : ops::transpose(tape, lora.a);
+  rows = ops::scale_add(tape, ops::project(tape, ops::gather_rows(tape, a, indices), lora.b),
+                        lora.scale, rows);
+  return lora.magnitude ? ops::scale_columns(tape, rows, dora_gain(tape, lora)) : rows;
+}
+
+}  // namespace kbit

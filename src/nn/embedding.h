@@ -1,0 +1,23 @@
+#pragma once
+
+#include "nn/mode.h"
+#include "nn/parameters.h"
+
+namespace kbit {
+
+class Embedding {
+ public:
+  Embedding(const Parameters& parameters, ModuleId id);
+
+  Value operator()(const Tensor& indices, const Mode& mode) const;
+
+ private:
+  Value base_rows(Tape& tape, const Tensor& indices) const;
+
+  ModuleId id_;
+  Tensor table_;
+  /// Null unless the table is read from its file.
+  const EmbeddingFile* file_ = nullptr;
+};
+
+}  // namespace kbit
