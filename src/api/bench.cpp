@@ -68,7 +68,7 @@ class Benchmark {
       call.submit({.prompt = prompt,
                    .max_tokens = max_tokens,
                    .use_prefix_cache = false,
-                   .use_guesses = false});
+                   .use_speculation = false});
     }
   }
 

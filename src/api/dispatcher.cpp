@@ -11,8 +11,11 @@ void Histogram::observe(double value) {
   sum += value;
 }
 
-Dispatcher::Dispatcher(Engine& engine, int pages, int capacity)
-    : engine_(engine), capacity_(capacity), stats_{.pages = pages}, thread_([this] { serve(); }) {}
+Dispatcher::Dispatcher(Engine& engine, int blocks, int capacity)
+    : engine_(engine),
+      capacity_(capacity),
+      stats_{.kv_blocks = blocks},
+      thread_([this] { serve(); }) {}
 
 Dispatcher::~Dispatcher() {
   post([this] { is_stopping_ = true; });
@@ -130,7 +133,7 @@ void Dispatcher::step() {
     // First, so that a client that has its answer finds it counted.
     const std::lock_guard lock(mutex_);
     for (const Event& event : events) count(members_.at(event.request), event);
-    count_pages();
+    count_kv_blocks();
   }
   for (const Event& event : events) {
     const auto member = members_.find(event.request);
@@ -148,7 +151,7 @@ void Dispatcher::withdraw(const std::function<bool(const Member&)>& is_meant, co
   const std::lock_guard lock(mutex_);
   load_ -= count;
   stats_.finished[reason] += count;
-  count_pages();
+  count_kv_blocks();
 }
 
 void Dispatcher::count(Member& member, const Event& event) {
@@ -173,10 +176,10 @@ void Dispatcher::count(Member& member, const Event& event) {
   stats_.answer_lengths.observe(static_cast<double>(member.tokens));
 }
 
-void Dispatcher::count_pages() {
+void Dispatcher::count_kv_blocks() {
   const Scheduler& scheduler = engine_.scheduler();
   stats_.running = scheduler.running();
-  stats_.pages_held = stats_.pages - scheduler.available_pages();
+  stats_.kv_blocks_held = stats_.kv_blocks - scheduler.available_blocks();
   stats_.preemptions = scheduler.preemptions();
 }
 

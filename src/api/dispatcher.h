@@ -31,9 +31,9 @@ struct Histogram {
 struct EngineStats {
   int running = 0;
   int waiting = 0;
-  int pages = 0;
+  int kv_blocks = 0;
   /// Those that sequences hold, as opposed to free ones and those kept only as prefixes.
-  int pages_held = 0;
+  int kv_blocks_held = 0;
   std::int64_t preemptions = 0;
   std::int64_t prompt_tokens = 0;
   std::int64_t cached_tokens = 0;
@@ -57,7 +57,7 @@ class Dispatcher {
   using Ticket = std::uint64_t;
 
   /// At most `capacity` sequences run or wait.
-  Dispatcher(Engine& engine, int pages, int capacity);
+  Dispatcher(Engine& engine, int blocks, int capacity);
   Dispatcher(const Dispatcher&) = delete;
   Dispatcher& operator=(const Dispatcher&) = delete;
   ~Dispatcher();
@@ -102,7 +102,7 @@ class Dispatcher {
   void withdraw(const std::function<bool(const Member&)>& is_meant, const char* reason);
   // These two need the mutex.
   void count(Member& member, const Event& event);
-  void count_pages();
+  void count_kv_blocks();
 
   Engine& engine_;
   const int capacity_;

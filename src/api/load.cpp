@@ -31,8 +31,9 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   log_warnings(plan);
   MemoryPlan spending = require_fit(opened, plan, options);
   const CacheFormat cache = cache_format(plan, options);
-  const std::uint64_t page_bytes = Cache::page_bytes(*opened.backend, plan.own_spec(), cache);
-  resize_cache(spending, page_bytes, options);
+  const std::uint64_t kv_block_bytes =
+      DecoderCache::kv_block_bytes(*opened.backend, plan.own_spec(), cache);
+  resize_cache(spending, kv_block_bytes, options);
   const MemoryEstimate& memory = spending.estimate;
   if (!memory.fits()) {
     log::info("note: the context is {} tokens, not the model's {}, to fit in {} ({})",
@@ -41,14 +42,14 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   }
   info = opened.describe(plan, memory);
   limits = {info.context,
-            {spending.cache_pages, options.max_num_batched_tokens, options.max_num_seqs,
+            {spending.kv_blocks, options.max_num_batched_tokens, options.max_num_seqs,
              serving ? serving->max_loras : 0},
             options.speculative.value_or(true)};
   if (opened.backend->info().has_own_memory) {
     if (options.speculative == true) log::info("note: --speculative has no effect on a GPU");
-    limits.guesses = false;
+    limits.speculative = false;
   }
-  spare_bytes = spending.cache_room - limits.batch.pages * page_bytes;
+  spare_bytes = spending.cache_room - limits.batch.kv_blocks * kv_block_bytes;
   source.emplace(opened);
   backend = opened.backend;
   backend->note_plan(fmt::format("{} of {}: weights {}, and a cache of {} for {} tokens",

@@ -28,11 +28,11 @@ class ModelTrial {
       : backend_(backend),
         plan_(plan_for(compute_dtype)),
         decoder_(plan_.spec, load_parameters(plan_, backend), std::make_shared<SingleRank>()),
-        cache_(backend, plan_.spec, plan_.compute, kSequences * kSequencePages),
-        builder_(backend, kMostTokens, kSequences, kSequencePages) {}
+        cache_(backend, plan_.spec, plan_.compute, kSequences * kSequenceBlocks),
+        builder_(backend, kMostTokens, kSequences, kSequenceBlocks) {}
 
   /// Long enough for a GEMM, and two tokens short of a new KV cache block.
-  Results prefill() { return steps(1, {4 * kPageTokens - 2, 0, 0}); }
+  Results prefill() { return steps(1, {4 * kKvBlockTokens - 2, 0, 0}); }
   /// A GPU runs the first step plainly, captures the second, and replays it from then on.
   Results decode() { return steps(4, {1, 0, 0}); }
   /// Two prompts join the sequence that is decoding, and then all three decode.
@@ -77,8 +77,8 @@ class ModelTrial {
 
  private:
   static constexpr int kSequences = 3;
-  static constexpr int kSequencePages = 5;
-  static constexpr int kMostTokens = 4 * kPageTokens;
+  static constexpr int kSequenceBlocks = 5;
+  static constexpr int kMostTokens = 4 * kKvBlockTokens;
 
   static LoadPlan plan_for(const std::string& compute_dtype) {
     const Json config = Json::parse(R"({
@@ -115,10 +115,10 @@ class ModelTrial {
         std::vector<TokenId>& ids = sequences_[s];
         const auto position = static_cast<int>(ids.size());
         extend(ids, counts[s]);
-        std::vector<std::int32_t> pages;
-        for (int page = 0; page * kPageTokens < std::ssize(ids); ++page)
-          pages.push_back(page * kSequences + s);
-        builder_.add(ids, position, counts[s], pages, 1);
+        std::vector<std::int32_t> blocks;
+        for (int block = 0; block * kKvBlockTokens < std::ssize(ids); ++block)
+          blocks.push_back(block * kSequences + s);
+        builder_.add(ids, position, counts[s], blocks, 1);
         draws.push_back({.history = ids});
       }
       if (std::ranges::max(counts) == 1) backend_.begin_step();
@@ -140,7 +140,7 @@ class ModelTrial {
   Backend& backend_;
   LoadPlan plan_;
   Decoder decoder_;
-  Cache cache_;
+  DecoderCache cache_;
   BatchBuilder builder_;
   Random random_{1};
   std::array<std::vector<TokenId>, kSequences> sequences_;

@@ -25,11 +25,11 @@ Questions::Questions(const train::Dataset& data, const train::ModelText& text,
     }
   }
   engine_.context = std::min(engine_.context, spec.max_positions);
-  // The engine takes turns if these pages are too few for a batch.
+  // The engine takes turns if these blocks are too few for a batch.
   constexpr int kUsualTokens = 256;
   const int batch = std::min<int>(limits.batch, references_.size());
   const int tokens = std::max(engine_.context, batch * kUsualTokens);
-  engine_.batch = {static_cast<int>(divide_up(tokens, kPageTokens)), kUsualTokens, batch};
+  engine_.batch = {static_cast<int>(divide_up(tokens, kKvBlockTokens)), kUsualTokens, batch};
 }
 
 int Questions::answer_tokens(const train::Answer& reference) const {
@@ -62,7 +62,7 @@ std::vector<std::string> Questions::references() const {
 
 std::uint64_t Questions::bytes(const Backend& backend, const DecoderSpec& spec,
                                Compute compute) const {
-  return engine_.batch.pages * Cache::page_bytes(backend, spec, compute);
+  return engine_.batch.kv_blocks * DecoderCache::kv_block_bytes(backend, spec, compute);
 }
 
 std::vector<std::string> Questions::answer(Backend& backend, Decoder& decoder,

@@ -134,7 +134,7 @@ Service::State::State(const std::string& name, const ServeOptions& given)
     adapter_budget =
         opened.served_adapter_bytes + request_memory->capacity() - kLeastRequestBytes / 8 * 7;
   }
-  dispatcher = std::make_unique<Dispatcher>(*base->engine, base->limits.batch.pages,
+  dispatcher = std::make_unique<Dispatcher>(*base->engine, base->limits.batch.kv_blocks,
                                             options.max_num_seqs + options.max_queued_seqs);
   for (Candidate& candidate : candidates) models.push_back(load(std::move(candidate)));
   // A base that its adapter has resized is no longer the model of that name.

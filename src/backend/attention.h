@@ -8,8 +8,8 @@
 
 namespace kbit {
 
-/// The cache is handed out in pages of this many tokens.
-inline constexpr int kPageTokens = 32;
+/// The KV cache is allocated in blocks of this many tokens, as in PagedAttention.
+inline constexpr int kKvBlockTokens = 32;
 
 /// A row of queries, keys and values holds `heads`, `kv_heads` and `kv_heads` heads, in that order.
 struct AttentionShape {
@@ -49,7 +49,7 @@ struct Rope {
   float magnitude = 1;
 };
 
-/// One layer's keys and values, in the layout of the back end that made it.
+/// One layer's KV cache, in the layout of the back end that made it.
 class KvCache {
  public:
   explicit KvCache(const AttentionShape& shape) : shape_(shape) {}
@@ -66,8 +66,8 @@ struct SequenceRows {
   /// The sequence's new tokens are these rows of the batch, at consecutive positions.
   std::int32_t first_row;
   std::int32_t rows;
-  /// Where its list of pages starts in BatchLayout::pages.
-  std::int32_t first_page;
+  /// Where the sequence's entries start in BatchLayout::block_table.
+  std::int32_t table_start;
 };
 
 /// Where the tokens of a ragged batch belong. All tensors are int32.
@@ -76,8 +76,10 @@ struct BatchLayout {
   Tensor positions;
   /// [sequences, 3], each row a SequenceRows.
   Tensor sequences;
-  /// [any, 1]. Position p of a sequence lives in page `pages[first_page + p / kPageTokens]`.
-  Tensor pages;
+  /// [any, 1]. Entry `table_start + p / kKvBlockTokens` is the KV block that holds position p of a
+  /// sequence. A block that lies wholly behind the sliding window of the sequence's first new token
+  /// may have been freed, so kernels must not read it, even with a mask.
+  Tensor block_table;
   /// [tokens, 1]: how long each token's sequence is, with the tokens that later batches will bring.
   Tensor lengths;
 };

@@ -29,11 +29,12 @@ Tensor Backend::lora_linear(const Tensor& /*x*/, std::span<const Weights> /*grou
   fail_check("fuses_lora(...)", __FILE__, __LINE__);
 }
 
-std::unique_ptr<KvCache> Backend::make_int8_cache(const AttentionShape& /*shape*/, int /*pages*/) {
+std::unique_ptr<KvCache> Backend::make_int8_kv_cache(const AttentionShape& /*shape*/,
+                                                     int /*blocks*/) {
   throw no_int8_cache(info());
 }
 
-std::uint64_t Backend::int8_page_bytes(const AttentionShape& /*shape*/) const {
+std::uint64_t Backend::int8_kv_block_bytes(const AttentionShape& /*shape*/) const {
   throw no_int8_cache(info());
 }
 

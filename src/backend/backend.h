@@ -174,13 +174,13 @@ class Backend {
                                              std::int64_t first_row) = 0;
   virtual std::uint64_t packed_bytes(const MatrixFormat& format) const = 0;
 
-  virtual std::unique_ptr<KvCache> make_cache(const AttentionShape& shape, Compute compute,
-                                              int pages) = 0;
-  virtual std::uint64_t page_bytes(const AttentionShape& shape, Compute compute) const = 0;
+  virtual std::unique_ptr<KvCache> make_kv_cache(const AttentionShape& shape, Compute compute,
+                                                 int blocks) = 0;
+  virtual std::uint64_t kv_block_bytes(const AttentionShape& shape, Compute compute) const = 0;
   /// The same for a cache that holds each head of each token as int8 values and a scale. A back end
   /// without one throws an Error.
-  virtual std::unique_ptr<KvCache> make_int8_cache(const AttentionShape& shape, int pages);
-  virtual std::uint64_t int8_page_bytes(const AttentionShape& shape) const;
+  virtual std::unique_ptr<KvCache> make_int8_kv_cache(const AttentionShape& shape, int blocks);
+  virtual std::uint64_t int8_kv_block_bytes(const AttentionShape& shape) const;
 
   /// Gives back the memory that is kept for temporaries and holds none.
   virtual void release_unused_memory() {}

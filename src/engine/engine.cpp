@@ -39,13 +39,13 @@ Engine::Engine(Backend& backend, Decoder& decoder, CacheFormat cache, const Engi
     : backend_(backend),
       decoder_(decoder),
       context_(limits.context),
-      cache_(backend, decoder.spec(), cache, limits.batch.pages),
+      cache_(backend, decoder.spec(), cache, limits.batch.kv_blocks),
       builder_(backend, limits.batch.batch_tokens,
                std::min(limits.batch.batch_sequences, limits.batch.batch_tokens),
-               static_cast<int>(divide_up(limits.context, kPageTokens))),
+               static_cast<int>(divide_up(limits.context, kKvBlockTokens))),
       scheduler_(limits.batch, decoder.spec().switch_length()) {
-  KBIT_CHECK(divide_up(limits.context, kPageTokens) <= limits.batch.pages);
-  if (limits.guesses) guess_policy_.emplace();
+  KBIT_CHECK(divide_up(limits.context, kKvBlockTokens) <= limits.batch.kv_blocks);
+  if (limits.speculative) draft_policy_.emplace();
 }
 
 void Engine::check(const Request& request) const {
@@ -80,7 +80,7 @@ RequestId Engine::submit(Request request) {
   job.id = next_id_++;
   job.limit = static_cast<int>(
       std::min<std::int64_t>(context_, std::ssize(request.prompt) + request.max_tokens));
-  job.shares_pages = request.use_prefix_cache && !request.on_hidden && !request.scores_prompt;
+  job.uses_prefix_cache = request.use_prefix_cache && !request.on_hidden && !request.scores_prompt;
   job.adapter = request.adapter ? request.adapter->key : request.own_adapter_key;
   job.cache_scope = request.cache_scope;
   job.prompt_length = static_cast<int>(request.prompt.size());
@@ -91,7 +91,7 @@ RequestId Engine::submit(Request request) {
   }
   job.tokens = std::move(request.prompt);
   job.tokens.reserve(job.limit);
-  job.pages.reserve(divide_up(job.limit, kPageTokens));
+  job.block_table.reserve(divide_up(job.limit, kKvBlockTokens));
   job.request = std::move(request);
 
   const RequestId id = job.id;
@@ -109,16 +109,16 @@ void Engine::cancel(RequestId id) {
 std::span<const Event> Engine::step() {
   events_.clear();
   const Stopwatch clock;
-  const bool may_guess = guess_policy_ && only_decodes();
-  const int guesses = may_guess ? guess() : 0;
-  const std::int64_t right_before = right_guesses_;
+  const bool may_speculate = draft_policy_ && only_decodes();
+  const int draft_tokens = may_speculate ? propose_drafts() : 0;
+  const std::int64_t accepted_before = accepted_tokens_;
   const std::span<const Chunk> chunks = scheduler_.plan();
   if (chunks.empty()) return events_;
   token_adapters_.clear();
   output_adapters_.clear();
   for (const Chunk& chunk : chunks) {
     const auto& job = static_cast<const Job&>(*chunk.sequence);
-    builder_.add(job.tokens, job.computed, chunk.tokens, job.pages, outputs_of(chunk));
+    builder_.add(job.tokens, job.computed, chunk.tokens, job.block_table, outputs_of(chunk));
     append_rows(token_adapters_, adapter_of(job), chunk.tokens);
     append_rows(output_adapters_, adapter_of(job), outputs_of(chunk));
   }
@@ -128,9 +128,10 @@ std::span<const Event> Engine::step() {
   batch.adapters = token_adapters_;
   batch.output_adapters = output_adapters_;
   generate(chunks, decoder_.forward(batch, cache_));
-  if (may_guess) {
-    guess_policy_->record_step(static_cast<int>(chunks.size()), guesses,
-                               static_cast<int>(right_guesses_ - right_before), clock.seconds());
+  if (may_speculate) {
+    draft_policy_->record_step(static_cast<int>(chunks.size()), draft_tokens,
+                               static_cast<int>(accepted_tokens_ - accepted_before),
+                               clock.seconds());
   }
   for (const Event& event : events_) {
     if (event.finish != Finish::none) cancel(event.request);
@@ -139,18 +140,18 @@ std::span<const Event> Engine::step() {
 }
 
 bool Engine::only_decodes() const {
-  return scheduler_.waiting() == 0 && scheduler_.running() <= GuessPolicy::kMostSequences &&
+  return scheduler_.waiting() == 0 && scheduler_.running() <= DraftPolicy::kMaxSequences &&
          std::ranges::all_of(jobs_, [](const auto& entry) {
            const Job& job = entry.second;
            return job.remaining() == 1 && job.computed >= job.prompt_length;
          });
 }
 
-int Engine::guess() {
+int Engine::propose_drafts() {
   // Guesses are never cut into chunks, and push no sequence out of the cache.
-  static_assert(kMostGuesses < kPageTokens);
+  static_assert(kMaxDraftTokens < kKvBlockTokens);
   const int sequences = scheduler_.running();
-  if (scheduler_.available_pages() < sequences) return 0;
+  if (scheduler_.available_blocks() < sequences) return 0;
   const std::optional<int> switch_length = decoder_.spec().switch_length();
   const auto is_switching = [&](const auto& entry) {
     return std::ssize(entry.second.tokens) - 1 == switch_length;
@@ -158,17 +159,18 @@ int Engine::guess() {
   if (std::ranges::any_of(jobs_, is_switching)) return 0;
   int total = 0;
   for (auto& [id, job] : jobs_) {
-    if (!job.request.use_guesses || job.edits_logits() || job.request.logprobs) continue;
-    job.expected = look_up_continuation(job.tokens);
+    if (!job.request.use_speculation || job.edits_logits() || job.request.logprobs) continue;
+    job.expected = look_up_ngram(job.tokens);
     const auto length = static_cast<int>(job.tokens.size());
     const int end =
         length <= switch_length ? std::min(*switch_length, job.limit - 1) : job.limit - 1;
-    job.guesses = std::min({guess_policy_->guesses_for(job.expected.matched, sequences),
-                            end - length, scheduler_.limits().batch_tokens - sequences - total});
-    job.guesses = std::max(0, job.guesses);
+    job.draft_tokens =
+        std::min({draft_policy_->draft_length(job.expected.matched, sequences), end - length,
+                  scheduler_.limits().batch_tokens - sequences - total});
+    job.draft_tokens = std::max(0, job.draft_tokens);
     job.tokens.insert(job.tokens.end(), job.expected.tokens.begin(),
-                      job.expected.tokens.begin() + job.guesses);
-    total += job.guesses;
+                      job.expected.tokens.begin() + job.draft_tokens);
+    total += job.draft_tokens;
   }
   return total;
 }
@@ -180,9 +182,9 @@ const Adapter* Engine::adapter_of(const Job& job) const {
 /// How many of the chunk's last tokens need their hidden state.
 int Engine::outputs_of(const Chunk& chunk) {
   const auto& job = static_cast<const Job&>(*chunk.sequence);
-  // A sequence that lost its pages computes some tokens twice, but reports them once.
+  // A sequence that lost its blocks computes some tokens twice, but reports them once.
   if (job.reports_prompt()) return std::max(0, job.computed + chunk.tokens - job.reported);
-  return job.request.max_tokens > 0 && chunk.tokens == job.remaining() ? 1 + job.guesses : 0;
+  return job.request.max_tokens > 0 && chunk.tokens == job.remaining() ? 1 + job.draft_tokens : 0;
 }
 
 void Engine::generate(std::span<const Chunk> chunks, const Tensor& hidden) {
@@ -201,12 +203,12 @@ void Engine::generate(std::span<const Chunk> chunks, const Tensor& hidden) {
       events_.push_back(event_for(job, kNoToken, Finish::length));
       continue;
     }
-    for (int later = job.guesses; later >= 0; --later) {
+    for (int later = job.draft_tokens; later >= 0; --later) {
       drawing_.push_back(&job);
       draws_.push_back({job.request.sampling, {job.tokens.begin(), job.tokens.end() - later}});
       integers_.push_back(row - 1 - later);
     }
-    append_rows(output_adapters_, adapter_of(job), 1 + job.guesses);
+    append_rows(output_adapters_, adapter_of(job), 1 + job.draft_tokens);
   }
   scheduler_.commit();
   if (drawing_.empty()) return;
@@ -221,15 +223,15 @@ void Engine::generate(std::span<const Chunk> chunks, const Tensor& hidden) {
 
 void Engine::accept(size_t row) {
   Job& job = *drawing_[row];
-  const int guesses = std::exchange(job.guesses, 0);
-  const Continuation expected = std::exchange(job.expected, {});
-  job.tokens.resize(job.tokens.size() - guesses);
-  for (int i = 0;; ++i, ++job.computed, ++right_guesses_) {
+  const int draft_tokens = std::exchange(job.draft_tokens, 0);
+  const Draft expected = std::exchange(job.expected, {});
+  job.tokens.resize(job.tokens.size() - draft_tokens);
+  for (int i = 0;; ++i, ++job.computed, ++accepted_tokens_) {
     const Event& event = events_.emplace_back(extend(job, integers_[row + i]));
-    const bool is_right = i < kMostGuesses && event.token == expected.tokens[i];
-    if (expected.matched > 0 && i < kMostGuesses)
-      guess_policy_->record_lookup(std::min(expected.matched + i, kLongestMatch), is_right);
-    if (i == guesses || !is_right || event.finish != Finish::none) break;
+    const bool is_right = i < kMaxDraftTokens && event.token == expected.tokens[i];
+    if (expected.matched > 0 && i < kMaxDraftTokens)
+      draft_policy_->record_lookup(std::min(expected.matched + i, kMaxNgram), is_right);
+    if (i == draft_tokens || !is_right || event.finish != Finish::none) break;
   }
   if (job.request.logprobs) events_.back().logprobs = std::move(logprobs_[row]);
 }

@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "engine/grammar/matcher.h"
-#include "engine/guessing.h"
 #include "engine/logits.h"
 #include "engine/scheduler.h"
+#include "engine/speculative/prompt_lookup.h"
 #include "nn/decoder.h"
 #include "text/stop_strings.h"
 #include "text/stream_decoder.h"
@@ -42,7 +42,7 @@ struct Request {
   /// Each value has a prefix cache of its own, so that no request learns of another scope's
   /// prompts.
   std::uint64_t cache_scope = 0;
-  bool use_guesses = true;
+  bool use_speculation = true;
   /// Receives the hidden states of the whole prompt, in order, with the position of each run's
   /// first row. Such a request generates nothing.
   std::function<void(int position, const Tensor& hidden)> on_hidden;
@@ -99,7 +99,7 @@ struct EngineLimits {
   int context;
   SchedulerLimits batch;
   /// Whether to check guessed tokens beside the next one, which only a CPU does to the same bits.
-  bool guesses = false;
+  bool speculative = false;
 };
 
 /// Runs requests on a decoder with continuous batching. A request's results do not depend on what
@@ -117,7 +117,7 @@ class Engine {
   bool busy() const { return !jobs_.empty(); }
   const Scheduler& scheduler() const { return scheduler_; }
   /// How many tokens have needed no step of their own.
-  std::int64_t right_guesses() const { return right_guesses_; }
+  std::int64_t accepted_tokens() const { return accepted_tokens_; }
 
   /// Runs one forward pass. The events are valid until the next.
   std::span<const Event> step();
@@ -141,7 +141,7 @@ class Engine {
     /// How much text the decoder has given.
     size_t text_bytes = 0;
     /// Looked up for this step.
-    Continuation expected;
+    Draft expected;
 
     bool reports_prompt() const {
       return (request.on_hidden || request.scores_prompt) && reported < prompt_length;
@@ -154,7 +154,7 @@ class Engine {
   static int outputs_of(const Chunk& chunk);
   bool only_decodes() const;
   /// Appends guesses to the sequences, and returns their number.
-  int guess();
+  int propose_drafts();
   /// Takes the tokens of the job whose rows of `drawing_` start at `row`, while its guesses hold.
   void accept(size_t row);
   void generate(std::span<const Chunk> chunks, const Tensor& hidden);
@@ -170,13 +170,13 @@ class Engine {
   Backend& backend_;
   Decoder& decoder_;
   int context_;
-  Cache cache_;
+  DecoderCache cache_;
   BatchBuilder builder_;
   Scheduler scheduler_;
   std::map<RequestId, Job> jobs_;
   RequestId next_id_ = 0;
-  std::optional<GuessPolicy> guess_policy_;
-  std::int64_t right_guesses_ = 0;
+  std::optional<DraftPolicy> draft_policy_;
+  std::int64_t accepted_tokens_ = 0;
 
   // Kept between steps, so that decoding allocates nothing.
   std::vector<Job*> drawing_;

@@ -8,18 +8,20 @@
 namespace kbit {
 namespace {
 
-std::span<const TokenId> page_tokens(const Sequence& sequence, int page) {
-  return std::span(sequence.tokens).subspan(static_cast<size_t>(page) * kPageTokens, kPageTokens);
+std::span<const TokenId> block_tokens(const Sequence& sequence, int block) {
+  return std::span(sequence.tokens)
+      .subspan(static_cast<size_t>(block) * kKvBlockTokens, kKvBlockTokens);
 }
 
-std::int64_t pages_lacking(const Sequence& sequence, int more_tokens) {
-  return divide_up(sequence.computed + more_tokens, kPageTokens) - std::ssize(sequence.pages);
+std::int64_t blocks_lacking(const Sequence& sequence, int more_tokens) {
+  return divide_up(sequence.computed + more_tokens, kKvBlockTokens) -
+         std::ssize(sequence.block_table);
 }
 
 }  // namespace
 
 Scheduler::Scheduler(const SchedulerLimits& limits, std::optional<int> switch_length)
-    : limits_(limits), switch_length_(switch_length), pool_(limits.pages) {}
+    : limits_(limits), switch_length_(switch_length), pool_(limits.kv_blocks) {}
 
 PrefixId Scheduler::root_of(const Sequence& sequence) const {
   return empty_prefix(sequence.adapter, sequence.cache_scope,
@@ -28,7 +30,7 @@ PrefixId Scheduler::root_of(const Sequence& sequence) const {
 
 void Scheduler::add(Sequence& sequence) {
   KBIT_CHECK(sequence.remaining() > 0 &&
-             pages_lacking(sequence, sequence.remaining()) <= limits_.pages);
+             blocks_lacking(sequence, sequence.remaining()) <= limits_.kv_blocks);
   sequence.prefix = sequence.root = root_of(sequence);
   waiting_.push_back(&sequence);
 }
@@ -63,9 +65,9 @@ std::span<const Chunk> Scheduler::plan() {
 
 void Scheduler::commit() {
   for (const auto& [sequence, tokens] : batch_) {
-    const int known = tokens - sequence->guesses;
+    const int known = tokens - sequence->draft_tokens;
     sequence->computed += known;
-    // Publishing allocates, so generated pages wait until the sequence leaves.
+    // Publishing allocates, so generated blocks wait until the sequence leaves.
     if (known > 1) publish(*sequence);
   }
 }
@@ -84,15 +86,15 @@ bool Scheduler::has_room_for(std::uint64_t adapter) const {
 bool Scheduler::admit(Sequence& sequence) {
   if (!has_room_for(sequence.adapter)) return false;
   // At least the last token is computed, for its hidden state.
-  while (sequence.shares_pages && sequence.remaining() > kPageTokens) {
-    const auto found = pool_.share(sequence.prefix, page_tokens(sequence, sequence.published));
+  while (sequence.uses_prefix_cache && sequence.remaining() > kKvBlockTokens) {
+    const auto found = pool_.share(sequence.prefix, block_tokens(sequence, sequence.published));
     if (!found) break;
-    sequence.pages.push_back(found->first);
+    sequence.block_table.push_back(found->first);
     sequence.prefix = found->second;
-    sequence.computed = ++sequence.published * kPageTokens;
+    sequence.computed = ++sequence.published * kKvBlockTokens;
   }
   // Starting a prompt that cannot be finished would be wasted work.
-  if (pages_lacking(sequence, sequence.remaining()) > pool_.available()) {
+  if (blocks_lacking(sequence, sequence.remaining()) > pool_.available()) {
     vacate(sequence);
     return false;
   }
@@ -101,7 +103,7 @@ bool Scheduler::admit(Sequence& sequence) {
 }
 
 bool Scheduler::grow(Sequence& sequence, int tokens) {
-  while (pages_lacking(sequence, tokens) > pool_.available()) {
+  while (blocks_lacking(sequence, tokens) > pool_.available()) {
     Sequence* youngest = running_.back();
     running_.pop_back();
     vacate(*youngest);
@@ -109,22 +111,23 @@ bool Scheduler::grow(Sequence& sequence, int tokens) {
     ++preemptions_;
     if (youngest == &sequence) return false;
   }
-  while (pages_lacking(sequence, tokens) > 0) sequence.pages.push_back(pool_.allocate());
+  while (blocks_lacking(sequence, tokens) > 0) sequence.block_table.push_back(pool_.allocate());
   return true;
 }
 
 void Scheduler::publish(Sequence& sequence) {
-  if (!sequence.shares_pages) return;
-  for (int& page = sequence.published; page < sequence.computed / kPageTokens; ++page) {
+  if (!sequence.uses_prefix_cache) return;
+  for (int& block = sequence.published; block < sequence.computed / kKvBlockTokens; ++block) {
     sequence.prefix =
-        pool_.publish(sequence.pages[page], sequence.prefix, page_tokens(sequence, page));
+        pool_.publish(sequence.block_table[block], sequence.prefix, block_tokens(sequence, block));
   }
 }
 
 void Scheduler::vacate(Sequence& sequence) {
   publish(sequence);
   // From the end, so that a prefix outlasts its continuations.
-  for (; !sequence.pages.empty(); sequence.pages.pop_back()) pool_.release(sequence.pages.back());
+  for (; !sequence.block_table.empty(); sequence.block_table.pop_back())
+    pool_.release(sequence.block_table.back());
   sequence.computed = 0;
   sequence.published = 0;
   sequence.prefix = sequence.root = root_of(sequence);

@@ -9,7 +9,7 @@
 namespace kbit {
 namespace {
 
-constexpr std::uint64_t kMostPages = 1 << 20;
+constexpr std::uint64_t kMaxKvBlocks = 1 << 20;
 
 void require_positive(std::string_view option, int value) {
   if (value < 1) throw error("{} is {}", option, value).cure("set it to 1 or more");
@@ -113,33 +113,34 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
 
   MemoryEstimate estimate{
       .weights = weight_bytes(plan, backend), .context = context, .budget = budget};
-  const std::uint64_t page_bytes = Cache::page_bytes(backend, spec, cache_format(plan, options));
-  const std::uint64_t pages = divide_up(context, kPageTokens);
+  const std::uint64_t kv_block_bytes =
+      DecoderCache::kv_block_bytes(backend, spec, cache_format(plan, options));
+  const std::uint64_t blocks = divide_up(context, kKvBlockTokens);
   const std::uint64_t resting = program_bytes(plan, backend) + estimate.weights;
   const bool reserves = options.reserve_for_requests && !backend.info().has_own_memory;
   const std::uint64_t running =
       resting + pass_bytes(spec, options.max_num_batched_tokens, options.max_num_seqs) +
       (reserves ? serving_bytes(plan, options) : 0);
   // A prompt that fills the context must be parsed, rendered and tokenized too.
-  const std::uint64_t context_page_bytes = page_bytes + (reserves ? kPageTokens * 1000 : 0);
+  const std::uint64_t context_block_bytes = kv_block_bytes + (reserves ? kKvBlockTokens * 1000 : 0);
   estimate.loading = resting + in_flight_bytes(plan);
-  estimate.cache = pages * page_bytes;
-  estimate.total = std::max(estimate.loading, running + pages * context_page_bytes);
+  estimate.cache = blocks * kv_block_bytes;
+  estimate.total = std::max(estimate.loading, running + blocks * context_block_bytes);
   if (std::max(estimate.loading, running) > budget.value) return {estimate};
 
-  const std::uint64_t fitting = (budget.value - running) / context_page_bytes;
+  const std::uint64_t fitting = (budget.value - running) / context_block_bytes;
   estimate.fitting_context =
-      static_cast<int>(std::min<std::uint64_t>(context, fitting * kPageTokens));
-  // On a host, pages cost nothing until used, but cached prefixes fill them in time: so beyond one
+      static_cast<int>(std::min<std::uint64_t>(context, fitting * kKvBlockTokens));
+  // On a host, blocks cost nothing until used, but cached prefixes fill them in time: so beyond one
   // sequence, leave most of the room to the rest of the machine.
   const bool takes_all = backend.info().has_own_memory && options.gpu_memory_utilization;
   const std::uint64_t wanted =
-      std::min({pages * options.max_num_seqs, takes_all ? fitting : fitting / 4, kMostPages});
-  return {estimate, static_cast<int>(std::max(std::min(pages, fitting), wanted)),
+      std::min({blocks * options.max_num_seqs, takes_all ? fitting : fitting / 4, kMaxKvBlocks});
+  return {estimate, static_cast<int>(std::max(std::min(blocks, fitting), wanted)),
           budget.value - running};
 }
 
-void resize_cache(MemoryPlan& memory, std::uint64_t page_bytes, const LoadOptions& options) {
+void resize_cache(MemoryPlan& memory, std::uint64_t kv_block_bytes, const LoadOptions& options) {
   const std::uint64_t bytes = options.kv_cache_memory_bytes;
   if (bytes == 0) return;
   if (bytes > memory.cache_room) {
@@ -147,13 +148,13 @@ void resize_cache(MemoryPlan& memory, std::uint64_t page_bytes, const LoadOption
                 format_bytes(memory.cache_room), memory.estimate.budget.reason)
         .cure("lower it, or allow more memory");
   }
-  memory.cache_pages = static_cast<int>(std::min(bytes / page_bytes, kMostPages));
-  const int tokens = memory.cache_pages * kPageTokens;
+  memory.kv_blocks = static_cast<int>(std::min(bytes / kv_block_bytes, kMaxKvBlocks));
+  const int tokens = memory.kv_blocks * kKvBlockTokens;
   if (const int needed = std::max(1, options.max_model_len); tokens < needed) {
     throw error("a cache of {} holds {} tokens, and the context needs {}", format_bytes(bytes),
                 tokens, needed)
         .cure("set --kv-cache-memory-bytes to {} or more",
-              divide_up(needed, kPageTokens) * page_bytes);
+              divide_up(needed, kKvBlockTokens) * kv_block_bytes);
   }
   if (tokens >= memory.estimate.fitting_context) return;
   memory.estimate.fitting_context = tokens;

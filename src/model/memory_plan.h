@@ -16,7 +16,7 @@ struct MemoryPlan {
   /// For the context that was asked for.
   MemoryEstimate estimate;
   /// At least enough for one sequence of `estimate.fitting_context`.
-  int cache_pages = 0;
+  int kv_blocks = 0;
   /// What the budget leaves for the cache.
   std::uint64_t cache_room = 0;
 };
@@ -35,7 +35,7 @@ CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options);
 MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadOptions& options,
                        const Choice<std::uint64_t>& budget);
 /// Applies `kv_cache_memory_bytes`, if it is set, which may shorten the context.
-void resize_cache(MemoryPlan& memory, std::uint64_t page_bytes, const LoadOptions& options);
+void resize_cache(MemoryPlan& memory, std::uint64_t kv_block_bytes, const LoadOptions& options);
 
 /// A band of the source, and the largest module in bitsandbytes' layout on its way to the device's.
 std::uint64_t in_flight_bytes(const LoadPlan& plan);

@@ -4,8 +4,9 @@
 
 namespace kbit {
 
-Cache::Cache(Backend& backend, const DecoderSpec& spec, CacheFormat format, int pages, Lasts lasts)
-    : format_(format), pages_(pages) {
+DecoderCache::DecoderCache(Backend& backend, const DecoderSpec& spec, CacheFormat format,
+                           int blocks, Lasts lasts)
+    : format_(format), blocks_(blocks) {
   for (const LayerSpec& layer : spec.layers) {
     const AttentionShape& shape = layer.attention.shape;
     const bool shares =
@@ -13,19 +14,19 @@ Cache::Cache(Backend& backend, const DecoderSpec& spec, CacheFormat format, int 
     if (shares) {
       layers_.push_back(layers_.back());
     } else {
-      layers_.push_back(format.is_int8 ? backend.make_int8_cache(shape, pages)
-                                       : backend.make_cache(shape, format.compute, pages));
+      layers_.push_back(format.is_int8 ? backend.make_int8_kv_cache(shape, blocks)
+                                       : backend.make_kv_cache(shape, format.compute, blocks));
     }
   }
 }
 
-std::uint64_t Cache::page_bytes(const Backend& backend, const DecoderSpec& spec,
-                                CacheFormat format) {
+std::uint64_t DecoderCache::kv_block_bytes(const Backend& backend, const DecoderSpec& spec,
+                                           CacheFormat format) {
   std::uint64_t bytes = 0;
   for (const LayerSpec& layer : spec.layers) {
     const AttentionShape& shape = layer.attention.shape;
-    bytes +=
-        format.is_int8 ? backend.int8_page_bytes(shape) : backend.page_bytes(shape, format.compute);
+    bytes += format.is_int8 ? backend.int8_kv_block_bytes(shape)
+                            : backend.kv_block_bytes(shape, format.compute);
   }
   return bytes;
 }
@@ -45,23 +46,23 @@ Tensor BatchBuilder::Column::flush() {
 }
 
 BatchBuilder::BatchBuilder(Backend& backend, int max_tokens, int max_sequences,
-                           int max_sequence_pages)
+                           int max_sequence_blocks)
     : ids_(backend, max_tokens),
       positions_(backend, max_tokens),
       sequences_(backend, max_sequences, 3),
-      pages_(backend, std::int64_t{max_sequences} * max_sequence_pages),
+      block_tables_(backend, std::int64_t{max_sequences} * max_sequence_blocks),
       lengths_(backend, max_tokens),
       outputs_(backend, max_tokens) {}
 
 void BatchBuilder::add(std::span<const TokenId> sequence, int position, int count,
-                       std::span<const std::int32_t> pages, int outputs) {
+                       std::span<const std::int32_t> blocks, int outputs) {
   const auto first_row = static_cast<int>(ids_.host.size());
   const auto ids = sequence.subspan(position, count);
-  KBIT_CHECK(position + count <= std::ssize(pages) * kPageTokens && outputs <= count);
+  KBIT_CHECK(position + count <= std::ssize(blocks) * kKvBlockTokens && outputs <= count);
   sequences_.host.insert(sequences_.host.end(),
-                         {first_row, count, static_cast<int>(pages_.host.size())});
+                         {first_row, count, static_cast<int>(block_tables_.host.size())});
   ids_.host.insert(ids_.host.end(), ids.begin(), ids.end());
-  pages_.host.insert(pages_.host.end(), pages.begin(), pages.end());
+  block_tables_.host.insert(block_tables_.host.end(), blocks.begin(), blocks.end());
   lengths_.host.insert(lengths_.host.end(), count, static_cast<int>(sequence.size()));
   for (int i = 0; i < count; ++i) positions_.host.push_back(position + i);
   for (int i = count - outputs; i < count; ++i) outputs_.host.push_back(first_row + i);
@@ -74,7 +75,7 @@ void BatchBuilder::add_output(int position) {
 
 Batch BatchBuilder::build() {
   return {ids_.flush(),
-          {positions_.flush(), sequences_.flush(), pages_.flush(), lengths_.flush()},
+          {positions_.flush(), sequences_.flush(), block_tables_.flush(), lengths_.flush()},
           outputs_.flush()};
 }
 

@@ -19,25 +19,25 @@ struct CacheFormat {
   bool is_int8;
 };
 
-/// What each layer remembers of earlier tokens. A page id means the same tokens in every layer.
-class Cache {
+/// What each layer remembers of earlier tokens. A block id means the same tokens in every layer.
+class DecoderCache {
  public:
   /// `pass` is for batches of whole sequences: layers then take turns in the same memory.
   enum class Lasts { sequence, pass };
 
-  Cache(Backend& backend, const DecoderSpec& spec, CacheFormat format, int pages,
-        Lasts lasts = Lasts::sequence);
-  /// The size of one page, over all layers.
-  static std::uint64_t page_bytes(const Backend& backend, const DecoderSpec& spec,
-                                  CacheFormat format);
+  DecoderCache(Backend& backend, const DecoderSpec& spec, CacheFormat format, int blocks,
+               Lasts lasts = Lasts::sequence);
+  /// The size of one block, over all layers.
+  static std::uint64_t kv_block_bytes(const Backend& backend, const DecoderSpec& spec,
+                                      CacheFormat format);
 
   KvCache& layer(int index) { return *layers_[index]; }
   CacheFormat format() const { return format_; }
-  int pages() const { return pages_; }
+  int blocks() const { return blocks_; }
 
  private:
   CacheFormat format_;
-  int pages_;
+  int blocks_;
   std::vector<std::shared_ptr<KvCache>> layers_;
 };
 
@@ -56,12 +56,12 @@ struct Batch {
 
 class BatchBuilder {
  public:
-  BatchBuilder(Backend& backend, int max_tokens, int max_sequences, int max_sequence_pages);
+  BatchBuilder(Backend& backend, int max_tokens, int max_sequences, int max_sequence_blocks);
 
-  /// Adds `count` tokens of a sequence on `pages`, from `position` on, and asks for the hidden
+  /// Adds `count` tokens of a sequence on `blocks`, from `position` on, and asks for the hidden
   /// states of the last `outputs` of them.
   void add(std::span<const TokenId> sequence, int position, int count,
-           std::span<const std::int32_t> pages, int outputs);
+           std::span<const std::int32_t> blocks, int outputs);
   /// Asks for the hidden state of one more token of the sequence that was added last.
   void add_output(int position);
   /// Sends what was added to the device, and starts afresh.
@@ -79,7 +79,7 @@ class BatchBuilder {
   Column ids_;
   Column positions_;
   Column sequences_;
-  Column pages_;
+  Column block_tables_;
   Column lengths_;
   Column outputs_;
 };

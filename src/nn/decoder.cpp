@@ -56,12 +56,12 @@ Value Decoder::run_layer(const Layer& layer, const Value& x, const Pass& pass,
   return layer.feed_forward(y, is_last ? output_mode(pass.batch, mode) : mode);
 }
 
-Tensor Decoder::forward(const Batch& batch, Cache& cache) {
+Tensor Decoder::forward(const Batch& batch, DecoderCache& cache) {
   Tape off;
   return forward(batch, cache, {off}).data;
 }
 
-Value Decoder::forward(const Batch& batch, Cache& cache, const Training& training) {
+Value Decoder::forward(const Batch& batch, DecoderCache& cache, const Training& training) {
   // Freed first, so that a step gets the addresses of the one before.
   std::ranges::fill(rope_tables_, Tensor());
   for (size_t i = 0; i < ropes_.size(); ++i)

@@ -50,9 +50,9 @@ class Decoder {
 
   /// Adds the batch to the cache, and returns the hidden states of its `outputs`, ready for the
   /// head.
-  virtual Tensor forward(const Batch& batch, Cache& cache);
+  virtual Tensor forward(const Batch& batch, DecoderCache& cache);
   /// The same on a tape, which must be rewound while the batch and the cache last.
-  Value forward(const Batch& batch, Cache& cache, const Training& training);
+  Value forward(const Batch& batch, DecoderCache& cache, const Training& training);
 
   /// As `Backend::pruned_bytes`.
   std::uint64_t pruned_bytes(const Backend& backend, std::int64_t requests) const;

@@ -34,7 +34,7 @@ class Residual {
 /// What attention needs of a forward pass.
 struct Pass {
   const Batch& batch;
-  Cache& cache;
+  DecoderCache& cache;
   /// One for each of DecoderSpec::ropes.
   std::span<const Tensor> rope_tables;
 };

@@ -66,7 +66,8 @@ void metrics_route(Visit& visit) {
   Exposition out(first->adapter ? first->parent : first->names[0]);
   out.single("vllm:num_requests_running", stats.running, "Sequences in the batch.");
   out.single("vllm:num_requests_waiting", stats.waiting, "Sequences that wait for their turn.");
-  out.single("vllm:kv_cache_usage_perc", static_cast<double>(stats.pages_held) / stats.pages,
+  out.single("vllm:kv_cache_usage_perc",
+             static_cast<double>(stats.kv_blocks_held) / stats.kv_blocks,
              "The share of cache blocks that sequences hold, from 0 to 1.");
   out.single("vllm:num_preemptions_total", stats.preemptions,
              "Times that a sequence gave up its blocks.");
@@ -89,8 +90,8 @@ void metrics_route(Visit& visit) {
   out.histogram("vllm:request_generation_tokens", stats.answer_lengths, "The length of an answer.");
   out.family("vllm:cache_config_info", "gauge", "The cache's size and type.");
   out.sample("vllm:cache_config_info", 1,
-             fmt::format(R"(,block_size="{}",num_gpu_blocks="{}",cache_dtype="{}")", kPageTokens,
-                         stats.pages, visit.options.kv_cache_dtype));
+             fmt::format(R"(,block_size="{}",num_gpu_blocks="{}",cache_dtype="{}")", kKvBlockTokens,
+                         stats.kv_blocks, visit.options.kv_cache_dtype));
   out.single("process_resident_memory_bytes", resident_memory(), "Resident memory.");
   visit.exchange->respond({200, "text/plain; version=0.0.4; charset=utf-8", std::move(out.text)});
 }

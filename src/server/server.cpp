@@ -207,7 +207,7 @@ void Server::State::log_activity() {
         "prompts: {:.0f} tokens/s; answers: {:.1f} tokens/s; {} running, {} waiting; cache {:.0f}% "
         "full",
         read / seconds, written / seconds, now.running, now.waiting,
-        100.0 * now.pages_held / now.pages);
+        100.0 * now.kv_blocks_held / now.kv_blocks);
   }
   logged = now;
   since_logged = {};
@@ -233,7 +233,7 @@ std::vector<std::string> Server::models() const {
 }
 
 std::int64_t Server::cache_tokens() const {
-  return std::int64_t{state_->service.dispatcher().stats().pages} * kPageTokens;
+  return std::int64_t{state_->service.dispatcher().stats().kv_blocks} * kKvBlockTokens;
 }
 
 int Server::port() const {

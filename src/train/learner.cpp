@@ -11,8 +11,8 @@
 namespace kbit::train {
 namespace {
 
-int pages_for(const PassLimits& limits) {
-  return limits.tokens / kPageTokens + limits.rows;
+int kv_blocks_for(const PassLimits& limits) {
+  return limits.tokens / kKvBlockTokens + limits.rows;
 }
 
 /// The values that a layer has for each token.
@@ -98,7 +98,7 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Comput
                                    ? limits.tokens * passing + head
                                    : std::max(limits.tokens * passing, head);
   return limits.tokens * kept + working +
-         pages_for(limits) * backend.page_bytes(spec.layers[0].attention.shape, compute);
+         kv_blocks_for(limits) * backend.kv_block_bytes(spec.layers[0].attention.shape, compute);
 }
 
 Learner::Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits)
@@ -106,9 +106,9 @@ Learner::Learner(Backend& backend, Decoder& decoder, Compute compute, const Pass
       decoder_(decoder),
       compute_(compute),
       limits_(limits),
-      cache_(backend, decoder.spec(), compute, pages_for(limits), Cache::Lasts::pass),
+      cache_(backend, decoder.spec(), compute, kv_blocks_for(limits), DecoderCache::Lasts::pass),
       builder_(backend, limits.tokens, limits.rows,
-               static_cast<int>(divide_up(pages_for(limits), limits.rows))) {}
+               static_cast<int>(divide_up(kv_blocks_for(limits), limits.rows))) {}
 
 Score Learner::learn(std::span<const Example* const> rows, float weight,
                      std::uint64_t dropout_seed) {
@@ -140,15 +140,15 @@ Score Learner::score_all(std::span<const PassRows> passes) {
 
 Score Learner::run(std::span<const Example* const> rows, const Training& training) {
   std::vector<TokenId> targets;
-  std::int32_t next_page = 0;
+  std::int32_t next_block = 0;
   for (const Example* row : rows) {
     if (row->trained_tokens() == 0) continue;
     // Nothing is learned from the tokens at and after the last target.
     int length = static_cast<int>(row->ids.size()) - 1;
     while (!row->trained[length]) --length;
-    std::vector<std::int32_t> pages(divide_up(length, kPageTokens));
-    for (std::int32_t& page : pages) page = next_page++;
-    builder_.add(row->ids, 0, length, pages, 0);
+    std::vector<std::int32_t> blocks(divide_up(length, kKvBlockTokens));
+    for (std::int32_t& block : blocks) block = next_block++;
+    builder_.add(row->ids, 0, length, blocks, 0);
     for (int position = 0; position < length; ++position) {
       if (!row->trained[position + 1]) continue;
       builder_.add_output(position);

@@ -81,7 +81,7 @@ class Learner {
   Decoder& decoder_;
   Compute compute_;
   PassLimits limits_;
-  Cache cache_;
+  DecoderCache cache_;
   BatchBuilder builder_;
 };
 

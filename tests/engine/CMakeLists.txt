@@ -1,4 +1,4 @@
-kbit_tests(SOURCES engine_test.cpp gpu_engine_test.cpp grammar_test.cpp guessing_test.cpp
+kbit_tests(SOURCES engine_test.cpp gpu_engine_test.cpp grammar_test.cpp speculative_test.cpp
   scheduler_test.cpp
   LIBRARIES kbit_engine kbit_model)
 # It replaces operator new, and so cannot share a program with the other tests or a sanitizer.

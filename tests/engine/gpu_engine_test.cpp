@@ -34,7 +34,7 @@ double logit_error(test::TinySetup setup, int tokens) {
 TEST_F(GpuEngine, GivesTheReferencesLogitsInEveryFamily) {
   for (const auto& [name, changes] : test::tiny_variants()) {
     // The last chunk is a few tokens.
-    const SchedulerLimits limits{.pages = 64, .batch_tokens = 37, .batch_sequences = 1};
+    const SchedulerLimits limits{.kv_blocks = 64, .batch_tokens = 37, .batch_sequences = 1};
     EXPECT_LT(logit_error({.compute = "float32", .limits = limits, .changes = changes}, 40), 1e-5)
         << name;
     // Rounding may send a token to another expert.
@@ -64,14 +64,14 @@ TEST_F(GpuEngine, ServesABatchAsTheReferenceDoesAndReplaysItsSteps) {
     }
     return tokens;
   };
-  const SchedulerLimits limits{.pages = 10, .batch_tokens = 16, .batch_sequences = 4};
+  const SchedulerLimits limits{.kv_blocks = 10, .batch_tokens = 16, .batch_sequences = 4};
   test::TinyEngine reference({.compute = "float32", .limits = limits, .device = "reference"});
   test::TinyEngine gpu({.compute = "float32", .limits = limits, .device = "cuda"});
   EXPECT_EQ(answers(gpu), answers(reference));
   EXPECT_GT(static_cast<cuda::CudaBackend&>(gpu.backend()).stream().graph_launches(), 0);
 }
 
-TEST_F(GpuEngine, ReplaysOneGraphWhileASequenceCrossesPages) {
+TEST_F(GpuEngine, ReplaysOneGraphWhileASequenceCrossesKvBlocks) {
   for (const char* name : {"llama", "mixtral"}) {
     test::TinyEngine engine({.changes = test::tiny_variants().at(name), .device = "cuda"});
     engine->submit({.prompt = test::random_prompt(28, 1), .max_tokens = 10});

@@ -28,7 +28,7 @@ std::vector<int> step_sizes(Scheduler& scheduler) {
 }
 
 TEST(Scheduler, AdaptersLieTogetherAndWaitTheirTurn) {
-  Scheduler scheduler({.pages = 20, .batch_tokens = 50, .batch_sequences = 8, .adapters = 2});
+  Scheduler scheduler({.kv_blocks = 20, .batch_tokens = 50, .batch_sequences = 8, .adapters = 2});
   std::list<Sequence> all;
   for (const std::uint64_t adapter : {9, 5, 9, 0, 7, 5}) {
     all.push_back(counting_from(0, static_cast<int>(all.size()) + 2));
@@ -43,7 +43,7 @@ TEST(Scheduler, AdaptersLieTogetherAndWaitTheirTurn) {
 }
 
 TEST(Scheduler, ALongPromptGoesInChunksBesideDecoding) {
-  Scheduler scheduler({.pages = 20, .batch_tokens = 50, .batch_sequences = 2});
+  Scheduler scheduler({.kv_blocks = 20, .batch_tokens = 50, .batch_sequences = 2});
   Sequence a = counting_from(0, 10);
   Sequence b = counting_from(100, 100);
   Sequence c = counting_from(300, 5);
@@ -55,8 +55,8 @@ TEST(Scheduler, ALongPromptGoesInChunksBesideDecoding) {
   EXPECT_EQ(step_sizes(scheduler), (std::vector{1, 5}));
 }
 
-TEST(Scheduler, CrossingTheSwitchLengthStartsAfreshAndSharesNoPagesWithShorterSequences) {
-  Scheduler scheduler({.pages = 20, .batch_tokens = 500, .batch_sequences = 1}, 70);
+TEST(Scheduler, CrossingTheSwitchLengthStartsAfreshAndSharesNoBlocksWithShorterSequences) {
+  Scheduler scheduler({.kv_blocks = 20, .batch_tokens = 500, .batch_sequences = 1}, 70);
   Sequence growing = counting_from(0, 69);
   scheduler.add(growing);
   for (const int tokens : {69, 1, 71, 1}) EXPECT_EQ(step_sizes(scheduler), std::vector{tokens});
@@ -70,8 +70,8 @@ TEST(Scheduler, CrossingTheSwitchLengthStartsAfreshAndSharesNoPagesWithShorterSe
   }
 }
 
-TEST(Scheduler, OnlyWholeMatchingPagesAreReusedAndNeverTheLastToken) {
-  Scheduler scheduler({.pages = 20, .batch_tokens = 500, .batch_sequences = 1});
+TEST(Scheduler, OnlyWholeMatchingBlocksAreReusedAndNeverTheLastToken) {
+  Scheduler scheduler({.kv_blocks = 20, .batch_tokens = 500, .batch_sequences = 1});
   const auto tokens_computed = [&](Sequence sequence) {
     scheduler.add(sequence);
     const int tokens = step_sizes(scheduler).at(0);
@@ -85,18 +85,18 @@ TEST(Scheduler, OnlyWholeMatchingPagesAreReusedAndNeverTheLastToken) {
   Sequence changed = counting_from(0, 100);
   changed.tokens[40] = 7;
   EXPECT_EQ(tokens_computed(changed), 68);
-  changed.shares_pages = false;
+  changed.uses_prefix_cache = false;
   EXPECT_EQ(tokens_computed(changed), 100);
 }
 
 // A stand-in for the cache holds a hash of all tokens up to each slot. Whatever is shared, evicted
-// or preempted, a sequence must find its own hashes, every request must end, and no page may leak.
+// or preempted, a sequence must find its own hashes, every request must end, and no block may leak.
 TEST(Scheduler, EverySequenceSeesItsOwnHistoryUnderPressure) {
-  constexpr int kPages = 9;
+  constexpr int kBlocks = 9;
   for (std::uint64_t seed = 0; seed < 20; ++seed) {
     Random random(seed);
-    Scheduler scheduler({kPages, 1 + static_cast<int>(random.below(80)), 4});
-    std::vector<std::uint64_t> cache(size_t{kPages} * kPageTokens);
+    Scheduler scheduler({kBlocks, 1 + static_cast<int>(random.below(80)), 4});
+    std::vector<std::uint64_t> cache(size_t{kBlocks} * kKvBlockTokens);
     std::list<Sequence> sequences;
     for (int i = 0; i < 12; ++i) {
       scheduler.add(sequences.emplace_back(counting_from(static_cast<TokenId>(random.below(3)),
@@ -109,8 +109,8 @@ TEST(Scheduler, EverySequenceSeesItsOwnHistoryUnderPressure) {
         std::uint64_t hash = 0;
         for (int p = 0; p < sequence->computed + tokens; ++p) {
           hash = mix_bits(hash + sequence->tokens[p]);
-          auto& slot =
-              cache.at(sequence->pages.at(p / kPageTokens) * kPageTokens + p % kPageTokens);
+          auto& slot = cache.at(sequence->block_table.at(p / kKvBlockTokens) * kKvBlockTokens +
+                                p % kKvBlockTokens);
           if (p >= sequence->computed) slot = hash;
           ASSERT_EQ(slot, hash);
         }
@@ -122,7 +122,7 @@ TEST(Scheduler, EverySequenceSeesItsOwnHistoryUnderPressure) {
         if (sequence->tokens.size() > 150) scheduler.remove(*sequence);
       }
     }
-    EXPECT_EQ(scheduler.available_pages(), kPages);
+    EXPECT_EQ(scheduler.available_blocks(), kBlocks);
   }
 }
 

@@ -20,12 +20,12 @@ struct TinySetup {
   std::string quant = "nf4";
   std::string compute = "auto";
   int threads = 1;
-  SchedulerLimits limits{.pages = 64, .batch_tokens = 512, .batch_sequences = 8};
+  SchedulerLimits limits{.kv_blocks = 64, .batch_tokens = 512, .batch_sequences = 8};
   /// For `tiny_config`.
   std::string changes = "{}";
   /// If set, it takes the place of `isa`.
   std::string device;
-  bool guesses = false;
+  bool speculative = false;
 };
 
 /// An engine over a tiny model whose random weights are the same every time.
@@ -36,7 +36,7 @@ class TinyEngine {
         backend_(backend_for(setup)),
         decoder_(plan_.spec, load_parameters(plan_, *backend_), std::make_shared<SingleRank>()),
         engine_(*backend_, decoder_, plan_.compute,
-                {plan_.spec.max_positions, setup.limits, setup.guesses}) {}
+                {plan_.spec.max_positions, setup.limits, setup.speculative}) {}
 
   Engine* operator->() { return &engine_; }
   Backend& backend() { return *backend_; }

@@ -125,8 +125,8 @@ TEST_F(Plans, TheContextShrinksToFit) {
   EXPECT_EQ(memory(1 << 20).estimate.fitting_context, 0);
   std::uint64_t budget = 30'000'000;
   while (memory(budget).estimate.fitting_context == 320) budget -= 10'000;
-  EXPECT_EQ(memory(budget).estimate.fitting_context, 320 - kPageTokens);
-  EXPECT_EQ(memory(budget).cache_pages, 9);
+  EXPECT_EQ(memory(budget).estimate.fitting_context, 320 - kKvBlockTokens);
+  EXPECT_EQ(memory(budget).kv_blocks, 9);
 }
 
 }  // namespace

@@ -41,7 +41,7 @@ class Trainee {
         backend_(setup.device == "cuda" ? std::make_unique<cuda::CudaBackend>(0, 1)
                                         : open_device(setup.device, setup.threads)),
         decoder_(plan_.spec, load_parameters(plan_, *backend_), std::make_shared<SingleRank>()),
-        cache_(*backend_, plan_.spec, plan_.compute, 2, Cache::Lasts::pass) {
+        cache_(*backend_, plan_.spec, plan_.compute, 2, DecoderCache::Lasts::pass) {
     for (const ModulePlan& module : plan_.modules) adapt(module, setup.kind);
     decoder_.use(adapter_);
   }
@@ -132,7 +132,7 @@ class Trainee {
   LoadPlan plan_;
   std::unique_ptr<Backend> backend_;
   Decoder decoder_;
-  Cache cache_;
+  DecoderCache cache_;
   std::shared_ptr<Adapter> adapter_ = std::make_shared<Adapter>();
   Random random_{3};
 };

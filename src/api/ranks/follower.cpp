@@ -68,11 +68,11 @@ class Follower {
   }
 
   void forward(Message& order) {
-    // Rank 0 has one engine at a time, and a new one reads no page before it has written it.
+    // Rank 0 has one engine at a time, and a new one reads no block before it has written it.
     if (const auto wanted = order.take<CacheSettings>(); !cache_ || wanted != cache_settings_) {
       cache_settings_ = wanted;
       cache_.emplace(backend_, decoder_.spec(), CacheFormat(wanted.compute, wanted.is_int8),
-                     wanted.pages);
+                     wanted.kv_blocks);
     }
     const std::vector<AdapterSegment> runs = take_runs(order);
     const std::vector<AdapterSegment> output_runs = take_runs(order);
@@ -110,7 +110,7 @@ class Follower {
   Decoder decoder_;
   std::map<AdapterName, std::shared_ptr<Adapter>> adapters_;
   CacheSettings cache_settings_{};
-  std::optional<Cache> cache_;
+  std::optional<DecoderCache> cache_;
   train::PassLimits limits_;
   std::optional<train::Learner> learner_;
 };

@@ -125,16 +125,16 @@ void LeadingDecoder::collect(Report what) {
   });
 }
 
-Tensor LeadingDecoder::forward(const Batch& batch, Cache& cache) {
+Tensor LeadingDecoder::forward(const Batch& batch, DecoderCache& cache) {
   return in_step(transport_, [&] {
     drop_unused_adapters();
     const CacheFormat format = cache.format();
     Message order =
-        Message().put(Order::forward, CacheSettings{format.compute, format.is_int8, cache.pages()},
+        Message().put(Order::forward, CacheSettings{format.compute, format.is_int8, cache.blocks()},
                       std::vector(batch.adapters.begin(), batch.adapters.end()),
                       std::vector(batch.output_adapters.begin(), batch.output_adapters.end()));
     const BatchLayout& layout = batch.layout;
-    for (const Tensor& tensor : {batch.ids, layout.positions, layout.sequences, layout.pages,
+    for (const Tensor& tensor : {batch.ids, layout.positions, layout.sequences, layout.block_table,
                                  layout.lengths, batch.outputs})
       put_tensor(order, tensor);
     transport_.send(order, 1, ranks_);

@@ -38,7 +38,7 @@ class LeadingDecoder final : public Decoder {
   void use(std::shared_ptr<Adapter> adapter) override;
   void prepare(const std::shared_ptr<Adapter>& adapter) override;
   void refresh() override;
-  Tensor forward(const Batch& batch, Cache& cache) override;
+  Tensor forward(const Batch& batch, DecoderCache& cache) override;
   Tensor logits(const Tensor& hidden, std::span<const AdapterSegment> adapters = {}) const override;
   Tensor token_losses(const Tensor& hidden, const Tensor& targets) const override;
 

@@ -37,7 +37,7 @@ using AdapterName = const Adapter*;
 struct CacheSettings {
   Compute compute;
   bool is_int8;
-  int pages;
+  int kv_blocks;
 
   bool operator==(const CacheSettings&) const = default;
 };

@@ -78,7 +78,7 @@ class LayerChecks : Checks {
     }
   }
 
-  // Two sequences on interleaved pages grow by uneven steps, across pages and segments.
+  // Two sequences on interleaved blocks grow by uneven steps, across blocks and segments.
   // Without `compute`, the cache is int8.
   void check_attention(const AttentionShape& shape, std::optional<Compute> compute,
                        const AttentionParams& rules, bool with_slopes = false) {
@@ -86,15 +86,15 @@ class LayerChecks : Checks {
     const char* name = fast ? "attention: fast" : "attention: exact";
     compare(compute ? name : "attention: int8 cache", fast ? 2e-2 : 5e-5,
             [&](Backend& backend, Random& random) {
-              constexpr int kPages = 10;
+              constexpr int kBlocks = 10;
               AttentionParams params = rules;
               params.scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
               if (with_slopes) params.slopes = backend.upload(bells(random, shape.heads, 0.1F));
-              const auto cache = compute ? backend.make_cache(shape, *compute, 2 * kPages)
-                                         : backend.make_int8_cache(shape, 2 * kPages);
-              std::vector<std::int32_t> pages(2 * kPages);
-              for (int i = 0; i < 2 * kPages; ++i)
-                pages[i] = (kPages - 1 - i % kPages) * 2 + i / kPages;
+              const auto cache = compute ? backend.make_kv_cache(shape, *compute, 2 * kBlocks)
+                                         : backend.make_int8_kv_cache(shape, 2 * kBlocks);
+              std::vector<std::int32_t> blocks(2 * kBlocks);
+              for (int i = 0; i < 2 * kBlocks; ++i)
+                blocks[i] = (kBlocks - 1 - i % kBlocks) * 2 + i / kBlocks;
               std::vector<std::array<int, 2>> steps{{35, 1}, {100, 2}, {1, 1}};
               if (thorough) steps.insert(steps.end(), {{119, 5}, {1, 0}, {1, 0}, {3, 0}, {2, 31}});
               std::array<int, 2> lengths{};
@@ -103,12 +103,12 @@ class LayerChecks : Checks {
                 std::vector<std::int32_t> positions;
                 std::vector<SequenceRows> sequences;
                 for (int s = 0; s < 2 && step[s] > 0; ++s) {
-                  sequences.push_back({static_cast<int>(positions.size()), step[s], s * kPages});
+                  sequences.push_back({static_cast<int>(positions.size()), step[s], s * kBlocks});
                   for (int i = 0; i < step[s]; ++i) positions.push_back(lengths[s]++);
                 }
                 const BatchLayout layout{backend.upload(positions),
                                          backend.allocate(DType::int32, std::ssize(sequences), 3),
-                                         backend.upload(pages)};
+                                         backend.upload(blocks)};
                 backend.write(layout.sequences, sequences.data());
                 const std::int64_t tokens = std::ssize(positions);
                 const Tensor qkv =

@@ -4,21 +4,21 @@
 namespace kbit::cpu {
 namespace {
 
-constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
+constexpr int kSegmentTokens = kSegmentBlocks * kKvBlockTokens;
 /// A head's rows lie too far apart in a batch for the CPU to see them coming.
 constexpr int kTokensAhead = 12;
 
-/// [page][key/value head][keys, then values]
-struct PagedCache final : KvCache {
-  PagedCache(const AttentionShape& shape, DType type, size_t bytes_per_page, int pages)
+/// [KV block][key/value head][keys, then values]
+struct CpuKvCache final : KvCache {
+  CpuKvCache(const AttentionShape& shape, DType type, size_t bytes_per_block, int blocks)
       : KvCache(shape),
         dtype(type),
         padded_dim(static_cast<int>(round_up(shape.head_dim, kHeadUnit))),
-        head_bytes(bytes_per_page / shape.kv_heads),
-        memory(bytes_per_page * pages, Pages::Size::small) {}
+        head_bytes(bytes_per_block / shape.kv_heads),
+        memory(bytes_per_block * blocks, Pages::Size::small) {}
 
-  std::byte* at(std::int64_t page, int head) const {
-    return memory.data() + (page * shape().kv_heads + head) * head_bytes;
+  std::byte* at(std::int64_t kv_block, int head) const {
+    return memory.data() + (kv_block * shape().kv_heads + head) * head_bytes;
   }
 
   DType dtype;
@@ -30,7 +30,7 @@ struct PagedCache final : KvCache {
 /// Consecutive tokens of one sequence, with the query heads of one key/value head. Its queries are
 /// numbered token by token.
 struct QueryGroup {
-  const std::int32_t* pages;
+  const std::int32_t* block_table;
   int first_row;
   int tokens;
   int first_position;
@@ -44,7 +44,7 @@ struct QueryGroup {
 
 class AttentionPass {
  public:
-  AttentionPass(Machine& machine, const Tensor& qkv, const PagedCache& cache,
+  AttentionPass(Machine& machine, const Tensor& qkv, const CpuKvCache& cache,
                 const BatchLayout& layout, const AttentionParams& params)
       : machine_(machine),
         qkv_(qkv),
@@ -67,7 +67,7 @@ class AttentionPass {
           const int tokens = std::min(group_tokens, sequence.rows - done);
           const int position = *layout.positions.data<std::int32_t>(row);
           const QueryGroup group{
-              .pages = layout.pages.data<std::int32_t>(sequence.first_page),
+              .block_table = layout.block_table.data<std::int32_t>(sequence.table_start),
               .first_row = row,
               .tokens = tokens,
               .first_position = position,
@@ -148,9 +148,10 @@ class AttentionPass {
         prefetch(later, shape_.head_dim * sizeof(float));
         prefetch(later + shape_.kv_width(), shape_.head_dim * sizeof(float));
       }
-      machine_.kernels.store_in_page(
+      machine_.kernels.store_kv(
           key, key + shape_.kv_width(), shape_.head_dim, cache_.padded_dim, cache_.dtype,
-          cache_.at(group.pages[position / kPageTokens], group.kv_head), position % kPageTokens);
+          cache_.at(group.block_table[position / kKvBlockTokens], group.kv_head),
+          position % kKvBlockTokens);
     }
   }
 
@@ -203,13 +204,13 @@ class AttentionPass {
                 .partials = partials + first * partial_,
                 .cap = params_.softcap,
                 .window = window_};
-    const int last_page = std::min(kSegmentPages - 1, places[rows - 1].position / kPageTokens);
-    const int end_page = (group.first_position + group.tokens - 1) / kPageTokens + 1;
-    for (int i = 0; i <= last_page; ++i) {
-      const int page = segment * kSegmentPages + i;
-      const int next = page + kSegmentPages < end_page ? page + kSegmentPages : page;
-      job.pages[i] = cache_.at(group.pages[page], group.kv_head);
-      job.next_pages[i] = cache_.at(group.pages[next], group.kv_head);
+    const int last_block = std::min(kSegmentBlocks - 1, places[rows - 1].position / kKvBlockTokens);
+    const int end_block = (group.first_position + group.tokens - 1) / kKvBlockTokens + 1;
+    for (int i = 0; i <= last_block; ++i) {
+      const int kv_block = segment * kSegmentBlocks + i;
+      const int next = kv_block + kSegmentBlocks < end_block ? kv_block + kSegmentBlocks : kv_block;
+      job.kv_blocks[i] = cache_.at(group.block_table[kv_block], group.kv_head);
+      job.next_kv_blocks[i] = cache_.at(group.block_table[next], group.kv_head);
     }
     machine_.kernels.attend(job);
   }
@@ -233,7 +234,7 @@ class AttentionPass {
 
   Machine& machine_;
   const Tensor& qkv_;
-  const PagedCache& cache_;
+  const CpuKvCache& cache_;
   const AttentionShape shape_;
   const AttentionParams& params_;
   const int window_;
@@ -251,29 +252,30 @@ class AttentionPass {
 
 }  // namespace
 
-std::uint64_t CpuBackend::page_bytes(const AttentionShape& shape, Compute compute) const {
-  return round_up(shape.head_dim, kHeadUnit) * shape.kv_heads * 2 * kPageTokens *
+std::uint64_t CpuBackend::kv_block_bytes(const AttentionShape& shape, Compute compute) const {
+  return round_up(shape.head_dim, kHeadUnit) * shape.kv_heads * 2 * kKvBlockTokens *
          size_of(cache_type(compute));
 }
 
-std::unique_ptr<KvCache> CpuBackend::make_cache(const AttentionShape& shape, Compute compute,
-                                                int pages) {
-  return std::make_unique<PagedCache>(shape, cache_type(compute), page_bytes(shape, compute),
-                                      pages);
+std::unique_ptr<KvCache> CpuBackend::make_kv_cache(const AttentionShape& shape, Compute compute,
+                                                   int blocks) {
+  return std::make_unique<CpuKvCache>(shape, cache_type(compute), kv_block_bytes(shape, compute),
+                                      blocks);
 }
 
-std::uint64_t CpuBackend::int8_page_bytes(const AttentionShape& shape) const {
-  return (round_up(shape.head_dim, kHeadUnit) + sizeof(float)) * shape.kv_heads * 2 * kPageTokens;
+std::uint64_t CpuBackend::int8_kv_block_bytes(const AttentionShape& shape) const {
+  return (round_up(shape.head_dim, kHeadUnit) + sizeof(float)) * shape.kv_heads * 2 *
+         kKvBlockTokens;
 }
 
-std::unique_ptr<KvCache> CpuBackend::make_int8_cache(const AttentionShape& shape, int pages) {
-  return std::make_unique<PagedCache>(shape, DType::int8, int8_page_bytes(shape), pages);
+std::unique_ptr<KvCache> CpuBackend::make_int8_kv_cache(const AttentionShape& shape, int blocks) {
+  return std::make_unique<CpuKvCache>(shape, DType::int8, int8_kv_block_bytes(shape), blocks);
 }
 
 Tensor CpuBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
                              const AttentionParams& params) {
   const auto zone = machine_.zone("attention");
-  return AttentionPass(machine_, qkv, static_cast<const PagedCache&>(cache), layout, params).run();
+  return AttentionPass(machine_, qkv, static_cast<const CpuKvCache&>(cache), layout, params).run();
 }
 
 }  // namespace kbit::cpu

@@ -342,12 +342,12 @@ struct ScoreRows {
 
 // ---- Attention ----
 //
-// One head's share of a page holds its keys as [padded_dim][kPageTokens], so that lanes are tokens,
-// and then its values as [kPageTokens][padded_dim]. Queries attend to segments of pages at fixed
-// positions, and the results merge in order: so the order of additions depends on nothing else.
-// In int8, a float scale for each key follows, and then one for each value.
+// One head's share of a KV block holds its keys as [padded_dim][kKvBlockTokens], so that lanes are
+// tokens, and then its values as [kKvBlockTokens][padded_dim]. Queries attend to segments of blocks
+// at fixed positions, and the results merge in order: so the order of additions depends on nothing
+// else. In int8, a float scale for each key follows, and then one for each value.
 
-inline constexpr int kSegmentPages = 4;
+inline constexpr int kSegmentBlocks = 4;
 /// Head sizes are padded to a multiple of this. It is also the room for a partial result's totals.
 inline constexpr int kHeadUnit = 16;
 
@@ -362,9 +362,9 @@ struct Segment {
   /// float16, float32 or int8.
   DType dtype;
   int padded_dim;
-  const std::byte* pages[kSegmentPages];
-  /// The next segment's, to ask for while these are read. Where it has none, the page above.
-  const std::byte* next_pages[kSegmentPages];
+  const std::byte* kv_blocks[kSegmentBlocks];
+  /// The next segment's, to ask for while these are read. Where it has none, the KV block above.
+  const std::byte* next_kv_blocks[kSegmentBlocks];
   /// [rows][padded_dim], already scaled.
   const float* queries;
   /// One for each row, with positions that never fall.
@@ -424,8 +424,8 @@ struct Kernels {
                         float turn);
   void (*rotate_neighbours)(float* x, int heads, int head_dim, const float* table, int pairs,
                             float turn);
-  void (*store_in_page)(const float* key, const float* value, int head_dim, int padded_dim,
-                        DType dtype, std::byte* page, int slot);
+  void (*store_kv)(const float* key, const float* value, int head_dim, int padded_dim, DType dtype,
+                   std::byte* kv_block, int slot);
   void (*attend)(const Segment& segment);
   /// Folds the next segment's partial results into the running ones.
   void (*merge)(float* running, const float* next, int rows, int padded_dim);

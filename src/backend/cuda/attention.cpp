@@ -8,8 +8,9 @@
 namespace kbit::cuda {
 namespace {
 
-struct GpuCache final : KvCache {
-  GpuCache(const AttentionShape& shape, Tensor memory) : KvCache(shape), heads(std::move(memory)) {}
+struct GpuKvCache final : KvCache {
+  GpuKvCache(const AttentionShape& shape, Tensor memory)
+      : KvCache(shape), heads(std::move(memory)) {}
   Tensor heads;
 };
 
@@ -41,31 +42,31 @@ Tensor padded_heads(CudaBackend& gpu, const Tensor& x, const AttentionTask& task
 
 }  // namespace
 
-std::uint64_t CudaBackend::page_bytes(const AttentionShape& shape, Compute compute) const {
+std::uint64_t CudaBackend::kv_block_bytes(const AttentionShape& shape, Compute compute) const {
   if (shape.head_dim > kMostHeadDim) {
     throw error("the model's attention heads have {} values, and on a GPU the most is {}",
                 shape.head_dim, kMostHeadDim)
         .cure("use --device cpu");
   }
-  return std::int64_t{2} * kPageTokens * shape.kv_heads * round_up(shape.head_dim, kOctet) *
+  return std::int64_t{2} * kKvBlockTokens * shape.kv_heads * round_up(shape.head_dim, kOctet) *
          float_bytes(cache_type(compute));
 }
 
-std::unique_ptr<KvCache> CudaBackend::make_cache(const AttentionShape& shape, Compute compute,
-                                                 int pages) {
+std::unique_ptr<KvCache> CudaBackend::make_kv_cache(const AttentionShape& shape, Compute compute,
+                                                    int blocks) {
   const DType dtype = cache_type(compute);
   const std::int64_t cols = round_up(shape.head_dim, kOctet);
-  const auto bytes = static_cast<std::int64_t>(pages * page_bytes(shape, compute));
-  return std::make_unique<GpuCache>(shape,
-                                    allocate(dtype, bytes / float_bytes(dtype) / cols, cols));
+  const auto bytes = static_cast<std::int64_t>(blocks * kv_block_bytes(shape, compute));
+  return std::make_unique<GpuKvCache>(shape,
+                                      allocate(dtype, bytes / float_bytes(dtype) / cols, cols));
 }
 
 Tensor CudaBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
                               const AttentionParams& params) {
   const AttentionShape& shape = cache.shape();
   const CachedTask task{task_of(shape, layout, params), rows_of(qkv),
-                        rows_of(static_cast<GpuCache&>(cache).heads),
-                        layout.pages.data<std::int32_t>()};
+                        rows_of(static_cast<GpuKvCache&>(cache).heads),
+                        layout.block_table.data<std::int32_t>()};
   const std::int64_t heads = qkv.rows() * shape.heads;
   Tensor y = temporary(DType::float32, qkv.rows(), shape.query_width());
   if (heads == 0) return y;

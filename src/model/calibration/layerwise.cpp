@@ -21,8 +21,8 @@ int lot_tokens(const Windows& windows) {
   return static_cast<int>(most);
 }
 
-int lot_pages(const Windows& windows) {
-  return lot_tokens(windows) / kPageTokens + kLotWindows;
+int lot_kv_blocks(const Windows& windows) {
+  return lot_tokens(windows) / kKvBlockTokens + kLotWindows;
 }
 
 bool follows_layers(const ModuleSpec& module) {
@@ -36,8 +36,8 @@ LayerwiseRun::LayerwiseRun(const LoadPlan& plan, ModuleReader& reader, Backend& 
     : plan_(plan),
       reader_(reader),
       backend_(backend),
-      builder_(backend, lot_tokens(windows), kLotWindows, lot_pages(windows)),
-      cache_(backend, plan.spec, plan.compute, lot_pages(windows), Cache::Lasts::pass) {
+      builder_(backend, lot_tokens(windows), kLotWindows, lot_kv_blocks(windows)),
+      cache_(backend, plan.spec, plan.compute, lot_kv_blocks(windows), DecoderCache::Lasts::pass) {
   const Parameters tables =
       load([](const ModuleSpec& m) { return m.kind == ModuleKind::embedding; });
   const std::int64_t most = lot_tokens(windows);
@@ -69,7 +69,8 @@ std::uint64_t LayerwiseRun::bytes_for(const LoadPlan& plan, const Backend& backe
   const DecoderSpec& spec = plan.spec;
   return weights + in_flight_bytes(plan) + tokens * spec.hidden_size * sizeof(float) +
          pass_bytes(spec, lot_tokens(windows), with_head ? 2 * kLogitRows : 0) +
-         lot_pages(windows) * backend.page_bytes(spec.layers[0].attention.shape, plan.compute);
+         lot_kv_blocks(windows) *
+             backend.kv_block_bytes(spec.layers[0].attention.shape, plan.compute);
 }
 
 template <class Predicate>
@@ -82,11 +83,11 @@ Parameters LayerwiseRun::load(const Predicate& is_wanted) const {
 }
 
 Batch LayerwiseRun::batch_of(const Lot& lot) {
-  std::int32_t next_page = 0;
+  std::int32_t next_block = 0;
   for (const std::vector<TokenId>& window : lot.windows) {
-    std::vector<std::int32_t> pages(divide_up(std::ssize(window), kPageTokens));
-    for (std::int32_t& page : pages) page = next_page++;
-    builder_.add(window, 0, static_cast<int>(window.size()), pages, 0);
+    std::vector<std::int32_t> blocks(divide_up(std::ssize(window), kKvBlockTokens));
+    for (std::int32_t& block : blocks) block = next_block++;
+    builder_.add(window, 0, static_cast<int>(window.size()), blocks, 0);
   }
   return builder_.build();
 }

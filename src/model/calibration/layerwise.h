@@ -50,7 +50,7 @@ class LayerwiseRun {
   Backend& backend_;
   std::vector<Lot> lots_;
   BatchBuilder builder_;
-  Cache cache_;
+  DecoderCache cache_;
   int layer_ = 0;
 };
 

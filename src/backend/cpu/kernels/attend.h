@@ -14,17 +14,18 @@ struct Attend {
   using F = typename V::F;
   using M = Math<V>;
   static constexpr int kLanes = V::kLanes;
-  static constexpr int kKeys = kSegmentPages * kPageTokens;
+  static constexpr int kKeys = kSegmentBlocks * kKvBlockTokens;
   static constexpr int kMostRows = 6;
 
-  static void store_in_page(const float* key, const float* value, int head_dim, int padded_dim,
-                            DType dtype, std::byte* page, int slot) {
+  static void store_kv(const float* key, const float* value, int head_dim, int padded_dim,
+                       DType dtype, std::byte* kv_block, int slot) {
     if (dtype == DType::int8) {
-      store_rounded(key, value, head_dim, padded_dim, reinterpret_cast<std::int8_t*>(page), slot);
+      store_rounded(key, value, head_dim, padded_dim, reinterpret_cast<std::int8_t*>(kv_block),
+                    slot);
     } else if (dtype == DType::float16) {
-      store_as(key, value, head_dim, padded_dim, reinterpret_cast<Float16*>(page), slot);
+      store_as(key, value, head_dim, padded_dim, reinterpret_cast<Float16*>(kv_block), slot);
     } else {
-      store_as(key, value, head_dim, padded_dim, reinterpret_cast<float*>(page), slot);
+      store_as(key, value, head_dim, padded_dim, reinterpret_cast<float*>(kv_block), slot);
     }
   }
 
@@ -57,18 +58,18 @@ struct Attend {
  private:
   template <class Element>
   static void store_as(const float* key, const float* value, int head_dim, int padded_dim,
-                       Element* page, int slot) {
+                       Element* kv_block, int slot) {
     // An infinite value times a weight of zero would spoil queries that cannot even see it.
     const float most = std::is_same_v<Element, Float16> ? 65504 : __FLT_MAX__;
     const auto load = [&](const float* x, int i) {
       const F bounded = V::max(V::splat(-most), M::load_some(x + i, head_dim - i));
       return V::min(V::splat(most), bounded);
     };
-    Element* values = page + std::int64_t{kPageTokens + slot} * padded_dim;
+    Element* values = kv_block + std::int64_t{kKvBlockTokens + slot} * padded_dim;
     for (int i = 0; i < head_dim; i += kLanes) {
       Element lanes[kLanes];
       V::store(lanes, load(key, i));
-      for (int j = 0; j < kLanes; ++j) page[(i + j) * kPageTokens + slot] = lanes[j];
+      for (int j = 0; j < kLanes; ++j) kv_block[(i + j) * kKvBlockTokens + slot] = lanes[j];
       V::store(values + i, load(value, i));
     }
   }
@@ -87,30 +88,31 @@ struct Attend {
   }
 
   static void store_rounded(const float* key, const float* value, int head_dim, int padded_dim,
-                            std::int8_t* page, int slot) {
-    auto* scales = reinterpret_cast<float*>(page + 2 * kPageTokens * padded_dim);
+                            std::int8_t* kv_block, int slot) {
+    auto* scales = reinterpret_cast<float*>(kv_block + 2 * kKvBlockTokens * padded_dim);
     scales[slot] = round_head(key, head_dim, [&](int i, const auto& codes) {
       std::int8_t lanes[kLanes];
       V::store_bytes(lanes, codes);
-      for (int j = 0; j < kLanes; ++j) page[(i + j) * kPageTokens + slot] = lanes[j];
+      for (int j = 0; j < kLanes; ++j) kv_block[(i + j) * kKvBlockTokens + slot] = lanes[j];
     });
-    scales[kPageTokens + slot] = round_head(value, head_dim, [&](int i, const auto& codes) {
-      V::store_bytes(page + (kPageTokens + slot) * padded_dim + i, codes);
+    scales[kKvBlockTokens + slot] = round_head(value, head_dim, [&](int i, const auto& codes) {
+      V::store_bytes(kv_block + (kKvBlockTokens + slot) * padded_dim + i, codes);
     });
   }
 
-  /// Multiplies a row's scores by an int8 cache's scales, which start `first` floats into a page's.
+  /// Multiplies a row's scores by an int8 cache's scales, which start `first` floats into a KV
+  /// block's.
   static void apply_scales(const Segment& segment, int first, float* scores, int begin, int keys) {
     for (int j = begin; j < keys; j += kLanes) {
-      const auto* scales = reinterpret_cast<const float*>(segment.pages[j / kPageTokens] +
-                                                          2 * kPageTokens * segment.padded_dim);
-      V::store(scores + j, V::load(scores + j) * V::load(scales + first + j % kPageTokens));
+      const auto* scales = reinterpret_cast<const float*>(segment.kv_blocks[j / kKvBlockTokens] +
+                                                          2 * kKvBlockTokens * segment.padded_dim);
+      V::store(scores + j, V::load(scores + j) * V::load(scales + first + j % kKvBlockTokens));
     }
   }
 
   /// sums[r][c] += Σ over `count` steps i of a[r * a_stride + i] * (vector c of row i of b). A row
-  /// of `b` jumps by `gap` after its first kPageTokens values. What lies `ahead` elements further
-  /// on is asked for, since pages are too short for the CPU to see the next one coming.
+  /// of `b` jumps by `gap` after its first kKvBlockTokens values. What lies `ahead` elements
+  /// further on is asked for, since blocks are too short for the CPU to see the next one coming.
   template <int R, int C, class Element>
   KBIT_INLINE static void outer_products(const float* a, std::int64_t a_stride, const Element* b,
                                          std::int64_t b_stride, std::int64_t gap,
@@ -119,7 +121,7 @@ struct Attend {
       F vectors[C];
       KBIT_UNROLL
       for (int c = 0; c < C; ++c) {
-        const Element* at = b + c * kLanes + (c * kLanes >= kPageTokens ? gap : 0);
+        const Element* at = b + c * kLanes + (c * kLanes >= kKvBlockTokens ? gap : 0);
         vectors[c] = V::load(at);
         if (c * kLanes * sizeof(Element) % 64 == 0) __builtin_prefetch(at + ahead);
       }
@@ -194,29 +196,29 @@ struct Attend {
     // Sixteen lanes come with 32 registers.
     constexpr int kWide = kLanes == 16 || R <= 2 ? 4 : 2;
     const int dim = segment.padded_dim;
-    const int begin = first_key(segment, first_row) / kPageTokens * kPageTokens;
+    const int begin = first_key(segment, first_row) / kKvBlockTokens * kKvBlockTokens;
     const int keys = end_key(segment, first_row + R - 1);
     const std::int64_t stride = dim + kHeadUnit;
     const float* queries = segment.queries + std::int64_t{first_row} * dim;
     float* out = segment.partials + first_row * stride;
-    const auto page_of = [&](int key) {
-      return reinterpret_cast<const Element*>(segment.pages[key / kPageTokens]);
+    const auto block_of = [&](int key) {
+      return reinterpret_cast<const Element*>(segment.kv_blocks[key / kKvBlockTokens]);
     };
 
     alignas(64) float scores[R][kKeys];
     int next = begin;
     const auto score_keys = [&]<int C>(Count<C>) {
-      constexpr int kFurther = C * kLanes > kPageTokens ? kPageTokens : 0;
+      constexpr int kFurther = C * kLanes > kKvBlockTokens ? kKvBlockTokens : 0;
       for (; next + kFurther < keys; next += C * kLanes) {
         accumulate<R, C>(&scores[0][next], kKeys, [&](auto& sums) {
-          outer_products(queries, dim, page_of(next) + next % kPageTokens, kPageTokens,
-                         page_of(next + kFurther) - page_of(next) - kFurther, kPageTokens * dim,
-                         dim, sums);
+          outer_products(queries, dim, block_of(next) + next % kKvBlockTokens, kKvBlockTokens,
+                         block_of(next + kFurther) - block_of(next) - kFurther,
+                         kKvBlockTokens * dim, dim, sums);
         });
       }
     };
     score_keys(Count<kWide>());
-    if constexpr (kWide * kLanes > kPageTokens) score_keys(Count<kPageTokens / kLanes>());
+    if constexpr (kWide * kLanes > kKvBlockTokens) score_keys(Count<kKvBlockTokens / kLanes>());
     constexpr bool kIsRounded = std::is_same_v<Element, std::int8_t>;
     // Two passes let the rows' chains of dependent steps overlap.
     F tops[R];
@@ -226,19 +228,19 @@ struct Attend {
     }
     for (int r = 0; r < R; ++r) {
       exponentiate(scores[r], begin, keys, tops[r], out + r * stride + dim);
-      if constexpr (kIsRounded) apply_scales(segment, kPageTokens, scores[r], begin, keys);
+      if constexpr (kIsRounded) apply_scales(segment, kKvBlockTokens, scores[r], begin, keys);
     }
 
     int at = 0;
     const auto weigh_values = [&]<int C>(Count<C>) {
       for (; at + C * kLanes <= dim; at += C * kLanes) {
         accumulate<R, C>(out + at, stride, [&](auto& sums) {
-          for (int key = begin; key < keys; key += kPageTokens) {
-            const Element* values = page_of(key) + kPageTokens * dim;
+          for (int key = begin; key < keys; key += kKvBlockTokens) {
+            const Element* values = block_of(key) + kKvBlockTokens * dim;
             const auto* next_keys =
-                reinterpret_cast<const Element*>(segment.next_pages[key / kPageTokens]);
+                reinterpret_cast<const Element*>(segment.next_kv_blocks[key / kKvBlockTokens]);
             outer_products(&scores[0][key], kKeys, values + at, dim, 0, next_keys - values,
-                           M::lesser(kPageTokens, keys - key), sums);
+                           M::lesser(kKvBlockTokens, keys - key), sums);
           }
         });
       }

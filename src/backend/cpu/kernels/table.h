@@ -41,7 +41,7 @@ inline constexpr Kernels kKernels{
     .project_up = LowRankKernels<V>::up,
     .rotate_halves = Rows<V>::rotate_halves,
     .rotate_neighbours = Rows<V>::rotate_neighbours,
-    .store_in_page = Attend<V>::store_in_page,
+    .store_kv = Attend<V>::store_kv,
     .attend = Attend<V>::attend,
     .merge = Attend<V>::merge,
     .arrange = NarrowTiles<V>::arrange,

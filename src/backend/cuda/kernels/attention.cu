@@ -15,7 +15,7 @@ KBIT_DEVICE void store_keys(const StoreKeys& a) {
   const Octet values = load_octet(a.qkv.from(0, (a.shape.heads + head) * dim), token, at.col, dim);
   const std::int64_t row =
       a.key_row(sequence_of_token(a, token), head % kv_heads, a.positions[token]);
-  store_aligned(a.cache.at(row + head / kv_heads * kPageTokens, at.col), a.cache.dtype, values);
+  store_aligned(a.cache.at(row + head / kv_heads * kKvBlockTokens, at.col), a.cache.dtype, values);
 }
 
 /// The widest heads leave too few registers for a lane's queries, so all that fit wait elsewhere.
@@ -23,7 +23,7 @@ template <int Width>
 constexpr int kParkedQueries = Width > 128 ? 15 : 0;
 
 template <int Width>
-struct PageStages {
+struct KvStages {
   /// sm_75 has 64 KB for a block.
   TilePair<kMetRows, Width> stages[Width > 128 ? 1 : 2];
   /// [k][thread], and only that thread touches it.
@@ -34,8 +34,7 @@ struct PageStages {
 template <int Width>
 class Queries {
  public:
-  KBIT_DEVICE explicit Queries(PageStages<Width>& shared)
-      : parked_(shared.parked + thread_index()) {}
+  KBIT_DEVICE explicit Queries(KvStages<Width>& shared) : parked_(shared.parked + thread_index()) {}
 
   KBIT_DEVICE void load(const Attend& a, const QueryBlock& block) {
     const int dim = a.shape.head_dim;
@@ -72,7 +71,7 @@ class Queries {
 };
 
 template <int Width>
-KBIT_DEVICE void attend(const Attend& a, PageStages<Width>& shared) {
+KBIT_DEVICE void attend(const Attend& a, KvStages<Width>& shared) {
   const int kv_head = block_index().y;
   const int split = block_index().z;
   const int splits = grid_size().z;
@@ -88,7 +87,7 @@ KBIT_DEVICE void attend(const Attend& a, PageStages<Width>& shared) {
   WarpSums<Width> sums;
   RunningTop tops[2];
   float totals[2] = {};
-  const auto load = [&](int step, TilePair<kMetRows, Width>& page) {
+  const auto load = [&](int step, TilePair<kMetRows, Width>& kv_block) {
     const std::int64_t keys = a.key_row(block.sequence(), kv_head, step * kMetRows);
     // What lies past the last token may be anything, even NaN.
     const auto rows_from = [&](std::int64_t start) {
@@ -96,21 +95,22 @@ KBIT_DEVICE void attend(const Attend& a, PageStages<Width>& shared) {
         return block.sees(step * kMetRows + row) ? a.cache.at(start + row, 0) : nullptr;
       };
     };
-    page.first.start_loading(a.padded_dim(), a.cache.data, rows_from(keys));
-    page.second.start_loading(a.padded_dim(), a.cache.data, rows_from(keys + kPageTokens));
+    kv_block.first.start_loading(a.padded_dim(), a.cache.data, rows_from(keys));
+    kv_block.second.start_loading(a.padded_dim(), a.cache.data, rows_from(keys + kKvBlockTokens));
   };
-  pipeline(shared.stages, first, end, load, [&](int step, const TilePair<kMetRows, Width>& page) {
-    if (!has_rows) return;
-    WarpScores shares = page.first.template products_with<Float16>(queries);
-    block.score(shares, step);
-    each<2>([&](int r) {
-      const float fading = exponentiate_row(shares, r, tops[r]);
-      totals[r] *= fading;
-      WarpScores::each_in_row(r, [&](int b, int i) { totals[r] += shares.blocks[b][i]; });
-      sums.each_in_row(r, [&](int b, int i) { sums.blocks[b][i] *= fading; });
-    });
-    page.second.template add_weighted<Float16>(shares, 0, sums);
-  });
+  pipeline(shared.stages, first, end, load,
+           [&](int step, const TilePair<kMetRows, Width>& kv_block) {
+             if (!has_rows) return;
+             WarpScores shares = kv_block.first.template products_with<Float16>(queries);
+             block.score(shares, step);
+             each<2>([&](int r) {
+               const float fading = exponentiate_row(shares, r, tops[r]);
+               totals[r] *= fading;
+               WarpScores::each_in_row(r, [&](int b, int i) { totals[r] += shares.blocks[b][i]; });
+               sums.each_in_row(r, [&](int b, int i) { sums.blocks[b][i] *= fading; });
+             });
+             kv_block.second.template add_weighted<Float16>(shares, 0, sums);
+           });
 
   each<2>([&](int r) {
     const float total = reduce_lanes<4>(totals[r], Sum());

@@ -48,16 +48,16 @@ struct AttentionTask {
   }
 };
 
-/// The cache's rows are padded heads. For each key/value head, a page has its keys and then its
+/// The cache's rows are padded heads. For each key/value head, a KV block has its keys and then its
 /// values.
 struct CachedTask : AttentionTask {
   Rows qkv;
   Rows cache;
-  const std::int32_t* pages;
+  const std::int32_t* block_table;
 
   constexpr std::int64_t key_row(const SequenceRows& sequence, int kv_head, int position) const {
-    const std::int64_t page = pages[sequence.first_page + position / kPageTokens];
-    return (page * shape.kv_heads + kv_head) * 2 * kPageTokens + position % kPageTokens;
+    const std::int64_t kv_block = block_table[sequence.table_start + position / kKvBlockTokens];
+    return (kv_block * shape.kv_heads + kv_head) * 2 * kKvBlockTokens + position % kKvBlockTokens;
   }
 };
 

@@ -9,7 +9,7 @@ namespace kbit::cuda {
 
 inline constexpr int kWarpRows = 16;
 inline constexpr int kAttentionThreads = kOwnedRows / kWarpRows * kWarpLanes;
-inline constexpr int kMetRows = kPageTokens;
+inline constexpr int kMetRows = kKvBlockTokens;
 
 /// A lane's part of [16, Cols] sums: value i of block b is in row(i) and column col(b, i).
 template <int Cols>

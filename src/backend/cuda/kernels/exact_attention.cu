@@ -89,7 +89,7 @@ KBIT_DEVICE void attend_exactly(const AttendExactly& a) {
     const float fading = top.raise(Warp::reduce(score, Largest()));
     total = total * fading + top.share(score);
     sum.scale(fading);
-    sum.add(head_at(a.cache, row + kPageTokens), top.share(score), lanes);
+    sum.add(head_at(a.cache, row + kKvBlockTokens), top.share(score), lanes);
   });
   sum.scale(1 / Warp::reduce(total, Sum()));
   sum.store(head_at(a.y, Warp::number()));
