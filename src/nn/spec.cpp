@@ -77,6 +77,14 @@ std::optional<int> DecoderSpec::switch_length() const {
   return std::nullopt;
 }
 
+std::vector<StateSpec> DecoderSpec::states() const {
+  std::vector<StateSpec> all;
+  all.reserve(layers.size());
+  for (const LayerSpec& layer : layers)
+    all.emplace_back(PagedKv{layer.attention.shape, layer.attention.window});
+  return all;
+}
+
 std::vector<ModuleSpec> modules_of(const DecoderSpec& spec) {
   return ModuleList(spec).make();
 }

@@ -8,6 +8,7 @@
 
 #include "backend/backend.h"
 #include "nn/rope.h"
+#include "nn/state.h"
 
 namespace kbit {
 
@@ -97,6 +98,8 @@ struct DecoderSpec {
 
   /// Past this many tokens, a sequence's earlier tokens change too and must be computed again.
   std::optional<int> switch_length() const;
+  /// What each layer keeps in a DecoderCache.
+  std::vector<StateSpec> states() const;
 
   bool operator==(const DecoderSpec&) const = default;
 };
