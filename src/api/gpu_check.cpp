@@ -9,12 +9,8 @@
 #include <fcntl.h>
 #include <nlohmann/json.hpp>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
-#include "api/model_check.h"
-#include "backend/conformance.h"
-#include "backend/cuda/cuda_backend.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/installation.h"
@@ -24,13 +20,9 @@
 #include "base/modules.h"
 #include "base/process.h"
 #include "base/strings.h"
-#include "kbit/gpu_check.h"
 
 namespace kbit {
 namespace {
-
-/// The driver may first have to compile all kernels from PTX.
-constexpr unsigned kGpuCheckSeconds = 300;
 
 // How a stored verdict starts. An error may be temporary, such as a full card, so it is not final.
 constexpr std::string_view kGpuPassed = "passed\n";
@@ -88,34 +80,6 @@ std::string failure_of_card(const cuda::GpuId& gpu, std::string_view reason) {
 }
 
 }  // namespace
-
-std::string run_gpu_check(int index) {
-  // A kernel that hangs must not hold the card for ever, whatever signals the parent blocked.
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  sigset_t none;
-  sigemptyset(&none);
-  pthread_sigmask(SIG_SETMASK, &none, nullptr);
-  std::signal(SIGALRM, SIG_DFL);
-  alarm(kGpuCheckSeconds);
-
-  Json report = Json::array();
-  try {
-    cuda::CudaBackend gpu(index, 1);
-    for (const auto& checks : {check_conformance(gpu, Effort::quick).checks, check_model(gpu)}) {
-      for (const auto& [isa, kernel, ok, difference, limit] : checks) {
-        report.push_back({{"isa", isa},
-                          {"kernel", kernel},
-                          {"ok", ok},
-                          {"error", difference},
-                          {"limit", limit}});
-      }
-    }
-  } catch (const Error& failure) {
-    // The cure depends on the parent's --device.
-    throw Error(failure.cause());
-  }
-  return report.dump();
-}
 
 GpuVerdict check_gpu(const cuda::GpuId& gpu) {
   const Descriptor input = Descriptor::open("/dev/null", O_RDONLY);

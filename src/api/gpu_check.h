@@ -10,6 +10,9 @@
 
 namespace kbit {
 
+/// The time limit of a check. The driver may first have to compile all kernels from PTX.
+inline constexpr unsigned kGpuCheckSeconds = 300;
+
 struct GpuVerdict {
   /// Empty if the check did not reach its end.
   std::vector<KernelCheck> checks;

@@ -9,8 +9,7 @@
 #include "model/adapter/lora_config.h"
 #include "text/chat_templates.h"
 #include "text/tokenizer_files.h"
-#include "train/checkpoints.h"
-#include "train/run_state.h"
+#include "train/checkpoint_manifest.h"
 
 namespace kbit {
 namespace {

@@ -9,6 +9,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "train/example.h"
 #include "train/shuffle.h"
 
 namespace kbit::train {

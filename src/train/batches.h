@@ -57,23 +57,4 @@ class BatchPlan {
   mutable std::vector<MicroBatch> cached_batches_;
 };
 
-/// Cuts `rows`, in order, into the fewest groups of at most `most_tokens` and `most_rows`. A longer
-/// row is a group by itself.
-template <class Row, class Length>
-std::vector<std::vector<Row>> group_in_order(std::span<const Row> rows, const Length& length_of,
-                                             std::int64_t most_tokens, std::int64_t most_rows) {
-  std::vector<std::vector<Row>> groups;
-  std::int64_t room = 0;
-  for (const Row& row : rows) {
-    const std::int64_t length = length_of(row);
-    if (groups.empty() || length > room || std::ssize(groups.back()) == most_rows) {
-      groups.emplace_back();
-      room = most_tokens;
-    }
-    groups.back().push_back(row);
-    room -= length;
-  }
-  return groups;
-}
-
 }  // namespace kbit::train

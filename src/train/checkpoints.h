@@ -3,23 +3,15 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <set>
 #include <string>
 
 #include "base/files.h"
+#include "train/checkpoint_manifest.h"
 
 namespace kbit::train {
 
-/// The newest checkpoint in `folder` that is intact, with a warning for each newer one. If `folder`
-/// is a checkpoint, that one or else one before it. Gives nothing if there are none at all, and
-/// throws if all are damaged.
-std::optional<fs::path> find_checkpoint(const fs::path& folder);
-
-/// Why a checkpoint cannot be used, if it cannot.
-std::optional<std::string> checkpoint_fault(const fs::path& checkpoint);
-
-/// The names of those in `folder`, intact or not.
+/// The names of the checkpoints in `folder`, intact or not.
 std::set<std::string> checkpoint_names(const fs::path& folder);
 
 /// Throws if `folder` holds a checkpoint that a later release wrote.

@@ -6,7 +6,6 @@
 #include "base/arithmetic.h"
 #include "base/progress.h"
 #include "base/random.h"
-#include "train/batches.h"
 
 namespace kbit::train {
 namespace {

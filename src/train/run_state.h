@@ -9,12 +9,12 @@
 
 #include "base/files.h"
 #include "kbit/train.h"
+#include "train/checkpoint_manifest.h"
 #include "train/rules.h"
 
 namespace kbit::train {
 
 inline constexpr const char* kRunStateFile = "run_state.json";
-inline constexpr const char* kTrainerStateFile = "trainer_state.json";
 
 std::string checkpoint_name(std::int64_t step);
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "support/support.h"
+#include "train/example.h"
 
 namespace kbit::train {
 namespace {
