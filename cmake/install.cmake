@@ -7,8 +7,11 @@ if(SKBUILD)
 endif()
 
 # The library for C++ programs: all that the public headers lead to, in one file.
-add_library(kbit_shared SHARED
-  $<TARGET_OBJECTS:kbit_api> $<TARGET_OBJECTS:kbit_base> $<TARGET_OBJECTS:kbit_server>)
+add_library(kbit_shared SHARED)
+# These folders define public functions, so all of their objects go in.
+foreach(folder base runtime train convert doctor server api)
+  target_sources(kbit_shared PRIVATE $<TARGET_OBJECTS:kbit_${folder}>)
+endforeach()
 target_link_libraries(kbit_shared PRIVATE kbit_server kbit_api)
 target_link_options(kbit_shared PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
 target_include_directories(kbit_shared INTERFACE $<INSTALL_INTERFACE:include>)

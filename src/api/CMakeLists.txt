@@ -1,1 +1,1 @@
-kbit_library(api PUBLIC kbit_base PRIVATE kbit_engine kbit_model kbit_train)
+kbit_library(api PUBLIC kbit_base PRIVATE kbit_convert kbit_doctor kbit_runtime kbit_train)

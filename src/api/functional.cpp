@@ -8,7 +8,7 @@
 #include "backend/cpu/isa.h"
 #include "base/error.h"
 #include "base/interrupt.h"
-#include "base/machine.h"
+#include "base/os/machine.h"
 #include "quant/dynamic_map.h"
 
 namespace kbit::functional {

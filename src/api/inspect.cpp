@@ -1,6 +1,6 @@
-#include "api/fit.h"
 #include "base/log.h"
 #include "kbit/checkpoint.h"
+#include "runtime/memory_fit.h"
 
 namespace kbit {
 

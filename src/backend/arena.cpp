@@ -7,8 +7,8 @@
 
 #include <sys/mman.h>
 
+#include "base/os/sanitizer.h"
 #include "base/pages.h"
-#include "base/sanitizer.h"
 
 namespace kbit {
 

@@ -1,7 +1,7 @@
 #include "backend/backend.h"
 
 #include "base/error.h"
-#include "base/machine.h"
+#include "base/os/machine.h"
 
 namespace kbit {
 namespace {

@@ -5,7 +5,7 @@
 #include "backend/reference/reference_backend.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "base/machine.h"
+#include "base/os/machine.h"
 
 namespace kbit {
 

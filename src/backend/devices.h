@@ -7,8 +7,8 @@
 
 namespace kbit {
 
-/// `device` is "cpu" or "reference"; GPUs are opened by api/devices.h, which checks them. `threads`
-/// of 0 picks the machine's default.
+/// `device` is "cpu" or "reference"; GPUs are opened by runtime/devices.h, which checks them.
+/// `threads` of 0 picks the machine's default.
 std::unique_ptr<Backend> open_device(std::string_view device, int threads);
 
 }  // namespace kbit

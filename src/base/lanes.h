@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "base/cpu_features.h"
+#include "base/os/cpu_features.h"
 
 namespace kbit::lanes {
 

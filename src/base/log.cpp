@@ -8,7 +8,7 @@
 
 #include <unistd.h>
 
-#include "base/machine.h"
+#include "base/os/machine.h"
 
 namespace kbit {
 namespace {

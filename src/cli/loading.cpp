@@ -4,7 +4,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
-#include "base/machine.h"
+#include "base/os/machine.h"
 #include "base/strings.h"
 #include "cli/output.h"
 #include "kbit/ranks.h"

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/log.h"
-#include "base/shell.h"
+#include "base/os/shell.h"
 #include "base/strings.h"
 #include "cli/config_file.h"
 #include "cli/help.h"

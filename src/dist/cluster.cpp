@@ -12,7 +12,7 @@
 #include "base/clock.h"
 #include "base/interrupt.h"
 #include "base/log.h"
-#include "base/machine.h"
+#include "base/os/machine.h"
 #include "dist/cores.h"
 #include "kbit/ranks.h"
 

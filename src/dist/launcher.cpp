@@ -15,10 +15,10 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/installation.h"
-#include "base/machine.h"
-#include "base/modules.h"
-#include "base/process.h"
+#include "base/os/installation.h"
+#include "base/os/machine.h"
+#include "base/os/modules.h"
+#include "base/os/process.h"
 #include "base/strings.h"
 
 namespace kbit {

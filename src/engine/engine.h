@@ -14,8 +14,8 @@
 #include "engine/scheduler.h"
 #include "engine/speculative/prompt_lookup.h"
 #include "nn/decoder.h"
-#include "text/stop_strings.h"
-#include "text/stream_decoder.h"
+#include "text/output/stop_strings.h"
+#include "text/output/stream_detokenizer.h"
 
 namespace kbit {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "model/plan.h"
+#include "model/loading/plan.h"
 
 namespace kbit {
 

@@ -10,11 +10,11 @@ configure_file(page/page_files.h.in generated/page_files.h @ONLY)
 
 kbit_library(server
   PUBLIC kbit_base
-  PRIVATE kbit_api kbit_engine kbit_model Boost::headers OpenSSL::Crypto)
+  PRIVATE kbit_runtime kbit_train Boost::headers OpenSSL::Crypto)
 target_include_directories(kbit_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 # None of it is hot, and Beast and JSON take long to optimize.
 target_compile_options(kbit_server PRIVATE -O1)
-set_source_files_properties(http.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(http/http.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(KBIT_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # Asio has fences beside its locks, and ThreadSanitizer needs only the locks.
   target_compile_options(kbit_server PRIVATE -Wno-tsan)

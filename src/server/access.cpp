@@ -7,7 +7,7 @@
 #include <openssl/sha.h>
 
 #include "base/strings.h"
-#include "server/fields.h"
+#include "server/routes/fields.h"
 
 namespace kbit::server {
 namespace {

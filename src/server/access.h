@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kbit/server.h"
-#include "server/http.h"
+#include "server/http/http.h"
 
 namespace kbit::server {
 

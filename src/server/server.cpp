@@ -9,8 +9,8 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "server/access.h"
-#include "server/reply.h"
-#include "server/routes.h"
+#include "server/routes/reply.h"
+#include "server/routes/routes.h"
 
 namespace kbit::server {
 namespace {

@@ -1,3 +1,3 @@
 find_package(ZLIB REQUIRED)
 
-kbit_library(train PUBLIC kbit_model PRIVATE ZLIB::ZLIB)
+kbit_library(train PUBLIC kbit_runtime PRIVATE ZLIB::ZLIB)

@@ -5,7 +5,7 @@
 #include <fmt/core.h>
 
 #include "base/strings.h"
-#include "model/memory_plan.h"
+#include "model/loading/memory_plan.h"
 
 namespace kbit::train {
 

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "kbit/train.h"
-#include "model/plan.h"
-#include "train/learner.h"
+#include "model/loading/plan.h"
+#include "runtime/micro_batch_runner.h"
 
 namespace kbit::train {
 

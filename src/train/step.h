@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
-#include "train/batches.h"
-#include "train/learner.h"
-#include "train/optimizer.h"
+#include "runtime/micro_batch_runner.h"
+#include "train/data/batches.h"
+#include "train/optim/optimizer.h"
 
 namespace kbit::train {
 

@@ -7,12 +7,12 @@
 #include <utility>
 
 #include "base/clock.h"
-#include "train/checkpoints.h"
-#include "train/dataset.h"
-#include "train/run_state.h"
-#include "train/schedule.h"
+#include "train/checkpoint/checkpoints.h"
+#include "train/checkpoint/run_state.h"
+#include "train/data/dataset.h"
+#include "train/eval_save_schedule.h"
+#include "train/optim/lr_schedule.h"
 #include "train/step.h"
-#include "train/timetable.h"
 
 namespace kbit::train {
 

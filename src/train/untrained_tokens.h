@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "model/adapter/decoded_rows.h"
+#include "model/adapter/dequantized_rows.h"
 
 namespace kbit::train {
 

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "backend/cuda/cuda_backend.h"
-#include "base/machine.h"
+#include "base/os/machine.h"
 #include "support/support.h"
 
 namespace kbit::test {

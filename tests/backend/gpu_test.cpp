@@ -4,7 +4,7 @@
 
 #include "backend/conformance.h"
 #include "backend/cuda/modules.h"
-#include "base/modules.h"
+#include "base/os/modules.h"
 #include "dist/nccl_group.h"
 
 namespace kbit {

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
-#include "base/machine.h"
+#include "base/os/machine.h"
 #include "support/support.h"
 
 namespace kbit {

@@ -10,7 +10,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "backend/devices.h"
 #include "engine/engine.h"
-#include "model/loader.h"
+#include "model/loading/loader.h"
 #include "support/tiny_model.h"
 
 namespace kbit::test {

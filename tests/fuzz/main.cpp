@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
-#include "base/machine.h"
+#include "base/os/machine.h"
 #include "base/random.h"
 #include "fuzz/targets.h"
 #include "kbit/runtime.h"

@@ -13,11 +13,11 @@
 #include "kbit/checkpoint.h"
 #include "kbit/runtime.h"
 #include "kbit/train.h"
-#include "server/routes.h"
+#include "server/routes/routes.h"
 #include "support/temp_folder.h"
 #include "text/jinja/template.h"
-#include "train/checkpoints.h"
-#include "train/dataset.h"
+#include "train/checkpoint/checkpoints.h"
+#include "train/data/dataset.h"
 
 namespace kbit::fuzz {
 namespace {

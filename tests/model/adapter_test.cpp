@@ -2,9 +2,9 @@
 #include <cmath>
 
 #include "backend/devices.h"
+#include "convert/merge/updates.h"
 #include "model/adapter/matching.h"
 #include "model/adapter/peft_adapter.h"
-#include "model/merge/updates.h"
 #include "support/support.h"
 #include "support/tiny_model.h"
 

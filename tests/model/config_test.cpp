@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "model/generation_config.h"
-#include "model/plan.h"
+#include "model/loading/plan.h"
 #include "support/support.h"
 #include "support/tiny_model.h"
 

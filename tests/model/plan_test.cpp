@@ -1,7 +1,7 @@
-#include "model/plan.h"
+#include "model/loading/plan.h"
 
 #include "backend/devices.h"
-#include "model/memory_plan.h"
+#include "model/loading/memory_plan.h"
 #include "support/support.h"
 #include "support/tiny_model.h"
 

@@ -7,7 +7,7 @@
 #include "backend/devices.h"
 #include "backend/gpu.h"
 #include "base/random.h"
-#include "model/loader.h"
+#include "model/loading/loader.h"
 #include "nn/decoder.h"
 #include "support/support.h"
 #include "support/tiny_model.h"

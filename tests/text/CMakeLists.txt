@@ -3,5 +3,5 @@ if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/jinja/CMakeLists.txt)
 endif()
 
 kbit_tests(
-  SOURCES answer_parser_test.cpp chat_format_test.cpp streaming_test.cpp tokenizer_test.cpp
+  SOURCES chat_format_test.cpp output_parser_test.cpp streaming_test.cpp tokenizer_test.cpp
   LIBRARIES kbit_text)

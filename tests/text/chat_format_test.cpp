@@ -1,4 +1,4 @@
-#include "text/chat_format.h"
+#include "text/chat/chat_format.h"
 
 #include "formats/repository.h"
 #include "support/support.h"

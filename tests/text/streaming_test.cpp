@@ -2,8 +2,8 @@
 
 #include "base/utf8.h"
 #include "support/support.h"
-#include "text/stop_strings.h"
-#include "text/stream_decoder.h"
+#include "text/output/stop_strings.h"
+#include "text/output/stream_detokenizer.h"
 #include "text/tiny_tokenizers.h"
 
 namespace kbit::text {

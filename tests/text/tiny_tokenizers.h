@@ -10,8 +10,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
-#include "text/byte_level.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/byte_level.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace kbit::text {
 

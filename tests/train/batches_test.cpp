@@ -1,10 +1,10 @@
-#include "train/batches.h"
+#include "train/data/batches.h"
 
 #include <numeric>
 #include <set>
 
+#include "runtime/example.h"
 #include "support/support.h"
-#include "train/example.h"
 
 namespace kbit::train {
 namespace {

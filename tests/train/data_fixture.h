@@ -6,7 +6,7 @@
 #include "formats/repository.h"
 #include "support/support.h"
 #include "text/tiny_tokenizers.h"
-#include "train/dataset.h"
+#include "train/data/dataset.h"
 
 namespace kbit::train {
 

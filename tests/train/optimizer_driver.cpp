@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "backend/devices.h"
-#include "train/optimizer.h"
+#include "train/optim/optimizer.h"
 
 int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);

@@ -5,10 +5,10 @@
 #include <fmt/format.h>
 
 #include "backend/cpu/self_check.h"
-#include "base/cpu_features.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "base/machine.h"
+#include "base/os/cpu_features.h"
+#include "base/os/machine.h"
 
 namespace kbit::cpu {
 namespace {

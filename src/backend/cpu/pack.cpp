@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "backend/cpu/cpu_backend.h"
-#include "base/cpu_features.h"
 #include "base/error.h"
+#include "base/os/cpu_features.h"
 
 namespace kbit::cpu {
 namespace {

@@ -3,8 +3,8 @@
 #include <dlfcn.h>
 
 #include "base/error.h"
-#include "base/machine.h"
-#include "base/modules.h"
+#include "base/os/machine.h"
+#include "base/os/modules.h"
 
 namespace kbit::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "base/shell.h"
+#include "base/os/shell.h"
 #include "base/strings.h"
 #include "cli/commands/commands.h"
 #include "cli/output.h"

@@ -5,7 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/shell.h"
+#include "base/os/shell.h"
 #include "base/strings.h"
 #include "cli/commands/commands.h"
 #include "cli/loading.h"

@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
-#include "base/machine.h"
+#include "base/os/machine.h"
 #include "base/strings.h"
 #include "cli/commands/commands.h"
 #include "cli/loading.h"

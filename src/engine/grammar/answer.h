@@ -5,8 +5,8 @@
 
 #include "base/json.h"
 #include "engine/grammar/grammar.h"
-#include "text/answer_format.h"
-#include "text/tokenizer.h"
+#include "text/output/output_format.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace kbit::grammar {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "text/answer_format.h"
-#include "text/decoder.h"
+#include "text/output/output_format.h"
+#include "text/tokenizer/detokenizer.h"
 
 namespace kbit::grammar {
 

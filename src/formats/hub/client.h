@@ -6,9 +6,9 @@
 #include <string>
 
 #include "formats/hub/http.h"
+#include "formats/hub/http_errors.h"
 #include "formats/hub/names.h"
 #include "formats/hub/partial_blob.h"
-#include "formats/hub/refusal.h"
 #include "formats/hub/settings.h"
 
 namespace kbit::hub {

@@ -11,7 +11,7 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
-#include "base/machine.h"
+#include "base/os/machine.h"
 #include "base/strings.h"
 
 namespace kbit::hub {

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "base/machine.h"
+#include "base/os/machine.h"
 #include "base/strings.h"
 
 namespace kbit::hub {

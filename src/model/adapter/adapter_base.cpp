@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "base/shell.h"
+#include "base/os/shell.h"
 #include "model/adapter/lora_config.h"
-#include "model/policy.h"
+#include "model/loading/policy.h"
 
 namespace kbit {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "base/random.h"
 #include "model/digest.h"
-#include "model/sources.h"
+#include "model/loading/sources.h"
 
 namespace kbit {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "model/adapter/lora_config.h"
-#include "text/pattern.h"
+#include "text/tokenizer/pattern.h"
 
 namespace kbit {
 

@@ -7,8 +7,8 @@
 
 #include "base/interrupt.h"
 #include "base/random.h"
-#include "model/adapter/decoded_rows.h"
-#include "model/module_reader.h"
+#include "model/adapter/dequantized_rows.h"
+#include "model/loading/module_reader.h"
 
 namespace kbit {
 namespace {

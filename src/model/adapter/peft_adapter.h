@@ -11,7 +11,7 @@
 #include "model/adapter/adapter_base.h"
 #include "model/adapter/adapter_tensor.h"
 #include "model/adapter/lora_config.h"
-#include "model/plan.h"
+#include "model/loading/plan.h"
 #include "nn/adapter.h"
 
 namespace kbit {

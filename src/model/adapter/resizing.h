@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "formats/repository.h"
-#include "model/plan.h"
+#include "model/loading/plan.h"
 
 namespace kbit {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "model/plan.h"
+#include "model/loading/plan.h"
 
 namespace kbit {
 

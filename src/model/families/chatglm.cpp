@@ -1,5 +1,5 @@
 // ChatGLM2, ChatGLM3 and GLM-4 in their original layout: the network of glm.cpp under other names.
-#include "model/families/chatglm_text.h"
+#include "model/families/chatglm_tokenizer.h"
 #include "model/families/llama.h"
 #include "model/families/rope_config.h"
 

@@ -44,7 +44,7 @@ struct Family {
   std::vector<std::string_view> redundant;
   /// Parts of the model that text does not pass through. They are copied when it is saved.
   std::vector<std::string_view> other_parts;
-  /// The name of its network in llama.cpp, if that has it: see model/gguf/architecture.cpp.
+  /// The name of its network in llama.cpp, if that has it: see convert/gguf/architecture.cpp.
   std::string_view gguf_architecture;
 
   /// `repository` may be null.

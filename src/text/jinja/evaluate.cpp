@@ -1,8 +1,8 @@
 #include "base/error.h"
-#include "text/jinja/access.h"
-#include "text/jinja/builtins.h"
+#include "text/jinja/builtins/builtins.h"
 #include "text/jinja/interpreter.h"
-#include "text/jinja/printing.h"
+#include "text/jinja/values/access.h"
+#include "text/jinja/values/printing.h"
 
 namespace kbit::jinja {
 namespace {

@@ -1,9 +1,9 @@
-#include "text/jinja/builtins.h"
+#include "text/jinja/builtins/builtins.h"
 #include "text/jinja/interpreter.h"
 #include "text/jinja/located_error.h"
 #include "text/jinja/loop.h"
 #include "text/jinja/macro.h"
-#include "text/jinja/printing.h"
+#include "text/jinja/values/printing.h"
 
 namespace kbit::jinja {
 

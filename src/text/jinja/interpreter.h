@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "text/jinja/ast.h"
-#include "text/jinja/iteration.h"
 #include "text/jinja/scope.h"
+#include "text/jinja/syntax/ast.h"
+#include "text/jinja/values/iteration.h"
 
 namespace kbit::jinja {
 

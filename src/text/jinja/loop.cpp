@@ -1,7 +1,7 @@
 #include "text/jinja/loop.h"
 
 #include "base/error.h"
-#include "text/jinja/comparison.h"
+#include "text/jinja/values/comparison.h"
 
 namespace kbit::jinja {
 

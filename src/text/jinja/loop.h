@@ -1,6 +1,6 @@
 #pragma once
 
-#include "text/jinja/iteration.h"
+#include "text/jinja/values/iteration.h"
 
 namespace kbit::jinja {
 

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "text/jinja/interpreter.h"
-#include "text/jinja/printing.h"
+#include "text/jinja/values/printing.h"
 
 namespace kbit::jinja {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "text/jinja/ast.h"
-#include "text/jinja/object.h"
 #include "text/jinja/scope.h"
+#include "text/jinja/syntax/ast.h"
+#include "text/jinja/values/object.h"
 
 namespace kbit::jinja {
 

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "base/strings.h"
-#include "text/jinja/object.h"
+#include "text/jinja/values/object.h"
 
 namespace kbit::jinja {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <fmt/core.h>
 
-#include "text/jinja/value.h"
+#include "text/jinja/values/value.h"
 
 namespace kbit::jinja {
 

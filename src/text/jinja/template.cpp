@@ -4,11 +4,11 @@
 
 #include "base/error.h"
 #include "base/utf8.h"
-#include "text/jinja/builtins.h"
+#include "text/jinja/builtins/builtins.h"
 #include "text/jinja/interpreter.h"
-#include "text/jinja/json_conversion.h"
-#include "text/jinja/parser.h"
-#include "text/jinja/resolver.h"
+#include "text/jinja/syntax/parser.h"
+#include "text/jinja/syntax/resolver.h"
+#include "text/jinja/values/json_conversion.h"
 
 namespace kbit::jinja {
 namespace {

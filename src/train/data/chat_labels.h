@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "text/chat_format.h"
+#include "text/chat/chat_format.h"
 #include "train/data/sample.h"
 #include "train/data/tokens.h"
 

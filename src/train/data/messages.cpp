@@ -10,7 +10,7 @@
 #include "base/json_numbers.h"
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "train/data/marks.h"
+#include "train/data/skip_flags.h"
 
 namespace kbit::train {
 namespace {

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "base/json.h"
-#include "train/rules.h"
+#include "train/compat_version.h"
 
 namespace kbit::train {
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "text/decoder.h"
+#include "text/tokenizer/detokenizer.h"
 
 namespace kbit::train {
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "train/dataset.h"
+#include "train/data/dataset.h"
 
 namespace kbit::train {
 

@@ -13,8 +13,8 @@
 #include <fmt/core.h>
 
 #include "backend/emulator/card.h"
+#include "base/os/sanitizer.h"
 #include "base/random.h"
-#include "base/sanitizer.h"
 
 namespace kbit::emulator {
 

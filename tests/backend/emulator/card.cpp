@@ -7,7 +7,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "base/sanitizer.h"
+#include "base/os/sanitizer.h"
 
 namespace kbit::emulator {
 namespace {

@@ -10,7 +10,7 @@
 
 #include "backend/emulator/blocks.h"
 #include "backend/emulator/card.h"
-#include "base/machine.h"
+#include "base/os/machine.h"
 
 using kbit::emulator::Card;
 

@@ -1,0 +1,1 @@
+kbit_library(convert PUBLIC kbit_train)

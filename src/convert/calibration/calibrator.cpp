@@ -1,0 +1,131 @@
+#include "convert/calibration/calibrator.h"
+
+#include <algorithm>
+
+#include "base/strings.h"
+#include "model/loading/host_quantizer.h"
+#include "model/loading/memory_plan.h"
+
+namespace kbit {
+namespace {
+
+/// One id for all the matrices that multiply the same input.
+ModuleId input_of(ModuleId module) {
+  if (module.role == Role::key || module.role == Role::value) module.role = Role::query;
+  if (module.role == Role::gate) module.role = Role::up;
+  if (module.role == Role::expert_gate) module.role = Role::expert_up;
+  return module;
+}
+
+/// The model that is watched. In 4 bits it would run faster, but show inputs that are already off.
+LoadPlan as_observed(LoadPlan plan) {
+  plan = before_quantizing(std::move(plan));
+  plan.compute = Compute::fast;
+  return plan;
+}
+
+std::vector<ModuleId> four_bit_modules(const LoadPlan& plan) {
+  std::vector<ModuleId> ids;
+  for (const ModulePlan& module : plan.modules) {
+    if (is_four_bit(module.format.storage)) ids.push_back(module.spec.id);
+  }
+  return ids;
+}
+
+std::uint64_t room_for_moments(const LoadPlan& plan, const Backend& backend, const Windows& windows,
+                               const Choice<std::uint64_t>& budget) {
+  std::int64_t widest = 0;
+  for (const ModulePlan& module : plan.modules) widest = std::max(widest, module.spec.cols);
+  // Each thread has some rows in several forms.
+  const std::uint64_t tiles =
+      backend.info().threads * 7 * cpu::ErrorFeedback::kRows * widest * sizeof(float);
+  const std::uint64_t others = program_bytes(plan, backend) + tiles + in_flight_bytes(plan) +
+                               LayerwiseRun::bytes_for(plan, backend, windows, false);
+  require_room_to_calibrate(others + cpu::InputMoments::bytes_for(widest), budget);
+  return budget.value - others;
+}
+
+}  // namespace
+
+LoadPlan before_quantizing(LoadPlan plan) {
+  plan.compute = Compute::float32;
+  for (ModulePlan& module : plan.modules) {
+    module.format = {
+        .rows = module.spec.rows, .cols = module.spec.cols, .storage = storage_of(module.dtype)};
+  }
+  return plan;
+}
+
+void require_room_to_calibrate(std::uint64_t bytes, const Choice<std::uint64_t>& budget) {
+  if (bytes <= budget.value) return;
+  throw error("calibrating needs {}, but the budget is {} ({})", format_bytes(bytes),
+              format_bytes(budget.value), budget.reason)
+      .cure("allow more memory, or lower --calibration-tokens or --threads");
+}
+
+Calibrator::Calibrator(const LoadPlan& plan, ModuleReader& reader, cpu::CpuBackend& backend,
+                       const Windows& windows, const std::vector<ModuleId>& wanted,
+                       const Choice<std::uint64_t>& budget)
+    : backend_(backend),
+      plan_(as_observed(plan)),
+      room_(room_for_moments(plan_, backend, windows, budget)),
+      run_(plan_, reader, backend, windows) {
+  std::map<ModuleId, std::int64_t> widths;
+  for (const ModulePlan& module : plan.modules) widths[module.spec.id] = module.spec.cols;
+  for (const ModuleId id : wanted) {
+    auto& inputs = inputs_[layer_of(id)];
+    const std::pair input(input_of(id), widths.at(id));
+    if (std::ranges::count(inputs, input) == 0) inputs.push_back(input);
+  }
+}
+
+int Calibrator::layer_of(ModuleId module) const {
+  return module.role == Role::head ? static_cast<int>(plan_.spec.layers.size()) : module.layer;
+}
+
+const cpu::ErrorFeedback* Calibrator::feedback_for(ModuleId module) {
+  const ModuleId input = input_of(module);
+  if (!held_.contains(input)) gather(input);
+  const auto found = held_.find(input);
+  if (found == held_.end()) return nullptr;
+  if (const auto* moments = std::get_if<cpu::InputMoments>(&found->second))
+    found->second.emplace<cpu::ErrorFeedback>(backend_, cpu::InputMoments(*moments));
+  return &std::get<cpu::ErrorFeedback>(found->second);
+}
+
+void Calibrator::gather(ModuleId input) {
+  const int layer = layer_of(input);
+  auto inputs = inputs_[layer];
+  const auto own = std::ranges::find_if(inputs, [&](const auto& in) { return in.first == input; });
+  if (own == inputs.end()) return;
+  held_.clear();
+  KBIT_CHECK(run_.layer() <= layer);
+  while (run_.layer() < layer) run_.advance();
+
+  std::ranges::rotate(inputs, own);
+  std::uint64_t bytes = 0;
+  for (const auto& [id, cols] : inputs) {
+    bytes += cpu::InputMoments::bytes_for(cols);
+    if (bytes > room_) break;
+    held_.emplace(id, cpu::InputMoments(cols));
+  }
+  const InputObserver observer = [&](ModuleId module, const Tensor& x) {
+    if (const auto found = held_.find(input_of(module)); found != held_.end())
+      std::get<cpu::InputMoments>(found->second).add(backend_, x);
+  };
+  held_.size() == inputs.size() ? run_.advance(&observer) : run_.observe(observer);
+}
+
+CalibratedReader::CalibratedReader(const LoadPlan& plan, cpu::CpuBackend& backend,
+                                   const Windows& windows, const Choice<std::uint64_t>& budget)
+    : ModuleReader(backend),
+      plain_(backend),
+      calibrator_(plan, plain_, backend, windows, four_bit_modules(plan), budget) {}
+
+const FourBitModule& CalibratedReader::four_bits(const ModulePlan& module) {
+  const cpu::ErrorFeedback* feedback = calibrator_.feedback_for(module.spec.id);
+  encode_on_host(module, *weight(module), calibrator_.pool(), feedback, result_);
+  return result_;
+}
+
+}  // namespace kbit

@@ -1,0 +1,157 @@
+#include "convert/calibration/layerwise.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "base/interrupt.h"
+#include "model/loading/loader.h"
+#include "model/loading/memory_plan.h"
+#include "runtime/kl_divergence.h"
+
+namespace kbit {
+namespace {
+
+constexpr int kLotWindows = 64;
+constexpr std::int64_t kLogitRows = 64;
+
+/// The most tokens in one pass.
+int lot_tokens(const Windows& windows) {
+  size_t most = 512;
+  for (const auto& window : windows) most = std::max(most, window.size());
+  return static_cast<int>(most);
+}
+
+int lot_kv_blocks(const Windows& windows) {
+  return lot_tokens(windows) / kKvBlockTokens + kLotWindows;
+}
+
+bool follows_layers(const ModuleSpec& module) {
+  return module.id.role >= Role::final_norm;
+}
+
+}  // namespace
+
+LayerwiseRun::LayerwiseRun(const LoadPlan& plan, ModuleReader& reader, Backend& backend,
+                           const Windows& windows)
+    : plan_(plan),
+      reader_(reader),
+      backend_(backend),
+      builder_(backend, lot_tokens(windows), kLotWindows, lot_kv_blocks(windows)),
+      cache_(backend, plan.spec, plan.compute, lot_kv_blocks(windows), DecoderCache::Lasts::pass) {
+  const Parameters tables =
+      load([](const ModuleSpec& m) { return m.kind == ModuleKind::embedding; });
+  const std::int64_t most = lot_tokens(windows);
+  for (std::span rest(windows); !rest.empty();) {
+    size_t count = 0;
+    std::int64_t tokens = 0;
+    while (count < std::min<size_t>(kLotWindows, rest.size()) &&
+           tokens + std::ssize(rest[count]) <= most)
+      tokens += std::ssize(rest[count++]);
+    const Lot& lot = lots_.emplace_back(
+        Lot{rest.first(count), backend.allocate(DType::float32, tokens, plan.spec.hidden_size)});
+    Tape off;
+    backend.copy(embed(plan.spec, tables, batch_of(lot), {off}).data, lot.states, Into::replace);
+    rest = rest.subspan(count);
+  }
+}
+
+std::uint64_t LayerwiseRun::bytes_for(const LoadPlan& plan, const Backend& backend,
+                                      const Windows& windows, bool with_head) {
+  std::map<int, std::uint64_t> by_layer;
+  for (const ModulePlan& module : plan.modules) {
+    if (module.spec.id.role == Role::head && !with_head) continue;
+    by_layer[module.spec.id.layer] += resident_bytes(plan, module, backend);
+  }
+  std::uint64_t weights = 0;
+  for (const auto& [layer, bytes] : by_layer) weights = std::max(weights, bytes);
+  std::uint64_t tokens = 0;
+  for (const auto& window : windows) tokens += window.size();
+  const DecoderSpec& spec = plan.spec;
+  return weights + in_flight_bytes(plan) + tokens * spec.hidden_size * sizeof(float) +
+         pass_bytes(spec, lot_tokens(windows), with_head ? 2 * kLogitRows : 0) +
+         lot_kv_blocks(windows) *
+             backend.kv_block_bytes(spec.layers[0].attention.shape, plan.compute);
+}
+
+template <class Predicate>
+Parameters LayerwiseRun::load(const Predicate& is_wanted) const {
+  Parameters parameters;
+  for (const ModulePlan& module : plan_.modules) {
+    if (is_wanted(module.spec)) load_module(plan_, module, reader_, backend_, parameters);
+  }
+  return parameters;
+}
+
+Batch LayerwiseRun::batch_of(const Lot& lot) {
+  std::int32_t next_block = 0;
+  for (const std::vector<TokenId>& window : lot.windows) {
+    std::vector<std::int32_t> blocks(divide_up(std::ssize(window), kKvBlockTokens));
+    for (std::int32_t& block : blocks) block = next_block++;
+    builder_.add(window, 0, static_cast<int>(window.size()), blocks, 0);
+  }
+  return builder_.build();
+}
+
+void LayerwiseRun::run_layer(const InputObserver* observer, bool advances) {
+  const DecoderSpec& spec = plan_.spec;
+  Tape off;
+  const Mode mode{.tape = off, .observer = observer};
+  if (layer_ == std::ssize(spec.layers)) {
+    const Parameters last = load([](const ModuleSpec& m) { return m.id.role == Role::final_norm; });
+    const Normalization norm(spec, last, {Role::final_norm});
+    for (const Lot& lot : lots_) (*observer)({Role::head}, norm({lot.states}, mode).data);
+    return;
+  }
+  const Parameters parameters = load([&](const ModuleSpec& m) { return m.id.layer == layer_; });
+  SingleRank ranks;
+  const Layer layer(spec, layer_, parameters, ranks);
+  for (const Lot& lot : lots_) {
+    check_interrupt();
+    const Batch batch = batch_of(lot);
+    std::vector<Tensor> tables;
+    tables.reserve(spec.ropes.size());
+    for (const RopeSpec& rope : spec.ropes)
+      tables.push_back(backend_.rope_table(batch.layout, make_rope(backend_, rope)));
+    const Value attended = layer.attention({lot.states}, {batch, cache_, tables}, mode);
+    const Value y = layer.feed_forward(attended, mode);
+    if (advances) backend_.copy(y.data, lot.states, Into::replace);
+  }
+  if (advances) ++layer_;
+}
+
+Comparison LayerwiseRun::compare(LayerwiseRun& other) {
+  const DecoderSpec& spec = plan_.spec;
+  for (LayerwiseRun* run : {this, &other}) {
+    while (run->layer_ < std::ssize(spec.layers)) run->advance();
+  }
+  const Parameters own_head = load(follows_layers);
+  const Parameters other_head = other.load(follows_layers);
+  const auto logits = [&](const Parameters& head, const Tensor& states) {
+    Tape off;
+    const Normalization norm(spec, head, {Role::final_norm});
+    const Linear project(head, {Role::head}, -1);
+    return backend_.download<float>(
+        project({states}, {off}, {.norm = &norm, .softcap = spec.head.softcap}).data);
+  };
+  const size_t width = spec.vocab_size;
+  Divergence divergence;
+  for (size_t i = 0; i < lots_.size(); ++i) {
+    std::int64_t row = 0;
+    for (const std::vector<TokenId>& window : lots_[i].windows) {
+      for (std::int64_t first = 0; first + 1 < std::ssize(window); first += kLogitRows) {
+        check_interrupt();
+        const std::int64_t count = std::min(kLogitRows, std::ssize(window) - 1 - first);
+        const auto truth = logits(own_head, lots_[i].states.slice(row + first, count));
+        const auto guess = logits(other_head, other.lots_[i].states.slice(row + first, count));
+        for (std::int64_t t = 0; t < count; ++t) {
+          divergence.add(std::span(truth).subspan(t * width, width),
+                         std::span(guess).subspan(t * width, width), window[first + t + 1]);
+        }
+      }
+      row += std::ssize(window);
+    }
+  }
+  return divergence.result();
+}
+
+}  // namespace kbit

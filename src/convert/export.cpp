@@ -1,0 +1,156 @@
+#include <memory>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/os/shell.h"
+#include "convert/calibration/calibration.h"
+#include "convert/export_text.h"
+#include "convert/gguf/weights.h"
+#include "convert/merge/merge_plan.h"
+#include "convert/merge/merged_model.h"
+#include "convert/merge/merged_reader.h"
+#include "formats/output.h"
+#include "kbit/merge.h"
+
+namespace kbit {
+namespace {
+
+/// The names of the GGUF file and its Modelfile.
+struct ExportPaths {
+  explicit ExportPaths(const std::string& output_file)
+      : gguf(output_file), modelfile(fs::path(gguf).replace_extension(".Modelfile")) {
+    if (gguf.extension() != ".gguf") {
+      throw error("the output '{}' does not end in .gguf", output_file)
+          .cure("give a file's name, such as model.gguf");
+    }
+    ollama::Modelfile::check_name(gguf.filename().string());
+  }
+
+  fs::path gguf;
+  fs::path modelfile;
+};
+
+/// The context length that the file declares.
+int exported_context(const OpenedModel& opened) {
+  const int most = opened.architecture.spec.max_positions;
+  if (const int asked = opened.options.max_model_len; asked != 0) {
+    if (asked >= 1 && asked <= most) return asked;
+    throw error("--max-model-len is {}, but the model was made for {} positions", asked, most)
+        .cure("set it to {} or less", most);
+  }
+  const int exact = GgufArchitecture::of(opened.plan()).exact_context(opened.architecture.spec);
+  if (exact < most) {
+    log::info(
+        "note: the file declares a context of {} tokens, not the model's {}, since llama.cpp would "
+        "give other answers in a longer one; --max-model-len declares another",
+        exact, most);
+  }
+  return exact;
+}
+
+const GgufFileType& check_export_options(const ExportOptions& options) {
+  const char* usual = options.adapter_only ? "f16" : "q8_0";
+  const GgufFileType& type = GgufFileType::named(options.type.empty() ? usual : options.type);
+  if (options.adapter_only && type.is_quantized()) {
+    throw error("--type {} is for whole models, and --adapter-only is given", type.name)
+        .cure("choose f16, bf16 or f32");
+  }
+  if (!options.calibration_data.empty() && !type.is_quantized()) {
+    throw error("--calibration-data applies to quantized types, but --type is {}", type.name)
+        .cure("drop it, or export a whole model in a type such as q4_k_m");
+  }
+  if (is_into_original(options.into) && options.adapter_only)
+    throw error("--into has no meaning with --adapter-only").cure("drop one of the two");
+  return type;
+}
+
+/// An adapter's Modelfile needs a base, which is expected beside it.
+void name_base_of_adapter(const OpenedModel& opened, const LoadPlan& loaded,
+                          const ExportPaths& paths, ollama::Modelfile& modelfile) {
+  const fs::path base = fs::path(paths.gguf).replace_extension(".base.gguf");
+  modelfile.adapter = std::exchange(modelfile.model, base.filename().string());
+  const AdapterBase recorded = opened.as_base(loaded);
+  std::string options =
+      recorded.revision.empty() ? "" : " --revision " + shell_quoted(recorded.revision);
+  if (!opened.architecture.quantized) options += recorded.quantization_as_options();
+  log::info("note: the adapter needs its base too: kbit export {}{} -o {}",
+            shell_quoted(recorded.name), options, shell_quoted(base.string()));
+}
+
+}  // namespace
+
+ExportResult export_gguf(const std::string& model, const std::string& output_file,
+                         const ExportOptions& options) {
+  const Stopwatch clock;
+  const GgufFileType& type = check_export_options(options);
+  const ExportPaths paths(output_file);
+  OpenedModel opened(model, options, Policy(options), DefaultQuant::none);
+  opened.keep_whole();
+  require_adapter(opened, "--adapter-only", options.adapter_only);
+  require_adapter(opened, "--into original", is_into_original(options.into));
+  // Whatever can be refused is refused before the weights are fetched.
+  const Inputs inputs = opened.inputs(options.calibration_data);
+  OutputFile gguf_file(paths.gguf, options.overwrite, inputs);
+  OutputFile ollama_file(paths.modelfile, options.overwrite, inputs);
+  const int context = exported_context(opened);
+  ExportedText text(opened, context);
+  ollama::Modelfile modelfile = text.modelfile();
+  modelfile.model = paths.gguf.filename().string();
+  std::optional<Calibration> calibration;
+  if (!options.calibration_data.empty()) calibration.emplace(opened, options, /*holds_out=*/false);
+
+  Merging merging(opened, is_into_original(options.into));
+  const LoadPlan plan = options.adapter_only ? merging.base
+                                             : MergedModel(opened.config, opened.repository,
+                                                           merging.base, merging.merger.updates())
+                                                   .plan;
+  const GgufArchitecture& architecture = GgufArchitecture::of(plan);
+  gguf::Metadata metadata;
+  metadata.add("general.architecture", std::string(architecture.name));
+  metadata.add("general.type", options.adapter_only ? "adapter" : "model");
+  metadata.add_size("general.file_type", type.number);
+  metadata.add_size("general.quantization_version", 2);
+  std::optional<MergedReader> observed;
+  std::optional<Calibrator> calibrator;
+  std::unique_ptr<GgufWeights> weights;
+  if (options.adapter_only) {
+    // llama.cpp takes an alpha of 0 for none.
+    const float alpha = merging.adapter->config.alpha != 0 ? merging.adapter->config.alpha : 1;
+    weights =
+        std::make_unique<GgufAdapter>(plan, architecture, *merging.adapter, type.usual, alpha);
+    metadata.add("general.name", paths.gguf.stem().string());
+    metadata.add("adapter.type", "lora");
+    metadata.add("adapter.lora.alpha", alpha);
+    name_base_of_adapter(opened, merging.loaded, paths, modelfile);
+  } else {
+    auto whole = std::make_unique<GgufModel>(plan, architecture, type);
+    if (calibration) {
+      observed.emplace(merging.merger, calibration->backend());
+      whole->calibrate_with(calibrator.emplace(plan, *observed, calibration->backend(),
+                                               calibration->windows(), whole->quantized_matrices(),
+                                               calibration->budget()));
+    }
+    weights = std::move(whole);
+    architecture.describe(plan.spec, context, metadata);
+    text.describe(paths.gguf.stem().string(), metadata);
+    for (const auto& [part, tensors] : plan.other_parts)
+      log::warning("the {} is left out, so the export reads only text", part);
+  }
+  for (const std::string& warning : architecture.warnings(plan.spec, context))
+    log::warning("{}", warning);
+
+  gguf::Writer writer(gguf_file.path(), metadata, weights->tensors());
+  write_file(ollama_file.path(), modelfile.text());
+  const Fidelity fidelity = weights->write(writer, merging.merger);
+  plan.require_unchanged_files();
+  writer.commit();
+  // Checked again, since the work may have taken long.
+  ollama_file.check_target();
+  gguf_file.commit();
+  ollama_file.commit();
+  merging.warn_if_untrained(fidelity);
+  return {writer.bytes(),  fidelity.drift(), std::string(type.name), paths.modelfile.string(),
+          clock.seconds(), fidelity.kept(),  fidelity.noise()};
+}
+
+}  // namespace kbit

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "convert/gguf/vocabulary.h"
+#include "convert/ollama/modelfile.h"
+#include "runtime/opened_model.h"
+
+namespace kbit {
+
+/// The tokenizer, chat template, stop tokens and sampling of an export. It needs no weights.
+class ExportedText {
+ public:
+  /// `context` is the length that the file declares.
+  ExportedText(const OpenedModel& opened, int context);
+
+  /// Adds them, and the model's name, to a whole model's file.
+  void describe(const std::string& name, gguf::Metadata& metadata);
+  /// Without the names of the files.
+  const ollama::Modelfile& modelfile() const { return modelfile_; }
+
+ private:
+  std::shared_ptr<const text::Tokenizer> tokenizer_;
+  std::map<std::string, std::string> templates_;
+  std::optional<GgufVocabulary> vocabulary_;
+  std::optional<TokenId> bos_;
+  std::vector<TokenId> end_ids_;
+  ollama::Modelfile modelfile_;
+};
+
+}  // namespace kbit

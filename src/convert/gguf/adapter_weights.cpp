@@ -1,0 +1,160 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "base/interrupt.h"
+#include "base/lanes.h"
+#include "convert/gguf/weights.h"
+
+namespace kbit {
+namespace {
+
+void require_plain_lora(const AdapterTensor& tensor, const LoadPlan& plan) {
+  using enum AdapterTensor::Kind;
+  const Role role = tensor.site.spec.id.role;
+  std::string_view extra;
+  if (role == Role::position_embedding) extra = "is on the table of positions";
+  if ((role == Role::embedding || role == Role::head) && plan.saves_tied())
+    extra = "is on a tied embedding or head";
+  if (tensor.kind == magnitude) extra = "belongs to DoRA";
+  if (tensor.kind == bias || tensor.kind == b_bias) extra = "is a bias";
+  if (tensor.kind == weight) extra = "is a whole weight";
+  if (tensor.kind == token_rows) extra = "holds trained tokens' rows";
+  if (extra.empty()) return;
+  throw error("the adapter's tensor {} {}, which a GGUF LoRA has no place for", tensor.name, extra)
+      .cure("drop --adapter-only, to export the merged model");
+}
+
+/// In double, since the drift is a small difference of such sums.
+double dot_in_double(const float* x, const float* y, size_t count) {
+  std::array<double, 16> sums{};
+  size_t i = 0;
+  lanes::run([&] {
+    for (; i + sums.size() <= count; i += sums.size()) {
+      for (size_t k = 0; k < sums.size(); ++k) sums[k] += static_cast<double>(x[i + k]) * y[i + k];
+    }
+  });
+  for (; i < count; ++i) sums[0] += static_cast<double>(x[i]) * y[i];
+  return std::reduce(sums.begin(), sums.end());
+}
+
+/// The sum over all elements of the one update times the other. They are formed only if the rank is
+/// so high that its square would cost more.
+double inner_product_of(const LowRankUpdate& x, const LowRankUpdate& y) {
+  const size_t rank = x.rank;
+  const size_t rows = x.left.size() / rank;
+  const size_t cols = x.cols;
+  double sum = 0;
+  if (rank * (rows + cols) > rows * cols) {
+    for (std::int64_t row = 0; std::cmp_less(row, rows); ++row) {
+      check_interrupt();
+      std::vector<float> p(cols);
+      std::vector<float> q(cols);
+      x.add_to(p, row);
+      y.add_to(q, row);
+      sum += dot_in_double(p.data(), q.data(), cols);
+    }
+    return sum;
+  }
+  const std::vector<float> p = transposed_values(x.left, rows);
+  const std::vector<float> q = transposed_values(y.left, rows);
+  for (size_t i = 0; i < rank; ++i) {
+    check_interrupt();
+    for (size_t j = 0; j < rank; ++j) {
+      sum += dot_in_double(&p[i * rows], &q[j * rows], rows) *
+             dot_in_double(&x.right[i * cols], &y.right[j * cols], cols);
+    }
+  }
+  return sum;
+}
+
+/// The slice's share of `whole`, padded with zeros to `rank`, and multiplied by `factor`.
+LowRankUpdate share_of(const LowRankUpdate& whole, const GgufSlice& slice, std::int64_t cols,
+                       int rank, float factor) {
+  LowRankUpdate share{rank, cols, std::vector<float>(slice.rows * rank), whole.right};
+  share.right.resize(rank * cols);
+  for (std::int64_t row = 0; row < slice.rows; ++row) {
+    const std::int64_t source = slice.first_row + row;
+    for (int k = 0; k < whole.rank; ++k) {
+      share.left[row * rank + k] =
+          whole.left[source * whole.rank + k] * (factor * slice.factor_of(source));
+    }
+  }
+  slice.reorder(std::as_writable_bytes(std::span(share.left)), rank * sizeof(float));
+  return share;
+}
+
+void append_encoded(std::vector<float>& values, gguf::Type type, std::vector<std::byte>& bytes) {
+  const size_t start = bytes.size();
+  bytes.resize(start + gguf::bytes_of(type, std::ssize(values)));
+  gguf::encode(type, values, &bytes[start]);
+}
+
+}  // namespace
+
+GgufAdapter::GgufAdapter(const LoadPlan& plan, const GgufArchitecture& architecture,
+                         const AdapterPlan& adapter, gguf::Type type, float alpha)
+    : type_(type), alpha_(alpha) {
+  for (const AdapterTensor& tensor : adapter.tensors) require_plain_lora(tensor, plan);
+  const Updates updates(&adapter);
+  for (GgufModule& module : gguf_layout(plan, architecture)) {
+    int rank = 0;
+    for (const GgufSlice& slice : module.slices) {
+      if (const AdapterTensor* a = updates.find(slice.module, Updates::Kind::a))
+        rank = std::max(rank, a->rank);
+    }
+    if (rank == 0) continue;
+    const ModuleSpec& spec = module.spec;
+    std::vector<std::int64_t> a = module.shape();
+    std::vector<std::int64_t> b = a;
+    a[a.size() - 2] = b.back() = rank;
+    if (spec.kind == ModuleKind::embedding) {
+      a = {spec.rows, rank};
+      b = {spec.cols, rank};
+    }
+    add({module.name + ".weight.lora_a", type, a});
+    add({module.name + ".weight.lora_b", type, b});
+    modules_.emplace_back(std::move(module), rank);
+  }
+}
+
+Fidelity GgufAdapter::write(gguf::Writer& writer, Merger& merger) const {
+  Fidelity fidelity;
+  for (const auto& [module, rank] : modules_) {
+    const std::int64_t cols = module.spec.cols;
+    const bool is_table = module.spec.kind == ModuleKind::embedding;
+    const float scale = alpha_ / static_cast<float>(rank);
+    std::vector<std::byte> left;
+    std::vector<std::byte> right;
+    for (const GgufSlice& slice : module.slices) {
+      check_interrupt();
+      const LowRankUpdate exact =
+          share_of(merger.updates().low_rank(merger.module(slice.module).spec), slice, cols, rank,
+                   1 / scale);
+      LowRankUpdate rounded = exact;
+      append_encoded(rounded.left, type_, left);
+      if (is_table) rounded.right = transposed_values(rounded.right, rank);
+      append_encoded(rounded.right, type_, right);
+      if (is_table) rounded.right = transposed_values(rounded.right, cols);
+
+      const double update = inner_product_of(exact, exact);
+      const double along = inner_product_of(exact, rounded);
+      const double miss = update - 2 * along + inner_product_of(rounded, rounded);
+      if (!std::isfinite(miss)) {
+        throw error("the adapter's values for {} are too large for that type", module.name)
+            .cure("give --type bf16 or f32");
+      }
+      const double square = scale * scale;
+      fidelity += {.error = square * std::max(miss, 0.0),
+                   .update = square * update,
+                   .along = square * along};
+    }
+    writer.write(is_table ? left : right);
+    writer.write(is_table ? right : left);
+  }
+  return fidelity;
+}
+
+}  // namespace kbit

@@ -1,0 +1,250 @@
+#include "convert/gguf/architecture.h"
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cmath>
+
+#include <fmt/format.h>
+
+namespace kbit {
+namespace {
+
+constexpr auto kGgufArchitectures = std::to_array<GgufArchitecture>({
+    {.name = "llama",
+     .rope_style = RopeStyle::interleaved,
+     .any_bias = true,
+     .has_band_scaling = true,
+     .has_long_rope = true},
+    {.name = "baichuan",
+     .rope_style = RopeStyle::interleaved,
+     .any_head_size = false,
+     .head = GgufArchitecture::Head::own,
+     .layers_with_alibi = 40,
+     .layers_with_rotation = 32},
+    {.name = "qwen2", .any_head_size = false},
+    {.name = "qwen3", .is_ollamas_own = true},
+    {.name = "qwen3moe", .is_ollamas_own = true},
+    {.name = "phi3", .keeps_fused = true, .any_head_size = false, .has_long_rope = true},
+    {.name = "chatglm",
+     .rope_style = RopeStyle::interleaved,
+     .keeps_fused = true,
+     .any_head_size = false},
+    {.name = "glm4", .rope_style = RopeStyle::interleaved, .keeps_fused = true},
+    {.name = "gemma2",
+     .activation = Activation::gelu,
+     .head = GgufArchitecture::Head::tied,
+     .window_period = 2,
+     .always_caps = true,
+     .layers_scaled_by_width = 46},
+    {.name = "gemma3",
+     .activation = Activation::gelu,
+     .window_period = 6,
+     .layers_scaled_by_width = 62,
+     .is_ollamas_own = true},
+    {.name = "gpt2",
+     .activation = Activation::gelu,
+     .keeps_fused = true,
+     .any_head_size = false,
+     .any_bias = true},
+});
+
+std::string_view missing_in_rotation(const GgufArchitecture& architecture,
+                                     const DecoderSpec& spec) {
+  if (spec.ropes.empty()) return {};
+  const auto& scaling = spec.ropes.front().scaling;
+  if (std::holds_alternative<BandScaling>(scaling) && !architecture.has_band_scaling)
+    return "llama3 rotary scaling";
+  if (std::holds_alternative<LongRopeScaling>(scaling) && !architecture.has_long_rope)
+    return "longrope rotary scaling";
+  const auto* yarn = std::get_if<YarnScaling>(&scaling);
+  if (yarn != nullptr && (yarn->low_turns != 1 || yarn->high_turns != 32 || !yarn->truncated))
+    return "YaRN with its own beta_fast, beta_slow or truncate";
+  if (!std::holds_alternative<std::monostate>(spec.ropes.back().scaling) && spec.ropes.size() > 1) {
+    return "rotary scaling in sliding layers";
+  }
+  return {};
+}
+
+/// What the model has and the architecture lacks, if anything.
+std::string missing_in(const GgufArchitecture& architecture, const LoadPlan& plan) {
+  const DecoderSpec& spec = plan.spec;
+  for (const auto& [attention, mlp] : spec.layers) {
+    if (mlp.activation != architecture.activation) return "another activation than its own";
+    if (attention.shape.query_width() != spec.hidden_size && !architecture.any_head_size)
+      return "a head_dim other than hidden_size / num_attention_heads";
+    if ((attention.output_bias || mlp.bias) && !architecture.any_bias)
+      return "biases on the attention's output or the MLP";
+    if (mlp.experts.has_value() != spec.layers.back().mlp.experts.has_value() ||
+        (!mlp.experts && architecture.name.ends_with("moe"))) {
+      return "layers without experts";
+    }
+    if (mlp.experts && !mlp.experts->renormalize) return "norm_topk_prob turned off";
+    if (attention.alibi && std::ssize(spec.layers) != architecture.layers_with_alibi)
+      return fmt::format("ALiBi in other than {} layers", architecture.layers_with_alibi);
+  }
+  if (architecture.head == GgufArchitecture::Head::tied && !plan.saves_tied())
+    return "a head that differs from the embedding";
+  return std::string(missing_in_rotation(architecture, spec));
+}
+
+int window_of(const DecoderSpec& spec) {
+  int window = 0;
+  for (const LayerSpec& layer : spec.layers) window = std::max(window, layer.attention.window);
+  return window;
+}
+
+/// Whether all layers slide but the last of every `period`.
+bool has_usual_windows(const DecoderSpec& spec, int period) {
+  for (int i = 0; i < std::ssize(spec.layers); ++i) {
+    if ((spec.layers[i].attention.window != 0) != ((i + 1) % period != 0)) return false;
+  }
+  return true;
+}
+
+/// Keys under the architecture's name.
+struct OwnKeys {
+  void size(std::string_view key, std::int64_t value) const {
+    metadata.add_size(fmt::format("{}.{}", name, key), value);
+  }
+  void add(std::string_view key, const gguf::Value& value) const {
+    metadata.add(fmt::format("{}.{}", name, key), value);
+  }
+
+  std::string_view name;
+  gguf::Metadata& metadata;
+};
+
+void describe_rotation(const DecoderSpec& spec, const OwnKeys& keys) {
+  if (spec.ropes.empty()) return;
+  const RopeSpec& rope = spec.ropes.front();
+  keys.size("rope.dimension_count", rope.dims);
+  keys.add("rope.freq_base", rope.theta);
+  if (spec.ropes.size() > 1) {
+    keys.add("rope.freq_base_swa", spec.ropes.back().theta);
+    // Ollama's name for it.
+    keys.add("rope.local.freq_base", spec.ropes.back().theta);
+  }
+  float magnitude = rope.magnitude;
+  if (const auto* linear = std::get_if<LinearScaling>(&rope.scaling)) {
+    keys.add("rope.scaling.type", "linear");
+    keys.add("rope.scaling.factor", linear->factor);
+  } else if (const auto* yarn = std::get_if<YarnScaling>(&rope.scaling)) {
+    keys.add("rope.scaling.type", "yarn");
+    keys.add("rope.scaling.factor", yarn->factor);
+    keys.size("rope.scaling.original_context_length", yarn->original_context);
+    // llama.cpp applies the usual one itself.
+    magnitude /= 1 + 0.1F * std::log(std::max(1.0F, yarn->factor));
+  } else if (const auto* long_rope = std::get_if<LongRopeScaling>(&rope.scaling)) {
+    keys.add("rope.scaling.type", "longrope");
+    keys.size("rope.scaling.original_context_length", long_rope->original_context);
+  }
+  if (std::fabs(magnitude - 1) > 1e-6F) keys.add("rope.scaling.attn_factor", magnitude);
+}
+
+void describe_windows(const DecoderSpec& spec, int period, const OwnKeys& keys) {
+  const int window = window_of(spec);
+  keys.size("attention.sliding_window", window != 0 ? window : spec.max_positions);
+  // Older readers know only the usual pattern.
+  if (has_usual_windows(spec, period)) return;
+  std::vector<bool> slides;
+  slides.reserve(spec.layers.size());
+  for (const LayerSpec& layer : spec.layers) slides.push_back(layer.attention.window != 0);
+  keys.add("attention.sliding_window_pattern", slides);
+}
+
+}  // namespace
+
+const GgufArchitecture& GgufArchitecture::of(const LoadPlan& plan) {
+  const auto* found = std::ranges::find(
+      kGgufArchitectures, family_named(plan.family).gguf_architecture, &GgufArchitecture::name);
+  const std::string_view cure = "`kbit merge` writes a checkpoint that transformers and vLLM run";
+  if (found == kGgufArchitectures.end())
+    throw error("llama.cpp does not run {} models", plan.family).cure("{}", cure);
+  // At any other depth, it is the same network as Llama's.
+  if (found->layers_with_rotation != 0 && !plan.spec.ropes.empty() &&
+      found->layers_with_rotation != std::ssize(plan.spec.layers)) {
+    found = &kGgufArchitectures.front();
+  }
+  if (const std::string missing = missing_in(*found, plan); !missing.empty()) {
+    throw error("the model has {}, which llama.cpp's {} architecture cannot run", missing,
+                found->name)
+        .cure("{}", cure);
+  }
+  return *found;
+}
+
+float GgufArchitecture::query_factor(const DecoderSpec& spec, int layer) const {
+  const AttentionSpec& attention = spec.layers[layer].attention;
+  const int width = std::ssize(spec.layers) == layers_scaled_by_width
+                        ? spec.hidden_size / attention.shape.heads
+                        : attention.shape.head_dim;
+  const auto factor = static_cast<float>(attention.scale * std::sqrt(width));
+  return std::fabs(factor - 1) < 1e-6F ? 1 : factor;
+}
+
+int GgufArchitecture::exact_context(const DecoderSpec& spec) const {
+  const int context = std::min(spec.max_positions, spec.switch_length().value_or(INT_MAX));
+  const int window = window_of(spec);
+  return window_period == 0 && window != 0 ? std::min(context, window) : context;
+}
+
+void GgufArchitecture::describe(const DecoderSpec& spec, int context,
+                                gguf::Metadata& metadata) const {
+  const OwnKeys keys{name, metadata};
+  const auto& [attention, mlp] = spec.layers.front();
+  keys.size("vocab_size", spec.vocab_size);
+  keys.size("context_length", context);
+  keys.size("embedding_length", spec.hidden_size);
+  keys.size("block_count", std::ssize(spec.layers));
+  keys.size("feed_forward_length", mlp.width);
+  keys.size("attention.head_count", attention.shape.heads);
+  keys.size("attention.head_count_kv", attention.shape.kv_heads);
+  keys.size("attention.key_length", attention.shape.head_dim);
+  keys.size("attention.value_length", attention.shape.head_dim);
+  keys.add(
+      spec.norm.layer_norm ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon",
+      spec.norm.epsilon);
+  if (mlp.experts) {
+    keys.size("expert_count", mlp.experts->count);
+    keys.size("expert_used_count", mlp.experts->top_k);
+    keys.size("expert_feed_forward_length", mlp.width);
+  }
+  describe_rotation(spec, keys);
+  if (window_period != 0) describe_windows(spec, window_period, keys);
+  // So high that it changes nothing.
+  constexpr float kNoCap = 1e4;
+  for (const auto& [key, softcap] : {std::pair{"attn_logit_softcapping", attention.softcap},
+                                     std::pair{"final_logit_softcapping", spec.head.softcap}}) {
+    if (softcap != 0 || always_caps) keys.add(key, softcap != 0 ? softcap : kNoCap);
+  }
+}
+
+std::vector<std::string> GgufArchitecture::warnings(const DecoderSpec& spec, int context) const {
+  std::vector<std::string> found;
+  if (const int window = window_of(spec); window_period == 0 && window != 0 && window < context) {
+    found.push_back(fmt::format(
+        "llama.cpp's {} architecture has no sliding window, so answers differ past {} tokens", name,
+        window));
+  }
+  if (const std::optional<int> length = spec.switch_length(); length && *length < context) {
+    found.push_back(fmt::format(
+        "llama.cpp picks longrope's factors by the size of its context, not of the text, so short "
+        "texts get the same answers only in a context of at most {} tokens",
+        *length));
+  }
+  if (window_period != 0 && !has_usual_windows(spec, window_period)) {
+    found.push_back(fmt::format(
+        "Ollama gives full attention to one layer in {}, whatever layer_types says, so its answers "
+        "differ; llama.cpp's do not",
+        window_period));
+  }
+  if (is_ollamas_own && !spec.ropes.empty() && spec.ropes.front().magnitude != 1) {
+    found.emplace_back(
+        "Ollama leaves out YaRN's attention_factor for this architecture, so its answers differ; "
+        "llama.cpp's do not");
+  }
+  return found;
+}
+
+}  // namespace kbit

@@ -1,0 +1,104 @@
+#include "convert/gguf/layout.h"
+
+#include <algorithm>
+#include <map>
+
+#include <fmt/format.h>
+
+namespace kbit {
+namespace {
+
+std::string gguf_name(ModuleId id, bool is_fused) {
+  static const std::map<Role, std::string_view> kNames{
+      {Role::embedding, "token_embd"},
+      {Role::position_embedding, "position_embd"},
+      {Role::attention_norm, "attn_norm"},
+      {Role::query, "attn_q"},
+      {Role::key, "attn_k"},
+      {Role::value, "attn_v"},
+      {Role::query_norm, "attn_q_norm"},
+      {Role::key_norm, "attn_k_norm"},
+      {Role::attention_output, "attn_output"},
+      {Role::attention_output_norm, "post_attention_norm"},
+      {Role::mlp_norm, "ffn_norm"},
+      {Role::gate, "ffn_gate"},
+      {Role::up, "ffn_up"},
+      {Role::down, "ffn_down"},
+      {Role::router, "ffn_gate_inp"},
+      {Role::expert_gate, "ffn_gate_exps"},
+      {Role::expert_up, "ffn_up_exps"},
+      {Role::expert_down, "ffn_down_exps"},
+      {Role::mlp_output_norm, "post_ffw_norm"},
+      {Role::final_norm, "output_norm"},
+      {Role::head, "output"},
+  };
+  std::string_view name = kNames.at(id.role);
+  if (is_fused) name = id.role == Role::query ? "attn_qkv" : "ffn_up";
+  return id.layer < 0 ? std::string(name) : fmt::format("blk.{}.{}", id.layer, name);
+}
+
+/// `part` is the module's part that the slice starts with.
+void suit_attention(GgufSlice& slice, const ModuleSpec& part, const DecoderSpec& spec,
+                    const GgufArchitecture& architecture) {
+  const auto [role, layer, expert] = part.id;
+  if (layer < 0) return;
+  const AttentionSpec& attention = spec.layers[layer].attention;
+  if (role == (attention.qk_norm ? Role::query_norm : Role::query)) {
+    slice.factor = architecture.query_factor(spec, layer);
+    slice.scaled_rows = part.rows;
+  }
+  if ((role == Role::query || role == Role::key) && attention.rope &&
+      spec.ropes[*attention.rope].style != architecture.rope_style) {
+    KBIT_CHECK(architecture.rope_style == RopeStyle::interleaved && slice.rows == part.rows &&
+               spec.ropes[*attention.rope].dims == attention.shape.head_dim);
+    slice.head_dim = attention.shape.head_dim;
+  }
+}
+
+}  // namespace
+
+void GgufSlice::reorder(std::span<std::byte> bytes, size_t row_bytes) const {
+  if (head_dim == 0) return;
+  std::vector<std::byte> head(head_dim * row_bytes);
+  for (; !bytes.empty(); bytes = bytes.subspan(head.size())) {
+    std::copy_n(bytes.begin(), head.size(), head.begin());
+    for (int row = 0; row < head_dim; ++row) {
+      const int source = row / 2 + row % 2 * (head_dim / 2);
+      std::copy_n(&head[source * row_bytes], row_bytes, &bytes[row * row_bytes]);
+    }
+  }
+}
+
+std::vector<std::int64_t> GgufModule::shape() const {
+  if (spec.kind == ModuleKind::norm) return {spec.cols};
+  if (spec.id.expert < 0) return {spec.rows, spec.cols};
+  return {std::ssize(slices), spec.rows, spec.cols};
+}
+
+std::vector<GgufModule> gguf_layout(const LoadPlan& plan, const GgufArchitecture& architecture) {
+  std::vector<GgufModule> layout;
+  std::map<std::string, size_t> places;
+  for (const ModulePlan& module : plan.modules) {
+    if (module.spec.id.role == Role::head && plan.saves_tied() && !plan.spec.head.unit_rows &&
+        architecture.head != GgufArchitecture::Head::own) {
+      continue;
+    }
+    const bool is_fused = module.parts.size() > 1 && architecture.keeps_fused;
+    std::int64_t first_row = 0;
+    for (const ModuleSpec& part :
+         std::span(module.parts).first(is_fused ? 1 : module.parts.size())) {
+      ModuleSpec spec = is_fused ? module.spec : part;
+      spec.has_bias = module.spec.has_bias;
+      GgufSlice slice{module.spec.id, first_row, spec.rows};
+      suit_attention(slice, part, plan.spec, architecture);
+      first_row += part.rows;
+
+      const auto [place, is_new] = places.try_emplace(gguf_name(part.id, is_fused), layout.size());
+      if (is_new) layout.push_back({place->first, spec});
+      layout[place->second].slices.push_back(slice);
+    }
+  }
+  return layout;
+}
+
+}  // namespace kbit

@@ -1,0 +1,167 @@
+#include "kbit/merge.h"
+
+#include <algorithm>
+
+#include <nlohmann/json.hpp>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "convert/merge/merge_plan.h"
+#include "convert/merge/merged_model.h"
+#include "convert/merge/merged_reader.h"
+#include "formats/output.h"
+#include "model/families/tokenizer_classes.h"
+#include "model/formats/auxiliary_files.h"
+#include "model/formats/saver.h"
+#include "text/tokenizer/formats/tokenizer_files.h"
+
+namespace kbit {
+namespace {
+
+std::optional<DType> check_merge_options(const MergeOptions& options) {
+  if (options.max_shard_size == 0)
+    throw error("--max-shard-size is 0").cure("give a size, such as 2GB");
+  if (options.output_dtype == "auto") return {};
+  const std::optional<DType> dtype = dtype_named(options.output_dtype);
+  if (dtype && is_weight_type(*dtype)) return dtype;
+  throw error("--output-dtype '{}' is not supported", options.output_dtype)
+      .cure("choose one of auto, float32, bfloat16, float16");
+}
+
+void require_mergeable(const Merging& merging, const OpenedModel& opened, bool requantize) {
+  const std::string& name = opened.repository.name();
+  if (requantize && !merging.loaded.quantization) {
+    throw error("--requantize stores the result as the base was, but {} is not quantized", name)
+        .cure("drop it, or merge and then use `kbit quantize`");
+  }
+  for (const auto& [part, tensors] : merging.loaded.other_parts) {
+    if (requantize || !has_quantized_modules(tensors)) continue;
+    throw error("the {} of {} is quantized, and kbit can only copy it", part, name)
+        .cure("give the model that it was made from as MODEL, or add --requantize");
+  }
+}
+
+DType choose_merged_dtype(Merging& merging, bool requantize) {
+  const DType own = merging.base.dtype.value;
+  if (own == DType::float32 || requantize) return own;
+  const double drift = estimate_rounding_drift(merging.merger, own);
+  constexpr double kMostDrift = 0.25;
+  if (drift <= kMostDrift) return own;
+  log::info(
+      "note: writing float32, since the update is so small that rounding to {} would move the "
+      "weights {:.2g} times as far",
+      name_of(own), drift);
+  return DType::float32;
+}
+
+LoadPlan stored_as(LoadPlan plan, DType dtype, bool requantize) {
+  plan.dtype.value = dtype;
+  if (!requantize) plan.quantization.reset();
+  // Dequantized, a head no longer equals its embedding.
+  if (!plan.saves_tied()) plan.modules.front().tied = plan.modules.back().tied = false;
+  for (ModulePlan& module : plan.modules) {
+    module.dtype = module.bias_dtype = module.kept_in_fp32 ? DType::float32 : dtype;
+    if (!requantize || !is_quantized(module.format.storage))
+      module.format.storage = storage_of(module.dtype);
+  }
+  return plan;
+}
+
+/// The keys outlive quantizing, so that an adapter can tell this model from its base.
+Config marked_as_merged(const OpenedModel& opened, const LoadPlan& base) {
+  Json json = opened.config.json();
+  json[kMergedKey] = true;
+  json[kMergedAdaptersKey] = opened.architecture.merged_adapters;
+  if (opened.adapter_plan)
+    json[kMergedAdaptersKey].push_back(merged_entry(*opened.adapter_plan, opened.adapter_base));
+  if (const auto& how = base.quantization; how && is_four_bit(how->storage)) {
+    json[kMergedBaseKey] = {{"quant", name_of(how->storage)},
+                            {"quant_block_size", how->block_size},
+                            {"encoder", name_of(how->encoder)}};
+  }
+  json.erase(kPlainTextKey);
+  if (opened.takes_plain_text()) json[kPlainTextKey] = true;
+  return {std::move(json), opened.config.origin()};
+}
+
+void save_chat_templates(const OpenedModel& opened, const fs::path& folder) {
+  const LoadOptions& options = opened.options;
+  if (options.chat_template.empty() && options.chat_template_kwargs.empty()) return;
+  const std::map<std::string, std::string> templates = chat_templates_with_defaults(opened);
+  if (templates.empty()) log::warning("there is no chat template for --chat-template-kwargs");
+  const fs::path others = folder / "additional_chat_templates";
+  if (!options.chat_template.empty()) fs::remove_all(others);
+  for (const auto& [name, source] : templates) {
+    if (name != "default") fs::create_directories(others);
+    write_file(name == "default" ? folder / "chat_template.jinja" : others / (name + ".jinja"),
+               source);
+  }
+}
+
+/// transformers stops only at the ids of one file, and kbit at those of all.
+void save_end_ids(const OpenedModel& opened, const fs::path& folder) {
+  const fs::path path = folder / "generation_config.json";
+  const Config own = fs::exists(path) ? Config::read(path) : opened.config;
+  const std::vector<TokenId> all =
+      all_end_ids(opened, *text::Tokenizer::load(opened.repository, dialect_of(opened.repository)));
+  const auto listed = own.get<std::vector<int>>("eos_token_id").value_or(std::vector<int>());
+  if (std::ranges::all_of(all, [&](TokenId id) { return std::ranges::count(listed, id) > 0; }))
+    return;
+  Json json = fs::exists(path) ? own.json() : generation_keys_in(opened.config);
+  json["eos_token_id"] = all;
+  write_json_file(path, json);
+}
+
+void save_text_files(const OpenedModel& opened, const fs::path& folder) {
+  copy_companion_files(opened.repository, folder);
+  copy_files_for_transformers(opened.repository, opened.config, folder);
+  save_chat_templates(opened, folder);
+  if (text::has_tokenizer(opened.repository)) return save_end_ids(opened, folder);
+  log::warning("{} has no tokenizer, so the result cannot read or write text until one is added",
+               opened.name);
+}
+
+}  // namespace
+
+MergeResult merge(const std::string& model, const std::string& output_dir,
+                  const MergeOptions& options) {
+  const Stopwatch clock;
+  const std::optional<DType> asked = check_merge_options(options);
+  const bool into_original = is_into_original(options.into);
+  OpenedModel opened(model, options, Policy(options),
+                     options.requantize ? DefaultQuant::nf4 : DefaultQuant::none);
+  opened.keep_whole();
+  if (options.requantize && !opened.adapter) {
+    throw error("--requantize is for merging an adapter, and {} has none", model)
+        .cure("use `kbit quantize`");
+  }
+  require_adapter(opened, "--into original", into_original);
+  require_no_adapter_in(output_dir);
+  OutputFolder output(output_dir, options.overwrite, opened.inputs());
+  save_text_files(opened, output.path());
+
+  // Nothing says that such an adapter was trained on quantized weights.
+  const bool takes_base_as_stored = options.requantize && !opened.adapter_base.weights &&
+                                    !opened.architecture.quantized &&
+                                    Policy(options).default_to_none();
+  Merging merging(opened, into_original || takes_base_as_stored);
+  require_mergeable(merging, opened, options.requantize);
+  const DType dtype = asked ? *asked : choose_merged_dtype(merging, options.requantize);
+  const MergedModel merged(
+      marked_as_merged(opened, merging.base), opened.repository,
+      stored_as(options.requantize ? merging.loaded : merging.base, dtype, options.requantize),
+      merging.merger.updates());
+
+  MergedReader reader(merging.merger, *opened.backend);
+  const std::uint64_t bytes =
+      save_weights(merged.plan, reader, output.path(), options.max_shard_size);
+  // Last, since it is what marks a folder as a model.
+  save_config(merged.plan, merged.config, output.path());
+  output.commit();
+  const Fidelity& fidelity = reader.fidelity();
+  merging.warn_if_untrained(fidelity);
+  return {bytes,           fidelity.drift(), std::string(name_of(dtype)),
+          clock.seconds(), fidelity.kept(),  fidelity.noise()};
+}
+
+}  // namespace kbit

@@ -1,0 +1,42 @@
+// What merging and exporting share.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "convert/merge/merger.h"
+#include "runtime/opened_model.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace kbit {
+
+/// Whether `--into` asks for the base as it was before quantizing. Throws if it is neither choice.
+bool is_into_original(const std::string& into);
+
+/// Throws if `option` is given for a model without an adapter.
+void require_adapter(const OpenedModel& opened, std::string_view option, bool is_given);
+
+/// Base plus adapter, ready to be streamed. Making one fetches the weights.
+struct Merging {
+  Merging(OpenedModel& opened, bool into_original);
+
+  void warn_if_untrained(const Fidelity& fidelity) const;
+
+  /// The model as kbit would run it.
+  LoadPlan loaded;
+  /// What the adapter is added to.
+  LoadPlan base;
+  /// The base that the adapter records, or else the one that it is added to.
+  LoadPlan trained_on;
+  const AdapterPlan* adapter;
+  Merger merger;
+};
+
+/// The chat templates by name, with the variables of `--chat-template-kwargs` as their defaults.
+std::map<std::string, std::string> chat_templates_with_defaults(const OpenedModel& opened);
+
+/// The ids at which kbit ends an answer, the tokenizer's `eos_token` first.
+std::vector<TokenId> all_end_ids(const OpenedModel& opened, const text::Tokenizer& tokenizer);
+
+}  // namespace kbit

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "convert/merge/updates.h"
+#include "model/config.h"
+#include "model/loading/plan.h"
+
+namespace kbit {
+
+/// The network that base plus adapter make. It is the base's, except that an adapter can part a
+/// tied head from its embedding, and give biases to modules that had none.
+struct MergedModel {
+  /// `stored` says how each module is to be stored. Throws if no config can describe the result.
+  MergedModel(const Config& base, const Repository& repository, LoadPlan stored,
+              const Updates& updates);
+
+  Config config;
+  LoadPlan plan;
+};
+
+}  // namespace kbit

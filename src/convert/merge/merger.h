@@ -1,0 +1,120 @@
+// Base plus adapter, a few rows at a time, with a measure of what storing them loses.
+#pragma once
+
+#include <cmath>
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "convert/merge/updates.h"
+#include "model/adapter/dequantized_rows.h"
+#include "quant/dither.h"
+
+namespace kbit {
+
+/// How closely the written weights follow base plus update, as sums over the adapted weights.
+struct Fidelity {
+  void operator+=(const Fidelity& other);
+  /// ‖written − (base + update)‖ / ‖update‖, or 0 without an update.
+  double drift() const { return update > 0 ? std::sqrt(error / update) : 0; }
+  /// ⟨written − base, update⟩ / ‖update‖²
+  std::optional<double> kept() const;
+  /// ‖written − (base + update)‖ / ‖base + update‖
+  std::optional<double> noise() const;
+
+  /// ‖written − (base + update)‖², and the part of it that calibration does not cancel.
+  double error = 0;
+  double uncancelled_error = 0;
+  /// ‖update‖², ⟨written − base, update⟩ and ‖base + update‖².
+  double update = 0;
+  double along = 0;
+  double weights = 0;
+};
+
+class Merger {
+ public:
+  /// The adapter, which may be null, is added to `base`. `trained_on` is the same model as the
+  /// adapter knew it, which drift is measured from. All must outlive this.
+  Merger(const LoadPlan& base, const LoadPlan& trained_on, const AdapterPlan* adapter,
+         Backend& backend, int threads);
+
+  const LoadPlan& plan() const { return plan_; }
+  /// A fused module goes by the id of its first part.
+  const ModulePlan& module(ModuleId id) const { return plan_.modules[places_.at(id)]; }
+  Updates& updates() { return updates_; }
+  /// Rounded to `dtype`. Zeros, if neither the base nor the adapter has one. Throws if a value is
+  /// not finite, before or after.
+  std::vector<float> bias(ModuleId id, DType dtype = DType::float32);
+
+ private:
+  friend class MergedMatrix;
+
+  const LoadPlan& plan_;
+  const LoadPlan& trained_on_;
+  std::map<ModuleId, size_t> places_;
+  Updates updates_;
+  ModuleReader reader_;
+  ModuleReader trained_reader_;
+  ThreadPool pool_;
+  /// For each thread.
+  std::vector<std::vector<float>> scratch_;
+};
+
+/// One module's weight, with rows as outputs. A Merger has room for one at a time.
+class MergedMatrix {
+ public:
+  /// Takes whole rows from row `first` on, and leaves in their place what they will be read back
+  /// as. It runs on several threads, and must not throw.
+  using Store = std::function<void(std::int64_t first, std::span<float> rows)>;
+
+  MergedMatrix(Merger& merger, ModuleId id);
+
+  const ModuleSpec& spec() const { return module_.spec; }
+  /// Passes those rows to `store` in pieces, of `least_rows` or more. Throws if a value is not
+  /// finite, before or after.
+  Fidelity stream(std::int64_t first_row, std::int64_t count, const Store& store,
+                  std::int64_t least_rows = 1);
+  /// For rounding as `round_trip` does. None unless the matrix has an update, from the adapter or
+  /// from an earlier merge.
+  quant::Dither choose_dither(const quant::RoundTrip& round_trip);
+  /// The same weights without the update and with it. Both are empty unless the base is quantized,
+  /// or was before an earlier merge.
+  struct UpdateSample {
+    std::vector<quant::SampleRun> base;
+    std::vector<quant::SampleRun> merged;
+  };
+  UpdateSample sample_update();
+  /// Scales that update from now on: see quant::choose_update_gain.
+  void set_update_gain(float gain) { update_gain_ = gain; }
+
+ private:
+  struct Outcome {
+    Fidelity fidelity;
+    bool was_finite = true;
+    bool stayed_finite = true;
+  };
+
+  Outcome merge_piece(std::int64_t first, std::span<float> scratch, const Store& store) const;
+  void apply(std::span<float> rows, std::int64_t first) const;
+  void find_column_gains();
+
+  Merger& merger_;
+  const ModulePlan& module_;
+  LowRankUpdate update_;
+  TokenRows token_rows_;
+  bool is_adapted_;
+  /// Whether the adapter holds a weight that takes the base's place.
+  bool is_replaced_;
+  /// What the update is added to.
+  DecodedRows start_;
+  /// The base that the adapter was trained on, if it is adapted and `start_` is something else.
+  std::optional<DecodedRows> trained_on_;
+  /// For DoRA on a table, whose outputs are its columns.
+  std::vector<float> column_gains_;
+  float update_gain_ = 1;
+};
+
+}  // namespace kbit

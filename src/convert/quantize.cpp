@@ -1,0 +1,143 @@
+#include <algorithm>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "convert/calibration/calibration.h"
+#include "formats/output.h"
+#include "kbit/checkpoint.h"
+#include "model/formats/auxiliary_files.h"
+#include "model/formats/saver.h"
+#include "text/chat/chat_templates.h"
+#include "text/tokenizer/formats/tokenizer_files.h"
+
+namespace kbit {
+namespace {
+
+void check_saving(const QuantizeOptions& options) {
+  if (options.max_shard_size == 0)
+    throw error("--max-shard-size is 0").cure("give a size, such as 2GB");
+  if (!options.chat_template_kwargs.empty()) {
+    throw error("a checkpoint has no place for --chat-template-kwargs")
+        .cure("give them when running the model");
+  }
+  // Throws if it is no template.
+  if (!options.chat_template.empty()) text::ChatTemplates::from_file(options.chat_template);
+}
+
+/// A run may go on with a warning, but a checkpoint must be what it was asked to be.
+void require_as_asked(const LoadPlan& plan, const OpenedModel& opened) {
+  if (!plan.quantization) {
+    throw error("these options leave every module unquantized")
+        .cure("set --quant to nf4, fp4 or int8, and skip fewer modules");
+  }
+  if (plan.overruled.empty()) return;
+  throw error("{} is already quantized to {}, which rules out {}", opened.repository.name(),
+              name_of(plan.quantization->storage), fmt::join(plan.overruled, " and "))
+      .cure("quantize the model that it was made from");
+}
+
+void warn_of_limits_in_transformers(const LoadPlan& plan) {
+  const auto is_quantized_expert = [](const ModulePlan& module) {
+    return module.spec.id.expert >= 0 && is_quantized(module.format.storage);
+  };
+  if (std::ranges::any_of(plan.modules, is_quantized_expert)) {
+    log::warning(
+        "transformers cannot use quantized experts, so this checkpoint is for kbit alone; with "
+        "--skip-modules experts it opens in both");
+  }
+  if (plan.dtype.value != DType::float32 &&
+      std::ranges::any_of(plan.modules, &ModulePlan::kept_in_fp32)) {
+    log::warning(
+        "transformers loads float32 modules in a {} checkpoint, but runs them only under "
+        "torch.autocast; --skip-modules has no such limit",
+        name_of(plan.dtype.value));
+  }
+}
+
+void require_calibratable(const LoadPlan& plan, const OpenedModel& opened) {
+  const auto is_stored_so = [](const ModulePlan& module) { return module.quantized.has_value(); };
+  if (opened.tensors ? std::ranges::any_of(plan.modules, is_stored_so)
+                     : opened.architecture.quantized.has_value()) {
+    throw error("{} is already quantized, which rules out --calibration-data", opened.name)
+        .cure("quantize the model that it was made from");
+  }
+  if (!is_four_bit(plan.quantization->storage)) {
+    throw error("--calibration-data applies to 4-bit weights, but --quant is int8")
+        .cure("drop one of the two");
+  }
+  if (opened.options.quant_search == false)
+    throw error("--calibration-data contradicts --no-quant-search").cure("drop one of the two");
+}
+
+}  // namespace
+
+QuantizeResult quantize(const std::string& model, const std::string& output_dir,
+                        const QuantizeOptions& options) {
+  const Stopwatch clock;
+  check_saving(options);
+  OpenedModel opened(model, options, Policy(options), DefaultQuant::nf4);
+  opened.keep_whole();
+  if (opened.adapter) {
+    throw error("{} is an adapter, which a quantized checkpoint has no place for",
+                opened.adapter->name())
+        .cure(
+            "quantize its base, and give the adapter with --adapter when running that; or use "
+            "`kbit merge --requantize`");
+  }
+  require_no_adapter_in(output_dir);
+  OutputFolder output(output_dir, options.overwrite, opened.inputs(options.calibration_data));
+  const bool calibrates = !options.calibration_data.empty();
+  const auto checked_plan = [&] {
+    LoadPlan plan = opened.plan();
+    require_as_asked(plan, opened);
+    if (calibrates) require_calibratable(plan, opened);
+    return plan;
+  };
+  // Whatever can be refused is refused before the weights are fetched.
+  if (opened.needs_download()) checked_plan();
+  std::optional<Calibration> calibration;
+  if (calibrates) calibration.emplace(opened, options, /*holds_out=*/true);
+  opened.read_headers();
+  LoadPlan plan = checked_plan();
+  if (calibration) {
+    calibration->require_room_to_report(plan);
+    plan.quantization->encoder = Encoder::calibrated;
+  }
+  log_warnings(plan);
+  if (opened.policy.dummy_weights()) {
+    log::warning("--load-format dummy writes random weights, which are good only for benchmarks");
+  }
+  warn_of_limits_in_transformers(plan);
+
+  const fs::path& folder = output.path();
+  copy_companion_files(opened.repository, folder);
+  copy_files_for_transformers(opened.repository, opened.config, folder);
+  if (!text::has_tokenizer(opened.repository)) {
+    log::warning("{} has no tokenizer, so {} cannot read or write text until one is added", model,
+                 output_dir);
+  }
+  if (!options.chat_template.empty()) {
+    fs::remove_all(folder / "additional_chat_templates");
+    write_file(folder / "chat_template.jinja", read_file(options.chat_template));
+  }
+  save_config(plan, opened.config, folder);
+  const auto save = [&](ModuleReader&& reader) {
+    return save_weights(plan, reader, folder, options.max_shard_size);
+  };
+  QuantizeResult result;
+  if (calibration) {
+    result.bytes = save(CalibratedReader(plan, calibration->backend(), calibration->windows(),
+                                         calibration->budget()));
+    result.calibration = calibration->report(plan, folder);
+  } else {
+    result.bytes = save(ModuleReader(*opened.backend));
+  }
+  output.commit();
+  result.seconds = clock.seconds();
+  return result;
+}
+
+}  // namespace kbit

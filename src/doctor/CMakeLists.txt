@@ -1,0 +1,1 @@
+kbit_library(doctor PUBLIC kbit_train)

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "model/adapter/peft_adapter.h"
+#include "model/loading/module_reader.h"
+
+namespace kbit {
+
+/// A matrix as float32, however it is stored. One thread moves to a band, and many read it.
+class DecodedRows {
+ public:
+  /// Valid until `reader` reads another quantized module.
+  DecodedRows(const ModulePlan& module, ModuleReader& reader);
+  /// For a weight that an adapter holds whole.
+  explicit DecodedRows(const AdapterTensor& weight);
+
+  void move_to(std::int64_t first_row, std::int64_t count);
+  /// Whole rows of the band, from row `first` of the matrix on.
+  void read(std::int64_t first, std::span<float> rows) const;
+
+ private:
+  // One of these three.
+  const quant::FourBitMatrix* four_bits_ = nullptr;
+  const quant::Int8Matrix* int8_ = nullptr;
+  std::unique_ptr<WeightSource> source_;
+
+  /// What `source_` reads, if it could not stay in its file.
+  std::vector<float> held_;
+  HostMatrix band_{};
+  std::int64_t band_start_ = 0;
+};
+
+/// The embedding or the head that an adapter's token rows go into: the adapter's own copy of the
+/// base's, if it has one.
+DecodedRows base_rows(const AdapterPlan& adapter, const LoadPlan& model, ModuleId id,
+                      ModuleReader& reader);
+
+}  // namespace kbit

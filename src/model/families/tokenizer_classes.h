@@ -1,0 +1,26 @@
+// The tokenizer classes of the families, for checkpoints whose tokenizer is no tokenizer.json.
+#pragma once
+
+#include <string>
+
+#include "formats/repository.h"
+#include "model/config.h"
+#include "text/tokenizer/tokenizer_class.h"
+
+namespace kbit {
+
+/// Reads small files only, none of which need exist. Throws if the model needs a tokenizer class
+/// that is not known.
+text::Dialect dialect_of(const Repository& repository);
+
+/// A file of the model, or an empty object if it has none.
+Config config_or_empty(const Repository& repository, const std::string& file);
+
+// In each of these, `settings` is tokenizer_config.json.
+
+/// What the classes share that wrap SentencePiece.
+text::Dialect sentencepiece_dialect(const Config& settings);
+text::Dialect baichuan_dialect(const Config& settings, const Repository& repository);
+text::Dialect chatglm_dialect(const Config& settings, const Repository& repository);
+
+}  // namespace kbit

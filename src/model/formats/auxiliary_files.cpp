@@ -1,0 +1,64 @@
+#include "model/formats/auxiliary_files.h"
+
+#include <set>
+
+#include <fnmatch.h>
+
+#include "base/log.h"
+#include "model/families/tokenizer_classes.h"
+#include "text/tokenizer/formats/tokenizer_files.h"
+
+namespace kbit {
+namespace {
+
+/// An offline cache may well lack the files that kbit itself does not read.
+enum class Need { always, if_at_hand };
+
+void copy_files(const Repository& repository, const fs::path& folder, Need need,
+                std::initializer_list<std::string> patterns) {
+  std::set<std::string> files;
+  const std::vector<std::string> known = repository.files();
+  for (const std::string& pattern : patterns) {
+    if (pattern.find('*') == std::string::npos) files.insert(pattern);
+    for (const std::string& file : known) {
+      if (fnmatch(pattern.c_str(), file.c_str(), FNM_PATHNAME) == 0) files.insert(file);
+    }
+  }
+  for (const std::string& file : files) {
+    std::optional<fs::path> path;
+    try {
+      path = repository.find(file);
+    } catch (const Error& failure) {
+      if (need == Need::always) throw;
+      log::warning("leaving out {}: {}", file, failure.cause());
+    }
+    if (!path) continue;
+    fs::create_directories((folder / file).parent_path());
+    write_file(folder / file, read_file(*path));
+  }
+}
+
+}  // namespace
+
+void copy_companion_files(const Repository& repository, const fs::path& folder) {
+  copy_files(repository, folder, Need::always,
+             {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
+              "chat_template.jinja", "chat_template.json", "additional_chat_templates/*"});
+  // Reading the tokenizer fetches those that it needs.
+  const text::Dialect dialect = dialect_of(repository);
+  if (dialect.format != text::Dialect::Format::tokenizer_json) {
+    text::read_tokenizer_files(repository, dialect);
+  }
+  copy_files(repository, folder, Need::if_at_hand,
+             {"special_tokens_map.json", "added_tokens.json", "tokenizer.model", "vocab.json",
+              "merges.txt", "tokenization_*.py", "*LICENSE*", "NOTICE*", "USE_POLICY*"});
+}
+
+void copy_files_for_transformers(const Repository& repository, const Config& config,
+                                 const fs::path& folder) {
+  copy_files(repository, folder, Need::if_at_hand, {"*processor_config.json"});
+  // The modules that the config names import others.
+  if (config.has("auto_map")) copy_files(repository, folder, Need::if_at_hand, {"*.py"});
+}
+
+}  // namespace kbit

@@ -1,0 +1,134 @@
+#include "model/formats/saver.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include <nlohmann/json.hpp>
+
+#include "base/progress.h"
+#include "model/families/families.h"
+
+namespace kbit {
+namespace {
+
+void save_tensor(CheckpointWriter& writer, const std::string& name, WeightSource& source,
+                 bool is_row) {
+  writer.begin({name, source.dtype(),
+                is_row ? std::vector{source.cols()} : std::vector{source.rows(), source.cols()}});
+  source.for_each_band(1, [&](std::int64_t, const HostMatrix& band) {
+    writer.write({band.data, band.row(band.rows)});
+  });
+}
+
+void require_finite(const std::vector<float>& scales, const ModulePlan& module) {
+  if (std::ranges::all_of(scales, [](float scale) { return std::isfinite(scale); })) return;
+  throw error(
+      "{} has weights that are infinite or NaN{}", module.name,
+      module.format.storage == Storage::int8 ? " in float16, which int8 passes through" : "")
+      .cure("check the checkpoint and --dtype, or list the module in --skip-modules");
+}
+
+void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReader& reader,
+                 DType code_label) {
+  if (is_four_bit(module.format.storage)) {
+    const FourBitModule& quantized = reader.four_bits(module);
+    require_finite(quantized.matrix.scales, module);
+    write_quantized(writer, module.name, quantized, module.dtype, code_label);
+  } else if (module.format.storage == Storage::int8) {
+    const quant::Int8Matrix& quantized = reader.int8(module);
+    require_finite(quantized.scales, module);
+    write_quantized(writer, module.name, quantized);
+  } else {
+    save_tensor(writer, module.name + ".weight", *reader.stored_weight(module),
+                module.spec.kind == ModuleKind::norm);
+  }
+  if (module.spec.has_bias) save_tensor(writer, module.name + ".bias", *reader.bias(module), true);
+}
+
+Json quantization_config_of(const LoadPlan& plan) {
+  // transformers has no fast arithmetic of our kind, and does best in the weights' own type.
+  const DType compute =
+      plan.compute == Compute::fast ? plan.dtype.value : operand_type(plan.compute);
+  QuantConfig config{.quantization = plan.quantization,
+                     .compute_dtype = std::string(name_of(compute))};
+  // Whole paths mean the same under every release's rule of matching.
+  std::vector<std::string>& skipped = config.skip_modules.emplace();
+  for (const ModulePlan& module : plan.modules) {
+    if (module.spec.kind == ModuleKind::linear && !is_quantized(module.format.storage)) {
+      skipped.push_back(module.path);
+    }
+    if (module.kept_in_fp32) config.keep_in_fp32.push_back(module.name);
+  }
+  for (const auto& [part, tensors] : plan.other_parts) {
+    // Releases of transformers differ in whether such a part is inside `model`.
+    if (!has_quantized_modules(tensors)) skipped.insert(skipped.end(), {part, "model." + part});
+  }
+  return to_json(config);
+}
+
+}  // namespace
+
+std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs::path& folder,
+                           std::uint64_t max_shard_bytes) {
+  size_t header_room = 0;
+  std::uint64_t total = 0;
+  std::uint64_t work = 0;
+  // Beside quantizing, copying takes no time.
+  const auto work_of = [&](const ModulePlan& module) {
+    return plan.quantization && !is_quantized(module.format.storage) ? 0 : plan.saved_bytes(module);
+  };
+  for (const ModulePlan& module : plan.modules) {
+    header_room += module_header_bytes(module.name);
+    total += plan.saved_bytes(module);
+    work += work_of(module);
+  }
+  for (const auto& [part, tensors] : plan.other_parts) {
+    for (const auto& [name, tensor] : tensors)
+      header_room += CheckpointWriter::header_bytes_for(name);
+  }
+  require_room(folder, total);
+  CheckpointWriter writer(folder, max_shard_bytes, header_room);
+  Progress progress(plan.quantization ? "quantizing" : "merging", work, Progress::Unit::bytes);
+  for (const ModulePlan& module : plan.modules) {
+    const std::uint64_t bytes = plan.saved_bytes(module);
+    if (bytes == 0) continue;
+    // Older releases of transformers want a module's tensors in one shard.
+    constexpr std::uint64_t kBooksAndState = 1400;
+    writer.keep_together(bytes + (is_quantized(module.format.storage) ? kBooksAndState : 0));
+    save_module(writer, module, reader, plan.quantization.value_or(Quantization()).code_label);
+    progress.advance(work_of(module));
+  }
+  for (const auto& [part, tensors] : plan.other_parts) {
+    for (const auto& [name, tensor] : tensors) {
+      writer.begin({name, tensor.dtype, tensor.shape});
+      writer.write(tensor.bytes);
+      tensor.file->release(tensor.bytes);
+    }
+  }
+  plan.require_unchanged_files();
+  return writer.commit();
+}
+
+void save_config(const LoadPlan& plan, const Config& original, const fs::path& folder) {
+  Json json = original.json();
+  // Releases of transformers differ in which key they read.
+  json["dtype"] = name_of(plan.dtype.value);
+  if (json.contains("torch_dtype")) json["torch_dtype"] = json["dtype"];
+  json["tie_word_embeddings"] = plan.saves_tied();
+  if (const std::string_view section = family_named(plan.family).section; json.contains(section)) {
+    for (const char* key : {"dtype", "torch_dtype"}) {
+      if (json[section].contains(key)) json[section][key] = json["dtype"];
+    }
+  }
+  json.erase(kEncoderKey);
+  if (plan.quantization) {
+    json["quantization_config"] = quantization_config_of(plan);
+    const Encoder encoder = plan.quantization->encoder;
+    if (encoder != Encoder::plain) json[kEncoderKey] = name_of(encoder);
+  } else {
+    json.erase("quantization_config");
+  }
+  write_json_file(folder / "config.json", json);
+}
+
+}  // namespace kbit

@@ -1,0 +1,164 @@
+#include "model/loading/memory_plan.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "base/strings.h"
+#include "model/loading/sharding.h"
+
+namespace kbit {
+namespace {
+
+constexpr std::uint64_t kMaxKvBlocks = 1 << 20;
+
+void require_positive(std::string_view option, int value) {
+  if (value < 1) throw error("{} is {}", option, value).cure("set it to 1 or more");
+}
+
+std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
+  std::uint64_t bytes = plan.adapter_bytes;
+  for (const ModulePlan& module : plan.modules) bytes += resident_bytes(plan, module, backend);
+  return bytes;
+}
+
+/// A server's threads, the trie of its vocabulary, the rows of logits that log-probabilities are
+/// taken from, and the least that its requests get.
+std::uint64_t serving_bytes(const LoadPlan& plan, const LoadOptions& options) {
+  const std::uint64_t logit_rows = 9 + std::max(0, 32 - options.max_num_seqs);
+  return 4'000'000 + (130 + logit_rows * sizeof(float)) * plan.spec.vocab_size + kLeastRequestBytes;
+}
+
+}  // namespace
+
+std::uint64_t in_flight_bytes(const LoadPlan& plan) {
+  std::uint64_t band = 0;
+  std::uint64_t quantized = 0;
+  for (const ModulePlan& module : plan.modules) {
+    if (module.spec.kind != ModuleKind::linear) continue;
+    const std::uint64_t weights =
+        std::min(WeightSource::kBandWeights, module.spec.rows * module.spec.cols);
+    const bool casts = module.weight && module.weight->dtype != module.dtype;
+    band = std::max(
+        band, weights * (size_of(module.dtype) + (casts ? size_of(module.weight->dtype) : 0)));
+    if (is_quantized(module.format.storage)) {
+      quantized = std::max(quantized, quantized_bytes(module.format, false));
+    }
+  }
+  // A slice of columns is a copy.
+  return band + quantized + (plan.ranks > 1 ? quantized / plan.ranks : 0);
+}
+
+std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uint64_t sequences) {
+  std::int64_t widest = 0;
+  for (const LayerSpec& layer : spec.layers) {
+    const MlpSpec& mlp = layer.mlp;
+    const std::int64_t inner =
+        mlp.experts ? mlp.experts->top_k * (std::int64_t{mlp.width} + spec.hidden_size) : mlp.width;
+    widest = std::max({widest, layer.attention.shape.qkv_width(), inner});
+  }
+  // Ranks gather the logits in steps, and receive one another's terms of a sum.
+  const std::int64_t copies = spec.head.shares.empty() ? 1 : 3;
+  return (tokens * (2 * widest + (2 + copies) * spec.hidden_size) +
+          copies * sequences * spec.vocab_size) *
+         sizeof(float);
+}
+
+std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend) {
+  if (!backend.info().has_own_memory) return 20'000'000 + std::uint64_t{200} * plan.spec.vocab_size;
+  std::uint64_t scratch = 0;
+  for (const ModulePlan& module : plan.modules) {
+    if (module.spec.kind == ModuleKind::linear)
+      scratch = std::max(scratch, backend.scratch_bytes(module.format));
+  }
+  return scratch;
+}
+
+bool is_held_rounded(const MatrixFormat& format, const Backend& backend) {
+  MatrixFormat unrounded = format;
+  unrounded.may_round = false;
+  return format.may_round && backend.packed_bytes(format) < backend.packed_bytes(unrounded);
+}
+
+std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
+                             const Backend& backend) {
+  const ModuleSpec& spec = module.spec;
+  if (spec.kind == ModuleKind::norm) return spec.cols * sizeof(float);
+  if (spec.kind == ModuleKind::embedding) {
+    const bool stays = module.stays_mapped() && !backend.info().has_own_memory;
+    return stays ? 0 : spec.rows * spec.cols * size_of(module.dtype);
+  }
+  std::uint64_t bytes = spec.biases() * sizeof(float);
+  for (const Slice& slice : slices_of(plan, module)) bytes += backend.packed_bytes(slice.format);
+  return bytes;
+}
+
+CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options) {
+  if (options.kv_cache_dtype != "auto" && options.kv_cache_dtype != "int8")
+    throw error("--kv-cache-dtype is '{}'", options.kv_cache_dtype).cure("set it to auto or int8");
+  return {plan.compute, options.kv_cache_dtype == "int8"};
+}
+
+MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadOptions& options,
+                       const Choice<std::uint64_t>& budget) {
+  const DecoderSpec spec = plan.own_spec();
+  const int context = options.max_model_len != 0 ? options.max_model_len : spec.max_positions;
+  require_positive("--max-model-len", context);
+  require_positive("--max-num-batched-tokens", options.max_num_batched_tokens);
+  require_positive("--max-num-seqs", options.max_num_seqs);
+  if (context > spec.max_positions) {
+    throw error("--max-model-len is {}, but the model was made for {} positions", context,
+                spec.max_positions)
+        .cure("set it to {} or less", spec.max_positions);
+  }
+
+  MemoryEstimate estimate{
+      .weights = weight_bytes(plan, backend), .context = context, .budget = budget};
+  const std::uint64_t kv_block_bytes =
+      DecoderCache::kv_block_bytes(backend, spec, cache_format(plan, options));
+  const std::uint64_t blocks = divide_up(context, kKvBlockTokens);
+  const std::uint64_t resting = program_bytes(plan, backend) + estimate.weights;
+  const bool reserves = options.reserve_for_requests && !backend.info().has_own_memory;
+  const std::uint64_t running =
+      resting + pass_bytes(spec, options.max_num_batched_tokens, options.max_num_seqs) +
+      (reserves ? serving_bytes(plan, options) : 0);
+  // A prompt that fills the context must be parsed, rendered and tokenized too.
+  const std::uint64_t context_block_bytes = kv_block_bytes + (reserves ? kKvBlockTokens * 1000 : 0);
+  estimate.loading = resting + in_flight_bytes(plan);
+  estimate.cache = blocks * kv_block_bytes;
+  estimate.total = std::max(estimate.loading, running + blocks * context_block_bytes);
+  if (std::max(estimate.loading, running) > budget.value) return {estimate};
+
+  const std::uint64_t fitting = (budget.value - running) / context_block_bytes;
+  estimate.fitting_context =
+      static_cast<int>(std::min<std::uint64_t>(context, fitting * kKvBlockTokens));
+  // On a host, blocks cost nothing until used, but cached prefixes fill them in time: so beyond one
+  // sequence, leave most of the room to the rest of the machine.
+  const bool takes_all = backend.info().has_own_memory && options.gpu_memory_utilization;
+  const std::uint64_t wanted =
+      std::min({blocks * options.max_num_seqs, takes_all ? fitting : fitting / 4, kMaxKvBlocks});
+  return {estimate, static_cast<int>(std::max(std::min(blocks, fitting), wanted)),
+          budget.value - running};
+}
+
+void resize_cache(MemoryPlan& memory, std::uint64_t kv_block_bytes, const LoadOptions& options) {
+  const std::uint64_t bytes = options.kv_cache_memory_bytes;
+  if (bytes == 0) return;
+  if (bytes > memory.cache_room) {
+    throw error("--kv-cache-memory-bytes is {}, but the model leaves {} ({})", format_bytes(bytes),
+                format_bytes(memory.cache_room), memory.estimate.budget.reason)
+        .cure("lower it, or allow more memory");
+  }
+  memory.kv_blocks = static_cast<int>(std::min(bytes / kv_block_bytes, kMaxKvBlocks));
+  const int tokens = memory.kv_blocks * kKvBlockTokens;
+  if (const int needed = std::max(1, options.max_model_len); tokens < needed) {
+    throw error("a cache of {} holds {} tokens, and the context needs {}", format_bytes(bytes),
+                tokens, needed)
+        .cure("set --kv-cache-memory-bytes to {} or more",
+              divide_up(needed, kKvBlockTokens) * kv_block_bytes);
+  }
+  if (tokens >= memory.estimate.fitting_context) return;
+  memory.estimate.fitting_context = tokens;
+  memory.estimate.budget = {bytes, "--kv-cache-memory-bytes"};
+}
+
+}  // namespace kbit

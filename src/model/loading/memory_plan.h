@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kbit/checkpoint.h"
+#include "model/loading/plan.h"
+#include "nn/batch.h"
+
+namespace kbit {
+
+/// What a server on a CPU has for its requests besides what the KV cache leaves of `cache_room`.
+inline constexpr std::uint64_t kLeastRequestBytes = 32'000'000;
+
+/// How a memory budget is spent, decided before anything is loaded.
+struct MemoryPlan {
+  /// For the context that was asked for.
+  MemoryEstimate estimate;
+  /// At least enough for one sequence of `estimate.fitting_context`.
+  int kv_blocks = 0;
+  /// What the budget leaves for the cache.
+  std::uint64_t cache_room = 0;
+};
+
+/// What running takes of the budget whatever the tokens: on a host, code, libraries and the
+/// tokenizer, and on a GPU the room where weights are decoded.
+std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend);
+/// The bytes that a module keeps resident on `backend`.
+std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
+                             const Backend& backend);
+/// Whether the back end takes up a module's permission to round it.
+bool is_held_rounded(const MatrixFormat& format, const Backend& backend);
+
+CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options);
+
+MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadOptions& options,
+                       const Choice<std::uint64_t>& budget);
+/// Applies `kv_cache_memory_bytes`, if it is set, which may shorten the context.
+void resize_cache(MemoryPlan& memory, std::uint64_t kv_block_bytes, const LoadOptions& options);
+
+/// A band of the source, and the largest module in bitsandbytes' layout on its way to the device's.
+std::uint64_t in_flight_bytes(const LoadPlan& plan);
+/// The intermediate results of a forward pass.
+std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uint64_t sequences);
+
+}  // namespace kbit

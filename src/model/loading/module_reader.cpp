@@ -1,0 +1,65 @@
+#include "model/loading/module_reader.h"
+
+#include "base/interrupt.h"
+#include "model/loading/host_quantizer.h"
+
+namespace kbit {
+
+std::unique_ptr<WeightSource> ModuleReader::weight(const ModulePlan& module) {
+  if (module.transposed) return std::make_unique<TransposedSource>(stored_weight(module));
+  return stored_weight(module);
+}
+
+std::unique_ptr<WeightSource> ModuleReader::stored_weight(const ModulePlan& module) {
+  const std::int64_t cols = module.stored_shape().back();
+  const std::int64_t rows = module.spec.rows * module.spec.cols / cols;
+  if (module.weight)
+    return std::make_unique<StoredSource>(*module.weight, module.dtype, rows, cols);
+  if (module.spec.kind == ModuleKind::norm)
+    return std::make_unique<ConstantRow>(1, module.dtype, cols);
+  return std::make_unique<DummyWeights::Source>(dummy_, module.dtype, rows, cols);
+}
+
+std::unique_ptr<WeightSource> ModuleReader::bias(const ModulePlan& module) {
+  const std::int64_t size = module.spec.biases();
+  if (module.bias) return std::make_unique<StoredSource>(*module.bias, module.bias_dtype, 1, size);
+  return std::make_unique<DummyWeights::Source>(dummy_, module.bias_dtype, 1, size);
+}
+
+const FourBitModule& ModuleReader::four_bits(const ModulePlan& module) {
+  check_interrupt();
+  if (module.quantized) {
+    read_quantized(*module.quantized, module.spec, four_bits_);
+    return four_bits_;
+  }
+  const std::unique_ptr<WeightSource> source = weight(module);
+  if ((module.encoder != Encoder::plain || module.keeps_update) &&
+      encode_on_host(module, *source, pool(), nullptr, four_bits_)) {
+    return four_bits_;
+  }
+  auto& [matrix, nested] = four_bits_;
+  matrix.storage = module.format.storage;
+  matrix.block_size = module.format.block_size;
+  backend_.quantize(*source, matrix);
+  nested.reset();
+  if (module.nested) quant::unnest(nested.emplace(quant::nest(matrix.scales)), matrix.scales);
+  return four_bits_;
+}
+
+const quant::Int8Matrix& ModuleReader::int8(const ModulePlan& module) {
+  check_interrupt();
+  if (module.quantized) {
+    read_quantized(*module.quantized, module.spec, int8_);
+    return int8_;
+  }
+  const std::unique_ptr<WeightSource> source = weight(module);
+  if (!module.keeps_update || !encode_on_host(*source, pool(), int8_))
+    backend_.quantize(*source, int8_);
+  return int8_;
+}
+
+ThreadPool& ModuleReader::pool() {
+  return pool_ ? *pool_ : pool_.emplace(backend_.info().threads);
+}
+
+}  // namespace kbit

@@ -1,0 +1,348 @@
+#include "model/loading/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include <fmt/format.h>
+
+#include "base/strings.h"
+#include "model/formats/stacked_experts.h"
+
+namespace kbit {
+namespace {
+
+std::optional<DType> declared_dtype(const Config& config) {
+  const std::string key = config.has("dtype") ? "dtype" : "torch_dtype";
+  const auto name = config.get<std::string>(key);
+  if (!name || name == "auto") return std::nullopt;
+  const std::optional<DType> dtype = dtype_named(*name);
+  if (!dtype || !is_weight_type(*dtype))
+    throw config.bad_value(key, "float32, bfloat16 or float16");
+  return dtype;
+}
+
+std::optional<QuantConfig> declared_quantization(const Config& config) {
+  if (!config.has("quantization_config")) return std::nullopt;
+  QuantConfig declared = read_quant_config(config.section("quantization_config"));
+  if (!declared.quantization) return std::nullopt;
+  declared.quantization->encoder = read_encoder(config, kEncoderKey);
+  return declared;
+}
+
+std::vector<std::string> declared_merges(const Config& config) {
+  using Digests = std::vector<std::string>;
+  if (!config.flag(kMergedKey)) return {};
+  return config.get<Digests>(kMergedAdaptersKey).value_or(Digests{kUnknownAdapter});
+}
+
+Quantization declared_base(const Config& base) {
+  const int block_size = base.size("quant_block_size", Quantization().block_size);
+  if (!quant::is_block_size(block_size))
+    throw base.bad_value("quant_block_size", "a power of two from 32 to 4096");
+  return {.storage = base.get<std::string>("quant") == "fp4" ? Storage::fp4 : Storage::nf4,
+          .block_size = block_size,
+          .encoder = read_encoder(base, "encoder")};
+}
+
+/// Old checkpoints store RoPE's tables, and TRL's PPO leaves its value head beside the model.
+constexpr auto kUnusedTensors = std::to_array<std::string_view>(
+    {".inv_freq", ".cos_cached", ".sin_cached", "v_head.summary.weight", "v_head.summary.bias"});
+
+class Planner {
+ public:
+  Planner(const Architecture& architecture, const TensorIndex* tensors, const Policy& asked)
+      : architecture_(architecture),
+        tensors_(tensors != nullptr ? std::optional(unstack_experts(*tensors, architecture.family,
+                                                                    architecture.spec))
+                                    : std::nullopt),
+        asked_(asked),
+        already_quantized_(tensors != nullptr ? has_quantized_modules(*tensors)
+                                              : architecture.quantized.has_value()),
+        policy_(already_quantized_ ? asked.under(architecture.quantized.value_or(QuantConfig()))
+                                   : asked),
+        plan_{.family = std::string(architecture.family.model_type),
+              .spec = architecture.spec,
+              .dtype = choose_dtype(),
+              .compute = asked.compute(),
+              .merged_base = architecture.merged_base} {
+    if (tensors_) claims_.emplace(*tensors_);
+  }
+
+  LoadPlan run() {
+    list_modules();
+    for (ModulePlan& module : plan_.modules) {
+      find_tensors(module);
+      choose_storage(module);
+    }
+    summarize_quantization();
+    ModulePlan& head = plan_.modules.back();
+    head.format.may_round = plan_.quantization && !head.kept_in_fp32;
+    add_warnings();
+    if (claims_) sort_unclaimed();
+    return std::move(plan_);
+  }
+
+ private:
+  Choice<DType> choose_dtype() const {
+    if (const auto dtype = asked_.dtype()) return {*dtype, "--dtype"};
+    if (architecture_.dtype) return {*architecture_.dtype, "the checkpoint's"};
+    if (tensors_) {
+      for (const auto& [name, tensor] : *tensors_) {
+        if (name.ends_with(".weight") && is_weight_type(tensor.dtype)) {
+          return {tensor.dtype, "the checkpoint's"};
+        }
+      }
+    }
+    return {DType::bfloat16, "the default"};
+  }
+
+  /// How the checkpoint spells a path.
+  std::string stored_name(const std::string& path) const {
+    if (!claims_ || claims_->has(path + ".weight")) return path;
+    for (const std::string& name : architecture_.family.other_spellings(path)) {
+      if (claims_->has(name + ".weight")) return name;
+    }
+    return path;
+  }
+
+  void list_modules() {
+    const Family& family = architecture_.family;
+    for (const ModuleSpec& spec : modules_of(plan_.spec)) {
+      std::string path = family.name_of(spec.id);
+      if (!plan_.modules.empty() && plan_.modules.back().path == path) {
+        plan_.modules.back().spec.rows += spec.rows;
+        plan_.modules.back().parts.push_back(spec);
+        continue;
+      }
+      plan_.modules.push_back({.spec = spec,
+                               .parts = {spec},
+                               .name = stored_name(path),
+                               .path = std::move(path),
+                               .transposed = family.transposed && spec.kind == ModuleKind::linear &&
+                                             spec.id.layer >= 0});
+    }
+  }
+
+  /// Sets aside the tensors that the family knows. Any other means that the config describes
+  /// another network than the one that was saved.
+  void sort_unclaimed() {
+    const Family& family = architecture_.family;
+    std::vector<std::string> unknown;
+    for (const std::string& name : claims_->unclaimed()) {
+      const auto ends = [&](std::string_view ending) { return name.ends_with(ending); };
+      if (std::ranges::any_of(kUnusedTensors, ends) || std::ranges::any_of(family.redundant, ends))
+        continue;
+      const auto part = std::ranges::find_if(family.other_parts, [&](std::string_view text) {
+        return name.find(text) != std::string::npos;
+      });
+      if (part == family.other_parts.end()) {
+        unknown.push_back(name);
+      } else {
+        plan_.other_parts[std::string(*part)][name] = claims_->claim(name);
+      }
+    }
+    if (unknown.empty()) return;
+    throw error("config.json has no use for the checkpoint's tensors {}", first_few(unknown))
+        .cure(
+            "check that the config, such as its num_hidden_layers and attention_bias, is the one "
+            "that these weights were saved with");
+  }
+
+  void find_tensors(ModulePlan& module) {
+    const ModuleSpec& spec = module.spec;
+    const Role role = spec.id.role;
+    const auto has = [&](const std::string& name) { return claims_ && claims_->has(name); };
+
+    // A tied pair is saved under either name. Where both are there, they may differ.
+    std::string weight = module.name + ".weight";
+    if (plan_.spec.head.tied && (role == Role::head || role == Role::embedding)) {
+      const Role other = role == Role::head ? Role::embedding : Role::head;
+      const std::string twin = stored_name(architecture_.family.name_of({other})) + ".weight";
+      module.tied = !has(weight) && (has(twin) || role == Role::head);
+      if (module.tied) weight = twin;
+    }
+    if (!claims_) return;
+    if (spec.kind == ModuleKind::linear)
+      module.quantized = claim_quantized(*claims_, module.name, spec);
+    if (!module.quantized) module.weight = claims_->claim_weight(weight, module.stored_shape());
+    if (spec.has_bias) module.bias = claims_->claim_weight(module.name + ".bias", {spec.biases()});
+
+    // The one place where planning reads weights, and only as far as they agree.
+    if (role == Role::head && plan_.spec.head.tied && module.weight) {
+      const std::optional<StoredTensor>& table = plan_.modules.front().weight;
+      const bool is_stored_twice = table && table->file && table->name != module.weight->name &&
+                                   have_same_values(*table, *module.weight);
+      module.tied = module.tied || is_stored_twice;
+    }
+  }
+
+  void choose_storage(ModulePlan& module) const {
+    using Kind = Treatment::Kind;
+    Treatment treatment =
+        policy_.choose(module.spec, policy_.lists(module.path) ? module.path : module.name);
+    if (module.quantized) {
+      treatment = {Kind::quantize, "quantized in the checkpoint"};
+    } else if (already_quantized_ && module.weight && treatment.kind == Kind::quantize) {
+      treatment = {Kind::leave, "not quantized in the checkpoint"};
+    }
+    module.reason = std::move(treatment.reason);
+    module.keeps_update = architecture_.keeps_update && !module.quantized;
+    module.kept_in_fp32 = treatment.kind == Kind::keep_in_fp32;
+
+    // As in transformers, what a quantized checkpoint left in floating point keeps its own type.
+    const auto cast_of = [&](const std::optional<StoredTensor>& tensor) {
+      if (module.kept_in_fp32) return DType::float32;
+      return already_quantized_ && tensor && !asked_.dtype() ? tensor->dtype : plan_.dtype.value;
+    };
+    module.dtype = cast_of(module.weight);
+    module.bias_dtype = cast_of(module.bias);
+    module.format = {.rows = module.spec.rows,
+                     .cols = module.spec.cols,
+                     .storage = storage_of(module.dtype),
+                     .compute = module.kept_in_fp32 ? Compute::float32 : plan_.compute};
+    if (treatment.kind != Kind::quantize) return;
+
+    const Quantization how = policy_.quantization().value_or(Quantization());
+    const std::optional<StoredQuantized>& stored = module.quantized;
+    module.format.storage = stored ? stored->storage : how.storage;
+    module.format.block_size = stored ? stored->block_size : how.block_size;
+    module.format.outlier_threshold = how.int8_threshold;
+    module.nested = stored ? stored->nested : how.double_quant;
+    module.encoder = how.encoder;
+    if (stored) module.dtype = stored->dtype;
+  }
+
+  void summarize_quantization() {
+    const auto first = std::ranges::find_if(plan_.modules, [](const ModulePlan& module) {
+      return is_quantized(module.format.storage);
+    });
+    if (first == plan_.modules.end()) return;
+    Quantization& how = plan_.quantization.emplace(policy_.quantization().value_or(Quantization()));
+    how.storage = first->format.storage;
+    how.block_size = first->format.block_size;
+    how.double_quant = first->nested;
+  }
+
+  void add_warnings() {
+    std::vector<std::string> names;
+    std::vector<std::string> stay_quantized;
+    for (const ModulePlan& module : plan_.modules) {
+      names.push_back(module.name);
+      names.push_back(module.path);
+      if (already_quantized_ && is_quantized(module.format.storage) && asked_.lists(module.name)) {
+        stay_quantized.push_back(module.name);
+      }
+    }
+    std::vector<std::string>& warnings = plan_.warnings = asked_.unmatched_names(names);
+    const auto warn = [&](std::string_view format, const std::vector<std::string>& items) {
+      if (!items.empty()) warnings.push_back(fmt::format(fmt::runtime(format), first_few(items)));
+    };
+
+    std::vector<std::string>& overruled = plan_.overruled;
+    if (plan_.quantization) overruled = asked_.overruled_by(*plan_.quantization);
+    const ModulePlan& head = plan_.modules.back();
+    if (asked_.quantizes_head() && !is_quantized(head.format.storage)) {
+      if (!already_quantized_) {
+        throw error("--quantize-head asks to quantize {}, but {}", head.name, head.reason)
+            .cure("drop one of the two");
+      }
+      overruled.emplace_back("--quantize-head");
+    }
+    if (already_quantized_) {
+      warn("the checkpoint is already quantized and is loaded as it is, so {} cannot apply",
+           overruled);
+    } else if (!overruled.empty()) {
+      throw error("{} does not apply to {}", overruled.front(),
+                  name_of(policy_.quantization().value_or(Quantization()).storage))
+          .cure("drop it, or add --quant int8");
+    }
+    warn("the checkpoint is already quantized, so {} cannot be left unquantized", stay_quantized);
+    if (!stay_quantized.empty())
+      overruled.push_back("leaving " + stay_quantized[0] + " unquantized");
+    if (architecture_.quantized && !already_quantized_) {
+      warnings.emplace_back(
+          "config.json has a quantization_config, but no tensor is quantized; "
+          "loading it as an unquantized checkpoint");
+    }
+  }
+
+  const Architecture& architecture_;
+  const std::optional<TensorIndex> tensors_;
+  const Policy& asked_;
+  const bool already_quantized_;
+  const Policy policy_;
+  LoadPlan plan_;
+  std::optional<TensorClaims> claims_;
+};
+
+}  // namespace
+
+Architecture::Architecture(const Config& config, const Repository* repository)
+    : family(family_of(config)),
+      quantized(declared_quantization(config)),
+      spec(family.spec_of(config, repository)),
+      dtype(declared_dtype(config)),
+      is_merged(config.flag(kMergedKey)),
+      merged_adapters(declared_merges(config)),
+      keeps_update(!merged_adapters.empty()),
+      merged_base(declared_base(config.section(kMergedBaseKey))) {}
+
+std::vector<std::int64_t> ModulePlan::stored_shape() const {
+  if (spec.kind == ModuleKind::norm) return {spec.cols};
+  return transposed ? std::vector{spec.cols, spec.rows} : std::vector{spec.rows, spec.cols};
+}
+
+bool ModulePlan::stays_mapped() const {
+  return spec.kind == ModuleKind::embedding &&
+         (!weight || weight->dtype == dtype || dtype == DType::float32);
+}
+
+bool ModulePlan::has_weights_of(const ModulePlan& other) const {
+  const auto cast = [](const ModulePlan& module) {
+    return module.weight && module.dtype == DType::float32 ? module.weight->dtype : module.dtype;
+  };
+  if (cast(*this) != cast(other)) return false;
+  if (!is_quantized(format.storage)) return !is_quantized(other.format.storage);
+  return format.storage == other.format.storage && format.block_size == other.format.block_size &&
+         nested == other.nested && encoder == other.encoder;
+}
+
+std::int64_t LoadPlan::parameters() const {
+  std::int64_t count = 0;
+  for (const ModulePlan& module : modules) {
+    if (!module.tied) count += module.spec.rows * module.spec.cols + module.spec.biases();
+  }
+  return count;
+}
+
+bool LoadPlan::saves_tied() const {
+  const ModulePlan& embedding = modules.front();
+  const ModulePlan& head = modules.back();
+  return (embedding.tied || head.tied) && embedding.format.storage == head.format.storage;
+}
+
+std::uint64_t LoadPlan::saved_bytes(const ModulePlan& module) const {
+  const ModuleSpec& shape = module.spec;
+  if (shape.id.role == Role::head && saves_tied()) return 0;
+  return (is_quantized(module.format.storage) ? quantized_bytes(module.format, module.nested)
+                                              : shape.rows * shape.cols * size_of(module.dtype)) +
+         shape.biases() * size_of(module.bias_dtype);
+}
+
+void LoadPlan::require_unchanged_files() const {
+  std::set<const MappedFile*> files;
+  for (const ModulePlan& module : modules) {
+    if (module.weight) files.insert(module.weight->file.get());
+    if (module.quantized) files.insert(module.quantized->codes.file.get());
+  }
+  files.erase(nullptr);
+  for (const MappedFile* file : files) file->require_unchanged();
+}
+
+LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors,
+                   const Policy& policy) {
+  return Planner(architecture, tensors, policy).run();
+}
+
+}  // namespace kbit

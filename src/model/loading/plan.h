@@ -1,0 +1,123 @@
+// Loading is a plan, then a stream. Whatever can be wrong without reading weights is found here.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kbit/doctor.h"
+#include "model/config.h"
+#include "model/families/families.h"
+#include "model/formats/bitsandbytes.h"
+#include "model/loading/policy.h"
+#include "nn/spec.h"
+
+namespace kbit {
+
+/// What a config says, which can be checked before any weights are fetched.
+struct Architecture {
+  /// Few families need to look at the other files of the `repository`.
+  explicit Architecture(const Config& config, const Repository* repository = nullptr);
+
+  const Family& family;
+  /// How the checkpoint says that it is quantized.
+  std::optional<QuantConfig> quantized;
+  DecoderSpec spec;
+  /// The type that the checkpoint declares.
+  std::optional<DType> dtype;
+  /// Whether `kbit merge` wrote it.
+  bool is_merged;
+  /// The digests of the adapters that are merged in, in their order. kUnknownAdapter stands for
+  /// whatever went into a checkpoint that has kMergedKey and no such list.
+  std::vector<std::string> merged_adapters;
+  /// Whether quantizing must take care not to round those adapters away.
+  bool keeps_update;
+  /// The 4-bit format of the base that they were merged into. Plain NF4 if it is not recorded.
+  Quantization merged_base;
+};
+
+/// The key of config.json that says so.
+inline constexpr const char* kMergedKey = "kbit_merged";
+inline constexpr const char* kMergedAdaptersKey = "kbit_merged_adapters";
+inline constexpr const char* kMergedBaseKey = "kbit_merged_base";
+inline constexpr const char* kUnknownAdapter = "unknown";
+/// The key that marks a merged adapter that was trained on plain text alone.
+inline constexpr const char* kPlainTextKey = "kbit_plain_text";
+/// The key that names the Encoder of a quantized checkpoint, unless that is the plain one.
+inline constexpr const char* kEncoderKey = "kbit_encoder";
+
+struct ModulePlan {
+  /// For a fused matrix: the id of its first part, and the rows of all.
+  ModuleSpec spec;
+  /// The modules of the decoder that it holds, one after the other. Usually only `spec`.
+  std::vector<ModuleSpec> parts;
+  /// Its path in the checkpoint, and in the model as transformers builds it. They seldom differ.
+  std::string name;
+  std::string path;
+  /// Whether its weight is stored as [inputs, outputs] when it is not quantized.
+  bool transposed = false;
+  /// The weights are in one of these two, or in neither if the plan was made without tensors.
+  std::optional<StoredTensor> weight;
+  std::optional<StoredQuantized> quantized;
+  std::optional<StoredTensor> bias;
+  /// The types that they are cast to before anything else.
+  DType dtype;
+  DType bias_dtype;
+  MatrixFormat format;
+  bool nested = false;
+  Encoder encoder = Encoder::plain;
+  /// Whether it may hold a merged update, and so gets stochastic rounding where that is needed.
+  bool keeps_update = false;
+  bool kept_in_fp32 = false;
+  std::string reason;
+  /// Whether the weight is another module's too.
+  bool tied = false;
+
+  /// The shape of its weight when it is not quantized.
+  std::vector<std::int64_t> stored_shape() const;
+  /// Whether it is a table that can be read from its file, since casting changes no value.
+  bool stays_mapped() const;
+  /// Whether it computes with the same values as `other`, another plan for the same module.
+  bool has_weights_of(const ModulePlan& other) const;
+};
+
+struct LoadPlan {
+  std::string family;
+  DecoderSpec spec;
+  Choice<DType> dtype;
+  Compute compute;
+  /// Absent if no module is quantized.
+  std::optional<Quantization> quantization;
+  /// The embedding first and the head last.
+  std::vector<ModulePlan> modules;
+  /// The tensors of Family::other_parts, by part.
+  std::map<std::string, TensorIndex> other_parts;
+  /// What the options ask for, and a checkpoint that is already quantized rules out.
+  std::vector<std::string> overruled;
+  /// About options and tensors that have no effect.
+  std::vector<std::string> warnings;
+  /// What an adapter keeps resident beside the modules.
+  std::uint64_t adapter_bytes = 0;
+  /// Which share of the model is loaded. All else here describes the whole. See
+  /// model/loading/sharding.h.
+  int rank = 0;
+  int ranks = 1;
+  /// As Architecture's.
+  Quantization merged_base;
+
+  DecoderSpec own_spec() const;
+  std::int64_t parameters() const;
+  /// Whether the head and the embedding are one tensor, and can be saved as one.
+  bool saves_tied() const;
+  /// What a module takes in a checkpoint that is saved by this plan.
+  std::uint64_t saved_bytes(const ModulePlan& module) const;
+  /// Throws if a file of its weights has been written to since the plan was made.
+  void require_unchanged_files() const;
+};
+
+/// With null for `tensors`, the plan is for the checkpoint that the config describes.
+LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors,
+                   const Policy& policy);
+
+}  // namespace kbit

@@ -1,0 +1,287 @@
+#include "model/loading/policy.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "base/strings.h"
+#include "quant/four_bit.h"
+
+namespace kbit {
+namespace {
+
+constexpr std::string_view kFromCheckpoint = "the checkpoint's config";
+
+template <class T>
+T option_value(std::string_view option, std::string_view value,
+               std::initializer_list<std::pair<std::string_view, T>> choices) {
+  std::vector<std::string_view> names;
+  for (const auto& [name, choice] : choices) {
+    if (name == value) return choice;
+    names.push_back(name);
+  }
+  throw error("{} '{}' is not supported", option, value)
+      .cure("choose one of {}", fmt::join(names, ", "));
+}
+
+Config read_json_or_file(const std::string& text) {
+  const std::string origin = "--quantization-config";
+  Config config =
+      trim(text).starts_with('{') ? Config(parse_json(text, origin), origin) : Config::read(text);
+  // A whole config.json will do too.
+  return config.has("quantization_config") ? config.section("quantization_config") : config;
+}
+
+std::string four_bit_switch(bool on) {
+  return on ? "--load-in-4bit" : "--no-load-in-4bit";
+}
+
+/// `source` is whatever chose the format.
+void require_same_width(std::optional<bool> load_in_4bit, bool four, std::string_view source) {
+  if (!load_in_4bit || *load_in_4bit == four) return;
+  throw error("{} contradicts {}", four_bit_switch(*load_in_4bit), source)
+      .cure("drop one of the two");
+}
+
+}  // namespace
+
+std::string_view name_of(Compute compute) {
+  return compute == Compute::fast ? "auto" : name_of(operand_type(compute));
+}
+
+bool Policy::Selector::matches(std::string_view module) const {
+  return fmt::format(".{}.weight.", module).find(fmt::format(".{}.", name)) != std::string::npos;
+}
+
+void Policy::add(std::vector<Selector>& list, const std::vector<std::string>& names,
+                 std::string_view option) {
+  for (const std::string& name : names) list.push_back({name, option});
+}
+
+Policy::Policy(const LoadOptions& options)
+    : asked_{options.quant,          options.double_quant,  options.quant_block_size,
+             options.int8_threshold, options.compute_dtype, options.load_in_4bit,
+             options.quant_search},
+      dtype_(option_value<std::optional<DType>>("--dtype", options.dtype,
+                                                {{"auto", std::nullopt},
+                                                 {"float32", DType::float32},
+                                                 {"bfloat16", DType::bfloat16},
+                                                 {"float16", DType::float16}})),
+      dummy_weights_(option_value<bool>("--load-format", options.load_format,
+                                        {{"auto", false}, {"dummy", true}})),
+      quantize_head_(options.quantize_head) {
+  add(skipped_, options.skip_modules, "--skip-modules");
+  add(kept_, options.keep_in_fp32, "--keep-in-fp32");
+  if (!options.quantization_config.empty()) merge_config(options.quantization_config);
+  settle_quantization();
+  if (!asked_.compute_dtype.empty()) {
+    compute_ = option_value<Compute>("--compute-dtype", asked_.compute_dtype,
+                                     {{"auto", Compute::fast},
+                                      {"float32", Compute::float32},
+                                      {"bfloat16", Compute::bfloat16},
+                                      {"float16", Compute::float16}});
+  }
+}
+
+void Policy::merge_config(const std::string& json_or_file) {
+  const Config source = read_json_or_file(json_or_file);
+  const QuantConfig config = read_users_quant_config(source);
+  const Quantization how = config.quantization.value_or(Quantization());
+  quantization_ = how;
+  notes_ = unused_key_notes(source, how.storage);
+
+  const bool four = is_four_bit(how.storage);
+  require_same_width(asked_.load_in_4bit, four,
+                     fmt::format("{}, which means {}", source.origin(), name_of(how.storage)));
+  if (asked_.load_in_4bit == true && asked_.quant.empty() && !source.has("bnb_4bit_quant_type")) {
+    asked_.quant = "nf4";
+  }
+
+  // An option may fill in for a key that is absent, but not contradict one that is there.
+  const auto merge = [&](std::string_view option, auto given, const std::string& key, auto value) {
+    if (given && *given != value && (key.empty() || source.has(key))) {
+      throw error("{} {} contradicts {}, which means {}", option, *given, source.origin(), value)
+          .cure("drop one of the two");
+    }
+    return given.value_or(value);
+  };
+  const auto if_given = [](const std::string& text) {
+    return text.empty() ? std::nullopt : std::optional(text);
+  };
+  const bool both_four_bits = four && asked_.quant.ends_with('4');
+  asked_.quant =
+      merge("--quant", if_given(asked_.quant), both_four_bits ? "bnb_4bit_quant_type" : "",
+            std::string(name_of(how.storage)));
+  if (how.storage == Storage::int8) {
+    asked_.int8_threshold =
+        merge("--int8-threshold", asked_.int8_threshold, "llm_int8_threshold", how.int8_threshold);
+  } else {
+    asked_.double_quant =
+        merge("--double-quant", asked_.double_quant, "bnb_4bit_use_double_quant", how.double_quant);
+    if (asked_.compute_dtype.empty()) {
+      notes_.push_back(fmt::format(
+          "computing in {}, as {} says; without bnb_4bit_compute_dtype, --compute-dtype auto "
+          "is several times as fast",
+          config.compute_dtype, source.origin()));
+    }
+    asked_.compute_dtype = merge("--compute-dtype", if_given(asked_.compute_dtype),
+                                 "bnb_4bit_compute_dtype", config.compute_dtype);
+  }
+
+  add(kept_, config.keep_in_fp32, "keep_in_fp32_modules");
+  if (!config.skip_modules) return;
+  add(skipped_, *config.skip_modules, "llm_int8_skip_modules");
+  if (!quantize_head_ && std::ranges::count(*config.skip_modules, "lm_head") == 0) {
+    notes_.emplace_back(
+        "the head stays unquantized, though llm_int8_skip_modules does not list it; "
+        "--quantize-head quantizes it");
+  }
+}
+
+void Policy::settle_quantization() {
+  const char* fallback = asked_.load_in_4bit == false ? "none" : "nf4";
+  const std::string quant = asked_.quant.empty() ? fallback : asked_.quant;
+  const auto storage = option_value<std::optional<Storage>>("--quant", quant,
+                                                            {{"nf4", Storage::nf4},
+                                                             {"fp4", Storage::fp4},
+                                                             {"int8", Storage::int8},
+                                                             {"none", std::nullopt}});
+  const bool four = storage && is_four_bit(*storage);
+  require_same_width(asked_.load_in_4bit, four, "--quant " + quant);
+  const auto require = [&](bool given, std::string_view option, bool applies, std::string_view to) {
+    if (!given || applies) return;
+    throw error("{} applies to {}, but --quant is {}", option, to, quant)
+        .cure("drop one of the two");
+  };
+  require(asked_.double_quant == true, "--double-quant", four, "4-bit weights");
+  require(asked_.block_size.has_value(), "--quant-block-size", four, "4-bit weights");
+  require(asked_.search == true, "--quant-search", four, "4-bit weights");
+  require(quantize_head_, "--quantize-head", storage.has_value(), "quantized models");
+  // Without --quant, the checkpoint may yet turn out to be int8.
+  require(asked_.int8_threshold.has_value(), "--int8-threshold",
+          storage == Storage::int8 || (four && asked_.quant.empty()), "int8");
+
+  Quantization how = quantization_.value_or(Quantization());
+  how.double_quant = asked_.double_quant.value_or(four && asked_.load_in_4bit != true);
+  how.encoder = asked_.search == true ? Encoder::search : Encoder::plain;
+  how.block_size = asked_.block_size.value_or(how.block_size);
+  how.int8_threshold = asked_.int8_threshold.value_or(how.int8_threshold);
+  if (!quant::is_block_size(how.block_size)) {
+    throw error("--quant-block-size is {}", how.block_size)
+        .cure("choose a power of two from 32 to 4096");
+  }
+  if (!std::isfinite(how.int8_threshold) || how.int8_threshold < 0) {
+    throw error("--int8-threshold is {}", how.int8_threshold).cure("set it to 0 (off) or more");
+  }
+  how.storage = storage.value_or(how.storage);
+  quantization_ = storage ? std::optional(how) : std::nullopt;
+}
+
+Policy Policy::as_stored() {
+  LoadOptions options;
+  options.quant = "none";
+  options.compute_dtype = "float32";
+  Policy policy(options);
+  policy.asked_ = {};
+  return policy;
+}
+
+bool Policy::default_to_none() {
+  if (!asked_.quant.empty() || asked_.load_in_4bit || asked_.double_quant == true ||
+      asked_.block_size || asked_.search == true || asked_.int8_threshold || quantize_head_) {
+    return false;
+  }
+  quantization_.reset();
+  return true;
+}
+
+Policy Policy::under(const QuantConfig& config) const {
+  Policy policy = *this;
+  Quantization how = config.quantization.value_or(Quantization());
+  how.int8_threshold = asked_.int8_threshold.value_or(how.int8_threshold);
+  policy.quantization_ = how;
+  policy.quantize_head_ = config.skip_modules.has_value();
+  add(policy.skipped_, config.skip_modules.value_or(std::vector<std::string>()), kFromCheckpoint);
+  add(policy.kept_, config.keep_in_fp32, kFromCheckpoint);
+  return policy;
+}
+
+bool Policy::lists(std::string_view module) const {
+  const auto matches = [&](const Selector& selector) { return selector.matches(module); };
+  return std::ranges::any_of(skipped_, matches) || std::ranges::any_of(kept_, matches);
+}
+
+LoadOptions Policy::weight_options(const std::optional<Quantization>& actual) const {
+  LoadOptions options;
+  options.quant = actual ? name_of(actual->storage) : "none";
+  if (actual && is_four_bit(actual->storage)) {
+    options.double_quant = actual->double_quant;
+    options.quant_block_size = actual->block_size;
+    if (actual->encoder == Encoder::search) options.quant_search = true;
+  } else if (actual) {
+    options.int8_threshold = actual->int8_threshold;
+  }
+  for (const Selector& selector : skipped_) options.skip_modules.push_back(selector.name);
+  for (const Selector& selector : kept_) options.keep_in_fp32.push_back(selector.name);
+  options.quantize_head = actual && quantize_head_;
+  if (dtype_) options.dtype = name_of(*dtype_);
+  return options;
+}
+
+Treatment Policy::choose(const ModuleSpec& module, std::string_view name) const {
+  using enum Treatment::Kind;
+  const bool is_head = module.id.role == Role::head;
+  for (const auto& [list, kind] : {std::pair{&kept_, keep_in_fp32}, {&skipped_, leave}}) {
+    const auto found = std::ranges::find_if(*list, [&](auto& s) { return s.matches(name); });
+    if (found == list->end() || (kind == leave && module.kind != ModuleKind::linear)) continue;
+    return {kind, fmt::format("{} lists {}", found->option, found->name)};
+  }
+  if (module.kind == ModuleKind::norm) return {leave, "norms are not quantized"};
+  if (module.kind == ModuleKind::embedding) return {leave, "embeddings are only looked up"};
+  if (!quantization_) return {leave, "--quant none"};
+  if (module.id.role == Role::router) return {leave, "routers are not quantized"};
+  if (is_head && !quantize_head_) return {leave, "the head is protected"};
+  return {quantize, is_head ? "--quantize-head" : "a linear layer"};
+}
+
+std::vector<std::string> Policy::unmatched_names(const std::vector<std::string>& modules) const {
+  std::vector<std::string> warnings;
+  for (const auto* list : {&skipped_, &kept_}) {
+    for (const Selector& selector : *list) {
+      if (std::ranges::any_of(modules, [&](auto& module) { return selector.matches(module); }))
+        continue;
+      warnings.push_back(fmt::format(
+          "'{}' in {} matches no module; names match by whole parts of a path such as '{}'",
+          selector.name, selector.option, modules.at(modules.size() / 2)));
+    }
+  }
+  return warnings;
+}
+
+std::vector<std::string> Policy::overruled_by(const Quantization& actual) const {
+  std::vector<std::string> options;
+  if (!asked_.quant.empty() && asked_.quant != name_of(actual.storage)) {
+    options.push_back("--quant " + asked_.quant);
+  }
+  if (asked_.load_in_4bit && *asked_.load_in_4bit != is_four_bit(actual.storage)) {
+    options.push_back(four_bit_switch(*asked_.load_in_4bit));
+  }
+  if (asked_.double_quant.value_or(actual.double_quant) != actual.double_quant) {
+    options.emplace_back(actual.double_quant ? "--no-double-quant" : "--double-quant");
+  }
+  if (asked_.block_size &&
+      (asked_.block_size != actual.block_size || !is_four_bit(actual.storage))) {
+    options.emplace_back("--quant-block-size");
+  }
+  const bool is_searched = actual.encoder != Encoder::plain;
+  if (asked_.search.value_or(is_searched) != is_searched)
+    options.emplace_back(is_searched ? "--no-quant-search" : "--quant-search");
+  if (asked_.int8_threshold && actual.storage != Storage::int8)
+    options.emplace_back("--int8-threshold");
+  return options;
+}
+
+}  // namespace kbit

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kbit/model.h"
+#include "model/formats/quant_config.h"
+#include "nn/spec.h"
+
+namespace kbit {
+
+/// What is to be done with a module.
+struct Treatment {
+  enum class Kind { quantize, leave, keep_in_fp32 };
+
+  Kind kind;
+  std::string reason;
+};
+
+/// The loading options, checked against one another and normalized once. It alone decides how a
+/// module is stored, unless the checkpoint has decided already.
+class Policy {
+ public:
+  explicit Policy(const LoadOptions& options);
+  /// Quantizes nothing more, and computes in float32.
+  static Policy as_stored();
+  /// Quantizes nothing more, unless an option asks for it. Returns whether none does.
+  bool default_to_none();
+  /// This policy for a checkpoint that is already quantized as `config` says.
+  Policy under(const QuantConfig& config) const;
+
+  const std::optional<Quantization>& quantization() const { return quantization_; }
+  /// The type that weights are cast to first, unless that is left to the checkpoint.
+  std::optional<DType> dtype() const { return dtype_; }
+  Compute compute() const { return compute_; }
+  bool dummy_weights() const { return dummy_weights_; }
+  bool quantizes_head() const { return quantize_head_; }
+  /// What the user may not expect of these options.
+  const std::vector<std::string>& notes() const { return notes_; }
+  /// Whether a list of modules to leave unquantized matches this path.
+  bool lists(std::string_view module) const;
+
+  /// The options that give the same weights again, where this policy led to `actual`.
+  LoadOptions weight_options(const std::optional<Quantization>& actual) const;
+
+  /// `name` is the module's path.
+  Treatment choose(const ModuleSpec& module, std::string_view name) const;
+
+  /// The user's names that match none of `modules`, each as a warning.
+  std::vector<std::string> unmatched_names(const std::vector<std::string>& modules) const;
+  /// The options that a checkpoint already quantized as `actual` overrules.
+  std::vector<std::string> overruled_by(const Quantization& actual) const;
+
+ private:
+  /// A name for modules, with the option that gave it.
+  struct Selector {
+    std::string name;
+    std::string_view option;
+
+    bool matches(std::string_view module) const;
+  };
+
+  /// What the user said, as against what is the default.
+  struct Asked {
+    std::string quant;
+    std::optional<bool> double_quant;
+    std::optional<int> block_size;
+    std::optional<float> int8_threshold;
+    std::string compute_dtype;
+    std::optional<bool> load_in_4bit;
+    std::optional<bool> search;
+  };
+
+  void merge_config(const std::string& json_or_file);
+  void settle_quantization();
+  static void add(std::vector<Selector>& list, const std::vector<std::string>& names,
+                  std::string_view option);
+
+  Asked asked_;
+  std::optional<Quantization> quantization_;
+  std::optional<DType> dtype_;
+  Compute compute_ = Compute::fast;
+  bool dummy_weights_;
+  bool quantize_head_;
+  std::vector<Selector> skipped_;
+  std::vector<Selector> kept_;
+  std::vector<std::string> notes_;
+};
+
+std::string_view name_of(Compute compute);
+
+}  // namespace kbit

@@ -1,0 +1,1 @@
+kbit_library(runtime PUBLIC kbit_engine kbit_model)

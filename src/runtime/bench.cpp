@@ -1,0 +1,128 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "base/clock.h"
+#include "base/random.h"
+#include "runtime/model_state.h"
+#include "runtime/profiling.h"
+
+namespace kbit {
+namespace {
+
+void check_bench(const BenchOptions& options, const EngineLimits& limits) {
+  const auto require = [](std::string_view option, int value, int least, int most) {
+    if (value < least || value > most) {
+      throw error("{} is {}", option, value).cure("set it between {} and {}", least, most);
+    }
+  };
+  require("--prompt-tokens", options.prompt_tokens, 0, limits.context - 1);
+  require("--depth", options.depth, 0, limits.context - 2);
+  require("--max-tokens", options.max_tokens, 0, limits.context - std::max(1, options.depth) - 1);
+  require("--repetitions", options.repetitions, 1, 10000);
+  const int most = std::min(limits.batch.batch_sequences, limits.batch.batch_tokens);
+  if (options.batch < 1 || options.batch > most) {
+    throw error("--batch is {}", options.batch)
+        .cure("set it between 1 and {}, or raise --max-num-seqs", most);
+  }
+}
+
+class Benchmark {
+ public:
+  Benchmark(Model& model, int batch)
+      : model_(model), vocab_size_(model.info().vocab_size), batch_(batch) {}
+
+  /// Tokens a second, up to the choice of each sequence's first token.
+  double prefill(int tokens) {
+    Call call(model_);
+    start(call, tokens, 1);
+    const Stopwatch clock;
+    while (call.busy()) call.step();
+    return batch_ * tokens / clock.seconds();
+  }
+
+  /// Tokens a second over `steps` steps, once every sequence has read `depth` tokens.
+  double decode(int depth, int steps, const std::function<void()>& on_start = {}) {
+    Call call(model_);
+    start(call, std::max(1, depth), std::numeric_limits<int>::max());
+    const auto full_step = [&] { return std::ssize(call.step()) == batch_; };
+    while (call.busy() && !full_step()) {
+    }
+    if (on_start) on_start();
+    const Stopwatch clock;
+    for (int step = 0; step < steps; ++step) {
+      if (!full_step()) {
+        throw error("{} sequences of {} tokens do not fit the context and the cache together",
+                    batch_, depth + steps)
+            .cure("lower --batch, --depth or --max-tokens");
+      }
+    }
+    return batch_ * steps / clock.seconds();
+  }
+
+ private:
+  void start(Call& call, int prompt_tokens, int max_tokens) {
+    for (int i = 0; i < batch_; ++i) {
+      std::vector<TokenId> prompt(prompt_tokens);
+      for (TokenId& id : prompt) id = static_cast<TokenId>(random_.below(vocab_size_));
+      call.submit({.prompt = prompt,
+                   .max_tokens = max_tokens,
+                   .use_prefix_cache = false,
+                   .use_speculation = false});
+    }
+  }
+
+  Model& model_;
+  int vocab_size_;
+  int batch_;
+  Random random_{0};
+};
+
+}  // namespace
+
+BenchResult Model::bench(const BenchOptions& options) {
+  check_bench(options, state_->limits);
+  const std::lock_guard lock(state_->turns->mutex);
+  BenchResult result{.operations_per_token = 2 * state_->layer_weights};
+  for (const auto& [use, bytes] : state_->bytes_by_use) {
+    // An expert is read if any of the batch's tokens chooses it.
+    result.bytes_per_step += (1 - std::pow(1 - use, options.batch)) * static_cast<double>(bytes);
+  }
+  Benchmark benchmark(*this, options.batch);
+  Backend& backend = *state_->backend;
+  result.bytes_per_step -=
+      static_cast<double>(state_->decoder->pruned_bytes(backend, options.batch));
+  // Each phase runs once untimed, to touch the memory that it uses.
+  if (options.prompt_tokens > 0) {
+    benchmark.prefill(options.prompt_tokens);
+    for (int i = 0; i < options.repetitions; ++i) {
+      result.prefill_tokens_per_second.push_back(benchmark.prefill(options.prompt_tokens));
+    }
+    result.dot_operations_per_second = backend.measure_dot_rate();
+    if (options.profile) {
+      Profiling profiling(backend);
+      benchmark.prefill(options.prompt_tokens);
+      result.prefill_profile = profiling.shares();
+    }
+  }
+  if (options.max_tokens > 0) {
+    // On a shared machine the bandwidth changes by the second, so the two take turns.
+    std::vector<double> bandwidths;
+    for (int i = 0; i < options.repetitions; ++i) {
+      bandwidths.push_back(backend.measure_bandwidth());
+      if (i == 0) benchmark.decode(0, 1);
+      result.decode_tokens_per_second.push_back(
+          benchmark.decode(options.depth, options.max_tokens));
+    }
+    std::ranges::sort(bandwidths);
+    result.memory_bytes_per_second = bandwidths[bandwidths.size() / 2];
+    if (options.profile) {
+      std::optional<Profiling> profiling;
+      benchmark.decode(options.depth, options.max_tokens, [&] { profiling.emplace(backend); });
+      result.decode_profile = profiling->shares();
+    }
+  }
+  return result;
+}
+
+}  // namespace kbit

@@ -1,0 +1,120 @@
+#include <utility>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "runtime/model_state.h"
+
+namespace kbit {
+
+Error not_finite_error() {
+  return error("the model's logits are not finite")
+      .cure("check the checkpoint for infinite or NaN weights, and load it with --dtype auto");
+}
+
+Call::Call(Model::State& model) : lock_(model.turns->mutex), model_(model), engine_(*model.engine) {
+  if (engine_.busy()) {
+    throw error("a callback used the model that was calling it")
+        .cure("wait until the call returns");
+  }
+  std::optional<std::uint64_t>& in_use = model.turns->key_in_use;
+  if (in_use == model.adapter_key) return;
+  in_use.reset();
+  model.decoder->use(model.adapter);
+  in_use = model.adapter_key;
+}
+
+OpenedModel Call::reopened() const {
+  OpenedModel opened = *model_.source;
+  if (opened.crew) {
+    throw error("a loaded model of several ranks can only generate and score text")
+        .cure("close it, and give its name in its place");
+  }
+  opened.loaded = model_.decoder.get();
+  return opened;
+}
+
+void Call::submit(Request request) {
+  request.own_adapter_key = model_.adapter_key;
+  ids_.push_back(engine_.submit(std::move(request)));
+}
+
+Call::~Call() {
+  for (const RequestId id : ids_) engine_.cancel(id);
+}
+
+std::span<const Event> Call::step() {
+  const std::span<const Event> events = engine_.step();
+  for (const Event& event : events) {
+    if (event.finish == Finish::failed) throw not_finite_error();
+  }
+  return events;
+}
+
+std::vector<Generation> Model::State::generate(std::vector<std::vector<TokenId>> prompts,
+                                               const GenerateOptions& settings,
+                                               const TextCallback& on_text) {
+  KBIT_CHECK(tokenizer.has_value());
+  std::call_once(generation_noted, [&] {
+    if (generation.unsupported_keys().empty()) return;
+    log::info("note: {} sets {}, which kbit does not apply", generation.origin(),
+              fmt::join(generation.unsupported_keys(), ", "));
+  });
+  Request request{.max_tokens = generation.max_tokens(settings),
+                  .sampling = generation.sampling(settings),
+                  .tokenizer = tokenizer->state_->tokenizer,
+                  .stop = generation.stop(settings)};
+  if (!settings.ignore_eos) {
+    request.end_ids = generation.end_ids();
+    for (const TokenId id : request.tokenizer->stop_ids()) request.end_ids.push_back(id);
+  }
+
+  Call call(*this);
+  std::vector<Generation> results;
+  for (std::vector<TokenId>& prompt : prompts) {
+    request.prompt = prompt;
+    call.submit(request);
+    results.push_back({.prompt_ids = std::move(prompt)});
+  }
+  for (const Stopwatch clock; call.busy();) {
+    for (const Event& event : call.step()) {
+      Generation& result = results[call.index_of(event)];
+      if (result.ids.empty()) result.prefill_seconds = clock.seconds();
+      if (!result.ids.empty()) result.decode_seconds = clock.seconds() - result.prefill_seconds;
+      if (event.token != kNoToken) result.ids.push_back(event.token);
+      result.text += event.text;
+      result.finish_reason = event.finish == Finish::stop ? "stop" : "length";
+      if (on_text && !event.text.empty()) on_text(event.text);
+    }
+  }
+  return results;
+}
+
+Generation Model::generate(std::string_view prompt, const GenerateOptions& options,
+                           const TextCallback& on_text) {
+  return state_->generate({tokenizer().encode(prompt)}, options, on_text).front();
+}
+
+std::vector<Generation> Model::generate_batch(std::span<const std::string> prompts,
+                                              const GenerateOptions& options) {
+  const Tokenizer& words = tokenizer();
+  std::vector<std::vector<TokenId>> encoded;
+  for (const std::string& prompt : prompts) encoded.push_back(words.encode(prompt));
+  return state_->generate(std::move(encoded), options, {});
+}
+
+Generation Model::chat(const Conversation& conversation, const GenerateOptions& options,
+                       const TextCallback& on_text) {
+  return state_->generate({tokenizer().render(conversation).ids}, options, on_text).front();
+}
+
+std::vector<Generation> Model::chat_batch(std::span<const Conversation> conversations,
+                                          const GenerateOptions& options) {
+  std::vector<std::vector<TokenId>> encoded;
+  for (const Conversation& each : conversations) encoded.push_back(tokenizer().render(each).ids);
+  return state_->generate(std::move(encoded), options, {});
+}
+
+}  // namespace kbit

@@ -1,0 +1,152 @@
+#include "runtime/memory_fit.h"
+
+#include <algorithm>
+#include <array>
+#include <bitset>
+#include <cmath>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "base/strings.h"
+
+namespace kbit {
+namespace {
+
+/// A change to the options that may save memory.
+struct Saving {
+  /// With a value it is to be set; without one, to be left out.
+  std::string_view option;
+  std::string_view value;
+  void (*apply)(LoadOptions&);
+};
+
+void limit_to(int& option, int most) {
+  option = std::min(option, most);
+}
+
+/// The mildest first.
+constexpr std::array<Saving, 12> kSavings{{
+    {"--max-num-seqs", "1", [](LoadOptions& o) { o.max_num_seqs = 1; }},
+    {"--max-num-batched-tokens", "512",
+     [](LoadOptions& o) { limit_to(o.max_num_batched_tokens, 512); }},
+    {"--max-num-batched-tokens", "32",
+     [](LoadOptions& o) { limit_to(o.max_num_batched_tokens, 32); }},
+    {"--compute-dtype", "auto", [](LoadOptions& o) { o.compute_dtype = "auto"; }},
+    {"--dtype", "", [](LoadOptions& o) { o.dtype = "auto"; }},
+    {"--quant-block-size", "", [](LoadOptions& o) { o.quant_block_size.reset(); }},
+    {"--keep-in-fp32", "", [](LoadOptions& o) { o.keep_in_fp32.clear(); }},
+    {"--skip-modules", "", [](LoadOptions& o) { o.skip_modules.clear(); }},
+    {"--quantization-config", "", [](LoadOptions& o) { o.quantization_config.clear(); }},
+    {"--int8-threshold", "", [](LoadOptions& o) { o.int8_threshold.reset(); }},
+    {"--quant", "nf4",
+     [](LoadOptions& o) {
+       o.quant = "nf4";
+       o.load_in_4bit.reset();
+     }},
+    {"--quantize-head", "true", [](LoadOptions& o) { o.quantize_head = true; }},
+}};
+/// The first few cost only speed. The others change the answers.
+constexpr size_t kHarmlessSavings = 3;
+/// Below this many tokens, context is worth more than precision.
+constexpr int kUsableContext = 512;
+
+using Savings = std::bitset<kSavings.size()>;
+
+/// By planning again, so a saving that the checkpoint overrules saves nothing. Options that
+/// contradict one another get an empty estimate, in which no context fits.
+MemoryEstimate estimate_with(Savings savings, const OpenedModel& model, LoadOptions options,
+                             const Choice<std::uint64_t>& budget) {
+  for (size_t i = 0; i < savings.size(); ++i) {
+    if (savings[i]) kSavings[i].apply(options);
+  }
+  try {
+    return plan_memory(model.plan(Policy(options)), *model.backend, options, budget).estimate;
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+Remedy remedy_of(Savings savings) {
+  Remedy remedy;
+  for (size_t i = 0; i < savings.size(); ++i) {
+    if (!savings[i]) continue;
+    const Saving& saving = kSavings[i];
+    if (saving.value.empty()) {
+      remedy.without.emplace_back(saving.option);
+    } else {
+      remedy.with += fmt::format("{} {} ", saving.option, saving.value);
+    }
+  }
+  return remedy;
+}
+
+std::string cure_without_remedy(const OpenedModel& model, const LoadPlan& plan,
+                                const LoadOptions& shortest, const Choice<std::uint64_t>& budget) {
+  const std::uint64_t least = estimate_with(Savings().set(), model, shortest, budget).total;
+  if (least == 0) return "allow more memory, or choose a smaller model";
+  const double share = static_cast<double>(budget.value) / static_cast<double>(least);
+  return fmt::format(
+      "no options bring it below {}, so allow more memory, or choose a model of under {:.0f} "
+      "million parameters",
+      format_bytes(least), std::ceil(share * static_cast<double>(plan.parameters()) / 1e6));
+}
+
+}  // namespace
+
+std::string Remedy::describe() const {
+  if (without.empty()) return "with " + with;
+  const std::string dropped = fmt::format("without {}", fmt::join(without, " or "));
+  return with.empty() ? dropped : fmt::format("with {} and {}", with, dropped);
+}
+
+std::optional<Remedy> find_remedy(const OpenedModel& model, const LoadOptions& options,
+                                  const MemoryEstimate& estimate) {
+  const auto context_with = [&](Savings savings) {
+    return estimate_with(savings, model, options, estimate.budget).fitting_context;
+  };
+  // Starts from every saving, and takes back those that are not needed, the harshest first.
+  Savings savings = Savings().set();
+  const auto take_back = [&](size_t first, size_t end, int needed_context) {
+    for (size_t i = end; i-- > first;) {
+      if (context_with(Savings(savings).reset(i)) >= needed_context) savings.reset(i);
+    }
+  };
+  const int usable = std::min(context_with(savings), kUsableContext);
+  if (usable == 0) return std::nullopt;
+  take_back(kHarmlessSavings, savings.size(), usable);
+  // Smaller passes are worth their slowness if they save the whole context, or double it.
+  const int most = context_with(savings);
+  take_back(0, kHarmlessSavings, most == estimate.context ? most : std::max(usable, most / 2));
+
+  Remedy remedy = remedy_of(savings);
+  if (const int context = context_with(savings); context < estimate.context) {
+    remedy.with += fmt::format("--max-model-len {}", context);
+  }
+  remedy.with = std::string(trim(remedy.with));
+  return remedy;
+}
+
+MemoryPlan require_fit(const OpenedModel& model, const LoadPlan& plan, const LoadOptions& options) {
+  const Choice<std::uint64_t> budget = model.budget();
+  MemoryPlan memory = plan_memory(plan, *model.backend, options, budget);
+  const MemoryEstimate& estimate = memory.estimate;
+  if (estimate.fitting_context >= std::max(1, options.max_model_len)) return memory;
+
+  LoadOptions shortest = options;
+  shortest.max_model_len = 1;
+  const std::uint64_t least = plan_memory(plan, *model.backend, shortest, budget).estimate.total;
+  const std::string need = estimate.fitting_context > 0
+                               ? fmt::format("a context of {} tokens needs {} in all",
+                                             estimate.context, format_bytes(estimate.total))
+                               : fmt::format("the model needs at least {}, of which {} for weights",
+                                             format_bytes(least), format_bytes(estimate.weights));
+  const std::optional<Remedy> remedy = find_remedy(model, options, estimate);
+  throw DoesNotFit(
+      error("{}, but the budget is {} ({})", need, format_bytes(budget.value), budget.reason)
+          .cure("{}", remedy ? "it would fit " + remedy->describe()
+                             : cure_without_remedy(model, plan, shortest, budget)),
+      estimate);
+}
+
+}  // namespace kbit

@@ -1,0 +1,169 @@
+#include "runtime/micro_batch_runner.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/progress.h"
+#include "base/random.h"
+
+namespace kbit::train {
+namespace {
+
+int kv_blocks_for(const PassLimits& limits) {
+  return limits.tokens / kKvBlockTokens + limits.rows;
+}
+
+/// The values that a layer has for each token.
+struct LayerWidths {
+  /// On the tape, with an adapter on every matrix.
+  std::int64_t kept;
+  /// How many of those adapters a token meets. Each also keeps `rank` floats.
+  std::int64_t adapters;
+  /// In float32, at the worst moment of its backward pass.
+  std::int64_t passing;
+};
+
+LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer,
+                      const AdapterShape& adapter) {
+  const auto& [attention, mlp] = layer;
+  const std::int64_t hidden = spec.hidden_size;
+  const std::int64_t qkv = attention.shape.qkv_width();
+  const std::int64_t queries = attention.shape.query_width();
+  const std::int64_t inner = std::int64_t{mlp.gated ? 3 : 2} * mlp.width;
+  const std::int64_t chosen = mlp.experts ? mlp.experts->top_k : 1;
+  const std::int64_t expert_rows = mlp.experts ? 2 * chosen * hidden : 0;
+  LayerWidths widths{
+      .kept = (spec.norm.on_outputs ? 6 : 4) * hidden + (attention.qk_norm ? 2 : 1) * qkv +
+              queries + chosen * inner + expert_rows,
+      .adapters = 4 + 3 * chosen,
+      .passing = 3 * hidden + std::max({2 * qkv + 3 * queries, 2 * inner, 2 * expert_rows})};
+  const std::int64_t outputs = qkv + 2 * hidden + chosen * (inner - mlp.width);
+  if (adapter.is_unfused) {
+    // Each matrix keeps its own copy of its input, and their results are joined by copying.
+    widths.kept += 3 * hidden;
+    widths.passing += outputs;
+  }
+  if (adapter.has_dora) {
+    // The gradient of a magnitude needs the output from before it was rescaled.
+    widths.kept += outputs;
+    widths.passing += adapter.has_dropout ? outputs : 0;
+  }
+  // The many temporaries between kept tensors leave gaps, which were measured at up to 16%.
+  if (adapter.is_unfused) widths.kept += widths.kept / 4;
+  return widths;
+}
+
+}  // namespace
+
+void add_passes(std::span<const Example* const> rows, const PassLimits& limits,
+                std::vector<PassRows>& passes) {
+  const auto length_of = [](const Example* row) { return std::ssize(row->ids); };
+  for (PassRows& pass : group_in_order<const Example*>(rows, length_of, limits.tokens, limits.rows))
+    passes.push_back(std::move(pass));
+}
+
+std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
+                         const PassLimits& limits, const AdapterShape& adapter,
+                         bool has_float_head) {
+  const std::int64_t kept_size = compute == Compute::float32 ? 4 : 2;
+  std::int64_t kept = 0;
+  std::int64_t passing = 0;
+  for (int i = 0; i < std::ssize(spec.layers); ++i) {
+    const LayerWidths widths = widths_of(spec, spec.layers[i], adapter);
+    const std::int64_t taped = kept_size * widths.kept + 4 * widths.adapters * adapter.rank;
+    const bool is_recomputed = i < limits.recomputed_layers;
+    kept += is_recomputed ? 4L * spec.hidden_size : taped;
+    passing = std::max(passing, 4 * widths.passing + (is_recomputed ? taped : 0));
+  }
+  // Logits, their gradient as a product's input, and each thread's panel of the head.
+  const std::int64_t logits =
+      std::min<std::int64_t>(limits.tokens, Decoder::loss_chunk_rows(spec, backend));
+  const std::int64_t gathering = spec.head.shares.empty() ? 0 : 6;
+  const std::int64_t rescaling =
+      adapter.adapts_head && adapter.has_dora ? (adapter.has_dropout ? 24 : 12) : 0;
+  const DeviceInfo device = backend.info();
+  const bool multiplies_floats =
+      compute != Compute::fast ||
+      ((has_float_head || adapter.replaces_head) && !device.has_own_memory);
+  const std::int64_t form = multiplies_floats ? 4 : 2;
+  const std::int64_t panels = device.has_own_memory ? 0 : device.threads;
+  const std::int64_t head =
+      spec.vocab_size *
+      (logits * (4 + form + gathering + rescaling + (spec.head.softcap != 0 ? 12 : 0)) +
+       form * 128 * panels);
+  // Logits do not fit the gaps that layers leave. Only an integer head's share has room to spare.
+  const std::int64_t working = multiplies_floats && !device.has_own_memory
+                                   ? limits.tokens * passing + head
+                                   : std::max(limits.tokens * passing, head);
+  return limits.tokens * kept + working +
+         kv_blocks_for(limits) * backend.kv_block_bytes(spec.layers[0].attention.shape, compute);
+}
+
+Learner::Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits)
+    : backend_(backend),
+      decoder_(decoder),
+      compute_(compute),
+      limits_(limits),
+      cache_(backend, decoder.spec(), compute, kv_blocks_for(limits), DecoderCache::Lasts::pass),
+      builder_(backend, limits.tokens, limits.rows,
+               static_cast<int>(divide_up(kv_blocks_for(limits), limits.rows))) {}
+
+Score Learner::learn(std::span<const Example* const> rows, float weight,
+                     std::uint64_t dropout_seed) {
+  Tape tape(compute_);
+  return run(rows, {tape, dropout_seed, limits_.recomputed_layers, weight});
+}
+
+Score Learner::score(std::span<const Example* const> rows) {
+  Tape off;
+  return run(rows, {off});
+}
+
+Score Learner::learn_all(std::span<const PassRows> passes, float weight, std::uint64_t seed) {
+  Random seeds(seed);
+  Score sum;
+  for (const PassRows& pass : passes) sum += learn(pass, weight, seeds.bits());
+  return sum;
+}
+
+Score Learner::score_all(std::span<const PassRows> passes) {
+  Progress progress("scoring", passes.size(), Progress::Unit::items);
+  Score sum;
+  for (const PassRows& pass : passes) {
+    sum += score(pass);
+    progress.advance(1);
+  }
+  return sum;
+}
+
+Score Learner::run(std::span<const Example* const> rows, const Training& training) {
+  std::vector<TokenId> targets;
+  std::int32_t next_block = 0;
+  for (const Example* row : rows) {
+    if (row->trained_tokens() == 0) continue;
+    // Nothing is learned from the tokens at and after the last target.
+    int length = static_cast<int>(row->ids.size()) - 1;
+    while (!row->trained[length]) --length;
+    std::vector<std::int32_t> blocks(divide_up(length, kKvBlockTokens));
+    for (std::int32_t& block : blocks) block = next_block++;
+    builder_.add(row->ids, 0, length, blocks, 0);
+    for (int position = 0; position < length; ++position) {
+      if (!row->trained[position + 1]) continue;
+      builder_.add_output(position);
+      targets.push_back(row->ids[position + 1]);
+    }
+  }
+  if (targets.empty()) return {};
+
+  const Batch batch = builder_.build();
+  const Value hidden = decoder_.forward(batch, cache_, training);
+  const std::vector<TokenScore> scores = backend_.download<TokenScore>(
+      decoder_.token_losses(hidden, backend_.upload(targets), training));
+  training.tape.backward();
+  Score sum;
+  for (const auto [loss, hit] : scores) sum += {loss, hit};
+  return sum;
+}
+
+}  // namespace kbit::train

@@ -1,0 +1,88 @@
+// The forward and backward passes of training, and the memory that they take.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "nn/decoder.h"
+#include "runtime/example.h"
+
+namespace kbit::train {
+
+/// The size of the largest pass.
+struct PassLimits {
+  int tokens = 0;
+  int rows = 0;
+  /// The first so many layers keep only their input, and run again in the backward pass.
+  int recomputed_layers = 0;
+
+  bool operator==(const PassLimits&) const = default;
+};
+
+/// What of an adapter decides how much a pass keeps.
+struct AdapterShape {
+  /// The largest among the updates that are trained.
+  int rank = 0;
+  /// Whether it does more than plain LoRA in the layers, whose matrices then run one by one.
+  bool is_unfused = false;
+  bool has_dora = false;
+  bool has_dropout = false;
+  /// Whether it holds the whole head, or has LoRA on it.
+  bool replaces_head = false;
+  bool adapts_head = false;
+};
+
+/// What such a pass needs beyond the weights, the adapter, its gradients and the optimizer's state.
+/// A float head is one that is neither quantized nor held rounded.
+std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
+                         const PassLimits& limits, const AdapterShape& adapter,
+                         bool has_float_head);
+
+/// Over trained tokens: as sums, or as means.
+struct Score {
+  double loss = 0;
+  /// Of those that the model ranks first.
+  double hits = 0;
+
+  void operator+=(const Score& other) { *this = {loss + other.loss, hits + other.hits}; }
+};
+
+/// Rows that go through the model together.
+using PassRows = std::vector<const Example*>;
+
+/// Adds `rows` to `passes`, in order and in new ones, within `limits`.
+void add_passes(std::span<const Example* const> rows, const PassLimits& limits,
+                std::vector<PassRows>& passes);
+
+/// Rows of a pass are never padded, and never attend to one another.
+class Learner {
+ public:
+  /// The decoder runs with whatever adapter it has been given.
+  Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits);
+  Learner(const Learner&) = delete;
+  Learner& operator=(const Learner&) = delete;
+  virtual ~Learner() = default;
+
+  /// Returns the sums over all trained tokens, and adds the gradient of `weight` times the
+  /// loss to the adapter's gradients. `dropout_seed` should differ from pass to pass.
+  Score learn(std::span<const Example* const> rows, float weight, std::uint64_t dropout_seed);
+  /// The same without dropout or gradients.
+  Score score(std::span<const Example* const> rows);
+
+  /// These for several passes, which other ranks may help with. `seed` gives their dropout seeds.
+  virtual Score learn_all(std::span<const PassRows> passes, float weight, std::uint64_t seed);
+  virtual Score score_all(std::span<const PassRows> passes);
+
+ private:
+  Score run(std::span<const Example* const> rows, const Training& training);
+
+  Backend& backend_;
+  Decoder& decoder_;
+  Compute compute_;
+  PassLimits limits_;
+  DecoderCache cache_;
+  BatchBuilder builder_;
+};
+
+}  // namespace kbit::train

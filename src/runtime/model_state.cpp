@@ -1,0 +1,187 @@
+#include "runtime/model_state.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "runtime/memory_fit.h"
+#include "text/tokenizer/formats/tokenizer_files.h"
+
+namespace kbit {
+
+double share_of_tokens(const DecoderSpec& spec, const ModuleId& id) {
+  const ExpertsSpec experts =
+      id.expert < 0 ? ExpertsSpec{1, 1} : *spec.layers[id.layer].mlp.experts;
+  return static_cast<double>(experts.top_k) / experts.count;
+}
+
+Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
+    : generation(opened.generation_config()) {
+  const LoadOptions& options = opened.options;
+  // Whatever can be refused is refused before the weights are fetched.
+  if (!serving && (!opened.policy.dummy_weights() || text::has_tokenizer(opened.repository))) {
+    tokenizer = Tokenizer(std::make_shared<Tokenizer::State>(opened.repository, options));
+  }
+  opened.start_ranks();
+  if (opened.needs_download()) require_fit(opened, opened.plan(), options);
+
+  opened.read_headers();
+  const LoadPlan plan = opened.plan();
+  log_warnings(plan);
+  MemoryPlan spending = require_fit(opened, plan, options);
+  const CacheFormat cache = cache_format(plan, options);
+  const std::uint64_t kv_block_bytes =
+      DecoderCache::kv_block_bytes(*opened.backend, plan.own_spec(), cache);
+  resize_cache(spending, kv_block_bytes, options);
+  const MemoryEstimate& memory = spending.estimate;
+  if (!memory.fits()) {
+    log::info("note: the context is {} tokens, not the model's {}, to fit in {} ({})",
+              memory.fitting_context, memory.context, format_bytes(memory.budget.value),
+              memory.budget.reason);
+  }
+  info = opened.describe(plan, memory);
+  limits = {info.context,
+            {spending.kv_blocks, options.max_num_batched_tokens, options.max_num_seqs,
+             serving ? serving->max_loras : 0},
+            options.speculative.value_or(true)};
+  if (opened.backend->info().has_own_memory) {
+    if (options.speculative == true) log::info("note: --speculative has no effect on a GPU");
+    limits.speculative = false;
+  }
+  spare_bytes = spending.cache_room - limits.batch.kv_blocks * kv_block_bytes;
+  source.emplace(opened);
+  backend = opened.backend;
+  backend->note_plan(fmt::format("{} of {}: weights {}, and a cache of {} for {} tokens",
+                                 format_bytes(memory.total), format_bytes(memory.budget.value),
+                                 format_bytes(memory.weights), format_bytes(memory.cache),
+                                 memory.context));
+  decoder = opened.load_decoder(plan, *backend);
+  if (opened.adapter_plan) {
+    adapter = PeftAdapter(*opened.adapter_plan, plan, *backend, /*is_trained=*/false, 0).modules();
+    decoder->use(adapter);
+  }
+  turns->key_in_use = adapter_key;
+  engine = std::make_shared<Engine>(*backend, *decoder, cache, limits);
+  for (const ModulePlan& module : plan.modules) {
+    const ModuleSpec& spec = module.spec;
+    if (spec.kind != ModuleKind::linear) continue;
+    const double use = share_of_tokens(plan.spec, spec.id);
+    bytes_by_use[use] += resident_bytes(plan, module, *backend);
+    if (spec.id.role != Role::head)
+      layer_weights += use * static_cast<double>(spec.rows * spec.cols);
+  }
+}
+
+Model::State::State(const State& other, const OpenedModel& opened)
+    : source(opened),
+      generation(opened.generation_config()),
+      limits(other.limits),
+      spare_bytes(other.spare_bytes),
+      layer_weights(other.layer_weights),
+      bytes_by_use(other.bytes_by_use),
+      backend(other.backend),
+      decoder(other.decoder),
+      engine(other.engine),
+      turns(other.turns),
+      adapter_key(++turns->last_key) {
+  if (text::has_tokenizer(opened.repository))
+    tokenizer = Tokenizer(std::make_shared<Tokenizer::State>(opened.repository, opened.options));
+  const LoadPlan plan = opened.plan();
+  const std::optional<AdapterPlan>& replaced = other.source->adapter_plan;
+  info = opened.describe(plan, {.weights = other.info.memory_bytes + plan.adapter_bytes -
+                                           (replaced ? replaced->resident_bytes() : 0),
+                                .fitting_context = other.info.context});
+  if (!opened.adapter_plan) return;
+
+  std::erase_if(turns->added, [](const auto& entry) { return entry.first.expired(); });
+  std::uint64_t room = spare_bytes;
+  for (const auto& [earlier, bytes] : turns->added) room -= bytes;
+  if (plan.adapter_bytes > room) {
+    throw error("the adapter takes {}, but the budget leaves {}", format_bytes(plan.adapter_bytes),
+                format_bytes(room))
+        .cure("unload another, or load the model with more memory or a shorter context");
+  }
+  for (const std::string& warning : opened.adapter_plan->warnings) log::warning("{}", warning);
+  adapter = PeftAdapter(*opened.adapter_plan, plan, *backend, /*is_trained=*/false, 0).modules();
+  turns->added.emplace_back(adapter, plan.adapter_bytes);
+}
+
+Model::State::~State() {
+  const std::lock_guard lock(turns->mutex);
+  adapter.reset();
+}
+
+std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& model,
+                                                            std::int64_t context) const {
+  const LoadOptions& options = source->options;
+  LoadOptions rest;
+  if (model == source->name) rest.revision = options.revision;
+  rest.compute_dtype = "float32";
+  rest.device = options.device;
+  rest.threads = options.threads;
+  rest.max_memory = options.max_memory != 0 ? options.max_memory - info.memory_bytes : 0;
+  rest.max_model_len = static_cast<int>(context);
+  rest.max_num_batched_tokens = std::min(options.max_num_batched_tokens, rest.max_model_len);
+  rest.max_num_seqs = 1;
+
+  // The usual refusals would name options that apply only to this model.
+  OpenedModel opened(model, rest, Policy::as_stored());
+  if (const int most = opened.architecture.spec.max_positions; context > most) {
+    throw error("the --against model {} was made for {} positions, but a window has {} tokens",
+                model, most, context)
+        .cure("set --context to {} or less", most);
+  }
+  try {
+    return std::make_unique<State>(opened);
+  } catch (const DoesNotFit& refusal) {
+    const MemoryEstimate& memory = refusal.estimate;
+    throw error(
+        "the --against model {} needs {} at a --context of {}, but the first model leaves {} ({})",
+        model, format_bytes(memory.total), context, format_bytes(memory.budget.value),
+        memory.budget.reason)
+        .cure("allow more memory, or {}",
+              memory.fitting_context > 0
+                  ? fmt::format("set --context to {} or less", memory.fitting_context)
+                  : "compare with a checkpoint that is stored in fewer bits");
+  }
+}
+
+Model Model::load(const std::string& model, const LoadOptions& options) {
+  const Stopwatch clock;
+  OpenedModel opened(model, options, Policy(options));
+  auto state = std::make_unique<State>(opened);
+  state->info.load_seconds = clock.seconds();
+  return Model(std::move(state));
+}
+
+Model Model::with_adapter(const std::string& adapter) {
+  const Stopwatch clock;
+  const OpenedModel opened = state_->source->with_other_adapter(adapter);
+  // Also makes the decoder let go of an adapter that was unloaded, whose room may be needed.
+  const Call call(*state_);
+  auto state = std::make_unique<State>(*state_, opened);
+  state->info.load_seconds = clock.seconds();
+  return Model(std::move(state));
+}
+
+Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Model::Model(Model&& other) noexcept = default;
+Model& Model::operator=(Model&& other) noexcept = default;
+Model::~Model() = default;
+
+const ModelInfo& Model::info() const {
+  return state_->info;
+}
+
+const Tokenizer& Model::tokenizer() const {
+  const std::optional<Tokenizer>& tokenizer = state_->tokenizer;
+  if (!tokenizer) {
+    throw error("the model has no tokenizer, so it cannot read or write text")
+        .cure("add the model's tokenizer files to its folder");
+  }
+  return *tokenizer;
+}
+
+}  // namespace kbit

@@ -1,0 +1,122 @@
+// What lies behind the public classes.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "formats/repository.h"
+#include "kbit/model.h"
+#include "model/generation_config.h"
+#include "runtime/opened_model.h"
+#include "text/chat/chat_format.h"
+
+namespace kbit {
+
+struct Tokenizer::State {
+  State(const Repository& repository, const TokenizerOptions& options);
+
+  std::string name;
+  std::shared_ptr<const text::Tokenizer> tokenizer;
+  std::optional<text::ChatFormat> chat;
+};
+
+struct Model::State {
+  /// A server brings its own tokenizers.
+  struct Serving {
+    int max_loras;
+  };
+
+  /// What the models with one base share.
+  struct Turns {
+    /// Held for each call that uses the device. A callback may make such a call itself, which must
+    /// fail rather than hang.
+    std::recursive_mutex mutex;
+    /// The `adapter_key` of the one whose adapter the decoder has, and the last that was given out.
+    std::optional<std::uint64_t> key_in_use;
+    std::uint64_t last_key = 0;
+    /// The adapters that were added later, with their sizes.
+    std::vector<std::pair<std::weak_ptr<Adapter>, std::uint64_t>> added;
+  };
+
+  explicit State(OpenedModel& opened, std::optional<Serving> serving = {});
+  /// Shares the base of `other`.
+  State(const State& other, const OpenedModel& opened);
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State();
+
+  /// Runs prompts as one batch. `on_text` gets the pieces of all of them.
+  std::vector<Generation> generate(std::vector<std::vector<TokenId>> prompts,
+                                   const GenerateOptions& settings, const TextCallback& on_text);
+  /// Reads `ids` as one sequence, passing their hidden states to `on_hidden` a few at a time.
+  void read(std::span<const TokenId> ids,
+            const std::function<void(int position, const Tensor& hidden)>& on_hidden);
+  /// Loads another model as it is stored, for float32 arithmetic, on what this one leaves of the
+  /// machine.
+  std::unique_ptr<State> load_to_compare(const std::string& model, std::int64_t context) const;
+  Tensor hidden_states(std::span<const TokenId> ids);
+  std::vector<float> logits_of(const Tensor& hidden) const;
+
+  /// First, since its back end must outlive all tensors.
+  std::optional<OpenedModel> source;
+  GenerationConfig generation;
+  std::once_flag generation_noted;
+  std::optional<Tokenizer> tokenizer;
+  ModelInfo info;
+  EngineLimits limits{};
+  /// What the model and its cache leave of the budget.
+  std::uint64_t spare_bytes = 0;
+  /// The weights that a token meets in the layers' matrices.
+  double layer_weights = 0;
+  /// The bytes of all matrices, by the share of tokens that use them.
+  std::map<double, std::uint64_t> bytes_by_use;
+
+  std::shared_ptr<Backend> backend;
+  std::shared_ptr<Decoder> decoder;
+  std::shared_ptr<Engine> engine;
+  std::shared_ptr<Turns> turns = std::make_shared<Turns>();
+  /// May be null.
+  std::shared_ptr<Adapter> adapter;
+  std::uint64_t adapter_key = 0;
+};
+
+/// The requests of one call. They are withdrawn when it ends, however it ends.
+class Call {
+ public:
+  /// Waits for the engine, and gives the decoder this model's adapter.
+  explicit Call(Model::State& model);
+  explicit Call(Model& model) : Call(*model.state_) {}
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call();
+
+  /// For work with a decoder of its own, on the same weights.
+  OpenedModel reopened() const;
+  void submit(Request request);
+  /// Which of the submitted requests an event belongs to.
+  size_t index_of(const Event& event) const { return event.request - ids_.front(); }
+  /// Throws if a request failed.
+  std::span<const Event> step();
+  bool busy() const { return engine_.busy(); }
+
+ private:
+  std::lock_guard<std::recursive_mutex> lock_;
+  const Model::State& model_;
+  Engine& engine_;
+  std::vector<RequestId> ids_;
+};
+
+/// Of all tokens, those that meet a matrix: less than 1 for an expert's.
+double share_of_tokens(const DecoderSpec& spec, const ModuleId& id);
+
+/// The error for a model whose numbers have stopped being numbers.
+Error not_finite_error();
+
+}  // namespace kbit

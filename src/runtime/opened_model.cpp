@@ -1,0 +1,228 @@
+#include "runtime/opened_model.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/log.h"
+#include "base/os/machine.h"
+#include "formats/weight_files.h"
+#include "model/loading/loader.h"
+#include "model/loading/memory_plan.h"
+#include "model/loading/sharding.h"
+#include "runtime/devices.h"
+
+namespace kbit {
+
+OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given, Policy checked_policy,
+                         DefaultQuant default_quant)
+    : ModelFiles(open(model, given)),
+      options(given),
+      policy(std::move(checked_policy)),
+      backend(open_checked_device(given.device, given.threads)),
+      config(Config::read(repository.require("config.json"))),
+      architecture(config, &repository),
+      adapter_base(adapter ? AdapterBase::read(*adapter) : AdapterBase()),
+      given_template_kwargs_(given.chat_template_kwargs) {
+  if (adapter) resizing = Resizing::of(*adapter, architecture);
+  if (resizing) {
+    config = resizing->applied_to(config);
+    architecture.spec = architecture.family.spec_of(config, &repository);
+  }
+  round_as(adapter_base);
+  if (adapter_base.weights) {
+    options = adapter_base.as_defaults_for(given);
+    policy = Policy(options);
+  }
+  if (default_quant == DefaultQuant::none) policy.default_to_none();
+  if (default_quant == DefaultQuant::nf4_unless_merged && architecture.is_merged &&
+      !architecture.quantized && policy.quantization() && policy.default_to_none()) {
+    log::info("note: a merged model stays unquantized, unless --quant is given");
+  }
+  if (!adapter_base.weights) default_to_merged_grid();
+  for (const std::string& note : policy.notes()) log::info("note: {}", note);
+  // An adapter for another model is refused before that model is fetched.
+  if (adapter && needs_download()) adapter_plan = checked_adapter(*this, plan());
+}
+
+// On any other grid, a merged model would be quantized a second time, with all the error of that.
+void OpenedModel::default_to_merged_grid() {
+  const Quantization& base = architecture.merged_base;
+  const std::optional<Quantization>& asked = policy.quantization();
+  if (!architecture.is_merged || architecture.quantized || !asked || asked->storage != base.storage)
+    return;
+  if (base.encoder != Encoder::plain && !options.quant_search) options.quant_search = true;
+  if (base.block_size != Quantization().block_size && !options.quant_block_size)
+    options.quant_block_size = base.block_size;
+  policy = Policy(options);
+}
+
+OpenedModel OpenedModel::with_other_adapter(const std::string& path) const {
+  if (resizing) {
+    throw error("the adapter {} has resized its base's vocabulary, so no other can share that base",
+                resizing->adapter().name())
+        .cure("load the base by itself");
+  }
+  OpenedModel other = *this;
+  const Repository base = repository.underneath().value_or(repository);
+  static_cast<ModelFiles&>(other) =
+      path.empty() ? ModelFiles{base.name(), base} : with_adapter(base, path);
+  other.adapter_base = other.adapter ? AdapterBase::read(*other.adapter) : AdapterBase();
+  other.options.adapter = path;
+  other.options.chat_template_kwargs =
+      other.adapter_base.template_kwargs_with(given_template_kwargs_);
+  other.adapter_plan.reset();
+  other.plan_adapter();
+  return other;
+}
+
+void OpenedModel::keep_whole() {
+  if (std::exchange(options.tensor_parallel_size, 1) != 1)
+    log::info("note: --tensor-parallel-size has no effect here");
+}
+
+void OpenedModel::start_ranks() {
+  check_rank_count(architecture.spec, options.tensor_parallel_size);
+  if (ranks::count_ranks(options, data_parallel_size) > 1)
+    crew.emplace(options, data_parallel_size, backend);
+}
+
+std::unique_ptr<Decoder> OpenedModel::load_decoder(const LoadPlan& plan, Backend& device) const {
+  if (crew)
+    return crew->load(repository, resizing ? &resizing->adapter() : nullptr, config, plan,
+                      policy.dummy_weights(), device);
+  const auto is_decoded = [](const ModulePlan& module) { return module.format.decoded; };
+  const bool can_share = loaded != nullptr && std::ranges::none_of(plan.modules, is_decoded);
+  return std::make_unique<Decoder>(plan.spec,
+                                   can_share ? loaded->parameters() : load_parameters(plan, device),
+                                   std::make_shared<SingleRank>());
+}
+
+bool OpenedModel::needs_download() const {
+  return !policy.dummy_weights() && !weights_are_local(repository);
+}
+
+void OpenedModel::read_headers() {
+  if (loaded != nullptr) return;
+  if (!policy.dummy_weights()) tensors = read_weights(repository);
+  if (tensors && resizing) resizing->apply_to(*tensors);
+  plan_adapter();
+}
+
+void OpenedModel::plan_adapter() {
+  if (!adapter) return;
+  adapter_plan.reset();
+  adapter_plan = checked_adapter(*this, plan());
+}
+
+AdapterPlan OpenedModel::checked_adapter(const ModelFiles& files, const LoadPlan& base) const {
+  AdapterPlan checked = AdapterPlan::saved(base, *files.adapter);
+  const BaseCheck check{as_base(base), repository};
+  for (std::string& warning : check.run(*files.adapter, checked, files.base_choice))
+    checked.warnings.push_back(std::move(warning));
+  return checked;
+}
+
+void OpenedModel::round_as(const AdapterBase& base) {
+  if (base.rounds_to_nearest &&
+      architecture.merged_adapters == std::vector<std::string>{kUnknownAdapter})
+    architecture.keeps_update = false;
+}
+
+bool OpenedModel::takes_plain_text() const {
+  return adapter ? adapter_base.is_for_plain_text : config.flag(kPlainTextKey);
+}
+
+Inputs OpenedModel::inputs(const std::vector<std::string>& others) const {
+  Inputs all = paths();
+  all.insert(all.end(), others.begin(), others.end());
+  all.insert(all.end(), {options.chat_template, options.quantization_config});
+  return all;
+}
+
+LoadPlan OpenedModel::plan(const Policy& under) const {
+  LoadPlan plan = make_plan(architecture, tensors ? &*tensors : nullptr, under);
+  assign_rank(plan, 0, options.tensor_parallel_size);
+  plan.adapter_bytes = served_adapter_bytes;
+  if (adapter_plan) {
+    plan.adapter_bytes += adapter_plan->resident_bytes();
+    for (const std::string& warning : adapter_plan->warnings) plan.warnings.push_back(warning);
+  }
+  if (tensors || under.dummy_weights()) return plan;
+  // The table will be in a file, and so can stay there.
+  ModulePlan& table = plan.modules.front();
+  table.weight = StoredTensor{.dtype = architecture.dtype.value_or(table.dtype)};
+  return plan;
+}
+
+int OpenedModel::host_threads() const {
+  return options.threads > 0 ? options.threads : default_threads().value;
+}
+
+Choice<std::uint64_t> OpenedModel::budget() const {
+  Choice<std::uint64_t> whole =
+      crew ? crew->budget()
+           : ranks::budget_of_rank(*backend, options.max_memory,
+                                   ranks::count_ranks(options, data_parallel_size));
+  if (loaded != nullptr && !crew && whole.value != options.max_memory) {
+    // Plans count the weights, which have been taken from the free memory already.
+    const LoadPlan whole_plan = plan();
+    for (const ModulePlan& module : whole_plan.modules)
+      whole.value += resident_bytes(whole_plan, module, *backend);
+    if (options.max_memory != 0) whole.value = std::min(whole.value, options.max_memory);
+  }
+  if (!options.gpu_memory_utilization || !backend->info().has_own_memory) return whole;
+  const auto share = static_cast<std::uint64_t>(
+      static_cast<double>(backend->memory_budget(0).value) * *options.gpu_memory_utilization);
+  if (share < whole.value) return {share, "--gpu-memory-utilization of the GPU's free memory"};
+  return whole;
+}
+
+GenerationConfig read_generation_config(const Repository& repository) {
+  const std::optional<fs::path> path = repository.find("generation_config.json");
+  return {Config::read(repository.require("config.json")),
+          path ? std::optional(Config::read(*path)) : std::nullopt};
+}
+
+ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memory) const {
+  const DeviceInfo device = backend->info();
+  const std::optional<Quantization>& how = plan.quantization;
+  const auto sizes = adapter_plan ? adapter_plan->parameter_sizes() : std::vector<std::int64_t>();
+  return {.family = plan.family,
+          .quant = std::string(how ? name_of(how->storage) : "none"),
+          .double_quant = how && how->double_quant,
+          .encoder = std::string(name_of(how.value_or(Quantization()).encoder)),
+          .dtype = std::string(name_of(plan.dtype.value)),
+          .dtype_reason = plan.dtype.reason,
+          .compute_dtype = std::string(name_of(plan.compute)),
+          .device = device.device,
+          .isa = device.isa,
+          .threads = device.threads,
+          .tensor_parallel_size = plan.ranks,
+          .data_parallel_size = data_parallel_size,
+          .parameters = plan.parameters(),
+          .adapter = adapter ? adapter->name() : "",
+          .adapter_parameters = std::reduce(sizes.begin(), sizes.end()),
+          .memory_bytes = memory.weights,
+          .context = memory.fitting_context,
+          .vocab_size = plan.spec.vocab_size,
+          .takes_plain_text = takes_plain_text()};
+}
+
+AdapterBase OpenedModel::as_base(const LoadPlan& plan) const {
+  const std::optional<std::string> commit = repository.commit();
+  return {
+      commit ? repository.name() : fs::canonical(repository.name()).string(),
+      commit.value_or(""),
+      policy.weight_options(plan.quantization),
+      options.chat_template_kwargs,
+      Fingerprint::of(config, architecture, plan, resizing.has_value()),
+      plan.quantization.value_or(Quantization()).encoder,
+      /*rounds_to_nearest=*/!architecture.merged_adapters.empty() && !architecture.keeps_update};
+}
+
+void log_warnings(const LoadPlan& plan) {
+  for (const std::string& warning : plan.warnings) log::warning("{}", warning);
+}
+
+}  // namespace kbit

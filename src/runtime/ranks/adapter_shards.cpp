@@ -1,0 +1,164 @@
+#include "runtime/ranks/adapter_shards.h"
+
+#include <algorithm>
+#include <functional>
+
+namespace kbit::ranks {
+namespace {
+
+/// Which axis of a tensor runs along what.
+enum class Field { a, b, weight, magnitude, bias, token_rows };
+
+template <class Module, class Visitor>
+void for_each_field(Module& module, const Visitor& visit) {
+  visit(Field::weight, module.weight);
+  visit(Field::bias, module.bias);
+  visit(Field::token_rows, module.token_rows);
+  if (!module.lora) return;
+  visit(Field::a, module.lora->a);
+  visit(Field::b, module.lora->b);
+  visit(Field::magnitude, module.lora->magnitude);
+  visit(Field::bias, module.lora->bias);
+}
+
+/// A rank's share of a tensor: runs of its elements, and the shape that they make. May be nothing.
+struct Cut {
+  std::vector<Range> runs;
+  std::int64_t rows = 0;
+  std::int64_t cols = 0;
+};
+
+Cut cut_of(const Tensor& whole, Field field, ModuleId id, int parts, const Shard& shard) {
+  if (!whole) return {};
+  const Split split = split_of(id.role);
+  if (split == Split::outputs && field != Field::a && field != Field::token_rows) {
+    // Each part of a fused module is cut by itself.
+    const bool is_row = field == Field::magnitude || field == Field::bias;
+    const std::int64_t step = is_row ? 1 : whole.cols();
+    std::vector<Range> runs;
+    std::int64_t outputs = 0;
+    std::int64_t first = 0;
+    for (int part = 0; part < parts; ++part) {
+      const ModuleId own{static_cast<Role>(static_cast<int>(id.role) + part), id.layer, id.expert};
+      const Range range = shard.range_of(own);
+      runs.push_back({(first + range.first) * step, range.count * step});
+      outputs += range.count;
+      first += shard.extent_of(own);
+    }
+    return {runs, is_row ? 1 : outputs, is_row ? outputs : whole.cols()};
+  }
+  if (split == Split::inputs && (field == Field::a || field == Field::weight)) {
+    const Range range = shard.range_of(id);
+    Cut cut{{}, whole.rows(), range.count};
+    for (std::int64_t row = 0; row < whole.rows(); ++row)
+      cut.runs.push_back({row * whole.cols() + range.first, range.count});
+    return cut;
+  }
+  if (split == Split::inputs && field == Field::bias && shard.rank() != 0) return {};
+  return {{{0, whole.rows() * whole.cols()}}, whole.rows(), whole.cols()};
+}
+
+/// The tensor of `value` that a report is about, if any.
+Tensor reported(const Value& value, Field field, Report what) {
+  if (what == Report::magnitudes) return field == Field::magnitude ? value.data : Tensor();
+  return value.requires_grad() ? *value.gradient : Tensor();
+}
+
+struct LoraSettings {
+  float scale;
+  float dropout;
+  int dropout_stream;
+  bool needs_magnitude;
+};
+
+}  // namespace
+
+void put_share(Message& message, const Adapter& whole, const Shard& shard) {
+  message.put(whole.size());
+  for (const auto& entry : whole) {
+    const ModuleId id = entry.first;
+    const ModuleAdapter& module = entry.second;
+    const auto first_token =
+        static_cast<TokenId>(id.role == Role::head ? shard.range_of(id).first : 0);
+    message.put(id, module.parts, module.tokens, first_token, module.lora.has_value());
+    if (const auto& lora = module.lora) {
+      const int stream = split_of(id.role) == Split::inputs ? shard.rank() : 0;
+      message.put(LoraSettings{lora->scale, lora->dropout, stream, lora->needs_magnitude});
+    }
+    for_each_field(module, [&](Field field, const Value& value) {
+      const Cut cut = cut_of(value.data, field, id, module.parts, shard);
+      message.put(cut.rows);
+      if (cut.rows == 0) return;
+      const std::vector<float> all = value.data.backend().download<float>(value.data);
+      std::vector<float> own;
+      own.reserve(cut.rows * cut.cols);
+      for (const Range& run : cut.runs)
+        own.insert(own.end(), all.begin() + run.first, all.begin() + run.end());
+      message.put(own, value.requires_grad());
+    });
+  }
+}
+
+void take_share(Message& message, Backend& backend, Adapter& share) {
+  for (auto left = message.take<size_t>(); left > 0; --left) {
+    ModuleAdapter& module = share[message.take<ModuleId>()];
+    module.parts = message.take<int>();
+    module.tokens = message.take<std::vector<TokenId>>();
+    module.first_token = message.take<TokenId>();
+    if (message.take<bool>()) {
+      Lora& lora = module.lora ? *module.lora : module.lora.emplace();
+      const auto settings = message.take<LoraSettings>();
+      lora.scale = settings.scale;
+      lora.dropout = settings.dropout;
+      lora.dropout_stream = settings.dropout_stream;
+      lora.needs_magnitude = settings.needs_magnitude;
+    }
+    for_each_field(module, [&](Field, Value& value) {
+      const auto rows = message.take<std::int64_t>();
+      if (rows == 0) return;
+      const auto values = message.take<std::vector<float>>();
+      const bool is_traced = message.take<bool>();
+      if (value) return backend.write(value.data, values.data());
+      value.data = backend.upload(values, rows);
+      if (is_traced)
+        value.gradient =
+            std::make_shared<Tensor>(backend.upload(std::vector<float>(values.size()), rows));
+    });
+  }
+}
+
+Message report_on(const Adapter& share, Report what) {
+  Message report;
+  for (const auto& [id, module] : share) {
+    for_each_field(module, [&](Field field, const Value& value) {
+      const Tensor tensor = reported(value, field, what);
+      if (!tensor) return;
+      report.put(tensor.backend().download<float>(tensor));
+      if (what == Report::gradients) tensor.backend().clear(tensor);
+    });
+  }
+  return report;
+}
+
+void apply_report(Message report, Report what, const Adapter& whole, const Shard& shard) {
+  for (const auto& entry : whole) {
+    for_each_field(entry.second, [&](Field field, const Value& value) {
+      const Tensor tensor = reported(value, field, what);
+      const Cut cut = cut_of(tensor, field, entry.first, entry.second.parts, shard);
+      if (cut.rows == 0) return;
+      std::vector<float> all = tensor.backend().download<float>(tensor);
+      const auto theirs = report.take<std::vector<float>>();
+      KBIT_CHECK(std::ssize(theirs) == cut.rows * cut.cols);
+      const float* next = theirs.data();
+      for (const Range& run : cut.runs) {
+        float* target = &all[run.first];
+        if (what == Report::magnitudes) std::fill_n(target, run.count, 0.0F);
+        std::transform(next, next + run.count, target, target, std::plus());
+        next += run.count;
+      }
+      tensor.backend().write(tensor, all.data());
+    });
+  }
+}
+
+}  // namespace kbit::ranks

@@ -1,0 +1,89 @@
+// Rank 0's decoder and learner, which have the other ranks repeat what they do.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "base/interrupt.h"
+#include "dist/transport.h"
+#include "model/loading/plan.h"
+#include "nn/decoder.h"
+#include "runtime/ranks/adapter_shards.h"
+#include "runtime/ranks/commands.h"
+
+namespace kbit::ranks {
+
+/// Runs `work`, which the other ranks take part in. An interrupt waits for its end, since after any
+/// exception they are out of step.
+template <class Work>
+auto in_step(Transport& transport, const Work& work) {
+  check_interrupt();
+  const InterruptHold hold;
+  try {
+    return work();
+  } catch (...) {
+    transport.abandon();
+    throw;
+  }
+}
+
+class LeadingDecoder final : public Decoder {
+ public:
+  /// The other ranks must be in `follow_decoder`, which returns when this is destroyed.
+  LeadingDecoder(Transport& transport, const LoadPlan& plan, Parameters parameters,
+                 Backend& backend);
+  ~LeadingDecoder() override;
+
+  /// These two take whole adapters. One that is trained stays whole, beside this rank's share.
+  void use(std::shared_ptr<Adapter> adapter) override;
+  void prepare(const std::shared_ptr<Adapter>& adapter) override;
+  void refresh() override;
+  Tensor forward(const Batch& batch, DecoderCache& cache) override;
+  Tensor logits(const Tensor& hidden, std::span<const AdapterSegment> adapters = {}) const override;
+  Tensor token_losses(const Tensor& hidden, const Tensor& targets) const override;
+
+  /// Moves what all ranks have for the trained adapter into the whole one.
+  void collect(Report what);
+  Transport& transport() const { return transport_; }
+  Backend& backend() const { return backend_; }
+  int ranks_in_replica() const { return ranks_; }
+
+ private:
+  Shard shard_of(int rank) const { return {whole_, rank % ranks_, ranks_}; }
+  /// Sends the others their shares of `whole`, and puts this rank's into `share`.
+  void deal(const Adapter& whole, const std::shared_ptr<Adapter>& share, bool is_used);
+  void drop_unused_adapters();
+
+  Transport& transport_;
+  Backend& backend_;
+  const DecoderSpec whole_;
+  const int ranks_;
+  std::map<AdapterName, std::weak_ptr<Adapter>> dealt_;
+  /// Null unless the adapter in use is trained.
+  std::shared_ptr<Adapter> trained_;
+  std::shared_ptr<Adapter> share_;
+};
+
+/// Divides the rows among the replicas, so that each has about as many tokens.
+class LeadingLearner final : public train::Learner {
+ public:
+  LeadingLearner(Backend& backend, LeadingDecoder& decoder, Compute compute,
+                 const train::PassLimits& limits)
+      : Learner(backend, decoder, compute, limits), leader_(decoder), settings_{compute, limits} {}
+
+  train::Score learn_all(std::span<const train::PassRows> passes, float weight,
+                         std::uint64_t seed) override;
+  train::Score score_all(std::span<const train::PassRows> passes) override;
+
+ private:
+  train::Score run_all(std::span<const train::PassRows> passes, PassSettings settings);
+
+  LeadingDecoder& leader_;
+  const PassSettings settings_;
+};
+
+/// Whichever suits `decoder`.
+std::unique_ptr<train::Learner> make_learner(Backend& backend, Decoder& decoder, Compute compute,
+                                             const train::PassLimits& limits);
+
+}  // namespace kbit::ranks

@@ -1,0 +1,319 @@
+#include "runtime/ranks/worker_group.h"
+
+#include <cstdlib>
+#include <thread>
+
+#include <nlohmann/json.hpp>
+
+#include "base/log.h"
+#include "dist/cluster.h"
+#include "formats/weight_files.h"
+#include "kbit/ranks.h"
+#include "model/adapter/resizing.h"
+#include "model/digest.h"
+#include "model/loading/loader.h"
+#include "model/loading/sharding.h"
+#include "runtime/devices.h"
+#include "runtime/ranks/driver.h"
+#include "runtime/ranks/worker.h"
+
+namespace kbit::ranks {
+namespace {
+
+/// How rank 0's options have a module stored. The others need know nothing else of them.
+struct ModuleChoices {
+  MatrixFormat format;
+  DType dtype;
+  DType bias_dtype;
+  bool nested;
+  Encoder encoder;
+  bool keeps_update;
+};
+
+struct ModelDigest {
+  std::uint64_t config;
+  std::uint64_t weights;
+};
+
+ModelDigest digest_of(const Config& config, const LoadPlan& plan) {
+  return {std::hash<std::string>()(config.json().dump()), model_digest(plan)};
+}
+
+/// Of the program's version and its arguments.
+size_t digest_of_command() {
+  const std::string words = has_own_launcher() || launched_ranks() == 1
+                                ? std::string(1, '\0')
+                                : read_file("/proc/self/cmdline");
+  return std::hash<std::string>()(std::string(version()) + words.substr(words.find('\0')));
+}
+
+std::unique_ptr<Backend> open_own_device(const Cluster& cluster, const std::string& kind,
+                                         int threads) {
+  if (threads == 0) threads = cluster.threads();
+  if (kind != "cuda") return open_checked_device(kind, threads);
+  try {
+    return open_checked_device(fmt::format("cuda:{}", cluster.on_host().index), threads);
+  } catch (const UnusableGpu&) {
+    throw;
+  } catch (const Error& failure) {
+    throw error("each rank takes a GPU of its own, but {}", failure.cause())
+        .cure("start no more ranks on a host than it has GPUs, or use --device cpu");
+  }
+}
+
+/// The reply starts with why the rank's GPU is unusable, if it is. The result is then null.
+std::unique_ptr<Backend> open_device_as_told(Cluster& cluster, Message& order) {
+  const auto kind = order.take<std::string>();
+  std::unique_ptr<Backend> backend;
+  try {
+    backend = open_own_device(cluster, kind, order.take<int>());
+  } catch (const UnusableGpu& failure) {
+    cluster.send(Message().put(failure.cause(), failure.cure()), 0);
+    return nullptr;
+  }
+  const auto [bytes, reason] =
+      budget_of_rank(*backend, order.take<std::uint64_t>(), cluster.on_host().count);
+  cluster.send(
+      Message().put(std::string(), digest_of_command(), backend->info().isa, bytes, reason), 0);
+  return backend;
+}
+
+/// Opens a device of that kind on every rank, and returns the smallest budget. After an
+/// UnusableGpu, the ranks are still in step.
+Choice<std::uint64_t> open_all_devices(Cluster& cluster, const std::string& kind,
+                                       const LoadOptions& options,
+                                       std::shared_ptr<Backend>& backend) {
+  cluster.send(Message().put(Order::open_device, kind, options.threads, options.max_memory), 1,
+               cluster.size());
+  std::vector<Message> replies;
+  const auto receive_replies = [&] {
+    for (int rank = 1; rank < cluster.size(); ++rank) replies.push_back(cluster.receive(rank));
+  };
+  try {
+    backend = open_own_device(cluster, kind, options.threads);
+  } catch (const UnusableGpu&) {
+    receive_replies();
+    throw;
+  }
+  receive_replies();
+  Choice<std::uint64_t> budget =
+      budget_of_rank(*backend, options.max_memory, cluster.on_host().count);
+  for (int rank = 1; rank < cluster.size(); ++rank) {
+    Message& reply = replies[rank - 1];
+    if (const auto failure = reply.take<std::string>(); !failure.empty()) {
+      throw UnusableGpu(fmt::format("on {}, {}", cluster.name_of(rank), failure),
+                        reply.take<std::string>());
+    }
+    if (reply.take<size_t>() != digest_of_command()) {
+      throw error("{} has other arguments than rank 0, or another version of kbit",
+                  cluster.name_of(rank))
+          .cure("start all ranks with one command");
+    }
+    // Ranks must round alike, or they would choose different experts.
+    if (const auto isa = reply.take<std::string>(); isa != backend->info().isa) {
+      throw error("{} computes with {}, and rank 0 with {}", cluster.name_of(rank), isa,
+                  backend->info().isa)
+          .cure("use devices of one kind, or set KBIT_ISA to one that all CPUs have");
+    }
+    if (const auto bytes = reply.take<std::uint64_t>(); bytes < budget.value)
+      budget = {bytes, reply.take<std::string>()};
+  }
+  return budget;
+}
+
+void load_as_told(Cluster& cluster, Message& order, Backend& backend) {
+  const auto name = order.take<std::string>();
+  const Repository repository = Repository::open(name, order.take<std::string>());
+  Config config = Config::read(repository.require("config.json"));
+  auto tensors = order.take<bool>() ? std::nullopt : std::optional(read_weights(repository));
+  const auto adapter = order.take<std::string>();
+  const auto revision = order.take<std::string>();
+  if (const auto resizing = adapter.empty() ? std::nullopt
+                                            : Resizing::of(Repository::open(adapter, revision),
+                                                           Architecture(config, &repository))) {
+    config = resizing->applied_to(config);
+    if (tensors) resizing->apply_to(*tensors);
+  }
+  const Architecture architecture(config, &repository);
+  LoadPlan plan = make_plan(architecture, tensors ? &*tensors : nullptr, Policy::as_stored());
+  const auto choices = order.take<std::vector<ModuleChoices>>();
+  for (size_t i = 0; i < std::min(choices.size(), plan.modules.size()); ++i) {
+    ModulePlan& module = plan.modules[i];
+    module.format = choices[i].format;
+    module.dtype = choices[i].dtype;
+    module.bias_dtype = choices[i].bias_dtype;
+    module.nested = choices[i].nested;
+    module.encoder = choices[i].encoder;
+    module.keeps_update = choices[i].keeps_update;
+  }
+  cluster.send(Message().put(digest_of(config, plan)), 0);
+  // The next word comes only if all ranks agree.
+  const auto ranks = cluster.receive(0).take<int>();
+  assign_rank(plan, cluster.rank() % ranks, ranks);
+  follow_decoder(cluster, plan, backend);
+}
+
+void follow_orders(Cluster& cluster) {
+  set_log_level(LogLevel::error);
+  // Signals go on to rank 0.
+  const InterruptHold hold;
+  try {
+    for (std::unique_ptr<Backend> backend;;) {
+      Message order = cluster.receive(0);
+      const auto kind = order.take<Order>();
+      if (kind == Order::quit) return;
+      if (kind == Order::open_device) backend = open_device_as_told(cluster, order);
+      if (kind == Order::load) load_as_told(cluster, order, *std::exchange(backend, nullptr));
+    }
+  } catch (const RankLost& loss) {
+    cluster.fail(loss.cause());
+  } catch (const std::bad_alloc&) {
+    cluster.fail("out of memory");
+  } catch (const std::exception& failure) {
+    cluster.fail(failure.what());
+  }
+}
+
+/// MPI starts once in a process, so the ranks stay until it exits.
+struct Company {
+  Company(int ranks, double timeout) : cluster(ranks, timeout) {}
+  Company(const Company&) = delete;
+  Company& operator=(const Company&) = delete;
+  ~Company() {
+    try {
+      if (cluster.rank() == 0) cluster.send(Message().put(Order::quit), 1, cluster.size());
+    } catch (const RankLost&) {
+      // The cluster ends them.
+    }
+  }
+
+  Cluster cluster;
+  std::weak_ptr<void> claim;
+};
+
+/// Returns only on rank 0.
+Company& company_of(int ranks, const LoadOptions& options) {
+  if (const int launched = launched_ranks(); launched != 1 && launched != ranks) {
+    throw error("the options ask for {} ranks, but the launcher started {}", ranks, launched)
+        .cure("make its -n equal to --tensor-parallel-size times --data-parallel-size");
+  }
+  static Company company(ranks, options.distributed_timeout_seconds);
+  if (company.cluster.rank() == 0) return company;
+  follow_orders(company.cluster);
+  std::exit(EXIT_SUCCESS);
+}
+
+}  // namespace
+
+int count_ranks(const LoadOptions& options, int data_parallel_size) {
+  constexpr std::int64_t kMostRanks = 4096;
+  const int tensor = options.tensor_parallel_size;
+  if (tensor < 1 || data_parallel_size < 1 ||
+      std::int64_t{tensor} * data_parallel_size > kMostRanks) {
+    throw error("--tensor-parallel-size is {} and --data-parallel-size is {}", tensor,
+                data_parallel_size)
+        .cure("give numbers from 1 whose product is {} at most", kMostRanks);
+  }
+  if (!(options.distributed_timeout_seconds >= 1)) {
+    throw error("--distributed-timeout-seconds is {}", options.distributed_timeout_seconds)
+        .cure("set it to 1 or more");
+  }
+  return tensor * data_parallel_size;
+}
+
+Choice<std::uint64_t> budget_of_rank(const Backend& backend, std::uint64_t max_memory,
+                                     int ranks_on_host) {
+  Choice<std::uint64_t> own = backend.memory_budget(max_memory);
+  if (ranks_on_host == 1 || backend.info().has_own_memory) return own;
+  const auto [bytes, reason] = backend.memory_budget(0);
+  if (own.value < bytes / ranks_on_host) return own;
+  return {bytes / ranks_on_host, fmt::format("{}, divided among {} ranks", reason, ranks_on_host)};
+}
+
+Crew::Crew(const LoadOptions& options, int data_parallel_size, std::shared_ptr<Backend>& backend) {
+  if (options.device.starts_with("cuda:")) {
+    throw error("--device {} names one GPU, but each rank takes its own", options.device)
+        .cure("use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES");
+  }
+  const DeviceInfo device = backend->info();
+  const std::string kind = device.has_own_memory ? "cuda" : device.device;
+  backend.reset();
+  const int ranks = count_ranks(options, data_parallel_size);
+  Company& company = company_of(ranks, options);
+  Cluster& cluster = company.cluster;
+  if (cluster.size() != ranks || !company.claim.expired()) {
+    throw error("this process has {} ranks, for one model at a time", cluster.size())
+        .cure("use a process for each model that has several ranks");
+  }
+  cluster_ = &cluster;
+  company.claim = claim_ = std::make_shared<int>();
+  if (launched_ranks() > 1 && options.threads == 0 && kind == "cpu" && cluster.threads() == 1 &&
+      static_cast<int>(std::thread::hardware_concurrency()) > 2 * cluster.on_host().count)
+    log::info("note: each rank has one core; for more, give mpirun --bind-to none, or srun -c N");
+
+  in_step(cluster, [&] {
+    try {
+      budget_ = open_all_devices(cluster, kind, options, backend);
+    } catch (const UnusableGpu& failure) {
+      if (options.device != "auto") throw;
+      warn_of_cpu_fallback(failure);
+      budget_ = open_all_devices(cluster, "cpu", options, backend);
+    }
+  });
+}
+
+std::unique_ptr<Decoder> Crew::load(const Repository& repository, const Repository* resizer,
+                                    const Config& config, const LoadPlan& plan, bool is_dummy,
+                                    Backend& backend) const {
+  Cluster& cluster = *cluster_;
+  std::vector<ModuleChoices> choices;
+  choices.reserve(plan.modules.size());
+  for (const ModulePlan& module : plan.modules)
+    choices.push_back({module.format, module.dtype, module.bias_dtype, module.nested,
+                       module.encoder, module.keeps_update});
+  // Unlike a pass, loading may take minutes, and so can be interrupted.
+  try {
+    cluster.send(Message().put(Order::load, repository.name(), repository.commit().value_or(""),
+                               is_dummy, resizer != nullptr ? resizer->name() : "",
+                               resizer != nullptr ? resizer->commit().value_or("") : "", choices),
+                 1, cluster.size());
+    const ModelDigest own = digest_of(config, plan);
+    for (int rank = 1; rank < cluster.size(); ++rank) {
+      const auto theirs = cluster.receive(rank).take<ModelDigest>();
+      if (theirs.config == own.config && theirs.weights == own.weights) continue;
+      throw error("{} finds another model at {} than rank 0 does: its {}", cluster.name_of(rank),
+                  repository.name(),
+                  theirs.config != own.config ? "config.json differs" : "weights differ")
+          .cure("give every host the same files under that name");
+    }
+    cluster.send(Message().put(plan.ranks), 1, cluster.size());
+    return std::make_unique<LeadingDecoder>(cluster, plan, load_parameters(plan, backend), backend);
+  } catch (...) {
+    cluster.abandon();
+    throw;
+  }
+}
+
+std::exception_ptr Crew::loss() const {
+  return cluster_->loss();
+}
+
+void Crew::expect_end() const {
+  cluster_->expect_end();
+}
+
+}  // namespace kbit::ranks
+
+void kbit::join_ranks(const LoadOptions& options, int data_parallel_size) {
+  const int count = ranks::count_ranks(options, data_parallel_size);
+  if (count == 1 &&
+      options.distributed_timeout_seconds != LoadOptions().distributed_timeout_seconds)
+    log::info("note: --distributed-timeout-seconds has no effect with one rank");
+  if (launched_ranks() == 1) return;
+  if (count > 1) {
+    ranks::company_of(count, options);
+    return;
+  }
+  log::warning("each of the launcher's {0} processes does all the work; to divide it, add -tp {0}",
+               launched_ranks());
+}

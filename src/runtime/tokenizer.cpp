@@ -1,0 +1,78 @@
+#include "kbit/tokenizer.h"
+
+#include <utility>
+
+#include <nlohmann/json.hpp>
+
+#include "base/json_numbers.h"
+#include "base/utf8.h"
+#include "model/adapter/adapter_base.h"
+#include "model/families/tokenizer_classes.h"
+#include "runtime/model_state.h"
+
+namespace kbit {
+
+Conversation::Conversation() : json_(R"({"messages":[]})") {}
+
+Conversation Conversation::from_json(std::string_view json) {
+  Json request = parse_json_as_spelled(json, "the conversation");
+  if (request.is_array()) request = Json{{"messages", std::move(request)}};
+  if (!request.is_object() || !request.contains("messages") || !request["messages"].is_array()) {
+    throw error("the conversation has no list of messages")
+        .cure(R"(write it as {{"messages": [{{"role": "user", "content": "Hi"}}]}})");
+  }
+  Conversation conversation;
+  conversation.json_ = dump_json(request);
+  return conversation;
+}
+
+Conversation& Conversation::add(std::string_view role, std::string_view content) {
+  utf8::require_valid(role, "the role");
+  utf8::require_valid(content, "the message");
+  Json request = parse_json_as_spelled(json_, "the conversation");
+  request["messages"].push_back({{"role", role}, {"content", content}});
+  json_ = dump_json(request);
+  return *this;
+}
+
+Tokenizer::State::State(const Repository& repository, const TokenizerOptions& options)
+    : name(repository.name()) {
+  const text::Dialect dialect = dialect_of(repository);
+  tokenizer = text::Tokenizer::load(repository, dialect);
+  chat = text::ChatFormat::load(repository, tokenizer, options, dialect);
+}
+
+Tokenizer::Tokenizer(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+Tokenizer Tokenizer::load(const std::string& model, const TokenizerOptions& options) {
+  const ModelFiles files = ModelFiles::open(model, options);
+  TokenizerOptions completed = options;
+  if (files.adapter) {
+    completed.chat_template_kwargs =
+        AdapterBase::read(*files.adapter).template_kwargs_with(options.chat_template_kwargs);
+  }
+  return Tokenizer(std::make_shared<State>(files.repository, completed));
+}
+
+std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+  return state_->tokenizer->encode(text, add_special_tokens);
+}
+
+std::string Tokenizer::decode(std::span<const TokenId> ids, bool skip_special_tokens) const {
+  return state_->tokenizer->decode(ids, skip_special_tokens);
+}
+
+bool Tokenizer::has_chat_template() const {
+  return state_->chat.has_value();
+}
+
+RenderedChat Tokenizer::render(const Conversation& conversation) const {
+  const std::optional<text::ChatFormat>& chat = state_->chat;
+  if (!chat) {
+    throw error("{} has no chat template", state_->name)
+        .cure("give one with --chat-template, or use a raw prompt");
+  }
+  return chat->render(parse_json_as_spelled(conversation.json(), "the conversation"));
+}
+
+}  // namespace kbit

@@ -1,0 +1,186 @@
+#include "server/dispatcher.h"
+
+#include <algorithm>
+#include <future>
+#include <utility>
+
+namespace kbit {
+
+void Histogram::observe(double value) {
+  ++counts[std::ranges::lower_bound(bounds, value) - bounds.begin()];
+  sum += value;
+}
+
+Dispatcher::Dispatcher(Engine& engine, int blocks, int capacity)
+    : engine_(engine),
+      capacity_(capacity),
+      stats_{.kv_blocks = blocks},
+      thread_([this] { serve(); }) {}
+
+Dispatcher::~Dispatcher() {
+  post([this] { is_stopping_ = true; });
+  thread_.join();
+}
+
+void Dispatcher::post(std::function<void()> command) {
+  const std::lock_guard lock(mutex_);
+  commands_.push_back(std::move(command));
+  wake_.notify_one();
+}
+
+std::optional<Dispatcher::Ticket> Dispatcher::submit(std::vector<Request> requests,
+                                                     Listener listener) {
+  for (const Request& request : requests) engine_.check(request);
+  Ticket ticket = 0;
+  {
+    const std::lock_guard lock(mutex_);
+    if (load_ + std::ssize(requests) > capacity_) return {};
+    load_ += static_cast<int>(requests.size());
+    ticket = next_ticket_++;
+  }
+  const auto shared = std::make_shared<Listener>(std::move(listener));
+  {
+    const std::lock_guard lock(listeners_mutex_);
+    std::erase_if(listeners_, [](const auto& other) { return other.expired(); });
+    listeners_.push_back(shared);
+  }
+  post([this, ticket, age = Stopwatch(), all = std::move(requests), shared]() mutable {
+    for (size_t i = 0; i < all.size(); ++i) {
+      const Member member{ticket, i, shared, std::ssize(all[i].prompt), age};
+      members_.emplace(engine_.submit(std::move(all[i])), member);
+    }
+  });
+  return ticket;
+}
+
+void Dispatcher::cancel(Ticket ticket) {
+  post([this, ticket] {
+    withdraw([&](const Member& member) { return member.ticket == ticket; }, "abort");
+  });
+}
+
+std::shared_ptr<const EngineAdapter> Dispatcher::add_adapter(
+    const std::function<EngineAdapter()>& make) {
+  std::shared_ptr<const EngineAdapter> adapter;
+  const auto job = std::make_shared<std::packaged_task<void()>>(
+      [&] { adapter = adapters_.emplace_back(std::make_shared<EngineAdapter>(make())); });
+  std::future<void> done = job->get_future();
+  post([job] { (*job)(); });
+  done.get();
+  return adapter;
+}
+
+EngineStats Dispatcher::stats() const {
+  const std::lock_guard lock(mutex_);
+  EngineStats stats = stats_;
+  stats.waiting = std::max(0, load_ - stats.running);
+  return stats;
+}
+
+std::exception_ptr Dispatcher::failure() const {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+void Dispatcher::give_up(std::exception_ptr cause) {
+  {
+    const std::lock_guard lock(mutex_);
+    failure_ = std::move(cause);
+  }
+  const std::lock_guard lock(listeners_mutex_);
+  for (const std::weak_ptr<Listener>& held : std::exchange(listeners_, {})) {
+    if (const auto listener = held.lock()) (*listener)(0, {0, kNoToken, {}, Finish::failed});
+  }
+}
+
+void Dispatcher::tell(const Member& member, const Event& event) {
+  const std::lock_guard lock(listeners_mutex_);
+  (*member.listener)(member.index, event);
+}
+
+void Dispatcher::serve() {
+  std::vector<std::function<void()>> commands;
+  while (!is_stopping_) {
+    {
+      std::unique_lock lock(mutex_);
+      wake_.wait(lock, [&] { return !commands_.empty() || engine_.busy(); });
+      commands.swap(commands_);
+    }
+    for (const std::function<void()>& command : commands) attempt(command);
+    commands.clear();
+    if (!is_stopping_ && !failure()) attempt([this] { step(); });
+    if (failure()) {
+      for (const auto& [id, member] : members_) tell(member, {id, kNoToken, {}, Finish::failed});
+      withdraw([](const Member&) { return true; }, "error");
+    }
+    std::erase_if(adapters_, [](const auto& adapter) { return adapter.use_count() == 1; });
+  }
+  withdraw([](const Member&) { return true; }, "abort");
+}
+
+void Dispatcher::attempt(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (...) {
+    const std::lock_guard lock(mutex_);
+    failure_ = std::current_exception();
+  }
+}
+
+void Dispatcher::step() {
+  const std::span<const Event> events = engine_.step();
+  {
+    // First, so that a client that has its answer finds it counted.
+    const std::lock_guard lock(mutex_);
+    for (const Event& event : events) count(members_.at(event.request), event);
+    count_kv_blocks();
+  }
+  for (const Event& event : events) {
+    const auto member = members_.find(event.request);
+    tell(member->second, event);
+    if (event.finish != Finish::none) members_.erase(member);
+  }
+}
+
+void Dispatcher::withdraw(const std::function<bool(const Member&)>& is_meant, const char* reason) {
+  const auto count = static_cast<int>(std::erase_if(members_, [&](const auto& entry) {
+    if (!is_meant(entry.second)) return false;
+    engine_.cancel(entry.first);
+    return true;
+  }));
+  const std::lock_guard lock(mutex_);
+  load_ -= count;
+  stats_.finished[reason] += count;
+  count_kv_blocks();
+}
+
+void Dispatcher::count(Member& member, const Event& event) {
+  const double seconds = member.age.seconds();
+  if (const double last = std::exchange(member.last_seconds, seconds); last >= 0) {
+    stats_.token_seconds.observe(seconds - last);
+  } else {
+    stats_.first_token_seconds.observe(seconds);
+    stats_.prompt_tokens += member.prompt_length;
+    stats_.cached_tokens += event.cached_tokens;
+  }
+  if (event.token != kNoToken) {
+    ++member.tokens;
+    ++stats_.generated_tokens;
+  }
+  if (event.finish == Finish::none) return;
+  --load_;
+  const char* reason = event.finish == Finish::stop ? "stop" : "length";
+  ++stats_.finished[event.finish == Finish::failed ? "error" : reason];
+  stats_.total_seconds.observe(seconds);
+  stats_.prompt_lengths.observe(static_cast<double>(member.prompt_length));
+  stats_.answer_lengths.observe(static_cast<double>(member.tokens));
+}
+
+void Dispatcher::count_kv_blocks() {
+  const Scheduler& scheduler = engine_.scheduler();
+  stats_.running = scheduler.running();
+  stats_.kv_blocks_held = stats_.kv_blocks - scheduler.available_blocks();
+  stats_.preemptions = scheduler.preemptions();
+}
+
+}  // namespace kbit

@@ -1,0 +1,166 @@
+// POST /v1/chat/completions
+#include "server/routes/chat_request.h"
+#include "server/routes/reply.h"
+
+namespace kbit::server {
+namespace {
+
+void append_text(Json& target, const std::string& text) {
+  if (target.is_null()) target = "";
+  target.get_ref<std::string&>() += text;
+}
+
+class ChatReply final : public Reply {
+ public:
+  ChatReply(Visit& visit, Order given, const OutputCosts& costs)
+      : Reply(visit, std::move(given), "chatcmpl-", costs),
+        choices_(order.choices, Choice{text::AnswerParser(order.format)}) {}
+
+ private:
+  static constexpr const char* kChunk = "chat.completion.chunk";
+
+  struct Choice {
+    text::AnswerParser parser;
+    /// What has not been sent: the whole message, or one delta.
+    Json message = Json::object();
+    /// Unless the answer is streamed, the items of its list as JSON text. Their tree would take
+    /// seven times the memory.
+    std::string logprobs;
+    int calls = 0;
+    /// Of the last call, which a stop string may cut short.
+    std::string arguments;
+    bool has_begun = false;
+    Json finish_reason;
+  };
+
+  void on_event(size_t index, const Event& event) override {
+    Choice& choice = choices_[index];
+    if (!std::exchange(choice.has_begun, true)) {
+      choice.message["role"] = "assistant";
+      choice.message["content"] = order.format.tools.empty() ? Json("") : Json();
+      choice.message["refusal"] = nullptr;
+      if (order.is_streamed) send_delta(index);
+    }
+    for (const text::AnswerPiece& piece : parse(choice.parser, event)) add(choice, piece);
+    if (order.is_streamed && (!choice.message.empty() || event.logprobs)) {
+      send_delta(index, event.logprobs);
+    } else if (event.logprobs) {
+      if (!choice.logprobs.empty()) choice.logprobs += ',';
+      choice.logprobs += to_text(describe(*event.logprobs));
+    }
+    if (event.finish == Finish::none) return;
+
+    const char* stopped = Json::accept(choice.arguments) ? "tool_calls" : "stop";
+    choice.finish_reason = event.finish == Finish::length ? "length" : stopped;
+    if (order.is_streamed) return send_delta(index);
+    if (choice.calls == 0) append_text(choice.message["content"], "");
+  }
+
+  void add(Choice& choice, const text::AnswerPiece& piece) {
+    using enum text::AnswerPiece::Kind;
+    Json& message = choice.message;
+    if (piece.kind == content) return append_text(message["content"], piece.text);
+    if (piece.kind == reasoning) {
+      // Clients differ in what they call it.
+      append_text(message["reasoning"], piece.text);
+      return append_text(message["reasoning_content"], piece.text);
+    }
+    Json& calls = message["tool_calls"];
+    if (piece.kind == call) {
+      ++choice.calls;
+      choice.arguments.clear();
+    } else {
+      choice.arguments += piece.text;
+    }
+    if (piece.kind == call || calls.empty()) {
+      calls.push_back(Json::object());
+      if (order.is_streamed) calls.back()["index"] = choice.calls - 1;
+    }
+    Json& last = calls.back();
+    if (piece.kind == call) {
+      last["id"] = new_call_id();
+      last["type"] = "function";
+      last["function"]["name"] = piece.text;
+    }
+    append_text(last["function"]["arguments"], piece.kind == arguments ? piece.text : "");
+  }
+
+  /// All of a choice but its log-probabilities.
+  Json take(size_t index, const char* key) {
+    Choice& choice = choices_[index];
+    Json json;
+    json["index"] = index;
+    json[key] = std::exchange(choice.message, Json::object());
+    json["finish_reason"] = choice.finish_reason;
+    return json;
+  }
+
+  void send_delta(size_t index, const std::optional<TokenLogprobs>& logprobs = {}) {
+    Json json = take(index, "delta");
+    Json& listed = json["logprobs"];
+    if (logprobs) {
+      listed["refusal"] = nullptr;
+      listed["content"].push_back(describe(*logprobs));
+    }
+    send_chunk(kChunk, std::move(json));
+  }
+
+  void on_end() override {
+    if (order.is_streamed) return finish_choices(kChunk, {});
+    std::vector<std::string> all;
+    for (size_t index = 0; index < choices_.size(); ++index) {
+      std::string& text = all.emplace_back(to_text(take(index, "message")));
+      const std::string listed = std::exchange(choices_[index].logprobs, {});
+      text.pop_back();
+      if (listed.empty()) {
+        text += R"(,"logprobs":null})";
+      } else {
+        constexpr std::string_view kStart = R"(,"logprobs":{"refusal":null,"content":[)";
+        constexpr std::string_view kEnd = "]}}";
+        text.reserve(text.size() + kStart.size() + listed.size() + kEnd.size());
+        text.append(kStart).append(listed).append(kEnd);
+      }
+    }
+    finish_choices("chat.completion", std::move(all));
+  }
+
+  std::vector<Choice> choices_;
+};
+
+}  // namespace
+
+void chat_completions_route(Visit& visit) {
+  Fields& body = visit.body;
+  Order order = order_for_model(visit);
+  order.prompt_field = "messages";
+  const std::optional<int> old_limit = body.integer("max_tokens", 1);
+  const std::optional<int> limit = body.integer("max_completion_tokens", 1);
+  read_settings(body, order, limit ? limit : old_limit);
+  read_choices(body, order);
+  const int top = body.integer("top_logprobs", 0, kMostLogprobs).value_or(0);
+  if (body.flag("logprobs").value_or(false)) {
+    order.settings.logprobs = top;
+  } else if (top > 0) {
+    throw body.invalid("logprobs", "true, for top_logprobs,");
+  }
+  // A prediction only saves time.
+  body.accept({"prediction"});
+  body.unsupported("modalities", R"(["text"])");
+  body.unsupported("verbosity", R"("medium")");
+  body.unsupported("echo", "false");
+  body.unsupported("audio");
+  if (body.any("web_search_options") != nullptr) throw body.invalid("web_search_options", "null");
+  body.unsupported("functions", "null", "use tools");
+  body.unsupported("function_call", R"("none")", "use tool_choice");
+
+  Chat chat = read_chat(body, *visit.memory);
+  chat.schema_field = "response_format";
+  chat.schema = read_response_format(body.section("response_format"), "json_schema");
+  chat.reasoning_effort = body.text("reasoning_effort");
+  prepare_chat(visit, std::move(chat), order);
+  const OutputCosts costs = order.is_streamed ? OutputCosts{.text = 4, .logprob = 0}
+                                              : OutputCosts{.text = 10, .logprob = 160};
+  Reply::start(std::make_shared<ChatReply>(visit, std::move(order), costs), visit);
+}
+
+}  // namespace kbit::server

@@ -1,0 +1,176 @@
+#include "server/routes/chat_request.h"
+
+#include <algorithm>
+
+#include "server/routes/messages.h"
+
+namespace kbit::server {
+namespace {
+
+struct Tool {
+  std::string name;
+  const Json* parameters;
+  bool is_strict;
+};
+
+struct ToolUse {
+  /// For the template.
+  Json listed = Json::array();
+  /// Those that may be called.
+  std::vector<Tool> callable;
+  bool is_required = false;
+  bool is_named = false;
+};
+
+Fields function_in(Fields& tool, ToolShape shape) {
+  if (tool.required_text("type") != "function") throw tool.invalid("type", "function");
+  if (shape == ToolShape::flat) return tool;
+  std::optional<Fields> function = tool.section("function");
+  if (!function) throw tool.invalid("function", "an object");
+  return *function;
+}
+
+ToolUse read_tools(Fields& body, ToolShape shape) {
+  constexpr size_t kMostTools = 512;
+  constexpr size_t kMostNameBytes = 128;
+  ToolUse use;
+  for (Fields& given : body.sections("tools")) {
+    if (use.callable.size() == kMostTools) throw body.invalid("tools", "a list of up to 512");
+    Fields function = function_in(given, shape);
+    const std::string name = function.required_text("name");
+    const auto is_plain = [](char c) {
+      return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
+             std::string_view("_-.:/").find(c) != std::string_view::npos;
+    };
+    if (name.empty() || name.size() > kMostNameBytes || !std::ranges::all_of(name, is_plain))
+      throw function.invalid("name", "a name of up to 128 letters, digits, _ and -");
+    if (std::ranges::count(use.callable, name, &Tool::name) > 0)
+      throw function.invalid("name", "a name that no other tool has");
+    use.callable.push_back(
+        {name, function.object("parameters"), function.flag("strict").value_or(false)});
+
+    Json listed;
+    listed["type"] = "function";
+    for (const auto& [key, value] : function.json().get_ref<const Json::object_t&>()) {
+      if (key != "type" && !value.is_null()) listed["function"][key] = value;
+    }
+    use.listed.push_back(std::move(listed));
+  }
+  return use;
+}
+
+/// Leaves only the `chosen` tools callable.
+void narrow_to(std::vector<Fields> chosen, ToolShape shape, ToolUse& use) {
+  std::vector<std::string> names;
+  for (Fields& choice : chosen) {
+    Fields function = function_in(choice, shape);
+    names.push_back(function.required_text("name"));
+    if (std::ranges::count(use.callable, names.back(), &Tool::name) == 0)
+      throw function.invalid("name", "the name of one of the tools");
+  }
+  std::erase_if(use.callable,
+                [&](const Tool& tool) { return std::ranges::count(names, tool.name) == 0; });
+}
+
+void read_tool_choice(Fields& body, ToolShape shape, ToolUse& use) {
+  const Json* choice = body.any("tool_choice");
+  if (choice == nullptr || *choice == "auto") return;
+  if (*choice == "none") {
+    use = {};
+    return;
+  }
+  use.is_required = true;
+  if (choice->is_object()) {
+    Fields fields = *body.section("tool_choice");
+    if (fields.text("type") != "allowed_tools") {
+      use.is_named = true;
+      return narrow_to({fields}, shape, use);
+    }
+    Fields allowed = fields.section("allowed_tools").value_or(fields);
+    const std::string mode = allowed.required_text("mode");
+    if (mode != "auto" && mode != "required") throw allowed.invalid("mode", "auto or required");
+    use.is_required = mode == "required";
+    narrow_to(allowed.sections("tools"), shape, use);
+  } else if (*choice != "required") {
+    throw body.invalid("tool_choice", "none, auto, required or a tool");
+  }
+  if (use.is_required && use.callable.empty())
+    throw ApiError(error("tool_choice demands a call, but there are no tools"), "tool_choice");
+}
+
+Json conversation_of(Fields& body, Chat chat, const Json& tools, const ServedModel& model) {
+  Json conversation;
+  if (model.tool_syntax != nullptr && model.tool_syntax->name == "glm4")
+    chat.messages = as_glm4_messages(chat.messages, model.lists_tools_in_message ? tools : Json());
+  conversation["messages"] = std::move(chat.messages);
+  if (!tools.empty() && !model.lists_tools_in_message) conversation["tools"] = tools;
+  if (const Json* documents = body.list("documents")) conversation["documents"] = *documents;
+  conversation["add_generation_prompt"] = body.flag("add_generation_prompt").value_or(true);
+  Json& variables = conversation["chat_template_kwargs"] = Json::object();
+  if (chat.reasoning_effort) {
+    variables["reasoning_effort"] = *chat.reasoning_effort;
+    variables["enable_thinking"] = *chat.reasoning_effort != "none";
+  }
+  if (const Json* given = body.object("chat_template_kwargs")) variables.update(*given);
+  body.unsupported("chat_template", "null", "start the server with --chat-template");
+  body.unsupported("continue_final_message", "false", "use /v1/completions");
+  body.unsupported("add_special_tokens", "false");
+  return conversation;
+}
+
+}  // namespace
+
+Chat read_chat(Fields& body, Reservation& memory) {
+  Chat chat;
+  for (Fields& message : body.sections("messages"))
+    chat.messages.push_back(read_message(message, memory));
+  if (chat.messages.empty()) throw body.invalid("messages", "a list of at least one message");
+  return chat;
+}
+
+void prepare_chat(Visit& visit, Chat chat, Order& order) {
+  Fields& body = visit.body;
+  const ServedModel& model = *order.model;
+  if (!model.chat) {
+    throw ApiError(error("{} has no chat template", order.model_name)
+                       .cure("use /v1/completions, or start the server with --chat-template"),
+                   "model");
+  }
+  ToolUse use = read_tools(body, chat.shape);
+  read_tool_choice(body, chat.shape, use);
+  if (!use.callable.empty() && model.tool_syntax == nullptr) {
+    throw ApiError(error("kbit does not know how {} writes tool calls", order.model_name)
+                       .cure("start the server with --tool-call-parser or --chat-template"),
+                   "tools");
+  }
+  if (!use.callable.empty() && !use.is_required && !visit.options.enable_auto_tool_choice) {
+    throw ApiError(error("the server was started with --no-enable-auto-tool-choice")
+                       .cure("set tool_choice to none, required or a tool"),
+                   "tool_choice");
+  }
+
+  grammar::AnswerRules rules{
+      .must_call = use.is_required,
+      .may_call_several = body.flag("parallel_tool_calls").value_or(true) && !use.is_named,
+      .content = chat.schema};
+  for (const Tool& tool : use.callable) {
+    order.format.tools.push_back(tool.name);
+    rules.arguments.push_back(tool.is_strict || use.is_required ? tool.parameters : nullptr);
+  }
+  order.format.syntax = model.tool_syntax;
+  const std::string field =
+      chat.schema != nullptr && !use.is_required ? chat.schema_field : "tools";
+
+  const bool has_tools =
+      !use.listed.empty() || std::ranges::any_of(chat.messages, [](const Json& m) {
+        return m.contains("tool_calls") || m["role"] == "tool";
+      });
+  RenderedChat prompt =
+      (has_tools ? *model.tool_chat : *model.chat)
+          .render(conversation_of(body, std::move(chat), use.listed, model), *visit.memory);
+  if (model.reasons) order.format.reasoning = text::reasoning_after(prompt, order.tokenizer());
+  order.prompts.push_back(std::move(prompt.ids));
+  constrain(order, std::move(rules), field, *visit.memory);
+}
+
+}  // namespace kbit::server

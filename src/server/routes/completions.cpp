@@ -1,0 +1,168 @@
+// POST /v1/completions
+#include <algorithm>
+
+#include "base/utf8.h"
+#include "server/routes/reply.h"
+
+namespace kbit::server {
+namespace {
+
+/// A prompt as it is echoed.
+struct Echo {
+  std::string text;
+  /// The start tokens that the tokenizer added, which are not in the text.
+  size_t added = 0;
+};
+
+size_t characters_in(std::string_view text) {
+  return std::ranges::count_if(text, utf8::starts_character);
+}
+
+class CompletionReply final : public Reply {
+ public:
+  /// `echoes` is empty, or has one for each prompt.
+  CompletionReply(Visit& visit, Order given, std::vector<Echo> echoes, const OutputCosts& costs)
+      : Reply(visit, std::move(given), "cmpl-", costs), echoes_(std::move(echoes)) {}
+
+ private:
+  static constexpr const char* kObject = "text_completion";
+
+  struct Choice {
+    /// For the offsets of tokens, since an event's text may lag behind its token.
+    text::StreamDecoder decoder;
+    size_t offset = 0;
+    // What has not been sent.
+    std::string text;
+    Json logprobs;
+    Json finish_reason;
+  };
+
+  void on_event(size_t index, const Event& event) override {
+    const size_t prompt = index / order.choices;
+    const bool is_new = !choices_.contains(index);
+    if (is_new) {
+      choices_.emplace(index,
+                       Choice{text::StreamDecoder(order.settings.tokenizer, order.prompts[prompt],
+                                                  order.settings.skip_special_tokens)});
+    }
+    Choice& choice = choices_.at(index);
+    if (is_new && !echoes_.empty()) echo(choice, prompt, event);
+    choice.text += event.text;
+    if (event.logprobs) {
+      list(choice, event.token, &*event.logprobs);
+      choice.offset += characters_in(choice.decoder.push(event.token));
+    }
+    if (event.finish != Finish::none)
+      choice.finish_reason = event.finish == Finish::stop ? "stop" : "length";
+    const bool has_news = !choice.text.empty() || event.logprobs || event.finish != Finish::none;
+    if (order.is_streamed && has_news) send_chunk(kObject, take(index));
+  }
+
+  void echo(Choice& choice, size_t prompt, const Event& event) {
+    choice.text = echoes_[prompt].text;
+    if (!order.settings.logprobs) return;
+    const std::vector<TokenId>& ids = order.prompts[prompt];
+    text::StreamDecoder decoder(order.settings.tokenizer, {}, /*skip_special_tokens=*/false);
+    for (size_t i = 0; i < ids.size(); ++i) {
+      list(choice, ids[i], i > 0 ? &event.prompt_logprobs[i - 1] : nullptr);
+      if (i >= echoes_[prompt].added) choice.offset += characters_in(decoder.push(ids[i]));
+    }
+    choice.offset = characters_in(choice.text);
+  }
+
+  /// Nothing comes before a prompt's first token, so it has no `logprobs`.
+  void list(Choice& choice, TokenId token, const TokenLogprobs* logprobs) const {
+    Json top;
+    if (logprobs != nullptr) {
+      // Of tokens with the same text, the likelier stays.
+      for (const auto& [other, logprob] : logprobs->top) top.emplace(token_text(other), logprob);
+      top.emplace(token_text(token), logprobs->logprob);
+    }
+    choice.logprobs["tokens"].push_back(token_text(token));
+    choice.logprobs["token_logprobs"].push_back(logprobs != nullptr ? Json(logprobs->logprob)
+                                                                    : Json());
+    choice.logprobs["top_logprobs"].push_back(std::move(top));
+    choice.logprobs["text_offset"].push_back(choice.offset);
+  }
+
+  Json take(size_t index) {
+    Choice& choice = choices_.at(index);
+    Json json;
+    json["index"] = index;
+    json["text"] = std::exchange(choice.text, {});
+    json["logprobs"] = std::exchange(choice.logprobs, {});
+    json["finish_reason"] = choice.finish_reason;
+    return json;
+  }
+
+  void on_end() override {
+    std::vector<std::string> all;
+    all.reserve(choices_.size());
+    for (size_t index = 0; index < choices_.size(); ++index) all.push_back(to_text(take(index)));
+    finish_choices(kObject, std::move(all));
+  }
+
+  std::vector<Echo> echoes_;
+  std::map<size_t, Choice> choices_;
+};
+
+/// Sets the order's prompts, and gives what an echo of each would be.
+std::vector<Echo> read_prompts(Visit& visit, Order& order, bool is_echoed) {
+  Fields& body = visit.body;
+  const Json* given = body.any("prompt");
+  if (given == nullptr || (!given->is_string() && !given->is_array()))
+    throw body.invalid("prompt", "a string, a list of token ids, or a list of either");
+  const bool adds_special_tokens = body.flag("add_special_tokens").value_or(true);
+  const text::Tokenizer& tokenizer = order.tokenizer();
+  std::vector<Echo> echoes;
+  const auto add = [&](const Json& prompt) {
+    if (prompt.is_string()) {
+      const auto& text = prompt.get_ref<const std::string&>();
+      order.prompts.push_back(
+          encode_prompt(visit, order, text, adds_special_tokens && !text.empty()));
+      if (is_echoed)
+        echoes.push_back({text, adds_special_tokens ? tokenizer.start_ids().size() : 0});
+    } else {
+      order.prompts.push_back(read_ids(body, "prompt", prompt, order.vocab_size));
+      if (is_echoed) echoes.push_back({decode_prompt(visit, order, order.prompts.back())});
+    }
+  };
+  if (given->is_string() || given->empty() || given->front().is_number()) {
+    add(*given);
+  } else {
+    check_capacity(visit.service, given->size() * order.choices);
+    for (const Json& prompt : *given) add(prompt);
+  }
+  return echoes;
+}
+
+}  // namespace
+
+void completions_route(Visit& visit) {
+  constexpr int kDefaultTokens = 16;
+  Fields& body = visit.body;
+  Order order = order_for_model(visit);
+  order.prompt_field = "prompt";
+  // As in vLLM, an explicit null lifts the limit.
+  std::optional<int> limit = body.integer("max_tokens", 0);
+  if (!body.json().contains("max_tokens")) limit = kDefaultTokens;
+  read_settings(body, order, limit);
+  read_choices(body, order);
+  body.unsupported("suffix", R"("")");
+  const bool is_echoed = body.flag("echo").value_or(false);
+  order.settings.logprobs = body.integer("logprobs", 0, kMostLogprobs);
+  order.settings.scores_prompt = is_echoed && order.settings.logprobs;
+  std::vector<Echo> echoes = read_prompts(visit, order, is_echoed);
+  constrain(order,
+            {.content = read_response_format(body.section("response_format"), "json_schema")},
+            "response_format", *visit.memory);
+  constexpr std::uint64_t kTextCopies = 6;
+  OutputCosts costs{.text = order.is_streamed ? 0 : kTextCopies,
+                    .logprob = order.is_streamed ? 0U : 250U};
+  for (const Echo& echo : echoes)
+    costs.repeated += kTextCopies * order.choices * escaped_size(echo.text);
+  Reply::start(std::make_shared<CompletionReply>(visit, std::move(order), std::move(echoes), costs),
+               visit);
+}
+
+}  // namespace kbit::server

@@ -1,0 +1,84 @@
+// JSON in and out, with errors in OpenAI's shape.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "server/http/http.h"
+
+namespace kbit::server {
+
+/// An Error with its status and OpenAI's details. A plain Error is a 400 without those.
+class ApiError : public Error {
+ public:
+  ApiError(const Error& failure, std::string parameter, int http_status = 400,
+           std::string name = {})
+      : Error(failure), param(std::move(parameter)), status(http_status), code(std::move(name)) {}
+  explicit ApiError(const OutOfRequestMemory& failure)
+      : ApiError(failure, "", failure.is_temporary ? 429 : 400,
+                 failure.is_temporary ? "rate_limit_exceeded" : "insufficient_memory") {}
+
+  Json to_json() const;
+  HttpResponse to_response() const;
+
+  std::string param;
+  int status;
+  std::string code;
+};
+
+std::string to_text(const Json& json);
+HttpResponse json_response(const Json& json);
+/// A bound on the memory of the value that `text` is parsed into.
+std::uint64_t parsed_bytes(std::string_view text);
+/// The body of a request: an object, within the limits on depth and keys. `memory` first gains room
+/// for it, and for the copies that are made on the way to a prompt.
+Json parse_body(std::string_view body, Reservation& memory);
+
+/// Reads the members of one object of a request. A null counts as absent.
+class Fields {
+ public:
+  /// `path` names the object in errors, such as "messages[2]". The object must outlive this.
+  explicit Fields(const Json& object, std::string path = {});
+
+  std::string path_of(std::string_view key) const;
+  ApiError invalid(std::string_view key, std::string_view expected) const;
+
+  /// Null if it is absent.
+  const Json* any(const char* key);
+  const Json* object(const char* key);
+  const Json* list(const char* key);
+  std::optional<Fields> section(const char* key);
+  /// One for each element, which must be an object.
+  std::vector<Fields> sections(const char* key);
+  std::optional<std::string> text(const char* key);
+  std::string required_text(const char* key);
+  std::optional<bool> flag(const char* key);
+  std::optional<int> integer(const char* key, int least, int most = INT32_MAX);
+  std::optional<float> number(const char* key, double least, double most);
+
+  /// For fields that cannot change the answer.
+  void accept(std::initializer_list<const char*> keys);
+  /// Throws unless the field is absent, empty, or has the `neutral` value, given as JSON.
+  void unsupported(const char* key, std::string_view neutral = "null", std::string_view cure = {});
+  /// Throws if there is a field that nothing has asked for.
+  void finish() const;
+
+  const Json& json() const { return *object_; }
+
+ private:
+  const Json* typed(const char* key, bool (Json::*has_type)() const noexcept,
+                    std::string_view expected);
+
+  const Json* object_;
+  std::string path_;
+  std::vector<std::string> known_;
+};
+
+}  // namespace kbit::server

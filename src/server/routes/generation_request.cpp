@@ -1,0 +1,211 @@
+#include "server/routes/generation_request.h"
+
+#include <utility>
+
+#include "base/json_numbers.h"
+#include "base/strings.h"
+#include "server/access.h"
+
+namespace kbit::server {
+namespace {
+
+std::vector<std::string> read_stops(Fields& body) {
+  constexpr size_t kMostStops = 64;
+  constexpr size_t kMostBytes = 1024;
+  const Json* given = body.any("stop");
+  std::vector<std::string> stops;
+  if (given == nullptr) return stops;
+  for (const Json& stop : given->is_array() ? *given : Json::array({*given})) {
+    const size_t size = stop.is_string() ? stop.get_ref<const std::string&>().size() : 0;
+    if (size == 0 || size > kMostBytes || stops.size() == kMostStops) {
+      throw body.invalid("stop", fmt::format("a list of up to {} strings of 1 to {} bytes",
+                                             kMostStops, kMostBytes));
+    }
+    stops.push_back(stop.get<std::string>());
+  }
+  return stops;
+}
+
+ApiError outside_vocabulary(const std::string& field, std::string_view id, int vocab_size) {
+  return {error("{} has the token id {}, but the model's ids go from 0 to {}", field,
+                id.substr(0, 30), vocab_size - 1)
+              .cure("use the model's own tokenizer, or /tokenize"),
+          field};
+}
+
+std::vector<std::pair<TokenId, float>> read_bias(Fields& body, int vocab_size) {
+  std::vector<std::pair<TokenId, float>> bias;
+  const Json* given = body.object("logit_bias");
+  if (given == nullptr) return bias;
+  for (const auto& [key, value] : given->get_ref<const Json::object_t&>()) {
+    const TokenId id = to_number<TokenId>(key).value_or(-1);
+    if (id < 0 || id >= vocab_size) throw outside_vocabulary("logit_bias", key, vocab_size);
+    const std::optional<long double> number = number_of(value);
+    if (!number || std::abs(*number) > 100)
+      throw body.invalid("logit_bias", "a number from -100 to 100 for each token id");
+    bias.emplace_back(id, static_cast<float>(*number));
+  }
+  return bias;
+}
+
+void read_stream_options(Fields& body, Order& order) {
+  order.is_streamed = body.flag("stream").value_or(false);
+  std::optional<Fields> options = body.section("stream_options");
+  if (!options) return;
+  order.streams_usage = options->flag("include_usage").value_or(false);
+  order.streams_running_usage = options->flag("continuous_usage_stats").value_or(false);
+  options->accept({"include_obfuscation"});
+  options->finish();
+}
+
+}  // namespace
+
+ApiError no_such_model(const Service& service, const std::string& name) {
+  std::vector<std::string> names;
+  for (const auto& model : service.models()) names.push_back(model->names[0]);
+  return {error("the model '{}' does not exist", name.substr(0, 200))
+              .cure("choose among {}", first_few(names)),
+          "model", 404, "model_not_found"};
+}
+
+void check_capacity(const Service& service, size_t answers) {
+  const int capacity = service.dispatcher().capacity();
+  if (std::cmp_less_equal(answers, capacity)) return;
+  throw error("the request asks for {} answers, but the server takes {} at a time", answers,
+              capacity)
+      .cure("split it, or start the server with a larger --max-queued-seqs");
+}
+
+Order order_for_model(Visit& visit) {
+  Order order;
+  order.model_name = visit.body.text("model").value_or("");
+  if (order.model_name.empty()) order.model_name = visit.service.models()[0]->names[0];
+  order.model = visit.service.find(order.model_name);
+  if (!order.model) throw no_such_model(visit.service, order.model_name);
+  order.vocab_size = visit.service.info().vocab_size;
+  order.settings.use_prefix_cache = visit.options.enable_prefix_caching;
+  const std::optional<std::string> salt = visit.body.text("cache_salt");
+  if (salt && salt->empty()) throw visit.body.invalid("cache_salt", "a string that is not empty");
+  order.settings.cache_scope = cache_scope(visit.api_key, salt.value_or(""));
+  return order;
+}
+
+void read_settings(Fields& body, Order& order, std::optional<int> max_tokens) {
+  const ServedModel& model = *order.model;
+  GenerateOptions given{.max_tokens = max_tokens,
+                        .temperature = body.number("temperature", 0, 100),
+                        .top_p = body.number("top_p", 0, 1),
+                        .top_k = body.integer("top_k", -1),
+                        .min_p = body.number("min_p", 0, 1),
+                        .repetition_penalty = body.number("repetition_penalty", 0.01, 100),
+                        .stop = read_stops(body)};
+  if (const Json* seed = body.any("seed")) {
+    if (!seed->is_number_integer()) throw body.invalid("seed", "a whole number");
+    given.seed = seed->get<std::uint64_t>();
+  }
+
+  Request& request = order.settings;
+  request.max_tokens = model.generation.max_tokens(given);
+  request.sampling = model.generation.sampling(given);
+  request.stop = model.generation.stop(given);
+  request.tokenizer = model.vocabulary->tokenizer;
+  request.adapter = model.adapter;
+  request.adjustments = {read_bias(body, order.vocab_size),
+                         body.number("presence_penalty", -2, 2).value_or(0),
+                         body.number("frequency_penalty", -2, 2).value_or(0)};
+  request.skip_special_tokens = body.flag("skip_special_tokens").value_or(true);
+  if (!body.flag("ignore_eos").value_or(false)) request.end_ids = model.end_ids;
+  if (const Json* ids = body.list("stop_token_ids")) {
+    constexpr size_t kMostIds = 1024;
+    if (ids->size() > kMostIds) throw body.invalid("stop_token_ids", "a list of up to 1024 ids");
+    for (const TokenId id : read_ids(body, "stop_token_ids", *ids, order.vocab_size))
+      request.end_ids.push_back(id);
+  }
+  read_stream_options(body, order);
+  body.accept({"user", "store", "metadata", "service_tier", "safety_identifier", "request_id",
+               "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"});
+  body.unsupported("moderation");
+}
+
+void read_choices(Fields& body, Order& order) {
+  constexpr int kMostChoices = 128;
+  order.choices = body.integer("n", 1, kMostChoices).value_or(1);
+  body.unsupported("best_of", std::to_string(order.choices));
+  for (const char* key : {"use_beam_search", "include_stop_str_in_output", "return_token_ids"})
+    body.unsupported(key, "false");
+  for (const char* key : {"min_tokens", "priority"}) body.unsupported(key, "0");
+  for (const char* key : {"allowed_token_ids", "bad_words", "truncate_prompt_tokens"})
+    body.unsupported(key);
+  body.unsupported("prompt_logprobs", "null", "use /v1/completions with echo and logprobs");
+  for (const char* key : {"structured_outputs", "guided_json", "guided_choice", "guided_regex"})
+    body.unsupported(key, "null", "use response_format");
+}
+
+std::vector<TokenId> read_ids(const Fields& body, const char* key, const Json& value,
+                              int vocab_size) {
+  if (!value.is_array()) throw body.invalid(key, "a list of token ids");
+  std::vector<TokenId> ids;
+  ids.reserve(value.size());
+  for (const Json& id : value) {
+    if (!id.is_number_integer()) throw body.invalid(key, "a list of token ids");
+    if (id.get<double>() < 0 || id.get<double>() >= vocab_size)
+      throw outside_vocabulary(key, to_text(id), vocab_size);
+    ids.push_back(id.get<TokenId>());
+  }
+  return ids;
+}
+
+std::vector<TokenId> encode_prompt(Visit& visit, const Order& order, std::string_view text,
+                                   bool add_special_tokens) {
+  const Reservation working = text::reserve_to_encode(text.size(), *visit.memory);
+  return order.tokenizer().encode(text, add_special_tokens);
+}
+
+std::string decode_prompt(Visit& visit, const Order& order, std::span<const TokenId> ids) {
+  // JSON's longest escape has six bytes, and the text and the response both double as they grow.
+  constexpr std::uint64_t kFactor = 16;
+  std::uint64_t bytes = 0;
+  for (const TokenId id : ids) bytes += order.tokenizer().spelling(id).size() + 1;
+  visit.memory->add(kFactor * bytes, {"the text of its tokens", "send fewer"});
+  return order.tokenizer().decode(ids, false);
+}
+
+const Json* read_response_format(std::optional<Fields> format, const char* nested) {
+  static const Json kAnyObject = parse_json(R"({"type": "object"})", "a schema");
+  if (!format) return nullptr;
+  const std::string type = format->required_text("type");
+  if (type == "text" || type == "json_object") {
+    format->finish();
+    return type == "text" ? nullptr : &kAnyObject;
+  }
+  if (type != "json_schema") throw format->invalid("type", "text, json_object or json_schema");
+  if (nested != nullptr) {
+    std::optional<Fields> inner = format->section(nested);
+    if (!inner) throw format->invalid(nested, "an object with a schema");
+    format->finish();
+    format = std::move(inner);
+  }
+  const Json* schema = format->object("schema");
+  format->accept({"name", "description", "strict"});
+  format->finish();
+  return schema != nullptr ? schema : &kAnyObject;
+}
+
+void constrain(Order& order, grammar::AnswerRules rules, const std::string& field,
+               const Reservation& memory) {
+  order.format.calls_may_follow_text = rules.content == nullptr;
+  order.settings.shown_ids = order.format.find_special_markers(order.tokenizer());
+  if (order.format.tools.empty() && rules.content == nullptr) return;
+  rules.format = order.format;
+  try {
+    order.settings.grammar = std::make_shared<grammar::Grammar>(
+        grammar::answer_grammar(rules, order.tokenizer(), memory.sibling()));
+  } catch (const OutOfRequestMemory&) {
+    throw;
+  } catch (const Error& failure) {
+    throw ApiError(failure, field, 400, "invalid_json_schema");
+  }
+  order.settings.trie = order.model->vocabulary->trie();
+}
+
+}  // namespace kbit::server

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "server/routes/fields.h"
+
+namespace kbit::server {
+
+/// The member `key`: a string, or a list of text parts, which are joined by line breaks.
+std::optional<std::string> read_content(Fields& message, const char* key);
+/// A call as chat templates and training have it, with its arguments as an object.
+Json read_call(Fields& function, const std::optional<std::string>& id, Reservation& memory);
+/// A message of Chat Completions, likewise. `developer` becomes `system`.
+Json read_message(Fields& message, Reservation& memory);
+/// Writes calls and their results as GLM-4's turns, after a system message with the `tools`, if
+/// there are any.
+Json as_glm4_messages(const Json& messages, const Json& tools);
+
+}  // namespace kbit::server

@@ -1,0 +1,233 @@
+#include "server/routes/reply.h"
+
+#include <chrono>
+#include <random>
+
+#include "base/log.h"
+#include "base/random.h"
+#include "base/utf8.h"
+#include "text/tokenizer/detokenizer.h"
+
+namespace kbit::server {
+namespace {
+
+std::string bytes_of_token(const text::Tokenizer& tokenizer, TokenId token) {
+  const std::string_view spelling = tokenizer.spelling(token);
+  return tokenizer.is_special(token) ? std::string(spelling)
+                                     : text::token_bytes(tokenizer.decode_rules(), spelling);
+}
+
+void check_lengths(const Order& order, int context) {
+  const int answer = order.settings.max_tokens > 0 ? 1 : 0;
+  for (const std::vector<TokenId>& prompt : order.prompts) {
+    if (prompt.empty())
+      throw ApiError(error("the prompt is empty").cure("give it some text"), order.prompt_field);
+    if (std::ssize(prompt) + answer <= context) continue;
+    // Clients look for OpenAI's words.
+    throw ApiError(error("the prompt has {} tokens, but this model's maximum context length is {} "
+                         "tokens{}",
+                         prompt.size(), context, answer > 0 ? ", the answer included" : "")
+                       .cure("shorten it"),
+                   order.prompt_field, 400, "context_length_exceeded");
+  }
+}
+
+Order checked(Visit& visit, Order order) {
+  visit.body.finish();
+  check_lengths(order, visit.service.info().context);
+  check_capacity(visit.service, order.prompts.size() * order.choices);
+  return order;
+}
+
+}  // namespace
+
+std::string new_id(std::string_view prefix, int length) {
+  constexpr std::string_view kLetters =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
+  thread_local std::mt19937_64 random(std::uint64_t{std::random_device()()} << 32 |
+                                      std::random_device()());
+  std::string id(prefix);
+  for (int i = 0; i < length; ++i) id += kLetters[random() % kLetters.size()];
+  return id;
+}
+
+std::int64_t unix_time() {
+  return std::chrono::system_clock::to_time_t(std::chrono::system_clock::now());
+}
+
+Reply::Reply(Visit& visit, Order given, std::string_view id_prefix, const OutputCosts& costs)
+    : order(checked(visit, std::move(given))),
+      id(new_id(id_prefix)),
+      created(unix_time()),
+      memory_(visit, order, costs) {}
+
+void Reply::start(const std::shared_ptr<Reply>& reply, Visit& visit) {
+  const Order& order = reply->order;
+  Dispatcher& dispatcher = visit.service.dispatcher();
+  reply->open_ = order.prompts.size() * order.choices;
+  reply->dispatcher_ = &dispatcher;
+  reply->exchange_ = visit.exchange;
+
+  std::vector<Request> requests;
+  for (const std::vector<TokenId>& prompt : order.prompts) {
+    reply->usage.prompt += std::ssize(prompt);
+    for (int choice = 0; choice < order.choices; ++choice) {
+      Request& request = requests.emplace_back(order.settings);
+      request.prompt = prompt;
+      // The first choice is the answer that `n: 1` would give.
+      if (choice > 0) request.sampling.seed = mix_bits(request.sampling.seed) + choice;
+    }
+  }
+  visit.exchange->keep(reply->memory_.output());
+  const auto ticket = dispatcher.submit(
+      std::move(requests),
+      [reply](size_t choice, const Event& event) { reply->receive(choice, event); });
+  if (!ticket) {
+    throw ApiError(error("the server has {} sequences running or waiting", dispatcher.capacity())
+                       .cure("try again soon"),
+                   "", 429, "rate_limit_exceeded");
+  }
+  visit.exchange->on_end([&dispatcher, ticket] { dispatcher.cancel(*ticket); });
+}
+
+void Reply::receive(size_t choice, const Event& event) {
+  if (open_ == 0) return;
+  if (event.finish == Finish::failed) {
+    const bool is_ending = dispatcher_->failure() != nullptr;
+    const ApiError failure(
+        is_ending ? Error("the server is ending")
+                  : error("the logits of {} are not finite, or no token fits the schema",
+                          order.model_name)
+                        .cure("check the weights for infinite or NaN values"),
+        "", is_ending ? 503 : 500);
+    if (!is_ending) log::warning("{}", failure.what());
+    return fail(failure);
+  }
+  if (event.token != kNoToken) ++usage.generated;
+  if (event.finish != Finish::none && choice % order.choices == 0)
+    usage.cached += event.cached_tokens;
+  try {
+    memory_.add(event);
+    on_event(choice, event);
+  } catch (const OutOfRequestMemory& failure) {
+    return fail(ApiError(failure));
+  }
+  if (event.finish != Finish::none && --open_ == 0) on_end();
+}
+
+void Reply::fail(const ApiError& failure) {
+  open_ = 0;
+  has_failed_ = true;
+  is_streaming_ ? on_failure(failure) : exchange_->respond(failure.to_response());
+}
+
+void Reply::on_failure(const ApiError& failure) {
+  send({{"error", failure.to_json()}});
+  exchange_->stream("data: [DONE]\n\n", true);
+}
+
+void Reply::respond(std::string json_text) {
+  memory_.release();
+  exchange_->respond({200, "application/json", std::move(json_text)});
+}
+
+void Reply::send(const Json& data, std::string_view name, bool is_last) {
+  is_streaming_ = true;
+  const std::string label = name.empty() ? "" : fmt::format("event: {}\n", name);
+  std::string text = fmt::format("{}data: {}\n\n", label, to_text(data));
+  // After a failure, sequences may still be running.
+  if (is_last && !has_failed_) memory_.release();
+  exchange_->stream(std::move(text), is_last);
+}
+
+Json Reply::envelope(const char* object) const {
+  Json json;
+  json["id"] = id;
+  json["object"] = object;
+  json["created"] = created;
+  json["model"] = order.model_name;
+  return json;
+}
+
+Json Reply::usage_as_json() const {
+  Json counts;
+  counts["prompt_tokens"] = usage.prompt;
+  counts["completion_tokens"] = usage.generated;
+  counts["total_tokens"] = usage.prompt + usage.generated;
+  counts["prompt_tokens_details"]["cached_tokens"] = usage.cached;
+  counts["completion_tokens_details"]["reasoning_tokens"] = usage.reasoning;
+  return counts;
+}
+
+void Reply::send_chunk(const char* object, Json choice) {
+  Json chunk = envelope(object);
+  chunk["choices"].push_back(std::move(choice));
+  if (order.streams_running_usage) chunk["usage"] = usage_as_json();
+  send(chunk);
+}
+
+void Reply::finish_choices(const char* object, std::vector<std::string> choices) {
+  if (order.is_streamed) {
+    if (order.streams_usage) {
+      Json chunk = envelope(object);
+      chunk["choices"] = Json::array();
+      chunk["usage"] = usage_as_json();
+      send(chunk);
+    }
+    memory_.release();
+    return exchange_->stream("data: [DONE]\n\n", true);
+  }
+  std::string body = to_text(envelope(object));
+  body.pop_back();
+  body += R"(,"choices":[)";
+  const std::string end = fmt::format(R"(],"usage":{}}})", to_text(usage_as_json()));
+  size_t size = body.size() + end.size();
+  for (const std::string& choice : choices) size += choice.size() + 1;
+  body.reserve(size);
+  for (std::string& choice : choices) {
+    if (&choice != choices.data()) body += ',';
+    body += std::exchange(choice, {});
+  }
+  body += end;
+  respond(std::move(body));
+}
+
+std::string Reply::token_text(TokenId token) const {
+  std::string bytes = bytes_of_token(order.tokenizer(), token);
+  if (utf8::find_invalid(bytes) == std::string::npos) return bytes;
+  std::string text = "bytes:";
+  for (const unsigned char byte : bytes) text += fmt::format("\\x{:02x}", byte);
+  return text;
+}
+
+Json Reply::describe(const TokenLogprobs& logprobs) const {
+  const auto one = [&](TokenId token, float logprob) {
+    const std::string bytes = bytes_of_token(order.tokenizer(), token);
+    Json json;
+    json["token"] = token_text(token);
+    json["logprob"] = logprob;
+    json["bytes"] = std::vector<std::uint8_t>(bytes.begin(), bytes.end());
+    return json;
+  };
+  Json json = one(logprobs.token, logprobs.logprob);
+  Json& top = json["top_logprobs"] = Json::array();
+  for (const auto& [token, logprob] : logprobs.top) top.push_back(one(token, logprob));
+  return json;
+}
+
+std::string Reply::new_call_id() const {
+  return order.format.syntax->name == "mistral" ? new_id("", 9) : new_id("call_");
+}
+
+std::vector<text::AnswerPiece> Reply::parse(text::AnswerParser& parser, const Event& event) {
+  const bool was_reasoning = parser.is_reasoning();
+  if (event.shown) parser.mark_special(*event.shown);
+  std::vector<text::AnswerPiece> pieces = parser.push(event.text, event.finish != Finish::none);
+  if (was_reasoning || parser.is_reasoning()) ++usage.reasoning;
+  for (const text::AnswerPiece& piece : pieces) {
+    if (piece.kind == text::AnswerPiece::Kind::call) memory_.add_tool_call();
+  }
+  return pieces;
+}
+
+}  // namespace kbit::server

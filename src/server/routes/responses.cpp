@@ -1,0 +1,218 @@
+// POST /v1/responses, without anything that needs a stored response.
+#include <array>
+
+#include "server/routes/reply.h"
+#include "server/routes/responses_input.h"
+
+namespace kbit::server {
+namespace {
+
+/// The members of a request that its response repeats.
+constexpr auto kRepeatedKeys =
+    std::to_array({"instructions", "max_output_tokens", "metadata", "parallel_tool_calls",
+                   "reasoning", "temperature", "text", "tool_choice", "tools", "top_p"});
+
+/// A stream ends with four events that each hold the whole text, and three hold the whole response.
+OutputCosts costs_of_response(const Json& request, bool is_streamed) {
+  OutputCosts costs = is_streamed ? OutputCosts{.text = 24, .logprob = 2000}
+                                  : OutputCosts{.text = 10, .logprob = 700};
+  for (const char* key : kRepeatedKeys) {
+    if (request.contains(key))
+      costs.repeated += (is_streamed ? 12 : 4) * parsed_bytes(to_text(request[key]));
+  }
+  return costs;
+}
+
+class ResponsesReply final : public Reply {
+ public:
+  ResponsesReply(Visit& visit, Order given, const OutputCosts& costs)
+      : Reply(visit, std::move(given), "resp_", costs), parser_(order.format) {
+    static const Json kDefaults = parse_json(R"({
+        "object": "response", "status": "in_progress", "error": null, "incomplete_details": null,
+        "output": [], "usage": null, "store": false, "previous_response_id": null,
+        "truncation": "disabled", "instructions": null, "max_output_tokens": null, "metadata": {},
+        "parallel_tool_calls": true, "reasoning": null, "text": {"format": {"type": "text"}},
+        "tool_choice": "auto", "tools": []})",
+                                             "a response");
+    response_["id"] = id;
+    response_["created_at"] = created;
+    response_["model"] = order.model_name;
+    response_.update(kDefaults);
+    response_["temperature"] = order.settings.sampling.temperature;
+    response_["top_p"] = order.settings.sampling.top_p;
+    const Json& request = visit.body.json();
+    for (const char* key : kRepeatedKeys) {
+      if (request.contains(key) && !request[key].is_null()) response_[key] = request[key];
+    }
+  }
+
+ private:
+  using Kind = text::AnswerPiece::Kind;
+
+  void on_event(size_t /*choice*/, const Event& event) override {
+    if (!std::exchange(has_begun_, true)) {
+      announce("response.created");
+      announce("response.in_progress");
+    }
+    if (event.logprobs && !parser_.is_reasoning())
+      new_logprobs_.push_back(describe(*event.logprobs));
+    for (const text::AnswerPiece& piece : parse(parser_, event)) {
+      if (piece.kind == Kind::call) {
+        open(Kind::arguments, piece.text);
+        continue;
+      }
+      if (kind_ != piece.kind) open(piece.kind);
+      text_ += piece.text;
+      report(text_event("delta"), "delta", piece.text, std::exchange(new_logprobs_, Json::array()));
+    }
+    is_cut_off_ = event.finish == Finish::length;
+  }
+
+  void on_end() override {
+    if (!kind_) open(Kind::content);
+    const char* status = is_cut_off_ ? "incomplete" : "completed";
+    const bool is_broken_call = kind_ == Kind::arguments && !Json::accept(text_);
+    close(is_broken_call ? "incomplete" : status);
+    response_["status"] = status;
+    if (is_cut_off_) response_["incomplete_details"]["reason"] = "max_output_tokens";
+    Json& counts = response_["usage"];
+    counts["input_tokens"] = usage.prompt;
+    counts["input_tokens_details"]["cached_tokens"] = usage.cached;
+    counts["input_tokens_details"]["cache_write_tokens"] = 0;
+    counts["output_tokens"] = usage.generated;
+    counts["output_tokens_details"]["reasoning_tokens"] = usage.reasoning;
+    counts["total_tokens"] = usage.prompt + usage.generated;
+    if (!order.is_streamed) return respond(to_text(response_));
+    announce(std::string("response.") + status, true);
+  }
+
+  void on_failure(const ApiError& failure) override {
+    response_["status"] = "failed";
+    response_["error"]["code"] = "server_error";
+    response_["error"]["message"] = failure.what();
+    announce("response.failed", true);
+  }
+
+  /// Starts the next item. That of a call has the tool's `name`.
+  void open(Kind kind, const std::string& name = {}) {
+    if (kind_) close("completed");
+    kind_ = kind;
+    item_ = Json::object();
+    if (kind == Kind::arguments) {
+      item_["id"] = new_id("fc_");
+      item_["type"] = "function_call";
+      item_["call_id"] = new_call_id();
+      item_["name"] = name;
+      item_["arguments"] = "";
+    } else {
+      const bool is_message = kind == Kind::content;
+      item_["id"] = new_id(is_message ? "msg_" : "rs_");
+      item_["type"] = is_message ? "message" : "reasoning";
+      item_[is_message ? "role" : "summary"] = is_message ? Json("assistant") : Json::array();
+      item_["content"] = Json::array();
+    }
+    item_["status"] = "in_progress";
+    report("response.output_item.added", "item", item_);
+    if (kind != Kind::arguments) report("response.content_part.added", "part", take_part());
+  }
+
+  void close(const char* status) {
+    const bool is_call = kind_ == Kind::arguments;
+    report(text_event("done"), is_call ? "arguments" : "text", text_, logprobs_);
+    if (is_call) {
+      item_["arguments"] = text_;
+    } else {
+      item_["content"].push_back(take_part());
+      report("response.content_part.done", "part", item_["content"].back());
+    }
+    item_["status"] = status;
+    report("response.output_item.done", "item", item_);
+    response_["output"].push_back(std::exchange(item_, {}));
+    text_.clear();
+    logprobs_.clear();
+  }
+
+  /// Leaves `logprobs_` empty.
+  Json take_part() {
+    Json json;
+    json["type"] = kind_ == Kind::content ? "output_text" : "reasoning_text";
+    json["text"] = text_;
+    if (kind_ != Kind::content) return json;
+    json["annotations"] = Json::array();
+    json["logprobs"] = std::exchange(logprobs_, Json::array());
+    return json;
+  }
+
+  std::string text_event(std::string_view step) const {
+    const char* text = kind_ == Kind::content ? "output_text" : "reasoning_text";
+    return fmt::format("response.{}.{}",
+                       kind_ == Kind::arguments ? "function_call_arguments" : text, step);
+  }
+
+  /// An event about the open item. Only those about a message's text have `logprobs`.
+  void report(const std::string& type, const std::string& key, const Json& value,
+              const Json& logprobs = {}) {
+    if (key == "delta") logprobs_.insert(logprobs_.end(), logprobs.begin(), logprobs.end());
+    if (!order.is_streamed) return;
+    Json event;
+    event["output_index"] = response_["output"].size();
+    if (key != "item") event["item_id"] = item_["id"];
+    if (key != "item" && kind_ != Kind::arguments) event["content_index"] = 0;
+    if (key == "arguments") event["name"] = item_["name"];
+    if (kind_ == Kind::content && !logprobs.is_null()) event["logprobs"] = logprobs;
+    event[key] = value;
+    emit(type, std::move(event), false);
+  }
+
+  /// An event about the whole response.
+  void announce(const std::string& type, bool is_last = false) {
+    if (order.is_streamed) emit(type, {{"response", response_}}, is_last);
+  }
+
+  void emit(const std::string& type, Json event, bool is_last) {
+    event["type"] = type;
+    event["sequence_number"] = events_++;
+    send(event, type, is_last);
+  }
+
+  text::AnswerParser parser_;
+  Json response_;
+  int events_ = 0;
+  bool has_begun_ = false;
+  bool is_cut_off_ = false;
+
+  // The open item.
+  std::optional<Kind> kind_;
+  Json item_;
+  std::string text_;
+  Json logprobs_ = Json::array();
+  /// Of tokens whose text has not come yet.
+  Json new_logprobs_ = Json::array();
+};
+
+}  // namespace
+
+void responses_route(Visit& visit) {
+  Fields& body = visit.body;
+  Order order = order_for_model(visit);
+  order.prompt_field = "input";
+  read_settings(body, order, body.integer("max_output_tokens", 1));
+  for (const char* key : {"previous_response_id", "conversation", "prompt"})
+    body.unsupported(key, "null",
+                     "nothing is stored here, so send the whole conversation as input");
+  body.unsupported("background", "false");
+  body.unsupported("truncation", R"("disabled")");
+  // It concerns only tools that OpenAI runs itself, and so does the rest of `include`.
+  body.accept({"max_tool_calls"});
+  const Json* include = body.list("include");
+  const int top = body.integer("top_logprobs", 0, kMostLogprobs).value_or(0);
+  if (top > 0 || (include != nullptr && std::count(include->begin(), include->end(),
+                                                   "message.output_text.logprobs") > 0)) {
+    order.settings.logprobs = top;
+  }
+  prepare_chat(visit, read_responses_input(body, *visit.memory), order);
+  const OutputCosts costs = costs_of_response(body.json(), order.is_streamed);
+  Reply::start(std::make_shared<ResponsesReply>(visit, std::move(order), costs), visit);
+}
+
+}  // namespace kbit::server

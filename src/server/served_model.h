@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "formats/repository.h"
+#include "kbit/server.h"
+#include "model/generation_config.h"
+#include "text/chat/chat_format.h"
+#include "text/output/output_format.h"
+
+namespace kbit {
+
+/// A tokenizer, which adapters share if their files are the same.
+class ServedVocabulary {
+ public:
+  explicit ServedVocabulary(std::shared_ptr<const text::Tokenizer> loaded)
+      : tokenizer(std::move(loaded)) {}
+
+  /// Made when it is first needed.
+  std::shared_ptr<const grammar::TokenTrie> trie() const;
+
+  const std::shared_ptr<const text::Tokenizer> tokenizer;
+
+ private:
+  mutable std::once_flag is_sorted_;
+  mutable std::shared_ptr<const grammar::TokenTrie> trie_;
+};
+
+/// By a digest of their files.
+using ServedVocabularies = std::map<size_t, std::weak_ptr<const ServedVocabulary>>;
+
+/// The base or an adapter, as requests see it. Any number of threads may use it at once.
+struct ServedModel {
+  /// Reads how `repository` writes and ends text.
+  ServedModel(const Repository& repository, const ServeOptions& options,
+              ServedVocabularies& vocabularies);
+
+  /// The first is the one that it is listed by.
+  std::vector<std::string> names;
+  /// The name of an adapter's base.
+  std::string parent;
+  /// Null for the base.
+  std::shared_ptr<const EngineAdapter> adapter;
+
+  std::shared_ptr<const ServedVocabulary> vocabulary;
+  GenerationConfig generation;
+  std::vector<TokenId> end_ids;
+  std::optional<text::ChatFormat> chat;
+  /// For conversations with tools: `chat`, or the stand-in that training would use.
+  std::optional<text::ChatFormat> tool_chat;
+  /// Null if the template writes calls in a way that is not known.
+  const text::ToolSyntax* tool_syntax = nullptr;
+  /// Whether the template takes tools as a member of a system message, and not as a variable.
+  bool lists_tools_in_message = false;
+  bool reasons = false;
+};
+
+}  // namespace kbit

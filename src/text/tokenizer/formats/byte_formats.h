@@ -1,0 +1,16 @@
+// The two formats that hold the tokens of a byte-level BPE, and nothing of the stages around it.
+#pragma once
+
+#include <string_view>
+
+#include "text/tokenizer/bpe.h"
+
+namespace kbit::text {
+
+/// Each line is a token in base64 and its rank, which is also its id.
+Bpe read_tiktoken(std::string_view content);
+
+/// Each line of merges.txt is two tokens of `vocabulary`, with a space between them.
+Bpe read_merges_txt(std::string_view content, Vocabulary vocabulary);
+
+}  // namespace kbit::text

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "formats/repository.h"
+#include "text/tokenizer/added_tokens.h"
+#include "text/tokenizer/pipeline.h"
+#include "text/tokenizer/tokenizer_class.h"
+
+namespace kbit::text {
+
+/// The tokens that transformers keeps in tokenizer_config.json, or in the older
+/// special_tokens_map.json and added_tokens.json.
+class TokenizerConfig {
+ public:
+  /// No file need exist. `dialect` must outlive this.
+  TokenizerConfig(const Repository& repository, const Dialect& dialect);
+
+  /// Such as "eos_token".
+  const std::map<std::string, AddedToken>& named_tokens() const { return named_; }
+  /// Adds the tokens that `pipeline` lacks, and sets its start and end tokens.
+  void apply(Pipeline& pipeline) const;
+
+ private:
+  void read_special_tokens(const Json& object, const fs::path& file);
+  void read_added_tokens(const fs::path& file);
+
+  const Dialect& dialect_;
+  /// In order of their ids.
+  std::map<TokenId, AddedToken> listed_;
+  std::map<std::string, AddedToken> named_;
+  std::vector<AddedToken> unnamed_;
+};
+
+}  // namespace kbit::text

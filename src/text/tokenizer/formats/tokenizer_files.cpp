@@ -1,0 +1,102 @@
+#include "text/tokenizer/formats/tokenizer_files.h"
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/strings.h"
+#include "text/tokenizer/formats/byte_formats.h"
+#include "text/tokenizer/formats/sentencepiece.h"
+#include "text/tokenizer/formats/tokenizer_config.h"
+#include "text/tokenizer/formats/tokenizer_json.h"
+
+namespace kbit::text {
+namespace {
+
+/// Gives `read` the content of a file, and puts the file's name into its errors.
+template <class Read>
+auto read_named(const Repository& repository, const std::string& name, const Read& read) {
+  const fs::path path = repository.require(name);
+  const MappedFile file(path);
+  require_at_most(file.bytes().size(), kMostFileBytes, path.string());
+  try {
+    return read(as_chars(file.bytes()));
+  } catch (const Error& failure) {
+    throw Error(fmt::format("in {}, {}", path.string(), failure.cause()), failure.cure());
+  }
+}
+
+Pipeline byte_level_pipeline(Bpe bpe, const Dialect& dialect) {
+  Pipeline pipeline{.bpe = std::move(bpe), .decode_rules = {.byte_level = true}};
+  if (dialect.normal_form) pipeline.normalizers = {unicode_normalizer(*dialect.normal_form)};
+  pipeline.pre_tokenizers = {
+      prefix_pre_tokenizer(" ", dialect.prefixed),
+      split_pre_tokenizer(Pattern::regex(dialect.split_pattern), Delimiter::isolated),
+      byte_level_pre_tokenizer()};
+  return pipeline;
+}
+
+Pipeline read_format(const Repository& repository, const Dialect& dialect) {
+  using enum Dialect::Format;
+  if (dialect.format == sentencepiece) {
+    return read_named(repository, "tokenizer.model", [&](std::string_view content) {
+      return read_sentencepiece(content, dialect.prefixed);
+    });
+  }
+  if (dialect.format == tiktoken) {
+    return byte_level_pipeline(read_named(repository, "tokenizer.model", read_tiktoken), dialect);
+  }
+  if (dialect.format == vocab_and_merges) {
+    Vocabulary vocabulary = read_named(repository, "vocab.json", read_vocab_json);
+    const auto read = [&](std::string_view content) {
+      return read_merges_txt(content, std::move(vocabulary));
+    };
+    return byte_level_pipeline(read_named(repository, "merges.txt", read), dialect);
+  }
+  return read_named(repository, "tokenizer.json", read_tokenizer_json);
+}
+
+}  // namespace
+
+bool has_tokenizer(const Repository& repository) {
+  return repository.has("tokenizer.json") || repository.has("tokenizer.model") ||
+         repository.has("vocab.json");
+}
+
+Pipeline read_tokenizer_files(const Repository& repository, const Dialect& dialect) {
+  if (!has_tokenizer(repository)) {
+    throw error("{} has no tokenizer.json, tokenizer.model or vocab.json", repository.name())
+        .cure("add the tokenizer files of the model that it was made from");
+  }
+  Pipeline pipeline = read_format(repository, dialect);
+  const Vocabulary& vocabulary = pipeline.bpe.vocabulary();
+  // Extra tokens come before the config's for their ids, and again after them for their flags.
+  TokenId next = vocabulary.size();
+  for (const AddedToken& token : dialect.extra_tokens) pipeline.added_tokens.put(token, next++);
+  TokenizerConfig(repository, dialect).apply(pipeline);
+  for (const AddedToken& token : dialect.extra_tokens) pipeline.added_tokens.add(token, vocabulary);
+
+  for (const TokenId id : dialect.special_ids) {
+    if (vocabulary.spelling(id).empty()) {
+      throw error("the chat format of {} needs the id {}, which has no token", repository.name(),
+                  id)
+          .cure("check that its tokenizer and its configs belong together");
+    }
+    pipeline.special_ids.push_back(id);
+  }
+  const auto append = [&](const std::vector<std::string>& tokens, std::vector<TokenId>& ids) {
+    for (const std::string& token : tokens) {
+      const std::optional<TokenId> id = pipeline.added_tokens.id_of(token);
+      KBIT_CHECK(id.has_value());
+      ids.push_back(*id);
+    }
+  };
+  append(dialect.start_tokens, pipeline.start_ids);
+  append(dialect.stop_tokens, pipeline.stop_ids);
+  if (pipeline.eos_id) pipeline.stop_ids.push_back(*pipeline.eos_id);
+  return pipeline;
+}
+
+}  // namespace kbit::text

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "formats/repository.h"
+#include "text/tokenizer/pipeline.h"
+#include "text/tokenizer/tokenizer_class.h"
+
+namespace kbit::text {
+
+/// Whether the model has a tokenizer in any format. Downloads nothing.
+bool has_tokenizer(const Repository& repository);
+
+/// Reads the files of the dialect's format, and adds what the dialect and the config say.
+Pipeline read_tokenizer_files(const Repository& repository, const Dialect& dialect);
+
+}  // namespace kbit::text

@@ -1,0 +1,34 @@
+// The steps that rewrite a text before it is split.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "text/byte_range.h"
+#include "text/tokenizer/pattern.h"
+#include "text/tokenizer/prepend_scheme.h"
+#include "text/tokenizer/unicode.h"
+
+namespace kbit::text {
+
+/// A text with sorted ranges that follow it through rewriting. What replaces marked bytes is
+/// marked.
+struct MarkedText {
+  std::string text;
+  std::vector<ByteRange> marks;
+  /// No added token came before it.
+  bool starts_text = false;
+};
+
+using Normalizer = std::function<MarkedText(const MarkedText&)>;
+
+Normalizer unicode_normalizer(NormalForm form);
+/// Leaves an empty text empty.
+Normalizer prepend_normalizer(std::string prefix, Prefixed which = Prefixed::all);
+Normalizer replace_normalizer(Pattern pattern, std::string replacement);
+
+MarkedText normalize(std::span<const Normalizer> steps, MarkedText text);
+
+}  // namespace kbit::text

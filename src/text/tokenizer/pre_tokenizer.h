@@ -1,0 +1,38 @@
+// The steps that cut a text into pieces, which no token reaches across.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "text/tokenizer/pattern.h"
+#include "text/tokenizer/prepend_scheme.h"
+
+namespace kbit::text {
+
+/// Never empty, and valid only during the call that it is passed to.
+struct Piece {
+  std::string_view text;
+  bool starts_text = false;
+};
+
+using PieceSink = std::function<void(Piece)>;
+using PreTokenizer = std::function<void(Piece, const PieceSink&)>;
+
+/// What becomes of the matches of a pattern.
+enum class Delimiter { removed, isolated, merged_with_previous, merged_with_next, contiguous };
+
+/// With `invert`, what lies between the matches counts as the delimiters.
+PreTokenizer split_pre_tokenizer(Pattern pattern, Delimiter delimiter, bool invert = false);
+/// Puts `prefix` before the pieces that do not start with it.
+PreTokenizer prefix_pre_tokenizer(std::string prefix, Prefixed which);
+/// Writes `replacement` for each space.
+PreTokenizer space_pre_tokenizer(std::string replacement);
+/// Spells each byte as one printable character.
+PreTokenizer byte_level_pre_tokenizer();
+
+/// Passes each piece from one step on to the next, and those of the last to `sink`.
+void pre_tokenize(std::span<const PreTokenizer> steps, Piece piece, const PieceSink& sink);
+
+}  // namespace kbit::text

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/request_memory.h"
+#include "kbit/tokenizer.h"
+#include "text/byte_range.h"
+#include "text/tokenizer/added_tokens.h"
+#include "text/tokenizer/pipeline.h"
+#include "text/tokenizer/tokenizer_class.h"
+
+namespace kbit {
+class Repository;
+}  // namespace kbit
+
+namespace kbit::text {
+
+/// Adds the ids of a text of so many bytes to `memory`. The result holds the working memory that
+/// encoding it takes at worst, which is for a single long word.
+[[nodiscard]] Reservation reserve_to_encode(size_t bytes, Reservation& memory);
+
+/// Turns text into token ids and back. Any number of threads may use one at once.
+class Tokenizer {
+ public:
+  static std::shared_ptr<const Tokenizer> load(const Repository& repository,
+                                               const Dialect& dialect = {});
+  static std::shared_ptr<const Tokenizer> from_json(std::string_view tokenizer_json);
+
+  explicit Tokenizer(Pipeline pipeline);
+
+  /// The spelling of a special token becomes that token. Throws an Error on invalid UTF-8.
+  std::vector<TokenId> encode(std::string_view text, bool add_special_tokens) const;
+  /// As `encode(text, false)`, except that the spelling of a special token stays text if any of it
+  /// lies in one of the `untrusted` ranges, which are sorted and do not overlap.
+  std::vector<TokenId> encode_guarded(std::string_view text,
+                                      std::span<const ByteRange> untrusted) const;
+  /// Always valid UTF-8. Ids that have no token give no text.
+  std::string decode(std::span<const TokenId> ids, bool skip_special_tokens) const;
+
+  /// `token` is spelled as in the vocabulary, such as "Ġthe" or "<|im_end|>".
+  std::optional<TokenId> id_of(std::string_view token) const;
+  /// As in the vocabulary, or as matched for an added token. Empty if `id` has no token.
+  std::string_view spelling(TokenId id) const;
+  bool is_special(TokenId id) const { return id >= 0 && id < size() && special_[id]; }
+  /// The `eos_token` of tokenizer_config.json.
+  std::optional<TokenId> eos_id() const { return pipeline_.eos_id; }
+  /// That, and any other ids that end an answer though no config says so.
+  std::span<const TokenId> stop_ids() const { return pipeline_.stop_ids; }
+  /// What `add_special_tokens` puts before a text.
+  std::span<const TokenId> start_ids() const { return pipeline_.start_ids; }
+  /// One more than the highest id. A model may have more rows than this.
+  int size() const { return static_cast<int>(special_.size()); }
+
+  const DecodeRules& decode_rules() const { return pipeline_.decode_rules; }
+  /// For writing it in another format.
+  const Pipeline& pipeline() const { return pipeline_; }
+
+ private:
+  void append_ids(std::string_view text, std::span<const ByteRange> untrusted,
+                  std::vector<TokenId>& ids) const;
+
+  Pipeline pipeline_;
+  /// By id.
+  std::vector<bool> special_;
+  std::map<TokenId, std::string> added_spellings_;
+  /// Added tokens are found either before normalization or after it.
+  AddedTokenFinder raw_tokens_;
+  AddedTokenFinder normalized_tokens_;
+};
+
+}  // namespace kbit::text

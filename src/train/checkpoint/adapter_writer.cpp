@@ -1,0 +1,113 @@
+#include "train/checkpoint/adapter_writer.h"
+
+#include <algorithm>
+
+#include <nlohmann/json.hpp>
+
+#include "base/strings.h"
+#include "model/digest.h"
+#include "model/formats/auxiliary_files.h"
+
+namespace kbit {
+namespace {
+
+/// The model's own, but also ending answers at `--eos-token`. Empty if it does so already.
+std::string generation_config_for(const Repository& repository, const train::ModelText& text,
+                                  const std::string& eos_token) {
+  const std::optional<TokenId> id = text.tokenizer->id_of(eos_token);
+  if (eos_token.empty() || !id || std::ranges::count(text.end_ids, *id) > 0) return {};
+  const std::optional<fs::path> own = repository.find("generation_config.json");
+  Json config = own ? read_json_object(*own)
+                    : generation_keys_in(Config::read(repository.require("config.json")));
+  config["eos_token_id"] = text.end_ids;
+  config["eos_token_id"].push_back(*id);
+  return config.dump(2) + "\n";
+}
+
+/// Runs with the same settings and data, on the same base, make the same fine-tune.
+std::string lineage_of(const train::Settings& settings, const Fingerprint& base) {
+  const std::string facts = Json{settings, base.matrices, base.merged_adapters}.dump();
+  return fmt::format("{:016x}", mixed_with(0, std::as_bytes(std::span(facts))));
+}
+
+/// Whether rows of plain text are chats that were rendered beforehand, as many data sets' are.
+bool spells_out_chats(const train::Dataset& data, const train::ModelText& text) {
+  constexpr size_t kExamples = 32;
+  constexpr std::string_view kQuestion = "0123456789";
+  if (!text.chat) return false;
+  std::string prompt;
+  try {
+    prompt = text.chat->render(Json::array({{{"role", "user"}, {"content", kQuestion}}})).text;
+  } catch (const Error&) {
+    return false;
+  }
+  const size_t end = prompt.rfind(kQuestion);
+  const std::string_view answer_opening =
+      end != std::string::npos ? trim(std::string_view(prompt).substr(end + kQuestion.size())) : "";
+  const auto has_opening = [&](const train::Example& example) {
+    return train::preview(example, *text.tokenizer, "", "").find(answer_opening) !=
+           std::string::npos;
+  };
+  return !answer_opening.empty() &&
+         std::ranges::any_of(
+             std::span(data.examples).first(std::min(kExamples, data.examples.size())),
+             has_opening);
+}
+
+}  // namespace
+
+AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
+                             const TrainOptions& options, const train::ModelText& text,
+                             const train::TrainingData& data, const train::Settings& settings)
+    : repository_(opened.repository),
+      base_(opened.as_base(model)),
+      data_record_(data.record),
+      chat_template_(data.chat_template),
+      generation_config_(generation_config_for(repository_, text, options.eos_token)) {
+  base_.is_for_plain_text = !data.trains_chats && options.chat_template.empty() &&
+                            !spells_out_chats(data.train, text) &&
+                            (!opened.adapter || opened.takes_plain_text());
+  base_.lineage = opened.adapter_base.lineage;
+  if (base_.lineage.empty()) base_.lineage = lineage_of(settings, base_.fingerprint);
+  if (chat_template_.empty() && !options.chat_template.empty()) {
+    chat_template_ = read_file(options.chat_template);
+  }
+  if (!opened.adapter) return;
+  for (const std::string& file : opened.adapter->files()) {
+    if (opened.repository.is_overlaid(file)) inherited_[file] = opened.adapter->require(file);
+  }
+}
+
+void AdapterWriter::write(const PeftAdapter& adapter, const fs::path& folder) const {
+  adapter.save(folder, base_);
+  data_record_.write(folder);
+  for (const auto& [name, path] : inherited_) {
+    fs::create_directories((folder / name).parent_path());
+    write_file(folder / name, read_file(path));
+  }
+  if (!chat_template_.empty()) {
+    fs::remove_all(folder / "additional_chat_templates");
+    write_file(folder / "chat_template.jinja", chat_template_);
+  }
+  if (!generation_config_.empty())
+    write_file(folder / "generation_config.json", generation_config_);
+}
+
+void AdapterWriter::write_whole(const PeftAdapter& adapter, const fs::path& folder) const {
+  copy_companion_files(repository_, folder);
+  write(adapter, folder);
+}
+
+void AdapterWriter::finish(const PeftAdapter& adapter, const train::RunState& state,
+                           const fs::path& folder, train::CardFacts facts) const {
+  fs::remove(folder / kAdapterWeightsFile);
+  adapter.save(folder, base_);
+  state.write_trainer_state(folder);
+  facts.base_model = base_.name;
+  facts.is_base_searched = base_.encoder == Encoder::search;
+  facts.is_for_plain_text = base_.is_for_plain_text;
+  write_file(folder / "loss.svg", train::loss_plot(state));
+  write_file(folder / "README.md", train::signed_card(train::model_card(facts, state)));
+}
+
+}  // namespace kbit

@@ -1,0 +1,40 @@
+// The first pass over the rows. What they hold decides the chat format and the split, so it must be
+// known before any is labelled.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "train/data/fallback_template.h"
+#include "train/data/readers/data_files.h"
+#include "train/data/schemas.h"
+
+namespace kbit::train {
+
+/// If `options` name columns, finds the files that lack them and so keep their own shape.
+void find_own_shapes(DataFiles& files, const DataOptions& options);
+
+class Survey {
+ public:
+  /// `name` says in messages which data this is. Throws an Error if too many rows are bad.
+  RowKeys add(std::span<const DataFile> files, const std::string& name, const DataOptions& options,
+              ThreadPool& pool, std::vector<std::string>& notices);
+  void report(const ModelText& model, std::vector<std::string>& notices) const;
+
+  bool has_chats = false;
+  ChatNeeds needs;
+
+ private:
+  void note(const ShapedRow& row);
+
+  std::map<std::string, std::int64_t> shapes_;
+  std::set<std::string> unused_;
+  std::string raw_answer_column_;
+};
+
+}  // namespace kbit::train

@@ -1,0 +1,136 @@
+#include "train/data/drop_report.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "base/strings.h"
+
+namespace kbit::train {
+namespace {
+
+constexpr size_t kKindsListed = 5;
+
+std::string place_of(const RowNote& row) {
+  return fmt::format("line {} of {}", row.row, row.file);
+}
+
+}  // namespace
+
+Ledger::Ledger(std::string name, const DataOptions& options)
+    : name_(std::move(name)), options_(options) {}
+
+void Ledger::keep(const RowPlace& place) {
+  ++rows_;
+  files_[place.file].has_kept = true;
+}
+
+void Ledger::keep_truncated(const RowPlace& place, std::int64_t tokens) {
+  keep(place);
+  truncated_.push_back(
+      {place.file->name(), place.line, fmt::format("it has {} tokens or more", tokens)});
+}
+
+void Ledger::drop_as_bad(const RowPlace& place, const Error& fault) {
+  ++bad_;
+  drop(place, fault);
+}
+
+void Ledger::drop_as_marked(const RowPlace& place, const std::string& mark) {
+  drop(place, Error(mark, "give rows that are to be trained"), /*is_marked=*/true);
+}
+
+void Ledger::drop_as_too_long(const RowPlace& place, std::int64_t prompt_tokens) {
+  drop(place, error("the prompt has {} tokens, which leaves no room for the answer within "
+                    "--max-length {}",
+                    prompt_tokens, options_.max_length)
+                  .cure("raise --max-length"));
+}
+
+void Ledger::drop(const RowPlace& place, const Error& fault, bool is_marked) {
+  ++rows_;
+  if (FileTally& file = files_[place.file]; !is_marked && !file.fault)
+    file = {file.has_kept, fault, place.line};
+  std::string key = fault.cause();
+  std::erase_if(key, [](char c) { return c >= '0' && c <= '9'; });
+  Kind& kind = kinds_[key];
+  if (kind.rows++ == 0) kind = {1, dropped_.size(), fault.cure(), is_marked};
+  dropped_.push_back({place.file->name(), place.line, fault.cause()});
+}
+
+std::vector<Ledger::Kind> Ledger::ranked_kinds() const {
+  std::vector<Kind> kinds;
+  kinds.reserve(kinds_.size());
+  for (const auto& [key, kind] : kinds_) kinds.push_back(kind);
+  std::ranges::sort(kinds, {}, [](const Kind& kind) {
+    return std::tuple(kind.is_marked, -kind.rows, kind.first);
+  });
+  return kinds;
+}
+
+std::string Ledger::listed_kinds() const {
+  const std::vector<Kind> kinds = ranked_kinds();
+  std::string lines;
+  for (const Kind& kind : std::span(kinds).first(std::min(kinds.size(), kKindsListed))) {
+    const RowNote& row = dropped_[kind.first];
+    lines +=
+        fmt::format("\n  {}{}: {}", place_of(row),
+                    kind.rows > 1 ? fmt::format(" and {} more", kind.rows - 1) : "", row.reason);
+  }
+  if (kinds.size() > kKindsListed)
+    lines += fmt::format("\n  and {}", counted(kinds.size() - kKindsListed, "other reason"));
+  return lines;
+}
+
+void Ledger::require_hope() const {
+  constexpr std::int64_t kPatience = 10'000;
+  if (bad_ == kPatience && bad_ == rows_) require_enough();
+}
+
+void Ledger::require_enough() const {
+  // By default a small file may have a few.
+  const double share = options_.max_bad_fraction.value_or(options_.rules == Rules::v1 ? 0.1 : 0.01);
+  const bool has_too_many = static_cast<double>(bad_) > share * static_cast<double>(rows_) &&
+                            (options_.max_bad_fraction || bad_ > 4);
+  const bool has_none_left = std::ssize(dropped_) == rows_;
+  if (!has_too_many && !has_none_left) return;
+  std::string cure = ranked_kinds().front().cure;
+  if (cure.empty()) cure = "correct or remove such rows";
+  if (!has_none_left) cure += ", or raise --max-bad-fraction to go on without them";
+  const std::string limit = has_none_left ? "" : fmt::format(", which is over {:g}%", 100 * share);
+  throw error("{} of {} cannot be used{}:{}", has_none_left ? rows_ : bad_,
+              fmt::format("{} of the {}", counted(rows_, "row"), name_), limit, listed_kinds())
+      .cure("{}", cure);
+}
+
+void Ledger::require_every_file() const {
+  if (files_.size() < 2 || options_.rules == Rules::v1) return;
+  for (const auto& [file, tally] : files_) {
+    if (tally.has_kept || !tally.fault) continue;
+    throw error("no row of {} can be used; in line {}, {}", file->name(), tally.line,
+                tally.fault->cause())
+        .cure("{}, or leave that file out",
+              tally.fault->cure().empty() ? "correct its rows" : tally.fault->cure());
+  }
+}
+
+std::string Ledger::sentence(std::int64_t rows, std::string_view what) const {
+  return fmt::format("{} of the {} {}", counted(rows, "row"), name_, what);
+}
+
+void Ledger::close(Dataset& dataset, std::vector<std::string>& notices) {
+  if (!dropped_.empty()) {
+    notices.push_back(fmt::format("dropped {} of {} of the {} (--dry-run --json lists them):{}",
+                                  dropped_.size(), counted(rows_, "row"), name_, listed_kinds()));
+  }
+  if (!truncated_.empty()) {
+    notices.push_back(sentence(std::ssize(truncated_),
+                               fmt::format("had to be truncated to --max-length {}, first {}",
+                                           options_.max_length, place_of(truncated_.front()))));
+  }
+  dataset.rows = rows_;
+  dataset.dropped = std::move(dropped_);
+  dataset.truncated = std::move(truncated_);
+}
+
+}  // namespace kbit::train

@@ -1,0 +1,261 @@
+#include "train/data/readers/data_files.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cstdlib>
+#include <map>
+#include <optional>
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+#include "base/os/machine.h"
+#include "base/strings.h"
+#include "formats/staging.h"
+
+namespace kbit::train {
+namespace {
+
+using Names = std::vector<std::string>;
+
+/// For a copy of `name`.
+Descriptor nameless_file(const std::string& name) {
+  // Unlike /tmp, this one is rarely in memory.
+  std::string path = environment("TMPDIR").value_or("/var/tmp") + "/kbit-data-XXXXXX";
+  Descriptor copy(mkstemp(path.data()));
+  if (copy.get() < 0) {
+    throw system_error("cannot keep a copy of {} as {}", name, path)
+        .cure("set TMPDIR to a folder that can be written to");
+  }
+  unlink(path.c_str());
+  return copy;
+}
+
+Descriptor copy_of_pipe(int pipe, const std::string& name) {
+  Descriptor copy = nameless_file(name);
+  std::vector<std::byte> buffer(1 << 20);
+  for (ssize_t count = -1; count != 0;) {
+    check_interrupt();
+    count = read(pipe, buffer.data(), buffer.size());
+    if (count < 0 && errno != EINTR) throw system_error("cannot read {}", name);
+    if (count > 0) copy.write_all(std::span(buffer).first(count), "the copy of " + name);
+  }
+  return copy;
+}
+
+bool is_data_file(const fs::path& path) {
+  constexpr std::array kExtensions{".jsonl", ".ndjson", ".json",    ".csv",
+                                   ".tsv",   ".txt",    ".parquet", ".arrow"};
+  constexpr std::array kDescriptions{"readme.txt",         "license.txt",       "dataset_info.json",
+                                     "dataset_infos.json", "dataset_dict.json", "state.json"};
+  return std::ranges::count(kExtensions, extension_of(path)) > 0 &&
+         std::ranges::count(kDescriptions, ascii_lower(path.filename().string())) == 0;
+}
+
+bool may_be_hub_id(const fs::path& path) {
+  const auto parts = std::distance(path.begin(), path.end());
+  if (path == "-" || path.is_absolute() || fs::exists(*path.begin())) return false;
+  return parts == 2 ? !is_data_file(path) && !fs::exists(path)
+                    : parts == 1 && !path.has_extension();
+}
+
+void require_existing(const fs::path& path) {
+  if (path == "-" || fs::exists(path)) return;
+  throw error("{} does not exist", path.string())
+      .cure("{}", may_be_hub_id(path) ? "check the path. " + std::string(kCureForOtherSources)
+                                      : "check the path");
+}
+
+/// Adds the first of those splits that the data set has, unless there is none and it is optional.
+void add_hub_split(const std::string& id, const std::string& config, const Names& splits,
+                   bool is_optional, std::vector<DataFile>& to) {
+  Descriptor rows = nameless_file(id);
+  const std::string split = convert_rows(id, config, splits, rows);
+  if (!split.empty())
+    return void(to.emplace_back(fmt::format("{} ({})", id, split), std::move(rows)));
+  if (is_optional) return;
+  throw error("the data set {} has no split named {}", id, splits.front())
+      .cure("name one of its own with --dataset-train-split or --dataset-test-split");
+}
+
+/// Whether the path has `word` between characters that are not letters.
+bool has_word(const std::string& path, const std::string& word) {
+  const std::string text = ascii_lower("/" + path + "/");
+  const auto is_letter = [&](size_t at) {
+    return std::isalpha(static_cast<unsigned char>(text[at])) != 0;
+  };
+  for (size_t at = text.find(word, 1); at != text.npos; at = text.find(word, at + 1)) {
+    if (!is_letter(at - 1) && !is_letter(at + word.size())) return true;
+  }
+  return false;
+}
+
+/// What a run wrote is no data.
+bool is_model_folder(const fs::path& folder) {
+  return folder.filename().string().starts_with("checkpoint-") ||
+         fs::exists(folder / "adapter_config.json") || fs::exists(folder / "trainer_state.json");
+}
+
+/// The first of `splits` that the file's name has, or else the nearest folder's. Empty if none.
+std::string split_of(fs::path file, const Names& splits) {
+  for (; !file.empty(); file = file.parent_path()) {
+    for (const std::string& split : splits) {
+      if (!split.empty() && has_word(file.filename().string(), ascii_lower(split))) return split;
+    }
+  }
+  return {};
+}
+
+class DataFolder {
+ public:
+  DataFolder(fs::path folder, const Names& splits) : folder_(std::move(folder)) {
+    for (fs::recursive_directory_iterator entry(folder_), end; entry != end; ++entry) {
+      const fs::path& path = entry->path();
+      const fs::path inner = path.lexically_relative(folder_);
+      if (path.filename().string().starts_with('.') || is_model_folder(path) ||
+          path.string().ends_with(kStagingSuffix)) {
+        entry.disable_recursion_pending();
+      } else if (!entry->is_directory()) {
+        left_[inner.string()] =
+            is_data_file(path) ? std::optional(split_of(inner, splits)) : std::nullopt;
+      }
+    }
+  }
+
+  /// The data files of the first of these splits that has any. An empty name is that of no split.
+  Names take(const Names& splits) {
+    Names files;
+    for (auto split = splits.begin(); split != splits.end() && files.empty(); ++split) {
+      for (const auto& [file, own] : left_) {
+        if (own == *split) files.push_back(file);
+      }
+    }
+    for (const std::string& file : files) left_.erase(file);
+    return files;
+  }
+
+  /// `chosen` if the user named a split, and otherwise `usual`.
+  Names take(const std::string& chosen, const Names& usual) {
+    Names files = take(chosen.empty() ? usual : Names{chosen});
+    if (!files.empty() || chosen.empty()) return files;
+    throw error("{} has no data file of the split '{}'", folder_.string(), chosen)
+        .cure("put that word in a file's name, as in {}.jsonl", chosen);
+  }
+
+  void add(const Names& files, std::string_view use, std::vector<DataFile>& to,
+           Names& notices) const {
+    if (files.empty()) return;
+    for (const std::string& file : files) to.emplace_back(folder_ / file);
+    notices.push_back(fmt::format("{} from {}: {}", use, folder_.string(), first_few(files)));
+  }
+
+  void note_the_rest(Names& notices) const {
+    if (left_.empty()) return;
+    Names files;
+    for (const auto& [file, split] : left_) files.push_back(file);
+    notices.push_back(fmt::format("not read from {}: {}", folder_.string(), first_few(files)));
+  }
+
+ private:
+  fs::path folder_;
+  /// With the split of each that is a data file.
+  std::map<std::string, std::optional<std::string>> left_;
+};
+
+}  // namespace
+
+std::string extension_of(const fs::path& path) {
+  const fs::path lower = ascii_lower(path.filename().string());
+  return (lower.extension() == ".gz" ? lower.stem() : lower).extension().string();
+}
+
+DataFile::DataFile(const fs::path& path)
+    : name_(path == "-" ? "standard input" : path.string()), extension_(extension_of(path)) {
+  if (path == "-") {
+    if (isatty(STDIN_FILENO) != 0)
+      throw error("--data - reads standard input, which is a terminal").cure("pipe a file to it");
+    copy_ = std::make_shared<Descriptor>(copy_of_pipe(STDIN_FILENO, name_));
+  } else if ((extension_ == ".parquet" || extension_ == ".arrow") && can_convert()) {
+    copy_ = std::make_shared<Descriptor>(nameless_file(name_));
+    convert_rows(name_, "", {}, *copy_);
+    extension_ = ".jsonl";
+  } else if (!fs::is_regular_file(path)) {
+    copy_ =
+        std::make_shared<Descriptor>(copy_of_pipe(Descriptor::open(path, O_RDONLY).get(), name_));
+  }
+}
+
+DataFile::DataFile(std::string name, Descriptor rows)
+    : name_(std::move(name)),
+      extension_(".jsonl"),
+      copy_(std::make_shared<Descriptor>(std::move(rows))) {}
+
+int DataFile::open() const {
+  const int number = dup(copy_ ? copy_->get() : Descriptor::open(name_, O_RDONLY).get());
+  if (number < 0) throw system_error("cannot open {}", name_);
+  lseek(number, 0, SEEK_SET);
+  return number;
+}
+
+DataFiles find_data_files(const DataOptions& options, Names& notices) {
+  const Names held_out_splits{"validation", "valid", "val", "dev", "eval", "test"};
+  Names scored_splits = held_out_splits;
+  scored_splits.insert(scored_splits.end(), {"", "train", "training"});
+  // TRL's files name "train" whatever the folder holds.
+  const std::string train_split =
+      options.dataset_train_split == "train" ? "" : options.dataset_train_split;
+  // A name with two of these, as in train_eval.jsonl, is of the earlier one.
+  Names splits{options.dataset_test_split, train_split};
+  splits.insert(splits.end(), scored_splits.begin(), scored_splits.end());
+
+  DataFiles files;
+  bool has_folder = false;
+  bool has_hub_id = false;
+  const auto add = [&](const fs::path& path, bool is_scored, std::vector<DataFile>& to) {
+    const bool holds_out = !is_scored && options.eval_files.empty() && options.eval_fraction == 0;
+    if (may_be_hub_id(path) && can_convert()) {
+      has_folder = has_hub_id = true;
+      const std::string& test = options.dataset_test_split;
+      const Names scored =
+          test.empty() ? (is_scored ? scored_splits : held_out_splits) : Names{test};
+      add_hub_split(path, options.dataset_config,
+                    is_scored ? scored : Names{train_split.empty() ? "train" : train_split}, false,
+                    to);
+      if (holds_out)
+        add_hub_split(path, options.dataset_config, scored, test.empty(), files.held_out);
+      return;
+    }
+    require_existing(path);
+    if (path == "-" || !fs::is_directory(path)) return void(to.emplace_back(path));
+    has_folder = true;
+    DataFolder folder(path, splits);
+    const Names own = is_scored ? folder.take(options.dataset_test_split, scored_splits)
+                                : folder.take(train_split, {"train", "training", ""});
+    if (own.empty()) {
+      throw error("{} holds no data file to {}", path.string(), is_scored ? "score" : "train on")
+          .cure(
+              "give a folder with .jsonl, .json, .csv, .tsv or .txt files, or name their split "
+              "with --dataset-train-split");
+    }
+    folder.add(own, is_scored ? "scored" : "trained on", to, notices);
+    if (holds_out) {
+      folder.add(folder.take(options.dataset_test_split, held_out_splits), "held out",
+                 files.held_out, notices);
+    }
+    folder.note_the_rest(notices);
+  };
+  for (const fs::path& path : options.files) add(path, options.is_only_scored, files.train);
+  for (const fs::path& path : options.eval_files) add(path, true, files.held_out);
+  if (!has_folder && !train_split.empty())
+    notices.emplace_back("--dataset-train-split has no effect, since the data is not a folder");
+  if (!has_folder && !options.dataset_test_split.empty())
+    notices.emplace_back("--dataset-test-split has no effect, since the data is not a folder");
+  if (!has_hub_id && !options.dataset_config.empty())
+    notices.emplace_back("--dataset-config has no effect, since the data is not from the hub");
+  return files;
+}
+
+}  // namespace kbit::train

@@ -1,0 +1,50 @@
+// From the paths that a user gives to the files that are read.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/files.h"
+#include "train/data/dataset.h"
+#include "train/data/readers/conversion.h"
+
+namespace kbit::train {
+
+/// Such as ".csv": in lower case, and without ".gz".
+std::string extension_of(const fs::path& path);
+
+/// A file that can be read more than once. A pipe is first copied into a nameless file.
+class DataFile {
+ public:
+  /// "-" is standard input.
+  explicit DataFile(const fs::path& path);
+  /// JSON Lines in a nameless file.
+  DataFile(std::string name, Descriptor rows);
+
+  /// For messages.
+  const std::string& name() const { return name_; }
+  const std::string& extension() const { return extension_; }
+  /// A new descriptor at the file's start, which the caller closes.
+  int open() const;
+
+  /// Whether it lacks the columns that the options name, so that its shape is detected.
+  bool keeps_own_shape = false;
+
+ private:
+  std::string name_;
+  std::string extension_;
+  std::shared_ptr<Descriptor> copy_;
+};
+
+struct DataFiles {
+  std::vector<DataFile> train;
+  std::vector<DataFile> held_out;
+};
+
+/// A folder stands for the data files in and below it. If their paths name splits, as in
+/// `train.jsonl` and `test.jsonl`, one split is trained on and one held out.
+DataFiles find_data_files(const DataOptions& options, std::vector<std::string>& notices);
+
+}  // namespace kbit::train

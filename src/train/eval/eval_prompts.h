@@ -1,0 +1,52 @@
+// Asks a model the prompts of a data set, to set its answers beside those in the data.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "train/data/dataset.h"
+
+namespace kbit {
+
+class Questions {
+ public:
+  struct Limits {
+    int questions;
+    /// For each answer. 0 is twice the length of the data's, and a little more.
+    int answer_tokens;
+    /// How many are asked at once.
+    int batch;
+  };
+
+  /// Takes the first answers of `data` that follow a prompt. `data` must outlive it.
+  Questions(const train::Dataset& data, const train::ModelText& text, const std::string& eos_token,
+            const DecoderSpec& spec, const Limits& limits);
+
+  /// With those beyond the limit.
+  std::int64_t available() const { return available_; }
+  /// The ends of the prompts, as text.
+  std::vector<std::string> prompts() const;
+  std::vector<std::string> references() const;
+
+  /// What `answer` needs for its cache.
+  std::uint64_t bytes(const Backend& backend, const DecoderSpec& spec, Compute compute) const;
+  /// Greedily, with whatever adapter the decoder has.
+  std::vector<std::string> answer(Backend& backend, Decoder& decoder, Compute compute) const;
+
+ private:
+  int answer_tokens(const train::Answer& reference) const;
+  std::string text_of(std::span<const TokenId> answer) const;
+
+  std::shared_ptr<const text::Tokenizer> tokenizer_;
+  std::vector<TokenId> end_ids_;
+  Limits limits_;
+  std::vector<train::Answer> references_;
+  std::int64_t available_ = 0;
+  EngineLimits engine_{};
+};
+
+}  // namespace kbit

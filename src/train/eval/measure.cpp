@@ -1,0 +1,175 @@
+// The loss and the speed of training, without keeping an adapter.
+#include <algorithm>
+#include <cmath>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/random.h"
+#include "runtime/model_state.h"
+#include "runtime/profiling.h"
+#include "runtime/ranks/driver.h"
+#include "train/eval/answer_scoring.h"
+#include "train/eval/held_out.h"
+#include "train/plan.h"
+#include "train/step.h"
+
+namespace kbit {
+namespace {
+
+ModelInfo describe_trainee(const OpenedModel& opened, const LoadPlan& plan,
+                           const TrainingMemory& memory, int max_length) {
+  return opened.describe(plan, {.weights = memory.weights, .fitting_context = max_length});
+}
+
+Questions questions_for(const OpenedModel& opened, const RowEvalOptions& options,
+                        const std::string& eos_token, const train::ModelText& text,
+                        const train::Dataset& data) {
+  if (options.max_answers < 1 || options.max_tokens < 0) {
+    throw error("cannot give {} answers of {} tokens", options.max_answers, options.max_tokens)
+        .cure("set --max-answers and --max-tokens to 1 or more");
+  }
+  const DecoderSpec& spec = opened.architecture.spec;
+  Questions questions(data, text, eos_token, spec,
+                      {options.generate ? options.max_answers : 0,
+                       std::min(options.max_tokens, spec.max_positions), options.max_num_seqs});
+  if (options.generate && questions.available() == 0) {
+    throw error("--generate needs prompts, but every row is trained from its start")
+        .cure("give chats, or rows with a prompt and an answer");
+  }
+  if (options.generate && questions.available() > options.max_answers) {
+    log::info("note: the first {} of {} answers are generated; --max-answers changes that",
+              options.max_answers, questions.available());
+  }
+  return questions;
+}
+
+RowEvaluation evaluate_on(OpenedModel& opened, const RowEvalOptions& options) {
+  train::DataOptions sources = data_options(opened, options);
+  sources.is_only_scored = true;
+  if (options.held_out) narrow_to_held_out(opened, options, sources);
+  const train::ModelText text = read_model_text(opened);
+  const train::TrainingData data = read_training_data(opened, sources, text);
+  const Questions questions = questions_for(opened, options, sources.eos_token, text, data.train);
+  opened.start_ranks();
+  opened.read_headers();
+  const LoadPlan plan = plan_for_training(opened);
+  log_warnings(plan);
+
+  train::MemoryNeeds needs = needs_of(data);
+  needs.tokens = std::max(needs.tokens, options.max_num_batched_tokens);
+  needs.rows = std::max(1, options.max_num_seqs);
+  needs.adapter = opened.adapter_plan ? opened.adapter_plan->resident_bytes() : 0;
+  // A pass that keeps nothing takes no more than one that recomputes everything.
+  needs.recomputed_layers = plan.spec.layers.size();
+  Backend& backend = *opened.backend;
+  needs.answering = questions.bytes(backend, plan.spec, plan.compute);
+  const TrainingMemory memory = train::plan_training_memory(plan, backend, needs, opened.budget());
+  require_training_fit(memory);
+
+  const train::PassLimits limits{memory.pass_tokens, needs.rows};
+  const std::unique_ptr<Decoder> decoder = opened.load_decoder(plan, backend);
+  const auto learner = ranks::make_learner(backend, *decoder, plan.compute, limits);
+  RowEvaluation result;
+  result.rows = data.train.rows - std::ssize(data.train.dropped);
+  result.tokens = data.train.trained_tokens();
+  result.prompts = questions.prompts();
+  result.references = questions.references();
+  result.model = describe_trainee(opened, plan, memory, sources.max_length);
+  const auto measure = [&] {
+    const auto [loss, accuracy] = train::mean_score(*learner, data.train.examples, limits);
+    RowScore side{loss, accuracy, questions.answer(backend, *decoder, plan.compute)};
+    for (size_t i = 0; i < side.answers.size(); ++i)
+      train::score_answer(side.answers[i], result.references[i], side.score);
+    return side;
+  };
+  if (opened.adapter_plan) {
+    result.base = measure();
+    decoder->use(
+        PeftAdapter(*opened.adapter_plan, plan, backend, /*is_trained=*/false, 0).modules());
+  }
+  static_cast<RowScore&>(result) = measure();
+  if (!std::isfinite(result.loss)) throw not_finite_error();
+  return result;
+}
+
+}  // namespace
+
+RowEvaluation evaluate_rows(const std::string& model, const RowEvalOptions& options) {
+  OpenedModel opened(model, options, Policy(options));
+  return evaluate_on(opened, options);
+}
+
+RowEvaluation evaluate_rows(Model& model, RowEvalOptions options) {
+  const Call call(model);
+  OpenedModel opened = call.reopened();
+  static_cast<LoadOptions&>(options) = opened.options;
+  return evaluate_on(opened, options);
+}
+
+TrainingSpeed bench_training(const std::string& model, const TrainOptions& options, int repetitions,
+                             bool profile) {
+  const train::OptimizerRecipe recipe(options);
+  OpenedModel opened(model, options, Policy(options));
+  const int length = row_limit(opened, options);
+  const int rows = options.per_device_train_batch_size;
+  if (rows < 1 || repetitions < 1) {
+    throw error("cannot time {} steps on {} rows", repetitions, rows)
+        .cure("set --repetitions and --batch to 1 or more");
+  }
+  if (length < 2 || std::int64_t{rows} * length > 1 << 24) {
+    throw error("cannot time steps on {} rows of {} tokens", rows, length)
+        .cure("set --prompt-tokens to 2 or more, and keep --batch times that under 16 million");
+  }
+  opened.data_parallel_size = options.data_parallel_size;
+  opened.start_ranks();
+  opened.read_headers();
+  const TrainingPlan plan(opened, options, recipe,
+                          {.tokens = rows * length, .rows = rows, .longest_row = length});
+  log_warnings(plan.model);
+  log::info("memory: {}", train::describe(plan.memory));
+  require_training_fit(plan.memory);
+  TrainingRig rig(opened, plan, recipe, options);
+
+  Random random(options.seed);
+  std::vector<train::Example> examples(rows);
+  train::MicroBatch batch;
+  for (train::Example& example : examples) {
+    example.ids.resize(length);
+    for (TokenId& id : example.ids)
+      id = static_cast<TokenId>(random.below(plan.model.spec.vocab_size));
+    example.trained.assign(length, true);
+    example.trained.front() = false;
+    batch.push_back(std::ssize(batch));
+  }
+  const std::vector<train::PassRows> passes = train::passes_of({&batch, 1}, examples, plan.limits);
+
+  TrainingSpeed speed{.memory = plan.memory,
+                      .model = describe_trainee(opened, plan.model, plan.memory, length)};
+  for (const ModulePlan& module : plan.model.modules) {
+    if (module.spec.kind != ModuleKind::linear) continue;
+    speed.operations_per_token += 4 * share_of_tokens(plan.model.spec, module.spec.id) *
+                                  static_cast<double>(module.spec.rows * module.spec.cols);
+  }
+  int steps = 0;
+  const auto rate_of_step = [&] {
+    const Stopwatch clock;
+    const train::StepResult result = train::take_step(*rig.learner, rig.optimizer, passes, ++steps,
+                                                      recipe.learning_rate, random.bits());
+    if (!result.is_applied) throw not_finite_error();
+    rig.decoder->refresh();
+    opened.backend->wait();
+    return rows * length / clock.seconds();
+  };
+  // The first step is not timed, since it touches the memory for the first time.
+  rate_of_step();
+  for (int i = 0; i < repetitions; ++i) speed.tokens_per_second.push_back(rate_of_step());
+  speed.dot_operations_per_second = opened.backend->measure_dot_rate();
+  if (profile) {
+    Profiling profiling(*opened.backend);
+    rate_of_step();
+    speed.profile = profiling.shares();
+  }
+  return speed;
+}
+
+}  // namespace kbit

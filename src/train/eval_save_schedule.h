@@ -1,0 +1,40 @@
+// After which steps a run logs, evaluates and saves.
+#pragma once
+
+#include <cstdint>
+
+#include "kbit/train.h"
+#include "train/data/batches.h"
+
+namespace kbit::train {
+
+class Timetable {
+ public:
+  /// Throws an Error for an unknown strategy, or a number of steps that is neither whole nor a
+  /// share.
+  Timetable(const TrainOptions& options, const BatchPlan& batches, bool has_held_out);
+
+  bool logs(std::int64_t step) const;
+  bool evaluates(std::int64_t step) const;
+  bool saves(std::int64_t step, double seconds_since_saving) const;
+  /// Whether a step that has the lowest held-out loss so far is saved.
+  bool keeps_best(std::int64_t step) const;
+  std::int64_t evaluations() const;
+  /// How many of the newest checkpoints stay. 0 is all.
+  int checkpoint_limit() const { return checkpoint_limit_; }
+
+ private:
+  bool is_due(std::int64_t step, std::int64_t interval) const;
+
+  std::int64_t last_step_;
+  bool logs_first_step_;
+  // Intervals in steps. 0 is never.
+  std::int64_t logging_ = 0;
+  std::int64_t evaluating_ = 0;
+  std::int64_t saving_ = 0;
+  bool saves_by_the_clock_ = false;
+  bool needs_best_;
+  int checkpoint_limit_ = 0;
+};
+
+}  // namespace kbit::train

@@ -1,0 +1,136 @@
+#include "train/optim/optimizer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "formats/safetensors.h"
+
+namespace kbit::train {
+namespace {
+
+/// State is paged, saved and restored so many rows at a time.
+constexpr std::int64_t kStatePartRows = 512;
+
+template <class Slots, class Pick>
+double squares_of(Backend& backend, const Slots& slots, const Pick& pick) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(slots.size());
+  for (const auto& slot : slots) tensors.push_back(pick(slot.parameter.value));
+  return backend.total_of_squares(tensors);
+}
+
+}  // namespace
+
+Optimizer::Optimizer(Backend& backend, OptimizerRecipe recipe,
+                     std::span<const NamedParameter> parameters, const fs::path& folder)
+    : backend_(backend), recipe_(std::move(recipe)) {
+  std::uint64_t bytes = 0;
+  for (const NamedParameter& parameter : parameters) {
+    const std::int64_t size = parameter.value.data.rows() * parameter.value.data.cols();
+    const bool is_eight_bit = recipe_.has_eight_bit_state(size, parameter.is_table);
+    Slot slot{parameter,
+              is_eight_bit,
+              divide_up(size, kStateBlock),
+              state_row_bytes(recipe_.rule, is_eight_bit),
+              {},
+              bytes};
+    bytes += slot.rows * slot.row_bytes;
+    if (!recipe_.is_paged) {
+      slot.state = backend.allocate(DType::uint8, slot.rows, slot.row_bytes);
+      backend.clear(slot.state);
+    }
+    slots_.push_back(std::move(slot));
+  }
+  if (!recipe_.is_paged) return;
+  const Tensor managed = backend.allocate_paged(static_cast<std::int64_t>(bytes));
+  if (!managed) {
+    pages_.emplace(folder, bytes);
+    return;
+  }
+  backend.clear(managed);
+  for (Slot& slot : slots_) {
+    slot.state = managed.columns(static_cast<std::int64_t>(slot.offset), slot.rows * slot.row_bytes)
+                     .reshaped(slot.rows, slot.row_bytes);
+  }
+}
+
+template <class Visitor>
+void Optimizer::for_each_part(const Slot& slot, const Visitor& visit) {
+  for (std::int64_t first = 0; first < slot.rows; first += kStatePartRows) {
+    const std::int64_t rows = std::min(kStatePartRows, slot.rows - first);
+    if (!pages_) {
+      visit(first, slot.state.slice(first, rows));
+      continue;
+    }
+    std::byte* home = &pages_->bytes()[slot.offset + first * slot.row_bytes];
+    const Tensor part = backend_.temporary(DType::uint8, rows, slot.row_bytes);
+    backend_.write(part, home);
+    visit(first, part);
+    backend_.read(part, home);
+    pages_->release();
+  }
+}
+
+double Optimizer::gradient_norm() const {
+  return std::sqrt(squares_of(backend_, slots_, [](const Value& v) { return *v.gradient; }));
+}
+
+void Optimizer::step(std::int64_t count, double rate, double norm) {
+  const double most = recipe_.max_grad_norm;
+  const auto clipping = static_cast<float>(most > 0 ? std::min(1.0, most / (norm + 1e-6)) : 1);
+  for (const Slot& slot : slots_) {
+    OptimizerStep step = recipe_.step(count, rate, slot.parameter.decays);
+    step.eight_bit = slot.is_eight_bit;
+    step.gradient_scale = clipping;
+    const Value& value = slot.parameter.value;
+    for_each_part(slot, [&](std::int64_t first, const Tensor& state) {
+      backend_.optimize(value.data, *value.gradient, first, state, step);
+    });
+  }
+}
+
+void Optimizer::clear_gradients() const {
+  for (const Slot& slot : slots_) backend_.clear(*slot.parameter.value.gradient);
+}
+
+bool Optimizer::parameters_are_finite() const {
+  return std::isfinite(squares_of(backend_, slots_, [](const Value& v) { return v.data; }));
+}
+
+void Optimizer::save(const fs::path& file) {
+  std::vector<TensorHeader> headers;
+  headers.reserve(slots_.size());
+  for (const Slot& slot : slots_) {
+    headers.push_back({slot.parameter.name, DType::uint8, {slot.rows, slot.row_bytes}});
+  }
+  SafetensorsWriter writer(file, headers);
+  for (const Slot& slot : slots_) {
+    for_each_part(slot, [&](std::int64_t, const Tensor& state) {
+      writer.write(backend_.download<std::byte>(state));
+    });
+  }
+  writer.commit();
+}
+
+void Optimizer::restore(const fs::path& file) {
+  std::map<std::string, StoredTensor> tensors;
+  for (const StoredTensor& tensor : read_safetensors(file)) tensors[tensor.name] = tensor;
+  for (const Slot& slot : slots_) {
+    const StoredTensor& stored = tensors[slot.parameter.name];
+    if (stored.dtype != DType::uint8 || stored.shape != std::vector{slot.rows, slot.row_bytes}) {
+      throw error("{} has no state of this optimizer for {}", file.string(), slot.parameter.name)
+          .cure("resume with the options that the run was started with");
+    }
+    for_each_part(slot, [&](std::int64_t first, const Tensor& state) {
+      const auto bytes = stored.bytes.subspan(first * slot.row_bytes, state.bytes());
+      backend_.write(state, bytes.data());
+      stored.file->release(bytes);
+    });
+  }
+}
+
+}  // namespace kbit::train

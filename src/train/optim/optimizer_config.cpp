@@ -1,0 +1,188 @@
+#include "train/optim/optimizer_config.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <vector>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+
+namespace kbit::train {
+namespace {
+
+constexpr std::array kOptimizerNames{
+    "adamw_torch",          "adamw_torch_fused",   "adamw_8bit", "adamw_bnb_8bit",
+    "paged_adamw_32bit",    "paged_adamw_8bit",    "lion_32bit", "lion_8bit",
+    "paged_lion_32bit",     "paged_lion_8bit",     "ademamix",   "ademamix_8bit",
+    "paged_ademamix_32bit", "paged_ademamix_8bit", "rmsprop",    "rmsprop_bnb",
+    "rmsprop_bnb_32bit",    "rmsprop_bnb_8bit",    "sgd",        "adagrad"};
+
+/// A number of the recipe, under its name in `optim_args`. It is at least 0, and below `limit`.
+struct OptimizerArgument {
+  std::string_view name;
+  double OptimizerRecipe::* field;
+  double standard = 0;
+  double limit = HUGE_VAL;
+};
+
+std::vector<OptimizerArgument> arguments_of(std::string_view family) {
+  using R = OptimizerRecipe;
+  const OptimizerArgument beta1{"beta1", &R::beta1, 0.9, 1};
+  const OptimizerArgument beta2{"beta2", &R::beta2, 0.999, 1};
+  const OptimizerArgument epsilon{"eps", &R::epsilon, 1e-8};
+  if (family == "adamw") return {beta1, beta2, epsilon};
+  if (family == "lion") return {beta1, beta2};
+  if (family == "rmsprop") return {{"alpha", &R::alpha, 0.99, 1}, epsilon};
+  if (family == "adagrad") return {{"lr_decay", &R::lr_decay}, {"eps", &R::epsilon, 1e-10}};
+  if (family == "sgd") return {{"momentum", &R::momentum, 0, 1}};
+  return {beta1,
+          beta2,
+          {"beta3", &R::beta3, 0.9999, 1},
+          {"alpha", &R::alpha, 5},
+          epsilon,
+          {"t_alpha", &R::t_alpha},
+          {"t_beta3", &R::t_beta3}};
+}
+
+std::string optimizer_family(const std::string& name) {
+  const std::vector<std::string> names(kOptimizerNames.begin(), kOptimizerNames.end());
+  if (std::ranges::find(names, name) == names.end()) {
+    const std::optional<std::string> guess = nearest(name, names);
+    throw error("kbit has no optimizer named '{}'", name)
+        .cure("{}--optim takes {}", guess ? fmt::format("did you mean {}? ", *guess) : "",
+              fmt::join(names, ", "));
+  }
+  const size_t start = name.starts_with("paged_") ? name.find('_') + 1 : 0;
+  return name.substr(start, name.find('_', start) - start);
+}
+
+double in_range(std::string_view name, double value, double limit = HUGE_VAL) {
+  if (value >= 0 && value < limit) return value;
+  throw error("{} is {}", name, value)
+      .cure("set it to 0 or more{}", limit == HUGE_VAL ? "" : fmt::format(", and below {}", limit));
+}
+
+void apply_adam_options(const OptimizerOptions& options, OptimizerRecipe& recipe) {
+  const std::vector<OptimizerArgument> arguments = arguments_of(recipe.family);
+  const bool takes_any = arguments.front().name == "beta1";
+  const auto apply = [&](std::string_view option, std::string_view name,
+                         const std::optional<double>& value) {
+    if (!value) return;
+    const auto found = std::ranges::find(arguments, name, &OptimizerArgument::name);
+    if (takes_any && found != arguments.end()) {
+      recipe.*found->field = in_range(option, *value, found->limit);
+    } else {
+      log::info("note: {} has no effect on {}", option, options.optim);
+    }
+  };
+  apply("--adam-beta1", "beta1", options.adam_beta1);
+  apply("--adam-beta2", "beta2", options.adam_beta2);
+  apply("--adam-epsilon", "eps", options.adam_epsilon);
+}
+
+void apply_optim_arg(std::string_view pair, OptimizerRecipe& recipe) {
+  const size_t equals = std::min(pair.find('='), pair.size());
+  const std::string_view name = trim(pair.substr(0, equals));
+  const std::vector<OptimizerArgument> arguments = arguments_of(recipe.family);
+  const auto found = std::ranges::find(arguments, name, &OptimizerArgument::name);
+  if (found == arguments.end()) {
+    std::vector<std::string_view> names(arguments.size());
+    std::ranges::transform(arguments, names.begin(), &OptimizerArgument::name);
+    throw error("--optim-args has '{}', which {} does not take here", name, recipe.family)
+        .cure("use only {}", fmt::join(names, ", "));
+  }
+  const auto value = to_number<double>(trim(pair.substr(std::min(equals + 1, pair.size()))));
+  if (!value) throw error("--optim-args has '{}'", pair).cure("write {}=NUMBER", name);
+  recipe.*found->field = in_range(fmt::format("{} in --optim-args", name), *value, found->limit);
+}
+
+Averaging averaging(double beta) {
+  return {static_cast<float>(beta), static_cast<float>(1 - beta)};
+}
+
+/// AdEMAMix lengthens the half-life of its slow average evenly, from that of its fast one.
+double warmed_beta3(const OptimizerRecipe& recipe, double count) {
+  if (count >= recipe.t_beta3) return recipe.beta3;
+  const double share = count / recipe.t_beta3;
+  const double memory = (1 - share) / std::log(recipe.beta1) + share / std::log(recipe.beta3);
+  return std::min(recipe.beta3, std::exp(1 / memory));
+}
+
+}  // namespace
+
+OptimizerRecipe::OptimizerRecipe(const OptimizerOptions& options)
+    : family(optimizer_family(options.optim)),
+      is_eight_bit(options.optim.ends_with("8bit")),
+      is_paged(options.optim.starts_with("paged_")),
+      // Lion moves every parameter by the whole rate at every step.
+      learning_rate(in_range("--learning-rate",
+                             options.learning_rate.value_or(family == "lion" ? 5e-5 : 2e-4))),
+      weight_decay(in_range("--weight-decay", options.weight_decay)),
+      max_grad_norm(in_range("--max-grad-norm", options.max_grad_norm)) {
+  for (const OptimizerArgument& argument : arguments_of(family)) {
+    this->*argument.field = argument.standard;
+  }
+  apply_adam_options(options, *this);
+  for (std::string_view rest = trim(options.optim_args); !rest.empty();) {
+    const size_t comma = std::min(rest.find(','), rest.size());
+    apply_optim_arg(rest.substr(0, comma), *this);
+    rest = trim(rest.substr(std::min(comma + 1, rest.size())));
+  }
+
+  if (family == "lion") rule = UpdateRule::lion;
+  if (family == "ademamix") rule = UpdateRule::ademamix;
+  if (family == "rmsprop" || family == "adagrad") rule = UpdateRule::rmsprop;
+  if (family == "sgd") rule = momentum > 0 ? UpdateRule::momentum : UpdateRule::sgd;
+  // A new adapter's first gradients are zero for half of its tensors.
+  if (epsilon == 0 && family != "lion" && family != "sgd") {
+    throw error("an epsilon of 0 would make {} divide by zero", options.optim)
+        .cure("set it above 0");
+  }
+}
+
+OptimizerStep OptimizerRecipe::step(std::int64_t count, double rate, bool decays) const {
+  const auto t = static_cast<double>(count);
+  const double decay = decays ? weight_decay : 0;
+  OptimizerStep step{.rule = rule,
+                     .rate = static_cast<float>(rate / (1 + (t - 1) * lr_decay)),
+                     .epsilon = static_cast<float>(epsilon)};
+  if (family == "sgd" || rule == UpdateRule::rmsprop) {
+    step.l2 = static_cast<float>(decay);
+    step.first = {static_cast<float>(momentum), 1};
+    step.second = family == "adagrad" ? Averaging{1, 1} : averaging(alpha);
+    return step;
+  }
+  step.shrink = static_cast<float>(1 - rate * decay);
+  step.first = averaging(beta1);
+  step.second = averaging(beta2);
+  step.slow = averaging(warmed_beta3(*this, t));
+  step.correction1 = static_cast<float>(1 - std::pow(beta1, t));
+  step.correction2 = static_cast<float>(std::sqrt(1 - std::pow(beta2, t)));
+  step.alpha = static_cast<float>(t < t_alpha ? alpha * t / t_alpha : alpha);
+  return step;
+}
+
+bool OptimizerRecipe::has_eight_bit_state(std::int64_t size, bool is_table) const {
+  constexpr std::int64_t kLeastSize = 4096;
+  return is_eight_bit && size >= kLeastSize && !is_table;
+}
+
+std::uint64_t OptimizerRecipe::state_bytes(std::int64_t size, bool is_table) const {
+  return divide_up(size, kStateBlock) * state_row_bytes(rule, has_eight_bit_state(size, is_table));
+}
+
+std::string OptimizerRecipe::describe() const {
+  std::string text = is_eight_bit ? family + " with 8-bit state" : family;
+  for (const OptimizerArgument& argument : arguments_of(family)) {
+    text += fmt::format(", {}={}", argument.name, this->*argument.field);
+  }
+  return text;
+}
+
+}  // namespace kbit::train

@@ -1,0 +1,249 @@
+#include "train/plan.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "model/adapter/token_rows.h"
+#include "model/families/tokenizer_classes.h"
+#include "runtime/ranks/driver.h"
+#include "train/settings.h"
+
+namespace kbit {
+namespace {
+
+constexpr int kUsualLength = 2048;
+
+/// The tokens that packing allows for each row of a batch.
+std::int64_t packed_length(const TrainOptions& options, int limit,
+                           const std::vector<std::int64_t>& lengths) {
+  if (options.max_length != kWholeRows) return limit;
+  // Batches of whole contexts could be far larger than the data calls for.
+  return std::max<std::int64_t>(std::min(kUsualLength, limit), std::ranges::max(lengths));
+}
+
+train::AdapterShape shape_of(const AdapterPlan& adapter) {
+  using enum AdapterTensor::Kind;
+  train::AdapterShape shape{.has_dora = adapter.config.use_dora,
+                            .has_dropout = adapter.config.dropout > 0};
+  for (const AdapterTensor& tensor : adapter.tensors) {
+    const ModuleId id = tensor.site.spec.id;
+    shape.rank = std::max(shape.rank, tensor.rank);
+    if (id.layer >= 0 && tensor.kind != a && tensor.kind != b) shape.is_unfused = true;
+    if (id.role != Role::head && tensor.twin != ModuleId{Role::head}) continue;
+    if (tensor.kind == weight && !tensor.is_in_base) shape.replaces_head = true;
+    if (tensor.kind == a) shape.adapts_head = true;
+  }
+  return shape;
+}
+
+AdapterPlan adapter_to_train(const OpenedModel& opened, const LoadPlan& model,
+                             const TrainOptions& options) {
+  if (!options.use_peft || options.lora_r == 0) {
+    throw error("{} asks to train the model's own weights, but {}",
+                options.use_peft ? "--lora-r 0" : "--use-peft false",
+                model.quantization ? "quantized weights are frozen, since a small update would be "
+                                     "rounded away"
+                                   : "kbit trains only adapters")
+        .cure(
+            "leave it out to train a LoRA adapter; --lora-modules-to-save trains chosen modules "
+            "in full");
+  }
+  if (opened.adapter_plan) return *opened.adapter_plan;
+  return opened.adapter ? AdapterPlan::saved(model, *opened.adapter)
+                        : AdapterPlan::fresh(model, lora_settings(options));
+}
+
+}  // namespace
+
+int row_limit(const OpenedModel& opened, const RowFormat& options) {
+  const int most = opened.architecture.spec.max_positions;
+  if (options.max_length == kWholeRows) return most;
+  if (options.max_length > most) {
+    throw error("rows of {} tokens are asked for, but the model was made for {} positions",
+                options.max_length, most)
+        .cure("allow {} tokens or fewer", most);
+  }
+  return options.max_length != 0 ? options.max_length : std::min(kUsualLength, most);
+}
+
+train::ModelText read_model_text(const OpenedModel& opened) {
+  const text::Dialect dialect = dialect_of(opened.repository);
+  const auto tokenizer = text::Tokenizer::load(opened.repository, dialect);
+  return {tokenizer, text::ChatFormat::load(opened.repository, tokenizer, opened.options, dialect),
+          opened.generation_config().end_ids(), opened.options.allow_special_tokens};
+}
+
+train::DataOptions data_options(const OpenedModel& opened, const RowOptions& options) {
+  train::DataOptions sources;
+  static_cast<RowFormat&>(sources) = options;
+  sources.max_length = row_limit(opened, options);
+  sources.files = {options.data.begin(), options.data.end()};
+  sources.threads = opened.backend->info().threads;
+  return sources;
+}
+
+void require_embeddings_for(std::span<const TokenId> ids, const OpenedModel& opened,
+                            const text::Tokenizer& tokenizer) {
+  const int vocabulary = opened.architecture.spec.vocab_size;
+  const auto beyond = std::ranges::find_if(ids, [&](TokenId id) { return id >= vocabulary; });
+  if (beyond == ids.end()) return;
+  throw error("the data has the token '{}' (id {}), but the model has only {} embeddings",
+              tokenizer.spelling(*beyond), *beyond, vocabulary)
+      .cure("use the tokenizer that the model was made with");
+}
+
+train::TrainingData read_training_data(const OpenedModel& opened, const train::DataOptions& options,
+                                       const train::ModelText& text) {
+  train::TrainingData data = train::prepare_data(options, text);
+  for (const std::string& notice : data.notices) log::warning("{}", notice);
+  for (const train::Dataset* part : {&data.train, &data.held_out}) {
+    for (const train::Example& example : part->examples)
+      require_embeddings_for(example.ids, opened, *text.tokenizer);
+  }
+  return data;
+}
+
+train::MemoryNeeds needs_of(const train::TrainingData& data) {
+  train::MemoryNeeds needs{.rows = 1};
+  needs.data = data.held_out_rows.size();
+  for (const train::Dataset* part : {&data.train, &data.held_out}) {
+    for (const train::Example& example : part->examples) {
+      // With its place in the batches, and the allocator's share.
+      needs.data +=
+          2 * sizeof(example) + example.ids.size() * sizeof(TokenId) + example.ids.size() / 8;
+      needs.longest_row = std::max(needs.longest_row, static_cast<int>(example.ids.size()));
+    }
+  }
+  needs.tokens = needs.longest_row;
+  return needs;
+}
+
+train::Course make_course(const OpenedModel& opened, const TrainOptions& options,
+                          const train::ModelText& text, double learning_rate, train::Rules rules) {
+  if (options.report_to != "none" && options.report_to != "tensorboard")
+    throw error("--report-to is '{}'", options.report_to).cure("use tensorboard or none");
+  train::DataOptions sources = data_options(opened, options);
+  sources.eval_files = {options.eval_data.begin(), options.eval_data.end()};
+  sources.eval_fraction = options.eval_fraction;
+  sources.seed = options.data_seed;
+  sources.keeps_held_out_rows = !options.save_held_out.empty();
+  sources.rules = rules;
+  train::TrainingData data = read_training_data(opened, sources, text);
+  if (sources.keeps_held_out_rows && data.held_out_rows.empty()) {
+    throw error("--save-held-out is given, but no rows are held out")
+        .cure("add --eval-fraction or --eval-data");
+  }
+  train::BatchPlan batches(
+      data.train.lengths(),
+      {.per_device_train_batch_size = options.per_device_train_batch_size,
+       .gradient_accumulation_steps = options.gradient_accumulation_steps,
+       .num_train_epochs = options.num_train_epochs,
+       .max_steps = options.max_steps == -1 ? 0 : options.max_steps,
+       .shuffle = options.shuffle,
+       .packing = options.packing,
+       .max_length = packed_length(options, sources.max_length, data.train.lengths()),
+       .seed = options.seed});
+  train::Schedule schedule(schedule_options(options, learning_rate), batches.steps());
+  const train::Timetable timetable(options, batches, !data.held_out.examples.empty());
+  return {std::move(data), std::move(batches), std::move(schedule), timetable, options.seed};
+}
+
+Questions sample_questions(const OpenedModel& opened, const TrainOptions& options,
+                           const train::ModelText& text, const train::Course& course) {
+  constexpr int kAnswerTokens = 48;
+  if (options.sample_answers < 0)
+    throw error("--sample-answers is {}", options.sample_answers).cure("set it to 0 or more");
+  const int count = course.timetable.evaluations() > 0 ? options.sample_answers : 0;
+  return {course.data.held_out,
+          text,
+          options.eos_token,
+          opened.architecture.spec,
+          {count, kAnswerTokens, count}};
+}
+
+train::MemoryNeeds needs_of_course(const OpenedModel& opened, const train::Course& course,
+                                   const Questions& samples) {
+  // No machine holds a longer pass, and the counts of one must fit an int.
+  constexpr std::int64_t kMostTokens = 1 << 24;
+  train::MemoryNeeds needs = needs_of(course.data);
+  needs.tokens =
+      std::max<int>(needs.tokens, std::min(course.batches.largest_tokens(), kMostTokens));
+  // The most that one replica gets when the rows are dealt out.
+  needs.tokens =
+      std::min<int>(needs.tokens, divide_up(needs.tokens, std::max(1, opened.data_parallel_size)) +
+                                      needs.longest_row);
+  needs.rows = static_cast<int>(std::min(course.batches.largest_rows(), kMostTokens));
+  needs.answering =
+      samples.bytes(*opened.backend, opened.architecture.spec, opened.policy.compute());
+  return needs;
+}
+
+LoadPlan plan_for_training(const OpenedModel& opened) {
+  LoadPlan plan = opened.plan();
+  // Training counts the adapter itself.
+  plan.adapter_bytes = 0;
+  for (ModulePlan& module : plan.modules) {
+    module.format.decoded =
+        module.format.storage == Storage::int8 && plan.compute == Compute::float32;
+  }
+  return plan;
+}
+
+void require_training_fit(const TrainingMemory& memory) {
+  if (memory.fits()) return;
+  throw error("there is not enough memory: the smallest plan takes {}", train::describe(memory))
+      .cure(
+          "allow more memory; or lower --max-length or --lora-r, choose a paged --optim, --quant "
+          "nf4 or a smaller model");
+}
+
+TrainingPlan::TrainingPlan(const OpenedModel& opened, const TrainOptions& options,
+                           const train::OptimizerRecipe& recipe, train::MemoryNeeds needs,
+                           const TrainedTokens& tokens)
+    : model(plan_for_training(opened)), adapter(adapter_to_train(opened, model, options)) {
+  add_token_rows(adapter, model, tokens.embedding, tokens.head);
+  for (const AdapterTensor& tensor : adapter.tensors) {
+    if (tensor.is_in_base) continue;
+    needs.adapter += tensor.size() * sizeof(float) * (tensor.is_frozen ? 1 : 2);
+    if (tensor.is_frozen) continue;
+    const bool is_table = tensor.site.spec.kind == ModuleKind::embedding && !tensor.is_lora();
+    needs.optimizer += recipe.state_bytes(tensor.size(), is_table);
+  }
+  needs.shape = shape_of(adapter);
+  // Passing copies of factors, and the allocator's share, were measured at up to 8%.
+  needs.adapter += needs.adapter / 8;
+  // Beside the whole adapter, rank 0 has its own share, and a message with another rank's.
+  if (ranks::count_ranks(options, opened.data_parallel_size) > 1)
+    needs.adapter += needs.adapter * 3 / 2;
+  if (recipe.is_paged) {
+    needs.optimizer = std::min(needs.optimizer, train::Optimizer::kPagedResidentBytes);
+  }
+  if (options.gradient_checkpointing && !needs.recomputed_layers) {
+    needs.recomputed_layers = *options.gradient_checkpointing ? model.spec.layers.size() : 0;
+  }
+  memory = train::plan_training_memory(model, *opened.backend, needs, opened.budget());
+  opened.backend->note_plan(train::describe(memory));
+  limits = {memory.pass_tokens, needs.rows, memory.recomputed_layers};
+  const int copies = opened.data_parallel_size;
+  const std::int64_t step_rows =
+      needs.rows * std::clamp<std::int64_t>(options.gradient_accumulation_steps, 1, copies);
+  if (step_rows < copies) {
+    model.warnings.push_back(fmt::format(
+        "a step has at most {} for {} copies of the model, so some stay idle; a batch does not "
+        "grow with the ranks, so make it larger, or lower --data-parallel-size",
+        counted(step_rows, "row"), copies));
+  }
+}
+
+TrainingRig::TrainingRig(const OpenedModel& opened, const TrainingPlan& plan,
+                         const train::OptimizerRecipe& recipe, const TrainOptions& options)
+    : decoder(opened.load_decoder(plan.model, *opened.backend)),
+      adapter(plan.adapter, plan.model, *opened.backend, /*is_trained=*/true, options.seed),
+      learner(ranks::make_learner(*opened.backend, *decoder, plan.model.compute, plan.limits)),
+      optimizer(*opened.backend, recipe, adapter.parameters(), options.output_dir) {
+  decoder->use(adapter.modules());
+}
+
+}  // namespace kbit

@@ -1,0 +1,90 @@
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "base/strings.h"
+#include "kbit/runtime.h"
+#include "model/digest.h"
+#include "train/report/report.h"
+
+namespace kbit::train {
+namespace {
+
+constexpr std::string_view kSignature = "<!-- kbit ";
+
+/// A block that no text can break out of.
+std::string fenced(std::string_view text, std::string_view language = "text") {
+  size_t longest = 2;
+  for (size_t at = 0, run = 0; at < text.size(); ++at) {
+    run = text[at] == '`' ? run + 1 : 0;
+    longest = std::max(longest, run);
+  }
+  return fmt::format("{0}{1}\n{2}\n{0}\n\n", std::string(longest + 1, '`'), language, text);
+}
+
+std::string markdown_text(std::string_view text) {
+  std::string escaped;
+  for (const char c : text) {
+    if (std::string_view("\\`*_[]<>&|!#").find(c) != std::string_view::npos) escaped += '\\';
+    escaped += c == '\n' || c == '\r' ? ' ' : c;
+  }
+  return escaped;
+}
+
+std::string results(const CardFacts& facts, const RunState& state) {
+  std::string table = "| | Step | Loss | Token accuracy |\n|---|---|---|---|\n";
+  for (const bool held_out : {false, true}) {
+    const std::vector<LossPoint> curve = loss_curve(state, held_out);
+    for (const LossPoint& point : curve) {
+      if (&point != &curve.front() && &point != &curve.back() && point.step != facts.step) continue;
+      table += fmt::format("| {} | {} | {:.4f} | {:.1f}% |\n", held_out ? "Held out" : "Training",
+                           point.step, point.loss, 100 * point.accuracy);
+    }
+  }
+  return table + "\n";
+}
+
+}  // namespace
+
+std::string signed_card(const std::string& card) {
+  return fmt::format("{}{}{:016x} -->\n", card, kSignature,
+                     mixed_with(0, std::as_bytes(std::span(card))));
+}
+
+bool is_unedited_card(const std::string& text) {
+  return text == signed_card(text.substr(0, text.rfind(kSignature)));
+}
+
+std::string model_card(const CardFacts& facts, const RunState& state) {
+  // The hub refuses a card whose base_model is not one of its ids. A folder's path is absolute.
+  const bool is_on_hub = !facts.base_model.starts_with('/');
+  std::string card = fmt::format(
+      "---\n{}library_name: peft\npipeline_tag: text-generation\ntags: [lora, sft, kbit]\n---\n\n"
+      "# A LoRA adapter for {}\n\n"
+      "Trained with kbit {} for {}, on {}{}. Give this folder to `kbit run`, or to PEFT's\n"
+      "`PeftModel.from_pretrained`.\n\n![Loss by step](loss.svg)\n\n",
+      is_on_hub ? "base_model: " + facts.base_model + "\n" : "", markdown_text(facts.base_model),
+      version(), counted(state.step, "step"), counted(state.tokens, "token"),
+      facts.step != state.step ? fmt::format("; this is the best, of step {}", facts.step) : "");
+  if (facts.is_for_plain_text) {
+    card +=
+        "It was trained on plain text, so give it prompts as they are, without a chat template.\n"
+        "`kbit run` does that; a server does at `/v1/completions`.\n\n";
+  }
+  if (facts.is_base_searched) {
+    card +=
+        "Its base was quantized with `--quant-search`. PEFT needs that base as `kbit quantize`\n"
+        "saves it, since transformers would round the original differently.\n\n";
+  }
+  card += results(facts, state) + "## To repeat the run\n\n";
+  if (!facts.command.empty()) {
+    card += fenced(facts.command, "sh") +
+            "Put your own paths in place of the words in capitals. MODEL is the base, or the\n"
+            "adapter that the run started from.\n\n";
+  }
+  std::string settings;
+  for (const auto& [name, value] : state.settings) settings += fmt::format("{}: {}\n", name, value);
+  return card + "The settings in force:\n\n" + fenced(trim(settings));
+}
+
+}  // namespace kbit::train

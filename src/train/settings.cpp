@@ -1,0 +1,119 @@
+#include "train/settings.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
+#include "model/digest.h"
+
+namespace kbit {
+namespace {
+
+template <class Number>
+ByPattern<Number> read_patterns(std::string_view option, const std::string& text) {
+  if (text.empty()) return {};
+  const auto malformed = [&] {
+    return error("{} is {}", option, text)
+        .cure(R"(give a JSON object of {}numbers above 0, such as {{"q_proj": 8}})",
+              std::is_integral_v<Number> ? "whole " : "");
+  };
+  const Json object = parse_json(text, option);
+  if (!object.is_object()) throw malformed();
+  ByPattern<Number> patterns;
+  for (const auto& [pattern, value] : object.items()) {
+    const bool fits = std::is_integral_v<Number> ? value.is_number_integer() : value.is_number();
+    if (!fits || value <= 0 || value > std::numeric_limits<int>::max()) throw malformed();
+    patterns.emplace_back(pattern, value.template get<Number>());
+  }
+  return patterns;
+}
+
+}  // namespace
+
+LoraSettings lora_settings(const TrainOptions& options) {
+  LoraSettings settings{
+      .r = options.lora_r,
+      .alpha = static_cast<float>(options.lora_alpha),
+      .dropout = static_cast<float>(options.lora_dropout),
+      .modules_to_save = options.lora_modules_to_save,
+      .use_rslora = options.use_rslora,
+      .use_dora = options.use_dora,
+      .rank_pattern = read_patterns<int>("--lora-rank-pattern", options.lora_rank_pattern),
+      .alpha_pattern = read_patterns<float>("--lora-alpha-pattern", options.lora_alpha_pattern)};
+  if (!options.lora_target_modules.empty()) settings.target_modules = options.lora_target_modules;
+  return settings;
+}
+
+train::ScheduleOptions schedule_options(const TrainOptions& options, double learning_rate) {
+  return {learning_rate, options.lr_scheduler_type, options.lr_scheduler_kwargs,
+          options.warmup_steps, options.warmup_ratio};
+}
+
+TrainOptions as_first_understood(TrainOptions options, const train::RunState& state) {
+  if (state.rules != train::Rules::v1) return options;
+  options.data_seed = options.seed;
+  if (options.max_length == kWholeRows) options.max_length = 0;
+  const train::Settings::value_type in_order{"shuffle", "false"};
+  if (options.shuffle_dataset) options.shuffle = std::ranges::count(state.settings, in_order) == 0;
+  return options;
+}
+
+train::Settings settings_in_force(const OpenedModel& opened, const TrainingPlan& plan,
+                                  const TrainOptions& options, const train::OptimizerRecipe& recipe,
+                                  const train::TrainingData& data) {
+  train::Settings settings;
+  const auto add = [&](const char* name, const auto& value) {
+    settings.emplace_back(name, fmt::format("{}", value));
+  };
+  // These are left out when they are off or empty.
+  const auto add_if = [&](const char* name, const auto& value) {
+    if (value != std::decay_t<decltype(value)>()) add(name, value);
+  };
+  const auto listed = [](const auto& names) { return fmt::format("{}", fmt::join(names, ",")); };
+
+  const ModelInfo info = opened.describe(plan.model, {});
+  add("model", fmt::format("{} {:016x}", info.family, model_digest(plan.model)));
+  add("quant", info.quant);
+  add_if("double_quant", info.double_quant);
+  if (info.encoder != name_of(Encoder::plain)) add("encoder", info.encoder);
+  add("dtype", info.dtype);
+  add("compute_dtype", info.compute_dtype);
+  add("data", fmt::format("{} tokens {:016x}", data.train.tokens(), data.digest));
+  if (data.held_out.rows > 0)
+    add("held_out", fmt::format("{} tokens {:016x}", data.held_out.tokens(), data.held_out_digest));
+  add("max_length", row_limit(opened, options));
+  const LoraConfig& lora = plan.adapter.config;
+  add("lora_r", lora.r);
+  add("lora_alpha", lora.alpha);
+  add("lora_dropout", lora.dropout);
+  if (opened.adapter) {
+    const std::string config = lora.to_json().dump();
+    add("adapter", fmt::format("{:016x}", mixed_with(0, std::as_bytes(std::span(config)))));
+  } else {
+    add("lora_target_modules", listed(lora_settings(options).target_modules));
+    add_if("lora_modules_to_save", listed(options.lora_modules_to_save));
+    add_if("lora_rank_pattern", options.lora_rank_pattern);
+    add_if("lora_alpha_pattern", options.lora_alpha_pattern);
+    add_if("use_rslora", options.use_rslora);
+    add_if("use_dora", options.use_dora);
+  }
+  add("per_device_train_batch_size", options.per_device_train_batch_size);
+  add("gradient_accumulation_steps", options.gradient_accumulation_steps);
+  add("packing", options.packing);
+  add("shuffle", options.shuffle);
+  add("seed", options.seed);
+  add("optim", recipe.describe());
+  add("learning_rate", recipe.learning_rate);
+  add("weight_decay", recipe.weight_decay);
+  add("max_grad_norm", recipe.max_grad_norm);
+  add("lr_scheduler_type", options.lr_scheduler_type);
+  add_if("lr_scheduler_kwargs", options.lr_scheduler_kwargs);
+  add("warmup_steps", options.warmup_steps != 0 ? options.warmup_steps : options.warmup_ratio);
+  return settings;
+}
+
+}  // namespace kbit

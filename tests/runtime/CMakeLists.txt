@@ -1,0 +1,1 @@
+kbit_tests(SOURCES ranks_test.cpp LIBRARIES kbit_train)

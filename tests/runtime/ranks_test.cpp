@@ -1,0 +1,229 @@
+// Models over several ranks, which are threads here, against the same model on one.
+#include <cmath>
+#include <numeric>
+
+#include "backend/gpu.h"
+#include "dist/host_group.h"
+#include "engine/tiny_engine.h"
+#include "model/adapter/peft_adapter.h"
+#include "model/loading/module_reader.h"
+#include "model/loading/sharding.h"
+#include "quant/slicing.h"
+#include "runtime/ranks/driver.h"
+#include "runtime/ranks/worker.h"
+#include "support/thread_ranks.h"
+
+namespace kbit {
+namespace {
+
+struct Team {
+  std::string changes = "{}";
+  int ranks = 1;
+  int replicas = 1;
+  std::string quant = "nf4";
+  std::string device = "cpu";
+
+  LoadPlan plan(int rank) const {
+    LoadOptions options;
+    options.quant = quant;
+    options.compute_dtype = "float32";
+    options.load_format = "dummy";
+    // Dummy weights are the same only if they are read alike, as they are to be quantized.
+    options.quantize_head = true;
+    LoadPlan whole = make_plan(Architecture(Config(test::tiny_config(changes), "config.json")),
+                               nullptr, Policy(options));
+    assign_rank(whole, rank % ranks, ranks);
+    return whole;
+  }
+
+  std::unique_ptr<Backend> backend(int rank) const {
+    if (device == "cuda") return std::make_unique<cuda::CudaBackend>(rank, 1);
+    return open_device(device, 1);
+  }
+
+  /// What `work` makes of rank 0's decoder.
+  using Work = std::vector<float> (*)(Decoder&, Backend&, const LoadPlan&);
+  std::vector<float> run(Work work) const {
+    std::vector<float> result;
+    test::on_ranks(ranks * replicas, [&](Transport& transport) {
+      const LoadPlan own = plan(transport.rank());
+      const std::unique_ptr<Backend> opened = backend(transport.rank());
+      if (transport.rank() != 0) return ranks::follow_decoder(transport, own, *opened);
+      Parameters parameters = load_parameters(own, *opened);
+      if (transport.size() == 1) {
+        Decoder alone(own.spec, std::move(parameters), std::make_shared<SingleRank>());
+        result = work(alone, *opened, own);
+      } else {
+        ranks::LeadingDecoder leader(transport, own, std::move(parameters), *opened);
+        result = work(leader, *opened, own);
+      }
+    });
+    return result;
+  }
+};
+
+/// As a share of the range of `expected`.
+double gap_between(const std::vector<float>& actual, const std::vector<float>& expected) {
+  if (expected.empty() || actual.size() != expected.size()) return HUGE_VAL;
+  double worst = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const double gap = std::fabs(actual[i] - expected[i]);
+    worst = std::isnan(gap) ? HUGE_VAL : std::max(worst, gap);
+  }
+  const auto [least, most] = std::ranges::minmax(expected);
+  return worst / (most - least);
+}
+
+std::vector<float> logits_in_chunks(Decoder& decoder, Backend& backend, const LoadPlan& plan) {
+  Engine engine(backend, decoder, plan.compute, {64, {2, 19, 1}});
+  std::vector<float> logits;
+  engine.submit({.prompt = test::random_prompt(39, 1), .on_hidden = [&](int, const Tensor& hidden) {
+                   for (const float x : backend.download<float>(decoder.logits(hidden)))
+                     logits.push_back(x);
+                 }});
+  while (engine.busy()) engine.step();
+  return logits;
+}
+
+/// Of all parameters of an adapter that has moved from its start, in passes of one or two rows.
+template <bool IsPlain>
+std::vector<float> adapter_gradients(Decoder& decoder, Backend& backend, const LoadPlan& plan) {
+  LoraSettings settings{.r = 3};
+  if (!IsPlain) {
+    settings.use_dora = !plan.spec.layers[0].mlp.experts;
+    settings.modules_to_save = {plan.modules.front().path, plan.modules.end()[-2].path};
+  }
+  const PeftAdapter adapter(AdapterPlan::fresh(plan, settings), plan, backend, true, 1);
+  decoder.use(adapter.modules());
+  Random random(2);
+  for (const NamedParameter& parameter : adapter.parameters()) {
+    std::vector<float> values = backend.download<float>(parameter.value.data);
+    for (float& value : values) value += 0.01F * random.bell();
+    backend.write(parameter.value.data, values.data());
+  }
+  decoder.refresh();
+
+  std::vector<train::Example> rows;
+  for (const int length : {9, 5, 14}) {
+    rows.push_back({test::random_prompt(length, length), std::vector<bool>(length, true)});
+    rows.back().trained[0] = false;
+  }
+  const std::vector<train::PassRows> passes{{&rows[0], &rows[1]}, {&rows[2]}};
+  ranks::make_learner(backend, decoder, plan.compute, {16, 2, 1})->learn_all(passes, 1, 0);
+  std::vector<float> gradients;
+  for (const NamedParameter& parameter : adapter.parameters()) {
+    for (const float x : backend.download<float>(*parameter.value.gradient)) gradients.push_back(x);
+  }
+  return gradients;
+}
+
+TEST(Ranks, GiveTheLogitsOfOneInEveryFamily) {
+  for (const auto& [name, changes] : test::tiny_variants()) {
+    const std::vector<float> expected = Team{changes}.run(logits_in_chunks);
+    for (const int ranks : {2, 3, 4})
+      EXPECT_LT(gap_between(Team{changes, ranks}.run(logits_in_chunks), expected), 1e-5)
+          << name << ranks;
+  }
+}
+
+TEST(Ranks, GiveTheGradientsOfOneInEveryFamily) {
+  for (const auto& [name, changes] : test::tiny_variants()) {
+    for (const Team::Work work : {adapter_gradients<true>, adapter_gradients<false>}) {
+      const std::vector<float> expected = Team{changes}.run(work);
+      for (const auto& [ranks, replicas] : {std::pair{4, 1}, {1, 4}, {2, 2}}) {
+        EXPECT_LT(gap_between(Team{changes, ranks, replicas}.run(work), expected), 1e-5)
+            << name << " on " << ranks << " x " << replicas;
+      }
+    }
+  }
+}
+
+TEST(Ranks, RoundTheInputOfAnInt8LayerAsOneDoes) {
+  const auto product = [](const char* device, int ranks) {
+    const Team team{.ranks = ranks, .quant = "int8", .device = device};
+    std::vector<float> result;
+    test::on_ranks(ranks, [&](Transport& transport) {
+      const LoadPlan plan = team.plan(transport.rank());
+      const auto backend = team.backend(0);
+      const auto group = make_group(transport, ranks, *backend);
+      Parameters parameters = load_parameters(plan, *backend);
+      parameters.ranks = group.get();
+      // Values grow along a row, up to outliers, so no rank's own scale is the row's.
+      const Range own = Shard(plan.spec, plan.rank, ranks).range_of({Role::down, 0});
+      Random random(3);
+      std::vector<float> inputs;
+      for (int i = 0; i < 5 * 192; ++i) {
+        const float value = random.bell() * static_cast<float>(i % 192) / 40;
+        if (i % 192 >= own.first && i % 192 < own.end()) inputs.push_back(value);
+      }
+      Tape off;
+      const Value y = Linear(parameters, {Role::down}, 0)({backend->upload(inputs, 5)}, {off}, {});
+      group->all_reduce_sum(y.data);
+      if (plan.rank == 0) result = backend->download<float>(y.data);
+    });
+    return result;
+  };
+  for (const char* device : {"cpu", "reference"}) {
+    for (const int ranks : {2, 4})
+      EXPECT_LT(gap_between(product(device, ranks), product(device, 1)), 1e-6) << device << ranks;
+  }
+}
+
+TEST(Ranks, HoldSlicesThatMakeUpTheWholeBitForBit) {
+  // Heads of 24 end inside blocks, and a width of 35 inside bytes.
+  for (const char* changes : {R"({"model_type": "phi3", "architectures": null})",
+                              R"({"head_dim": 24, "intermediate_size": 35})"}) {
+    const Team team{changes, 4};
+    const auto backend = team.backend(0);
+    ModuleReader reader(*backend);
+    const LoadPlan first = team.plan(0);
+    for (const ModulePlan& module : first.modules) {
+      if (module.spec.kind != ModuleKind::linear) continue;
+      const quant::FourBitMatrix& whole = reader.four_bits(module).matrix;
+      std::vector<float> expected(whole.rows * whole.cols);
+      quant::decode(whole, 0, expected);
+      std::vector<float> joined(expected.size(), NAN);
+      for (int rank = 0; rank < team.ranks; ++rank) {
+        for (const Slice& slice : slices_of(team.plan(rank), module)) {
+          const quant::FourBitMatrix part = quant::slice_columns(whole, slice.cols);
+          for (std::int64_t row = slice.rows.first; row < slice.rows.end(); ++row) {
+            quant::decode(
+                part, row * part.cols,
+                std::span(joined).subspan(row * whole.cols + slice.cols.first, part.cols));
+          }
+        }
+      }
+      EXPECT_TRUE(
+          std::ranges::equal(std::as_bytes(std::span(joined)), std::as_bytes(std::span(expected))))
+          << module.name;
+    }
+  }
+}
+
+TEST(Ranks, CutChatGlm3AtHeadsAndBlocks) {
+  const Team team{R"({"hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 13696})",
+                  4};
+  const DecoderSpec spec = team.plan(0).spec;
+  const Shard third(spec, 2, 4);
+  EXPECT_EQ(third.range_of({Role::query, 0}), (Range{2048, 1024}));
+  EXPECT_EQ(third.range_of({Role::value, 0}), (Range{128, 128}));
+  EXPECT_EQ(third.range_of({Role::down, 0}), (Range{108 * 64, 53 * 64}));
+}
+
+using GpuRanks = test::OnEmulatedGpu;
+
+TEST_F(GpuRanks, GiveTheReferencesLogitsAndGradientsOverNccl) {
+  for (const char* name : {"gemma2", "mixtral"}) {
+    const std::string& changes = test::tiny_variants().at(name);
+    const Team reference{.changes = changes, .device = "reference"};
+    const Team gpus{.changes = changes, .ranks = 2, .device = "cuda"};
+    for (const Team::Work work : {logits_in_chunks, adapter_gradients<true>})
+      EXPECT_LT(gap_between(gpus.run(work), reference.run(work)), 1e-5) << name;
+  }
+  const Team reference{.quant = "int8", .device = "reference"};
+  const Team gpus{.ranks = 2, .quant = "int8", .device = "cuda"};
+  EXPECT_LT(gap_between(gpus.run(logits_in_chunks), reference.run(logits_in_chunks)), 0.01);
+}
+
+}  // namespace
+}  // namespace kbit
