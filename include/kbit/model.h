@@ -241,7 +241,7 @@ class Model {
   BenchResult bench(const BenchOptions& options = {});
 
  private:
-  friend class Call;
+  friend class EngineCall;
   friend class Service;
   struct State;
   explicit Model(std::unique_ptr<State> state);

@@ -85,7 +85,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   const GgufFileType& type = check_export_options(options);
   const ExportPaths paths(output_file);
   OpenedModel opened(model, options, Policy(options), DefaultQuant::none);
-  opened.keep_whole();
+  opened.ignore_tensor_parallelism();
   require_adapter(opened, "--adapter-only", options.adapter_only);
   require_adapter(opened, "--into original", is_into_original(options.into));
   // Whatever can be refused is refused before the weights are fetched.
@@ -99,11 +99,12 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   std::optional<Calibration> calibration;
   if (!options.calibration_data.empty()) calibration.emplace(opened, options, /*holds_out=*/false);
 
-  Merging merging(opened, is_into_original(options.into));
-  const LoadPlan plan = options.adapter_only ? merging.base
-                                             : MergedModel(opened.config, opened.repository,
-                                                           merging.base, merging.merger.updates())
-                                                   .plan;
+  MergePlan merge_plan(opened, is_into_original(options.into));
+  const LoadPlan plan = options.adapter_only
+                            ? merge_plan.base
+                            : MergedModel(opened.config, opened.repository, merge_plan.base,
+                                          merge_plan.merger.updates())
+                                  .plan;
   const GgufArchitecture& architecture = GgufArchitecture::of(plan);
   gguf::Metadata metadata;
   metadata.add("general.architecture", std::string(architecture.name));
@@ -115,17 +116,18 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   std::unique_ptr<GgufWeights> weights;
   if (options.adapter_only) {
     // llama.cpp takes an alpha of 0 for none.
-    const float alpha = merging.adapter->config.alpha != 0 ? merging.adapter->config.alpha : 1;
+    const float alpha =
+        merge_plan.adapter->config.alpha != 0 ? merge_plan.adapter->config.alpha : 1;
     weights =
-        std::make_unique<GgufAdapter>(plan, architecture, *merging.adapter, type.usual, alpha);
+        std::make_unique<GgufAdapter>(plan, architecture, *merge_plan.adapter, type.usual, alpha);
     metadata.add("general.name", paths.gguf.stem().string());
     metadata.add("adapter.type", "lora");
     metadata.add("adapter.lora.alpha", alpha);
-    name_base_of_adapter(opened, merging.loaded, paths, modelfile);
+    name_base_of_adapter(opened, merge_plan.loaded, paths, modelfile);
   } else {
     auto whole = std::make_unique<GgufModel>(plan, architecture, type);
     if (calibration) {
-      observed.emplace(merging.merger, calibration->backend());
+      observed.emplace(merge_plan.merger, calibration->backend());
       whole->calibrate_with(calibrator.emplace(plan, *observed, calibration->backend(),
                                                calibration->windows(), whole->quantized_matrices(),
                                                calibration->budget()));
@@ -141,16 +143,16 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
 
   gguf::Writer writer(gguf_file.path(), metadata, weights->tensors());
   write_file(ollama_file.path(), modelfile.text());
-  const Fidelity fidelity = weights->write(writer, merging.merger);
+  const MergeMetrics metrics = weights->write(writer, merge_plan.merger);
   plan.require_unchanged_files();
   writer.commit();
   // Checked again, since the work may have taken long.
   ollama_file.check_target();
   gguf_file.commit();
   ollama_file.commit();
-  merging.warn_if_untrained(fidelity);
-  return {writer.bytes(),  fidelity.drift(), std::string(type.name), paths.modelfile.string(),
-          clock.seconds(), fidelity.kept(),  fidelity.noise()};
+  merge_plan.warn_if_untrained(metrics);
+  return {writer.bytes(),  metrics.drift(), std::string(type.name), paths.modelfile.string(),
+          clock.seconds(), metrics.kept(),  metrics.noise()};
 }
 
 }  // namespace kbit

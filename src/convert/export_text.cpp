@@ -66,7 +66,7 @@ ExportedText::ExportedText(const OpenedModel& opened, int context)
 }
 
 void ExportedText::describe(const std::string& name, gguf::Metadata& metadata) {
-  metadata.add("general.name", vocabulary_->suited_name(name));
+  metadata.add("general.name", vocabulary_->name_for_llama_cpp(name));
   const SamplingParams& sampling = modelfile_.sampling;
   metadata.add("general.sampling.temp", sampling.temperature);
   metadata.add("general.sampling.top_k", std::max(0, sampling.top_k));

@@ -28,25 +28,25 @@ std::optional<DType> check_merge_options(const MergeOptions& options) {
       .cure("choose one of auto, float32, bfloat16, float16");
 }
 
-void require_mergeable(const Merging& merging, const OpenedModel& opened, bool requantize) {
+void require_mergeable(const MergePlan& merge_plan, const OpenedModel& opened, bool requantize) {
   const std::string& name = opened.repository.name();
-  if (requantize && !merging.loaded.quantization) {
+  if (requantize && !merge_plan.loaded.quantization) {
     throw error("--requantize stores the result as the base was, but {} is not quantized", name)
         .cure("drop it, or merge and then use `kbit quantize`");
   }
-  for (const auto& [part, tensors] : merging.loaded.other_parts) {
+  for (const auto& [part, tensors] : merge_plan.loaded.other_parts) {
     if (requantize || !has_quantized_modules(tensors)) continue;
     throw error("the {} of {} is quantized, and kbit can only copy it", part, name)
         .cure("give the model that it was made from as MODEL, or add --requantize");
   }
 }
 
-DType choose_merged_dtype(Merging& merging, bool requantize) {
-  const DType own = merging.base.dtype.value;
+DType choose_merged_dtype(MergePlan& merge_plan, bool requantize) {
+  const DType own = merge_plan.base.dtype.value;
   if (own == DType::float32 || requantize) return own;
-  const double drift = estimate_rounding_drift(merging.merger, own);
-  constexpr double kMostDrift = 0.25;
-  if (drift <= kMostDrift) return own;
+  const double drift = estimate_rounding_drift(merge_plan.merger, own);
+  constexpr double kMaxDrift = 0.25;
+  if (drift <= kMaxDrift) return own;
   log::info(
       "note: writing float32, since the update is so small that rounding to {} would move the "
       "weights {:.2g} times as far",
@@ -130,7 +130,7 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   const bool into_original = is_into_original(options.into);
   OpenedModel opened(model, options, Policy(options),
                      options.requantize ? DefaultQuant::nf4 : DefaultQuant::none);
-  opened.keep_whole();
+  opened.ignore_tensor_parallelism();
   if (options.requantize && !opened.adapter) {
     throw error("--requantize is for merging an adapter, and {} has none", model)
         .cure("use `kbit quantize`");
@@ -144,24 +144,24 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   const bool takes_base_as_stored = options.requantize && !opened.adapter_base.weights &&
                                     !opened.architecture.quantized &&
                                     Policy(options).default_to_none();
-  Merging merging(opened, into_original || takes_base_as_stored);
-  require_mergeable(merging, opened, options.requantize);
-  const DType dtype = asked ? *asked : choose_merged_dtype(merging, options.requantize);
-  const MergedModel merged(
-      marked_as_merged(opened, merging.base), opened.repository,
-      stored_as(options.requantize ? merging.loaded : merging.base, dtype, options.requantize),
-      merging.merger.updates());
+  MergePlan merge_plan(opened, into_original || takes_base_as_stored);
+  require_mergeable(merge_plan, opened, options.requantize);
+  const DType dtype = asked ? *asked : choose_merged_dtype(merge_plan, options.requantize);
+  const MergedModel merged(marked_as_merged(opened, merge_plan.base), opened.repository,
+                           stored_as(options.requantize ? merge_plan.loaded : merge_plan.base,
+                                     dtype, options.requantize),
+                           merge_plan.merger.updates());
 
-  MergedReader reader(merging.merger, *opened.backend);
+  MergedReader reader(merge_plan.merger, *opened.backend);
   const std::uint64_t bytes =
       save_weights(merged.plan, reader, output.path(), options.max_shard_size);
   // Last, since it is what marks a folder as a model.
   save_config(merged.plan, merged.config, output.path());
   output.commit();
-  const Fidelity& fidelity = reader.fidelity();
-  merging.warn_if_untrained(fidelity);
-  return {bytes,           fidelity.drift(), std::string(name_of(dtype)),
-          clock.seconds(), fidelity.kept(),  fidelity.noise()};
+  const MergeMetrics& metrics = reader.metrics();
+  merge_plan.warn_if_untrained(metrics);
+  return {bytes,           metrics.drift(), std::string(name_of(dtype)),
+          clock.seconds(), metrics.kept(),  metrics.noise()};
 }
 
 }  // namespace kbit

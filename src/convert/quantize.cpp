@@ -79,7 +79,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   const Stopwatch clock;
   check_saving(options);
   OpenedModel opened(model, options, Policy(options), DefaultQuant::nf4);
-  opened.keep_whole();
+  opened.ignore_tensor_parallelism();
   if (opened.adapter) {
     throw error("{} is an adapter, which a quantized checkpoint has no place for",
                 opened.adapter->name())

@@ -20,8 +20,8 @@ namespace kbit {
 namespace {
 
 constexpr int kDataTag = 0;
-constexpr int kBeatTag = 1;
-constexpr double kBeatSeconds = 0.1;
+constexpr int kHeartbeatTag = 1;
+constexpr double kHeartbeatSeconds = 0.1;
 /// What rank 0 has to notice a loss in.
 constexpr double kGraceSeconds = 5;
 constexpr const char* kLossCure = "all ranks stop";
@@ -65,10 +65,10 @@ Cluster::Cluster(int ranks, double timeout) : mpi_(load_mpi()), timeout_(timeout
   if (launched_ranks() == 1) launcher_ = std::make_unique<OwnLauncher>(mpi_, ranks);
   if (has_own_launcher()) prctl(PR_SET_PDEATHSIG, SIGKILL);
   const BlockedSignals blocked;
-  watcher_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
+  watchdog_ = std::jthread([this](const std::stop_token& stop) { watchdog(stop); });
   try {
     world_ = mpi_.start();
-    take_cores();
+    bind_cores();
   } catch (const std::runtime_error& failure) {
     throw error("MPI did not start: {}", failure.what());
   }
@@ -76,13 +76,14 @@ Cluster::Cluster(int ranks, double timeout) : mpi_(load_mpi()), timeout_(timeout
     throw error("the launcher started {} ranks, but {} sees {}", ranks, mpi_.version(), size())
         .cure("use that MPI's own mpirun, or srun --mpi=pmix");
   }
-  meet();
+  handshake();
   phase_ = Phase::running;
 }
 
 Cluster::~Cluster() {
   is_loss_known_ = true;
-  is_lost_ ? say_last(Beat::Kind::failed, {}, 0.5) : say_last(Beat::Kind::leaving, {}, timeout_);
+  is_lost_ ? send_final_heartbeat(Heartbeat::Kind::failed, {}, 0.5)
+           : send_final_heartbeat(Heartbeat::Kind::leaving, {}, timeout_);
   if (is_lost_) return;
   phase_ = Phase::finishing;
   const std::lock_guard lock(mpi_mutex_);
@@ -90,7 +91,7 @@ Cluster::~Cluster() {
   if (launcher_) launcher_->release();
 }
 
-void Cluster::take_cores() {
+void Cluster::bind_cores() {
   on_host_ = mpi_.place_on_host(0);
   // A launcher may have bound the ranks already, alone or in groups.
   const std::vector<Core> cores = allowed_cores();
@@ -98,13 +99,13 @@ void Cluster::take_cores() {
   for (const Core& core : cores) cpus += fmt::format("{},", core.cpus.front());
   const Mpi::Place place = mpi_.place_on_host(std::hash<std::string>()(cpus) % (1U << 30));
   const int allowed = default_threads().value;
-  run_on(share_of_cores(cores, place.index, place.count));
+  set_affinity(cores_for_rank(cores, place.index, place.count));
   const bool has_quota = allowed < std::ssize(cores);
   threads_ = has_quota ? std::clamp(allowed / on_host_.count, 1, default_threads().value)
                        : default_threads().value;
 }
 
-void Cluster::meet() {
+void Cluster::handshake() {
   std::vector<Peer> peers(rank() == 0 ? size() - 1 : 1);
   Message own = Message().put(getpid(), host_name());
   if (rank() != 0) send(own, 0);
@@ -127,11 +128,11 @@ void Cluster::exchange(std::span<const Transfer> sends, std::span<const Transfer
   check();
   const auto start = [&](std::span<const Transfer> transfers, auto call) {
     // MPI counts in an int.
-    constexpr size_t kMostBytes = 1 << 30;
+    constexpr size_t kMaxBytes = 1 << 30;
     for (const auto& [peer, data, bytes] : transfers) {
-      for (size_t done = 0; done < bytes; done += kMostBytes) {
+      for (size_t done = 0; done < bytes; done += kMaxBytes) {
         requests_.push_back((mpi_.*call)(peer, kDataTag, static_cast<std::byte*>(data) + done,
-                                         static_cast<int>(std::min(bytes - done, kMostBytes))));
+                                         static_cast<int>(std::min(bytes - done, kMaxBytes))));
       }
     }
   };
@@ -146,7 +147,7 @@ void Cluster::exchange(std::span<const Transfer> sends, std::span<const Transfer
       pause_after(clock.seconds());
     }
   } catch (const std::runtime_error& failure) {
-    lose(fmt::format("a transfer between ranks failed: {}", failure.what()));
+    mark_lost(fmt::format("a transfer between ranks failed: {}", failure.what()));
   }
   // MPI must not run again, since it would touch the memory of the transfers that it still has.
   const std::lock_guard lock(mpi_mutex_);
@@ -155,7 +156,7 @@ void Cluster::exchange(std::span<const Transfer> sends, std::span<const Transfer
 }
 
 void Cluster::abandon() {
-  lose("the ranks are out of step after an earlier error");
+  mark_lost("the ranks are out of step after an earlier error");
   is_loss_known_ = true;
 }
 
@@ -169,7 +170,7 @@ void Cluster::check() {
   throw RankLost(loss_, kLossCure);
 }
 
-void Cluster::lose(const std::string& cause) {
+void Cluster::mark_lost(const std::string& cause) {
   std::call_once(is_first_loss_, [&] {
     loss_ = cause;
     is_lost_ = true;
@@ -177,7 +178,7 @@ void Cluster::lose(const std::string& cause) {
 }
 
 void Cluster::fail(const std::string& message) {
-  say_last(Beat::Kind::failed, message, timeout_);
+  send_final_heartbeat(Heartbeat::Kind::failed, message, timeout_);
   // Rank 0 has ended the process by now, unless it is out of reach.
   exit_with(message);
 }
@@ -189,106 +190,108 @@ void Cluster::exit_with(const std::string& message) {
   _exit(EXIT_FAILURE);
 }
 
-void Cluster::say_last(Beat::Kind kind, const std::string& text, double seconds) {
+void Cluster::send_final_heartbeat(Heartbeat::Kind kind, const std::string& text, double seconds) {
   {
     const std::lock_guard lock(mpi_mutex_);
-    news_.kind = kind;
-    text.copy(news_.text.data(), news_.text.size() - 1);
+    status_.kind = kind;
+    text.copy(status_.text.data(), status_.text.size() - 1);
   }
   const auto is_over = [&](Peer& peer) {
-    listen_to(peer);
-    speak_to(peer);
-    if (!peer.was_told || peer.sending) return false;
-    return peer.has_left || (kind == Beat::Kind::failed && rank() == 0);
+    receive_heartbeats(peer);
+    send_heartbeat(peer);
+    if (!peer.sent_final_heartbeat || peer.sending) return false;
+    return peer.has_left || (kind == Heartbeat::Kind::failed && rank() == 0);
   };
   for (const Stopwatch clock; clock.seconds() < seconds; sleep_seconds(0.001)) {
     const std::lock_guard lock(mpi_mutex_);
-    if (has_open_transfers_ || (kind == Beat::Kind::leaving && is_lost_)) return;
+    if (has_open_transfers_ || (kind == Heartbeat::Kind::leaving && is_lost_)) return;
     if (std::ranges::count_if(peers_, is_over) == std::ssize(peers_)) return;
   }
-  lose("the ranks did not end together");
+  mark_lost("the ranks did not end together");
 }
 
-void Cluster::watch(const std::stop_token& stop) {
+void Cluster::watchdog(const std::stop_token& stop) {
   constexpr double kStartSeconds = 60;
   double stuck = 0;
   int unnoticed = 0;
   for (std::mutex idle; !stop.stop_requested();) {
     std::unique_lock lock(idle);
-    std::condition_variable_any().wait_for(lock, stop, std::chrono::duration<double>(kBeatSeconds),
-                                           [] { return false; });
-    stuck = phase_ == Phase::running ? 0 : stuck + kBeatSeconds;
+    std::condition_variable_any().wait_for(
+        lock, stop, std::chrono::duration<double>(kHeartbeatSeconds), [] { return false; });
+    stuck = phase_ == Phase::running ? 0 : stuck + kHeartbeatSeconds;
     if (stuck > std::max(timeout_, kStartSeconds)) {
       exit_with(fmt::format("the ranks did not all {} within {:.0f} s{}",
                             phase_ == Phase::starting ? "start" : "end", stuck,
-                            launcher_ ? ": " + launcher_->complaints() : ""));
+                            launcher_ ? ": " + launcher_->error_output() : ""));
     }
     if (phase_ != Phase::running) continue;
-    beat();
+    exchange_heartbeats();
     if (!is_lost_ || is_loss_known_) continue;
-    if (rank() != 0 || ++unnoticed * kBeatSeconds > kGraceSeconds)
+    if (rank() != 0 || ++unnoticed * kHeartbeatSeconds > kGraceSeconds)
       exit_with(RankLost(loss_, kLossCure).what());
     // A launcher may not leave this rank the time to say so as it ends.
     if (unnoticed == 1 && !launcher_) log::warning("{}", loss_);
   }
 }
 
-void Cluster::beat() {
+void Cluster::exchange_heartbeats() {
   // If MPI is stuck, everyone is silent.
   const std::unique_lock lock(mpi_mutex_, std::chrono::milliseconds(20));
-  constexpr double kHurriedSeconds = 0.7;
-  const bool is_hurried = rank() == 0 && !launcher_ && (expects_end_ || interrupt_requested());
+  constexpr double kShutdownTimeoutSeconds = 0.7;
+  const bool is_shutting_down =
+      rank() == 0 && !launcher_ && (expects_end_ || interrupt_requested());
   for (Peer& peer : peers_) {
-    const double silence = ++peer.silence * kBeatSeconds;
+    const double silence = ++peer.silence * kHeartbeatSeconds;
     if (lock && !has_open_transfers_ && phase_ == Phase::running) {
-      listen_to(peer);
-      speak_to(peer);
+      receive_heartbeats(peer);
+      send_heartbeat(peer);
     }
     // A rank 0 that has started the others takes them with it, and may be suspended by itself.
     if (peer.has_left || has_own_launcher()) continue;
-    if (launcher_ && kill(peer.process, 0) != 0) lose(name_of(peer.rank) + " has died");
-    if (peer.silence > 0 && silence > (is_hurried ? kHurriedSeconds : timeout_)) {
-      lose(is_hurried ? name_of(peer.rank) + " has died"
-                      : fmt::format("{} has been silent for {} s (--distributed-timeout-seconds)",
-                                    name_of(peer.rank), timeout_));
+    if (launcher_ && kill(peer.process, 0) != 0) mark_lost(name_of(peer.rank) + " has died");
+    if (peer.silence > 0 && silence > (is_shutting_down ? kShutdownTimeoutSeconds : timeout_)) {
+      mark_lost(is_shutting_down
+                    ? name_of(peer.rank) + " has died"
+                    : fmt::format("{} has been silent for {} s (--distributed-timeout-seconds)",
+                                  name_of(peer.rank), timeout_));
     }
   }
 }
 
-void Cluster::listen_to(Peer& peer) {
+void Cluster::receive_heartbeats(Peer& peer) {
   try {
     while (!peer.has_left) {
       if (!peer.receiving)
-        peer.receiving = mpi_.receive(peer.rank, kBeatTag, &peer.incoming, sizeof(Beat));
+        peer.receiving = mpi_.receive(peer.rank, kHeartbeatTag, &peer.incoming, sizeof(Heartbeat));
       if (!mpi_.is_done(*peer.receiving)) return;
       peer.receiving.reset();
       peer.silence = 0;
-      const Beat::Kind kind = peer.incoming.kind;
-      if (kind == Beat::Kind::failed && rank() != 0) _exit(EXIT_FAILURE);
-      if (kind == Beat::Kind::failed)
-        lose(fmt::format("{} failed: {}", name_of(peer.rank), peer.incoming.text.data()));
-      if (kind == Beat::Kind::signalled)
+      const Heartbeat::Kind kind = peer.incoming.kind;
+      if (kind == Heartbeat::Kind::failed && rank() != 0) _exit(EXIT_FAILURE);
+      if (kind == Heartbeat::Kind::failed)
+        mark_lost(fmt::format("{} failed: {}", name_of(peer.rank), peer.incoming.text.data()));
+      if (kind == Heartbeat::Kind::signalled)
         std::call_once(is_signalled_, [] { kill(getpid(), SIGTERM); });
-      peer.has_left = kind == Beat::Kind::leaving;
+      peer.has_left = kind == Heartbeat::Kind::leaving;
     }
   } catch (const std::runtime_error& failure) {
-    lose(fmt::format("the link to {} failed: {}", name_of(peer.rank), failure.what()));
+    mark_lost(fmt::format("the link to {} failed: {}", name_of(peer.rank), failure.what()));
   }
 }
 
-void Cluster::speak_to(Peer& peer) {
+void Cluster::send_heartbeat(Peer& peer) {
   try {
     if (peer.sending && !mpi_.is_done(*peer.sending)) return;
     peer.sending.reset();
-    if (peer.was_told) return;
-    peer.outgoing = news_;
-    peer.was_told = news_.kind != Beat::Kind::alive;
+    if (peer.sent_final_heartbeat) return;
+    peer.outgoing = status_;
+    peer.sent_final_heartbeat = status_.kind != Heartbeat::Kind::alive;
     // Only rank 0 can stop the work in good order.
-    if (!peer.was_told && rank() != 0 && interrupt_requested())
-      peer.outgoing.kind = Beat::Kind::signalled;
-    peer.sending = mpi_.send(peer.rank, kBeatTag, &peer.outgoing, sizeof(Beat));
+    if (!peer.sent_final_heartbeat && rank() != 0 && interrupt_requested())
+      peer.outgoing.kind = Heartbeat::Kind::signalled;
+    peer.sending = mpi_.send(peer.rank, kHeartbeatTag, &peer.outgoing, sizeof(Heartbeat));
   } catch (const std::runtime_error& failure) {
-    lose(fmt::format("the link to {} failed: {}", name_of(peer.rank), failure.what()));
+    mark_lost(fmt::format("the link to {} failed: {}", name_of(peer.rank), failure.what()));
   }
 }
 

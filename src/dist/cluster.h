@@ -51,7 +51,7 @@ class Cluster final : public Transport {
   [[noreturn]] void fail(const std::string& message);
 
  private:
-  struct Beat {
+  struct Heartbeat {
     enum class Kind { alive, signalled, failed, leaving } kind = Kind::alive;
     std::array<char, 1020> text{};
   };
@@ -59,27 +59,27 @@ class Cluster final : public Transport {
     int rank = 0;
     pid_t process = 0;
     std::string host;
-    Beat outgoing;
-    Beat incoming;
+    Heartbeat outgoing;
+    Heartbeat incoming;
     std::optional<Mpi::Request> sending;
     std::optional<Mpi::Request> receiving;
     /// Counted in beats, so that time for which this process was suspended is no silence.
     std::atomic<int> silence{0};
-    bool was_told = false;
+    bool sent_final_heartbeat = false;
     std::atomic<bool> has_left{false};
   };
 
   void check();
-  void take_cores();
-  void meet();
-  void watch(const std::stop_token& stop);
-  void beat();
+  void bind_cores();
+  void handshake();
+  void watchdog(const std::stop_token& stop);
+  void exchange_heartbeats();
   // These two need `mpi_mutex_`.
-  void listen_to(Peer& peer);
-  void speak_to(Peer& peer);
-  void lose(const std::string& cause);
+  void receive_heartbeats(Peer& peer);
+  void send_heartbeat(Peer& peer);
+  void mark_lost(const std::string& cause);
   /// Sends all peers a last beat, and waits for theirs, for `seconds` at most.
-  void say_last(Beat::Kind kind, const std::string& text, double seconds);
+  void send_final_heartbeat(Heartbeat::Kind kind, const std::string& text, double seconds);
   [[noreturn]] void exit_with(const std::string& message);
 
   Mpi& mpi_;
@@ -93,7 +93,7 @@ class Cluster final : public Transport {
   std::timed_mutex mpi_mutex_;
   /// Rank 0 has all the others, and they have only it.
   std::vector<Peer> peers_;
-  Beat news_;
+  Heartbeat status_;
   bool has_open_transfers_ = false;
 
   enum class Phase { starting, running, finishing };
@@ -105,7 +105,7 @@ class Cluster final : public Transport {
   std::string loss_;
   std::atomic<bool> is_lost_{false};
   std::atomic<bool> is_loss_known_{false};
-  std::jthread watcher_;
+  std::jthread watchdog_;
 };
 
 }  // namespace kbit

@@ -26,7 +26,7 @@ int numa_node_of(const fs::path& cpu) {
 }
 
 template <class T>
-std::span<const T> even_share(std::span<const T> all, size_t index, size_t count) {
+std::span<const T> even_slice(std::span<const T> all, size_t index, size_t count) {
   const size_t first = all.size() * index / count;
   return all.subspan(first, std::max<size_t>(1, all.size() * (index + 1) / count - first));
 }
@@ -53,21 +53,21 @@ std::vector<Core> allowed_cores() {
   return cores;
 }
 
-std::span<const Core> share_of_cores(std::span<const Core> cores, int index, int count) {
+std::span<const Core> cores_for_rank(std::span<const Core> cores, int index, int count) {
   if (cores.empty()) return cores;
   std::vector<std::span<const Core>> nodes;
   for (auto at = cores.begin(); at != cores.end(); at += std::ssize(nodes.back()))
     nodes.emplace_back(at, std::ranges::upper_bound(cores, at->numa_node, {}, &Core::numa_node));
   if (count % nodes.size() == 0) {
     const size_t each = count / nodes.size();
-    return even_share(nodes[index / each], index % each, each);
+    return even_slice(nodes[index / each], index % each, each);
   }
-  if (nodes.size() % count != 0) return even_share(cores, index, count);
+  if (nodes.size() % count != 0) return even_slice(cores, index, count);
   const size_t each = nodes.size() / count;
   return {nodes[index * each].begin(), nodes[(index + 1) * each - 1].end()};
 }
 
-void run_on(std::span<const Core> cores) {
+void set_affinity(std::span<const Core> cores) {
   cpu_set_t wanted;
   CPU_ZERO(&wanted);
   for (const Core& core : cores) {

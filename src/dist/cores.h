@@ -16,8 +16,8 @@ struct Core {
 std::vector<Core> allowed_cores();
 /// The share of rank `index` of `count`. No share spans NUMA nodes if the nodes divide `count`, and
 /// none splits a node if `count` divides the nodes. With too few cores, ranks have one in common.
-std::span<const Core> share_of_cores(std::span<const Core> cores, int index, int count);
+std::span<const Core> cores_for_rank(std::span<const Core> cores, int index, int count);
 /// Keeps this thread, and those that it starts, on `cores`.
-void run_on(std::span<const Core> cores);
+void set_affinity(std::span<const Core> cores);
 
 }  // namespace kbit

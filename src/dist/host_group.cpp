@@ -8,7 +8,7 @@
 namespace kbit {
 
 template <class Outgoing, class Incoming>
-void HostGroup::swap_with_all(const Outgoing& outgoing, const Incoming& incoming) {
+void HostGroup::all_to_all(const Outgoing& outgoing, const Incoming& incoming) {
   sends_.clear();
   receives_.clear();
   // Each starts with its neighbour, so that no rank is sent everything at once.
@@ -21,11 +21,11 @@ void HostGroup::swap_with_all(const Outgoing& outgoing, const Incoming& incoming
 }
 
 template <class Piece>
-void HostGroup::sum_own(const Piece& piece) {
+void HostGroup::reduce_scatter(const Piece& piece) {
   const std::span<float> own = piece(rank());
   received_.resize(std::max(received_.size(), own.size() * size_));
   const auto slot = [&](int r) { return std::span(received_).subspan(r * own.size(), own.size()); };
-  swap_with_all(piece, slot);
+  all_to_all(piece, slot);
   const auto term = [&](int r) { return r == rank() ? own : slot(r); };
   for (int r = 1; r < size_; ++r) {
     const std::span<float> sum = r + 1 < size_ ? slot(0) : own;
@@ -38,18 +38,18 @@ void HostGroup::all_reduce_sum(const Tensor& x) {
   // One round of messages in which every rank sums everything, or two that carry fewer bytes.
   constexpr size_t kFewValues = 1 << 13;
   if (size_ == 2 || values.size() * (size_ - 2) <= kFewValues)
-    return sum_own([&](int) { return values; });
+    return reduce_scatter([&](int) { return values; });
   const auto piece = [&](size_t r) {
     const size_t first = values.size() * r / size_;
     return values.subspan(first, values.size() * (r + 1) / size_ - first);
   };
-  sum_own(piece);
-  swap_with_all([&](int) { return piece(rank()); }, piece);
+  reduce_scatter(piece);
+  all_to_all([&](int) { return piece(rank()); }, piece);
 }
 
 void HostGroup::all_gather(const Tensor& parts) {
   const auto row = [&](int r) { return std::span(parts.data<float>(r), parts.cols()); };
-  swap_with_all([&](int) { return row(rank()); }, row);
+  all_to_all([&](int) { return row(rank()); }, row);
 }
 
 std::shared_ptr<Group> make_group(Transport& transport, int size, Backend& backend) {

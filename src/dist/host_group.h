@@ -24,10 +24,10 @@ class HostGroup final : public Group {
  private:
   /// Sends `outgoing(r)` to each other rank r, and fills `incoming(r)` from it.
   template <class Outgoing, class Incoming>
-  void swap_with_all(const Outgoing& outgoing, const Incoming& incoming);
+  void all_to_all(const Outgoing& outgoing, const Incoming& incoming);
   /// Sends each rank its `piece(r)` of the values, and makes this rank's own piece the sum.
   template <class Piece>
-  void sum_own(const Piece& piece);
+  void reduce_scatter(const Piece& piece);
 
   Transport& transport_;
   int first_;

@@ -109,7 +109,7 @@ OwnLauncher::OwnLauncher(const Mpi& mpi, int ranks) : errors_(memfd_create("mpir
   std::istringstream variables(read_variables(output_));
   if (variables.str().empty()) {
     stop();
-    throw error("{} could not start the ranks: {}", mpirun, complaints())
+    throw error("{} could not start the ranks: {}", mpirun, error_output())
         .cure("start them yourself: mpirun -n {} --bind-to none kbit ...", ranks);
   }
   for (std::string entry; std::getline(variables, entry, '\0');) {
@@ -123,18 +123,18 @@ void OwnLauncher::release() {
   [[maybe_unused]] const ssize_t written = write(input_.get(), "\n", 1);
 }
 
-std::string OwnLauncher::complaints() const {
+std::string OwnLauncher::error_output() const {
   std::string text(2048, '\0');
   text.resize(std::max<ssize_t>(0, pread(errors_.get(), text.data(), text.size(), 0)));
   return std::string(trim(text));
 }
 
 void OwnLauncher::stop() {
-  constexpr double kPatienceSeconds = 3;
+  constexpr double kKillAfterSeconds = 3;
   input_ = Descriptor();
   for (const Stopwatch clock; waitpid(process_, nullptr, WNOHANG) == 0;) {
     // The ranks die with their parent.
-    if (clock.seconds() > kPatienceSeconds) kill(process_, SIGKILL);
+    if (clock.seconds() > kKillAfterSeconds) kill(process_, SIGKILL);
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
 }

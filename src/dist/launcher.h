@@ -32,7 +32,7 @@ class OwnLauncher {
   /// Says that the ranks are ending by themselves.
   void release();
   /// What mpirun and the ranks have written to standard error.
-  std::string complaints() const;
+  std::string error_output() const;
 
  private:
   void stop();

@@ -29,7 +29,7 @@ class ModelTrial {
         plan_(plan_for(compute_dtype)),
         decoder_(plan_.spec, load_parameters(plan_, backend), std::make_shared<SingleRank>()),
         cache_(backend, plan_.spec, plan_.compute, kSequences * kSequenceBlocks),
-        builder_(backend, kMostTokens, kSequences, kSequenceBlocks) {}
+        builder_(backend, kMaxTokens, kSequences, kSequenceBlocks) {}
 
   /// Long enough for a GEMM, and two tokens short of a new KV cache block.
   Results prefill() { return steps(1, {4 * kKvBlockTokens - 2, 0, 0}); }
@@ -56,7 +56,7 @@ class ModelTrial {
     decoder_.use(adapter.modules());
 
     const std::array rows{example(35), example(9)};
-    train::Learner learner(backend_, decoder_, plan_.compute, {kMostTokens, 2, 1});
+    train::Learner learner(backend_, decoder_, plan_.compute, {kMaxTokens, 2, 1});
     const train::Score score = learner.learn(std::array{&rows[0], &rows[1]}, 1, 0);
     Results results{{static_cast<float>(score.loss)}};
     for (const NamedParameter& parameter : adapter.parameters())
@@ -78,7 +78,7 @@ class ModelTrial {
  private:
   static constexpr int kSequences = 3;
   static constexpr int kSequenceBlocks = 5;
-  static constexpr int kMostTokens = 4 * kKvBlockTokens;
+  static constexpr int kMaxTokens = 4 * kKvBlockTokens;
 
   static LoadPlan plan_for(const std::string& compute_dtype) {
     const Json config = Json::parse(R"({

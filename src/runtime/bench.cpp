@@ -34,7 +34,7 @@ class Benchmark {
 
   /// Tokens a second, up to the choice of each sequence's first token.
   double prefill(int tokens) {
-    Call call(model_);
+    EngineCall call(model_);
     start(call, tokens, 1);
     const Stopwatch clock;
     while (call.busy()) call.step();
@@ -43,7 +43,7 @@ class Benchmark {
 
   /// Tokens a second over `steps` steps, once every sequence has read `depth` tokens.
   double decode(int depth, int steps, const std::function<void()>& on_start = {}) {
-    Call call(model_);
+    EngineCall call(model_);
     start(call, std::max(1, depth), std::numeric_limits<int>::max());
     const auto full_step = [&] { return std::ssize(call.step()) == batch_; };
     while (call.busy() && !full_step()) {
@@ -61,7 +61,7 @@ class Benchmark {
   }
 
  private:
-  void start(Call& call, int prompt_tokens, int max_tokens) {
+  void start(EngineCall& call, int prompt_tokens, int max_tokens) {
     for (int i = 0; i < batch_; ++i) {
       std::vector<TokenId> prompt(prompt_tokens);
       for (TokenId& id : prompt) id = static_cast<TokenId>(random_.below(vocab_size_));
@@ -82,11 +82,12 @@ class Benchmark {
 
 BenchResult Model::bench(const BenchOptions& options) {
   check_bench(options, state_->limits);
-  const std::lock_guard lock(state_->turns->mutex);
+  const std::lock_guard lock(state_->shared->mutex);
   BenchResult result{.operations_per_token = 2 * state_->layer_weights};
-  for (const auto& [use, bytes] : state_->bytes_by_use) {
+  for (const auto& [fraction, bytes] : state_->bytes_by_token_fraction) {
     // An expert is read if any of the batch's tokens chooses it.
-    result.bytes_per_step += (1 - std::pow(1 - use, options.batch)) * static_cast<double>(bytes);
+    result.bytes_per_step +=
+        (1 - std::pow(1 - fraction, options.batch)) * static_cast<double>(bytes);
   }
   Benchmark benchmark(*this, options.batch);
   Backend& backend = *state_->backend;
@@ -100,9 +101,9 @@ BenchResult Model::bench(const BenchOptions& options) {
     }
     result.dot_operations_per_second = backend.measure_dot_rate();
     if (options.profile) {
-      Profiling profiling(backend);
+      ScopedProfile profiling(backend);
       benchmark.prefill(options.prompt_tokens);
-      result.prefill_profile = profiling.shares();
+      result.prefill_profile = profiling.breakdown();
     }
   }
   if (options.max_tokens > 0) {
@@ -117,9 +118,9 @@ BenchResult Model::bench(const BenchOptions& options) {
     std::ranges::sort(bandwidths);
     result.memory_bytes_per_second = bandwidths[bandwidths.size() / 2];
     if (options.profile) {
-      std::optional<Profiling> profiling;
+      std::optional<ScopedProfile> profiling;
       benchmark.decode(options.depth, options.max_tokens, [&] { profiling.emplace(backend); });
-      result.decode_profile = profiling->shares();
+      result.decode_profile = profiling->breakdown();
     }
   }
   return result;

@@ -28,7 +28,7 @@ bool gpus_are_hidden() {
 }
 
 template <class Work>
-auto blaming_the_gpu(const Work& work) {
+auto rethrow_as_unusable_gpu(const Work& work) {
   try {
     return work();
   } catch (const Error& failure) {
@@ -37,7 +37,7 @@ auto blaming_the_gpu(const Work& work) {
 }
 
 std::unique_ptr<Backend> open_checked_gpu(const cuda::GpuId& gpu, int threads) {
-  return blaming_the_gpu([&] {
+  return rethrow_as_unusable_gpu([&] {
     // The check comes first, since a card in exclusive mode takes one process at a time.
     if (const std::string failure = gpu_failure(gpu); !failure.empty()) {
       throw Error(failure,
@@ -68,7 +68,7 @@ Choice<std::optional<cuda::GpuId>> find_gpu() {
 std::unique_ptr<Backend> open_checked_device(std::string_view device, int threads) {
   if (threads == 0) threads = default_threads().value;
   if (const std::optional<int> index = gpu_index(device)) {
-    const std::vector<cuda::GpuId> gpus = blaming_the_gpu(cuda::list_gpus);
+    const std::vector<cuda::GpuId> gpus = rethrow_as_unusable_gpu(cuda::list_gpus);
     if (*index >= std::ssize(gpus))
       throw error("there is no cuda:{}", *index).cure("the last GPU is cuda:{}", gpus.size() - 1);
     return open_checked_gpu(gpus[*index], threads);

@@ -47,7 +47,7 @@ void Model::State::read(std::span<const TokenId> ids,
                         const std::function<void(int position, const Tensor& hidden)>& on_hidden) {
   // Few enough that their logits take little memory.
   constexpr std::int64_t kRows = 64;
-  Call call(*this);
+  EngineCall call(*this);
   call.submit(
       {.prompt = {ids.begin(), ids.end()}, .on_hidden = [&](int position, const Tensor& hidden) {
          for (int row = 0; row < hidden.rows(); row += kRows) {
@@ -119,7 +119,7 @@ Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
   Backend& backend = *state_->backend;
   Evaluation result{.windows = std::ssize(windows)};
   Progress progress("windows", windows.size(), Progress::Unit::items);
-  Divergence divergence;
+  KlDivergence divergence;
   for (const auto& window : windows) {
     const Tensor their_hidden = other ? other->hidden_states(window) : Tensor();
     state_->read(window, [&](int position, const Tensor& hidden) {

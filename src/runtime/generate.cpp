@@ -14,21 +14,22 @@ Error not_finite_error() {
       .cure("check the checkpoint for infinite or NaN weights, and load it with --dtype auto");
 }
 
-Call::Call(Model::State& model) : lock_(model.turns->mutex), model_(model), engine_(*model.engine) {
+EngineCall::EngineCall(Model::State& model)
+    : lock_(model.shared->mutex), model_(model), engine_(*model.engine) {
   if (engine_.busy()) {
     throw error("a callback used the model that was calling it")
         .cure("wait until the call returns");
   }
-  std::optional<std::uint64_t>& in_use = model.turns->key_in_use;
+  std::optional<std::uint64_t>& in_use = model.shared->key_in_use;
   if (in_use == model.adapter_key) return;
   in_use.reset();
   model.decoder->use(model.adapter);
   in_use = model.adapter_key;
 }
 
-OpenedModel Call::reopened() const {
+OpenedModel EngineCall::reopened() const {
   OpenedModel opened = *model_.source;
-  if (opened.crew) {
+  if (opened.workers) {
     throw error("a loaded model of several ranks can only generate and score text")
         .cure("close it, and give its name in its place");
   }
@@ -36,16 +37,16 @@ OpenedModel Call::reopened() const {
   return opened;
 }
 
-void Call::submit(Request request) {
+void EngineCall::submit(Request request) {
   request.own_adapter_key = model_.adapter_key;
   ids_.push_back(engine_.submit(std::move(request)));
 }
 
-Call::~Call() {
+EngineCall::~EngineCall() {
   for (const RequestId id : ids_) engine_.cancel(id);
 }
 
-std::span<const Event> Call::step() {
+std::span<const Event> EngineCall::step() {
   const std::span<const Event> events = engine_.step();
   for (const Event& event : events) {
     if (event.finish == Finish::failed) throw not_finite_error();
@@ -71,7 +72,7 @@ std::vector<Generation> Model::State::generate(std::vector<std::vector<TokenId>>
     for (const TokenId id : request.tokenizer->stop_ids()) request.end_ids.push_back(id);
   }
 
-  Call call(*this);
+  EngineCall call(*this);
   std::vector<Generation> results;
   for (std::vector<TokenId>& prompt : prompts) {
     request.prompt = prompt;

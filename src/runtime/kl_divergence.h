@@ -9,7 +9,7 @@
 namespace kbit {
 
 /// Sums the comparison of two models' logits, row by row.
-class Divergence {
+class KlDivergence {
  public:
   void add(std::span<const float> theirs, std::span<const float> ours, TokenId target) {
     const auto their_top = std::ranges::max_element(theirs);
@@ -20,10 +20,10 @@ class Divergence {
     for (size_t i = 0; i < ours.size(); ++i) {
       const float their_score = theirs[i] - *their_top;
       const float our_score = ours[i] - *our_top;
-      const double share = std::exp(their_score);
-      their_total += share;
+      const double probability = std::exp(their_score);
+      their_total += probability;
       our_total += std::exp(our_score);
-      weighted += share * (their_score - our_score);
+      weighted += probability * (their_score - our_score);
     }
     kl_ += weighted / their_total + std::log(our_total / their_total);
     loss_ += std::log(their_total) - (theirs[target] - *their_top);

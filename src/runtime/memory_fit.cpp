@@ -85,11 +85,11 @@ std::string cure_without_remedy(const OpenedModel& model, const LoadPlan& plan,
                                 const LoadOptions& shortest, const Choice<std::uint64_t>& budget) {
   const std::uint64_t least = estimate_with(Savings().set(), model, shortest, budget).total;
   if (least == 0) return "allow more memory, or choose a smaller model";
-  const double share = static_cast<double>(budget.value) / static_cast<double>(least);
+  const double fraction = static_cast<double>(budget.value) / static_cast<double>(least);
   return fmt::format(
       "no options bring it below {}, so allow more memory, or choose a model of under {:.0f} "
       "million parameters",
-      format_bytes(least), std::ceil(share * static_cast<double>(plan.parameters()) / 1e6));
+      format_bytes(least), std::ceil(fraction * static_cast<double>(plan.parameters()) / 1e6));
 }
 
 }  // namespace

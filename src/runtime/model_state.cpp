@@ -11,7 +11,7 @@
 
 namespace kbit {
 
-double share_of_tokens(const DecoderSpec& spec, const ModuleId& id) {
+double token_fraction(const DecoderSpec& spec, const ModuleId& id) {
   const ExpertsSpec experts =
       id.expert < 0 ? ExpertsSpec{1, 1} : *spec.layers[id.layer].mlp.experts;
   return static_cast<double>(experts.top_k) / experts.count;
@@ -30,12 +30,12 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   opened.read_headers();
   const LoadPlan plan = opened.plan();
   log_warnings(plan);
-  MemoryPlan spending = require_fit(opened, plan, options);
+  MemoryPlan memory_plan = require_fit(opened, plan, options);
   const CacheFormat cache = cache_format(plan, options);
   const std::uint64_t kv_block_bytes =
       DecoderCache::kv_block_bytes(*opened.backend, plan.own_spec(), cache);
-  resize_cache(spending, kv_block_bytes, options);
-  const MemoryEstimate& memory = spending.estimate;
+  resize_cache(memory_plan, kv_block_bytes, options);
+  const MemoryEstimate& memory = memory_plan.estimate;
   if (!memory.fits()) {
     log::info("note: the context is {} tokens, not the model's {}, to fit in {} ({})",
               memory.fitting_context, memory.context, format_bytes(memory.budget.value),
@@ -43,14 +43,14 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   }
   info = opened.describe(plan, memory);
   limits = {info.context,
-            {spending.kv_blocks, options.max_num_batched_tokens, options.max_num_seqs,
+            {memory_plan.kv_blocks, options.max_num_batched_tokens, options.max_num_seqs,
              serving ? serving->max_loras : 0},
             options.speculative.value_or(true)};
   if (opened.backend->info().has_own_memory) {
     if (options.speculative == true) log::info("note: --speculative has no effect on a GPU");
     limits.speculative = false;
   }
-  spare_bytes = spending.cache_room - limits.batch.kv_blocks * kv_block_bytes;
+  spare_bytes = memory_plan.cache_room - limits.batch.kv_blocks * kv_block_bytes;
   source.emplace(opened);
   backend = opened.backend;
   backend->note_plan(fmt::format("{} of {}: weights {}, and a cache of {} for {} tokens",
@@ -62,15 +62,15 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
     adapter = PeftAdapter(*opened.adapter_plan, plan, *backend, /*is_trained=*/false, 0).modules();
     decoder->use(adapter);
   }
-  turns->key_in_use = adapter_key;
+  shared->key_in_use = adapter_key;
   engine = std::make_shared<Engine>(*backend, *decoder, cache, limits);
   for (const ModulePlan& module : plan.modules) {
     const ModuleSpec& spec = module.spec;
     if (spec.kind != ModuleKind::linear) continue;
-    const double use = share_of_tokens(plan.spec, spec.id);
-    bytes_by_use[use] += resident_bytes(plan, module, *backend);
+    const double fraction = token_fraction(plan.spec, spec.id);
+    bytes_by_token_fraction[fraction] += resident_bytes(plan, module, *backend);
     if (spec.id.role != Role::head)
-      layer_weights += use * static_cast<double>(spec.rows * spec.cols);
+      layer_weights += fraction * static_cast<double>(spec.rows * spec.cols);
   }
 }
 
@@ -80,12 +80,12 @@ Model::State::State(const State& other, const OpenedModel& opened)
       limits(other.limits),
       spare_bytes(other.spare_bytes),
       layer_weights(other.layer_weights),
-      bytes_by_use(other.bytes_by_use),
+      bytes_by_token_fraction(other.bytes_by_token_fraction),
       backend(other.backend),
       decoder(other.decoder),
       engine(other.engine),
-      turns(other.turns),
-      adapter_key(++turns->last_key) {
+      shared(other.shared),
+      adapter_key(++shared->last_key) {
   if (text::has_tokenizer(opened.repository))
     tokenizer = Tokenizer(std::make_shared<Tokenizer::State>(opened.repository, opened.options));
   const LoadPlan plan = opened.plan();
@@ -95,9 +95,9 @@ Model::State::State(const State& other, const OpenedModel& opened)
                                 .fitting_context = other.info.context});
   if (!opened.adapter_plan) return;
 
-  std::erase_if(turns->added, [](const auto& entry) { return entry.first.expired(); });
+  std::erase_if(shared->added, [](const auto& entry) { return entry.first.expired(); });
   std::uint64_t room = spare_bytes;
-  for (const auto& [earlier, bytes] : turns->added) room -= bytes;
+  for (const auto& [earlier, bytes] : shared->added) room -= bytes;
   if (plan.adapter_bytes > room) {
     throw error("the adapter takes {}, but the budget leaves {}", format_bytes(plan.adapter_bytes),
                 format_bytes(room))
@@ -105,11 +105,11 @@ Model::State::State(const State& other, const OpenedModel& opened)
   }
   for (const std::string& warning : opened.adapter_plan->warnings) log::warning("{}", warning);
   adapter = PeftAdapter(*opened.adapter_plan, plan, *backend, /*is_trained=*/false, 0).modules();
-  turns->added.emplace_back(adapter, plan.adapter_bytes);
+  shared->added.emplace_back(adapter, plan.adapter_bytes);
 }
 
 Model::State::~State() {
-  const std::lock_guard lock(turns->mutex);
+  const std::lock_guard lock(shared->mutex);
   adapter.reset();
 }
 
@@ -160,7 +160,7 @@ Model Model::with_adapter(const std::string& adapter) {
   const Stopwatch clock;
   const OpenedModel opened = state_->source->with_other_adapter(adapter);
   // Also makes the decoder let go of an adapter that was unloaded, whose room may be needed.
-  const Call call(*state_);
+  const EngineCall call(*state_);
   auto state = std::make_unique<State>(*state_, opened);
   state->info.load_seconds = clock.seconds();
   return Model(std::move(state));

@@ -34,7 +34,7 @@ struct Model::State {
   };
 
   /// What the models with one base share.
-  struct Turns {
+  struct Shared {
     /// Held for each call that uses the device. A callback may make such a call itself, which must
     /// fail rather than hang.
     std::recursive_mutex mutex;
@@ -76,26 +76,26 @@ struct Model::State {
   /// The weights that a token meets in the layers' matrices.
   double layer_weights = 0;
   /// The bytes of all matrices, by the share of tokens that use them.
-  std::map<double, std::uint64_t> bytes_by_use;
+  std::map<double, std::uint64_t> bytes_by_token_fraction;
 
   std::shared_ptr<Backend> backend;
   std::shared_ptr<Decoder> decoder;
   std::shared_ptr<Engine> engine;
-  std::shared_ptr<Turns> turns = std::make_shared<Turns>();
+  std::shared_ptr<Shared> shared = std::make_shared<Shared>();
   /// May be null.
   std::shared_ptr<Adapter> adapter;
   std::uint64_t adapter_key = 0;
 };
 
 /// The requests of one call. They are withdrawn when it ends, however it ends.
-class Call {
+class EngineCall {
  public:
   /// Waits for the engine, and gives the decoder this model's adapter.
-  explicit Call(Model::State& model);
-  explicit Call(Model& model) : Call(*model.state_) {}
-  Call(const Call&) = delete;
-  Call& operator=(const Call&) = delete;
-  ~Call();
+  explicit EngineCall(Model::State& model);
+  explicit EngineCall(Model& model) : EngineCall(*model.state_) {}
+  EngineCall(const EngineCall&) = delete;
+  EngineCall& operator=(const EngineCall&) = delete;
+  ~EngineCall();
 
   /// For work with a decoder of its own, on the same weights.
   OpenedModel reopened() const;
@@ -114,7 +114,7 @@ class Call {
 };
 
 /// Of all tokens, those that meet a matrix: less than 1 for an expert's.
-double share_of_tokens(const DecoderSpec& spec, const ModuleId& id);
+double token_fraction(const DecoderSpec& spec, const ModuleId& id);
 
 /// The error for a model whose numbers have stopped being numbers.
 Error not_finite_error();

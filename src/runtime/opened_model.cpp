@@ -76,7 +76,7 @@ OpenedModel OpenedModel::with_other_adapter(const std::string& path) const {
   return other;
 }
 
-void OpenedModel::keep_whole() {
+void OpenedModel::ignore_tensor_parallelism() {
   if (std::exchange(options.tensor_parallel_size, 1) != 1)
     log::info("note: --tensor-parallel-size has no effect here");
 }
@@ -84,13 +84,13 @@ void OpenedModel::keep_whole() {
 void OpenedModel::start_ranks() {
   check_rank_count(architecture.spec, options.tensor_parallel_size);
   if (ranks::count_ranks(options, data_parallel_size) > 1)
-    crew.emplace(options, data_parallel_size, backend);
+    workers.emplace(options, data_parallel_size, backend);
 }
 
 std::unique_ptr<Decoder> OpenedModel::load_decoder(const LoadPlan& plan, Backend& device) const {
-  if (crew)
-    return crew->load(repository, resizing ? &resizing->adapter() : nullptr, config, plan,
-                      policy.dummy_weights(), device);
+  if (workers)
+    return workers->load(repository, resizing ? &resizing->adapter() : nullptr, config, plan,
+                         policy.dummy_weights(), device);
   const auto is_decoded = [](const ModulePlan& module) { return module.format.decoded; };
   const bool can_share = loaded != nullptr && std::ranges::none_of(plan.modules, is_decoded);
   return std::make_unique<Decoder>(plan.spec,
@@ -161,10 +161,10 @@ int OpenedModel::host_threads() const {
 
 Choice<std::uint64_t> OpenedModel::budget() const {
   Choice<std::uint64_t> whole =
-      crew ? crew->budget()
-           : ranks::budget_of_rank(*backend, options.max_memory,
-                                   ranks::count_ranks(options, data_parallel_size));
-  if (loaded != nullptr && !crew && whole.value != options.max_memory) {
+      workers ? workers->budget()
+              : ranks::budget_of_rank(*backend, options.max_memory,
+                                      ranks::count_ranks(options, data_parallel_size));
+  if (loaded != nullptr && !workers && whole.value != options.max_memory) {
     // Plans count the weights, which have been taken from the free memory already.
     const LoadPlan whole_plan = plan();
     for (const ModulePlan& module : whole_plan.modules)
@@ -172,9 +172,9 @@ Choice<std::uint64_t> OpenedModel::budget() const {
     if (options.max_memory != 0) whole.value = std::min(whole.value, options.max_memory);
   }
   if (!options.gpu_memory_utilization || !backend->info().has_own_memory) return whole;
-  const auto share = static_cast<std::uint64_t>(
+  const auto allowed = static_cast<std::uint64_t>(
       static_cast<double>(backend->memory_budget(0).value) * *options.gpu_memory_utilization);
-  if (share < whole.value) return {share, "--gpu-memory-utilization of the GPU's free memory"};
+  if (allowed < whole.value) return {allowed, "--gpu-memory-utilization of the GPU's free memory"};
   return whole;
 }
 

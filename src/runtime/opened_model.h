@@ -31,7 +31,7 @@ struct OpenedModel : ModelFiles {
   OpenedModel with_other_adapter(const std::string& path) const;
 
   /// For work that writes the model, and so must plan all of it and not one rank's share.
-  void keep_whole();
+  void ignore_tensor_parallelism();
   /// If there are to be several, starts them, and opens `backend` again with its share of the
   /// machine.
   void start_ranks();
@@ -80,7 +80,7 @@ struct OpenedModel : ModelFiles {
   /// Set by training.
   int data_parallel_size = 1;
   /// Absent for one rank.
-  std::optional<ranks::Crew> crew;
+  std::optional<ranks::WorkerGroup> workers;
   /// A decoder on `backend` whose weights `load_decoder` may share. May be null.
   const Decoder* loaded = nullptr;
 

@@ -5,7 +5,7 @@
 
 namespace kbit {
 
-std::vector<OperationShare> Profiling::shares() {
+std::vector<OperationShare> ScopedProfile::breakdown() {
   backend_.wait();
   std::vector<OperationShare> operations;
   double total = 0;

@@ -8,14 +8,14 @@
 namespace kbit {
 
 /// Times a back end's operations while it lasts.
-class Profiling {
+class ScopedProfile {
  public:
-  explicit Profiling(Backend& backend) : backend_(backend) { backend_.set_profile(&profile_); }
-  Profiling(const Profiling&) = delete;
-  Profiling& operator=(const Profiling&) = delete;
-  ~Profiling() { backend_.set_profile(nullptr); }
+  explicit ScopedProfile(Backend& backend) : backend_(backend) { backend_.set_profile(&profile_); }
+  ScopedProfile(const ScopedProfile&) = delete;
+  ScopedProfile& operator=(const ScopedProfile&) = delete;
+  ~ScopedProfile() { backend_.set_profile(nullptr); }
 
-  std::vector<OperationShare> shares();
+  std::vector<OperationShare> breakdown();
 
  private:
   Backend& backend_;

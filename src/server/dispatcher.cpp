@@ -15,7 +15,7 @@ Dispatcher::Dispatcher(Engine& engine, int blocks, int capacity)
     : engine_(engine),
       capacity_(capacity),
       stats_{.kv_blocks = blocks},
-      thread_([this] { serve(); }) {}
+      thread_([this] { engine_loop(); }) {}
 
 Dispatcher::~Dispatcher() {
   post([this] { is_stopping_ = true; });
@@ -34,8 +34,8 @@ std::optional<Dispatcher::Ticket> Dispatcher::submit(std::vector<Request> reques
   Ticket ticket = 0;
   {
     const std::lock_guard lock(mutex_);
-    if (load_ + std::ssize(requests) > capacity_) return {};
-    load_ += static_cast<int>(requests.size());
+    if (active_sequences_ + std::ssize(requests) > capacity_) return {};
+    active_sequences_ += static_cast<int>(requests.size());
     ticket = next_ticket_++;
   }
   const auto shared = std::make_shared<Listener>(std::move(listener));
@@ -46,8 +46,8 @@ std::optional<Dispatcher::Ticket> Dispatcher::submit(std::vector<Request> reques
   }
   post([this, ticket, age = Stopwatch(), all = std::move(requests), shared]() mutable {
     for (size_t i = 0; i < all.size(); ++i) {
-      const Member member{ticket, i, shared, std::ssize(all[i].prompt), age};
-      members_.emplace(engine_.submit(std::move(all[i])), member);
+      const TrackedSequence sequence{ticket, i, shared, std::ssize(all[i].prompt), age};
+      sequences_.emplace(engine_.submit(std::move(all[i])), sequence);
     }
   });
   return ticket;
@@ -55,7 +55,7 @@ std::optional<Dispatcher::Ticket> Dispatcher::submit(std::vector<Request> reques
 
 void Dispatcher::cancel(Ticket ticket) {
   post([this, ticket] {
-    withdraw([&](const Member& member) { return member.ticket == ticket; }, "abort");
+    abort_if([&](const TrackedSequence& sequence) { return sequence.ticket == ticket; }, "abort");
   });
 }
 
@@ -73,7 +73,7 @@ std::shared_ptr<const EngineAdapter> Dispatcher::add_adapter(
 EngineStats Dispatcher::stats() const {
   const std::lock_guard lock(mutex_);
   EngineStats stats = stats_;
-  stats.waiting = std::max(0, load_ - stats.running);
+  stats.waiting = std::max(0, active_sequences_ - stats.running);
   return stats;
 }
 
@@ -82,7 +82,7 @@ std::exception_ptr Dispatcher::failure() const {
   return failure_;
 }
 
-void Dispatcher::give_up(std::exception_ptr cause) {
+void Dispatcher::fail_all(std::exception_ptr cause) {
   {
     const std::lock_guard lock(mutex_);
     failure_ = std::move(cause);
@@ -93,12 +93,12 @@ void Dispatcher::give_up(std::exception_ptr cause) {
   }
 }
 
-void Dispatcher::tell(const Member& member, const Event& event) {
+void Dispatcher::notify(const TrackedSequence& sequence, const Event& event) {
   const std::lock_guard lock(listeners_mutex_);
-  (*member.listener)(member.index, event);
+  (*sequence.listener)(sequence.index, event);
 }
 
-void Dispatcher::serve() {
+void Dispatcher::engine_loop() {
   std::vector<std::function<void()>> commands;
   while (!is_stopping_) {
     {
@@ -106,19 +106,20 @@ void Dispatcher::serve() {
       wake_.wait(lock, [&] { return !commands_.empty() || engine_.busy(); });
       commands.swap(commands_);
     }
-    for (const std::function<void()>& command : commands) attempt(command);
+    for (const std::function<void()>& command : commands) run_guarded(command);
     commands.clear();
-    if (!is_stopping_ && !failure()) attempt([this] { step(); });
+    if (!is_stopping_ && !failure()) run_guarded([this] { step(); });
     if (failure()) {
-      for (const auto& [id, member] : members_) tell(member, {id, kNoToken, {}, Finish::failed});
-      withdraw([](const Member&) { return true; }, "error");
+      for (const auto& [id, sequence] : sequences_)
+        notify(sequence, {id, kNoToken, {}, Finish::failed});
+      abort_if([](const TrackedSequence&) { return true; }, "error");
     }
     std::erase_if(adapters_, [](const auto& adapter) { return adapter.use_count() == 1; });
   }
-  withdraw([](const Member&) { return true; }, "abort");
+  abort_if([](const TrackedSequence&) { return true; }, "abort");
 }
 
-void Dispatcher::attempt(const std::function<void()>& work) {
+void Dispatcher::run_guarded(const std::function<void()>& work) {
   try {
     work();
   } catch (...) {
@@ -132,48 +133,49 @@ void Dispatcher::step() {
   {
     // First, so that a client that has its answer finds it counted.
     const std::lock_guard lock(mutex_);
-    for (const Event& event : events) count(members_.at(event.request), event);
+    for (const Event& event : events) count(sequences_.at(event.request), event);
     count_kv_blocks();
   }
   for (const Event& event : events) {
-    const auto member = members_.find(event.request);
-    tell(member->second, event);
-    if (event.finish != Finish::none) members_.erase(member);
+    const auto sequence = sequences_.find(event.request);
+    notify(sequence->second, event);
+    if (event.finish != Finish::none) sequences_.erase(sequence);
   }
 }
 
-void Dispatcher::withdraw(const std::function<bool(const Member&)>& is_meant, const char* reason) {
-  const auto count = static_cast<int>(std::erase_if(members_, [&](const auto& entry) {
-    if (!is_meant(entry.second)) return false;
+void Dispatcher::abort_if(const std::function<bool(const TrackedSequence&)>& matches,
+                          const char* reason) {
+  const auto count = static_cast<int>(std::erase_if(sequences_, [&](const auto& entry) {
+    if (!matches(entry.second)) return false;
     engine_.cancel(entry.first);
     return true;
   }));
   const std::lock_guard lock(mutex_);
-  load_ -= count;
+  active_sequences_ -= count;
   stats_.finished[reason] += count;
   count_kv_blocks();
 }
 
-void Dispatcher::count(Member& member, const Event& event) {
-  const double seconds = member.age.seconds();
-  if (const double last = std::exchange(member.last_seconds, seconds); last >= 0) {
+void Dispatcher::count(TrackedSequence& sequence, const Event& event) {
+  const double seconds = sequence.age.seconds();
+  if (const double last = std::exchange(sequence.last_seconds, seconds); last >= 0) {
     stats_.token_seconds.observe(seconds - last);
   } else {
     stats_.first_token_seconds.observe(seconds);
-    stats_.prompt_tokens += member.prompt_length;
+    stats_.prompt_tokens += sequence.prompt_length;
     stats_.cached_tokens += event.cached_tokens;
   }
   if (event.token != kNoToken) {
-    ++member.tokens;
+    ++sequence.tokens;
     ++stats_.generated_tokens;
   }
   if (event.finish == Finish::none) return;
-  --load_;
+  --active_sequences_;
   const char* reason = event.finish == Finish::stop ? "stop" : "length";
   ++stats_.finished[event.finish == Finish::failed ? "error" : reason];
   stats_.total_seconds.observe(seconds);
-  stats_.prompt_lengths.observe(static_cast<double>(member.prompt_length));
-  stats_.answer_lengths.observe(static_cast<double>(member.tokens));
+  stats_.prompt_lengths.observe(static_cast<double>(sequence.prompt_length));
+  stats_.completion_lengths.observe(static_cast<double>(sequence.tokens));
 }
 
 void Dispatcher::count_kv_blocks() {

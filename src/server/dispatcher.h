@@ -46,7 +46,7 @@ struct EngineStats {
   Histogram token_seconds{{0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 2.5, 5, 10}};
   Histogram total_seconds{{0.1, 0.3, 1, 2.5, 5, 10, 20, 40, 60, 120, 240, 480, 960}};
   Histogram prompt_lengths{{1, 10, 50, 200, 500, 1000, 2000, 5000, 10000, 50000}};
-  Histogram answer_lengths{{1, 10, 50, 200, 500, 1000, 2000, 5000, 10000, 50000}};
+  Histogram completion_lengths{{1, 10, 50, 200, 500, 1000, 2000, 5000, 10000, 50000}};
 };
 
 /// Runs an engine on a thread of its own, for callers on any other.
@@ -71,7 +71,7 @@ class Dispatcher {
   /// the adapter is also freed there, once nobody else holds it.
   std::shared_ptr<const EngineAdapter> add_adapter(const std::function<EngineAdapter()>& make);
   /// Has the adapters that nobody holds freed soon.
-  void tidy() {
+  void free_unused_adapters() {
     post([] {});
   }
 
@@ -80,10 +80,10 @@ class Dispatcher {
   std::exception_ptr failure() const;
   /// Makes that `cause`, and tells all listeners itself, since the engine's thread may be stuck.
   /// Some may hear of the failure twice, or after their last event.
-  void give_up(std::exception_ptr cause);
+  void fail_all(std::exception_ptr cause);
 
  private:
-  struct Member {
+  struct TrackedSequence {
     Ticket ticket;
     size_t index;
     std::shared_ptr<Listener> listener;
@@ -95,13 +95,13 @@ class Dispatcher {
   };
 
   void post(std::function<void()> command);
-  void serve();
-  void attempt(const std::function<void()>& work);
+  void engine_loop();
+  void run_guarded(const std::function<void()>& work);
   void step();
-  void tell(const Member& member, const Event& event);
-  void withdraw(const std::function<bool(const Member&)>& is_meant, const char* reason);
+  void notify(const TrackedSequence& sequence, const Event& event);
+  void abort_if(const std::function<bool(const TrackedSequence&)>& matches, const char* reason);
   // These two need the mutex.
-  void count(Member& member, const Event& event);
+  void count(TrackedSequence& sequence, const Event& event);
   void count_kv_blocks();
 
   Engine& engine_;
@@ -112,7 +112,7 @@ class Dispatcher {
   std::vector<std::function<void()>> commands_;
   Ticket next_ticket_ = 0;
   /// Sequences that were accepted and have not ended.
-  int load_ = 0;
+  int active_sequences_ = 0;
   EngineStats stats_;
   std::exception_ptr failure_;
 
@@ -122,7 +122,7 @@ class Dispatcher {
 
   // Only for the engine's thread.
   bool is_stopping_ = false;
-  std::map<RequestId, Member> members_;
+  std::map<RequestId, TrackedSequence> sequences_;
   std::vector<std::shared_ptr<const EngineAdapter>> adapters_;
 
   std::thread thread_;

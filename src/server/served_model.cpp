@@ -117,10 +117,10 @@ ServedModel::ServedModel(const Repository& repository, const ServeOptions& optio
   if (!chat) return;
   find_tool_format(*this, options);
   const std::string source = chat->template_source();
-  reasons = options.reasoning_parser == "auto"
-                ? source.find(text::kReasoningOpener) != std::string::npos ||
-                      source.find(text::kReasoningCloser) != std::string::npos
-                : options.reasoning_parser != "none";
+  has_reasoning = options.reasoning_parser == "auto"
+                      ? source.find(text::kReasoningOpener) != std::string::npos ||
+                            source.find(text::kReasoningCloser) != std::string::npos
+                      : options.reasoning_parser != "none";
 }
 
 }  // namespace kbit

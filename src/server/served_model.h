@@ -59,7 +59,7 @@ struct ServedModel {
   const text::ToolSyntax* tool_syntax = nullptr;
   /// Whether the template takes tools as a member of a system message, and not as a variable.
   bool lists_tools_in_message = false;
-  bool reasons = false;
+  bool has_reasoning = false;
 };
 
 }  // namespace kbit

@@ -19,7 +19,7 @@ struct Route {
   std::string_view method;
   /// One that ends in a slash takes whatever follows.
   std::string_view path;
-  void (*handle)(Visit&);
+  void (*handle)(RouteContext&);
   bool needs_key = true;
 };
 
@@ -73,12 +73,12 @@ HttpResponse preflight_response(const HttpRequest& request) {
 
 ServeOptions checked(const ServeOptions& options) {
   constexpr int kLastPort = 65535;
-  constexpr int kMostSequences = 1 << 20;
+  constexpr int kMaxSequences = 1 << 20;
   if (options.port < 0 || options.port > kLastPort)
     throw error("--port is {}", options.port).cure("set it between 0 and {}", kLastPort);
-  if (options.max_queued_seqs < 0 || options.max_queued_seqs > kMostSequences) {
+  if (options.max_queued_seqs < 0 || options.max_queued_seqs > kMaxSequences) {
     throw error("--max-queued-seqs is {}", options.max_queued_seqs)
-        .cure("set it between 0 and {}", kMostSequences);
+        .cure("set it between 0 and {}", kMaxSequences);
   }
   if (!(options.idle_timeout > 0))
     throw error("--idle-timeout is {}", options.idle_timeout).cure("set it to more than 0");
@@ -102,11 +102,11 @@ struct Server::State final : server::HttpHandler {
         access(options, http.is_loopback()),
         service(model, options) {}
 
-  std::optional<server::HttpResponse> screen(const server::HttpRequest& request,
-                                             server::Headers& headers) override;
+  std::optional<server::HttpResponse> on_headers(const server::HttpRequest& request,
+                                                 server::Headers& headers) override;
   void handle(const server::HttpRequest& request,
               const std::shared_ptr<server::Exchange>& exchange) override;
-  server::HttpResponse refusal(int status, const std::string& message) override {
+  server::HttpResponse error_response(int status, const std::string& message) override {
     return ApiError(Error(message), "", status).to_response();
   }
   bool tick() override;
@@ -126,22 +126,22 @@ struct Server::State final : server::HttpHandler {
   EngineStats logged;
 };
 
-std::optional<server::HttpResponse> Server::State::screen(const server::HttpRequest& request,
-                                                          server::Headers& headers) {
+std::optional<server::HttpResponse> Server::State::on_headers(const server::HttpRequest& request,
+                                                              server::Headers& headers) {
   headers.emplace_back("X-Content-Type-Options", "nosniff");
   try {
     access.check_origin(request, headers);
-    if (should_drain) return refusal(503, "the server is shutting down");
+    if (should_drain) return error_response(503, "the server is shutting down");
     if (request.method == "OPTIONS") return server::preflight_response(request);
     std::optional<server::HttpResponse> fixed = server::fixed_response(request.path);
     const server::Route* route = server::find_route(request.path);
     if (!fixed && route == nullptr) {
-      return refusal(404, fmt::format("there is no route {}; the API's base URL ends in /v1",
-                                      request.path.substr(0, 200)));
+      return error_response(404, fmt::format("there is no route {}; the API's base URL ends in /v1",
+                                             request.path.substr(0, 200)));
     }
     if (const std::string_view method = fixed ? "GET" : route->method; request.method != method) {
       headers.emplace_back("Allow", method);
-      return refusal(405, fmt::format("this route takes only {}", method));
+      return error_response(405, fmt::format("this route takes only {}", method));
     }
     if (!fixed && route->needs_key) access.check_key(request);
     return fixed;
@@ -156,36 +156,36 @@ void Server::State::handle(const server::HttpRequest& request,
   try {
     const Json body =
         route.method == "POST" ? server::parse_body(request.body, *request.memory) : Json::object();
-    server::Visit visit{service,
-                        options,
-                        started,
-                        std::string_view(request.path).substr(route.path.size()),
-                        server::Fields(body),
-                        exchange,
-                        request.memory,
-                        access.key_of(request)};
-    route.handle(visit);
+    server::RouteContext context{service,
+                                 options,
+                                 started,
+                                 std::string_view(request.path).substr(route.path.size()),
+                                 server::Fields(body),
+                                 exchange,
+                                 request.memory,
+                                 access.key_of(request)};
+    route.handle(context);
   } catch (const ApiError& failure) {
     exchange->respond(failure.to_response());
   } catch (const OutOfRequestMemory& failure) {
     exchange->respond(ApiError(failure).to_response());
   } catch (const Error& failure) {
-    exchange->respond(refusal(400, failure.what()));
+    exchange->respond(error_response(400, failure.what()));
   } catch (const std::exception& failure) {
     // The message may quote the request, which stays out of the log.
     log::warning("a request to {} failed, and its client was told why", route.path);
-    exchange->respond(refusal(500, failure.what()));
+    exchange->respond(error_response(500, failure.what()));
   }
 }
 
 bool Server::State::tick() {
   check_interrupt();
   if (const std::exception_ptr failure = service.failure()) {
-    service.dispatcher().give_up(failure);
+    service.dispatcher().fail_all(failure);
     // Long enough for the clients to read that.
-    constexpr double kFarewellSeconds = 1;
+    constexpr double kGraceSeconds = 1;
     if (!since_failure) since_failure.emplace();
-    if (since_failure->seconds() > kFarewellSeconds) std::rethrow_exception(failure);
+    if (since_failure->seconds() > kGraceSeconds) std::rethrow_exception(failure);
     return should_drain = true;
   }
   log_activity();

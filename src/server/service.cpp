@@ -38,7 +38,7 @@ bool is_called(const ServedModel& model, const std::string& name) {
 
 struct Service::State {
   /// An adapter that has been checked, and whose weights are still in their file.
-  struct Candidate {
+  struct PendingAdapter {
     std::shared_ptr<ServedModel> model;
     AdapterPlan plan;
     /// What it takes from the requests' memory, if anything.
@@ -48,8 +48,8 @@ struct Service::State {
   State(const std::string& name, const ServeOptions& given);
 
   /// `adapted` is the base with the adapter, and has planned it.
-  Candidate examine(const OpenedModel& adapted, std::vector<std::string> names);
-  std::shared_ptr<const ServedModel> load(Candidate candidate);
+  PendingAdapter check_adapter(const OpenedModel& adapted, std::vector<std::string> names);
+  std::shared_ptr<const ServedModel> load(PendingAdapter pending);
   /// What the adapters that still exist take.
   std::uint64_t adapter_bytes();
 
@@ -112,15 +112,16 @@ Service::State::State(const std::string& name, const ServeOptions& given)
     require_fit(whole, whole.plan(), whole.options);
   }
   opened.read_headers();
-  std::vector<Candidate> candidates;
+  std::vector<PendingAdapter> pending_adapters;
   if (first.adapter) {
     first.read_headers();
-    candidates.push_back(examine(first, names));
+    pending_adapters.push_back(check_adapter(first, names));
   }
   for (const LoraModule& module : options.lora_modules)
-    candidates.push_back(examine(opened.with_other_adapter(module.path), {module.name}));
-  for (const Candidate& candidate : candidates)
-    opened.served_adapter_bytes += candidate.plan.resident_bytes();
+    pending_adapters.push_back(
+        check_adapter(opened.with_other_adapter(module.path), {module.name}));
+  for (const PendingAdapter& pending : pending_adapters)
+    opened.served_adapter_bytes += pending.plan.resident_bytes();
 
   base = std::make_unique<Model::State>(opened, Model::State::Serving{options.max_loras});
   plan = opened.plan();
@@ -136,14 +137,14 @@ Service::State::State(const std::string& name, const ServeOptions& given)
   }
   dispatcher = std::make_unique<Dispatcher>(*base->engine, base->limits.batch.kv_blocks,
                                             options.max_num_seqs + options.max_queued_seqs);
-  for (Candidate& candidate : candidates) models.push_back(load(std::move(candidate)));
+  for (PendingAdapter& pending : pending_adapters) models.push_back(load(std::move(pending)));
   // A base that its adapter has resized is no longer the model of that name.
   if (!opened.resizing) models.insert(models.begin() + (first.adapter ? 1 : 0), own);
   base->info.load_seconds = clock.seconds();
 }
 
-Service::State::Candidate Service::State::examine(const OpenedModel& adapted,
-                                                  std::vector<std::string> names) {
+Service::State::PendingAdapter Service::State::check_adapter(const OpenedModel& adapted,
+                                                             std::vector<std::string> names) {
   KBIT_CHECK(adapted.adapter_plan.has_value());
   AdapterPlan checked = *adapted.adapter_plan;
   for (const std::string& warning : checked.warnings) log::warning("{}: {}", names[0], warning);
@@ -155,19 +156,19 @@ Service::State::Candidate Service::State::examine(const OpenedModel& adapted,
   return {std::move(model), std::move(checked)};
 }
 
-std::shared_ptr<const ServedModel> Service::State::load(Candidate candidate) {
+std::shared_ptr<const ServedModel> Service::State::load(PendingAdapter pending) {
   const std::shared_ptr<const EngineAdapter> made = dispatcher->add_adapter([&] {
-    const PeftAdapter adapter(candidate.plan, *plan, *base->backend, /*is_trained=*/false, 0);
+    const PeftAdapter adapter(pending.plan, *plan, *base->backend, /*is_trained=*/false, 0);
     // First, since its key must be of all the values, and not only of this rank's share.
     EngineAdapter whole(adapter.modules());
     base->decoder->prepare(adapter.modules());
     return whole;
   });
   // The room stays taken until the last request that uses the adapter has ended.
-  candidate.model->adapter = {made.get(),
-                              [made, room = std::move(candidate.room)](const EngineAdapter*) {}};
-  sizes.emplace_back(made, candidate.plan.resident_bytes());
-  return std::move(candidate.model);
+  pending.model->adapter = {made.get(),
+                            [made, room = std::move(pending.room)](const EngineAdapter*) {}};
+  sizes.emplace_back(made, pending.plan.resident_bytes());
+  return std::move(pending.model);
 }
 
 std::uint64_t Service::State::adapter_bytes() {
@@ -195,13 +196,14 @@ const std::shared_ptr<RequestMemory>& Service::request_memory() const {
 }
 
 std::exception_ptr Service::failure() const {
-  const std::optional<ranks::Crew>& crew = state_->opened.crew;
+  const std::optional<ranks::WorkerGroup>& workers = state_->opened.workers;
   const std::exception_ptr failure = dispatcher().failure();
-  return failure || !crew ? failure : crew->loss();
+  return failure || !workers ? failure : workers->loss();
 }
 
 void Service::expect_end() const {
-  if (const std::optional<ranks::Crew>& crew = state_->opened.crew) crew->expect_end();
+  if (const std::optional<ranks::WorkerGroup>& workers = state_->opened.workers)
+    workers->expect_end();
 }
 
 Service::Models Service::models() const {
@@ -230,9 +232,10 @@ void Service::load_adapter(const LoraModule& module, bool may_replace) {
     }
     names = present->names;
   }
-  State::Candidate candidate = state.examine(state.opened.with_other_adapter(module.path), names);
+  State::PendingAdapter pending =
+      state.check_adapter(state.opened.with_other_adapter(module.path), names);
   const std::uint64_t taken = state.adapter_bytes();
-  const std::uint64_t bytes = candidate.plan.resident_bytes();
+  const std::uint64_t bytes = pending.plan.resident_bytes();
   if (const std::uint64_t room = state.adapter_budget - taken; bytes > room) {
     throw error("the adapter takes {}, but the budget leaves {}", format_bytes(bytes),
                 format_bytes(room))
@@ -241,22 +244,22 @@ void Service::load_adapter(const LoraModule& module, bool may_replace) {
   // The memory plan has room for as much as the first adapters took.
   const std::uint64_t planned = state.opened.served_adapter_bytes;
   if (!state.base->backend->info().has_own_memory && taken + bytes > planned)
-    candidate.room = state.request_memory->set_aside(std::min(bytes, taken + bytes - planned));
-  auto loaded = state.load(std::move(candidate));
+    pending.room = state.request_memory->set_aside(std::min(bytes, taken + bytes - planned));
+  auto loaded = state.load(std::move(pending));
   {
     const std::lock_guard lock(state.listing);
     const auto place = std::ranges::find_if(
         state.models, [&](const auto& model) { return is_called(*model, module.name); });
     (place != state.models.end() ? *place : state.models.emplace_back()) = std::move(loaded);
   }
-  state.dispatcher->tidy();
+  state.dispatcher->free_unused_adapters();
 }
 
 bool Service::unload_adapter(const std::string& name) {
   const std::lock_guard lock(state_->listing);
   const size_t count = std::erase_if(
       state_->models, [&](const auto& model) { return model->adapter && is_called(*model, name); });
-  state_->dispatcher->tidy();
+  state_->dispatcher->free_unused_adapters();
   return count > 0;
 }
 

@@ -16,7 +16,7 @@ struct TokenCosts {
   double attention = 0;
 };
 
-double share_of_tokens(const DecoderSpec& spec, const ModuleId& id) {
+double token_fraction(const DecoderSpec& spec, const ModuleId& id) {
   if (id.expert < 0) return 1;
   const ExpertsSpec& experts = *spec.layers[id.layer].mlp.experts;
   return static_cast<double>(experts.top_k) / experts.count;
@@ -40,13 +40,13 @@ TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Back
     if (!is_matrix(module) || &module == &head) continue;
     const auto rows = static_cast<double>(module.spec.rows);
     const auto cols = static_cast<double>(module.spec.cols);
-    costs.layers += share_of_tokens(model.spec, module.spec.id) *
+    costs.layers += token_fraction(model.spec, module.spec.id) *
                     (rows * cols / layer_rate + kPassingCost * (rows + cols) / float_rate);
   }
   for (const AdapterTensor& tensor : adapter.tensors) {
     if (tensor.site.spec.kind != ModuleKind::linear) continue;
     // Going backward, what is trained takes two products.
-    costs.layers += 1.5 * share_of_tokens(model.spec, tensor.site.spec.id) *
+    costs.layers += 1.5 * token_fraction(model.spec, tensor.site.spec.id) *
                     static_cast<double>(tensor.size()) / float_rate;
   }
   // Two products forward, and five backward.

@@ -184,7 +184,7 @@ TrainResult train_adapter(const std::string& model, const TrainOptions& options)
 }
 
 TrainResult train_adapter(Model& model, TrainOptions options) {
-  const Call call(model);
+  const EngineCall call(model);
   OpenedModel opened = call.reopened();
   static_cast<LoadOptions&>(options) = opened.options;
   // However the run ends, the model does not keep the room of its activations.

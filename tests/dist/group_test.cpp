@@ -38,7 +38,7 @@ TEST(Cores, AreDividedAlongNumaNodes) {
   const auto shares = [&](int count) {
     std::string text;
     for (int index = 0; index < count; ++index) {
-      for (const Core& core : share_of_cores(cores, index, count))
+      for (const Core& core : cores_for_rank(cores, index, count))
         text += std::to_string(core.cpus[0]);
       text += ' ';
     }

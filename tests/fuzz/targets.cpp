@@ -168,7 +168,7 @@ void request(std::string_view place, std::string_view content) {
     return options;
   }();
   static Service service(stored() / "nf4", kOptions);
-  const std::map<std::string_view, void (*)(server::Visit&)> routes{
+  const std::map<std::string_view, void (*)(server::RouteContext&)> routes{
       {"chat", server::chat_completions_route},
       {"completions", server::completions_route},
       {"responses", server::responses_route},
@@ -179,7 +179,7 @@ void request(std::string_view place, std::string_view content) {
   const Json body = server::parse_body(content, *memory);
   const auto exchange = std::make_shared<AwaitedExchange>();
   std::future<int> status = exchange->status.get_future();
-  server::Visit visit{service, kOptions, 0, {}, server::Fields(body), exchange, memory};
+  server::RouteContext visit{service, kOptions, 0, {}, server::Fields(body), exchange, memory};
   routes.at(place)(visit);
   KBIT_CHECK(status.get() != 500);
 }

@@ -16,7 +16,7 @@
 namespace kbit {
 namespace {
 
-struct Team {
+struct Topology {
   std::string changes = "{}";
   int ranks = 1;
   int replicas = 1;
@@ -48,14 +48,14 @@ struct Team {
     test::on_ranks(ranks * replicas, [&](Transport& transport) {
       const LoadPlan own = plan(transport.rank());
       const std::unique_ptr<Backend> opened = backend(transport.rank());
-      if (transport.rank() != 0) return ranks::follow_decoder(transport, own, *opened);
+      if (transport.rank() != 0) return ranks::run_worker(transport, own, *opened);
       Parameters parameters = load_parameters(own, *opened);
       if (transport.size() == 1) {
         Decoder alone(own.spec, std::move(parameters), std::make_shared<SingleRank>());
         result = work(alone, *opened, own);
       } else {
-        ranks::LeadingDecoder leader(transport, own, std::move(parameters), *opened);
-        result = work(leader, *opened, own);
+        ranks::DriverDecoder driver(transport, own, std::move(parameters), *opened);
+        result = work(driver, *opened, own);
       }
     });
     return result;
@@ -119,19 +119,19 @@ std::vector<float> adapter_gradients(Decoder& decoder, Backend& backend, const L
 
 TEST(Ranks, GiveTheLogitsOfOneInEveryFamily) {
   for (const auto& [name, changes] : test::tiny_variants()) {
-    const std::vector<float> expected = Team{changes}.run(logits_in_chunks);
+    const std::vector<float> expected = Topology{changes}.run(logits_in_chunks);
     for (const int ranks : {2, 3, 4})
-      EXPECT_LT(gap_between(Team{changes, ranks}.run(logits_in_chunks), expected), 1e-5)
+      EXPECT_LT(gap_between(Topology{changes, ranks}.run(logits_in_chunks), expected), 1e-5)
           << name << ranks;
   }
 }
 
 TEST(Ranks, GiveTheGradientsOfOneInEveryFamily) {
   for (const auto& [name, changes] : test::tiny_variants()) {
-    for (const Team::Work work : {adapter_gradients<true>, adapter_gradients<false>}) {
-      const std::vector<float> expected = Team{changes}.run(work);
+    for (const Topology::Work work : {adapter_gradients<true>, adapter_gradients<false>}) {
+      const std::vector<float> expected = Topology{changes}.run(work);
       for (const auto& [ranks, replicas] : {std::pair{4, 1}, {1, 4}, {2, 2}}) {
-        EXPECT_LT(gap_between(Team{changes, ranks, replicas}.run(work), expected), 1e-5)
+        EXPECT_LT(gap_between(Topology{changes, ranks, replicas}.run(work), expected), 1e-5)
             << name << " on " << ranks << " x " << replicas;
       }
     }
@@ -140,11 +140,11 @@ TEST(Ranks, GiveTheGradientsOfOneInEveryFamily) {
 
 TEST(Ranks, RoundTheInputOfAnInt8LayerAsOneDoes) {
   const auto product = [](const char* device, int ranks) {
-    const Team team{.ranks = ranks, .quant = "int8", .device = device};
+    const Topology topology{.ranks = ranks, .quant = "int8", .device = device};
     std::vector<float> result;
     test::on_ranks(ranks, [&](Transport& transport) {
-      const LoadPlan plan = team.plan(transport.rank());
-      const auto backend = team.backend(0);
+      const LoadPlan plan = topology.plan(transport.rank());
+      const auto backend = topology.backend(0);
       const auto group = make_group(transport, ranks, *backend);
       Parameters parameters = load_parameters(plan, *backend);
       parameters.ranks = group.get();
@@ -173,18 +173,18 @@ TEST(Ranks, HoldSlicesThatMakeUpTheWholeBitForBit) {
   // Heads of 24 end inside blocks, and a width of 35 inside bytes.
   for (const char* changes : {R"({"model_type": "phi3", "architectures": null})",
                               R"({"head_dim": 24, "intermediate_size": 35})"}) {
-    const Team team{changes, 4};
-    const auto backend = team.backend(0);
+    const Topology topology{changes, 4};
+    const auto backend = topology.backend(0);
     ModuleReader reader(*backend);
-    const LoadPlan first = team.plan(0);
+    const LoadPlan first = topology.plan(0);
     for (const ModulePlan& module : first.modules) {
       if (module.spec.kind != ModuleKind::linear) continue;
       const quant::FourBitMatrix& whole = reader.four_bits(module).matrix;
       std::vector<float> expected(whole.rows * whole.cols);
       quant::decode(whole, 0, expected);
       std::vector<float> joined(expected.size(), NAN);
-      for (int rank = 0; rank < team.ranks; ++rank) {
-        for (const Slice& slice : slices_of(team.plan(rank), module)) {
+      for (int rank = 0; rank < topology.ranks; ++rank) {
+        for (const Slice& slice : slices_of(topology.plan(rank), module)) {
           const quant::FourBitMatrix part = quant::slice_columns(whole, slice.cols);
           for (std::int64_t row = slice.rows.first; row < slice.rows.end(); ++row) {
             quant::decode(
@@ -201,9 +201,9 @@ TEST(Ranks, HoldSlicesThatMakeUpTheWholeBitForBit) {
 }
 
 TEST(Ranks, CutChatGlm3AtHeadsAndBlocks) {
-  const Team team{R"({"hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 13696})",
-                  4};
-  const DecoderSpec spec = team.plan(0).spec;
+  const Topology topology{
+      R"({"hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 13696})", 4};
+  const DecoderSpec spec = topology.plan(0).spec;
   const Shard third(spec, 2, 4);
   EXPECT_EQ(third.range_of({Role::query, 0}), (Range{2048, 1024}));
   EXPECT_EQ(third.range_of({Role::value, 0}), (Range{128, 128}));
@@ -215,13 +215,13 @@ using GpuRanks = test::OnEmulatedGpu;
 TEST_F(GpuRanks, GiveTheReferencesLogitsAndGradientsOverNccl) {
   for (const char* name : {"gemma2", "mixtral"}) {
     const std::string& changes = test::tiny_variants().at(name);
-    const Team reference{.changes = changes, .device = "reference"};
-    const Team gpus{.changes = changes, .ranks = 2, .device = "cuda"};
-    for (const Team::Work work : {logits_in_chunks, adapter_gradients<true>})
+    const Topology reference{.changes = changes, .device = "reference"};
+    const Topology gpus{.changes = changes, .ranks = 2, .device = "cuda"};
+    for (const Topology::Work work : {logits_in_chunks, adapter_gradients<true>})
       EXPECT_LT(gap_between(gpus.run(work), reference.run(work)), 1e-5) << name;
   }
-  const Team reference{.quant = "int8", .device = "reference"};
-  const Team gpus{.ranks = 2, .quant = "int8", .device = "cuda"};
+  const Topology reference{.quant = "int8", .device = "reference"};
+  const Topology gpus{.ranks = 2, .quant = "int8", .device = "cuda"};
   EXPECT_LT(gap_between(gpus.run(logits_in_chunks), reference.run(logits_in_chunks)), 0.01);
 }
 

@@ -18,7 +18,7 @@
 namespace kbit {
 namespace {
 
-constexpr std::int64_t kLeastCalibrationTokens = 64;
+constexpr std::int64_t kMinCalibrationTokens = 64;
 
 std::int64_t tokens_in(const Windows& texts) {
   std::int64_t tokens = 0;
@@ -26,14 +26,14 @@ std::int64_t tokens_in(const Windows& texts) {
   return tokens;
 }
 
-bool is_running_text(const fs::path& path) {
+bool is_plain_text_file(const fs::path& path) {
   const std::string extension = train::extension_of(path);
   return fs::is_regular_file(path) &&
          (extension == ".txt" || extension == ".md" || extension == ".raw");
 }
 
-std::vector<TokenId> read_running_text(const fs::path& path, const std::string& encoding,
-                                       const text::Tokenizer& tokenizer) {
+std::vector<TokenId> read_plain_text(const fs::path& path, const std::string& encoding,
+                                     const text::Tokenizer& tokenizer) {
   train::TextSource source(train::DataFile(path), encoding);
   std::vector<TokenId> ids(tokenizer.start_ids().begin(), tokenizer.start_ids().end());
   for (std::string piece; !source.peek(1).empty(); piece.clear()) {
@@ -55,8 +55,8 @@ Windows read_calibration_texts(const OpenedModel& opened, const CalibrationOptio
   rows.assistant_only_loss = rows.completion_only_loss = false;
   rows.threads = opened.backend->info().threads;
   for (const std::string& path : options.calibration_data) {
-    if (options.sample_by.empty() && is_running_text(path)) {
-      texts.push_back(read_running_text(path, options.data_encoding, *text.tokenizer));
+    if (options.sample_by.empty() && is_plain_text_file(path)) {
+      texts.push_back(read_plain_text(path, options.data_encoding, *text.tokenizer));
     } else {
       rows.files.emplace_back(path);
     }
@@ -106,14 +106,14 @@ Calibration::Calibration(const OpenedModel& opened, const CalibrationOptions& op
     : backend_(cpu::choose_isa().value, opened.host_threads()),
       budget_(memory_budget(opened.options.max_memory)) {
   constexpr std::int64_t kHeldOutTokens = 2048;
-  constexpr int kUsualWindow = 512;
+  constexpr int kDefaultWindow = 512;
   constexpr int kShortestWindow = 8;
   const int positions = opened.architecture.spec.max_positions;
   const int window =
-      options.max_length != 0 ? options.max_length : std::min(kUsualWindow, positions);
-  if (options.calibration_tokens < kLeastCalibrationTokens) {
+      options.max_length != 0 ? options.max_length : std::min(kDefaultWindow, positions);
+  if (options.calibration_tokens < kMinCalibrationTokens) {
     throw error("--calibration-tokens is {}", options.calibration_tokens)
-        .cure("set it to {} or more", kLeastCalibrationTokens);
+        .cure("set it to {} or more", kMinCalibrationTokens);
   }
   if (window < kShortestWindow || window > positions) {
     throw error("--max-length is {}", window)
@@ -124,9 +124,9 @@ Calibration::Calibration(const OpenedModel& opened, const CalibrationOptions& op
   const train::ModelText text = read_model_text(opened);
   const Windows texts = read_calibration_texts(opened, options, text);
   const std::int64_t all = tokens_in(texts);
-  if (all < kLeastCalibrationTokens) {
+  if (all < kMinCalibrationTokens) {
     throw error("the calibration data has {}", counted(all, "token"))
-        .cure("give {} or more; {} do well", kLeastCalibrationTokens, options.calibration_tokens);
+        .cure("give {} or more; {} do well", kMinCalibrationTokens, options.calibration_tokens);
   }
   Windows pool =
       cut_and_shuffle(texts, std::min<std::int64_t>(window, all / 8), text.tokenizer->start_ids());
@@ -151,10 +151,10 @@ CalibrationReport Calibration::report(const LoadPlan& plan, const fs::path& fold
   log::info("scoring the held-out text");
   const LoadPlan original = before_quantizing(plan);
   ModuleReader reader(backend_);
-  LayerwiseRun truth(original, reader, backend_, held_out_);
+  LayerwiseRun reference(original, reader, backend_, held_out_);
   const auto kl_of = [&](const LoadPlan& quantized) {
     LayerwiseRun run(quantized, reader, backend_, held_out_);
-    const double kl = truth.compare(run).kl;
+    const double kl = reference.compare(run).kl;
     if (!std::isfinite(kl)) throw not_finite_error();
     return kl;
   };

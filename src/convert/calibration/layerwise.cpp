@@ -11,18 +11,18 @@
 namespace kbit {
 namespace {
 
-constexpr int kLotWindows = 64;
+constexpr int kMicroBatchWindows = 64;
 constexpr std::int64_t kLogitRows = 64;
 
 /// The most tokens in one pass.
-int lot_tokens(const Windows& windows) {
+int micro_batch_tokens(const Windows& windows) {
   size_t most = 512;
   for (const auto& window : windows) most = std::max(most, window.size());
   return static_cast<int>(most);
 }
 
-int lot_kv_blocks(const Windows& windows) {
-  return lot_tokens(windows) / kKvBlockTokens + kLotWindows;
+int micro_batch_kv_blocks(const Windows& windows) {
+  return micro_batch_tokens(windows) / kKvBlockTokens + kMicroBatchWindows;
 }
 
 bool follows_layers(const ModuleSpec& module) {
@@ -36,21 +36,24 @@ LayerwiseRun::LayerwiseRun(const LoadPlan& plan, ModuleReader& reader, Backend& 
     : plan_(plan),
       reader_(reader),
       backend_(backend),
-      builder_(backend, lot_tokens(windows), kLotWindows, lot_kv_blocks(windows)),
-      cache_(backend, plan.spec, plan.compute, lot_kv_blocks(windows), DecoderCache::Lasts::pass) {
+      builder_(backend, micro_batch_tokens(windows), kMicroBatchWindows,
+               micro_batch_kv_blocks(windows)),
+      cache_(backend, plan.spec, plan.compute, micro_batch_kv_blocks(windows),
+             DecoderCache::Lasts::pass) {
   const Parameters tables =
       load([](const ModuleSpec& m) { return m.kind == ModuleKind::embedding; });
-  const std::int64_t most = lot_tokens(windows);
+  const std::int64_t most = micro_batch_tokens(windows);
   for (std::span rest(windows); !rest.empty();) {
     size_t count = 0;
     std::int64_t tokens = 0;
-    while (count < std::min<size_t>(kLotWindows, rest.size()) &&
+    while (count < std::min<size_t>(kMicroBatchWindows, rest.size()) &&
            tokens + std::ssize(rest[count]) <= most)
       tokens += std::ssize(rest[count++]);
-    const Lot& lot = lots_.emplace_back(
-        Lot{rest.first(count), backend.allocate(DType::float32, tokens, plan.spec.hidden_size)});
+    const MicroBatch& micro_batch = micro_batches_.emplace_back(MicroBatch{
+        rest.first(count), backend.allocate(DType::float32, tokens, plan.spec.hidden_size)});
     Tape off;
-    backend.copy(embed(plan.spec, tables, batch_of(lot), {off}).data, lot.states, Into::replace);
+    backend.copy(embed(plan.spec, tables, batch_of(micro_batch), {off}).data, micro_batch.states,
+                 Into::replace);
     rest = rest.subspan(count);
   }
 }
@@ -68,8 +71,8 @@ std::uint64_t LayerwiseRun::bytes_for(const LoadPlan& plan, const Backend& backe
   for (const auto& window : windows) tokens += window.size();
   const DecoderSpec& spec = plan.spec;
   return weights + in_flight_bytes(plan) + tokens * spec.hidden_size * sizeof(float) +
-         pass_bytes(spec, lot_tokens(windows), with_head ? 2 * kLogitRows : 0) +
-         lot_kv_blocks(windows) *
+         pass_bytes(spec, micro_batch_tokens(windows), with_head ? 2 * kLogitRows : 0) +
+         micro_batch_kv_blocks(windows) *
              backend.kv_block_bytes(spec.layers[0].attention.shape, plan.compute);
 }
 
@@ -82,9 +85,9 @@ Parameters LayerwiseRun::load(const Predicate& is_wanted) const {
   return parameters;
 }
 
-Batch LayerwiseRun::batch_of(const Lot& lot) {
+Batch LayerwiseRun::batch_of(const MicroBatch& micro_batch) {
   std::int32_t next_block = 0;
-  for (const std::vector<TokenId>& window : lot.windows) {
+  for (const std::vector<TokenId>& window : micro_batch.windows) {
     std::vector<std::int32_t> blocks(divide_up(std::ssize(window), kKvBlockTokens));
     for (std::int32_t& block : blocks) block = next_block++;
     builder_.add(window, 0, static_cast<int>(window.size()), blocks, 0);
@@ -99,22 +102,23 @@ void LayerwiseRun::run_layer(const InputObserver* observer, bool advances) {
   if (layer_ == std::ssize(spec.layers)) {
     const Parameters last = load([](const ModuleSpec& m) { return m.id.role == Role::final_norm; });
     const Normalization norm(spec, last, {Role::final_norm});
-    for (const Lot& lot : lots_) (*observer)({Role::head}, norm({lot.states}, mode).data);
+    for (const MicroBatch& micro_batch : micro_batches_)
+      (*observer)({Role::head}, norm({micro_batch.states}, mode).data);
     return;
   }
   const Parameters parameters = load([&](const ModuleSpec& m) { return m.id.layer == layer_; });
   SingleRank ranks;
   const Layer layer(spec, layer_, parameters, ranks);
-  for (const Lot& lot : lots_) {
+  for (const MicroBatch& micro_batch : micro_batches_) {
     check_interrupt();
-    const Batch batch = batch_of(lot);
+    const Batch batch = batch_of(micro_batch);
     std::vector<Tensor> tables;
     tables.reserve(spec.ropes.size());
     for (const RopeSpec& rope : spec.ropes)
       tables.push_back(backend_.rope_table(batch.layout, make_rope(backend_, rope)));
-    const Value attended = layer.attention({lot.states}, {batch, cache_, tables}, mode);
+    const Value attended = layer.attention({micro_batch.states}, {batch, cache_, tables}, mode);
     const Value y = layer.feed_forward(attended, mode);
-    if (advances) backend_.copy(y.data, lot.states, Into::replace);
+    if (advances) backend_.copy(y.data, micro_batch.states, Into::replace);
   }
   if (advances) ++layer_;
 }
@@ -134,18 +138,19 @@ Comparison LayerwiseRun::compare(LayerwiseRun& other) {
         project({states}, {off}, {.norm = &norm, .softcap = spec.head.softcap}).data);
   };
   const size_t width = spec.vocab_size;
-  Divergence divergence;
-  for (size_t i = 0; i < lots_.size(); ++i) {
+  KlDivergence divergence;
+  for (size_t i = 0; i < micro_batches_.size(); ++i) {
     std::int64_t row = 0;
-    for (const std::vector<TokenId>& window : lots_[i].windows) {
+    for (const std::vector<TokenId>& window : micro_batches_[i].windows) {
       for (std::int64_t first = 0; first + 1 < std::ssize(window); first += kLogitRows) {
         check_interrupt();
         const std::int64_t count = std::min(kLogitRows, std::ssize(window) - 1 - first);
-        const auto truth = logits(own_head, lots_[i].states.slice(row + first, count));
-        const auto guess = logits(other_head, other.lots_[i].states.slice(row + first, count));
+        const auto reference = logits(own_head, micro_batches_[i].states.slice(row + first, count));
+        const auto candidate =
+            logits(other_head, other.micro_batches_[i].states.slice(row + first, count));
         for (std::int64_t t = 0; t < count; ++t) {
-          divergence.add(std::span(truth).subspan(t * width, width),
-                         std::span(guess).subspan(t * width, width), window[first + t + 1]);
+          divergence.add(std::span(reference).subspan(t * width, width),
+                         std::span(candidate).subspan(t * width, width), window[first + t + 1]);
         }
       }
       row += std::ssize(window);

@@ -35,20 +35,20 @@ class LayerwiseRun {
 
  private:
   /// Windows that run together.
-  struct Lot {
+  struct MicroBatch {
     std::span<const std::vector<TokenId>> windows;
     Tensor states;
   };
 
   template <class Predicate>
   Parameters load(const Predicate& is_wanted) const;
-  Batch batch_of(const Lot& lot);
+  Batch batch_of(const MicroBatch& micro_batch);
   void run_layer(const InputObserver* observer, bool advances);
 
   const LoadPlan& plan_;
   ModuleReader& reader_;
   Backend& backend_;
-  std::vector<Lot> lots_;
+  std::vector<MicroBatch> micro_batches_;
   BatchBuilder builder_;
   DecoderCache cache_;
   int layer_ = 0;

@@ -71,19 +71,19 @@ double inner_product_of(const LowRankUpdate& x, const LowRankUpdate& y) {
 }
 
 /// The slice's share of `whole`, padded with zeros to `rank`, and multiplied by `factor`.
-LowRankUpdate share_of(const LowRankUpdate& whole, const GgufSlice& slice, std::int64_t cols,
+LowRankUpdate slice_of(const LowRankUpdate& whole, const GgufSlice& slice, std::int64_t cols,
                        int rank, float factor) {
-  LowRankUpdate share{rank, cols, std::vector<float>(slice.rows * rank), whole.right};
-  share.right.resize(rank * cols);
+  LowRankUpdate part{rank, cols, std::vector<float>(slice.rows * rank), whole.right};
+  part.right.resize(rank * cols);
   for (std::int64_t row = 0; row < slice.rows; ++row) {
     const std::int64_t source = slice.first_row + row;
     for (int k = 0; k < whole.rank; ++k) {
-      share.left[row * rank + k] =
+      part.left[row * rank + k] =
           whole.left[source * whole.rank + k] * (factor * slice.factor_of(source));
     }
   }
-  slice.reorder(std::as_writable_bytes(std::span(share.left)), rank * sizeof(float));
-  return share;
+  slice.reorder(std::as_writable_bytes(std::span(part.left)), rank * sizeof(float));
+  return part;
 }
 
 void append_encoded(std::vector<float>& values, gguf::Type type, std::vector<std::byte>& bytes) {
@@ -120,8 +120,8 @@ GgufAdapter::GgufAdapter(const LoadPlan& plan, const GgufArchitecture& architect
   }
 }
 
-Fidelity GgufAdapter::write(gguf::Writer& writer, Merger& merger) const {
-  Fidelity fidelity;
+MergeMetrics GgufAdapter::write(gguf::Writer& writer, Merger& merger) const {
+  MergeMetrics metrics;
   for (const auto& [module, rank] : modules_) {
     const std::int64_t cols = module.spec.cols;
     const bool is_table = module.spec.kind == ModuleKind::embedding;
@@ -131,7 +131,7 @@ Fidelity GgufAdapter::write(gguf::Writer& writer, Merger& merger) const {
     for (const GgufSlice& slice : module.slices) {
       check_interrupt();
       const LowRankUpdate exact =
-          share_of(merger.updates().low_rank(merger.module(slice.module).spec), slice, cols, rank,
+          slice_of(merger.updates().low_rank(merger.module(slice.module).spec), slice, cols, rank,
                    1 / scale);
       LowRankUpdate rounded = exact;
       append_encoded(rounded.left, type_, left);
@@ -147,14 +147,14 @@ Fidelity GgufAdapter::write(gguf::Writer& writer, Merger& merger) const {
             .cure("give --type bf16 or f32");
       }
       const double square = scale * scale;
-      fidelity += {.error = square * std::max(miss, 0.0),
-                   .update = square * update,
-                   .along = square * along};
+      metrics += {.error = square * std::max(miss, 0.0),
+                  .update = square * update,
+                  .along = square * along};
     }
     writer.write(is_table ? left : right);
     writer.write(is_table ? right : left);
   }
-  return fidelity;
+  return metrics;
 }
 
 }  // namespace kbit

@@ -13,47 +13,46 @@ namespace {
 constexpr auto kGgufArchitectures = std::to_array<GgufArchitecture>({
     {.name = "llama",
      .rope_style = RopeStyle::interleaved,
-     .any_bias = true,
-     .has_band_scaling = true,
+     .allows_output_bias = true,
+     .has_llama3_rope = true,
      .has_long_rope = true},
     {.name = "baichuan",
      .rope_style = RopeStyle::interleaved,
-     .any_head_size = false,
+     .allows_any_head_dim = false,
      .head = GgufArchitecture::Head::own,
      .layers_with_alibi = 40,
-     .layers_with_rotation = 32},
-    {.name = "qwen2", .any_head_size = false},
-    {.name = "qwen3", .is_ollamas_own = true},
-    {.name = "qwen3moe", .is_ollamas_own = true},
-    {.name = "phi3", .keeps_fused = true, .any_head_size = false, .has_long_rope = true},
+     .layers_with_rope = 32},
+    {.name = "qwen2", .allows_any_head_dim = false},
+    {.name = "qwen3", .has_ollama_implementation = true},
+    {.name = "qwen3moe", .has_ollama_implementation = true},
+    {.name = "phi3", .keeps_fused = true, .allows_any_head_dim = false, .has_long_rope = true},
     {.name = "chatglm",
      .rope_style = RopeStyle::interleaved,
      .keeps_fused = true,
-     .any_head_size = false},
+     .allows_any_head_dim = false},
     {.name = "glm4", .rope_style = RopeStyle::interleaved, .keeps_fused = true},
     {.name = "gemma2",
      .activation = Activation::gelu,
      .head = GgufArchitecture::Head::tied,
      .window_period = 2,
-     .always_caps = true,
+     .always_softcaps = true,
      .layers_scaled_by_width = 46},
     {.name = "gemma3",
      .activation = Activation::gelu,
      .window_period = 6,
      .layers_scaled_by_width = 62,
-     .is_ollamas_own = true},
+     .has_ollama_implementation = true},
     {.name = "gpt2",
      .activation = Activation::gelu,
      .keeps_fused = true,
-     .any_head_size = false,
-     .any_bias = true},
+     .allows_any_head_dim = false,
+     .allows_output_bias = true},
 });
 
-std::string_view missing_in_rotation(const GgufArchitecture& architecture,
-                                     const DecoderSpec& spec) {
+std::string_view missing_in_rope(const GgufArchitecture& architecture, const DecoderSpec& spec) {
   if (spec.ropes.empty()) return {};
   const auto& scaling = spec.ropes.front().scaling;
-  if (std::holds_alternative<BandScaling>(scaling) && !architecture.has_band_scaling)
+  if (std::holds_alternative<BandScaling>(scaling) && !architecture.has_llama3_rope)
     return "llama3 rotary scaling";
   if (std::holds_alternative<LongRopeScaling>(scaling) && !architecture.has_long_rope)
     return "longrope rotary scaling";
@@ -71,9 +70,9 @@ std::string missing_in(const GgufArchitecture& architecture, const LoadPlan& pla
   const DecoderSpec& spec = plan.spec;
   for (const auto& [attention, mlp] : spec.layers) {
     if (mlp.activation != architecture.activation) return "another activation than its own";
-    if (attention.shape.query_width() != spec.hidden_size && !architecture.any_head_size)
+    if (attention.shape.query_width() != spec.hidden_size && !architecture.allows_any_head_dim)
       return "a head_dim other than hidden_size / num_attention_heads";
-    if ((attention.output_bias || mlp.bias) && !architecture.any_bias)
+    if ((attention.output_bias || mlp.bias) && !architecture.allows_output_bias)
       return "biases on the attention's output or the MLP";
     if (mlp.experts.has_value() != spec.layers.back().mlp.experts.has_value() ||
         (!mlp.experts && architecture.name.ends_with("moe"))) {
@@ -85,7 +84,7 @@ std::string missing_in(const GgufArchitecture& architecture, const LoadPlan& pla
   }
   if (architecture.head == GgufArchitecture::Head::tied && !plan.saves_tied())
     return "a head that differs from the embedding";
-  return std::string(missing_in_rotation(architecture, spec));
+  return std::string(missing_in_rope(architecture, spec));
 }
 
 int window_of(const DecoderSpec& spec) {
@@ -103,7 +102,7 @@ bool has_usual_windows(const DecoderSpec& spec, int period) {
 }
 
 /// Keys under the architecture's name.
-struct OwnKeys {
+struct ArchitectureKeys {
   void size(std::string_view key, std::int64_t value) const {
     metadata.add_size(fmt::format("{}.{}", name, key), value);
   }
@@ -115,7 +114,7 @@ struct OwnKeys {
   gguf::Metadata& metadata;
 };
 
-void describe_rotation(const DecoderSpec& spec, const OwnKeys& keys) {
+void describe_rope(const DecoderSpec& spec, const ArchitectureKeys& keys) {
   if (spec.ropes.empty()) return;
   const RopeSpec& rope = spec.ropes.front();
   keys.size("rope.dimension_count", rope.dims);
@@ -142,7 +141,7 @@ void describe_rotation(const DecoderSpec& spec, const OwnKeys& keys) {
   if (std::fabs(magnitude - 1) > 1e-6F) keys.add("rope.scaling.attn_factor", magnitude);
 }
 
-void describe_windows(const DecoderSpec& spec, int period, const OwnKeys& keys) {
+void describe_windows(const DecoderSpec& spec, int period, const ArchitectureKeys& keys) {
   const int window = window_of(spec);
   keys.size("attention.sliding_window", window != 0 ? window : spec.max_positions);
   // Older readers know only the usual pattern.
@@ -162,8 +161,8 @@ const GgufArchitecture& GgufArchitecture::of(const LoadPlan& plan) {
   if (found == kGgufArchitectures.end())
     throw error("llama.cpp does not run {} models", plan.family).cure("{}", cure);
   // At any other depth, it is the same network as Llama's.
-  if (found->layers_with_rotation != 0 && !plan.spec.ropes.empty() &&
-      found->layers_with_rotation != std::ssize(plan.spec.layers)) {
+  if (found->layers_with_rope != 0 && !plan.spec.ropes.empty() &&
+      found->layers_with_rope != std::ssize(plan.spec.layers)) {
     found = &kGgufArchitectures.front();
   }
   if (const std::string missing = missing_in(*found, plan); !missing.empty()) {
@@ -191,7 +190,7 @@ int GgufArchitecture::exact_context(const DecoderSpec& spec) const {
 
 void GgufArchitecture::describe(const DecoderSpec& spec, int context,
                                 gguf::Metadata& metadata) const {
-  const OwnKeys keys{name, metadata};
+  const ArchitectureKeys keys{name, metadata};
   const auto& [attention, mlp] = spec.layers.front();
   keys.size("vocab_size", spec.vocab_size);
   keys.size("context_length", context);
@@ -210,13 +209,13 @@ void GgufArchitecture::describe(const DecoderSpec& spec, int context,
     keys.size("expert_used_count", mlp.experts->top_k);
     keys.size("expert_feed_forward_length", mlp.width);
   }
-  describe_rotation(spec, keys);
+  describe_rope(spec, keys);
   if (window_period != 0) describe_windows(spec, window_period, keys);
   // So high that it changes nothing.
-  constexpr float kNoCap = 1e4;
+  constexpr float kNoSoftcap = 1e4;
   for (const auto& [key, softcap] : {std::pair{"attn_logit_softcapping", attention.softcap},
                                      std::pair{"final_logit_softcapping", spec.head.softcap}}) {
-    if (softcap != 0 || always_caps) keys.add(key, softcap != 0 ? softcap : kNoCap);
+    if (softcap != 0 || always_softcaps) keys.add(key, softcap != 0 ? softcap : kNoSoftcap);
   }
 }
 
@@ -239,7 +238,7 @@ std::vector<std::string> GgufArchitecture::warnings(const DecoderSpec& spec, int
         "differ; llama.cpp's do not",
         window_period));
   }
-  if (is_ollamas_own && !spec.ropes.empty() && spec.ropes.front().magnitude != 1) {
+  if (has_ollama_implementation && !spec.ropes.empty() && spec.ropes.front().magnitude != 1) {
     found.emplace_back(
         "Ollama leaves out YaRN's attention_factor for this architecture, so its answers differ; "
         "llama.cpp's do not");

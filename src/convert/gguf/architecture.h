@@ -30,23 +30,23 @@ struct GgufArchitecture {
   /// Whether a matrix that holds several modules stays whole.
   bool keeps_fused = false;
   /// Whether the heads together may be wider or narrower than the residual stream.
-  bool any_head_size = true;
+  bool allows_any_head_dim = true;
   /// Whether the attention's output and the MLP may have biases.
-  bool any_bias = false;
+  bool allows_output_bias = false;
   enum class Head { tied_or_own, tied, own } head = Head::tied_or_own;
-  bool has_band_scaling = false;
+  bool has_llama3_rope = false;
   bool has_long_rope = false;
   /// Unless 0, it has windows, by default in all layers but each last one of so many.
   int window_period = 0;
   /// Whether it caps scores and logits, even where the file gives no softcap.
-  bool always_caps = false;
+  bool always_softcaps = false;
   // It takes these from the number of layers. 0 means never.
   int layers_scaled_by_width = 0;
   int layers_with_alibi = 0;
   /// 0 means any.
-  int layers_with_rotation = 0;
+  int layers_with_rope = 0;
   /// Whether Ollama runs it with code of its own, not llama.cpp's.
-  bool is_ollamas_own = false;
+  bool has_ollama_implementation = false;
 };
 
 }  // namespace kbit

@@ -38,8 +38,8 @@ std::string gguf_name(ModuleId id, bool is_fused) {
 }
 
 /// `part` is the module's part that the slice starts with.
-void suit_attention(GgufSlice& slice, const ModuleSpec& part, const DecoderSpec& spec,
-                    const GgufArchitecture& architecture) {
+void adapt_attention(GgufSlice& slice, const ModuleSpec& part, const DecoderSpec& spec,
+                     const GgufArchitecture& architecture) {
   const auto [role, layer, expert] = part.id;
   if (layer < 0) return;
   const AttentionSpec& attention = spec.layers[layer].attention;
@@ -90,7 +90,7 @@ std::vector<GgufModule> gguf_layout(const LoadPlan& plan, const GgufArchitecture
       ModuleSpec spec = is_fused ? module.spec : part;
       spec.has_bias = module.spec.has_bias;
       GgufSlice slice{module.spec.id, first_row, spec.rows};
-      suit_attention(slice, part, plan.spec, architecture);
+      adapt_attention(slice, part, plan.spec, architecture);
       first_row += part.rows;
 
       const auto [place, is_new] = places.try_emplace(gguf_name(part.id, is_fused), layout.size());

@@ -173,12 +173,12 @@ std::vector<ModuleId> GgufModel::quantized_matrices() const {
   return ids;
 }
 
-Fidelity GgufModel::write(gguf::Writer& writer, Merger& merger) const {
+MergeMetrics GgufModel::write(gguf::Writer& writer, Merger& merger) const {
   Progress progress("exporting", writer.bytes(), Progress::Unit::bytes);
   for (const std::vector<float>& values : rope_divisors_)
     writer.write(std::as_bytes(std::span(values)));
 
-  Fidelity fidelity;
+  MergeMetrics metrics;
   std::optional<MergedMatrix> matrix;
   gguf::Type matrix_type{};
   quant::Dither dither;
@@ -217,9 +217,9 @@ Fidelity GgufModel::write(gguf::Writer& writer, Merger& merger) const {
         const auto store = [&](std::int64_t first, std::span<float> rows) {
           encode(first, rows, &band[(first - start) * row_bytes], &errors[first - start]);
         };
-        Fidelity part = matrix->stream(start, count, store, piece);
+        MergeMetrics part = matrix->stream(start, count, store, piece);
         part.uncancelled_error *= uncancelled_fraction(errors);
-        fidelity += part;
+        metrics += part;
         slice.reorder(band, row_bytes);
         writer.write(band);
         progress.advance(band.size());
@@ -228,7 +228,7 @@ Fidelity GgufModel::write(gguf::Writer& writer, Merger& merger) const {
     if (spec.has_bias)
       write_gguf_bias(writer, merger.bias(layout_[i].slices.front().module), layout_[i]);
   }
-  return fidelity;
+  return metrics;
 }
 
 }  // namespace kbit

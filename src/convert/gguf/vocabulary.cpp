@@ -24,7 +24,7 @@ enum class GgufTokenType : std::int32_t {
 
 constexpr std::string_view kVisibleSpace = "▁";
 /// For a token that no merge makes.
-constexpr float kLeastScore = -1e9F;
+constexpr float kMinScore = -1e9F;
 
 /// llama.cpp stops at these whatever the file says.
 constexpr auto kKnownEnds =
@@ -89,13 +89,13 @@ GgufVocabulary::GgufVocabulary(const text::Tokenizer& tokenizer, int rows,
         cure));
   }
   list_tokens(rows);
-  settle_start(chat_ids);
+  choose_bos(chat_ids);
 }
 
 void GgufVocabulary::list_tokens(int rows) {
   using enum GgufTokenType;
   // SentencePiece merges into the token of the highest score.
-  scores_.assign(rows, kLeastScore);
+  scores_.assign(rows, kMinScore);
   std::erase_if(merges_, [&](const text::Bpe::Merge& merge) {
     return std::max({merge.left, merge.right, merge.joined}) >= rows;
   });
@@ -121,7 +121,7 @@ void GgufVocabulary::list_tokens(int rows) {
     } else if (own != added.end() || whole.contains(id)) {
       // Such tokens are looked for before spaces are made visible.
       const bool has_spaces = is_sentencepiece && token.find(kVisibleSpace) != std::string::npos;
-      if (!has_spaces || scores_[id] == kLeastScore) type = user_defined;
+      if (!has_spaces || scores_[id] == kMinScore) type = user_defined;
       if (has_spaces && type == user_defined) token = replace_all(token, kVisibleSpace, " ");
     }
     if (token.empty() || !taken.insert(token).second) {
@@ -133,7 +133,7 @@ void GgufVocabulary::list_tokens(int rows) {
   }
 }
 
-void GgufVocabulary::settle_start(std::span<const TokenId> chat_ids) {
+void GgufVocabulary::choose_bos(std::span<const TokenId> chat_ids) {
   const std::span<const TokenId> start = tokenizer_.start_ids();
   for (const TokenId id : start) {
     if (id >= 0 && id < std::ssize(tokens_)) continue;
@@ -230,7 +230,7 @@ void GgufVocabulary::describe_ends(std::vector<TokenId> end_ids, gguf::Metadata&
   }
 }
 
-std::string GgufVocabulary::suited_name(std::string name) const {
+std::string GgufVocabulary::name_for_llama_cpp(std::string name) const {
   const auto swallows = [](const auto& entry) { return entry.second.rstrip; };
   // It fails to load such a model if one of these is missing.
   const auto exists = [&](const char* token) { return std::ranges::count(tokens_, token) > 0; };

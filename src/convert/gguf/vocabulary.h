@@ -27,14 +27,14 @@ class GgufVocabulary {
   bool chat_needs_space() const { return chat_needs_space_; }
   /// `name`, changed if need be: llama.cpp lets special tokens swallow white space if the model's
   /// name says Phi-3.
-  std::string suited_name(std::string name) const;
+  std::string name_for_llama_cpp(std::string name) const;
 
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
 
  private:
   void list_tokens(int rows);
-  void settle_start(std::span<const TokenId> chat_ids);
+  void choose_bos(std::span<const TokenId> chat_ids);
   void describe_ends(std::vector<TokenId> end_ids, gguf::Metadata& metadata);
 
   const text::Tokenizer& tokenizer_;

@@ -18,7 +18,7 @@ class GgufWeights {
 
   const std::vector<gguf::TensorInfo>& tensors() const { return tensors_; }
   /// Writes them in that order.
-  virtual Fidelity write(gguf::Writer& writer, Merger& merger) const = 0;
+  virtual MergeMetrics write(gguf::Writer& writer, Merger& merger) const = 0;
 
  protected:
   void add(gguf::TensorInfo tensor) { tensors_.push_back(std::move(tensor)); }
@@ -35,7 +35,7 @@ class GgufModel final : public GgufWeights {
   std::vector<ModuleId> quantized_matrices() const;
   /// It must know of those, and outlive this.
   void calibrate_with(Calibrator& calibrator) { calibrator_ = &calibrator; }
-  Fidelity write(gguf::Writer& writer, Merger& merger) const override;
+  MergeMetrics write(gguf::Writer& writer, Merger& merger) const override;
 
  private:
   Calibrator* calibrator_ = nullptr;
@@ -52,7 +52,7 @@ class GgufAdapter final : public GgufWeights {
   GgufAdapter(const LoadPlan& plan, const GgufArchitecture& architecture,
               const AdapterPlan& adapter, gguf::Type type, float alpha);
 
-  Fidelity write(gguf::Writer& writer, Merger& merger) const override;
+  MergeMetrics write(gguf::Writer& writer, Merger& merger) const override;
 
  private:
   gguf::Type type_;

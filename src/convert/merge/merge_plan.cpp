@@ -53,15 +53,15 @@ void require_adapter(const OpenedModel& opened, std::string_view option, bool is
       .cure("give an adapter as MODEL or with --adapter, or drop the option");
 }
 
-Merging::Merging(OpenedModel& opened, bool into_original)
+MergePlan::MergePlan(OpenedModel& opened, bool into_original)
     : loaded(plan_with_headers(opened)),
       base(into_original ? plan_of_original(opened) : loaded),
       trained_on(plan_as_trained(opened, loaded, base)),
       adapter(opened.adapter_plan ? &*opened.adapter_plan : nullptr),
       merger(base, trained_on, adapter, *opened.backend, opened.host_threads()) {}
 
-void Merging::warn_if_untrained(const Fidelity& fidelity) const {
-  if (adapter != nullptr && fidelity.update == 0)
+void MergePlan::warn_if_untrained(const MergeMetrics& metrics) const {
+  if (adapter != nullptr && metrics.update == 0)
     log::warning("the adapter changes no matrix, as if it had not been trained");
 }
 

@@ -18,10 +18,10 @@ bool is_into_original(const std::string& into);
 void require_adapter(const OpenedModel& opened, std::string_view option, bool is_given);
 
 /// Base plus adapter, ready to be streamed. Making one fetches the weights.
-struct Merging {
-  Merging(OpenedModel& opened, bool into_original);
+struct MergePlan {
+  MergePlan(OpenedModel& opened, bool into_original);
 
-  void warn_if_untrained(const Fidelity& fidelity) const;
+  void warn_if_untrained(const MergeMetrics& metrics) const;
 
   /// The model as kbit would run it.
   LoadPlan loaded;

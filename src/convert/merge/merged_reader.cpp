@@ -10,9 +10,9 @@ namespace {
 
 class MergedSource final : public WeightSource {
  public:
-  /// `fidelity` may be null.
-  MergedSource(Merger& merger, const ModuleSpec& spec, DType dtype, Fidelity* fidelity)
-      : WeightSource(dtype, spec.rows, spec.cols), matrix_(merger, spec.id), fidelity_(fidelity) {
+  /// `metrics` may be null.
+  MergedSource(Merger& merger, const ModuleSpec& spec, DType dtype, MergeMetrics* metrics)
+      : WeightSource(dtype, spec.rows, spec.cols), matrix_(merger, spec.id), metrics_(metrics) {
     if (dtype == DType::float32) return;
     dither_ = matrix_.choose_dither(
         [dtype](std::int64_t first, std::span<float> values, const quant::Dither& tried) {
@@ -25,19 +25,19 @@ class MergedSource final : public WeightSource {
   HostMatrix read(std::int64_t first_row, std::int64_t count) override {
     const size_t row_bytes = cols() * size_of(dtype());
     band_.resize(count * row_bytes);
-    const Fidelity fidelity =
+    const MergeMetrics metrics =
         matrix_.stream(first_row, count, [&](std::int64_t first, std::span<float> values) {
           quant::dither_floats(values, dtype(), dither_, first * cols());
           round_into(values, dtype(), &band_[(first - first_row) * row_bytes]);
         });
-    if (fidelity_ != nullptr) *fidelity_ += fidelity;
+    if (metrics_ != nullptr) *metrics_ += metrics;
     return {band_.data(), dtype(), count, cols()};
   }
 
  private:
   MergedMatrix matrix_;
   quant::Dither dither_;
-  Fidelity* fidelity_;
+  MergeMetrics* metrics_;
   std::vector<std::byte> band_;
 };
 
@@ -55,7 +55,7 @@ ModulePlan without_codes(ModulePlan module) {
 std::unique_ptr<WeightSource> MergedReader::weight(const ModulePlan& module) {
   if (is_quantized(module.format.storage))
     return std::make_unique<MergedSource>(merger_, module.spec, DType::float32, nullptr);
-  return std::make_unique<MergedSource>(merger_, module.spec, module.dtype, &fidelity_);
+  return std::make_unique<MergedSource>(merger_, module.spec, module.dtype, &metrics_);
 }
 
 std::unique_ptr<WeightSource> MergedReader::stored_weight(const ModulePlan& module) {
@@ -109,7 +109,7 @@ void MergedReader::measure(const ModulePlan& module, const MergedMatrix::Store& 
   const std::int64_t step =
       std::max<std::int64_t>(1, WeightSource::kBandWeights / module.spec.cols);
   for (std::int64_t first = 0; first < rows; first += step)
-    fidelity_ += matrix.stream(first, std::min(step, rows - first), decode);
+    metrics_ += matrix.stream(first, std::min(step, rows - first), decode);
 }
 
 double estimate_rounding_drift(Merger& merger, DType dtype) {
@@ -120,17 +120,17 @@ double estimate_rounding_drift(Merger& merger, DType dtype) {
     if (merger.updates().changes_weight(module.spec.id)) adapted.push_back(&module.spec);
   }
   Random random(0);
-  Fidelity total;
+  MergeMetrics total;
   for (size_t i = 0; i < std::min(kModules, adapted.size()); ++i) {
     std::swap(adapted[i], adapted[i + random.below(adapted.size() - i)]);
     const ModuleSpec& spec = *adapted[i];
     const std::int64_t rows = std::min(kRows, spec.rows);
-    Fidelity exact;
-    Fidelity rounded;
+    MergeMetrics exact;
+    MergeMetrics rounded;
     MergedSource(merger, spec, DType::float32, &exact).read(0, rows);
     MergedSource(merger, spec, dtype, &rounded).read(0, rows);
-    const double share = static_cast<double>(spec.rows) / static_cast<double>(rows);
-    total += {.error = share * (rounded.error - exact.error), .update = share * exact.update};
+    const double weight = static_cast<double>(spec.rows) / static_cast<double>(rows);
+    total += {.error = weight * (rounded.error - exact.error), .update = weight * exact.update};
   }
   total.error = std::max(total.error, 0.0);
   return total.drift();

@@ -18,7 +18,7 @@ class MergedReader final : public ModuleReader {
   const quant::Int8Matrix& int8(const ModulePlan& module) override;
 
   /// Of all that has been read.
-  const Fidelity& fidelity() const { return fidelity_; }
+  const MergeMetrics& metrics() const { return metrics_; }
 
  private:
   /// Whether the base has the very codes to write.
@@ -29,7 +29,7 @@ class MergedReader final : public ModuleReader {
 
   Merger& merger_;
   ModuleReader unchanged_;
-  Fidelity fidelity_;
+  MergeMetrics metrics_;
   FourBitModule on_base_grid_;
   std::vector<std::byte> bias_;
 };

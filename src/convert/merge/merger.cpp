@@ -90,7 +90,7 @@ class ExactRows final : public WeightSource {
 
 }  // namespace
 
-void Fidelity::operator+=(const Fidelity& other) {
+void MergeMetrics::operator+=(const MergeMetrics& other) {
   error += other.error;
   uncancelled_error += other.uncancelled_error;
   update += other.update;
@@ -98,11 +98,11 @@ void Fidelity::operator+=(const Fidelity& other) {
   weights += other.weights;
 }
 
-std::optional<double> Fidelity::kept() const {
+std::optional<double> MergeMetrics::kept() const {
   return update > 0 ? std::optional(along / update) : std::nullopt;
 }
 
-std::optional<double> Fidelity::noise() const {
+std::optional<double> MergeMetrics::noise() const {
   return weights > 0 ? std::optional(std::sqrt(uncancelled_error / weights)) : std::nullopt;
 }
 
@@ -220,11 +220,11 @@ MergedMatrix::Outcome MergedMatrix::merge_piece(std::int64_t first, std::span<fl
   outcome.stayed_finite = are_finite(rows);
   if (!is_adapted_) return outcome;
   const double error = squared_distance(rows, target);
-  outcome.fidelity = {.error = error,
-                      .uncancelled_error = error,
-                      .update = squared_distance(target, before),
-                      .along = inner_product_from(before, rows, target),
-                      .weights = squared_distance(target, target, 0)};
+  outcome.metrics = {.error = error,
+                     .uncancelled_error = error,
+                     .update = squared_distance(target, before),
+                     .along = inner_product_from(before, rows, target),
+                     .weights = squared_distance(target, target, 0)};
   return outcome;
 }
 
@@ -259,8 +259,8 @@ MergedMatrix::UpdateSample MergedMatrix::sample_update() {
   return {std::move(base), std::move(merged)};
 }
 
-Fidelity MergedMatrix::stream(std::int64_t first_row, std::int64_t count, const Store& store,
-                              std::int64_t least_rows) {
+MergeMetrics MergedMatrix::stream(std::int64_t first_row, std::int64_t count, const Store& store,
+                                  std::int64_t least_rows) {
   check_interrupt();
   start_.move_to(first_row, count);
   if (trained_on_) trained_on_->move_to(first_row, count);
@@ -277,12 +277,12 @@ Fidelity MergedMatrix::stream(std::int64_t first_row, std::int64_t count, const 
                     std::span(merger_.scratch_[thread]).first(3 * rows * cols), store);
   });
 
-  Fidelity fidelity;
+  MergeMetrics metrics;
   for (const Outcome& outcome : outcomes) {
     require_finite(module_, "weights", outcome.was_finite, outcome.stayed_finite);
-    fidelity += outcome.fidelity;
+    metrics += outcome.metrics;
   }
-  return fidelity;
+  return metrics;
 }
 
 }  // namespace kbit

@@ -16,8 +16,8 @@
 namespace kbit {
 
 /// How closely the written weights follow base plus update, as sums over the adapted weights.
-struct Fidelity {
-  void operator+=(const Fidelity& other);
+struct MergeMetrics {
+  void operator+=(const MergeMetrics& other);
   /// ‖written − (base + update)‖ / ‖update‖, or 0 without an update.
   double drift() const { return update > 0 ? std::sqrt(error / update) : 0; }
   /// ⟨written − base, update⟩ / ‖update‖²
@@ -75,8 +75,8 @@ class MergedMatrix {
   const ModuleSpec& spec() const { return module_.spec; }
   /// Passes those rows to `store` in pieces, of `least_rows` or more. Throws if a value is not
   /// finite, before or after.
-  Fidelity stream(std::int64_t first_row, std::int64_t count, const Store& store,
-                  std::int64_t least_rows = 1);
+  MergeMetrics stream(std::int64_t first_row, std::int64_t count, const Store& store,
+                      std::int64_t least_rows = 1);
   /// For rounding as `round_trip` does. None unless the matrix has an update, from the adapter or
   /// from an earlier merge.
   quant::Dither choose_dither(const quant::RoundTrip& round_trip);
@@ -92,7 +92,7 @@ class MergedMatrix {
 
  private:
   struct Outcome {
-    Fidelity fidelity;
+    MergeMetrics metrics;
     bool was_finite = true;
     bool stayed_finite = true;
   };

@@ -22,13 +22,14 @@ void for_each_field(Module& module, const Visitor& visit) {
 }
 
 /// A rank's share of a tensor: runs of its elements, and the shape that they make. May be nothing.
-struct Cut {
+struct TensorShard {
   std::vector<Range> runs;
   std::int64_t rows = 0;
   std::int64_t cols = 0;
 };
 
-Cut cut_of(const Tensor& whole, Field field, ModuleId id, int parts, const Shard& shard) {
+TensorShard shard_tensor(const Tensor& whole, Field field, ModuleId id, int parts,
+                         const Shard& shard) {
   if (!whole) return {};
   const Split split = split_of(id.role);
   if (split == Split::outputs && field != Field::a && field != Field::token_rows) {
@@ -49,18 +50,18 @@ Cut cut_of(const Tensor& whole, Field field, ModuleId id, int parts, const Shard
   }
   if (split == Split::inputs && (field == Field::a || field == Field::weight)) {
     const Range range = shard.range_of(id);
-    Cut cut{{}, whole.rows(), range.count};
+    TensorShard piece{{}, whole.rows(), range.count};
     for (std::int64_t row = 0; row < whole.rows(); ++row)
-      cut.runs.push_back({row * whole.cols() + range.first, range.count});
-    return cut;
+      piece.runs.push_back({row * whole.cols() + range.first, range.count});
+    return piece;
   }
   if (split == Split::inputs && field == Field::bias && shard.rank() != 0) return {};
   return {{{0, whole.rows() * whole.cols()}}, whole.rows(), whole.cols()};
 }
 
-/// The tensor of `value` that a report is about, if any.
-Tensor reported(const Value& value, Field field, Report what) {
-  if (what == Report::magnitudes) return field == Field::magnitude ? value.data : Tensor();
+/// The tensor of `value` that a reply is about, if any.
+Tensor gathered_tensor(const Value& value, Field field, Gathered what) {
+  if (what == Gathered::magnitudes) return field == Field::magnitude ? value.data : Tensor();
   return value.requires_grad() ? *value.gradient : Tensor();
 }
 
@@ -73,7 +74,7 @@ struct LoraSettings {
 
 }  // namespace
 
-void put_share(Message& message, const Adapter& whole, const Shard& shard) {
+void put_shard(Message& message, const Adapter& whole, const Shard& shard) {
   message.put(whole.size());
   for (const auto& entry : whole) {
     const ModuleId id = entry.first;
@@ -86,22 +87,22 @@ void put_share(Message& message, const Adapter& whole, const Shard& shard) {
       message.put(LoraSettings{lora->scale, lora->dropout, stream, lora->needs_magnitude});
     }
     for_each_field(module, [&](Field field, const Value& value) {
-      const Cut cut = cut_of(value.data, field, id, module.parts, shard);
-      message.put(cut.rows);
-      if (cut.rows == 0) return;
+      const TensorShard piece = shard_tensor(value.data, field, id, module.parts, shard);
+      message.put(piece.rows);
+      if (piece.rows == 0) return;
       const std::vector<float> all = value.data.backend().download<float>(value.data);
       std::vector<float> own;
-      own.reserve(cut.rows * cut.cols);
-      for (const Range& run : cut.runs)
+      own.reserve(piece.rows * piece.cols);
+      for (const Range& run : piece.runs)
         own.insert(own.end(), all.begin() + run.first, all.begin() + run.end());
       message.put(own, value.requires_grad());
     });
   }
 }
 
-void take_share(Message& message, Backend& backend, Adapter& share) {
+void take_shard(Message& message, Backend& backend, Adapter& local) {
   for (auto left = message.take<size_t>(); left > 0; --left) {
-    ModuleAdapter& module = share[message.take<ModuleId>()];
+    ModuleAdapter& module = local[message.take<ModuleId>()];
     module.parts = message.take<int>();
     module.tokens = message.take<std::vector<TokenId>>();
     module.first_token = message.take<TokenId>();
@@ -127,32 +128,32 @@ void take_share(Message& message, Backend& backend, Adapter& share) {
   }
 }
 
-Message report_on(const Adapter& share, Report what) {
-  Message report;
-  for (const auto& [id, module] : share) {
+Message pack_for_gather(const Adapter& local, Gathered what) {
+  Message reply;
+  for (const auto& [id, module] : local) {
     for_each_field(module, [&](Field field, const Value& value) {
-      const Tensor tensor = reported(value, field, what);
+      const Tensor tensor = gathered_tensor(value, field, what);
       if (!tensor) return;
-      report.put(tensor.backend().download<float>(tensor));
-      if (what == Report::gradients) tensor.backend().clear(tensor);
+      reply.put(tensor.backend().download<float>(tensor));
+      if (what == Gathered::gradients) tensor.backend().clear(tensor);
     });
   }
-  return report;
+  return reply;
 }
 
-void apply_report(Message report, Report what, const Adapter& whole, const Shard& shard) {
+void apply_gathered(Message reply, Gathered what, const Adapter& whole, const Shard& shard) {
   for (const auto& entry : whole) {
     for_each_field(entry.second, [&](Field field, const Value& value) {
-      const Tensor tensor = reported(value, field, what);
-      const Cut cut = cut_of(tensor, field, entry.first, entry.second.parts, shard);
-      if (cut.rows == 0) return;
+      const Tensor tensor = gathered_tensor(value, field, what);
+      const TensorShard piece = shard_tensor(tensor, field, entry.first, entry.second.parts, shard);
+      if (piece.rows == 0) return;
       std::vector<float> all = tensor.backend().download<float>(tensor);
-      const auto theirs = report.take<std::vector<float>>();
-      KBIT_CHECK(std::ssize(theirs) == cut.rows * cut.cols);
+      const auto theirs = reply.take<std::vector<float>>();
+      KBIT_CHECK(std::ssize(theirs) == piece.rows * piece.cols);
       const float* next = theirs.data();
-      for (const Range& run : cut.runs) {
+      for (const Range& run : piece.runs) {
         float* target = &all[run.first];
-        if (what == Report::magnitudes) std::fill_n(target, run.count, 0.0F);
+        if (what == Gathered::magnitudes) std::fill_n(target, run.count, 0.0F);
         std::transform(next, next + run.count, target, target, std::plus());
         next += run.count;
       }

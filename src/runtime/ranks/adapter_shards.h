@@ -7,18 +7,18 @@
 
 namespace kbit::ranks {
 
-void put_share(Message& message, const Adapter& whole, const Shard& shard);
-/// `share` is empty, or an earlier share of the same adapter, whose memory is used again.
-void take_share(Message& message, Backend& backend, Adapter& share);
+void put_shard(Message& message, const Adapter& whole, const Shard& shard);
+/// `local` is empty, or an earlier share of the same adapter, whose memory is used again.
+void take_shard(Message& message, Backend& backend, Adapter& local);
 
-enum class Report {
+enum class Gathered {
   /// They are added to the whole adapter's, and cleared.
   gradients,
   /// Those that a new DoRA adapter has taken from its base.
   magnitudes,
 };
 
-Message report_on(const Adapter& share, Report what);
-void apply_report(Message report, Report what, const Adapter& whole, const Shard& shard);
+Message pack_for_gather(const Adapter& local, Gathered what);
+void apply_gathered(Message reply, Gathered what, const Adapter& whole, const Shard& shard);
 
 }  // namespace kbit::ranks

@@ -15,7 +15,7 @@
 namespace kbit::ranks {
 
 /// What a message from rank 0 starts with.
-enum class Order {
+enum class Command {
   // Between models.
   open_device,
   load,
@@ -24,15 +24,15 @@ enum class Order {
   forward,
   logits,
   token_losses,
-  take_adapter,
+  set_adapter,
   drop_adapter,
-  report_adapter,
-  run_pass,
+  gather_adapter,
+  run_micro_batch,
   unload,
 };
 
 /// An adapter goes by the address of rank 0's share.
-using AdapterName = const Adapter*;
+using AdapterId = const Adapter*;
 
 struct CacheSettings {
   Compute compute;
@@ -42,7 +42,7 @@ struct CacheSettings {
   bool operator==(const CacheSettings&) const = default;
 };
 
-struct PassSettings {
+struct MicroBatchSettings {
   Compute compute;
   train::PassLimits limits;
   /// Otherwise it only scores.

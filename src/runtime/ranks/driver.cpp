@@ -27,22 +27,22 @@ std::vector<std::vector<train::PassRows>> divide_rows(std::span<const train::Pas
   train::PassRows rows;
   for (const train::PassRows& pass : passes) rows.insert(rows.end(), pass.begin(), pass.end());
   std::ranges::stable_sort(rows, std::greater(), [](const auto* row) { return row->ids.size(); });
-  std::vector<train::PassRows> shares(replicas);
+  std::vector<train::PassRows> replica_rows(replicas);
   std::vector<size_t> tokens(replicas);
   for (const train::Example* row : rows) {
     const auto least = std::ranges::min_element(tokens);
-    shares[least - tokens.begin()].push_back(row);
+    replica_rows[least - tokens.begin()].push_back(row);
     *least += row->ids.size();
   }
   std::vector<std::vector<train::PassRows>> divided(replicas);
-  for (int i = 0; i < replicas; ++i) train::add_passes(shares[i], limits, divided[i]);
+  for (int i = 0; i < replicas; ++i) train::add_passes(replica_rows[i], limits, divided[i]);
   return divided;
 }
 
 }  // namespace
 
-LeadingDecoder::LeadingDecoder(Transport& transport, const LoadPlan& plan, Parameters parameters,
-                               Backend& backend)
+DriverDecoder::DriverDecoder(Transport& transport, const LoadPlan& plan, Parameters parameters,
+                             Backend& backend)
     : Decoder(plan.own_spec(), std::move(parameters), make_group(transport, plan.ranks, backend)),
       transport_(transport),
       backend_(backend),
@@ -52,92 +52,92 @@ LeadingDecoder::LeadingDecoder(Transport& transport, const LoadPlan& plan, Param
   for (int rank = 1; rank < transport.size(); ++rank) transport.receive(rank);
 }
 
-LeadingDecoder::~LeadingDecoder() {
+DriverDecoder::~DriverDecoder() {
   try {
-    transport_.send(Message().put(Order::unload), 1, transport_.size());
+    transport_.send(Message().put(Command::unload), 1, transport_.size());
   } catch (const RankLost&) {
     // They end with this process.
   }
 }
 
-void LeadingDecoder::deal(const Adapter& whole, const std::shared_ptr<Adapter>& share,
-                          bool is_used) {
+void DriverDecoder::scatter(const Adapter& whole, const std::shared_ptr<Adapter>& local,
+                            bool is_used) {
   drop_unused_adapters();
   for (int rank = 1; rank < transport_.size(); ++rank) {
-    Message order = Message().put(Order::take_adapter, AdapterName{share.get()}, is_used);
-    put_share(order, whole, shard_of(rank));
-    transport_.send(order, rank);
+    Message command = Message().put(Command::set_adapter, AdapterId{local.get()}, is_used);
+    put_shard(command, whole, shard_of(rank));
+    transport_.send(command, rank);
   }
   Message own;
-  put_share(own, whole, shard_of(0));
-  if (&whole == share.get()) share->clear();
-  take_share(own, backend_, *share);
-  dealt_[share.get()] = share;
+  put_shard(own, whole, shard_of(0));
+  if (&whole == local.get()) local->clear();
+  take_shard(own, backend_, *local);
+  scattered_[local.get()] = local;
 }
 
-void LeadingDecoder::drop_unused_adapters() {
-  std::erase_if(dealt_, [&](const auto& entry) {
+void DriverDecoder::drop_unused_adapters() {
+  std::erase_if(scattered_, [&](const auto& entry) {
     if (!entry.second.expired()) return false;
-    transport_.send(Message().put(Order::drop_adapter, entry.first), 1, transport_.size());
+    transport_.send(Message().put(Command::drop_adapter, entry.first), 1, transport_.size());
     return true;
   });
 }
 
-void LeadingDecoder::use(std::shared_ptr<Adapter> adapter) {
+void DriverDecoder::use(std::shared_ptr<Adapter> adapter) {
   trained_ = adapter && is_trained(*adapter) ? adapter : nullptr;
-  share_ = std::make_shared<Adapter>();
-  in_step(transport_, [&] {
+  local_ = std::make_shared<Adapter>();
+  in_lockstep(transport_, [&] {
     const Adapter none;
-    deal(adapter ? *adapter : none, share_, /*is_used=*/true);
-    Decoder::use(share_);
+    scatter(adapter ? *adapter : none, local_, /*is_used=*/true);
+    Decoder::use(local_);
   });
   if (!trained_) return;
   bool is_new_dora = false;
   for (auto& [id, own] : *trained_)
     is_new_dora |= own.lora && std::exchange(own.lora->needs_magnitude, false);
-  if (is_new_dora) collect(Report::magnitudes);
+  if (is_new_dora) gather(Gathered::magnitudes);
 }
 
-void LeadingDecoder::prepare(const std::shared_ptr<Adapter>& adapter) {
-  in_step(transport_, [&] {
-    deal(*adapter, adapter, /*is_used=*/false);
+void DriverDecoder::prepare(const std::shared_ptr<Adapter>& adapter) {
+  in_lockstep(transport_, [&] {
+    scatter(*adapter, adapter, /*is_used=*/false);
     Decoder::prepare(adapter);
   });
 }
 
-void LeadingDecoder::refresh() {
+void DriverDecoder::refresh() {
   if (!trained_) return;
-  in_step(transport_, [&] {
-    deal(*trained_, share_, /*is_used=*/true);
+  in_lockstep(transport_, [&] {
+    scatter(*trained_, local_, /*is_used=*/true);
     Decoder::refresh();
   });
 }
 
-void LeadingDecoder::collect(Report what) {
+void DriverDecoder::gather(Gathered what) {
   KBIT_CHECK(trained_ != nullptr);
-  in_step(transport_, [&] {
-    transport_.send(Message().put(Order::report_adapter, AdapterName{share_.get()}, what), 1,
+  in_lockstep(transport_, [&] {
+    transport_.send(Message().put(Command::gather_adapter, AdapterId{local_.get()}, what), 1,
                     transport_.size());
     for (int rank = 0; rank < transport_.size(); ++rank) {
-      apply_report(rank == 0 ? report_on(*share_, what) : transport_.receive(rank), what, *trained_,
-                   shard_of(rank));
+      apply_gathered(rank == 0 ? pack_for_gather(*local_, what) : transport_.receive(rank), what,
+                     *trained_, shard_of(rank));
     }
   });
 }
 
-Tensor LeadingDecoder::forward(const Batch& batch, DecoderCache& cache) {
-  return in_step(transport_, [&] {
+Tensor DriverDecoder::forward(const Batch& batch, DecoderCache& cache) {
+  return in_lockstep(transport_, [&] {
     drop_unused_adapters();
     const CacheFormat format = cache.format();
-    Message order =
-        Message().put(Order::forward, CacheSettings{format.compute, format.is_int8, cache.blocks()},
-                      std::vector(batch.adapters.begin(), batch.adapters.end()),
-                      std::vector(batch.output_adapters.begin(), batch.output_adapters.end()));
+    Message command = Message().put(
+        Command::forward, CacheSettings{format.compute, format.is_int8, cache.blocks()},
+        std::vector(batch.adapters.begin(), batch.adapters.end()),
+        std::vector(batch.output_adapters.begin(), batch.output_adapters.end()));
     const BatchLayout& layout = batch.layout;
     for (const Tensor& tensor : {batch.ids, layout.positions, layout.sequences, layout.block_table,
                                  layout.lengths, batch.outputs})
-      put_tensor(order, tensor);
-    transport_.send(order, 1, ranks_);
+      put_tensor(command, tensor);
+    transport_.send(command, 1, ranks_);
     Tensor hidden = Decoder::forward(batch, cache);
     // The others take no order until the sums are done.
     backend_.wait();
@@ -145,42 +145,41 @@ Tensor LeadingDecoder::forward(const Batch& batch, DecoderCache& cache) {
   });
 }
 
-Tensor LeadingDecoder::logits(const Tensor& hidden,
-                              std::span<const AdapterSegment> adapters) const {
-  return in_step(transport_, [&] {
-    Message order = Message().put(Order::logits, std::vector(adapters.begin(), adapters.end()));
-    put_tensor(order, hidden);
-    transport_.send(order, 1, ranks_);
+Tensor DriverDecoder::logits(const Tensor& hidden, std::span<const AdapterSegment> adapters) const {
+  return in_lockstep(transport_, [&] {
+    Message command = Message().put(Command::logits, std::vector(adapters.begin(), adapters.end()));
+    put_tensor(command, hidden);
+    transport_.send(command, 1, ranks_);
     return Decoder::logits(hidden, adapters);
   });
 }
 
-Tensor LeadingDecoder::token_losses(const Tensor& hidden, const Tensor& targets) const {
-  return in_step(transport_, [&] {
-    Message order = Message().put(Order::token_losses);
-    put_tensor(order, hidden);
-    put_tensor(order, targets);
-    transport_.send(order, 1, ranks_);
+Tensor DriverDecoder::token_losses(const Tensor& hidden, const Tensor& targets) const {
+  return in_lockstep(transport_, [&] {
+    Message command = Message().put(Command::token_losses);
+    put_tensor(command, hidden);
+    put_tensor(command, targets);
+    transport_.send(command, 1, ranks_);
     return Decoder::token_losses(hidden, targets);
   });
 }
 
-train::Score LeadingLearner::learn_all(std::span<const train::PassRows> passes, float weight,
-                                       std::uint64_t seed) {
+train::Score DriverRunner::learn_all(std::span<const train::PassRows> passes, float weight,
+                                     std::uint64_t seed) {
   const train::Score score =
       run_all(passes, {settings_.compute, settings_.limits, /*learns=*/true, weight, seed});
-  leader_.collect(Report::gradients);
+  driver_.gather(Gathered::gradients);
   return score;
 }
 
-train::Score LeadingLearner::score_all(std::span<const train::PassRows> passes) {
+train::Score DriverRunner::score_all(std::span<const train::PassRows> passes) {
   return run_all(passes, settings_);
 }
 
-train::Score LeadingLearner::run_all(std::span<const train::PassRows> passes,
-                                     PassSettings settings) {
-  Transport& transport = leader_.transport();
-  const int width = leader_.ranks_in_replica();
+train::Score DriverRunner::run_all(std::span<const train::PassRows> passes,
+                                   MicroBatchSettings settings) {
+  Transport& transport = driver_.transport();
+  const int width = driver_.ranks_in_replica();
   const int replicas = transport.size() / width;
   auto divided = divide_rows(passes, replicas, settings.limits);
   const size_t rounds =
@@ -192,17 +191,17 @@ train::Score LeadingLearner::run_all(std::span<const train::PassRows> passes,
   Random seeds(settings.dropout_seed);
   train::Score sum;
   for (size_t round = 0; round < rounds; ++round) {
-    in_step(transport, [&] {
+    in_lockstep(transport, [&] {
       // This rank's own replica comes last, and leaves its seed in the settings.
       for (int replica = replicas - 1; replica >= 0; --replica) {
         settings.dropout_seed = seeds.bits();
-        Message order = Message().put(Order::run_pass, settings);
-        put_rows(order, divided[replica][round]);
-        transport.send(order, std::max(1, replica * width), (replica + 1) * width);
+        Message command = Message().put(Command::run_micro_batch, settings);
+        put_rows(command, divided[replica][round]);
+        transport.send(command, std::max(1, replica * width), (replica + 1) * width);
       }
       const train::PassRows& rows = divided[0][round];
       sum += settings.learns ? learn(rows, settings.weight, settings.dropout_seed) : score(rows);
-      leader_.backend().wait();
+      driver_.backend().wait();
       for (int replica = 1; replica < replicas; ++replica)
         sum += transport.receive(replica * width).take<train::Score>();
     });
@@ -213,8 +212,8 @@ train::Score LeadingLearner::run_all(std::span<const train::PassRows> passes,
 
 std::unique_ptr<train::Learner> make_learner(Backend& backend, Decoder& decoder, Compute compute,
                                              const train::PassLimits& limits) {
-  if (auto* leader = dynamic_cast<LeadingDecoder*>(&decoder))
-    return std::make_unique<LeadingLearner>(backend, *leader, compute, limits);
+  if (auto* driver = dynamic_cast<DriverDecoder*>(&decoder))
+    return std::make_unique<DriverRunner>(backend, *driver, compute, limits);
   return std::make_unique<train::Learner>(backend, decoder, compute, limits);
 }
 

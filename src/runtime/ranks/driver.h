@@ -16,7 +16,7 @@ namespace kbit::ranks {
 /// Runs `work`, which the other ranks take part in. An interrupt waits for its end, since after any
 /// exception they are out of step.
 template <class Work>
-auto in_step(Transport& transport, const Work& work) {
+auto in_lockstep(Transport& transport, const Work& work) {
   check_interrupt();
   const InterruptHold hold;
   try {
@@ -27,12 +27,12 @@ auto in_step(Transport& transport, const Work& work) {
   }
 }
 
-class LeadingDecoder final : public Decoder {
+class DriverDecoder final : public Decoder {
  public:
-  /// The other ranks must be in `follow_decoder`, which returns when this is destroyed.
-  LeadingDecoder(Transport& transport, const LoadPlan& plan, Parameters parameters,
-                 Backend& backend);
-  ~LeadingDecoder() override;
+  /// The other ranks must be in `run_worker`, which returns when this is destroyed.
+  DriverDecoder(Transport& transport, const LoadPlan& plan, Parameters parameters,
+                Backend& backend);
+  ~DriverDecoder() override;
 
   /// These two take whole adapters. One that is trained stays whole, beside this rank's share.
   void use(std::shared_ptr<Adapter> adapter) override;
@@ -43,43 +43,43 @@ class LeadingDecoder final : public Decoder {
   Tensor token_losses(const Tensor& hidden, const Tensor& targets) const override;
 
   /// Moves what all ranks have for the trained adapter into the whole one.
-  void collect(Report what);
+  void gather(Gathered what);
   Transport& transport() const { return transport_; }
   Backend& backend() const { return backend_; }
   int ranks_in_replica() const { return ranks_; }
 
  private:
   Shard shard_of(int rank) const { return {whole_, rank % ranks_, ranks_}; }
-  /// Sends the others their shares of `whole`, and puts this rank's into `share`.
-  void deal(const Adapter& whole, const std::shared_ptr<Adapter>& share, bool is_used);
+  /// Sends the others their shares of `whole`, and puts this rank's into `local`.
+  void scatter(const Adapter& whole, const std::shared_ptr<Adapter>& local, bool is_used);
   void drop_unused_adapters();
 
   Transport& transport_;
   Backend& backend_;
   const DecoderSpec whole_;
   const int ranks_;
-  std::map<AdapterName, std::weak_ptr<Adapter>> dealt_;
+  std::map<AdapterId, std::weak_ptr<Adapter>> scattered_;
   /// Null unless the adapter in use is trained.
   std::shared_ptr<Adapter> trained_;
-  std::shared_ptr<Adapter> share_;
+  std::shared_ptr<Adapter> local_;
 };
 
 /// Divides the rows among the replicas, so that each has about as many tokens.
-class LeadingLearner final : public train::Learner {
+class DriverRunner final : public train::Learner {
  public:
-  LeadingLearner(Backend& backend, LeadingDecoder& decoder, Compute compute,
-                 const train::PassLimits& limits)
-      : Learner(backend, decoder, compute, limits), leader_(decoder), settings_{compute, limits} {}
+  DriverRunner(Backend& backend, DriverDecoder& decoder, Compute compute,
+               const train::PassLimits& limits)
+      : Learner(backend, decoder, compute, limits), driver_(decoder), settings_{compute, limits} {}
 
   train::Score learn_all(std::span<const train::PassRows> passes, float weight,
                          std::uint64_t seed) override;
   train::Score score_all(std::span<const train::PassRows> passes) override;
 
  private:
-  train::Score run_all(std::span<const train::PassRows> passes, PassSettings settings);
+  train::Score run_all(std::span<const train::PassRows> passes, MicroBatchSettings settings);
 
-  LeadingDecoder& leader_;
-  const PassSettings settings_;
+  DriverDecoder& driver_;
+  const MicroBatchSettings settings_;
 };
 
 /// Whichever suits `decoder`.

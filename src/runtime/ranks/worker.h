@@ -5,7 +5,7 @@
 
 namespace kbit::ranks {
 
-/// Loads the plan's share, and does as rank 0's LeadingDecoder says until that is destroyed.
-void follow_decoder(Transport& transport, const LoadPlan& plan, Backend& backend);
+/// Loads the plan's share, and does as rank 0's DriverDecoder says until that is destroyed.
+void run_worker(Transport& transport, const LoadPlan& plan, Backend& backend);
 
 }  // namespace kbit::ranks

@@ -21,7 +21,7 @@ namespace kbit::ranks {
 namespace {
 
 /// How rank 0's options have a module stored. The others need know nothing else of them.
-struct ModuleChoices {
+struct ModuleStorage {
   MatrixFormat format;
   DType dtype;
   DType bias_dtype;
@@ -62,17 +62,17 @@ std::unique_ptr<Backend> open_own_device(const Cluster& cluster, const std::stri
 }
 
 /// The reply starts with why the rank's GPU is unusable, if it is. The result is then null.
-std::unique_ptr<Backend> open_device_as_told(Cluster& cluster, Message& order) {
-  const auto kind = order.take<std::string>();
+std::unique_ptr<Backend> handle_open_device(Cluster& cluster, Message& command) {
+  const auto kind = command.take<std::string>();
   std::unique_ptr<Backend> backend;
   try {
-    backend = open_own_device(cluster, kind, order.take<int>());
+    backend = open_own_device(cluster, kind, command.take<int>());
   } catch (const UnusableGpu& failure) {
     cluster.send(Message().put(failure.cause(), failure.cure()), 0);
     return nullptr;
   }
   const auto [bytes, reason] =
-      budget_of_rank(*backend, order.take<std::uint64_t>(), cluster.on_host().count);
+      budget_of_rank(*backend, command.take<std::uint64_t>(), cluster.on_host().count);
   cluster.send(
       Message().put(std::string(), digest_of_command(), backend->info().isa, bytes, reason), 0);
   return backend;
@@ -83,7 +83,7 @@ std::unique_ptr<Backend> open_device_as_told(Cluster& cluster, Message& order) {
 Choice<std::uint64_t> open_all_devices(Cluster& cluster, const std::string& kind,
                                        const LoadOptions& options,
                                        std::shared_ptr<Backend>& backend) {
-  cluster.send(Message().put(Order::open_device, kind, options.threads, options.max_memory), 1,
+  cluster.send(Message().put(Command::open_device, kind, options.threads, options.max_memory), 1,
                cluster.size());
   std::vector<Message> replies;
   const auto receive_replies = [&] {
@@ -121,13 +121,13 @@ Choice<std::uint64_t> open_all_devices(Cluster& cluster, const std::string& kind
   return budget;
 }
 
-void load_as_told(Cluster& cluster, Message& order, Backend& backend) {
-  const auto name = order.take<std::string>();
-  const Repository repository = Repository::open(name, order.take<std::string>());
+void handle_load(Cluster& cluster, Message& command, Backend& backend) {
+  const auto name = command.take<std::string>();
+  const Repository repository = Repository::open(name, command.take<std::string>());
   Config config = Config::read(repository.require("config.json"));
-  auto tensors = order.take<bool>() ? std::nullopt : std::optional(read_weights(repository));
-  const auto adapter = order.take<std::string>();
-  const auto revision = order.take<std::string>();
+  auto tensors = command.take<bool>() ? std::nullopt : std::optional(read_weights(repository));
+  const auto adapter = command.take<std::string>();
+  const auto revision = command.take<std::string>();
   if (const auto resizing = adapter.empty() ? std::nullopt
                                             : Resizing::of(Repository::open(adapter, revision),
                                                            Architecture(config, &repository))) {
@@ -136,7 +136,7 @@ void load_as_told(Cluster& cluster, Message& order, Backend& backend) {
   }
   const Architecture architecture(config, &repository);
   LoadPlan plan = make_plan(architecture, tensors ? &*tensors : nullptr, Policy::as_stored());
-  const auto choices = order.take<std::vector<ModuleChoices>>();
+  const auto choices = command.take<std::vector<ModuleStorage>>();
   for (size_t i = 0; i < std::min(choices.size(), plan.modules.size()); ++i) {
     ModulePlan& module = plan.modules[i];
     module.format = choices[i].format;
@@ -150,20 +150,20 @@ void load_as_told(Cluster& cluster, Message& order, Backend& backend) {
   // The next word comes only if all ranks agree.
   const auto ranks = cluster.receive(0).take<int>();
   assign_rank(plan, cluster.rank() % ranks, ranks);
-  follow_decoder(cluster, plan, backend);
+  run_worker(cluster, plan, backend);
 }
 
-void follow_orders(Cluster& cluster) {
+void serve_commands(Cluster& cluster) {
   set_log_level(LogLevel::error);
   // Signals go on to rank 0.
   const InterruptHold hold;
   try {
     for (std::unique_ptr<Backend> backend;;) {
-      Message order = cluster.receive(0);
-      const auto kind = order.take<Order>();
-      if (kind == Order::quit) return;
-      if (kind == Order::open_device) backend = open_device_as_told(cluster, order);
-      if (kind == Order::load) load_as_told(cluster, order, *std::exchange(backend, nullptr));
+      Message command = cluster.receive(0);
+      const auto kind = command.take<Command>();
+      if (kind == Command::quit) return;
+      if (kind == Command::open_device) backend = handle_open_device(cluster, command);
+      if (kind == Command::load) handle_load(cluster, command, *std::exchange(backend, nullptr));
     }
   } catch (const RankLost& loss) {
     cluster.fail(loss.cause());
@@ -175,13 +175,13 @@ void follow_orders(Cluster& cluster) {
 }
 
 /// MPI starts once in a process, so the ranks stay until it exits.
-struct Company {
-  Company(int ranks, double timeout) : cluster(ranks, timeout) {}
-  Company(const Company&) = delete;
-  Company& operator=(const Company&) = delete;
-  ~Company() {
+struct ClusterSession {
+  ClusterSession(int ranks, double timeout) : cluster(ranks, timeout) {}
+  ClusterSession(const ClusterSession&) = delete;
+  ClusterSession& operator=(const ClusterSession&) = delete;
+  ~ClusterSession() {
     try {
-      if (cluster.rank() == 0) cluster.send(Message().put(Order::quit), 1, cluster.size());
+      if (cluster.rank() == 0) cluster.send(Message().put(Command::quit), 1, cluster.size());
     } catch (const RankLost&) {
       // The cluster ends them.
     }
@@ -192,27 +192,27 @@ struct Company {
 };
 
 /// Returns only on rank 0.
-Company& company_of(int ranks, const LoadOptions& options) {
+ClusterSession& join_cluster(int ranks, const LoadOptions& options) {
   if (const int launched = launched_ranks(); launched != 1 && launched != ranks) {
     throw error("the options ask for {} ranks, but the launcher started {}", ranks, launched)
         .cure("make its -n equal to --tensor-parallel-size times --data-parallel-size");
   }
-  static Company company(ranks, options.distributed_timeout_seconds);
-  if (company.cluster.rank() == 0) return company;
-  follow_orders(company.cluster);
+  static ClusterSession session(ranks, options.distributed_timeout_seconds);
+  if (session.cluster.rank() == 0) return session;
+  serve_commands(session.cluster);
   std::exit(EXIT_SUCCESS);
 }
 
 }  // namespace
 
 int count_ranks(const LoadOptions& options, int data_parallel_size) {
-  constexpr std::int64_t kMostRanks = 4096;
+  constexpr std::int64_t kMaxRanks = 4096;
   const int tensor = options.tensor_parallel_size;
   if (tensor < 1 || data_parallel_size < 1 ||
-      std::int64_t{tensor} * data_parallel_size > kMostRanks) {
+      std::int64_t{tensor} * data_parallel_size > kMaxRanks) {
     throw error("--tensor-parallel-size is {} and --data-parallel-size is {}", tensor,
                 data_parallel_size)
-        .cure("give numbers from 1 whose product is {} at most", kMostRanks);
+        .cure("give numbers from 1 whose product is {} at most", kMaxRanks);
   }
   if (!(options.distributed_timeout_seconds >= 1)) {
     throw error("--distributed-timeout-seconds is {}", options.distributed_timeout_seconds)
@@ -230,7 +230,8 @@ Choice<std::uint64_t> budget_of_rank(const Backend& backend, std::uint64_t max_m
   return {bytes / ranks_on_host, fmt::format("{}, divided among {} ranks", reason, ranks_on_host)};
 }
 
-Crew::Crew(const LoadOptions& options, int data_parallel_size, std::shared_ptr<Backend>& backend) {
+WorkerGroup::WorkerGroup(const LoadOptions& options, int data_parallel_size,
+                         std::shared_ptr<Backend>& backend) {
   if (options.device.starts_with("cuda:")) {
     throw error("--device {} names one GPU, but each rank takes its own", options.device)
         .cure("use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES");
@@ -239,19 +240,19 @@ Crew::Crew(const LoadOptions& options, int data_parallel_size, std::shared_ptr<B
   const std::string kind = device.has_own_memory ? "cuda" : device.device;
   backend.reset();
   const int ranks = count_ranks(options, data_parallel_size);
-  Company& company = company_of(ranks, options);
-  Cluster& cluster = company.cluster;
-  if (cluster.size() != ranks || !company.claim.expired()) {
+  ClusterSession& session = join_cluster(ranks, options);
+  Cluster& cluster = session.cluster;
+  if (cluster.size() != ranks || !session.claim.expired()) {
     throw error("this process has {} ranks, for one model at a time", cluster.size())
         .cure("use a process for each model that has several ranks");
   }
   cluster_ = &cluster;
-  company.claim = claim_ = std::make_shared<int>();
+  session.claim = claim_ = std::make_shared<int>();
   if (launched_ranks() > 1 && options.threads == 0 && kind == "cpu" && cluster.threads() == 1 &&
       static_cast<int>(std::thread::hardware_concurrency()) > 2 * cluster.on_host().count)
     log::info("note: each rank has one core; for more, give mpirun --bind-to none, or srun -c N");
 
-  in_step(cluster, [&] {
+  in_lockstep(cluster, [&] {
     try {
       budget_ = open_all_devices(cluster, kind, options, backend);
     } catch (const UnusableGpu& failure) {
@@ -262,18 +263,18 @@ Crew::Crew(const LoadOptions& options, int data_parallel_size, std::shared_ptr<B
   });
 }
 
-std::unique_ptr<Decoder> Crew::load(const Repository& repository, const Repository* resizer,
-                                    const Config& config, const LoadPlan& plan, bool is_dummy,
-                                    Backend& backend) const {
+std::unique_ptr<Decoder> WorkerGroup::load(const Repository& repository, const Repository* resizer,
+                                           const Config& config, const LoadPlan& plan,
+                                           bool is_dummy, Backend& backend) const {
   Cluster& cluster = *cluster_;
-  std::vector<ModuleChoices> choices;
+  std::vector<ModuleStorage> choices;
   choices.reserve(plan.modules.size());
   for (const ModulePlan& module : plan.modules)
     choices.push_back({module.format, module.dtype, module.bias_dtype, module.nested,
                        module.encoder, module.keeps_update});
   // Unlike a pass, loading may take minutes, and so can be interrupted.
   try {
-    cluster.send(Message().put(Order::load, repository.name(), repository.commit().value_or(""),
+    cluster.send(Message().put(Command::load, repository.name(), repository.commit().value_or(""),
                                is_dummy, resizer != nullptr ? resizer->name() : "",
                                resizer != nullptr ? resizer->commit().value_or("") : "", choices),
                  1, cluster.size());
@@ -287,18 +288,18 @@ std::unique_ptr<Decoder> Crew::load(const Repository& repository, const Reposito
           .cure("give every host the same files under that name");
     }
     cluster.send(Message().put(plan.ranks), 1, cluster.size());
-    return std::make_unique<LeadingDecoder>(cluster, plan, load_parameters(plan, backend), backend);
+    return std::make_unique<DriverDecoder>(cluster, plan, load_parameters(plan, backend), backend);
   } catch (...) {
     cluster.abandon();
     throw;
   }
 }
 
-std::exception_ptr Crew::loss() const {
+std::exception_ptr WorkerGroup::loss() const {
   return cluster_->loss();
 }
 
-void Crew::expect_end() const {
+void WorkerGroup::expect_end() const {
   cluster_->expect_end();
 }
 
@@ -311,7 +312,7 @@ void kbit::join_ranks(const LoadOptions& options, int data_parallel_size) {
     log::info("note: --distributed-timeout-seconds has no effect with one rank");
   if (launched_ranks() == 1) return;
   if (count > 1) {
-    ranks::company_of(count, options);
+    ranks::join_cluster(count, options);
     return;
   }
   log::warning("each of the launcher's {0} processes does all the work; to divide it, add -tp {0}",

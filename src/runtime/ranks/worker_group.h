@@ -22,11 +22,12 @@ Choice<std::uint64_t> budget_of_rank(const Backend& backend, std::uint64_t max_m
                                      int ranks_on_host);
 
 /// Rank 0's hold on the others, for one model.
-class Crew {
+class WorkerGroup {
  public:
   /// Starts or joins the ranks, and has each open a device of the kind of `backend`, which is
   /// opened again with this rank's share of the threads.
-  Crew(const LoadOptions& options, int data_parallel_size, std::shared_ptr<Backend>& backend);
+  WorkerGroup(const LoadOptions& options, int data_parallel_size,
+              std::shared_ptr<Backend>& backend);
 
   /// The smallest of any rank.
   const Choice<std::uint64_t>& budget() const { return budget_; }

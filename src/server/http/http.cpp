@@ -117,14 +117,14 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
 
   void stream(const std::string& text, bool is_last) {
     if (!std::exchange(is_streaming_, true)) {
-      keeps_alive_ = keeps_alive_ && !is_old_;
+      keeps_alive_ = keeps_alive_ && !is_http10_;
       send(head({.content_type = "text/event-stream; charset=utf-8",
                  .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}}},
-                is_old_ ? "" : "Transfer-Encoding: chunked\r\n"));
+                is_http10_ ? "" : "Transfer-Encoding: chunked\r\n"));
     }
     if (queued_.size() > server_.limits.unsent_bytes) return close();
-    if (!text.empty()) send(is_old_ ? text : fmt::format("{:x}\r\n{}\r\n", text.size(), text));
-    if (is_last && !is_old_) send("0\r\n\r\n");
+    if (!text.empty()) send(is_http10_ ? text : fmt::format("{:x}\r\n{}\r\n", text.size(), text));
+    if (is_last && !is_http10_) send("0\r\n\r\n");
     if (is_last) end_answer();
   }
 
@@ -179,7 +179,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     body_share_ = std::make_shared<Share>(server_.body_bytes);
     request_ = {.memory = std::make_shared<Reservation>(server_.memory)};
     added_headers_.clear();
-    is_screened_ = is_streaming_ = is_head_ = false;
+    are_headers_checked_ = is_streaming_ = is_head_ = false;
     parse();
     read();
   }
@@ -227,7 +227,8 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
       }
       if (!reserve_request(used, was_in_header) || needs_more) return;
       if (failure) return refuse(400, "the request is not valid HTTP: " + failure.message());
-      if (parser_->is_header_done() && !std::exchange(is_screened_, true) && !screen()) return;
+      if (parser_->is_header_done() && !std::exchange(are_headers_checked_, true) && !on_headers())
+        return;
       if (parser_->is_done()) dispatch();
     }
   }
@@ -249,23 +250,24 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   }
 
   /// Returns whether the request goes on.
-  bool screen() {
+  bool on_headers() {
     const auto& message = parser_->get();
     const std::string_view target(message.target().data(), message.target().size());
     is_head_ = message.method() == http::verb::head;
-    is_old_ = message.version() < 11;
+    is_http10_ = message.version() < 11;
     keeps_alive_ = parser_->keep_alive();
     request_.method = is_head_ ? "GET" : std::string(message.method_string());
     request_.path = target.substr(0, target.find('?'));
     for (const auto& field : message)
       request_.headers.emplace_back(ascii_lower(std::string(field.name_string())), field.value());
 
-    if (auto answer = server_.handler->screen(request_, added_headers_)) {
+    if (auto answer = server_.handler->on_headers(request_, added_headers_)) {
       keeps_alive_ = keeps_alive_ && parser_->is_done();
       respond(std::move(*answer));
       return false;
     }
-    if (!parser_->is_done() && !is_old_ && ascii_lower(request_.header("expect")) == "100-continue")
+    if (!parser_->is_done() && !is_http10_ &&
+        ascii_lower(request_.header("expect")) == "100-continue")
       send("HTTP/1.1 100 Continue\r\n\r\n");
     return stage_ == Stage::reading;
   }
@@ -278,7 +280,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     parser_.reset();
     body_share_.reset();
     request_ = {};
-    respond(server_.handler->refusal(status, message));
+    respond(server_.handler->error_response(status, message));
   }
 
   std::string head(const HttpResponse& response, std::string_view framing) {
@@ -316,7 +318,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
       if (!reserve_buffers()) return close();
     }
     if (writing_.empty()) {
-      if (stage_ == Stage::flushing) go_on();
+      if (stage_ == Stage::flushing) finish_request();
       return;
     }
     socket_.async_write_some(asio::buffer(writing_) + written_,
@@ -331,14 +333,14 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     if (stage_ == Stage::closed) return;
     stage_ = Stage::flushing;
     notify_end();
-    if (writing_.empty() && queued_.empty()) go_on();
+    if (writing_.empty() && queued_.empty()) finish_request();
   }
 
   void notify_end() {
     if (const std::function<void()> callback = std::exchange(on_end_, {})) callback();
   }
 
-  void go_on() {
+  void finish_request() {
     answer_memory_.reset();
     if (keeps_alive_) return await_request();
     // Closing with input unread would reset the connection, and the client might lose the answer.
@@ -369,10 +371,10 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   HttpRequest request_;
   Headers added_headers_;
   std::function<void()> on_end_;
-  bool is_screened_ = false;
+  bool are_headers_checked_ = false;
   bool is_head_ = false;
   /// HTTP/1.0, which has no chunks.
-  bool is_old_ = false;
+  bool is_http10_ = false;
   bool keeps_alive_ = false;
   bool is_streaming_ = false;
 

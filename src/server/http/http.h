@@ -60,11 +60,11 @@ class HttpHandler {
 
   /// Sees a request before its body is read, on the server's thread. It may answer at once, and add
   /// `headers` to whatever the answer will be.
-  virtual std::optional<HttpResponse> screen(const HttpRequest& request, Headers& headers) = 0;
+  virtual std::optional<HttpResponse> on_headers(const HttpRequest& request, Headers& headers) = 0;
   /// Runs on one of a few other threads, and may take its time.
   virtual void handle(const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) = 0;
   /// The answer to a request that breaks the protocol or a limit.
-  virtual HttpResponse refusal(int status, const std::string& message) = 0;
+  virtual HttpResponse error_response(int status, const std::string& message) = 0;
   /// Called ten times a second. It may throw to end the server. Returns whether to drain.
   virtual bool tick() = 0;
 };

@@ -12,9 +12,9 @@ void append_text(Json& target, const std::string& text) {
 
 class ChatReply final : public Reply {
  public:
-  ChatReply(Visit& visit, Order given, const OutputCosts& costs)
-      : Reply(visit, std::move(given), "chatcmpl-", costs),
-        choices_(order.choices, Choice{text::AnswerParser(order.format)}) {}
+  ChatReply(RouteContext& context, GenerationRequest given, const OutputCosts& costs)
+      : Reply(context, std::move(given), "chatcmpl-", costs),
+        choices_(generation.choices, Choice{text::AnswerParser(generation.format)}) {}
 
  private:
   static constexpr const char* kChunk = "chat.completion.chunk";
@@ -37,12 +37,12 @@ class ChatReply final : public Reply {
     Choice& choice = choices_[index];
     if (!std::exchange(choice.has_begun, true)) {
       choice.message["role"] = "assistant";
-      choice.message["content"] = order.format.tools.empty() ? Json("") : Json();
+      choice.message["content"] = generation.format.tools.empty() ? Json("") : Json();
       choice.message["refusal"] = nullptr;
-      if (order.is_streamed) send_delta(index);
+      if (generation.is_streamed) send_delta(index);
     }
     for (const text::AnswerPiece& piece : parse(choice.parser, event)) add(choice, piece);
-    if (order.is_streamed && (!choice.message.empty() || event.logprobs)) {
+    if (generation.is_streamed && (!choice.message.empty() || event.logprobs)) {
       send_delta(index, event.logprobs);
     } else if (event.logprobs) {
       if (!choice.logprobs.empty()) choice.logprobs += ',';
@@ -52,7 +52,7 @@ class ChatReply final : public Reply {
 
     const char* stopped = Json::accept(choice.arguments) ? "tool_calls" : "stop";
     choice.finish_reason = event.finish == Finish::length ? "length" : stopped;
-    if (order.is_streamed) return send_delta(index);
+    if (generation.is_streamed) return send_delta(index);
     if (choice.calls == 0) append_text(choice.message["content"], "");
   }
 
@@ -74,7 +74,7 @@ class ChatReply final : public Reply {
     }
     if (piece.kind == call || calls.empty()) {
       calls.push_back(Json::object());
-      if (order.is_streamed) calls.back()["index"] = choice.calls - 1;
+      if (generation.is_streamed) calls.back()["index"] = choice.calls - 1;
     }
     Json& last = calls.back();
     if (piece.kind == call) {
@@ -106,7 +106,7 @@ class ChatReply final : public Reply {
   }
 
   void on_end() override {
-    if (order.is_streamed) return finish_choices(kChunk, {});
+    if (generation.is_streamed) return finish_choices(kChunk, {});
     std::vector<std::string> all;
     for (size_t index = 0; index < choices_.size(); ++index) {
       std::string& text = all.emplace_back(to_text(take(index, "message")));
@@ -129,17 +129,17 @@ class ChatReply final : public Reply {
 
 }  // namespace
 
-void chat_completions_route(Visit& visit) {
-  Fields& body = visit.body;
-  Order order = order_for_model(visit);
-  order.prompt_field = "messages";
+void chat_completions_route(RouteContext& context) {
+  Fields& body = context.body;
+  GenerationRequest generation = request_for_model(context);
+  generation.prompt_field = "messages";
   const std::optional<int> old_limit = body.integer("max_tokens", 1);
   const std::optional<int> limit = body.integer("max_completion_tokens", 1);
-  read_settings(body, order, limit ? limit : old_limit);
-  read_choices(body, order);
-  const int top = body.integer("top_logprobs", 0, kMostLogprobs).value_or(0);
+  read_settings(body, generation, limit ? limit : old_limit);
+  read_choices(body, generation);
+  const int top = body.integer("top_logprobs", 0, kMaxLogprobs).value_or(0);
   if (body.flag("logprobs").value_or(false)) {
-    order.settings.logprobs = top;
+    generation.settings.logprobs = top;
   } else if (top > 0) {
     throw body.invalid("logprobs", "true, for top_logprobs,");
   }
@@ -153,14 +153,14 @@ void chat_completions_route(Visit& visit) {
   body.unsupported("functions", "null", "use tools");
   body.unsupported("function_call", R"("none")", "use tool_choice");
 
-  Chat chat = read_chat(body, *visit.memory);
+  Chat chat = read_chat(body, *context.memory);
   chat.schema_field = "response_format";
   chat.schema = read_response_format(body.section("response_format"), "json_schema");
   chat.reasoning_effort = body.text("reasoning_effort");
-  prepare_chat(visit, std::move(chat), order);
-  const OutputCosts costs = order.is_streamed ? OutputCosts{.text = 4, .logprob = 0}
-                                              : OutputCosts{.text = 10, .logprob = 160};
-  Reply::start(std::make_shared<ChatReply>(visit, std::move(order), costs), visit);
+  prepare_chat(context, std::move(chat), generation);
+  const OutputCosts costs = generation.is_streamed ? OutputCosts{.text = 4, .logprob = 0}
+                                                   : OutputCosts{.text = 10, .logprob = 160};
+  Reply::start(std::make_shared<ChatReply>(context, std::move(generation), costs), context);
 }
 
 }  // namespace kbit::server

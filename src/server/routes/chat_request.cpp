@@ -31,18 +31,18 @@ Fields function_in(Fields& tool, ToolShape shape) {
 }
 
 ToolUse read_tools(Fields& body, ToolShape shape) {
-  constexpr size_t kMostTools = 512;
-  constexpr size_t kMostNameBytes = 128;
+  constexpr size_t kMaxTools = 512;
+  constexpr size_t kMaxNameBytes = 128;
   ToolUse use;
   for (Fields& given : body.sections("tools")) {
-    if (use.callable.size() == kMostTools) throw body.invalid("tools", "a list of up to 512");
+    if (use.callable.size() == kMaxTools) throw body.invalid("tools", "a list of up to 512");
     Fields function = function_in(given, shape);
     const std::string name = function.required_text("name");
     const auto is_plain = [](char c) {
       return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
              std::string_view("_-.:/").find(c) != std::string_view::npos;
     };
-    if (name.empty() || name.size() > kMostNameBytes || !std::ranges::all_of(name, is_plain))
+    if (name.empty() || name.size() > kMaxNameBytes || !std::ranges::all_of(name, is_plain))
       throw function.invalid("name", "a name of up to 128 letters, digits, _ and -");
     if (std::ranges::count(use.callable, name, &Tool::name) > 0)
       throw function.invalid("name", "a name that no other tool has");
@@ -128,22 +128,22 @@ Chat read_chat(Fields& body, Reservation& memory) {
   return chat;
 }
 
-void prepare_chat(Visit& visit, Chat chat, Order& order) {
-  Fields& body = visit.body;
-  const ServedModel& model = *order.model;
+void prepare_chat(RouteContext& context, Chat chat, GenerationRequest& generation) {
+  Fields& body = context.body;
+  const ServedModel& model = *generation.model;
   if (!model.chat) {
-    throw ApiError(error("{} has no chat template", order.model_name)
+    throw ApiError(error("{} has no chat template", generation.model_name)
                        .cure("use /v1/completions, or start the server with --chat-template"),
                    "model");
   }
   ToolUse use = read_tools(body, chat.shape);
   read_tool_choice(body, chat.shape, use);
   if (!use.callable.empty() && model.tool_syntax == nullptr) {
-    throw ApiError(error("kbit does not know how {} writes tool calls", order.model_name)
+    throw ApiError(error("kbit does not know how {} writes tool calls", generation.model_name)
                        .cure("start the server with --tool-call-parser or --chat-template"),
                    "tools");
   }
-  if (!use.callable.empty() && !use.is_required && !visit.options.enable_auto_tool_choice) {
+  if (!use.callable.empty() && !use.is_required && !context.options.enable_auto_tool_choice) {
     throw ApiError(error("the server was started with --no-enable-auto-tool-choice")
                        .cure("set tool_choice to none, required or a tool"),
                    "tool_choice");
@@ -154,10 +154,10 @@ void prepare_chat(Visit& visit, Chat chat, Order& order) {
       .may_call_several = body.flag("parallel_tool_calls").value_or(true) && !use.is_named,
       .content = chat.schema};
   for (const Tool& tool : use.callable) {
-    order.format.tools.push_back(tool.name);
+    generation.format.tools.push_back(tool.name);
     rules.arguments.push_back(tool.is_strict || use.is_required ? tool.parameters : nullptr);
   }
-  order.format.syntax = model.tool_syntax;
+  generation.format.syntax = model.tool_syntax;
   const std::string field =
       chat.schema != nullptr && !use.is_required ? chat.schema_field : "tools";
 
@@ -167,10 +167,11 @@ void prepare_chat(Visit& visit, Chat chat, Order& order) {
       });
   RenderedChat prompt =
       (has_tools ? *model.tool_chat : *model.chat)
-          .render(conversation_of(body, std::move(chat), use.listed, model), *visit.memory);
-  if (model.reasons) order.format.reasoning = text::reasoning_after(prompt, order.tokenizer());
-  order.prompts.push_back(std::move(prompt.ids));
-  constrain(order, std::move(rules), field, *visit.memory);
+          .render(conversation_of(body, std::move(chat), use.listed, model), *context.memory);
+  if (model.has_reasoning)
+    generation.format.reasoning = text::reasoning_after(prompt, generation.tokenizer());
+  generation.prompts.push_back(std::move(prompt.ids));
+  set_grammar(generation, std::move(rules), field, *context.memory);
 }
 
 }  // namespace kbit::server

@@ -21,6 +21,6 @@ struct Chat {
 /// Reads the messages of a Chat Completions request.
 Chat read_chat(Fields& body, Reservation& memory);
 /// Reads the tools and the template's variables, and sets the order's prompt, format and grammar.
-void prepare_chat(Visit& visit, Chat chat, Order& order);
+void prepare_chat(RouteContext& context, Chat chat, GenerationRequest& generation);
 
 }  // namespace kbit::server

@@ -21,15 +21,16 @@ size_t characters_in(std::string_view text) {
 class CompletionReply final : public Reply {
  public:
   /// `echoes` is empty, or has one for each prompt.
-  CompletionReply(Visit& visit, Order given, std::vector<Echo> echoes, const OutputCosts& costs)
-      : Reply(visit, std::move(given), "cmpl-", costs), echoes_(std::move(echoes)) {}
+  CompletionReply(RouteContext& context, GenerationRequest given, std::vector<Echo> echoes,
+                  const OutputCosts& costs)
+      : Reply(context, std::move(given), "cmpl-", costs), echoes_(std::move(echoes)) {}
 
  private:
   static constexpr const char* kObject = "text_completion";
 
   struct Choice {
     /// For the offsets of tokens, since an event's text may lag behind its token.
-    text::StreamDecoder decoder;
+    text::StreamDecoder detokenizer;
     size_t offset = 0;
     // What has not been sent.
     std::string text;
@@ -38,34 +39,35 @@ class CompletionReply final : public Reply {
   };
 
   void on_event(size_t index, const Event& event) override {
-    const size_t prompt = index / order.choices;
+    const size_t prompt = index / generation.choices;
     const bool is_new = !choices_.contains(index);
     if (is_new) {
-      choices_.emplace(index,
-                       Choice{text::StreamDecoder(order.settings.tokenizer, order.prompts[prompt],
-                                                  order.settings.skip_special_tokens)});
+      choices_.emplace(index, Choice{text::StreamDecoder(generation.settings.tokenizer,
+                                                         generation.prompts[prompt],
+                                                         generation.settings.skip_special_tokens)});
     }
     Choice& choice = choices_.at(index);
     if (is_new && !echoes_.empty()) echo(choice, prompt, event);
     choice.text += event.text;
     if (event.logprobs) {
       list(choice, event.token, &*event.logprobs);
-      choice.offset += characters_in(choice.decoder.push(event.token));
+      choice.offset += characters_in(choice.detokenizer.push(event.token));
     }
     if (event.finish != Finish::none)
       choice.finish_reason = event.finish == Finish::stop ? "stop" : "length";
-    const bool has_news = !choice.text.empty() || event.logprobs || event.finish != Finish::none;
-    if (order.is_streamed && has_news) send_chunk(kObject, take(index));
+    const bool has_delta = !choice.text.empty() || event.logprobs || event.finish != Finish::none;
+    if (generation.is_streamed && has_delta) send_chunk(kObject, take(index));
   }
 
   void echo(Choice& choice, size_t prompt, const Event& event) {
     choice.text = echoes_[prompt].text;
-    if (!order.settings.logprobs) return;
-    const std::vector<TokenId>& ids = order.prompts[prompt];
-    text::StreamDecoder decoder(order.settings.tokenizer, {}, /*skip_special_tokens=*/false);
+    if (!generation.settings.logprobs) return;
+    const std::vector<TokenId>& ids = generation.prompts[prompt];
+    text::StreamDecoder detokenizer(generation.settings.tokenizer, {},
+                                    /*skip_special_tokens=*/false);
     for (size_t i = 0; i < ids.size(); ++i) {
       list(choice, ids[i], i > 0 ? &event.prompt_logprobs[i - 1] : nullptr);
-      if (i >= echoes_[prompt].added) choice.offset += characters_in(decoder.push(ids[i]));
+      if (i >= echoes_[prompt].added) choice.offset += characters_in(detokenizer.push(ids[i]));
     }
     choice.offset = characters_in(choice.text);
   }
@@ -107,30 +109,32 @@ class CompletionReply final : public Reply {
 };
 
 /// Sets the order's prompts, and gives what an echo of each would be.
-std::vector<Echo> read_prompts(Visit& visit, Order& order, bool is_echoed) {
-  Fields& body = visit.body;
+std::vector<Echo> read_prompts(RouteContext& context, GenerationRequest& generation,
+                               bool is_echoed) {
+  Fields& body = context.body;
   const Json* given = body.any("prompt");
   if (given == nullptr || (!given->is_string() && !given->is_array()))
     throw body.invalid("prompt", "a string, a list of token ids, or a list of either");
   const bool adds_special_tokens = body.flag("add_special_tokens").value_or(true);
-  const text::Tokenizer& tokenizer = order.tokenizer();
+  const text::Tokenizer& tokenizer = generation.tokenizer();
   std::vector<Echo> echoes;
   const auto add = [&](const Json& prompt) {
     if (prompt.is_string()) {
       const auto& text = prompt.get_ref<const std::string&>();
-      order.prompts.push_back(
-          encode_prompt(visit, order, text, adds_special_tokens && !text.empty()));
+      generation.prompts.push_back(
+          tokenize_prompt(context, generation, text, adds_special_tokens && !text.empty()));
       if (is_echoed)
         echoes.push_back({text, adds_special_tokens ? tokenizer.start_ids().size() : 0});
     } else {
-      order.prompts.push_back(read_ids(body, "prompt", prompt, order.vocab_size));
-      if (is_echoed) echoes.push_back({decode_prompt(visit, order, order.prompts.back())});
+      generation.prompts.push_back(read_ids(body, "prompt", prompt, generation.vocab_size));
+      if (is_echoed)
+        echoes.push_back({detokenize_prompt(context, generation, generation.prompts.back())});
     }
   };
   if (given->is_string() || given->empty() || given->front().is_number()) {
     add(*given);
   } else {
-    check_capacity(visit.service, given->size() * order.choices);
+    check_capacity(context.service, given->size() * generation.choices);
     for (const Json& prompt : *given) add(prompt);
   }
   return echoes;
@@ -138,31 +142,32 @@ std::vector<Echo> read_prompts(Visit& visit, Order& order, bool is_echoed) {
 
 }  // namespace
 
-void completions_route(Visit& visit) {
+void completions_route(RouteContext& context) {
   constexpr int kDefaultTokens = 16;
-  Fields& body = visit.body;
-  Order order = order_for_model(visit);
-  order.prompt_field = "prompt";
+  Fields& body = context.body;
+  GenerationRequest generation = request_for_model(context);
+  generation.prompt_field = "prompt";
   // As in vLLM, an explicit null lifts the limit.
   std::optional<int> limit = body.integer("max_tokens", 0);
   if (!body.json().contains("max_tokens")) limit = kDefaultTokens;
-  read_settings(body, order, limit);
-  read_choices(body, order);
+  read_settings(body, generation, limit);
+  read_choices(body, generation);
   body.unsupported("suffix", R"("")");
   const bool is_echoed = body.flag("echo").value_or(false);
-  order.settings.logprobs = body.integer("logprobs", 0, kMostLogprobs);
-  order.settings.scores_prompt = is_echoed && order.settings.logprobs;
-  std::vector<Echo> echoes = read_prompts(visit, order, is_echoed);
-  constrain(order,
-            {.content = read_response_format(body.section("response_format"), "json_schema")},
-            "response_format", *visit.memory);
+  generation.settings.logprobs = body.integer("logprobs", 0, kMaxLogprobs);
+  generation.settings.scores_prompt = is_echoed && generation.settings.logprobs;
+  std::vector<Echo> echoes = read_prompts(context, generation, is_echoed);
+  set_grammar(generation,
+              {.content = read_response_format(body.section("response_format"), "json_schema")},
+              "response_format", *context.memory);
   constexpr std::uint64_t kTextCopies = 6;
-  OutputCosts costs{.text = order.is_streamed ? 0 : kTextCopies,
-                    .logprob = order.is_streamed ? 0U : 250U};
+  OutputCosts costs{.text = generation.is_streamed ? 0 : kTextCopies,
+                    .logprob = generation.is_streamed ? 0U : 250U};
   for (const Echo& echo : echoes)
-    costs.repeated += kTextCopies * order.choices * escaped_size(echo.text);
-  Reply::start(std::make_shared<CompletionReply>(visit, std::move(order), std::move(echoes), costs),
-               visit);
+    costs.repeated += kTextCopies * generation.choices * escaped_size(echo.text);
+  Reply::start(
+      std::make_shared<CompletionReply>(context, std::move(generation), std::move(echoes), costs),
+      context);
 }
 
 }  // namespace kbit::server

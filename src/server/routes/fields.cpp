@@ -10,9 +10,9 @@ namespace {
 
 /// Looking up a key takes time in proportion to their number.
 void check_key_counts(const Json& value) {
-  constexpr size_t kMostKeys = 2048;
-  if (value.is_object() && value.size() > kMostKeys)
-    throw error("the body has an object with more than {} keys", kMostKeys);
+  constexpr size_t kMaxKeys = 2048;
+  if (value.is_object() && value.size() > kMaxKeys)
+    throw error("the body has an object with more than {} keys", kMaxKeys);
   if (!value.is_structured()) return;
   for (const Json& member : value) check_key_counts(member);
 }
@@ -101,10 +101,10 @@ std::string Fields::path_of(std::string_view key) const {
 }
 
 ApiError Fields::invalid(std::string_view key, std::string_view expected) const {
-  constexpr size_t kMostShown = 60;
+  constexpr size_t kMaxShown = 60;
   const auto found = object_->find(key);
   std::string value = found == object_->end() ? "missing" : to_text(*found);
-  if (value.size() > kMostShown) value = value.substr(0, kMostShown) + "...";
+  if (value.size() > kMaxShown) value = value.substr(0, kMaxShown) + "...";
   return {error("{} is {}, where {} is expected", path_of(key), value, expected), path_of(key)};
 }
 
@@ -135,12 +135,12 @@ std::optional<Fields> Fields::section(const char* key) {
 }
 
 std::vector<Fields> Fields::sections(const char* key) {
-  constexpr size_t kMostSections = 16384;
+  constexpr size_t kMaxSections = 16384;
   std::vector<Fields> all;
   const Json* values = list(key);
-  if (values != nullptr && values->size() > kMostSections) {
+  if (values != nullptr && values->size() > kMaxSections) {
     throw ApiError(error("{} has {} entries", path_of(key), values->size())
-                       .cure("send at most {}", kMostSections),
+                       .cure("send at most {}", kMaxSections),
                    path_of(key));
   }
   for (size_t i = 0; values != nullptr && i < values->size(); ++i)

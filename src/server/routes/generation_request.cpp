@@ -10,16 +10,16 @@ namespace kbit::server {
 namespace {
 
 std::vector<std::string> read_stops(Fields& body) {
-  constexpr size_t kMostStops = 64;
-  constexpr size_t kMostBytes = 1024;
+  constexpr size_t kMaxStops = 64;
+  constexpr size_t kMaxBytes = 1024;
   const Json* given = body.any("stop");
   std::vector<std::string> stops;
   if (given == nullptr) return stops;
   for (const Json& stop : given->is_array() ? *given : Json::array({*given})) {
     const size_t size = stop.is_string() ? stop.get_ref<const std::string&>().size() : 0;
-    if (size == 0 || size > kMostBytes || stops.size() == kMostStops) {
-      throw body.invalid("stop", fmt::format("a list of up to {} strings of 1 to {} bytes",
-                                             kMostStops, kMostBytes));
+    if (size == 0 || size > kMaxBytes || stops.size() == kMaxStops) {
+      throw body.invalid(
+          "stop", fmt::format("a list of up to {} strings of 1 to {} bytes", kMaxStops, kMaxBytes));
     }
     stops.push_back(stop.get<std::string>());
   }
@@ -48,12 +48,12 @@ std::vector<std::pair<TokenId, float>> read_bias(Fields& body, int vocab_size) {
   return bias;
 }
 
-void read_stream_options(Fields& body, Order& order) {
-  order.is_streamed = body.flag("stream").value_or(false);
+void read_stream_options(Fields& body, GenerationRequest& generation) {
+  generation.is_streamed = body.flag("stream").value_or(false);
   std::optional<Fields> options = body.section("stream_options");
   if (!options) return;
-  order.streams_usage = options->flag("include_usage").value_or(false);
-  order.streams_running_usage = options->flag("continuous_usage_stats").value_or(false);
+  generation.streams_usage = options->flag("include_usage").value_or(false);
+  generation.streams_running_usage = options->flag("continuous_usage_stats").value_or(false);
   options->accept({"include_obfuscation"});
   options->finish();
 }
@@ -76,22 +76,22 @@ void check_capacity(const Service& service, size_t answers) {
       .cure("split it, or start the server with a larger --max-queued-seqs");
 }
 
-Order order_for_model(Visit& visit) {
-  Order order;
-  order.model_name = visit.body.text("model").value_or("");
-  if (order.model_name.empty()) order.model_name = visit.service.models()[0]->names[0];
-  order.model = visit.service.find(order.model_name);
-  if (!order.model) throw no_such_model(visit.service, order.model_name);
-  order.vocab_size = visit.service.info().vocab_size;
-  order.settings.use_prefix_cache = visit.options.enable_prefix_caching;
-  const std::optional<std::string> salt = visit.body.text("cache_salt");
-  if (salt && salt->empty()) throw visit.body.invalid("cache_salt", "a string that is not empty");
-  order.settings.cache_scope = cache_scope(visit.api_key, salt.value_or(""));
-  return order;
+GenerationRequest request_for_model(RouteContext& context) {
+  GenerationRequest generation;
+  generation.model_name = context.body.text("model").value_or("");
+  if (generation.model_name.empty()) generation.model_name = context.service.models()[0]->names[0];
+  generation.model = context.service.find(generation.model_name);
+  if (!generation.model) throw no_such_model(context.service, generation.model_name);
+  generation.vocab_size = context.service.info().vocab_size;
+  generation.settings.use_prefix_cache = context.options.enable_prefix_caching;
+  const std::optional<std::string> salt = context.body.text("cache_salt");
+  if (salt && salt->empty()) throw context.body.invalid("cache_salt", "a string that is not empty");
+  generation.settings.cache_scope = cache_scope(context.api_key, salt.value_or(""));
+  return generation;
 }
 
-void read_settings(Fields& body, Order& order, std::optional<int> max_tokens) {
-  const ServedModel& model = *order.model;
+void read_settings(Fields& body, GenerationRequest& generation, std::optional<int> max_tokens) {
+  const ServedModel& model = *generation.model;
   GenerateOptions given{.max_tokens = max_tokens,
                         .temperature = body.number("temperature", 0, 100),
                         .top_p = body.number("top_p", 0, 1),
@@ -104,33 +104,33 @@ void read_settings(Fields& body, Order& order, std::optional<int> max_tokens) {
     given.seed = seed->get<std::uint64_t>();
   }
 
-  Request& request = order.settings;
+  Request& request = generation.settings;
   request.max_tokens = model.generation.max_tokens(given);
   request.sampling = model.generation.sampling(given);
   request.stop = model.generation.stop(given);
   request.tokenizer = model.vocabulary->tokenizer;
   request.adapter = model.adapter;
-  request.adjustments = {read_bias(body, order.vocab_size),
+  request.adjustments = {read_bias(body, generation.vocab_size),
                          body.number("presence_penalty", -2, 2).value_or(0),
                          body.number("frequency_penalty", -2, 2).value_or(0)};
   request.skip_special_tokens = body.flag("skip_special_tokens").value_or(true);
   if (!body.flag("ignore_eos").value_or(false)) request.end_ids = model.end_ids;
   if (const Json* ids = body.list("stop_token_ids")) {
-    constexpr size_t kMostIds = 1024;
-    if (ids->size() > kMostIds) throw body.invalid("stop_token_ids", "a list of up to 1024 ids");
-    for (const TokenId id : read_ids(body, "stop_token_ids", *ids, order.vocab_size))
+    constexpr size_t kMaxIds = 1024;
+    if (ids->size() > kMaxIds) throw body.invalid("stop_token_ids", "a list of up to 1024 ids");
+    for (const TokenId id : read_ids(body, "stop_token_ids", *ids, generation.vocab_size))
       request.end_ids.push_back(id);
   }
-  read_stream_options(body, order);
+  read_stream_options(body, generation);
   body.accept({"user", "store", "metadata", "service_tier", "safety_identifier", "request_id",
                "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"});
   body.unsupported("moderation");
 }
 
-void read_choices(Fields& body, Order& order) {
-  constexpr int kMostChoices = 128;
-  order.choices = body.integer("n", 1, kMostChoices).value_or(1);
-  body.unsupported("best_of", std::to_string(order.choices));
+void read_choices(Fields& body, GenerationRequest& generation) {
+  constexpr int kMaxChoices = 128;
+  generation.choices = body.integer("n", 1, kMaxChoices).value_or(1);
+  body.unsupported("best_of", std::to_string(generation.choices));
   for (const char* key : {"use_beam_search", "include_stop_str_in_output", "return_token_ids"})
     body.unsupported(key, "false");
   for (const char* key : {"min_tokens", "priority"}) body.unsupported(key, "0");
@@ -155,19 +155,20 @@ std::vector<TokenId> read_ids(const Fields& body, const char* key, const Json& v
   return ids;
 }
 
-std::vector<TokenId> encode_prompt(Visit& visit, const Order& order, std::string_view text,
-                                   bool add_special_tokens) {
-  const Reservation working = text::reserve_to_encode(text.size(), *visit.memory);
-  return order.tokenizer().encode(text, add_special_tokens);
+std::vector<TokenId> tokenize_prompt(RouteContext& context, const GenerationRequest& generation,
+                                     std::string_view text, bool add_special_tokens) {
+  const Reservation working = text::reserve_to_encode(text.size(), *context.memory);
+  return generation.tokenizer().encode(text, add_special_tokens);
 }
 
-std::string decode_prompt(Visit& visit, const Order& order, std::span<const TokenId> ids) {
+std::string detokenize_prompt(RouteContext& context, const GenerationRequest& generation,
+                              std::span<const TokenId> ids) {
   // JSON's longest escape has six bytes, and the text and the response both double as they grow.
   constexpr std::uint64_t kFactor = 16;
   std::uint64_t bytes = 0;
-  for (const TokenId id : ids) bytes += order.tokenizer().spelling(id).size() + 1;
-  visit.memory->add(kFactor * bytes, {"the text of its tokens", "send fewer"});
-  return order.tokenizer().decode(ids, false);
+  for (const TokenId id : ids) bytes += generation.tokenizer().spelling(id).size() + 1;
+  context.memory->add(kFactor * bytes, {"the text of its tokens", "send fewer"});
+  return generation.tokenizer().decode(ids, false);
 }
 
 const Json* read_response_format(std::optional<Fields> format, const char* nested) {
@@ -191,21 +192,21 @@ const Json* read_response_format(std::optional<Fields> format, const char* neste
   return schema != nullptr ? schema : &kAnyObject;
 }
 
-void constrain(Order& order, grammar::AnswerRules rules, const std::string& field,
-               const Reservation& memory) {
-  order.format.calls_may_follow_text = rules.content == nullptr;
-  order.settings.shown_ids = order.format.find_special_markers(order.tokenizer());
-  if (order.format.tools.empty() && rules.content == nullptr) return;
-  rules.format = order.format;
+void set_grammar(GenerationRequest& generation, grammar::AnswerRules rules,
+                 const std::string& field, const Reservation& memory) {
+  generation.format.calls_may_follow_text = rules.content == nullptr;
+  generation.settings.shown_ids = generation.format.find_special_markers(generation.tokenizer());
+  if (generation.format.tools.empty() && rules.content == nullptr) return;
+  rules.format = generation.format;
   try {
-    order.settings.grammar = std::make_shared<grammar::Grammar>(
-        grammar::answer_grammar(rules, order.tokenizer(), memory.sibling()));
+    generation.settings.grammar = std::make_shared<grammar::Grammar>(
+        grammar::answer_grammar(rules, generation.tokenizer(), memory.sibling()));
   } catch (const OutOfRequestMemory&) {
     throw;
   } catch (const Error& failure) {
     throw ApiError(failure, field, 400, "invalid_json_schema");
   }
-  order.settings.trie = order.model->vocabulary->trie();
+  generation.settings.trie = generation.model->vocabulary->trie();
 }
 
 }  // namespace kbit::server

@@ -11,10 +11,10 @@
 
 namespace kbit::server {
 
-inline constexpr int kMostLogprobs = 20;
+inline constexpr int kMaxLogprobs = 20;
 
 /// The sequences that one request asks for: `choices` for each of the prompts.
-struct Order {
+struct GenerationRequest {
   std::shared_ptr<const ServedModel> model;
   /// As the request had it.
   std::string model_name;
@@ -38,25 +38,26 @@ ApiError no_such_model(const Service& service, const std::string& name);
 /// Throws if even an idle server has no room for so many.
 void check_capacity(const Service& service, size_t answers);
 /// Reads `model` and `cache_salt`.
-Order order_for_model(Visit& visit);
+GenerationRequest request_for_model(RouteContext& context);
 /// Reads the fields of sampling and streaming.
-void read_settings(Fields& body, Order& order, std::optional<int> max_tokens);
+void read_settings(Fields& body, GenerationRequest& generation, std::optional<int> max_tokens);
 /// Reads `n`, and refuses what vLLM has besides.
-void read_choices(Fields& body, Order& order);
+void read_choices(Fields& body, GenerationRequest& generation);
 /// `value` is the member `key`, or one of its elements.
 std::vector<TokenId> read_ids(const Fields& body, const char* key, const Json& value,
                               int vocab_size);
 /// Adds the memory of the ids to that of the visit.
-std::vector<TokenId> encode_prompt(Visit& visit, const Order& order, std::string_view text,
-                                   bool add_special_tokens);
+std::vector<TokenId> tokenize_prompt(RouteContext& context, const GenerationRequest& generation,
+                                     std::string_view text, bool add_special_tokens);
 /// Adds the memory of the text, and of a response that holds it, to that of the visit.
-std::string decode_prompt(Visit& visit, const Order& order, std::span<const TokenId> ids);
+std::string detokenize_prompt(RouteContext& context, const GenerationRequest& generation,
+                              std::span<const TokenId> ids);
 /// The schema that a format of `{"type": ...}` demands, or null. `nested` is where Chat Completions
 /// keeps it.
 const Json* read_response_format(std::optional<Fields> format, const char* nested);
 
-/// What an answer may be beyond `order.format`. Sets the grammar, if any is needed.
-void constrain(Order& order, grammar::AnswerRules rules, const std::string& field,
-               const Reservation& memory);
+/// What an answer may be beyond `generation.format`. Sets the grammar, if any is needed.
+void set_grammar(GenerationRequest& generation, grammar::AnswerRules rules,
+                 const std::string& field, const Reservation& memory);
 
 }  // namespace kbit::server

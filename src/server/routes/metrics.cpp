@@ -60,9 +60,9 @@ double resident_memory() {
 
 }  // namespace
 
-void metrics_route(Visit& visit) {
-  const EngineStats stats = visit.service.dispatcher().stats();
-  const auto first = visit.service.models()[0];
+void metrics_route(RouteContext& context) {
+  const EngineStats stats = context.service.dispatcher().stats();
+  const auto first = context.service.models()[0];
   Exposition out(first->adapter ? first->parent : first->names[0]);
   out.single("vllm:num_requests_running", stats.running, "Sequences in the batch.");
   out.single("vllm:num_requests_waiting", stats.waiting, "Sequences that wait for their turn.");
@@ -74,7 +74,7 @@ void metrics_route(Visit& visit) {
   out.single("vllm:prompt_tokens_total", stats.prompt_tokens, "Tokens of prompts.");
   out.single("vllm:generation_tokens_total", stats.generated_tokens, "Tokens generated.");
   out.single("vllm:prefix_cache_queries_total",
-             visit.options.enable_prefix_caching ? stats.prompt_tokens : 0,
+             context.options.enable_prefix_caching ? stats.prompt_tokens : 0,
              "Tokens looked up in the prefix cache.");
   out.single("vllm:prefix_cache_hits_total", stats.cached_tokens, "Tokens found there.");
   out.family("vllm:request_success_total", "counter", "Sequences that have ended.");
@@ -87,13 +87,14 @@ void metrics_route(Visit& visit) {
   out.histogram("vllm:e2e_request_latency_seconds", stats.total_seconds,
                 "From being queued to the last token.");
   out.histogram("vllm:request_prompt_tokens", stats.prompt_lengths, "The length of a prompt.");
-  out.histogram("vllm:request_generation_tokens", stats.answer_lengths, "The length of an answer.");
+  out.histogram("vllm:request_generation_tokens", stats.completion_lengths,
+                "The length of an answer.");
   out.family("vllm:cache_config_info", "gauge", "The cache's size and type.");
   out.sample("vllm:cache_config_info", 1,
              fmt::format(R"(,block_size="{}",num_gpu_blocks="{}",cache_dtype="{}")", kKvBlockTokens,
-                         stats.kv_blocks, visit.options.kv_cache_dtype));
+                         stats.kv_blocks, context.options.kv_cache_dtype));
   out.single("process_resident_memory_bytes", resident_memory(), "Resident memory.");
-  visit.exchange->respond({200, "text/plain; version=0.0.4; charset=utf-8", std::move(out.text)});
+  context.exchange->respond({200, "text/plain; version=0.0.4; charset=utf-8", std::move(out.text)});
 }
 
 }  // namespace kbit::server

@@ -7,14 +7,14 @@
 namespace kbit::server {
 namespace {
 
-Json model_card(const Visit& visit, const ServedModel& model, const std::string& name) {
+Json model_card(const RouteContext& context, const ServedModel& model, const std::string& name) {
   Json card;
   card["id"] = name;
   card["object"] = "model";
-  card["created"] = visit.started;
+  card["created"] = context.started;
   card["owned_by"] = "kbit";
   card["parent"] = model.adapter ? Json(model.parent) : Json();
-  card["max_model_len"] = visit.service.info().context;
+  card["max_model_len"] = context.service.info().context;
   return card;
 }
 
@@ -35,8 +35,8 @@ std::string percent_decoded(std::string_view text) {
   return plain;
 }
 
-void require_runtime_adapters(const Visit& visit) {
-  if (!visit.options.runtime_lora_dir.empty()) return;
+void require_runtime_adapters(const RouteContext& context) {
+  if (!context.options.runtime_lora_dir.empty()) return;
   throw ApiError(error("this server does not load or unload adapters while it runs")
                      .cure("start it with --runtime-lora-dir DIR"),
                  "", 404);
@@ -67,90 +67,90 @@ fs::path confined_folder(const fs::path& root, const std::string& given) {
 
 }  // namespace
 
-void models_route(Visit& visit) {
+void models_route(RouteContext& context) {
   Json list;
   list["object"] = "list";
-  for (const auto& model : visit.service.models()) {
+  for (const auto& model : context.service.models()) {
     for (const std::string& name : model->names)
-      list["data"].push_back(model_card(visit, *model, name));
+      list["data"].push_back(model_card(context, *model, name));
   }
-  visit.exchange->respond(json_response(list));
+  context.exchange->respond(json_response(list));
 }
 
-void model_route(Visit& visit) {
-  const std::string name = percent_decoded(visit.rest_of_path);
-  const auto model = visit.service.find(name);
-  if (!model) throw no_such_model(visit.service, name);
-  visit.exchange->respond(json_response(model_card(visit, *model, name)));
+void model_route(RouteContext& context) {
+  const std::string name = percent_decoded(context.rest_of_path);
+  const auto model = context.service.find(name);
+  if (!model) throw no_such_model(context.service, name);
+  context.exchange->respond(json_response(model_card(context, *model, name)));
 }
 
-void tokenize_route(Visit& visit) {
-  Fields& body = visit.body;
-  Order order = order_for_model(visit);
+void tokenize_route(RouteContext& context) {
+  Fields& body = context.body;
+  GenerationRequest generation = request_for_model(context);
   if (body.any("messages") != nullptr) {
-    prepare_chat(visit, read_chat(body, *visit.memory), order);
+    prepare_chat(context, read_chat(body, *context.memory), generation);
   } else {
     const std::string prompt = body.required_text("prompt");
-    order.prompts.push_back(
-        encode_prompt(visit, order, prompt, body.flag("add_special_tokens").value_or(true)));
+    generation.prompts.push_back(tokenize_prompt(context, generation, prompt,
+                                                 body.flag("add_special_tokens").value_or(true)));
   }
-  const std::vector<TokenId>& ids = order.prompts[0];
+  const std::vector<TokenId>& ids = generation.prompts[0];
   const bool lists_spellings = body.flag("return_token_strs").value_or(false);
   // Each value lies in the tree and in the response, and the list of ids is copied once.
   std::uint64_t bytes = 64 * ids.size();
   for (size_t i = 0; lists_spellings && i < ids.size(); ++i)
-    bytes += 128 + 16 * order.tokenizer().spelling(ids[i]).size();
-  visit.memory->add(bytes, {"the list of its tokens", "shorten the text"});
+    bytes += 128 + 16 * generation.tokenizer().spelling(ids[i]).size();
+  context.memory->add(bytes, {"the list of its tokens", "shorten the text"});
   Json result;
   result["count"] = ids.size();
-  result["max_model_len"] = visit.service.info().context;
+  result["max_model_len"] = context.service.info().context;
   result["tokens"] = ids;
   if (lists_spellings) {
     Json& spellings = result["token_strs"] = Json::array();
-    for (const TokenId id : ids) spellings.push_back(order.tokenizer().spelling(id));
+    for (const TokenId id : ids) spellings.push_back(generation.tokenizer().spelling(id));
   }
   body.finish();
-  visit.exchange->keep(visit.memory);
-  visit.exchange->respond(json_response(result));
+  context.exchange->keep(context.memory);
+  context.exchange->respond(json_response(result));
 }
 
-void detokenize_route(Visit& visit) {
-  Fields& body = visit.body;
-  const Order order = order_for_model(visit);
+void detokenize_route(RouteContext& context) {
+  Fields& body = context.body;
+  const GenerationRequest generation = request_for_model(context);
   const Json* given = body.list("tokens");
   if (given == nullptr) throw body.invalid("tokens", "a list of token ids");
   body.finish();
   Json result;
-  result["prompt"] =
-      decode_prompt(visit, order, read_ids(body, "tokens", *given, order.vocab_size));
-  visit.exchange->keep(visit.memory);
-  visit.exchange->respond(json_response(result));
+  result["prompt"] = detokenize_prompt(context, generation,
+                                       read_ids(body, "tokens", *given, generation.vocab_size));
+  context.exchange->keep(context.memory);
+  context.exchange->respond(json_response(result));
 }
 
-void load_adapter_route(Visit& visit) {
-  require_runtime_adapters(visit);
-  constexpr size_t kMostNameBytes = 200;
-  Fields& body = visit.body;
+void load_adapter_route(RouteContext& context) {
+  require_runtime_adapters(context);
+  constexpr size_t kMaxNameBytes = 200;
+  Fields& body = context.body;
   const std::string name = body.required_text("lora_name");
-  if (name.empty() || name.size() > kMostNameBytes || name.find('\n') != std::string::npos)
+  if (name.empty() || name.size() > kMaxNameBytes || name.find('\n') != std::string::npos)
     throw body.invalid("lora_name", "one line of 1 to 200 bytes");
   const std::string path = body.required_text("lora_path");
   const bool may_replace = body.flag("load_inplace").value_or(false);
   body.finish();
-  visit.service.load_adapter({name, confined_folder(visit.options.runtime_lora_dir, path)},
-                             may_replace);
+  context.service.load_adapter({name, confined_folder(context.options.runtime_lora_dir, path)},
+                               may_replace);
   log::info("loaded the adapter {}", name);
-  visit.exchange->respond({200, "text/plain; charset=utf-8", "loaded " + name + "\n"});
+  context.exchange->respond({200, "text/plain; charset=utf-8", "loaded " + name + "\n"});
 }
 
-void unload_adapter_route(Visit& visit) {
-  require_runtime_adapters(visit);
-  const std::string name = visit.body.required_text("lora_name");
-  visit.body.finish();
-  if (!visit.service.unload_adapter(name))
+void unload_adapter_route(RouteContext& context) {
+  require_runtime_adapters(context);
+  const std::string name = context.body.required_text("lora_name");
+  context.body.finish();
+  if (!context.service.unload_adapter(name))
     throw ApiError(error("no adapter is named '{}'", name), "lora_name", 404, "model_not_found");
   log::info("unloaded the adapter {}", name);
-  visit.exchange->respond({200, "text/plain; charset=utf-8", "unloaded " + name + "\n"});
+  context.exchange->respond({200, "text/plain; charset=utf-8", "unloaded " + name + "\n"});
 }
 
 }  // namespace kbit::server

@@ -17,26 +17,27 @@ std::string bytes_of_token(const text::Tokenizer& tokenizer, TokenId token) {
                                      : text::token_bytes(tokenizer.decode_rules(), spelling);
 }
 
-void check_lengths(const Order& order, int context) {
-  const int answer = order.settings.max_tokens > 0 ? 1 : 0;
-  for (const std::vector<TokenId>& prompt : order.prompts) {
+void check_lengths(const GenerationRequest& generation, int context) {
+  const int answer = generation.settings.max_tokens > 0 ? 1 : 0;
+  for (const std::vector<TokenId>& prompt : generation.prompts) {
     if (prompt.empty())
-      throw ApiError(error("the prompt is empty").cure("give it some text"), order.prompt_field);
+      throw ApiError(error("the prompt is empty").cure("give it some text"),
+                     generation.prompt_field);
     if (std::ssize(prompt) + answer <= context) continue;
     // Clients look for OpenAI's words.
     throw ApiError(error("the prompt has {} tokens, but this model's maximum context length is {} "
                          "tokens{}",
                          prompt.size(), context, answer > 0 ? ", the answer included" : "")
                        .cure("shorten it"),
-                   order.prompt_field, 400, "context_length_exceeded");
+                   generation.prompt_field, 400, "context_length_exceeded");
   }
 }
 
-Order checked(Visit& visit, Order order) {
-  visit.body.finish();
-  check_lengths(order, visit.service.info().context);
-  check_capacity(visit.service, order.prompts.size() * order.choices);
-  return order;
+GenerationRequest checked(RouteContext& context, GenerationRequest generation) {
+  context.body.finish();
+  check_lengths(generation, context.service.info().context);
+  check_capacity(context.service, generation.prompts.size() * generation.choices);
+  return generation;
 }
 
 }  // namespace
@@ -55,30 +56,31 @@ std::int64_t unix_time() {
   return std::chrono::system_clock::to_time_t(std::chrono::system_clock::now());
 }
 
-Reply::Reply(Visit& visit, Order given, std::string_view id_prefix, const OutputCosts& costs)
-    : order(checked(visit, std::move(given))),
+Reply::Reply(RouteContext& context, GenerationRequest given, std::string_view id_prefix,
+             const OutputCosts& costs)
+    : generation(checked(context, std::move(given))),
       id(new_id(id_prefix)),
       created(unix_time()),
-      memory_(visit, order, costs) {}
+      memory_(context, generation, costs) {}
 
-void Reply::start(const std::shared_ptr<Reply>& reply, Visit& visit) {
-  const Order& order = reply->order;
-  Dispatcher& dispatcher = visit.service.dispatcher();
-  reply->open_ = order.prompts.size() * order.choices;
+void Reply::start(const std::shared_ptr<Reply>& reply, RouteContext& context) {
+  const GenerationRequest& generation = reply->generation;
+  Dispatcher& dispatcher = context.service.dispatcher();
+  reply->unfinished_ = generation.prompts.size() * generation.choices;
   reply->dispatcher_ = &dispatcher;
-  reply->exchange_ = visit.exchange;
+  reply->exchange_ = context.exchange;
 
   std::vector<Request> requests;
-  for (const std::vector<TokenId>& prompt : order.prompts) {
+  for (const std::vector<TokenId>& prompt : generation.prompts) {
     reply->usage.prompt += std::ssize(prompt);
-    for (int choice = 0; choice < order.choices; ++choice) {
-      Request& request = requests.emplace_back(order.settings);
+    for (int choice = 0; choice < generation.choices; ++choice) {
+      Request& request = requests.emplace_back(generation.settings);
       request.prompt = prompt;
       // The first choice is the answer that `n: 1` would give.
       if (choice > 0) request.sampling.seed = mix_bits(request.sampling.seed) + choice;
     }
   }
-  visit.exchange->keep(reply->memory_.output());
+  context.exchange->keep(reply->memory_.output());
   const auto ticket = dispatcher.submit(
       std::move(requests),
       [reply](size_t choice, const Event& event) { reply->receive(choice, event); });
@@ -87,24 +89,24 @@ void Reply::start(const std::shared_ptr<Reply>& reply, Visit& visit) {
                        .cure("try again soon"),
                    "", 429, "rate_limit_exceeded");
   }
-  visit.exchange->on_end([&dispatcher, ticket] { dispatcher.cancel(*ticket); });
+  context.exchange->on_end([&dispatcher, ticket] { dispatcher.cancel(*ticket); });
 }
 
 void Reply::receive(size_t choice, const Event& event) {
-  if (open_ == 0) return;
+  if (unfinished_ == 0) return;
   if (event.finish == Finish::failed) {
     const bool is_ending = dispatcher_->failure() != nullptr;
     const ApiError failure(
         is_ending ? Error("the server is ending")
                   : error("the logits of {} are not finite, or no token fits the schema",
-                          order.model_name)
+                          generation.model_name)
                         .cure("check the weights for infinite or NaN values"),
         "", is_ending ? 503 : 500);
     if (!is_ending) log::warning("{}", failure.what());
     return fail(failure);
   }
   if (event.token != kNoToken) ++usage.generated;
-  if (event.finish != Finish::none && choice % order.choices == 0)
+  if (event.finish != Finish::none && choice % generation.choices == 0)
     usage.cached += event.cached_tokens;
   try {
     memory_.add(event);
@@ -112,11 +114,11 @@ void Reply::receive(size_t choice, const Event& event) {
   } catch (const OutOfRequestMemory& failure) {
     return fail(ApiError(failure));
   }
-  if (event.finish != Finish::none && --open_ == 0) on_end();
+  if (event.finish != Finish::none && --unfinished_ == 0) on_end();
 }
 
 void Reply::fail(const ApiError& failure) {
-  open_ = 0;
+  unfinished_ = 0;
   has_failed_ = true;
   is_streaming_ ? on_failure(failure) : exchange_->respond(failure.to_response());
 }
@@ -145,7 +147,7 @@ Json Reply::envelope(const char* object) const {
   json["id"] = id;
   json["object"] = object;
   json["created"] = created;
-  json["model"] = order.model_name;
+  json["model"] = generation.model_name;
   return json;
 }
 
@@ -162,13 +164,13 @@ Json Reply::usage_as_json() const {
 void Reply::send_chunk(const char* object, Json choice) {
   Json chunk = envelope(object);
   chunk["choices"].push_back(std::move(choice));
-  if (order.streams_running_usage) chunk["usage"] = usage_as_json();
+  if (generation.streams_running_usage) chunk["usage"] = usage_as_json();
   send(chunk);
 }
 
 void Reply::finish_choices(const char* object, std::vector<std::string> choices) {
-  if (order.is_streamed) {
-    if (order.streams_usage) {
+  if (generation.is_streamed) {
+    if (generation.streams_usage) {
       Json chunk = envelope(object);
       chunk["choices"] = Json::array();
       chunk["usage"] = usage_as_json();
@@ -193,7 +195,7 @@ void Reply::finish_choices(const char* object, std::vector<std::string> choices)
 }
 
 std::string Reply::token_text(TokenId token) const {
-  std::string bytes = bytes_of_token(order.tokenizer(), token);
+  std::string bytes = bytes_of_token(generation.tokenizer(), token);
   if (utf8::find_invalid(bytes) == std::string::npos) return bytes;
   std::string text = "bytes:";
   for (const unsigned char byte : bytes) text += fmt::format("\\x{:02x}", byte);
@@ -202,7 +204,7 @@ std::string Reply::token_text(TokenId token) const {
 
 Json Reply::describe(const TokenLogprobs& logprobs) const {
   const auto one = [&](TokenId token, float logprob) {
-    const std::string bytes = bytes_of_token(order.tokenizer(), token);
+    const std::string bytes = bytes_of_token(generation.tokenizer(), token);
     Json json;
     json["token"] = token_text(token);
     json["logprob"] = logprob;
@@ -216,7 +218,7 @@ Json Reply::describe(const TokenLogprobs& logprobs) const {
 }
 
 std::string Reply::new_call_id() const {
-  return order.format.syntax->name == "mistral" ? new_id("", 9) : new_id("call_");
+  return generation.format.syntax->name == "mistral" ? new_id("", 9) : new_id("call_");
 }
 
 std::vector<text::AnswerPiece> Reply::parse(text::AnswerParser& parser, const Event& event) {

@@ -21,11 +21,12 @@ class Reply {
   virtual ~Reply() = default;
 
   /// Hands the order to the engine, or throws an ApiError that says why not.
-  static void start(const std::shared_ptr<Reply>& reply, Visit& visit);
+  static void start(const std::shared_ptr<Reply>& reply, RouteContext& context);
 
  protected:
   /// Throws if the order cannot be served, or there is no memory for it.
-  Reply(Visit& visit, Order given, std::string_view id_prefix, const OutputCosts& costs);
+  Reply(RouteContext& context, GenerationRequest given, std::string_view id_prefix,
+        const OutputCosts& costs);
 
   /// Choices are numbered through, prompt by prompt.
   virtual void on_event(size_t choice, const Event& event) = 0;
@@ -59,7 +60,7 @@ class Reply {
     std::int64_t reasoning = 0;
   };
 
-  const Order order;
+  const GenerationRequest generation;
   const std::string id;
   const std::int64_t created;
   Usage usage;
@@ -74,7 +75,7 @@ class Reply {
   const Dispatcher* dispatcher_ = nullptr;
   std::shared_ptr<Exchange> exchange_;
   /// Choices that have not ended. 0 after a failure.
-  size_t open_ = 0;
+  size_t unfinished_ = 0;
   bool is_streaming_ = false;
   bool has_failed_ = false;
 };

@@ -6,23 +6,23 @@
 namespace kbit::server {
 namespace {
 
-constexpr Reservation::Purpose kAnswers{
+constexpr Reservation::Purpose kCompletions{
     "its answers", "lower n, max_tokens or the number of log-probabilities, stream the answers"};
 
 /// An id, in the engine's list and in a sorted copy.
 constexpr std::uint64_t kTokenCost = 2 * sizeof(TokenId);
 /// As OutputCosts::logprob. A prompt's are kept by the engine, and sent at once even in a stream.
 constexpr std::uint64_t kPromptLogprobCost = 300;
-constexpr std::uint64_t kUsualTokenBytes = 6;
+constexpr std::uint64_t kTypicalTokenBytes = 6;
 /// Without a limit, an answer is expected to end by then. It can go on while there is room.
-constexpr std::int64_t kUsualAnswerTokens = 2048;
+constexpr std::int64_t kTypicalCompletionTokens = 2048;
 
 /// Each sequence has its own copy of the settings, and its own stop search and parser.
-std::uint64_t sequence_bytes(const Order& order) {
-  const Request& settings = order.settings;
+std::uint64_t sequence_bytes(const GenerationRequest& generation) {
+  const Request& settings = generation.settings;
   std::uint64_t bytes = 8192 + 8 * (settings.adjustments.bias.size() + settings.end_ids.size());
   for (const std::string& stop : settings.stop) bytes += 256 + 20 * stop.size();
-  for (const std::string& tool : order.format.tools) bytes += 160 + 2 * tool.size();
+  for (const std::string& tool : generation.format.tools) bytes += 160 + 2 * tool.size();
   return bytes;
 }
 
@@ -33,45 +33,46 @@ std::uint64_t escaped_size(std::string_view text) {
   return text.size() + 5 * std::ranges::count_if(text, is_escaped);
 }
 
-ReplyMemory::ReplyMemory(const Visit& visit, const Order& order, const OutputCosts& costs)
-    : order_(order),
+ReplyMemory::ReplyMemory(const RouteContext& context, const GenerationRequest& generation,
+                         const OutputCosts& costs)
+    : generation_(generation),
       costs_(costs),
-      sequences_(visit.memory->sibling()),
-      output_(std::make_shared<Reservation>(visit.memory->sibling())),
+      sequences_(context.memory->sibling()),
+      output_(std::make_shared<Reservation>(context.memory->sibling())),
       used_(costs.repeated) {
-  const Request& settings = order.settings;
+  const Request& settings = generation.settings;
   const std::uint64_t listed = settings.logprobs ? *settings.logprobs + 2 : 0;
   const auto usual_listing = [&](std::uint64_t cost) {
-    return listed * cost * (10 + kUsualTokenBytes) / 10;
+    return listed * cost * (10 + kTypicalTokenBytes) / 10;
   };
   const std::uint64_t per_token =
-      kTokenCost + kUsualTokenBytes * costs.text + usual_listing(costs.logprob);
+      kTokenCost + kTypicalTokenBytes * costs.text + usual_listing(costs.logprob);
   const std::int64_t most_tokens = settings.max_tokens == std::numeric_limits<int>::max()
-                                       ? kUsualAnswerTokens
+                                       ? kTypicalCompletionTokens
                                        : settings.max_tokens;
   std::uint64_t working = 0;
   std::uint64_t output = costs.repeated;
-  for (const std::vector<TokenId>& prompt : order.prompts) {
-    working +=
-        order.choices * sequence_bytes(order) + (order.choices + 1) * kTokenCost * prompt.size();
+  for (const std::vector<TokenId>& prompt : generation.prompts) {
+    working += generation.choices * sequence_bytes(generation) +
+               (generation.choices + 1) * kTokenCost * prompt.size();
     const std::uint64_t tokens =
-        std::min<std::int64_t>(most_tokens, visit.service.info().context - std::ssize(prompt));
-    output += order.choices * tokens * per_token;
+        std::min<std::int64_t>(most_tokens, context.service.info().context - std::ssize(prompt));
+    output += generation.choices * tokens * per_token;
     if (settings.scores_prompt)
-      output += order.choices * prompt.size() * usual_listing(kPromptLogprobCost);
+      output += generation.choices * prompt.size() * usual_listing(kPromptLogprobCost);
   }
   if (settings.grammar) {
-    working +=
-        grammar::Matcher::kLeastCacheBytes *
-        std::min<std::uint64_t>(order.prompts.size() * order.choices, visit.options.max_num_seqs);
+    working += grammar::Matcher::kLeastCacheBytes *
+               std::min<std::uint64_t>(generation.prompts.size() * generation.choices,
+                                       context.options.max_num_seqs);
   }
-  sequences_.check_possible(working + output, kAnswers);
-  sequences_.cover(working, kAnswers);
-  output_->cover(output, kAnswers);
+  sequences_.check_possible(working + output, kCompletions);
+  sequences_.cover(working, kCompletions);
+  output_->cover(output, kCompletions);
 }
 
 std::uint64_t ReplyMemory::listed_bytes(const TokenLogprobs& logprobs, std::uint64_t cost) const {
-  const auto tenths = [&](TokenId id) { return 10 + order_.tokenizer().spelling(id).size(); };
+  const auto tenths = [&](TokenId id) { return 10 + generation_.tokenizer().spelling(id).size(); };
   // The token itself is listed twice.
   std::uint64_t total = 2 * tenths(logprobs.token);
   for (const auto& [id, logprob] : logprobs.top) total += tenths(id);
@@ -81,7 +82,7 @@ std::uint64_t ReplyMemory::listed_bytes(const TokenLogprobs& logprobs, std::uint
 void ReplyMemory::use(std::uint64_t bytes) {
   constexpr std::uint64_t kStep = 16 << 10;
   used_ += bytes;
-  if (used_ > output_->size()) output_->cover(used_ + kStep, kAnswers);
+  if (used_ > output_->size()) output_->cover(used_ + kStep, kCompletions);
 }
 
 void ReplyMemory::add(const Event& event) {

@@ -26,8 +26,9 @@ std::uint64_t escaped_size(std::string_view text);
 /// Whatever finds no room throws OutOfRequestMemory.
 class ReplyMemory {
  public:
-  /// `order` must outlive it.
-  ReplyMemory(const Visit& visit, const Order& order, const OutputCosts& costs);
+  /// `generation` must outlive it.
+  ReplyMemory(const RouteContext& context, const GenerationRequest& generation,
+              const OutputCosts& costs);
 
   /// Before the event is added to the answer.
   void add(const Event& event);
@@ -41,7 +42,7 @@ class ReplyMemory {
   std::uint64_t listed_bytes(const TokenLogprobs& logprobs, std::uint64_t cost) const;
   void use(std::uint64_t bytes);
 
-  const Order& order_;
+  const GenerationRequest& generation_;
   const OutputCosts costs_;
   Reservation sequences_;
   std::shared_ptr<Reservation> output_;

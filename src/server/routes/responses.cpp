@@ -25,8 +25,8 @@ OutputCosts costs_of_response(const Json& request, bool is_streamed) {
 
 class ResponsesReply final : public Reply {
  public:
-  ResponsesReply(Visit& visit, Order given, const OutputCosts& costs)
-      : Reply(visit, std::move(given), "resp_", costs), parser_(order.format) {
+  ResponsesReply(RouteContext& context, GenerationRequest given, const OutputCosts& costs)
+      : Reply(context, std::move(given), "resp_", costs), parser_(generation.format) {
     static const Json kDefaults = parse_json(R"({
         "object": "response", "status": "in_progress", "error": null, "incomplete_details": null,
         "output": [], "usage": null, "store": false, "previous_response_id": null,
@@ -36,11 +36,11 @@ class ResponsesReply final : public Reply {
                                              "a response");
     response_["id"] = id;
     response_["created_at"] = created;
-    response_["model"] = order.model_name;
+    response_["model"] = generation.model_name;
     response_.update(kDefaults);
-    response_["temperature"] = order.settings.sampling.temperature;
-    response_["top_p"] = order.settings.sampling.top_p;
-    const Json& request = visit.body.json();
+    response_["temperature"] = generation.settings.sampling.temperature;
+    response_["top_p"] = generation.settings.sampling.top_p;
+    const Json& request = context.body.json();
     for (const char* key : kRepeatedKeys) {
       if (request.contains(key) && !request[key].is_null()) response_[key] = request[key];
     }
@@ -82,7 +82,7 @@ class ResponsesReply final : public Reply {
     counts["output_tokens"] = usage.generated;
     counts["output_tokens_details"]["reasoning_tokens"] = usage.reasoning;
     counts["total_tokens"] = usage.prompt + usage.generated;
-    if (!order.is_streamed) return respond(to_text(response_));
+    if (!generation.is_streamed) return respond(to_text(response_));
     announce(std::string("response.") + status, true);
   }
 
@@ -153,7 +153,7 @@ class ResponsesReply final : public Reply {
   void report(const std::string& type, const std::string& key, const Json& value,
               const Json& logprobs = {}) {
     if (key == "delta") logprobs_.insert(logprobs_.end(), logprobs.begin(), logprobs.end());
-    if (!order.is_streamed) return;
+    if (!generation.is_streamed) return;
     Json event;
     event["output_index"] = response_["output"].size();
     if (key != "item") event["item_id"] = item_["id"];
@@ -166,7 +166,7 @@ class ResponsesReply final : public Reply {
 
   /// An event about the whole response.
   void announce(const std::string& type, bool is_last = false) {
-    if (order.is_streamed) emit(type, {{"response", response_}}, is_last);
+    if (generation.is_streamed) emit(type, {{"response", response_}}, is_last);
   }
 
   void emit(const std::string& type, Json event, bool is_last) {
@@ -192,11 +192,11 @@ class ResponsesReply final : public Reply {
 
 }  // namespace
 
-void responses_route(Visit& visit) {
-  Fields& body = visit.body;
-  Order order = order_for_model(visit);
-  order.prompt_field = "input";
-  read_settings(body, order, body.integer("max_output_tokens", 1));
+void responses_route(RouteContext& context) {
+  Fields& body = context.body;
+  GenerationRequest generation = request_for_model(context);
+  generation.prompt_field = "input";
+  read_settings(body, generation, body.integer("max_output_tokens", 1));
   for (const char* key : {"previous_response_id", "conversation", "prompt"})
     body.unsupported(key, "null",
                      "nothing is stored here, so send the whole conversation as input");
@@ -205,14 +205,14 @@ void responses_route(Visit& visit) {
   // It concerns only tools that OpenAI runs itself, and so does the rest of `include`.
   body.accept({"max_tool_calls"});
   const Json* include = body.list("include");
-  const int top = body.integer("top_logprobs", 0, kMostLogprobs).value_or(0);
+  const int top = body.integer("top_logprobs", 0, kMaxLogprobs).value_or(0);
   if (top > 0 || (include != nullptr && std::count(include->begin(), include->end(),
                                                    "message.output_text.logprobs") > 0)) {
-    order.settings.logprobs = top;
+    generation.settings.logprobs = top;
   }
-  prepare_chat(visit, read_responses_input(body, *visit.memory), order);
-  const OutputCosts costs = costs_of_response(body.json(), order.is_streamed);
-  Reply::start(std::make_shared<ResponsesReply>(visit, std::move(order), costs), visit);
+  prepare_chat(context, read_responses_input(body, *context.memory), generation);
+  const OutputCosts costs = costs_of_response(body.json(), generation.is_streamed);
+  Reply::start(std::make_shared<ResponsesReply>(context, std::move(generation), costs), context);
 }
 
 }  // namespace kbit::server

@@ -9,7 +9,7 @@
 
 namespace kbit::server {
 
-struct Visit {
+struct RouteContext {
   Service& service;
   const ServeOptions& options;
   /// When the server started, in seconds since 1970.
@@ -25,18 +25,18 @@ struct Visit {
   std::string_view api_key;
 };
 
-void chat_completions_route(Visit& visit);
-void completions_route(Visit& visit);
-void responses_route(Visit& visit);
+void chat_completions_route(RouteContext& context);
+void completions_route(RouteContext& context);
+void responses_route(RouteContext& context);
 
 // models.cpp
-void models_route(Visit& visit);
-void model_route(Visit& visit);
-void tokenize_route(Visit& visit);
-void detokenize_route(Visit& visit);
-void load_adapter_route(Visit& visit);
-void unload_adapter_route(Visit& visit);
+void models_route(RouteContext& context);
+void model_route(RouteContext& context);
+void tokenize_route(RouteContext& context);
+void detokenize_route(RouteContext& context);
+void load_adapter_route(RouteContext& context);
+void unload_adapter_route(RouteContext& context);
 
-void metrics_route(Visit& visit);
+void metrics_route(RouteContext& context);
 
 }  // namespace kbit::server

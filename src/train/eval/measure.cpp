@@ -100,7 +100,7 @@ RowEvaluation evaluate_rows(const std::string& model, const RowEvalOptions& opti
 }
 
 RowEvaluation evaluate_rows(Model& model, RowEvalOptions options) {
-  const Call call(model);
+  const EngineCall call(model);
   OpenedModel opened = call.reopened();
   static_cast<LoadOptions&>(options) = opened.options;
   return evaluate_on(opened, options);
@@ -147,7 +147,7 @@ TrainingSpeed bench_training(const std::string& model, const TrainOptions& optio
                       .model = describe_trainee(opened, plan.model, plan.memory, length)};
   for (const ModulePlan& module : plan.model.modules) {
     if (module.spec.kind != ModuleKind::linear) continue;
-    speed.operations_per_token += 4 * share_of_tokens(plan.model.spec, module.spec.id) *
+    speed.operations_per_token += 4 * token_fraction(plan.model.spec, module.spec.id) *
                                   static_cast<double>(module.spec.rows * module.spec.cols);
   }
   int steps = 0;
@@ -165,9 +165,9 @@ TrainingSpeed bench_training(const std::string& model, const TrainOptions& optio
   for (int i = 0; i < repetitions; ++i) speed.tokens_per_second.push_back(rate_of_step());
   speed.dot_operations_per_second = opened.backend->measure_dot_rate();
   if (profile) {
-    Profiling profiling(*opened.backend);
+    ScopedProfile profiling(*opened.backend);
     rate_of_step();
-    speed.profile = profiling.shares();
+    speed.profile = profiling.breakdown();
   }
   return speed;
 }
