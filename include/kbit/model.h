@@ -240,10 +240,11 @@ class Model {
   /// Times prefill and greedy decoding on random tokens.
   BenchResult bench(const BenchOptions& options = {});
 
+  /// The implementation, which is no part of the API.
+  struct State;
+
  private:
   friend class EngineCall;
-  friend class Service;
-  struct State;
   explicit Model(std::unique_ptr<State> state);
 
   std::unique_ptr<State> state_;

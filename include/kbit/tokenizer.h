@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace kbit {
@@ -60,7 +61,7 @@ class Tokenizer {
  private:
   friend class Model;
   struct State;
-  explicit Tokenizer(std::shared_ptr<const State> state);
+  explicit Tokenizer(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
   std::shared_ptr<const State> state_;
 };

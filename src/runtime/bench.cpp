@@ -29,8 +29,8 @@ void check_bench(const BenchOptions& options, const EngineLimits& limits) {
 
 class Benchmark {
  public:
-  Benchmark(Model& model, int batch)
-      : model_(model), vocab_size_(model.info().vocab_size), batch_(batch) {}
+  Benchmark(Model::State& model, int batch)
+      : model_(model), vocab_size_(model.info.vocab_size), batch_(batch) {}
 
   /// Tokens a second, up to the choice of each sequence's first token.
   double prefill(int tokens) {
@@ -72,7 +72,7 @@ class Benchmark {
     }
   }
 
-  Model& model_;
+  Model::State& model_;
   int vocab_size_;
   int batch_;
   Random random_{0};
@@ -80,28 +80,26 @@ class Benchmark {
 
 }  // namespace
 
-BenchResult Model::bench(const BenchOptions& options) {
-  check_bench(options, state_->limits);
-  const std::lock_guard lock(state_->shared->mutex);
-  BenchResult result{.operations_per_token = 2 * state_->layer_weights};
-  for (const auto& [fraction, bytes] : state_->bytes_by_token_fraction) {
+BenchResult Model::State::bench(const BenchOptions& options) {
+  check_bench(options, limits);
+  const std::lock_guard lock(shared->mutex);
+  BenchResult result{.operations_per_token = 2 * layer_weights};
+  for (const auto& [fraction, bytes] : bytes_by_token_fraction) {
     // An expert is read if any of the batch's tokens chooses it.
     result.bytes_per_step +=
         (1 - std::pow(1 - fraction, options.batch)) * static_cast<double>(bytes);
   }
   Benchmark benchmark(*this, options.batch);
-  Backend& backend = *state_->backend;
-  result.bytes_per_step -=
-      static_cast<double>(state_->decoder->pruned_bytes(backend, options.batch));
+  result.bytes_per_step -= static_cast<double>(decoder->pruned_bytes(*backend, options.batch));
   // Each phase runs once untimed, to touch the memory that it uses.
   if (options.prompt_tokens > 0) {
     benchmark.prefill(options.prompt_tokens);
     for (int i = 0; i < options.repetitions; ++i) {
       result.prefill_tokens_per_second.push_back(benchmark.prefill(options.prompt_tokens));
     }
-    result.dot_operations_per_second = backend.measure_dot_rate();
+    result.dot_operations_per_second = backend->measure_dot_rate();
     if (options.profile) {
-      ScopedProfile profiling(backend);
+      ScopedProfile profiling(*backend);
       benchmark.prefill(options.prompt_tokens);
       result.prefill_profile = profiling.breakdown();
     }
@@ -110,7 +108,7 @@ BenchResult Model::bench(const BenchOptions& options) {
     // On a shared machine the bandwidth changes by the second, so the two take turns.
     std::vector<double> bandwidths;
     for (int i = 0; i < options.repetitions; ++i) {
-      bandwidths.push_back(backend.measure_bandwidth());
+      bandwidths.push_back(backend->measure_bandwidth());
       if (i == 0) benchmark.decode(0, 1);
       result.decode_tokens_per_second.push_back(
           benchmark.decode(options.depth, options.max_tokens));
@@ -119,7 +117,7 @@ BenchResult Model::bench(const BenchOptions& options) {
     result.memory_bytes_per_second = bandwidths[bandwidths.size() / 2];
     if (options.profile) {
       std::optional<ScopedProfile> profiling;
-      benchmark.decode(options.depth, options.max_tokens, [&] { profiling.emplace(backend); });
+      benchmark.decode(options.depth, options.max_tokens, [&] { profiling.emplace(*backend); });
       result.decode_profile = profiling->breakdown();
     }
   }

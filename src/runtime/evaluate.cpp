@@ -69,36 +69,36 @@ std::vector<float> Model::State::logits_of(const Tensor& hidden) const {
   return backend->download<float>(decoder->logits(hidden));
 }
 
-std::vector<float> Model::logits(std::span<const TokenId> ids) {
-  std::vector<float> logits;
-  state_->read(ids, [&](int position, const Tensor& hidden) {
-    const size_t width = info().vocab_size;
-    logits.resize(ids.size() * width);
-    state_->backend->read(state_->decoder->logits(hidden), &logits[position * width]);
+std::vector<float> Model::State::logits(std::span<const TokenId> ids) {
+  std::vector<float> all;
+  read(ids, [&](int position, const Tensor& hidden) {
+    const size_t width = info.vocab_size;
+    all.resize(ids.size() * width);
+    backend->read(decoder->logits(hidden), &all[position * width]);
   });
-  return logits;
+  return all;
 }
 
-Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
-  const text::Tokenizer& words = *tokenizer().state_->tokenizer;
-  const auto starts = static_cast<int>(words.start_ids().size());
+Evaluation Model::State::evaluate(std::string_view text, const EvalOptions& options) {
+  const text::Tokenizer& own_tokenizer = *require_tokenizer().state_->tokenizer;
+  const auto starts = static_cast<int>(own_tokenizer.start_ids().size());
   const int first_scored = std::max(1, starts);
-  check_options(options, first_scored + 1, info().context);
+  check_options(options, first_scored + 1, info.context);
   std::optional<OutputFile> output;
   if (!options.save_logits.empty()) {
-    Inputs inputs = state_->source->inputs({options.text_file});
+    Inputs inputs = source->inputs({options.text_file});
     if (!options.against.empty())
       std::ranges::copy(ModelFiles::open(options.against, {}).paths(), std::back_inserter(inputs));
     output.emplace(options.save_logits, options.overwrite, inputs);
   }
-  const std::vector<TokenId> ids = words.encode(text, false);
-  const auto windows = cut_windows(ids, words.start_ids(), options);
+  const std::vector<TokenId> ids = own_tokenizer.encode(text, false);
+  const auto windows = cut_windows(ids, own_tokenizer.start_ids(), options);
   const std::int64_t length = std::ssize(windows.front());
 
   const std::unique_ptr<State> other =
-      options.against.empty() ? nullptr : state_->load_to_compare(options.against, length);
-  if (other && (other->info.vocab_size != info().vocab_size ||
-                other->tokenizer->encode(text, false) != ids)) {
+      options.against.empty() ? nullptr : load_to_compare(options.against, length);
+  if (other && (other->info.vocab_size != info.vocab_size ||
+                other->require_tokenizer().state_->tokenizer->encode(text, false) != ids)) {
     throw error("{} has another vocabulary or tokenizer, so its predictions cannot be compared",
                 options.against)
         .cure("give --against the model that this one was made from");
@@ -109,38 +109,37 @@ Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
     file.emplace(output->path(),
                  std::vector<TensorHeader>{
                      {"input_ids", DType::int64, {std::ssize(windows), length}},
-                     {"logits", DType::float32, {std::ssize(windows), length, info().vocab_size}}});
+                     {"logits", DType::float32, {std::ssize(windows), length, info.vocab_size}}});
     for (const auto& window : windows) {
       const std::vector<std::int64_t> wide(window.begin(), window.end());
       file->write(std::as_bytes(std::span(wide)));
     }
   }
 
-  Backend& backend = *state_->backend;
   Evaluation result{.windows = std::ssize(windows)};
   Progress progress("windows", windows.size(), Progress::Unit::items);
   KlDivergence divergence;
   for (const auto& window : windows) {
     const Tensor their_hidden = other ? other->hidden_states(window) : Tensor();
-    state_->read(window, [&](int position, const Tensor& hidden) {
-      const auto logits = file || other ? state_->logits_of(hidden) : std::vector<float>();
-      if (file) file->write(std::as_bytes(std::span(logits)));
+    read(window, [&](int position, const Tensor& hidden) {
+      const auto ours = file || other ? logits_of(hidden) : std::vector<float>();
+      if (file) file->write(std::as_bytes(std::span(ours)));
       // The state at position p predicts the token at p + 1.
       const std::int64_t first = std::max(position, first_scored - 1);
       const std::int64_t count = std::min(position + hidden.rows(), length - 1) - first;
       if (count <= 0) return;
       const auto targets = std::span(window).subspan(first + 1, count);
-      const Tensor losses = state_->decoder->token_losses(hidden.slice(first - position, count),
-                                                          backend.upload(targets));
-      for (const TokenScore score : backend.download<TokenScore>(losses)) result.loss += score.loss;
+      const Tensor losses =
+          decoder->token_losses(hidden.slice(first - position, count), backend->upload(targets));
+      for (const TokenScore score : backend->download<TokenScore>(losses))
+        result.loss += score.loss;
       result.tokens += count;
       if (!other) return;
       const std::vector<float> theirs = other->logits_of(their_hidden.slice(first, count));
-      const size_t width = info().vocab_size;
+      const size_t width = info.vocab_size;
       for (std::int64_t i = 0; i < count; ++i) {
         divergence.add(std::span(theirs).subspan(i * width, width),
-                       std::span(logits).subspan((first - position + i) * width, width),
-                       targets[i]);
+                       std::span(ours).subspan((first - position + i) * width, width), targets[i]);
       }
     });
     if (!std::isfinite(result.loss)) throw not_finite_error();

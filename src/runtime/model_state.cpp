@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/clock.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "model/families/tokenizer_classes.h"
 #include "runtime/memory_fit.h"
 #include "text/tokenizer/formats/tokenizer_files.h"
 
@@ -15,6 +15,13 @@ double token_fraction(const DecoderSpec& spec, const ModuleId& id) {
   const ExpertsSpec experts =
       id.expert < 0 ? ExpertsSpec{1, 1} : *spec.layers[id.layer].mlp.experts;
   return static_cast<double>(experts.top_k) / experts.count;
+}
+
+Tokenizer::State::State(const Repository& repository, const TokenizerOptions& options)
+    : name(repository.name()) {
+  const text::Dialect dialect = dialect_of(repository);
+  tokenizer = text::Tokenizer::load(repository, dialect);
+  chat = text::ChatFormat::load(repository, tokenizer, options, dialect);
 }
 
 Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
@@ -148,35 +155,7 @@ std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& m
   }
 }
 
-Model Model::load(const std::string& model, const LoadOptions& options) {
-  const Stopwatch clock;
-  OpenedModel opened(model, options, Policy(options));
-  auto state = std::make_unique<State>(opened);
-  state->info.load_seconds = clock.seconds();
-  return Model(std::move(state));
-}
-
-Model Model::with_adapter(const std::string& adapter) {
-  const Stopwatch clock;
-  const OpenedModel opened = state_->source->with_other_adapter(adapter);
-  // Also makes the decoder let go of an adapter that was unloaded, whose room may be needed.
-  const EngineCall call(*state_);
-  auto state = std::make_unique<State>(*state_, opened);
-  state->info.load_seconds = clock.seconds();
-  return Model(std::move(state));
-}
-
-Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
-Model::Model(Model&& other) noexcept = default;
-Model& Model::operator=(Model&& other) noexcept = default;
-Model::~Model() = default;
-
-const ModelInfo& Model::info() const {
-  return state_->info;
-}
-
-const Tokenizer& Model::tokenizer() const {
-  const std::optional<Tokenizer>& tokenizer = state_->tokenizer;
+const Tokenizer& Model::State::require_tokenizer() const {
   if (!tokenizer) {
     throw error("the model has no tokenizer, so it cannot read or write text")
         .cure("add the model's tokenizer files to its folder");

@@ -61,6 +61,12 @@ struct Model::State {
   /// Loads another model as it is stored, for float32 arithmetic, on what this one leaves of the
   /// machine.
   std::unique_ptr<State> load_to_compare(const std::string& model, std::int64_t context) const;
+  // These implement the methods of Model with the same names.
+  std::vector<float> logits(std::span<const TokenId> ids);
+  Evaluation evaluate(std::string_view text, const EvalOptions& options);
+  BenchResult bench(const BenchOptions& options);
+  /// Throws if the model has no tokenizer.
+  const Tokenizer& require_tokenizer() const;
   Tensor hidden_states(std::span<const TokenId> ids);
   std::vector<float> logits_of(const Tensor& hidden) const;
 

@@ -7,7 +7,6 @@
 #include "base/json_numbers.h"
 #include "base/utf8.h"
 #include "model/adapter/adapter_base.h"
-#include "model/families/tokenizer_classes.h"
 #include "runtime/model_state.h"
 
 namespace kbit {
@@ -34,15 +33,6 @@ Conversation& Conversation::add(std::string_view role, std::string_view content)
   json_ = dump_json(request);
   return *this;
 }
-
-Tokenizer::State::State(const Repository& repository, const TokenizerOptions& options)
-    : name(repository.name()) {
-  const text::Dialect dialect = dialect_of(repository);
-  tokenizer = text::Tokenizer::load(repository, dialect);
-  chat = text::ChatFormat::load(repository, tokenizer, options, dialect);
-}
-
-Tokenizer::Tokenizer(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Tokenizer Tokenizer::load(const std::string& model, const TokenizerOptions& options) {
   const ModelFiles files = ModelFiles::open(model, options);

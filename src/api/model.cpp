@@ -1,0 +1,77 @@
+#include "kbit/model.h"
+
+#include <utility>
+
+#include "base/clock.h"
+#include "runtime/model_state.h"
+
+namespace kbit {
+
+Model Model::load(const std::string& model, const LoadOptions& options) {
+  const Stopwatch clock;
+  OpenedModel opened(model, options, Policy(options));
+  auto state = std::make_unique<State>(opened);
+  state->info.load_seconds = clock.seconds();
+  return Model(std::move(state));
+}
+
+Model Model::with_adapter(const std::string& adapter) {
+  const Stopwatch clock;
+  const OpenedModel opened = state_->source->with_other_adapter(adapter);
+  // Also makes the decoder let go of an adapter that was unloaded, whose room may be needed.
+  const EngineCall call(*state_);
+  auto state = std::make_unique<State>(*state_, opened);
+  state->info.load_seconds = clock.seconds();
+  return Model(std::move(state));
+}
+
+Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Model::Model(Model&& other) noexcept = default;
+Model& Model::operator=(Model&& other) noexcept = default;
+Model::~Model() = default;
+
+const ModelInfo& Model::info() const {
+  return state_->info;
+}
+
+const Tokenizer& Model::tokenizer() const {
+  return state_->require_tokenizer();
+}
+
+Generation Model::generate(std::string_view prompt, const GenerateOptions& options,
+                           const TextCallback& on_text) {
+  return state_->generate({tokenizer().encode(prompt)}, options, on_text).front();
+}
+
+std::vector<Generation> Model::generate_batch(std::span<const std::string> prompts,
+                                              const GenerateOptions& options) {
+  std::vector<std::vector<TokenId>> encoded;
+  for (const std::string& prompt : prompts) encoded.push_back(tokenizer().encode(prompt));
+  return state_->generate(std::move(encoded), options, {});
+}
+
+Generation Model::chat(const Conversation& conversation, const GenerateOptions& options,
+                       const TextCallback& on_text) {
+  return state_->generate({tokenizer().render(conversation).ids}, options, on_text).front();
+}
+
+std::vector<Generation> Model::chat_batch(std::span<const Conversation> conversations,
+                                          const GenerateOptions& options) {
+  std::vector<std::vector<TokenId>> encoded;
+  for (const Conversation& each : conversations) encoded.push_back(tokenizer().render(each).ids);
+  return state_->generate(std::move(encoded), options, {});
+}
+
+std::vector<float> Model::logits(std::span<const TokenId> ids) {
+  return state_->logits(ids);
+}
+
+Evaluation Model::evaluate(std::string_view text, const EvalOptions& options) {
+  return state_->evaluate(text, options);
+}
+
+BenchResult Model::bench(const BenchOptions& options) {
+  return state_->bench(options);
+}
+
+}  // namespace kbit
