@@ -14,7 +14,7 @@
 namespace kbit::functional {
 namespace {
 
-/// A multiple of every block size.
+/// The number of values in one parallel task: a multiple of every block size.
 constexpr std::int64_t kPieceValues = 1 << 15;
 
 template <class Byte>
@@ -63,8 +63,8 @@ const cpu::Kernels& best_kernels() {
   return kKernels;
 }
 
-/// Calls `body(first, scratch)` for pieces of `count` values, each with as many floats to work in.
-/// The threads end with the call, so a process may fork between calls.
+/// Calls `body(first, scratch)` in parallel for pieces of `count` values, with a scratch buffer of
+/// the piece's size. The threads end with the call, so a process may fork between calls.
 template <class Body>
 void in_pieces(std::int64_t count, std::int64_t piece, const Body& body) {
   constexpr std::int64_t kRound = 1024;
@@ -117,7 +117,7 @@ void dequantize_4bit(const ConstBlocks& blocks, std::string_view type, const Out
 
 void matmul_4bit(const Input& x, const ConstBlocks& blocks, std::string_view type,
                  std::int64_t rows, std::int64_t cols, std::span<float> y) {
-  // So many rows are decoded at a time, and stay in the cache while all tokens pass.
+  // So many rows are dequantized at a time, and stay in the CPU's cache for all tokens.
   constexpr std::int64_t kRows = 16;
   constexpr std::int64_t kTokens = 64;
   const Elements input(x);

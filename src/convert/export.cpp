@@ -64,7 +64,7 @@ const GgufFileType& check_export_options(const ExportOptions& options) {
   return type;
 }
 
-/// An adapter's Modelfile needs a base, which is expected beside it.
+/// Points an adapter's Modelfile at a base GGUF beside it, and tells the user how to export that.
 void name_base_of_adapter(const OpenedModel& opened, const LoadPlan& loaded,
                           const ExportPaths& paths, ollama::Modelfile& modelfile) {
   const fs::path base = fs::path(paths.gguf).replace_extension(".base.gguf");
@@ -88,7 +88,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   opened.ignore_tensor_parallelism();
   require_adapter(opened, "--adapter-only", options.adapter_only);
   require_adapter(opened, "--into original", is_into_original(options.into));
-  // Whatever can be refused is refused before the weights are fetched.
+  // Everything that can fail without the weights is checked before they are downloaded.
   const Inputs inputs = opened.inputs(options.calibration_data);
   OutputFile gguf_file(paths.gguf, options.overwrite, inputs);
   OutputFile ollama_file(paths.modelfile, options.overwrite, inputs);
@@ -115,7 +115,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   std::optional<Calibrator> calibrator;
   std::unique_ptr<GgufWeights> weights;
   if (options.adapter_only) {
-    // llama.cpp takes an alpha of 0 for none.
+    // llama.cpp reads an alpha of 0 as "no scaling".
     const float alpha =
         merge_plan.adapter->config.alpha != 0 ? merge_plan.adapter->config.alpha : 1;
     weights =
@@ -146,7 +146,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   const MergeMetrics metrics = weights->write(writer, merge_plan.merger);
   plan.require_unchanged_files();
   writer.commit();
-  // Checked again, since the work may have taken long.
+  // The target is checked again, since the export may have taken a long time.
   ollama_file.check_target();
   gguf_file.commit();
   ollama_file.commit();

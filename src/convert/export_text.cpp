@@ -56,7 +56,8 @@ ExportedText::ExportedText(const OpenedModel& opened, int context)
   const GenerationConfig generation = opened.generation_config();
   modelfile_.stop = generation.stop({});
   for (const TokenId id : end_ids_) {
-    // An ordinary token's letters could also be part of another.
+    // Only special tokens become stop strings: an ordinary token's text may occur inside other
+    // tokens.
     if (tokenizer_->is_special(id)) modelfile_.stop.push_back(vocabulary_->spelling(id));
   }
   modelfile_.sampling = generation.sampling({});

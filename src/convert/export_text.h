@@ -16,9 +16,9 @@ class ExportedText {
   /// `context` is the length that the file declares.
   ExportedText(const OpenedModel& opened, int context);
 
-  /// Adds them, and the model's name, to a whole model's file.
+  /// Adds these, and the model's name, to the metadata of a whole model's file.
   void describe(const std::string& name, gguf::Metadata& metadata);
-  /// Without the names of the files.
+  /// The Modelfile, without its file names.
   const ollama::Modelfile& modelfile() const { return modelfile_; }
 
  private:

@@ -57,7 +57,7 @@ DType choose_merged_dtype(MergePlan& merge_plan, bool requantize) {
 LoadPlan stored_as(LoadPlan plan, DType dtype, bool requantize) {
   plan.dtype.value = dtype;
   if (!requantize) plan.quantization.reset();
-  // Dequantized, a head no longer equals its embedding.
+  // A dequantized LM head no longer equals its embedding.
   if (!plan.saves_tied()) plan.modules.front().tied = plan.modules.back().tied = false;
   for (ModulePlan& module : plan.modules) {
     module.dtype = module.bias_dtype = module.kept_in_fp32 ? DType::float32 : dtype;
@@ -67,7 +67,8 @@ LoadPlan stored_as(LoadPlan plan, DType dtype, bool requantize) {
   return plan;
 }
 
-/// The keys outlive quantizing, so that an adapter can tell this model from its base.
+/// Records the merge in the config. The keys survive quantization, so that an adapter can tell this
+/// model from its base.
 Config marked_as_merged(const OpenedModel& opened, const LoadPlan& base) {
   Json json = opened.config.json();
   json[kMergedKey] = true;
@@ -98,7 +99,8 @@ void save_chat_templates(const OpenedModel& opened, const fs::path& folder) {
   }
 }
 
-/// transformers stops only at the ids of one file, and kbit at those of all.
+/// Writes all EOS ids to generation_config.json, since transformers reads them from that file
+/// alone.
 void save_end_ids(const OpenedModel& opened, const fs::path& folder) {
   const fs::path path = folder / "generation_config.json";
   const Config own = fs::exists(path) ? Config::read(path) : opened.config;
@@ -140,7 +142,7 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   OutputFolder output(output_dir, options.overwrite, opened.inputs());
   save_text_files(opened, output.path());
 
-  // Nothing says that such an adapter was trained on quantized weights.
+  // An adapter that records no quantization is assumed to be trained on the unquantized base.
   const bool takes_base_as_stored = options.requantize && !opened.adapter_base.weights &&
                                     !opened.architecture.quantized &&
                                     Policy(options).default_to_none();
@@ -155,7 +157,7 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   MergedReader reader(merge_plan.merger, *opened.backend);
   const std::uint64_t bytes =
       save_weights(merged.plan, reader, output.path(), options.max_shard_size);
-  // Last, since it is what marks a folder as a model.
+  // config.json is written last, since it marks a folder as a model.
   save_config(merged.plan, merged.config, output.path());
   output.commit();
   const MergeMetrics& metrics = reader.metrics();

@@ -23,11 +23,11 @@ void check_saving(const QuantizeOptions& options) {
     throw error("a checkpoint has no place for --chat-template-kwargs")
         .cure("give them when running the model");
   }
-  // Throws if it is no template.
+  // Parsing throws if the file is not a valid template.
   if (!options.chat_template.empty()) text::ChatTemplates::from_file(options.chat_template);
 }
 
-/// A run may go on with a warning, but a checkpoint must be what it was asked to be.
+/// Throws if the plan ignores an option. Loading only warns, but a checkpoint must be as requested.
 void require_as_asked(const LoadPlan& plan, const OpenedModel& opened) {
   if (!plan.quantization) {
     throw error("these options leave every module unquantized")
@@ -96,7 +96,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
     if (calibrates) require_calibratable(plan, opened);
     return plan;
   };
-  // Whatever can be refused is refused before the weights are fetched.
+  // Everything that can fail without the weights is checked before they are downloaded.
   if (opened.needs_download()) checked_plan();
   std::optional<Calibration> calibration;
   if (calibrates) calibration.emplace(opened, options, /*holds_out=*/true);

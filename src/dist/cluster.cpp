@@ -22,7 +22,7 @@ namespace {
 constexpr int kDataTag = 0;
 constexpr int kHeartbeatTag = 1;
 constexpr double kHeartbeatSeconds = 0.1;
-/// What rank 0 has to notice a loss in.
+/// How long rank 0's main thread has to notice a loss before the watchdog exits the process.
 constexpr double kGraceSeconds = 5;
 constexpr const char* kLossCure = "all ranks stop";
 
@@ -30,13 +30,14 @@ void sleep_seconds(double seconds) {
   std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
 }
 
-/// Ranks in step wait for microseconds, and idle ones for hours.
+/// Backs off while polling: ranks in lockstep wait for microseconds, and idle ones for hours.
 void pause_after(double waited) {
   if (waited < 0.02) return std::this_thread::yield();
   sleep_seconds(std::min(waited / 200, 0.002));
 }
 
-/// Threads that start meanwhile leave signals to the one whose blocking read they can end.
+/// Blocks termination signals, so that threads started meanwhile inherit the mask. The signals then
+/// reach the main thread, where they can interrupt a blocking read.
 class BlockedSignals {
  public:
   BlockedSignals() {
@@ -127,7 +128,7 @@ std::string Cluster::name_of(int rank) const {
 void Cluster::exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) {
   check();
   const auto start = [&](std::span<const Transfer> transfers, auto call) {
-    // MPI counts in an int.
+    // MPI takes byte counts as an int.
     constexpr size_t kMaxBytes = 1 << 30;
     for (const auto& [peer, data, bytes] : transfers) {
       for (size_t done = 0; done < bytes; done += kMaxBytes) {
@@ -229,13 +230,13 @@ void Cluster::watchdog(const std::stop_token& stop) {
     if (!is_lost_ || is_loss_known_) continue;
     if (rank() != 0 || ++unnoticed * kHeartbeatSeconds > kGraceSeconds)
       exit_with(RankLost(loss_, kLossCure).what());
-    // A launcher may not leave this rank the time to say so as it ends.
+    // The cause is logged now, since an external launcher may kill this rank before it can exit.
     if (unnoticed == 1 && !launcher_) log::warning("{}", loss_);
   }
 }
 
 void Cluster::exchange_heartbeats() {
-  // If MPI is stuck, everyone is silent.
+  // If the lock times out, MPI is stuck, and every peer counts as silent.
   const std::unique_lock lock(mpi_mutex_, std::chrono::milliseconds(20));
   constexpr double kShutdownTimeoutSeconds = 0.7;
   const bool is_shutting_down =
@@ -246,7 +247,7 @@ void Cluster::exchange_heartbeats() {
       receive_heartbeats(peer);
       send_heartbeat(peer);
     }
-    // A rank 0 that has started the others takes them with it, and may be suspended by itself.
+    // Workers that rank 0 started die with it. They ignore its silence, since it may be suspended.
     if (peer.has_left || has_own_launcher()) continue;
     if (launcher_ && kill(peer.process, 0) != 0) mark_lost(name_of(peer.rank) + " has died");
     if (peer.silence > 0 && silence > (is_shutting_down ? kShutdownTimeoutSeconds : timeout_)) {
@@ -286,7 +287,7 @@ void Cluster::send_heartbeat(Peer& peer) {
     if (peer.sent_final_heartbeat) return;
     peer.outgoing = status_;
     peer.sent_final_heartbeat = status_.kind != Heartbeat::Kind::alive;
-    // Only rank 0 can stop the work in good order.
+    // A worker forwards its signal, since only rank 0 can shut the run down cleanly.
     if (!peer.sent_final_heartbeat && rank() != 0 && interrupt_requested())
       peer.outgoing.kind = Heartbeat::Kind::signalled;
     peer.sending = mpi_.send(peer.rank, kHeartbeatTag, &peer.outgoing, sizeof(Heartbeat));

@@ -15,19 +15,19 @@
 
 namespace kbit {
 
-/// The processes of a run, over MPI. A thread of each exchanges signs of life with rank 0, so that
-/// none waits for ever. A process can have only one, ever.
+/// The MPI processes of a run. A watchdog thread in each exchanges heartbeats with rank 0, so that
+/// no rank waits for ever on a dead one. A process can create only one Cluster in its lifetime.
 ///
-/// Rank 0 speaks for all. Once it knows of a loss, its transfers throw RankLost, and if it makes
-/// none for a few seconds it exits with the message. The others exit when it does.
+/// Rank 0 reports all failures. Once it knows that a rank is lost, its transfers throw RankLost; if
+/// it makes no transfer for a few seconds, it exits with the message. The others exit with it.
 class Cluster final : public Transport {
  public:
-  /// Joins the launcher's ranks, or starts its own, and moves this thread to its share of the
-  /// cores. A rank that is silent for `timeout` seconds counts as lost.
+  /// Joins the launcher's ranks, or starts its own, and pins this thread to this rank's cores. A
+  /// rank that is silent for `timeout` seconds counts as lost.
   Cluster(int ranks, double timeout);
   Cluster(const Cluster&) = delete;
   Cluster& operator=(const Cluster&) = delete;
-  /// Unless one was lost, all ranks must get here.
+  /// The destructor is a barrier for all ranks, unless one was lost.
   ~Cluster() override;
 
   int rank() const override { return world_.index; }
@@ -35,19 +35,19 @@ class Cluster final : public Transport {
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override;
   void abandon() override;
 
-  /// Among the ranks of this host.
+  /// This process's local rank, and the number of ranks on its host.
   const Mpi::Place& on_host() const { return on_host_; }
-  /// This rank's share of those that the host can run.
+  /// The number of threads that this rank should run.
   int threads() const { return threads_; }
-  /// "rank 1 on host".
+  /// A name for messages, such as "rank 1 on host".
   std::string name_of(int rank) const;
 
-  /// RankLost, if one is. Any thread may ask.
+  /// A RankLost exception if a rank is lost, and otherwise null. Thread-safe.
   std::exception_ptr loss() const;
-  /// Says that a signal has come. It may be that of a launcher that has lost a rank and is about to
-  /// kill the rest, so a short silence is then enough.
+  /// Shortens the heartbeat timeout after a signal, which may come from a launcher that has lost a
+  /// rank and is about to kill the rest.
   void expect_end() { expects_end_ = true; }
-  /// For the other ranks: has rank 0 report the failure, and exits.
+  /// Sends a worker's failure to rank 0, which reports it, and exits.
   [[noreturn]] void fail(const std::string& message);
 
  private:
@@ -63,7 +63,8 @@ class Cluster final : public Transport {
     Heartbeat incoming;
     std::optional<Mpi::Request> sending;
     std::optional<Mpi::Request> receiving;
-    /// Counted in beats, so that time for which this process was suspended is no silence.
+    /// Missed heartbeats. Counting them, not seconds, leaves out time that this process was
+    /// suspended.
     std::atomic<int> silence{0};
     bool sent_final_heartbeat = false;
     std::atomic<bool> has_left{false};
@@ -74,11 +75,11 @@ class Cluster final : public Transport {
   void handshake();
   void watchdog(const std::stop_token& stop);
   void exchange_heartbeats();
-  // These two need `mpi_mutex_`.
+  // The next two functions need `mpi_mutex_`.
   void receive_heartbeats(Peer& peer);
   void send_heartbeat(Peer& peer);
   void mark_lost(const std::string& cause);
-  /// Sends all peers a last beat, and waits for theirs, for `seconds` at most.
+  /// Sends all peers a final heartbeat, and waits up to `seconds` for theirs.
   void send_final_heartbeat(Heartbeat::Kind kind, const std::string& text, double seconds);
   [[noreturn]] void exit_with(const std::string& message);
 
@@ -91,7 +92,7 @@ class Cluster final : public Transport {
   std::vector<Mpi::Request> requests_;
 
   std::timed_mutex mpi_mutex_;
-  /// Rank 0 has all the others, and they have only it.
+  /// Rank 0's peers are all the workers. A worker's only peer is rank 0.
   std::vector<Peer> peers_;
   Heartbeat status_;
   bool has_open_transfers_ = false;
@@ -101,7 +102,7 @@ class Cluster final : public Transport {
   std::atomic<bool> expects_end_{false};
   std::once_flag is_signalled_;
   std::once_flag is_first_loss_;
-  /// Fixed once `is_lost_` is set.
+  /// The cause of the loss, which is constant once `is_lost_` is set.
   std::string loss_;
   std::atomic<bool> is_lost_{false};
   std::atomic<bool> is_loss_known_{false};

@@ -73,7 +73,7 @@ void set_affinity(std::span<const Core> cores) {
   for (const Core& core : cores) {
     for (const int cpu : core.cpus) CPU_SET(cpu, &wanted);
   }
-  // Where this is not allowed, the ranks still have no more threads than there are cores.
+  // A failure is harmless: the ranks still run no more threads than there are cores.
   sched_setaffinity(0, sizeof wanted, &wanted);
 }
 

@@ -1,4 +1,4 @@
-// How the ranks of one host share its processors.
+// CPU affinity: how the ranks of one host divide its cores.
 #pragma once
 
 #include <span>
@@ -8,16 +8,16 @@ namespace kbit {
 
 struct Core {
   int numa_node = 0;
-  /// Its hardware threads, as the kernel numbers them.
+  /// The core's hardware threads, as Linux numbers them.
   std::vector<int> cpus;
 };
 
-/// Those that this thread may run on, by NUMA node.
+/// The cores that this thread may run on, sorted by NUMA node.
 std::vector<Core> allowed_cores();
-/// The share of rank `index` of `count`. No share spans NUMA nodes if the nodes divide `count`, and
-/// none splits a node if `count` divides the nodes. With too few cores, ranks have one in common.
+/// The cores of rank `index` of `count`. No rank spans NUMA nodes if the number of nodes divides
+/// `count`, and no node is split if `count` divides it. With too few cores, ranks share one.
 std::span<const Core> cores_for_rank(std::span<const Core> cores, int index, int count);
-/// Keeps this thread, and those that it starts, on `cores`.
+/// Pins this thread, and the threads that it starts, to `cores`.
 void set_affinity(std::span<const Core> cores);
 
 }  // namespace kbit

@@ -4,7 +4,8 @@
 
 namespace kbit {
 
-/// The ranks that hold one model between them. All make the same calls, with the same shapes.
+/// A tensor-parallel process group. All of its ranks call the same collectives with the same
+/// shapes.
 class Group {
  public:
   virtual ~Group() = default;
@@ -13,11 +14,11 @@ class Group {
   virtual int size() const = 0;
   /// Replaces `x` by its sum over all ranks.
   virtual void all_reduce_sum(const Tensor& x) = 0;
-  /// `parts` has a row for each rank, and each has filled its own. Fills in the others.
+  /// `parts` has one row per rank, and each rank has filled its own. Fills in the other rows.
   virtual void all_gather(const Tensor& parts);
 };
 
-/// A model that is whole in this process.
+/// The group of a model without tensor parallelism.
 class SingleRank final : public Group {
  public:
   int rank() const override { return 0; }

@@ -11,7 +11,7 @@ template <class Outgoing, class Incoming>
 void HostGroup::all_to_all(const Outgoing& outgoing, const Incoming& incoming) {
   sends_.clear();
   receives_.clear();
-  // Each starts with its neighbour, so that no rank is sent everything at once.
+  // Each rank starts with its neighbour, so that no rank receives everything at once.
   for (int step = 1; step < size_; ++step) {
     const int other = (rank() + step) % size_;
     sends_.push_back({first_ + other, outgoing(other).data(), outgoing(other).size_bytes()});
@@ -35,7 +35,8 @@ void HostGroup::reduce_scatter(const Piece& piece) {
 
 void HostGroup::all_reduce_sum(const Tensor& x) {
   const std::span values(x.data<float>(), x.rows() * x.cols());
-  // One round of messages in which every rank sums everything, or two that carry fewer bytes.
+  // A small all-reduce takes one round, in which every rank sums everything. A large one is a
+  // reduce-scatter and an all-gather, which carry fewer bytes.
   constexpr size_t kFewValues = 1 << 13;
   if (size_ == 2 || values.size() * (size_ - 2) <= kFewValues)
     return reduce_scatter([&](int) { return values; });

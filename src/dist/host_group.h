@@ -8,11 +8,11 @@
 
 namespace kbit {
 
-/// Ranks that compute in host memory. Sums add the ranks in order, whatever the size of the tensor,
-/// so a request's answer stays independent of its batch. MPI's own reductions do not promise that.
+/// Collectives on host memory. All-reduce adds the ranks in rank order for every tensor size, which
+/// keeps results batch-invariant. MPI's own reductions do not promise that.
 class HostGroup final : public Group {
  public:
-  /// The `size` ranks of `transport` from `first` on, of which this is one.
+  /// The group is ranks [first, first + size) of `transport`, and includes this process.
   HostGroup(Transport& transport, int first, int size)
       : transport_(transport), first_(first), size_(size) {}
 
@@ -25,20 +25,21 @@ class HostGroup final : public Group {
   /// Sends `outgoing(r)` to each other rank r, and fills `incoming(r)` from it.
   template <class Outgoing, class Incoming>
   void all_to_all(const Outgoing& outgoing, const Incoming& incoming);
-  /// Sends each rank its `piece(r)` of the values, and makes this rank's own piece the sum.
+  /// Sends `piece(r)` to each rank r, and replaces this rank's own piece by its sum over all ranks.
   template <class Piece>
   void reduce_scatter(const Piece& piece);
 
   Transport& transport_;
   int first_;
   int size_;
-  // Kept between calls, so that they allocate nothing.
+  // These buffers persist, so that a collective allocates nothing.
   std::vector<Transfer> sends_;
   std::vector<Transfer> receives_;
   std::vector<float> received_;
 };
 
-/// The group that suits `backend`, of the `size` consecutive ranks that this one is among.
+/// The tensor-parallel group of `size` consecutive ranks that includes this one: NCCL on a GPU, and
+/// otherwise a HostGroup.
 std::shared_ptr<Group> make_group(Transport& transport, int size, Backend& backend);
 
 }  // namespace kbit

@@ -26,10 +26,10 @@ namespace {
 
 constexpr const char* kOwnLauncherVariable = "KBIT_OWN_LAUNCHER";
 
-/// Nothing of the user's is among these words: the ranks learn their work over MPI.
+/// The mpirun command line. It holds no user input, since workers get their commands over MPI.
 std::vector<std::string> launch_command(const std::string& mpirun, int ranks) {
-  // Recovery leaves it to rank 0 to report a death. The rest keeps the ranks on this host, and off
-  // the network, even inside a batch job.
+  // --enable-recovery leaves it to rank 0 to report a dead rank. The other options keep the ranks
+  // on this host and off the network, even inside a batch job.
   std::istringstream options(
       "--allow-run-as-root --oversubscribe --bind-to none --enable-recovery --host localhost "
       "--mca plm isolated --mca ras ^slurm --mca pml ob1 --mca btl self,vader "
@@ -44,14 +44,14 @@ std::vector<std::string> launch_command(const std::string& mpirun, int ranks) {
   return words;
 }
 
-/// The end to read from, and the end to write to.
+/// Returns the read end and the write end.
 std::pair<Descriptor, Descriptor> make_pipe() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) throw system_error("cannot make a pipe");
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
-/// Up to the empty entry that ends them. Empty if that never comes.
+/// Reads the output of `env -0` up to its empty last entry. Returns "" if the pipe closes first.
 std::string read_variables(const Descriptor& pipe) {
   std::string text;
   while (!text.ends_with(std::string(2, '\0'))) {
@@ -73,7 +73,7 @@ Mpi& load_mpi() {
 }
 
 int launched_ranks() {
-  // Once, since an OwnLauncher sets these too.
+  // The count is read once, since an OwnLauncher later sets the same variables.
   static const int kCount = [] {
     for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
       if (const auto value = environment(name))

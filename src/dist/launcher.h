@@ -10,26 +10,26 @@
 
 namespace kbit {
 
-/// Loads the module, or throws an Error that says how to get it.
+/// Loads the MPI module, or throws an Error that says how to get it.
 Mpi& load_mpi();
 /// The number of ranks that mpirun or srun started, of which this process is one. Otherwise 1.
 int launched_ranks();
-/// Whether it was started by an OwnLauncher.
+/// Whether an OwnLauncher started this process.
 bool has_own_launcher();
 
-/// An mpirun on this host that starts copies of this program as the ranks from 1 on. This process
-/// becomes rank 0, and so keeps its terminal, its signals and its exit status: in its place mpirun
-/// starts a shell, which hands over its variables and ends the others if this process dies.
+/// An mpirun on this host that starts copies of this program as ranks 1 and up. This process
+/// becomes rank 0, and so keeps its terminal, its signals and its exit status. As a placeholder for
+/// it, mpirun starts a shell, which passes on its MPI environment and ends the run if rank 0 dies.
 class OwnLauncher {
  public:
-  /// Afterwards, starting MPI joins those ranks.
+  /// Starts the ranks. A later `Mpi::start` joins them.
   OwnLauncher(const Mpi& mpi, int ranks);
   OwnLauncher(const OwnLauncher&) = delete;
   OwnLauncher& operator=(const OwnLauncher&) = delete;
   /// Kills the ranks, unless they were released, and waits until all is gone.
   ~OwnLauncher() { stop(); }
 
-  /// Says that the ranks are ending by themselves.
+  /// Tells the placeholder shell that the ranks are exiting normally.
   void release();
   /// What mpirun and the ranks have written to standard error.
   std::string error_output() const;

@@ -12,7 +12,7 @@
 
 namespace kbit {
 
-/// Values on their way to another rank of the same program, taken in the order they were put.
+/// Serializes values for another rank of the same build. They are taken in the order they were put.
 class Message {
  public:
   template <class... Values>
@@ -36,7 +36,7 @@ class Message {
   std::vector<std::byte>& bytes() { return bytes_; }
 
  private:
-  /// A plain value, or a string or a vector of them.
+  /// `T` is trivially copyable, or a string or vector of such values.
   template <class T>
   void put_one(const T& value) {
     if constexpr (std::is_trivially_copyable_v<T>) {

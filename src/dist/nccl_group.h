@@ -8,7 +8,7 @@
 
 namespace kbit {
 
-/// Ranks with a GPU each. Its sums are part of the GPU's stream.
+/// NCCL collectives for ranks with one GPU each. They run on the GPU's stream.
 class NcclGroup final : public Group {
  public:
   /// `id` is from cuda::make_communicator_id. Returns once all ranks have joined.

@@ -33,7 +33,7 @@ class ModelTrial {
 
   /// Long enough for a GEMM, and two tokens short of a new KV cache block.
   Results prefill() { return steps(1, {4 * kKvBlockTokens - 2, 0, 0}); }
-  /// A GPU runs the first step plainly, captures the second, and replays it from then on.
+  /// A GPU runs the first step eagerly, captures the second as a CUDA graph, and then replays it.
   Results decode() { return steps(4, {1, 0, 0}); }
   /// Two prompts join the sequence that is decoding, and then all three decode.
   Results batch() {
@@ -45,7 +45,7 @@ class ModelTrial {
   /// The loss, every gradient, and every parameter's change in the optimizer's step.
   Results training_step() {
     const PeftAdapter adapter(AdapterPlan::fresh(plan_, {}), plan_, backend_, true, 0);
-    // A new adapter's B is zero, and so would be the gradient of its A.
+    // The parameters are randomized, since a new adapter's B is zero, and so is the gradient of A.
     Results starts;
     for (const NamedParameter& parameter : adapter.parameters()) {
       const Tensor& data = parameter.value.data;
@@ -62,7 +62,7 @@ class ModelTrial {
     for (const NamedParameter& parameter : adapter.parameters())
       results.push_back(backend_.download<float>(*parameter.value.gradient));
 
-    // Adam's first step is the gradient's sign, which rounding may flip.
+    // SGD is used because Adam's first step is the gradient's sign, which rounding may flip.
     OptimizerOptions sgd;
     sgd.optim = "sgd";
     train::Optimizer optimizer(backend_, train::OptimizerRecipe(sgd), adapter.parameters(), {});

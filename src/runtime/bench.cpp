@@ -32,7 +32,7 @@ class Benchmark {
   Benchmark(Model::State& model, int batch)
       : model_(model), vocab_size_(model.info.vocab_size), batch_(batch) {}
 
-  /// Tokens a second, up to the choice of each sequence's first token.
+  /// Prefill throughput in tokens/s, up to each sequence's first sampled token.
   double prefill(int tokens) {
     EngineCall call(model_);
     start(call, tokens, 1);
@@ -41,7 +41,7 @@ class Benchmark {
     return batch_ * tokens / clock.seconds();
   }
 
-  /// Tokens a second over `steps` steps, once every sequence has read `depth` tokens.
+  /// Decode throughput in tokens/s over `steps` steps, after a prefill of `depth` tokens.
   double decode(int depth, int steps, const std::function<void()>& on_start = {}) {
     EngineCall call(model_);
     start(call, std::max(1, depth), std::numeric_limits<int>::max());
@@ -52,7 +52,7 @@ class Benchmark {
     const Stopwatch clock;
     for (int step = 0; step < steps; ++step) {
       if (!full_step()) {
-        throw error("{} sequences of {} tokens do not fit the context and the cache together",
+        throw error("{} sequences of {} tokens do not fit the context and the KV cache together",
                     batch_, depth + steps)
             .cure("lower --batch, --depth or --max-tokens");
       }
@@ -85,13 +85,13 @@ BenchResult Model::State::bench(const BenchOptions& options) {
   const std::lock_guard lock(shared->mutex);
   BenchResult result{.operations_per_token = 2 * layer_weights};
   for (const auto& [fraction, bytes] : bytes_by_token_fraction) {
-    // An expert is read if any of the batch's tokens chooses it.
+    // An expert's weights are read if any token of the batch is routed to it.
     result.bytes_per_step +=
         (1 - std::pow(1 - fraction, options.batch)) * static_cast<double>(bytes);
   }
   Benchmark benchmark(*this, options.batch);
   result.bytes_per_step -= static_cast<double>(decoder->pruned_bytes(*backend, options.batch));
-  // Each phase runs once untimed, to touch the memory that it uses.
+  // Each phase starts with an untimed warm-up, which touches the memory that it uses.
   if (options.prompt_tokens > 0) {
     benchmark.prefill(options.prompt_tokens);
     for (int i = 0; i < options.repetitions; ++i) {
@@ -105,7 +105,7 @@ BenchResult Model::State::bench(const BenchOptions& options) {
     }
   }
   if (options.max_tokens > 0) {
-    // On a shared machine the bandwidth changes by the second, so the two take turns.
+    // Bandwidth and decode speed are measured alternately, since both vary on a shared machine.
     std::vector<double> bandwidths;
     for (int i = 0; i < options.repetitions; ++i) {
       bandwidths.push_back(backend->measure_bandwidth());

@@ -1,4 +1,4 @@
-// Turns --device into a back end. It is the only way to a GPU, so none is used unchecked.
+// Turns --device into a back end. All GPUs are opened here, so none is used before its self-test.
 #pragma once
 
 #include <memory>
@@ -21,7 +21,7 @@ class UnusableGpu : public Error {
 /// default.
 std::unique_ptr<Backend> open_checked_device(std::string_view device, int threads);
 
-/// The GPU that "auto" stands for, not yet checked. If there is none, the reason says why.
+/// The GPU that "auto" selects, not yet checked. If there is none, `reason` says why.
 Choice<std::optional<cuda::GpuId>> find_gpu();
 
 void warn_of_cpu_fallback(const Error& failure);

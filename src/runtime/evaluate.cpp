@@ -45,7 +45,7 @@ void check_options(const EvalOptions& options, int least_context, int most_conte
 
 void Model::State::read(std::span<const TokenId> ids,
                         const std::function<void(int position, const Tensor& hidden)>& on_hidden) {
-  // Few enough that their logits take little memory.
+  // Chunks are small, so that their logits take little memory.
   constexpr std::int64_t kRows = 64;
   EngineCall call(*this);
   call.submit(

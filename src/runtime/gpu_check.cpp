@@ -24,7 +24,7 @@
 namespace kbit {
 namespace {
 
-// How a stored verdict starts. An error may be temporary, such as a full card, so it is not final.
+// Prefixes of a cached verdict. "undecided" is for errors that may pass, such as a full GPU.
 constexpr std::string_view kGpuPassed = "passed\n";
 constexpr std::string_view kGpuFailed = "failed: ";
 constexpr std::string_view kGpuUndecided = "undecided: ";
@@ -57,7 +57,7 @@ void store_verdict(const cuda::GpuId& gpu, std::string_view verdict) {
   }
 }
 
-/// NVIDIA's libraries may have logged other lines before it.
+/// Only the last line is the child's own: NVIDIA's libraries may have logged others before it.
 std::string last_line_in(const Descriptor& file) {
   lseek(file.get(), 0, SEEK_SET);
   const std::string text(trim(file.read_all("the output of the GPU's check")));

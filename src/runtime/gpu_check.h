@@ -14,15 +14,15 @@ namespace kbit {
 inline constexpr unsigned kGpuCheckSeconds = 300;
 
 struct GpuVerdict {
-  /// Empty if the check did not reach its end.
+  /// The kernels' results. Empty if the check did not finish.
   std::vector<KernelCheck> checks;
-  /// Names the card and what went wrong. Empty if it passed.
+  /// A message that names the GPU and what went wrong. Empty if the GPU passed.
   std::string failure;
 };
 
 /// Runs the quick conformance suite and a whole model in a child process, and stores the verdict.
 GpuVerdict check_gpu(const cuda::GpuId& gpu);
-/// GpuVerdict::failure as stored, or else from a check that is run now.
+/// Returns the cached GpuVerdict::failure, or runs the check if none is cached.
 std::string gpu_failure(const cuda::GpuId& gpu);
 
 }  // namespace kbit

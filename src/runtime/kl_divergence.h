@@ -8,7 +8,7 @@
 
 namespace kbit {
 
-/// Sums the comparison of two models' logits, row by row.
+/// Accumulates KL(theirs ‖ ours), top-1 agreement and their perplexity over rows of logits.
 class KlDivergence {
  public:
   void add(std::span<const float> theirs, std::span<const float> ours, TokenId target) {

@@ -15,7 +15,7 @@ namespace {
 
 /// A change to the options that may save memory.
 struct Saving {
-  /// With a value it is to be set; without one, to be left out.
+  /// The option is to be set to `value`, or left out if `value` is empty.
   std::string_view option;
   std::string_view value;
   void (*apply)(LoadOptions&);
@@ -25,7 +25,7 @@ void limit_to(int& option, int most) {
   option = std::min(option, most);
 }
 
-/// The mildest first.
+/// Savings in order of severity, the mildest first.
 constexpr std::array<Saving, 12> kSavings{{
     {"--max-num-seqs", "1", [](LoadOptions& o) { o.max_num_seqs = 1; }},
     {"--max-num-batched-tokens", "512",
@@ -46,15 +46,15 @@ constexpr std::array<Saving, 12> kSavings{{
      }},
     {"--quantize-head", "true", [](LoadOptions& o) { o.quantize_head = true; }},
 }};
-/// The first few cost only speed. The others change the answers.
+/// So many of the first savings cost only speed. The others change the model's output.
 constexpr size_t kHarmlessSavings = 3;
 /// Below this many tokens, context is worth more than precision.
 constexpr int kUsableContext = 512;
 
 using Savings = std::bitset<kSavings.size()>;
 
-/// By planning again, so a saving that the checkpoint overrules saves nothing. Options that
-/// contradict one another get an empty estimate, in which no context fits.
+/// Plans again with `savings` applied, so a saving that the checkpoint overrules counts for
+/// nothing. Contradictory options give an empty estimate, in which no context fits.
 MemoryEstimate estimate_with(Savings savings, const OpenedModel& model, LoadOptions options,
                              const Choice<std::uint64_t>& budget) {
   for (size_t i = 0; i < savings.size(); ++i) {
@@ -115,7 +115,7 @@ std::optional<Remedy> find_remedy(const OpenedModel& model, const LoadOptions& o
   const int usable = std::min(context_with(savings), kUsableContext);
   if (usable == 0) return std::nullopt;
   take_back(kHarmlessSavings, savings.size(), usable);
-  // Smaller passes are worth their slowness if they save the whole context, or double it.
+  // Smaller batches are worth their slowness if they save the whole context, or double it.
   const int most = context_with(savings);
   take_back(0, kHarmlessSavings, most == estimate.context ? most : std::max(usable, most / 2));
 

@@ -17,13 +17,13 @@ class DoesNotFit : public Error {
   MemoryEstimate estimate;
 };
 
-/// The mildest changes to `options` that make the model fit, if any do. `estimate` is for `options`
-/// as they are, and does not fit.
+/// The mildest changes to `options` that make the model fit, if any do. `estimate` is that of the
+/// unchanged options, which do not fit.
 std::optional<Remedy> find_remedy(const OpenedModel& model, const LoadOptions& options,
                                   const MemoryEstimate& estimate);
 
-/// Shortens the context if need be, unless `options` set it. Otherwise throws DoesNotFit, whose
-/// cure is the remedy.
+/// Plans the memory, and shortens the context to fit unless `options` set it. If the model still
+/// does not fit, throws DoesNotFit with a remedy as its cure.
 MemoryPlan require_fit(const OpenedModel& model, const LoadPlan& plan, const LoadOptions& options);
 
 }  // namespace kbit

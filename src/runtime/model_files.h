@@ -13,13 +13,13 @@ namespace kbit {
 struct ModelFiles {
   /// `model` is a checkpoint, or an adapter that brings its base.
   static ModelFiles open(const std::string& model, const TokenizerOptions& options);
-  /// `adapter` on a base that is open already.
+  /// Opens `adapter` on a base that is already open.
   static ModelFiles with_adapter(const Repository& base, const std::string& adapter);
 
-  /// Those of the base and of the adapter that are on this machine.
+  /// The local files of the base and of the adapter.
   std::vector<fs::path> paths() const;
 
-  /// As it was given.
+  /// The model's name, as the user gave it.
   std::string name;
   /// The checkpoint, but with the adapter's tokenizer, chat template and generation config where it
   /// has its own.
@@ -28,7 +28,7 @@ struct ModelFiles {
   BaseChoice base_choice = BaseChoice::users;
 };
 
-/// For a folder that a model is to be written to. An adapter there would be applied on top of it.
+/// Throws if the output folder of a model holds an adapter, which loading would apply on top of it.
 void require_no_adapter_in(const fs::path& folder);
 
 }  // namespace kbit

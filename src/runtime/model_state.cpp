@@ -27,7 +27,7 @@ Tokenizer::State::State(const Repository& repository, const TokenizerOptions& op
 Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
     : generation(opened.generation_config()) {
   const LoadOptions& options = opened.options;
-  // Whatever can be refused is refused before the weights are fetched.
+  // Everything that can fail without the weights is checked before they are downloaded.
   if (!serving && (!opened.policy.dummy_weights() || text::has_tokenizer(opened.repository))) {
     tokenizer = Tokenizer(std::make_shared<Tokenizer::State>(opened.repository, options));
   }
@@ -60,7 +60,7 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   spare_bytes = memory_plan.cache_room - limits.batch.kv_blocks * kv_block_bytes;
   source.emplace(opened);
   backend = opened.backend;
-  backend->note_plan(fmt::format("{} of {}: weights {}, and a cache of {} for {} tokens",
+  backend->note_plan(fmt::format("{} of {}: weights {}, and a KV cache of {} for {} tokens",
                                  format_bytes(memory.total), format_bytes(memory.budget.value),
                                  format_bytes(memory.weights), format_bytes(memory.cache),
                                  memory.context));
@@ -133,7 +133,7 @@ std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& m
   rest.max_num_batched_tokens = std::min(options.max_num_batched_tokens, rest.max_model_len);
   rest.max_num_seqs = 1;
 
-  // The usual refusals would name options that apply only to this model.
+  // The usual errors would name options that apply only to the first model.
   OpenedModel opened(model, rest, Policy::as_stored());
   if (const int most = opened.architecture.spec.max_positions; context > most) {
     throw error("the --against model {} was made for {} positions, but a window has {} tokens",

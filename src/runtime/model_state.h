@@ -1,4 +1,4 @@
-// What lies behind the public classes.
+// The implementation of the public classes Tokenizer and Model.
 #pragma once
 
 #include <functional>
@@ -28,17 +28,17 @@ struct Tokenizer::State {
 };
 
 struct Model::State {
-  /// A server brings its own tokenizers.
+  /// Settings for a server, which loads its own tokenizers.
   struct Serving {
     int max_loras;
   };
 
-  /// What the models with one base share.
+  /// The state that all Models on one base have in common.
   struct Shared {
-    /// Held for each call that uses the device. A callback may make such a call itself, which must
-    /// fail rather than hang.
+    /// Held during each call that uses the device. It is recursive so that a call from a callback
+    /// fails rather than deadlocks.
     std::recursive_mutex mutex;
-    /// The `adapter_key` of the one whose adapter the decoder has, and the last that was given out.
+    /// The `adapter_key` of the Model whose adapter the decoder has, and the last key issued.
     std::optional<std::uint64_t> key_in_use;
     std::uint64_t last_key = 0;
     /// The adapters that were added later, with their sizes.
@@ -52,14 +52,13 @@ struct Model::State {
   State& operator=(const State&) = delete;
   ~State();
 
-  /// Runs prompts as one batch. `on_text` gets the pieces of all of them.
+  /// Runs prompts as one batch. `on_text` gets the text pieces of all of them.
   std::vector<Generation> generate(std::vector<std::vector<TokenId>> prompts,
                                    const GenerateOptions& settings, const TextCallback& on_text);
-  /// Reads `ids` as one sequence, passing their hidden states to `on_hidden` a few at a time.
+  /// Prefills `ids` as one sequence, and passes their hidden states to `on_hidden` in chunks.
   void read(std::span<const TokenId> ids,
             const std::function<void(int position, const Tensor& hidden)>& on_hidden);
-  /// Loads another model as it is stored, for float32 arithmetic, on what this one leaves of the
-  /// machine.
+  /// Loads another model as it is stored, with float32 compute, in the memory that this one leaves.
   std::unique_ptr<State> load_to_compare(const std::string& model, std::int64_t context) const;
   // These implement the methods of Model with the same names.
   std::vector<float> logits(std::span<const TokenId> ids);
@@ -70,30 +69,31 @@ struct Model::State {
   Tensor hidden_states(std::span<const TokenId> ids);
   std::vector<float> logits_of(const Tensor& hidden) const;
 
-  /// First, since its back end must outlive all tensors.
+  /// This member comes first, since its back end must outlive all tensors.
   std::optional<OpenedModel> source;
   GenerationConfig generation;
   std::once_flag generation_noted;
   std::optional<Tokenizer> tokenizer;
   ModelInfo info;
   EngineLimits limits{};
-  /// What the model and its cache leave of the budget.
+  /// The memory budget that the weights and the KV cache leave.
   std::uint64_t spare_bytes = 0;
-  /// The weights that a token meets in the layers' matrices.
+  /// The number of active weights per token in the layers' matrices.
   double layer_weights = 0;
-  /// The bytes of all matrices, by the share of tokens that use them.
+  /// The bytes of all matrices, grouped by the fraction of tokens that use them.
   std::map<double, std::uint64_t> bytes_by_token_fraction;
 
   std::shared_ptr<Backend> backend;
   std::shared_ptr<Decoder> decoder;
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Shared> shared = std::make_shared<Shared>();
-  /// May be null.
+  /// The Model's adapter, or null.
   std::shared_ptr<Adapter> adapter;
   std::uint64_t adapter_key = 0;
 };
 
-/// The requests of one call. They are withdrawn when it ends, however it ends.
+/// Exclusive use of the engine for one call. Its requests are cancelled when it ends, however it
+/// ends.
 class EngineCall {
  public:
   /// Waits for the engine, and gives the decoder this model's adapter.
@@ -103,7 +103,7 @@ class EngineCall {
   EngineCall& operator=(const EngineCall&) = delete;
   ~EngineCall();
 
-  /// For work with a decoder of its own, on the same weights.
+  /// The opened model, for training or evaluation with a separate decoder on the same weights.
   OpenedModel reopened() const;
   void submit(Request request);
   /// Which of the submitted requests an event belongs to.
@@ -119,10 +119,11 @@ class EngineCall {
   std::vector<RequestId> ids_;
 };
 
-/// Of all tokens, those that meet a matrix: less than 1 for an expert's.
+/// The fraction of tokens that use a matrix: top-k over the number of experts for an MoE expert's,
+/// and otherwise 1.
 double token_fraction(const DecoderSpec& spec, const ModuleId& id);
 
-/// The error for a model whose numbers have stopped being numbers.
+/// The error for logits or losses that are infinite or NaN.
 Error not_finite_error();
 
 }  // namespace kbit

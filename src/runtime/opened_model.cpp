@@ -45,7 +45,8 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given, Pol
   if (adapter && needs_download()) adapter_plan = checked_adapter(*this, plan());
 }
 
-// On any other grid, a merged model would be quantized a second time, with all the error of that.
+// A merged model defaults to the quantization of its base. Any other grid would quantize it a
+// second time, and add a second quantization error.
 void OpenedModel::default_to_merged_grid() {
   const Quantization& base = architecture.merged_base;
   const std::optional<Quantization>& asked = policy.quantization();
@@ -149,7 +150,7 @@ LoadPlan OpenedModel::plan(const Policy& under) const {
     for (const std::string& warning : adapter_plan->warnings) plan.warnings.push_back(warning);
   }
   if (tensors || under.dummy_weights()) return plan;
-  // The table will be in a file, and so can stay there.
+  // The embedding will be in a file, where it can stay.
   ModulePlan& table = plan.modules.front();
   table.weight = StoredTensor{.dtype = architecture.dtype.value_or(table.dtype)};
   return plan;

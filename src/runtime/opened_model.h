@@ -16,37 +16,37 @@
 
 namespace kbit {
 
-/// What `--quant` is where neither the checkpoint nor an adapter has its own.
+/// The default of `--quant`, if neither the checkpoint nor an adapter sets one.
 enum class DefaultQuant { nf4_unless_merged, nf4, none };
 
 GenerationConfig read_generation_config(const Repository& repository);
 
-/// A model whose options and config have been checked.
+/// A model whose options and config have been checked, and whose weights are not loaded yet.
 struct OpenedModel : ModelFiles {
-  /// `checked_policy` gives way to the one that an adapter's defaults lead to.
+  /// An adapter's recorded quantization options take precedence over `checked_policy`.
   OpenedModel(const std::string& model, const LoadOptions& given, Policy checked_policy,
               DefaultQuant default_quant = DefaultQuant::nf4_unless_merged);
 
   /// The same base, whose headers have been read, with another adapter or with none.
   OpenedModel with_other_adapter(const std::string& path) const;
 
-  /// For work that writes the model, and so must plan all of it and not one rank's share.
+  /// For commands that write the model, and so must plan all of it rather than one rank's shard.
   void ignore_tensor_parallelism();
-  /// If there are to be several, starts them, and opens `backend` again with its share of the
-  /// machine.
+  /// If the options ask for several ranks, starts them, and reopens `backend` with this rank's
+  /// threads.
   void start_ranks();
-  /// On all of those. `device` is `backend`, wherever that has moved.
+  /// Loads the weights on every rank. `device` is `backend`, even if that has been moved from here.
   std::unique_ptr<Decoder> load_decoder(const LoadPlan& plan, Backend& device) const;
 
   /// Whether `read_headers` would download weights.
   bool needs_download() const;
   /// Fetches the weight files and reads their headers, unless the weights are dummies.
   void read_headers();
-  /// Before `read_headers`, what the plan will be if the checkpoint is as its config says.
+  /// The load plan. Before `read_headers`, it assumes that the checkpoint matches its config.
   LoadPlan plan(const Policy& under) const;
   LoadPlan plan() const { return plan(policy); }
 
-  /// For work on the CPU, whatever the device.
+  /// The number of threads for host work, whatever the device.
   int host_threads() const;
   Choice<std::uint64_t> budget() const;
   GenerationConfig generation_config() const { return read_generation_config(repository); }
@@ -62,7 +62,7 @@ struct OpenedModel : ModelFiles {
   /// The files that a command on this model reads, with `others`.
   Inputs inputs(const std::vector<std::string>& others = {}) const;
 
-  /// Those given, with an adapter's defaults.
+  /// The user's options, completed with an adapter's defaults.
   LoadOptions options;
   Policy policy;
   std::shared_ptr<Backend> backend;
@@ -73,13 +73,13 @@ struct OpenedModel : ModelFiles {
   std::optional<TensorIndex> tensors;
   /// Empty without an adapter.
   AdapterBase adapter_base;
-  /// If there is an adapter: once `read_headers` has run, or else if it would download.
+  /// The adapter's plan. It is set by `read_headers`, or earlier if the base must be downloaded.
   std::optional<AdapterPlan> adapter_plan;
-  /// What the adapters that a server adds will take.
+  /// The memory to set aside for the adapters that a server adds.
   std::uint64_t served_adapter_bytes = 0;
   /// Set by training.
   int data_parallel_size = 1;
-  /// Absent for one rank.
+  /// The workers of a run with several ranks.
   std::optional<ranks::WorkerGroup> workers;
   /// A decoder on `backend` whose weights `load_decoder` may share. May be null.
   const Decoder* loaded = nullptr;
@@ -88,7 +88,7 @@ struct OpenedModel : ModelFiles {
   void default_to_merged_grid();
   void plan_adapter();
 
-  /// Without the adapter's, which must not pass to another.
+  /// The user's template variables without this adapter's, which another adapter must not inherit.
   std::string given_template_kwargs_;
 };
 

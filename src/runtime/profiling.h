@@ -7,7 +7,7 @@
 
 namespace kbit {
 
-/// Times a back end's operations while it lasts.
+/// Times a back end's operations during its lifetime.
 class ScopedProfile {
  public:
   explicit ScopedProfile(Backend& backend) : backend_(backend) { backend_.set_profile(&profile_); }
@@ -15,6 +15,7 @@ class ScopedProfile {
   ScopedProfile& operator=(const ScopedProfile&) = delete;
   ~ScopedProfile() { backend_.set_profile(nullptr); }
 
+  /// Each operation's fraction of the total time, the largest first.
   std::vector<OperationShare> breakdown();
 
  private:

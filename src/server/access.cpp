@@ -62,7 +62,8 @@ bool Access::is_own_name(std::string_view host) const {
 
 void Access::check_origin(const HttpRequest& request, Headers& headers) const {
   const std::string host = ascii_lower(request.header("host"));
-  // A site can point its own name at this machine, and would then count as the same origin.
+  // This prevents DNS rebinding, where a site points its name at this machine to pass as
+  // same-origin.
   if (checks_host_ && !is_own_name(host)) {
     throw ApiError(error("the request is for the host '{}', not for this machine", host)
                        .cure("start the server with --api-key, or name it in --allowed-origins"),

@@ -12,12 +12,12 @@ namespace kbit::server {
 
 using Digest = std::array<unsigned char, 32>;
 
-/// Who may call the server. Each check throws an ApiError.
+/// Access control: API keys, CORS and the Host header. Each check throws an ApiError.
 class Access {
  public:
   Access(const ServeOptions& options, bool is_loopback);
 
-  /// Keeps the pages of other sites out. For one that is allowed, adds the headers that say so.
+  /// Rejects cross-origin requests, or adds the CORS headers if their origin is allowed.
   void check_origin(const HttpRequest& request, Headers& headers) const;
   void check_key(const HttpRequest& request) const;
   /// The key that a request has passed `check_key` with. Empty if the server has no keys.
@@ -26,15 +26,15 @@ class Access {
  private:
   bool is_own_name(std::string_view host) const;
 
-  /// Digests are equally long, so that comparing them tells nothing of a key's length.
+  /// SHA-256 digests of the API keys, so that comparing them reveals nothing of a key's length.
   std::vector<Digest> keys_;
   std::vector<std::string> origins_;
   std::string host_;
   bool checks_host_;
 };
 
-/// The part of the prefix cache that belongs to an API key and a `cache_salt`. Nobody can aim at
-/// another's without knowing both.
+/// The prefix cache namespace of an API key and a `cache_salt`. A client cannot reach another's
+/// namespace without knowing both.
 std::uint64_t cache_scope(std::string_view api_key, std::string_view salt);
 
 }  // namespace kbit::server

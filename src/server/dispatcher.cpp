@@ -131,7 +131,7 @@ void Dispatcher::run_guarded(const std::function<void()>& work) {
 void Dispatcher::step() {
   const std::span<const Event> events = engine_.step();
   {
-    // First, so that a client that has its answer finds it counted.
+    // Metrics are updated first, so that a client that has its response finds it counted.
     const std::lock_guard lock(mutex_);
     for (const Event& event : events) count(sequences_.at(event.request), event);
     count_kv_blocks();

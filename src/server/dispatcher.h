@@ -22,23 +22,23 @@ struct Histogram {
   void observe(double value);
 
   std::vector<double> bounds;
-  /// One for each bound, and one for the values above them all.
+  /// One bucket for each bound, and one for the values above them all.
   std::vector<std::int64_t> counts;
   double sum = 0;
 };
 
-/// Counts are of sequences: a request has one for each of its choices.
+/// Serving metrics. They count sequences, of which a request has one for each choice.
 struct EngineStats {
   int running = 0;
   int waiting = 0;
   int kv_blocks = 0;
-  /// Those that sequences hold, as opposed to free ones and those kept only as prefixes.
+  /// KV cache blocks held by sequences, as opposed to free ones and those only in the prefix cache.
   int kv_blocks_held = 0;
   std::int64_t preemptions = 0;
   std::int64_t prompt_tokens = 0;
   std::int64_t cached_tokens = 0;
   std::int64_t generated_tokens = 0;
-  /// By vLLM's reasons: stop, length, abort and error.
+  /// Finished sequences by vLLM's finish reasons: stop, length, abort and error.
   std::map<std::string, std::int64_t> finished{
       {"stop", 0}, {"length", 0}, {"abort", 0}, {"error", 0}};
   Histogram first_token_seconds{
@@ -49,7 +49,7 @@ struct EngineStats {
   Histogram completion_lengths{{1, 10, 50, 200, 500, 1000, 2000, 5000, 10000, 50000}};
 };
 
-/// Runs an engine on a thread of its own, for callers on any other.
+/// Runs the engine loop on its own thread, and takes requests from any other thread.
 class Dispatcher {
  public:
   /// Called by one thread at a time, with the index of the event's request. It must not block.
@@ -63,23 +63,24 @@ class Dispatcher {
   ~Dispatcher();
 
   int capacity() const { return capacity_; }
-  /// Takes all of the requests or none: nothing if there is no room, and an Error if one is bad.
+  /// Queues all of the requests or none. Returns nothing if the queue is full, and throws an Error
+  /// if a request is invalid.
   std::optional<Ticket> submit(std::vector<Request> requests, Listener listener);
-  /// Does nothing if its requests have ended.
+  /// Aborts the ticket's requests, unless they have finished.
   void cancel(Ticket ticket);
-  /// Runs `make` between two steps, and waits. The device's memory is for one thread at a time, so
-  /// the adapter is also freed there, once nobody else holds it.
+  /// Runs `make` on the engine's thread between two steps, and waits. Only that thread may use
+  /// device memory, so it also frees the adapter once nobody else holds it.
   std::shared_ptr<const EngineAdapter> add_adapter(const std::function<EngineAdapter()>& make);
-  /// Has the adapters that nobody holds freed soon.
+  /// Wakes the engine's thread, which frees the adapters that nobody holds.
   void free_unused_adapters() {
     post([] {});
   }
 
   EngineStats stats() const;
-  /// What a step threw, if one did. Every request fails from then on.
+  /// The exception of a failed step, or null. After one, every request fails.
   std::exception_ptr failure() const;
-  /// Makes that `cause`, and tells all listeners itself, since the engine's thread may be stuck.
-  /// Some may hear of the failure twice, or after their last event.
+  /// Sets `failure()` to `cause`, and notifies all listeners from this thread, since the engine's
+  /// may be stuck. A listener may get the failure twice, or after its last event.
   void fail_all(std::exception_ptr cause);
 
  private:
@@ -90,7 +91,7 @@ class Dispatcher {
     std::int64_t prompt_length;
     Stopwatch age;
     std::int64_t tokens = 0;
-    /// When it last had an event. Negative before the first.
+    /// The sequence's age at its last event. Negative before the first.
     double last_seconds = -1;
   };
 
@@ -100,7 +101,7 @@ class Dispatcher {
   void step();
   void notify(const TrackedSequence& sequence, const Event& event);
   void abort_if(const std::function<bool(const TrackedSequence&)>& matches, const char* reason);
-  // These two need the mutex.
+  // The next two functions need `mutex_`.
   void count(TrackedSequence& sequence, const Event& event);
   void count_kv_blocks();
 
@@ -116,11 +117,11 @@ class Dispatcher {
   EngineStats stats_;
   std::exception_ptr failure_;
 
-  /// Held while a listener is called. It is taken before the other.
+  /// Held while a listener is called. It is locked before `mutex_`.
   std::mutex listeners_mutex_;
   std::vector<std::weak_ptr<Listener>> listeners_;
 
-  // Only for the engine's thread.
+  // Only the engine's thread uses the remaining members.
   bool is_stopping_ = false;
   std::map<RequestId, TrackedSequence> sequences_;
   std::vector<std::shared_ptr<const EngineAdapter>> adapters_;

@@ -10,7 +10,7 @@
 namespace kbit {
 namespace {
 
-/// Empty if the format refuses the conversation.
+/// Renders a sample conversation. Returns "" if the chat format rejects it.
 std::string rendered_sample(const text::ChatFormat& format, std::string_view conversation) {
   try {
     return format.render(parse_json(conversation, "a sample")).text;
@@ -30,7 +30,7 @@ bool lists_tools_in_message(const text::ChatFormat& format) {
       {"type": "function", "function": {"name": "mark"}}]}, {"role": "user", "content": "Hi"}])");
 }
 
-/// Its later releases take them as a variable, but a call is still the metadata of a turn.
+/// Later GLM-4 releases take tools as a variable, but a call is still the metadata of a turn.
 bool lists_tools_for_metadata_calls(const text::ChatFormat& format) {
   return sample_shows(format, "## mark", R"({"messages": [{"role": "user", "content": "Hi"}],
              "tools": [{"type": "function", "function": {"name": "mark"}}]})") &&
@@ -62,7 +62,7 @@ void find_tool_format(ServedModel& model, const ServeOptions& options) {
       return;
     }
   }
-  // A format that is built from ids has no template for a stand-in to extend.
+  // A chat format that is built from ids has no template for a fallback template to extend.
   if (model.chat->template_source().empty()) {
     model.tool_syntax = nullptr;
     return;
@@ -75,7 +75,7 @@ void find_tool_format(ServedModel& model, const ServeOptions& options) {
   const text::ToolSyntax* implied = syntax_of_calls(chosen.format);
   if (model.tool_syntax == nullptr) model.tool_syntax = implied;
   if (!chosen.stand_in.empty() && model.tool_syntax != implied) {
-    throw error("the chat template has no place for tools, so they are written as hermes has them")
+    throw error("the chat template does not support tools, so they use the hermes format")
         .cure("drop --tool-call-parser {}, or give a --chat-template for it",
               options.tool_call_parser);
   }
@@ -86,7 +86,7 @@ size_t digest_of_tokenizer(const Repository& repository) {
   const bool has_json = repository.has("tokenizer.json");
   for (const char* file : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
                            "added_tokens.json", "tokenizer.model", "vocab.json", "merges.txt"}) {
-    // Files that the tokenizer may not have needed are not downloaded for this.
+    // Files that the tokenizer may not need are not downloaded just for the digest.
     const bool counts = !has_json || !repository.needs_download(file);
     const std::optional<fs::path> path = counts ? repository.find(file) : std::nullopt;
     digest = mix_bits(digest + (path ? std::hash<std::string>()(read_file(*path)) : 0));

@@ -23,7 +23,7 @@ class ServedVocabulary {
   explicit ServedVocabulary(std::shared_ptr<const text::Tokenizer> loaded)
       : tokenizer(std::move(loaded)) {}
 
-  /// Made when it is first needed.
+  /// The token trie for constrained decoding, which is built on first use.
   std::shared_ptr<const grammar::TokenTrie> trie() const;
 
   const std::shared_ptr<const text::Tokenizer> tokenizer;
@@ -33,16 +33,16 @@ class ServedVocabulary {
   mutable std::shared_ptr<const grammar::TokenTrie> trie_;
 };
 
-/// By a digest of their files.
+/// Loaded tokenizers, keyed by a digest of their files.
 using ServedVocabularies = std::map<size_t, std::weak_ptr<const ServedVocabulary>>;
 
-/// The base or an adapter, as requests see it. Any number of threads may use it at once.
+/// The base model or an adapter, as requests see it. Thread-safe.
 struct ServedModel {
-  /// Reads how `repository` writes and ends text.
+  /// Loads the tokenizer, chat template and generation config of `repository`.
   ServedModel(const Repository& repository, const ServeOptions& options,
               ServedVocabularies& vocabularies);
 
-  /// The first is the one that it is listed by.
+  /// The model's names in requests. The first is its main name.
   std::vector<std::string> names;
   /// The name of an adapter's base.
   std::string parent;
@@ -53,9 +53,9 @@ struct ServedModel {
   GenerationConfig generation;
   std::vector<TokenId> end_ids;
   std::optional<text::ChatFormat> chat;
-  /// For conversations with tools: `chat`, or the stand-in that training would use.
+  /// The chat format for conversations with tools: `chat`, or training's fallback template.
   std::optional<text::ChatFormat> tool_chat;
-  /// Null if the template writes calls in a way that is not known.
+  /// The tool call syntax, or null if the template uses an unknown one.
   const text::ToolSyntax* tool_syntax = nullptr;
   /// Whether the template takes tools as a member of a system message, and not as a variable.
   bool lists_tools_in_message = false;

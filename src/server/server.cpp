@@ -1,4 +1,4 @@
-// Finds each request's route, and ties the parts together.
+// The server's route table, and its life cycle.
 #include "kbit/server.h"
 
 #include <array>
@@ -17,7 +17,7 @@ namespace {
 
 struct Route {
   std::string_view method;
-  /// One that ends in a slash takes whatever follows.
+  /// A path that ends in a slash matches as a prefix.
   std::string_view path;
   void (*handle)(RouteContext&);
   bool needs_key = true;
@@ -44,7 +44,7 @@ const Route* find_route(std::string_view path) {
   return nullptr;
 }
 
-/// What needs neither a key nor a worker.
+/// Static routes, which need neither an API key nor a worker thread.
 std::optional<HttpResponse> fixed_response(std::string_view path) {
   const auto file = [](const char* type, std::string_view text) {
     return HttpResponse{200,
@@ -114,7 +114,7 @@ struct Server::State final : server::HttpHandler {
 
   const ServeOptions options;
   const std::int64_t started = server::unix_time();
-  // The service goes first, with the replies that refer to connections.
+  // `service` is destroyed before `http`, since its replies refer to connections.
   server::HttpServer http;
   const server::Access access;
   Service service;
@@ -182,7 +182,7 @@ bool Server::State::tick() {
   check_interrupt();
   if (const std::exception_ptr failure = service.failure()) {
     service.dispatcher().fail_all(failure);
-    // Long enough for the clients to read that.
+    // The grace period lets clients read the error.
     constexpr double kGraceSeconds = 1;
     if (!since_failure) since_failure.emplace();
     if (since_failure->seconds() > kGraceSeconds) std::rethrow_exception(failure);
@@ -191,7 +191,7 @@ bool Server::State::tick() {
   log_activity();
   if (should_drain) service.expect_end();
   if (should_drain && !std::exchange(is_draining, true))
-    log::info("shutting down, once the requests under way have ended");
+    log::info("shutting down once the running requests have finished");
   return is_draining;
 }
 
@@ -200,13 +200,13 @@ void Server::State::log_activity() {
   const double seconds = since_logged.seconds();
   if (seconds < kPeriod) return;
   const EngineStats now = service.dispatcher().stats();
-  const std::int64_t read = now.prompt_tokens - logged.prompt_tokens;
-  const std::int64_t written = now.generated_tokens - logged.generated_tokens;
-  if (read + written + now.running > 0) {
+  const std::int64_t prompt = now.prompt_tokens - logged.prompt_tokens;
+  const std::int64_t generated = now.generated_tokens - logged.generated_tokens;
+  if (prompt + generated + now.running > 0) {
     log::info(
-        "prompts: {:.0f} tokens/s; answers: {:.1f} tokens/s; {} running, {} waiting; cache {:.0f}% "
-        "full",
-        read / seconds, written / seconds, now.running, now.waiting,
+        "prefill: {:.0f} tokens/s; decode: {:.1f} tokens/s; {} running, {} waiting; KV cache "
+        "{:.0f}% full",
+        prompt / seconds, generated / seconds, now.running, now.waiting,
         100.0 * now.kv_blocks_held / now.kv_blocks);
   }
   logged = now;

@@ -41,7 +41,7 @@ struct Service::State {
   struct PendingAdapter {
     std::shared_ptr<ServedModel> model;
     AdapterPlan plan;
-    /// What it takes from the requests' memory, if anything.
+    /// The adapter's reservation in the request memory, if it needs one.
     std::shared_ptr<void> room;
   };
 
@@ -50,7 +50,7 @@ struct Service::State {
   /// `adapted` is the base with the adapter, and has planned it.
   PendingAdapter check_adapter(const OpenedModel& adapted, std::vector<std::string> names);
   std::shared_ptr<const ServedModel> load(PendingAdapter pending);
-  /// What the adapters that still exist take.
+  /// The memory of all adapters that are still alive.
   std::uint64_t adapter_bytes();
 
   ServeOptions options;
@@ -61,7 +61,7 @@ struct Service::State {
   std::shared_ptr<RequestMemory> request_memory;
   std::unique_ptr<Dispatcher> dispatcher;
 
-  /// Held while an adapter loads, for the three below.
+  /// Held while an adapter loads. It guards the next three members.
   std::mutex loading;
   ServedVocabularies vocabularies;
   std::vector<std::pair<std::weak_ptr<const EngineAdapter>, std::uint64_t>> sizes;
@@ -81,7 +81,7 @@ Service::State::State(const std::string& name, const ServeOptions& given)
   }
   opened.options.reserve_for_requests = true;
   std::vector<std::string> names = options.served_model_name;
-  // The adapter of MODEL has set the defaults. From here on it is one like the others.
+  // The adapter of MODEL has set the default options. From here on it is served like any other.
   OpenedModel first = opened;
   if (names.empty()) names = {options.adapter.empty() ? name : options.adapter};
   opened.repository = opened.repository.underneath().value_or(opened.repository);
@@ -97,7 +97,7 @@ Service::State::State(const std::string& name, const ServeOptions& given)
       throw error("two models are named '{}'", module.name).cure("rename one in --lora-modules");
   }
 
-  // Whatever can be refused is refused before the weights are fetched.
+  // Everything that can fail without the weights is checked before they are downloaded.
   const auto own = std::make_shared<ServedModel>(opened.repository, options, vocabularies);
   own->names = first.adapter ? std::vector{base_name} : names;
   if (opened.needs_download()) {
@@ -159,12 +159,12 @@ Service::State::PendingAdapter Service::State::check_adapter(const OpenedModel& 
 std::shared_ptr<const ServedModel> Service::State::load(PendingAdapter pending) {
   const std::shared_ptr<const EngineAdapter> made = dispatcher->add_adapter([&] {
     const PeftAdapter adapter(pending.plan, *plan, *base->backend, /*is_trained=*/false, 0);
-    // First, since its key must be of all the values, and not only of this rank's share.
+    // The prefix cache key is computed first, from all values rather than this rank's shard.
     EngineAdapter whole(adapter.modules());
     base->decoder->prepare(adapter.modules());
     return whole;
   });
-  // The room stays taken until the last request that uses the adapter has ended.
+  // The reservation lasts until the last request that uses the adapter has finished.
   pending.model->adapter = {made.get(),
                             [made, room = std::move(pending.room)](const EngineAdapter*) {}};
   sizes.emplace_back(made, pending.plan.resident_bytes());
@@ -241,7 +241,7 @@ void Service::load_adapter(const LoraModule& module, bool may_replace) {
                 format_bytes(room))
         .cure("unload another, or start the server with a smaller --kv-cache-memory-bytes");
   }
-  // The memory plan has room for as much as the first adapters took.
+  // The memory plan covers only as many bytes as the adapters at start-up took.
   const std::uint64_t planned = state.opened.served_adapter_bytes;
   if (!state.base->backend->info().has_own_memory && taken + bytes > planned)
     pending.room = state.request_memory->set_aside(std::min(bytes, taken + bytes - planned));

@@ -11,7 +11,7 @@
 
 namespace kbit {
 
-/// One base model and its adapters by name, for any number of threads at once.
+/// One base model and its LoRA adapters, by name. Thread-safe.
 class Service {
  public:
   using Models = std::vector<std::shared_ptr<const ServedModel>>;
@@ -24,20 +24,21 @@ class Service {
 
   const ModelInfo& info() const;
   Dispatcher& dispatcher() const;
-  /// What the model, its KV cache and its adapters leave of the host's budget.
+  /// The host memory that the model, its KV cache and its adapters leave for requests.
   const std::shared_ptr<RequestMemory>& request_memory() const;
-  /// Why it cannot go on, if it cannot.
+  /// The engine's or a rank's fatal error, or null.
   std::exception_ptr failure() const;
-  /// Says that the process was asked to end.
+  /// Tells the ranks that the process is shutting down.
   void expect_end() const;
-  /// The first serves requests that name none.
+  /// All models. The first is the default for requests that name none.
   Models models() const;
-  /// Null if there is none.
+  /// Returns null if no model has this name.
   std::shared_ptr<const ServedModel> find(const std::string& name) const;
 
-  /// Requests under way keep the adapter that they started with, here and when it is unloaded.
+  /// In-flight requests keep the adapter that they started with, even if it is replaced or
+  /// unloaded.
   void load_adapter(const LoraModule& module, bool may_replace);
-  /// False if no adapter has this name.
+  /// Returns false if no adapter has this name.
   bool unload_adapter(const std::string& name);
 
  private:

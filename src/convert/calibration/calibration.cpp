@@ -44,7 +44,7 @@ std::vector<TokenId> read_plain_text(const fs::path& path, const std::string& en
   return ids;
 }
 
-/// One for each row, or for a whole file of running text.
+/// Returns the ids of each row, and of each whole plain text file.
 Windows read_calibration_texts(const OpenedModel& opened, const CalibrationOptions& options,
                                const train::ModelText& text) {
   Windows texts;
@@ -69,7 +69,7 @@ Windows read_calibration_texts(const OpenedModel& opened, const CalibrationOptio
   return texts;
 }
 
-/// In a seeded order. Each starts as a text does.
+/// Cuts texts into windows that each begin with `start` (BOS), and shuffles them with a fixed seed.
 Windows cut_and_shuffle(const Windows& texts, size_t length, std::span<const TokenId> start) {
   if (start.size() >= length) start = {};
   Windows windows;

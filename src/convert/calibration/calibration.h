@@ -1,4 +1,4 @@
-// What `quantize` and `export` share in calibrating.
+// The calibration data of `quantize` and `export`, and the report on held-out text.
 #pragma once
 
 #include "convert/calibration/calibrator.h"
@@ -9,7 +9,7 @@ namespace kbit {
 
 class Calibration {
  public:
-  /// Reads the data and draws its sample, without the model's weights.
+  /// Reads the data and samples its windows. It needs no weights.
   Calibration(const OpenedModel& opened, const CalibrationOptions& options, bool holds_out);
 
   const Windows& windows() const { return windows_; }
@@ -19,7 +19,7 @@ class Calibration {
 
   /// Throws unless `report` will fit the budget, for a checkpoint that is made by `plan`.
   void require_room_to_report(const LoadPlan& plan) const;
-  /// Scores that checkpoint, as it lies in `folder`, on the held-out text.
+  /// Measures the KL divergence of the checkpoint in `folder` on the held-out text.
   CalibrationReport report(const LoadPlan& plan, const fs::path& folder);
 
  private:

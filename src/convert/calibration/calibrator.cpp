@@ -17,7 +17,8 @@ ModuleId input_of(ModuleId module) {
   return module;
 }
 
-/// The model that is watched. In 4 bits it would run faster, but show inputs that are already off.
+/// The model whose activations are recorded. It is unquantized, so that they carry no quantization
+/// error.
 LoadPlan as_observed(LoadPlan plan) {
   plan = before_quantizing(std::move(plan));
   plan.compute = Compute::fast;
@@ -36,7 +37,7 @@ std::uint64_t room_for_moments(const LoadPlan& plan, const Backend& backend, con
                                const Choice<std::uint64_t>& budget) {
   std::int64_t widest = 0;
   for (const ModulePlan& module : plan.modules) widest = std::max(widest, module.spec.cols);
-  // Each thread has some rows in several forms.
+  // Each thread holds seven buffers of one tile of rows.
   const std::uint64_t tiles =
       backend.info().threads * 7 * cpu::ErrorFeedback::kRows * widest * sizeof(float);
   const std::uint64_t others = program_bytes(plan, backend) + tiles + in_flight_bytes(plan) +

@@ -1,4 +1,5 @@
-// Finds out, a layer at a time, what inputs a model's matrices see on some texts.
+// GPTQ-style calibration: collects the second moments (the Hessian) of each matrix's inputs, one
+// layer at a time, and quantizes with error feedback.
 #pragma once
 
 #include <map>
@@ -9,24 +10,24 @@
 
 namespace kbit {
 
-/// The same model with every matrix in floating point, under exact arithmetic.
+/// The plan of the same model with every matrix unquantized, and float32 compute.
 LoadPlan before_quantizing(LoadPlan plan);
 
 class Calibrator {
  public:
-  /// `wanted` are the matrices that may be asked for, as `plan` lists them. All arguments but that
-  /// must outlive it. Throws if the budget is too small.
+  /// `wanted` lists the matrices that `feedback_for` will be asked about. All other arguments must
+  /// outlive the Calibrator. Throws if the budget is too small.
   Calibrator(const LoadPlan& plan, ModuleReader& reader, cpu::CpuBackend& backend,
              const Windows& windows, const std::vector<ModuleId>& wanted,
              const Choice<std::uint64_t>& budget);
 
-  /// Null if the module is not among the wanted, and otherwise valid until the next call. Layers
-  /// must be asked for in their order.
+  /// Returns null if the module is not in `wanted`. The result is valid until the next call. Layers
+  /// must be requested in order.
   const cpu::ErrorFeedback* feedback_for(ModuleId module);
   ThreadPool& pool() { return backend_.machine().pool; }
 
  private:
-  /// A step of LayerwiseRun.
+  /// The module's layer in the LayerwiseRun, where the LM head follows the last layer.
   int layer_of(ModuleId module) const;
   /// Gathers the moments of `input`, and of as many others of its layer as fit.
   void gather(ModuleId input);
@@ -35,13 +36,13 @@ class Calibrator {
   const LoadPlan plan_;
   /// For each layer, its wanted inputs with their widths. Matrices with one input share an entry.
   std::map<int, std::vector<std::pair<ModuleId, std::int64_t>>> inputs_;
-  /// What is left for moments.
+  /// The memory that is left for input moments.
   std::uint64_t room_;
   LayerwiseRun run_;
   std::map<ModuleId, std::variant<cpu::InputMoments, cpu::ErrorFeedback>> held_;
 };
 
-/// Quantizes the modules of a plan, in its order, with their errors fed forward.
+/// Quantizes the modules of a plan, in its order, with GPTQ's error feedback.
 class CalibratedReader final : public ModuleReader {
  public:
   CalibratedReader(const LoadPlan& plan, cpu::CpuBackend& backend, const Windows& windows,

@@ -14,7 +14,7 @@ namespace {
 constexpr int kMicroBatchWindows = 64;
 constexpr std::int64_t kLogitRows = 64;
 
-/// The most tokens in one pass.
+/// The maximum number of tokens in a micro-batch.
 int micro_batch_tokens(const Windows& windows) {
   size_t most = 512;
   for (const auto& window : windows) most = std::max(most, window.size());

@@ -9,7 +9,7 @@
 
 namespace kbit {
 
-/// Sequences that are read each by itself.
+/// Token sequences that do not attend to one another.
 using Windows = std::vector<std::vector<TokenId>>;
 
 class LayerwiseRun {
@@ -18,23 +18,23 @@ class LayerwiseRun {
   LayerwiseRun(const LoadPlan& plan, ModuleReader& reader, Backend& backend,
                const Windows& windows);
 
-  /// The most memory that it takes, with or without the head.
+  /// The peak memory of a run, with or without the LM head.
   static std::uint64_t bytes_for(const LoadPlan& plan, const Backend& backend,
                                  const Windows& windows, bool with_head);
 
-  /// The layer that comes next. After the last, their number.
+  /// The index of the next layer. After the last layer, it is the number of layers.
   int layer() const { return layer_; }
-  /// Runs that layer, and shows `observer` its matrices' inputs. After the last, it shows the
-  /// head's.
+  /// Runs the next layer without advancing, and passes its matrices' inputs to `observer`. After
+  /// the last layer, it passes the LM head's input.
   void observe(const InputObserver& observer) { run_layer(&observer, false); }
-  /// The same, and goes on to the next. `observer` may be null.
+  /// Runs the next layer and advances. `observer` may be null.
   void advance(const InputObserver* observer = nullptr) { run_layer(observer, true); }
 
-  /// How far the predictions of `other` are from this model's. Both first run to their ends.
+  /// Runs both models to their ends, and returns KL(this ‖ other).
   Comparison compare(LayerwiseRun& other);
 
  private:
-  /// Windows that run together.
+  /// Windows that run as one batch, with their hidden states.
   struct MicroBatch {
     std::span<const std::vector<TokenId>> windows;
     Tensor states;

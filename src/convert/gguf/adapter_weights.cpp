@@ -15,7 +15,7 @@ void require_plain_lora(const AdapterTensor& tensor, const LoadPlan& plan) {
   using enum AdapterTensor::Kind;
   const Role role = tensor.site.spec.id.role;
   std::string_view extra;
-  if (role == Role::position_embedding) extra = "is on the table of positions";
+  if (role == Role::position_embedding) extra = "is on the position embedding";
   if ((role == Role::embedding || role == Role::head) && plan.saves_tied())
     extra = "is on a tied embedding or head";
   if (tensor.kind == magnitude) extra = "belongs to DoRA";
@@ -27,7 +27,7 @@ void require_plain_lora(const AdapterTensor& tensor, const LoadPlan& plan) {
       .cure("drop --adapter-only, to export the merged model");
 }
 
-/// In double, since the drift is a small difference of such sums.
+/// The sum is in double, since the drift is a small difference of such sums.
 double dot_in_double(const float* x, const float* y, size_t count) {
   std::array<double, 16> sums{};
   size_t i = 0;
@@ -40,8 +40,8 @@ double dot_in_double(const float* x, const float* y, size_t count) {
   return std::reduce(sums.begin(), sums.end());
 }
 
-/// The sum over all elements of the one update times the other. They are formed only if the rank is
-/// so high that its square would cost more.
+/// The Frobenius inner product of two updates. They are materialized only if the rank is so high
+/// that the rank × rank form would cost more.
 double inner_product_of(const LowRankUpdate& x, const LowRankUpdate& y) {
   const size_t rank = x.rank;
   const size_t rows = x.left.size() / rank;
@@ -70,7 +70,7 @@ double inner_product_of(const LowRankUpdate& x, const LowRankUpdate& y) {
   return sum;
 }
 
-/// The slice's share of `whole`, padded with zeros to `rank`, and multiplied by `factor`.
+/// The slice's rows of `whole`, padded with zeros to `rank`, and multiplied by `factor`.
 LowRankUpdate slice_of(const LowRankUpdate& whole, const GgufSlice& slice, std::int64_t cols,
                        int rank, float factor) {
   LowRankUpdate part{rank, cols, std::vector<float>(slice.rows * rank), whole.right};

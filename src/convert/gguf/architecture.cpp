@@ -53,14 +53,14 @@ std::string_view missing_in_rope(const GgufArchitecture& architecture, const Dec
   if (spec.ropes.empty()) return {};
   const auto& scaling = spec.ropes.front().scaling;
   if (std::holds_alternative<BandScaling>(scaling) && !architecture.has_llama3_rope)
-    return "llama3 rotary scaling";
+    return "llama3 RoPE scaling";
   if (std::holds_alternative<LongRopeScaling>(scaling) && !architecture.has_long_rope)
-    return "longrope rotary scaling";
+    return "longrope RoPE scaling";
   const auto* yarn = std::get_if<YarnScaling>(&scaling);
   if (yarn != nullptr && (yarn->low_turns != 1 || yarn->high_turns != 32 || !yarn->truncated))
     return "YaRN with its own beta_fast, beta_slow or truncate";
   if (!std::holds_alternative<std::monostate>(spec.ropes.back().scaling) && spec.ropes.size() > 1) {
-    return "rotary scaling in sliding layers";
+    return "RoPE scaling in sliding-window layers";
   }
   return {};
 }
@@ -101,7 +101,7 @@ bool has_usual_windows(const DecoderSpec& spec, int period) {
   return true;
 }
 
-/// Keys under the architecture's name.
+/// Writes keys with the architecture's name as their prefix.
 struct ArchitectureKeys {
   void size(std::string_view key, std::int64_t value) const {
     metadata.add_size(fmt::format("{}.{}", name, key), value);
@@ -121,7 +121,7 @@ void describe_rope(const DecoderSpec& spec, const ArchitectureKeys& keys) {
   keys.add("rope.freq_base", rope.theta);
   if (spec.ropes.size() > 1) {
     keys.add("rope.freq_base_swa", spec.ropes.back().theta);
-    // Ollama's name for it.
+    // Ollama reads the same value under this key.
     keys.add("rope.local.freq_base", spec.ropes.back().theta);
   }
   float magnitude = rope.magnitude;
@@ -132,7 +132,7 @@ void describe_rope(const DecoderSpec& spec, const ArchitectureKeys& keys) {
     keys.add("rope.scaling.type", "yarn");
     keys.add("rope.scaling.factor", yarn->factor);
     keys.size("rope.scaling.original_context_length", yarn->original_context);
-    // llama.cpp applies the usual one itself.
+    // llama.cpp applies YaRN's default attention factor itself.
     magnitude /= 1 + 0.1F * std::log(std::max(1.0F, yarn->factor));
   } else if (const auto* long_rope = std::get_if<LongRopeScaling>(&rope.scaling)) {
     keys.add("rope.scaling.type", "longrope");
@@ -160,7 +160,7 @@ const GgufArchitecture& GgufArchitecture::of(const LoadPlan& plan) {
   const std::string_view cure = "`kbit merge` writes a checkpoint that transformers and vLLM run";
   if (found == kGgufArchitectures.end())
     throw error("llama.cpp does not run {} models", plan.family).cure("{}", cure);
-  // At any other depth, it is the same network as Llama's.
+  // With any other number of layers, the model is exported as the equivalent Llama.
   if (found->layers_with_rope != 0 && !plan.spec.ropes.empty() &&
       found->layers_with_rope != std::ssize(plan.spec.layers)) {
     found = &kGgufArchitectures.front();
@@ -211,7 +211,7 @@ void GgufArchitecture::describe(const DecoderSpec& spec, int context,
   }
   describe_rope(spec, keys);
   if (window_period != 0) describe_windows(spec, window_period, keys);
-  // So high that it changes nothing.
+  // This softcap is so high that it changes nothing.
   constexpr float kNoSoftcap = 1e4;
   for (const auto& [key, softcap] : {std::pair{"attn_logit_softcapping", attention.softcap},
                                      std::pair{"final_logit_softcapping", spec.head.softcap}}) {

@@ -34,7 +34,7 @@ gguf::Type type_in_layer(gguf::Type usual, const ModuleSpec& module, const Decod
   const int layers = static_cast<int>(spec.layers.size());
   const bool is_fused = role == Role::query && module.rows > attention.shape.query_width();
   const bool has_values = role == Role::value || is_fused;
-  // Beside eight experts, attention is a small part of the file.
+  // With eight experts, attention is a small part of the file, and so gets more bits.
   if (mlp.experts && mlp.experts->count == 8) {
     if (has_values || role == Role::key) return q8_0;
     if (role == Role::attention_output && usual == q4_k) return q5_k;
@@ -44,7 +44,7 @@ gguf::Type type_in_layer(gguf::Type usual, const ModuleSpec& module, const Decod
       deserves_more_bits(layer, layers)) {
     return q6_k;
   }
-  // So are the values of a 70B model.
+  // A 70B model's V projections are small too, because of grouped-query attention.
   const bool is_70b = layers == 80 && attention.shape.kv_heads < attention.shape.heads;
   return has_values && is_70b ? q5_k : usual;
 }

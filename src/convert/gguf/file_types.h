@@ -1,4 +1,4 @@
-// llama.cpp's recipes for a whole file, which give some tensors more bits than others.
+// llama.cpp's quantization mixes, such as Q4_K_M, which give some tensors more bits than others.
 #pragma once
 
 #include <string_view>
@@ -17,7 +17,7 @@ struct GgufFileType {
   gguf::Type type_of(const ModuleSpec& module, const DecoderSpec& spec, bool is_head) const;
 
   std::string_view name;
-  /// Its number in `general.file_type`.
+  /// The value of `general.file_type`.
   int number;
   gguf::Type usual;
 };

@@ -37,7 +37,8 @@ std::string gguf_name(ModuleId id, bool is_fused) {
   return id.layer < 0 ? std::string(name) : fmt::format("blk.{}.{}", id.layer, name);
 }
 
-/// `part` is the module's part that the slice starts with.
+/// Sets the slice's query scaling and RoPE permutation. `part` is the part of a fused module that
+/// the slice starts with.
 void adapt_attention(GgufSlice& slice, const ModuleSpec& part, const DecoderSpec& spec,
                      const GgufArchitecture& architecture) {
   const auto [role, layer, expert] = part.id;

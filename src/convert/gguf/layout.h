@@ -13,7 +13,7 @@ namespace kbit {
 struct GgufSlice {
   /// What row `row` of the module is multiplied by.
   float factor_of(std::int64_t row) const { return row < scaled_rows ? factor : 1; }
-  /// Puts whole heads' rows in the order that the architecture rotates them in.
+  /// Permutes the rows of whole heads from NeoX to interleaved RoPE order, if `head_dim` is set.
   void reorder(std::span<std::byte> bytes, size_t row_bytes) const;
 
   ModuleId module;
@@ -21,17 +21,17 @@ struct GgufSlice {
   std::int64_t rows = 0;
   float factor = 1;
   std::int64_t scaled_rows = 0;
-  /// Unless 0, the size of a head whose halves are to be interleaved.
+  /// The head size if rows must be permuted for RoPE, and otherwise 0.
   int head_dim = 0;
 };
 
 /// A weight, and its bias if it has one.
 struct GgufModule {
-  /// Without ".weight".
+  /// The tensor's name, without ".weight".
   std::string name;
-  /// Of one slice.
+  /// The shape of one slice.
   ModuleSpec spec;
-  /// One, or one for each expert.
+  /// One slice, or one for each MoE expert.
   std::vector<GgufSlice> slices;
 
   std::vector<std::int64_t> shape() const;

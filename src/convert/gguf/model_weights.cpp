@@ -24,7 +24,7 @@ std::vector<std::pair<std::string, std::vector<float>>> rope_tensors(const Decod
   return {{"rope_freqs.weight", divisors}};
 }
 
-/// A block's largest magnitude sets its step, and so stays as it is.
+/// Dithers all values but each block's absmax, which sets the block's scale.
 void dither_q8_0(std::span<float> values, const quant::Dither& dither, std::int64_t first) {
   const size_t size = gguf::block_size(gguf::Type::q8_0);
   for (; !values.empty(); values = values.subspan(size)) {
@@ -53,7 +53,8 @@ struct RowError {
   double uncancelled = 0;
 };
 
-/// The rows first choose their ladders. The errors of rounding to those are then fed forward.
+/// Each block first chooses its scales, and so its levels. Rounding to those then uses error
+/// feedback.
 void encode_with_feedback(gguf::Type type, const cpu::ErrorFeedback& feedback,
                           std::span<float> rows, std::byte* out, RowError* errors) {
   const size_t cols = feedback.importance().size();
@@ -87,7 +88,8 @@ double uncancelled_fraction(std::span<const RowError> errors) {
   return sum.plain > 0 ? sum.uncancelled / sum.plain : 1;
 }
 
-/// Encodes rows of a module, with what llama.cpp does not do itself worked into them.
+/// Quantizes rows of a module, after folding in what llama.cpp does not apply itself: the norm's
+/// weight offset, the query scale and the LM head's row normalization.
 struct RowEncoder {
   void operator()(std::int64_t first, std::span<float> rows, std::byte* out,
                   RowError* errors) const {
@@ -117,13 +119,13 @@ struct RowEncoder {
   std::int64_t cols;
   float offset;
   bool unit_rows;
-  /// May be null.
+  /// The error feedback of calibration, or null.
   const cpu::ErrorFeedback* feedback;
   quant::Dither dither;
 };
 
-/// Prepares `matrix` to keep its update through the type's rounding. A 16-bit base lies on its
-/// type's own grid, which calls for dither. A quantized one lies on another grid than GGUF's.
+/// Prepares `matrix` so that its LoRA update survives the type's rounding. A 16-bit base lies on
+/// its type's own grid, which calls for dither. A quantized base lies on another grid than GGUF's.
 quant::Dither keep_update(MergedMatrix& matrix, gguf::Type type) {
   const auto round_trip = [type](std::int64_t first, std::span<float> values,
                                  const quant::Dither& dither) {

@@ -24,7 +24,7 @@ std::vector<std::string> pieces_of_probe(std::span<const text::PreTokenizer> ste
 
 struct NamedSplitting {
   std::string_view name;
-  /// Applied one after the other.
+  /// Regular expressions, which are applied in order.
   std::vector<std::string> patterns;
 };
 

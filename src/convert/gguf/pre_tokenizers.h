@@ -7,8 +7,8 @@
 
 namespace kbit {
 
-/// llama.cpp knows ways of splitting a text by name. This finds the one that splits as `pipeline`
-/// does, by trying them on a text where they all differ.
+/// Finds the llama.cpp pre-tokenizer (`tokenizer.ggml.pre`) that splits as `pipeline` does, by
+/// trying each on a text where they all differ.
 std::optional<std::string_view> pre_tokenizer_name(const text::Pipeline& pipeline);
 
 }  // namespace kbit

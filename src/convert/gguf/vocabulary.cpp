@@ -23,7 +23,7 @@ enum class GgufTokenType : std::int32_t {
 };
 
 constexpr std::string_view kVisibleSpace = "▁";
-/// For a token that no merge makes.
+/// The score of a token that no BPE merge produces.
 constexpr float kMinScore = -1e9F;
 
 /// llama.cpp stops at these whatever the file says.
@@ -119,7 +119,7 @@ void GgufVocabulary::list_tokens(int rows) {
     } else if (is_sentencepiece && is_byte_token(token)) {
       type = byte;
     } else if (own != added.end() || whole.contains(id)) {
-      // Such tokens are looked for before spaces are made visible.
+      // llama.cpp matches user-defined tokens before it replaces spaces by "▁".
       const bool has_spaces = is_sentencepiece && token.find(kVisibleSpace) != std::string::npos;
       if (!has_spaces || scores_[id] == kMinScore) type = user_defined;
       if (has_spaces && type == user_defined) token = replace_all(token, kVisibleSpace, " ");
@@ -202,11 +202,11 @@ void GgufVocabulary::describe(std::optional<TokenId> bos, std::vector<TokenId> e
     metadata.add_size("tokenizer.ggml.unknown_token_id", *id);
 
   if (start_id_) bos = start_id_;
-  // Otherwise llama.cpp takes some ordinary token for it.
+  // Without this key, llama.cpp would take some ordinary token for BOS.
   if (!bos && !end_ids.empty()) bos = end_ids.front();
   if (bos) metadata.add_size("tokenizer.ggml.bos_token_id", *bos);
   metadata.add("tokenizer.ggml.add_bos_token", start_id_.has_value());
-  // A tokenizer that ends every text would end every prompt too.
+  // Adding EOS to every text would end every prompt too.
   metadata.add("tokenizer.ggml.add_eos_token", false);
   if (!end_ids.empty()) describe_ends(std::move(end_ids), metadata);
 }
@@ -232,7 +232,7 @@ void GgufVocabulary::describe_ends(std::vector<TokenId> end_ids, gguf::Metadata&
 
 std::string GgufVocabulary::name_for_llama_cpp(std::string name) const {
   const auto swallows = [](const auto& entry) { return entry.second.rstrip; };
-  // It fails to load such a model if one of these is missing.
+  // llama.cpp fails to load a Phi-3 model if one of these tokens is missing.
   const auto exists = [&](const char* token) { return std::ranges::count(tokens_, token) > 0; };
   const bool is_like_phi3 =
       std::ranges::any_of(pipeline_.added_tokens.by_id(), swallows) &&

@@ -17,7 +17,8 @@ class GgufVocabulary {
   /// `tokenizer` must outlive this. Throws if llama.cpp has no such tokenizer.
   GgufVocabulary(const text::Tokenizer& tokenizer, int rows, std::span<const TokenId> chat_ids);
 
-  /// `bos` is the token that templates know by that name, and `end_ids` end an answer.
+  /// Adds the tokenizer's keys. `bos` is the template's `bos_token`, and `end_ids` are the EOS
+  /// tokens.
   void describe(std::optional<TokenId> bos, std::vector<TokenId> end_ids, gguf::Metadata& metadata);
 
   const std::string& spelling(TokenId id) const { return tokens_[id]; }
@@ -39,10 +40,10 @@ class GgufVocabulary {
 
   const text::Tokenizer& tokenizer_;
   const text::Pipeline& pipeline_;
-  /// Empty for the SentencePiece kind.
+  /// The pre-tokenizer's name. Empty for a SentencePiece tokenizer.
   std::string pre_tokenizer_;
   std::vector<text::Bpe::Merge> merges_;
-  // By id.
+  // These three are indexed by token id.
   std::vector<std::string> tokens_;
   std::vector<std::int32_t> types_;
   std::vector<float> scores_;

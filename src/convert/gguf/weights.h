@@ -11,13 +11,13 @@ namespace kbit {
 
 class Calibrator;
 
-/// Making one finds whatever can be wrong without reading the base's weights.
+/// The constructors do all the checks that need no base weights.
 class GgufWeights {
  public:
   virtual ~GgufWeights() = default;
 
   const std::vector<gguf::TensorInfo>& tensors() const { return tensors_; }
-  /// Writes them in that order.
+  /// Writes the tensors' data in the order of `tensors()`.
   virtual MergeMetrics write(gguf::Writer& writer, Merger& merger) const = 0;
 
  protected:
@@ -33,14 +33,14 @@ class GgufModel final : public GgufWeights {
 
   /// The matrices that calibration can improve.
   std::vector<ModuleId> quantized_matrices() const;
-  /// It must know of those, and outlive this.
+  /// `calibrator` must cover `quantized_matrices()`, and outlive this object.
   void calibrate_with(Calibrator& calibrator) { calibrator_ = &calibrator; }
   MergeMetrics write(gguf::Writer& writer, Merger& merger) const override;
 
  private:
   Calibrator* calibrator_ = nullptr;
   DecoderSpec spec_;
-  /// What the rotary frequencies are divided by. They come first.
+  /// The divisors of the RoPE frequencies, which are the file's first tensors.
   std::vector<std::vector<float>> rope_divisors_;
   std::vector<GgufModule> layout_;
   std::vector<gguf::Type> types_;
@@ -48,7 +48,7 @@ class GgufModel final : public GgufWeights {
 
 class GgufAdapter final : public GgufWeights {
  public:
-  /// llama.cpp will scale each product by `alpha` over its rank.
+  /// llama.cpp will scale each LoRA update by `alpha` / rank.
   GgufAdapter(const LoadPlan& plan, const GgufArchitecture& architecture,
               const AdapterPlan& adapter, gguf::Type type, float alpha);
 

@@ -1,4 +1,4 @@
-// What merging and exporting share.
+// The steps that `merge` and `export` have in common.
 #pragma once
 
 #include <map>
@@ -17,7 +17,7 @@ bool is_into_original(const std::string& into);
 /// Throws if `option` is given for a model without an adapter.
 void require_adapter(const OpenedModel& opened, std::string_view option, bool is_given);
 
-/// Base plus adapter, ready to be streamed. Making one fetches the weights.
+/// The plans for streaming base plus adapter. The constructor downloads the weights.
 struct MergePlan {
   MergePlan(OpenedModel& opened, bool into_original);
 
@@ -25,7 +25,7 @@ struct MergePlan {
 
   /// The model as kbit would run it.
   LoadPlan loaded;
-  /// What the adapter is added to.
+  /// The base that the adapter is merged into.
   LoadPlan base;
   /// The base that the adapter records, or else the one that it is added to.
   LoadPlan trained_on;
@@ -36,7 +36,7 @@ struct MergePlan {
 /// The chat templates by name, with the variables of `--chat-template-kwargs` as their defaults.
 std::map<std::string, std::string> chat_templates_with_defaults(const OpenedModel& opened);
 
-/// The ids at which kbit ends an answer, the tokenizer's `eos_token` first.
+/// All EOS token ids, the tokenizer's `eos_token` first.
 std::vector<TokenId> all_end_ids(const OpenedModel& opened, const text::Tokenizer& tokenizer);
 
 }  // namespace kbit

@@ -44,7 +44,7 @@ MergedModel::MergedModel(const Config& base, const Repository& repository, LoadP
   try {
     plan.spec = family.spec_of(config, &repository);
   } catch (const Error&) {
-    // The family refuses those keys, so the biases are still missing below.
+    // The family rejects those keys, so the loop below reports the missing biases.
   }
   std::map<ModuleId, bool> has_bias;
   for (const ModuleSpec& spec : modules_of(plan.spec)) has_bias[spec.id] = spec.has_bias;

@@ -6,8 +6,8 @@
 
 namespace kbit {
 
-/// The network that base plus adapter make. It is the base's, except that an adapter can part a
-/// tied head from its embedding, and give biases to modules that had none.
+/// The config and plan of the merged model. They are the base's, except that an adapter can untie
+/// the LM head from the embedding, and add biases to modules that had none.
 struct MergedModel {
   /// `stored` says how each module is to be stored. Throws if no config can describe the result.
   MergedModel(const Config& base, const Repository& repository, LoadPlan stored,

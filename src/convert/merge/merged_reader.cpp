@@ -41,11 +41,11 @@ class MergedSource final : public WeightSource {
   std::vector<std::byte> band_;
 };
 
-/// The module, as one that has yet to be quantized.
+/// The module's plan without its stored codes, so that it is quantized again.
 ModulePlan without_codes(ModulePlan module) {
   module.quantized.reset();
   module.keeps_update = true;
-  // Without the data, the search comes nearest to a calibrated base.
+  // Without calibration data, the scale search comes nearest to a calibrated base.
   if (module.encoder == Encoder::calibrated) module.encoder = Encoder::search;
   return module;
 }

@@ -17,14 +17,14 @@ class MergedReader final : public ModuleReader {
   const FourBitModule& four_bits(const ModulePlan& module) override;
   const quant::Int8Matrix& int8(const ModulePlan& module) override;
 
-  /// Of all that has been read.
+  /// The metrics of all modules read so far.
   const MergeMetrics& metrics() const { return metrics_; }
 
  private:
-  /// Whether the base has the very codes to write.
+  /// Whether the base's quantized codes can be copied unchanged.
   bool keeps_codes(const ModulePlan& module) const;
   const FourBitModule& requantize(const ModulePlan& module);
-  /// Adds the fidelity of a matrix that `decode` reads back.
+  /// Adds the metrics of a stored matrix, which the given function dequantizes.
   void measure(const ModulePlan& module, const MergedMatrix::Store& decode);
 
   Merger& merger_;
@@ -34,7 +34,8 @@ class MergedReader final : public ModuleReader {
   std::vector<std::byte> bias_;
 };
 
-/// About what rounding the merged weights to `dtype` would add to the drift, from a sample of them.
+/// Estimates, from a sample of the merged weights, the drift that rounding them to `dtype` would
+/// add.
 double estimate_rounding_drift(Merger& merger, DType dtype);
 
 }  // namespace kbit

@@ -48,7 +48,7 @@ bool are_finite(std::span<const float> values) {
   return squared_distance(values, values) == 0;
 }
 
-/// `values` says what of the module was checked, before it was stored and after.
+/// `before` and `after` say whether the module's `values` were finite before and after storing.
 void require_finite(const ModulePlan& module, std::string_view values, bool before, bool after) {
   if (!before) {
     throw error("{} has {} that are infinite or NaN", module.name, values)
@@ -126,7 +126,7 @@ std::vector<float> Merger::bias(ModuleId id, DType dtype) {
   } else if (own.spec.has_bias) {
     values = read_all(*reader_.bias(own));
   }
-  // With the scale, as in the forward pass. PEFT's own merge into 4 or 8 bits leaves it out.
+  // The LoRA bias is scaled, as in the forward pass. PEFT's merge into 4 or 8 bits omits the scale.
   if (const AdapterTensor* added = updates_.find(id, Updates::Kind::b_bias)) {
     const std::vector<float> terms = added->from_stored(*added->stored);
     for (size_t i = 0; i < terms.size(); ++i) values[i] += added->scale * terms[i];
@@ -254,7 +254,7 @@ MergedMatrix::UpdateSample MergedMatrix::sample_update() {
     update += squared_distance(merged[i].weights, base[i].weights);
     weights += squared_distance(base[i].weights, base[i].weights, 0);
   }
-  // Weights that never lay on the grid miss it by 8% or more.
+  // Weights that were never on the quantization grid miss it by 8% or more.
   if (!is_base_known && update > 0.05 * 0.05 * weights) return {};
   return {std::move(base), std::move(merged)};
 }
@@ -265,7 +265,7 @@ MergeMetrics MergedMatrix::stream(std::int64_t first_row, std::int64_t count, co
   start_.move_to(first_row, count);
   if (trained_on_) trained_on_->move_to(first_row, count);
 
-  // A piece goes through every step while it is in the core's cache.
+  // A piece goes through every step while it is in the core's CPU cache.
   const std::int64_t cols = spec().cols;
   const std::int64_t piece_rows = std::max(least_rows, 4 * divide_up(4096, cols));
   for (std::vector<float>& scratch : merger_.scratch_) scratch.resize(3 * piece_rows * cols);

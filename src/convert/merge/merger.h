@@ -1,4 +1,4 @@
-// Base plus adapter, a few rows at a time, with a measure of what storing them loses.
+// Merges a LoRA adapter into its base, a few rows at a time, and measures the rounding error.
 #pragma once
 
 #include <cmath>
@@ -36,17 +36,17 @@ struct MergeMetrics {
 
 class Merger {
  public:
-  /// The adapter, which may be null, is added to `base`. `trained_on` is the same model as the
-  /// adapter knew it, which drift is measured from. All must outlive this.
+  /// Merges `adapter`, which may be null, into `base`. Drift is measured from `trained_on`, the
+  /// same model as it was quantized in training. All arguments must outlive the Merger.
   Merger(const LoadPlan& base, const LoadPlan& trained_on, const AdapterPlan* adapter,
          Backend& backend, int threads);
 
   const LoadPlan& plan() const { return plan_; }
-  /// A fused module goes by the id of its first part.
+  /// A fused module has the id of its first part.
   const ModulePlan& module(ModuleId id) const { return plan_.modules[places_.at(id)]; }
   Updates& updates() { return updates_; }
-  /// Rounded to `dtype`. Zeros, if neither the base nor the adapter has one. Throws if a value is
-  /// not finite, before or after.
+  /// The merged bias, rounded to `dtype`: zeros if neither the base nor the adapter has one. Throws
+  /// if a value is not finite, before or after rounding.
   std::vector<float> bias(ModuleId id, DType dtype = DType::float32);
 
  private:
@@ -59,35 +59,35 @@ class Merger {
   ModuleReader reader_;
   ModuleReader trained_reader_;
   ThreadPool pool_;
-  /// For each thread.
+  /// One scratch buffer per thread.
   std::vector<std::vector<float>> scratch_;
 };
 
-/// One module's weight, with rows as outputs. A Merger has room for one at a time.
+/// One module's merged weight, with rows as outputs. Only one may use a Merger at a time.
 class MergedMatrix {
  public:
-  /// Takes whole rows from row `first` on, and leaves in their place what they will be read back
-  /// as. It runs on several threads, and must not throw.
+  /// Stores whole rows from row `first` on, and overwrites them with the values that will be read
+  /// back. It runs on several threads, and must not throw.
   using Store = std::function<void(std::int64_t first, std::span<float> rows)>;
 
   MergedMatrix(Merger& merger, ModuleId id);
 
   const ModuleSpec& spec() const { return module_.spec; }
-  /// Passes those rows to `store` in pieces, of `least_rows` or more. Throws if a value is not
-  /// finite, before or after.
+  /// Passes the merged rows to `store` in pieces of at least `least_rows`. Throws if a value is not
+  /// finite, before or after storing.
   MergeMetrics stream(std::int64_t first_row, std::int64_t count, const Store& store,
                       std::int64_t least_rows = 1);
-  /// For rounding as `round_trip` does. None unless the matrix has an update, from the adapter or
-  /// from an earlier merge.
+  /// The dither that best keeps the update through `round_trip`. There is none unless the matrix
+  /// has an update, from the adapter or from an earlier merge.
   quant::Dither choose_dither(const quant::RoundTrip& round_trip);
-  /// The same weights without the update and with it. Both are empty unless the base is quantized,
-  /// or was before an earlier merge.
+  /// Samples of the same weights without the update and with it. Both are empty unless the base is
+  /// quantized, or was before an earlier merge.
   struct UpdateSample {
     std::vector<quant::SampleRun> base;
     std::vector<quant::SampleRun> merged;
   };
   UpdateSample sample_update();
-  /// Scales that update from now on: see quant::choose_update_gain.
+  /// Scales the update in all later calls: see quant::choose_update_gain.
   void set_update_gain(float gain) { update_gain_ = gain; }
 
  private:
@@ -108,11 +108,11 @@ class MergedMatrix {
   bool is_adapted_;
   /// Whether the adapter holds a weight that takes the base's place.
   bool is_replaced_;
-  /// What the update is added to.
+  /// The weights that the update is added to.
   DecodedRows start_;
   /// The base that the adapter was trained on, if it is adapted and `start_` is something else.
   std::optional<DecodedRows> trained_on_;
-  /// For DoRA on a table, whose outputs are its columns.
+  /// DoRA's scale for each column of an embedding, whose outputs are its columns.
   std::vector<float> column_gains_;
   float update_gain_ = 1;
 };

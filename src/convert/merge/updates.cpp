@@ -106,7 +106,7 @@ LowRankUpdate Updates::low_rank(const ModuleSpec& module) {
     update.left = transposed_values(a, rank);
     update.right = transposed_values(b, module.cols);
   } else {
-    // In a stack, an expert's rows for the up projection follow those for its gate.
+    // In stacked MoE weights, an expert's up projection rows follow its gate rows.
     const std::int64_t expert = site.experts > 0 ? module.id.expert : 0;
     const std::int64_t row =
         expert * site.spec.rows + (module.id.role == site.spec.id.role ? 0 : module.rows);

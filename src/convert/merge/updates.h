@@ -10,23 +10,24 @@
 
 namespace kbit {
 
-/// Adds `left · right` to a matrix whose rows are outputs, or to a table whose rows are tokens.
+/// The LoRA update `left · right`, for a matrix (rows are outputs) or an embedding (rows are
+/// tokens).
 struct LowRankUpdate {
-  /// Adds it to whole rows, from row `first` on.
+  /// Adds the update to whole rows, from row `first` on.
   void add_to(std::span<float> rows, std::int64_t first) const;
 
   int rank = 0;
   std::int64_t cols = 0;
-  /// [rows, rank], with the adapter's scale in it, and [rank, cols].
+  /// `left` is [rows, rank] and includes the LoRA scale. `right` is [rank, cols].
   std::vector<float> left;
   std::vector<float> right;
-  /// For DoRA, the length that each output's weights are then given. Otherwise empty.
+  /// DoRA's magnitude: the norm that each output's weights are rescaled to. Empty without DoRA.
   std::vector<float> magnitude;
 };
 
-/// The rows that take the place of some tokens' own.
+/// Trained rows that replace those of some tokens in an embedding or LM head.
 struct TokenRows {
-  /// Into whole rows, from row `first` on.
+  /// Copies the replacements that fall within `rows`, which starts at row `first`.
   void copy_to(std::span<float> rows, std::int64_t first) const;
 
   std::vector<TokenId> tokens;
@@ -40,22 +41,22 @@ class Updates {
   /// `adapter` may be null, and must outlive this.
   explicit Updates(const AdapterPlan* adapter);
 
-  /// Null if the module has no such tensor.
+  /// Returns null if the module has no such tensor.
   const AdapterTensor* find(ModuleId module, Kind kind) const;
   bool changes_weight(ModuleId module) const {
     return find(module, Kind::weight) != nullptr || find(module, Kind::a) != nullptr ||
            find(module, Kind::token_rows) != nullptr;
   }
-  /// Empty if the module has none.
+  /// The module's trained token rows, which may be none.
   TokenRows token_rows(ModuleId module) const;
-  /// Of rank 0 if the module has none.
+  /// The module's LoRA update, which has rank 0 if there is none.
   LowRankUpdate low_rank(const ModuleSpec& module);
 
  private:
   const std::vector<float>& values(const AdapterTensor& tensor);
 
   std::map<std::pair<ModuleId, Kind>, const AdapterTensor*> tensors_;
-  /// Those of one layer, since all its experts share a tensor.
+  /// The values of the current layer's tensors, cached because all its experts share one tensor.
   std::map<const AdapterTensor*, std::vector<float>> values_;
 };
 

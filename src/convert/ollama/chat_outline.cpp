@@ -34,7 +34,7 @@ std::string id_mark(size_t part) {
   return fmt::format("kbitId{:03}", part);
 }
 
-/// It shows whether results are quoted.
+/// The backslash reveals whether the template quotes tool results as JSON.
 std::string result_mark(size_t part) {
   return text_mark(part) + "\\";
 }
@@ -51,7 +51,7 @@ Json sample_tool(int number) {
   return tool;
 }
 
-/// For the samples, whose strings hold no commas or colons.
+/// Works only for the samples, whose strings hold no commas or colons.
 std::string dump_as(const Json& value, JsonStyle style) {
   if (style.indent != 0) return value.dump(style.indent);
   const std::string text = value.dump();
@@ -80,7 +80,7 @@ Json sample_messages(std::string_view chat) {
   return messages;
 }
 
-/// Takes off the start of `text` up to the end of `mark`, and gives what came before that.
+/// Removes `text` up to the end of `mark`, and returns what preceded `mark`.
 std::optional<std::string> cut_at(std::string& text, std::string_view mark) {
   const size_t at = text.find(mark);
   if (at == std::string::npos) return {};
@@ -132,7 +132,7 @@ class Prober {
   }
 
  private:
-  /// Nothing if the template refuses the chat.
+  /// Returns nothing if the template rejects the chat.
   std::optional<std::string> render(std::string_view chat, const Situation& situation) const {
     Json request{{"messages", sample_messages(chat)}};
     Json& messages = request["messages"];
@@ -262,7 +262,8 @@ class Prober {
   }
 
   const text::ChatFormat& format_;
-  /// If so, it goes before the first question, since Ollama cannot refuse it.
+  /// Whether the template rejects system messages. Ollama cannot, so they then lead the first
+  /// question.
   bool refuses_system_ = false;
   /// The sample tools, as the template writes them.
   std::string list_;

@@ -15,18 +15,18 @@ namespace kbit::ollama {
 
 enum Part { start, question, answer, call, result, end };
 
-/// Where a question stands.
+/// The position of a user message (a "question") in its chat.
 enum Place { earlier, last_question, last_message };
 
-/// All that the text between two parts may depend on.
+/// Everything that the template's text between two parts may depend on.
 enum Aspect { next, previous, place, has_system, has_tools, thinking };
 using Situation = std::array<int, thinking + 1>;
 
-/// What a request says of thinking.
+/// A request's `enable_thinking`.
 enum Thinking { unsaid, switched_off, switched_on };
 
-// These stand in such a text for the system message, the list of tools, and the ids of the calls or
-// results before and after it.
+// In the text between parts, these placeholders mark the system message, the list of tools, and the
+// ids of the previous and the next tool call or result.
 inline constexpr std::string_view kSystemMark = "kbitSystemMark";
 inline constexpr std::string_view kToolsMark = "kbitToolsMark";
 inline constexpr std::string_view kPreviousIdMark = "kbitPreviousIdMark";
@@ -36,7 +36,7 @@ inline constexpr std::string_view kNextIdMark = "kbitNextIdMark";
 struct JsonStyle {
   /// Whether commas and colons have a space after them.
   bool spaced = true;
-  /// Unless 0, each item is on its own line.
+  /// The indentation per level. 0 puts everything on one line.
   int indent = 0;
 };
 
@@ -53,9 +53,10 @@ struct ToolsOutline {
 };
 
 struct ChatOutline {
-  /// Gives nothing if the template does not write a question as it is.
+  /// Returns nothing if the template does not write a user message verbatim.
   static std::optional<ChatOutline> of(const text::ChatFormat& format);
 
+  /// The text that the template writes between two parts, in each situation.
   std::map<Situation, std::string> between;
   std::optional<ToolsOutline> tools;
   /// Whether the template has a switch for thinking in <think> tags.

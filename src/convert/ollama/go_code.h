@@ -1,4 +1,4 @@
-// Writing Go's templates.
+// Helpers that emit Go text/template code.
 #pragma once
 
 #include <string>
@@ -28,7 +28,8 @@ inline std::string go_quoted(std::string_view text) {
   return quoted + '"';
 }
 
-/// One action a line. All text is in string constants, so the layout writes nothing.
+/// Emits one action per line. All text is in string constants, so the indentation renders as
+/// nothing.
 class GoCode {
  public:
   void act(std::string_view action) {
@@ -49,7 +50,7 @@ class GoCode {
     --depth_;
     act("end");
   }
-  /// Actions that are better read as one line.
+  /// Emits `line` verbatim, for actions that read better on one line.
   void raw(std::string_view line) { code_ += fmt::format("{:{}}{}\n", "", 2 * depth_, line); }
 
   const std::string& code() const { return code_; }

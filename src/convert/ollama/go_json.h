@@ -64,7 +64,7 @@ class GoJson {
   std::string key(int depth, std::string_view name) const {
     return fmt::format("{}\"{}\"{}", comma(depth), name, colon());
   }
-  /// With the brace that opens its object.
+  /// The first key of an object, with its opening brace.
   std::string first_key(int depth, std::string_view name) const {
     return fmt::format("{{{}\"{}\"{}", line(depth), name, colon());
   }

@@ -32,7 +32,7 @@ std::string condition_for(int aspect, int value) {
   }
 }
 
-/// Whether the later aspects alone do not tell which text it is.
+/// Whether the text depends on `aspect`, given the values of all later aspects.
 bool depends_on(const Gaps& gaps, int aspect) {
   std::map<Situation, std::string_view> seen;
   for (const auto& [situation, text] : gaps) {
@@ -67,7 +67,8 @@ class TemplateWriter {
     return found != outline_.between.end() ? found->second : "";
   }
 
-  /// Ollama reads from a template's text how calls and thoughts are marked in answers.
+  /// Writes dead branches, from which Ollama infers how tool calls and thinking are marked in
+  /// output.
   void write_hints() {
     if (outline_.tools) {
       std::string tag = gap(question, call);
@@ -118,7 +119,7 @@ class TemplateWriter {
     }
   }
 
-  /// Asks only about the aspects that make a difference.
+  /// Branches only on the aspects that change the text.
   void write_choice(const Gaps& gaps, Part to, int aspect) {
     if (aspect > thinking) return write_text(gaps.front().second, to);
     if (!depends_on(gaps, aspect)) return write_choice(gaps, to, aspect + 1);
@@ -194,7 +195,7 @@ class TemplateWriter {
     write_part(question, ".Content");
     go_.close();
     go_.close();
-    // A chat that ends in an answer asks for more of that answer.
+    // A chat that ends in an assistant message continues that message.
     go_.open(R"(if ne $previous "answer")");
     write_gap(end);
     go_.close();

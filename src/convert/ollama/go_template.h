@@ -7,8 +7,8 @@
 
 namespace kbit::ollama {
 
-/// The Go template that writes what `outline` records, but for `start_token`, which Ollama adds.
-/// Whatever the texts hold, it is printable, and has no three quotes in a row.
+/// The Go template that writes what `outline` records, except `start_token`, which Ollama adds. The
+/// result is printable, without triple quotes, whatever the outline holds.
 std::string go_template(ChatOutline outline, std::string_view start_token);
 
 }  // namespace kbit::ollama

@@ -13,14 +13,14 @@ namespace kbit::ollama {
 struct Modelfile {
   /// Throws unless a Modelfile can name that file.
   static void check_name(const std::string& file);
-  /// Logs a warning for whatever Ollama will do otherwise than kbit.
+  /// Renders the Modelfile, and logs a warning wherever Ollama will behave differently from kbit.
   std::string text() const;
 
-  /// The names of files beside it. The second may be empty.
+  /// The names of the GGUF files beside the Modelfile. `adapter` may be empty.
   std::string model;
   std::string adapter;
   std::optional<text::ChatFormat> chat;
-  /// What Ollama will put before every prompt.
+  /// The BOS token that Ollama will put before every prompt.
   std::string start_token;
   std::vector<std::string> stop;
   SamplingParams sampling;

@@ -7,7 +7,7 @@
 
 namespace kbit {
 
-/// Any thread may call it, but one at a time. Failures are std::runtime_error.
+/// Any thread may call these methods, but only one at a time. They throw std::runtime_error.
 class Mpi {
  public:
   using Request = std::uint64_t;
@@ -18,20 +18,21 @@ class Mpi {
 
   virtual ~Mpi() = default;
 
-  // These two need no `start`.
+  // The next two methods work before `start`.
   virtual std::string version() const = 0;
   /// The path of Open MPI's mpirun. Empty for another MPI.
   virtual std::string open_mpi_launcher() const = 0;
 
-  /// Returns this process's place among all, once they have called it too.
+  /// Initializes MPI, and returns the world rank and size once all ranks have done so.
   virtual Place start() = 0;
   virtual void finish() = 0;
-  /// All ranks call this. Among those on this host that give the same `key`, which is not negative.
+  /// A collective that returns the rank and size among this host's processes with the same `key`,
+  /// which must not be negative.
   virtual Place place_on_host(int key) = 0;
 
   virtual Request send(int peer, int tag, const void* data, int bytes) = 0;
   virtual Request receive(int peer, int tag, void* data, int bytes) = 0;
-  /// Also moves all transfers along. A request that is done must not be asked about again.
+  /// Tests a request, and makes progress on all transfers. Do not test a finished request again.
   virtual bool is_done(Request request) = 0;
 };
 

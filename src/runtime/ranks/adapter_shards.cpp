@@ -6,7 +6,7 @@
 namespace kbit::ranks {
 namespace {
 
-/// Which axis of a tensor runs along what.
+/// The tensors of a module's adapter, which differ in the axis that is sharded.
 enum class Field { a, b, weight, magnitude, bias, token_rows };
 
 template <class Module, class Visitor>
@@ -21,7 +21,7 @@ void for_each_field(Module& module, const Visitor& visit) {
   visit(Field::bias, module.lora->bias);
 }
 
-/// A rank's share of a tensor: runs of its elements, and the shape that they make. May be nothing.
+/// One rank's part of a tensor: ranges of its elements, and the shape that they form. May be empty.
 struct TensorShard {
   std::vector<Range> runs;
   std::int64_t rows = 0;
@@ -33,7 +33,7 @@ TensorShard shard_tensor(const Tensor& whole, Field field, ModuleId id, int part
   if (!whole) return {};
   const Split split = split_of(id.role);
   if (split == Split::outputs && field != Field::a && field != Field::token_rows) {
-    // Each part of a fused module is cut by itself.
+    // Each part of a fused module is sharded separately.
     const bool is_row = field == Field::magnitude || field == Field::bias;
     const std::int64_t step = is_row ? 1 : whole.cols();
     std::vector<Range> runs;
@@ -59,7 +59,7 @@ TensorShard shard_tensor(const Tensor& whole, Field field, ModuleId id, int part
   return {{{0, whole.rows() * whole.cols()}}, whole.rows(), whole.cols()};
 }
 
-/// The tensor of `value` that a reply is about, if any.
+/// The tensor of `value` that is gathered, if any.
 Tensor gathered_tensor(const Value& value, Field field, Gathered what) {
   if (what == Gathered::magnitudes) return field == Field::magnitude ? value.data : Tensor();
   return value.requires_grad() ? *value.gradient : Tensor();

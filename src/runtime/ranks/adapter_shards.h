@@ -1,4 +1,5 @@
-// Cutting an adapter as its base is cut, and putting together what the ranks make of their shares.
+// Shards an adapter as its base model is sharded, and gathers the shards' gradients.
+// Column-parallel layers shard B and replicate A. Row-parallel layers do the reverse.
 #pragma once
 
 #include "dist/message.h"
@@ -7,14 +8,16 @@
 
 namespace kbit::ranks {
 
+/// Serializes the part of `whole` that belongs to `shard`.
 void put_shard(Message& message, const Adapter& whole, const Shard& shard);
-/// `local` is empty, or an earlier share of the same adapter, whose memory is used again.
+/// Deserializes it into `local`, which is empty or an earlier shard of the same adapter, whose
+/// memory is then reused.
 void take_shard(Message& message, Backend& backend, Adapter& local);
 
 enum class Gathered {
-  /// They are added to the whole adapter's, and cleared.
+  /// A shard's gradients are added to the whole adapter's, and then cleared.
   gradients,
-  /// Those that a new DoRA adapter has taken from its base.
+  /// The magnitudes that a new DoRA adapter has computed from its base weights.
   magnitudes,
 };
 

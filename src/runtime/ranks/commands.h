@@ -1,8 +1,9 @@
-// Rank 0 does all that a single process would: it reads the options and the data, schedules,
-// samples, holds the whole of an adapter that is trained, and writes the files. The other ranks
-// hold a share of the model, and compute with it as they are told.
+// The protocol of tensor and data parallelism. Rank 0 is the driver, and does all that a single
+// process would: it reads the options and the data, schedules, samples, holds the unsharded adapter
+// in training, and writes the files. The other ranks are workers, which hold a shard of the model
+// and run the driver's commands on it.
 //
-// Ranks with consecutive numbers make one replica of the model. Only training uses more than one.
+// Consecutive ranks form one replica of the model. Only training uses more than one replica.
 #pragma once
 
 #include <span>
@@ -14,7 +15,7 @@
 
 namespace kbit::ranks {
 
-/// What a message from rank 0 starts with.
+/// The first value of every message from the driver.
 enum class Command {
   // Between models.
   open_device,
@@ -31,7 +32,7 @@ enum class Command {
   unload,
 };
 
-/// An adapter goes by the address of rank 0's share.
+/// Workers identify an adapter by the address of the driver's shard of it.
 using AdapterId = const Adapter*;
 
 struct CacheSettings {
@@ -45,7 +46,7 @@ struct CacheSettings {
 struct MicroBatchSettings {
   Compute compute;
   train::PassLimits limits;
-  /// Otherwise it only scores.
+  /// Whether to run the backward pass too, or only compute the loss.
   bool learns;
   float weight;
   std::uint64_t dropout_seed;

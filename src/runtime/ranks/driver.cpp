@@ -19,7 +19,8 @@ bool is_trained(const Adapter& adapter) {
   });
 }
 
-/// For each replica, its passes. The longest row goes first, to whichever has the fewest tokens.
+/// Returns each replica's micro-batches. Rows go longest first to the replica with the fewest
+/// tokens.
 std::vector<std::vector<train::PassRows>> divide_rows(std::span<const train::PassRows> passes,
                                                       int replicas,
                                                       const train::PassLimits& limits) {
@@ -48,7 +49,7 @@ DriverDecoder::DriverDecoder(Transport& transport, const LoadPlan& plan, Paramet
       backend_(backend),
       whole_(plan.spec),
       ranks_(plan.ranks) {
-  // Each says when it has loaded.
+  // Each worker replies once it has loaded its shard.
   for (int rank = 1; rank < transport.size(); ++rank) transport.receive(rank);
 }
 
@@ -56,7 +57,7 @@ DriverDecoder::~DriverDecoder() {
   try {
     transport_.send(Message().put(Command::unload), 1, transport_.size());
   } catch (const RankLost&) {
-    // They end with this process.
+    // The workers end with this process.
   }
 }
 
@@ -139,7 +140,7 @@ Tensor DriverDecoder::forward(const Batch& batch, DecoderCache& cache) {
       put_tensor(command, tensor);
     transport_.send(command, 1, ranks_);
     Tensor hidden = Decoder::forward(batch, cache);
-    // The others take no order until the sums are done.
+    // Workers receive no command until their all-reduces have finished.
     backend_.wait();
     return hidden;
   });
@@ -192,7 +193,7 @@ train::Score DriverRunner::run_all(std::span<const train::PassRows> passes,
   train::Score sum;
   for (size_t round = 0; round < rounds; ++round) {
     in_lockstep(transport, [&] {
-      // This rank's own replica comes last, and leaves its seed in the settings.
+      // The driver's own replica comes last, so that its dropout seed stays in the settings.
       for (int replica = replicas - 1; replica >= 0; --replica) {
         settings.dropout_seed = seeds.bits();
         Message command = Message().put(Command::run_micro_batch, settings);

@@ -1,4 +1,4 @@
-// Rank 0's decoder and learner, which have the other ranks repeat what they do.
+// The driver's (rank 0's) decoder and micro-batch runner, which broadcast each call to the workers.
 #pragma once
 
 #include <map>
@@ -13,8 +13,8 @@
 
 namespace kbit::ranks {
 
-/// Runs `work`, which the other ranks take part in. An interrupt waits for its end, since after any
-/// exception they are out of step.
+/// Runs `work`, in which the workers take part. Interrupts are deferred until it ends, since any
+/// exception leaves the ranks out of lockstep.
 template <class Work>
 auto in_lockstep(Transport& transport, const Work& work) {
   check_interrupt();
@@ -34,7 +34,8 @@ class DriverDecoder final : public Decoder {
                 Backend& backend);
   ~DriverDecoder() override;
 
-  /// These two take whole adapters. One that is trained stays whole, beside this rank's share.
+  /// These two take unsharded adapters. A trainable one is also kept whole, beside this rank's
+  /// shard.
   void use(std::shared_ptr<Adapter> adapter) override;
   void prepare(const std::shared_ptr<Adapter>& adapter) override;
   void refresh() override;
@@ -42,7 +43,7 @@ class DriverDecoder final : public Decoder {
   Tensor logits(const Tensor& hidden, std::span<const AdapterSegment> adapters = {}) const override;
   Tensor token_losses(const Tensor& hidden, const Tensor& targets) const override;
 
-  /// Moves what all ranks have for the trained adapter into the whole one.
+  /// Gathers the gradients or magnitudes of all ranks into the unsharded trainable adapter.
   void gather(Gathered what);
   Transport& transport() const { return transport_; }
   Backend& backend() const { return backend_; }
@@ -50,7 +51,7 @@ class DriverDecoder final : public Decoder {
 
  private:
   Shard shard_of(int rank) const { return {whole_, rank % ranks_, ranks_}; }
-  /// Sends the others their shares of `whole`, and puts this rank's into `local`.
+  /// Sends each worker its shard of `whole`, and puts this rank's shard into `local`.
   void scatter(const Adapter& whole, const std::shared_ptr<Adapter>& local, bool is_used);
   void drop_unused_adapters();
 
@@ -64,7 +65,7 @@ class DriverDecoder final : public Decoder {
   std::shared_ptr<Adapter> local_;
 };
 
-/// Divides the rows among the replicas, so that each has about as many tokens.
+/// Data parallelism: divides the rows among the replicas, so that each has about as many tokens.
 class DriverRunner final : public train::Learner {
  public:
   DriverRunner(Backend& backend, DriverDecoder& decoder, Compute compute,
@@ -82,7 +83,7 @@ class DriverRunner final : public train::Learner {
   const MicroBatchSettings settings_;
 };
 
-/// Whichever suits `decoder`.
+/// Returns a DriverRunner for a DriverDecoder, and otherwise a plain runner.
 std::unique_ptr<train::Learner> make_learner(Backend& backend, Decoder& decoder, Compute compute,
                                              const train::PassLimits& limits);
 

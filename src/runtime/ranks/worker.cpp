@@ -20,7 +20,7 @@ class Worker {
         decoder_(plan.own_spec(), std::move(parameters),
                  make_group(transport, plan.ranks, backend)) {}
 
-  /// False once the model is unloaded.
+  /// Returns false once the model is unloaded.
   bool execute(Message command) {
     switch (command.take<Command>()) {
       case Command::forward:
@@ -68,7 +68,8 @@ class Worker {
   }
 
   void forward(Message& command) {
-    // Rank 0 has one engine at a time, and a new one reads no block before it has written it.
+    // The KV cache can be reused: the driver has one engine at a time, and a new engine reads no
+    // block before it has written it.
     if (const auto wanted = command.take<CacheSettings>(); !cache_ || wanted != cache_settings_) {
       cache_settings_ = wanted;
       cache_.emplace(backend_, decoder_.spec(), CacheFormat(wanted.compute, wanted.is_int8),
@@ -121,7 +122,8 @@ void run_worker(Transport& transport, const LoadPlan& plan, Backend& backend) {
   Worker worker(transport, plan, load_parameters(plan, backend), backend);
   Message loaded;
   transport.send(loaded, 0);
-  // Nothing reads its results, so only this wait ends a GPU's work, and reports its failures.
+  // Nothing reads a worker's results, so only this wait finishes a GPU's work and reports its
+  // errors.
   while (worker.execute(transport.receive(0))) backend.wait();
 }
 

@@ -5,7 +5,8 @@
 
 namespace kbit::ranks {
 
-/// Loads the plan's share, and does as rank 0's DriverDecoder says until that is destroyed.
+/// Loads the plan's shard, and executes the commands of rank 0's DriverDecoder until it is
+/// destroyed.
 void run_worker(Transport& transport, const LoadPlan& plan, Backend& backend);
 
 }  // namespace kbit::ranks

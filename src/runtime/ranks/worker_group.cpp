@@ -20,7 +20,7 @@
 namespace kbit::ranks {
 namespace {
 
-/// How rank 0's options have a module stored. The others need know nothing else of them.
+/// How a module is stored under the driver's options. Workers need nothing else from the options.
 struct ModuleStorage {
   MatrixFormat format;
   DType dtype;
@@ -39,7 +39,7 @@ ModelDigest digest_of(const Config& config, const LoadPlan& plan) {
   return {std::hash<std::string>()(config.json().dump()), model_digest(plan)};
 }
 
-/// Of the program's version and its arguments.
+/// A hash of the program's version and its arguments.
 size_t digest_of_command() {
   const std::string words = has_own_launcher() || launched_ranks() == 1
                                 ? std::string(1, '\0')
@@ -61,7 +61,7 @@ std::unique_ptr<Backend> open_own_device(const Cluster& cluster, const std::stri
   }
 }
 
-/// The reply starts with why the rank's GPU is unusable, if it is. The result is then null.
+/// Replies to the driver, starting with why this rank's GPU is unusable. If it is, returns null.
 std::unique_ptr<Backend> handle_open_device(Cluster& cluster, Message& command) {
   const auto kind = command.take<std::string>();
   std::unique_ptr<Backend> backend;
@@ -79,7 +79,7 @@ std::unique_ptr<Backend> handle_open_device(Cluster& cluster, Message& command) 
 }
 
 /// Opens a device of that kind on every rank, and returns the smallest budget. After an
-/// UnusableGpu, the ranks are still in step.
+/// UnusableGpu, the ranks are still in lockstep.
 Choice<std::uint64_t> open_all_devices(Cluster& cluster, const std::string& kind,
                                        const LoadOptions& options,
                                        std::shared_ptr<Backend>& backend) {
@@ -109,7 +109,7 @@ Choice<std::uint64_t> open_all_devices(Cluster& cluster, const std::string& kind
                   cluster.name_of(rank))
           .cure("start all ranks with one command");
     }
-    // Ranks must round alike, or they would choose different experts.
+    // Ranks must round alike, or their MoE routers would choose different experts.
     if (const auto isa = reply.take<std::string>(); isa != backend->info().isa) {
       throw error("{} computes with {}, and rank 0 with {}", cluster.name_of(rank), isa,
                   backend->info().isa)
@@ -147,7 +147,7 @@ void handle_load(Cluster& cluster, Message& command, Backend& backend) {
     module.keeps_update = choices[i].keeps_update;
   }
   cluster.send(Message().put(digest_of(config, plan)), 0);
-  // The next word comes only if all ranks agree.
+  // The driver sends the next message only if all digests agree.
   const auto ranks = cluster.receive(0).take<int>();
   assign_rank(plan, cluster.rank() % ranks, ranks);
   run_worker(cluster, plan, backend);
@@ -155,7 +155,7 @@ void handle_load(Cluster& cluster, Message& command, Backend& backend) {
 
 void serve_commands(Cluster& cluster) {
   set_log_level(LogLevel::error);
-  // Signals go on to rank 0.
+  // Heartbeats forward a worker's signals to the driver.
   const InterruptHold hold;
   try {
     for (std::unique_ptr<Backend> backend;;) {
@@ -183,7 +183,7 @@ struct ClusterSession {
     try {
       if (cluster.rank() == 0) cluster.send(Message().put(Command::quit), 1, cluster.size());
     } catch (const RankLost&) {
-      // The cluster ends them.
+      // The cluster's destructor ends the workers.
     }
   }
 
@@ -191,7 +191,7 @@ struct ClusterSession {
   std::weak_ptr<void> claim;
 };
 
-/// Returns only on rank 0.
+/// Returns only on rank 0. Workers serve commands here, and then exit.
 ClusterSession& join_cluster(int ranks, const LoadOptions& options) {
   if (const int launched = launched_ranks(); launched != 1 && launched != ranks) {
     throw error("the options ask for {} ranks, but the launcher started {}", ranks, launched)
@@ -272,7 +272,7 @@ std::unique_ptr<Decoder> WorkerGroup::load(const Repository& repository, const R
   for (const ModulePlan& module : plan.modules)
     choices.push_back({module.format, module.dtype, module.bias_dtype, module.nested,
                        module.encoder, module.keeps_update});
-  // Unlike a pass, loading may take minutes, and so can be interrupted.
+  // Unlike a forward pass, loading may take minutes, so interrupts are not deferred.
   try {
     cluster.send(Message().put(Command::load, repository.name(), repository.commit().value_or(""),
                                is_dummy, resizer != nullptr ? resizer->name() : "",

@@ -1,4 +1,4 @@
-// Getting the processes of a run onto their devices, and the same model into all of them.
+// Starts the ranks of a run, opens a device on each, and loads the same model on all of them.
 #pragma once
 
 #include <exception>
@@ -15,36 +15,36 @@ class Cluster;
 
 namespace kbit::ranks {
 
-/// Throws unless it is a number of ranks that kbit could start.
+/// Returns the world size: tensor-parallel times data-parallel size. Throws if that is invalid.
 int count_ranks(const LoadOptions& options, int data_parallel_size);
-/// What each of `ranks_on_host` may spend, at most `max_memory` unless that is 0.
+/// The memory budget of each of `ranks_on_host` ranks: at most `max_memory`, unless that is 0.
 Choice<std::uint64_t> budget_of_rank(const Backend& backend, std::uint64_t max_memory,
                                      int ranks_on_host);
 
-/// Rank 0's hold on the others, for one model.
+/// The driver's handle on the workers, for one model.
 class WorkerGroup {
  public:
-  /// Starts or joins the ranks, and has each open a device of the kind of `backend`, which is
-  /// opened again with this rank's share of the threads.
+  /// Starts or joins the ranks, and has each open a device of the same kind as `backend`. `backend`
+  /// is reopened with this rank's number of threads.
   WorkerGroup(const LoadOptions& options, int data_parallel_size,
               std::shared_ptr<Backend>& backend);
 
-  /// The smallest of any rank.
+  /// The smallest memory budget of any rank.
   const Choice<std::uint64_t>& budget() const { return budget_; }
-  /// Throws unless all ranks find the same model under the repository's name. `resizer` is the
-  /// adapter that has resized its vocabulary, or null.
+  /// Loads a shard on every rank. Throws unless all find the same model under the repository's
+  /// name. `resizer` is the adapter that resized the vocabulary, or null.
   std::unique_ptr<Decoder> load(const Repository& repository, const Repository* resizer,
                                 const Config& config, const LoadPlan& plan, bool is_dummy,
                                 Backend& backend) const;
 
-  /// RankLost, if one is. Any thread may ask.
+  /// A RankLost exception if a rank is lost, and otherwise null. Thread-safe.
   std::exception_ptr loss() const;
   /// See Cluster::expect_end.
   void expect_end() const;
 
  private:
   Cluster* cluster_;
-  /// Held for as long as the ranks are taken.
+  /// Keeps other models from using the ranks while this one lives.
   std::shared_ptr<void> claim_;
   Choice<std::uint64_t> budget_;
 };

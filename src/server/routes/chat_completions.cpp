@@ -23,11 +23,11 @@ class ChatReply final : public Reply {
     text::AnswerParser parser;
     /// What has not been sent: the whole message, or one delta.
     Json message = Json::object();
-    /// Unless the answer is streamed, the items of its list as JSON text. Their tree would take
-    /// seven times the memory.
+    /// Without streaming, the log-probability entries as JSON text. A JSON tree would take seven
+    /// times the memory.
     std::string logprobs;
     int calls = 0;
-    /// Of the last call, which a stop string may cut short.
+    /// The arguments of the last tool call, which a stop string may cut short.
     std::string arguments;
     bool has_begun = false;
     Json finish_reason;
@@ -61,7 +61,7 @@ class ChatReply final : public Reply {
     Json& message = choice.message;
     if (piece.kind == content) return append_text(message["content"], piece.text);
     if (piece.kind == reasoning) {
-      // Clients differ in what they call it.
+      // Clients differ in the name that they expect for this field.
       append_text(message["reasoning"], piece.text);
       return append_text(message["reasoning_content"], piece.text);
     }
@@ -85,7 +85,7 @@ class ChatReply final : public Reply {
     append_text(last["function"]["arguments"], piece.kind == arguments ? piece.text : "");
   }
 
-  /// All of a choice but its log-probabilities.
+  /// Takes a choice's pending message as JSON, without its log-probabilities.
   Json take(size_t index, const char* key) {
     Choice& choice = choices_[index];
     Json json;
@@ -143,7 +143,7 @@ void chat_completions_route(RouteContext& context) {
   } else if (top > 0) {
     throw body.invalid("logprobs", "true, for top_logprobs,");
   }
-  // A prediction only saves time.
+  // Predicted outputs affect only speed, and so can be ignored.
   body.accept({"prediction"});
   body.unsupported("modalities", R"(["text"])");
   body.unsupported("verbosity", R"("medium")");

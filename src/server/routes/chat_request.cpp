@@ -14,9 +14,9 @@ struct Tool {
 };
 
 struct ToolUse {
-  /// For the template.
+  /// The tools as the chat template gets them.
   Json listed = Json::array();
-  /// Those that may be called.
+  /// The tools that `tool_choice` allows.
   std::vector<Tool> callable;
   bool is_required = false;
   bool is_named = false;

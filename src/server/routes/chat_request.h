@@ -5,14 +5,14 @@
 
 namespace kbit::server {
 
-/// The two spell tools differently: Chat Completions puts each inside a member `function`.
+/// Chat Completions nests each tool inside a member `function`, and Responses does not.
 enum class ToolShape { nested, flat };
 
 struct Chat {
-  /// As `read_message` gives them.
+  /// The messages, as `read_message` returns them.
   Json messages = Json::array();
   ToolShape shape = ToolShape::nested;
-  /// The schema of the answer, if it has one, and the field that gave it.
+  /// The JSON schema of the output, if it has one, and the field that gave it.
   const Json* schema = nullptr;
   std::string schema_field;
   std::optional<std::string> reasoning_effort;
@@ -20,7 +20,7 @@ struct Chat {
 
 /// Reads the messages of a Chat Completions request.
 Chat read_chat(Fields& body, Reservation& memory);
-/// Reads the tools and the template's variables, and sets the order's prompt, format and grammar.
+/// Reads the tools and the template variables, and sets the prompt, output format and grammar.
 void prepare_chat(RouteContext& context, Chat chat, GenerationRequest& generation);
 
 }  // namespace kbit::server

@@ -29,10 +29,10 @@ class CompletionReply final : public Reply {
   static constexpr const char* kObject = "text_completion";
 
   struct Choice {
-    /// For the offsets of tokens, since an event's text may lag behind its token.
+    /// Computes `text_offset`, since an event's text may lag behind its token.
     text::StreamDecoder detokenizer;
     size_t offset = 0;
-    // What has not been sent.
+    // The remaining members hold what has not been sent yet.
     std::string text;
     Json logprobs;
     Json finish_reason;
@@ -72,11 +72,11 @@ class CompletionReply final : public Reply {
     choice.offset = characters_in(choice.text);
   }
 
-  /// Nothing comes before a prompt's first token, so it has no `logprobs`.
+  /// Appends a token's log-probabilities. `logprobs` is null for a prompt's first token.
   void list(Choice& choice, TokenId token, const TokenLogprobs* logprobs) const {
     Json top;
     if (logprobs != nullptr) {
-      // Of tokens with the same text, the likelier stays.
+      // If several tokens have the same text, the likeliest is kept.
       for (const auto& [other, logprob] : logprobs->top) top.emplace(token_text(other), logprob);
       top.emplace(token_text(token), logprobs->logprob);
     }
@@ -108,7 +108,7 @@ class CompletionReply final : public Reply {
   std::map<size_t, Choice> choices_;
 };
 
-/// Sets the order's prompts, and gives what an echo of each would be.
+/// Reads the prompts into `generation`, and returns their echoes if `is_echoed`.
 std::vector<Echo> read_prompts(RouteContext& context, GenerationRequest& generation,
                                bool is_echoed) {
   Fields& body = context.body;

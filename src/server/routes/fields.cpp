@@ -8,7 +8,7 @@
 namespace kbit::server {
 namespace {
 
-/// Looking up a key takes time in proportion to their number.
+/// Limits the keys of every object, since looking one up takes linear time.
 void check_key_counts(const Json& value) {
   constexpr size_t kMaxKeys = 2048;
   if (value.is_object() && value.size() > kMaxKeys)
@@ -64,7 +64,7 @@ std::uint64_t parsed_bytes(std::string_view text) {
     } else if (c == ':') {
       bytes += sizeof(std::string);
     } else if (std::string_view("\"{[.eE-").find(c) != std::string_view::npos) {
-      // A block on the heap, which a number may have for its spelling.
+      // The value may have a heap allocation. A number has one if it keeps its spelling.
       bytes += 80;
       is_in_string = c == '"';
     }

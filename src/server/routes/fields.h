@@ -15,7 +15,7 @@
 
 namespace kbit::server {
 
-/// An Error with its status and OpenAI's details. A plain Error is a 400 without those.
+/// An Error with an HTTP status and OpenAI's `param` and `code`. A plain Error becomes a bare 400.
 class ApiError : public Error {
  public:
   ApiError(const Error& failure, std::string parameter, int http_status = 400,
@@ -37,8 +37,8 @@ std::string to_text(const Json& json);
 HttpResponse json_response(const Json& json);
 /// A bound on the memory of the value that `text` is parsed into.
 std::uint64_t parsed_bytes(std::string_view text);
-/// The body of a request: an object, within the limits on depth and keys. `memory` first gains room
-/// for it, and for the copies that are made on the way to a prompt.
+/// Parses a request's body, which must be an object within the limits on depth and keys. First
+/// reserves `memory` for it, and for the copies that are made on the way to a prompt.
 Json parse_body(std::string_view body, Reservation& memory);
 
 /// Reads the members of one object of a request. A null counts as absent.
@@ -50,12 +50,12 @@ class Fields {
   std::string path_of(std::string_view key) const;
   ApiError invalid(std::string_view key, std::string_view expected) const;
 
-  /// Null if it is absent.
+  /// These return null, or nothing, for an absent field.
   const Json* any(const char* key);
   const Json* object(const char* key);
   const Json* list(const char* key);
   std::optional<Fields> section(const char* key);
-  /// One for each element, which must be an object.
+  /// A reader for each element of a list of objects.
   std::vector<Fields> sections(const char* key);
   std::optional<std::string> text(const char* key);
   std::string required_text(const char* key);
@@ -63,11 +63,11 @@ class Fields {
   std::optional<int> integer(const char* key, int least, int most = INT32_MAX);
   std::optional<float> number(const char* key, double least, double most);
 
-  /// For fields that cannot change the answer.
+  /// Accepts and ignores fields that cannot change the response.
   void accept(std::initializer_list<const char*> keys);
   /// Throws unless the field is absent, empty, or has the `neutral` value, given as JSON.
   void unsupported(const char* key, std::string_view neutral = "null", std::string_view cure = {});
-  /// Throws if there is a field that nothing has asked for.
+  /// Throws if the object has a field that was never read.
   void finish() const;
 
   const Json& json() const { return *object_; }

@@ -68,10 +68,10 @@ ApiError no_such_model(const Service& service, const std::string& name) {
           "model", 404, "model_not_found"};
 }
 
-void check_capacity(const Service& service, size_t answers) {
+void check_capacity(const Service& service, size_t sequences) {
   const int capacity = service.dispatcher().capacity();
-  if (std::cmp_less_equal(answers, capacity)) return;
-  throw error("the request asks for {} answers, but the server takes {} at a time", answers,
+  if (std::cmp_less_equal(sequences, capacity)) return;
+  throw error("the request asks for {} completions, but the server takes {} at a time", sequences,
               capacity)
       .cure("split it, or start the server with a larger --max-queued-seqs");
 }

@@ -55,7 +55,7 @@ Json read_message(Fields& message, Reservation& memory) {
   message.unsupported("function_call", "null", "use tool_calls");
   message.unsupported("audio");
 
-  // Other members are the template's business.
+  // Other members are passed on to the chat template.
   Json read = message.json();
   read["role"] = role;
   read["content"] = content.value_or("");

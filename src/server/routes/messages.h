@@ -4,11 +4,11 @@
 
 namespace kbit::server {
 
-/// The member `key`: a string, or a list of text parts, which are joined by line breaks.
+/// Reads the member `key`: a string, or a list of text parts, which are joined by line breaks.
 std::optional<std::string> read_content(Fields& message, const char* key);
-/// A call as chat templates and training have it, with its arguments as an object.
+/// Reads a tool call into the form of chat templates and training, with its arguments as an object.
 Json read_call(Fields& function, const std::optional<std::string>& id, Reservation& memory);
-/// A message of Chat Completions, likewise. `developer` becomes `system`.
+/// Reads a Chat Completions message into that form. The role `developer` becomes `system`.
 Json read_message(Fields& message, Reservation& memory);
 /// Writes calls and their results as GLM-4's turns, after a system message with the `tools`, if
 /// there are any.

@@ -64,32 +64,33 @@ void metrics_route(RouteContext& context) {
   const EngineStats stats = context.service.dispatcher().stats();
   const auto first = context.service.models()[0];
   Exposition out(first->adapter ? first->parent : first->names[0]);
-  out.single("vllm:num_requests_running", stats.running, "Sequences in the batch.");
-  out.single("vllm:num_requests_waiting", stats.waiting, "Sequences that wait for their turn.");
+  out.single("vllm:num_requests_running", stats.running, "Sequences in the running batch.");
+  out.single("vllm:num_requests_waiting", stats.waiting, "Sequences waiting to be scheduled.");
   out.single("vllm:kv_cache_usage_perc",
              static_cast<double>(stats.kv_blocks_held) / stats.kv_blocks,
-             "The share of cache blocks that sequences hold, from 0 to 1.");
+             "The fraction of KV cache blocks in use, from 0 to 1.");
   out.single("vllm:num_preemptions_total", stats.preemptions,
-             "Times that a sequence gave up its blocks.");
-  out.single("vllm:prompt_tokens_total", stats.prompt_tokens, "Tokens of prompts.");
+             "Sequences preempted for lack of KV cache blocks.");
+  out.single("vllm:prompt_tokens_total", stats.prompt_tokens, "Prompt tokens processed.");
   out.single("vllm:generation_tokens_total", stats.generated_tokens, "Tokens generated.");
   out.single("vllm:prefix_cache_queries_total",
              context.options.enable_prefix_caching ? stats.prompt_tokens : 0,
              "Tokens looked up in the prefix cache.");
-  out.single("vllm:prefix_cache_hits_total", stats.cached_tokens, "Tokens found there.");
-  out.family("vllm:request_success_total", "counter", "Sequences that have ended.");
+  out.single("vllm:prefix_cache_hits_total", stats.cached_tokens,
+             "Tokens found in the prefix cache.");
+  out.family("vllm:request_success_total", "counter", "Finished sequences.");
   for (const auto& [reason, count] : stats.finished)
     out.sample("vllm:request_success_total", count, fmt::format(",finished_reason=\"{}\"", reason));
   out.histogram("vllm:time_to_first_token_seconds", stats.first_token_seconds,
-                "From being queued to the first token.");
+                "Time from queueing to the first token.");
   out.histogram("vllm:inter_token_latency_seconds", stats.token_seconds,
-                "From one token to the next.");
+                "Time between consecutive tokens.");
   out.histogram("vllm:e2e_request_latency_seconds", stats.total_seconds,
-                "From being queued to the last token.");
-  out.histogram("vllm:request_prompt_tokens", stats.prompt_lengths, "The length of a prompt.");
+                "Time from queueing to the last token.");
+  out.histogram("vllm:request_prompt_tokens", stats.prompt_lengths, "Prompt length in tokens.");
   out.histogram("vllm:request_generation_tokens", stats.completion_lengths,
-                "The length of an answer.");
-  out.family("vllm:cache_config_info", "gauge", "The cache's size and type.");
+                "Completion length in tokens.");
+  out.family("vllm:cache_config_info", "gauge", "The KV cache's size and type.");
   out.sample("vllm:cache_config_info", 1,
              fmt::format(R"(,block_size="{}",num_gpu_blocks="{}",cache_dtype="{}")", kKvBlockTokens,
                          stats.kv_blocks, context.options.kv_cache_dtype));

@@ -42,7 +42,8 @@ void require_runtime_adapters(const RouteContext& context) {
                  "", 404);
 }
 
-/// The real path of a folder that lies within `root`, as does all that its links lead to.
+/// Resolves a folder's real path. Throws unless it and the targets of all its links lie within
+/// `root`.
 fs::path confined_folder(const fs::path& root, const std::string& given) {
   const auto is_within = [top = fs::canonical(root)](const fs::path& path) {
     std::error_code failure;
@@ -50,7 +51,7 @@ fs::path confined_folder(const fs::path& root, const std::string& given) {
     return !failure && std::ranges::mismatch(top, real).in1 == top.end();
   };
   const fs::path folder = root / given;
-  // One answer for both, so that it tells nothing of the rest of the disk.
+  // A missing folder and one outside `root` get the same error, which reveals nothing of the disk.
   if (given.find('\0') != std::string::npos || !is_within(folder) || !fs::is_directory(folder)) {
     throw ApiError(error("lora_path '{}' is no folder within --runtime-lora-dir", given),
                    "lora_path", 404);
@@ -96,7 +97,7 @@ void tokenize_route(RouteContext& context) {
   }
   const std::vector<TokenId>& ids = generation.prompts[0];
   const bool lists_spellings = body.flag("return_token_strs").value_or(false);
-  // Each value lies in the tree and in the response, and the list of ids is copied once.
+  // Each value is held in the JSON tree and in the response, and the list of ids is copied once.
   std::uint64_t bytes = 64 * ids.size();
   for (size_t i = 0; lists_spellings && i < ids.size(); ++i)
     bytes += 128 + 16 * generation.tokenizer().spelling(ids[i]).size();

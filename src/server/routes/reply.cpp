@@ -24,10 +24,10 @@ void check_lengths(const GenerationRequest& generation, int context) {
       throw ApiError(error("the prompt is empty").cure("give it some text"),
                      generation.prompt_field);
     if (std::ssize(prompt) + answer <= context) continue;
-    // Clients look for OpenAI's words.
+    // Clients match on OpenAI's wording of this error.
     throw ApiError(error("the prompt has {} tokens, but this model's maximum context length is {} "
                          "tokens{}",
-                         prompt.size(), context, answer > 0 ? ", the answer included" : "")
+                         prompt.size(), context, answer > 0 ? ", including the completion" : "")
                        .cure("shorten it"),
                    generation.prompt_field, 400, "context_length_exceeded");
   }
@@ -76,7 +76,7 @@ void Reply::start(const std::shared_ptr<Reply>& reply, RouteContext& context) {
     for (int choice = 0; choice < generation.choices; ++choice) {
       Request& request = requests.emplace_back(generation.settings);
       request.prompt = prompt;
-      // The first choice is the answer that `n: 1` would give.
+      // The first choice keeps the seed, so it equals the completion that `n: 1` would give.
       if (choice > 0) request.sampling.seed = mix_bits(request.sampling.seed) + choice;
     }
   }
@@ -97,7 +97,7 @@ void Reply::receive(size_t choice, const Event& event) {
   if (event.finish == Finish::failed) {
     const bool is_ending = dispatcher_->failure() != nullptr;
     const ApiError failure(
-        is_ending ? Error("the server is ending")
+        is_ending ? Error("the server is shutting down")
                   : error("the logits of {} are not finite, or no token fits the schema",
                           generation.model_name)
                         .cure("check the weights for infinite or NaN values"),

@@ -15,42 +15,42 @@ std::string new_id(std::string_view prefix, int length = 24);
 /// Seconds since 1970.
 std::int64_t unix_time();
 
-/// The answer to one order, put together from the engine's events on the engine's thread.
+/// Builds the response to one GenerationRequest from the engine's events, on the engine's thread.
 class Reply {
  public:
   virtual ~Reply() = default;
 
-  /// Hands the order to the engine, or throws an ApiError that says why not.
+  /// Submits the request's sequences to the engine, or throws an ApiError.
   static void start(const std::shared_ptr<Reply>& reply, RouteContext& context);
 
  protected:
-  /// Throws if the order cannot be served, or there is no memory for it.
+  /// Throws if the request is invalid, or there is no memory for it.
   Reply(RouteContext& context, GenerationRequest given, std::string_view id_prefix,
         const OutputCosts& costs);
 
-  /// Choices are numbered through, prompt by prompt.
+  /// `choice` counts through all choices of the first prompt, then those of the second, and so on.
   virtual void on_event(size_t choice, const Event& event) = 0;
-  /// After the last event of the last choice.
+  /// Called after the last event of the last choice.
   virtual void on_end() = 0;
-  /// For a stream that has begun.
+  /// Reports a failure in a stream that has already begun.
   virtual void on_failure(const ApiError& failure);
 
   void respond(std::string json_text);
-  /// One server-sent event, which has a name in the Responses API.
+  /// Sends one server-sent event. Only the Responses API gives events a name.
   void send(const Json& data, std::string_view name = {}, bool is_last = false);
 
-  // For Completions and Chat Completions, whose answers and chunks have the same outside.
+  // The next two serve Completions and Chat Completions, which have the same envelope.
   void send_chunk(const char* object, Json choice);
   /// Sends all `choices`, each of which is the text of a JSON object, or ends the stream.
   void finish_choices(const char* object, std::vector<std::string> choices);
 
   /// A token's text, with a partial character as OpenAI writes it: "bytes:\xe2\x80".
   std::string token_text(TokenId token) const;
-  /// As Chat Completions and Responses list a token.
+  /// A token's log-probability entry, in the format of Chat Completions and Responses.
   Json describe(const TokenLogprobs& logprobs) const;
-  /// Mistral's templates want nine letters and digits.
+  /// A new tool call id. Mistral's templates require nine letters and digits.
   std::string new_call_id() const;
-  /// Also counts the tokens of reasoning.
+  /// Splits an event's text into reasoning, content and tool calls, and counts reasoning tokens.
   std::vector<text::AnswerPiece> parse(text::AnswerParser& parser, const Event& event);
 
   struct Usage {
@@ -74,7 +74,7 @@ class Reply {
   ReplyMemory memory_;
   const Dispatcher* dispatcher_ = nullptr;
   std::shared_ptr<Exchange> exchange_;
-  /// Choices that have not ended. 0 after a failure.
+  /// The number of unfinished choices, which is 0 after a failure.
   size_t unfinished_ = 0;
   bool is_streaming_ = false;
   bool has_failed_ = false;

@@ -12,7 +12,8 @@ constexpr auto kRepeatedKeys =
     std::to_array({"instructions", "max_output_tokens", "metadata", "parallel_tool_calls",
                    "reasoning", "temperature", "text", "tool_choice", "tools", "top_p"});
 
-/// A stream ends with four events that each hold the whole text, and three hold the whole response.
+/// A stream ends with four events that each hold the whole text, and has three that hold the whole
+/// response.
 OutputCosts costs_of_response(const Json& request, bool is_streamed) {
   OutputCosts costs = is_streamed ? OutputCosts{.text = 24, .logprob = 2000}
                                   : OutputCosts{.text = 10, .logprob = 700};
@@ -93,7 +94,7 @@ class ResponsesReply final : public Reply {
     announce("response.failed", true);
   }
 
-  /// Starts the next item. That of a call has the tool's `name`.
+  /// Starts the next output item. `name` is the tool's, for a function call.
   void open(Kind kind, const std::string& name = {}) {
     if (kind_) close("completed");
     kind_ = kind;
@@ -132,7 +133,7 @@ class ResponsesReply final : public Reply {
     logprobs_.clear();
   }
 
-  /// Leaves `logprobs_` empty.
+  /// The open item's content part. It moves `logprobs_` into the result.
   Json take_part() {
     Json json;
     json["type"] = kind_ == Kind::content ? "output_text" : "reasoning_text";
@@ -149,7 +150,7 @@ class ResponsesReply final : public Reply {
                        kind_ == Kind::arguments ? "function_call_arguments" : text, step);
   }
 
-  /// An event about the open item. Only those about a message's text have `logprobs`.
+  /// Sends an event about the open item. Only those about a message's text have `logprobs`.
   void report(const std::string& type, const std::string& key, const Json& value,
               const Json& logprobs = {}) {
     if (key == "delta") logprobs_.insert(logprobs_.end(), logprobs.begin(), logprobs.end());
@@ -164,7 +165,7 @@ class ResponsesReply final : public Reply {
     emit(type, std::move(event), false);
   }
 
-  /// An event about the whole response.
+  /// Sends an event about the whole response.
   void announce(const std::string& type, bool is_last = false) {
     if (generation.is_streamed) emit(type, {{"response", response_}}, is_last);
   }
@@ -186,7 +187,7 @@ class ResponsesReply final : public Reply {
   Json item_;
   std::string text_;
   Json logprobs_ = Json::array();
-  /// Of tokens whose text has not come yet.
+  /// Log-probabilities of tokens whose text has not arrived yet.
   Json new_logprobs_ = Json::array();
 };
 
@@ -202,7 +203,7 @@ void responses_route(RouteContext& context) {
                      "nothing is stored here, so send the whole conversation as input");
   body.unsupported("background", "false");
   body.unsupported("truncation", R"("disabled")");
-  // It concerns only tools that OpenAI runs itself, and so does the rest of `include`.
+  // `max_tool_calls` concerns only OpenAI's built-in tools, as do the other values of `include`.
   body.accept({"max_tool_calls"});
   const Json* include = body.list("include");
   const int top = body.integer("top_logprobs", 0, kMaxLogprobs).value_or(0);

@@ -5,7 +5,7 @@
 namespace kbit::server {
 namespace {
 
-/// Joins the items of one answer, which are its reasoning, its text and its calls, into a message.
+/// Joins the items of one assistant turn (reasoning, text and tool calls) into one message.
 class ItemReader {
  public:
   ItemReader(Json& messages, Reservation& memory) : messages_(messages), memory_(memory) {}
@@ -75,7 +75,7 @@ Chat read_responses_input(Fields& body, Reservation& memory) {
   }
   if (std::optional<Fields> reasoning = body.section("reasoning")) {
     chat.reasoning_effort = reasoning->text("effort");
-    // The reasoning itself is returned.
+    // Summaries are ignored, since the full reasoning is returned.
     reasoning->accept({"summary", "generate_summary"});
     reasoning->finish();
   }

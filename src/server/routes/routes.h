@@ -1,4 +1,4 @@
-// Each route reads its request and answers it, at once or as tokens come. It fails by throwing.
+// The route handlers. Each answers at once or as tokens arrive, and reports errors by throwing.
 #pragma once
 
 #include <memory>
@@ -16,12 +16,12 @@ struct RouteContext {
   std::int64_t started;
   /// What follows the route's own path.
   std::string_view rest_of_path;
-  /// Empty for a GET.
+  /// The JSON body, which is empty for a GET.
   Fields body;
   std::shared_ptr<Exchange> exchange;
-  /// For what lives no longer than the visit.
+  /// Reserves memory for data that lives no longer than the handler's call.
   std::shared_ptr<Reservation> memory;
-  /// Empty if the server has none.
+  /// The request's API key. Empty if the server requires none.
   std::string_view api_key;
 };
 
