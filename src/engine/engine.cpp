@@ -15,7 +15,7 @@ EngineAdapter::EngineAdapter(std::shared_ptr<const Adapter> whole)
     : modules(std::move(whole)), key(0) {
   const auto mix = [&](std::uint64_t value) { key = mix_bits(key + value); };
   for (const auto& [id, own] : *modules) {
-    for (const int part : {static_cast<int>(id.role), id.layer, id.expert, own.parts}) mix(part);
+    for (const int part : {static_cast<int>(id.name), id.layer, id.expert, own.parts}) mix(part);
     const Lora lora = own.lora.value_or(Lora());
     mix(std::bit_cast<std::uint32_t>(lora.scale));
     for (const TokenId token : own.tokens) mix(token);

@@ -7,11 +7,6 @@
 namespace kbit {
 namespace {
 
-/// One of the modules that the adapter of `first` covers.
-ModuleId covered_module(ModuleId first, int part) {
-  return {static_cast<Role>(static_cast<int>(first.role) + part), first.layer, first.expert};
-}
-
 /// With W the base as [outputs, inputs]: a · Wᵀ. Also fills in `base_squares`.
 Tensor product_with_table(Lora& lora, const Tensor& table) {
   constexpr std::int64_t kRows = 1024;
@@ -48,7 +43,7 @@ Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& para
   std::vector<Weights> parts;
   parts.reserve(own.parts);
   for (int i = 0; i < own.parts; ++i)
-    parts.push_back({parameters.matrices.at(covered_module(id, i)).matrix});
+    parts.push_back({parameters.matrices.at(id.sibling(i)).matrix});
   if (!lora.base_squares) {
     std::vector<Value> squares;
     squares.reserve(parts.size());
@@ -56,7 +51,7 @@ Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& para
     lora.base_squares = ops::concat_columns(off, squares).data;
   }
   const Value input =
-      Linear(parameters, {id.role}, id.layer, id.expert).input_for_frozen(off, lora.a);
+      Linear(parameters, {id.name}, id.layer, id.expert).input_for_frozen(off, lora.a);
   return backend.linear(input.data, parts, {});
 }
 
@@ -91,7 +86,7 @@ std::vector<PackedLora> packed_parts(ModuleId id, const ModuleAdapter& own,
   std::vector<PackedLora> packed;
   std::int64_t first = 0;
   for (int i = 0; i < own.parts; ++i) {
-    const auto found = parameters.matrices.find(covered_module(id, i));
+    const auto found = parameters.matrices.find(id.sibling(i));
     if (found == parameters.matrices.end() || found->second.gain) return {};
     const std::int64_t rows = found->second.matrix->rows();
     packed.push_back(

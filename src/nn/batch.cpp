@@ -7,8 +7,8 @@ namespace kbit {
 DecoderCache::DecoderCache(Backend& backend, const DecoderSpec& spec, CacheFormat format,
                            int blocks, Lasts lasts)
     : format_(format), blocks_(blocks) {
-  for (const LayerSpec& layer : spec.layers) {
-    const AttentionShape& shape = layer.attention.shape;
+  for (const StateSpec& state : spec.states()) {
+    const AttentionShape& shape = std::get<PagedKv>(state).shape;
     const bool shares =
         lasts == Lasts::pass && !layers_.empty() && layers_.back()->shape() == shape;
     if (shares) {
@@ -23,10 +23,23 @@ DecoderCache::DecoderCache(Backend& backend, const DecoderSpec& spec, CacheForma
 std::uint64_t DecoderCache::kv_block_bytes(const Backend& backend, const DecoderSpec& spec,
                                            CacheFormat format) {
   std::uint64_t bytes = 0;
-  for (const LayerSpec& layer : spec.layers) {
-    const AttentionShape& shape = layer.attention.shape;
+  for (const StateSpec& state : spec.states()) {
+    const AttentionShape& shape = std::get<PagedKv>(state).shape;
     bytes += format.is_int8 ? backend.int8_kv_block_bytes(shape)
                             : backend.kv_block_bytes(shape, format.compute);
+  }
+  return bytes;
+}
+
+std::uint64_t DecoderCache::whole_sequence_block_bytes(const Backend& backend,
+                                                       const DecoderSpec& spec, Compute compute) {
+  std::uint64_t bytes = 0;
+  AttentionShape previous;
+  for (const StateSpec& state : spec.states()) {
+    const auto* kv = std::get_if<PagedKv>(&state);
+    if (kv == nullptr || kv->shape == previous) continue;
+    bytes += backend.kv_block_bytes(kv->shape, compute);
+    previous = kv->shape;
   }
   return bytes;
 }

@@ -30,6 +30,9 @@ class DecoderCache {
   /// The size of one block, over all layers.
   static std::uint64_t kv_block_bytes(const Backend& backend, const DecoderSpec& spec,
                                       CacheFormat format);
+  /// The size of one KV block in a cache whose layers reuse the same memory.
+  static std::uint64_t whole_sequence_block_bytes(const Backend& backend, const DecoderSpec& spec,
+                                                  Compute compute);
 
   KvCache& layer(int index) { return *layers_[index]; }
   CacheFormat format() const { return format_; }

@@ -22,8 +22,8 @@ Decoder::Decoder(DecoderSpec spec, Parameters parameters, std::shared_ptr<Group>
       parameters_(held_by(*ranks, std::move(parameters))),
       ranks_(std::move(ranks)),
       rope_tables_(spec_.ropes.size()),
-      norm_(spec_, parameters_, {Role::final_norm}),
-      head_(parameters_, {Role::head}, -1) {
+      norm_(spec_, parameters_, {ModuleName::final_norm}),
+      head_(parameters_, {ModuleName::head}, -1) {
   Backend& backend = norm_.frozen().weight.backend();
   for (const RopeSpec& rope : spec_.ropes) ropes_.push_back(make_rope(backend, rope));
   for (int i = 0; i < std::ssize(spec_.layers); ++i)
@@ -47,13 +47,10 @@ Mode Decoder::output_mode(const Batch& batch, const Mode& mode) {
   return batch.adapters.empty() ? mode : Mode::of(mode.tape, batch.output_adapters);
 }
 
-Value Decoder::run_layer(const Layer& layer, const Value& x, const Pass& pass,
+Value Decoder::run_layer(const Layer& layer, const Value& x, const ForwardContext& context,
                          const Mode& mode) const {
-  Value y = layer.attention(x, pass, mode);
-  // The last attention has filled the cache, and nothing reads the other rows after it.
-  const bool is_last = &layer == &layers_.back();
-  if (is_last) y = ops::gather_rows(mode.tape, y, pass.batch.outputs);
-  return layer.feed_forward(y, is_last ? output_mode(pass.batch, mode) : mode);
+  if (&layer != &layers_.back()) return layer.forward(x, context, mode);
+  return layer.forward_outputs(x, context, mode, output_mode(context.batch, mode));
 }
 
 Tensor Decoder::forward(const Batch& batch, DecoderCache& cache) {
@@ -66,7 +63,7 @@ Value Decoder::forward(const Batch& batch, DecoderCache& cache, const Training& 
   std::ranges::fill(rope_tables_, Tensor());
   for (size_t i = 0; i < ropes_.size(); ++i)
     rope_tables_[i] = batch.ids.backend().rope_table(batch.layout, ropes_[i]);
-  const Pass pass{batch, cache, rope_tables_};
+  const ForwardContext context{batch, cache, rope_tables_};
   const Mode mode = batch.adapters.empty()
                         ? Mode{training.tape, adapter_.get(), training.dropout_seed}
                         : Mode::of(training.tape, batch.adapters);
@@ -74,11 +71,12 @@ Value Decoder::forward(const Batch& batch, DecoderCache& cache, const Training& 
   for (const Layer& layer : layers_) {
     check_interrupt();
     if (&layer - layers_.data() < training.checkpointed_layers) {
-      x = ops::checkpoint(mode.tape, x, [this, &layer, pass, mode](Tape& tape, const Value& input) {
-        return run_layer(layer, input, pass, mode.on(tape));
-      });
+      x = ops::checkpoint(mode.tape, x,
+                          [this, &layer, context, mode](Tape& tape, const Value& input) {
+                            return run_layer(layer, input, context, mode.on(tape));
+                          });
     } else {
-      x = run_layer(layer, x, pass, mode);
+      x = run_layer(layer, x, context, mode);
     }
   }
   return norm_(x, output_mode(batch, mode));
@@ -86,7 +84,7 @@ Value Decoder::forward(const Batch& batch, DecoderCache& cache, const Training& 
 
 Value Decoder::all_logits(const Value& hidden, const Mode& mode) const {
   return ops::all_gather_columns(mode.tape, head_(hidden, mode, {.softcap = spec_.head.softcap}),
-                                 spec_.head.shares, *ranks_);
+                                 spec_.head.vocab_shards, *ranks_);
 }
 
 Tensor Decoder::logits(const Tensor& hidden, std::span<const AdapterSegment> adapters) const {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "nn/adapter.h"
-#include "nn/layers.h"
+#include "nn/layer.h"
 
 namespace kbit {
 
@@ -73,7 +73,8 @@ class Decoder {
   Mode head_mode(Tape& tape, std::span<const AdapterSegment> adapters) const;
   /// How the pass goes on once only the batch's outputs are left.
   static Mode output_mode(const Batch& batch, const Mode& mode);
-  Value run_layer(const Layer& layer, const Value& x, const Pass& pass, const Mode& mode) const;
+  Value run_layer(const Layer& layer, const Value& x, const ForwardContext& context,
+                  const Mode& mode) const;
 
   DecoderSpec spec_;
   Parameters parameters_;

@@ -10,7 +10,7 @@ namespace {
 ops::LoraTerm term_of(const Lora& lora, ModuleId id, const Mode& mode, std::int64_t column) {
   std::uint64_t key = mode.dropout_seed.value_or(0);
   if (lora.dropout_stream != 0) key = mix_bits(key) + lora.dropout_stream;
-  for (const int part : {static_cast<int>(id.role), id.layer, id.expert})
+  for (const int part : {static_cast<int>(id.name), id.layer, id.expert})
     key = mix_bits(key + static_cast<std::uint64_t>(part));
   return {lora.a,
           lora.b,
@@ -32,10 +32,10 @@ Value with_token_logits(Tape& tape, const Value& logits, const Value& x, const M
 
 }  // namespace
 
-Linear::Linear(const Parameters& parameters, std::initializer_list<Role> roles, int layer,
+Linear::Linear(const Parameters& parameters, std::initializer_list<ModuleName> names, int layer,
                int expert) {
-  for (const Role role : roles) {
-    const auto found = parameters.matrices.find({role, layer, expert});
+  for (const ModuleName name : names) {
+    const auto found = parameters.matrices.find({name, layer, expert});
     if (found == parameters.matrices.end()) continue;
     ids_.push_back(found->first);
     parts_.push_back(found->second);

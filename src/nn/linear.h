@@ -22,8 +22,8 @@ class Linear {
     Value residual;
   };
 
-  /// Takes those of the `roles` that the model has.
-  Linear(const Parameters& parameters, std::initializer_list<Role> roles, int layer,
+  /// Takes those of the `names` that the model has.
+  Linear(const Parameters& parameters, std::initializer_list<ModuleName> names, int layer,
          int expert = -1);
 
   Value operator()(const Value& x, const Mode& mode, const Steps& steps) const;

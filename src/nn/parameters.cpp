@@ -1,12 +1,9 @@
 #include "nn/parameters.h"
 
-#include "nn/shard.h"
-
 namespace kbit {
 
 Group* Parameters::row_parallel_ranks(ModuleId module) const {
-  return ranks != nullptr && ranks->size() > 1 && split_of(module.role) == Split::inputs ? ranks
-                                                                                         : nullptr;
+  return ranks != nullptr && ranks->size() > 1 && row_parallel.contains(module) ? ranks : nullptr;
 }
 
 }  // namespace kbit

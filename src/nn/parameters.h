@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 
 #include "base/files.h"
 #include "dist/group.h"
@@ -22,6 +23,8 @@ struct Parameters {
   std::map<ModuleId, Tensor> embeddings;
   /// For some of `tables`.
   std::map<ModuleId, EmbeddingFile> embedding_files;
+  /// The matrices whose outputs the ranks must sum.
+  std::set<ModuleId> row_parallel;
   /// Those that hold the rest. Set by the decoder.
   Group* ranks = nullptr;
 

@@ -1,73 +1,38 @@
 #include "nn/spec.h"
 
+#include <utility>
+
 namespace kbit {
-namespace {
 
-class ModuleList {
- public:
-  explicit ModuleList(const DecoderSpec& spec) : spec_(spec), hidden_(spec.hidden_size) {}
+BlockCost LayerSpec::cost(const DecoderSpec& decoder) const {
+  BlockCost total;
+  for (const AnyBlockSpec& block : blocks) {
+    total += block->cost(decoder);
+    // Each block saves its input before and after the norm, and the input of its output norm.
+    total.saved += std::int64_t{decoder.norm.on_outputs ? 3 : 2} * decoder.hidden_size;
+  }
+  return total;
+}
 
-  std::vector<ModuleSpec> make() {
-    modules_.push_back({{Role::embedding}, ModuleKind::embedding, spec_.vocab_size, hidden_});
-    if (spec_.learned_positions) {
-      modules_.push_back(
-          {{Role::position_embedding}, ModuleKind::embedding, spec_.max_positions, hidden_});
+std::vector<StateSpec> DecoderSpec::states() const {
+  std::vector<StateSpec> found;
+  for (const LayerSpec& layer : layers) {
+    for (const AnyBlockSpec& block : layer.blocks) {
+      if (block->has_state()) found.push_back(block->state());
     }
-    for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
-      add_attention(spec_.layers[layer].attention, layer);
-      add_mlp(spec_.layers[layer].mlp, layer);
-    }
-    norm({Role::final_norm}, hidden_);
-    linear({Role::head}, spec_.vocab_size, hidden_, false);
-    return std::move(modules_);
   }
+  return found;
+}
 
- private:
-  void add_attention(const AttentionSpec& attention, int layer) {
-    const AttentionShape& shape = attention.shape;
-    norm({Role::attention_norm, layer}, hidden_);
-    linear({Role::query, layer}, shape.query_width(), hidden_, attention.qkv_bias);
-    linear({Role::key, layer}, shape.kv_width(), hidden_, attention.qkv_bias);
-    linear({Role::value, layer}, shape.kv_width(), hidden_, attention.qkv_bias);
-    if (attention.qk_norm) {
-      norm({Role::query_norm, layer}, shape.head_dim);
-      norm({Role::key_norm, layer}, shape.head_dim);
-    }
-    linear({Role::attention_output, layer}, hidden_, shape.query_width(), attention.output_bias);
-    if (spec_.norm.on_outputs) norm({Role::attention_output_norm, layer}, hidden_);
+DecoderSpec DecoderSpec::shard(int rank, int ranks) const {
+  DecoderSpec own = *this;
+  for (LayerSpec& layer : own.layers) {
+    for (AnyBlockSpec& block : layer.blocks) block->shard(rank, ranks);
   }
-
-  void add_mlp(const MlpSpec& mlp, int layer) {
-    norm({Role::mlp_norm, layer}, hidden_);
-    if (mlp.experts) {
-      linear({Role::router, layer}, mlp.experts->count, hidden_, false);
-      for (int expert = 0; expert < mlp.experts->count; ++expert) {
-        if (mlp.gated) linear({Role::expert_gate, layer, expert}, mlp.width, hidden_, mlp.bias);
-        linear({Role::expert_up, layer, expert}, mlp.width, hidden_, mlp.bias);
-        linear({Role::expert_down, layer, expert}, hidden_, mlp.width, mlp.bias);
-      }
-    } else {
-      if (mlp.gated) linear({Role::gate, layer}, mlp.width, hidden_, mlp.bias);
-      linear({Role::up, layer}, mlp.width, hidden_, mlp.bias);
-      linear({Role::down, layer}, hidden_, mlp.width, mlp.bias);
-    }
-    if (spec_.norm.on_outputs) norm({Role::mlp_output_norm, layer}, hidden_);
-  }
-
-  void norm(ModuleId id, std::int64_t size) {
-    modules_.push_back({id, ModuleKind::norm, 1, size, spec_.norm.layer_norm});
-  }
-
-  void linear(ModuleId id, std::int64_t outputs, std::int64_t inputs, bool bias) {
-    modules_.push_back({id, ModuleKind::linear, outputs, inputs, bias});
-  }
-
-  const DecoderSpec& spec_;
-  const std::int64_t hidden_;
-  std::vector<ModuleSpec> modules_;
-};
-
-}  // namespace
+  for (int each = 0; each < ranks && ranks > 1; ++each)
+    own.head.vocab_shards.push_back(Partition{vocab_size}.range(each, ranks).count);
+  return own;
+}
 
 std::optional<int> DecoderSpec::switch_length() const {
   for (const RopeSpec& rope : ropes) {
@@ -77,16 +42,20 @@ std::optional<int> DecoderSpec::switch_length() const {
   return std::nullopt;
 }
 
-std::vector<StateSpec> DecoderSpec::states() const {
-  std::vector<StateSpec> all;
-  all.reserve(layers.size());
-  for (const LayerSpec& layer : layers)
-    all.emplace_back(PagedKv{layer.attention.shape, layer.attention.window});
-  return all;
-}
-
 std::vector<ModuleSpec> modules_of(const DecoderSpec& spec) {
-  return ModuleList(spec).make();
+  ModuleList list{spec};
+  const auto add_embedding = [&](ModuleName name, int rows) {
+    list.modules.push_back({{name}, ModuleKind::embedding, rows, spec.hidden_size});
+  };
+  add_embedding(ModuleName::embedding, spec.vocab_size);
+  if (spec.learned_positions) add_embedding(ModuleName::position_embedding, spec.max_positions);
+  for (list.layer = 0; list.layer < std::ssize(spec.layers); ++list.layer) {
+    for (const AnyBlockSpec& block : spec.layers[list.layer].blocks) block->list_modules(list);
+  }
+  list.layer = -1;
+  list.norm(ModuleName::final_norm, spec.hidden_size);
+  list.column_parallel({{ModuleName::head, {spec.vocab_size}}}, false);
+  return std::move(list.modules);
 }
 
 }  // namespace kbit

@@ -1,85 +1,58 @@
 // A decoder described as data. Families fill this in; nothing else asks which family it runs.
 #pragma once
 
-#include <compare>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
-#include "backend/backend.h"
+#include "nn/block_spec.h"
 #include "nn/rope.h"
 #include "nn/state.h"
 
 namespace kbit {
 
-struct AttentionSpec {
-  AttentionShape shape;
-  /// These three are AttentionParams's.
-  float scale = 1;
-  float softcap = 0;
-  int window = 0;
-  bool alibi = false;
-  bool qkv_bias = false;
-  bool output_bias = false;
-  /// Whether each query and key head is normalized before it turns.
-  bool qk_norm = false;
-  /// An index into DecoderSpec::ropes.
-  std::optional<int> rope;
-  /// The query heads that other ranks hold.
-  int heads_before = 0;
-  int heads_after = 0;
-
-  bool operator==(const AttentionSpec&) const = default;
-};
-
-/// A mixture of MLPs, of which a router chooses some for each token.
-struct ExpertsSpec {
-  int count = 0;
-  int top_k = 0;
-  /// Whether the shares of the chosen ones are made to add up to 1.
-  bool renormalize = true;
-
-  bool operator==(const ExpertsSpec&) const = default;
-};
-
-struct MlpSpec {
-  int width = 0;
-  Activation activation = Activation::silu;
-  bool gated = true;
-  bool bias = false;
-  std::optional<ExpertsSpec> experts;
-
-  bool operator==(const MlpSpec&) const = default;
-};
-
 struct LayerSpec {
-  AttentionSpec attention;
-  MlpSpec mlp;
+  /// Each block adds its output to the residual stream, in this order.
+  std::vector<AnyBlockSpec> blocks;
+
+  /// The layer's block of one kind, or null.
+  template <class Spec>
+  const Spec* find() const {
+    for (const AnyBlockSpec& block : blocks) {
+      if (const Spec* found = block.as<Spec>()) return found;
+    }
+    return nullptr;
+  }
+  /// The cost of all its blocks, including the copies of the residual stream that they save.
+  BlockCost cost(const DecoderSpec& decoder) const;
 
   bool operator==(const LayerSpec&) const = default;
 };
 
+/// The settings of all norms in a model.
 struct NormSpec {
   float epsilon = 0;
-  /// A layer norm, with a bias, rather than an RMS norm.
+  /// LayerNorm, which subtracts the mean and has a bias, instead of RMSNorm.
   bool layer_norm = false;
-  /// Added to the stored weights.
+  /// Added to the stored weights. Gemma's norms multiply by 1 + w.
   float weight_offset = 0;
-  /// Whether attention and the MLP normalize their outputs as well as their inputs.
+  /// Whether blocks normalize their outputs as well as their inputs (sandwich norm).
   bool on_outputs = false;
 
   bool operator==(const NormSpec&) const = default;
 };
 
+/// The LM head.
 struct HeadSpec {
-  /// Whether it may use the embedding's weights.
+  /// Whether the head may use the embedding's weights.
   bool tied = false;
-  /// Whether its rows are scaled to a length of 1.
+  /// Whether each row of the weight is scaled to a length of 1 (Baichuan 2's NormHead).
   bool unit_rows = false;
-  /// As in LinearOptions.
+  /// Unless 0, the softcap on the logits.
   float softcap = 0;
-  /// Under several ranks, how many tokens of the vocabulary each one has.
-  std::vector<std::int64_t> shares;
+  /// Under tensor parallelism, the size of each rank's shard of the vocabulary. Otherwise empty.
+  std::vector<std::int64_t> vocab_shards;
 
   bool operator==(const HeadSpec&) const = default;
 };
@@ -88,74 +61,39 @@ struct DecoderSpec {
   int vocab_size = 0;
   int hidden_size = 0;
   int max_positions = 0;
+  /// Multiplies the token embeddings.
   float embedding_scale = 1;
-  /// Whether a table of positions is added to the embeddings.
+  /// Whether learned position embeddings are added to the token embeddings.
   bool learned_positions = false;
   NormSpec norm;
   HeadSpec head;
+  /// The RoPE variants in use. Blocks refer to them by index, so that they share their tables.
   std::vector<RopeSpec> ropes;
   std::vector<LayerSpec> layers;
 
-  /// Past this many tokens, a sequence's earlier tokens change too and must be computed again.
-  std::optional<int> switch_length() const;
-  /// What each layer keeps in a DecoderCache.
+  /// All blocks of one kind, in the order of the layers.
+  template <class Spec>
+  std::vector<std::reference_wrapper<Spec>> blocks() {
+    std::vector<std::reference_wrapper<Spec>> found;
+    for (LayerSpec& layer : layers) {
+      for (AnyBlockSpec& block : layer.blocks) {
+        if (Spec* spec = block.as<Spec>()) found.emplace_back(*spec);
+      }
+    }
+    return found;
+  }
+  /// The state of each block that has one, in the order of the layers.
   std::vector<StateSpec> states() const;
+  /// The decoder that one tensor-parallel rank runs.
+  DecoderSpec shard(int rank, int ranks) const;
+  /// The length past which LongRoPE changes its frequencies, so that a sequence's KV cache must be
+  /// computed again.
+  std::optional<int> switch_length() const;
 
   bool operator==(const DecoderSpec&) const = default;
 };
 
-/// What a module does in the decoder.
-enum class Role {
-  embedding,
-  position_embedding,
-  attention_norm,
-  query,
-  key,
-  value,
-  query_norm,
-  key_norm,
-  attention_output,
-  attention_output_norm,
-  mlp_norm,
-  gate,
-  up,
-  down,
-  router,
-  expert_gate,
-  expert_up,
-  expert_down,
-  mlp_output_norm,
-  final_norm,
-  head,
-};
-
-struct ModuleId {
-  Role role;
-  /// -1 outside the layers, and outside the experts.
-  int layer = -1;
-  int expert = -1;
-
-  auto operator<=>(const ModuleId&) const = default;
-};
-
-enum class ModuleKind { embedding, norm, linear };
-
-struct ModuleSpec {
-  ModuleId id;
-  ModuleKind kind;
-  /// The weight's shape. A norm has one row.
-  std::int64_t rows;
-  std::int64_t cols;
-  bool has_bias = false;
-
-  /// The size of its bias, or 0.
-  std::int64_t biases() const {
-    if (!has_bias) return 0;
-    return kind == ModuleKind::norm ? cols : rows;
-  }
-};
-
-/// Every module that the decoder needs, in the order that a forward pass uses them.
+/// Every module of the decoder, in the order in which a forward pass uses them.
 std::vector<ModuleSpec> modules_of(const DecoderSpec& spec);
 
 }  // namespace kbit

@@ -14,44 +14,24 @@ int kv_blocks_for(const PassLimits& limits) {
   return limits.tokens / kKvBlockTokens + limits.rows;
 }
 
-/// The values that a layer has for each token.
-struct LayerWidths {
-  /// On the tape, with an adapter on every matrix.
-  std::int64_t kept;
-  /// How many of those adapters a token meets. Each also keeps `rank` floats.
-  std::int64_t adapters;
-  /// In float32, at the worst moment of its backward pass.
-  std::int64_t passing;
-};
-
-LayerWidths widths_of(const DecoderSpec& spec, const LayerSpec& layer,
-                      const AdapterShape& adapter) {
-  const auto& [attention, mlp] = layer;
-  const std::int64_t hidden = spec.hidden_size;
-  const std::int64_t qkv = attention.shape.qkv_width();
-  const std::int64_t queries = attention.shape.query_width();
-  const std::int64_t inner = std::int64_t{mlp.gated ? 3 : 2} * mlp.width;
-  const std::int64_t chosen = mlp.experts ? mlp.experts->top_k : 1;
-  const std::int64_t expert_rows = mlp.experts ? 2 * chosen * hidden : 0;
-  LayerWidths widths{
-      .kept = (spec.norm.on_outputs ? 6 : 4) * hidden + (attention.qk_norm ? 2 : 1) * qkv +
-              queries + chosen * inner + expert_rows,
-      .adapters = 4 + 3 * chosen,
-      .passing = 3 * hidden + std::max({2 * qkv + 3 * queries, 2 * inner, 2 * expert_rows})};
-  const std::int64_t outputs = qkv + 2 * hidden + chosen * (inner - mlp.width);
+/// Completes the blocks' cost of a layer with what the adapter and the residual stream add.
+BlockCost training_cost(const DecoderSpec& spec, const LayerSpec& layer,
+                        const AdapterShape& adapter) {
+  BlockCost cost = layer.cost(spec);
+  cost.backward_peak += 3L * spec.hidden_size;
   if (adapter.is_unfused) {
-    // Each matrix keeps its own copy of its input, and their results are joined by copying.
-    widths.kept += 3 * hidden;
-    widths.passing += outputs;
+    // Each matrix saves its own copy of its input, and their outputs are concatenated by copying.
+    cost.saved += cost.unfused_inputs;
+    cost.backward_peak += cost.projection_outputs;
   }
   if (adapter.has_dora) {
     // The gradient of a magnitude needs the output from before it was rescaled.
-    widths.kept += outputs;
-    widths.passing += adapter.has_dropout ? outputs : 0;
+    cost.saved += cost.projection_outputs;
+    cost.backward_peak += adapter.has_dropout ? cost.projection_outputs : 0;
   }
-  // The many temporaries between kept tensors leave gaps, which were measured at up to 16%.
-  if (adapter.is_unfused) widths.kept += widths.kept / 4;
-  return widths;
+  // Temporaries between saved tensors fragment the memory, by up to 16% in measurements.
+  if (adapter.is_unfused) cost.saved += cost.saved / 4;
+  return cost;
 }
 
 }  // namespace
@@ -70,16 +50,16 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Comput
   std::int64_t kept = 0;
   std::int64_t passing = 0;
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
-    const LayerWidths widths = widths_of(spec, spec.layers[i], adapter);
-    const std::int64_t taped = kept_size * widths.kept + 4 * widths.adapters * adapter.rank;
+    const BlockCost cost = training_cost(spec, spec.layers[i], adapter);
+    const std::int64_t taped = kept_size * cost.saved + 4 * cost.projections * adapter.rank;
     const bool is_recomputed = i < limits.recomputed_layers;
     kept += is_recomputed ? 4L * spec.hidden_size : taped;
-    passing = std::max(passing, 4 * widths.passing + (is_recomputed ? taped : 0));
+    passing = std::max(passing, 4 * cost.backward_peak + (is_recomputed ? taped : 0));
   }
   // Logits, their gradient as a product's input, and each thread's panel of the head.
   const std::int64_t logits =
       std::min<std::int64_t>(limits.tokens, Decoder::loss_chunk_rows(spec, backend));
-  const std::int64_t gathering = spec.head.shares.empty() ? 0 : 6;
+  const std::int64_t gathering = spec.head.vocab_shards.empty() ? 0 : 6;
   const std::int64_t rescaling =
       adapter.adapts_head && adapter.has_dora ? (adapter.has_dropout ? 24 : 12) : 0;
   const DeviceInfo device = backend.info();
@@ -97,7 +77,7 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Comput
                                    ? limits.tokens * passing + head
                                    : std::max(limits.tokens * passing, head);
   return limits.tokens * kept + working +
-         kv_blocks_for(limits) * backend.kv_block_bytes(spec.layers[0].attention.shape, compute);
+         kv_blocks_for(limits) * DecoderCache::whole_sequence_block_bytes(backend, spec, compute);
 }
 
 Learner::Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits)

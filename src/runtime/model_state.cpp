@@ -11,12 +11,6 @@
 
 namespace kbit {
 
-double token_fraction(const DecoderSpec& spec, const ModuleId& id) {
-  const ExpertsSpec experts =
-      id.expert < 0 ? ExpertsSpec{1, 1} : *spec.layers[id.layer].mlp.experts;
-  return static_cast<double>(experts.top_k) / experts.count;
-}
-
 Tokenizer::State::State(const Repository& repository, const TokenizerOptions& options)
     : name(repository.name()) {
   const text::Dialect dialect = dialect_of(repository);
@@ -74,9 +68,9 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   for (const ModulePlan& module : plan.modules) {
     const ModuleSpec& spec = module.spec;
     if (spec.kind != ModuleKind::linear) continue;
-    const double fraction = token_fraction(plan.spec, spec.id);
+    const double fraction = spec.active_fraction();
     bytes_by_token_fraction[fraction] += resident_bytes(plan, module, *backend);
-    if (spec.id.role != Role::head)
+    if (spec.id.name != ModuleName::head)
       layer_weights += fraction * static_cast<double>(spec.rows * spec.cols);
   }
 }

@@ -119,10 +119,6 @@ class EngineCall {
   std::vector<RequestId> ids_;
 };
 
-/// The fraction of tokens that use a matrix: top-k over the number of experts for an MoE expert's,
-/// and otherwise 1.
-double token_fraction(const DecoderSpec& spec, const ModuleId& id);
-
 /// The error for logits or losses that are infinite or NaN.
 Error not_finite_error();
 

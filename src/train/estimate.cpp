@@ -16,12 +16,6 @@ struct TokenCosts {
   double attention = 0;
 };
 
-double token_fraction(const DecoderSpec& spec, const ModuleId& id) {
-  if (id.expert < 0) return 1;
-  const ExpertsSpec& experts = *spec.layers[id.layer].mlp.experts;
-  return static_cast<double>(experts.top_k) / experts.count;
-}
-
 TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Backend& backend) {
   // Norms, activations, rounding and keeping, in float products for each input and output.
   constexpr double kPassingCost = 40;
@@ -40,18 +34,19 @@ TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Back
     if (!is_matrix(module) || &module == &head) continue;
     const auto rows = static_cast<double>(module.spec.rows);
     const auto cols = static_cast<double>(module.spec.cols);
-    costs.layers += token_fraction(model.spec, module.spec.id) *
+    costs.layers += module.spec.active_fraction() *
                     (rows * cols / layer_rate + kPassingCost * (rows + cols) / float_rate);
   }
   for (const AdapterTensor& tensor : adapter.tensors) {
     if (tensor.site.spec.kind != ModuleKind::linear) continue;
     // Going backward, what is trained takes two products.
-    costs.layers += 1.5 * token_fraction(model.spec, tensor.site.spec.id) *
-                    static_cast<double>(tensor.size()) / float_rate;
+    costs.layers +=
+        1.5 * tensor.site.spec.active_fraction() * static_cast<double>(tensor.size()) / float_rate;
   }
-  // Two products forward, and five backward.
+  // Attention takes two matmuls forward and five backward, so 1.75 times its forward work per pass.
   for (const LayerSpec& layer : model.spec.layers)
-    costs.attention += 3.5 * static_cast<double>(layer.attention.shape.query_width()) / float_rate;
+    costs.attention +=
+        1.75 * static_cast<double>(layer.cost(model.spec).work_per_context_token) / float_rate;
   return costs;
 }
 

@@ -5,6 +5,8 @@
 #include "convert/merge/updates.h"
 #include "model/adapter/matching.h"
 #include "model/adapter/peft_adapter.h"
+#include "nn/blocks/attention.h"
+#include "nn/blocks/moe.h"
 #include "support/support.h"
 #include "support/tiny_model.h"
 
@@ -99,9 +101,9 @@ TEST(FreshAdapters, AllLinearOnExpertsIsWhatPeftMakes) {
   EXPECT_EQ(json["alpha_pattern"].dump(), R"({".*\\.gate_up_proj":6})");
   EXPECT_THAT(plan.parameter_sizes(), Contains(4 * 2 * 192 * 4));
   const Updates updates(&plan);
-  EXPECT_TRUE(updates.changes_weight({Role::expert_up, 1, 3}));
-  EXPECT_FALSE(updates.changes_weight({Role::mlp_norm, 1}));
-  EXPECT_FALSE(updates.changes_weight({Role::head}));
+  EXPECT_TRUE(updates.changes_weight({MoeSpec::kExpertUp, 1, 3}));
+  EXPECT_FALSE(updates.changes_weight({MlpSpec::kNorm, 1}));
+  EXPECT_FALSE(updates.changes_weight({ModuleName::head}));
 }
 
 TEST(FreshAdapters, MistakesAreNamed) {
@@ -131,10 +133,10 @@ TEST(FreshAdapters, StartAsPeftsDo) {
   const auto largest = [&](const Value& value) {
     return std::ranges::max(backend->download<float>(value.data));
   };
-  const Lora& query = *adapter.modules()->at({Role::query, 1}).lora;
+  const Lora& query = *adapter.modules()->at({AttentionSpec::kQuery, 1}).lora;
   EXPECT_NEAR(largest(query.a), 1 / std::sqrt(128.0), 1e-3);
   EXPECT_EQ(largest(query.b), 0);
-  const Lora& table = *adapter.modules()->at({Role::embedding}).lora;
+  const Lora& table = *adapter.modules()->at({ModuleName::embedding}).lora;
   EXPECT_EQ(largest(table.a), 0);
   EXPECT_GT(largest(table.b), 2);
 }
@@ -146,7 +148,7 @@ TEST(SavedAdapters, AreRestoredWholeOrNotAtAll) {
     return PeftAdapter(AdapterPlan::fresh(model, settings), model, *backend, true, seed);
   };
   const PeftAdapter saved = make({}, 1);
-  const Tensor& b = saved.modules()->at({Role::expert_down, 1, 2}).lora->b.data;
+  const Tensor& b = saved.modules()->at({MoeSpec::kExpertDown, 1, 2}).lora->b.data;
   backend->write(b, values_of(saved).data());
   const test::TempFolder folder;
   saved.save(folder.path(), {"base"});

@@ -2,6 +2,7 @@
 
 #include "model/generation_config.h"
 #include "model/loading/plan.h"
+#include "nn/blocks/attention.h"
 #include "support/support.h"
 #include "support/tiny_model.h"
 
@@ -18,8 +19,8 @@ Architecture architecture_with(const std::string& changes) {
 TEST(Configs, AbsentKeysTakeLlamasDefaults) {
   const DecoderSpec spec =
       architecture_with(R"({"num_key_value_heads": null, "max_position_embeddings": null})").spec;
-  EXPECT_EQ(spec.layers.at(1).attention.shape.kv_heads, 4);
-  EXPECT_EQ(spec.layers.at(1).attention.shape.head_dim, 32);
+  EXPECT_EQ(spec.layers.at(1).find<AttentionSpec>()->shape.kv_heads, 4);
+  EXPECT_EQ(spec.layers.at(1).find<AttentionSpec>()->shape.head_dim, 32);
   EXPECT_EQ(spec.max_positions, 2048);
   EXPECT_EQ(spec.norm.epsilon, 1e-6F);
   EXPECT_EQ(spec.ropes.at(0).theta, 10000);

@@ -104,7 +104,7 @@ class Trainee {
                                float mean = 0) {
       std::vector<float> values(rows * cols);
       // Larger weights would make a capped score nearly a step function.
-      const float spread = part == ".weight" && module.spec.id.role != Role::router ? 0.02F : 0.1F;
+      const float spread = part == ".weight" && !module.spec.is_router ? 0.02F : 0.1F;
       for (float& value : values) value = mean + spread * random_.bell();
       const Value value{backend_->upload(values, rows),
                         std::make_shared<Tensor>(backend_->upload(values, rows))};

@@ -8,6 +8,8 @@
 #include "model/adapter/peft_adapter.h"
 #include "model/loading/module_reader.h"
 #include "model/loading/sharding.h"
+#include "nn/blocks/attention.h"
+#include "nn/blocks/moe.h"
 #include "quant/slicing.h"
 #include "runtime/ranks/driver.h"
 #include "runtime/ranks/worker.h"
@@ -90,7 +92,7 @@ template <bool IsPlain>
 std::vector<float> adapter_gradients(Decoder& decoder, Backend& backend, const LoadPlan& plan) {
   LoraSettings settings{.r = 3};
   if (!IsPlain) {
-    settings.use_dora = !plan.spec.layers[0].mlp.experts;
+    settings.use_dora = plan.spec.layers[0].find<MoeSpec>() == nullptr;
     settings.modules_to_save = {plan.modules.front().path, plan.modules.end()[-2].path};
   }
   const PeftAdapter adapter(AdapterPlan::fresh(plan, settings), plan, backend, true, 1);
@@ -149,7 +151,7 @@ TEST(Ranks, RoundTheInputOfAnInt8LayerAsOneDoes) {
       Parameters parameters = load_parameters(plan, *backend);
       parameters.ranks = group.get();
       // Values grow along a row, up to outliers, so no rank's own scale is the row's.
-      const Range own = Shard(plan.spec, plan.rank, ranks).range_of({Role::down, 0});
+      const Range own = Shard(plan.spec, plan.rank, ranks).range_of({MlpSpec::kDown, 0});
       Random random(3);
       std::vector<float> inputs;
       for (int i = 0; i < 5 * 192; ++i) {
@@ -157,7 +159,8 @@ TEST(Ranks, RoundTheInputOfAnInt8LayerAsOneDoes) {
         if (i % 192 >= own.first && i % 192 < own.end()) inputs.push_back(value);
       }
       Tape off;
-      const Value y = Linear(parameters, {Role::down}, 0)({backend->upload(inputs, 5)}, {off}, {});
+      const Value y =
+          Linear(parameters, {MlpSpec::kDown}, 0)({backend->upload(inputs, 5)}, {off}, {});
       group->all_reduce_sum(y.data);
       if (plan.rank == 0) result = backend->download<float>(y.data);
     });
@@ -205,9 +208,9 @@ TEST(Ranks, CutChatGlm3AtHeadsAndBlocks) {
       R"({"hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 13696})", 4};
   const DecoderSpec spec = topology.plan(0).spec;
   const Shard third(spec, 2, 4);
-  EXPECT_EQ(third.range_of({Role::query, 0}), (Range{2048, 1024}));
-  EXPECT_EQ(third.range_of({Role::value, 0}), (Range{128, 128}));
-  EXPECT_EQ(third.range_of({Role::down, 0}), (Range{108 * 64, 53 * 64}));
+  EXPECT_EQ(third.range_of({AttentionSpec::kQuery, 0}), (Range{2048, 1024}));
+  EXPECT_EQ(third.range_of({AttentionSpec::kValue, 0}), (Range{128, 128}));
+  EXPECT_EQ(third.range_of({MlpSpec::kDown, 0}), (Range{108 * 64, 53 * 64}));
 }
 
 using GpuRanks = test::OnEmulatedGpu;

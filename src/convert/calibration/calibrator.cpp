@@ -9,14 +9,6 @@
 namespace kbit {
 namespace {
 
-/// One id for all the matrices that multiply the same input.
-ModuleId input_of(ModuleId module) {
-  if (module.role == Role::key || module.role == Role::value) module.role = Role::query;
-  if (module.role == Role::gate) module.role = Role::up;
-  if (module.role == Role::expert_gate) module.role = Role::expert_up;
-  return module;
-}
-
 /// The model whose activations are recorded. It is unquantized, so that they carry no quantization
 /// error.
 LoadPlan as_observed(LoadPlan plan) {
@@ -72,20 +64,25 @@ Calibrator::Calibrator(const LoadPlan& plan, ModuleReader& reader, cpu::CpuBacke
       room_(room_for_moments(plan_, backend, windows, budget)),
       run_(plan_, reader, backend, windows) {
   std::map<ModuleId, std::int64_t> widths;
-  for (const ModulePlan& module : plan.modules) widths[module.spec.id] = module.spec.cols;
+  for (const ModulePlan& module : plan.modules) {
+    const ModuleSpec& spec = module.spec;
+    widths[spec.id] = spec.cols;
+    input_of_[spec.id] = spec.id.sibling(-spec.group_index);
+  }
   for (const ModuleId id : wanted) {
     auto& inputs = inputs_[layer_of(id)];
-    const std::pair input(input_of(id), widths.at(id));
+    const std::pair input(input_of_.at(id), widths.at(id));
     if (std::ranges::count(inputs, input) == 0) inputs.push_back(input);
   }
 }
 
 int Calibrator::layer_of(ModuleId module) const {
-  return module.role == Role::head ? static_cast<int>(plan_.spec.layers.size()) : module.layer;
+  return module.name == ModuleName::head ? static_cast<int>(plan_.spec.layers.size())
+                                         : module.layer;
 }
 
 const cpu::ErrorFeedback* Calibrator::feedback_for(ModuleId module) {
-  const ModuleId input = input_of(module);
+  const ModuleId input = input_of_.at(module);
   if (!held_.contains(input)) gather(input);
   const auto found = held_.find(input);
   if (found == held_.end()) return nullptr;
@@ -111,7 +108,7 @@ void Calibrator::gather(ModuleId input) {
     held_.emplace(id, cpu::InputMoments(cols));
   }
   const InputObserver observer = [&](ModuleId module, const Tensor& x) {
-    if (const auto found = held_.find(input_of(module)); found != held_.end())
+    if (const auto found = held_.find(input_of_.at(module)); found != held_.end())
       std::get<cpu::InputMoments>(found->second).add(backend_, x);
   };
   held_.size() == inputs.size() ? run_.advance(&observer) : run_.observe(observer);

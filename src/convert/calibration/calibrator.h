@@ -34,6 +34,8 @@ class Calibrator {
 
   cpu::CpuBackend& backend_;
   const LoadPlan plan_;
+  /// Matrices that read the same input map to the first of them, whose id stands for that input.
+  std::map<ModuleId, ModuleId> input_of_;
   /// For each layer, its wanted inputs with their widths. Matrices with one input share an entry.
   std::map<int, std::vector<std::pair<ModuleId, std::int64_t>>> inputs_;
   /// The memory that is left for input moments.

@@ -26,7 +26,7 @@ int micro_batch_kv_blocks(const Windows& windows) {
 }
 
 bool follows_layers(const ModuleSpec& module) {
-  return module.id.role >= Role::final_norm;
+  return module.id.name == ModuleName::final_norm || module.id.name == ModuleName::head;
 }
 
 }  // namespace
@@ -62,7 +62,7 @@ std::uint64_t LayerwiseRun::bytes_for(const LoadPlan& plan, const Backend& backe
                                       const Windows& windows, bool with_head) {
   std::map<int, std::uint64_t> by_layer;
   for (const ModulePlan& module : plan.modules) {
-    if (module.spec.id.role == Role::head && !with_head) continue;
+    if (module.spec.id.name == ModuleName::head && !with_head) continue;
     by_layer[module.spec.id.layer] += resident_bytes(plan, module, backend);
   }
   std::uint64_t weights = 0;
@@ -73,7 +73,7 @@ std::uint64_t LayerwiseRun::bytes_for(const LoadPlan& plan, const Backend& backe
   return weights + in_flight_bytes(plan) + tokens * spec.hidden_size * sizeof(float) +
          pass_bytes(spec, micro_batch_tokens(windows), with_head ? 2 * kLogitRows : 0) +
          micro_batch_kv_blocks(windows) *
-             backend.kv_block_bytes(spec.layers[0].attention.shape, plan.compute);
+             DecoderCache::whole_sequence_block_bytes(backend, spec, plan.compute);
 }
 
 template <class Predicate>
@@ -100,10 +100,11 @@ void LayerwiseRun::run_layer(const InputObserver* observer, bool advances) {
   Tape off;
   const Mode mode{.tape = off, .observer = observer};
   if (layer_ == std::ssize(spec.layers)) {
-    const Parameters last = load([](const ModuleSpec& m) { return m.id.role == Role::final_norm; });
-    const Normalization norm(spec, last, {Role::final_norm});
+    const Parameters last =
+        load([](const ModuleSpec& m) { return m.id.name == ModuleName::final_norm; });
+    const Normalization norm(spec, last, {ModuleName::final_norm});
     for (const MicroBatch& micro_batch : micro_batches_)
-      (*observer)({Role::head}, norm({micro_batch.states}, mode).data);
+      (*observer)({ModuleName::head}, norm({micro_batch.states}, mode).data);
     return;
   }
   const Parameters parameters = load([&](const ModuleSpec& m) { return m.id.layer == layer_; });
@@ -116,8 +117,7 @@ void LayerwiseRun::run_layer(const InputObserver* observer, bool advances) {
     tables.reserve(spec.ropes.size());
     for (const RopeSpec& rope : spec.ropes)
       tables.push_back(backend_.rope_table(batch.layout, make_rope(backend_, rope)));
-    const Value attended = layer.attention({micro_batch.states}, {batch, cache_, tables}, mode);
-    const Value y = layer.feed_forward(attended, mode);
+    const Value y = layer.forward({micro_batch.states}, {batch, cache_, tables}, mode);
     if (advances) backend_.copy(y.data, micro_batch.states, Into::replace);
   }
   if (advances) ++layer_;
@@ -132,8 +132,8 @@ Comparison LayerwiseRun::compare(LayerwiseRun& other) {
   const Parameters other_head = other.load(follows_layers);
   const auto logits = [&](const Parameters& head, const Tensor& states) {
     Tape off;
-    const Normalization norm(spec, head, {Role::final_norm});
-    const Linear project(head, {Role::head}, -1);
+    const Normalization norm(spec, head, {ModuleName::final_norm});
+    const Linear project(head, {ModuleName::head}, -1);
     return backend_.download<float>(
         project({states}, {off}, {.norm = &norm, .softcap = spec.head.softcap}).data);
   };

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "model/loading/module_reader.h"
-#include "nn/layers.h"
+#include "nn/layer.h"
 
 namespace kbit {
 

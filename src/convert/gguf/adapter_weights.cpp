@@ -13,10 +13,10 @@ namespace {
 
 void require_plain_lora(const AdapterTensor& tensor, const LoadPlan& plan) {
   using enum AdapterTensor::Kind;
-  const Role role = tensor.site.spec.id.role;
+  const ModuleName name = tensor.site.spec.id.name;
   std::string_view extra;
-  if (role == Role::position_embedding) extra = "is on the position embedding";
-  if ((role == Role::embedding || role == Role::head) && plan.saves_tied())
+  if (name == ModuleName::position_embedding) extra = "is on the position embedding";
+  if ((name == ModuleName::embedding || name == ModuleName::head) && plan.saves_tied())
     extra = "is on a tied embedding or head";
   if (tensor.kind == magnitude) extra = "belongs to DoRA";
   if (tensor.kind == bias || tensor.kind == b_bias) extra = "is a bias";

@@ -49,6 +49,9 @@ constexpr auto kGgufArchitectures = std::to_array<GgufArchitecture>({
      .allows_output_bias = true},
 });
 
+constexpr std::string_view kMergeInstead =
+    "`kbit merge` writes a checkpoint that transformers and vLLM run";
+
 std::string_view missing_in_rope(const GgufArchitecture& architecture, const DecoderSpec& spec) {
   if (spec.ropes.empty()) return {};
   const auto& scaling = spec.ropes.front().scaling;
@@ -68,17 +71,17 @@ std::string_view missing_in_rope(const GgufArchitecture& architecture, const Dec
 /// What the model has and the architecture lacks, if anything.
 std::string missing_in(const GgufArchitecture& architecture, const LoadPlan& plan) {
   const DecoderSpec& spec = plan.spec;
-  for (const auto& [attention, mlp] : spec.layers) {
+  const bool has_experts = GgufLayer::of(spec, 0).moe != nullptr;
+  for (int layer = 0; layer < std::ssize(spec.layers); ++layer) {
+    const auto [attention, mlp, moe] = GgufLayer::of(spec, layer);
     if (mlp.activation != architecture.activation) return "another activation than its own";
     if (attention.shape.query_width() != spec.hidden_size && !architecture.allows_any_head_dim)
       return "a head_dim other than hidden_size / num_attention_heads";
     if ((attention.output_bias || mlp.bias) && !architecture.allows_output_bias)
       return "biases on the attention's output or the MLP";
-    if (mlp.experts.has_value() != spec.layers.back().mlp.experts.has_value() ||
-        (!mlp.experts && architecture.name.ends_with("moe"))) {
+    if ((moe != nullptr) != has_experts || (!has_experts && architecture.name.ends_with("moe")))
       return "layers without experts";
-    }
-    if (mlp.experts && !mlp.experts->renormalize) return "norm_topk_prob turned off";
+    if (moe != nullptr && !moe->renormalize) return "norm_topk_prob turned off";
     if (attention.alibi && std::ssize(spec.layers) != architecture.layers_with_alibi)
       return fmt::format("ALiBi in other than {} layers", architecture.layers_with_alibi);
   }
@@ -87,16 +90,20 @@ std::string missing_in(const GgufArchitecture& architecture, const LoadPlan& pla
   return std::string(missing_in_rope(architecture, spec));
 }
 
+int window_of(const DecoderSpec& spec, int layer) {
+  return GgufLayer::of(spec, layer).attention.window;
+}
+
 int window_of(const DecoderSpec& spec) {
   int window = 0;
-  for (const LayerSpec& layer : spec.layers) window = std::max(window, layer.attention.window);
+  for (int i = 0; i < std::ssize(spec.layers); ++i) window = std::max(window, window_of(spec, i));
   return window;
 }
 
 /// Whether all layers slide but the last of every `period`.
 bool has_usual_windows(const DecoderSpec& spec, int period) {
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
-    if ((spec.layers[i].attention.window != 0) != ((i + 1) % period != 0)) return false;
+    if ((window_of(spec, i) != 0) != ((i + 1) % period != 0)) return false;
   }
   return true;
 }
@@ -148,18 +155,32 @@ void describe_windows(const DecoderSpec& spec, int period, const ArchitectureKey
   if (has_usual_windows(spec, period)) return;
   std::vector<bool> slides;
   slides.reserve(spec.layers.size());
-  for (const LayerSpec& layer : spec.layers) slides.push_back(layer.attention.window != 0);
+  for (int i = 0; i < std::ssize(spec.layers); ++i) slides.push_back(window_of(spec, i) != 0);
   keys.add("attention.sliding_window_pattern", slides);
 }
 
 }  // namespace
 
+GgufLayer GgufLayer::of(const DecoderSpec& spec, int layer) {
+  const std::vector<AnyBlockSpec>& blocks = spec.layers[layer].blocks;
+  if (blocks.size() == 2) {
+    const auto* attention = blocks[0].as<AttentionSpec>();
+    const auto* moe = blocks[1].as<MoeSpec>();
+    const MlpSpec* mlp = moe != nullptr ? &moe->expert : blocks[1].as<MlpSpec>();
+    if (attention != nullptr && mlp != nullptr) return {*attention, *mlp, moe};
+  }
+  throw error(
+      "layer {} is not attention followed by an MLP or a mixture of experts, and kbit cannot "
+      "export other layers to GGUF",
+      layer)
+      .cure("{}", kMergeInstead);
+}
+
 const GgufArchitecture& GgufArchitecture::of(const LoadPlan& plan) {
   const auto* found = std::ranges::find(
       kGgufArchitectures, family_named(plan.family).gguf_architecture, &GgufArchitecture::name);
-  const std::string_view cure = "`kbit merge` writes a checkpoint that transformers and vLLM run";
   if (found == kGgufArchitectures.end())
-    throw error("llama.cpp does not run {} models", plan.family).cure("{}", cure);
+    throw error("llama.cpp does not run {} models", plan.family).cure("{}", kMergeInstead);
   // With any other number of layers, the model is exported as the equivalent Llama.
   if (found->layers_with_rope != 0 && !plan.spec.ropes.empty() &&
       found->layers_with_rope != std::ssize(plan.spec.layers)) {
@@ -168,13 +189,13 @@ const GgufArchitecture& GgufArchitecture::of(const LoadPlan& plan) {
   if (const std::string missing = missing_in(*found, plan); !missing.empty()) {
     throw error("the model has {}, which llama.cpp's {} architecture cannot run", missing,
                 found->name)
-        .cure("{}", cure);
+        .cure("{}", kMergeInstead);
   }
   return *found;
 }
 
 float GgufArchitecture::query_factor(const DecoderSpec& spec, int layer) const {
-  const AttentionSpec& attention = spec.layers[layer].attention;
+  const AttentionSpec& attention = GgufLayer::of(spec, layer).attention;
   const int width = std::ssize(spec.layers) == layers_scaled_by_width
                         ? spec.hidden_size / attention.shape.heads
                         : attention.shape.head_dim;
@@ -191,7 +212,7 @@ int GgufArchitecture::exact_context(const DecoderSpec& spec) const {
 void GgufArchitecture::describe(const DecoderSpec& spec, int context,
                                 gguf::Metadata& metadata) const {
   const ArchitectureKeys keys{name, metadata};
-  const auto& [attention, mlp] = spec.layers.front();
+  const auto [attention, mlp, moe] = GgufLayer::of(spec, 0);
   keys.size("vocab_size", spec.vocab_size);
   keys.size("context_length", context);
   keys.size("embedding_length", spec.hidden_size);
@@ -204,9 +225,9 @@ void GgufArchitecture::describe(const DecoderSpec& spec, int context,
   keys.add(
       spec.norm.layer_norm ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon",
       spec.norm.epsilon);
-  if (mlp.experts) {
-    keys.size("expert_count", mlp.experts->count);
-    keys.size("expert_used_count", mlp.experts->top_k);
+  if (moe != nullptr) {
+    keys.size("expert_count", moe->experts);
+    keys.size("expert_used_count", moe->top_k);
     keys.size("expert_feed_forward_length", mlp.width);
   }
   describe_rope(spec, keys);

@@ -7,8 +7,22 @@
 
 #include "formats/gguf/writer.h"
 #include "model/loading/plan.h"
+#include "nn/blocks/attention.h"
+#include "nn/blocks/moe.h"
 
 namespace kbit {
+
+/// The one kind of layer that can be exported: attention, then an MLP or a mixture of experts.
+struct GgufLayer {
+  /// Throws if the layer consists of other blocks.
+  static GgufLayer of(const DecoderSpec& spec, int layer);
+
+  const AttentionSpec& attention;
+  /// In a mixture of experts, one expert.
+  const MlpSpec& mlp;
+  /// Null in a dense layer.
+  const MoeSpec* moe;
+};
 
 /// What llama.cpp's code for an architecture fixes, and what it leaves to the file.
 struct GgufArchitecture {

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "convert/gguf/architecture.h"
 
 namespace kbit {
 namespace {
@@ -29,18 +30,19 @@ bool deserves_more_bits(int layer, int layers) {
 
 gguf::Type type_in_layer(gguf::Type usual, const ModuleSpec& module, const DecoderSpec& spec) {
   using enum gguf::Type;
-  const auto [role, layer, expert] = module.id;
-  const auto& [attention, mlp] = spec.layers[layer];
+  const auto [name, layer, expert] = module.id;
+  const auto [attention, mlp, moe] = GgufLayer::of(spec, layer);
   const int layers = static_cast<int>(spec.layers.size());
-  const bool is_fused = role == Role::query && module.rows > attention.shape.query_width();
-  const bool has_values = role == Role::value || is_fused;
+  const bool is_fused =
+      name == AttentionSpec::kQuery && module.rows > attention.shape.query_width();
+  const bool has_values = name == AttentionSpec::kValue || is_fused;
   // With eight experts, attention is a small part of the file, and so gets more bits.
-  if (mlp.experts && mlp.experts->count == 8) {
-    if (has_values || role == Role::key) return q8_0;
-    if (role == Role::attention_output && usual == q4_k) return q5_k;
+  if (moe != nullptr && moe->experts == 8) {
+    if (has_values || name == AttentionSpec::kKey) return q8_0;
+    if (name == AttentionSpec::kOutput && usual == q4_k) return q5_k;
   }
   if (usual != q4_k && usual != q5_k) return usual;
-  if ((has_values || role == Role::down || role == Role::expert_down) &&
+  if ((has_values || name == MlpSpec::kDown || name == MoeSpec::kExpertDown) &&
       deserves_more_bits(layer, layers)) {
     return q6_k;
   }
@@ -71,8 +73,8 @@ const GgufFileType& GgufFileType::named(std::string_view name) {
 
 gguf::Type GgufFileType::type_of(const ModuleSpec& module, const DecoderSpec& spec,
                                  bool is_head) const {
-  const Role role = module.id.role;
-  if (module.kind == ModuleKind::norm || role == Role::router || role == Role::position_embedding)
+  if (module.kind == ModuleKind::norm || module.is_router ||
+      module.id.name == ModuleName::position_embedding)
     return gguf::Type::f32;
   if (!is_quantized()) return usual;
   gguf::Type type = module.id.layer >= 0 ? type_in_layer(usual, module, spec) : usual;

@@ -9,31 +9,31 @@ namespace kbit {
 namespace {
 
 std::string gguf_name(ModuleId id, bool is_fused) {
-  static const std::map<Role, std::string_view> kNames{
-      {Role::embedding, "token_embd"},
-      {Role::position_embedding, "position_embd"},
-      {Role::attention_norm, "attn_norm"},
-      {Role::query, "attn_q"},
-      {Role::key, "attn_k"},
-      {Role::value, "attn_v"},
-      {Role::query_norm, "attn_q_norm"},
-      {Role::key_norm, "attn_k_norm"},
-      {Role::attention_output, "attn_output"},
-      {Role::attention_output_norm, "post_attention_norm"},
-      {Role::mlp_norm, "ffn_norm"},
-      {Role::gate, "ffn_gate"},
-      {Role::up, "ffn_up"},
-      {Role::down, "ffn_down"},
-      {Role::router, "ffn_gate_inp"},
-      {Role::expert_gate, "ffn_gate_exps"},
-      {Role::expert_up, "ffn_up_exps"},
-      {Role::expert_down, "ffn_down_exps"},
-      {Role::mlp_output_norm, "post_ffw_norm"},
-      {Role::final_norm, "output_norm"},
-      {Role::head, "output"},
+  static const std::map<ModuleName, std::string_view> kNames{
+      {ModuleName::embedding, "token_embd"},
+      {ModuleName::position_embedding, "position_embd"},
+      {AttentionSpec::kNorm, "attn_norm"},
+      {AttentionSpec::kQuery, "attn_q"},
+      {AttentionSpec::kKey, "attn_k"},
+      {AttentionSpec::kValue, "attn_v"},
+      {AttentionSpec::kQueryNorm, "attn_q_norm"},
+      {AttentionSpec::kKeyNorm, "attn_k_norm"},
+      {AttentionSpec::kOutput, "attn_output"},
+      {AttentionSpec::kOutputNorm, "post_attention_norm"},
+      {MlpSpec::kNorm, "ffn_norm"},
+      {MlpSpec::kGate, "ffn_gate"},
+      {MlpSpec::kUp, "ffn_up"},
+      {MlpSpec::kDown, "ffn_down"},
+      {MoeSpec::kRouter, "ffn_gate_inp"},
+      {MoeSpec::kExpertGate, "ffn_gate_exps"},
+      {MoeSpec::kExpertUp, "ffn_up_exps"},
+      {MoeSpec::kExpertDown, "ffn_down_exps"},
+      {MlpSpec::kOutputNorm, "post_ffw_norm"},
+      {ModuleName::final_norm, "output_norm"},
+      {ModuleName::head, "output"},
   };
-  std::string_view name = kNames.at(id.role);
-  if (is_fused) name = id.role == Role::query ? "attn_qkv" : "ffn_up";
+  std::string_view name = kNames.at(id.name);
+  if (is_fused) name = id.name == AttentionSpec::kQuery ? "attn_qkv" : "ffn_up";
   return id.layer < 0 ? std::string(name) : fmt::format("blk.{}.{}", id.layer, name);
 }
 
@@ -41,14 +41,14 @@ std::string gguf_name(ModuleId id, bool is_fused) {
 /// the slice starts with.
 void adapt_attention(GgufSlice& slice, const ModuleSpec& part, const DecoderSpec& spec,
                      const GgufArchitecture& architecture) {
-  const auto [role, layer, expert] = part.id;
+  const auto [name, layer, expert] = part.id;
   if (layer < 0) return;
-  const AttentionSpec& attention = spec.layers[layer].attention;
-  if (role == (attention.qk_norm ? Role::query_norm : Role::query)) {
+  const AttentionSpec& attention = GgufLayer::of(spec, layer).attention;
+  if (name == (attention.qk_norm ? AttentionSpec::kQueryNorm : AttentionSpec::kQuery)) {
     slice.factor = architecture.query_factor(spec, layer);
     slice.scaled_rows = part.rows;
   }
-  if ((role == Role::query || role == Role::key) && attention.rope &&
+  if ((name == AttentionSpec::kQuery || name == AttentionSpec::kKey) && attention.rope &&
       spec.ropes[*attention.rope].style != architecture.rope_style) {
     KBIT_CHECK(architecture.rope_style == RopeStyle::interleaved && slice.rows == part.rows &&
                spec.ropes[*attention.rope].dims == attention.shape.head_dim);
@@ -80,7 +80,7 @@ std::vector<GgufModule> gguf_layout(const LoadPlan& plan, const GgufArchitecture
   std::vector<GgufModule> layout;
   std::map<std::string, size_t> places;
   for (const ModulePlan& module : plan.modules) {
-    if (module.spec.id.role == Role::head && plan.saves_tied() && !plan.spec.head.unit_rows &&
+    if (module.spec.id.name == ModuleName::head && plan.saves_tied() && !plan.spec.head.unit_rows &&
         architecture.head != GgufArchitecture::Head::own) {
       continue;
     }

@@ -158,9 +158,10 @@ GgufModel::GgufModel(const LoadPlan& plan, const GgufArchitecture& architecture,
     add({name, gguf::Type::f32, {std::ssize(values)}});
     rope_divisors_.push_back(std::move(values));
   }
-  const Role head = layout_.back().spec.id.role == Role::head ? Role::head : Role::embedding;
+  const ModuleName head =
+      layout_.back().spec.id.name == ModuleName::head ? ModuleName::head : ModuleName::embedding;
   for (const GgufModule& module : layout_) {
-    types_.push_back(type.type_of(module.spec, spec_, module.spec.id.role == head));
+    types_.push_back(type.type_of(module.spec, spec_, module.spec.id.name == head));
     add({module.name + ".weight", types_.back(), module.shape()});
     if (module.spec.has_bias) add({module.name + ".bias", gguf::Type::f32, {module.spec.biases()}});
   }
@@ -203,7 +204,7 @@ MergeMetrics GgufModel::write(gguf::Writer& writer, Merger& merger) const {
                               types_[i],
                               spec.cols,
                               spec.kind == ModuleKind::norm ? spec_.norm.weight_offset : 0,
-                              spec.id.role == Role::head && spec_.head.unit_rows,
+                              spec.id.name == ModuleName::head && spec_.head.unit_rows,
                               feedback,
                               dither};
       const std::int64_t piece = feedback != nullptr ? cpu::ErrorFeedback::kRows : 1;

@@ -9,8 +9,8 @@ namespace kbit {
 namespace {
 
 bool stays_tied(const LoadPlan& plan, const Updates& updates) {
-  const ModuleId table{Role::embedding};
-  const ModuleId head{Role::head};
+  const ModuleId table{ModuleName::embedding};
+  const ModuleId head{ModuleName::head};
   using enum Updates::Kind;
   return plan.saves_tied() && updates.find(table, weight) == updates.find(head, weight) &&
          updates.find(table, token_rows) == updates.find(head, token_rows) &&
@@ -19,6 +19,31 @@ bool stays_tied(const LoadPlan& plan, const Updates& updates) {
 
 bool lacks_bias(const ModulePlan& module, const Updates& updates) {
   return !module.spec.has_bias && updates.find(module.spec.id, Updates::Kind::b_bias) != nullptr;
+}
+
+/// Sets a key in the config, if the family then gives a bias to a module that needs one.
+void enable_biases(const char* key, const Repository& repository, const Updates& updates,
+                   MergedModel& model) {
+  const Family& family = family_named(model.plan.family);
+  Json json = model.config.json();
+  (family.section.empty() ? json : json[family.section])[key] = true;
+  Config config(std::move(json), model.config.origin());
+  DecoderSpec spec;
+  try {
+    spec = family.spec_of(config, &repository);
+  } catch (const Error&) {
+    // The family refuses the key.
+    return;
+  }
+  std::map<ModuleId, bool> has_bias;
+  for (const ModuleSpec& module : modules_of(spec)) has_bias[module.id] = module.has_bias;
+  const auto gains_bias = [&](const ModulePlan& module) {
+    return lacks_bias(module, updates) && has_bias.at(module.spec.id);
+  };
+  if (std::ranges::none_of(model.plan.modules, gains_bias)) return;
+  model.config = std::move(config);
+  model.plan.spec = std::move(spec);
+  for (ModulePlan& module : model.plan.modules) module.spec.has_bias = has_bias.at(module.spec.id);
 }
 
 }  // namespace
@@ -33,23 +58,13 @@ MergedModel::MergedModel(const Config& base, const Repository& repository, LoadP
     plan.spec.head.tied = plan.modules.front().tied = plan.modules.back().tied = false;
     decoder["tie_word_embeddings"] = false;
   }
-  const auto needs_bias = [&](const ModulePlan& module) { return lacks_bias(module, updates); };
-  for (const ModulePlan& module : plan.modules) {
-    if (needs_bias(module))
-      decoder[module.spec.id.role <= Role::attention_output ? "attention_bias" : "mlp_bias"] = true;
-  }
   config = Config(std::move(json), base.origin());
+  const auto needs_bias = [&](const ModulePlan& module) { return lacks_bias(module, updates); };
   if (std::ranges::none_of(plan.modules, needs_bias)) return;
 
-  try {
-    plan.spec = family.spec_of(config, &repository);
-  } catch (const Error&) {
-    // The family rejects those keys, so the loop below reports the missing biases.
-  }
-  std::map<ModuleId, bool> has_bias;
-  for (const ModuleSpec& spec : modules_of(plan.spec)) has_bias[spec.id] = spec.has_bias;
-  for (ModulePlan& module : plan.modules) {
-    module.spec.has_bias = has_bias.at(module.spec.id);
+  for (const char* key : {"attention_bias", "mlp_bias"})
+    enable_biases(key, repository, updates, *this);
+  for (const ModulePlan& module : plan.modules) {
     if (!needs_bias(module)) continue;
     throw error("the adapter's lora_bias gives {} a bias, which a {} model has no place for",
                 module.name, plan.family)

@@ -68,8 +68,7 @@ Updates::Updates(const AdapterPlan* adapter) {
     if (tensor.twin) tensors_.try_emplace({*tensor.twin, tensor.kind}, &tensor);
     for (id.expert = 0; id.expert < site.experts; ++id.expert) {
       tensors_[{id, tensor.kind}] = &tensor;
-      if (site.parts == 2)
-        tensors_[{{Role::expert_up, id.layer, id.expert}, tensor.kind}] = &tensor;
+      if (site.parts == 2) tensors_[{id.sibling(1), tensor.kind}] = &tensor;
     }
   }
 }
@@ -109,7 +108,7 @@ LowRankUpdate Updates::low_rank(const ModuleSpec& module) {
     // In stacked MoE weights, an expert's up projection rows follow its gate rows.
     const std::int64_t expert = site.experts > 0 ? module.id.expert : 0;
     const std::int64_t row =
-        expert * site.spec.rows + (module.id.role == site.spec.id.role ? 0 : module.rows);
+        expert * site.spec.rows + (module.id.name == site.spec.id.name ? 0 : module.rows);
     update.left.assign(&b[row * rank], &b[row * rank] + module.rows * rank);
     update.right.assign(&a[expert * rank * module.cols],
                         &a[expert * rank * module.cols] + rank * module.cols);

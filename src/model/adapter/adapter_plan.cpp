@@ -56,7 +56,7 @@ std::vector<std::string> list_tensors(AdapterPlan& plan, const std::vector<Site>
       throw error("modules_to_save takes in the experts {}, which is not supported", site.path)
           .cure("name them as targets instead");
     }
-    if ((adapted || saved) && site.spec.id.role == Role::head && model.spec.head.unit_rows) {
+    if ((adapted || saved) && site.spec.id.name == ModuleName::head && model.spec.head.unit_rows) {
       throw error("{} normalizes its rows in this model, so an adapter cannot change it", site.path)
           .cure("leave it out of the targets and of modules_to_save");
     }

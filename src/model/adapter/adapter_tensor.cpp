@@ -115,10 +115,11 @@ void AdapterTensor::check(const StoredTensor& tensor) const {
   const CurableError mismatch = error(
       "tensor {} in {} is [{}], where the model and the adapter's config need [{}]", tensor.name,
       tensor.path.string(), fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
-  const Role role = site.spec.id.role;
-  const bool spans_vocabulary = (role == Role::embedding && kind == Kind::a) ||
-                                (role == Role::head && kind == Kind::b) ||
-                                ((role == Role::embedding || role == Role::head) && !is_lora());
+  const ModuleName module = site.spec.id.name;
+  const bool spans_vocabulary =
+      (module == ModuleName::embedding && kind == Kind::a) ||
+      (module == ModuleName::head && kind == Kind::b) ||
+      ((module == ModuleName::embedding || module == ModuleName::head) && !is_lora());
   const size_t other_axis = kind == Kind::a ? 0 : 1;
   if (spans_vocabulary && tensor.shape.size() == 2 &&
       tensor.shape[other_axis] == shape[other_axis]) {

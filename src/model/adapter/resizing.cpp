@@ -7,16 +7,16 @@
 namespace kbit {
 namespace {
 
-std::vector<std::string> spellings_of(const Family& family, Role role) {
-  std::vector<std::string> paths = family.other_spellings(family.name_of({role}));
-  paths.insert(paths.begin(), family.name_of({role}));
+std::vector<std::string> spellings_of(const Family& family, ModuleName module) {
+  std::vector<std::string> paths = family.other_spellings(family.name_of({module}));
+  paths.insert(paths.begin(), family.name_of({module}));
   return paths;
 }
 
 /// PEFT's name for the table depends on what has wrapped its module.
 std::optional<StoredTensor> saved_table(const TensorIndex& tensors, const Family& family,
-                                        Role role) {
-  for (const std::string& path : spellings_of(family, role)) {
+                                        ModuleName module) {
+  for (const std::string& path : spellings_of(family, module)) {
     for (const char* wrapper :
          {"original_module.", "base_layer.", "token_adapter.base_layer.", ""}) {
       const auto found = tensors.find(fmt::format("{}{}.{}weight", kPeftPrefix, path, wrapper));
@@ -31,12 +31,12 @@ std::optional<StoredTensor> saved_table(const TensorIndex& tensors, const Family
 std::optional<Resizing> Resizing::of(const Repository& adapter, const Architecture& base) {
   const TensorIndex tensors = read_adapter_tensors(adapter);
   Resizing resizing(adapter, base);
-  for (const Role role : {Role::head, Role::embedding}) {
-    const std::optional<StoredTensor> table = saved_table(tensors, base.family, role);
+  for (const ModuleName module : {ModuleName::head, ModuleName::embedding}) {
+    const std::optional<StoredTensor> table = saved_table(tensors, base.family, module);
     // A table of another width belongs to another model, which the adapter's plan reports.
     if (!table || table->shape[1] != base.spec.hidden_size) continue;
     resizing.rows_ = table->shape[0];
-    resizing.tables_[role] = *table;
+    resizing.tables_[module] = *table;
   }
   if (resizing.rows_ == 0 || resizing.rows_ == base.spec.vocab_size) return {};
   return resizing;
@@ -51,14 +51,14 @@ Config Resizing::applied_to(const Config& base) const {
 }
 
 void Resizing::apply_to(TensorIndex& base) const {
-  for (const Role role : {Role::embedding, Role::head}) {
-    const std::vector<std::string> paths = spellings_of(*family_, role);
+  for (const ModuleName module : {ModuleName::embedding, ModuleName::head}) {
+    const std::vector<std::string> paths = spellings_of(*family_, module);
     const auto path = std::ranges::find_if(
         paths, [&](const std::string& each) { return base.contains(each + ".weight"); });
     if (path == paths.end()) continue;
     StoredTensor& tensor = base.at(*path + ".weight");
-    if (tables_.contains(role) || is_tied_) {
-      tensor = tables_.contains(role) ? tables_.at(role) : tables_.begin()->second;
+    if (tables_.contains(module) || is_tied_) {
+      tensor = tables_.contains(module) ? tables_.at(module) : tables_.begin()->second;
       tensor.name = *path + ".weight";
     } else if (tensor.shape.size() == 2 && tensor.shape[0] > rows_) {
       tensor.bytes = tensor.bytes.first(tensor.bytes.size() / tensor.shape[0] * rows_);

@@ -30,7 +30,7 @@ class Resizing {
   const Family* family_;
   bool is_tied_;
   std::int64_t rows_ = 0;
-  std::map<Role, StoredTensor> tables_;
+  std::map<ModuleName, StoredTensor> tables_;
 };
 
 }  // namespace kbit

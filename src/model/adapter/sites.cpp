@@ -18,14 +18,13 @@ std::string path_in_use(const std::string& path, const std::vector<std::string>&
   return other == others.end() || is_used(path) ? path : *other;
 }
 
-Site stack_site(const ModulePlan& first, int experts) {
-  const bool is_down = first.spec.id.role == Role::expert_down;
-  const std::string path = fmt::format("model.layers.{}.mlp.experts", first.spec.id.layer);
-  Site site{.path = path,
-            .parameter = path + (is_down ? ".down_proj" : ".gate_up_proj"),
-            .spec = first.spec,
-            .parts = is_down ? 1 : 2,
-            .experts = experts};
+Site stack_site(const ModuleSpec& first) {
+  const std::string parameter = stacked_path_of(first.id);
+  Site site{.path = parameter.substr(0, parameter.rfind('.')),
+            .parameter = parameter,
+            .spec = first,
+            .parts = first.group_size,
+            .experts = first.experts};
   site.spec.rows *= site.parts;
   return site;
 }
@@ -37,21 +36,19 @@ std::vector<Site> sites_of(const LoadPlan& model, ExpertLayout layout, const Ten
   const bool stacked = layout == ExpertLayout::stacked;
   std::vector<Site> sites;
   for (const ModulePlan& module : model.modules) {
-    const auto [role, layer, expert] = module.spec.id;
-    if (stacked && expert >= 0) {
-      if (expert == 0 && role != Role::expert_up)
-        sites.push_back(stack_site(module, model.spec.layers[layer].mlp.experts->count));
+    const ModuleSpec& spec = module.spec;
+    if (stacked && spec.experts > 0) {
+      if (spec.id.expert == 0 && spec.group_index == 0) sites.push_back(stack_site(spec));
       continue;
     }
     std::vector<std::string> spellings = family.other_spellings(module.path);
     spellings.push_back(module.path);
-    const bool is_parameter = stacked && role == Role::router;
+    const bool is_parameter = stacked && spec.is_router;
     const std::string path =
-        path_in_use(is_parameter ? fmt::format("model.layers.{}.mlp.gate", layer) : module.path,
-                    spellings, tensors);
+        path_in_use(is_parameter ? stacked_path_of(spec.id) : module.path, spellings, tensors);
     sites.push_back({.path = path,
                      .parameter = is_parameter ? path + ".weight" : "",
-                     .spec = module.spec,
+                     .spec = spec,
                      .parts = static_cast<int>(module.parts.size()),
                      .transposed = module.transposed});
   }

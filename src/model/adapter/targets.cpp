@@ -30,7 +30,7 @@ void set_pattern(ByPattern<T>& values, const std::string& pattern, T value) {
 std::vector<std::string> module_names(const Site& site, const Family& family) {
   if (site.experts == 0) return {last_part(site.path)};
   std::vector<std::string> names{last_part(family.name_of(site.spec.id))};
-  if (site.parts == 2) names.push_back(last_part(family.name_of({Role::expert_up, 0, 0})));
+  if (site.parts == 2) names.push_back(last_part(family.name_of(site.spec.id.sibling(1))));
   return names;
 }
 
@@ -40,9 +40,10 @@ std::vector<std::string> implied_targets(const LoraConfig& config, const std::ve
   const TargetRules rules(config);
   std::vector<std::string> names;
   for (const Site& site : sites) {
-    const Role role = site.spec.id.role;
-    const bool is_implied = all ? site.spec.kind == ModuleKind::linear && role != Role::head
-                                : role == Role::query || role == Role::value;
+    const ModuleSpec& spec = site.spec;
+    const bool is_implied =
+        all ? spec.kind == ModuleKind::linear && spec.id.name != ModuleName::head
+            : spec.is_default_lora_target;
     if (!is_implied || rules.saves(site.path)) continue;
     for (const std::string& name : module_names(site, family)) add_once(names, name);
   }

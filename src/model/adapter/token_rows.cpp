@@ -9,8 +9,8 @@
 namespace kbit {
 namespace {
 
-constexpr ModuleId kEmbeddingId{Role::embedding};
-constexpr ModuleId kHeadId{Role::head};
+constexpr ModuleId kEmbeddingId{ModuleName::embedding};
+constexpr ModuleId kHeadId{ModuleName::head};
 
 bool has_tied_head(const LoadPlan& model) {
   return model.modules.front().tied || model.modules.back().tied;

@@ -21,7 +21,7 @@ DecoderSpec describe_baichuan(const Config& config) {
   DecoderSpec spec = alibi ? describe_plain(config) : describe_rope(config);
   if (!config.has("max_position_embeddings"))
     spec.max_positions = config.size("model_max_length", 4096);
-  for (LayerSpec& layer : spec.layers) layer.attention.alibi = alibi;
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) attention.alibi = alibi;
   constexpr int kSecondVocabulary = 125696;
   spec.head.unit_rows =
       config.get<bool>("normalize_head")
@@ -31,13 +31,14 @@ DecoderSpec describe_baichuan(const Config& config) {
 
 }  // namespace
 
-extern const Family kBaichuan{.model_type = "baichuan",
-                              .architectures = {"BaichuanForCausalLM"},
-                              .defaults = R"({"vocab_size": 64000})",
-                              .describe = describe_baichuan,
-                              .names = {{Role::query, "model.layers.{0}.self_attn.W_pack"},
-                                        {Role::key, "model.layers.{0}.self_attn.W_pack"},
-                                        {Role::value, "model.layers.{0}.self_attn.W_pack"}},
-                              .gguf_architecture = "baichuan"};
+extern const Family kBaichuan{
+    .model_type = "baichuan",
+    .architectures = {"BaichuanForCausalLM"},
+    .defaults = R"({"vocab_size": 64000})",
+    .describe = describe_baichuan,
+    .names = {{AttentionSpec::kQuery, "model.layers.{0}.self_attn.W_pack"},
+              {AttentionSpec::kKey, "model.layers.{0}.self_attn.W_pack"},
+              {AttentionSpec::kValue, "model.layers.{0}.self_attn.W_pack"}},
+    .gguf_architecture = "baichuan"};
 
 }  // namespace kbit

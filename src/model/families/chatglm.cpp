@@ -23,8 +23,9 @@ DecoderSpec describe_chatglm(const Config& config) {
     config.require(key, "false");
 
   DecoderSpec spec = describe_plain(config);
-  for (LayerSpec& layer : spec.layers) layer.attention.qkv_bias = config.flag("add_qkv_bias");
-  const int head_dim = spec.layers[0].attention.shape.head_dim;
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>())
+    attention.qkv_bias = config.flag("add_qkv_bias");
+  const int head_dim = spec.layers[0].find<AttentionSpec>()->shape.head_dim;
   if (head_dim % 4 != 0) throw config.bad_value("head_dim", "a multiple of 4");
   RopeSpec rope{.dims = head_dim / 2, .style = RopeStyle::interleaved};
   const float ratio = config.positive("rope_ratio", 1);
@@ -54,18 +55,19 @@ extern const Family kChatGlm{
                     "layernorm_epsilon": 1e-5})",
     .complete = with_chatglm_version,
     .describe = describe_chatglm,
-    .names = {{Role::embedding, "transformer.embedding.word_embeddings"},
-              {Role::attention_norm, "transformer.encoder.layers.{0}.input_layernorm"},
-              {Role::query, "transformer.encoder.layers.{0}.self_attention.query_key_value"},
-              {Role::key, "transformer.encoder.layers.{0}.self_attention.query_key_value"},
-              {Role::value, "transformer.encoder.layers.{0}.self_attention.query_key_value"},
-              {Role::attention_output, "transformer.encoder.layers.{0}.self_attention.dense"},
-              {Role::mlp_norm, "transformer.encoder.layers.{0}.post_attention_layernorm"},
-              {Role::gate, "transformer.encoder.layers.{0}.mlp.dense_h_to_4h"},
-              {Role::up, "transformer.encoder.layers.{0}.mlp.dense_h_to_4h"},
-              {Role::down, "transformer.encoder.layers.{0}.mlp.dense_4h_to_h"},
-              {Role::final_norm, "transformer.encoder.final_layernorm"},
-              {Role::head, "transformer.output_layer"}},
+    .names =
+        {{ModuleName::embedding, "transformer.embedding.word_embeddings"},
+         {AttentionSpec::kNorm, "transformer.encoder.layers.{0}.input_layernorm"},
+         {AttentionSpec::kQuery, "transformer.encoder.layers.{0}.self_attention.query_key_value"},
+         {AttentionSpec::kKey, "transformer.encoder.layers.{0}.self_attention.query_key_value"},
+         {AttentionSpec::kValue, "transformer.encoder.layers.{0}.self_attention.query_key_value"},
+         {AttentionSpec::kOutput, "transformer.encoder.layers.{0}.self_attention.dense"},
+         {MlpSpec::kNorm, "transformer.encoder.layers.{0}.post_attention_layernorm"},
+         {MlpSpec::kGate, "transformer.encoder.layers.{0}.mlp.dense_h_to_4h"},
+         {MlpSpec::kUp, "transformer.encoder.layers.{0}.mlp.dense_h_to_4h"},
+         {MlpSpec::kDown, "transformer.encoder.layers.{0}.mlp.dense_4h_to_h"},
+         {ModuleName::final_norm, "transformer.encoder.final_layernorm"},
+         {ModuleName::head, "transformer.output_layer"}},
     .gguf_architecture = "chatglm"};
 
 }  // namespace kbit

@@ -40,9 +40,9 @@ DecoderSpec Family::spec_of(const Config& config, const Repository* repository) 
 }
 
 std::string Family::name_of(ModuleId module) const {
-  const auto own = names.find(module.role);
+  const auto own = names.find(module.name);
   std::string name =
-      fmt::format(fmt::runtime(own != names.end() ? own->second : llama_name(module.role)),
+      fmt::format(fmt::runtime(own != names.end() ? own->second : llama_name(module.name)),
                   module.layer, module.expert);
   return !body.empty() && name.starts_with("model.") ? name.replace(0, name.find('.'), body) : name;
 }
@@ -55,6 +55,14 @@ std::vector<std::string> Family::other_spellings(const std::string& path) const 
       paths.push_back(std::string(path).replace(at, usual.size(), other));
   }
   return paths;
+}
+
+std::string stacked_path_of(ModuleId module) {
+  static const ModulePaths kPaths{
+      {MoeSpec::kRouter, "model.layers.{0}.mlp.gate"},
+      {MoeSpec::kExpertGate, "model.layers.{0}.mlp.experts.gate_up_proj"},
+      {MoeSpec::kExpertDown, "model.layers.{0}.mlp.experts.down_proj"}};
+  return fmt::format(fmt::runtime(kPaths.at(module.name)), module.layer);
 }
 
 const Family& family_named(std::string_view model_type) {

@@ -14,7 +14,7 @@ namespace kbit {
 
 /// The paths of modules. `{0}` stands for the layer's number, and `{1}` for the expert's.
 /// Consecutive modules with the same path are rows of one matrix, in the order of `modules_of`.
-using ModuleNames = std::map<Role, std::string_view>;
+using ModulePaths = std::map<ModuleName, std::string_view>;
 
 /// All that sets one kind of model apart from the others.
 struct Family {
@@ -33,7 +33,7 @@ struct Family {
   DecoderSpec (*describe)(const Config& config);
 
   /// Where they are not Llama's.
-  ModuleNames names;
+  ModulePaths names;
   /// What takes the place of `model` at the start of those, if anything does.
   std::string_view body;
   /// Some checkpoints have the second text in their paths in place of the first.
@@ -53,6 +53,10 @@ struct Family {
   /// What `respellings` make of a path.
   std::vector<std::string> other_spellings(const std::string& path) const;
 };
+
+/// transformers 5 stacks the experts of an MoE block into a few parameters, with the same paths in
+/// every family. Gives the path of the stack that starts with an expert's module, or of the router.
+std::string stacked_path_of(ModuleId module);
 
 /// Throws if the config is of a kind that is not supported.
 const Family& family_of(const Config& config);

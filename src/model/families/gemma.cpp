@@ -20,8 +20,8 @@ DecoderSpec describe_gemma(const Config& config, int pattern) {
   spec.norm.on_outputs = true;
   if (config.has("final_logit_softcapping"))
     spec.head.softcap = config.positive("final_logit_softcapping");
-  for (LayerSpec& layer : spec.layers)
-    layer.attention.scale = 1 / std::sqrt(config.positive("query_pre_attn_scalar", 256));
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>())
+    attention.scale = 1 / std::sqrt(config.positive("query_pre_attn_scalar", 256));
   read_attention_bias(spec, config);
   read_layer_windows(spec, config, [&](int layer) { return (layer + 1) % pattern != 0; });
   return spec;
@@ -31,8 +31,8 @@ DecoderSpec describe_gemma2(const Config& config) {
   DecoderSpec spec = describe_gemma(config, 2);
   use_rope(spec, read_rope(config, spec));
   if (!config.has("attn_logit_softcapping")) return spec;
-  for (LayerSpec& layer : spec.layers)
-    layer.attention.softcap = config.positive("attn_logit_softcapping");
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>())
+    attention.softcap = config.positive("attn_logit_softcapping");
   return spec;
 }
 
@@ -45,17 +45,17 @@ DecoderSpec describe_gemma3(const Config& config) {
   spec.ropes = {read_rope(global, config, spec),
                 read_rope(by_type.section("sliding_attention"),
                           config.with_spellings({{"rope_theta", "rope_local_base_freq"}}), spec)};
-  for (LayerSpec& layer : spec.layers) {
-    layer.attention.qk_norm = true;
-    layer.attention.rope = layer.attention.window != 0 ? 1 : 0;
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) {
+    attention.qk_norm = true;
+    attention.rope = attention.window != 0 ? 1 : 0;
   }
   return spec;
 }
 
-ModuleNames gemma_names() {
-  return {{Role::attention_output_norm, "model.layers.{0}.post_attention_layernorm"},
-          {Role::mlp_norm, "model.layers.{0}.pre_feedforward_layernorm"},
-          {Role::mlp_output_norm, "model.layers.{0}.post_feedforward_layernorm"}};
+ModulePaths gemma_names() {
+  return {{AttentionSpec::kOutputNorm, "model.layers.{0}.post_attention_layernorm"},
+          {MlpSpec::kNorm, "model.layers.{0}.pre_feedforward_layernorm"},
+          {MlpSpec::kOutputNorm, "model.layers.{0}.post_feedforward_layernorm"}};
 }
 
 constexpr std::string_view kGemma3Defaults = R"({

@@ -16,7 +16,8 @@ DecoderSpec describe_glm(const Config& config) {
   RopeSpec rope = read_rope(config, spec, {.partial = true});
   rope.style = RopeStyle::interleaved;
   use_rope(spec, rope);
-  for (LayerSpec& layer : spec.layers) layer.attention.qkv_bias = config.flag("attention_bias");
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>())
+    attention.qkv_bias = config.flag("attention_bias");
   return spec;
 }
 
@@ -32,8 +33,8 @@ extern const Family kGlm{.model_type = "glm",
                          .architectures = {"GlmForCausalLM"},
                          .defaults = kGlmDefaults,
                          .describe = describe_glm,
-                         .names = {{Role::gate, "model.layers.{0}.mlp.gate_up_proj"},
-                                   {Role::up, "model.layers.{0}.mlp.gate_up_proj"}},
+                         .names = {{MlpSpec::kGate, "model.layers.{0}.mlp.gate_up_proj"},
+                                   {MlpSpec::kUp, "model.layers.{0}.mlp.gate_up_proj"}},
                          .gguf_architecture = "chatglm"};
 
 extern const Family kGlm4{
@@ -41,10 +42,10 @@ extern const Family kGlm4{
     .architectures = {"Glm4ForCausalLM"},
     .defaults = kGlmDefaults,
     .describe = describe_glm4,
-    .names = {{Role::attention_output_norm, "model.layers.{0}.post_self_attn_layernorm"},
-              {Role::gate, "model.layers.{0}.mlp.gate_up_proj"},
-              {Role::up, "model.layers.{0}.mlp.gate_up_proj"},
-              {Role::mlp_output_norm, "model.layers.{0}.post_mlp_layernorm"}},
+    .names = {{AttentionSpec::kOutputNorm, "model.layers.{0}.post_self_attn_layernorm"},
+              {MlpSpec::kGate, "model.layers.{0}.mlp.gate_up_proj"},
+              {MlpSpec::kUp, "model.layers.{0}.mlp.gate_up_proj"},
+              {MlpSpec::kOutputNorm, "model.layers.{0}.post_mlp_layernorm"}},
     .gguf_architecture = "glm4"};
 
 }  // namespace kbit

@@ -11,14 +11,16 @@ DecoderSpec describe_gpt2(const Config& config) {
       describe_plain(config.with_defaults(fmt::format(R"({{"intermediate_size": {}}})", width)));
   spec.learned_positions = true;
   spec.norm.layer_norm = true;
-  for (int i = 0; i < std::ssize(spec.layers); ++i) {
-    auto& [attention, mlp] = spec.layers[i];
+  float depth = 0;
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) {
     if (!config.flag("scale_attn_weights")) attention.scale = 1;
-    if (config.flag("scale_attn_by_inverse_layer_idx"))
-      attention.scale /= static_cast<float>(i + 1);
-    attention.qkv_bias = attention.output_bias = mlp.bias = true;
+    if (config.flag("scale_attn_by_inverse_layer_idx")) attention.scale /= ++depth;
+    attention.qkv_bias = attention.output_bias = true;
+  }
+  for (MlpSpec& mlp : spec.blocks<MlpSpec>()) {
     mlp.width = width;
     mlp.gated = false;
+    mlp.bias = true;
   }
   return spec;
 }
@@ -37,17 +39,17 @@ extern const Family kGpt2{
     .defaults = R"({"n_positions": 1024, "layer_norm_epsilon": 1e-5, "scale_attn_weights": true,
                     "activation_function": "gelu_new", "tie_word_embeddings": true})",
     .describe = describe_gpt2,
-    .names = {{Role::embedding, "transformer.wte"},
-              {Role::position_embedding, "transformer.wpe"},
-              {Role::attention_norm, "transformer.h.{0}.ln_1"},
-              {Role::query, "transformer.h.{0}.attn.c_attn"},
-              {Role::key, "transformer.h.{0}.attn.c_attn"},
-              {Role::value, "transformer.h.{0}.attn.c_attn"},
-              {Role::attention_output, "transformer.h.{0}.attn.c_proj"},
-              {Role::mlp_norm, "transformer.h.{0}.ln_2"},
-              {Role::up, "transformer.h.{0}.mlp.c_fc"},
-              {Role::down, "transformer.h.{0}.mlp.c_proj"},
-              {Role::final_norm, "transformer.ln_f"}},
+    .names = {{ModuleName::embedding, "transformer.wte"},
+              {ModuleName::position_embedding, "transformer.wpe"},
+              {AttentionSpec::kNorm, "transformer.h.{0}.ln_1"},
+              {AttentionSpec::kQuery, "transformer.h.{0}.attn.c_attn"},
+              {AttentionSpec::kKey, "transformer.h.{0}.attn.c_attn"},
+              {AttentionSpec::kValue, "transformer.h.{0}.attn.c_attn"},
+              {AttentionSpec::kOutput, "transformer.h.{0}.attn.c_proj"},
+              {MlpSpec::kNorm, "transformer.h.{0}.ln_2"},
+              {MlpSpec::kUp, "transformer.h.{0}.mlp.c_fc"},
+              {MlpSpec::kDown, "transformer.h.{0}.mlp.c_proj"},
+              {ModuleName::final_norm, "transformer.ln_f"}},
     .respellings = {{"transformer.", ""}},
     .transposed = true,
     .redundant = {".attn.bias", ".attn.masked_bias"},

@@ -26,34 +26,34 @@ DecoderSpec describe_llama(const Config& config) {
   config.require("rope_interleaved", "false");
   DecoderSpec spec = describe_rope(config);
   read_attention_bias(spec, config);
-  for (LayerSpec& layer : spec.layers) layer.mlp.bias = config.flag("mlp_bias");
+  for (MlpSpec& mlp : spec.blocks<MlpSpec>()) mlp.bias = config.flag("mlp_bias");
   return spec;
 }
 
 }  // namespace
 
-std::string_view llama_name(Role role) {
-  static const ModuleNames kNames{
-      {Role::embedding, "model.embed_tokens"},
-      {Role::attention_norm, "model.layers.{0}.input_layernorm"},
-      {Role::query, "model.layers.{0}.self_attn.q_proj"},
-      {Role::key, "model.layers.{0}.self_attn.k_proj"},
-      {Role::value, "model.layers.{0}.self_attn.v_proj"},
-      {Role::query_norm, "model.layers.{0}.self_attn.q_norm"},
-      {Role::key_norm, "model.layers.{0}.self_attn.k_norm"},
-      {Role::attention_output, "model.layers.{0}.self_attn.o_proj"},
-      {Role::mlp_norm, "model.layers.{0}.post_attention_layernorm"},
-      {Role::gate, "model.layers.{0}.mlp.gate_proj"},
-      {Role::up, "model.layers.{0}.mlp.up_proj"},
-      {Role::down, "model.layers.{0}.mlp.down_proj"},
-      {Role::router, "model.layers.{0}.mlp.gate"},
-      {Role::expert_gate, "model.layers.{0}.mlp.experts.{1}.gate_proj"},
-      {Role::expert_up, "model.layers.{0}.mlp.experts.{1}.up_proj"},
-      {Role::expert_down, "model.layers.{0}.mlp.experts.{1}.down_proj"},
-      {Role::final_norm, "model.norm"},
-      {Role::head, "lm_head"},
+std::string_view llama_name(ModuleName name) {
+  static const ModulePaths kNames{
+      {ModuleName::embedding, "model.embed_tokens"},
+      {AttentionSpec::kNorm, "model.layers.{0}.input_layernorm"},
+      {AttentionSpec::kQuery, "model.layers.{0}.self_attn.q_proj"},
+      {AttentionSpec::kKey, "model.layers.{0}.self_attn.k_proj"},
+      {AttentionSpec::kValue, "model.layers.{0}.self_attn.v_proj"},
+      {AttentionSpec::kQueryNorm, "model.layers.{0}.self_attn.q_norm"},
+      {AttentionSpec::kKeyNorm, "model.layers.{0}.self_attn.k_norm"},
+      {AttentionSpec::kOutput, "model.layers.{0}.self_attn.o_proj"},
+      {MlpSpec::kNorm, "model.layers.{0}.post_attention_layernorm"},
+      {MlpSpec::kGate, "model.layers.{0}.mlp.gate_proj"},
+      {MlpSpec::kUp, "model.layers.{0}.mlp.up_proj"},
+      {MlpSpec::kDown, "model.layers.{0}.mlp.down_proj"},
+      {MoeSpec::kRouter, "model.layers.{0}.mlp.gate"},
+      {MoeSpec::kExpertGate, "model.layers.{0}.mlp.experts.{1}.gate_proj"},
+      {MoeSpec::kExpertUp, "model.layers.{0}.mlp.experts.{1}.up_proj"},
+      {MoeSpec::kExpertDown, "model.layers.{0}.mlp.experts.{1}.down_proj"},
+      {ModuleName::final_norm, "model.norm"},
+      {ModuleName::head, "lm_head"},
   };
-  return kNames.at(role);
+  return kNames.at(name);
 }
 
 DecoderSpec describe_plain(const Config& config) {
@@ -70,10 +70,14 @@ DecoderSpec describe_plain(const Config& config) {
   if (heads % shape.kv_heads != 0) {
     throw config.bad_value("num_key_value_heads", fmt::format("a divisor of {} heads", heads));
   }
-  const LayerSpec layer{
-      .attention = {.shape = shape, .scale = static_cast<float>(1 / std::sqrt(shape.head_dim))},
-      .mlp = {.width = config.size("intermediate_size"), .activation = read_activation(config)}};
-  spec.layers.assign(config.size("num_hidden_layers", std::nullopt, kMostLayers), layer);
+  AttentionSpec attention;
+  attention.shape = shape;
+  attention.scale = static_cast<float>(1 / std::sqrt(shape.head_dim));
+  MlpSpec mlp;
+  mlp.width = config.size("intermediate_size");
+  mlp.activation = read_activation(config);
+  spec.layers.assign(config.size("num_hidden_layers", std::nullopt, kMostLayers),
+                     LayerSpec{{attention, mlp}});
   return spec;
 }
 
@@ -84,14 +88,15 @@ DecoderSpec describe_rope(const Config& config) {
 }
 
 void read_attention_bias(DecoderSpec& spec, const Config& config) {
-  for (LayerSpec& layer : spec.layers) {
-    layer.attention.qkv_bias = layer.attention.output_bias = config.flag("attention_bias");
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) {
+    attention.qkv_bias = attention.output_bias = config.flag("attention_bias");
   }
 }
 
 void read_window(DecoderSpec& spec, const Config& config) {
   if (!config.has("sliding_window")) return;
-  for (LayerSpec& layer : spec.layers) layer.attention.window = config.size("sliding_window");
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>())
+    attention.window = config.size("sliding_window");
 }
 
 void read_layer_windows(DecoderSpec& spec, const Config& config,
@@ -100,22 +105,25 @@ void read_layer_windows(DecoderSpec& spec, const Config& config,
   if (types && types->size() != spec.layers.size()) {
     throw config.bad_value("layer_types", fmt::format("a list of {} types", spec.layers.size()));
   }
-  for (int i = 0; i < std::ssize(spec.layers); ++i) {
+  const auto attentions = spec.blocks<AttentionSpec>();
+  for (int i = 0; i < std::ssize(attentions); ++i) {
     if (types && (*types)[i] != "sliding_attention" && (*types)[i] != "full_attention") {
       throw error("the layer type '{}' in {} is not supported", (*types)[i], config.origin())
           .cure("choose a model with only full_attention and sliding_attention");
     }
     if (types ? (*types)[i] == "sliding_attention" : slides(i)) {
-      spec.layers[i].attention.window = config.size("sliding_window");
+      attentions[i].get().window = config.size("sliding_window");
     }
   }
 }
 
-ExpertsSpec read_experts(const DecoderSpec& spec, const Config& config,
-                         const std::string& count_key) {
-  const int count = config.size(count_key, std::nullopt,
-                                kMostExpertsInAll / static_cast<int>(spec.layers.size()));
-  return {.count = count, .top_k = config.size("num_experts_per_tok", std::nullopt, count)};
+MoeSpec read_moe(const DecoderSpec& spec, const Config& config, const std::string& count_key) {
+  MoeSpec moe;
+  moe.expert = *spec.layers[0].find<MlpSpec>();
+  moe.experts = config.size(count_key, std::nullopt,
+                            kMostExpertsInAll / static_cast<int>(spec.layers.size()));
+  moe.top_k = config.size("num_experts_per_tok", std::nullopt, moe.experts);
+  return moe;
 }
 
 extern const Family kLlama{.model_type = "llama",

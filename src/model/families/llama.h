@@ -4,10 +4,13 @@
 #include <functional>
 
 #include "model/families/families.h"
+#include "nn/blocks/attention.h"
+#include "nn/blocks/mlp.h"
+#include "nn/blocks/moe.h"
 
 namespace kbit {
 
-std::string_view llama_name(Role role);
+std::string_view llama_name(ModuleName name);
 
 /// The sizes, norms and activation, with no biases and no rotation.
 DecoderSpec describe_plain(const Config& config);
@@ -21,7 +24,7 @@ void read_window(DecoderSpec& spec, const Config& config);
 /// Gives the `sliding_window` to the layers that `layer_types` lists, or else that `slides`.
 void read_layer_windows(DecoderSpec& spec, const Config& config,
                         const std::function<bool(int layer)>& slides);
-ExpertsSpec read_experts(const DecoderSpec& spec, const Config& config,
-                         const std::string& count_key);
+/// A mixture of experts that are like the first layer's MLP. `count_key` gives their number.
+MoeSpec read_moe(const DecoderSpec& spec, const Config& config, const std::string& count_key);
 
 }  // namespace kbit

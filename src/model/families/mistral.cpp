@@ -13,8 +13,8 @@ DecoderSpec describe_mistral(const Config& config) {
 
 DecoderSpec describe_mixtral(const Config& config) {
   DecoderSpec spec = describe_mistral(config);
-  const ExpertsSpec experts = read_experts(spec, config, "num_local_experts");
-  for (LayerSpec& layer : spec.layers) layer.mlp.experts = experts;
+  const MoeSpec moe = read_moe(spec, config, "num_local_experts");
+  for (LayerSpec& layer : spec.layers) layer.blocks.back() = moe;
   return spec;
 }
 
@@ -34,10 +34,10 @@ extern const Family kMixtral{
                     "num_local_experts": 8, "num_experts_per_tok": 2,
                     "max_position_embeddings": 131072})",
     .describe = describe_mixtral,
-    .names = {{Role::router, "model.layers.{0}.block_sparse_moe.gate"},
-              {Role::expert_gate, "model.layers.{0}.block_sparse_moe.experts.{1}.w1"},
-              {Role::expert_up, "model.layers.{0}.block_sparse_moe.experts.{1}.w3"},
-              {Role::expert_down, "model.layers.{0}.block_sparse_moe.experts.{1}.w2"}},
+    .names = {{MoeSpec::kRouter, "model.layers.{0}.block_sparse_moe.gate"},
+              {MoeSpec::kExpertGate, "model.layers.{0}.block_sparse_moe.experts.{1}.w1"},
+              {MoeSpec::kExpertUp, "model.layers.{0}.block_sparse_moe.experts.{1}.w3"},
+              {MoeSpec::kExpertDown, "model.layers.{0}.block_sparse_moe.experts.{1}.w2"}},
     .respellings = {{"block_sparse_moe", "mlp"}},
     .gguf_architecture = "llama"};
 

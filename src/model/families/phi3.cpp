@@ -21,11 +21,11 @@ extern const Family kPhi3{.model_type = "phi3",
                           .defaults = R"({"rms_norm_eps": 1e-5, "max_position_embeddings": 4096,
                     "original_max_position_embeddings": 4096})",
                           .describe = describe_phi3,
-                          .names = {{Role::query, "model.layers.{0}.self_attn.qkv_proj"},
-                                    {Role::key, "model.layers.{0}.self_attn.qkv_proj"},
-                                    {Role::value, "model.layers.{0}.self_attn.qkv_proj"},
-                                    {Role::gate, "model.layers.{0}.mlp.gate_up_proj"},
-                                    {Role::up, "model.layers.{0}.mlp.gate_up_proj"}},
+                          .names = {{AttentionSpec::kQuery, "model.layers.{0}.self_attn.qkv_proj"},
+                                    {AttentionSpec::kKey, "model.layers.{0}.self_attn.qkv_proj"},
+                                    {AttentionSpec::kValue, "model.layers.{0}.self_attn.qkv_proj"},
+                                    {MlpSpec::kGate, "model.layers.{0}.mlp.gate_up_proj"},
+                                    {MlpSpec::kUp, "model.layers.{0}.mlp.gate_up_proj"}},
                           .gguf_architecture = "phi3"};
 
 }  // namespace kbit

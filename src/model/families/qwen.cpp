@@ -17,13 +17,13 @@ DecoderSpec describe_qwen(const Config& config) {
 
 DecoderSpec describe_qwen2(const Config& config) {
   DecoderSpec spec = describe_qwen(config);
-  for (LayerSpec& layer : spec.layers) layer.attention.qkv_bias = true;
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) attention.qkv_bias = true;
   return spec;
 }
 
 DecoderSpec with_qwen3_attention(DecoderSpec spec, const Config& config) {
   read_attention_bias(spec, config);
-  for (LayerSpec& layer : spec.layers) layer.attention.qk_norm = true;
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) attention.qk_norm = true;
   return spec;
 }
 
@@ -35,15 +35,15 @@ DecoderSpec describe_qwen3_moe(const Config& config) {
   DecoderSpec spec = with_qwen3_attention(describe_rope(config), config);
   const bool slides = config.flag("use_sliding_window") && config.has("sliding_window");
   read_layer_windows(spec, config, [&](int) { return slides; });
-  ExpertsSpec experts = read_experts(
-      spec, config, config.has("num_local_experts") ? "num_local_experts" : "num_experts");
-  experts.renormalize = config.flag("norm_topk_prob");
+  MoeSpec moe =
+      read_moe(spec, config, config.has("num_local_experts") ? "num_local_experts" : "num_experts");
+  moe.renormalize = config.flag("norm_topk_prob");
   const auto dense = config.get<std::vector<int>>("mlp_only_layers").value_or(std::vector<int>());
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
     if ((i + 1) % config.size("decoder_sparse_step", 1) != 0 || std::ranges::count(dense, i) > 0)
       continue;
-    spec.layers[i].mlp.width = config.size("moe_intermediate_size");
-    spec.layers[i].mlp.experts = experts;
+    moe.expert.width = config.size("moe_intermediate_size");
+    spec.layers[i].blocks.back() = moe;
   }
   return spec;
 }

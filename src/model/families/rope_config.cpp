@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "nn/blocks/attention.h"
+
 namespace kbit {
 namespace {
 
@@ -52,9 +54,10 @@ RopeSpec read_rope(const Config& config, const DecoderSpec& spec, const RopeRule
 
 RopeSpec read_rope(const Config& rope_config, const Config& config, const DecoderSpec& spec,
                    const RopeRules& rules) {
-  RopeSpec rope{.dims = rotated_dims(rope_config, config, spec.layers[0].attention.shape.head_dim,
-                                     rules.partial),
-                .theta = rope_config.positive("rope_theta", config.positive("rope_theta", 10000))};
+  RopeSpec rope{
+      .dims = rotated_dims(rope_config, config,
+                           spec.layers[0].find<AttentionSpec>()->shape.head_dim, rules.partial),
+      .theta = rope_config.positive("rope_theta", config.positive("rope_theta", 10000))};
   for (const char* key : {"mrope_section", "short_mscale", "long_mscale"})
     rope_config.require(key, "null");
   const std::string type_key = rope_config.has("rope_type") ? "rope_type" : "type";
@@ -96,7 +99,7 @@ void use_rope(DecoderSpec& spec, RopeSpec rope) {
     spec.max_positions = std::max(spec.max_positions, static_cast<int>(reach));
   }
   spec.ropes = {std::move(rope)};
-  for (LayerSpec& layer : spec.layers) layer.attention.rope = 0;
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) attention.rope = 0;
 }
 
 }  // namespace kbit

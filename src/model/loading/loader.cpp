@@ -41,12 +41,13 @@ std::shared_ptr<const Matrix> pack_slice(const Slice& slice, WeightSource& whole
 /// A matrix is quantized whole, and only then cut into its parts and this rank's slices of them.
 void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& reader,
                  Backend& backend, Parameters& parameters) {
-  const bool unit_rows = module.spec.id.role == Role::head && plan.spec.head.unit_rows;
+  const bool unit_rows = module.spec.id.name == ModuleName::head && plan.spec.head.unit_rows;
   const Tensor bias =
       module.spec.has_bias ? backend.upload(read_all(*reader.bias(module))) : Tensor();
   const auto load_parts = [&](auto& whole) {
     for (const Slice& slice : slices_of(plan, module)) {
       const std::shared_ptr<const Matrix> matrix = pack_slice(slice, whole, backend);
+      if (module.spec.sharding.is_row_parallel()) parameters.row_parallel.insert(slice.id);
       parameters.matrices[slice.id] = {
           matrix, slice.has_bias ? bias.columns(slice.rows.first, slice.rows.count) : Tensor(),
           unit_rows ? inverse_lengths(*matrix, backend) : Tensor()};

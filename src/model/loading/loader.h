@@ -1,7 +1,7 @@
 #pragma once
 
 #include "model/loading/module_reader.h"
-#include "nn/layers.h"
+#include "nn/parameters.h"
 
 namespace kbit {
 

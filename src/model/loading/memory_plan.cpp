@@ -50,14 +50,9 @@ std::uint64_t in_flight_bytes(const LoadPlan& plan) {
 
 std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uint64_t sequences) {
   std::int64_t widest = 0;
-  for (const LayerSpec& layer : spec.layers) {
-    const MlpSpec& mlp = layer.mlp;
-    const std::int64_t inner =
-        mlp.experts ? mlp.experts->top_k * (std::int64_t{mlp.width} + spec.hidden_size) : mlp.width;
-    widest = std::max({widest, layer.attention.shape.qkv_width(), inner});
-  }
+  for (const LayerSpec& layer : spec.layers) widest = std::max(widest, layer.cost(spec).widest);
   // Ranks gather the logits in steps, and receive one another's terms of a sum.
-  const std::int64_t copies = spec.head.shares.empty() ? 1 : 3;
+  const std::int64_t copies = spec.head.vocab_shards.empty() ? 1 : 3;
   return (tokens * (2 * widest + (2 + copies) * spec.hidden_size) +
           copies * sequences * spec.vocab_size) *
          sizeof(float);

@@ -108,7 +108,10 @@ class Planner {
 
   void list_modules() {
     const Family& family = architecture_.family;
+    std::set<ModuleId> ids;
     for (const ModuleSpec& spec : modules_of(plan_.spec)) {
+      // This fails if two blocks of a layer use the same number for a ModuleName.
+      KBIT_CHECK(ids.insert(spec.id).second);
       std::string path = family.name_of(spec.id);
       if (!plan_.modules.empty() && plan_.modules.back().path == path) {
         plan_.modules.back().spec.rows += spec.rows;
@@ -151,15 +154,15 @@ class Planner {
 
   void find_tensors(ModulePlan& module) {
     const ModuleSpec& spec = module.spec;
-    const Role role = spec.id.role;
-    const auto has = [&](const std::string& name) { return claims_ && claims_->has(name); };
+    const ModuleName name = spec.id.name;
+    const auto has = [&](const std::string& tensor) { return claims_ && claims_->has(tensor); };
 
     // A tied pair is saved under either name. Where both are there, they may differ.
     std::string weight = module.name + ".weight";
-    if (plan_.spec.head.tied && (role == Role::head || role == Role::embedding)) {
-      const Role other = role == Role::head ? Role::embedding : Role::head;
+    if (plan_.spec.head.tied && (name == ModuleName::head || name == ModuleName::embedding)) {
+      const ModuleName other = name == ModuleName::head ? ModuleName::embedding : ModuleName::head;
       const std::string twin = stored_name(architecture_.family.name_of({other})) + ".weight";
-      module.tied = !has(weight) && (has(twin) || role == Role::head);
+      module.tied = !has(weight) && (has(twin) || name == ModuleName::head);
       if (module.tied) weight = twin;
     }
     if (!claims_) return;
@@ -169,7 +172,7 @@ class Planner {
     if (spec.has_bias) module.bias = claims_->claim_weight(module.name + ".bias", {spec.biases()});
 
     // The one place where planning reads weights, and only as far as they agree.
-    if (role == Role::head && plan_.spec.head.tied && module.weight) {
+    if (name == ModuleName::head && plan_.spec.head.tied && module.weight) {
       const std::optional<StoredTensor>& table = plan_.modules.front().weight;
       const bool is_stored_twice = table && table->file && table->name != module.weight->name &&
                                    have_same_values(*table, *module.weight);
@@ -324,7 +327,7 @@ bool LoadPlan::saves_tied() const {
 
 std::uint64_t LoadPlan::saved_bytes(const ModulePlan& module) const {
   const ModuleSpec& shape = module.spec;
-  if (shape.id.role == Role::head && saves_tied()) return 0;
+  if (shape.id.name == ModuleName::head && saves_tied()) return 0;
   return (is_quantized(module.format.storage) ? quantized_bytes(module.format, module.nested)
                                               : shape.rows * shape.cols * size_of(module.dtype)) +
          shape.biases() * size_of(module.bias_dtype);

@@ -106,7 +106,8 @@ struct LoadPlan {
   /// As Architecture's.
   Quantization merged_base;
 
-  DecoderSpec own_spec() const;
+  /// The decoder that this rank runs.
+  DecoderSpec own_spec() const { return spec.shard(rank, ranks); }
   std::int64_t parameters() const;
   /// Whether the head and the embedding are one tensor, and can be saved as one.
   bool saves_tied() const;

@@ -233,7 +233,7 @@ LoadOptions Policy::weight_options(const std::optional<Quantization>& actual) co
 
 Treatment Policy::choose(const ModuleSpec& module, std::string_view name) const {
   using enum Treatment::Kind;
-  const bool is_head = module.id.role == Role::head;
+  const bool is_head = module.id.name == ModuleName::head;
   for (const auto& [list, kind] : {std::pair{&kept_, keep_in_fp32}, {&skipped_, leave}}) {
     const auto found = std::ranges::find_if(*list, [&](auto& s) { return s.matches(name); });
     if (found == list->end() || (kind == leave && module.kind != ModuleKind::linear)) continue;
@@ -242,7 +242,7 @@ Treatment Policy::choose(const ModuleSpec& module, std::string_view name) const 
   if (module.kind == ModuleKind::norm) return {leave, "norms are not quantized"};
   if (module.kind == ModuleKind::embedding) return {leave, "embeddings are only looked up"};
   if (!quantization_) return {leave, "--quant none"};
-  if (module.id.role == Role::router) return {leave, "routers are not quantized"};
+  if (module.is_router) return {leave, "routers are not quantized"};
   if (is_head && !quantize_head_) return {leave, "the head is protected"};
   return {quantize, is_head ? "--quantize-head" : "a linear layer"};
 }

@@ -1,26 +1,35 @@
 #include "model/loading/sharding.h"
 
+#include <algorithm>
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "nn/shard.h"
 #include "ops/ops.h"
 #include "quant/slicing.h"
 
 namespace kbit {
 
 void check_rank_count(const DecoderSpec& spec, int ranks) {
-  const int most = most_ranks(spec);
+  // Every rank needs a part of the vocabulary, and of each sum that the ranks compute together.
+  Partition narrowest{spec.vocab_size};
+  std::vector<Partition> by_heads;
+  for (const ModuleSpec& module : modules_of(spec)) {
+    if (!module.sharding.is_row_parallel()) continue;
+    const Partition& inputs = module.sharding.partition;
+    if (inputs.max_ranks() < narrowest.max_ranks()) narrowest = inputs;
+    if (inputs.heads != 0) by_heads.push_back(inputs);
+  }
+  const std::int64_t most = narrowest.max_ranks();
   if (ranks >= 1 && ranks <= most) return;
-  const AttentionShape& shape = spec.layers.front().attention.shape;
   std::vector<int> even;
   for (int count = 1; count <= most; ++count) {
-    if (shape.kv_heads % count == 0 || (count % shape.kv_heads == 0 && shape.heads % count == 0))
-      even.push_back(count);
+    const auto is_even = [&](const Partition& heads) { return heads.has_equal_heads(count); };
+    if (std::ranges::all_of(by_heads, is_even)) even.push_back(count);
   }
-  throw error("the model has {} attention heads and MLPs {} wide, which {} ranks cannot share",
-              shape.heads, spec.layers.front().mlp.width, ranks)
-      .cure("set --tensor-parallel-size between 1 and {}; shares are equal at {}", most,
+  throw error("the model has a layer with {} {}, which cannot be split across {} ranks", most,
+              narrowest.heads != 0 ? "attention heads" : "channels", ranks)
+      .cure("set --tensor-parallel-size between 1 and {}; shards are equal at {}", most,
             fmt::join(even, ", "));
 }
 
@@ -30,21 +39,20 @@ void assign_rank(LoadPlan& plan, int rank, int ranks) {
   plan.ranks = ranks;
 }
 
-DecoderSpec LoadPlan::own_spec() const {
-  return Shard(spec, rank, ranks).spec();
+Shard::Shard(const DecoderSpec& whole, int rank, int ranks) : rank_(rank), ranks_(ranks) {
+  for (const ModuleSpec& module : modules_of(whole)) shardings_[module.id] = module.sharding;
 }
 
 std::vector<Slice> slices_of(const LoadPlan& plan, const ModulePlan& module) {
-  const Shard shard(plan.spec, plan.rank, plan.ranks);
   std::vector<Slice> slices;
   std::int64_t first = 0;
   for (const ModuleSpec& part : module.parts) {
     Slice slice{part.id, {0, part.rows}, {0, part.cols}, module.format, part.has_bias};
     MatrixFormat& format = slice.format;
-    const Split split = plan.ranks > 1 ? split_of(part.id.role) : Split::none;
-    if (split == Split::outputs) slice.rows = shard.range_of(part.id);
-    if (split == Split::inputs) {
-      slice.cols = shard.range_of(part.id);
+    const Sharding sharding = plan.ranks > 1 ? part.sharding : Sharding();
+    if (sharding.is_column_parallel()) slice.rows = sharding.partition.range(plan.rank, plan.ranks);
+    if (sharding.is_row_parallel()) {
+      slice.cols = sharding.partition.range(plan.rank, plan.ranks);
       slice.has_bias = part.has_bias && plan.rank == 0;
       format.cols = slice.cols.count + (format.is_llm_int8() ? ops::kScaleColumns : 0);
       format.block_size = quant::sliced_block_size(format.block_size, part.cols, slice.cols);

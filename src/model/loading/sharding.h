@@ -1,6 +1,9 @@
 // The load plan of one tensor-parallel rank.
 #pragma once
 
+#include <map>
+#include <vector>
+
 #include "base/range.h"
 #include "model/loading/plan.h"
 
@@ -9,6 +12,24 @@ namespace kbit {
 /// Makes `plan` that of one of `ranks` ranks. Throws an Error if the model cannot have so many.
 void assign_rank(LoadPlan& plan, int rank, int ranks);
 void check_rank_count(const DecoderSpec& spec, int ranks);
+
+/// One rank's shard of each module, looked up by id. Adapters are sharded with it.
+class Shard {
+ public:
+  Shard(const DecoderSpec& whole, int rank, int ranks);
+
+  int rank() const { return rank_; }
+  const Sharding& sharding_of(ModuleId module) const { return shardings_.at(module); }
+  /// This rank's outputs of a column-parallel module, or inputs of a row-parallel one.
+  Range range_of(ModuleId module) const {
+    return sharding_of(module).partition.range(rank_, ranks_);
+  }
+
+ private:
+  std::map<ModuleId, Sharding> shardings_;
+  int rank_;
+  int ranks_;
+};
 
 /// What the plan's rank holds of one part of a linear module.
 struct Slice {

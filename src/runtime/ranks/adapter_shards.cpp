@@ -31,8 +31,8 @@ struct TensorShard {
 TensorShard shard_tensor(const Tensor& whole, Field field, ModuleId id, int parts,
                          const Shard& shard) {
   if (!whole) return {};
-  const Split split = split_of(id.role);
-  if (split == Split::outputs && field != Field::a && field != Field::token_rows) {
+  const Sharding& sharding = shard.sharding_of(id);
+  if (sharding.is_column_parallel() && field != Field::a && field != Field::token_rows) {
     // Each part of a fused module is sharded separately.
     const bool is_row = field == Field::magnitude || field == Field::bias;
     const std::int64_t step = is_row ? 1 : whole.cols();
@@ -40,22 +40,22 @@ TensorShard shard_tensor(const Tensor& whole, Field field, ModuleId id, int part
     std::int64_t outputs = 0;
     std::int64_t first = 0;
     for (int part = 0; part < parts; ++part) {
-      const ModuleId own{static_cast<Role>(static_cast<int>(id.role) + part), id.layer, id.expert};
+      const ModuleId own = id.sibling(part);
       const Range range = shard.range_of(own);
       runs.push_back({(first + range.first) * step, range.count * step});
       outputs += range.count;
-      first += shard.extent_of(own);
+      first += shard.sharding_of(own).partition.size;
     }
     return {runs, is_row ? 1 : outputs, is_row ? outputs : whole.cols()};
   }
-  if (split == Split::inputs && (field == Field::a || field == Field::weight)) {
+  if (sharding.is_row_parallel() && (field == Field::a || field == Field::weight)) {
     const Range range = shard.range_of(id);
     TensorShard piece{{}, whole.rows(), range.count};
     for (std::int64_t row = 0; row < whole.rows(); ++row)
       piece.runs.push_back({row * whole.cols() + range.first, range.count});
     return piece;
   }
-  if (split == Split::inputs && field == Field::bias && shard.rank() != 0) return {};
+  if (sharding.is_row_parallel() && field == Field::bias && shard.rank() != 0) return {};
   return {{{0, whole.rows() * whole.cols()}}, whole.rows(), whole.cols()};
 }
 
@@ -80,10 +80,10 @@ void put_shard(Message& message, const Adapter& whole, const Shard& shard) {
     const ModuleId id = entry.first;
     const ModuleAdapter& module = entry.second;
     const auto first_token =
-        static_cast<TokenId>(id.role == Role::head ? shard.range_of(id).first : 0);
+        static_cast<TokenId>(id.name == ModuleName::head ? shard.range_of(id).first : 0);
     message.put(id, module.parts, module.tokens, first_token, module.lora.has_value());
     if (const auto& lora = module.lora) {
-      const int stream = split_of(id.role) == Split::inputs ? shard.rank() : 0;
+      const int stream = shard.sharding_of(id).is_row_parallel() ? shard.rank() : 0;
       message.put(LoraSettings{lora->scale, lora->dropout, stream, lora->needs_magnitude});
     }
     for_each_field(module, [&](Field field, const Value& value) {

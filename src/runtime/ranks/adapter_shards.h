@@ -3,8 +3,8 @@
 #pragma once
 
 #include "dist/message.h"
+#include "model/loading/sharding.h"
 #include "nn/adapter.h"
-#include "nn/shard.h"
 
 namespace kbit::ranks {
 

@@ -147,7 +147,7 @@ TrainingSpeed bench_training(const std::string& model, const TrainOptions& optio
                       .model = describe_trainee(opened, plan.model, plan.memory, length)};
   for (const ModulePlan& module : plan.model.modules) {
     if (module.spec.kind != ModuleKind::linear) continue;
-    speed.operations_per_token += 4 * token_fraction(plan.model.spec, module.spec.id) *
+    speed.operations_per_token += 4 * module.spec.active_fraction() *
                                   static_cast<double>(module.spec.rows * module.spec.cols);
   }
   int steps = 0;

@@ -1,0 +1,64 @@
+// A block with its weights, as BlockSpec::build makes it.
+#pragma once
+
+#include <initializer_list>
+#include <span>
+
+#include "dist/group.h"
+#include "nn/batch.h"
+#include "nn/linear.h"
+#include "nn/norm.h"
+#include "nn/spec.h"
+
+namespace kbit {
+
+/// What a block is built from. Under tensor parallelism the spec and the weights are one rank's.
+struct BuildContext {
+  const DecoderSpec& decoder;
+  const Parameters& parameters;
+  Group& ranks;
+  int layer;
+  /// If the block has a state, its index in DecoderSpec::states.
+  int state;
+
+  /// The result is absent if the model has no such module.
+  Normalization norm(ModuleName name) const { return {decoder, parameters, {name, layer}}; }
+  /// A group of projections of one input. Those that the model lacks are left out.
+  Linear linear(std::initializer_list<ModuleName> names, int expert = -1) const {
+    return {parameters, names, layer, expert};
+  }
+};
+
+/// What all blocks of one forward pass have in common.
+struct ForwardContext {
+  const Batch& batch;
+  DecoderCache& cache;
+  /// The cosines and sines of the batch's positions, for each of DecoderSpec::ropes.
+  std::span<const Tensor> rope_tables;
+};
+
+class Block {
+ public:
+  virtual ~Block() = default;
+
+  /// Returns the residual stream `x`, which is [tokens, hidden], with the block's output added. A
+  /// block without a state may be given only some of the batch's tokens.
+  virtual Value forward(const Value& x, const ForwardContext& context, const Mode& mode) const = 0;
+};
+
+/// The residual connection that ends a block: x + output_norm(sum of the ranks' outputs).
+class Residual {
+ public:
+  Residual(const BuildContext& context, ModuleName output_norm);
+
+  /// The residual that the block's last operation must fuse into its output. May be absent.
+  Value fused(const Value& x) const;
+  /// Gives the new residual stream from the old one and that output.
+  Value operator()(const Value& x, Value output, const Mode& mode) const;
+
+ private:
+  Normalization norm_;
+  Group* ranks_;
+};
+
+}  // namespace kbit

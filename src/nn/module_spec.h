@@ -1,0 +1,62 @@
+// A module is a weight with an optional bias, as in PyTorch. Blocks declare their modules, and the
+// planner, the loader, the quantization policy and the adapters work from those declarations.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+
+#include "nn/sharding.h"
+
+namespace kbit {
+
+/// Identifies a module within its layer. These four belong to the decoder itself. Each block
+/// defines constants for its own, with numbers that no other block uses. The numbers seed dropout,
+/// so changing one would change the result of every resumed run.
+enum class ModuleName : int { embedding = 0, position_embedding = 1, final_norm = 19, head = 20 };
+
+struct ModuleId {
+  ModuleName name;
+  /// -1 for a module outside the layers.
+  int layer = -1;
+  /// -1 for a module that is not part of an expert.
+  int expert = -1;
+
+  /// Projections of one input have consecutive names. Gives the one `offset` places from this.
+  ModuleId sibling(int offset) const {
+    return {static_cast<ModuleName>(static_cast<int>(name) + offset), layer, expert};
+  }
+  auto operator<=>(const ModuleId&) const = default;
+};
+
+enum class ModuleKind { embedding, norm, linear };
+
+struct ModuleSpec {
+  ModuleId id;
+  ModuleKind kind;
+  /// The weight's shape, which is [outputs, inputs] for a linear module. A norm has one row.
+  std::int64_t rows;
+  std::int64_t cols;
+  bool has_bias = false;
+  Sharding sharding;
+  /// Linear modules that read the same input, such as Q, K and V, form a group. This is the
+  /// module's place in its group, and the size of the group.
+  int group_index = 0;
+  int group_size = 1;
+  /// For an expert's module: the number of experts in its block, and how many each token uses.
+  int experts = 0;
+  int top_k = 0;
+  /// An MoE router is never quantized, since a small error could select another expert.
+  bool is_router = false;
+  /// Whether PEFT adapts the module when a config has no `target_modules`.
+  bool is_default_lora_target = false;
+
+  /// The size of the bias, or 0.
+  std::int64_t biases() const {
+    if (!has_bias) return 0;
+    return kind == ModuleKind::norm ? cols : rows;
+  }
+  /// The fraction of all tokens that pass through the module, on average.
+  double active_fraction() const { return experts == 0 ? 1 : static_cast<double>(top_k) / experts; }
+};
+
+}  // namespace kbit

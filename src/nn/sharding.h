@@ -1,0 +1,48 @@
+// Tensor parallelism as in Megatron-LM: which rows or columns of a matrix each rank holds.
+#pragma once
+
+#include <cstdint>
+
+#include "base/range.h"
+
+namespace kbit {
+
+/// Divides one axis of a matrix among the ranks. Shards need not be equal, and none is larger than
+/// rank 0's.
+struct Partition {
+  std::int64_t size = 0;
+  /// Unless 0, the axis consists of this many heads, and is cut only between them. Otherwise it is
+  /// cut at multiples of 64, which keeps quantization blocks whole, if it is long enough for that.
+  int heads = 0;
+  /// The heads form this many equal groups, such as the query heads of one KV head. With more
+  /// ranks than groups, several ranks divide a group's heads, or each hold a group of one head.
+  int groups = 0;
+
+  Range range(int rank, int ranks) const;
+  /// The largest number of ranks whose ranges do not overlap.
+  std::int64_t max_ranks() const { return heads != 0 ? heads : size; }
+  /// Whether all ranks get the same number of heads.
+  bool has_equal_heads(int ranks) const {
+    return groups % ranks == 0 || (ranks % groups == 0 && heads % ranks == 0);
+  }
+};
+
+struct Sharding {
+  enum class Kind {
+    /// Every rank holds the whole module.
+    replicated,
+    /// A rank holds some rows of the weight, and computes those outputs.
+    column_parallel,
+    /// A rank holds some columns of the weight, and the ranks' outputs are summed. Only rank 0
+    /// adds the bias.
+    row_parallel,
+  };
+
+  Kind kind = Kind::replicated;
+  Partition partition;
+
+  bool is_column_parallel() const { return kind == Kind::column_parallel; }
+  bool is_row_parallel() const { return kind == Kind::row_parallel; }
+};
+
+}  // namespace kbit
