@@ -9,7 +9,7 @@ namespace kbit {
 
 Model Model::load(const std::string& model, const LoadOptions& options) {
   const Stopwatch clock;
-  OpenedModel opened(model, options, Policy(options));
+  OpenedModel opened(model, options, QuantPolicy(options));
   auto state = std::make_unique<State>(opened);
   state->info.load_seconds = clock.seconds();
   return Model(std::move(state));

@@ -84,7 +84,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   const Stopwatch clock;
   const GgufFileType& type = check_export_options(options);
   const ExportPaths paths(output_file);
-  OpenedModel opened(model, options, Policy(options), DefaultQuant::none);
+  OpenedModel opened(model, options, QuantPolicy(options), DefaultQuant::none);
   opened.ignore_tensor_parallelism();
   require_adapter(opened, "--adapter-only", options.adapter_only);
   require_adapter(opened, "--into original", is_into_original(options.into));
@@ -135,7 +135,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
     weights = std::move(whole);
     architecture.describe(plan.spec, context, metadata);
     text.describe(paths.gguf.stem().string(), metadata);
-    for (const auto& [part, tensors] : plan.other_parts)
+    for (const auto& [part, tensors] : plan.non_text_parts)
       log::warning("the {} is left out, so the export reads only text", part);
   }
   for (const std::string& warning : architecture.warnings(plan.spec, context))

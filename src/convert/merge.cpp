@@ -34,7 +34,7 @@ void require_mergeable(const MergePlan& merge_plan, const OpenedModel& opened, b
     throw error("--requantize stores the result as the base was, but {} is not quantized", name)
         .cure("drop it, or merge and then use `kbit quantize`");
   }
-  for (const auto& [part, tensors] : merge_plan.loaded.other_parts) {
+  for (const auto& [part, tensors] : merge_plan.loaded.non_text_parts) {
     if (requantize || !has_quantized_modules(tensors)) continue;
     throw error("the {} of {} is quantized, and kbit can only copy it", part, name)
         .cure("give the model that it was made from as MODEL, or add --requantize");
@@ -78,7 +78,7 @@ Config marked_as_merged(const OpenedModel& opened, const LoadPlan& base) {
   if (const auto& how = base.quantization; how && is_four_bit(how->storage)) {
     json[kMergedBaseKey] = {{"quant", name_of(how->storage)},
                             {"quant_block_size", how->block_size},
-                            {"encoder", name_of(how->encoder)}};
+                            {"encoder", name_of(how->method)}};
   }
   json.erase(kPlainTextKey);
   if (opened.takes_plain_text()) json[kPlainTextKey] = true;
@@ -115,7 +115,7 @@ void save_end_ids(const OpenedModel& opened, const fs::path& folder) {
 }
 
 void save_text_files(const OpenedModel& opened, const fs::path& folder) {
-  copy_companion_files(opened.repository, folder);
+  copy_auxiliary_files(opened.repository, folder);
   copy_files_for_transformers(opened.repository, opened.config, folder);
   save_chat_templates(opened, folder);
   if (text::has_tokenizer(opened.repository)) return save_end_ids(opened, folder);
@@ -130,7 +130,7 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   const Stopwatch clock;
   const std::optional<DType> asked = check_merge_options(options);
   const bool into_original = is_into_original(options.into);
-  OpenedModel opened(model, options, Policy(options),
+  OpenedModel opened(model, options, QuantPolicy(options),
                      options.requantize ? DefaultQuant::nf4 : DefaultQuant::none);
   opened.ignore_tensor_parallelism();
   if (options.requantize && !opened.adapter) {
@@ -145,7 +145,7 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   // An adapter that records no quantization is assumed to be trained on the unquantized base.
   const bool takes_base_as_stored = options.requantize && !opened.adapter_base.weights &&
                                     !opened.architecture.quantized &&
-                                    Policy(options).default_to_none();
+                                    QuantPolicy(options).default_to_none();
   MergePlan merge_plan(opened, into_original || takes_base_as_stored);
   require_mergeable(merge_plan, opened, options.requantize);
   const DType dtype = asked ? *asked : choose_merged_dtype(merge_plan, options.requantize);

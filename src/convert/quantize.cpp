@@ -78,7 +78,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
                         const QuantizeOptions& options) {
   const Stopwatch clock;
   check_saving(options);
-  OpenedModel opened(model, options, Policy(options), DefaultQuant::nf4);
+  OpenedModel opened(model, options, QuantPolicy(options), DefaultQuant::nf4);
   opened.ignore_tensor_parallelism();
   if (opened.adapter) {
     throw error("{} is an adapter, which a quantized checkpoint has no place for",
@@ -104,7 +104,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   LoadPlan plan = checked_plan();
   if (calibration) {
     calibration->require_room_to_report(plan);
-    plan.quantization->encoder = Encoder::calibrated;
+    plan.quantization->method = QuantMethod::calibrated;
   }
   log_warnings(plan);
   if (opened.policy.dummy_weights()) {
@@ -113,7 +113,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   warn_of_limits_in_transformers(plan);
 
   const fs::path& folder = output.path();
-  copy_companion_files(opened.repository, folder);
+  copy_auxiliary_files(opened.repository, folder);
   copy_files_for_transformers(opened.repository, opened.config, folder);
   if (!text::has_tokenizer(opened.repository)) {
     log::warning("{} has no tokenizer, so {} cannot read or write text until one is added", model,

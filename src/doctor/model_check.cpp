@@ -88,7 +88,7 @@ class ModelTrial {
     LoadOptions options;
     options.compute_dtype = compute_dtype;
     options.load_format = "dummy";
-    return make_plan(Architecture(Config(config, "config.json")), nullptr, Policy(options));
+    return make_plan(Architecture(Config(config, "config.json")), nullptr, QuantPolicy(options));
   }
 
   void extend(std::vector<TokenId>& ids, int count) {

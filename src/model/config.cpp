@@ -68,18 +68,18 @@ std::vector<std::string> Config::keys() const {
 Config Config::with_defaults(std::string_view defaults) const {
   Json merged = Json::parse(defaults);
   merged.update(*json_);
-  return Config(std::move(merged), origin_).with_spellings(spellings_);
+  return Config(std::move(merged), origin_).with_aliases(aliases_);
 }
 
-Config Config::with_spellings(std::map<std::string, std::string> spellings) const {
+Config Config::with_aliases(std::map<std::string, std::string> aliases) const {
   Config config = *this;
-  config.spellings_ = std::move(spellings);
+  config.aliases_ = std::move(aliases);
   return config;
 }
 
 const std::string& Config::spelled(const std::string& key) const {
-  const auto found = spellings_.find(key);
-  return found != spellings_.end() ? found->second : key;
+  const auto found = aliases_.find(key);
+  return found != aliases_.end() ? found->second : key;
 }
 
 const Json* Config::find(const std::string& key) const {

@@ -22,8 +22,8 @@ class Config {
 
   /// This config, with `defaults` (a JSON object) for the keys that are absent rather than null.
   Config with_defaults(std::string_view defaults) const;
-  /// This config, where asking for a key of `spellings` finds the key that it maps to.
-  Config with_spellings(std::map<std::string, std::string> spellings) const;
+  /// This config, where asking for a key of `aliases` finds the key that it maps to.
+  Config with_aliases(std::map<std::string, std::string> aliases) const;
 
   const std::string& origin() const { return origin_; }
   const Json& json() const { return *json_; }
@@ -59,7 +59,7 @@ class Config {
 
   std::shared_ptr<const Json> json_;
   std::string origin_;
-  std::map<std::string, std::string> spellings_;
+  std::map<std::string, std::string> aliases_;
 };
 
 }  // namespace kbit

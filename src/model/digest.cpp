@@ -23,8 +23,8 @@ std::uint64_t model_digest(const LoadPlan& plan) {
     add(module.format.outlier_threshold * 1024);
     add(module.nested);
     add(module.dtype);
-    if (module.encoder != Encoder::plain) add(module.encoder);
-    if (module.keeps_update && is_quantized(module.format.storage)) add(true);
+    if (module.method != QuantMethod::plain) add(module.method);
+    if (module.has_merged_update && is_quantized(module.format.storage)) add(true);
     const StoredTensor* tensor = module.quantized ? &module.quantized->codes
                                  : module.weight  ? &*module.weight
                                                   : nullptr;

@@ -21,28 +21,29 @@ struct Frequency {
 
   float operator()(const LinearScaling& scaling) const { return 1 / power() / scaling.factor; }
 
-  float operator()(const BandScaling& scaling) const {
+  float operator()(const Llama3Scaling& scaling) const {
     const float frequency = 1 / power();
     const float wavelength = 2 * std::numbers::pi_v<float> / frequency;
-    const float turns = static_cast<float>(scaling.original_context) / wavelength;
-    if (turns > scaling.high_turns) return frequency;
-    if (turns <= scaling.low_turns) return frequency / scaling.factor;
-    const float kept = (turns - scaling.low_turns) / (scaling.high_turns - scaling.low_turns);
+    const float rotations = static_cast<float>(scaling.original_context) / wavelength;
+    if (rotations > scaling.fast_rotations) return frequency;
+    if (rotations <= scaling.slow_rotations) return frequency / scaling.factor;
+    const float kept =
+        (rotations - scaling.slow_rotations) / (scaling.fast_rotations - scaling.slow_rotations);
     return (1 - kept) * frequency / scaling.factor + kept * frequency;
   }
 
   float operator()(const YarnScaling& scaling) const {
-    const auto pair_that_turns = [&](double turns) {
-      return spec.dims * std::log(scaling.original_context / (2 * std::numbers::pi * turns)) /
+    const auto pair_with_rotations = [&](double rotations) {
+      return spec.dims * std::log(scaling.original_context / (2 * std::numbers::pi * rotations)) /
              (2 * std::log(static_cast<double>(spec.theta)));
     };
-    double first = pair_that_turns(scaling.high_turns);
-    double last = pair_that_turns(scaling.low_turns);
+    double first = pair_with_rotations(scaling.fast_rotations);
+    double last = pair_with_rotations(scaling.slow_rotations);
     first = std::max(scaling.truncated ? std::floor(first) : first, 0.0);
     last = std::min(scaling.truncated ? std::ceil(last) : last, spec.dims - 1.0);
-    const auto slowed = static_cast<float>(
+    const auto interpolated = static_cast<float>(
         std::clamp((pair - first) / (last != first ? last - first : 0.001), 0.0, 1.0));
-    return 1 / (scaling.factor * power()) * slowed + 1 / power() * (1 - slowed);
+    return 1 / (scaling.factor * power()) * interpolated + 1 / power() * (1 - interpolated);
   }
 
   float operator()(const LongRopeScaling& scaling) const {

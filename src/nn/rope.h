@@ -15,22 +15,22 @@ struct LinearScaling {
   bool operator==(const LinearScaling&) const = default;
 };
 
-/// Slows by `factor` the frequencies that turn fewer than `low_turns` times in the original
-/// context, keeps those that turn more than `high_turns` times, and blends those between.
-struct BandScaling {
+/// Slows by `factor` the frequencies that turn fewer than `slow_rotations` times in the original
+/// context, keeps those that turn more than `fast_rotations` times, and blends those between.
+struct Llama3Scaling {
   float factor;
-  float low_turns;
-  float high_turns;
+  float slow_rotations;
+  float fast_rotations;
   int original_context;
 
-  bool operator==(const BandScaling&) const = default;
+  bool operator==(const Llama3Scaling&) const = default;
 };
 
-/// Like BandScaling, but blending by the number of the pair.
+/// Like Llama3Scaling, but blending by the number of the pair.
 struct YarnScaling {
   float factor;
-  float low_turns;
-  float high_turns;
+  float slow_rotations;
+  float fast_rotations;
   int original_context;
   /// Whether the blend starts and ends on whole pairs.
   bool truncated;
@@ -53,7 +53,7 @@ struct RopeSpec {
   int dims = 0;
   float theta = 10000;
   RopeStyle style = RopeStyle::neox;
-  std::variant<std::monostate, LinearScaling, BandScaling, YarnScaling, LongRopeScaling> scaling;
+  std::variant<std::monostate, LinearScaling, Llama3Scaling, YarnScaling, LongRopeScaling> scaling;
   /// Multiplies the values that rotate.
   float magnitude = 1;
 

@@ -48,7 +48,7 @@ struct HeadSpec {
   /// Whether the head may use the embedding's weights.
   bool tied = false;
   /// Whether each row of the weight is scaled to a length of 1 (Baichuan 2's NormHead).
-  bool unit_rows = false;
+  bool normalize_rows = false;
   /// Unless 0, the softcap on the logits.
   float softcap = 0;
   /// Under tensor parallelism, the size of each rank's shard of the vocabulary. Otherwise empty.

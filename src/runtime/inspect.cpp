@@ -5,7 +5,7 @@
 namespace kbit {
 
 Inspection inspect(const std::string& model, const LoadOptions& options) {
-  OpenedModel opened(model, options, Policy(options));
+  OpenedModel opened(model, options, QuantPolicy(options));
   if (opened.needs_download()) {
     log::info("note: the weights are not downloaded, so this follows config.json alone");
   } else {
@@ -24,7 +24,7 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
     const std::uint64_t bytes = plan.saved_bytes(module);
     std::string reason = module.reason;
     if (bytes == 0) reason += "; tied to the embedding";
-    if (is_held_rounded(module.format, *opened.backend)) {
+    if (is_held_as_int8(module.format, *opened.backend)) {
       reason += "; held in 8 bits under --compute-dtype auto";
     }
     result.modules.push_back({.name = module.name,

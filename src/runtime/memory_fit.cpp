@@ -61,7 +61,7 @@ MemoryEstimate estimate_with(Savings savings, const OpenedModel& model, LoadOpti
     if (savings[i]) kSavings[i].apply(options);
   }
   try {
-    return plan_memory(model.plan(Policy(options)), *model.backend, options, budget).estimate;
+    return plan_memory(model.plan(QuantPolicy(options)), *model.backend, options, budget).estimate;
   } catch (const Error&) {
     return {};
   }

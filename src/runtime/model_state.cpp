@@ -128,7 +128,7 @@ std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& m
   rest.max_num_seqs = 1;
 
   // The usual errors would name options that apply only to the first model.
-  OpenedModel opened(model, rest, Policy::as_stored());
+  OpenedModel opened(model, rest, QuantPolicy::as_stored());
   if (const int most = opened.architecture.spec.max_positions; context > most) {
     throw error("the --against model {} was made for {} positions, but a window has {} tokens",
                 model, most, context)

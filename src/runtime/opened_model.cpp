@@ -14,8 +14,8 @@
 
 namespace kbit {
 
-OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given, Policy checked_policy,
-                         DefaultQuant default_quant)
+OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given,
+                         QuantPolicy checked_policy, DefaultQuant default_quant)
     : ModelFiles(open(model, given)),
       options(given),
       policy(std::move(checked_policy)),
@@ -24,7 +24,7 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given, Pol
       architecture(config, &repository),
       adapter_base(adapter ? AdapterBase::read(*adapter) : AdapterBase()),
       given_template_kwargs_(given.chat_template_kwargs) {
-  if (adapter) resizing = Resizing::of(*adapter, architecture);
+  if (adapter) resizing = VocabResize::of(*adapter, architecture);
   if (resizing) {
     config = resizing->applied_to(config);
     architecture.spec = architecture.family.spec_of(config, &repository);
@@ -32,7 +32,7 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given, Pol
   round_as(adapter_base);
   if (adapter_base.weights) {
     options = adapter_base.as_defaults_for(given);
-    policy = Policy(options);
+    policy = QuantPolicy(options);
   }
   if (default_quant == DefaultQuant::none) policy.default_to_none();
   if (default_quant == DefaultQuant::nf4_unless_merged && architecture.is_merged &&
@@ -52,10 +52,10 @@ void OpenedModel::default_to_merged_grid() {
   const std::optional<Quantization>& asked = policy.quantization();
   if (!architecture.is_merged || architecture.quantized || !asked || asked->storage != base.storage)
     return;
-  if (base.encoder != Encoder::plain && !options.quant_search) options.quant_search = true;
+  if (base.method != QuantMethod::plain && !options.quant_search) options.quant_search = true;
   if (base.block_size != Quantization().block_size && !options.quant_block_size)
     options.quant_block_size = base.block_size;
-  policy = Policy(options);
+  policy = QuantPolicy(options);
 }
 
 OpenedModel OpenedModel::with_other_adapter(const std::string& path) const {
@@ -127,7 +127,7 @@ AdapterPlan OpenedModel::checked_adapter(const ModelFiles& files, const LoadPlan
 void OpenedModel::round_as(const AdapterBase& base) {
   if (base.rounds_to_nearest &&
       architecture.merged_adapters == std::vector<std::string>{kUnknownAdapter})
-    architecture.keeps_update = false;
+    architecture.has_merged_update = false;
 }
 
 bool OpenedModel::takes_plain_text() const {
@@ -141,7 +141,7 @@ Inputs OpenedModel::inputs(const std::vector<std::string>& others) const {
   return all;
 }
 
-LoadPlan OpenedModel::plan(const Policy& under) const {
+LoadPlan OpenedModel::plan(const QuantPolicy& under) const {
   LoadPlan plan = make_plan(architecture, tensors ? &*tensors : nullptr, under);
   assign_rank(plan, 0, options.tensor_parallel_size);
   plan.adapter_bytes = served_adapter_bytes;
@@ -192,7 +192,7 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
   return {.family = plan.family,
           .quant = std::string(how ? name_of(how->storage) : "none"),
           .double_quant = how && how->double_quant,
-          .encoder = std::string(name_of(how.value_or(Quantization()).encoder)),
+          .encoder = std::string(name_of(how.value_or(Quantization()).method)),
           .dtype = std::string(name_of(plan.dtype.value)),
           .dtype_reason = plan.dtype.reason,
           .compute_dtype = std::string(name_of(plan.compute)),
@@ -212,14 +212,14 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
 
 AdapterBase OpenedModel::as_base(const LoadPlan& plan) const {
   const std::optional<std::string> commit = repository.commit();
-  return {
-      commit ? repository.name() : fs::canonical(repository.name()).string(),
-      commit.value_or(""),
-      policy.weight_options(plan.quantization),
-      options.chat_template_kwargs,
-      Fingerprint::of(config, architecture, plan, resizing.has_value()),
-      plan.quantization.value_or(Quantization()).encoder,
-      /*rounds_to_nearest=*/!architecture.merged_adapters.empty() && !architecture.keeps_update};
+  return {commit ? repository.name() : fs::canonical(repository.name()).string(),
+          commit.value_or(""),
+          policy.weight_options(plan.quantization),
+          options.chat_template_kwargs,
+          Fingerprint::of(config, architecture, plan, resizing.has_value()),
+          plan.quantization.value_or(Quantization()).method,
+          /*rounds_to_nearest=*/!architecture.merged_adapters.empty() &&
+              !architecture.has_merged_update};
 }
 
 void log_warnings(const LoadPlan& plan) {

@@ -24,7 +24,7 @@ GenerationConfig read_generation_config(const Repository& repository);
 /// A model whose options and config have been checked, and whose weights are not loaded yet.
 struct OpenedModel : ModelFiles {
   /// An adapter's recorded quantization options take precedence over `checked_policy`.
-  OpenedModel(const std::string& model, const LoadOptions& given, Policy checked_policy,
+  OpenedModel(const std::string& model, const LoadOptions& given, QuantPolicy checked_policy,
               DefaultQuant default_quant = DefaultQuant::nf4_unless_merged);
 
   /// The same base, whose headers have been read, with another adapter or with none.
@@ -43,7 +43,7 @@ struct OpenedModel : ModelFiles {
   /// Fetches the weight files and reads their headers, unless the weights are dummies.
   void read_headers();
   /// The load plan. Before `read_headers`, it assumes that the checkpoint matches its config.
-  LoadPlan plan(const Policy& under) const;
+  LoadPlan plan(const QuantPolicy& under) const;
   LoadPlan plan() const { return plan(policy); }
 
   /// The number of threads for host work, whatever the device.
@@ -64,11 +64,11 @@ struct OpenedModel : ModelFiles {
 
   /// The user's options, completed with an adapter's defaults.
   LoadOptions options;
-  Policy policy;
+  QuantPolicy policy;
   std::shared_ptr<Backend> backend;
   Config config;
   /// Present if the adapter changes the vocabulary's size. The base is then the resized one.
-  std::optional<Resizing> resizing;
+  std::optional<VocabResize> resizing;
   Architecture architecture;
   std::optional<TensorIndex> tensors;
   /// Empty without an adapter.

@@ -72,7 +72,7 @@ struct Service::State {
 };
 
 Service::State::State(const std::string& name, const ServeOptions& given)
-    : options(given), opened(name, given, Policy(given)) {
+    : options(given), opened(name, given, QuantPolicy(given)) {
   const Stopwatch clock;
   check_parsers(options);
   if (!text::has_tokenizer(opened.repository)) {

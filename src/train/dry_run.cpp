@@ -31,7 +31,7 @@ TrainingPreview::Example shown(const train::Example& example, const text::Tokeni
 TrainingPreview preview_training(const std::string& model, const TrainOptions& options,
                                  int examples) {
   const train::OptimizerRecipe recipe(options);
-  OpenedModel opened(model, options, Policy(options));
+  OpenedModel opened(model, options, QuantPolicy(options));
   opened.data_parallel_size = options.data_parallel_size;
   const std::optional<fs::path> checkpoint =
       options.output_dir.empty() ? std::nullopt : check_training_output(opened, options);

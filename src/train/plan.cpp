@@ -31,7 +31,7 @@ train::AdapterShape shape_of(const AdapterPlan& adapter) {
     const ModuleId id = tensor.site.spec.id;
     shape.rank = std::max(shape.rank, tensor.rank);
     if (id.layer >= 0 && tensor.kind != a && tensor.kind != b) shape.is_unfused = true;
-    if (id.name != ModuleName::head && tensor.twin != ModuleId{ModuleName::head}) continue;
+    if (id.name != ModuleName::head && tensor.tied_module != ModuleId{ModuleName::head}) continue;
     if (tensor.kind == weight && !tensor.is_in_base) shape.replaces_head = true;
     if (tensor.kind == a) shape.adapts_head = true;
   }

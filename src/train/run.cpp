@@ -179,7 +179,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
 }  // namespace
 
 TrainResult train_adapter(const std::string& model, const TrainOptions& options) {
-  OpenedModel opened(model, options, Policy(options));
+  OpenedModel opened(model, options, QuantPolicy(options));
   return train_on(opened, options);
 }
 

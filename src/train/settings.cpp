@@ -79,7 +79,7 @@ train::Settings settings_in_force(const OpenedModel& opened, const TrainingPlan&
   add("model", fmt::format("{} {:016x}", info.family, model_digest(plan.model)));
   add("quant", info.quant);
   add_if("double_quant", info.double_quant);
-  if (info.encoder != name_of(Encoder::plain)) add("encoder", info.encoder);
+  if (info.encoder != name_of(QuantMethod::plain)) add("encoder", info.encoder);
   add("dtype", info.dtype);
   add("compute_dtype", info.compute_dtype);
   add("data", fmt::format("{} tokens {:016x}", data.train.tokens(), data.digest));

@@ -49,7 +49,7 @@ TrainedTokens tokens_to_train(const OpenedModel& opened, const TrainOptions& opt
   ModuleReader reader(*opened.backend);
   const AdapterPlan none;
   const auto untrained_in = [&](const ModulePlan& module, const std::set<TokenId>& ids) {
-    DecodedRows table =
+    DequantizedRows table =
         base_rows(opened.adapter_plan ? *opened.adapter_plan : none, model, module.spec.id, reader);
     return train::untrained_tokens(table, module.spec, ids, reserved);
   };

@@ -36,7 +36,7 @@ struct ReservedRow {
 
 }  // namespace
 
-std::vector<TokenId> untrained_tokens(DecodedRows& table, const ModuleSpec& shape,
+std::vector<TokenId> untrained_tokens(DequantizedRows& table, const ModuleSpec& shape,
                                       const std::set<TokenId>& ids,
                                       const std::set<TokenId>& reserved) {
   std::vector<float> row(shape.cols);

@@ -11,7 +11,7 @@ namespace kbit::train {
 
 /// Those of `ids` whose row of the table is next to zero or equal to another token's. For those
 /// that are `reserved`, a row that is nearly equal to another counts too.
-std::vector<TokenId> untrained_tokens(DecodedRows& table, const ModuleSpec& shape,
+std::vector<TokenId> untrained_tokens(DequantizedRows& table, const ModuleSpec& shape,
                                       const std::set<TokenId>& ids,
                                       const std::set<TokenId>& reserved);
 

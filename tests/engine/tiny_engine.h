@@ -71,7 +71,7 @@ class TinyEngine {
     options.compute_dtype = setup.compute;
     options.load_format = "dummy";
     return make_plan(Architecture(Config(tiny_config(setup.changes), "config.json")), nullptr,
-                     Policy(options));
+                     QuantPolicy(options));
   }
 
   LoadPlan plan_;

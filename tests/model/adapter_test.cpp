@@ -31,7 +31,7 @@ bool is_target(const std::string& json, std::string_view path = kQuery) {
 
 LoadPlan dummy_plan(const std::string& changes = "{}") {
   return make_plan(Architecture(Config(test::tiny_config(changes), "config.json")), nullptr,
-                   Policy(LoadOptions()));
+                   QuantPolicy(LoadOptions()));
 }
 
 std::vector<float> values_of(const PeftAdapter& adapter) {
@@ -89,7 +89,8 @@ TEST(Targets, TheFirstPatternWinsAndRankAndAlphaAreIndependent) {
   EXPECT_EQ(rules.scale(kQuery), 4);
   EXPECT_EQ(rules.scale("model.layers.1.self_attn.k_proj"), 0.5);
   EXPECT_EQ(rules.scale("model.layers.1.self_attn.v_proj"), 0.25);
-  EXPECT_THAT(rules.idle_patterns({kQuery}), ElementsAre("proj", config.alpha_pattern[0].first));
+  EXPECT_THAT(rules.unmatched_patterns({kQuery}),
+              ElementsAre("proj", config.alpha_pattern[0].first));
 }
 
 TEST(FreshAdapters, AllLinearOnExpertsIsWhatPeftMakes) {

@@ -24,7 +24,7 @@ class Plans : public testing::Test {
 
   LoadPlan plan(const std::string& changes = "{}") const {
     return make_plan(Architecture(Config(test::tiny_config(changes), "config.json")), &tensors,
-                     Policy(options));
+                     QuantPolicy(options));
   }
 
   std::map<std::string, std::string> storage(const std::string& changes = "{}") const {

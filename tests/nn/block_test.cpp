@@ -30,7 +30,7 @@ LoadPlan plan_of_blocks(const std::string& variant, bool one_block_a_layer) {
   }
   LoadOptions options;
   options.load_format = "dummy";
-  return make_plan(architecture, nullptr, Policy(options));
+  return make_plan(architecture, nullptr, QuantPolicy(options));
 }
 
 /// Dummy weights depend only on the order of the modules.

@@ -30,7 +30,7 @@ LoadPlan plan_for(const Trial& setup) {
   options.compute_dtype = setup.compute;
   options.load_format = "dummy";
   return make_plan(Architecture(Config(test::tiny_config(setup.changes), "config.json")), nullptr,
-                   Policy(options));
+                   QuantPolicy(options));
 }
 
 /// A tiny model with an adapter on every module that can take one of that kind.

@@ -33,7 +33,7 @@ struct Topology {
     // Dummy weights are the same only if they are read alike, as they are to be quantized.
     options.quantize_head = true;
     LoadPlan whole = make_plan(Architecture(Config(test::tiny_config(changes), "config.json")),
-                               nullptr, Policy(options));
+                               nullptr, QuantPolicy(options));
     assign_rank(whole, rank % ranks, ranks);
     return whole;
   }

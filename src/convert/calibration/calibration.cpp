@@ -165,10 +165,10 @@ CalibrationReport Calibration::report(const LoadPlan& plan, const fs::path& fold
   LoadOptions same_arithmetic;
   same_arithmetic.compute_dtype = name_of(plan.compute);
   LoadPlan plain = plan;
-  for (ModulePlan& module : plain.modules) module.encoder = Encoder::plain;
+  for (ModulePlan& module : plain.modules) module.method = QuantMethod::plain;
   return {.tokens = tokens_in(windows_),
           .held_out_tokens = tokens_in(held_out_),
-          .kl = kl_of(make_plan(architecture, &tensors, Policy(same_arithmetic))),
+          .kl = kl_of(make_plan(architecture, &tensors, QuantPolicy(same_arithmetic))),
           .plain_kl = kl_of(plain)};
 }
 

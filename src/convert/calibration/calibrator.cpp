@@ -32,7 +32,7 @@ std::uint64_t room_for_moments(const LoadPlan& plan, const Backend& backend, con
   // Each thread holds seven buffers of one tile of rows.
   const std::uint64_t tiles =
       backend.info().threads * 7 * cpu::ErrorFeedback::kRows * widest * sizeof(float);
-  const std::uint64_t others = program_bytes(plan, backend) + tiles + in_flight_bytes(plan) +
+  const std::uint64_t others = program_bytes(plan, backend) + tiles + staging_bytes(plan) +
                                LayerwiseRun::bytes_for(plan, backend, windows, false);
   require_room_to_calibrate(others + cpu::InputMoments::bytes_for(widest), budget);
   return budget.value - others;
@@ -122,7 +122,7 @@ CalibratedReader::CalibratedReader(const LoadPlan& plan, cpu::CpuBackend& backen
 
 const FourBitModule& CalibratedReader::four_bits(const ModulePlan& module) {
   const cpu::ErrorFeedback* feedback = calibrator_.feedback_for(module.spec.id);
-  encode_on_host(module, *weight(module), calibrator_.pool(), feedback, result_);
+  quantize_on_host(module, *weight(module), calibrator_.pool(), feedback, result_);
   return result_;
 }
 

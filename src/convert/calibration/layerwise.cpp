@@ -70,7 +70,7 @@ std::uint64_t LayerwiseRun::bytes_for(const LoadPlan& plan, const Backend& backe
   std::uint64_t tokens = 0;
   for (const auto& window : windows) tokens += window.size();
   const DecoderSpec& spec = plan.spec;
-  return weights + in_flight_bytes(plan) + tokens * spec.hidden_size * sizeof(float) +
+  return weights + staging_bytes(plan) + tokens * spec.hidden_size * sizeof(float) +
          pass_bytes(spec, micro_batch_tokens(windows), with_head ? 2 * kLogitRows : 0) +
          micro_batch_kv_blocks(windows) *
              DecoderCache::whole_sequence_block_bytes(backend, spec, plan.compute);

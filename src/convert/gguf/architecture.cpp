@@ -55,12 +55,13 @@ constexpr std::string_view kMergeInstead =
 std::string_view missing_in_rope(const GgufArchitecture& architecture, const DecoderSpec& spec) {
   if (spec.ropes.empty()) return {};
   const auto& scaling = spec.ropes.front().scaling;
-  if (std::holds_alternative<BandScaling>(scaling) && !architecture.has_llama3_rope)
+  if (std::holds_alternative<Llama3Scaling>(scaling) && !architecture.has_llama3_rope)
     return "llama3 RoPE scaling";
   if (std::holds_alternative<LongRopeScaling>(scaling) && !architecture.has_long_rope)
     return "longrope RoPE scaling";
   const auto* yarn = std::get_if<YarnScaling>(&scaling);
-  if (yarn != nullptr && (yarn->low_turns != 1 || yarn->high_turns != 32 || !yarn->truncated))
+  if (yarn != nullptr &&
+      (yarn->slow_rotations != 1 || yarn->fast_rotations != 32 || !yarn->truncated))
     return "YaRN with its own beta_fast, beta_slow or truncate";
   if (!std::holds_alternative<std::monostate>(spec.ropes.back().scaling) && spec.ropes.size() > 1) {
     return "RoPE scaling in sliding-window layers";

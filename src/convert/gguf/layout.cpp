@@ -80,8 +80,8 @@ std::vector<GgufModule> gguf_layout(const LoadPlan& plan, const GgufArchitecture
   std::vector<GgufModule> layout;
   std::map<std::string, size_t> places;
   for (const ModulePlan& module : plan.modules) {
-    if (module.spec.id.name == ModuleName::head && plan.saves_tied() && !plan.spec.head.unit_rows &&
-        architecture.head != GgufArchitecture::Head::own) {
+    if (module.spec.id.name == ModuleName::head && plan.saves_tied() &&
+        !plan.spec.head.normalize_rows && architecture.head != GgufArchitecture::Head::own) {
       continue;
     }
     const bool is_fused = module.parts.size() > 1 && architecture.keeps_fused;

@@ -17,7 +17,7 @@ std::vector<std::pair<std::string, std::vector<float>>> rope_tensors(const Decod
     return {{"rope_factors_long.weight", scaling->long_factors},
             {"rope_factors_short.weight", scaling->short_factors}};
   }
-  if (!std::holds_alternative<BandScaling>(rope.scaling)) return {};
+  if (!std::holds_alternative<Llama3Scaling>(rope.scaling)) return {};
   const std::vector<float> slowed = rope_frequencies(rope);
   std::vector<float> divisors = rope_frequencies({rope.dims, rope.theta});
   for (size_t i = 0; i < divisors.size(); ++i) divisors[i] /= slowed[i];
@@ -93,12 +93,12 @@ double uncancelled_fraction(std::span<const RowError> errors) {
 struct RowEncoder {
   void operator()(std::int64_t first, std::span<float> rows, std::byte* out,
                   RowError* errors) const {
-    const bool is_changed = offset != 0 || slice.factor != 1 || unit_rows;
+    const bool is_changed = offset != 0 || slice.factor != 1 || normalize_rows;
     std::vector<float> factors(is_changed ? rows.size() / cols : 0);
     for (size_t i = 0; i < factors.size(); ++i) {
       const std::span<float> row = rows.subspan(i * cols, cols);
       factors[i] = slice.factor_of(first + i);
-      if (unit_rows) {
+      if (normalize_rows) {
         const double squares = std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
         factors[i] = static_cast<float>(1 / std::max(std::sqrt(squares), 1e-12));
       }
@@ -118,7 +118,7 @@ struct RowEncoder {
   gguf::Type type;
   std::int64_t cols;
   float offset;
-  bool unit_rows;
+  bool normalize_rows;
   /// The error feedback of calibration, or null.
   const cpu::ErrorFeedback* feedback;
   quant::Dither dither;
@@ -204,7 +204,7 @@ MergeMetrics GgufModel::write(gguf::Writer& writer, Merger& merger) const {
                               types_[i],
                               spec.cols,
                               spec.kind == ModuleKind::norm ? spec_.norm.weight_offset : 0,
-                              spec.id.name == ModuleName::head && spec_.head.unit_rows,
+                              spec.id.name == ModuleName::head && spec_.head.normalize_rows,
                               feedback,
                               dither};
       const std::int64_t piece = feedback != nullptr ? cpu::ErrorFeedback::kRows : 1;

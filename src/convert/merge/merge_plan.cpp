@@ -24,7 +24,7 @@ LoadPlan plan_with_headers(OpenedModel& opened) {
 LoadPlan plan_as_trained(const OpenedModel& opened, const LoadPlan& loaded, const LoadPlan& base) {
   if (!opened.adapter_base.weights || opened.policy.dummy_weights())
     return opened.options.quant.empty() ? base : loaded;
-  return opened.plan(Policy(*opened.adapter_base.weights));
+  return opened.plan(QuantPolicy(*opened.adapter_base.weights));
 }
 
 LoadPlan plan_of_original(const OpenedModel& opened) {
@@ -32,7 +32,7 @@ LoadPlan plan_of_original(const OpenedModel& opened) {
   options.quant = "none";
   options.dtype = opened.options.dtype;
   options.load_format = opened.options.load_format;
-  LoadPlan plan = opened.plan(Policy(options));
+  LoadPlan plan = opened.plan(QuantPolicy(options));
   if (!plan.quantization) return plan;
   throw error("--into original needs the weights from before quantizing, and {} is already {}",
               opened.repository.name(), name_of(plan.quantization->storage))

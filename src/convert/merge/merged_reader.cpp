@@ -44,9 +44,9 @@ class MergedSource final : public WeightSource {
 /// The module's plan without its stored codes, so that it is quantized again.
 ModulePlan without_codes(ModulePlan module) {
   module.quantized.reset();
-  module.keeps_update = true;
+  module.has_merged_update = true;
   // Without calibration data, the scale search comes nearest to a calibrated base.
-  if (module.encoder == Encoder::calibrated) module.encoder = Encoder::search;
+  if (module.method == QuantMethod::calibrated) module.method = QuantMethod::search;
   return module;
 }
 
@@ -79,7 +79,7 @@ bool MergedReader::keeps_codes(const ModulePlan& module) const {
 const FourBitModule& MergedReader::requantize(const ModulePlan& module) {
   const ModulePlan& base = merger_.module(module.spec.id);
   if (base.format.storage == module.format.storage &&
-      encode_on_grid_of(unchanged_.four_bits(base), *weight(module), pool(), on_base_grid_)) {
+      quantize_with_scales_of(unchanged_.four_bits(base), *weight(module), pool(), on_base_grid_)) {
     return on_base_grid_;
   }
   return ModuleReader::four_bits(without_codes(module));

@@ -64,9 +64,9 @@ float dora_factor(float magnitude, double squared_length) {
   return squared_length > 0 ? static_cast<float>(magnitude / std::sqrt(squared_length)) : 0;
 }
 
-DecodedRows start_of(const ModulePlan& module, const Updates& updates, ModuleReader& reader) {
+DequantizedRows start_of(const ModulePlan& module, const Updates& updates, ModuleReader& reader) {
   const AdapterTensor* weight = updates.find(module.spec.id, Updates::Kind::weight);
-  return weight != nullptr ? DecodedRows(*weight) : DecodedRows(module, reader);
+  return weight != nullptr ? DequantizedRows(*weight) : DequantizedRows(module, reader);
 }
 
 /// A merged matrix before it is rounded.
@@ -229,7 +229,7 @@ MergedMatrix::Outcome MergedMatrix::merge_piece(std::int64_t first, std::span<fl
 }
 
 quant::Dither MergedMatrix::choose_dither(const quant::RoundTrip& round_trip) {
-  if (!is_adapted_ && !module_.keeps_update) return {};
+  if (!is_adapted_ && !module_.has_merged_update) return {};
   ExactRows source(*this);
   return kbit::choose_dither(source, 1, round_trip);
 }
@@ -238,7 +238,7 @@ MergedMatrix::UpdateSample MergedMatrix::sample_update() {
   const bool is_base_known = is_quantized(module_.format.storage);
   if (is_base_known
           ? !is_adapted_ || trained_on_
-          : !module_.keeps_update || spec().cols % merger_.plan_.merged_base.block_size != 0) {
+          : !module_.has_merged_update || spec().cols % merger_.plan_.merged_base.block_size != 0) {
     return {};
   }
   ExactRows source(*this);

@@ -109,9 +109,9 @@ class MergedMatrix {
   /// Whether the adapter holds a weight that takes the base's place.
   bool is_replaced_;
   /// The weights that the update is added to.
-  DecodedRows start_;
+  DequantizedRows start_;
   /// The base that the adapter was trained on, if it is adapted and `start_` is something else.
-  std::optional<DecodedRows> trained_on_;
+  std::optional<DequantizedRows> trained_on_;
   /// DoRA's scale for each column of an embedding, whose outputs are its columns.
   std::vector<float> column_gains_;
   float update_gain_ = 1;

@@ -65,7 +65,7 @@ Updates::Updates(const AdapterPlan* adapter) {
     const Site& site = tensor.site;
     ModuleId id = site.spec.id;
     if (site.experts == 0) tensors_[{id, tensor.kind}] = &tensor;
-    if (tensor.twin) tensors_.try_emplace({*tensor.twin, tensor.kind}, &tensor);
+    if (tensor.tied_module) tensors_.try_emplace({*tensor.tied_module, tensor.kind}, &tensor);
     for (id.expert = 0; id.expert < site.experts; ++id.expert) {
       tensors_[{id, tensor.kind}] = &tensor;
       if (site.parts == 2) tensors_[{id.sibling(1), tensor.kind}] = &tensor;

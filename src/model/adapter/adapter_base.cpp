@@ -25,14 +25,14 @@ LoadOptions read_weight_options(const Config& file) {
   if (options.quant.empty()) throw file.bad_value("quant", "nf4, fp4, int8 or none");
   options.double_quant = file.get<bool>("double_quant");
   options.quant_block_size = file.get<int>("quant_block_size");
-  if (read_encoder(file, "encoder") == Encoder::search) options.quant_search = true;
+  if (read_quant_method(file, "encoder") == QuantMethod::search) options.quant_search = true;
   options.int8_threshold = file.get<float>("int8_threshold");
   options.skip_modules = file.get<Strings>("skip_modules").value_or(Strings());
   options.keep_in_fp32 = file.get<Strings>("keep_in_fp32").value_or(Strings());
   options.quantize_head = file.flag("quantize_head");
   options.dtype = file.get<std::string>("dtype").value_or("auto");
   try {
-    const Policy checked(options);
+    const QuantPolicy checked(options);
   } catch (const Error& failure) {
     throw error("in {}, {}", file.origin(), failure.cause())
         .cure("correct the file, or delete it and give --quant");
@@ -49,7 +49,7 @@ AdapterBase AdapterBase::read(const Repository& adapter) {
   if (const auto path = adapter.find(kOptionsFile)) {
     const Config file = Config::read(*path);
     base.weights = read_weight_options(file);
-    base.encoder = read_encoder(file, "encoder");
+    base.method = read_quant_method(file, "encoder");
     base.fingerprint = Fingerprint::read(file);
     base.rounds_to_nearest = !file.has("base") || file.flag("rounds_to_nearest");
     base.is_for_plain_text = file.flag("plain_text");
@@ -77,7 +77,7 @@ void AdapterBase::save_options(const fs::path& folder) const {
             {"quant", weights->quant},
             {"double_quant", or_null(weights->double_quant)},
             {"quant_block_size", or_null(weights->quant_block_size)},
-            {"encoder", name_of(encoder)},
+            {"encoder", name_of(method)},
             {"int8_threshold", or_null(weights->int8_threshold)},
             {"skip_modules", weights->skip_modules},
             {"keep_in_fp32", weights->keep_in_fp32},

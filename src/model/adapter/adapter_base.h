@@ -31,7 +31,7 @@ struct AdapterBase {
   std::string chat_template_kwargs;
   Fingerprint fingerprint;
   /// No option gives a calibrated base again: only its checkpoint does.
-  Encoder encoder = Encoder::plain;
+  QuantMethod method = QuantMethod::plain;
   /// Whether a merged base was quantized without stochastic rounding, as the first release did.
   bool rounds_to_nearest = false;
   /// Whether the adapter was trained on plain text alone, without the chat template.

@@ -56,7 +56,8 @@ std::vector<std::string> list_tensors(AdapterPlan& plan, const std::vector<Site>
       throw error("modules_to_save takes in the experts {}, which is not supported", site.path)
           .cure("name them as targets instead");
     }
-    if ((adapted || saved) && site.spec.id.name == ModuleName::head && model.spec.head.unit_rows) {
+    if ((adapted || saved) && site.spec.id.name == ModuleName::head &&
+        model.spec.head.normalize_rows) {
       throw error("{} normalizes its rows in this model, so an adapter cannot change it", site.path)
           .cure("leave it out of the targets and of modules_to_save");
     }
@@ -72,13 +73,13 @@ std::vector<std::string> list_tensors(AdapterPlan& plan, const std::vector<Site>
     }
   }
   list_token_rows(plan, sites, model);
-  return rules.idle_patterns(keys);
+  return rules.unmatched_patterns(keys);
 }
 
 void check_settings(const LoraSettings& settings) {
   const auto check_rank = [](std::string_view what, int rank) {
-    if (rank < 1 || rank > LoraConfig::kMostRank)
-      throw error("{} is {}", what, rank).cure("choose one from 1 to {}", LoraConfig::kMostRank);
+    if (rank < 1 || rank > LoraConfig::kMaxRank)
+      throw error("{} is {}", what, rank).cure("choose one from 1 to {}", LoraConfig::kMaxRank);
   };
   const auto check_alpha = [](std::string_view what, float alpha) {
     if (!std::isfinite(2 * alpha) || alpha <= 0)
@@ -114,15 +115,15 @@ LoraConfig config_from(const LoraSettings& settings, const Family& family) {
   if (settings.target_modules.size() == 1 && first.find_first_of(R"(-*+?|([\^$)") != first.npos)
     config.target_modules = {.regex = first};
   // PEFT would look for tensors on a vision tower's modules of the same names.
-  if (!family.other_parts.empty())
-    config.exclude_modules.regex = fmt::format(".*({}).*", fmt::join(family.other_parts, "|"));
+  if (!family.non_text_parts.empty())
+    config.exclude_modules.regex = fmt::format(".*({}).*", fmt::join(family.non_text_parts, "|"));
   return config;
 }
 
 std::string adaptable_names(const LoadPlan& model) {
   std::vector<std::string_view> names;
   for (const ModulePlan& module : model.modules) {
-    const std::string_view name = endings_of(module.path).back();
+    const std::string_view name = suffixes_of(module.path).back();
     if (module.spec.kind != ModuleKind::norm && std::ranges::count(names, name) == 0)
       names.push_back(name);
   }
@@ -188,7 +189,7 @@ void take_base_copies(AdapterPlan& plan, const std::vector<Site>& sites, const L
       if (!is_resized && (!own || !own->file || have_same_values(*own, *copy.stored))) continue;
       copy.is_frozen = true;
       copy.is_in_base = is_resized && own->dtype == module.dtype;
-      if (tied) copy.twin = other.spec.id;
+      if (tied) copy.tied_module = other.spec.id;
       plan.tensors.push_back(std::move(copy));
     }
   }
@@ -205,19 +206,19 @@ void drop_duplicates(const AdapterPlan& plan, const Site& head, TensorIndex& unu
   });
   for (const AdapterTensor& tensor : plan.tensors) {
     if (tensor.is_lora()) continue;
-    if (tensor.twin) unused.erase(AdapterTensor(head, TensorKind::token_rows).name);
+    if (tensor.tied_module) unused.erase(AdapterTensor(head, TensorKind::token_rows).name);
     for (const char* wrapper : {"original_module", "modules_to_save"})
       unused.erase(AdapterTensor(tensor.site, tensor.kind, 0, wrapper).name);
   }
 }
 
 /// Takes out the tensors for parts that text does not pass through, and gives their modules' paths.
-std::vector<std::string> take_other_parts(const Family& family, TensorIndex& unused) {
+std::vector<std::string> take_non_text_parts(const Family& family, TensorIndex& unused) {
   std::vector<std::string> paths;
   std::erase_if(unused, [&](const auto& entry) {
     const std::string& name = entry.first;
     const auto holds = [&](std::string_view part) { return lies_within(name, part); };
-    if (!name.starts_with(kPeftPrefix) || std::ranges::none_of(family.other_parts, holds))
+    if (!name.starts_with(kPeftPrefix) || std::ranges::none_of(family.non_text_parts, holds))
       return false;
     const std::string path = name.substr(kPeftPrefix.size());
     paths.push_back(path.substr(0, path.find(".lora_")));
@@ -261,8 +262,8 @@ AdapterPlan AdapterPlan::fresh(const LoadPlan& model, const LoraSettings& settin
                 config.use_dora ? "--use-dora" : "--lora-dropout")
         .cure("drop it, or set --lora-target-modules to the attention's modules");
   }
-  if (const auto idle = list_tensors(plan, sites, model); !idle.empty()) {
-    throw error("the rank or alpha pattern {} matches none of the targets", first_few(idle))
+  if (const auto unmatched = list_tensors(plan, sites, model); !unmatched.empty()) {
+    throw error("the rank or alpha pattern {} matches none of the targets", first_few(unmatched))
         .cure("write it to match all of a path, or all that follows one of its dots");
   }
   if (std::ranges::none_of(plan.tensors, &AdapterTensor::is_lora)) {
@@ -283,9 +284,10 @@ AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter)
   resolve_targets(config, sites, family);
   name_loosely_saved(config, sites, unused);
   name_tied_head(config, sites.back(), unused);
-  if (const auto idle = list_tensors(plan, sites, model); !idle.empty()) {
-    plan.warnings.push_back(fmt::format(
-        "the adapter's rank or alpha pattern {} matches none of its targets", first_few(idle)));
+  if (const auto unmatched = list_tensors(plan, sites, model); !unmatched.empty()) {
+    plan.warnings.push_back(
+        fmt::format("the adapter's rank or alpha pattern {} matches none of its targets",
+                    first_few(unmatched)));
   }
 
   std::vector<std::string> missing;
@@ -298,11 +300,11 @@ AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter)
   }
   drop_duplicates(plan, sites.back(), unused);
   take_base_copies(plan, sites, model, unused);
-  const std::vector<std::string> other_paths = take_other_parts(family, unused);
+  const std::vector<std::string> other_paths = take_non_text_parts(family, unused);
   if (!other_paths.empty()) {
     plan.warnings.push_back(
         fmt::format("{} of the adapter's tensors are left out, since text does not pass through {}",
-                    other_paths.size(), fmt::join(family.other_parts, " or ")));
+                    other_paths.size(), fmt::join(family.non_text_parts, " or ")));
   }
   const std::vector<std::string> unmatched = unmatched_targets(config, sites, other_paths);
   require_match(adapter.name(), unused, missing, unmatched);

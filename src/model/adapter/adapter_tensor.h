@@ -56,7 +56,7 @@ struct AdapterTensor {
   /// Whether a resized base has been given this very tensor, so that the adapter only saves it.
   bool is_in_base = false;
   /// The other module of a tied pair, if that gets this weight too.
-  std::optional<ModuleId> twin;
+  std::optional<ModuleId> tied_module;
   /// For Kind::token_rows. If training has added tokens, `stored` has the rows of the first ones.
   std::vector<TokenId> tokens;
   /// Absent in a fresh adapter.

@@ -89,9 +89,9 @@ std::vector<std::string> BaseCheck::run(const Repository& adapter, const Adapter
   const std::string options = recorded.quantization_as_options();
   if (options != in_use.quantization_as_options()) {
     differ("with" + options, "a base with" + in_use.quantization_as_options());
-  } else if (recorded.encoder != in_use.encoder) {
-    differ(fmt::format("on {} codes", name_of(recorded.encoder)),
-           fmt::format("{} ones", name_of(in_use.encoder)));
+  } else if (recorded.method != in_use.method) {
+    differ(fmt::format("on {} codes", name_of(recorded.method)),
+           fmt::format("{} ones", name_of(in_use.method)));
   }
   return warnings;
 }

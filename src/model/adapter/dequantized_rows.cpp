@@ -4,7 +4,7 @@
 
 namespace kbit {
 
-DecodedRows::DecodedRows(const ModulePlan& module, ModuleReader& reader) {
+DequantizedRows::DequantizedRows(const ModulePlan& module, ModuleReader& reader) {
   if (is_four_bit(module.format.storage)) {
     four_bits_ = &reader.four_bits(module).matrix;
   } else if (module.format.storage == Storage::int8) {
@@ -14,7 +14,7 @@ DecodedRows::DecodedRows(const ModulePlan& module, ModuleReader& reader) {
   }
 }
 
-DecodedRows::DecodedRows(const AdapterTensor& weight) {
+DequantizedRows::DequantizedRows(const AdapterTensor& weight) {
   const StoredTensor& stored = *weight.stored;
   if (is_weight_type(stored.dtype) && !weight.site.transposed) {
     source_ = std::make_unique<StoredSource>(stored, stored.dtype, weight.rows, weight.cols);
@@ -25,22 +25,22 @@ DecodedRows::DecodedRows(const AdapterTensor& weight) {
       reinterpret_cast<const std::byte*>(held_.data()), DType::float32, weight.rows, weight.cols});
 }
 
-void DecodedRows::move_to(std::int64_t first_row, std::int64_t count) {
+void DequantizedRows::move_to(std::int64_t first_row, std::int64_t count) {
   if (source_) band_ = source_->read(first_row, count);
   band_start_ = first_row;
 }
 
-void DecodedRows::read(std::int64_t first, std::span<float> rows) const {
+void DequantizedRows::read(std::int64_t first, std::span<float> rows) const {
   if (four_bits_ != nullptr) return quant::decode(*four_bits_, first * four_bits_->cols, rows);
   if (int8_ != nullptr) return quant::decode_rows(*int8_, first, rows);
   convert(band_.row(first - band_start_), band_.dtype, rows.data(), DType::float32, rows.size());
 }
 
-DecodedRows base_rows(const AdapterPlan& adapter, const LoadPlan& model, ModuleId id,
-                      ModuleReader& reader) {
+DequantizedRows base_rows(const AdapterPlan& adapter, const LoadPlan& model, ModuleId id,
+                          ModuleReader& reader) {
   for (const AdapterTensor& tensor : adapter.tensors) {
-    if (tensor.is_frozen && (tensor.site.spec.id == id || tensor.twin == id))
-      return DecodedRows(tensor);
+    if (tensor.is_frozen && (tensor.site.spec.id == id || tensor.tied_module == id))
+      return DequantizedRows(tensor);
   }
   return {*std::ranges::find(model.modules, id, [](const ModulePlan& m) { return m.spec.id; }),
           reader};

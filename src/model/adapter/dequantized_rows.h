@@ -10,12 +10,12 @@
 namespace kbit {
 
 /// A matrix as float32, however it is stored. One thread moves to a band, and many read it.
-class DecodedRows {
+class DequantizedRows {
  public:
   /// Valid until `reader` reads another quantized module.
-  DecodedRows(const ModulePlan& module, ModuleReader& reader);
+  DequantizedRows(const ModulePlan& module, ModuleReader& reader);
   /// For a weight that an adapter holds whole.
-  explicit DecodedRows(const AdapterTensor& weight);
+  explicit DequantizedRows(const AdapterTensor& weight);
 
   void move_to(std::int64_t first_row, std::int64_t count);
   /// Whole rows of the band, from row `first` of the matrix on.
@@ -35,7 +35,7 @@ class DecodedRows {
 
 /// The embedding or the head that an adapter's token rows go into: the adapter's own copy of the
 /// base's, if it has one.
-DecodedRows base_rows(const AdapterPlan& adapter, const LoadPlan& model, ModuleId id,
-                      ModuleReader& reader);
+DequantizedRows base_rows(const AdapterPlan& adapter, const LoadPlan& model, ModuleId id,
+                          ModuleReader& reader);
 
 }  // namespace kbit

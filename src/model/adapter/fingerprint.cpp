@@ -54,7 +54,7 @@ std::string storage_of_files(const LoadPlan& plan) {
     if (module.spec.kind == ModuleKind::norm) continue;
     if (const auto& stored = module.quantized) {
       add(fmt::format("{} {} {} {} {}", name_of(stored->storage), stored->block_size,
-                      stored->nested, name_of(stored->dtype), name_of(module.encoder)));
+                      stored->nested, name_of(stored->dtype), name_of(module.method)));
     } else {
       add(module.weight->dtype == DType::float16 ? "float16" : "float");
     }
@@ -158,8 +158,8 @@ std::vector<std::string> config_changes(const Json& before, const Json& now,
     changes.push_back(
         fmt::format("{} was {:.40} and is now {:.40}", key.substr(1), was.dump(), is.dump()));
   }
-  constexpr size_t kMostNamed = 8;
-  changes.resize(std::min(changes.size(), kMostNamed));
+  constexpr size_t kMaxNamed = 8;
+  changes.resize(std::min(changes.size(), kMaxNamed));
   return changes;
 }
 

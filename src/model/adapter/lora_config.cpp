@@ -105,7 +105,7 @@ LoraConfig LoraConfig::read(const Config& file) {
   require_plain_lora(file);
   const auto names = [&](const char* key) { return file.get<Strings>(key).value_or(Strings()); };
   LoraConfig config{
-      .r = file.size("r", 8, kMostRank),
+      .r = file.size("r", 8, kMaxRank),
       .alpha = file.get<float>("lora_alpha").value_or(8),
       .dropout = file.get<float>("lora_dropout").value_or(0),
       .use_rslora = file.flag("use_rslora"),
@@ -124,7 +124,7 @@ LoraConfig LoraConfig::read(const Config& file) {
   std::erase(config.layers_pattern, "");
   const Config ranks = file.section("rank_pattern");
   for (const std::string& key : ranks.keys())
-    config.rank_pattern.emplace_back(key, ranks.size(key, config.r, kMostRank));
+    config.rank_pattern.emplace_back(key, ranks.size(key, config.r, kMaxRank));
   const Config alphas = file.section("alpha_pattern");
   for (const std::string& key : alphas.keys())
     config.alpha_pattern.emplace_back(key, alphas.get<float>(key).value_or(config.alpha));

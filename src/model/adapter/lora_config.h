@@ -12,7 +12,7 @@ namespace kbit {
 
 inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 
-/// Modules, by the endings of their paths or by one regular expression for the whole path.
+/// Modules, by the suffixes of their paths or by one regular expression for the whole path.
 struct ModuleChoice {
   std::vector<std::string> names;
   std::optional<std::string> regex;
@@ -32,7 +32,7 @@ struct LoraConfig {
   Json to_json() const;
 
   /// Far above any useful rank, and low enough that no size overflows.
-  static constexpr int kMostRank = 1 << 16;
+  static constexpr int kMaxRank = 1 << 16;
 
   int r = 8;
   float alpha = 8;
@@ -52,7 +52,7 @@ struct LoraConfig {
   ByPattern<int> rank_pattern;
   ByPattern<float> alpha_pattern;
   std::vector<std::string> modules_to_save;
-  /// By the ending of a module's path. An empty one means the embedding.
+  /// By the suffix of a module's path. An empty one means the embedding.
   std::vector<std::pair<std::string, std::vector<int>>> trainable_tokens;
   /// Read, but never written: a plan lists both modules of a tied pair instead.
   bool ensure_weight_tying = false;

@@ -19,12 +19,12 @@ text::Pattern anchored(const std::string& regex, std::string_view key) {
   }
 }
 
-bool matches_an_ending(const WholeMatch& regex, std::string_view path) {
-  return std::ranges::any_of(endings_of(path), std::cref(regex));
+bool matches_an_ending(const FullMatch& regex, std::string_view path) {
+  return std::ranges::any_of(suffixes_of(path), std::cref(regex));
 }
 
 template <class T>
-T value_by_pattern(const ByPattern<T>& values, const std::vector<WholeMatch>& patterns,
+T value_by_pattern(const ByPattern<T>& values, const std::vector<FullMatch>& patterns,
                    std::string_view path, T fallback) {
   for (size_t i = 0; i < patterns.size(); ++i) {
     if (matches_an_ending(patterns[i], path)) return values[i].second;
@@ -34,22 +34,22 @@ T value_by_pattern(const ByPattern<T>& values, const std::vector<WholeMatch>& pa
 
 }  // namespace
 
-std::vector<std::string_view> endings_of(std::string_view path) {
-  std::vector<std::string_view> endings{path};
+std::vector<std::string_view> suffixes_of(std::string_view path) {
+  std::vector<std::string_view> suffixes{path};
   for (size_t i = 0; i < path.size(); ++i) {
-    if (path[i] == '.') endings.push_back(path.substr(i + 1));
+    if (path[i] == '.') suffixes.push_back(path.substr(i + 1));
   }
-  return endings;
+  return suffixes;
 }
 
 bool lies_within(std::string_view path, std::string_view name) {
   return fmt::format(".{}.", path).find(fmt::format(".{}.", name)) != std::string::npos;
 }
 
-WholeMatch::WholeMatch(const std::string& regex, std::string_view key)
+FullMatch::FullMatch(const std::string& regex, std::string_view key)
     : pattern_(anchored(regex, key)) {}
 
-bool WholeMatch::operator()(std::string_view text) const {
+bool FullMatch::operator()(std::string_view text) const {
   bool found = false;
   pattern_.find_all(text, [&](text::ByteRange) { found = true; });
   return found;
@@ -62,7 +62,7 @@ ChoiceMatcher::ChoiceMatcher(const ModuleChoice& choice, std::string_view key)
 
 bool ChoiceMatcher::operator()(std::string_view path) const {
   if (regex_) return (*regex_)(path);
-  return std::ranges::any_of(endings_of(path), [&](auto end) { return names_.contains(end); });
+  return std::ranges::any_of(suffixes_of(path), [&](auto end) { return names_.contains(end); });
 }
 
 TargetRules::TargetRules(const LoraConfig& config)
@@ -99,9 +99,10 @@ float TargetRules::scale(std::string_view path) const {
   return static_cast<float>(alpha / (config_.use_rslora ? std::sqrt(r) : r));
 }
 
-std::vector<std::string> TargetRules::idle_patterns(const std::vector<std::string>& paths) const {
+std::vector<std::string> TargetRules::unmatched_patterns(
+    const std::vector<std::string>& paths) const {
   std::vector<std::string> idle;
-  const auto check = [&](const auto& values, const std::vector<WholeMatch>& patterns) {
+  const auto check = [&](const auto& values, const std::vector<FullMatch>& patterns) {
     for (size_t i = 0; i < patterns.size(); ++i) {
       const auto matches = [&](const auto& path) { return matches_an_ending(patterns[i], path); };
       if (std::ranges::none_of(paths, matches)) idle.push_back(values[i].first);
@@ -113,12 +114,12 @@ std::vector<std::string> TargetRules::idle_patterns(const std::vector<std::strin
 }
 
 std::optional<int> TargetRules::layer_of(std::string_view path) const {
-  for (const std::string_view rest : endings_of(path)) {
+  for (const std::string_view rest : suffixes_of(path)) {
     int number = 0;
     const char* end = std::from_chars(rest.data(), rest.data() + rest.size(), number).ptr;
     if (rest.size() == path.size() || !rest.substr(end - rest.data()).starts_with('.')) continue;
     const std::string_view list = path.substr(0, path.size() - rest.size() - 1);
-    const auto names_list = [&](const WholeMatch& regex) { return matches_an_ending(regex, list); };
+    const auto names_list = [&](const FullMatch& regex) { return matches_an_ending(regex, list); };
     if (layer_lists_.empty() || std::ranges::any_of(layer_lists_, names_list)) return number;
   }
   return std::nullopt;

@@ -13,15 +13,15 @@
 namespace kbit {
 
 /// The path, and all that follows each of its dots.
-std::vector<std::string_view> endings_of(std::string_view path);
+std::vector<std::string_view> suffixes_of(std::string_view path);
 /// Whether `name` is whole parts of the path: the module itself, or one that holds it.
 bool lies_within(std::string_view path, std::string_view name);
 
 /// A regular expression that must match all of a text.
-class WholeMatch {
+class FullMatch {
  public:
   /// `key` names its source in the Error for a malformed one.
-  WholeMatch(const std::string& regex, std::string_view key);
+  FullMatch(const std::string& regex, std::string_view key);
 
   bool operator()(std::string_view text) const;
 
@@ -38,7 +38,7 @@ class ChoiceMatcher {
 
  private:
   std::set<std::string, std::less<>> names_;
-  std::optional<WholeMatch> regex_;
+  std::optional<FullMatch> regex_;
 };
 
 /// What a config asks for each module. It refers to the config, whose targets are not "all-linear".
@@ -53,7 +53,7 @@ class TargetRules {
   float scale(std::string_view path) const;
 
   /// The keys of the rank and alpha patterns that match none of `paths`.
-  std::vector<std::string> idle_patterns(const std::vector<std::string>& paths) const;
+  std::vector<std::string> unmatched_patterns(const std::vector<std::string>& paths) const;
 
  private:
   std::optional<int> layer_of(std::string_view path) const;
@@ -62,9 +62,9 @@ class TargetRules {
   ChoiceMatcher targets_;
   ChoiceMatcher excluded_;
   ChoiceMatcher parameters_;
-  std::vector<WholeMatch> layer_lists_;
-  std::vector<WholeMatch> ranks_;
-  std::vector<WholeMatch> alphas_;
+  std::vector<FullMatch> layer_lists_;
+  std::vector<FullMatch> ranks_;
+  std::vector<FullMatch> alphas_;
 };
 
 }  // namespace kbit

@@ -41,7 +41,7 @@ std::vector<float> token_values(const AdapterTensor& tensor, const AdapterPlan& 
   const size_t known = values.size() / tensor.cols;
   if (known == tensor.tokens.size()) return values;
   values.resize(tensor.size());
-  DecodedRows base = base_rows(plan, model, tensor.site.spec.id, reader);
+  DequantizedRows base = base_rows(plan, model, tensor.site.spec.id, reader);
   for (size_t i = known; i < tensor.tokens.size(); ++i) {
     base.move_to(tensor.tokens[i], 1);
     base.read(tensor.tokens[i], std::span(values).subspan(i * tensor.cols, tensor.cols));
@@ -63,7 +63,7 @@ void write_start(const AdapterTensor& tensor, const AdapterPlan& plan, const Loa
   if (tensor.stored) return write_stored(tensor, *tensor.stored, target);
   if (tensor.kind != AdapterTensor::Kind::weight)
     return backend.write(target, fresh_values(tensor, model, reader, random).data());
-  DecodedRows base = base_rows(plan, model, tensor.site.spec.id, reader);
+  DequantizedRows base = base_rows(plan, model, tensor.site.spec.id, reader);
   for (const Range band : tensor.bands()) {
     std::vector<float> values(band.count * tensor.cols);
     base.move_to(band.first, band.count);
@@ -79,7 +79,7 @@ void copy_stored_rows(const StoredTensor& table, Range band, SafetensorsWriter& 
   writer.write(bytes);
 }
 
-Value share_of_expert(const Value& stack, int expert, int experts) {
+Value slice_of_expert(const Value& stack, int expert, int experts) {
   const std::int64_t rows = stack.data.rows() / experts;
   const auto own = [&](const Tensor& all) { return all.slice(expert * rows, rows); };
   return {own(stack.data),
@@ -145,9 +145,9 @@ PeftAdapter::PeftAdapter(const AdapterPlan& plan, const LoadPlan& model, Backend
     ModuleId id = tensor.site.spec.id;
     if (experts == 0) attach((*modules_)[id], tensor, value, config_.dropout);
     for (id.expert = 0; id.expert < experts; ++id.expert)
-      attach((*modules_)[id], tensor, share_of_expert(value, id.expert, experts), config_.dropout);
-    if (tensor.twin && (!tensor.is_frozen || !(*modules_)[*tensor.twin].weight))
-      attach((*modules_)[*tensor.twin], tensor, value, 0);
+      attach((*modules_)[id], tensor, slice_of_expert(value, id.expert, experts), config_.dropout);
+    if (tensor.tied_module && (!tensor.is_frozen || !(*modules_)[*tensor.tied_module].weight))
+      attach((*modules_)[*tensor.tied_module], tensor, value, 0);
     tensor.stored.reset();
   }
 }

@@ -7,16 +7,16 @@
 namespace kbit {
 namespace {
 
-std::vector<std::string> spellings_of(const Family& family, ModuleName module) {
-  std::vector<std::string> paths = family.other_spellings(family.name_of({module}));
+std::vector<std::string> paths_of(const Family& family, ModuleName module) {
+  std::vector<std::string> paths = family.aliases_of(family.name_of({module}));
   paths.insert(paths.begin(), family.name_of({module}));
   return paths;
 }
 
 /// PEFT's name for the table depends on what has wrapped its module.
-std::optional<StoredTensor> saved_table(const TensorIndex& tensors, const Family& family,
-                                        ModuleName module) {
-  for (const std::string& path : spellings_of(family, module)) {
+std::optional<StoredTensor> saved_vocab_weight(const TensorIndex& tensors, const Family& family,
+                                               ModuleName module) {
+  for (const std::string& path : paths_of(family, module)) {
     for (const char* wrapper :
          {"original_module.", "base_layer.", "token_adapter.base_layer.", ""}) {
       const auto found = tensors.find(fmt::format("{}{}.{}weight", kPeftPrefix, path, wrapper));
@@ -28,11 +28,11 @@ std::optional<StoredTensor> saved_table(const TensorIndex& tensors, const Family
 
 }  // namespace
 
-std::optional<Resizing> Resizing::of(const Repository& adapter, const Architecture& base) {
+std::optional<VocabResize> VocabResize::of(const Repository& adapter, const Architecture& base) {
   const TensorIndex tensors = read_adapter_tensors(adapter);
-  Resizing resizing(adapter, base);
+  VocabResize resizing(adapter, base);
   for (const ModuleName module : {ModuleName::head, ModuleName::embedding}) {
-    const std::optional<StoredTensor> table = saved_table(tensors, base.family, module);
+    const std::optional<StoredTensor> table = saved_vocab_weight(tensors, base.family, module);
     // A table of another width belongs to another model, which the adapter's plan reports.
     if (!table || table->shape[1] != base.spec.hidden_size) continue;
     resizing.rows_ = table->shape[0];
@@ -42,7 +42,7 @@ std::optional<Resizing> Resizing::of(const Repository& adapter, const Architectu
   return resizing;
 }
 
-Config Resizing::applied_to(const Config& base) const {
+Config VocabResize::applied_to(const Config& base) const {
   Json json = base.json();
   Json& decoder = json.contains(family_->section) ? json[family_->section] : json;
   const auto own = family_->keys.find("vocab_size");
@@ -50,9 +50,9 @@ Config Resizing::applied_to(const Config& base) const {
   return {std::move(json), base.origin()};
 }
 
-void Resizing::apply_to(TensorIndex& base) const {
+void VocabResize::apply_to(TensorIndex& base) const {
   for (const ModuleName module : {ModuleName::embedding, ModuleName::head}) {
-    const std::vector<std::string> paths = spellings_of(*family_, module);
+    const std::vector<std::string> paths = paths_of(*family_, module);
     const auto path = std::ranges::find_if(
         paths, [&](const std::string& each) { return base.contains(each + ".weight"); });
     if (path == paths.end()) continue;

@@ -11,10 +11,10 @@
 
 namespace kbit {
 
-class Resizing {
+class VocabResize {
  public:
   /// Nothing if the adapter's vocabulary has the size of the base's.
-  static std::optional<Resizing> of(const Repository& adapter, const Architecture& base);
+  static std::optional<VocabResize> of(const Repository& adapter, const Architecture& base);
 
   const Repository& adapter() const { return adapter_; }
   /// The base's config, with the adapter's `vocab_size`.
@@ -23,7 +23,7 @@ class Resizing {
   void apply_to(TensorIndex& base) const;
 
  private:
-  Resizing(Repository adapter, const Architecture& base)
+  VocabResize(Repository adapter, const Architecture& base)
       : adapter_(std::move(adapter)), family_(&base.family), is_tied_(base.spec.head.tied) {}
 
   Repository adapter_;

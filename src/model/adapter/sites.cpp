@@ -41,11 +41,11 @@ std::vector<Site> sites_of(const LoadPlan& model, ExpertLayout layout, const Ten
       if (spec.id.expert == 0 && spec.group_index == 0) sites.push_back(stack_site(spec));
       continue;
     }
-    std::vector<std::string> spellings = family.other_spellings(module.path);
-    spellings.push_back(module.path);
+    std::vector<std::string> aliases = family.aliases_of(module.path);
+    aliases.push_back(module.path);
     const bool is_parameter = stacked && spec.is_router;
     const std::string path =
-        path_in_use(is_parameter ? stacked_path_of(spec.id) : module.path, spellings, tensors);
+        path_in_use(is_parameter ? stacked_path_of(spec.id) : module.path, aliases, tensors);
     sites.push_back({.path = path,
                      .parameter = is_parameter ? path + ".weight" : "",
                      .spec = spec,

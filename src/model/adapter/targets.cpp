@@ -13,7 +13,7 @@ namespace kbit {
 namespace {
 
 std::string last_part(std::string_view path) {
-  return std::string(endings_of(path).back());
+  return std::string(suffixes_of(path).back());
 }
 
 void add_once(std::vector<std::string>& names, const std::string& name) {
@@ -55,8 +55,8 @@ void move_to_parameters(LoraConfig& config, const std::vector<Site>& sites, cons
   std::set<std::string_view> parameters;
   std::map<std::string, const Site*> renamed;
   for (const Site& site : sites) {
-    for (const std::string_view ending : endings_of(site.key()))
-      (site.parameter.empty() ? modules : parameters).insert(ending);
+    for (const std::string_view suffix : suffixes_of(site.key()))
+      (site.parameter.empty() ? modules : parameters).insert(suffix);
     if (site.parameter.empty()) continue;
     for (const std::string& name : module_names(site, family)) renamed[name] = &site;
   }
@@ -129,8 +129,8 @@ std::vector<std::string> unmatched_targets(const LoraConfig& config, const std::
   std::vector<std::string_view> paths(other_paths.begin(), other_paths.end());
   std::set<std::string_view> modules;
   std::set<std::string_view> parameters;
-  const auto add = [](std::set<std::string_view>& endings, std::string_view path) {
-    for (const std::string_view ending : endings_of(path)) endings.insert(ending);
+  const auto add = [](std::set<std::string_view>& suffixes, std::string_view path) {
+    for (const std::string_view suffix : suffixes_of(path)) suffixes.insert(suffix);
   };
   for (const Site& site : sites) {
     if (!site.parameter.empty()) add(parameters, site.parameter);
@@ -144,7 +144,7 @@ std::vector<std::string> unmatched_targets(const LoraConfig& config, const std::
   };
   const ModuleChoice& targets = config.target_modules;
   if (targets.regex) {
-    check(std::ranges::any_of(paths, WholeMatch(*targets.regex, "target_modules")), *targets.regex,
+    check(std::ranges::any_of(paths, FullMatch(*targets.regex, "target_modules")), *targets.regex,
           "target_modules");
   }
   for (const std::string& name : targets.names)

@@ -53,7 +53,7 @@ void list_token_rows(AdapterPlan& plan, const std::vector<Site>& sites, const Lo
     const Site& site = site_of_tokens(name, sites);
     check_tokens(site, ids);
     if (changes_all_rows(plan, site.spec.id) ||
-        (site.spec.id == kHeadId && model.spec.head.unit_rows)) {
+        (site.spec.id == kHeadId && model.spec.head.normalize_rows)) {
       throw error(
           "trainable_token_indices cannot apply to {}, which is a target, is in "
           "modules_to_save or normalizes its rows",
@@ -66,7 +66,7 @@ void list_token_rows(AdapterPlan& plan, const std::vector<Site>& sites, const Lo
       embedding != tensors.end() && has_tied_head(model) && !changes_all_rows(plan, kHeadId)) {
     const auto head = tensors.find(kHeadId);
     if (head == tensors.end() || head->second.tokens == embedding->second.tokens) {
-      embedding->second.twin = kHeadId;
+      embedding->second.tied_module = kHeadId;
       tensors.erase(kHeadId);
     }
   }
@@ -85,7 +85,7 @@ void add_token_rows(AdapterPlan& plan, const LoadPlan& model, const std::vector<
   }
   bool has_grown = false;
   const auto extend = [&](ModuleId id, const std::vector<TokenId>& ids) {
-    if (changes_all_rows(plan, id) || (id == kHeadId && model.spec.head.unit_rows)) return;
+    if (changes_all_rows(plan, id) || (id == kHeadId && model.spec.head.normalize_rows)) return;
     for (const TokenId token : ids) {
       if (std::ranges::count(lists[id], token) > 0) continue;
       lists[id].push_back(token);
@@ -105,7 +105,7 @@ void add_token_rows(AdapterPlan& plan, const LoadPlan& model, const std::vector<
   plan.config.trainable_tokens.clear();
   for (const Site& site : sites) {
     if (const auto found = lists.find(site.spec.id); found != lists.end())
-      plan.config.trainable_tokens.emplace_back(endings_of(site.path).back(), found->second);
+      plan.config.trainable_tokens.emplace_back(suffixes_of(site.path).back(), found->second);
   }
   std::erase_if(plan.tensors, [](const AdapterTensor& tensor) {
     return tensor.kind == AdapterTensor::Kind::token_rows;

@@ -18,12 +18,12 @@ bool looks_like_13b(const Config& config) {
 
 DecoderSpec describe_baichuan(const Config& config) {
   const bool alibi = config.get<bool>("alibi").value_or(looks_like_13b(config));
-  DecoderSpec spec = alibi ? describe_plain(config) : describe_rope(config);
+  DecoderSpec spec = alibi ? describe_without_rope(config) : describe_with_rope(config);
   if (!config.has("max_position_embeddings"))
     spec.max_positions = config.size("model_max_length", 4096);
   for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) attention.alibi = alibi;
   constexpr int kSecondVocabulary = 125696;
-  spec.head.unit_rows =
+  spec.head.normalize_rows =
       config.get<bool>("normalize_head")
           .value_or(spec.vocab_size >= kSecondVocabulary || config.has("z_loss_weight"));
   return spec;

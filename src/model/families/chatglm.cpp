@@ -22,7 +22,7 @@ DecoderSpec describe_chatglm(const Config& config) {
   for (const char* key : {"add_bias_linear", "apply_residual_connection_post_layernorm"})
     config.require(key, "false");
 
-  DecoderSpec spec = describe_plain(config);
+  DecoderSpec spec = describe_without_rope(config);
   for (AttentionSpec& attention : spec.blocks<AttentionSpec>())
     attention.qkv_bias = config.flag("add_qkv_bias");
   const int head_dim = spec.layers[0].find<AttentionSpec>()->shape.head_dim;

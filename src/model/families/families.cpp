@@ -36,7 +36,7 @@ std::string_view other_kind(const Config& config, const std::vector<std::string>
 DecoderSpec Family::spec_of(const Config& config, const Repository* repository) const {
   Config own = section.empty() ? config : config.section(std::string(section));
   if (complete != nullptr && repository != nullptr) own = complete(own, *repository);
-  return describe(own.with_defaults(defaults).with_spellings(keys));
+  return describe(own.with_defaults(defaults).with_aliases(keys));
 }
 
 std::string Family::name_of(ModuleId module) const {
@@ -47,9 +47,9 @@ std::string Family::name_of(ModuleId module) const {
   return !body.empty() && name.starts_with("model.") ? name.replace(0, name.find('.'), body) : name;
 }
 
-std::vector<std::string> Family::other_spellings(const std::string& path) const {
+std::vector<std::string> Family::aliases_of(const std::string& path) const {
   std::vector<std::string> paths;
-  for (const auto& [usual, other] : respellings) {
+  for (const auto& [usual, other] : path_aliases) {
     const size_t at = path.find(usual);
     if (at != std::string::npos)
       paths.push_back(std::string(path).replace(at, usual.size(), other));

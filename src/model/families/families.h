@@ -37,21 +37,21 @@ struct Family {
   /// What takes the place of `model` at the start of those, if anything does.
   std::string_view body;
   /// Some checkpoints have the second text in their paths in place of the first.
-  std::vector<std::pair<std::string_view, std::string_view>> respellings;
+  std::vector<std::pair<std::string_view, std::string_view>> path_aliases;
   /// Whether the layers' matrices are stored as [inputs, outputs] until they are quantized.
   bool transposed = false;
-  /// The endings of tensors that hold nothing but what the config implies.
+  /// The suffixes of tensors that hold nothing but what the config implies.
   std::vector<std::string_view> redundant;
   /// Parts of the model that text does not pass through. They are copied when it is saved.
-  std::vector<std::string_view> other_parts;
+  std::vector<std::string_view> non_text_parts;
   /// The name of its network in llama.cpp, if that has it: see convert/gguf/architecture.cpp.
   std::string_view gguf_architecture;
 
   /// `repository` may be null.
   DecoderSpec spec_of(const Config& config, const Repository* repository) const;
   std::string name_of(ModuleId module) const;
-  /// What `respellings` make of a path.
-  std::vector<std::string> other_spellings(const std::string& path) const;
+  /// What `path_aliases` make of a path.
+  std::vector<std::string> aliases_of(const std::string& path) const;
 };
 
 /// transformers 5 stacks the experts of an MoE block into a few parameters, with the same paths in

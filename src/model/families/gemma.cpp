@@ -14,7 +14,7 @@ namespace {
 DecoderSpec describe_gemma(const Config& config, int pattern) {
   config.require("use_bidirectional_attention", "false");
   if (!config.has("hidden_act")) throw config.bad_value("hidden_act", "an activation");
-  DecoderSpec spec = describe_plain(config);
+  DecoderSpec spec = describe_without_rope(config);
   spec.embedding_scale = std::sqrt(static_cast<float>(spec.hidden_size));
   spec.norm.weight_offset = 1;
   spec.norm.on_outputs = true;
@@ -44,7 +44,7 @@ DecoderSpec describe_gemma3(const Config& config) {
       config.section("rope_scaling").with_defaults(by_type.section("full_attention").json().dump());
   spec.ropes = {read_rope(global, config, spec),
                 read_rope(by_type.section("sliding_attention"),
-                          config.with_spellings({{"rope_theta", "rope_local_base_freq"}}), spec)};
+                          config.with_aliases({{"rope_theta", "rope_local_base_freq"}}), spec)};
   for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) {
     attention.qk_norm = true;
     attention.rope = attention.window != 0 ? 1 : 0;
@@ -95,9 +95,9 @@ extern const Family kGemma3{.model_type = "gemma3",
                             .describe = describe_gemma3,
                             .names = gemma_names(),
                             .body = "model.language_model",
-                            .respellings = {{"model.language_model", "language_model.model"},
-                                            {"lm_head", "language_model.lm_head"}},
-                            .other_parts = {"vision_tower", "multi_modal_projector"},
+                            .path_aliases = {{"model.language_model", "language_model.model"},
+                                             {"lm_head", "language_model.lm_head"}},
+                            .non_text_parts = {"vision_tower", "multi_modal_projector"},
                             .gguf_architecture = "gemma3"};
 
 }  // namespace kbit

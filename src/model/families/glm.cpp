@@ -12,7 +12,7 @@ constexpr std::string_view kGlmDefaults = R"({
     "partial_rotary_factor": 0.5, "max_position_embeddings": 131072})";
 
 DecoderSpec describe_glm(const Config& config) {
-  DecoderSpec spec = describe_plain(config);
+  DecoderSpec spec = describe_without_rope(config);
   RopeSpec rope = read_rope(config, spec, {.partial = true});
   rope.style = RopeStyle::interleaved;
   use_rope(spec, rope);

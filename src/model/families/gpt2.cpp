@@ -7,8 +7,8 @@ namespace {
 DecoderSpec describe_gpt2(const Config& config) {
   config.require("add_cross_attention", "false");
   const int width = config.size("n_inner", 4 * config.size("hidden_size"));
-  DecoderSpec spec =
-      describe_plain(config.with_defaults(fmt::format(R"({{"intermediate_size": {}}})", width)));
+  DecoderSpec spec = describe_without_rope(
+      config.with_defaults(fmt::format(R"({{"intermediate_size": {}}})", width)));
   spec.learned_positions = true;
   spec.norm.layer_norm = true;
   float depth = 0;
@@ -50,7 +50,7 @@ extern const Family kGpt2{
               {MlpSpec::kUp, "transformer.h.{0}.mlp.c_fc"},
               {MlpSpec::kDown, "transformer.h.{0}.mlp.c_proj"},
               {ModuleName::final_norm, "transformer.ln_f"}},
-    .respellings = {{"transformer.", ""}},
+    .path_aliases = {{"transformer.", ""}},
     .transposed = true,
     .redundant = {".attn.bias", ".attn.masked_bias"},
     .gguf_architecture = "gpt2"};

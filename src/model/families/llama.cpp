@@ -9,10 +9,10 @@ namespace kbit {
 namespace {
 
 // Far above any real model, and low enough that no size computed from a config overflows.
-constexpr int kMostLayers = 4096;
-constexpr int kMostHeads = 4096;
-constexpr int kMostHeadDim = 4096;
-constexpr int kMostExpertsInAll = 1 << 16;
+constexpr int kMaxLayers = 4096;
+constexpr int kMaxHeads = 4096;
+constexpr int kMaxHeadDim = 4096;
+constexpr int kMaxTotalExperts = 1 << 16;
 
 Activation read_activation(const Config& config) {
   const std::string name = config.get<std::string>("hidden_act").value_or("silu");
@@ -24,7 +24,7 @@ Activation read_activation(const Config& config) {
 
 DecoderSpec describe_llama(const Config& config) {
   config.require("rope_interleaved", "false");
-  DecoderSpec spec = describe_rope(config);
+  DecoderSpec spec = describe_with_rope(config);
   read_attention_bias(spec, config);
   for (MlpSpec& mlp : spec.blocks<MlpSpec>()) mlp.bias = config.flag("mlp_bias");
   return spec;
@@ -56,7 +56,7 @@ std::string_view llama_name(ModuleName name) {
   return kNames.at(name);
 }
 
-DecoderSpec describe_plain(const Config& config) {
+DecoderSpec describe_without_rope(const Config& config) {
   config.require("is_causal", "true");
   DecoderSpec spec{.vocab_size = config.size("vocab_size"),
                    .hidden_size = config.size("hidden_size"),
@@ -64,9 +64,9 @@ DecoderSpec describe_plain(const Config& config) {
                    .norm = {.epsilon = config.positive("rms_norm_eps", 1e-6F)},
                    .head = {.tied = config.flag("tie_word_embeddings")}};
 
-  const int heads = config.size("num_attention_heads", std::nullopt, kMostHeads);
+  const int heads = config.size("num_attention_heads", std::nullopt, kMaxHeads);
   const AttentionShape shape{heads, config.size("num_key_value_heads", heads),
-                             config.size("head_dim", spec.hidden_size / heads, kMostHeadDim)};
+                             config.size("head_dim", spec.hidden_size / heads, kMaxHeadDim)};
   if (heads % shape.kv_heads != 0) {
     throw config.bad_value("num_key_value_heads", fmt::format("a divisor of {} heads", heads));
   }
@@ -76,13 +76,13 @@ DecoderSpec describe_plain(const Config& config) {
   MlpSpec mlp;
   mlp.width = config.size("intermediate_size");
   mlp.activation = read_activation(config);
-  spec.layers.assign(config.size("num_hidden_layers", std::nullopt, kMostLayers),
+  spec.layers.assign(config.size("num_hidden_layers", std::nullopt, kMaxLayers),
                      LayerSpec{{attention, mlp}});
   return spec;
 }
 
-DecoderSpec describe_rope(const Config& config) {
-  DecoderSpec spec = describe_plain(config);
+DecoderSpec describe_with_rope(const Config& config) {
+  DecoderSpec spec = describe_without_rope(config);
   use_rope(spec, read_rope(config, spec));
   return spec;
 }
@@ -93,7 +93,7 @@ void read_attention_bias(DecoderSpec& spec, const Config& config) {
   }
 }
 
-void read_window(DecoderSpec& spec, const Config& config) {
+void read_sliding_window(DecoderSpec& spec, const Config& config) {
   if (!config.has("sliding_window")) return;
   for (AttentionSpec& attention : spec.blocks<AttentionSpec>())
     attention.window = config.size("sliding_window");
@@ -120,8 +120,8 @@ void read_layer_windows(DecoderSpec& spec, const Config& config,
 MoeSpec read_moe(const DecoderSpec& spec, const Config& config, const std::string& count_key) {
   MoeSpec moe;
   moe.expert = *spec.layers[0].find<MlpSpec>();
-  moe.experts = config.size(count_key, std::nullopt,
-                            kMostExpertsInAll / static_cast<int>(spec.layers.size()));
+  moe.experts =
+      config.size(count_key, std::nullopt, kMaxTotalExperts / static_cast<int>(spec.layers.size()));
   moe.top_k = config.size("num_experts_per_tok", std::nullopt, moe.experts);
   return moe;
 }

@@ -13,14 +13,14 @@ namespace kbit {
 std::string_view llama_name(ModuleName name);
 
 /// The sizes, norms and activation, with no biases and no rotation.
-DecoderSpec describe_plain(const Config& config);
+DecoderSpec describe_without_rope(const Config& config);
 /// That, with a rotation of whole heads.
-DecoderSpec describe_rope(const Config& config);
+DecoderSpec describe_with_rope(const Config& config);
 
 /// Gives all four projections of attention a bias, if `attention_bias` says so.
 void read_attention_bias(DecoderSpec& spec, const Config& config);
 /// Gives every layer the `sliding_window`, if there is one.
-void read_window(DecoderSpec& spec, const Config& config);
+void read_sliding_window(DecoderSpec& spec, const Config& config);
 /// Gives the `sliding_window` to the layers that `layer_types` lists, or else that `slides`.
 void read_layer_windows(DecoderSpec& spec, const Config& config,
                         const std::function<bool(int layer)>& slides);

@@ -6,8 +6,8 @@ namespace {
 
 DecoderSpec describe_mistral(const Config& config) {
   config.require("layer_types", "null");
-  DecoderSpec spec = describe_rope(config);
-  read_window(spec, config);
+  DecoderSpec spec = describe_with_rope(config);
+  read_sliding_window(spec, config);
   return spec;
 }
 
@@ -38,7 +38,7 @@ extern const Family kMixtral{
               {MoeSpec::kExpertGate, "model.layers.{0}.block_sparse_moe.experts.{1}.w1"},
               {MoeSpec::kExpertUp, "model.layers.{0}.block_sparse_moe.experts.{1}.w3"},
               {MoeSpec::kExpertDown, "model.layers.{0}.block_sparse_moe.experts.{1}.w2"}},
-    .respellings = {{"block_sparse_moe", "mlp"}},
+    .path_aliases = {{"block_sparse_moe", "mlp"}},
     .gguf_architecture = "llama"};
 
 }  // namespace kbit

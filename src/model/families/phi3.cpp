@@ -8,9 +8,9 @@ namespace {
 DecoderSpec describe_phi3(const Config& config) {
   for (const char* key : {"attention_bias", "mlp_bias", "lm_head_bias"})
     config.require(key, "false");
-  DecoderSpec spec = describe_plain(config);
+  DecoderSpec spec = describe_without_rope(config);
   use_rope(spec, read_rope(config, spec, {.partial = true, .yarn_is_long_rope = true}));
-  read_window(spec, config);
+  read_sliding_window(spec, config);
   return spec;
 }
 

@@ -8,7 +8,7 @@ namespace kbit {
 namespace {
 
 DecoderSpec describe_qwen(const Config& config) {
-  DecoderSpec spec = describe_rope(config);
+  DecoderSpec spec = describe_with_rope(config);
   const bool slides = config.flag("use_sliding_window") && config.has("sliding_window");
   const int first = config.get<int>("max_window_layers").value_or(28);
   read_layer_windows(spec, config, [&](int layer) { return slides && layer >= first; });
@@ -32,7 +32,7 @@ DecoderSpec describe_qwen3(const Config& config) {
 }
 
 DecoderSpec describe_qwen3_moe(const Config& config) {
-  DecoderSpec spec = with_qwen3_attention(describe_rope(config), config);
+  DecoderSpec spec = with_qwen3_attention(describe_with_rope(config), config);
   const bool slides = config.flag("use_sliding_window") && config.has("sliding_window");
   read_layer_windows(spec, config, [&](int) { return slides; });
   MoeSpec moe =

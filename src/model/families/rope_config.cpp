@@ -8,18 +8,17 @@
 namespace kbit {
 namespace {
 
-int rotated_dims(const Config& rope_config, const Config& config, int head_dim,
-                 bool may_be_partial) {
+int rope_dims(const Config& rope_config, const Config& config, int head_dim, bool may_be_partial) {
   const std::string key = "partial_rotary_factor";
   const Config& place = rope_config.has(key) ? rope_config : config;
-  const float share = place.positive(key, 1);
-  if (share != 1 && !may_be_partial) throw place.unsupported(key, "1");
-  // A share such as 0.35 is a little less as a float.
-  const auto dims = static_cast<int>(head_dim * std::min(share, 2.0F) + 1e-3);
+  const float fraction = place.positive(key, 1);
+  if (fraction != 1 && !may_be_partial) throw place.unsupported(key, "1");
+  // A fraction such as 0.35 is a little less as a float.
+  const auto dims = static_cast<int>(head_dim * std::min(fraction, 2.0F) + 1e-3);
   if (dims % 2 == 0 && dims > 0 && dims <= head_dim) return dims;
-  if (share == 1) throw config.bad_value("head_dim", "an even size of head");
+  if (fraction == 1) throw config.bad_value("head_dim", "an even size of head");
   throw place.bad_value(
-      key, fmt::format("a share that is an even number of a head's {} values", head_dim));
+      key, fmt::format("a fraction that is an even number of a head's {} values", head_dim));
 }
 
 std::vector<float> read_factors(const Config& rope_config, const std::string& key, int pairs) {
@@ -55,8 +54,8 @@ RopeSpec read_rope(const Config& config, const DecoderSpec& spec, const RopeRule
 RopeSpec read_rope(const Config& rope_config, const Config& config, const DecoderSpec& spec,
                    const RopeRules& rules) {
   RopeSpec rope{
-      .dims = rotated_dims(rope_config, config,
-                           spec.layers[0].find<AttentionSpec>()->shape.head_dim, rules.partial),
+      .dims = rope_dims(rope_config, config, spec.layers[0].find<AttentionSpec>()->shape.head_dim,
+                        rules.partial),
       .theta = rope_config.positive("rope_theta", config.positive("rope_theta", 10000))};
   for (const char* key : {"mrope_section", "short_mscale", "long_mscale"})
     rope_config.require(key, "null");
@@ -71,8 +70,8 @@ RopeSpec read_rope(const Config& rope_config, const Config& config, const Decode
     rope.scaling = LinearScaling{rope_config.positive("factor")};
   } else if (type == "llama3") {
     rope.scaling =
-        BandScaling{rope_config.positive("factor"), rope_config.positive("low_freq_factor"),
-                    rope_config.positive("high_freq_factor"), original};
+        Llama3Scaling{rope_config.positive("factor"), rope_config.positive("low_freq_factor"),
+                      rope_config.positive("high_freq_factor"), original};
   } else if (type == "longrope" || type == "su" || (type == "yarn" && rules.yarn_is_long_rope)) {
     rope.scaling =
         LongRopeScaling{read_factors(rope_config, "short_factor", rope.dims / 2),

@@ -40,7 +40,7 @@ void copy_files(const Repository& repository, const fs::path& folder, Need need,
 
 }  // namespace
 
-void copy_companion_files(const Repository& repository, const fs::path& folder) {
+void copy_auxiliary_files(const Repository& repository, const fs::path& folder) {
   copy_files(repository, folder, Need::always,
              {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
               "chat_template.jinja", "chat_template.json", "additional_chat_templates/*"});

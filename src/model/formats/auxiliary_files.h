@@ -7,7 +7,7 @@
 namespace kbit {
 
 /// Copies the tokenizer, the chat templates, the generation config and the licence.
-void copy_companion_files(const Repository& repository, const fs::path& folder);
+void copy_auxiliary_files(const Repository& repository, const fs::path& folder);
 /// Copies what only transformers reads: the processors' settings, and the model's own code.
 void copy_files_for_transformers(const Repository& repository, const Config& config,
                                  const fs::path& folder);

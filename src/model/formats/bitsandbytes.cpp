@@ -159,17 +159,17 @@ void read_quantized(const StoredQuantized& stored, const ModuleSpec& module,
 }
 
 void write_quantized(CheckpointWriter& writer, const std::string& name, const FourBitModule& module,
-                     DType dtype, DType code_label) {
+                     DType dtype, DType quant_storage) {
   const auto& [matrix, nested] = module;
-  const auto element = static_cast<std::int64_t>(size_of(code_label));
+  const auto element = static_cast<std::int64_t>(size_of(quant_storage));
   if (std::ssize(matrix.codes) % element != 0) {
     throw error("the {} bytes of {} are no whole number of {} values", matrix.codes.size(), name,
-                name_of(code_label))
+                name_of(quant_storage))
         .cure("set bnb_4bit_quant_storage to uint8");
   }
   const std::string weight = name + ".weight";
   const std::int64_t blocks = std::ssize(matrix.scales);
-  put(writer, {weight, code_label, {std::ssize(matrix.codes) / element, 1}}, matrix.codes);
+  put(writer, {weight, quant_storage, {std::ssize(matrix.codes) / element, 1}}, matrix.codes);
   put(writer, {weight + ".quant_map", DType::float32, {16}},
       quant::code_book(matrix.storage).values);
 

@@ -48,9 +48,9 @@ void read_quantized(const StoredQuantized& stored, const ModuleSpec& module, Fou
 void read_quantized(const StoredQuantized& stored, const ModuleSpec& module,
                     quant::Int8Matrix& result);
 
-/// `dtype` is the type of the weights that were quantized, and `code_label` that of the codes.
+/// `dtype` is the type of the weights that were quantized, and `quant_storage` that of the codes.
 void write_quantized(CheckpointWriter& writer, const std::string& name, const FourBitModule& module,
-                     DType dtype, DType code_label);
+                     DType dtype, DType quant_storage);
 void write_quantized(CheckpointWriter& writer, const std::string& name,
                      const quant::Int8Matrix& matrix);
 

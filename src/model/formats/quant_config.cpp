@@ -25,7 +25,7 @@ Quantization read_four_bits(const Config& config) {
   }
   return {.storage = type == "nf4" ? Storage::nf4 : Storage::fp4,
           .double_quant = config.flag("bnb_4bit_use_double_quant"),
-          .code_label = *label};
+          .quant_storage = *label};
 }
 
 Quantization read_eight_bits(const Config& config) {
@@ -36,15 +36,16 @@ Quantization read_eight_bits(const Config& config) {
 
 }  // namespace
 
-std::string_view name_of(Encoder encoder) {
-  if (encoder == Encoder::plain) return "plain";
-  return encoder == Encoder::search ? "search" : "calibrated";
+std::string_view name_of(QuantMethod method) {
+  if (method == QuantMethod::plain) return "plain";
+  return method == QuantMethod::search ? "search" : "calibrated";
 }
 
-Encoder read_encoder(const Config& config, const std::string& key) {
+QuantMethod read_quant_method(const Config& config, const std::string& key) {
   const std::string name = config.get<std::string>(key).value_or("plain");
-  for (const Encoder encoder : {Encoder::plain, Encoder::search, Encoder::calibrated}) {
-    if (name == name_of(encoder)) return encoder;
+  for (const QuantMethod method :
+       {QuantMethod::plain, QuantMethod::search, QuantMethod::calibrated}) {
+    if (name == name_of(method)) return method;
   }
   throw config.bad_value(key, "plain, search or calibrated");
 }
@@ -110,7 +111,7 @@ std::vector<std::string> unused_key_notes(const Config& config, Storage storage)
     const Quantization how = read_four_bits(config);
     note_if(how.storage != Storage::fp4, "bnb_4bit_quant_type");
     note_if(how.double_quant, "bnb_4bit_use_double_quant");
-    note_if(how.code_label != DType::uint8, "bnb_4bit_quant_storage");
+    note_if(how.quant_storage != DType::uint8, "bnb_4bit_quant_storage");
     note_if(type_name(config, "bnb_4bit_compute_dtype", "float32") != "float32",
             "bnb_4bit_compute_dtype");
   } else {
@@ -135,7 +136,7 @@ Json to_json(const QuantConfig& config) {
             {"bnb_4bit_quant_type", four ? name_of(how.storage) : "fp4"},
             {"bnb_4bit_use_double_quant", how.double_quant},
             {"bnb_4bit_compute_dtype", config.compute_dtype},
-            {"bnb_4bit_quant_storage", name_of(how.code_label)},
+            {"bnb_4bit_quant_storage", name_of(how.quant_storage)},
             {"llm_int8_threshold", how.int8_threshold},
             {"llm_int8_skip_modules", config.skip_modules ? Json(*config.skip_modules) : Json()},
             {"llm_int8_has_fp16_weight", false},

@@ -11,11 +11,11 @@
 namespace kbit {
 
 /// What chooses 4-bit codes and scales. Decoding is the same for all.
-enum class Encoder { plain, search, calibrated };
+enum class QuantMethod { plain, search, calibrated };
 
-std::string_view name_of(Encoder encoder);
+std::string_view name_of(QuantMethod method);
 /// The one that `key` names. If it is absent, the plain one.
-Encoder read_encoder(const Config& config, const std::string& key);
+QuantMethod read_quant_method(const Config& config, const std::string& key);
 
 /// How a model's linear layers are quantized.
 struct Quantization {
@@ -24,8 +24,8 @@ struct Quantization {
   int block_size = 64;
   float int8_threshold = 6;
   /// The element type that 4-bit codes are labelled with on disk. The bytes are the same.
-  DType code_label = DType::uint8;
-  Encoder encoder = Encoder::plain;
+  DType quant_storage = DType::uint8;
+  QuantMethod method = QuantMethod::plain;
 };
 
 struct QuantConfig {

@@ -29,11 +29,11 @@ void require_finite(const std::vector<float>& scales, const ModulePlan& module) 
 }
 
 void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReader& reader,
-                 DType code_label) {
+                 DType quant_storage) {
   if (is_four_bit(module.format.storage)) {
     const FourBitModule& quantized = reader.four_bits(module);
     require_finite(quantized.matrix.scales, module);
-    write_quantized(writer, module.name, quantized, module.dtype, code_label);
+    write_quantized(writer, module.name, quantized, module.dtype, quant_storage);
   } else if (module.format.storage == Storage::int8) {
     const quant::Int8Matrix& quantized = reader.int8(module);
     require_finite(quantized.scales, module);
@@ -59,7 +59,7 @@ Json quantization_config_of(const LoadPlan& plan) {
     }
     if (module.kept_in_fp32) config.keep_in_fp32.push_back(module.name);
   }
-  for (const auto& [part, tensors] : plan.other_parts) {
+  for (const auto& [part, tensors] : plan.non_text_parts) {
     // Releases of transformers differ in whether such a part is inside `model`.
     if (!has_quantized_modules(tensors)) skipped.insert(skipped.end(), {part, "model." + part});
   }
@@ -82,7 +82,7 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
     total += plan.saved_bytes(module);
     work += work_of(module);
   }
-  for (const auto& [part, tensors] : plan.other_parts) {
+  for (const auto& [part, tensors] : plan.non_text_parts) {
     for (const auto& [name, tensor] : tensors)
       header_room += CheckpointWriter::header_bytes_for(name);
   }
@@ -95,10 +95,10 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
     // Older releases of transformers want a module's tensors in one shard.
     constexpr std::uint64_t kBooksAndState = 1400;
     writer.keep_together(bytes + (is_quantized(module.format.storage) ? kBooksAndState : 0));
-    save_module(writer, module, reader, plan.quantization.value_or(Quantization()).code_label);
+    save_module(writer, module, reader, plan.quantization.value_or(Quantization()).quant_storage);
     progress.advance(work_of(module));
   }
-  for (const auto& [part, tensors] : plan.other_parts) {
+  for (const auto& [part, tensors] : plan.non_text_parts) {
     for (const auto& [name, tensor] : tensors) {
       writer.begin({name, tensor.dtype, tensor.shape});
       writer.write(tensor.bytes);
@@ -120,11 +120,11 @@ void save_config(const LoadPlan& plan, const Config& original, const fs::path& f
       if (json[section].contains(key)) json[section][key] = json["dtype"];
     }
   }
-  json.erase(kEncoderKey);
+  json.erase(kQuantMethodKey);
   if (plan.quantization) {
     json["quantization_config"] = quantization_config_of(plan);
-    const Encoder encoder = plan.quantization->encoder;
-    if (encoder != Encoder::plain) json[kEncoderKey] = name_of(encoder);
+    const QuantMethod method = plan.quantization->method;
+    if (method != QuantMethod::plain) json[kQuantMethodKey] = name_of(method);
   } else {
     json.erase("quantization_config");
   }

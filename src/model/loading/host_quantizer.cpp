@@ -31,7 +31,7 @@ void for_each_piece(WeightSource& source, int block_size, std::int64_t least_row
 }
 
 /// Training keeps weights small where inputs are large, so a column of small weights matters most.
-std::vector<float> guess_importance(WeightSource& source) {
+std::vector<float> estimate_importance(WeightSource& source) {
   constexpr std::int64_t kRuns = 8;
   constexpr std::int64_t kRunRows = 32;
   std::vector<double> squares(source.cols());
@@ -124,7 +124,7 @@ std::vector<float> snapped_to_grid(std::span<const float> weights, const Quantiz
   const quant::CodeBook& book = quant::code_book(format.storage);
   const float one = 1;
   std::vector<float> scales(weights.size() / format.block_size);
-  if (format.encoder == Encoder::plain) {
+  if (format.method == QuantMethod::plain) {
     quant::fit_scales(weights, book, format.block_size, scales.data());
   } else {
     quant::search_scales(weights, {.of_columns = {&one, 1}}, book, format.block_size,
@@ -135,25 +135,25 @@ std::vector<float> snapped_to_grid(std::span<const float> weights, const Quantiz
   return snapped;
 }
 
-bool encode_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
-                    const cpu::ErrorFeedback* feedback, FourBitModule& result) {
+bool quantize_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
+                      const cpu::ErrorFeedback* feedback, FourBitModule& result) {
   const Storage storage = module.format.storage;
   const int block_size = module.format.block_size;
   const quant::CodeBook& book = quant::code_book(storage);
   const bool is_calibrated = feedback != nullptr;
-  const bool is_plain = module.encoder == Encoder::plain && !is_calibrated;
-  const std::vector<float> guessed =
-      is_calibrated || is_plain ? std::vector<float>() : guess_importance(source);
+  const bool is_plain = module.method == QuantMethod::plain && !is_calibrated;
+  const std::vector<float> estimated =
+      is_calibrated || is_plain ? std::vector<float>() : estimate_importance(source);
   // Without data, nothing else protects the few huge weights that a model depends on.
   const auto importance = is_calibrated ? quant::Importance{feedback->importance()}
-                                        : quant::Importance{.of_columns = guessed, .of_size = 5};
+                                        : quant::Importance{.of_columns = estimated, .of_size = 5};
   const auto find_scales = [&](std::span<const float> rows, float* scales) {
     is_plain ? quant::fit_scales(rows, book, block_size, scales)
              : quant::search_scales(rows, importance, book, block_size, scales);
   };
 
   quant::Dither dither;
-  if (module.keeps_update) {
+  if (module.has_merged_update) {
     dither =
         choose_dither(source, source.rows_per_whole_blocks(block_size),
                       [&](std::int64_t first, std::span<float> rows, const quant::Dither& tried) {
@@ -180,7 +180,7 @@ bool encode_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& 
   return true;
 }
 
-bool encode_on_host(WeightSource& source, ThreadPool& pool, quant::Int8Matrix& result) {
+bool quantize_on_host(WeightSource& source, ThreadPool& pool, quant::Int8Matrix& result) {
   const std::int64_t cols = source.cols();
   const quant::Dither dither = choose_dither(
       source, 1, [&](std::int64_t first, std::span<float> rows, const quant::Dither& tried) {
@@ -202,8 +202,8 @@ bool encode_on_host(WeightSource& source, ThreadPool& pool, quant::Int8Matrix& r
   return true;
 }
 
-bool encode_on_grid_of(const FourBitModule& base, WeightSource& source, ThreadPool& pool,
-                       FourBitModule& result) {
+bool quantize_with_scales_of(const FourBitModule& base, WeightSource& source, ThreadPool& pool,
+                             FourBitModule& result) {
   const quant::FourBitMatrix& grid = base.matrix;
   const quant::Dither dither = choose_dither(
       source, source.rows_per_whole_blocks(grid.block_size),

@@ -21,16 +21,16 @@ quant::Dither choose_dither(WeightSource& source, std::int64_t row_unit,
 
 /// It reads `source` twice, since the codes are chosen once nesting has rounded the scales. Returns
 /// false, having done nothing, if bitsandbytes' encoder is the right one. `feedback` may be null.
-bool encode_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
-                    const cpu::ErrorFeedback* feedback, FourBitModule& result);
-bool encode_on_host(WeightSource& source, ThreadPool& pool, quant::Int8Matrix& result);
+bool quantize_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
+                      const cpu::ErrorFeedback* feedback, FourBitModule& result);
+bool quantize_on_host(WeightSource& source, ThreadPool& pool, quant::Int8Matrix& result);
 
 /// The base of whole blocks of merged weights, if that had this format and the update is small.
 std::vector<float> snapped_to_grid(std::span<const float> weights, const Quantization& format);
 
 /// Encodes `source`, which is `base` plus an update, under the scales of `base`. Returns false,
 /// having done nothing, if the update is large enough to call for new scales.
-bool encode_on_grid_of(const FourBitModule& base, WeightSource& source, ThreadPool& pool,
-                       FourBitModule& result);
+bool quantize_with_scales_of(const FourBitModule& base, WeightSource& source, ThreadPool& pool,
+                             FourBitModule& result);
 
 }  // namespace kbit

@@ -41,7 +41,8 @@ std::shared_ptr<const Matrix> pack_slice(const Slice& slice, WeightSource& whole
 /// A matrix is quantized whole, and only then cut into its parts and this rank's slices of them.
 void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& reader,
                  Backend& backend, Parameters& parameters) {
-  const bool unit_rows = module.spec.id.name == ModuleName::head && plan.spec.head.unit_rows;
+  const bool normalize_rows =
+      module.spec.id.name == ModuleName::head && plan.spec.head.normalize_rows;
   const Tensor bias =
       module.spec.has_bias ? backend.upload(read_all(*reader.bias(module))) : Tensor();
   const auto load_parts = [&](auto& whole) {
@@ -50,7 +51,7 @@ void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
       if (module.spec.sharding.is_row_parallel()) parameters.row_parallel.insert(slice.id);
       parameters.matrices[slice.id] = {
           matrix, slice.has_bias ? bias.columns(slice.rows.first, slice.rows.count) : Tensor(),
-          unit_rows ? inverse_lengths(*matrix, backend) : Tensor()};
+          normalize_rows ? inverse_lengths(*matrix, backend) : Tensor()};
     }
   };
   if (is_four_bit(module.format.storage)) return load_parts(reader.four_bits(module).matrix);
@@ -59,7 +60,7 @@ void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
 }
 
 /// It takes no more memory than a table that stays in its file.
-Tensor dummy_table(const ModulePlan& module, ModuleReader& reader, Backend& backend) {
+Tensor dummy_embedding(const ModulePlan& module, ModuleReader& reader, Backend& backend) {
   constexpr size_t kBlockBytes = 1 << 22;
   const ModuleSpec& spec = module.spec;
   const size_t row_bytes = spec.cols * size_of(module.dtype);
@@ -71,9 +72,9 @@ Tensor dummy_table(const ModulePlan& module, ModuleReader& reader, Backend& back
   return backend.borrow({memory.get(), module.dtype, spec.rows, spec.cols}, memory);
 }
 
-Tensor load_table(const ModulePlan& module, ModuleReader& reader, Backend& backend) {
+Tensor load_embedding(const ModulePlan& module, ModuleReader& reader, Backend& backend) {
   const ModuleSpec& spec = module.spec;
-  if (!module.weight) return dummy_table(module, reader, backend);
+  if (!module.weight) return dummy_embedding(module, reader, backend);
   if (module.stays_mapped()) {
     const StoredTensor& stored = *module.weight;
     return backend.borrow({stored.bytes.data(), stored.dtype, spec.rows, spec.cols}, stored.file);
@@ -101,7 +102,7 @@ void load_module(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
   if (spec.kind == ModuleKind::linear) {
     load_linear(plan, module, reader, backend, parameters);
   } else if (spec.kind == ModuleKind::embedding) {
-    parameters.embeddings[spec.id] = load_table(module, reader, backend);
+    parameters.embeddings[spec.id] = load_embedding(module, reader, backend);
     if (module.weight && module.stays_mapped() && !backend.info().has_own_memory) {
       const StoredTensor& stored = *module.weight;
       parameters.embedding_files[spec.id] = {

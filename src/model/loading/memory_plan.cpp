@@ -30,7 +30,7 @@ std::uint64_t serving_bytes(const LoadPlan& plan, const LoadOptions& options) {
 
 }  // namespace
 
-std::uint64_t in_flight_bytes(const LoadPlan& plan) {
+std::uint64_t staging_bytes(const LoadPlan& plan) {
   std::uint64_t band = 0;
   std::uint64_t quantized = 0;
   for (const ModulePlan& module : plan.modules) {
@@ -68,7 +68,7 @@ std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend) {
   return scratch;
 }
 
-bool is_held_rounded(const MatrixFormat& format, const Backend& backend) {
+bool is_held_as_int8(const MatrixFormat& format, const Backend& backend) {
   MatrixFormat unrounded = format;
   unrounded.may_round = false;
   return format.may_round && backend.packed_bytes(format) < backend.packed_bytes(unrounded);
@@ -118,7 +118,7 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
       (reserves ? serving_bytes(plan, options) : 0);
   // A prompt that fills the context must be parsed, rendered and tokenized too.
   const std::uint64_t context_block_bytes = kv_block_bytes + (reserves ? kKvBlockTokens * 1000 : 0);
-  estimate.loading = resting + in_flight_bytes(plan);
+  estimate.loading = resting + staging_bytes(plan);
   estimate.cache = blocks * kv_block_bytes;
   estimate.total = std::max(estimate.loading, running + blocks * context_block_bytes);
   if (std::max(estimate.loading, running) > budget.value) return {estimate};

@@ -28,7 +28,7 @@ std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend);
 std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
                              const Backend& backend);
 /// Whether the back end takes up a module's permission to round it.
-bool is_held_rounded(const MatrixFormat& format, const Backend& backend);
+bool is_held_as_int8(const MatrixFormat& format, const Backend& backend);
 
 CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options);
 
@@ -38,7 +38,7 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
 void resize_cache(MemoryPlan& memory, std::uint64_t kv_block_bytes, const LoadOptions& options);
 
 /// A band of the source, and the largest module in bitsandbytes' layout on its way to the device's.
-std::uint64_t in_flight_bytes(const LoadPlan& plan);
+std::uint64_t staging_bytes(const LoadPlan& plan);
 /// The intermediate results of a forward pass.
 std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uint64_t sequences);
 

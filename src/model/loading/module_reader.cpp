@@ -33,8 +33,8 @@ const FourBitModule& ModuleReader::four_bits(const ModulePlan& module) {
     return four_bits_;
   }
   const std::unique_ptr<WeightSource> source = weight(module);
-  if ((module.encoder != Encoder::plain || module.keeps_update) &&
-      encode_on_host(module, *source, pool(), nullptr, four_bits_)) {
+  if ((module.method != QuantMethod::plain || module.has_merged_update) &&
+      quantize_on_host(module, *source, pool(), nullptr, four_bits_)) {
     return four_bits_;
   }
   auto& [matrix, nested] = four_bits_;
@@ -53,7 +53,7 @@ const quant::Int8Matrix& ModuleReader::int8(const ModulePlan& module) {
     return int8_;
   }
   const std::unique_ptr<WeightSource> source = weight(module);
-  if (!module.keeps_update || !encode_on_host(*source, pool(), int8_))
+  if (!module.has_merged_update || !quantize_on_host(*source, pool(), int8_))
     backend_.quantize(*source, int8_);
   return int8_;
 }

@@ -26,7 +26,7 @@ std::optional<QuantConfig> declared_quantization(const Config& config) {
   if (!config.has("quantization_config")) return std::nullopt;
   QuantConfig declared = read_quant_config(config.section("quantization_config"));
   if (!declared.quantization) return std::nullopt;
-  declared.quantization->encoder = read_encoder(config, kEncoderKey);
+  declared.quantization->method = read_quant_method(config, kQuantMethodKey);
   return declared;
 }
 
@@ -42,7 +42,7 @@ Quantization declared_base(const Config& base) {
     throw base.bad_value("quant_block_size", "a power of two from 32 to 4096");
   return {.storage = base.get<std::string>("quant") == "fp4" ? Storage::fp4 : Storage::nf4,
           .block_size = block_size,
-          .encoder = read_encoder(base, "encoder")};
+          .method = read_quant_method(base, "encoder")};
 }
 
 /// Old checkpoints store RoPE's tables, and TRL's PPO leaves its value head beside the model.
@@ -51,7 +51,7 @@ constexpr auto kUnusedTensors = std::to_array<std::string_view>(
 
 class Planner {
  public:
-  Planner(const Architecture& architecture, const TensorIndex* tensors, const Policy& asked)
+  Planner(const Architecture& architecture, const TensorIndex* tensors, const QuantPolicy& asked)
       : architecture_(architecture),
         tensors_(tensors != nullptr ? std::optional(unstack_experts(*tensors, architecture.family,
                                                                     architecture.spec))
@@ -100,7 +100,7 @@ class Planner {
   /// How the checkpoint spells a path.
   std::string stored_name(const std::string& path) const {
     if (!claims_ || claims_->has(path + ".weight")) return path;
-    for (const std::string& name : architecture_.family.other_spellings(path)) {
+    for (const std::string& name : architecture_.family.aliases_of(path)) {
       if (claims_->has(name + ".weight")) return name;
     }
     return path;
@@ -133,16 +133,16 @@ class Planner {
     const Family& family = architecture_.family;
     std::vector<std::string> unknown;
     for (const std::string& name : claims_->unclaimed()) {
-      const auto ends = [&](std::string_view ending) { return name.ends_with(ending); };
+      const auto ends = [&](std::string_view suffix) { return name.ends_with(suffix); };
       if (std::ranges::any_of(kUnusedTensors, ends) || std::ranges::any_of(family.redundant, ends))
         continue;
-      const auto part = std::ranges::find_if(family.other_parts, [&](std::string_view text) {
+      const auto part = std::ranges::find_if(family.non_text_parts, [&](std::string_view text) {
         return name.find(text) != std::string::npos;
       });
-      if (part == family.other_parts.end()) {
+      if (part == family.non_text_parts.end()) {
         unknown.push_back(name);
       } else {
-        plan_.other_parts[std::string(*part)][name] = claims_->claim(name);
+        plan_.non_text_parts[std::string(*part)][name] = claims_->claim(name);
       }
     }
     if (unknown.empty()) return;
@@ -161,9 +161,9 @@ class Planner {
     std::string weight = module.name + ".weight";
     if (plan_.spec.head.tied && (name == ModuleName::head || name == ModuleName::embedding)) {
       const ModuleName other = name == ModuleName::head ? ModuleName::embedding : ModuleName::head;
-      const std::string twin = stored_name(architecture_.family.name_of({other})) + ".weight";
-      module.tied = !has(weight) && (has(twin) || name == ModuleName::head);
-      if (module.tied) weight = twin;
+      const std::string partner = stored_name(architecture_.family.name_of({other})) + ".weight";
+      module.tied = !has(weight) && (has(partner) || name == ModuleName::head);
+      if (module.tied) weight = partner;
     }
     if (!claims_) return;
     if (spec.kind == ModuleKind::linear)
@@ -181,8 +181,8 @@ class Planner {
   }
 
   void choose_storage(ModulePlan& module) const {
-    using Kind = Treatment::Kind;
-    Treatment treatment =
+    using Kind = ModuleTreatment::Kind;
+    ModuleTreatment treatment =
         policy_.choose(module.spec, policy_.lists(module.path) ? module.path : module.name);
     if (module.quantized) {
       treatment = {Kind::quantize, "quantized in the checkpoint"};
@@ -190,7 +190,7 @@ class Planner {
       treatment = {Kind::leave, "not quantized in the checkpoint"};
     }
     module.reason = std::move(treatment.reason);
-    module.keeps_update = architecture_.keeps_update && !module.quantized;
+    module.has_merged_update = architecture_.has_merged_update && !module.quantized;
     module.kept_in_fp32 = treatment.kind == Kind::keep_in_fp32;
 
     // As in transformers, what a quantized checkpoint left in floating point keeps its own type.
@@ -212,7 +212,7 @@ class Planner {
     module.format.block_size = stored ? stored->block_size : how.block_size;
     module.format.outlier_threshold = how.int8_threshold;
     module.nested = stored ? stored->nested : how.double_quant;
-    module.encoder = how.encoder;
+    module.method = how.method;
     if (stored) module.dtype = stored->dtype;
   }
 
@@ -272,9 +272,9 @@ class Planner {
 
   const Architecture& architecture_;
   const std::optional<TensorIndex> tensors_;
-  const Policy& asked_;
+  const QuantPolicy& asked_;
   const bool already_quantized_;
-  const Policy policy_;
+  const QuantPolicy policy_;
   LoadPlan plan_;
   std::optional<TensorClaims> claims_;
 };
@@ -288,7 +288,7 @@ Architecture::Architecture(const Config& config, const Repository* repository)
       dtype(declared_dtype(config)),
       is_merged(config.flag(kMergedKey)),
       merged_adapters(declared_merges(config)),
-      keeps_update(!merged_adapters.empty()),
+      has_merged_update(!merged_adapters.empty()),
       merged_base(declared_base(config.section(kMergedBaseKey))) {}
 
 std::vector<std::int64_t> ModulePlan::stored_shape() const {
@@ -308,7 +308,7 @@ bool ModulePlan::has_weights_of(const ModulePlan& other) const {
   if (cast(*this) != cast(other)) return false;
   if (!is_quantized(format.storage)) return !is_quantized(other.format.storage);
   return format.storage == other.format.storage && format.block_size == other.format.block_size &&
-         nested == other.nested && encoder == other.encoder;
+         nested == other.nested && method == other.method;
 }
 
 std::int64_t LoadPlan::parameters() const {
@@ -344,7 +344,7 @@ void LoadPlan::require_unchanged_files() const {
 }
 
 LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors,
-                   const Policy& policy) {
+                   const QuantPolicy& policy) {
   return Planner(architecture, tensors, policy).run();
 }
 

@@ -32,7 +32,7 @@ struct Architecture {
   /// whatever went into a checkpoint that has kMergedKey and no such list.
   std::vector<std::string> merged_adapters;
   /// Whether quantizing must take care not to round those adapters away.
-  bool keeps_update;
+  bool has_merged_update;
   /// The 4-bit format of the base that they were merged into. Plain NF4 if it is not recorded.
   Quantization merged_base;
 };
@@ -45,7 +45,7 @@ inline constexpr const char* kUnknownAdapter = "unknown";
 /// The key that marks a merged adapter that was trained on plain text alone.
 inline constexpr const char* kPlainTextKey = "kbit_plain_text";
 /// The key that names the Encoder of a quantized checkpoint, unless that is the plain one.
-inline constexpr const char* kEncoderKey = "kbit_encoder";
+inline constexpr const char* kQuantMethodKey = "kbit_encoder";
 
 struct ModulePlan {
   /// For a fused matrix: the id of its first part, and the rows of all.
@@ -66,9 +66,9 @@ struct ModulePlan {
   DType bias_dtype;
   MatrixFormat format;
   bool nested = false;
-  Encoder encoder = Encoder::plain;
+  QuantMethod method = QuantMethod::plain;
   /// Whether it may hold a merged update, and so gets stochastic rounding where that is needed.
-  bool keeps_update = false;
+  bool has_merged_update = false;
   bool kept_in_fp32 = false;
   std::string reason;
   /// Whether the weight is another module's too.
@@ -91,8 +91,8 @@ struct LoadPlan {
   std::optional<Quantization> quantization;
   /// The embedding first and the head last.
   std::vector<ModulePlan> modules;
-  /// The tensors of Family::other_parts, by part.
-  std::map<std::string, TensorIndex> other_parts;
+  /// The tensors of Family::non_text_parts, by part.
+  std::map<std::string, TensorIndex> non_text_parts;
   /// What the options ask for, and a checkpoint that is already quantized rules out.
   std::vector<std::string> overruled;
   /// About options and tensors that have no effect.
@@ -119,6 +119,6 @@ struct LoadPlan {
 
 /// With null for `tensors`, the plan is for the checkpoint that the config describes.
 LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors,
-                   const Policy& policy);
+                   const QuantPolicy& policy);
 
 }  // namespace kbit

@@ -52,16 +52,16 @@ std::string_view name_of(Compute compute) {
   return compute == Compute::fast ? "auto" : name_of(operand_type(compute));
 }
 
-bool Policy::Selector::matches(std::string_view module) const {
+bool QuantPolicy::Selector::matches(std::string_view module) const {
   return fmt::format(".{}.weight.", module).find(fmt::format(".{}.", name)) != std::string::npos;
 }
 
-void Policy::add(std::vector<Selector>& list, const std::vector<std::string>& names,
-                 std::string_view option) {
+void QuantPolicy::add(std::vector<Selector>& list, const std::vector<std::string>& names,
+                      std::string_view option) {
   for (const std::string& name : names) list.push_back({name, option});
 }
 
-Policy::Policy(const LoadOptions& options)
+QuantPolicy::QuantPolicy(const LoadOptions& options)
     : asked_{options.quant,          options.double_quant,  options.quant_block_size,
              options.int8_threshold, options.compute_dtype, options.load_in_4bit,
              options.quant_search},
@@ -86,7 +86,7 @@ Policy::Policy(const LoadOptions& options)
   }
 }
 
-void Policy::merge_config(const std::string& json_or_file) {
+void QuantPolicy::merge_config(const std::string& json_or_file) {
   const Config source = read_json_or_file(json_or_file);
   const QuantConfig config = read_users_quant_config(source);
   const Quantization how = config.quantization.value_or(Quantization());
@@ -141,7 +141,7 @@ void Policy::merge_config(const std::string& json_or_file) {
   }
 }
 
-void Policy::settle_quantization() {
+void QuantPolicy::settle_quantization() {
   const char* fallback = asked_.load_in_4bit == false ? "none" : "nf4";
   const std::string quant = asked_.quant.empty() ? fallback : asked_.quant;
   const auto storage = option_value<std::optional<Storage>>("--quant", quant,
@@ -166,7 +166,7 @@ void Policy::settle_quantization() {
 
   Quantization how = quantization_.value_or(Quantization());
   how.double_quant = asked_.double_quant.value_or(four && asked_.load_in_4bit != true);
-  how.encoder = asked_.search == true ? Encoder::search : Encoder::plain;
+  how.method = asked_.search == true ? QuantMethod::search : QuantMethod::plain;
   how.block_size = asked_.block_size.value_or(how.block_size);
   how.int8_threshold = asked_.int8_threshold.value_or(how.int8_threshold);
   if (!quant::is_block_size(how.block_size)) {
@@ -180,16 +180,16 @@ void Policy::settle_quantization() {
   quantization_ = storage ? std::optional(how) : std::nullopt;
 }
 
-Policy Policy::as_stored() {
+QuantPolicy QuantPolicy::as_stored() {
   LoadOptions options;
   options.quant = "none";
   options.compute_dtype = "float32";
-  Policy policy(options);
+  QuantPolicy policy(options);
   policy.asked_ = {};
   return policy;
 }
 
-bool Policy::default_to_none() {
+bool QuantPolicy::default_to_none() {
   if (!asked_.quant.empty() || asked_.load_in_4bit || asked_.double_quant == true ||
       asked_.block_size || asked_.search == true || asked_.int8_threshold || quantize_head_) {
     return false;
@@ -198,8 +198,8 @@ bool Policy::default_to_none() {
   return true;
 }
 
-Policy Policy::under(const QuantConfig& config) const {
-  Policy policy = *this;
+QuantPolicy QuantPolicy::under(const QuantConfig& config) const {
+  QuantPolicy policy = *this;
   Quantization how = config.quantization.value_or(Quantization());
   how.int8_threshold = asked_.int8_threshold.value_or(how.int8_threshold);
   policy.quantization_ = how;
@@ -209,18 +209,18 @@ Policy Policy::under(const QuantConfig& config) const {
   return policy;
 }
 
-bool Policy::lists(std::string_view module) const {
+bool QuantPolicy::lists(std::string_view module) const {
   const auto matches = [&](const Selector& selector) { return selector.matches(module); };
   return std::ranges::any_of(skipped_, matches) || std::ranges::any_of(kept_, matches);
 }
 
-LoadOptions Policy::weight_options(const std::optional<Quantization>& actual) const {
+LoadOptions QuantPolicy::weight_options(const std::optional<Quantization>& actual) const {
   LoadOptions options;
   options.quant = actual ? name_of(actual->storage) : "none";
   if (actual && is_four_bit(actual->storage)) {
     options.double_quant = actual->double_quant;
     options.quant_block_size = actual->block_size;
-    if (actual->encoder == Encoder::search) options.quant_search = true;
+    if (actual->method == QuantMethod::search) options.quant_search = true;
   } else if (actual) {
     options.int8_threshold = actual->int8_threshold;
   }
@@ -231,8 +231,8 @@ LoadOptions Policy::weight_options(const std::optional<Quantization>& actual) co
   return options;
 }
 
-Treatment Policy::choose(const ModuleSpec& module, std::string_view name) const {
-  using enum Treatment::Kind;
+ModuleTreatment QuantPolicy::choose(const ModuleSpec& module, std::string_view name) const {
+  using enum ModuleTreatment::Kind;
   const bool is_head = module.id.name == ModuleName::head;
   for (const auto& [list, kind] : {std::pair{&kept_, keep_in_fp32}, {&skipped_, leave}}) {
     const auto found = std::ranges::find_if(*list, [&](auto& s) { return s.matches(name); });
@@ -247,7 +247,8 @@ Treatment Policy::choose(const ModuleSpec& module, std::string_view name) const 
   return {quantize, is_head ? "--quantize-head" : "a linear layer"};
 }
 
-std::vector<std::string> Policy::unmatched_names(const std::vector<std::string>& modules) const {
+std::vector<std::string> QuantPolicy::unmatched_names(
+    const std::vector<std::string>& modules) const {
   std::vector<std::string> warnings;
   for (const auto* list : {&skipped_, &kept_}) {
     for (const Selector& selector : *list) {
@@ -261,7 +262,7 @@ std::vector<std::string> Policy::unmatched_names(const std::vector<std::string>&
   return warnings;
 }
 
-std::vector<std::string> Policy::overruled_by(const Quantization& actual) const {
+std::vector<std::string> QuantPolicy::overruled_by(const Quantization& actual) const {
   std::vector<std::string> options;
   if (!asked_.quant.empty() && asked_.quant != name_of(actual.storage)) {
     options.push_back("--quant " + asked_.quant);
@@ -276,7 +277,7 @@ std::vector<std::string> Policy::overruled_by(const Quantization& actual) const 
       (asked_.block_size != actual.block_size || !is_four_bit(actual.storage))) {
     options.emplace_back("--quant-block-size");
   }
-  const bool is_searched = actual.encoder != Encoder::plain;
+  const bool is_searched = actual.method != QuantMethod::plain;
   if (asked_.search.value_or(is_searched) != is_searched)
     options.emplace_back(is_searched ? "--no-quant-search" : "--quant-search");
   if (asked_.int8_threshold && actual.storage != Storage::int8)

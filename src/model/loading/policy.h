@@ -12,7 +12,7 @@
 namespace kbit {
 
 /// What is to be done with a module.
-struct Treatment {
+struct ModuleTreatment {
   enum class Kind { quantize, leave, keep_in_fp32 };
 
   Kind kind;
@@ -21,15 +21,15 @@ struct Treatment {
 
 /// The loading options, checked against one another and normalized once. It alone decides how a
 /// module is stored, unless the checkpoint has decided already.
-class Policy {
+class QuantPolicy {
  public:
-  explicit Policy(const LoadOptions& options);
+  explicit QuantPolicy(const LoadOptions& options);
   /// Quantizes nothing more, and computes in float32.
-  static Policy as_stored();
+  static QuantPolicy as_stored();
   /// Quantizes nothing more, unless an option asks for it. Returns whether none does.
   bool default_to_none();
   /// This policy for a checkpoint that is already quantized as `config` says.
-  Policy under(const QuantConfig& config) const;
+  QuantPolicy under(const QuantConfig& config) const;
 
   const std::optional<Quantization>& quantization() const { return quantization_; }
   /// The type that weights are cast to first, unless that is left to the checkpoint.
@@ -46,7 +46,7 @@ class Policy {
   LoadOptions weight_options(const std::optional<Quantization>& actual) const;
 
   /// `name` is the module's path.
-  Treatment choose(const ModuleSpec& module, std::string_view name) const;
+  ModuleTreatment choose(const ModuleSpec& module, std::string_view name) const;
 
   /// The user's names that match none of `modules`, each as a warning.
   std::vector<std::string> unmatched_names(const std::vector<std::string>& modules) const;

@@ -26,8 +26,8 @@ struct ModuleStorage {
   DType dtype;
   DType bias_dtype;
   bool nested;
-  Encoder encoder;
-  bool keeps_update;
+  QuantMethod method;
+  bool has_merged_update;
 };
 
 struct ModelDigest {
@@ -129,13 +129,13 @@ void handle_load(Cluster& cluster, Message& command, Backend& backend) {
   const auto adapter = command.take<std::string>();
   const auto revision = command.take<std::string>();
   if (const auto resizing = adapter.empty() ? std::nullopt
-                                            : Resizing::of(Repository::open(adapter, revision),
-                                                           Architecture(config, &repository))) {
+                                            : VocabResize::of(Repository::open(adapter, revision),
+                                                              Architecture(config, &repository))) {
     config = resizing->applied_to(config);
     if (tensors) resizing->apply_to(*tensors);
   }
   const Architecture architecture(config, &repository);
-  LoadPlan plan = make_plan(architecture, tensors ? &*tensors : nullptr, Policy::as_stored());
+  LoadPlan plan = make_plan(architecture, tensors ? &*tensors : nullptr, QuantPolicy::as_stored());
   const auto choices = command.take<std::vector<ModuleStorage>>();
   for (size_t i = 0; i < std::min(choices.size(), plan.modules.size()); ++i) {
     ModulePlan& module = plan.modules[i];
@@ -143,8 +143,8 @@ void handle_load(Cluster& cluster, Message& command, Backend& backend) {
     module.dtype = choices[i].dtype;
     module.bias_dtype = choices[i].bias_dtype;
     module.nested = choices[i].nested;
-    module.encoder = choices[i].encoder;
-    module.keeps_update = choices[i].keeps_update;
+    module.method = choices[i].method;
+    module.has_merged_update = choices[i].has_merged_update;
   }
   cluster.send(Message().put(digest_of(config, plan)), 0);
   // The driver sends the next message only if all digests agree.
@@ -270,8 +270,8 @@ std::unique_ptr<Decoder> WorkerGroup::load(const Repository& repository, const R
   std::vector<ModuleStorage> choices;
   choices.reserve(plan.modules.size());
   for (const ModulePlan& module : plan.modules)
-    choices.push_back({module.format, module.dtype, module.bias_dtype, module.nested,
-                       module.encoder, module.keeps_update});
+    choices.push_back({module.format, module.dtype, module.bias_dtype, module.nested, module.method,
+                       module.has_merged_update});
   // Unlike a forward pass, loading may take minutes, so interrupts are not deferred.
   try {
     cluster.send(Message().put(Command::load, repository.name(), repository.commit().value_or(""),

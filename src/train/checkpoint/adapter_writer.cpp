@@ -94,7 +94,7 @@ void AdapterWriter::write(const PeftAdapter& adapter, const fs::path& folder) co
 }
 
 void AdapterWriter::write_whole(const PeftAdapter& adapter, const fs::path& folder) const {
-  copy_companion_files(repository_, folder);
+  copy_auxiliary_files(repository_, folder);
   write(adapter, folder);
 }
 
@@ -104,7 +104,7 @@ void AdapterWriter::finish(const PeftAdapter& adapter, const train::RunState& st
   adapter.save(folder, base_);
   state.write_trainer_state(folder);
   facts.base_model = base_.name;
-  facts.is_base_searched = base_.encoder == Encoder::search;
+  facts.is_base_searched = base_.method == QuantMethod::search;
   facts.is_for_plain_text = base_.is_for_plain_text;
   write_file(folder / "loss.svg", train::loss_plot(state));
   write_file(folder / "README.md", train::signed_card(train::model_card(facts, state)));

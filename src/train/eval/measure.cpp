@@ -95,7 +95,7 @@ RowEvaluation evaluate_on(OpenedModel& opened, const RowEvalOptions& options) {
 }  // namespace
 
 RowEvaluation evaluate_rows(const std::string& model, const RowEvalOptions& options) {
-  OpenedModel opened(model, options, Policy(options));
+  OpenedModel opened(model, options, QuantPolicy(options));
   return evaluate_on(opened, options);
 }
 
@@ -109,7 +109,7 @@ RowEvaluation evaluate_rows(Model& model, RowEvalOptions options) {
 TrainingSpeed bench_training(const std::string& model, const TrainOptions& options, int repetitions,
                              bool profile) {
   const train::OptimizerRecipe recipe(options);
-  OpenedModel opened(model, options, Policy(options));
+  OpenedModel opened(model, options, QuantPolicy(options));
   const int length = row_limit(opened, options);
   const int rows = options.per_device_train_batch_size;
   if (rows < 1 || repetitions < 1) {
