@@ -10,7 +10,8 @@
 namespace kbit {
 namespace {
 
-// Each returns what was expected instead, or null on success.
+// Each of these converts a JSON value. It returns null on success, or else a description of what it
+// expected.
 
 const char* read_value(const Json& json, bool& value) {
   if (!json.is_boolean()) return "true or false";

@@ -35,12 +35,12 @@ class Config {
   template <class T>
   std::optional<T> get(const std::string& key) const;
 
-  /// False if absent.
+  /// A boolean, which is false if absent.
   bool flag(const std::string& key) const { return get<bool>(key).value_or(false); }
   /// A whole number from 1 to `most`, which is required unless there is a fallback.
   int size(const std::string& key, std::optional<int> fallback = std::nullopt,
            int most = 1 << 24) const;
-  /// Likewise, any number above zero.
+  /// A number above zero, which is required unless there is a fallback.
   float positive(const std::string& key, std::optional<float> fallback = std::nullopt) const;
   /// A nested object; an empty one if absent.
   Config section(const std::string& key) const;

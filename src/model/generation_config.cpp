@@ -20,7 +20,8 @@ constexpr auto kAppliedKeys =
 
 struct UnsupportedKey {
   const char* name;
-  /// The number that switches it off, if one does. So do null, false and an empty list.
+  /// The number that switches the feature off, if there is one. null, false and an empty list
+  /// always do.
   std::optional<double> neutral;
 };
 

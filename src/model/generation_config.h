@@ -14,23 +14,24 @@ namespace kbit {
 /// `generation_config.json`, so whoever creates that file must start it with them.
 Json generation_keys_in(const Config& model);
 
-/// How a checkpoint asks to be sampled, and where its answers end.
+/// A checkpoint's default sampling parameters and end-of-sequence tokens.
 class GenerationConfig {
  public:
   /// From `config.json`, and from `generation_config.json` if there is one.
   GenerationConfig(const Config& model, const std::optional<Config>& own_file);
 
   const std::vector<TokenId>& end_ids() const { return end_ids_; }
-  /// The keys that would change the answers in transformers, and are not applied here.
+  /// The keys that would change the output in transformers, and are not applied here.
   const std::vector<std::string>& unsupported_keys() const { return unsupported_keys_; }
   /// Names the file of the sampling keys in messages.
   const std::string& origin() const { return origin_; }
 
-  /// With vLLM's defaults in place of transformers': it samples whatever `do_sample` says, and has
-  /// no top-k unless the checkpoint sets one.
+  /// This config with vLLM's defaults in place of transformers': it samples whatever `do_sample`
+  /// says, and has no top-k unless the checkpoint sets one.
   GenerationConfig for_serving() const;
 
-  // The caller's options over the checkpoint's defaults. A default is checked only if it is used.
+  // These apply the caller's options over the checkpoint's defaults. A default is checked only if
+  // it is used.
   SamplingParams sampling(const GenerateOptions& options) const;
   int max_tokens(const GenerateOptions& options) const;
   std::vector<std::string> stop(const GenerateOptions& options) const;

@@ -8,7 +8,7 @@
 namespace kbit {
 namespace {
 
-/// Each takes the number of a pair, and gives its frequency.
+/// Computes the frequency of one pair of values, under each kind of scaling.
 struct Frequency {
   const RopeSpec& spec;
   int pair;
@@ -75,7 +75,8 @@ Rope make_rope(Backend& backend, const RopeSpec& spec) {
 }
 
 std::vector<float> alibi_slopes(int heads) {
-  // A geometric series for a power of two; further heads take every other term of the next one's.
+  // For a power of two, the slopes are a geometric series. Further heads take every other term of
+  // the series for the next power of two.
   const auto whole = static_cast<int>(std::bit_floor(static_cast<unsigned>(heads)));
   std::vector<float> slopes;
   for (int head = 0; head < heads; ++head) {

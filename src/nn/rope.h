@@ -1,4 +1,5 @@
-// How attention learns where a token is.
+// Position encodings: RoPE (rotary position embeddings) with its context-extension methods, and
+// ALiBi.
 #pragma once
 
 #include <variant>
@@ -8,15 +9,16 @@
 
 namespace kbit {
 
-/// Slows every frequency by `factor`.
+/// Position interpolation: divides every frequency by `factor`.
 struct LinearScaling {
   float factor;
 
   bool operator==(const LinearScaling&) const = default;
 };
 
-/// Slows by `factor` the frequencies that turn fewer than `slow_rotations` times in the original
-/// context, keeps those that turn more than `fast_rotations` times, and blends those between.
+/// Llama 3.1's scaling. It divides by `factor` the frequencies that make fewer than
+/// `slow_rotations` rotations in the original context, keeps those that make more than
+/// `fast_rotations`, and blends those in between.
 struct Llama3Scaling {
   float factor;
   float slow_rotations;
@@ -26,20 +28,20 @@ struct Llama3Scaling {
   bool operator==(const Llama3Scaling&) const = default;
 };
 
-/// Like Llama3Scaling, but blending by the number of the pair.
+/// YaRN. It is like Llama3Scaling, but the blend is linear in the index of the pair.
 struct YarnScaling {
   float factor;
   float slow_rotations;
   float fast_rotations;
   int original_context;
-  /// Whether the blend starts and ends on whole pairs.
+  /// Whether the ends of the blend are rounded to whole indices.
   bool truncated;
 
   bool operator==(const YarnScaling&) const = default;
 };
 
-/// Slows each frequency by its own factor, and by another once a sequence outgrows the original
-/// context.
+/// LongRoPE. It divides each frequency by its own short factor, or by its long factor once a
+/// sequence outgrows the original context.
 struct LongRopeScaling {
   std::vector<float> short_factors;
   std::vector<float> long_factors;
@@ -49,23 +51,23 @@ struct LongRopeScaling {
 };
 
 struct RopeSpec {
-  /// How many values of each head rotate.
+  /// The number of values in each head that RoPE applies to.
   int dims = 0;
   float theta = 10000;
   RopeStyle style = RopeStyle::neox;
   std::variant<std::monostate, LinearScaling, Llama3Scaling, YarnScaling, LongRopeScaling> scaling;
-  /// Multiplies the values that rotate.
+  /// Multiplies the cosines and sines (`attention_factor` in transformers).
   float magnitude = 1;
 
   bool operator==(const RopeSpec&) const = default;
 };
 
-/// Radians per position for each pair of values, rounded as transformers rounds them. With
-/// LongRopeScaling, those for long sequences follow.
+/// The inverse frequencies, in radians per position for each pair of values, rounded as in
+/// transformers. With LongRoPE, the frequencies for long sequences follow.
 std::vector<float> rope_frequencies(const RopeSpec& spec);
 Rope make_rope(Backend& backend, const RopeSpec& spec);
 
-/// What each head's scores lose for each position of distance.
+/// ALiBi's slopes: what each head's score loses for each position between query and key.
 std::vector<float> alibi_slopes(int heads);
 
 }  // namespace kbit

@@ -12,19 +12,20 @@ namespace {
 struct TokenCosts {
   double layers = 0;
   double head = 0;
-  /// For each earlier token of its row.
+  /// The time for each earlier token of the sequence.
   double attention = 0;
 };
 
 TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Backend& backend) {
-  // Norms, activations, rounding and keeping, in float products for each input and output.
+  // The cost of norms, activations, and quantizing and saving activations, in float multiply-adds
+  // for each input and output of a matrix.
   constexpr double kPassingCost = 40;
   const auto is_matrix = [](const ModulePlan& m) { return m.spec.kind == ModuleKind::linear; };
   const ModulePlan& head = model.modules.back();
   const double layer_rate =
       measure_matmul_rate(backend, std::ranges::find_if(model.modules, is_matrix)->format);
-  // On a GPU, adapters and attention run on the tensor cores too, though not as well, and the
-  // passing costs are hidden in the products' own rate.
+  // On a GPU, LoRA and attention run on the tensor cores too, though less efficiently, and the
+  // measured matmul rate already includes the elementwise work.
   const bool is_gpu = backend.info().has_own_memory;
   const double float_rate = is_gpu ? layer_rate / 4 : measure_lora_rate(backend);
 
@@ -39,7 +40,7 @@ TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Back
   }
   for (const AdapterTensor& tensor : adapter.tensors) {
     if (tensor.site.spec.kind != ModuleKind::linear) continue;
-    // Going backward, what is trained takes two products.
+    // The backward pass takes two matmuls for a trained matrix, so 1.5 on average per pass.
     costs.layers +=
         1.5 * tensor.site.spec.active_fraction() * static_cast<double>(tensor.size()) / float_rate;
   }

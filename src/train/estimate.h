@@ -1,4 +1,4 @@
-// How long a run will take, without its weights.
+// Estimates how long a training run will take, without loading its weights.
 #pragma once
 
 #include "model/adapter/peft_adapter.h"
@@ -6,8 +6,8 @@
 
 namespace kbit::train {
 
-/// Counts the run's arithmetic, and times a little of each kind on `backend`. Loading, saving and
-/// sample answers are left out.
+/// Counts the run's multiply-adds, and times a few of each kind on `backend`. Loading, saving and
+/// generating from eval prompts are left out.
 double estimate_seconds(const Course& course, const LoadPlan& model, const AdapterPlan& adapter,
                         const PassLimits& limits, Backend& backend);
 

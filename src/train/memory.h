@@ -12,9 +12,9 @@
 namespace kbit::train {
 
 struct MemoryNeeds {
-  // In bytes.
+  // These four sizes are in bytes.
   std::uint64_t data = 0;
-  /// The cache in which sample answers are made.
+  /// The KV cache for generating from the eval prompts.
   std::uint64_t answering = 0;
   std::uint64_t adapter = 0;
   std::uint64_t optimizer = 0;
@@ -22,14 +22,14 @@ struct MemoryNeeds {
   /// The largest micro-batch.
   int tokens = 0;
   int rows = 0;
-  /// A pass can be no smaller.
+  /// No micro-batch can have fewer tokens than this.
   int longest_row = 0;
-  /// Unset leaves it to the plan.
+  /// The number of layers with activation checkpointing. If unset, the plan chooses it.
   std::optional<int> recomputed_layers;
 };
 
-/// Recomputes as few layers as the budget allows, and splits micro-batches only if that is not
-/// enough. If nothing fits, it gives the smallest plan.
+/// Checkpoints the activations of as few layers as the budget allows, and splits micro-batches only
+/// if that is not enough. If nothing fits, it gives the smallest plan.
 TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backend,
                                     const MemoryNeeds& needs, const Choice<std::uint64_t>& budget);
 

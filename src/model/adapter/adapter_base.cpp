@@ -63,7 +63,7 @@ AdapterBase AdapterBase::read(const Repository& adapter) {
 std::string AdapterBase::template_kwargs_with(const std::string& given) const {
   if (given.empty() || chat_template_kwargs.empty()) return given + chat_template_kwargs;
   const Json changes = parse_json(given, "chat_template_kwargs");
-  // Loading the template refuses it.
+  // A value that is not an object is refused later, when the chat template is loaded.
   if (!changes.is_object()) return given;
   Json all = Json::parse(chat_template_kwargs);
   all.update(changes);

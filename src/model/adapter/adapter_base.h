@@ -16,7 +16,7 @@ struct AdapterBase {
   /// Writes what PEFT's config has no place for to a file of its own.
   void save_options(const fs::path& folder) const;
 
-  /// `given`, with `weights` as its defaults unless it asks for another format.
+  /// Fills in `given` from `weights`, unless it asks for another format.
   LoadOptions as_defaults_for(LoadOptions given) const;
   /// The recorded variables of the chat template, updated with `given`.
   std::string template_kwargs_with(const std::string& given) const;
@@ -25,18 +25,19 @@ struct AdapterBase {
 
   std::string name;
   std::string revision;
-  /// Those of the loading options that decided the weights. PEFT does not record them.
+  /// The loading options that determined the weights. PEFT does not record them.
   std::optional<LoadOptions> weights;
-  /// JSON, or empty.
+  /// The variables of the chat template as JSON, or empty.
   std::string chat_template_kwargs;
   Fingerprint fingerprint;
-  /// No option gives a calibrated base again: only its checkpoint does.
+  /// The base's quantization method. No option reproduces a calibrated base: only its checkpoint
+  /// does.
   QuantMethod method = QuantMethod::plain;
   /// Whether a merged base was quantized without stochastic rounding, as the first release did.
   bool rounds_to_nearest = false;
   /// Whether the adapter was trained on plain text alone, without the chat template.
   bool is_for_plain_text = false;
-  /// The same for all checkpoints of a run, and for adapters trained further from one. May be
+  /// An id common to all checkpoints of a run, and to adapters trained further from one. May be
   /// empty.
   std::string lineage;
 };

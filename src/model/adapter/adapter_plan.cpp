@@ -43,7 +43,8 @@ void add_lora(AdapterPlan& plan, const Site& site, const TargetRules& rules) {
   if (config.use_dora) add(TensorKind::magnitude);
 }
 
-/// Lists what the config asks for. Returns the patterns that mean nothing.
+/// Lists the tensors that the config asks for. Returns the rank and alpha patterns that match
+/// nothing.
 std::vector<std::string> list_tensors(AdapterPlan& plan, const std::vector<Site>& sites,
                                       const LoadPlan& model) {
   const TargetRules rules(plan.config);

@@ -33,7 +33,7 @@ std::string_view suffix_of(AdapterTensor::Kind kind, bool is_table) {
   }
 }
 
-/// Takes `values.size()` elements from the `first` on, and lets their pages go.
+/// Reads `values.size()` elements starting at `first`, and releases their mapped pages.
 void read_floats(const StoredTensor& tensor, size_t first, std::span<float> values) {
   const size_t element = size_of(tensor.dtype);
   const auto bytes = tensor.bytes.subspan(first * element, values.size() * element);

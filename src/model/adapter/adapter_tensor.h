@@ -1,4 +1,4 @@
-// The tensors of an adapter: their names, and how they lie in PEFT's files.
+// The tensors of an adapter: their names, and their layout in PEFT's files.
 #pragma once
 
 #include <cstdint>
@@ -16,8 +16,8 @@ namespace kbit {
 
 inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 
-/// One tensor of the file. In memory it is float32, and laid out as ModuleAdapter wants it; a
-/// stack's has one expert's matrix below the other's.
+/// One tensor of the file. In memory it is float32, in the layout of ModuleAdapter. A stack has its
+/// experts' matrices one below the other.
 struct AdapterTensor {
   enum class Kind { a, b, b_bias, magnitude, weight, bias, token_rows };
 
@@ -35,12 +35,13 @@ struct AdapterTensor {
   void check(const StoredTensor& tensor) const;
   /// The values of a tensor that passed `check`. Throws unless they are finite.
   std::vector<float> from_stored(const StoredTensor& tensor) const;
-  /// Those of some rows, which are one of `bands()`.
+  /// The values of one of `bands()`.
   std::vector<float> from_stored(const StoredTensor& tensor, Range band) const;
   /// The rows in pieces, so that a whole embedding or head needs no second copy in memory.
   std::vector<Range> bands() const;
   std::vector<float> to_stored(std::vector<float> values) const;
-  /// Of a sample of the stored values, as bfloat16, so that a copy in that type has the same.
+  /// A hash of a sample of the stored values, rounded to bfloat16 so that a bfloat16 copy hashes
+  /// alike.
   std::uint64_t digest() const;
 
   Site site;
@@ -49,7 +50,7 @@ struct AdapterTensor {
   std::string name;
   std::int64_t rows = 1;
   std::int64_t cols = 0;
-  /// That of the update, for all the kinds that belong to one.
+  /// The LoRA scale (alpha / r), for all the kinds of tensor that belong to an update.
   float scale = 1;
   /// Whether it is a copy of one of the base's own tensors, which training leaves alone.
   bool is_frozen = false;

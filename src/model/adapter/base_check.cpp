@@ -36,7 +36,8 @@ void require_not_merged(const std::string& adapter, const AdapterPlan& plan,
   }
 }
 
-/// For an adapter that records nothing but its base's name. PEFT's revision may be a branch.
+/// Compares bases by name, for an adapter that records nothing else. PEFT's revision may be a
+/// branch.
 std::optional<std::string> other_source(const AdapterBase& recorded, const AdapterBase& in_use) {
   constexpr size_t kCommitLength = 40;
   const bool is_from_hub = !in_use.revision.empty();

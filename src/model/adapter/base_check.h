@@ -1,4 +1,4 @@
-// The one check of an adapter against the base that it is about to be applied to.
+// Checks an adapter against the base model that it is about to be applied to.
 #pragma once
 
 #include <string>
@@ -8,15 +8,15 @@
 
 namespace kbit {
 
-/// Who chose the base: the adapter, which brought it, or the user, who named it.
+/// Whether the base is the one that the adapter's config names, or one that the user gave.
 enum class BaseChoice { adapters, users };
 
 /// What a merged model lists for the adapter: its digest, and its lineage if it has one.
 std::string merged_entry(const AdapterPlan& plan, const AdapterBase& recorded);
 
 struct BaseCheck {
-  /// Throws if the adapter is merged into the base already, or if the base that it brought has
-  /// changed. Returns a warning for each other way in which the base is not the recorded one.
+  /// Throws if the adapter is already merged into the base, or if the base that its config names
+  /// has changed. Returns a warning for each other difference from the recorded base.
   std::vector<std::string> run(const Repository& adapter, const AdapterPlan& plan,
                                BaseChoice choice) const;
 

@@ -9,7 +9,8 @@
 
 namespace kbit {
 
-/// A matrix as float32, however it is stored. One thread moves to a band, and many read it.
+/// Reads a matrix as float32, however it is stored. One thread moves to a band of rows, and many
+/// may then read it.
 class DequantizedRows {
  public:
   /// Valid until `reader` reads another quantized module.
@@ -18,11 +19,11 @@ class DequantizedRows {
   explicit DequantizedRows(const AdapterTensor& weight);
 
   void move_to(std::int64_t first_row, std::int64_t count);
-  /// Whole rows of the band, from row `first` of the matrix on.
+  /// Dequantizes whole rows of the band, starting at row `first` of the matrix.
   void read(std::int64_t first, std::span<float> rows) const;
 
  private:
-  // One of these three.
+  // Exactly one of these three is set.
   const quant::FourBitMatrix* four_bits_ = nullptr;
   const quant::Int8Matrix* int8_ = nullptr;
   std::unique_ptr<WeightSource> source_;

@@ -44,7 +44,8 @@ std::string hash_of_matrices(const LoadPlan& plan) {
   return fmt::format("{:016x}", hash);
 }
 
-/// Two checkpoints of one model have the same hash of matrices if they agree in this.
+/// A hash of the storage formats. Two checkpoints of one model have the same hash of matrices if
+/// this agrees.
 std::string storage_of_files(const LoadPlan& plan) {
   std::uint64_t hash = 0;
   const auto add = [&](std::string_view name) {
@@ -126,11 +127,11 @@ void drop_bookkeeping(Json& config) {
   }
 }
 
-/// What a config says of the arithmetic. Nothing if it describes no model.
+/// The parts of a config that affect the results. Empty if it describes no supported model.
 std::optional<DecoderSpec> network_of(const Json& config, const Repository& repository) {
   try {
     DecoderSpec spec = Architecture(Config(config, "config.json"), &repository).spec;
-    // The tensors' shapes cover the first, and the others change no result.
+    // The tensors' shapes already check the vocabulary size, and the other two change no result.
     spec.vocab_size = spec.max_positions = 0;
     spec.head.tied = false;
     return spec;
@@ -139,7 +140,8 @@ std::optional<DecoderSpec> network_of(const Json& config, const Repository& repo
   }
 }
 
-/// Releases of transformers spell one network in several ways, so networks are compared first.
+/// Releases of transformers write different keys for one network, so the networks are compared
+/// first.
 std::vector<std::string> config_changes(const Json& before, const Json& now,
                                         const Repository& repository) {
   const std::optional<DecoderSpec> network = network_of(before, repository);

@@ -1,4 +1,4 @@
-// What tells one base model from another, wherever it lies and however it is quantized.
+// Identifies a base model, wherever it is stored and however it is quantized.
 #pragma once
 
 #include <string>
@@ -14,7 +14,7 @@ struct Fingerprint {
   /// If `is_resized`, the embedding and the head are an adapter's, and are left out.
   static Fingerprint of(const Config& config, const Architecture& architecture, LoadPlan plan,
                         bool is_resized);
-  /// From the keys of kbit_adapter.json, and to them.
+  /// These read and write the keys of kbit_adapter.json.
   static Fingerprint read(const Config& file);
   void add_to(Json& file) const;
 
@@ -32,7 +32,7 @@ struct Fingerprint {
   std::string storage;
   /// The signs of a sample of a few matrices, which quantizing leaves as they are or turns to 0.
   std::string signs;
-  /// As Architecture's. Known if `config` is.
+  /// See Architecture::merged_adapters. Known only if `config` is.
   std::vector<std::string> merged_adapters;
 };
 

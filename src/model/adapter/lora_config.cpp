@@ -14,8 +14,9 @@ namespace {
 /// In the order of TrainedBiases.
 constexpr auto kBiasNames = std::to_array<std::string_view>({"none", "lora_only", "all"});
 
-/// Records; settings that matter only in training or to `init_lora_weights`; and those that PEFT
-/// ignores for the layers of transformers and bitsandbytes.
+/// Keys that are safe to ignore: metadata, settings that matter only in training or to
+/// `init_lora_weights`, and those that PEFT ignores for the layers of transformers and
+/// bitsandbytes.
 constexpr auto kInertKeys = std::to_array<std::string_view>(
     {"astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config",
      "megatron_config", "monteclora_config", "runtime_config", "use_qalora", "velora_config"});
@@ -23,7 +24,7 @@ constexpr auto kInertKeys = std::to_array<std::string_view>(
 constexpr auto kOtherVariants =
     std::to_array<std::string_view>({"alora_invocation_tokens", "layer_replication"});
 
-/// The ways to start an adapter that leave the base as it is.
+/// The values of `init_lora_weights` that leave the base's weights unchanged.
 constexpr auto kPlainInits =
     std::to_array<std::string_view>({"gaussian", "eva", "orthogonal", "mica", "nora"});
 
@@ -89,7 +90,7 @@ Json choice_as_json(const ModuleChoice& choice) {
   return choice.names;
 }
 
-/// With the digits that were typed: 0.05, not 0.0500000007.
+/// Gives the shortest decimal form of a float: 0.05, not 0.0500000007.
 Json number_as_json(float number) {
   return Json::parse(fmt::format("{}", number));
 }

@@ -12,7 +12,7 @@ namespace kbit {
 
 inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 
-/// Modules, by the suffixes of their paths or by one regular expression for the whole path.
+/// Selects modules by the suffixes of their paths, or by one regular expression for the whole path.
 struct ModuleChoice {
   std::vector<std::string> names;
   std::optional<std::string> regex;
@@ -31,7 +31,7 @@ struct LoraConfig {
   static LoraConfig read(const Config& file);
   Json to_json() const;
 
-  /// Far above any useful rank, and low enough that no size overflows.
+  /// This limit is far above any useful rank, and keeps sizes from overflowing.
   static constexpr int kMaxRank = 1 << 16;
 
   int r = 8;
@@ -46,13 +46,13 @@ struct LoraConfig {
   ModuleChoice target_modules;
   ModuleChoice exclude_modules;
   std::vector<std::string> target_parameters;
-  /// Empty means all.
+  /// An empty list means all layers.
   std::vector<int> layers_to_transform;
   std::vector<std::string> layers_pattern;
   ByPattern<int> rank_pattern;
   ByPattern<float> alpha_pattern;
   std::vector<std::string> modules_to_save;
-  /// By the suffix of a module's path. An empty one means the embedding.
+  /// Token ids by the suffix of a module's path. An empty suffix means the embedding.
   std::vector<std::pair<std::string, std::vector<int>>> trainable_tokens;
   /// Read, but never written: a plan lists both modules of a tied pair instead.
   bool ensure_weight_tying = false;

@@ -11,7 +11,7 @@ namespace {
 
 text::Pattern anchored(const std::string& regex, std::string_view key) {
   try {
-    // Alone first, so that the message shows it as it was written.
+    // The pattern is compiled alone first, so that an error shows it as the user wrote it.
     text::Pattern::regex(regex);
     return text::Pattern::regex(fmt::format(R"(\A(?:{})\z)", regex));
   } catch (const Error& failure) {

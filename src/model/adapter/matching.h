@@ -1,4 +1,4 @@
-// PEFT's rules for which paths a config means.
+// PEFT's rules for matching a LoraConfig against module paths.
 #pragma once
 
 #include <optional>
@@ -12,9 +12,10 @@
 
 namespace kbit {
 
-/// The path, and all that follows each of its dots.
+/// The path, and each suffix of it that follows a dot.
 std::vector<std::string_view> suffixes_of(std::string_view path);
-/// Whether `name` is whole parts of the path: the module itself, or one that holds it.
+/// Whether `name` is a run of whole components of the path, naming the module or one that contains
+/// it.
 bool lies_within(std::string_view path, std::string_view name);
 
 /// A regular expression that must match all of a text.

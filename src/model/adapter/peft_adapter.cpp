@@ -13,7 +13,7 @@
 namespace kbit {
 namespace {
 
-/// PEFT's start, which changes no output: one factor is random, and the other zero.
+/// PEFT's initialization, which changes no output: one LoRA factor is random, and the other zero.
 std::vector<float> fresh_values(const AdapterTensor& tensor, const LoadPlan& model,
                                 ModuleReader& reader, Random& random) {
   using enum AdapterTensor::Kind;

@@ -21,7 +21,7 @@ struct LoraSettings {
   int r = 16;
   float alpha = 32;
   float dropout = 0;
-  /// Endings of paths; or one entry that is "all-linear" or a regular expression.
+  /// Suffixes of module paths, or a single entry that is "all-linear" or a regular expression.
   std::vector<std::string> target_modules{"all-linear"};
   std::vector<std::string> modules_to_save;
   bool use_rslora = false;
@@ -30,8 +30,8 @@ struct LoraSettings {
   ByPattern<float> alpha_pattern;
 };
 
-/// Which modules of a model an adapter changes, and how. It needs no weights, and whatever can be
-/// wrong with an adapter is found in making it.
+/// Which modules of a model an adapter changes, and how. Making the plan needs no weights, and
+/// finds every mismatch between the adapter and the model.
 struct AdapterPlan {
   static AdapterPlan fresh(const LoadPlan& model, const LoraSettings& settings);
   static AdapterPlan saved(const LoadPlan& model, const Repository& adapter);
@@ -40,12 +40,12 @@ struct AdapterPlan {
   std::vector<std::int64_t> parameter_sizes() const;
   /// Identifies a saved adapter by its values, wherever it lies.
   std::string digest() const;
-  /// What it takes on a device when it is not trained.
+  /// The adapter's memory on a device when it is not being trained.
   std::uint64_t resident_bytes() const;
 
   LoraConfig config;
   std::vector<AdapterTensor> tensors;
-  /// About settings and tensors that have no effect.
+  /// Warnings about settings and tensors that have no effect.
   std::vector<std::string> warnings;
 };
 
@@ -53,7 +53,7 @@ struct NamedParameter {
   /// Unique, and stable from run to run.
   std::string name;
   Value value;
-  /// Whether Trainer applies weight decay to it.
+  /// Whether weight decay applies, as in transformers' Trainer.
   bool decays = true;
   /// Embedding tables keep 32-bit state under an 8-bit optimizer.
   bool is_table = false;
@@ -62,14 +62,14 @@ struct NamedParameter {
 /// An adapter on a device.
 class PeftAdapter {
  public:
-  /// `seed` starts a fresh adapter. If `is_trained`, every parameter has a gradient of zeros.
+  /// `seed` initializes a new adapter. If `is_trained`, every parameter gets a gradient of zeros.
   PeftAdapter(const AdapterPlan& plan, const LoadPlan& model, Backend& backend, bool is_trained,
               std::uint64_t seed);
 
   /// For Decoder::use.
   const std::shared_ptr<Adapter>& modules() const { return modules_; }
-  /// They share their memory with `modules()`, where each expert has a slice of its stack. So
-  /// values and gradients must be changed in place.
+  /// The parameters alias the tensors of `modules()`, where each expert has a slice of its stack.
+  /// So values and gradients must be changed in place.
   std::span<const NamedParameter> parameters() const { return parameters_; }
 
   /// Writes PEFT's two files and that of `base`, each whole or not at all, and the same bytes

@@ -1,4 +1,4 @@
-// The model as PEFT sees it.
+// The places in a model where PEFT can attach an adapter.
 #pragma once
 
 #include <string>
@@ -19,9 +19,10 @@ enum class ExpertLayout { separate, stacked };
 /// A module, or one stack of experts.
 struct Site {
   std::string path;
-  /// What `target_parameters` knows it by. Empty unless it is a stack or a router beside one.
+  /// The name that `target_parameters` matches. Empty unless the site is a stack of experts or
+  /// their router.
   std::string parameter;
-  /// Of one module, with the rows of all its parts. For a stack, of its first expert.
+  /// The module, with the rows of all its fused parts. For a stack, its first expert's.
   ModuleSpec spec;
   int parts = 1;
   /// The number of experts in a stack, or 0.
@@ -29,11 +30,12 @@ struct Site {
   /// Whether its weight is stored as [inputs, outputs].
   bool transposed = false;
 
-  /// What the rank and alpha patterns know it by.
+  /// The name that `rank_pattern` and `alpha_pattern` match.
   const std::string& key() const { return parameter.empty() ? path : parameter; }
 };
 
-/// Where a module has had several paths, it gets the one that a saved adapter's `tensors` use.
+/// Lists the sites. A module with several aliases gets the path that a saved adapter's `tensors`
+/// use.
 std::vector<Site> sites_of(const LoadPlan& model, ExpertLayout layout, const TensorIndex& tensors);
 
 /// Whether a saved adapter has tensors for a stack.

@@ -120,7 +120,7 @@ void spell_out_targets(LoraConfig& config, const std::vector<Site>& sites, const
       if (matches(path) || matches(site.parameter)) paths.push_back(path);
     }
   }
-  // One that matches nothing stays, to be reported.
+  // A regular expression that matches nothing stays, so that it is reported.
   if (!paths.empty()) config.target_modules = {std::move(paths)};
 }
 

@@ -1,4 +1,4 @@
-// Targets that mean something only for a given model.
+// Resolves the LoRA targets whose meaning depends on the model.
 #pragma once
 
 #include <string>

@@ -1,6 +1,6 @@
-// Baichuan 1 and 2: Llama with queries, keys and values fused. The 13B models have ALiBi in place
-// of rotation, and Baichuan 2 normalizes the rows of its head. No key of theirs says either, so
-// kbit adds two that can: `alibi` and `normalize_head`.
+// Baichuan 1 and 2: Llama with Q, K and V fused. The 13B models have ALiBi in place of RoPE, and
+// Baichuan 2 normalizes the rows of its LM head. Their configs state neither, so kbit infers both,
+// and adds two keys to override that: `alibi` and `normalize_head`.
 #include <algorithm>
 
 #include "model/families/llama.h"

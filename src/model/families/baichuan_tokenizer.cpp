@@ -1,4 +1,5 @@
-// Baichuan's chats: an id before each turn, and none after it.
+// Baichuan's tokenizer class and chat format, which has a role token before each turn and none
+// after it.
 #include <nlohmann/json.hpp>
 
 #include "model/families/tokenizer_classes.h"
@@ -15,7 +16,7 @@ text::Dialect baichuan_dialect(const Config& settings, const Repository& reposit
   if (is_base) return dialect;
 
   dialect.special_ids = {user, assistant};
-  // No original has a template, so this is a fine-tune that was trained on its own.
+  // No original checkpoint has a chat template, so one that does is a fine-tune trained with it.
   if (settings.has("chat_template")) return dialect;
   dialect.chat_builder.write = [=](const text::PlainChat& chat, text::PromptWriter& prompt) {
     for (const text::PlainChat::Message& message : chat.messages) {

@@ -1,4 +1,4 @@
-// The tokens and chats of ChatGLM2, ChatGLM3 and GLM-4 in their original layout.
+// The tokenizer classes and chat formats of ChatGLM2, ChatGLM3 and GLM-4 in their original layout.
 #include "model/families/chatglm_tokenizer.h"
 
 #include <optional>
@@ -28,7 +28,7 @@ constexpr std::string_view kRoundsTemplate = R"([gMASK]<sop>
 {%- endfor %}
 {{- '答：' if add_generation_prompt else '' }})";
 
-/// It expects `gap` to be set to what SentencePiece puts before a content.
+/// This template expects `gap` to be set to what SentencePiece puts before a message's content.
 constexpr std::string_view kTurnsTemplate = R"([gMASK]<sop>
 {%- for message in messages %}
   {{- '<|' ~ ('observation' if message.role == 'tool' else message.role) ~ '|>' }}
@@ -101,7 +101,8 @@ int chatglm_version(const Config& config, const Repository& repository) {
       config.get<int>("padded_vocab_size") >= kGlm4Tokens) {
     return 4;
   }
-  // The code is read, never run. Unlike a name, it is right in a fine-tune too.
+  // The checkpoint's code is read, never run. Unlike the model's name, it is right in a fine-tune
+  // too.
   if (const std::optional<fs::path> code = repository.find("tokenization_chatglm.py")) {
     return read_file(*code).find("<|user|>") != std::string::npos ? 3 : 2;
   }

@@ -19,7 +19,7 @@ constexpr std::array kFamilies{&kLlama,      &kMistral, &kQwen2, &kQwen3,   &kPh
                                &kBaichuan,   &kChatGlm, &kGlm,   &kGlm4,    &kGemma2,
                                &kGemma3Text, &kGemma3,  &kGpt2,  &kMixtral, &kQwen3Moe};
 
-/// What a model is, if that is something else than a decoder that writes text.
+/// Describes a model that is not a causal LM. Empty for one that is.
 std::string_view other_kind(const Config& config, const std::vector<std::string>& classes) {
   if (config.flag("is_encoder_decoder")) return "an encoder-decoder model";
   for (const std::string& name : classes) {

@@ -1,6 +1,6 @@
-// Gemma 2 and 3: Llama with scaled embeddings, norms around each block that multiply by one plus
-// their weight, and windows in some layers. Gemma 2 caps its scores and logits. Gemma 3 normalizes
-// query and key heads, and its sliding layers have a rotation of their own.
+// Gemma 2 and 3: Llama with scaled embeddings, sandwich norms that multiply by 1 + w, and sliding
+// windows in some layers. Gemma 2 softcaps its attention scores and logits. Gemma 3 has QK-norm,
+// and other RoPE settings in its sliding-window layers.
 #include <cmath>
 
 #include <nlohmann/json.hpp>
@@ -86,7 +86,7 @@ extern const Family kGemma3Text{.model_type = "gemma3_text",
                                 .names = gemma_names(),
                                 .gguf_architecture = "gemma3"};
 
-// The same decoder, beside a vision tower.
+// The multimodal Gemma 3 has the same decoder, and a vision tower.
 extern const Family kGemma3{.model_type = "gemma3",
                             .architectures = {"Gemma3ForConditionalGeneration"},
                             .section = "text_config",

@@ -1,6 +1,6 @@
-// GLM-4 in transformers' layout: Llama with biases on queries, keys and values, a fused gate and up
-// projection, and neighbours rotating in half of each head. The 0414 series (`glm4`) also
-// normalizes the output of each block.
+// GLM-4 in transformers' layout: Llama with biases on Q, K and V, a fused gate and up projection,
+// and interleaved RoPE on half of each head. The 0414 series (`glm4`) also normalizes the output of
+// each block.
 #include "model/families/llama.h"
 #include "model/families/rope_config.h"
 

@@ -1,4 +1,4 @@
-// GPT-2: learned positions, layer norms, biases everywhere, and an MLP without a gate.
+// GPT-2: learned position embeddings, LayerNorm, biases everywhere, and an MLP without a gate.
 #include "model/families/llama.h"
 
 namespace kbit {

@@ -8,7 +8,8 @@
 namespace kbit {
 namespace {
 
-// Far above any real model, and low enough that no size computed from a config overflows.
+// These limits are far above any real model, and keep sizes computed from a config from
+// overflowing.
 constexpr int kMaxLayers = 4096;
 constexpr int kMaxHeads = 4096;
 constexpr int kMaxHeadDim = 4096;

@@ -1,4 +1,4 @@
-// Llama is the baseline that the other families say their differences from.
+// Llama is the baseline. The other families start from it and state their differences.
 #pragma once
 
 #include <functional>
@@ -12,16 +12,17 @@ namespace kbit {
 
 std::string_view llama_name(ModuleName name);
 
-/// The sizes, norms and activation, with no biases and no rotation.
+/// Llama's layers, each attention and a gated MLP, without biases or RoPE.
 DecoderSpec describe_without_rope(const Config& config);
-/// That, with a rotation of whole heads.
+/// Llama's layers without biases, with RoPE on whole heads.
 DecoderSpec describe_with_rope(const Config& config);
 
 /// Gives all four projections of attention a bias, if `attention_bias` says so.
 void read_attention_bias(DecoderSpec& spec, const Config& config);
 /// Gives every layer the `sliding_window`, if there is one.
 void read_sliding_window(DecoderSpec& spec, const Config& config);
-/// Gives the `sliding_window` to the layers that `layer_types` lists, or else that `slides`.
+/// Gives the `sliding_window` to the layers that `layer_types` marks. Without that key, `slides`
+/// chooses them.
 void read_layer_windows(DecoderSpec& spec, const Config& config,
                         const std::function<bool(int layer)>& slides);
 /// A mixture of experts that are like the first layer's MLP. `count_key` gives their number.

@@ -1,4 +1,4 @@
-// Mistral is Llama with a sliding window. Mixtral has experts in place of its MLP.
+// Mistral is Llama with a sliding window. Mixtral has a mixture of experts in place of each MLP.
 #include "model/families/llama.h"
 
 namespace kbit {

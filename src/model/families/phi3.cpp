@@ -1,4 +1,4 @@
-// Phi-3, 3.5 and 4-mini: Llama with fused matrices, a window, and a long or partial rotation.
+// Phi-3, 3.5 and 4-mini: Llama with fused matrices, a sliding window, and LongRoPE or partial RoPE.
 #include "model/families/llama.h"
 #include "model/families/rope_config.h"
 

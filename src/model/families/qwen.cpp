@@ -1,5 +1,5 @@
-// Qwen2 and 2.5 are Llama with biases on queries, keys and values. Qwen3 instead normalizes every
-// query and key head, and may have experts.
+// Qwen2 and 2.5 are Llama with biases on Q, K and V. Qwen3 has QK-norm instead, and Qwen3-MoE has a
+// mixture of experts in some or all layers.
 #include <algorithm>
 
 #include "model/families/llama.h"

@@ -13,7 +13,7 @@ int rope_dims(const Config& rope_config, const Config& config, int head_dim, boo
   const Config& place = rope_config.has(key) ? rope_config : config;
   const float fraction = place.positive(key, 1);
   if (fraction != 1 && !may_be_partial) throw place.unsupported(key, "1");
-  // A fraction such as 0.35 is a little less as a float.
+  // The small addend makes up for fractions such as 0.35, which are slightly less as a float.
   const auto dims = static_cast<int>(head_dim * std::min(fraction, 2.0F) + 1e-3);
   if (dims % 2 == 0 && dims > 0 && dims <= head_dim) return dims;
   if (fraction == 1) throw config.bad_value("head_dim", "an even size of head");
@@ -45,7 +45,7 @@ RopeSpec read_rope(const Config& config, const DecoderSpec& spec, const RopeRule
   const Config current = config.section("rope_parameters");
   Config old = config.section("rope_scaling");
   if (old.keys().empty()) return read_rope(current, config, spec, rules);
-  // The older key wins, as in transformers. People add it by hand, and mean the base to stay.
+  // `rope_scaling` wins, as in transformers. Users add it by hand, and expect `rope_theta` to stay.
   if (current.has("rope_theta") && !config.has("rope_theta"))
     old = old.with_defaults(fmt::format(R"({{"rope_theta": {}}})", current.positive("rope_theta")));
   return read_rope(old, config, spec, rules);

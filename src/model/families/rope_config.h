@@ -6,7 +6,7 @@
 namespace kbit {
 
 struct RopeRules {
-  /// Whether `partial_rotary_factor` may leave some of each head unturned.
+  /// Whether `partial_rotary_factor` may restrict RoPE to a part of each head.
   bool partial = false;
   /// Whether the type `yarn` is an old name for `longrope`.
   bool yarn_is_long_rope = false;
@@ -18,7 +18,7 @@ RopeSpec read_rope(const Config& config, const DecoderSpec& spec, const RopeRule
 RopeSpec read_rope(const Config& rope_config, const Config& config, const DecoderSpec& spec,
                    const RopeRules& rules = {});
 
-/// Makes `rope` the rotation of every layer.
+/// Makes every attention block use this RoPE.
 void use_rope(DecoderSpec& spec, RopeSpec rope);
 
 }  // namespace kbit

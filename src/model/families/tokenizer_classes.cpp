@@ -56,7 +56,7 @@ text::Dialect qwen2_dialect(const Config& settings, const Repository& repository
 
 struct TokenizerClass {
   std::vector<std::string_view> names;
-  /// Those that mean this class where no config names one.
+  /// The model types that imply this class when no config names one.
   std::vector<std::string_view> model_types;
   text::Dialect (*describe)(const Config& settings, const Repository& repository);
   /// The class is the checkpoint's own code, which reads tokenizer.model even beside a

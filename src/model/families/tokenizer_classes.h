@@ -18,7 +18,7 @@ Config config_or_empty(const Repository& repository, const std::string& file);
 
 // In each of these, `settings` is tokenizer_config.json.
 
-/// What the classes share that wrap SentencePiece.
+/// The settings common to all tokenizer classes that wrap SentencePiece.
 text::Dialect sentencepiece_dialect(const Config& settings);
 text::Dialect baichuan_dialect(const Config& settings, const Repository& repository);
 text::Dialect chatglm_dialect(const Config& settings, const Repository& repository);

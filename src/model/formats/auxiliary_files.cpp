@@ -44,7 +44,7 @@ void copy_auxiliary_files(const Repository& repository, const fs::path& folder) 
   copy_files(repository, folder, Need::always,
              {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
               "chat_template.jinja", "chat_template.json", "additional_chat_templates/*"});
-  // Reading the tokenizer fetches those that it needs.
+  // Loading the tokenizer downloads the files that it needs.
   const text::Dialect dialect = dialect_of(repository);
   if (dialect.format != text::Dialect::Format::tokenizer_json) {
     text::read_tokenizer_files(repository, dialect);

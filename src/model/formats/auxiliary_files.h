@@ -1,4 +1,4 @@
-// The files that go with a model's weights.
+// The auxiliary files of a checkpoint: all but the weights and config.json.
 #pragma once
 
 #include "formats/repository.h"

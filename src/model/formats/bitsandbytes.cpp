@@ -56,7 +56,7 @@ StoredQuantized claim_four_bits(TensorClaims& claims, const std::string& name, S
   if (std::ssize(stored.codes.bytes) != divide_up(weights, 2)) {
     claims.claim(name + ".weight", DType::uint8, {divide_up(weights, 2), 1});
   }
-  // bitsandbytes decodes with its own table, whatever this one holds.
+  // bitsandbytes dequantizes with its own code book, whatever this tensor holds.
   if (claims.has(name + ".weight.quant_map")) claims.claim(name + ".weight.quant_map");
 
   const std::int64_t blocks = divide_up(weights, stored.block_size);
@@ -73,7 +73,7 @@ StoredQuantized claim_four_bits(TensorClaims& claims, const std::string& name, S
   return stored;
 }
 
-/// A number in one byte; or, from some old releases, the order's name.
+/// Reads the layout of int8 codes: a number in one byte or, from some old releases, a name.
 quant::Int8Order read_order(const StoredTensor& tensor) {
   constexpr std::array<std::string_view, 4> kNames{"row", "col32", "col_turing", "col_ampere"};
   const std::string_view text = text_of(tensor);
@@ -98,7 +98,7 @@ StoredQuantized claim_int8(TensorClaims& claims, const std::string& name,
   return stored;
 }
 
-/// Copies a tensor, and lets its pages go.
+/// Copies a tensor, and releases its mapped pages.
 void copy_out(const StoredTensor& tensor, void* target) {
   tensor.file->populate(tensor.bytes);
   std::memcpy(target, tensor.bytes.data(), tensor.bytes.size());
@@ -208,7 +208,7 @@ std::uint64_t quantized_bytes(const MatrixFormat& format, bool nested) {
 }
 
 size_t module_header_bytes(const std::string& name) {
-  // Six tensors and a bias, none with a longer name than the state's.
+  // A module has at most six tensors and a bias, and the quantization state has the longest name.
   return 7 * CheckpointWriter::header_bytes_for(state_name(name, Storage::nf4));
 }
 

@@ -34,7 +34,7 @@ struct StoredQuantized {
 
 /// A 4-bit matrix with the form that its scales are saved in.
 struct FourBitModule {
-  /// With nesting, its scales are those that `nested` decodes to.
+  /// With double quantization, the matrix's scales are the dequantized `nested` ones.
   quant::FourBitMatrix matrix;
   std::optional<quant::NestedScales> nested;
 };

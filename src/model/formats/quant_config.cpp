@@ -9,7 +9,7 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-/// Some releases write a type with its module.
+/// Some releases of transformers write a dtype with its module, as in "torch.float16".
 std::string type_name(const Config& config, const std::string& key, const char* fallback) {
   const std::string name = config.get<std::string>(key).value_or(fallback);
   return name.starts_with("torch.") ? name.substr(name.find('.') + 1) : name;
@@ -87,7 +87,7 @@ QuantConfig read_users_quant_config(const Config& config) {
     throw error("llm_int8_has_fp16_weight in {} is not supported", config.origin())
         .cure("set it to false, or use --quant none to keep the weights in 16 bits");
   }
-  // The keys of the width that is switched off must be right too.
+  // The keys of the bit width that is switched off must be valid too.
   read_four_bits(config);
   read_eight_bits(config);
   const std::optional<DType> compute = dtype_named(result.compute_dtype);

@@ -10,11 +10,12 @@
 
 namespace kbit {
 
-/// What chooses 4-bit codes and scales. Decoding is the same for all.
+/// How 4-bit codes and scales are chosen: bitsandbytes' round-to-nearest, scale search, or GPTQ.
+/// All dequantize alike. Stored files and results call this the "encoder".
 enum class QuantMethod { plain, search, calibrated };
 
 std::string_view name_of(QuantMethod method);
-/// The one that `key` names. If it is absent, the plain one.
+/// Reads the method that `key` names, which is `plain` if the key is absent.
 QuantMethod read_quant_method(const Config& config, const std::string& key);
 
 /// How a model's linear layers are quantized.
@@ -23,7 +24,8 @@ struct Quantization {
   bool double_quant = true;
   int block_size = 64;
   float int8_threshold = 6;
-  /// The element type that 4-bit codes are labelled with on disk. The bytes are the same.
+  /// `bnb_4bit_quant_storage`: the dtype that 4-bit codes are labelled with on disk. The bytes are
+  /// the same for all.
   DType quant_storage = DType::uint8;
   QuantMethod method = QuantMethod::plain;
 };
@@ -37,14 +39,16 @@ struct QuantConfig {
   std::vector<std::string> keep_in_fp32;
 };
 
-/// Refuses other methods by name. As in transformers, unknown keys mean nothing.
+/// Reads a checkpoint's config, and refuses any `quant_method` but bitsandbytes. As in
+/// transformers, unknown keys are ignored.
 QuantConfig read_quant_config(const Config& config);
-/// Also refuses every key that is wrong or that kbit would not honour, whether or not it is used.
+/// Reads a user's config, and also refuses every key that is invalid or that kbit would not honour,
+/// even if it is unused.
 QuantConfig read_users_quant_config(const Config& config);
-/// A remark on each key that asks for something, but does not apply to `storage`.
+/// A note on each key that asks for something that does not apply to `storage`.
 std::vector<std::string> unused_key_notes(const Config& config, Storage storage);
 
-/// With all the keys that transformers writes. There must be a quantization.
+/// Writes all the keys that transformers writes. `config` must have a quantization.
 Json to_json(const QuantConfig& config);
 
 }  // namespace kbit

@@ -46,12 +46,12 @@ void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReade
 }
 
 Json quantization_config_of(const LoadPlan& plan) {
-  // transformers has no fast arithmetic of our kind, and does best in the weights' own type.
+  // transformers has nothing like `--compute-dtype auto`, and does best in the weights' own dtype.
   const DType compute =
       plan.compute == Compute::fast ? plan.dtype.value : operand_type(plan.compute);
   QuantConfig config{.quantization = plan.quantization,
                      .compute_dtype = std::string(name_of(compute))};
-  // Whole paths mean the same under every release's rule of matching.
+  // Full paths match the same modules in every release of transformers.
   std::vector<std::string>& skipped = config.skip_modules.emplace();
   for (const ModulePlan& module : plan.modules) {
     if (module.spec.kind == ModuleKind::linear && !is_quantized(module.format.storage)) {
@@ -73,7 +73,7 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
   size_t header_room = 0;
   std::uint64_t total = 0;
   std::uint64_t work = 0;
-  // Beside quantizing, copying takes no time.
+  // Copying takes no time compared with quantizing.
   const auto work_of = [&](const ModulePlan& module) {
     return plan.quantization && !is_quantized(module.format.storage) ? 0 : plan.saved_bytes(module);
   };

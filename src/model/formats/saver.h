@@ -6,7 +6,7 @@
 
 namespace kbit {
 
-/// Runs the plan into safetensors files in `folder`. Returns the bytes of their tensors.
+/// Saves the plan's modules as safetensors files in `folder`. Returns the bytes of their tensors.
 std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs::path& folder,
                            std::uint64_t max_shard_bytes);
 

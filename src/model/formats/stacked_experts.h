@@ -5,8 +5,8 @@
 
 namespace kbit {
 
-/// transformers can save all the experts of a layer as two tensors of three dimensions. Replaces
-/// those by a view for each matrix, under the name that it has in the other layout.
+/// transformers can save all the experts of an MoE block as two 3-D tensors. This replaces those by
+/// a view of each expert's matrices, under the names that they have when saved separately.
 TensorIndex unstack_experts(TensorIndex tensors, const Family& family, const DecoderSpec& spec);
 
 }  // namespace kbit

@@ -12,18 +12,18 @@ namespace kbit {
 
 using TensorIndex = std::map<std::string, StoredTensor>;
 
-/// Hands out a checkpoint's tensors, checked, and remembers which were asked for.
+/// Hands out a checkpoint's tensors with their type and shape checked, and records which were used.
 class TensorClaims {
  public:
   explicit TensorClaims(const TensorIndex& tensors) : tensors_(tensors) {}
 
   bool has(const std::string& name) const { return tensors_.contains(name); }
 
-  /// Of any type and shape.
+  /// Claims a tensor of any type and shape.
   const StoredTensor& claim(const std::string& name);
   const StoredTensor& claim(const std::string& name, DType dtype,
                             const std::vector<std::int64_t>& shape);
-  /// Of any type that weights can have.
+  /// Claims a tensor of any floating-point type that weights can have.
   const StoredTensor& claim_weight(const std::string& name, const std::vector<std::int64_t>& shape);
 
   std::vector<std::string> unclaimed() const;

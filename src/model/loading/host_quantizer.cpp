@@ -91,7 +91,7 @@ void four_bit_round_trip(Storage storage, int block_size, const float* scales,
   quant::decode({storage, block_size, codes.data(), scales}, 0, weights);
 }
 
-/// Gives the row's scale, and leaves its codes in its place.
+/// Replaces the row's values by their int8 codes, and returns its scale.
 float round_int8_row(std::span<float> row, const quant::Dither& dither, std::int64_t first) {
   float scale = 0;
   for (const float x : row) scale = std::isnan(x) ? x : std::max(scale, std::fabs(x));

@@ -10,7 +10,7 @@
 namespace kbit {
 namespace {
 
-/// What scales each row to a length of 1. Scaling the weights themselves would round them.
+/// The gains that scale each row to a length of 1. Scaling the weights themselves would round them.
 Tensor inverse_lengths(const Matrix& matrix, Backend& backend) {
   std::vector<float> values = backend.download<float>(backend.squared_row_norms(matrix));
   for (float& value : values) value = 1 / std::max(std::sqrt(value), 1e-12F);
@@ -38,7 +38,7 @@ std::shared_ptr<const Matrix> pack_slice(const Slice& slice, WeightSource& whole
   return backend.pack(slice.format, part);
 }
 
-/// A matrix is quantized whole, and only then cut into its parts and this rank's slices of them.
+/// A matrix is quantized whole, and only then split into its fused parts and this rank's shards.
 void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& reader,
                  Backend& backend, Parameters& parameters) {
   const bool normalize_rows =
@@ -59,7 +59,7 @@ void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
   load_parts(*reader.weight(module));
 }
 
-/// It takes no more memory than a table that stays in its file.
+/// A random embedding that repeats a few pages, so that it takes no more memory than a mapped one.
 Tensor dummy_embedding(const ModulePlan& module, ModuleReader& reader, Backend& backend) {
   constexpr size_t kBlockBytes = 1 << 22;
   const ModuleSpec& spec = module.spec;

@@ -5,9 +5,9 @@
 
 namespace kbit {
 
-/// Runs the plan into a back end, one tensor at a time: read, cast, quantize, slice, pack.
+/// Loads the plan's modules into a back end, one at a time: read, cast, quantize, shard, pack.
 Parameters load_parameters(const LoadPlan& plan, Backend& backend);
-/// One module of it.
+/// Loads one module of the plan.
 void load_module(const LoadPlan& plan, const ModulePlan& module, ModuleReader& reader,
                  Backend& backend, Parameters& parameters);
 

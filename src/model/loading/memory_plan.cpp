@@ -21,8 +21,8 @@ std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
   return bytes;
 }
 
-/// A server's threads, the trie of its vocabulary, the rows of logits that log-probabilities are
-/// taken from, and the least that its requests get.
+/// The memory for a server's threads, the trie of its vocabulary, the rows of logits that
+/// log-probabilities are taken from, and the minimum for its requests.
 std::uint64_t serving_bytes(const LoadPlan& plan, const LoadOptions& options) {
   const std::uint64_t logit_rows = 9 + std::max(0, 32 - options.max_num_seqs);
   return 4'000'000 + (130 + logit_rows * sizeof(float)) * plan.spec.vocab_size + kLeastRequestBytes;
@@ -44,14 +44,14 @@ std::uint64_t staging_bytes(const LoadPlan& plan) {
       quantized = std::max(quantized, quantized_bytes(module.format, false));
     }
   }
-  // A slice of columns is a copy.
+  // A row-parallel shard is a copy of some columns.
   return band + quantized + (plan.ranks > 1 ? quantized / plan.ranks : 0);
 }
 
 std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uint64_t sequences) {
   std::int64_t widest = 0;
   for (const LayerSpec& layer : spec.layers) widest = std::max(widest, layer.cost(spec).widest);
-  // Ranks gather the logits in steps, and receive one another's terms of a sum.
+  // Under tensor parallelism, all-gather and all-reduce need buffers of their own.
   const std::int64_t copies = spec.head.vocab_shards.empty() ? 1 : 3;
   return (tokens * (2 * widest + (2 + copies) * spec.hidden_size) +
           copies * sequences * spec.vocab_size) *

@@ -21,13 +21,13 @@ struct MemoryPlan {
   std::uint64_t cache_room = 0;
 };
 
-/// What running takes of the budget whatever the tokens: on a host, code, libraries and the
-/// tokenizer, and on a GPU the room where weights are decoded.
+/// The memory that does not depend on the tokens: on a CPU the code, libraries and tokenizer, and
+/// on a GPU the scratch buffer for dequantized weights.
 std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend);
 /// The bytes that a module keeps resident on `backend`.
 std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
                              const Backend& backend);
-/// Whether the back end takes up a module's permission to round it.
+/// Whether the back end holds an unquantized matrix in 8 bits, as `format.may_round` allows.
 bool is_held_as_int8(const MatrixFormat& format, const Backend& backend);
 
 CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options);
@@ -37,9 +37,10 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
 /// Applies `kv_cache_memory_bytes`, if it is set, which may shorten the context.
 void resize_cache(MemoryPlan& memory, std::uint64_t kv_block_bytes, const LoadOptions& options);
 
-/// A band of the source, and the largest module in bitsandbytes' layout on its way to the device's.
+/// The memory that loading needs for a moment: a band of source rows, and the largest module in
+/// bitsandbytes' layout before it is repacked.
 std::uint64_t staging_bytes(const LoadPlan& plan);
-/// The intermediate results of a forward pass.
+/// The activations of one forward pass in inference.
 std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uint64_t sequences);
 
 }  // namespace kbit

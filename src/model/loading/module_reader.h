@@ -8,24 +8,24 @@
 
 namespace kbit {
 
-/// The part of the stream that loading and saving share: read, cast, and quantize. A module without
-/// tensors gets dummy weights. Each result is valid until the next of its kind.
+/// Reads, casts and quantizes modules, for both loading and saving. A module without tensors gets
+/// dummy weights. A result is valid until the next call of the same method.
 class ModuleReader {
  public:
   explicit ModuleReader(Backend& backend) : backend_(backend) {}
   virtual ~ModuleReader() = default;
 
-  /// For a module that is not quantized in the checkpoint.
+  /// The weight, as [outputs, inputs], of a module that is not quantized in the checkpoint.
   virtual std::unique_ptr<WeightSource> weight(const ModulePlan& module);
-  /// The same, as it lies in a checkpoint.
+  /// That weight in the checkpoint's own layout, which may be transposed.
   virtual std::unique_ptr<WeightSource> stored_weight(const ModulePlan& module);
-  /// As one row.
+  /// The bias, as one row.
   virtual std::unique_ptr<WeightSource> bias(const ModulePlan& module);
   virtual const FourBitModule& four_bits(const ModulePlan& module);
   virtual const quant::Int8Matrix& int8(const ModulePlan& module);
 
  protected:
-  /// For the encoders that run on the host.
+  /// The threads for the quantization methods that run on the host.
   ThreadPool& pool();
 
  private:

@@ -97,7 +97,7 @@ class Planner {
     return {DType::bfloat16, "the default"};
   }
 
-  /// How the checkpoint spells a path.
+  /// The alias of a module's path that the checkpoint uses.
   std::string stored_name(const std::string& path) const {
     if (!claims_ || claims_->has(path + ".weight")) return path;
     for (const std::string& name : architecture_.family.aliases_of(path)) {
@@ -171,7 +171,7 @@ class Planner {
     if (!module.quantized) module.weight = claims_->claim_weight(weight, module.stored_shape());
     if (spec.has_bias) module.bias = claims_->claim_weight(module.name + ".bias", {spec.biases()});
 
-    // The one place where planning reads weights, and only as far as they agree.
+    // Only here does planning read weights, and it stops at the first difference.
     if (name == ModuleName::head && plan_.spec.head.tied && module.weight) {
       const std::optional<StoredTensor>& table = plan_.modules.front().weight;
       const bool is_stored_twice = table && table->file && table->name != module.weight->name &&

@@ -1,4 +1,5 @@
-// Loading is a plan, then a stream. Whatever can be wrong without reading weights is found here.
+// A load plan says where each module's weights come from and how they are stored. Making it finds
+// every error that needs no weights, and loading then streams the modules through it.
 #pragma once
 
 #include <cstdint>
@@ -15,44 +16,45 @@
 
 namespace kbit {
 
-/// What a config says, which can be checked before any weights are fetched.
+/// What config.json says about a model. It can be checked before any weights are downloaded.
 struct Architecture {
   /// Few families need to look at the other files of the `repository`.
   explicit Architecture(const Config& config, const Repository* repository = nullptr);
 
   const Family& family;
-  /// How the checkpoint says that it is quantized.
+  /// The checkpoint's `quantization_config`.
   std::optional<QuantConfig> quantized;
   DecoderSpec spec;
   /// The type that the checkpoint declares.
   std::optional<DType> dtype;
-  /// Whether `kbit merge` wrote it.
+  /// Whether `kbit merge` wrote the checkpoint.
   bool is_merged;
   /// The digests of the adapters that are merged in, in their order. kUnknownAdapter stands for
   /// whatever went into a checkpoint that has kMergedKey and no such list.
   std::vector<std::string> merged_adapters;
-  /// Whether quantizing must take care not to round those adapters away.
+  /// Whether quantizing must use stochastic rounding, so as not to lose those adapters' updates.
   bool has_merged_update;
   /// The 4-bit format of the base that they were merged into. Plain NF4 if it is not recorded.
   Quantization merged_base;
 };
 
-/// The key of config.json that says so.
+/// The keys of config.json that describe a merge.
 inline constexpr const char* kMergedKey = "kbit_merged";
 inline constexpr const char* kMergedAdaptersKey = "kbit_merged_adapters";
 inline constexpr const char* kMergedBaseKey = "kbit_merged_base";
 inline constexpr const char* kUnknownAdapter = "unknown";
 /// The key that marks a merged adapter that was trained on plain text alone.
 inline constexpr const char* kPlainTextKey = "kbit_plain_text";
-/// The key that names the Encoder of a quantized checkpoint, unless that is the plain one.
+/// The key that names the QuantMethod of a quantized checkpoint, unless that is `plain`.
 inline constexpr const char* kQuantMethodKey = "kbit_encoder";
 
 struct ModulePlan {
   /// For a fused matrix: the id of its first part, and the rows of all.
   ModuleSpec spec;
-  /// The modules of the decoder that it holds, one after the other. Usually only `spec`.
+  /// The modules that are fused into this matrix, in the order of its rows. Usually only `spec`.
   std::vector<ModuleSpec> parts;
-  /// Its path in the checkpoint, and in the model as transformers builds it. They seldom differ.
+  /// The module's path in the checkpoint (`name`), and in the model that transformers builds
+  /// (`path`). They seldom differ.
   std::string name;
   std::string path;
   /// Whether its weight is stored as [inputs, outputs] when it is not quantized.
@@ -61,24 +63,24 @@ struct ModulePlan {
   std::optional<StoredTensor> weight;
   std::optional<StoredQuantized> quantized;
   std::optional<StoredTensor> bias;
-  /// The types that they are cast to before anything else.
+  /// The types that the weight and the bias are cast to before anything else.
   DType dtype;
   DType bias_dtype;
   MatrixFormat format;
   bool nested = false;
   QuantMethod method = QuantMethod::plain;
-  /// Whether it may hold a merged update, and so gets stochastic rounding where that is needed.
+  /// Whether the weight may hold a merged update, and so gets stochastic rounding where needed.
   bool has_merged_update = false;
   bool kept_in_fp32 = false;
   std::string reason;
-  /// Whether the weight is another module's too.
+  /// Whether the weight is tied to another module's.
   bool tied = false;
 
   /// The shape of its weight when it is not quantized.
   std::vector<std::int64_t> stored_shape() const;
-  /// Whether it is a table that can be read from its file, since casting changes no value.
+  /// Whether this is an embedding that can be read from its file, since casting changes no value.
   bool stays_mapped() const;
-  /// Whether it computes with the same values as `other`, another plan for the same module.
+  /// Whether `other`, another plan for the same module, gives the same weights.
   bool has_weights_of(const ModulePlan& other) const;
 };
 
@@ -89,21 +91,20 @@ struct LoadPlan {
   Compute compute;
   /// Absent if no module is quantized.
   std::optional<Quantization> quantization;
-  /// The embedding first and the head last.
+  /// The embedding comes first, and the LM head last.
   std::vector<ModulePlan> modules;
   /// The tensors of Family::non_text_parts, by part.
   std::map<std::string, TensorIndex> non_text_parts;
-  /// What the options ask for, and a checkpoint that is already quantized rules out.
+  /// The options that cannot apply, because the checkpoint is already quantized.
   std::vector<std::string> overruled;
-  /// About options and tensors that have no effect.
+  /// Warnings about options and tensors that have no effect.
   std::vector<std::string> warnings;
-  /// What an adapter keeps resident beside the modules.
+  /// The memory that an adapter takes beside the modules.
   std::uint64_t adapter_bytes = 0;
-  /// Which share of the model is loaded. All else here describes the whole. See
-  /// model/loading/sharding.h.
+  /// The tensor-parallel rank whose shard is loaded. All other fields describe the whole model.
   int rank = 0;
   int ranks = 1;
-  /// As Architecture's.
+  /// See Architecture::merged_base.
   Quantization merged_base;
 
   /// The decoder that this rank runs.
@@ -111,7 +112,7 @@ struct LoadPlan {
   std::int64_t parameters() const;
   /// Whether the head and the embedding are one tensor, and can be saved as one.
   bool saves_tied() const;
-  /// What a module takes in a checkpoint that is saved by this plan.
+  /// The size of a module in a checkpoint that is saved by this plan.
   std::uint64_t saved_bytes(const ModulePlan& module) const;
   /// Throws if a file of its weights has been written to since the plan was made.
   void require_unchanged_files() const;

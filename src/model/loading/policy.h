@@ -11,7 +11,7 @@
 
 namespace kbit {
 
-/// What is to be done with a module.
+/// Whether a module is quantized, and why.
 struct ModuleTreatment {
   enum class Kind { quantize, leave, keep_in_fp32 };
 
@@ -19,14 +19,15 @@ struct ModuleTreatment {
   std::string reason;
 };
 
-/// The loading options, checked against one another and normalized once. It alone decides how a
-/// module is stored, unless the checkpoint has decided already.
+/// The quantization policy: the loading options, checked against one another and normalized once.
+/// It alone decides how a module is stored, unless the checkpoint is already quantized.
 class QuantPolicy {
  public:
   explicit QuantPolicy(const LoadOptions& options);
-  /// Quantizes nothing more, and computes in float32.
+  /// A policy that keeps the weights as they are stored, and computes in float32.
   static QuantPolicy as_stored();
-  /// Quantizes nothing more, unless an option asks for it. Returns whether none does.
+  /// Makes `--quant none` the default. Returns false, and changes nothing, if an option asks for
+  /// quantization.
   bool default_to_none();
   /// This policy for a checkpoint that is already quantized as `config` says.
   QuantPolicy under(const QuantConfig& config) const;
@@ -37,7 +38,7 @@ class QuantPolicy {
   Compute compute() const { return compute_; }
   bool dummy_weights() const { return dummy_weights_; }
   bool quantizes_head() const { return quantize_head_; }
-  /// What the user may not expect of these options.
+  /// Notes on effects of these options that the user may not expect.
   const std::vector<std::string>& notes() const { return notes_; }
   /// Whether a list of modules to leave unquantized matches this path.
   bool lists(std::string_view module) const;
@@ -48,7 +49,7 @@ class QuantPolicy {
   /// `name` is the module's path.
   ModuleTreatment choose(const ModuleSpec& module, std::string_view name) const;
 
-  /// The user's names that match none of `modules`, each as a warning.
+  /// A warning for each name from the user that matches none of `modules`.
   std::vector<std::string> unmatched_names(const std::vector<std::string>& modules) const;
   /// The options that a checkpoint already quantized as `actual` overrules.
   std::vector<std::string> overruled_by(const Quantization& actual) const;
@@ -62,7 +63,7 @@ class QuantPolicy {
     bool matches(std::string_view module) const;
   };
 
-  /// What the user said, as against what is the default.
+  /// The options that the user gave explicitly.
   struct Asked {
     std::string quant;
     std::optional<bool> double_quant;

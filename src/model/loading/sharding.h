@@ -31,13 +31,13 @@ class Shard {
   int ranks_;
 };
 
-/// What the plan's rank holds of one part of a linear module.
+/// The rank's shard of one part of a linear module.
 struct Slice {
   ModuleId id;
-  /// Within the whole of the module, fused or not.
+  /// The rows and columns within the whole matrix, fused or not.
   Range rows;
   Range cols;
-  /// It may have more columns: see ops::with_shared_int8_scale.
+  /// The format may have more columns than `cols`: see ops::with_shared_int8_scale.
   MatrixFormat format;
   bool has_bias;
 };

@@ -1,4 +1,4 @@
-// Where the bands of a weight come from.
+// Sources of weights. Each is read in bands of rows, so that no matrix need be resident whole.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@
 
 namespace kbit {
 
-/// All of a source, as float32.
+/// Reads a whole source as float32.
 std::vector<float> read_all(WeightSource& source);
 
 /// A mapped tensor, cast to `dtype`. Each band's pages leave memory once it has been used.
@@ -61,7 +61,7 @@ class ColumnRange final : public WeightSource {
   std::vector<std::byte> band_;
 };
 
-/// The columns of another source as rows. That one is in memory whole for as long as this lasts.
+/// The transpose of another source, which stays in memory whole for as long as this one exists.
 class TransposedSource final : public WeightSource {
  public:
   explicit TransposedSource(std::unique_ptr<WeightSource> source);
