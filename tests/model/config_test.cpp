@@ -75,6 +75,8 @@ TEST(Configs, WhatCannotBeRunIsRefusedByName) {
        "layer type 'a'"},
       {R"({"model_type": "gpt2", "architectures": null})", "'n_embd'"},
       {R"({"rope_scaling": {"type": "longrope", "short_factor": [1]}})", "list of 16"},
+      {R"({"model_type": "smollm3", "architectures": null, "no_rope_layers": [1]})",
+       "each of 2 layers"},
       {R"({"hidden_act": "relu"})", "relu"},
       {R"({"model_type": "chatglm", "architectures": null, "rope_scaling": {"type": "yarn"}})",
        "rope_scaling"},

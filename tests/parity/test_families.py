@@ -133,6 +133,22 @@ def test_yarn(tmp_path, error_against, scaling):
     assert error_against(oracle.load(folder), folder, "--quant", "none", *EXACT) <= TOLERANCE
 
 
+@pytest.mark.parametrize("interval", [None, 2])
+def test_nope_layers_by_interval(tmp_path, error_against, interval):
+    sizes = {"num_hidden_layers": 5, "use_sliding_window": True, "sliding_window": 23}
+    folder = families.save_native(
+        tmp_path, "smollm3", **sizes, no_rope_layer_interval=interval or 4
+    )
+    expected = oracle.load(folder)
+    edit_json(
+        folder / "config.json",
+        no_rope_layers=None,
+        layer_types=None,
+        no_rope_layer_interval=interval,
+    )
+    assert error_against(expected, folder, "--quant", "none", *EXACT) <= TOLERANCE
+
+
 OLD_KEYS = {
     "gemma2": {"layer_types": None},
     "gemma3": {

@@ -119,6 +119,7 @@ def test_what_a_gguf_lora_cannot_hold(kbit, base, tmp_path, kind):
         ("glm", "head_dim"),
         ("qwen3-moe", "experts"),
         ("baichuan2-13b", "ALiBi"),
+        ("smollm3", "NoPE"),
     ],
 )
 def test_what_llama_cpp_cannot_run_is_refused(kbit, base, tmp_path, name, reason):

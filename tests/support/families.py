@@ -58,6 +58,10 @@ NATIVE = {
     "glm4": ("glm4", {"head_dim": 32}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
     "gemma3": ("gemma3_text", GEMMA3),
+    "smollm3": (
+        "smollm3",
+        {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 23},
+    ),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
@@ -83,6 +87,7 @@ RUNNABLE = {name: NATIVE[name] for name in ("phi4-mini", "glm4", "gemma2", "gpt2
     "qwen3": ("qwen3", {"head_dim": 48}),
     "qwen3-yarn": ("qwen3", {"rope_parameters": YARN}),
     "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5}),
     "phi3": ("phi3", {}),
     "glm": ("glm", {"head_dim": 32}),
     "gemma2-uncapped": ("gemma2", GEMMA | UNCAPPED),

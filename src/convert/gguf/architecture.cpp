@@ -22,6 +22,7 @@ constexpr auto kGgufArchitectures = std::to_array<GgufArchitecture>({
      .head = GgufArchitecture::Head::own,
      .layers_with_alibi = 40,
      .layers_with_rope = 32},
+    {.name = "smollm3", .rope_style = RopeStyle::interleaved, .nope_period = 4},
     {.name = "qwen2", .allows_any_head_dim = false},
     {.name = "qwen3", .has_ollama_implementation = true},
     {.name = "qwen3moe", .has_ollama_implementation = true},
@@ -83,6 +84,10 @@ std::string missing_in(const GgufArchitecture& architecture, const LoadPlan& pla
     if ((moe != nullptr) != has_experts || (!has_experts && architecture.name.ends_with("moe")))
       return "layers without experts";
     if (moe != nullptr && !moe->renormalize) return "norm_topk_prob turned off";
+    const bool is_nope =
+        architecture.nope_period != 0 && (layer + 1) % architecture.nope_period == 0;
+    if (!spec.ropes.empty() && attention.rope.has_value() == is_nope)
+      return "its own pattern of NoPE layers";
     if (attention.alibi && std::ssize(spec.layers) != architecture.layers_with_alibi)
       return fmt::format("ALiBi in other than {} layers", architecture.layers_with_alibi);
   }

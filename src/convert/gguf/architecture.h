@@ -51,6 +51,8 @@ struct GgufArchitecture {
   enum class Head { tied_or_own, tied, own } head = Head::tied_or_own;
   bool has_llama3_rope = false;
   bool has_long_rope = false;
+  /// Unless 0, the last of every so many layers has no RoPE.
+  int nope_period = 0;
   /// Unless 0, layers use sliding-window attention by default, except the last of every so many.
   int window_period = 0;
   /// Whether llama.cpp softcaps attention scores and logits even if the file gives no softcap.

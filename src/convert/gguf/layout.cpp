@@ -48,10 +48,11 @@ void adapt_attention(GgufSlice& slice, const ModuleSpec& part, const DecoderSpec
     slice.factor = architecture.query_factor(spec, layer);
     slice.scaled_rows = part.rows;
   }
-  if ((name == AttentionSpec::kQuery || name == AttentionSpec::kKey) && attention.rope &&
-      spec.ropes[*attention.rope].style != architecture.rope_style) {
+  // NoPE layers are reordered too, so that an adapter fits a base from llama.cpp's converter.
+  if ((name == AttentionSpec::kQuery || name == AttentionSpec::kKey) && !spec.ropes.empty() &&
+      spec.ropes[attention.rope.value_or(0)].style != architecture.rope_style) {
     KBIT_CHECK(architecture.rope_style == RopeStyle::interleaved && slice.rows == part.rows &&
-               spec.ropes[*attention.rope].dims == attention.shape.head_dim);
+               spec.ropes[attention.rope.value_or(0)].dims == attention.shape.head_dim);
     slice.head_dim = attention.shape.head_dim;
   }
 }
