@@ -5,16 +5,19 @@
 namespace kbit {
 
 Residual::Residual(const BuildContext& context, ModuleName output_norm)
-    : norm_(context.norm(output_norm)), ranks_(&context.ranks) {}
+    : norm_(context.norm(output_norm)),
+      scale_(context.decoder.residual_scale),
+      ranks_(&context.ranks) {}
 
 Value Residual::fused(const Value& x) const {
   // The sum over the ranks must contain the residual only once.
-  return !norm_ && ranks_->rank() == 0 ? x : Value();
+  return !norm_ && scale_ == 1 && ranks_->rank() == 0 ? x : Value();
 }
 
 Value Residual::operator()(const Value& x, Value output, const Mode& mode) const {
   output = ops::all_reduce_sum(mode.tape, std::move(output), *ranks_);
-  return norm_ ? ops::scale_add(mode.tape, norm_(output, mode), 1, x) : output;
+  if (!norm_ && scale_ == 1) return output;
+  return ops::scale_add(mode.tape, norm_ ? norm_(output, mode) : output, scale_, x);
 }
 
 }  // namespace kbit

@@ -46,7 +46,8 @@ class Block {
   virtual Value forward(const Value& x, const ForwardContext& context, const Mode& mode) const = 0;
 };
 
-/// The residual connection that ends a block: x + output_norm(sum of the ranks' outputs).
+/// The residual connection that ends a block: x + residual_scale * output_norm(sum of the ranks'
+/// outputs).
 class Residual {
  public:
   Residual(const BuildContext& context, ModuleName output_norm);
@@ -58,6 +59,7 @@ class Residual {
 
  private:
   Normalization norm_;
+  float scale_;
   Group* ranks_;
 };
 

@@ -79,7 +79,7 @@ Value Decoder::forward(const Batch& batch, DecoderCache& cache, const Training& 
       x = run_layer(layer, x, context, mode);
     }
   }
-  return norm_(x, output_mode(batch, mode));
+  return head_input(spec_, norm_, x, output_mode(batch, mode));
 }
 
 Value Decoder::all_logits(const Value& hidden, const Mode& mode) const {

@@ -26,6 +26,13 @@ Value embed(const DecoderSpec& spec, const Parameters& parameters, const Batch& 
   return ops::scale_add(mode.tape, x, spec.embedding_scale, positions);
 }
 
+Value head_input(const DecoderSpec& spec, const Normalization& final_norm, const Value& x,
+                 const Mode& mode) {
+  Value hidden = final_norm(x, mode);
+  if (spec.head.scale == 1) return hidden;
+  return ops::scale_add(mode.tape, hidden, spec.head.scale);
+}
+
 Layer::Layer(const DecoderSpec& spec, int index, const Parameters& parameters, Group& ranks) {
   BuildContext context{spec, parameters, ranks, index, 0};
   for (const LayerSpec& earlier : std::span(spec.layers).first(index)) {

@@ -12,6 +12,10 @@ namespace kbit {
 Value embed(const DecoderSpec& spec, const Parameters& parameters, const Batch& batch,
             const Mode& mode);
 
+/// Gives the LM head's input from the residual stream after the last layer.
+Value head_input(const DecoderSpec& spec, const Normalization& final_norm, const Value& x,
+                 const Mode& mode);
+
 class Layer {
  public:
   Layer(const DecoderSpec& spec, int index, const Parameters& parameters, Group& ranks);

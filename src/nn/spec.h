@@ -49,6 +49,8 @@ struct HeadSpec {
   bool tied = false;
   /// Whether each row of the weight is scaled to a length of 1 (Baichuan 2's NormHead).
   bool normalize_rows = false;
+  /// Multiplies the logits. It is applied to the head's input, so that fused kernels need not know.
+  float scale = 1;
   /// Unless 0, the softcap on the logits.
   float softcap = 0;
   /// Under tensor parallelism, the size of each rank's shard of the vocabulary. Otherwise empty.
@@ -63,6 +65,8 @@ struct DecoderSpec {
   int max_positions = 0;
   /// Multiplies the token embeddings.
   float embedding_scale = 1;
+  /// Multiplies each block's output before it is added to the residual stream.
+  float residual_scale = 1;
   /// Whether learned position embeddings are added to the token embeddings.
   bool learned_positions = false;
   NormSpec norm;

@@ -151,6 +151,11 @@ def test_a_resized_vocabulary(
         assert server.complete([size - 1], max_tokens=1)
 
 
+def test_a_lora_bias_on_scaled_logits_is_refused(kbit, base, tmp_path):
+    make_adapter(oracle.load(base("granite")), tmp_path, target_modules=["lm_head"], lora_bias=True)
+    assert "scales its logits" in kbit.error("inspect", tmp_path)
+
+
 def test_keys_that_change_nothing(llama, logits_of, tmp_path):
     make_adapter(oracle.load(llama), tmp_path)
     plain = logits_of(tmp_path)

@@ -27,6 +27,7 @@ KINDS = {
     "ends": (None, ENDS),
     "ends dora": (None, ENDS | {"use_dora": True}),
     "ends scaled, tied and capped": ("gemma2", ENDS),
+    "ends with multipliers": ("granite", ENDS),
     "positions": ("gpt2", {"target_modules": ["wte", "wpe"]}),
     "saved ends": (None, {"modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
     "saved norms": ("gemma3", {"modules_to_save": ["embed_tokens", "q_norm", "input_layernorm"]}),

@@ -41,6 +41,14 @@ GEMMA3 = GEMMA | {
         "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 20000.0},
     },
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+    "attention_bias": True,
+    "mlp_bias": True,
+}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 QWEN_EXPERTS = {"moe_intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 3}
 
@@ -62,6 +70,7 @@ NATIVE = {
         "smollm3",
         {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 23},
     ),
+    "granite": ("granite", GRANITE),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
@@ -88,6 +97,7 @@ RUNNABLE = {name: NATIVE[name] for name in ("phi4-mini", "glm4", "gemma2", "gpt2
     "qwen3-yarn": ("qwen3", {"rope_parameters": YARN}),
     "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
     "smollm3": ("smollm3", {"num_hidden_layers": 5}),
+    "granite": ("granite", GRANITE | {"tie_word_embeddings": True}),
     "phi3": ("phi3", {}),
     "glm": ("glm", {"head_dim": 32}),
     "gemma2-uncapped": ("gemma2", GEMMA | UNCAPPED),

@@ -104,7 +104,7 @@ void LayerwiseRun::run_layer(const InputObserver* observer, bool advances) {
         load([](const ModuleSpec& m) { return m.id.name == ModuleName::final_norm; });
     const Normalization norm(spec, last, {ModuleName::final_norm});
     for (const MicroBatch& micro_batch : micro_batches_)
-      (*observer)({ModuleName::head}, norm({micro_batch.states}, mode).data);
+      (*observer)({ModuleName::head}, head_input(spec, norm, {micro_batch.states}, mode).data);
     return;
   }
   const Parameters parameters = load([&](const ModuleSpec& m) { return m.id.layer == layer_; });
@@ -135,7 +135,8 @@ Comparison LayerwiseRun::compare(LayerwiseRun& other) {
     const Normalization norm(spec, head, {ModuleName::final_norm});
     const Linear project(head, {ModuleName::head}, -1);
     return backend_.download<float>(
-        project({states}, {off}, {.norm = &norm, .softcap = spec.head.softcap}).data);
+        project(head_input(spec, norm, {states}, {off}), {off}, {.softcap = spec.head.softcap})
+            .data);
   };
   const size_t width = spec.vocab_size;
   KlDivergence divergence;

@@ -22,6 +22,10 @@ constexpr auto kGgufArchitectures = std::to_array<GgufArchitecture>({
      .head = GgufArchitecture::Head::own,
      .layers_with_alibi = 40,
      .layers_with_rope = 32},
+    {.name = "granite",
+     .rope_style = RopeStyle::interleaved,
+     .allows_output_bias = true,
+     .has_multipliers = true},
     {.name = "smollm3", .rope_style = RopeStyle::interleaved, .nope_period = 4},
     {.name = "qwen2", .allows_any_head_dim = false},
     {.name = "qwen3", .has_ollama_implementation = true},
@@ -91,6 +95,8 @@ std::string missing_in(const GgufArchitecture& architecture, const LoadPlan& pla
     if (attention.alibi && std::ssize(spec.layers) != architecture.layers_with_alibi)
       return fmt::format("ALiBi in other than {} layers", architecture.layers_with_alibi);
   }
+  if ((spec.residual_scale != 1 || spec.head.scale != 1) && !architecture.has_multipliers)
+    return "multipliers on its blocks' outputs or its logits";
   if (architecture.head == GgufArchitecture::Head::tied && !plan.saves_tied())
     return "a head that differs from the embedding";
   return std::string(missing_in_rope(architecture, spec));
@@ -201,6 +207,7 @@ const GgufArchitecture& GgufArchitecture::of(const LoadPlan& plan) {
 }
 
 float GgufArchitecture::query_factor(const DecoderSpec& spec, int layer) const {
+  if (has_multipliers) return 1;
   const AttentionSpec& attention = GgufLayer::of(spec, layer).attention;
   const int width = std::ssize(spec.layers) == layers_scaled_by_width
                         ? spec.hidden_size / attention.shape.heads
@@ -231,6 +238,13 @@ void GgufArchitecture::describe(const DecoderSpec& spec, int context,
   keys.add(
       spec.norm.layer_norm ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon",
       spec.norm.epsilon);
+  if (has_multipliers) {
+    keys.add("embedding_scale", spec.embedding_scale);
+    keys.add("attention.scale", attention.scale);
+    keys.add("residual_scale", spec.residual_scale);
+    // llama.cpp divides by this one.
+    keys.add("logit_scale", 1 / spec.head.scale);
+  }
   if (moe != nullptr) {
     keys.size("expert_count", moe->experts);
     keys.size("expert_used_count", moe->top_k);

@@ -29,7 +29,7 @@ struct GgufArchitecture {
   /// The architecture that computes the same function as `plan`. Throws if there is none.
   static const GgufArchitecture& of(const LoadPlan& plan);
 
-  /// The factor to fold into a layer's queries, since no GGUF key sets the attention scale.
+  /// The factor to fold into a layer's queries, where no GGUF key sets the attention scale.
   float query_factor(const DecoderSpec& spec, int layer) const;
   /// The longest context in which llama.cpp computes what the model does.
   int exact_context(const DecoderSpec& spec) const;
@@ -51,6 +51,9 @@ struct GgufArchitecture {
   enum class Head { tied_or_own, tied, own } head = Head::tied_or_own;
   bool has_llama3_rope = false;
   bool has_long_rope = false;
+  /// Whether the file sets multipliers for the embeddings, the attention scores, the blocks'
+  /// outputs and the logits.
+  bool has_multipliers = false;
   /// Unless 0, the last of every so many layers has no RoPE.
   int nope_period = 0;
   /// Unless 0, layers use sliding-window attention by default, except the last of every so many.

@@ -62,6 +62,12 @@ std::vector<std::string> list_tensors(AdapterPlan& plan, const std::vector<Site>
       throw error("{} normalizes its rows in this model, so an adapter cannot change it", site.path)
           .cure("leave it out of the targets and of modules_to_save");
     }
+    if (adapted && plan.config.lora_bias && site.spec.id.name == ModuleName::head &&
+        model.spec.head.scale != 1) {
+      throw error("this model scales its logits, which is not supported with lora_bias on {}",
+                  site.path)
+          .cure("leave that module out of the targets, or train without lora_bias");
+    }
     if (adapted) {
       add_lora(plan, site, rules);
       keys.push_back(site.key());

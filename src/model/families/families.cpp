@@ -11,13 +11,13 @@
 namespace kbit {
 
 extern const Family kLlama, kMistral, kQwen2, kQwen3, kPhi3, kBaichuan, kChatGlm, kGlm, kGlm4,
-    kGemma2, kGemma3Text, kGemma3, kGpt2, kMixtral, kQwen3Moe, kSmolLm3;
+    kGemma2, kGemma3Text, kGemma3, kGpt2, kMixtral, kQwen3Moe, kSmolLm3, kGranite;
 
 namespace {
 
-constexpr std::array kFamilies{&kLlama,   &kMistral, &kQwen2,    &kQwen3,  &kPhi3,       &kBaichuan,
-                               &kChatGlm, &kGlm,     &kGlm4,     &kGemma2, &kGemma3Text, &kGemma3,
-                               &kGpt2,    &kMixtral, &kQwen3Moe, &kSmolLm3};
+constexpr std::array kFamilies{
+    &kLlama,  &kMistral,    &kQwen2,  &kQwen3, &kPhi3,    &kBaichuan, &kChatGlm, &kGlm,    &kGlm4,
+    &kGemma2, &kGemma3Text, &kGemma3, &kGpt2,  &kMixtral, &kQwen3Moe, &kSmolLm3, &kGranite};
 
 /// Describes a model that is not a causal LM. Empty for one that is.
 std::string_view other_kind(const Config& config, const std::vector<std::string>& classes) {
