@@ -28,7 +28,7 @@ class ModelTrial {
       : backend_(backend),
         plan_(plan_for(compute_dtype)),
         decoder_(plan_.spec, load_parameters(plan_, backend), std::make_shared<SingleRank>()),
-        cache_(backend, plan_.spec, plan_.compute, kSequences * kSequenceBlocks),
+        cache_(backend, plan_.spec, plan_.compute, {kSequences * kSequenceBlocks}),
         builder_(backend, kMaxTokens, kSequences, kSequenceBlocks) {}
 
   /// Long enough for a GEMM, and two tokens short of a new KV cache block.
@@ -118,7 +118,7 @@ class ModelTrial {
         std::vector<std::int32_t> blocks;
         for (int block = 0; block * kKvBlockTokens < std::ssize(ids); ++block)
           blocks.push_back(block * kSequences + s);
-        builder_.add(ids, position, counts[s], blocks, 1);
+        builder_.add(ids, position, counts[s], {&blocks, 1}, 1);
         draws.push_back({.history = ids});
       }
       if (std::ranges::max(counts) == 1) backend_.begin_step();

@@ -1,71 +1,42 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <list>
-#include <map>
-#include <optional>
-#include <span>
-#include <utility>
 #include <vector>
-
-#include "backend/attention.h"
-#include "base/random.h"
-#include "kbit/tokenizer.h"
 
 namespace kbit {
 
 using BlockId = std::int32_t;
+inline constexpr BlockId kNoBlock = -1;
 
-/// Names all the tokens of a sequence up to the end of some block. A number is never used twice.
-using PrefixId = std::uint64_t;
-
-/// What sequences start from. They share blocks only if they have the same adapter and cache scope,
-/// and are on the same side of their model's switch length.
-constexpr PrefixId empty_prefix(std::uint64_t adapter = 0, std::uint64_t scope = 0,
-                                bool is_long = false) {
-  return PrefixId{1} << 63 | (adapter ^ mix_bits(scope)) << 1 | (is_long ? 1 : 0);
-}
-
-/// Hands out the ids of cache blocks. A published block can be found again by its tokens, and
-/// shared, until its room is needed.
+/// Allocates the ids of one group's KV blocks, with a reference count for each. A free block keeps
+/// its contents, so the prefix cache can hand it out again until it is reallocated.
 class BlockPool {
  public:
   explicit BlockPool(int blocks);
 
-  /// Pages that no sequence holds.
-  int available() const { return static_cast<int>(idle_.size()); }
+  int size() const { return static_cast<int>(blocks_.size()); }
+  /// The number of free blocks, those in the prefix cache included.
+  int available() const { return static_cast<int>(free_.size()); }
 
-  /// Takes an idle block: a published one only if there is no other, and then the longest idle.
+  /// Takes the block at the front of the free list.
   BlockId allocate();
-  void release(BlockId id);
-
-  /// Announces that block `id` holds `tokens`, following `parent`. Returns the prefix that they
-  /// make.
-  PrefixId publish(BlockId id, PrefixId parent, std::span<const TokenId> tokens);
-  /// Takes a share of the block that holds `tokens` following `parent`, if there is one.
-  std::optional<std::pair<BlockId, PrefixId>> share(PrefixId parent,
-                                                    std::span<const TokenId> tokens);
+  /// Adds a reference to a block, which may be free.
+  void acquire(BlockId id);
+  /// Drops a reference. A freed block that is `worth_keeping` goes to the back of the free list, so
+  /// eviction is LRU. Any other goes to the front, which keeps resident memory small.
+  void release(BlockId id, bool worth_keeping);
 
  private:
-  using Key = std::pair<PrefixId, std::array<TokenId, kKvBlockTokens>>;
-  using Index = std::map<Key, std::pair<BlockId, PrefixId>>;
-
   struct Block {
-    int holders = 0;
-    /// In `idle_` or in `held_`. Moving it between them allocates nothing.
-    std::list<BlockId>::iterator place;
-    std::optional<Index::iterator> entry;
+    int references = 0;
+    /// Its entry in `free_` or `used_`. Moving that between the lists allocates nothing.
+    std::list<BlockId>::iterator entry;
   };
 
-  static Key key_of(PrefixId parent, std::span<const TokenId> tokens);
-  void hold(BlockId id);
-
   std::vector<Block> blocks_;
-  std::list<BlockId> idle_;
-  std::list<BlockId> held_;
-  Index index_;
-  PrefixId last_prefix_ = 0;
+  std::list<BlockId> free_;
+  std::list<BlockId> used_;
 };
 
 }  // namespace kbit

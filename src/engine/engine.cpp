@@ -31,20 +31,22 @@ EngineAdapter::EngineAdapter(std::shared_ptr<const Adapter> whole)
       }
     }
   }
-  // See empty_prefix.
-  key = key >> 2 | 1;
+  key |= 1;
 }
 
 Engine::Engine(Backend& backend, Decoder& decoder, CacheFormat cache, const EngineLimits& limits)
     : backend_(backend),
       decoder_(decoder),
       context_(limits.context),
-      cache_(backend, decoder.spec(), cache, limits.batch.kv_blocks),
+      cache_(backend, decoder.spec(), cache, limits.kv_blocks),
+      cache_manager_(StateGroups(decoder.spec().states()), limits.kv_blocks,
+                     decoder.spec().switch_length()),
       builder_(backend, limits.batch.batch_tokens,
                std::min(limits.batch.batch_sequences, limits.batch.batch_tokens),
-               static_cast<int>(divide_up(limits.context, kKvBlockTokens))),
-      scheduler_(limits.batch, decoder.spec().switch_length()) {
-  KBIT_CHECK(divide_up(limits.context, kKvBlockTokens) <= limits.batch.kv_blocks);
+               static_cast<int>(divide_up(limits.context, kKvBlockTokens)),
+               cache_manager_.groups()),
+      scheduler_(limits.batch, cache_manager_) {
+  KBIT_CHECK(cache_manager_.can_hold(limits.context, limits.batch.batch_tokens));
   if (limits.speculative) draft_policy_.emplace();
 }
 
@@ -91,7 +93,9 @@ RequestId Engine::submit(Request request) {
   }
   job.tokens = std::move(request.prompt);
   job.tokens.reserve(job.limit);
-  job.block_table.reserve(divide_up(job.limit, kKvBlockTokens));
+  job.block_tables.resize(cache_manager_.groups());
+  for (std::vector<BlockId>& table : job.block_tables)
+    table.reserve(divide_up(job.limit, kKvBlockTokens));
   job.request = std::move(request);
 
   const RequestId id = job.id;
@@ -118,7 +122,7 @@ std::span<const Event> Engine::step() {
   output_adapters_.clear();
   for (const Chunk& chunk : chunks) {
     const auto& job = static_cast<const Job&>(*chunk.sequence);
-    builder_.add(job.tokens, job.computed, chunk.tokens, job.block_table, outputs_of(chunk));
+    builder_.add(job.tokens, job.computed, chunk.tokens, job.block_tables, outputs_of(chunk));
     append_rows(token_adapters_, adapter_of(job), chunk.tokens);
     append_rows(output_adapters_, adapter_of(job), outputs_of(chunk));
   }
@@ -141,35 +145,26 @@ std::span<const Event> Engine::step() {
 
 bool Engine::only_decodes() const {
   return scheduler_.waiting() == 0 && scheduler_.running() <= DraftPolicy::kMaxSequences &&
-         std::ranges::all_of(jobs_, [](const auto& entry) {
+         std::ranges::all_of(jobs_, [&](const auto& entry) {
            const Job& job = entry.second;
-           return job.remaining() == 1 && job.computed >= job.prompt_length;
+           return job.remaining() == 1 && job.computed >= job.prompt_length &&
+                  !cache_manager_.is_stale(job);
          });
 }
 
 int Engine::propose_drafts() {
-  // Guesses are never cut into chunks, and push no sequence out of the cache.
-  static_assert(kMaxDraftTokens < kKvBlockTokens);
   const int sequences = scheduler_.running();
-  if (scheduler_.available_blocks() < sequences) return 0;
-  const std::optional<int> switch_length = decoder_.spec().switch_length();
-  const auto is_switching = [&](const auto& entry) {
-    return std::ssize(entry.second.tokens) - 1 == switch_length;
-  };
-  if (std::ranges::any_of(jobs_, is_switching)) return 0;
   int total = 0;
   for (auto& [id, job] : jobs_) {
     if (!job.request.use_speculation || job.edits_logits() || job.request.logprobs) continue;
-    job.expected = look_up_ngram(job.tokens);
-    const auto length = static_cast<int>(job.tokens.size());
-    const int end =
-        length <= switch_length ? std::min(*switch_length, job.limit - 1) : job.limit - 1;
-    job.draft_tokens =
-        std::min({draft_policy_->draft_length(job.expected.matched, sequences), end - length,
-                  scheduler_.limits().batch_tokens - sequences - total});
-    job.draft_tokens = std::max(0, job.draft_tokens);
-    job.tokens.insert(job.tokens.end(), job.expected.tokens.begin(),
-                      job.expected.tokens.begin() + job.draft_tokens);
+    job.draft = look_up_ngram(job.tokens);
+    // A draft must fit the batch's token budget, so that it is never split into chunks.
+    job.draft_tokens = std::max(
+        0, std::min({draft_policy_->draft_length(job.draft.matched, sequences),
+                     cache_manager_.max_draft_tokens(job, sequences), job.limit - 1 - job.length(),
+                     scheduler_.limits().batch_tokens - sequences - total}));
+    job.tokens.insert(job.tokens.end(), job.draft.tokens.begin(),
+                      job.draft.tokens.begin() + job.draft_tokens);
     total += job.draft_tokens;
   }
   return total;
@@ -179,17 +174,16 @@ const Adapter* Engine::adapter_of(const Job& job) const {
   return job.request.adapter ? job.request.adapter->modules.get() : decoder_.adapter();
 }
 
-/// How many of the chunk's last tokens need their hidden state.
 int Engine::outputs_of(const Chunk& chunk) {
   const auto& job = static_cast<const Job&>(*chunk.sequence);
-  // A sequence that lost its blocks computes some tokens twice, but reports them once.
+  // A preempted sequence computes some tokens twice, but reports them once.
   if (job.reports_prompt()) return std::max(0, job.computed + chunk.tokens - job.reported);
   return job.request.max_tokens > 0 && chunk.tokens == job.remaining() ? 1 + job.draft_tokens : 0;
 }
 
 void Engine::generate(std::span<const Chunk> chunks, const Tensor& hidden) {
-  drawing_.clear();
-  draws_.clear();
+  sampled_jobs_.clear();
+  sample_requests_.clear();
   integers_.clear();
   output_adapters_.clear();
   int row = 0;
@@ -198,41 +192,43 @@ void Engine::generate(std::span<const Chunk> chunks, const Tensor& hidden) {
     const int rows = outputs_of(chunk);
     if (rows > 0 && job.reports_prompt()) report_prompt(job, hidden.slice(row, rows));
     row += rows;
-    if (chunk.tokens < job.remaining()) continue;
-    if (job.request.max_tokens == 0) {
-      events_.push_back(event_for(job, kNoToken, Finish::length));
+    if (chunk.tokens < job.remaining() || job.request.max_tokens == 0) {
+      cache_manager_.commit(job, chunk.tokens);
+      if (job.remaining() == 0) events_.push_back(event_for(job, kNoToken, Finish::length));
       continue;
     }
     for (int later = job.draft_tokens; later >= 0; --later) {
-      drawing_.push_back(&job);
-      draws_.push_back({job.request.sampling, {job.tokens.begin(), job.tokens.end() - later}});
+      sampled_jobs_.push_back(&job);
+      sample_requests_.push_back(
+          {job.request.sampling, {job.tokens.begin(), job.tokens.end() - later}});
       integers_.push_back(row - 1 - later);
     }
     append_rows(output_adapters_, adapter_of(job), 1 + job.draft_tokens);
   }
-  scheduler_.commit();
-  if (drawing_.empty()) return;
+  if (sampled_jobs_.empty()) return;
 
   const Tensor rows = backend_.temporary(DType::int32, std::ssize(integers_), 1);
   backend_.write(rows, integers_.data());
-  draw(backend_.gather_rows(hidden, rows));
-  for (size_t i = 0; i < drawing_.size(); ++i) {
-    if (i == 0 || drawing_[i] != drawing_[i - 1]) accept(i);
+  sample(backend_.gather_rows(hidden, rows));
+  for (size_t i = 0; i < sampled_jobs_.size(); ++i) {
+    if (i == 0 || sampled_jobs_[i] != sampled_jobs_[i - 1]) accept(i);
   }
 }
 
 void Engine::accept(size_t row) {
-  Job& job = *drawing_[row];
+  Job& job = *sampled_jobs_[row];
   const int draft_tokens = std::exchange(job.draft_tokens, 0);
-  const Draft expected = std::exchange(job.expected, {});
+  const Draft draft = std::exchange(job.draft, {});
   job.tokens.resize(job.tokens.size() - draft_tokens);
-  for (int i = 0;; ++i, ++job.computed, ++accepted_tokens_) {
+  int accepted = job.remaining();
+  for (int i = 0;; ++i, ++accepted, ++accepted_tokens_) {
     const Event& event = events_.emplace_back(extend(job, integers_[row + i]));
-    const bool is_right = i < kMaxDraftTokens && event.token == expected.tokens[i];
-    if (expected.matched > 0 && i < kMaxDraftTokens)
-      draft_policy_->record_lookup(std::min(expected.matched + i, kMaxNgram), is_right);
+    const bool is_right = i < kMaxDraftTokens && event.token == draft.tokens[i];
+    if (draft.matched > 0 && i < kMaxDraftTokens)
+      draft_policy_->record_lookup(std::min(draft.matched + i, kMaxNgram), is_right);
     if (i == draft_tokens || !is_right || event.finish != Finish::none) break;
   }
+  cache_manager_.commit(job, accepted);
   if (job.request.logprobs) events_.back().logprobs = std::move(logprobs_[row]);
 }
 
@@ -242,7 +238,7 @@ void Engine::report_prompt(Job& job, const Tensor& hidden) {
   if (!job.request.scores_prompt) return;
   constexpr int kRowsAtOnce = 32;
   logits_.resize(decoder_.spec().vocab_size);
-  // The last state predicts the answer.
+  // The prompt's last hidden state predicts the answer, so it scores no prompt token.
   const int end = std::min(job.reported, job.prompt_length - 1);
   for (int position = first; position < end; position += kRowsAtOnce) {
     const AdapterSegment run{adapter_of(job), 0, std::min(kRowsAtOnce, end - position)};
@@ -255,38 +251,38 @@ void Engine::report_prompt(Job& job, const Tensor& hidden) {
   }
 }
 
-void Engine::draw(const Tensor& hidden) {
-  const bool keeps_any = std::ranges::any_of(drawing_, &Job::keeps_logits);
-  if (!keeps_any && std::ranges::none_of(drawing_, &Job::edits_logits))
-    return backend_.read(decoder_.select_tokens(hidden, draws_, output_adapters_),
+void Engine::sample(const Tensor& hidden) {
+  const bool keeps_any = std::ranges::any_of(sampled_jobs_, &Job::keeps_logits);
+  if (!keeps_any && std::ranges::none_of(sampled_jobs_, &Job::edits_logits))
+    return backend_.read(decoder_.select_tokens(hidden, sample_requests_, output_adapters_),
                          integers_.data());
 
   const Tensor logits = decoder_.logits(hidden, output_adapters_);
   logits_.resize((keeps_any ? kKeptRows + 1 : 1) * logits.cols());
-  logprobs_.assign(drawing_.size(), std::nullopt);
-  for (int row = 0; row < std::ssize(drawing_);) row = draw_on_host(logits, row);
+  logprobs_.assign(sampled_jobs_.size(), std::nullopt);
+  for (int row = 0; row < std::ssize(sampled_jobs_);) row = sample_on_host(logits, row);
 }
 
-int Engine::draw_on_host(const Tensor& logits, int first) {
+int Engine::sample_on_host(const Tensor& logits, int first) {
   const size_t vocabulary = logits.cols();
   const std::span edited = std::span(logits_).first(vocabulary);
   const auto kept_row = [&](int i) {
     return std::span(logits_).subspan((1 + i) * vocabulary, vocabulary);
   };
   int end = first;
-  for (int kept = 0; end < std::ssize(drawing_) && kept < kKeptRows; ++end) {
+  for (int kept = 0; end < std::ssize(sampled_jobs_) && kept < kKeptRows; ++end) {
     const Tensor row = logits.slice(end, 1);
-    if (drawing_[end]->keeps_logits()) backend_.read(row, kept_row(kept++).data());
-    if (!drawing_[end]->edits_logits()) continue;
+    if (sampled_jobs_[end]->keeps_logits()) backend_.read(row, kept_row(kept++).data());
+    if (!sampled_jobs_[end]->edits_logits()) continue;
     backend_.read(row, edited.data());
-    edit_logits(*drawing_[end], draws_[end], edited);
+    edit_logits(*sampled_jobs_[end], sample_requests_[end], edited);
     backend_.write(row, edited.data());
   }
   backend_.read(backend_.sample(logits.slice(first, end - first),
-                                std::span(draws_).subspan(first, end - first)),
+                                std::span(sample_requests_).subspan(first, end - first)),
                 &integers_[first]);
   for (int row = first, kept = 0; row < end; ++row) {
-    const std::optional<int> top = drawing_[row]->request.logprobs;
+    const std::optional<int> top = sampled_jobs_[row]->request.logprobs;
     if (!top) continue;
     const std::span<const float> own = kept_row(kept++);
     if (integers_[row] != kNoToken) logprobs_[row] = logprobs_of(own, integers_[row], *top);
@@ -294,9 +290,9 @@ int Engine::draw_on_host(const Tensor& logits, int first) {
   return end;
 }
 
-void Engine::edit_logits(Job& job, SampleRequest& draw, std::span<float> logits) {
+void Engine::edit_logits(Job& job, SampleRequest& row, std::span<float> logits) {
   const Request& request = job.request;
-  adjust_logits(logits, request.adjustments, std::exchange(draw.sampling.repetition_penalty, 1),
+  adjust_logits(logits, request.adjustments, std::exchange(row.sampling.repetition_penalty, 1),
                 job.tokens, job.prompt_length);
   if (!job.matcher) return;
   std::vector<std::pair<TokenId, float>> ends;
@@ -321,7 +317,7 @@ Event Engine::extend(Job& job, TokenId token) {
   Event event = event_for(job, token, Finish::none);
   const Request& request = job.request;
   job.tokens.push_back(token);
-  // Where the grammar cannot end, it may need an end token as text.
+  // Where the grammar cannot end, an end token counts as ordinary text.
   const bool is_end =
       std::ranges::count(request.end_ids, token) > 0 && (!job.matcher || job.matcher->may_end());
   if (std::ssize(job.tokens) == job.limit) event.finish = Finish::length;

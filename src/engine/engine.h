@@ -9,11 +9,14 @@
 #include <string>
 #include <vector>
 
+#include "engine/cache_manager.h"
 #include "engine/grammar/matcher.h"
 #include "engine/logits.h"
 #include "engine/scheduler.h"
+#include "engine/speculative/draft_policy.h"
 #include "engine/speculative/prompt_lookup.h"
 #include "nn/decoder.h"
+#include "nn/decoder_cache.h"
 #include "text/output/stop_strings.h"
 #include "text/output/stream_detokenizer.h"
 
@@ -21,21 +24,21 @@ namespace kbit {
 
 /// An adapter that requests can choose, made ready by Decoder::prepare.
 struct EngineAdapter {
-  /// Reads all its values.
+  /// Reads all of the adapter's values, to hash them.
   explicit EngineAdapter(std::shared_ptr<const Adapter> whole);
 
   std::shared_ptr<const Adapter> modules;
-  /// A digest of them, under which the prefix cache keeps what they computed. Never 0.
+  /// A hash of the adapter's values, which keys its entries in the prefix cache. Never 0.
   std::uint64_t key;
 };
 
 struct Request {
   std::vector<TokenId> prompt;
-  /// The context may end it sooner. 0 only reads the prompt.
+  /// The most tokens to generate, unless the context ends sooner. 0 only prefills the prompt.
   int max_tokens = 0;
   SamplingParams sampling;
   std::vector<TokenId> end_ids;
-  /// Without a tokenizer, there are ids but no text.
+  /// Without a tokenizer, events have ids but no text.
   std::shared_ptr<const text::Tokenizer> tokenizer;
   std::vector<std::string> stop;
   bool use_prefix_cache = true;
@@ -43,8 +46,8 @@ struct Request {
   /// prompts.
   std::uint64_t cache_scope = 0;
   bool use_speculation = true;
-  /// Receives the hidden states of the whole prompt, in order, with the position of each run's
-  /// first row. Such a request generates nothing.
+  /// Receives the hidden states of the whole prompt, chunk by chunk, with the position of each
+  /// chunk's first row. Such a request generates nothing.
   std::function<void(int position, const Tensor& hidden)> on_hidden;
 
   /// Null means the decoder's own.
@@ -52,14 +55,14 @@ struct Request {
   /// Where the decoder's own changes between requests, this tells them apart in the prefix cache.
   std::uint64_t own_adapter_key = 0;
   Adjustments adjustments;
-  /// If set, the answer is one of its texts, or the start of one. It needs the vocabulary's `trie`.
+  /// If set, decoding is constrained to the texts of this grammar. That needs the `trie`.
   std::shared_ptr<const grammar::Grammar> grammar;
   std::shared_ptr<const grammar::TokenTrie> trie;
-  /// If set, each token comes with its log-probability and this many of the likeliest.
+  /// If set, each token comes with its log-probability and this many top log-probabilities.
   std::optional<int> logprobs;
-  /// The same for the prompt's tokens after the first. It needs `logprobs`.
+  /// Whether the prompt's tokens after the first get `logprobs` too.
   bool scores_prompt = false;
-  /// The text leaves out special tokens, but for the `shown_ids`, which events also locate.
+  /// The text omits special tokens, except the `shown_ids`, whose positions events also report.
   bool skip_special_tokens = true;
   std::vector<TokenId> shown_ids;
 };
@@ -87,7 +90,7 @@ struct Event {
   /// How many of the prompt's tokens came from the prefix cache.
   int cached_tokens = 0;
   std::optional<TokenLogprobs> logprobs;
-  /// In a request's first event.
+  /// Set only in a request's first event.
   std::vector<TokenLogprobs> prompt_logprobs;
   /// If the token is among the `shown_ids`, where it lies in the answer's whole text. A stop string
   /// may hold that part back for a later event.
@@ -95,10 +98,12 @@ struct Event {
 };
 
 struct EngineLimits {
-  /// The longest sequence, which must fit the cache.
+  /// The longest sequence, which must fit the KV cache.
   int context;
+  /// The size of each KV group's block pool.
+  std::vector<int> kv_blocks;
   SchedulerLimits batch;
-  /// Whether to check guessed tokens beside the next one, which only a CPU does to the same bits.
+  /// Whether to use speculative decoding. Only on a CPU does that leave every bit unchanged.
   bool speculative = false;
 };
 
@@ -108,7 +113,7 @@ class Engine {
  public:
   Engine(Backend& backend, Decoder& decoder, CacheFormat cache, const EngineLimits& limits);
 
-  /// Throws if `submit` would. Unlike the rest, any thread may call it at any time.
+  /// Throws if `submit` would. Unlike the other methods, it is thread-safe.
   void check(const Request& request) const;
   /// Throws if the request cannot be served, leaving the others unharmed.
   RequestId submit(Request request);
@@ -116,20 +121,22 @@ class Engine {
   void cancel(RequestId id);
   bool busy() const { return !jobs_.empty(); }
   const Scheduler& scheduler() const { return scheduler_; }
-  /// How many tokens have needed no step of their own.
+  const CacheManager& cache_manager() const { return cache_manager_; }
+  /// How many draft tokens have been accepted.
   std::int64_t accepted_tokens() const { return accepted_tokens_; }
 
   /// Runs one forward pass. The events are valid until the next.
   std::span<const Event> step();
 
  private:
-  /// The most rows of logits that wait on the host for their token. The memory plan counts them.
+  /// The most rows of logits that the host keeps for log-probabilities. The memory plan counts
+  /// them.
   static constexpr int kKeptRows = 8;
 
   struct Job : Sequence {
     RequestId id = 0;
     Request request;
-    /// The length at which it ends.
+    /// The length at which the sequence ends.
     int limit = 0;
     int prompt_length = 0;
     /// How many of the prompt's hidden states have been passed on or scored.
@@ -138,10 +145,10 @@ class Engine {
     std::optional<grammar::Matcher> matcher;
     std::optional<text::StreamDecoder> decoder;
     std::optional<text::StopStrings> stop;
-    /// How much text the decoder has given.
+    /// How much text has been detokenized.
     size_t text_bytes = 0;
-    /// Looked up for this step.
-    Draft expected;
+    /// This step's draft, of which the first `draft_tokens` are verified.
+    Draft draft;
 
     bool reports_prompt() const {
       return (request.on_hidden || request.scores_prompt) && reported < prompt_length;
@@ -151,19 +158,22 @@ class Engine {
   };
 
   const Adapter* adapter_of(const Job& job) const;
+  /// How many of the chunk's last tokens need their hidden state.
   static int outputs_of(const Chunk& chunk);
   bool only_decodes() const;
-  /// Appends guesses to the sequences, and returns their number.
+  /// Appends draft tokens to the sequences, and returns their number.
   int propose_drafts();
-  /// Takes the tokens of the job whose rows of `drawing_` start at `row`, while its guesses hold.
+  /// Appends the sampled tokens of the job whose rows start at `row`, up to the first that differs
+  /// from its draft, and commits the chunk.
   void accept(size_t row);
   void generate(std::span<const Chunk> chunks, const Tensor& hidden);
   void report_prompt(Job& job, const Tensor& hidden);
-  /// Sets `integers_` to a token for each of `drawing_`, and `logprobs_` for those that want them.
-  void draw(const Tensor& hidden);
-  /// Does that from row `first` on, until kKeptRows have been kept. Returns the next row.
-  int draw_on_host(const Tensor& logits, int first);
-  static void edit_logits(Job& job, SampleRequest& draw, std::span<float> logits);
+  /// Sets `integers_` to a token for each of `sampled_jobs_`, and `logprobs_` for those that want
+  /// them.
+  void sample(const Tensor& hidden);
+  /// Samples from row `first` on, until kKeptRows have been kept. Returns the next row.
+  int sample_on_host(const Tensor& logits, int first);
+  static void edit_logits(Job& job, SampleRequest& row, std::span<float> logits);
   static Event event_for(Job& job, TokenId token, Finish finish);
   static Event extend(Job& job, TokenId token);
 
@@ -171,6 +181,7 @@ class Engine {
   Decoder& decoder_;
   int context_;
   DecoderCache cache_;
+  CacheManager cache_manager_;
   BatchBuilder builder_;
   Scheduler scheduler_;
   std::map<RequestId, Job> jobs_;
@@ -178,9 +189,11 @@ class Engine {
   std::optional<DraftPolicy> draft_policy_;
   std::int64_t accepted_tokens_ = 0;
 
-  // Kept between steps, so that decoding allocates nothing.
-  std::vector<Job*> drawing_;
-  std::vector<SampleRequest> draws_;
+  // These are kept between steps, so that a decode step allocates nothing.
+  /// The job of each row to sample.
+  std::vector<Job*> sampled_jobs_;
+  std::vector<SampleRequest> sample_requests_;
+  /// The rows of the hidden states to sample from, and afterwards the sampled tokens.
   std::vector<std::int32_t> integers_;
   std::vector<AdapterSegment> token_adapters_;
   std::vector<AdapterSegment> output_adapters_;

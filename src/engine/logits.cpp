@@ -8,7 +8,7 @@
 namespace kbit {
 namespace {
 
-/// Calls `visit(id, count)` for each different token.
+/// Calls `visit(id, count)` for each distinct token.
 template <class Visitor>
 void count_tokens(std::span<const TokenId> tokens, const Visitor& visit) {
   std::vector<TokenId> sorted(tokens.begin(), tokens.end());

@@ -1,4 +1,5 @@
-// What few requests want done with their logits. It happens on the host, for every device alike.
+// Logit processors and log-probabilities. Few requests use them, so they run on the host for every
+// device.
 #pragma once
 
 #include <cstdint>
@@ -14,16 +15,16 @@ namespace kbit {
 struct TokenLogprobs {
   TokenId token;
   float logprob;
-  /// The likeliest first, and the lower id on a tie.
+  /// The likeliest token comes first, and on a tie the lower id.
   std::vector<std::pair<TokenId, float>> top;
 };
 
 TokenLogprobs logprobs_of(std::span<const float> logits, TokenId token, int top);
 
-/// OpenAI's changes to the logits.
+/// OpenAI's `logit_bias` and penalties.
 struct Adjustments {
   std::vector<std::pair<TokenId, float>> bias;
-  /// Taken from a token that the answer holds: once, and for each time that it does.
+  /// Subtracted from the logit of a generated token: the first once, the second per occurrence.
   float presence_penalty = 0;
   float frequency_penalty = 0;
 
@@ -35,7 +36,7 @@ struct Adjustments {
 void adjust_logits(std::span<float> logits, const Adjustments& adjustments,
                    float repetition_penalty, std::span<const TokenId> tokens, size_t prompt_length);
 
-/// Rules out every token whose bit in `allowed` is clear or missing.
+/// Sets the logit of every token whose bit in `allowed` is clear or missing to minus infinity.
 void mask_logits(std::span<float> logits, std::span<const std::uint64_t> allowed);
 
 }  // namespace kbit

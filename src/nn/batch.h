@@ -1,54 +1,20 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <vector>
 
 #include "backend/backend.h"
 #include "nn/adapter.h"
-#include "nn/spec.h"
 
 namespace kbit {
 
-struct CacheFormat {
-  CacheFormat(Compute arithmetic, bool in_int8 = false) : compute(arithmetic), is_int8(in_int8) {}
-
-  /// Decides the precision, unless that is int8.
-  Compute compute;
-  bool is_int8;
-};
-
-/// What each layer remembers of earlier tokens. A block id means the same tokens in every layer.
-class DecoderCache {
- public:
-  /// `pass` is for batches of whole sequences: layers then take turns in the same memory.
-  enum class Lasts { sequence, pass };
-
-  DecoderCache(Backend& backend, const DecoderSpec& spec, CacheFormat format, int blocks,
-               Lasts lasts = Lasts::sequence);
-  /// The size of one block, over all layers.
-  static std::uint64_t kv_block_bytes(const Backend& backend, const DecoderSpec& spec,
-                                      CacheFormat format);
-  /// The size of one KV block in a cache whose layers reuse the same memory.
-  static std::uint64_t whole_sequence_block_bytes(const Backend& backend, const DecoderSpec& spec,
-                                                  Compute compute);
-
-  KvCache& layer(int index) { return *layers_[index]; }
-  CacheFormat format() const { return format_; }
-  int blocks() const { return blocks_; }
-
- private:
-  CacheFormat format_;
-  int blocks_;
-  std::vector<std::shared_ptr<KvCache>> layers_;
-};
-
-/// The tokens of one forward pass: runs from several sequences, without padding. Its tensors keep
-/// their addresses from pass to pass.
+/// The ragged batch of one forward pass: a chunk from each of several sequences, without padding.
+/// Its tensors keep their addresses from pass to pass, so that a CUDA graph can be replayed.
 struct Batch {
   /// [tokens, 1]
   Tensor ids;
+  /// Its `sequences` are listed once for each KV group. DecoderCache::layout picks one group's.
   BatchLayout layout;
   /// [any, 1]: the rows whose hidden states are wanted.
   Tensor outputs;
@@ -59,15 +25,19 @@ struct Batch {
 
 class BatchBuilder {
  public:
-  BatchBuilder(Backend& backend, int max_tokens, int max_sequences, int max_sequence_blocks);
+  BatchBuilder(Backend& backend, int max_tokens, int max_sequences, int max_sequence_blocks,
+               int kv_groups = 1);
 
-  /// Adds `count` tokens of a sequence on `blocks`, from `position` on, and asks for the hidden
-  /// states of the last `outputs` of them.
+  /// Adds `count` tokens of a sequence, from `position` on, and asks for the hidden states of the
+  /// last `outputs` of them. There is a block table for each KV group. Freed entries are negative.
   void add(std::span<const TokenId> sequence, int position, int count,
-           std::span<const std::int32_t> blocks, int outputs);
+           std::span<const std::vector<std::int32_t>> block_tables, int outputs);
+  /// Adds the first `count` tokens of a sequence likewise, on the next unused blocks of a cache
+  /// that was made by DecoderCache::for_whole_sequences.
+  void add_whole(std::span<const TokenId> sequence, int count, int outputs = 0);
   /// Asks for the hidden state of one more token of the sequence that was added last.
   void add_output(int position);
-  /// Sends what was added to the device, and starts afresh.
+  /// Uploads the batch to the device, and empties the builder.
   Batch build();
 
  private:
@@ -79,6 +49,7 @@ class BatchBuilder {
     std::vector<std::int32_t> host;
   };
 
+  int kv_groups_;
   Column ids_;
   Column positions_;
   Column sequences_;

@@ -6,6 +6,7 @@
 
 #include "dist/group.h"
 #include "nn/batch.h"
+#include "nn/decoder_cache.h"
 #include "nn/linear.h"
 #include "nn/norm.h"
 #include "nn/spec.h"

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <variant>
+#include <vector>
 
 #include "backend/attention.h"
 
@@ -22,5 +24,28 @@ struct Recurrent {
 
 /// `std::monostate` stands for a layer that remembers nothing.
 using StateSpec = std::variant<std::monostate, PagedKv, Recurrent>;
+
+/// Sorts a decoder's states into KV groups. The layers of a group need the same tokens, so they
+/// share one block pool, and each sequence has one block table for them.
+struct StateGroups {
+  explicit StateGroups(std::span<const StateSpec> states);
+
+  int size() const { return static_cast<int>(lookbacks.size()); }
+
+  /// For each group, how many KV blocks before a token's own its window can reach. Under full
+  /// attention that is more than any sequence has.
+  std::vector<int> lookbacks;
+  /// For each state, its group, or -1 if it is not a PagedKv.
+  std::vector<int> group_of;
+  bool has_recurrent = false;
+};
+
+/// The most KV blocks of a group that a sequence of `length` tokens holds at once, if each forward
+/// pass adds at most `chunk` tokens to it.
+int peak_kv_blocks(int lookback, int length, int chunk);
+
+/// Under a sliding window, the prefix cache keeps the KV blocks that let another prompt branch off
+/// within this many tokens of a prompt's end.
+inline constexpr int kPromptTailTokens = 1024;
 
 }  // namespace kbit

@@ -85,7 +85,8 @@ Learner::Learner(Backend& backend, Decoder& decoder, Compute compute, const Pass
       decoder_(decoder),
       compute_(compute),
       limits_(limits),
-      cache_(backend, decoder.spec(), compute, kv_blocks_for(limits), DecoderCache::Lasts::pass),
+      cache_(DecoderCache::for_whole_sequences(backend, decoder.spec(), compute,
+                                               kv_blocks_for(limits))),
       builder_(backend, limits.tokens, limits.rows,
                static_cast<int>(divide_up(kv_blocks_for(limits), limits.rows))) {}
 
@@ -119,15 +120,12 @@ Score Learner::score_all(std::span<const PassRows> passes) {
 
 Score Learner::run(std::span<const Example* const> rows, const Training& training) {
   std::vector<TokenId> targets;
-  std::int32_t next_block = 0;
   for (const Example* row : rows) {
     if (row->trained_tokens() == 0) continue;
     // Nothing is learned from the tokens at and after the last target.
     int length = static_cast<int>(row->ids.size()) - 1;
     while (!row->trained[length]) --length;
-    std::vector<std::int32_t> blocks(divide_up(length, kKvBlockTokens));
-    for (std::int32_t& block : blocks) block = next_block++;
-    builder_.add(row->ids, 0, length, blocks, 0);
+    builder_.add_whole(row->ids, length);
     for (int position = 0; position < length; ++position) {
       if (!row->trained[position + 1]) continue;
       builder_.add_output(position);

@@ -33,9 +33,8 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   log_warnings(plan);
   MemoryPlan memory_plan = require_fit(opened, plan, options);
   const CacheFormat cache = cache_format(plan, options);
-  const std::uint64_t kv_block_bytes =
-      DecoderCache::kv_block_bytes(*opened.backend, plan.own_spec(), cache);
-  resize_cache(memory_plan, kv_block_bytes, options);
+  const KvCacheSizer sizer(*opened.backend, plan.own_spec(), cache, options.max_num_batched_tokens);
+  resize_cache(memory_plan, sizer, options);
   const MemoryEstimate& memory = memory_plan.estimate;
   if (!memory.fits()) {
     log::info("note: the context is {} tokens, not the model's {}, to fit in {} ({})",
@@ -43,15 +42,16 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
               memory.budget.reason);
   }
   info = opened.describe(plan, memory);
-  limits = {info.context,
-            {memory_plan.kv_blocks, options.max_num_batched_tokens, options.max_num_seqs,
-             serving ? serving->max_loras : 0},
-            options.speculative.value_or(true)};
+  limits = {
+      info.context,
+      memory_plan.kv_blocks,
+      {options.max_num_batched_tokens, options.max_num_seqs, serving ? serving->max_loras : 0},
+      options.speculative.value_or(true)};
   if (opened.backend->info().has_own_memory) {
     if (options.speculative == true) log::info("note: --speculative has no effect on a GPU");
     limits.speculative = false;
   }
-  spare_bytes = memory_plan.cache_room - limits.batch.kv_blocks * kv_block_bytes;
+  spare_bytes = memory_plan.cache_room - sizer.bytes(limits.kv_blocks);
   source.emplace(opened);
   backend = opened.backend;
   backend->note_plan(fmt::format("{} of {}: weights {}, and a KV cache of {} for {} tokens",

@@ -181,7 +181,7 @@ void Dispatcher::count(TrackedSequence& sequence, const Event& event) {
 void Dispatcher::count_kv_blocks() {
   const Scheduler& scheduler = engine_.scheduler();
   stats_.running = scheduler.running();
-  stats_.kv_blocks_held = stats_.kv_blocks - scheduler.available_blocks();
+  stats_.kv_cache_usage = engine_.cache_manager().usage();
   stats_.preemptions = scheduler.preemptions();
 }
 

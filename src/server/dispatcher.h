@@ -31,9 +31,10 @@ struct Histogram {
 struct EngineStats {
   int running = 0;
   int waiting = 0;
+  /// The size of the largest KV block pool.
   int kv_blocks = 0;
-  /// KV cache blocks held by sequences, as opposed to free ones and those only in the prefix cache.
-  int kv_blocks_held = 0;
+  /// As CacheManager::usage. Blocks that are only in the prefix cache count as free.
+  double kv_cache_usage = 0;
   std::int64_t preemptions = 0;
   std::int64_t prompt_tokens = 0;
   std::int64_t cached_tokens = 0;

@@ -206,8 +206,7 @@ void Server::State::log_activity() {
     log::info(
         "prefill: {:.0f} tokens/s; decode: {:.1f} tokens/s; {} running, {} waiting; KV cache "
         "{:.0f}% full",
-        prompt / seconds, generated / seconds, now.running, now.waiting,
-        100.0 * now.kv_blocks_held / now.kv_blocks);
+        prompt / seconds, generated / seconds, now.running, now.waiting, 100 * now.kv_cache_usage);
   }
   logged = now;
   since_logged = {};

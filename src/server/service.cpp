@@ -135,7 +135,7 @@ Service::State::State(const std::string& name, const ServeOptions& given)
     adapter_budget =
         opened.served_adapter_bytes + request_memory->capacity() - kLeastRequestBytes / 8 * 7;
   }
-  dispatcher = std::make_unique<Dispatcher>(*base->engine, base->limits.batch.kv_blocks,
+  dispatcher = std::make_unique<Dispatcher>(*base->engine, std::ranges::max(base->limits.kv_blocks),
                                             options.max_num_seqs + options.max_queued_seqs);
   for (PendingAdapter& pending : pending_adapters) models.push_back(load(std::move(pending)));
   // A base that its adapter has resized is no longer the model of that name.

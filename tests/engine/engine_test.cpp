@@ -29,7 +29,7 @@ TEST_P(Invariance, LogitsAreTheSameBitsAloneInABatchInChunksAndOnAnyThreads) {
     int batch_tokens;
     bool in_company;
   };
-  // Past one segment of the cache, and for the real instruction sets past two.
+  // Past one segment of the KV cache, and for the real instruction sets past two.
   const int length = cpu::is_twin(GetParam()) ? 134 : 300;
   for (const auto& [quant, compute] : {std::pair{"nf4", "auto"},
                                        {"nf4", "float32"},

@@ -9,7 +9,7 @@ namespace {
 
 using GpuEngine = test::OnGpu;
 
-/// As a share of the logits' range.
+/// As a fraction of the logits' range.
 double logit_error(test::TinySetup setup, int tokens) {
   const auto logits_on = [&](const char* device) {
     setup.device = device;
@@ -34,7 +34,7 @@ double logit_error(test::TinySetup setup, int tokens) {
 TEST_F(GpuEngine, GivesTheReferencesLogitsInEveryFamily) {
   for (const auto& [name, changes] : test::tiny_variants()) {
     // The last chunk is a few tokens.
-    const SchedulerLimits limits{.kv_blocks = 64, .batch_tokens = 37, .batch_sequences = 1};
+    const test::TinyLimits limits{.kv_blocks = 64, .batch_tokens = 37, .batch_sequences = 1};
     EXPECT_LT(logit_error({.compute = "float32", .limits = limits, .changes = changes}, 40), 1e-5)
         << name;
     // Rounding may send a token to another expert.
@@ -64,7 +64,7 @@ TEST_F(GpuEngine, ServesABatchAsTheReferenceDoesAndReplaysItsSteps) {
     }
     return tokens;
   };
-  const SchedulerLimits limits{.kv_blocks = 10, .batch_tokens = 16, .batch_sequences = 4};
+  const test::TinyLimits limits{.kv_blocks = 10, .batch_tokens = 16, .batch_sequences = 4};
   test::TinyEngine reference({.compute = "float32", .limits = limits, .device = "reference"});
   test::TinyEngine gpu({.compute = "float32", .limits = limits, .device = "cuda"});
   EXPECT_EQ(answers(gpu), answers(reference));

@@ -1,3 +1,4 @@
+#include "engine/speculative/draft_policy.h"
 #include "engine/speculative/prompt_lookup.h"
 #include "engine/tiny_engine.h"
 #include "support/support.h"
@@ -5,7 +6,7 @@
 namespace kbit {
 namespace {
 
-TEST(Lookup, TakesTheLatestOfTheLongestMatchesAndRepeatsItsEnd) {
+TEST(PromptLookup, TakesTheLatestOfTheLongestMatchesAndRepeatsItsEnd) {
   const auto look_up = [](const std::vector<TokenId>& tokens) {
     const Draft found = look_up_ngram(tokens);
     return std::vector<int>{found.matched, found.tokens[0], found.tokens[1], found.tokens[2]};
@@ -17,8 +18,8 @@ TEST(Lookup, TakesTheLatestOfTheLongestMatchesAndRepeatsItsEnd) {
   EXPECT_THAT(look_up({4, 5, 4, 5}), testing::ElementsAre(2, 4, 5, 4));
 }
 
-/// The time of plain decoding over that with the policy, where a guess adds `cost` of a step and
-/// `chance(step)` of them are right.
+/// The time of plain decoding over that with the policy, where a draft token adds `cost` of a step
+/// and `chance(step)` of them are accepted.
 template <class Chance>
 double simulated_gain(double cost, const Chance& chance) {
   DraftPolicy policy;
@@ -58,7 +59,7 @@ TEST(DraftPolicy, RecoversFromAStalledStep) {
   EXPECT_GT(policy.draft_length(kMaxNgram, 1), 0);
 }
 
-/// Three answers that overlap in time, and how many of their tokens were guessed.
+/// Three answers that overlap in time, and how many draft tokens they accepted.
 std::pair<std::vector<std::vector<TokenId>>, std::int64_t> answers_of(
     const test::TinySetup& setup, const SamplingParams& sampling) {
   test::TinyEngine engine(setup);

@@ -15,12 +15,20 @@
 
 namespace kbit::test {
 
+struct TinyLimits {
+  int kv_blocks = 64;
+  int batch_tokens = 512;
+  int batch_sequences = 8;
+  /// Unless 0, sliding-window layers have a pool of this size.
+  int window_blocks = 0;
+};
+
 struct TinySetup {
   std::string isa = cpu::available_isas().front();
   std::string quant = "nf4";
   std::string compute = "auto";
   int threads = 1;
-  SchedulerLimits limits{.kv_blocks = 64, .batch_tokens = 512, .batch_sequences = 8};
+  TinyLimits limits;
   /// For `tiny_config`.
   std::string changes = "{}";
   /// If set, it takes the place of `isa`.
@@ -35,8 +43,7 @@ class TinyEngine {
       : plan_(plan_for(setup)),
         backend_(backend_for(setup)),
         decoder_(plan_.spec, load_parameters(plan_, *backend_), std::make_shared<SingleRank>()),
-        engine_(*backend_, decoder_, plan_.compute,
-                {plan_.spec.max_positions, setup.limits, setup.speculative}) {}
+        engine_(*backend_, decoder_, plan_.compute, limits_for(setup, plan_.spec)) {}
 
   Engine* operator->() { return &engine_; }
   Backend& backend() { return *backend_; }
@@ -63,6 +70,19 @@ class TinyEngine {
     if (setup.device == "cuda") return std::make_unique<cuda::CudaBackend>(0, 1);
     if (!setup.device.empty()) return open_device(setup.device, 1);
     return std::make_unique<cpu::CpuBackend>(setup.isa, setup.threads);
+  }
+
+  static EngineLimits limits_for(const TinySetup& setup, const DecoderSpec& spec) {
+    const TinyLimits& limits = setup.limits;
+    std::vector<int> pools = StateGroups(spec.states()).lookbacks;
+    for (int& size : pools) {
+      const bool has_window = size < spec.max_positions;
+      size = has_window && limits.window_blocks != 0 ? limits.window_blocks : limits.kv_blocks;
+    }
+    return {spec.max_positions,
+            pools,
+            {limits.batch_tokens, limits.batch_sequences},
+            setup.speculative};
   }
 
   static LoadPlan plan_for(const TinySetup& setup) {

@@ -1,6 +1,5 @@
 // Layers of other blocks than any family has yet are planned, loaded and run like the usual ones.
 #include <algorithm>
-#include <array>
 #include <memory>
 #include <string>
 #include <vector>
@@ -36,13 +35,15 @@ LoadPlan plan_of_blocks(const std::string& variant, bool one_block_a_layer) {
 /// Dummy weights depend only on the order of the modules.
 std::vector<float> logits_of_blocks(const LoadPlan& plan, Backend& backend) {
   Decoder decoder(plan.spec, load_parameters(plan, backend), std::make_shared<SingleRank>());
-  DecoderCache cache(backend, plan.spec, plan.compute, 1);
-  BatchBuilder builder(backend, 8, 1, 1);
+  const int groups = StateGroups(plan.spec.states()).size();
+  DecoderCache cache(backend, plan.spec, plan.compute, std::vector(groups, 1));
+  BatchBuilder builder(backend, 8, 1, 1, groups);
   const std::vector<TokenId> ids{5, 17, 3, 99, 42, 8};
+  const std::vector<std::vector<std::int32_t>> tables(groups, {0});
   // The second chunk reads what the first left in each block's KV cache.
-  builder.add(ids, 0, 3, std::array{0}, 0);
+  builder.add(ids, 0, 3, tables, 0);
   decoder.forward(builder.build(), cache);
-  builder.add(ids, 3, 3, std::array{0}, 2);
+  builder.add(ids, 3, 3, tables, 2);
   return backend.download<float>(decoder.logits(decoder.forward(builder.build(), cache)));
 }
 
@@ -80,6 +81,23 @@ TEST(Blocks, ShardThemselvesAsTheirModulesDeclare) {
       }
     }
   }
+}
+
+struct RecurrentSpec final : BlockSpecOf<RecurrentSpec> {
+  StateSpec state() const override { return Recurrent{16}; }
+  void list_modules(ModuleList& /*list*/) const override {}
+  BlockCost cost(const DecoderSpec& /*decoder*/) const override { return {}; }
+  void shard(int /*rank*/, int /*ranks*/) override {}
+  std::unique_ptr<Block> build(const BuildContext& /*context*/) const override { return nullptr; }
+  bool operator==(const RecurrentSpec& /*other*/) const { return true; }
+};
+
+TEST(Blocks, WithARecurrentStateAreRefusedByTheCache) {
+  const auto backend = open_device("cpu", 1);
+  DecoderSpec spec = plan_of_blocks("llama", false).spec;
+  spec.layers[1].blocks.emplace_back(RecurrentSpec());
+  EXPECT_THAT(test::error_of([&] { return DecoderCache(*backend, spec, Compute::fast, {1}); }),
+              testing::HasSubstr("recurrent layers"));
 }
 
 TEST(Blocks, AreCopiedAndComparedByValue) {

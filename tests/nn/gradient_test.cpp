@@ -41,7 +41,7 @@ class Trainee {
         backend_(setup.device == "cuda" ? std::make_unique<cuda::CudaBackend>(0, 1)
                                         : open_device(setup.device, setup.threads)),
         decoder_(plan_.spec, load_parameters(plan_, *backend_), std::make_shared<SingleRank>()),
-        cache_(*backend_, plan_.spec, plan_.compute, 2, DecoderCache::Lasts::pass) {
+        cache_(DecoderCache::for_whole_sequences(*backend_, plan_.spec, plan_.compute, 2)) {
     for (const ModulePlan& module : plan_.modules) adapt(module, setup.kind);
     decoder_.use(adapter_);
   }
@@ -49,8 +49,8 @@ class Trainee {
   double loss(Tape& tape, int checkpointed_layers = 0) {
     const std::vector<TokenId> ids{5, 17, 3, 99, 42, 5, 8, 61, 23, 77, 12, 30, 54, 2};
     BatchBuilder builder(*backend_, 32, 2, 1);
-    builder.add(ids, 0, 14, std::array{0}, 3);
-    builder.add(std::span(ids).subspan(4), 0, 3, std::array{1}, 1);
+    builder.add_whole(ids, 14, 3);
+    builder.add_whole(std::span(ids).subspan(4), 3, 1);
     const Batch batch = builder.build();
     const Training training{tape, 7, checkpointed_layers};
     const Value hidden = decoder_.forward(batch, cache_, training);

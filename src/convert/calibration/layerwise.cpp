@@ -38,8 +38,8 @@ LayerwiseRun::LayerwiseRun(const LoadPlan& plan, ModuleReader& reader, Backend& 
       backend_(backend),
       builder_(backend, micro_batch_tokens(windows), kMicroBatchWindows,
                micro_batch_kv_blocks(windows)),
-      cache_(backend, plan.spec, plan.compute, micro_batch_kv_blocks(windows),
-             DecoderCache::Lasts::pass) {
+      cache_(DecoderCache::for_whole_sequences(backend, plan.spec, plan.compute,
+                                               micro_batch_kv_blocks(windows))) {
   const Parameters tables =
       load([](const ModuleSpec& m) { return m.kind == ModuleKind::embedding; });
   const std::int64_t most = micro_batch_tokens(windows);
@@ -86,12 +86,8 @@ Parameters LayerwiseRun::load(const Predicate& is_wanted) const {
 }
 
 Batch LayerwiseRun::batch_of(const MicroBatch& micro_batch) {
-  std::int32_t next_block = 0;
-  for (const std::vector<TokenId>& window : micro_batch.windows) {
-    std::vector<std::int32_t> blocks(divide_up(std::ssize(window), kKvBlockTokens));
-    for (std::int32_t& block : blocks) block = next_block++;
-    builder_.add(window, 0, static_cast<int>(window.size()), blocks, 0);
-  }
+  for (const std::vector<TokenId>& window : micro_batch.windows)
+    builder_.add_whole(window, static_cast<int>(window.size()));
   return builder_.build();
 }
 

@@ -9,8 +9,6 @@
 namespace kbit {
 namespace {
 
-constexpr std::uint64_t kMaxKvBlocks = 1 << 20;
-
 void require_positive(std::string_view option, int value) {
   if (value < 1) throw error("{} is {}", option, value).cure("set it to 1 or more");
 }
@@ -108,34 +106,36 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
 
   MemoryEstimate estimate{
       .weights = weight_bytes(plan, backend), .context = context, .budget = budget};
-  const std::uint64_t kv_block_bytes =
-      DecoderCache::kv_block_bytes(backend, spec, cache_format(plan, options));
-  const std::uint64_t blocks = divide_up(context, kKvBlockTokens);
+  const KvCacheSizer sizer(backend, spec, cache_format(plan, options),
+                           options.max_num_batched_tokens);
   const std::uint64_t resting = program_bytes(plan, backend) + estimate.weights;
   const bool reserves = options.reserve_for_requests && !backend.info().has_own_memory;
   const std::uint64_t running =
       resting + pass_bytes(spec, options.max_num_batched_tokens, options.max_num_seqs) +
       (reserves ? serving_bytes(plan, options) : 0);
   // A prompt that fills the context must be parsed, rendered and tokenized too.
-  const std::uint64_t context_block_bytes = kv_block_bytes + (reserves ? kKvBlockTokens * 1000 : 0);
+  const std::uint64_t prompt_block_bytes = reserves ? kKvBlockTokens * 1000 : 0;
+  const auto prompt_bytes = [&](int tokens) {
+    return divide_up(tokens, kKvBlockTokens) * prompt_block_bytes;
+  };
   estimate.loading = resting + staging_bytes(plan);
-  estimate.cache = blocks * kv_block_bytes;
-  estimate.total = std::max(estimate.loading, running + blocks * context_block_bytes);
+  estimate.cache = sizer.sequence_bytes(context);
+  estimate.total = std::max(estimate.loading, running + estimate.cache + prompt_bytes(context));
   if (std::max(estimate.loading, running) > budget.value) return {estimate};
 
-  const std::uint64_t fitting = (budget.value - running) / context_block_bytes;
-  estimate.fitting_context =
-      static_cast<int>(std::min<std::uint64_t>(context, fitting * kKvBlockTokens));
-  // On a host, blocks cost nothing until used, but cached prefixes fill them in time: so beyond one
-  // sequence, leave most of the room to the rest of the machine.
+  const std::uint64_t room = budget.value - running;
+  estimate.fitting_context = sizer.fitting_context(context, room, prompt_block_bytes);
+  // On a host, KV blocks cost nothing until used, but cached prefixes fill them in time. So beyond
+  // one sequence, most of the room is left to the rest of the machine.
   const bool takes_all = backend.info().has_own_memory && options.gpu_memory_utilization;
-  const std::uint64_t wanted =
-      std::min({blocks * options.max_num_seqs, takes_all ? fitting : fitting / 4, kMaxKvBlocks});
-  return {estimate, static_cast<int>(std::max(std::min(blocks, fitting), wanted)),
-          budget.value - running};
+  const std::uint64_t fitting_blocks = room / (sizer.block_bytes() + prompt_block_bytes);
+  const std::uint64_t kv_room = room - prompt_bytes(estimate.fitting_context);
+  const std::uint64_t max_blocks = takes_all ? KvCacheSizer::kMaxBlocks : fitting_blocks / 4;
+  return {estimate, sizer.fill(estimate.fitting_context, kv_room, max_blocks, options.max_num_seqs),
+          room};
 }
 
-void resize_cache(MemoryPlan& memory, std::uint64_t kv_block_bytes, const LoadOptions& options) {
+void resize_cache(MemoryPlan& memory, const KvCacheSizer& sizer, const LoadOptions& options) {
   const std::uint64_t bytes = options.kv_cache_memory_bytes;
   if (bytes == 0) return;
   if (bytes > memory.cache_room) {
@@ -143,15 +143,14 @@ void resize_cache(MemoryPlan& memory, std::uint64_t kv_block_bytes, const LoadOp
                 format_bytes(memory.cache_room), memory.estimate.budget.reason)
         .cure("lower it, or allow more memory");
   }
-  memory.kv_blocks = static_cast<int>(std::min(bytes / kv_block_bytes, kMaxKvBlocks));
-  const int tokens = memory.kv_blocks * kKvBlockTokens;
+  const int tokens = sizer.fitting_context(memory.estimate.fitting_context, bytes);
   if (const int needed = std::max(1, options.max_model_len); tokens < needed) {
-    throw error("a cache of {} holds {} tokens, and the context needs {}", format_bytes(bytes),
+    throw error("a KV cache of {} holds {} tokens, and the context needs {}", format_bytes(bytes),
                 tokens, needed)
-        .cure("set --kv-cache-memory-bytes to {} or more",
-              divide_up(needed, kKvBlockTokens) * kv_block_bytes);
+        .cure("set --kv-cache-memory-bytes to {} or more", sizer.sequence_bytes(needed));
   }
-  if (tokens >= memory.estimate.fitting_context) return;
+  memory.kv_blocks = sizer.fill(tokens, bytes);
+  if (tokens == memory.estimate.fitting_context) return;
   memory.estimate.fitting_context = tokens;
   memory.estimate.budget = {bytes, "--kv-cache-memory-bytes"};
 }

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "kbit/checkpoint.h"
+#include "model/loading/kv_cache_sizer.h"
 #include "model/loading/plan.h"
-#include "nn/batch.h"
+#include "nn/decoder_cache.h"
 
 namespace kbit {
 
@@ -15,9 +17,9 @@ inline constexpr std::uint64_t kLeastRequestBytes = 32'000'000;
 struct MemoryPlan {
   /// For the context that was asked for.
   MemoryEstimate estimate;
-  /// At least enough for one sequence of `estimate.fitting_context`.
-  int kv_blocks = 0;
-  /// What the budget leaves for the cache.
+  /// The pool of each KV group: at least enough for one sequence of `estimate.fitting_context`.
+  std::vector<int> kv_blocks;
+  /// What the budget leaves for the KV cache.
   std::uint64_t cache_room = 0;
 };
 
@@ -35,7 +37,7 @@ CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options);
 MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadOptions& options,
                        const Choice<std::uint64_t>& budget);
 /// Applies `kv_cache_memory_bytes`, if it is set, which may shorten the context.
-void resize_cache(MemoryPlan& memory, std::uint64_t kv_block_bytes, const LoadOptions& options);
+void resize_cache(MemoryPlan& memory, const KvCacheSizer& sizer, const LoadOptions& options);
 
 /// The memory that loading needs for a moment: a band of source rows, and the largest module in
 /// bitsandbytes' layout before it is repacked.

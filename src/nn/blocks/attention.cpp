@@ -44,8 +44,8 @@ class Attention final : public Block {
     if (spec_.qk_norm) qkv = with_qk_norm(std::move(qkv), mode);
     if (spec_.rope)
       ops::apply_rope(mode.tape, qkv, spec_.shape, context.rope_tables[*spec_.rope], rope_style_);
-    const Value attended =
-        ops::attention(mode.tape, qkv, context.cache.layer(state_), context.batch.layout, params_);
+    const Value attended = ops::attention(mode.tape, qkv, context.cache.layer(state_),
+                                          context.cache.layout(state_, context.batch), params_);
     return residual_(x, output_(attended, mode, {.residual = residual_.fused(x)}), mode);
   }
 

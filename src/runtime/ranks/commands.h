@@ -35,14 +35,6 @@ enum class Command {
 /// Workers identify an adapter by the address of the driver's shard of it.
 using AdapterId = const Adapter*;
 
-struct CacheSettings {
-  Compute compute;
-  bool is_int8;
-  int kv_blocks;
-
-  bool operator==(const CacheSettings&) const = default;
-};
-
 struct MicroBatchSettings {
   Compute compute;
   train::PassLimits limits;

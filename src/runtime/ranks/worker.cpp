@@ -70,11 +70,10 @@ class Worker {
   void forward(Message& command) {
     // The KV cache can be reused: the driver has one engine at a time, and a new engine reads no
     // block before it has written it.
-    if (const auto wanted = command.take<CacheSettings>(); !cache_ || wanted != cache_settings_) {
-      cache_settings_ = wanted;
-      cache_.emplace(backend_, decoder_.spec(), CacheFormat(wanted.compute, wanted.is_int8),
-                     wanted.kv_blocks);
-    }
+    const CacheFormat format{command.take<Compute>(), command.take<bool>()};
+    const auto blocks = command.take<std::vector<int>>();
+    if (!cache_ || format != cache_->format() || blocks != cache_->blocks())
+      cache_.emplace(backend_, decoder_.spec(), format, blocks);
     const std::vector<AdapterSegment> runs = take_runs(command);
     const std::vector<AdapterSegment> output_runs = take_runs(command);
     const auto next = [&] { return take_tensor(command, backend_); };
@@ -110,7 +109,6 @@ class Worker {
   const bool is_first_in_replica_;
   Decoder decoder_;
   std::map<AdapterId, std::shared_ptr<Adapter>> adapters_;
-  CacheSettings cache_settings_{};
   std::optional<DecoderCache> cache_;
   train::PassLimits limits_;
   std::optional<train::Learner> learner_;

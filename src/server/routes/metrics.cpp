@@ -66,9 +66,8 @@ void metrics_route(RouteContext& context) {
   Exposition out(first->adapter ? first->parent : first->names[0]);
   out.single("vllm:num_requests_running", stats.running, "Sequences in the running batch.");
   out.single("vllm:num_requests_waiting", stats.waiting, "Sequences waiting to be scheduled.");
-  out.single("vllm:kv_cache_usage_perc",
-             static_cast<double>(stats.kv_blocks_held) / stats.kv_blocks,
-             "The fraction of KV cache blocks in use, from 0 to 1.");
+  out.single("vllm:kv_cache_usage_perc", stats.kv_cache_usage,
+             "The fraction of KV cache blocks in use, in the fullest pool, from 0 to 1.");
   out.single("vllm:num_preemptions_total", stats.preemptions,
              "Sequences preempted for lack of KV cache blocks.");
   out.single("vllm:prompt_tokens_total", stats.prompt_tokens, "Prompt tokens processed.");

@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/progress.h"
+#include "model/loading/kv_cache_sizer.h"
 
 namespace kbit {
 
@@ -29,7 +30,9 @@ Questions::Questions(const train::Dataset& data, const train::ModelText& text,
   constexpr int kUsualTokens = 256;
   const int batch = std::min<int>(limits.batch, references_.size());
   const int tokens = std::max(engine_.context, batch * kUsualTokens);
-  engine_.batch = {static_cast<int>(divide_up(tokens, kKvBlockTokens)), kUsualTokens, batch};
+  engine_.kv_blocks.assign(StateGroups(spec.states()).size(),
+                           static_cast<int>(divide_up(tokens, kKvBlockTokens)));
+  engine_.batch = {kUsualTokens, batch};
 }
 
 int Questions::answer_tokens(const train::Answer& reference) const {
@@ -62,7 +65,7 @@ std::vector<std::string> Questions::references() const {
 
 std::uint64_t Questions::bytes(const Backend& backend, const DecoderSpec& spec,
                                Compute compute) const {
-  return engine_.batch.kv_blocks * DecoderCache::kv_block_bytes(backend, spec, compute);
+  return KvCacheSizer(backend, spec, compute, engine_.batch.batch_tokens).bytes(engine_.kv_blocks);
 }
 
 std::vector<std::string> Questions::answer(Backend& backend, Decoder& decoder,

@@ -1,0 +1,182 @@
+#include "engine/cache_manager.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace kbit {
+namespace {
+
+std::span<const TokenId> block_tokens(const Sequence& sequence, int block) {
+  return std::span(sequence.tokens)
+      .subspan(static_cast<size_t>(block) * kKvBlockTokens, kKvBlockTokens);
+}
+
+}  // namespace
+
+CacheManager::CacheManager(const StateGroups& groups, std::span<const int> pool_sizes,
+                           std::optional<int> switch_length)
+    : lookbacks_(groups.lookbacks),
+      has_recurrent_(groups.has_recurrent),
+      switch_length_(switch_length),
+      prefixes_(pool_sizes) {
+  KBIT_CHECK(std::ssize(pool_sizes) == groups.size());
+  // Growing the vector could copy the pools, whose blocks point into their own lists.
+  pools_.reserve(pool_sizes.size());
+  for (const int blocks : pool_sizes) pools_.emplace_back(blocks);
+}
+
+int CacheManager::match_prefix(Sequence& sequence) {
+  KBIT_CHECK(sequence.computed == 0 && sequence.length() > 0);
+  PrefixCursor& prefix = sequence.prefix;
+  prefix = {.root = root_of(sequence), .prompt = sequence.length() / kKvBlockTokens};
+  const int limit = uses_prefix_cache(sequence) ? (sequence.length() - 1) / kKvBlockTokens : 0;
+  // A hit must have at least this many blocks, for every missing block to be behind its window.
+  int shortest = 0;
+  for (PrefixCache::Node* node = nullptr; prefix.shared < limit;) {
+    node = prefixes_.find(prefix.root, node, block_tokens(sequence, prefix.shared));
+    if (node == nullptr) break;
+    ++prefix.shared;
+    for (int group = 0; group < groups(); ++group) {
+      if (node->blocks[group] == kNoBlock)
+        shortest = std::max(shortest, prefix.shared + lookbacks_[group]);
+    }
+    if (prefix.shared < shortest) continue;
+    prefix.node = node;
+    prefix.published = prefix.hit = prefix.shared;
+  }
+
+  PrefixCache::pin(prefix.node);
+  sequence.computed = prefix.hit * kKvBlockTokens;
+  sequence.block_tables.resize(groups());
+  for (int group = 0; group < groups(); ++group) {
+    std::vector<BlockId>& table = sequence.block_tables[group];
+    table.assign(prefix.hit, kNoBlock);
+    const PrefixCache::Node* node = prefix.node;
+    for (int block = prefix.hit - 1; block >= first_held(group, sequence.computed); --block) {
+      table[block] = node->blocks[group];
+      pools_[group].acquire(table[block]);
+      node = node->parent;
+    }
+  }
+  return sequence.computed;
+}
+
+bool CacheManager::reserve(Sequence& sequence, int tokens) {
+  const std::int64_t blocks = divide_up(sequence.computed + tokens, kKvBlockTokens);
+  for (int group = 0; group < groups(); ++group) {
+    if (blocks - std::ssize(sequence.block_tables[group]) > pools_[group].available()) return false;
+  }
+  for (int group = 0; group < groups(); ++group) {
+    for (std::vector<BlockId>& table = sequence.block_tables[group]; std::ssize(table) < blocks;) {
+      table.push_back(pools_[group].allocate());
+      prefixes_.evict(group, table.back());
+    }
+  }
+  return true;
+}
+
+void CacheManager::commit(Sequence& sequence, int accepted) {
+  // Undoing costs nothing: later tokens overwrite the keys and values of the rejected ones.
+  const int before = std::exchange(sequence.computed, sequence.computed + accepted);
+  // Publishing allocates, so the blocks of generated tokens wait for `release`.
+  publish(sequence, std::min(sequence.computed / kKvBlockTokens, sequence.prefix.prompt));
+  for (int group = 0; group < groups(); ++group) {
+    const int end = first_held(group, sequence.computed);
+    for (int block = first_held(group, before); block < end; ++block) {
+      const BlockId id = std::exchange(sequence.block_tables[group][block], kNoBlock);
+      pools_[group].release(
+          id, prefixes_.contains(group, id) && is_worth_keeping(sequence.prefix, group, block));
+    }
+  }
+}
+
+void CacheManager::release(Sequence& sequence) {
+  publish(sequence, sequence.computed / kKvBlockTokens);
+  for (int group = 0; group < std::ssize(sequence.block_tables); ++group) {
+    // The last block goes first, so that a prefix is evicted after its continuations.
+    std::vector<BlockId>& table = sequence.block_tables[group];
+    for (; !table.empty() && table.back() != kNoBlock; table.pop_back())
+      pools_[group].release(table.back(), prefixes_.contains(group, table.back()));
+    table.clear();
+  }
+  prefixes_.unpin(std::exchange(sequence.prefix, {}).node);
+  sequence.computed = 0;
+}
+
+bool CacheManager::can_hold(int length, int chunk) const {
+  for (int group = 0; group < groups(); ++group) {
+    if (peak_kv_blocks(lookbacks_[group], length, chunk) > pools_[group].size()) return false;
+  }
+  return true;
+}
+
+bool CacheManager::can_prefill(const Sequence& sequence, int chunk) const {
+  for (int group = 0; group < groups(); ++group) {
+    const int first = first_held(group, sequence.computed);
+    const int peak =
+        peak_kv_blocks(lookbacks_[group], sequence.length() - first * kKvBlockTokens, chunk);
+    if (first + peak - std::ssize(sequence.block_tables[group]) > pools_[group].available())
+      return false;
+  }
+  return true;
+}
+
+bool CacheManager::is_stale(const Sequence& sequence) const {
+  return sequence.prefix.root != root_of(sequence);
+}
+
+int CacheManager::max_draft_tokens(const Sequence& sequence, int sequences) const {
+  // With its draft, a sequence needs at most one new block in each group.
+  constexpr int kLongestDraft = kKvBlockTokens - 1;
+  const auto is_short = [&](const BlockPool& pool) { return pool.available() < sequences; };
+  if (has_recurrent_ || std::ranges::any_of(pools_, is_short)) return 0;
+  // A draft that crossed the switch length would change the states of the tokens before it.
+  if (!switch_length_ || sequence.length() > *switch_length_) return kLongestDraft;
+  return std::min(kLongestDraft, *switch_length_ - sequence.length());
+}
+
+double CacheManager::usage() const {
+  double fullest = 0;
+  for (const BlockPool& pool : pools_)
+    fullest = std::max(fullest, static_cast<double>(pool.size() - pool.available()) / pool.size());
+  return fullest;
+}
+
+PrefixRoot CacheManager::root_of(const Sequence& sequence) const {
+  return {sequence.adapter, sequence.cache_scope,
+          switch_length_ && sequence.length() > *switch_length_};
+}
+
+bool CacheManager::uses_prefix_cache(const Sequence& sequence) const {
+  return sequence.uses_prefix_cache && !has_recurrent_;
+}
+
+int CacheManager::first_held(int group, int computed) const {
+  // Counting from the start of the current block keeps that point restorable as a prefix.
+  return std::max(0, computed / kKvBlockTokens - lookbacks_[group]);
+}
+
+void CacheManager::publish(Sequence& sequence, int end) {
+  if (!uses_prefix_cache(sequence)) return;
+  PrefixCursor& prefix = sequence.prefix;
+  for (int& block = prefix.published; block < end; ++block) {
+    prefix.node = prefixes_.extend(prefix.root, prefix.node, block_tokens(sequence, block));
+    for (int group = 0; group < groups(); ++group) {
+      const BlockId id = sequence.block_tables[group][block];
+      if (id != kNoBlock) prefixes_.insert(*prefix.node, group, id);
+    }
+  }
+}
+
+bool CacheManager::is_worth_keeping(const PrefixCursor& prefix, int group, int block) const {
+  // Keeping every block would make resident memory grow with the sequence. Those that stay were a
+  // hit, or serve one in the prompt's tail, or where this prompt branched off an earlier one.
+  const int last_served = block + lookbacks_[group];
+  return block < prefix.hit || last_served >= prefix.prompt - kPromptTailTokens / kKvBlockTokens ||
+         (block < prefix.shared && last_served >= prefix.shared);
+}
+
+}  // namespace kbit
