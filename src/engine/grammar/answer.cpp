@@ -17,9 +17,10 @@ using text::kSpecialMark;
 
 /// Wherever the AnswerParser decides that reasoning or a call has begun, the node is decisive, so
 /// that the two always agree on what a part of the answer is.
-class AnswerWriter {
+class AnswerGrammarBuilder {
  public:
-  AnswerWriter(const AnswerRules& rules, const text::Tokenizer& tokenizer, Reservation memory)
+  AnswerGrammarBuilder(const AnswerRules& rules, const text::Tokenizer& tokenizer,
+                       Reservation memory)
       : rules_(rules), format_(rules.format), tokenizer_(tokenizer), g_(std::move(memory)) {}
 
   Grammar write() {
@@ -111,7 +112,7 @@ class AnswerWriter {
       const Node padded = allows_text() ? blanks(start) : g_.literal(start, "\n");
       g_.link(start, padded);
       thought = g_.literal(padded, format_.spelled(text::kReasoningOpener));
-      g_.make_decisive(thought);
+      g_.make_cut(thought);
     }
     const Node ended = g_.new_node();
     g_.one_of(text_until(thought, format_.spelled(text::kReasoningCloser), false), ended,
@@ -155,7 +156,7 @@ class AnswerWriter {
       const Rule arguments =
           schema != nullptr ? checked("the schema of " + tool, *schema, true) : any_object;
       const Node named = g_.literal(g_.literal(name, tool), syntax.after_name);
-      g_.make_decisive(named);
+      g_.make_cut(named);
       g_.link(g_.call(named, arguments), written);
     }
     const Node called = g_.literal(written, format_.spelled(syntax.after_arguments));
@@ -175,7 +176,7 @@ class AnswerWriter {
 
 Grammar answer_grammar(const AnswerRules& rules, const text::Tokenizer& tokenizer,
                        Reservation memory) {
-  return AnswerWriter(rules, tokenizer, std::move(memory)).write();
+  return AnswerGrammarBuilder(rules, tokenizer, std::move(memory)).write();
 }
 
 }  // namespace kbit::grammar

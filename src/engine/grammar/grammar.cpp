@@ -21,15 +21,15 @@ void Grammar::add_edge(Node from, const Edge& edge) {
 }
 
 Node Grammar::new_node() {
-  constexpr size_t kMostNodes = 400'000;
-  if (edges_.size() == kMostNodes) {
-    throw error("the schema needs more than {} states", kMostNodes)
+  constexpr size_t kMaxNodes = 400'000;
+  if (edges_.size() == kMaxNodes) {
+    throw error("the schema needs more than {} states", kMaxNodes)
         .cure("shorten it, or lower its maxLength, maxItems and the counts in its patterns");
   }
   reserve(192);
   edges_.emplace_back();
   is_end_.push_back(false);
-  is_decisive_.push_back(false);
+  is_cut_.push_back(false);
   return static_cast<Node>(edges_.size() - 1);
 }
 
@@ -41,17 +41,17 @@ Rule Grammar::new_rule() {
 }
 
 void Grammar::link(Node from, Node to) {
-  add_edge(from, {.kind = Edge::Kind::empty, .to = to});
+  add_edge(from, {.kind = Edge::Kind::epsilon, .to = to});
 }
 
-void Grammar::bytes(Node from, Node to, int least, int most) {
-  if (least > most) return;
-  add_edge(from, {Edge::Kind::byte, static_cast<std::uint8_t>(least),
-                  static_cast<std::uint8_t>(most), to});
+void Grammar::bytes(Node from, Node to, int min_byte, int max_byte) {
+  if (min_byte > max_byte) return;
+  add_edge(from, {Edge::Kind::byte, static_cast<std::uint8_t>(min_byte),
+                  static_cast<std::uint8_t>(max_byte), to});
 }
 
-void Grammar::between(Node from, Node to, std::string_view low, std::string_view high, int least,
-                      int most) {
+void Grammar::between(Node from, Node to, std::string_view low, std::string_view high, int min_byte,
+                      int max_byte) {
   // What has been read equals the start of both bounds, of one, or of neither. -1 is not reached.
   Node both = from;
   Node at_low = -1;
@@ -61,8 +61,8 @@ void Grammar::between(Node from, Node to, std::string_view low, std::string_view
     const int a = static_cast<unsigned char>(low[i]);
     const int b = static_cast<unsigned char>(high[i]);
     const bool is_point = i > 0 && a == '.';
-    const int first = is_point ? a : least;
-    const int last = is_point ? a : most;
+    const int first = is_point ? a : min_byte;
+    const int last = is_point ? a : max_byte;
     Node next[4] = {-1, -1, -1, -1};
     const auto step = [&](Node source, int target, int begin, int end) {
       if (source < 0 || begin > end) return;

@@ -21,11 +21,11 @@ struct Rule {
 };
 
 struct Edge {
-  enum class Kind : std::uint8_t { byte, empty, call };
+  enum class Kind : std::uint8_t { byte, epsilon, call };
 
   Kind kind;
-  std::uint8_t least;
-  std::uint8_t most;
+  std::uint8_t min_byte;
+  std::uint8_t max_byte;
   Node to;
   /// The start of the rule that a call goes through.
   Node callee;
@@ -41,7 +41,7 @@ class Grammar {
   static Rule root() { return {0}; }
   std::span<const Edge> edges(Node node) const { return edges_[node]; }
   bool is_end(Node node) const { return is_end_[node]; }
-  bool is_decisive(Node node) const { return is_decisive_[node]; }
+  bool is_cut(Node node) const { return is_cut_[node]; }
   const Reservation& memory() const { return memory_; }
 
   // All that follow throw an Error once the grammar is too large.
@@ -49,15 +49,16 @@ class Grammar {
   Rule new_rule();
 
   void link(Node from, Node to);
-  void bytes(Node from, Node to, int least, int most);
+  void bytes(Node from, Node to, int min_byte, int max_byte);
   /// The strings from `low` to `high`, which are equally long. After the first byte they are made
-  /// of the digits `least` to `most`, but for a decimal point that both have in the same place.
-  void between(Node from, Node to, std::string_view low, std::string_view high, int least,
-               int most);
+  /// of the digits `min_byte` to `max_byte`, but for a decimal point that both have in the same
+  /// place.
+  void between(Node from, Node to, std::string_view low, std::string_view high, int min_byte,
+               int max_byte);
   /// Any of `words`. They share their beginnings, so that many are as quick to match as one.
   void one_of(Node from, Node to, std::span<const std::string> words);
   /// A text whose last byte leads to `node` must go on from there, whatever else it has matched.
-  void make_decisive(Node node) { is_decisive_[node] = true; }
+  void make_cut(Node node) { is_cut_[node] = true; }
   // These return the node that they lead to.
   Node literal(Node from, std::string_view text);
   Node call(Node from, Rule rule);
@@ -74,7 +75,7 @@ class Grammar {
   std::uint64_t bytes_ = 0;
   std::vector<std::vector<Edge>> edges_;
   std::vector<bool> is_end_;
-  std::vector<bool> is_decisive_;
+  std::vector<bool> is_cut_;
 };
 
 }  // namespace kbit::grammar

@@ -24,11 +24,11 @@ std::string encoded(char32_t code) {
   return bytes;
 }
 
-/// Returns the node after `least` to `most` digits.
-Node add_digits(Grammar& grammar, Node from, int least, int most) {
+/// Returns the node after `min_count` to `max_count` digits.
+Node add_digits(Grammar& grammar, Node from, int min_count, int max_count) {
   const Node to = grammar.new_node();
-  for (int count = 0; count < most; ++count) {
-    if (count >= least) grammar.link(from, to);
+  for (int count = 0; count < max_count; ++count) {
+    if (count >= min_count) grammar.link(from, to);
     const Node next = grammar.new_node();
     grammar.bytes(from, next, '0', '9');
     from = next;
@@ -109,12 +109,12 @@ void add_character(Grammar& grammar, Node from, Node to, const Characters& chara
   grammar.one_of(from, to, escapes);
 }
 
-Rule add_white_space(Grammar& grammar) {
-  constexpr int kMostIndentation = 24;
+Rule add_whitespace(Grammar& grammar) {
+  constexpr int kMaxIndentation = 24;
   std::vector<std::string> kinds{"", " ", "\n"};
-  for (int i = 1; i <= kMostIndentation; ++i) {
+  for (int i = 1; i <= kMaxIndentation; ++i) {
     kinds.push_back(fmt::format("\n{: <{}}", "", i));
-    if (i <= kMostIndentation / 4) kinds.push_back(fmt::format("\n{:\t<{}}", "", i));
+    if (i <= kMaxIndentation / 4) kinds.push_back(fmt::format("\n{:\t<{}}", "", i));
   }
   const Rule rule = grammar.new_rule();
   grammar.one_of(rule.start, rule.end(), kinds);
@@ -124,9 +124,9 @@ Rule add_white_space(Grammar& grammar) {
 void add_number(Grammar& grammar, Node from, Node to, const Interval& interval, bool is_integer) {
   if (!is_integer && std::isinf(interval.low.value) && std::isinf(interval.high.value))
     return add_any_number(grammar, from, to);
-  constexpr int kMostDecimals = 9;
+  constexpr int kMaxDecimals = 9;
   const Node minus = grammar.literal(from, "-");
-  for (int decimals = 0; decimals <= (is_integer ? 0 : kMostDecimals); ++decimals) {
+  for (int decimals = 0; decimals <= (is_integer ? 0 : kMaxDecimals); ++decimals) {
     // A double holds 15 digits exactly, and a 64-bit integer 18.
     const std::int64_t limit = decimals == 0 ? 999'999'999'999'999'999 : 999'999'999'999'999;
     const std::int64_t low = first_count_above(interval.low, decimals, limit);

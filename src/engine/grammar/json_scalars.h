@@ -18,7 +18,7 @@ using Characters = std::vector<std::pair<char32_t, char32_t>>;
 void add_character(Grammar& grammar, Node from, Node to, const Characters& characters);
 
 /// Nothing, a space, or a new line with some indentation: never so much that a model could stall.
-Rule add_white_space(Grammar& grammar);
+Rule add_whitespace(Grammar& grammar);
 
 struct Interval {
   struct Bound {

@@ -29,15 +29,16 @@ Schemas values_of(const Schemas& schemas, const char* keyword) {
   return values;
 }
 
-std::pair<std::int64_t, std::int64_t> count_limits(const Schemas& schemas,
-                                                   const char* least_keyword,
-                                                   const char* most_keyword) {
-  double least = 0;
-  double most = Regex::kUnlimited;
-  for (const Json* v : values_of(schemas, least_keyword)) least = std::max(least, v->get<double>());
-  for (const Json* v : values_of(schemas, most_keyword)) most = std::min(most, v->get<double>());
-  return {static_cast<std::int64_t>(std::min<double>(least, Regex::kUnlimited)),
-          static_cast<std::int64_t>(most)};
+std::pair<std::int64_t, std::int64_t> count_limits(const Schemas& schemas, const char* min_keyword,
+                                                   const char* max_keyword) {
+  double min_count = 0;
+  double max_count = Regex::kUnlimited;
+  for (const Json* v : values_of(schemas, min_keyword))
+    min_count = std::max(min_count, v->get<double>());
+  for (const Json* v : values_of(schemas, max_keyword))
+    max_count = std::min(max_count, v->get<double>());
+  return {static_cast<std::int64_t>(std::min<double>(min_count, Regex::kUnlimited)),
+          static_cast<std::int64_t>(max_count)};
 }
 
 Interval interval_of(const Schemas& schemas) {
@@ -72,25 +73,25 @@ void find_unusual_numbers(const Json& value, NumbersByText& found) {
 class SchemaCompiler {
  public:
   SchemaCompiler(Grammar& grammar, const Json& root)
-      : g_(grammar), root_(root), space_(add_white_space(grammar)) {}
+      : g_(grammar), root_(root), space_(add_whitespace(grammar)) {}
 
   Rule compile(Schemas schemas) {
     const Rule rule = rule_for(std::move(schemas));
     // From a list, since references may chain further than the stack could follow.
-    while (!unwritten_.empty()) {
-      const auto next = unwritten_.back();
-      unwritten_.pop_back();
+    while (!pending_.empty()) {
+      const auto next = pending_.back();
+      pending_.pop_back();
       expand(next->second, {}, next->first, {});
     }
-    admit_listed_numbers();
+    admit_enum_numbers();
     // Inner lists first, since a listed object is checked against them.
-    std::for_each(lists_.rbegin(), lists_.rend(), [this](const auto& list) { add_listed(list); });
+    std::for_each(enums_.rbegin(), enums_.rend(), [this](const auto& list) { add_enum(list); });
     return rule;
   }
 
  private:
   /// A value that must be listed, and also match `others`: what the other keywords demand.
-  struct Listing {
+  struct EnumConstraint {
     Rule rule;
     Rule others;
     Schemas constants;
@@ -98,9 +99,9 @@ class SchemaCompiler {
   };
 
   void spend(size_t work) {
-    constexpr size_t kMostWork = 2'000'000;
+    constexpr size_t kMaxWork = 2'000'000;
     work_ += work;
-    if (work_ > kMostWork)
+    if (work_ > kMaxWork)
       throw error("the schema has too many combinations of anyOf, oneOf and allOf")
           .cure("simplify it");
   }
@@ -111,7 +112,7 @@ class SchemaCompiler {
     const auto [entry, is_new] = rules_.try_emplace(std::move(schemas));
     if (is_new) {
       entry->second = g_.new_rule();
-      unwritten_.push_back(entry);
+      pending_.push_back(entry);
     }
     return entry->second;
   }
@@ -119,12 +120,12 @@ class SchemaCompiler {
   /// Moves `open` schemas to `flat`, with all that they refer to, and then tries each branch of the
   /// `choices` that they bring.
   void expand(Rule rule, Schemas flat, Schemas open, Schemas choices) {
-    constexpr size_t kMostSchemas = 200;
+    constexpr size_t kMaxSchemas = 200;
     for (size_t i = 0; i < open.size(); ++i) {
       const Json& schema = *open[i];
-      if (flat.size() == kMostSchemas) {
+      if (flat.size() == kMaxSchemas) {
         throw error("the schema keywords '$ref' and 'allOf' put more than {} schemas on one value",
-                    kMostSchemas)
+                    kMaxSchemas)
             .cure("let a schema refer to itself only through properties or items");
       }
       spend(1 + schema.size());
@@ -157,12 +158,12 @@ class SchemaCompiler {
 
   void add_value(Rule rule, const Schemas& schemas) {
     spend(schemas.size());
-    Listing listing{rule, {}, values_of(schemas, "const"), values_of(schemas, "enum")};
+    EnumConstraint constraint{rule, {}, values_of(schemas, "const"), values_of(schemas, "enum")};
     unsigned types = json_types::kAll;
     for (const Json* schema : schemas) types &= types_of(*schema);
-    if (!listing.constants.empty() || !listing.enums.empty()) {
-      rule = listing.others = g_.new_rule();
-      lists_.push_back(std::move(listing));
+    if (!constraint.constants.empty() || !constraint.enums.empty()) {
+      rule = constraint.others = g_.new_rule();
+      enums_.push_back(std::move(constraint));
     } else if (types == json_types::kAll && !values_of(schemas, "properties").empty()) {
       // Any other value would be valid too, but is not what the author had in mind.
       types = json_types::kObject;
@@ -179,11 +180,12 @@ class SchemaCompiler {
   }
 
   /// The rules for numbers limit digits, which must not rule out a number that the schema lists.
-  void admit_listed_numbers() {
+  void admit_enum_numbers() {
     NumbersByText listed;
     std::set<const Json*> seen;
-    for (const Listing& listing : lists_) {
-      const Json* values = listing.constants.empty() ? listing.enums[0] : listing.constants[0];
+    for (const EnumConstraint& constraint : enums_) {
+      const Json* values =
+          constraint.constants.empty() ? constraint.enums[0] : constraint.constants[0];
       if (seen.insert(values).second) find_unusual_numbers(*values, listed);
     }
     if (listed.empty()) return;
@@ -202,27 +204,27 @@ class SchemaCompiler {
     }
   }
 
-  void add_listed(const Listing& listing) {
-    Matcher others(g_, listing.others);
-    const bool is_constant = !listing.constants.empty();
+  void add_enum(const EnumConstraint& constraint) {
+    Matcher others(g_, constraint.others);
+    const bool is_constant = !constraint.constants.empty();
     std::vector<std::string> texts;
     for (const Json& value :
-         is_constant ? Json::array({*listing.constants[0]}) : *listing.enums[0]) {
+         is_constant ? Json::array({*constraint.constants[0]}) : *constraint.enums[0]) {
       const Json wanted = comparable(value);
       const auto is_value = [&](const Json* other) { return comparable(*other) == wanted; };
       const auto lists_value = [&](const Json* list) {
-        if (!is_constant && list == listing.enums[0]) return true;
+        if (!is_constant && list == constraint.enums[0]) return true;
         spend(list->size());
         return std::ranges::any_of(*list, [&](const Json& other) { return is_value(&other); });
       };
       std::string text = dump_json(value);
       spend(text.size() / 4 + 1);
-      if (std::ranges::all_of(listing.constants, is_value) &&
-          std::ranges::all_of(listing.enums, lists_value) && others.would_end_with(text)) {
+      if (std::ranges::all_of(constraint.constants, is_value) &&
+          std::ranges::all_of(constraint.enums, lists_value) && others.would_end_with(text)) {
         texts.push_back(std::move(text));
       }
     }
-    g_.one_of(listing.rule.start, listing.rule.end(), texts);
+    g_.one_of(constraint.rule.start, constraint.rule.end(), texts);
   }
 
   Rule number_rule(const Schemas& schemas, bool is_integer) {
@@ -237,7 +239,7 @@ class SchemaCompiler {
   }
 
   Rule string_rule(const Schemas& schemas) {
-    const auto [least, most] = count_limits(schemas, "minLength", "maxLength");
+    const auto [min_count, max_count] = count_limits(schemas, "minLength", "maxLength");
     std::set<std::string_view> patterns;
     for (const Json* pattern : values_of(schemas, "pattern"))
       patterns.insert(pattern->get_ref<const std::string&>());
@@ -248,16 +250,17 @@ class SchemaCompiler {
           .cure("write them as one pattern");
     }
     const std::string_view pattern = patterns.empty() ? "" : *patterns.begin();
-    const auto [entry, is_new] = strings_.try_emplace({pattern, least, most});
+    const auto [entry, is_new] = strings_.try_emplace({pattern, min_count, max_count});
     if (!is_new) return entry->second;
 
     const Rule rule = entry->second = g_.new_rule();
-    if (least > most) return rule;
-    const Regex regex = pattern.empty() ? Regex::any_text(least, most) : Regex::parse(pattern);
+    if (min_count > max_count) return rule;
+    const Regex regex =
+        pattern.empty() ? Regex::any_text(min_count, max_count) : Regex::parse(pattern);
     const auto [shortest, longest] = regex.lengths();
-    if (shortest < least || longest > most) {
+    if (shortest < min_count || longest > max_count) {
       throw error("the schema keyword '{}' is not enforced beside 'pattern' or 'format'",
-                  shortest < least ? "minLength" : "maxLength")
+                  shortest < min_count ? "minLength" : "maxLength")
           .cure("put the length into the pattern, as in ^[a-z]{{2,8}}$");
     }
     g_.link(g_.literal(regex.add_to(g_, g_.literal(rule.start, "\"")), "\""), rule.end());
@@ -284,22 +287,22 @@ class SchemaCompiler {
   }
 
   void add_array(Rule rule, const Schemas& schemas) {
-    const auto [least, most] = count_limits(schemas, "minItems", "maxItems");
-    if (least > most) return;
+    const auto [min_count, max_count] = count_limits(schemas, "minItems", "maxItems");
+    if (min_count > max_count) return;
     // Beyond these, all items are alike.
-    std::int64_t distinct = std::max<std::int64_t>(least, 1);
+    std::int64_t distinct = std::max<std::int64_t>(min_count, 1);
     for (const Json* first : values_of(schemas, "prefixItems"))
       distinct = std::max<std::int64_t>(distinct, std::ssize(*first));
 
-    if (least == 0) g_.link(g_.literal(rule.start, "[]"), rule.end());
+    if (min_count == 0) g_.link(g_.literal(rule.start, "[]"), rule.end());
     const Node enough = g_.new_node();
     Node at = rule.start;
-    const std::int64_t written = most == Regex::kUnlimited ? distinct : most;
+    const std::int64_t written = max_count == Regex::kUnlimited ? distinct : max_count;
     for (std::int64_t count = 1; count <= written; ++count) {
       at = g_.call(after_space(at, count == 1 ? "[" : ","), item_rule(schemas, count - 1));
-      if (count >= least) g_.link(at, enough);
+      if (count >= min_count) g_.link(at, enough);
     }
-    if (most == Regex::kUnlimited)
+    if (max_count == Regex::kUnlimited)
       g_.link(g_.call(after_space(at, ","), item_rule(schemas, written)), at);
     close(enough, "]", rule);
   }
@@ -377,10 +380,10 @@ class SchemaCompiler {
   const Json& root_;
   const Rule space_;
   std::map<Schemas, Rule> rules_;
-  std::vector<std::map<Schemas, Rule>::iterator> unwritten_;
+  std::vector<std::map<Schemas, Rule>::iterator> pending_;
   std::map<std::tuple<std::string_view, std::int64_t, std::int64_t>, Rule> strings_;
   std::map<std::tuple<long double, bool, long double, bool, bool>, Rule> numbers_;
-  std::vector<Listing> lists_;
+  std::vector<EnumConstraint> enums_;
   std::set<const Json*> exclusive_;
   size_t work_ = 0;
 };

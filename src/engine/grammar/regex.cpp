@@ -22,33 +22,34 @@ Characters complement(Characters characters) {
   return others;
 }
 
-/// How many turns of repetitions can pass without a character. The matcher tries them all.
-double empty_turns(const Regex& regex) {
-  double turns = 0;
-  for (const Regex& part : regex.parts) turns += empty_turns(part);
-  if (regex.kind != Regex::Kind::repeat || regex.parts[0].lengths().first > 0) return turns;
-  const std::int64_t count = regex.most == Regex::kUnlimited ? regex.least + 1 : regex.most;
-  return std::min<double>(static_cast<double>(count) * (1 + turns), Regex::kUnlimited);
+/// How many iterations of repetitions can pass without a character. The matcher tries them all.
+double empty_iterations(const Regex& regex) {
+  double iterations = 0;
+  for (const Regex& part : regex.parts) iterations += empty_iterations(part);
+  if (regex.kind != Regex::Kind::repeat || regex.parts[0].lengths().first > 0) return iterations;
+  const std::int64_t count =
+      regex.max_count == Regex::kUnlimited ? regex.min_count + 1 : regex.max_count;
+  return std::min<double>(static_cast<double>(count) * (1 + iterations), Regex::kUnlimited);
 }
 
-class RegexReader {
+class RegexParser {
  public:
-  explicit RegexReader(std::string_view pattern) : whole_(pattern), rest_(pattern) {}
+  explicit RegexParser(std::string_view pattern) : whole_(pattern), rest_(pattern) {}
 
   Regex read() {
     Regex regex = choice(0);
-    if (!rest_.empty()) throw refusal("an unmatched )");
-    constexpr int kMostEmptyTurns = 1000;
-    if (empty_turns(regex) > kMostEmptyTurns) {
+    if (!rest_.empty()) throw unsupported("an unmatched )");
+    constexpr int kMaxEmptyIterations = 1000;
+    if (empty_iterations(regex) > kMaxEmptyIterations) {
       throw error("the pattern '{}' repeats parts that may be empty more than {} times", whole_,
-                  kMostEmptyTurns)
+                  kMaxEmptyIterations)
           .cure("write a{{0,2000}} rather than (a?){{2000}}");
     }
     return regex;
   }
 
  private:
-  Error refusal(std::string_view what) const {
+  Error unsupported(std::string_view what) const {
     return error("the pattern '{}' has {}, which kbit cannot enforce", whole_, what)
         .cure("use only characters, classes, groups, | and repetition, with ^ and $ at the ends");
   }
@@ -60,7 +61,7 @@ class RegexReader {
   }
 
   char32_t take_character() {
-    if (rest_.empty()) throw refusal("an unfinished end");
+    if (rest_.empty()) throw unsupported("an unfinished end");
     const utf8::Character character = utf8::first(rest_);
     rest_.remove_prefix(character.length);
     return character.code;
@@ -72,14 +73,14 @@ class RegexReader {
     std::int32_t number = 0;
     const auto [end, status] = std::from_chars(text.begin(), text.end(), number, base);
     const size_t length = end - text.begin();
-    if (status != std::errc() || number < 0 || length < digits) throw refusal("a bad number");
+    if (status != std::errc() || number < 0 || length < digits) throw unsupported("a bad number");
     rest_.remove_prefix(length);
     return number;
   }
 
   Regex choice(int depth) {
-    constexpr int kMostDepth = 32;
-    if (depth > kMostDepth) throw refusal("groups that are nested too deeply");
+    constexpr int kMaxDepth = 32;
+    if (depth > kMaxDepth) throw unsupported("groups that are nested too deeply");
     Regex any{Regex::Kind::choice};
     do {
       Regex& all = any.parts.emplace_back(Regex{Regex::Kind::sequence});
@@ -99,32 +100,33 @@ class RegexReader {
 
   Regex atom(int depth) {
     if (take("(")) {
-      if (!take("?:") && rest_.starts_with('?')) throw refusal("a look-around, a name or a flag");
+      if (!take("?:") && rest_.starts_with('?'))
+        throw unsupported("a look-around, a name or a flag");
       Regex group = choice(depth + 1);
-      if (!take(")")) throw refusal("an unmatched (");
+      if (!take(")")) throw unsupported("an unmatched (");
       return group;
     }
     if (std::string_view("^$*+?{").find(rest_[0]) != std::string_view::npos)
-      throw refusal(fmt::format("a misplaced {}", rest_[0]));
+      throw unsupported(fmt::format("a misplaced {}", rest_[0]));
     if (take("."))
       return {Regex::Kind::characters, complement({{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}})};
     return {Regex::Kind::characters, take("[") ? character_class() : characters()};
   }
 
   Regex repeated(Regex part) {
-    Regex repeat{.kind = Regex::Kind::repeat, .least = 0, .most = Regex::kUnlimited};
+    Regex repeat{.kind = Regex::Kind::repeat, .min_count = 0, .max_count = Regex::kUnlimited};
     if (take("+")) {
-      repeat.least = 1;
+      repeat.min_count = 1;
     } else if (take("?")) {
-      repeat.most = 1;
+      repeat.max_count = 1;
     } else if (take("{")) {
-      repeat.least = take_number(10);
+      repeat.min_count = take_number(10);
       if (!take(",")) {
-        repeat.most = repeat.least;
+        repeat.max_count = repeat.min_count;
       } else if (!rest_.starts_with('}')) {
-        repeat.most = take_number(10);
+        repeat.max_count = take_number(10);
       }
-      if (!take("}") || repeat.most < repeat.least) throw refusal("a bad count");
+      if (!take("}") || repeat.max_count < repeat.min_count) throw unsupported("a bad count");
     } else if (!take("*")) {
       return part;
     }
@@ -144,7 +146,7 @@ class RegexReader {
       };
       if (is_single(some) && !rest_.starts_with("-]") && take("-")) {
         const Characters last = characters();
-        if (!is_single(last) || last[0].first < some[0].first) throw refusal("a bad range");
+        if (!is_single(last) || last[0].first < some[0].first) throw unsupported("a bad range");
         some[0].second = last[0].first;
       }
       all.insert(all.end(), some.begin(), some.end());
@@ -176,7 +178,7 @@ class RegexReader {
     } else if (code == 'x' || code == 'u') {
       code = take_number(16, code == 'x' ? 2 : 4);
     } else {
-      throw refusal(fmt::format("the escape \\{}", static_cast<char>(code)));
+      throw unsupported(fmt::format("the escape \\{}", static_cast<char>(code)));
     }
     return {{code, code}};
   }
@@ -188,13 +190,13 @@ class RegexReader {
 }  // namespace
 
 Regex Regex::parse(std::string_view pattern) {
-  constexpr size_t kMostBytes = 4096;
-  if (pattern.size() > kMostBytes) throw error("a pattern has more than {} bytes", kMostBytes);
-  return RegexReader(pattern).read();
+  constexpr size_t kMaxBytes = 4096;
+  if (pattern.size() > kMaxBytes) throw error("a pattern has more than {} bytes", kMaxBytes);
+  return RegexParser(pattern).read();
 }
 
-Regex Regex::any_text(std::int64_t least, std::int64_t most) {
-  return {Kind::repeat, {}, {Regex{Kind::characters, {{0, kLastCharacter}}}}, least, most};
+Regex Regex::any_text(std::int64_t min_count, std::int64_t max_count) {
+  return {Kind::repeat, {}, {Regex{Kind::characters, {{0, kLastCharacter}}}}, min_count, max_count};
 }
 
 std::pair<std::int64_t, std::int64_t> Regex::lengths() const {
@@ -204,8 +206,8 @@ std::pair<std::int64_t, std::int64_t> Regex::lengths() const {
   std::int64_t longest = 0;
   for (const Regex& part : parts) {
     const auto [low, high] = part.lengths();
-    shortest = is_choice ? std::min(shortest, low) : shortest + low * least;
-    longest = is_choice ? std::max(longest, high) : longest + high * most;
+    shortest = is_choice ? std::min(shortest, low) : shortest + low * min_count;
+    longest = is_choice ? std::max(longest, high) : longest + high * max_count;
   }
   return {std::min(shortest, kUnlimited), std::min(longest, kUnlimited)};
 }
@@ -223,12 +225,13 @@ Node Regex::add_to(Grammar& grammar, Node from) const {
   } else {
     const Rule once = grammar.new_rule();
     grammar.link(parts[0].add_to(grammar, once.start), once.end());
-    for (std::int64_t count = 0; count < (most == kUnlimited ? least : most); ++count) {
-      if (count >= least) grammar.link(from, to);
+    for (std::int64_t count = 0; count < (max_count == kUnlimited ? min_count : max_count);
+         ++count) {
+      if (count >= min_count) grammar.link(from, to);
       from = grammar.call(from, once);
     }
     grammar.link(from, to);
-    if (most == kUnlimited) grammar.link(grammar.call(to, once), to);
+    if (max_count == kUnlimited) grammar.link(grammar.call(to, once), to);
   }
   return to;
 }

@@ -16,7 +16,7 @@ struct Regex {
 
   /// Without anchors, a pattern may match anywhere. Throws an Error that names what it cannot read.
   static Regex parse(std::string_view pattern);
-  static Regex any_text(std::int64_t least = 0, std::int64_t most = kUnlimited);
+  static Regex any_text(std::int64_t min_count = 0, std::int64_t max_count = kUnlimited);
 
   /// The fewest and the most characters of a match.
   std::pair<std::int64_t, std::int64_t> lengths() const;
@@ -26,8 +26,8 @@ struct Regex {
   Kind kind;
   Characters characters;
   std::vector<Regex> parts;
-  std::int64_t least = 1;
-  std::int64_t most = 1;
+  std::int64_t min_count = 1;
+  std::int64_t max_count = 1;
 };
 
 }  // namespace kbit::grammar

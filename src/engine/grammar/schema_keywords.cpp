@@ -58,7 +58,7 @@ const std::map<std::string_view, KeywordShape>& enforced_keywords() {
   return kKeywords;
 }
 
-bool demands_nothing(std::string_view keyword, const Json& value) {
+bool is_annotation(std::string_view keyword, const Json& value) {
   static const std::set<std::string_view> kAnnotations{
       "$comment",    "$defs",    "$id",        "$schema",     "default",
       "definitions", "examples", "deprecated", "description", "discriminator",
@@ -67,7 +67,7 @@ bool demands_nothing(std::string_view keyword, const Json& value) {
 }
 
 /// Follows references, and leaves what stands beside them aside, which only narrows the schema.
-const Json& behind_references(const Json& root, const Json& schema) {
+const Json& follow_references(const Json& root, const Json& schema) {
   const Json* at = &schema;
   for (int hops = 0; hops < 8 && keyword_of(*at, "$ref") != nullptr; ++hops)
     at = &resolve_reference(root, at->at("$ref"));
@@ -104,8 +104,8 @@ bool differ_in_a_property(const Json& root, const Json& first, const Json& secon
     if (!name.is_string()) return false;
     const auto& key = name.get_ref<const std::string&>();
     return ours->contains(key) && theirs->contains(key) &&
-           differ_in_type_or_value(behind_references(root, ours->at(key)),
-                                   behind_references(root, theirs->at(key)));
+           differ_in_type_or_value(follow_references(root, ours->at(key)),
+                                   follow_references(root, theirs->at(key)));
   });
 }
 
@@ -139,7 +139,7 @@ void check_keywords(const Json& schema) {
   if (!schema.is_object())
     throw error("a schema is a JSON {}, where an object is expected", type_name_of(schema));
   for (const auto& [keyword, value] : schema.get_ref<const Json::object_t&>()) {
-    if (demands_nothing(keyword, value)) continue;
+    if (is_annotation(keyword, value)) continue;
     const auto found = enforced_keywords().find(keyword);
     if (found == enforced_keywords().end()) {
       throw error("the schema keyword '{}' is not enforced", keyword)
@@ -215,12 +215,12 @@ std::string_view pattern_of_format(std::string_view format) {
 }
 
 bool are_exclusive(const Json& root, const Json& branches) {
-  constexpr size_t kMostBranches = 256;
-  if (branches.size() > kMostBranches) return false;
+  constexpr size_t kMaxBranches = 256;
+  if (branches.size() > kMaxBranches) return false;
   for (size_t i = 0; i < branches.size(); ++i) {
     for (size_t j = 0; j < i; ++j) {
-      const Json& one = behind_references(root, branches[i]);
-      const Json& other = behind_references(root, branches[j]);
+      const Json& one = follow_references(root, branches[i]);
+      const Json& other = follow_references(root, branches[j]);
       if (!differ_in_type_or_value(one, other) && !differ_in_a_property(root, one, other) &&
           !differ_in_a_property(root, other, one)) {
         return false;

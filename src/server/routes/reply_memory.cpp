@@ -62,7 +62,7 @@ ReplyMemory::ReplyMemory(const RouteContext& context, const GenerationRequest& g
       output += generation.choices * prompt.size() * usual_listing(kPromptLogprobCost);
   }
   if (settings.grammar) {
-    working += grammar::Matcher::kLeastCacheBytes *
+    working += grammar::Matcher::kMinCacheBytes *
                std::min<std::uint64_t>(generation.prompts.size() * generation.choices,
                                        context.options.max_num_seqs);
   }
