@@ -15,8 +15,8 @@ namespace {
 
 using text::kSpecialMark;
 
-/// Wherever the AnswerParser decides that reasoning or a call has begun, the node is decisive, so
-/// that the two always agree on what a part of the answer is.
+/// Builds the grammar of an answer. Each point where the output parser decides that reasoning or a
+/// tool call has begun is a cut, so the two always agree on what each part of the answer is.
 class AnswerGrammarBuilder {
  public:
   AnswerGrammarBuilder(const AnswerRules& rules, const text::Tokenizer& tokenizer,
@@ -50,7 +50,7 @@ class AnswerGrammarBuilder {
     return schemas_.emplace_back(what, add_schema(g_, schema, only_objects)).second;
   }
 
-  /// Leads from `from` to `to` with any byte of text that is not `taken`, which is sorted.
+  /// Adds edges from `from` to `to` for every text byte that is not in the sorted list `taken`.
   void add_other_bytes(Node from, Node to, const std::vector<int>& taken) {
     int next = 0;
     for (const int byte : taken) {
@@ -60,8 +60,8 @@ class AnswerGrammarBuilder {
     g_.bytes(from, to, next, kSpecialMark - 1);
   }
 
-  /// Any text up to the first `marker`, whose first byte does not recur in its text. Returns the
-  /// node after the marker. With `may_end`, the answer may end without one.
+  /// Matches any text up to the first `marker`, whose first byte must not recur in it. Returns the
+  /// node after the marker. With `may_end`, the answer may end without a marker.
   Node text_until(Node from, const std::string& marker, bool may_end) {
     const Node text = g_.new_node();
     g_.link(from, text);
@@ -85,7 +85,7 @@ class AnswerGrammarBuilder {
     return at;
   }
 
-  /// Any white space. Returns the node after it.
+  /// Matches any whitespace, and returns the node after it.
   Node blanks(Node from) {
     const Node after = g_.new_node();
     g_.link(from, after);
@@ -95,7 +95,7 @@ class AnswerGrammarBuilder {
 
   bool allows_text() const { return !rules_.must_call && rules_.content == nullptr; }
 
-  /// Where the answer starts, and where it does after reasoning and white space.
+  /// The node where the answer starts, and the node after the whitespace that follows reasoning.
   struct Starts {
     Node answer;
     std::optional<Node> trimmed;

@@ -10,7 +10,7 @@
 
 namespace kbit::grammar {
 
-/// What a chat's answer may be.
+/// The constraints on a chat's answer: its reasoning, tool calls and structured output.
 struct AnswerRules {
   text::AnswerFormat format;
   /// For each of `format.tools`, the schema of its arguments, or null for any object.

@@ -52,7 +52,7 @@ void Grammar::bytes(Node from, Node to, int min_byte, int max_byte) {
 
 void Grammar::between(Node from, Node to, std::string_view low, std::string_view high, int min_byte,
                       int max_byte) {
-  // What has been read equals the start of both bounds, of one, or of neither. -1 is not reached.
+  // The bytes so far are a prefix of both bounds, of one, or of neither. -1 means unreachable.
   Node both = from;
   Node at_low = -1;
   Node at_high = -1;
@@ -117,7 +117,7 @@ void Grammar::prune() {
   const auto is_open = [&](const Edge& edge) {
     return is_live[edge.to] && (edge.kind != Edge::Kind::call || is_live[edge.callee]);
   };
-  // For each node, the edges that wait for it.
+  // For each node, the edges that need it to be live.
   std::vector<std::vector<std::pair<Node, const Edge*>>> waiting(edges_.size());
   std::vector<Node> found;
   for (Node node = 0; node < std::ssize(edges_); ++node) {
@@ -136,7 +136,7 @@ void Grammar::prune() {
   }
   for (std::vector<Edge>& own : edges_)
     std::erase_if(own, [&](const Edge& edge) { return !is_open(edge); });
-  // More than half was for the compiler's tables, and for those above.
+  // More than half of the memory was for the schema compiler's tables and for this function's.
   memory_.shrink_to(bytes_ / 2);
 }
 

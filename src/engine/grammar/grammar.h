@@ -13,7 +13,7 @@ namespace kbit::grammar {
 
 using Node = std::int32_t;
 
-/// The texts that lead from `start` to `end()`.
+/// A nonterminal. It matches the texts that lead from `start` to `end()`.
 struct Rule {
   Node start;
 
@@ -27,15 +27,15 @@ struct Edge {
   std::uint8_t min_byte;
   std::uint8_t max_byte;
   Node to;
-  /// The start of the rule that a call goes through.
+  /// For a call, the start of the rule that it matches.
   Node callee;
 };
 
-/// A context-free language of bytes, as automata that call one another. No rule may call itself
-/// before it has read a byte.
+/// A context-free grammar over bytes for constrained decoding, as a recursive transition network:
+/// each rule is an NFA whose edges may call other rules. Left recursion is not allowed.
 class Grammar {
  public:
-  /// It grows within `memory`, as do the caches of its matchers.
+  /// The grammar and its matchers' caches are charged to `memory`.
   explicit Grammar(Reservation memory = {}) : memory_(std::move(memory)) { new_rule(); }
 
   static Rule root() { return {0}; }
@@ -44,26 +44,28 @@ class Grammar {
   bool is_cut(Node node) const { return is_cut_[node]; }
   const Reservation& memory() const { return memory_; }
 
-  // All that follow throw an Error once the grammar is too large.
+  // The methods that follow throw an Error once the grammar is too large.
   Node new_node();
   Rule new_rule();
 
+  /// Adds an epsilon edge.
   void link(Node from, Node to);
+  /// Adds an edge for a range of bytes, both ends included.
   void bytes(Node from, Node to, int min_byte, int max_byte);
-  /// The strings from `low` to `high`, which are equally long. After the first byte they are made
-  /// of the digits `min_byte` to `max_byte`, but for a decimal point that both have in the same
-  /// place.
+  /// Matches the strings from `low` to `high`, which are equally long. After the first byte they
+  /// are made of the digits `min_byte` to `max_byte`, except for a decimal point at the same index
+  /// in both.
   void between(Node from, Node to, std::string_view low, std::string_view high, int min_byte,
                int max_byte);
-  /// Any of `words`. They share their beginnings, so that many are as quick to match as one.
+  /// Matches any of `words`. They form a trie, so many are as quick to match as one.
   void one_of(Node from, Node to, std::span<const std::string> words);
-  /// A text whose last byte leads to `node` must go on from there, whatever else it has matched.
+  /// Makes `node` a cut: once a byte leads to it, the matcher drops every other alternative.
   void make_cut(Node node) { is_cut_[node] = true; }
-  // These return the node that they lead to.
+  // These two return the node after what they match.
   Node literal(Node from, std::string_view text);
   Node call(Node from, Rule rule);
 
-  /// Drops the edges after which no end can be reached, so that whatever has begun can be finished.
+  /// Removes the dead ends, so that every prefix that the grammar accepts can be completed.
   void prune();
 
  private:
@@ -71,7 +73,7 @@ class Grammar {
   void reserve(std::uint64_t bytes);
 
   Reservation memory_;
-  /// A bound on what building and pruning it take.
+  /// An upper bound on the memory that building and pruning the grammar take.
   std::uint64_t bytes_ = 0;
   std::vector<std::vector<Edge>> edges_;
   std::vector<bool> is_end_;

@@ -52,7 +52,7 @@ void add_any_number(Grammar& grammar, Node from, Node to) {
   grammar.link(fraction, to);
 }
 
-/// The counts from `low` to `high`, with a point before their last `decimals` digits.
+/// Matches the integers from `low` to `high`, with a point before their last `decimals` digits.
 void add_magnitudes(Grammar& grammar, Node from, Node to, std::int64_t low, std::int64_t high,
                     int decimals) {
   std::int64_t unit = 1;
@@ -70,8 +70,8 @@ void add_magnitudes(Grammar& grammar, Node from, Node to, std::int64_t low, std:
   }
 }
 
-/// The least count of units of 10^-decimals that a reader of JSON finds above `bound`, within
-/// ±`limit`.
+/// The smallest count of units of 10^-decimals, within ±`limit`, that a JSON parser reads as
+/// satisfying the lower `bound`.
 std::int64_t first_count_above(Interval::Bound bound, int decimals, std::int64_t limit) {
   const double unit = std::pow(10.0, decimals);
   const long double reach = limit;
@@ -87,7 +87,7 @@ std::int64_t first_count_above(Interval::Bound bound, int decimals, std::int64_t
 }  // namespace
 
 void add_character(Grammar& grammar, Node from, Node to, const Characters& characters) {
-  // Those that need no escape, without surrogates, and cut where their length in UTF-8 changes.
+  // The characters that need no escape, without surrogates, split where their UTF-8 length changes.
   static const Characters kUnescaped{{0x20, 0x21},
                                      {0x23, 0x5B},
                                      {0x5D, 0x7F},

@@ -1,4 +1,4 @@
-// The pieces of JSON text that hold no other value.
+// Grammar rules for the characters, whitespace and numbers of JSON.
 #pragma once
 
 #include <limits>
@@ -14,10 +14,10 @@ inline constexpr char32_t kLastCharacter = 0x10FFFF;
 /// Ranges of code points, both ends included.
 using Characters = std::vector<std::pair<char32_t, char32_t>>;
 
-/// One of `characters`, as a JSON string writes it.
+/// Matches one of `characters`, escaped as in a JSON string.
 void add_character(Grammar& grammar, Node from, Node to, const Characters& characters);
 
-/// Nothing, a space, or a new line with some indentation: never so much that a model could stall.
+/// Matches nothing, a space, or a newline with limited indentation, so that a model cannot stall.
 Rule add_whitespace(Grammar& grammar);
 
 struct Interval {
@@ -30,7 +30,7 @@ struct Interval {
   Bound high{std::numeric_limits<long double>::infinity()};
 };
 
-/// Numbers of a limited count of digits, so that each comes to an end.
+/// Matches the numbers in `interval`. Their digits are limited, so that each comes to an end.
 void add_number(Grammar& grammar, Node from, Node to, const Interval& interval, bool is_integer);
 
 }  // namespace kbit::grammar

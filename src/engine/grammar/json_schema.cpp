@@ -77,20 +77,21 @@ class SchemaCompiler {
 
   Rule compile(Schemas schemas) {
     const Rule rule = rule_for(std::move(schemas));
-    // From a list, since references may chain further than the stack could follow.
+    // A work list replaces recursion, since a chain of references could overflow the stack.
     while (!pending_.empty()) {
       const auto next = pending_.back();
       pending_.pop_back();
       expand(next->second, {}, next->first, {});
     }
     admit_enum_numbers();
-    // Inner lists first, since a listed object is checked against them.
+    // Inner enums come first, since an object in an enum is checked against them.
     std::for_each(enums_.rbegin(), enums_.rend(), [this](const auto& list) { add_enum(list); });
     return rule;
   }
 
  private:
-  /// A value that must be listed, and also match `others`: what the other keywords demand.
+  /// A value that must be in each `const` and `enum`, and match `others`, the rule for the
+  /// remaining keywords.
   struct EnumConstraint {
     Rule rule;
     Rule others;
@@ -179,7 +180,7 @@ class SchemaCompiler {
     if (has(json_types::kObject)) add_object(rule, schemas);
   }
 
-  /// The rules for numbers limit digits, which must not rule out a number that the schema lists.
+  /// The rules for numbers limit their digits, which must not rule out a number in an enum.
   void admit_enum_numbers() {
     NumbersByText listed;
     std::set<const Json*> seen;
@@ -289,7 +290,7 @@ class SchemaCompiler {
   void add_array(Rule rule, const Schemas& schemas) {
     const auto [min_count, max_count] = count_limits(schemas, "minItems", "maxItems");
     if (min_count > max_count) return;
-    // Beyond these, all items are alike.
+    // After the first `distinct` items, all have the same schema.
     std::int64_t distinct = std::max<std::int64_t>(min_count, 1);
     for (const Json* first : values_of(schemas, "prefixItems"))
       distinct = std::max<std::int64_t>(distinct, std::ssize(*first));
@@ -307,7 +308,7 @@ class SchemaCompiler {
     close(enough, "]", rule);
   }
 
-  /// For the property `name`, or with null for one that no schema names.
+  /// The rule for the value of the property `name`, or with null for an additional property.
   Rule property_rule(const Schemas& schemas, const std::string* name) {
     Schemas own;
     for (const Json* schema : schemas) {
@@ -345,7 +346,7 @@ class SchemaCompiler {
     if (std::ranges::none_of(is_required, [](const auto& entry) { return entry.second; }))
       g_.link(g_.literal(rule.start, "{}"), rule.end());
 
-    // Where a member may start as the first one, and where one has ended.
+    // `first` is where the first member may start, and `later` is where some member has ended.
     Node first = after_space(rule.start, "{");
     Node later = g_.new_node();
     if (names.empty() &&
@@ -353,7 +354,7 @@ class SchemaCompiler {
       g_.link(after_value(g_.call(first, string_rule({})), property_rule(schemas, nullptr)), later);
       g_.link(after_space(later, ","), first);
     }
-    // After a comma. One node serves all the members that may come next, to keep the matcher quick.
+    // One node after a comma serves all members that may come next, which keeps the matcher quick.
     Node comma = g_.new_node();
     for (const std::string& name : names) {
       const Node key = g_.new_node();

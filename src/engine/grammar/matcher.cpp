@@ -10,7 +10,7 @@
 namespace kbit::grammar {
 namespace {
 
-/// Stands among the configs of a text that is whole.
+/// This configuration means that the text so far is a complete match.
 constexpr std::uint64_t kAccept = ~std::uint64_t{0};
 
 constexpr std::uint64_t config_at(Node node, std::uint64_t stack) {
@@ -29,8 +29,8 @@ Matcher::Matcher(const Grammar& grammar, Rule rule)
       current_(state_of(epsilon_closure({config_at(rule.start, 0)}))) {}
 
 Matcher::Configs Matcher::epsilon_closure(Configs open) {
-  // Branches that overlap can double the configs at every level of nesting. Any one of them leads
-  // to a valid text, so the rest may be dropped.
+  // Overlapping branches can double the configurations at every level of nesting. Any one of them
+  // leads to a valid text, so the rest may be dropped.
   constexpr size_t kMaxConfigs = 1024;
   Configs configs;
   std::unordered_set<Config> seen;
@@ -113,7 +113,7 @@ bool Matcher::would_end_with(std::string_view bytes) {
 
 size_t Matcher::cache_bytes() const {
   const size_t mask_words = masks_.empty() ? 0 : masks_.size() * masks_.begin()->second.size();
-  // Vectors double, and each entry of a map is a block of its own.
+  // Vectors grow by doubling, and each entry of a map is an allocation of its own.
   return states_.size() * (2 * sizeof(State) + 96) + returns_.size() * 64 +
          (2 * stored_configs_ + mask_words) * sizeof(std::uint64_t);
 }
@@ -133,7 +133,8 @@ void Matcher::evict_all_except(std::span<StateId> kept) {
   for (const StateId state : kept) sets.push_back(*states_[state].configs);
   sets.push_back(*states_[current_].configs);
 
-  // A stack comes after the one that it returns to. First mark those in use, then number them anew.
+  // Garbage-collect the call stacks: mark those in use, then renumber them. A stack has a higher id
+  // than the one that it returns to.
   const Configs old_returns = std::exchange(returns_, {0});
   std::vector<std::uint64_t> renumbered(old_returns.size());
   for (const Configs& configs : sets) {
@@ -163,7 +164,7 @@ void Matcher::evict_all_except(std::span<StateId> kept) {
     std::ranges::transform(sets[i], sets[i].begin(), moved);
     (i < kept.size() ? kept[i] : current_) = state_of(std::move(sets[i]));
   }
-  // Otherwise it would forget again at the next byte.
+  // Without a higher limit, the next byte would evict again.
   cache_limit_ = std::max(cache_limit_, 2 * cache_bytes());
 }
 

@@ -13,26 +13,29 @@
 
 namespace kbit::grammar {
 
-/// Follows one text through a grammar, which must outlive it. Every set of configs in the grammar
-/// that it meets becomes a state with a table, so that a byte seen before costs one look-up.
+/// Matches one text against a grammar, which must outlive the matcher. It builds a lazy DFA: each
+/// set of configurations that it meets becomes a state with a transition table, so a transition
+/// that was seen before costs one lookup.
 class Matcher {
  public:
-  /// Its tables and masks take this much unasked. For more, it asks the grammar's memory.
+  /// The cache of states and masks may always take this much. More is charged to the grammar's
+  /// memory.
   static constexpr size_t kMinCacheBytes = 128 << 10;
 
   explicit Matcher(const Grammar& grammar, Rule rule = Grammar::root());
 
-  /// False, with nothing changed, if the text cannot go on with these bytes.
+  /// Consumes `bytes`. False, with nothing changed, if the grammar does not allow them.
   bool advance(std::string_view bytes);
   bool would_end_with(std::string_view bytes);
   bool may_end() const { return states_[current_].may_end; }
   bool must_end() const { return states_[current_].configs->size() == (may_end() ? 1 : 0); }
-  /// Bit `id % 64` of word `id / 64` is set for the tokens that may come next. Valid until the next
-  /// call, which must pass the same `trie`.
+  /// The token mask: bit `id % 64` of word `id / 64` is set if the token may come next. It is valid
+  /// until the next call, which must pass the same `trie`.
   std::span<const std::uint64_t> allowed_tokens(const TokenTrie& trie);
 
  private:
-  /// A node in the low half, and in the high half the calls that are open there.
+  /// A configuration of the pushdown automaton: a node in the low half, and the id of its call
+  /// stack in the high half.
   using Config = std::uint64_t;
   using Configs = std::vector<Config>;
   using StateId = std::int32_t;
@@ -45,7 +48,7 @@ class Matcher {
     std::array<StateId, 256> next;
   };
 
-  /// From the last state of `path`, all of which may get new ids.
+  /// The transition from the last state of `path`. Eviction may renumber all states in `path`.
   StateId step(std::span<StateId> path, std::uint8_t byte) {
     const StateId known = states_[path.back()].next[byte];
     if (known != kUnknown) return known;
@@ -54,20 +57,19 @@ class Matcher {
   }
   StateId walk(std::string_view bytes);
   StateId compute_transition(StateId state, std::uint8_t byte);
-  /// The configs that wait for a byte or have ended the text, among all that `open` leads to.
+  /// The configurations reachable from `open` without input that read a byte or accept the text.
   Configs epsilon_closure(Configs open);
   StateId state_of(Configs configs);
   size_t cache_bytes() const;
-  /// Raises the limit first, if it can.
+  /// Raises the cache limit first, if the memory allows.
   bool is_cache_full();
-  /// Also keeps the current state.
+  /// Empties the cache of states, except for `kept` and the current state.
   void evict_all_except(std::span<StateId> kept);
 
   const Grammar& grammar_;
   Reservation memory_;
   size_t cache_limit_ = kMinCacheBytes;
-  /// For each stack of calls, the config that its last one returns to. The first is the empty
-  /// stack.
+  /// For each call stack, the configuration that its top call returns to. Stack 0 is empty.
   Configs returns_{0};
   std::unordered_map<Config, std::uint64_t> stacks_;
   std::map<Configs, StateId> ids_;

@@ -22,7 +22,7 @@ Characters complement(Characters characters) {
   return others;
 }
 
-/// How many iterations of repetitions can pass without a character. The matcher tries them all.
+/// How many iterations of repetitions can match the empty string. The matcher tries them all.
 double empty_iterations(const Regex& regex) {
   double iterations = 0;
   for (const Regex& part : regex.parts) iterations += empty_iterations(part);
@@ -67,7 +67,7 @@ class RegexParser {
     return character.code;
   }
 
-  /// Takes all the digits there are, if `digits` is 0.
+  /// Reads a number of exactly so many `digits`, or of any length if that is 0.
   std::int32_t take_number(int base, size_t digits = 0) {
     const std::string_view text = digits != 0 ? rest_.substr(0, digits) : rest_;
     std::int32_t number = 0;
@@ -151,7 +151,7 @@ class RegexParser {
       }
       all.insert(all.end(), some.begin(), some.end());
     }
-    // Twice gives the same characters, with no range repeated.
+    // Complementing twice sorts the ranges and merges those that overlap.
     return is_negated ? complement(all) : complement(complement(all));
   }
 

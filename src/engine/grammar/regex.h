@@ -9,7 +9,8 @@
 
 namespace kbit::grammar {
 
-/// The regular part of ECMAScript's expressions, as JSON Schema's `pattern` has them.
+/// The syntax tree of a regular expression, in the subset of ECMAScript's that needs no
+/// backtracking. JSON Schema's `pattern` uses it.
 struct Regex {
   enum class Kind { characters, sequence, choice, repeat };
   static constexpr std::int64_t kUnlimited = std::numeric_limits<std::int32_t>::max();
@@ -18,7 +19,7 @@ struct Regex {
   static Regex parse(std::string_view pattern);
   static Regex any_text(std::int64_t min_count = 0, std::int64_t max_count = kUnlimited);
 
-  /// The fewest and the most characters of a match.
+  /// The minimum and maximum number of characters in a match.
   std::pair<std::int64_t, std::int64_t> lengths() const;
   /// Adds the matches as the inside of a JSON string, and returns the node after them.
   Node add_to(Grammar& grammar, Node from) const;

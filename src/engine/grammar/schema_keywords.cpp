@@ -66,7 +66,7 @@ bool is_annotation(std::string_view keyword, const Json& value) {
   return kAnnotations.contains(keyword) || (keyword == "uniqueItems" && value == false);
 }
 
-/// Follows references, and leaves what stands beside them aside, which only narrows the schema.
+/// Follows `$ref`s. It ignores their sibling keywords, which could only narrow the schema.
 const Json& follow_references(const Json& root, const Json& schema) {
   const Json* at = &schema;
   for (int hops = 0; hops < 8 && keyword_of(*at, "$ref") != nullptr; ++hops)
@@ -74,7 +74,7 @@ const Json& follow_references(const Json& root, const Json& schema) {
   return *at;
 }
 
-/// Null if the schema lists no values.
+/// The values of the schema's `const` or `enum`, or null if it has neither.
 Json listed_values(const Json& schema) {
   if (const Json* one = keyword_of(schema, "const")) return Json::array({*one});
   const Json* all = keyword_of(schema, "enum");
@@ -175,7 +175,7 @@ const Json& resolve_reference(const Json& root, const Json& reference) {
     const auto& text = reference.get_ref<const std::string&>();
     if (text.starts_with('#')) return root.at(Json::json_pointer(text.substr(1)));
   } catch (const Json::exception&) {
-    // Reported below.
+    // The error below reports it.
   }
   throw error("the schema keyword '$ref' has the value {}, which is not in the schema",
               dump_json(reference))

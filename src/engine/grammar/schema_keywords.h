@@ -7,22 +7,22 @@
 
 namespace kbit::grammar {
 
-/// Bits. A number is an integer or a fraction.
+/// Bit flags for the JSON types. A number is an integer or a fraction.
 namespace json_types {
 inline constexpr unsigned kNull = 1, kBoolean = 2, kInteger = 4, kFraction = 8, kString = 16,
                           kArray = 32, kObject = 64, kAll = 127;
 }
 
-/// Null if `schema` lacks the keyword.
+/// The keyword's value, or null if `schema` lacks it.
 const Json* keyword_of(const Json& schema, const char* name);
 /// Throws an Error that names the first keyword that is not enforced, or whose value is wrong. It
 /// does not look into the schemas that this one holds.
 void check_keywords(const Json& schema);
 /// Throws if an inner `$id` changes what a `$ref` means.
 void check_reference_bases(const Json& root);
-/// Those that `type` allows.
+/// The `json_types` that the schema's `type` allows.
 unsigned types_of(const Json& schema);
-/// What a `$ref` within `root` points to.
+/// The schema that a `$ref` within `root` points to.
 const Json& resolve_reference(const Json& root, const Json& reference);
 /// A regular expression for strings that have this `format`.
 std::string_view pattern_of_format(std::string_view format);

@@ -11,17 +11,18 @@ namespace kbit::grammar {
 /// The bytes of token `id` as a grammar sees them. Empty if no grammar can allow it.
 std::string spelling_in_grammar(const text::Tokenizer& tokenizer, TokenId id);
 
-/// A vocabulary sorted by its bytes, so that one refused byte rules out all tokens that go on so.
+/// The vocabulary as a trie of bytes, so that one rejected byte rules out a whole subtree of
+/// tokens.
 class TokenTrie {
  public:
   explicit TokenTrie(const text::Tokenizer& tokenizer);
 
-  /// In depth-first order.
+  /// A node of the trie. The entries are in depth-first order.
   struct Entry {
     std::uint8_t byte;
     /// How many bytes come before it.
     std::int32_t depth;
-    /// The next entry that does not continue this one.
+    /// The index of the first entry after this subtree.
     std::int32_t after;
     /// The token that ends here, or -1. Tokens of the same bytes have an entry each.
     TokenId token;
