@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "backend/conformance/checks.h"
 #include "backend/cpu/cpu_backend.h"
@@ -19,6 +20,17 @@ INSTANTIATE_TEST_SUITE_P(, Isas, testing::ValuesIn(cpu::available_isas()), [](co
   std::ranges::replace(name, '-', '_');
   return name;
 });
+
+/// An LM head that fast arithmetic quantizes to 8 bits.
+LmHead bfloat16_head(Backend& backend, std::int64_t vocabulary, const std::vector<float>& weights) {
+  return {{conformance::make_matrix(backend,
+                                    {.rows = vocabulary,
+                                     .cols = std::ssize(weights) / vocabulary,
+                                     .storage = Storage::bfloat16,
+                                     .compute = Compute::fast,
+                                     .may_round = true},
+                                    weights)}};
+}
 
 TEST_P(Isas, ConformToTheReferenceAndEqualTheirTwins) {
   cpu::CpuBackend backend(GetParam(), 3);
@@ -169,13 +181,7 @@ TEST_P(Isas, TheFusedLossEqualsItsSteps) {
   cpu::CpuBackend backend(GetParam(), 2);
   Random random(3);
   const std::vector<float> rows = conformance::bells(random, kVocabulary * kCols, 0.2F);
-  const LmHead head{{conformance::make_matrix(backend,
-                                              {.rows = kVocabulary,
-                                               .cols = kCols,
-                                               .storage = Storage::bfloat16,
-                                               .compute = Compute::fast,
-                                               .may_round = true},
-                                              rows)}};
+  const LmHead head = bfloat16_head(backend, kVocabulary, rows);
   ASSERT_TRUE(backend.fuses_loss(head));
   EXPECT_FALSE(backend.fuses_loss({head.weights, 30}));
 
@@ -217,13 +223,7 @@ TEST_P(Isas, TokenAccuracyGivesATieToTheLowestId) {
   std::vector<float> rows(kVocabulary * kCols);
   for (const TokenId id : tied) rows[id * kCols] = 1;
   cpu::CpuBackend backend(GetParam(), 2);
-  const LmHead head{{conformance::make_matrix(backend,
-                                              {.rows = kVocabulary,
-                                               .cols = kCols,
-                                               .storage = Storage::bfloat16,
-                                               .compute = Compute::fast,
-                                               .may_round = true},
-                                              rows)}};
+  const LmHead head = bfloat16_head(backend, kVocabulary, rows);
   const Tensor x = backend.upload(std::vector<float>(3 * kCols, 1), 3);
   const Tensor ids = backend.upload(tied);
   const Tensor losses = backend.allocate(DType::float32, 3, 2);
@@ -258,15 +258,50 @@ TEST(Conformance, NoticesOneMisplacedWeight) {
     if (count > 40) x[40] = x[39];
     kPrepare(x, count, input, token);
   };
-  cpu::CpuBackend backend("faulty", faulty, 1);
+  cpu::CpuBackend backend(cpu::available_isas().front(), faulty, 1);
   for (const KernelCheck& check : check_conformance(backend, Effort::quick).checks) {
-    // One term can hide in what these allow for rounding.
-    if (check.limit > 0.05) continue;
-    const bool prepares_input =
-        check.kernel == "epilogue" || check.kernel == "experts" ||
-        check.kernel == "several adapters" || check.kernel.starts_with("head and loss") ||
-        (check.kernel.find("product") != std::string::npos && check.kernel != "adapter product");
+    // One term hardly moves the slope, and can hide in what a loose limit allows for rounding.
+    if (check.kernel.ends_with(": bias") || check.limit > 0.05) continue;
+    const bool prepares_input = check.kernel == "epilogue" || check.kernel == "MoE: exact" ||
+                                check.kernel == "multi-LoRA" ||
+                                check.kernel.starts_with("LM head and loss") ||
+                                (check.kernel.find("matmul") != std::string::npos &&
+                                 // The integer backward GEMM quantizes its input by itself.
+                                 check.kernel != "backward matmul: fast");
     EXPECT_EQ(check.ok, !prepares_input) << check.kernel;
+  }
+}
+
+// Quantization errors are larger than 1%, so there only the bias shows such an error.
+TEST(Conformance, NoticesAScaleErrorOfOnePercent) {
+  static const cpu::Kernels kSound = cpu::kernels_for(cpu::available_isas().front());
+  static float factor = 1;
+  cpu::Kernels faulty = kSound;
+  faulty.multiply_pairs = nullptr;
+  faulty.multiply = [](const cpu::Product& part) {
+    kSound.multiply(part);
+    for (int i = 0; i < part.tokens * part.strips * kSound.strip_rows; ++i) part.out[i] *= factor;
+  };
+  faulty.multiply_slab = [](const cpu::SlabProduct& part) {
+    std::vector<cpu::GradientTile> tiles(part.tiles, part.tiles + part.tile_count);
+    for (cpu::GradientTile& tile : tiles) {
+      for (float& scale : tile.scales) scale *= factor;
+    }
+    cpu::SlabProduct scaled = part;
+    scaled.tiles = tiles.data();
+    kSound.multiply_slab(scaled);
+  };
+  cpu::CpuBackend backend(cpu::available_isas().front(), faulty, 1);
+  for (const float scale : {1.05F, 1.01F, 0.99F}) {
+    factor = scale;
+    std::map<std::string, bool> passes;
+    for (const KernelCheck& check : check_conformance(backend, Effort::quick).checks) {
+      const std::string kernel = check.kernel.substr(0, check.kernel.find(": bias"));
+      if (kernel.find("matmul: ") != std::string::npos && !kernel.starts_with("extreme"))
+        passes.try_emplace(kernel, true).first->second &= check.ok;
+    }
+    EXPECT_GE(passes.size(), 30);
+    for (const auto& [kernel, ok] : passes) EXPECT_FALSE(ok) << kernel << " at " << scale;
   }
 }
 

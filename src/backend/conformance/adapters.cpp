@@ -56,7 +56,7 @@ Floats joined(std::span<const Tensor> parts) {
 }
 
 struct FusedCase {
-  const char* name = "adapted product";
+  const char* name = "fused LoRA";
   int tokens;
   int cols = 128;
   /// Of the first of the two terms.
@@ -67,8 +67,11 @@ struct FusedCase {
   bool trains = true;
   /// Multiplies the rows of every matrix.
   int height = 1;
-  double limit = 0.15;
+  Limit limit{0.1, 0.09, 0.07};
 };
+
+/// The worst of many more roundings is worse.
+const Limit kLongLimit{0.16, 0.13, 0.09};
 
 class AdapterChecks : Checks {
  public:
@@ -84,31 +87,30 @@ class AdapterChecks : Checks {
       check_updates(gated ? 4 : 41, gated);
       if (!thorough) continue;
       check_updates(gated ? 230 : 3, gated);
-      // The worst of many more roundings is worse.
-      check_fused({.name = "long adapted product",
+      check_fused({.name = "long fused LoRA",
                    .tokens = gated ? 77 : 197,
                    .cols = 96,
                    .rank = gated ? 33 : rank,
                    .gated = gated,
                    .has_bias = true,
                    .dropout = gated ? 0.25F : 0,
-                   .limit = 0.2});
+                   .limit = kLongLimit});
       // Several slabs of inputs and of outputs, and short last ones.
-      check_fused({.name = "long adapted product",
+      check_fused({.name = "long fused LoRA",
                    .tokens = 31,
                    .cols = 320,
                    .rank = rank,
                    .gated = gated,
                    .dropout = gated ? 0 : 0.25F,
                    .height = 7,
-                   .limit = 0.2});
+                   .limit = kLongLimit});
     }
   }
 
  private:
   void check_pieces() {
     for (const int cols : {5, 72}) {
-      compare("rows of adapters", 1e-6, [&](Backend& backend, Random& random) {
+      compare("gather, scatter and dropout", 1e-6, [&](Backend& backend, Random& random) {
         const Tensor table = random_tensor(backend, random, 7, cols);
         std::vector<std::int32_t> picks(40);
         for (std::int32_t& pick : picks) pick = static_cast<std::int32_t>(random.below(6));
@@ -123,7 +125,7 @@ class AdapterChecks : Checks {
       });
     }
     for (const bool renormalize : {false, true}) {
-      compare("experts, backward", 2e-5, [&](Backend& backend, Random& random) {
+      compare("MoE, backward", {1e-6, 5e-6}, [&](Backend& backend, Random& random) {
         const Tensor logits = random_tensor(backend, random, 3, 40);
         const Routing routing = backend.moe_route(logits, 4, renormalize);
         const Tensor y = random_tensor(backend, random, 12, 21);
@@ -138,7 +140,7 @@ class AdapterChecks : Checks {
   /// Two adapters, of which the second leaves a member alone, and a row between them without any.
   void check_updates(int tokens, bool gated) {
     constexpr int kCols = 76;
-    compare("several adapters", 1e-4, [&](Backend& backend, Random& random) {
+    compare("multi-LoRA", {4e-6, 4e-5}, [&](Backend& backend, Random& random) {
       std::vector<Weights> group;
       for (const int rows : gated ? std::vector{200, 200} : std::vector{150, 20, 9}) {
         const MatrixFormat format{rows, kCols, Storage::float32};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <string_view>
 
 namespace kbit {
 
@@ -53,33 +54,53 @@ std::shared_ptr<const Matrix> make_matrix(Backend& backend, const MatrixFormat& 
   return backend.pack(format, codes, 0);
 }
 
-void Checks::compare(const std::string& name, double limit,
+double Checks::limit_here(const Limit& limit) const {
+  const DeviceInfo info = backend_.info();
+  if (info.has_own_memory) return limit.gpu;
+  const std::string_view isa = std::string_view(info.isa).substr(0, info.isa.find("-twin"));
+  return isa == "avx2" || isa == "avx512" ? limit.cpu_int16_sums : limit.cpu_int32_sums;
+}
+
+KernelCheck& Checks::entry(const std::string& name, double limit) {
+  const auto found = std::ranges::find(report_.checks, name, &KernelCheck::kernel);
+  if (found != report_.checks.end()) return *found;
+  return report_.checks.emplace_back(KernelCheck{backend_.info().isa, name, true, 0, limit});
+}
+
+void Checks::compare(const std::string& name, const Limit& limits,
                      const std::function<Floats(Backend&, Random&)>& kernel) {
-  Random ours(++seed_);
-  Random theirs(seed_);
+  Totals& totals = totals_[name];
+  Random ours(++totals.cases);
+  Random theirs(totals.cases);
   const Floats actual = kernel(backend_, ours);
   const Floats expected = kernel(reference_, theirs);
   // Processors differ in how their bfloat16 instructions round a sum.
   const bool is_defined = !name.ends_with("in bfloat16");
   double squares = 0;
   for (const double value : expected) squares += value * value;
-  const double typical = std::sqrt(squares / static_cast<double>(expected.size()));
+  const double rms = std::sqrt(squares / static_cast<double>(expected.size()));
   double worst = actual.size() == expected.size() ? 0 : HUGE_VAL;
   for (size_t i = 0; i < std::min(actual.size(), expected.size()); ++i) {
     if (is_defined)
       report_.digest = mix_bits(report_.digest + std::bit_cast<std::uint32_t>(actual[i]));
     if (actual[i] == expected[i]) continue;
-    const double size = std::max<double>(typical, std::fabs(expected[i]));
-    const double difference = std::fabs(static_cast<double>(actual[i]) - expected[i]) / size;
-    worst = std::isnan(difference) ? HUGE_VAL : std::max(worst, difference);
+    const double difference = static_cast<double>(actual[i]) - expected[i];
+    const double relative = std::fabs(difference) / std::max<double>(rms, std::fabs(expected[i]));
+    worst = std::isnan(relative) ? HUGE_VAL : std::max(worst, relative);
+    totals.covariance += difference * expected[i] / (rms * rms);
   }
+  totals.values += std::ssize(expected);
 
-  auto check = std::ranges::find(report_.checks, name, &KernelCheck::kernel);
-  if (check == report_.checks.end()) {
-    check = report_.checks.insert(check, {backend_.info().isa, name, true, 0, limit});
-  }
-  check->error = std::max(check->error, worst);
-  check->ok = check->ok && worst <= limit;
+  const double limit = limit_here(limits);
+  KernelCheck& check = entry(name, limit);
+  check.error = std::max(check.error, worst);
+  check.ok = check.ok && worst <= limit;
+  // A tighter limit on each value already bounds the bias.
+  if (limit <= kBiasLimit || !limits.has_random_errors) return;
+  KernelCheck& bias = entry(name + ": bias", kBiasLimit);
+  const double excess = std::fabs(totals.covariance / static_cast<double>(totals.values));
+  bias.error = std::isnan(excess) ? HUGE_VAL : excess;
+  bias.ok = bias.error <= kBiasLimit;
 }
 
 }  // namespace conformance

@@ -1,7 +1,8 @@
-// What the parts of the conformance suite share.
+// Test data, error limits and the comparison that all parts of the conformance suite use.
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -20,15 +21,42 @@ std::vector<std::byte> as_elements(const Floats& values, DType dtype);
 std::shared_ptr<const Matrix> make_matrix(Backend& backend, const MatrixFormat& format,
                                           const Floats& values);
 
+/// The largest relative error that a kernel may have, for each kind of arithmetic. Each figure is
+/// the worst that was measured on the suite's data, plus a margin. The GPU's were measured in
+/// emulation, so they have a wider one: cuBLAS may sum in any order, tensor cores truncate their
+/// sums, and the hardware's exp is approximate.
+struct Limit {
+  Limit(double all) : Limit(all, all) {}
+  Limit(double cpu, double any_gpu) : Limit(cpu, cpu, any_gpu) {}
+  Limit(double int16_sums, double int32_sums, double any_gpu)
+      : cpu_int16_sums(int16_sums), cpu_int32_sums(int32_sums), gpu(any_gpu) {}
+
+  /// AVX2, and AVX-512 without VNNI, which round weights and activations more coarsely.
+  double cpu_int16_sums;
+  /// VNNI, AMX and NEON.
+  double cpu_int32_sums;
+  double gpu;
+  /// False if the data makes all rounding errors agree, so that they would count as bias.
+  bool has_random_errors = true;
+};
+
+/// For results that differ from the reference's only by float32 rounding.
+inline const Limit kFloat32Limit{4e-6, 2e-5};
+
+/// How far the regression slope of a kernel's results on the reference's may be from 1. Rounding
+/// errors average out of the slope, and an error of scale does not.
+inline constexpr double kBiasLimit = 0.005;
+
 class Checks {
  public:
   Checks(Backend& backend, Effort effort, ConformanceReport& report)
       : thorough(effort != Effort::quick), backend_(backend), report_(report) {}
 
  protected:
-  /// Runs `kernel` on both sides with the same numbers, and records the largest difference, as a
-  /// share of the expected value or of their root mean square if that is more.
-  void compare(const std::string& name, double limit,
+  /// Runs `kernel` on the back end and on the reference with the same random numbers. Records the
+  /// largest |actual - expected| / max(|expected|, RMS of expected), and the bias over all cases of
+  /// that name. Seeds count those cases, so a new check changes no other check's data.
+  void compare(const std::string& name, const Limit& limits,
                const std::function<Floats(Backend&, Random&)>& kernel);
 
   bool has_int8_cache() const { return !backend_.info().has_own_memory; }
@@ -36,10 +64,20 @@ class Checks {
   const bool thorough;
 
  private:
+  struct Totals {
+    std::uint64_t cases = 0;
+    std::int64_t values = 0;
+    /// Σ (actual - expected) · expected, with each case scaled to an RMS of 1.
+    double covariance = 0;
+  };
+
+  double limit_here(const Limit& limit) const;
+  KernelCheck& entry(const std::string& name, double limit);
+
   Backend& backend_;
   ConformanceReport& report_;
   ReferenceBackend reference_;
-  std::uint64_t seed_ = 0;
+  std::map<std::string, Totals> totals_;
 };
 
 void check_products(Backend& backend, Effort effort, ConformanceReport& report);

@@ -40,7 +40,7 @@ class LayerChecks : Checks {
   void check_rows() {
     for (const int cols : {2, 38, 576}) {
       for (const bool layer_norm : {false, true}) {
-        compare("norm", 1e-5, [&](Backend& backend, Random& random) {
+        compare("RMSNorm and LayerNorm", {1e-6, 4e-6}, [&](Backend& backend, Random& random) {
           const Norm norm{backend.upload(bells(random, cols)), 1e-3F,
                           layer_norm ? backend.upload(bells(random, cols)) : Tensor()};
           const Tensor x = backend.upload(bells(random, 3L * cols), 3);
@@ -49,7 +49,7 @@ class LayerChecks : Checks {
         });
       }
       for (const RopeStyle style : {RopeStyle::neox, RopeStyle::interleaved}) {
-        compare("rotation", 2e-6, [&](Backend& backend, Random& random) {
+        compare("QK-norm and RoPE", {1e-6, 2e-6}, [&](Backend& backend, Random& random) {
           const AttentionShape shape{.heads = 2, .kv_heads = 1, .head_dim = cols + 2};
           const Tensor qkv = backend.upload(bells(random, 2 * shape.qkv_width()), 2);
           const Norm queries{backend.upload(bells(random, shape.head_dim)), 1e-3F};
@@ -63,7 +63,7 @@ class LayerChecks : Checks {
           return backend.download<float>(qkv);
         });
       }
-      compare("loss", 1e-5, [&](Backend& backend, Random& random) {
+      compare("cross-entropy", {1e-6, 4e-6}, [&](Backend& backend, Random& random) {
         const Tensor losses = backend.allocate(DType::float32, 2, 2);
         Floats values = bells(random, 2L * cols, 10);
         // Both targets tie for the largest logit. Only the first is the argmax.
@@ -84,41 +84,41 @@ class LayerChecks : Checks {
                        const AttentionParams& rules, bool with_slopes = false) {
     const bool fast = compute == Compute::fast;
     const char* name = fast ? "attention: fast" : "attention: exact";
-    compare(compute ? name : "attention: int8 cache", fast ? 2e-2 : 5e-5,
-            [&](Backend& backend, Random& random) {
-              constexpr int kBlocks = 10;
-              AttentionParams params = rules;
-              params.scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
-              if (with_slopes) params.slopes = backend.upload(bells(random, shape.heads, 0.1F));
-              const auto cache = compute ? backend.make_kv_cache(shape, *compute, 2 * kBlocks)
-                                         : backend.make_int8_kv_cache(shape, 2 * kBlocks);
-              std::vector<std::int32_t> blocks(2 * kBlocks);
-              for (int i = 0; i < 2 * kBlocks; ++i)
-                blocks[i] = (kBlocks - 1 - i % kBlocks) * 2 + i / kBlocks;
-              std::vector<std::array<int, 2>> steps{{35, 1}, {100, 2}, {1, 1}};
-              if (thorough) steps.insert(steps.end(), {{119, 5}, {1, 0}, {1, 0}, {3, 0}, {2, 31}});
-              std::array<int, 2> lengths{};
-              Floats all;
-              for (const auto& step : steps) {
-                std::vector<std::int32_t> positions;
-                std::vector<SequenceRows> sequences;
-                for (int s = 0; s < 2 && step[s] > 0; ++s) {
-                  sequences.push_back({static_cast<int>(positions.size()), step[s], s * kBlocks});
-                  for (int i = 0; i < step[s]; ++i) positions.push_back(lengths[s]++);
-                }
-                const BatchLayout layout{backend.upload(positions),
-                                         backend.allocate(DType::int32, std::ssize(sequences), 3),
-                                         backend.upload(blocks)};
-                backend.write(layout.sequences, sequences.data());
-                const std::int64_t tokens = std::ssize(positions);
-                const Tensor qkv =
-                    backend.upload(bells(random, tokens * shape.qkv_width()), tokens);
-                const Floats y =
-                    backend.download<float>(backend.attention(qkv, *cache, layout, params));
-                all.insert(all.end(), y.begin(), y.end());
-              }
-              return all;
-            });
+    compare(
+        compute ? name : "attention: int8 KV cache",
+        fast ? Limit{0.008, 0.012} : Limit{1.5e-5, 4e-5}, [&](Backend& backend, Random& random) {
+          constexpr int kBlocks = 10;
+          AttentionParams params = rules;
+          params.scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
+          if (with_slopes) params.slopes = backend.upload(bells(random, shape.heads, 0.1F));
+          const auto cache = compute ? backend.make_kv_cache(shape, *compute, 2 * kBlocks)
+                                     : backend.make_int8_kv_cache(shape, 2 * kBlocks);
+          std::vector<std::int32_t> blocks(2 * kBlocks);
+          for (int i = 0; i < 2 * kBlocks; ++i)
+            blocks[i] = (kBlocks - 1 - i % kBlocks) * 2 + i / kBlocks;
+          std::vector<std::array<int, 2>> steps{{35, 1}, {100, 2}, {1, 1}};
+          if (thorough) steps.insert(steps.end(), {{119, 5}, {1, 0}, {1, 0}, {3, 0}, {2, 31}});
+          std::array<int, 2> lengths{};
+          Floats all;
+          for (const auto& step : steps) {
+            std::vector<std::int32_t> positions;
+            std::vector<SequenceRows> sequences;
+            for (int s = 0; s < 2 && step[s] > 0; ++s) {
+              sequences.push_back({static_cast<int>(positions.size()), step[s], s * kBlocks});
+              for (int i = 0; i < step[s]; ++i) positions.push_back(lengths[s]++);
+            }
+            const BatchLayout layout{backend.upload(positions),
+                                     backend.allocate(DType::int32, std::ssize(sequences), 3),
+                                     backend.upload(blocks)};
+            backend.write(layout.sequences, sequences.data());
+            const std::int64_t tokens = std::ssize(positions);
+            const Tensor qkv = backend.upload(bells(random, tokens * shape.qkv_width()), tokens);
+            const Floats y =
+                backend.download<float>(backend.attention(qkv, *cache, layout, params));
+            all.insert(all.end(), y.begin(), y.end());
+          }
+          return all;
+        });
   }
 
   void check_sampling() {

@@ -67,7 +67,7 @@ void check_optimizers(Backend& backend, ConformanceReport& report) {
       worst = std::isnan(difference) ? HUGE_VAL : std::max(worst, std::sqrt(difference / size));
     }
     // In 8 bits, the last bit of a moment can choose another code.
-    const double limit = eight_bit ? 1e-3 : 1e-5;
+    const double limit = eight_bit ? 1e-3 : 4e-6;
     report.checks.push_back({backend.info().isa,
                              eight_bit ? "optimizer: 8-bit state" : "optimizer: 32-bit state",
                              worst <= limit, worst, limit});

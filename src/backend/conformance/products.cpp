@@ -18,7 +18,11 @@ struct ProductSize {
 struct ProductKind {
   std::string_view name;
   MatrixFormat format;
+  /// Whether its arithmetic may round weights or activations more than the reference does.
   bool rounds;
+  Limit limit = kFloat32Limit;
+  /// A gate multiplies two results, and so adds their errors.
+  Limit gated_limit = limit;
 };
 
 class ProductChecks : Checks {
@@ -76,28 +80,54 @@ class ProductChecks : Checks {
   }
 
   void check_kinds() {
+    const Limit quantized{0.055, 0.05, 0.015};
+    const Limit gated_quantized{0.12, 0.08, 0.035};
+    // Processors differ in how their bfloat16 instructions round a sum.
+    const Limit bfloat16{1e-5, 2e-5};
     const std::vector<ProductKind> kinds{
-        {"nf4, fast", {.storage = Storage::nf4, .compute = Compute::fast}, true},
+        {"nf4, fast",
+         {.storage = Storage::nf4, .compute = Compute::fast},
+         true,
+         quantized,
+         gated_quantized},
         {"8-bit head",
          {.storage = Storage::bfloat16, .compute = Compute::fast, .may_round = true},
-         true},
+         true,
+         quantized,
+         gated_quantized},
         {"fp4, blocks of 32, fast",
          {.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast},
-         true},
+         true,
+         quantized,
+         gated_quantized},
         {"nf4, blocks of 256, fast",
          {.storage = Storage::nf4, .block_size = 256, .compute = Compute::fast},
-         true},
+         true,
+         quantized,
+         gated_quantized},
         {"int8", {.storage = Storage::int8, .outlier_threshold = 2}, false},
         {"int8, fast",
          {.storage = Storage::int8, .outlier_threshold = 2, .compute = Compute::fast},
-         true},
-        {"float16, fast", {.storage = Storage::float16, .compute = Compute::fast}, true},
+         true,
+         {4e-6, 0.005},
+         {4e-6, 0.008}},
+        {"float16, fast",
+         {.storage = Storage::float16, .compute = Compute::fast},
+         true,
+         {4e-6, 0.0015},
+         {4e-6, 0.004}},
         {"int8, no outliers", {.storage = Storage::int8, .outlier_threshold = 0}, false},
         {"nf4, exact", {.storage = Storage::nf4}, false},
         {"fp4, blocks of 32, exact", {.storage = Storage::fp4, .block_size = 32}, false},
-        {"nf4 in bfloat16", {.storage = Storage::nf4, .compute = Compute::bfloat16}, false},
+        {"nf4 in bfloat16",
+         {.storage = Storage::nf4, .compute = Compute::bfloat16},
+         false,
+         bfloat16},
         {"nf4 in float16", {.storage = Storage::nf4, .compute = Compute::float16}, false},
-        {"float32 in bfloat16", {.storage = Storage::float32, .compute = Compute::bfloat16}, false},
+        {"float32 in bfloat16",
+         {.storage = Storage::float32, .compute = Compute::bfloat16},
+         false,
+         bfloat16},
         {"float32", {.storage = Storage::float32}, false},
         {"bfloat16", {.storage = Storage::bfloat16}, false},
         {"float16", {.storage = Storage::float16}, false}};
@@ -127,13 +157,13 @@ class ProductChecks : Checks {
   }
 
   void check_product(const ProductKind& kind, const ProductSize& size, bool gated) {
-    // Rounding costs about 1.3% of a typical output, and the gate multiplies two of those.
-    const double limit = kind.rounds ? (gated ? 0.16 : 0.07) : 2e-5;
+    // A large bias or residual would dilute an error in the matmul.
+    constexpr float kAddend = 0.2F;
     // Where both sides round the input, the last bit of a norm could send them different ways.
     const bool sensitive =
         kind.format.storage == Storage::int8 || operand_type(kind.format.compute) != DType::float32;
-    const auto name = fmt::format("{}product: {}", gated ? "gated " : "", kind.name);
-    compare(name, limit, [&](Backend& backend, Random& random) {
+    const auto name = fmt::format("{}matmul: {}", gated ? "gated " : "", kind.name);
+    compare(name, gated ? kind.gated_limit : kind.limit, [&](Backend& backend, Random& random) {
       MatrixFormat format = kind.format;
       format.rows = size.rows;
       format.cols = size.cols;
@@ -144,7 +174,7 @@ class ProductChecks : Checks {
         const float spread = 1 / std::sqrt(static_cast<float>(size.cols));
         group.push_back(
             {make_matrix(backend, format, bells(random, format.rows * size.cols, spread)),
-             i < 2 ? backend.upload(bells(random, format.rows)) : Tensor()});
+             i < 2 ? backend.upload(bells(random, format.rows, kAddend)) : Tensor()});
       }
       Floats x = bells(random, size.tokens * size.cols);
       for (float& value : x) value *= random.below(100) == 0 ? 30.0F : 1.0F;
@@ -155,14 +185,16 @@ class ProductChecks : Checks {
           {.norm = sensitive ? nullptr : &norm,
            .activation = gated ? Activation::silu : Activation::none,
            .gated = gated,
-           .residual = backend.upload(bells(random, size.tokens * width), size.tokens)}));
+           .residual = random_tensor(backend, random, size.tokens, width, kAddend)}));
     });
   }
 
   // Weights and values of full magnitude lose next to nothing in rounding, so one misplaced term
   // shows. Where their signs all agree, they drive every integer sum to its bound.
   void check_extreme_product(const ProductKind& kind, const ProductSize& size) {
-    compare(fmt::format("extreme product: {}", kind.name), 0.03, [&](Backend& backend, Random& r) {
+    Limit limit{0.02, 0.001, 0.003};
+    limit.has_random_errors = false;
+    compare(fmt::format("extreme matmul: {}", kind.name), limit, [&](Backend& backend, Random& r) {
       const auto signs = [&](std::int64_t rows, float magnitude) {
         Floats values(rows * size.cols, magnitude);
         for (std::int64_t i = size.cols; i < std::ssize(values); ++i) {
@@ -192,7 +224,7 @@ class ProductChecks : Checks {
                                          {.activation = Activation::gelu, .gated = true},
                                          {.softcap = 2},
                                          {.softcap = 50}}) {
-      compare("epilogue", 2e-5, [&](Backend& backend, Random& random) {
+      compare("epilogue", kFloat32Limit, [&](Backend& backend, Random& random) {
         const std::array group{biased_weights(backend, random, 21, 64),
                                biased_weights(backend, random, 21, 64)};
         const int tokens = options.softcap == 2 ? 3 : 9;
@@ -204,7 +236,7 @@ class ProductChecks : Checks {
 
   // A back end may replay what it has seen before.
   void check_repeated_steps() {
-    compare("products in repeated steps", 0.2, [&](Backend& backend, Random& random) {
+    compare("matmuls in repeated steps", {0.11, 0.07, 0.02}, [&](Backend& backend, Random& random) {
       const Weights weights = biased_weights(backend, random, 64, 64, Compute::fast);
       const Tensor x = backend.allocate(DType::float32, 1, 64);
       Floats results;
@@ -224,7 +256,7 @@ class ProductChecks : Checks {
     constexpr int kExperts = 5;
     constexpr int kChosen = 3;
     for (const int tokens : {1, 2, thorough ? 70 : 14}) {
-      compare(fast ? "experts: fast" : "experts", fast ? 0.2 : 5e-5,
+      compare(fast ? "MoE: fast" : "MoE: exact", fast ? Limit{0.15, 0.1, 0.07} : Limit{5e-6, 3e-5},
               [&](Backend& backend, Random& random) {
                 const auto expert = [&](std::int64_t rows, std::int64_t cols) {
                   return biased_weights(backend, random, rows, cols, compute);

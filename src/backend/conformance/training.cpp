@@ -1,35 +1,44 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-
-#include <fmt/core.h>
+#include <string>
 
 #include "backend/conformance/checks.h"
 
 namespace kbit::conformance {
 namespace {
 
+struct Arithmetic {
+  std::string name;
+  Limit limit;
+  /// A CPU may hold the LM head in 8 bits, and scales in float16.
+  double cpu_row_norm_limit;
+};
+
 class TrainingChecks : Checks {
  public:
   using Checks::Checks;
 
   void run() {
-    const std::vector<std::pair<MatrixFormat, bool>> kinds{
-        {{.storage = Storage::nf4, .compute = Compute::fast}, true},
-        {{.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast}, true},
-        {{.storage = Storage::bfloat16, .compute = Compute::fast, .may_round = true}, true},
-        {{.storage = Storage::int8, .compute = Compute::fast}, true},
-        {{.storage = Storage::float16, .compute = Compute::fast}, true},
-        {{.storage = Storage::int8, .decoded = true}, false},
-        {{.storage = Storage::nf4}, false},
-        {{.storage = Storage::bfloat16}, false},
-        {{.storage = Storage::float16}, false}};
-    for (const auto& [format, rounds] : kinds) {
-      check_linear(format, rounds, 7, 70, 128);
-      check_head(format, rounds);
+    const Arithmetic quantized{"fast", {0.065, 0.045, 0.02}, 5e-3};
+    const Arithmetic float16{"float16, fast", {4e-6, 0.002}, 2e-6};
+    const Arithmetic exact{"exact", kFloat32Limit, 2e-6};
+    const std::vector<std::pair<MatrixFormat, Arithmetic>> kinds{
+        {{.storage = Storage::nf4, .compute = Compute::fast}, quantized},
+        {{.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast}, quantized},
+        {{.storage = Storage::bfloat16, .compute = Compute::fast, .may_round = true}, quantized},
+        {{.storage = Storage::int8, .compute = Compute::fast}, quantized},
+        {{.storage = Storage::float16, .compute = Compute::fast}, float16},
+        {{.storage = Storage::int8, .decoded = true}, exact},
+        {{.storage = Storage::nf4}, exact},
+        {{.storage = Storage::bfloat16}, exact},
+        {{.storage = Storage::float16}, exact}};
+    for (const auto& [format, arithmetic] : kinds) {
+      check_linear(format, arithmetic, 7, 70, 128);
+      check_head(format, arithmetic);
       if (!thorough) continue;
-      check_linear(format, rounds, 1, 1200, 96);
-      check_linear(format, rounds, 200, 5, 67);
+      check_linear(format, arithmetic, 1, 1200, 96);
+      check_linear(format, arithmetic, 200, 5, 67);
     }
     check_matmul(7, 5, 33);
     if (thorough) {
@@ -48,11 +57,11 @@ class TrainingChecks : Checks {
   }
 
  private:
-  void check_linear(MatrixFormat format, bool rounds, std::int64_t tokens, std::int64_t rows,
-                    std::int64_t cols) {
+  void check_linear(MatrixFormat format, const Arithmetic& arithmetic, std::int64_t tokens,
+                    std::int64_t rows, std::int64_t cols) {
     format.rows = rows;
     format.cols = cols;
-    compare(rounds ? "backward product: fast" : "backward product: exact", rounds ? 0.08 : 2e-5,
+    compare("backward matmul: " + arithmetic.name, arithmetic.limit,
             [&](Backend& backend, Random& random) {
               const float spread = 1 / std::sqrt(static_cast<float>(rows));
               const std::array<Weights, 2> group{
@@ -71,18 +80,19 @@ class TrainingChecks : Checks {
               for (float& value : std::span(results).first(cols)) value /= excess;
               return results;
             });
-    compare("row lengths", 5e-3, [&](Backend& backend, Random& random) {
-      return backend.download<float>(
-          backend.squared_row_norms(*make_matrix(backend, format, bells(random, rows * cols))));
-    });
+    compare("row norms: " + arithmetic.name, {arithmetic.cpu_row_norm_limit, 2e-6},
+            [&](Backend& backend, Random& random) {
+              return backend.download<float>(backend.squared_row_norms(
+                  *make_matrix(backend, format, bells(random, rows * cols))));
+            });
   }
 
-  void check_head(MatrixFormat format, bool rounds) {
+  void check_head(MatrixFormat format, const Arithmetic& arithmetic) {
     constexpr int kTokens = 7;
     constexpr int kVocabulary = 270;
     format.rows = kVocabulary;
     format.cols = 64;
-    compare(rounds ? "head and loss: fast" : "head and loss: exact", rounds ? 0.1 : 2e-5,
+    compare("LM head and loss: " + arithmetic.name, arithmetic.limit,
             [&](Backend& backend, Random& random) {
               const LmHead head{
                   {make_matrix(backend, format, bells(random, kVocabulary * format.cols, 0.125F))}};
@@ -101,7 +111,7 @@ class TrainingChecks : Checks {
 
   void check_matmul(int rows, int depth, int cols) {
     for (int ways = 0; ways < 4; ++ways) {
-      compare("adapter product", 2e-5, [&](Backend& backend, Random& random) {
+      compare("float GEMM", kFloat32Limit, [&](Backend& backend, Random& random) {
         const auto factor = [&](int height, int width, bool transposed) {
           return transposed ? View(random_tensor(backend, random, width, height)).transposed()
                             : View(random_tensor(backend, random, height, width + 2), 1, width);
@@ -117,13 +127,13 @@ class TrainingChecks : Checks {
 
   void check_rows() {
     for (const DType dtype : {DType::bfloat16, DType::float16}) {
-      compare("kept activations", 0, [&](Backend& backend, Random& random) {
+      compare("saved activations", 0, [&](Backend& backend, Random& random) {
         return backend.download<float>(
             backend.expand(backend.compress(random_tensor(backend, random, 3, 77), dtype)));
       });
     }
     for (const bool layer_norm : {false, true}) {
-      compare("norm, backward", 2e-5, [&](Backend& backend, Random& random) {
+      compare("norm, backward", {1e-6, 4e-6}, [&](Backend& backend, Random& random) {
         const AttentionShape shape{.heads = 1, .kv_heads = 1, .head_dim = 38};
         const Norm norm{random_tensor(backend, random, 1, 38), 1e-3F,
                         layer_norm ? random_tensor(backend, random, 1, 38) : Tensor()};
@@ -139,7 +149,7 @@ class TrainingChecks : Checks {
          {LinearOptions{.activation = Activation::silu, .gated = true},
           {.activation = Activation::gelu},
           {.softcap = 2}}) {
-      compare("activation, backward", 2e-5, [&](Backend& backend, Random& random) {
+      compare("activation, backward", {1e-6, 5e-6}, [&](Backend& backend, Random& random) {
         const Tensor y = random_tensor(backend, random, 3, 42);
         return backend.download<float>(
             backend.activate_backward(y, options, backend.activate(y, options)));
@@ -149,8 +159,8 @@ class TrainingChecks : Checks {
 
   void check_attention(const AttentionShape& shape, const AttentionParams& rules, bool with_slopes,
                        bool fast) {
-    compare(fast ? "attention, backward: fast" : "attention, backward: exact", fast ? 0.12 : 1e-4,
-            [&](Backend& backend, Random& random) {
+    compare(fast ? "attention, backward: fast" : "attention, backward: exact",
+            fast ? Limit{0.004, 0.07} : Limit{1e-5, 4e-5}, [&](Backend& backend, Random& random) {
               const std::vector<SequenceRows> sequences{{0, 1, 0}, {1, thorough ? 141 : 50, 0}};
               std::vector<std::int32_t> positions;
               for (const SequenceRows& sequence : sequences) {
