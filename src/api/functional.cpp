@@ -96,11 +96,11 @@ void quantize_4bit(const Input& x, std::string_view type, const NewBlocks& resul
   const int size = result.block_size;
   in_pieces(input.count, kPieceValues, [&](std::int64_t first, std::span<float> scratch) {
     const std::int64_t blocks = std::ssize(scratch) / size;
-    kernels.encode_codes(input.at(first), input.dtype, blocks, size, book, &result.codes[first / 2],
-                         &result.scales[first / size]);
+    kernels.quantize_4bit(input.at(first), input.dtype, blocks, size, book,
+                          &result.codes[first / 2], &result.scales[first / size]);
     const std::int64_t rest = first + blocks * size;
-    quant::encode_blocks(input.read(rest, scratch.subspan(blocks * size)), book, size,
-                         result.codes.data() + rest / 2, result.scales.data() + rest / size);
+    quant::quantize_blocks(input.read(rest, scratch.subspan(blocks * size)), book, size,
+                           result.codes.data() + rest / 2, result.scales.data() + rest / size);
   });
 }
 
@@ -110,7 +110,7 @@ void dequantize_4bit(const ConstBlocks& blocks, std::string_view type, const Out
   const quant::FourBitView view{four_bit_type(type), blocks.block_size, blocks.codes.data(),
                                 blocks.scales.data()};
   in_pieces(output.count, kPieceValues, [&](std::int64_t first, std::span<float> values) {
-    quant::decode(view, first, values);
+    quant::dequantize(view, first, values);
     convert(values.data(), DType::float32, output.at(first), output.dtype, values.size());
   });
 }
@@ -133,12 +133,12 @@ void matmul_4bit(const Input& x, const ConstBlocks& blocks, std::string_view typ
       widened.empty() ? reinterpret_cast<const float*>(input.data) : input.read(0, widened).data();
   const cpu::Kernels& kernels = best_kernels();
   in_pieces(rows * cols, kRows * cols, [&](std::int64_t first, std::span<float> weights) {
-    quant::decode(view, first, weights);
+    quant::dequantize(view, first, weights);
     const auto width = static_cast<int>(std::ssize(weights) / cols);
     std::array<float, kTokens * kRows> tile{};
     for (std::int64_t token = 0; token < tokens; token += kTokens) {
       const auto count = static_cast<int>(std::min(kTokens, tokens - token));
-      kernels.project_down(
+      kernels.lora_shrink(
           {values + token * cols, count, cols, weights.data(), width, 1, tile.data()});
       for (std::int64_t t = 0; t < count; ++t)
         std::copy_n(&tile[t * width], width, &y[(token + t) * rows + first / cols]);
@@ -191,14 +191,15 @@ void quantize_int8(const Input& x, float threshold, std::span<std::int8_t> codes
   require_size("values", input.count, std::ssize(scales) * cols);
   require_size("codes", codes.size(), input.count);
   std::ranges::fill(outlier_columns, 0);
-  in_pieces(
-      input.count, std::max<std::int64_t>(1, cols), [&](std::int64_t first, std::span<float> row) {
-        scales[first / cols] = quant::encode_row(input.read(first, row), threshold, &codes[first]);
-        for (std::int64_t col = 0; col < cols && threshold > 0; ++col) {
-          if (quant::is_outlier(row[col], threshold))
-            std::atomic_ref(outlier_columns[col]).store(1);
-        }
-      });
+  in_pieces(input.count, std::max<std::int64_t>(1, cols),
+            [&](std::int64_t first, std::span<float> row) {
+              scales[first / cols] =
+                  quant::quantize_row(input.read(first, row), threshold, &codes[first]);
+              for (std::int64_t col = 0; col < cols && threshold > 0; ++col) {
+                if (quant::is_outlier(row[col], threshold))
+                  std::atomic_ref(outlier_columns[col]).store(1);
+              }
+            });
 }
 
 }  // namespace kbit::functional

@@ -1,8 +1,8 @@
 # One object for each instruction set, each with its own flags.
-add_library(kbit_kernels OBJECT cpu/isa/twins.cpp)
+add_library(kbit_kernels OBJECT cpu/isa/emulations.cpp)
 target_link_libraries(kbit_kernels PRIVATE kbit_settings)
 set_target_properties(kbit_kernels PROPERTIES UNITY_BUILD OFF)
-set_source_files_properties(cpu/isa/twins.cpp PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(cpu/isa/emulations.cpp PROPERTIES COMPILE_OPTIONS -O1)
 function(kbit_isa name)
   target_sources(kbit_kernels PRIVATE cpu/isa/${name}.cpp)
   set_source_files_properties(cpu/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "-O2;${ARGN}")

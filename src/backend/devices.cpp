@@ -14,7 +14,7 @@ std::unique_ptr<Backend> open_device(std::string_view device, int threads) {
   KBIT_CHECK(device == "cpu");
   if (threads == 0) threads = default_threads().value;
   const Choice<std::string> isa = cpu::choose_isa();
-  if (cpu::is_twin(isa.value)) log::warning("using the kernels {}: {}", isa.value, isa.reason);
+  if (cpu::is_emulation(isa.value)) log::warning("using the kernels {}: {}", isa.value, isa.reason);
   return std::make_unique<cpu::CpuBackend>(isa.value, threads);
 }
 

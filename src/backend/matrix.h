@@ -101,7 +101,7 @@ struct MatrixFormat {
   Storage storage = Storage::float32;
   /// For 4 bits.
   int block_size = 64;
-  /// For int8, which has its own arithmetic whatever `compute` says: see quant::encode_row.
+  /// For int8, which has its own arithmetic whatever `compute` says: see quant::quantize_row.
   float outlier_threshold = 6;
   Compute compute = Compute::float32;
   /// Lets fast arithmetic round an unquantized matrix to 8 bits: for the head of a quantized model,

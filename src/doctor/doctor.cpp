@@ -52,7 +52,7 @@ Diagnosis diagnose() {
     diagnosis.memory_bytes = backend.memory_budget(0);
   }
   for (const std::string& isa : diagnosis.isas) {
-    if (cpu::is_twin(isa) && isa != diagnosis.isa.value) continue;
+    if (cpu::is_emulation(isa) && isa != diagnosis.isa.value) continue;
     cpu::CpuBackend backend(isa, diagnosis.threads.value);
     const std::vector<KernelCheck> checks = check_conformance(backend, Effort::quick).checks;
     diagnosis.checks.insert(diagnosis.checks.end(), checks.begin(), checks.end());

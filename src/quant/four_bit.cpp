@@ -20,14 +20,14 @@ bool is_block_size(int size) {
   return size >= 32 && size <= 4096 && (size & (size - 1)) == 0;
 }
 
-void encode_blocks(std::span<const float> weights, const CodeBook& book, int block_size,
-                   std::uint8_t* codes, float* scales) {
+void quantize_blocks(std::span<const float> weights, const CodeBook& book, int block_size,
+                     std::uint8_t* codes, float* scales) {
   const auto full = static_cast<size_t>(block_size);
   for (size_t first = 0; first < weights.size(); first += full) {
     const auto block = weights.subspan(first, std::min(full, weights.size() - first));
     float largest = 0;
     for (const float w : block) largest = std::isnan(w) ? w : std::max(largest, std::fabs(w));
-    const float divisor = std::max(largest, kLeastScale);
+    const float divisor = std::max(largest, kMinScale);
 
     // bitsandbytes divides in a short block, and multiplies by the reciprocal elsewhere.
     const bool is_short = block.size() < full;
@@ -43,7 +43,7 @@ void encode_blocks(std::span<const float> weights, const CodeBook& book, int blo
   }
 }
 
-void decode(const FourBitView& matrix, std::int64_t first, std::span<float> weights) {
+void dequantize(const FourBitView& matrix, std::int64_t first, std::span<float> weights) {
   const CodeBook& book = code_book(matrix.storage);
   const int shift = std::countr_zero(static_cast<unsigned>(matrix.block_size));
   const std::int64_t last = first + std::ssize(weights);
@@ -69,9 +69,9 @@ void decode(const FourBitView& matrix, std::int64_t first, std::span<float> weig
   });
 }
 
-void decode(const FourBitMatrix& matrix, std::int64_t first, std::span<float> weights) {
-  decode({matrix.storage, matrix.block_size, matrix.codes.data(), matrix.scales.data()}, first,
-         weights);
+void dequantize(const FourBitMatrix& matrix, std::int64_t first, std::span<float> weights) {
+  dequantize({matrix.storage, matrix.block_size, matrix.codes.data(), matrix.scales.data()}, first,
+             weights);
 }
 
 }  // namespace kbit::quant

@@ -37,15 +37,15 @@ struct FourBitView {
 bool is_block_size(int size);
 
 /// What an all-zero block is divided by.
-inline constexpr float kLeastScale = 1e-38F;
+inline constexpr float kMinScale = 1e-38F;
 
 /// Encodes `weights`, which start on a block boundary, as bitsandbytes does on a CPU. Only the end
 /// of a matrix may be a short block. A block that holds a NaN gets that as its scale.
-void encode_blocks(std::span<const float> weights, const CodeBook& book, int block_size,
-                   std::uint8_t* codes, float* scales);
+void quantize_blocks(std::span<const float> weights, const CodeBook& book, int block_size,
+                     std::uint8_t* codes, float* scales);
 
 /// Decodes `weights.size()` weights, from number `first` of the flattened matrix on.
-void decode(const FourBitView& matrix, std::int64_t first, std::span<float> weights);
-void decode(const FourBitMatrix& matrix, std::int64_t first, std::span<float> weights);
+void dequantize(const FourBitView& matrix, std::int64_t first, std::span<float> weights);
+void dequantize(const FourBitMatrix& matrix, std::int64_t first, std::span<float> weights);
 
 }  // namespace kbit::quant

@@ -34,7 +34,7 @@ bool is_outlier(float value, float threshold) {
   return threshold > 0 && std::fabs(through_float16(value)) >= through_float16(threshold);
 }
 
-float encode_row(std::span<const float> values, float threshold, std::int8_t* codes) {
+float quantize_row(std::span<const float> values, float threshold, std::int8_t* codes) {
   const auto ordinary = [&](float x) { return is_outlier(x, threshold) ? 0 : through_float16(x); };
   float scale = 0;
   for (const float x : values) scale = std::isnan(x) ? x : std::max(scale, std::fabs(ordinary(x)));
@@ -46,16 +46,16 @@ float encode_row(std::span<const float> values, float threshold, std::int8_t* co
   return scale;
 }
 
-void decode_row(const Int8Matrix& matrix, std::int64_t row, std::span<float> weights) {
+void dequantize_row(const Int8Matrix& matrix, std::int64_t row, std::span<float> weights) {
   for (std::int64_t c = 0; c < matrix.cols; ++c) {
     weights[c] =
         static_cast<float>(matrix.codes[row * matrix.cols + c]) * matrix.scales[row] * (1.0F / 127);
   }
 }
 
-void decode_rows(const Int8Matrix& matrix, std::int64_t first, std::span<float> weights) {
+void dequantize_rows(const Int8Matrix& matrix, std::int64_t first, std::span<float> weights) {
   for (; !weights.empty(); weights = weights.subspan(matrix.cols))
-    decode_row(matrix, first++, weights);
+    dequantize_row(matrix, first++, weights);
 }
 
 std::vector<std::int64_t> saved_shape(Int8Order order, std::int64_t rows, std::int64_t cols) {

@@ -28,11 +28,11 @@ bool is_outlier(float value, float threshold);
 
 /// Encodes a row of weights or activations as bitsandbytes does on a CPU, through float16, and
 /// returns its scale. Outliers get the code 0.
-float encode_row(std::span<const float> values, float threshold, std::int8_t* codes);
+float quantize_row(std::span<const float> values, float threshold, std::int8_t* codes);
 
-void decode_row(const Int8Matrix& matrix, std::int64_t row, std::span<float> weights);
+void dequantize_row(const Int8Matrix& matrix, std::int64_t row, std::span<float> weights);
 /// Whole rows, from row `first` on.
-void decode_rows(const Int8Matrix& matrix, std::int64_t first, std::span<float> weights);
+void dequantize_rows(const Int8Matrix& matrix, std::int64_t first, std::span<float> weights);
 
 /// The orders in which old releases of bitsandbytes saved codes, numbered as `weight_format` is.
 enum class Int8Order { rows, col32, col_turing, col_ampere };

@@ -32,16 +32,16 @@ LmHead bfloat16_head(Backend& backend, std::int64_t vocabulary, const std::vecto
                                     weights)}};
 }
 
-TEST_P(Isas, ConformToTheReferenceAndEqualTheirTwins) {
+TEST_P(Isas, ConformToTheReferenceAndEqualTheirEmulations) {
   cpu::CpuBackend backend(GetParam(), 3);
   const ConformanceReport report = check_conformance(backend, Effort::thorough);
   EXPECT_GE(report.checks.size(), 20);
   for (const KernelCheck& check : report.checks) {
     EXPECT_TRUE(check.ok) << check.kernel << ": " << check.error << " > " << check.limit;
   }
-  if (cpu::is_twin(GetParam())) return;
-  cpu::CpuBackend twin(cpu::twin_of(GetParam()), 1);
-  EXPECT_EQ(check_conformance(twin, Effort::thorough).digest, report.digest);
+  if (cpu::is_emulation(GetParam())) return;
+  cpu::CpuBackend emulation(cpu::emulation_of(GetParam()), 1);
+  EXPECT_EQ(check_conformance(emulation, Effort::thorough).digest, report.digest);
 }
 
 TEST_P(Isas, KeepZerosAndDoNotHideValuesThatAreNotFinite) {
@@ -64,8 +64,9 @@ TEST_P(Isas, KeepZerosAndDoNotHideValuesThatAreNotFinite) {
   EXPECT_NEAR(y[3], 0, 1e-36);
 }
 
-// Slabs of one block, of several that mix apart, and a whole one. The values are in the last row.
-TEST_P(Isas, BackwardProductsKeepZerosAndDoNotHideValuesThatAreNotFinite) {
+// BackwardGemm of one block, of several that mix apart, and a whole one. The values are in the last
+// row.
+TEST_P(Isas, BackwardMatmulsKeepZerosAndDoNotHideValuesThatAreNotFinite) {
   constexpr std::int64_t kCols = 64;
   cpu::CpuBackend backend(GetParam(), 1);
   for (const std::int64_t rows : {1, 130, 256}) {
@@ -90,7 +91,7 @@ TEST_P(Isas, BackwardProductsKeepZerosAndDoNotHideValuesThatAreNotFinite) {
 
 // As at a head: one large gradient cancels many small ones, on weights that share a mean. Rounding
 // the small ones to zero would leave that mean in the result.
-TEST_P(Isas, BackwardProductsKeepSmallGradientsBesideALargeOne) {
+TEST_P(Isas, BackwardMatmulsKeepSmallGradientsBesideALargeOne) {
   constexpr int kRows = 256;
   constexpr int kCols = 64;
   cpu::CpuBackend backend(GetParam(), 1);
@@ -153,7 +154,7 @@ TEST(BackwardAttention, GivesTheSameBitsHoweverThreadsShareTheHeads) {
     EXPECT_TRUE(differentiate(1, is_exact) == differentiate(3, is_exact)) << is_exact;
 }
 
-TEST(BackwardProducts, GiveTheSameBitsHoweverThreadsCutThem) {
+TEST(BackwardMatmuls, GiveTheSameBitsHoweverThreadsCutThem) {
   constexpr std::int64_t kTokens = 200;
   constexpr std::int64_t kRows = 70;
   for (const std::int64_t cols : {32, 160, 192, 288, 576, 960}) {
@@ -177,7 +178,7 @@ TEST(BackwardProducts, GiveTheSameBitsHoweverThreadsCutThem) {
 TEST_P(Isas, TheFusedLossEqualsItsSteps) {
   constexpr std::int64_t kCols = 64;
   constexpr int kVocabulary = 800;
-  const int tokens = cpu::is_twin(GetParam()) ? 8 : 200;
+  const int tokens = cpu::is_emulation(GetParam()) ? 8 : 200;
   cpu::CpuBackend backend(GetParam(), 2);
   Random random(3);
   const std::vector<float> rows = conformance::bells(random, kVocabulary * kCols, 0.2F);
@@ -218,7 +219,7 @@ TEST_P(Isas, TheFusedLossEqualsItsSteps) {
 TEST_P(Isas, TokenAccuracyGivesATieToTheLowestId) {
   constexpr std::int64_t kCols = 64;
   constexpr int kVocabulary = 800;
-  // These rows of the head are equal: two in one slab, and one in a later slab.
+  // These rows of the head are equal: two in one k_block, and one in a later k_block.
   const std::vector<TokenId> tied{300, 310, 700};
   std::vector<float> rows(kVocabulary * kCols);
   for (const TokenId id : tied) rows[id * kCols] = 1;
@@ -277,19 +278,19 @@ TEST(Conformance, NoticesAScaleErrorOfOnePercent) {
   static const cpu::Kernels kSound = cpu::kernels_for(cpu::available_isas().front());
   static float factor = 1;
   cpu::Kernels faulty = kSound;
-  faulty.multiply_pairs = nullptr;
-  faulty.multiply = [](const cpu::Product& part) {
-    kSound.multiply(part);
-    for (int i = 0; i < part.tokens * part.strips * kSound.strip_rows; ++i) part.out[i] *= factor;
+  faulty.matmul_bf16 = nullptr;
+  faulty.matmul = [](const cpu::MatmulArgs& part) {
+    kSound.matmul(part);
+    for (int i = 0; i < part.tokens * part.panels * kSound.panel_rows; ++i) part.out[i] *= factor;
   };
-  faulty.multiply_slab = [](const cpu::SlabProduct& part) {
+  faulty.gemm_backward = [](const cpu::BackwardGemmArgs& part) {
     std::vector<cpu::GradientTile> tiles(part.tiles, part.tiles + part.tile_count);
     for (cpu::GradientTile& tile : tiles) {
       for (float& scale : tile.scales) scale *= factor;
     }
-    cpu::SlabProduct scaled = part;
+    cpu::BackwardGemmArgs scaled = part;
     scaled.tiles = tiles.data();
-    kSound.multiply_slab(scaled);
+    kSound.gemm_backward(scaled);
   };
   cpu::CpuBackend backend(cpu::available_isas().front(), faulty, 1);
   for (const float scale : {1.05F, 1.01F, 0.99F}) {
@@ -305,16 +306,16 @@ TEST(Conformance, NoticesAScaleErrorOfOnePercent) {
   }
 }
 
-TEST(SelfCheck, PassesTheMatrixUnitAndNoticesAFaultInIt) {
-  const cpu::Kernels twin = cpu::kernels_for("avx512-vnni-twin");
+TEST(SelfCheck, PassesAmxAndNoticesAFaultInIt) {
+  const cpu::Kernels emulation = cpu::kernels_for("avx512-vnni-twin");
   static const cpu::Kernels kSound = cpu::kernels_for("amx-twin");
-  EXPECT_TRUE(cpu::multiply_alike(kSound, twin));
+  EXPECT_TRUE(cpu::multiply_alike(kSound, emulation));
   cpu::Kernels faulty = kSound;
-  faulty.multiply = [](const cpu::Product& product) {
-    kSound.multiply(product);
+  faulty.matmul = [](const cpu::MatmulArgs& product) {
+    kSound.matmul(product);
     if (product.tokens >= 12) product.out[3] *= 1.001F;
   };
-  EXPECT_FALSE(cpu::multiply_alike(faulty, twin));
+  EXPECT_FALSE(cpu::multiply_alike(faulty, emulation));
 }
 
 TEST(Conformance, AnUnknownIsaListsTheKnownOnes) {

@@ -49,7 +49,7 @@ TEST(Int8, ALayerEqualsBitsandbytesAtEachThreshold) {
   }
 }
 
-TEST(Int8, ADecodedHeadIsNotRoundedAgain) {
+TEST(Int8, ADequantizedHeadIsNotQuantizedAgain) {
   const auto backend = open_device("cpu", 1);
   const std::vector<float> weights = uneven_values(0, 384, 1);
   MemorySource source({reinterpret_cast<const std::byte*>(weights.data()), DType::float32, 3, 128});

@@ -3,7 +3,7 @@
 # pick that copy for callers on any CPU. So the objects of real instruction sets must have none.
 set -eu
 for object in "$@"; do
-  case "$object" in *twins*) continue ;; esac
+  case "$object" in *emulations*) continue ;; esac
   symbols=$(nm -C --defined-only "$object")
   if echo "$symbols" | grep ' W '; then
     echo "$object defines the functions above for other objects to share"

@@ -133,8 +133,8 @@ def test_bench_gives_the_time_by_operation(kbit, tiny):
     for phase in ("prefill", "decode", "train"):
         shares = result[f"{phase}_profile"]
         assert sum(shares.values()) == pytest.approx(1)
-        assert shares.keys() >= {"products", "attention", "head"}
-        assert ("products, backward" in shares) == (phase == "train")
+        assert shares.keys() >= {"matmul", "attention", "head"}
+        assert ("matmul, backward" in shares) == (phase == "train")
 
 
 def test_doctor(kbit):

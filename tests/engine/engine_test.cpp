@@ -30,7 +30,7 @@ TEST_P(Invariance, LogitsAreTheSameBitsAloneInABatchInChunksAndOnAnyThreads) {
     bool in_company;
   };
   // Past one segment of the KV cache, and for the real instruction sets past two.
-  const int length = cpu::is_twin(GetParam()) ? 134 : 300;
+  const int length = cpu::is_emulation(GetParam()) ? 134 : 300;
   for (const auto& [quant, compute] : {std::pair{"nf4", "auto"},
                                        {"nf4", "float32"},
                                        {"none", "auto"},

@@ -51,7 +51,7 @@ def test_only_the_whole_model_shows_a_stale_graph(unchecked):
 
 
 def test_a_wrong_kernel_fails_every_stage_until_doctor_checks_again(unchecked, tiny):
-    failed = failed_checks(unchecked.with_variables(KBIT_EMULATED_MISSING_BARRIER="FastProducts"))
+    failed = failed_checks(unchecked.with_variables(KBIT_EMULATED_MISSING_BARRIER="TensorCoreGemv"))
     assert {f"whole model, {stage}" for stage in STAGES} < failed
     assert "wrong results" in unchecked.error("run", tiny, *ANSWER, "--device", "cuda")
     assert unchecked.json("doctor")["device"] == "cuda:0"

@@ -91,8 +91,8 @@ def test_the_timeline_charges_overlapping_kernels_once():
     rows = [
         (0, 10, "nvjet"),
         (12, 20, kernel("RotaryTable")),
-        (15, 60, kernel("FastProducts")),
-        (50, 80, kernel("FastProducts")),
+        (15, 60, kernel("TensorCoreGemv")),
+        (50, 80, kernel("TensorCoreGemv")),
         (88, 110, "nvjet"),
         (110, 120, kernel("RotaryTable")),
     ]
@@ -100,7 +100,7 @@ def test_the_timeline_charges_overlapping_kernels_once():
     summary = subprocess.check_output(["awk", "-f", SCRIPTS / "timeline.awk"], input=log, text=True)
     assert [" ".join(line.split()) for line in summary.splitlines()] == [
         "step: 100 us, 4 kernels, 10.0% idle",
-        "60.0% 2 x 30.0 us FastProducts [4x1x1]",
+        "60.0% 2 x 30.0 us TensorCoreGemv [4x1x1]",
         "22.0% 1 x 22.0 us nvjet [4x1x1]",
         "8.0% 1 x 8.0 us RotaryTable [4x1x1]",
     ]

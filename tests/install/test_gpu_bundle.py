@@ -40,7 +40,7 @@ def test_the_bundle_passes_in_a_minimal_root_without_a_network(bundle, tmp_path,
     passed = re.findall(r"^passed +(.*) \(", report, re.MULTILINE)
     assert {"first-use check", "conformance", "whole models", "NF4", "QLoRA 1x8"} <= set(passed)
     assert re.search(r"^NF4 \| decode: +[\d.]+ tokens/s", report, re.MULTILINE)
-    assert "%  FastProducts" in report
+    assert "%  TensorCoreGemv" in report
 
     # The real module lacks nothing but what NVIDIA's toolkit brings.
     missing = re.findall(r"(\S+)\.so\S* => not found", debian("ldd kbit-gpu/lib/*.so*"))

@@ -207,7 +207,7 @@ TEST(Gradients, OfAFrozenHeadAreMadeWithoutWholeRowsOfLogits) {
     decoder.token_losses(hidden, backend.upload(std::vector{7}), {tape});
     return widest;
   };
-  EXPECT_EQ(widest_softmax("auto"), cpu::kSlab);
+  EXPECT_EQ(widest_softmax("auto"), cpu::kKBlock);
   EXPECT_EQ(widest_softmax("float32"), 1000);
 }
 

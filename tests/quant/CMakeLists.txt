@@ -1,1 +1,1 @@
-kbit_tests(SOURCES four_bit_test.cpp search_test.cpp LIBRARIES kbit_quant)
+kbit_tests(SOURCES four_bit_test.cpp scale_search_test.cpp LIBRARIES kbit_quant)

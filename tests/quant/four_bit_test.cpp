@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "quant/double_quant.h"
 #include "quant/dynamic_map.h"
-#include "quant/nesting.h"
 #include "support/support.h"
 
 namespace kbit::quant {
@@ -14,8 +14,8 @@ using testing::ElementsAre;
 FourBitMatrix encode(const std::vector<float>& weights, std::int64_t rows) {
   FourBitMatrix matrix;
   matrix.reshape(rows, std::ssize(weights) / rows);
-  encode_blocks(weights, code_book(matrix.storage), matrix.block_size, matrix.codes.data(),
-                matrix.scales.data());
+  quantize_blocks(weights, code_book(matrix.storage), matrix.block_size, matrix.codes.data(),
+                  matrix.scales.data());
   return matrix;
 }
 
@@ -72,11 +72,11 @@ TEST(FourBit, CodesScalesAndNestingEqualBitsandbytes) {
     EXPECT_EQ(checksum(matrix.codes), expected.codes);
     EXPECT_EQ(checksum(matrix.scales), expected.scales);
 
-    const NestedScales nested = nest(matrix.scales);
+    const NestedScales nested = double_quantize(matrix.scales);
     EXPECT_EQ(nested.offset, expected.offset);
     EXPECT_EQ(checksum(nested.codes), expected.nested_codes);
-    unnest(nested, matrix.scales);
-    decode(matrix, 0, weights);
+    dequantize_scales(nested, matrix.scales);
+    dequantize(matrix, 0, weights);
     EXPECT_EQ(checksum(weights), expected.decoded);
   }
 }

@@ -184,13 +184,13 @@ TEST(Ranks, HoldSlicesThatMakeUpTheWholeBitForBit) {
       if (module.spec.kind != ModuleKind::linear) continue;
       const quant::FourBitMatrix& whole = reader.four_bits(module).matrix;
       std::vector<float> expected(whole.rows * whole.cols);
-      quant::decode(whole, 0, expected);
+      quant::dequantize(whole, 0, expected);
       std::vector<float> joined(expected.size(), NAN);
       for (int rank = 0; rank < topology.ranks; ++rank) {
         for (const Slice& slice : slices_of(topology.plan(rank), module)) {
           const quant::FourBitMatrix part = quant::slice_columns(whole, slice.cols);
           for (std::int64_t row = slice.rows.first; row < slice.rows.end(); ++row) {
-            quant::decode(
+            quant::dequantize(
                 part, row * part.cols,
                 std::span(joined).subspan(row * whole.cols + slice.cols.first, part.cols));
           }

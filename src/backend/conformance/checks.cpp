@@ -9,10 +9,10 @@ namespace kbit {
 
 ConformanceReport check_conformance(Backend& backend, Effort effort) {
   ConformanceReport report;
-  conformance::check_products(backend, effort, report);
+  conformance::check_matmuls(backend, effort, report);
   conformance::check_layers(backend, effort, report);
   conformance::check_training(backend, effort, report);
-  conformance::check_adapters(backend, effort, report);
+  conformance::check_lora(backend, effort, report);
   conformance::check_optimizers(backend, report);
   return report;
 }

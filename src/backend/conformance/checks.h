@@ -80,10 +80,10 @@ class Checks {
   std::map<std::string, Totals> totals_;
 };
 
-void check_products(Backend& backend, Effort effort, ConformanceReport& report);
+void check_matmuls(Backend& backend, Effort effort, ConformanceReport& report);
 void check_layers(Backend& backend, Effort effort, ConformanceReport& report);
 void check_training(Backend& backend, Effort effort, ConformanceReport& report);
-void check_adapters(Backend& backend, Effort effort, ConformanceReport& report);
+void check_lora(Backend& backend, Effort effort, ConformanceReport& report);
 void check_optimizers(Backend& backend, ConformanceReport& report);
 
 }  // namespace kbit::conformance

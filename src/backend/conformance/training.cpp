@@ -40,10 +40,10 @@ class TrainingChecks : Checks {
       check_linear(format, arithmetic, 1, 1200, 96);
       check_linear(format, arithmetic, 200, 5, 67);
     }
-    check_matmul(7, 5, 33);
+    check_float_gemm(7, 5, 33);
     if (thorough) {
       for (const auto [rows, depth, cols] : {std::array{1, 300, 16}, {50, 16, 300}, {16, 70, 130}})
-        check_matmul(rows, depth, cols);
+        check_float_gemm(rows, depth, cols);
     }
     check_rows();
     for (const bool fast : {false, true}) {
@@ -109,7 +109,7 @@ class TrainingChecks : Checks {
             });
   }
 
-  void check_matmul(int rows, int depth, int cols) {
+  void check_float_gemm(int rows, int depth, int cols) {
     for (int ways = 0; ways < 4; ++ways) {
       compare("float GEMM", kFloat32Limit, [&](Backend& backend, Random& random) {
         const auto factor = [&](int height, int width, bool transposed) {

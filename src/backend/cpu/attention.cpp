@@ -52,13 +52,13 @@ class AttentionPass {
         shape_(cache.shape()),
         params_(params),
         window_(params.window != 0 ? params.window : 1 << 30),
-        sharing_(shape_.heads / shape_.kv_heads),
+        group_size_(shape_.heads / shape_.kv_heads),
         dim_(cache.padded_dim),
         partial_(dim_ + kHeadUnit),
         groups_(qkv.backend(), qkv.rows() * shape_.kv_heads),
         y_(qkv.backend().temporary(DType::float32, qkv.rows(), shape_.query_width())) {
     // Enough queries to repay fetching a segment, and a multiple of the kernel's tile.
-    const int group_tokens = std::max(1, 48 / sharing_);
+    const int group_tokens = std::max(1, 48 / group_size_);
     for (const SequenceRows& sequence :
          std::span(layout.sequences.data<SequenceRows>(), layout.sequences.rows())) {
       for (int head = 0; head < shape_.kv_heads; ++head) {
@@ -75,23 +75,23 @@ class AttentionPass {
               .first_segment = std::max(0, position + 1 - window_) / kSegmentTokens,
               .end_segment = (position + tokens - 1) / kSegmentTokens + 1};
           groups_[group_count_++] = group;
-          most_queries_ = std::max<std::int64_t>(most_queries_, group.tokens * sharing_);
-          most_segments_ = std::max<std::int64_t>(most_segments_, group.segments());
+          max_queries_ = std::max<std::int64_t>(max_queries_, group.tokens * group_size_);
+          max_segments_ = std::max<std::int64_t>(max_segments_, group.segments());
         }
       }
     }
     const std::int64_t threads = machine.pool.size();
-    queries_ = {qkv.backend(), threads * most_queries_ * dim_};
-    places_ = {qkv.backend(), threads * round_up(most_queries_, 16)};
+    queries_ = {qkv.backend(), threads * max_queries_ * dim_};
+    places_ = {qkv.backend(), threads * round_up(max_queries_, 16)};
   }
 
   Tensor run() {
     // Storing a key touches a cache line for every value of its head.
-    machine_.for_each(group_count_, most_queries_ / sharing_ * dim_ * 16,
+    machine_.for_each(group_count_, max_queries_ / group_size_ * dim_ * 16,
                       [&](std::int64_t i, int) { store(groups_[i]); });
     const std::int64_t threads = machine_.pool.size();
     const bool is_short_of_work = threads > 1 && group_count_ < 4 * threads;
-    if (is_short_of_work && most_segments_ > 1) {
+    if (is_short_of_work && max_segments_ > 1) {
       by_segment();
     } else {
       by_group();
@@ -101,7 +101,7 @@ class AttentionPass {
 
  private:
   void by_group() {
-    const std::int64_t size = most_queries_ * partial_;
+    const std::int64_t size = max_queries_ * partial_;
     const Scratch<float> partials(qkv_.backend(), machine_.pool.size() * 2 * size);
     machine_.pool.run(group_count_, [&](std::int64_t i, int thread) {
       const QueryGroup& group = groups_[i];
@@ -120,17 +120,17 @@ class AttentionPass {
 
   // With too few groups for the threads, their segments are shared out instead.
   void by_segment() {
-    const std::int64_t size = most_queries_ * partial_;
-    const Scratch<float> partials(qkv_.backend(), group_count_ * most_segments_ * size);
-    machine_.pool.run(group_count_ * most_segments_, [&](std::int64_t task, int thread) {
-      const QueryGroup& group = groups_[task / most_segments_];
-      const int segment = group.first_segment + static_cast<int>(task % most_segments_);
+    const std::int64_t size = max_queries_ * partial_;
+    const Scratch<float> partials(qkv_.backend(), group_count_ * max_segments_ * size);
+    machine_.pool.run(group_count_ * max_segments_, [&](std::int64_t task, int thread) {
+      const QueryGroup& group = groups_[task / max_segments_];
+      const int segment = group.first_segment + static_cast<int>(task % max_segments_);
       if (segment >= group.end_segment) return;
       gather_queries(group, thread);
       attend(group, segment, thread, partials.at(task * size));
     });
-    machine_.for_each(group_count_, most_segments_ * size, [&](std::int64_t i, int) {
-      float* running = partials.at(i * most_segments_ * size);
+    machine_.for_each(group_count_, max_segments_ * size, [&](std::int64_t i, int) {
+      float* running = partials.at(i * max_segments_ * size);
       for (int step = 1; step < groups_[i].segments(); ++step) {
         merge(groups_[i], groups_[i].first_segment + step, running, running + step * size);
       }
@@ -157,18 +157,19 @@ class AttentionPass {
 
   /// The head of query number `query`, in a tensor whose rows start with the query heads.
   float* head_in(const Tensor& tensor, const QueryGroup& group, int query) const {
-    const std::int64_t head = group.kv_head * sharing_ + query % sharing_;
-    return tensor.data<float>(group.first_row + query / sharing_) + head * shape_.head_dim;
+    const std::int64_t head = group.kv_head * group_size_ + query % group_size_;
+    return tensor.data<float>(group.first_row + query / group_size_) + head * shape_.head_dim;
   }
 
   void prefetch_heads(const Tensor& tensor, const QueryGroup& group) const {
     for (int t = 0; t < group.tokens; ++t)
-      prefetch(head_in(tensor, group, t * sharing_), sizeof(float) * sharing_ * shape_.head_dim);
+      prefetch(head_in(tensor, group, t * group_size_),
+               sizeof(float) * group_size_ * shape_.head_dim);
   }
 
   void gather_queries(const QueryGroup& group, int thread) const {
-    float* to = queries_.at(thread * most_queries_ * dim_);
-    for (int query = 0; query < group.tokens * sharing_; ++query, to += dim_) {
+    float* to = queries_.at(thread * max_queries_ * dim_);
+    for (int query = 0; query < group.tokens * group_size_; ++query, to += dim_) {
       const float* from = head_in(qkv_, group, query);
       machine_.kernels.scale_add(from, params_.scale, nullptr, shape_.head_dim, to);
       std::fill(to + shape_.head_dim, to + dim_, 0.0F);
@@ -177,32 +178,33 @@ class AttentionPass {
 
   /// The first query that sees any of the segment.
   int first_query(const QueryGroup& group, int segment) const {
-    return std::max(0, segment * kSegmentTokens - group.first_position) * sharing_;
+    return std::max(0, segment * kSegmentTokens - group.first_position) * group_size_;
   }
 
   /// The first query whose window starts after the segment.
   int end_query(const QueryGroup& group, int segment) const {
     const int first_past = (segment + 1) * kSegmentTokens + window_ - 1 - group.first_position;
-    return std::min(group.tokens, first_past) * sharing_;
+    return std::min(group.tokens, first_past) * group_size_;
   }
 
   void attend(const QueryGroup& group, int segment, int thread, float* partials) const {
     const int first = first_query(group, segment);
     const int rows = end_query(group, segment) - first;
     const float* slopes = params_.slopes.data<float>();
-    Query* places = places_.at(thread * round_up(most_queries_, 16));
-    int position = group.first_position + first / sharing_ - segment * kSegmentTokens;
-    for (int row = 0; row < rows; row += sharing_, ++position) {
-      for (int i = 0; i < sharing_; ++i)
-        places[row + i] = {position, slopes != nullptr ? slopes[group.kv_head * sharing_ + i] : 0};
+    Query* places = places_.at(thread * round_up(max_queries_, 16));
+    int position = group.first_position + first / group_size_ - segment * kSegmentTokens;
+    for (int row = 0; row < rows; row += group_size_, ++position) {
+      for (int i = 0; i < group_size_; ++i)
+        places[row + i] = {position,
+                           slopes != nullptr ? slopes[group.kv_head * group_size_ + i] : 0};
     }
     Segment job{.dtype = cache_.dtype,
                 .padded_dim = cache_.padded_dim,
-                .queries = queries_.at((thread * most_queries_ + first) * dim_),
+                .queries = queries_.at((thread * max_queries_ + first) * dim_),
                 .places = places,
                 .rows = rows,
                 .partials = partials + first * partial_,
-                .cap = params_.softcap,
+                .softcap = params_.softcap,
                 .window = window_};
     const int last_block = std::min(kSegmentBlocks - 1, places[rows - 1].position / kKvBlockTokens);
     const int end_block = (group.first_position + group.tokens - 1) / kKvBlockTokens + 1;
@@ -226,7 +228,7 @@ class AttentionPass {
   }
 
   void write_result(const QueryGroup& group, const float* partials) const {
-    for (int query = 0; query < group.tokens * sharing_; ++query, partials += partial_) {
+    for (int query = 0; query < group.tokens * group_size_; ++query, partials += partial_) {
       machine_.kernels.scale_add(partials, 1 / partials[dim_ + 1], nullptr, shape_.head_dim,
                                  head_in(y_, group, query));
     }
@@ -238,13 +240,13 @@ class AttentionPass {
   const AttentionShape shape_;
   const AttentionParams& params_;
   const int window_;
-  const int sharing_;
+  const int group_size_;
   const std::int64_t dim_;
   const std::int64_t partial_;
   Scratch<QueryGroup> groups_;
   std::int64_t group_count_ = 0;
-  std::int64_t most_queries_ = 0;
-  std::int64_t most_segments_ = 0;
+  std::int64_t max_queries_ = 0;
+  std::int64_t max_segments_ = 0;
   Scratch<float> queries_;
   Scratch<Query> places_;
   Tensor y_;

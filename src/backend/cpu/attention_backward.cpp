@@ -4,12 +4,12 @@
 #include <utility>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/factors.h"
+#include "backend/cpu/gemm_operands.h"
 
 namespace kbit::cpu {
 namespace {
 
-constexpr std::int64_t kTileQueries = kMostScoreRows;
+constexpr std::int64_t kTileQueries = kMaxScoreRows;
 
 /// One head's columns of a tensor, from a sequence's first row on.
 struct HeadPlace {
@@ -33,29 +33,29 @@ class HeadBackward {
  public:
   /// The floats that a task needs for a sequence of this length.
   static std::int64_t room(std::int64_t tokens, std::int64_t dim) {
-    return (2 * (dim + kTileQueries) + 3) * spread_step(tokens) +
-           (3 * (tokens + kTileQueries) + 2) * spread_step(dim);
+    return (2 * (dim + kTileQueries) + 3) * padded_stride(tokens) +
+           (3 * (tokens + kTileQueries) + 2) * padded_stride(dim);
   }
 
   HeadBackward(const Kernels& kernels, bool may_round, const AttentionParams& params,
                std::int64_t tokens, std::int64_t dim, float* memory)
       : kernels_(kernels),
-        factors_(kernels, may_round),
+        operands_(kernels, may_round),
         params_(params),
         tokens_(tokens),
         dim_(dim),
-        step_(spread_step(tokens)),
-        head_step_(spread_step(dim)),
+        step_(padded_stride(tokens)),
+        head_step_(padded_stride(dim)),
         unused_(memory) {}
 
   void read(const HeadPlace& key, const HeadPlace& value) {
     gather(value, 0, tokens_, keys_);
     value_columns_ = transposed(keys_);
     gather(key, 0, tokens_, keys_);
-    if (factors_.rounds() && params_.softcap == 0) centre_keys();
+    if (operands_.rounds() && params_.softcap == 0) centre_keys();
     key_columns_ = transposed(keys_);
     key_rows_ =
-        factors_.right({keys_, head_step_, tokens_, dim_, keys_, head_step_, take(head_step_)});
+        operands_.right({keys_, head_step_, tokens_, dim_, keys_, head_step_, take(head_step_)});
   }
 
   struct Heads {
@@ -72,13 +72,13 @@ class HeadBackward {
       const std::int64_t rows = std::min(kTileQueries, tokens_ - first);
       gather(query, first, rows, queries_);
       gather(dy, first, rows, d_results_);
-      WishList wishes;
-      wish(dx.query, first, wishes);
-      wish(query, first + kTileQueries, wishes);
-      wish(dy, first + kTileQueries, wishes);
-      wish(dx.key, first, wishes);
-      wish(dx.value, first, wishes);
-      add_tile(first, rows, slope, wishes);
+      PrefetchQueue prefetches;
+      prefetch_into(dx.query, first, prefetches);
+      prefetch_into(query, first + kTileQueries, prefetches);
+      prefetch_into(dy, first + kTileQueries, prefetches);
+      prefetch_into(dx.key, first, prefetches);
+      prefetch_into(dx.value, first, prefetches);
+      add_tile(first, rows, slope, prefetches);
       scatter(d_queries_, first, rows, dx.query, Into::replace);
     }
     scatter(d_keys_, 0, tokens_, dx.key, into);
@@ -89,34 +89,35 @@ class HeadBackward {
   static constexpr std::int64_t kTokensAhead = 24;
 
   /// Fills `d_queries_`, and adds to the other gradients.
-  void add_tile(std::int64_t first, std::int64_t rows, float slope, WishList& wishes) const {
+  void add_tile(std::int64_t first, std::int64_t rows, float slope,
+                PrefetchQueue& prefetches) const {
     const std::int64_t window = params_.window != 0 ? params_.window : tokens_;
     const std::int64_t begin =
         std::max<std::int64_t>(0, first + 1 - window) / kHeadUnit * kHeadUnit;
     const std::int64_t keys = first + rows - begin;
     const std::int64_t padded = round_up(keys, kHeadUnit);
-    const auto multiply = [&](FloatProduct product) {
-      product.wishes = &wishes;
-      factors_.multiply(product);
+    const auto multiply = [&](GemmArgs args) {
+      args.prefetches = &prefetches;
+      operands_.multiply(args);
     };
     // A factor is rounded into memory that is not in use yet or any more, or else in place.
     const auto head = [&](const float* x, float* room, float* scales) {
-      return Rounding{x, head_step_, rows, dim_, room, head_step_, scales};
+      return Int16Operand{x, head_step_, rows, dim_, room, head_step_, scales};
     };
     const auto by_keys = [&](const float* x, float* room) {
-      return Rounding{x, step_, rows, keys, room, step_, left_scales_};
+      return Int16Operand{x, step_, rows, keys, room, step_, left_scales_};
     };
-    multiply({factors_.left(head(queries_, d_queries_, left_scales_)),
-              factors_.from(key_columns_, 0, begin), scores_, step_, rows, padded, dim_});
-    multiply({factors_.left(head(d_results_, d_queries_, left_scales_)),
-              factors_.from(value_columns_, 0, begin), gradients_, step_, rows, padded, dim_});
+    multiply({operands_.left(head(queries_, d_queries_, left_scales_)),
+              operands_.from(key_columns_, 0, begin), scores_, step_, rows, padded, dim_});
+    multiply({operands_.left(head(d_results_, d_queries_, left_scales_)),
+              operands_.from(value_columns_, 0, begin), gradients_, step_, rows, padded, dim_});
     const auto position = static_cast<int>(first - begin);
     kernels_.softmax_backward({scores_, gradients_, static_cast<int>(rows), step_,
                                static_cast<int>(padded), position + 1 - static_cast<int>(window),
                                position, params_.scale, slope, params_.softcap});
     const auto add_to_keys = [&](float* weights, float* x, float* sums) {
-      multiply({.a = factors_.transposed_left(by_keys(weights, weights)),
-                .b = factors_.right(head(x, x, right_scales_)),
+      multiply({.a = operands_.transposed_left(by_keys(weights, weights)),
+                .b = operands_.right(head(x, x, right_scales_)),
                 .c = sums + begin * head_step_,
                 .c_row_step = head_step_,
                 .rows = keys,
@@ -126,15 +127,15 @@ class HeadBackward {
     };
     // The first of these frees `scores_` for the second, and the third overwrites `gradients_`.
     add_to_keys(scores_, d_results_, d_values_);
-    multiply({factors_.left(by_keys(gradients_, scores_)), factors_.from(key_rows_, begin, 0),
+    multiply({operands_.left(by_keys(gradients_, scores_)), operands_.from(key_rows_, begin, 0),
               d_queries_, head_step_, rows, dim_, keys});
     add_to_keys(gradients_, queries_, d_keys_);
   }
 
   /// For the tile that starts at `first`.
-  void wish(const HeadPlace& head, std::int64_t first, WishList& wishes) const {
+  void prefetch_into(const HeadPlace& head, std::int64_t first, PrefetchQueue& prefetches) const {
     for (std::int64_t token = first; token < std::min(tokens_, first + kTileQueries); ++token)
-      wishes.add(head.at(token), dim_ * head.size);
+      prefetches.add(head.at(token), dim_ * head.size);
   }
 
   void gather(const HeadPlace& head, std::int64_t first, std::int64_t rows, float* to) const {
@@ -177,14 +178,14 @@ class HeadBackward {
     for (std::int64_t i = 0; i < dim_; ++i)
       std::fill(out + i * step_ + tokens_, out + (i + 1) * step_, 0.0F);
     kernels_.transpose_floats({x, head_step_}, tokens_, dim_, out, step_);
-    return factors_.right(
+    return operands_.right(
         {out, step_, dim_, round_up(tokens_, kHeadUnit), out, step_, take(step_)});
   }
 
   float* take(std::int64_t floats) { return std::exchange(unused_, unused_ + floats); }
 
   const Kernels& kernels_;
-  const Factors factors_;
+  const GemmOperands operands_;
   const AttentionParams& params_;
   const std::int64_t tokens_;
   const std::int64_t dim_;
@@ -219,26 +220,26 @@ Tensor CpuBackend::attention_backward(const Tensor& qkv, const AttentionShape& s
     return attention_backward(expand(qkv), shape, layout, params, dy);
   const std::span sequences(layout.sequences.data<SequenceRows>(), layout.sequences.rows());
   const std::int64_t dim = shape.head_dim;
-  const std::int64_t sharing = shape.heads / shape.kv_heads;
+  const std::int64_t group_size = shape.heads / shape.kv_heads;
   // Where that leaves enough tasks, one takes all the query heads of a key/value head. Their
   // gradients add up in the same order either way.
   const std::int64_t together =
-      shape.kv_heads * std::ssize(sequences) >= 6L * machine_.pool.size() ? sharing : 1;
+      shape.kv_heads * std::ssize(sequences) >= 6L * machine_.pool.size() ? group_size : 1;
   const std::int64_t runs = shape.heads / together;
   const std::int64_t room =
       HeadBackward::room(std::ranges::max(sequences, {}, &SequenceRows::rows).rows, dim);
   const Scratch<float> memory(*this, machine_.pool.size() * room);
   Tensor dx = temporary(DType::float32, qkv.rows(), qkv.cols());
   // The first task of a key/value head writes to `dx`, and each later one to rows of this.
-  const std::int64_t later = sharing / together - 1;
+  const std::int64_t later = group_size / together - 1;
   const Tensor parts = temporary(DType::float32, later * qkv.rows(), 2 * shape.kv_width());
 
   machine_.pool.run(runs * std::ssize(sequences), [&](std::int64_t task, int thread) {
     const auto [first, tokens, unused] = sequences[task / runs];
     const std::int64_t first_head = task % runs * together;
-    const std::int64_t kv = first_head / sharing * dim;
+    const std::int64_t kv = first_head / group_size * dim;
     const std::int64_t key = shape.query_width() + kv;
-    const std::int64_t turn = first_head % sharing;
+    const std::int64_t turn = first_head % group_size;
     const auto gradient = [&](std::int64_t offset) {
       return turn == 0 ? HeadPlace(dx, first, key + offset)
                        : HeadPlace(parts, (turn - 1) * qkv.rows() + first, kv + offset);

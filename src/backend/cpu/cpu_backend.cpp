@@ -51,8 +51,9 @@ double CpuBackend::measure_dot_rate() {
     std::atomic<std::int64_t> products = 0;
     const Stopwatch clock;
     // A twin is a thousand times slower.
-    const std::int64_t rounds = is_twin(isa_) ? kRounds >> 10 : kRounds;
-    machine_.pool.run(tasks, [&](std::int64_t, int) { products += machine_.kernels.spin(rounds); });
+    const std::int64_t rounds = is_emulation(isa_) ? kRounds >> 10 : kRounds;
+    machine_.pool.run(tasks,
+                      [&](std::int64_t, int) { products += machine_.kernels.peak_dots(rounds); });
     best = std::max(best, 2 * static_cast<double>(products) / clock.seconds());
   }
   return best;
@@ -97,9 +98,9 @@ void CpuBackend::qk_norm(const Tensor& qkv, const AttentionShape& shape, const N
 
 void CpuBackend::apply_rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
                             RopeStyle style, RopeDirection direction) {
-  const auto zone = machine_.zone("rotation");
+  const auto zone = machine_.zone("rope");
   const Kernels& kernels = machine_.kernels;
-  const auto kernel = style == RopeStyle::neox ? kernels.rotate_halves : kernels.rotate_neighbours;
+  const auto kernel = style == RopeStyle::neox ? kernels.rope_neox : kernels.rope_interleaved;
   machine_.for_each(qkv.rows(), qkv.cols(), [&](std::int64_t row, int) {
     kernel(qkv.data<float>(row), shape.heads + shape.kv_heads, shape.head_dim,
            table.data<float>(row), static_cast<int>(table.cols() / 2),
@@ -108,7 +109,7 @@ void CpuBackend::apply_rope(const Tensor& qkv, const AttentionShape& shape, cons
 }
 
 Routing CpuBackend::moe_route(const Tensor& logits, int top_k, bool renormalize) {
-  const auto zone = machine_.zone("routing");
+  const auto zone = machine_.zone("moe routing");
   Routing routing{temporary(DType::int32, logits.rows(), top_k),
                   temporary(DType::float32, logits.rows(), top_k)};
   const std::int64_t count = logits.cols();
@@ -133,7 +134,7 @@ Routing CpuBackend::moe_route(const Tensor& logits, int top_k, bool renormalize)
 }
 
 Tensor CpuBackend::moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) {
-  const auto zone = machine_.zone("routing");
+  const auto zone = machine_.zone("moe routing");
   Tensor mixed = temporary(DType::float32, weights.rows(), y.cols());
   machine_.for_each(mixed.rows(), weights.cols() * y.cols(), [&](std::int64_t row, int) {
     float* sum = mixed.data<float>(row);

@@ -18,8 +18,8 @@ namespace kbit::cpu {
 struct Machine {
   Machine(const Kernels& isa_kernels, int threads) : kernels(isa_kernels), pool(threads) {}
 
-  /// Calls `body(item, thread)` for `count` items that each touch about `size` values, sharing them
-  /// among the threads only if that pays for waking them.
+  /// Calls `body(item, thread)` for `count` items that each touch about `size` values, group_size
+  /// them among the threads only if that pays for waking them.
   template <class Body>
   void for_each(std::int64_t count, std::int64_t size, const Body& body) {
     constexpr std::int64_t kTaskSize = 8192;
@@ -44,10 +44,10 @@ struct CpuMatrix final : Matrix {
   PackedMatrix packed{};
   InputForm input{};
   std::vector<float> row_scales;
-  /// For Layout::planes: how far each row's coarse weights are from the true ones, in all and in
-  /// any one column.
-  std::vector<float> miss_lengths;
-  std::vector<float> largest_misses;
+  /// For Layout::bit_planes: how far each row's coarse weights are from the true ones, in all and
+  /// in any one column.
+  std::vector<float> error_norms;
+  std::vector<float> max_errors;
   std::shared_ptr<Pages> memory;
 };
 
@@ -68,8 +68,8 @@ inline bool outgrows_caches(const Tensor& result) {
 /// Cuts many tokens evenly into whole tiles, so that a task's share stays in the second-level
 /// cache.
 inline std::int64_t task_tokens(std::int64_t tokens, const Kernels& kernels) {
-  constexpr std::int64_t kMost = 192;
-  return round_up(divide_up(tokens, divide_up(tokens, kMost)), kernels.tile_tokens);
+  constexpr std::int64_t kMax = 192;
+  return round_up(divide_up(tokens, divide_up(tokens, kMax)), kernels.tile_tokens);
 }
 
 inline const CpuMatrix& on_cpu(const Matrix& matrix) {
@@ -77,7 +77,7 @@ inline const CpuMatrix& on_cpu(const Matrix& matrix) {
 }
 
 /// An odd number of cache lines, so that rows fall into different sets of the cache.
-constexpr std::int64_t spread_step(std::int64_t floats) {
+constexpr std::int64_t padded_stride(std::int64_t floats) {
   return round_up(floats, 32) + 16;
 }
 

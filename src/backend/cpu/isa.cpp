@@ -41,18 +41,19 @@ std::vector<Isa> runnable_isas() {
   if (features.neon_i8mm) isas.push_back({"neon-i8mm", neon_dot_kernels, add_neon_i8mm, true});
   if (features.neon_dot) isas.push_back({"neon-dot", neon_dot_kernels, nullptr, true});
 #endif
-  isas.push_back({"avx512-vnni-twin", avx512_vnni_twin_kernels});
-  isas.push_back({"avx512-bf16-twin", avx512_vnni_twin_kernels, add_avx512_bf16_twin});
-  isas.push_back({"amx-twin", avx512_vnni_twin_kernels, add_amx_twin});
-  isas.push_back({"avx-vnni-twin", avx_vnni_twin_kernels});
-  isas.push_back({"neon-twin", neon_twin_kernels});
-  isas.push_back({"avx512-twin", avx512_twin_kernels});
-  isas.push_back({"avx2-twin", avx2_twin_kernels});
+  isas.push_back({"avx512-vnni-twin", avx512_vnni_emulated_kernels});
+  isas.push_back({"avx512-bf16-twin", avx512_vnni_emulated_kernels, add_avx512_bf16_emulated});
+  isas.push_back({"amx-twin", avx512_vnni_emulated_kernels, add_amx_emulated});
+  isas.push_back({"avx-vnni-twin", avx_vnni_emulated_kernels});
+  isas.push_back({"neon-twin", neon_emulated_kernels});
+  isas.push_back({"avx512-twin", avx512_emulated_kernels});
+  isas.push_back({"avx2-twin", avx2_emulated_kernels});
   return isas;
 }
 
 bool is_sound(const Isa& isa) {
-  if (!isa.is_untried || multiply_alike(isa.kernels(), kernels_for(twin_of(isa.name)))) return true;
+  if (!isa.is_untried || multiply_alike(isa.kernels(), kernels_for(emulation_of(isa.name))))
+    return true;
   log::warning("the {} kernels failed their check, and are not used; please report this", isa.name);
   return false;
 }
@@ -65,13 +66,13 @@ std::vector<std::string> available_isas() {
   return names;
 }
 
-bool is_twin(std::string_view isa) {
+bool is_emulation(std::string_view isa) {
   return isa.ends_with("-twin");
 }
 
-std::string twin_of(std::string_view isa) {
+std::string emulation_of(std::string_view isa) {
   if (isa.starts_with("neon")) return "neon-twin";
-  return std::string(isa) + (is_twin(isa) ? "" : "-twin");
+  return std::string(isa) + (is_emulation(isa) ? "" : "-twin");
 }
 
 Choice<std::string> choose_isa() {
@@ -82,7 +83,7 @@ Choice<std::string> choose_isa() {
   static const std::vector<Isa> kIsas = runnable_isas();
   static const Isa kBest = *std::ranges::find_if(kIsas, is_sound);
   const std::string name(kBest.name);
-  if (is_twin(name)) return {name, "plain C++, which is slow: this CPU has no tuned kernels"};
+  if (is_emulation(name)) return {name, "plain C++, which is slow: this CPU has no tuned kernels"};
   return {name, kBest.is_untried
                     ? "the best that this CPU has; it checks itself, and was never timed"
                     : "the best that this CPU has"};

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "backend/activation.h"
-#include "backend/cpu/wish_list.h"
+#include "backend/cpu/prefetch_queue.h"
 #include "base/dtype.h"
 #include "quant/code_book.h"
 
@@ -16,7 +16,7 @@ struct OptimizerBlock;
 
 // ---- Weights ----
 //
-// A matrix is cut into strips of `Kernels::strip_rows` rows (two vectors), and each strip into
+// A matrix is cut into panels of `Kernels::panel_rows` rows (two vectors), and each panel into
 // blocks of 64 columns, stored one after the other. Within a block the rows are interleaved word by
 // word, so a vector's lanes are different outputs and nothing is ever summed across lanes. The
 // rows' scales follow the block's words. Padding is zero.
@@ -28,11 +28,11 @@ enum class Layout {
   codes,
   /// Words of four int8 weights, in the order of QuantizedBlock; float16 scales. Integer
   /// arithmetic.
-  bytes,
+  int8,
   /// The weights of `bytes` in two planes, so that most of a head need not be read: see
-  /// kernels/plane_blocks.h. `coarse_planes` is the same memory, without the second plane.
-  planes,
-  coarse_planes,
+  /// kernels/plane_blocks.h. `coarse_plane` is the same memory, without the second plane.
+  bit_planes,
+  coarse_plane,
   /// As `codes`, with float32 scales and arithmetic.
   exact_codes,
   /// Words of one weight, of two, and half words of one.
@@ -43,15 +43,15 @@ enum class Layout {
 
 /// Never out of line, so kernels of any instruction set may call it.
 [[gnu::always_inline]] constexpr bool has_integers(Layout layout) {
-  return layout <= Layout::coarse_planes;
+  return layout <= Layout::coarse_plane;
 }
 
 /// The largest magnitude of a weight in `planes`, which leaves room for its coarse value.
-inline constexpr int kPlaneReach = 125;
+inline constexpr int kBitPlaneMax = 125;
 
 /// How a core draws most from memory. It changes no bit.
-struct Reading {
-  /// Whether it reads several strips at once.
+struct GemvPrefetch {
+  /// Whether it reads several panels at once.
   bool interleaves;
   /// How many bytes ahead it asks.
   int ahead;
@@ -72,15 +72,15 @@ struct PackedMatrix {
   /// For `exact_codes`, the type that decoded weights are rounded to.
   DType rounding;
   const quant::CodeBook* book;
-  /// The code book in integers: value i is about `(table[i] - Kernels::table_zero) * table_step`.
+  /// The code book in integers: value i is about `(table[i] - Kernels::zero_point) * table_step`.
   std::uint8_t table[16];
   /// FP4's ±1/192 is a fraction of a step, and rounding it the same way everywhere costs 1.5% in
   /// perplexity. It is 0 in `table` and a whole step in this one, which serves that fraction of the
   /// columns.
   std::uint8_t raised_table[16];
   float table_step;
-  /// Of no use to a panel of `Kernels::transpose_exactly`, which is in the cache.
-  Reading reading;
+  /// Of no use to a slice of `Kernels::transpose_float32`, which is in the cache.
+  GemvPrefetch gemv_prefetch;
 };
 
 // ---- Activations ----
@@ -116,7 +116,7 @@ struct InputForm {
   enum class Kind {
     /// Floats, rounded to `rounding`.
     floats,
-    /// bfloat16, for `Kernels::multiply_pairs`.
+    /// bfloat16, for `Kernels::matmul_bf16`.
     pairs,
     /// QuantizedBlocks with fine scales. Outliers are above `threshold` times the token's mean
     /// magnitude, so there is at most one in that many values.
@@ -142,21 +142,21 @@ struct Activations {
   QuantizedToken* tokens;
 };
 
-/// Some strips of a matrix, times some tokens.
-struct Product {
+/// Some panels of a matrix, times some tokens.
+struct MatmulArgs {
   const PackedMatrix* matrix;
-  std::int64_t first_strip;
-  int strips;
+  std::int64_t first_panel;
+  int panels;
   const Activations* input;
   /// The start of a tile.
   std::int64_t first_token;
   int tokens;
-  /// [tokens][strips * strip_rows]
+  /// [tokens][panels * panel_rows]
   float* out;
   /// The `first_token` of the caller's next product, whose input is fetched meanwhile.
   std::int64_t next_token = first_token;
   /// Granted towards the end of a product with many tokens.
-  WishList* wishes = nullptr;
+  PrefetchQueue* prefetches = nullptr;
 };
 
 /// Part of a row of a product: values * gain + bias. Those two may be null.
@@ -166,12 +166,12 @@ struct Projected {
   const float* bias;
 };
 
-/// out = cap(activation(y) [* up]) [+ residual], as LinearOptions has it.
+/// out = softcap(activation(y) [* up]) [+ residual], as LinearOptions has it.
 struct Epilogue {
   Projected y;
   Projected up;
   Activation activation;
-  float cap;
+  float softcap;
   const float* residual;
   float* out;
   std::int64_t count;
@@ -180,7 +180,7 @@ struct Epilogue {
 };
 
 /// A norm subtracts the one from a row, and multiplies it by the other.
-struct Moments {
+struct NormStats {
   float mean;
   float inverse_deviation;
 };
@@ -196,7 +196,7 @@ struct RowNorm {
 // ---- Frozen adapters ----
 
 /// middle[tokens][rank] = scale * x[tokens][cols] · a[rank][cols]ᵀ
-struct DownProduct {
+struct LoraShrinkArgs {
   const float* x;
   int tokens;
   std::int64_t cols;
@@ -207,7 +207,7 @@ struct DownProduct {
 };
 
 /// out[tokens][cols] += middle[tokens][rank] · bᵀ, with `b` as [vector of outputs][rank][lane].
-struct UpProduct {
+struct LoraExpandArgs {
   const float* middle;
   int tokens;
   int rank;
@@ -225,7 +225,7 @@ struct Strided {
   const float* data;
   std::int64_t row_step;
   std::int64_t col_step = 1;
-  /// Only for ShortKernels.
+  /// Only for Int16GemmKernels.
   const float* scales = nullptr;
 };
 
@@ -234,7 +234,7 @@ inline constexpr std::int64_t kNarrowColumns = 16;
 
 /// c (+)= factor * a · b, for [rows, depth] times [depth, cols]. Each output adds its terms in
 /// order, unless `b` was arranged.
-struct FloatProduct {
+struct GemmArgs {
   Strided a;
   Strided b;
   float* c;
@@ -246,12 +246,12 @@ struct FloatProduct {
   bool adds = false;
   /// Null, or what `Kernels::arrange` made of `b`. Then `a` must have adjacent columns.
   const float* arranged = nullptr;
-  WishList* wishes = nullptr;
+  PrefetchQueue* prefetches = nullptr;
 };
 
 /// A matrix, and room for it in 16 bits, which may be `x` itself. A row of words is written in
 /// whole vectors.
-struct Rounding {
+struct Int16Operand {
   const float* x;
   std::int64_t step;
   std::int64_t rows;
@@ -264,47 +264,48 @@ struct Rounding {
 /// Float products at up to twice the rate, with relative errors of about √depth · 1e-5. Each row of
 /// the left factor and each column of the right one gets a scale and 16-bit integers, of which two
 /// neighbours share a word that moves as a float would.
-struct ShortKernels {
-  void (*round_rows)(const Rounding& left);
-  void (*round_columns)(const Rounding& right);
+struct Int16GemmKernels {
+  void (*quantize_rows)(const Int16Operand& left);
+  void (*quantize_columns)(const Int16Operand& right);
   /// Without a `factor`. The steps count words, but `depth` counts values.
-  void (*multiply)(const FloatProduct& product);
+  void (*multiply)(const GemmArgs& args);
 };
 
 // A backward product sums over a matrix's rows, along which the scales change. So the weights are
-// rounded again, in slabs of rows that share a scale, and so are the gradients that meet them. Both
-// are first mixed by the same Hadamard transform. That changes no product, but spreads a large
-// value over its slab, so that one scale suits all and there are no outliers.
+// rounded again, in k_blocks of rows that share a scale, and so are the gradients that meet them.
+// Both are first mixed by the same Hadamard transform. That changes no product, but spreads a large
+// value over its k_block, so that one scale suits all and there are no outliers.
 
-inline constexpr int kSlabBlocks = 4;
-inline constexpr int kSlab = kSlabBlocks * kBlock;
-inline constexpr int kMostTileTokens = 6;
-/// Bytes for one column's slab of rounded weights, with its scales.
-inline constexpr std::int64_t kSlabColumnBytes = kSlabBlocks * (kBlock + sizeof(float));
+inline constexpr int kBlocksPerKBlock = 4;
+inline constexpr int kKBlock = kBlocksPerKBlock * kBlock;
+inline constexpr int kMaxTileTokens = 6;
+/// Bytes for one column's k_block of rounded weights, with its scales.
+inline constexpr std::int64_t kKBlockColumnBytes = kBlocksPerKBlock * (kBlock + sizeof(float));
 
-/// One slab of a tile of tokens. With wide sums, the first blocks' starts are for the whole slab.
+/// One k_block of a tile of tokens. With wide sums, the first blocks' starts are for the whole
+/// k_block.
 struct alignas(kLine) GradientTile {
-  float scales[kMostTileTokens];
-  QuantizedBlock blocks[kSlabBlocks][kMostTileTokens];
+  float scales[kMaxTileTokens];
+  QuantizedBlock blocks[kBlocksPerKBlock][kMaxTileTokens];
 };
 
 /// Some columns of a matrix, from `first_row` on.
 struct Columns {
   const PackedMatrix* matrix;
   std::int64_t rows;
-  /// Factors for all its rows, or null.
+  /// GemmOperands for all its rows, or null.
   const float* gains;
   std::int64_t first_row;
   int blocks;
-  /// The start of a strip of the transpose, and how many.
+  /// The start of a panel of the transpose, and how many.
   std::int64_t first_col;
-  int strips;
+  int panels;
 };
 
-/// out[tokens][strips * strip_rows] (+)= tiles · weights, for one slab.
-struct SlabProduct {
+/// out[tokens][panels * panel_rows] (+)= tiles · weights, for one k_block.
+struct BackwardGemmArgs {
   const std::byte* weights;
-  int strips;
+  int panels;
   int blocks;
   const GradientTile* tiles;
   int tile_count;
@@ -313,19 +314,19 @@ struct SlabProduct {
   /// Those of the caller's next product, which are fetched meanwhile.
   const std::byte* next_weights;
   const GradientTile* next_tiles;
-  WishList* wishes;
+  PrefetchQueue* prefetches;
 };
 
 /// A smaller share of a softmax counts as zero in a gradient: its products would be subnormal,
 /// which is slow.
-inline constexpr float kLeastShare = 1e-18F;
+inline constexpr float kMinProbability = 1e-18F;
 
-inline constexpr int kMostScoreRows = 32;
+inline constexpr int kMaxScoreRows = 32;
 
 /// Consecutive queries' keys in the backward pass of attention. The first query sees those from
 /// `begin` to `position`, and each later one sees one further on.
 struct ScoreRows {
-  /// Products with the keys, which become shares.
+  /// MatmulRunner with the keys, which become shares.
   float* scores;
   /// The gradients of the shares, which become those of the products.
   float* gradients;
@@ -337,7 +338,7 @@ struct ScoreRows {
   int position;
   float scale;
   float slope;
-  float cap;
+  float softcap;
 };
 
 // ---- Attention ----
@@ -374,56 +375,57 @@ struct Segment {
   /// m).
   float* partials;
   /// As in Scoring, except that the window is never 0.
-  float cap;
+  float softcap;
   int window;
 };
 
 /// One instruction set's kernels.
 struct Kernels {
-  int strip_rows;
+  int panel_rows;
   /// The most tokens in a tile of Activations.
   int tile_tokens;
-  /// Up to this many tokens, a product is bound by memory and wants long runs of strips.
-  int streaming_tokens;
-  /// An entry of an integer table is within `table_zero ± table_reach`.
-  int table_zero;
-  int table_reach;
+  /// Up to this many tokens, a product is bound by memory and wants long runs of panels.
+  int gemv_tokens;
+  /// An entry of an integer table is within `zero_point ± table_max`.
+  int zero_point;
+  int table_max;
 
   float (*sum_of_squares)(const float* x, std::int64_t count);
   void (*optimize)(const OptimizerBlock& block);
 
-  /// Encodes whole blocks as quant::encode_blocks does.
-  void (*encode_codes)(const std::byte* weights, DType dtype, std::int64_t blocks, int block_size,
-                       const quant::CodeBook& book, std::uint8_t* codes, float* scales);
-  /// Rounds whole blocks of kBlock weights to within kPlaneReach, in the order of QuantizedBlock.
-  void (*encode_bytes)(const std::byte* weights, DType dtype, std::int64_t blocks,
-                       std::int8_t* bytes, float* scales);
-  /// Fills a strip of `planes`, but for its scales, from the words that it would have in `bytes`.
-  /// `misses` is [blocks][strip_rows]: the squared distance of the coarse integers from the true.
-  void (*split_planes)(const std::byte* words, const PackedMatrix& planes, std::int64_t strip,
-                       float* misses);
-  /// As quant::encode_row without outliers. `scratch` has room for `count` floats in whole blocks.
-  float (*encode_row)(const std::byte* weights, DType dtype, std::int64_t count, float* scratch,
-                      std::int8_t* codes);
+  /// Encodes whole blocks as quant::quantize_blocks does.
+  void (*quantize_4bit)(const std::byte* weights, DType dtype, std::int64_t blocks, int block_size,
+                        const quant::CodeBook& book, std::uint8_t* codes, float* scales);
+  /// Rounds whole blocks of kBlock weights to within kBitPlaneMax, in the order of QuantizedBlock.
+  void (*quantize_lm_head)(const std::byte* weights, DType dtype, std::int64_t blocks,
+                           std::int8_t* bytes, float* scales);
+  /// Fills a panel of `planes`, but for its scales, from the words that it would have in `bytes`.
+  /// `errors` is [blocks][panel_rows]: the squared distance of the coarse integers from the true.
+  void (*split_planes)(const std::byte* words, const PackedMatrix& planes, std::int64_t panel,
+                       float* errors);
+  /// As quant::quantize_row without outliers. `scratch` has room for `count` floats in whole
+  /// blocks.
+  float (*quantize_int8_row)(const std::byte* weights, DType dtype, std::int64_t count,
+                             float* scratch, std::int8_t* codes);
 
-  Moments (*normalize)(const float* x, const RowNorm& norm, float* y);
+  NormStats (*normalize)(const float* x, const RowNorm& norm, float* y);
   /// For a part of a row that was normalized before.
-  void (*normalize_again)(const float* x, const RowNorm& norm, Moments moments, float* y);
+  void (*normalize_again)(const float* x, const RowNorm& norm, NormStats moments, float* y);
   /// y = x * factor + other, which may be null or `y` itself.
   void (*scale_add)(const float* x, float factor, const float* other, std::int64_t count, float* y);
   /// Makes `x`, which is padded with zeros to whole blocks and may be overwritten, token `token`.
   void (*prepare)(float* x, std::int64_t count, const Activations& input, std::int64_t token);
-  void (*multiply)(const Product& product);
+  void (*matmul)(const MatmulArgs& args);
   /// For `bfloat16` and `exact_codes` with the CPU's bfloat16 instructions. Null without those.
-  void (*multiply_pairs)(const Product& product);
-  void (*finish)(const Epilogue& epilogue);
-  void (*project_down)(const DownProduct& product);
-  void (*project_up)(const UpProduct& product);
+  void (*matmul_bf16)(const MatmulArgs& args);
+  void (*apply_epilogue)(const Epilogue& epilogue);
+  void (*lora_shrink)(const LoraShrinkArgs& args);
+  void (*lora_expand)(const LoraExpandArgs& args);
 
-  void (*rotate_halves)(float* x, int heads, int head_dim, const float* table, int pairs,
-                        float turn);
-  void (*rotate_neighbours)(float* x, int heads, int head_dim, const float* table, int pairs,
-                            float turn);
+  void (*rope_neox)(float* x, int heads, int head_dim, const float* table, int pairs,
+                    float direction);
+  void (*rope_interleaved)(float* x, int heads, int head_dim, const float* table, int pairs,
+                           float direction);
   void (*store_kv)(const float* key, const float* value, int head_dim, int padded_dim, DType dtype,
                    std::byte* kv_block, int slot);
   void (*attend)(const Segment& segment);
@@ -433,30 +435,31 @@ struct Kernels {
   /// For a factor that many rows will meet, with adjacent columns. `out` has room for
   /// `depth * kNarrowColumns` floats. Returns it, or null if arranging would not pay.
   const float* (*arrange)(const Strided& b, std::int64_t depth, std::int64_t cols, float* out);
-  void (*multiply_floats)(const FloatProduct& product);
+  void (*float_gemm)(const GemmArgs& args);
   /// Null where they would be no faster.
-  ShortKernels shorts;
+  Int16GemmKernels int16;
   /// For a [rows, cols] matrix whose columns are adjacent.
   void (*transpose_floats)(const Strided& x, std::int64_t rows, std::int64_t cols, float* out,
                            std::int64_t out_step);
   /// Makes the columns the rows of a matrix in Layout::float32.
-  void (*transpose_exactly)(const Columns& columns, std::byte* panel);
-  /// For at most a slab.
-  void (*transpose_slab)(const Columns& columns, std::byte* weights);
+  void (*transpose_float32)(const Columns& columns, std::byte* slice);
+  /// For at most a k_block.
+  void (*transpose_k_block)(const Columns& columns, std::byte* weights);
   /// Overwrites `x`, whose rows are the tile's tokens.
-  void (*round_gradient)(float* x, std::int64_t step, int tokens, int blocks, GradientTile& tile);
-  void (*multiply_slab)(const SlabProduct& product);
-  /// The squared length of each of a strip's rows.
-  void (*row_squares)(const PackedMatrix& matrix, std::int64_t strip, std::int64_t cols,
+  void (*quantize_gradient)(float* x, std::int64_t step, int tokens, int blocks,
+                            GradientTile& tile);
+  void (*gemm_backward)(const BackwardGemmArgs& args);
+  /// The squared length of each of a panel's rows.
+  void (*row_squares)(const PackedMatrix& matrix, std::int64_t panel, std::int64_t cols,
                       float* squares);
-  /// For multiples of `strip_rows` values, which may be expanded in other portions. What is kept
+  /// For multiples of `panel_rows` values, which may be expanded in other portions. What is kept
   /// is not needed soon, so it bypasses the caches.
   void (*compress)(const float* x, std::int64_t count, DType dtype, std::byte* out);
   /// Likewise, but float16 stays in order, and any multiple of kHeadUnit will do for it.
   void (*expand)(const std::byte* compressed, std::int64_t count, DType dtype, float* out);
   void (*normalize_backward)(const float* x, const RowNorm& norm, const float* dy, float* dx);
   /// `epilogue.out` is the gradient of the result. `d_up` is used if there is an `up`.
-  void (*finish_backward)(const Epilogue& epilogue, float* dy, float* d_up);
+  void (*epilogue_backward)(const Epilogue& epilogue, float* dy, float* d_up);
   void (*softmax_backward)(const ScoreRows& rows);
   /// x = exp(x - top), returning their sum.
   float (*exponentiate)(float* x, std::int64_t count, float top);
@@ -470,7 +473,7 @@ struct Kernels {
   /// Reads `count` floats, a multiple of 4096, as fast as it can, and returns their sum.
   float (*stream)(const float* x, std::int64_t count);
   /// Multiplies bytes in registers as fast as it can, and returns how many pairs.
-  std::int64_t (*spin)(std::int64_t rounds);
+  std::int64_t (*peak_dots)(std::int64_t rounds);
 };
 
 const Kernels& avx2_kernels();
@@ -483,13 +486,13 @@ void add_avx512_bf16(Kernels& kernels);
 void add_amx(Kernels& kernels);
 void add_neon_i8mm(Kernels& kernels);
 
-const Kernels& avx2_twin_kernels();
-const Kernels& avx_vnni_twin_kernels();
+const Kernels& avx2_emulated_kernels();
+const Kernels& avx_vnni_emulated_kernels();
 /// Of both kinds of NEON.
-const Kernels& neon_twin_kernels();
-const Kernels& avx512_twin_kernels();
-const Kernels& avx512_vnni_twin_kernels();
-void add_avx512_bf16_twin(Kernels& kernels);
-void add_amx_twin(Kernels& kernels);
+const Kernels& neon_emulated_kernels();
+const Kernels& avx512_emulated_kernels();
+const Kernels& avx512_vnni_emulated_kernels();
+void add_avx512_bf16_emulated(Kernels& kernels);
+void add_amx_emulated(Kernels& kernels);
 
 }  // namespace kbit::cpu

@@ -13,9 +13,9 @@ namespace {
 
 /// Zen 5 draws a fifth more through one stream that asks far ahead; Zen 3 and Xeons, through
 /// several.
-Reading best_reading() {
-  static const Reading kBest =
-      cpu_features().zen5 ? Reading{false, 10 * 1024} : Reading{true, 1024};
+GemvPrefetch best_gemv_prefetch() {
+  static const GemvPrefetch kBest =
+      cpu_features().zen5 ? GemvPrefetch{false, 10 * 1024} : GemvPrefetch{true, 1024};
   return kBest;
 }
 
@@ -28,13 +28,13 @@ std::int64_t scale_run(const MatrixFormat& format) {
 
 Layout layout_for(const MatrixFormat& format) {
   const bool fast = format.compute == Compute::fast;
-  if (format.is_llm_int8()) return Layout::bytes;
+  if (format.is_llm_int8()) return Layout::int8;
   if (is_four_bit(format.storage)) {
-    // With shorter runs, the decoded weights are kept instead.
+    // With shorter runs, the dequantized weights are kept instead.
     if (scale_run(format) >= kBlock / 2) return fast ? Layout::codes : Layout::exact_codes;
   } else if (fast && format.may_round && !is_quantized(format.storage) &&
              format.cols % kBlock == 0) {
-    return Layout::planes;
+    return Layout::bit_planes;
   }
   if (format.dense_type() == DType::float32) return Layout::float32;
   return format.dense_type() == DType::bfloat16 ? Layout::bfloat16 : Layout::float16;
@@ -45,7 +45,7 @@ InputForm input_form(const MatrixFormat& format, const Kernels& kernels) {
   const Layout layout = layout_for(format);
   if (format.is_llm_int8()) return {Kind::llm_int8, DType::float16, format.outlier_threshold};
   if (has_integers(layout)) return {Kind::blocks, DType::float32, kOutlierRatio};
-  const bool pairs = format.compute == Compute::bfloat16 && kernels.multiply_pairs != nullptr;
+  const bool pairs = format.compute == Compute::bfloat16 && kernels.matmul_bf16 != nullptr;
   return {pairs ? Kind::pairs : Kind::floats, operand_type(format.compute), 0};
 }
 
@@ -66,22 +66,22 @@ RowBytes row_bytes(const MatrixFormat& format) {
       return {kBlock / 2, 2, kBlock / scale_run(format)};
     case Layout::exact_codes:
       return {kBlock / 2, 4, kBlock / scale_run(format)};
-    case Layout::bytes:
+    case Layout::int8:
       return {kBlock, 2, 1};
-    case Layout::planes:
+    case Layout::bit_planes:
       return {kBlock / 4 * 3, 2, 1, kBlock / 4};
     default:
       return {kBlock * static_cast<std::int64_t>(size_of(format.dense_type()))};
   }
 }
 
-/// Puts rows into a packed matrix. Threads may write different strips at once.
-class StripWriter {
+/// Puts rows into a packed matrix. Threads may write different panels at once.
+class PanelWriter {
  public:
-  StripWriter(const CpuMatrix& matrix, int strip_rows)
+  PanelWriter(const CpuMatrix& matrix, int panel_rows)
       : packed_(matrix.packed),
         cols_(matrix.cols()),
-        rows_(strip_rows),
+        rows_(panel_rows),
         bytes_(row_bytes(matrix.format())),
         block_bytes_(rows_ * bytes_.total()) {}
 
@@ -95,7 +95,7 @@ class StripWriter {
   void put_scales(std::int64_t row, const ScaleOf& scale_of) const {
     const std::int64_t run = kBlock / bytes_.scales;
     const float per_unit = 1 / packed_.scale_unit;
-    std::byte* const first = strip_of(row) + rows_ * bytes_.words + row % rows_ * bytes_.scale;
+    std::byte* const first = panel_of(row) + rows_ * bytes_.words + row % rows_ * bytes_.scale;
     for (std::int64_t col = 0; col < cols_; col += run) {
       const float scale = scale_of(row * cols_ + col);
       std::byte* to =
@@ -109,7 +109,7 @@ class StripWriter {
   }
 
  private:
-  std::byte* strip_of(std::int64_t row) const {
+  std::byte* panel_of(std::int64_t row) const {
     return packed_.data + row / rows_ * packed_.blocks * block_bytes_;
   }
 
@@ -118,7 +118,7 @@ class StripWriter {
     const std::int64_t stride = rows_ * Word;
     const std::int64_t words = bytes_.words;
     const std::int64_t block_bytes = block_bytes_;
-    for (std::byte* block = strip_of(row) + row % rows_ * Word; bytes > 0; block += block_bytes) {
+    for (std::byte* block = panel_of(row) + row % rows_ * Word; bytes > 0; block += block_bytes) {
       const std::int64_t count = std::min(bytes, words);
       for (std::int64_t i = 0; i < count / Word; ++i) {
         std::memcpy(block + i * stride, from + i * Word, Word);
@@ -138,30 +138,30 @@ class StripWriter {
   std::int64_t block_bytes_;
 };
 
-/// Calls `body(row, thread)` for `rows` rows, giving each strip to one thread.
+/// Calls `body(row, thread)` for `rows` rows, giving each panel to one thread.
 template <class Body>
 void for_each_row(Machine& machine, std::int64_t rows, std::int64_t cols, const Body& body) {
-  const std::int64_t strip = machine.kernels.strip_rows;
-  machine.for_each(divide_up(rows, strip), strip * cols / 8 + 1, [&](std::int64_t s, int thread) {
-    for (std::int64_t row = s * strip; row < std::min(rows, (s + 1) * strip); ++row) {
+  const std::int64_t panel = machine.kernels.panel_rows;
+  machine.for_each(divide_up(rows, panel), panel * cols / 8 + 1, [&](std::int64_t s, int thread) {
+    for (std::int64_t row = s * panel; row < std::min(rows, (s + 1) * panel); ++row) {
       body(row, thread);
     }
   });
 }
 
-/// Fills a floating-point matrix with the rows that `decode(row, weights)` makes.
-template <class Decode>
-void put_decoded(Backend& backend, Machine& machine, const CpuMatrix& matrix,
-                 const Decode& decode) {
-  const StripWriter writer(matrix, machine.kernels.strip_rows);
+/// Fills a floating-point matrix with the rows that `dequantize(row, weights)` makes.
+template <class Dequantize>
+void put_dequantized(Backend& backend, Machine& machine, const CpuMatrix& matrix,
+                     const Dequantize& dequantize) {
+  const PanelWriter writer(matrix, machine.kernels.panel_rows);
   const DType element = matrix.format().dense_type();
   const std::int64_t cols = matrix.cols();
   const Scratch<float> scratch(backend, machine.pool.size() * 2 * cols);
   for_each_row(machine, matrix.rows(), cols, [&](std::int64_t row, int thread) {
-    float* decoded = scratch.at(thread * 2 * cols);
-    decode(row, std::span(decoded, cols));
-    convert(decoded, DType::float32, decoded + cols, element, cols);
-    writer.put_words(row, decoded + cols, cols * static_cast<std::int64_t>(size_of(element)));
+    float* dequantized = scratch.at(thread * 2 * cols);
+    dequantize(row, std::span(dequantized, cols));
+    convert(dequantized, DType::float32, dequantized + cols, element, cols);
+    writer.put_words(row, dequantized + cols, cols * static_cast<std::int64_t>(size_of(element)));
   });
 }
 
@@ -174,64 +174,65 @@ float scale_unit_for(std::span<const float> scales) {
   return std::ldexp(1.0F, static_cast<int>(largest >> 23) - 127 - 14);
 }
 
-/// `misses` are those of the row, for a strip as `Kernels::split_planes` gives them.
-void bound_misses(CpuMatrix& matrix, std::int64_t row, std::span<const float> scales,
-                  const float* misses, std::int64_t stride) {
+/// `errors` are those of the row, for a panel as `Kernels::split_planes` gives them.
+void bound_errors(CpuMatrix& matrix, std::int64_t row, std::span<const float> scales,
+                  const float* errors, std::int64_t stride) {
   // What every block adds covers the rounding of a product's own sums.
   constexpr double kSlack = 2;
   double squares = 0;
   for (const double scale : scales) {
-    squares += (*misses + kSlack) * scale * scale;
-    misses += stride;
+    squares += (*errors + kSlack) * scale * scale;
+    errors += stride;
   }
-  matrix.miss_lengths[row] = static_cast<float>(std::sqrt(squares));
-  matrix.largest_misses[row] = 2 * std::ranges::max(scales);
+  matrix.error_norms[row] = static_cast<float>(std::sqrt(squares));
+  matrix.max_errors[row] = 2 * std::ranges::max(scales);
 }
 
 /// Rounds the rows of `source` to 8 bits.
 void put_planes(Backend& backend, Machine& machine, CpuMatrix& matrix, WeightSource& source) {
   const Kernels& kernels = machine.kernels;
   PackedMatrix& packed = matrix.packed;
-  const std::int64_t strip_rows = kernels.strip_rows;
+  const std::int64_t panel_rows = kernels.panel_rows;
   const std::int64_t blocks = packed.blocks;
   const std::int64_t words = matrix.cols() / 4;
-  packed.remainders = packed.data + round_up(matrix.rows(), strip_rows) * blocks *
+  packed.remainders = packed.data + round_up(matrix.rows(), panel_rows) * blocks *
                                         row_bytes(matrix.format()).total();
-  matrix.miss_lengths.resize(matrix.rows());
-  matrix.largest_misses.resize(matrix.rows());
+  matrix.error_norms.resize(matrix.rows());
+  matrix.max_errors.resize(matrix.rows());
   std::vector<float> scales(matrix.rows() * blocks);
-  // A strip, and then one row.
-  const Scratch<std::int32_t> staged(backend, machine.pool.size() * (strip_rows + 1) * words);
-  const Scratch<float> misses(backend, machine.pool.size() * strip_rows * blocks);
+  // A panel, and then one row.
+  const Scratch<std::int32_t> staged(backend, machine.pool.size() * (panel_rows + 1) * words);
+  const Scratch<float> errors(backend, machine.pool.size() * panel_rows * blocks);
 
-  source.for_each_band(strip_rows, [&](std::int64_t first, HostMatrix band) {
-    machine.pool.run(divide_up(band.rows, strip_rows), [&](std::int64_t strip, int thread) {
-      std::int32_t* interleaved = staged.at(thread * (strip_rows + 1) * words);
-      std::int32_t* own = interleaved + strip_rows * words;
-      const std::int64_t top = first + strip * strip_rows;
-      const std::int64_t rows = std::min(strip_rows, matrix.rows() - top);
-      if (rows < strip_rows) std::fill(interleaved, own, 0);
+  source.for_each_band(panel_rows, [&](std::int64_t first, HostMatrix band) {
+    machine.pool.run(divide_up(band.rows, panel_rows), [&](std::int64_t panel, int thread) {
+      std::int32_t* interleaved = staged.at(thread * (panel_rows + 1) * words);
+      std::int32_t* own = interleaved + panel_rows * words;
+      const std::int64_t top = first + panel * panel_rows;
+      const std::int64_t rows = std::min(panel_rows, matrix.rows() - top);
+      if (rows < panel_rows) std::fill(interleaved, own, 0);
       for (std::int64_t row = 0; row < rows; ++row) {
-        kernels.encode_bytes(band.row(top - first + row), band.dtype, blocks,
-                             reinterpret_cast<std::int8_t*>(own), &scales[(top + row) * blocks]);
-        for (std::int64_t i = 0; i < words; ++i) interleaved[i * strip_rows + row] = own[i];
+        kernels.quantize_lm_head(band.row(top - first + row), band.dtype, blocks,
+                                 reinterpret_cast<std::int8_t*>(own),
+                                 &scales[(top + row) * blocks]);
+        for (std::int64_t i = 0; i < words; ++i) interleaved[i * panel_rows + row] = own[i];
       }
-      float* missed = misses.at(thread * strip_rows * blocks);
-      kernels.split_planes(reinterpret_cast<std::byte*>(interleaved), packed, top / strip_rows,
-                           missed);
+      float* panel_errors = errors.at(thread * panel_rows * blocks);
+      kernels.split_planes(reinterpret_cast<std::byte*>(interleaved), packed, top / panel_rows,
+                           panel_errors);
       for (std::int64_t row = 0; row < rows; ++row) {
-        bound_misses(matrix, top + row, std::span(scales).subspan((top + row) * blocks, blocks),
-                     missed + row, strip_rows);
+        bound_errors(matrix, top + row, std::span(scales).subspan((top + row) * blocks, blocks),
+                     panel_errors + row, panel_rows);
       }
     });
   });
   packed.scale_unit = scale_unit_for(scales);
-  const StripWriter writer(matrix, kernels.strip_rows);
+  const PanelWriter writer(matrix, kernels.panel_rows);
   for_each_row(machine, matrix.rows(), matrix.cols(), [&](std::int64_t row, int) {
     writer.put_scales(row, [&](std::int64_t i) { return scales[i / kBlock]; });
     // A scale that is too small for float16's full precision may have been rounded up.
-    matrix.miss_lengths[row] += 0x1p-24F * packed.scale_unit * static_cast<float>(matrix.cols());
-    matrix.largest_misses[row] += 0x1p-24F * packed.scale_unit;
+    matrix.error_norms[row] += 0x1p-24F * packed.scale_unit * static_cast<float>(matrix.cols());
+    matrix.max_errors[row] += 0x1p-24F * packed.scale_unit;
   });
 }
 
@@ -250,7 +251,7 @@ void fit_table(PackedMatrix& packed, const Kernels& kernels) {
   const auto& values = packed.book->values;
   const auto nearest_level = [](float x) { return static_cast<int>(x + (x < 0 ? -0.5F : 0.5F)); };
   float least_loss = HUGE_VALF;
-  for (int top = kernels.table_reach; top > kernels.table_reach - 8; --top) {
+  for (int top = kernels.table_max; top > kernels.table_max - 8; --top) {
     for (int sixteenths = -7; sixteenths < 8; ++sixteenths) {
       const float levels = static_cast<float>(top) + static_cast<float>(sixteenths) / 16;
       float loss = 0;
@@ -266,8 +267,8 @@ void fit_table(PackedMatrix& packed, const Kernels& kernels) {
         const bool is_fraction = level != 0 && std::fabs(level) < 1;
         const int raised = nearest_level(is_fraction ? std::copysign(1.0F, level) : level);
         packed.table[i] =
-            static_cast<std::uint8_t>(kernels.table_zero + (is_fraction ? 0 : raised));
-        packed.raised_table[i] = static_cast<std::uint8_t>(kernels.table_zero + raised);
+            static_cast<std::uint8_t>(kernels.zero_point + (is_fraction ? 0 : raised));
+        packed.raised_table[i] = static_cast<std::uint8_t>(kernels.zero_point + raised);
       }
     }
   }
@@ -276,7 +277,7 @@ void fit_table(PackedMatrix& packed, const Kernels& kernels) {
 }  // namespace
 
 std::uint64_t CpuBackend::packed_bytes(const MatrixFormat& format) const {
-  return round_up(format.rows, machine_.kernels.strip_rows) * divide_up(format.cols, kBlock) *
+  return round_up(format.rows, machine_.kernels.panel_rows) * divide_up(format.cols, kBlock) *
          (row_bytes(format).total() + row_bytes(format).remainders);
 }
 
@@ -297,7 +298,7 @@ std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
                     .scale_unit = 1,
                     .rounding = operand_type(format.compute),
                     .table_step = 1,
-                    .reading = best_reading()};
+                    .gemv_prefetch = best_gemv_prefetch()};
   matrix->input = input_form(format, machine_.kernels);
   arena_used_ += bytes;
   return matrix;
@@ -306,15 +307,15 @@ std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
 std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format, WeightSource& source) {
   KBIT_CHECK(source.dtype() == dtype_of(format.storage));
   const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
-  if (matrix->packed.layout == Layout::planes) {
+  if (matrix->packed.layout == Layout::bit_planes) {
     put_planes(*this, machine_, *matrix, source);
     return matrix;
   }
-  const StripWriter writer(*matrix, machine_.kernels.strip_rows);
+  const PanelWriter writer(*matrix, machine_.kernels.panel_rows);
   const std::int64_t cols = format.cols;
   const Scratch<float> scratch(*this, machine_.pool.size() * cols);
   const DType element = format.dense_type();
-  source.for_each_band(machine_.kernels.strip_rows, [&](std::int64_t first, HostMatrix band) {
+  source.for_each_band(machine_.kernels.panel_rows, [&](std::int64_t first, HostMatrix band) {
     for_each_row(machine_, band.rows, cols, [&](std::int64_t row, int thread) {
       void* made = scratch.at(thread * cols);
       if (element != band.dtype) convert(band.row(row), band.dtype, made, element, cols);
@@ -330,12 +331,12 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
                                                std::int64_t first_row) {
   const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
   PackedMatrix& packed = matrix->packed;
-  const StripWriter writer(*matrix, machine_.kernels.strip_rows);
+  const PanelWriter writer(*matrix, machine_.kernels.panel_rows);
   const std::int64_t cols = format.cols;
 
   if (packed.layout != Layout::codes && packed.layout != Layout::exact_codes) {
-    put_decoded(*this, machine_, *matrix, [&](std::int64_t row, std::span<float> weights) {
-      quant::decode(source, (first_row + row) * cols, weights);
+    put_dequantized(*this, machine_, *matrix, [&](std::int64_t row, std::span<float> weights) {
+      quant::dequantize(source, (first_row + row) * cols, weights);
     });
     return matrix;
   }
@@ -359,13 +360,13 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
                                                std::int64_t first_row) {
   const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
   if (format.decoded) {
-    put_decoded(*this, machine_, *matrix, [&](std::int64_t row, std::span<float> weights) {
-      quant::decode_row(source, first_row + row, weights);
+    put_dequantized(*this, machine_, *matrix, [&](std::int64_t row, std::span<float> weights) {
+      quant::dequantize_row(source, first_row + row, weights);
     });
     return matrix;
   }
-  const StripWriter writer(*matrix, machine_.kernels.strip_rows);
-  matrix->row_scales.resize(round_up(format.rows, machine_.kernels.strip_rows));
+  const PanelWriter writer(*matrix, machine_.kernels.panel_rows);
+  matrix->row_scales.resize(round_up(format.rows, machine_.kernels.panel_rows));
   matrix->packed.row_scales = matrix->row_scales.data();
 
   const std::int64_t words = divide_up(format.cols, 8);

@@ -13,9 +13,9 @@ PreparedInput::PreparedInput(const Kernels& kernels, Backend& backend, const Slo
   slot_bytes_ = blocks * entry;
   data_ = {backend, round_up(slots.count, slots.width) * slot_bytes_};
   if (integers) {
-    most_outliers_ = form.kind == Kind::blocks ? cols / static_cast<int>(form.threshold) + 1 : cols;
+    max_outliers_ = form.kind == Kind::blocks ? cols / static_cast<int>(form.threshold) + 1 : cols;
     tokens_ = {backend, slots.count};
-    outliers_ = {backend, slots.count * most_outliers_};
+    outliers_ = {backend, slots.count * max_outliers_};
   }
   activations_ = {form, data_.at(), slots.width, static_cast<int>(blocks), tokens_.at()};
 }
@@ -23,7 +23,7 @@ PreparedInput::PreparedInput(const Kernels& kernels, Backend& backend, const Slo
 PreparedInput::PreparedInput(Machine& machine, const View& x, const Slots& slots, const Norm* norm,
                              const InputForm& form)
     : PreparedInput(machine.kernels, x.tensor.backend(), slots, x.cols, form) {
-  const auto zone = machine.zone("rounding inputs");
+  const auto zone = machine.zone("quantizing inputs");
   const std::int64_t width = slots.width;
   const std::int64_t room = round_up(cols_, kBlock);
   const Scratch<float> rows(x.tensor.backend(), machine.pool.size() * room);
@@ -43,15 +43,16 @@ PreparedInput::PreparedInput(Machine& machine, const View& x, const Slots& slots
       });
 }
 
-void PreparedInput::wish(std::int64_t first, std::int64_t count, WishList& wishes) const {
-  wishes.add(data_.at(first * slot_bytes_), count * slot_bytes_);
-  for (std::int64_t slot = first; most_outliers_ != 0 && slot < first + count; ++slot)
-    wishes.add(outliers_.at(slot * most_outliers_), sizeof(Outlier));
+void PreparedInput::prefetch_into(std::int64_t first, std::int64_t count,
+                                  PrefetchQueue& prefetches) const {
+  prefetches.add(data_.at(first * slot_bytes_), count * slot_bytes_);
+  for (std::int64_t slot = first; max_outliers_ != 0 && slot < first + count; ++slot)
+    prefetches.add(outliers_.at(slot * max_outliers_), sizeof(Outlier));
 }
 
 void PreparedInput::put(float* row, std::int64_t slot) const {
   std::fill(row + cols_, row + round_up(cols_, kBlock), 0.0F);
-  if (most_outliers_ != 0) tokens_[slot].outliers = outliers_.at(slot * most_outliers_);
+  if (max_outliers_ != 0) tokens_[slot].outliers = outliers_.at(slot * max_outliers_);
   kernels_.prepare(row, cols_, activations_, slot);
 }
 

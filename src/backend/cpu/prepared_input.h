@@ -33,14 +33,14 @@ class PreparedInput {
   /// `row` has room for whole blocks, and is overwritten. Threads may fill different slots at once.
   void put(float* row, std::int64_t slot) const;
   /// For the memory that `put` will write, from the start of a tile.
-  void wish(std::int64_t first, std::int64_t count, WishList& wishes) const;
+  void prefetch_into(std::int64_t first, std::int64_t count, PrefetchQueue& prefetches) const;
   const Activations* get() const { return &activations_; }
 
  private:
   const Kernels& kernels_;
   std::int64_t cols_;
   std::int64_t slot_bytes_ = 0;
-  std::int64_t most_outliers_ = 0;
+  std::int64_t max_outliers_ = 0;
   Scratch<std::byte> data_;
   Scratch<QuantizedToken> tokens_;
   Scratch<Outlier> outliers_;

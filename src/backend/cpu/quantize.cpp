@@ -17,14 +17,14 @@ void CpuBackend::quantize(WeightSource& source, quant::FourBitMatrix& matrix) {
     constexpr std::int64_t kTaskWeights = 1 << 15;
     machine_.pool.run(divide_up(whole, kTaskWeights), [&](std::int64_t task, int) {
       const std::int64_t first = task * kTaskWeights;
-      machine_.kernels.encode_codes(band.data + first * size_of(band.dtype), band.dtype,
-                                    std::min(kTaskWeights, whole - first) / block_size, block_size,
-                                    book, codes + first / 2, scales + first / block_size);
+      machine_.kernels.quantize_4bit(band.data + first * size_of(band.dtype), band.dtype,
+                                     std::min(kTaskWeights, whole - first) / block_size, block_size,
+                                     book, codes + first / 2, scales + first / block_size);
     });
     std::vector<float> rest(count - whole);
     convert(band.data + whole * size_of(band.dtype), band.dtype, rest.data(), DType::float32,
             rest.size());
-    quant::encode_blocks(rest, book, block_size, codes + whole / 2, scales + whole / block_size);
+    quant::quantize_blocks(rest, book, block_size, codes + whole / 2, scales + whole / block_size);
   });
 }
 
@@ -34,7 +34,7 @@ void CpuBackend::quantize(WeightSource& source, quant::Int8Matrix& matrix) {
   const Scratch<float> scratch(*this, machine_.pool.size() * room);
   source.for_each_band(1, [&](std::int64_t first, HostMatrix band) {
     machine_.for_each(band.rows, band.cols, [&](std::int64_t row, int thread) {
-      matrix.scales[first + row] = machine_.kernels.encode_row(
+      matrix.scales[first + row] = machine_.kernels.quantize_int8_row(
           band.row(row), band.dtype, band.cols, scratch.at(thread * room),
           &matrix.codes[(first + row) * band.cols]);
     });

@@ -6,10 +6,10 @@
 namespace kbit::cpu {
 namespace {
 
-std::vector<float> sample_products(const Kernels& kernels) {
-  // More than one block of a slab.
+std::vector<float> sample_matmuls(const Kernels& kernels) {
+  // More than one block of a k_block.
   constexpr std::int64_t kRows = 96;
-  // More than one chunk of a strip.
+  // More than one chunk of a panel.
   constexpr std::int64_t kCols = 1088;
   CpuBackend backend("", kernels, 1);
   Random random(0);
@@ -36,7 +36,7 @@ std::vector<float> sample_products(const Kernels& kernels) {
 }  // namespace
 
 bool multiply_alike(const Kernels& first, const Kernels& second) {
-  return sample_products(first) == sample_products(second);
+  return sample_matmuls(first) == sample_matmuls(second);
 }
 
 }  // namespace kbit::cpu

@@ -15,7 +15,7 @@ Epilogue row_epilogue(const Tensor& y, const LinearOptions& options, const Tenso
   return {.y = {y.data<float>(row)},
           .up = {options.gated ? y.data<float>(row) + out.cols() : nullptr},
           .activation = options.activation,
-          .cap = options.softcap,
+          .softcap = options.softcap,
           .out = out.data<float>(row),
           .count = out.cols()};
 }
@@ -68,15 +68,15 @@ void CpuBackend::matmul(const View& a, const View& b, float factor, const View& 
   machine_.pool.run(by_rows ? divide_up(c.rows, task_rows) : runs, [&](std::int64_t task, int) {
     const std::int64_t row = task / runs * task_rows;
     const std::int64_t col = task % runs * task_cols;
-    machine_.kernels.multiply_floats({.a = strided(a, row, 0),
-                                      .b = strided(b, 0, col),
-                                      .c = c.at(row, col),
-                                      .c_row_step = c.row_step,
-                                      .rows = std::min(task_rows, c.rows - row),
-                                      .cols = std::min(task_cols, c.cols - col),
-                                      .depth = a.cols,
-                                      .factor = factor,
-                                      .adds = into == Into::add});
+    machine_.kernels.float_gemm({.a = strided(a, row, 0),
+                                 .b = strided(b, 0, col),
+                                 .c = c.at(row, col),
+                                 .c_row_step = c.row_step,
+                                 .rows = std::min(task_rows, c.rows - row),
+                                 .cols = std::min(task_cols, c.cols - col),
+                                 .depth = a.cols,
+                                 .factor = factor,
+                                 .adds = into == Into::add});
   });
 }
 
@@ -84,7 +84,7 @@ Tensor CpuBackend::activate(const Tensor& y, const LinearOptions& options) {
   const auto zone = machine_.zone("activations");
   Tensor out = temporary(DType::float32, y.rows(), y.cols() / (options.gated ? 2 : 1));
   machine_.for_each(y.rows(), y.cols(), [&](std::int64_t row, int) {
-    machine_.kernels.finish(row_epilogue(y, options, out, row));
+    machine_.kernels.apply_epilogue(row_epilogue(y, options, out, row));
   });
   return out;
 }
@@ -94,8 +94,8 @@ Tensor CpuBackend::activate_backward(const Tensor& y, const LinearOptions& optio
   const auto zone = machine_.zone("activations");
   Tensor dx = temporary(DType::float32, y.rows(), y.cols());
   machine_.for_each(y.rows(), y.cols(), [&](std::int64_t row, int) {
-    machine_.kernels.finish_backward(row_epilogue(y, options, dy, row), dx.data<float>(row),
-                                     dx.data<float>(row) + dy.cols());
+    machine_.kernels.epilogue_backward(row_epilogue(y, options, dy, row), dx.data<float>(row),
+                                       dx.data<float>(row) + dy.cols());
   });
   return dx;
 }

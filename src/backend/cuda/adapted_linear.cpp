@@ -20,7 +20,7 @@ constexpr DType kHalf = DType::bfloat16;
 class Combiner {
  public:
   void add(const Combine& job) {
-    KBIT_CHECK(count_ < CombineMany::kMostJobs);
+    KBIT_CHECK(count_ < CombineMany::kMaxJobs);
     many_.jobs[count_++] = job;
     blocks_ = std::max(blocks_, octets_for(job.rows, job.cols).x);
   }
@@ -45,7 +45,7 @@ class AdaptedProduct {
     for (const Weights& weights : group) outputs_ += narrow(weights.matrix->rows());
     for (const LoraFactors& factors : terms) {
       terms_.push_back({factors, ranks_, narrow(factors.a.rows())});
-      ranks_ += narrow(round_up(factors.a.rows(), kOctet));
+      ranks_ += narrow(round_up(factors.a.rows(), kVecSize));
       has_dropout_ = has_dropout_ || factors.dropout != 0;
     }
     ranks_ = narrow(round_up(ranks_, kTileCols));
@@ -56,7 +56,8 @@ class AdaptedProduct {
     const Tensor panel = make_panel();
     multiply_by_a(rows_of(panel).from(outputs_, 0));
 
-    const bool is_bare = steps_.activation == Activation::none && !steps_.gated && steps_.cap == 0;
+    const bool is_bare =
+        steps_.activation == Activation::none && !steps_.gated && steps_.softcap == 0;
     Tensor y = gpu_.temporary(DType::float32, tokens_, width());
     if (!is_bare) products_ = gpu_.temporary(kHalf, tokens_, outputs_);
     const Rows products = rows_of(is_bare ? y : products_);
@@ -125,7 +126,7 @@ class AdaptedProduct {
 
   Tensor make_panel() const {
     Tensor panel = gpu_.temporary(kHalf, outputs_ + ranks_, inputs_ + ranks_);
-    Decode decode{.factor = 1};
+    Dequantize decode{.factor = 1};
     int row = 0;
     for (size_t i = 0; i < group_.size(); row += decode.bands[i++].rows) {
       const PackedMatrix& matrix = on_gpu(*group_[i].matrix).packed;
@@ -161,7 +162,7 @@ class AdaptedProduct {
     const Tensor seen = gpu_.temporary(kHalf, tokens_, inputs_);
     for (const Term& term : terms_) {
       drop(term, rows_of(x_), rows_of(seen));
-      visit(rows_of(seen), term.first, round_up(term.rank, kOctet));
+      visit(rows_of(seen), term.first, round_up(term.rank, kVecSize));
     }
   }
 
@@ -221,7 +222,7 @@ class AdaptedProduct {
                               {},
                               tokens_,
                               inputs_,
-                              round_up(term.rank, kOctet)});
+                              round_up(term.rank, kVecSize)});
       drop(term, rows_of(d_seen), dx, dx);
     }
   }
@@ -247,9 +248,9 @@ class AdaptedProduct {
 Tensor few_adapted_tokens(CudaBackend& gpu, const Tensor& x, std::span<const Weights> group,
                           std::span<const LoraFactors> terms, const LinearOptions& options) {
   Tensor y = gpu.temporary(DType::float32, x.rows(), linear_width(x, group, options));
-  Products products = describe_products(group, options, y);
+  GemvArgs products = describe_products(group, options, y);
   const Operand operand = make_operand(gpu, x, options.norm, {.type = kHalf});
-  LowRankMiddle middle{.x = rows_of(operand.values), .cols = narrow(x.cols())};
+  LoraShrink middle{.x = rows_of(operand.values), .cols = narrow(x.cols())};
   int ranks = 0;
   for (size_t i = 0; i < terms.size(); ranks += middle.terms[i++].rank) {
     const LoraFactors& term = terms[i];
@@ -257,7 +258,7 @@ Tensor few_adapted_tokens(CudaBackend& gpu, const Tensor& x, std::span<const Wei
     std::int64_t row = -term.column;
     for (Part& part : std::span(products.parts, group.size())) {
       if (row >= 0 && row < term.b.rows()) {
-        part.low_rank_b = term.b.data<float>(row);
+        part.lora_b = term.b.data<float>(row);
         part.rank = middle.terms[i].rank;
         part.middle_column = ranks;
       }
@@ -290,7 +291,7 @@ bool CudaBackend::fuses_lora(std::span<const Weights> group, std::int64_t /*rank
 Tensor CudaBackend::lora_linear(const Tensor& x, std::span<const Weights> group,
                                 std::span<const LoraFactors> terms, const LinearOptions& options,
                                 LinearBackward* backward) {
-  KBIT_CHECK(std::ssize(group) <= kMostParts && terms.size() <= group.size());
+  KBIT_CHECK(std::ssize(group) <= kMaxParts && terms.size() <= group.size());
   const auto is_fast = [&](const Weights& w) {
     return suits_tensor_cores(w, group[0], properties());
   };

@@ -43,19 +43,19 @@ Tensor padded_heads(CudaBackend& gpu, const Tensor& x, const AttentionTask& task
 }  // namespace
 
 std::uint64_t CudaBackend::kv_block_bytes(const AttentionShape& shape, Compute compute) const {
-  if (shape.head_dim > kMostHeadDim) {
+  if (shape.head_dim > kMaxHeadDim) {
     throw error("the model's attention heads have {} values, and on a GPU the most is {}",
-                shape.head_dim, kMostHeadDim)
+                shape.head_dim, kMaxHeadDim)
         .cure("use --device cpu");
   }
-  return std::int64_t{2} * kKvBlockTokens * shape.kv_heads * round_up(shape.head_dim, kOctet) *
+  return std::int64_t{2} * kKvBlockTokens * shape.kv_heads * round_up(shape.head_dim, kVecSize) *
          float_bytes(cache_type(compute));
 }
 
 std::unique_ptr<KvCache> CudaBackend::make_kv_cache(const AttentionShape& shape, Compute compute,
                                                     int blocks) {
   const DType dtype = cache_type(compute);
-  const std::int64_t cols = round_up(shape.head_dim, kOctet);
+  const std::int64_t cols = round_up(shape.head_dim, kVecSize);
   const auto bytes = static_cast<std::int64_t>(blocks * kv_block_bytes(shape, compute));
   return std::make_unique<GpuKvCache>(shape,
                                       allocate(dtype, bytes / float_bytes(dtype) / cols, cols));
@@ -70,26 +70,25 @@ Tensor CudaBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayo
   const std::int64_t heads = qkv.rows() * shape.heads;
   Tensor y = temporary(DType::float32, qkv.rows(), shape.query_width());
   if (heads == 0) return y;
-  stream_->launch(StoreKeys{task}, octets_for(qkv.rows() * 2 * shape.kv_heads, shape.head_dim));
+  stream_->launch(StoreKv{task}, octets_for(qkv.rows() * 2 * shape.kv_heads, shape.head_dim));
   if (task.cache.dtype == DType::float32) {
-    stream_->launch(AttendExactly{task, heads_of(y, shape)}, warps_for(heads));
+    stream_->launch(Float32Attention{task, heads_of(y, shape)}, warps_for(heads));
     return y;
   }
 
   // The lengths are the device's secret, so the keys are split by how few the queries are.
   Grid grid{blocks_for(task.tokens, task.group(), task.sequence_count), shape.kv_heads};
-  grid.z =
-      std::clamp<std::int64_t>(2 * properties().processors / (grid.x * grid.y), 1, kMostSplits);
+  grid.z = std::clamp<std::int64_t>(2 * properties().processors / (grid.x * grid.y), 1, kMaxSplits);
   const int width = tile_width(shape.head_dim);
   if (grid.z == 1) {
-    stream_->launch(Attend{task, heads_of(y, shape)}, grid, width);
+    stream_->launch(PagedAttention{task, heads_of(y, shape)}, grid, width);
     return y;
   }
   const Tensor parts = temporary(DType::float32, heads * grid.z, shape.head_dim);
-  const Tensor log_totals = temporary(DType::float32, heads, grid.z);
-  stream_->launch(Attend{task, rows_of(parts), log_totals.data<float>()}, grid, width);
-  stream_->launch(JoinSplits{rows_of(parts), log_totals.data<float>(), narrow(grid.z),
-                             heads_of(y, shape), shape.head_dim},
+  const Tensor lses = temporary(DType::float32, heads, grid.z);
+  stream_->launch(PagedAttention{task, rows_of(parts), lses.data<float>()}, grid, width);
+  stream_->launch(MergeSplits{rows_of(parts), lses.data<float>(), narrow(grid.z),
+                              heads_of(y, shape), shape.head_dim},
                   {heads});
   return y;
 }
@@ -108,8 +107,8 @@ Tensor CudaBackend::attention_backward(const Tensor& qkv, const AttentionShape& 
   if (qkv.dtype() == DType::float32 || !properties().has_bfloat16()) {
     const Tensor exact = qkv.dtype() == DType::float32 ? qkv : expand(qkv);
     task.qkv = heads_of(exact, shape);
-    stream_->launch(ExactQueryGradients{task}, warps_for(qkv.rows() * shape.heads));
-    stream_->launch(ExactKeyGradients{task}, warps_for(qkv.rows() * shape.kv_heads));
+    stream_->launch(Float32QueryGradients{task}, warps_for(qkv.rows() * shape.heads));
+    stream_->launch(Float32KeyGradients{task}, warps_for(qkv.rows() * shape.kv_heads));
     return dx;
   }
   const Tensor narrow_qkv = padded_heads(*this, qkv, task);

@@ -1,15 +1,14 @@
 // Choosing tokens, and their loss.
-#include "backend/cuda/kernels/head.h"
-
 #include <algorithm>
 #include <bit>
 
 #include "backend/cuda/cuda_backend.h"
+#include "backend/cuda/kernels/sampling_loss.h"
 
 namespace kbit::cuda {
 
 Tensor CudaBackend::sample(const Tensor& logits, std::span<const SampleRequest> requests) {
-  std::vector<DrawRule> rules;
+  std::vector<SampleRule> rules;
   std::vector<TokenId> seen;
   for (const SampleRequest& request : requests) {
     const std::int64_t first = std::ssize(seen);
@@ -22,11 +21,11 @@ Tensor CudaBackend::sample(const Tensor& logits, std::span<const SampleRequest> 
         {request.sampling, noise_key(request), narrow(first), narrow(std::ssize(seen) - first)});
   }
   Tensor ids = temporary(DType::int32, logits.rows(), 1);
-  const Tensor sent_rules = send(rules.data(), rules.size() * sizeof(DrawRule));
+  const Tensor sent_rules = send(rules.data(), rules.size() * sizeof(SampleRule));
   // Its size changes seldom, so that steps stay alike.
   const Tensor penalized = temporary(DType::int32, std::bit_ceil(seen.size()), 1);
   write(penalized.slice(0, std::ssize(seen)), seen.data());
-  stream_->launch(Sample{rows_of(logits), narrow(logits.cols()), sent_rules.data<DrawRule>(),
+  stream_->launch(Sample{rows_of(logits), narrow(logits.cols()), sent_rules.data<SampleRule>(),
                          penalized.data<TokenId>(), ids.data<TokenId>()},
                   {logits.rows()});
   return ids;

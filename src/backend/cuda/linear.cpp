@@ -2,29 +2,28 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backend/cuda/kernels/experts.h"
+#include "backend/cuda/kernels/moe.h"
 #include "backend/cuda/products.h"
 #include "base/error.h"
 
 namespace kbit::cuda {
 namespace {
 
-/// ExactProducts reads the weights again for every token.
+/// Float32Gemv reads the weights again for every token.
 constexpr std::int64_t kMostExactTokens = 4;
 
 Part part_of(const Weights& weights) {
   return {on_gpu(*weights.matrix).packed, weights.bias.data<float>(), weights.gain.data<float>()};
 }
 
-std::int64_t count_units(const Products& products) {
+std::int64_t count_units(const GemvArgs& products) {
   std::int64_t units = 0;
   for (const Part& part : std::span(products.parts, products.steps.gated ? 1 : products.part_count))
     units += units_of(part.matrix.rows, products.steps.gated);
   return units;
 }
 
-void run_exact_products(CudaBackend& gpu, ExactProducts products, const Tensor& x,
-                        const Norm* norm) {
+void run_exact_products(CudaBackend& gpu, Float32Gemv products, const Tensor& x, const Norm* norm) {
   const Tensor input = norm != nullptr ? gpu.normalize(x, *norm) : x;
   products.x = rows_of(input);
   gpu.stream().launch(products, {products.rows, count_units(products)});
@@ -74,8 +73,8 @@ Operand make_operand(CudaBackend& gpu, const Tensor& x, const Norm* norm,
     const Tensor input = norm != nullptr ? gpu.normalize(x, *norm) : x;
     if (arithmetic.is_scaled) operand.token_scales = gpu.temporary(DType::float32, x.rows(), 1);
     gpu.stream().launch(
-        RoundTokens{rows_of(input), to, cols, padding, arithmetic.is_llm_int8,
-                    arithmetic.outlier_threshold, operand.token_scales.data<float>()},
+        PrepareActivations{rows_of(input), to, cols, padding, arithmetic.is_llm_int8,
+                           arithmetic.outlier_threshold, operand.token_scales.data<float>()},
         {x.rows()});
   } else if (norm != nullptr) {
     gpu.stream().launch(Normalize{rows_of(x), to, span_of(*norm, x.rows()), padding}, {x.rows()});
@@ -109,10 +108,10 @@ bool suits_tensor_cores(const Weights& weights, const Weights& first, const Prop
          own.layout == other.layout && own.book == other.book;
 }
 
-Products describe_products(std::span<const Weights> group, const LinearOptions& options,
+GemvArgs describe_products(std::span<const Weights> group, const LinearOptions& options,
                            const Tensor& y) {
-  KBIT_CHECK(std::ssize(group) <= kMostParts);
-  Products products{.cols = narrow(group[0].matrix->cols()),
+  KBIT_CHECK(std::ssize(group) <= kMaxParts);
+  GemvArgs products{.cols = narrow(group[0].matrix->cols()),
                     .y = rows_of(y),
                     .rows = narrow(y.rows()),
                     .steps = epilogue_of(options),
@@ -121,17 +120,17 @@ Products describe_products(std::span<const Weights> group, const LinearOptions& 
   return products;
 }
 
-void run_fast_products(CudaBackend& gpu, FastProducts products, const Operand& x, int tokens_in_set,
-                       std::int64_t sets) {
+void run_fast_products(CudaBackend& gpu, TensorCoreGemv products, const Operand& x,
+                       int tokens_in_set, std::int64_t sets) {
   products.x = rows_of(x.values);
   products.token_scales = x.token_scales.data<float>();
   gpu.stream().launch(
       products, {sets, count_units(products)},
-      FastProducts::variant(products.parts[0].matrix.layout, x.values.dtype(), tokens_in_set));
+      TensorCoreGemv::variant(products.parts[0].matrix.layout, x.values.dtype(), tokens_in_set));
 }
 
-void run_fast_products(CudaBackend& gpu, const Products& products, const Operand& x) {
-  const int size = products.rows <= kFewTokens ? kFewTokens : kManyTokens;
+void run_fast_products(CudaBackend& gpu, const GemvArgs& products, const Operand& x) {
+  const int size = products.rows <= kMmaTokens ? kMmaTokens : kMaxGemvTokens;
   run_fast_products(gpu, {products}, x, size, divide_up(products.rows, size));
 }
 
@@ -141,7 +140,7 @@ Tensor CudaBackend::linear(const Tensor& x, std::span<const Weights> group,
   const bool is_fast = std::ranges::all_of(
       group, [&](const Weights& w) { return suits_tensor_cores(w, group[0], properties()); });
   const bool is_dense = on_gpu(*group[0].matrix).packed.layout == Layout::dense;
-  if (is_fast && x.rows() <= (is_dense ? kFewTokens : kMostFastTokens)) {
+  if (is_fast && x.rows() <= (is_dense ? kMmaTokens : kMostFastTokens)) {
     const Arithmetic arithmetic = forward_arithmetic(group[0].matrix->format(), properties());
     run_fast_products(*this, describe_products(group, options, y),
                       make_operand(*this, x, options.norm, arithmetic));
@@ -173,7 +172,7 @@ Tensor CudaBackend::grouped_linear(const Tensor& x, const Tensor& choices,
   const std::int64_t rows = choices.rows() * choices.cols();
   Tensor y = temporary(DType::float32, rows, linear_width(x, groups[0], options));
   if (rows == 0) return y;
-  Products products = describe_products(groups[0], options, y);
+  GemvArgs products = describe_products(groups[0], options, y);
   products.expert_parts = expert_table(*this, groups);
   products.rows_per_input = narrow(rows / x.rows());
   const bool is_fast = std::ranges::all_of(groups, [&](const std::vector<Weights>& group) {
@@ -187,7 +186,7 @@ Tensor CudaBackend::grouped_linear(const Tensor& x, const Tensor& choices,
   }
 
   const std::int64_t experts = std::ssize(groups);
-  const int size = rows <= experts * kFewTokens ? kFewTokens : kManyTokens;
+  const int size = rows <= experts * kMmaTokens ? kMmaTokens : kMaxGemvTokens;
   const Tensor sets =
       temporary(DType::uint8, std::min(rows, rows / size + experts), sizeof(ExpertRows));
   stream_->launch(GroupByExpert{choices.data<std::int32_t>(), narrow(rows), narrow(experts), size,

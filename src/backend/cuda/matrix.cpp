@@ -10,7 +10,7 @@ namespace kbit::cuda {
 namespace {
 
 Layout layout_for(const MatrixFormat& format) {
-  if (format.storage == Storage::int8) return Layout::bytes;
+  if (format.storage == Storage::int8) return Layout::int8;
   // Blocks that end inside a half of a tile would need a scale for every weight.
   if (!is_four_bit(format.storage) || std::gcd(format.cols, format.block_size) < kHalfTileCols)
     return Layout::dense;
@@ -19,7 +19,7 @@ Layout layout_for(const MatrixFormat& format) {
 }
 
 std::int64_t padded_rows(const MatrixFormat& format) {
-  return round_up(format.rows, 2 * kStripRows);
+  return round_up(format.rows, 2 * kPanelRows);
 }
 
 std::int64_t padded_weights(const MatrixFormat& format) {
@@ -29,13 +29,13 @@ std::int64_t padded_weights(const MatrixFormat& format) {
 std::int64_t data_bytes(const MatrixFormat& format) {
   const Layout layout = layout_for(format);
   if (layout == Layout::dense) return padded_weights(format) * float_bytes(format.dense_type());
-  return padded_weights(format) / (layout == Layout::bytes ? 1 : 2);
+  return padded_weights(format) / (layout == Layout::int8 ? 1 : 2);
 }
 
 std::int64_t scale_count(const MatrixFormat& format) {
   const Layout layout = layout_for(format);
   if (layout == Layout::dense) return 0;
-  if (layout == Layout::bytes) return padded_rows(format);
+  if (layout == Layout::int8) return padded_rows(format);
   return padded_weights(format) / (layout == Layout::codes ? kTileCols : kHalfTileCols);
 }
 
@@ -68,7 +68,7 @@ void fill_tiles(CudaBackend& gpu, GpuMatrix& matrix, std::span<const std::byte> 
   gpu.stream().launch(
       PackTiles{sent_codes.data<std::byte>(), sent_scales.data<float>(), narrow(format.cols),
                 format.block_size, block_offset, matrix.packed},
-      threads_for(padded_weights(format) / kOctet));
+      threads_for(padded_weights(format) / kVecSize));
   for (const float scale : scales) matrix.largest = std::max(matrix.largest, std::fabs(scale));
   // Products read weights without waiting for earlier kernels.
   gpu.wait();
@@ -118,8 +118,8 @@ void CudaBackend::quantize(WeightSource& source, quant::FourBitMatrix& matrix) {
     const FindBlockScales blocks{rows_of(weights), narrow(band.rows * band.cols), block_size,
                                  scales.data<float>() + first / block_size};
     stream_->launch(blocks, warps_for(divide_up(blocks.count, block_size)));
-    stream_->launch(EncodeBlocks{blocks, quant::code_book(matrix.storage),
-                                 codes.data<std::uint32_t>() + first / kOctet},
+    stream_->launch(QuantizeBlocks{blocks, quant::code_book(matrix.storage),
+                                   codes.data<std::uint32_t>() + first / kVecSize},
                     octets_for(1, blocks.count));
   });
   read(codes.columns(0, std::ssize(matrix.codes)), matrix.codes.data());
@@ -132,8 +132,8 @@ void CudaBackend::quantize(WeightSource& source, quant::Int8Matrix& matrix) {
   const Tensor scales = temporary(DType::float32, matrix.rows, 1);
   source.for_each_band(1, [&](std::int64_t row, HostMatrix band) {
     const Tensor weights = send(band);
-    stream_->launch(EncodeRows{rows_of(weights), narrow(band.cols), codes.data<std::int8_t>(row),
-                               scales.data<float>(row)},
+    stream_->launch(QuantizeRows{rows_of(weights), narrow(band.cols), codes.data<std::int8_t>(row),
+                                 scales.data<float>(row)},
                     {band.rows});
   });
   read(codes, matrix.codes.data());
@@ -159,7 +159,7 @@ std::shared_ptr<const Matrix> CudaBackend::pack(const MatrixFormat& format,
   const std::int64_t count = format.rows * format.cols;
   if (layout_for(format) == Layout::dense) {
     std::vector<float> values(count);
-    quant::decode(source, first, values);
+    quant::dequantize(source, first, values);
     MemorySource decoded({reinterpret_cast<const std::byte*>(values.data()), DType::float32,
                           format.rows, format.cols});
     return pack(format, decoded);
@@ -187,7 +187,7 @@ std::shared_ptr<const Matrix> CudaBackend::pack(const MatrixFormat& format,
 
 Tensor CudaBackend::squared_row_norms(const Matrix& matrix) {
   Tensor squares = allocate(DType::float32, 1, matrix.rows());
-  stream_->launch(RowSquares{on_gpu(matrix).packed, squares.data<float>()},
+  stream_->launch(SquaredRowNorms{on_gpu(matrix).packed, squares.data<float>()},
                   warps_for(matrix.rows()));
   return squares;
 }

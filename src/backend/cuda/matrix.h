@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backend/cuda/device.h"
-#include "backend/cuda/kernels/products.h"
+#include "backend/cuda/kernels/gemv.h"
 #include "backend/matrix.h"
 #include "backend/tensor.h"
 

@@ -32,7 +32,7 @@ void for_each_panel(CudaBackend& gpu, std::span<const Weights> group, const Arit
   const std::int64_t most_rows = round_up(kPanelWeights / cols + 1, kTileCols);
 
   Tensor memory;
-  Decode decode{.factor = 1 / unit};
+  Dequantize decode{.factor = 1 / unit};
   int bands = 0;
   std::int64_t first_row = 0;
   std::int64_t rows = 0;
@@ -53,7 +53,7 @@ void for_each_panel(CudaBackend& gpu, std::span<const Weights> group, const Arit
     if (!memory) memory = gpu.temporary(arithmetic.type, std::min(most_rows, total_rows), cols);
     for (std::int64_t row = 0; row < matrix.rows; row += most_rows) {
       const std::int64_t count = std::min(most_rows, matrix.rows - row);
-      if (rows + count > memory.rows() || bands == kMostParts) finish_panel();
+      if (rows + count > memory.rows() || bands == kMaxParts) finish_panel();
       decode.bands[bands++] = {matrix, narrow(row), narrow(count), rows_of(memory).from(rows, 0)};
       rows += count;
     }
@@ -86,10 +86,10 @@ Rows columns_from(const Tensor& tensor, std::int64_t col) {
 
 }  // namespace
 
-void run_decode(CudaBackend& gpu, const Decode& decode, int count) {
+void run_decode(CudaBackend& gpu, const Dequantize& decode, int count) {
   std::int64_t tiles = 0;
-  for (const Decode::Band& band : std::span(decode.bands, count))
-    tiles = std::max(tiles, divide_up(band.rows, kStripRows) * band.matrix.tiles);
+  for (const Dequantize::Band& band : std::span(decode.bands, count))
+    tiles = std::max(tiles, divide_up(band.rows, kPanelRows) * band.matrix.tiles);
   gpu.stream().launch(decode, {warps_for(tiles).x, count});
 }
 

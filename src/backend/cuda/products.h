@@ -4,7 +4,7 @@
 #include <span>
 
 #include "backend/cuda/cuda_backend.h"
-#include "backend/cuda/kernels/norms.h"
+#include "backend/cuda/kernels/norm_rope.h"
 #include "backend/cuda/matrix.h"
 
 namespace kbit::cuda {
@@ -30,20 +30,20 @@ Epilogue epilogue_of(const LinearOptions& options);
 void add_biases(CudaBackend& gpu, const Rows& products, std::int64_t tokens,
                 std::span<const Weights> group);
 
-/// Whether FastProducts can take `weights` together with `first`.
+/// Whether TensorCoreGemv can take `weights` together with `first`.
 bool suits_tensor_cores(const Weights& weights, const Weights& first, const Properties& device);
 /// All but the input and the terms of adapters.
-Products describe_products(std::span<const Weights> group, const LinearOptions& options,
+GemvArgs describe_products(std::span<const Weights> group, const LinearOptions& options,
                            const Tensor& y);
 /// With experts, `sets` is the number of ExpertRows.
-void run_fast_products(CudaBackend& gpu, FastProducts products, const Operand& x, int tokens_in_set,
-                       std::int64_t sets);
-void run_fast_products(CudaBackend& gpu, const Products& products, const Operand& x);
+void run_fast_products(CudaBackend& gpu, TensorCoreGemv products, const Operand& x,
+                       int tokens_in_set, std::int64_t sets);
+void run_fast_products(CudaBackend& gpu, const GemvArgs& products, const Operand& x);
 
 /// y = the products of many tokens, without gains and biases, + `plus`, which may be absent.
 void multiply_by_panels(CudaBackend& gpu, const Tensor& x, const Norm* norm,
                         std::span<const Weights> group, const Tensor& y, const Tensor& plus);
 /// `decode.bands` has `count` of them.
-void run_decode(CudaBackend& gpu, const Decode& decode, int count);
+void run_decode(CudaBackend& gpu, const Dequantize& decode, int count);
 
 }  // namespace kbit::cuda

@@ -1,5 +1,5 @@
 // The kernels that work on each row by itself, and take one launch.
-#include "backend/cuda/kernels/experts.h"
+#include "backend/cuda/kernels/moe.h"
 #include "backend/cuda/products.h"
 #include "base/error.h"
 
@@ -24,7 +24,7 @@ void for_head_norms(const Tensor& qkv, const AttentionShape& shape, const Norm& 
   visit(span_of(keys, qkv.rows(), shape.kv_heads), shape.query_width());
 }
 
-Route route_of(const Tensor& logits, const Routing& routing, bool renormalize) {
+MoeRoute route_of(const Tensor& logits, const Routing& routing, bool renormalize) {
   return {
       logits.data<float>(),           narrow(logits.rows()), narrow(logits.cols()),
       narrow(routing.weights.cols()), renormalize,           routing.experts.data<std::int32_t>(),
@@ -35,15 +35,15 @@ Route route_of(const Tensor& logits, const Routing& routing, bool renormalize) {
 
 Tensor CudaBackend::gather_rows(const Tensor& table, const Tensor& indices) {
   Tensor y = temporary(DType::float32, indices.rows(), table.cols());
-  stream_->launch(TakeRows{rows_of(table), indices.data<std::int32_t>(), rows_of(y),
-                           narrow(y.rows()), narrow(y.cols())},
+  stream_->launch(GatherRows{rows_of(table), indices.data<std::int32_t>(), rows_of(y),
+                             narrow(y.rows()), narrow(y.cols())},
                   octets_for(y.rows(), y.cols()));
   return y;
 }
 
 void CudaBackend::scatter_add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) {
-  stream_->launch(AddRows{rows_of(dy), indices.data<std::int32_t>(), rows_of(table),
-                          narrow(dy.rows()), narrow(dy.cols())},
+  stream_->launch(ScatterAddRows{rows_of(dy), indices.data<std::int32_t>(), rows_of(table),
+                                 narrow(dy.rows()), narrow(dy.cols())},
                   {dy.rows()});
 }
 
@@ -152,11 +152,11 @@ void CudaBackend::qk_norm_backward(const Tensor& qkv, const AttentionShape& shap
 Tensor CudaBackend::rope_table(const BatchLayout& layout, const Rope& rope) {
   const Tensor& frequencies = rope.frequencies;
   Tensor table = temporary(DType::float32, layout.positions.rows(), 2 * frequencies.cols());
-  stream_->launch(RotaryTable{layout.positions.data<std::int32_t>(),
-                              layout.lengths.data<std::int32_t>(), frequencies.data<float>(),
-                              frequencies.rows() > 1 ? frequencies.data<float>(1) : nullptr,
-                              rope.switch_length, rope.magnitude, table.data<float>(),
-                              narrow(table.rows()), narrow(frequencies.cols())},
+  stream_->launch(RopeTable{layout.positions.data<std::int32_t>(),
+                            layout.lengths.data<std::int32_t>(), frequencies.data<float>(),
+                            frequencies.rows() > 1 ? frequencies.data<float>(1) : nullptr,
+                            rope.switch_length, rope.magnitude, table.data<float>(),
+                            narrow(table.rows()), narrow(frequencies.cols())},
                   threads_for(table.rows() * frequencies.cols()));
   return table;
 }
@@ -165,10 +165,10 @@ void CudaBackend::apply_rope(const Tensor& qkv, const AttentionShape& shape, con
                              RopeStyle style, RopeDirection direction) {
   const int heads = shape.heads + shape.kv_heads;
   const int pairs = narrow(table.cols() / 2);
-  stream_->launch(
-      Rotate{rows_of(qkv), table.data<float>(), narrow(qkv.rows()), heads, shape.head_dim, pairs,
-             style == RopeStyle::interleaved, direction == RopeDirection::forward ? 1.0F : -1.0F},
-      {threads_for(qkv.rows() * pairs).x, divide_up(heads, Rotate::kHeads)});
+  stream_->launch(ApplyRope{rows_of(qkv), table.data<float>(), narrow(qkv.rows()), heads,
+                            shape.head_dim, pairs, style == RopeStyle::interleaved,
+                            direction == RopeDirection::forward ? 1.0F : -1.0F},
+                  {threads_for(qkv.rows() * pairs).x, divide_up(heads, ApplyRope::kHeads)});
 }
 
 Routing CudaBackend::moe_route(const Tensor& logits, int top_k, bool renormalize) {
@@ -182,16 +182,17 @@ Tensor CudaBackend::moe_route_backward(const Tensor& logits, const Routing& rout
                                        bool renormalize, const Tensor& dy) {
   Tensor dx = temporary(DType::float32, logits.rows(), logits.cols());
   stream_->launch(
-      RouteBackward{route_of(logits, routing, renormalize), dy.data<float>(), dx.data<float>()},
+      MoeRouteBackward{route_of(logits, routing, renormalize), dy.data<float>(), dx.data<float>()},
       warps_for(logits.rows()));
   return dx;
 }
 
 Tensor CudaBackend::moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) {
   Tensor mixed = temporary(DType::float32, weights.rows(), y.cols());
-  stream_->launch(Mix{rows_of(y), weights.data<float>(), narrow(weights.cols()), rows_of(residual),
-                      rows_of(mixed), narrow(mixed.rows()), narrow(mixed.cols())},
-                  octets_for(mixed.rows(), mixed.cols()));
+  stream_->launch(
+      MoeCombine{rows_of(y), weights.data<float>(), narrow(weights.cols()), rows_of(residual),
+                 rows_of(mixed), narrow(mixed.rows()), narrow(mixed.cols())},
+      octets_for(mixed.rows(), mixed.cols()));
   return mixed;
 }
 
@@ -199,10 +200,10 @@ std::pair<Tensor, Tensor> CudaBackend::moe_combine_backward(const Tensor& y, con
                                                             const Tensor& dy) {
   Tensor d_rows = temporary(DType::float32, y.rows(), y.cols());
   Tensor d_weights = temporary(DType::float32, weights.rows(), weights.cols());
-  stream_->launch(
-      MixBackward{rows_of(y), weights.data<float>(), narrow(weights.cols()), rows_of(dy),
-                  rows_of(d_rows), d_weights.data<float>(), narrow(y.rows()), narrow(y.cols())},
-      warps_for(y.rows()));
+  stream_->launch(MoeCombineBackward{rows_of(y), weights.data<float>(), narrow(weights.cols()),
+                                     rows_of(dy), rows_of(d_rows), d_weights.data<float>(),
+                                     narrow(y.rows()), narrow(y.cols())},
+                  warps_for(y.rows()));
   return {d_rows, d_weights};
 }
 

@@ -32,6 +32,6 @@ inline constexpr int kWarpLanes = 32;
 inline constexpr int kBlockThreads = 256;
 inline constexpr int kBlockWarps = kBlockThreads / kWarpLanes;
 /// Threads move this many neighbouring values at once.
-inline constexpr int kOctet = 8;
+inline constexpr int kVecSize = 8;
 
 }  // namespace kbit::cuda

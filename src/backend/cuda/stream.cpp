@@ -12,7 +12,7 @@ namespace {
 
 constexpr size_t kMostParcels = 4096;
 constexpr size_t kMostParcelBytes = 128 << 10;
-constexpr size_t kContentStart = kMostParcels * sizeof(Parcel);
+constexpr size_t kContentStart = kMostParcels * sizeof(HostCopy);
 constexpr size_t kMostContentBytes = 4 << 20;
 
 /// The last part of the mangled name of its arguments, as in N4kbit4cuda6AttendE.
@@ -78,9 +78,9 @@ void Stream::write(std::byte* target, const void* source, size_t bytes) {
     return device_->write(target, source, bytes);
   }
   if (parcel_count_ == kMostParcels || content_bytes_ + bytes > kMostContentBytes) wait();
-  auto* parcels = reinterpret_cast<Parcel*>(inbox_);
+  auto* parcels = reinterpret_cast<HostCopy*>(inbox_);
   // One kernel delivers its parcels in any order.
-  if (std::any_of(parcels + parcels_sent_, parcels + parcel_count_, [&](const Parcel& other) {
+  if (std::any_of(parcels + parcels_sent_, parcels + parcel_count_, [&](const HostCopy& other) {
         return other.target < target + bytes && target < other.target + other.bytes;
       })) {
     send_parcels();
@@ -93,7 +93,7 @@ void Stream::write(std::byte* target, const void* source, size_t bytes) {
 
 void Stream::send_parcels() {
   const size_t first = std::exchange(parcels_sent_, parcel_count_);
-  launch(Deliver{reinterpret_cast<const Parcel*>(inbox_) + first},
+  launch(CopyFromHost{reinterpret_cast<const HostCopy*>(inbox_) + first},
          {static_cast<std::int64_t>(parcel_count_ - first)});
 }
 

@@ -26,7 +26,7 @@ inline Grid warps_for(std::int64_t count) {
   return {divide_up(count, kBlockWarps)};
 }
 inline Grid octets_for(std::int64_t rows, std::int64_t cols) {
-  return threads_for(rows * divide_up(cols, kOctet));
+  return threads_for(rows * divide_up(cols, kVecSize));
 }
 
 /// A device's work, in order. Only `read`, `wait` and large writes wait for the device.

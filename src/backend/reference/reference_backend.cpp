@@ -53,7 +53,7 @@ std::vector<float> as_input(std::span<const float> x, const MatrixFormat& format
     return seen;
   }
   std::vector<std::int8_t> codes(x.size());
-  const float scale = quant::encode_row(x, format.outlier_threshold, codes.data());
+  const float scale = quant::quantize_row(x, format.outlier_threshold, codes.data());
   for (size_t i = 0; i < x.size(); ++i) {
     if (!quant::is_outlier(x[i], format.outlier_threshold)) {
       seen[i] = static_cast<float>(codes[i]) * scale * quant::kActivationStep;
@@ -123,9 +123,9 @@ void ReferenceBackend::quantize(WeightSource& source, quant::FourBitMatrix& matr
   source.for_each_band(source.rows_per_whole_blocks(block_size), [&](auto row, HostMatrix band) {
     std::vector<float> weights(band.rows * band.cols);
     convert(band.data, band.dtype, weights.data(), DType::float32, weights.size());
-    quant::encode_blocks(weights, quant::code_book(matrix.storage), block_size,
-                         &matrix.codes[row * band.cols / 2],
-                         &matrix.scales[row * band.cols / block_size]);
+    quant::quantize_blocks(weights, quant::code_book(matrix.storage), block_size,
+                           &matrix.codes[row * band.cols / 2],
+                           &matrix.scales[row * band.cols / block_size]);
   });
 }
 
@@ -135,7 +135,7 @@ void ReferenceBackend::quantize(WeightSource& source, quant::Int8Matrix& matrix)
   source.for_each_band(1, [&](std::int64_t first, HostMatrix band) {
     for (std::int64_t row = first; row < first + band.rows; ++row) {
       convert(band.row(row - first), band.dtype, weights.data(), DType::float32, weights.size());
-      matrix.scales[row] = quant::encode_row(weights, 0, &matrix.codes[row * matrix.cols]);
+      matrix.scales[row] = quant::quantize_row(weights, 0, &matrix.codes[row * matrix.cols]);
     }
   });
 }
@@ -155,7 +155,7 @@ std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
                                                      const quant::FourBitMatrix& source,
                                                      std::int64_t first_row) {
   auto matrix = std::make_shared<PlainMatrix>(format);
-  quant::decode(source, first_row * source.cols, matrix->values);
+  quant::dequantize(source, first_row * source.cols, matrix->values);
   round_factors(matrix->values, format.compute);
   return matrix;
 }
@@ -165,8 +165,8 @@ std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
                                                      std::int64_t first_row) {
   auto matrix = std::make_shared<PlainMatrix>(format);
   for (std::int64_t row = 0; row < format.rows; ++row) {
-    quant::decode_row(source, first_row + row,
-                      std::span(matrix->values).subspan(row * source.cols));
+    quant::dequantize_row(source, first_row + row,
+                          std::span(matrix->values).subspan(row * source.cols));
   }
   return matrix;
 }

@@ -31,10 +31,10 @@ std::uint64_t room_for_moments(const LoadPlan& plan, const Backend& backend, con
   for (const ModulePlan& module : plan.modules) widest = std::max(widest, module.spec.cols);
   // Each thread holds seven buffers of one tile of rows.
   const std::uint64_t tiles =
-      backend.info().threads * 7 * cpu::ErrorFeedback::kRows * widest * sizeof(float);
+      backend.info().threads * 7 * cpu::Gptq::kRows * widest * sizeof(float);
   const std::uint64_t others = program_bytes(plan, backend) + tiles + staging_bytes(plan) +
                                LayerwiseRun::bytes_for(plan, backend, windows, false);
-  require_room_to_calibrate(others + cpu::InputMoments::bytes_for(widest), budget);
+  require_room_to_calibrate(others + cpu::Hessian::bytes_for(widest), budget);
   return budget.value - others;
 }
 
@@ -81,14 +81,14 @@ int Calibrator::layer_of(ModuleId module) const {
                                          : module.layer;
 }
 
-const cpu::ErrorFeedback* Calibrator::feedback_for(ModuleId module) {
+const cpu::Gptq* Calibrator::feedback_for(ModuleId module) {
   const ModuleId input = input_of_.at(module);
   if (!held_.contains(input)) gather(input);
   const auto found = held_.find(input);
   if (found == held_.end()) return nullptr;
-  if (const auto* moments = std::get_if<cpu::InputMoments>(&found->second))
-    found->second.emplace<cpu::ErrorFeedback>(backend_, cpu::InputMoments(*moments));
-  return &std::get<cpu::ErrorFeedback>(found->second);
+  if (const auto* moments = std::get_if<cpu::Hessian>(&found->second))
+    found->second.emplace<cpu::Gptq>(backend_, cpu::Hessian(*moments));
+  return &std::get<cpu::Gptq>(found->second);
 }
 
 void Calibrator::gather(ModuleId input) {
@@ -103,13 +103,13 @@ void Calibrator::gather(ModuleId input) {
   std::ranges::rotate(inputs, own);
   std::uint64_t bytes = 0;
   for (const auto& [id, cols] : inputs) {
-    bytes += cpu::InputMoments::bytes_for(cols);
+    bytes += cpu::Hessian::bytes_for(cols);
     if (bytes > room_) break;
-    held_.emplace(id, cpu::InputMoments(cols));
+    held_.emplace(id, cpu::Hessian(cols));
   }
   const InputObserver observer = [&](ModuleId module, const Tensor& x) {
     if (const auto found = held_.find(input_of_.at(module)); found != held_.end())
-      std::get<cpu::InputMoments>(found->second).add(backend_, x);
+      std::get<cpu::Hessian>(found->second).add(backend_, x);
   };
   held_.size() == inputs.size() ? run_.advance(&observer) : run_.observe(observer);
 }
@@ -121,7 +121,7 @@ CalibratedReader::CalibratedReader(const LoadPlan& plan, cpu::CpuBackend& backen
       calibrator_(plan, plain_, backend, windows, four_bit_modules(plan), budget) {}
 
 const FourBitModule& CalibratedReader::four_bits(const ModulePlan& module) {
-  const cpu::ErrorFeedback* feedback = calibrator_.feedback_for(module.spec.id);
+  const cpu::Gptq* feedback = calibrator_.feedback_for(module.spec.id);
   quantize_on_host(module, *weight(module), calibrator_.pool(), feedback, result_);
   return result_;
 }

@@ -5,7 +5,7 @@
 #include <map>
 #include <variant>
 
-#include "backend/cpu/calibration/error_feedback.h"
+#include "backend/cpu/calibration/gptq.h"
 #include "convert/calibration/layerwise.h"
 
 namespace kbit {
@@ -23,7 +23,7 @@ class Calibrator {
 
   /// Returns null if the module is not in `wanted`. The result is valid until the next call. Layers
   /// must be requested in order.
-  const cpu::ErrorFeedback* feedback_for(ModuleId module);
+  const cpu::Gptq* feedback_for(ModuleId module);
   ThreadPool& pool() { return backend_.machine().pool; }
 
  private:
@@ -41,7 +41,7 @@ class Calibrator {
   /// The memory that is left for input moments.
   std::uint64_t room_;
   LayerwiseRun run_;
-  std::map<ModuleId, std::variant<cpu::InputMoments, cpu::ErrorFeedback>> held_;
+  std::map<ModuleId, std::variant<cpu::Hessian, cpu::Gptq>> held_;
 };
 
 /// Quantizes the modules of a plan, in its order, with GPTQ's error feedback.

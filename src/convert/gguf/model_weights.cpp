@@ -55,8 +55,8 @@ struct RowError {
 
 /// Each block first chooses its scales, and so its levels. Rounding to those then uses error
 /// feedback.
-void encode_with_feedback(gguf::Type type, const cpu::ErrorFeedback& feedback,
-                          std::span<float> rows, std::byte* out, RowError* errors) {
+void encode_with_feedback(gguf::Type type, const cpu::Gptq& feedback, std::span<float> rows,
+                          std::byte* out, RowError* errors) {
   const size_t cols = feedback.importance().size();
   std::vector<gguf::Ladder> ladders(rows.size() / gguf::kLadderValues);
   const auto encode_all = [&](std::span<float> values, const gguf::Guidance& guidance) {
@@ -69,15 +69,16 @@ void encode_with_feedback(gguf::Type type, const cpu::ErrorFeedback& feedback,
   std::vector<float> targets(rows.begin(), rows.end());
   encode_all(targets, {.ladders = ladders.data()});
   std::ranges::copy(rows, targets.begin());
-  feedback.nudge(targets, [&](std::int64_t col, std::span<const float> values, float* rounded) {
-    const double cost = feedback.importance()[col] * feedback.cost_scale();
-    for (size_t row = 0; row < values.size(); ++row) {
-      const size_t i = row * cols + col;
-      rounded[row] = ladders[i / gguf::kLadderValues].nearest(values[row]);
-      errors[row].plain += std::pow(rounded[row] - rows[i], 2);
-      errors[row].uncancelled += cost * std::pow(rounded[row] - values[row], 2);
-    }
-  });
+  feedback.compensate(targets,
+                      [&](std::int64_t col, std::span<const float> values, float* rounded) {
+                        const double cost = feedback.importance()[col] * feedback.cost_scale();
+                        for (size_t row = 0; row < values.size(); ++row) {
+                          const size_t i = row * cols + col;
+                          rounded[row] = ladders[i / gguf::kLadderValues].nearest(values[row]);
+                          errors[row].plain += std::pow(rounded[row] - rows[i], 2);
+                          errors[row].uncancelled += cost * std::pow(rounded[row] - values[row], 2);
+                        }
+                      });
   encode_all(rows, {.targets = targets.data()});
 }
 
@@ -120,7 +121,7 @@ struct RowEncoder {
   float offset;
   bool normalize_rows;
   /// The error feedback of calibration, or null.
-  const cpu::ErrorFeedback* feedback;
+  const cpu::Gptq* feedback;
   quant::Dither dither;
 };
 
@@ -185,7 +186,7 @@ MergeMetrics GgufModel::write(gguf::Writer& writer, Merger& merger) const {
   std::optional<MergedMatrix> matrix;
   gguf::Type matrix_type{};
   quant::Dither dither;
-  const cpu::ErrorFeedback* feedback = nullptr;
+  const cpu::Gptq* feedback = nullptr;
   std::vector<std::byte> band;
   for (size_t i = 0; i < layout_.size(); ++i) {
     const ModuleSpec& spec = layout_[i].spec;
@@ -207,7 +208,7 @@ MergeMetrics GgufModel::write(gguf::Writer& writer, Merger& merger) const {
                               spec.id.name == ModuleName::head && spec_.head.normalize_rows,
                               feedback,
                               dither};
-      const std::int64_t piece = feedback != nullptr ? cpu::ErrorFeedback::kRows : 1;
+      const std::int64_t piece = feedback != nullptr ? cpu::Gptq::kRows : 1;
       const std::int64_t least = feedback != nullptr ? piece * calibrator_->pool().size() : 1;
       const std::int64_t step =
           round_up(std::max(least, divide_up(WeightSource::kBandWeights, spec.cols)),

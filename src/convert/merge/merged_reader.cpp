@@ -89,7 +89,7 @@ const FourBitModule& MergedReader::four_bits(const ModulePlan& module) {
   if (keeps_codes(module)) return unchanged_.four_bits(merger_.module(module.spec.id));
   const FourBitModule& result = requantize(module);
   measure(module, [&](std::int64_t first, std::span<float> rows) {
-    quant::decode(result.matrix, first * module.spec.cols, rows);
+    quant::dequantize(result.matrix, first * module.spec.cols, rows);
   });
   return result;
 }
@@ -98,7 +98,7 @@ const quant::Int8Matrix& MergedReader::int8(const ModulePlan& module) {
   if (keeps_codes(module)) return unchanged_.int8(merger_.module(module.spec.id));
   const quant::Int8Matrix& result = ModuleReader::int8(without_codes(module));
   measure(module, [&](std::int64_t first, std::span<float> rows) {
-    quant::decode_rows(result, first, rows);
+    quant::dequantize_rows(result, first, rows);
   });
   return result;
 }

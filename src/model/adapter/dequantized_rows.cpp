@@ -31,8 +31,8 @@ void DequantizedRows::move_to(std::int64_t first_row, std::int64_t count) {
 }
 
 void DequantizedRows::read(std::int64_t first, std::span<float> rows) const {
-  if (four_bits_ != nullptr) return quant::decode(*four_bits_, first * four_bits_->cols, rows);
-  if (int8_ != nullptr) return quant::decode_rows(*int8_, first, rows);
+  if (four_bits_ != nullptr) return quant::dequantize(*four_bits_, first * four_bits_->cols, rows);
+  if (int8_ != nullptr) return quant::dequantize_rows(*int8_, first, rows);
   convert(band_.row(first - band_start_), band_.dtype, rows.data(), DType::float32, rows.size());
 }
 

@@ -75,11 +75,11 @@ std::vector<float> start_of_first_row(const ModulePlan& module) {
   } else if (is_four_bit(module.quantized->storage)) {
     FourBitModule matrix;
     read_quantized(*module.quantized, module.spec, matrix);
-    quant::decode(matrix.matrix, 0, values);
+    quant::dequantize(matrix.matrix, 0, values);
   } else {
     quant::Int8Matrix matrix;
     read_quantized(*module.quantized, module.spec, matrix);
-    quant::decode_row(matrix, 0, values);
+    quant::dequantize_row(matrix, 0, values);
   }
   values.resize(std::min<size_t>(values.size(), 64));
   return values;

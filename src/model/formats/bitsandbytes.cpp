@@ -146,7 +146,7 @@ void read_quantized(const StoredQuantized& stored, const ModuleSpec& module,
   copy_out(stored.scales, nested.codes.data());
   copy_out(stored.group_scales, nested.group_scales.data());
   copy_out(stored.nested_map, nested.map.data());
-  quant::unnest(nested, matrix.scales);
+  quant::dequantize_scales(nested, matrix.scales);
 }
 
 void read_quantized(const StoredQuantized& stored, const ModuleSpec& module,

@@ -8,7 +8,7 @@
 #include "formats/checkpoint_writer.h"
 #include "model/formats/tensor_claims.h"
 #include "nn/spec.h"
-#include "quant/nesting.h"
+#include "quant/double_quant.h"
 
 namespace kbit {
 

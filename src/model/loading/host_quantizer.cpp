@@ -5,9 +5,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "backend/cpu/calibration/error_feedback.h"
+#include "backend/cpu/calibration/gptq.h"
 #include "base/interrupt.h"
-#include "quant/search.h"
+#include "quant/scale_search.h"
 
 namespace kbit {
 namespace {
@@ -50,12 +50,12 @@ std::vector<float> estimate_importance(WeightSource& source) {
   return row;
 }
 
-void feed_errors_forward(const cpu::ErrorFeedback& feedback, const quant::FourBitMatrix& matrix,
+void feed_errors_forward(const cpu::Gptq& feedback, const quant::FourBitMatrix& matrix,
                          const quant::Dither& dither, std::int64_t first, std::span<float> rows) {
   const int shift = std::countr_zero(static_cast<unsigned>(matrix.block_size));
   std::vector<float> scales(rows.size() / matrix.cols);
   std::vector<float> offsets = dither.offsets(0, scales.size());
-  feedback.nudge(rows, [&](std::int64_t col, std::span<const float> values, float* rounded) {
+  feedback.compensate(rows, [&](std::int64_t col, std::span<const float> values, float* rounded) {
     for (size_t row = 0; row < scales.size(); ++row) {
       const std::int64_t index = first + row * matrix.cols + col;
       scales[row] = matrix.scales[index >> shift];
@@ -71,9 +71,9 @@ std::int64_t rows_of_piece(const WeightSource& source) {
 }
 
 /// Chooses the codes of a matrix whose scales are final.
-void fill_codes(WeightSource& source, ThreadPool& pool, const cpu::ErrorFeedback* feedback,
+void fill_codes(WeightSource& source, ThreadPool& pool, const cpu::Gptq* feedback,
                 const quant::Dither& dither, quant::FourBitMatrix& matrix) {
-  const std::int64_t rows = feedback != nullptr ? cpu::ErrorFeedback::kRows : rows_of_piece(source);
+  const std::int64_t rows = feedback != nullptr ? cpu::Gptq::kRows : rows_of_piece(source);
   const int block_size = matrix.block_size;
   for_each_piece(source, block_size, rows, pool, [&](std::int64_t first, std::span<float> piece) {
     if (feedback != nullptr) feed_errors_forward(*feedback, matrix, dither, first, piece);
@@ -88,7 +88,7 @@ void four_bit_round_trip(Storage storage, int block_size, const float* scales,
   std::vector<std::uint8_t> codes((weights.size() + 1) / 2);
   quant::choose_codes(weights, quant::code_book(storage), block_size, scales, codes.data(),
                       offsets);
-  quant::decode({storage, block_size, codes.data(), scales}, 0, weights);
+  quant::dequantize({storage, block_size, codes.data(), scales}, 0, weights);
 }
 
 /// Replaces the row's values by their int8 codes, and returns its scale.
@@ -136,7 +136,7 @@ std::vector<float> snapped_to_grid(std::span<const float> weights, const Quantiz
 }
 
 bool quantize_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
-                      const cpu::ErrorFeedback* feedback, FourBitModule& result) {
+                      const cpu::Gptq* feedback, FourBitModule& result) {
   const Storage storage = module.format.storage;
   const int block_size = module.format.block_size;
   const quant::CodeBook& book = quant::code_book(storage);
@@ -175,7 +175,8 @@ bool quantize_on_host(const ModulePlan& module, WeightSource& source, ThreadPool
                  });
   result.nested.reset();
   if (module.nested)
-    quant::unnest(result.nested.emplace(quant::nest(matrix.scales)), matrix.scales);
+    quant::dequantize_scales(result.nested.emplace(quant::double_quantize(matrix.scales)),
+                             matrix.scales);
   fill_codes(source, pool, feedback, dither, matrix);
   return true;
 }

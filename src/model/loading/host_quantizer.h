@@ -10,7 +10,7 @@
 namespace kbit {
 
 namespace cpu {
-class ErrorFeedback;
+class Gptq;
 }
 
 /// Samples about `weights` weights of the source, in runs of a multiple of `row_unit` rows.
@@ -24,7 +24,7 @@ quant::Dither choose_dither(WeightSource& source, std::int64_t row_unit,
 /// rounded the scales. Returns false, having done nothing, if round-to-nearest is the right method.
 /// `feedback` may be null.
 bool quantize_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
-                      const cpu::ErrorFeedback* feedback, FourBitModule& result);
+                      const cpu::Gptq* feedback, FourBitModule& result);
 bool quantize_on_host(WeightSource& source, ThreadPool& pool, quant::Int8Matrix& result);
 
 /// Recovers the base from whole blocks of merged weights, if the base had this format and the

@@ -42,7 +42,8 @@ const FourBitModule& ModuleReader::four_bits(const ModulePlan& module) {
   matrix.block_size = module.format.block_size;
   backend_.quantize(*source, matrix);
   nested.reset();
-  if (module.nested) quant::unnest(nested.emplace(quant::nest(matrix.scales)), matrix.scales);
+  if (module.nested)
+    quant::dequantize_scales(nested.emplace(quant::double_quantize(matrix.scales)), matrix.scales);
   return four_bits_;
 }
 

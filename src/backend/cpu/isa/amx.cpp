@@ -1,13 +1,13 @@
-// See twin_matrix_unit.h for what each operation means. GCC's intrinsics take no register number
+// See amx_emulation.h for what each operation means. GCC's intrinsics take no register number
 // from a template, and do not tell the compiler that they touch memory.
 #include "backend/cpu/isa/avx512_vnni.h"
-#include "backend/cpu/kernels/product.h"
+#include "backend/cpu/kernels/matmul/gemm_gemv.h"
 
 namespace kbit::cpu {
 namespace {
 
 struct Amx : Avx512Vnni {
-  static void configure_registers(const MatrixShapes& shapes) {
+  static void configure_registers(const AmxTileConfig& shapes) {
     asm volatile("ldtilecfg %0" : : "m"(shapes));
   }
   static void release_registers() { asm volatile("tilerelease"); }
@@ -38,7 +38,7 @@ struct Amx : Avx512Vnni {
 
 void add_amx(Kernels& kernels) {
   add_avx512_bf16(kernels);
-  use_matrix_unit<Amx, avx512_vnni_kernels>(kernels);
+  use_amx<Amx, avx512_vnni_kernels>(kernels);
 }
 
 }  // namespace kbit::cpu

@@ -1,4 +1,5 @@
-// The vector layer for AVX2 with FMA and F16C. See twin.h for what each operation means.
+// The vector layer for AVX2 with FMA and F16C. See scalar_emulation.h for what each operation
+// means.
 #pragma once
 
 #include <cstdint>
@@ -14,8 +15,8 @@ namespace {  // NOLINT
 
 struct Avx2 {
   static constexpr int kLanes = 8;
-  static constexpr bool kNarrowSums = true;
-  static constexpr int kTableZero = 64;
+  static constexpr bool kInt16Sums = true;
+  static constexpr int kZeroPoint = 64;
   static constexpr int kTileTokens = 6;
   using F = __m256;
   using I = __m256i;
@@ -126,12 +127,12 @@ struct Avx2 {
     return sums;
   }
   static I widen(I sums, I factors) { return _mm256_madd_epi16(sums, factors); }
-  static I dot_shorts(I sums, I a, I b) {
+  static I dot_int16(I sums, I a, I b) {
     sums = add(sums, widen(a, b));
     asm("" : "+x"(sums));
     return sums;
   }
-  static I pack_shorts(I a, I b) {
+  static I pack_int16(I a, I b) {
     return _mm256_permute4x64_epi64(_mm256_packs_epi32(a, b), 0b11'01'10'00);
   }
   static I signed_dot(I sums, I a, I b, I factors) {

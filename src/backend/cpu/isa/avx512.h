@@ -1,4 +1,5 @@
-// The vector layer for AVX-512 F, BW, DQ and VL. See twin.h for what each operation means.
+// The vector layer for AVX-512 F, BW, DQ and VL. See scalar_emulation.h for what each operation
+// means.
 #pragma once
 
 #include <cstdint>
@@ -14,8 +15,8 @@ namespace {  // NOLINT
 
 struct Avx512 {
   static constexpr int kLanes = 16;
-  static constexpr bool kNarrowSums = true;
-  static constexpr int kTableZero = 64;
+  static constexpr bool kInt16Sums = true;
+  static constexpr int kZeroPoint = 64;
   static constexpr int kTileTokens = 6;
   using F = __m512;
   using I = __m512i;

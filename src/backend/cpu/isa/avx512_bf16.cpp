@@ -1,11 +1,11 @@
 #include "backend/cpu/isa/avx512_vnni.h"
-#include "backend/cpu/kernels/pair_blocks.h"
+#include "backend/cpu/kernels/matmul/bf16_blocks.h"
 
 namespace kbit::cpu {
 namespace {
 
 struct Avx512Bf16 : Avx512Vnni {
-  static F dot_pairs(F sums, I a, I b) {
+  static F dot_bf16(F sums, I a, I b) {
     return _mm512_dpbf16_ps(sums, reinterpret_cast<__m512bh>(a), reinterpret_cast<__m512bh>(b));
   }
 };
@@ -13,7 +13,7 @@ struct Avx512Bf16 : Avx512Vnni {
 }  // namespace
 
 void add_avx512_bf16(Kernels& kernels) {
-  kernels.multiply_pairs = multiply_pairs<Avx512Bf16>;
+  kernels.matmul_bf16 = matmul_bf16<Avx512Bf16>;
 }
 
 }  // namespace kbit::cpu

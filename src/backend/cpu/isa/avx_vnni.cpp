@@ -5,15 +5,15 @@ namespace kbit::cpu {
 namespace {
 
 struct AvxVnni : Avx2 {
-  static constexpr bool kNarrowSums = false;
-  static constexpr int kTableZero = 128;
+  static constexpr bool kInt16Sums = false;
+  static constexpr int kZeroPoint = 128;
 
   static I dot(I sums, I u, I s) {
     // As in avx512_vnni.h.
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(u), "x"(s));
     return sums;
   }
-  static I dot_shorts(I sums, I a, I b) {
+  static I dot_int16(I sums, I a, I b) {
     asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
     return sums;
   }

@@ -1,5 +1,6 @@
-// The vector layer for NEON with dot products. See twin.h for what each operation means. A vector
-// is two registers, so the kernels see eight lanes and sixteen registers, as on AVX2.
+// The vector layer for NEON with dot products. See scalar_emulation.h for what each operation
+// means. A vector is two registers, so the kernels see eight lanes and sixteen registers, as on
+// AVX2.
 #pragma once
 
 #include <cstdint>
@@ -39,8 +40,8 @@ struct NeonInts {
 
 struct NeonDot {
   static constexpr int kLanes = 8;
-  static constexpr bool kNarrowSums = false;
-  static constexpr int kTableZero = 0;
+  static constexpr bool kInt16Sums = false;
+  static constexpr int kZeroPoint = 0;
   static constexpr int kTileTokens = 4;
   static constexpr bool kDotsEights = true;
   using F = NeonFloats;

@@ -1,6 +1,6 @@
 #include "backend/cpu/isa/neon.h"
-#include "backend/cpu/kernels/limits.h"
-#include "backend/cpu/kernels/product.h"
+#include "backend/cpu/kernels/matmul/gemm_gemv.h"
+#include "backend/cpu/kernels/roofline.h"
 
 namespace kbit::cpu {
 namespace {
@@ -56,9 +56,9 @@ struct NeonI8mm : NeonDot {
 }  // namespace
 
 void add_neon_i8mm(Kernels& kernels) {
-  kernels.multiply = multiply_integers<NeonI8mm, neon_dot_kernels>;
-  kernels.multiply_slab = Slabs<NeonI8mm>::multiply;
-  kernels.spin = [](std::int64_t rounds) { return 2 * Limits<NeonI8mm>::spin(rounds); };
+  kernels.matmul = integer_matmul<NeonI8mm, neon_dot_kernels>;
+  kernels.gemm_backward = BackwardGemm<NeonI8mm>::multiply;
+  kernels.peak_dots = [](std::int64_t rounds) { return 2 * Roofline<NeonI8mm>::peak_dots(rounds); };
 }
 
 }  // namespace kbit::cpu

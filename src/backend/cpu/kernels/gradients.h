@@ -19,7 +19,7 @@ struct Gradients {
         for (int j = 0; j < 2 * kLanes; j += kLanes)
           V::store(halves + j,
                    V::min(V::splat(65504), V::max(V::splat(-65504), V::load(x + i + j))));
-        M::store_far(out + 2 * i, V::as_float(V::load_ints(halves)));
+        M::store_streaming(out + 2 * i, V::as_float(V::load_ints(halves)));
       }
       return;
     }
@@ -27,7 +27,7 @@ struct Gradients {
       const auto high = V::as_ints(M::round_to(DType::bfloat16, V::load(x + i)));
       const auto low = V::as_ints(M::round_to(DType::bfloat16, V::load(x + i + kLanes)));
       const auto pairs = V::add(high, V::bit_and(V::shift_right(low, 16), V::splat_int(0xFFFF)));
-      M::store_far(out + 2 * i, V::as_float(pairs));
+      M::store_streaming(out + 2 * i, V::as_float(pairs));
     }
   }
 
@@ -56,10 +56,10 @@ struct Gradients {
     const auto weighted = [&](std::int64_t i) KBIT_LAMBDA {
       return M::load_some(dy + i, count - i) * M::load_some(norm.weight + i, count - i);
     };
-    const bool is_centred = norm.bias != nullptr;
+    const bool is_layer_norm = norm.bias != nullptr;
     const float mean =
-        is_centred ? mean_of([&](std::int64_t i) { return M::load_some(x + i, count - i); }) : 0;
-    const float mean_gradient = is_centred ? mean_of(weighted) : 0;
+        is_layer_norm ? mean_of([&](std::int64_t i) { return M::load_some(x + i, count - i); }) : 0;
+    const float mean_gradient = is_layer_norm ? mean_of(weighted) : 0;
     const auto centred = [&](std::int64_t i) KBIT_LAMBDA {
       return M::load_some(x + i, count - i, mean) - V::splat(mean);
     };
@@ -75,7 +75,7 @@ struct Gradients {
     }
   }
 
-  static void finish_backward(const Epilogue& epilogue, float* dy, float* d_up) {
+  static void epilogue_backward(const Epilogue& epilogue, float* dy, float* d_up) {
     const Epilogue e = epilogue;
     const F one = V::splat(1);
     for (std::int64_t i = 0; i < e.count; i += kLanes) {
@@ -93,7 +93,8 @@ struct Gradients {
         slope = V::fma(gate * (one - sigmoid), du, sigmoid);
       }
       F d = M::load_some(e.out + i, left);
-      if (e.cap != 0) d = d * cap_slope(M::capped(gate * up, e.cap), e.cap);
+      if (e.softcap != 0)
+        d = d * softcap_derivative(M::apply_softcap(gate * up, e.softcap), e.softcap);
       M::store_some(dy + i, left, d * up * slope);
       if (e.up.values != nullptr) M::store_some(d_up + i, left, d * gate);
     }
@@ -106,7 +107,7 @@ struct Gradients {
     const F scale = V::splat(all.scale);
     const auto score = [&](int row, int j) KBIT_LAMBDA {
       F value = V::load(all.scores + row * all.step + j) * scale;
-      if (all.cap != 0) value = M::capped(value, all.cap);
+      if (all.softcap != 0) value = M::apply_softcap(value, all.softcap);
       const int distance = j - all.position - row;
       if (all.slope == 0 && distance + kLanes <= 1 && j >= all.begin + row) return value;
       const F offset = M::lane_numbers() + V::splat(static_cast<float>(distance));
@@ -115,9 +116,10 @@ struct Gradients {
       return V::if_greater(V::splat(static_cast<float>(all.begin - all.position)), offset,
                            V::splat(-kInfinity), value);
     };
-    // With a cap, the products stay in place until the last pass, which needs them for its slope.
-    const bool overwrites = all.cap == 0;
-    F tops[kMostScoreRows];
+    // With a softcap, the products stay in place until the last pass, which needs them for its
+    // slope.
+    const bool overwrites = all.softcap == 0;
+    F tops[kMaxScoreRows];
     for (int row = 0; row < all.rows; ++row) {
       F top = V::splat(-kInfinity);
       for (int j = 0; j < all.count; j += kLanes) {
@@ -127,17 +129,18 @@ struct Gradients {
       }
       tops[row] = M::max_across(top);
     }
-    F inverses[kMostScoreRows];
-    F means[kMostScoreRows];
+    F inverses[kMaxScoreRows];
+    F means[kMaxScoreRows];
     for (int row = 0; row < all.rows; ++row) {
       float* scores = all.scores + row * all.step;
       F total = zero;
       F weighted = zero;
       for (int j = 0; j < all.count; j += kLanes) {
-        const F share = M::exp((overwrites ? V::load(scores + j) : score(row, j)) - tops[row]);
-        if (overwrites) V::store(scores + j, share);
-        total = total + share;
-        weighted = V::fma(share, V::load(all.gradients + row * all.step + j), weighted);
+        const F probability =
+            M::exp((overwrites ? V::load(scores + j) : score(row, j)) - tops[row]);
+        if (overwrites) V::store(scores + j, probability);
+        total = total + probability;
+        weighted = V::fma(probability, V::load(all.gradients + row * all.step + j), weighted);
       }
       inverses[row] = V::splat(1) / M::sum_across(total);
       means[row] = M::sum_across(weighted) * inverses[row];
@@ -147,12 +150,13 @@ struct Gradients {
       float* gradients = all.gradients + row * all.step;
       for (int j = 0; j < all.count; j += kLanes) {
         const F stored = V::load(scores + j);
-        F share = (overwrites ? stored : M::exp(score(row, j) - tops[row])) * inverses[row];
-        share = V::if_greater(V::splat(kLeastShare), share, zero, share);
-        F gradient = share * (V::load(gradients + j) - means[row]) * scale;
-        if (all.cap != 0)
-          gradient = gradient * cap_slope(M::capped(stored * scale, all.cap), all.cap);
-        V::store(scores + j, share);
+        F probability = (overwrites ? stored : M::exp(score(row, j) - tops[row])) * inverses[row];
+        probability = V::if_greater(V::splat(kMinProbability), probability, zero, probability);
+        F gradient = probability * (V::load(gradients + j) - means[row]) * scale;
+        if (all.softcap != 0)
+          gradient = gradient *
+                     softcap_derivative(M::apply_softcap(stored * scale, all.softcap), all.softcap);
+        V::store(scores + j, probability);
         V::store(gradients + j, gradient);
       }
     }
@@ -177,10 +181,10 @@ struct Gradients {
   }
 
  private:
-  /// The slope of the cap where its result is `capped`.
-  KBIT_INLINE static F cap_slope(F capped, float cap) {
-    const F share = capped * V::splat(1 / cap);
-    return V::splat(1) - share * share;
+  /// The slope of the softcap where its result is `apply_softcap`.
+  KBIT_INLINE static F softcap_derivative(F apply_softcap, float softcap) {
+    const F probability = apply_softcap * V::splat(1 / softcap);
+    return V::splat(1) - probability * probability;
   }
 };
 

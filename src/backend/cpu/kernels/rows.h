@@ -11,7 +11,7 @@ struct Rows {
   using M = Math<V>;
   static constexpr int kLanes = V::kLanes;
 
-  static Moments normalize(const float* x, const RowNorm& row_norm, float* y) {
+  static NormStats normalize(const float* x, const RowNorm& row_norm, float* y) {
     const RowNorm norm = row_norm;
     const std::int64_t count = norm.count;
     float mean = 0;
@@ -26,12 +26,13 @@ struct Rows {
       squares = V::fma(value, value, squares);
     }
     const float variance = V::first(M::sum_across(squares)) / static_cast<float>(count);
-    const Moments moments{mean, 1 / __builtin_sqrtf(variance + norm.epsilon)};
+    const NormStats moments{mean, 1 / __builtin_sqrtf(variance + norm.epsilon)};
     normalize_again(x, norm, moments, y);
     return moments;
   }
 
-  static void normalize_again(const float* x, const RowNorm& row_norm, Moments moments, float* y) {
+  static void normalize_again(const float* x, const RowNorm& row_norm, NormStats moments,
+                              float* y) {
     const RowNorm norm = row_norm;
     for (std::int64_t i = 0; i < norm.count; i += kLanes) {
       const std::int64_t left = norm.count - i;
@@ -51,19 +52,19 @@ struct Rows {
     }
   }
 
-  static void finish(const Epilogue& e) {
+  static void apply_epilogue(const Epilogue& e) {
     // Several vectors share the cost of looking at the options.
     constexpr int kTogether = 4;
     std::int64_t i = 0;
     for (; i + kTogether * kLanes <= e.count; i += kTogether * kLanes)
-      finish_vectors<kTogether>(e, i, kLanes);
-    for (; i < e.count; i += kLanes) finish_vectors<1>(e, i, e.count - i);
+      epilogue_vectors<kTogether>(e, i, kLanes);
+    for (; i < e.count; i += kLanes) epilogue_vectors<1>(e, i, e.count - i);
   }
 
   /// Each vector has `count` values, or is whole if that is more.
   template <int Vectors>
-  KBIT_INLINE static void finish_vectors(const Epilogue& e, std::int64_t first,
-                                         std::int64_t count) {
+  KBIT_INLINE static void epilogue_vectors(const Epilogue& e, std::int64_t first,
+                                           std::int64_t count) {
     const auto each = [](const auto& visit) KBIT_LAMBDA {
       KBIT_UNROLL
       for (int v = 0; v < Vectors; ++v) visit(v);
@@ -86,25 +87,25 @@ struct Rows {
       read(e.up, up);
       each([&](int v) KBIT_LAMBDA { y[v] = y[v] * up[v]; });
     }
-    if (e.cap != 0) each([&](int v) KBIT_LAMBDA { y[v] = M::capped(y[v], e.cap); });
+    if (e.softcap != 0) each([&](int v) KBIT_LAMBDA { y[v] = M::apply_softcap(y[v], e.softcap); });
     if (e.residual != nullptr) each([&](int v) KBIT_LAMBDA { y[v] = y[v] + load(e.residual, v); });
     float* out = e.out + first;
     if (e.bypasses_caches && count >= kLanes) {
-      each([&](int v) KBIT_LAMBDA { M::store_far(out + v * kLanes, y[v]); });
+      each([&](int v) KBIT_LAMBDA { M::store_streaming(out + v * kLanes, y[v]); });
     } else {
       each([&](int v) KBIT_LAMBDA { M::store_some(out + v * kLanes, count, y[v]); });
     }
   }
 
-  static void rotate_neighbours(float* x, int heads, int head_dim, const float* table, int pairs,
-                                float turn) {
+  static void rope_interleaved(float* x, int heads, int head_dim, const float* table, int pairs,
+                               float direction) {
     for (int i = 0; i < 2 * pairs; i += kLanes) {
       const int left = 2 * pairs - i;
       float cosines[kLanes] = {};
       float sines[kLanes] = {};
       for (int j = 0; j < M::lesser(left, kLanes); ++j) {
         cosines[j] = table[(i + j) / 2];
-        sines[j] = table[pairs + (i + j) / 2] * (j % 2 == 0 ? -turn : turn);
+        sines[j] = table[pairs + (i + j) / 2] * (j % 2 == 0 ? -direction : direction);
       }
       for (int head = 0; head < heads; ++head) {
         float* at = x + head * head_dim + i;
@@ -115,13 +116,13 @@ struct Rows {
     }
   }
 
-  static void rotate_halves(float* x, int heads, int head_dim, const float* table, int pairs,
-                            float turn) {
+  static void rope_neox(float* x, int heads, int head_dim, const float* table, int pairs,
+                        float direction) {
     for (int head = 0; head < heads; ++head, x += head_dim) {
       for (int i = 0; i < pairs; i += kLanes) {
         const int left = pairs - i;
         const F cos = M::load_some(table + i, left);
-        const F sin = M::load_some(table + pairs + i, left) * V::splat(turn);
+        const F sin = M::load_some(table + pairs + i, left) * V::splat(direction);
         const F a = M::load_some(x + i, left);
         const F b = M::load_some(x + pairs + i, left);
         M::store_some(x + i, left, a * cos - b * sin);

@@ -129,7 +129,7 @@ struct Math {
   }
 
   /// Stores past the caches where the CPU can. The thread pool's atomic operations order it.
-  KBIT_INLINE static void store_far(void* p, F x) {
+  KBIT_INLINE static void store_streaming(void* p, F x) {
     if constexpr (requires { V::store_uncached(p, x); }) {
       if (reinterpret_cast<std::uintptr_t>(p) % sizeof(F) == 0) return V::store_uncached(p, x);
     }
@@ -187,9 +187,9 @@ struct Math {
     return V::if_greater(least, x, V::splat(0), y * two_to_n);
   }
 
-  /// cap * tanh(x / cap)
-  KBIT_INLINE static F capped(F x, float cap) {
-    const F t = x * V::splat(1 / cap);
+  /// softcap * tanh(x / softcap)
+  KBIT_INLINE static F apply_softcap(F x, float softcap) {
+    const F t = x * V::splat(1 / softcap);
     const F one = V::splat(1);
     const F far = one - V::splat(2) / (exp(t + t) + one);
     // Near zero that difference cancels, and the series is better.
@@ -199,7 +199,7 @@ struct Math {
     series = V::fma(series, square, V::splat(2.0F / 15));
     series = V::fma(series, square, V::splat(-1.0F / 3));
     series = V::fma(series, square, one);
-    return V::if_greater(V::splat(0.0625F), square, x * series, far * V::splat(cap));
+    return V::if_greater(V::splat(0.0625F), square, x * series, far * V::splat(softcap));
   }
 
   KBIT_INLINE static F activate(Activation activation, F x) {

@@ -2,18 +2,18 @@
 #pragma once
 
 #include "backend/cuda/kernels/elementwise.h"
-#include "backend/cuda/kernels/teams.h"
+#include "backend/cuda/kernels/reduce.h"
 
 namespace kbit::cuda {
 
 inline constexpr float kLog2E = 1.4426950408889634F;
 
-struct Sloped {
+struct WithDerivative {
   float value;
-  float slope;
+  float derivative;
 };
 
-KBIT_DEVICE Sloped activated(Activation activation, float x) {
+KBIT_DEVICE WithDerivative activated(Activation activation, float x) {
   if (activation == Activation::none) return {x, 1};
   const bool is_silu = activation == Activation::silu;
   const float linear = is_silu ? 1 : static_cast<float>(kGeluLinear);
@@ -22,15 +22,16 @@ KBIT_DEVICE Sloped activated(Activation activation, float x) {
   return {x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid) * (linear + 3 * cubic)};
 }
 
-KBIT_DEVICE Sloped capped(float x, float cap) {
-  if (cap == 0) return {x, 1};
-  const float squeezed = tanhf(x / cap);
-  return {cap * squeezed, 1 - squeezed * squeezed};
+KBIT_DEVICE WithDerivative apply_softcap(float x, float softcap) {
+  if (softcap == 0) return {x, 1};
+  const float squeezed = tanhf(x / softcap);
+  return {softcap * squeezed, 1 - squeezed * squeezed};
 }
 
 /// `up` counts only if there is a gate.
-KBIT_DEVICE float finished(const Epilogue& steps, float product, float up) {
-  return capped(activated(steps.activation, product).value * (steps.gated ? up : 1), steps.cap)
+KBIT_DEVICE float apply_epilogue(const Epilogue& steps, float product, float up) {
+  return apply_softcap(activated(steps.activation, product).value * (steps.gated ? up : 1),
+                       steps.softcap)
       .value;
 }
 

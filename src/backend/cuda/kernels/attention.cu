@@ -5,14 +5,14 @@
 namespace kbit::cuda {
 namespace {
 
-KBIT_DEVICE void store_keys(const StoreKeys& a) {
-  const Cell at = own_octet(a.padded_dim());
+KBIT_DEVICE void store_kv(const StoreKv& a) {
+  const Cell at = own_vec8(a.padded_dim());
   const int kv_heads = a.shape.kv_heads;
   const int token = at.row / (2 * kv_heads);
   const int head = at.row % (2 * kv_heads);
   if (token >= a.tokens) return;
   const int dim = a.shape.head_dim;
-  const Octet values = load_octet(a.qkv.from(0, (a.shape.heads + head) * dim), token, at.col, dim);
+  const Vec8 values = load_vec8(a.qkv.from(0, (a.shape.heads + head) * dim), token, at.col, dim);
   const std::int64_t row =
       a.key_row(sequence_of_token(a, token), head % kv_heads, a.positions[token]);
   store_aligned(a.cache.at(row + head / kv_heads * kKvBlockTokens, at.col), a.cache.dtype, values);
@@ -25,7 +25,7 @@ constexpr int kParkedQueries = Width > 128 ? 15 : 0;
 template <int Width>
 struct KvStages {
   /// sm_75 has 64 KB for a block.
-  TilePair<kMetRows, Width> stages[Width > 128 ? 1 : 2];
+  TilePair<kStepRows, Width> stages[Width > 128 ? 1 : 2];
   /// [k][thread], and only that thread touches it.
   Words parked[kParkedQueries<Width> * kAttentionThreads + 1];
 };
@@ -36,7 +36,7 @@ class Queries {
  public:
   KBIT_DEVICE explicit Queries(KvStages<Width>& shared) : parked_(shared.parked + thread_index()) {}
 
-  KBIT_DEVICE void load(const Attend& a, const QueryBlock& block) {
+  KBIT_DEVICE void load(const PagedAttention& a, const QueryBlock& block) {
     const int dim = a.shape.head_dim;
     const float* rows[2];
     each<2>([&](int r) {
@@ -71,7 +71,7 @@ class Queries {
 };
 
 template <int Width>
-KBIT_DEVICE void attend(const Attend& a, KvStages<Width>& shared) {
+KBIT_DEVICE void paged_attention(const PagedAttention& a, KvStages<Width>& shared) {
   const int kv_head = block_index().y;
   const int split = block_index().z;
   const int splits = grid_size().z;
@@ -85,31 +85,31 @@ KBIT_DEVICE void attend(const Attend& a, KvStages<Width>& shared) {
   Queries<Width> queries(shared);
   if (has_rows && first < end) queries.load(a, block);
   WarpSums<Width> sums;
-  RunningTop tops[2];
+  OnlineSoftmax tops[2];
   float totals[2] = {};
-  const auto load = [&](int step, TilePair<kMetRows, Width>& kv_block) {
-    const std::int64_t keys = a.key_row(block.sequence(), kv_head, step * kMetRows);
+  const auto load = [&](int step, TilePair<kStepRows, Width>& kv_block) {
+    const std::int64_t keys = a.key_row(block.sequence(), kv_head, step * kStepRows);
     // What lies past the last token may be anything, even NaN.
     const auto rows_from = [&](std::int64_t start) {
       return [&, start](int row) {
-        return block.sees(step * kMetRows + row) ? a.cache.at(start + row, 0) : nullptr;
+        return block.sees(step * kStepRows + row) ? a.cache.at(start + row, 0) : nullptr;
       };
     };
     kv_block.first.start_loading(a.padded_dim(), a.cache.data, rows_from(keys));
     kv_block.second.start_loading(a.padded_dim(), a.cache.data, rows_from(keys + kKvBlockTokens));
   };
   pipeline(shared.stages, first, end, load,
-           [&](int step, const TilePair<kMetRows, Width>& kv_block) {
+           [&](int step, const TilePair<kStepRows, Width>& kv_block) {
              if (!has_rows) return;
-             WarpScores shares = kv_block.first.template products_with<Float16>(queries);
-             block.score(shares, step);
+             WarpScores probs = kv_block.first.template dots_with<Float16>(queries);
+             block.score(probs, step);
              each<2>([&](int r) {
-               const float fading = exponentiate_row(shares, r, tops[r]);
-               totals[r] *= fading;
-               WarpScores::each_in_row(r, [&](int b, int i) { totals[r] += shares.blocks[b][i]; });
-               sums.each_in_row(r, [&](int b, int i) { sums.blocks[b][i] *= fading; });
+               const float rescale_by = exponentiate_row(probs, r, tops[r]);
+               totals[r] *= rescale_by;
+               WarpScores::each_in_row(r, [&](int b, int i) { totals[r] += probs.blocks[b][i]; });
+               sums.each_in_row(r, [&](int b, int i) { sums.blocks[b][i] *= rescale_by; });
              });
-             kv_block.second.template add_weighted<Float16>(shares, 0, sums);
+             kv_block.second.template add_weighted<Float16>(probs, 0, sums);
            });
 
   each<2>([&](int r) {
@@ -118,37 +118,37 @@ KBIT_DEVICE void attend(const Attend& a, KvStages<Width>& shared) {
     if (!block.has(row)) return;
     const std::int64_t y_row =
         (std::int64_t{block.token(row)} * a.shape.heads + block.head(row)) * splits + split;
-    if (splits > 1 && lane_index() % 4 == 0) a.log_totals[y_row] = tops[r].log_of(total);
+    if (splits > 1 && lane_index() % 4 == 0) a.lses[y_row] = tops[r].log_of(total);
     if (splits == 1 || total != 0) sums.store_row(r, 1 / total, a.y.at(y_row, 0), a.shape.head_dim);
   });
 }
 
-constexpr int kJoiningThreads = 512;
+constexpr int kMergeThreads = 512;
 
 // Each lane brings one split.
-KBIT_DEVICE void join_splits(const JoinSplits& a) {
+KBIT_DEVICE void merge_splits(const MergeSplits& a) {
   const int row = block_index().x;
   const std::int64_t own = std::int64_t{row} * a.splits + lane_index();
-  const float log_total = lane_index() < a.splits ? a.log_totals[own] : -HUGE_VALF;
-  const float share = quick_exp2(log_total - Warp::reduce(log_total, Largest()));
-  const float weight = share / Warp::reduce(share, Sum());
-  for (int col = warp_index() * kOctet; col < a.cols;
-       col += kJoiningThreads / kWarpLanes * kOctet) {
+  const float lse = lane_index() < a.splits ? a.lses[own] : -HUGE_VALF;
+  const float mass = quick_exp2(lse - Warp::reduce(lse, Max()));
+  const float weight = mass / Warp::reduce(mass, Sum());
+  for (int col = warp_index() * kVecSize; col < a.cols;
+       col += kMergeThreads / kWarpLanes * kVecSize) {
     // A split that saw no key has written nothing.
-    Octet sum = share != 0 ? load_octet(a.parts, own, col, a.cols) : Octet{};
+    Vec8 sum = mass != 0 ? load_vec8(a.parts, own, col, a.cols) : Vec8{};
     each([&](int i) { sum[i] = Warp::reduce(sum[i] * weight, Sum()); });
-    if (lane_index() == 0) store_octet(a.y, row, col, a.cols, sum);
+    if (lane_index() == 0) store_vec8(a.y, row, col, a.cols, sum);
   }
 }
 
 }  // namespace
 
 void add_attention_kernels(KernelTable& table) {
-  add_kernel<store_keys>(table);
-  add_kernel<attend<64>, kAttentionThreads>(table, 64);
-  add_kernel<attend<128>, kAttentionThreads>(table, 128);
-  add_kernel<attend<256>, kAttentionThreads>(table, 256);
-  add_kernel<join_splits, kJoiningThreads>(table);
+  add_kernel<store_kv>(table);
+  add_kernel<paged_attention<64>, kAttentionThreads>(table, 64);
+  add_kernel<paged_attention<128>, kAttentionThreads>(table, 128);
+  add_kernel<paged_attention<256>, kAttentionThreads>(table, 256);
+  add_kernel<merge_splits, kMergeThreads>(table);
 }
 
 }  // namespace kbit::cuda

@@ -10,15 +10,15 @@
 
 namespace kbit::cuda {
 
-inline constexpr int kMostHeadDim = 256;
+inline constexpr int kMaxHeadDim = 256;
 /// The slots, or the keys, that a block of the tensor-core kernels owns.
 inline constexpr int kOwnedRows = 64;
-inline constexpr int kMostSplits = kWarpLanes;
+inline constexpr int kMaxSplits = kWarpLanes;
 
 /// Those kernels are compiled for these sizes of head, which number their variants.
 constexpr int tile_width(int head_dim) {
   if (head_dim <= 64) return 64;
-  return head_dim <= 128 ? 128 : kMostHeadDim;
+  return head_dim <= 128 ? 128 : kMaxHeadDim;
 }
 /// The backward kernels take a block for every so many columns of a head's gradient.
 inline constexpr int kGradientWidth = 128;
@@ -37,12 +37,12 @@ struct AttentionTask {
   int sequence_count;
   // As in Scoring.
   float scale;
-  float cap;
+  float softcap;
   const float* slopes;
   int window;
 
   constexpr int group() const { return shape.heads / shape.kv_heads; }
-  constexpr int padded_dim() const { return (shape.head_dim + kOctet - 1) / kOctet * kOctet; }
+  constexpr int padded_dim() const { return (shape.head_dim + kVecSize - 1) / kVecSize * kVecSize; }
   constexpr int first_seen_from(int position) const {
     return window != 0 && position >= window ? position + 1 - window : 0;
   }
@@ -61,35 +61,35 @@ struct CachedTask : AttentionTask {
   }
 };
 
-/// Grid: a thread for each octet of each padded key and value.
-struct StoreKeys : CachedTask {};
+/// Grid: a thread for each vec of each padded key and value.
+struct StoreKv : CachedTask {};
 
 /// Grid: blocks_for the slots, by key/value heads, by splits. A split takes a share of the keys.
-/// With more than one, `y` has a row for each split of each head of each token, and `log_totals`
+/// With more than one, `y` has a row for each split of each head of each token, and `lses`
 /// the base-2 logarithm of that split's sum of exponentials.
-struct Attend : CachedTask {
+struct PagedAttention : CachedTask {
   Rows y;
-  float* log_totals;
+  float* lses;
 };
 
 /// Grid: a block for each row of `y`, which is one head of one token.
-struct JoinSplits {
+struct MergeSplits {
   Rows parts;
-  const float* log_totals;
+  const float* lses;
   int splits;
   Rows y;
   int cols;
 };
 
 /// Grid: a warp for each head of each token.
-struct AttendExactly : CachedTask {
+struct Float32Attention : CachedTask {
   Rows y;
 };
 
 /// What the kernel for queries tells the one for keys of each slot.
 struct alignas(8) SlotSummary {
   /// In base 2.
-  float log_total;
+  float lse;
   /// The mean, under the shares, of the shares' gradients.
   float mean;
 };
@@ -121,7 +121,7 @@ struct QueryGradients : BackwardTask {};
 struct KeyGradients : BackwardTask {};
 
 /// Grids: a warp for each query head, or each key/value head, of each token.
-struct ExactQueryGradients : BackwardTask {};
-struct ExactKeyGradients : BackwardTask {};
+struct Float32QueryGradients : BackwardTask {};
+struct Float32KeyGradients : BackwardTask {};
 
 }  // namespace kbit::cuda

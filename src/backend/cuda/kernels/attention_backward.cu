@@ -1,5 +1,5 @@
 // One kernel owns queries and the other keys, so no sum is shared between blocks and every run
-// gives the same bits. Both compute the shares again.
+// gives the same bits. Both compute the probs again.
 #include "backend/cuda/kernels/attention_tiles.h"
 #include "backend/cuda/kernels/program.h"
 
@@ -10,7 +10,7 @@ template <int Width>
 struct BackwardTiles {
   TilePair<kOwnedRows, Width> owned;
   /// Most cards have 99 KB for a block.
-  TilePair<kMetRows, Width> stages[Width > 128 ? 1 : 2];
+  TilePair<kStepRows, Width> stages[Width > 128 ? 1 : 2];
 };
 
 template <int Width>
@@ -23,9 +23,9 @@ KBIT_DEVICE int first_gradient_col() {
 
 /// A warp's rows of a tile, in registers if they fit.
 template <int Width>
-class OwnFactor {
+class OwnOperand {
  public:
-  KBIT_DEVICE explicit OwnFactor(const HeadTile<kOwnedRows, Width>& tile) : tile_(tile) {
+  KBIT_DEVICE explicit OwnOperand(const HeadTile<kOwnedRows, Width>& tile) : tile_(tile) {
     if constexpr (kIsHeld) each<Width / 16>([&](int k) { held_[k] = tile[k]; });
   }
   KBIT_DEVICE Words operator[](int k) const {
@@ -72,7 +72,7 @@ KBIT_DEVICE void load_slots(const BackwardTask& a, const SequenceRows& sequence,
 
 template <int Width>
 KBIT_DEVICE void query_gradients(const QueryGradients& a, BackwardTiles<Width>& shared) {
-  using Keys = TilePair<kMetRows, Width>;
+  using Keys = TilePair<kStepRows, Width>;
   const int kv_heads = a.shape.kv_heads;
   const int kv_head = block_index().x % kv_heads;
   const QueryBlock block(a, block_index().x / kv_heads, grid_size().x / kv_heads, kv_head);
@@ -80,32 +80,32 @@ KBIT_DEVICE void query_gradients(const QueryGradients& a, BackwardTiles<Width>& 
   load_slots(a, block.sequence(), kv_head, block.slot(0), shared.owned);
   wait_for_copies();
   sync_block();
-  const OwnFactor<Width> queries(shared.owned.first);
-  const OwnFactor<Width> dy(shared.owned.second);
+  const OwnOperand<Width> queries(shared.owned.first);
+  const OwnOperand<Width> dy(shared.owned.second);
   const auto for_steps = [&](const auto& use) {
     const auto load = [&](int step, Keys& keys) {
       load_keys(a, kv_head, keys, [&](int row) {
-        const int position = step * kMetRows + row;
+        const int position = step * kStepRows + row;
         return block.sees(position) ? block.sequence().first_row + position : -1;
       });
     };
     pipeline(shared.stages, block.first_step(), block.end_step(), load, use);
   };
 
-  RunningTop tops[2];
+  OnlineSoftmax tops[2];
   float totals[2] = {};
   float means[2] = {};
   for_steps([&](int step, const Keys& keys) {
-    WarpScores shares = keys.first.template products_with<BFloat16>(queries);
-    const WarpScores d_shares = keys.second.template products_with<BFloat16>(dy);
-    block.score(shares, step);
+    WarpScores probs = keys.first.template dots_with<BFloat16>(queries);
+    const WarpScores d_probs = keys.second.template dots_with<BFloat16>(dy);
+    block.score(probs, step);
     each<2>([&](int r) {
-      const float fading = exponentiate_row(shares, r, tops[r]);
-      totals[r] *= fading;
-      means[r] *= fading;
+      const float rescale_by = exponentiate_row(probs, r, tops[r]);
+      totals[r] *= rescale_by;
+      means[r] *= rescale_by;
       WarpScores::each_in_row(r, [&](int b, int i) {
-        totals[r] += shares.blocks[b][i];
-        means[r] += shares.blocks[b][i] * d_shares.blocks[b][i];
+        totals[r] += probs.blocks[b][i];
+        means[r] += probs.blocks[b][i] * d_probs.blocks[b][i];
       });
     });
   });
@@ -120,12 +120,12 @@ KBIT_DEVICE void query_gradients(const QueryGradients& a, BackwardTiles<Width>& 
   const int first_col = first_gradient_col<Width>();
   GradientSums<Width> sums;
   for_steps([&](int step, const Keys& keys) {
-    WarpScores scores = keys.first.template products_with<BFloat16>(queries);
-    WarpScores d = keys.second.template products_with<BFloat16>(dy);
+    WarpScores scores = keys.first.template dots_with<BFloat16>(queries);
+    WarpScores d = keys.second.template dots_with<BFloat16>(dy);
     block.score(scores, step, [&](int b, int i, float slope) {
       const SlotSummary& own = summaries[i / 2];
       d.blocks[b][i] =
-          quick_exp2(scores.blocks[b][i] - own.log_total) * (d.blocks[b][i] - own.mean) * slope;
+          quick_exp2(scores.blocks[b][i] - own.lse) * (d.blocks[b][i] - own.mean) * slope;
     });
     keys.first.template add_weighted<BFloat16>(d, first_col, sums);
   });
@@ -137,24 +137,24 @@ KBIT_DEVICE void query_gradients(const QueryGradients& a, BackwardTiles<Width>& 
   });
 }
 
-/// Turns the products of keys with slots into shares, and the shares' gradients into the products'.
+/// Turns the products of keys with slots into probs, and the probs' gradients into the products'.
 KBIT_DEVICE void differentiate(const KeyGradients& a, const OwnedRows& keys, int kv_head,
-                               int first_slot, WarpScores& shares, WarpScores& d) {
+                               int first_slot, WarpScores& probs, WarpScores& d) {
   const int group = a.group();
   const int slots = keys.sequence.rows * group;
   const SlotSummary* summaries = a.summaries_of(keys.sequence, kv_head);
-  const auto set = [&](int b, int i, Sloped score, SlotSummary summary) {
-    shares.blocks[b][i] = quick_exp2(score.value - summary.log_total);
-    d.blocks[b][i] = shares.blocks[b][i] * (d.blocks[b][i] - summary.mean) * score.slope;
+  const auto set = [&](int b, int i, WithDerivative score, SlotSummary summary) {
+    probs.blocks[b][i] = quick_exp2(score.value - summary.lse);
+    d.blocks[b][i] = probs.blocks[b][i] * (d.blocks[b][i] - summary.mean) * score.derivative;
   };
   const int least = first_slot / group - (keys.first + kOwnedRows - 1);
-  const int most = (first_slot + kMetRows - 1) / group - keys.first;
-  if (first_slot + kMetRows <= slots && are_scores_plain(a, least, most)) {
+  const int most = (first_slot + kStepRows - 1) / group - keys.first;
+  if (first_slot + kStepRows <= slots && are_scores_plain(a, least, most)) {
     each<2 * WarpScores::kBlocks>([&](int j) {
       const SlotSummary summary = summaries[first_slot + WarpScores::col(j / 2, j)];
       each<2>([&](int r) {
         const int i = 2 * r + j % 2;
-        set(j / 2, i, {shares.blocks[j / 2][i] * (a.scale * kLog2E), a.scale}, summary);
+        set(j / 2, i, {probs.blocks[j / 2][i] * (a.scale * kLog2E), a.scale}, summary);
       });
     });
     return;
@@ -167,14 +167,14 @@ KBIT_DEVICE void differentiate(const KeyGradients& a, const OwnedRows& keys, int
     each<2>([&](int r) {
       const int i = 2 * r + j % 2;
       const int distance = position - keys.first - owned_row(r);
-      set(j / 2, i, score_of(a, shares.blocks[j / 2][i], distance, slope), summary);
+      set(j / 2, i, score_of(a, probs.blocks[j / 2][i], distance, slope), summary);
     });
   });
 }
 
 template <int Width>
 KBIT_DEVICE void key_gradients(const KeyGradients& a, BackwardTiles<Width>& shared) {
-  using Slots = TilePair<kMetRows, Width>;
+  using Slots = TilePair<kStepRows, Width>;
   const int kv_head = block_index().x % a.shape.kv_heads;
   const OwnedRows keys(a, block_index().x / a.shape.kv_heads, 1);
   if (keys.count <= 0) return;
@@ -189,15 +189,16 @@ KBIT_DEVICE void key_gradients(const KeyGradients& a, BackwardTiles<Width>& shar
   GradientSums<Width> d_keys;
   GradientSums<Width> d_values;
   pipeline(
-      shared.stages, keys.first * a.group() / kMetRows, (end * a.group() + kMetRows - 1) / kMetRows,
+      shared.stages, keys.first * a.group() / kStepRows,
+      (end * a.group() + kStepRows - 1) / kStepRows,
       [&](int step, Slots& slots) {
-        load_slots(a, keys.sequence, kv_head, step * kMetRows, slots);
+        load_slots(a, keys.sequence, kv_head, step * kStepRows, slots);
       },
       [&](int step, const Slots& slots) {
-        WarpScores shares = slots.first.template products_with<BFloat16>(shared.owned.first);
-        WarpScores d = slots.second.template products_with<BFloat16>(shared.owned.second);
-        differentiate(a, keys, kv_head, step * kMetRows, shares, d);
-        slots.second.template add_weighted<BFloat16>(shares, first_col, d_values);
+        WarpScores probs = slots.first.template dots_with<BFloat16>(shared.owned.first);
+        WarpScores d = slots.second.template dots_with<BFloat16>(shared.owned.second);
+        differentiate(a, keys, kv_head, step * kStepRows, probs, d);
+        slots.second.template add_weighted<BFloat16>(probs, first_col, d_values);
         slots.first.template add_weighted<BFloat16>(d, first_col, d_keys);
       });
   each<2>([&](int r) {

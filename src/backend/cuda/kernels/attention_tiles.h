@@ -2,14 +2,14 @@
 // lane holds parts of two: lane / 4 and the eighth after it. They meet 32 other rows at a time.
 #pragma once
 
-#include "backend/cuda/kernels/octets.h"
 #include "backend/cuda/kernels/scores.h"
+#include "backend/cuda/kernels/vec8.h"
 
 namespace kbit::cuda {
 
 inline constexpr int kWarpRows = 16;
 inline constexpr int kAttentionThreads = kOwnedRows / kWarpRows * kWarpLanes;
-inline constexpr int kMetRows = kKvBlockTokens;
+inline constexpr int kStepRows = kKvBlockTokens;
 
 /// A lane's part of [16, Cols] sums: value i of block b is in row(i) and column col(b, i).
 template <int Cols>
@@ -44,14 +44,14 @@ struct WarpSums {
   }
 };
 
-using WarpScores = WarpSums<kMetRows>;
+using WarpScores = WarpSums<kStepRows>;
 
 /// Among the block's rows.
 KBIT_DEVICE int owned_row(int upper_or_lower) {
   return warp_index() * kWarpRows + upper_or_lower * 8 + lane_index() / 4;
 }
 
-/// 16-bit heads in shared memory. Rows are padded, so that the same octet of eight rows lies in
+/// 16-bit heads in shared memory. Rows are padded, so that the same vec of eight rows lies in
 /// different banks.
 template <int Rows, int Width>
 class HeadTile {
@@ -63,13 +63,12 @@ class HeadTile {
     each<Rows / kRowsAtOnce>([&](int round) {
       const int row = round * kRowsAtOnce + thread_index() / 8;
       const std::byte* head = source(row);
-      each<kOctets / 8>([&](int part) {
-        const int octet = part * 8 + thread_index() % 8;
-        const bool is_present = head != nullptr && octet * kOctet < cols;
-        start_copy(
-            &octets_[place(row, octet)],
-            reinterpret_cast<const Words*>(is_present ? head : any) + (is_present ? octet : 0),
-            is_present);
+      each<kVectors / 8>([&](int part) {
+        const int vec = part * 8 + thread_index() % 8;
+        const bool is_present = head != nullptr && vec * kVecSize < cols;
+        start_copy(&vectors_[place(row, vec)],
+                   reinterpret_cast<const Words*>(is_present ? head : any) + (is_present ? vec : 0),
+                   is_present);
       });
     });
   }
@@ -77,19 +76,19 @@ class HeadTile {
   /// Columns 16k on of this warp's rows, as a first factor.
   KBIT_DEVICE Words operator[](int k) const {
     const int row = warp_index() * kWarpRows + lane_index() % 16;
-    return load_matrices<false>(&octets_[place(row, 2 * k + lane_index() / 16)]);
+    return load_matrices<false>(&vectors_[place(row, 2 * k + lane_index() / 16)]);
   }
 
   /// own · tileᵀ, where `own[k]` is a first factor.
   template <class Half, class Own>
-  KBIT_DEVICE WarpScores products_with(const Own& own) const {
+  KBIT_DEVICE WarpScores dots_with(const Own& own) const {
     WarpScores products;
     const int row = lane_index() / 16 * 8 + lane_index() % 8;
     each<Width / 16>([&](int k) {
       const Words a = own[k];
       each<Rows / 16>([&](int n) {
         const Words b =
-            load_matrices<false>(&octets_[place(16 * n + row, 2 * k + lane_index() / 8 % 2)]);
+            load_matrices<false>(&vectors_[place(16 * n + row, 2 * k + lane_index() / 8 % 2)]);
         multiply_add<Half>(products.blocks[2 * n], a, b[0], b[1]);
         multiply_add<Half>(products.blocks[2 * n + 1], a, b[2], b[3]);
       });
@@ -108,8 +107,8 @@ class HeadTile {
         a[i] = pack<Half>(block[i % 2 * 2], block[i % 2 * 2 + 1]);
       });
       each<Cols / 16>([&](int n) {
-        const int octet = first_col / kOctet + 2 * n + lane_index() / 16;
-        const Words b = load_matrices<true>(&octets_[place(16 * k + lane_index() % 16, octet)]);
+        const int vec = first_col / kVecSize + 2 * n + lane_index() / 16;
+        const Words b = load_matrices<true>(&vectors_[place(16 * k + lane_index() % 16, vec)]);
         multiply_add<Half>(sums.blocks[2 * n], a, b[0], b[1]);
         multiply_add<Half>(sums.blocks[2 * n + 1], a, b[2], b[3]);
       });
@@ -117,11 +116,11 @@ class HeadTile {
   }
 
  private:
-  static constexpr int kOctets = Width / kOctet;
+  static constexpr int kVectors = Width / kVecSize;
 
-  KBIT_DEVICE static int place(int row, int octet) { return row * (kOctets + 1) + octet; }
+  KBIT_DEVICE static int place(int row, int vec) { return row * (kVectors + 1) + vec; }
 
-  Words octets_[Rows * (kOctets + 1)];
+  Words vectors_[Rows * (kVectors + 1)];
 };
 
 /// Keys and their values, or queries and the gradients of their results.
@@ -193,16 +192,16 @@ class QueryBlock {
     return kv_head_ * task_.group() + slot(row) % task_.group();
   }
 
-  // A step is kMetRows keys.
-  KBIT_DEVICE int first_step() const { return task_.first_seen_from(first_position_) / kMetRows; }
-  KBIT_DEVICE int end_step() const { return last_position_ / kMetRows + 1; }
+  // A step is kStepRows keys.
+  KBIT_DEVICE int first_step() const { return task_.first_seen_from(first_position_) / kStepRows; }
+  KBIT_DEVICE int end_step() const { return last_position_ / kStepRows + 1; }
   KBIT_DEVICE bool sees(int position) const { return position <= last_position_; }
 
   /// Turns a step's products into scores, and calls `visit(block, i, slope)` for each.
   template <class Visitor>
   KBIT_DEVICE void score(WarpScores& products, int step, const Visitor& visit) const {
-    const int first_key = step * kMetRows;
-    if (are_scores_plain(task_, first_position_ - (first_key + kMetRows - 1),
+    const int first_key = step * kStepRows;
+    if (are_scores_plain(task_, first_position_ - (first_key + kStepRows - 1),
                          last_position_ - first_key)) {
       each<WarpScores::kBlocks * 4>([&](int j) {
         products.blocks[j / 4][j % 4] *= task_.scale * kLog2E;
@@ -213,9 +212,9 @@ class QueryBlock {
     each<2>([&](int r) {
       WarpScores::each_in_row(r, [&](int b, int i) {
         const int distance = positions_[r] - first_key - WarpScores::col(b, i);
-        const Sloped score = score_of(task_, products.blocks[b][i], distance, slopes_[r]);
+        const WithDerivative score = score_of(task_, products.blocks[b][i], distance, slopes_[r]);
         products.blocks[b][i] = score.value;
-        visit(b, i, score.slope);
+        visit(b, i, score.derivative);
       });
     });
   }
@@ -233,16 +232,16 @@ class QueryBlock {
   float slopes_[2] = {};
 };
 
-/// Turns one of the lane's rows of scores into shares. Gives what RunningTop::raise does.
-KBIT_DEVICE float exponentiate_row(WarpScores& scores, int row, RunningTop& top) {
+/// Turns one of the lane's rows of scores into shares. Gives what OnlineSoftmax::raise does.
+KBIT_DEVICE float exponentiate_row(WarpScores& scores, int row, OnlineSoftmax& top) {
   float largest = -HUGE_VALF;
   WarpScores::each_in_row(row,
                           [&](int b, int i) { largest = fmaxf(largest, scores.blocks[b][i]); });
-  const float fading =
+  const float rescale_by =
       top.raise(reduce_lanes<4>(largest, [](float x, float y) { return fmaxf(x, y); }));
   WarpScores::each_in_row(
-      row, [&](int b, int i) { scores.blocks[b][i] = top.share(scores.blocks[b][i]); });
-  return fading;
+      row, [&](int b, int i) { scores.blocks[b][i] = top.probability(scores.blocks[b][i]); });
+  return rescale_by;
 }
 
 }  // namespace kbit::cuda

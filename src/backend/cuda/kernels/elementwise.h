@@ -1,4 +1,4 @@
-// The arguments of the kernels in elementwise.cu. Unless noted, each takes a thread for every octet
+// The arguments of the kernels in elementwise.cu. Unless noted, each takes a thread for every vec
 // of its result.
 #pragma once
 
@@ -24,8 +24,8 @@ struct Combine {
 
 /// Grid: that of the largest, by `jobs`.
 struct CombineMany {
-  static constexpr int kMostJobs = 6;
-  Combine jobs[kMostJobs];
+  static constexpr int kMaxJobs = 6;
+  Combine jobs[kMaxJobs];
 };
 
 /// to = dropout(from) + plus, with the choices that HostBackend::dropout makes.
@@ -35,11 +35,11 @@ struct Dropout {
   Rows plus;
   int rows;
   int cols;
-  float share;
+  float rate;
   std::uint64_t key;
 };
 
-struct TakeRows {
+struct GatherRows {
   Rows table;
   const std::int32_t* indices;
   Rows to;
@@ -48,7 +48,7 @@ struct TakeRows {
 };
 
 /// Grid: a block for each row of `from`. Repeated indices add up in order.
-struct AddRows {
+struct ScatterAddRows {
   Rows from;
   const std::int32_t* indices;
   Rows table;
@@ -60,7 +60,7 @@ struct AddRows {
 struct Epilogue {
   Activation activation = Activation::none;
   bool gated = false;
-  float cap = 0;
+  float softcap = 0;
   Rows residual;
 };
 
@@ -72,7 +72,7 @@ struct Activate {
   Epilogue steps;
 };
 
-/// Grid: by the octets of `dy`.
+/// Grid: by the vectors of `dy`.
 struct ActivateBackward {
   Rows products;
   Rows dy;
@@ -88,15 +88,15 @@ struct Clear {
   std::int64_t bytes;
 };
 
-struct Parcel {
+struct HostCopy {
   std::byte* target;
   const std::byte* source;
   std::int64_t bytes;
 };
 
-/// Copies from pinned memory, where the parcels lie too. Grid: a block for each.
-struct Deliver {
-  const Parcel* parcels;
+/// Copies from pinned memory, where the copies lie too. Grid: a block for each.
+struct CopyFromHost {
+  const HostCopy* copies;
 };
 
 }  // namespace kbit::cuda

@@ -1,19 +1,19 @@
-#include "backend/cuda/kernels/octets.h"
 #include "backend/cuda/kernels/optimizer.h"
 #include "backend/cuda/kernels/program.h"
+#include "backend/cuda/kernels/vec8.h"
 
 namespace kbit::cuda {
 namespace {
 
-KBIT_DEVICE void sum_squares(const SumSquares& a, Block<>& team) {
+KBIT_DEVICE void sum_squares(const SumSquares& a, Block<>& threads) {
   const std::int64_t step = std::int64_t{grid_size().x} * kBlockThreads;
   float sum = 0;
-  for (std::int64_t first = flat_index(); first < a.count; first += kOctet * step) {
-    Octet x;
+  for (std::int64_t first = flat_index(); first < a.count; first += kVecSize * step) {
+    Vec8 x;
     each([&](int i) { x[i] = first + i * step < a.count ? a.values[first + i * step] : 0; });
     each([&](int i) { sum += x[i] * x[i]; });
   }
-  sum = team.reduce(sum, Sum());
+  sum = threads.reduce(sum, Sum());
   if (thread_index() == 0) a.sums[block_index().x] = sum;
 }
 
@@ -47,7 +47,7 @@ KBIT_DEVICE float direction_of(const OptimizerStep& step, float g, float (&m)[kM
   return g;
 }
 
-KBIT_DEVICE void optimize(const Optimize& a, Block<kStateBlock>& team) {
+KBIT_DEVICE void optimize(const Optimize& a, Block<kStateBlock>& threads) {
   const int own = thread_index();
   const std::int64_t index = std::int64_t{block_index().x} * kStateBlock + own;
   const bool exists = index < a.count;
@@ -73,7 +73,7 @@ KBIT_DEVICE void optimize(const Optimize& a, Block<kStateBlock>& team) {
       plain[k * kStateBlock + own] = moments[k];
       return;
     }
-    const float scale = team.reduce(fabsf(moments[k]), Largest());
+    const float scale = threads.reduce(fabsf(moments[k]), Max());
     const float point = (moments[k] * (1 / scale) + 1) * 32767.5F + 0.5F;
     if (own == 0) coded[k].scale = scale;
     if (exists)

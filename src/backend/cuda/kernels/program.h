@@ -33,12 +33,12 @@ struct Signature<void (*)(const A&, S&)> {
 template <class Arguments>
 concept StartsEarly = Arguments::kStartsEarly;
 
-template <class Function, Function Body, int Threads, int LeastBlocks>
+template <class Function, Function Body, int Threads, int MinBlocks>
 struct Program : Signature<Function> {
   using typename Signature<Function>::Arguments;
   using typename Signature<Function>::Shared;
   static constexpr int kThreads = Threads;
-  static constexpr int kLeastBlocks = LeastBlocks;
+  static constexpr int kMinBlocks = MinBlocks;
 
   KBIT_DEVICE static void run(const Arguments& arguments, [[maybe_unused]] void* shared) {
     allow_next_kernel();
@@ -51,10 +51,10 @@ struct Program : Signature<Function> {
   }
 };
 
-/// `LeastBlocks` should fit a multiprocessor together, which limits their registers.
-template <auto Body, int Threads = kBlockThreads, int LeastBlocks = 1>
+/// `MinBlocks` should fit a multiprocessor together, which limits their registers.
+template <auto Body, int Threads = kBlockThreads, int MinBlocks = 1>
 void add_kernel(KernelTable& table, int variant = 0) {
-  using P = Program<decltype(Body), Body, Threads, LeastBlocks>;
+  using P = Program<decltype(Body), Body, Threads, MinBlocks>;
   table.push_back({typeid(typename P::Arguments).name(), variant, kernel_address<P>(), Threads,
                    P::kSharedBytes});
 }

@@ -28,21 +28,22 @@ KBIT_DEVICE float slope_of(const AttentionTask& task, int head) {
 
 /// In base 2, and -infinity for a key that the query does not see. The slope is that of the natural
 /// score by the product.
-KBIT_DEVICE Sloped score_of(const AttentionTask& task, float product, int distance, float slope) {
-  const Sloped score = capped(product * task.scale, task.cap);
+KBIT_DEVICE WithDerivative score_of(const AttentionTask& task, float product, int distance,
+                                    float slope) {
+  const WithDerivative score = apply_softcap(product * task.scale, task.softcap);
   const bool is_seen = distance >= 0 && (task.window == 0 || distance < task.window);
   return {is_seen ? (score.value - slope * static_cast<float>(distance)) * kLog2E : -HUGE_VALF,
-          score.slope * task.scale};
+          score.derivative * task.scale};
 }
 
 /// Whether scores at all of these distances are just their products times a constant.
 KBIT_DEVICE bool are_scores_plain(const AttentionTask& task, int least, int most) {
-  return task.cap == 0 && task.slopes == nullptr && least >= 0 &&
+  return task.softcap == 0 && task.slopes == nullptr && least >= 0 &&
          (task.window == 0 || most < task.window);
 }
 
 /// The largest score of a softmax so far. Its sums are kept relative to that.
-class RunningTop {
+class OnlineSoftmax {
  public:
   /// Gives what the sums so far must be multiplied by.
   KBIT_DEVICE float raise(float score) {
@@ -50,7 +51,7 @@ class RunningTop {
     top_ = fmaxf(top_, score);
     return quick_exp2(before - top_);
   }
-  KBIT_DEVICE float share(float score) const { return quick_exp2(score - top_); }
+  KBIT_DEVICE float probability(float score) const { return quick_exp2(score - top_); }
   KBIT_DEVICE float log_of(float total) const { return top_ + log2f(total); }
 
  private:

@@ -21,12 +21,12 @@ using KernelTable = std::vector<Kernel>;
 void add_attention_kernels(KernelTable& table);
 void add_attention_backward_kernels(KernelTable& table);
 void add_elementwise_kernels(KernelTable& table);
-void add_exact_attention_kernels(KernelTable& table);
-void add_expert_kernels(KernelTable& table);
-void add_head_kernels(KernelTable& table);
-void add_norm_kernels(KernelTable& table);
+void add_float32_attention_kernels(KernelTable& table);
+void add_moe_kernels(KernelTable& table);
+void add_sampling_loss_kernels(KernelTable& table);
+void add_norm_rope_kernels(KernelTable& table);
 void add_optimizer_kernels(KernelTable& table);
-void add_product_kernels(KernelTable& table);
+void add_gemv_kernels(KernelTable& table);
 void add_weight_kernels(KernelTable& table);
 
 }  // namespace kbit::cuda

@@ -1,13 +1,13 @@
 // How each layout's tiles become operands of the tensor cores. A format provides:
 //
 //   Half, Tile     the type of the factors, and what a lane loads of a tile
-//   kDepth         how many tiles of each strip a warp asks for before it needs them
+//   kDepth         how many tiles of each panel a warp asks for before it needs them
 //   kScales        0, or the number of scales in each row of a tile
 //   load           reads a tile
 //   operand        the i-th of its four operands, which meets the lane's values 4i to 4i + 3 of x
 #pragma once
 
-#include "backend/cuda/kernels/octets.h"
+#include "backend/cuda/kernels/vec8.h"
 #include "backend/cuda/kernels/weights.h"
 
 namespace kbit::cuda {
@@ -44,9 +44,9 @@ struct CodeTiles {
     });
   }
 
-  class Strip {
+  class Panel {
    public:
-    KBIT_DEVICE Strip(const PackedMatrix& matrix, int row)
+    KBIT_DEVICE Panel(const PackedMatrix& matrix, int row)
         : codes_(reinterpret_cast<const Words*>(matrix.data) + matrix.tile_of(row, 0) * kWarpLanes +
                  lane_index()),
           scales_(reinterpret_cast<const TileScales*>(matrix.scales) + matrix.tile_of(row, 0) * 8 +
@@ -78,7 +78,7 @@ struct CodeTiles {
 /// The rows' scales are left to the end.
 struct ByteTiles {
   using Half = Float16;
-  static constexpr Layout kLayout = Layout::bytes;
+  static constexpr Layout kLayout = Layout::int8;
   static constexpr int kDepth = 2;
   static constexpr int kScales = 0;
 
@@ -86,9 +86,9 @@ struct ByteTiles {
     Words halves[2];
   };
 
-  class Strip {
+  class Panel {
    public:
-    KBIT_DEVICE Strip(const PackedMatrix& matrix, int row)
+    KBIT_DEVICE Panel(const PackedMatrix& matrix, int row)
         : codes_(reinterpret_cast<const Words*>(matrix.data) +
                  matrix.tile_of(row, 0) * 2 * kWarpLanes + lane_index()) {}
 
@@ -117,20 +117,20 @@ struct DenseTiles {
 
   struct Tile {
     /// By half of the tile, for the upper row and the lower.
-    Words octets[2][2];
+    Words vectors[2][2];
   };
 
-  class Strip {
+  class Panel {
    public:
-    KBIT_DEVICE Strip(const PackedMatrix& matrix, int row)
+    KBIT_DEVICE Panel(const PackedMatrix& matrix, int row)
         : upper_(reinterpret_cast<const Words*>(
-              matrix.as_rows().at(row + lane_index() / 4, lane_index() % 4 * kOctet))),
+              matrix.as_rows().at(row + lane_index() / 4, lane_index() % 4 * kVecSize))),
           lower_(upper_ + matrix.tiles * kTileCols) {}
 
     KBIT_DEVICE Tile load(int tile) const {
       Tile loaded;
       each<4>([&](int i) {
-        loaded.octets[i % 2][i / 2] =
+        loaded.vectors[i % 2][i / 2] =
             load_streamed((i < 2 ? upper_ : lower_) + tile * 8 + i % 2 * 4);
       });
       return loaded;
@@ -143,7 +143,7 @@ struct DenseTiles {
 
   KBIT_DEVICE static Words operand(const Tile& tile, int i, const PairTable& /*unused*/) {
     Words a;
-    each<4>([&](int j) { a[j] = tile.octets[i / 2][j % 2][i % 2 * 2 + j / 2]; });
+    each<4>([&](int j) { a[j] = tile.vectors[i / 2][j % 2][i % 2 * 2 + j / 2]; });
     return a;
   }
 };

@@ -1,9 +1,9 @@
 // How weights lie on the device, and the arguments of the kernels in weights.cu, which make and
 // unmake that layout.
 //
-// A matrix is padded with zeros to whole tiles and pairs of strips. A strip is 16 rows, and a tile
-// 64 columns of a strip. A warp loads a tile at once, in the order in which the tensor cores take
-// it: lane 4g + t holds the octets at columns 8t and 32 + 8t of the rows g and g + 8.
+// A matrix is padded with zeros to whole tiles and pairs of panels. A panel is 16 rows, and a tile
+// 64 columns of a panel. A warp loads a tile at once, in the order in which the tensor cores take
+// it: lane 4g + t holds the vectors at columns 8t and 32 + 8t of the rows g and g + 8.
 #pragma once
 
 #include "backend/cuda/rows.h"
@@ -11,11 +11,11 @@
 
 namespace kbit::cuda {
 
-inline constexpr int kStripRows = 16;
+inline constexpr int kPanelRows = 16;
 inline constexpr int kTileCols = 64;
 inline constexpr int kHalfTileCols = kTileCols / 2;
 /// The most matrices that share an input.
-inline constexpr int kMostParts = 3;
+inline constexpr int kMaxParts = 3;
 
 enum class Layout {
   /// 4-bit codes in tiles, with a scale for each row of a tile.
@@ -23,7 +23,7 @@ enum class Layout {
   /// The same, with a scale for each half of such a row.
   split_codes,
   /// int8 in tiles, with a scale for each row of the matrix.
-  bytes,
+  int8,
   /// Floating-point values row by row, as cuBLASLt takes them.
   dense,
 };
@@ -34,7 +34,7 @@ struct PackedMatrix {
   /// The values of the sixteen codes.
   const float* book;
   int rows;
-  /// In a strip.
+  /// In a panel.
   int tiles;
   Layout layout;
   /// Of a dense matrix's elements.
@@ -47,24 +47,24 @@ struct PackedMatrix {
   constexpr Rows as_rows() const { return {data, std::int64_t{tiles} * kTileCols, dtype}; }
 
   constexpr std::int64_t tile_of(int row, int col) const {
-    return std::int64_t{row / kStripRows} * tiles + col / kTileCols;
+    return std::int64_t{row / kPanelRows} * tiles + col / kTileCols;
   }
-  /// Counts the octets of codes or bytes before the one at that place.
-  constexpr std::int64_t octet_index(int row, int col) const {
-    const int lane = row % 8 * 4 + col % kHalfTileCols / kOctet;
+  /// Counts the vectors of codes or bytes before the one at that place.
+  constexpr std::int64_t vec8_index(int row, int col) const {
+    const int lane = row % 8 * 4 + col % kHalfTileCols / kVecSize;
     const int half = col % kTileCols / kHalfTileCols;
-    const int within = layout == Layout::bytes ? half * 64 + lane * 2 : lane * 4 + half * 2;
-    return tile_of(row, col) * 128 + within + row % kStripRows / 8;
+    const int within = layout == Layout::int8 ? half * 64 + lane * 2 : lane * 4 + half * 2;
+    return tile_of(row, col) * 128 + within + row % kPanelRows / 8;
   }
   /// For codes.
   constexpr std::int64_t scale_index(int row, int col) const {
     const std::int64_t pair = tile_of(row, col) * 8 + row % 8;
     const int half = col % kTileCols / kHalfTileCols;
-    return (layout == Layout::split_codes ? 2 * pair + half : pair) * 2 + row % kStripRows / 8;
+    return (layout == Layout::split_codes ? 2 * pair + half : pair) * 2 + row % kPanelRows / 8;
   }
 };
 
-/// The steps of quant::encode_blocks on `count` weights. Grid: a warp for each block.
+/// The steps of quant::quantize_blocks on `count` weights. Grid: a warp for each block.
 struct FindBlockScales {
   Rows weights;
   int count;
@@ -72,22 +72,22 @@ struct FindBlockScales {
   float* scales;
 };
 
-/// Grid: a thread for each octet.
-struct EncodeBlocks {
+/// Grid: a thread for each vec.
+struct QuantizeBlocks {
   FindBlockScales blocks;
   quant::CodeBook book;
   std::uint32_t* codes;
 };
 
-/// As quant::encode_row. Grid: a block for each row.
-struct EncodeRows {
+/// As quant::quantize_row. Grid: a block for each row.
+struct QuantizeRows {
   Rows weights;
   int cols;
   std::int8_t* codes;
   float* scales;
 };
 
-/// From bitsandbytes' layout. Grid: a thread for each octet of the padded matrix.
+/// From bitsandbytes' layout. Grid: a thread for each vec of the padded matrix.
 struct PackTiles {
   const std::byte* codes;
   const float* scales;
@@ -100,20 +100,20 @@ struct PackTiles {
 
 /// Writes factor * weights, with the padding of their columns. Grid: a warp for each tile of the
 /// largest band, by bands.
-struct Decode {
+struct Dequantize {
   struct Band {
     PackedMatrix matrix;
-    /// The start of a strip.
+    /// The start of a panel.
     int first_row;
     int rows;
     Rows to;
   };
   float factor;
-  Band bands[kMostParts];
+  Band bands[kMaxParts];
 };
 
 /// Grid: a warp for each row.
-struct RowSquares {
+struct SquaredRowNorms {
   PackedMatrix matrix;
   float* squares;
 };
@@ -121,7 +121,7 @@ struct RowSquares {
 /// Makes the input of a product. With `is_llm_int8`, ordinary values are rounded to their codes.
 /// With `token_scales`, each row is divided by one that fits it to float16, and keeps its codes
 /// exact. Grid: a block for each row.
-struct RoundTokens {
+struct PrepareActivations {
   Rows x;
   Rows to;
   int cols;

@@ -14,8 +14,8 @@ KernelTable all_kernels() {
   KernelTable table;
   for (const auto add :
        {add_attention_kernels, add_attention_backward_kernels, add_elementwise_kernels,
-        add_exact_attention_kernels, add_expert_kernels, add_head_kernels, add_norm_kernels,
-        add_optimizer_kernels, add_product_kernels, add_weight_kernels}) {
+        add_float32_attention_kernels, add_moe_kernels, add_sampling_loss_kernels,
+        add_norm_rope_kernels, add_optimizer_kernels, add_gemv_kernels, add_weight_kernels}) {
     add(table);
   }
   return table;

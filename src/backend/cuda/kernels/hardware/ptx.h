@@ -197,15 +197,15 @@ KBIT_DEVICE void multiply_add(float (&c)[4], const Words& a, std::uint32_t b0, s
 
 // On sm_75, leaving registers for a second block makes a product spill.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-#define KBIT_LEAST_BLOCKS 1
+#define KBIT_MIN_BLOCKS 1
 #else
-#define KBIT_LEAST_BLOCKS Program::kLeastBlocks
+#define KBIT_MIN_BLOCKS Program::kMinBlocks
 #endif
 
 template <class Program>
 __global__ __launch_bounds__(Program::kThreads,
-                             KBIT_LEAST_BLOCKS) void entry(const __grid_constant__
-                                                           typename Program::Arguments arguments) {
+                             KBIT_MIN_BLOCKS) void entry(const __grid_constant__
+                                                         typename Program::Arguments arguments) {
   extern __shared__ __align__(128) unsigned char shared_memory[];
   Program::run(arguments, shared_memory);
 }

@@ -1,0 +1,157 @@
+// A frozen head with its loss and its backward step, where no logit reaches memory as a float.
+// A k_block of logits becomes exp(logit - the k_block's largest), and is rounded as a gradient at
+// once. What that lacks of the softmax is one factor, which later goes into the k_block's scale.
+#include <algorithm>
+#include <cmath>
+
+#include "backend/cpu/matmul_backward.h"
+#include "backend/cpu/prepared_input.h"
+
+namespace kbit::cpu {
+namespace {
+
+class FusedCrossEntropy {
+ public:
+  FusedCrossEntropy(CpuBackend& cpu, const Tensor& hidden, const Weights& head,
+                    const Tensor& targets)
+      : machine_(cpu.machine()),
+        kernels_(machine_.kernels),
+        head_(on_cpu(*head.matrix)),
+        targets_(targets.data<TokenId>()),
+        tokens_(hidden.rows()),
+        input_(machine_, hidden, Slots::in_order(tokens_, kernels_), nullptr, head_.input),
+        gradient_(cpu, {&head, 1}, tokens_),
+        tops_(cpu.temporary(DType::float32, tokens_, gradient_.k_blocks())),
+        sums_(cpu.temporary(DType::float32, tokens_, gradient_.k_blocks())),
+        target_k_blocks_(cpu.temporary(DType::float32, tokens_, kKBlock)),
+        target_logits_(cpu, tokens_),
+        is_first_in_k_block_(cpu, tokens_) {}
+
+  const QuantizedGradient& run(const Tensor& losses, float weight) const {
+    {
+      const auto zone = machine_.zone("head");
+      const std::int64_t length = task_tokens(tokens_, kernels_);
+      const std::int64_t k_blocks = gradient_.k_blocks();
+      const Scratch<float> tiles(losses.backend(), machine_.pool.size() * length * kKBlock);
+      machine_.pool.run(divide_up(tokens_, length) * k_blocks, [&](std::int64_t task, int thread) {
+        const std::int64_t token = task / k_blocks * length;
+        multiply(task % k_blocks, token, std::min(length, tokens_ - token),
+                 tiles.at(thread * length * kKBlock));
+      });
+    }
+    const auto zone = machine_.zone("loss");
+    // Tokens of one tile share its cache lines.
+    const std::int64_t width = kernels_.tile_tokens;
+    machine_.pool.run(divide_up(tokens_, width), [&](std::int64_t tile, int) {
+      for (std::int64_t t = tile * width; t < std::min(tokens_, (tile + 1) * width); ++t)
+        settle(t, weight, losses.data<float>(t));
+    });
+    return gradient_;
+  }
+
+ private:
+  std::int64_t count_in(std::int64_t k_block) const {
+    return std::min<std::int64_t>(kKBlock, head_.rows() - k_block * kKBlock);
+  }
+
+  void multiply(std::int64_t k_block, std::int64_t first, std::int64_t tokens,
+                float* logits) const {
+    const std::int64_t count = count_in(k_block);
+    const std::int64_t width = kernels_.tile_tokens;
+    const std::int64_t panels = divide_up(count, kernels_.panel_rows);
+    PrefetchQueue prefetches;
+    gradient_.prefetch_into(0, k_block * kKBlock, first, tokens, prefetches);
+    kernels_.matmul({.matrix = &head_.packed,
+                     .first_panel = k_block * kKBlock / kernels_.panel_rows,
+                     .panels = static_cast<int>(panels),
+                     .input = input_.get(),
+                     .first_token = first,
+                     .tokens = static_cast<int>(tokens),
+                     .out = logits,
+                     .prefetches = &prefetches});
+
+    alignas(kLine) float rows[kMaxTileTokens][kKBlock];
+    for (std::int64_t token = first; token < first + tokens; token += width) {
+      const std::int64_t own = std::min(width, first + tokens - token);
+      for (std::int64_t t = 0; t < own; ++t, logits += panels * kernels_.panel_rows) {
+        std::copy_n(logits, count, rows[t]);
+        tops_.data<float>(token + t)[k_block] = kernels_.largest(logits, count);
+      }
+      for (std::int64_t t = 0; t < own; ++t) exponentiate(k_block, token + t, rows[t]);
+      gradient_.put(rows[0], kKBlock, 0, k_block * kKBlock, token);
+    }
+  }
+
+  void exponentiate(std::int64_t k_block, std::int64_t token, float* row) const {
+    const bool has_target = targets_[token] / kKBlock == k_block;
+    if (has_target) {
+      float* target = row + targets_[token] % kKBlock;
+      target_logits_[token] = *target;
+      is_first_in_k_block_[token] = std::find(row, target, *target) == target ? 1 : 0;
+    }
+    sums_.data<float>(token)[k_block] =
+        kernels_.exponentiate(row, count_in(k_block), tops_.data<float>(token)[k_block]);
+    if (has_target) std::copy_n(row, count_in(k_block), target_k_blocks_.data<float>(token));
+  }
+
+  /// Finds a token's loss and scales its k_blocks. The one with the target is rounded anew.
+  void settle(std::int64_t token, float weight, float* loss) const {
+    const std::int64_t k_blocks = gradient_.k_blocks();
+    float* factors = tops_.data<float>(token);
+    const float top = kernels_.largest(factors, k_blocks);
+    const std::int64_t top_k_block = std::find(factors, factors + k_blocks, top) - factors;
+    kernels_.exponentiate(factors, k_blocks, top);
+    double total = 0;
+    for (std::int64_t k_block = 0; k_block < k_blocks; ++k_block)
+      total += double{factors[k_block]} * sums_.data<float>(token)[k_block];
+    const float gap = top - target_logits_[token];
+    loss[0] = gap + static_cast<float>(std::log(total));
+    // As in argmax, the lowest id wins a tie.
+    loss[1] =
+        gap == 0 && top_k_block == targets_[token] / kKBlock ? is_first_in_k_block_[token] : 0;
+
+    const auto normalizer = static_cast<float>(weight / total);
+    for (std::int64_t k_block = 0; k_block < k_blocks; ++k_block) {
+      factors[k_block] = (factors[k_block] < kMinProbability ? 0 : factors[k_block]) * normalizer;
+      gradient_.scale(k_block, token, factors[k_block]);
+    }
+    const std::int64_t k_block = targets_[token] / kKBlock;
+    float* row = target_k_blocks_.data<float>(token);
+    kernels_.scale_add(row, factors[k_block], nullptr, count_in(k_block), row);
+    row[targets_[token] % kKBlock] -= weight;
+    gradient_.replace(row, 0, k_block * kKBlock, token);
+  }
+
+  Machine& machine_;
+  const Kernels& kernels_;
+  const CpuMatrix& head_;
+  const TokenId* targets_;
+  const std::int64_t tokens_;
+  const PreparedInput input_;
+  const QuantizedGradient gradient_;
+  /// [token][k_block]: the largest logit, and Σ exp(logit - that).
+  const Tensor tops_;
+  const Tensor sums_;
+  /// For each token, those terms of the k_block that holds its target.
+  const Tensor target_k_blocks_;
+  const Scratch<float> target_logits_;
+  /// 1 if no earlier logit of that k_block equals the target's, and otherwise 0.
+  const Scratch<float> is_first_in_k_block_;
+};
+
+}  // namespace
+
+bool CpuBackend::fuses_loss(const LmHead& head) const {
+  return has_integers(on_cpu(*head.weights.matrix).packed.layout) && head.softcap == 0 &&
+         !head.weights.bias && !head.weights.gain;
+}
+
+void CpuBackend::head_loss(const Tensor& hidden, const LmHead& head, const Tensor& targets,
+                           const Tensor& losses, float weight, const Tensor& d_hidden) {
+  if (!fuses_loss(head)) return Backend::head_loss(hidden, head, targets, losses, weight, d_hidden);
+  const FusedCrossEntropy loss(*this, hidden, head.weights, targets);
+  matmul_transposed(machine_, loss.run(losses, weight), {&head.weights, 1}, d_hidden,
+                    Into::replace);
+}
+
+}  // namespace kbit::cpu

@@ -1,0 +1,90 @@
+#pragma once
+
+#include "backend/cpu/cpu_backend.h"
+
+namespace kbit::cpu {
+
+/// Makes the factors of float products, and multiplies them: in 16-bit integers where that is
+/// allowed and the CPU gains by it. Otherwise a factor is the matrix itself.
+class GemmOperands {
+ public:
+  GemmOperands(const Kernels& kernels, bool may_round)
+      : kernels_(kernels), rounds_(may_round && kernels.int16.multiply != nullptr) {}
+
+  bool rounds() const { return rounds_; }
+
+  /// Room that lasts as long as this does, for a whole tensor as a left or a right factor.
+  Int16Operand room_for_left(const Tensor& x) {
+    const std::int64_t lanes = kernels_.panel_rows / 2;
+    return room_for(x, x.rows(), round_up(divide_up(x.cols(), 2), lanes), x.rows());
+  }
+  Int16Operand room_for_right(const Tensor& x) {
+    return room_for(x, divide_up(x.rows(), 2), padded_stride(x.cols()), x.cols());
+  }
+
+  Strided left(const Int16Operand& x) const {
+    if (rounds_) kernels_.int16.quantize_rows(x);
+    return made(x);
+  }
+  Strided right(const Int16Operand& x) const {
+    if (rounds_) kernels_.int16.quantize_columns(x);
+    return made(x);
+  }
+  /// The left factor that is the transpose of `x`.
+  Strided transposed_left(const Int16Operand& x) const {
+    const Strided columns = right(x);
+    return {columns.data, 1, columns.row_step, columns.scales};
+  }
+
+  /// Some rows of a left factor.
+  Int16Operand rows_of(Int16Operand a, std::int64_t first, std::int64_t count) const {
+    a.x += first * a.step;
+    a.rows = count;
+    if (rounds_) {
+      a.words += first * a.word_step;
+      a.scales += first;
+    }
+    return a;
+  }
+  /// A right factor without its first rows, an even number, and its first columns.
+  Strided from(Strided b, std::int64_t row, std::int64_t col) const {
+    b.data += (rounds_ ? row / 2 : row) * b.row_step + col;
+    if (rounds_) b.scales += col;
+    return b;
+  }
+
+  void multiply(const GemmArgs& args) const {
+    (rounds_ ? kernels_.int16.multiply : kernels_.float_gemm)(args);
+  }
+  /// Gives `part` its factors and depth, from some rows and columns of two that were made before.
+  void multiply_part(const Int16Operand& a, std::int64_t first_row, const Int16Operand& b,
+                     std::int64_t first_col, GemmArgs part) const {
+    part.a = made(rows_of(a, first_row, part.rows));
+    part.b = from(made(b), 0, first_col);
+    part.depth = b.rows;
+    multiply(part);
+  }
+
+ private:
+  /// What `left` or `right` gave.
+  Strided made(const Int16Operand& x) const {
+    return rounds_ ? Strided{x.words, x.word_step, 1, x.scales} : Strided{x.x, x.step};
+  }
+
+  Int16Operand room_for(const Tensor& x, std::int64_t rows, std::int64_t step,
+                        std::int64_t scales) {
+    Int16Operand result{x.data<float>(), x.cols(), x.rows(), x.cols()};
+    if (!rounds_) return result;
+    rooms_.push_back(x.backend().temporary(DType::float32, 1, rows * step + scales));
+    result.words = rooms_.back().data<float>();
+    result.word_step = step;
+    result.scales = result.words + rows * step;
+    return result;
+  }
+
+  const Kernels& kernels_;
+  const bool rounds_;
+  std::vector<Tensor> rooms_;
+};
+
+}  // namespace kbit::cpu

@@ -1,0 +1,253 @@
+// Attention over one segment of the cache. Every score sums over the head in order and every output
+// over the keys in order, and an unseen key adds exactly zero, so tiling changes no bit.
+#pragma once
+
+#include <type_traits>
+
+#include "backend/attention.h"
+#include "backend/cpu/kernels/vector_math.h"
+
+namespace kbit::cpu {
+
+template <class V>
+struct Attention {
+  using F = typename V::F;
+  using M = Math<V>;
+  static constexpr int kLanes = V::kLanes;
+  static constexpr int kKeys = kSegmentBlocks * kKvBlockTokens;
+  static constexpr int kMaxRows = 6;
+
+  static void store_kv(const float* key, const float* value, int head_dim, int padded_dim,
+                       DType dtype, std::byte* kv_block, int slot) {
+    if (dtype == DType::int8) {
+      store_rounded(key, value, head_dim, padded_dim, reinterpret_cast<std::int8_t*>(kv_block),
+                    slot);
+    } else if (dtype == DType::float16) {
+      store_as(key, value, head_dim, padded_dim, reinterpret_cast<Float16*>(kv_block), slot);
+    } else {
+      store_as(key, value, head_dim, padded_dim, reinterpret_cast<float*>(kv_block), slot);
+    }
+  }
+
+  static void attend(const Segment& segment) {
+    for (int row = 0; row < segment.rows; row += kMaxRows) {
+      with_count<kMaxRows>(segment.rows - row, [&]<int R>(Count<R>) {
+        if (segment.dtype == DType::int8) return tile<std::int8_t, R>(segment, row);
+        segment.dtype == DType::float16 ? tile<Float16, R>(segment, row)
+                                        : tile<float, R>(segment, row);
+      });
+    }
+  }
+
+  static void merge(float* running, const float* next, int rows, int padded_dim) {
+    const int stride = padded_dim + kHeadUnit;
+    for (int row = 0; row < rows; ++row, running += stride, next += stride) {
+      const F old_top = V::splat(running[padded_dim]);
+      const F new_top = V::splat(next[padded_dim]);
+      const F top = V::max(old_top, new_top);
+      const F keep = M::exp(old_top - top);
+      const F take = M::exp(new_top - top);
+      // One vector past the head holds the totals.
+      for (int i = 0; i <= padded_dim; i += kLanes) {
+        V::store(running + i, V::fma(V::load(next + i), take, V::load(running + i) * keep));
+      }
+      running[padded_dim] = V::first(top);
+    }
+  }
+
+ private:
+  template <class Element>
+  static void store_as(const float* key, const float* value, int head_dim, int padded_dim,
+                       Element* kv_block, int slot) {
+    // An infinite value times a weight of zero would spoil queries that cannot even see it.
+    const float most = std::is_same_v<Element, Float16> ? 65504 : __FLT_MAX__;
+    const auto load = [&](const float* x, int i) {
+      const F bounded = V::max(V::splat(-most), M::load_some(x + i, head_dim - i));
+      return V::min(V::splat(most), bounded);
+    };
+    Element* values = kv_block + std::int64_t{kKvBlockTokens + slot} * padded_dim;
+    for (int i = 0; i < head_dim; i += kLanes) {
+      Element lanes[kLanes];
+      V::store(lanes, load(key, i));
+      for (int j = 0; j < kLanes; ++j) kv_block[(i + j) * kKvBlockTokens + slot] = lanes[j];
+      V::store(values + i, load(value, i));
+    }
+  }
+
+  /// Calls `put(i, codes)` for each vector of a head, and returns their scale, which is finite.
+  template <class Put>
+  static float round_head(const float* x, int head_dim, const Put& put) {
+    F top = V::splat(0);
+    for (int i = 0; i < head_dim; i += kLanes)
+      top = V::max(V::abs(M::load_some(x + i, head_dim - i)), top);
+    const float largest = M::lesser(V::first(M::max_across(top)), __FLT_MAX__);
+    const F inverse = V::splat(largest > 1e-30F ? 127 / largest : 0);
+    for (int i = 0; i < head_dim; i += kLanes)
+      put(i, V::round(M::load_some(x + i, head_dim - i) * inverse));
+    return largest / 127;
+  }
+
+  static void store_rounded(const float* key, const float* value, int head_dim, int padded_dim,
+                            std::int8_t* kv_block, int slot) {
+    auto* scales = reinterpret_cast<float*>(kv_block + 2 * kKvBlockTokens * padded_dim);
+    scales[slot] = round_head(key, head_dim, [&](int i, const auto& codes) {
+      std::int8_t lanes[kLanes];
+      V::store_bytes(lanes, codes);
+      for (int j = 0; j < kLanes; ++j) kv_block[(i + j) * kKvBlockTokens + slot] = lanes[j];
+    });
+    scales[kKvBlockTokens + slot] = round_head(value, head_dim, [&](int i, const auto& codes) {
+      V::store_bytes(kv_block + (kKvBlockTokens + slot) * padded_dim + i, codes);
+    });
+  }
+
+  /// Multiplies a row's scores by an int8 cache's scales, which start `first` floats into a KV
+  /// block's.
+  static void apply_scales(const Segment& segment, int first, float* scores, int begin, int keys) {
+    for (int j = begin; j < keys; j += kLanes) {
+      const auto* scales = reinterpret_cast<const float*>(segment.kv_blocks[j / kKvBlockTokens] +
+                                                          2 * kKvBlockTokens * segment.padded_dim);
+      V::store(scores + j, V::load(scores + j) * V::load(scales + first + j % kKvBlockTokens));
+    }
+  }
+
+  /// sums[r][c] += Σ over `count` steps i of a[r * a_stride + i] * (vector c of row i of b). A row
+  /// of `b` jumps by `gap` after its first kKvBlockTokens values. What lies `ahead` elements
+  /// further on is asked for, since blocks are too short for the CPU to see the next one coming.
+  template <int R, int C, class Element>
+  KBIT_INLINE static void outer_products(const float* a, std::int64_t a_stride, const Element* b,
+                                         std::int64_t b_stride, std::int64_t gap,
+                                         std::int64_t ahead, int count, F (&sums)[R][C]) {
+    for (int i = 0; i < count; ++i, b += b_stride) {
+      F vectors[C];
+      KBIT_UNROLL
+      for (int c = 0; c < C; ++c) {
+        const Element* at = b + c * kLanes + (c * kLanes >= kKvBlockTokens ? gap : 0);
+        vectors[c] = V::load(at);
+        if (c * kLanes * sizeof(Element) % 64 == 0) __builtin_prefetch(at + ahead);
+      }
+      KBIT_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const F factor = V::splat(a[r * a_stride + i]);
+        KBIT_UNROLL
+        for (int c = 0; c < C; ++c) sums[r][c] = V::fma(factor, vectors[c], sums[r][c]);
+      }
+    }
+  }
+
+  /// Writes [R][C vectors] of sums, which start at zero and are filled by `fill`.
+  template <int R, int C, class Fill>
+  KBIT_INLINE static void accumulate(float* out, std::int64_t stride, const Fill& fill) {
+    F sums[R][C];
+    KBIT_UNROLL
+    for (int i = 0; i < R * C; ++i) sums[i / C][i % C] = V::splat(0);
+    fill(sums);
+    KBIT_UNROLL
+    for (int i = 0; i < R * C; ++i) {
+      V::store(out + i / C * stride + i % C * kLanes, sums[i / C][i % C]);
+    }
+  }
+
+  /// The segment's keys that a row sees.
+  static int first_key(const Segment& segment, int row) {
+    const int past = segment.places[row].position + 1 - segment.window;
+    return past > 0 ? past : 0;
+  }
+  static int end_key(const Segment& segment, int row) {
+    return M::lesser(kKeys, segment.places[row].position + 1);
+  }
+
+  /// Caps and biases a row's scores from `begin` to `keys`, hides the unseen, and returns the
+  /// largest.
+  static F adjust(const Segment& segment, int row, float* scores, int begin, int keys) {
+    const int end = (keys + kLanes - 1) / kLanes * kLanes;
+    const Query query = segment.places[row];
+    if (segment.softcap != 0) {
+      for (int j = begin; j < end; j += kLanes)
+        V::store(scores + j, M::apply_softcap(V::load(scores + j), segment.softcap));
+    }
+    if (query.slope != 0) {
+      for (int j = begin; j < end; j += kLanes) {
+        const F offset = M::lane_numbers() + V::splat(static_cast<float>(j - query.position));
+        V::store(scores + j, V::fma(offset, V::splat(query.slope), V::load(scores + j)));
+      }
+    }
+    for (int j = begin; j < first_key(segment, row); ++j) scores[j] = -kInfinity;
+    for (int j = end_key(segment, row); j < end; ++j) scores[j] = -kInfinity;
+    F top = V::splat(-kInfinity);
+    for (int j = begin; j < end; j += kLanes) top = V::max(top, V::load(scores + j));
+    return M::max_across(top);
+  }
+
+  /// Turns them into exp(score - top).
+  KBIT_INLINE static void exponentiate(float* scores, int begin, int keys, const F& top,
+                                       float* totals) {
+    F sum = V::splat(0);
+    for (int j = begin; j < keys; j += kLanes) {
+      const F weight = M::exp(V::load(scores + j) - top);
+      V::store(scores + j, weight);
+      sum = sum + weight;
+    }
+    V::store(totals, M::sum_across(sum));
+    totals[0] = V::first(top);
+  }
+
+  template <class Element, int R>
+  [[gnu::noinline]] static void tile(const Segment& segment, int first_row) {
+    // Sixteen lanes come with 32 registers.
+    constexpr int kWide = kLanes == 16 || R <= 2 ? 4 : 2;
+    const int dim = segment.padded_dim;
+    const int begin = first_key(segment, first_row) / kKvBlockTokens * kKvBlockTokens;
+    const int keys = end_key(segment, first_row + R - 1);
+    const std::int64_t stride = dim + kHeadUnit;
+    const float* queries = segment.queries + std::int64_t{first_row} * dim;
+    float* out = segment.partials + first_row * stride;
+    const auto block_of = [&](int key) {
+      return reinterpret_cast<const Element*>(segment.kv_blocks[key / kKvBlockTokens]);
+    };
+
+    alignas(64) float scores[R][kKeys];
+    int next = begin;
+    const auto score_keys = [&]<int C>(Count<C>) {
+      constexpr int kFurther = C * kLanes > kKvBlockTokens ? kKvBlockTokens : 0;
+      for (; next + kFurther < keys; next += C * kLanes) {
+        accumulate<R, C>(&scores[0][next], kKeys, [&](auto& sums) {
+          outer_products(queries, dim, block_of(next) + next % kKvBlockTokens, kKvBlockTokens,
+                         block_of(next + kFurther) - block_of(next) - kFurther,
+                         kKvBlockTokens * dim, dim, sums);
+        });
+      }
+    };
+    score_keys(Count<kWide>());
+    if constexpr (kWide * kLanes > kKvBlockTokens) score_keys(Count<kKvBlockTokens / kLanes>());
+    constexpr bool kIsRounded = std::is_same_v<Element, std::int8_t>;
+    // Two passes let the rows' chains of dependent steps overlap.
+    F tops[R];
+    for (int r = 0; r < R; ++r) {
+      if constexpr (kIsRounded) apply_scales(segment, 0, scores[r], begin, keys);
+      tops[r] = adjust(segment, first_row + r, scores[r], begin, keys);
+    }
+    for (int r = 0; r < R; ++r) {
+      exponentiate(scores[r], begin, keys, tops[r], out + r * stride + dim);
+      if constexpr (kIsRounded) apply_scales(segment, kKvBlockTokens, scores[r], begin, keys);
+    }
+
+    int at = 0;
+    const auto weigh_values = [&]<int C>(Count<C>) {
+      for (; at + C * kLanes <= dim; at += C * kLanes) {
+        accumulate<R, C>(out + at, stride, [&](auto& sums) {
+          for (int key = begin; key < keys; key += kKvBlockTokens) {
+            const Element* values = block_of(key) + kKvBlockTokens * dim;
+            const auto* next_keys =
+                reinterpret_cast<const Element*>(segment.next_kv_blocks[key / kKvBlockTokens]);
+            outer_products(&scores[0][key], kKeys, values + at, dim, 0, next_keys - values,
+                           M::lesser(kKvBlockTokens, keys - key), sums);
+          }
+        });
+      }
+    };
+    weigh_values(Count<kWide>());
+    weigh_values(Count<kHeadUnit / kLanes>());
+  }
+};
+
+}  // namespace kbit::cpu

@@ -1,0 +1,362 @@
+// The loops of a matrix product, for any format of blocks. A format provides:
+//
+//   kBytes, Input     the size of a block, and the type of 64 values of a token
+//   add<T>            adds a block times T tokens to two vectors of sums for each token,
+//                     calling `tick(i)` before the i-th eighth of the block
+//   kGemvTokens     up to this many tokens, blocks are dequantized in registers
+//   Unpacked, unpack  beyond that, each is dequantized once into this format, which stays in cache
+//   column            one column of a block, as floats
+//
+// Each output adds its blocks in order and then its outliers in order, whichever loop computes it.
+#pragma once
+
+#include <type_traits>
+
+#include "backend/cpu/kernels/matmul/amx.h"
+#include "backend/cpu/kernels/matmul/bit_plane_blocks.h"
+#include "backend/cpu/kernels/matmul/float_blocks.h"
+#include "backend/cpu/kernels/matmul/gemm_backward.h"
+#include "backend/cpu/kernels/matmul/integer_blocks.h"
+#include "backend/cpu/kernels/matmul/line_prefetcher.h"
+#include "backend/cpu/kernels/matmul/outliers.h"
+#include "backend/cpu/kernels/vector_math.h"
+
+namespace kbit::cpu {
+
+/// Adds `count` blocks times one tile to the sums in `out`, or to zero if `is_first`.
+template <class V, class Format, int T>
+[[gnu::noinline]] void add_tile(const PackedMatrix& matrix, const std::byte* block,
+                                std::int64_t count, const typename Format::Input* x,
+                                std::int64_t width, float* out, std::int64_t stride, bool is_first,
+                                LinePrefetcher<V> weights, LinePrefetcher<V> inputs,
+                                PrefetchQueue* prefetches) {
+  const Format format(matrix);
+  typename V::F sums[T][2];
+  KBIT_UNROLL
+  for (int i = 0; i < 2 * T; ++i) {
+    sums[i / 2][i % 2] = is_first ? V::splat(0) : V::load(out + i / 2 * stride + i % 2 * V::kLanes);
+  }
+  for (std::int64_t b = 0; b < count; ++b, block += Format::kBytes, x += width) {
+    weights.step();
+    inputs.step();
+    issue_prefetch(prefetches);
+    format.add(block, x, sums, [](int) {});
+  }
+  KBIT_UNROLL
+  for (int i = 0; i < 2 * T; ++i)
+    V::store(out + i / 2 * stride + i % 2 * V::kLanes, sums[i / 2][i % 2]);
+}
+
+/// The same for two panels. `gap` is the distance between them in the matrix that is fetched.
+template <class V, class Format, int T>
+[[gnu::noinline]] void add_tile_pair(typename Format::Words words, std::int64_t count,
+                                     const QuantizedBlock* x, std::int64_t width, float* out,
+                                     std::int64_t stride, bool is_first, LinePrefetcher<V> weights,
+                                     size_t gap, LinePrefetcher<V> inputs,
+                                     PrefetchQueue* prefetches) {
+  for (; count > 0; --count, x += width, is_first = false) {
+    weights.step_twice(gap);
+    inputs.step();
+    issue_prefetch(prefetches);
+    Format::template add_pair<T>(words, x, out, stride, is_first);
+    words = {words.block + Format::kBytes, words.next_panel + Format::kBytes};
+  }
+}
+
+template <class V, class Format>
+class Matmul {
+ public:
+  explicit Matmul(const MatmulArgs& args)
+      : p_(args),
+        format_(*args.matrix),
+        blocks_(args.matrix->blocks),
+        width_(args.input->tile_tokens),
+        stride_(std::int64_t{args.panels} * kRows),
+        weights_(args.matrix->data + args.first_panel * blocks_ * Format::kBytes),
+        input_(reinterpret_cast<const Input*>(args.input->data) + args.first_token * blocks_) {}
+
+  void run() const { p_.tokens > Format::kGemvTokens ? gemm() : run_gemv(); }
+
+  /// For no more than `Format::kGemvTokens` tokens.
+  void run_gemv() const {
+    with_count<Format::kGemvTokens>(p_.tokens, [&]<int T>(Count<T>) { this->template gemv<T>(); });
+  }
+
+  void run_gemm() const { gemm(); }
+
+ private:
+  using F = typename V::F;
+  using M = Math<V>;
+  using Input = typename Format::Input;
+  using Unpacked = typename Format::Unpacked;
+  static constexpr int kLanes = V::kLanes;
+  static constexpr int kRows = 2 * kLanes;
+
+  const std::byte* block_at(std::int64_t panel, std::int64_t block) const {
+    return weights_ + (panel * blocks_ + block) * Format::kBytes;
+  }
+
+  // ---- A few tokens: every weight is used once, and memory sets the pace. ----
+
+  static constexpr int kStreams = 3;
+  static constexpr size_t kPartBytes = (Format::kBytes + kStreams - 1) / kStreams;
+
+  /// Asks for an eighth of the lines in kStreams parts, taking the parts in turn.
+  KBIT_INLINE static void prefetch(const std::byte* parts, size_t gap, size_t step, size_t eighth) {
+    constexpr size_t kLines = (kPartBytes + kLine - 1) / kLine * kStreams;
+    // The compiler would gather all eighths into one burst, which stalls the core.
+    asm volatile("" : "+r"(parts) : : "memory");
+    KBIT_UNROLL
+    for (size_t i = 0; i < (kLines + 7) / 8; ++i) {
+      const size_t line = eighth * kLines / 8 + i;
+      if (line < (eighth + 1) * kLines / 8)
+        __builtin_prefetch(parts + line % kStreams * gap + line / kStreams * step);
+    }
+  }
+
+  template <int T>
+  void gemv() const {
+    if (!p_.matrix->gemv_prefetch.interleaves) {
+      for (int i = 0; i < p_.panels; ++i) gemv_panels<T>(i, 1, 1);
+      return;
+    }
+    const int length = p_.panels / kStreams;
+    for (int i = 0; i < length; ++i) gemv_panels<T>(i, length, kStreams);
+    if (p_.panels % kStreams != 0) gemv_panels<T>(length * kStreams, 1, p_.panels % kStreams);
+  }
+
+  template <int T>
+  [[gnu::noinline]] void gemv_panels(int first, int spacing, int count) const {
+    const Format format = format_;
+    F sums[kStreams][T][2];
+    for (int s = 0; s < count; ++s) clear(sums[s]);
+    const size_t gap = spacing * blocks_ * Format::kBytes;
+    // Several streams deliver most when requests alternate between them line by line. So the work
+    // on one stream's block prefetches a part of every stream's; or, with too few, all of its own.
+    const size_t between_steps = count == kStreams ? kPartBytes : gap;
+    const size_t between_parts = count == kStreams ? gap : kLine;
+    const size_t between_lines = count == kStreams ? kLine : kStreams * kLine;
+    const size_t distance = p_.matrix->gemv_prefetch.ahead;
+    const Input* x = input_;
+    for (std::int64_t b = 0; b < blocks_; ++b, x += width_) {
+      const std::byte* block = block_at(first, b);
+      const std::byte* ahead = block + distance;
+#pragma GCC unroll 1
+      for (int s = 0; s < count; ++s, block += gap, ahead += between_steps) {
+        // Hoisting the tokens' broadcasts out of this loop would only spill them.
+        asm volatile("" : "+r"(x));
+        format.add(block, x, sums[s], [&](size_t eighth) KBIT_LAMBDA {
+          prefetch(ahead, between_parts, between_lines, eighth);
+        });
+      }
+    }
+    for (int s = 0; s < count; ++s) store(sums[s], p_.out + (first + s * spacing) * kRows);
+    complete(first, spacing, count, [](const auto& panels) { panels.after_gemv(); });
+  }
+
+  // ---- Many tokens: a chunk of a panel stays in the first-level cache while all tiles pass. ----
+
+  static constexpr int kPanels = std::is_same_v<Input, QuantizedBlock> ? kTilePanels<V> : 1;
+  static constexpr std::int64_t kChunkBytes = (kPanels == 1 ? 20 : 22) * 1024;
+
+  /// Some blocks of one panel, or of two.
+  struct Chunk {
+    int panel;
+    int panels;
+    std::int64_t first;
+    std::int64_t count;
+  };
+
+  const std::byte* after(const Chunk& c) const {
+    if (c.panel + c.panels < p_.panels) return block_at(c.panel + c.panels, c.first);
+    // After the last chunk, this thread's next task most likely starts at the next panel.
+    return c.first + c.count < blocks_ ? block_at(0, c.first + c.count) : block_at(p_.panels, 0);
+  }
+
+  /// These panels' share of the first tile's next chunk. Long rows outgrow the second-level cache.
+  LinePrefetcher<V> inputs_after(const Chunk& c) const {
+    const size_t line_for_each = p_.panels * kLine;
+    const auto lines =
+        static_cast<int>((width_ * sizeof(Input) + line_for_each - 1) / line_for_each);
+    const Input* next = c.first + c.count < blocks_
+                            ? input_ + (c.first + c.count) * width_
+                            : input_ + (p_.next_token - p_.first_token) * blocks_;
+    return {reinterpret_cast<const std::byte*>(next) + c.panel * c.count * lines * kLine,
+            lines * c.panels};
+  }
+
+  void gemm() const {
+    constexpr std::int64_t kMaxBlocks = kChunkBytes / (kPanels * Unpacked::kBytes);
+    const std::int64_t chunks = (blocks_ + kMaxBlocks - 1) / kMaxBlocks;
+    const std::int64_t chunk_blocks = (blocks_ + chunks - 1) / chunks;
+    alignas(kLine) std::byte buffer[kChunkBytes];
+    for (std::int64_t first = 0; first < blocks_; first += chunk_blocks) {
+      for (int panel = 0; panel < p_.panels; panel += kPanels) {
+        const Chunk chunk{panel, M::lesser(kPanels, p_.panels - panel), first,
+                          M::lesser(chunk_blocks, blocks_ - first)};
+        if constexpr (std::is_same_v<Format, Unpacked>) {
+          pass_tiles(chunk, block_at(panel, first), blocks_ * Format::kBytes);
+        } else {
+          std::byte* to = buffer;
+          for (int s = 0; s < chunk.panels; ++s) {
+            for (std::int64_t b = 0; b < chunk.count; ++b, to += Unpacked::kBytes)
+              format_.unpack(block_at(panel + s, first + b), to);
+          }
+          pass_tiles(chunk, buffer, chunk.count * Unpacked::kBytes);
+        }
+      }
+    }
+    complete(0, 1, p_.panels, [](const auto& panels) { panels.after_gemm(); });
+  }
+
+  /// The chunk lies unpacked at `blocks`, and its second panel `gap` bytes further on.
+  KBIT_INLINE void pass_tiles(const Chunk& c, const std::byte* blocks,
+                              [[maybe_unused]] size_t gap) const {
+    const int tiles = (p_.tokens + V::kTileTokens - 1) / V::kTileTokens;
+    const int lines_per_block = static_cast<int>(Format::kBytes / kLine) / tiles + 1;
+    const std::byte* next = after(c);
+    const std::byte* const end = next + c.count * Format::kBytes;
+    const LinePrefetcher<V> first_inputs = inputs_after(c);
+    // What came much sooner would be evicted again.
+    constexpr std::int64_t kLastBlocks = 16;
+    PrefetchQueue* prefetches = c.first + kLastBlocks >= blocks_ ? p_.prefetches : nullptr;
+    for (int token = 0; token < p_.tokens; token += V::kTileTokens) {
+      const LinePrefetcher<V> weights{next, next < end ? lines_per_block : 0};
+      next += weights.lines_per_block * c.count * kLine;
+      const Input* x = input_ + token * blocks_ + c.first * width_;
+      float* out = p_.out + token * stride_ + c.panel * kRows;
+      if constexpr (HasAmx<V>) {
+        if (token + AmxGemm<V>::kTokens <= p_.tokens) {
+          next += weights.lines_per_block * c.count * kLine;
+          for (const std::byte* line = weights.next; line < next; line += kLine)
+            __builtin_prefetch(line, 0, 2);
+          AmxGemm<V>::template add<Unpacked>(blocks, c.count, x, blocks_, out, stride_,
+                                             c.first == 0);
+          token += V::kTileTokens;
+          continue;
+        }
+      }
+      LinePrefetcher<V> inputs = first_inputs;
+      inputs.next += token * blocks_ * sizeof(Input);
+      with_count<V::kTileTokens>(p_.tokens - token, [&]<int T>(Count<T>) {
+        if constexpr (kPanels == 2) {
+          if (c.panels == 2) {
+            return add_tile_pair<V, Unpacked, T>({blocks, blocks + gap}, c.count, x, width_, out,
+                                                 stride_, c.first == 0, weights,
+                                                 blocks_ * Format::kBytes, inputs, prefetches);
+          }
+        }
+        add_tile<V, Unpacked, T>(*p_.matrix, blocks, c.count, x, width_, out, stride_, c.first == 0,
+                                 weights, inputs, prefetches);
+      });
+    }
+  }
+
+  template <int T>
+  KBIT_INLINE static void clear(F (&sums)[T][2]) {
+    for (int t = 0; t < T; ++t) sums[t][0] = sums[t][1] = V::splat(0);
+  }
+
+  template <int T>
+  KBIT_INLINE void store(const F (&sums)[T][2], float* out) const {
+    for (int t = 0; t < T; ++t, out += stride_) {
+      V::store(out, sums[t][0]);
+      V::store(out + kLanes, sums[t][1]);
+    }
+  }
+
+  /// Calls `visit` with the OutlierPass of each of `count` panels, four at a time where it can.
+  template <class Visitor>
+  KBIT_INLINE void complete(int first, int spacing, int count, const Visitor& visit) const {
+    if constexpr (std::is_same_v<Input, QuantizedBlock>) {
+      for (; count >= 4; count -= 4, first += 4 * spacing)
+        visit(OutlierPass<V, Format, 4>(p_, first, spacing));
+      for (; count > 0; --count, first += spacing)
+        visit(OutlierPass<V, Format, 1>(p_, first, spacing));
+    }
+  }
+
+  const MatmulArgs p_;
+  const Format format_;
+  const std::int64_t blocks_;
+  const std::int64_t width_;
+  const std::int64_t stride_;
+  const std::byte* const weights_;
+  const Input* const input_;
+};
+
+/// Calls `visit` with the format of a matrix that was packed at load for integer arithmetic.
+template <class V, class Visitor>
+void with_integer_format(const PackedMatrix& matrix, const Visitor& visit) {
+  if (matrix.layout == Layout::int8) return visit(ByteBlocks<V, true, Float16, 1>(matrix));
+  if (matrix.layout == Layout::bit_planes) return visit(BitPlaneBlocks<V, true>(matrix));
+  matrix.split_scales ? visit(CodeBlocks<V, 2>(matrix)) : visit(CodeBlocks<V, 1>(matrix));
+}
+
+/// Likewise for any arithmetic.
+template <class V, class Visitor>
+void with_format(const PackedMatrix& matrix, const Visitor& visit) {
+  switch (matrix.layout) {
+    case Layout::codes:
+    case Layout::int8:
+    case Layout::bit_planes:
+      return with_integer_format<V>(matrix, visit);
+    case Layout::exact_codes:
+      return matrix.split_scales ? visit(FloatBlocks<V, CodeColumns<V, 2>>(matrix))
+                                 : visit(FloatBlocks<V, CodeColumns<V, 1>>(matrix));
+    case Layout::bfloat16:
+      return visit(FloatBlocks<V, PairedColumns<V>>(matrix));
+    case Layout::float16:
+      return visit(FloatBlocks<V, PlainColumns<V, Float16>>(matrix));
+    default:
+      return visit(FloatBlocks<V, PlainColumns<V, float>>(matrix));
+  }
+}
+
+/// PrunedArgmax takes a few tokens at a time, so its layout needs no tiles.
+template <class V>
+void coarse_gemv(const MatmulArgs& args) {
+  Matmul<V, BitPlaneBlocks<V, false>>(args).run_gemv();
+}
+
+template <class V>
+void matmul(const MatmulArgs& args) {
+  if (args.matrix->layout == Layout::coarse_plane) return coarse_gemv<V>(args);
+  with_format<V>(*args.matrix, [&]<class Format>(const Format&) { Matmul<V, Format>(args).run(); });
+}
+
+/// Leaves the products of floats to another instruction set with the same lanes.
+template <class V, const Kernels& (*Base)()>
+void integer_matmul(const MatmulArgs& args) {
+  if (args.matrix->layout == Layout::coarse_plane) return coarse_gemv<V>(args);
+  if (!has_integers(args.matrix->layout)) return Base().matmul(args);
+  with_integer_format<V>(*args.matrix,
+                         [&]<class Format>(const Format&) { Matmul<V, Format>(args).run(); });
+}
+
+/// Sends to the matrix unit the products that suit it. It changes no bit.
+template <class V, const Kernels& (*Base)()>
+void use_amx(Kernels& kernels) {
+  kernels.matmul = [](const MatmulArgs& args) {
+    const PackedMatrix& matrix = *args.matrix;
+    const auto run = [&]<class Format>(const Format&) {
+      AmxGemm<V>::configure();
+      Matmul<V, Format>(args).run_gemm();
+      V::release_registers();
+    };
+    if (args.tokens >= AmxGemm<V>::kTokens && !matrix.split_scales) {
+      if (matrix.layout == Layout::codes) return run(CodeBlocks<V, 1>(matrix));
+      if (matrix.layout == Layout::int8) return run(ByteBlocks<V, true, Float16, 1>(matrix));
+      if (matrix.layout == Layout::bit_planes) return run(BitPlaneBlocks<V, true>(matrix));
+    }
+    Base().matmul(args);
+  };
+  kernels.gemm_backward = [](const BackwardGemmArgs& args) {
+    AmxGemm<V>::configure();
+    BackwardGemm<V>::multiply(args);
+    V::release_registers();
+  };
+  kernels.peak_dots = AmxGemm<V>::peak_dots;
+}
+
+}  // namespace kbit::cpu

@@ -1,0 +1,206 @@
+// MatmulRunner of factors that were rounded to 16-bit integers: see Int16GemmKernels.
+#pragma once
+
+#include "backend/cpu/kernels/vector_math.h"
+
+namespace kbit::cpu {
+
+template <class V>
+class Int16Gemm {
+ public:
+  static void quantize_rows(const Int16Operand& rounding) {
+    const Int16Operand r = rounding;
+    for (std::int64_t first = 0; first < r.rows; first += kLanes) {
+      const std::int64_t rows = M::lesser(std::int64_t{kLanes}, r.rows - first);
+      F sums[kLanes];
+      for (int i = 0; i < kLanes; ++i)
+        sums[i] = i < rows ? squares(r.x + (first + i) * r.step, r.cols) : V::splat(1);
+      float factors[kLanes];
+      V::store(factors, store_scales(M::sum_of_each(sums), r.scales + first, rows));
+      for (std::int64_t i = 0; i < rows; ++i) {
+        const float* x = r.x + (first + i) * r.step;
+        float* out = r.words + (first + i) * r.word_step;
+        const F factor = V::splat(factors[i]);
+        for (std::int64_t j = 0; j < r.cols; j += 2 * kLanes, out += kLanes) {
+          const I low = V::round(M::load_some(x + j, r.cols - j) * factor);
+          const I high = j + kLanes < r.cols
+                             ? V::round(M::load_some(x + j + kLanes, r.cols - j - kLanes) * factor)
+                             : V::splat_int(0);
+          V::store_ints(out, V::pack_int16(low, high));
+        }
+      }
+    }
+  }
+
+  static void quantize_columns(const Int16Operand& rounding) {
+    const Int16Operand r = rounding;
+    for_columns<4>(r.cols, [&]<int Vectors>(Count<Vectors>, std::int64_t col, std::int64_t count)
+                               KBIT_LAMBDA { quantize_some_columns<Vectors>(r, col, count); });
+  }
+
+  /// A panel of `b` stays in the first-level cache, and all rows of `a` pass over it.
+  static void multiply(const GemmArgs& p) {
+    constexpr std::int64_t kMaxWords = 72;
+    const std::int64_t words = (p.depth + 1) / 2;
+    for (std::int64_t first = 0; first < words; first += kMaxWords) {
+      for_columns<kTileVectors>(p.cols, [&]<int Vectors>(Count<Vectors>, std::int64_t col,
+                                                         std::int64_t count) KBIT_LAMBDA {
+        const Panel panel{first, M::lesser(kMaxWords, words - first), col, count};
+        for (std::int64_t row = 0; row < p.rows;) {
+          // Two tiles of four rows keep the core busier than one of six and one of two.
+          const std::int64_t left = p.rows - row;
+          const std::int64_t rows = left == 8 ? 4 : M::lesser(left, std::int64_t{kTileRows});
+          with_count<kTileRows>(static_cast<int>(rows),
+                                [&]<int Rows>(Count<Rows>) { tile<Rows, Vectors>(p, panel, row); });
+          row += rows;
+        }
+      });
+    }
+  }
+
+ private:
+  using F = typename V::F;
+  using I = typename V::I;
+  using M = Math<V>;
+  static constexpr int kLanes = V::kLanes;
+  static constexpr int kTileRows = 6;
+  /// Sixteen lanes come with 32 registers.
+  static constexpr int kTileVectors = kLanes / 4;
+  /// The length that a row or a column is scaled to. No value is larger than that, and no partial
+  /// sum of a product is larger than the square of it, at any depth.
+  static constexpr float kLength = 32700;
+  /// Keeps sums of squares from being subnormal, which is slow, and factors finite.
+  static constexpr float kMinSquare = 1e-37F;
+
+  struct Panel {
+    std::int64_t first_word;
+    std::int64_t words;
+    std::int64_t col;
+    /// As in `for_columns`.
+    std::int64_t count;
+  };
+
+  /// Calls `visit(Count<vectors>(), first, count)`. Only a lone vector has a `count` below kLanes.
+  template <int Most, class Visitor>
+  KBIT_INLINE static void for_columns(std::int64_t cols, const Visitor& visit,
+                                      std::int64_t col = 0) {
+    if constexpr (Most == 1) {
+      for (; col < cols; col += kLanes) visit(Count<1>(), col, cols - col);
+    } else {
+      for (; col + Most * kLanes <= cols; col += Most * kLanes) visit(Count<Most>(), col, kLanes);
+      for_columns<Most / 2>(cols, visit, col);
+    }
+  }
+
+  KBIT_INLINE static F squares(const float* x, std::int64_t count) {
+    F sum = V::splat(kMinSquare);
+    for (std::int64_t j = 0; j < count; j += kLanes) {
+      const F value = M::load_some(x + j, count - j);
+      sum = V::fma(value, value, sum);
+    }
+    return sum;
+  }
+
+  /// Returns their reciprocals. A value that is not finite leaves a scale that is not either.
+  KBIT_INLINE static F store_scales(const F& squares, float* scales, std::int64_t count) {
+    const F scale = V::sqrt(squares) * V::splat(1 / kLength);
+    M::store_some(scales, count, scale);
+    return V::splat(1) / scale;
+  }
+
+  template <int Vectors>
+  KBIT_INLINE static void quantize_some_columns(const Int16Operand& r, std::int64_t col,
+                                                std::int64_t count) {
+    const auto each = [](const auto& visit) KBIT_LAMBDA {
+      KBIT_UNROLL
+      for (int v = 0; v < Vectors; ++v) visit(v);
+    };
+    const auto load = [&](std::int64_t row, int v) KBIT_LAMBDA {
+      return M::load_some(r.x + row * r.step + col + v * kLanes, count);
+    };
+    F factors[Vectors];
+    each([&](int v) KBIT_LAMBDA { factors[v] = V::splat(kMinSquare); });
+    for (std::int64_t row = 0; row < r.rows; ++row)
+      each([&](int v) KBIT_LAMBDA { factors[v] = V::fma(load(row, v), load(row, v), factors[v]); });
+    each([&](int v) KBIT_LAMBDA {
+      factors[v] = store_scales(factors[v], r.scales + col + v * kLanes, count);
+    });
+    float* out = r.words + col;
+    const auto round = [&](std::int64_t row, int v)
+                           KBIT_LAMBDA { return V::round(load(row, v) * factors[v]); };
+    const auto low = [&](std::int64_t row, int v)
+                         KBIT_LAMBDA { return V::bit_and(round(row, v), V::splat_int(0xFFFF)); };
+    for (std::int64_t row = 0; row + 1 < r.rows; row += 2, out += r.word_step) {
+      each([&](int v) KBIT_LAMBDA {
+        V::store_ints(out + v * kLanes, V::add(low(row, v), V::shift_left(round(row + 1, v), 16)));
+      });
+    }
+    if (r.rows % 2 == 1)
+      each([&](int v) KBIT_LAMBDA { V::store_ints(out + v * kLanes, low(r.rows - 1, v)); });
+  }
+
+  template <int Rows, int Vectors>
+  [[gnu::noinline]] static void tile(const GemmArgs& p, const Panel& panel, std::int64_t row) {
+    const auto each = [](const auto& visit) KBIT_LAMBDA {
+      KBIT_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        KBIT_UNROLL
+        for (int v = 0; v < Vectors; ++v) visit(r, v);
+      }
+    };
+    const std::int64_t count = Vectors > 1 ? kLanes : panel.count;
+    const Strided left = p.a;
+    const Strided right = p.b;
+    const float* a = left.data + row * left.row_step + panel.first_word * left.col_step;
+    const float* b = right.data + panel.first_word * right.row_step + panel.col;
+    I sums[Rows][Vectors];
+    each([&](int r, int v) KBIT_LAMBDA { sums[r][v] = V::splat_int(0); });
+
+    issue_prefetch(p.prefetches);
+    if (panel.words < 1) __builtin_unreachable();
+    for (std::int64_t words = panel.words; words > 0; --words) {
+      each([&](int r, int v) KBIT_LAMBDA {
+        sums[r][v] = V::dot_int16(sums[r][v], V::splat_word(a + r * left.row_step),
+                                  V::as_ints(M::load_some(b + v * kLanes, count)));
+      });
+      a += left.col_step;
+      b += right.row_step;
+    }
+    // After a branch, converting would make GCC keep a second copy of each sum.
+    F totals[Rows][Vectors];
+    each([&](int r, int v) KBIT_LAMBDA { totals[r][v] = V::to_float(sums[r][v]); });
+    issue_prefetch(p.prefetches);
+
+    F scales[Vectors];
+    KBIT_UNROLL
+    for (int v = 0; v < Vectors; ++v)
+      scales[v] = M::load_some(right.scales + panel.col + v * kLanes, count);
+    const std::int64_t c_step = p.c_row_step;
+    float* c = p.c + row * c_step + panel.col;
+    const auto add_to = [&](const auto& before) KBIT_LAMBDA {
+      KBIT_UNROLL
+      for (int r = 0; r < Rows; ++r, c += c_step) {
+        const F own = V::splat(left.scales[row + r]);
+        KBIT_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          float* at = c + v * kLanes;
+          M::store_some(at, count, V::fma(totals[r][v] * own, scales[v], before(at)));
+        }
+      }
+    };
+    if (p.adds || panel.first_word > 0)
+      return add_to([&](const float* at) KBIT_LAMBDA { return M::load_some(at, count); });
+    add_to([](const float*) KBIT_LAMBDA { return V::splat(0); });
+  }
+};
+
+template <class V>
+constexpr Int16GemmKernels int16_gemm_kernels() {
+  if constexpr (requires { &V::dot_int16; }) {
+    return {Int16Gemm<V>::quantize_rows, Int16Gemm<V>::quantize_columns, Int16Gemm<V>::multiply};
+  } else {
+    return {};
+  }
+}
+
+}  // namespace kbit::cpu

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "backend/cpu/kernels/vector_math.h"
+
+namespace kbit::cpu {
+
+/// Cache lines to ask for meanwhile. A long burst of requests would stall the core.
+template <class V>
+struct LinePrefetcher {
+  KBIT_INLINE void step() {
+    for (int i = 0; i < lines_per_block; ++i, next += kLine) __builtin_prefetch(next, 0, 2);
+  }
+
+  /// Also asks for the lines `gap` bytes further on.
+  KBIT_INLINE void step_twice(size_t gap) {
+    for (int i = 0; i < lines_per_block; ++i, next += kLine) {
+      __builtin_prefetch(next, 0, 2);
+      __builtin_prefetch(next + gap, 0, 2);
+    }
+  }
+
+  const std::byte* next;
+  int lines_per_block;
+};
+
+}  // namespace kbit::cpu

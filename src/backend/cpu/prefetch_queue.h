@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+
+namespace kbit::cpu {
+
+/// Bytes in a cache line.
+inline constexpr size_t kLine = 64;
+
+/// Memory that a thread will need after its present work. A core that asks for much at once only
+/// waits, so kernels issue the prefetches one at a time while they multiply. It changes no bit.
+///
+/// Its functions are never out of line, so kernels of any instruction set may call them.
+class PrefetchQueue {
+ public:
+  /// Wishes beyond what a second-level cache can spare are dropped.
+  [[gnu::always_inline]] void add(const void* memory, size_t bytes) {
+    for (size_t at = 0; at < bytes && count_ < kMax; at += kBytes)
+      addresses_[count_++] = static_cast<const std::byte*>(memory) + at;
+  }
+
+  [[gnu::always_inline]] void issue() {
+    if (issued_ == count_) return;
+    const std::byte* address = addresses_[issued_++];
+#pragma GCC unroll 4
+    for (size_t at = 0; at < kBytes; at += kLine) __builtin_prefetch(address + at, 0, 2);
+  }
+
+  [[gnu::always_inline]] void issue(int count) {
+    for (; count > 0; --count) issue();
+  }
+
+ private:
+  static constexpr size_t kBytes = 4 * kLine;
+  static constexpr int kMax = 1024;
+
+  int count_ = 0;
+  int issued_ = 0;
+  const std::byte* addresses_[kMax];
+};
+
+[[gnu::always_inline]] inline void issue_prefetch(PrefetchQueue* prefetches) {
+  if (prefetches != nullptr) prefetches->issue();
+}
+
+}  // namespace kbit::cpu

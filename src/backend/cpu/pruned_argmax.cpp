@@ -1,0 +1,143 @@
+// Greedy choice that reads only the coarse plane of a head. The coarse logits bound the true ones,
+// and only the panels that could hold the best token are multiplied in full.
+#include <cmath>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/prepared_input.h"
+
+namespace kbit::cpu {
+namespace {
+
+/// A token's share in what its coarse logits can miss.
+struct TokenNorms {
+  /// Of the values that were rounded.
+  float length;
+  /// The sum of the outliers' magnitudes.
+  float outliers;
+};
+
+TokenNorms norms_of(std::span<const float> x, const QuantizedToken& token) {
+  // Rounding to 8 bits lengthens a token by under 4%.
+  constexpr double kMargin = 1.05;
+  double squares = 0;
+  double outliers = 0;
+  const Outlier* next = token.outliers;
+  for (std::int64_t col = 0; col < std::ssize(x); ++col) {
+    const double value = x[col];
+    if (next != token.outliers + token.outlier_count && next->column == col) {
+      outliers += std::fabs(value);
+      ++next;
+    } else {
+      squares += value * value;
+    }
+  }
+  // Values that are next to zero are rounded more coarsely.
+  squares += 1e-74 * static_cast<double>(x.size());
+  return {static_cast<float>(kMargin * std::sqrt(squares)), static_cast<float>(kMargin * outliers)};
+}
+
+class PrunedArgmax {
+ public:
+  PrunedArgmax(Machine& machine, const CpuMatrix& head, const Tensor& hidden)
+      : machine_(machine),
+        head_(head),
+        hidden_(hidden),
+        tokens_(static_cast<int>(hidden.rows())),
+        panel_rows_(machine.kernels.panel_rows),
+        input_(machine, hidden, {tokens_, tokens_}, nullptr, head.input) {}
+
+  /// Replaces the coarse `logits` by the true ones, or by minus infinity where they cannot be the
+  /// largest. Returns false if some are not finite.
+  bool refine(const Tensor& logits) const {
+    const std::int64_t panels = divide_up(head_.rows(), panel_rows_);
+    const Scratch<bool> is_needed(hidden_.backend(), panels);
+    std::fill_n(is_needed.at(), panels, false);
+    for (int token = 0; token < tokens_; ++token) {
+      if (!mark_candidates(token, logits.data<float>(token), is_needed.at())) return false;
+    }
+    const Scratch<std::int64_t> needed(hidden_.backend(), panels);
+    std::int64_t count = 0;
+    for (std::int64_t panel = 0; panel < panels; ++panel) {
+      if (is_needed[panel]) needed[count++] = panel;
+    }
+    std::fill(logits.data<float>(), logits.data<float>(tokens_), -HUGE_VALF);
+    const Scratch<float> tiles(hidden_.backend(), machine_.pool.size() * tokens_ * panel_rows_);
+    machine_.pool.run(count, [&](std::int64_t i, int thread) {
+      float* tile = tiles.at(thread * tokens_ * panel_rows_);
+      multiply_panel(needed[i], tile);
+      const std::int64_t first = needed[i] * panel_rows_;
+      for (int token = 0; token < tokens_; ++token) {
+        std::copy_n(tile + token * panel_rows_, std::min(panel_rows_, head_.rows() - first),
+                    logits.data<float>(token) + first);
+      }
+    });
+    return true;
+  }
+
+ private:
+  void multiply_panel(std::int64_t panel, float* tile) const {
+    machine_.kernels.matmul({&head_.packed, panel, 1, input_.get(), 0, tokens_, tile});
+  }
+
+  /// Marks the panels with a row that may reach the true logit of the best coarse one.
+  bool mark_candidates(int token, float* logits, bool* is_needed) const {
+    const Kernels& kernels = machine_.kernels;
+    const std::int64_t rows = head_.rows();
+    const std::int64_t coarse_best =
+        kernels.find_at_least(logits, 0, rows, kernels.largest(logits, rows));
+    const auto [length, outliers] = norms_of(
+        {hidden_.data<float>(token), hidden_.data<float>(token + 1)}, input_.get()->tokens[token]);
+    kernels.scale_add(head_.error_norms.data(), length, logits, rows, logits);
+    kernels.scale_add(head_.max_errors.data(), outliers, logits, rows, logits);
+    if (!std::isfinite(kernels.largest(logits, rows))) return false;
+
+    const Scratch<float> tile(hidden_.backend(), tokens_ * panel_rows_);
+    multiply_panel(coarse_best / panel_rows_, tile.at());
+    const float to_beat = tile[token * panel_rows_ + coarse_best % panel_rows_];
+    for (std::int64_t row = 0; (row = kernels.find_at_least(logits, row, rows, to_beat)) < rows;) {
+      is_needed[row / panel_rows_] = true;
+      row = round_up(row + 1, panel_rows_);
+    }
+    return true;
+  }
+
+  Machine& machine_;
+  const CpuMatrix& head_;
+  const Tensor& hidden_;
+  const int tokens_;
+  const std::int64_t panel_rows_;
+  const PreparedInput input_;
+};
+
+}  // namespace
+
+std::uint64_t CpuBackend::pruned_bytes(const LmHead& head, std::int64_t requests) const {
+  const auto& matrix = on_cpu(*head.weights.matrix);
+  const bool can_prune = matrix.packed.layout == Layout::bit_planes && requests > 0 &&
+                         requests <= machine_.kernels.gemv_tokens && head.softcap == 0 &&
+                         !head.weights.bias && !head.weights.gain;
+  return can_prune ? matrix.rows() * matrix.cols() / 4 : 0;
+}
+
+Tensor CpuBackend::select_tokens(const Tensor& hidden, const LmHead& head,
+                                 std::span<const SampleRequest> requests) {
+  const auto& matrix = on_cpu(*head.weights.matrix);
+  const auto takes_largest = [](const SampleRequest& request) {
+    return request.sampling.temperature == 0 && request.sampling.repetition_penalty == 1;
+  };
+  if (pruned_bytes(head, hidden.rows()) == 0 || !std::ranges::all_of(requests, takes_largest))
+    return Backend::select_tokens(hidden, head, requests);
+
+  CpuMatrix coarse(matrix.format());
+  coarse.packed = matrix.packed;
+  coarse.packed.layout = Layout::coarse_plane;
+  coarse.input = matrix.input;
+  // The pointer owns nothing, and so allocates nothing.
+  const Tensor bounds = logits(hidden, {{.matrix = {std::shared_ptr<Matrix>(), &coarse}}});
+  const auto zone = machine_.zone("pruned argmax");
+  return PrunedArgmax(machine_, matrix, hidden).refine(bounds)
+             ? sample(bounds, requests)
+             : Backend::select_tokens(hidden, head, requests);
+}
+
+}  // namespace kbit::cpu

@@ -1,0 +1,87 @@
+// The arguments of the kernels in products.cu, which multiply a few tokens by weights as they lie.
+#pragma once
+
+#include "backend/cuda/kernels/elementwise.h"
+#include "backend/cuda/kernels/weights.h"
+
+namespace kbit::cuda {
+
+/// Gives gain * (x · matrixᵀ) + bias + middle · low_rank_bᵀ.
+struct Part {
+  PackedMatrix matrix;
+  const float* bias = nullptr;
+  const float* gain = nullptr;
+  /// [rows, rank]. It meets the columns of GemvArgs::middle from `middle_column` on.
+  const float* lora_b = nullptr;
+  int rank = 0;
+  int middle_column = 0;
+};
+
+/// The tensor cores take tokens eight at a time, and a block one or four such sets.
+inline constexpr int kMmaTokens = 8;
+inline constexpr int kMaxGemvTokens = 32;
+
+/// Rows of the result that one block computes with one expert.
+struct ExpertRows {
+  int expert;
+  int count;
+  int rows[kMaxGemvTokens];
+};
+
+/// A block computes a unit: two panels of one part, or with a gate the same panel of both.
+struct GemvArgs {
+  static constexpr bool kStartsEarly = true;
+
+  /// Has zeros up to the end of the last tile.
+  Rows x;
+  int cols;
+  /// If present, they multiply the rows of x.
+  const float* token_scales;
+  Rows middle;
+  Rows y;
+  int rows;
+  Epilogue steps;
+
+  /// With experts, `part_count` parts for each, which take the place of `parts`.
+  const Part* expert_parts;
+  /// So many rows of y in turn use each row of x.
+  int rows_per_input = 1;
+  /// With experts: TensorCoreGemv takes the first, and Float32Gemv the expert of each row.
+  const ExpertRows* expert_rows;
+  const std::int32_t* choices;
+
+  int part_count;
+  Part parts[kMaxParts];
+};
+
+constexpr int units_of(int rows, bool gated) {
+  const int unit_rows = gated ? kPanelRows : 2 * kPanelRows;
+  return (rows + unit_rows - 1) / unit_rows;
+}
+
+/// On the tensor cores. All parts have one layout and code book, and x has 16 bits. Grid: sets of
+/// tokens, or ExpertRows, by units.
+struct TensorCoreGemv : GemvArgs {
+  static constexpr int variant(Layout layout, DType half, int tokens) {
+    return (static_cast<int>(layout) * 2 + (half == DType::float16 ? 1 : 0)) * 100 + tokens;
+  }
+};
+
+/// In float32, for parts of any kinds. x needs no padding. Grid: rows of y by units.
+struct Float32Gemv : GemvArgs {};
+
+/// Fills GemvArgs::middle with scale * x · aᵀ for each term, side by side. Grid: its columns by
+/// tokens.
+struct LoraShrink {
+  struct Term {
+    Rows a;
+    int rank;
+    float scale;
+  };
+  Rows x;
+  int cols;
+  Rows middle;
+  Term terms[kMaxParts];
+};
+
+}  // namespace kbit::cuda
