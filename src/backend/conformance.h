@@ -9,10 +9,10 @@
 namespace kbit {
 
 struct ConformanceReport {
-  /// One for each kernel, with its worst case.
+  /// Each kernel's worst error, and for those that quantize also its bias.
   std::vector<KernelCheck> checks;
-  /// Of the bits that the back end returned. Equal between an instruction set and its twin, and at
-  /// any number of threads.
+  /// A hash of the bits that the back end returned. It is the same for an instruction set and its
+  /// scalar emulation, and at any number of threads.
   std::uint64_t digest = 0;
 };
 

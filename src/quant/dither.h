@@ -25,7 +25,7 @@ struct Dither {
     const auto bits = static_cast<std::int32_t>(mix_bits(seed + index) >> 32);
     return amplitude * 0.99998F * 0x1p-32F * static_cast<float>(bits);
   }
-  /// Those of `count` weights, from number `first` on. Empty for round-to-nearest.
+  /// The offsets of `count` weights, from number `first` on. Empty for round-to-nearest.
   std::vector<float> offsets(std::int64_t first, size_t count) const;
 
   /// 0 is round-to-nearest, and 1 is unbiased for any weights.

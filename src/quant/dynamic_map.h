@@ -11,7 +11,7 @@ class DynamicMap {
  public:
   static const DynamicMap& signed_map();
   static const DynamicMap& unsigned_map();
-  /// Any other book. Its values must not descend.
+  /// Takes any other code book. Its values must not descend.
   explicit DynamicMap(const std::array<float, 256>& values);
 
   const std::array<float, 256>& values() const { return values_; }

@@ -1,4 +1,5 @@
-// 4-bit matrices in bitsandbytes' own layout, and the plain encoder and decoder that define it.
+// NF4 and FP4 matrices (QLoRA, Dettmers et al., 2023) in bitsandbytes' own layout, and the plain
+// absmax quantizer and dequantizer that define it.
 #pragma once
 
 #include <cstdint>
@@ -18,14 +19,14 @@ struct FourBitMatrix {
   std::int64_t cols = 0;
   int block_size = 64;
   std::vector<std::uint8_t> codes;
-  /// May be negative.
+  /// One for each block. A scale may be negative.
   std::vector<float> scales;
 
   /// Sets the shape and makes room for it, reusing the memory of an earlier one.
   void reshape(std::int64_t new_rows, std::int64_t new_cols);
 };
 
-/// The codes and scales of such a matrix, wherever they lie.
+/// The codes and scales of a FourBitMatrix, in memory that something else owns.
 struct FourBitView {
   Storage storage;
   int block_size;
@@ -39,12 +40,12 @@ bool is_block_size(int size);
 /// What an all-zero block is divided by.
 inline constexpr float kMinScale = 1e-38F;
 
-/// Encodes `weights`, which start on a block boundary, as bitsandbytes does on a CPU. Only the end
-/// of a matrix may be a short block. A block that holds a NaN gets that as its scale.
+/// Quantizes `weights`, which start on a block boundary, as bitsandbytes does on a CPU. Only the
+/// end of a matrix may be a short block. A block that holds a NaN gets that as its scale.
 void quantize_blocks(std::span<const float> weights, const CodeBook& book, int block_size,
                      std::uint8_t* codes, float* scales);
 
-/// Decodes `weights.size()` weights, from number `first` of the flattened matrix on.
+/// Dequantizes `weights.size()` weights, from number `first` of the flattened matrix on.
 void dequantize(const FourBitView& matrix, std::int64_t first, std::span<float> weights);
 void dequantize(const FourBitMatrix& matrix, std::int64_t first, std::span<float> weights);
 

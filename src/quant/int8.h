@@ -1,4 +1,5 @@
-// LLM.int8 matrices in bitsandbytes' own layout, and the plain code that defines its arithmetic.
+// LLM.int8 matrices (Dettmers et al., 2022) in bitsandbytes' own layout, and the plain code that
+// defines their arithmetic.
 #pragma once
 
 #include <cstdint>
@@ -23,15 +24,16 @@ struct Int8Matrix {
 /// by 2e-5 because bitsandbytes on a CPU has 6.200124e-5 for 1 / 127².
 inline constexpr float kActivationStep = 127 * 6.200124e-5F;
 
-/// Whether an activation is multiplied as it is, rather than rounded. A threshold of 0 means never.
+/// Whether an activation is multiplied in floating point, unquantized. A threshold of 0 means
+/// never.
 bool is_outlier(float value, float threshold);
 
-/// Encodes a row of weights or activations as bitsandbytes does on a CPU, through float16, and
+/// Quantizes a row of weights or activations as bitsandbytes does on a CPU, through float16, and
 /// returns its scale. Outliers get the code 0.
 float quantize_row(std::span<const float> values, float threshold, std::int8_t* codes);
 
 void dequantize_row(const Int8Matrix& matrix, std::int64_t row, std::span<float> weights);
-/// Whole rows, from row `first` on.
+/// Dequantizes whole rows, from row `first` on.
 void dequantize_rows(const Int8Matrix& matrix, std::int64_t first, std::span<float> weights);
 
 /// The orders in which old releases of bitsandbytes saved codes, numbered as `weight_format` is.

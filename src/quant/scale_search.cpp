@@ -100,7 +100,7 @@ class BlockSearch {
     float explained;
   };
 
-  /// Keeps the block as shares of its largest magnitude, and returns that.
+  /// Stores the block as fractions of its largest magnitude, and returns that.
   float load_normalized(std::span<const float> block) {
     vectors_ = divide_up(std::ssize(block), lanes::kCount);
     Floats top{};
@@ -143,8 +143,8 @@ class BlockSearch {
     return {fitted, fitted * lanes::sum(along)};
   }
 
-  // The scales that are tried, as shares of the largest magnitude. More of them lower the squared
-  // error, but not a model's KL.
+  // The scales that are tried, as fractions of the largest magnitude. More of them lower the
+  // squared error, but not a model's KL.
   static constexpr int kTrials = 7;
   static constexpr float kLeastShare = 0.9F;
   static constexpr float kShareStep = 0.04F;

@@ -1,5 +1,6 @@
-// A better encoder for the same 4-bit format. A decoder only multiplies by a block's scale, so any
-// scale will do, and a negative one mirrors NF4's uneven values. All CPUs give the same bits.
+// A quantization method with less error than absmax, for the same 4-bit format. Dequantizing only
+// multiplies by a block's scale, so any scale will do, and a negative one mirrors NF4's asymmetric
+// values. All CPUs give the same bits.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,8 @@ namespace kbit::quant {
 /// What a weight's squared error costs.
 struct Importance {
   std::span<const float> of_columns;
-  /// The largest weight of a block costs this many times more again, and the others in proportion.
+  /// A weight's cost grows with its size. The largest of a block costs `1 + of_size` times as much
+  /// as a zero.
   float of_size = 0;
 };
 
@@ -20,9 +22,8 @@ struct Importance {
 void search_scales(std::span<const float> rows, const Importance& importance, const CodeBook& book,
                    int block_size, float* scales);
 
-/// Gives each block the scale that best fits the codes of the plain encoder, by least squares. For
-/// weights near a 4-bit grid, that finds the grid's scale more closely than the largest weight
-/// does.
+/// Gives each block the scale that best fits its absmax codes, by least squares. For weights near a
+/// 4-bit grid, that finds the grid's scale more closely than the largest weight does.
 void fit_scales(std::span<const float> weights, const CodeBook& book, int block_size,
                 float* scales);
 
@@ -31,7 +32,8 @@ void fit_scales(std::span<const float> weights, const CodeBook& book, int block_
 void choose_codes(std::span<const float> weights, const CodeBook& book, int block_size,
                   const float* scales, std::uint8_t* codes, std::span<const float> dither = {});
 
-/// What `choose_codes` makes of values that each have a scale of their own, decoded again.
+/// Quantizes as `choose_codes` does and dequantizes again, for values that each have their own
+/// scale.
 void round_to_codes(std::span<const float> values, const CodeBook& book, const float* scales,
                     float* rounded, std::span<const float> dither = {});
 

@@ -1,4 +1,4 @@
-// Parts of a matrix that was quantized whole. They decode to the very values that it does.
+// Column shards of a matrix that was quantized whole. They dequantize to exactly its values.
 #pragma once
 
 #include "base/range.h"

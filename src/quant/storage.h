@@ -6,7 +6,7 @@
 
 namespace kbit {
 
-/// How a module's weights are kept.
+/// How a module's weights are stored.
 enum class Storage { nf4, fp4, int8, float32, bfloat16, float16 };
 
 std::string_view name_of(Storage storage);

@@ -64,8 +64,8 @@ TEST_P(Isas, KeepZerosAndDoNotHideValuesThatAreNotFinite) {
   EXPECT_NEAR(y[3], 0, 1e-36);
 }
 
-// BackwardGemm of one block, of several that mix apart, and a whole one. The values are in the last
-// row.
+// The K-blocks have one block, several that are transformed apart, and all four. The special values
+// are in the last row.
 TEST_P(Isas, BackwardMatmulsKeepZerosAndDoNotHideValuesThatAreNotFinite) {
   constexpr std::int64_t kCols = 64;
   cpu::CpuBackend backend(GetParam(), 1);
@@ -89,8 +89,8 @@ TEST_P(Isas, BackwardMatmulsKeepZerosAndDoNotHideValuesThatAreNotFinite) {
   }
 }
 
-// As at a head: one large gradient cancels many small ones, on weights that share a mean. Rounding
-// the small ones to zero would leave that mean in the result.
+// As at an LM head: one large gradient cancels many small ones, on weights that share a mean.
+// Rounding the small ones to zero would leave that mean in the result.
 TEST_P(Isas, BackwardMatmulsKeepSmallGradientsBesideALargeOne) {
   constexpr int kRows = 256;
   constexpr int kCols = 64;
@@ -105,7 +105,7 @@ TEST_P(Isas, BackwardMatmulsKeepSmallGradientsBesideALargeOne) {
   for (const float value : backend.download<float>(dx)) EXPECT_NEAR(value, 0, 0.1);
 }
 
-// More columns than a product keeps decoded, some of which want the same place there.
+// There are more outlier columns than a GEMM caches dequantized, and some collide in that cache.
 TEST_P(Isas, OutliersGiveTheSameBitsInABatchAsAlone) {
   constexpr std::int64_t kTokens = 20;
   constexpr std::int64_t kRows = 790;
@@ -135,8 +135,8 @@ TEST_P(Isas, OutliersGiveTheSameBitsInABatchAsAlone) {
   }
 }
 
-// One thread takes a key/value head's query heads together, and three share them out.
-TEST(BackwardAttention, GivesTheSameBitsHoweverThreadsShareTheHeads) {
+// One thread takes a KV head's query heads together, and three divide them.
+TEST(BackwardAttention, GivesTheSameBitsHoweverThreadsDivideTheHeads) {
   constexpr AttentionShape kShape{.heads = 9, .kv_heads = 3, .head_dim = 16};
   const std::vector<SequenceRows> sequences{{0, 5, 0}, {5, 40, 0}};
   const auto differentiate = [&](int threads, bool is_exact) {
@@ -219,7 +219,7 @@ TEST_P(Isas, TheFusedLossEqualsItsSteps) {
 TEST_P(Isas, TokenAccuracyGivesATieToTheLowestId) {
   constexpr std::int64_t kCols = 64;
   constexpr int kVocabulary = 800;
-  // These rows of the head are equal: two in one k_block, and one in a later k_block.
+  // These rows of the head are equal: two in one K-block, and one in a later K-block.
   const std::vector<TokenId> tied{300, 310, 700};
   std::vector<float> rows(kVocabulary * kCols);
   for (const TokenId id : tied) rows[id * kCols] = 1;

@@ -1,4 +1,4 @@
-// MatmulRunner in 16-bit integers, against those of floats.
+// The int16 GEMM against the float GEMM.
 #include <algorithm>
 #include <cmath>
 

@@ -9,8 +9,8 @@
 namespace kbit::quant {
 namespace {
 
-std::vector<float> decoded_after(const std::vector<float>& weights, Storage storage, int block_size,
-                                 const std::vector<float>& importance) {
+std::vector<float> dequantized_after(const std::vector<float>& weights, Storage storage,
+                                     int block_size, const std::vector<float>& importance) {
   FourBitMatrix matrix;
   matrix.storage = storage;
   matrix.block_size = block_size;
@@ -22,9 +22,9 @@ std::vector<float> decoded_after(const std::vector<float>& weights, Storage stor
     search_scales(weights, {importance}, book, block_size, matrix.scales.data());
     choose_codes(weights, book, block_size, matrix.scales.data(), matrix.codes.data());
   }
-  std::vector<float> decoded(weights.size());
-  dequantize(matrix, 0, decoded);
-  return decoded;
+  std::vector<float> dequantized(weights.size());
+  dequantize(matrix, 0, dequantized);
+  return dequantized;
 }
 
 TEST(Search, LeavesLessWeightedErrorThanAbsmax) {
@@ -38,10 +38,11 @@ TEST(Search, LeavesLessWeightedErrorThanAbsmax) {
   for (const Storage storage : {Storage::nf4, Storage::fp4}) {
     for (const int block_size : {32, 64, 4096}) {
       const auto error_with = [&](const std::vector<float>& given) {
-        const std::vector<float> decoded = decoded_after(weights, storage, block_size, given);
+        const std::vector<float> dequantized =
+            dequantized_after(weights, storage, block_size, given);
         double sum = 0;
         for (size_t i = 0; i < weights.size(); ++i)
-          sum += importance[i % importance.size()] * std::pow(decoded[i] - weights[i], 2);
+          sum += importance[i % importance.size()] * std::pow(dequantized[i] - weights[i], 2);
         return sum;
       };
       EXPECT_LT(error_with(importance), (block_size > 64 ? 1 : 0.6) * error_with({})) << block_size;
@@ -53,7 +54,7 @@ TEST(Search, ANegativeScaleMirrorsTheBook) {
   std::vector<float> weights(64);
   for (size_t i = 0; i < weights.size(); ++i)
     weights[i] = -2 * code_book(Storage::nf4).values[i % 16];
-  EXPECT_THAT(decoded_after(weights, Storage::nf4, 64, {1}),
+  EXPECT_THAT(dequantized_after(weights, Storage::nf4, 64, {1}),
               testing::Pointwise(testing::FloatNear(1e-6F), weights));
 }
 
@@ -61,10 +62,10 @@ TEST(Search, ZerosStayZerosAndNanIsNotHidden) {
   std::vector<float> weights(131);
   weights[70] = INFINITY;
   weights[130] = 3e38F;
-  const std::vector<float> decoded = decoded_after(weights, Storage::nf4, 64, {1});
-  EXPECT_THAT(std::span(decoded).first(64), testing::Each(0));
-  EXPECT_TRUE(std::isnan(decoded[70]));
-  EXPECT_NEAR(decoded[130] / 3e38, 1, 1e-6);
+  const std::vector<float> dequantized = dequantized_after(weights, Storage::nf4, 64, {1});
+  EXPECT_THAT(std::span(dequantized).first(64), testing::Each(0));
+  EXPECT_TRUE(std::isnan(dequantized[70]));
+  EXPECT_NEAR(dequantized[130] / 3e38, 1, 1e-6);
 }
 
 }  // namespace

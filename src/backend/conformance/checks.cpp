@@ -49,7 +49,7 @@ std::shared_ptr<const Matrix> make_matrix(Backend& backend, const MatrixFormat& 
   }
   quant::FourBitMatrix codes{.storage = format.storage, .block_size = format.block_size};
   backend.quantize(source, codes);
-  // Other encoders make negative scales.
+  // Other quantization methods make negative scales.
   for (size_t i = 1; i < codes.scales.size(); i += 3) codes.scales[i] *= -1;
   return backend.pack(format, codes, 0);
 }

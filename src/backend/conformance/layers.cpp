@@ -1,3 +1,4 @@
+// Checks of the norms, RoPE, cross-entropy, attention and sampling.
 #include <algorithm>
 #include <array>
 #include <cmath>

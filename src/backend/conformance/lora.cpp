@@ -1,4 +1,4 @@
-// The kernels that adapters are made of, alone and fused with their products.
+// Checks of the LoRA kernels, alone and fused with their base matmuls.
 #include <array>
 
 #include "backend/conformance/checks.h"
@@ -59,7 +59,7 @@ struct FusedCase {
   const char* name = "fused LoRA";
   int tokens;
   int cols = 128;
-  /// Of the first of the two terms.
+  /// The rank of the first of the two terms.
   int rank;
   bool gated;
   bool has_bias = !gated;
@@ -70,7 +70,7 @@ struct FusedCase {
   Limit limit{0.1, 0.09, 0.07};
 };
 
-/// The worst of many more roundings is worse.
+/// Long cases have more values, so their worst error is larger.
 const Limit kLongLimit{0.16, 0.13, 0.09};
 
 class LoraChecks : Checks {
@@ -95,7 +95,7 @@ class LoraChecks : Checks {
                    .has_bias = true,
                    .dropout = gated ? 0.25F : 0,
                    .limit = kLongLimit});
-      // Several slabs of inputs and of outputs, and short last ones.
+      // This case has several K-blocks of inputs and of outputs, and short last ones.
       check_fused({.name = "long fused LoRA",
                    .tokens = 31,
                    .cols = 320,

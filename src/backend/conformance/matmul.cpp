@@ -1,3 +1,4 @@
+// Checks of quantization, and of the forward matmuls in every format and arithmetic.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -233,7 +234,7 @@ class MatmulChecks : Checks {
     }
   }
 
-  // A back end may replay what it has seen before.
+  // A back end may replay a step that it has seen before, as CUDA graphs do.
   void check_repeated_steps() {
     compare("matmuls in repeated steps", {0.11, 0.07, 0.02}, [&](Backend& backend, Random& random) {
       const Weights weights = biased_weights(backend, random, 64, 64, Compute::fast);

@@ -1,3 +1,4 @@
+// Checks of the backward kernels and the float GEMM.
 #include <algorithm>
 #include <array>
 #include <cmath>

@@ -1,14 +1,15 @@
-// The paged cache, and attention divided among threads.
+// The paged KV cache, and attention divided among threads. kernels/attention.h has the formula and
+// the layout.
 #include "backend/cpu/cpu_backend.h"
 
 namespace kbit::cpu {
 namespace {
 
 constexpr int kSegmentTokens = kSegmentBlocks * kKvBlockTokens;
-/// A head's rows lie too far apart in a batch for the CPU to see them coming.
+/// The prefetch distance. A head's rows lie too far apart in a batch for the hardware prefetcher.
 constexpr int kTokensAhead = 12;
 
-/// [KV block][key/value head][keys, then values]
+/// [KV block][KV head][keys, then values]
 struct CpuKvCache final : KvCache {
   CpuKvCache(const AttentionShape& shape, DType type, size_t bytes_per_block, int blocks)
       : KvCache(shape),
@@ -27,7 +28,7 @@ struct CpuKvCache final : KvCache {
   Pages memory;
 };
 
-/// Consecutive tokens of one sequence, with the query heads of one key/value head. Its queries are
+/// Consecutive tokens of one sequence, with the query heads of one KV head. Its queries are
 /// numbered token by token.
 struct QueryGroup {
   const std::int32_t* block_table;
@@ -35,7 +36,7 @@ struct QueryGroup {
   int tokens;
   int first_position;
   int kv_head;
-  /// The segments that any of them sees.
+  /// The range of segments that any of its queries attends to.
   int first_segment;
   int end_segment;
 
@@ -57,7 +58,7 @@ class AttentionPass {
         partial_(dim_ + kHeadUnit),
         groups_(qkv.backend(), qkv.rows() * shape_.kv_heads),
         y_(qkv.backend().temporary(DType::float32, qkv.rows(), shape_.query_width())) {
-    // Enough queries to repay fetching a segment, and a multiple of the kernel's tile.
+    // A group has enough queries to repay fetching a segment, and a multiple of the kernel's tile.
     const int group_tokens = std::max(1, 48 / group_size_);
     for (const SequenceRows& sequence :
          std::span(layout.sequences.data<SequenceRows>(), layout.sequences.rows())) {
@@ -118,7 +119,7 @@ class AttentionPass {
     });
   }
 
-  // With too few groups for the threads, their segments are shared out instead.
+  // With too few groups for the threads, the segments are divided among them, as in Flash-Decoding.
   void by_segment() {
     const std::int64_t size = max_queries_ * partial_;
     const Scratch<float> partials(qkv_.backend(), group_count_ * max_segments_ * size);

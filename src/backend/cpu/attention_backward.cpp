@@ -1,5 +1,12 @@
-// The backward pass of attention. A task takes some heads of one sequence, a tile of queries at a
-// time, and computes their shares again: so memory grows with the length, not with its square.
+// The backward pass of attention, which recomputes the probabilities as FlashAttention does (Dao et
+// al., 2022), so that memory grows with the length and not with its square. For one head, with Q,
+// K, V and dY each [tokens, head_dim]:
+//
+//   P = softmax(scale · Q · Kᵀ)     dP = dY · Vᵀ     dS = scale · P ∘ (dP - rowsum(P ∘ dP))
+//   dV = Pᵀ · dY                    dQ = dS · K      dK = dSᵀ · Q
+//
+// A task takes some heads of one sequence, 32 queries at a time. The five GEMMs are in int16 unless
+// qkv is float32 or the CPU gains nothing by it.
 #include <cstring>
 #include <utility>
 
@@ -64,7 +71,7 @@ class HeadBackward {
     HeadPlace value;
   };
 
-  /// For a query head that attends to what was read. `into` is for the key and the value.
+  /// Handles one query head of the KV head that `read` loaded. `into` applies to dK and dV.
   void run(const HeadPlace& query, const HeadPlace& dy, float slope, const Heads& dx,
            Into into) const {
     std::fill_n(d_keys_, 2 * tokens_ * head_step_, 0.0F);
@@ -100,7 +107,7 @@ class HeadBackward {
       args.prefetches = &prefetches;
       operands_.multiply(args);
     };
-    // A factor is rounded into memory that is not in use yet or any more, or else in place.
+    // An operand is quantized into memory that is free at that point, or else in place.
     const auto head = [&](const float* x, float* room, float* scales) {
       return Int16Operand{x, head_step_, rows, dim_, room, head_step_, scales};
     };
@@ -132,7 +139,7 @@ class HeadBackward {
     add_to_keys(gradients_, queries_, d_keys_);
   }
 
-  /// For the tile that starts at `first`.
+  /// Queues prefetches for the tile that starts at `first`.
   void prefetch_into(const HeadPlace& head, std::int64_t first, PrefetchQueue& prefetches) const {
     for (std::int64_t token = first; token < std::min(tokens_, first + kTileQueries); ++token)
       prefetches.add(head.at(token), dim_ * head.size);
@@ -162,7 +169,7 @@ class HeadBackward {
     }
   }
 
-  /// A softmax ignores what all keys share, such as a bias, but rounding errors would grow with it.
+  /// Subtracts the keys' mean. The softmax ignores it, but quantization errors would grow with it.
   void centre_keys() const {
     float* shift = d_queries_;
     const float factor = -1 / static_cast<float>(tokens_);
@@ -172,7 +179,7 @@ class HeadBackward {
       kernels_.scale_add(shift, 1, key, dim_, key);
   }
 
-  /// The right factor whose columns are the rows of `x`, and then zeros.
+  /// The right operand whose columns are the rows of `x`, padded with zeros.
   Strided transposed(const float* x) {
     float* out = take(dim_ * step_);
     for (std::int64_t i = 0; i < dim_; ++i)
@@ -189,7 +196,7 @@ class HeadBackward {
   const AttentionParams& params_;
   const std::int64_t tokens_;
   const std::int64_t dim_;
-  /// The lengths of a row with a value for each token, and of one with a head's values.
+  /// The strides of a row with a value for each token, and of a row with a head's values.
   const std::int64_t step_;
   const std::int64_t head_step_;
   float* unused_;
@@ -199,7 +206,7 @@ class HeadBackward {
   Strided key_rows_{};
   Strided key_columns_{};
   Strided value_columns_{};
-  /// For one tile.
+  /// These buffers hold one tile of queries.
   float* const scores_ = take(kTileQueries * step_);
   float* const gradients_ = take(kTileQueries * step_);
   float* const queries_ = take(kTileQueries * head_step_);
@@ -215,14 +222,14 @@ Tensor CpuBackend::attention_backward(const Tensor& qkv, const AttentionShape& s
                                       const BatchLayout& layout, const AttentionParams& params,
                                       const Tensor& dy) {
   const auto zone = machine_.zone("attention, backward");
-  // Only float16 is compressed in the order of its values.
+  // Only float16 is saved with its values in order.
   if (qkv.dtype() == DType::bfloat16)
     return attention_backward(expand(qkv), shape, layout, params, dy);
   const std::span sequences(layout.sequences.data<SequenceRows>(), layout.sequences.rows());
   const std::int64_t dim = shape.head_dim;
   const std::int64_t group_size = shape.heads / shape.kv_heads;
-  // Where that leaves enough tasks, one takes all the query heads of a key/value head. Their
-  // gradients add up in the same order either way.
+  // If that leaves enough tasks, one task takes all the query heads of a KV head. Their gradients
+  // add up in the same order either way.
   const std::int64_t together =
       shape.kv_heads * std::ssize(sequences) >= 6L * machine_.pool.size() ? group_size : 1;
   const std::int64_t runs = shape.heads / together;
@@ -230,7 +237,7 @@ Tensor CpuBackend::attention_backward(const Tensor& qkv, const AttentionShape& s
       HeadBackward::room(std::ranges::max(sequences, {}, &SequenceRows::rows).rows, dim);
   const Scratch<float> memory(*this, machine_.pool.size() * room);
   Tensor dx = temporary(DType::float32, qkv.rows(), qkv.cols());
-  // The first task of a key/value head writes to `dx`, and each later one to rows of this.
+  // The first task of a KV head writes to `dx`, and each later one to its own rows of `parts`.
   const std::int64_t later = group_size / together - 1;
   const Tensor parts = temporary(DType::float32, later * qkv.rows(), 2 * shape.kv_width());
 

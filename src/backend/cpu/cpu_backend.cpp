@@ -23,7 +23,7 @@ DeviceInfo CpuBackend::info() const {
 }
 
 double CpuBackend::measure_bandwidth() {
-  // Far more than the last-level cache holds.
+  // The buffer is far larger than the last-level cache.
   constexpr std::int64_t kTasks = 128;
   constexpr std::int64_t kTaskFloats = 1 << 20;
   const Pages memory(kTasks * kTaskFloats * sizeof(float), Pages::Size::huge);
@@ -46,11 +46,11 @@ double CpuBackend::measure_dot_rate() {
   constexpr std::int64_t kRounds = 1 << 16;
   const std::int64_t tasks = std::int64_t{16} * machine_.pool.size();
   double best = 0;
-  // Long enough to outlast a neighbour's burst on a shared host.
+  // The measurement is long enough to outlast a neighbour's burst on a shared host.
   for (const Stopwatch whole; whole.seconds() < 0.25;) {
     std::atomic<std::int64_t> products = 0;
     const Stopwatch clock;
-    // A twin is a thousand times slower.
+    // A scalar emulation is a thousand times slower.
     const std::int64_t rounds = is_emulation(isa_) ? kRounds >> 10 : kRounds;
     machine_.pool.run(tasks,
                       [&](std::int64_t, int) { products += machine_.kernels.peak_dots(rounds); });
@@ -128,23 +128,23 @@ Routing CpuBackend::moe_route(const Tensor& logits, int top_k, bool renormalize)
     for (int i = 0; i < top_k; ++i) weights[i] = std::exp(z[best[i]] - top);
     const float total = renormalize ? std::accumulate(weights.begin(), weights.end(), 0.0F)
                                     : machine_.kernels.sum_exp(z, count, top, 1, -HUGE_VALF);
-    for (float& share : weights) share /= total;
+    for (float& weight : weights) weight /= total;
   });
   return routing;
 }
 
 Tensor CpuBackend::moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) {
   const auto zone = machine_.zone("moe routing");
-  Tensor mixed = temporary(DType::float32, weights.rows(), y.cols());
-  machine_.for_each(mixed.rows(), weights.cols() * y.cols(), [&](std::int64_t row, int) {
-    float* sum = mixed.data<float>(row);
+  Tensor combined = temporary(DType::float32, weights.rows(), y.cols());
+  machine_.for_each(combined.rows(), weights.cols() * y.cols(), [&](std::int64_t row, int) {
+    float* sum = combined.data<float>(row);
     for (std::int64_t k = 0; k < weights.cols(); ++k) {
       machine_.kernels.scale_add(y.data<float>(row * weights.cols() + k),
                                  weights.data<float>(row)[k],
                                  k == 0 ? residual.data<float>(row) : sum, y.cols(), sum);
     }
   });
-  return mixed;
+  return combined;
 }
 
 void CpuBackend::cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,

@@ -14,7 +14,7 @@
 
 namespace kbit::cpu {
 
-/// What the parts of the back end share.
+/// The kernels, threads and profile that all operations of the back end use.
 struct Machine {
   Machine(const Kernels& isa_kernels, int threads) : kernels(isa_kernels), pool(threads) {}
 
@@ -44,14 +44,15 @@ struct CpuMatrix final : Matrix {
   PackedMatrix packed{};
   InputForm input{};
   std::vector<float> row_scales;
-  /// For Layout::bit_planes: how far each row's coarse weights are from the true ones, in all and
-  /// in any one column.
+  /// For Layout::bit_planes: bounds on the error of each row's coarse weights, as an L2 norm and in
+  /// any one column.
   std::vector<float> error_norms;
   std::vector<float> max_errors;
   std::shared_ptr<Pages> memory;
 };
 
-/// Asks for memory that the CPU would not see coming, such as a tile's rows in a wide result.
+/// Prefetches memory that the hardware prefetcher would miss, such as a tile's rows in a wide
+/// result.
 inline void prefetch(const void* memory, size_t bytes) {
   for (size_t i = 0; i < bytes; i += kLine) {
     __builtin_prefetch(static_cast<const std::byte*>(memory) + i, 0, 2);
@@ -60,13 +61,12 @@ inline void prefetch(const void* memory, size_t bytes) {
   }
 }
 
-/// Whether a result would be gone from the caches anyway before it is read.
+/// Whether a result would be evicted from the CPU's caches anyway before it is read.
 inline bool outgrows_caches(const Tensor& result) {
   return result.rows() * result.cols() * size_of(result.dtype()) >= 20'000'000;
 }
 
-/// Cuts many tokens evenly into whole tiles, so that a task's share stays in the second-level
-/// cache.
+/// The tokens per GEMM task: an even split into whole tiles, small enough to stay in the L2 cache.
 inline std::int64_t task_tokens(std::int64_t tokens, const Kernels& kernels) {
   constexpr std::int64_t kMax = 192;
   return round_up(divide_up(tokens, divide_up(tokens, kMax)), kernels.tile_tokens);
@@ -76,7 +76,7 @@ inline const CpuMatrix& on_cpu(const Matrix& matrix) {
   return static_cast<const CpuMatrix&>(matrix);
 }
 
-/// An odd number of cache lines, so that rows fall into different sets of the cache.
+/// A row stride of an odd number of cache lines, so that rows fall into different cache sets.
 constexpr std::int64_t padded_stride(std::int64_t floats) {
   return round_up(floats, 32) + 16;
 }
@@ -92,7 +92,7 @@ class CpuBackend final : public HostBackend {
   CpuBackend(std::string_view isa, const Kernels& kernels, int threads);
 
   DeviceInfo info() const override;
-  /// For host code that works with the kernels themselves.
+  /// This is for host code that calls the kernels directly.
   Machine& machine() { return machine_; }
   double measure_bandwidth() override;
   double measure_dot_rate() override;

@@ -1,6 +1,11 @@
-// A frozen head with its loss and its backward step, where no logit reaches memory as a float.
-// A k_block of logits becomes exp(logit - the k_block's largest), and is rounded as a gradient at
-// once. What that lacks of the softmax is one factor, which later goes into the k_block's scale.
+// A frozen LM head fused with cross-entropy and its backward pass, so that the logits [tokens,
+// vocabulary] are never stored as floats:
+//
+//   z = hidden · Wᵀ     loss = logsumexp(z) - z[target]
+//   d_hidden = weight · (softmax(z) - onehot(target)) · W
+//
+// Each K-block of logits becomes exp(z - the K-block's maximum), and is quantized as a gradient at
+// once. That differs from the softmax by one factor, which later goes into the K-block's scale.
 #include <algorithm>
 #include <cmath>
 
@@ -94,7 +99,7 @@ class FusedCrossEntropy {
     if (has_target) std::copy_n(row, count_in(k_block), target_k_blocks_.data<float>(token));
   }
 
-  /// Finds a token's loss and scales its k_blocks. The one with the target is rounded anew.
+  /// Computes a token's loss and rescales its K-blocks. The one with the target is quantized again.
   void settle(std::int64_t token, float weight, float* loss) const {
     const std::int64_t k_blocks = gradient_.k_blocks();
     float* factors = tops_.data<float>(token);
@@ -129,13 +134,13 @@ class FusedCrossEntropy {
   const std::int64_t tokens_;
   const PreparedInput input_;
   const QuantizedGradient gradient_;
-  /// [token][k_block]: the largest logit, and Σ exp(logit - that).
+  /// [token][K-block]: the largest logit, and Σ exp(logit - that).
   const Tensor tops_;
   const Tensor sums_;
-  /// For each token, those terms of the k_block that holds its target.
+  /// For each token, the exponentials of the K-block that holds its target.
   const Tensor target_k_blocks_;
   const Scratch<float> target_logits_;
-  /// 1 if no earlier logit of that k_block equals the target's, and otherwise 0.
+  /// 1 if no earlier logit of that K-block equals the target's, and otherwise 0.
   const Scratch<float> is_first_in_k_block_;
 };
 

@@ -4,8 +4,8 @@
 
 namespace kbit::cpu {
 
-/// Makes the factors of float products, and multiplies them: in 16-bit integers where that is
-/// allowed and the CPU gains by it. Otherwise a factor is the matrix itself.
+/// Prepares the operands of a GEMM and runs it: as an int16 GEMM where that is allowed and faster,
+/// and otherwise as a float GEMM on the matrices themselves.
 class GemmOperands {
  public:
   GemmOperands(const Kernels& kernels, bool may_round)
@@ -13,7 +13,8 @@ class GemmOperands {
 
   bool rounds() const { return rounds_; }
 
-  /// Room that lasts as long as this does, for a whole tensor as a left or a right factor.
+  /// Allocates room for a whole tensor as a left or a right operand. It lasts as long as this
+  /// object.
   Int16Operand room_for_left(const Tensor& x) {
     const std::int64_t lanes = kernels_.panel_rows / 2;
     return room_for(x, x.rows(), round_up(divide_up(x.cols(), 2), lanes), x.rows());
@@ -30,13 +31,13 @@ class GemmOperands {
     if (rounds_) kernels_.int16.quantize_columns(x);
     return made(x);
   }
-  /// The left factor that is the transpose of `x`.
+  /// The left operand that is the transpose of `x`.
   Strided transposed_left(const Int16Operand& x) const {
     const Strided columns = right(x);
     return {columns.data, 1, columns.row_step, columns.scales};
   }
 
-  /// Some rows of a left factor.
+  /// Some rows of a left operand.
   Int16Operand rows_of(Int16Operand a, std::int64_t first, std::int64_t count) const {
     a.x += first * a.step;
     a.rows = count;
@@ -46,7 +47,7 @@ class GemmOperands {
     }
     return a;
   }
-  /// A right factor without its first rows, an even number, and its first columns.
+  /// A right operand without its first rows, an even number, and its first columns.
   Strided from(Strided b, std::int64_t row, std::int64_t col) const {
     b.data += (rounds_ ? row / 2 : row) * b.row_step + col;
     if (rounds_) b.scales += col;
@@ -56,7 +57,7 @@ class GemmOperands {
   void multiply(const GemmArgs& args) const {
     (rounds_ ? kernels_.int16.multiply : kernels_.float_gemm)(args);
   }
-  /// Gives `part` its factors and depth, from some rows and columns of two that were made before.
+  /// Runs `part` on some rows of `a` and some columns of `b`, which were both prepared before.
   void multiply_part(const Int16Operand& a, std::int64_t first_row, const Int16Operand& b,
                      std::int64_t first_col, GemmArgs part) const {
     part.a = made(rows_of(a, first_row, part.rows));
@@ -66,7 +67,7 @@ class GemmOperands {
   }
 
  private:
-  /// What `left` or `right` gave.
+  /// The operand that `left` or `right` returned for `x`.
   Strided made(const Int16Operand& x) const {
     return rounds_ ? Strided{x.words, x.word_step, 1, x.scales} : Strided{x.x, x.step};
   }

@@ -9,12 +9,12 @@
 
 namespace kbit::cpu {
 
-/// The instruction sets that this CPU can run, the best first. The plain C++ twins come last.
+/// The instruction sets that this CPU can run, the best first. The scalar emulations come last.
 std::vector<std::string> available_isas();
 bool is_emulation(std::string_view isa);
-/// The plain C++ that gives the same bits.
+/// The name of the scalar emulation that gives the same bits.
 std::string emulation_of(std::string_view isa);
-/// The one that KBIT_ISA names, or else the best that passes its check.
+/// The instruction set that KBIT_ISA names, or else the best that passes its check.
 Choice<std::string> choose_isa();
 Kernels kernels_for(std::string_view isa);
 

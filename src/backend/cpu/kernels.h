@@ -1,5 +1,5 @@
-// The seam between the CPU back end, which divides work among threads, and the kernels, which are
-// compiled once for each instruction set and see only plain structs and pointers.
+// The interface between the CPU back end, which divides work among threads, and the kernels, which
+// are compiled once for each instruction set and see only plain structs and pointers.
 #pragma once
 
 #include <cstddef>
@@ -16,93 +16,105 @@ struct OptimizerBlock;
 
 // ---- Weights ----
 //
-// A matrix is cut into panels of `Kernels::panel_rows` rows (two vectors), and each panel into
-// blocks of 64 columns, stored one after the other. Within a block the rows are interleaved word by
-// word, so a vector's lanes are different outputs and nothing is ever summed across lanes. The
-// rows' scales follow the block's words. Padding is zero.
+// The packed weight layout. A matrix W [rows, cols] is cut into panels of `Kernels::panel_rows`
+// rows (two vectors of lanes), and each panel into blocks of 64 columns, stored one after the
+// other. Within a block the rows are interleaved by 32-bit word, so a vector's lanes are different
+// outputs and a matmul needs no horizontal sum. Padding is zero. With 4-bit codes and AVX-512:
+//
+//   matrix  | panel 0: rows 0-31      | panel 1: rows 32-63  | ...
+//   panel   | block 0: columns 0-63   | block 1: 64-127      | ...
+//   block   | word 0 of rows 0..31 | word 1 of rows 0..31 | ... | word 7 | 32 float16 scales |
+//   word    8 codes: columns 8j to 8j + 7 of one row
 
 inline constexpr int kBlock = 64;
 
 enum class Layout {
-  /// Words of eight 4-bit codes, as bitsandbytes stores them; float16 scales. Integer arithmetic.
+  /// Words of eight 4-bit codes, as bitsandbytes stores them, and float16 scales. Integer
+  /// arithmetic.
   codes,
-  /// Words of four int8 weights, in the order of QuantizedBlock; float16 scales. Integer
+  /// Words of four int8 weights, in the order of QuantizedBlock, and float16 scales. Integer
   /// arithmetic.
   int8,
-  /// The weights of `bytes` in two planes, so that most of a head need not be read: see
-  /// kernels/plane_blocks.h. `coarse_plane` is the same memory, without the second plane.
+  /// int8 weights in two bit planes, so that greedy decoding can skip a quarter of the LM head: see
+  /// kernels/matmul/bit_plane_blocks.h. `coarse_plane` is the same memory without the 2-bit plane.
   bit_planes,
   coarse_plane,
-  /// As `codes`, with float32 scales and arithmetic.
+  /// 4-bit codes with float32 scales, dequantized for float32 arithmetic.
   exact_codes,
-  /// Words of one weight, of two, and half words of one.
+  /// Unquantized weights. A word holds one float32 or two bfloat16, and float16 is interleaved by
+  /// half words.
   float32,
   bfloat16,
   float16,
 };
 
-/// Never out of line, so kernels of any instruction set may call it.
+/// Whether a matmul in this layout uses integer arithmetic. It is always inlined, so kernels of any
+/// instruction set may call it.
 [[gnu::always_inline]] constexpr bool has_integers(Layout layout) {
   return layout <= Layout::coarse_plane;
 }
 
-/// The largest magnitude of a weight in `planes`, which leaves room for its coarse value.
+/// The largest magnitude of a weight in `bit_planes`. It leaves room for the coarse value, which
+/// may differ by 2.
 inline constexpr int kBitPlaneMax = 125;
 
-/// How a core draws most from memory. It changes no bit.
+/// How a GEMV gets the most memory bandwidth from this CPU. It does not affect results.
 struct GemvPrefetch {
-  /// Whether it reads several panels at once.
+  /// Whether the GEMV reads several panels at once.
   bool interleaves;
-  /// How many bytes ahead it asks.
+  /// The prefetch distance in bytes.
   int ahead;
 };
 
 struct PackedMatrix {
   Layout layout;
   std::byte* data;
-  /// For `planes`, the second one.
+  /// The 2-bit plane of `bit_planes`.
   std::byte* remainders;
   int blocks;
   /// Whether each half of a block of codes has its own scales.
   bool split_scales;
-  /// What float16 scales were divided by: a power of two that brings them into that type's range.
+  /// The float16 scales are stored divided by this power of two, which brings them into range.
   float scale_unit;
-  /// For `bytes`, a further factor for each row, or null.
+  /// LLM.int8's scale for each row, or null.
   const float* row_scales;
-  /// For `exact_codes`, the type that decoded weights are rounded to.
+  /// For `exact_codes`, the type that dequantized weights are rounded to.
   DType rounding;
   const quant::CodeBook* book;
   /// The code book in integers: value i is about `(table[i] - Kernels::zero_point) * table_step`.
   std::uint8_t table[16];
   /// FP4's ±1/192 is a fraction of a step, and rounding it the same way everywhere costs 1.5% in
-  /// perplexity. It is 0 in `table` and a whole step in this one, which serves that fraction of the
-  /// columns.
+  /// perplexity. It is 0 in `table` and a whole step in `raised_table`, which serves that fraction
+  /// of the columns.
   std::uint8_t raised_table[16];
   float table_step;
-  /// Of no use to a slice of `Kernels::transpose_float32`, which is in the cache.
+  /// The output of `Kernels::transpose_float32` leaves this unset, since it is in the CPU's cache.
   GemvPrefetch gemv_prefetch;
 };
 
 // ---- Activations ----
 
-/// 64 values of one token in 8 bits. Of each eight, the even ones come first, to meet the high
-/// halves of a word of codes.
+/// 64 activations of one token in int8. Of each eight, the even ones come first, to line up with
+/// the high nibbles of a word of codes.
 struct QuantizedBlock {
   std::int8_t values[kBlock];
-  /// What a sum starts from to cancel the zero point of the weights. Where sums are narrow, for
-  /// each half of the block; else for the whole, and for its second half.
+  /// The accumulator's initial value, which cancels the weights' zero point. With int16 sums there
+  /// is one for each half of the block. With int32 sums they are for the whole block and for its
+  /// second half.
   std::int32_t start[2];
-  /// For each half, its scale: a pair of 16-bit integers where sums are narrow, else a float.
+  /// The scale of each half: two 16-bit multiples of the token's scale with int16 sums, and
+  /// otherwise the bits of a float.
   std::int32_t scale[2];
 };
 
-/// A value too large to share a scale with its neighbours. It is multiplied in floating point.
+/// An activation too large to share a scale with its neighbours. It is multiplied in floating
+/// point, as in LLM.int8.
 struct Outlier {
   std::int32_t column;
   float value;
 };
 
-/// The threshold of InputForm::Kind::blocks.
+/// The outlier threshold of InputForm::Kind::blocks.
 inline constexpr float kOutlierRatio = 8;
 
 struct QuantizedToken {
@@ -111,17 +123,17 @@ struct QuantizedToken {
   Outlier* outliers;
 };
 
-/// How a product wants its input.
+/// The format in which a matmul reads its activations.
 struct InputForm {
   enum class Kind {
     /// Floats, rounded to `rounding`.
     floats,
     /// bfloat16, for `Kernels::matmul_bf16`.
     pairs,
-    /// QuantizedBlocks with fine scales. Outliers are above `threshold` times the token's mean
-    /// magnitude, so there is at most one in that many values.
+    /// QuantizedBlocks with a scale per block or finer. Outliers are above `threshold` times the
+    /// token's mean magnitude, so there is at most one in that many values.
     blocks,
-    /// QuantizedBlocks as LLM.int8 rounds them, with outliers from `threshold` up.
+    /// QuantizedBlocks as LLM.int8 quantizes them, with outliers from `threshold` up.
     llm_int8,
   };
 
@@ -132,41 +144,41 @@ struct InputForm {
   bool operator==(const InputForm&) const = default;
 };
 
-/// The input of a product, as [tile][block][token of the tile], each entry 64 values.
+/// The input of a matmul, as [tile of tokens][block][token of the tile], each entry 64 values.
 struct Activations {
   InputForm form;
   std::byte* data;
   int tile_tokens;
   int blocks;
-  /// One for each token, with QuantizedBlocks.
+  /// The scale and outliers of each token, if the entries are QuantizedBlocks.
   QuantizedToken* tokens;
 };
 
-/// Some panels of a matrix, times some tokens.
+/// out = x · Wᵀ, for some tokens of x and some panels of W.
 struct MatmulArgs {
   const PackedMatrix* matrix;
   std::int64_t first_panel;
   int panels;
   const Activations* input;
-  /// The start of a tile.
+  /// This must be the start of a tile.
   std::int64_t first_token;
   int tokens;
   /// [tokens][panels * panel_rows]
   float* out;
-  /// The `first_token` of the caller's next product, whose input is fetched meanwhile.
+  /// The `first_token` of the caller's next matmul, whose input is prefetched meanwhile.
   std::int64_t next_token = first_token;
-  /// Granted towards the end of a product with many tokens.
+  /// A GEMM issues these prefetches towards its end.
   PrefetchQueue* prefetches = nullptr;
 };
 
-/// Part of a row of a product: values * gain + bias. Those two may be null.
+/// Part of a row of a matmul's result: values * gain + bias. `gain` and `bias` may be null.
 struct Projected {
   const float* values;
   const float* gain;
   const float* bias;
 };
 
-/// out = softcap(activation(y) [* up]) [+ residual], as LinearOptions has it.
+/// out = softcap(activation(y) [* up]) [+ residual], as in LinearOptions.
 struct Epilogue {
   Projected y;
   Projected up;
@@ -175,17 +187,17 @@ struct Epilogue {
   const float* residual;
   float* out;
   std::int64_t count;
-  /// Spares reading `out` before it is written. It changes no bit.
+  /// Writes `out` with non-temporal stores. It does not affect results.
   bool bypasses_caches = false;
 };
 
-/// A norm subtracts the one from a row, and multiplies it by the other.
+/// A norm subtracts `mean` from a row (0 for RMSNorm), and multiplies it by `inverse_deviation`.
 struct NormStats {
   float mean;
   float inverse_deviation;
 };
 
-/// As kbit::Norm. The bias may be null.
+/// The parameters of RMSNorm, or with a bias of LayerNorm.
 struct RowNorm {
   const float* weight;
   const float* bias;
@@ -193,7 +205,7 @@ struct RowNorm {
   std::int64_t count;
 };
 
-// ---- Frozen adapters ----
+// ---- LoRA inference ----
 
 /// middle[tokens][rank] = scale * x[tokens][cols] · a[rank][cols]ᵀ
 struct LoraShrinkArgs {
@@ -212,7 +224,7 @@ struct LoraExpandArgs {
   int tokens;
   int rank;
   const float* b;
-  /// Whole vectors.
+  /// A multiple of the lanes in a vector.
   std::int64_t cols;
   float* out;
   std::int64_t stride;
@@ -225,11 +237,11 @@ struct Strided {
   const float* data;
   std::int64_t row_step;
   std::int64_t col_step = 1;
-  /// Only for Int16GemmKernels.
+  /// The scale of each row (left operand) or column (right operand) in an int16 GEMM.
   const float* scales = nullptr;
 };
 
-/// The widest factor that is arranged.
+/// The most columns that `Kernels::arrange` takes.
 inline constexpr std::int64_t kNarrowColumns = 16;
 
 /// c (+)= factor * a · b, for [rows, depth] times [depth, cols]. Each output adds its terms in
@@ -249,8 +261,8 @@ struct GemmArgs {
   PrefetchQueue* prefetches = nullptr;
 };
 
-/// A matrix, and room for it in 16 bits, which may be `x` itself. A row of words is written in
-/// whole vectors.
+/// A float matrix `x`, and room for its int16 form in `words`, which may alias `x`. A row of words
+/// is written in whole vectors.
 struct Int16Operand {
   const float* x;
   std::int64_t step;
@@ -261,48 +273,46 @@ struct Int16Operand {
   float* scales;
 };
 
-/// Float products at up to twice the rate, with relative errors of about √depth · 1e-5. Each row of
-/// the left factor and each column of the right one gets a scale and 16-bit integers, of which two
-/// neighbours share a word that moves as a float would.
+/// The int16 GEMM: up to twice the rate of the float GEMM, with relative errors of about √depth ·
+/// 1e-5. See kernels/matmul/int16_gemm.h.
 struct Int16GemmKernels {
   void (*quantize_rows)(const Int16Operand& left);
   void (*quantize_columns)(const Int16Operand& right);
-  /// Without a `factor`. The steps count words, but `depth` counts values.
+  /// This ignores `factor`. The strides count words, but `depth` counts values.
   void (*multiply)(const GemmArgs& args);
 };
 
-// A backward product sums over a matrix's rows, along which the scales change. So the weights are
-// rounded again, in k_blocks of rows that share a scale, and so are the gradients that meet them.
-// Both are first mixed by the same Hadamard transform. That changes no product, but spreads a large
-// value over its k_block, so that one scale suits all and there are no outliers.
+// The backward GEMM, dx = dy · W, sums over the rows of W in K-blocks of 256. See
+// kernels/matmul/gemm_backward.h.
 
 inline constexpr int kBlocksPerKBlock = 4;
 inline constexpr int kKBlock = kBlocksPerKBlock * kBlock;
 inline constexpr int kMaxTileTokens = 6;
-/// Bytes for one column's k_block of rounded weights, with its scales.
+/// The bytes that one column of W takes for one K-block of requantized weights, with its scales.
 inline constexpr std::int64_t kKBlockColumnBytes = kBlocksPerKBlock * (kBlock + sizeof(float));
 
-/// One k_block of a tile of tokens. With wide sums, the first blocks' starts are for the whole
-/// k_block.
+/// One K-block of dy for a tile of tokens. With int32 sums, `start[0]` of a token's first block
+/// covers the whole K-block.
 struct alignas(kLine) GradientTile {
   float scales[kMaxTileTokens];
   QuantizedBlock blocks[kBlocksPerKBlock][kMaxTileTokens];
 };
 
-/// Some columns of a matrix, from `first_row` on.
+/// The part of a packed matrix to transpose: `blocks` times 64 rows from `first_row` on, and some
+/// columns.
 struct Columns {
   const PackedMatrix* matrix;
   std::int64_t rows;
-  /// GemmOperands for all its rows, or null.
+  /// A factor for each row of the matrix, or null.
   const float* gains;
   std::int64_t first_row;
   int blocks;
-  /// The start of a panel of the transpose, and how many.
+  /// The columns, as panels of the transpose. `first_col` must start one.
   std::int64_t first_col;
   int panels;
 };
 
-/// out[tokens][panels * panel_rows] (+)= tiles · weights, for one k_block.
+/// out[tokens][panels * panel_rows] (+)= tiles · weights, for one K-block.
 struct BackwardGemmArgs {
   const std::byte* weights;
   int panels;
@@ -311,24 +321,24 @@ struct BackwardGemmArgs {
   int tile_count;
   float* out;
   bool adds;
-  /// Those of the caller's next product, which are fetched meanwhile.
+  /// The operands of the caller's next GEMM, which are prefetched meanwhile.
   const std::byte* next_weights;
   const GradientTile* next_tiles;
   PrefetchQueue* prefetches;
 };
 
-/// A smaller share of a softmax counts as zero in a gradient: its products would be subnormal,
+/// A smaller softmax probability counts as zero in a gradient: its products would be subnormal,
 /// which is slow.
 inline constexpr float kMinProbability = 1e-18F;
 
 inline constexpr int kMaxScoreRows = 32;
 
-/// Consecutive queries' keys in the backward pass of attention. The first query sees those from
-/// `begin` to `position`, and each later one sees one further on.
+/// Attention scores of consecutive queries, in the backward pass. The first query sees the keys
+/// from `begin` to `position`, and both bounds advance by one with each later query.
 struct ScoreRows {
-  /// MatmulRunner with the keys, which become shares.
+  /// q · k on entry, and the softmax probabilities on return.
   float* scores;
-  /// The gradients of the shares, which become those of the products.
+  /// The gradients of the probabilities on entry, and those of q · k on return.
   float* gradients;
   int rows;
   std::int64_t step;
@@ -343,38 +353,36 @@ struct ScoreRows {
 
 // ---- Attention ----
 //
-// One head's share of a KV block holds its keys as [padded_dim][kKvBlockTokens], so that lanes are
-// tokens, and then its values as [kKvBlockTokens][padded_dim]. Queries attend to segments of blocks
-// at fixed positions, and the results merge in order: so the order of additions depends on nothing
-// else. In int8, a float scale for each key follows, and then one for each value.
+// See kernels/attention.h for the layout of the KV cache.
 
 inline constexpr int kSegmentBlocks = 4;
-/// Head sizes are padded to a multiple of this. It is also the room for a partial result's totals.
+/// Head sizes are padded to a multiple of this. A partial result has as many extra floats for its
+/// softmax state.
 inline constexpr int kHeadUnit = 16;
 
 struct Query {
-  /// Counted from the segment's first key. It sees at least one of the segment's keys.
+  /// The position relative to the segment's first key. A query sees at least one key of the
+  /// segment.
   int position;
   float slope;
 };
 
-/// Queries that share a key/value head, against one segment.
+/// The queries that share a KV head, and one segment of that head's keys and values.
 struct Segment {
-  /// float16, float32 or int8.
+  /// The KV cache's type: float16, float32 or int8.
   DType dtype;
   int padded_dim;
   const std::byte* kv_blocks[kSegmentBlocks];
-  /// The next segment's, to ask for while these are read. Where it has none, the KV block above.
+  /// The next segment's KV blocks, to prefetch. Where it has none, this segment's are repeated.
   const std::byte* next_kv_blocks[kSegmentBlocks];
   /// [rows][padded_dim], already scaled.
   const float* queries;
-  /// One for each row, with positions that never fall.
+  /// One for each row, in ascending order of position.
   const Query* places;
   int rows;
-  /// [rows][padded_dim + kHeadUnit]: Σ e·value, the largest score m, and Σ e, where e = exp(score -
-  /// m).
+  /// [rows][padded_dim + kHeadUnit]: Σ e·v, the largest score m, and Σ e, with e = exp(score - m).
   float* partials;
-  /// As in Scoring, except that the window is never 0.
+  /// The softcap (0 for none) and the sliding window, which is never 0.
   float softcap;
   int window;
 };
@@ -384,39 +392,42 @@ struct Kernels {
   int panel_rows;
   /// The most tokens in a tile of Activations.
   int tile_tokens;
-  /// Up to this many tokens, a product is bound by memory and wants long runs of panels.
+  /// A matmul of up to this many tokens is a GEMV: it is memory-bound, and wants long runs of
+  /// panels.
   int gemv_tokens;
-  /// An entry of an integer table is within `zero_point ± table_max`.
+  /// An entry of an integer code table is within `zero_point ± table_max`.
   int zero_point;
   int table_max;
 
   float (*sum_of_squares)(const float* x, std::int64_t count);
   void (*optimize)(const OptimizerBlock& block);
 
-  /// Encodes whole blocks as quant::quantize_blocks does.
+  /// Quantizes whole blocks as quant::quantize_blocks does.
   void (*quantize_4bit)(const std::byte* weights, DType dtype, std::int64_t blocks, int block_size,
                         const quant::CodeBook& book, std::uint8_t* codes, float* scales);
-  /// Rounds whole blocks of kBlock weights to within kBitPlaneMax, in the order of QuantizedBlock.
+  /// Quantizes whole blocks of kBlock weights to ±kBitPlaneMax, in the order of QuantizedBlock.
   void (*quantize_lm_head)(const std::byte* weights, DType dtype, std::int64_t blocks,
                            std::int8_t* bytes, float* scales);
-  /// Fills a panel of `planes`, but for its scales, from the words that it would have in `bytes`.
-  /// `errors` is [blocks][panel_rows]: the squared distance of the coarse integers from the true.
+  /// Fills a panel of `bit_planes`, except its scales, from its words in Layout::int8. `errors` is
+  /// [blocks][panel_rows]: the squared distance of the coarse integers from the true ones.
   void (*split_planes)(const std::byte* words, const PackedMatrix& planes, std::int64_t panel,
                        float* errors);
-  /// As quant::quantize_row without outliers. `scratch` has room for `count` floats in whole
-  /// blocks.
+  /// Quantizes as quant::quantize_row does without outliers. `scratch` has room for `count` floats,
+  /// rounded up to whole blocks.
   float (*quantize_int8_row)(const std::byte* weights, DType dtype, std::int64_t count,
                              float* scratch, std::int8_t* codes);
 
   NormStats (*normalize)(const float* x, const RowNorm& norm, float* y);
-  /// For a part of a row that was normalized before.
+  /// Applies statistics that were computed before to a part of their row.
   void (*normalize_again)(const float* x, const RowNorm& norm, NormStats moments, float* y);
   /// y = x * factor + other, which may be null or `y` itself.
   void (*scale_add)(const float* x, float factor, const float* other, std::int64_t count, float* y);
-  /// Makes `x`, which is padded with zeros to whole blocks and may be overwritten, token `token`.
+  /// Converts one token's activations into `input`. `x` is padded with zeros to whole blocks, and
+  /// may be overwritten.
   void (*prepare)(float* x, std::int64_t count, const Activations& input, std::int64_t token);
   void (*matmul)(const MatmulArgs& args);
-  /// For `bfloat16` and `exact_codes` with the CPU's bfloat16 instructions. Null without those.
+  /// The matmul for `bfloat16` and `exact_codes` on bfloat16 instructions. Null if the CPU has
+  /// none.
   void (*matmul_bf16)(const MatmulArgs& args);
   void (*apply_epilogue)(const Epilogue& epilogue);
   void (*lora_shrink)(const LoraShrinkArgs& args);
@@ -429,50 +440,52 @@ struct Kernels {
   void (*store_kv)(const float* key, const float* value, int head_dim, int padded_dim, DType dtype,
                    std::byte* kv_block, int slot);
   void (*attend)(const Segment& segment);
-  /// Folds the next segment's partial results into the running ones.
+  /// Merges the next segment's partial results into the running ones (online softmax).
   void (*merge)(float* running, const float* next, int rows, int padded_dim);
 
-  /// For a factor that many rows will meet, with adjacent columns. `out` has room for
-  /// `depth * kNarrowColumns` floats. Returns it, or null if arranging would not pay.
+  /// Repacks a narrow right operand of the float GEMM, whose columns are contiguous. `out` has room
+  /// for `depth * kNarrowColumns` floats. Returns `out`, or null if repacking would not pay.
   const float* (*arrange)(const Strided& b, std::int64_t depth, std::int64_t cols, float* out);
   void (*float_gemm)(const GemmArgs& args);
-  /// Null where they would be no faster.
+  /// These are null where they would be no faster than the float GEMM.
   Int16GemmKernels int16;
-  /// For a [rows, cols] matrix whose columns are adjacent.
+  /// Transposes a [rows, cols] matrix whose columns are contiguous.
   void (*transpose_floats)(const Strided& x, std::int64_t rows, std::int64_t cols, float* out,
                            std::int64_t out_step);
-  /// Makes the columns the rows of a matrix in Layout::float32.
+  /// Dequantizes the columns, and makes them the rows of a matrix in Layout::float32.
   void (*transpose_float32)(const Columns& columns, std::byte* slice);
-  /// For at most a k_block.
+  /// Transposes and requantizes up to one K-block, for `gemm_backward`.
   void (*transpose_k_block)(const Columns& columns, std::byte* weights);
-  /// Overwrites `x`, whose rows are the tile's tokens.
+  /// Quantizes one K-block of dy, and overwrites `x`, whose rows are the tile's tokens.
   void (*quantize_gradient)(float* x, std::int64_t step, int tokens, int blocks,
                             GradientTile& tile);
   void (*gemm_backward)(const BackwardGemmArgs& args);
-  /// The squared length of each of a panel's rows.
+  /// Computes the squared norm of each of a panel's rows.
   void (*row_squares)(const PackedMatrix& matrix, std::int64_t panel, std::int64_t cols,
                       float* squares);
-  /// For multiples of `panel_rows` values, which may be expanded in other portions. What is kept
-  /// is not needed soon, so it bypasses the caches.
+  /// Saves activations in 16 bits with non-temporal stores. `count` is a multiple of `panel_rows`,
+  /// and `expand` may read them back in other such portions.
   void (*compress)(const float* x, std::int64_t count, DType dtype, std::byte* out);
-  /// Likewise, but float16 stays in order, and any multiple of kHeadUnit will do for it.
+  /// The inverse of `compress`. float16 stays in order, so any multiple of kHeadUnit will do for
+  /// it.
   void (*expand)(const std::byte* compressed, std::int64_t count, DType dtype, float* out);
   void (*normalize_backward)(const float* x, const RowNorm& norm, const float* dy, float* dx);
   /// `epilogue.out` is the gradient of the result. `d_up` is used if there is an `up`.
   void (*epilogue_backward)(const Epilogue& epilogue, float* dy, float* d_up);
   void (*softmax_backward)(const ScoreRows& rows);
-  /// x = exp(x - top), returning their sum.
+  /// Sets x = exp(x - top), and returns the sum.
   float (*exponentiate)(float* x, std::int64_t count, float top);
 
-  /// NaN if any value is.
+  /// The maximum, or NaN if any value is NaN.
   float (*largest)(const float* x, std::int64_t count);
   /// Σ exp((x - top) * factor) over the values that are at least `least`.
   float (*sum_exp)(const float* x, std::int64_t count, float top, float factor, float least);
   /// The first index from `from` on whose value is at least `least`, or `count`.
   std::int64_t (*find_at_least)(const float* x, std::int64_t from, std::int64_t count, float least);
-  /// Reads `count` floats, a multiple of 4096, as fast as it can, and returns their sum.
+  /// Measures memory bandwidth: reads `count` floats, a multiple of 4096, and returns their sum.
   float (*stream)(const float* x, std::int64_t count);
-  /// Multiplies bytes in registers as fast as it can, and returns how many pairs.
+  /// Measures peak int8 throughput: multiplies in registers, and returns the number of
+  /// multiply-adds.
   std::int64_t (*peak_dots)(std::int64_t rounds);
 };
 
@@ -481,14 +494,14 @@ const Kernels& avx_vnni_kernels();
 const Kernels& avx512_kernels();
 const Kernels& avx512_vnni_kernels();
 const Kernels& neon_dot_kernels();
-/// Instruction sets that only replace some kernels of avx512-vnni, or of neon-dot.
+/// These instruction sets only replace some kernels of avx512-vnni, or of neon-dot.
 void add_avx512_bf16(Kernels& kernels);
 void add_amx(Kernels& kernels);
 void add_neon_i8mm(Kernels& kernels);
 
 const Kernels& avx2_emulated_kernels();
 const Kernels& avx_vnni_emulated_kernels();
-/// Of both kinds of NEON.
+/// This emulates both neon-dot and neon-i8mm.
 const Kernels& neon_emulated_kernels();
 const Kernels& avx512_emulated_kernels();
 const Kernels& avx512_vnni_emulated_kernels();

@@ -1,4 +1,6 @@
-// Groups of products with their norm and epilogue, divided among threads.
+// Divides a group of matmuls among threads, fused with the norm before and the epilogue after. The
+// MoE's grouped matmul is the same, with one job for each expert. The GEMV and GEMM themselves are
+// in kernels/matmul/gemm_gemv.h.
 #include "backend/cpu/matmul.h"
 
 #include <array>
@@ -10,14 +12,14 @@
 namespace kbit::cpu {
 namespace {
 
-/// Consecutive slots that meet the same group of matrices.
+/// Consecutive slots that are multiplied by the same group of matrices.
 struct Job {
   std::span<const Weights> group;
-  /// The start of a tile.
+  /// This must be the start of a tile.
   std::int64_t first_slot;
   std::int64_t tokens;
 
-  // A task is some panels for some tokens. The panels of all outputs are numbered through.
+  // A task is some panels for some tokens. The panels of all outputs are numbered consecutively.
   std::int64_t task_tokens;
   std::int64_t task_panels;
   std::int64_t runs;
@@ -80,7 +82,7 @@ class MatmulRunner {
       panels += divide_up(weights.matrix->rows(), panel_rows_);
 
     if (job.tokens <= kernels.gemv_tokens) {
-      // Long runs keep the prefetchers going; more than one a thread lets the faster ones help.
+      // Long runs keep the prefetchers going. More than one run per thread balances the load.
       constexpr std::int64_t kRunWeights = 1 << 21;
       const std::int64_t runs = divide_up(panels * panel_rows_ * x_.cols(), kRunWeights * threads);
       job.task_tokens = job.tokens;
@@ -158,7 +160,8 @@ class MatmulRunner {
     }
   }
 
-  /// For what the epilogue touches: `count` values from `column` on, in each token's row.
+  /// Queues prefetches for what the epilogue touches: `count` values from `column` on, in each
+  /// token's row.
   void prefetch_rows(const MatmulArgs& part, std::int64_t column, std::int64_t count,
                      PrefetchQueue& prefetches) const {
     const bool is_cached = !outgrows_caches(y_);
@@ -225,7 +228,7 @@ Tensor CpuBackend::grouped_linear(const Tensor& x, const Tensor& choices,
   Tensor y = temporary(DType::float32, std::ssize(chosen), linear_width(x, groups[0], options));
   if (chosen.empty()) return y;
 
-  // Rows are sorted by their group, and each group starts a new tile.
+  // Rows are sorted by their expert, and each expert starts a new tile.
   const Scratch<std::int64_t> counters(*this, std::ssize(groups));
   const std::span next(counters.at(), groups.size());
   std::ranges::fill(next, 0);
@@ -240,7 +243,7 @@ Tensor CpuBackend::grouped_linear(const Tensor& x, const Tensor& choices,
     if (tokens > 0) jobs[job_count++] = {.group = groups[i], .first_slot = slots, .tokens = tokens};
     slots += round_up(tokens, width);
   }
-  // The size does not depend on the choices, so that a decoding step finds its memory again.
+  // The size does not depend on the routing, so that a decode step finds its memory in the pool.
   const Scratch<std::int32_t> rows(*this,
                                    y.rows() + std::ssize(groups) * machine_.kernels.tile_tokens);
   std::fill_n(rows.at(), slots, -1);

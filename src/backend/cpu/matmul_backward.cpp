@@ -1,4 +1,5 @@
-// MatmulRunner with a matrix's transpose, of which each thread holds only a slice at a time.
+// Divides the backward matmul dx = dy · W among threads. Each thread transposes only a slice of W's
+// columns at a time, so no dequantized copy of W exists. See kernels/matmul/gemm_backward.h.
 #include "backend/cpu/matmul_backward.h"
 
 #include "backend/cpu/prepared_input.h"
@@ -6,7 +7,7 @@
 namespace kbit::cpu {
 namespace {
 
-/// Shares out the columns of a result, and takes the tokens in steps.
+/// Divides the columns of dx among the threads, and takes the tokens in steps.
 class ColumnSlices {
  public:
   struct Task {
@@ -17,8 +18,9 @@ class ColumnSlices {
     PrefetchQueue& prefetches;
   };
 
-  /// Threads have equal shares, cut into slices that suit the widest tiles. A shard's last slice
-  /// may grow to `max_columns`, since a narrow one would not repay reading the gradient again.
+  /// Threads get equal shards of the columns, cut into slices of this width, which suits the widest
+  /// tiles. A shard's last slice may grow to `max_columns`, since a narrow one would not repay
+  /// reading dy again.
   static constexpr std::int64_t kUsualColumns = 128;
 
   ColumnSlices(Machine& machine, const Tensor& dx, Into into, std::int64_t max_columns)
@@ -33,7 +35,7 @@ class ColumnSlices {
         shard_slices_(1 + divide_up(shard_columns() - max_columns_, kUsualColumns)),
         step_(task_tokens(dx.rows(), machine.kernels)) {}
 
-  /// `multiply(task)` fills its tile, and first its slice if that is new.
+  /// `multiply(task)` fills its tile, and first transposes its slice of W if that is new.
   template <class Multiply>
   void run(std::int64_t bytes_per_column, const Multiply& multiply) const {
     const auto zone = machine_.zone("matmul, backward");
@@ -41,7 +43,7 @@ class ColumnSlices {
     const Scratch<std::byte> slices(dx_.backend(), threads * max_columns_ * bytes_per_column);
     const Scratch<float> tiles(dx_.backend(), threads * step_ * max_columns_);
     const std::int64_t steps = divide_up(dx_.rows(), step_);
-    // A thread that helps another with its tokens makes that slice for itself.
+    // A thread that steals another's task transposes that slice for itself.
     std::vector<std::int64_t> held(threads, -1);
     machine_.pool.run(shards_ * shard_slices_ * steps, [&](std::int64_t index, int thread) {
       const std::int64_t slice = index / steps;
@@ -115,7 +117,7 @@ void backward_in_floats(Machine& machine, const View& dy, const Weights& weights
                         Into into) {
   const PreparedInput input(machine, dy, Slots::in_order(dy.rows, machine.kernels), nullptr,
                             {InputForm::Kind::floats, DType::float32, 0});
-  // The training plan has no room for wider slices of floats.
+  // Training's memory plan has no room for wider slices of floats.
   const ColumnSlices slices(machine, dx, into, ColumnSlices::kUsualColumns);
   const auto multiply = [&](const ColumnSlices::Task& task) {
     const auto& [tile, next_token, slice, is_new, prefetches] = task;
@@ -162,7 +164,7 @@ QuantizedGradient::QuantizedGradient(CpuBackend& cpu, std::span<const Weights> g
   for (const Weights& weights : group)
     first_k_blocks_.push_back(k_blocks() + divide_up(weights.matrix->rows(), kKBlock));
   data_ = {cpu, k_blocks() * tiles_};
-  // Tiles are multiplied whole.
+  // Tiles are multiplied whole, so the last one's padding must be zero.
   for (std::int64_t k_block = 0; k_block < k_blocks(); ++k_block) *tile(k_block, tokens - 1) = {};
 }
 

@@ -33,7 +33,7 @@ void CpuBackend::optimize(const Tensor& parameter, const Tensor& gradient, std::
     maps[k] = {map.values().data(), map.grid().data()};
   }
   const std::int64_t size = parameter.rows() * parameter.cols();
-  // A value costs as much as several in a plain pass.
+  // An optimizer step costs several times as much per value as an elementwise pass.
   machine_.for_each(state.rows(), 8 * kStateBlock, [&](std::int64_t row, int) {
     const std::int64_t first = (first_block + row) * kStateBlock;
     machine_.kernels.optimize({&step, moments, maps.data(), parameter.data<float>() + first,

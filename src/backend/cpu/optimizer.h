@@ -1,4 +1,4 @@
-// What the optimizer's kernel is given.
+// The arguments of the optimizer's kernel.
 #pragma once
 
 #include <cstddef>

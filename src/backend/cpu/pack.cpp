@@ -1,4 +1,4 @@
-// Putting weights into the layouts of kernels.h.
+// Packs weights into the layouts of packed_matrix.h.
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -11,8 +11,8 @@
 namespace kbit::cpu {
 namespace {
 
-/// Zen 5 draws a fifth more through one stream that asks far ahead; Zen 3 and Xeons, through
-/// several.
+/// Zen 5 gets a fifth more bandwidth from one stream with a long prefetch distance. Zen 3 and Xeons
+/// do better with several streams.
 GemvPrefetch best_gemv_prefetch() {
   static const GemvPrefetch kBest =
       cpu_features().zen5 ? GemvPrefetch{false, 10 * 1024} : GemvPrefetch{true, 1024};
@@ -49,12 +49,12 @@ InputForm input_form(const MatrixFormat& format, const Kernels& kernels) {
   return {pairs ? Kind::pairs : Kind::floats, operand_type(format.compute), 0};
 }
 
-/// What one row has in a block.
+/// The bytes that one row takes in a block.
 struct RowBytes {
   std::int64_t words;
   std::int64_t scale = 0;
   std::int64_t scales = 0;
-  /// These lie apart, after the whole matrix.
+  /// The 2-bit plane is stored apart, after the whole matrix.
   std::int64_t remainders = 0;
 
   std::int64_t total() const { return words + scale * scales; }
@@ -174,10 +174,11 @@ float scale_unit_for(std::span<const float> scales) {
   return std::ldexp(1.0F, static_cast<int>(largest >> 23) - 127 - 14);
 }
 
-/// `errors` are those of the row, for a panel as `Kernels::split_planes` gives them.
+/// Records a row's error bounds. `errors` points at that row in the output of
+/// `Kernels::split_planes`.
 void bound_errors(CpuMatrix& matrix, std::int64_t row, std::span<const float> scales,
                   const float* errors, std::int64_t stride) {
-  // What every block adds covers the rounding of a product's own sums.
+  // The slack of each block covers the rounding errors of the matmul's own sums.
   constexpr double kSlack = 2;
   double squares = 0;
   for (const double scale : scales) {
@@ -188,7 +189,7 @@ void bound_errors(CpuMatrix& matrix, std::int64_t row, std::span<const float> sc
   matrix.max_errors[row] = 2 * std::ranges::max(scales);
 }
 
-/// Rounds the rows of `source` to 8 bits.
+/// Quantizes the rows of `source` to 8 bits, in bit planes.
 void put_planes(Backend& backend, Machine& machine, CpuMatrix& matrix, WeightSource& source) {
   const Kernels& kernels = machine.kernels;
   PackedMatrix& packed = matrix.packed;
@@ -200,7 +201,7 @@ void put_planes(Backend& backend, Machine& machine, CpuMatrix& matrix, WeightSou
   matrix.error_norms.resize(matrix.rows());
   matrix.max_errors.resize(matrix.rows());
   std::vector<float> scales(matrix.rows() * blocks);
-  // A panel, and then one row.
+  // Each thread has room for a panel, and then for one row.
   const Scratch<std::int32_t> staged(backend, machine.pool.size() * (panel_rows + 1) * words);
   const Scratch<float> errors(backend, machine.pool.size() * panel_rows * blocks);
 
@@ -246,7 +247,7 @@ void put_evens_first(std::span<std::uint64_t> words) {
   for (std::uint64_t& word : words) word = evens(word) | evens(word >> 8) << 32;
 }
 
-/// Rounds the code book to integers, with the step that loses least.
+/// Rounds the code book to integers, with the step that gives the least squared error.
 void fit_table(PackedMatrix& packed, const Kernels& kernels) {
   const auto& values = packed.book->values;
   const auto nearest_level = [](float x) { return static_cast<int>(x + (x < 0 ? -0.5F : 0.5F)); };
@@ -377,7 +378,7 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
     std::memcpy(codes.data(), &source.codes[(first_row + row) * format.cols], format.cols);
     put_evens_first(codes);
     writer.put_words(row, codes.data(), words * 8);
-    // The kernel is the head's, whose blocks have scales of their own.
+    // Layout::int8 has a scale for each block, which LLM.int8 does not use.
     writer.put_scales(row, [](std::int64_t) { return 1.0F; });
     matrix->row_scales[row] = source.scales[first_row + row] / 127;
   });

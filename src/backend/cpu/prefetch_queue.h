@@ -7,13 +7,13 @@ namespace kbit::cpu {
 /// Bytes in a cache line.
 inline constexpr size_t kLine = 64;
 
-/// Memory that a thread will need after its present work. A core that asks for much at once only
-/// waits, so kernels issue the prefetches one at a time while they multiply. It changes no bit.
+/// Addresses that a thread will need after its current work. A burst of prefetches would stall the
+/// core, so kernels issue them a few at a time while they multiply. It does not affect results.
 ///
-/// Its functions are never out of line, so kernels of any instruction set may call them.
+/// Its functions are always inlined, so kernels of any instruction set may call them.
 class PrefetchQueue {
  public:
-  /// Wishes beyond what a second-level cache can spare are dropped.
+  /// Queues a range. Entries beyond what an L2 cache can spare are dropped.
   [[gnu::always_inline]] void add(const void* memory, size_t bytes) {
     for (size_t at = 0; at < bytes && count_ < kMax; at += kBytes)
       addresses_[count_++] = static_cast<const std::byte*>(memory) + at;

@@ -1,5 +1,10 @@
-// Greedy choice that reads only the coarse plane of a head. The coarse logits bound the true ones,
-// and only the panels that could hold the best token are multiplied in full.
+// Pruned argmax: exact greedy decoding that reads only the 6-bit plane of most of the LM head. By
+// Cauchy-Schwarz, for a row w with coarse weights c:
+//
+//   x · w ≤ x · c + ‖x without outliers‖₂ · ‖w - c‖₂ + ‖outliers of x‖₁ · max |w - c|
+//
+// Only the panels with a row whose bound reaches the true logit of the coarse argmax are multiplied
+// in full, so the token is always the one that the whole head gives.
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.h"
@@ -8,16 +13,16 @@
 namespace kbit::cpu {
 namespace {
 
-/// A token's share in what its coarse logits can miss.
+/// The norms of a token's activations that bound the error of its coarse logits.
 struct TokenNorms {
-  /// Of the values that were rounded.
+  /// The L2 norm of the values that were quantized.
   float length;
   /// The sum of the outliers' magnitudes.
   float outliers;
 };
 
 TokenNorms norms_of(std::span<const float> x, const QuantizedToken& token) {
-  // Rounding to 8 bits lengthens a token by under 4%.
+  // Quantizing to 8 bits raises a token's norm by under 4%.
   constexpr double kMargin = 1.05;
   double squares = 0;
   double outliers = 0;
@@ -79,7 +84,7 @@ class PrunedArgmax {
     machine_.kernels.matmul({&head_.packed, panel, 1, input_.get(), 0, tokens_, tile});
   }
 
-  /// Marks the panels with a row that may reach the true logit of the best coarse one.
+  /// Marks the panels with a row that may reach the true logit of the coarse argmax.
   bool mark_candidates(int token, float* logits, bool* is_needed) const {
     const Kernels& kernels = machine_.kernels;
     const std::int64_t rows = head_.rows();

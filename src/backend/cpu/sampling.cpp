@@ -1,4 +1,6 @@
-// Choosing tokens without sorting the vocabulary: each filter only raises a cut-off on the logits.
+// Sampling with repetition penalty, temperature, top-k, top-p and min-p, without sorting the
+// vocabulary. Each filter only raises a cut-off on the logits, and the Gumbel-max trick draws among
+// the rest: token = argmax(logit / temperature + Gumbel noise).
 #include <bit>
 #include <cmath>
 #include <functional>
@@ -18,7 +20,7 @@ class RowSampler {
   TokenId choose(const SampleRequest& request) const {
     const SamplingParams& sampling = request.sampling;
     if (sampling.repetition_penalty != 1) {
-      // In two passes, so that a repeated token is penalized once.
+      // Two passes make sure that a repeated token is penalized once.
       for (const TokenId id : request.history) {
         scratch_[id] = penalized(z_[id], sampling.repetition_penalty);
       }
@@ -56,7 +58,8 @@ class RowSampler {
   float nucleus_edge(const SamplingParams& sampling, float top, float least) const {
     const float factor = std::min(1 / sampling.temperature, 1e30F);
     const float total = kernels_.sum_exp(z_, count_, top, factor, least);
-    // Tokens below this could not fill the excluded share even if all others were like them.
+    // Tokens below this could not fill the excluded probability mass even if all tokens were like
+    // them.
     const float rare = (1 - sampling.top_p) * total / static_cast<float>(count_);
     least = std::max(least, std::min(top, top + std::log(rare) / factor));
     float* end = scratch_;

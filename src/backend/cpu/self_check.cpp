@@ -7,7 +7,7 @@ namespace kbit::cpu {
 namespace {
 
 std::vector<float> sample_matmuls(const Kernels& kernels) {
-  // More than one block of a k_block.
+  // More than one block of a K-block.
   constexpr std::int64_t kRows = 96;
   // More than one chunk of a panel.
   constexpr std::int64_t kCols = 1088;

@@ -4,7 +4,7 @@
 
 namespace kbit::cpu {
 
-/// Whether both give the same bits in each kind of integer product. It takes some milliseconds.
+/// Whether two sets of kernels give the same bits in each integer matmul. It takes milliseconds.
 bool multiply_alike(const Kernels& first, const Kernels& second);
 
 }  // namespace kbit::cpu

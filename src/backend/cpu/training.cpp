@@ -1,4 +1,5 @@
-// Adapters' products, and the backward steps that go row by row.
+// The unfused operations of training: the float GEMM, activations, saved activations, and the
+// backward passes of the norms.
 #include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
 
@@ -9,7 +10,7 @@ Strided strided(const View& view, std::int64_t row, std::int64_t col) {
   return {view.at(row, col), view.row_step, view.col_step};
 }
 
-/// The steps of `options` on one row of a group's products.
+/// The epilogue that `options` describes, for one row of a group's results.
 Epilogue row_epilogue(const Tensor& y, const LinearOptions& options, const Tensor& out,
                       std::int64_t row) {
   return {.y = {y.data<float>(row)},
@@ -54,12 +55,12 @@ void CpuBackend::matmul(const View& a, const View& b, float factor, const View& 
   constexpr std::int64_t kTaskRows = 48;
   constexpr std::int64_t kSmallFactor = 1 << 20;
   if (b.col_step != 1 && c.rows > kTaskRows && b.rows * b.cols <= kSmallFactor) {
-    // Every task would otherwise transpose it for itself.
+    // Every task would otherwise transpose `b` for itself.
     const Tensor plain = temporary(DType::float32, b.rows, b.cols);
     copy(b, plain, Into::replace);
     return matmul(a, plain, factor, c, into);
   }
-  // Tasks take some rows of the result, or some columns if that is the larger factor.
+  // Tasks divide the rows of the result, or its columns if `b` is the larger operand.
   const bool by_rows = c.rows > kTaskRows && b.col_step == 1 && b.rows * b.cols <= kSmallFactor;
   const std::int64_t task_rows = by_rows ? kTaskRows : c.rows;
   const std::int64_t task_cols =

@@ -105,11 +105,11 @@ cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* product, cublasCom
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t product) {
   return destroy(product);
 }
-cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* wishes) {
-  return create(wishes);
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) {
+  return create(preference);
 }
-cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t wishes) {
-  return destroy(wishes);
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) {
+  return destroy(preference);
 }
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType_t type,
@@ -130,24 +130,24 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t product,
   return status;
 }
 
-cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t wishes,
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
                                                     cublasLtMatmulPreferenceAttributes_t name,
                                                     const void* value, size_t bytes) {
   if (name == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES)
-    return read_attribute(wishes->workspace_bytes, value, bytes);
+    return read_attribute(preference->workspace_bytes, value, bytes);
   std::uint32_t mask = 0;
   const bool is_mask = name == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK;
-  return read_attribute(is_mask ? mask : wishes->alignments[name], value, bytes);
+  return read_attribute(is_mask ? mask : preference->alignments[name], value, bytes);
 }
 
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
                                               cublasLtMatmulDesc_t product,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
-                                              cublasLtMatmulPreference_t wishes, int /*wanted*/,
+                                              cublasLtMatmulPreference_t preference, int /*wanted*/,
                                               cublasLtMatmulHeuristicResult_t* results,
                                               int* found) {
-  results->algo = *wishes;
+  results->algo = *preference;
   *found = 1;
   return check_shapes(*product, *a, *b, *c, *d);
 }

@@ -8,7 +8,7 @@
 namespace kbit::cpu {
 namespace {
 
-/// Columns that are dealt with one by one, between two large products.
+/// The columns that are handled one by one between two GEMMs.
 constexpr std::int64_t kPanelCols = 128;
 
 }  // namespace
@@ -36,8 +36,9 @@ Gptq::Gptq(CpuBackend& backend, Hessian moments)
   cost_scale_ = most * static_cast<double>(cols) / trace;
 }
 
-// A sample shows correlations that other text lacks, and more so the smaller it is. A heavier
-// diagonal trusts them less. The median sets its weight, since a few columns dwarf all the others.
+// Damps the Hessian. A sample shows correlations that other text lacks, and more so the smaller it
+// is. A heavier diagonal trusts them less. The median sets its weight, since a few columns dwarf
+// all the others.
 std::vector<float> Gptq::damp() {
   const std::int64_t cols = factor_.cols();
   std::vector<float> squares(cols);
@@ -71,7 +72,7 @@ void Gptq::sort_columns(Machine& machine) {
       if (j > i) factor_.row(top + j)[top + i] = factor_.row(top + i)[top + j];
     });
   });
-  // Rows move along the cycles of the order, and each is sorted as it does.
+  // Rows move along the cycles of the permutation, and each has its columns permuted as it moves.
   std::vector<bool> is_placed(cols);
   std::vector<float> displaced(cols);
   for (std::int64_t start = 0; start < cols; ++start) {
@@ -85,7 +86,7 @@ void Gptq::sort_columns(Machine& machine) {
   }
 }
 
-// Cholesky's steps for the rows from `first` to `end`.
+// The Cholesky factorization of the rows from `first` to `end`.
 void Gptq::factor_panel(Machine& machine, std::int64_t first, std::int64_t end,
                         std::span<const float> damping) {
   constexpr std::int64_t kRun = 256;

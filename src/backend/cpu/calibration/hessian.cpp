@@ -21,14 +21,14 @@ void Hessian::add(CpuBackend& backend, const Tensor& x) {
 
 void Hessian::add_outer_products(CpuBackend& backend, Strided x, std::int64_t count,
                                  std::int64_t first, float factor) const {
-  // A tile of the sums stays in the second-level cache.
+  // A tile of the sums stays in the L2 cache.
   constexpr std::int64_t kTile = 192;
   check_interrupt();
   Machine& machine = backend.machine();
   const std::int64_t tiles = divide_up(cols_ - first, kTile);
   const std::int64_t across = padded_stride(count);
   const Scratch<float> transposed(backend, machine.pool.size() * kTile * across);
-  // Long and short rows of tiles alternate, so that each thread's share has as much work.
+  // Long and short rows of tiles alternate, so that the threads get equal work.
   machine.pool.run(tiles, [&](std::int64_t task, int thread) {
     const std::int64_t top = first + (task % 2 == 0 ? task / 2 : tiles - 1 - task / 2) * kTile;
     const std::int64_t rows = std::min(kTile, cols_ - top);

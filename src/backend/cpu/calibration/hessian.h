@@ -6,7 +6,8 @@
 
 namespace kbit::cpu {
 
-/// Σ x·xᵀ over the inputs of a matrix. Only the upper triangle is kept. Copies share their memory.
+/// GPTQ's Hessian: Σ x·xᵀ over the inputs of a matrix. Only the upper triangle is kept. Copies
+/// share their memory.
 class Hessian {
  public:
   explicit Hessian(std::int64_t cols);
@@ -22,7 +23,7 @@ class Hessian {
 
   /// `x` is [tokens, cols].
   void add(CpuBackend& backend, const Tensor& x);
-  /// Adds `factor` times the products of `count` rows of `x`, in the columns from `first` on.
+  /// Adds `factor` times the outer products of `count` rows of `x`, in the columns from `first` on.
   void add_outer_products(CpuBackend& backend, Strided x, std::int64_t count, std::int64_t first,
                           float factor) const;
 

@@ -1,4 +1,4 @@
-// AMX in plain C++, with the checks for which the real unit faults.
+// The scalar emulation of AMX, with checks for the conditions on which the hardware faults.
 #pragma once
 
 #include "backend/cpu/isa/scalar_emulation.h"
@@ -8,7 +8,7 @@
 namespace kbit::cpu {
 
 struct AmxEmulation : ScalarEmulation<16, false, 6> {
-  /// Also clears the registers.
+  /// Like `ldtilecfg`, this also clears the registers.
   static void configure_registers(const AmxTileConfig& shapes) {
     KBIT_CHECK(shapes.palette == 1);
     for (int i = 0; i < 16; ++i)

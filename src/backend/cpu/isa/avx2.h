@@ -103,7 +103,7 @@ struct Avx2 {
     const __m128i order = _mm_setr_epi8(0, 4, 8, 12, 2, 6, 10, 14, 0, 0, 0, 0, 0, 0, 0, 0);
     _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_shuffle_epi8(to_words(x), order));
   }
-  /// Four at once, for values that fit a byte.
+  /// Stores four vectors at once, for values that fit a byte.
   static void store_evens_first(std::int8_t* p, const I (&x)[4]) {
     const I bytes =
         _mm256_packs_epi16(_mm256_packs_epi32(x[0], x[1]), _mm256_packs_epi32(x[2], x[3]));
@@ -122,7 +122,7 @@ struct Avx2 {
 
   static I dot(I sums, I u, I s) {
     sums = _mm256_add_epi16(sums, _mm256_maddubs_epi16(u, s));
-    // Keeps the compiler from regrouping a chain of additions, which spills every product.
+    // This keeps the compiler from regrouping a chain of additions, which spills every product.
     asm("" : "+x"(sums));
     return sums;
   }
@@ -136,7 +136,7 @@ struct Avx2 {
     return _mm256_permute4x64_epi64(_mm256_packs_epi32(a, b), 0b11'01'10'00);
   }
   static I signed_dot(I sums, I a, I b, I factors) {
-    // One load rather than two: a load that waits for memory holds a scarce slot.
+    // This forces one load rather than two: a load that waits for memory holds a scarce slot.
     asm("" : "+x"(a));
     const I pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
     sums = add(sums, widen(pairs, factors));

@@ -105,7 +105,7 @@ struct Avx512 {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(p),
                      _mm_shuffle_epi8(_mm512_cvtepi32_epi8(x), order));
   }
-  /// Four at once, for values that fit a byte.
+  /// Stores four vectors at once, for values that fit a byte.
   static void store_evens_first(std::int8_t* p, const I (&x)[4]) {
     const I bytes =
         _mm512_packs_epi16(_mm512_packs_epi32(x[0], x[1]), _mm512_packs_epi32(x[2], x[3]));
@@ -125,7 +125,7 @@ struct Avx512 {
 
   static I dot(I sums, I u, I s) {
     sums = _mm512_add_epi16(sums, _mm512_maddubs_epi16(u, s));
-    // As in avx2.h.
+    // This keeps the compiler from regrouping a chain of additions, which spills every product.
     asm("" : "+v"(sums));
     return sums;
   }

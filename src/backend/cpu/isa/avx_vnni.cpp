@@ -9,7 +9,7 @@ struct AvxVnni : Avx2 {
   static constexpr int kZeroPoint = 128;
 
   static I dot(I sums, I u, I s) {
-    // As in avx512_vnni.h.
+    // With the intrinsic, GCC keeps a second copy of each sum that a loop carries.
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(u), "x"(s));
     return sums;
   }

@@ -1,4 +1,4 @@
-// Speed does not matter here, and inlining the twins' loops would take minutes to compile.
+// Speed does not matter here, and inlining the emulations' loops would take minutes to compile.
 #define KBIT_INLINE
 #define KBIT_LAMBDA
 #define KBIT_UNROLL

@@ -80,7 +80,7 @@ struct NeonDot {
   static F fma(F a, F b, F c) {
     return {vfmaq_f32(c.low, a.low, b.low), vfmaq_f32(c.high, a.high, b.high)};
   }
-  // NEON's own maximum treats NaN otherwise.
+  // NEON's own maximum treats NaN differently from x86's.
   static F max(F a, F b) { return if_greater(a, b, a, b); }
   static F min(F a, F b) { return if_greater(b, a, a, b); }
   static F abs(F x) { return {vabsq_f32(x.low), vabsq_f32(x.high)}; }
@@ -172,7 +172,8 @@ struct NeonDot {
             vdotq_s32(sums.high, bytes(a.high), bytes(b.high))};
   }
 
-  /// As IntegerBlock::add_eights. An instruction takes its four values from a lane of a register.
+  /// Replaces IntegerBlock::add_eights. `sdot` takes its four activations from a lane of a
+  /// register.
   template <int Eights, int T, class Words, class Tick>
   KBIT_INLINE static void dot_eights(const Words& words, const QuantizedBlock* x, int first,
                                      I (&dots)[T][2], const Tick& tick) {

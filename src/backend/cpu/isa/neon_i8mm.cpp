@@ -5,7 +5,7 @@
 namespace kbit::cpu {
 namespace {
 
-/// One instruction multiplies eight values of two tokens by those of two rows.
+/// `smmla` multiplies eight activations of two tokens by the weights of two rows.
 struct NeonI8mm : NeonDot {
   template <int Eights, int T, class Words, class Tick>
   KBIT_INLINE static void dot_eights(const Words& words, const QuantizedBlock* x, int first,
@@ -46,7 +46,7 @@ struct NeonI8mm : NeonDot {
     }
   }
 
-  /// Only for measuring the unit's rate.
+  /// Only the measurement of peak throughput calls this.
   static I dot(I sums, I a, I b) {
     return {vmmlaq_s32(sums.low, bytes(a.low), bytes(b.low)),
             vmmlaq_s32(sums.high, bytes(a.high), bytes(b.high))};

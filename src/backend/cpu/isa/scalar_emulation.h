@@ -1,5 +1,6 @@
-// The vector layer in plain C++. It defines what each operation means, and the real layers match it
-// to the bit, so the kernels of any instruction set can be tested on any CPU.
+// The scalar emulation of the vector layer, in plain C++. It defines what each operation means, and
+// the real layers match it to the bit, so the kernels of any instruction set can be tested on any
+// CPU. The `KBIT_ISA` values that end in "-twin" select it.
 #pragma once
 
 #include <bit>
@@ -14,9 +15,10 @@ namespace kbit::cpu {
 template <int Lanes, bool Int16Sums, int TileTokens>
 struct ScalarEmulation {
   static constexpr int kLanes = Lanes;
-  /// Whether byte products are summed in pairs into 16 bits, rather than in fours into 32.
+  /// Whether byte products are summed in pairs into int16 (`vpmaddubsw`), rather than in fours into
+  /// int32 (`vpdpbusd`).
   static constexpr bool kInt16Sums = Int16Sums;
-  /// The byte that stands for a weight of zero. With narrow sums it is small enough that a pair of
+  /// The byte that stands for a weight of zero. With int16 sums it is small enough that a pair of
   /// products cannot saturate: 2 · 128 · 127 < 2¹⁵. Where `dot` takes signed weights it is 0.
   static constexpr int kZeroPoint = Int16Sums ? 64 : 128;
   static constexpr int kTileTokens = TileTokens;
@@ -69,7 +71,7 @@ struct ScalarEmulation {
   static F fma(const F& a, const F& b, const F& c) {
     return floats([&](int i) { return std::fma(a.lane[i], b.lane[i], c.lane[i]); });
   }
-  /// `b` where either is NaN, for `min` too.
+  /// `max` and `min` give `b` where either operand is NaN.
   static F max(const F& a, const F& b) { return if_greater(a, b, a, b); }
   static F min(const F& a, const F& b) { return if_greater(b, a, a, b); }
   static F abs(const F& x) {
@@ -124,7 +126,7 @@ struct ScalarEmulation {
   static I shift_left(const I& x, int bits) {
     return ints([&](int i) { return x.lane[i] << bits; });
   }
-  /// Copies the sign bit in.
+  /// An arithmetic shift.
   static I shift_right(const I& x, int bits) {
     return ints([&](int i) { return static_cast<std::int32_t>(x.lane[i]) >> bits; });
   }
@@ -132,7 +134,7 @@ struct ScalarEmulation {
   static I descend(const I& index, const F& a, const F& b) {
     return ints([&](int i) { return 2 * index.lane[i] + (a.lane[i] > b.lane[i] ? 1 : 0); });
   }
-  /// To nearest, ties to even. Out of range, the lowest integer.
+  /// Rounds to nearest, ties to even. A value out of range gives INT32_MIN.
   static I round(const F& x) {
     return ints([&](int i) {
       return std::fabs(x.lane[i]) < 0x1p31F ? static_cast<std::int32_t>(std::nearbyint(x.lane[i]))
@@ -158,18 +160,18 @@ struct ScalarEmulation {
     const F first = fma(as_float(bit_and(a, high)), as_float(bit_and(b, high)), sums);
     return fma(as_float(shift_left(a, 16)), as_float(shift_left(b, 16)), first);
   }
-  /// The lowest byte of each lane.
+  /// Stores the lowest byte of each lane.
   static void store_bytes(std::int8_t* p, const I& x) {
     for (int i = 0; i < Lanes; ++i) p[i] = static_cast<std::int8_t>(x.lane[i]);
   }
 
-  /// The same in the order 0 2 4 6 1 3 5 7 within each eight.
+  /// Stores the lowest byte of each lane, in the order 0 2 4 6 1 3 5 7 within each eight.
   static void store_evens_first(std::int8_t* p, const I& x) {
     for (int i = 0; i < Lanes; ++i) {
       p[i / 8 * 8 + i % 2 * 4 + i % 8 / 2] = static_cast<std::int8_t>(x.lane[i]);
     }
   }
-  /// Lanes within 0 to 15, two in a byte, the even one in its high half.
+  /// Stores lanes within 0 to 15, two to a byte, the even one in the high nibble.
   static void store_nibbles(std::uint8_t* p, const I& x) {
     for (int i = 0; i < Lanes; i += 2) {
       p[i / 2] = static_cast<std::uint8_t>(x.lane[i] << 4 | x.lane[i + 1]);
@@ -191,7 +193,7 @@ struct ScalarEmulation {
     });
   }
 
-  /// Adds the products of unsigned bytes `u` with signed bytes `s` to `sums`. Narrow sums are the
+  /// Adds the products of unsigned bytes `u` with signed bytes `s` to `sums`. int16 sums are the
   /// halves of each lane: a pair of products saturates, and adding it wraps.
   static I dot(const I& sums, const I& u, const I& s) {
     return ints([&](int i) {
@@ -205,7 +207,7 @@ struct ScalarEmulation {
       return ((sums.lane[i] + pair(0)) & 0xFFFF) | ((sums.lane[i] >> 16) + pair(2)) << 16;
     });
   }
-  /// With narrow sums: multiplies the signed halves of each lane, and adds the two products.
+  /// With int16 sums: multiplies the signed halves of each lane, and adds the two products.
   static I widen(const I& sums, const I& factors) {
     return ints([&](int i) {
       const auto product = [&](int shift) {
@@ -215,7 +217,7 @@ struct ScalarEmulation {
       return product(0) + product(16);
     });
   }
-  /// With narrow sums: adds the products of signed bytes, each pair times its 16-bit factor, to
+  /// With int16 sums: adds the products of signed bytes, each pair times its 16-bit factor, to
   /// 32-bit sums. No byte of `b` may be -128.
   static I signed_dot(const I& sums, const I& a, const I& b, const I& factors) {
     return ints([&](int i) {
@@ -227,7 +229,7 @@ struct ScalarEmulation {
       return sum;
     });
   }
-  /// Adds what `widen` gives to 32-bit sums. A real layer has it only if it beats two of `fma`.
+  /// Adds what `widen` gives to int32 sums. A real layer has it only if it beats two FMAs.
   static I dot_int16(const I& sums, const I& a, const I& b) { return add(sums, widen(a, b)); }
   /// With `dot_int16`: the lanes of `a` and then of `b`, which fit 16 bits, two in a word.
   static I pack_int16(const I& a, const I& b) {
@@ -236,7 +238,7 @@ struct ScalarEmulation {
       return (pair[0] & 0xFFFF) | pair[1] << 16;
     });
   }
-  /// With wide sums: adds 128 to each signed byte, making it unsigned.
+  /// With int32 sums: adds 128 to each signed byte, making it unsigned.
   static I bias_bytes(const I& x) {
     return ints([&](int i) { return x.lane[i] ^ 0x80808080U; });
   }

@@ -1,5 +1,18 @@
-// Attention over one segment of the cache. Every score sums over the head in order and every output
-// over the keys in order, and an unseen key adds exactly zero, so tiling changes no bit.
+// Paged attention for the query heads of one KV head, over one segment of 128 positions:
+//
+//   s = softcap(q · k) + slope · (key position - query position)     q is already scaled
+//   m = max s,   e = exp(s - m),   partial result = (Σ e · v, m, Σ e)
+//
+// `merge` combines the segments' partial results in order by the online softmax (Milakov and
+// Gimelshein, 2018), as FlashAttention does. One KV head's part of a KV block is:
+//
+//   keys    [padded_dim][32 tokens]    transposed, so that a vector's lanes are tokens
+//   values  [32 tokens][padded_dim]
+//   scales  [32 keys][32 values]       floats, only in an int8 KV cache
+//
+// Segments lie at fixed positions, a score sums over the head in order, an output sums over the
+// keys in order, and a masked key adds exactly zero. So no bit depends on tiling, chunking or the
+// batch.
 #pragma once
 
 #include <type_traits>
@@ -59,7 +72,7 @@ struct Attention {
   template <class Element>
   static void store_as(const float* key, const float* value, int head_dim, int padded_dim,
                        Element* kv_block, int slot) {
-    // An infinite value times a weight of zero would spoil queries that cannot even see it.
+    // An infinite value times a probability of zero would spoil even queries that mask it.
     const float most = std::is_same_v<Element, Float16> ? 65504 : __FLT_MAX__;
     const auto load = [&](const float* x, int i) {
       const F bounded = V::max(V::splat(-most), M::load_some(x + i, head_dim - i));
@@ -74,7 +87,8 @@ struct Attention {
     }
   }
 
-  /// Calls `put(i, codes)` for each vector of a head, and returns their scale, which is finite.
+  /// Quantizes a head to int8: calls `put(i, codes)` for each vector, and returns the scale, which
+  /// is finite.
   template <class Put>
   static float round_head(const float* x, int head_dim, const Put& put) {
     F top = V::splat(0);
@@ -100,7 +114,7 @@ struct Attention {
     });
   }
 
-  /// Multiplies a row's scores by an int8 cache's scales, which start `first` floats into a KV
+  /// Multiplies a row's scores by an int8 KV cache's scales, from number `first` of each KV
   /// block's.
   static void apply_scales(const Segment& segment, int first, float* scores, int begin, int keys) {
     for (int j = begin; j < keys; j += kLanes) {
@@ -111,8 +125,8 @@ struct Attention {
   }
 
   /// sums[r][c] += Σ over `count` steps i of a[r * a_stride + i] * (vector c of row i of b). A row
-  /// of `b` jumps by `gap` after its first kKvBlockTokens values. What lies `ahead` elements
-  /// further on is asked for, since blocks are too short for the CPU to see the next one coming.
+  /// of `b` jumps by `gap` after its first KV block. It prefetches `ahead` elements further on,
+  /// since KV blocks are too short for the hardware prefetcher.
   template <int R, int C, class Element>
   KBIT_INLINE static void outer_products(const float* a, std::int64_t a_stride, const Element* b,
                                          std::int64_t b_stride, std::int64_t gap,
@@ -147,7 +161,7 @@ struct Attention {
     }
   }
 
-  /// The segment's keys that a row sees.
+  /// The range of the segment's keys that a row attends to.
   static int first_key(const Segment& segment, int row) {
     const int past = segment.places[row].position + 1 - segment.window;
     return past > 0 ? past : 0;
@@ -156,8 +170,8 @@ struct Attention {
     return M::lesser(kKeys, segment.places[row].position + 1);
   }
 
-  /// Caps and biases a row's scores from `begin` to `keys`, hides the unseen, and returns the
-  /// largest.
+  /// Applies the softcap, ALiBi and the mask to a row's scores from `begin` to `keys`, and returns
+  /// the largest.
   static F adjust(const Segment& segment, int row, float* scores, int begin, int keys) {
     const int end = (keys + kLanes - 1) / kLanes * kLanes;
     const Query query = segment.places[row];
@@ -178,7 +192,7 @@ struct Attention {
     return M::max_across(top);
   }
 
-  /// Turns them into exp(score - top).
+  /// Turns scores into exp(score - top), and writes `top` and their sum to `totals`.
   KBIT_INLINE static void exponentiate(float* scores, int begin, int keys, const F& top,
                                        float* totals) {
     F sum = V::splat(0);
@@ -220,7 +234,7 @@ struct Attention {
     score_keys(Count<kWide>());
     if constexpr (kWide * kLanes > kKvBlockTokens) score_keys(Count<kKvBlockTokens / kLanes>());
     constexpr bool kIsRounded = std::is_same_v<Element, std::int8_t>;
-    // Two passes let the rows' chains of dependent steps overlap.
+    // Two passes let the rows' dependency chains overlap.
     F tops[R];
     for (int r = 0; r < R; ++r) {
       if constexpr (kIsRounded) apply_scales(segment, 0, scores[r], begin, keys);

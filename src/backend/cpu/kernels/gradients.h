@@ -11,7 +11,7 @@ struct Gradients {
   using M = Math<V>;
   static constexpr int kLanes = V::kLanes;
 
-  /// Two vectors of bfloat16 share the halves of each lane.
+  /// Two vectors of bfloat16 are stored in the high and low halves of one vector's lanes.
   static void compress(const float* x, std::int64_t count, DType dtype, std::byte* out) {
     if (dtype == DType::float16) {
       for (std::int64_t i = 0; i < count; i += 2 * kLanes) {
@@ -100,7 +100,7 @@ struct Gradients {
     }
   }
 
-  /// Each pass takes all rows, so that their chains of dependent steps overlap.
+  /// Each pass takes all rows, so that their dependency chains overlap.
   static void softmax_backward(const ScoreRows& rows) {
     const ScoreRows all = rows;
     const F zero = V::splat(0);
@@ -116,8 +116,7 @@ struct Gradients {
       return V::if_greater(V::splat(static_cast<float>(all.begin - all.position)), offset,
                            V::splat(-kInfinity), value);
     };
-    // With a softcap, the products stay in place until the last pass, which needs them for its
-    // slope.
+    // With a softcap, q · k stays in place until the last pass, which needs it for the derivative.
     const bool overwrites = all.softcap == 0;
     F tops[kMaxScoreRows];
     for (int row = 0; row < all.rows; ++row) {
@@ -181,7 +180,7 @@ struct Gradients {
   }
 
  private:
-  /// The slope of the softcap where its result is `apply_softcap`.
+  /// The softcap's derivative at the point where its result is `capped`.
   KBIT_INLINE static F softcap_derivative(F apply_softcap, float softcap) {
     const F probability = apply_softcap * V::splat(1 / softcap);
     return V::splat(1) - probability * probability;

@@ -1,5 +1,10 @@
-// The two small products of a frozen adapter. Each output has one order of additions, whatever the
-// tile that computes it.
+// The two small matmuls of LoRA inference (Hu et al., 2021), named as in Punica and vLLM:
+//
+//   shrink   middle[tokens][rank] = scale · x[tokens][cols] · A[rank][cols]ᵀ
+//   expand   out[tokens][cols]   += middle[tokens][rank] · B[cols][rank]ᵀ
+//
+// A is row-major, and B is packed as [vector of outputs][rank][lane]. An output's order of
+// additions does not depend on the tile that computes it.
 #pragma once
 
 #include "backend/cpu/kernels/vector_math.h"

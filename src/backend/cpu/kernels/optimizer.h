@@ -1,4 +1,10 @@
-// An optimizer's step on one block of parameters.
+// One optimizer step (AdamW, AdEMAMix, Lion, RMSprop or SGD) on a block of up to 256 parameters:
+//
+//   g = gradient_scale · gradient + l2 · p
+//   p = shrink · p - learning rate · direction(g, moments)
+//
+// The block's state is [moment][256] floats, or for each moment 256 codes and an absmax scale, as
+// in the 8-bit optimizers of Dettmers et al. (2021). The step clears the gradients.
 #pragma once
 
 #include "backend/cpu/kernels/vector_math.h"
@@ -42,7 +48,7 @@ struct Optimize {
     for (int i = count; i < kStateBlock; ++i) values[i] = 0;
   }
 
-  /// As DynamicMap::encode. Overwrites `values`.
+  /// Quantizes as DynamicMap::encode does, and overwrites `values`.
   static void quantize(float* values, MomentMap map, int count, MomentCodes& stored) {
     stored.scale = M::largest_magnitude(values, kStateBlock);
     const F inverse = V::splat(1 / stored.scale);
@@ -68,7 +74,8 @@ struct Optimize {
     }
   }
 
-  /// Updates the moments from element `i` on, and returns what the rate multiplies.
+  /// Updates the moments from element `i` on, and returns the update that the learning rate
+  /// multiplies.
   KBIT_INLINE static F direction(const OptimizerStep& step, F g, float* moments, int i) {
     const auto blend = [&](int k, Averaging by, F value) KBIT_LAMBDA {
       return V::fma(V::splat(by.take), value,

@@ -1,4 +1,10 @@
-// Quantizing weights while they load.
+// Weight quantization at load time. For each block or row of weights w, with absmax = max |w|:
+//
+//   codes   NF4 or FP4: the code nearest to w / absmax, by binary search (Dettmers et al., 2023)
+//   row     LLM.int8: round(127 · w / absmax), through float16 (Dettmers et al., 2022)
+//   bytes   the LM head: round(125 · w / absmax) for each 64 weights
+//
+// The first two give bitsandbytes' bits, in its layout: see quant/four_bit.h and quant/int8.h.
 #pragma once
 
 #include "backend/cpu/kernels/vector_math.h"

@@ -1,4 +1,4 @@
-// Loops that do nothing useful as fast as the machine can, to measure the others against.
+// Loops that measure the roofline: peak memory bandwidth and peak int8 throughput.
 #pragma once
 
 #include "backend/cpu/kernels/vector_math.h"

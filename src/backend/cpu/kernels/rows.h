@@ -53,7 +53,7 @@ struct Rows {
   }
 
   static void apply_epilogue(const Epilogue& e) {
-    // Several vectors share the cost of looking at the options.
+    // Several vectors share the cost of testing the options.
     constexpr int kTogether = 4;
     std::int64_t i = 0;
     for (; i + kTogether * kLanes <= e.count; i += kTogether * kLanes)

@@ -1,3 +1,4 @@
+// Builds an instruction set's table of kernels from its vector layer.
 #pragma once
 
 #include "backend/cpu/kernels.h"
@@ -66,7 +67,7 @@ inline constexpr Kernels kKernels{
     .peak_dots = Roofline<V>::peak_dots,
 };
 
-/// The kernels of Base, except those that depend on how V multiplies integers.
+/// The kernels of Base, with V's in place of those that use integer dot products.
 template <class V, const Kernels& (*Base)()>
 const Kernels& with_dots_of() {
   static const Kernels kOwn = [] {

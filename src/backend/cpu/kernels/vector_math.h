@@ -1,4 +1,4 @@
-// What all kernels share, on top of a vector layer V.
+// Helpers for all kernels, on top of a vector layer V (see isa/scalar_emulation.h).
 //
 // Every function under kernels/ is a template over V, and a real V has internal linkage. The linker
 // can therefore never swap in a copy that was compiled for another instruction set. For the same
@@ -128,7 +128,7 @@ struct Math {
     std::memcpy(p, lanes, count * sizeof(float));
   }
 
-  /// Stores past the caches where the CPU can. The thread pool's atomic operations order it.
+  /// A non-temporal store, where the CPU has one. The thread pool's atomic operations order it.
   KBIT_INLINE static void store_streaming(void* p, F x) {
     if constexpr (requires { V::store_uncached(p, x); }) {
       if (reinterpret_cast<std::uintptr_t>(p) % sizeof(F) == 0) return V::store_uncached(p, x);
@@ -160,12 +160,12 @@ struct Math {
     return __builtin_isnan(sum) ? sum : V::first(max_across(top));
   }
 
-  /// What LLM.int8 multiplies a row by before rounding, or 0 if that would give no numbers.
+  /// What LLM.int8 multiplies a row by before rounding, or 0 if the scale is zero or not finite.
   static F int8_factor(float scale) {
     return V::splat(scale > 0 && scale < kInfinity ? 1 / scale * 127 : 0);
   }
 
-  /// Within 2 ulp. Exactly 0 below -80 and exactly 1 at 0; saturates above 88; keeps NaN.
+  /// exp(x) within 2 ulp. It is exactly 0 below -80 and 1 at 0, saturates above 88, and keeps NaN.
   KBIT_INLINE static F exp(F x) {
     const F least = V::splat(-80);
     const F bounded = V::min(V::splat(88), V::max(least, x));
@@ -187,7 +187,7 @@ struct Math {
     return V::if_greater(least, x, V::splat(0), y * two_to_n);
   }
 
-  /// softcap * tanh(x / softcap)
+  /// The softcap: cap * tanh(x / cap).
   KBIT_INLINE static F apply_softcap(F x, float softcap) {
     const F t = x * V::splat(1 / softcap);
     const F one = V::splat(1);

@@ -51,10 +51,10 @@ class FusedLoraForward : public FusedLora, TileUpdates {
   }
 
  private:
-  /// Whole blocks and a cache line, so that rows fall into different sets of the cache.
+  /// A row stride of whole blocks and a cache line, so that rows fall into different cache sets.
   static std::int64_t saved_step(std::int64_t values) { return round_up(values, kBlock) + 32; }
 
-  /// A term as its products want it.
+  /// A term's matrices in the layouts that its GEMMs read.
   struct Prepared {
     Tensor a_transposed;
     /// What `Kernels::arrange` made of that, in `narrow`.
@@ -162,7 +162,7 @@ class FusedLoraForward : public FusedLora, TileUpdates {
     if (norm.weight) moments[token] = kernels_.normalize(source, row_norm(norm), row);
   }
 
-  /// Called by `matmul_group`: adds the adapter's share to a tile, and saves the sum.
+  /// Adds middle · Bᵀ to a tile of the base matmul, and saves the sum for the backward pass.
   void apply(int part, const MatmulArgs& args) const override {
     const Member& member = members[part];
     const std::int64_t width = std::int64_t{args.panels} * kernels_.panel_rows;
@@ -188,7 +188,7 @@ class FusedLoraForward : public FusedLora, TileUpdates {
   Machine& machine_;
   const Kernels& kernels_;
   GemmOperands operands_;
-  /// The length of a band's rows.
+  /// The row stride of a band.
   std::int64_t input_step_;
   std::int64_t places_ = 0;
   std::vector<Prepared> prepared_;
@@ -198,7 +198,7 @@ class FusedLoraForward : public FusedLora, TileUpdates {
 
 bool CpuBackend::fuses_lora(std::span<const Weights> group, std::int64_t rank,
                             bool is_packed) const {
-  // Wider factors keep the cores busy by themselves, and their sums would crowd a band out.
+  // Higher ranks keep the cores busy unfused, and their sums would evict a band from the cache.
   constexpr std::int64_t kMaxRank = 64;
   return !is_packed && rank <= kMaxRank && std::ranges::all_of(group, [&](const Weights& weights) {
     const CpuMatrix& matrix = on_cpu(*weights.matrix);

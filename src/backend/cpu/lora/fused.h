@@ -1,18 +1,22 @@
-// A group of products with adapters that are being trained. All that goes row by row (the norm, the
-// activation, keeping, rounding and the adapters' thin products) is done on a band of tokens while
-// it is in the cache. So the widest values, those before the activation and their gradients, never
-// reach memory as floats.
+// QLoRA's linear layer (Dettmers et al., 2023), fused for training:
+//
+//   x' = norm(x);   y = activation(x' · Wᵀ + scale · dropout(x') · Aᵀ · Bᵀ + bias) + residual
+//
+// W is a group of quantized matrices, A is [rank, inputs] and B is [outputs, rank]. All that goes
+// row by row (the norm, the activation, saving, quantizing and the LoRA matmuls) is done on a band
+// of tokens while it is in the CPU's cache. So the widest values, those before the activation and
+// their gradients, never reach memory as float32.
 #pragma once
 
 #include "backend/cpu/cpu_backend.h"
 
 namespace kbit::cpu {
 
-/// What the forward step leaves to the backward one.
+/// What the forward pass saves for the backward pass.
 struct FusedLora {
   using Saved = BFloat16;
   static constexpr DType kSavedType = DType::bfloat16;
-  /// A multiple of the rows in a tile of every float product.
+  /// The tokens in a band: a multiple of the rows in every register tile of the float GEMM.
   static constexpr std::int64_t kBandUnit = 24;
 
   struct Term : LoraFactors {
@@ -24,10 +28,11 @@ struct FusedLora {
 
   struct Member {
     std::int64_t rows;
-    /// Where it starts among the group's outputs, and where each is padded to whole blocks.
+    /// Its first column among the group's outputs, and the same with each member padded to whole
+    /// blocks.
     std::int64_t column;
     std::int64_t place;
-    /// Past the last term if it has none.
+    /// The index of its term, or `terms.size()` if it has none.
     size_t term;
   };
 
@@ -43,14 +48,14 @@ struct FusedLora {
   std::int64_t tokens;
   std::int64_t inputs;
 
-  /// Before the norm, and before the bias and the activation.
+  /// The saved activations: x before the norm, and y before the bias and the activation.
   Tensor saved_x;
   Tensor saved_y;
-  /// For each token, if there is a norm.
+  /// Each token's statistics, if there is a norm.
   Scratch<NormStats> moments;
 };
 
-/// As LinearBackward.
+/// Adds to the gradients of A and B, and computes `dx` unless it is absent.
 void fused_lora_backward(CpuBackend& cpu, const FusedLora& saved_state, const Tensor& dy,
                          const Tensor& dx, Into into);
 

@@ -1,6 +1,12 @@
-// The backward step of adapted_linear.h. A task takes one k_block of the outputs or of the inputs
-// for a run of tokens, so that the factor's part and its gradient stay in the cache. Tasks depend
-// on the shapes alone and are summed in order, so no bit depends on the threads.
+// The backward pass of fused.h. With d the gradient before the activation, and x the normalized
+// input:
+//
+//   d_middle = scale · d · B          dB += dᵀ · middle          dA += d_middleᵀ · dropout(x)
+//   dx = d · W + dropout(d_middle · A)
+//
+// A task takes one K-block of the outputs or of the inputs for a run of tokens, so that its part of
+// A or B and of their gradients stays in the CPU's cache. Tasks depend on the shapes alone and are
+// summed in order, so no bit depends on the number of threads.
 #include <optional>
 
 #include "backend/cpu/gemm_operands.h"
@@ -38,11 +44,11 @@ class FusedLoraBackward : FusedLora {
   }
 
  private:
-  /// The length of a row in a thread's room.
+  /// The row stride of a thread's scratch memory.
   static constexpr std::int64_t kStep = padded_stride(kKBlock);
   static constexpr std::int64_t kBandFloats = kBandUnit * kStep;
 
-  /// Some values of some tokens.
+  /// A rectangle of columns by tokens.
   struct Patch {
     std::int64_t first;
     std::int64_t count;
@@ -50,8 +56,8 @@ class FusedLoraBackward : FusedLora {
     std::int64_t tokens;
   };
 
-  /// Cuts the tokens only as far as it takes to occupy many threads, since each run has its own
-  /// sums.
+  /// Cuts the tokens into runs, but only as many as it takes to occupy the threads, since each run
+  /// has its own partial sums.
   struct Runs {
     Runs(std::int64_t tokens, std::int64_t k_blocks)
         : length(round_up(divide_up(tokens, divide_up(kTasks, k_blocks)), kBandUnit)),
@@ -66,9 +72,9 @@ class FusedLoraBackward : FusedLora {
     return cpu_.temporary(DType::float32, rows, cols);
   }
 
-  /// Calls `visit(band, is_later, next)` for the bands of one run, in one k_block of `width`
-  /// values. After the last, `next` is the first band of the next k_block, which may have no
-  /// values.
+  /// Calls `visit(band, is_later, next)` for the bands of one run, in one K-block of a row of
+  /// `width` values. After the last, `next` is the first band of the next K-block, which may have
+  /// no values.
   template <class Visitor>
   void for_bands(const Runs& runs, std::int64_t run, std::int64_t first, std::int64_t width,
                  const Visitor& visit) const {
@@ -99,7 +105,8 @@ class FusedLoraBackward : FusedLora {
                          .prefetches = &prefetches});
   }
 
-  /// total (+)= factor * the sum of `parts`, which is several times as large.
+  /// total (+)= factor * the sum of the partial sums in `parts`, each of which has the size of
+  /// `total`.
   void add_parts(const Tensor& parts, float factor, const Tensor& total, Into into) const {
     constexpr std::int64_t kRun = 2048;
     const std::int64_t size = total.rows() * total.cols();
@@ -116,17 +123,17 @@ class FusedLoraBackward : FusedLora {
 
   // ---- Outputs ----
 
-  /// A k_block of one member, and with a gate the same k_block of the next.
+  /// A K-block of one member, and with a gate the same K-block of the next.
   struct KBlock {
     size_t member;
     std::int64_t first;
   };
 
-  /// What the tasks add to a term.
+  /// A term's partial gradients, one for each task.
   struct Parts {
     /// [run][outputs][rank]
     Tensor b;
-    /// [k_block][token][rank]
+    /// [K-block][token][rank]
     Tensor d_middle;
   };
 
@@ -135,16 +142,16 @@ class FusedLoraBackward : FusedLora {
     const Tensor& dy;
     const QuantizedGradient* gradient;
     std::vector<Parts> parts;
-    /// For each member, how many k_blocks of its term come before it.
+    /// For each member, how many K-blocks of its term come before it.
     std::vector<std::int64_t> first_parts;
   };
 
   /// A task's work on one member.
   struct MemberWork {
     size_t index;
-    /// The gradient of a band's products.
+    /// The gradient of a band's matmul results.
     float* d;
-    /// [rank][kStep]: that of the k_block's rows of `b`.
+    /// [rank][kStep]: the gradient of the K-block's rows of `b`.
     float* sums;
     /// What `Kernels::arrange` made of those rows, in `narrow`.
     const float* arranged;
@@ -154,7 +161,7 @@ class FusedLoraBackward : FusedLora {
   /// Fills `gradient` unless it is null, and `d_middles_`, and adds to the gradients of `b`.
   void read_outputs(const Tensor& dy, const QuantizedGradient* gradient) {
     std::vector<KBlock> k_blocks;
-    // The extra one counts those of members without a term.
+    // The extra entry counts the K-blocks of members without a term.
     std::vector<std::int64_t> term_k_blocks(terms.size() + 1);
     Outputs outputs{dy, gradient};
     for (size_t i = 0; i < members.size(); ++i) {
@@ -218,7 +225,7 @@ class FusedLoraBackward : FusedLora {
     }
   }
 
-  /// Makes this k_block's share of the band's rows of `d_middle`, and adds to the sums.
+  /// Computes this K-block's partial sum of the band's rows of `d_middle`, and adds to `work.sums`.
   void multiply_band(const Outputs& outputs, MemberWork& work, const Patch& band, bool is_later,
                      PrefetchQueue& prefetches) const {
     const Member& member = members[work.index];
@@ -265,7 +272,8 @@ class FusedLoraBackward : FusedLora {
                      band.count * sizeof(Saved));
   }
 
-  /// Makes `d` the gradient of a token's products in the band. That of `up` is a band further on.
+  /// Sets `d` to the gradient of a token's matmul results in the band. That of `up` goes one band
+  /// further on.
   void activate_backward(const Tensor& dy, size_t first_member, const Patch& band,
                          std::int64_t token, float* d) const {
     float* from = dy.data<float>(token) + members[first_member].column + band.first;
@@ -355,7 +363,7 @@ class FusedLoraBackward : FusedLora {
     }
   }
 
-  /// Those whose product is a term's share of the input's gradient.
+  /// The operands of d_middle · A, a term's contribution to dx.
   struct InputOperands {
     Int16Operand d_middle;
     Int16Operand a;
@@ -375,7 +383,7 @@ class FusedLoraBackward : FusedLora {
     });
   }
 
-  /// Adds the adapters' share to a tile of the input's gradient.
+  /// Adds the adapters' contributions to a tile of dx.
   void add_input_gradient(const ResultTile& tile) const {
     static_assert(kSliceColumns <= kStep);
     const Patch whole{tile.first_col, tile.cols, tile.first_token, tile.tokens};
@@ -415,7 +423,7 @@ class FusedLoraBackward : FusedLora {
     machine_.for_each(tokens, inputs, [&](std::int64_t token, int thread) {
       float* row = rows.data<float>(thread);
       float* out = dx.data<float>(token);
-      // Its lines arrive while the sums over the row are made.
+      // The prefetched lines arrive while the sums over the row are computed.
       prefetch(out, std::min<std::int64_t>(inputs, 1024) * sizeof(float));
       kernels_.expand(saved_at(saved_x, token), round_up(inputs, kBlock), kSavedType, row);
       kernels_.normalize_backward(row, row_norm(norm), d_input.data<float>(token), row);
@@ -427,7 +435,7 @@ class FusedLoraBackward : FusedLora {
   Machine& machine_;
   const Kernels& kernels_;
   GemmOperands operands_;
-  /// The members that make one value of the result.
+  /// How many members make one value of the result: gate and up, or just one.
   const size_t together_ = steps.gated ? 2 : 1;
   std::int64_t max_rank_ = 0;
   /// For each term, the gradient of dropout(x) · aᵀ.

@@ -1,4 +1,6 @@
-// Frozen adapters, which join the products' own tasks.
+// Multi-LoRA inference, in which each run of rows has its own adapter. The shrink matmuls run
+// first, and each expand matmul runs inside the base matmul's task, on the tile that it has just
+// computed.
 #include "backend/cpu/lora/inference.h"
 
 namespace kbit::cpu {
@@ -6,7 +8,7 @@ namespace kbit::cpu {
 LoraUpdates::LoraUpdates(Machine& machine, const Tensor& x, std::span<const LoraSegment> updates)
     : kernels_(machine.kernels), updates_(updates), starts_(x.backend(), std::ssize(updates)) {
   const auto zone = machine.zone("adapters");
-  // A task's tokens stay in the second-level cache for the next update, which often shares them.
+  // A task's tokens stay in the L2 cache for the next update, which often has the same ones.
   constexpr std::int64_t kTaskTokens = 16;
   struct Task {
     size_t update;

@@ -4,7 +4,8 @@
 
 namespace kbit::cpu {
 
-/// The updates of one call of `multi_lora_linear`, taken as far as their ranks.
+/// The LoRA updates of one batch. The constructor computes scale · x · Aᵀ, and `apply` adds its
+/// product with Bᵀ.
 class LoraUpdates final : public TileUpdates {
  public:
   /// `x` is normalized already.

@@ -1,4 +1,4 @@
-// Activations and caps, with their slopes.
+// Activation functions and the softcap, with their derivatives.
 #pragma once
 
 #include "backend/cuda/kernels/elementwise.h"
@@ -28,7 +28,7 @@ KBIT_DEVICE WithDerivative apply_softcap(float x, float softcap) {
   return {softcap * squeezed, 1 - squeezed * squeezed};
 }
 
-/// `up` counts only if there is a gate.
+/// Applies the epilogue, without its residual. `up` counts only if there is a gate.
 KBIT_DEVICE float apply_epilogue(const Epilogue& steps, float product, float up) {
   return apply_softcap(activated(steps.activation, product).value * (steps.gated ? up : 1),
                        steps.softcap)

@@ -1,3 +1,7 @@
+// Paged attention on tensor cores, after FlashAttention-2 (Dao, 2023). A thread block owns 64 slots
+// of one KV head, and walks the KV blocks through shared memory with an online softmax, in float16
+// with float32 sums. Small batches split the keys among thread blocks and merge the results, as in
+// Flash-Decoding. attention.h has the formula and the layout.
 #include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/attention_tiles.h"
 #include "backend/cuda/kernels/program.h"
@@ -18,7 +22,8 @@ KBIT_DEVICE void store_kv(const StoreKv& a) {
   store_aligned(a.cache.at(row + head / kv_heads * kKvBlockTokens, at.col), a.cache.dtype, values);
 }
 
-/// The widest heads leave too few registers for a lane's queries, so all that fit wait elsewhere.
+/// The widest heads leave too few registers for a lane's queries, so most are parked in shared
+/// memory.
 template <int Width>
 constexpr int kParkedQueries = Width > 128 ? 15 : 0;
 
@@ -30,7 +35,7 @@ struct KvStages {
   Words parked[kParkedQueries<Width> * kAttentionThreads + 1];
 };
 
-/// A lane's part of its warp's queries, as first factors of 16 columns each.
+/// A lane's part of its warp's queries, as A operands of 16 columns each.
 template <int Width>
 class Queries {
  public:
@@ -125,7 +130,7 @@ KBIT_DEVICE void paged_attention(const PagedAttention& a, KvStages<Width>& share
 
 constexpr int kMergeThreads = 512;
 
-// Each lane brings one split.
+// Each lane loads one split.
 KBIT_DEVICE void merge_splits(const MergeSplits& a) {
   const int row = block_index().x;
   const std::int64_t own = std::int64_t{row} * a.splits + lane_index();

@@ -1,8 +1,11 @@
 // The arguments of the attention kernels: those on tensor cores in attention.cu and
-// attention_backward.cu, and those in float32 in exact_attention.cu.
+// attention_backward.cu, and those in float32 in float32_attention.cu.
 //
-// A slot is one query head of one token. The slots that read a key/value head are numbered token
-// by token within their sequence, so that heads share the tensor cores' rows with tokens.
+//   y = softmax(softcap(scale · q · Kᵀ) - slope · distance) · V     causal, with an optional window
+//   KV cache: [KV block][KV head][32 keys, then 32 values][padded_dim]
+//
+// A slot is one query head of one token. The slots that read a KV head are numbered token by token
+// within their sequence, so that grouped query heads fill the tensor cores' rows even in decode.
 #pragma once
 
 #include "backend/attention.h"
@@ -15,7 +18,7 @@ inline constexpr int kMaxHeadDim = 256;
 inline constexpr int kOwnedRows = 64;
 inline constexpr int kMaxSplits = kWarpLanes;
 
-/// Those kernels are compiled for these sizes of head, which number their variants.
+/// The tensor-core kernels are compiled for these head sizes, which number their variants.
 constexpr int tile_width(int head_dim) {
   if (head_dim <= 64) return 64;
   return head_dim <= 128 ? 128 : kMaxHeadDim;
@@ -35,7 +38,8 @@ struct AttentionTask {
   const std::int32_t* positions;
   const SequenceRows* sequences;
   int sequence_count;
-  // As in Scoring.
+  // The softmax scale, the softcap (0 for none), ALiBi's slopes (or null) and the sliding window (0
+  // for none).
   float scale;
   float softcap;
   const float* slopes;
@@ -48,7 +52,7 @@ struct AttentionTask {
   }
 };
 
-/// The cache's rows are padded heads. For each key/value head, a KV block has its keys and then its
+/// The KV cache's rows are padded heads. For each KV head, a KV block has its keys and then its
 /// values.
 struct CachedTask : AttentionTask {
   Rows qkv;
@@ -61,12 +65,12 @@ struct CachedTask : AttentionTask {
   }
 };
 
-/// Grid: a thread for each vec of each padded key and value.
+/// Grid: a thread for every eight values of each padded key and value.
 struct StoreKv : CachedTask {};
 
-/// Grid: blocks_for the slots, by key/value heads, by splits. A split takes a share of the keys.
-/// With more than one, `y` has a row for each split of each head of each token, and `lses`
-/// the base-2 logarithm of that split's sum of exponentials.
+/// Grid: blocks_for the slots, by KV heads, by splits. A split takes a range of the keys. With more
+/// than one, `y` has a row for each split of each head of each token, and `lses` has that split's
+/// log-sum-exp in base 2.
 struct PagedAttention : CachedTask {
   Rows y;
   float* lses;
@@ -86,11 +90,11 @@ struct Float32Attention : CachedTask {
   Rows y;
 };
 
-/// What the kernel for queries tells the one for keys of each slot.
+/// What the dQ kernel passes to the dK and dV kernel for each slot.
 struct alignas(8) SlotSummary {
-  /// In base 2.
+  /// The log-sum-exp of its scores, in base 2.
   float lse;
-  /// The mean, under the shares, of the shares' gradients.
+  /// Σ p · dp over its softmax probabilities p.
   float mean;
 };
 
@@ -116,11 +120,11 @@ struct BackwardTask : AttentionTask {
   }
 };
 
-/// Grids: blocks_for the slots or the keys times key/value heads, by parts of kGradientWidth.
+/// Grids: blocks_for the slots or the keys times KV heads, by parts of kGradientWidth.
 struct QueryGradients : BackwardTask {};
 struct KeyGradients : BackwardTask {};
 
-/// Grids: a warp for each query head, or each key/value head, of each token.
+/// Grids: a warp for each query head, or each KV head, of each token.
 struct Float32QueryGradients : BackwardTask {};
 struct Float32KeyGradients : BackwardTask {};
 

@@ -1,5 +1,11 @@
-// One kernel owns queries and the other keys, so no sum is shared between blocks and every run
-// gives the same bits. Both compute the probs again.
+// The backward pass of attention on tensor cores, after FlashAttention-2 (Dao, 2023), in bfloat16
+// with float32 sums:
+//
+//   P = softmax(scale · Q · Kᵀ)     dP = dY · Vᵀ     dS = scale · P ∘ (dP - rowsum(P ∘ dP))
+//   dV = Pᵀ · dY                    dQ = dS · K      dK = dSᵀ · Q
+//
+// One kernel computes dQ and the other dK and dV, and both recompute P. So there are no atomic
+// additions, and every run gives the same bits.
 #include "backend/cuda/kernels/attention_tiles.h"
 #include "backend/cuda/kernels/program.h"
 
@@ -137,7 +143,7 @@ KBIT_DEVICE void query_gradients(const QueryGradients& a, BackwardTiles<Width>& 
   });
 }
 
-/// Turns the products of keys with slots into probs, and the probs' gradients into the products'.
+/// Turns q · k into probabilities, and the probabilities' gradients into those of q · k.
 KBIT_DEVICE void differentiate(const KeyGradients& a, const OwnedRows& keys, int kv_head,
                                int first_slot, WarpScores& probs, WarpScores& d) {
   const int group = a.group();

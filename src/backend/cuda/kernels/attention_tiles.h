@@ -1,5 +1,6 @@
-// The tensor cores' side of attention. A block has four warps, and each owns 16 rows, of which a
-// lane holds parts of two: lane / 4 and the eighth after it. They meet 32 other rows at a time.
+// The tensor-core tiles of FlashAttention, forward and backward. A block has four warps, and each
+// owns 16 rows, of which a lane holds parts of two: lane / 4 and the eighth after it. Each step
+// multiplies them by 32 other rows.
 #pragma once
 
 #include "backend/cuda/kernels/scores.h"
@@ -46,13 +47,13 @@ struct WarpSums {
 
 using WarpScores = WarpSums<kStepRows>;
 
-/// Among the block's rows.
+/// The number, among the block's rows, of the lane's upper (0) or lower (1) row.
 KBIT_DEVICE int owned_row(int upper_or_lower) {
   return warp_index() * kWarpRows + upper_or_lower * 8 + lane_index() / 4;
 }
 
-/// 16-bit heads in shared memory. Rows are padded, so that the same vec of eight rows lies in
-/// different banks.
+/// 16-bit heads in shared memory. Rows are padded, so that the same 8-wide vector of eight rows
+/// lies in different banks.
 template <int Rows, int Width>
 class HeadTile {
  public:
@@ -73,13 +74,13 @@ class HeadTile {
     });
   }
 
-  /// Columns 16k on of this warp's rows, as a first factor.
+  /// Columns 16k on of this warp's rows, as the A operand of an MMA.
   KBIT_DEVICE Words operator[](int k) const {
     const int row = warp_index() * kWarpRows + lane_index() % 16;
     return load_matrices<false>(&vectors_[place(row, 2 * k + lane_index() / 16)]);
   }
 
-  /// own · tileᵀ, where `own[k]` is a first factor.
+  /// own · tileᵀ, where `own[k]` is an A operand.
   template <class Half, class Own>
   KBIT_DEVICE WarpScores dots_with(const Own& own) const {
     WarpScores products;
@@ -183,7 +184,7 @@ class QueryBlock {
   KBIT_DEVICE bool exists() const { return owned_.count > 0; }
   KBIT_DEVICE bool has(int row) const { return row < owned_.count; }
   KBIT_DEVICE const SequenceRows& sequence() const { return owned_.sequence; }
-  /// Rows past the last repeat it.
+  /// Rows past the last one repeat its slot.
   KBIT_DEVICE int slot(int row) const { return owned_.first + lesser(row, owned_.count - 1); }
   KBIT_DEVICE int token(int row) const {
     return owned_.sequence.first_row + slot(row) / task_.group();
@@ -197,7 +198,7 @@ class QueryBlock {
   KBIT_DEVICE int end_step() const { return last_position_ / kStepRows + 1; }
   KBIT_DEVICE bool sees(int position) const { return position <= last_position_; }
 
-  /// Turns a step's products into scores, and calls `visit(block, i, slope)` for each.
+  /// Turns a step's q · k into scores, and calls `visit(block, i, derivative)` for each.
   template <class Visitor>
   KBIT_DEVICE void score(WarpScores& products, int step, const Visitor& visit) const {
     const int first_key = step * kStepRows;
@@ -232,7 +233,8 @@ class QueryBlock {
   float slopes_[2] = {};
 };
 
-/// Turns one of the lane's rows of scores into shares. Gives what OnlineSoftmax::raise does.
+/// Turns one of the lane's rows of scores into unnormalized probabilities, and returns the factor
+/// that rescales the earlier sums.
 KBIT_DEVICE float exponentiate_row(WarpScores& scores, int row, OnlineSoftmax& top) {
   float largest = -HUGE_VALF;
   WarpScores::each_in_row(row,

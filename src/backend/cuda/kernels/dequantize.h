@@ -1,4 +1,4 @@
-// The exact values of weights, and of the inputs that LLM.int8 multiplies them by.
+// Dequantization of packed weights, and LLM.int8's quantization of activations.
 #pragma once
 
 #include "backend/cuda/kernels/vec8.h"
@@ -9,7 +9,7 @@ namespace kbit::cuda {
 
 inline constexpr float kInt8Step = 1.0F / 127;
 
-/// The vec at `col`, before any rounding. The padding reads as zeros.
+/// Dequantizes the eight weights at `col` to float32. The padding reads as zeros.
 KBIT_DEVICE Vec8 load_weights(const PackedMatrix& matrix, int row, int col) {
   if (matrix.layout == Layout::dense)
     return load_aligned(matrix.as_rows().at(row, col), matrix.dtype);
@@ -30,7 +30,7 @@ KBIT_DEVICE Vec8 load_weights(const PackedMatrix& matrix, int row, int col) {
   return weights;
 }
 
-/// One row of values under the rules of quant::quantize_row.
+/// Quantizes one row of values by the rules of quant::quantize_row.
 class Int8Row {
  public:
   Int8Row() = default;
@@ -54,7 +54,7 @@ class Int8Row {
     const float scaled = ordinary(x) * factor_;
     return is_finite(scaled) ? rintf(scaled) : 0;
   }
-  /// What a product takes in place of `x`.
+  /// The value that LLM.int8's matmul uses in place of `x`.
   KBIT_DEVICE float seen(float x) const { return is_outlier(x) ? x : code(x) * step(); }
 
  private:

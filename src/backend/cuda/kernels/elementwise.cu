@@ -54,7 +54,7 @@ KBIT_DEVICE void gather_rows(const GatherRows& a) {
   store_vec8(a.to, at.row, at.col, a.cols, load_vec8(a.table, a.indices[at.row], at.col, a.cols));
 }
 
-// The first row that has an index adds all that have it, so the order is fixed.
+// The first row with an index adds all rows with that index, so the order is fixed.
 KBIT_DEVICE void scatter_add_rows(const ScatterAddRows& a) {
   const int own = block_index().x;
   const std::int32_t index = a.indices[own];
@@ -143,7 +143,7 @@ void add_elementwise_kernels(KernelTable& table) {
   add_kernel<activate_backward>(table);
   add_kernel<clear>(table);
   add_kernel<copy_from_host>(table);
-  // Only an ordinary start is sure to see what the host has just written.
+  // Only a launch without overlap is sure to see what the host has just written.
   table.back().may_overlap = false;
 }
 

@@ -1,5 +1,6 @@
-// The arguments of the kernels in elementwise.cu. Unless noted, each takes a thread for every vec
-// of its result.
+// The arguments of the kernels in elementwise.cu: copies, dropout, embedding lookup and
+// activations, on row-major matrices. Unless noted, each takes a thread for every eight values of
+// its result.
 #pragma once
 
 #include "backend/activation.h"
@@ -13,7 +14,7 @@ struct Combine {
   Rows to;
   int rows = 0;
   int cols = 0;
-  /// So many zeros follow each row of `to`.
+  /// The number of zeros that follow each row of `to`.
   int padding = 0;
   float factor = 1;
   const float* row_factors = nullptr;
@@ -22,13 +23,13 @@ struct Combine {
   bool is_from_transposed = false;
 };
 
-/// Grid: that of the largest, by `jobs`.
+/// Grid: that of the largest job, by jobs.
 struct CombineMany {
   static constexpr int kMaxJobs = 6;
   Combine jobs[kMaxJobs];
 };
 
-/// to = dropout(from) + plus, with the choices that HostBackend::dropout makes.
+/// to = dropout(from) + plus, with the same mask as on the CPU.
 struct Dropout {
   Rows from;
   Rows to;
@@ -56,7 +57,7 @@ struct ScatterAddRows {
   int cols;
 };
 
-/// As in LinearOptions.
+/// softcap(activation(y) [* up]) [+ residual], as in LinearOptions.
 struct Epilogue {
   Activation activation = Activation::none;
   bool gated = false;
@@ -94,7 +95,7 @@ struct HostCopy {
   std::int64_t bytes;
 };
 
-/// Copies from pinned memory, where the copies lie too. Grid: a block for each.
+/// Runs copies from pinned host memory, which also holds their list. Grid: a block for each copy.
 struct CopyFromHost {
   const HostCopy* copies;
 };

@@ -1,5 +1,6 @@
-// Attention in float32. A warp owns one head of one token, and each lane takes one of the rows that
-// it meets.
+// Attention in float32 without tensor cores, forward and backward, with the formulas of attention.h
+// and attention_backward.cu. A warp owns one head of one token, and each lane takes one key, or for
+// dK and dV one query.
 #include "backend/cuda/kernels/program.h"
 #include "backend/cuda/kernels/scores.h"
 #include "backend/cuda/kernels/vec8.h"
@@ -61,8 +62,8 @@ struct OwnQuery {
       : token(static_cast<int>(Warp::number() / task.shape.heads)),
         head(static_cast<int>(Warp::number() % task.shape.heads)) {}
 
-  /// Calls `visit(position, distance, lanes)` with a key for each lane. Those from `lanes` on get
-  /// the last again, at a distance that hides it.
+  /// Calls `visit(position, distance, lanes)` with a key for each lane. The lanes from `lanes` on
+  /// get the last key again, at a distance that masks it.
   template <class Visitor>
   KBIT_DEVICE void for_keys(const AttentionTask& task, const Visitor& visit) const {
     const int last = task.positions[token];
@@ -95,7 +96,7 @@ KBIT_DEVICE void float32_attention(const Float32Attention& a) {
   sum.store(head_at(a.y, Warp::number()));
 }
 
-/// One query pair one key.
+/// The score of one query and one key, and the gradient of its probability.
 struct QueryKeyPair {
   WithDerivative score;
   float d_probability;

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kUnitRows = 2 * kPanelRows;
 
-/// Each warp's share of a block's products. The padding spreads the tokens over the banks.
+/// Each warp's partial sums. The padding spreads the tokens over the shared-memory banks.
 template <int Warps, int Tokens>
 struct UnitSums {
   float values[Warps][Tokens][kUnitRows + 4];
@@ -18,8 +18,8 @@ struct UnitSums {
 /// The two panels that a block multiplies by.
 class Unit {
  public:
-  KBIT_DEVICE Unit(const GemvArgs& products, int expert)
-      : a_(products),
+  KBIT_DEVICE Unit(const GemvArgs& args, int expert)
+      : a_(args),
         first_(a_.expert_parts != nullptr ? a_.expert_parts + expert * a_.part_count : a_.parts) {
     int unit = block_index().y;
     if (a_.steps.gated) {
@@ -251,7 +251,7 @@ template <class Format>
 void add_tensor_core_gemv(KernelTable& table) {
   const DType half =
       std::is_same_v<typename Format::Half, Float16> ? DType::float16 : DType::bfloat16;
-  // One block's start and end are hidden behind the other's loads.
+  // Two resident blocks hide one's start and end behind the other's loads.
   add_kernel<GemvUnit<Format, kMmaTokens, kBlockWarps>::run, kBlockThreads, 2>(
       table, TensorCoreGemv::variant(Format::kLayout, half, kMmaTokens));
   add_kernel<GemvUnit<Format, kMaxGemvTokens, kBlockWarps>::run>(

@@ -1,4 +1,10 @@
-// The arguments of the kernels in products.cu, which multiply a few tokens by weights as they lie.
+// The arguments of the GEMV kernels in gemv.cu, which multiply small batches by packed weights and
+// dequantize in registers. Larger batches dequantize to memory, and take cuBLASLt's GEMM.
+//
+//   y[rows][outputs] = epilogue(gain · (x[rows][cols] · Wᵀ) + bias + LoRA update)
+//
+// W is up to three matrices side by side, in the layout of weights.h. A thread block computes 32
+// rows of W. Its warps divide the columns, and add their partial sums in a fixed order.
 #pragma once
 
 #include "backend/cuda/kernels/elementwise.h"
@@ -11,13 +17,14 @@ struct Part {
   PackedMatrix matrix;
   const float* bias = nullptr;
   const float* gain = nullptr;
-  /// [rows, rank]. It meets the columns of GemvArgs::middle from `middle_column` on.
+  /// LoRA's B, [rows, rank]. It is multiplied by the columns of GemvArgs::middle from
+  /// `middle_column` on.
   const float* lora_b = nullptr;
   int rank = 0;
   int middle_column = 0;
 };
 
-/// The tensor cores take tokens eight at a time, and a block one or four such sets.
+/// An MMA takes eight tokens, and a thread block one or four such sets.
 inline constexpr int kMmaTokens = 8;
 inline constexpr int kMaxGemvTokens = 32;
 
@@ -32,21 +39,22 @@ struct ExpertRows {
 struct GemvArgs {
   static constexpr bool kStartsEarly = true;
 
-  /// Has zeros up to the end of the last tile.
+  /// x is padded with zeros to the end of the last tile.
   Rows x;
   int cols;
-  /// If present, they multiply the rows of x.
+  /// If present, these multiply the rows of x.
   const float* token_scales;
   Rows middle;
   Rows y;
   int rows;
   Epilogue steps;
 
-  /// With experts, `part_count` parts for each, which take the place of `parts`.
+  /// For MoE: `part_count` parts for each expert, which take the place of `parts`.
   const Part* expert_parts;
-  /// So many rows of y in turn use each row of x.
+  /// This many consecutive rows of y use each row of x.
   int rows_per_input = 1;
-  /// With experts: TensorCoreGemv takes the first, and Float32Gemv the expert of each row.
+  /// For MoE: TensorCoreGemv reads `expert_rows`, and Float32Gemv reads each row's expert from
+  /// `choices`.
   const ExpertRows* expert_rows;
   const std::int32_t* choices;
 
@@ -59,15 +67,15 @@ constexpr int units_of(int rows, bool gated) {
   return (rows + unit_rows - 1) / unit_rows;
 }
 
-/// On the tensor cores. All parts have one layout and code book, and x has 16 bits. Grid: sets of
-/// tokens, or ExpertRows, by units.
+/// The GEMV on tensor cores. All parts have one layout and code book, and x has 16 bits. Grid: sets
+/// of tokens, or ExpertRows, by units.
 struct TensorCoreGemv : GemvArgs {
   static constexpr int variant(Layout layout, DType half, int tokens) {
     return (static_cast<int>(layout) * 2 + (half == DType::float16 ? 1 : 0)) * 100 + tokens;
   }
 };
 
-/// In float32, for parts of any kinds. x needs no padding. Grid: rows of y by units.
+/// The GEMV in float32, for parts of any layouts. x needs no padding. Grid: rows of y by units.
 struct Float32Gemv : GemvArgs {};
 
 /// Fills GemvArgs::middle with scale * x · aᵀ for each term, side by side. Grid: its columns by

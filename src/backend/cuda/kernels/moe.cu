@@ -48,7 +48,7 @@ KBIT_DEVICE void moe_route_backward(const MoeRouteBackward& a) {
   float mean = 0;
   for (int k = 0; k < r.top_k; ++k) mean += weights[k] * dy[k];
   for (int expert = lane_index(); expert < r.experts; expert += kWarpLanes) {
-    // Rescaled weights are a softmax over the top_k experts alone.
+    // Renormalized routing weights are a softmax over the top-k experts alone.
     float d = r.renormalize ? 0 : -mean * weights[0] * expf(z[expert] - z[choices[0]]);
     for (int k = 0; k < r.top_k; ++k) d = choices[k] == expert ? weights[k] * (dy[k] - mean) : d;
     a.dx[token * r.experts + expert] = d;
@@ -57,7 +57,7 @@ KBIT_DEVICE void moe_route_backward(const MoeRouteBackward& a) {
 
 constexpr int kGroupingThreads = 1024;
 
-// The order of the sets varies from run to run, but no product depends on its neighbours.
+// The order of the sets varies from run to run, but no row's result depends on its neighbours.
 KBIT_DEVICE void group_by_expert(const GroupByExpert& a, int& used) {
   if (thread_index() == 0) used = 0;
   sync_block();

@@ -1,4 +1,9 @@
-// The arguments of the kernels in experts.cu. Backend says what they compute.
+// The arguments of the MoE kernels in moe.cu, around the experts' matmuls in gemv.cu:
+//
+//   top-k     weights[t] = the k largest of softmax(logits[t]), optionally renormalized
+//   combine   to[t] = residual[t] + Σⱼ weights[t][j] · y[t · k + j]
+//
+// logits is [tokens, experts], weights and choices are [tokens, k], and y is [tokens · k, cols].
 #pragma once
 
 #include "backend/cuda/kernels/gemv.h"
@@ -34,7 +39,7 @@ struct GroupByExpert {
   int set_count;
 };
 
-/// Grid: a thread for each vec of `to`.
+/// Grid: a thread for every eight values of `to`.
 struct MoeCombine {
   Rows y;
   const float* weights;

@@ -5,7 +5,7 @@
 namespace kbit::cuda {
 namespace {
 
-/// The run of values that one threads normalizes.
+/// The run of values that one warp or thread block normalizes.
 template <class ThreadGroup>
 class NormedRun {
  public:
@@ -24,7 +24,7 @@ class NormedRun {
   }
   KBIT_DEVICE Vec8 weight(int col) const { return load_vec8(norm_.weight, 0, col, norm_.cols); }
 
-  /// Of the values that `terms(col)` gives.
+  /// The mean of the values that `terms(col)` gives.
   template <class Terms>
   KBIT_DEVICE float mean(const Terms& terms) const {
     float sum = 0;

@@ -1,4 +1,11 @@
-// The arguments of the kernels in norms.cu: norms, and the rotation that follows those of heads.
+// The arguments of the kernels in norm_rope.cu, on row-major matrices with a row for each token:
+//
+//   RMSNorm     y = weight · x / √(mean(x²) + ε)                        (Zhang and Sennrich, 2019)
+//   LayerNorm   y = weight · (x - mean(x)) / √(var(x) + ε) + bias       (Ba et al., 2016)
+//   RoPE        (a, b) = (a cos θ - b sin θ, b cos θ + a sin θ)         (Su et al., 2021)
+//
+// QK-norm is a norm over each head by itself. RoPE's table is [tokens][cosines, then sines], with θ
+// = position · frequency.
 #pragma once
 
 #include "backend/cuda/rows.h"
@@ -9,7 +16,7 @@ namespace kbit::cuda {
 inline constexpr int kBlockForEachRow = 0;
 inline constexpr int kWarpForEachHead = 1;
 
-/// Normalizes `heads` runs of `cols` values in each row, each by itself. See Norm.
+/// Normalizes `heads` runs of `cols` values in each row, each by itself. A bias makes it LayerNorm.
 struct NormSpan {
   Rows weight;
   Rows bias;
@@ -23,9 +30,9 @@ struct Normalize {
   Rows x;
   Rows to;
   NormSpan norm;
-  /// So many zeros follow each row of `to`.
+  /// The number of zeros that follow each row of `to`.
   int padding = 0;
-  /// If present, it gets x itself.
+  /// If present, this receives a copy of x.
   Rows copy;
 };
 
@@ -43,7 +50,7 @@ struct RopeTable {
   const std::int32_t* positions;
   const std::int32_t* lengths;
   const float* frequencies;
-  /// Null if there are none for long sequences.
+  /// LongRoPE's frequencies for sequences longer than `switch_length`, or null.
   const float* long_frequencies;
   int switch_length;
   float magnitude;

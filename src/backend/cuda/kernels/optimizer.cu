@@ -17,7 +17,7 @@ KBIT_DEVICE void sum_squares(const SumSquares& a, Block<>& threads) {
   if (thread_index() == 0) a.sums[block_index().x] = sum;
 }
 
-/// Updates the moments, and returns what the rate multiplies.
+/// Updates the moments, and returns the update that the learning rate multiplies.
 KBIT_DEVICE float direction_of(const OptimizerStep& step, float g, float (&m)[kMostMoments]) {
   const auto blend = [](Averaging by, float average, float value) {
     return by.keep * average + by.take * value;

@@ -1,4 +1,10 @@
-// The arguments of the kernels in optimizer.cu.
+// The arguments of the kernels in optimizer.cu. A step computes, with a thread for each parameter:
+//
+//   g = gradient_scale · gradient + l2 · p
+//   p = shrink · p - learning rate · direction(g, moments)
+//
+// A row of state covers 256 parameters: [moment][256] floats, or for each moment 256 codes and an
+// absmax scale, as in the 8-bit optimizers of Dettmers et al. (2021).
 #pragma once
 
 #include "backend/cuda/rows.h"
@@ -6,7 +12,7 @@
 
 namespace kbit::cuda {
 
-/// Each block of any grid writes the sum over its share of the values.
+/// Each block of any grid writes the sum over its part of the values.
 struct SumSquares {
   const float* values;
   std::int64_t count;

@@ -29,7 +29,7 @@ struct Signature<void (*)(const A&, S&)> {
   static constexpr int kSharedBytes = sizeof(S);
 };
 
-/// Such a kernel calls wait_for_previous_kernel itself.
+/// A kernel that starts early calls wait_for_previous_kernel itself.
 template <class Arguments>
 concept StartsEarly = Arguments::kStartsEarly;
 
@@ -51,7 +51,7 @@ struct Program : Signature<Function> {
   }
 };
 
-/// `MinBlocks` should fit a multiprocessor together, which limits their registers.
+/// `MinBlocks` thread blocks should fit a multiprocessor together, which limits their registers.
 template <auto Body, int Threads = kBlockThreads, int MinBlocks = 1>
 void add_kernel(KernelTable& table, int variant = 0) {
   using P = Program<decltype(Body), Body, Threads, MinBlocks>;

@@ -1,4 +1,4 @@
-// The threads that work on one row together: a warp or a whole block.
+// Warp and block reductions, for the threads that work on one row together.
 #pragma once
 
 #include <cmath>
@@ -16,7 +16,7 @@ KBIT_DEVICE int lane_index() {
 KBIT_DEVICE int warp_index() {
   return thread_index() / kWarpLanes;
 }
-/// Among all the threads of a grid that has only an x.
+/// The thread's index among all those of a one-dimensional grid.
 KBIT_DEVICE std::int64_t flat_index() {
   return std::int64_t{block_index().x} * kBlockThreads + thread_index();
 }
@@ -43,7 +43,7 @@ struct Sum {
   }
 };
 
-/// A NaN wins.
+/// The maximum, which propagates NaN.
 struct Max {
   KBIT_DEVICE float operator()(float a, float b) const { return a > b || is_nan(a) ? a : b; }
 };
@@ -72,7 +72,7 @@ KBIT_DEVICE T shuffle(T value, int from_lane) {
   return value;
 }
 
-/// Over each run of `Lanes` lanes, all of which get the result.
+/// Reduces over each run of `Lanes` lanes, all of which get the result.
 template <int Lanes, class T, class Combine>
 KBIT_DEVICE T reduce_lanes(T value, const Combine& combine) {
   KBIT_UNROLL
@@ -81,8 +81,8 @@ KBIT_DEVICE T reduce_lanes(T value, const Combine& combine) {
   return value;
 }
 
-// A threads lies in shared memory. `number` counts the teams of a grid, and `rank` a threads's
-// threads.
+// Warp and Block are the two thread groups. A Block lies in shared memory. `number` counts the
+// groups of a grid, and `rank` the threads of a group.
 
 struct Warp {
   static constexpr int kSize = kWarpLanes;

@@ -11,7 +11,7 @@ struct Place {
   int z;
 };
 
-/// The most that a thread loads or stores at once.
+/// 16 bytes, the widest load or store of a thread.
 struct alignas(16) Words {
   std::uint32_t words[4];
 

@@ -10,7 +10,7 @@ namespace {
 constexpr int kLogitsThreads = 512;
 using LogitsBlock = Block<kLogitsThreads>;
 
-/// Calls `visit(id, logit)` for this thread's share of the block's row.
+/// Calls `visit(id, logit)` for this thread's part of the block's row.
 template <class Visitor>
 KBIT_DEVICE void for_logits(const LogitsBlock& threads, const Rows& logits, int vocabulary,
                             const Visitor& visit) {
@@ -27,8 +27,9 @@ struct SamplerMemory {
   int counts[256];
 };
 
-/// Needs no sorting: it draws among all tokens, and whenever top-p refuses the winner, among those
-/// above it. The noise stays the same, so that ends with the best of the tokens that top-p keeps.
+/// Samples without sorting. It draws among all tokens that top-k and min-p keep, and whenever top-p
+/// rejects the winner, among those above it. The noise stays the same, so that ends with the best
+/// of the tokens that top-p keeps.
 class Sampler {
  public:
   KBIT_DEVICE Sampler(const Sample& a, SamplerMemory& shared)
@@ -73,13 +74,13 @@ class Sampler {
     sync_block();
   }
 
-  /// Rises with the logit, and is the same for both zeros.
+  /// An integer key that rises with the logit, and is the same for both zeros.
   KBIT_DEVICE static std::uint32_t order_of(float z) {
     const std::uint32_t word = as_word(z);
     return z < 0 ? ~word : word | 0x80000000;
   }
 
-  /// The largest has rank 1. Finds its bits a byte at a time.
+  /// The logit of that rank, where the largest has rank 1, by radix select a byte at a time.
   KBIT_DEVICE float logit_of_rank(int rank) const {
     std::uint32_t found = 0;
     for (int shift = 24; shift >= 0; shift -= 8) {
@@ -119,7 +120,7 @@ class Sampler {
     return shared_.threads.reduce(best, ArgMax()).index;
   }
 
-  /// Among the tokens from `least` up.
+  /// The probability of the tokens above `logit`, among the tokens from `least` up.
   KBIT_DEVICE float mass_above(float logit, float least) const {
     float above = 0;
     float all = 0;
@@ -148,7 +149,7 @@ KBIT_DEVICE void cross_entropy(const CrossEntropy& a, LogitsBlock& threads) {
   const int row = block_index().x;
   const TokenId target = a.targets[row];
   const float target_logit = load_value(a.logits, row, target);
-  // One pass finds the largest and the sum, which is kept relative to the largest so far.
+  // An online softmax finds the maximum and the sum in one pass.
   float own_top = -FLT_MAX;
   float total = 0;
   // As in argmax, the lowest id wins a tie.

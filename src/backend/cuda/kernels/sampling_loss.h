@@ -1,4 +1,8 @@
-// The arguments of the kernels in head.cu. Each takes a block for every row of logits.
+// The arguments of the kernels in sampling_loss.cu, which read logits [rows, vocabulary] with a
+// thread block for each row:
+//
+//   sampling        id = argmax(logit / temperature + Gumbel noise), after top-k, top-p and min-p
+//   cross-entropy   loss = logsumexp(z) - z[target];   z = weight · (softmax(z) - onehot(target))
 #pragma once
 
 #include "backend/cuda/rows.h"
@@ -9,7 +13,7 @@ namespace kbit::cuda {
 struct SampleRule {
   SamplingParams sampling;
   std::uint64_t noise_key;
-  /// Its part of Sample::penalized, in which no id comes twice.
+  /// This row's range in Sample::penalized, in which no id comes twice.
   int first_penalized;
   int penalized_count;
 };
@@ -22,7 +26,8 @@ struct Sample {
   TokenId* ids;
 };
 
-/// As Backend::cross_entropy.
+/// `losses` is [rows, 2]: the loss, and 1 if the target is the argmax. A `weight` of 0 leaves the
+/// logits alone.
 struct CrossEntropy {
   Rows logits;
   int vocabulary;

@@ -1,4 +1,4 @@
-// What all attention kernels share: finding a sequence, and the rules of a score.
+// What all attention kernels share: finding a sequence, computing a score, and the online softmax.
 #pragma once
 
 #include "backend/cuda/kernels/activations.h"
@@ -26,8 +26,8 @@ KBIT_DEVICE float slope_of(const AttentionTask& task, int head) {
   return task.slopes != nullptr ? task.slopes[head] : 0;
 }
 
-/// In base 2, and -infinity for a key that the query does not see. The slope is that of the natural
-/// score by the product.
+/// The score in base 2, or -infinity for a masked key. The derivative is that of the base-e score
+/// with respect to q · k.
 KBIT_DEVICE WithDerivative score_of(const AttentionTask& task, float product, int distance,
                                     float slope) {
   const WithDerivative score = apply_softcap(product * task.scale, task.softcap);
@@ -36,16 +36,17 @@ KBIT_DEVICE WithDerivative score_of(const AttentionTask& task, float product, in
           score.derivative * task.scale};
 }
 
-/// Whether scores at all of these distances are just their products times a constant.
+/// Whether the scores at all of these distances are just q · k times a constant.
 KBIT_DEVICE bool are_scores_plain(const AttentionTask& task, int least, int most) {
   return task.softcap == 0 && task.slopes == nullptr && least >= 0 &&
          (task.window == 0 || most < task.window);
 }
 
-/// The largest score of a softmax so far. Its sums are kept relative to that.
+/// The running maximum of an online softmax (Milakov and Gimelshein, 2018). Sums are kept relative
+/// to it.
 class OnlineSoftmax {
  public:
-  /// Gives what the sums so far must be multiplied by.
+  /// Raises the maximum, and returns the factor that rescales the sums so far.
   KBIT_DEVICE float raise(float score) {
     const float before = top_;
     top_ = fmaxf(top_, score);

@@ -6,7 +6,7 @@
 namespace kbit::cuda {
 
 struct Kernel {
-  /// Of its argument's type.
+  /// The mangled name of its argument type.
   const char* name;
   int variant;
   const void* address;

@@ -1,10 +1,10 @@
-// How each layout's tiles become operands of the tensor cores. A format provides:
+// How each layout's tiles become the A operands of tensor-core MMAs. A format provides:
 //
-//   Half, Tile     the type of the factors, and what a lane loads of a tile
-//   kDepth         how many tiles of each panel a warp asks for before it needs them
+//   Half, Tile     the type of the operands, and what a lane loads of a tile
+//   kDepth         how many tiles of each panel a warp prefetches into registers
 //   kScales        0, or the number of scales in each row of a tile
 //   load           reads a tile
-//   operand        the i-th of its four operands, which meets the lane's values 4i to 4i + 3 of x
+//   operand        the i-th of its four operands, for the lane's values 4i to 4i + 3 of x
 #pragma once
 
 #include "backend/cuda/kernels/vec8.h"
@@ -12,7 +12,8 @@
 
 namespace kbit::cuda {
 
-/// The two weights that each byte of codes stands for. Every lane has a copy in a bank of its own.
+/// The dequantization table: the two weights that each byte of codes stands for. Every lane has a
+/// copy in its own shared-memory bank.
 struct PairTable {
   Words pairs[256 * kWarpLanes / 4];
 };
@@ -25,7 +26,7 @@ struct CodeTiles {
   static constexpr int kScales = Scales;
 
   struct alignas(8 * Scales) TileScales {
-    /// By half of the tile, for the upper row and the lower.
+    /// Indexed by half of the tile, and then by upper or lower row.
     float values[Scales][2];
   };
   struct Tile {
@@ -75,7 +76,7 @@ struct CodeTiles {
   }
 };
 
-/// The rows' scales are left to the end.
+/// int8 tiles. The rows' scales are applied in the epilogue.
 struct ByteTiles {
   using Half = Float16;
   static constexpr Layout kLayout = Layout::int8;
@@ -116,7 +117,7 @@ struct DenseTiles {
   static constexpr int kScales = 0;
 
   struct Tile {
-    /// By half of the tile, for the upper row and the lower.
+    /// Indexed by half of the tile, and then by upper or lower row.
     Words vectors[2][2];
   };
 

@@ -1,4 +1,4 @@
-// Loads and stores of eight neighbouring values, whatever their type and alignment.
+// 8-wide vectors: loads and stores of eight neighbouring values, whatever their type and alignment.
 #pragma once
 
 #include <ptx.h>
@@ -92,7 +92,7 @@ KBIT_DEVICE void store_aligned(std::byte* place, DType dtype, const Vec8& vec) {
   *reinterpret_cast<Words*>(place) = words;
 }
 
-/// Stores those before `cols`.
+/// Stores the values that lie before column `cols`.
 KBIT_DEVICE void store_vec8(const Rows& rows, std::int64_t row, int col, int cols,
                             const Vec8& vec) {
   if (col + kVecSize <= cols && is_aligned(rows.at(row, col)))
@@ -107,14 +107,15 @@ struct Cell {
   int col;
 };
 
-/// This thread's, in a grid with a thread for each vec. Its row may lie past the last.
+/// This thread's place, in a grid with a thread for every eight values. Its row may lie past the
+/// last.
 KBIT_DEVICE Cell own_vec8(int cols) {
   const auto index = static_cast<std::uint32_t>(flat_index());
   const auto vectors = static_cast<std::uint32_t>((cols + kVecSize - 1) / kVecSize);
   return {static_cast<int>(index / vectors), static_cast<int>(index % vectors) * kVecSize};
 }
 
-/// Calls `visit(col)` for this thread's share of a row's vectors.
+/// Calls `visit(col)` for this thread's part of a row, eight values at a time.
 template <class ThreadGroup, class Visitor>
 KBIT_DEVICE void for_each_vec8(const ThreadGroup& /*threads*/, int cols, const Visitor& visit) {
   for (int col = ThreadGroup::rank() * kVecSize; col < cols; col += ThreadGroup::kSize * kVecSize)

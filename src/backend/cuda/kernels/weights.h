@@ -1,9 +1,13 @@
-// How weights lie on the device, and the arguments of the kernels in weights.cu, which make and
-// unmake that layout.
+// The packed weight layout on the GPU, and the arguments of the kernels in weights.cu, which
+// quantize, pack and dequantize.
 //
 // A matrix is padded with zeros to whole tiles and pairs of panels. A panel is 16 rows, and a tile
-// 64 columns of a panel. A warp loads a tile at once, in the order in which the tensor cores take
-// it: lane 4g + t holds the vectors at columns 8t and 32 + 8t of the rows g and g + 8.
+// 64 columns of a panel. A warp loads a tile at once, in the order of an MMA's A operand: lane 4g +
+// t holds eight columns from 8t and eight from 32 + 8t, of the rows g and g + 8.
+//
+//   columns     0-7    8-15   16-23  24-31  | 32-39  40-47  48-55  56-63
+//   rows 0, 8   lane 0 lane 1 lane 2 lane 3 | lane 0 lane 1 lane 2 lane 3
+//   rows 1, 9   lane 4 lane 5 lane 6 lane 7 | lane 4 lane 5 lane 6 lane 7     and so on
 #pragma once
 
 #include "backend/cuda/rows.h"
@@ -20,7 +24,7 @@ inline constexpr int kMaxParts = 3;
 enum class Layout {
   /// 4-bit codes in tiles, with a scale for each row of a tile.
   codes,
-  /// The same, with a scale for each half of such a row.
+  /// 4-bit codes in tiles, with a scale for each half of a row of a tile.
   split_codes,
   /// int8 in tiles, with a scale for each row of the matrix.
   int8,
@@ -34,12 +38,12 @@ struct PackedMatrix {
   /// The values of the sixteen codes.
   const float* book;
   int rows;
-  /// In a panel.
+  /// The number of tiles in a panel.
   int tiles;
   Layout layout;
-  /// Of a dense matrix's elements.
+  /// The type of a dense matrix's elements.
   DType dtype;
-  /// What the factors of an exact product are rounded to.
+  /// The type that Float32Gemv rounds its operands to.
   DType rounding;
   bool is_llm_int8;
   float outlier_threshold;
@@ -49,14 +53,14 @@ struct PackedMatrix {
   constexpr std::int64_t tile_of(int row, int col) const {
     return std::int64_t{row / kPanelRows} * tiles + col / kTileCols;
   }
-  /// Counts the vectors of codes or bytes before the one at that place.
+  /// The index, in 8-wide vectors, of the codes or bytes at that place.
   constexpr std::int64_t vec8_index(int row, int col) const {
     const int lane = row % 8 * 4 + col % kHalfTileCols / kVecSize;
     const int half = col % kTileCols / kHalfTileCols;
     const int within = layout == Layout::int8 ? half * 64 + lane * 2 : lane * 4 + half * 2;
     return tile_of(row, col) * 128 + within + row % kPanelRows / 8;
   }
-  /// For codes.
+  /// The index of the scale of the 4-bit code at that place.
   constexpr std::int64_t scale_index(int row, int col) const {
     const std::int64_t pair = tile_of(row, col) * 8 + row % 8;
     const int half = col % kTileCols / kHalfTileCols;
@@ -64,7 +68,8 @@ struct PackedMatrix {
   }
 };
 
-/// The steps of quant::quantize_blocks on `count` weights. Grid: a warp for each block.
+/// The first step of quant::quantize_blocks on `count` weights. Grid: a warp for each quantization
+/// block.
 struct FindBlockScales {
   Rows weights;
   int count;
@@ -72,14 +77,14 @@ struct FindBlockScales {
   float* scales;
 };
 
-/// Grid: a thread for each vec.
+/// Grid: a thread for every eight values.
 struct QuantizeBlocks {
   FindBlockScales blocks;
   quant::CodeBook book;
   std::uint32_t* codes;
 };
 
-/// As quant::quantize_row. Grid: a block for each row.
+/// Quantizes as quant::quantize_row does. Grid: a block for each row.
 struct QuantizeRows {
   Rows weights;
   int cols;
@@ -87,7 +92,7 @@ struct QuantizeRows {
   float* scales;
 };
 
-/// From bitsandbytes' layout. Grid: a thread for each vec of the padded matrix.
+/// Repacks from bitsandbytes' layout. Grid: a thread for every eight values of the padded matrix.
 struct PackTiles {
   const std::byte* codes;
   const float* scales;
@@ -103,7 +108,7 @@ struct PackTiles {
 struct Dequantize {
   struct Band {
     PackedMatrix matrix;
-    /// The start of a panel.
+    /// This must be the start of a panel.
     int first_row;
     int rows;
     Rows to;
@@ -118,9 +123,9 @@ struct SquaredRowNorms {
   float* squares;
 };
 
-/// Makes the input of a product. With `is_llm_int8`, ordinary values are rounded to their codes.
-/// With `token_scales`, each row is divided by one that fits it to float16, and keeps its codes
-/// exact. Grid: a block for each row.
+/// Prepares the input of a matmul. With `is_llm_int8`, values other than outliers are quantized and
+/// dequantized. With `token_scales`, each row is divided by a scale that fits it to float16, and
+/// keeps its codes exact. Grid: a block for each row.
 struct PrepareActivations {
   Rows x;
   Rows to;

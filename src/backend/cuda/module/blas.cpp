@@ -31,7 +31,7 @@ std::uint32_t alignment_of(const Rows& rows) {
 template <class Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
 
-/// The library's matrices lie column by column, so it sees the transpose of each.
+/// cuBLASLt's matrices are column-major, so it sees the transpose of each.
 Owned<cublasLtMatrixLayout_t> layout_of(const Rows& matrix, std::int64_t rows, std::int64_t cols,
                                         bool is_transposed = false) {
   if (is_transposed) std::swap(rows, cols);
@@ -42,14 +42,14 @@ Owned<cublasLtMatrixLayout_t> layout_of(const Rows& matrix, std::int64_t rows, s
   return {layout, cublasLtMatrixLayoutDestroy};
 }
 
-/// The library wants a matrix to add even when it adds none.
+/// cuBLASLt needs a matrix C even when beta is 0.
 const Rows& addend_of(const Gemm& gemm) {
   return gemm.plus ? gemm.plus : gemm.result;
 }
 
 }  // namespace
 
-/// Computes resultᵀ = bᵀ · aᵀ, so the library's first factor is `b`.
+/// Computes resultᵀ = bᵀ · aᵀ, so the library's first operand is `b`.
 class Blas::Plan {
  public:
   Plan(cublasLtHandle_t handle, const Gemm& gemm)
@@ -60,7 +60,7 @@ class Blas::Plan {
     cublasLtMatmulDesc_t product = nullptr;
     // This compute type never rounds float32 to TF32.
     check_blas(cublasLtMatmulDescCreate(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F),
-               "describing a product");
+               "describing a GEMM");
     product_.reset(product);
     transpose(CUBLASLT_MATMUL_DESC_TRANSA, gemm.b_transposed);
     transpose(CUBLASLT_MATMUL_DESC_TRANSB, gemm.a_transposed);
@@ -69,38 +69,38 @@ class Blas::Plan {
 
   void run(cublasLtHandle_t handle, const Gemm& gemm, void* workspace, cudaStream_t stream) const {
     const float beta = gemm.plus ? 1 : 0;
-    // A product in place must name one layout twice.
+    // An in-place GEMM must name one layout twice.
     const auto& addend = addend_of(gemm).data == gemm.result.data ? result_ : addend_;
     check_blas(
         cublasLtMatmul(handle, product_.get(), &gemm.factor, gemm.b.data, first_.get(), gemm.a.data,
                        second_.get(), &beta, addend_of(gemm).data, addend.get(), gemm.result.data,
                        result_.get(), &algorithm_, workspace, kWorkspaceBytes, stream),
-        "a product");
+        "a GEMM");
   }
 
  private:
   void transpose(cublasLtMatmulDescAttributes_t factor, bool is_transposed) {
     const std::int32_t operation = is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
     check_blas(cublasLtMatmulDescSetAttribute(product_.get(), factor, &operation, sizeof operation),
-               "describing a product");
+               "describing a GEMM");
   }
 
   void choose_algorithm(cublasLtHandle_t handle, const Gemm& gemm) {
     cublasLtMatmulPreference_t created = nullptr;
     check_blas(cublasLtMatmulPreferenceCreate(&created), "choosing an algorithm");
-    const Owned<cublasLtMatmulPreference_t> wishes(created, cublasLtMatmulPreferenceDestroy);
-    const auto wish = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
+    const Owned<cublasLtMatmulPreference_t> preference(created, cublasLtMatmulPreferenceDestroy);
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
       check_blas(cublasLtMatmulPreferenceSetAttribute(created, name, &value, sizeof value),
                  "choosing an algorithm");
     };
-    wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{kWorkspaceBytes});
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{kWorkspaceBytes});
     // The other ways to split a sum round its parts to the result's type.
-    wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-         std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(gemm.b));
-    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(gemm.a));
-    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(addend_of(gemm)));
-    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(gemm.result));
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+           std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(gemm.b));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(gemm.a));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(addend_of(gemm)));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(gemm.result));
 
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
@@ -149,7 +149,7 @@ void Blas::multiply(const Gemm& gemm, cudaStream_t stream) {
   }
   auto plan = plans_.find(shape);
   if (plan == plans_.end()) {
-    // Training meets another number of tokens in every pass.
+    // In training, every micro-batch may have another number of tokens.
     constexpr size_t kMostPlans = 8192;
     if (plans_.size() == kMostPlans) plans_.clear();
     plan = plans_.emplace(shape, std::make_unique<Plan>(handle_, gemm)).first;

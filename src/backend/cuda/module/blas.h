@@ -1,4 +1,4 @@
-// Large products, by cuBLASLt.
+// The GEMM, by cuBLASLt.
 #pragma once
 
 #include <array>

@@ -127,7 +127,7 @@ class RuntimeDevice final : public Device {
 
   void write(void* target, const void* source, size_t bytes) override {
     check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, stream()), "an upload");
-    // The runtime only says that it may have read ordinary memory by now.
+    // The runtime does not promise that it has read pageable memory by now.
     wait();
   }
 

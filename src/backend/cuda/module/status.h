@@ -11,7 +11,7 @@ namespace kbit::cuda {
 
 inline void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
-  // Unless it is fatal, this keeps it from being reported again by a later call.
+  // This clears a non-fatal error, so that a later call does not report it again.
   cudaGetLastError();
   const char* cure = "use --device cpu, and please report this";
   if (status == cudaErrorInsufficientDriver) cure = "update NVIDIA's driver, or use --device cpu";

@@ -1,13 +1,14 @@
-// Blocks of bytes times two tiles of tokens, on AMX. A vector's 16 words in a block are the rows of
-// one of its registers as they lie, and so are a tile's tokens. Each block has its own scales, so
-// its exact sums come back to the vector unit, which scales them as IntegerBlock does.
+// The GEMM's microkernel on AMX: blocks of int8 weights times two tiles of tokens. A vector's 16
+// words in a block are already the rows of an AMX tile register, and so are a tile's tokens. Each
+// block has its own scales, so its int32 sums go back to the vector unit, which scales them as
+// IntegerBlock does.
 #pragma once
 
 #include "backend/cpu/kernels/vector_math.h"
 
 namespace kbit::cpu {
 
-/// As `ldtilecfg` reads it.
+/// The operand of `ldtilecfg`.
 struct alignas(64) AmxTileConfig {
   std::uint8_t palette;
   std::uint8_t reserved[15];
@@ -32,7 +33,7 @@ class AmxGemm {
     V::configure_registers(kShapes);
   }
 
-  /// As `add_tile`. The second tile starts `blocks` blocks after the first.
+  /// Does what `add_tile` does, for two tiles. The second starts `blocks` blocks after the first.
   template <class Format>
   [[gnu::noinline]] static void add(const std::byte* block, std::int64_t count,
                                     const QuantizedBlock* x, std::int64_t blocks, float* out,
@@ -62,7 +63,7 @@ class AmxGemm {
     each([&](int t, int v) KBIT_LAMBDA { V::store(out + t * stride + v * kLanes, sums[t][v]); });
   }
 
-  /// As BackwardGemm::add, for two tiles. The sums come back only once.
+  /// Does what BackwardGemm::add does, for two tiles. The sums leave AMX only once.
   template <class Format>
   [[gnu::noinline]] static void add_k_block(const std::byte* k_block, int blocks,
                                             const GradientTile* tiles, float* out,
@@ -83,7 +84,7 @@ class AmxGemm {
     });
   }
 
-  /// As Roofline::peak_dots, on whole registers.
+  /// Measures peak throughput like Roofline::peak_dots, on whole tile registers.
   static std::int64_t peak_dots(std::int64_t rounds) {
     static constexpr AmxTileConfig kShapes{.palette = 1,
                                            .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},

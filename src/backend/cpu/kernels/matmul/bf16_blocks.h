@@ -1,5 +1,5 @@
-// One block of a panel, times a tile of tokens, with instructions that multiply pairs of bfloat16.
-// See product.h for what a format of blocks provides.
+// The bfloat16 block formats of the GEMV and GEMM, for instructions that multiply pairs of bfloat16
+// into float32 sums (AVX512-BF16). gemm_gemv.h lists what a block format provides.
 #pragma once
 
 #include "backend/cpu/kernels/matmul/gemm_gemv.h"
@@ -13,7 +13,7 @@ struct Bf16Block {
 template <class V>
 struct StoredPairs;
 
-/// Blocks whose columns 2j and 2j + 1 `Pairs::pair` gives as the halves of each lane.
+/// A block format in which `Pairs::pair` gives columns 2j and 2j + 1 as the halves of each lane.
 template <class V, class Pairs>
 struct Bf16Blocks : Pairs {
   using F = typename V::F;

@@ -1,8 +1,11 @@
-// A head's 8-bit weights, stored so that their top six bits can be read without the other two.
+// The LM head's int8 weights in two bit planes, so that six bits of each can be read without the
+// other two. pruned_argmax.cpp uses the coarse logits to bound the true ones.
 //
-// Of every four words of weights, the first plane has three. Each of their bytes is its weight less
-// a remainder from 0 to 3, which is chosen so that the byte's lowest two bits are a piece of the
-// fourth word. The second plane has the four remainders. A coarse weight takes its remainder for 2.
+//   weight = base + remainder,   remainder in [0, 3];   coarse weight = base + 2
+//
+// Of every four words of weights, the 6-bit plane stores the bases of three. Their remainders are
+// chosen so that the lowest two bits of those bases are the three pieces of the fourth word's base.
+// The 2-bit plane has one word with all four remainders.
 #pragma once
 
 #include "backend/cpu/kernels/matmul/integer_blocks.h"
@@ -19,7 +22,7 @@ struct BitPlaneBlocks {
   static constexpr size_t kWordBytes = 3 * kRemainderBytes;
   static constexpr size_t kBytes = kWordBytes + 2 * V::kLanes * sizeof(Float16);
   static constexpr int kGemvTokens = 4;
-  /// Wide sums want their weights offset, which is best done only once.
+  /// x86's int32 sums need a zero point in the weights, which the GEMM adds once as it unpacks.
   using Unpacked = ByteBlocks<V, V::kInt16Sums || V::kZeroPoint == 0, float, 1>;
 
   KBIT_INLINE static I each_byte(int value) {

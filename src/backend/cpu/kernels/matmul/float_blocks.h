@@ -1,5 +1,5 @@
-// One block of a panel, times a tile of tokens, in float32. See product.h for what a format of
-// blocks provides.
+// The float32 block formats of the GEMV and GEMM: weights are dequantized or widened to float32,
+// and multiplied by FMA. gemm_gemv.h lists what a block format provides.
 #pragma once
 
 #include "backend/cpu/kernels/matmul/integer_blocks.h"
@@ -11,7 +11,7 @@ struct FloatBlock {
   float values[kBlock];
 };
 
-/// Blocks whose weights `Columns::column` decodes to floats.
+/// A block format whose weights `Columns::column` converts to floats.
 template <class V, class Columns>
 struct FloatBlocks : Columns {
   using F = typename V::F;

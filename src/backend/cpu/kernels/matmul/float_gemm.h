@@ -1,11 +1,18 @@
-// MatmulRunner of plain float matrices with any strides: adapters, and attention's backward pass.
+// The float32 GEMM on unpacked matrices with any strides, for LoRA, attention's backward pass and
+// GPTQ:
+//
+//   c[rows][cols] (+)= factor · a[rows][depth] · b[depth][cols]
+//
+// It packs panels of b into the L1 cache, and accumulates a tile of c in registers by broadcast and
+// FMA.
 #pragma once
 
 #include "backend/cpu/kernels/vector_math.h"
 
 namespace kbit::cpu {
 
-/// Calls `step` at least once, granting prefetches about as fast as memory can follow.
+/// Calls `step` `count` times, at least once, and issues prefetches about as fast as memory can
+/// follow.
 template <class Step>
 KBIT_INLINE void with_prefetches(std::int64_t count, PrefetchQueue* prefetches, const Step& step) {
   constexpr std::int64_t kStepsPerPrefetch = 8;
@@ -18,7 +25,7 @@ KBIT_INLINE void with_prefetches(std::int64_t count, PrefetchQueue* prefetches, 
   } while (count > 0);
 }
 
-/// With tiles of the result that are `Rows` by `Vectors`.
+/// The GEMM with register tiles of `Rows` by `Vectors`.
 template <class V, int Rows, int Vectors>
 struct FloatGemm {
   using F = typename V::F;
@@ -27,7 +34,7 @@ struct FloatGemm {
   static constexpr std::int64_t kPanel = Vectors * kLanes;
   static constexpr std::int64_t kBufferFloats = 4096;
 
-  /// A part of `b` stays in the first-level cache, and all rows of `a` pass over it.
+  /// A part of `b` stays in the L1 cache, and all rows of `a` pass over it.
   static void multiply(const GemmArgs& p) {
     const std::int64_t all_cols = (p.cols + kPanel - 1) / kPanel * kPanel;
     const std::int64_t depth_step =
@@ -62,7 +69,7 @@ struct FloatGemm {
     bool adds;
   };
 
-  /// Copying `b` does not pay for a few rows, unless its own rows would evict one another.
+  /// Packing `b` does not pay for a few rows of `a`, unless its own rows would evict one another.
   static bool reads_in_place(const GemmArgs& p) {
     return p.factor == 1 && p.b.col_step == 1 && p.rows <= 48 && p.b.row_step % 128 != 0;
   }
@@ -131,8 +138,9 @@ struct FloatGemm {
   }
 };
 
-/// For a result of one vector's width. A broadcast would serve only one multiplication, and loads
-/// would set the pace. So it takes four values of a row, and `b` is rearranged to meet them.
+/// The GEMM for a result that is one vector wide. A broadcast would serve only one FMA, and loads
+/// would be the limit. So it broadcasts four values of a row of `a`, and `arrange` repacks `b` to
+/// match.
 template <class V>
 struct NarrowGemm {
   using F = typename V::F;
@@ -197,7 +205,7 @@ struct NarrowGemm {
 template <class V>
 void float_gemm(const GemmArgs& args) {
   if constexpr (V::kLanes == 16) {
-    // They come with 32 registers, and hold a usual adapter's whole rank.
+    // Sixteen lanes come with 32 registers, and hold a typical LoRA rank in one vector.
     if (args.arranged != nullptr) return NarrowGemm<V>::multiply(args);
     if (args.cols <= V::kLanes) return FloatGemm<V, 8, 1>::multiply(args);
     if (args.cols % 64 == 0) return FloatGemm<V, 6, 4>::multiply(args);

@@ -1,4 +1,16 @@
-// Backward products in integers, a k_block at a time: see GradientTile.
+// The backward GEMM through quantized weights, in integers:
+//
+//   dx[tokens][cols] = dy[tokens][rows] · W[rows][cols]
+//                    = Σ over K-blocks of (dy · H) · (Hᵀ · W) / n
+//
+// The sum runs over the rows of W, along which its scales change. So transpose.h requantizes W in
+// K-blocks of 256 rows, and dy is quantized in the same K-blocks. Both first get the same Hadamard
+// transform H of n points, with fixed sign flips. That leaves the product unchanged, but spreads a
+// large value over its K-block, so that no outliers need to be set aside. With int32 sums one scale
+// serves a whole K-block.
+//
+// The requantized weights are [panel of columns][block][word][column], as in Layout::int8, and dy
+// is in GradientTiles.
 #pragma once
 
 #include "backend/cpu/kernels/matmul/amx.h"
@@ -8,9 +20,9 @@
 namespace kbit::cpu {
 
 struct HadamardSigns {
-  /// Those of a bent function, so that a mean which the values share is spread evenly too.
+  /// The signs of a bent function, so that a mean which the values share is spread evenly too.
   alignas(kLine) float bent[kKBlock];
-  /// Negative where a lane's number has that bit.
+  /// by_lane[b] is negative in the lanes whose number has bit b.
   float by_lane[4][16];
 };
 
@@ -23,17 +35,17 @@ inline constexpr HadamardSigns kSigns = [] {
   return signs;
 }();
 
-/// A k_block of one token's gradient, or of one column of weights, after mixing.
+/// The fast Walsh-Hadamard transform of a K-block of one token's gradient, or of one column of W.
 template <class V, int Blocks>
 struct Hadamard {
   using F = typename V::F;
   static constexpr int kBlockVectors = kBlock / V::kLanes;
   static constexpr int kVectors = Blocks * kBlockVectors;
-  /// A short k_block mixes each block by itself.
+  /// A short K-block transforms each block by itself.
   static constexpr int kHadamardVectors = Blocks == kBlocksPerKBlock ? kVectors : kBlockVectors;
-  /// Narrow sums have finer scales, and so can do without the shuffles.
+  /// int16 sums have finer scales, and so can do without the butterflies across lanes.
   static constexpr int kHadamardLanes = V::kInt16Sums ? 1 : V::kLanes;
-  /// How many values mix, and so the factor by which products grow.
+  /// The transform's size, which is also the factor by which dot products grow.
   static constexpr int kPoints = kHadamardVectors * kHadamardLanes;
 
   KBIT_INLINE explicit Hadamard(const float* x) {
@@ -53,7 +65,8 @@ struct Hadamard {
     return V::max(tops[0], tops[1]);
   }
 
-  /// A sum that is not finite if any value was not: mixing has spread that one to all it meets.
+  /// A sum that is not finite if any input was not, since the transform spreads such a value to all
+  /// its outputs.
   KBIT_INLINE float sample() const {
     F sum = vectors[0];
     KBIT_UNROLL
@@ -96,7 +109,7 @@ struct Hadamard {
 template <class V>
 class BackwardGemm {
  public:
-  /// A panel's k_block is kBlocksPerKBlock of these. With wide sums, the first one's scales serve
+  /// A panel's K-block is kBlocksPerKBlock of these. With int32 sums, the first one's scales serve
   /// all.
   using Weights = ByteBlocks<V, false, float, 1>;
   static constexpr size_t kPanelBytes = kBlocksPerKBlock * Weights::kBytes;
@@ -105,12 +118,12 @@ class BackwardGemm {
   static void quantize_gradient(float* x, std::int64_t step, int tokens, int blocks,
                                 GradientTile& tile) {
     with_count<kBlocksPerKBlock>(blocks, [&]<int Blocks>(Count<Blocks>) {
-      // Two passes let the tokens' long chains of dependent steps overlap.
+      // Two passes let the tokens' long dependency chains overlap.
       F factors[kTokens];
       for (int t = 0; t < tokens; ++t) {
         const Hadamard<V, Blocks> transformed(x + t * step);
         transformed.store(x + t * step);
-        // Int16Operand must not hide a value that is not finite.
+        // Quantizing must not hide a value that is not finite.
         tile.scales[t] = 0 * transformed.sample();
         if constexpr (!V::kInt16Sums) {
           const F top = M::max_across(transformed.top(0, Blocks));

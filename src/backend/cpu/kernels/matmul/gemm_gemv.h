@@ -1,13 +1,23 @@
-// The loops of a matrix product, for any format of blocks. A format provides:
+// The matmul with packed weights: a GEMV for decode and a GEMM for prefill and training.
 //
-//   kBytes, Input     the size of a block, and the type of 64 values of a token
+//   out[t][n] = Σₖ x[t][k] · W[n][k]     x: Activations, W: PackedMatrix, out: floats, row-major
+//
+// The GEMV is memory-bound. It streams each panel once, and dequantizes its blocks in registers.
+// The GEMM is compute-bound. It unpacks a chunk of a panel into the L1 cache once, and runs a
+// register-tiled microkernel over it for each tile of tokens:
+//
+//                    chunk of K              panel_rows
+//   tile of tokens  [ x x x x ]  ·  chunk  [ W W ]   +=   tile_tokens × 2 vectors of sums
+//
+// Both add an output's blocks in order and then its outliers in order, so they give the same bits.
+// They are templates over a block format, which provides:
+//
+//   kBytes, Input     the size of a block, and the type of 64 activations of a token
 //   add<T>            adds a block times T tokens to two vectors of sums for each token,
 //                     calling `tick(i)` before the i-th eighth of the block
-//   kGemvTokens     up to this many tokens, blocks are dequantized in registers
-//   Unpacked, unpack  beyond that, each is dequantized once into this format, which stays in cache
-//   column            one column of a block, as floats
-//
-// Each output adds its blocks in order and then its outliers in order, whichever loop computes it.
+//   kGemvTokens       the most tokens that take the GEMV
+//   Unpacked, unpack  the format that the GEMM keeps in the L1 cache, and the conversion to it
+//   column            one column of a block, dequantized
 #pragma once
 
 #include <type_traits>
@@ -23,7 +33,8 @@
 
 namespace kbit::cpu {
 
-/// Adds `count` blocks times one tile to the sums in `out`, or to zero if `is_first`.
+/// The GEMM's microkernel: adds `count` blocks times one tile of tokens to `out`, or replaces `out`
+/// if `is_first`.
 template <class V, class Format, int T>
 [[gnu::noinline]] void add_tile(const PackedMatrix& matrix, const std::byte* block,
                                 std::int64_t count, const typename Format::Input* x,
@@ -47,7 +58,8 @@ template <class V, class Format, int T>
     V::store(out + i / 2 * stride + i % 2 * V::kLanes, sums[i / 2][i % 2]);
 }
 
-/// The same for two panels. `gap` is the distance between them in the matrix that is fetched.
+/// The microkernel for two panels at once. `gap` is their distance in the matrix that is
+/// prefetched.
 template <class V, class Format, int T>
 [[gnu::noinline]] void add_tile_pair(typename Format::Words words, std::int64_t count,
                                      const QuantizedBlock* x, std::int64_t width, float* out,
@@ -77,7 +89,7 @@ class Matmul {
 
   void run() const { p_.tokens > Format::kGemvTokens ? gemm() : run_gemv(); }
 
-  /// For no more than `Format::kGemvTokens` tokens.
+  /// Runs the GEMV, for no more than `Format::kGemvTokens` tokens.
   void run_gemv() const {
     with_count<Format::kGemvTokens>(p_.tokens, [&]<int T>(Count<T>) { this->template gemv<T>(); });
   }
@@ -96,12 +108,12 @@ class Matmul {
     return weights_ + (panel * blocks_ + block) * Format::kBytes;
   }
 
-  // ---- A few tokens: every weight is used once, and memory sets the pace. ----
+  // ---- GEMV: every weight is used once, so memory bandwidth is the limit. ----
 
   static constexpr int kStreams = 3;
   static constexpr size_t kPartBytes = (Format::kBytes + kStreams - 1) / kStreams;
 
-  /// Asks for an eighth of the lines in kStreams parts, taking the parts in turn.
+  /// Prefetches an eighth of the cache lines in kStreams parts, taking the parts in turn.
   KBIT_INLINE static void prefetch(const std::byte* parts, size_t gap, size_t step, size_t eighth) {
     constexpr size_t kLines = (kPartBytes + kLine - 1) / kLine * kStreams;
     // The compiler would gather all eighths into one burst, which stalls the core.
@@ -154,7 +166,7 @@ class Matmul {
     complete(first, spacing, count, [](const auto& panels) { panels.after_gemv(); });
   }
 
-  // ---- Many tokens: a chunk of a panel stays in the first-level cache while all tiles pass. ----
+  // ---- GEMM: a chunk of a panel stays in the L1 cache while all tiles of tokens pass. ----
 
   static constexpr int kPanels = std::is_same_v<Input, QuantizedBlock> ? kTilePanels<V> : 1;
   static constexpr std::int64_t kChunkBytes = (kPanels == 1 ? 20 : 22) * 1024;
@@ -173,7 +185,7 @@ class Matmul {
     return c.first + c.count < blocks_ ? block_at(0, c.first + c.count) : block_at(p_.panels, 0);
   }
 
-  /// These panels' share of the first tile's next chunk. Long rows outgrow the second-level cache.
+  /// These panels' part of prefetching the first tile's next chunk. Long rows outgrow the L2 cache.
   LinePrefetcher<V> inputs_after(const Chunk& c) const {
     const size_t line_for_each = p_.panels * kLine;
     const auto lines =
@@ -209,7 +221,8 @@ class Matmul {
     complete(0, 1, p_.panels, [](const auto& panels) { panels.after_gemm(); });
   }
 
-  /// The chunk lies unpacked at `blocks`, and its second panel `gap` bytes further on.
+  /// Multiplies all tiles by a chunk, which lies unpacked at `blocks`, with its second panel `gap`
+  /// bytes further on.
   KBIT_INLINE void pass_tiles(const Chunk& c, const std::byte* blocks,
                               [[maybe_unused]] size_t gap) const {
     const int tiles = (p_.tokens + V::kTileTokens - 1) / V::kTileTokens;
@@ -217,7 +230,7 @@ class Matmul {
     const std::byte* next = after(c);
     const std::byte* const end = next + c.count * Format::kBytes;
     const LinePrefetcher<V> first_inputs = inputs_after(c);
-    // What came much sooner would be evicted again.
+    // Lines that were prefetched much earlier would be evicted again.
     constexpr std::int64_t kLastBlocks = 16;
     PrefetchQueue* prefetches = c.first + kLastBlocks >= blocks_ ? p_.prefetches : nullptr;
     for (int token = 0; token < p_.tokens; token += V::kTileTokens) {
@@ -265,7 +278,7 @@ class Matmul {
     }
   }
 
-  /// Calls `visit` with the OutlierPass of each of `count` panels, four at a time where it can.
+  /// Calls `visit` with an OutlierPass for each of `count` panels, four at a time where it can.
   template <class Visitor>
   KBIT_INLINE void complete(int first, int spacing, int count, const Visitor& visit) const {
     if constexpr (std::is_same_v<Input, QuantizedBlock>) {
@@ -285,7 +298,7 @@ class Matmul {
   const Input* const input_;
 };
 
-/// Calls `visit` with the format of a matrix that was packed at load for integer arithmetic.
+/// Calls `visit` with the block format of a matrix that was packed for integer arithmetic.
 template <class V, class Visitor>
 void with_integer_format(const PackedMatrix& matrix, const Visitor& visit) {
   if (matrix.layout == Layout::int8) return visit(ByteBlocks<V, true, Float16, 1>(matrix));
@@ -293,7 +306,7 @@ void with_integer_format(const PackedMatrix& matrix, const Visitor& visit) {
   matrix.split_scales ? visit(CodeBlocks<V, 2>(matrix)) : visit(CodeBlocks<V, 1>(matrix));
 }
 
-/// Likewise for any arithmetic.
+/// Calls `visit` with the block format of any matrix.
 template <class V, class Visitor>
 void with_format(const PackedMatrix& matrix, const Visitor& visit) {
   switch (matrix.layout) {
@@ -313,7 +326,7 @@ void with_format(const PackedMatrix& matrix, const Visitor& visit) {
   }
 }
 
-/// PrunedArgmax takes a few tokens at a time, so its layout needs no tiles.
+/// The pruned argmax takes only a few tokens, so the coarse plane needs no GEMM.
 template <class V>
 void coarse_gemv(const MatmulArgs& args) {
   Matmul<V, BitPlaneBlocks<V, false>>(args).run_gemv();
@@ -325,7 +338,7 @@ void matmul(const MatmulArgs& args) {
   with_format<V>(*args.matrix, [&]<class Format>(const Format&) { Matmul<V, Format>(args).run(); });
 }
 
-/// Leaves the products of floats to another instruction set with the same lanes.
+/// Leaves floating-point matmuls to Base, an instruction set with the same number of lanes.
 template <class V, const Kernels& (*Base)()>
 void integer_matmul(const MatmulArgs& args) {
   if (args.matrix->layout == Layout::coarse_plane) return coarse_gemv<V>(args);
@@ -334,7 +347,7 @@ void integer_matmul(const MatmulArgs& args) {
                          [&]<class Format>(const Format&) { Matmul<V, Format>(args).run(); });
 }
 
-/// Sends to the matrix unit the products that suit it. It changes no bit.
+/// Runs on AMX the GEMMs that suit it. The results keep their bits.
 template <class V, const Kernels& (*Base)()>
 void use_amx(Kernels& kernels) {
   kernels.matmul = [](const MatmulArgs& args) {

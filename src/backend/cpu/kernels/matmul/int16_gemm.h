@@ -1,4 +1,10 @@
-// MatmulRunner of factors that were rounded to 16-bit integers: see Int16GemmKernels.
+// The int16 GEMM, for attention's backward pass and LoRA's updates in training:
+//
+//   c[i][j] (+)= scale_a[i] · scale_b[j] · Σₖ a[i][k] · b[k][j]     a and b in int16, sums in int32
+//
+// Each row of a and each column of b is scaled to an L2 norm just under 2¹⁵, so by Cauchy-Schwarz
+// no sum overflows. Two neighbours along k share a 32-bit word: a is [rows][depth / 2] words, and b
+// is [depth / 2][cols].
 #pragma once
 
 #include "backend/cpu/kernels/vector_math.h"
@@ -38,7 +44,7 @@ class Int16Gemm {
                                KBIT_LAMBDA { quantize_some_columns<Vectors>(r, col, count); });
   }
 
-  /// A panel of `b` stays in the first-level cache, and all rows of `a` pass over it.
+  /// A panel of `b` stays in the L1 cache, and all rows of `a` pass over it.
   static void multiply(const GemmArgs& p) {
     constexpr std::int64_t kMaxWords = 72;
     const std::int64_t words = (p.depth + 1) / 2;
@@ -66,8 +72,8 @@ class Int16Gemm {
   static constexpr int kTileRows = 6;
   /// Sixteen lanes come with 32 registers.
   static constexpr int kTileVectors = kLanes / 4;
-  /// The length that a row or a column is scaled to. No value is larger than that, and no partial
-  /// sum of a product is larger than the square of it, at any depth.
+  /// The norm that a row or a column is scaled to. No value is larger than that, and no partial sum
+  /// of a dot product is larger than its square, at any depth.
   static constexpr float kLength = 32700;
   /// Keeps sums of squares from being subnormal, which is slow, and factors finite.
   static constexpr float kMinSquare = 1e-37F;
@@ -76,7 +82,7 @@ class Int16Gemm {
     std::int64_t first_word;
     std::int64_t words;
     std::int64_t col;
-    /// As in `for_columns`.
+    /// The `count` that `for_columns` gave.
     std::int64_t count;
   };
 
@@ -101,7 +107,8 @@ class Int16Gemm {
     return sum;
   }
 
-  /// Returns their reciprocals. A value that is not finite leaves a scale that is not either.
+  /// Stores the scales, and returns their reciprocals. A value that is not finite gives a scale
+  /// that is not finite.
   KBIT_INLINE static F store_scales(const F& squares, float* scales, std::int64_t count) {
     const F scale = V::sqrt(squares) * V::splat(1 / kLength);
     M::store_some(scales, count, scale);

@@ -1,5 +1,11 @@
-// One block of a panel, times a tile of tokens, in integer arithmetic. See product.h for what a
-// format of blocks provides.
+// The integer block formats of the GEMV and GEMM: one block of a panel times a tile of tokens.
+//
+//   sums[t][n] += weight scale[n] · activation scale[t] · Σₖ w[n][k] · q[t][k],   k < 64
+//
+// w is an int8 weight, or a 4-bit code that a byte shuffle has looked up in an integer code table.
+// x86 multiplies unsigned by signed bytes, so w carries a zero point, which the accumulator's
+// initial value cancels. VNNI, AMX and NEON accumulate in int32. AVX2 and plain AVX-512 accumulate
+// in int16: see quantize_activations.h. gemm_gemv.h lists what a block format provides.
 #pragma once
 
 #include "backend/cpu/kernels/matmul/amx.h"
@@ -8,15 +14,16 @@
 
 namespace kbit::cpu {
 
-/// How many panels a tile of many tokens spans. With 32 registers, two have room for their integer
-/// sums. That takes 10 loads for 24 dots instead of 16, which an Ice Lake cannot keep up with.
+/// How many panels the GEMM's microkernel spans. With 32 registers, two have room for their integer
+/// sums. That takes 10 loads for 24 dot products instead of 16, which an Ice Lake cannot keep up
+/// with.
 template <class V>
 inline constexpr int kTilePanels = V::kLanes == 16 && !V::kInt16Sums && !HasAmx<V> ? 2 : 1;
 
-/// Adds one block's products to `sums`. `Words::even(j, v)` and `odd` give the bytes of vector `v`
-/// that meet the even and the odd values among the j-th eight: signed ones if Signed, else offset
-/// by kZeroPoint. There are Parts (1 or 2) sets of scales. Integer sums are exact, so every format
-/// and tile size gives the same bits.
+/// Adds one block's products to `sums`. `Words::even(j, v)` and `odd` give the weights of vector
+/// `v` for the even and the odd columns among the j-th eight: signed bytes if Signed, and otherwise
+/// offset by kZeroPoint. There are Parts (1 or 2) sets of scales. Integer sums are exact, so every
+/// format and tile size gives the same bits.
 template <class V, bool Signed, int Parts, int T>
 class IntegerBlock {
  public:
@@ -42,7 +49,8 @@ class IntegerBlock {
     }
   }
 
-  /// The same for two panels with wide sums. The float sums are rows in memory, or 0 if `is_first`.
+  /// Adds a block of each of two panels, with int32 sums, to the rows of `out`, or replaces them if
+  /// `is_first`.
   template <class Words, class Scale>
   KBIT_INLINE static void add_pair(const Words& words, const Scale* const (&scales)[2],
                                    const QuantizedBlock* x, float* out, std::int64_t stride,
@@ -127,8 +135,8 @@ class IntegerBlock {
                                   : x.start[1]);
   }
 
-  /// Narrow sums take half a block of table values, but full-range bytes would overflow them at
-  /// once.
+  /// int16 sums can hold half a block of code-table values, but full-range int8 weights would
+  /// overflow them at once.
   template <class Words, class Tick>
   KBIT_INLINE static void int16_totals(const Words& words, const QuantizedBlock* x, int part,
                                        I (&totals)[T][2], const Tick& tick) {
@@ -174,7 +182,8 @@ KBIT_INLINE typename V::I byte_of(const typename V::I& word, int index) {
   return V::shift_right(V::shift_left(word, 24 - index * 8), 24);
 }
 
-/// Blocks with a byte for each weight, and then scales.
+/// Layout::int8, and what the GEMM unpacks other integer formats to: a byte for each weight, then
+/// the scales.
 template <class V, bool Signed, class Scale, int Parts>
 struct ByteBlocks {
   using F = typename V::F;
@@ -187,7 +196,7 @@ struct ByteBlocks {
 
   struct Words {
     const std::byte* block;
-    /// For vectors 2 and 3.
+    /// The block that holds vectors 2 and 3.
     const std::byte* next_panel = nullptr;
     KBIT_INLINE auto word(int quad, int v) const {
       return load_word<V>(v < 2 ? block : next_panel, quad, v % 2);
@@ -223,7 +232,7 @@ struct ByteBlocks {
   }
 };
 
-/// The weights in column `k` of a block of codes.
+/// Dequantizes column `k` of a block of codes.
 template <class V, int Parts, class Scale>
 KBIT_INLINE typename V::F code_column(const std::byte* block, const Scale* scales,
                                       const float* values, int k, int v) {

@@ -4,14 +4,15 @@
 
 namespace kbit::cpu {
 
-/// Cache lines to ask for meanwhile. A long burst of requests would stall the core.
+/// Prefetches a contiguous range, a few cache lines per step, since a long burst would stall the
+/// core.
 template <class V>
 struct LinePrefetcher {
   KBIT_INLINE void step() {
     for (int i = 0; i < lines_per_block; ++i, next += kLine) __builtin_prefetch(next, 0, 2);
   }
 
-  /// Also asks for the lines `gap` bytes further on.
+  /// Also prefetches the lines `gap` bytes further on.
   KBIT_INLINE void step_twice(size_t gap) {
     for (int i = 0; i < lines_per_block; ++i, next += kLine) {
       __builtin_prefetch(next, 0, 2);

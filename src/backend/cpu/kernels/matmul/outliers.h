@@ -1,11 +1,15 @@
-// The last step of an integer product: the scales that all blocks share, and the outliers.
+// The last step of an integer matmul, which applies the shared scales and adds the outliers:
+//
+//   out[t][n] = row scale[n] · (scale[t] · out[t][n] + Σ x[t][k] · W[n][k]),   k an outlier of t
+//
+// The outliers' columns of W are dequantized to float32, as in LLM.int8 (Dettmers et al., 2022).
 #pragma once
 
 #include "backend/cpu/kernels/vector_math.h"
 
 namespace kbit::cpu {
 
-/// For some panels of a product, which start at `first` and lie `spacing` panels apart.
+/// Finishes `Panels` panels of a matmul, which start at `first` and lie `spacing` panels apart.
 template <class V, class Format, int Panels>
 class OutlierPass {
  public:
@@ -25,14 +29,14 @@ class OutlierPass {
     }
   }
 
-  /// Most outliers are in the same few columns, so the first ones met are kept dequantized.
+  /// Most outliers are in the same few columns, so the first columns met are cached dequantized.
   [[gnu::noinline]] void after_gemm() const {
     constexpr int kMaxKept = 56;
     constexpr unsigned kPlaces = 512;
     constexpr int kTokensAhead = 3;
     struct Place {
       unsigned column;
-      /// From 1, or 0 if the place is free.
+      /// The column's number in the cache, from 1, or 0 if the place is free.
       int number;
     };
     Place places[kPlaces] = {};
@@ -72,7 +76,7 @@ class OutlierPass {
       visit(i, format_.column(block + i / 2 * gap_, static_cast<int>(column % kBlock), i % 2));
   }
 
-  /// `read` does as `decode`.
+  /// `read` has the signature and the effect of `dequantize`.
   template <class Read>
   KBIT_INLINE void complete(int token, const Read& read) const {
     const QuantizedToken info = p_.input->tokens[p_.first_token + token];

@@ -1,4 +1,10 @@
-// Turning one token's values into the input of a product.
+// Dynamic quantization of activations: turns one token's floats into the input of a matmul.
+//
+//   x[k] ≈ token scale · block scale · q[k] + outlier[k],   q in [-127, 127]
+//
+// Outliers are taken out first and kept as floats, the decomposition of LLM.int8 (Dettmers et al.,
+// 2022). Each token is quantized by itself, so its result does not depend on the batch. The output
+// is one QuantizedBlock for every 64 values: see Activations.
 #pragma once
 
 #include "backend/cpu/kernels/vector_math.h"
@@ -49,7 +55,7 @@ struct PrepareActivations {
         quantize_for_int32_sums(x + b * kBlock, M::lesser(kLanes, input.blocks - b),
                                 out + b * width, width);
     }
-    // Int16Operand must not hide a value that is not finite.
+    // Quantizing must not hide a value that is not finite.
     if (!(mean < kInfinity)) info.scale = __builtin_nanf("");
   }
 
@@ -69,7 +75,7 @@ struct PrepareActivations {
     }
   }
 
-  /// Moves the values that `marks` gives a bit for from `x` to the token's list.
+  /// Moves the values whose bit `marks` sets from `x` to the token's list of outliers.
   template <class Marks>
   KBIT_INLINE static void take_outliers(float* x, std::int64_t blocks, QuantizedToken& token,
                                         const Marks& marks) {
@@ -104,13 +110,13 @@ struct PrepareActivations {
     const float scale = M::largest_magnitude(x, count);
     token.scale = scale * quant::kActivationStep;
     for (std::int64_t b = 0; b < blocks; ++b) {
-      // Either way of writing a scale of one.
+      // The block's scale is 1, as two int16 or as a float.
       round_block(x + b * kBlock, M::int8_factor(scale), V::kInt16Sums ? 0x0001'0001 : 0x3F80'0000,
                   out[b * stride]);
     }
   }
 
-  /// One float scale for each block. A vector's worth of them is worked out at once.
+  /// Quantizes for int32 sums, with one float scale per block, and up to kLanes blocks at once.
   static void quantize_for_int32_sums(const float* x, int blocks, QuantizedBlock* out,
                                       std::int64_t stride) {
     F tops[kLanes];
@@ -131,7 +137,8 @@ struct PrepareActivations {
       round_block(x, V::splat(inverses[b]), __builtin_bit_cast(std::int32_t, steps[b]), *out);
   }
 
-  /// The starts are for wide sums: where sums are narrow, only signed weights meet such a block.
+  /// Computes `start` for int32 sums. With int16 sums only signed weights, which need none, are
+  /// multiplied by such a block.
   KBIT_INLINE static void round_block(const float* x, F inverse, std::int32_t scale,
                                       QuantizedBlock& out) {
     const auto [first, second] = round_values(x, inverse, out.values);
@@ -152,10 +159,11 @@ struct PrepareActivations {
     return x;
   }
 
-  // A 16-bit sum collects 16 products: those of the first or the last four of every eight values in
-  // half a block. Each such group gets its own step, chosen so that its magnitudes add up to less
-  // than 512. The true sum then fits (64 · 511 < 2¹⁵), however often it wraps on the way. A step is
-  // an integer multiple of the token's scale, so the instruction that widens the sum applies it.
+  // An int16 accumulator collects 16 products: those of the first or the last four of every eight
+  // values in half a block. Each such group gets its own step, chosen so that its magnitudes add up
+  // to less than 512. The true sum then fits (64 · 511 < 2¹⁵), however often it wraps on the way. A
+  // step is an integer multiple of the token's scale, so the instruction that widens the sum
+  // applies it.
 
   /// Gives each lane the total of its group, which has four of every eight lanes.
   KBIT_INLINE static F group_sums(F x) {
@@ -163,7 +171,7 @@ struct PrepareActivations {
     return M::template sum_across<4>(x);
   }
 
-  /// The least step of the two groups in half a block, each in its own lanes.
+  /// The smallest valid step of each of the two groups in half a block, in that group's lanes.
   KBIT_INLINE static F group_steps(const float* x) {
     F top = V::abs(V::load(x));
     F sum = top;
@@ -177,14 +185,14 @@ struct PrepareActivations {
                   group_sums(sum) * V::splat(1.0F / (511 - 8)));
   }
 
-  /// Returns the token's scale.
+  /// Quantizes for int16 sums, and returns the token's scale.
   static float quantize_for_int16_sums(const float* x, std::int64_t blocks, QuantizedBlock* out,
                                        std::int64_t stride) {
     // Four groups of int8 weights must fit 32 bits: 4 · 127 · 511 · 8001 < 2³¹.
     constexpr float kMaxMultiple = 8000;
     F top = V::splat(kMinStep * kMaxMultiple);
     for (std::int64_t i = 0; i < 2 * blocks; ++i) {
-      // The steps wait where their half's values will go.
+      // The steps are stored for now where this half's values will go.
       const F steps = group_steps(x + i * kHalf);
       float lanes[kLanes];
       V::store(lanes, steps);

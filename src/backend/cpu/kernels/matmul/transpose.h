@@ -1,4 +1,7 @@
-// GemvPrefetch a packed matrix by columns, for backward products.
+// Dequantizes and transposes part of a packed matrix W, for the backward GEMM dx = dy · W. The
+// columns of W become the rows of a matrix in the packed layout, so the forward microkernels can
+// multiply by it: either in float32, or Hadamard-transformed and requantized to 8 bits (see
+// gemm_backward.h).
 #pragma once
 
 #include "backend/cpu/kernels/matmul/float_gemm.h"
@@ -62,7 +65,7 @@ struct Transpose {
   /// The columns that become the lanes of a vector.
   using Dequantized = float[kLanes][kStep];
 
-  /// What turns a column's values into weights, for a vector of rows.
+  /// The factors that turn a block format's `column` into true weights, for a vector of rows.
   static F row_factors(const PackedMatrix& matrix, std::int64_t rows, const float* gains,
                        std::int64_t first) {
     if (first >= rows) return V::splat(0);
@@ -71,7 +74,7 @@ struct Transpose {
     return gains != nullptr ? factors * M::load_some(gains + first, rows - first) : factors;
   }
 
-  /// Calls `visit(panel, v, dequantized)` for both vectors of each panel of a k_block.
+  /// Calls `visit(panel, v, dequantized)` for both vectors of each panel of a K-block.
   template <class Visitor>
   static void for_vectors(const Columns& k_block, const Visitor& visit) {
     F factors[kBlocksPerKBlock * kVectors];
@@ -97,11 +100,11 @@ struct Transpose {
     const std::byte* const blocks = k_block.matrix->data + first_col / kBlock * Format::kBytes;
     const int offset = static_cast<int>(first_col % kBlock);
     for (int i = 0; i < k_block.blocks * kVectors; ++i) {
-      // Past the last panel any will do, since the factors are zero.
+      // Past the last panel any panel will do, since the factors are zero.
       const std::int64_t panel =
           M::lesser(k_block.first_row + i * kLanes, k_block.rows - 1) / kRows;
       const std::byte* block = blocks + panel * panel_bytes;
-      // Each vector asks for its shard of the next k_block's block.
+      // Each vector prefetches its part of the next K-block.
       constexpr size_t kPart = Format::kBytes / (2 * kVectors);
       const std::byte* next =
           block + kKBlock / kRows * panel_bytes + (offset / kLanes * 2 + i % 2) * kPart;
@@ -120,7 +123,7 @@ struct Transpose {
     }
   }
 
-  /// Fills vector `v` of a panel's k_block.
+  /// Transforms and requantizes vector `v` of a panel's K-block.
   template <int Blocks>
   [[gnu::noinline]] static void round(Dequantized& dequantized, std::byte* panel, int v) {
     using Weights = typename BackwardGemm<V>::Weights;
@@ -151,7 +154,7 @@ struct Transpose {
     constexpr int kQuads = kBlock / 4;
     const auto zero = V::splat_int(static_cast<std::int32_t>(V::kZeroPoint * 0x01010101U));
     for (int quad = 0; quad < Blocks * kQuads; quad += kLanes) {
-      // Words move as floats would.
+      // The words are transposed as if they were floats.
       F square[kLanes];
       KBIT_UNROLL
       for (int k = 0; k < kLanes; ++k)

@@ -50,7 +50,7 @@ KBIT_DEVICE float as_float(std::uint32_t word) {
 KBIT_DEVICE std::uint32_t as_word(float value) {
   return __float_as_uint(value);
 }
-/// Within two units of the last place.
+/// 2^x within 2 ulp.
 KBIT_DEVICE float quick_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -71,7 +71,7 @@ KBIT_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-/// For weights, which are constant and used once.
+/// A load that bypasses the L1 cache, for weights, which are constant and used once.
 KBIT_DEVICE Words load_streamed(const Words* source) {
   Words words;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -80,7 +80,7 @@ KBIT_DEVICE Words load_streamed(const Words* source) {
   return words;
 }
 
-/// Quicker than a load through a pointer that may lead anywhere.
+/// A load from global memory, which is quicker than one through a generic pointer.
 template <class T>
 KBIT_DEVICE T load_global(const T* source) {
   __builtin_assume(__isGlobal(source));
@@ -100,7 +100,7 @@ KBIT_DEVICE std::uint32_t pack(float first, float second) {
   }
 }
 
-/// The first of the two.
+/// Unpacks the first half of the word.
 template <class Half>
 KBIT_DEVICE float unpack(std::uint32_t word) {
   if constexpr (std::is_same_v<Half, Float16>) {
@@ -132,7 +132,7 @@ KBIT_DEVICE void start_copy(Words* target, const Words* source, bool is_present)
   *target = is_present ? *source : Words{};
 #endif
 }
-/// Those of this thread.
+/// Waits for this thread's asynchronous copies.
 KBIT_DEVICE void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -195,7 +195,7 @@ KBIT_DEVICE void multiply_add(float (&c)[4], const Words& a, std::uint32_t b0, s
 #undef KBIT_SUMS
 }
 
-// On sm_75, leaving registers for a second block makes a product spill.
+// On sm_75, leaving registers for a second block makes the GEMV spill.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 #define KBIT_MIN_BLOCKS 1
 #else
