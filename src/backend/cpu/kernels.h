@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backend/activation.h"
+#include "backend/cpu/packed_matrix.h"
 #include "backend/cpu/prefetch_queue.h"
 #include "base/dtype.h"
 #include "quant/code_book.h"
@@ -13,84 +14,6 @@
 namespace kbit::cpu {
 
 struct OptimizerBlock;
-
-// ---- Weights ----
-//
-// The packed weight layout. A matrix W [rows, cols] is cut into panels of `Kernels::panel_rows`
-// rows (two vectors of lanes), and each panel into blocks of 64 columns, stored one after the
-// other. Within a block the rows are interleaved by 32-bit word, so a vector's lanes are different
-// outputs and a matmul needs no horizontal sum. Padding is zero. With 4-bit codes and AVX-512:
-//
-//   matrix  | panel 0: rows 0-31      | panel 1: rows 32-63  | ...
-//   panel   | block 0: columns 0-63   | block 1: 64-127      | ...
-//   block   | word 0 of rows 0..31 | word 1 of rows 0..31 | ... | word 7 | 32 float16 scales |
-//   word    8 codes: columns 8j to 8j + 7 of one row
-
-inline constexpr int kBlock = 64;
-
-enum class Layout {
-  /// Words of eight 4-bit codes, as bitsandbytes stores them, and float16 scales. Integer
-  /// arithmetic.
-  codes,
-  /// Words of four int8 weights, in the order of QuantizedBlock, and float16 scales. Integer
-  /// arithmetic.
-  int8,
-  /// int8 weights in two bit planes, so that greedy decoding can skip a quarter of the LM head: see
-  /// kernels/matmul/bit_plane_blocks.h. `coarse_plane` is the same memory without the 2-bit plane.
-  bit_planes,
-  coarse_plane,
-  /// 4-bit codes with float32 scales, dequantized for float32 arithmetic.
-  exact_codes,
-  /// Unquantized weights. A word holds one float32 or two bfloat16, and float16 is interleaved by
-  /// half words.
-  float32,
-  bfloat16,
-  float16,
-};
-
-/// Whether a matmul in this layout uses integer arithmetic. It is always inlined, so kernels of any
-/// instruction set may call it.
-[[gnu::always_inline]] constexpr bool has_integers(Layout layout) {
-  return layout <= Layout::coarse_plane;
-}
-
-/// The largest magnitude of a weight in `bit_planes`. It leaves room for the coarse value, which
-/// may differ by 2.
-inline constexpr int kBitPlaneMax = 125;
-
-/// How a GEMV gets the most memory bandwidth from this CPU. It does not affect results.
-struct GemvPrefetch {
-  /// Whether the GEMV reads several panels at once.
-  bool interleaves;
-  /// The prefetch distance in bytes.
-  int ahead;
-};
-
-struct PackedMatrix {
-  Layout layout;
-  std::byte* data;
-  /// The 2-bit plane of `bit_planes`.
-  std::byte* remainders;
-  int blocks;
-  /// Whether each half of a block of codes has its own scales.
-  bool split_scales;
-  /// The float16 scales are stored divided by this power of two, which brings them into range.
-  float scale_unit;
-  /// LLM.int8's scale for each row, or null.
-  const float* row_scales;
-  /// For `exact_codes`, the type that dequantized weights are rounded to.
-  DType rounding;
-  const quant::CodeBook* book;
-  /// The code book in integers: value i is about `(table[i] - Kernels::zero_point) * table_step`.
-  std::uint8_t table[16];
-  /// FP4's ±1/192 is a fraction of a step, and rounding it the same way everywhere costs 1.5% in
-  /// perplexity. It is 0 in `table` and a whole step in `raised_table`, which serves that fraction
-  /// of the columns.
-  std::uint8_t raised_table[16];
-  float table_step;
-  /// The output of `Kernels::transpose_float32` leaves this unset, since it is in the CPU's cache.
-  GemvPrefetch gemv_prefetch;
-};
 
 // ---- Activations ----
 

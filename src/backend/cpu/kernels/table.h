@@ -3,7 +3,7 @@
 
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/kernels/attention.h"
-#include "backend/cpu/kernels/gradients.h"
+#include "backend/cpu/kernels/elementwise.h"
 #include "backend/cpu/kernels/lora.h"
 #include "backend/cpu/kernels/matmul/float_gemm.h"
 #include "backend/cpu/kernels/matmul/gemm_backward.h"
@@ -11,10 +11,12 @@
 #include "backend/cpu/kernels/matmul/int16_gemm.h"
 #include "backend/cpu/kernels/matmul/quantize_activations.h"
 #include "backend/cpu/kernels/matmul/transpose.h"
+#include "backend/cpu/kernels/norm.h"
 #include "backend/cpu/kernels/optimizer.h"
 #include "backend/cpu/kernels/quantize.h"
 #include "backend/cpu/kernels/roofline.h"
-#include "backend/cpu/kernels/rows.h"
+#include "backend/cpu/kernels/rope.h"
+#include "backend/cpu/kernels/softmax.h"
 
 namespace kbit::cpu {
 
@@ -32,16 +34,16 @@ inline constexpr Kernels kKernels{
     .quantize_lm_head = Quantize<V>::bytes,
     .split_planes = BitPlaneSplitter<V>::split,
     .quantize_int8_row = Quantize<V>::row,
-    .normalize = Rows<V>::normalize,
-    .normalize_again = Rows<V>::normalize_again,
-    .scale_add = Rows<V>::scale_add,
+    .normalize = NormKernels<V>::normalize,
+    .normalize_again = NormKernels<V>::normalize_again,
+    .scale_add = Elementwise<V>::scale_add,
     .prepare = PrepareActivations<V>::prepare,
     .matmul = matmul<V>,
-    .apply_epilogue = Rows<V>::apply_epilogue,
+    .apply_epilogue = Elementwise<V>::apply_epilogue,
     .lora_shrink = LoraKernels<V>::shrink,
     .lora_expand = LoraKernels<V>::expand,
-    .rope_neox = Rows<V>::rope_neox,
-    .rope_interleaved = Rows<V>::rope_interleaved,
+    .rope_neox = RopeKernels<V>::rope_neox,
+    .rope_interleaved = RopeKernels<V>::rope_interleaved,
     .store_kv = Attention<V>::store_kv,
     .attend = Attention<V>::attend,
     .merge = Attention<V>::merge,
@@ -54,15 +56,15 @@ inline constexpr Kernels kKernels{
     .quantize_gradient = BackwardGemm<V>::quantize_gradient,
     .gemm_backward = BackwardGemm<V>::multiply,
     .row_squares = Transpose<V>::row_squares,
-    .compress = Gradients<V>::compress,
-    .expand = Gradients<V>::expand,
-    .normalize_backward = Gradients<V>::normalize_backward,
-    .epilogue_backward = Gradients<V>::epilogue_backward,
-    .softmax_backward = Gradients<V>::softmax_backward,
-    .exponentiate = Gradients<V>::exponentiate,
-    .largest = Rows<V>::largest,
-    .sum_exp = Rows<V>::sum_exp,
-    .find_at_least = Rows<V>::find_at_least,
+    .compress = Elementwise<V>::compress,
+    .expand = Elementwise<V>::expand,
+    .normalize_backward = NormKernels<V>::normalize_backward,
+    .epilogue_backward = Elementwise<V>::epilogue_backward,
+    .softmax_backward = Softmax<V>::softmax_backward,
+    .exponentiate = Softmax<V>::exponentiate,
+    .largest = Softmax<V>::largest,
+    .sum_exp = Softmax<V>::sum_exp,
+    .find_at_least = Softmax<V>::find_at_least,
     .stream = Roofline<V>::stream,
     .peak_dots = Roofline<V>::peak_dots,
 };

@@ -202,6 +202,12 @@ struct Math {
     return V::if_greater(V::splat(0.0625F), square, x * series, far * V::splat(softcap));
   }
 
+  /// The softcap's derivative where it gives `result`.
+  KBIT_INLINE static F softcap_derivative(F result, float softcap) {
+    const F ratio = result * V::splat(1 / softcap);
+    return V::splat(1) - ratio * ratio;
+  }
+
   KBIT_INLINE static F activate(Activation activation, F x) {
     if (activation == Activation::none) return x;
     const F u = activation == Activation::silu
