@@ -42,7 +42,7 @@ class ArenaChunk {
     }
   }
 
-  /// Null if there is no room.
+  /// Returns null if there is no room.
   std::byte* take(std::ptrdiff_t bytes) {
     const auto gap =
         std::ranges::find_if(gaps_, [&](ArenaGap g) { return g.end - g.begin >= bytes; });
@@ -69,13 +69,13 @@ class ArenaChunk {
  private:
   std::shared_ptr<std::byte> memory_;
   size_t bytes_;
-  /// In order, and never touching.
+  /// The free ranges, sorted by address and never adjacent.
   std::vector<ArenaGap> gaps_;
 };
 
 namespace {
 
-/// Takes the bookkeeping of shared pointers from a pool, and keeps the pool's owner alive.
+/// Takes the control blocks of shared pointers from a pool, and keeps the pool's owner alive.
 template <class T>
 struct PoolAllocator {
   using value_type = T;
@@ -111,9 +111,9 @@ Arena::Arena()
   state_->is_on_host = true;
 }
 
-Arena::Arena(Source source, size_t least_chunk_bytes, size_t alignment)
+Arena::Arena(Source source, size_t min_chunk_bytes, size_t alignment)
     : source_(std::move(source)),
-      least_chunk_bytes_(least_chunk_bytes),
+      min_chunk_bytes_(min_chunk_bytes),
       alignment_(alignment),
       state_(std::make_shared<State>()) {}
 
@@ -128,7 +128,7 @@ std::shared_ptr<std::byte> Arena::take(size_t bytes) {
   std::list<ArenaChunk>& chunks = state_->chunks;
   for (auto next = chunks.begin();; ++next) {
     if (next == chunks.end()) {
-      const size_t chunk_bytes = std::max(size, least_chunk_bytes_);
+      const size_t chunk_bytes = std::max(size, min_chunk_bytes_);
       std::shared_ptr<std::byte> fresh = source_(chunk_bytes);
       if (!fresh) return nullptr;
       next = chunks.emplace(next, std::move(fresh), chunk_bytes);

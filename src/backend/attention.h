@@ -1,4 +1,4 @@
-// The arguments of the attention kernels.
+// The arguments of the attention operations, which device code includes too.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ inline constexpr int kKvBlockTokens = 32;
 /// A row of queries, keys and values holds `heads`, `kv_heads` and `kv_heads` heads, in that order.
 struct AttentionShape {
   int heads = 0;
-  /// Divides `heads`. Query head h reads number `h / (heads / kv_heads)`.
+  /// Divides `heads`. In grouped-query attention, head h reads KV head `h / (heads / kv_heads)`.
   int kv_heads = 0;
   int head_dim = 0;
 
@@ -24,29 +24,15 @@ struct AttentionShape {
   bool operator==(const AttentionShape&) const = default;
 };
 
-/// How a query's product with a key becomes a score. The steps apply in this order.
+/// How the dot product of a query and a key becomes a score. The steps apply in this order.
 struct AttentionParams {
   float scale = 1;
-  /// Unless 0, the score is squeezed to `softcap * tanh(score / softcap)`.
+  /// Unless 0, the score becomes `softcap * tanh(score / softcap)`.
   float softcap = 0;
-  /// [1, heads] or absent: each head's score loses its slope times the distance to the key (ALiBi).
+  /// ALiBi's slopes, [1, heads] or absent. A score loses its head's slope times the key's distance.
   Tensor slopes;
-  /// Unless 0, a query sees only this many keys, its own included.
+  /// The sliding window. Unless 0, a query sees only this many keys, its own included.
   int window = 0;
-};
-
-/// Which values of a head turn together: (i, i + f) for f frequencies, or (2i, 2i + 1).
-enum class RopeStyle { neox, interleaved };
-
-/// Turning back is also the backward step of turning forward.
-enum class RopeDirection { forward = 1, inverse = -1 };
-
-struct Rope {
-  /// Radians per position: [1, f], or [2, f] with a row for sequences longer than `switch_length`.
-  Tensor frequencies;
-  int switch_length = 0;
-  /// Multiplies the cosines and sines.
-  float magnitude = 1;
 };
 
 /// One layer's KV cache, in the layout of the back end that made it.

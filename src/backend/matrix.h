@@ -1,4 +1,4 @@
-// Weight matrices on their way into a back end, and once they are there.
+// Weight matrices: their sources on the host, their formats, and their packed form in a back end.
 #pragma once
 
 #include <algorithm>
@@ -11,18 +11,18 @@
 
 namespace kbit {
 
-/// The arithmetic of matrix products, and with it the precision of the attention cache.
+/// The compute type: the arithmetic of matmuls, and with it the precision of the KV cache.
 enum class Compute {
   /// The fastest that the back end has within the accuracy gate.
   fast,
-  /// Exact weights, float32 sums and a float32 cache.
+  /// Exact weights, float32 sums and a float32 KV cache.
   float32,
-  /// Weights and activations rounded to that type, float32 sums and a float16 cache.
+  /// Weights and activations rounded to that type, float32 sums and a float16 KV cache.
   bfloat16,
   float16,
 };
 
-/// The type that the factors of a floating-point product are rounded to.
+/// The type that the operands of a floating-point matmul are rounded to.
 constexpr DType operand_type(Compute compute) {
   if (compute == Compute::bfloat16) return DType::bfloat16;
   return compute == Compute::float16 ? DType::float16 : DType::float32;
@@ -95,26 +95,26 @@ class MemorySource final : public WeightSource {
 
 /// What a back end needs to know to choose a matrix's layout.
 struct MatrixFormat {
-  /// Outputs, then inputs.
+  /// The rows are outputs, and the columns are inputs.
   std::int64_t rows = 0;
   std::int64_t cols = 0;
   Storage storage = Storage::float32;
-  /// For 4 bits.
+  /// For 4-bit storage: the number of weights that have one scale.
   int block_size = 64;
-  /// For int8, which has its own arithmetic whatever `compute` says: see quant::quantize_row.
+  /// For LLM.int8, which has its own arithmetic whatever `compute` says: see quant::quantize_row.
   float outlier_threshold = 6;
   Compute compute = Compute::float32;
-  /// Lets fast arithmetic round an unquantized matrix to 8 bits: for the head of a quantized model,
-  /// which would otherwise be up to half of the bytes that each token reads.
+  /// Lets fast arithmetic quantize an unquantized matrix to 8 bits. This is for the head of a
+  /// quantized model, which would otherwise be up to half of the bytes that each token reads.
   bool may_round = false;
-  /// Multiplies by an int8 matrix's decoded weights, as bitsandbytes does in training.
+  /// Multiplies by an int8 matrix's dequantized weights, as bitsandbytes does in training.
   bool decoded = false;
 
   bool is_llm_int8() const { return storage == Storage::int8 && !decoded; }
   /// The type of its weights, where they are kept in floating point.
   DType dense_type() const {
-    const DType factors = operand_type(compute);
-    return factors == DType::float32 && !is_quantized(storage) ? dtype_of(storage) : factors;
+    const DType operands = operand_type(compute);
+    return operands == DType::float32 && !is_quantized(storage) ? dtype_of(storage) : operands;
   }
 };
 

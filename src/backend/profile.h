@@ -8,20 +8,20 @@
 
 namespace kbit {
 
-/// Divides the time since it was made among operations. Their names must outlive it.
+/// Attributes the time since its construction to operations, whose names must outlive it.
 class Profile {
  public:
-  /// While it lasts, time goes to `name`, but for that of the zones within it.
+  /// A scope whose time, apart from that of nested zones, counts for `name`.
   class Zone {
    public:
     /// Does nothing without a profile.
     Zone(Profile* profile, std::string_view name) : profile_(profile) {
-      if (profile_ != nullptr) outer_ = profile_->turn_to(name);
+      if (profile_ != nullptr) outer_ = profile_->switch_to(name);
     }
     Zone(const Zone&) = delete;
     Zone& operator=(const Zone&) = delete;
     ~Zone() {
-      if (profile_ != nullptr) profile_->turn_to(outer_);
+      if (profile_ != nullptr) profile_->switch_to(outer_);
     }
 
    private:
@@ -30,13 +30,13 @@ class Profile {
   };
 
   const std::map<std::string_view, double>& seconds() {
-    turn_to(current_);
+    switch_to(current_);
     return seconds_;
   }
 
  private:
-  /// Returns the operation that has had the time so far.
-  std::string_view turn_to(std::string_view name) {
+  /// Returns the name of the operation that was running.
+  std::string_view switch_to(std::string_view name) {
     const double now = clock_.seconds();
     seconds_[current_] += now - std::exchange(since_, now);
     return std::exchange(current_, name);

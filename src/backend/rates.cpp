@@ -10,28 +10,27 @@ namespace {
 
 constexpr std::int64_t kTimedTokens = 384;
 
-/// Of `work`, which makes so many products.
-double mean_rate(Backend& backend, double products, const std::function<void()>& work) {
-  constexpr double kLeastSeconds = 0.05;
+/// The rate of `work`, which does so many multiply-adds.
+double mean_rate(Backend& backend, double multiply_adds, const std::function<void()>& work) {
+  constexpr double kMinSeconds = 0.05;
   work();
   backend.wait();
   const Stopwatch clock;
   int rounds = 0;
   // Work may only be queued, so the clock is read after ever longer waits.
-  for (; rounds == 0 || clock.seconds() < kLeastSeconds; backend.wait()) {
+  for (; rounds == 0 || clock.seconds() < kMinSeconds; backend.wait()) {
     for (const int end = rounds + 1 + rounds / 4; rounds < end; ++rounds) work();
   }
-  return products * rounds / clock.seconds();
+  return multiply_adds * rounds / clock.seconds();
 }
 
 }  // namespace
 
 double measure_matmul_rate(Backend& backend, MatrixFormat format) {
-  // A GPU needs far more work to be busy.
-  const bool is_gpu = backend.info().has_own_memory;
-  const std::int64_t tokens = is_gpu ? 2048 : kTimedTokens;
-  format.rows = std::min<std::int64_t>(format.rows, is_gpu ? 4096 : 1024);
-  format.cols = std::min<std::int64_t>(format.cols, is_gpu ? 4096 : 2048);
+  const bool is_large = backend.capabilities().needs_large_batches;
+  const std::int64_t tokens = is_large ? 2048 : kTimedTokens;
+  format.rows = std::min<std::int64_t>(format.rows, is_large ? 4096 : 1024);
+  format.cols = std::min<std::int64_t>(format.cols, is_large ? 4096 : 2048);
   Random random(0);
   const Weights weights{conformance::make_matrix(
       backend, format, conformance::bells(random, format.rows * format.cols))};

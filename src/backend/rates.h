@@ -1,13 +1,13 @@
-// How fast a back end multiplies, in products of two numbers a second. Each takes about 0.1 s.
+// Measures a back end's matmul speed, in multiply-adds/s. Each measurement takes about 0.1 s.
 #pragma once
 
 #include "backend/backend.h"
 
 namespace kbit {
 
-/// Forward and backward through a matrix of this format, of which only a part is made.
+/// Times the forward and backward matmuls with a part of a matrix of this format.
 double measure_matmul_rate(Backend& backend, MatrixFormat format);
-/// Through an adapter's narrow matrices.
+/// Times a float32 matmul with the shape of a LoRA factor.
 double measure_lora_rate(Backend& backend);
 
 }  // namespace kbit

@@ -9,7 +9,7 @@
 
 namespace kbit {
 
-/// How to choose a token. The steps apply in the order of the fields, as in transformers, and each
+/// How to sample a token. The steps apply in the order of the fields, as in transformers, and each
 /// filter keeps all tokens that tie with the last one it keeps.
 struct SamplingParams {
   float repetition_penalty = 1;
@@ -22,18 +22,19 @@ struct SamplingParams {
   std::uint64_t seed = 0;
 };
 
-/// One token to choose.
+/// One token to sample.
 struct SampleRequest {
   SamplingParams sampling;
   /// The sequence so far. Its length is the position of the new token.
   std::span<const TokenId> history;
 };
 
-/// Stands in for the token when the logits hold a NaN, or no finite maximum.
+/// What sampling returns when the logits hold a NaN, or no finite maximum.
 inline constexpr TokenId kNoToken = -1;
 
-// A token is sampled as the largest `logit / temperature + gumbel(noise)`. Keying the noise by
-// seed, position and token makes the choice independent of batching and of the order of evaluation.
+// Sampling uses the Gumbel-max trick: the token is the argmax of `logit / temperature +
+// gumbel(noise)`. Keying the noise by seed, position and token makes the choice independent of
+// batching and of the order of evaluation.
 
 inline std::uint64_t noise_key(const SampleRequest& request) {
   return mix_bits(mix_bits(request.sampling.seed) + request.history.size());

@@ -12,7 +12,7 @@ namespace kbit {
 class Backend;
 
 /// A shared handle on a row-major [rows, cols] array in a device's memory. Only the back end that
-/// made it may look through `data`; other code uses Backend::read and Backend::write.
+/// made it may dereference `data`; other code uses Device::read, Device::write or Device::on_host.
 class Tensor {
  public:
   Tensor() = default;
@@ -58,7 +58,7 @@ class Tensor {
   std::int64_t cols_ = 0;
 };
 
-/// Some columns of a float32 tensor, perhaps seen transposed.
+/// A strided view of some columns of a float32 tensor, which may be transposed.
 struct View {
   View(const Tensor& whole) : View(whole, 0, whole.cols()) {}
   View(Tensor whole, std::int64_t first, std::int64_t count)
@@ -75,9 +75,13 @@ struct View {
     return view;
   }
 
+  /// The index of an element in `tensor`.
+  std::int64_t offset(std::int64_t row, std::int64_t col) const {
+    return first_col + row * row_step + col * col_step;
+  }
   /// The address of an element, for the back end.
   float* at(std::int64_t row, std::int64_t col) const {
-    return tensor.data<float>() + first_col + row * row_step + col * col_step;
+    return tensor.data<float>() + offset(row, col);
   }
 
   Tensor tensor;
@@ -88,7 +92,7 @@ struct View {
   std::int64_t col_step = 1;
 };
 
-/// Whether a result takes the place of what its target holds, or is added to that.
+/// Whether a result overwrites its target or accumulates into it.
 enum class Into { replace, add };
 
 }  // namespace kbit

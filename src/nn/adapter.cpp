@@ -36,7 +36,8 @@ Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& para
     }
     return product;
   }
-  if (own.weight) return product_with_table(lora, transposed_copy(own.weight.data));
+  if (own.weight)
+    return product_with_table(lora, own.weight.data.backend().transposed_copy(own.weight.data));
 
   Backend& backend = lora.a.data.backend();
   Tape off;
@@ -61,7 +62,7 @@ void refresh_lengths(ModuleId id, ModuleAdapter& own, const Parameters& paramete
   Lora& lora = *own.lora;
   const Tensor& a = lora.a.data;
   Backend& backend = a.backend();
-  const Tensor b = transposed_copy(lora.b.data);
+  const Tensor b = backend.transposed_copy(lora.b.data);
   const Tensor gram = backend.temporary(DType::float32, a.rows(), a.rows());
   backend.matmul(a, View(a).transposed(), 1, gram, Into::replace);
   const Tensor terms =
@@ -117,8 +118,10 @@ void refresh_adapter(Adapter& adapter, const Parameters& parameters) {
     if (own.is_plain_lora() && !lora.a.requires_grad() && !lora.b.requires_grad())
       lora.packed = packed_parts(id, own, parameters);
     if (!lora.packed.empty()) continue;
-    if (!lora.a.requires_grad()) lora.a_transposed = transposed_copy(lora.a.data);
-    if (!lora.b.requires_grad()) lora.b_transposed = transposed_copy(lora.b.data);
+    if (!lora.a.requires_grad())
+      lora.a_transposed = lora.a.data.backend().transposed_copy(lora.a.data);
+    if (!lora.b.requires_grad())
+      lora.b_transposed = lora.a.data.backend().transposed_copy(lora.b.data);
     if (lora.magnitude) refresh_lengths(id, own, parameters);
   }
 }

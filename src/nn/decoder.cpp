@@ -109,7 +109,7 @@ Tensor Decoder::select_tokens(const Tensor& hidden, std::span<const SampleReques
 std::int64_t Decoder::loss_chunk_rows(const DecoderSpec& spec, const Backend& backend) {
   // Each chunk reads or transposes the whole head, so chunks should not be small.
   constexpr std::int64_t kGpuLogits = 1 << 27;
-  if (backend.info().has_own_memory)
+  if (backend.capabilities().needs_large_batches)
     return std::clamp<std::int64_t>(kGpuLogits / spec.vocab_size, 512, 2048);
   constexpr std::int64_t kLogits = 1 << 25;
   return std::clamp<std::int64_t>(kLogits / spec.vocab_size, 192, 576);

@@ -62,18 +62,17 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Comput
   const std::int64_t gathering = spec.head.vocab_shards.empty() ? 0 : 6;
   const std::int64_t rescaling =
       adapter.adapts_head && adapter.has_dora ? (adapter.has_dropout ? 24 : 12) : 0;
-  const DeviceInfo device = backend.info();
   const bool multiplies_floats =
       compute != Compute::fast ||
-      ((has_float_head || adapter.replaces_head) && !device.has_own_memory);
+      ((has_float_head || adapter.replaces_head) && backend.capabilities().host_memory);
   const std::int64_t form = multiplies_floats ? 4 : 2;
-  const std::int64_t panels = device.has_own_memory ? 0 : device.threads;
+  const std::int64_t panels = backend.capabilities().host_memory ? backend.info().threads : 0;
   const std::int64_t head =
       spec.vocab_size *
       (logits * (4 + form + gathering + rescaling + (spec.head.softcap != 0 ? 12 : 0)) +
        form * 128 * panels);
   // Logits do not fit the gaps that layers leave. Only an integer head's share has room to spare.
-  const std::int64_t working = multiplies_floats && !device.has_own_memory
+  const std::int64_t working = multiplies_floats && backend.capabilities().host_memory
                                    ? limits.tokens * passing + head
                                    : std::max(limits.tokens * passing, head);
   return limits.tokens * kept + working +

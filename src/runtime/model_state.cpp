@@ -47,7 +47,7 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
       memory_plan.kv_blocks,
       {options.max_num_batched_tokens, options.max_num_seqs, serving ? serving->max_loras : 0},
       options.speculative.value_or(true)};
-  if (opened.backend->info().has_own_memory) {
+  if (!opened.backend->capabilities().speculative_decoding) {
     if (options.speculative == true) log::info("note: --speculative has no effect on a GPU");
     limits.speculative = false;
   }

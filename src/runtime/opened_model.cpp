@@ -172,7 +172,7 @@ Choice<std::uint64_t> OpenedModel::budget() const {
       whole.value += resident_bytes(whole_plan, module, *backend);
     if (options.max_memory != 0) whole.value = std::min(whole.value, options.max_memory);
   }
-  if (!options.gpu_memory_utilization || !backend->info().has_own_memory) return whole;
+  if (!options.gpu_memory_utilization || backend->capabilities().host_memory) return whole;
   const auto allowed = static_cast<std::uint64_t>(
       static_cast<double>(backend->memory_budget(0).value) * *options.gpu_memory_utilization);
   if (allowed < whole.value) return {allowed, "--gpu-memory-utilization of the GPU's free memory"};

@@ -126,7 +126,7 @@ Service::State::State(const std::string& name, const ServeOptions& given)
   base = std::make_unique<Model::State>(opened, Model::State::Serving{options.max_loras});
   plan = opened.plan();
   const std::uint64_t spare = base->spare_bytes;
-  if (base->backend->info().has_own_memory) {
+  if (!base->backend->capabilities().host_memory) {
     request_memory = std::make_shared<RequestMemory>(
         std::max(kLeastRequestBytes, memory_budget(options.max_memory).value / 2));
     adapter_budget = opened.served_adapter_bytes + spare;
@@ -243,7 +243,7 @@ void Service::load_adapter(const LoraModule& module, bool may_replace) {
   }
   // The memory plan covers only as many bytes as the adapters at start-up took.
   const std::uint64_t planned = state.opened.served_adapter_bytes;
-  if (!state.base->backend->info().has_own_memory && taken + bytes > planned)
+  if (state.base->backend->capabilities().host_memory && taken + bytes > planned)
     pending.room = state.request_memory->set_aside(std::min(bytes, taken + bytes - planned));
   auto loaded = state.load(std::move(pending));
   {

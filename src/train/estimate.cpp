@@ -26,7 +26,7 @@ TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Back
       measure_matmul_rate(backend, std::ranges::find_if(model.modules, is_matrix)->format);
   // On a GPU, LoRA and attention run on the tensor cores too, though less efficiently, and the
   // measured matmul rate already includes the elementwise work.
-  const bool is_gpu = backend.info().has_own_memory;
+  const bool is_gpu = backend.capabilities().needs_large_batches;
   const double float_rate = is_gpu ? layer_rate / 4 : measure_lora_rate(backend);
 
   TokenCosts costs{.head = static_cast<double>(head.spec.rows * head.spec.cols) /

@@ -13,7 +13,7 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
                                     const MemoryNeeds& needs, const Choice<std::uint64_t>& budget) {
   const LoadOptions usual;
   const MemoryEstimate loaded = plan_memory(model, backend, usual, budget).estimate;
-  const std::uint64_t data = backend.info().has_own_memory ? 0 : needs.data;
+  const std::uint64_t data = backend.capabilities().host_memory ? needs.data : 0;
   const std::uint64_t program = program_bytes(model, backend) + data + needs.answering;
   const DecoderSpec spec = model.own_spec();
   const MatrixFormat& head = model.modules.back().format;

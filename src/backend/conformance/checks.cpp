@@ -56,7 +56,7 @@ std::shared_ptr<const Matrix> make_matrix(Backend& backend, const MatrixFormat& 
 
 double Checks::limit_here(const Limit& limit) const {
   const DeviceInfo info = backend_.info();
-  if (info.has_own_memory) return limit.gpu;
+  if (!backend_.capabilities().host_memory) return limit.gpu;
   const std::string_view isa = std::string_view(info.isa).substr(0, info.isa.find("-twin"));
   return isa == "avx2" || isa == "avx512" ? limit.cpu_int16_sums : limit.cpu_int32_sums;
 }

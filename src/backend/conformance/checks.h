@@ -59,7 +59,7 @@ class Checks {
   void compare(const std::string& name, const Limit& limits,
                const std::function<Floats(Backend&, Random&)>& kernel);
 
-  bool has_int8_cache() const { return !backend_.info().has_own_memory; }
+  bool has_int8_cache() const { return backend_.capabilities().int8_kv_cache; }
 
   const bool thorough;
 

@@ -24,8 +24,7 @@ CudaBackend::CudaBackend(int index, int threads, Pooling pooling)
 DeviceInfo CudaBackend::info() const {
   return {.device = fmt::format("cuda:{}", index_),
           .isa = fmt::format("sm_{}", properties().capability),
-          .threads = threads_,
-          .has_own_memory = true};
+          .threads = threads_};
 }
 
 double CudaBackend::measure_bandwidth() {
@@ -69,12 +68,6 @@ Tensor CudaBackend::allocate(DType dtype, std::int64_t rows, std::int64_t cols) 
 
 Tensor CudaBackend::allocate_paged(std::int64_t bytes) {
   return {*this, memory_.managed(bytes), DType::uint8, 1, bytes};
-}
-
-Tensor CudaBackend::borrow(const HostMatrix& table, std::shared_ptr<const void> /*owner*/) {
-  Tensor copy = allocate(table.dtype, table.rows, table.cols);
-  write(copy, table.data);
-  return copy;
 }
 
 void CudaBackend::write(const Tensor& target, const void* source) {

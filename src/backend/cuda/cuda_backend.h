@@ -34,6 +34,7 @@ class CudaBackend final : public Backend {
   const Properties& properties() const { return stream_->device().properties(); }
 
   DeviceInfo info() const override;
+  Capabilities capabilities() const override { return {.needs_large_batches = true}; }
   double measure_bandwidth() override;
   void set_profile(Profile* profile) override { stream_->set_profile(profile); }
   void wait() override { stream_->wait(); }
@@ -46,7 +47,6 @@ class CudaBackend final : public Backend {
   Tensor temporary(DType dtype, std::int64_t rows, std::int64_t cols) override;
   Tensor allocate(DType dtype, std::int64_t rows, std::int64_t cols) override;
   Tensor allocate_paged(std::int64_t bytes) override;
-  Tensor borrow(const HostMatrix& table, std::shared_ptr<const void> owner) override;
   void write(const Tensor& target, const void* source) override;
   void read(const Tensor& source, void* target) override;
   void clear(const Tensor& target) override;
@@ -100,7 +100,6 @@ class CudaBackend final : public Backend {
   Tensor squared_row_norms(const Matrix& matrix) override;
 
   Tensor compress(const Tensor& x, DType dtype) override;
-  Tensor expand(const Tensor& compressed) override { return compress(compressed, DType::float32); }
   void scatter_add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) override;
   Tensor normalize_backward(const Tensor& x, const Norm& norm, const Tensor& dy) override;
   void linear_backward(const Tensor& dy, std::span<const Weights> group, const Tensor& dx,

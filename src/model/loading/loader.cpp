@@ -103,7 +103,7 @@ void load_module(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
     load_linear(plan, module, reader, backend, parameters);
   } else if (spec.kind == ModuleKind::embedding) {
     parameters.embeddings[spec.id] = load_embedding(module, reader, backend);
-    if (module.weight && module.stays_mapped() && !backend.info().has_own_memory) {
+    if (module.weight && module.stays_mapped() && backend.capabilities().host_memory) {
       const StoredTensor& stored = *module.weight;
       parameters.embedding_files[spec.id] = {
           stored.file, {stored.bytes.data(), stored.dtype, spec.rows, spec.cols}};

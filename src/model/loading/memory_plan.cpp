@@ -57,7 +57,8 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uin
 }
 
 std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend) {
-  if (!backend.info().has_own_memory) return 20'000'000 + std::uint64_t{200} * plan.spec.vocab_size;
+  if (backend.capabilities().host_memory)
+    return 20'000'000 + std::uint64_t{200} * plan.spec.vocab_size;
   std::uint64_t scratch = 0;
   for (const ModulePlan& module : plan.modules) {
     if (module.spec.kind == ModuleKind::linear)
@@ -77,7 +78,7 @@ std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
   const ModuleSpec& spec = module.spec;
   if (spec.kind == ModuleKind::norm) return spec.cols * sizeof(float);
   if (spec.kind == ModuleKind::embedding) {
-    const bool stays = module.stays_mapped() && !backend.info().has_own_memory;
+    const bool stays = module.stays_mapped() && backend.capabilities().host_memory;
     return stays ? 0 : spec.rows * spec.cols * size_of(module.dtype);
   }
   std::uint64_t bytes = spec.biases() * sizeof(float);
@@ -109,7 +110,7 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
   const KvCacheSizer sizer(backend, spec, cache_format(plan, options),
                            options.max_num_batched_tokens);
   const std::uint64_t resting = program_bytes(plan, backend) + estimate.weights;
-  const bool reserves = options.reserve_for_requests && !backend.info().has_own_memory;
+  const bool reserves = options.reserve_for_requests && backend.capabilities().host_memory;
   const std::uint64_t running =
       resting + pass_bytes(spec, options.max_num_batched_tokens, options.max_num_seqs) +
       (reserves ? serving_bytes(plan, options) : 0);
@@ -127,7 +128,7 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
   estimate.fitting_context = sizer.fitting_context(context, room, prompt_block_bytes);
   // On a host, KV blocks cost nothing until used, but cached prefixes fill them in time. So beyond
   // one sequence, most of the room is left to the rest of the machine.
-  const bool takes_all = backend.info().has_own_memory && options.gpu_memory_utilization;
+  const bool takes_all = !backend.capabilities().host_memory && options.gpu_memory_utilization;
   const std::uint64_t fitting_blocks = room / (sizer.block_bytes() + prompt_block_bytes);
   const std::uint64_t kv_room = room - prompt_bytes(estimate.fitting_context);
   const std::uint64_t max_blocks = takes_all ? KvCacheSizer::kMaxBlocks : fitting_blocks / 4;

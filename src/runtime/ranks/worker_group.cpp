@@ -224,7 +224,7 @@ int count_ranks(const LoadOptions& options, int data_parallel_size) {
 Choice<std::uint64_t> budget_of_rank(const Backend& backend, std::uint64_t max_memory,
                                      int ranks_on_host) {
   Choice<std::uint64_t> own = backend.memory_budget(max_memory);
-  if (ranks_on_host == 1 || backend.info().has_own_memory) return own;
+  if (ranks_on_host == 1 || !backend.capabilities().host_memory) return own;
   const auto [bytes, reason] = backend.memory_budget(0);
   if (own.value < bytes / ranks_on_host) return own;
   return {bytes / ranks_on_host, fmt::format("{}, divided among {} ranks", reason, ranks_on_host)};
@@ -237,7 +237,7 @@ WorkerGroup::WorkerGroup(const LoadOptions& options, int data_parallel_size,
         .cure("use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES");
   }
   const DeviceInfo device = backend->info();
-  const std::string kind = device.has_own_memory ? "cuda" : device.device;
+  const std::string kind = device.device.substr(0, device.device.find(':'));
   backend.reset();
   const int ranks = count_ranks(options, data_parallel_size);
   ClusterSession& session = join_cluster(ranks, options);

@@ -1,11 +1,12 @@
-#include "backend/optimizer.h"
+#include "backend/ops/optimizer.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
-#include "backend/reference/reference_backend.h"
+#include "backend/optimizer.h"
 #include "quant/dynamic_map.h"
 
 namespace kbit {
@@ -44,7 +45,7 @@ void write_moments(const BlockMoments& moments, int count, const OptimizerStep& 
   }
 }
 
-/// Updates element `i` of the moments, and returns what the rate multiplies.
+/// Updates element `i` of the moments, and returns what the learning rate multiplies.
 double update_direction(const OptimizerStep& step, double g, BlockMoments& moments, int i) {
   const auto blend = [&](int k, Averaging by, double value) {
     return static_cast<double>(by.keep) * moments[k][i] + by.take * value;
@@ -76,29 +77,42 @@ double update_direction(const OptimizerStep& step, double g, BlockMoments& momen
 
 }  // namespace
 
-double ReferenceBackend::sum_of_squares(const Tensor& x) {
+double OptimizerOps::sum_of_squares(const Tensor& x) {
+  const auto values = on_host(x);
   double sum = 0;
-  for (const double value : std::span(x.data<float>(), x.rows() * x.cols())) sum += value * value;
+  for (const double value : std::span(values[0], x.rows() * x.cols())) sum += value * value;
   return sum;
 }
 
-void ReferenceBackend::optimize(const Tensor& parameter, const Tensor& gradient,
-                                std::int64_t first_block, const Tensor& state,
-                                const OptimizerStep& step) {
+double OptimizerOps::total_of_squares(std::span<const Tensor> tensors) {
+  double total = 0;
+  for (const Tensor& x : tensors) total += sum_of_squares(x);
+  return total;
+}
+
+void OptimizerOps::optimize(const Tensor& parameter, const Tensor& gradient,
+                            std::int64_t first_block, const Tensor& state,
+                            const OptimizerStep& step) {
+  const auto values = on_host(parameter);
+  const auto gradients = on_host(gradient);
+  const auto host_state = on_host<std::byte>(state);
   const std::int64_t size = parameter.rows() * parameter.cols();
   for (std::int64_t row = 0; row < state.rows(); ++row) {
     const std::int64_t first = (first_block + row) * kStateBlock;
     const auto count = static_cast<int>(std::min<std::int64_t>(kStateBlock, size - first));
-    BlockMoments moments = read_moments(state.data<std::byte>(row), step);
+    BlockMoments moments = read_moments(host_state[row], step);
     for (int i = 0; i < count; ++i) {
-      const double p = parameter.data<float>()[first + i];
-      const double given = std::exchange(gradient.data<float>()[first + i], 0);
+      const double p = values[0][first + i];
+      const double given = std::exchange(gradients[0][first + i], 0);
       const double g = step.gradient_scale * given + step.l2 * p;
-      parameter.data<float>()[first + i] =
+      values[0][first + i] =
           static_cast<float>(p * step.shrink - step.rate * update_direction(step, g, moments, i));
     }
-    write_moments(moments, count, step, state.data<std::byte>(row));
+    write_moments(moments, count, step, host_state[row]);
   }
+  values.commit();
+  gradients.commit();
+  host_state.commit();
 }
 
 }  // namespace kbit

@@ -1,19 +1,16 @@
-// What the files of the reference back end share.
+// The scalar maths of the host fallbacks and the reference back end, in double precision.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <numeric>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/activation.h"
+#include "backend/tensor.h"
 
-namespace kbit::plain {
-
-struct PlainMatrix final : Matrix {
-  explicit PlainMatrix(const MatrixFormat& format) : Matrix(format), values(rows() * cols()) {}
-  std::vector<float> values;
-};
+namespace kbit::host_math {
 
 inline double dot(const float* a, const float* b, std::int64_t count) {
   double sum = 0;
@@ -35,8 +32,16 @@ inline double activated(Activation activation, double x) {
   return x / (1 + std::exp(-u));
 }
 
-inline double capped(double x, double softcap) {
+inline double softcapped(double x, double softcap) {
   return softcap == 0 ? x : softcap * std::tanh(x / softcap);
 }
 
-}  // namespace kbit::plain
+inline double softcap_derivative(double x, double softcap) {
+  return softcap == 0 ? 1 : 1 - std::pow(std::tanh(x / softcap), 2);
+}
+
+inline void store(float& target, double value, Into into) {
+  target = static_cast<float>(into == Into::add ? target + value : value);
+}
+
+}  // namespace kbit::host_math

@@ -1,0 +1,36 @@
+// Quantizing weight matrices, and packing them into the layout that a back end's kernels read.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "backend/matrix.h"
+#include "backend/ops/tensor.h"
+#include "quant/four_bit.h"
+#include "quant/int8.h"
+
+namespace kbit {
+
+class WeightOps : public virtual TensorOps {
+ public:
+  /// Fills `matrix`, whose storage and block size are set, with bitsandbytes' codes and scales.
+  virtual void quantize(WeightSource& source, quant::FourBitMatrix& matrix);
+  virtual void quantize(WeightSource& source, quant::Int8Matrix& matrix);
+
+  virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) = 0;
+  /// The quantized forms pack `format.rows` rows of `source`, from `first_row` on.
+  virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
+                                             const quant::FourBitMatrix& source,
+                                             std::int64_t first_row) = 0;
+  virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
+                                             const quant::Int8Matrix& source,
+                                             std::int64_t first_row) = 0;
+  virtual std::uint64_t packed_bytes(const MatrixFormat& format) const = 0;
+  /// The workspace of a matmul with such a matrix, apart from what grows with the tokens.
+  virtual std::uint64_t scratch_bytes(const MatrixFormat& /*format*/) const { return 0; }
+
+  /// [1, rows]: the squared L2 norm of each row, for DoRA.
+  virtual Tensor squared_row_norms(const Matrix& matrix) = 0;
+};
+
+}  // namespace kbit
