@@ -1,4 +1,5 @@
-// What follows from an adapter's values, and is computed once rather than in every pass.
+// What is derived from an adapter's values once, rather than in every forward pass: packed LoRA
+// factors and DoRA's norms.
 #include <cmath>
 #include <numeric>
 
@@ -7,37 +8,39 @@
 namespace kbit {
 namespace {
 
-/// With W the base as [outputs, inputs]: a · Wᵀ. Also fills in `base_squares`.
-Tensor product_with_table(Lora& lora, const Tensor& table) {
+/// Returns a · Wᵀ for a base weight whose transpose is `table`, [inputs, outputs]. Also sets
+/// `base_squared_norms`.
+Tensor a_times_table(Lora& lora, const Tensor& table) {
   constexpr std::int64_t kRows = 1024;
   Backend& backend = table.backend();
-  Tensor product = backend.temporary(DType::float32, lora.a.data.rows(), table.cols());
-  lora.base_squares = backend.upload(std::vector<float>(table.cols()));
+  Tensor result = backend.temporary(DType::float32, lora.a.data.rows(), table.cols());
+  lora.base_squared_norms = backend.upload(std::vector<float>(table.cols()));
   for (std::int64_t first = 0; first < table.rows(); first += kRows) {
     std::vector<std::int32_t> indices(std::min(kRows, table.rows() - first));
     std::iota(indices.begin(), indices.end(), first);
     const Tensor rows = backend.gather_rows(table, backend.upload(indices));
-    backend.matmul({lora.a.data, first, rows.rows()}, rows, 1, product,
+    backend.matmul({lora.a.data, first, rows.rows()}, rows, 1, result,
                    first == 0 ? Into::replace : Into::add);
-    backend.copy(ops::column_sums(backend.multiply(rows, rows)), lora.base_squares, Into::add);
+    backend.copy(ops::column_sums(backend.multiply(rows, rows)), lora.base_squared_norms,
+                 Into::add);
   }
-  return product;
+  return result;
 }
 
-Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& parameters) {
+Tensor a_times_base(ModuleId id, ModuleAdapter& own, const Parameters& parameters) {
   Lora& lora = *own.lora;
   if (parameters.embeddings.contains(id)) {
-    Tensor product =
-        product_with_table(lora, own.weight ? own.weight.data : parameters.embeddings.at(id));
+    Tensor result =
+        a_times_table(lora, own.weight ? own.weight.data : parameters.embeddings.at(id));
     if (const auto found = parameters.embedding_files.find(id);
         found != parameters.embedding_files.end()) {
       const auto& [file, rows] = found->second;
       file->release({rows.data, rows.row(rows.rows)});
     }
-    return product;
+    return result;
   }
   if (own.weight)
-    return product_with_table(lora, own.weight.data.backend().transposed_copy(own.weight.data));
+    return a_times_table(lora, own.weight.data.backend().transposed_copy(own.weight.data));
 
   Backend& backend = lora.a.data.backend();
   Tape off;
@@ -45,11 +48,11 @@ Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& para
   parts.reserve(own.parts);
   for (int i = 0; i < own.parts; ++i)
     parts.push_back({parameters.matrices.at(id.sibling(i)).matrix});
-  if (!lora.base_squares) {
+  if (!lora.base_squared_norms) {
     std::vector<Value> squares;
     squares.reserve(parts.size());
     for (const Weights& part : parts) squares.push_back({backend.squared_row_norms(*part.matrix)});
-    lora.base_squares = ops::concat_columns(off, squares).data;
+    lora.base_squared_norms = ops::concat_columns(off, squares).data;
   }
   const Value input =
       Linear(parameters, {id.name}, id.layer, id.expert).input_for_frozen(off, lora.a);
@@ -58,29 +61,28 @@ Tensor product_with_base(ModuleId id, ModuleAdapter& own, const Parameters& para
 
 /// For each row, |W + s·B·A|² = |W|² + B · (2s·A·Wᵀ + s²·A·Aᵀ·Bᵀ), which needs no matrix of W's
 /// size.
-void refresh_lengths(ModuleId id, ModuleAdapter& own, const Parameters& parameters) {
+void compute_dora_norms(ModuleId id, ModuleAdapter& own, const Parameters& parameters) {
   Lora& lora = *own.lora;
   const Tensor& a = lora.a.data;
   Backend& backend = a.backend();
   const Tensor b = backend.transposed_copy(lora.b.data);
   const Tensor gram = backend.temporary(DType::float32, a.rows(), a.rows());
   backend.matmul(a, View(a).transposed(), 1, gram, Into::replace);
-  const Tensor terms =
-      backend.scale_add(product_with_base(id, own, parameters), 2 * lora.scale, {});
+  const Tensor terms = backend.scale_add(a_times_base(id, own, parameters), 2 * lora.scale, {});
   backend.matmul(gram, b, lora.scale * lora.scale, terms, Into::add);
 
   const Tensor squares =
-      backend.scale_add(ops::column_sums(backend.multiply(b, terms)), 1, lora.base_squares);
+      backend.scale_add(ops::column_sums(backend.multiply(b, terms)), 1, lora.base_squared_norms);
   if (Group* ranks = parameters.row_parallel_ranks(id)) ranks->all_reduce_sum(squares);
-  std::vector<float> lengths = backend.download<float>(squares);
-  for (float& length : lengths) length = std::sqrt(std::max(length, 0.0F));
-  if (std::exchange(lora.needs_magnitude, false))
-    backend.write(lora.magnitude.data, lengths.data());
-  for (float& length : lengths) length = length == 0 ? 0 : 1 / length;
-  lora.inverse_lengths = backend.upload(lengths);
+  std::vector<float> norms = backend.download<float>(squares);
+  for (float& norm : norms) norm = std::sqrt(std::max(norm, 0.0F));
+  if (std::exchange(lora.needs_magnitude, false)) backend.write(lora.magnitude.data, norms.data());
+  for (float& norm : norms) norm = norm == 0 ? 0 : 1 / norm;
+  lora.inverse_norms = backend.upload(norms);
 }
 
-/// Nothing for a table, or for a matrix with a gain, which an update would have to bypass.
+/// Returns nothing for an embedding, or for a matrix with a gain, which an update would have to
+/// bypass.
 std::vector<PackedLora> packed_parts(ModuleId id, const ModuleAdapter& own,
                                      const Parameters& parameters) {
   const Lora& lora = *own.lora;
@@ -99,10 +101,6 @@ std::vector<PackedLora> packed_parts(ModuleId id, const ModuleAdapter& own,
 
 }  // namespace
 
-Value dora_gain(Tape& tape, const Lora& lora) {
-  return ops::scale_columns(tape, {lora.inverse_lengths}, lora.magnitude);
-}
-
 void append_rows(std::vector<AdapterSegment>& segments, const Adapter* adapter, std::int64_t rows) {
   if (rows == 0) return;
   if (segments.empty() || segments.back().adapter != adapter)
@@ -111,7 +109,7 @@ void append_rows(std::vector<AdapterSegment>& segments, const Adapter* adapter, 
   segments.back().rows += rows;
 }
 
-void refresh_adapter(Adapter& adapter, const Parameters& parameters) {
+void prepare_adapter(Adapter& adapter, const Parameters& parameters) {
   for (auto& [id, own] : adapter) {
     if (!own.lora) continue;
     Lora& lora = *own.lora;
@@ -122,7 +120,7 @@ void refresh_adapter(Adapter& adapter, const Parameters& parameters) {
       lora.a_transposed = lora.a.data.backend().transposed_copy(lora.a.data);
     if (!lora.b.requires_grad())
       lora.b_transposed = lora.a.data.backend().transposed_copy(lora.b.data);
-    if (lora.magnitude) refresh_lengths(id, own, parameters);
+    if (lora.magnitude) compute_dora_norms(id, own, parameters);
   }
 }
 

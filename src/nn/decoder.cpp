@@ -36,7 +36,7 @@ void Decoder::use(std::shared_ptr<Adapter> adapter) {
 }
 
 void Decoder::refresh() {
-  if (adapter_) refresh_adapter(*adapter_, parameters_);
+  if (adapter_) prepare_adapter(*adapter_, parameters_);
 }
 
 Mode Decoder::head_mode(Tape& tape, std::span<const AdapterSegment> adapters) const {

@@ -45,7 +45,7 @@ class Decoder {
   const Adapter* adapter() const { return adapter_.get(); }
   /// Makes another adapter ready for a batch to name. It may be left with only this rank's share.
   virtual void prepare(const std::shared_ptr<Adapter>& adapter) {
-    refresh_adapter(*adapter, parameters_);
+    prepare_adapter(*adapter, parameters_);
   }
 
   /// Adds the batch to the cache, and returns the hidden states of its `outputs`, ready for the

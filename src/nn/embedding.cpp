@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
+
+#include "ops/lora.h"
 
 namespace kbit {
 namespace {
 
-/// `rows` are the embeddings of `indices`. Those of the adapter's tokens give way to its own.
+/// `rows` are the embeddings of `indices`. The adapter's trainable tokens replace theirs.
 Value with_token_rows(Tape& tape, const Value& rows, const Tensor& indices,
                       const ModuleAdapter& own) {
   Backend& backend = indices.backend();
@@ -69,7 +72,7 @@ Value Embedding::operator()(const Tensor& indices, const Mode& mode) const {
   const Value a = lora.a_transposed ? Value{lora.a_transposed} : ops::transpose(tape, lora.a);
   rows = ops::scale_add(tape, ops::project(tape, ops::gather_rows(tape, a, indices), lora.b),
                         lora.scale, rows);
-  return lora.magnitude ? ops::scale_columns(tape, rows, dora_gain(tape, lora)) : rows;
+  return lora.magnitude ? ops::apply_dora(tape, rows, lora) : rows;
 }
 
 }  // namespace kbit

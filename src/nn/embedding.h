@@ -5,6 +5,7 @@
 
 namespace kbit {
 
+/// An embedding lookup, with whatever the adapter changes in it.
 class Embedding {
  public:
   Embedding(const Parameters& parameters, ModuleId id);

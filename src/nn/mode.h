@@ -10,30 +10,29 @@
 
 namespace kbit {
 
-/// Is shown what a group of matrices multiplies, with the first of them.
+/// Calibration's hook: receives the input of each linear layer, and the id of its first projection.
 using InputObserver = std::function<void(ModuleId, const Tensor& input)>;
 
-/// How a pass runs.
+/// How a forward pass runs: its tape, its adapters and its dropout.
 struct Mode {
   Tape& tape;
-  /// May be null.
+  /// The adapter of all rows. Null means the base model.
   const Adapter* adapter = nullptr;
-  /// Without one there is no dropout.
+  /// Without a seed there is no dropout.
   std::optional<std::uint64_t> dropout_seed;
   /// Empty, unless rows differ in their adapters. Then `adapter` is null, and the tape is off.
   std::span<const AdapterSegment> segments;
-  /// May be null.
   const InputObserver* observer = nullptr;
 
-  /// For rows that have these adapters.
+  /// The mode for rows with these adapters.
   static Mode of(Tape& tape, std::span<const AdapterSegment> segments);
   const ModuleAdapter* adapter_of(ModuleId module) const;
   /// Whether the adapter of any row changes the module.
   bool adapts(ModuleId module) const;
   Mode on(Tape& other) const { return {other, adapter, dropout_seed}; }
 
-  /// For what cannot take several adapters at once: joins the results of `compute(segment, its
-  /// mode)`.
+  /// For an operation that cannot mix adapters: calls `compute(segment, mode)` for each segment,
+  /// and concatenates the results.
   template <class Function>
   Value per_segment(const Function& compute) const {
     std::vector<Value> parts;
@@ -44,7 +43,7 @@ struct Mode {
   }
 };
 
-/// A segment's share of `x`, which may be absent.
+/// A segment's rows of `x`, which may be absent.
 inline Value rows_of(const Value& x, const AdapterSegment& segment) {
   return x ? Value{x.data.slice(segment.first_row, segment.rows)} : x;
 }

@@ -5,24 +5,26 @@
 
 namespace kbit {
 
+/// An RMSNorm or a LayerNorm, with whatever the adapter changes in it.
 class Normalization {
  public:
-  /// It is absent if the model has no such module.
+  /// The norm converts to false if the model has no such module.
   Normalization(const DecoderSpec& spec, const Parameters& parameters, ModuleId id);
 
-  explicit operator bool() const { return static_cast<bool>(norm_.weight); }
+  explicit operator bool() const { return static_cast<bool>(frozen().weight); }
   Value operator()(const Value& x, const Mode& mode) const;
 
-  const Norm& frozen() const { return norm_; }
+  const Norm& frozen() const { return norm_.frozen; }
   bool is_adapted(const Mode& mode) const { return mode.adapts(id_); }
-  /// An adapted norm is this one, with a weight of ones, times `weight`.
-  Norm unweighted() const;
-  Value weight(const Mode& mode) const;
+  /// These two are as in ops::AdaptableNorm.
+  Norm unweighted() const { return norm_.unweighted(); }
+  Value weight(const Mode& mode) const { return norm_.weight(mode.tape, mode.adapter_of(id_)); }
 
  private:
+  friend class Linear;
+
   ModuleId id_;
-  float weight_offset_;
-  Norm norm_;
+  ops::AdaptableNorm norm_;
 };
 
 }  // namespace kbit

@@ -10,7 +10,7 @@
 
 namespace kbit {
 
-/// A table that stays in its file.
+/// An embedding table that stays in its checkpoint file.
 struct EmbeddingFile {
   std::shared_ptr<const MappedFile> file;
   HostMatrix rows;
@@ -21,18 +21,18 @@ struct Parameters {
   std::map<ModuleId, Weights> matrices;
   std::map<ModuleId, Norm> norms;
   std::map<ModuleId, Tensor> embeddings;
-  /// For some of `tables`.
+  /// The files of those `embeddings` that are not resident.
   std::map<ModuleId, EmbeddingFile> embedding_files;
   /// The matrices whose outputs the ranks must sum.
   std::set<ModuleId> row_parallel;
-  /// Those that hold the rest. Set by the decoder.
+  /// The tensor-parallel ranks, which hold the other shards. The decoder sets this.
   Group* ranks = nullptr;
 
-  /// Null unless several ranks divide the module's inputs, so that their results must be added.
+  /// Null unless the module is row-parallel, so that the ranks must sum their results.
   Group* row_parallel_ranks(ModuleId module) const;
 };
 
-/// Computes what Lora keeps for its forward pass. Defined in adapter.cpp.
-void refresh_adapter(Adapter& adapter, const Parameters& parameters);
+/// Computes the derived members of each Lora. It is defined in adapter.cpp.
+void prepare_adapter(Adapter& adapter, const Parameters& parameters);
 
 }  // namespace kbit

@@ -1,29 +1,33 @@
+#include <utility>
+#include <vector>
+
 #include "ops/ops.h"
 
 namespace kbit::ops {
 namespace {
 
-/// `part_of(whole, offset, size)` finds a part in the joined tensor, and `size_of_part` its size.
+/// `part_of(whole, offset, size)` is a part's view in the result, and `size_of_part` gives its
+/// size.
 template <class Size, class Part>
-Value join(Tape& tape, std::span<const Value> parts, Tensor joined, const Size& size_of_part,
-           const Part& part_of) {
-  std::vector<std::pair<GradientSlot, std::int64_t>> places;
+Value concat(Tape& tape, std::span<const Value> parts, Tensor whole, const Size& size_of_part,
+             const Part& part_of) {
+  std::vector<std::pair<GradientSlot, std::int64_t>> slots;
   bool needs_grad = false;
   std::int64_t offset = 0;
   for (const Value& part : parts) {
     const std::int64_t size = size_of_part(part.data);
-    joined.backend().copy(part.data, part_of(joined, offset, size), Into::replace);
+    whole.backend().copy(part.data, part_of(whole, offset, size), Into::replace);
     offset += size;
-    if (tape.is_on()) places.emplace_back(part, size);
+    if (tape.is_on()) slots.emplace_back(part, size);
     needs_grad = needs_grad || tape.needs_grad(part);
   }
-  Value y{std::move(joined)};
+  Value y{std::move(whole)};
   if (!needs_grad) return y;
-  tape.record(y, [places, part_of](const Tensor& dy) {
+  tape.record(y, [slots, part_of](const Tensor& dy) {
     std::int64_t first = 0;
-    for (const auto& [place, size] : places) {
-      if (place) {
-        const auto [target, into] = place.open(dy.backend());
+    for (const auto& [slot, size] : slots) {
+      if (slot) {
+        const auto [target, into] = slot.open(dy.backend());
         dy.backend().copy(part_of(dy, first, size), target, into);
       }
       first += size;
@@ -76,9 +80,9 @@ Value scale_add(Tape& tape, const Value& x, float factor, const Value& other) {
 Value scale_columns(Tape& tape, const Value& x, const Value& row) {
   Value y{x.data.backend().multiply(x.data, row.data)};
   if (!tape.needs_grad(x, row)) return y;
-  const Tensor kept = row.requires_grad() ? tape.save(x.data) : Tensor();
-  tape.record(y, [dx = GradientSlot(x), kept, row](const Tensor& dy) {
-    if (kept) GradientSlot(row).add(column_sums(dy.backend().multiply(dy, Tape::restore(kept))));
+  const Tensor saved = row.requires_grad() ? tape.save(x.data) : Tensor();
+  tape.record(y, [dx = GradientSlot(x), saved, row](const Tensor& dy) {
+    if (saved) GradientSlot(row).add(column_sums(dy.backend().multiply(dy, Tape::restore(saved))));
     if (dx) dx.add(dy.backend().multiply(dy, row.data));
   });
   return y;
@@ -89,11 +93,11 @@ Value project(Tape& tape, const Value& x, const Value& matrix) {
   Value y{backend.temporary(DType::float32, x.data.rows(), matrix.data.rows())};
   backend.matmul(x.data, View(matrix.data).transposed(), 1, y.data, Into::replace);
   if (!tape.needs_grad(x, matrix)) return y;
-  const Tensor kept = matrix.requires_grad() ? tape.save(x.data) : Tensor();
-  tape.record(y, [&backend, dx = GradientSlot(x), kept, matrix](const Tensor& dy) {
-    if (kept) {
+  const Tensor saved = matrix.requires_grad() ? tape.save(x.data) : Tensor();
+  tape.record(y, [&backend, dx = GradientSlot(x), saved, matrix](const Tensor& dy) {
+    if (saved) {
       const auto [target, into] = GradientSlot(matrix).open(backend);
-      backend.matmul(View(dy).transposed(), Tape::restore(kept), 1, target, into);
+      backend.matmul(View(dy).transposed(), Tape::restore(saved), 1, target, into);
     }
     if (!dx) return;
     const auto [target, into] = dx.open(backend);
@@ -130,7 +134,7 @@ Value concat_columns(Tape& tape, std::span<const Value> parts) {
   std::int64_t cols = 0;
   for (const Value& part : parts) cols += part.data.cols();
   const Tensor& first = parts.front().data;
-  return join(
+  return concat(
       tape, parts, first.backend().temporary(DType::float32, first.rows(), cols),
       [](const Tensor& part) { return part.cols(); },
       [](const Tensor& whole, std::int64_t offset, std::int64_t size) {
@@ -142,7 +146,7 @@ Value concat_rows(Tape& tape, std::span<const Value> parts) {
   std::int64_t rows = 0;
   for (const Value& part : parts) rows += part.data.rows();
   const Tensor& first = parts.front().data;
-  return join(
+  return concat(
       tape, parts, first.backend().temporary(DType::float32, rows, first.cols()),
       [](const Tensor& part) { return part.rows(); },
       [](const Tensor& whole, std::int64_t offset, std::int64_t size) {
@@ -174,12 +178,12 @@ Value replace_columns(Tape& tape, const Value& whole, const Value& part,
   return y;
 }
 
-Value dropout(Tape& tape, const Value& x, float share, std::uint64_t key) {
-  if (share == 0) return x;
-  Value y{x.data.backend().dropout(x.data, share, key)};
+Value dropout(Tape& tape, const Value& x, float probability, std::uint64_t key) {
+  if (probability == 0) return x;
+  Value y{x.data.backend().dropout(x.data, probability, key)};
   if (!tape.needs_grad(x)) return y;
-  tape.record(y, [dx = GradientSlot(x), share, key](const Tensor& dy) {
-    dx.add(dy.backend().dropout(dy, share, key));
+  tape.record(y, [dx = GradientSlot(x), probability, key](const Tensor& dy) {
+    dx.add(dy.backend().dropout(dy, probability, key));
   });
   return y;
 }

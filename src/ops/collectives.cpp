@@ -1,5 +1,5 @@
-// Under several ranks, the gradient of a value that all of them hold is the sum of theirs. So the
-// same goes for every parameter, and no layer has to know which of its parameters are shared.
+// Under tensor parallelism, the gradient of a replicated value is the sum of the ranks' gradients.
+// That holds for parameters too, so no layer has to know which of its parameters are replicated.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -12,7 +12,8 @@ namespace kbit::ops {
 Value all_reduce_sum(Tape& tape, Value x, Group& ranks) {
   if (ranks.size() == 1) return x;
   ranks.all_reduce_sum(x.data);
-  // Whether or not this rank's term is traced: another's may be, and all must take the same steps.
+  // Another rank's term may need a gradient even if this one's does not, and all ranks must make
+  // the same collective calls.
   if (tape.is_on()) tape.record_change(x, [&ranks](const Tensor& dy) { ranks.all_reduce_sum(dy); });
   return x;
 }

@@ -1,35 +1,49 @@
 #include <algorithm>
+#include <vector>
 
 #include "ops/ops.h"
 
 namespace kbit::ops {
+namespace {
 
-Value normalize(Tape& tape, const Value& x, const Norm& norm) {
+Value frozen_normalize(Tape& tape, const Value& x, const Norm& norm) {
   Value y{x.data.backend().normalize(x.data, norm)};
   if (!tape.needs_grad(x)) return y;
-  tape.record(y, [dx = GradientSlot(x), kept = tape.save(x.data), norm](const Tensor& dy) {
-    dx.add(dy.backend().normalize_backward(Tape::restore(kept), norm, dy));
+  tape.record(y, [dx = GradientSlot(x), saved = tape.save(x.data), norm](const Tensor& dy) {
+    dx.add(dy.backend().normalize_backward(Tape::restore(saved), norm, dy));
   });
   return y;
 }
 
-Value linear(Tape& tape, const Value& x, std::span<const Weights> group) {
-  Value y{x.data.backend().linear(x.data, group, {})};
-  if (!tape.needs_grad(x)) return y;
-  tape.record(
-      y, [dx = GradientSlot(x), group = std::vector(group.begin(), group.end())](const Tensor& dy) {
-        const auto [target, into] = dx.open(dy.backend());
-        dy.backend().linear_backward(dy, group, target, into);
-      });
-  return y;
+}  // namespace
+
+Norm AdaptableNorm::unweighted() const {
+  const auto all = [&](float value) {
+    return frozen.weight.backend().upload(std::vector<float>(frozen.weight.cols(), value));
+  };
+  return {all(1), frozen.epsilon, frozen.bias ? all(0) : Tensor()};
+}
+
+Value AdaptableNorm::weight(Tape& tape, const ModuleAdapter* adapter) const {
+  if (adapter == nullptr || !adapter->weight) return {frozen.weight};
+  return scale_add(tape, {unweighted().weight}, weight_offset, adapter->weight);
+}
+
+Value normalize(Tape& tape, const Value& x, const AdaptableNorm& norm,
+                const ModuleAdapter* adapter) {
+  if (adapter == nullptr) return frozen_normalize(tape, x, norm.frozen);
+  const Value scaled =
+      scale_columns(tape, frozen_normalize(tape, x, norm.unweighted()), norm.weight(tape, adapter));
+  if (!norm.frozen.bias) return scaled;
+  return scale_add(tape, scaled, 1, adapter->bias ? adapter->bias : Value{norm.frozen.bias});
 }
 
 Value activate(Tape& tape, const Value& y, const LinearOptions& options) {
   if (!options.activates()) return y;
   Value out{y.data.backend().activate(y.data, options)};
   if (!tape.needs_grad(y)) return out;
-  tape.record(out, [dx = GradientSlot(y), kept = tape.save(y.data), options](const Tensor& dy) {
-    dx.add(dy.backend().activate_backward(Tape::restore(kept), options, dy));
+  tape.record(out, [dx = GradientSlot(y), saved = tape.save(y.data), options](const Tensor& dy) {
+    dx.add(dy.backend().activate_backward(Tape::restore(saved), options, dy));
   });
   return out;
 }
@@ -38,9 +52,9 @@ void qk_norm(Tape& tape, Value& qkv, const AttentionShape& shape, const Norm& qu
              const Norm& keys) {
   Backend& backend = qkv.data.backend();
   if (tape.needs_grad(qkv)) {
-    const Tensor kept = tape.save(backend.scale_add(qkv.data, 1, {}));
-    tape.record_change(qkv, [kept, shape, queries, keys](const Tensor& dy) {
-      dy.backend().qk_norm_backward(Tape::restore(kept), shape, queries, keys, dy);
+    const Tensor saved = tape.save(backend.scale_add(qkv.data, 1, {}));
+    tape.record_change(qkv, [saved, shape, queries, keys](const Tensor& dy) {
+      dy.backend().qk_norm_backward(Tape::restore(saved), shape, queries, keys, dy);
     });
   }
   backend.qk_norm(qkv.data, shape, queries, keys);
@@ -59,38 +73,38 @@ Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout&
                 const AttentionParams& params) {
   Value y{qkv.data.backend().attention(qkv.data, cache, layout, params)};
   if (!tape.needs_grad(qkv)) return y;
-  // Scores are exponentiated, so they need the finer of the two types.
-  const Tensor kept = tape.save(qkv.data, DType::float16);
+  // Scores are exponentiated, so they need the precision of float16 rather than bfloat16.
+  const Tensor saved = tape.save(qkv.data, DType::float16);
   tape.record(
-      y, [dx = GradientSlot(qkv), kept, shape = cache.shape(), layout, params](const Tensor& dy) {
-        dx.add(dy.backend().attention_backward(kept, shape, layout, params, dy));
+      y, [dx = GradientSlot(qkv), saved, shape = cache.shape(), layout, params](const Tensor& dy) {
+        dx.add(dy.backend().attention_backward(saved, shape, layout, params, dy));
       });
   return y;
 }
 
 TopK moe_route(Tape& tape, const Value& logits, int top_k, bool renormalize) {
   const Routing routing = logits.data.backend().moe_route(logits.data, top_k, renormalize);
-  TopK choices{routing.experts, {routing.weights}};
-  if (!tape.needs_grad(logits)) return choices;
-  tape.record(choices.weights, [logits, routing, renormalize](const Tensor& dy) {
+  TopK chosen{routing.experts, {routing.weights}};
+  if (!tape.needs_grad(logits)) return chosen;
+  tape.record(chosen.weights, [logits, routing, renormalize](const Tensor& dy) {
     GradientSlot(logits).add(
         dy.backend().moe_route_backward(logits.data, routing, renormalize, dy));
   });
-  return choices;
+  return chosen;
 }
 
 Value moe_combine(Tape& tape, const Value& y, const Value& weights, const Value& residual) {
-  Value mixed{y.data.backend().moe_combine(y.data, weights.data, residual.data)};
-  if (!tape.needs_grad(y, weights, residual)) return mixed;
-  tape.record(mixed, [dx = GradientSlot(y), d_residual = GradientSlot(residual),
-                      kept = tape.save(y.data), weights](const Tensor& dy) {
+  Value combined{y.data.backend().moe_combine(y.data, weights.data, residual.data)};
+  if (!tape.needs_grad(y, weights, residual)) return combined;
+  tape.record(combined, [dx = GradientSlot(y), d_residual = GradientSlot(residual),
+                         saved = tape.save(y.data), weights](const Tensor& dy) {
     const auto [d_rows, d_weights] =
-        dy.backend().moe_combine_backward(Tape::restore(kept), weights.data, dy);
+        dy.backend().moe_combine_backward(Tape::restore(saved), weights.data, dy);
     dx.add(d_rows);
     GradientSlot(weights).add(d_weights);
     d_residual.add(dy);
   });
-  return mixed;
+  return combined;
 }
 
 Value checkpoint(Tape& tape, const Value& x,

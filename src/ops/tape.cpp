@@ -14,15 +14,15 @@ Tape Tape::sibling() const {
 void Tape::record(Value& result, std::function<void(Tensor gradient)> step) {
   check_interrupt();
   result.gradient = std::make_shared<Tensor>();
-  steps_.emplace_back([place = result.gradient, step = std::move(step)] {
-    if (*place) step(std::exchange(*place, {}));
+  steps_.emplace_back([slot = result.gradient, step = std::move(step)] {
+    if (*slot) step(std::exchange(*slot, {}));
   });
 }
 
 void Tape::record_change(Value& value, std::function<void(const Tensor& gradient)> step) {
   if (!value.requires_grad()) value.gradient = std::make_shared<Tensor>();
-  steps_.emplace_back([place = value.gradient, step = std::move(step)] {
-    if (*place) step(*place);
+  steps_.emplace_back([slot = value.gradient, step = std::move(step)] {
+    if (*slot) step(*slot);
   });
 }
 
@@ -30,8 +30,8 @@ Tensor Tape::save(const Tensor& activation, DType narrow) const {
   return is_exact_ ? activation : activation.backend().compress(activation, narrow);
 }
 
-Tensor Tape::restore(const Tensor& kept) {
-  return kept.dtype() == DType::float32 ? kept : kept.backend().expand(kept);
+Tensor Tape::restore(const Tensor& saved) {
+  return saved.dtype() == DType::float32 ? saved : saved.backend().expand(saved);
 }
 
 void Tape::backward() {

@@ -1,4 +1,4 @@
-// What turns a forward pass into gradients.
+// Reverse-mode automatic differentiation (autograd).
 #pragma once
 
 #include <functional>
@@ -10,23 +10,24 @@
 
 namespace kbit {
 
-/// A float32 tensor, and the place where the gradient of the loss with respect to it adds up.
+/// A float32 tensor, and the slot in which the gradient of the loss with respect to it accumulates.
 struct Value {
   Tensor data;
-  /// Null if nothing that is trained leads to it. Otherwise absent until the first contribution;
-  /// a parameter's is there from the start. No two values share a gradient's memory.
+  /// Null if the value depends on nothing that is trained. Otherwise the tensor is absent until the
+  /// first contribution, except that a parameter's exists from the start. No two values share a
+  /// gradient's memory.
   std::shared_ptr<Tensor> gradient;
 
   explicit operator bool() const { return static_cast<bool>(data); }
   bool requires_grad() const { return gradient != nullptr; }
 };
 
-/// The backward steps of the operations that have run. A tape that is off keeps nothing, and
+/// Records the backward steps of the operations that run. A tape that is off records nothing, and
 /// allocates nothing.
 class Tape {
  public:
   Tape() = default;
-  /// A tape that is on. Unless `compute` is float32, it keeps activations in 16 bits.
+  /// A tape that is on. Unless `compute` is float32, it saves activations in 16 bits.
   explicit Tape(Compute compute) : is_on_(true), is_exact_(compute == Compute::float32) {}
 
   bool is_on() const { return is_on_; }
@@ -39,18 +40,19 @@ class Tape {
     return is_on_ && (inputs.requires_grad() || ...);
   }
 
-  /// Makes `result` traced, and has `step(gradient)` called if it gets one. The step may overwrite
-  /// the gradient, or give it away.
+  /// Makes `result` require a gradient, and has `step(gradient)` called if it gets one. The step
+  /// may overwrite the gradient, or pass it on.
   void record(Value& result, std::function<void(Tensor gradient)> step);
   /// For an operation that changed `value` in place: `step` turns the gradient of the new value
   /// into that of the old one, in place too.
   void record_change(Value& value, std::function<void(const Tensor& gradient)> step);
 
-  /// A copy of an activation for a backward step, which `restore` undoes.
+  /// Saves an activation for a backward step, as `narrow` unless the tape is exact. `restore` gives
+  /// it back in float32.
   Tensor save(const Tensor& activation, DType narrow = DType::bfloat16) const;
-  static Tensor restore(const Tensor& kept);
+  static Tensor restore(const Tensor& saved);
 
-  /// Runs the steps, last first, freeing what each has kept.
+  /// The backward pass: runs the steps, last first, and frees what each has saved.
   void backward();
 
  private:
@@ -59,15 +61,16 @@ class Tape {
   std::vector<std::function<void()>> steps_;
 };
 
-/// Where a value's gradient goes. Unlike the value, it does not keep the data in memory.
+/// Where a value's gradient accumulates. Unlike the value, it does not keep the data in memory.
 class GradientSlot {
  public:
   explicit GradientSlot(const Value& value);
 
   explicit operator bool() const { return gradient_ != nullptr; }
-  /// Does nothing if the value is not traced. `contribution` is given away.
+  /// Does nothing if the value requires no gradient. The slot may keep `contribution` and change
+  /// it.
   void add(Tensor contribution) const;
-  /// For a kernel that writes its contribution there itself.
+  /// For a kernel that writes its contribution there itself: the tensor, and how to write to it.
   std::pair<Tensor, Into> open(Backend& backend) const;
 
  private:
