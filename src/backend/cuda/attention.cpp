@@ -27,7 +27,7 @@ AttentionTask task_of(const AttentionShape& shape, const BatchLayout& layout,
           params.window};
 }
 
-/// With a row for each head.
+/// The tensor with a row for each head.
 Rows heads_of(const Tensor& tensor, const AttentionShape& shape) {
   return {tensor.data<std::byte>(), shape.head_dim, tensor.dtype()};
 }
@@ -70,13 +70,13 @@ Tensor CudaBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayo
   const std::int64_t heads = qkv.rows() * shape.heads;
   Tensor y = temporary(DType::float32, qkv.rows(), shape.query_width());
   if (heads == 0) return y;
-  stream_->launch(StoreKv{task}, octets_for(qkv.rows() * 2 * shape.kv_heads, shape.head_dim));
+  stream_->launch(StoreKv{task}, vec8s_for(qkv.rows() * 2 * shape.kv_heads, shape.head_dim));
   if (task.cache.dtype == DType::float32) {
     stream_->launch(Float32Attention{task, heads_of(y, shape)}, warps_for(heads));
     return y;
   }
 
-  // The lengths are the device's secret, so the keys are split by how few the queries are.
+  // Sequence lengths stay on the device, so the split count depends only on the batch size.
   Grid grid{blocks_for(task.tokens, task.group(), task.sequence_count), shape.kv_heads};
   grid.z = std::clamp<std::int64_t>(2 * properties().processors / (grid.x * grid.y), 1, kMaxSplits);
   const int width = tile_width(shape.head_dim);

@@ -28,7 +28,7 @@ DeviceInfo CudaBackend::info() const {
 }
 
 double CudaBackend::measure_bandwidth() {
-  // Far more than the cache holds, if there is room.
+  // The buffer is far larger than the L2 cache, if there is room.
   const auto bytes =
       std::min<std::uint64_t>(stream_->device().free_bytes() / 2, properties().total_bytes / 32);
   const Tensor values = allocate(DType::float32, 1, static_cast<std::int64_t>(bytes / 4));
@@ -49,7 +49,7 @@ double CudaBackend::measure_bandwidth() {
 }
 
 Choice<std::uint64_t> CudaBackend::memory_budget(std::uint64_t max_memory) const {
-  // The driver loads kernels when they are first used, and keeps graphs there too.
+  // The driver needs room for the kernels that it loads on first use, and for CUDA graphs.
   const std::uint64_t reserve =
       memory_.slack_bytes() + std::min<std::uint64_t>(properties().total_bytes / 32, 300 << 20);
   const std::uint64_t usable = std::max(stream_->device().free_bytes(), reserve + 1) - reserve;

@@ -11,11 +11,11 @@
 
 namespace kbit::cuda {
 
-/// Absent for an absent tensor.
+/// The result is absent for an absent tensor.
 inline Rows rows_of(const Tensor& tensor) {
   return {tensor.data<std::byte>(), tensor.cols(), tensor.dtype()};
 }
-/// One row stands for all.
+/// As `rows_of`, but a tensor with one row is broadcast.
 inline Rows repeated(const Tensor& tensor) {
   return {tensor.data<std::byte>(), tensor.rows() == 1 ? 0 : tensor.cols(), tensor.dtype()};
 }
@@ -24,10 +24,10 @@ constexpr int narrow(std::int64_t count) {
   return static_cast<int>(count);
 }
 
-/// The kernel interface on an NVIDIA GPU.
+/// The back end for NVIDIA GPUs.
 class CudaBackend final : public Backend {
  public:
-  /// `threads` is for the host's share of the work.
+  /// `threads` is for the work that stays on the host.
   CudaBackend(int index, int threads, Pooling pooling = Pooling::on);
 
   Stream& stream() const { return *stream_; }
@@ -96,7 +96,7 @@ class CudaBackend final : public Backend {
   void matmul(const View& a, const View& b, float factor, const View& c, Into into) override;
   Tensor multiply(const Tensor& x, const Tensor& other) override;
   Tensor activate(const Tensor& y, const LinearOptions& options) override;
-  Tensor dropout(const Tensor& x, float share, std::uint64_t key) override;
+  Tensor dropout(const Tensor& x, float probability, std::uint64_t key) override;
   Tensor squared_row_norms(const Matrix& matrix) override;
 
   Tensor compress(const Tensor& x, DType dtype) override;
@@ -121,7 +121,7 @@ class CudaBackend final : public Backend {
                      float weight) override;
 
   void combine(const Combine& job) const {
-    stream_->launch(job, octets_for(job.rows, job.cols + job.padding));
+    stream_->launch(job, vec8s_for(job.rows, job.cols + job.padding));
   }
   /// A temporary copy of host memory.
   Tensor send(const void* source, size_t bytes);

@@ -1,4 +1,4 @@
-// What the program asks of the CUDA module. The module alone links to NVIDIA's libraries, so kbit
+// The interface of the CUDA module. The module alone links to NVIDIA's libraries, so kbit
 // starts without them. Its failures are thrown as kbit::Error.
 #pragma once
 
@@ -15,17 +15,18 @@
 
 namespace kbit::cuda {
 
-/// What can be known of a card without opening it.
+/// What can be known of a GPU without creating a context.
 struct GpuId {
   int index = 0;
   std::string name;
-  /// Changes with the card, the driver and the libraries.
+  /// A string that changes with the GPU, the driver and the libraries.
   std::string identity;
 };
 
 struct Properties {
-  /// That of the code that it runs, as in sm_90. The card's own may be higher.
+  /// The compute capability of the code that it runs, as in sm_90. The GPU's own may be higher.
   int capability = 0;
+  /// The number of SMs.
   int processors = 0;
   std::uint64_t total_bytes = 0;
 
@@ -34,9 +35,9 @@ struct Properties {
 
 enum class MemoryKind {
   device,
-  /// On the host, where kernels can read it.
+  /// Host memory that kernels can read.
   pinned,
-  /// Moves to the host when the device is full.
+  /// Unified memory, which is paged out to the host when the device is full.
   managed,
 };
 
@@ -46,7 +47,7 @@ struct Grid {
   std::int64_t z = 1;
 };
 
-/// result [m, n] = factor * a [m, k] · b [k, n] + plus, with float32 sums. A transposed factor is
+/// result [m, n] = factor * a [m, k] · b [k, n] + plus, with float32 sums. A transposed operand is
 /// stored the other way round. `plus` may be absent, or the result itself.
 struct Gemm {
   Rows a;
@@ -76,7 +77,7 @@ class Device {
 
   virtual const Properties& properties() const = 0;
   virtual std::uint64_t free_bytes() = 0;
-  /// Null if there is no room.
+  /// Returns null if there is no room.
   virtual std::byte* allocate(size_t bytes, MemoryKind kind) = 0;
   /// Waits for the stream first.
   virtual void release(std::byte* memory, MemoryKind kind) noexcept = 0;
@@ -87,22 +88,22 @@ class Device {
   virtual void read(const void* source, void* target, size_t bytes) = 0;
   virtual void wait() = 0;
 
-  /// A kernel goes by the name of the type of its one argument, as typeid has it.
+  /// A kernel's name is the typeid name of its one argument's type.
   virtual const Kernel& find_kernel(std::string_view name, int variant) = 0;
   virtual void launch(const Kernel& kernel, const Grid& grid, const void* arguments) = 0;
   virtual void multiply(const Gemm& gemm) = 0;
 
-  /// What `give_work` launches goes into the graph, and does not run. Null if anything fails.
-  virtual std::unique_ptr<Graph> capture(const std::function<void()>& give_work) = 0;
+  /// Captures what `enqueue` launches in a CUDA graph, without running it. Returns null on failure.
+  virtual std::unique_ptr<Graph> capture(const std::function<void()>& enqueue) = 0;
 
   /// Makes the device the calling thread's, and gives its cudaStream_t.
   virtual void* native_stream() = 0;
 };
 
-/// Ranks with a GPU each, from the NCCL module.
+/// An NCCL communicator, for ranks with a GPU each.
 class Communicator {
  public:
-  /// One rank makes it, and all join with it.
+  /// One rank makes the id, and all join with it.
   using Id = std::array<char, 128>;
 
   virtual ~Communicator() = default;

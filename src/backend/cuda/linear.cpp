@@ -1,32 +1,32 @@
-// Chooses a product's path, and runs those that read weights as they lie.
+// Chooses between GEMV and GEMM, and runs the GEMVs, which read the packed weights directly.
 #include <algorithm>
 #include <cstring>
 
 #include "backend/cuda/kernels/moe.h"
-#include "backend/cuda/products.h"
+#include "backend/cuda/matmul.h"
 #include "base/error.h"
 
 namespace kbit::cuda {
 namespace {
 
 /// Float32Gemv reads the weights again for every token.
-constexpr std::int64_t kMostExactTokens = 4;
+constexpr std::int64_t kFloat32GemvMaxBatch = 4;
 
 Part part_of(const Weights& weights) {
   return {on_gpu(*weights.matrix).packed, weights.bias.data<float>(), weights.gain.data<float>()};
 }
 
-std::int64_t count_units(const GemvArgs& products) {
+std::int64_t count_units(const GemvArgs& args) {
   std::int64_t units = 0;
-  for (const Part& part : std::span(products.parts, products.steps.gated ? 1 : products.part_count))
-    units += units_of(part.matrix.rows, products.steps.gated);
+  for (const Part& part : std::span(args.parts, args.steps.gated ? 1 : args.part_count))
+    units += units_of(part.matrix.rows, args.steps.gated);
   return units;
 }
 
-void run_exact_products(CudaBackend& gpu, Float32Gemv products, const Tensor& x, const Norm* norm) {
+void run_float32_gemv(CudaBackend& gpu, Float32Gemv args, const Tensor& x, const Norm* norm) {
   const Tensor input = norm != nullptr ? gpu.normalize(x, *norm) : x;
-  products.x = rows_of(input);
-  gpu.stream().launch(products, {products.rows, count_units(products)});
+  args.x = rows_of(input);
+  gpu.stream().launch(args, {args.rows, count_units(args)});
 }
 
 const Part* expert_table(CudaBackend& gpu, std::span<const std::vector<Weights>> groups) {
@@ -84,9 +84,9 @@ Operand make_operand(CudaBackend& gpu, const Tensor& x, const Norm* norm,
   return operand;
 }
 
-void add_biases(CudaBackend& gpu, const Rows& products, std::int64_t tokens,
+void add_biases(CudaBackend& gpu, const Rows& results, std::int64_t tokens,
                 std::span<const Weights> group) {
-  Rows part = products;
+  Rows part = results;
   for (const auto& [matrix, bias, gain] : group) {
     if (bias || gain) {
       gpu.combine({part, part, narrow(tokens), narrow(matrix->rows()), 0, 1, nullptr,
@@ -101,37 +101,37 @@ bool suits_tensor_cores(const Weights& weights, const Weights& first, const Prop
   const PackedMatrix& own = on_gpu(*weights.matrix).packed;
   const PackedMatrix& other = on_gpu(*first.matrix).packed;
   const Arithmetic arithmetic = forward_arithmetic(format, device);
-  // Scaling a block's sum is not the same as rounding each weight, which a named type asks for.
+  // Scaling a block's sum is not the same as rounding each weight, as an explicit compute type
+  // asks.
   return arithmetic.type != DType::float32 &&
          (own.book == nullptr || format.compute == Compute::fast) &&
          arithmetic == forward_arithmetic(first.matrix->format(), device) &&
          own.layout == other.layout && own.book == other.book;
 }
 
-GemvArgs describe_products(std::span<const Weights> group, const LinearOptions& options,
-                           const Tensor& y) {
+GemvArgs gemv_args(std::span<const Weights> group, const LinearOptions& options, const Tensor& y) {
   KBIT_CHECK(std::ssize(group) <= kMaxParts);
-  GemvArgs products{.cols = narrow(group[0].matrix->cols()),
-                    .y = rows_of(y),
-                    .rows = narrow(y.rows()),
-                    .steps = epilogue_of(options),
-                    .part_count = narrow(std::ssize(group))};
-  std::ranges::transform(group, products.parts, part_of);
-  return products;
+  GemvArgs args{.cols = narrow(group[0].matrix->cols()),
+                .y = rows_of(y),
+                .rows = narrow(y.rows()),
+                .steps = epilogue_of(options),
+                .part_count = narrow(std::ssize(group))};
+  std::ranges::transform(group, args.parts, part_of);
+  return args;
 }
 
-void run_fast_products(CudaBackend& gpu, TensorCoreGemv products, const Operand& x,
-                       int tokens_in_set, std::int64_t sets) {
-  products.x = rows_of(x.values);
-  products.token_scales = x.token_scales.data<float>();
+void run_tensor_core_gemv(CudaBackend& gpu, TensorCoreGemv args, const Operand& x,
+                          int tokens_in_set, std::int64_t sets) {
+  args.x = rows_of(x.values);
+  args.token_scales = x.token_scales.data<float>();
   gpu.stream().launch(
-      products, {sets, count_units(products)},
-      TensorCoreGemv::variant(products.parts[0].matrix.layout, x.values.dtype(), tokens_in_set));
+      args, {sets, count_units(args)},
+      TensorCoreGemv::variant(args.parts[0].matrix.layout, x.values.dtype(), tokens_in_set));
 }
 
-void run_fast_products(CudaBackend& gpu, const GemvArgs& products, const Operand& x) {
-  const int size = products.rows <= kMmaTokens ? kMmaTokens : kMaxGemvTokens;
-  run_fast_products(gpu, {products}, x, size, divide_up(products.rows, size));
+void run_tensor_core_gemv(CudaBackend& gpu, const GemvArgs& args, const Operand& x) {
+  const int size = args.rows <= kMmaTokens ? kMmaTokens : kMaxGemvTokens;
+  run_tensor_core_gemv(gpu, {args}, x, size, divide_up(args.rows, size));
 }
 
 Tensor CudaBackend::linear(const Tensor& x, std::span<const Weights> group,
@@ -140,27 +140,27 @@ Tensor CudaBackend::linear(const Tensor& x, std::span<const Weights> group,
   const bool is_fast = std::ranges::all_of(
       group, [&](const Weights& w) { return suits_tensor_cores(w, group[0], properties()); });
   const bool is_dense = on_gpu(*group[0].matrix).packed.layout == Layout::dense;
-  if (is_fast && x.rows() <= (is_dense ? kMmaTokens : kMostFastTokens)) {
+  if (is_fast && x.rows() <= (is_dense ? kMmaTokens : kGemvMaxBatch)) {
     const Arithmetic arithmetic = forward_arithmetic(group[0].matrix->format(), properties());
-    run_fast_products(*this, describe_products(group, options, y),
-                      make_operand(*this, x, options.norm, arithmetic));
+    run_tensor_core_gemv(*this, gemv_args(group, options, y),
+                         make_operand(*this, x, options.norm, arithmetic));
     return y;
   }
-  if (x.rows() <= kMostExactTokens) {
-    run_exact_products(*this, {describe_products(group, options, y)}, x, options.norm);
+  if (x.rows() <= kFloat32GemvMaxBatch) {
+    run_float32_gemv(*this, {gemv_args(group, options, y)}, x, options.norm);
     return y;
   }
 
   const auto has_gain = [](const Weights& w) { return static_cast<bool>(w.gain); };
-  const bool is_bare = !options.activates() && std::ranges::none_of(group, has_gain);
-  const Tensor products = options.gated ? temporary(DType::float32, y.rows(), 2 * y.cols()) : y;
-  multiply_by_panels(*this, x, options.norm, group, products,
-                     is_bare ? options.residual : Tensor());
-  add_biases(*this, rows_of(products), x.rows(), group);
-  if (!is_bare) {
-    stream_->launch(Activate{rows_of(products), rows_of(y), narrow(y.rows()), narrow(y.cols()),
+  const bool has_no_epilogue = !options.activates() && std::ranges::none_of(group, has_gain);
+  const Tensor results = options.gated ? temporary(DType::float32, y.rows(), 2 * y.cols()) : y;
+  dequantize_and_gemm(*this, x, options.norm, group, results,
+                      has_no_epilogue ? options.residual : Tensor());
+  add_biases(*this, rows_of(results), x.rows(), group);
+  if (!has_no_epilogue) {
+    stream_->launch(Activate{rows_of(results), rows_of(y), narrow(y.rows()), narrow(y.cols()),
                              epilogue_of(options)},
-                    octets_for(y.rows(), y.cols()));
+                    vec8s_for(y.rows(), y.cols()));
   }
   return y;
 }
@@ -172,16 +172,16 @@ Tensor CudaBackend::grouped_linear(const Tensor& x, const Tensor& choices,
   const std::int64_t rows = choices.rows() * choices.cols();
   Tensor y = temporary(DType::float32, rows, linear_width(x, groups[0], options));
   if (rows == 0) return y;
-  GemvArgs products = describe_products(groups[0], options, y);
-  products.expert_parts = expert_table(*this, groups);
-  products.rows_per_input = narrow(rows / x.rows());
+  GemvArgs args = gemv_args(groups[0], options, y);
+  args.expert_parts = expert_table(*this, groups);
+  args.rows_per_input = narrow(rows / x.rows());
   const bool is_fast = std::ranges::all_of(groups, [&](const std::vector<Weights>& group) {
     return std::ranges::all_of(
         group, [&](const Weights& w) { return suits_tensor_cores(w, groups[0][0], properties()); });
   });
   if (!is_fast) {
-    products.choices = choices.data<std::int32_t>();
-    run_exact_products(*this, {products}, x, options.norm);
+    args.choices = choices.data<std::int32_t>();
+    run_float32_gemv(*this, {args}, x, options.norm);
     return y;
   }
 
@@ -193,9 +193,9 @@ Tensor CudaBackend::grouped_linear(const Tensor& x, const Tensor& choices,
                                 sets.data<ExpertRows>(), narrow(sets.rows())},
                   {});
   const Arithmetic arithmetic = forward_arithmetic(groups[0][0].matrix->format(), properties());
-  products.expert_rows = sets.data<ExpertRows>();
-  run_fast_products(*this, {products}, make_operand(*this, x, options.norm, arithmetic), size,
-                    sets.rows());
+  args.expert_rows = sets.data<ExpertRows>();
+  run_tensor_core_gemv(*this, {args}, make_operand(*this, x, options.norm, arithmetic), size,
+                       sets.rows());
   return y;
 }
 

@@ -1,4 +1,4 @@
-// Quantizing, and the way into the layout of kernels/weights.h.
+// Quantizes weights, and packs them into the layout of kernels/weights.h.
 #include "backend/cuda/matrix.h"
 
 #include <algorithm>
@@ -70,7 +70,7 @@ void fill_tiles(CudaBackend& gpu, GpuMatrix& matrix, std::span<const std::byte> 
                 format.block_size, block_offset, matrix.packed},
       threads_for(padded_weights(format) / kVecSize));
   for (const float scale : scales) matrix.largest = std::max(matrix.largest, std::fabs(scale));
-  // Products read weights without waiting for earlier kernels.
+  // Matmuls read weights without waiting for earlier kernels.
   gpu.wait();
 }
 
@@ -120,7 +120,7 @@ void CudaBackend::quantize(WeightSource& source, quant::FourBitMatrix& matrix) {
     stream_->launch(blocks, warps_for(divide_up(blocks.count, block_size)));
     stream_->launch(QuantizeBlocks{blocks, quant::code_book(matrix.storage),
                                    codes.data<std::uint32_t>() + first / kVecSize},
-                    octets_for(1, blocks.count));
+                    vec8s_for(1, blocks.count));
   });
   read(codes.columns(0, std::ssize(matrix.codes)), matrix.codes.data());
   read(scales, matrix.scales.data());
@@ -160,9 +160,9 @@ std::shared_ptr<const Matrix> CudaBackend::pack(const MatrixFormat& format,
   if (layout_for(format) == Layout::dense) {
     std::vector<float> values(count);
     quant::dequantize(source, first, values);
-    MemorySource decoded({reinterpret_cast<const std::byte*>(values.data()), DType::float32,
-                          format.rows, format.cols});
-    return pack(format, decoded);
+    MemorySource dequantized({reinterpret_cast<const std::byte*>(values.data()), DType::float32,
+                              format.rows, format.cols});
+    return pack(format, dequantized);
   }
   const std::shared_ptr<GpuMatrix> matrix = empty_matrix(*this, format);
   matrix->packed.book = books_.data<float>(source.storage == Storage::nf4 ? 0 : 1);

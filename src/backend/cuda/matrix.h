@@ -10,12 +10,12 @@
 
 namespace kbit::cuda {
 
-/// What both factors of a product are made into.
+/// What both operands of a matmul are converted to.
 struct Arithmetic {
   DType type = DType::float32;
-  /// For float32 that stands in for a narrower type.
+  /// Where float32 emulates a narrower type, the type that the operands are rounded to.
   DType rounding = DType::float32;
-  /// Whether the factors are scaled to fit float16.
+  /// Whether the operands are scaled to fit float16.
   bool is_scaled = false;
   bool is_llm_int8 = false;
   float outlier_threshold = 0;
@@ -32,10 +32,11 @@ struct GpuMatrix final : Matrix {
   PackedMatrix packed{};
   /// The weights, and then their scales.
   Tensor memory;
-  /// Bounds the weights of a quantized matrix.
+  /// A bound on the magnitude of a quantized matrix's weights.
   float largest = 0;
 
-  /// For the first matrix of a layer's first expert: all their parts, and those on the device.
+  /// The first matrix of a layer's first expert caches the descriptors of all experts, on the host
+  /// and on the device.
   mutable std::vector<Part> expert_parts;
   mutable Tensor expert_table;
 };

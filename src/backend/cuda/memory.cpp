@@ -7,7 +7,7 @@
 
 namespace kbit::cuda {
 
-/// cuBLASLt's fastest algorithms ask for this.
+/// cuBLASLt's fastest algorithms need this alignment.
 constexpr size_t kDeviceAlignment = 256;
 
 Memory::Memory(std::shared_ptr<Stream> stream, Pooling pooling)
@@ -35,7 +35,7 @@ void Memory::trim() {
 }
 
 template <class Take>
-std::shared_ptr<std::byte> Memory::insist(size_t bytes, const Take& take) {
+std::shared_ptr<std::byte> Memory::take_or_throw(size_t bytes, const Take& take) {
   if (std::shared_ptr<std::byte> memory = take()) return memory;
   trim();
   if (std::shared_ptr<std::byte> memory = take()) return memory;
@@ -48,14 +48,14 @@ std::shared_ptr<std::byte> Memory::insist(size_t bytes, const Take& take) {
 }
 
 std::shared_ptr<std::byte> Memory::temporary(size_t bytes) {
-  return insist(bytes, [&] {
+  return take_or_throw(bytes, [&] {
     return pooling_ == Pooling::on ? temporary_.take(bytes)
                                    : from_driver(bytes, MemoryKind::device);
   });
 }
 
 std::shared_ptr<std::byte> Memory::lasting(size_t bytes) {
-  return insist(bytes, [&] {
+  return take_or_throw(bytes, [&] {
     return is_pooled(bytes) ? lasting_.take(bytes) : from_driver(bytes, MemoryKind::device);
   });
 }
@@ -66,7 +66,7 @@ std::uint64_t Memory::lasting_bytes(size_t bytes) const {
 }
 
 std::shared_ptr<std::byte> Memory::managed(size_t bytes) {
-  return insist(bytes, [&] { return from_driver(bytes, MemoryKind::managed); });
+  return take_or_throw(bytes, [&] { return from_driver(bytes, MemoryKind::managed); });
 }
 
 }  // namespace kbit::cuda

@@ -25,11 +25,11 @@ class Memory {
   /// Gives the chunks that nothing uses back to the driver.
   void trim();
 
-  /// What `lasting` takes from the card.
+  /// The GPU memory that a call of `lasting` takes.
   std::uint64_t lasting_bytes(size_t bytes) const;
-  /// About the most that the pools hold unused.
+  /// Roughly the maximum that the pools hold unused.
   std::uint64_t slack_bytes() const { return chunk_bytes_ + chunk_bytes_ / 4; }
-  /// Quoted if memory runs out.
+  /// An out-of-memory error quotes these figures.
   void set_plan(std::string_view figures) { plan_ = figures; }
 
  private:
@@ -38,7 +38,7 @@ class Memory {
   }
   std::shared_ptr<std::byte> from_driver(size_t bytes, MemoryKind kind) const;
   template <class Take>
-  std::shared_ptr<std::byte> insist(size_t bytes, const Take& take);
+  std::shared_ptr<std::byte> take_or_throw(size_t bytes, const Take& take);
 
   std::shared_ptr<Stream> stream_;
   Pooling pooling_;

@@ -8,10 +8,10 @@
 
 namespace kbit::cuda {
 
-/// Quick, and loads nothing of ours.
+/// Looks for NVIDIA's driver, without loading kbit's CUDA module.
 bool has_driver();
 
-/// Throws if there is none. It creates no CUDA context, and so takes none of a card's memory.
+/// Throws if there is no GPU. It creates no CUDA context, and so takes no GPU memory.
 std::vector<GpuId> list_gpus();
 std::unique_ptr<Device> open_gpu(int index);
 Communicator::Id make_communicator_id();

@@ -1,4 +1,4 @@
-// How kernels and the library's products are told where an array is.
+// How kernels and cuBLASLt are told where an array is.
 #pragma once
 
 #include <cstddef>
@@ -28,7 +28,7 @@ struct Rows {
 };
 
 inline constexpr int kWarpLanes = 32;
-/// In a block, unless its kernel says otherwise.
+/// The size of a thread block, unless its kernel says otherwise.
 inline constexpr int kBlockThreads = 256;
 inline constexpr int kBlockWarps = kBlockThreads / kWarpLanes;
 /// Threads move this many neighbouring values at once.

@@ -10,12 +10,12 @@
 namespace kbit::cuda {
 namespace {
 
-constexpr size_t kMostParcels = 4096;
-constexpr size_t kMostParcelBytes = 128 << 10;
-constexpr size_t kContentStart = kMostParcels * sizeof(HostCopy);
-constexpr size_t kMostContentBytes = 4 << 20;
+constexpr size_t kMaxHostCopies = 4096;
+constexpr size_t kMaxHostCopyBytes = 128 << 10;
+constexpr size_t kContentStart = kMaxHostCopies * sizeof(HostCopy);
+constexpr size_t kMaxContentBytes = 4 << 20;
 
-/// The last part of the mangled name of its arguments, as in N4kbit4cuda6AttendE.
+/// The last part of the mangled name of a kernel's argument type, as in N4kbit4cuda6AttendE.
 std::string_view short_name(const Kernel& kernel) {
   const std::string_view name = kernel.name;
   const size_t first = name.find_last_of("0123456789") + 1;
@@ -26,12 +26,12 @@ std::string_view short_name(const Kernel& kernel) {
 
 Stream::Stream(std::unique_ptr<Device> device)
     : device_(std::move(device)),
-      inbox_(device_->allocate(kContentStart + kMostContentBytes, MemoryKind::pinned)) {
-  if (inbox_ == nullptr) throw error("cannot pin memory for the GPU").cure("use --device cpu");
+      staging_(device_->allocate(kContentStart + kMaxContentBytes, MemoryKind::pinned)) {
+  if (staging_ == nullptr) throw error("cannot pin memory for the GPU").cure("use --device cpu");
 }
 
 Stream::~Stream() {
-  device_->release(inbox_, MemoryKind::pinned);
+  device_->release(staging_, MemoryKind::pinned);
 }
 
 const Kernel& Stream::kernel(const char* name, int variant) {
@@ -73,28 +73,28 @@ void Stream::submit_bytes(const Command& command, const void* arguments) {
 
 void Stream::write(std::byte* target, const void* source, size_t bytes) {
   if (bytes == 0) return;
-  if (bytes > kMostParcelBytes) {
+  if (bytes > kMaxHostCopyBytes) {
     flush();
     return device_->write(target, source, bytes);
   }
-  if (parcel_count_ == kMostParcels || content_bytes_ + bytes > kMostContentBytes) wait();
-  auto* parcels = reinterpret_cast<HostCopy*>(inbox_);
-  // One kernel delivers its parcels in any order.
-  if (std::any_of(parcels + parcels_sent_, parcels + parcel_count_, [&](const HostCopy& other) {
+  if (copy_count_ == kMaxHostCopies || content_bytes_ + bytes > kMaxContentBytes) wait();
+  auto* copies = reinterpret_cast<HostCopy*>(staging_);
+  // One launch makes its copies in any order, so copies that overlap need separate launches.
+  if (std::any_of(copies + copies_launched_, copies + copy_count_, [&](const HostCopy& other) {
         return other.target < target + bytes && target < other.target + other.bytes;
       })) {
-    send_parcels();
+    launch_host_copies();
   }
-  std::byte* content = inbox_ + kContentStart + content_bytes_;
+  std::byte* content = staging_ + kContentStart + content_bytes_;
   std::memcpy(content, source, bytes);
-  parcels[parcel_count_++] = {target, content, static_cast<std::int64_t>(bytes)};
+  copies[copy_count_++] = {target, content, static_cast<std::int64_t>(bytes)};
   content_bytes_ += round_up(static_cast<std::int64_t>(bytes), 16);
 }
 
-void Stream::send_parcels() {
-  const size_t first = std::exchange(parcels_sent_, parcel_count_);
-  launch(CopyFromHost{reinterpret_cast<const HostCopy*>(inbox_) + first},
-         {static_cast<std::int64_t>(parcel_count_ - first)});
+void Stream::launch_host_copies() {
+  const size_t first = std::exchange(copies_launched_, copy_count_);
+  launch(CopyFromHost{reinterpret_cast<const HostCopy*>(staging_) + first},
+         {static_cast<std::int64_t>(copy_count_ - first)});
 }
 
 void Stream::read(const std::byte* source, void* target, size_t bytes) {
@@ -106,18 +106,18 @@ void Stream::read(const std::byte* source, void* target, size_t bytes) {
 void Stream::wait() {
   flush();
   device_->wait();
-  parcels_sent_ = parcel_count_ = content_bytes_ = 0;
+  copies_launched_ = copy_count_ = content_bytes_ = 0;
 }
 
 void Stream::flush() {
-  send_parcels();
+  launch_host_copies();
   is_deferring_ = false;
   if (failure_) {
     collected_.clear();
     std::rethrow_exception(std::exchange(failure_, nullptr));
   }
   if (collected_.empty()) return;
-  // A failure must not leave them to run again.
+  // The commands are moved out first, so that a failure does not leave them to run again.
   std::string commands = std::move(collected_);
   collected_.clear();
   run_collected(commands);
@@ -144,9 +144,9 @@ void Stream::run_all(const std::string& commands) {
 void Stream::run_collected(const std::string& commands) {
   const auto known = lists_.find(commands);
   if (known == lists_.end()) {
-    // Some hundred whole steps.
-    constexpr size_t kMostListBytes = 32 << 20;
-    if (list_bytes_ > kMostListBytes) {
+    // This holds the commands of a few hundred decode steps.
+    constexpr size_t kMaxListBytes = 32 << 20;
+    if (list_bytes_ > kMaxListBytes) {
       lists_.clear();
       list_bytes_ = 0;
     }

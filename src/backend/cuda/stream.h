@@ -17,7 +17,7 @@
 
 namespace kbit::cuda {
 
-// The usual grids.
+// Grids with a thread, a warp or an 8-wide vector for each item.
 
 inline Grid threads_for(std::int64_t count) {
   return {divide_up(count, kBlockThreads)};
@@ -25,15 +25,16 @@ inline Grid threads_for(std::int64_t count) {
 inline Grid warps_for(std::int64_t count) {
   return {divide_up(count, kBlockWarps)};
 }
-inline Grid octets_for(std::int64_t rows, std::int64_t cols) {
+inline Grid vec8s_for(std::int64_t rows, std::int64_t cols) {
   return threads_for(rows * divide_up(cols, kVecSize));
 }
 
-/// A device's work, in order. Only `read`, `wait` and large writes wait for the device.
+/// A CUDA stream with automatic graph capture. Only `read`, `wait` and large writes wait for the
+/// device.
 ///
 /// After `defer`, commands are collected until the next such wait. A list that has come before,
-/// byte for byte, is replayed as a graph, so a graph can never be out of date. Small writes are
-/// commands too: a kernel fetches them from pinned memory, where it also finds their sizes.
+/// byte for byte, is replayed as a CUDA graph, so a graph can never be out of date. Small writes
+/// are commands too: a kernel fetches them from pinned memory, where it also finds their sizes.
 class Stream {
  public:
   explicit Stream(std::unique_ptr<Device> device);
@@ -50,18 +51,18 @@ class Stream {
     submit({run_kernel, &kernel(typeid(Arguments).name(), variant), grid}, arguments);
   }
   void multiply(Gemm gemm);
-  /// Runs between graphs: NCCL wants ranks to capture together, and each decides for itself.
+  /// Runs outside graphs: NCCL needs all ranks to capture together, but each decides for itself.
   void all_reduce_sum(Communicator& ranks, float* values, std::int64_t count);
 
   void write(std::byte* target, const void* source, size_t bytes);
   void read(const std::byte* source, void* target, size_t bytes);
   void wait();
   void defer() { is_deferring_ = profile_ == nullptr; }
-  /// With a profile, it waits for each command, whose time goes to its name.
+  /// With a profile, the stream waits for each command, and times it under its kernel's name.
   void set_profile(Profile* profile) { profile_ = profile; }
-  /// Gives the device all that has been collected.
+  /// Launches all the commands that have been collected.
   void flush();
-  /// The next `flush` throws what this one cannot.
+  /// As `flush`, but leaves any exception for the next `flush` to throw.
   void flush_quietly() noexcept;
 
   std::int64_t graph_launches() const { return graph_launches_; }
@@ -85,21 +86,21 @@ class Stream {
     __builtin_clear_padding(&arguments);
 #endif
     command.argument_bytes = sizeof(Arguments);
-    send_parcels();
+    launch_host_copies();
     submit_bytes(command, &arguments);
   }
   void submit_bytes(const Command& command, const void* arguments);
-  void send_parcels();
+  void launch_host_copies();
   void run_all(const std::string& commands);
   void run_collected(const std::string& commands);
 
   std::unique_ptr<Device> device_;
   std::map<std::pair<const char*, int>, const Kernel*> kernels_;
 
-  /// Pinned: the parcels, and then their contents. Free again after each wait.
-  std::byte* inbox_;
-  size_t parcels_sent_ = 0;
-  size_t parcel_count_ = 0;
+  /// Pinned memory for the HostCopy records and then their contents. Each wait frees it for reuse.
+  std::byte* staging_;
+  size_t copies_launched_ = 0;
+  size_t copy_count_ = 0;
   size_t content_bytes_ = 0;
 
   Profile* profile_ = nullptr;
@@ -109,7 +110,7 @@ class Stream {
 
   struct KnownList {
     bool was_captured = false;
-    /// Null also if it could not be made.
+    /// Null before the capture, or if that failed.
     std::unique_ptr<Graph> graph;
   };
   std::unordered_map<std::string, KnownList> lists_;

@@ -1,25 +1,25 @@
-// The kernels that work on each row by itself, and take one launch.
+// The operations that work on each row by itself: element-wise ones, norms, RoPE and MoE routing.
 #include "backend/cuda/kernels/moe.h"
-#include "backend/cuda/products.h"
+#include "backend/cuda/matmul.h"
 #include "base/error.h"
 
 namespace kbit::cuda {
 namespace {
 
-bool lies_transposed(const View& view) {
+bool is_transposed(const View& view) {
   return view.col_step != 1 || view.row_step < view.cols;
 }
 
-/// As it is stored.
-Rows rows_under(const View& view) {
+/// The rows of a view as they are stored, ignoring any transposition.
+Rows stored_rows(const View& view) {
   return {reinterpret_cast<std::byte*>(view.at(0, 0)),
-          lies_transposed(view) ? view.col_step : view.row_step};
+          is_transposed(view) ? view.col_step : view.row_step};
 }
 
 /// Calls `visit(norm, first column)` for the query heads, and for the key heads.
 template <class Visitor>
-void for_head_norms(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
-                    const Norm& keys, const Visitor& visit) {
+void for_query_and_key_norms(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
+                             const Norm& keys, const Visitor& visit) {
   visit(span_of(queries, qkv.rows(), shape.heads), 0);
   visit(span_of(keys, qkv.rows(), shape.kv_heads), shape.query_width());
 }
@@ -37,7 +37,7 @@ Tensor CudaBackend::gather_rows(const Tensor& table, const Tensor& indices) {
   Tensor y = temporary(DType::float32, indices.rows(), table.cols());
   stream_->launch(GatherRows{rows_of(table), indices.data<std::int32_t>(), rows_of(y),
                              narrow(y.rows()), narrow(y.cols())},
-                  octets_for(y.rows(), y.cols()));
+                  vec8s_for(y.rows(), y.cols()));
   return y;
 }
 
@@ -75,27 +75,27 @@ Tensor CudaBackend::compress(const Tensor& x, DType dtype) {
 }
 
 void CudaBackend::copy(const View& from, const View& to, Into into) {
-  KBIT_CHECK(from.rows == to.rows && from.cols == to.cols && !lies_transposed(to));
-  combine({.from = rows_under(from),
-           .to = rows_under(to),
+  KBIT_CHECK(from.rows == to.rows && from.cols == to.cols && !is_transposed(to));
+  combine({.from = stored_rows(from),
+           .to = stored_rows(to),
            .rows = narrow(to.rows),
            .cols = narrow(to.cols),
-           .plus = into == Into::add ? rows_under(to) : Rows(),
-           .is_from_transposed = lies_transposed(from)});
+           .plus = into == Into::add ? stored_rows(to) : Rows(),
+           .is_from_transposed = is_transposed(from)});
 }
 
 void CudaBackend::matmul(const View& a, const View& b, float factor, const View& c, Into into) {
-  const Rows plus = into == Into::add ? rows_under(c) : Rows();
-  if (a.cols == 0) return combine({plus, rows_under(c), narrow(c.rows), narrow(c.cols)});
-  stream_->multiply({rows_under(a), rows_under(b), rows_under(c), plus, c.rows, c.cols, a.cols,
-                     factor, lies_transposed(a), lies_transposed(b)});
+  const Rows plus = into == Into::add ? stored_rows(c) : Rows();
+  if (a.cols == 0) return combine({plus, stored_rows(c), narrow(c.rows), narrow(c.cols)});
+  stream_->multiply({stored_rows(a), stored_rows(b), stored_rows(c), plus, c.rows, c.cols, a.cols,
+                     factor, is_transposed(a), is_transposed(b)});
 }
 
-Tensor CudaBackend::dropout(const Tensor& x, float share, std::uint64_t key) {
+Tensor CudaBackend::dropout(const Tensor& x, float probability, std::uint64_t key) {
   Tensor y = temporary(DType::float32, x.rows(), x.cols());
   stream_->launch(
-      Dropout{rows_of(x), rows_of(y), {}, narrow(x.rows()), narrow(x.cols()), share, key},
-      octets_for(x.rows(), x.cols()));
+      Dropout{rows_of(x), rows_of(y), {}, narrow(x.rows()), narrow(x.cols()), probability, key},
+      vec8s_for(x.rows(), x.cols()));
   return y;
 }
 
@@ -106,7 +106,7 @@ Tensor CudaBackend::activate(const Tensor& y, const LinearOptions& options) {
                            narrow(out.rows()),
                            narrow(out.cols()),
                            {options.activation, options.gated, options.softcap}},
-                  octets_for(out.rows(), out.cols()));
+                  vec8s_for(out.rows(), out.cols()));
   return out;
 }
 
@@ -115,7 +115,7 @@ Tensor CudaBackend::activate_backward(const Tensor& y, const LinearOptions& opti
   Tensor dx = temporary(DType::float32, y.rows(), y.cols());
   stream_->launch(ActivateBackward{rows_of(y), rows_of(dy), rows_of(dx), narrow(dy.rows()),
                                    narrow(dy.cols()), epilogue_of(options)},
-                  octets_for(dy.rows(), dy.cols()));
+                  vec8s_for(dy.rows(), dy.cols()));
   return dx;
 }
 
@@ -134,7 +134,7 @@ Tensor CudaBackend::normalize_backward(const Tensor& x, const Norm& norm, const 
 
 void CudaBackend::qk_norm(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
                           const Norm& keys) {
-  for_head_norms(qkv, shape, queries, keys, [&](const NormSpan& norm, std::int64_t col) {
+  for_query_and_key_norms(qkv, shape, queries, keys, [&](const NormSpan& norm, std::int64_t col) {
     const Rows x = rows_of(qkv).from(0, col);
     stream_->launch(Normalize{x, x, norm}, warps_for(qkv.rows() * norm.heads), kWarpForEachHead);
   });
@@ -142,7 +142,7 @@ void CudaBackend::qk_norm(const Tensor& qkv, const AttentionShape& shape, const 
 
 void CudaBackend::qk_norm_backward(const Tensor& qkv, const AttentionShape& shape,
                                    const Norm& queries, const Norm& keys, const Tensor& dy) {
-  for_head_norms(qkv, shape, queries, keys, [&](const NormSpan& norm, std::int64_t col) {
+  for_query_and_key_norms(qkv, shape, queries, keys, [&](const NormSpan& norm, std::int64_t col) {
     const Rows d = rows_of(dy).from(0, col);
     stream_->launch(NormalizeBackward{rows_of(qkv).from(0, col), d, d, norm},
                     warps_for(qkv.rows() * norm.heads), kWarpForEachHead);
@@ -188,12 +188,12 @@ Tensor CudaBackend::moe_route_backward(const Tensor& logits, const Routing& rout
 }
 
 Tensor CudaBackend::moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) {
-  Tensor mixed = temporary(DType::float32, weights.rows(), y.cols());
+  Tensor combined = temporary(DType::float32, weights.rows(), y.cols());
   stream_->launch(
       MoeCombine{rows_of(y), weights.data<float>(), narrow(weights.cols()), rows_of(residual),
-                 rows_of(mixed), narrow(mixed.rows()), narrow(mixed.cols())},
-      octets_for(mixed.rows(), mixed.cols()));
-  return mixed;
+                 rows_of(combined), narrow(combined.rows()), narrow(combined.cols())},
+      vec8s_for(combined.rows(), combined.cols()));
+  return combined;
 }
 
 std::pair<Tensor, Tensor> CudaBackend::moe_combine_backward(const Tensor& y, const Tensor& weights,

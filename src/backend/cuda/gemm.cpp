@@ -1,8 +1,8 @@
-// Products of many tokens: weights are decoded into a panel, which cuBLASLt multiplies by.
+// GEMM, forward and backward: weights are dequantized into a panel, which cuBLASLt multiplies by.
 #include <algorithm>
 #include <cmath>
 
-#include "backend/cuda/products.h"
+#include "backend/cuda/matmul.h"
 
 namespace kbit::cuda {
 namespace {
@@ -12,11 +12,11 @@ struct Panel {
   Rows weights;
   std::int64_t first_row;
   std::int64_t rows;
-  /// What they have been divided by.
+  /// The power of two that the weights have been divided by.
   float unit;
 };
 
-/// Matrices are all of one arithmetic.
+/// Calls `visit(panel)` for each panel of a group whose matrices all have this arithmetic.
 template <class Visitor>
 void for_each_panel(CudaBackend& gpu, std::span<const Weights> group, const Arithmetic& arithmetic,
                     const Visitor& visit) {
@@ -29,16 +29,16 @@ void for_each_panel(CudaBackend& gpu, std::span<const Weights> group, const Arit
   const bool is_scaled = arithmetic.is_scaled && std::isnormal(largest);
   const float unit = is_scaled ? std::ldexp(1.0F, std::max(-100, std::ilogb(largest) - 8)) : 1;
   const std::int64_t cols = round_up(group[0].matrix->cols(), kTileCols);
-  const std::int64_t most_rows = round_up(kPanelWeights / cols + 1, kTileCols);
+  const std::int64_t max_rows = round_up(kPanelWeights / cols + 1, kTileCols);
 
   Tensor memory;
-  Dequantize decode{.factor = 1 / unit};
+  Dequantize dequantize{.factor = 1 / unit};
   int bands = 0;
   std::int64_t first_row = 0;
   std::int64_t rows = 0;
   const auto finish_panel = [&] {
     if (bands == 0) return;
-    run_decode(gpu, decode, std::exchange(bands, 0));
+    run_dequantize(gpu, dequantize, std::exchange(bands, 0));
     visit(Panel{rows_of(memory), first_row, rows, unit});
     first_row += std::exchange(rows, 0);
   };
@@ -50,18 +50,20 @@ void for_each_panel(CudaBackend& gpu, std::span<const Weights> group, const Arit
       first_row += matrix.rows;
       continue;
     }
-    if (!memory) memory = gpu.temporary(arithmetic.type, std::min(most_rows, total_rows), cols);
-    for (std::int64_t row = 0; row < matrix.rows; row += most_rows) {
-      const std::int64_t count = std::min(most_rows, matrix.rows - row);
+    if (!memory) memory = gpu.temporary(arithmetic.type, std::min(max_rows, total_rows), cols);
+    for (std::int64_t row = 0; row < matrix.rows; row += max_rows) {
+      const std::int64_t count = std::min(max_rows, matrix.rows - row);
       if (rows + count > memory.rows() || bands == kMaxParts) finish_panel();
-      decode.bands[bands++] = {matrix, narrow(row), narrow(count), rows_of(memory).from(rows, 0)};
+      dequantize.bands[bands++] = {matrix, narrow(row), narrow(count),
+                                   rows_of(memory).from(rows, 0)};
       rows += count;
     }
   }
   finish_panel();
 }
 
-/// Calls `visit(run, first_row, rows, arithmetic)` for each run of matrices that share one.
+/// Calls `visit(run, first_row, rows, arithmetic)` for each run of matrices with the same
+/// arithmetic.
 template <class Visitor>
 void for_each_run(std::span<const Weights> group, const Properties& device,
                   Arithmetic (*arithmetic_of)(const MatrixFormat&, const Properties&),
@@ -86,15 +88,15 @@ Rows columns_from(const Tensor& tensor, std::int64_t col) {
 
 }  // namespace
 
-void run_decode(CudaBackend& gpu, const Dequantize& decode, int count) {
+void run_dequantize(CudaBackend& gpu, const Dequantize& dequantize, int count) {
   std::int64_t tiles = 0;
-  for (const Dequantize::Band& band : std::span(decode.bands, count))
+  for (const Dequantize::Band& band : std::span(dequantize.bands, count))
     tiles = std::max(tiles, divide_up(band.rows, kPanelRows) * band.matrix.tiles);
-  gpu.stream().launch(decode, {warps_for(tiles).x, count});
+  gpu.stream().launch(dequantize, {warps_for(tiles).x, count});
 }
 
-void multiply_by_panels(CudaBackend& gpu, const Tensor& x, const Norm* norm,
-                        std::span<const Weights> group, const Tensor& y, const Tensor& plus) {
+void dequantize_and_gemm(CudaBackend& gpu, const Tensor& x, const Norm* norm,
+                         std::span<const Weights> group, const Tensor& y, const Tensor& plus) {
   const auto multiply_run = [&](std::span<const Weights> run, std::int64_t first, std::int64_t rows,
                                 const Arithmetic& arithmetic) {
     const Operand operand = make_operand(gpu, x, norm, arithmetic);
@@ -169,7 +171,7 @@ void CudaBackend::linear_backward(const Tensor& dy, std::span<const Weights> gro
 std::uint64_t CudaBackend::scratch_bytes(const MatrixFormat& format) const {
   const DType type = forward_arithmetic(format, properties()).type;
   const bool is_ready = !is_quantized(format.storage) && dtype_of(format.storage) == type;
-  // A gate comes with its up projection. Adapters need all of their rows at once.
+  // A gate projection is dequantized with its up projection, and LoRA needs all their rows at once.
   const std::int64_t weights = 2 * format.rows * (format.cols + kTileCols);
   const std::int64_t most = type == DType::bfloat16 && !is_ready ? weights : kPanelWeights;
   return std::min(weights, most) * float_bytes(type);

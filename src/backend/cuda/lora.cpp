@@ -1,4 +1,4 @@
-// A group of products with its adapters, as one product. The weights are decoded anyway, so the
+// A linear layer and its LoRA terms as one GEMM. The weights are dequantized anyway, so their
 // panel gets B as extra columns and A as extra rows:
 //
 //       ┌ W  s·B ┐      y  = [x  | x·Aᵀ  ] · [W | s·B]ᵀ
@@ -8,7 +8,7 @@
 // So no pass over y or dx is spent on the adapters, and activations are read in 16 bits.
 #include <algorithm>
 
-#include "backend/cuda/products.h"
+#include "backend/cuda/matmul.h"
 #include "base/error.h"
 
 namespace kbit::cuda {
@@ -17,12 +17,12 @@ namespace {
 constexpr DType kHalf = DType::bfloat16;
 
 /// Runs its jobs in one launch, so they must not depend on one another.
-class Combiner {
+class CombineBatch {
  public:
   void add(const Combine& job) {
     KBIT_CHECK(count_ < CombineMany::kMaxJobs);
     many_.jobs[count_++] = job;
-    blocks_ = std::max(blocks_, octets_for(job.rows, job.cols).x);
+    blocks_ = std::max(blocks_, vec8s_for(job.rows, job.cols).x);
   }
   void run(CudaBackend& gpu) const { gpu.stream().launch(many_, {blocks_, count_}); }
 
@@ -32,10 +32,10 @@ class Combiner {
   std::int64_t blocks_ = 0;
 };
 
-class AdaptedProduct {
+class LoraGemm {
  public:
-  AdaptedProduct(CudaBackend& gpu, std::span<const Weights> group,
-                 std::span<const LoraFactors> terms, const LinearOptions& options, int tokens)
+  LoraGemm(CudaBackend& gpu, std::span<const Weights> group, std::span<const LoraFactors> terms,
+           const LinearOptions& options, int tokens)
       : gpu_(gpu),
         group_(group.begin(), group.end()),
         norm_(options.norm != nullptr ? *options.norm : Norm()),
@@ -51,29 +51,29 @@ class AdaptedProduct {
     ranks_ = narrow(round_up(ranks_, kTileCols));
   }
 
-  Tensor forward(const Tensor& x, const Tensor& residual, bool keeps) {
-    prepare_input(x, keeps);
+  Tensor forward(const Tensor& x, const Tensor& residual, bool saves) {
+    prepare_input(x, saves);
     const Tensor panel = make_panel();
     multiply_by_a(rows_of(panel).from(outputs_, 0));
 
-    const bool is_bare =
+    const bool has_no_epilogue =
         steps_.activation == Activation::none && !steps_.gated && steps_.softcap == 0;
     Tensor y = gpu_.temporary(DType::float32, tokens_, width());
-    if (!is_bare) products_ = gpu_.temporary(kHalf, tokens_, outputs_);
-    const Rows products = rows_of(is_bare ? y : products_);
+    if (!has_no_epilogue) pre_activation_ = gpu_.temporary(kHalf, tokens_, outputs_);
+    const Rows results = rows_of(has_no_epilogue ? y : pre_activation_);
     gpu_.stream().multiply({.a = rows_of(x_),
                             .b = rows_of(panel),
-                            .result = products,
-                            .plus = is_bare ? rows_of(residual) : Rows(),
+                            .result = results,
+                            .plus = has_no_epilogue ? rows_of(residual) : Rows(),
                             .m = tokens_,
                             .n = outputs_,
                             .k = inputs_ + ranks_,
                             .b_transposed = true});
-    add_biases(gpu_, products, tokens_, group_);
-    if (!is_bare) {
-      Activate activate{products, rows_of(y), tokens_, width(), steps_};
+    add_biases(gpu_, results, tokens_, group_);
+    if (!has_no_epilogue) {
+      Activate activate{results, rows_of(y), tokens_, width(), steps_};
       activate.steps.residual = rows_of(residual);
-      gpu_.stream().launch(activate, octets_for(tokens_, width()));
+      gpu_.stream().launch(activate, vec8s_for(tokens_, width()));
     }
     if (terms_.empty()) x_ = {};
     return y;
@@ -82,10 +82,10 @@ class AdaptedProduct {
   void backward(const Tensor& dy, const Tensor& dx, Into into) const {
     const Tensor gradients = gpu_.temporary(kHalf, tokens_, outputs_ + ranks_);
     const Rows d = rows_of(gradients);
-    if (products_) {
+    if (pre_activation_) {
       gpu_.stream().launch(
-          ActivateBackward{rows_of(products_), rows_of(dy), d, tokens_, width(), steps_},
-          octets_for(tokens_, width()));
+          ActivateBackward{rows_of(pre_activation_), rows_of(dy), d, tokens_, width(), steps_},
+          vec8s_for(tokens_, width()));
     } else {
       gpu_.combine({rows_of(dy), d, tokens_, outputs_});
     }
@@ -107,18 +107,18 @@ class AdaptedProduct {
 
  private:
   struct Term : LoraFactors {
-    /// Among the extra rows and columns.
+    /// The term's offset among the panel's extra rows and columns.
     int first;
     int rank;
   };
 
   int width() const { return outputs_ / (steps_.gated ? 2 : 1); }
 
-  void prepare_input(const Tensor& x, bool keeps) {
+  void prepare_input(const Tensor& x, bool saves) {
     x_ = gpu_.temporary(kHalf, tokens_, inputs_ + ranks_);
     const int padding = has_dropout_ ? ranks_ : 0;
     if (!norm_.weight) return gpu_.combine({rows_of(x), rows_of(x_), tokens_, inputs_, padding});
-    if (keeps) before_norm_ = gpu_.temporary(kHalf, tokens_, inputs_);
+    if (saves) before_norm_ = gpu_.temporary(kHalf, tokens_, inputs_);
     gpu_.stream().launch(
         Normalize{rows_of(x), rows_of(x_), span_of(norm_, tokens_), padding, rows_of(before_norm_)},
         {tokens_});
@@ -126,21 +126,21 @@ class AdaptedProduct {
 
   Tensor make_panel() const {
     Tensor panel = gpu_.temporary(kHalf, outputs_ + ranks_, inputs_ + ranks_);
-    Dequantize decode{.factor = 1};
+    Dequantize dequantize{.factor = 1};
     int row = 0;
-    for (size_t i = 0; i < group_.size(); row += decode.bands[i++].rows) {
+    for (size_t i = 0; i < group_.size(); row += dequantize.bands[i++].rows) {
       const PackedMatrix& matrix = on_gpu(*group_[i].matrix).packed;
-      decode.bands[i] = {matrix, 0, matrix.rows, rows_of(panel).from(row, 0)};
+      dequantize.bands[i] = {matrix, 0, matrix.rows, rows_of(panel).from(row, 0)};
     }
-    run_decode(gpu_, decode, narrow(std::ssize(group_)));
+    run_dequantize(gpu_, dequantize, narrow(std::ssize(group_)));
 
     const Rows a_rows = rows_of(panel).from(outputs_, 0);
     const Rows b_cols = rows_of(panel).from(0, inputs_);
-    Combiner zeros;
+    CombineBatch zeros;
     zeros.add({{}, a_rows, ranks_, inputs_});
     zeros.add({{}, b_cols, outputs_, ranks_});
     zeros.run(gpu_);
-    Combiner factors;
+    CombineBatch factors;
     for (const Term& term : terms_) {
       factors.add({rows_of(term.a), a_rows.from(term.first, 0), term.rank, inputs_});
       factors.add({rows_of(term.b), b_cols.from(term.column, term.first), narrow(term.b.rows()),
@@ -152,7 +152,7 @@ class AdaptedProduct {
 
   void drop(const Term& term, const Rows& from, const Rows& to, const Rows& plus = {}) const {
     gpu_.stream().launch(Dropout{from, to, plus, tokens_, inputs_, term.dropout, term.dropout_key},
-                         octets_for(tokens_, inputs_));
+                         vec8s_for(tokens_, inputs_));
   }
 
   /// Calls `visit(x, first, count)` for runs of the extra columns that see the same input.
@@ -195,7 +195,7 @@ class AdaptedProduct {
                               1,
                               true});
     });
-    Combiner sums;
+    CombineBatch sums;
     const auto add = [&](const Rows& from, float factor, const Tensor& gradient) {
       if (!gradient) return;
       const Rows to = rows_of(gradient);
@@ -238,17 +238,17 @@ class AdaptedProduct {
   int ranks_ = 0;
   bool has_dropout_ = false;
 
-  // Kept for the backward pass.
+  // These are saved for the backward pass.
   Tensor before_norm_;
   Tensor x_;
-  Tensor products_;
+  Tensor pre_activation_;
 };
 
-/// For a few tokens, B's share is added as each product is finished.
-Tensor few_adapted_tokens(CudaBackend& gpu, const Tensor& x, std::span<const Weights> group,
-                          std::span<const LoraFactors> terms, const LinearOptions& options) {
+/// For a few tokens, one kernel computes x · Aᵀ, and the GEMV's epilogue applies B.
+Tensor lora_gemv(CudaBackend& gpu, const Tensor& x, std::span<const Weights> group,
+                 std::span<const LoraFactors> terms, const LinearOptions& options) {
   Tensor y = gpu.temporary(DType::float32, x.rows(), linear_width(x, group, options));
-  GemvArgs products = describe_products(group, options, y);
+  GemvArgs args = gemv_args(group, options, y);
   const Operand operand = make_operand(gpu, x, options.norm, {.type = kHalf});
   LoraShrink middle{.x = rows_of(operand.values), .cols = narrow(x.cols())};
   int ranks = 0;
@@ -256,7 +256,7 @@ Tensor few_adapted_tokens(CudaBackend& gpu, const Tensor& x, std::span<const Wei
     const LoraFactors& term = terms[i];
     middle.terms[i] = {rows_of(term.a), narrow(term.a.rows()), term.scale};
     std::int64_t row = -term.column;
-    for (Part& part : std::span(products.parts, group.size())) {
+    for (Part& part : std::span(args.parts, group.size())) {
       if (row >= 0 && row < term.b.rows()) {
         part.lora_b = term.b.data<float>(row);
         part.rank = middle.terms[i].rank;
@@ -266,9 +266,9 @@ Tensor few_adapted_tokens(CudaBackend& gpu, const Tensor& x, std::span<const Wei
     }
   }
   const Tensor middle_values = gpu.temporary(DType::float32, x.rows(), ranks);
-  products.middle = middle.middle = rows_of(middle_values);
+  args.middle = middle.middle = rows_of(middle_values);
   gpu.stream().launch(middle, {ranks, x.rows()});
-  run_fast_products(gpu, products, operand);
+  run_tensor_core_gemv(gpu, args, operand);
   return y;
 }
 
@@ -295,15 +295,15 @@ Tensor CudaBackend::lora_linear(const Tensor& x, std::span<const Weights> group,
   const auto is_fast = [&](const Weights& w) {
     return suits_tensor_cores(w, group[0], properties());
   };
-  if (backward == nullptr && x.rows() <= kMostFastTokens && std::ranges::all_of(group, is_fast) &&
+  if (backward == nullptr && x.rows() <= kGemvMaxBatch && std::ranges::all_of(group, is_fast) &&
       std::ranges::all_of(terms, [](const LoraFactors& term) { return term.dropout == 0; })) {
-    return few_adapted_tokens(*this, x, group, terms, options);
+    return lora_gemv(*this, x, group, terms, options);
   }
-  AdaptedProduct product(*this, group, terms, options, narrow(x.rows()));
-  Tensor y = product.forward(x, options.residual, backward != nullptr);
+  LoraGemm gemm(*this, group, terms, options, narrow(x.rows()));
+  Tensor y = gemm.forward(x, options.residual, backward != nullptr);
   if (backward != nullptr) {
-    *backward = [product = std::move(product)](const Tensor& dy, const Tensor& dx, Into into) {
-      product.backward(dy, dx, into);
+    *backward = [gemm = std::move(gemm)](const Tensor& dy, const Tensor& dx, Into into) {
+      gemm.backward(dy, dx, into);
     };
   }
   return y;

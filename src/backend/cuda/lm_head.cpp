@@ -1,4 +1,4 @@
-// Choosing tokens, and their loss.
+// Sampling and the cross-entropy loss.
 #include <algorithm>
 #include <bit>
 
@@ -22,7 +22,7 @@ Tensor CudaBackend::sample(const Tensor& logits, std::span<const SampleRequest> 
   }
   Tensor ids = temporary(DType::int32, logits.rows(), 1);
   const Tensor sent_rules = send(rules.data(), rules.size() * sizeof(SampleRule));
-  // Its size changes seldom, so that steps stay alike.
+  // The size is a power of two, so that it seldom changes and a step's CUDA graph can be replayed.
   const Tensor penalized = temporary(DType::int32, std::bit_ceil(seen.size()), 1);
   write(penalized.slice(0, std::ssize(seen)), seen.data());
   stream_->launch(Sample{rows_of(logits), narrow(logits.cols()), sent_rules.data<SampleRule>(),
