@@ -18,7 +18,6 @@ Model Model::load(const std::string& model, const LoadOptions& options) {
 Model Model::with_adapter(const std::string& adapter) {
   const Stopwatch clock;
   const OpenedModel opened = state_->source->with_other_adapter(adapter);
-  // The call also makes the decoder release an unloaded adapter, whose memory may be needed.
   const EngineCall call(*state_);
   auto state = std::make_unique<State>(*state_, opened);
   state->info.load_seconds = clock.seconds();

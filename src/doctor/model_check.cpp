@@ -53,10 +53,11 @@ class ModelTrial {
       for (float& value : start) value = 0.02F * random_.bell();
       backend_.write(data, start.data());
     }
-    decoder_.use(adapter.modules());
+    decoder_.prepare(adapter.modules());
 
     const std::array rows{example(35), example(9)};
-    train::Learner learner(backend_, decoder_, plan_.compute, {kMaxTokens, 2, 1});
+    train::Learner learner(backend_, decoder_, plan_.compute, {kMaxTokens, 2, 1},
+                           adapter.modules().get());
     const train::Score score = learner.learn(std::array{&rows[0], &rows[1]}, 1, 0);
     Results results{{static_cast<float>(score.loss)}};
     for (const NamedParameter& parameter : adapter.parameters())

@@ -83,7 +83,7 @@ RequestId Engine::submit(Request request) {
   job.limit = static_cast<int>(
       std::min<std::int64_t>(context_, std::ssize(request.prompt) + request.max_tokens));
   job.uses_prefix_cache = request.use_prefix_cache && !request.on_hidden && !request.scores_prompt;
-  job.adapter = request.adapter ? request.adapter->key : request.own_adapter_key;
+  job.adapter = request.adapter ? request.adapter->key : 0;
   job.cache_scope = request.cache_scope;
   job.prompt_length = static_cast<int>(request.prompt.size());
   if (request.grammar) job.matcher.emplace(*request.grammar);
@@ -170,8 +170,8 @@ int Engine::propose_drafts() {
   return total;
 }
 
-const Adapter* Engine::adapter_of(const Job& job) const {
-  return job.request.adapter ? job.request.adapter->modules.get() : decoder_.adapter();
+const Adapter* Engine::adapter_of(const Job& job) {
+  return job.request.adapter ? job.request.adapter->modules.get() : nullptr;
 }
 
 int Engine::outputs_of(const Chunk& chunk) {

@@ -50,10 +50,8 @@ struct Request {
   /// chunk's first row. Such a request generates nothing.
   std::function<void(int position, const Tensor& hidden)> on_hidden;
 
-  /// Null means the decoder's own.
+  /// Null means the base model.
   std::shared_ptr<const EngineAdapter> adapter;
-  /// Where the decoder's own changes between requests, this tells them apart in the prefix cache.
-  std::uint64_t own_adapter_key = 0;
   Adjustments adjustments;
   /// If set, decoding is constrained to the texts of this grammar. That needs the `trie`.
   std::shared_ptr<const grammar::Grammar> grammar;
@@ -157,7 +155,7 @@ class Engine {
     bool edits_logits() const { return matcher || request.adjustments.any(); }
   };
 
-  const Adapter* adapter_of(const Job& job) const;
+  static const Adapter* adapter_of(const Job& job);
   /// How many of the chunk's last tokens need their hidden state.
   static int outputs_of(const Chunk& chunk);
   bool only_decodes() const;

@@ -18,7 +18,7 @@ struct Batch {
   BatchLayout layout;
   /// [any, 1]: the rows whose hidden states are wanted.
   Tensor outputs;
-  /// The adapters of the tokens, and those of the outputs. Without any, the decoder's own applies.
+  /// The adapters of the tokens, and those of the outputs. Empty means the base model.
   std::span<const AdapterSegment> adapters;
   std::span<const AdapterSegment> output_adapters;
 };

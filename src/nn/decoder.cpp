@@ -15,6 +15,11 @@ Parameters held_by(Group& ranks, Parameters parameters) {
   return parameters;
 }
 
+/// How the forward pass goes on once only the batch's output rows are left.
+Mode output_mode(const Batch& batch, const Mode& mode) {
+  return Mode::of(mode.tape, batch.output_adapters, mode.dropout_seed);
+}
+
 }  // namespace
 
 Decoder::Decoder(DecoderSpec spec, Parameters parameters, std::shared_ptr<Group> ranks)
@@ -28,23 +33,6 @@ Decoder::Decoder(DecoderSpec spec, Parameters parameters, std::shared_ptr<Group>
   for (const RopeSpec& rope : spec_.ropes) ropes_.push_back(make_rope(backend, rope));
   for (int i = 0; i < std::ssize(spec_.layers); ++i)
     layers_.emplace_back(spec_, i, parameters_, *ranks_);
-}
-
-void Decoder::use(std::shared_ptr<Adapter> adapter) {
-  adapter_ = std::move(adapter);
-  Decoder::refresh();
-}
-
-void Decoder::refresh() {
-  if (adapter_) prepare_adapter(*adapter_, parameters_);
-}
-
-Mode Decoder::head_mode(Tape& tape, std::span<const AdapterSegment> adapters) const {
-  return adapters.empty() ? Mode{tape, adapter_.get()} : Mode::of(tape, adapters);
-}
-
-Mode Decoder::output_mode(const Batch& batch, const Mode& mode) {
-  return batch.adapters.empty() ? mode : Mode::of(mode.tape, batch.output_adapters);
 }
 
 Value Decoder::run_layer(const Layer& layer, const Value& x, const ForwardContext& context,
@@ -64,9 +52,7 @@ Value Decoder::forward(const Batch& batch, DecoderCache& cache, const Training& 
   for (size_t i = 0; i < ropes_.size(); ++i)
     rope_tables_[i] = batch.ids.backend().rope_table(batch.layout, ropes_[i]);
   const ForwardContext context{batch, cache, rope_tables_};
-  const Mode mode = batch.adapters.empty()
-                        ? Mode{training.tape, adapter_.get(), training.dropout_seed}
-                        : Mode::of(training.tape, batch.adapters);
+  const Mode mode = Mode::of(training.tape, batch.adapters, training.dropout_seed);
   Value x = embed(spec_, parameters_, batch, mode);
   for (const Layer& layer : layers_) {
     check_interrupt();
@@ -89,19 +75,20 @@ Value Decoder::all_logits(const Value& hidden, const Mode& mode) const {
 
 Tensor Decoder::logits(const Tensor& hidden, std::span<const AdapterSegment> adapters) const {
   Tape off;
-  return all_logits({hidden}, head_mode(off, adapters)).data;
+  return all_logits({hidden}, Mode::of(off, adapters)).data;
 }
 
-std::uint64_t Decoder::pruned_bytes(const Backend& backend, std::int64_t requests) const {
+std::uint64_t Decoder::pruned_bytes(const Backend& backend, std::int64_t requests,
+                                    const Adapter* adapter) const {
   Tape off;
-  if (ranks_->size() > 1 || head_.is_adapted(head_mode(off, {}))) return 0;
+  if (ranks_->size() > 1 || head_.is_adapted({off, adapter})) return 0;
   return backend.pruned_bytes({head_.frozen()[0], spec_.head.softcap}, requests);
 }
 
 Tensor Decoder::select_tokens(const Tensor& hidden, std::span<const SampleRequest> requests,
                               std::span<const AdapterSegment> adapters) const {
   Tape off;
-  if (ranks_->size() > 1 || head_.is_adapted(head_mode(off, adapters)))
+  if (ranks_->size() > 1 || head_.is_adapted(Mode::of(off, adapters)))
     return hidden.backend().sample(logits(hidden, adapters), requests);
   return hidden.backend().select_tokens(hidden, {head_.frozen()[0], spec_.head.softcap}, requests);
 }
@@ -115,12 +102,13 @@ std::int64_t Decoder::loss_chunk_rows(const DecoderSpec& spec, const Backend& ba
   return std::clamp<std::int64_t>(kLogits / spec.vocab_size, 192, 576);
 }
 
-Tensor Decoder::token_losses(const Tensor& hidden, const Tensor& targets) const {
+Tensor Decoder::token_losses(const Tensor& hidden, const Tensor& targets,
+                             const Adapter* adapter) const {
   Tape off;
-  return token_losses({hidden}, targets, {off});
+  return token_losses({hidden}, targets, adapter, {off});
 }
 
-Tensor Decoder::token_losses(const Value& hidden, const Tensor& targets,
+Tensor Decoder::token_losses(const Value& hidden, const Tensor& targets, const Adapter* adapter,
                              const Training& training) const {
   const std::int64_t rows = std::max<std::int64_t>(1, hidden.data.rows());
   const Backend& backend = hidden.data.backend();
@@ -130,13 +118,13 @@ Tensor Decoder::token_losses(const Value& hidden, const Tensor& targets,
   };
   const LmHead head{head_.frozen()[0], spec_.head.softcap};
   if (training.tape.needs_grad(hidden) && training.weight != 0 && ranks_->size() == 1 &&
-      !head_.is_adapted({training.tape, adapter_.get()}) && backend.fuses_loss(head)) {
+      !head_.is_adapted({training.tape, adapter}) && backend.fuses_loss(head)) {
     // It needs a third of the memory for a row.
     return ops::frozen_head_losses(hidden, head, targets, training.weight, evenly(3 * most));
   }
   return ops::head_losses(training.tape, hidden, targets, training.weight, evenly(most),
                           [&](Tape& tape, const Value& part, std::int64_t first_row) {
-                            Mode mode{tape, adapter_.get(), training.dropout_seed};
+                            Mode mode{tape, adapter, training.dropout_seed};
                             if (mode.dropout_seed) *mode.dropout_seed += first_row << 20;
                             return all_logits(part, mode);
                           });

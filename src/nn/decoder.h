@@ -38,12 +38,9 @@ class Decoder {
   const DecoderSpec& spec() const { return spec_; }
   const Parameters& parameters() const { return parameters_; }
 
-  /// Applies `adapter`, which may be null, from now on.
-  virtual void use(std::shared_ptr<Adapter> adapter);
-  /// Must be called after the adapter's values have changed.
-  virtual void refresh();
-  const Adapter* adapter() const { return adapter_.get(); }
-  /// Makes another adapter ready for a batch to name. It may be left with only this rank's share.
+  /// Makes `adapter` ready for batches to name. The decoder keeps no adapter of its own. A
+  /// trainable adapter must be prepared again whenever its values have changed. Under tensor
+  /// parallelism a frozen one is left with only this rank's shard.
   virtual void prepare(const std::shared_ptr<Adapter>& adapter) {
     prepare_adapter(*adapter, parameters_);
   }
@@ -55,31 +52,30 @@ class Decoder {
   Value forward(const Batch& batch, DecoderCache& cache, const Training& training);
 
   /// As `Backend::pruned_bytes`.
-  std::uint64_t pruned_bytes(const Backend& backend, std::int64_t requests) const;
+  std::uint64_t pruned_bytes(const Backend& backend, std::int64_t requests,
+                             const Adapter* adapter) const;
 
   // Three uses of the head. Only the first makes all the logits at once. `adapters` are as in
   // Batch.
   virtual Tensor logits(const Tensor& hidden, std::span<const AdapterSegment> adapters = {}) const;
   Tensor select_tokens(const Tensor& hidden, std::span<const SampleRequest> requests,
                        std::span<const AdapterSegment> adapters = {}) const;
-  virtual Tensor token_losses(const Tensor& hidden, const Tensor& targets) const;
+  virtual Tensor token_losses(const Tensor& hidden, const Tensor& targets,
+                              const Adapter* adapter) const;
   /// This one also starts the gradients. Both give rows of a TokenScore.
-  Tensor token_losses(const Value& hidden, const Tensor& targets, const Training& training) const;
+  Tensor token_losses(const Value& hidden, const Tensor& targets, const Adapter* adapter,
+                      const Training& training) const;
   /// The most rows whose logits `token_losses` holds at once.
   static std::int64_t loss_chunk_rows(const DecoderSpec& spec, const Backend& backend);
 
  private:
   Value all_logits(const Value& hidden, const Mode& mode) const;
-  Mode head_mode(Tape& tape, std::span<const AdapterSegment> adapters) const;
-  /// How the pass goes on once only the batch's outputs are left.
-  static Mode output_mode(const Batch& batch, const Mode& mode);
   Value run_layer(const Layer& layer, const Value& x, const ForwardContext& context,
                   const Mode& mode) const;
 
   DecoderSpec spec_;
   Parameters parameters_;
   std::shared_ptr<Group> ranks_;
-  std::shared_ptr<Adapter> adapter_;
   std::vector<Rope> ropes_;
   std::vector<Tensor> rope_tables_;
   std::vector<Layer> layers_;

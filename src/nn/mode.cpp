@@ -10,9 +10,10 @@ const ModuleAdapter* Mode::adapter_of(ModuleId module) const {
   return found != adapter->end() ? &found->second : nullptr;
 }
 
-Mode Mode::of(Tape& tape, std::span<const AdapterSegment> segments) {
+Mode Mode::of(Tape& tape, std::span<const AdapterSegment> segments,
+              std::optional<std::uint64_t> dropout_seed) {
   if (segments.size() > 1) return {.tape = tape, .segments = segments};
-  return {tape, segments.empty() ? nullptr : segments[0].adapter};
+  return {tape, segments.empty() ? nullptr : segments[0].adapter, dropout_seed};
 }
 
 bool Mode::adapts(ModuleId module) const {

@@ -25,7 +25,8 @@ struct Mode {
   const InputObserver* observer = nullptr;
 
   /// The mode for rows with these adapters.
-  static Mode of(Tape& tape, std::span<const AdapterSegment> segments);
+  static Mode of(Tape& tape, std::span<const AdapterSegment> segments,
+                 std::optional<std::uint64_t> dropout_seed = {});
   const ModuleAdapter* adapter_of(ModuleId module) const;
   /// Whether the adapter of any row changes the module.
   bool adapts(ModuleId module) const;

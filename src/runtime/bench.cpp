@@ -90,7 +90,8 @@ BenchResult Model::State::bench(const BenchOptions& options) {
         (1 - std::pow(1 - fraction, options.batch)) * static_cast<double>(bytes);
   }
   Benchmark benchmark(*this, options.batch);
-  result.bytes_per_step -= static_cast<double>(decoder->pruned_bytes(*backend, options.batch));
+  result.bytes_per_step -=
+      static_cast<double>(decoder->pruned_bytes(*backend, options.batch, adapter_modules()));
   // Each phase starts with an untimed warm-up, which touches the memory that it uses.
   if (options.prompt_tokens > 0) {
     benchmark.prefill(options.prompt_tokens);

@@ -66,7 +66,8 @@ Tensor Model::State::hidden_states(std::span<const TokenId> ids) {
 }
 
 std::vector<float> Model::State::logits_of(const Tensor& hidden) const {
-  return backend->download<float>(decoder->logits(hidden));
+  const AdapterSegment rows{adapter_modules(), 0, hidden.rows()};
+  return backend->download<float>(decoder->logits(hidden, {&rows, 1}));
 }
 
 std::vector<float> Model::State::logits(std::span<const TokenId> ids) {
@@ -74,7 +75,7 @@ std::vector<float> Model::State::logits(std::span<const TokenId> ids) {
   read(ids, [&](int position, const Tensor& hidden) {
     const size_t width = info.vocab_size;
     all.resize(ids.size() * width);
-    backend->read(decoder->logits(hidden), &all[position * width]);
+    std::ranges::copy(logits_of(hidden), &all[position * width]);
   });
   return all;
 }
@@ -129,8 +130,8 @@ Evaluation Model::State::evaluate(std::string_view text, const EvalOptions& opti
       const std::int64_t count = std::min(position + hidden.rows(), length - 1) - first;
       if (count <= 0) return;
       const auto targets = std::span(window).subspan(first + 1, count);
-      const Tensor losses =
-          decoder->token_losses(hidden.slice(first - position, count), backend->upload(targets));
+      const Tensor losses = decoder->token_losses(hidden.slice(first - position, count),
+                                                  backend->upload(targets), adapter_modules());
       for (const TokenScore score : backend->download<TokenScore>(losses))
         result.loss += score.loss;
       result.tokens += count;

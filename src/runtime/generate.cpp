@@ -20,11 +20,6 @@ EngineCall::EngineCall(Model::State& model)
     throw error("a callback used the model that was calling it")
         .cure("wait until the call returns");
   }
-  std::optional<std::uint64_t>& in_use = model.shared->key_in_use;
-  if (in_use == model.adapter_key) return;
-  in_use.reset();
-  model.decoder->use(model.adapter);
-  in_use = model.adapter_key;
 }
 
 OpenedModel EngineCall::reopened() const {
@@ -38,7 +33,7 @@ OpenedModel EngineCall::reopened() const {
 }
 
 void EngineCall::submit(Request request) {
-  request.own_adapter_key = model_.adapter_key;
+  request.adapter = model_.adapter;
   ids_.push_back(engine_.submit(std::move(request)));
 }
 

@@ -79,9 +79,11 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Comput
          kv_blocks_for(limits) * DecoderCache::whole_sequence_block_bytes(backend, spec, compute);
 }
 
-Learner::Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits)
+Learner::Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits,
+                 const Adapter* adapter)
     : backend_(backend),
       decoder_(decoder),
+      adapter_(adapter),
       compute_(compute),
       limits_(limits),
       cache_(DecoderCache::for_whole_sequences(backend, decoder.spec(), compute,
@@ -133,10 +135,14 @@ Score Learner::run(std::span<const Example* const> rows, const Training& trainin
   }
   if (targets.empty()) return {};
 
-  const Batch batch = builder_.build();
+  Batch batch = builder_.build();
+  const AdapterSegment tokens{adapter_, 0, batch.ids.rows()};
+  const AdapterSegment outputs{adapter_, 0, batch.outputs.rows()};
+  batch.adapters = {&tokens, 1};
+  batch.output_adapters = {&outputs, 1};
   const Value hidden = decoder_.forward(batch, cache_, training);
   const std::vector<TokenScore> scores = backend_.download<TokenScore>(
-      decoder_.token_losses(hidden, backend_.upload(targets), training));
+      decoder_.token_losses(hidden, backend_.upload(targets), adapter_, training));
   training.tape.backward();
   Score sum;
   for (const auto [loss, hit] : scores) sum += {loss, hit};

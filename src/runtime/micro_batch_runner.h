@@ -58,8 +58,9 @@ void add_passes(std::span<const Example* const> rows, const PassLimits& limits,
 /// Rows of a pass are never padded, and never attend to one another.
 class Learner {
  public:
-  /// The decoder runs with whatever adapter it has been given.
-  Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits);
+  /// `adapter` must have been prepared by `decoder`. Null means the base model.
+  Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits,
+          const Adapter* adapter);
   Learner(const Learner&) = delete;
   Learner& operator=(const Learner&) = delete;
   virtual ~Learner() = default;
@@ -79,6 +80,7 @@ class Learner {
 
   Backend& backend_;
   Decoder& decoder_;
+  const Adapter* adapter_;
   Compute compute_;
   PassLimits limits_;
   DecoderCache cache_;

@@ -18,6 +18,17 @@ Tokenizer::State::State(const Repository& repository, const TokenizerOptions& op
   chat = text::ChatFormat::load(repository, tokenizer, options, dialect);
 }
 
+std::shared_ptr<const EngineAdapter> load_frozen_adapter(const AdapterPlan& adapter,
+                                                         const LoadPlan& plan, Backend& backend,
+                                                         Decoder& decoder) {
+  const std::shared_ptr<Adapter> modules =
+      PeftAdapter(adapter, plan, backend, /*is_trained=*/false, 0).modules();
+  // The digest comes first, since it must cover all the values and not only this rank's shard.
+  auto loaded = std::make_shared<const EngineAdapter>(modules);
+  decoder.prepare(modules);
+  return loaded;
+}
+
 Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
     : generation(opened.generation_config()) {
   const LoadOptions& options = opened.options;
@@ -59,11 +70,8 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
                                  format_bytes(memory.weights), format_bytes(memory.cache),
                                  memory.context));
   decoder = opened.load_decoder(plan, *backend);
-  if (opened.adapter_plan) {
-    adapter = PeftAdapter(*opened.adapter_plan, plan, *backend, /*is_trained=*/false, 0).modules();
-    decoder->use(adapter);
-  }
-  shared->key_in_use = adapter_key;
+  if (opened.adapter_plan)
+    adapter = load_frozen_adapter(*opened.adapter_plan, plan, *backend, *decoder);
   engine = std::make_shared<Engine>(*backend, *decoder, cache, limits);
   for (const ModulePlan& module : plan.modules) {
     const ModuleSpec& spec = module.spec;
@@ -85,8 +93,7 @@ Model::State::State(const State& other, const OpenedModel& opened)
       backend(other.backend),
       decoder(other.decoder),
       engine(other.engine),
-      shared(other.shared),
-      adapter_key(++shared->last_key) {
+      shared(other.shared) {
   if (text::has_tokenizer(opened.repository))
     tokenizer = Tokenizer(std::make_shared<Tokenizer::State>(opened.repository, opened.options));
   const LoadPlan plan = opened.plan();
@@ -105,7 +112,7 @@ Model::State::State(const State& other, const OpenedModel& opened)
         .cure("unload another, or load the model with more memory or a shorter context");
   }
   for (const std::string& warning : opened.adapter_plan->warnings) log::warning("{}", warning);
-  adapter = PeftAdapter(*opened.adapter_plan, plan, *backend, /*is_trained=*/false, 0).modules();
+  adapter = load_frozen_adapter(*opened.adapter_plan, plan, *backend, *decoder);
   shared->added.emplace_back(adapter, plan.adapter_bytes);
 }
 

@@ -38,11 +38,8 @@ struct Model::State {
     /// Held during each call that uses the device. It is recursive so that a call from a callback
     /// fails rather than deadlocks.
     std::recursive_mutex mutex;
-    /// The `adapter_key` of the Model whose adapter the decoder has, and the last key issued.
-    std::optional<std::uint64_t> key_in_use;
-    std::uint64_t last_key = 0;
     /// The adapters that were added later, with their sizes.
-    std::vector<std::pair<std::weak_ptr<Adapter>, std::uint64_t>> added;
+    std::vector<std::pair<std::weak_ptr<const EngineAdapter>, std::uint64_t>> added;
   };
 
   explicit State(OpenedModel& opened, std::optional<Serving> serving = {});
@@ -88,15 +85,20 @@ struct Model::State {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Shared> shared = std::make_shared<Shared>();
   /// The Model's adapter, or null.
-  std::shared_ptr<Adapter> adapter;
-  std::uint64_t adapter_key = 0;
+  std::shared_ptr<const EngineAdapter> adapter;
+  const Adapter* adapter_modules() const { return adapter ? adapter->modules.get() : nullptr; }
 };
+
+/// Reads a frozen adapter onto the device, and prepares it for the requests of `decoder`.
+std::shared_ptr<const EngineAdapter> load_frozen_adapter(const AdapterPlan& adapter,
+                                                         const LoadPlan& plan, Backend& backend,
+                                                         Decoder& decoder);
 
 /// Exclusive use of the engine for one call. Its requests are cancelled when it ends, however it
 /// ends.
 class EngineCall {
  public:
-  /// Waits for the engine, and gives the decoder this model's adapter.
+  /// Waits for the engine. The requests will use this model's adapter.
   explicit EngineCall(Model::State& model);
   explicit EngineCall(Model& model) : EngineCall(*model.state_) {}
   EngineCall(const EngineCall&) = delete;

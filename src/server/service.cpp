@@ -157,13 +157,8 @@ Service::State::PendingAdapter Service::State::check_adapter(const OpenedModel& 
 }
 
 std::shared_ptr<const ServedModel> Service::State::load(PendingAdapter pending) {
-  const std::shared_ptr<const EngineAdapter> made = dispatcher->add_adapter([&] {
-    const PeftAdapter adapter(pending.plan, *plan, *base->backend, /*is_trained=*/false, 0);
-    // The prefix cache key is computed first, from all values rather than this rank's shard.
-    EngineAdapter whole(adapter.modules());
-    base->decoder->prepare(adapter.modules());
-    return whole;
-  });
+  const std::shared_ptr<const EngineAdapter> made = dispatcher->add_adapter(
+      [&] { return *load_frozen_adapter(pending.plan, *plan, *base->backend, *base->decoder); });
   // The reservation lasts until the last request that uses the adapter has finished.
   pending.model->adapter = {made.get(),
                             [made, room = std::move(pending.room)](const EngineAdapter*) {}};

@@ -241,9 +241,10 @@ TrainingRig::TrainingRig(const OpenedModel& opened, const TrainingPlan& plan,
                          const train::OptimizerRecipe& recipe, const TrainOptions& options)
     : decoder(opened.load_decoder(plan.model, *opened.backend)),
       adapter(plan.adapter, plan.model, *opened.backend, /*is_trained=*/true, options.seed),
-      learner(ranks::make_learner(*opened.backend, *decoder, plan.model.compute, plan.limits)),
       optimizer(*opened.backend, recipe, adapter.parameters(), options.output_dir) {
-  decoder->use(adapter.modules());
+  decoder->prepare(adapter.modules());
+  learner = ranks::make_learner(*opened.backend, *decoder, plan.model.compute, plan.limits,
+                                adapter.modules().get());
 }
 
 }  // namespace kbit

@@ -136,7 +136,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   const auto save = [&](const fs::path& folder) { writer.write(rig.adapter, folder); };
   const auto sample = [&] {
     std::vector<std::string> answers =
-        samples.answer(*opened.backend, *rig.decoder, plan.model.compute);
+        samples.answer(*opened.backend, *rig.decoder, plan.model.compute, rig.adapter.modules());
     log_samples("answer", answers);
     return answers;
   };

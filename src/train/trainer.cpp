@@ -51,7 +51,7 @@ Trainer::Trainer(const Course& course, Trainee trainee, const Checkpoints& check
 void Trainer::restore(const fs::path& checkpoint) {
   trainee_.adapter.restore(checkpoint);
   trainee_.optimizer.restore(checkpoint / kOptimizerFile);
-  trainee_.decoder.refresh();
+  trainee_.decoder.prepare(trainee_.adapter.modules());
 }
 
 void Trainer::run() {
@@ -114,7 +114,7 @@ void Trainer::advance() {
   if (state_.skipped_in_a_row >= kMostSkippedSteps) throw diverged(state_);
 
   const Stopwatch refreshing;
-  if (result.is_applied) trainee_.decoder.refresh();
+  if (result.is_applied) trainee_.decoder.prepare(trainee_.adapter.modules());
   step_seconds_ += refreshing.seconds();
 }
 

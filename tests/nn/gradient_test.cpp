@@ -43,7 +43,7 @@ class Trainee {
         decoder_(plan_.spec, load_parameters(plan_, *backend_), std::make_shared<SingleRank>()),
         cache_(DecoderCache::for_whole_sequences(*backend_, plan_.spec, plan_.compute, 2)) {
     for (const ModulePlan& module : plan_.modules) adapt(module, setup.kind);
-    decoder_.use(adapter_);
+    decoder_.prepare(adapter_);
   }
 
   double loss(Tape& tape, int checkpointed_layers = 0) {
@@ -51,11 +51,15 @@ class Trainee {
     BatchBuilder builder(*backend_, 32, 2, 1);
     builder.add_whole(ids, 14, 3);
     builder.add_whole(std::span(ids).subspan(4), 3, 1);
-    const Batch batch = builder.build();
+    Batch batch = builder.build();
+    const AdapterSegment tokens{adapter_.get(), 0, batch.ids.rows()};
+    const AdapterSegment outputs{adapter_.get(), 0, batch.outputs.rows()};
+    batch.adapters = {&tokens, 1};
+    batch.output_adapters = {&outputs, 1};
     const Training training{tape, 7, checkpointed_layers};
     const Value hidden = decoder_.forward(batch, cache_, training);
-    const auto scores = backend_->download<TokenScore>(
-        decoder_.token_losses(hidden, backend_->upload(std::vector{1, 50, 9, 5}), training));
+    const auto scores = backend_->download<TokenScore>(decoder_.token_losses(
+        hidden, backend_->upload(std::vector{1, 50, 9, 5}), adapter_.get(), training));
     tape.backward();
     double sum = 0;
     for (const TokenScore score : scores) sum += score.loss;
@@ -94,6 +98,23 @@ class Trainee {
     const double slope = (loss_at(step) - loss_at(-step)) / (2 * step);
     backend_->write(value.data, start.data());
     return {length, slope};
+  }
+
+  /// The last logits of one prompt for each entry of `uses_adapter`, from a single batch.
+  std::vector<float> logits(const std::vector<bool>& uses_adapter) {
+    const std::vector<TokenId> ids{5, 17, 3, 99, 42};
+    BatchBuilder builder(*backend_, 32, 2, 1);
+    std::vector<AdapterSegment> tokens;
+    std::vector<AdapterSegment> outputs;
+    for (const bool is_adapted : uses_adapter) {
+      builder.add_whole(ids, 5, 1);
+      append_rows(tokens, is_adapted ? adapter_.get() : nullptr, 5);
+      append_rows(outputs, is_adapted ? adapter_.get() : nullptr, 1);
+    }
+    Batch batch = builder.build();
+    batch.adapters = tokens;
+    batch.output_adapters = outputs;
+    return backend_->download<float>(decoder_.logits(decoder_.forward(batch, cache_), outputs));
   }
 
   std::vector<std::pair<std::string, Value>> parameters;
@@ -164,6 +185,19 @@ TEST(Gradients, OfWholeModulesMatchFiniteDifferences) {
     expect_finite_differences({test::tiny_variants().at(name), Kind::whole_modules});
 }
 
+TEST(Adapters, ApplyOnlyToTheRowsThatNameThem) {
+  for (const Kind kind : {Kind::lora, Kind::dora, Kind::whole_modules}) {
+    for (const char* name : {"llama", "gpt2", "qwen3_moe"}) {
+      Trainee trainee({test::tiny_variants().at(name), kind});
+      std::vector<float> separate = trainee.logits({true});
+      const std::vector<float> base = trainee.logits({false});
+      EXPECT_TRUE(separate != base) << name;
+      separate.insert(separate.end(), base.begin(), base.end());
+      EXPECT_TRUE(trainee.logits({true, false}) == separate) << name;
+    }
+  }
+}
+
 double cosine(const std::vector<float>& a, const std::vector<float>& b) {
   const auto dot = [](const auto& x, const auto& y) {
     return std::inner_product(x.begin(), x.end(), y.begin(), 0.0);
@@ -204,7 +238,7 @@ TEST(Gradients, OfAFrozenHeadAreMadeWithoutWholeRowsOfLogits) {
     const Value hidden{backend.upload(std::vector<float>(plan.spec.hidden_size, 1), 1),
                        std::make_shared<Tensor>()};
     widest = 0;
-    decoder.token_losses(hidden, backend.upload(std::vector{7}), {tape});
+    decoder.token_losses(hidden, backend.upload(std::vector{7}), nullptr, {tape});
     return widest;
   };
   EXPECT_EQ(widest_softmax("auto"), cpu::kKBlock);

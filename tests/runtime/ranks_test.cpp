@@ -96,14 +96,14 @@ std::vector<float> adapter_gradients(Decoder& decoder, Backend& backend, const L
     settings.modules_to_save = {plan.modules.front().path, plan.modules.end()[-2].path};
   }
   const PeftAdapter adapter(AdapterPlan::fresh(plan, settings), plan, backend, true, 1);
-  decoder.use(adapter.modules());
+  decoder.prepare(adapter.modules());
   Random random(2);
   for (const NamedParameter& parameter : adapter.parameters()) {
     std::vector<float> values = backend.download<float>(parameter.value.data);
     for (float& value : values) value += 0.01F * random.bell();
     backend.write(parameter.value.data, values.data());
   }
-  decoder.refresh();
+  decoder.prepare(adapter.modules());
 
   std::vector<train::Example> rows;
   for (const int length : {9, 5, 14}) {
@@ -111,7 +111,8 @@ std::vector<float> adapter_gradients(Decoder& decoder, Backend& backend, const L
     rows.back().trained[0] = false;
   }
   const std::vector<train::PassRows> passes{{&rows[0], &rows[1]}, {&rows[2]}};
-  ranks::make_learner(backend, decoder, plan.compute, {16, 2, 1})->learn_all(passes, 1, 0);
+  ranks::make_learner(backend, decoder, plan.compute, {16, 2, 1}, adapter.modules().get())
+      ->learn_all(passes, 1, 0);
   std::vector<float> gradients;
   for (const NamedParameter& parameter : adapter.parameters()) {
     for (const float x : backend.download<float>(*parameter.value.gradient)) gradients.push_back(x);

@@ -32,12 +32,13 @@ enum class Command {
   unload,
 };
 
-/// Workers identify an adapter by the address of the driver's shard of it.
+/// An adapter's id is the address that the driver's batches name it by. Null is the base model.
 using AdapterId = const Adapter*;
 
 struct MicroBatchSettings {
   Compute compute;
   train::PassLimits limits;
+  AdapterId adapter;
   /// Whether to run the backward pass too, or only compute the loss.
   bool learns;
   float weight;

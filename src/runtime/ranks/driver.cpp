@@ -15,7 +15,7 @@ bool is_trained(const Adapter& adapter) {
   return std::ranges::any_of(adapter, [](const auto& entry) {
     const ModuleAdapter& own = entry.second;
     return own.weight.requires_grad() || own.bias.requires_grad() ||
-           (own.lora && own.lora->b.requires_grad());
+           own.token_rows.requires_grad() || (own.lora && own.lora->b.requires_grad());
   });
 }
 
@@ -61,67 +61,56 @@ DriverDecoder::~DriverDecoder() {
   }
 }
 
-void DriverDecoder::scatter(const Adapter& whole, const std::shared_ptr<Adapter>& local,
-                            bool is_used) {
-  drop_unused_adapters();
-  for (int rank = 1; rank < transport_.size(); ++rank) {
-    Message command = Message().put(Command::set_adapter, AdapterId{local.get()}, is_used);
-    put_shard(command, whole, shard_of(rank));
-    transport_.send(command, rank);
-  }
-  Message own;
-  put_shard(own, whole, shard_of(0));
-  if (&whole == local.get()) local->clear();
-  take_shard(own, backend_, *local);
-  scattered_[local.get()] = local;
-}
-
 void DriverDecoder::drop_unused_adapters() {
   std::erase_if(scattered_, [&](const auto& entry) {
-    if (!entry.second.expired()) return false;
+    if (!entry.second.adapter.expired()) return false;
     transport_.send(Message().put(Command::drop_adapter, entry.first), 1, transport_.size());
     return true;
   });
 }
 
-void DriverDecoder::use(std::shared_ptr<Adapter> adapter) {
-  trained_ = adapter && is_trained(*adapter) ? adapter : nullptr;
-  local_ = std::make_shared<Adapter>();
-  in_lockstep(transport_, [&] {
-    const Adapter none;
-    scatter(adapter ? *adapter : none, local_, /*is_used=*/true);
-    Decoder::use(local_);
-  });
-  if (!trained_) return;
-  bool is_new_dora = false;
-  for (auto& [id, own] : *trained_)
-    is_new_dora |= own.lora && std::exchange(own.lora->needs_magnitude, false);
-  if (is_new_dora) gather(Gathered::magnitudes);
-}
-
 void DriverDecoder::prepare(const std::shared_ptr<Adapter>& adapter) {
   in_lockstep(transport_, [&] {
-    scatter(*adapter, adapter, /*is_used=*/false);
-    Decoder::prepare(adapter);
+    drop_unused_adapters();
+    Scattered& entry = scattered_[adapter.get()];
+    entry.adapter = adapter;
+    if (!entry.shard && is_trained(*adapter)) entry.shard = std::make_shared<Adapter>();
+    for (int rank = 1; rank < transport_.size(); ++rank) {
+      Message command = Message().put(Command::set_adapter, AdapterId{adapter.get()});
+      put_shard(command, *adapter, shard_of(rank));
+      transport_.send(command, rank);
+    }
+    Message own;
+    put_shard(own, *adapter, shard_of(0));
+    if (!entry.shard) adapter->clear();
+    const std::shared_ptr<Adapter>& shard = entry.shard ? entry.shard : adapter;
+    take_shard(own, backend_, *shard);
+    Decoder::prepare(shard);
   });
+  bool is_new_dora = false;
+  for (auto& [id, module] : *adapter)
+    is_new_dora |= module.lora && std::exchange(module.lora->needs_magnitude, false);
+  if (is_new_dora) gather(*adapter, Gathered::magnitudes);
 }
 
-void DriverDecoder::refresh() {
-  if (!trained_) return;
-  in_lockstep(transport_, [&] {
-    scatter(*trained_, local_, /*is_used=*/true);
-    Decoder::refresh();
-  });
+const Adapter* DriverDecoder::local(const Adapter* adapter) const {
+  const Adapter* shard = adapter != nullptr ? scattered_.at(adapter).shard.get() : nullptr;
+  return shard != nullptr ? shard : adapter;
 }
 
-void DriverDecoder::gather(Gathered what) {
-  KBIT_CHECK(trained_ != nullptr);
+std::vector<AdapterSegment> DriverDecoder::local(std::span<const AdapterSegment> segments) const {
+  std::vector own(segments.begin(), segments.end());
+  for (AdapterSegment& segment : own) segment.adapter = local(segment.adapter);
+  return own;
+}
+
+void DriverDecoder::gather(const Adapter& whole, Gathered what) {
   in_lockstep(transport_, [&] {
-    transport_.send(Message().put(Command::gather_adapter, AdapterId{local_.get()}, what), 1,
+    transport_.send(Message().put(Command::gather_adapter, AdapterId{&whole}, what), 1,
                     transport_.size());
     for (int rank = 0; rank < transport_.size(); ++rank) {
-      apply_gathered(rank == 0 ? pack_for_gather(*local_, what) : transport_.receive(rank), what,
-                     *trained_, shard_of(rank));
+      apply_gathered(rank == 0 ? pack_for_gather(*local(&whole), what) : transport_.receive(rank),
+                     what, whole, shard_of(rank));
     }
   });
 }
@@ -139,7 +128,12 @@ Tensor DriverDecoder::forward(const Batch& batch, DecoderCache& cache) {
                                  layout.lengths, batch.outputs})
       put_tensor(command, tensor);
     transport_.send(command, 1, ranks_);
-    Tensor hidden = Decoder::forward(batch, cache);
+    const std::vector<AdapterSegment> adapters = local(batch.adapters);
+    const std::vector<AdapterSegment> output_adapters = local(batch.output_adapters);
+    Batch own = batch;
+    own.adapters = adapters;
+    own.output_adapters = output_adapters;
+    Tensor hidden = Decoder::forward(own, cache);
     // Workers receive no command until their all-reduces have finished.
     backend_.wait();
     return hidden;
@@ -151,25 +145,26 @@ Tensor DriverDecoder::logits(const Tensor& hidden, std::span<const AdapterSegmen
     Message command = Message().put(Command::logits, std::vector(adapters.begin(), adapters.end()));
     put_tensor(command, hidden);
     transport_.send(command, 1, ranks_);
-    return Decoder::logits(hidden, adapters);
+    return Decoder::logits(hidden, local(adapters));
   });
 }
 
-Tensor DriverDecoder::token_losses(const Tensor& hidden, const Tensor& targets) const {
+Tensor DriverDecoder::token_losses(const Tensor& hidden, const Tensor& targets,
+                                   const Adapter* adapter) const {
   return in_lockstep(transport_, [&] {
-    Message command = Message().put(Command::token_losses);
+    Message command = Message().put(Command::token_losses, adapter);
     put_tensor(command, hidden);
     put_tensor(command, targets);
     transport_.send(command, 1, ranks_);
-    return Decoder::token_losses(hidden, targets);
+    return Decoder::token_losses(hidden, targets, local(adapter));
   });
 }
 
 train::Score DriverRunner::learn_all(std::span<const train::PassRows> passes, float weight,
                                      std::uint64_t seed) {
-  const train::Score score =
-      run_all(passes, {settings_.compute, settings_.limits, /*learns=*/true, weight, seed});
-  driver_.gather(Gathered::gradients);
+  const train::Score score = run_all(passes, {settings_.compute, settings_.limits,
+                                              settings_.adapter, /*learns=*/true, weight, seed});
+  driver_.gather(*settings_.adapter, Gathered::gradients);
   return score;
 }
 
@@ -212,10 +207,11 @@ train::Score DriverRunner::run_all(std::span<const train::PassRows> passes,
 }
 
 std::unique_ptr<train::Learner> make_learner(Backend& backend, Decoder& decoder, Compute compute,
-                                             const train::PassLimits& limits) {
+                                             const train::PassLimits& limits,
+                                             const Adapter* adapter) {
   if (auto* driver = dynamic_cast<DriverDecoder*>(&decoder))
-    return std::make_unique<DriverRunner>(backend, *driver, compute, limits);
-  return std::make_unique<train::Learner>(backend, decoder, compute, limits);
+    return std::make_unique<DriverRunner>(backend, *driver, compute, limits, adapter);
+  return std::make_unique<train::Learner>(backend, decoder, compute, limits, adapter);
 }
 
 }  // namespace kbit::ranks

@@ -3,6 +3,8 @@
 
 #include <map>
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "base/interrupt.h"
 #include "dist/transport.h"
@@ -34,43 +36,46 @@ class DriverDecoder final : public Decoder {
                 Backend& backend);
   ~DriverDecoder() override;
 
-  /// These two take unsharded adapters. A trainable one is also kept whole, beside this rank's
-  /// shard.
-  void use(std::shared_ptr<Adapter> adapter) override;
+  /// Takes an unsharded adapter. A trainable one stays whole, beside this rank's shard.
   void prepare(const std::shared_ptr<Adapter>& adapter) override;
-  void refresh() override;
   Tensor forward(const Batch& batch, DecoderCache& cache) override;
   Tensor logits(const Tensor& hidden, std::span<const AdapterSegment> adapters = {}) const override;
-  Tensor token_losses(const Tensor& hidden, const Tensor& targets) const override;
+  Tensor token_losses(const Tensor& hidden, const Tensor& targets,
+                      const Adapter* adapter) const override;
 
   /// Gathers the gradients or magnitudes of all ranks into the unsharded trainable adapter.
-  void gather(Gathered what);
+  void gather(const Adapter& whole, Gathered what);
+  /// This rank's shard of a prepared adapter, or null for null.
+  const Adapter* local(const Adapter* adapter) const;
   Transport& transport() const { return transport_; }
   Backend& backend() const { return backend_; }
   int ranks_in_replica() const { return ranks_; }
 
  private:
   Shard shard_of(int rank) const { return {whole_, rank % ranks_, ranks_}; }
-  /// Sends each worker its shard of `whole`, and puts this rank's shard into `local`.
-  void scatter(const Adapter& whole, const std::shared_ptr<Adapter>& local, bool is_used);
+  std::vector<AdapterSegment> local(std::span<const AdapterSegment> segments) const;
   void drop_unused_adapters();
 
   Transport& transport_;
   Backend& backend_;
   const DecoderSpec whole_;
   const int ranks_;
-  std::map<AdapterId, std::weak_ptr<Adapter>> scattered_;
-  /// Null unless the adapter in use is trained.
-  std::shared_ptr<Adapter> trained_;
-  std::shared_ptr<Adapter> local_;
+  struct Scattered {
+    std::weak_ptr<Adapter> adapter;
+    /// Null for a frozen adapter, which has been replaced by its shard.
+    std::shared_ptr<Adapter> shard;
+  };
+  std::map<AdapterId, Scattered> scattered_;
 };
 
 /// Data parallelism: divides the rows among the replicas, so that each has about as many tokens.
 class DriverRunner final : public train::Learner {
  public:
   DriverRunner(Backend& backend, DriverDecoder& decoder, Compute compute,
-               const train::PassLimits& limits)
-      : Learner(backend, decoder, compute, limits), driver_(decoder), settings_{compute, limits} {}
+               const train::PassLimits& limits, const Adapter* adapter)
+      : Learner(backend, decoder, compute, limits, decoder.local(adapter)),
+        driver_(decoder),
+        settings_{compute, limits, adapter} {}
 
   train::Score learn_all(std::span<const train::PassRows> passes, float weight,
                          std::uint64_t seed) override;
@@ -85,6 +90,7 @@ class DriverRunner final : public train::Learner {
 
 /// Returns a DriverRunner for a DriverDecoder, and otherwise a plain runner.
 std::unique_ptr<train::Learner> make_learner(Backend& backend, Decoder& decoder, Compute compute,
-                                             const train::PassLimits& limits);
+                                             const train::PassLimits& limits,
+                                             const Adapter* adapter);
 
 }  // namespace kbit::ranks

@@ -27,13 +27,14 @@ class Worker {
         forward(command);
         return true;
       case Command::logits: {
-        const std::vector<AdapterSegment> runs = take_runs(command);
-        decoder_.logits(take_tensor(command, backend_), runs);
+        const std::vector<AdapterSegment> segments = take_segments(command);
+        decoder_.logits(take_tensor(command, backend_), segments);
         return true;
       }
       case Command::token_losses: {
+        const Adapter* adapter = shard_of(command.take<AdapterId>());
         const Tensor hidden = take_tensor(command, backend_);
-        decoder_.token_losses(hidden, take_tensor(command, backend_));
+        decoder_.token_losses(hidden, take_tensor(command, backend_), adapter);
         return true;
       }
       case Command::set_adapter:
@@ -59,12 +60,14 @@ class Worker {
   }
 
  private:
-  std::vector<AdapterSegment> take_runs(Message& command) const {
-    auto runs = command.take<std::vector<AdapterSegment>>();
-    for (AdapterSegment& run : runs) {
-      if (run.adapter != nullptr) run.adapter = adapters_.at(run.adapter).get();
-    }
-    return runs;
+  const Adapter* shard_of(AdapterId id) const {
+    return id != nullptr ? adapters_.at(id).get() : nullptr;
+  }
+
+  std::vector<AdapterSegment> take_segments(Message& command) const {
+    auto segments = command.take<std::vector<AdapterSegment>>();
+    for (AdapterSegment& segment : segments) segment.adapter = shard_of(segment.adapter);
+    return segments;
   }
 
   void forward(Message& command) {
@@ -74,26 +77,27 @@ class Worker {
     const auto blocks = command.take<std::vector<int>>();
     if (!cache_ || format != cache_->format() || blocks != cache_->blocks())
       cache_.emplace(backend_, decoder_.spec(), format, blocks);
-    const std::vector<AdapterSegment> runs = take_runs(command);
-    const std::vector<AdapterSegment> output_runs = take_runs(command);
+    const std::vector<AdapterSegment> segments = take_segments(command);
+    const std::vector<AdapterSegment> output_segments = take_segments(command);
     const auto next = [&] { return take_tensor(command, backend_); };
-    const Batch batch{next(), {next(), next(), next(), next()}, next(), runs, output_runs};
+    const Batch batch{next(), {next(), next(), next(), next()}, next(), segments, output_segments};
     decoder_.forward(batch, *cache_);
   }
 
   void set_adapter(Message& command) {
     std::shared_ptr<Adapter>& local = adapters_[command.take<AdapterId>()];
     if (!local) local = std::make_shared<Adapter>();
-    const bool is_used = command.take<bool>();
     take_shard(command, backend_, *local);
-    is_used ? decoder_.use(local) : decoder_.prepare(local);
+    decoder_.prepare(local);
   }
 
   void run_micro_batch(Message& command) {
     const auto settings = command.take<MicroBatchSettings>();
-    if (!learner_ || settings.limits != limits_) {
+    const Adapter* adapter = shard_of(settings.adapter);
+    if (!learner_ || settings.limits != limits_ || adapter != learner_adapter_) {
       limits_ = settings.limits;
-      learner_.emplace(backend_, decoder_, settings.compute, limits_);
+      learner_adapter_ = adapter;
+      learner_.emplace(backend_, decoder_, settings.compute, limits_, adapter);
     }
     const std::vector<train::Example> examples = take_rows(command);
     train::PassRows rows;
@@ -111,6 +115,7 @@ class Worker {
   std::map<AdapterId, std::shared_ptr<Adapter>> adapters_;
   std::optional<DecoderCache> cache_;
   train::PassLimits limits_;
+  const Adapter* learner_adapter_ = nullptr;
   std::optional<train::Learner> learner_;
 };
 

@@ -68,16 +68,18 @@ std::uint64_t Questions::bytes(const Backend& backend, const DecoderSpec& spec,
   return KvCacheSizer(backend, spec, compute, engine_.batch.batch_tokens).bytes(engine_.kv_blocks);
 }
 
-std::vector<std::string> Questions::answer(Backend& backend, Decoder& decoder,
-                                           Compute compute) const {
+std::vector<std::string> Questions::answer(Backend& backend, Decoder& decoder, Compute compute,
+                                           const std::shared_ptr<const Adapter>& adapter) const {
   if (references_.empty()) return {};
   Engine engine(backend, decoder, compute, engine_);
+  const auto served = adapter ? std::make_shared<const EngineAdapter>(adapter) : nullptr;
   std::map<RequestId, std::vector<TokenId>> answers;
   for (const train::Answer& reference : references_) {
     answers[engine.submit({.prompt = {reference.prompt.begin(), reference.prompt.end()},
                            .max_tokens = answer_tokens(reference),
                            .sampling = {.temperature = 0},
-                           .end_ids = end_ids_})] = {};
+                           .end_ids = end_ids_,
+                           .adapter = served})] = {};
   }
   Progress progress("answering", references_.size(), Progress::Unit::items);
   while (engine.busy()) {

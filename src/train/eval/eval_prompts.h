@@ -34,8 +34,9 @@ class Questions {
 
   /// What `answer` needs for its cache.
   std::uint64_t bytes(const Backend& backend, const DecoderSpec& spec, Compute compute) const;
-  /// Greedily, with whatever adapter the decoder has.
-  std::vector<std::string> answer(Backend& backend, Decoder& decoder, Compute compute) const;
+  /// Decodes greedily, with a prepared adapter or null for the base model.
+  std::vector<std::string> answer(Backend& backend, Decoder& decoder, Compute compute,
+                                  const std::shared_ptr<const Adapter>& adapter) const;
 
  private:
   int answer_tokens(const train::Answer& reference) const;

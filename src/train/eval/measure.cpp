@@ -68,26 +68,27 @@ RowEvaluation evaluate_on(OpenedModel& opened, const RowEvalOptions& options) {
 
   const train::PassLimits limits{memory.pass_tokens, needs.rows};
   const std::unique_ptr<Decoder> decoder = opened.load_decoder(plan, backend);
-  const auto learner = ranks::make_learner(backend, *decoder, plan.compute, limits);
   RowEvaluation result;
   result.rows = data.train.rows - std::ssize(data.train.dropped);
   result.tokens = data.train.trained_tokens();
   result.prompts = questions.prompts();
   result.references = questions.references();
   result.model = describe_trainee(opened, plan, memory, sources.max_length);
-  const auto measure = [&] {
+  const auto measure = [&](const std::shared_ptr<const Adapter>& modules) {
+    const auto learner =
+        ranks::make_learner(backend, *decoder, plan.compute, limits, modules.get());
     const auto [loss, accuracy] = train::mean_score(*learner, data.train.examples, limits);
-    RowScore side{loss, accuracy, questions.answer(backend, *decoder, plan.compute)};
+    RowScore side{loss, accuracy, questions.answer(backend, *decoder, plan.compute, modules)};
     for (size_t i = 0; i < side.answers.size(); ++i)
       train::score_answer(side.answers[i], result.references[i], side.score);
     return side;
   };
+  std::shared_ptr<const Adapter> adapter;
   if (opened.adapter_plan) {
-    result.base = measure();
-    decoder->use(
-        PeftAdapter(*opened.adapter_plan, plan, backend, /*is_trained=*/false, 0).modules());
+    result.base = measure(nullptr);
+    adapter = load_frozen_adapter(*opened.adapter_plan, plan, backend, *decoder)->modules;
   }
-  static_cast<RowScore&>(result) = measure();
+  static_cast<RowScore&>(result) = measure(adapter);
   if (!std::isfinite(result.loss)) throw not_finite_error();
   return result;
 }
@@ -156,7 +157,7 @@ TrainingSpeed bench_training(const std::string& model, const TrainOptions& optio
     const train::StepResult result = train::take_step(*rig.learner, rig.optimizer, passes, ++steps,
                                                       recipe.learning_rate, random.bits());
     if (!result.is_applied) throw not_finite_error();
-    rig.decoder->refresh();
+    rig.decoder->prepare(rig.adapter.modules());
     opened.backend->wait();
     return rows * length / clock.seconds();
   };
