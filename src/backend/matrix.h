@@ -106,11 +106,11 @@ struct MatrixFormat {
   Compute compute = Compute::float32;
   /// Lets fast arithmetic quantize an unquantized matrix to 8 bits. This is for the head of a
   /// quantized model, which would otherwise be up to half of the bytes that each token reads.
-  bool may_round = false;
+  bool may_quantize = false;
   /// Multiplies by an int8 matrix's dequantized weights, as bitsandbytes does in training.
-  bool decoded = false;
+  bool dequantized = false;
 
-  bool is_llm_int8() const { return storage == Storage::int8 && !decoded; }
+  bool is_llm_int8() const { return storage == Storage::int8 && !dequantized; }
   /// The type of its weights, where they are kept in floating point.
   DType dense_type() const {
     const DType operands = operand_type(compute);

@@ -92,8 +92,8 @@ std::unique_ptr<Decoder> OpenedModel::load_decoder(const LoadPlan& plan, Backend
   if (workers)
     return workers->load(repository, resizing ? &resizing->adapter() : nullptr, config, plan,
                          policy.dummy_weights(), device);
-  const auto is_decoded = [](const ModulePlan& module) { return module.format.decoded; };
-  const bool can_share = loaded != nullptr && std::ranges::none_of(plan.modules, is_decoded);
+  const auto is_dequantized = [](const ModulePlan& module) { return module.format.dequantized; };
+  const bool can_share = loaded != nullptr && std::ranges::none_of(plan.modules, is_dequantized);
   return std::make_unique<Decoder>(plan.spec,
                                    can_share ? loaded->parameters() : load_parameters(plan, device),
                                    std::make_shared<SingleRank>());

@@ -185,7 +185,7 @@ LoadPlan plan_for_training(const OpenedModel& opened) {
   // Training counts the adapter itself.
   plan.adapter_bytes = 0;
   for (ModulePlan& module : plan.modules) {
-    module.format.decoded =
+    module.format.dequantized =
         module.format.storage == Storage::int8 && plan.compute == Compute::float32;
   }
   return plan;

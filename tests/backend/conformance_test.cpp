@@ -28,7 +28,7 @@ LmHead bfloat16_head(Backend& backend, std::int64_t vocabulary, const std::vecto
                                      .cols = std::ssize(weights) / vocabulary,
                                      .storage = Storage::bfloat16,
                                      .compute = Compute::fast,
-                                     .may_round = true},
+                                     .may_quantize = true},
                                     weights)}};
 }
 
@@ -124,7 +124,7 @@ TEST_P(Isas, OutliersGiveTheSameBitsInABatchAsAlone) {
                                                     .cols = kCols,
                                                     .storage = storage,
                                                     .compute = Compute::fast,
-                                                    .may_round = true},
+                                                    .may_quantize = true},
                                                    conformance::bells(random, kRows * kCols))};
     const Tensor together = backend.linear(x, {&weights, 1}, {});
     for (std::int64_t t = 0; t < kTokens; ++t) {

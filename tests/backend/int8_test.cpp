@@ -55,13 +55,13 @@ TEST(Int8, ADequantizedHeadIsNotQuantizedAgain) {
   MemorySource source({reinterpret_cast<const std::byte*>(weights.data()), DType::float32, 3, 128});
   quant::Int8Matrix codes;
   backend->quantize(source, codes);
-  const auto products = [&](bool may_round) {
+  const auto products = [&](bool may_quantize) {
     const Weights head{backend->pack({.rows = 3,
                                       .cols = 128,
                                       .storage = Storage::int8,
                                       .compute = Compute::fast,
-                                      .may_round = may_round,
-                                      .decoded = true},
+                                      .may_quantize = may_quantize,
+                                      .dequantized = true},
                                      codes, 0)};
     const Tensor x = backend->upload(uneven_values(500, 128, 1));
     return backend->download<float>(backend->linear(x, {&head, 1}, {}));

@@ -19,7 +19,7 @@ void expect_choice_of_whole_head(const std::vector<float>& weights, const std::v
     MemorySource source(
         {reinterpret_cast<const std::byte*>(weights.data()), DType::float32, kHeadRows, kHeadCols});
     const LmHead head{{backend->pack(
-        {.rows = kHeadRows, .cols = kHeadCols, .compute = Compute::fast, .may_round = true},
+        {.rows = kHeadRows, .cols = kHeadCols, .compute = Compute::fast, .may_quantize = true},
         source)}};
     ASSERT_GT(backend->pruned_bytes(head, 1), 0);
     const Tensor all = backend->upload(x, std::ssize(x) / kHeadCols);

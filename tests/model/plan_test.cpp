@@ -49,7 +49,7 @@ TEST_F(Plans, QuantizeLinearLayersAndNothingElse) {
   EXPECT_EQ(storage().at("model.embed_tokens"), "bfloat16");
   EXPECT_EQ(storage().at("lm_head"), "bfloat16");
   EXPECT_TRUE(plan().modules[2].nested);
-  EXPECT_TRUE(plan().modules.back().format.may_round);
+  EXPECT_TRUE(plan().modules.back().format.may_quantize);
   EXPECT_EQ(plan().parameters(), 272000);
 }
 
@@ -60,7 +60,7 @@ TEST_F(Plans, NamesMatchByWholePartsAndAreNeverIgnored) {
   EXPECT_EQ(storage().at("model.layers.0.self_attn.k_proj"), "bfloat16");
   EXPECT_EQ(storage().at("model.layers.0.mlp.up_proj"), "nf4");
   EXPECT_EQ(storage().at("lm_head"), "float32");
-  EXPECT_FALSE(plan().modules.back().format.may_round);
+  EXPECT_FALSE(plan().modules.back().format.may_quantize);
   EXPECT_THAT(plan().warnings, testing::ElementsAre(HasSubstr("'proj' in --skip-modules")));
   options.quantize_head = true;
   EXPECT_THAT(test::error_of([&] { plan(); }), HasSubstr("--keep-in-fp32 lists lm_head"));

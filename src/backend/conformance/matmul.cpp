@@ -91,7 +91,7 @@ class MatmulChecks : Checks {
          quantized,
          gated_quantized},
         {"8-bit head",
-         {.storage = Storage::bfloat16, .compute = Compute::fast, .may_round = true},
+         {.storage = Storage::bfloat16, .compute = Compute::fast, .may_quantize = true},
          true,
          quantized,
          gated_quantized},
@@ -150,7 +150,7 @@ class MatmulChecks : Checks {
       for (const MatmulSize& size : sizes) {
         for (const bool gated : {false, true}) check_matmul(kind, size, gated);
         // The extremes do not fit float16, which LLM.int8 rounds to as well.
-        const bool has_range = is_four_bit(kind.format.storage) || kind.format.may_round;
+        const bool has_range = is_four_bit(kind.format.storage) || kind.format.may_quantize;
         if (kind.rounds && has_range) check_extreme_matmul(kind, size);
       }
     }

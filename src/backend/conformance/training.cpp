@@ -27,10 +27,10 @@ class TrainingChecks : Checks {
     const std::vector<std::pair<MatrixFormat, Arithmetic>> kinds{
         {{.storage = Storage::nf4, .compute = Compute::fast}, quantized},
         {{.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast}, quantized},
-        {{.storage = Storage::bfloat16, .compute = Compute::fast, .may_round = true}, quantized},
+        {{.storage = Storage::bfloat16, .compute = Compute::fast, .may_quantize = true}, quantized},
         {{.storage = Storage::int8, .compute = Compute::fast}, quantized},
         {{.storage = Storage::float16, .compute = Compute::fast}, float16},
-        {{.storage = Storage::int8, .decoded = true}, exact},
+        {{.storage = Storage::int8, .dequantized = true}, exact},
         {{.storage = Storage::nf4}, exact},
         {{.storage = Storage::bfloat16}, exact},
         {{.storage = Storage::float16}, exact}};

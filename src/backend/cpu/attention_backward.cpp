@@ -44,10 +44,10 @@ class HeadBackward {
            (3 * (tokens + kTileQueries) + 2) * padded_stride(dim);
   }
 
-  HeadBackward(const Kernels& kernels, bool may_round, const AttentionParams& params,
+  HeadBackward(const Kernels& kernels, bool may_quantize, const AttentionParams& params,
                std::int64_t tokens, std::int64_t dim, float* memory)
       : kernels_(kernels),
-        operands_(kernels, may_round),
+        operands_(kernels, may_quantize),
         params_(params),
         tokens_(tokens),
         dim_(dim),

@@ -8,8 +8,8 @@ namespace kbit::cpu {
 /// and otherwise as a float GEMM on the matrices themselves.
 class GemmOperands {
  public:
-  GemmOperands(const Kernels& kernels, bool may_round)
-      : kernels_(kernels), rounds_(may_round && kernels.int16.multiply != nullptr) {}
+  GemmOperands(const Kernels& kernels, bool may_quantize)
+      : kernels_(kernels), rounds_(may_quantize && kernels.int16.multiply != nullptr) {}
 
   bool rounds() const { return rounds_; }
 

@@ -194,7 +194,7 @@ class MatmulRunner {
 Tensor matmul_group(Machine& machine, const Tensor& x, std::span<const Weights> group,
                     const LinearOptions& options, const TileUpdates* updates,
                     const PreparedInput* prepared) {
-  const auto zone = machine.zone(group[0].matrix->format().may_round ? "head" : "matmul");
+  const auto zone = machine.zone(group[0].matrix->format().may_quantize ? "head" : "matmul");
   Tensor y = x.backend().temporary(DType::float32, x.rows(), linear_width(x, group, options));
   if (x.rows() == 0) return y;
   Job job{.group = group, .first_slot = 0, .tokens = x.rows()};

@@ -32,7 +32,7 @@ Layout layout_for(const MatrixFormat& format) {
   if (is_four_bit(format.storage)) {
     // With shorter runs, the dequantized weights are kept instead.
     if (scale_run(format) >= kBlock / 2) return fast ? Layout::codes : Layout::exact_codes;
-  } else if (fast && format.may_round && !is_quantized(format.storage) &&
+  } else if (fast && format.may_quantize && !is_quantized(format.storage) &&
              format.cols % kBlock == 0) {
     return Layout::bit_planes;
   }
@@ -360,7 +360,7 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
                                                const quant::Int8Matrix& source,
                                                std::int64_t first_row) {
   const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
-  if (format.decoded) {
+  if (format.dequantized) {
     put_dequantized(*this, machine_, *matrix, [&](std::int64_t row, std::span<float> weights) {
       quant::dequantize_row(source, first_row + row, weights);
     });

@@ -20,7 +20,7 @@ std::vector<float> sample_matmuls(const Kernels& kernels) {
                                                     .cols = kCols,
                                                     .storage = storage,
                                                     .compute = Compute::fast,
-                                                    .may_round = true},
+                                                    .may_quantize = true},
                                                    conformance::bells(random, kRows * kCols))};
     for (const int tokens : {1, 3, 15}) {
       const Tensor x = conformance::random_tensor(backend, random, tokens, kCols);

@@ -69,8 +69,8 @@ std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend) {
 
 bool is_held_as_int8(const MatrixFormat& format, const Backend& backend) {
   MatrixFormat unrounded = format;
-  unrounded.may_round = false;
-  return format.may_round && backend.packed_bytes(format) < backend.packed_bytes(unrounded);
+  unrounded.may_quantize = false;
+  return format.may_quantize && backend.packed_bytes(format) < backend.packed_bytes(unrounded);
 }
 
 std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,

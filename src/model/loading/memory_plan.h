@@ -29,7 +29,7 @@ std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend);
 /// The bytes that a module keeps resident on `backend`.
 std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
                              const Backend& backend);
-/// Whether the back end holds an unquantized matrix in 8 bits, as `format.may_round` allows.
+/// Whether the back end holds an unquantized matrix in 8 bits, as `format.may_quantize` allows.
 bool is_held_as_int8(const MatrixFormat& format, const Backend& backend);
 
 CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options);

@@ -77,7 +77,7 @@ class Planner {
     }
     summarize_quantization();
     ModulePlan& head = plan_.modules.back();
-    head.format.may_round = plan_.quantization && !head.kept_in_fp32;
+    head.format.may_quantize = plan_.quantization && !head.kept_in_fp32;
     add_warnings();
     if (claims_) sort_unclaimed();
     return std::move(plan_);
