@@ -12,7 +12,7 @@ enum class Storage { nf4, fp4, int8, float32, bfloat16, float16 };
 std::string_view name_of(Storage storage);
 bool is_four_bit(Storage storage);
 bool is_quantized(Storage storage);
-/// Between unquantized storage and its element type.
+/// These convert between unquantized storage and its element type.
 Storage storage_of(DType dtype);
 DType dtype_of(Storage storage);
 

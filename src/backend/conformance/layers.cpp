@@ -80,7 +80,7 @@ class LayerChecks : Checks {
   }
 
   // Two sequences on interleaved blocks grow by uneven steps, across blocks and segments.
-  // Without `compute`, the cache is int8.
+  // Without `compute`, the KV cache is int8.
   void check_attention(const AttentionShape& shape, std::optional<Compute> compute,
                        const AttentionParams& rules, bool with_slopes = false) {
     const bool fast = compute == Compute::fast;

@@ -65,7 +65,7 @@ struct FusedCase {
   bool has_bias = !gated;
   float dropout = 0;
   bool trains = true;
-  /// Multiplies the rows of every matrix.
+  /// A factor on the number of rows of every matrix.
   int height = 1;
   Limit limit{0.1, 0.09, 0.07};
 };

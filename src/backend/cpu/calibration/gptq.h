@@ -15,7 +15,7 @@ namespace kbit::cpu {
 
 class Gptq {
  public:
-  /// The number of rows that `nudge` does best on.
+  /// The number of rows that `compensate` is fastest on.
   static constexpr std::int64_t kRows = 128;
   /// Quantizes and dequantizes one column's values.
   using Rounding = std::function<void(std::int64_t col, std::span<const float>, float* rounded)>;

@@ -207,7 +207,7 @@ struct Attention {
 
   template <class Element, int R>
   [[gnu::noinline]] static void tile(const Segment& segment, int first_row) {
-    // Sixteen lanes come with 32 registers.
+    // A tile's width in vectors. Instruction sets with sixteen lanes have 32 registers.
     constexpr int kWide = kLanes == 16 || R <= 2 ? 4 : 2;
     const int dim = segment.padded_dim;
     const int begin = first_key(segment, first_row) / kKvBlockTokens * kKvBlockTokens;

@@ -57,7 +57,7 @@ class FusedLoraForward : public FusedLora, TileUpdates {
   /// A term's matrices in the layouts that its GEMMs read.
   struct Prepared {
     Tensor a_transposed;
-    /// What `Kernels::arrange` made of that, in `narrow`.
+    /// What `Kernels::arrange` made of `a_transposed`, in `narrow`.
     const float* arranged;
     Tensor narrow;
     Tensor b_transposed;

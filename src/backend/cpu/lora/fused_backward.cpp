@@ -153,7 +153,7 @@ class FusedLoraBackward : FusedLora {
     float* d;
     /// [rank][kStep]: the gradient of the K-block's rows of `b`.
     float* sums;
-    /// What `Kernels::arrange` made of those rows, in `narrow`.
+    /// What `Kernels::arrange` made of the K-block's rows of `b`, in `narrow`.
     const float* arranged;
     alignas(kLine) float narrow[kKBlock * kNarrowColumns];
   };

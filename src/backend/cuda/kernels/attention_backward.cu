@@ -15,7 +15,7 @@ namespace {
 template <int Width>
 struct BackwardTiles {
   TilePair<kOwnedRows, Width> owned;
-  /// Most cards have 99 KB for a block.
+  /// Most GPUs have 99 KB of shared memory for a block.
   TilePair<kStepRows, Width> stages[Width > 128 ? 1 : 2];
 };
 

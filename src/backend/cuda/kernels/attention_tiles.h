@@ -26,7 +26,7 @@ struct WarpSums {
     each<2 * kBlocks>([&](int j) { visit(j / 2, 2 * row + j % 2); });
   }
 
-  /// Writes that row's values before `cols`, in float32.
+  /// Writes the lane's upper or lower row before `cols`, in float32.
   KBIT_DEVICE void store_row(int row, float factor, std::byte* target, int cols) const {
     struct alignas(8) Pair {
       float values[2];
@@ -151,7 +151,7 @@ KBIT_DEVICE void pipeline(Stage (&stages)[Stages], int first, int end, const Loa
 struct OwnedRows {
   SequenceRows sequence;
   int first;
-  /// Not positive in a spare block.
+  /// The number of rows, which is not positive in a spare block.
   int count;
 
   KBIT_DEVICE OwnedRows(const AttentionTask& task, int block, int per_token) {

@@ -12,7 +12,7 @@
 
 namespace kbit::cuda {
 
-/// Gives gain * (x · matrixᵀ) + bias + middle · low_rank_bᵀ.
+/// One matrix of a group. Its result is gain * (x · matrixᵀ) + bias + middle · lora_bᵀ.
 struct Part {
   PackedMatrix matrix;
   const float* bias = nullptr;

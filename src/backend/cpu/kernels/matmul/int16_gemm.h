@@ -70,7 +70,7 @@ class Int16Gemm {
   using M = Math<V>;
   static constexpr int kLanes = V::kLanes;
   static constexpr int kTileRows = 6;
-  /// Sixteen lanes come with 32 registers.
+  /// A tile's width in vectors. Instruction sets with sixteen lanes have 32 registers.
   static constexpr int kTileVectors = kLanes / 4;
   /// The norm that a row or a column is scaled to. No value is larger than that, and no partial sum
   /// of a dot product is larger than its square, at any depth.
