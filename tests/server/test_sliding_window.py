@@ -10,10 +10,12 @@ import pytest
 from support.checkpoints import edit_json
 from support.serving import COMPLETIONS, serving
 
-#: What the tiny model's two layers keep of one token.
-TOKEN_BYTES = 1024
+#: A token's key and value, in float16, for two heads of 256 in two layers.
+TOKEN_BYTES = 4096
 #: The window's two blocks, the 1,024 tokens of a prompt's tail, and the block being filled.
 WINDOW_BYTES = 35 * 32 * TOKEN_BYTES
+#: Reading a longer prompt takes a little memory: under 5% of what its keys and values would.
+SLACK_BYTES = 0.05 * 18000 * TOKEN_BYTES
 
 
 @pytest.fixture(scope="module")
@@ -26,12 +28,14 @@ def models(tiny, tmp_path_factory):
             folder / "config.json",
             model_type="qwen2",
             architectures=["Qwen2ForCausalLM"],
+            num_key_value_heads=2,
+            head_dim=256,
             use_sliding_window=True,
             sliding_window=64,
             layer_types=[f"{kind}_attention" for kind in kinds],
             max_position_embeddings=20480,
         )
-        # Qwen2 has biases, which the tiny model's file lacks.
+        # The tiny model's file has other shapes.
         return [folder, "--load-format", "dummy"]
 
     return {
@@ -65,8 +69,7 @@ def test_run_takes_no_more_memory_at_20000_tokens(kbit, models, figure):
         for tokens in (2000, 20000)
     )
     figure(f"run with a window: {short / 1e6:.1f} MB at 2,000 tokens, {long / 1e6:.1f} at 20,000")
-    # Tokenizing the prompt takes a little.
-    assert long - short < 0.1 * 18000 * TOKEN_BYTES
+    assert long - short < SLACK_BYTES
 
 
 def test_eval_takes_no_more_memory_with_a_longer_context(kbit, models, tmp_path, figure):
@@ -77,23 +80,28 @@ def test_eval_takes_no_more_memory_with_a_longer_context(kbit, models, tmp_path,
         for tokens in (2000, 20000)
     )
     figure(f"eval with a window: {short / 1e6:.1f} MB at 2,000 tokens, {long / 1e6:.1f} at 20,000")
-    assert long - short < 0.1 * 18000 * TOKEN_BYTES
+    assert long - short < SLACK_BYTES
 
 
-def test_the_server_holds_20000_tokens_in_the_cache_of_1120(kbit, models, figure):
-    options = ["--max-model-len", 20001, "--kv-cache-memory-bytes", WINDOW_BYTES, "--threads", 1]
+def test_serve_takes_no_more_memory_at_20000_tokens(kbit, models, figure):
+    def resident(tokens):
+        with serving(kbit, *models["windowed"], "--threads", 1) as server:
+            server.complete(ids(tokens, 0), max_tokens=2)
+            status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024
+
+    short, long = resident(2000), resident(20000)
+    figure(f"serve with a window: {short / 1e6:.1f} MB at 2,000 tokens, {long / 1e6:.1f} at 20,000")
+    assert long - short < SLACK_BYTES
+
+
+def test_a_kv_cache_of_1120_tokens_serves_20000(kbit, models):
+    options = ["--max-model-len", 20001, "--kv-cache-memory-bytes", WINDOW_BYTES]
     assert "holds 1120 tokens" in kbit.error("serve", *models["full"], "--port", 0, *options)
     with serving(kbit, *models["windowed"], *options) as server:
         assert server.ready["model"]["context"] == 20001
-        resident = []
-        for tokens in (2000, 20000):
-            server.complete(ids(tokens, tokens), max_tokens=1)
-            status = Path(f"/proc/{server.process.pid}/status").read_text()
-            resident.append(int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024)
+        assert server.complete(ids(20000, 0), max_tokens=1)["finish_reason"] == "length"
         assert server.metric("num_preemptions_total") == 0
-    short, long = resident
-    figure(f"serve with a window: {short / 1e6:.1f} MB at 2,000 tokens, {long / 1e6:.1f} at 20,000")
-    assert long - short < 0.1 * 18000 * TOKEN_BYTES
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("windowed", 1), ("mixed", 1), ("mixed", 2)])
