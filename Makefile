@@ -50,7 +50,7 @@ run_on_gpu := scripts/gpu/run --build $(BUILD) --python $(python) --output $(BUI
 fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: build demo wheel deb test test-full test-gpu test-architectures test-arm fuzz lint format \
-  gpu-bundle bench bench-gpu quality clean help install-build install-test-packages install-test install-slow \
+  options gpu-bundle bench bench-gpu quality clean help install-build install-test-packages install-test install-slow \
   configure-tests build-tests
 # Each step is parallel in itself, and needs those before it.
 .NOTPARALLEL:
@@ -142,6 +142,9 @@ lint: configure-tests ## Check format, includes and types, and run clang-tidy
 
 format: install-test ## Format the C++ and Python sources
 	$(python) -m scripts.lint --fix
+
+options: build-tests ## Write the option reference and the Python stubs from the option table
+	$(python) -m scripts.generate_options $(program)
 
 bench: install-test build ## Compare with transformers and PEFT, and with the llama.cpp at LLAMA_CPP
 	$(python) -m bench.first_token --kbit $(program) $(record) $(BENCH_ARGS)

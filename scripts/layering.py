@@ -6,7 +6,7 @@ from pathlib import Path
 
 PUBLIC = "kbit"
 # Front ends go through the public headers, so that they can hold no logic of their own.
-FRONT_ENDS = {"cli": ["base"], "python": ["base"]}
+FRONT_ENDS = {"cli": ["base", "options"], "python": ["base", "options"]}
 INCLUDE = re.compile(r'\s*#\s*include\s*(["<])([^">]+)')
 
 

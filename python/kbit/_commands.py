@@ -1,12 +1,12 @@
-"""The jobs that write files."""
+"""The functions that write files."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Unpack
 
 from kbit import _native
-from kbit._data import files_of, with_files
-from kbit._keywords import native_keywords, path_of, row_keywords
+from kbit._data import files_of, path_of
+from kbit._keywords import native_keywords
 from kbit._model import Model
 from kbit.errors import KeywordError
 from kbit.options import ExportOptions, MergeOptions, QuantizeOptions, StrPath, TrainOptions
@@ -23,22 +23,20 @@ def train(
 ) -> TrainResult:
     """Trains a LoRA adapter, and writes it to `output_dir` in PEFT's format.
 
-    `model` is a name, or a loaded model, whose weights are then shared and stay as they are.
+    `model` is a name, or a loaded model, whose weights are then shared and not modified.
     `data` is a path, a list of paths, a hub id, a list of dicts, a `datasets.Dataset` or a data
     frame. `callback` is given each new entry of the history. If it raises, or on Ctrl-C, a
     checkpoint is saved for `resume_from_checkpoint=True`.
     """
     folder = path_of("output_dir", output_dir)
-    keywords = row_keywords(options)
     if callback is not None and not callable(callback):
         raise KeywordError(f"callback takes a function, not {type(callback).__name__}")
-    loading = [name for name in _native.keywords()["LoadOptions"] if name in keywords]
-    if isinstance(model, Model) and loading:
-        raise KeywordError(f"the model is loaded already; give {', '.join(loading)} to kbit.load")
     with (
         files_of("data", data) as files,
-        with_files(keywords, "eval_data") as keywords,
-        model._turn() if isinstance(model, Model) else nullcontext(path_of("model", model)) as base,
+        native_keywords("TrainOptions", options) as keywords,
+        model._locked()
+        if isinstance(model, Model)
+        else nullcontext(path_of("model", model)) as base,
     ):
         fields = _native.train(base, files, folder, keywords, callback or (lambda entry: None))
     return TrainResult(folder, **fields)
@@ -47,20 +45,21 @@ def train(
 def quantize(
     model: StrPath, output_dir: StrPath, **options: Unpack[QuantizeOptions]
 ) -> QuantizeResult:
-    """Writes a bitsandbytes checkpoint, without loading the model whole."""
+    """Writes a bitsandbytes checkpoint, without loading the whole model."""
     names = path_of("model", model), path_of("output_dir", output_dir)
-    with with_files(native_keywords(options), "calibration_data") as keywords:
+    with native_keywords("QuantizeOptions", options) as keywords:
         return QuantizeResult(**_native.quantize(*names, keywords))
 
 
 def merge(model: StrPath, output_dir: StrPath, **options: Unpack[MergeOptions]) -> MergeResult:
     """Writes an adapter and its base as one checkpoint. Without an adapter, it dequantizes."""
     names = path_of("model", model), path_of("output_dir", output_dir)
-    return MergeResult(**_native.merge(*names, native_keywords(options)))
+    with native_keywords("MergeOptions", options) as keywords:
+        return MergeResult(**_native.merge(*names, keywords))
 
 
 def export(model: StrPath, output_file: StrPath, **options: Unpack[ExportOptions]) -> ExportResult:
     """Writes a model or a fine-tune as a GGUF file for llama.cpp, and a Modelfile for Ollama."""
     names = path_of("model", model), path_of("output_file", output_file)
-    with with_files(native_keywords(options), "calibration_data") as keywords:
+    with native_keywords("ExportOptions", options) as keywords:
         return ExportResult(**_native.export(*names, keywords))

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 
 def as_plain(value: Any) -> Any:
-    """What JSON has for a value of NumPy's, PyTorch's, pandas' or the standard library's."""
+    """Converts a NumPy, PyTorch, pandas or standard library value to a JSON value."""
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
     if isinstance(value, Mapping):
@@ -80,7 +80,7 @@ def main() -> int:
     except Exception as failure:
         outcome, status = " ".join(str(failure).split()) or type(failure).__name__, 1
     print(f"\n{outcome}", file=sys.stderr, flush=True)
-    # Nothing that a library says on its way out may follow.
+    # The last line must be ours, so libraries may print nothing more at exit.
     sys.stderr.close()
     return status
 

@@ -1,14 +1,38 @@
-"""Data in any form, as the files that the native module reads."""
+"""Converts paths, texts and data in any form to what the native module reads."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kbit._convert import write_rows
-from kbit._keywords import path_of
+from kbit._convert import as_plain, write_rows
 from kbit.errors import Error, KeywordError
+
+
+def path_of(what: str, path: object) -> str:
+    """Returns the text of a path or a hub id."""
+    if isinstance(path, str | os.PathLike) and isinstance(text := os.fspath(path), str):
+        return checked_text(what, text)
+    raise KeywordError(f"{what} takes a path or a name, not {type(path).__name__}")
+
+
+def checked_text(what: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise KeywordError(f"{what} takes a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as failure:
+        raise Error(f"{what} is not valid Unicode: {failure}") from None
+    return text
+
+
+def as_json(what: str, value: object) -> str:
+    try:
+        return json.dumps(value, default=as_plain)
+    except (TypeError, ValueError) as failure:
+        raise KeywordError(f"{what} cannot be written as JSON: {failure}") from None
 
 
 def _rows_of(what: str, data: Any) -> Iterable[Any]:
@@ -34,7 +58,7 @@ def _rows_of(what: str, data: Any) -> Iterable[Any]:
 
 @contextmanager
 def files_of(what: str, data: Any) -> Iterator[list[str]]:
-    """Rows that are in memory get a file that lasts as long as the context."""
+    """Yields the paths of `data`. Rows in memory get a file that lasts as long as the context."""
     paths = data if isinstance(data, list | tuple) and data else [data]
     if all(isinstance(path, str | os.PathLike) for path in paths):
         names = [path_of(what, path) for path in paths]
@@ -59,13 +83,3 @@ def files_of(what: str, data: Any) -> Iterator[list[str]]:
         except (OSError, ValueError) as failure:
             raise Error(f"cannot read {what}: {failure}") from failure
         yield [str(file)]
-
-
-@contextmanager
-def with_files(keywords: Mapping[str, Any], name: str) -> Iterator[dict[str, Any]]:
-    """The keywords, where the one that holds data names files."""
-    if keywords.get(name) is None:
-        yield dict(keywords)
-        return
-    with files_of(name, keywords[name]) as files:
-        yield {**keywords, name: files}

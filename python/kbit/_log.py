@@ -7,7 +7,7 @@ from typing import Literal
 from kbit import _native
 
 _LABELS = {"debug": "debug: ", "warning": "warning: ", "error": "error: "}
-#: The length of the status line that is on show.
+#: The length of the status line that is being shown.
 _shown = 0
 
 
@@ -24,20 +24,9 @@ def show(kind: str, message: bytes) -> None:
     sys.stderr.flush()
 
 
-def note(message: str) -> None:
-    """Shows a remark of the package's own, if the log level allows."""
-    if _level == "info":
-        show("info", f"note: {message}".encode())
-
-
-_level = "info"
-
-
 def set_log_level(level: Literal["info", "warning", "error"]) -> None:
     """Hides the messages below `level`. Progress is shown only at "info", the default."""
-    global _level
     _native.set_log_level(level)
-    _level = level
 
 
 def install() -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from kbit import _native
-from kbit._data import files_of
-from kbit._keywords import as_json, checked_text, native_keywords, path_of, row_keywords
+from kbit._data import as_json, checked_text, files_of, path_of
+from kbit._keywords import keyword_types, native_keywords
 from kbit._stream import Stream
 from kbit.errors import Error, KeywordError
 from kbit.options import EvaluateOptions, GenerateOptions, LoadOptions, PerplexityOptions, StrPath
@@ -29,7 +29,7 @@ Adapter = str | Literal[False] | None
 
 
 def _location(what: str, path: object) -> str:
-    """A folder or a file stays the same one when the working directory changes."""
+    """Makes an existing path absolute, so that it survives a change of the working directory."""
     name = path_of(what, path)
     return str(Path(name).absolute()) if name and Path(name).exists() else name
 
@@ -49,22 +49,22 @@ def load(model: StrPath, **options: Unpack[LoadOptions]) -> Model:
 
     It is quantized to NF4 as it loads, unless it is quantized already or `quant` says otherwise.
     """
-    keywords = native_keywords(options)
-    for name in ("adapter", "chat_template"):
-        if keywords.get(name) is not None:
-            keywords[name] = _location(name, keywords[name])
-    return Model(_native.load(_location("model", model), keywords))
+    with native_keywords("LoadOptions", options) as keywords:
+        for name, texts in keywords.items():
+            if keyword_types()["LoadOptions"].get(name) == "path":
+                keywords[name] = [_location(name, text) for text in texts]
+        return Model(_native.load(_location("model", model), keywords))
 
 
 class Model:
-    """A language model, made by `kbit.load`. Calls from several threads take turns."""
+    """A language model, made by `kbit.load`. Calls from several threads are serialized."""
 
     def __init__(self, native: _native.Model) -> None:
         self._natives: dict[Adapter, _native.Model] = {None: native}
         self._lock = threading.RLock()
-        #: The natives of each call under way, so that `close` need not wait to free any of them.
+        #: Keeps the native models of running calls alive, so that `close` need not wait.
         self._calls: list[object] = []
-        #: How it is stored and run.
+        #: How the model is stored and run.
         self.info = ModelInfo(**native.info())
 
     @property
@@ -74,7 +74,7 @@ class Model:
 
     @property
     def memory_bytes(self) -> int:
-        """The resident weights, without the cache and without adapters that were added."""
+        """The bytes of resident weights, without the KV cache and adapters loaded later."""
         return self.info.memory_bytes
 
     @property
@@ -111,9 +111,9 @@ class Model:
         return natives[adapter]
 
     @contextmanager
-    def _turn(self, adapter: Adapter = None) -> Iterator[_native.Model]:
-        """Unlike the native lock, this one lets Ctrl-C end a wait."""
-        # After a fork this raises, where the lock might never be released.
+    def _locked(self, adapter: Adapter = None) -> Iterator[_native.Model]:
+        """Holds the model for one call. Unlike the native lock, Ctrl-C can end the wait."""
+        # After a fork the lock might never be released, so this call raises first.
         self._native_for(None).info()
         with self._lock:
             self._calls.append(self._natives)
@@ -125,20 +125,20 @@ class Model:
     def load_adapter(self, adapter: StrPath, name: str | None = None) -> str:
         """Adds a PEFT adapter, from a folder or the hub, that calls can choose with `adapter=`.
 
-        Returns its name, which by default is `adapter` itself. It replaces any of that name.
+        Returns its name, which by default is `adapter` itself. It replaces any of the same name.
         """
         location = _location("adapter", adapter)
         if not location:
             raise Error("the adapter's path is empty")
         name = path_of("adapter", adapter) if name is None else checked_text("name", name)
-        with self._turn() as native:
+        with self._locked() as native:
             natives = self._natives
             natives[name] = native.with_adapter(location)
         return name
 
     def unload_adapter(self, name: str) -> None:
-        """Forgets an adapter that `load_adapter` added."""
-        with self._turn(checked_text("name", name)):
+        """Removes an adapter that `load_adapter` added."""
+        with self._locked(checked_text("name", name)):
             self._natives.pop(name, None)
 
     @overload
@@ -244,13 +244,15 @@ class Model:
         adapter: Adapter,
         options: Mapping[str, Any],
     ) -> Generation | list[Generation] | Stream:
-        keywords = native_keywords(options)
         if stream and is_batch:
             raise Error("stream=True takes one prompt, not a list")
-        with self._turn(adapter) as native:
+        with (
+            native_keywords("GenerateOptions", options) as keywords,
+            self._locked(adapter) as native,
+        ):
             # For a stream, this checks the keywords at once.
             results = native.generate([] if stream else prompts, are_chats, keywords)
-            # A callback's thread has the turn, so another would wait for ever.
+            # In a callback this thread holds the lock, so a streaming thread would deadlock.
             in_callback = len(self._calls) > 1
         answers = [Generation(**fields) for fields in results]
 
@@ -259,22 +261,22 @@ class Model:
                 poll()
                 self._native_for(None)
 
-            with self._turn(adapter) as native:
+            with self._locked(adapter) as native:
                 return Generation(**native.stream(prompts[0], are_chats, keywords, on_text, go_on))
 
         return Stream(job, at_once=in_callback) if stream else answers if is_batch else answers[0]
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The token ids of a text."""
+        """Tokenizes a text."""
         return self._native_for(None).encode(checked_text("text", text), bool(add_special_tokens))
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
-        """The text of token ids."""
+        """Detokenizes token ids."""
         return self._native_for(None).decode(_ids(ids), bool(skip_special_tokens))
 
     def logits(self, ids: Iterable[int] | str, *, adapter: Adapter = None) -> NDArray[np.float32]:
-        """The logits after each of the ids, or of a text's tokens, as [tokens, vocabulary]."""
-        with self._turn(adapter) as native:
+        """Returns the logits after each token of `ids` or of a text, as [tokens, vocabulary]."""
+        with self._locked(adapter) as native:
             if isinstance(ids, str):
                 ids = native.encode(checked_text("text", ids), True)
             return native.logits(_ids(ids))
@@ -283,16 +285,21 @@ class Model:
         self, text: str, *, adapter: Adapter = None, **options: Unpack[PerplexityOptions]
     ) -> Perplexity:
         """Scores a text in windows of `context` tokens, as `kbit eval --text` does a file's."""
-        keywords = native_keywords(options)
-        with self._turn(adapter) as native:
+        with (
+            native_keywords("PerplexityOptions", options) as keywords,
+            self._locked(adapter) as native,
+        ):
             return Perplexity(**native.score_text(checked_text("text", text), keywords))
 
     def evaluate(
         self, data: Any, *, adapter: Adapter = None, **options: Unpack[EvaluateOptions]
     ) -> Evaluation:
-        """The loss that training would see on `data`, which is as for `kbit.train`."""
-        keywords = row_keywords(options)
-        with files_of("data", data) as files, self._turn(adapter) as native:
+        """Computes the training loss on `data`, which takes the same forms as in `kbit.train`."""
+        with (
+            native_keywords("EvaluateOptions", options) as keywords,
+            files_of("data", data) as files,
+            self._locked(adapter) as native,
+        ):
             fields = native.score_rows(files, keywords)
         base = fields.pop("base", None)
         return Evaluation(**fields, base=base and Evaluation(**base))

@@ -1,4 +1,4 @@
-"""Text as it is generated."""
+"""Streams text while it is generated."""
 
 import atexit
 import contextlib
@@ -9,7 +9,7 @@ from typing import Self
 
 from kbit.results import Generation
 
-#: Is given a function for the pieces, and one to call now and then, which raises to stop it.
+#: A job takes a callback for each piece of text, and a poll function that raises to stop it.
 Job = Callable[[Callable[[str], None], Callable[[], None]], Generation]
 
 
@@ -18,7 +18,7 @@ class _StoppedError(Exception):
 
 
 class _Producer(threading.Thread):
-    """It never waits for the reader, who may therefore use the model between two pieces."""
+    """Runs a job without waiting for the reader, who may thus use the model between two pieces."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(name="kbit stream", daemon=True)
@@ -28,7 +28,7 @@ class _Producer(threading.Thread):
 
     def stop(self) -> None:
         self.stopping = True
-        # Wakes a reader on another thread.
+        # This wakes a reader on another thread.
         self.items.put(None)
 
     def poll(self) -> None:

@@ -1,4 +1,4 @@
-"""What kbit raises."""
+"""The exceptions that kbit raises."""
 
 
 class Error(Exception):

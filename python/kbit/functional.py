@@ -24,9 +24,9 @@ FourBitType = Literal["nf4", "fp4"]
 
 @dataclass
 class QuantState:
-    """What decodes an array's codes. Functions take bitsandbytes' own `QuantState` too.
+    """The state that dequantizes an array. Functions take bitsandbytes' own `QuantState` too.
 
-    If the scales are nested, `absmax` holds their codes, which `state2` and `offset` decode.
+    With double quantization, `absmax` holds codes too, which `state2` and `offset` dequantize.
     """
 
     absmax: Array
@@ -114,7 +114,7 @@ def quantize_4bit(
     compress_statistics: bool = False,
     quant_type: FourBitType = "fp4",
 ) -> tuple[NDArray[np.uint8], QuantState]:
-    """Returns the codes, two in a byte and as one column, and the state that decodes them.
+    """Returns the codes, two in a byte and as one column, and the state that dequantizes them.
 
     `blocksize` is 64 by default. `compress_statistics` quantizes the scales too.
     """
@@ -128,7 +128,7 @@ def quantize_4bit(
 
 
 def dequantize_4bit(A: Array, quant_state: QuantState, *, out: Array = None) -> Array:
-    """The values that `quantize_4bit`'s codes stand for, in the shape that they had."""
+    """Dequantizes the codes of `quantize_4bit`, to their original shape."""
     state = quant_state
     scales = _scales(state)
     out = _output(out, _shape(state), state.dtype)
@@ -175,7 +175,7 @@ def gemv_4bit(A: Array, B: Array, out: Array = None, *, state: QuantState) -> Ar
 def quantize_blockwise(
     A: Array, code: Array = None, *, blocksize: int = 4096, nested: bool = False
 ) -> tuple[NDArray[np.uint8], QuantState]:
-    """Returns one 8-bit code for each value, and the state that decodes them.
+    """Returns one 8-bit code for each value, and the state that dequantizes them.
 
     `code` is a book of 256 ascending values, by default bitsandbytes' dynamic one.
     """
@@ -188,7 +188,7 @@ def quantize_blockwise(
 
 
 def dequantize_blockwise(A: Array, quant_state: QuantState, *, out: Array = None) -> Array:
-    """The values that `quantize_blockwise`'s codes stand for."""
+    """Dequantizes the codes of `quantize_blockwise`."""
     codes, state = _input(A), quant_state
     scales = _scales(state)
     out = _output(out, codes.shape, state.dtype)
@@ -199,7 +199,7 @@ def dequantize_blockwise(A: Array, quant_state: QuantState, *, out: Array = None
 def int8_vectorwise_quant(
     A: Array, threshold: float = 0.0
 ) -> tuple[NDArray[np.int8], NDArray[np.float32], NDArray[np.int64] | None]:
-    """LLM.int8: returns the codes, each row's largest magnitude, and the outliers' columns.
+    """LLM.int8: returns the codes, each row's absmax, and the outlier columns.
 
     A column with a value of `threshold` or more gets codes of 0. With a threshold of 0 there are no
     outliers, and the third result is None.
@@ -217,7 +217,7 @@ def int8_vectorwise_quant(
 
 
 def int8_vectorwise_dequant(A: Array, stats: Array) -> NDArray[np.float32]:
-    """The values that `int8_vectorwise_quant`'s codes and largest magnitudes stand for."""
+    """Dequantizes the codes of `int8_vectorwise_quant`, given each row's absmax."""
     codes: Array = np.from_dlpack(_input(A).array)
     scales: Array = np.from_dlpack(_input(stats).array)
     if scales.size != math.prod(codes.shape[:-1]):

@@ -1,7 +1,7 @@
-"""The keywords that functions take. Each is the command line's option of that name.
+"""The keywords that functions take, for editors and type checkers.
 
-None means the default, except that `max_length=None` keeps rows whole, as in TRL. These classes are
-for type checkers and for reading.
+Each keyword is the command-line option of that name, as described in docs/cli.md. None means the
+default, except that `max_length=None` keeps rows whole, as in TRL. `make options` writes this file.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,60 +10,54 @@ from typing import Any, Literal, TypedDict
 
 StrPath = str | PathLike[str]
 Names = str | Sequence[str]
-#: Bytes, or a text such as "4GB" or "4GiB".
-Size = int | str
-#: An object, or its text.
-Json = Mapping[str, Any] | str
-Strategy = Literal["steps", "epoch", "no"]
 
 
 class LoadOptions(TypedDict, total=False):
-    """How a model is stored and run."""
-
     quant: Literal["nf4", "fp4", "int8", "none"] | None
     double_quant: bool | None
+    use_bnb_nested_quant: bool | None
     quant_block_size: int | None
     quant_search: bool | None
     int8_threshold: float | None
+    quantization_config: Any
+    load_format: Literal["auto", "dummy", "safetensors", "bitsandbytes"] | None
+    load_in_4bit: bool | None
+    load_in_8bit: bool | None
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] | None
+    quantization: Literal["bitsandbytes"] | None
+    dtype: Any
+    torch_dtype: Any
+    compute_dtype: Any
     skip_modules: Names | None
     keep_in_fp32: Names | None
-    quantize_head: bool
-    #: A dict, a `BitsAndBytesConfig`, or a JSON file.
-    quantization_config: Any
-    #: "auto", "float32", "bfloat16" or "float16", or such a type of PyTorch's or NumPy's.
-    dtype: Any
-    compute_dtype: Any
-    load_format: Literal["auto", "dummy"]
-    device: str
+    quantize_head: bool | None
+    device: str | None
+    device_map: Any
     threads: int | None
-    max_memory: Size | None
-    tensor_parallel_size: int
-    distributed_timeout_seconds: float
+    max_memory: int | str | None
+    trust_remote_code: bool | None
+    enforce_eager: bool | None
+    low_cpu_mem_usage: bool | None
+    max_lora_rank: Any
+    attn_implementation: Any
+    block_size: Any
+    tensor_parallel_size: int | None
+    distributed_timeout_seconds: float | None
     max_model_len: int | None
-    max_num_batched_tokens: int
-    max_num_seqs: int
+    max_num_batched_tokens: int | None
+    max_num_seqs: int | None
     speculative: bool | None
-    kv_cache_dtype: Literal["auto", "int8"]
+    kv_cache_dtype: Literal["auto", "int8"] | None
     adapter: StrPath | None
     revision: str | None
+    model_revision: str | None
     chat_template: StrPath | None
-    chat_template_kwargs: Json | None
-    allow_special_tokens: bool
-    # As in transformers and TRL.
-    load_in_4bit: bool | None
-    load_in_8bit: bool
-    bnb_4bit_quant_type: Literal["nf4", "fp4"]
-    use_bnb_nested_quant: bool
-    torch_dtype: Any
-    device_map: str
-    trust_remote_code: bool
-    low_cpu_mem_usage: bool
-    attn_implementation: str
+    chat_template_path: StrPath | None
+    chat_template_kwargs: Mapping[str, Any] | str | None
+    allow_special_tokens: bool | None
 
 
 class GenerateOptions(TypedDict, total=False):
-    """Defaults come from the model's `generation_config.json`; otherwise it is greedy."""
-
     max_tokens: int | None
     max_new_tokens: int | None
     temperature: float | None
@@ -73,20 +67,23 @@ class GenerateOptions(TypedDict, total=False):
     repetition_penalty: float | None
     seed: int | None
     stop: Names | None
-    ignore_eos: bool
+    ignore_eos: bool | None
 
 
 class PerplexityOptions(TypedDict, total=False):
-    """As in `kbit eval --text`."""
-
-    context: int
+    context: int | None
     max_windows: int | None
     save_logits: StrPath | None
-    overwrite: bool
+    overwrite: bool | None
     against: StrPath | None
 
 
-class _ReadingOptions(TypedDict, total=False):
+class EvaluateOptions(TypedDict, total=False):
+    max_length: int | None
+    max_seq_length: int | None
+    assistant_only_loss: bool | None
+    completion_only_loss: bool | None
+    eos_token: str | None
     prompt_field: str | None
     completion_field: str | None
     dataset_text_field: str | None
@@ -96,107 +93,158 @@ class _ReadingOptions(TypedDict, total=False):
     dataset_train_split: str | None
     dataset_test_split: str | None
     max_bad_fraction: float | None
+    held_out: bool | None
+    generate: bool | None
+    max_answers: int | None
+    max_tokens: int | None
+    max_new_tokens: int | None
+
+
+class TrainOptions(LoadOptions, total=False):
     max_length: int | None
     max_seq_length: int | None
-
-
-class _RowOptions(_ReadingOptions, total=False):
-    assistant_only_loss: bool
-    completion_only_loss: bool
+    assistant_only_loss: bool | None
+    completion_only_loss: bool | None
     eos_token: str | None
-
-
-class _CalibrationOptions(_ReadingOptions, total=False):
-    #: Any data that `train` takes, or a text file.
-    calibration_data: Any
-    calibration_tokens: int
-
-
-class EvaluateOptions(_RowOptions, total=False):
-    """As in `kbit eval --data`."""
-
-    held_out: bool
-    generate: bool
-    max_answers: int
-    max_tokens: int | None
-
-
-class TrainOptions(LoadOptions, _RowOptions, total=False):
-    """TRL's names, with the defaults of `kbit train`."""
-
-    overwrite: bool
-    resume_from_checkpoint: bool | StrPath | None
+    prompt_field: str | None
+    completion_field: str | None
+    dataset_text_field: str | None
+    sample_by: Literal["line", "paragraph"] | None
+    data_encoding: str | None
+    dataset_config: str | None
+    dataset_train_split: str | None
+    dataset_test_split: str | None
+    max_bad_fraction: float | None
     eval_data: Any
-    eval_fraction: float
+    eval_fraction: float | None
     data_seed: int | None
     save_held_out: StrPath | None
-    sample_answers: int
-    load_best_model_at_end: bool
-    lora_r: int
-    lora_alpha: float
-    lora_dropout: float
+    sample_answers: int | None
+    load_best_model_at_end: bool | None
+    metric_for_best_model: str | None
+    overwrite: bool | None
+    overwrite_output_dir: bool | None
+    resume_from_checkpoint: bool | StrPath | None
+    logging_strategy: Literal["steps", "epoch", "no"] | None
+    logging_steps: float | None
+    logging_first_step: bool | None
+    eval_strategy: Literal["steps", "epoch", "no"] | None
+    evaluation_strategy: Literal["steps", "epoch", "no"] | None
+    eval_steps: float | None
+    save_strategy: Literal["steps", "epoch", "no"] | None
+    save_steps: float | None
+    save_total_limit: int | None
+    report_to: Names | None
+    lora_r: int | None
+    lora_alpha: float | None
+    lora_dropout: float | None
     lora_target_modules: Names | None
     lora_modules_to_save: Names | None
-    lora_rank_pattern: Json | None
-    lora_alpha_pattern: Json | None
-    use_rslora: bool
-    use_dora: bool
-    train_untrained_tokens: bool
-    per_device_train_batch_size: int
-    gradient_accumulation_steps: int
-    packing: bool
-    shuffle: bool
-    shuffle_dataset: bool
-    seed: int
-    optim: str
+    lora_rank_pattern: Mapping[str, Any] | str | None
+    lora_alpha_pattern: Mapping[str, Any] | str | None
+    use_rslora: bool | None
+    use_dora: bool | None
+    use_peft: bool | None
+    train_untrained_tokens: bool | None
+    per_device_train_batch_size: int | None
+    gradient_accumulation_steps: int | None
+    packing: bool | None
+    shuffle: bool | None
+    shuffle_dataset: bool | None
+    train_sampling_strategy: str | None
+    seed: int | None
+    optim: str | None
     optim_args: str | None
     learning_rate: float | None
-    weight_decay: float
+    weight_decay: float | None
     adam_beta1: float | None
     adam_beta2: float | None
     adam_epsilon: float | None
-    max_grad_norm: float
-    num_train_epochs: float
+    max_grad_norm: float | None
+    num_train_epochs: float | None
     max_steps: int | None
-    lr_scheduler_type: str
-    lr_scheduler_kwargs: Json | None
-    warmup_steps: float
-    warmup_ratio: float
+    lr_scheduler_type: str | None
+    lr_scheduler_kwargs: Mapping[str, Any] | str | None
+    warmup_steps: float | None
+    warmup_ratio: float | None
     gradient_checkpointing: bool | None
     activation_checkpointing: bool | None
-    data_parallel_size: int
-    logging_strategy: Strategy | None
-    logging_steps: float | None
-    logging_first_step: bool
-    eval_strategy: Strategy | None
-    eval_steps: float | None
-    save_strategy: Strategy | None
-    save_steps: float | None
-    save_total_limit: int | None
-    report_to: Literal["none", "tensorboard"]
+    data_parallel_size: int | None
+    bf16: bool | None
+    fp16: bool | None
+    per_device_eval_batch_size: Any
+    eval_accumulation_steps: Any
+    dataset_num_proc: Any
+    dataloader_num_workers: Any
+    gradient_checkpointing_kwargs: Any
+    pad_token: Any
+    pad_to_multiple_of: Any
+    run_name: Any
+    logging_dir: Any
+    log_level: Any
+    hub_model_id: Any
+    hub_strategy: Any
+    ddp_timeout: Any
+    do_eval: bool | None
+    eval_on_start: bool | None
+    eval_packing: bool | None
+    padding_free: bool | None
+    use_cpu: bool | None
+    tf32: bool | None
+    torch_compile: bool | None
+    use_liger_kernel: bool | None
+    dataloader_pin_memory: bool | None
+    remove_unused_columns: bool | None
+    ddp_find_unused_parameters: bool | None
+    disable_tqdm: bool | None
+    save_safetensors: bool | None
+    hub_private_repo: bool | None
 
 
-class QuantizeOptions(LoadOptions, _CalibrationOptions, total=False):
-    """As in `kbit quantize`."""
-
-    max_shard_size: Size
-    overwrite: bool
+class QuantizeOptions(LoadOptions, total=False):
+    max_shard_size: int | str | None
+    overwrite: bool | None
+    overwrite_output_dir: bool | None
+    calibration_data: Any
+    calibration_tokens: int | None
+    max_length: int | None
+    max_seq_length: int | None
+    prompt_field: str | None
+    completion_field: str | None
+    dataset_text_field: str | None
+    sample_by: Literal["line", "paragraph"] | None
+    data_encoding: str | None
+    dataset_config: str | None
+    dataset_train_split: str | None
+    dataset_test_split: str | None
+    max_bad_fraction: float | None
 
 
 class MergeOptions(LoadOptions, total=False):
-    """As in `kbit merge`."""
-
-    into: Literal["dequantized", "original"]
+    into: Literal["dequantized", "original"] | None
     output_dtype: Any
-    requantize: bool
-    max_shard_size: Size
-    overwrite: bool
+    requantize: bool | None
+    max_shard_size: int | str | None
+    overwrite: bool | None
+    overwrite_output_dir: bool | None
 
 
-class ExportOptions(LoadOptions, _CalibrationOptions, total=False):
-    """As in `kbit export`."""
-
+class ExportOptions(LoadOptions, total=False):
     type: Literal["f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] | None
-    into: Literal["dequantized", "original"]
-    adapter_only: bool
-    overwrite: bool
+    outtype: Literal["f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] | None
+    into: Literal["dequantized", "original"] | None
+    adapter_only: bool | None
+    overwrite: bool | None
+    calibration_data: Any
+    calibration_tokens: int | None
+    max_length: int | None
+    max_seq_length: int | None
+    prompt_field: str | None
+    completion_field: str | None
+    dataset_text_field: str | None
+    sample_by: Literal["line", "paragraph"] | None
+    data_encoding: str | None
+    dataset_config: str | None
+    dataset_train_split: str | None
+    dataset_test_split: str | None
+    max_bad_fraction: float | None

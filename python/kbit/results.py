@@ -1,4 +1,4 @@
-"""What functions return."""
+"""The results that functions return."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """A loaded model. `encoder` is "plain" (bitsandbytes' own), "search" or "calibrated"."""
+    """A loaded model.
+
+    `encoder` is the quantization method: "plain" (round-to-nearest), "search" or "calibrated".
+    """
 
     family: str
     parameters: int
@@ -40,7 +43,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Perplexity:
-    """A text's score. With `against`, also how far the model is from that one, in nats a token."""
+    """A text's score. With `against`, `kl` is the divergence from that model in nats per token."""
 
     windows: int
     tokens: int
@@ -53,7 +56,7 @@ class Perplexity:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Rows' score, over the tokens that training would learn from.
+    """The score of rows, over the tokens that count towards the training loss.
 
     With `generate`, it has the answers and how they compare with the data's. For an adapter, `base`
     is the score without it.
@@ -96,7 +99,7 @@ class TrainResult:
 
 @dataclass(frozen=True)
 class QuantizeResult:
-    """After calibrating, `kl` is from the unquantized model, and `plain_kl` that without it."""
+    """`kl` and `plain_kl` are from the unquantized model, with and without calibration."""
 
     bytes: int
     seconds: float

@@ -56,7 +56,7 @@ class YamlConfig {
   }
 
   Json as_json(const YAML::Node& node, int depth) {
-    // Aliases let a short file describe a huge or endless tree.
+    // YAML aliases let a short file describe a huge or endless tree.
     constexpr int kMaxDepth = 100;
     constexpr int kMaxNodes = 100'000;
     if (depth > kMaxDepth || ++nodes_ > kMaxNodes) {

@@ -7,7 +7,8 @@ namespace kbit::cli {
 
 struct ConfigEntry {
   std::string key;
-  /// As they would be typed: one for a scalar, one for each item of a list, and JSON for a mapping.
+  /// The values as they would be typed: one for a scalar, one per item of a list, and JSON for a
+  /// mapping.
   std::vector<std::string> values;
 };
 

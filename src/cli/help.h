@@ -1,15 +1,23 @@
+// The descriptions of the option table: help pages for people, and JSON for the generator of the
+// option reference and the Python stubs.
 #pragma once
 
+#include <span>
 #include <string>
-#include <string_view>
 
-#include "cli/option.h"
+#include "base/json.h"
+#include "cli/command.h"
 
 namespace kbit::cli {
 
-/// An indented term with its explanation, which is wrapped and starts at `column`.
-std::string help_row(std::string_view term, std::string_view explanation, size_t column);
-/// The rows of those options that have help.
-std::string help_rows(const Options& options);
+/// Returns the positional arguments, as in " MODEL [PROMPT]".
+std::string usage_of(const options::Table& table);
+/// Returns the table without the rows that have no help, or that an earlier row hides.
+options::Table listed_options(options::Table table);
+
+std::string program_help(std::span<const Command> commands);
+std::string command_help(const Command& command);
+/// Describes every row of every command and of every class in `kbit.options`.
+Json option_table_json(std::span<const Command> commands);
 
 }  // namespace kbit::cli

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include <nlohmann/json.hpp>
+
 #include "base/log.h"
 #include "base/strings.h"
 #include "cli/commands/commands.h"
@@ -20,50 +22,26 @@ namespace {
 
 enum ExitStatus { success = 0, failed = 1, wrong_usage = 2 };
 
-constexpr std::array kCommands{
-    Command{"run", "Answer a prompt, or chat", run_command},
-    Command{"eval", "Measure a model's loss and perplexity on a text or on rows", eval_command},
-    Command{"inspect", "Show how a model would be stored, and if it fits in memory",
-            inspect_command},
-    Command{"quantize", "Write a model as a bitsandbytes checkpoint", quantize_command},
-    Command{"train", "Fine-tune a model with a LoRA adapter", train_command},
-    Command{"merge", "Write base plus adapter as one checkpoint", merge_command},
-    Command{"export", "Write a model or a fine-tune as GGUF, for llama.cpp and Ollama",
-            export_command},
-    Command{"serve", "Serve a model and its adapters over OpenAI's API", serve_command},
-    Command{"tokenize", "Show the token ids of a text or a chat", tokenize_command},
-    Command{"bench", "Time prefill and decoding, or training", bench_command},
-    Command{"doctor", "Show what kbit would use on this machine, and check it", doctor_command},
-    Command{"completion", "Print a script that completes commands and options in a shell",
-            completion_command},
-};
-
-std::string overview() {
-  std::string rows;
-  for (const Command& command : kCommands) rows += help_row(command.name, command.summary, 12);
-  return fmt::format(
-      "Runs and fine-tunes Hugging Face models, quantized to 4 or 8 bits as they load.\n\n"
-      "Usage: kbit COMMAND [ARGUMENTS] [OPTIONS]\n\n{}\n"
-      "Try: kbit run HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"\n"
-      "`kbit COMMAND --help` lists a command's options; `kbit --version` gives the version.\n",
-      rows);
+bool asks_for_help(std::span<const std::string> words) {
+  return std::any_of(words.begin(), std::ranges::find(words, "--"),
+                     [](const std::string& word) { return word == "--help" || word == "-h"; });
 }
 
 const Command& command_named(const std::string& name) {
   const std::string cure = "`kbit --help` lists the commands";
   std::vector<std::string> known{"--help", "--version"};
-  for (const Command& command : kCommands) {
+  for (const Command& command : commands()) {
     if (command.name == name) return command;
     known.emplace_back(command.name);
   }
-  const auto guess = nearest(name, known);
+  const auto suggestion = nearest(name, known);
   throw UsageError(fmt::format("unknown command '{}'", name),
-                   guess ? fmt::format("did you mean {}?", *guess) : cure);
+                   suggestion ? fmt::format("did you mean {}?", *suggestion) : cure);
 }
 
 ExitStatus dispatch(std::vector<std::string> words) {
   if (words.empty()) {
-    log::info("{}", trim(overview()));
+    log::info("{}", trim(program_help(commands())));
     return wrong_usage;
   }
   if (words[0] == "help") {
@@ -71,9 +49,11 @@ ExitStatus dispatch(std::vector<std::string> words) {
     words.emplace_back("--help");
   }
   if (words[0] == "--help" || words[0] == "-h") {
-    print(overview());
+    print(program_help(commands()));
   } else if (words[0] == "--version") {
     print(fmt::format("kbit {}\n", version()));
+  } else if (words[0] == "--option-table") {
+    print_json(option_table_json(commands()));
   } else if (words[0] == "--follow" && words.size() == 2) {
     LoadOptions options;
     options.tensor_parallel_size = to_number<int>(words[1]).value_or(0);
@@ -83,8 +63,8 @@ ExitStatus dispatch(std::vector<std::string> words) {
     print(run_gpu_check(to_number<int>(words[1]).value_or(-1)) + "\n");
   } else {
     const Command& command = command_named(words[0]);
-    Parser parser(command.name, command.summary, std::span(words).subspan(1));
-    command.run(parser);
+    const auto rest = std::span(words).subspan(1);
+    asks_for_help(rest) ? print(command_help(command)) : command.run(rest);
   }
   return success;
 }
@@ -119,7 +99,11 @@ int run_program(std::span<char*> arguments) {
 }  // namespace
 
 std::span<const Command> commands() {
-  return kCommands;
+  static const std::array all{run_command(),      eval_command(),   inspect_command(),
+                              quantize_command(), train_command(),  merge_command(),
+                              export_command(),   serve_command(),  tokenize_command(),
+                              bench_command(),    doctor_command(), completion_command()};
+  return all;
 }
 
 }  // namespace kbit::cli

@@ -1,4 +1,4 @@
-// Results, on standard output.
+// Writes results to standard output.
 #pragma once
 
 #include <cstdint>
@@ -11,22 +11,22 @@
 
 namespace kbit::cli {
 
-/// Whoever read standard output has gone, as `head` does. The program ends quietly.
+/// The reader of standard output has closed it, as `head` does. The program then ends quietly.
 class OutputClosed : public std::exception {};
 
 /// Writes at once, without buffering.
 void print(std::string_view text);
 /// Writes `result` as one line.
 void print_json(const Json& result);
-/// `text` with its control characters escaped, so that a stranger's file cannot steer the terminal.
+/// Escapes control characters, so that an untrusted file cannot control the terminal.
 std::string printable(std::string_view text);
-/// The same, but with its line breaks, each followed by `indent`, and its tabs.
+/// Works like `printable`, but keeps tabs and line breaks, and puts `indent` after each break.
 std::string printable_lines(std::string_view text, std::string_view indent = {});
-/// "llama 135M, nf4 from bfloat16 (the checkpoint's)".
+/// Returns a line such as "llama 135M, nf4 from bfloat16 (the checkpoint's)".
 std::string describe_briefly(const ModelInfo& info);
-/// The `model` object that goes with a measurement.
+/// Returns the `model` object of JSON results.
 Json describe_as_json(const ModelInfo& info);
-/// The `memory` object of training.
+/// Returns the `memory` object of training's JSON results.
 Json describe_as_json(const TrainingMemory& memory);
 
 }  // namespace kbit::cli

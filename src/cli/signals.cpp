@@ -20,7 +20,7 @@ void on_ctrl_c(int /*signal*/) {
   request_interrupt();
 }
 
-// A repeat is no sign of impatience: `timeout` signals both the process and its group.
+// A second signal does not force an exit, since `timeout` signals both the process and its group.
 void on_termination(int signal) {
   if (const std::function<void()>* handle = own_termination) return (*handle)();
   ending_signal = signal;
@@ -32,14 +32,14 @@ void report_lost_file(int /*signal*/) {
   constexpr std::string_view kMessage =
       "error: a weight file was cut short or became unreadable while in use; "
       "check that nothing is writing to it and that its disk is there, then try again\n";
-  // Several threads may touch the file at once. The first speaks for all.
+  // Several threads may touch the file at once. Only the first reports it.
   static std::atomic_flag reported;
   while (reported.test_and_set()) pause();
   [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kMessage.data(), kMessage.size());
   _exit(EXIT_FAILURE);
 }
 
-/// Without SA_RESTART, so that a blocked read returns and sees the request.
+/// Installs the handler without SA_RESTART, so that a blocked read returns and sees the request.
 void interrupt_on(int signal, void (*handler)(int)) {
   struct sigaction action{};
   action.sa_handler = handler;
@@ -51,7 +51,7 @@ void interrupt_on(int signal, void (*handler)(int)) {
 void handle_signals() {
   interrupt_on(SIGINT, on_ctrl_c);
   interrupt_on(SIGTERM, on_termination);
-  // Under nohup it stays ignored.
+  // Under nohup, SIGHUP stays ignored.
   if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) interrupt_on(SIGHUP, on_termination);
   std::signal(SIGBUS, report_lost_file);
   std::signal(SIGPIPE, SIG_IGN);

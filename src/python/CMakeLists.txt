@@ -12,7 +12,7 @@ include(${nanobind_folder}/nanobind-config.cmake)
 
 kbit_sources(sources)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(_native PRIVATE kbit_api)
+target_link_libraries(_native PRIVATE kbit_api kbit_options)
 # Other extension modules bring their own fmt and JSON, and must not meet ours.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS _native LIBRARY DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)

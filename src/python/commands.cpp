@@ -1,4 +1,4 @@
-// The jobs that write files.
+// Binds the functions that write files.
 #include "python/keywords.h"
 #include "python/loaded_model.h"
 #include "python/results.h"
@@ -7,12 +7,29 @@
 namespace kbit::python {
 namespace {
 
+/// A loaded model keeps the options that it was loaded with.
+void refuse_loading_options(const options::Reader& reader) {
+  LoadOptions unused;
+  for (const options::Group& group : options::table_of(unused)) {
+    for (const options::Option& option : group.rows) {
+      const options::Given* given = reader.given(option.name);
+      if (given == nullptr || option.value.support != options::Support::supported) continue;
+      throw options::UnknownOption("the model is loaded already",
+                                   fmt::format("give {} to kbit.load", given->name));
+    }
+  }
+  for (const char* name : {"bf16", "fp16"}) reader.note_unused(name, "on a loaded model");
+}
+
 /// `model` is a name or a LoadedModel.
 nb::dict train_model(nb::handle model, const std::vector<std::string>& files,
                      const std::string& folder, const nb::dict& keywords,
                      const nb::callable& on_log) {
   const bool is_name = nb::isinstance<nb::str>(model);
-  auto options = options_from<TrainOptions>(keywords, is_name ? Loading::yes : Loading::no);
+  TrainOptions options;
+  options::Reader reader(options::table_of(options));
+  read_keywords(reader, keywords);
+  if (!is_name) refuse_loading_options(reader);
   options.data = files;
   options.output_dir = folder;
   Work work;
@@ -28,30 +45,8 @@ nb::dict train_model(nb::handle model, const std::vector<std::string>& files,
 template <class Options, auto Command>
 nb::dict write_model(const std::string& model, const std::string& output,
                      const nb::dict& keywords) {
-  const auto options = options_from<Options>(keywords, Loading::yes);
+  const auto options = options_from<Options>(keywords);
   return to_dict(Work().run([&] { return Command(model, output, options); }));
-}
-
-template <class Options>
-std::vector<std::string> keywords_of() {
-  Keywords keywords{nb::dict()};
-  Options options;
-  read_options(keywords, options);
-  return keywords.known();
-}
-
-/// By the names of the classes in python/kbit/options.py, without those that they inherit.
-nb::dict all_keywords() {
-  nb::dict names;
-  names["LoadOptions"] = keywords_of<LoadOptions>();
-  names["GenerateOptions"] = keywords_of<GenerateOptions>();
-  names["PerplexityOptions"] = keywords_of<EvalOptions>();
-  names["EvaluateOptions"] = keywords_of<RowEvalOptions>();
-  names["TrainOptions"] = keywords_of<TrainOptions>();
-  names["QuantizeOptions"] = keywords_of<QuantizeOptions>();
-  names["MergeOptions"] = keywords_of<MergeOptions>();
-  names["ExportOptions"] = keywords_of<ExportOptions>();
-  return names;
 }
 
 }  // namespace
@@ -61,7 +56,7 @@ void bind_commands(nb::module_& module) {
   module.def("quantize", write_model<QuantizeOptions, quantize>);
   module.def("merge", write_model<MergeOptions, merge>);
   module.def("export", write_model<ExportOptions, export_gguf>);
-  module.def("keywords", all_keywords);
+  module.def("keyword_types", keyword_types);
 }
 
 }  // namespace kbit::python

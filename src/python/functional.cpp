@@ -1,4 +1,4 @@
-// kbit/functional.h, on the memory of any array that has DLPack or the buffer protocol.
+// Binds kbit/functional.h, for any array that supports DLPack or the buffer protocol.
 #include "kbit/functional.h"
 
 #include "base/error.h"
@@ -36,7 +36,7 @@ fn::Output output_of(const Dense<>& x) {
   return {{static_cast<std::byte*>(x.data()), x.nbytes()}, type_of(x.dtype())};
 }
 
-/// Codes may be labelled with any type.
+/// The array of codes may have any dtype; its bytes are what counts.
 fn::ConstBlocks blocks_of(const Dense<nb::ro>& codes, const Dense<const float>& scales, int size) {
   return {{static_cast<const std::uint8_t*>(codes.data()), codes.nbytes()}, span_of(scales), size};
 }
@@ -49,7 +49,7 @@ void compute(const Job& job) {
   });
 }
 
-/// Its type, its shape, and whether it lies in row-major order.
+/// Returns the array's dtype, its shape, and whether it is contiguous in row-major order.
 nb::tuple describe_array(const nb::ndarray<nb::ro>& x) {
   if (x.device_type() != nb::device::cpu::value)
     throw error("the array is not in the CPU's memory").cure("move it there first");

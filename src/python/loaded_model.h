@@ -12,16 +12,16 @@
 
 namespace kbit::python {
 
-/// A model, which belongs to the process that loaded it: `fork` leaves its threads behind.
+/// A model that only the process that loaded it can use, since `fork` does not copy its threads.
 class LoadedModel {
  public:
   explicit LoadedModel(Model model) : model_(std::make_unique<Model>(std::move(model))) {}
   LoadedModel(LoadedModel&&) = default;
   ~LoadedModel() {
-    // A child would wait for those threads for ever.
+    // A forked child leaks the model, since destroying it would wait for threads that are gone.
     if (getpid() != process_) std::ignore = model_.release();
     if (!model_) return;
-    // This waits for any call on the same base, which may itself be waiting for the GIL.
+    // Destruction waits for any call on the same base, which may itself be waiting for the GIL.
     const nb::gil_scoped_release unlocked;
     model_.reset();
     malloc_trim(0);

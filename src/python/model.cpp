@@ -1,4 +1,4 @@
-// What a loaded model can do.
+// Binds the methods of a loaded model.
 #include "python/keywords.h"
 #include "python/loaded_model.h"
 #include "python/results.h"

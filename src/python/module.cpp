@@ -1,7 +1,12 @@
+#include <algorithm>
+#include <array>
 #include <system_error>
 
+#include "base/message.h"
 #include "kbit/runtime.h"
-#include "python/keywords.h"
+#include "options/keyword_spelling.h"
+#include "options/usage_error.h"
+#include "python/bindings.h"
 
 namespace kbit::python {
 namespace {
@@ -15,7 +20,7 @@ void raise_in_python(const char* type, std::string_view message) {
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
-  } catch (const KeywordError& mistake) {
+  } catch (const options::UnknownOption& mistake) {
     raise_in_python("KeywordError", mistake.what());
   } catch (const Error& failure) {
     raise_in_python("Error", failure.what());
@@ -30,7 +35,7 @@ void show_in_python(std::string_view kind, std::string_view text) {
   try {
     nb::module_::import_("kbit._log").attr("show")(kind, nb::bytes(text.data(), text.size()));
   } catch (nb::python_error& failure) {
-    // Ctrl-C may land in that code, and must not be lost.
+    // Ctrl-C may arrive during that Python code, and must not be lost.
     if (failure.matches(PyExc_KeyboardInterrupt)) return PyErr_SetInterrupt();
     failure.discard_as_unraisable("showing a message of kbit's");
   }
@@ -38,7 +43,7 @@ void show_in_python(std::string_view kind, std::string_view text) {
 
 constexpr std::array<std::string_view, 4> kLevels{"debug", "info", "warning", "error"};
 
-/// Where the messages go, and whether a line can be redrawn there.
+/// Chooses where messages go, and whether a status line can be redrawn there.
 void route_log(bool to_python, bool redraws) {
   LogHandler handler;
   if (to_python) {
@@ -62,9 +67,10 @@ void choose_log_level(std::string_view name) {
 
 NB_MODULE(_native, module) {     // NOLINT(performance-unnecessary-value-param)
   using namespace kbit::python;  // NOLINT(google-build-using-namespace)
-  // A model may well outlive the interpreter's last collection.
+  // A model may outlive the interpreter's last garbage collection.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
+  kbit::option_speller = kbit::options::spell_as_keywords;
   module.attr("version") = kbit::version();
   module.def("set_installation", kbit::set_installation);
   module.def("route_log", route_log);

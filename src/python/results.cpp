@@ -5,7 +5,7 @@
 namespace kbit::python {
 namespace {
 
-/// Text that was decoded from tokens may end inside a character.
+/// Detokenized text may end inside a UTF-8 character, which is then replaced.
 nb::list to_texts(const std::vector<std::string>& texts) {
   nb::list list;
   for (const std::string& text : texts)
@@ -14,7 +14,7 @@ nb::list to_texts(const std::vector<std::string>& texts) {
 }
 
 nb::dict score_to_dict(const RowScore& side, const RowEvaluation& whole) {
-  const auto share = [](std::int64_t part, std::int64_t all) {
+  const auto fraction = [](std::int64_t part, std::int64_t all) {
     return all > 0 ? std::optional(static_cast<double>(part) / static_cast<double>(all))
                    : std::nullopt;
   };
@@ -28,9 +28,9 @@ nb::dict score_to_dict(const RowScore& side, const RowEvaluation& whole) {
   fields["prompts"] = to_texts(whole.prompts);
   fields["references"] = to_texts(whole.references);
   fields["answers"] = to_texts(side.answers);
-  fields["exact_match"] = share(score.exact_matches, score.answers);
-  fields["tool_call_rate"] = share(score.calls_made, score.calls_expected);
-  fields["tool_call_match"] = share(score.calls_right, score.calls_expected);
+  fields["exact_match"] = fraction(score.exact_matches, score.answers);
+  fields["tool_call_rate"] = fraction(score.calls_made, score.calls_expected);
+  fields["tool_call_match"] = fraction(score.calls_right, score.calls_expected);
   fields["needless_tool_calls"] = score.needless_calls;
   return fields;
 }

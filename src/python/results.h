@@ -1,4 +1,4 @@
-// Results, as the keywords of the classes in python/kbit/results.py.
+// Converts results to the keyword arguments of the classes in python/kbit/results.py.
 #pragma once
 
 #include "kbit/checkpoint.h"

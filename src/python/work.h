@@ -10,11 +10,11 @@
 
 namespace kbit::python {
 
-/// A call into kbit, during which other Python threads run. An exception from a signal handler or a
+/// Runs a call into kbit with the GIL released. An exception from a signal handler or a
 /// callback interrupts it, and is raised once it has cleaned up.
 class Work {
  public:
-  /// `poll`, unless it is None, is called now and then, and may raise.
+  /// `poll`, unless it is None, is called periodically, and may raise.
   explicit Work(nb::handle poll = nb::none()) : poll_(poll) {}
 
   template <class Job>
@@ -31,7 +31,7 @@ class Work {
     return std::move(*result);
   }
 
-  /// For the job to run Python code with.
+  /// Runs Python code from within the job.
   template <class Body>
   void call_back(const Body& body) {
     if (raised_) return;
@@ -45,7 +45,7 @@ class Work {
 
  private:
   bool should_stop() {
-    // Taking the interpreter's lock from a busy thread costs 5 ms.
+    // Taking the GIL from a busy thread costs 5 ms.
     constexpr double kPollSeconds = 0.2;
     if (since_poll_.seconds() >= kPollSeconds) {
       call_back([&] {

@@ -4,11 +4,11 @@
 #include <cmath>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
 #include "model/digest.h"
+#include "options/resume.h"
 
 namespace kbit {
 namespace {
@@ -69,16 +69,11 @@ train::Settings settings_in_force(const OpenedModel& opened, const TrainingPlan&
   const auto add = [&](const char* name, const auto& value) {
     settings.emplace_back(name, fmt::format("{}", value));
   };
-  // These are left out when they are off or empty.
-  const auto add_if = [&](const char* name, const auto& value) {
-    if (value != std::decay_t<decltype(value)>()) add(name, value);
-  };
-  const auto listed = [](const auto& names) { return fmt::format("{}", fmt::join(names, ",")); };
 
   const ModelInfo info = opened.describe(plan.model, {});
   add("model", fmt::format("{} {:016x}", info.family, model_digest(plan.model)));
   add("quant", info.quant);
-  add_if("double_quant", info.double_quant);
+  if (info.double_quant) add("double_quant", true);
   if (info.encoder != name_of(QuantMethod::plain)) add("encoder", info.encoder);
   add("dtype", info.dtype);
   add("compute_dtype", info.compute_dtype);
@@ -90,29 +85,18 @@ train::Settings settings_in_force(const OpenedModel& opened, const TrainingPlan&
   add("lora_r", lora.r);
   add("lora_alpha", lora.alpha);
   add("lora_dropout", lora.dropout);
+
+  TrainOptions resolved = options;
+  resolved.lora_target_modules = lora_settings(options).target_modules;
+  resolved.optim = recipe.describe();
+  resolved.learning_rate = recipe.learning_rate;
+  if (options.warmup_steps == 0) resolved.warmup_steps = options.warmup_ratio;
   if (opened.adapter) {
     const std::string config = lora.to_json().dump();
     add("adapter", fmt::format("{:016x}", mixed_with(0, std::as_bytes(std::span(config)))));
-  } else {
-    add("lora_target_modules", listed(lora_settings(options).target_modules));
-    add_if("lora_modules_to_save", listed(options.lora_modules_to_save));
-    add_if("lora_rank_pattern", options.lora_rank_pattern);
-    add_if("lora_alpha_pattern", options.lora_alpha_pattern);
-    add_if("use_rslora", options.use_rslora);
-    add_if("use_dora", options.use_dora);
   }
-  add("per_device_train_batch_size", options.per_device_train_batch_size);
-  add("gradient_accumulation_steps", options.gradient_accumulation_steps);
-  add("packing", options.packing);
-  add("shuffle", options.shuffle);
-  add("seed", options.seed);
-  add("optim", recipe.describe());
-  add("learning_rate", recipe.learning_rate);
-  add("weight_decay", recipe.weight_decay);
-  add("max_grad_norm", recipe.max_grad_norm);
-  add("lr_scheduler_type", options.lr_scheduler_type);
-  add_if("lr_scheduler_kwargs", options.lr_scheduler_kwargs);
-  add("warmup_steps", options.warmup_steps != 0 ? options.warmup_steps : options.warmup_ratio);
+  for (const auto& setting : options::recorded_options(resolved, !opened.adapter))
+    settings.push_back(setting);
   return settings;
 }
 

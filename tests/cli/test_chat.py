@@ -22,7 +22,7 @@ def chat(kbit, tiny):
 
 
 def prompt_tokens(shown):
-    return int(re.search(r"prompt: (\d+) tokens", shown)[1])
+    return int(re.search(r"prefill: (\d+) tokens", shown)[1])
 
 
 def tokens_of(*messages):

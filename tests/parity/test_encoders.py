@@ -180,7 +180,7 @@ def test_any_training_file_calibrates(kbit, llama, prose, tmp_path):
         "--calibration-tokens",
         50000,
     )
-    assert "with the plain encoder" in result.stdout
+    assert "with round-to-nearest" in result.stdout
     assert "more data would do better" in result.stderr
 
 

@@ -82,7 +82,7 @@ def test_against_takes_a_quantized_model_as_it_is_stored(kbit, llama, quantize, 
     arguments += ["--against", quantize(llama, *FORMATS["fp4"])]
     result = kbit.json(*arguments)
     assert (result["kl"], result["top1_agreement"]) == (0, 1)
-    assert "KL 0.00000, the same first choice for 100.0%" in kbit(*arguments).stdout
+    assert "KL 0.00000, top-1 agreement 100.0%" in kbit(*arguments).stdout
 
 
 def test_against_needs_the_same_vocabulary(kbit, llama, save, prose):

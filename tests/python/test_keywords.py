@@ -6,19 +6,29 @@ import typing
 import pytest
 
 import kbit
-from kbit import _keywords, _native, options
+from kbit import _native, options
 from support.program import ROOT
 
+TYPES = _native.keyword_types()
 
-@pytest.mark.parametrize("name", _native.keywords())
+
+@pytest.mark.parametrize("name", TYPES)
 def test_the_hints_list_the_native_keywords(name):
-    hinted = {
-        _keywords.ALIASES.get(key, key) for key in typing.get_type_hints(getattr(options, name))
-    }
-    native = set(_native.keywords()[name])
-    if name in ("TrainOptions", "QuantizeOptions", "MergeOptions", "ExportOptions"):
-        native |= set(_native.keywords()["LoadOptions"])
-    assert hinted - _keywords.WITHOUT_EFFECT == native
+    hinted = typing.get_type_hints(getattr(options, name)).keys()
+    assert {key for key, kind in TYPES[name].items() if kind != "other"} <= hinted
+    assert hinted <= TYPES[name].keys()
+
+
+def test_the_aliases_of_the_command_line_are_keywords(tiny, model, rows, tmp_path):
+    with kbit.load(tiny, quantization="bitsandbytes", device_map={"": "cpu"}) as loaded:
+        assert (loaded.quant, loaded.info.device) == ("nf4", "cpu")
+    aliases = {"overwrite_output_dir": True, "evaluation_strategy": "no", "max_seq_length": 16}
+    trl = {"report_to": [], "per_device_eval_batch_size": 4, "loss_type": "nll"}
+    assert kbit.train(model, rows[:2], tmp_path, **aliases, **trl).steps == 1
+
+
+def test_a_field_s_value_for_unset_is_accepted(tiny):
+    kbit.load(tiny, max_model_len=0, revision="", quant="", skip_modules=[]).close()
 
 
 def test_all_that_is_public_has_a_docstring():
@@ -61,6 +71,10 @@ def test_a_type_checker_sees_mistakes(python, tmp_path):
         (lambda m, p: m.generate("\ud800"), "not valid Unicode"),
         (lambda m, p: m.generate(["a"], stream=True), "one prompt"),
         (lambda m, p: m.generate("a", max_tokens=1, max_new_tokens=2), "contradicts"),
+        (lambda m, p: m.generate("a", top_p=2), "top_p takes a number from 0 to 1"),
+        (lambda m, p: m.generate("a", ignore_eos=1), "ignore_eos takes True or False"),
+        (lambda m, p: m.generate("a", max_tokens=True), "max_tokens takes a whole number"),
+        (lambda m, p: kbit.train(m, [{"text": "ab"}], p, lr=1), "use learning_rate="),
         (lambda m, p: m.chat([{"content": "a"}]), "role"),
         (lambda m, p: kbit.quantize("m", p, max_length=9), "without calibration_data"),
         (lambda m, p: m.logits([258]), "vocabulary"),
@@ -81,9 +95,8 @@ def test_mistakes_raise_an_error_that_names_them(model, tmp_path, call, expected
     assert model.generate("a", max_tokens=1).ids
 
 
-@pytest.mark.parametrize("name", _native.keywords())
+@pytest.mark.parametrize("name", TYPES)
 def test_no_number_does_worse_than_raise_an_error(tiny, model, rows, tmp_path, name):
-    """The command line checks ranges as it parses, which Python's callers never pass."""
     out = {"overwrite": True}
     calibrating = out | {"calibration_data": rows}
     call = {
@@ -98,7 +111,10 @@ def test_no_number_does_worse_than_raise_an_error(tiny, model, rows, tmp_path, n
     }[name]
     call()
     accepted = []
-    for keyword in _native.keywords()[name]:
+    inherited = TYPES["LoadOptions"] if name != "LoadOptions" else {}
+    for keyword, kind in TYPES[name].items():
+        if kind == "other" or keyword in inherited:
+            continue
         for value in (-2, float("nan"), 1j, 0):
             try:
                 call(**{keyword: value})

@@ -11,15 +11,15 @@ namespace kbit::cli {
 namespace {
 
 std::string speed_of(const Generation& generation) {
-  const auto read = std::ssize(generation.prompt_ids);
-  const auto written = std::ssize(generation.ids);
-  std::string line = fmt::format("prompt: {}, {:.0f} tokens/s; answer: {}", counted(read, "token"),
-                                 static_cast<double>(read) / generation.prefill_seconds,
-                                 counted(written, "token"));
-  // The first token comes out of the prefill.
-  if (written > 1) {
+  const auto prefilled = std::ssize(generation.prompt_ids);
+  const auto generated = std::ssize(generation.ids);
+  std::string line = fmt::format(
+      "prefill: {}, {:.0f} tokens/s; decode: {}", counted(prefilled, "token"),
+      static_cast<double>(prefilled) / generation.prefill_seconds, counted(generated, "token"));
+  // The first token comes from prefill, so it does not count towards the decode rate.
+  if (generated > 1) {
     line += fmt::format(", {:.1f} tokens/s",
-                        static_cast<double>(written - 1) / generation.decode_seconds);
+                        static_cast<double>(generated - 1) / generation.decode_seconds);
   }
   return line;
 }

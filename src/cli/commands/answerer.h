@@ -8,11 +8,11 @@
 
 namespace kbit::cli {
 
-/// Puts prompts to a model, remembering the exchanges so far.
+/// Sends prompts to a model, and keeps the chat history.
 class Answerer {
  public:
   struct Style {
-    /// Continue each prompt as it is, without the chat template or any memory.
+    /// Whether each prompt is continued as it is, without the chat template or a history.
     bool raw = false;
     std::optional<std::string> system;
     GenerateOptions generation;
@@ -20,7 +20,7 @@ class Answerer {
 
   Answerer(Model& model, Style style);
 
-  /// An exchange that fails is forgotten. One that is interrupted is kept as far as it got.
+  /// A turn that fails is left out of the history. An interrupted one is kept as far as it got.
   Generation answer(std::string_view prompt, const TextCallback& on_text = {});
   /// Streams the answer to standard output, and logs its speed.
   void print_answer(std::string_view prompt);

@@ -1,12 +1,11 @@
 #include <algorithm>
-#include <iterator>
 
 #include <nlohmann/json.hpp>
 
 #include "cli/commands/commands.h"
-#include "cli/loading.h"
+#include "cli/commands/loading.h"
 #include "cli/output.h"
-#include "cli/train_options.h"
+#include "kbit/ranks.h"
 
 namespace kbit::cli {
 namespace {
@@ -21,7 +20,7 @@ std::string rate_with_range(const std::vector<double>& rates) {
   return fmt::format("{:.1f} tokens/s ({:.1f} to {:.1f})", median(rates), least, most);
 }
 
-/// The result, as lines and as JSON.
+/// Builds the result both as text and as JSON.
 struct BenchReport {
   std::string lines;
   Json json;
@@ -39,15 +38,15 @@ struct BenchReport {
     if (limit == 0) return;
     json["dot_operations_per_second"] = limit;
     json["dot_rate_share"] = operations / limit;
-    lines += fmt::format(", {:.0f}% of the cores' dot rate", 100 * operations / limit);
+    lines += fmt::format(", {:.0f}% of peak int8 throughput", 100 * operations / limit);
   }
 
   void add_bytes(double bytes, double limit) {
     json["decode_bytes_per_second"] = bytes;
     json["memory_bytes_per_second"] = limit;
     json["memory_bandwidth_share"] = bytes / limit;
-    lines += fmt::format("; {:.1f} GB/s, {:.0f}% of the memory's bandwidth", bytes / 1e9,
-                         100 * bytes / limit);
+    lines +=
+        fmt::format("; {:.1f} GB/s, {:.0f}% of memory bandwidth", bytes / 1e9, 100 * bytes / limit);
   }
 
   void end_phase(const std::string& phase, const std::vector<OperationShare>& profile) {
@@ -75,60 +74,37 @@ void print_training_speed(const TrainingSpeed& speed, const TrainOptions& option
   report.show(speed.model, as_json);
 }
 
-}  // namespace
+void bench_train_steps(options::BenchArguments& arguments, const Parser& parser) {
+  const BenchOptions& bench = arguments.options;
+  TrainOptions& training = arguments.training;
+  if (bench.prompt_tokens == 0)
+    throw UsageError("there is nothing to time", "raise --prompt-tokens");
+  parser.note_unused(options::engine_group(training), "with --train");
+  parser.note_unused("max-tokens", "with --train");
+  parser.note_unused("depth", "with --train");
+  training.per_device_train_batch_size =
+      parser.given("batch") != nullptr ? bench.batch : options::BenchArguments::kTrainingBatch;
+  training.max_length = parser.given("prompt-tokens") != nullptr
+                            ? bench.prompt_tokens
+                            : options::BenchArguments::kTrainingTokens;
+  print_training_speed(bench_training(arguments.model, training, bench.repetitions, bench.profile),
+                       training, arguments.json);
+}
 
-void bench_command(Parser& parser) {
-  BenchOptions options;
-  std::optional<int> prompt_tokens;
-  std::optional<int> batch;
-  bool trains = false;
-  parser.section("Work",
-                 {
-                     {"prompt-tokens", integer(prompt_tokens, 0),
-                      fmt::format("Tokens to prefill; 0 skips it ({})", options.prompt_tokens)},
-                     {"max-tokens", integer(options.max_tokens, 0),
-                      fmt::format("Tokens to decode; 0 skips it ({})", options.max_tokens)},
-                     {"batch", integer(batch, 1),
-                      fmt::format("Sequences that run together ({})", options.batch)},
-                     {"depth", integer(options.depth, 0),
-                      fmt::format("Tokens in the cache when decoding starts ({})", options.depth)},
-                     {"repetitions", integer(options.repetitions, 1),
-                      fmt::format("Times to measure each phase ({})", options.repetitions)},
-                     {"profile", toggle(options.profile), "Also give the time by operation"},
-                     {"train", toggle(trains),
-                      "Time training steps instead, on --batch rows (4) of --prompt-tokens (256)"},
-                 });
-  TrainOptions training;
-  Options for_training = adapter_options(training);
-  std::ranges::move(optimizer_options(training), std::back_inserter(for_training));
-  std::ranges::move(training_memory_options(training), std::back_inserter(for_training));
-  parser.section("With --train", for_training);
-  Loading loading(parser);
-  parser.example("HuggingFaceTB/SmolLM2-135M-Instruct");
-  parser.example("./folder-with-config --load-format dummy --batch 16");
-  if (!parser.parse()) return;
-  loading.join_ranks(trains ? training.data_parallel_size : 1);
-  parser.note_unused(kChatOptions, "here");
-  if (trains) {
-    if (prompt_tokens == 0) throw UsageError("there is nothing to time", "raise --prompt-tokens");
-    parser.note_unused(kEngineOptions, "with --train");
-    parser.note_unused(std::array<std::string_view, 2>{"max-tokens", "depth"}, "with --train");
-    static_cast<LoadOptions&>(training) = loading.options();
-    training.per_device_train_batch_size = batch.value_or(4);
-    training.max_length = prompt_tokens.value_or(256);
-    return print_training_speed(
-        bench_training(loading.name(), training, options.repetitions, options.profile), training,
-        parser.json());
-  }
-  parser.note_unused(for_training, "without --train");
-  parser.note_unused(std::array<std::string_view, 1>{"speculative"}, "here: bench never guesses");
-  options.prompt_tokens = prompt_tokens.value_or(options.prompt_tokens);
-  options.batch = batch.value_or(options.batch);
+void bench_model(options::BenchArguments& arguments, const Parser& parser) {
+  TrainOptions& training = arguments.training;
+  join_ranks(training, arguments.train ? training.data_parallel_size : 1);
+  parser.note_unused(options::chat_template_group(training), "here");
+  if (arguments.train) return bench_train_steps(arguments, parser);
+  for (const options::Group& group : options::training_benchmark_table(training))
+    parser.note_unused(group, "without --train");
+  parser.note_unused("speculative", "here: bench never uses speculative decoding");
+  const BenchOptions& options = arguments.options;
   if (options.prompt_tokens == 0 && options.max_tokens == 0) {
     throw UsageError("there is nothing to time", "raise --prompt-tokens or --max-tokens above 0");
   }
 
-  Model model = loading.load_model();
+  Model model = load_model(arguments.model, training);
   const BenchResult result = model.bench(options);
 
   BenchReport report{.json = {{"prompt_tokens", options.prompt_tokens},
@@ -147,7 +123,15 @@ void bench_command(Parser& parser) {
                      result.memory_bytes_per_second);
     report.end_phase("decode", result.decode_profile);
   }
-  report.show(model.info(), parser.json());
+  report.show(model.info(), arguments.json);
+}
+
+}  // namespace
+
+Command bench_command() {
+  return make_command("bench", "Time prefill and decode, or training", bench_model,
+                      {"HuggingFaceTB/SmolLM2-135M-Instruct",
+                       "./folder-with-config --load-format dummy --batch 16"});
 }
 
 }  // namespace kbit::cli

@@ -18,7 +18,7 @@ constexpr std::string_view kChatHelp =
     "/help   Show this\n"
     "Ctrl-C stops an answer. The arrow keys edit the line and recall earlier ones.\n";
 
-// So that a message may start with a path.
+/// Only a slash followed by letters is a command, so that a message may start with a path.
 bool looks_like_chat_command(std::string_view line) {
   return line.starts_with('/') &&
          std::ranges::all_of(line.substr(1), [](unsigned char c) { return std::isalpha(c) != 0; });

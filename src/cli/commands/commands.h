@@ -1,29 +1,26 @@
-// Each command declares its options, parses, calls the library and prints. It fails by throwing.
+// A command calls the library and prints the result. Its options are in options/commands.cpp.
 #pragma once
 
-#include "cli/parser.h"
+#include <span>
+
+#include "cli/command.h"
 
 namespace kbit::cli {
 
-struct Command {
-  std::string_view name;
-  std::string_view summary;
-  void (*run)(Parser&);
-};
-
+/// Returns all commands, in the order of the help.
 std::span<const Command> commands();
 
-void run_command(Parser& parser);
-void eval_command(Parser& parser);
-void inspect_command(Parser& parser);
-void quantize_command(Parser& parser);
-void train_command(Parser& parser);
-void merge_command(Parser& parser);
-void export_command(Parser& parser);
-void serve_command(Parser& parser);
-void tokenize_command(Parser& parser);
-void bench_command(Parser& parser);
-void doctor_command(Parser& parser);
-void completion_command(Parser& parser);
+Command run_command();
+Command eval_command();
+Command inspect_command();
+Command quantize_command();
+Command train_command();
+Command merge_command();
+Command export_command();
+Command serve_command();
+Command tokenize_command();
+Command bench_command();
+Command doctor_command();
+Command completion_command();
 
 }  // namespace kbit::cli

@@ -1,31 +1,34 @@
 #include <algorithm>
+#include <iterator>
 
 #include <fmt/format.h>
 
 #include "base/os/shell.h"
 #include "base/strings.h"
 #include "cli/commands/commands.h"
+#include "cli/help.h"
 #include "cli/output.h"
 
 namespace kbit::cli {
 namespace {
 
-/// Their values must not be stored, since the targets are gone.
-Options options_of(const Command& command) {
-  Options options;
-  Parser parser(command.name, command.summary, {});
-  parser.only_list_options(options);
-  command.run(parser);
-  return options;
+using options::Option;
+
+std::vector<Option> options_of(const Command& command) {
+  std::vector<Option> rows;
+  for (const options::Group& group : listed_options(command.table())) {
+    std::ranges::copy_if(group.rows, std::back_inserter(rows),
+                         [](const Option& option) { return !option.traits.positional; });
+  }
+  return rows;
 }
 
-/// The words that the option takes, if it takes no others.
+/// Returns the option's choices, separated by spaces, without patterns such as cuda:N.
 std::string choices_of(const Option& option) {
-  std::string words = option.value.placeholder;
-  const bool is_list = words.find('|') != std::string::npos;
-  if (!is_list || std::ranges::any_of(words, [](char c) { return c >= 'A' && c <= 'Z'; }))
-    return "";
-  std::ranges::replace(words, '|', ' ');
+  std::string words;
+  for (const std::string& choice : option.value.choices) {
+    if (choice == ascii_lower(choice)) words += (words.empty() ? "" : " ") + choice;
+  }
   return words;
 }
 
@@ -40,7 +43,7 @@ std::string bash_completion() {
       words += fmt::format(" --{}", option.name);
       if (const std::string choices = choices_of(option); !choices.empty())
         values += fmt::format("      {}--{}) words='{}' ;;\n", command.name, option.name, choices);
-      if (option.value.arity == Arity::toggle && option.name != "help")
+      if (option.value.type == options::Type::flag && option.name != "help")
         words += fmt::format(" --no-{}", option.name);
     }
     cases += fmt::format("      {}) words='{}' ;;\n", command.name, trim(words));
@@ -70,28 +73,28 @@ std::string fish_completion() {
                          shell_quoted(std::string(command.summary)));
     for (const Option& option : options_of(command)) {
       const std::string choices = choices_of(option);
-      const std::string value = option.value.arity == Arity::toggle ? ""
-                                : choices.empty()                   ? " -r"
+      const std::string value = option.value.type == options::Type::flag ? ""
+                                : choices.empty()                        ? " -r"
                                                   : fmt::format(" -x -a '{}'", choices);
       lines += fmt::format("complete -c kbit -n '__fish_seen_subcommand_from {}' -l {}{} -d {}\n",
-                           command.name, option.name, value, shell_quoted(option.help));
+                           command.name, option.name, value, shell_quoted(option.description()));
     }
   }
   return lines;
 }
 
-}  // namespace
-
-void completion_command(Parser& parser) {
-  std::string shell;
-  const auto choose = [&](const Given& given) { shell = read_choice(given, "bash|zsh|fish"); };
-  parser.positional({"shell", {Arity::one, "SHELL", choose}, "bash, zsh or fish"},
-                    Parser::Need::required);
-  parser.example("bash > ~/.local/share/bash-completion/completions/kbit");
-  if (!parser.parse()) return;
+void print_completion(options::CompletionArguments& arguments, const Parser& parser) {
+  const std::string& shell = arguments.shell;
   parser.note_unused("json", "here");
   if (shell == "zsh") print("autoload -U compinit bashcompinit && compinit && bashcompinit\n");
   print(shell == "fish" ? fish_completion() : bash_completion());
+}
+
+}  // namespace
+
+Command completion_command() {
+  return make_command("completion", "Print a script that completes commands and options in a shell",
+                      print_completion, {"bash > ~/.local/share/bash-completion/completions/kbit"});
 }
 
 }  // namespace kbit::cli

@@ -63,17 +63,21 @@ std::string diagnosis_as_text(const Diagnosis& diagnosis) {
   return lines;
 }
 
-}  // namespace
-
-void doctor_command(Parser& parser) {
-  if (!parser.parse()) return;
+void check_machine(options::Arguments& arguments, const Parser& /*parser*/) {
   const Diagnosis diagnosis = diagnose();
-  parser.json() ? print_json(diagnosis_as_json(diagnosis)) : print(diagnosis_as_text(diagnosis));
+  arguments.json ? print_json(diagnosis_as_json(diagnosis)) : print(diagnosis_as_text(diagnosis));
   if (diagnosis.ok) return;
-  // A GPU's check that ended early has no kernel to blame.
+  // If a GPU's check ended early, no kernel failed, and the device's reason is the cause.
   const bool kernels_agree = std::ranges::all_of(diagnosis.checks, &KernelCheck::ok);
   throw Error(kernels_agree ? diagnosis.device.reason : "some kernels disagree with the reference",
               "choose a --device or a KBIT_ISA that passes, and please report this");
+}
+
+}  // namespace
+
+Command doctor_command() {
+  return make_command("doctor", "Show what kbit would use on this machine, and check it",
+                      check_machine);
 }
 
 }  // namespace kbit::cli

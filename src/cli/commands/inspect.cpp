@@ -3,7 +3,6 @@
 #include "base/strings.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/module_table.h"
-#include "cli/loading.h"
 #include "cli/output.h"
 #include "kbit/checkpoint.h"
 
@@ -54,10 +53,11 @@ std::string inspection_summary(const Inspection& inspection) {
   add("size", fmt::format("{}, {:.2f} bits per weight", format_bytes(inspection.bytes),
                           inspection.bits_per_weight));
   if (inspection.bits_per_quantized_weight > 0) {
-    add("quantized", fmt::format("{}, {:.2f} bits per weight{}",
-                                 format_bytes(inspection.bytes - inspection.unquantized_bytes),
-                                 inspection.bits_per_quantized_weight,
-                                 inspection.model.double_quant ? ", with nested scales" : ""));
+    add("quantized",
+        fmt::format("{}, {:.2f} bits per weight{}",
+                    format_bytes(inspection.bytes - inspection.unquantized_bytes),
+                    inspection.bits_per_quantized_weight,
+                    inspection.model.double_quant ? ", with double quantization" : ""));
     add("unquantized", format_bytes(inspection.unquantized_bytes));
   }
 
@@ -65,9 +65,9 @@ std::string inspection_summary(const Inspection& inspection) {
     add("adapter", counted(inspection.model.adapter_parameters, "parameter"));
 
   if (const int ranks = inspection.model.tensor_parallel_size; ranks > 1)
-    add("ranks", fmt::format("{}; the memory is for each", ranks));
+    add("ranks", fmt::format("{}; the memory is per rank", ranks));
   const MemoryEstimate& memory = inspection.memory;
-  add("memory", fmt::format("{} with a context of {} (weights {}, cache {}); {} to load",
+  add("memory", fmt::format("{} with a context of {} (weights {}, KV cache {}); {} to load",
                             format_bytes(memory.total), counted(memory.context, "token"),
                             format_bytes(memory.weights), format_bytes(memory.cache),
                             format_bytes(memory.loading)));
@@ -83,20 +83,20 @@ std::string inspection_summary(const Inspection& inspection) {
   return lines;
 }
 
+void inspect_model(options::InspectArguments& arguments, const Parser& parser) {
+  parser.note_unused(options::chat_template_group(arguments.load), "here");
+  const Inspection inspection = inspect(arguments.model, arguments.load);
+  if (arguments.json) return print_json(inspection_as_json(inspection));
+  print(module_table(inspection.modules, !arguments.all) + "\n" + inspection_summary(inspection));
+}
+
 }  // namespace
 
-void inspect_command(Parser& parser) {
-  bool all = false;
-  parser.section("Table", {{"all", toggle(all), "One row for each module, even of equal layers"}});
-  Loading loading(parser, Loading::Scope::plan);
-  parser.example("HuggingFaceTB/SmolLM2-1.7B-Instruct");
-  parser.example("./my-model --quant int8 --skip-modules down_proj --context 4096");
-  if (!parser.parse()) return;
-  parser.note_unused(kChatOptions, "here");
-
-  const Inspection inspection = inspect(loading.name(), loading.options());
-  if (parser.json()) return print_json(inspection_as_json(inspection));
-  print(module_table(inspection.modules, !all) + "\n" + inspection_summary(inspection));
+Command inspect_command() {
+  return make_command("inspect", "Show how a model would be stored, and whether it fits in memory",
+                      inspect_model,
+                      {"HuggingFaceTB/SmolLM2-1.7B-Instruct",
+                       "./my-model --quant int8 --skip-modules down_proj --context 4096"});
 }
 
 }  // namespace kbit::cli

@@ -21,7 +21,7 @@ EditLine* open_editor() {
   // Models read UTF-8, and in the C locale libedit drops every byte outside ASCII.
   std::setlocale(LC_CTYPE, "");
   if (std::string_view(nl_langinfo(CODESET)) != "UTF-8") std::setlocale(LC_CTYPE, "C.UTF-8");
-  // The prompt is no part of the result, so it goes to standard error.
+  // The prompt is not part of the result, so it goes to standard error.
   return el_init("kbit", stdin, stderr, stderr);
 }
 
@@ -29,10 +29,10 @@ const char* prompt_text(EditLine* /*editor*/) {
   return ">>> ";
 }
 
-/// Bound to the ordinary end of a line, which Enter no longer is.
+/// These keys submit the line. Enter is bound to `send_unless_pasted`, which pushes them.
 constexpr const char* kSendKeys = "\x18\n";
 
-/// Enter sends the message, unless more follows sooner than anyone types: then it was pasted.
+/// Submits the line, unless more input follows faster than anyone types, which means a paste.
 unsigned char send_unless_pasted(EditLine* editor, wint_t /*key*/) {
   constexpr int kPasteGapMilliseconds = 15;
   pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
@@ -44,7 +44,7 @@ unsigned char send_unless_pasted(EditLine* editor, wint_t /*key*/) {
   return CC_NORM;
 }
 
-/// Withdraws a Ctrl-C, and tells whether there was one. Throws if the program is to end.
+/// Clears a pending Ctrl-C, and returns whether there was one. Throws if the program is to end.
 bool take_ctrl_c() {
   const bool pressed = interrupt_requested();
   clear_interrupt();

@@ -13,8 +13,8 @@ class LineEditor {
  public:
   LineEditor();
 
-  /// Nothing at the end of the input. Ctrl-C discards what was typed, and gives an empty line.
-  /// Lines that are pasted together come as one. Throws Interrupted if the program is to end.
+  /// Returns nothing at the end of the input, and an empty line after Ctrl-C. Lines that are pasted
+  /// together are returned as one. Throws Interrupted if the program is to end.
   std::optional<std::string> read_line();
 
  private:

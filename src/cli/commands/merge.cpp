@@ -8,18 +8,11 @@
 #include "base/os/shell.h"
 #include "base/strings.h"
 #include "cli/commands/commands.h"
-#include "cli/loading.h"
+#include "cli/commands/loading.h"
 #include "cli/output.h"
-#include "cli/train_options.h"
 
 namespace kbit::cli {
 namespace {
-
-Option into_option(std::string& target) {
-  return {"into", one_of("BASE", "dequantized|original", target),
-          "Add the adapter to the dequantized base that it was trained on, or to the original "
-          "from before quantizing (dequantized)"};
-}
 
 template <class Result>
 std::string describe_written(const Result& result, std::string_view type, std::string_view path) {
@@ -34,40 +27,18 @@ Json or_null(std::optional<double> figure) {
   return figure ? Json(*figure) : Json();
 }
 
-}  // namespace
-
-void merge_command(Parser& parser) {
-  std::string folder;
-  MergeOptions options;
-  const auto dtype = [&](const Given& given) { options.output_dtype = read_dtype(given); };
-  parser.section(
-      "Output",
-      {
-          {"output-dir", text("DIR", folder), "The folder to write", {"-o"}},
-          into_option(options.into),
-          {"output-dtype",
-           {Arity::one, "TYPE", dtype},
-           "float32, bfloat16 or float16; auto is the checkpoint's, or float32 if that would "
-           "round much of the update away (auto)"},
-          {"requantize", toggle(options.requantize), "Quantize the result as the base was"},
-          {"max-shard-size", byte_size(options.max_shard_size),
-           fmt::format("Most weights in one file ({})", format_bytes(options.max_shard_size))},
-          {"overwrite", toggle(options.overwrite), "Replace the checkpoint in that folder"},
-      });
-  Loading loading(parser, Loading::Scope::weights);
-  parser.example("./my-adapter -o merged");
-  parser.example("./my-model-nf4 -o dequantized --output-dtype bfloat16");
-  if (!parser.parse()) return;
+void merge_model(options::ConvertArguments<MergeOptions>& arguments, const Parser& parser) {
+  const std::string& folder = arguments.output;
+  const MergeOptions& options = arguments.options;
   if (folder.empty()) throw UsageError("there is nowhere to write", "give -o DIR");
-  if (loading.leaves_work_to_first_rank()) return;
+  if (leaves_work_to_first_rank(parser)) return;
   parser.note_unused("allow-special-tokens", "here");
   parser.note_unused("max-memory", "here");
   if (!options.requantize) parser.note_unused("compute-dtype", "here");
 
-  static_cast<LoadOptions&>(options) = loading.options();
-  const MergeResult result = merge(loading.name(), folder, options);
+  const MergeResult result = merge(arguments.model, folder, options);
 
-  if (parser.json()) {
+  if (arguments.json) {
     return print_json({{"kept", or_null(result.kept)},
                        {"noise", or_null(result.noise)},
                        {"drift", result.drift},
@@ -78,42 +49,17 @@ void merge_command(Parser& parser) {
   print(describe_written(result, options.requantize ? "quantized weights" : result.dtype, folder));
 }
 
-void export_command(Parser& parser) {
-  std::string file;
-  ExportOptions options;
-  int context = 0;
-  parser.section(
-      "Output",
-      {
-          {"output-file",
-           text("FILE.gguf", file),
-           "Also writes FILE.Modelfile, for Ollama",
-           {"-o"}},
-          {"type",
-           one_of("TYPE", "f32|f16|bf16|q8_0|q6_k|q5_k_m|q4_k_m|q4_0", options.type),
-           "f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_k_m or q4_0 (q8_0; f16 for an adapter alone)",
-           {"outtype"}},
-          into_option(options.into),
-          {"adapter-only", toggle(options.adapter_only), "Write the adapter alone, as a GGUF LoRA"},
-          {"max-model-len", integer(context, 1),
-           "The context length to declare (the longest in which llama.cpp is exact)"},
-          {"overwrite", toggle(options.overwrite), "Replace the two files"},
-      });
-  const Options for_calibration = add_calibration_options(parser, options);
-  Loading loading(parser, Loading::Scope::weights);
-  parser.example("./my-adapter -o tuned.gguf");
-  parser.example("HuggingFaceTB/SmolLM2-1.7B-Instruct -o smollm2.gguf --type q4_k_m");
-  if (!parser.parse()) return;
+void export_model(options::ConvertArguments<ExportOptions>& arguments, const Parser& parser) {
+  const std::string& file = arguments.output;
+  const ExportOptions& options = arguments.options;
   if (file.empty()) throw UsageError("there is nowhere to write", "give -o FILE.gguf");
-  if (loading.leaves_work_to_first_rank()) return;
+  if (leaves_work_to_first_rank(parser)) return;
   parser.note_unused("compute-dtype", "here");
-  if (options.calibration_data.empty()) note_uncalibrated(parser, for_calibration);
+  if (options.calibration_data.empty()) note_uncalibrated(parser);
 
-  static_cast<LoadOptions&>(options) = loading.options();
-  options.max_model_len = context;
-  const ExportResult result = export_gguf(loading.name(), file, options);
+  const ExportResult result = export_gguf(arguments.model, file, options);
 
-  if (parser.json()) {
+  if (arguments.json) {
     return print_json({{"bytes", result.bytes},
                        {"kept", or_null(result.kept)},
                        {"noise", or_null(result.noise)},
@@ -131,6 +77,21 @@ void export_command(Parser& parser) {
   }
   print(fmt::format("for Ollama: ollama create NAME -f {}\n",
                     printable(shell_quoted(result.modelfile))));
+}
+
+}  // namespace
+
+Command merge_command() {
+  return make_command(
+      "merge", "Write base plus adapter as one checkpoint", merge_model,
+      {"./my-adapter -o merged", "./my-model-nf4 -o dequantized --output-dtype bfloat16"});
+}
+
+Command export_command() {
+  return make_command("export", "Write a model or a fine-tune as GGUF, for llama.cpp and Ollama",
+                      export_model,
+                      {"./my-adapter -o tuned.gguf",
+                       "HuggingFaceTB/SmolLM2-1.7B-Instruct -o smollm2.gguf --type q4_k_m"});
 }
 
 }  // namespace kbit::cli

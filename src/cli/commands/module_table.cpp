@@ -15,25 +15,25 @@
 namespace kbit::cli {
 namespace {
 
-/// Modules whose paths are `before`, a number, and `after`.
+/// A group of modules whose paths are `before`, a number, and `after`.
 struct ModuleGroup {
   const ModuleInfo* first = nullptr;
   std::string before;
-  /// Empty if the path is just `before`.
+  /// This is empty if the path is just `before`.
   std::vector<int> numbers;
   std::string after;
   std::uint64_t bytes = 0;
 };
 
-/// Takes the last part of the path that is a number: an expert's, or else a layer's.
+/// Splits the path at its last number, which is an expert's index or else a layer's.
 ModuleGroup group_of_one(const ModuleInfo& module) {
-  constexpr size_t kMostDigits = 9;
+  constexpr size_t kMaxDigits = 9;
   const std::string& path = module.name;
   ModuleGroup group{.first = &module, .before = path, .bytes = module.bytes};
   for (size_t first = 0; first < path.size();) {
     const size_t end = std::min(path.find('.', first), path.size());
     const std::string part = path.substr(first, end - first);
-    if (!part.empty() && part.size() <= kMostDigits &&
+    if (!part.empty() && part.size() <= kMaxDigits &&
         part.find_first_not_of("0123456789") == std::string::npos) {
       group = {&module, path.substr(0, first), {std::stoi(part)}, path.substr(end), module.bytes};
     }
@@ -42,11 +42,11 @@ ModuleGroup group_of_one(const ModuleInfo& module) {
   return group;
 }
 
-/// In the order of their first members.
+/// Groups the modules that differ only in that number, in the order of their first members.
 std::vector<ModuleGroup> group_modules(std::span<const ModuleInfo> modules) {
-  using Likeness =
+  using GroupKey =
       std::tuple<std::string, std::string, std::vector<std::int64_t>, std::string, std::string>;
-  std::map<Likeness, size_t> places;
+  std::map<GroupKey, size_t> places;
   std::vector<ModuleGroup> groups;
   for (const ModuleInfo& module : modules) {
     ModuleGroup one = group_of_one(module);

@@ -7,7 +7,7 @@
 
 namespace kbit::cli {
 
-/// A table of how modules are stored, and why. With `fold`, those that differ only in their layer
+/// Formats how each module is stored, and why. With `fold`, modules that differ only in their layer
 /// share a row, such as `model.layers.{0,2-29}.mlp.up_proj`, whose size is their sum.
 std::string module_table(std::span<const ModuleInfo> modules, bool fold);
 

@@ -12,8 +12,8 @@
 namespace kbit::cli {
 namespace {
 
-/// Null if there is nothing to take a share of.
-Json share_of(std::int64_t part, std::int64_t whole) {
+/// Returns null if `whole` is 0.
+Json fraction_of(std::int64_t part, std::int64_t whole) {
   return whole > 0 ? Json(static_cast<double>(part) / static_cast<double>(whole)) : Json();
 }
 
@@ -22,9 +22,9 @@ Json score_as_json(const RowScore& side) {
             {"perplexity", std::exp(side.loss)},
             {"mean_token_accuracy", side.accuracy}};
   if (const AnswerScore& score = side.score; score.answers > 0) {
-    json["exact_match"] = share_of(score.exact_matches, score.answers);
-    json["tool_call_rate"] = share_of(score.calls_made, score.calls_expected);
-    json["tool_call_match"] = share_of(score.calls_right, score.calls_expected);
+    json["exact_match"] = fraction_of(score.exact_matches, score.answers);
+    json["tool_call_rate"] = fraction_of(score.calls_made, score.calls_expected);
+    json["tool_call_match"] = fraction_of(score.calls_right, score.calls_expected);
     json["needless_tool_calls"] = score.needless_calls;
   }
   return json;

@@ -1,4 +1,4 @@
-// How `eval --data` shows its result.
+// Prints the result of `eval --data`.
 #pragma once
 
 #include "kbit/train.h"

@@ -5,34 +5,14 @@
 #include "base/files.h"
 #include "base/utf8.h"
 #include "cli/commands/commands.h"
-#include "cli/loading.h"
 #include "cli/output.h"
 
 namespace kbit::cli {
+namespace {
 
-void tokenize_command(Parser& parser) {
-  enum class Input { prompt, text, messages };
-  Setting<Input> input;
-  const auto source = [&](Input kind, const char* placeholder) {
-    return Value{Arity::one, placeholder,
-                 [&input, kind](const Given& given) { input.set(kind, given); }};
-  };
-  bool special_tokens = true;
-  parser.section(
-      "Input",
-      {
-          {"prompt", source(Input::prompt, "TEXT"), "This text, without the chat template"},
-          {"text", source(Input::text, "FILE"), "The text of a file, likewise"},
-          {"messages", source(Input::messages, "FILE"),
-           "A chat, through its template: a JSON object with messages, and optionally tools, "
-           "add_generation_prompt and chat_template_kwargs"},
-          {"special-tokens", toggle(special_tokens),
-           "Add the start and end tokens that the tokenizer puts around a text (on)"},
-      });
-  Loading loading(parser, Loading::Scope::tokenizer);
-  parser.example("HuggingFaceTB/SmolLM2-135M-Instruct --prompt \"Hello, world\"");
-  parser.example("./my-model --messages chat.json --json");
-  if (!parser.parse()) return;
+void tokenize_input(options::TokenizeArguments& arguments, const Parser& parser) {
+  using Input = options::TokenizeArguments::Input;
+  const options::Setting<Input>& input = arguments.input;
   if (!input.value()) {
     throw UsageError("there is nothing to tokenize",
                      "give --prompt TEXT, --text FILE or --messages FILE");
@@ -41,21 +21,29 @@ void tokenize_command(Parser& parser) {
   if (input.value() == Input::messages) {
     parser.note_unused("special-tokens", "on --messages, whose template places them");
   } else {
-    parser.note_unused(kChatOptions, "without --messages");
+    parser.note_unused(options::chat_template_group(arguments.load), "without --messages");
   }
 
-  const Given& given = input.source();
+  const options::Given& given = input.given();
   const bool in_file = input.value() != Input::prompt;
   const std::string content = in_file ? read_file(given.text) : given.text;
   utf8::require_valid(content, in_file ? given.text : given.name);
-  const Tokenizer tokenizer = Tokenizer::load(loading.name(), loading.for_tokenizer());
+  const Tokenizer tokenizer = Tokenizer::load(arguments.model, arguments.load);
   const RenderedChat result =
       input.value() == Input::messages
           ? tokenizer.render(Conversation::from_json(content))
-          : RenderedChat{content, tokenizer.encode(content, special_tokens)};
+          : RenderedChat{content, tokenizer.encode(content, arguments.special_tokens)};
 
-  if (!parser.json()) return print(fmt::format("{}\n", fmt::join(result.ids, " ")));
+  if (!arguments.json) return print(fmt::format("{}\n", fmt::join(result.ids, " ")));
   print_json({{"ids", result.ids}, {"text", result.text}});
+}
+
+}  // namespace
+
+Command tokenize_command() {
+  return make_command("tokenize", "Show the token ids of a text or a chat", tokenize_input,
+                      {"HuggingFaceTB/SmolLM2-135M-Instruct --prompt \"Hello, world\"",
+                       "./my-model --messages chat.json --json"});
 }
 
 }  // namespace kbit::cli

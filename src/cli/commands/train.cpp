@@ -5,9 +5,8 @@
 #include "base/strings.h"
 #include "base/time_span.h"
 #include "cli/commands/commands.h"
-#include "cli/loading.h"
 #include "cli/output.h"
-#include "cli/train_options.h"
+#include "kbit/ranks.h"
 
 namespace kbit::cli {
 namespace {
@@ -49,7 +48,7 @@ Json preview_as_json(const TrainingPreview& preview) {
 }
 
 std::string lengths_as_text(const TrainingPreview::Lengths& lengths) {
-  return fmt::format("{} to {} in an example, median {}, 95% up to {}", lengths.least, lengths.most,
+  return fmt::format("{} to {} per example, median {}, p95 {}", lengths.least, lengths.most,
                      lengths.median, lengths.p95);
 }
 
@@ -102,66 +101,35 @@ void print_training(const TrainResult& result, const std::string& folder, bool a
       result.seconds));
 }
 
-}  // namespace
-
-void train_command(Parser& parser) {
-  TrainOptions options;
-  bool is_dry_run = false;
-  int previews = 2;
-  // TRL's switches for mixed precision, which is what `auto` is here.
-  bool bf16 = true;
-  bool fp16 = false;
-  bool is_sequential = false;
-  parser.section("Data", row_options(options));
-  parser.section("Held-out rows", held_out_options(options));
-  parser.section("Output", record_options(options));
-  parser.section("Looking first",
-                 {
-                     {"dry-run", toggle(is_dry_run), "Show the plan and train nothing"},
-                     {"preview", integer(previews, 0),
-                      "Examples that it shows, with their trained tokens marked (2)"},
-                 });
-  parser.section("A new adapter", adapter_options(options));
-  parser.section("Beside any adapter",
-                 {{"train-untrained-tokens", toggle(options.train_untrained_tokens),
-                   "Train the embeddings of the data's tokens that the base never learned (on)"}});
-  parser.section("Batches", batch_options(options, is_sequential));
-  parser.section("Optimizer", optimizer_options(options));
-  parser.section("Schedule", schedule_options(options));
-  parser.section("Memory", training_memory_options(options));
-  parser.section("", {{"bf16", toggle(bf16)}, {"fp16", toggle(fp16)}});
-  parser.section("", other_trl_options());
-  Loading loading(parser);
-  parser.example("HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl -o adapter");
-  parser.example("./my-model --data rows.jsonl --dry-run --preview 5");
-  parser.example("--config sft.yaml --resume-from-checkpoint");
-  if (!parser.parse()) return;
-  if (!is_dry_run) loading.join_ranks(options.data_parallel_size);
-  if (options.data.empty()) throw UsageError("there is nothing to train on", "give --data FILE");
-  if (options.output_dir.empty() && !is_dry_run) {
+void train_model(options::TrainArguments& arguments, const Parser& parser) {
+  TrainOptions& training = arguments.options;
+  const bool is_dry_run = arguments.dry_run;
+  if (!is_dry_run) join_ranks(training, training.data_parallel_size);
+  if (training.data.empty()) throw UsageError("there is nothing to train on", "give --data FILE");
+  if (training.output_dir.empty() && !is_dry_run)
     throw UsageError("there is nowhere to write", "give -o DIR");
-  }
-  parser.note_unused(kEngineOptions, "in training");
+  parser.note_unused(options::engine_group(training), "in training");
   if (!is_dry_run) parser.note_unused("preview", "without --dry-run");
   if (is_dry_run) parser.note_unused("save-held-out", "with --dry-run");
-  if (options.eval_fraction == 0) parser.note_unused("data-seed", "without --eval-fraction");
-  if (is_sequential && options.shuffle_dataset != true) options.shuffle = false;
+  if (training.eval_fraction == 0) parser.note_unused("data-seed", "without --eval-fraction");
 
-  static_cast<LoadOptions&>(options) = loading.options();
-  if (!bf16 && !fp16 && options.compute_dtype.empty() && options.quantization_config.empty()) {
-    options.compute_dtype = "float32";
+  if (is_dry_run) {
+    const TrainingPreview preview = preview_training(arguments.model, training, arguments.preview);
+    return arguments.json ? print_json(preview_as_json(preview)) : print(preview_as_text(preview));
   }
-  if (!is_dry_run) {
-    options.command =
-        parser.command_line({"overwrite", "resume-from-checkpoint", "json", "quiet",
-                             "save-held-out", "logging-dir", "run-name", "hub-model-id"},
-                            {"model", "adapter", "data", "eval-data", "output-dir", "chat-template",
-                             "quantization-config"});
-    return print_training(train_adapter(loading.name(), options), options.output_dir,
-                          parser.json());
-  }
-  const TrainingPreview preview = preview_training(loading.name(), options, previews);
-  parser.json() ? print_json(preview_as_json(preview)) : print(preview_as_text(preview));
+  training.command =
+      parser.command_line({"overwrite", "resume-from-checkpoint", "json", "quiet", "save-held-out",
+                           "logging-dir", "run-name", "hub-model-id"});
+  print_training(train_adapter(arguments.model, training), training.output_dir, arguments.json);
+}
+
+}  // namespace
+
+Command train_command() {
+  return make_command("train", "Fine-tune a model with a LoRA adapter", train_model,
+                      {"HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl -o adapter",
+                       "./my-model --data rows.jsonl --dry-run --preview 5",
+                       "--config sft.yaml --resume-from-checkpoint"});
 }
 
 }  // namespace kbit::cli

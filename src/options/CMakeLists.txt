@@ -1,0 +1,1 @@
+kbit_library(options PUBLIC kbit_base)

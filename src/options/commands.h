@@ -1,0 +1,94 @@
+// The arguments and the option table of each command of the `kbit` program.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "options/setting.h"
+#include "options/tables.h"
+
+namespace kbit::options {
+
+/// The arguments that commands have in common.
+struct Arguments {
+  std::string model;
+  bool json = false;
+};
+
+struct RunArguments : Arguments {
+  std::optional<std::string> prompt;
+  std::optional<std::string> system;
+  std::optional<bool> raw;
+  GenerateOptions generation;
+  LoadOptions load;
+};
+
+struct EvalArguments : Arguments {
+  EvalOptions text;
+  /// This also holds the loading options for `text`.
+  RowEvalOptions rows;
+};
+
+struct InspectArguments : Arguments {
+  bool all = false;
+  LoadOptions load;
+};
+
+/// The arguments of quantize, merge and export.
+template <class Options>
+struct ConvertArguments : Arguments {
+  std::string output;
+  Options options;
+};
+
+struct TrainArguments : Arguments {
+  bool dry_run = false;
+  int preview = 2;
+  TrainOptions options;
+};
+
+struct ServeArguments : Arguments {
+  ServeOptions options;
+};
+
+struct TokenizeArguments : Arguments {
+  enum class Input { prompt, text, messages };
+  Setting<Input> input;
+  bool special_tokens = true;
+  LoadOptions load;
+};
+
+struct BenchArguments : Arguments {
+  /// The defaults of `--batch` and `--prompt-tokens` under `--train`.
+  static constexpr int kTrainingBatch = 4;
+  static constexpr int kTrainingTokens = 256;
+
+  BenchOptions options;
+  bool train = false;
+  /// This also holds the loading options without `train`.
+  TrainOptions training;
+};
+
+struct CompletionArguments : Arguments {
+  std::string shell;
+};
+
+/// This is the table of a command without options of its own.
+Table command_table(Arguments& a);
+Table command_table(RunArguments& a);
+Table command_table(EvalArguments& a);
+Table command_table(InspectArguments& a);
+Table command_table(ConvertArguments<QuantizeOptions>& a);
+Table command_table(ConvertArguments<MergeOptions>& a);
+Table command_table(ConvertArguments<ExportOptions>& a);
+Table command_table(TrainArguments& a);
+Table command_table(ServeArguments& a);
+Table command_table(TokenizeArguments& a);
+Table command_table(BenchArguments& a);
+Table command_table(CompletionArguments& a);
+
+/// Returns the groups of training options that `bench --train` takes.
+Table training_benchmark_table(TrainOptions& o);
+
+}  // namespace kbit::options
