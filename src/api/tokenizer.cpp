@@ -49,7 +49,7 @@ std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special_t
 }
 
 std::string Tokenizer::decode(std::span<const TokenId> ids, bool skip_special_tokens) const {
-  return state_->tokenizer->decode(ids, skip_special_tokens);
+  return state_->tokenizer->detokenize(ids, skip_special_tokens);
 }
 
 bool Tokenizer::has_chat_template() const {

@@ -27,16 +27,16 @@ std::vector<TokenId> sample_chat_ids(const std::optional<text::ChatFormat>& chat
 ExportedText::ExportedText(const OpenedModel& opened, int context)
     : templates_(chat_templates_with_defaults(opened)) {
   const Repository& repository = opened.repository;
-  const text::Dialect dialect = dialect_of(repository);
-  tokenizer_ = text::Tokenizer::load(repository, dialect);
+  const text::TokenizerClass tokenizer_class = tokenizer_class_of(repository);
+  tokenizer_ = text::Tokenizer::load(repository, tokenizer_class);
   std::optional<text::ChatFormat>& chat = modelfile_.chat;
-  chat = text::ChatFormat::load(repository, tokenizer_, opened.options, dialect);
+  chat = text::ChatFormat::load(repository, tokenizer_, opened.options, tokenizer_class);
   const int rows = opened.architecture.spec.vocab_size;
   const bool takes_plain_text = opened.takes_plain_text();
   vocabulary_.emplace(*tokenizer_, rows,
                       takes_plain_text ? std::vector<TokenId>() : sample_chat_ids(chat));
   if (chat && chat->is_built_from_ids()) {
-    templates_ = {{"default", dialect.chat_builder.as_template(*tokenizer_)}};
+    templates_ = {{"default", tokenizer_class.chat_builder.as_template(*tokenizer_)}};
     chat = chat->with_template(templates_["default"]);
   }
   if (vocabulary_->chat_needs_space()) {
@@ -45,7 +45,7 @@ ExportedText::ExportedText(const OpenedModel& opened, int context)
   }
   if (takes_plain_text) chat.reset();
 
-  const text::TokenizerConfig config(repository, dialect);
+  const text::TokenizerConfig config(repository, tokenizer_class);
   if (config.named_tokens().contains("bos_token"))
     bos_ = tokenizer_->id_of(config.named_tokens().at("bos_token").content);
   if (const std::optional<TokenId> id = vocabulary_->start_id())

@@ -104,8 +104,8 @@ void save_chat_templates(const OpenedModel& opened, const fs::path& folder) {
 void save_end_ids(const OpenedModel& opened, const fs::path& folder) {
   const fs::path path = folder / "generation_config.json";
   const Config own = fs::exists(path) ? Config::read(path) : opened.config;
-  const std::vector<TokenId> all =
-      all_end_ids(opened, *text::Tokenizer::load(opened.repository, dialect_of(opened.repository)));
+  const std::vector<TokenId> all = all_end_ids(
+      opened, *text::Tokenizer::load(opened.repository, tokenizer_class_of(opened.repository)));
   const auto listed = own.get<std::vector<int>>("eos_token_id").value_or(std::vector<int>());
   if (std::ranges::all_of(all, [&](TokenId id) { return std::ranges::count(listed, id) > 0; }))
     return;

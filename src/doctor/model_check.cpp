@@ -56,9 +56,9 @@ class ModelTrial {
     decoder_.prepare(adapter.modules());
 
     const std::array rows{example(35), example(9)};
-    train::Learner learner(backend_, decoder_, plan_.compute, {kMaxTokens, 2, 1},
-                           adapter.modules().get());
-    const train::Score score = learner.learn(std::array{&rows[0], &rows[1]}, 1, 0);
+    train::MicroBatchRunner runner(backend_, decoder_, plan_.compute, {kMaxTokens, 2, 1},
+                                   adapter.modules().get());
+    const train::Score score = runner.forward_backward(std::array{&rows[0], &rows[1]}, 1, 0);
     Results results{{static_cast<float>(score.loss)}};
     for (const NamedParameter& parameter : adapter.parameters())
       results.push_back(backend_.download<float>(*parameter.value.gradient));
@@ -66,7 +66,7 @@ class ModelTrial {
     // SGD is used because Adam's first step is the gradient's sign, which rounding may flip.
     OptimizerOptions sgd;
     sgd.optim = "sgd";
-    train::Optimizer optimizer(backend_, train::OptimizerRecipe(sgd), adapter.parameters(), {});
+    train::Optimizer optimizer(backend_, train::OptimizerConfig(sgd), adapter.parameters(), {});
     optimizer.step(1, 1, optimizer.gradient_norm());
     for (size_t i = 0; i < starts.size(); ++i) {
       std::vector<float>& change =

@@ -88,7 +88,7 @@ RequestId Engine::submit(Request request) {
   job.prompt_length = static_cast<int>(request.prompt.size());
   if (request.grammar) job.matcher.emplace(*request.grammar);
   if (request.tokenizer) {
-    job.decoder.emplace(request.tokenizer, request.prompt, request.skip_special_tokens);
+    job.detokenizer.emplace(request.tokenizer, request.prompt, request.skip_special_tokens);
     job.stop.emplace(request.stop);
   }
   job.tokens = std::move(request.prompt);
@@ -324,17 +324,17 @@ Event Engine::extend(Job& job, TokenId token) {
   if (job.matcher && !is_end && !job.matcher->advance(request.trie->bytes_of(token)))
     fail_check("the mask allows only what the grammar does", __FILE__, __LINE__);
   if (is_end || (job.matcher && job.matcher->must_end())) event.finish = Finish::stop;
-  if (!job.decoder || !job.stop) return event;
+  if (!job.detokenizer || !job.stop) return event;
 
   std::string piece;
   if (!is_end) {
     const bool is_shown = std::ranges::count(request.shown_ids, token) > 0;
-    piece = is_shown ? job.decoder->push_shown(token) : job.decoder->push(token);
+    piece = is_shown ? job.detokenizer->push_shown(token) : job.detokenizer->push(token);
     job.text_bytes += piece.size();
     if (is_shown)
       event.shown = {job.text_bytes - request.tokenizer->spelling(token).size(), job.text_bytes};
   }
-  if (event.finish != Finish::none) piece += job.decoder->finish();
+  if (event.finish != Finish::none) piece += job.detokenizer->finish();
   event.text = job.stop->push(piece);
   if (job.stop->stopped()) {
     event.finish = Finish::stop;

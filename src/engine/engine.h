@@ -141,7 +141,7 @@ class Engine {
     int reported = 0;
     std::vector<TokenLogprobs> prompt_logprobs;
     std::optional<grammar::Matcher> matcher;
-    std::optional<text::StreamDecoder> decoder;
+    std::optional<text::StreamDetokenizer> detokenizer;
     std::optional<text::StopStrings> stop;
     /// How much text has been detokenized.
     size_t text_bytes = 0;

@@ -17,9 +17,9 @@ namespace {
 
 /// Whether `input`, or a link on the way to it, is `entry` or lies inside it.
 bool leads_through(fs::path input, const fs::path& entry) {
-  constexpr int kMostLinks = 40;
+  constexpr int kMaxLinks = 40;
   std::error_code failure;
-  for (int links = 0; links < kMostLinks && !input.empty() && !entry.empty(); ++links) {
+  for (int links = 0; links < kMaxLinks && !input.empty() && !entry.empty(); ++links) {
     input = fs::weakly_canonical(fs::absolute(input).parent_path(), failure) / input.filename();
     if (std::ranges::mismatch(entry, input).in1 == entry.end()) return true;
     if (!fs::is_symlink(input, failure)) break;

@@ -34,18 +34,18 @@ struct Example {
   }
 };
 
-/// Cuts `rows`, in order, into the fewest groups of at most `most_tokens` and `most_rows`. A longer
+/// Cuts `rows`, in order, into the fewest groups of at most `max_tokens` and `max_rows`. A longer
 /// row is a group by itself.
 template <class Row, class Length>
 std::vector<std::vector<Row>> group_in_order(std::span<const Row> rows, const Length& length_of,
-                                             std::int64_t most_tokens, std::int64_t most_rows) {
+                                             std::int64_t max_tokens, std::int64_t max_rows) {
   std::vector<std::vector<Row>> groups;
   std::int64_t room = 0;
   for (const Row& row : rows) {
     const std::int64_t length = length_of(row);
-    if (groups.empty() || length > room || std::ssize(groups.back()) == most_rows) {
+    if (groups.empty() || length > room || std::ssize(groups.back()) == max_rows) {
       groups.emplace_back();
-      room = most_tokens;
+      room = max_tokens;
     }
     groups.back().push_back(row);
     room -= length;

@@ -10,7 +10,7 @@
 namespace kbit::train {
 namespace {
 
-int kv_blocks_for(const PassLimits& limits) {
+int kv_blocks_for(const MicroBatchLimits& limits) {
   return limits.tokens / kKvBlockTokens + limits.rows;
 }
 
@@ -36,25 +36,26 @@ BlockCost training_cost(const DecoderSpec& spec, const LayerSpec& layer,
 
 }  // namespace
 
-void add_passes(std::span<const Example* const> rows, const PassLimits& limits,
-                std::vector<PassRows>& passes) {
+void add_micro_batches(std::span<const Example* const> rows, const MicroBatchLimits& limits,
+                       std::vector<MicroBatch>& micro_batches) {
   const auto length_of = [](const Example* row) { return std::ssize(row->ids); };
-  for (PassRows& pass : group_in_order<const Example*>(rows, length_of, limits.tokens, limits.rows))
-    passes.push_back(std::move(pass));
+  for (MicroBatch& micro_batch :
+       group_in_order<const Example*>(rows, length_of, limits.tokens, limits.rows))
+    micro_batches.push_back(std::move(micro_batch));
 }
 
-std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
-                         const PassLimits& limits, const AdapterShape& adapter,
-                         bool has_float_head) {
+std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
+                                const MicroBatchLimits& limits, const AdapterShape& adapter,
+                                bool has_float_head) {
   const std::int64_t kept_size = compute == Compute::float32 ? 4 : 2;
   std::int64_t kept = 0;
   std::int64_t passing = 0;
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
     const BlockCost cost = training_cost(spec, spec.layers[i], adapter);
     const std::int64_t taped = kept_size * cost.saved + 4 * cost.projections * adapter.rank;
-    const bool is_recomputed = i < limits.recomputed_layers;
-    kept += is_recomputed ? 4L * spec.hidden_size : taped;
-    passing = std::max(passing, 4 * cost.backward_peak + (is_recomputed ? taped : 0));
+    const bool is_checkpointed = i < limits.checkpointed_layers;
+    kept += is_checkpointed ? 4L * spec.hidden_size : taped;
+    passing = std::max(passing, 4 * cost.backward_peak + (is_checkpointed ? taped : 0));
   }
   // Logits, their gradient as a product's input, and each thread's panel of the head.
   const std::int64_t logits =
@@ -79,8 +80,8 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Comput
          kv_blocks_for(limits) * DecoderCache::whole_sequence_block_bytes(backend, spec, compute);
 }
 
-Learner::Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits,
-                 const Adapter* adapter)
+MicroBatchRunner::MicroBatchRunner(Backend& backend, Decoder& decoder, Compute compute,
+                                   const MicroBatchLimits& limits, const Adapter* adapter)
     : backend_(backend),
       decoder_(decoder),
       adapter_(adapter),
@@ -91,35 +92,37 @@ Learner::Learner(Backend& backend, Decoder& decoder, Compute compute, const Pass
       builder_(backend, limits.tokens, limits.rows,
                static_cast<int>(divide_up(kv_blocks_for(limits), limits.rows))) {}
 
-Score Learner::learn(std::span<const Example* const> rows, float weight,
-                     std::uint64_t dropout_seed) {
+Score MicroBatchRunner::forward_backward(std::span<const Example* const> rows, float weight,
+                                         std::uint64_t dropout_seed) {
   Tape tape(compute_);
-  return run(rows, {tape, dropout_seed, limits_.recomputed_layers, weight});
+  return run(rows, {tape, dropout_seed, limits_.checkpointed_layers, weight});
 }
 
-Score Learner::score(std::span<const Example* const> rows) {
+Score MicroBatchRunner::evaluate(std::span<const Example* const> rows) {
   Tape off;
   return run(rows, {off});
 }
 
-Score Learner::learn_all(std::span<const PassRows> passes, float weight, std::uint64_t seed) {
+Score MicroBatchRunner::accumulate_gradients(std::span<const MicroBatch> micro_batches,
+                                             float weight, std::uint64_t seed) {
   Random seeds(seed);
   Score sum;
-  for (const PassRows& pass : passes) sum += learn(pass, weight, seeds.bits());
+  for (const MicroBatch& micro_batch : micro_batches)
+    sum += forward_backward(micro_batch, weight, seeds.bits());
   return sum;
 }
 
-Score Learner::score_all(std::span<const PassRows> passes) {
-  Progress progress("scoring", passes.size(), Progress::Unit::items);
+Score MicroBatchRunner::evaluate_all(std::span<const MicroBatch> micro_batches) {
+  Progress progress("scoring", micro_batches.size(), Progress::Unit::items);
   Score sum;
-  for (const PassRows& pass : passes) {
-    sum += score(pass);
+  for (const MicroBatch& micro_batch : micro_batches) {
+    sum += evaluate(micro_batch);
     progress.advance(1);
   }
   return sum;
 }
 
-Score Learner::run(std::span<const Example* const> rows, const Training& training) {
+Score MicroBatchRunner::run(std::span<const Example* const> rows, const Training& training) {
   std::vector<TokenId> targets;
   for (const Example* row : rows) {
     if (row->trained_tokens() == 0) continue;

@@ -11,13 +11,13 @@
 namespace kbit::train {
 
 /// The size of the largest pass.
-struct PassLimits {
+struct MicroBatchLimits {
   int tokens = 0;
   int rows = 0;
   /// The first so many layers keep only their input, and run again in the backward pass.
-  int recomputed_layers = 0;
+  int checkpointed_layers = 0;
 
-  bool operator==(const PassLimits&) const = default;
+  bool operator==(const MicroBatchLimits&) const = default;
 };
 
 /// What of an adapter decides how much a pass keeps.
@@ -35,9 +35,9 @@ struct AdapterShape {
 
 /// What such a pass needs beyond the weights, the adapter, its gradients and the optimizer's state.
 /// A float head is one that is neither quantized nor held rounded.
-std::uint64_t pass_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
-                         const PassLimits& limits, const AdapterShape& adapter,
-                         bool has_float_head);
+std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
+                                const MicroBatchLimits& limits, const AdapterShape& adapter,
+                                bool has_float_head);
 
 /// Over trained tokens: as sums, or as means.
 struct Score {
@@ -49,31 +49,33 @@ struct Score {
 };
 
 /// Rows that go through the model together.
-using PassRows = std::vector<const Example*>;
+using MicroBatch = std::vector<const Example*>;
 
-/// Adds `rows` to `passes`, in order and in new ones, within `limits`.
-void add_passes(std::span<const Example* const> rows, const PassLimits& limits,
-                std::vector<PassRows>& passes);
+/// Adds `rows` to `micro_batches`, in order and in new ones, within `limits`.
+void add_micro_batches(std::span<const Example* const> rows, const MicroBatchLimits& limits,
+                       std::vector<MicroBatch>& micro_batches);
 
 /// Rows of a pass are never padded, and never attend to one another.
-class Learner {
+class MicroBatchRunner {
  public:
   /// `adapter` must have been prepared by `decoder`. Null means the base model.
-  Learner(Backend& backend, Decoder& decoder, Compute compute, const PassLimits& limits,
-          const Adapter* adapter);
-  Learner(const Learner&) = delete;
-  Learner& operator=(const Learner&) = delete;
-  virtual ~Learner() = default;
+  MicroBatchRunner(Backend& backend, Decoder& decoder, Compute compute,
+                   const MicroBatchLimits& limits, const Adapter* adapter);
+  MicroBatchRunner(const MicroBatchRunner&) = delete;
+  MicroBatchRunner& operator=(const MicroBatchRunner&) = delete;
+  virtual ~MicroBatchRunner() = default;
 
   /// Returns the sums over all trained tokens, and adds the gradient of `weight` times the
   /// loss to the adapter's gradients. `dropout_seed` should differ from pass to pass.
-  Score learn(std::span<const Example* const> rows, float weight, std::uint64_t dropout_seed);
+  Score forward_backward(std::span<const Example* const> rows, float weight,
+                         std::uint64_t dropout_seed);
   /// The same without dropout or gradients.
-  Score score(std::span<const Example* const> rows);
+  Score evaluate(std::span<const Example* const> rows);
 
   /// These for several passes, which other ranks may help with. `seed` gives their dropout seeds.
-  virtual Score learn_all(std::span<const PassRows> passes, float weight, std::uint64_t seed);
-  virtual Score score_all(std::span<const PassRows> passes);
+  virtual Score accumulate_gradients(std::span<const MicroBatch> micro_batches, float weight,
+                                     std::uint64_t seed);
+  virtual Score evaluate_all(std::span<const MicroBatch> micro_batches);
 
  private:
   Score run(std::span<const Example* const> rows, const Training& training);
@@ -82,7 +84,7 @@ class Learner {
   Decoder& decoder_;
   const Adapter* adapter_;
   Compute compute_;
-  PassLimits limits_;
+  MicroBatchLimits limits_;
   DecoderCache cache_;
   BatchBuilder builder_;
 };

@@ -13,9 +13,9 @@ namespace kbit {
 
 Tokenizer::State::State(const Repository& repository, const TokenizerOptions& options)
     : name(repository.name()) {
-  const text::Dialect dialect = dialect_of(repository);
-  tokenizer = text::Tokenizer::load(repository, dialect);
-  chat = text::ChatFormat::load(repository, tokenizer, options, dialect);
+  const text::TokenizerClass tokenizer_class = tokenizer_class_of(repository);
+  tokenizer = text::Tokenizer::load(repository, tokenizer_class);
+  chat = text::ChatFormat::load(repository, tokenizer, options, tokenizer_class);
 }
 
 std::shared_ptr<const EngineAdapter> load_frozen_adapter(const AdapterPlan& adapter,

@@ -74,7 +74,7 @@ void find_tool_format(ServedModel& model, const ServeOptions& options) {
   model.tool_chat = chosen.format;
   const text::ToolSyntax* implied = syntax_of_calls(chosen.format);
   if (model.tool_syntax == nullptr) model.tool_syntax = implied;
-  if (!chosen.stand_in.empty() && model.tool_syntax != implied) {
+  if (!chosen.fallback_template.empty() && model.tool_syntax != implied) {
     throw error("the chat template does not support tools, so they use the hermes format")
         .cure("drop --tool-call-parser {}, or give a --chat-template for it",
               options.tool_call_parser);
@@ -104,16 +104,16 @@ std::shared_ptr<const grammar::TokenTrie> ServedVocabulary::trie() const {
 ServedModel::ServedModel(const Repository& repository, const ServeOptions& options,
                          ServedVocabularies& vocabularies)
     : generation(read_generation_config(repository).for_serving()), end_ids(generation.end_ids()) {
-  const text::Dialect dialect = dialect_of(repository);
+  const text::TokenizerClass tokenizer_class = tokenizer_class_of(repository);
   std::erase_if(vocabularies, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<const ServedVocabulary>& known = vocabularies[digest_of_tokenizer(repository)];
   vocabulary = known.lock();
   if (!vocabulary) {
     known = vocabulary =
-        std::make_shared<ServedVocabulary>(text::Tokenizer::load(repository, dialect));
+        std::make_shared<ServedVocabulary>(text::Tokenizer::load(repository, tokenizer_class));
   }
   for (const TokenId id : vocabulary->tokenizer->stop_ids()) end_ids.push_back(id);
-  chat = text::ChatFormat::load(repository, vocabulary->tokenizer, options, dialect);
+  chat = text::ChatFormat::load(repository, vocabulary->tokenizer, options, tokenizer_class);
   if (!chat) return;
   find_tool_format(*this, options);
   const std::string source = chat->template_source();

@@ -6,13 +6,13 @@
 
 namespace kbit::train {
 
-Rules read_rules(const Json& stored, const std::filesystem::path& file) {
-  const Json version = stored.value(kRulesKey, Json(static_cast<int>(Rules::v1)));
-  for (const Rules rules : {Rules::v1, Rules::v2}) {
-    if (version == static_cast<int>(rules)) return rules;
+CompatVersion read_compat_version(const Json& stored, const std::filesystem::path& file) {
+  const Json version = stored.value(kCompatVersionKey, Json(static_cast<int>(CompatVersion::v1)));
+  for (const CompatVersion compat : {CompatVersion::v1, CompatVersion::v2}) {
+    if (version == static_cast<int>(compat)) return compat;
   }
-  throw error("{} has {} {}, and this kbit knows versions up to {}", file.string(), kRulesKey,
-              version.dump(), static_cast<int>(kCurrentRules))
+  throw error("{} has {} {}, and this kbit knows versions up to {}", file.string(),
+              kCompatVersionKey, version.dump(), static_cast<int>(kCurrentCompatVersion))
       .cure("update kbit");
 }
 

@@ -30,7 +30,7 @@ TrainingPreview::Example shown(const train::Example& example, const text::Tokeni
 
 TrainingPreview preview_training(const std::string& model, const TrainOptions& options,
                                  int examples) {
-  const train::OptimizerRecipe recipe(options);
+  const train::OptimizerConfig optimizer_config(options);
   OpenedModel opened(model, options, QuantPolicy(options));
   opened.data_parallel_size = options.data_parallel_size;
   const std::optional<fs::path> checkpoint =
@@ -38,31 +38,33 @@ TrainingPreview preview_training(const std::string& model, const TrainOptions& o
   const train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
   const TrainOptions run = as_first_understood(options, state);
   const train::ModelText text = read_model_text(opened);
-  const train::Course course = make_course(opened, run, text, recipe.learning_rate, state.rules);
-  check_held_out_file(opened, run, course.data);
+  const train::TrainingPlan plan =
+      make_training_plan(opened, run, text, optimizer_config.learning_rate, state.compat);
+  check_held_out_file(opened, run, plan.data);
   if (has_weights(opened.repository) && !opened.needs_download()) opened.read_headers();
-  const Questions samples = sample_questions(opened, run, text, course);
-  const TrainingPlan plan(opened, run, recipe, needs_of_course(opened, course, samples),
-                          tokens_to_train(opened, run, text, course.data, checkpoint));
-  announce(opened, run, plan, text, course,
-           settings_in_force(opened, plan, run, recipe, course.data));
+  const EvalPrompts samples = make_eval_prompts(opened, run, text, plan);
+  const ResourcePlan resources(opened, run, optimizer_config, needs_of_plan(opened, plan, samples),
+                               tokens_to_train(opened, run, text, plan.data, checkpoint));
+  log_plan(opened, run, resources, text, plan,
+           settings_in_force(opened, resources, run, optimizer_config, plan.data));
 
-  const train::Dataset& data = course.data.train;
+  const train::Dataset& data = plan.data.train;
   std::vector<std::int64_t> trained(data.examples.size());
   std::ranges::transform(data.examples, trained.begin(), &train::Example::trained_tokens);
-  TrainingPreview preview{.rows = data.rows,
-                          .dropped = data.dropped,
-                          .truncated = data.truncated,
-                          .held_out_rows = course.data.held_out.rows,
-                          .held_out_dropped = course.data.held_out.dropped,
-                          .lengths = spread_of(data.lengths()),
-                          .trained_lengths = spread_of(std::move(trained)),
-                          .tokens = data.tokens(),
-                          .trained_tokens = data.trained_tokens(),
-                          .steps = course.batches.steps(),
-                          .memory = plan.memory,
-                          .estimated_seconds = train::estimate_seconds(
-                              course, plan.model, plan.adapter, plan.limits, *opened.backend)};
+  TrainingPreview preview{
+      .rows = data.rows,
+      .dropped = data.dropped,
+      .truncated = data.truncated,
+      .held_out_rows = plan.data.held_out.rows,
+      .held_out_dropped = plan.data.held_out.dropped,
+      .lengths = spread_of(data.lengths()),
+      .trained_lengths = spread_of(std::move(trained)),
+      .tokens = data.tokens(),
+      .trained_tokens = data.trained_tokens(),
+      .steps = plan.batches.steps(),
+      .memory = resources.memory,
+      .estimated_seconds = train::estimate_seconds(plan, resources.model, resources.adapter,
+                                                   resources.limits, *opened.backend)};
   for (const train::Example& example : data.examples) {
     if (std::ssize(preview.examples) >= examples) break;
     preview.examples.push_back(shown(example, *text.tokenizer));

@@ -19,7 +19,7 @@ struct TokenCosts {
 TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Backend& backend) {
   // The cost of norms, activations, and quantizing and saving activations, in float multiply-adds
   // for each input and output of a matrix.
-  constexpr double kPassingCost = 40;
+  constexpr double kElementwiseCost = 40;
   const auto is_matrix = [](const ModulePlan& m) { return m.spec.kind == ModuleKind::linear; };
   const ModulePlan& head = model.modules.back();
   const double layer_rate =
@@ -36,7 +36,7 @@ TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Back
     const auto rows = static_cast<double>(module.spec.rows);
     const auto cols = static_cast<double>(module.spec.cols);
     costs.layers += module.spec.active_fraction() *
-                    (rows * cols / layer_rate + kPassingCost * (rows + cols) / float_rate);
+                    (rows * cols / layer_rate + kElementwiseCost * (rows + cols) / float_rate);
   }
   for (const AdapterTensor& tensor : adapter.tensors) {
     if (tensor.site.spec.kind != ModuleKind::linear) continue;
@@ -63,16 +63,16 @@ double forward_seconds(const Dataset& data, const TokenCosts& costs, double laye
 
 }  // namespace
 
-double estimate_seconds(const Course& course, const LoadPlan& model, const AdapterPlan& adapter,
-                        const PassLimits& limits, Backend& backend) {
+double estimate_seconds(const TrainingPlan& plan, const LoadPlan& model, const AdapterPlan& adapter,
+                        const MicroBatchLimits& limits, Backend& backend) {
   const TokenCosts costs = measure_costs(model, adapter, backend);
-  const std::int64_t steps = course.batches.steps();
-  const double recomputed =
-      limits.recomputed_layers / static_cast<double>(model.spec.layers.size());
-  return 2 * forward_seconds(course.data.train, costs, 1 + recomputed / 2) *
-             course.batches.epoch_after(steps) +
-         forward_seconds(course.data.held_out, costs, 1) *
-             static_cast<double>(course.timetable.evaluations());
+  const std::int64_t steps = plan.batches.steps();
+  const double checkpointed =
+      limits.checkpointed_layers / static_cast<double>(model.spec.layers.size());
+  return 2 * forward_seconds(plan.data.train, costs, 1 + checkpointed / 2) *
+             plan.batches.epoch_after(steps) +
+         forward_seconds(plan.data.held_out, costs, 1) *
+             static_cast<double>(plan.intervals.evaluations());
 }
 
 }  // namespace kbit::train

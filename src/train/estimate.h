@@ -8,7 +8,7 @@ namespace kbit::train {
 
 /// Counts the run's multiply-adds, and times a few of each kind on `backend`. Loading, saving and
 /// generating from eval prompts are left out.
-double estimate_seconds(const Course& course, const LoadPlan& model, const AdapterPlan& adapter,
-                        const PassLimits& limits, Backend& backend);
+double estimate_seconds(const TrainingPlan& plan, const LoadPlan& model, const AdapterPlan& adapter,
+                        const MicroBatchLimits& limits, Backend& backend);
 
 }  // namespace kbit::train

@@ -33,7 +33,8 @@ std::int64_t interval_of(std::string_view name, const Cadence& cadence, std::int
 
 }  // namespace
 
-Timetable::Timetable(const TrainOptions& options, const BatchPlan& batches, bool has_held_out)
+EvalSaveSchedule::EvalSaveSchedule(const TrainOptions& options, const BatchPlan& batches,
+                                   bool has_held_out)
     : last_step_(batches.steps()),
       logs_first_step_(options.logging_first_step),
       needs_best_(options.load_best_model_at_end) {
@@ -65,27 +66,27 @@ Timetable::Timetable(const TrainOptions& options, const BatchPlan& batches, bool
   }
 }
 
-bool Timetable::is_due(std::int64_t step, std::int64_t interval) const {
+bool EvalSaveSchedule::is_due(std::int64_t step, std::int64_t interval) const {
   return interval > 0 && (step % interval == 0 || step == last_step_);
 }
 
-bool Timetable::logs(std::int64_t step) const {
+bool EvalSaveSchedule::logs(std::int64_t step) const {
   return is_due(step, logging_) || (logs_first_step_ && step == 1);
 }
 
-bool Timetable::evaluates(std::int64_t step) const {
+bool EvalSaveSchedule::evaluates(std::int64_t step) const {
   return is_due(step, evaluating_);
 }
 
-bool Timetable::keeps_best(std::int64_t step) const {
+bool EvalSaveSchedule::keeps_best(std::int64_t step) const {
   return step > 0 && (needs_best_ || saves_by_the_clock_ || is_due(step, saving_));
 }
 
-std::int64_t Timetable::evaluations() const {
+std::int64_t EvalSaveSchedule::evaluations() const {
   return evaluating_ > 0 ? 1 + (last_step_ + evaluating_ - 1) / evaluating_ : 0;
 }
 
-bool Timetable::saves(std::int64_t step, double seconds_since_saving) const {
+bool EvalSaveSchedule::saves(std::int64_t step, double seconds_since_saving) const {
   constexpr double kTenMinutes = 600;
   return is_due(step, saving_) || (saves_by_the_clock_ && seconds_since_saving >= kTenMinutes);
 }

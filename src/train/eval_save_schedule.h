@@ -8,11 +8,11 @@
 
 namespace kbit::train {
 
-class Timetable {
+class EvalSaveSchedule {
  public:
   /// Throws an Error for an unknown strategy, or a number of steps that is neither whole nor a
   /// share.
-  Timetable(const TrainOptions& options, const BatchPlan& batches, bool has_held_out);
+  EvalSaveSchedule(const TrainOptions& options, const BatchPlan& batches, bool has_held_out);
 
   bool logs(std::int64_t step) const;
   bool evaluates(std::int64_t step) const;

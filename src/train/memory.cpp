@@ -14,29 +14,30 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
   const LoadOptions usual;
   const MemoryEstimate loaded = plan_memory(model, backend, usual, budget).estimate;
   const std::uint64_t data = backend.capabilities().host_memory ? needs.data : 0;
-  const std::uint64_t program = program_bytes(model, backend) + data + needs.answering;
+  const std::uint64_t program = program_bytes(model, backend) + data + needs.eval_kv_cache;
   const DecoderSpec spec = model.own_spec();
   const MatrixFormat& head = model.modules.back().format;
   const bool has_float_head = !is_quantized(head.storage) && !is_held_as_int8(head, backend);
-  const auto plan_for = [&](int tokens, int recomputed_layers) {
-    TrainingMemory memory{.program = program,
-                          .weights = loaded.weights,
-                          .adapter = needs.adapter,
-                          .optimizer = needs.optimizer,
-                          .activations = pass_bytes(spec, backend, model.compute,
-                                                    {tokens, needs.rows, recomputed_layers},
-                                                    needs.shape, has_float_head),
-                          .budget = budget,
-                          .pass_tokens = tokens,
-                          .recomputed_layers = recomputed_layers};
+  const auto plan_for = [&](int tokens, int checkpointed_layers) {
+    TrainingMemory memory{
+        .program = program,
+        .weights = loaded.weights,
+        .adapter = needs.adapter,
+        .optimizer = needs.optimizer,
+        .activations = micro_batch_bytes(spec, backend, model.compute,
+                                         {tokens, needs.rows, checkpointed_layers}, needs.shape,
+                                         has_float_head),
+        .budget = budget,
+        .pass_tokens = tokens,
+        .recomputed_layers = checkpointed_layers};
     memory.total =
         std::max(loaded.loading + data, memory.program + memory.weights + memory.adapter +
                                             memory.optimizer + memory.activations);
     return memory;
   };
 
-  const int most_layers = needs.recomputed_layers.value_or(model.spec.layers.size());
-  for (int layers = needs.recomputed_layers.value_or(0); layers <= most_layers; ++layers) {
+  const int most_layers = needs.checkpointed_layers.value_or(model.spec.layers.size());
+  for (int layers = needs.checkpointed_layers.value_or(0); layers <= most_layers; ++layers) {
     if (TrainingMemory whole = plan_for(needs.tokens, layers); whole.fits()) return whole;
   }
   int tokens = needs.longest_row;

@@ -15,7 +15,7 @@ struct MemoryNeeds {
   // These four sizes are in bytes.
   std::uint64_t data = 0;
   /// The KV cache for generating from the eval prompts.
-  std::uint64_t answering = 0;
+  std::uint64_t eval_kv_cache = 0;
   std::uint64_t adapter = 0;
   std::uint64_t optimizer = 0;
   AdapterShape shape;
@@ -25,7 +25,7 @@ struct MemoryNeeds {
   /// No micro-batch can have fewer tokens than this.
   int longest_row = 0;
   /// The number of layers with activation checkpointing. If unset, the plan chooses it.
-  std::optional<int> recomputed_layers;
+  std::optional<int> checkpointed_layers;
 };
 
 /// Checkpoints the activations of as few layers as the budget allows, and splits micro-batches only

@@ -13,14 +13,14 @@
 namespace kbit {
 namespace {
 
-constexpr int kUsualLength = 2048;
+constexpr int kDefaultMaxLength = 2048;
 
 /// The tokens that packing allows for each row of a batch.
 std::int64_t packed_length(const TrainOptions& options, int limit,
                            const std::vector<std::int64_t>& lengths) {
   if (options.max_length != kWholeRows) return limit;
   // Batches of whole contexts could be far larger than the data calls for.
-  return std::max<std::int64_t>(std::min(kUsualLength, limit), std::ranges::max(lengths));
+  return std::max<std::int64_t>(std::min(kDefaultMaxLength, limit), std::ranges::max(lengths));
 }
 
 train::AdapterShape shape_of(const AdapterPlan& adapter) {
@@ -57,7 +57,7 @@ AdapterPlan adapter_to_train(const OpenedModel& opened, const LoadPlan& model,
 
 }  // namespace
 
-int row_limit(const OpenedModel& opened, const RowFormat& options) {
+int resolve_max_length(const OpenedModel& opened, const RowFormat& options) {
   const int most = opened.architecture.spec.max_positions;
   if (options.max_length == kWholeRows) return most;
   if (options.max_length > most) {
@@ -65,20 +65,21 @@ int row_limit(const OpenedModel& opened, const RowFormat& options) {
                 options.max_length, most)
         .cure("allow {} tokens or fewer", most);
   }
-  return options.max_length != 0 ? options.max_length : std::min(kUsualLength, most);
+  return options.max_length != 0 ? options.max_length : std::min(kDefaultMaxLength, most);
 }
 
 train::ModelText read_model_text(const OpenedModel& opened) {
-  const text::Dialect dialect = dialect_of(opened.repository);
-  const auto tokenizer = text::Tokenizer::load(opened.repository, dialect);
-  return {tokenizer, text::ChatFormat::load(opened.repository, tokenizer, opened.options, dialect),
+  const text::TokenizerClass tokenizer_class = tokenizer_class_of(opened.repository);
+  const auto tokenizer = text::Tokenizer::load(opened.repository, tokenizer_class);
+  return {tokenizer,
+          text::ChatFormat::load(opened.repository, tokenizer, opened.options, tokenizer_class),
           opened.generation_config().end_ids(), opened.options.allow_special_tokens};
 }
 
 train::DataOptions data_options(const OpenedModel& opened, const RowOptions& options) {
   train::DataOptions sources;
   static_cast<RowFormat&>(sources) = options;
-  sources.max_length = row_limit(opened, options);
+  sources.max_length = resolve_max_length(opened, options);
   sources.files = {options.data.begin(), options.data.end()};
   sources.threads = opened.backend->info().threads;
   return sources;
@@ -120,8 +121,9 @@ train::MemoryNeeds needs_of(const train::TrainingData& data) {
   return needs;
 }
 
-train::Course make_course(const OpenedModel& opened, const TrainOptions& options,
-                          const train::ModelText& text, double learning_rate, train::Rules rules) {
+train::TrainingPlan make_training_plan(const OpenedModel& opened, const TrainOptions& options,
+                                       const train::ModelText& text, double learning_rate,
+                                       train::CompatVersion compat) {
   if (options.report_to != "none" && options.report_to != "tensorboard")
     throw error("--report-to is '{}'", options.report_to).cure("use tensorboard or none");
   train::DataOptions sources = data_options(opened, options);
@@ -129,7 +131,7 @@ train::Course make_course(const OpenedModel& opened, const TrainOptions& options
   sources.eval_fraction = options.eval_fraction;
   sources.seed = options.data_seed;
   sources.keeps_held_out_rows = !options.save_held_out.empty();
-  sources.rules = rules;
+  sources.compat = compat;
   train::TrainingData data = read_training_data(opened, sources, text);
   if (sources.keeps_held_out_rows && data.held_out_rows.empty()) {
     throw error("--save-held-out is given, but no rows are held out")
@@ -145,37 +147,36 @@ train::Course make_course(const OpenedModel& opened, const TrainOptions& options
        .packing = options.packing,
        .max_length = packed_length(options, sources.max_length, data.train.lengths()),
        .seed = options.seed});
-  train::Schedule schedule(schedule_options(options, learning_rate), batches.steps());
-  const train::Timetable timetable(options, batches, !data.held_out.examples.empty());
-  return {std::move(data), std::move(batches), std::move(schedule), timetable, options.seed};
+  train::LrSchedule schedule(schedule_options(options, learning_rate), batches.steps());
+  const train::EvalSaveSchedule intervals(options, batches, !data.held_out.examples.empty());
+  return {std::move(data), std::move(batches), std::move(schedule), intervals, options.seed};
 }
 
-Questions sample_questions(const OpenedModel& opened, const TrainOptions& options,
-                           const train::ModelText& text, const train::Course& course) {
+EvalPrompts make_eval_prompts(const OpenedModel& opened, const TrainOptions& options,
+                              const train::ModelText& text, const train::TrainingPlan& plan) {
   constexpr int kAnswerTokens = 48;
   if (options.sample_answers < 0)
     throw error("--sample-answers is {}", options.sample_answers).cure("set it to 0 or more");
-  const int count = course.timetable.evaluations() > 0 ? options.sample_answers : 0;
-  return {course.data.held_out,
+  const int count = plan.intervals.evaluations() > 0 ? options.sample_answers : 0;
+  return {plan.data.held_out,
           text,
           options.eos_token,
           opened.architecture.spec,
           {count, kAnswerTokens, count}};
 }
 
-train::MemoryNeeds needs_of_course(const OpenedModel& opened, const train::Course& course,
-                                   const Questions& samples) {
+train::MemoryNeeds needs_of_plan(const OpenedModel& opened, const train::TrainingPlan& plan,
+                                 const EvalPrompts& samples) {
   // No machine holds a longer pass, and the counts of one must fit an int.
-  constexpr std::int64_t kMostTokens = 1 << 24;
-  train::MemoryNeeds needs = needs_of(course.data);
-  needs.tokens =
-      std::max<int>(needs.tokens, std::min(course.batches.largest_tokens(), kMostTokens));
+  constexpr std::int64_t kMaxTokens = 1 << 24;
+  train::MemoryNeeds needs = needs_of(plan.data);
+  needs.tokens = std::max<int>(needs.tokens, std::min(plan.batches.largest_tokens(), kMaxTokens));
   // The most that one replica gets when the rows are dealt out.
   needs.tokens =
       std::min<int>(needs.tokens, divide_up(needs.tokens, std::max(1, opened.data_parallel_size)) +
                                       needs.longest_row);
-  needs.rows = static_cast<int>(std::min(course.batches.largest_rows(), kMostTokens));
-  needs.answering =
+  needs.rows = static_cast<int>(std::min(plan.batches.largest_rows(), kMaxTokens));
+  needs.eval_kv_cache =
       samples.bytes(*opened.backend, opened.architecture.spec, opened.policy.compute());
   return needs;
 }
@@ -199,8 +200,8 @@ void require_training_fit(const TrainingMemory& memory) {
           "nf4 or a smaller model");
 }
 
-TrainingPlan::TrainingPlan(const OpenedModel& opened, const TrainOptions& options,
-                           const train::OptimizerRecipe& recipe, train::MemoryNeeds needs,
+ResourcePlan::ResourcePlan(const OpenedModel& opened, const TrainOptions& options,
+                           const train::OptimizerConfig& optimizer_config, train::MemoryNeeds needs,
                            const TrainedTokens& tokens)
     : model(plan_for_training(opened)), adapter(adapter_to_train(opened, model, options)) {
   add_token_rows(adapter, model, tokens.embedding, tokens.head);
@@ -209,7 +210,7 @@ TrainingPlan::TrainingPlan(const OpenedModel& opened, const TrainOptions& option
     needs.adapter += tensor.size() * sizeof(float) * (tensor.is_frozen ? 1 : 2);
     if (tensor.is_frozen) continue;
     const bool is_table = tensor.site.spec.kind == ModuleKind::embedding && !tensor.is_lora();
-    needs.optimizer += recipe.state_bytes(tensor.size(), is_table);
+    needs.optimizer += optimizer_config.state_bytes(tensor.size(), is_table);
   }
   needs.shape = shape_of(adapter);
   // Passing copies of factors, and the allocator's share, were measured at up to 8%.
@@ -217,11 +218,11 @@ TrainingPlan::TrainingPlan(const OpenedModel& opened, const TrainOptions& option
   // Beside the whole adapter, rank 0 has its own share, and a message with another rank's.
   if (ranks::count_ranks(options, opened.data_parallel_size) > 1)
     needs.adapter += needs.adapter * 3 / 2;
-  if (recipe.is_paged) {
+  if (optimizer_config.is_paged) {
     needs.optimizer = std::min(needs.optimizer, train::Optimizer::kPagedResidentBytes);
   }
-  if (options.gradient_checkpointing && !needs.recomputed_layers) {
-    needs.recomputed_layers = *options.gradient_checkpointing ? model.spec.layers.size() : 0;
+  if (options.gradient_checkpointing && !needs.checkpointed_layers) {
+    needs.checkpointed_layers = *options.gradient_checkpointing ? model.spec.layers.size() : 0;
   }
   memory = train::plan_training_memory(model, *opened.backend, needs, opened.budget());
   opened.backend->note_plan(train::describe(memory));
@@ -237,14 +238,15 @@ TrainingPlan::TrainingPlan(const OpenedModel& opened, const TrainOptions& option
   }
 }
 
-TrainingRig::TrainingRig(const OpenedModel& opened, const TrainingPlan& plan,
-                         const train::OptimizerRecipe& recipe, const TrainOptions& options)
+TrainableModel::TrainableModel(const OpenedModel& opened, const ResourcePlan& plan,
+                               const train::OptimizerConfig& optimizer_config,
+                               const TrainOptions& options)
     : decoder(opened.load_decoder(plan.model, *opened.backend)),
       adapter(plan.adapter, plan.model, *opened.backend, /*is_trained=*/true, options.seed),
-      optimizer(*opened.backend, recipe, adapter.parameters(), options.output_dir) {
+      optimizer(*opened.backend, optimizer_config, adapter.parameters(), options.output_dir) {
   decoder->prepare(adapter.modules());
-  learner = ranks::make_learner(*opened.backend, *decoder, plan.model.compute, plan.limits,
-                                adapter.modules().get());
+  runner = ranks::make_micro_batch_runner(*opened.backend, *decoder, plan.model.compute,
+                                          plan.limits, adapter.modules().get());
 }
 
 }  // namespace kbit

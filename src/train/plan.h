@@ -12,7 +12,7 @@
 namespace kbit {
 
 /// `--max-length`, or its default.
-int row_limit(const OpenedModel& opened, const RowFormat& options);
+int resolve_max_length(const OpenedModel& opened, const RowFormat& options);
 train::ModelText read_model_text(const OpenedModel& opened);
 /// Without anything held out.
 train::DataOptions data_options(const OpenedModel& opened, const RowOptions& options);
@@ -26,39 +26,40 @@ train::TrainingData read_training_data(const OpenedModel& opened, const train::D
 train::MemoryNeeds needs_of(const train::TrainingData& data);
 
 /// Reads the data, and plans the batches, the rates and the records.
-train::Course make_course(const OpenedModel& opened, const TrainOptions& options,
-                          const train::ModelText& text, double learning_rate, train::Rules rules);
+train::TrainingPlan make_training_plan(const OpenedModel& opened, const TrainOptions& options,
+                                       const train::ModelText& text, double learning_rate,
+                                       train::CompatVersion compat);
 /// Those that are answered at each evaluation.
-Questions sample_questions(const OpenedModel& opened, const TrainOptions& options,
-                           const train::ModelText& text, const train::Course& course);
-train::MemoryNeeds needs_of_course(const OpenedModel& opened, const train::Course& course,
-                                   const Questions& samples);
+EvalPrompts make_eval_prompts(const OpenedModel& opened, const TrainOptions& options,
+                              const train::ModelText& text, const train::TrainingPlan& plan);
+train::MemoryNeeds needs_of_plan(const OpenedModel& opened, const train::TrainingPlan& plan,
+                                 const EvalPrompts& samples);
 
 /// The model's plan, with the arithmetic of training.
 LoadPlan plan_for_training(const OpenedModel& opened);
 /// Throws an Error unless it fits.
 void require_training_fit(const TrainingMemory& memory);
 
-struct TrainingPlan {
+struct ResourcePlan {
   /// `needs` has no adapter or optimizer yet.
-  TrainingPlan(const OpenedModel& opened, const TrainOptions& options,
-               const train::OptimizerRecipe& recipe, train::MemoryNeeds needs,
+  ResourcePlan(const OpenedModel& opened, const TrainOptions& options,
+               const train::OptimizerConfig& optimizer_config, train::MemoryNeeds needs,
                const TrainedTokens& tokens = {});
 
   LoadPlan model;
   AdapterPlan adapter;
   TrainingMemory memory;
-  train::PassLimits limits;
+  train::MicroBatchLimits limits;
 };
 
 /// That plan on a device.
-struct TrainingRig {
-  TrainingRig(const OpenedModel& opened, const TrainingPlan& plan,
-              const train::OptimizerRecipe& recipe, const TrainOptions& options);
+struct TrainableModel {
+  TrainableModel(const OpenedModel& opened, const ResourcePlan& plan,
+                 const train::OptimizerConfig& optimizer_config, const TrainOptions& options);
 
   std::unique_ptr<Decoder> decoder;
   PeftAdapter adapter;
-  std::unique_ptr<train::Learner> learner;
+  std::unique_ptr<train::MicroBatchRunner> runner;
   train::Optimizer optimizer;
 };
 

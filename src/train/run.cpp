@@ -18,16 +18,16 @@ namespace kbit {
 namespace {
 
 /// A run may be made longer or shorter, as long as its past stays what it would have been.
-void require_same_past(const train::RunState& state, const train::Course& course,
-                       const train::ScheduleOptions& options, const fs::path& checkpoint) {
-  const train::Schedule before(options, state.max_steps);
-  bool is_same = state.step <= course.batches.steps();
+void require_same_lr_history(const train::RunState& state, const train::TrainingPlan& plan,
+                             const train::LrScheduleOptions& options, const fs::path& checkpoint) {
+  const train::LrSchedule before(options, state.max_steps);
+  bool is_same = state.step <= plan.batches.steps();
   for (std::int64_t update = 0; is_same && update < state.updates; ++update) {
-    is_same = before.rate(update) == course.schedule.rate(update);
+    is_same = before.rate(update) == plan.schedule.rate(update);
   }
   if (is_same) return;
   throw error("{} is step {} of {}, and a run of {} steps would not have passed through it",
-              checkpoint.string(), state.step, state.max_steps, course.batches.steps())
+              checkpoint.string(), state.step, state.max_steps, plan.batches.steps())
       .cure(
           "resume with the same --max-steps or --num-train-epochs, or start a new run from it "
           "with --adapter");
@@ -79,7 +79,7 @@ TrainResult result_of(const train::Trainer& trainer, std::int64_t adapter_step) 
 
 TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   const Stopwatch clock;
-  const train::OptimizerRecipe recipe(given);
+  const train::OptimizerConfig optimizer_config(given);
   opened.data_parallel_size = given.data_parallel_size;
   TrainingOutput output(opened, given);
   const std::optional<fs::path>& checkpoint = output.resumed();
@@ -89,54 +89,56 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
   const TrainOptions options = as_first_understood(given, state);
   const train::ModelText text = read_model_text(opened);
-  const train::Course course =
-      make_course(opened, options, text, recipe.learning_rate, state.rules);
-  check_held_out_file(opened, options, course.data);
-  const Questions samples = sample_questions(opened, options, text, course);
+  const train::TrainingPlan plan =
+      make_training_plan(opened, options, text, optimizer_config.learning_rate, state.compat);
+  check_held_out_file(opened, options, plan.data);
+  const EvalPrompts samples = make_eval_prompts(opened, options, text, plan);
   opened.start_ranks();
 
-  const train::MemoryNeeds whole = needs_of_course(opened, course, samples);
+  const train::MemoryNeeds whole = needs_of_plan(opened, plan, samples);
   train::MemoryNeeds needs = whole;
   // Recomputing changes no bit, so only the split is repeated.
   if (state.pass_tokens != 0) needs.tokens = std::max(state.pass_tokens, needs.longest_row);
   // Whatever can be refused is refused before the weights are fetched.
   if (opened.needs_download()) {
-    require_training_fit(TrainingPlan(opened, options, recipe, needs).memory);
+    require_training_fit(ResourcePlan(opened, options, optimizer_config, needs).memory);
   }
   opened.read_headers();
-  const TrainingPlan plan(opened, options, recipe, needs,
-                          tokens_to_train(opened, options, text, course.data, checkpoint));
-  const train::Settings settings = settings_in_force(opened, plan, options, recipe, course.data);
+  const ResourcePlan resources(opened, options, optimizer_config, needs,
+                               tokens_to_train(opened, options, text, plan.data, checkpoint));
+  const train::Settings settings =
+      settings_in_force(opened, resources, options, optimizer_config, plan.data);
   if (checkpoint) {
     state.require_settings(settings, *checkpoint);
-    require_same_base(first_base, opened, plan.model, *checkpoint);
-    require_same_past(state, course, schedule_options(options, recipe.learning_rate), *checkpoint);
+    require_same_base(first_base, opened, resources.model, *checkpoint);
+    require_same_lr_history(state, plan, schedule_options(options, optimizer_config.learning_rate),
+                            *checkpoint);
     log::info("resuming from {}", checkpoint->string());
-    if (state.rules == train::Rules::v1 && course.data.held_out.rows > 0) {
+    if (state.compat == train::CompatVersion::v1 && plan.data.held_out.rows > 0) {
       log::warning(
           "checkpoints from an earlier kbit hold sample answers in their trainer_state.json, so "
           "remove those before you publish the folder");
     }
-    if (plan.limits.tokens < needs.tokens && plan.memory.fits()) {
+    if (resources.limits.tokens < needs.tokens && resources.memory.fits()) {
       log::warning(
           "with less memory, batches are split into smaller passes than before, so the "
           "result will differ from an unbroken run's by rounding");
     }
   }
   state.settings = settings;
-  state.max_steps = course.batches.steps();
-  state.pass_tokens = plan.limits.tokens < whole.tokens ? plan.limits.tokens : 0;
-  announce(opened, options, plan, text, course, settings);
-  require_training_fit(plan.memory);
+  state.max_steps = plan.batches.steps();
+  state.pass_tokens = resources.limits.tokens < whole.tokens ? resources.limits.tokens : 0;
+  log_plan(opened, options, resources, text, plan, settings);
+  require_training_fit(resources.memory);
 
-  const train::Checkpoints& checkpoints = output.start(course.timetable.checkpoint_limit());
-  const AdapterWriter writer(opened, plan.model, options, text, course.data, settings);
-  TrainingRig rig(opened, plan, recipe, options);
+  const train::Checkpoints& checkpoints = output.start(plan.intervals.checkpoint_limit());
+  const AdapterWriter writer(opened, resources.model, options, text, plan.data, settings);
+  TrainableModel trainable(opened, resources, optimizer_config, options);
   std::optional<train::EventFile> events;
-  const auto save = [&](const fs::path& folder) { writer.write(rig.adapter, folder); };
+  const auto save = [&](const fs::path& folder) { writer.write(trainable.adapter, folder); };
   const auto sample = [&] {
-    std::vector<std::string> answers =
-        samples.answer(*opened.backend, *rig.decoder, plan.model.compute, rig.adapter.modules());
+    std::vector<std::string> answers = samples.answer(
+        *opened.backend, *trainable.decoder, resources.model.compute, trainable.adapter.modules());
     log_samples("answer", answers);
     return answers;
   };
@@ -144,14 +146,14 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
     if (events) events->add(entry);
     if (options.on_log) options.on_log(entry);
   };
-  train::Trainer trainer(
-      course,
-      {*rig.decoder, rig.adapter, *rig.learner, rig.optimizer, plan.limits, save, sample, report},
-      checkpoints, std::move(state));
+  train::Trainer trainer(plan,
+                         {*trainable.decoder, trainable.adapter, *trainable.runner,
+                          trainable.optimizer, resources.limits, save, sample, report},
+                         checkpoints, std::move(state));
   if (checkpoint) trainer.restore(*checkpoint);
-  output.reserve([&](const fs::path& folder) { writer.write_whole(rig.adapter, folder); },
-                 course.batches.steps());
-  save_held_out_rows(opened, options, course.data);
+  output.reserve([&](const fs::path& folder) { writer.write_whole(trainable.adapter, folder); },
+                 plan.batches.steps());
+  save_held_out_rows(opened, options, plan.data);
   if (options.report_to == "tensorboard") {
     events.emplace(options.output_dir);
     for (const LogEntry& entry : trainer.state().history) events->add(entry);
@@ -164,14 +166,15 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   const InterruptHold hold;
   const std::int64_t step =
       options.load_best_model_at_end
-          ? restore_best(rig.adapter, trainer.state(), checkpoints.folder(), checkpoint)
+          ? restore_best(trainable.adapter, trainer.state(), checkpoints.folder(), checkpoint)
           : trainer.state().step;
   output.publish([&](const fs::path& folder) {
-    writer.finish(rig.adapter, trainer.state(), folder, {.command = options.command, .step = step});
+    writer.finish(trainable.adapter, trainer.state(), folder,
+                  {.command = options.command, .step = step});
   });
   TrainResult result = result_of(trainer, step);
-  judge_result(result, trainer.state());
-  result.memory = plan.memory;
+  warn_about_result(result, trainer.state());
+  result.memory = resources.memory;
   result.seconds = clock.seconds();
   return result;
 }

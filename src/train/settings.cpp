@@ -48,13 +48,13 @@ LoraSettings lora_settings(const TrainOptions& options) {
   return settings;
 }
 
-train::ScheduleOptions schedule_options(const TrainOptions& options, double learning_rate) {
+train::LrScheduleOptions schedule_options(const TrainOptions& options, double learning_rate) {
   return {learning_rate, options.lr_scheduler_type, options.lr_scheduler_kwargs,
           options.warmup_steps, options.warmup_ratio};
 }
 
 TrainOptions as_first_understood(TrainOptions options, const train::RunState& state) {
-  if (state.rules != train::Rules::v1) return options;
+  if (state.compat != train::CompatVersion::v1) return options;
   options.data_seed = options.seed;
   if (options.max_length == kWholeRows) options.max_length = 0;
   const train::Settings::value_type in_order{"shuffle", "false"};
@@ -62,8 +62,9 @@ TrainOptions as_first_understood(TrainOptions options, const train::RunState& st
   return options;
 }
 
-train::Settings settings_in_force(const OpenedModel& opened, const TrainingPlan& plan,
-                                  const TrainOptions& options, const train::OptimizerRecipe& recipe,
+train::Settings settings_in_force(const OpenedModel& opened, const ResourcePlan& plan,
+                                  const TrainOptions& options,
+                                  const train::OptimizerConfig& optimizer_config,
                                   const train::TrainingData& data) {
   train::Settings settings;
   const auto add = [&](const char* name, const auto& value) {
@@ -80,7 +81,7 @@ train::Settings settings_in_force(const OpenedModel& opened, const TrainingPlan&
   add("data", fmt::format("{} tokens {:016x}", data.train.tokens(), data.digest));
   if (data.held_out.rows > 0)
     add("held_out", fmt::format("{} tokens {:016x}", data.held_out.tokens(), data.held_out_digest));
-  add("max_length", row_limit(opened, options));
+  add("max_length", resolve_max_length(opened, options));
   const LoraConfig& lora = plan.adapter.config;
   add("lora_r", lora.r);
   add("lora_alpha", lora.alpha);
@@ -88,8 +89,8 @@ train::Settings settings_in_force(const OpenedModel& opened, const TrainingPlan&
 
   TrainOptions resolved = options;
   resolved.lora_target_modules = lora_settings(options).target_modules;
-  resolved.optim = recipe.describe();
-  resolved.learning_rate = recipe.learning_rate;
+  resolved.optim = optimizer_config.describe();
+  resolved.learning_rate = optimizer_config.learning_rate;
   if (options.warmup_steps == 0) resolved.warmup_steps = options.warmup_ratio;
   if (opened.adapter) {
     const std::string config = lora.to_json().dump();

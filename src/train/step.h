@@ -12,8 +12,9 @@
 namespace kbit::train {
 
 /// Cuts each batch of `examples` into passes within `limits`.
-std::vector<PassRows> passes_of(std::span<const MicroBatch> batches,
-                                std::span<const Example> examples, const PassLimits& limits);
+std::vector<MicroBatch> split_into_micro_batches(std::span<const BatchIndices> batches,
+                                                 std::span<const Example> examples,
+                                                 const MicroBatchLimits& limits);
 
 struct StepResult {
   /// Means over the trained tokens of all passes.
@@ -27,10 +28,12 @@ struct StepResult {
 
 /// Makes update number `count` (from 1), in which every trained token has the same weight. After an
 /// exception, the parameters and the optimizer's state are as they were.
-StepResult take_step(Learner& learner, Optimizer& optimizer, std::span<const PassRows> passes,
-                     std::int64_t count, double rate, std::uint64_t seed);
+StepResult take_step(MicroBatchRunner& runner, Optimizer& optimizer,
+                     std::span<const MicroBatch> micro_batches, std::int64_t count,
+                     double learning_rate, std::uint64_t seed);
 
 /// The means over the trained tokens of all `examples`.
-Score mean_score(Learner& learner, std::span<const Example> examples, const PassLimits& limits);
+Score mean_score(MicroBatchRunner& runner, std::span<const Example> examples,
+                 const MicroBatchLimits& limits);
 
 }  // namespace kbit::train

@@ -38,10 +38,10 @@ Diverged diverged(const RunState& state) {
 
 }  // namespace
 
-Trainer::Trainer(const Course& course, Trainee trainee, const Checkpoints& checkpoints,
+Trainer::Trainer(const TrainingPlan& plan, TrainerContext context, const Checkpoints& checkpoints,
                  RunState state)
-    : course_(course),
-      trainee_(std::move(trainee)),
+    : plan_(plan),
+      context_(std::move(context)),
       checkpoints_(checkpoints),
       state_(std::move(state)),
       first_step_(state_.step),
@@ -49,9 +49,9 @@ Trainer::Trainer(const Course& course, Trainee trainee, const Checkpoints& check
       saved_best_(state_.best_step, state_.best_loss) {}
 
 void Trainer::restore(const fs::path& checkpoint) {
-  trainee_.adapter.restore(checkpoint);
-  trainee_.optimizer.restore(checkpoint / kOptimizerFile);
-  trainee_.decoder.prepare(trainee_.adapter.modules());
+  context_.adapter.restore(checkpoint);
+  context_.optimizer.restore(checkpoint / kOptimizerFile);
+  context_.decoder.prepare(context_.adapter.modules());
 }
 
 void Trainer::run() {
@@ -64,12 +64,12 @@ void Trainer::run() {
       check_interrupt();
       advance();
       evaluate_if_due();
-      if (state_.step == state_.max_steps) require_sound_ending();
+      if (state_.step == state_.max_steps) require_finite_ending();
       if (state_.best_step == state_.step ||
-          course_.timetable.saves(state_.step, since_saving_.seconds()))
+          plan_.intervals.saves(state_.step, since_saving_.seconds()))
         save_checkpoint();
     }
-    if (state_.step == first_step_) require_sound_ending();
+    if (state_.step == first_step_) require_finite_ending();
     log::status("");
   } catch (const Diverged&) {
     throw;
@@ -98,36 +98,37 @@ double Trainer::tokens_per_second() const {
   return step_seconds_ > 0 ? static_cast<double>(state_.tokens - first_token_) / step_seconds_ : 0;
 }
 
-std::vector<PassRows> Trainer::passes_at(std::int64_t step) const {
-  return passes_of(course_.batches.step(step), course_.data.train.examples, trainee_.limits);
+std::vector<MicroBatch> Trainer::micro_batches_at(std::int64_t step) const {
+  return split_into_micro_batches(plan_.batches.step(step), plan_.data.train.examples,
+                                  context_.limits);
 }
 
 void Trainer::advance() {
   const Stopwatch clock;
-  const double rate = course_.schedule.rate(state_.updates);
+  const double learning_rate = plan_.schedule.rate(state_.updates);
   const StepResult result =
-      take_step(trainee_.learner, trainee_.optimizer, passes_at(state_.step), state_.updates + 1,
-                rate, mix_bits(course_.seed) + state_.step);
+      take_step(context_.runner, context_.optimizer, micro_batches_at(state_.step),
+                state_.updates + 1, learning_rate, mix_bits(plan_.seed) + state_.step);
   step_seconds_ += clock.seconds();
   // The counts must agree with the parameters before anything can be interrupted again.
-  record(result, rate);
-  if (state_.skipped_in_a_row >= kMostSkippedSteps) throw diverged(state_);
+  record(result, learning_rate);
+  if (state_.skipped_in_a_row >= kMaxSkippedSteps) throw diverged(state_);
 
   const Stopwatch refreshing;
-  if (result.is_applied) trainee_.decoder.prepare(trainee_.adapter.modules());
+  if (result.is_applied) context_.decoder.prepare(context_.adapter.modules());
   step_seconds_ += refreshing.seconds();
 }
 
-void Trainer::record(const StepResult& result, double rate) {
-  state_.epoch = course_.batches.epoch_after(++state_.step);
+void Trainer::record(const StepResult& result, double learning_rate) {
+  state_.epoch = plan_.batches.epoch_after(++state_.step);
   state_.tokens += result.tokens;
   LogEntry& entry = state_.unlogged;
   if (result.is_applied) {
     ++state_.updates;
     ++state_.unlogged_steps;
     state_.skipped_in_a_row = 0;
-    entry = {state_.step, state_.epoch, entry.loss + result.loss,        result.grad_norm,
-             rate,        {},           entry.accuracy + result.accuracy};
+    entry = {state_.step,   state_.epoch, entry.loss + result.loss,        result.grad_norm,
+             learning_rate, {},           entry.accuracy + result.accuracy};
   } else {
     ++state_.skipped_in_a_row;
     log::warning(
@@ -136,38 +137,38 @@ void Trainer::record(const StepResult& result, double rate) {
         state_.step, result.loss, result.grad_norm);
   }
 
-  if (course_.timetable.logs(state_.step) && state_.unlogged_steps > 0) {
+  if (plan_.intervals.logs(state_.step) && state_.unlogged_steps > 0) {
     const auto steps = static_cast<double>(std::exchange(state_.unlogged_steps, 0));
     entry.loss /= steps;
     entry.accuracy /= steps;
-    log::info("{}", progress_line(entry.loss, entry.accuracy, rate));
+    log::info("{}", progress_line(entry.loss, entry.accuracy, learning_rate));
     add_to_log(std::exchange(entry, {}));
   } else {
-    log::status(progress_line(result.loss, result.accuracy, rate));
+    log::status(progress_line(result.loss, result.accuracy, learning_rate));
   }
 }
 
 void Trainer::add_to_log(LogEntry entry) {
   state_.history.push_back(std::move(entry));
-  trainee_.report(state_.history.back());
+  context_.report(state_.history.back());
 }
 
 void Trainer::evaluate_if_due() {
   const std::vector<LogEntry>& history = state_.history;
   const bool is_done =
       !history.empty() && history.back().step == state_.step && history.back().eval_loss;
-  if (is_done || !course_.timetable.evaluates(state_.step)) return;
+  if (is_done || !plan_.intervals.evaluates(state_.step)) return;
   const auto [loss, accuracy] =
-      mean_score(trainee_.learner, course_.data.held_out.examples, trainee_.limits);
+      mean_score(context_.runner, plan_.data.held_out.examples, context_.limits);
   log::info("step {}/{}  held-out loss {:.4f}  token accuracy {:.1f}%", state_.step,
             state_.max_steps, loss, 100 * accuracy);
   LogEntry entry{.step = state_.step,
                  .epoch = state_.epoch,
                  .eval_loss = loss,
                  .accuracy = accuracy,
-                 .samples = trainee_.sample()};
+                 .samples = context_.sample()};
   const bool is_best = state_.best_step == 0 ? std::isfinite(loss) : loss < state_.best_loss;
-  if (is_best && course_.timetable.keeps_best(state_.step)) {
+  if (is_best && plan_.intervals.keeps_best(state_.step)) {
     state_.best_step = state_.step;
     state_.best_loss = loss;
   }
@@ -177,22 +178,23 @@ void Trainer::evaluate_if_due() {
 
 // If the last steps were skipped, either their rows are at fault or the update before them is. The
 // rows of that update tell which.
-void Trainer::require_sound_ending() {
-  if (state_.updates == 0 || !trainee_.optimizer.parameters_are_finite()) throw diverged(state_);
+void Trainer::require_finite_ending() {
+  if (state_.updates == 0 || !context_.optimizer.parameters_are_finite()) throw diverged(state_);
   if (state_.skipped_in_a_row == 0) return;
-  const std::vector<PassRows> passes = passes_at(state_.step - state_.skipped_in_a_row - 1);
-  if (!std::isfinite(trainee_.learner.score_all(passes).loss)) throw diverged(state_);
+  const std::vector<MicroBatch> micro_batches =
+      micro_batches_at(state_.step - state_.skipped_in_a_row - 1);
+  if (!std::isfinite(context_.runner.evaluate_all(micro_batches).loss)) throw diverged(state_);
 }
 
 std::optional<fs::path> Trainer::save_checkpoint() {
   const InterruptHold hold;
-  if (!trainee_.optimizer.parameters_are_finite()) throw diverged(state_);
+  if (!context_.optimizer.parameters_are_finite()) throw diverged(state_);
   since_saving_ = {};
   std::optional<fs::path> checkpoint;
   try {
     checkpoint = checkpoints_.save(state_.step, state_.best_step, [&](const fs::path& folder) {
-      trainee_.save(folder);
-      trainee_.optimizer.save(folder / kOptimizerFile);
+      context_.save(folder);
+      context_.optimizer.save(folder / kOptimizerFile);
       state_.write(folder);
     });
     saved_best_ = {state_.best_step, state_.best_loss};
@@ -207,11 +209,11 @@ std::optional<fs::path> Trainer::save_checkpoint() {
   return checkpoint;
 }
 
-std::string Trainer::progress_line(double loss, double accuracy, double rate) const {
+std::string Trainer::progress_line(double loss, double accuracy, double learning_rate) const {
   const double seconds_a_step = step_seconds_ / static_cast<double>(state_.step - first_step_);
   return fmt::format(
       "step {}/{}  loss {:.4f}  token accuracy {:.1f}%  rate {:.2e}  {:.0f} tokens/s  {} left",
-      state_.step, state_.max_steps, loss, 100 * accuracy, rate, tokens_per_second(),
+      state_.step, state_.max_steps, loss, 100 * accuracy, learning_rate, tokens_per_second(),
       time_span(seconds_a_step * static_cast<double>(state_.max_steps - state_.step)));
 }
 

@@ -17,21 +17,21 @@
 namespace kbit::train {
 
 /// What a run does, which is known before any weights are read.
-struct Course {
+struct TrainingPlan {
   TrainingData data;
   BatchPlan batches;
-  Schedule schedule;
-  Timetable timetable;
+  LrSchedule schedule;
+  EvalSaveSchedule intervals;
   std::uint64_t seed;
 };
 
 /// What it is done to.
-struct Trainee {
+struct TrainerContext {
   Decoder& decoder;
   PeftAdapter& adapter;
-  Learner& learner;
+  MicroBatchRunner& runner;
   Optimizer& optimizer;
-  PassLimits limits;
+  MicroBatchLimits limits;
   /// Writes the adapter into a folder, with whatever else it needs to be used.
   std::function<void(const fs::path&)> save;
   /// Answers some held-out prompts.
@@ -43,9 +43,10 @@ struct Trainee {
 class Trainer {
  public:
   /// So many steps in a row that are not finite end the run.
-  static constexpr int kMostSkippedSteps = 3;
+  static constexpr int kMaxSkippedSteps = 3;
 
-  Trainer(const Course& course, Trainee trainee, const Checkpoints& checkpoints, RunState state);
+  Trainer(const TrainingPlan& plan, TrainerContext context, const Checkpoints& checkpoints,
+          RunState state);
 
   /// Takes the adapter and the optimizer's state from the checkpoint that `state` came from.
   void restore(const fs::path& checkpoint);
@@ -57,19 +58,19 @@ class Trainer {
   double tokens_per_second() const;
 
  private:
-  std::vector<PassRows> passes_at(std::int64_t step) const;
+  std::vector<MicroBatch> micro_batches_at(std::int64_t step) const;
   void advance();
-  void record(const StepResult& result, double rate);
+  void record(const StepResult& result, double learning_rate);
   void add_to_log(LogEntry entry);
   void evaluate_if_due();
-  void require_sound_ending();
+  void require_finite_ending();
   /// Gives nothing if it cannot be written, which does not end the run: the adapter may still fit.
   std::optional<fs::path> save_checkpoint();
   void save_on_stopping();
-  std::string progress_line(double loss, double accuracy, double rate) const;
+  std::string progress_line(double loss, double accuracy, double learning_rate) const;
 
-  const Course& course_;
-  Trainee trainee_;
+  const TrainingPlan& plan_;
+  TrainerContext context_;
   const Checkpoints& checkpoints_;
   RunState state_;
 

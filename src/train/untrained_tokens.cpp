@@ -14,7 +14,7 @@ namespace {
 /// Relative to a row's length. Trained rows are several times as far apart.
 constexpr double kNearDistance = 0.05;
 /// Each is compared with every row.
-constexpr size_t kMostReserved = 256;
+constexpr size_t kMaxReserved = 256;
 
 double squared_length(std::span<const float> row) {
   return std::transform_reduce(row.begin(), row.end(), row.begin(), 0.0);
@@ -42,7 +42,7 @@ std::vector<TokenId> untrained_tokens(DequantizedRows& table, const ModuleSpec& 
   std::vector<float> row(shape.cols);
   std::vector<ReservedRow> compared;
   for (const TokenId id : ids) {
-    if (!reserved.contains(id) || compared.size() == kMostReserved) continue;
+    if (!reserved.contains(id) || compared.size() == kMaxReserved) continue;
     table.move_to(id, 1);
     table.read(id, row);
     compared.push_back({id, row, kNearDistance * kNearDistance * squared_length(row)});

@@ -34,9 +34,9 @@ LoadPlan plan_for(const Trial& setup) {
 }
 
 /// A tiny model with an adapter on every module that can take one of that kind.
-class Trainee {
+class TrainerContext {
  public:
-  explicit Trainee(const Trial& setup)
+  explicit TrainerContext(const Trial& setup)
       : plan_(plan_for(setup)),
         backend_(setup.device == "cuda" ? std::make_unique<cuda::CudaBackend>(0, 1)
                                         : open_device(setup.device, setup.threads)),
@@ -159,7 +159,7 @@ class Trainee {
 };
 
 void expect_finite_differences(const Trial& setup) {
-  Trainee trainee(setup);
+  TrainerContext trainee(setup);
   trainee.gradients();
   double longest = 0;
   for (const auto& [name, value] : trainee.parameters) {
@@ -188,7 +188,7 @@ TEST(Gradients, OfWholeModulesMatchFiniteDifferences) {
 TEST(Adapters, ApplyOnlyToTheRowsThatNameThem) {
   for (const Kind kind : {Kind::lora, Kind::dora, Kind::whole_modules}) {
     for (const char* name : {"llama", "gpt2", "qwen3_moe"}) {
-      Trainee trainee({test::tiny_variants().at(name), kind});
+      TrainerContext trainee({test::tiny_variants().at(name), kind});
       std::vector<float> separate = trainee.logits({true});
       const std::vector<float> base = trainee.logits({false});
       EXPECT_TRUE(separate != base) << name;
@@ -207,15 +207,16 @@ double cosine(const std::vector<float>& a, const std::vector<float>& b) {
 
 TEST(Gradients, AreTheSameOnEveryPath) {
   for (const auto& [name, changes] : test::tiny_variants()) {
-    const std::vector<float> exact = Trainee({changes}).gradients();
-    EXPECT_NEAR(cosine(exact, Trainee({.changes = changes, .device = "reference"}).gradients()), 1,
-                1e-8)
+    const std::vector<float> exact = TrainerContext({changes}).gradients();
+    EXPECT_NEAR(
+        cosine(exact, TrainerContext({.changes = changes, .device = "reference"}).gradients()), 1,
+        1e-8)
         << name;
-    Trainee fast({.changes = changes, .compute = "auto"});
+    TrainerContext fast({.changes = changes, .compute = "auto"});
     const std::vector<float> rounded = fast.gradients();
     EXPECT_GT(cosine(exact, rounded), 0.99) << name;
     EXPECT_TRUE(fast.gradients(2) == rounded) << name << ", recomputed";
-    EXPECT_TRUE(Trainee({.changes = changes, .compute = "auto", .threads = 3}).gradients() ==
+    EXPECT_TRUE(TrainerContext({.changes = changes, .compute = "auto", .threads = 3}).gradients() ==
                 rounded)
         << name;
   }
@@ -250,9 +251,11 @@ using GpuGradients = test::OnGpu;
 TEST_F(GpuGradients, AreThoseOfTheReference) {
   const auto compare = [](const std::string& name, Kind kind) {
     const std::string& changes = test::tiny_variants().at(name);
-    const std::vector<float> exact = Trainee({changes, kind, "reference"}).gradients();
-    EXPECT_NEAR(cosine(exact, Trainee({changes, kind, "cuda"}).gradients()), 1, 1e-8) << name;
-    EXPECT_GT(cosine(exact, Trainee({changes, kind, "cuda", "auto"}).gradients(1)), 0.995) << name;
+    const std::vector<float> exact = TrainerContext({changes, kind, "reference"}).gradients();
+    EXPECT_NEAR(cosine(exact, TrainerContext({changes, kind, "cuda"}).gradients()), 1, 1e-8)
+        << name;
+    EXPECT_GT(cosine(exact, TrainerContext({changes, kind, "cuda", "auto"}).gradients(1)), 0.995)
+        << name;
   };
   for (const auto& [name, changes] : test::tiny_variants()) compare(name, Kind::lora);
   compare("llama", Kind::dora);

@@ -110,9 +110,10 @@ std::vector<float> adapter_gradients(Decoder& decoder, Backend& backend, const L
     rows.push_back({test::random_prompt(length, length), std::vector<bool>(length, true)});
     rows.back().trained[0] = false;
   }
-  const std::vector<train::PassRows> passes{{&rows[0], &rows[1]}, {&rows[2]}};
-  ranks::make_learner(backend, decoder, plan.compute, {16, 2, 1}, adapter.modules().get())
-      ->learn_all(passes, 1, 0);
+  const std::vector<train::MicroBatch> passes{{&rows[0], &rows[1]}, {&rows[2]}};
+  ranks::make_micro_batch_runner(backend, decoder, plan.compute, {16, 2, 1},
+                                 adapter.modules().get())
+      ->accumulate_gradients(passes, 1, 0);
   std::vector<float> gradients;
   for (const NamedParameter& parameter : adapter.parameters()) {
     for (const float x : backend.download<float>(*parameter.value.gradient)) gradients.push_back(x);

@@ -109,7 +109,7 @@ TEST_F(Chat, KeepsSpecialTokensInToolsAndDocumentsAsText) {
   use_template("{{ tools | tojson }}{% for key in documents[0] %}<|{{ key }}|>{% endfor %}");
   const RenderedChat chat = render(R"({"messages": [{"role": "user", "content": ""}],
       "tools": [{"name": "<|end|>"}], "documents": [{"end": 1}]})");
-  EXPECT_EQ(tokenizer->decode(chat.ids, true), R"([{"name": "<|end|>"}]<|end|>)");
+  EXPECT_EQ(tokenizer->detokenize(chat.ids, true), R"([{"name": "<|end|>"}]<|end|>)");
 }
 
 TEST_F(Chat, LetsTheTemplateBuildATokenAroundARole) {

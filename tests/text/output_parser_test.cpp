@@ -6,9 +6,9 @@ namespace kbit::text {
 namespace {
 
 /// Each run of pieces of one kind, after the kind's number.
-std::string parsed_in_steps(const AnswerFormat& format, std::string_view text, size_t step,
+std::string parsed_in_steps(const OutputFormat& format, std::string_view text, size_t step,
                             const std::vector<ByteRange>& specials = {}) {
-  AnswerParser parser(format);
+  OutputParser parser(format);
   for (const ByteRange& range : specials) parser.mark_special(range);
   std::string all;
   int last = -1;
@@ -22,13 +22,13 @@ std::string parsed_in_steps(const AnswerFormat& format, std::string_view text, s
   return all;
 }
 
-TEST(AnswerParser, GivesTheSameHoweverTheTextIsCut) {
+TEST(OutputParser, GivesTheSameHoweverTheTextIsCut) {
   const auto with = [](const char* syntax, Reasoning reasoning = Reasoning::none) {
-    return AnswerFormat{reasoning, {"f", "go"}, find_tool_syntax(syntax)};
+    return OutputFormat{reasoning, {"f", "go"}, find_tool_syntax(syntax)};
   };
-  AnswerFormat json_or_calls = with("hermes");
+  OutputFormat json_or_calls = with("hermes");
   json_or_calls.calls_may_follow_text = false;
-  const std::vector<std::tuple<AnswerFormat, std::string, std::string>> cases{
+  const std::vector<std::tuple<OutputFormat, std::string, std::string>> cases{
       {{}, " <think>a</think> \n", "|1 <think>a</think> \n"},
       {{Reasoning::possible},
        "\n<think>\n a <</b \n</think>\n\nb </think>",
@@ -56,8 +56,8 @@ TEST(AnswerParser, GivesTheSameHoweverTheTextIsCut) {
   }
 }
 
-TEST(AnswerParser, TellsASpecialTokenFromItsSpelling) {
-  const AnswerFormat format{.reasoning = Reasoning::begun, .special_markers = {"</think>"}};
+TEST(OutputParser, TellsASpecialTokenFromItsSpelling) {
+  const OutputFormat format{.reasoning = Reasoning::begun, .special_markers = {"</think>"}};
   const std::string_view text = "a</think>b</think>c</think>";
   for (size_t step = 1; step <= text.size(); ++step) {
     ASSERT_EQ(parsed_in_steps(format, text, step, {{10, 18}, {19, 27}}), "|0a</think>b|1c</think>")

@@ -22,22 +22,22 @@ Strings streamed(Stream stream, const Items& items) {
   return pieces;
 }
 
-TEST(StreamDecoder, HoldsBackPartsOfCharacters) {
+TEST(StreamDetokenizer, HoldsBackPartsOfCharacters) {
   const Ids bytes{'a', 0xE5, 0xA5, 0xBD, 0xF0, 0x9F, 0x99, 0x82, 0xF0, 0x9F};
   Strings expected{"a", "", "", "好", "", "", "", "🙂", "", "", "\uFFFD"};
-  EXPECT_EQ(streamed(StreamDecoder(byte_level_file().build()), bytes), expected);
+  EXPECT_EQ(streamed(StreamDetokenizer(byte_level_file().build()), bytes), expected);
 
   Ids fallback = bytes;
   for (TokenId& id : fallback) id += 3;
   expected.back() = "\uFFFD\uFFFD";
-  EXPECT_EQ(streamed(StreamDecoder(byte_fallback_file().build()), fallback), expected);
+  EXPECT_EQ(streamed(StreamDetokenizer(byte_fallback_file().build()), fallback), expected);
 }
 
-TEST(StreamDecoder, StripsASpaceOnlyAtTheStartOfTheText) {
+TEST(StreamDetokenizer, StripsASpaceOnlyAtTheStartOfTheText) {
   const auto tokenizer = byte_fallback_file().build();
   const TokenId hi = *tokenizer->id_of("▁hi");
   const auto after = [&](const Ids& prompt) {
-    return streamed(StreamDecoder(tokenizer, prompt), Ids{hi, hi});
+    return streamed(StreamDetokenizer(tokenizer, prompt), Ids{hi, hi});
   };
   EXPECT_EQ(after({}), (Strings{"hi", " hi", ""}));
   EXPECT_EQ(after({1}), (Strings{"hi", " hi", ""}));
@@ -45,24 +45,24 @@ TEST(StreamDecoder, StripsASpaceOnlyAtTheStartOfTheText) {
   EXPECT_EQ(after({1, 0xE5 + 3}), (Strings{" hi", " hi", ""}));
 }
 
-TEST(StreamDecoder, ShowsSpecialTokensIfAsked) {
+TEST(StreamDetokenizer, ShowsSpecialTokensIfAsked) {
   const auto tokenizer = byte_level_file().build();
-  EXPECT_EQ(StreamDecoder(tokenizer).push(266), "");
-  EXPECT_EQ(StreamDecoder(tokenizer, {}, false).push(266), "<|end|>");
+  EXPECT_EQ(StreamDetokenizer(tokenizer).push(266), "");
+  EXPECT_EQ(StreamDetokenizer(tokenizer, {}, false).push(266), "<|end|>");
 }
 
-TEST(StreamDecoder, GivesValidPiecesThatAddUpForAnyIds) {
+TEST(StreamDetokenizer, GivesValidPiecesThatAddUpForAnyIds) {
   std::mt19937 random(1);
   for (const TinyFile& file : {byte_level_file(), byte_fallback_file()}) {
     const auto tokenizer = file.build();
     Ids ids(5000);
     for (TokenId& id : ids) id = static_cast<TokenId>(random() % 280);
     std::string text;
-    for (const std::string& piece : streamed(StreamDecoder(tokenizer), ids)) {
+    for (const std::string& piece : streamed(StreamDetokenizer(tokenizer), ids)) {
       ASSERT_EQ(utf8::find_invalid(piece), std::string::npos);
       text += piece;
     }
-    EXPECT_EQ(text, tokenizer->decode(ids, true));
+    EXPECT_EQ(text, tokenizer->detokenize(ids, true));
   }
 }
 

@@ -113,7 +113,7 @@ TEST(Tokenizer, DecodesWhatItEncodes) {
   for (const TinyFile& file : {byte_level_file(), byte_fallback_file()}) {
     const auto tokenizer = file.build();
     for (const char* text : {"hi the", "  hi ", "你好 🙂\n", ""}) {
-      EXPECT_EQ(tokenizer->decode(tokenizer->encode(text, true), true), text);
+      EXPECT_EQ(tokenizer->detokenize(tokenizer->encode(text, true), true), text);
     }
   }
 }
@@ -122,8 +122,8 @@ TEST(Tokenizer, DecodesSpecialAndMissingIds) {
   const auto tokenizer = byte_level_file().added("<think> 好").build();
   const Ids ids{'a', 266, -1, 268, tokenizer->size(), 'b'};
   EXPECT_EQ(tokenizer->size(), 269);
-  EXPECT_EQ(tokenizer->decode(ids, true), "a<think> 好b");
-  EXPECT_EQ(tokenizer->decode(ids, false), "a<|end|><think> 好b");
+  EXPECT_EQ(tokenizer->detokenize(ids, true), "a<think> 好b");
+  EXPECT_EQ(tokenizer->detokenize(ids, false), "a<|end|><think> 好b");
 }
 
 TEST(Tokenizer, DecodesMetaspaceOrNothing) {
@@ -131,9 +131,9 @@ TEST(Tokenizer, DecodesMetaspaceOrNothing) {
   TinyFile file = byte_fallback_file();
   EXPECT_EQ(file.set("/decoder", R"({"type": "Metaspace", "replacement": "▁"})")
                 .build()
-                ->decode(ids, true),
+                ->detokenize(ids, true),
             "hi hi");
-  EXPECT_EQ(file.set("/decoder", "null").build()->decode(ids, true), "▁hi ▁hi");
+  EXPECT_EQ(file.set("/decoder", "null").build()->detokenize(ids, true), "▁hi ▁hi");
 }
 
 TEST(Tokenizer, PutsIdsAroundAText) {
@@ -244,7 +244,7 @@ TEST(Tokenizer, LoadsTheTokensOfItsConfig) {
   write_file(folder / "tokenizer.json", byte_level_file().json.dump());
   EXPECT_EQ(load()->eos_id(), 266);
   EXPECT_EQ(load()->encode("<new> <more>", true), (Ids{268, 269}));
-  EXPECT_EQ(load()->decode(Ids{266, 268, 269}, true), "<new>");
+  EXPECT_EQ(load()->detokenize(Ids{266, 268, 269}, true), "<new>");
 
   write_file(folder / "tokenizer_config.json", "{}");
   EXPECT_EQ(load()->eos_id(), std::nullopt);

@@ -9,13 +9,13 @@
 namespace kbit::train {
 namespace {
 
-using Batches = std::vector<MicroBatch>;
+using Batches = std::vector<BatchIndices>;
 using Counts = std::vector<std::int64_t>;
 
 Counts examples_of_epoch(const BatchPlan& plan, std::int64_t epoch) {
   Counts all;
   for (std::int64_t i = 0; i < plan.steps_per_epoch(); ++i) {
-    for (const MicroBatch& batch : plan.step(epoch * plan.steps_per_epoch() + i)) {
+    for (const BatchIndices& batch : plan.step(epoch * plan.steps_per_epoch() + i)) {
       all.insert(all.end(), batch.begin(), batch.end());
     }
   }
@@ -31,7 +31,7 @@ TEST(BatchPlan, CountsStepsAsTrainerDoes) {
   EXPECT_EQ(plan.steps_per_epoch(), 3);
   EXPECT_EQ(plan.steps(), 5);
   EXPECT_EQ(plan.step(1), (Batches{{4, 5}, {6, 7}}));
-  EXPECT_EQ(plan.step(2), Batches{MicroBatch{8}});
+  EXPECT_EQ(plan.step(2), Batches{BatchIndices{8}});
   EXPECT_EQ(plan.step(3), (Batches{{0, 1}, {2, 3}}));
   EXPECT_DOUBLE_EQ(plan.epoch_after(2), 0.8);
   EXPECT_DOUBLE_EQ(plan.epoch_after(3), 1);
@@ -62,7 +62,7 @@ TEST(BatchPlan, ShufflesEachEpochFromTheSeedAlone) {
 
     EXPECT_LE(plan.largest_tokens(), 82);
     for (std::int64_t step = 0; step < plan.steps(); ++step) {
-      for (const MicroBatch& batch : plan.step(step)) {
+      for (const BatchIndices& batch : plan.step(step)) {
         EXPECT_LE(std::ssize(batch), plan.largest_rows());
         EXPECT_LE(std::reduce(batch.begin(), batch.end(), std::ssize(batch)),
                   plan.largest_tokens());

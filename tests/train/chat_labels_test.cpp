@@ -123,8 +123,8 @@ TEST_F(Chats, GetAPlainTemplateIfTheModelHasNone) {
 }
 
 TEST_F(Chats, BuiltFromIdsEndWhereTheModelStops) {
-  text::Dialect dialect;
-  dialect.chat_builder.write = [](const text::PlainChat& chat, text::PromptWriter& prompt) {
+  text::TokenizerClass tokenizer_class;
+  tokenizer_class.chat_builder.write = [](const text::PlainChat& chat, text::PromptWriter& prompt) {
     for (const text::PlainChat::Message& message : chat.messages) {
       prompt.token(message.role == "user" ? "<|user|>" : "=");
       prompt.text(message.content);
@@ -133,7 +133,7 @@ TEST_F(Chats, BuiltFromIdsEndWhereTheModelStops) {
   };
   fs::remove(folder / "chat_template.jinja");
   model.chat =
-      text::ChatFormat::load(Repository::open(folder.path()), model.tokenizer, {}, dialect);
+      text::ChatFormat::load(Repository::open(folder.path()), model.tokenizer, {}, tokenizer_class);
   const Strings rows{turns({"Q1", "A1", "Q2", "A2"})};
   // As Baichuan, whose history has no end tokens.
   EXPECT_THAT(prepare(rows),
@@ -190,7 +190,7 @@ class RealTemplates : public DataTest {
       for (const auto& [prompt, ids] : example.answers()) {
         EXPECT_THAT(model.end_ids, Contains(ids.back()));
         found.emplace_back(text::Ids(prompt.begin(), prompt.end()),
-                           model.tokenizer->decode(ids.first(ids.size() - 1), false));
+                           model.tokenizer->detokenize(ids.first(ids.size() - 1), false));
       }
     }
     return found;

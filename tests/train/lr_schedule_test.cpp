@@ -8,7 +8,7 @@
 namespace kbit::train {
 namespace {
 
-TEST(Schedule, GivesTheRatesOfTransformers) {
+TEST(LrSchedule, GivesTheRatesOfTransformers) {
   constexpr std::array<int, 6> kSteps{0, 2, 3, 5, 8, 11};
   struct Case {
     const char* name;
@@ -70,21 +70,21 @@ TEST(Schedule, GivesTheRatesOfTransformers) {
        {0.05, 0.2401924, 0.5, 0.3875, 0.05, 0.05}},
   };
   for (const auto& [name, kwargs, warmup, rates] : cases) {
-    const Schedule schedule({0.5, name, kwargs, warmup}, 12);
+    const LrSchedule schedule({0.5, name, kwargs, warmup}, 12);
     for (size_t i = 0; i < kSteps.size(); ++i) {
       EXPECT_NEAR(schedule.rate(kSteps[i]), rates[i], 1e-7) << name << kwargs << " " << kSteps[i];
     }
   }
 }
 
-TEST(Schedule, RoundsAShareOfWarmUpUp) {
-  EXPECT_EQ(Schedule({.warmup_steps = 0.1}, 21).warmup_steps(), 3);
-  EXPECT_EQ(Schedule({.warmup_ratio = 0.1}, 21).warmup_steps(), 3);
-  EXPECT_EQ(Schedule({.warmup_steps = 1, .warmup_ratio = 0.5}, 21).warmup_steps(), 1);
+TEST(LrSchedule, RoundsAShareOfWarmUpUp) {
+  EXPECT_EQ(LrSchedule({.warmup_steps = 0.1}, 21).warmup_steps(), 3);
+  EXPECT_EQ(LrSchedule({.warmup_ratio = 0.1}, 21).warmup_steps(), 3);
+  EXPECT_EQ(LrSchedule({.warmup_steps = 1, .warmup_ratio = 0.5}, 21).warmup_steps(), 1);
 }
 
-TEST(Schedule, RefusesWhatItWouldIgnore) {
-  const std::vector<std::pair<ScheduleOptions, const char*>> cases{
+TEST(LrSchedule, RefusesWhatItWouldIgnore) {
+  const std::vector<std::pair<LrScheduleOptions, const char*>> cases{
       {{1, "cosin"}, "did you mean cosine?"},
       {{1, "reduce_lr_on_plateau"}, "use one of linear"},
       {{1, "linear", R"({"power": 2})"}, "'power', which the schedule linear lacks"},
@@ -97,7 +97,7 @@ TEST(Schedule, RefusesWhatItWouldIgnore) {
       {{.learning_rate = -1}, "--learning-rate is -1"},
       {{.warmup_steps = -1}, "--warmup-steps is -1"}};
   for (const auto& item : cases) {
-    EXPECT_THAT(test::error_of([&] { return Schedule(item.first, 10); }),
+    EXPECT_THAT(test::error_of([&] { return LrSchedule(item.first, 10); }),
                 testing::HasSubstr(item.second));
   }
 }

@@ -12,7 +12,7 @@
 
 int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);
-  const kbit::train::OptimizerRecipe recipe({.optim = words.at(0),
+  const kbit::train::OptimizerConfig config({.optim = words.at(0),
                                              .optim_args = words.at(1),
                                              .learning_rate = std::stod(words.at(2)),
                                              .weight_decay = std::stod(words.at(3)),
@@ -26,10 +26,10 @@ int main(int argc, char** argv) {
   const auto backend = kbit::open_device("cpu", 0);
   const auto gradient = std::make_shared<kbit::Tensor>(backend->upload(values));
   const kbit::NamedParameter parameter{"weight", {backend->upload(values), gradient}};
-  kbit::train::Optimizer optimizer(*backend, recipe, {&parameter, 1}, {});
+  kbit::train::Optimizer optimizer(*backend, config, {&parameter, 1}, {});
   for (int count = 1; read(); ++count) {
     backend->write(*gradient, values.data());
-    optimizer.step(count, recipe.learning_rate, optimizer.gradient_norm());
+    optimizer.step(count, config.learning_rate, optimizer.gradient_norm());
   }
   backend->read(parameter.value.data, values.data());
   return std::fwrite(values.data(), sizeof(float), values.size(), stdout) == values.size() ? 0 : 1;

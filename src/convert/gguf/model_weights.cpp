@@ -58,23 +58,23 @@ struct RowError {
 void encode_with_feedback(gguf::Type type, const cpu::Gptq& feedback, std::span<float> rows,
                           std::byte* out, RowError* errors) {
   const size_t cols = feedback.importance().size();
-  std::vector<gguf::Ladder> ladders(rows.size() / gguf::kLadderValues);
-  const auto encode_all = [&](std::span<float> values, const gguf::Guidance& guidance) {
+  std::vector<gguf::GroupGrid> grids(rows.size() / gguf::kGroupGridValues);
+  const auto encode_all = [&](std::span<float> values, const gguf::Calibration& calibration) {
     for (size_t first = 0; first < values.size(); first += cols) {
-      gguf::Guidance own = guidance.from(first);
+      gguf::Calibration own = calibration.from(first);
       own.importance = feedback.importance().data();
       gguf::encode(type, values.subspan(first, cols), out + gguf::bytes_of(type, first), own);
     }
   };
   std::vector<float> targets(rows.begin(), rows.end());
-  encode_all(targets, {.ladders = ladders.data()});
+  encode_all(targets, {.grids = grids.data()});
   std::ranges::copy(rows, targets.begin());
   feedback.compensate(targets,
                       [&](std::int64_t col, std::span<const float> values, float* rounded) {
                         const double cost = feedback.importance()[col] * feedback.cost_scale();
                         for (size_t row = 0; row < values.size(); ++row) {
                           const size_t i = row * cols + col;
-                          rounded[row] = ladders[i / gguf::kLadderValues].nearest(values[row]);
+                          rounded[row] = grids[i / gguf::kGroupGridValues].nearest(values[row]);
                           errors[row].plain += std::pow(rounded[row] - rows[i], 2);
                           errors[row].uncancelled += cost * std::pow(rounded[row] - values[row], 2);
                         }

@@ -59,7 +59,7 @@ bool rewrites_text(const text::Pipeline& pipeline) {
   for (char letter = '!'; letter <= '~'; ++letter) probe += letter;
   probe += "  ";
   std::string seen = text::normalize(pipeline.normalizers, {probe}).text;
-  if (pipeline.decode_rules.byte_level) return seen != probe;
+  if (pipeline.detokenizer_rules.byte_level) return seen != probe;
   seen = replace_all(seen, kVisibleSpace, " ");
   return seen != probe && seen != " " + probe;
 }
@@ -71,7 +71,7 @@ GgufVocabulary::GgufVocabulary(const text::Tokenizer& tokenizer, int rows,
     : tokenizer_(tokenizer), pipeline_(tokenizer.pipeline()), merges_(pipeline_.bpe.merges()) {
   const std::string_view cure =
       "`kbit merge` writes a checkpoint that keeps the tokenizer as it is";
-  if (pipeline_.decode_rules.byte_level) {
+  if (pipeline_.detokenizer_rules.byte_level) {
     pre_tokenizer_ = pre_tokenizer_name(pipeline_).value_or("");
     if (pre_tokenizer_.empty()) {
       throw error(

@@ -166,7 +166,7 @@ class AnswerGrammarBuilder {
   }
 
   const AnswerRules& rules_;
-  const text::AnswerFormat& format_;
+  const text::OutputFormat& format_;
   const text::Tokenizer& tokenizer_;
   Grammar g_;
   std::vector<std::pair<std::string, Rule>> schemas_;

@@ -12,7 +12,7 @@ namespace kbit::grammar {
 
 /// The constraints on a chat's answer: its reasoning, tool calls and structured output.
 struct AnswerRules {
-  text::AnswerFormat format;
+  text::OutputFormat format;
   /// For each of `format.tools`, the schema of its arguments, or null for any object.
   std::vector<const Json*> arguments;
   bool must_call = false;

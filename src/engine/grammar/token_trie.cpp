@@ -9,7 +9,7 @@ namespace kbit::grammar {
 
 std::string spelling_in_grammar(const text::Tokenizer& tokenizer, TokenId id) {
   if (tokenizer.is_special(id)) return text::marked_as_special(tokenizer.spelling(id));
-  std::string bytes = text::token_bytes(tokenizer.decode_rules(), tokenizer.spelling(id));
+  std::string bytes = text::token_bytes(tokenizer.detokenizer_rules(), tokenizer.spelling(id));
   return bytes.find(static_cast<char>(text::kSpecialMark)) == std::string::npos ? bytes
                                                                                 : std::string();
 }

@@ -29,10 +29,10 @@ class Groups {
   Groups(const float* values, const float* importance) {
     Floats squares{};
     for (int i = 0; i < Size; ++i) {
-      const Floats x = place_of(values, i);
+      const Floats x = gather_lanes(values, i);
       values_[i] = x;
-      least_ = lanes::min(x, least_);
-      most_ = lanes::max(x, most_);
+      min_ = lanes::min(x, min_);
+      max_ = lanes::max(x, max_);
       squares += x * x;
     }
     Floats typical{};
@@ -41,22 +41,22 @@ class Groups {
     // Large weights matter more to a model than their share of the squared error.
     for (int i = 0; i < Size; ++i)
       weights_[i] =
-          importance != nullptr ? place_of(importance, i) : typical + lanes::abs(values_[i]);
+          importance != nullptr ? gather_lanes(importance, i) : typical + lanes::abs(values_[i]);
   }
 
   /// The grid that just reaches the extremes.
-  Grid spanning() const {
-    if (Lowest == 0) return {(most_ - least_) / lanes::all(Highest), least_};
-    return {(most_ > -least_ ? most_ : least_) / lanes::all(Lowest)};
+  Grid absmax_grid() const {
+    if (Lowest == 0) return {(max_ - min_) / lanes::all(Highest), min_};
+    return {(max_ > -min_ ? max_ : min_) / lanes::all(Lowest)};
   }
 
   /// Tries grids a little finer and coarser than that, and fits each to the codes that it gives.
-  Grid searched() const {
+  Grid search_grid() const {
     constexpr float kReach = Lowest == 0 ? Highest : -Lowest;
-    const Grid plain = spanning();
+    const Grid plain = absmax_grid();
     Fit best{plain};
     const auto consider = [&](const Grid& grid) {
-      const Fit fit = refitted(grid);
+      const Fit fit = refit(grid);
       const auto is_better = fit.explained > best.explained;
       best = {{is_better ? fit.grid.step : best.grid.step,
                is_better ? fit.grid.offset : best.grid.offset},
@@ -74,28 +74,28 @@ class Groups {
     Floats sum{};
     for (int i = 0; i < Size; ++i) {
       const Floats x = values_[i];
-      const Floats miss = grid.step * code(x, grid, inverse) + grid.offset - x;
-      sum += weights_[i] * miss * miss;
+      const Floats residual = grid.step * code(x, grid, inverse) + grid.offset - x;
+      sum += weights_[i] * residual * residual;
     }
     return sum;
   }
 
   /// Writes the codes of the targets, and what they stand for, in the order that those came in.
-  void round_to(const Grid& grid, const Guidance& guidance, std::int8_t* codes,
-                float* decoded) const {
-    for (int lane = 0; lane < lanes::kCount && guidance.ladders != nullptr; ++lane) {
-      std::fill_n(guidance.ladders + lane * Size / kLadderValues, Size / kLadderValues,
-                  Ladder{grid.step[lane], grid.offset[lane], Lowest, Highest});
+  void round_to(const Grid& grid, const Calibration& calibration, std::int8_t* codes,
+                float* dequantized) const {
+    for (int lane = 0; lane < lanes::kCount && calibration.grids != nullptr; ++lane) {
+      std::fill_n(calibration.grids + lane * Size / kGroupGridValues, Size / kGroupGridValues,
+                  GroupGrid{grid.step[lane], grid.offset[lane], Lowest, Highest});
     }
     const Floats inverse = inverse_step(grid);
     for (int i = 0; i < Size; ++i) {
       const Floats target =
-          guidance.targets != nullptr ? place_of(guidance.targets, i) : values_[i];
+          calibration.targets != nullptr ? gather_lanes(calibration.targets, i) : values_[i];
       const Floats chosen = code(target, grid, inverse);
       const Floats value = grid.step * chosen + grid.offset;
       for (int lane = 0; lane < lanes::kCount; ++lane) {
         codes[lane * Size + i] = static_cast<std::int8_t>(chosen[lane]);
-        decoded[lane * Size + i] = value[lane];
+        dequantized[lane * Size + i] = value[lane];
       }
     }
   }
@@ -108,7 +108,7 @@ class Groups {
   };
 
   /// Value number `i` of each group.
-  static Floats place_of(const float* values, int i) {
+  static Floats gather_lanes(const float* values, int i) {
     Floats x{};
     for (int lane = 0; lane < lanes::kCount; ++lane) x[lane] = values[lane * Size + i];
     return x;
@@ -122,7 +122,7 @@ class Groups {
   }
 
   /// Weighted least squares, for the codes that `grid` gives.
-  Fit refitted(const Grid& grid) const {
+  Fit refit(const Grid& grid) const {
     const Floats inverse = inverse_step(grid);
     Floats w{};
     Floats wx{};
@@ -153,8 +153,8 @@ class Groups {
   std::array<Floats, Size> values_;
   std::array<Floats, Size> weights_;
   /// These two include 0.
-  Floats least_{};
-  Floats most_{};
+  Floats min_{};
+  Floats max_{};
 };
 
 }  // namespace kbit::gguf

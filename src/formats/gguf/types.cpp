@@ -12,9 +12,9 @@ namespace kbit::gguf {
 namespace {
 
 /// Every encoder takes this many values: one large block, or eight small ones.
-constexpr int kLargeBlock = 256;
-constexpr int kSmallBlock = 32;
-using Codes = std::array<std::int8_t, kLargeBlock>;
+constexpr int kSuperBlock = 256;
+constexpr int kBlock = 32;
+using Codes = std::array<std::int8_t, kSuperBlock>;
 
 class BlockBytes {
  public:
@@ -52,42 +52,43 @@ int gather_bits(const std::int8_t* codes, int stride, int bit) {
 }
 
 template <int Lowest, int Highest>
-void encode_small_blocks(float* values, const Guidance& guidance, BlockBytes out) {
+void encode_legacy_blocks(float* values, const Calibration& calibration, BlockBytes out) {
   constexpr int kLevels = Highest - Lowest + 1;
-  const Groups<kSmallBlock, Lowest, Highest> groups(values, guidance.importance);
+  const Groups<kBlock, Lowest, Highest> groups(values, calibration.importance);
   // With 8 bits there is next to nothing to gain.
-  Grid grid = kLevels > 32 ? groups.spanning() : groups.searched();
+  Grid grid = kLevels > 32 ? groups.absmax_grid() : groups.search_grid();
   for (int lane = 0; lane < lanes::kCount; ++lane) {
     grid.step[lane] = through_float16(grid.step[lane]);
     grid.offset[lane] = through_float16(grid.offset[lane]);
   }
   Codes codes;
-  groups.round_to(grid, guidance, codes.data(), values);
+  groups.round_to(grid, calibration, codes.data(), values);
   if (kLevels <= 32) {
     for (std::int8_t& code : codes) code = static_cast<std::int8_t>(code - Lowest);
   }
   for (int lane = 0; lane < lanes::kCount; ++lane) {
-    const std::int8_t* own = &codes[lane * kSmallBlock];
+    const std::int8_t* own = &codes[lane * kBlock];
     out.half(grid.step[lane]);
     if (Lowest == 0) out.half(grid.offset[lane]);
-    if (kLevels > 32) out.bytes(kSmallBlock, [&](int i) { return own[i]; });
+    if (kLevels > 32) out.bytes(kBlock, [&](int i) { return own[i]; });
     if (kLevels == 32) out.bytes(4, [&](int i) { return gather_bits(own + 8 * i, 1, 4); });
-    if (kLevels <= 32) out.nibbles(own, kSmallBlock / 2);
+    if (kLevels <= 32) out.nibbles(own, kBlock / 2);
   }
 }
 
 /// The steps or offsets of a large block's groups are whole multiples of one 16-bit unit.
-struct Multiples {
+struct ScaleQuantizer {
   /// The whole number just below `wanted / unit`, or just above.
   Floats near(Floats wanted, int above) const {
     const Floats ratio = unit != 0 ? wanted / unit : Floats{};
     const Floats moved = ratio + (above != 0 ? 0.5F : -0.5F);
-    return lanes::round(lanes::min(lanes::max(moved, lanes::all(least)), lanes::all(most)));
+    return lanes::round(
+        lanes::min(lanes::max(moved, lanes::all(lowest_multiple)), lanes::all(highest_multiple)));
   }
 
   float unit;
-  float least;
-  float most;
+  float lowest_multiple;
+  float highest_multiple;
 };
 
 /// The value of greatest magnitude, among these and `peak`.
@@ -100,11 +101,11 @@ float peak_of(Floats values, float peak = 0) {
 
 /// Q4_K and Q5_K: eight groups of 32, whose steps and offsets have 6 bits.
 template <int Highest>
-void encode_with_offsets(float* values, const Guidance& guidance, BlockBytes out) {
-  const Groups<32, 0, Highest> groups(values, guidance.importance);
-  const Grid wanted = groups.searched();
-  const Multiples steps{through_float16(peak_of(wanted.step) / 63), 0, 63};
-  const Multiples offsets{through_float16(peak_of(wanted.offset) / 63), 0, 63};
+void encode_q4_k_or_q5_k(float* values, const Calibration& calibration, BlockBytes out) {
+  const Groups<32, 0, Highest> groups(values, calibration.importance);
+  const Grid wanted = groups.search_grid();
+  const ScaleQuantizer steps{through_float16(peak_of(wanted.step) / 63), 0, 63};
+  const ScaleQuantizer offsets{through_float16(peak_of(wanted.offset) / 63), 0, 63};
   Floats step{};
   Floats offset{};
   Floats least_error = lanes::all(std::numeric_limits<float>::infinity());
@@ -117,7 +118,7 @@ void encode_with_offsets(float* values, const Guidance& guidance, BlockBytes out
     least_error = lanes::min(error, least_error);
   }
   Codes codes;
-  groups.round_to({step * steps.unit, offset * offsets.unit}, guidance, codes.data(), values);
+  groups.round_to({step * steps.unit, offset * offsets.unit}, calibration, codes.data(), values);
 
   out.half(steps.unit);
   out.half(-offsets.unit);
@@ -127,18 +128,18 @@ void encode_with_offsets(float* values, const Guidance& guidance, BlockBytes out
     out.bytes(4, [&](int i) { return at(*all, i) | at(*all, 4 + i) >> 4 << 6; });
   out.bytes(4, [&](int i) { return (at(step, 4 + i) & 15) | (at(offset, 4 + i) & 15) << 4; });
   if (Highest > 15) out.bytes(32, [&](int i) { return gather_bits(&codes[i], 32, 4); });
-  for (int first = 0; first < kLargeBlock; first += 64) out.nibbles(&codes[first], 32);
+  for (int first = 0; first < kSuperBlock; first += 64) out.nibbles(&codes[first], 32);
 }
 
 /// Q6_K: sixteen groups of 16, whose steps have 8 bits and a sign.
-void encode_six_bits(float* values, const Guidance& guidance, BlockBytes out) {
-  constexpr int kHalf = kLargeBlock / 2;
+void encode_q6_k(float* values, const Calibration& calibration, BlockBytes out) {
+  constexpr int kHalf = kSuperBlock / 2;
   using Half = Groups<16, -32, 31>;
-  const std::array<Half, 2> halves{Half(values, guidance.importance),
-                                   Half(values + kHalf, guidance.from(kHalf).importance)};
+  const std::array<Half, 2> halves{Half(values, calibration.importance),
+                                   Half(values + kHalf, calibration.from(kHalf).importance)};
   std::array<Floats, 2> step{};
-  for (int half = 0; half < 2; ++half) step[half] = halves[half].searched().step;
-  const Multiples steps{through_float16(peak_of(step[0], peak_of(step[1])) / -128), -128, 127};
+  for (int half = 0; half < 2; ++half) step[half] = halves[half].search_grid().step;
+  const ScaleQuantizer steps{through_float16(peak_of(step[0], peak_of(step[1])) / -128), -128, 127};
   Codes codes;
   for (int half = 0; half < 2; ++half) {
     const Half& groups = halves[half];
@@ -146,7 +147,7 @@ void encode_six_bits(float* values, const Guidance& guidance, BlockBytes out) {
     const Floats above = steps.near(step[half], 1);
     step[half] =
         groups.error({below * steps.unit}) < groups.error({above * steps.unit}) ? below : above;
-    groups.round_to({step[half] * steps.unit}, guidance.from(half * kHalf), &codes[half * kHalf],
+    groups.round_to({step[half] * steps.unit}, calibration.from(half * kHalf), &codes[half * kHalf],
                     values + half * kHalf);
   }
   for (std::int8_t& code : codes) code = static_cast<std::int8_t>(code + 32);
@@ -162,9 +163,9 @@ void encode_six_bits(float* values, const Guidance& guidance, BlockBytes out) {
   out.half(steps.unit);
 }
 
-template <void (*Encode)(float*, const Guidance&, BlockBytes)>
-void encode_quickly(float* values, const Guidance& guidance, std::byte* out) {
-  lanes::run([&] { Encode(values, guidance, BlockBytes(out)); });
+template <void (*Encode)(float*, const Calibration&, BlockBytes)>
+void encode_vectorized(float* values, const Calibration& calibration, std::byte* out) {
+  lanes::run([&] { Encode(values, calibration, BlockBytes(out)); });
 }
 
 struct Format {
@@ -173,20 +174,20 @@ struct Format {
   int block_bytes;
   /// One of these two.
   DType dtype{};
-  void (*encode)(float*, const Guidance&, std::byte*) = nullptr;
+  void (*encode)(float*, const Calibration&, std::byte*) = nullptr;
 };
 
 constexpr std::array kFormats{
     Format{Type::f32, 1, 4, DType::float32},
     Format{Type::f16, 1, 2, DType::float16},
     Format{Type::bf16, 1, 2, DType::bfloat16},
-    Format{Type::q4_0, kSmallBlock, 18, {}, encode_quickly<encode_small_blocks<-8, 7>>},
-    Format{Type::q5_0, kSmallBlock, 22, {}, encode_quickly<encode_small_blocks<-16, 15>>},
-    Format{Type::q5_1, kSmallBlock, 24, {}, encode_quickly<encode_small_blocks<0, 31>>},
-    Format{Type::q8_0, kSmallBlock, 34, {}, encode_quickly<encode_small_blocks<-127, 127>>},
-    Format{Type::q4_k, kLargeBlock, 144, {}, encode_quickly<encode_with_offsets<15>>},
-    Format{Type::q5_k, kLargeBlock, 176, {}, encode_quickly<encode_with_offsets<31>>},
-    Format{Type::q6_k, kLargeBlock, 210, {}, encode_quickly<encode_six_bits>},
+    Format{Type::q4_0, kBlock, 18, {}, encode_vectorized<encode_legacy_blocks<-8, 7>>},
+    Format{Type::q5_0, kBlock, 22, {}, encode_vectorized<encode_legacy_blocks<-16, 15>>},
+    Format{Type::q5_1, kBlock, 24, {}, encode_vectorized<encode_legacy_blocks<0, 31>>},
+    Format{Type::q8_0, kBlock, 34, {}, encode_vectorized<encode_legacy_blocks<-127, 127>>},
+    Format{Type::q4_k, kSuperBlock, 144, {}, encode_vectorized<encode_q4_k_or_q5_k<15>>},
+    Format{Type::q5_k, kSuperBlock, 176, {}, encode_vectorized<encode_q4_k_or_q5_k<31>>},
+    Format{Type::q6_k, kSuperBlock, 210, {}, encode_vectorized<encode_q6_k>},
 };
 
 const Format& format_of(Type type) {
@@ -205,38 +206,38 @@ std::uint64_t bytes_of(Type type, std::int64_t values) {
   return values / format.block_size * format.block_bytes;
 }
 
-float Ladder::nearest(float value) const {
+float GroupGrid::nearest(float value) const {
   const float place = (value - offset) * (step != 0 ? 1 / step : 0);
   const float within = std::clamp<float>(place, lowest, highest);
   return step * lanes::round(lanes::all(within))[0] + offset;
 }
 
-Guidance Guidance::from(size_t first) const {
+Calibration Calibration::from(size_t first) const {
   const auto moved = [](auto* start, size_t by) { return start != nullptr ? start + by : nullptr; };
-  return {moved(importance, first), moved(targets, first), moved(ladders, first / kLadderValues)};
+  return {moved(importance, first), moved(targets, first), moved(grids, first / kGroupGridValues)};
 }
 
-void encode(Type type, std::span<float> values, std::byte* blocks, const Guidance& guidance) {
+void encode(Type type, std::span<float> values, std::byte* blocks, const Calibration& calibration) {
   const Format& format = format_of(type);
   if (format.encode == nullptr) return round_into(values, format.dtype, blocks);
 
   size_t first = 0;
-  for (; first + kLargeBlock <= values.size(); first += kLargeBlock)
-    format.encode(&values[first], guidance.from(first), blocks + bytes_of(type, first));
+  for (; first + kSuperBlock <= values.size(); first += kSuperBlock)
+    format.encode(&values[first], calibration.from(first), blocks + bytes_of(type, first));
   const size_t count = values.size() - first;
   if (count == 0) return;
 
-  const Guidance rest = guidance.from(first);
-  std::array<std::array<float, kLargeBlock>, 3> padded{};
+  const Calibration rest = calibration.from(first);
+  std::array<std::array<float, kSuperBlock>, 3> padded{};
   const auto pad = [&](const float* from, int place) {
     return from != nullptr ? std::copy_n(from, count, padded[place].data()) - count : nullptr;
   };
-  std::array<Ladder, kLargeBlock / kLadderValues> ladders{};
-  std::array<std::byte, 2 * kLargeBlock> encoded{};
+  std::array<GroupGrid, kSuperBlock / kGroupGridValues> grids{};
+  std::array<std::byte, 2 * kSuperBlock> encoded{};
   format.encode(pad(&values[first], 0),
-                {pad(rest.importance, 1), pad(rest.targets, 2), ladders.data()}, encoded.data());
+                {pad(rest.importance, 1), pad(rest.targets, 2), grids.data()}, encoded.data());
   std::copy_n(padded[0].begin(), count, &values[first]);
-  if (rest.ladders != nullptr) std::copy_n(ladders.begin(), count / kLadderValues, rest.ladders);
+  if (rest.grids != nullptr) std::copy_n(grids.begin(), count / kGroupGridValues, rest.grids);
   std::copy_n(encoded.begin(), bytes_of(type, count), blocks + bytes_of(type, first));
 }
 

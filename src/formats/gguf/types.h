@@ -26,8 +26,8 @@ enum class Type : std::uint32_t {
 int block_size(Type type);
 std::uint64_t bytes_of(Type type, std::int64_t values);
 
-/// The values that a run of kLadderValues weights can take: `step * code + offset`.
-struct Ladder {
+/// The values that a run of kGroupGridValues weights can take: `step * code + offset`.
+struct GroupGrid {
   float nearest(float value) const;
 
   float step;
@@ -35,22 +35,23 @@ struct Ladder {
   int lowest;
   int highest;
 };
-inline constexpr int kLadderValues = 16;
+inline constexpr int kGroupGridValues = 16;
 
 /// What calibration adds to a quantized type's encoder. Each may be null.
-struct Guidance {
+struct Calibration {
   /// From the value number `first` on.
-  Guidance from(size_t first) const;
+  Calibration from(size_t first) const;
 
   /// For each value, what its squared error costs.
   const float* importance = nullptr;
   /// For each value, what is rounded in its place, to the ladder that the values have chosen.
   const float* targets = nullptr;
   /// Receives those ladders.
-  Ladder* ladders = nullptr;
+  GroupGrid* grids = nullptr;
 };
 
 /// Encodes whole blocks of finite values, and replaces each value by what it decodes to.
-void encode(Type type, std::span<float> values, std::byte* blocks, const Guidance& guidance = {});
+void encode(Type type, std::span<float> values, std::byte* blocks,
+            const Calibration& calibration = {});
 
 }  // namespace kbit::gguf

@@ -36,12 +36,12 @@ std::optional<std::string> model_of(const std::string& folder_name) {
 }
 
 // Empty if there is none that this user may read.
-std::string read_note(const fs::path& path) {
+std::string read_metadata(const fs::path& path) {
   return size_on_disk(path) && access(path.c_str(), R_OK) == 0 ? read_file(path) : "";
 }
 
-void write_note(const fs::path& path, std::string_view content) {
-  if (size_on_disk(path) && read_note(path) == content) return;
+void write_metadata(const fs::path& path, std::string_view content) {
+  if (size_on_disk(path) && read_metadata(path) == content) return;
   try {
     std::error_code reported_by_the_write;
     fs::create_directories(path.parent_path(), reported_by_the_write);
@@ -52,7 +52,7 @@ void write_note(const fs::path& path, std::string_view content) {
 }
 
 std::optional<Listing> read_listing(const fs::path& path) {
-  const auto json = nlohmann::json::parse(read_note(path), nullptr, /*allow_exceptions=*/false);
+  const auto json = nlohmann::json::parse(read_metadata(path), nullptr, /*allow_exceptions=*/false);
   const auto version = json.find("format_version");
   const auto files = json.find("files");
   if (version == json.end() || *version != kListingVersion || files == json.end() ||
@@ -88,7 +88,8 @@ std::vector<std::string> Cache::commits() const {
 }
 
 std::optional<std::string> Cache::resolve(const std::string& revision) const {
-  std::string commit(is_sha1(revision) ? revision : trim(read_note(folder_ / "refs" / revision)));
+  std::string commit(is_sha1(revision) ? revision
+                                       : trim(read_metadata(folder_ / "refs" / revision)));
   std::error_code ignored;
   if (!is_sha1(commit) || !fs::is_directory(snapshot(commit), ignored)) return std::nullopt;
   return commit;
@@ -111,22 +112,22 @@ bool Cache::has_unfinished_download() const {
                              [](const std::string& name) { return name.ends_with(".incomplete"); });
 }
 
-void Cache::note_revision(const std::string& revision, const std::string& commit) const {
-  if (revision != commit) write_note(folder_ / "refs" / revision, commit);
+void Cache::save_revision(const std::string& revision, const std::string& commit) const {
+  if (revision != commit) write_metadata(folder_ / "refs" / revision, commit);
 }
 
-void Cache::note_listing(const std::string& commit, const Listing& listing) const {
+void Cache::save_listing(const std::string& commit, const Listing& listing) const {
   nlohmann::json files = nlohmann::json::object();
   for (const auto& [file, size] : listing) {
     files[file] = nlohmann::json::object();
     if (size) files[file]["size"] = *size;
   }
   const nlohmann::json json = {{"format_version", kListingVersion}, {"files", std::move(files)}};
-  write_note(folder_ / kOurListings / (commit + ".json"), json.dump());
+  write_metadata(folder_ / kOurListings / (commit + ".json"), json.dump());
 }
 
-void Cache::note_absent(const std::string& commit, const std::string& file) const {
-  write_note(folder_ / ".no_exist" / commit / file, "");
+void Cache::mark_absent(const std::string& commit, const std::string& file) const {
+  write_metadata(folder_ / ".no_exist" / commit / file, "");
 }
 
 void Cache::prepare(const std::string& commit, const std::string& file) const {

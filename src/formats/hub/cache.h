@@ -29,9 +29,9 @@ class Cache {
   bool has_unfinished_download() const;
 
   // These three only keep notes, and do nothing in a cache that cannot be written.
-  void note_revision(const std::string& revision, const std::string& commit) const;
-  void note_listing(const std::string& commit, const Listing& listing) const;
-  void note_absent(const std::string& commit, const std::string& file) const;
+  void save_revision(const std::string& revision, const std::string& commit) const;
+  void save_listing(const std::string& commit, const Listing& listing) const;
+  void mark_absent(const std::string& commit, const std::string& file) const;
 
   /// Creates the folders that fetching `file` writes to.
   void prepare(const std::string& commit, const std::string& file) const;

@@ -26,11 +26,11 @@ std::string unquoted_etag(std::string etag) {
   return etag;
 }
 
-std::optional<Description> parse_description(const std::string& text) {
+std::optional<ModelDescription> parse_description(const std::string& text) {
   const auto json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   const auto sha = json.find("sha");
   if (sha == json.end() || !sha->is_string()) return std::nullopt;
-  Description description{.commit = sha->get<std::string>()};
+  ModelDescription description{.commit = sha->get<std::string>()};
   if (!is_sha1(description.commit)) return std::nullopt;
 
   const auto siblings = json.find("siblings");
@@ -46,14 +46,16 @@ std::optional<Description> parse_description(const std::string& text) {
   return description;
 }
 
-Error strange_reply(const std::string& origin, const std::string& subject, std::string_view fault) {
+Error unexpected_reply(const std::string& origin, const std::string& subject,
+                       std::string_view fault) {
   return error("the reply of {} about {} {}", origin, subject, fault)
       .cure("check HF_ENDPOINT, and whether the network wants a login first");
 }
 
 }  // namespace
 
-Client::Client(Access access) : access_(std::move(access)), origin_(origin_of(access_.endpoint)) {
+Client::Client(ClientConfig access)
+    : access_(std::move(access)), origin_(origin_of(access_.endpoint)) {
   if (origin_.empty()) {
     throw error("HF_ENDPOINT is not an HTTP or HTTPS address")
         .cure("set it to one such as https://huggingface.co, or unset it");
@@ -66,7 +68,7 @@ HttpRequest Client::metadata_request(std::string url) const {
           .total_seconds = access_.metadata_seconds};
 }
 
-std::string Client::file_url(const Subject& subject) const {
+std::string Client::file_url(const RepoFile& subject) const {
   return fmt::format("{}/{}/resolve/{}/{}", access_.endpoint, subject.model, subject.revision,
                      percent_encode(subject.file, "/"));
 }
@@ -101,18 +103,19 @@ HttpResponse Client::follow(HttpRequest request) {
       .cure("check HF_ENDPOINT and the proxy");
 }
 
-Description Client::describe(const Subject& subject, Patience patience) {
+ModelDescription Client::describe(const RepoFile& subject, RetryPolicy retry_policy) {
   HttpRequest request =
       metadata_request(fmt::format("{}/api/models/{}/revision/{}?blobs=true", access_.endpoint,
                                    subject.model, percent_encode(subject.revision)));
-  if (patience == Patience::brief) {
+  if (retry_policy == RetryPolicy::brief) {
     request.connect_seconds = kBriefConnectSeconds;
     request.total_seconds = std::min(request.total_seconds, kBriefSeconds);
   }
   std::string body;
   request.on_body = [&](const HttpResponse&, std::string_view piece) {
     body += piece;
-    if (body.size() > kMaxDescriptionBytes) throw strange_reply(origin_, subject.model, "is huge");
+    if (body.size() > kMaxDescriptionBytes)
+      throw unexpected_reply(origin_, subject.model, "is huge");
     return true;
   };
 
@@ -121,18 +124,18 @@ Description Client::describe(const Subject& subject, Patience patience) {
   do {
     body.clear();
     response = follow(request);
-  } while (patience == Patience::full && backoff.wait(response));
+  } while (retry_policy == RetryPolicy::full && backoff.wait(response));
   if (!response.is_success() || !response.failure.empty()) {
-    throw explain_refusal(response, subject, access_);
+    throw explain_http_error(response, subject, access_);
   }
-  std::optional<Description> description = parse_description(body);
+  std::optional<ModelDescription> description = parse_description(body);
   if (!description || (is_sha1(subject.revision) && description->commit != subject.revision)) {
-    throw strange_reply(origin_, subject.model, "does not describe the model");
+    throw unexpected_reply(origin_, subject.model, "does not describe the model");
   }
   return std::move(*description);
 }
 
-std::optional<Blob> Client::locate(const Subject& subject,
+std::optional<Blob> Client::locate(const RepoFile& subject,
                                    std::optional<std::uint64_t> listed_size) {
   HttpRequest request = metadata_request(file_url(subject));
   request.head = true;
@@ -145,7 +148,7 @@ std::optional<Blob> Client::locate(const Subject& subject,
   const std::string code = response.header("x-error-code");
   if (response.status == 404 && (code.empty() || code == "EntryNotFound")) return std::nullopt;
   if (!response.is_success() && response.location.empty()) {
-    throw explain_refusal(response, subject, access_);
+    throw explain_http_error(response, subject, access_);
   }
   const std::string etag = unquoted_etag(response.header("etag"));
   std::optional<std::uint64_t> size = to_number<std::uint64_t>(response.header("x-linked-size"));
@@ -153,12 +156,12 @@ std::optional<Blob> Client::locate(const Subject& subject,
     size = to_number<std::uint64_t>(response.header("content-length"));
   if (!size) size = listed_size;
   if (!is_plain_name(etag) || !size) {
-    throw strange_reply(origin_, subject.file, "lacks a valid etag or size");
+    throw unexpected_reply(origin_, subject.file, "lacks a valid etag or size");
   }
   return Blob{etag, *size};
 }
 
-void Client::download(const Subject& subject, PartialBlob& partial) {
+void Client::download(const RepoFile& subject, PartialBlob& partial) {
   Progress progress("Downloading " + subject.file, partial.full_size(), Progress::Unit::bytes,
                     partial.size());
   Backoff backoff;
@@ -196,7 +199,7 @@ void Client::download(const Subject& subject, PartialBlob& partial) {
       furthest = partial.size();
       backoff.reset();
     }
-    if (!backoff.wait(response)) throw explain_refusal(response, subject, access_);
+    if (!backoff.wait(response)) throw explain_http_error(response, subject, access_);
   }
 }
 

@@ -13,7 +13,7 @@
 
 namespace kbit::hub {
 
-struct Description {
+struct ModelDescription {
   std::string commit;
   /// A mirror may leave it out.
   std::optional<Listing> listing;
@@ -22,22 +22,22 @@ struct Description {
 class Client {
  public:
   /// `brief` is one short attempt, for a caller that can do without the answer.
-  enum class Patience { brief, full };
+  enum class RetryPolicy { brief, full };
 
-  explicit Client(Access access);
+  explicit Client(ClientConfig access);
 
-  Description describe(const Subject& subject, Patience patience);
+  ModelDescription describe(const RepoFile& subject, RetryPolicy retry_policy);
   /// Nothing if the commit has no such file. `listed_size` stands in if the reply gives none.
-  std::optional<Blob> locate(const Subject& subject, std::optional<std::uint64_t> listed_size);
+  std::optional<Blob> locate(const RepoFile& subject, std::optional<std::uint64_t> listed_size);
   /// Appends what `partial` lacks. The caller verifies the result.
-  void download(const Subject& subject, PartialBlob& partial);
+  void download(const RepoFile& subject, PartialBlob& partial);
 
  private:
   HttpRequest metadata_request(std::string url) const;
-  std::string file_url(const Subject& subject) const;
+  std::string file_url(const RepoFile& subject) const;
   HttpResponse follow(HttpRequest request);
 
-  Access access_;
+  ClientConfig access_;
   std::string origin_;
   HttpSession session_;
 };

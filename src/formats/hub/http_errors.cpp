@@ -8,7 +8,7 @@ namespace kbit::hub {
 namespace {
 
 // The status, and the server's own words unless they are a web page or repeat the token.
-std::string quote_server(const HttpResponse& response, const Access& access) {
+std::string quote_server(const HttpResponse& response, const ClientConfig& access) {
   std::string words = response.header("x-error-message");
   if (words.empty()) words = trim(response.excerpt);
   const bool has_token = !access.token.empty() && words.find(access.token) != words.npos;
@@ -20,7 +20,8 @@ std::string quote_server(const HttpResponse& response, const Access& access) {
 
 }  // namespace
 
-Error explain_refusal(const HttpResponse& response, const Subject& subject, const Access& access) {
+Error explain_http_error(const HttpResponse& response, const RepoFile& subject,
+                         const ClientConfig& access) {
   const auto& [model, revision, file] = subject;
   const std::string hub = origin_of(access.endpoint);
   const std::string what = file.empty() ? model : fmt::format("{} of {}", file, model);

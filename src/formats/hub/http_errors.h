@@ -9,7 +9,7 @@
 namespace kbit::hub {
 
 /// What a request was about.
-struct Subject {
+struct RepoFile {
   std::string model;
   std::string revision;
   /// Empty for the model as a whole.
@@ -17,6 +17,7 @@ struct Subject {
 };
 
 /// Turns a failed exchange into its cause and cure. Holds neither the token nor a signed URL.
-Error explain_refusal(const HttpResponse& response, const Subject& subject, const Access& access);
+Error explain_http_error(const HttpResponse& response, const RepoFile& subject,
+                         const ClientConfig& access);
 
 }  // namespace kbit::hub

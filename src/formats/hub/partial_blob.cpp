@@ -39,7 +39,7 @@ void require_room(const fs::path& folder, std::uint64_t bytes, std::string_view 
 constexpr std::string_view kIncomplete = ".incomplete";
 
 /// The same for processes that share a kernel and see one another's ids.
-const std::string& host_mark() {
+const std::string& host_id() {
   static const std::string kMark = [] {
     std::uint64_t digest = std::random_device()();
     try {
@@ -57,7 +57,7 @@ bool is_abandoned(const fs::path& file) {
   // What lies between the etag and ".incomplete".
   const std::string owner = file.stem().extension().string();
   if (owner.empty()) return true;
-  if (const std::string here = "." + host_mark() + "-"; owner.starts_with(here)) {
+  if (const std::string here = "." + host_id() + "-"; owner.starts_with(here)) {
     const auto process = to_number<int>(owner.substr(here.size(), owner.rfind('-') - here.size()));
     return process > 0 && kill(*process, 0) != 0 && errno == ESRCH;
   }
@@ -83,7 +83,7 @@ std::vector<fs::path> abandoned_files(const fs::path& blob) {
 
 PartialFile::PartialFile(const fs::path& blob)
     : blob_(blob),
-      path_(fmt::format("{}.{}-{}-{:08x}{}", blob.string(), host_mark(), getpid(),
+      path_(fmt::format("{}.{}-{}-{:08x}{}", blob.string(), host_id(), getpid(),
                         std::random_device()(), kIncomplete)) {
   for (const fs::path& other : abandoned_files(blob)) {
     if (size_on_disk(other) > size_on_disk(path_) && access(other.c_str(), R_OK | W_OK) == 0) {

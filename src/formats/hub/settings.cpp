@@ -81,7 +81,7 @@ std::optional<std::string> offline_variable() {
   return std::nullopt;
 }
 
-Access Access::from_environment() {
+ClientConfig ClientConfig::from_environment() {
   std::string endpoint = environment("HF_ENDPOINT").value_or("https://huggingface.co");
   endpoint.erase(endpoint.find_last_not_of('/') + 1);
 

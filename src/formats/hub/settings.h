@@ -14,8 +14,8 @@ Choice<std::string> cache_folder();
 std::optional<std::string> offline_variable();
 
 /// What only a request needs.
-struct Access {
-  static Access from_environment();
+struct ClientConfig {
+  static ClientConfig from_environment();
 
   /// Without a final slash.
   std::string endpoint;

@@ -21,28 +21,28 @@ Snapshot::Snapshot(std::string model, std::string revision)
   if (const auto cached = cache_.resolve(revision_)) {
     commit_ = *cached;
     listing_ = cache_.listing(commit_);
-    if (!offline_ && revision_ != commit_) describe(revision_, Client::Patience::brief);
+    if (!offline_ && revision_ != commit_) describe(revision_, Client::RetryPolicy::brief);
   } else if (offline_) {
     throw error("{} is not a folder, its revision '{}' is not cached in {}, and {} is set", model_,
                 revision_, cache_.root().string(), *offline_)
         .cure("unset {} to download it, or check the name and HF_HOME", *offline_);
   } else {
-    describe(revision_, Client::Patience::full);
+    describe(revision_, Client::RetryPolicy::full);
   }
 }
 
 Client& Snapshot::client() {
   KBIT_CHECK(!offline_);
-  if (!client_) client_.emplace(Access::from_environment());
+  if (!client_) client_.emplace(ClientConfig::from_environment());
   return *client_;
 }
 
-void Snapshot::describe(const std::string& revision, Client::Patience patience) {
-  Description description;
+void Snapshot::describe(const std::string& revision, Client::RetryPolicy retry_policy) {
+  ModelDescription description;
   try {
-    description = client().describe({model_, revision}, patience);
+    description = client().describe({model_, revision}, retry_policy);
   } catch (const Error& failure) {
-    if (patience == Client::Patience::full) throw;
+    if (retry_policy == Client::RetryPolicy::full) throw;
     log::warning("{}; using the cached copy (HF_HUB_OFFLINE=1 skips the attempt)", failure.cause());
     contact_ = Contact::failed;
     return;
@@ -60,12 +60,12 @@ void Snapshot::describe(const std::string& revision, Client::Patience patience) 
     listing_ = std::move(description.listing);
   }
   // A revision may point only to a snapshot that exists. The first download creates it.
-  if (cache_.resolve(commit_)) take_notes();
+  if (cache_.resolve(commit_)) save_metadata();
 }
 
-void Snapshot::take_notes() const {
-  if (listing_) cache_.note_listing(commit_, *listing_);
-  if (contact_ == Contact::answered) cache_.note_revision(revision_, commit_);
+void Snapshot::save_metadata() const {
+  if (listing_) cache_.save_listing(commit_, *listing_);
+  if (contact_ == Contact::answered) cache_.save_revision(revision_, commit_);
 }
 
 bool Snapshot::is_known_absent(const std::string& file) const {
@@ -78,7 +78,7 @@ std::optional<std::uint64_t> Snapshot::listed_size(const std::string& file) cons
 
 std::optional<Blob> Snapshot::locate(const std::string& file) {
   std::optional<Blob> blob = client().locate({model_, commit_, file}, listed_size(file));
-  if (!blob && !listing_) cache_.note_absent(commit_, file);
+  if (!blob && !listing_) cache_.mark_absent(commit_, file);
   return blob;
 }
 
@@ -91,7 +91,7 @@ bool Snapshot::has(const std::string& file) {
   if (is_cached(file)) return true;
   if (is_known_absent(file)) return false;
   if (!listing_ && !offline_ && contact_ == Contact::untried) {
-    describe(commit_, Client::Patience::brief);
+    describe(commit_, Client::RetryPolicy::brief);
   }
   if (listing_) return listing_->contains(file);
   if (contact_ == Contact::answered) return locate(file).has_value();
@@ -142,7 +142,7 @@ fs::path Snapshot::fetch(const std::string& file) {
   cache_.prepare(commit_, file);
   // Noted before the download, so that an offline run can tell what an interrupted one left out.
   if (listing_) (*listing_)[file] = blob->size;
-  take_notes();
+  save_metadata();
   download(file, *blob);
   return path;
 }

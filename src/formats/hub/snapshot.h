@@ -30,8 +30,8 @@ class Snapshot {
  private:
   Client& client();
   /// Learns the commit and its files from the hub. A brief attempt may fail, with a warning.
-  void describe(const std::string& revision, Client::Patience patience);
-  void take_notes() const;
+  void describe(const std::string& revision, Client::RetryPolicy retry_policy);
+  void save_metadata() const;
 
   bool is_known_absent(const std::string& file) const;
   std::optional<std::uint64_t> listed_size(const std::string& file) const;

@@ -7,18 +7,20 @@
 
 namespace kbit {
 
-text::Dialect baichuan_dialect(const Config& settings, const Repository& repository) {
-  text::Dialect dialect = sentencepiece_dialect(settings);
+text::TokenizerClass baichuan_tokenizer_class(const Config& settings,
+                                              const Repository& repository) {
+  text::TokenizerClass tokenizer_class = sentencepiece_tokenizer_class(settings);
   const Config generation = config_or_empty(repository, "generation_config.json");
   const TokenId user = generation.get<int>("user_token_id").value_or(195);
   const TokenId assistant = generation.get<int>("assistant_token_id").value_or(196);
   const bool is_base = !generation.keys().empty() && !generation.has("user_token_id");
-  if (is_base) return dialect;
+  if (is_base) return tokenizer_class;
 
-  dialect.special_ids = {user, assistant};
+  tokenizer_class.special_ids = {user, assistant};
   // No original checkpoint has a chat template, so one that does is a fine-tune trained with it.
-  if (settings.has("chat_template")) return dialect;
-  dialect.chat_builder.write = [=](const text::PlainChat& chat, text::PromptWriter& prompt) {
+  if (settings.has("chat_template")) return tokenizer_class;
+  tokenizer_class.chat_builder.write = [=](const text::PlainChat& chat,
+                                           text::PromptWriter& prompt) {
     for (const text::PlainChat::Message& message : chat.messages) {
       if (message.role == "user" || message.role == "assistant") {
         prompt.token(message.role == "user" ? user : assistant);
@@ -29,14 +31,14 @@ text::Dialect baichuan_dialect(const Config& settings, const Repository& reposit
     }
     if (chat.add_generation_prompt) prompt.token(assistant);
   };
-  dialect.chat_builder.as_template = [=](const text::Tokenizer& tokenizer) {
+  tokenizer_class.chat_builder.as_template = [=](const text::Tokenizer& tokenizer) {
     const auto quoted = [&](TokenId id) { return Json(tokenizer.spelling(id)).dump(); };
     return fmt::format("{{%- set marks = {{'system': '', 'user': {}, 'assistant': {} }} %}}\n{}",
                        quoted(user), quoted(assistant),
                        "{%- for message in messages %}{{ marks[message.role] + message.content }}"
                        "{% endfor %}{{ marks['assistant'] if add_generation_prompt else '' }}");
   };
-  return dialect;
+  return tokenizer_class;
 }
 
 }  // namespace kbit

@@ -114,49 +114,53 @@ int chatglm_version(const Config& config, const Repository& repository) {
       .cure(R"(add "chatglm_version": 2 or 3 to its config.json)");
 }
 
-text::Dialect chatglm_dialect(const Config& /*settings*/, const Repository& repository) {
+text::TokenizerClass chatglm_tokenizer_class(const Config& /*settings*/,
+                                             const Repository& repository) {
   const int version = chatglm_version(config_or_empty(repository, "config.json"), repository);
-  text::Dialect dialect;
+  text::TokenizerClass tokenizer_class;
   const auto add = [&](std::initializer_list<const char*> tokens, const char* only_after = "") {
     for (const char* token : tokens) {
-      dialect.extra_tokens.push_back({.content = token, .special = true, .only_after = only_after});
+      tokenizer_class.extra_tokens.push_back(
+          {.content = token, .special = true, .only_after = only_after});
     }
   };
 
   if (version == 4) {
-    dialect.format = text::Dialect::Format::tiktoken;
-    dialect.split_pattern = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|)"
-                            R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+    tokenizer_class.format = text::TokenizerClass::Format::tiktoken;
+    tokenizer_class.split_pattern =
+        R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|)"
+        R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
     add({"<|endoftext|>", "[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"});
-    dialect.named_tokens = {{"eos_token", "<|endoftext|>"}};
-    dialect.start_tokens = {"[gMASK]", "<sop>"};
+    tokenizer_class.named_tokens = {{"eos_token", "<|endoftext|>"}};
+    tokenizer_class.start_tokens = {"[gMASK]", "<sop>"};
   } else {
-    dialect.format = text::Dialect::Format::sentencepiece;
-    dialect.prefixed = text::Prefixed::all;
+    tokenizer_class.format = text::TokenizerClass::Format::sentencepiece;
+    tokenizer_class.prepend_scheme = text::PrependScheme::all;
     add({"[MASK]", "[gMASK]", "[sMASK]"});
     // These are also parts of "philosophy" and "people".
     add({"sop", "eop"}, "[gMASK]");
-    dialect.start_tokens = {"[gMASK]", "sop"};
+    tokenizer_class.start_tokens = {"[gMASK]", "sop"};
   }
-  dialect.chat_builder.as_template = [version](const text::Tokenizer& /*tokenizer*/) {
+  tokenizer_class.chat_builder.as_template = [version](const text::Tokenizer& /*tokenizer*/) {
     if (version == 2) return std::string(kRoundsTemplate);
     return fmt::format("{{%- set gap = '{}' %}}\n{}", version == 3 ? " " : "", kTurnsTemplate);
   };
   if (version == 2) {
-    dialect.chat_builder.write = write_chatglm_rounds;
-    return dialect;
+    tokenizer_class.chat_builder.write = write_chatglm_rounds;
+    return tokenizer_class;
   }
 
   add({"<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"});
   if (version == 4) {
     add({"<|begin_of_image|>", "<|end_of_image|>", "<|begin_of_video|>", "<|end_of_video|>"});
   }
-  dialect.stop_tokens = {"<|user|>", "<|observation|>"};
-  dialect.chat_builder.write = [version](const text::PlainChat& chat, text::PromptWriter& prompt) {
+  tokenizer_class.stop_tokens = {"<|user|>", "<|observation|>"};
+  tokenizer_class.chat_builder.write = [version](const text::PlainChat& chat,
+                                                 text::PromptWriter& prompt) {
     write_chatglm_turns(chat, prompt, version);
   };
-  dialect.chat_builder.reads_tools = version == 3;
-  return dialect;
+  tokenizer_class.chat_builder.reads_tools = version == 3;
+  return tokenizer_class;
 }
 
 }  // namespace kbit

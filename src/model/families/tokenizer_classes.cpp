@@ -15,65 +15,71 @@
 namespace kbit {
 namespace {
 
-text::Dialect llama_dialect(const Config& settings, const Repository& /*repository*/) {
-  text::Dialect dialect = sentencepiece_dialect(settings);
-  if (!settings.get<bool>("legacy").value_or(true)) dialect.prefixed = text::Prefixed::first;
-  if (settings.get<bool>("add_prefix_space") == false) dialect.prefixed = text::Prefixed::none;
-  return dialect;
+text::TokenizerClass llama_tokenizer_class(const Config& settings,
+                                           const Repository& /*repository*/) {
+  text::TokenizerClass tokenizer_class = sentencepiece_tokenizer_class(settings);
+  if (!settings.get<bool>("legacy").value_or(true))
+    tokenizer_class.prepend_scheme = text::PrependScheme::first;
+  if (settings.get<bool>("add_prefix_space") == false)
+    tokenizer_class.prepend_scheme = text::PrependScheme::none;
+  return tokenizer_class;
 }
 
-text::Dialect gemma_dialect(const Config& settings, const Repository& /*repository*/) {
-  text::Dialect dialect = sentencepiece_dialect(settings);
-  dialect.named_tokens = {{"bos_token", "<bos>"},
-                          {"eos_token", "<eos>"},
-                          {"unk_token", "<unk>"},
-                          {"pad_token", "<pad>"}};
-  return dialect;
+text::TokenizerClass gemma_tokenizer_class(const Config& settings,
+                                           const Repository& /*repository*/) {
+  text::TokenizerClass tokenizer_class = sentencepiece_tokenizer_class(settings);
+  tokenizer_class.named_tokens = {{"bos_token", "<bos>"},
+                                  {"eos_token", "<eos>"},
+                                  {"unk_token", "<unk>"},
+                                  {"pad_token", "<pad>"}};
+  return tokenizer_class;
 }
 
-text::Dialect gpt2_dialect(const Config& settings, const Repository& /*repository*/) {
+text::TokenizerClass gpt2_tokenizer_class(const Config& settings,
+                                          const Repository& /*repository*/) {
   const std::string end = "<|endoftext|>";
-  return {
-      .format = text::Dialect::Format::vocab_and_merges,
-      .split_pattern = std::string(text::kByteLevelPattern),
-      .prefixed = settings.flag("add_prefix_space") ? text::Prefixed::all : text::Prefixed::none,
-      .named_tokens = {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}},
-      .add_bos_token = settings.flag("add_bos_token"),
-      .add_eos_token = settings.flag("add_eos_token")};
+  return {.format = text::TokenizerClass::Format::vocab_and_merges,
+          .split_pattern = std::string(text::kByteLevelPattern),
+          .prepend_scheme = settings.flag("add_prefix_space") ? text::PrependScheme::all
+                                                              : text::PrependScheme::none,
+          .named_tokens = {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}},
+          .add_bos_token = settings.flag("add_bos_token"),
+          .add_eos_token = settings.flag("add_eos_token")};
 }
 
-text::Dialect qwen2_dialect(const Config& settings, const Repository& repository) {
-  text::Dialect dialect = gpt2_dialect(settings, repository);
-  if (dialect.prefixed != text::Prefixed::none) {
+text::TokenizerClass qwen2_tokenizer_class(const Config& settings, const Repository& repository) {
+  text::TokenizerClass tokenizer_class = gpt2_tokenizer_class(settings, repository);
+  if (tokenizer_class.prepend_scheme != text::PrependScheme::none) {
     throw settings.bad_value("add_prefix_space", "false");
   }
-  dialect.split_pattern = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|)"
-                          R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-  dialect.normal_form = text::NormalForm::nfc;
-  dialect.named_tokens["pad_token"] = dialect.named_tokens.extract("bos_token").mapped();
-  return dialect;
+  tokenizer_class.split_pattern = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|)"
+                                  R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+  tokenizer_class.normal_form = text::NormalForm::nfc;
+  tokenizer_class.named_tokens["pad_token"] =
+      tokenizer_class.named_tokens.extract("bos_token").mapped();
+  return tokenizer_class;
 }
 
-struct TokenizerClass {
+struct KnownTokenizerClass {
   std::vector<std::string_view> names;
   /// The model types that imply this class when no config names one.
   std::vector<std::string_view> model_types;
-  text::Dialect (*describe)(const Config& settings, const Repository& repository);
+  text::TokenizerClass (*describe)(const Config& settings, const Repository& repository);
   /// The class is the checkpoint's own code, which reads tokenizer.model even beside a
   /// tokenizer.json.
   bool remote = false;
 };
 
-const std::array<TokenizerClass, 6>& tokenizer_classes() {
-  static const std::array<TokenizerClass, 6> kClasses{{
+const std::array<KnownTokenizerClass, 6>& tokenizer_classes() {
+  static const std::array<KnownTokenizerClass, 6> kClasses{{
       {{"LlamaTokenizer", "LLaMATokenizer"},
        {"llama", "mistral", "mixtral", "phi3"},
-       llama_dialect},
-      {{"GemmaTokenizer"}, {"gemma2", "gemma3", "gemma3_text"}, gemma_dialect},
-      {{"GPT2Tokenizer"}, {"gpt2"}, gpt2_dialect},
-      {{"Qwen2Tokenizer"}, {"qwen2", "qwen3", "qwen3_moe"}, qwen2_dialect},
-      {{"BaichuanTokenizer", "BaiChuanTokenizer"}, {"baichuan"}, baichuan_dialect, true},
-      {{"ChatGLMTokenizer", "ChatGLM4Tokenizer"}, {"chatglm"}, chatglm_dialect, true},
+       llama_tokenizer_class},
+      {{"GemmaTokenizer"}, {"gemma2", "gemma3", "gemma3_text"}, gemma_tokenizer_class},
+      {{"GPT2Tokenizer"}, {"gpt2"}, gpt2_tokenizer_class},
+      {{"Qwen2Tokenizer"}, {"qwen2", "qwen3", "qwen3_moe"}, qwen2_tokenizer_class},
+      {{"BaichuanTokenizer", "BaiChuanTokenizer"}, {"baichuan"}, baichuan_tokenizer_class, true},
+      {{"ChatGLMTokenizer", "ChatGLM4Tokenizer"}, {"chatglm"}, chatglm_tokenizer_class, true},
   }};
   return kClasses;
 }
@@ -96,15 +102,15 @@ Config config_or_empty(const Repository& repository, const std::string& file) {
   return path ? Config::read(*path) : Config(Json::object(), file);
 }
 
-text::Dialect sentencepiece_dialect(const Config& settings) {
-  return {.format = text::Dialect::Format::sentencepiece,
-          .prefixed = text::Prefixed::all,
+text::TokenizerClass sentencepiece_tokenizer_class(const Config& settings) {
+  return {.format = text::TokenizerClass::Format::sentencepiece,
+          .prepend_scheme = text::PrependScheme::all,
           .named_tokens = {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}},
           .add_bos_token = settings.get<bool>("add_bos_token").value_or(true),
           .add_eos_token = settings.flag("add_eos_token")};
 }
 
-text::Dialect dialect_of(const Repository& repository) {
+text::TokenizerClass tokenizer_class_of(const Repository& repository) {
   const bool has_json = repository.has("tokenizer.json");
   if (has_json ? !repository.has("tokenizer.model") : !text::has_tokenizer(repository)) return {};
 
@@ -113,7 +119,7 @@ text::Dialect dialect_of(const Repository& repository) {
   std::vector<std::string_view> known;
   for (const auto& [names, model_types, describe, remote] : tokenizer_classes()) {
     if (std::ranges::count(names, name) + std::ranges::count(model_types, name) > 0) {
-      return remote || !has_json ? describe(settings, repository) : text::Dialect();
+      return remote || !has_json ? describe(settings, repository) : text::TokenizerClass();
     }
     known.push_back(names.front());
   }

@@ -11,7 +11,7 @@ namespace kbit {
 
 /// Reads small files only, none of which need exist. Throws if the model needs a tokenizer class
 /// that is not known.
-text::Dialect dialect_of(const Repository& repository);
+text::TokenizerClass tokenizer_class_of(const Repository& repository);
 
 /// A file of the model, or an empty object if it has none.
 Config config_or_empty(const Repository& repository, const std::string& file);
@@ -19,8 +19,8 @@ Config config_or_empty(const Repository& repository, const std::string& file);
 // In each of these, `settings` is tokenizer_config.json.
 
 /// The settings common to all tokenizer classes that wrap SentencePiece.
-text::Dialect sentencepiece_dialect(const Config& settings);
-text::Dialect baichuan_dialect(const Config& settings, const Repository& repository);
-text::Dialect chatglm_dialect(const Config& settings, const Repository& repository);
+text::TokenizerClass sentencepiece_tokenizer_class(const Config& settings);
+text::TokenizerClass baichuan_tokenizer_class(const Config& settings, const Repository& repository);
+text::TokenizerClass chatglm_tokenizer_class(const Config& settings, const Repository& repository);
 
 }  // namespace kbit

@@ -45,9 +45,9 @@ void copy_auxiliary_files(const Repository& repository, const fs::path& folder) 
              {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
               "chat_template.jinja", "chat_template.json", "additional_chat_templates/*"});
   // Loading the tokenizer downloads the files that it needs.
-  const text::Dialect dialect = dialect_of(repository);
-  if (dialect.format != text::Dialect::Format::tokenizer_json) {
-    text::read_tokenizer_files(repository, dialect);
+  const text::TokenizerClass tokenizer_class = tokenizer_class_of(repository);
+  if (tokenizer_class.format != text::TokenizerClass::Format::tokenizer_json) {
+    text::read_tokenizer_files(repository, tokenizer_class);
   }
   copy_files(repository, folder, Need::if_at_hand,
              {"special_tokens_map.json", "added_tokens.json", "tokenizer.model", "vocab.json",

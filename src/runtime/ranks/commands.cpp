@@ -15,7 +15,7 @@ Tensor take_tensor(Message& message, Backend& backend) {
   return tensor;
 }
 
-void put_rows(Message& message, const train::PassRows& rows) {
+void put_rows(Message& message, const train::MicroBatch& rows) {
   message.put(rows.size());
   for (const train::Example* row : rows)
     message.put(row->ids, std::vector<char>(row->trained.begin(), row->trained.end()));

@@ -37,7 +37,7 @@ using AdapterId = const Adapter*;
 
 struct MicroBatchSettings {
   Compute compute;
-  train::PassLimits limits;
+  train::MicroBatchLimits limits;
   AdapterId adapter;
   /// Whether to run the backward pass too, or only compute the loss.
   bool learns;
@@ -48,7 +48,7 @@ struct MicroBatchSettings {
 void put_tensor(Message& message, const Tensor& tensor);
 Tensor take_tensor(Message& message, Backend& backend);
 
-void put_rows(Message& message, const train::PassRows& rows);
+void put_rows(Message& message, const train::MicroBatch& rows);
 std::vector<train::Example> take_rows(Message& message);
 
 }  // namespace kbit::ranks

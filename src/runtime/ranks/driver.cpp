@@ -21,22 +21,23 @@ bool is_trained(const Adapter& adapter) {
 
 /// Returns each replica's micro-batches. Rows go longest first to the replica with the fewest
 /// tokens.
-std::vector<std::vector<train::PassRows>> divide_rows(std::span<const train::PassRows> passes,
-                                                      int replicas,
-                                                      const train::PassLimits& limits) {
-  if (replicas == 1) return {{passes.begin(), passes.end()}};
-  train::PassRows rows;
-  for (const train::PassRows& pass : passes) rows.insert(rows.end(), pass.begin(), pass.end());
+std::vector<std::vector<train::MicroBatch>> divide_rows(
+    std::span<const train::MicroBatch> micro_batches, int replicas,
+    const train::MicroBatchLimits& limits) {
+  if (replicas == 1) return {{micro_batches.begin(), micro_batches.end()}};
+  train::MicroBatch rows;
+  for (const train::MicroBatch& micro_batch : micro_batches)
+    rows.insert(rows.end(), micro_batch.begin(), micro_batch.end());
   std::ranges::stable_sort(rows, std::greater(), [](const auto* row) { return row->ids.size(); });
-  std::vector<train::PassRows> replica_rows(replicas);
+  std::vector<train::MicroBatch> replica_rows(replicas);
   std::vector<size_t> tokens(replicas);
   for (const train::Example* row : rows) {
     const auto least = std::ranges::min_element(tokens);
     replica_rows[least - tokens.begin()].push_back(row);
     *least += row->ids.size();
   }
-  std::vector<std::vector<train::PassRows>> divided(replicas);
-  for (int i = 0; i < replicas; ++i) train::add_passes(replica_rows[i], limits, divided[i]);
+  std::vector<std::vector<train::MicroBatch>> divided(replicas);
+  for (int i = 0; i < replicas; ++i) train::add_micro_batches(replica_rows[i], limits, divided[i]);
   return divided;
 }
 
@@ -160,24 +161,25 @@ Tensor DriverDecoder::token_losses(const Tensor& hidden, const Tensor& targets,
   });
 }
 
-train::Score DriverRunner::learn_all(std::span<const train::PassRows> passes, float weight,
-                                     std::uint64_t seed) {
-  const train::Score score = run_all(passes, {settings_.compute, settings_.limits,
-                                              settings_.adapter, /*learns=*/true, weight, seed});
+train::Score DriverRunner::accumulate_gradients(std::span<const train::MicroBatch> micro_batches,
+                                                float weight, std::uint64_t seed) {
+  const train::Score score = run_all(
+      micro_batches,
+      {settings_.compute, settings_.limits, settings_.adapter, /*learns=*/true, weight, seed});
   driver_.gather(*settings_.adapter, Gathered::gradients);
   return score;
 }
 
-train::Score DriverRunner::score_all(std::span<const train::PassRows> passes) {
-  return run_all(passes, settings_);
+train::Score DriverRunner::evaluate_all(std::span<const train::MicroBatch> micro_batches) {
+  return run_all(micro_batches, settings_);
 }
 
-train::Score DriverRunner::run_all(std::span<const train::PassRows> passes,
+train::Score DriverRunner::run_all(std::span<const train::MicroBatch> micro_batches,
                                    MicroBatchSettings settings) {
   Transport& transport = driver_.transport();
   const int width = driver_.ranks_in_replica();
   const int replicas = transport.size() / width;
-  auto divided = divide_rows(passes, replicas, settings.limits);
+  auto divided = divide_rows(micro_batches, replicas, settings.limits);
   const size_t rounds =
       std::ranges::max(divided, {}, [](const auto& own) { return own.size(); }).size();
   for (auto& own : divided) own.resize(rounds);
@@ -195,8 +197,9 @@ train::Score DriverRunner::run_all(std::span<const train::PassRows> passes,
         put_rows(command, divided[replica][round]);
         transport.send(command, std::max(1, replica * width), (replica + 1) * width);
       }
-      const train::PassRows& rows = divided[0][round];
-      sum += settings.learns ? learn(rows, settings.weight, settings.dropout_seed) : score(rows);
+      const train::MicroBatch& rows = divided[0][round];
+      sum += settings.learns ? forward_backward(rows, settings.weight, settings.dropout_seed)
+                             : evaluate(rows);
       driver_.backend().wait();
       for (int replica = 1; replica < replicas; ++replica)
         sum += transport.receive(replica * width).take<train::Score>();
@@ -206,12 +209,12 @@ train::Score DriverRunner::run_all(std::span<const train::PassRows> passes,
   return sum;
 }
 
-std::unique_ptr<train::Learner> make_learner(Backend& backend, Decoder& decoder, Compute compute,
-                                             const train::PassLimits& limits,
-                                             const Adapter* adapter) {
+std::unique_ptr<train::MicroBatchRunner> make_micro_batch_runner(
+    Backend& backend, Decoder& decoder, Compute compute, const train::MicroBatchLimits& limits,
+    const Adapter* adapter) {
   if (auto* driver = dynamic_cast<DriverDecoder*>(&decoder))
     return std::make_unique<DriverRunner>(backend, *driver, compute, limits, adapter);
-  return std::make_unique<train::Learner>(backend, decoder, compute, limits, adapter);
+  return std::make_unique<train::MicroBatchRunner>(backend, decoder, compute, limits, adapter);
 }
 
 }  // namespace kbit::ranks

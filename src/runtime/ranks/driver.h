@@ -69,28 +69,29 @@ class DriverDecoder final : public Decoder {
 };
 
 /// Data parallelism: divides the rows among the replicas, so that each has about as many tokens.
-class DriverRunner final : public train::Learner {
+class DriverRunner final : public train::MicroBatchRunner {
  public:
   DriverRunner(Backend& backend, DriverDecoder& decoder, Compute compute,
-               const train::PassLimits& limits, const Adapter* adapter)
-      : Learner(backend, decoder, compute, limits, decoder.local(adapter)),
+               const train::MicroBatchLimits& limits, const Adapter* adapter)
+      : MicroBatchRunner(backend, decoder, compute, limits, decoder.local(adapter)),
         driver_(decoder),
         settings_{compute, limits, adapter} {}
 
-  train::Score learn_all(std::span<const train::PassRows> passes, float weight,
-                         std::uint64_t seed) override;
-  train::Score score_all(std::span<const train::PassRows> passes) override;
+  train::Score accumulate_gradients(std::span<const train::MicroBatch> micro_batches, float weight,
+                                    std::uint64_t seed) override;
+  train::Score evaluate_all(std::span<const train::MicroBatch> micro_batches) override;
 
  private:
-  train::Score run_all(std::span<const train::PassRows> passes, MicroBatchSettings settings);
+  train::Score run_all(std::span<const train::MicroBatch> micro_batches,
+                       MicroBatchSettings settings);
 
   DriverDecoder& driver_;
   const MicroBatchSettings settings_;
 };
 
 /// Returns a DriverRunner for a DriverDecoder, and otherwise a plain runner.
-std::unique_ptr<train::Learner> make_learner(Backend& backend, Decoder& decoder, Compute compute,
-                                             const train::PassLimits& limits,
-                                             const Adapter* adapter);
+std::unique_ptr<train::MicroBatchRunner> make_micro_batch_runner(
+    Backend& backend, Decoder& decoder, Compute compute, const train::MicroBatchLimits& limits,
+    const Adapter* adapter);
 
 }  // namespace kbit::ranks

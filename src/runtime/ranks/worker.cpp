@@ -94,17 +94,17 @@ class Worker {
   void run_micro_batch(Message& command) {
     const auto settings = command.take<MicroBatchSettings>();
     const Adapter* adapter = shard_of(settings.adapter);
-    if (!learner_ || settings.limits != limits_ || adapter != learner_adapter_) {
+    if (!runner_ || settings.limits != limits_ || adapter != learner_adapter_) {
       limits_ = settings.limits;
       learner_adapter_ = adapter;
-      learner_.emplace(backend_, decoder_, settings.compute, limits_, adapter);
+      runner_.emplace(backend_, decoder_, settings.compute, limits_, adapter);
     }
     const std::vector<train::Example> examples = take_rows(command);
-    train::PassRows rows;
+    train::MicroBatch rows;
     for (const train::Example& example : examples) rows.push_back(&example);
-    const train::Score score = settings.learns
-                                   ? learner_->learn(rows, settings.weight, settings.dropout_seed)
-                                   : learner_->score(rows);
+    const train::Score score =
+        settings.learns ? runner_->forward_backward(rows, settings.weight, settings.dropout_seed)
+                        : runner_->evaluate(rows);
     if (is_first_in_replica_) transport_.send(Message().put(score), 0);
   }
 
@@ -114,9 +114,9 @@ class Worker {
   Decoder decoder_;
   std::map<AdapterId, std::shared_ptr<Adapter>> adapters_;
   std::optional<DecoderCache> cache_;
-  train::PassLimits limits_;
+  train::MicroBatchLimits limits_;
   const Adapter* learner_adapter_ = nullptr;
-  std::optional<train::Learner> learner_;
+  std::optional<train::MicroBatchRunner> runner_;
 };
 
 }  // namespace

@@ -14,13 +14,13 @@ class ChatReply final : public Reply {
  public:
   ChatReply(RouteContext& context, GenerationRequest given, const OutputCosts& costs)
       : Reply(context, std::move(given), "chatcmpl-", costs),
-        choices_(generation.choices, Choice{text::AnswerParser(generation.format)}) {}
+        choices_(generation.choices, Choice{text::OutputParser(generation.format)}) {}
 
  private:
   static constexpr const char* kChunk = "chat.completion.chunk";
 
   struct Choice {
-    text::AnswerParser parser;
+    text::OutputParser parser;
     /// What has not been sent: the whole message, or one delta.
     Json message = Json::object();
     /// Without streaming, the log-probability entries as JSON text. A JSON tree would take seven
@@ -41,7 +41,7 @@ class ChatReply final : public Reply {
       choice.message["refusal"] = nullptr;
       if (generation.is_streamed) send_delta(index);
     }
-    for (const text::AnswerPiece& piece : parse(choice.parser, event)) add(choice, piece);
+    for (const text::OutputPiece& piece : parse(choice.parser, event)) add(choice, piece);
     if (generation.is_streamed && (!choice.message.empty() || event.logprobs)) {
       send_delta(index, event.logprobs);
     } else if (event.logprobs) {
@@ -56,8 +56,8 @@ class ChatReply final : public Reply {
     if (choice.calls == 0) append_text(choice.message["content"], "");
   }
 
-  void add(Choice& choice, const text::AnswerPiece& piece) {
-    using enum text::AnswerPiece::Kind;
+  void add(Choice& choice, const text::OutputPiece& piece) {
+    using enum text::OutputPiece::Kind;
     Json& message = choice.message;
     if (piece.kind == content) return append_text(message["content"], piece.text);
     if (piece.kind == reasoning) {

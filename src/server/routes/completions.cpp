@@ -30,7 +30,7 @@ class CompletionReply final : public Reply {
 
   struct Choice {
     /// Computes `text_offset`, since an event's text may lag behind its token.
-    text::StreamDecoder detokenizer;
+    text::StreamDetokenizer detokenizer;
     size_t offset = 0;
     // The remaining members hold what has not been sent yet.
     std::string text;
@@ -42,9 +42,9 @@ class CompletionReply final : public Reply {
     const size_t prompt = index / generation.choices;
     const bool is_new = !choices_.contains(index);
     if (is_new) {
-      choices_.emplace(index, Choice{text::StreamDecoder(generation.settings.tokenizer,
-                                                         generation.prompts[prompt],
-                                                         generation.settings.skip_special_tokens)});
+      choices_.emplace(index, Choice{text::StreamDetokenizer(
+                                  generation.settings.tokenizer, generation.prompts[prompt],
+                                  generation.settings.skip_special_tokens)});
     }
     Choice& choice = choices_.at(index);
     if (is_new && !echoes_.empty()) echo(choice, prompt, event);
@@ -63,8 +63,8 @@ class CompletionReply final : public Reply {
     choice.text = echoes_[prompt].text;
     if (!generation.settings.logprobs) return;
     const std::vector<TokenId>& ids = generation.prompts[prompt];
-    text::StreamDecoder detokenizer(generation.settings.tokenizer, {},
-                                    /*skip_special_tokens=*/false);
+    text::StreamDetokenizer detokenizer(generation.settings.tokenizer, {},
+                                        /*skip_special_tokens=*/false);
     for (size_t i = 0; i < ids.size(); ++i) {
       list(choice, ids[i], i > 0 ? &event.prompt_logprobs[i - 1] : nullptr);
       if (i >= echoes_[prompt].added) choice.offset += characters_in(detokenizer.push(ids[i]));

@@ -168,7 +168,7 @@ std::string detokenize_prompt(RouteContext& context, const GenerationRequest& ge
   std::uint64_t bytes = 0;
   for (const TokenId id : ids) bytes += generation.tokenizer().spelling(id).size() + 1;
   context.memory->add(kFactor * bytes, {"the text of its tokens", "send fewer"});
-  return generation.tokenizer().decode(ids, false);
+  return generation.tokenizer().detokenize(ids, false);
 }
 
 const Json* read_response_format(std::optional<Fields> format, const char* nested) {

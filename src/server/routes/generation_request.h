@@ -25,7 +25,7 @@ struct GenerationRequest {
   int choices = 1;
   /// The engine's request, without its prompt.
   Request settings;
-  text::AnswerFormat format;
+  text::OutputFormat format;
   bool is_streamed = false;
   bool streams_usage = false;
   /// Whether every chunk has the usage so far.

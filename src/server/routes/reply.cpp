@@ -14,7 +14,7 @@ namespace {
 std::string bytes_of_token(const text::Tokenizer& tokenizer, TokenId token) {
   const std::string_view spelling = tokenizer.spelling(token);
   return tokenizer.is_special(token) ? std::string(spelling)
-                                     : text::token_bytes(tokenizer.decode_rules(), spelling);
+                                     : text::token_bytes(tokenizer.detokenizer_rules(), spelling);
 }
 
 void check_lengths(const GenerationRequest& generation, int context) {
@@ -221,13 +221,13 @@ std::string Reply::new_call_id() const {
   return generation.format.syntax->name == "mistral" ? new_id("", 9) : new_id("call_");
 }
 
-std::vector<text::AnswerPiece> Reply::parse(text::AnswerParser& parser, const Event& event) {
+std::vector<text::OutputPiece> Reply::parse(text::OutputParser& parser, const Event& event) {
   const bool was_reasoning = parser.is_reasoning();
   if (event.shown) parser.mark_special(*event.shown);
-  std::vector<text::AnswerPiece> pieces = parser.push(event.text, event.finish != Finish::none);
+  std::vector<text::OutputPiece> pieces = parser.push(event.text, event.finish != Finish::none);
   if (was_reasoning || parser.is_reasoning()) ++usage.reasoning;
-  for (const text::AnswerPiece& piece : pieces) {
-    if (piece.kind == text::AnswerPiece::Kind::call) memory_.add_tool_call();
+  for (const text::OutputPiece& piece : pieces) {
+    if (piece.kind == text::OutputPiece::Kind::call) memory_.add_tool_call();
   }
   return pieces;
 }

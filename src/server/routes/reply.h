@@ -51,7 +51,7 @@ class Reply {
   /// A new tool call id. Mistral's templates require nine letters and digits.
   std::string new_call_id() const;
   /// Splits an event's text into reasoning, content and tool calls, and counts reasoning tokens.
-  std::vector<text::AnswerPiece> parse(text::AnswerParser& parser, const Event& event);
+  std::vector<text::OutputPiece> parse(text::OutputParser& parser, const Event& event);
 
   struct Usage {
     std::int64_t prompt = 0;

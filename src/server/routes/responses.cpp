@@ -48,7 +48,7 @@ class ResponsesReply final : public Reply {
   }
 
  private:
-  using Kind = text::AnswerPiece::Kind;
+  using Kind = text::OutputPiece::Kind;
 
   void on_event(size_t /*choice*/, const Event& event) override {
     if (!std::exchange(has_begun_, true)) {
@@ -57,7 +57,7 @@ class ResponsesReply final : public Reply {
     }
     if (event.logprobs && !parser_.is_reasoning())
       new_logprobs_.push_back(describe(*event.logprobs));
-    for (const text::AnswerPiece& piece : parse(parser_, event)) {
+    for (const text::OutputPiece& piece : parse(parser_, event)) {
       if (piece.kind == Kind::call) {
         open(Kind::arguments, piece.text);
         continue;
@@ -176,7 +176,7 @@ class ResponsesReply final : public Reply {
     send(event, type, is_last);
   }
 
-  text::AnswerParser parser_;
+  text::OutputParser parser_;
   Json response_;
   int events_ = 0;
   bool has_begun_ = false;

@@ -78,7 +78,7 @@ ChatFormat::ChatFormat(std::shared_ptr<const State> state) : state_(std::move(st
 std::optional<ChatFormat> ChatFormat::load(const Repository& repository,
                                            std::shared_ptr<const Tokenizer> tokenizer,
                                            const TokenizerOptions& options,
-                                           const Dialect& dialect) {
+                                           const TokenizerClass& tokenizer_class) {
   Json kwargs = Json::object();
   if (!options.chat_template_kwargs.empty()) {
     kwargs = parse_json(options.chat_template_kwargs, "chat_template_kwargs");
@@ -91,11 +91,11 @@ std::optional<ChatFormat> ChatFormat::load(const Repository& repository,
   state.templates = options.chat_template.empty() ? ChatTemplates::find(repository)
                                                   : ChatTemplates::from_file(options.chat_template);
   if (options.chat_template.empty() && !repository.has("chat_template.jinja")) {
-    state.builder = dialect.chat_builder;
+    state.builder = tokenizer_class.chat_builder;
   }
   if (state.templates.empty() && !state.builder.write) return {};
 
-  const TokenizerConfig config(repository, dialect);
+  const TokenizerConfig config(repository, tokenizer_class);
   for (const auto& [name, token] : config.named_tokens()) state.variables[name] = token.content;
   state.variables.update(kwargs);
   return ChatFormat(std::make_shared<const State>(std::move(state)));

@@ -14,12 +14,12 @@ namespace kbit::text {
 /// number of threads may render at once.
 class ChatFormat {
  public:
-  /// Gives nothing if the model, `options` and `dialect` all lack a chat format. A fault in the
-  /// user's template is thrown here; one in the model's own waits for `render`.
+  /// Gives nothing if the model, `options` and `tokenizer_class` all lack a chat format. A fault in
+  /// the user's template is thrown here; one in the model's own waits for `render`.
   static std::optional<ChatFormat> load(const Repository& repository,
                                         std::shared_ptr<const Tokenizer> tokenizer,
                                         const TokenizerOptions& options,
-                                        const Dialect& dialect = {});
+                                        const TokenizerClass& tokenizer_class = {});
   /// For a model without a chat format. The template is told no names of special tokens.
   static ChatFormat from_template(const std::string& source,
                                   std::shared_ptr<const Tokenizer> tokenizer,

@@ -55,7 +55,7 @@ Reasoning reasoning_after(const RenderedChat& prompt, const Tokenizer& tokenizer
     const std::optional<TokenId> id = tokenizer.id_of(marker);
     if (!id || !tokenizer.is_special(*id)) return true;
     const auto last = std::find_if(prompt.ids.rbegin(), prompt.ids.rend(), [&](TokenId other) {
-      return !trim(tokenizer.decode({&other, 1}, false)).empty();
+      return !trim(tokenizer.detokenize({&other, 1}, false)).empty();
     });
     return last != prompt.ids.rend() && *last == *id;
   };
@@ -63,7 +63,7 @@ Reasoning reasoning_after(const RenderedChat& prompt, const Tokenizer& tokenizer
   return ends_with(kReasoningCloser) ? Reasoning::none : Reasoning::possible;
 }
 
-std::vector<std::string> AnswerFormat::call_starts() const {
+std::vector<std::string> OutputFormat::call_starts() const {
   std::vector<std::string> starts;
   starts.reserve(tools.size());
   for (const std::string& tool : tools)
@@ -71,7 +71,7 @@ std::vector<std::string> AnswerFormat::call_starts() const {
   return starts;
 }
 
-std::vector<TokenId> AnswerFormat::find_special_markers(const Tokenizer& tokenizer) {
+std::vector<TokenId> OutputFormat::find_special_markers(const Tokenizer& tokenizer) {
   std::vector<std::string_view> markers;
   if (reasoning != Reasoning::none) markers = {kReasoningOpener, kReasoningCloser};
   if (!tools.empty()) markers.insert(markers.end(), {syntax->opener, "</tool_call>"});
@@ -85,7 +85,7 @@ std::vector<TokenId> AnswerFormat::find_special_markers(const Tokenizer& tokeniz
   return ids;
 }
 
-std::string AnswerFormat::spelled(std::string_view text) const {
+std::string OutputFormat::spelled(std::string_view text) const {
   std::string bytes(text);
   for (const std::string_view marker : special_markers) {
     if (const size_t at = bytes.find(marker); at != std::string::npos)

@@ -56,7 +56,7 @@ enum class Reasoning {
 Reasoning reasoning_after(const RenderedChat& prompt, const Tokenizer& tokenizer);
 
 /// What one answer may hold.
-struct AnswerFormat {
+struct OutputFormat {
   /// What a call starts with, if it has no opener.
   std::vector<std::string> call_starts() const;
   /// Sets `special_markers`, and gives their ids, which must be left in the text for the parser.

@@ -15,7 +15,7 @@ size_t start_of_partial(std::string_view text, std::string_view marker) {
 
 }  // namespace
 
-AnswerParser::AnswerParser(AnswerFormat format)
+OutputParser::OutputParser(OutputFormat format)
     : format_(std::move(format)),
       reasoning_opener_(format_.spelled(kReasoningOpener)),
       reasoning_closer_(format_.spelled(kReasoningCloser)),
@@ -27,11 +27,11 @@ AnswerParser::AnswerParser(AnswerFormat format)
   call_starts_ = opener.empty() ? format_.call_starts() : std::vector{opener};
 }
 
-void AnswerParser::mark_special(ByteRange range) {
+void OutputParser::mark_special(ByteRange range) {
   specials_.push_back(range);
 }
 
-void AnswerParser::hold(std::string_view text) {
+void OutputParser::hold(std::string_view text) {
   constexpr auto kMark = static_cast<char>(kSpecialMark);
   for (const char byte : text) {
     if (!specials_.empty() && specials_.front().begin == pushed_bytes_) held_ += kMark;
@@ -43,7 +43,7 @@ void AnswerParser::hold(std::string_view text) {
   }
 }
 
-std::vector<AnswerPiece> AnswerParser::push(std::string_view text, bool is_last) {
+std::vector<OutputPiece> OutputParser::push(std::string_view text, bool is_last) {
   hold(text);
   is_last_ = is_last;
   for (bool has_moved = true; has_moved;) {
@@ -55,14 +55,14 @@ std::vector<AnswerPiece> AnswerParser::push(std::string_view text, bool is_last)
         has_moved = read_start();
         break;
       case Stage::reasoning:
-        has_moved = read_text(AnswerPiece::Kind::reasoning, reasoning_closer_, Stage::answer_start);
+        has_moved = read_text(OutputPiece::Kind::reasoning, reasoning_closer_, Stage::answer_start);
         is_trimming_ = has_moved;
         break;
       case Stage::answer_start:
         has_moved = read_answer_start();
         break;
       case Stage::content:
-        has_moved = read_text(AnswerPiece::Kind::content, opener_in_text_, Stage::between_calls);
+        has_moved = read_text(OutputPiece::Kind::content, opener_in_text_, Stage::between_calls);
         break;
       case Stage::between_calls:
         has_moved = read_between_calls();
@@ -78,20 +78,20 @@ std::vector<AnswerPiece> AnswerParser::push(std::string_view text, bool is_last)
   return std::exchange(pieces_, {});
 }
 
-bool AnswerParser::move_to(Stage stage, size_t used) {
+bool OutputParser::move_to(Stage stage, size_t used) {
   held_.erase(0, used);
   stage_ = stage;
   return true;
 }
 
-void AnswerParser::send(AnswerPiece::Kind kind, size_t length) {
+void OutputParser::send(OutputPiece::Kind kind, size_t length) {
   std::string text = held_.substr(0, length);
   std::erase(text, static_cast<char>(kSpecialMark));
   if (!text.empty()) pieces_.push_back({kind, std::move(text)});
   held_.erase(0, length);
 }
 
-bool AnswerParser::read_start() {
+bool OutputParser::read_start() {
   if (format_.reasoning == Reasoning::none) return move_to(Stage::answer_start, 0);
   const size_t blanks = std::min(held_.find_first_not_of(kBlanks), held_.size());
   const std::string_view text = std::string_view(held_).substr(blanks);
@@ -102,7 +102,7 @@ bool AnswerParser::read_start() {
   return (is_last_ || !reasoning_opener_.starts_with(text)) && move_to(Stage::answer_start, 0);
 }
 
-bool AnswerParser::read_answer_start() {
+bool OutputParser::read_answer_start() {
   bool may_be_call = false;
   for (const std::string& start : call_starts_) {
     if (held_.starts_with(start)) {
@@ -115,7 +115,7 @@ bool AnswerParser::read_answer_start() {
   return (is_last_ || !may_be_call) && move_to(Stage::content, 0);
 }
 
-bool AnswerParser::read_text(AnswerPiece::Kind kind, std::string_view marker, Stage next) {
+bool OutputParser::read_text(OutputPiece::Kind kind, std::string_view marker, Stage next) {
   const size_t found = marker.empty() ? std::string::npos : held_.find(marker);
   if (found == std::string::npos && (is_last_ || marker.empty())) {
     send(kind, held_.size());
@@ -127,23 +127,23 @@ bool AnswerParser::read_text(AnswerPiece::Kind kind, std::string_view marker, St
   return found != std::string::npos && move_to(next, found - length + marker.size());
 }
 
-bool AnswerParser::read_between_calls() {
+bool OutputParser::read_between_calls() {
   const std::string_view before = format_.syntax->before_name;
   const size_t found = before.empty() ? std::string::npos : held_.find(before);
   return found != std::string::npos && move_to(Stage::name, found + before.size());
 }
 
-bool AnswerParser::read_name() {
+bool OutputParser::read_name() {
   const std::string_view after = format_.syntax->after_name;
   const size_t found = held_.find(after);
   if (found == std::string::npos) return false;
   std::string name = held_.substr(0, found);
   if (std::ranges::count(format_.tools, name) == 0) return move_to(Stage::content, 0);
-  pieces_.push_back({AnswerPiece::Kind::call, std::move(name)});
+  pieces_.push_back({OutputPiece::Kind::call, std::move(name)});
   return move_to(Stage::arguments, found + after.size());
 }
 
-bool AnswerParser::read_arguments() {
+bool OutputParser::read_arguments() {
   for (size_t i = 0; i < held_.size(); ++i) {
     const char byte = held_[i];
     if (std::exchange(is_escaped_, false)) continue;
@@ -152,11 +152,11 @@ bool AnswerParser::read_arguments() {
     if (is_in_string_) continue;
     if (byte == '{') ++depth_;
     if (byte == '}' && --depth_ == 0) {
-      send(AnswerPiece::Kind::arguments, i + 1);
+      send(OutputPiece::Kind::arguments, i + 1);
       return move_to(Stage::between_calls, 0);
     }
   }
-  send(AnswerPiece::Kind::arguments, held_.size());
+  send(OutputPiece::Kind::arguments, held_.size());
   return false;
 }
 

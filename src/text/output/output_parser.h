@@ -9,7 +9,7 @@
 
 namespace kbit::text {
 
-struct AnswerPiece {
+struct OutputPiece {
   enum class Kind {
     reasoning,
     content,
@@ -25,14 +25,14 @@ struct AnswerPiece {
 
 /// Splits an answer into reasoning, content and tool calls as it is generated. The result does not
 /// depend on how the text is cut, and no piece ends inside a character if no input does.
-class AnswerParser {
+class OutputParser {
  public:
-  explicit AnswerParser(AnswerFormat format);
+  explicit OutputParser(OutputFormat format);
 
   /// Says that this part of the whole text is a special token, before any of that part is pushed.
   void mark_special(ByteRange range);
   /// What may yet become a marker is held back, until `is_last`.
-  std::vector<AnswerPiece> push(std::string_view text, bool is_last = false);
+  std::vector<OutputPiece> push(std::string_view text, bool is_last = false);
   bool is_reasoning() const { return stage_ == Stage::reasoning; }
 
  private:
@@ -44,15 +44,15 @@ class AnswerParser {
   bool read_start();
   bool read_answer_start();
   /// Sends the text before `marker`, without the white space at its end.
-  bool read_text(AnswerPiece::Kind kind, std::string_view marker, Stage next);
+  bool read_text(OutputPiece::Kind kind, std::string_view marker, Stage next);
   bool read_between_calls();
   bool read_name();
   bool read_arguments();
 
   bool move_to(Stage stage, size_t used);
-  void send(AnswerPiece::Kind kind, size_t length);
+  void send(OutputPiece::Kind kind, size_t length);
 
-  AnswerFormat format_;
+  OutputFormat format_;
   // The markers, as `format_` spells them.
   std::string reasoning_opener_;
   std::string reasoning_closer_;
@@ -69,7 +69,7 @@ class AnswerParser {
   bool is_last_ = false;
   /// Whether white space is dropped until something else comes.
   bool is_trimming_;
-  std::vector<AnswerPiece> pieces_;
+  std::vector<OutputPiece> pieces_;
 
   // The place in the arguments' JSON.
   int depth_ = 0;

@@ -4,18 +4,18 @@
 
 namespace kbit::text {
 
-StreamDecoder::StreamDecoder(std::shared_ptr<const Tokenizer> tokenizer,
-                             std::span<const TokenId> prompt, bool skip_special_tokens)
+StreamDetokenizer::StreamDetokenizer(std::shared_ptr<const Tokenizer> tokenizer,
+                                     std::span<const TokenId> prompt, bool skip_special_tokens)
     : tokenizer_(std::move(tokenizer)),
-      decoder_(tokenizer_->decode_rules()),
+      detokenizer_(tokenizer_->detokenizer_rules()),
       skip_special_tokens_(skip_special_tokens) {
   for (const TokenId id : prompt) {
     if (!push(id).empty()) break;
   }
-  decoder_.finish();
+  detokenizer_.finish();
 }
 
-std::string StreamDecoder::push(TokenId id) {
+std::string StreamDetokenizer::push(TokenId id) {
   if (skip_special_tokens_ && tokenizer_->is_special(id)) return {};
   return push_shown(id);
 }

@@ -30,10 +30,10 @@ std::optional<char> fallback_byte(std::string_view token) {
 
 }  // namespace
 
-std::string token_bytes(const DecodeRules& rules, std::string_view spelling, bool is_first) {
+std::string token_bytes(const DetokenizerRules& rules, std::string_view spelling, bool is_first) {
   if (spelling.empty()) return {};
   std::string token(spelling);
-  for (const DecodeRules::Replacement& rule : rules.replacements) {
+  for (const DetokenizerRules::Replacement& rule : rules.replacements) {
     token = replace_matches(token, rule.pattern, is_first ? rule.text_at_start : rule.text);
   }
   if (rules.byte_level) {
@@ -44,13 +44,13 @@ std::string token_bytes(const DecodeRules& rules, std::string_view spelling, boo
   return is_first ? token : rules.separator + token;
 }
 
-std::string Decoder::push(std::string_view spelling) {
+std::string Detokenizer::push(std::string_view spelling) {
   if (spelling.empty()) return {};
   bytes_ += token_bytes(*rules_, spelling, std::exchange(at_start_, false));
   return release(false);
 }
 
-std::string Decoder::release(bool at_end) {
+std::string Detokenizer::release(bool at_end) {
   using enum utf8::Character::Status;
   std::string text;
   std::string_view rest = bytes_;

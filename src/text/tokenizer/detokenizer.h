@@ -11,7 +11,7 @@ namespace kbit::text {
 
 /// How spellings become text, in the order that the rules apply. None looks ahead, so text can be
 /// streamed.
-struct DecodeRules {
+struct DetokenizerRules {
   struct Replacement {
     Pattern pattern;
     std::string text;
@@ -31,12 +31,14 @@ struct DecodeRules {
 };
 
 /// The bytes that one token adds to a text, before any are stripped.
-std::string token_bytes(const DecodeRules& rules, std::string_view spelling, bool is_first = false);
+std::string token_bytes(const DetokenizerRules& rules, std::string_view spelling,
+                        bool is_first = false);
 
 /// Turns the spellings of one sequence into valid UTF-8. `rules` must outlive it.
-class Decoder {
+class Detokenizer {
  public:
-  explicit Decoder(const DecodeRules& rules) : rules_(&rules), strip_left_(rules.strip_count) {}
+  explicit Detokenizer(const DetokenizerRules& rules)
+      : rules_(&rules), strip_left_(rules.strip_count) {}
 
   /// The characters that this token completes. An empty spelling is no token.
   std::string push(std::string_view spelling);
@@ -46,7 +48,7 @@ class Decoder {
  private:
   std::string release(bool at_end);
 
-  const DecodeRules* rules_;
+  const DetokenizerRules* rules_;
   std::string bytes_;
   bool at_start_ = true;
   size_t strip_left_;

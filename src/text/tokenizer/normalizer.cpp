@@ -95,9 +95,10 @@ Normalizer unicode_normalizer(NormalForm form) {
   };
 }
 
-Normalizer prepend_normalizer(std::string prefix, Prefixed which) {
+Normalizer prepend_normalizer(std::string prefix, PrependScheme which) {
   return [prefix = std::move(prefix), which](const MarkedText& source) {
-    const bool wanted = which == Prefixed::all || (which == Prefixed::first && source.starts_text);
+    const bool wanted =
+        which == PrependScheme::all || (which == PrependScheme::first && source.starts_text);
     Rewriter rewriter(source);
     if (wanted && !source.text.empty()) rewriter.replace({0, 0}, prefix);
     return rewriter.finish();

@@ -26,7 +26,7 @@ using Normalizer = std::function<MarkedText(const MarkedText&)>;
 
 Normalizer unicode_normalizer(NormalForm form);
 /// Leaves an empty text empty.
-Normalizer prepend_normalizer(std::string prefix, Prefixed which = Prefixed::all);
+Normalizer prepend_normalizer(std::string prefix, PrependScheme which = PrependScheme::all);
 Normalizer replace_normalizer(Pattern pattern, std::string replacement);
 
 MarkedText normalize(std::span<const Normalizer> steps, MarkedText text);

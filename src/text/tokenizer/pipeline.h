@@ -24,7 +24,7 @@ struct Pipeline {
   /// What `add_special_tokens` puts around a text.
   std::vector<TokenId> start_ids;
   std::vector<TokenId> end_ids;
-  DecodeRules decode_rules;
+  DetokenizerRules detokenizer_rules;
   /// Tokens of the vocabulary that are special without being added tokens.
   std::vector<TokenId> special_ids;
   std::optional<TokenId> eos_id;

@@ -70,9 +70,10 @@ PreTokenizer split_pre_tokenizer(Pattern pattern, Delimiter delimiter, bool inve
   };
 }
 
-PreTokenizer prefix_pre_tokenizer(std::string prefix, Prefixed which) {
+PreTokenizer prefix_pre_tokenizer(std::string prefix, PrependScheme which) {
   return [prefix = std::move(prefix), which](Piece piece, const PieceSink& sink) {
-    const bool wanted = which == Prefixed::all || (which == Prefixed::first && piece.starts_text);
+    const bool wanted =
+        which == PrependScheme::all || (which == PrependScheme::first && piece.starts_text);
     if (wanted && !piece.text.starts_with(prefix)) {
       sink({prefix + std::string(piece.text), piece.starts_text});
     } else {

@@ -26,7 +26,7 @@ enum class Delimiter { removed, isolated, merged_with_previous, merged_with_next
 /// With `invert`, what lies between the matches counts as the delimiters.
 PreTokenizer split_pre_tokenizer(Pattern pattern, Delimiter delimiter, bool invert = false);
 /// Puts `prefix` before the pieces that do not start with it.
-PreTokenizer prefix_pre_tokenizer(std::string prefix, Prefixed which);
+PreTokenizer prefix_pre_tokenizer(std::string prefix, PrependScheme which);
 /// Writes `replacement` for each space.
 PreTokenizer space_pre_tokenizer(std::string replacement);
 /// Spells each byte as one printable character.

@@ -3,6 +3,6 @@
 namespace kbit::text {
 
 /// Which parts of a text get a prefix.
-enum class Prefixed { all, first, none };
+enum class PrependScheme { all, first, none };
 
 }  // namespace kbit::text

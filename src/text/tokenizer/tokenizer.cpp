@@ -33,8 +33,8 @@ Reservation reserve_to_encode(size_t bytes, Reservation& memory) {
 }
 
 std::shared_ptr<const Tokenizer> Tokenizer::load(const Repository& repository,
-                                                 const Dialect& dialect) {
-  return std::make_shared<const Tokenizer>(read_tokenizer_files(repository, dialect));
+                                                 const TokenizerClass& tokenizer_class) {
+  return std::make_shared<const Tokenizer>(read_tokenizer_files(repository, tokenizer_class));
 }
 
 std::shared_ptr<const Tokenizer> Tokenizer::from_json(std::string_view tokenizer_json) {
@@ -92,13 +92,13 @@ void Tokenizer::append_ids(std::string_view text, std::span<const ByteRange> unt
   });
 }
 
-std::string Tokenizer::decode(std::span<const TokenId> ids, bool skip_special_tokens) const {
-  Decoder decoder(pipeline_.decode_rules);
+std::string Tokenizer::detokenize(std::span<const TokenId> ids, bool skip_special_tokens) const {
+  Detokenizer detokenizer(pipeline_.detokenizer_rules);
   std::string text;
   for (const TokenId id : ids) {
-    if (!skip_special_tokens || !is_special(id)) text += decoder.push(spelling(id));
+    if (!skip_special_tokens || !is_special(id)) text += detokenizer.push(spelling(id));
   }
-  return text + decoder.finish();
+  return text + detokenizer.finish();
 }
 
 std::optional<TokenId> Tokenizer::id_of(std::string_view token) const {

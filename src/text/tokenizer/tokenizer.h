@@ -29,7 +29,7 @@ namespace kbit::text {
 class Tokenizer {
  public:
   static std::shared_ptr<const Tokenizer> load(const Repository& repository,
-                                               const Dialect& dialect = {});
+                                               const TokenizerClass& tokenizer_class = {});
   static std::shared_ptr<const Tokenizer> from_json(std::string_view tokenizer_json);
 
   explicit Tokenizer(Pipeline pipeline);
@@ -41,7 +41,7 @@ class Tokenizer {
   std::vector<TokenId> encode_guarded(std::string_view text,
                                       std::span<const ByteRange> untrusted) const;
   /// Always valid UTF-8. Ids that have no token give no text.
-  std::string decode(std::span<const TokenId> ids, bool skip_special_tokens) const;
+  std::string detokenize(std::span<const TokenId> ids, bool skip_special_tokens) const;
 
   /// `token` is spelled as in the vocabulary, such as "Ġthe" or "<|im_end|>".
   std::optional<TokenId> id_of(std::string_view token) const;
@@ -57,7 +57,7 @@ class Tokenizer {
   /// One more than the highest id. A model may have more rows than this.
   int size() const { return static_cast<int>(special_.size()); }
 
-  const DecodeRules& decode_rules() const { return pipeline_.decode_rules; }
+  const DetokenizerRules& detokenizer_rules() const { return pipeline_.detokenizer_rules; }
   /// For writing it in another format.
   const Pipeline& pipeline() const { return pipeline_; }
 

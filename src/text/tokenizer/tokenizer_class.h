@@ -15,7 +15,7 @@ namespace kbit::text {
 
 /// What a tokenizer's files leave to its Python class. A tokenizer.json leaves nothing, and is the
 /// default.
-struct Dialect {
+struct TokenizerClass {
   enum class Format { tokenizer_json, sentencepiece, tiktoken, vocab_and_merges };
   Format format = Format::tokenizer_json;
 
@@ -24,7 +24,7 @@ struct Dialect {
   std::optional<NormalForm> normal_form;
   /// Which stretches between added tokens start with an extra space. A SentencePiece model must
   /// ask for it too.
-  Prefixed prefixed = Prefixed::none;
+  PrependScheme prepend_scheme = PrependScheme::none;
 
   /// Such as "eos_token", where tokenizer_config.json is silent.
   std::map<std::string, std::string> named_tokens;

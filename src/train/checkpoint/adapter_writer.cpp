@@ -26,8 +26,8 @@ std::string generation_config_for(const Repository& repository, const train::Mod
 
 /// Runs with the same settings and data, on the same base, make the same fine-tune.
 std::string lineage_of(const train::Settings& settings, const Fingerprint& base) {
-  const std::string facts = Json{settings, base.matrices, base.merged_adapters}.dump();
-  return fmt::format("{:016x}", mixed_with(0, std::as_bytes(std::span(facts))));
+  const std::string info = Json{settings, base.matrices, base.merged_adapters}.dump();
+  return fmt::format("{:016x}", mixed_with(0, std::as_bytes(std::span(info))));
 }
 
 /// Whether rows of plain text are chats that were rendered beforehand, as many data sets' are.
@@ -99,15 +99,15 @@ void AdapterWriter::write_whole(const PeftAdapter& adapter, const fs::path& fold
 }
 
 void AdapterWriter::finish(const PeftAdapter& adapter, const train::RunState& state,
-                           const fs::path& folder, train::CardFacts facts) const {
+                           const fs::path& folder, train::ModelCardInfo info) const {
   fs::remove(folder / kAdapterWeightsFile);
   adapter.save(folder, base_);
   state.write_trainer_state(folder);
-  facts.base_model = base_.name;
-  facts.is_base_searched = base_.method == QuantMethod::search;
-  facts.is_for_plain_text = base_.is_for_plain_text;
+  info.base_model = base_.name;
+  info.is_base_searched = base_.method == QuantMethod::search;
+  info.is_for_plain_text = base_.is_for_plain_text;
   write_file(folder / "loss.svg", train::loss_plot(state));
-  write_file(folder / "README.md", train::signed_card(train::model_card(facts, state)));
+  write_file(folder / "README.md", train::signed_card(train::model_card(info, state)));
 }
 
 }  // namespace kbit

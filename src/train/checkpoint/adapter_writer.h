@@ -23,7 +23,7 @@ class AdapterWriter {
   void write_whole(const PeftAdapter& adapter, const fs::path& folder) const;
   /// Brings what `write_whole` wrote up to date in the same room, and adds the log and the card.
   void finish(const PeftAdapter& adapter, const train::RunState& state, const fs::path& folder,
-              train::CardFacts facts) const;
+              train::ModelCardInfo info) const;
 
  private:
   Repository repository_;

@@ -32,9 +32,9 @@ Json entry_as_json(const LogEntry& entry) {
 template <class Count = std::int64_t>
 Count count_in(const Json& json, const char* key) {
   // This leaves the counts room to grow.
-  constexpr std::uint64_t kMost = std::numeric_limits<Count>::max() / 2;
+  constexpr std::uint64_t kMax = std::numeric_limits<Count>::max() / 2;
   const Json& count = json.at(key);
-  if (!count.is_number_unsigned() || count.get<std::uint64_t>() > kMost)
+  if (!count.is_number_unsigned() || count.get<std::uint64_t>() > kMax)
     throw error("{} is no count", key);
   return count;
 }
@@ -73,9 +73,9 @@ RunState RunState::read(const fs::path& folder) {
     return error("the state in {} is not as kbit writes it: {}", folder.string(), reason)
         .cure("resume from another checkpoint");
   };
-  const Rules rules = read_rules(run, folder / kRunStateFile);
+  const CompatVersion compat = read_compat_version(run, folder / kRunStateFile);
   try {
-    RunState state{.rules = rules,
+    RunState state{.compat = compat,
                    .max_steps = count_in(trainer, "max_steps"),
                    .best_step = trainer.contains("best_global_step")
                                     ? count_in(trainer, "best_global_step")
@@ -105,9 +105,12 @@ RunState RunState::read(const fs::path& folder) {
 }
 
 void RunState::write(const fs::path& folder) const {
-  Json run{{kRulesKey, static_cast<int>(rules)},   {"settings", Json::object()},
-           {"pass_tokens", pass_tokens},           {"updates", updates},
-           {"skipped_in_a_row", skipped_in_a_row}, {"unlogged_steps", unlogged_steps},
+  Json run{{kCompatVersionKey, static_cast<int>(compat)},
+           {"settings", Json::object()},
+           {"pass_tokens", pass_tokens},
+           {"updates", updates},
+           {"skipped_in_a_row", skipped_in_a_row},
+           {"unlogged_steps", unlogged_steps},
            {"unlogged", entry_as_json(unlogged)}};
   for (const auto& [name, value] : settings) run["settings"][name] = value;
   write_json_file(folder / kRunStateFile, run);

@@ -31,7 +31,7 @@ struct RunState {
   void require_settings(const Settings& wanted, const fs::path& checkpoint) const;
 
   /// Those that the run began with, and keeps.
-  Rules rules = kCurrentRules;
+  CompatVersion compat = kCurrentCompatVersion;
   Settings settings;
   std::int64_t max_steps = 0;
   /// The step of the checkpoint with the lowest held-out loss, or 0, and that loss.

@@ -13,7 +13,7 @@ namespace {
 
 constexpr const char* kNextRun = "next-run";
 /// A file that holds the place of the log and the card.
-constexpr const char* kSpareRoom = "spare-room";
+constexpr const char* kPlaceholderFile = "spare-room";
 
 /// Whether `folder` has the copy of its held-out rows that kbit once wrote. A file of that name
 /// beside a data record is the user's.
@@ -158,11 +158,11 @@ TrainingOutput::~TrainingOutput() {
 
 void TrainingOutput::reserve(const Writing& write, std::int64_t log_entries) {
   constexpr std::int64_t kBytesOfEntry = 256;
-  constexpr std::int64_t kMostEntries = 100'000;
+  constexpr std::int64_t kMaxEntries = 100'000;
   try {
     write(output_.path());
-    write_file(output_.path() / kSpareRoom,
-               std::string(32'768 + kBytesOfEntry * std::min(log_entries, kMostEntries), ' '));
+    write_file(output_.path() / kPlaceholderFile,
+               std::string(32'768 + kBytesOfEntry * std::min(log_entries, kMaxEntries), ' '));
   } catch (const Error& failure) {
     throw error("the adapter could not be saved in {}, so training has not begun: {}",
                 folder_.string(), failure.cause())
@@ -182,7 +182,7 @@ const train::Checkpoints& TrainingOutput::start(int checkpoint_limit) {
 }
 
 void TrainingOutput::publish(const Writing& write) {
-  fs::remove(output_.path() / kSpareRoom);
+  fs::remove(output_.path() / kPlaceholderFile);
   write(output_.path());
   std::set<std::string> replaced{train::kTrainerStateFile};
   std::vector<std::string> unlinked;

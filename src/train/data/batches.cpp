@@ -16,11 +16,11 @@ namespace kbit::train {
 namespace {
 
 /// Any two such counts can be multiplied.
-constexpr std::int64_t kLargestCount = 2'000'000'000;
+constexpr std::int64_t kMaxCount = 2'000'000'000;
 
 void require_count(std::string_view option, std::int64_t value) {
-  if (value >= 1 && value <= kLargestCount) return;
-  throw error("{} is {}", option, value).cure("give a number from 1 to {}", kLargestCount);
+  if (value >= 1 && value <= kMaxCount) return;
+  throw error("{} is {}", option, value).cure("give a number from 1 to {}", kMaxCount);
 }
 
 std::int64_t steps_of_run(const BatchOptions& options, std::int64_t steps_per_epoch) {
@@ -29,9 +29,9 @@ std::int64_t steps_of_run(const BatchOptions& options, std::int64_t steps_per_ep
     return options.max_steps;
   }
   const double steps = std::ceil(options.num_train_epochs * static_cast<double>(steps_per_epoch));
-  if (!(steps >= 1 && steps <= kLargestCount)) {
+  if (!(steps >= 1 && steps <= kMaxCount)) {
     throw error("--num-train-epochs {} gives {} steps", options.num_train_epochs, steps)
-        .cure("give a number that makes from 1 to {} steps, or --max-steps", kLargestCount);
+        .cure("give a number that makes from 1 to {} steps, or --max-steps", kMaxCount);
   }
   return static_cast<std::int64_t>(steps);
 }
@@ -60,12 +60,12 @@ BatchPlan::BatchPlan(std::vector<std::int64_t> lengths, const BatchOptions& opti
                                           options.per_device_train_batch_size * options.max_length,
                                           count);
   }
-  const std::vector<MicroBatch> batches = batches_of(0);
+  const std::vector<BatchIndices> batches = batches_of(0);
   batches_per_epoch_ = std::ssize(batches);
   steps_per_epoch_ = divide_up(batches_per_epoch_, options.gradient_accumulation_steps);
   steps_ = steps_of_run(options, steps_per_epoch_);
 
-  for (const MicroBatch& batch : batches) {
+  for (const BatchIndices& batch : batches) {
     std::int64_t tokens = 0;
     for (const std::int64_t example : batch) tokens += lengths_[example];
     largest_tokens_ = std::max(largest_tokens_, tokens);
@@ -79,8 +79,8 @@ BatchPlan::BatchPlan(std::vector<std::int64_t> lengths, const BatchOptions& opti
   }
 }
 
-std::vector<MicroBatch> BatchPlan::batches_of(std::int64_t epoch) const {
-  std::vector<MicroBatch> batches;
+std::vector<BatchIndices> BatchPlan::batches_of(std::int64_t epoch) const {
+  std::vector<BatchIndices> batches;
   if (options_.packing) {
     batches.reserve(packs_.size());
     for (const std::int64_t pack : order_of(std::ssize(packs_), options_, epoch)) {
@@ -97,7 +97,7 @@ std::vector<MicroBatch> BatchPlan::batches_of(std::int64_t epoch) const {
   return batches;
 }
 
-std::vector<MicroBatch> BatchPlan::step(std::int64_t index) const {
+std::vector<BatchIndices> BatchPlan::step(std::int64_t index) const {
   KBIT_CHECK(index >= 0 && index < steps_);
   if (const std::int64_t epoch = index / steps_per_epoch_; epoch != cached_epoch_) {
     cached_batches_ = batches_of(epoch);

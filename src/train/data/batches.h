@@ -21,7 +21,7 @@ struct BatchOptions {
 };
 
 /// Indices of examples.
-using MicroBatch = std::vector<std::int64_t>;
+using BatchIndices = std::vector<std::int64_t>;
 
 /// The steps of a run, each a function of the lengths, the options and its number alone. One thread
 /// uses a plan at a time.
@@ -33,7 +33,7 @@ class BatchPlan {
   std::int64_t steps() const { return steps_; }
   std::int64_t steps_per_epoch() const { return steps_per_epoch_; }
   /// The micro-batches of a step, counted from 0. The last step of an epoch may have fewer.
-  std::vector<MicroBatch> step(std::int64_t index) const;
+  std::vector<BatchIndices> step(std::int64_t index) const;
   /// Trainer's `epoch` once so many steps are done.
   double epoch_after(std::int64_t steps) const;
 
@@ -42,19 +42,19 @@ class BatchPlan {
   std::int64_t largest_rows() const { return largest_rows_; }
 
  private:
-  std::vector<MicroBatch> batches_of(std::int64_t epoch) const;
+  std::vector<BatchIndices> batches_of(std::int64_t epoch) const;
 
   std::vector<std::int64_t> lengths_;
   BatchOptions options_;
   /// With packing, the micro-batches that every epoch takes in an order of its own.
-  std::vector<MicroBatch> packs_;
+  std::vector<BatchIndices> packs_;
   std::int64_t batches_per_epoch_ = 0;
   std::int64_t steps_per_epoch_ = 0;
   std::int64_t steps_ = 0;
   std::int64_t largest_tokens_ = 0;
   std::int64_t largest_rows_ = 0;
   mutable std::int64_t cached_epoch_ = -1;
-  mutable std::vector<MicroBatch> cached_batches_;
+  mutable std::vector<BatchIndices> cached_batches_;
 };
 
 }  // namespace kbit::train

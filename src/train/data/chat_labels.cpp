@@ -35,25 +35,25 @@ Json probe_exchange() {
   return followed_by(shortest_history(), make_message("assistant", kProbeAnswer));
 }
 
-struct Thought {
+struct SplitReasoning {
   std::string reasoning;
   /// The message without it.
   Json bare;
 };
 
 /// Reasoning is a member of a message, or a think block at the start of its content.
-Thought split_reasoning(const Json& message) {
-  Thought thought{std::string(trim(message.value("reasoning_content", ""))), message};
-  thought.bare.erase("reasoning_content");
+SplitReasoning split_reasoning(const Json& message) {
+  SplitReasoning split{std::string(trim(message.value("reasoning_content", ""))), message};
+  split.bare.erase("reasoning_content");
   const std::string_view content = message["content"].get_ref<const std::string&>();
   const size_t end = content.find(kThinkClose);
-  if (!thought.reasoning.empty() || end == std::string_view::npos) return thought;
+  if (!split.reasoning.empty() || end == std::string_view::npos) return split;
 
   std::string_view block = trim(content.substr(0, end));
   if (block.starts_with(kThinkOpen)) block.remove_prefix(kThinkOpen.size());
-  thought.reasoning = trim(block);
-  thought.bare["content"] = trim(content.substr(end + kThinkClose.size()));
-  return thought;
+  split.reasoning = trim(block);
+  split.bare["content"] = trim(content.substr(end + kThinkClose.size()));
+  return split;
 }
 
 }  // namespace
@@ -87,8 +87,8 @@ LabelledChat ChatLabeller::label(ChatSample chat, std::int64_t max_length) const
     if (const std::string reasoning = split_reasoning(chat.messages[i]).reasoning;
         !reasoning.empty()) {
       // Both pass through the tokenizer, which may normalize them.
-      const std::string expected = decoded(tokenizer_.encode(reasoning, false));
-      if (decoded(answer.trained).find(trim(expected)) == std::string::npos) {
+      const std::string expected = detokenized(tokenizer_.encode(reasoning, false));
+      if (detokenized(answer.trained).find(trim(expected)) == std::string::npos) {
         result.lost_reasoning = true;
       }
     }
@@ -108,8 +108,8 @@ RenderedChat ChatLabeller::render(const ChatSample& chat, Json messages, bool as
   return format_.render(request);
 }
 
-std::string ChatLabeller::decoded(const TokenIds& ids) const {
-  return tokenizer_.decode(ids, false);
+std::string ChatLabeller::detokenized(const TokenIds& ids) const {
+  return tokenizer_.detokenize(ids, false);
 }
 
 std::optional<TokenIds> ChatLabeller::continuation(const ChatSample& chat, Json history,
@@ -118,15 +118,15 @@ std::optional<TokenIds> ChatLabeller::continuation(const ChatSample& chat, Json 
   const TokenIds ids = render(chat, followed_by(std::move(history), message), false).ids;
   if (starts_with(ids, prompt.ids))
     return TokenIds(ids.begin() + std::ssize(prompt.ids), ids.end());
-  const std::string before = decoded(prompt.ids);
-  if (!decoded(ids).starts_with(before)) return {};
+  const std::string before = detokenized(prompt.ids);
+  if (!detokenized(ids).starts_with(before)) return {};
   return ids_from(tokenizer_, ids, before.size());
 }
 
 TokenIds ChatLabeller::without_header(const ChatSample& chat, const Json& message) const {
   const TokenIds ids = render(chat, followed_by(shortest_history(), message), false).ids;
-  const std::string text = decoded(ids);
-  const std::string probed = decoded(render(chat, probe_exchange(), false).ids);
+  const std::string text = detokenized(ids);
+  const std::string probed = detokenized(render(chat, probe_exchange(), false).ids);
   const std::string header = probed.substr(0, probed.rfind(kProbeAnswer));
   const size_t offset =
       utf8::floor_boundary(text, std::ranges::mismatch(text, header).in1 - text.begin());
@@ -170,7 +170,7 @@ void ChatLabeller::close(const ChatSample& chat, size_t index, Reply& answer,
 
   const std::string written = closing(chat);
   if (!written.empty()) {
-    while (end != ids.begin() && trim(decoded({end[-1]})).empty()) --end;
+    while (end != ids.begin() && trim(detokenized({end[-1]})).empty()) --end;
   }
   if (trim(written).empty()) {
     ids.erase(end, ids.end());
@@ -178,7 +178,7 @@ void ChatLabeller::close(const ChatSample& chat, size_t index, Reply& answer,
   } else {
     answer.tail.assign(end, ids.end());
     ids.erase(end, ids.end());
-    result.endless_closing = trim(written);
+    result.non_stop_closing = trim(written);
   }
 }
 
@@ -192,7 +192,7 @@ TokenId ChatLabeller::end_after(const ChatSample& chat, size_t index) const {
   const TokenIds after =
       render(chat, followed_by(probe_exchange(), make_message(role, "Hi")), false).ids;
   const auto opening = std::ranges::mismatch(before, after).in2;
-  return opening != after.end() && ends_.contains(*opening) ? *opening : ends_.usual();
+  return opening != after.end() && ends_.contains(*opening) ? *opening : ends_.default_id();
 }
 
 std::string ChatLabeller::closing(const ChatSample& chat) const {

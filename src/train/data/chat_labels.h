@@ -18,7 +18,7 @@ struct LabelledChat {
   /// Some answer's reasoning has no place in the format.
   bool lost_reasoning = false;
   /// Unless empty, the text that closes an answer and holds no token at which the model stops.
-  std::string endless_closing;
+  std::string non_stop_closing;
 };
 
 /// Each answer is trained after the very ids that serving would send for it, up to and including
@@ -41,7 +41,7 @@ class ChatLabeller {
   };
 
   RenderedChat render(const ChatSample& chat, Json messages, bool as_prompt) const;
-  std::string decoded(const TokenIds& ids) const;
+  std::string detokenized(const TokenIds& ids) const;
   /// What `message` adds to `prompt`, if it leaves that as it is.
   std::optional<TokenIds> continuation(const ChatSample& chat, Json history,
                                        const RenderedChat& prompt, const Json& message) const;

@@ -65,7 +65,7 @@ DataRecord DataRecord::read(const fs::path& file) {
     return error("{} is not as kbit writes it: {}", file.string(), reason)
         .cure("fetch the adapter again");
   };
-  DataRecord record{.rules = read_rules(json, file)};
+  DataRecord record{.compat = read_compat_version(json, file)};
   try {
     const Json& options = json.at("options");
     for_row_options(
@@ -88,7 +88,7 @@ void DataRecord::write(const fs::path& folder) const {
   options["max_bad_fraction"] = format.max_bad_fraction ? Json(*format.max_bad_fraction) : Json();
   options["allow_special_tokens"] = allow_special_tokens;
   write_json_file(folder / kDataRecordFile,
-                  {{kRulesKey, static_cast<int>(rules)},
+                  {{kCompatVersionKey, static_cast<int>(compat)},
                    {"options", std::move(options)},
                    {"held_out",
                     {{"by", kSplitNames.at(static_cast<size_t>(split.by))},

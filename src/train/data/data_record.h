@@ -19,7 +19,7 @@ struct DataRecord {
   /// `given`, with the run's value for each option that it leaves at its default.
   RowFormat as_defaults_for(RowFormat given) const;
 
-  Rules rules = kCurrentRules;
+  CompatVersion compat = kCurrentCompatVersion;
   RowFormat format;
   bool allow_special_tokens = false;
   Split split;

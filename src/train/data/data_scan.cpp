@@ -23,12 +23,12 @@ bool has_named_columns(const DataFile& file, const DataOptions& options) {
   const auto look_at = [&](Record record) {
     std::vector<std::string> columns;
     try {
-      const Json row = std::move(record).row(options.rules);
+      const Json row = std::move(record).row(options.compat);
       for (const auto& [name, value] : row.items()) columns.push_back(name);
     } catch (const Error&) {
       columns.clear();
     }
-    is_found = has_a_shape(columns, options);
+    is_found = matches_schema(columns, options);
     if (is_found || ++rows == kRowsLookedAt) throw SeenEnough();
   };
   try {
@@ -42,8 +42,8 @@ bool has_named_columns(const DataFile& file, const DataOptions& options) {
   return false;
 }
 
-struct SurveyedRow : ShapedRow {
-  explicit SurveyedRow(ShapedRow row) : ShapedRow(std::move(row)), key(sample) {}
+struct ScannedRow : ParsedRow {
+  explicit ScannedRow(ParsedRow row) : ParsedRow(std::move(row)), key(sample) {}
 
   RowKey key;
 };
@@ -56,8 +56,8 @@ std::uint64_t hash_of_answer(const Sample& sample) {
 
 }  // namespace
 
-void find_own_shapes(DataFiles& files, const DataOptions& options) {
-  if (!names_columns(options) || options.rules == Rules::v1) return;
+void mark_files_for_detection(DataFiles& files, const DataOptions& options) {
+  if (!names_columns(options) || options.compat == CompatVersion::v1) return;
   std::vector<DataFile*> others;
   for (std::vector<DataFile>* side : {&files.train, &files.held_out}) {
     for (DataFile& file : *side) {
@@ -66,51 +66,51 @@ void find_own_shapes(DataFiles& files, const DataOptions& options) {
   }
   // A name that no file has is a mistake, unless it is from the record of a run with more files.
   if (others.size() == files.train.size() + files.held_out.size() && !options.only_held_out) return;
-  for (DataFile* file : others) file->keeps_own_shape = true;
+  for (DataFile* file : others) file->detects_schema = true;
 }
 
-RowKeys Survey::add(std::span<const DataFile> files, const std::string& name,
-                    const DataOptions& options, ThreadPool& pool,
-                    std::vector<std::string>& notices) {
+RowKeys DataScan::add(std::span<const DataFile> files, const std::string& name,
+                      const DataOptions& options, ThreadPool& pool,
+                      std::vector<std::string>& notices) {
   RowKeys keys;
-  Ledger ledger(name, options);
+  DropReport drops(name, options);
   std::map<const DataFile*, ZeroLabels> labels;
   Progress progress("reading rows", 0, Progress::Unit::items);
   const auto read = [](const RowPlace& place, const Json& row) {
-    return SurveyedRow(read_sample(row, *place.options));
+    return ScannedRow(read_sample(row, *place.options));
   };
-  const auto collect = [&](const RowPlace& place, const std::variant<SurveyedRow, Error>& outcome) {
+  const auto collect = [&](const RowPlace& place, const std::variant<ScannedRow, Error>& outcome) {
     progress.advance(1);
     keys.emplace_back();
-    const auto* row = std::get_if<SurveyedRow>(&outcome);
+    const auto* row = std::get_if<ScannedRow>(&outcome);
     if (row == nullptr) {
-      ledger.drop_as_bad(place, std::get<Error>(outcome));
-      return ledger.require_hope();
+      drops.drop_as_bad(place, std::get<Error>(outcome));
+      return drops.abort_if_all_bad();
     }
-    if (!row->off_mark.empty()) return ledger.drop_as_marked(place, row->off_mark);
+    if (!row->skip_reason.empty()) return drops.drop_as_skipped(place, row->skip_reason);
     keys.back() = row->key;
-    ledger.keep(place);
+    drops.keep(place);
     note(*row);
     if (!row->label.is_null())
       labels[place.file].add(row->label, hash_of_answer(row->sample), place.line);
   };
   const std::vector<std::string> own = stream_rows(files, options, pool, read, collect);
-  ledger.require_every_file();
-  ledger.require_enough();
+  drops.require_every_file();
+  drops.require_enough_rows();
   for (const auto& [file, zeros] : labels) zeros.require_classes(file->name());
   notices.insert(notices.end(), own.begin(), own.end());
   return keys;
 }
 
-void Survey::report(const ModelText& model, std::vector<std::string>& notices) const {
-  std::vector<std::string> shapes;
+void DataScan::report(const ModelText& model, std::vector<std::string>& notices) const {
+  std::vector<std::string> schemas;
   bool has_preferences = false;
-  for (const auto& [shape, rows] : shapes_) {
-    shapes.push_back(fmt::format("{} ({})", shape, counted(rows, "row")));
-    has_preferences = has_preferences || is_preference(shape);
+  for (const auto& [schema, rows] : schemas_) {
+    schemas.push_back(fmt::format("{} ({})", schema, counted(rows, "row")));
+    has_preferences = has_preferences || is_preference(schema);
   }
-  if (shapes.size() > 1)
-    notices.push_back(fmt::format("the rows differ in shape: {}", fmt::join(shapes, "; ")));
+  if (schemas.size() > 1)
+    notices.push_back(fmt::format("the rows differ in shape: {}", fmt::join(schemas, "; ")));
   if (has_preferences)
     notices.emplace_back(
         "preference rows are trained on the `chosen` answer alone, as ordinary examples");
@@ -124,17 +124,17 @@ void Survey::report(const ModelText& model, std::vector<std::string>& notices) c
     notices.push_back(fmt::format("these columns are not used: {}", fmt::join(unused_, ", ")));
 }
 
-void Survey::note(const ShapedRow& row) {
+void DataScan::note(const ParsedRow& row) {
   // Rows that are keyed by their own ids would fill the screen.
-  constexpr size_t kMostUnused = 40;
-  ++shapes_[row.shape];
+  constexpr size_t kMaxUnused = 40;
+  ++schemas_[row.schema];
   for (const std::string& column : row.unused)
-    unused_.insert(unused_.size() < kMostUnused || unused_.contains(column) ? column : "~others");
+    unused_.insert(unused_.size() < kMaxUnused || unused_.contains(column) ? column : "~others");
   if (const auto* chat = std::get_if<ChatSample>(&row.sample)) {
     has_chats = true;
     needs.add(*chat);
   } else if (!std::get<TextSample>(row.sample).prompt.empty()) {
-    raw_answer_column_ = row.shape.substr(row.shape.rfind(' ') + 1);
+    raw_answer_column_ = row.schema.substr(row.schema.rfind(' ') + 1);
   }
 }
 

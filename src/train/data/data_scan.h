@@ -17,9 +17,9 @@
 namespace kbit::train {
 
 /// If `options` name columns, finds the files that lack them and so keep their own shape.
-void find_own_shapes(DataFiles& files, const DataOptions& options);
+void mark_files_for_detection(DataFiles& files, const DataOptions& options);
 
-class Survey {
+class DataScan {
  public:
   /// `name` says in messages which data this is. Throws an Error if too many rows are bad.
   RowKeys add(std::span<const DataFile> files, const std::string& name, const DataOptions& options,
@@ -30,9 +30,9 @@ class Survey {
   ChatNeeds needs;
 
  private:
-  void note(const ShapedRow& row);
+  void note(const ParsedRow& row);
 
-  std::map<std::string, std::int64_t> shapes_;
+  std::map<std::string, std::int64_t> schemas_;
   std::set<std::string> unused_;
   std::string raw_answer_column_;
 };

@@ -31,8 +31,9 @@ void check_data_options(const DataOptions& options) {
   if (!(options.eval_fraction >= 0 && options.eval_fraction < 1)) {
     throw error("--eval-fraction is {}", options.eval_fraction).cure("give a share below 1");
   }
-  if (const double share = options.max_bad_fraction.value_or(0); !(share >= 0 && share <= 1)) {
-    throw error("--max-bad-fraction is {}", share).cure("give a share from 0 to 1");
+  if (const double fraction = options.max_bad_fraction.value_or(0);
+      !(fraction >= 0 && fraction <= 1)) {
+    throw error("--max-bad-fraction is {}", fraction).cure("give a share from 0 to 1");
   }
   if (!options.sample_by.empty() && options.sample_by != "line" &&
       options.sample_by != "paragraph") {
@@ -73,7 +74,7 @@ struct LabelledRow : LabelledChat {
   std::int64_t longest = 0;
   bool is_chat = false;
   /// As in ShapedRow.
-  std::string off_mark;
+  std::string skip_reason;
   /// The row as JSON, if it is to be saved.
   std::string text;
 };
@@ -81,18 +82,18 @@ struct LabelledRow : LabelledChat {
 using LabellingOutcome = std::variant<LabelledRow, Error>;
 
 /// Gives the row if it is kept, and otherwise null.
-const LabelledRow* enter_row(Ledger& ledger, const RowPlace& place,
+const LabelledRow* enter_row(DropReport& drops, const RowPlace& place,
                              const LabellingOutcome& outcome) {
   const auto* row = std::get_if<LabelledRow>(&outcome);
   if (row == nullptr) {
-    ledger.drop_as_bad(place, std::get<Error>(outcome));
-  } else if (!row->off_mark.empty()) {
-    ledger.drop_as_marked(place, row->off_mark);
+    drops.drop_as_bad(place, std::get<Error>(outcome));
+  } else if (!row->skip_reason.empty()) {
+    drops.drop_as_skipped(place, row->skip_reason);
   } else if (row->examples.empty()) {
-    ledger.drop_as_too_long(place, row->prompt_tokens);
+    drops.drop_as_too_long(place, row->prompt_tokens);
   } else {
-    row->longest > place.options->max_length ? ledger.keep_truncated(place, row->longest)
-                                             : ledger.keep(place);
+    row->longest > place.options->max_length ? drops.keep_truncated(place, row->longest)
+                                             : drops.keep(place);
     return row;
   }
   return nullptr;
@@ -101,17 +102,17 @@ const LabelledRow* enter_row(Ledger& ledger, const RowPlace& place,
 /// Makes one Dataset, and keeps count of what the user should hear about.
 class DatasetBuilder {
  public:
-  DatasetBuilder(const std::string& name, const DataOptions& options) : ledger_(name, options) {}
+  DatasetBuilder(const std::string& name, const DataOptions& options) : drops_(name, options) {}
 
   void add(const RowPlace& place, const LabellingOutcome& outcome) {
-    if (enter_row(ledger_, place, outcome) == nullptr) return;
+    if (enter_row(drops_, place, outcome) == nullptr) return;
     const auto& row = std::get<LabelledRow>(outcome);
     has_chats = has_chats || row.is_chat;
     split_ += row.examples.size() > 1 ? 1 : 0;
     lost_reasoning_ += row.lost_reasoning ? 1 : 0;
-    if (!row.endless_closing.empty()) {
-      ++endless_;
-      endless_closing_ = row.endless_closing;
+    if (!row.non_stop_closing.empty()) {
+      ++non_stop_;
+      non_stop_closing_ = row.non_stop_closing;
     }
     // Copies have no spare room, and lie side by side.
     std::ranges::copy(row.examples, std::back_inserter(dataset_.examples));
@@ -119,16 +120,16 @@ class DatasetBuilder {
   }
 
   Dataset finish(Notices& notices) {
-    ledger_.close(dataset_, notices);
+    drops_.close(dataset_, notices);
     const auto note = [&](std::int64_t rows, std::string_view what) {
-      if (rows > 0) notices.push_back(ledger_.sentence(rows, what));
+      if (rows > 0) notices.push_back(drops_.sentence(rows, what));
     };
     note(split_, "gave several examples, since the chat template rewrites earlier turns");
     note(lost_reasoning_, "had reasoning that the chat template leaves out, which is not trained");
-    note(endless_,
+    note(non_stop_,
          fmt::format("had an answer that the chat template ends with {0}, where the model does not "
                      "stop; if that is a token, give --eos-token '{0}'",
-                     endless_closing_));
+                     non_stop_closing_));
     return std::move(dataset_);
   }
 
@@ -138,18 +139,19 @@ class DatasetBuilder {
   bool has_chats = false;
 
  private:
-  Ledger ledger_;
+  DropReport drops_;
   Dataset dataset_;
   std::int64_t split_ = 0;
   std::int64_t lost_reasoning_ = 0;
-  std::int64_t endless_ = 0;
-  std::string endless_closing_;
+  std::int64_t non_stop_ = 0;
+  std::string non_stop_closing_;
 };
 
-/// The format to label with. Under Rules::v1, a stand-in template did not escape its closing tags.
-text::ChatFormat format_under(Rules rules, const TrainingFormat& chosen) {
-  if (rules != Rules::v1 || chosen.stand_in.empty()) return chosen.format;
-  std::string source = chosen.stand_in;
+/// The format to label with. Under CompatVersion::v1, a stand-in template did not escape its
+/// closing tags.
+text::ChatFormat format_for_version(CompatVersion compat, const TrainingFormat& chosen) {
+  if (compat != CompatVersion::v1 || chosen.fallback_template.empty()) return chosen.format;
+  std::string source = chosen.fallback_template;
   for (const char* tag : {"tools>", "tool_"})
     source = replace_all(source, fmt::format(R"(.replace('</{0}', '<\\/{0}'))", tag), "");
   return chosen.format.with_template(source);
@@ -160,11 +162,11 @@ class RowLabeller {
  public:
   /// The references must outlive it.
   RowLabeller(const DataOptions& options, const ModelText& model, const EndTokens& ends,
-              const Survey& survey, ThreadPool& pool)
+              const DataScan& scan, ThreadPool& pool)
       : options_(options), tokenizer_(*model.tokenizer), ends_(ends), pool_(pool) {
-    if (!survey.has_chats) return;
-    format = choose_format(survey.needs, model, ends);
-    chats_.emplace(format_under(options.rules, *format), tokenizer_, ends);
+    if (!scan.has_chats) return;
+    format = choose_format(scan.needs, model, ends);
+    chats_.emplace(format_for_version(options.compat, *format), tokenizer_, ends);
   }
 
   /// Gives each row to the builder that `builder_of` has for its index, or passes it over if that
@@ -172,7 +174,7 @@ class RowLabeller {
   template <class BuilderOf>
   void label(std::span<const DataFile> files, const std::string& name, RowKeys& keys,
              const BuilderOf& builder_of) const {
-    Ledger all(name, options_);
+    DropReport all(name, options_);
     Progress progress("tokenizing", keys.size(), Progress::Unit::items);
     const auto work = [&](const RowPlace& place, const Json& json) {
       const DatasetBuilder* builder =
@@ -188,11 +190,11 @@ class RowLabeller {
       if (builder == nullptr) return;
       builder->add(place, outcome);
       if (enter_row(all, place, outcome) == nullptr) keys[place.index].reset();
-      all.require_hope();
+      all.abort_if_all_bad();
     };
     stream_rows(files, options_, pool_, work, collect);
     if (!options_.only_held_out) all.require_every_file();
-    all.require_enough();
+    all.require_enough_rows();
   }
 
   /// Absent if no row is a chat.
@@ -200,18 +202,18 @@ class RowLabeller {
 
  private:
   LabelledRow label_row(const Json& json, const DataOptions& options, bool keeps_text) const {
-    ShapedRow shaped = read_sample(json, options);
+    ParsedRow parsed = read_sample(json, options);
     LabelledRow row;
-    row.off_mark = std::move(shaped.off_mark);
-    if (!row.off_mark.empty()) return row;
-    if (keeps_text) row.text = dump_json(as_row(shaped.sample)) + "\n";
-    if (auto* chat = std::get_if<ChatSample>(&shaped.sample)) {
+    row.skip_reason = std::move(parsed.skip_reason);
+    if (!row.skip_reason.empty()) return row;
+    if (keeps_text) row.text = dump_json(as_row(parsed.sample)) + "\n";
+    if (auto* chat = std::get_if<ChatSample>(&parsed.sample)) {
       if (!format || !chats_) throw error("the file changed while it was read");
       format->rename_roles(*chat);
       static_cast<LabelledChat&>(row) = chats_->label(std::move(*chat), options.max_length);
       row.is_chat = true;
     } else {
-      row.examples = {label_text(std::get<TextSample>(shaped.sample), tokenizer_, ends_)};
+      row.examples = {label_text(std::get<TextSample>(parsed.sample), tokenizer_, ends_)};
     }
     row.cut(options.max_length);
     return row;
@@ -227,7 +229,7 @@ class RowLabeller {
 Split split_asked_for(const DataOptions& options, const DataFiles& files) {
   if (!files.held_out.empty()) return {.by = Split::By::files};
   if (options.eval_fraction == 0) return {};
-  return {.by = options.rules == Rules::v1 ? Split::By::shuffle : Split::By::prompt,
+  return {.by = options.compat == CompatVersion::v1 ? Split::By::shuffle : Split::By::prompt,
           .seed = options.seed,
           .fraction = options.eval_fraction};
 }
@@ -287,18 +289,18 @@ TrainingData prepare_data(const DataOptions& options, const ModelText& model) {
   TrainingData data;
   DataFiles files = find_data_files(options, data.notices);
   if (options.only_held_out) files.held_out.clear();
-  find_own_shapes(files, options);
-  Survey survey;
-  const RowKeys keys = survey.add(files.train, train_name, options, pool, data.notices);
+  mark_files_for_detection(files, options);
+  DataScan scan;
+  const RowKeys keys = scan.add(files.train, train_name, options, pool, data.notices);
   RowKeys other_keys;
   if (!files.held_out.empty())
-    other_keys = survey.add(files.held_out, held_out_name, options, pool, data.notices);
-  const RowLabeller labeller(options, model, ends, survey, pool);
+    other_keys = scan.add(files.held_out, held_out_name, options, pool, data.notices);
+  const RowLabeller labeller(options, model, ends, scan, pool);
   if (labeller.format) {
-    data.chat_template = labeller.format->stand_in;
+    data.chat_template = labeller.format->fallback_template;
     std::ranges::copy(labeller.format->notices, std::back_inserter(data.notices));
   }
-  survey.report(model, data.notices);
+  scan.report(model, data.notices);
 
   Split split = split_asked_for(options, files);
   const bool has_own_files = split.by == Split::By::files;
@@ -307,15 +309,15 @@ TrainingData prepare_data(const DataOptions& options, const ModelText& model) {
     DatasetBuilder train(train_name, options);
     DatasetBuilder held_out(held_out_name, options);
     held_out.keeps_text = options.keeps_held_out_rows;
-    const std::vector<bool> marks = options.only_held_out ? options.only_held_out->find_again(keys)
-                                    : has_own_files       ? std::vector(keys.size(), false)
-                                                          : split.marks(keys);
-    DatasetBuilder* const marked = options.only_held_out ? &train : &held_out;
-    DatasetBuilder* const unmarked = options.only_held_out ? nullptr : &train;
+    const std::vector<bool> mask = options.only_held_out ? options.only_held_out->recover_mask(keys)
+                                   : has_own_files       ? std::vector(keys.size(), false)
+                                                         : split.held_out_mask(keys);
+    DatasetBuilder* const selected = options.only_held_out ? &train : &held_out;
+    DatasetBuilder* const unselected = options.only_held_out ? nullptr : &train;
     RowKeys usable = keys;
     labeller.label(files.train, train_name, usable,
-                   [&](std::int64_t row) { return marks[row] ? marked : unmarked; });
-    is_done = !split.fill_both_sides(usable);
+                   [&](std::int64_t row) { return mask[row] ? selected : unselected; });
+    is_done = !split.ensure_both_sides(usable);
     if (!is_done) continue;
     split.count(has_own_files ? other_keys : keys);
     if (has_own_files) {
@@ -334,7 +336,7 @@ TrainingData prepare_data(const DataOptions& options, const ModelText& model) {
   if (split.by == Split::By::whole_row)
     data.notices.emplace_back(
         "many rows have the same prompt, so rows are split by their whole text");
-  data.record = {options.rules, options, model.allow_special_tokens, split};
+  data.record = {options.compat, options, model.allow_special_tokens, split};
 
   data.digest = digest_of(data.train.examples);
   data.held_out_digest = digest_of(data.held_out.examples);

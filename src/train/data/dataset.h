@@ -42,7 +42,7 @@ struct DataOptions : RowFormat {
   bool is_calibration = false;
   /// An earlier run's split. Only the rows that it held out are read, as `TrainingData::train`.
   std::optional<Split> only_held_out;
-  Rules rules = kCurrentRules;
+  CompatVersion compat = kCurrentCompatVersion;
   int threads = 1;
 };
 

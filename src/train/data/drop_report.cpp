@@ -17,58 +17,58 @@ std::string place_of(const RowNote& row) {
 
 }  // namespace
 
-Ledger::Ledger(std::string name, const DataOptions& options)
+DropReport::DropReport(std::string name, const DataOptions& options)
     : name_(std::move(name)), options_(options) {}
 
-void Ledger::keep(const RowPlace& place) {
+void DropReport::keep(const RowPlace& place) {
   ++rows_;
   files_[place.file].has_kept = true;
 }
 
-void Ledger::keep_truncated(const RowPlace& place, std::int64_t tokens) {
+void DropReport::keep_truncated(const RowPlace& place, std::int64_t tokens) {
   keep(place);
   truncated_.push_back(
       {place.file->name(), place.line, fmt::format("it has {} tokens or more", tokens)});
 }
 
-void Ledger::drop_as_bad(const RowPlace& place, const Error& fault) {
+void DropReport::drop_as_bad(const RowPlace& place, const Error& fault) {
   ++bad_;
   drop(place, fault);
 }
 
-void Ledger::drop_as_marked(const RowPlace& place, const std::string& mark) {
-  drop(place, Error(mark, "give rows that are to be trained"), /*is_marked=*/true);
+void DropReport::drop_as_skipped(const RowPlace& place, const std::string& reason) {
+  drop(place, Error(reason, "give rows that are to be trained"), /*is_skipped=*/true);
 }
 
-void Ledger::drop_as_too_long(const RowPlace& place, std::int64_t prompt_tokens) {
+void DropReport::drop_as_too_long(const RowPlace& place, std::int64_t prompt_tokens) {
   drop(place, error("the prompt has {} tokens, which leaves no room for the answer within "
                     "--max-length {}",
                     prompt_tokens, options_.max_length)
                   .cure("raise --max-length"));
 }
 
-void Ledger::drop(const RowPlace& place, const Error& fault, bool is_marked) {
+void DropReport::drop(const RowPlace& place, const Error& fault, bool is_skipped) {
   ++rows_;
-  if (FileTally& file = files_[place.file]; !is_marked && !file.fault)
+  if (FileTally& file = files_[place.file]; !is_skipped && !file.fault)
     file = {file.has_kept, fault, place.line};
   std::string key = fault.cause();
   std::erase_if(key, [](char c) { return c >= '0' && c <= '9'; });
   Kind& kind = kinds_[key];
-  if (kind.rows++ == 0) kind = {1, dropped_.size(), fault.cure(), is_marked};
+  if (kind.rows++ == 0) kind = {1, dropped_.size(), fault.cure(), is_skipped};
   dropped_.push_back({place.file->name(), place.line, fault.cause()});
 }
 
-std::vector<Ledger::Kind> Ledger::ranked_kinds() const {
+std::vector<DropReport::Kind> DropReport::ranked_kinds() const {
   std::vector<Kind> kinds;
   kinds.reserve(kinds_.size());
   for (const auto& [key, kind] : kinds_) kinds.push_back(kind);
   std::ranges::sort(kinds, {}, [](const Kind& kind) {
-    return std::tuple(kind.is_marked, -kind.rows, kind.first);
+    return std::tuple(kind.is_skipped, -kind.rows, kind.first);
   });
   return kinds;
 }
 
-std::string Ledger::listed_kinds() const {
+std::string DropReport::listed_kinds() const {
   const std::vector<Kind> kinds = ranked_kinds();
   std::string lines;
   for (const Kind& kind : std::span(kinds).first(std::min(kinds.size(), kKindsListed))) {
@@ -82,29 +82,31 @@ std::string Ledger::listed_kinds() const {
   return lines;
 }
 
-void Ledger::require_hope() const {
-  constexpr std::int64_t kPatience = 10'000;
-  if (bad_ == kPatience && bad_ == rows_) require_enough();
+void DropReport::abort_if_all_bad() const {
+  constexpr std::int64_t kMaxLeadingBadRows = 10'000;
+  if (bad_ == kMaxLeadingBadRows && bad_ == rows_) require_enough_rows();
 }
 
-void Ledger::require_enough() const {
+void DropReport::require_enough_rows() const {
   // By default a small file may have a few.
-  const double share = options_.max_bad_fraction.value_or(options_.rules == Rules::v1 ? 0.1 : 0.01);
-  const bool has_too_many = static_cast<double>(bad_) > share * static_cast<double>(rows_) &&
+  const double fraction =
+      options_.max_bad_fraction.value_or(options_.compat == CompatVersion::v1 ? 0.1 : 0.01);
+  const bool has_too_many = static_cast<double>(bad_) > fraction * static_cast<double>(rows_) &&
                             (options_.max_bad_fraction || bad_ > 4);
   const bool has_none_left = std::ssize(dropped_) == rows_;
   if (!has_too_many && !has_none_left) return;
   std::string cure = ranked_kinds().front().cure;
   if (cure.empty()) cure = "correct or remove such rows";
   if (!has_none_left) cure += ", or raise --max-bad-fraction to go on without them";
-  const std::string limit = has_none_left ? "" : fmt::format(", which is over {:g}%", 100 * share);
+  const std::string limit =
+      has_none_left ? "" : fmt::format(", which is over {:g}%", 100 * fraction);
   throw error("{} of {} cannot be used{}:{}", has_none_left ? rows_ : bad_,
               fmt::format("{} of the {}", counted(rows_, "row"), name_), limit, listed_kinds())
       .cure("{}", cure);
 }
 
-void Ledger::require_every_file() const {
-  if (files_.size() < 2 || options_.rules == Rules::v1) return;
+void DropReport::require_every_file() const {
+  if (files_.size() < 2 || options_.compat == CompatVersion::v1) return;
   for (const auto& [file, tally] : files_) {
     if (tally.has_kept || !tally.fault) continue;
     throw error("no row of {} can be used; in line {}, {}", file->name(), tally.line,
@@ -114,11 +116,11 @@ void Ledger::require_every_file() const {
   }
 }
 
-std::string Ledger::sentence(std::int64_t rows, std::string_view what) const {
+std::string DropReport::sentence(std::int64_t rows, std::string_view what) const {
   return fmt::format("{} of the {} {}", counted(rows, "row"), name_, what);
 }
 
-void Ledger::close(Dataset& dataset, std::vector<std::string>& notices) {
+void DropReport::close(Dataset& dataset, std::vector<std::string>& notices) {
   if (!dropped_.empty()) {
     notices.push_back(fmt::format("dropped {} of {} of the {} (--dry-run --json lists them):{}",
                                   dropped_.size(), counted(rows_, "row"), name_, listed_kinds()));

@@ -11,22 +11,22 @@
 
 namespace kbit::train {
 
-class Ledger {
+class DropReport {
  public:
   /// `name` says in messages which data this is.
-  Ledger(std::string name, const DataOptions& options);
+  DropReport(std::string name, const DataOptions& options);
 
   void keep(const RowPlace& place);
   void keep_truncated(const RowPlace& place, std::int64_t tokens);
   void drop_as_bad(const RowPlace& place, const Error& fault);
   /// A row that its file marks as not to be trained is not bad.
-  void drop_as_marked(const RowPlace& place, const std::string& mark);
+  void drop_as_skipped(const RowPlace& place, const std::string& reason);
   void drop_as_too_long(const RowPlace& place, std::int64_t prompt_tokens);
 
   /// Throws an Error if a great many rows have come, and all were bad.
-  void require_hope() const;
+  void abort_if_all_bad() const;
   /// Throws an Error if too many rows are bad, or none is left.
-  void require_enough() const;
+  void require_enough_rows() const;
   /// Throws an Error if one file of several has lost all its rows to faults.
   void require_every_file() const;
   /// Moves the counts to `dataset`.
@@ -40,7 +40,7 @@ class Ledger {
     /// Where its first row is in `dropped_`.
     size_t first = 0;
     std::string cure;
-    bool is_marked = false;
+    bool is_skipped = false;
   };
   struct FileTally {
     bool has_kept = false;
@@ -49,7 +49,7 @@ class Ledger {
     std::int64_t line = 0;
   };
 
-  void drop(const RowPlace& place, const Error& fault, bool is_marked = false);
+  void drop(const RowPlace& place, const Error& fault, bool is_skipped = false);
   /// The most frequent first, but faults before marks.
   std::vector<Kind> ranked_kinds() const;
   std::string listed_kinds() const;

@@ -67,7 +67,7 @@ constexpr std::string_view kPlainTurns = R"({{- start }}
 
 /// An adapter keeps the template that it was trained with, whose prelude may be an earlier one
 /// that escapes nothing. Gives `source` with the present prelude, or nothing if it needs no change.
-std::optional<std::string> with_present_prelude(std::string source) {
+std::optional<std::string> with_current_prelude(std::string source) {
   const std::string_view first_line = kToolsAsText.substr(0, kToolsAsText.find('\n'));
   constexpr std::string_view kLastLine = "{%- set tools = none %}\n";
   static_assert(kToolsAsText.ends_with(kLastLine));
@@ -81,12 +81,12 @@ std::string plain_template(const text::Tokenizer& tokenizer, const EndTokens& en
   std::string start;
   for (const TokenId id : tokenizer.start_ids()) start += tokenizer.spelling(id);
   return fmt::format("{{%- set start, end = {}, {} %}}\n{}", Json(start).dump(),
-                     Json(tokenizer.spelling(ends.usual())).dump(), kPlainTurns);
+                     Json(tokenizer.spelling(ends.default_id())).dump(), kPlainTurns);
 }
 
 /// Whether the format takes `request` and writes all the marks that it holds. Nothing if it
 /// refuses.
-std::optional<bool> shows_marks(const text::ChatFormat& format, const Json& request) {
+std::optional<bool> renders_probes(const text::ChatFormat& format, const Json& request) {
   std::string text;
   try {
     text = format.render(request).text;
@@ -95,8 +95,8 @@ std::optional<bool> shows_marks(const text::ChatFormat& format, const Json& requ
   }
   const std::string given = request.dump();
   return std::ranges::all_of(std::string_view("ABCDE"), [&](char letter) {
-    const std::string mark = std::string("mark_") + letter;
-    return given.find(mark) == std::string::npos || text.find(mark) != std::string::npos;
+    const std::string probe = std::string("mark_") + letter;
+    return given.find(probe) == std::string::npos || text.find(probe) != std::string::npos;
   });
 }
 
@@ -116,12 +116,12 @@ bool handles_tools(TrainingFormat& chosen, const ChatNeeds& needs) {
         {"id": "call12345", "type": "function",
          "function": {"name": "mark_B", "arguments": {"key": "mark_C"}}}]})");
   }
-  if (shows_marks(format, request) != true) return false;
+  if (renders_probes(format, request) != true) return false;
   const auto shows_result = [&](const std::string& role) {
     Json answered = request;
     answered["messages"].push_back(make_message(role, "mark_D"));
     answered["messages"].back()["tool_call_id"] = "call12345";
-    return shows_marks(format, answered) == true;
+    return renders_probes(format, answered) == true;
   };
   for (const std::string& role : needs.result_roles) {
     // Clients send "tool", and many templates would print any other role as it is.
@@ -135,7 +135,7 @@ bool handles_tools(TrainingFormat& chosen, const ChatNeeds& needs) {
 
 bool drops_system_text(const text::ChatFormat& format) {
   const Json chat = Json::array({make_message("system", "mark_E"), make_message("user", "Hi")});
-  return shows_marks(format, chat) == false;
+  return renders_probes(format, chat) == false;
 }
 
 }  // namespace
@@ -169,14 +169,15 @@ TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model,
   }
 
   TrainingFormat chosen{*model.chat};
-  if (const auto source = with_present_prelude(model.chat->template_source())) {
-    chosen.stand_in = *source;
+  if (const auto source = with_current_prelude(model.chat->template_source())) {
+    chosen.fallback_template = *source;
     chosen.format = model.chat->with_template(*source);
   }
   if (uses_tools && !handles_tools(chosen, needs)) {
     const std::string own = model.chat->template_source();
-    chosen.stand_in = prelude + (own.empty() ? plain_template(*model.tokenizer, ends) : own);
-    chosen.format = model.chat->with_template(chosen.stand_in);
+    chosen.fallback_template =
+        prelude + (own.empty() ? plain_template(*model.tokenizer, ends) : own);
+    chosen.format = model.chat->with_template(chosen.fallback_template);
     chosen.notices.emplace_back(
         "the model's chat template has no place for the data's tools or tool calls, so it is "
         "replaced by one that has, which is saved with the adapter");

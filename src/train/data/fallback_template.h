@@ -28,7 +28,7 @@ struct TrainingFormat {
 
   text::ChatFormat format;
   /// Empty if the format is the model's own.
-  std::string stand_in;
+  std::string fallback_template;
   std::vector<std::string> notices;
   std::map<std::string, std::string> result_roles;
 };

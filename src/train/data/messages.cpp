@@ -42,7 +42,7 @@ std::string read_role(const Json& value, std::string_view field) {
       {"ipython", "ipython"},
   }};
   if (!value.is_string()) throw unexpected(field, value, "a role");
-  const std::string given = plain_name(value.get_ref<const std::string&>());
+  const std::string given = normalized_name(value.get_ref<const std::string&>());
   for (const auto& [name, role] : kRoles) {
     if (name == given) return std::string(role);
   }
@@ -50,7 +50,7 @@ std::string read_role(const Json& value, std::string_view field) {
               shortened(value.get_ref<const std::string&>()));
 }
 
-Json read_call(const Json& given, const std::string& field, Rules rules) {
+Json read_call(const Json& given, const std::string& field, CompatVersion compat) {
   if (!given.is_object()) throw unexpected(field, given, "an object");
   const bool nested = given.contains("function");
   const Json& function = nested ? given["function"] : given;
@@ -59,7 +59,7 @@ Json read_call(const Json& given, const std::string& field, Rules rules) {
   const Json& name = field_of(function, "name");
   if (!name.is_string()) throw unexpected(prefix + "name", name, "text");
   // Templates encode the arguments themselves.
-  Json arguments = unquoted(field_of(function, "arguments"), prefix + "arguments", rules);
+  Json arguments = unquoted(field_of(function, "arguments"), prefix + "arguments", compat);
   if (arguments.is_null()) arguments = Json::object();
   if (!arguments.is_object()) throw unexpected(prefix + "arguments", arguments, "an object");
   if (field_of(function, "arguments").is_object()) {
@@ -78,12 +78,12 @@ Json read_call(const Json& given, const std::string& field, Rules rules) {
   return call;
 }
 
-Json read_calls(const Json& given, const std::string& field, Rules rules) {
-  const Json list = unquoted(given, field, rules);
+Json read_calls(const Json& given, const std::string& field, CompatVersion compat) {
+  const Json list = unquoted(given, field, compat);
   if (!list.is_null() && !list.is_array()) throw unexpected(field, list, "a list");
   Json calls = Json::array();
   for (const Json& call : list) {
-    calls.push_back(read_call(call, fmt::format("{}[{}]", field, calls.size()), rules));
+    calls.push_back(read_call(call, fmt::format("{}[{}]", field, calls.size()), compat));
   }
   return calls;
 }
@@ -104,24 +104,24 @@ void take_thinking_parts(Json& parts, Json& message) {
   parts = std::move(others);
 }
 
-Json with_plain_keys(const Json& object, const std::string& field) {
+Json with_normalized_keys(const Json& object, const std::string& field) {
   // Each is looked up among those before it.
-  constexpr size_t kMostKeys = 100;
-  if (object.size() > kMostKeys) throw error("{} has more than {} keys", field, kMostKeys);
+  constexpr size_t kMaxKeys = 100;
+  if (object.size() > kMaxKeys) throw error("{} has more than {} keys", field, kMaxKeys);
   Json plain = Json::object();
   for (const auto& [key, value] : object.items()) {
-    if (!plain.emplace(plain_name(key), Json(value)).second)
-      throw error("{} has two keys that read as '{}'", field, plain_name(key));
+    if (!plain.emplace(normalized_name(key), Json(value)).second)
+      throw error("{} has two keys that read as '{}'", field, normalized_name(key));
   }
   return plain;
 }
 
 /// ShareGPT makes a call a turn of its own, and OpenAI once had one call for each message.
 void modernize_call(Json& message, const std::string& role, const std::string& content_key,
-                    const std::string& field, Rules rules) {
+                    const std::string& field, CompatVersion compat) {
   Json calls = field_of(message, "function_call");
   if (role == "function_call") {
-    calls = unquoted(field_of(message, content_key), field + "." + content_key, rules);
+    calls = unquoted(field_of(message, content_key), field + "." + content_key, compat);
     if (calls.is_null()) throw error("{}.{} is empty", field, content_key);
     message.erase(content_key);
   }
@@ -131,31 +131,32 @@ void modernize_call(Json& message, const std::string& role, const std::string& c
   message["tool_calls"] = calls.is_array() ? calls : Json::array({calls});
 }
 
-/// All that Rules::v1 knew of marks.
-bool is_switched_off_in_v1(const Json& message, const std::string& field) {
+/// All that CompatVersion::v1 knew of marks.
+bool is_message_skipped_in_v1(const Json& message, const std::string& field) {
   if (const Json& weight = field_of(message, "weight");
       !weight.is_null() && weight != 0 && weight != 1)
     throw error("{}.weight is {}, where 0 or 1 is expected", field, weight.dump());
   return field_of(message, "train") == false || field_of(message, "training") == false;
 }
 
-Json read_message(const Json& original, const std::string& field, Rules rules) {
+Json read_message(const Json& original, const std::string& field, CompatVersion compat) {
   if (!original.is_object()) throw unexpected(field, original, "an object");
-  Json given = with_plain_keys(original, field);
+  Json given = with_normalized_keys(original, field);
   const std::string role_key = given.contains("from") && !given.contains("role") ? "from" : "role";
   const std::string content_key =
       !given.contains("content") && (role_key == "from" || given.contains("value")) ? "value"
                                                                                     : "content";
   std::string role = read_role(field_of(given, role_key), field + "." + role_key);
-  modernize_call(given, role, content_key, field, rules);
+  modernize_call(given, role, content_key, field, compat);
   if (role == "function_call") role = "assistant";
 
   Json message = given;
   for (const char* key : {"from", "value", "tool_calls", "function_call"}) message.erase(key);
   message["role"] = role;
 
-  if (rules == Rules::v1 ? is_switched_off_in_v1(given, field)
-                         : is_switched_off(message, field_of(given, content_key), field)) {
+  if (compat == CompatVersion::v1
+          ? is_message_skipped_in_v1(given, field)
+          : is_message_skipped(message, field_of(given, content_key), field)) {
     message["weight"] = 0;
   }
 
@@ -163,11 +164,11 @@ Json read_message(const Json& original, const std::string& field, Rules rules) {
   for (const char* key : {"reasoning_content", "thinking", "reasoning"}) {
     const Json& value = field_of(given, key);
     if (!value.is_null() && reasoning.empty())
-      reasoning = read_text(value, field + "." + key, rules);
+      reasoning = read_text(value, field + "." + key, compat);
     message.erase(key);
   }
   if (!trim(reasoning).empty()) message["reasoning_content"] = reasoning;
-  Json calls = read_calls(field_of(given, "tool_calls"), field + ".tool_calls", rules);
+  Json calls = read_calls(field_of(given, "tool_calls"), field + ".tool_calls", compat);
   if (!calls.empty()) message["tool_calls"] = std::move(calls);
 
   const Json& content = field_of(given, content_key);
@@ -177,9 +178,10 @@ Json read_message(const Json& original, const std::string& field, Rules rules) {
   if (is_result_role(role) && content.is_object()) {
     text = dump_json(content);
   } else if (!content.is_null() || !says_more) {
-    text = read_text(content, field + "." + content_key, rules);
+    text = read_text(content, field + "." + content_key, compat);
   }
-  const bool needs_text = role == "assistant" ? !says_more : role == "user" && rules != Rules::v1;
+  const bool needs_text =
+      role == "assistant" ? !says_more : role == "user" && compat != CompatVersion::v1;
   if (needs_text && trim(text).empty()) throw error("{}.{} is empty", field, content_key);
   message["content"] = std::move(text);
   return message;
@@ -205,22 +207,22 @@ void add_missing_ids(Json& messages) {
 
 }  // namespace
 
-Json parse_data(std::string_view text, std::string_view what, Rules rules) {
-  return rules == Rules::v1 ? parse_json(text, what) : parse_json_as_spelled(text, what);
+Json parse_data(std::string_view text, std::string_view what, CompatVersion compat) {
+  return compat == CompatVersion::v1 ? parse_json(text, what) : parse_json_as_spelled(text, what);
 }
 
-Json unquoted(const Json& value, std::string_view field, Rules rules) {
+Json unquoted(const Json& value, std::string_view field, CompatVersion compat) {
   if (!value.is_string()) return value;
   const auto& text = value.get_ref<const std::string&>();
   if (trim(text).empty()) return {};
   try {
-    return parse_data(text, field, rules);
+    return parse_data(text, field, compat);
   } catch (const Error&) {
     throw error("{} is a string that does not hold valid JSON", field);
   }
 }
 
-std::string plain_name(std::string_view name) {
+std::string normalized_name(std::string_view name) {
   std::string plain(name);
   // A no-break space, a zero-width one, and a byte-order mark.
   for (const std::string_view invisible : {"\xC2\xA0", "\xE2\x80\x8B", "\xEF\xBB\xBF"}) {
@@ -242,7 +244,7 @@ const Json& field_of(const Json& object, const std::string& key) {
   return found != object.end() ? *found : kNull;
 }
 
-std::string read_text(const Json& value, std::string_view field, Rules rules) {
+std::string read_text(const Json& value, std::string_view field, CompatVersion compat) {
   if (value.is_string()) return value.get<std::string>();
   if (number_of(value) || value.is_boolean()) return dump_json(value);
   if (!value.is_array()) throw unexpected(field, value, "text");
@@ -250,24 +252,25 @@ std::string read_text(const Json& value, std::string_view field, Rules rules) {
   for (size_t i = 0; i < value.size(); ++i) {
     const Json& part = field_of(value[i], "text");
     if (!part.is_string()) throw error("{}[{}] is not a part with text", field, i);
-    if (i > 0 && rules != Rules::v1) text += '\n';
+    if (i > 0 && compat != CompatVersion::v1) text += '\n';
     text += part.get_ref<const std::string&>();
   }
   return text;
 }
 
-Json read_messages(const Json& list, std::string_view field, Rules rules) {
+Json read_messages(const Json& list, std::string_view field, CompatVersion compat) {
   if (!list.is_array()) throw unexpected(field, list, "a list of messages");
   Json messages = Json::array();
   for (const Json& message : list) {
-    messages.push_back(read_message(message, fmt::format("{}[{}]", field, messages.size()), rules));
+    messages.push_back(
+        read_message(message, fmt::format("{}[{}]", field, messages.size()), compat));
   }
   add_missing_ids(messages);
   return messages;
 }
 
-Json read_tools(const Json& value, std::string_view field, Rules rules) {
-  Json tools = unquoted(value, field, rules);
+Json read_tools(const Json& value, std::string_view field, CompatVersion compat) {
+  Json tools = unquoted(value, field, compat);
   if (!tools.is_null() && !tools.is_array()) throw unexpected(field, tools, "a list");
   for (size_t i = 0; i < tools.size(); ++i) {
     if (!tools[i].is_object()) {

@@ -5,7 +5,7 @@ namespace kbit::train {
 
 std::string preview(const Example& example, const text::Tokenizer& tokenizer, std::string_view open,
                     std::string_view close) {
-  text::Decoder decoder(tokenizer.decode_rules());
+  text::Detokenizer detokenizer(tokenizer.detokenizer_rules());
   std::string shown;
   bool inside = false;
   for (size_t i = 0; i < example.ids.size(); ++i) {
@@ -13,9 +13,9 @@ std::string preview(const Example& example, const text::Tokenizer& tokenizer, st
       shown += trained ? open : close;
       inside = trained;
     }
-    shown += decoder.push(tokenizer.spelling(example.ids[i]));
+    shown += detokenizer.push(tokenizer.spelling(example.ids[i]));
   }
-  shown += decoder.finish();
+  shown += detokenizer.finish();
   if (inside) shown += close;
   return shown;
 }

@@ -29,7 +29,7 @@ std::string suggested_options(const Json& row) {
   const auto is_answer = [](const std::string& name) {
     return std::ranges::any_of(
         std::array{"answer", "output", "response", "completion", "reply", "target"},
-        [&](const char* word) { return plain_name(name).find(word) != std::string::npos; });
+        [&](const char* word) { return normalized_name(name).find(word) != std::string::npos; });
   };
   if (texts.size() == 2 && is_answer(texts[0].second) && !is_answer(texts[1].second))
     std::swap(texts[0], texts[1]);
@@ -47,7 +47,7 @@ void require_no_target_column(const Json& row) {
   std::vector<std::string> names;
   for (const auto& [name, value] : row.items()) {
     // A list of labels is that of a tokenized text.
-    if (!value.is_structured()) names.push_back(plain_name(name));
+    if (!value.is_structured()) names.push_back(normalized_name(name));
   }
   const auto* target = std::ranges::find_first_of(kTargets, names);
   if (target == kTargets.end()) return;

@@ -16,7 +16,7 @@ namespace kbit::train {
 namespace {
 
 /// Tables hold a list of messages as a string. Gives null for any other value.
-Json messages_in_string(const Json& value, const std::string& name, Rules rules) {
+Json messages_in_string(const Json& value, const std::string& name, CompatVersion compat) {
   if (!value.is_string()) return {};
   const std::string_view text = trim(value.get_ref<const std::string&>());
   if (!text.starts_with('[') || !trim(text.substr(1)).starts_with('{')) return {};
@@ -25,7 +25,7 @@ Json messages_in_string(const Json& value, const std::string& name, Rules rules)
     throw error("{} is a list of messages as Python prints it, not as JSON", name)
         .cure("{}", kCureForTables);
   }
-  return has(R"("role")") || has(R"("from")") ? unquoted(value, name, rules) : Json();
+  return has(R"("role")") || has(R"("from")") ? unquoted(value, name, compat) : Json();
 }
 
 /// pandas and datasets can save a whole table as one object, by columns.
@@ -40,8 +40,9 @@ bool is_whole_table(const Json& row) {
 /// A row that remembers which of its columns were read.
 class Columns {
  public:
-  Columns(const Json& row, Rules rules) : rules_(rules) {
-    for (const auto& [name, value] : row.items()) all_.push_back({name, plain_name(name), &value});
+  Columns(const Json& row, CompatVersion compat) : compat_(compat) {
+    for (const auto& [name, value] : row.items())
+      all_.push_back({name, normalized_name(name), &value});
   }
 
   bool mentions(const std::string& name) { return find(name) != nullptr; }
@@ -59,10 +60,10 @@ class Columns {
     Column* column = find(name);
     if (column == nullptr) return kNull;
     if (!std::exchange(column->is_taken, true))
-      column->messages = messages_in_string(*column->value, name, rules_);
+      column->messages = messages_in_string(*column->value, name, compat_);
     return column->messages.is_null() ? *column->value : column->messages;
   }
-  std::string text(const std::string& name) { return read_text(take(name), name, rules_); }
+  std::string text(const std::string& name) { return read_text(take(name), name, compat_); }
   std::string optional_text(const std::string& name) {
     return take(name).is_null() ? "" : text(name);
   }
@@ -71,15 +72,15 @@ class Columns {
     if (trim(value).empty()) throw error("{} is empty", name);
     return value;
   }
-  Json messages(const std::string& name) { return read_messages(take(name), name, rules_); }
+  Json messages(const std::string& name) { return read_messages(take(name), name, compat_); }
 
   /// Names a column that switches the row off, unless it is among the `content` to train on.
-  std::string off_mark(std::span<const std::string> content) const {
+  std::string skip_reason(std::span<const std::string> content) const {
     for (const Column& column : all_) {
-      if (switches_row_off(column.plain, *column.value) &&
-          std::ranges::count(content, column.plain, plain_name) == 0) {
+      if (is_row_skip_flag(column.plain, *column.value) &&
+          std::ranges::count(content, column.plain, normalized_name) == 0) {
         return fmt::format("{} is {}, which marks the row as not to be trained", column.plain,
-                           read_text(*column.value, column.plain, rules_));
+                           read_text(*column.value, column.plain, compat_));
       }
     }
     return {};
@@ -106,18 +107,18 @@ class Columns {
   Column* find(const std::string& name) {
     auto found = std::ranges::find(all_, name, &Column::name);
     if (found != all_.end()) return &*found;
-    const std::string plain = plain_name(name);
+    const std::string plain = normalized_name(name);
     if (std::ranges::count(all_, plain, &Column::plain) > 1)
       throw error("the row has two columns that read as '{}'", plain);
     found = std::ranges::find(all_, plain, &Column::plain);
     return found != all_.end() ? &*found : nullptr;
   }
 
-  Rules rules_;
+  CompatVersion compat_;
   std::vector<Column> all_;
 };
 
-struct Shape {
+struct Schema {
   /// The columns that every such row has.
   std::vector<std::string> names;
   Sample (*read)(Columns& row, const std::vector<std::string>& names, const DataOptions& options);
@@ -134,29 +135,29 @@ bool has_answer(const ChatSample& chat) {
   return false;
 }
 
-bool has_switched_off_answer(const ChatSample& chat) {
+bool has_skipped_answer(const ChatSample& chat) {
   return std::ranges::any_of(chat.messages, [](const Json& message) {
     return message["role"] == "assistant" && has_no_weight(message);
   });
 }
 
 /// Alpaca's earlier turns: a list of [question, answer] pairs, or of messages.
-Json read_history(Columns& row, Rules rules) {
-  const Json given = rules == Rules::v1 ? Json() : row.untaken("history");
+Json read_history(Columns& row, CompatVersion compat) {
+  const Json given = compat == CompatVersion::v1 ? Json() : row.untaken("history");
   // A column of this name may well hold prose.
   const std::string_view text = given.is_string() ? trim(given.get_ref<const std::string&>()) : "";
   const bool is_quoted_list =
       text.starts_with('[') && trim(text.substr(1)).find_first_of("[]{") == 0;
   if (!given.is_array() && !is_quoted_list) return Json::array();
-  const Json list = unquoted(row.take("history"), "history", rules);
-  if (std::ranges::all_of(list, &Json::is_object)) return read_messages(list, "history", rules);
+  const Json list = unquoted(row.take("history"), "history", compat);
+  if (std::ranges::all_of(list, &Json::is_object)) return read_messages(list, "history", compat);
   Json messages = Json::array();
   for (const Json& pair : list) {
     const std::string field = fmt::format("history[{}]", messages.size() / 2);
     if (!pair.is_array() || pair.size() != 2)
       throw error("{} is not a pair of a question and an answer", field);
     for (const int side : {0, 1}) {
-      const std::string content = read_text(pair[side], field, rules);
+      const std::string content = read_text(pair[side], field, compat);
       if (trim(content).empty()) throw error("{}[{}] is empty", field, side);
       messages.push_back(make_message(side == 0 ? "user" : "assistant", content));
     }
@@ -165,46 +166,47 @@ Json read_history(Columns& row, Rules rules) {
 }
 
 /// Adds the columns that any chat may have.
-Sample completed(ChatSample chat, Columns& row, const std::string& answer_column, Rules rules) {
+Sample completed(ChatSample chat, Columns& row, const std::string& answer_column,
+                 CompatVersion compat) {
   const bool has_system = !chat.messages.empty() && chat.messages[0]["role"] == "system";
   if (const std::string system = has_system ? "" : row.optional_text("system"); !system.empty()) {
     chat.messages.insert(chat.messages.begin(), make_message("system", system));
     ++chat.prompt_messages;
   }
   const std::string tool_column = !row.has("tools") && row.has("functions") ? "functions" : "tools";
-  if (Json tools = read_tools(row.take(tool_column), tool_column, rules); !tools.is_null()) {
+  if (Json tools = read_tools(row.take(tool_column), tool_column, compat); !tools.is_null()) {
     chat.context["tools"] = std::move(tools);
   }
   for (const char* name : {"documents", "chat_template_kwargs"}) {
-    if (Json value = unquoted(row.take(name), name, rules); !value.is_null())
+    if (Json value = unquoted(row.take(name), name, compat); !value.is_null())
       chat.context[name] = std::move(value);
   }
-  if (rules != Rules::v1) {
+  if (compat != CompatVersion::v1) {
     // Training the whole chat would train what is switched off.
     if (std::ranges::any_of(chat.messages, has_no_weight)) chat.trains_prompt = false;
-    if (has_switched_off_answer(chat)) return chat;
+    if (has_skipped_answer(chat)) return chat;
   }
   if (chat.trains_prompt ? !chat.messages.empty() : has_answer(chat)) return chat;
   throw error("{} has no answer by the assistant to train on", answer_column);
 }
 
-Sample conversation_shape(Columns& row, const std::vector<std::string>& names,
-                          const DataOptions& options) {
+Sample read_conversation_row(Columns& row, const std::vector<std::string>& names,
+                             const DataOptions& options) {
   ChatSample chat{.trains_prompt = !options.assistant_only_loss};
   chat.messages = row.messages(names[0]);
-  return completed(std::move(chat), row, names[0], options.rules);
+  return completed(std::move(chat), row, names[0], options.compat);
 }
 
 Sample exchange_of(Json prompt, Json completion, Columns& row, const std::string& answer_column,
                    const DataOptions& options) {
   ChatSample chat{.prompt_messages = prompt.size(), .trains_prompt = !options.completion_only_loss};
-  chat.messages = prompt.size() == 1 ? read_history(row, options.rules) : Json::array();
+  chat.messages = prompt.size() == 1 ? read_history(row, options.compat) : Json::array();
   // As in LLaMA-Factory, earlier answers are trained too, but not in a preference row.
   if (!chat.messages.empty())
     chat.prompt_messages = is_preference(answer_column) ? chat.messages.size() + 1 : 0;
   for (Json& message : prompt) chat.messages.push_back(std::move(message));
   for (Json& message : completion) chat.messages.push_back(std::move(message));
-  return completed(std::move(chat), row, answer_column, options.rules);
+  return completed(std::move(chat), row, answer_column, options.compat);
 }
 
 Json only_message(std::string_view role, std::string_view content) {
@@ -212,14 +214,14 @@ Json only_message(std::string_view role, std::string_view content) {
 }
 
 /// Each of two columns holds a text or a list of messages.
-Sample question_shape(Columns& row, const std::vector<std::string>& names,
-                      const DataOptions& options) {
+Sample read_question_row(Columns& row, const std::vector<std::string>& names,
+                         const DataOptions& options) {
   const auto side = [&](const std::string& name, std::string_view role) {
     const Json& value = row.take(name);
     if (value.contains("messages"))
-      return read_messages(value["messages"], name + ".messages", options.rules);
+      return read_messages(value["messages"], name + ".messages", options.compat);
     if (value.is_object() && (value.contains("role") || value.contains("from")))
-      return read_messages(Json::array({value}), name, options.rules);
+      return read_messages(Json::array({value}), name, options.compat);
     return value.is_array() ? row.messages(name) : only_message(role, row.nonempty_text(name));
   };
   Json prompt = side(names[0], "user");
@@ -234,26 +236,26 @@ Sample question_shape(Columns& row, const std::vector<std::string>& names,
 }
 
 /// Where a preference row has no prompt, that is all but the last message, or part of the text.
-Sample chosen_shape(Columns& row, const std::vector<std::string>& names,
-                    const DataOptions& options) {
+Sample read_chosen_row(Columns& row, const std::vector<std::string>& names,
+                       const DataOptions& options) {
   if (!row.take(names[0]).is_array()) return TextSample{.completion = row.nonempty_text(names[0])};
   ChatSample chat{.trains_prompt = !options.completion_only_loss};
   chat.messages = row.messages(names[0]);
   chat.prompt_messages = std::max<size_t>(chat.messages.size(), 1) - 1;
-  return completed(std::move(chat), row, names[0], options.rules);
+  return completed(std::move(chat), row, names[0], options.compat);
 }
 
-Sample completion_shape(Columns& row, const std::vector<std::string>& names,
-                        const DataOptions& options) {
+Sample read_completion_row(Columns& row, const std::vector<std::string>& names,
+                           const DataOptions& options) {
   if (row.take(names[0]).is_structured() || row.take(names[1]).is_structured()) {
-    return question_shape(row, names, options);
+    return read_question_row(row, names, options);
   }
   return TextSample{row.nonempty_text(names[0]), row.nonempty_text(names[1]),
                     !options.completion_only_loss};
 }
 
-Sample alpaca_shape(Columns& row, const std::vector<std::string>& names,
-                    const DataOptions& options) {
+Sample read_alpaca_row(Columns& row, const std::vector<std::string>& names,
+                       const DataOptions& options) {
   std::string prompt = row.nonempty_text(names[0]);
   for (const char* name : {"input", "context"}) {
     if (const std::string more = row.optional_text(name); !trim(more).empty())
@@ -264,10 +266,10 @@ Sample alpaca_shape(Columns& row, const std::vector<std::string>& names,
                      options);
 }
 
-Sample context_shape(Columns& row, const std::vector<std::string>& names,
-                     const DataOptions& options) {
+Sample read_context_row(Columns& row, const std::vector<std::string>& names,
+                        const DataOptions& options) {
   const bool is_text = !row.take(names[0]).is_structured() && !row.take(names[1]).is_structured();
-  if (!is_text) return question_shape(row, names, options);
+  if (!is_text) return read_question_row(row, names, options);
   const std::string context = row.optional_text("context");
   const std::string prompt =
       (trim(context).empty() ? "" : context + "\n\n") + row.nonempty_text(names[0]);
@@ -276,38 +278,46 @@ Sample context_shape(Columns& row, const std::vector<std::string>& names,
                      options);
 }
 
-Sample input_shape(Columns& row, const std::vector<std::string>& names,
-                   const DataOptions& options) {
+Sample read_input_row(Columns& row, const std::vector<std::string>& names,
+                      const DataOptions& options) {
   if (row.mentions("instruction")) throw error("instruction is missing or null");
-  return question_shape(row, names, options);
+  return read_question_row(row, names, options);
 }
 
-Sample text_shape(Columns& row, const std::vector<std::string>& names,
-                  const DataOptions& /*options*/) {
+Sample read_text_row(Columns& row, const std::vector<std::string>& names,
+                     const DataOptions& /*options*/) {
   return TextSample{.completion = row.nonempty_text(names[0])};
 }
 
-std::vector<Shape> shapes_to_try(const DataOptions& options) {
+std::vector<Schema> schemas_to_try(const DataOptions& options) {
   if (!options.prompt_field.empty()) {
-    return {{{options.prompt_field, options.completion_field}, question_shape}};
+    return {{{options.prompt_field, options.completion_field}, read_question_row}};
   }
-  if (names_columns(options)) return {{{options.dataset_text_field}, text_shape}};
-  std::vector<Shape> shapes{
-      {{"prompt", "chosen"}, completion_shape},        {{"instruction", "chosen"}, alpaca_shape},
-      {{"question", "chosen"}, question_shape},        {{"input", "chosen"}, question_shape},
-      {{"conversations", "chosen"}, question_shape},   {{"chosen"}, chosen_shape},
-      {{"input", "preferred_output"}, question_shape}, {{"messages"}, conversation_shape},
-      {{"conversations"}, conversation_shape},         {{"conversation"}, conversation_shape},
-      {{"prompt", "completion"}, completion_shape},    {{"question", "answer"}, context_shape},
-      {{"instruction", "output"}, alpaca_shape},       {{"instruction", "response"}, alpaca_shape},
-      {{"instruction", "answer"}, alpaca_shape},       {{"question", "response"}, context_shape},
-      {{"prompt", "response"}, question_shape},        {{"input", "output"}, input_shape}};
-  shapes.insert(options.dataset_text_field.empty() ? shapes.end() : shapes.begin(),
-                {{"text"}, text_shape});
-  return shapes;
+  if (names_columns(options)) return {{{options.dataset_text_field}, read_text_row}};
+  std::vector<Schema> schemas{{{"prompt", "chosen"}, read_completion_row},
+                              {{"instruction", "chosen"}, read_alpaca_row},
+                              {{"question", "chosen"}, read_question_row},
+                              {{"input", "chosen"}, read_question_row},
+                              {{"conversations", "chosen"}, read_question_row},
+                              {{"chosen"}, read_chosen_row},
+                              {{"input", "preferred_output"}, read_question_row},
+                              {{"messages"}, read_conversation_row},
+                              {{"conversations"}, read_conversation_row},
+                              {{"conversation"}, read_conversation_row},
+                              {{"prompt", "completion"}, read_completion_row},
+                              {{"question", "answer"}, read_context_row},
+                              {{"instruction", "output"}, read_alpaca_row},
+                              {{"instruction", "response"}, read_alpaca_row},
+                              {{"instruction", "answer"}, read_alpaca_row},
+                              {{"question", "response"}, read_context_row},
+                              {{"prompt", "response"}, read_question_row},
+                              {{"input", "output"}, read_input_row}};
+  schemas.insert(options.dataset_text_field.empty() ? schemas.end() : schemas.begin(),
+                 {{"text"}, read_text_row});
+  return schemas;
 }
 
-Error unknown_shape(const Json& row, Columns& columns, std::span<const Shape> shapes) {
+Error unknown_schema(const Json& row, Columns& columns, std::span<const Schema> schemas) {
   const bool may_be_data = std::ranges::any_of(
       row.get_ref<const Json::object_t&>(),
       [](const auto& item) { return item.first.find_first_of(" ?.") != std::string::npos; });
@@ -318,13 +328,13 @@ Error unknown_shape(const Json& row, Columns& columns, std::span<const Shape> sh
   const auto has = [&](const std::string& name) { return columns.has(name); };
   std::vector<std::string> names;
   for (const auto& [name, value] : row.items()) names.push_back(shortened(name));
-  for (const Shape& shape : shapes) {
-    const bool is_asked_for = shapes.size() == 1;
+  for (const Schema& schema : schemas) {
+    const bool is_asked_for = schemas.size() == 1;
     if (!is_asked_for &&
-        (is_preference(shape.names.back()) || std::ranges::none_of(shape.names, has)))
+        (is_preference(schema.names.back()) || std::ranges::none_of(schema.names, has)))
       continue;
     return Error{fmt::format("{} is missing or null, among the columns [{}]",
-                             *std::ranges::find_if_not(shape.names, has), first_few(names)),
+                             *std::ranges::find_if_not(schema.names, has), first_few(names)),
                  cure};
   }
   return Error{
@@ -336,34 +346,34 @@ Error unknown_shape(const Json& row, Columns& columns, std::span<const Shape> sh
 
 }  // namespace
 
-ShapedRow read_sample(const Json& row, const DataOptions& options) {
-  const std::vector<Shape> shapes = shapes_to_try(options);
+ParsedRow read_sample(const Json& row, const DataOptions& options) {
+  const std::vector<Schema> schemas = schemas_to_try(options);
   if (is_whole_table(row))
     throw error("the row holds whole columns, not one example").cure("{}", kCureForTables);
-  Columns columns(row, options.rules);
-  const bool is_v1 = options.rules == Rules::v1;
+  Columns columns(row, options.compat);
+  const bool is_v1 = options.compat == CompatVersion::v1;
   if (is_v1 && columns.has("completion") && columns.mentions("label") &&
       field_of(row, "label") == false)
     throw error("label is false, which marks an answer that is not to be learned");
   const auto has = [&](const std::string& name) { return columns.has(name); };
-  const auto shape = std::ranges::find_if(
-      shapes, [&](const Shape& candidate) { return std::ranges::all_of(candidate.names, has); });
-  if (shape == shapes.end()) throw unknown_shape(row, columns, shapes);
-  const bool is_text = shape->read == text_shape;
+  const auto schema = std::ranges::find_if(
+      schemas, [&](const Schema& candidate) { return std::ranges::all_of(candidate.names, has); });
+  if (schema == schemas.end()) throw unknown_schema(row, columns, schemas);
+  const bool is_text = schema->read == read_text_row;
   const bool checks_intent = !is_v1 && !options.is_calibration;
   if (checks_intent && is_text && options.dataset_text_field.empty()) require_no_target_column(row);
-  ShapedRow shaped{.off_mark = is_v1 ? "" : columns.off_mark(shape->names)};
-  if (!shaped.off_mark.empty()) return shaped;
+  ParsedRow parsed{.skip_reason = is_v1 ? "" : columns.skip_reason(schema->names)};
+  if (!parsed.skip_reason.empty()) return parsed;
 
-  shaped.sample = shape->read(columns, shape->names, options);
-  shaped.shape = fmt::format("{}", fmt::join(shape->names, " and "));
-  shaped.unused = columns.unused();
-  if (checks_intent && !is_text) shaped.label = columns.untaken("label");
-  if (const auto* chat = std::get_if<ChatSample>(&shaped.sample);
+  parsed.sample = schema->read(columns, schema->names, options);
+  parsed.schema = fmt::format("{}", fmt::join(schema->names, " and "));
+  parsed.unused = columns.unused();
+  if (checks_intent && !is_text) parsed.label = columns.untaken("label");
+  if (const auto* chat = std::get_if<ChatSample>(&parsed.sample);
       chat != nullptr && !chat->trains_prompt && !has_answer(*chat)) {
-    shaped.off_mark = "every answer is marked as not to be trained";
+    parsed.skip_reason = "every answer is marked as not to be trained";
   }
-  return shaped;
+  return parsed;
 }
 
 bool names_columns(const DataOptions& options) {
@@ -372,8 +382,8 @@ bool names_columns(const DataOptions& options) {
          (!options.dataset_text_field.empty() && options.dataset_text_field != "text");
 }
 
-bool is_preference(std::string_view shape) {
-  return shape.ends_with("chosen") || shape.ends_with("preferred_output");
+bool is_preference(std::string_view schema) {
+  return schema.ends_with("chosen") || schema.ends_with("preferred_output");
 }
 
 Json as_row(const Sample& sample) {
@@ -393,22 +403,22 @@ Json as_row(const Sample& sample) {
   return row;
 }
 
-bool has_a_shape(std::span<const std::string> columns, const DataOptions& options) {
+bool matches_schema(std::span<const std::string> columns, const DataOptions& options) {
   const auto has = [&](const std::string& name) {
-    return std::ranges::count(columns, plain_name(name), plain_name) > 0;
+    return std::ranges::count(columns, normalized_name(name), normalized_name) > 0;
   };
-  return std::ranges::any_of(shapes_to_try(options), [&](const Shape& shape) {
-    return std::ranges::all_of(shape.names, has);
+  return std::ranges::any_of(schemas_to_try(options), [&](const Schema& schema) {
+    return std::ranges::all_of(schema.names, has);
   });
 }
 
 bool is_known_column(std::string_view name, const DataOptions& options) {
-  const std::string plain = plain_name(name);
+  const std::string plain = normalized_name(name);
   if (plain == "tools" || plain == "functions" || plain == "documents" || plain == "rejected" ||
       plain == "non_preferred_output")
     return true;
-  return std::ranges::any_of(shapes_to_try(options), [&](const Shape& shape) {
-    return std::ranges::count(shape.names, plain, plain_name) > 0;
+  return std::ranges::any_of(schemas_to_try(options), [&](const Schema& schema) {
+    return std::ranges::count(schema.names, plain, normalized_name) > 0;
   });
 }
 

@@ -18,9 +18,9 @@ constexpr std::array kFlagKeys{"train", "training", "loss", "label", "kto_tag"};
 constexpr std::array kWeightKeys{"weight", "loss_weight", "loss_scale"};
 
 // A table's cells are all text.
-bool says_false(const Json& value) {
+bool is_false(const Json& value) {
   return value == false ||
-         (value.is_string() && plain_name(value.get_ref<const std::string&>()) == "false");
+         (value.is_string() && normalized_name(value.get_ref<const std::string&>()) == "false");
 }
 
 std::optional<long double> number_in_cell(const Json& value) {
@@ -28,38 +28,39 @@ std::optional<long double> number_in_cell(const Json& value) {
   return to_number<double>(trim(value.get_ref<const std::string&>()));
 }
 
-bool says_off(const Json& value) {
-  return says_false(value) || number_in_cell(value) == 0;
+bool is_false_or_zero(const Json& value) {
+  return is_false(value) || number_in_cell(value) == 0;
 }
 
 /// For a message, a part of its content, or a span of that.
-bool has_off_mark(const Json& object) {
-  const auto is_off = [&](const char* key) { return says_off(field_of(object, key)); };
+bool has_skip_flag(const Json& object) {
+  const auto is_off = [&](const char* key) { return is_false_or_zero(field_of(object, key)); };
   return std::ranges::any_of(kFlagKeys, is_off) || std::ranges::any_of(kWeightKeys, is_off);
 }
 
 }  // namespace
 
-bool switches_row_off(std::string_view name, const Json& value) {
+bool is_row_skip_flag(std::string_view name, const Json& value) {
   // As a number, one is a class and the other a measurement.
-  if (name == "label" || name == "loss") return says_false(value);
+  if (name == "label" || name == "loss") return is_false(value);
   return (std::ranges::count(kFlagKeys, name) > 0 || std::ranges::count(kWeightKeys, name) > 0) &&
-         says_off(value);
+         is_false_or_zero(value);
 }
 
-bool is_switched_off(const Json& message, const Json& content, const std::string& field) {
+bool is_message_skipped(const Json& message, const Json& content, const std::string& field) {
   for (const char* key : kWeightKeys) {
     const Json& weight = field_of(message, key);
-    if (weight.is_null() || weight.is_boolean() || says_off(weight) || number_in_cell(weight) == 1)
+    if (weight.is_null() || weight.is_boolean() || is_false_or_zero(weight) ||
+        number_in_cell(weight) == 1)
       continue;
     throw error("{}.{} is {}, where 0 or 1 is expected", field, key, dump_json(weight));
   }
-  if (has_off_mark(message)) return true;
+  if (has_skip_flag(message)) return true;
   // Axolotl can also mark the parts of a content, or spans of it.
   for (const Json* pieces :
        {&content, &field_of(message, "train_detail"), &field_of(message, "training_detail")}) {
-    if (!pieces->is_array() || std::ranges::none_of(*pieces, has_off_mark)) continue;
-    if (message["role"] != "assistant" || std::ranges::all_of(*pieces, has_off_mark)) return true;
+    if (!pieces->is_array() || std::ranges::none_of(*pieces, has_skip_flag)) continue;
+    if (message["role"] != "assistant" || std::ranges::all_of(*pieces, has_skip_flag)) return true;
     throw error("{} marks only a part of an answer as not to be trained", field)
         .cure("train the whole answer or none of it, or move that part into the prompt");
   }

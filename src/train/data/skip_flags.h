@@ -12,9 +12,9 @@
 namespace kbit::train {
 
 /// Whether a column of this plain name and value switches its row off.
-bool switches_row_off(std::string_view name, const Json& value);
+bool is_row_skip_flag(std::string_view name, const Json& value);
 /// For a message with plain keys. Throws an Error for a mark that kbit cannot honour.
-bool is_switched_off(const Json& message, const Json& content, const std::string& field);
+bool is_message_skipped(const Json& message, const Json& content, const std::string& field);
 
 /// A `label` of 0 may mark a rejected answer, or name a class. Only the whole file can tell.
 class ZeroLabels {

@@ -27,33 +27,33 @@ std::uint64_t hash_message(std::uint64_t hash, const Json& message) {
   return hash_text(hash, message.value("reasoning_content", ""));
 }
 
-double place_in_split(const Split& split, const RowKey& key) {
+double hash_to_unit_interval(const Split& split, const RowKey& key) {
   const std::uint64_t hash = split.by == Split::By::prompt ? key.prompt : key.whole;
   return std::ldexp(static_cast<double>(mix_bits(hash ^ mix_bits(split.seed)) >> 11), -53);
 }
 
-std::vector<bool> marks_by_shuffle(const Split& split, const RowKeys& keys) {
+std::vector<bool> mask_by_shuffle(const Split& split, const RowKeys& keys) {
   const std::int64_t good = std::ranges::count_if(keys, &std::optional<RowKey>::has_value);
   const auto held =
       std::max<std::int64_t>(1, std::llround(split.fraction * static_cast<double>(good)));
   const std::vector<std::int64_t> ranks = shuffled(good, split.seed, kHeldOutStream);
-  std::vector<bool> marks(keys.size());
+  std::vector<bool> mask(keys.size());
   auto rank = ranks.begin();
-  for (size_t i = 0; i < keys.size(); ++i) marks[i] = keys[i] && *rank++ < held;
-  return marks;
+  for (size_t i = 0; i < keys.size(); ++i) mask[i] = keys[i] && *rank++ < held;
+  return mask;
 }
 
 /// As happens when many rows share a prompt, such as chats that all open with a greeting.
-bool holds_out_too_many(const std::vector<bool>& marks, double asked) {
+bool holds_out_too_many(const std::vector<bool>& mask, double asked) {
   constexpr double kSlackRows = 10;
-  const auto held = static_cast<double>(std::count(marks.begin(), marks.end(), true));
-  return held > static_cast<double>(marks.size()) * (asked + (1 - asked) / 4) + kSlackRows;
+  const auto held = static_cast<double>(std::count(mask.begin(), mask.end(), true));
+  return held > static_cast<double>(mask.size()) * (asked + (1 - asked) / 4) + kSlackRows;
 }
 
-std::uint64_t digest_of_marked(const RowKeys& keys, const std::vector<bool>& marks) {
+std::uint64_t digest_of_held_out(const RowKeys& keys, const std::vector<bool>& mask) {
   std::uint64_t sum = 0;
   for (size_t i = 0; i < keys.size(); ++i) {
-    if (const std::optional<RowKey>& key = keys[i]; key && marks[i]) sum += key->whole;
+    if (const std::optional<RowKey>& key = keys[i]; key && mask[i]) sum += key->whole;
   }
   return sum;
 }
@@ -77,31 +77,31 @@ RowKey::RowKey(const Sample& sample) {
   prompt = before_answer.value_or(whole);
 }
 
-std::vector<bool> Split::marks(const RowKeys& keys) const {
-  if (by == By::shuffle) return marks_by_shuffle(*this, keys);
-  std::vector<bool> marked(keys.size());
+std::vector<bool> Split::held_out_mask(const RowKeys& keys) const {
+  if (by == By::shuffle) return mask_by_shuffle(*this, keys);
+  std::vector<bool> held_out(keys.size());
   for (size_t i = 0; i < keys.size() && by != By::nothing; ++i) {
     const std::optional<RowKey>& key = keys[i];
-    marked[i] = key && (by == By::files || place_in_split(*this, *key) < fraction);
+    held_out[i] = key && (by == By::files || hash_to_unit_interval(*this, *key) < fraction);
   }
-  return marked;
+  return held_out;
 }
 
-bool Split::fill_both_sides(const RowKeys& keys) {
+bool Split::ensure_both_sides(const RowKeys& keys) {
   if (by != By::prompt && by != By::whole_row) return false;
   double first = 1;
   double last = 0;
   for (const std::optional<RowKey>& key : keys) {
     if (!key) continue;
-    first = std::min(first, place_in_split(*this, *key));
-    last = std::max(last, place_in_split(*this, *key));
+    first = std::min(first, hash_to_unit_interval(*this, *key));
+    last = std::max(last, hash_to_unit_interval(*this, *key));
   }
   const double asked = fraction;
   if (first < last) fraction = std::clamp(fraction, std::nextafter(first, 1.0), last);
-  if (by == By::prompt && (first >= last || holds_out_too_many(marks(keys), asked))) {
+  if (by == By::prompt && (first >= last || holds_out_too_many(held_out_mask(keys), asked))) {
     by = By::whole_row;
     fraction = asked;
-    fill_both_sides(keys);
+    ensure_both_sides(keys);
     return true;
   }
   if (first >= last) {
@@ -114,16 +114,16 @@ bool Split::fill_both_sides(const RowKeys& keys) {
 }
 
 void Split::count(const RowKeys& keys) {
-  const std::vector<bool> marked = marks(keys);
-  rows = std::count(marked.begin(), marked.end(), true);
-  digest = digest_of_marked(keys, marked);
+  const std::vector<bool> held_out = held_out_mask(keys);
+  rows = std::count(held_out.begin(), held_out.end(), true);
+  digest = digest_of_held_out(keys, held_out);
 }
 
-std::vector<bool> Split::find_again(const RowKeys& keys) const {
-  std::vector<bool> marked = marks(keys);
+std::vector<bool> Split::recover_mask(const RowKeys& keys) const {
+  std::vector<bool> held_out = held_out_mask(keys);
   std::int64_t found = 0;
-  for (auto&& mark : marked) mark = mark && found++ < rows;
-  if (found >= rows && digest_of_marked(keys, marked) == digest) return marked;
+  for (auto&& is_held_out : held_out) is_held_out = is_held_out && found++ < rows;
+  if (found >= rows && digest_of_held_out(keys, held_out) == digest) return held_out;
   throw error("the data does not have the {} that the adapter's run held out", counted(rows, "row"))
       .cure("{}, or leave out --held-out to score every row",
             by == By::files ? "they were not split from its training data, so give --data the "

@@ -30,21 +30,21 @@ struct Split {
     /// out.
     prompt,
     whole_row,
-    /// Under Rules::v1: the first `fraction` of a seeded shuffle.
+    /// Under CompatVersion::v1: the first `fraction` of a seeded shuffle.
     shuffle,
   };
 
   /// For each row, whether it is held out.
-  std::vector<bool> marks(const RowKeys& keys) const;
+  std::vector<bool> held_out_mask(const RowKeys& keys) const;
   /// Moves `fraction` just far enough that each side has one of `keys`. If a shared prompt
   /// would take far too many along, splits by the whole row. Returns whether anything changed, and
   /// throws if nothing can help.
-  bool fill_both_sides(const RowKeys& keys);
+  bool ensure_both_sides(const RowKeys& keys);
   /// Sets `rows` and `digest`.
   void count(const RowKeys& keys);
   /// Marks the rows that were counted, even if others have been appended. Throws an Error unless
   /// all are there.
-  std::vector<bool> find_again(const RowKeys& keys) const;
+  std::vector<bool> recover_mask(const RowKeys& keys) const;
 
   By by = By::nothing;
   std::uint64_t seed = 0;

@@ -8,7 +8,7 @@ Example label_text(const TextSample& sample, const text::Tokenizer& tokenizer,
   const TokenIds prompt = tokenizer.encode(sample.prompt, false);
   const TokenIds whole = tokenizer.encode(sample.prompt + std::string(completion), false);
   const std::optional<TokenId> own_end = ends.ending(sample.completion);
-  const TokenId end = own_end ? *own_end : ends.usual();
+  const TokenId end = own_end ? *own_end : ends.default_id();
 
   Example example;
   if (!starts_with(whole, tokenizer.start_ids())) {

@@ -24,7 +24,7 @@ EndTokens::EndTokens(const ModelText& model, const std::string& eos_token)
   std::erase_if(ids_, [&](TokenId id) { return tokenizer_.spelling(id).empty(); });
 }
 
-TokenId EndTokens::usual() const {
+TokenId EndTokens::default_id() const {
   if (!ids_.empty()) return ids_.front();
   throw error("the model has no end token").cure("name one with --eos-token");
 }
@@ -71,11 +71,11 @@ TokenIds encode_continuation(const text::Tokenizer& tokenizer, std::string_view 
 
 TokenIds ids_from(const text::Tokenizer& tokenizer, std::span<const TokenId> ids, size_t offset) {
   // No token reaches across a special one, so only the text up to the next is encoded afresh.
-  text::Decoder decoder(tokenizer.decode_rules());
+  text::Detokenizer detokenizer(tokenizer.detokenizer_rules());
   std::string plain;
   auto next = ids.begin();
   for (; next != ids.end(); ++next) {
-    const std::string piece = decoder.push(tokenizer.spelling(*next));
+    const std::string piece = detokenizer.push(tokenizer.spelling(*next));
     if (tokenizer.is_special(*next) && plain.size() + piece.size() > offset) break;
     plain += piece;
   }

@@ -20,7 +20,7 @@ class EndTokens {
   EndTokens(const ModelText& model, const std::string& eos_token);
 
   /// The one that ends a row unless a template says otherwise. Throws an Error if there is none.
-  TokenId usual() const;
+  TokenId default_id() const;
   bool contains(TokenId id) const;
   /// The one whose spelling ends `text`, if nothing but white space follows that.
   std::optional<TokenId> ending(std::string_view text) const;

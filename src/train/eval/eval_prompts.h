@@ -12,10 +12,10 @@
 
 namespace kbit {
 
-class Questions {
+class EvalPrompts {
  public:
   struct Limits {
-    int questions;
+    int max_prompts;
     /// For each answer. 0 is twice the length of the data's, and a little more.
     int answer_tokens;
     /// How many are asked at once.
@@ -23,8 +23,8 @@ class Questions {
   };
 
   /// Takes the first answers of `data` that follow a prompt. `data` must outlive it.
-  Questions(const train::Dataset& data, const train::ModelText& text, const std::string& eos_token,
-            const DecoderSpec& spec, const Limits& limits);
+  EvalPrompts(const train::Dataset& data, const train::ModelText& text,
+              const std::string& eos_token, const DecoderSpec& spec, const Limits& limits);
 
   /// With those beyond the limit.
   std::int64_t available() const { return available_; }

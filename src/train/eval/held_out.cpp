@@ -37,7 +37,7 @@ void use_stored_rows(const Repository& adapter, const RowOptions& given,
       "of --data. Remove that file before you publish the folder",
       adapter.name(), train::kOldHeldOutFile);
   sources.files = {*rows};
-  sources.rules = train::Rules::v1;
+  sources.compat = train::CompatVersion::v1;
   sources.prompt_field = sources.completion_field = sources.dataset_text_field = "";
   sources.data_encoding = "";
   if (given.max_length == 0)
@@ -100,8 +100,8 @@ void narrow_to_held_out(OpenedModel& opened, const RowOptions& given, train::Dat
         .cure("leave out --held-out, and give --data rows that it was not trained on");
   }
   static_cast<RowFormat&>(sources) = record.as_defaults_for(given);
-  sources.max_length = row_limit(opened, sources);
-  sources.rules = record.rules;
+  sources.max_length = resolve_max_length(opened, sources);
+  sources.compat = record.compat;
   sources.only_held_out = record.split;
   // Of a folder, a fraction was taken from the training split.
   sources.is_only_scored = record.split.by == train::Split::By::files;

@@ -16,31 +16,32 @@
 namespace kbit {
 namespace {
 
-ModelInfo describe_trainee(const OpenedModel& opened, const LoadPlan& plan,
-                           const TrainingMemory& memory, int max_length) {
+ModelInfo describe_for_training(const OpenedModel& opened, const LoadPlan& plan,
+                                const TrainingMemory& memory, int max_length) {
   return opened.describe(plan, {.weights = memory.weights, .fitting_context = max_length});
 }
 
-Questions questions_for(const OpenedModel& opened, const RowEvalOptions& options,
-                        const std::string& eos_token, const train::ModelText& text,
-                        const train::Dataset& data) {
+EvalPrompts eval_prompts_for(const OpenedModel& opened, const RowEvalOptions& options,
+                             const std::string& eos_token, const train::ModelText& text,
+                             const train::Dataset& data) {
   if (options.max_answers < 1 || options.max_tokens < 0) {
     throw error("cannot give {} answers of {} tokens", options.max_answers, options.max_tokens)
         .cure("set --max-answers and --max-tokens to 1 or more");
   }
   const DecoderSpec& spec = opened.architecture.spec;
-  Questions questions(data, text, eos_token, spec,
-                      {options.generate ? options.max_answers : 0,
-                       std::min(options.max_tokens, spec.max_positions), options.max_num_seqs});
-  if (options.generate && questions.available() == 0) {
+  EvalPrompts eval_prompts(
+      data, text, eos_token, spec,
+      {options.generate ? options.max_answers : 0, std::min(options.max_tokens, spec.max_positions),
+       options.max_num_seqs});
+  if (options.generate && eval_prompts.available() == 0) {
     throw error("--generate needs prompts, but every row is trained from its start")
         .cure("give chats, or rows with a prompt and an answer");
   }
-  if (options.generate && questions.available() > options.max_answers) {
+  if (options.generate && eval_prompts.available() > options.max_answers) {
     log::info("note: the first {} of {} answers are generated; --max-answers changes that",
-              options.max_answers, questions.available());
+              options.max_answers, eval_prompts.available());
   }
-  return questions;
+  return eval_prompts;
 }
 
 RowEvaluation evaluate_on(OpenedModel& opened, const RowEvalOptions& options) {
@@ -49,7 +50,8 @@ RowEvaluation evaluate_on(OpenedModel& opened, const RowEvalOptions& options) {
   if (options.held_out) narrow_to_held_out(opened, options, sources);
   const train::ModelText text = read_model_text(opened);
   const train::TrainingData data = read_training_data(opened, sources, text);
-  const Questions questions = questions_for(opened, options, sources.eos_token, text, data.train);
+  const EvalPrompts eval_prompts =
+      eval_prompts_for(opened, options, sources.eos_token, text, data.train);
   opened.start_ranks();
   opened.read_headers();
   const LoadPlan plan = plan_for_training(opened);
@@ -60,25 +62,25 @@ RowEvaluation evaluate_on(OpenedModel& opened, const RowEvalOptions& options) {
   needs.rows = std::max(1, options.max_num_seqs);
   needs.adapter = opened.adapter_plan ? opened.adapter_plan->resident_bytes() : 0;
   // A pass that keeps nothing takes no more than one that recomputes everything.
-  needs.recomputed_layers = plan.spec.layers.size();
+  needs.checkpointed_layers = plan.spec.layers.size();
   Backend& backend = *opened.backend;
-  needs.answering = questions.bytes(backend, plan.spec, plan.compute);
+  needs.eval_kv_cache = eval_prompts.bytes(backend, plan.spec, plan.compute);
   const TrainingMemory memory = train::plan_training_memory(plan, backend, needs, opened.budget());
   require_training_fit(memory);
 
-  const train::PassLimits limits{memory.pass_tokens, needs.rows};
+  const train::MicroBatchLimits limits{memory.pass_tokens, needs.rows};
   const std::unique_ptr<Decoder> decoder = opened.load_decoder(plan, backend);
   RowEvaluation result;
   result.rows = data.train.rows - std::ssize(data.train.dropped);
   result.tokens = data.train.trained_tokens();
-  result.prompts = questions.prompts();
-  result.references = questions.references();
-  result.model = describe_trainee(opened, plan, memory, sources.max_length);
+  result.prompts = eval_prompts.prompts();
+  result.references = eval_prompts.references();
+  result.model = describe_for_training(opened, plan, memory, sources.max_length);
   const auto measure = [&](const std::shared_ptr<const Adapter>& modules) {
-    const auto learner =
-        ranks::make_learner(backend, *decoder, plan.compute, limits, modules.get());
-    const auto [loss, accuracy] = train::mean_score(*learner, data.train.examples, limits);
-    RowScore side{loss, accuracy, questions.answer(backend, *decoder, plan.compute, modules)};
+    const auto runner =
+        ranks::make_micro_batch_runner(backend, *decoder, plan.compute, limits, modules.get());
+    const auto [loss, accuracy] = train::mean_score(*runner, data.train.examples, limits);
+    RowScore side{loss, accuracy, eval_prompts.answer(backend, *decoder, plan.compute, modules)};
     for (size_t i = 0; i < side.answers.size(); ++i)
       train::score_answer(side.answers[i], result.references[i], side.score);
     return side;
@@ -109,9 +111,9 @@ RowEvaluation evaluate_rows(Model& model, RowEvalOptions options) {
 
 TrainingSpeed bench_training(const std::string& model, const TrainOptions& options, int repetitions,
                              bool profile) {
-  const train::OptimizerRecipe recipe(options);
+  const train::OptimizerConfig optimizer_config(options);
   OpenedModel opened(model, options, QuantPolicy(options));
-  const int length = row_limit(opened, options);
+  const int length = resolve_max_length(opened, options);
   const int rows = options.per_device_train_batch_size;
   if (rows < 1 || repetitions < 1) {
     throw error("cannot time {} steps on {} rows", repetitions, rows)
@@ -124,16 +126,16 @@ TrainingSpeed bench_training(const std::string& model, const TrainOptions& optio
   opened.data_parallel_size = options.data_parallel_size;
   opened.start_ranks();
   opened.read_headers();
-  const TrainingPlan plan(opened, options, recipe,
+  const ResourcePlan plan(opened, options, optimizer_config,
                           {.tokens = rows * length, .rows = rows, .longest_row = length});
   log_warnings(plan.model);
   log::info("memory: {}", train::describe(plan.memory));
   require_training_fit(plan.memory);
-  TrainingRig rig(opened, plan, recipe, options);
+  TrainableModel trainable(opened, plan, optimizer_config, options);
 
   Random random(options.seed);
   std::vector<train::Example> examples(rows);
-  train::MicroBatch batch;
+  train::BatchIndices batch;
   for (train::Example& example : examples) {
     example.ids.resize(length);
     for (TokenId& id : example.ids)
@@ -142,32 +144,34 @@ TrainingSpeed bench_training(const std::string& model, const TrainOptions& optio
     example.trained.front() = false;
     batch.push_back(std::ssize(batch));
   }
-  const std::vector<train::PassRows> passes = train::passes_of({&batch, 1}, examples, plan.limits);
+  const std::vector<train::MicroBatch> micro_batches =
+      train::split_into_micro_batches({&batch, 1}, examples, plan.limits);
 
   TrainingSpeed speed{.memory = plan.memory,
-                      .model = describe_trainee(opened, plan.model, plan.memory, length)};
+                      .model = describe_for_training(opened, plan.model, plan.memory, length)};
   for (const ModulePlan& module : plan.model.modules) {
     if (module.spec.kind != ModuleKind::linear) continue;
     speed.operations_per_token += 4 * module.spec.active_fraction() *
                                   static_cast<double>(module.spec.rows * module.spec.cols);
   }
   int steps = 0;
-  const auto rate_of_step = [&] {
+  const auto time_step = [&] {
     const Stopwatch clock;
-    const train::StepResult result = train::take_step(*rig.learner, rig.optimizer, passes, ++steps,
-                                                      recipe.learning_rate, random.bits());
+    const train::StepResult result =
+        train::take_step(*trainable.runner, trainable.optimizer, micro_batches, ++steps,
+                         optimizer_config.learning_rate, random.bits());
     if (!result.is_applied) throw not_finite_error();
-    rig.decoder->prepare(rig.adapter.modules());
+    trainable.decoder->prepare(trainable.adapter.modules());
     opened.backend->wait();
     return rows * length / clock.seconds();
   };
   // The first step is not timed, since it touches the memory for the first time.
-  rate_of_step();
-  for (int i = 0; i < repetitions; ++i) speed.tokens_per_second.push_back(rate_of_step());
+  time_step();
+  for (int i = 0; i < repetitions; ++i) speed.tokens_per_second.push_back(time_step());
   speed.dot_operations_per_second = opened.backend->measure_dot_rate();
   if (profile) {
     ScopedProfile profiling(*opened.backend);
-    rate_of_step();
+    time_step();
     speed.profile = profiling.breakdown();
   }
   return speed;

@@ -102,12 +102,12 @@ double above_floor(double floor, double factor) {
 
 double cosine_floor(const RunShape& run, ScheduleKeywords& keywords) {
   const std::optional<double> rate = keywords.number("min_lr", 0, run.peak);
-  const std::optional<double> share = keywords.number("min_lr_rate", 0, 1);
-  if (rate.has_value() == share.has_value()) {
+  const std::optional<double> fraction = keywords.number("min_lr_rate", 0, 1);
+  if (rate.has_value() == fraction.has_value()) {
     throw error("this schedule needs exactly one of min_lr and min_lr_rate")
         .cure("give --lr-scheduler-kwargs '{}'", R"({"min_lr_rate": 0.1})");
   }
-  if (share) return *share;
+  if (fraction) return *fraction;
   return run.peak > 0 ? *rate / run.peak : 0;
 }
 
@@ -228,7 +228,7 @@ const ScheduleKind& schedule_named(const std::string& name) {
   throw unknown.cure("use one of {}", fmt::join(names, ", "));
 }
 
-std::int64_t warmup_of(const ScheduleOptions& options, std::int64_t total_steps) {
+std::int64_t warmup_of(const LrScheduleOptions& options, std::int64_t total_steps) {
   if (!(options.warmup_steps >= 0 && options.warmup_steps < 1e15)) {
     throw error("--warmup-steps is {}", options.warmup_steps)
         .cure("give a number of steps, or a share of the run below 1");
@@ -237,13 +237,13 @@ std::int64_t warmup_of(const ScheduleOptions& options, std::int64_t total_steps)
     throw error("--warmup-ratio is {}", options.warmup_ratio).cure("give a share from 0 to 1");
   }
   if (options.warmup_steps >= 1) return static_cast<std::int64_t>(options.warmup_steps);
-  const double share = options.warmup_steps > 0 ? options.warmup_steps : options.warmup_ratio;
-  return static_cast<std::int64_t>(std::ceil(static_cast<double>(total_steps) * share));
+  const double fraction = options.warmup_steps > 0 ? options.warmup_steps : options.warmup_ratio;
+  return static_cast<std::int64_t>(std::ceil(static_cast<double>(total_steps) * fraction));
 }
 
 }  // namespace
 
-Schedule::Schedule(const ScheduleOptions& options, std::int64_t total_steps)
+LrSchedule::LrSchedule(const LrScheduleOptions& options, std::int64_t total_steps)
     : peak_(options.learning_rate), warmup_steps_(warmup_of(options, total_steps)) {
   if (!std::isfinite(peak_) || peak_ < 0) {
     throw error("--learning-rate is {}", peak_).cure("give a positive number, such as 2e-4");
@@ -256,7 +256,7 @@ Schedule::Schedule(const ScheduleOptions& options, std::int64_t total_steps)
   keywords.refuse_others(kind.name);
 }
 
-double Schedule::rate(std::int64_t updates_done) const {
+double LrSchedule::rate(std::int64_t updates_done) const {
   return peak_ * factor_(static_cast<double>(updates_done));
 }
 

@@ -7,7 +7,7 @@
 
 namespace kbit::train {
 
-struct ScheduleOptions {
+struct LrScheduleOptions {
   double learning_rate = 2e-4;
   std::string lr_scheduler_type = "linear";
   /// A JSON object, or empty.
@@ -18,10 +18,10 @@ struct ScheduleOptions {
   double warmup_ratio = 0;
 };
 
-class Schedule {
+class LrSchedule {
  public:
   /// Throws an Error for an unknown name or keyword, or a value out of range.
-  Schedule(const ScheduleOptions& options, std::int64_t total_steps);
+  LrSchedule(const LrScheduleOptions& options, std::int64_t total_steps);
 
   /// The rate of the update that follows so many earlier ones.
   double rate(std::int64_t updates_done) const;

@@ -25,27 +25,27 @@ double squares_of(Backend& backend, const Slots& slots, const Pick& pick) {
 
 }  // namespace
 
-Optimizer::Optimizer(Backend& backend, OptimizerRecipe recipe,
+Optimizer::Optimizer(Backend& backend, OptimizerConfig config,
                      std::span<const NamedParameter> parameters, const fs::path& folder)
-    : backend_(backend), recipe_(std::move(recipe)) {
+    : backend_(backend), config_(std::move(config)) {
   std::uint64_t bytes = 0;
   for (const NamedParameter& parameter : parameters) {
     const std::int64_t size = parameter.value.data.rows() * parameter.value.data.cols();
-    const bool is_eight_bit = recipe_.has_eight_bit_state(size, parameter.is_table);
+    const bool is_eight_bit = config_.has_eight_bit_state(size, parameter.is_table);
     Slot slot{parameter,
               is_eight_bit,
               divide_up(size, kStateBlock),
-              state_row_bytes(recipe_.rule, is_eight_bit),
+              state_row_bytes(config_.rule, is_eight_bit),
               {},
               bytes};
     bytes += slot.rows * slot.row_bytes;
-    if (!recipe_.is_paged) {
+    if (!config_.is_paged) {
       slot.state = backend.allocate(DType::uint8, slot.rows, slot.row_bytes);
       backend.clear(slot.state);
     }
     slots_.push_back(std::move(slot));
   }
-  if (!recipe_.is_paged) return;
+  if (!config_.is_paged) return;
   const Tensor managed = backend.allocate_paged(static_cast<std::int64_t>(bytes));
   if (!managed) {
     pages_.emplace(folder, bytes);
@@ -80,10 +80,11 @@ double Optimizer::gradient_norm() const {
 }
 
 void Optimizer::step(std::int64_t count, double rate, double norm) {
-  const double most = recipe_.max_grad_norm;
-  const auto clipping = static_cast<float>(most > 0 ? std::min(1.0, most / (norm + 1e-6)) : 1);
+  const double max_norm = config_.max_grad_norm;
+  const auto clipping =
+      static_cast<float>(max_norm > 0 ? std::min(1.0, max_norm / (norm + 1e-6)) : 1);
   for (const Slot& slot : slots_) {
-    OptimizerStep step = recipe_.step(count, rate, slot.parameter.decays);
+    OptimizerStep step = config_.step(count, rate, slot.parameter.decays);
     step.eight_bit = slot.is_eight_bit;
     step.gradient_scale = clipping;
     const Value& value = slot.parameter.value;

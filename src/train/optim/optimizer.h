@@ -18,7 +18,7 @@ class Optimizer {
   static constexpr std::uint64_t kPagedResidentBytes = 6 << 20;
 
   /// Unless the device pages by itself, paged state goes into `folder`, as PagedFile has it.
-  Optimizer(Backend& backend, OptimizerRecipe recipe, std::span<const NamedParameter> parameters,
+  Optimizer(Backend& backend, OptimizerConfig config, std::span<const NamedParameter> parameters,
             const fs::path& folder);
 
   /// The length of all gradients together.
@@ -50,7 +50,7 @@ class Optimizer {
   void for_each_part(const Slot& slot, const Visitor& visit);
 
   Backend& backend_;
-  OptimizerRecipe recipe_;
+  OptimizerConfig config_;
   std::vector<Slot> slots_;
   std::optional<PagedFile> pages_;
 };

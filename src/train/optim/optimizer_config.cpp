@@ -26,13 +26,13 @@ constexpr std::array kOptimizerNames{
 /// A number of the recipe, under its name in `optim_args`. It is at least 0, and below `limit`.
 struct OptimizerArgument {
   std::string_view name;
-  double OptimizerRecipe::* field;
-  double standard = 0;
+  double OptimizerConfig::* field;
+  double default_value = 0;
   double limit = HUGE_VAL;
 };
 
 std::vector<OptimizerArgument> arguments_of(std::string_view family) {
-  using R = OptimizerRecipe;
+  using R = OptimizerConfig;
   const OptimizerArgument beta1{"beta1", &R::beta1, 0.9, 1};
   const OptimizerArgument beta2{"beta2", &R::beta2, 0.999, 1};
   const OptimizerArgument epsilon{"eps", &R::epsilon, 1e-8};
@@ -68,15 +68,15 @@ double in_range(std::string_view name, double value, double limit = HUGE_VAL) {
       .cure("set it to 0 or more{}", limit == HUGE_VAL ? "" : fmt::format(", and below {}", limit));
 }
 
-void apply_adam_options(const OptimizerOptions& options, OptimizerRecipe& recipe) {
-  const std::vector<OptimizerArgument> arguments = arguments_of(recipe.family);
+void apply_adam_options(const OptimizerOptions& options, OptimizerConfig& config) {
+  const std::vector<OptimizerArgument> arguments = arguments_of(config.family);
   const bool takes_any = arguments.front().name == "beta1";
   const auto apply = [&](std::string_view option, std::string_view name,
                          const std::optional<double>& value) {
     if (!value) return;
     const auto found = std::ranges::find(arguments, name, &OptimizerArgument::name);
     if (takes_any && found != arguments.end()) {
-      recipe.*found->field = in_range(option, *value, found->limit);
+      config.*found->field = in_range(option, *value, found->limit);
     } else {
       log::info("note: {} has no effect on {}", option, options.optim);
     }
@@ -86,20 +86,20 @@ void apply_adam_options(const OptimizerOptions& options, OptimizerRecipe& recipe
   apply("--adam-epsilon", "eps", options.adam_epsilon);
 }
 
-void apply_optim_arg(std::string_view pair, OptimizerRecipe& recipe) {
+void apply_optim_arg(std::string_view pair, OptimizerConfig& config) {
   const size_t equals = std::min(pair.find('='), pair.size());
   const std::string_view name = trim(pair.substr(0, equals));
-  const std::vector<OptimizerArgument> arguments = arguments_of(recipe.family);
+  const std::vector<OptimizerArgument> arguments = arguments_of(config.family);
   const auto found = std::ranges::find(arguments, name, &OptimizerArgument::name);
   if (found == arguments.end()) {
     std::vector<std::string_view> names(arguments.size());
     std::ranges::transform(arguments, names.begin(), &OptimizerArgument::name);
-    throw error("--optim-args has '{}', which {} does not take here", name, recipe.family)
+    throw error("--optim-args has '{}', which {} does not take here", name, config.family)
         .cure("use only {}", fmt::join(names, ", "));
   }
   const auto value = to_number<double>(trim(pair.substr(std::min(equals + 1, pair.size()))));
   if (!value) throw error("--optim-args has '{}'", pair).cure("write {}=NUMBER", name);
-  recipe.*found->field = in_range(fmt::format("{} in --optim-args", name), *value, found->limit);
+  config.*found->field = in_range(fmt::format("{} in --optim-args", name), *value, found->limit);
 }
 
 Averaging averaging(double beta) {
@@ -107,16 +107,16 @@ Averaging averaging(double beta) {
 }
 
 /// AdEMAMix lengthens the half-life of its slow average evenly, from that of its fast one.
-double warmed_beta3(const OptimizerRecipe& recipe, double count) {
-  if (count >= recipe.t_beta3) return recipe.beta3;
-  const double share = count / recipe.t_beta3;
-  const double memory = (1 - share) / std::log(recipe.beta1) + share / std::log(recipe.beta3);
-  return std::min(recipe.beta3, std::exp(1 / memory));
+double warmed_beta3(const OptimizerConfig& config, double count) {
+  if (count >= config.t_beta3) return config.beta3;
+  const double fraction = count / config.t_beta3;
+  const double memory = (1 - fraction) / std::log(config.beta1) + fraction / std::log(config.beta3);
+  return std::min(config.beta3, std::exp(1 / memory));
 }
 
 }  // namespace
 
-OptimizerRecipe::OptimizerRecipe(const OptimizerOptions& options)
+OptimizerConfig::OptimizerConfig(const OptimizerOptions& options)
     : family(optimizer_family(options.optim)),
       is_eight_bit(options.optim.ends_with("8bit")),
       is_paged(options.optim.starts_with("paged_")),
@@ -126,7 +126,7 @@ OptimizerRecipe::OptimizerRecipe(const OptimizerOptions& options)
       weight_decay(in_range("--weight-decay", options.weight_decay)),
       max_grad_norm(in_range("--max-grad-norm", options.max_grad_norm)) {
   for (const OptimizerArgument& argument : arguments_of(family)) {
-    this->*argument.field = argument.standard;
+    this->*argument.field = argument.default_value;
   }
   apply_adam_options(options, *this);
   for (std::string_view rest = trim(options.optim_args); !rest.empty();) {
@@ -146,7 +146,7 @@ OptimizerRecipe::OptimizerRecipe(const OptimizerOptions& options)
   }
 }
 
-OptimizerStep OptimizerRecipe::step(std::int64_t count, double rate, bool decays) const {
+OptimizerStep OptimizerConfig::step(std::int64_t count, double rate, bool decays) const {
   const auto t = static_cast<double>(count);
   const double decay = decays ? weight_decay : 0;
   OptimizerStep step{.rule = rule,
@@ -168,16 +168,16 @@ OptimizerStep OptimizerRecipe::step(std::int64_t count, double rate, bool decays
   return step;
 }
 
-bool OptimizerRecipe::has_eight_bit_state(std::int64_t size, bool is_table) const {
-  constexpr std::int64_t kLeastSize = 4096;
-  return is_eight_bit && size >= kLeastSize && !is_table;
+bool OptimizerConfig::has_eight_bit_state(std::int64_t size, bool is_table) const {
+  constexpr std::int64_t kMinSize = 4096;
+  return is_eight_bit && size >= kMinSize && !is_table;
 }
 
-std::uint64_t OptimizerRecipe::state_bytes(std::int64_t size, bool is_table) const {
+std::uint64_t OptimizerConfig::state_bytes(std::int64_t size, bool is_table) const {
   return divide_up(size, kStateBlock) * state_row_bytes(rule, has_eight_bit_state(size, is_table));
 }
 
-std::string OptimizerRecipe::describe() const {
+std::string OptimizerConfig::describe() const {
   std::string text = is_eight_bit ? family + " with 8-bit state" : family;
   for (const OptimizerArgument& argument : arguments_of(family)) {
     text += fmt::format(", {}={}", argument.name, this->*argument.field);

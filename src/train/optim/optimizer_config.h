@@ -10,9 +10,9 @@
 namespace kbit::train {
 
 /// An optimizer with every number decided.
-struct OptimizerRecipe {
+struct OptimizerConfig {
   /// Throws an Error for an unknown name or argument, or a value out of range.
-  explicit OptimizerRecipe(const OptimizerOptions& options);
+  explicit OptimizerConfig(const OptimizerOptions& options);
 
   /// Update number `count`, from 1, of a tensor with 32-bit state.
   OptimizerStep step(std::int64_t count, double rate, bool decays) const;

@@ -107,7 +107,7 @@ std::vector<LossPoint> loss_curve(const RunState& state, bool held_out) {
 }
 
 std::string loss_plot(const RunState& state) {
-  constexpr size_t kMostDots = 30;
+  constexpr size_t kMaxDots = 30;
   const std::vector<LossPoint> training = loss_curve(state, false);
   const std::vector<LossPoint> held_out = loss_curve(state, true);
   std::vector<LossPoint> all = training;
@@ -121,7 +121,7 @@ std::string loss_plot(const RunState& state) {
       "font-family='sans-serif' font-size='13' text-anchor='middle'>\n"
       "<rect width='640' height='370' fill='white'/>\n" +
       plot.axes();
-  const bool is_noisy = training.size() > kMostDots;
+  const bool is_noisy = training.size() > kMaxDots;
   if (is_noisy) svg += plot.line(training, "#bfdbfe", 1);
   svg += plot.line(is_noisy ? smoothed(training) : training, kTrainingColour, 2);
   if (training.size() == 1) svg += plot.dot(training[0], kTrainingColour);
@@ -132,7 +132,7 @@ std::string loss_plot(const RunState& state) {
   svg += "<g stroke-dasharray='2 5'>" + plot.line(held_out, kHeldOutColour, 1.5) + "</g>\n";
   const LossPoint best = std::ranges::min(held_out, {}, &LossPoint::loss);
   for (const LossPoint& point : held_out) {
-    if (held_out.size() <= kMostDots || point.step == best.step)
+    if (held_out.size() <= kMaxDots || point.step == best.step)
       svg += plot.dot(point, kHeldOutColour);
   }
   return svg +

@@ -31,12 +31,12 @@ std::string markdown_text(std::string_view text) {
   return escaped;
 }
 
-std::string results(const CardFacts& facts, const RunState& state) {
+std::string results(const ModelCardInfo& info, const RunState& state) {
   std::string table = "| | Step | Loss | Token accuracy |\n|---|---|---|---|\n";
   for (const bool held_out : {false, true}) {
     const std::vector<LossPoint> curve = loss_curve(state, held_out);
     for (const LossPoint& point : curve) {
-      if (&point != &curve.front() && &point != &curve.back() && point.step != facts.step) continue;
+      if (&point != &curve.front() && &point != &curve.back() && point.step != info.step) continue;
       table += fmt::format("| {} | {} | {:.4f} | {:.1f}% |\n", held_out ? "Held out" : "Training",
                            point.step, point.loss, 100 * point.accuracy);
     }
@@ -55,30 +55,30 @@ bool is_unedited_card(const std::string& text) {
   return text == signed_card(text.substr(0, text.rfind(kSignature)));
 }
 
-std::string model_card(const CardFacts& facts, const RunState& state) {
+std::string model_card(const ModelCardInfo& info, const RunState& state) {
   // The hub refuses a card whose base_model is not one of its ids. A folder's path is absolute.
-  const bool is_on_hub = !facts.base_model.starts_with('/');
+  const bool is_on_hub = !info.base_model.starts_with('/');
   std::string card = fmt::format(
       "---\n{}library_name: peft\npipeline_tag: text-generation\ntags: [lora, sft, kbit]\n---\n\n"
       "# A LoRA adapter for {}\n\n"
       "Trained with kbit {} for {}, on {}{}. Give this folder to `kbit run`, or to PEFT's\n"
       "`PeftModel.from_pretrained`.\n\n![Loss by step](loss.svg)\n\n",
-      is_on_hub ? "base_model: " + facts.base_model + "\n" : "", markdown_text(facts.base_model),
+      is_on_hub ? "base_model: " + info.base_model + "\n" : "", markdown_text(info.base_model),
       version(), counted(state.step, "step"), counted(state.tokens, "token"),
-      facts.step != state.step ? fmt::format("; this is the best, of step {}", facts.step) : "");
-  if (facts.is_for_plain_text) {
+      info.step != state.step ? fmt::format("; this is the best, of step {}", info.step) : "");
+  if (info.is_for_plain_text) {
     card +=
         "It was trained on plain text, so give it prompts as they are, without a chat template.\n"
         "`kbit run` does that; a server does at `/v1/completions`.\n\n";
   }
-  if (facts.is_base_searched) {
+  if (info.is_base_searched) {
     card +=
         "Its base was quantized with `--quant-search`. PEFT needs that base as `kbit quantize`\n"
         "saves it, since transformers would round the original differently.\n\n";
   }
-  card += results(facts, state) + "## To repeat the run\n\n";
-  if (!facts.command.empty()) {
-    card += fenced(facts.command, "sh") +
+  card += results(info, state) + "## To repeat the run\n\n";
+  if (!info.command.empty()) {
+    card += fenced(info.command, "sh") +
             "Put your own paths in place of the words in capitals. MODEL is the base, or the\n"
             "adapter that the run started from.\n\n";
   }

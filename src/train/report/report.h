@@ -20,7 +20,7 @@ std::vector<LossPoint> loss_curve(const RunState& state, bool held_out);
 std::string loss_plot(const RunState& state);
 
 /// What the model card needs beside the run's state.
-struct CardFacts {
+struct ModelCardInfo {
   std::string base_model;
   /// Whether kbit searched for its codes while loading it, which transformers cannot do.
   bool is_base_searched = false;
@@ -32,7 +32,7 @@ struct CardFacts {
 };
 
 /// Markdown, which shows the plot as `loss.svg`. It is made to be published, and quotes no data.
-std::string model_card(const CardFacts& facts, const RunState& state);
+std::string model_card(const ModelCardInfo& info, const RunState& state);
 /// With a checksum in a last, hidden line, so that a later run can tell whether it was edited.
 std::string signed_card(const std::string& card);
 bool is_unedited_card(const std::string& text);

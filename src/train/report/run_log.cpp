@@ -34,13 +34,13 @@ void name_trained_tokens(const AdapterPlan& adapter, const text::Tokenizer& toke
   }
 }
 
-void warn_of_idle_schedule(const TrainOptions& options, const train::Course& course) {
-  const std::int64_t steps = course.batches.steps();
+void warn_of_zero_learning_rate(const TrainOptions& options, const train::TrainingPlan& plan) {
+  const std::int64_t steps = plan.batches.steps();
   if (options.warmup_steps != 0 && options.warmup_ratio != 0)
     log::info("note: --warmup-ratio has no effect beside --warmup-steps");
   if (options.learning_rate == 0) {
     log::warning("--learning-rate is 0, so the adapter will learn nothing");
-  } else if (course.schedule.warmup_steps() >= steps) {
+  } else if (plan.schedule.warmup_steps() >= steps) {
     log::warning(
         "the warm-up takes the whole run, so the rate never reaches --learning-rate; "
         "shorten it, or train for longer");
@@ -66,35 +66,35 @@ void warn_of_rising_loss(const TrainResult& result) {
 
 }  // namespace
 
-void announce(const OpenedModel& opened, const TrainOptions& options, const TrainingPlan& plan,
-              const train::ModelText& text, const train::Course& course,
+void log_plan(const OpenedModel& opened, const TrainOptions& options, const ResourcePlan& resources,
+              const train::ModelText& text, const train::TrainingPlan& plan,
               const train::Settings& settings) {
-  log_warnings(plan.model);
+  log_warnings(resources.model);
   if (!opened.adapter_plan) {
-    for (const std::string& warning : plan.adapter.warnings) log::warning("{}", warning);
+    for (const std::string& warning : resources.adapter.warnings) log::warning("{}", warning);
   }
   if (opened.adapter && has_lora_options(options)) {
     log::warning("the options for a new adapter have no effect: {} keeps its own settings",
                  opened.adapter->name());
   }
-  warn_of_idle_schedule(options, course);
+  warn_of_zero_learning_rate(options, plan);
   std::vector<std::string> pairs;
   for (const auto& [name, value] : settings) pairs.push_back(name + " " + value);
   log::info("settings: {}", fmt::join(pairs, "; "));
-  const train::Dataset& rows = course.data.train;
-  const std::vector<std::int64_t> sizes = plan.adapter.parameter_sizes();
+  const train::Dataset& rows = plan.data.train;
+  const std::vector<std::int64_t> sizes = resources.adapter.parameter_sizes();
   log::info("data: {} with {} tokens, {} of them trained; {} held out",
             counted(std::ssize(rows.examples), "example"), rows.tokens(), rows.trained_tokens(),
-            counted(std::ssize(course.data.held_out.examples), "example"));
+            counted(std::ssize(plan.data.held_out.examples), "example"));
   log::info("run: {} ({} an epoch, {} of warm-up) on {} parameters",
-            counted(course.batches.steps(), "step"), course.batches.steps_per_epoch(),
-            course.schedule.warmup_steps(), std::reduce(sizes.begin(), sizes.end()));
-  if (plan.model.ranks > 1 || opened.data_parallel_size > 1) {
+            counted(plan.batches.steps(), "step"), plan.batches.steps_per_epoch(),
+            plan.schedule.warmup_steps(), std::reduce(sizes.begin(), sizes.end()));
+  if (resources.model.ranks > 1 || opened.data_parallel_size > 1) {
     log::info("ranks: {} for each model, times {} that divide each batch; memory is for each rank",
-              plan.model.ranks, opened.data_parallel_size);
+              resources.model.ranks, opened.data_parallel_size);
   }
-  log::info("memory: {}", train::describe(plan.memory));
-  name_trained_tokens(plan.adapter, *text.tokenizer);
+  log::info("memory: {}", train::describe(resources.memory));
+  name_trained_tokens(resources.adapter, *text.tokenizer);
 }
 
 void log_samples(std::string_view label, std::span<const std::string> texts) {
@@ -106,7 +106,7 @@ void log_samples(std::string_view label, std::span<const std::string> texts) {
   }
 }
 
-void judge_result(const TrainResult& result, const train::RunState& state) {
+void warn_about_result(const TrainResult& result, const train::RunState& state) {
   warn_of_rising_loss(result);
   if (state.best_step == 0 || result.eval_loss <= 1.01 * state.best_loss) return;
   log::warning(

@@ -9,12 +9,12 @@
 namespace kbit {
 
 /// The plan, and whatever suggests that the run would be wasted.
-void announce(const OpenedModel& opened, const TrainOptions& options, const TrainingPlan& plan,
-              const train::ModelText& text, const train::Course& course,
+void log_plan(const OpenedModel& opened, const TrainOptions& options, const ResourcePlan& resources,
+              const train::ModelText& text, const train::TrainingPlan& plan,
               const train::Settings& settings);
 /// Shows each text on a line of its own.
 void log_samples(std::string_view label, std::span<const std::string> texts);
 /// Says so if the adapter is worse than its start, or than a checkpoint.
-void judge_result(const TrainResult& result, const train::RunState& state);
+void warn_about_result(const TrainResult& result, const train::RunState& state);
 
 }  // namespace kbit

@@ -21,10 +21,10 @@ Value string_from_json(const std::string& bytes, Mark mark) {
 
 Value spelled_number(const Json& json) {
   // An Integer holds any number of so many digits.
-  constexpr size_t kMostDigits = 38;
+  constexpr size_t kMaxDigits = 38;
   const std::string text = dump_json(json);
   const std::string_view digits = std::string_view(text).substr(text.starts_with('-') ? 1 : 0);
-  if (digits.size() > kMostDigits || digits.find_first_of(".eE") != std::string_view::npos)
+  if (digits.size() > kMaxDigits || digits.find_first_of(".eE") != std::string_view::npos)
     return Value::spelled(static_cast<double>(number_of(json).value_or(0)), text);
   Integer size = 0;
   for (const char digit : digits) size = 10 * size + (digit - '0');

@@ -136,12 +136,12 @@ std::vector<Bpe::Merge> merges_by_score(const std::vector<ModelProto::Piece>& pi
   return merges;
 }
 
-std::vector<Normalizer> space_normalizers(const ModelProto& model, Prefixed prefixed) {
+std::vector<Normalizer> space_normalizers(const ModelProto& model, PrependScheme prepend_scheme) {
   std::vector<Normalizer> steps;
   if (model.remove_extra_whitespaces) {
     steps.push_back(replace_normalizer(Pattern::regex(R"(\A +|(?<= ) +)"), ""));
   }
-  steps.push_back(prepend_normalizer(kSpaceSymbol, prefixed));
+  steps.push_back(prepend_normalizer(kSpaceSymbol, prepend_scheme));
   steps.push_back(replace_normalizer(Pattern::literal(" "), kSpaceSymbol));
   if (model.remove_extra_whitespaces) {
     steps.push_back(replace_normalizer(Pattern::regex(R"((?<!▁)▁++\z)"), ""));
@@ -151,18 +151,19 @@ std::vector<Normalizer> space_normalizers(const ModelProto& model, Prefixed pref
 
 }  // namespace
 
-Pipeline read_sentencepiece(std::string_view content, Prefixed prefixed) {
+Pipeline read_sentencepiece(std::string_view content, PrependScheme prepend_scheme) {
   using enum ModelProto::Type;
   const ModelProto model = parse_model(content);
   Vocabulary vocabulary = vocabulary_of(model.pieces);
   require_plain_bpe(model);
-  if (!model.add_dummy_prefix) prefixed = Prefixed::none;
+  if (!model.add_dummy_prefix) prepend_scheme = PrependScheme::none;
 
-  Pipeline pipeline{.normalizers = space_normalizers(model, prefixed),
-                    .decode_rules = {.replacements = {{Pattern::literal(kSpaceSymbol), " ", " "}},
-                                     .byte_fallback = model.byte_fallback,
-                                     .strip = " ",
-                                     .strip_count = prefixed == Prefixed::none ? 0U : 1U}};
+  Pipeline pipeline{
+      .normalizers = space_normalizers(model, prepend_scheme),
+      .detokenizer_rules = {.replacements = {{Pattern::literal(kSpaceSymbol), " ", " "}},
+                            .byte_fallback = model.byte_fallback,
+                            .strip = " ",
+                            .strip_count = prepend_scheme == PrependScheme::none ? 0U : 1U}};
   Bpe::Options options{.fuse_unknown = true, .byte_fallback = model.byte_fallback};
   for (TokenId id = 0; id < vocabulary.size(); ++id) {
     const ModelProto::Type type = model.pieces[id].type;

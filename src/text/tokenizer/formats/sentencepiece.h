@@ -7,8 +7,8 @@
 
 namespace kbit::text {
 
-/// Reads a model of the SentencePiece library. `prefixed` says where its dummy prefix goes, if it
-/// has one. Throws an Error if it is malformed, or more than plain BPE.
-Pipeline read_sentencepiece(std::string_view content, Prefixed prefixed);
+/// Reads a model of the SentencePiece library. `prepend_scheme` says where its dummy prefix goes,
+/// if it has one. Throws an Error if it is malformed, or more than plain BPE.
+Pipeline read_sentencepiece(std::string_view content, PrependScheme prepend_scheme);
 
 }  // namespace kbit::text

@@ -44,9 +44,10 @@ TokenId read_config_id(const std::string& digits, const fs::path& file) {
 
 }  // namespace
 
-TokenizerConfig::TokenizerConfig(const Repository& repository, const Dialect& dialect)
-    : dialect_(dialect) {
-  for (const auto& [name, token] : dialect.named_tokens) named_[name] = {.content = token};
+TokenizerConfig::TokenizerConfig(const Repository& repository,
+                                 const TokenizerClass& tokenizer_class)
+    : tokenizer_class_(tokenizer_class) {
+  for (const auto& [name, token] : tokenizer_class.named_tokens) named_[name] = {.content = token};
   if (const std::optional<fs::path> file = repository.find("tokenizer_config.json")) {
     const Json config = read_json_object(*file);
     read_special_tokens(config, *file);
@@ -62,7 +63,7 @@ TokenizerConfig::TokenizerConfig(const Repository& repository, const Dialect& di
   if (const std::optional<fs::path> file = repository.find("special_tokens_map.json")) {
     read_special_tokens(read_json_object(*file), *file);
   }
-  if (dialect.format == Dialect::Format::tokenizer_json) return;
+  if (tokenizer_class.format == TokenizerClass::Format::tokenizer_json) return;
   if (const auto file = repository.find("added_tokens.json")) read_added_tokens(*file);
 }
 
@@ -97,9 +98,9 @@ void TokenizerConfig::apply(Pipeline& pipeline) const {
   const auto add = [&](AddedToken token, std::optional<TokenId> id = {}) {
     if (token.content.empty()) return;
     // The classes that wrap SentencePiece look for every token in the raw text.
-    if (dialect_.format == Dialect::Format::sentencepiece) token.normalized = false;
+    if (tokenizer_class_.format == TokenizerClass::Format::sentencepiece) token.normalized = false;
     // The `tokenizers` library numbers tokens itself.
-    if (id && dialect_.format != Dialect::Format::tokenizer_json) {
+    if (id && tokenizer_class_.format != TokenizerClass::Format::tokenizer_json) {
       added.put(std::move(token), *id);
     } else {
       added.add(std::move(token), pipeline.bpe.vocabulary());
@@ -127,8 +128,8 @@ void TokenizerConfig::apply(Pipeline& pipeline) const {
   };
   const std::optional<TokenId> bos = id_of("bos_token");
   const std::optional<TokenId> eos = id_of("eos_token");
-  if (bos && dialect_.add_bos_token) pipeline.start_ids.push_back(*bos);
-  if (eos && dialect_.add_eos_token) pipeline.end_ids.push_back(*eos);
+  if (bos && tokenizer_class_.add_bos_token) pipeline.start_ids.push_back(*bos);
+  if (eos && tokenizer_class_.add_eos_token) pipeline.end_ids.push_back(*eos);
   if (eos) pipeline.eos_id = eos;
 }
 

@@ -16,8 +16,8 @@ namespace kbit::text {
 /// special_tokens_map.json and added_tokens.json.
 class TokenizerConfig {
  public:
-  /// No file need exist. `dialect` must outlive this.
-  TokenizerConfig(const Repository& repository, const Dialect& dialect);
+  /// No file need exist. `tokenizer_class` must outlive this.
+  TokenizerConfig(const Repository& repository, const TokenizerClass& tokenizer_class);
 
   /// Such as "eos_token".
   const std::map<std::string, AddedToken>& named_tokens() const { return named_; }
@@ -28,7 +28,7 @@ class TokenizerConfig {
   void read_special_tokens(const Json& object, const fs::path& file);
   void read_added_tokens(const fs::path& file);
 
-  const Dialect& dialect_;
+  const TokenizerClass& tokenizer_class_;
   /// In order of their ids.
   std::map<TokenId, AddedToken> listed_;
   std::map<std::string, AddedToken> named_;

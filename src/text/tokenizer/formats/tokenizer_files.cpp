@@ -28,32 +28,34 @@ auto read_named(const Repository& repository, const std::string& name, const Rea
   }
 }
 
-Pipeline byte_level_pipeline(Bpe bpe, const Dialect& dialect) {
-  Pipeline pipeline{.bpe = std::move(bpe), .decode_rules = {.byte_level = true}};
-  if (dialect.normal_form) pipeline.normalizers = {unicode_normalizer(*dialect.normal_form)};
+Pipeline byte_level_pipeline(Bpe bpe, const TokenizerClass& tokenizer_class) {
+  Pipeline pipeline{.bpe = std::move(bpe), .detokenizer_rules = {.byte_level = true}};
+  if (tokenizer_class.normal_form)
+    pipeline.normalizers = {unicode_normalizer(*tokenizer_class.normal_form)};
   pipeline.pre_tokenizers = {
-      prefix_pre_tokenizer(" ", dialect.prefixed),
-      split_pre_tokenizer(Pattern::regex(dialect.split_pattern), Delimiter::isolated),
+      prefix_pre_tokenizer(" ", tokenizer_class.prepend_scheme),
+      split_pre_tokenizer(Pattern::regex(tokenizer_class.split_pattern), Delimiter::isolated),
       byte_level_pre_tokenizer()};
   return pipeline;
 }
 
-Pipeline read_format(const Repository& repository, const Dialect& dialect) {
-  using enum Dialect::Format;
-  if (dialect.format == sentencepiece) {
+Pipeline read_format(const Repository& repository, const TokenizerClass& tokenizer_class) {
+  using enum TokenizerClass::Format;
+  if (tokenizer_class.format == sentencepiece) {
     return read_named(repository, "tokenizer.model", [&](std::string_view content) {
-      return read_sentencepiece(content, dialect.prefixed);
+      return read_sentencepiece(content, tokenizer_class.prepend_scheme);
     });
   }
-  if (dialect.format == tiktoken) {
-    return byte_level_pipeline(read_named(repository, "tokenizer.model", read_tiktoken), dialect);
+  if (tokenizer_class.format == tiktoken) {
+    return byte_level_pipeline(read_named(repository, "tokenizer.model", read_tiktoken),
+                               tokenizer_class);
   }
-  if (dialect.format == vocab_and_merges) {
+  if (tokenizer_class.format == vocab_and_merges) {
     Vocabulary vocabulary = read_named(repository, "vocab.json", read_vocab_json);
     const auto read = [&](std::string_view content) {
       return read_merges_txt(content, std::move(vocabulary));
     };
-    return byte_level_pipeline(read_named(repository, "merges.txt", read), dialect);
+    return byte_level_pipeline(read_named(repository, "merges.txt", read), tokenizer_class);
   }
   return read_named(repository, "tokenizer.json", read_tokenizer_json);
 }
@@ -65,20 +67,22 @@ bool has_tokenizer(const Repository& repository) {
          repository.has("vocab.json");
 }
 
-Pipeline read_tokenizer_files(const Repository& repository, const Dialect& dialect) {
+Pipeline read_tokenizer_files(const Repository& repository, const TokenizerClass& tokenizer_class) {
   if (!has_tokenizer(repository)) {
     throw error("{} has no tokenizer.json, tokenizer.model or vocab.json", repository.name())
         .cure("add the tokenizer files of the model that it was made from");
   }
-  Pipeline pipeline = read_format(repository, dialect);
+  Pipeline pipeline = read_format(repository, tokenizer_class);
   const Vocabulary& vocabulary = pipeline.bpe.vocabulary();
   // Extra tokens come before the config's for their ids, and again after them for their flags.
   TokenId next = vocabulary.size();
-  for (const AddedToken& token : dialect.extra_tokens) pipeline.added_tokens.put(token, next++);
-  TokenizerConfig(repository, dialect).apply(pipeline);
-  for (const AddedToken& token : dialect.extra_tokens) pipeline.added_tokens.add(token, vocabulary);
+  for (const AddedToken& token : tokenizer_class.extra_tokens)
+    pipeline.added_tokens.put(token, next++);
+  TokenizerConfig(repository, tokenizer_class).apply(pipeline);
+  for (const AddedToken& token : tokenizer_class.extra_tokens)
+    pipeline.added_tokens.add(token, vocabulary);
 
-  for (const TokenId id : dialect.special_ids) {
+  for (const TokenId id : tokenizer_class.special_ids) {
     if (vocabulary.spelling(id).empty()) {
       throw error("the chat format of {} needs the id {}, which has no token", repository.name(),
                   id)
@@ -93,8 +97,8 @@ Pipeline read_tokenizer_files(const Repository& repository, const Dialect& diale
       ids.push_back(*id);
     }
   };
-  append(dialect.start_tokens, pipeline.start_ids);
-  append(dialect.stop_tokens, pipeline.stop_ids);
+  append(tokenizer_class.start_tokens, pipeline.start_ids);
+  append(tokenizer_class.stop_tokens, pipeline.stop_ids);
   if (pipeline.eos_id) pipeline.stop_ids.push_back(*pipeline.eos_id);
   return pipeline;
 }

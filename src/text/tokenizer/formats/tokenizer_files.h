@@ -10,6 +10,6 @@ namespace kbit::text {
 bool has_tokenizer(const Repository& repository);
 
 /// Reads the files of the dialect's format, and adds what the dialect and the config say.
-Pipeline read_tokenizer_files(const Repository& repository, const Dialect& dialect);
+Pipeline read_tokenizer_files(const Repository& repository, const TokenizerClass& tokenizer_class);
 
 }  // namespace kbit::text

@@ -128,10 +128,10 @@ Normalizer read_normalizer(const Field& step) {
       {{"NFC", nfc}, {"NFD", nfd}, {"NFKC", nfkc}, {"NFKD", nfkd}}));
 }
 
-Prefixed read_prepend_scheme(const Field& metaspace) {
-  using enum Prefixed;
+PrependScheme read_prepend_scheme(const Field& metaspace) {
+  using enum PrependScheme;
   if (const std::optional<Field> scheme = metaspace.find("prepend_scheme")) {
-    return scheme->choice<Prefixed>({{"always", all}, {"first", first}, {"never", none}});
+    return scheme->choice<PrependScheme>({{"always", all}, {"first", first}, {"never", none}});
   }
   return metaspace.flag("add_prefix_space", true) ? all : none;
 }
@@ -152,7 +152,8 @@ void read_pre_tokenizer(const Field& step, std::vector<PreTokenizer>& steps) {
     steps.push_back(split_pre_tokenizer(Pattern::characters(is_number),
                                         step.flag("individual_digits") ? isolated : contiguous));
   } else if (type == "ByteLevel") {
-    if (step.flag("add_prefix_space")) steps.push_back(prefix_pre_tokenizer(" ", Prefixed::all));
+    if (step.flag("add_prefix_space"))
+      steps.push_back(prefix_pre_tokenizer(" ", PrependScheme::all));
     if (step.flag("use_regex", true)) {
       steps.push_back(split_pre_tokenizer(Pattern::regex(kByteLevelPattern), isolated));
     }
@@ -299,13 +300,13 @@ void read_post_processor(const Field& step, Pipeline& pipeline) {
   pipeline.start_ids.insert(pipeline.start_ids.begin(), before.begin(), before.end());
 }
 
-DecodeRules read_decoder(const std::optional<Field>& decoder) {
+DetokenizerRules read_decoder(const std::optional<Field>& decoder) {
   if (!decoder) return {.separator = " "};
-  // The order that DecodeRules can express.
+  // The order that DetokenizerRules can express.
   enum class Stage { spellings, bytes, fused, stripped };
   using enum Stage;
   Stage stage = spellings;
-  DecodeRules rules;
+  DetokenizerRules rules;
   for (const Field& step : steps_of(decoder, "decoders")) {
     const auto advance = [&](Stage earliest, Stage latest, Stage next) {
       if (stage < earliest || stage > latest) throw step["type"].unsupported(" at that place");
@@ -319,7 +320,7 @@ DecodeRules read_decoder(const std::optional<Field>& decoder) {
     } else if (type == "Metaspace") {
       advance(spellings, spellings, spellings);
       rules.replacements.push_back({Pattern::literal(step["replacement"].string()), " ",
-                                    read_prepend_scheme(step) == Prefixed::none ? " " : ""});
+                                    read_prepend_scheme(step) == PrependScheme::none ? " " : ""});
     } else if (type == "ByteLevel") {
       advance(spellings, spellings, fused);
       rules.byte_level = true;
@@ -381,7 +382,7 @@ Pipeline read_pipeline(const Field& root) {
   for (const Field& step : steps_of(root.find("post_processor"), "processors")) {
     read_post_processor(step, pipeline);
   }
-  pipeline.decode_rules = read_decoder(root.find("decoder"));
+  pipeline.detokenizer_rules = read_decoder(root.find("decoder"));
   require_bounded_growth({normalizers, pre_tokenizers});
   require_bounded_growth({steps_of(root.find("decoder"), "decoders")});
   return pipeline;

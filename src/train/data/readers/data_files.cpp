@@ -22,7 +22,7 @@ namespace {
 using Names = std::vector<std::string>;
 
 /// For a copy of `name`.
-Descriptor nameless_file(const std::string& name) {
+Descriptor temporary_file(const std::string& name) {
   // Unlike /tmp, this one is rarely in memory.
   std::string path = environment("TMPDIR").value_or("/var/tmp") + "/kbit-data-XXXXXX";
   Descriptor copy(mkstemp(path.data()));
@@ -35,7 +35,7 @@ Descriptor nameless_file(const std::string& name) {
 }
 
 Descriptor copy_of_pipe(int pipe, const std::string& name) {
-  Descriptor copy = nameless_file(name);
+  Descriptor copy = temporary_file(name);
   std::vector<std::byte> buffer(1 << 20);
   for (ssize_t count = -1; count != 0;) {
     check_interrupt();
@@ -72,7 +72,7 @@ void require_existing(const fs::path& path) {
 /// Adds the first of those splits that the data set has, unless there is none and it is optional.
 void add_hub_split(const std::string& id, const std::string& config, const Names& splits,
                    bool is_optional, std::vector<DataFile>& to) {
-  Descriptor rows = nameless_file(id);
+  Descriptor rows = temporary_file(id);
   const std::string split = convert_rows(id, config, splits, rows);
   if (!split.empty())
     return void(to.emplace_back(fmt::format("{} ({})", id, split), std::move(rows)));
@@ -179,7 +179,7 @@ DataFile::DataFile(const fs::path& path)
       throw error("--data - reads standard input, which is a terminal").cure("pipe a file to it");
     copy_ = std::make_shared<Descriptor>(copy_of_pipe(STDIN_FILENO, name_));
   } else if ((extension_ == ".parquet" || extension_ == ".arrow") && can_convert()) {
-    copy_ = std::make_shared<Descriptor>(nameless_file(name_));
+    copy_ = std::make_shared<Descriptor>(temporary_file(name_));
     convert_rows(name_, "", {}, *copy_);
     extension_ = ".jsonl";
   } else if (!fs::is_regular_file(path)) {

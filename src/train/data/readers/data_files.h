@@ -30,7 +30,7 @@ class DataFile {
   int open() const;
 
   /// Whether it lacks the columns that the options name, so that its shape is detected.
-  bool keeps_own_shape = false;
+  bool detects_schema = false;
 
  private:
   std::string name_;

@@ -72,7 +72,7 @@ class JsonRows {
   }
 
   bool has_a_row_on_each_line() {
-    const std::string_view text = source_.peek(kMostRowBytes);
+    const std::string_view text = source_.peek(kMaxRowBytes);
     if (!text.starts_with('{') && !text.starts_with('[')) return true;
     const size_t end = text.find('\n');
     if (end == kNoEnd) return false;
@@ -96,14 +96,14 @@ class JsonRows {
 
   /// Whether the object ahead has such a member, and is not a row itself.
   bool holds_list_of_rows() {
-    std::string_view rest = source_.peek(kMostRowBytes).substr(1);
+    std::string_view rest = source_.peek(kMaxRowBytes).substr(1);
     std::vector<std::string> keys;
     for (rest = trim(rest); rest.starts_with('"'); rest = trim(rest.substr(1))) {
       const std::string_view key = rest.substr(0, value_length(rest));
       rest = trim(rest.substr(key.size()));
       if (!rest.starts_with(':')) break;
       rest = trim(rest.substr(1));
-      if (is_list_of_rows(key, rest)) return !has_a_shape(keys, options_);
+      if (is_list_of_rows(key, rest)) return !matches_schema(keys, options_);
       keys.emplace_back(key.substr(1, key.size() - 2));
       rest = trim(rest.substr(std::min(value_length(rest), rest.size())));
       if (!rest.starts_with(',')) break;

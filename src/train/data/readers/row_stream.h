@@ -43,7 +43,7 @@ std::vector<std::string> stream_rows(std::span<const DataFile> files, const Data
     pool.run(std::ssize(slots), [&](std::int64_t i, int) {
       Slot& slot = slots[i];
       try {
-        slot.outcome = work(slot.place, std::move(slot.record).row(options.rules));
+        slot.outcome = work(slot.place, std::move(slot.record).row(options.compat));
       } catch (const Error& fault) {
         slot.outcome = fault;
       } catch (...) {
@@ -63,7 +63,7 @@ std::vector<std::string> stream_rows(std::span<const DataFile> files, const Data
   DataOptions detecting = options;
   detecting.prompt_field = detecting.completion_field = detecting.dataset_text_field = "";
   for (const DataFile& file : files) {
-    const DataOptions& own = file.keeps_own_shape ? detecting : options;
+    const DataOptions& own = file.detects_schema ? detecting : options;
     const std::int64_t first = index;
     const auto add = [&](Record record) {
       constexpr size_t kBytesForEachThread = 1 << 20;

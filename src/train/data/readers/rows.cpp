@@ -29,12 +29,12 @@ std::string with_nulls_for_nans(std::string_view text) {
   return json;
 }
 
-Json parse_row(std::string_view text, Rules rules) {
+Json parse_row(std::string_view text, CompatVersion compat) {
   utf8::require_valid(text, "the row");
   try {
     if (text.find("NaN") != std::string_view::npos)
-      return parse_data(with_nulls_for_nans(text), "the row", rules);
-    return parse_data(text, "the row", rules);
+      return parse_data(with_nulls_for_nans(text), "the row", compat);
+    return parse_data(text, "the row", compat);
   } catch (const Error& failure) {
     // The parser counts lines of its own, and quotes bytes that may end inside a character.
     std::string cause = failure.cause().substr(0, failure.cause().find("; last read"));
@@ -83,10 +83,10 @@ void read_plain_rows(TextSource& source, const DataOptions& options, const RowSi
 
 }  // namespace
 
-Json Record::row(Rules rules) && {
+Json Record::row(CompatVersion compat) && {
   if (const Error* fault = std::get_if<Error>(&content)) throw Error(*fault);
   const auto* json = std::get_if<JsonText>(&content);
-  Json value = json != nullptr ? parse_row(json->text, rules) : std::get<Json>(std::move(content));
+  Json value = json != nullptr ? parse_row(json->text, compat) : std::get<Json>(std::move(content));
   if (value.is_array() && !value.empty() && value[0].is_object()) return {{"messages", value}};
   if (!value.is_object()) {
     throw error("the row is a JSON {}, not an object", type_name_of(value))
@@ -96,7 +96,7 @@ Json Record::row(Rules rules) && {
 }
 
 void read_rows(const DataFile& file, const DataOptions& options, const RowSink& sink) {
-  TextSource source(file, options.data_encoding, options.rules);
+  TextSource source(file, options.data_encoding, options.compat);
   const std::string& extension = file.extension();
   const std::string_view start = source.peek(1 << 16);
   // Prose may well have a comma on every line.

@@ -22,7 +22,7 @@ struct Record {
   };
 
   /// The row's object. Throws an Error if it is bad.
-  Json row(Rules rules) &&;
+  Json row(CompatVersion compat) &&;
 
   std::int64_t line = 0;
   /// How much of the file it took.

@@ -110,9 +110,9 @@ Header find_header(std::string_view text, char delimiter, const DataOptions& opt
   // One known word may well be a title, or data.
   auto found = std::ranges::find_if(lines, [&](const auto& line) {
     const Cells& cells = line.second;
-    if (!has_a_shape(cells, options)) return false;
+    if (!matches_schema(cells, options)) return false;
     const auto is_enough = [&](const std::string& cell) {
-      return has_a_shape({&cell, 1}, options);
+      return matches_schema({&cell, 1}, options);
     };
     if (std::ranges::none_of(cells, is_enough)) return true;
     return cells.size() >= usual &&
@@ -155,7 +155,7 @@ class TableRows {
       utf8::require_valid(name, "the header of " + source.name());
       names_.push_back(trim(name).empty() ? fmt::format("column {}", names_.size() + 1)
                                           : std::string(trim(name)));
-      if (seen.insert(plain_name(names_.back())).second) continue;
+      if (seen.insert(normalized_name(names_.back())).second) continue;
       throw error("{} has two columns named '{}'", source.name(), names_.back())
           .cure("rename one, or add a header if the first line is data");
     }

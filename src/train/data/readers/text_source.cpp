@@ -56,7 +56,7 @@ std::string encoding_by_mark(std::string_view start) {
   return {};
 }
 
-/// The test by which Rules::v1 took a file for UTF-8.
+/// The test by which CompatVersion::v1 took a file for UTF-8.
 bool is_mostly_utf8(std::string_view bytes) {
   std::int64_t lead = 0;
   for (size_t at = 0; at < bytes.size();) {
@@ -70,12 +70,12 @@ bool is_mostly_utf8(std::string_view bytes) {
 
 }  // namespace
 
-TextSource::TextSource(const DataFile& file, const std::string& encoding, Rules rules)
+TextSource::TextSource(const DataFile& file, const std::string& encoding, CompatVersion compat)
     : name_(file.name()), file_(gzdopen(file.open(), "rb"), gzclose) {
   std::string bytes = read_bytes();
   refuse_other_formats(name_, bytes);
   const std::string marked = encoding_by_mark(bytes);
-  const bool obeys_mark = !marked.empty() && (rules != Rules::v1 || encoding.empty());
+  const bool obeys_mark = !marked.empty() && (compat != CompatVersion::v1 || encoding.empty());
   encoding_ = obeys_mark ? marked : encoding;
   const bool is_named = !encoding_.empty();
   if (!is_named) encoding_ = "UTF-8";
@@ -92,8 +92,8 @@ TextSource::TextSource(const DataFile& file, const std::string& encoding, Rules 
         .cure("give --data-encoding one that `iconv -l` lists");
   }
   converter_ = {converter, iconv_close};
-  may_pass_unchecked_ = rules == Rules::v1 && !is_named;
-  if (rules == Rules::v1 && is_named && is_utf8) converter_.reset();
+  may_pass_unchecked_ = compat == CompatVersion::v1 && !is_named;
+  if (compat == CompatVersion::v1 && is_named && is_utf8) converter_.reset();
   append(std::move(bytes));
   while (peek(3) == "\xEF\xBB\xBF") skip(3);
 }
@@ -166,7 +166,7 @@ void TextSource::skip_space() {
 }
 
 std::string_view TextSource::take(const FindEnd& find_end) {
-  for (size_t wanted = 1 << 14;; wanted = std::min(4 * wanted, kMostRowBytes + 1)) {
+  for (size_t wanted = 1 << 14;; wanted = std::min(4 * wanted, kMaxRowBytes + 1)) {
     const std::string_view text = peek(wanted);
     const bool is_all = text.size() < wanted;
     const size_t end = find_end(text, is_all);
@@ -175,9 +175,9 @@ std::string_view TextSource::take(const FindEnd& find_end) {
       skip(row.size());
       return row;
     }
-    if (wanted > kMostRowBytes) {
+    if (wanted > kMaxRowBytes) {
       throw error("the row at line {} of {} is longer than the limit of {}", line_, name_,
-                  format_bytes(kMostRowBytes))
+                  format_bytes(kMaxRowBytes))
           .cure(
               "split it, or close the quote or bracket that it opens; if it is a whole table, save "
               "that with a row on each line");

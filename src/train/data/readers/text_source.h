@@ -14,14 +14,15 @@ struct gzFile_s;  // NOLINT(readability-identifier-naming): the name is zlib's.
 namespace kbit::train {
 
 /// No row may be longer, so that a file of another kind is not taken into memory whole.
-inline constexpr size_t kMostRowBytes = 16'000'000;
+inline constexpr size_t kMaxRowBytes = 16'000'000;
 
 /// Gives UTF-8 with "\n" for every line end, or throws an Error that names the line. Under
-/// Rules::v1, stray bytes in UTF-8 pass, and cost only their row.
+/// CompatVersion::v1, stray bytes in UTF-8 pass, and cost only their row.
 class TextSource {
  public:
   /// `encoding` is a name that iconv knows, or empty for UTF-8. A byte-order mark overrides it.
-  TextSource(const DataFile& file, const std::string& encoding, Rules rules = kCurrentRules);
+  TextSource(const DataFile& file, const std::string& encoding,
+             CompatVersion compat = kCurrentCompatVersion);
 
   const std::string& name() const { return name_; }
   /// That of the next byte, from 1.
@@ -55,7 +56,7 @@ class TextSource {
   /// The start of a character that the last read cut.
   std::string unconverted_;
   bool ended_in_return_ = false;
-  /// Under Rules::v1, until the first bytes beyond ASCII show whether the file is UTF-8.
+  /// Under CompatVersion::v1, until the first bytes beyond ASCII show whether the file is UTF-8.
   bool may_pass_unchecked_ = false;
 
   std::string text_;
