@@ -152,10 +152,8 @@ Flow Interpreter::execute(const CallBlock& node, const ScopePointer& scope, Text
 }
 
 Flow Interpreter::execute(const Generation& node, const ScopePointer& scope, Text& out) {
-  Text body;
-  execute(node.body.statements, open_scope(node.body, scope), body);
-  // As a mark, the span survives being returned by a macro or captured by `set`.
-  out.append_generated(body, ++generations_);
+  // kbit computes loss masks without this tag, so the block only opens a scope.
+  execute(node.body.statements, open_scope(node.body, scope), out);
   return Flow::onward;
 }
 

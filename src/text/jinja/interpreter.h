@@ -48,7 +48,6 @@ class Interpreter {
 
   /// Of the innermost thing that is running. An error leaves it as it is.
   int line_ = 1;
-  std::uint32_t generations_ = 0;
 };
 
 }  // namespace kbit::jinja

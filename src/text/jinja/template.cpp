@@ -32,23 +32,9 @@ void define_variables(Scope& scope, const Json& variables, Mark mark) {
   }
 }
 
-void extend_or_add(std::vector<Span>& spans, const Text::Run& run, bool may_extend) {
-  if (may_extend && !spans.empty() && spans.back().end == run.begin) {
-    spans.back().end = run.end;
-  } else {
-    spans.push_back({.begin = run.begin, .end = run.end});
-  }
-}
-
 Rendered to_rendered(const Text& text) {
   Rendered rendered{.text = std::string(text.view())};
-  std::uint32_t previous = 0;
-  for (const Text::Run& run : text.runs()) {
-    const auto [untrusted, generation] = run.mark;
-    if (untrusted) extend_or_add(rendered.untrusted, run, true);
-    if (generation != 0) extend_or_add(rendered.generation, run, generation == previous);
-    previous = generation;
-  }
+  for (const Text::Run& run : text.runs()) rendered.untrusted.push_back({run.begin, run.end});
   return rendered;
 }
 

@@ -26,8 +26,6 @@ struct Rendered {
   /// The parts of `text` that came from strings (keys too) in the untrusted variables. They are
   /// sorted, and none is empty or touches another.
   std::vector<Span> untrusted;
-  /// What the outermost `{% generation %}` blocks wrote, in order. None is empty.
-  std::vector<Span> generation;
 };
 
 /// What one rendering may use. Templates come from strangers, so none may hang or exhaust us.

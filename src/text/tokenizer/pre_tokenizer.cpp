@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/strings.h"
 #include "text/tokenizer/byte_level.h"
 
 namespace kbit::text {
@@ -84,15 +85,7 @@ PreTokenizer prefix_pre_tokenizer(std::string prefix, PrependScheme which) {
 
 PreTokenizer space_pre_tokenizer(std::string replacement) {
   return [replacement = std::move(replacement)](Piece piece, const PieceSink& sink) {
-    std::string text;
-    for (const char byte : piece.text) {
-      if (byte == ' ') {
-        text += replacement;
-      } else {
-        text += byte;
-      }
-    }
-    sink({text, piece.starts_text});
+    sink({replace_all(piece.text, " ", replacement), piece.starts_text});
   };
 }
 

@@ -7,13 +7,12 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "base/utf8.h"
+#include "text/output/output_format.h"
 #include "train/data/messages.h"
 
 namespace kbit::train {
 namespace {
 
-constexpr std::string_view kThinkOpen = "<think>";
-constexpr std::string_view kThinkClose = "</think>";
 /// Shows where a format puts an answer.
 constexpr std::string_view kProbeAnswer = "Probe0Answer";
 
@@ -46,13 +45,13 @@ SplitReasoning split_reasoning(const Json& message) {
   SplitReasoning split{std::string(trim(message.value("reasoning_content", ""))), message};
   split.bare.erase("reasoning_content");
   const std::string_view content = message["content"].get_ref<const std::string&>();
-  const size_t end = content.find(kThinkClose);
+  const size_t end = content.find(text::kReasoningCloser);
   if (!split.reasoning.empty() || end == std::string_view::npos) return split;
 
   std::string_view block = trim(content.substr(0, end));
-  if (block.starts_with(kThinkOpen)) block.remove_prefix(kThinkOpen.size());
+  if (block.starts_with(text::kReasoningOpener)) block.remove_prefix(text::kReasoningOpener.size());
   split.reasoning = trim(block);
-  split.bare["content"] = trim(content.substr(end + kThinkClose.size()));
+  split.bare["content"] = trim(content.substr(end + text::kReasoningCloser.size()));
   return split;
 }
 
@@ -137,7 +136,7 @@ ChatLabeller::Reply ChatLabeller::answer_to(const ChatSample& chat, size_t index
                                             const RenderedChat& prompt) const {
   const Json& message = chat.messages[index];
   const auto [reasoning, bare] = split_reasoning(message);
-  const bool opens_think = trim(prompt.text).ends_with(kThinkOpen);
+  const bool opens_think = trim(prompt.text).ends_with(text::kReasoningOpener);
 
   if (!opens_think || !reasoning.empty()) {
     std::optional<TokenIds> ids = continuation(chat, first_messages(chat, index), prompt, message);
@@ -152,7 +151,7 @@ ChatLabeller::Reply ChatLabeller::answer_to(const ChatSample& chat, size_t index
   const TokenIds body = without_header(chat, bare);
   if (!opens_think) return {.trained = body};
   TokenIds block = encode_continuation(
-      tokenizer_, fmt::format("{}\n{}\n\n", reasoning, kThinkClose), reasoning.size());
+      tokenizer_, fmt::format("{}\n{}\n\n", reasoning, text::kReasoningCloser), reasoning.size());
   if (reasoning.empty()) return {.lead = std::move(block), .trained = body};
   block.insert(block.end(), body.begin(), body.end());
   return {.trained = std::move(block)};

@@ -7,23 +7,19 @@
 namespace kbit::jinja {
 namespace {
 
-/// Expects the output with « and » around each of the spans.
-void expect_spans(std::vector<Span> Rendered::* spans, std::initializer_list<test::Case> cases) {
+/// Expects the output with « and » around each untrusted span.
+void expect_untrusted(std::initializer_list<test::Case> cases) {
   for (const test::Case& one : cases) {
     const Rendered rendered = test::render(one.source);
     std::string shown;
     size_t copied = 0;
-    for (const auto [begin, end] : rendered.*spans) {
+    for (const auto [begin, end] : rendered.untrusted) {
       shown += rendered.text.substr(copied, begin - copied) + "«" +
                rendered.text.substr(begin, end - begin) + "»";
       copied = end;
     }
     EXPECT_EQ(shown + rendered.text.substr(copied), one.expected) << one.source;
   }
-}
-
-void expect_untrusted(std::initializer_list<test::Case> cases) {
-  expect_spans(&Rendered::untrusted, cases);
 }
 
 TEST(JinjaUntrusted, MarksStringsAndKeysOnly) {
@@ -72,17 +68,15 @@ TEST(JinjaUntrusted, FollowsStatements) {
   });
 }
 
-TEST(JinjaGeneration, ReportsOutermostBlocks) {
+TEST(JinjaGeneration, WritesItsBody) {
   const std::string open = "{% generation %}";
   const std::string close = "{% endgeneration %}";
-  expect_spans(
-      &Rendered::generation,
-      {
-          {"é" + open + "<{{ word }}>" + close + "b", "é«<héllo 世界>»b"},
-          {"{% for x in 'ab' %}" + open + "{{ x }}" + close + "{% endfor %}", "«a»«b»"},
-          {open + "a" + open + "b" + close + "c" + close + open + close, "«abc»"},
-          {"{% macro f() %} " + open + "a" + close + "{% endmacro %}x{{ f() | trim }}", "x«a»"},
-      });
+  const auto text_of = [](const std::string& source) { return test::render(source).text; };
+  EXPECT_EQ(text_of("é" + open + "<{{ word }}>" + close + "b"), "é<héllo 世界>b");
+  EXPECT_EQ(text_of("{% for x in 'ab' %}" + open + "{{ x }}" + close + "{% endfor %}"), "ab");
+  EXPECT_EQ(text_of(open + "a" + open + "b" + close + "c" + close + open + close), "abc");
+  EXPECT_EQ(text_of("{% macro f() %} " + open + "a" + close + "{% endmacro %}x{{ f() | trim }}"),
+            "xa");
 }
 
 TEST(JinjaTemplate, PrefersTheUntrustedVariable) {

@@ -69,21 +69,6 @@ Text& Text::append(const Text& other, size_t begin, size_t end) {
   return *this;
 }
 
-Text& Text::append_generated(const Text& other, std::uint32_t generation) {
-  size_t copied = 0;
-  const auto copy_until = [&](size_t end, bool untrusted) {
-    append(other.view().substr(copied, end - copied),
-           {.untrusted = untrusted, .generation = generation});
-    copied = end;
-  };
-  for (const Run& run : other.runs_) {
-    copy_until(run.begin, false);
-    copy_until(run.end, run.mark.untrusted);
-  }
-  copy_until(other.size(), false);
-  return *this;
-}
-
 Text Text::slice(size_t begin, size_t end) const {
   Text part;
   part.append(*this, begin, end);

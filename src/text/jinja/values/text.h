@@ -13,8 +13,6 @@ namespace kbit::jinja {
 
 struct Mark {
   bool untrusted = false;
-  /// The serial number of the generation block that wrote the byte, or 0.
-  std::uint32_t generation = 0;
 
   bool operator==(const Mark&) const = default;
 };
@@ -60,8 +58,6 @@ class Text {
   Text& append(std::string_view bytes, Mark mark = {});
   Text& append(const Text& other) { return append(other, 0, other.size()); }
   Text& append(const Text& other, size_t begin, size_t end);
-  /// Appends `other` as the output of the generation block with this serial number.
-  Text& append_generated(const Text& other, std::uint32_t generation);
   Text slice(size_t begin, size_t end) const;
 
   /// Appends `other`, less the characters for which `replacement(character)` gives a string.
