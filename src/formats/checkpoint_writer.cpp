@@ -16,7 +16,7 @@
 namespace kbit {
 namespace {
 
-// For the braces, the metadata and the padding.
+// The header bytes that the braces, the metadata and the padding take.
 constexpr size_t kFixedHeaderBytes = 48;
 
 void seek_in_shard(const Descriptor& file, std::uint64_t offset, const fs::path& path) {

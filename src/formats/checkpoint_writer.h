@@ -16,7 +16,7 @@ namespace kbit {
 /// shape need not be known before its turn. No file has its final name until `commit`.
 class CheckpointWriter {
  public:
-  /// The most header room that a tensor of this name takes, at up to 8 dimensions.
+  /// Returns the most header bytes that a tensor of this name needs, at up to 8 dimensions.
   static size_t header_bytes_for(const std::string& name);
 
   /// `max_shard_bytes` counts tensor data; a larger tensor gets a shard to itself. With the sum of
@@ -26,9 +26,9 @@ class CheckpointWriter {
   CheckpointWriter& operator=(const CheckpointWriter&) = delete;
   ~CheckpointWriter();
 
-  /// Moves on to a new shard unless the tensors that follow, `bytes` in all, fit into this one.
+  /// Starts a new shard unless the next tensors, `bytes` in total, fit into the current one.
   void keep_together(std::uint64_t bytes);
-  /// Starts a tensor, in any order of element sizes. The one before must be complete.
+  /// Starts a tensor. The previous one must be complete, and dtypes may come in any order.
   void begin(TensorHeader tensor);
   /// Appends to the tensor that was begun last.
   void write(std::span<const std::byte> bytes);
@@ -46,7 +46,7 @@ class CheckpointWriter {
   std::uint64_t max_shard_bytes_;
   size_t header_room_;
 
-  /// Where each shard is now.
+  /// The current path of each shard.
   std::vector<fs::path> shards_;
   std::map<std::string, size_t> shard_of_tensor_;
   std::uint64_t total_bytes_ = 0;

@@ -1,4 +1,4 @@
-// Looking at a model's files, whatever their format.
+// Checks on a model's files that apply to every format.
 #pragma once
 
 #include <string>
@@ -10,19 +10,19 @@
 
 namespace kbit {
 
-/// Whether `name`, which a stranger may have chosen, stays inside any folder that it is joined to.
+/// Whether the untrusted relative path `name` stays inside any folder that it is joined to.
 bool is_inner_path(std::string_view name);
 
-/// The sorted names of the entries of one type in `folder`. Empty if it cannot be read.
+/// Returns the sorted names of the entries of one type in `folder`, or none if it is unreadable.
 std::vector<std::string> names_in(const fs::path& folder, fs::file_type type);
 
 /// Throws if `path` is the stub that a clone without Git LFS leaves in place of a large file.
 void reject_lfs_pointer(const fs::path& path);
 
-/// What the user must do to get a good copy of a damaged file, in the hub's cache or elsewhere.
+/// Returns advice on replacing a damaged file, in the hub cache or elsewhere.
 std::string cure_for_damaged(const fs::path& path);
 
-/// A parser's `failure` with the file's name, and with that cure unless it has its own.
+/// Adds the file's name to a parser's `failure`, and `cure_for_damaged` unless it has its own cure.
 Error unreadable_file(const fs::path& path, const Error& failure);
 
 }  // namespace kbit

@@ -105,7 +105,7 @@ std::set<std::string> OutputFolder::earlier_result(const std::set<std::string>& 
 void OutputFolder::commit(const std::set<std::string>& also_replaced) {
   const InterruptHold hold;
   const fs::path& target = staging_.target();
-  // Checked again, since the work may have taken hours.
+  // The target is checked again, since the work may have taken hours.
   const std::set<std::string> names = check_target();
   const std::set<std::string> earlier = earlier_result(names);
   std::set<std::string> replaced = earlier;

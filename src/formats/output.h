@@ -1,5 +1,5 @@
-// The one way in which commands write their results: under a lock, whole or not at all, never over
-// an input, and removing nothing but the result that is replaced.
+// All commands write their results through these classes: under a lock, atomically, never over an
+// input, and removing nothing but the result that is replaced.
 #pragma once
 
 #include <set>
@@ -13,7 +13,7 @@ namespace kbit {
 /// The files and folders that a command reads. Empty paths are ignored.
 using Inputs = std::vector<fs::path>;
 
-/// A model or an adapter.
+/// The output folder of a model or an adapter.
 class OutputFolder {
  public:
   /// Refuses a `target` that holds anything, unless `overwrite`. `other_files` are the names that
@@ -24,12 +24,12 @@ class OutputFolder {
   /// The folder to write into.
   const fs::path& path() const { return staging_.path(); }
 
-  /// Takes the place of the earlier result and of the entries named in `also_replaced`, and logs
-  /// their names. Any other file that is in the way is kept under a new name.
+  /// Replaces the earlier result and the entries in `also_replaced`, and logs their names. Any
+  /// other file that is in the way is kept under a new name.
   void commit(const std::set<std::string>& also_replaced = {});
 
  private:
-  /// Throws if the target may not be written to. Gives the names in it.
+  /// Throws if the target may not be written to, and otherwise returns the names in it.
   std::set<std::string> check_target() const;
   std::set<std::string> earlier_result(const std::set<std::string>& names) const;
 

@@ -31,7 +31,7 @@ std::optional<std::string> similar_folder(const std::string& name) {
   return found ? std::optional((parent / *found).string()) : std::nullopt;
 }
 
-// `name` led nowhere, and may be a slip for a folder or for a model in the cache.
+// `name` was not found, and may be a typo for a folder or for a model in the hub cache.
 Error with_suggestion(const Error& failure, const std::string& name) {
   std::optional<std::string> similar = similar_folder(name);
   if (!similar) similar = nearest(name, hub::cached_models(hub::cache_folder().value));
@@ -143,7 +143,7 @@ bool Repository::needs_download(const std::string& file) const {
 std::vector<std::string> Repository::files() const {
   std::vector<std::string> names =
       snapshot_ ? snapshot_->files() : names_in(name_, fs::file_type::regular);
-  // The one subfolder that belongs to a model.
+  // This is the only subfolder that belongs to a model.
   if (!snapshot_) {
     const fs::path templates = "additional_chat_templates";
     for (const std::string& name : names_in(name_ / templates, fs::file_type::regular))

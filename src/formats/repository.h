@@ -1,4 +1,4 @@
-// Where a model's files come from: a folder, or the Hugging Face hub by way of its cache.
+// Locates a model's files: in a local folder, or on the Hugging Face hub through the hub cache.
 #pragma once
 
 #include <functional>
@@ -24,31 +24,31 @@ class Repository {
   /// commit; empty means `main`. Makes at most one request, so open a model once and pass it on.
   static Repository open(const std::string& name_or_folder, const std::string& revision = "");
 
-  /// This model, where `other` answers for the files that `is_replaced` picks.
+  /// Returns a view of this model in which `other` supplies the files that `is_replaced` selects.
   Repository overlaid_with(const Repository& other,
                            std::function<bool(std::string_view file)> is_replaced) const;
   bool is_overlaid(const std::string& file) const { return overlay_ && is_replaced_(file); }
   /// The model under an overlay, if this has one.
   std::optional<Repository> underneath() const;
 
-  /// As it was given to `open`.
+  /// Returns the name that was passed to `open`.
   const std::string& name() const { return name_; }
-  /// Empty for a folder.
+  /// Returns the commit of a hub model, or nothing for a folder.
   std::optional<std::string> commit() const;
 
   /// The path of `file`, downloaded if need be, or nothing if the model has no such file. Throws
   /// if the model is known to have it and it cannot be fetched.
   std::optional<fs::path> find(const std::string& file) const;
-  /// As `find`, but the file must exist.
+  /// Works like `find`, but throws if the file does not exist.
   fs::path require(const std::string& file) const;
   /// Whether the model has `file`, without downloading it.
   bool has(const std::string& file) const;
-  /// Whether `find` would download it.
+  /// Whether `find` would download `file`.
   bool needs_download(const std::string& file) const;
   /// The names of the model's files as far as they are known, sorted. For messages.
   std::vector<std::string> files() const;
-  /// The paths of those that are on this machine, with the ones that an overlay hides. A folder's
-  /// other files, such as the user's own, are left out.
+  /// Returns the paths of the model's files that are on this machine, including any that an overlay
+  /// hides. A folder's other files, such as the user's own, are left out.
   std::vector<fs::path> local_paths() const;
 
  private:
@@ -61,7 +61,7 @@ class Repository {
   std::function<bool(std::string_view)> is_replaced_;
 };
 
-/// The folder that hub models are kept in, and which variable decided it.
+/// Returns the hub cache's folder, and the variable that chose it.
 Choice<std::string> hub_cache_folder();
 
 }  // namespace kbit

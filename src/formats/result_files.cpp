@@ -13,7 +13,7 @@ namespace kbit {
 namespace {
 
 constexpr const char* kTemplateFolder = "additional_chat_templates";
-// By whole names, not by extension: `training_args.bin` and a user's own tensors are no weights.
+// Files match by name, not extension: `training_args.bin` and a user's own tensors are not weights.
 constexpr std::array kEntryPoints{"model.safetensors", "model.safetensors.index.json",
                                   "pytorch_model.bin", "pytorch_model.bin.index.json",
                                   "adapter_config.json"};
@@ -35,7 +35,7 @@ constexpr std::array kModelParts{"model-[0-9]*-of-[0-9]*.safetensors",
                                  "special_tokens_map.json",
                                  "added_tokens.json"};
 
-/// The value of `key` in a JSON file. A file that is absent or damaged names nothing.
+/// Returns the value of `key` in a JSON file, or null if the file is absent or damaged.
 Json listed_in(const fs::path& file, const char* key) {
   try {
     return read_json_object(file).value(key, Json());

@@ -1,4 +1,4 @@
-// Which files of a folder belong to the model or the adapter in it.
+// Identifies the files of a folder that belong to the model or the adapter in it.
 #pragma once
 
 #include <set>
@@ -13,8 +13,8 @@ bool is_entry_point(const std::string& name);
 /// Whether a loader would take a file of this name for part of any model that lay beside it.
 bool is_model_file_name(const std::string& name);
 
-/// Those of `names`, the entries of `folder`, that make up its model or adapter: the weights, the
-/// configs, the tokenizer and the chat templates. Empty if it holds neither.
+/// Returns the `names` in `folder` that make up its model or adapter: the weights, the configs, the
+/// tokenizer and the chat templates. The set is empty if the folder holds neither.
 std::set<std::string> result_files(const fs::path& folder, const std::set<std::string>& names);
 
 }  // namespace kbit

@@ -16,7 +16,7 @@ inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
 
 struct HeaderEntry {
   TensorHeader tensor;
-  /// Counted from the end of the header.
+  /// The data offsets, counted from the end of the header.
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
 };
@@ -25,7 +25,7 @@ struct HeaderEntry {
 /// An Error says what is wrong, and leaves it to the caller to name the file.
 std::vector<HeaderEntry> parse_safetensors_header(std::string_view json);
 
-/// Padded so that the data begins at a multiple of 8 bytes.
+/// Returns the header, padded so that the data begins at a multiple of 8 bytes.
 std::string format_safetensors_header(const std::vector<HeaderEntry>& entries,
                                       const std::map<std::string, std::string>& metadata);
 

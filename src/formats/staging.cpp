@@ -77,8 +77,8 @@ bool link_tree(const fs::path& from, const fs::path& to, int& entries) {
   return !failure;
 }
 
-/// The files that a loader starts from go first and come last, so that no mixture of old and new
-/// can be loaded.
+/// The files that a loader starts from are removed first and added last, so that no mixture of old
+/// and new files can be loaded.
 void replace_entries(const fs::path& folder, const EntryNames& replaced, const fs::path& fresh) {
   for (const bool entry_points : {true, false}) {
     for (const std::string& name : replaced) {
@@ -118,8 +118,8 @@ Staging::Staging(const fs::path& target) {
   for (const std::string& name : entry_names(root_)) {
     if (name != kLockFile) fs::remove_all(root_ / name);
   }
-  // Where locks hold for one host only, another host's writer removes this folder, and never
-  // shares it.
+  // The name is random because locks may be host-local: another host's writer may then remove this
+  // folder, but never writes into it.
   fresh_ = root_ / fmt::format("new-{:08x}", std::random_device()());
   fs::create_directory(fresh_);
 }
@@ -178,7 +178,8 @@ void Staging::publish_folder(const std::set<std::string>& replaced) {
   if (!publish_by_exchange(replaced)) publish_by_journal(replaced);
 }
 
-// A copy of what the folder is to become, made of hard links, stands in for it while it changes.
+// A hard-linked copy of the final folder is swapped in while the original is updated, and then
+// swapped back, so that the update is atomic and the folder keeps its inode.
 bool Staging::publish_by_exchange(const std::set<std::string>& replaced) {
   const fs::path copy = root_ / "exchanged";
   std::error_code failure;
@@ -213,7 +214,7 @@ void Staging::finish_journal() {
   const fs::path path = root_ / kJournalFile;
   if (!fs::exists(path)) return;
   const Json journal = read_json_object(path);
-  // The folder may be a stranger's, so no name may lead out of it.
+  // The journal is untrusted, so no name in it may lead outside the folder.
   const auto plain_name = [&](const Json& value) {
     std::string name = value.is_string() ? value.get<std::string>() : "";
     if (!is_inner_path(name) || name.find('/') != std::string::npos)

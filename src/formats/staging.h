@@ -24,16 +24,16 @@ class Staging {
   /// Removes whatever was not published.
   ~Staging();
 
-  /// As an absolute path.
+  /// Returns the target as an absolute path.
   const fs::path& target() const { return target_; }
   /// The empty folder to write into.
   const fs::path& path() const { return fresh_; }
-  /// The names in the target folder, but for this staging folder, which may lie inside it.
+  /// Returns the names in the target folder, except for a staging folder inside it.
   std::set<std::string> names_in_target() const;
 
-  /// Makes the entries of `path()` those of the target folder. Its entries named in `replaced` go,
-  /// and the others stay. A folder that exists keeps its inode, so that it can be a shell's working
-  /// directory.
+  /// Moves the entries of `path()` into the target folder. The target's entries in `replaced` are
+  /// removed, and the others stay. An existing folder keeps its inode, so that it can be a shell's
+  /// working directory.
   void publish_folder(const std::set<std::string>& replaced);
 
  private:

@@ -23,7 +23,7 @@ struct WeightFormat {
   std::vector<StoredTensor> (*read)(const fs::path&);
 };
 
-// In transformers' order of preference.
+// The formats are in transformers' order of preference.
 constexpr std::array<WeightFormat, 2> kWeightFormats{{
     {"model.safetensors", "model.safetensors.index.json", read_safetensors},
     {"pytorch_model.bin", "pytorch_model.bin.index.json", pytorch::read_state_dict},
@@ -34,7 +34,7 @@ using TensorsByName = std::map<std::string, StoredTensor>;
 using ShardIndex = std::map<std::string, std::set<std::string>>;
 
 ShardIndex read_shard_index(const fs::path& path) {
-  // Not base's Json, whose look-up is linear: a model with experts lists 100,000 tensors.
+  // base's Json has linear look-up, which is too slow here: an MoE model lists 100,000 tensors.
   const auto json =
       nlohmann::json::parse(read_file(path, 64'000'000), nullptr, /*allow_exceptions=*/false);
   const auto weight_map = json.find("weight_map");
@@ -141,7 +141,7 @@ std::map<std::string, StoredTensor> read_weights(const Repository& repository) {
   }
   reject_gguf(repository);
   try {
-    // The repository knows best why the usual file is not there.
+    // The repository's error explains best why the usual file is missing.
     repository.require(kWeightFormats.front().single_file);
   } catch (const Error& absence) {
     throw Error(absence.cause(),

@@ -107,7 +107,7 @@ void require_known_version(const fs::path& checkpoint) {
   try {
     version = read_json_object(checkpoint / kManifestFile).value("format_version", Json());
   } catch (const Error&) {
-    // It is damaged, which checkpoint_fault reports.
+    // The manifest is damaged, which checkpoint_fault reports.
   }
   if (!version.is_number_integer() || version <= kCheckpointVersion) return;
   throw error("{} has the format_version {}, and this kbit reads up to {}", checkpoint.string(),

@@ -17,12 +17,12 @@ inline constexpr const char* kTrainerStateFile = "trainer_state.json";
 /// The `checkpoint-N` folders in `folder` by step, the newest first.
 std::map<std::int64_t, fs::path, std::greater<>> checkpoints_in(const fs::path& folder);
 
-/// The newest checkpoint in `folder` that is intact, with a warning for each newer one. If `folder`
-/// is a checkpoint, that one or else one before it. Gives nothing if there are none at all, and
-/// throws if all are damaged.
+/// Returns the newest intact checkpoint in `folder`, and warns of each newer one that is damaged.
+/// If `folder` is itself a checkpoint, the search starts there and goes backwards. Returns nothing
+/// if there are no checkpoints, and throws if all are damaged.
 std::optional<fs::path> find_checkpoint(const fs::path& folder);
 
-/// Why a checkpoint cannot be used, if it cannot.
+/// Returns the reason why a checkpoint is unusable, or nothing if it is intact.
 std::optional<std::string> checkpoint_fault(const fs::path& checkpoint);
 
 /// Throws if a later release of kbit wrote `checkpoint`.

@@ -9,16 +9,16 @@
 
 namespace kbit::train {
 
-/// A run of trained tokens, and all that comes before it.
+/// A span of trained tokens, and the prompt that precedes it.
 struct Answer {
   std::span<const TokenId> prompt;
   std::span<const TokenId> ids;
 };
 
-/// One sequence.
+/// One tokenized training sequence.
 struct Example {
   std::vector<TokenId> ids;
-  /// Whether each is to be predicted from those before it. The first never is.
+  /// The loss mask: whether each token is a prediction target. The first token never is.
   std::vector<bool> trained;
 
   std::int64_t trained_tokens() const { return std::count(trained.begin(), trained.end(), true); }
@@ -34,8 +34,8 @@ struct Example {
   }
 };
 
-/// Cuts `rows`, in order, into the fewest groups of at most `max_tokens` and `max_rows`. A longer
-/// row is a group by itself.
+/// Splits `rows`, in order, into the fewest groups of at most `max_tokens` and `max_rows`. A row
+/// that is longer than `max_tokens` gets a group to itself.
 template <class Row, class Length>
 std::vector<std::vector<Row>> group_in_order(std::span<const Row> rows, const Length& length_of,
                                              std::int64_t max_tokens, std::int64_t max_rows) {

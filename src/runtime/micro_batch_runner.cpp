@@ -57,7 +57,7 @@ std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend,
     kept += is_checkpointed ? 4L * spec.hidden_size : taped;
     passing = std::max(passing, 4 * cost.backward_peak + (is_checkpointed ? taped : 0));
   }
-  // Logits, their gradient as a product's input, and each thread's panel of the head.
+  // The LM head needs its logits, their gradient as a matmul operand, and a panel for each thread.
   const std::int64_t logits =
       std::min<std::int64_t>(limits.tokens, Decoder::loss_chunk_rows(spec, backend));
   const std::int64_t gathering = spec.head.vocab_shards.empty() ? 0 : 6;
@@ -72,7 +72,8 @@ std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend,
       spec.vocab_size *
       (logits * (4 + form + gathering + rescaling + (spec.head.softcap != 0 ? 12 : 0)) +
        form * 128 * panels);
-  // Logits do not fit the gaps that layers leave. Only an integer head's share has room to spare.
+  // Logits do not fit into the gaps that layers leave. Only the estimate for an integer head has
+  // enough slack to overlap the two.
   const std::int64_t working = multiplies_floats && backend.capabilities().host_memory
                                    ? limits.tokens * passing + head
                                    : std::max(limits.tokens * passing, head);
@@ -126,7 +127,7 @@ Score MicroBatchRunner::run(std::span<const Example* const> rows, const Training
   std::vector<TokenId> targets;
   for (const Example* row : rows) {
     if (row->trained_tokens() == 0) continue;
-    // Nothing is learned from the tokens at and after the last target.
+    // The last target and the tokens after it are inputs to no loss, so they are left out.
     int length = static_cast<int>(row->ids.size()) - 1;
     while (!row->trained[length]) --length;
     builder_.add_whole(row->ids, length);

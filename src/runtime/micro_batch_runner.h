@@ -1,4 +1,4 @@
-// The forward and backward passes of training, and the memory that they take.
+// Runs the forward and backward passes of training, one micro-batch at a time.
 #pragma once
 
 #include <cstdint>
@@ -10,52 +10,53 @@
 
 namespace kbit::train {
 
-/// The size of the largest pass.
+/// The size of the largest micro-batch.
 struct MicroBatchLimits {
   int tokens = 0;
   int rows = 0;
-  /// The first so many layers keep only their input, and run again in the backward pass.
+  /// This many leading layers use activation checkpointing: they save only their input, and run
+  /// again in the backward pass.
   int checkpointed_layers = 0;
 
   bool operator==(const MicroBatchLimits&) const = default;
 };
 
-/// What of an adapter decides how much a pass keeps.
+/// The properties of an adapter that decide how much activation memory training needs.
 struct AdapterShape {
-  /// The largest among the updates that are trained.
+  /// The largest rank among the LoRA modules that are trained.
   int rank = 0;
-  /// Whether it does more than plain LoRA in the layers, whose matrices then run one by one.
+  /// Whether the layers have more than plain LoRA, so that their matrices run unfused.
   bool is_unfused = false;
   bool has_dora = false;
   bool has_dropout = false;
-  /// Whether it holds the whole head, or has LoRA on it.
+  /// Whether the adapter trains the whole LM head, and whether it has LoRA on the head.
   bool replaces_head = false;
   bool adapts_head = false;
 };
 
-/// What such a pass needs beyond the weights, the adapter, its gradients and the optimizer's state.
-/// A float head is one that is neither quantized nor held rounded.
+/// Returns the memory that a micro-batch needs beyond the weights, the adapter, its gradients and
+/// the optimizer state. A float head is an LM head that is not quantized, even in memory.
 std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
                                 const MicroBatchLimits& limits, const AdapterShape& adapter,
                                 bool has_float_head);
 
-/// Over trained tokens: as sums, or as means.
+/// The loss and the token accuracy over trained tokens, as sums or as means.
 struct Score {
   double loss = 0;
-  /// Of those that the model ranks first.
+  /// The tokens that the model's argmax predicts correctly.
   double hits = 0;
 
   void operator+=(const Score& other) { *this = {loss + other.loss, hits + other.hits}; }
 };
 
-/// Rows that go through the model together.
+/// The examples of one forward and backward pass.
 using MicroBatch = std::vector<const Example*>;
 
-/// Adds `rows` to `micro_batches`, in order and in new ones, within `limits`.
+/// Splits `rows`, in order, into micro-batches within `limits`, and appends them.
 void add_micro_batches(std::span<const Example* const> rows, const MicroBatchLimits& limits,
                        std::vector<MicroBatch>& micro_batches);
 
-/// Rows of a pass are never padded, and never attend to one another.
+/// A micro-batch is ragged: its rows are never padded, and never attend to one another.
 class MicroBatchRunner {
  public:
   /// `adapter` must have been prepared by `decoder`. Null means the base model.
@@ -66,13 +67,14 @@ class MicroBatchRunner {
   virtual ~MicroBatchRunner() = default;
 
   /// Returns the sums over all trained tokens, and adds the gradient of `weight` times the
-  /// loss to the adapter's gradients. `dropout_seed` should differ from pass to pass.
+  /// loss to the adapter's gradients. `dropout_seed` should differ between micro-batches.
   Score forward_backward(std::span<const Example* const> rows, float weight,
                          std::uint64_t dropout_seed);
-  /// The same without dropout or gradients.
+  /// Returns the sums over all trained tokens, without dropout or gradients.
   Score evaluate(std::span<const Example* const> rows);
 
-  /// These for several passes, which other ranks may help with. `seed` gives their dropout seeds.
+  /// These two run several micro-batches, which data-parallel ranks may divide among them. The
+  /// dropout seeds derive from `seed`.
   virtual Score accumulate_gradients(std::span<const MicroBatch> micro_batches, float weight,
                                      std::uint64_t seed);
   virtual Score evaluate_all(std::span<const MicroBatch> micro_batches);

@@ -4,7 +4,7 @@
 
 namespace kbit::text {
 
-/// The bytes of a text from `begin` up to, but without, `end`.
+/// The half-open range [begin, end) of the bytes of a text.
 struct ByteRange {
   size_t begin = 0;
   size_t end = 0;

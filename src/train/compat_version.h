@@ -6,11 +6,11 @@
 
 namespace kbit::train {
 
-/// The version of the rules by which options and files become a run. A run keeps the version that
-/// it began with, so that its checkpoints resume to the result that it would have had.
+/// The version of the behaviour that turns options and files into a run. A run keeps the version
+/// that it began with, so that resuming gives the result of an uninterrupted run.
 enum class CompatVersion {
-  /// Numbers lose their spelling, fewer do-not-train marks hold, `history` is left out, and rows
-  /// are held out by a shuffle. Checkpoints without a `rules_version` have these.
+  /// Numbers lose their source text, fewer skip flags apply, `history` is ignored, and a shuffle
+  /// picks the held-out rows. Checkpoints without a `rules_version` are of this version.
   v1 = 1,
   v2 = 2,
 };
@@ -18,7 +18,7 @@ enum class CompatVersion {
 inline constexpr CompatVersion kCurrentCompatVersion = CompatVersion::v2;
 inline constexpr const char* kCompatVersionKey = "rules_version";
 
-/// Those that `stored`, the content of `file`, names. Throws an Error if they are a later kbit's.
+/// Reads the version from `stored`, the content of `file`. Throws an Error if it is too new.
 CompatVersion read_compat_version(const Json& stored, const std::filesystem::path& file);
 
 }  // namespace kbit::train

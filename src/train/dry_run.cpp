@@ -1,4 +1,4 @@
-// The dry run.
+// The dry run, which plans a run and previews its examples without training.
 #include <algorithm>
 
 #include "formats/weight_files.h"

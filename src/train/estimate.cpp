@@ -24,8 +24,8 @@ TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Back
   const ModulePlan& head = model.modules.back();
   const double layer_rate =
       measure_matmul_rate(backend, std::ranges::find_if(model.modules, is_matrix)->format);
-  // On a GPU, LoRA and attention run on the tensor cores too, though less efficiently, and the
-  // measured matmul rate already includes the elementwise work.
+  // On a GPU, adapters and attention run on the tensor cores too, though less efficiently, and the
+  // elementwise costs are included in the measured matmul rate.
   const bool is_gpu = backend.capabilities().needs_large_batches;
   const double float_rate = is_gpu ? layer_rate / 4 : measure_lora_rate(backend);
 

@@ -9,13 +9,13 @@
 namespace kbit::train {
 namespace {
 
-/// In steps, or 0 for never. `usual` is for steps without a number.
+/// Returns an interval in steps, or 0 for never. `usual` applies if no number of steps is given.
 std::int64_t interval_of(std::string_view name, const Cadence& cadence, std::int64_t usual,
                          const BatchPlan& batches) {
   const double steps = cadence.steps;
   if (!(steps >= 0) || (steps > 1 && steps != std::floor(steps))) {
     throw error("--{}-steps is {}", name, steps)
-        .cure("give a whole number, or a share of the run below 1");
+        .cure("give a whole number, or a fraction of the run below 1");
   }
   if (cadence.strategy == "no" || cadence.strategy == "epoch") {
     if (steps > 0) {
@@ -58,7 +58,7 @@ EvalSaveSchedule::EvalSaveSchedule(const TrainOptions& options, const BatchPlan&
 
   saving_ = interval_of("save", options.save, last_step_, batches);
   saves_by_the_clock_ = saving_ > 0 && options.save.steps == 0 && options.save.strategy != "epoch";
-  // What is saved by the clock only guards against a crash, and days of it would fill the disk.
+  // Timed checkpoints only guard against a crash, and keeping days of them would fill the disk.
   checkpoint_limit_ = options.save_total_limit.value_or(saves_by_the_clock_ ? 2 : 0);
   if (needs_best_ && (evaluating_ == 0 || saving_ == 0)) {
     throw error("--load-best-model-at-end needs held-out rows that are scored, and checkpoints")

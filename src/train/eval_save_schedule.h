@@ -1,4 +1,4 @@
-// After which steps a run logs, evaluates and saves.
+// Decides after which steps a run logs, evaluates and saves a checkpoint.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +10,7 @@ namespace kbit::train {
 
 class EvalSaveSchedule {
  public:
-  /// Throws an Error for an unknown strategy, or a number of steps that is neither whole nor a
-  /// share.
+  /// Throws an Error for an unknown strategy, or steps that are neither an integer nor below 1.
   EvalSaveSchedule(const TrainOptions& options, const BatchPlan& batches, bool has_held_out);
 
   bool logs(std::int64_t step) const;
@@ -20,7 +19,7 @@ class EvalSaveSchedule {
   /// Whether a step that has the lowest held-out loss so far is saved.
   bool keeps_best(std::int64_t step) const;
   std::int64_t evaluations() const;
-  /// How many of the newest checkpoints stay. 0 is all.
+  /// Returns how many of the newest checkpoints to keep, or 0 for all.
   int checkpoint_limit() const { return checkpoint_limit_; }
 
  private:
@@ -28,7 +27,7 @@ class EvalSaveSchedule {
 
   std::int64_t last_step_;
   bool logs_first_step_;
-  // Intervals in steps. 0 is never.
+  // The intervals are in steps, and 0 means never.
   std::int64_t logging_ = 0;
   std::int64_t evaluating_ = 0;
   std::int64_t saving_ = 0;

@@ -51,7 +51,7 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
 std::string describe(const TrainingMemory& memory) {
   return fmt::format(
       "{} of {} ({}): weights {}, adapter {}, optimizer {}, activations {}, program and data {}; "
-      "passes of up to {} tokens, recomputed layers: {}",
+      "micro-batches of up to {} tokens, layers with activation checkpointing: {}",
       format_bytes(memory.total), format_bytes(memory.budget.value), memory.budget.reason,
       format_bytes(memory.weights), format_bytes(memory.adapter), format_bytes(memory.optimizer),
       format_bytes(memory.activations), format_bytes(memory.program), memory.pass_tokens,

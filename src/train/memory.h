@@ -19,7 +19,7 @@ struct MemoryNeeds {
   std::uint64_t adapter = 0;
   std::uint64_t optimizer = 0;
   AdapterShape shape;
-  /// The largest micro-batch.
+  /// The size of the largest per-device batch.
   int tokens = 0;
   int rows = 0;
   /// No micro-batch can have fewer tokens than this.
@@ -33,7 +33,7 @@ struct MemoryNeeds {
 TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backend,
                                     const MemoryNeeds& needs, const Choice<std::uint64_t>& budget);
 
-/// "1.2 GB of 15 GB (the memory available now): weights ..."
+/// Describes the plan: "1.2 GB of 15 GB (the memory available now): weights ...".
 std::string describe(const TrainingMemory& memory);
 
 }  // namespace kbit::train

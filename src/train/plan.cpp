@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kDefaultMaxLength = 2048;
 
-/// The tokens that packing allows for each row of a batch.
+/// Returns the token budget that packing allows for each row of a batch.
 std::int64_t packed_length(const TrainOptions& options, int limit,
                            const std::vector<std::int64_t>& lengths) {
   if (options.max_length != kWholeRows) return limit;
@@ -111,7 +111,7 @@ train::MemoryNeeds needs_of(const train::TrainingData& data) {
   needs.data = data.held_out_rows.size();
   for (const train::Dataset* part : {&data.train, &data.held_out}) {
     for (const train::Example& example : part->examples) {
-      // With its place in the batches, and the allocator's share.
+      // The example counts twice, to cover its index in the batches and malloc's overhead.
       needs.data +=
           2 * sizeof(example) + example.ids.size() * sizeof(TokenId) + example.ids.size() / 8;
       needs.longest_row = std::max(needs.longest_row, static_cast<int>(example.ids.size()));
@@ -167,11 +167,11 @@ EvalPrompts make_eval_prompts(const OpenedModel& opened, const TrainOptions& opt
 
 train::MemoryNeeds needs_of_plan(const OpenedModel& opened, const train::TrainingPlan& plan,
                                  const EvalPrompts& samples) {
-  // No machine holds a longer pass, and the counts of one must fit an int.
+  // No machine holds a larger micro-batch, and its counts must fit in an int.
   constexpr std::int64_t kMaxTokens = 1 << 24;
   train::MemoryNeeds needs = needs_of(plan.data);
   needs.tokens = std::max<int>(needs.tokens, std::min(plan.batches.largest_tokens(), kMaxTokens));
-  // The most that one replica gets when the rows are dealt out.
+  // This bounds the tokens that one data-parallel replica gets.
   needs.tokens =
       std::min<int>(needs.tokens, divide_up(needs.tokens, std::max(1, opened.data_parallel_size)) +
                                       needs.longest_row);
@@ -183,7 +183,7 @@ train::MemoryNeeds needs_of_plan(const OpenedModel& opened, const train::Trainin
 
 LoadPlan plan_for_training(const OpenedModel& opened) {
   LoadPlan plan = opened.plan();
-  // Training counts the adapter itself.
+  // The training memory plan counts the adapter separately.
   plan.adapter_bytes = 0;
   for (ModulePlan& module : plan.modules) {
     module.format.dequantized =
@@ -213,9 +213,9 @@ ResourcePlan::ResourcePlan(const OpenedModel& opened, const TrainOptions& option
     needs.optimizer += optimizer_config.state_bytes(tensor.size(), is_table);
   }
   needs.shape = shape_of(adapter);
-  // Passing copies of factors, and the allocator's share, were measured at up to 8%.
+  // Temporary copies of the LoRA factors and allocator overhead were measured at up to 8%.
   needs.adapter += needs.adapter / 8;
-  // Beside the whole adapter, rank 0 has its own share, and a message with another rank's.
+  // Rank 0 holds the whole adapter, its own shard, and a message with another rank's shard.
   if (ranks::count_ranks(options, opened.data_parallel_size) > 1)
     needs.adapter += needs.adapter * 3 / 2;
   if (optimizer_config.is_paged) {

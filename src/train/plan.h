@@ -1,4 +1,4 @@
-// The steps that training shares with its dry run, its evaluation and its benchmark.
+// The set-up that training shares with the dry run, evaluation and the benchmark.
 #pragma once
 
 #include "kbit/train.h"
@@ -11,37 +11,38 @@
 
 namespace kbit {
 
-/// `--max-length`, or its default.
+/// Returns `--max-length`, or its default.
 int resolve_max_length(const OpenedModel& opened, const RowFormat& options);
 train::ModelText read_model_text(const OpenedModel& opened);
-/// Without anything held out.
+/// Returns the options for reading the data, with no rows held out.
 train::DataOptions data_options(const OpenedModel& opened, const RowOptions& options);
 /// Throws an Error if the model has no embedding for one of `ids`.
 void require_embeddings_for(std::span<const TokenId> ids, const OpenedModel& opened,
                             const text::Tokenizer& tokenizer);
-/// Logs the notices.
+/// Prepares the data, and logs its warnings.
 train::TrainingData read_training_data(const OpenedModel& opened, const train::DataOptions& options,
                                        const train::ModelText& text);
-/// What any pass over `data` needs, however small its batches.
+/// Returns the memory needs of `data` at the smallest batch size, one row.
 train::MemoryNeeds needs_of(const train::TrainingData& data);
 
-/// Reads the data, and plans the batches, the rates and the records.
+/// Reads the data, and plans the batches, the learning rates, and when to evaluate and save.
 train::TrainingPlan make_training_plan(const OpenedModel& opened, const TrainOptions& options,
                                        const train::ModelText& text, double learning_rate,
                                        train::CompatVersion compat);
-/// Those that are answered at each evaluation.
+/// Returns the held-out prompts that are answered at each evaluation.
 EvalPrompts make_eval_prompts(const OpenedModel& opened, const TrainOptions& options,
                               const train::ModelText& text, const train::TrainingPlan& plan);
 train::MemoryNeeds needs_of_plan(const OpenedModel& opened, const train::TrainingPlan& plan,
                                  const EvalPrompts& samples);
 
-/// The model's plan, with the arithmetic of training.
+/// Returns the model's load plan, adjusted for training.
 LoadPlan plan_for_training(const OpenedModel& opened);
-/// Throws an Error unless it fits.
+/// Throws an Error unless `memory` fits its budget.
 void require_training_fit(const TrainingMemory& memory);
 
+/// The model, the adapter and the micro-batch size, planned to fit the memory budget.
 struct ResourcePlan {
-  /// `needs` has no adapter or optimizer yet.
+  /// The constructor adds the adapter and the optimizer state to `needs`.
   ResourcePlan(const OpenedModel& opened, const TrainOptions& options,
                const train::OptimizerConfig& optimizer_config, train::MemoryNeeds needs,
                const TrainedTokens& tokens = {});
@@ -52,7 +53,7 @@ struct ResourcePlan {
   train::MicroBatchLimits limits;
 };
 
-/// That plan on a device.
+/// The model, the adapter and the optimizer of a ResourcePlan, loaded on a device.
 struct TrainableModel {
   TrainableModel(const OpenedModel& opened, const ResourcePlan& plan,
                  const train::OptimizerConfig& optimizer_config, const TrainOptions& options);

@@ -1,3 +1,5 @@
+// A training run from start to end: plan, resume, train, and publish the adapter.
+
 #include <algorithm>
 
 #include <fmt/ranges.h>
@@ -17,7 +19,7 @@
 namespace kbit {
 namespace {
 
-/// A run may be made longer or shorter, as long as its past stays what it would have been.
+/// A resumed run may be made longer or shorter, if its past learning rates stay the same.
 void require_same_lr_history(const train::RunState& state, const train::TrainingPlan& plan,
                              const train::LrScheduleOptions& options, const fs::path& checkpoint) {
   const train::LrSchedule before(options, state.max_steps);
@@ -43,7 +45,7 @@ void require_same_base(const AdapterBase& first, const OpenedModel& opened, cons
       .cure("restore it, or start a new run from the checkpoint with --adapter");
 }
 
-/// Gives the step that `adapter` is then of.
+/// Loads the best checkpoint into `adapter` if possible, and returns the step that it then holds.
 std::int64_t restore_best(PeftAdapter& adapter, const train::RunState& state,
                           const fs::path& run_folder, const std::optional<fs::path>& resumed) {
   if (state.best_step == 0 || state.best_step == state.step) return state.step;
@@ -97,9 +99,9 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
 
   const train::MemoryNeeds whole = needs_of_plan(opened, plan, samples);
   train::MemoryNeeds needs = whole;
-  // Recomputing changes no bit, so only the split is repeated.
+  // Activation checkpointing changes no bit, so only the micro-batch size has to be kept.
   if (state.pass_tokens != 0) needs.tokens = std::max(state.pass_tokens, needs.longest_row);
-  // Whatever can be refused is refused before the weights are fetched.
+  // The plan is checked before the weights are downloaded.
   if (opened.needs_download()) {
     require_training_fit(ResourcePlan(opened, options, optimizer_config, needs).memory);
   }
@@ -121,7 +123,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
     }
     if (resources.limits.tokens < needs.tokens && resources.memory.fits()) {
       log::warning(
-          "with less memory, batches are split into smaller passes than before, so the "
+          "with less memory, batches are split into smaller micro-batches than before, so the "
           "result will differ from an unbroken run's by rounding");
     }
   }
@@ -190,7 +192,7 @@ TrainResult train_adapter(Model& model, TrainOptions options) {
   const EngineCall call(model);
   OpenedModel opened = call.reopened();
   static_cast<LoadOptions&>(options) = opened.options;
-  // However the run ends, the model does not keep the room of its activations.
+  // However the run ends, the back end releases the memory of its activations.
   const auto shrink = [](Backend* backend) { backend->release_unused_memory(); };
   const std::unique_ptr<Backend, decltype(shrink)> at_end(opened.backend.get());
   return train_on(opened, options);

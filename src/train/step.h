@@ -1,4 +1,4 @@
-// From examples to passes, and from passes to an update or a loss.
+// One optimizer step with gradient accumulation over micro-batches, and the evaluation loss.
 #pragma once
 
 #include <cstdint>
@@ -11,13 +11,13 @@
 
 namespace kbit::train {
 
-/// Cuts each batch of `examples` into passes within `limits`.
+/// Splits each batch of `examples` into micro-batches within `limits`.
 std::vector<MicroBatch> split_into_micro_batches(std::span<const BatchIndices> batches,
                                                  std::span<const Example> examples,
                                                  const MicroBatchLimits& limits);
 
 struct StepResult {
-  /// Means over the trained tokens of all passes.
+  /// The loss and the accuracy are means over the trained tokens of all micro-batches.
   double loss = 0;
   double accuracy = 0;
   double grad_norm = 0;
@@ -26,13 +26,13 @@ struct StepResult {
   bool is_applied = false;
 };
 
-/// Makes update number `count` (from 1), in which every trained token has the same weight. After an
-/// exception, the parameters and the optimizer's state are as they were.
+/// Applies update number `count` (from 1), in which every trained token has the same weight. An
+/// exception leaves the parameters and the optimizer state unchanged.
 StepResult take_step(MicroBatchRunner& runner, Optimizer& optimizer,
                      std::span<const MicroBatch> micro_batches, std::int64_t count,
                      double learning_rate, std::uint64_t seed);
 
-/// The means over the trained tokens of all `examples`.
+/// Returns the mean loss and token accuracy over the trained tokens of all `examples`.
 Score mean_score(MicroBatchRunner& runner, std::span<const Example> examples,
                  const MicroBatchLimits& limits);
 

@@ -35,7 +35,7 @@ TrainedTokens tokens_to_train(const OpenedModel& opened, const TrainOptions& opt
       if (example.trained[i]) is_target[example.ids[i]] = true;
     }
   }
-  // A chat template's markers are read, even where they are never predicted.
+  // A chat template's special tokens need embeddings, even if they are never targets.
   const auto& added = text.tokenizer->pipeline().added_tokens.by_id();
   std::set<TokenId> targets;
   std::set<TokenId> reserved;

@@ -1,4 +1,4 @@
-// Which tokens get their rows of the embedding and the head trained, beside LoRA.
+// Chooses the tokens whose embedding and LM head rows are trained alongside LoRA.
 #pragma once
 
 #include <optional>
@@ -15,7 +15,8 @@ struct TrainedTokens {
   std::vector<TokenId> head;
 };
 
-/// The data's untrained tokens, if the weights are at hand. A resumed run has its `checkpoint`'s.
+/// Returns the tokens in the data that the base model never learned, if its weights are available.
+/// A resumed run keeps the tokens of its `checkpoint`.
 TrainedTokens tokens_to_train(const OpenedModel& opened, const TrainOptions& options,
                               const train::ModelText& text, const train::TrainingData& data,
                               const std::optional<fs::path>& checkpoint);

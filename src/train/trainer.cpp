@@ -58,7 +58,7 @@ void Trainer::run() {
   try {
     const size_t entries = state_.history.size();
     evaluate_if_due();
-    // The checkpoint that was resumed from came before its step's evaluation.
+    // The resumed checkpoint was saved before its step's evaluation, so it is saved again.
     if (state_.step > 0 && state_.history.size() > entries) save_checkpoint();
     while (state_.step < state_.max_steps) {
       check_interrupt();
@@ -86,7 +86,7 @@ void Trainer::run() {
   }
 }
 
-// The step that was under way has changed nothing but the gradients, and all else is on this rank.
+// An interrupted step has changed only the gradients, and this rank holds all other state.
 void Trainer::save_on_stopping() {
   if (const std::optional<fs::path> checkpoint = save_checkpoint()) {
     log::warning("stopped after step {} of {}, and saved {}; go on with --resume-from-checkpoint",
@@ -110,7 +110,7 @@ void Trainer::advance() {
       take_step(context_.runner, context_.optimizer, micro_batches_at(state_.step),
                 state_.updates + 1, learning_rate, mix_bits(plan_.seed) + state_.step);
   step_seconds_ += clock.seconds();
-  // The counts must agree with the parameters before anything can be interrupted again.
+  // The counters must agree with the parameters before the next chance of an interrupt.
   record(result, learning_rate);
   if (state_.skipped_in_a_row >= kMaxSkippedSteps) throw diverged(state_);
 
@@ -172,12 +172,12 @@ void Trainer::evaluate_if_due() {
     state_.best_step = state_.step;
     state_.best_loss = loss;
   }
-  // Last, since the user's callback may stop the run.
+  // Logging comes last, since the user's callback may stop the run.
   add_to_log(std::move(entry));
 }
 
-// If the last steps were skipped, either their rows are at fault or the update before them is. The
-// rows of that update tell which.
+// If the last steps were skipped, either their rows or the preceding update caused it. Evaluating
+// the rows of that update tells which.
 void Trainer::require_finite_ending() {
   if (state_.updates == 0 || !context_.optimizer.parameters_are_finite()) throw diverged(state_);
   if (state_.skipped_in_a_row == 0) return;
@@ -198,7 +198,8 @@ std::optional<fs::path> Trainer::save_checkpoint() {
       state_.write(folder);
     });
     saved_best_ = {state_.best_step, state_.best_loss};
-    // Beside a finished adapter, this file is that adapter's.
+    // If the folder holds a finished adapter, its trainer_state.json describes that adapter and
+    // stays.
     if (!fs::exists(checkpoints_.folder() / kAdapterConfigFile))
       state_.write_trainer_state(checkpoints_.folder());
   } catch (const std::runtime_error& failure) {
@@ -212,7 +213,8 @@ std::optional<fs::path> Trainer::save_checkpoint() {
 std::string Trainer::progress_line(double loss, double accuracy, double learning_rate) const {
   const double seconds_a_step = step_seconds_ / static_cast<double>(state_.step - first_step_);
   return fmt::format(
-      "step {}/{}  loss {:.4f}  token accuracy {:.1f}%  rate {:.2e}  {:.0f} tokens/s  {} left",
+      "step {}/{}  loss {:.4f}  token accuracy {:.1f}%  learning rate {:.2e}  {:.0f} tokens/s  {} "
+      "left",
       state_.step, state_.max_steps, loss, 100 * accuracy, learning_rate, tokens_per_second(),
       time_span(seconds_a_step * static_cast<double>(state_.max_steps - state_.step)));
 }

@@ -16,7 +16,7 @@
 
 namespace kbit::train {
 
-/// What a run does, which is known before any weights are read.
+/// The data, batches and schedules of a run, all known before any weights are read.
 struct TrainingPlan {
   TrainingData data;
   BatchPlan batches;
@@ -25,7 +25,7 @@ struct TrainingPlan {
   std::uint64_t seed;
 };
 
-/// What it is done to.
+/// The model that the trainer updates, and the callbacks that it makes.
 struct TrainerContext {
   Decoder& decoder;
   PeftAdapter& adapter;
@@ -34,23 +34,23 @@ struct TrainerContext {
   MicroBatchLimits limits;
   /// Writes the adapter into a folder, with whatever else it needs to be used.
   std::function<void(const fs::path&)> save;
-  /// Answers some held-out prompts.
+  /// Generates answers to some held-out prompts.
   std::function<std::vector<std::string>()> sample;
-  /// Is told of each new entry of the log.
+  /// Receives each new log entry.
   std::function<void(const LogEntry&)> report;
 };
 
 class Trainer {
  public:
-  /// So many steps in a row that are not finite end the run.
+  /// The run ends after this many consecutive steps whose loss or gradient is not finite.
   static constexpr int kMaxSkippedSteps = 3;
 
   Trainer(const TrainingPlan& plan, TrainerContext context, const Checkpoints& checkpoints,
           RunState state);
 
-  /// Takes the adapter and the optimizer's state from the checkpoint that `state` came from.
+  /// Loads the adapter and the optimizer state from the checkpoint that `state` came from.
   void restore(const fs::path& checkpoint);
-  /// Takes the steps that are left. Whatever stops it, it first saves a checkpoint. It throws an
+  /// Runs the remaining steps, and saves a checkpoint if anything stops it early. It throws an
   /// Error rather than return or save an adapter that is not finite.
   void run();
 
@@ -64,7 +64,7 @@ class Trainer {
   void add_to_log(LogEntry entry);
   void evaluate_if_due();
   void require_finite_ending();
-  /// Gives nothing if it cannot be written, which does not end the run: the adapter may still fit.
+  /// Returns nothing if the write fails. The run goes on, since the final adapter may still fit.
   std::optional<fs::path> save_checkpoint();
   void save_on_stopping();
   std::string progress_line(double loss, double accuracy, double learning_rate) const;
@@ -74,7 +74,7 @@ class Trainer {
   const Checkpoints& checkpoints_;
   RunState state_;
 
-  // Of this process alone.
+  // These cover only the steps since this process started or resumed the run.
   std::int64_t first_step_;
   std::int64_t first_token_;
   double step_seconds_ = 0;

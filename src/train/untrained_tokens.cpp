@@ -11,9 +11,9 @@
 namespace kbit::train {
 namespace {
 
-/// Relative to a row's length. Trained rows are several times as far apart.
+/// The distance is relative to a row's norm. Trained rows are several times as far apart.
 constexpr double kNearDistance = 0.05;
-/// Each is compared with every row.
+/// The number of reserved tokens is limited, because each is compared with every row.
 constexpr size_t kMaxReserved = 256;
 
 double squared_length(std::span<const float> row) {

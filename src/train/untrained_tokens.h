@@ -9,8 +9,8 @@
 
 namespace kbit::train {
 
-/// Those of `ids` whose row of the table is next to zero or equal to another token's. For those
-/// that are `reserved`, a row that is nearly equal to another counts too.
+/// Returns the `ids` whose row in `table` is nearly zero or equal to another token's. A `reserved`
+/// token also counts if its row is nearly equal to another.
 std::vector<TokenId> untrained_tokens(DequantizedRows& table, const ModuleSpec& shape,
                                       const std::set<TokenId>& ids,
                                       const std::set<TokenId>& reserved);

@@ -30,7 +30,7 @@ class Download : public HubTest {
     fs::create_directories(large_partial.parent_path());
     write_file(large_partial, content);
   }
-  /// Together, whoever owns them.
+  /// Returns the total size of the partial files, whoever owns them.
   std::uintmax_t partial_bytes() const {
     std::uintmax_t bytes = 0;
     for (const auto& entry : fs::directory_iterator(large_blob.parent_path())) {
@@ -67,7 +67,7 @@ TEST_F(Download, TakesAnEmptyFile) {
   EXPECT_EQ(fetch("empty"), "");
 }
 
-TEST_F(Download, ResumesAfterEachCut) {
+TEST_F(Download, ResumesAfterEachDisconnect) {
   tamper_with_large([](Reply& reply) { reply.cut_at = 400'000; });
   EXPECT_TRUE(large_arrives());
   EXPECT_THAT(take_ranges(), ElementsAre("", "bytes=400000-", "bytes=800000-"));
@@ -116,7 +116,7 @@ TEST_F(Download, NeverKeepsCorruptContent) {
   EXPECT_TRUE(large_arrives());
 }
 
-TEST_F(Download, OutlastsARateLimitOnEveryKindOfRequest) {
+TEST_F(Download, RetriesAfterARateLimitOnEveryKindOfRequest) {
   tamper([seen = std::map<std::string, int>()](const HubRequest& request, Reply& reply) mutable {
     if (seen[request.method + request.path]++ < 2) {
       reply = {.status = 429, .headers = {{"Retry-After", "0"}}, .body = "slow down"};
@@ -256,7 +256,7 @@ TEST_F(Download, RefusesRedirectsThatLoopOrLeaveHttp) {
   EXPECT_THAT(error_of([] { open(); }), HasSubstr("more than 20 times"));
 }
 
-TEST_F(Download, LetsNoNameLeaveTheCache) {
+TEST_F(Download, RejectsPathTraversal) {
   EXPECT_THAT(error_of([] { open("../../escape"); }), HasSubstr("cannot be a revision"));
   EXPECT_THAT(error_of([] { fetch("../escape"); }), HasSubstr("inside a model's folder"));
   mock.change([](MockHub::State& state) { state.files["small"].etag = "../../escape"; });

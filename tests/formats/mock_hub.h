@@ -1,4 +1,4 @@
-// A stand-in for the hub, on a port of 127.0.0.1.
+// A mock of the Hugging Face hub, on a port of 127.0.0.1.
 #pragma once
 
 #include <atomic>

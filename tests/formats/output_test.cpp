@@ -190,7 +190,7 @@ TEST_F(Output, AFolderThatIsInTheWayIsKept) {
                                            "model.safetensors"));
 }
 
-TEST_F(Output, AStrangersJournalCannotLeaveItsFolder) {
+TEST_F(Output, AnUntrustedJournalCannotLeaveItsFolder) {
   fill_target({"kbit.incoming.tmp/new/config.json", "../victim"});
   write_file(target / "kbit.incoming.tmp/journal.json",
              R"({"from": "new", "replaced": ["../victim"], "written": []})");

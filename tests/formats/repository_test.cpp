@@ -123,7 +123,7 @@ TEST_F(HubRepository, TakesARevisionWithSlashes) {
   EXPECT_EQ(read_file(cached / "refs/refs/pr/1"), kCommit);
 }
 
-TEST_F(HubRepository, FetchesACutFileAgain) {
+TEST_F(HubRepository, FetchesATruncatedFileAgain) {
   for (const bool mirror : {false, true}) {
     fs::remove_all(cached);
     mock.change([&](MockHub::State& state) { state.mirror = mirror; });

@@ -69,7 +69,7 @@ TEST_F(Safetensors, AcceptsWhatTheFormatLeavesOpen) {
   EXPECT_EQ(text_of(tensors[0].bytes), "xy");
 }
 
-TEST_F(Safetensors, ReportsACutAtEveryLength) {
+TEST_F(Safetensors, ReportsTruncationAtEveryLength) {
   for (size_t size = 0; size < kReference.size(); ++size) {
     EXPECT_THAT(
         error_of([&] { read(kReference.substr(0, size)); }),

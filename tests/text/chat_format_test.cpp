@@ -88,7 +88,7 @@ TEST_F(Chat, PreparesMessagesAsTransformersDoes) {
       R"({"role": "assistant", "reasoning": "r", "thinking": "r", "reasoning_content": "r"})");
 }
 
-TEST_F(Chat, AddsNoSecondStartToken) {
+TEST_F(Chat, AddsNoSecondBosToken) {
   tokenizer = byte_fallback_file().build();
   write_file(folder / "tokenizer_config.json", R"({"bos_token": "<s>", "add_bos_token": true})");
   use_template("{{ bos_token }}{{ messages[0].content }}");

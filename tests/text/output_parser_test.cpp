@@ -22,7 +22,7 @@ std::string parsed_in_steps(const OutputFormat& format, std::string_view text, s
   return all;
 }
 
-TEST(OutputParser, GivesTheSameHoweverTheTextIsCut) {
+TEST(OutputParser, DoesNotDependOnChunking) {
   const auto with = [](const char* syntax, Reasoning reasoning = Reasoning::none) {
     return OutputFormat{reasoning, {"f", "go"}, find_tool_syntax(syntax)};
   };

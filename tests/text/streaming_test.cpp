@@ -79,7 +79,7 @@ TEST(StopStrings, ReleasesANearMiss) {
   EXPECT_FALSE(stops.stopped());
 }
 
-TEST(StopStrings, AgreesWithAPlainSearchHoweverTheTextIsCut) {
+TEST(StopStrings, AgreesWithAPlainSearchForAnyChunking) {
   std::mt19937 random(2);
   const auto word = [&](size_t length) {
     std::string letters;

@@ -109,7 +109,7 @@ TEST(Tokenizer, RefusesInvalidUtf8) {
               HasSubstr("byte 0xE2 at offset 2"));
 }
 
-TEST(Tokenizer, DecodesWhatItEncodes) {
+TEST(Tokenizer, RoundTrips) {
   for (const TinyFile& file : {byte_level_file(), byte_fallback_file()}) {
     const auto tokenizer = file.build();
     for (const char* text : {"hi the", "  hi ", "你好 🙂\n", ""}) {
@@ -118,7 +118,7 @@ TEST(Tokenizer, DecodesWhatItEncodes) {
   }
 }
 
-TEST(Tokenizer, DecodesSpecialAndMissingIds) {
+TEST(Tokenizer, DetokenizesSpecialAndMissingIds) {
   const auto tokenizer = byte_level_file().added("<think> 好").build();
   const Ids ids{'a', 266, -1, 268, tokenizer->size(), 'b'};
   EXPECT_EQ(tokenizer->size(), 269);
@@ -126,7 +126,7 @@ TEST(Tokenizer, DecodesSpecialAndMissingIds) {
   EXPECT_EQ(tokenizer->detokenize(ids, false), "a<|end|><think> 好b");
 }
 
-TEST(Tokenizer, DecodesMetaspaceOrNothing) {
+TEST(Tokenizer, DetokenizesWithMetaspaceOrNoDecoder) {
   const Ids ids{263, 263};
   TinyFile file = byte_fallback_file();
   EXPECT_EQ(file.set("/decoder", R"({"type": "Metaspace", "replacement": "▁"})")

@@ -18,7 +18,7 @@ constexpr std::string_view kCallingRow =
     {"role": "tool", "tool_call_id": "call12345", "content": "Yes"},
     {"role": "assistant", "content": "A"}]})";
 
-TEST_F(Chats, TrainEachAnswerAndItsEndToken) {
+TEST_F(Chats, TrainEachAnswerAndItsEosToken) {
   EXPECT_THAT(prepare({R"({"messages": [{"role": "system", "content": "S"},
       {"role": "user", "content": "Q1"}, {"role": "assistant", "content": "A1"},
       {"role": "user", "content": "Q2"}, {"role": "assistant", "content": "A2", "weight": 0},
@@ -30,7 +30,7 @@ TEST_F(Chats, TrainEachAnswerAndItsEndToken) {
                           "<|user|>user\nQ3<|end|>\n<|user|>assistant\n⟦A3<|end|>⟧\n"));
 }
 
-TEST_F(Chats, KeepSpelledTokensAsText) {
+TEST_F(Chats, KeepSpecialTokenStringsAsText) {
   // The answer's first letter would join the prompt's last, so it is encoded afresh.
   use_template(
       "{% for m in messages %}h{{ m.content }}<|end|>{% endfor %}"
@@ -135,16 +135,16 @@ TEST_F(Chats, BuiltFromIdsEndWhereTheModelStops) {
   model.chat =
       text::ChatFormat::load(Repository::open(folder.path()), model.tokenizer, {}, tokenizer_class);
   const Strings rows{turns({"Q1", "A1", "Q2", "A2"})};
-  // As Baichuan, whose history has no end tokens.
+  // This format is like Baichuan's, whose history has no EOS tokens.
   EXPECT_THAT(prepare(rows),
               ElementsAre("<|user|>Q1=⟦A1<|end|>⟧", "<|user|>Q1=A1<|user|>Q2=⟦A2<|end|>⟧"));
-  // As ChatGLM3.
+  // This format is like ChatGLM3's.
   model.end_ids.push_back(id("<|user|>"));
   EXPECT_THAT(prepare(rows), ElementsAre("<|user|>Q1=⟦A1<|user|>⟧Q2=⟦A2<|user|>⟧"));
   EXPECT_THAT(prepare({std::string(kCallingRow)}), ElementsAre(HasSubstr("⟦ <tool_call>")));
 }
 
-TEST_F(Chats, SayWhatTheTemplateGetsWrong) {
+TEST_F(Chats, WarnOfTemplateFaults) {
   use_template(
       "{% for m in messages if m.role != 'system' %}{{ m.content }}<|user|>\n{% endfor %}");
   EXPECT_THAT(prepare({R"({"system": "S", "question": "Q", "answer": "A"})"}),

@@ -9,7 +9,7 @@ namespace {
 
 using Rows = DataTest;
 
-TEST_F(Rows, OfEveryShapeAreDetected) {
+TEST_F(Rows, OfEverySchemaAreDetected) {
   const std::string chat = "<|user|>user\nQ<|end|>\n<|user|>assistant\n⟦7<|end|>⟧\n";
   const Strings same{
       turns({"Q", "7"}),
@@ -25,7 +25,7 @@ TEST_F(Rows, OfEveryShapeAreDetected) {
 
   EXPECT_THAT(prepare({R"({"prompt": "Q:", "completion": " 7"})", R"({"text": "Q: 7", "n": 1})"}),
               ElementsAre("Q:⟦ 7<|end|>⟧", "Q⟦: 7<|end|>⟧"));
-  EXPECT_THAT(data.notices, ElementsAre(HasSubstr("differ in shape"), HasSubstr("--raw"),
+  EXPECT_THAT(data.notices, ElementsAre(HasSubstr("differ in schema"), HasSubstr("--raw"),
                                         "these columns are not used: n"));
   EXPECT_EQ(data.train.tokens(), 10);
   EXPECT_EQ(data.train.trained_tokens(), 7);
@@ -84,7 +84,7 @@ TEST_F(Rows, TrainTheirPromptsOnRequest) {
   EXPECT_EQ(prepare(rows)[1], "Q⟦:A<|end|>⟧");
 }
 
-TEST_F(Rows, GetOneEndTokenAndOneStartToken) {
+TEST_F(Rows, GetOneEosAndOneBosToken) {
   use_tokenizer(text::byte_fallback_file(), "</s>");
   use_template("<s>{% for m in messages %}{{ m.content }}</s>{% endfor %}");
   prepare({R"({"text": "hi"})", R"({"text": "<s>hi</s>\n"})",
@@ -112,7 +112,7 @@ TEST_F(Rows, MayEndInATokenThatStartsWithWhiteSpace) {
   EXPECT_THAT(data.train.examples.at(0).ids, ElementsAre(id("x"), id("y"), id("\n<stop>")));
 }
 
-TEST_F(Rows, KeepThePromptsIdsWhereATokenWouldReachAcross) {
+TEST_F(Rows, KeepThePromptsIdsWhereATokenWouldSpanTheBoundary) {
   use_tokenizer(text::byte_fallback_file(), "</s>");
   prepare({R"({"prompt": "h", "completion": "i hi"})"});
   EXPECT_EQ(spelled(*model.tokenizer, data.train.examples[0].ids), "<s> ▁ h i ▁hi </s>");
@@ -211,7 +211,7 @@ TEST_F(Rows, AreHeldOutBySeed) {
   EXPECT_THAT(shown(data.held_out), ElementsAre(all[0]));
 }
 
-TEST_F(Rows, AreNeverAllOnOneSide) {
+TEST_F(Rows, AreNeverAllHeldOutOrAllTrained) {
   const auto row = [](const std::string& prompt, const std::string& completion) {
     return Json{{"prompt", prompt}, {"completion", completion}}.dump();
   };

@@ -8,7 +8,7 @@
 namespace kbit::train {
 namespace {
 
-TEST(LrSchedule, GivesTheRatesOfTransformers) {
+TEST(LrSchedule, GivesTheLearningRatesOfTransformers) {
   constexpr std::array<int, 6> kSteps{0, 2, 3, 5, 8, 11};
   struct Case {
     const char* name;
@@ -16,7 +16,7 @@ TEST(LrSchedule, GivesTheRatesOfTransformers) {
     double warmup;
     std::array<double, 6> rates;
   };
-  // From `get_scheduler` of transformers 5, for 12 steps at the rate 0.5.
+  // The values are from `get_scheduler` of transformers 5, for 12 steps at a learning rate of 0.5.
   const std::vector<Case> cases{
       {"linear", "", 3, {0, 0.3333333, 0.5, 0.3888889, 0.2222222, 0.05555556}},
       {"linear", "", 0, {0.5, 0.4166667, 0.375, 0.2916667, 0.1666667, 0.04166667}},
@@ -77,7 +77,7 @@ TEST(LrSchedule, GivesTheRatesOfTransformers) {
   }
 }
 
-TEST(LrSchedule, RoundsAShareOfWarmUpUp) {
+TEST(LrSchedule, RoundsAWarmUpFractionUp) {
   EXPECT_EQ(LrSchedule({.warmup_steps = 0.1}, 21).warmup_steps(), 3);
   EXPECT_EQ(LrSchedule({.warmup_ratio = 0.1}, 21).warmup_steps(), 3);
   EXPECT_EQ(LrSchedule({.warmup_steps = 1, .warmup_ratio = 0.5}, 21).warmup_steps(), 1);

@@ -1,5 +1,5 @@
-// Choosing the evenly spaced values that a group of weights is rounded to. Each lane has a group
-// of its own, so nothing is summed across lanes.
+// Chooses the scale and offset of each group of weights, for GGUF's quantized types. Each SIMD lane
+// works on its own group, so nothing is summed across lanes.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +14,7 @@ namespace kbit::gguf {
 
 using lanes::Floats;
 
-/// The code c stands for `step * c + offset`.
+/// A uniform quantization grid: code c dequantizes to `step * c + offset`.
 struct Grid {
   Floats step{};
   Floats offset{};
@@ -38,19 +38,19 @@ class Groups {
     Floats typical{};
     for (int lane = 0; lane < lanes::kCount; ++lane)
       typical[lane] = std::sqrt(squares[lane] / Size);
-    // Large weights matter more to a model than their share of the squared error.
+    // Without calibration, large weights get more importance, since they matter more to a model.
     for (int i = 0; i < Size; ++i)
       weights_[i] =
           importance != nullptr ? gather_lanes(importance, i) : typical + lanes::abs(values_[i]);
   }
 
-  /// The grid that just reaches the extremes.
+  /// Returns the grid that just covers the group's extreme values.
   Grid absmax_grid() const {
     if (Lowest == 0) return {(max_ - min_) / lanes::all(Highest), min_};
     return {(max_ > -min_ ? max_ : min_) / lanes::all(Lowest)};
   }
 
-  /// Tries grids a little finer and coarser than that, and fits each to the codes that it gives.
+  /// Tries grids a little finer and coarser than that, and refits each by least squares.
   Grid search_grid() const {
     constexpr float kReach = Lowest == 0 ? Highest : -Lowest;
     const Grid plain = absmax_grid();
@@ -68,7 +68,7 @@ class Groups {
     return best.grid;
   }
 
-  /// The weighted sum of squared errors.
+  /// Returns the weighted sum of squared quantization errors.
   Floats error(const Grid& grid) const {
     const Floats inverse = inverse_step(grid);
     Floats sum{};
@@ -80,7 +80,7 @@ class Groups {
     return sum;
   }
 
-  /// Writes the codes of the targets, and what they stand for, in the order that those came in.
+  /// Quantizes the targets, and writes their codes and dequantized values in input order.
   void round_to(const Grid& grid, const Calibration& calibration, std::int8_t* codes,
                 float* dequantized) const {
     for (int lane = 0; lane < lanes::kCount && calibration.grids != nullptr; ++lane) {
@@ -107,7 +107,7 @@ class Groups {
     Floats explained{};
   };
 
-  /// Value number `i` of each group.
+  /// Returns value number `i` of each group, one per lane.
   static Floats gather_lanes(const float* values, int i) {
     Floats x{};
     for (int lane = 0; lane < lanes::kCount; ++lane) x[lane] = values[lane * Size + i];
@@ -121,7 +121,7 @@ class Groups {
     return lanes::round(lanes::min(lanes::max(place, lanes::all(Lowest)), lanes::all(Highest)));
   }
 
-  /// Weighted least squares, for the codes that `grid` gives.
+  /// Refits the step and offset by weighted least squares, keeping the codes that `grid` gives.
   Fit refit(const Grid& grid) const {
     const Floats inverse = inverse_step(grid);
     Floats w{};
@@ -152,7 +152,7 @@ class Groups {
 
   std::array<Floats, Size> values_;
   std::array<Floats, Size> weights_;
-  /// These two include 0.
+  /// The range from `min_` to `max_` always includes 0.
   Floats min_{};
   Floats max_{};
 };

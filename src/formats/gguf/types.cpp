@@ -11,7 +11,7 @@
 namespace kbit::gguf {
 namespace {
 
-/// Every encoder takes this many values: one large block, or eight small ones.
+/// Every quantizer takes this many values: one k-quant super-block, or eight blocks of 32.
 constexpr int kSuperBlock = 256;
 constexpr int kBlock = 32;
 using Codes = std::array<std::int8_t, kSuperBlock>;
@@ -26,7 +26,7 @@ class BlockBytes {
     next_ += sizeof(rounded);
   }
 
-  /// `count` bytes, each a function of its index.
+  /// Writes `count` bytes, each a function of its index.
   template <class Byte>
   void bytes(int count, const Byte& byte) {
     std::array<std::uint8_t, 64> staged;
@@ -35,7 +35,7 @@ class BlockBytes {
     next_ += count;
   }
 
-  /// The low four bits of `2 * count` codes, the second half of them above the first.
+  /// Packs the low nibbles of `2 * count` codes, with the second half in the high nibbles.
   void nibbles(const std::int8_t* codes, int count) {
     bytes(count, [&](int i) { return (codes[i] & 15) | (codes[count + i] & 15) << 4; });
   }
@@ -44,7 +44,7 @@ class BlockBytes {
   std::byte* next_;
 };
 
-/// Bit number `bit` of eight codes that lie `stride` apart.
+/// Gathers bit number `bit` of eight codes that lie `stride` apart.
 int gather_bits(const std::int8_t* codes, int stride, int bit) {
   int bits = 0;
   for (int i = 0; i < 8; ++i) bits |= (codes[i * stride] >> bit & 1) << i;
@@ -55,7 +55,7 @@ template <int Lowest, int Highest>
 void encode_legacy_blocks(float* values, const Calibration& calibration, BlockBytes out) {
   constexpr int kLevels = Highest - Lowest + 1;
   const Groups<kBlock, Lowest, Highest> groups(values, calibration.importance);
-  // With 8 bits there is next to nothing to gain.
+  // A search gains almost nothing at 8 bits.
   Grid grid = kLevels > 32 ? groups.absmax_grid() : groups.search_grid();
   for (int lane = 0; lane < lanes::kCount; ++lane) {
     grid.step[lane] = through_float16(grid.step[lane]);
@@ -76,9 +76,9 @@ void encode_legacy_blocks(float* values, const Calibration& calibration, BlockBy
   }
 }
 
-/// The steps or offsets of a large block's groups are whole multiples of one 16-bit unit.
+/// The steps or offsets of a super-block's groups are integer multiples of one float16 `unit`.
 struct ScaleQuantizer {
-  /// The whole number just below `wanted / unit`, or just above.
+  /// Returns the integer just below `wanted / unit`, or just above it.
   Floats near(Floats wanted, int above) const {
     const Floats ratio = unit != 0 ? wanted / unit : Floats{};
     const Floats moved = ratio + (above != 0 ? 0.5F : -0.5F);
@@ -91,7 +91,7 @@ struct ScaleQuantizer {
   float highest_multiple;
 };
 
-/// The value of greatest magnitude, among these and `peak`.
+/// Returns the value of greatest magnitude among `values` and `peak`.
 float peak_of(Floats values, float peak = 0) {
   for (int lane = 0; lane < lanes::kCount; ++lane) {
     if (std::fabs(values[lane]) > std::fabs(peak)) peak = values[lane];
@@ -123,7 +123,8 @@ void encode_q4_k_or_q5_k(float* values, const Calibration& calibration, BlockByt
   out.half(steps.unit);
   out.half(-offsets.unit);
   const auto at = [](const Floats& all, int lane) { return static_cast<int>(all[lane]); };
-  // The last four groups keep their top two bits above the first four's numbers.
+  // The top two bits of the last four groups' scales are stored above the first four groups'
+  // scales.
   for (const Floats* all : {&step, &offset})
     out.bytes(4, [&](int i) { return at(*all, i) | at(*all, 4 + i) >> 4 << 6; });
   out.bytes(4, [&](int i) { return (at(step, 4 + i) & 15) | (at(offset, 4 + i) & 15) << 4; });
@@ -172,7 +173,7 @@ struct Format {
   Type type;
   int block_size;
   int block_bytes;
-  /// One of these two.
+  /// A float type sets `dtype`, and a quantized type sets `encode`.
   DType dtype{};
   void (*encode)(float*, const Calibration&, std::byte*) = nullptr;
 };

@@ -1,4 +1,4 @@
-// The types that a GGUF file's tensors can have.
+// GGUF's tensor types, and the quantizers for them.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 namespace kbit::gguf {
 
-/// Numbered as in the file.
+/// The values are ggml's type numbers.
 enum class Type : std::uint32_t {
   f32 = 0,
   f16 = 1,
@@ -22,11 +22,11 @@ enum class Type : std::uint32_t {
   bf16 = 30,
 };
 
-/// The values that are encoded together. A row must hold a whole number of blocks.
+/// Returns the number of values in a block. A row must hold a whole number of blocks.
 int block_size(Type type);
 std::uint64_t bytes_of(Type type, std::int64_t values);
 
-/// The values that a run of kGroupGridValues weights can take: `step * code + offset`.
+/// The quantization grid of kGroupGridValues consecutive weights: `step * code + offset`.
 struct GroupGrid {
   float nearest(float value) const;
 
@@ -37,20 +37,20 @@ struct GroupGrid {
 };
 inline constexpr int kGroupGridValues = 16;
 
-/// What calibration adds to a quantized type's encoder. Each may be null.
+/// The calibration inputs and outputs of a quantizer. Each pointer may be null.
 struct Calibration {
-  /// From the value number `first` on.
+  /// Returns the pointers advanced to value number `first`.
   Calibration from(size_t first) const;
 
-  /// For each value, what its squared error costs.
+  /// The weight of each value's squared error (the importance matrix).
   const float* importance = nullptr;
-  /// For each value, what is rounded in its place, to the ladder that the values have chosen.
+  /// The values to round in place of the originals, which still choose the grids. GPTQ uses this.
   const float* targets = nullptr;
-  /// Receives those ladders.
+  /// Receives the grids that were chosen.
   GroupGrid* grids = nullptr;
 };
 
-/// Encodes whole blocks of finite values, and replaces each value by what it decodes to.
+/// Quantizes whole blocks of finite values, and replaces each value with its dequantized one.
 void encode(Type type, std::span<float> values, std::byte* blocks,
             const Calibration& calibration = {});
 

@@ -22,7 +22,7 @@ void put(std::string& out, std::string_view text) {
   out += text;
 }
 
-/// The number of a value's type.
+/// GGUF's tag for the type of a metadata value. The default, 9, is an array.
 template <class T>
 constexpr std::uint32_t kTag = 9;
 template <>

@@ -13,7 +13,7 @@
 
 namespace kbit::gguf {
 
-/// Readers insist on each key's type.
+/// A metadata value. Readers require the exact type of each key.
 using Value =
     std::variant<std::uint32_t, std::int32_t, float, bool, std::string, std::vector<std::int32_t>,
                  std::vector<float>, std::vector<bool>, std::vector<std::string>>;
@@ -21,7 +21,7 @@ using Value =
 class Metadata {
  public:
   void add(std::string_view key, const Value& value);
-  /// Sizes and ids have no sign in the file.
+  /// Adds a size or an id, which GGUF stores as unsigned.
   void add_size(std::string_view key, std::int64_t size) {
     add(key, static_cast<std::uint32_t>(size));
   }
@@ -36,7 +36,7 @@ class Metadata {
 struct TensorInfo {
   std::string name;
   Type type{};
-  /// Outermost first, as in PyTorch.
+  /// The shape, outermost dimension first as in PyTorch.
   std::vector<std::int64_t> shape;
 
   std::uint64_t bytes() const;
@@ -48,7 +48,7 @@ class Writer {
   /// `tensors` are in the order in which they will be written. Throws if the disk lacks the room.
   Writer(const fs::path& path, const Metadata& metadata, const std::vector<TensorInfo>& tensors);
 
-  /// Of the whole file.
+  /// Returns the size of the whole file.
   std::uint64_t bytes() const { return bytes_; }
   /// Appends to a tensor. Once that is complete, the next one begins.
   void write(std::span<const std::byte> bytes);

@@ -6,12 +6,12 @@
 
 namespace kbit::hub {
 
-/// Decides whether a request is worth repeating, and when.
+/// Retries transient HTTP failures with increasing delays.
 class Backoff {
  public:
-  /// Seconds to wait after `response`, or nothing if it is final or patience has run out.
+  /// Returns the seconds to wait after `response`, or nothing if it must not be retried.
   std::optional<double> next_delay(const HttpResponse& response);
-  /// Sleeps for `next_delay`, unless interrupted. False if there is to be no other attempt.
+  /// Sleeps for `next_delay`, unless interrupted. Returns false if there is to be no retry.
   bool wait(const HttpResponse& response);
   /// Forgets the failures so far, because the job has advanced.
   void reset() { failures_ = 0; }

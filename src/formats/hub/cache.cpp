@@ -17,8 +17,8 @@ namespace kbit::hub {
 namespace {
 
 constexpr std::string_view kModelPrefix = "models--";
-// huggingface_hub's listings hold hashes that the hub does not tell us, and it relies on them. So
-// ours, of the same form without the hashes, lie beside them.
+// huggingface_hub's file listings hold hashes that it relies on and that the hub does not send us.
+// So kbit writes its listings, in the same form without the hashes, to a separate folder.
 constexpr const char* kTheirListings = "trees";
 constexpr const char* kOurListings = ".kbit";
 constexpr int kListingVersion = 1;
@@ -35,7 +35,7 @@ std::optional<std::string> model_of(const std::string& folder_name) {
   return model;
 }
 
-// Empty if there is none that this user may read.
+// Returns an empty string if the file is absent or unreadable.
 std::string read_metadata(const fs::path& path) {
   return size_on_disk(path) && access(path.c_str(), R_OK) == 0 ? read_file(path) : "";
 }

@@ -1,4 +1,4 @@
-// One model's folder in huggingface_hub's cache. Knows nothing of the network.
+// One model's folder in the hub cache that huggingface_hub shares. This code makes no requests.
 #pragma once
 
 #include <optional>
@@ -10,7 +10,7 @@
 
 namespace kbit::hub {
 
-/// Arguments become paths, so the caller has validated them.
+/// The arguments become paths, so the caller must have validated them.
 class Cache {
  public:
   Cache(fs::path root, const std::string& model);
@@ -22,20 +22,20 @@ class Cache {
 
   /// The commits that have a snapshot.
   std::vector<std::string> commits() const;
-  /// The commit that `revision` stood for when last seen, if it has a snapshot.
+  /// Returns the commit that `revision` last pointed to, if it has a snapshot.
   std::optional<std::string> resolve(const std::string& revision) const;
   std::optional<Listing> listing(const std::string& commit) const;
   bool is_marked_absent(const std::string& commit, const std::string& file) const;
   bool has_unfinished_download() const;
 
-  // These three only keep notes, and do nothing in a cache that cannot be written.
+  // These three only save metadata, and do nothing if the hub cache is read-only.
   void save_revision(const std::string& revision, const std::string& commit) const;
   void save_listing(const std::string& commit, const Listing& listing) const;
   void mark_absent(const std::string& commit, const std::string& file) const;
 
   /// Creates the folders that fetching `file` writes to.
   void prepare(const std::string& commit, const std::string& file) const;
-  /// Makes a finished blob appear in the snapshot as `file`, in one step.
+  /// Atomically links a finished blob into the snapshot as `file`.
   void link(const std::string& commit, const std::string& file, const std::string& etag) const;
 
  private:
@@ -45,10 +45,10 @@ class Cache {
 
 /// The ids of the models under `root`.
 std::vector<std::string> cached_models(const fs::path& root);
-/// The id of the model in whose snapshot `path` lies, if it does.
+/// Returns the id of the model whose snapshot contains `path`, if any.
 std::optional<std::string> model_that_holds(const fs::path& path);
 
-/// The size of a regular file, through links. Nothing if there is none.
+/// Returns the size of a regular file, following links, or nothing if there is none.
 std::optional<std::uint64_t> size_on_disk(const fs::path& path);
 
 }  // namespace kbit::hub

@@ -73,7 +73,7 @@ std::string Client::file_url(const RepoFile& subject) const {
                      percent_encode(subject.file, "/"));
 }
 
-// Redirects are followed here, not by libcurl, so that one line decides who sees the token.
+// Redirects are followed here, not by libcurl, so that one line decides which host gets the token.
 HttpResponse Client::follow(HttpRequest request) {
   constexpr int kMaxRedirects = 20;
   request.headers.emplace_back("Accept-Encoding: identity");
@@ -91,7 +91,7 @@ HttpResponse Client::follow(HttpRequest request) {
     HttpResponse response = session_.send(hop);
     log::debug("{} {}: HTTP {}", request.head ? "HEAD" : "GET", origin, response.status);
 
-    // The hub describes a file in its redirect. The store that it points to has etags of its own.
+    // The hub sends a file's etag in its redirect. The CDN that it points to has different etags.
     if (linked_etag.empty()) linked_etag = response.header("x-linked-etag");
     if (response.location.empty() || (request.head && response.headers.contains("x-linked-size"))) {
       if (!linked_etag.empty()) response.headers["etag"] = linked_etag;

@@ -1,4 +1,4 @@
-// The hub's protocol. Knows nothing of the cache.
+// The client for the Hugging Face hub's HTTP API. It does not touch the hub cache.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ namespace kbit::hub {
 
 struct ModelDescription {
   std::string commit;
-  /// A mirror may leave it out.
+  /// The commit's files. A mirror may omit them.
   std::optional<Listing> listing;
 };
 
@@ -27,7 +27,8 @@ class Client {
   explicit Client(ClientConfig access);
 
   ModelDescription describe(const RepoFile& subject, RetryPolicy retry_policy);
-  /// Nothing if the commit has no such file. `listed_size` stands in if the reply gives none.
+  /// Returns nothing if the commit has no such file. `listed_size` is used if the reply has no
+  /// size.
   std::optional<Blob> locate(const RepoFile& subject, std::optional<std::uint64_t> listed_size);
   /// Appends what `partial` lacks. The caller verifies the result.
   void download(const RepoFile& subject, PartialBlob& partial);

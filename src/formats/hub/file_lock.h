@@ -6,11 +6,11 @@
 
 namespace kbit::hub {
 
-/// An exclusive flock(2), which is also what huggingface_hub takes. It dies with its process.
-/// It only saves a second download: some file systems have no locks, or only host-local ones.
+/// An exclusive flock(2), the same lock that huggingface_hub takes. It only avoids duplicate
+/// downloads, and correctness does not depend on it: some file systems have no cross-host locks.
 class FileLock {
  public:
-  /// Waits for as long as it takes, or until interrupted. `subject` is for the notice.
+  /// Blocks until it has the lock or is interrupted. `subject` appears in the waiting notice.
   FileLock(const fs::path& path, std::string_view subject);
 
  private:

@@ -17,7 +17,7 @@
 namespace kbit::hub {
 namespace {
 
-// What libcurl's callbacks work on. No exception may pass through libcurl, so one waits here.
+// The state of libcurl's callbacks. No exception may pass through libcurl, so one is stored here.
 struct Exchange {
   CURL* curl;
   const HttpRequest& request;
@@ -103,7 +103,7 @@ HttpSession::HttpSession() : curl_(new_curl(), curl_easy_cleanup) {
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, &abort_if_interrupted);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
 #if CURL_AT_LEAST_VERSION(7, 87, 0)
-  // Or a timeout would still wait for a name server that does not answer.
+  // Without this, a timeout would still wait for a name server that does not answer.
   curl_easy_setopt(curl, CURLOPT_QUICK_EXIT, 1L);
 #endif
 
@@ -173,7 +173,7 @@ HttpResponse HttpSession::perform(const HttpRequest& request) {
   return response;
 }
 
-// By libcurl's own parser, so that the host which is judged is the one that it will connect to.
+// libcurl's own parser is used, so that the host that is checked is the one that it connects to.
 std::string origin_of(const std::string& url) {
   const std::unique_ptr<CURLU, void (*)(CURLU*)> parsed(curl_url(), curl_url_cleanup);
   if (!parsed || curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) return "";

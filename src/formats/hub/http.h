@@ -13,21 +13,21 @@ namespace kbit::hub {
 
 struct HttpResponse {
   bool is_success() const { return status / 100 == 2; }
-  /// Empty if absent. `name` is in lower case.
+  /// Returns a header, or an empty string. `name` must be in lower case.
   std::string header(const std::string& name) const;
 
-  /// 0 if no reply came.
+  /// The HTTP status, or 0 if no reply came.
   long status = 0;
   std::map<std::string, std::string> headers;
   /// The start of the body, unless the status is a success.
   std::string excerpt;
   /// The absolute URL that a redirect points to.
   std::string location;
-  /// What Retry-After asks for.
+  /// The delay that Retry-After asks for.
   std::optional<double> retry_seconds;
   /// Why the exchange broke off, before the reply or within it. Empty if it did not.
   std::string failure;
-  /// The failure is that the server's certificate could not be verified.
+  /// Whether the failure is that the server's certificate could not be verified.
   bool untrusted = false;
 };
 
@@ -35,7 +35,7 @@ struct HttpRequest {
   std::string url;
   bool head = false;
   std::vector<std::string> headers;
-  /// Limits in seconds, with 0 for none: to connect, to go without data, and for everything.
+  /// The timeouts in seconds, with 0 for none: to connect, without data, and in total.
   double connect_seconds = 0;
   double stall_seconds = 0;
   double total_seconds = 0;
@@ -55,11 +55,11 @@ class HttpSession {
   HttpResponse perform(const HttpRequest& request);
 
   std::unique_ptr<void, void (*)(void*)> curl_;
-  /// The bundle of certificate authorities, while the folder of them is being tried in its place.
+  /// The CA bundle to fall back on, while the faster CA folder is tried in its place.
   std::optional<std::string> deferred_bundle_;
 };
 
-/// "scheme://host", with the port unless it is the default. Empty unless the URL is HTTP or HTTPS.
+/// Returns "scheme://host", with any non-default port. It is empty unless the URL is HTTP or HTTPS.
 std::string origin_of(const std::string& url);
 std::string percent_encode(std::string_view text, std::string_view keep = "");
 

@@ -7,7 +7,7 @@
 namespace kbit::hub {
 namespace {
 
-// The status, and the server's own words unless they are a web page or repeat the token.
+// Returns the status, and the server's message unless that is a web page or contains the token.
 std::string quote_server(const HttpResponse& response, const ClientConfig& access) {
   std::string words = response.header("x-error-message");
   if (words.empty()) words = trim(response.excerpt);
@@ -70,7 +70,7 @@ Error explain_http_error(const HttpResponse& response, const RepoFile& subject,
     return error("{} has no model {} with a revision '{}'", hub, model, revision)
         .cure("check both names");
   }
-  // Without a token, the hub does not let on whether a private model exists.
+  // Without a token, the hub does not reveal whether a private model exists.
   if (status == 401 || (status == 404 && (file.empty() || code == "RepoNotFound"))) {
     return error("{} is neither a folder nor a model on {}", model, hub)
         .cure("check the name; for a private model, set HF_TOKEN to a token that may read it");

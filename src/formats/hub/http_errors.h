@@ -8,7 +8,7 @@
 
 namespace kbit::hub {
 
-/// What a request was about.
+/// The model, revision and file that a request is about.
 struct RepoFile {
   std::string model;
   std::string revision;
@@ -16,7 +16,7 @@ struct RepoFile {
   std::string file;
 };
 
-/// Turns a failed exchange into its cause and cure. Holds neither the token nor a signed URL.
+/// Turns a failed request into an Error, which contains neither the token nor a signed URL.
 Error explain_http_error(const HttpResponse& response, const RepoFile& subject,
                          const ClientConfig& access);
 

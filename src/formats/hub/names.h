@@ -1,4 +1,4 @@
-// What the hub says about a model, and the rules for the names in it, which become paths.
+// The hub's metadata types, and the validation of names that become paths.
 #pragma once
 
 #include <cstdint>
@@ -21,11 +21,11 @@ struct Blob {
   std::uint64_t size = 0;
 };
 
-/// "ORGANIZATION/NAME", or "NAME" alone for the oldest models.
+/// Whether `text` is "ORGANIZATION/NAME", or "NAME" alone as for the oldest models.
 bool is_model_id(std::string_view text);
 bool is_sha1(std::string_view text);
 bool is_sha256(std::string_view text);
-/// Letters, digits, `_`, `-` and `.`, with neither of the last two at an end.
+/// Whether `text` has only letters, digits, `_`, `-` and `.`, with neither `-` nor `.` at an end.
 bool is_plain_name(std::string_view text);
 
 }  // namespace kbit::hub

@@ -38,7 +38,7 @@ void require_room(const fs::path& folder, std::uint64_t bytes, std::string_view 
 
 constexpr std::string_view kIncomplete = ".incomplete";
 
-/// The same for processes that share a kernel and see one another's ids.
+/// Returns an id that is equal for processes that share a kernel and a PID namespace.
 const std::string& host_id() {
   static const std::string kMark = [] {
     std::uint64_t digest = std::random_device()();
@@ -54,14 +54,14 @@ const std::string& host_id() {
 }
 
 bool is_abandoned(const fs::path& file) {
-  // What lies between the etag and ".incomplete".
+  // The owner is the part of the name between the etag and ".incomplete".
   const std::string owner = file.stem().extension().string();
   if (owner.empty()) return true;
   if (const std::string here = "." + host_id() + "-"; owner.starts_with(here)) {
     const auto process = to_number<int>(owner.substr(here.size(), owner.rfind('-') - here.size()));
     return process > 0 && kill(*process, 0) != 0 && errno == ESRCH;
   }
-  // Twice the longest wait for a retry.
+  // The limit is twice the longest wait for a retry.
   constexpr std::chrono::minutes kLongestSilence{10};
   std::error_code gone;
   const fs::file_time_type written = fs::last_write_time(file, gone);
@@ -87,8 +87,8 @@ PartialFile::PartialFile(const fs::path& blob)
                         std::random_device()(), kIncomplete)) {
   for (const fs::path& other : abandoned_files(blob)) {
     if (size_on_disk(other) > size_on_disk(path_) && access(other.c_str(), R_OK | W_OK) == 0) {
-      // Its age must not make it look abandoned under the new name. If the rename fails, another
-      // process was quicker.
+      // The file is touched so that it does not look abandoned under its new name. If the rename
+      // fails, another process was quicker.
       utimensat(AT_FDCWD, other.c_str(), nullptr, 0);
       std::ignore = rename(other.c_str(), path_.c_str());
     } else {
@@ -120,8 +120,8 @@ PartialBlob::PartialBlob(fs::path target, Blob blob, std::string_view name)
   if (!is_sha1(blob_.etag) && !is_sha256(blob_.etag)) {
     log::warning("the hub gives no checksum for {}, so only its size is checked", name);
   }
-  // Not O_APPEND: a former owner that was only suspended then writes the same bytes to the same
-  // places.
+  // Without O_APPEND, a former owner that was only suspended writes the same bytes to the same
+  // offsets, and does no harm.
   file_ = Descriptor::open(partial_.path(), O_WRONLY | O_CREAT);
   lseek(file_.get(), static_cast<off_t>(size_), SEEK_SET);
   if (size_ > blob_.size) {

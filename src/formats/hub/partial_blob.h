@@ -23,7 +23,7 @@ class PartialFile {
   explicit PartialFile(const fs::path& blob);
   PartialFile(const PartialFile&) = delete;
   PartialFile& operator=(const PartialFile&) = delete;
-  /// Gives up what is still there, for the next download to resume.
+  /// Leaves any remaining partial file for the next download to resume.
   ~PartialFile();
 
   const fs::path& path() const { return path_; }
@@ -36,8 +36,8 @@ class PartialFile {
 /// Removes the abandoned partial files of a blob that has arrived whole.
 void remove_stale_partial_files(const fs::path& blob);
 
-/// A blob on its way into the cache, hashed as it grows. What arrived outlives an exception or the
-/// process, and the next PartialBlob with the same target carries on from it.
+/// A blob that is being downloaded, and hashed as it grows. Its bytes survive an exception or the
+/// process, and the next PartialBlob with the same target resumes from them.
 class PartialBlob {
  public:
   /// Throws if the disk has no room for the rest. `name` is for messages.

@@ -10,22 +10,22 @@ namespace kbit::hub {
 
 Choice<std::string> cache_folder();
 
-/// The variable that forbids requests, if one does.
+/// Returns the name of the variable that turns on offline mode, if one is set.
 std::optional<std::string> offline_variable();
 
-/// What only a request needs.
+/// The settings that are needed only when a request is made.
 struct ClientConfig {
   static ClientConfig from_environment();
 
-  /// Without a final slash.
+  /// The hub's URL, without a final slash.
   std::string endpoint;
-  /// Empty if there is none. Must never appear in a message.
+  /// The access token, or empty. It must never appear in a message.
   std::string token;
   /// The variable or file that the token came from.
   std::string token_source;
-  /// For a whole reply about a model or a file.
+  /// The timeout for a whole metadata request.
   double metadata_seconds = 0;
-  /// For a download that receives nothing.
+  /// The timeout for a download that receives no data.
   double stall_seconds = 0;
 };
 

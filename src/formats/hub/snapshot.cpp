@@ -140,7 +140,8 @@ fs::path Snapshot::fetch(const std::string& file) {
   if (!blob) throw no_such_file(file);
 
   cache_.prepare(commit_, file);
-  // Noted before the download, so that an offline run can tell what an interrupted one left out.
+  // The listing is saved first, so that an offline run can tell what an interrupted download
+  // missed.
   if (listing_) (*listing_)[file] = blob->size;
   save_metadata();
   download(file, *blob);

@@ -1,4 +1,4 @@
-// Decides between the cache and the hub.
+// Serves a model's files from the hub cache, and downloads those that are missing.
 #pragma once
 
 #include <cstdint>
@@ -15,14 +15,14 @@ namespace kbit::hub {
 /// A hub model at one commit, whose files enter the cache as they are asked for. Thread-safe.
 class Snapshot {
  public:
-  /// Settles the commit. `model` is a valid id.
+  /// Resolves `revision` to a commit. `model` must be a valid id.
   Snapshot(std::string model, std::string revision);
 
   const std::string& commit() const { return commit_; }
   /// Where neither the cache nor the hub can tell, a file that is not cached counts as absent.
   bool has(const std::string& file);
   bool is_cached(const std::string& file) const;
-  /// The path of `file` in the cache, where it is downloaded first if it is missing or of the wrong
+  /// Returns the path of `file` in the hub cache, downloading it if it is missing or has the wrong
   /// size.
   fs::path fetch(const std::string& file);
   std::vector<std::string> files();
@@ -46,11 +46,12 @@ class Snapshot {
   Cache cache_;
   std::string commit_;
   std::optional<Listing> listing_;
-  /// The variable that forbids requests.
+  /// The name of the variable that turns on offline mode, if one is set.
   std::optional<std::string> offline_;
-  /// What came of asking the hub about the model.
+  /// The outcome of asking the hub about the model.
   enum class Contact { untried, answered, failed } contact_ = Contact::untried;
-  /// Made for the first request, so that a run without one pays nothing for libcurl and TLS.
+  /// The client is created lazily, so that a run without requests never initializes libcurl and
+  /// TLS.
   std::optional<Client> client_;
   std::mutex mutex_;
 };

@@ -49,7 +49,7 @@ enum class Opcode : std::uint8_t {
   frame = 0x95,
 };
 
-// A tensor takes about 35, and none makes more than one value.
+// A tensor takes about 35 instructions, and no instruction makes more than one value.
 constexpr int kMaxInstructions = 4'000'000;
 constexpr std::string_view kOrderedDict = "collections.OrderedDict";
 constexpr const char* kResaveCure =

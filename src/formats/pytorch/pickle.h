@@ -14,9 +14,9 @@ struct PickleValue {
   enum class Kind { none, integer, real, string, tuple, list, dict, global, call, persistent_id };
 
   Kind kind = Kind::none;
-  /// Of an integer. True and False are integers.
+  /// The value of an integer. True and False are integers.
   std::int64_t number = 0;
-  /// Of a string, or a global's "module.name".
+  /// The text of a string, or a global's "module.name".
   std::string_view text;
   /// A sequence's elements; a dict's keys and values in turn; a call's global and its tuple of
   /// arguments; or a persistent id's one value. They may form cycles.

@@ -236,9 +236,9 @@ class StateDictReader {
   std::shared_ptr<const MappedFile> file_;
   ZipEntries entries_;
   std::uint64_t copy_budget_;
-  /// With its slash.
+  /// The archive's top folder, with its trailing slash.
   std::string_view folder_;
-  /// Of the tensor being read.
+  /// The name of the tensor being read.
   std::string_view name_;
 };
 

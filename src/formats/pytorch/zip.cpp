@@ -28,7 +28,7 @@ struct DirectoryEntry {
   std::uint64_t header_offset = 0;
 };
 
-/// A reader of the fields after the signature.
+/// Returns a reader for the fields after the record's signature.
 ByteReader record_at(std::string_view archive, std::uint64_t offset, std::string_view signature) {
   if (offset > archive.size() || !archive.substr(offset).starts_with(signature)) {
     throw error("its ZIP directory points to byte {}, where no header begins", offset);

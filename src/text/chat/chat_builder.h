@@ -1,4 +1,4 @@
-// Chat formats that are built from ids, which a template cannot do: it makes one text.
+// Chat formats that are built directly from token ids, which a Jinja template cannot do.
 #pragma once
 
 #include <functional>
@@ -25,18 +25,18 @@ struct PlainChat {
     const Json* json;
   };
 
-  /// Takes what `chat_variables` gives, which must outlive it. Throws an Error if that holds tools,
-  /// documents, tool calls or content in parts.
+  /// Takes the result of `chat_variables`, which must outlive it. Throws an Error if that holds
+  /// tools, documents, tool calls or content in parts.
   explicit PlainChat(const Json& variables);
 
-  /// The error for a message whose role is not among those `expected` at its place.
+  /// Returns the error for a message whose role is not `expected` at its position.
   Error bad_role(const Message& message, std::string_view expected) const;
 
   std::vector<Message> messages;
   bool add_generation_prompt;
 };
 
-/// Puts a prompt together from parts, which no token reaches across.
+/// Assembles a prompt from parts that are tokenized separately.
 class PromptWriter {
  public:
   PromptWriter(const Tokenizer& tokenizer, bool allow_special_tokens, Reservation& memory)
@@ -45,7 +45,7 @@ class PromptWriter {
   /// The token must exist.
   void token(TokenId id);
   void token(std::string_view spelling);
-  /// The spelling of a special token stays text, unless those are allowed.
+  /// The string of a special token stays ordinary text, unless special tokens are allowed.
   void text(std::string_view text);
 
   RenderedChat finish() { return std::move(prompt_); }
@@ -60,12 +60,12 @@ class PromptWriter {
 struct ChatBuilder {
   /// Empty if the model has no such format.
   std::function<void(const PlainChat&, PromptWriter&)> write;
-  /// Set with `write`: the Jinja template that makes the same ids in llama.cpp.
+  /// Returns the Jinja template that yields the same ids in llama.cpp. It is set if `write` is.
   std::function<std::string(const Tokenizer&)> as_template;
   /// Whether `write` reads a message's member `tools`. If not, only a template can.
   bool reads_tools = false;
 
-  /// Whether a template is needed for what `chat_variables` gave.
+  /// Whether this result of `chat_variables` needs a template instead.
   bool declines(const Json& variables) const;
 };
 

@@ -17,13 +17,13 @@
 namespace kbit::text {
 namespace {
 
-/// Where the prompt may not spell a special token. That is all text from the request, except a role
-/// that stands alone: templates build tokens around those, as in `'<|' + role + '|>'`.
+/// Returns the ranges in which no special token is matched. They cover all text from the request,
+/// except a bare role: templates build tokens around those, as in `'<|' + role + '|>'`.
 std::vector<ByteRange> guarded_ranges(const jinja::Rendered& rendered, const Json& messages) {
   std::set<std::string> roles;
   for (const Json& message : messages) {
     std::string role = ascii_lower(message["role"].get_ref<const std::string&>());
-    // Punctuation could be a token's brackets.
+    // A role with punctuation stays guarded, since it could supply a token's brackets.
     if (role.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") == std::string::npos) {
       roles.insert(std::move(role));
     }
@@ -36,8 +36,8 @@ std::vector<ByteRange> guarded_ranges(const jinja::Rendered& rendered, const Jso
   return ranges;
 }
 
-/// A template's needs are not known beforehand. Nearly all fit a limit in proportion to their
-/// input, and the others get a second try with half of the memory that is free.
+/// A template's memory use is not known beforehand. Nearly all fit a limit in proportion to their
+/// input, and the others get a second try with half of the free memory.
 jinja::Rendered render_within(const jinja::Template& chosen, const Json& trusted,
                               const Json& untrusted, const Reservation& memory) {
   if (!memory.is_limited()) return chosen.render(trusted, untrusted);
@@ -66,7 +66,7 @@ jinja::Rendered render_within(const jinja::Template& chosen, const Json& trusted
 struct ChatFormat::State {
   std::shared_ptr<const Tokenizer> tokenizer;
   ChatTemplates templates;
-  /// Comes before the templates.
+  /// The builder takes precedence over the templates.
   ChatBuilder builder;
   /// The special tokens by name, and the variables from the options.
   Json variables = Json::object();

@@ -14,26 +14,26 @@ namespace kbit::text {
 /// number of threads may render at once.
 class ChatFormat {
  public:
-  /// Gives nothing if the model, `options` and `tokenizer_class` all lack a chat format. A fault in
-  /// the user's template is thrown here; one in the model's own waits for `render`.
+  /// Returns nothing if the model, `options` and `tokenizer_class` all lack a chat format. An error
+  /// in the user's template is thrown here, and one in the model's own by `render`.
   static std::optional<ChatFormat> load(const Repository& repository,
                                         std::shared_ptr<const Tokenizer> tokenizer,
                                         const TokenizerOptions& options,
                                         const TokenizerClass& tokenizer_class = {});
-  /// For a model without a chat format. The template is told no names of special tokens.
+  /// Makes a format for a model that has none. The template gets no variables such as `eos_token`.
   static ChatFormat from_template(const std::string& source,
                                   std::shared_ptr<const Tokenizer> tokenizer,
                                   bool allow_special_tokens);
 
-  /// The text of the default template. Empty if chats are built from ids.
+  /// Returns the default template's source, or an empty string if chats are built from ids.
   std::string template_source() const;
   bool is_built_from_ids() const;
-  /// The same variables and settings, with one template for every conversation.
+  /// Returns a copy that renders every conversation with `source`.
   ChatFormat with_template(const std::string& source) const;
 
-  /// `request` is what `Conversation::from_json` takes. The template alone places start tokens.
+  /// `request` is what `Conversation::from_json` takes. Only the template adds BOS tokens.
   RenderedChat render(const Json& request) const;
-  /// The same within `memory`, which holds what the copies of `request` take, and gains the result.
+  /// Renders within `memory`, which already covers the copies of `request` and grows by the result.
   RenderedChat render(const Json& request, Reservation& memory) const;
 
  private:

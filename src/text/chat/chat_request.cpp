@@ -23,7 +23,7 @@ const std::array<std::string, 5>& request_keys() {
   return kKeys;
 }
 
-/// Null if `object` has no such member.
+/// Returns the member `key`, or null if `object` has none.
 const Json& member_of(const Json& object, const char* key) {
   static const Json kNull;
   const auto found = object.find(key);

@@ -4,8 +4,8 @@
 
 namespace kbit::text {
 
-/// Checks a request as `Conversation::from_json` describes it, and gives the variables that it sets
-/// for a chat template, as transformers would set them.
+/// Validates a request as `Conversation::from_json` describes it, and returns the variables that
+/// transformers would pass to a chat template.
 Json chat_variables(const Json& request);
 
 /// Throws an Error unless `kwargs` is an object of variables that a request does not set itself.

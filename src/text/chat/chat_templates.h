@@ -13,7 +13,7 @@ namespace kbit::text {
 /// The chat templates of a model, by name.
 class ChatTemplates {
  public:
-  /// Looks wherever transformers does. A malformed template is kept until it is chosen.
+  /// Searches the same files as transformers. A malformed template fails only when it is chosen.
   static ChatTemplates find(const Repository& repository);
   /// Throws an Error if the template in `file` is malformed.
   static ChatTemplates from_file(const fs::path& file);
@@ -21,19 +21,19 @@ class ChatTemplates {
   static ChatTemplates from_source(const std::string& source);
 
   bool empty() const { return entries_.empty(); }
-  /// "tool_use" if it is wanted and exists, otherwise "default".
+  /// Returns "tool_use" if there are tools and it exists, and otherwise "default".
   const jinja::Template& choose(bool with_tools) const;
-  /// The text of "default". Empty if there is none, or it is malformed.
+  /// Returns the source of "default", or an empty string if it is absent or malformed.
   std::string default_source() const;
-  /// The texts of "default" and "tool_use", as far as they exist. Each first sets those of
-  /// `variables` that its caller has not.
+  /// Returns the sources of "default" and "tool_use", where they exist. Each gets a prelude that
+  /// sets any of `variables` that its caller leaves undefined.
   std::map<std::string, std::string> sources_with_defaults(const Json& variables) const;
 
  private:
   struct Entry {
     std::optional<jinja::Template> parsed;
     std::string source;
-    /// Why it could not be parsed.
+    /// The parse error, if `parsed` is empty.
     std::string fault;
   };
 

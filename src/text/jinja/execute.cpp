@@ -70,7 +70,7 @@ Flow Interpreter::run_loop(const For& node, const Value& items, size_t depth,
   // Jinja runs `else` unless the body has once run to its end, which `break` and `continue` skip.
   bool completed = false;
   while (const std::optional<Value> item = loop->advance()) {
-    // What one pass sets, the next does not see.
+    // Each iteration gets its own scope, so the next one does not see its variables.
     const ScopePointer pass = open_scope(node.body, scope);
     pass->set("loop", loop);
     assign(node.target, *item, pass);

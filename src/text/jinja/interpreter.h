@@ -9,7 +9,7 @@
 
 namespace kbit::jinja {
 
-/// Serves one rendering, inside a Sandbox.
+/// An interpreter runs one rendering, inside a Sandbox.
 class Interpreter {
  public:
   /// Errors come out with the line at which they arose.
@@ -46,7 +46,7 @@ class Interpreter {
   Value evaluate_call(const Expression& call, const ScopePointer& scope, Object* caller);
   Arguments evaluate_arguments(const Expression& call, const ScopePointer& scope, Object* caller);
 
-  /// Of the innermost thing that is running. An error leaves it as it is.
+  /// The line of the innermost running statement or expression. An error leaves it unchanged.
   int line_ = 1;
 };
 

@@ -14,7 +14,7 @@ class Loop final : public Callable {
 
   /// Moves on to the next item, if there is one.
   std::optional<Value> advance();
-  /// Lets go of the items, since this object lives until the rendering ends.
+  /// Releases the items, since this object lives until the rendering ends.
   void finish();
 
   std::string_view type_name() const override { return "LoopContext"; }
@@ -28,12 +28,12 @@ class Loop final : public Callable {
   Value cycle(const Arguments& arguments) const;
   Value changed(const Arguments& arguments);
 
-  /// Null once finished.
+  /// The source of the items, or null once the loop has finished.
   Generator* source_;
   size_t depth_;
   Function::Body recursion_;
   Items items_;
-  /// The current item's, counted from 1.
+  /// The index of the current item, counted from 1.
   size_t index_ = 0;
   Value last_seen_;
 };

@@ -12,9 +12,9 @@ namespace kbit::jinja {
 
 class Object;
 
-/// While one exists, it meters everything that the engine does on its thread. It is reached
-/// through the thread so that allocators can find it, and so that no operation can forget it.
-/// Parsing runs without one, and is bounded by the size of the source.
+/// While a Sandbox exists, it meters everything that the template engine does on its thread. It is
+/// thread-local so that allocators can find it, and so that no operation can forget it. Parsing
+/// runs without one, and is bounded by the size of the source.
 class Sandbox {
  public:
   explicit Sandbox(const Limits& limits);
@@ -24,7 +24,7 @@ class Sandbox {
 
   /// Counts work, and throws if there has been too much or the user interrupts.
   static void spend(size_t steps = 1);
-  /// The same, for copying or comparing memory in bulk.
+  /// Counts the work of copying or comparing memory in bulk.
   static void spend_on_bytes(size_t bytes) { spend(1 + (bytes / 64)); }
   static void check_string_size(size_t bytes);
   static void acquire(size_t bytes);
@@ -50,7 +50,7 @@ class Sandbox {
   };
 
  private:
-  /// Stands for the closure that an object may hold.
+  /// An allowance for the closure that an object may hold.
   static constexpr size_t kObjectOverhead = 128;
 
   static void adopt(std::unique_ptr<Object> object);

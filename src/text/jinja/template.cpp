@@ -41,7 +41,7 @@ Rendered to_rendered(const Text& text) {
 }  // namespace
 
 Template::Template(std::string_view source) {
-  // The tree takes up to a few hundred times as much. Real templates stay under 30 kB.
+  // The syntax tree can be a few hundred times the source's size. Real templates are under 30 kB.
   constexpr size_t kMaxSourceBytes = 1'000'000;
   if (source.size() > kMaxSourceBytes) {
     throw error("the template has {} bytes, and the limit is {}", source.size(), kMaxSourceBytes)

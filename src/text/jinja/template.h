@@ -13,7 +13,7 @@ namespace kbit::jinja {
 
 struct Program;
 
-/// The bytes from `begin` up to, but without, `end`.
+/// The half-open byte range [begin, end).
 struct Span {
   size_t begin = 0;
   size_t end = 0;
@@ -28,13 +28,14 @@ struct Rendered {
   std::vector<Span> untrusted;
 };
 
-/// What one rendering may use. Templates come from strangers, so none may hang or exhaust us.
+/// The resource limits of one rendering. Templates are untrusted, so none may hang or exhaust
+/// memory.
 struct Limits {
   /// A step is about one operation, one character examined or 64 bytes copied.
   size_t steps = 100'000'000;
-  /// Of any one string, and of the output.
+  /// The size limit of any one string, and of the output.
   size_t string_bytes = size_t{64} << 20;
-  /// Of all values that are alive at once.
+  /// The size limit of all values that are alive at once.
   size_t memory_bytes = size_t{512} << 20;
 };
 

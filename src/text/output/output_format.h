@@ -1,4 +1,4 @@
-// How models mark their reasoning and their tool calls in the text of an answer.
+// The syntax of reasoning and tool calls in a model's output.
 #pragma once
 
 #include <span>
@@ -15,15 +15,15 @@ class Tokenizer;
 /// Calls are written as `opener bracket CALL (separator CALL)* closer`, and each CALL as
 /// `before_name NAME after_name ARGUMENTS after_arguments`.
 struct ToolSyntax {
-  /// That of vLLM's parser.
+  /// The name of vLLM's tool call parser for this syntax.
   std::string_view name;
-  /// Without one, a call must be the whole answer.
+  /// If the opener is empty, a call must be the whole output.
   std::string_view opener;
   std::string_view bracket;
   std::string_view before_name;
   std::string_view after_name;
   std::string_view after_arguments;
-  /// Without one, there is only one call.
+  /// If the separator is empty, there can be only one call.
   std::string_view separator;
   std::string_view closer;
   /// A special token that may come before a call that has no opener.
@@ -31,11 +31,11 @@ struct ToolSyntax {
 };
 
 std::span<const ToolSyntax> tool_syntaxes();
-/// Null if there is none of this name.
+/// Returns the syntax with this name, or null.
 const ToolSyntax* find_tool_syntax(std::string_view name);
 
-/// No text holds this byte. The grammar and the parser both read a special token as its spelling
-/// between two of them, so neither mistakes text for the token that it spells.
+/// Valid UTF-8 never contains this byte. The grammar and the parser both see a special token as its
+/// string between two of these bytes, so neither mistakes ordinary text for the token.
 inline constexpr int kSpecialMark = 0xFF;
 std::string marked_as_special(std::string_view spelling);
 
@@ -46,32 +46,31 @@ inline constexpr std::string_view kReasoningCloser = "</think>";
 
 enum class Reasoning {
   none,
-  /// The answer may start with it.
+  /// The output may start with reasoning.
   possible,
-  /// The prompt has opened it.
+  /// The prompt has already opened the reasoning block.
   begun,
 };
 
-/// For a model that reasons, from the end of its prompt.
+/// Returns the reasoning state in which a reasoning model starts after `prompt`.
 Reasoning reasoning_after(const RenderedChat& prompt, const Tokenizer& tokenizer);
 
-/// What one answer may hold.
+/// The reasoning and the tool calls that one output may contain.
 struct OutputFormat {
-  /// What a call starts with, if it has no opener.
+  /// Returns the possible starts of a call, for a syntax without an opener.
   std::vector<std::string> call_starts() const;
-  /// Sets `special_markers`, and gives their ids, which must be left in the text for the parser.
+  /// Sets `special_markers`, and returns their ids, which detokenizing must not skip.
   std::vector<TokenId> find_special_markers(const Tokenizer& tokenizer);
-  /// A part of the syntax as the grammar and the parser look for it, with special tokens marked.
+  /// Returns `text` as the grammar and the parser match it, with special tokens marked.
   std::string spelled(std::string_view text) const;
 
   Reasoning reasoning = Reasoning::none;
-  /// The names of those that may be called. With any, there is a syntax.
+  /// The names of the tools that may be called. If there are any, `syntax` is set.
   std::vector<std::string> tools;
   const ToolSyntax* syntax = nullptr;
   /// False if an answer is either calls or JSON, whose strings may then hold an opener.
   bool calls_may_follow_text = true;
-  /// The markers that are special tokens. Only the token counts as such a marker, never its
-  /// letters.
+  /// The markers that are special tokens. Only the token counts as such a marker, never its text.
   std::vector<std::string_view> special_markers;
 };
 

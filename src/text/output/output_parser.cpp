@@ -6,7 +6,7 @@
 namespace kbit::text {
 namespace {
 
-/// Where the longest end of `text` that `marker` could complete begins.
+/// Returns the offset of the longest suffix of `text` that is a prefix of `marker`.
 size_t start_of_partial(std::string_view text, std::string_view marker) {
   size_t at = text.size() - std::min(text.size(), marker.size());
   while (!marker.starts_with(text.substr(at))) ++at;

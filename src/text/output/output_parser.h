@@ -13,9 +13,9 @@ struct OutputPiece {
   enum class Kind {
     reasoning,
     content,
-    /// Starts a call. The text is the whole name of one of the format's tools.
+    /// The start of a tool call. The text is the whole name of one of the format's tools.
     call,
-    /// More of the last call's JSON.
+    /// A further piece of the last call's JSON arguments.
     arguments,
   };
 
@@ -23,15 +23,15 @@ struct OutputPiece {
   std::string text;
 };
 
-/// Splits an answer into reasoning, content and tool calls as it is generated. The result does not
-/// depend on how the text is cut, and no piece ends inside a character if no input does.
+/// Splits streamed output into reasoning, content and tool calls. The result does not depend on how
+/// the text is chunked, and no piece ends inside a character if no input does.
 class OutputParser {
  public:
   explicit OutputParser(OutputFormat format);
 
-  /// Says that this part of the whole text is a special token, before any of that part is pushed.
+  /// Declares that `range` of the output is a special token. Call it before pushing that text.
   void mark_special(ByteRange range);
-  /// What may yet become a marker is held back, until `is_last`.
+  /// Text that could still become a marker is held back, until `is_last`.
   std::vector<OutputPiece> push(std::string_view text, bool is_last = false);
   bool is_reasoning() const { return stage_ == Stage::reasoning; }
 
@@ -40,7 +40,7 @@ class OutputParser {
 
   void hold(std::string_view text);
 
-  // Each reads from `held_`, and returns whether it has moved on to another stage.
+  // Each `read_` function consumes `held_`, and returns whether it moved to another stage.
   bool read_start();
   bool read_answer_start();
   /// Sends the text before `marker`, without the white space at its end.
@@ -56,12 +56,12 @@ class OutputParser {
   // The markers, as `format_` spells them.
   std::string reasoning_opener_;
   std::string reasoning_closer_;
-  /// Empty unless a call may follow text.
+  /// The call opener, or empty if a call may not follow text.
   std::string opener_in_text_;
-  /// What an answer that is a call starts with.
+  /// The possible starts of an output that is a tool call.
   std::vector<std::string> call_starts_;
   Stage stage_;
-  /// With the marks of special tokens.
+  /// The text that is held back, with special tokens marked.
   std::string held_;
   size_t pushed_bytes_ = 0;
   /// The special tokens whose text has not all been pushed.
@@ -71,7 +71,7 @@ class OutputParser {
   bool is_trimming_;
   std::vector<OutputPiece> pieces_;
 
-  // The place in the arguments' JSON.
+  // The scanner's state within the JSON arguments.
   int depth_ = 0;
   bool is_in_string_ = false;
   bool is_escaped_ = false;

@@ -14,14 +14,14 @@ class StopStrings {
   /// Throws an Error if a string is empty or not valid UTF-8.
   explicit StopStrings(std::vector<std::string> strings);
 
-  /// The text that is now safe to send: what may yet become a stop string is held back.
+  /// Returns the text that is safe to send. A possible start of a stop string is held back.
   std::string push(std::string_view piece);
-  /// The text still held back, for a stream that ends for another reason.
+  /// Returns the text that is still held back, when a stream ends for another reason.
   std::string finish();
   bool stopped() const { return stopped_; }
 
  private:
-  /// Knuth, Morris and Pratt's search, one byte at a time.
+  /// A Knuth-Morris-Pratt search that advances one byte at a time.
   struct Search {
     std::string target;
     /// For each prefix of `target`, the length of its longest proper suffix that is a prefix too.

@@ -9,7 +9,7 @@
 
 namespace kbit::text {
 
-/// Decodes ids as they are generated. Every piece is valid UTF-8, and the pieces add up to the
+/// Detokenizes ids as they are generated. Every piece is valid UTF-8, and the pieces add up to the
 /// text of all the ids.
 class StreamDetokenizer {
  public:
@@ -18,11 +18,11 @@ class StreamDetokenizer {
   explicit StreamDetokenizer(std::shared_ptr<const Tokenizer> tokenizer,
                              std::span<const TokenId> prompt = {}, bool skip_special_tokens = true);
 
-  /// The characters that `id` completes, which may be none.
+  /// Returns the characters that `id` completes, which may be none.
   std::string push(TokenId id);
-  /// The same, even for a special token.
+  /// Works like `push`, but never skips a special token.
   std::string push_shown(TokenId id) { return detokenizer_.push(tokenizer_->spelling(id)); }
-  /// U+FFFD if the last id ended inside a character.
+  /// Returns U+FFFD if the last id ended inside a character.
   std::string finish() { return detokenizer_.finish(); }
 
  private:

@@ -1,4 +1,4 @@
-// Tokens that are cut out of a text whole, before the rest is split and merged.
+// Added tokens are matched whole in a text, before the rest is pre-tokenized and merged.
 #pragma once
 
 #include <array>
@@ -19,16 +19,16 @@ namespace kbit::text {
 
 struct AddedToken {
   std::string content;
-  /// Marks structure: it is dropped when decoding, and untrusted text cannot spell it.
+  /// A special token can be skipped when detokenizing, and is never matched in untrusted text.
   bool special = false;
-  /// Is looked for in the normalized text.
+  /// Whether the token is matched in the normalized text, rather than the raw text.
   bool normalized = false;
-  /// Does not match next to a letter, a digit or an underscore.
+  /// Whether the token must not touch a letter, a digit or an underscore.
   bool single_word = false;
-  /// Swallows the white space on that side.
+  /// Whether the token absorbs the white space on its left, and on its right.
   bool lstrip = false;
   bool rstrip = false;
-  /// Matches only straight after this text.
+  /// If not empty, the token matches only directly after this text.
   std::string only_after;
 };
 
@@ -37,7 +37,7 @@ class AddedTokens {
   /// Numbers tokens as the `tokenizers` library does: one that is known keeps its id and takes the
   /// new flags, and any other gets the next id after the vocabulary. `content` must not be empty.
   TokenId add(AddedToken token, const Vocabulary& vocabulary);
-  /// Gives `token` this very id, in place of any other added token.
+  /// Gives `token` exactly this id, replacing any other added token that has it.
   void put(AddedToken token, TokenId id);
 
   std::optional<TokenId> id_of(std::string_view content) const;
@@ -48,7 +48,7 @@ class AddedTokens {
   std::map<std::string, TokenId, std::less<>> ids_;
 };
 
-/// Finds added tokens, the leftmost first and of those the longest.
+/// Finds added tokens in a text, with leftmost-longest matching.
 class AddedTokenFinder {
  public:
   void add(std::string_view spelling, TokenId id, const AddedToken& token);
@@ -71,8 +71,8 @@ class AddedTokenFinder {
     std::optional<std::int32_t> entry;
   };
 
-  /// The longest token that `text` starts with. A special one must lie in the first `trusted`
-  /// bytes.
+  /// Returns the longest token that `text` starts with. A special token must lie within the first
+  /// `trusted` bytes.
   const Entry* longest(std::string_view text, size_t trusted) const;
 
   std::vector<Entry> entries_;

@@ -77,8 +77,8 @@ void Bpe::Encoder::encode(std::string_view piece, std::vector<TokenId>& ids) {
     }
   }
   spell(piece);
-  // Some tokenizers make one piece of a whole document. Cutting it wherever no merge can reach
-  // across changes nothing, and keeps the queue about as short as a word.
+  // Some tokenizers make one piece of a whole document. Splitting it wherever no merge can span the
+  // boundary changes nothing, and keeps the queue about as short as a word.
   const std::span<const TokenId> letters = letters_;
   size_t start = 0;
   for (size_t end = 1; end <= letters.size(); ++end) {

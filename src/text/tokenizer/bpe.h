@@ -15,23 +15,23 @@
 
 namespace kbit::text {
 
-/// Byte-pair encoding: start from characters, and keep joining the neighbours of lowest rank.
+/// Byte-pair encoding (BPE): start from characters, and keep merging the pair of lowest rank.
 class Bpe {
  public:
   struct Merge {
     TokenId left = -1;
     TokenId right = -1;
     TokenId joined = -1;
-    /// Lowest first; among equals, leftmost in the text.
+    /// The lowest rank merges first, and among equal ranks the leftmost pair.
     std::int32_t rank = 0;
   };
 
   struct Options {
-    /// Stands for a character that has no token. Without it, such a character is dropped.
+    /// The id for a character that has no token. Without it, such a character is dropped.
     std::optional<TokenId> unknown_id;
-    /// One `unknown_id` for a whole run of such characters.
+    /// Whether consecutive unknown characters become a single `unknown_id`.
     bool fuse_unknown = false;
-    /// Spells such a character with the tokens <0x00> to <0xFF> instead.
+    /// Whether an unknown character becomes the byte tokens <0x00> to <0xFF> instead.
     bool byte_fallback = false;
     /// A piece that is in the vocabulary is one token, whatever the merges would make of it.
     bool ignore_merges = false;
@@ -45,29 +45,29 @@ class Bpe {
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
   const Options& options() const { return options_; }
-  /// In order of rank.
+  /// Returns the merges in order of rank.
   std::vector<Merge> merges() const;
 
  private:
-  /// The slot that holds the pair's merge, or the free one where it belongs.
+  /// Returns the slot that holds the pair's merge, or the free slot where it belongs.
   size_t probe(TokenId left, TokenId right) const;
-  /// The last byte of `left` and the first of `right`, as an index of `joinable_`.
+  /// Returns the last byte of `left` and the first of `right`, as an index of `joinable_`.
   size_t seam(TokenId left, TokenId right) const;
 
   Vocabulary vocabulary_;
   Options options_;
-  /// A hash table.
+  /// An open-addressing hash table of the merges.
   std::vector<Merge> merges_;
-  /// The seams that some merge closes. No token can ever reach across any other.
+  /// The byte pairs that some merge joins. No token can span any other pair.
   std::bitset<1 << 16> joinable_;
   std::array<std::optional<TokenId>, 256> byte_ids_;
 };
 
-/// Every way of making a token from two others, ranked by the id of that token. Formats that list
-/// no merges mean these.
+/// Returns every way of making a token from two others, ranked by the id of that token. These are
+/// the merges of formats that list none.
 std::vector<Bpe::Merge> all_merges(const Vocabulary& vocabulary);
 
-/// The working memory of one thread.
+/// Encodes with one thread's scratch buffers.
 class Bpe::Encoder {
  public:
   /// No merge makes a token whose id is set in `forbidden`, if that is given.
@@ -82,7 +82,7 @@ class Bpe::Encoder {
     TokenId id;
     std::int32_t previous;
     std::int32_t next;
-    /// Its merge with the next one, if it has any.
+    /// The rank and the result of merging with the next symbol, or -1.
     std::int32_t rank = -1;
     TokenId joined = -1;
   };

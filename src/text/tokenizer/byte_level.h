@@ -7,12 +7,12 @@
 
 namespace kbit::text {
 
-/// What the `ByteLevel` pre-tokenizer splits by.
+/// The regular expression of the `ByteLevel` pre-tokenizer.
 inline constexpr std::string_view kByteLevelPattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 std::string to_byte_level(std::string_view bytes);
-/// Gives nothing if `spelling` has a character outside the alphabet.
+/// Returns nothing if `spelling` has a character outside the alphabet.
 std::optional<std::string> from_byte_level(std::string_view spelling);
 
 }  // namespace kbit::text

@@ -37,7 +37,7 @@ void MergeQueue::take_next_rank() {
   rank_ = waiting_ranks_.top();
   waiting_ranks_.pop();
   positions_ = std::move(waiting_.extract(rank_).mapped());
-  // They often arrived from left to right.
+  // The positions often arrive already sorted.
   if (!std::ranges::is_sorted(positions_)) std::ranges::sort(positions_);
   std::ranges::reverse(positions_);
 }

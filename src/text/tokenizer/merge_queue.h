@@ -10,10 +10,10 @@
 
 namespace kbit::text {
 
-/// Gives out the places where two tokens may merge: lowest rank first, and then leftmost.
+/// A priority queue of BPE merge candidates: lowest rank first, and then leftmost.
 ///
-/// One heap for a megabyte would miss the cache at every step. So in a long run, each rank has a
-/// list that is walked from left to right in its turn, and the heap takes only what arrives later.
+/// One heap for a megabyte of text would miss the CPU cache at every step. So for a long input,
+/// each rank has a list that is walked from left to right, and the heap takes only later arrivals.
 class MergeQueue {
  public:
   struct Item {
@@ -34,10 +34,10 @@ class MergeQueue {
 
   void take_next_rank();
 
-  /// The rank whose turn it is, and its positions, with the leftmost at the back.
+  /// The current rank and its positions, with the leftmost at the back.
   std::int32_t rank_ = 0;
   std::vector<std::int32_t> positions_;
-  /// Items of that rank or a lower one.
+  /// The items of the current rank or a lower one.
   MinHeap<Item> heap_;
   /// The positions of each higher rank.
   std::unordered_map<std::int32_t, std::vector<std::int32_t>> waiting_;

@@ -55,7 +55,7 @@ class Rewriter {
   }
 
   std::string_view text_;
-  /// Those that end after `at_`.
+  /// The marks that end after `at_`.
   std::span<const ByteRange> marks_;
   size_t at_ = 0;
   MarkedText result_;
@@ -71,8 +71,8 @@ Normalizer unicode_normalizer(NormalForm form) {
   return [form](const MarkedText& source) {
     const std::string_view text = source.text;
     Rewriter rewriter(source);
-    // ASCII is normal, and joins nothing before it. So each run of other characters stands alone,
-    // with the one character before it.
+    // ASCII is already normalized, and never combines with what precedes it. So each run of other
+    // characters is normalized separately, together with the one character before it.
     for (size_t end = 0; end < text.size();) {
       if (is_ascii_byte(text[end++])) continue;
       const size_t begin = end > 1 ? end - 2 : 0;

@@ -1,4 +1,4 @@
-// The steps that rewrite a text before it is split.
+// Normalizers rewrite a text before pre-tokenization.
 #pragma once
 
 #include <functional>
@@ -13,19 +13,19 @@
 
 namespace kbit::text {
 
-/// A text with sorted ranges that follow it through rewriting. What replaces marked bytes is
-/// marked.
+/// A text with sorted ranges that are tracked through normalization. The replacement of marked
+/// bytes is marked.
 struct MarkedText {
   std::string text;
   std::vector<ByteRange> marks;
-  /// No added token came before it.
+  /// Whether this segment starts the whole text, with no added token before it.
   bool starts_text = false;
 };
 
 using Normalizer = std::function<MarkedText(const MarkedText&)>;
 
 Normalizer unicode_normalizer(NormalForm form);
-/// Leaves an empty text empty.
+/// Prepends `prefix`, except to an empty text.
 Normalizer prepend_normalizer(std::string prefix, PrependScheme which = PrependScheme::all);
 Normalizer replace_normalizer(Pattern pattern, std::string replacement);
 

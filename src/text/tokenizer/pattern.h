@@ -9,16 +9,16 @@
 
 namespace kbit::text {
 
-/// Something to look for in valid UTF-8. Copies are cheap, and threads may share one.
+/// A string or regular expression to find in valid UTF-8. Copies are cheap and thread-safe.
 class Pattern {
  public:
   using MatchSink = std::function<void(ByteRange)>;
 
   static Pattern literal(std::string text);
-  /// In the dialect of Oniguruma, which the `tokenizers` library uses. Throws an Error if
+  /// Compiles Oniguruma syntax, as the `tokenizers` library does. Throws an Error if it is
   /// malformed.
   static Pattern regex(std::string_view source);
-  /// Each single character that passes `test`.
+  /// Matches each single character that passes `test`.
   static Pattern characters(bool (*test)(char32_t));
 
   /// Reports matches from left to right. They do not overlap.

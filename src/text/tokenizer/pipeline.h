@@ -17,11 +17,11 @@ namespace kbit::text {
 struct Pipeline {
   AddedTokens added_tokens;
   std::vector<Normalizer> normalizers;
-  /// Tokens of the vocabulary that are cut out of the normalized text, and never merge.
+  /// Tokens of the vocabulary that are matched whole in the normalized text, and never merge.
   std::vector<TokenId> whole_ids;
   std::vector<PreTokenizer> pre_tokenizers;
   Bpe bpe;
-  /// What `add_special_tokens` puts around a text.
+  /// The ids that `add_special_tokens` puts before and after a text.
   std::vector<TokenId> start_ids;
   std::vector<TokenId> end_ids;
   DetokenizerRules detokenizer_rules;

@@ -8,7 +8,7 @@
 namespace kbit::text {
 namespace {
 
-/// Takes the stretches of a piece in order, and passes them on joined as `Delimiter` says.
+/// Receives the matches and gaps of a piece in order, and emits them joined as `Delimiter` says.
 class Splitter {
  public:
   Splitter(Piece piece, Delimiter delimiter, bool invert, const PieceSink& sink)
@@ -56,7 +56,7 @@ class Splitter {
   Delimiter delimiter_;
   bool invert_;
   const PieceSink& sink_;
-  /// What has been taken and not yet passed on.
+  /// The range that has been received but not yet emitted.
   ByteRange open_;
   bool after_delimiter_ = false;
 };

@@ -1,4 +1,4 @@
-// The steps that cut a text into pieces, which no token reaches across.
+// Pre-tokenizers split a text into pieces, which no token spans.
 #pragma once
 
 #include <functional>
@@ -11,7 +11,7 @@
 
 namespace kbit::text {
 
-/// Never empty, and valid only during the call that it is passed to.
+/// A piece is never empty, and is valid only during the call that receives it.
 struct Piece {
   std::string_view text;
   bool starts_text = false;
@@ -20,7 +20,7 @@ struct Piece {
 using PieceSink = std::function<void(Piece)>;
 using PreTokenizer = std::function<void(Piece, const PieceSink&)>;
 
-/// What becomes of the matches of a pattern.
+/// What a split does with the matches of its pattern (`behavior` in tokenizer.json).
 enum class Delimiter { removed, isolated, merged_with_previous, merged_with_next, contiguous };
 
 /// With `invert`, what lies between the matches counts as the delimiters.
@@ -29,7 +29,7 @@ PreTokenizer split_pre_tokenizer(Pattern pattern, Delimiter delimiter, bool inve
 PreTokenizer prefix_pre_tokenizer(std::string prefix, PrependScheme which);
 /// Writes `replacement` for each space.
 PreTokenizer space_pre_tokenizer(std::string replacement);
-/// Spells each byte as one printable character.
+/// Maps each byte to one printable character of GPT-2's alphabet.
 PreTokenizer byte_level_pre_tokenizer();
 
 /// Passes each piece from one step on to the next, and those of the last to `sink`.

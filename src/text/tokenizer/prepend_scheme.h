@@ -2,7 +2,7 @@
 
 namespace kbit::text {
 
-/// Which parts of a text get a prefix.
+/// Which segments of a text get a prefix (`prepend_scheme` in tokenizer.json).
 enum class PrependScheme { all, first, none };
 
 }  // namespace kbit::text

@@ -10,7 +10,7 @@
 namespace kbit::text {
 namespace {
 
-/// The parts of `ranges` that lie within `part`, counted from its start.
+/// Returns the parts of `ranges` that lie within `part`, relative to its start.
 std::vector<ByteRange> ranges_within(std::span<const ByteRange> ranges, ByteRange part) {
   std::vector<ByteRange> within;
   for (auto range = std::ranges::upper_bound(ranges, part.begin, {}, &ByteRange::end);
@@ -25,7 +25,7 @@ std::vector<ByteRange> ranges_within(std::span<const ByteRange> ranges, ByteRang
 
 Reservation reserve_to_encode(size_t bytes, Reservation& memory) {
   constexpr Reservation::Purpose kPurpose{"the text to tokenize", "shorten it"};
-  // A byte takes about 40 as a symbol of BPE, and normalizing can make three of it.
+  // Each byte needs about 40 bytes as a BPE symbol, and normalization can triple the text.
   Reservation working = memory.sibling();
   working.add(120 * bytes, kPurpose);
   memory.add(2 * sizeof(TokenId) * bytes, kPurpose);
@@ -75,7 +75,7 @@ std::vector<TokenId> Tokenizer::encode_guarded(std::string_view text,
 void Tokenizer::append_ids(std::string_view text, std::span<const ByteRange> untrusted,
                            std::vector<TokenId>& ids) const {
   utf8::require_valid(text, "the text to tokenize");
-  // A special token that is in the vocabulary too might be rebuilt from its letters.
+  // BPE must not merge untrusted characters into a special token that is also in the vocabulary.
   Bpe::Encoder bpe(pipeline_.bpe, untrusted.empty() ? nullptr : &special_);
   const PieceSink encode_piece = [&](Piece piece) { bpe.encode(piece.text, ids); };
   const auto add_token = [&](TokenId id) { ids.push_back(id); };

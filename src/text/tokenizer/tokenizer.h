@@ -21,8 +21,8 @@ class Repository;
 
 namespace kbit::text {
 
-/// Adds the ids of a text of so many bytes to `memory`. The result holds the working memory that
-/// encoding it takes at worst, which is for a single long word.
+/// Grows `memory` for the ids of a text of `bytes`. The result reserves the worst-case scratch
+/// memory of tokenizing it, which is that of a single long word.
 [[nodiscard]] Reservation reserve_to_encode(size_t bytes, Reservation& memory);
 
 /// Turns text into token ids and back. Any number of threads may use one at once.
@@ -34,31 +34,32 @@ class Tokenizer {
 
   explicit Tokenizer(Pipeline pipeline);
 
-  /// The spelling of a special token becomes that token. Throws an Error on invalid UTF-8.
+  /// The string of a special token becomes that token. Throws an Error on invalid UTF-8.
   std::vector<TokenId> encode(std::string_view text, bool add_special_tokens) const;
-  /// As `encode(text, false)`, except that the spelling of a special token stays text if any of it
-  /// lies in one of the `untrusted` ranges, which are sorted and do not overlap.
+  /// Works like `encode(text, false)`, except that a special token is not matched if it overlaps
+  /// one of the `untrusted` ranges, which are sorted and disjoint.
   std::vector<TokenId> encode_guarded(std::string_view text,
                                       std::span<const ByteRange> untrusted) const;
-  /// Always valid UTF-8. Ids that have no token give no text.
+  /// The result is always valid UTF-8. Ids that have no token give no text.
   std::string detokenize(std::span<const TokenId> ids, bool skip_special_tokens) const;
 
-  /// `token` is spelled as in the vocabulary, such as "Ġthe" or "<|im_end|>".
+  /// `token` is written as in the vocabulary, such as "Ġthe" or "<|im_end|>".
   std::optional<TokenId> id_of(std::string_view token) const;
-  /// As in the vocabulary, or as matched for an added token. Empty if `id` has no token.
+  /// Returns the token's string as in the vocabulary, or as matched for an added token. It is empty
+  /// if `id` has no token.
   std::string_view spelling(TokenId id) const;
   bool is_special(TokenId id) const { return id >= 0 && id < size() && special_[id]; }
   /// The `eos_token` of tokenizer_config.json.
   std::optional<TokenId> eos_id() const { return pipeline_.eos_id; }
-  /// That, and any other ids that end an answer though no config says so.
+  /// The EOS id, and any other ids that stop generation though no config says so.
   std::span<const TokenId> stop_ids() const { return pipeline_.stop_ids; }
-  /// What `add_special_tokens` puts before a text.
+  /// The ids that `add_special_tokens` puts before a text, such as BOS.
   std::span<const TokenId> start_ids() const { return pipeline_.start_ids; }
   /// One more than the highest id. A model may have more rows than this.
   int size() const { return static_cast<int>(special_.size()); }
 
   const DetokenizerRules& detokenizer_rules() const { return pipeline_.detokenizer_rules; }
-  /// For writing it in another format.
+  /// Exposes the pipeline, for exporting the tokenizer in another format.
   const Pipeline& pipeline() const { return pipeline_; }
 
  private:
@@ -66,7 +67,7 @@ class Tokenizer {
                   std::vector<TokenId>& ids) const;
 
   Pipeline pipeline_;
-  /// By id.
+  /// Whether each id is a special token.
   std::vector<bool> special_;
   std::map<TokenId, std::string> added_spellings_;
   /// Added tokens are found either before normalization or after it.

@@ -13,33 +13,33 @@
 
 namespace kbit::text {
 
-/// What a tokenizer's files leave to its Python class. A tokenizer.json leaves nothing, and is the
-/// default.
+/// The behaviour that transformers takes from a tokenizer's Python class rather than its files. The
+/// default describes a tokenizer.json, which needs none.
 struct TokenizerClass {
   enum class Format { tokenizer_json, sentencepiece, tiktoken, vocab_and_merges };
   Format format = Format::tokenizer_json;
 
-  /// For the formats made of bytes: the regular expression whose matches are the pieces.
+  /// For byte-level formats, the pre-tokenizer's regular expression.
   std::string split_pattern;
   std::optional<NormalForm> normal_form;
-  /// Which stretches between added tokens start with an extra space. A SentencePiece model must
-  /// ask for it too.
+  /// Which segments between added tokens get a leading space. A SentencePiece model must also set
+  /// `add_dummy_prefix`.
   PrependScheme prepend_scheme = PrependScheme::none;
 
-  /// Such as "eos_token", where tokenizer_config.json is silent.
+  /// Defaults for tokens such as "eos_token" that tokenizer_config.json does not set.
   std::map<std::string, std::string> named_tokens;
-  /// Numbered in order after the vocabulary. Their flags override the config's.
+  /// Tokens that are numbered in order after the vocabulary. Their flags override the config's.
   std::vector<AddedToken> extra_tokens;
-  /// Tokens of the vocabulary that mark structure.
+  /// Tokens of the vocabulary that are special.
   std::vector<TokenId> special_ids;
 
   bool add_bos_token = false;
   bool add_eos_token = false;
-  /// Those of `extra_tokens` that start every text, and those that end an answer.
+  /// The `extra_tokens` that start every text, and those that stop generation.
   std::vector<std::string> start_tokens;
   std::vector<std::string> stop_tokens;
 
-  /// Comes before a template in tokenizer_config.json, and after one in a file of its own.
+  /// The builder overrides a template in tokenizer_config.json, but not chat_template.jinja.
   ChatBuilder chat_builder;
 };
 

@@ -14,7 +14,7 @@
 namespace kbit::text {
 namespace {
 
-/// The entry of a sorted table whose range holds `code`, or null.
+/// Returns the entry of a sorted table whose range holds `code`, or null.
 template <class Range>
 const Range* find_code(std::span<const Range> table, char32_t code) {
   if (code < table.front().first) return nullptr;

@@ -16,8 +16,9 @@ bool is_word_character(char32_t code);
 /// `text` is valid UTF-8.
 std::string to_normal_form(std::string_view text, NormalForm form);
 
-/// A copy of `text` for a regular expression library that may know only Unicode 14. Each newer
-/// character is swapped for an old one of its category and length. Gives nothing if there is none.
+/// Returns a copy of `text` for a regular expression library that may know only Unicode 14, with
+/// each newer character replaced by an old one of the same category and length. Returns nothing if
+/// `text` has no such character.
 std::optional<std::string> with_older_characters(std::string_view text);
 
 }  // namespace kbit::text

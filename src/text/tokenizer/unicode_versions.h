@@ -21,7 +21,7 @@ struct NewerCharacters {
 
 // clang-format off
 
-/// Added or given another category by Unicode 15 and 16.
+/// The characters that Unicode 15 and 16 added or moved to another category.
 inline constexpr auto kNewerCharacters = std::to_array<NewerCharacters>({
     {0x00897, 0x00897, 0x00898}, {0x00CF3, 0x00CF3, 0x00D02}, {0x00ECE, 0x00ECE, 0x00ECD},
     {0x01B4E, 0x01B4F, 0x01B5A}, {0x01B7F, 0x01B7F, 0x01B7E}, {0x01C89, 0x01C89, 0x01C90},

@@ -11,20 +11,20 @@
 
 namespace kbit::text {
 
-/// Spellings by id and ids by spelling, in three flat arrays so that loading allocates little.
+/// Maps ids to token strings and back, in three flat arrays so that loading allocates little.
 class Vocabulary {
  public:
-  /// Far above any real vocabulary, yet small enough for tables indexed by id.
+  /// The limit is far above any real vocabulary, yet small enough for tables indexed by id.
   static constexpr TokenId kMaxId = (1 << 22) - 1;
 
   /// Makes room for `capacity` tokens.
   explicit Vocabulary(size_t capacity = 0);
 
-  /// Returns false, and adds nothing, if the spelling or the id is taken.
+  /// Returns false, and adds nothing, if the string or the id is taken.
   [[nodiscard]] bool add(std::string_view token, TokenId id);
 
   std::optional<TokenId> id_of(std::string_view token) const;
-  /// Empty if `id` has no token.
+  /// Returns the token's string, which is empty if `id` has no token.
   std::string_view spelling(TokenId id) const;
   /// The number of tokens.
   int count() const { return count_; }
@@ -41,7 +41,7 @@ class Vocabulary {
     TokenId id = -1;
   };
 
-  /// The slot that holds `token`, or the free one where it belongs.
+  /// Returns the slot that holds `token`, or the free slot where it belongs.
   size_t probe(std::string_view token, std::uint32_t hash) const;
 
   std::string spellings_;

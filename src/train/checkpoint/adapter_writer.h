@@ -17,11 +17,12 @@ class AdapterWriter {
                 const train::ModelText& text, const train::TrainingData& data,
                 const train::Settings& settings);
 
-  /// With the tokenizer, template and end token, where those are not the base's own.
+  /// Writes the adapter, and the tokenizer, template and EOS token where they differ from the
+  /// base's.
   void write(const PeftAdapter& adapter, const fs::path& folder) const;
-  /// The same with all of the tokenizer.
+  /// Writes the adapter with all tokenizer files.
   void write_whole(const PeftAdapter& adapter, const fs::path& folder) const;
-  /// Brings what `write_whole` wrote up to date in the same room, and adds the log and the card.
+  /// Updates the files of `write_whole` without using more disk space, and adds the log and card.
   void finish(const PeftAdapter& adapter, const train::RunState& state, const fs::path& folder,
               train::ModelCardInfo info) const;
 
@@ -29,9 +30,9 @@ class AdapterWriter {
   Repository repository_;
   AdapterBase base_;
   train::DataRecord data_record_;
-  /// The files that the adapter to start from has in place of the base's.
+  /// The files of the initial adapter that override the base's.
   std::map<std::string, fs::path> inherited_;
-  // Empty if there is nothing to replace.
+  // Each of these is empty if the base's own applies.
   std::string chat_template_;
   std::string generation_config_;
 };

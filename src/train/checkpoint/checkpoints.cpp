@@ -14,7 +14,7 @@
 namespace kbit::train {
 namespace {
 
-/// It loses its name first, so that no half of it can be found.
+/// The checkpoint is renamed first, so that a partly deleted one is never found.
 void remove_checkpoint(const fs::path& checkpoint) {
   const fs::path doomed = checkpoint.string() + ".removing.tmp";
   fs::rename(checkpoint, doomed);
@@ -73,13 +73,13 @@ Checkpoints::Checkpoints(fs::path folder, int limit) : folder_(std::move(folder)
 fs::path Checkpoints::save(std::int64_t step, std::int64_t best_step,
                            const std::function<void(const fs::path&)>& write) const {
   fs::path target = folder_ / checkpoint_name(step);
-  // One that is there may be the run's only checkpoint, and stays until the new one is whole.
+  // An existing checkpoint of this step may be the run's only one, so it is replaced atomically.
   Staging output(target);
   write(output.path());
   write_manifest(output.path());
   output.publish_folder(output.names_in_target());
 
-  // Later ones, which a resumed run has gone back from, are replaced as it reaches them.
+  // Checkpoints after `step` (a run resumed from an earlier one) are replaced as it reaches them.
   int kept = 0;
   for (const auto& [number, checkpoint] : checkpoints_in(folder_)) {
     if (limit_ > 0 && number <= step && ++kept > limit_ && number != best_step)

@@ -1,4 +1,4 @@
-// The folders `checkpoint-N`, which appear whole or not at all and can tell if they were damaged.
+// The `checkpoint-N` folders of a run. Each is written atomically, with checksums to detect damage.
 #pragma once
 
 #include <cstdint>
@@ -18,17 +18,17 @@ std::set<std::string> checkpoint_names(const fs::path& folder);
 void require_known_versions(const fs::path& folder);
 /// Throws if `folder` holds a `checkpoint-N` of another program, which saving might replace.
 void require_own_checkpoints(const fs::path& folder);
-/// Whether `folder` is absent, or holds only what a run left that was killed before it had saved.
+/// Whether `folder` is absent, or holds only leftovers of a run that was killed before it saved.
 bool holds_no_results(const fs::path& folder);
 
-/// The checkpoints of one run, which must have their folder to itself.
+/// Saves and rotates the checkpoints of one run, which must have its folder to itself.
 class Checkpoints {
  public:
   /// Creates the folder, and removes what a killed run left half written. A `limit` of 0 keeps all.
   Checkpoints(fs::path folder, int limit);
 
   const fs::path& folder() const { return folder_; }
-  /// `write` fills the folder that it is given. The limit spares the checkpoint of `best_step`.
+  /// Saves a checkpoint, whose files `write` creates. Rotation never deletes that of `best_step`.
   fs::path save(std::int64_t step, std::int64_t best_step,
                 const std::function<void(const fs::path&)>& write) const;
   void remove_all() const;

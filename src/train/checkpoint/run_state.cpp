@@ -31,7 +31,7 @@ Json entry_as_json(const LogEntry& entry) {
 
 template <class Count = std::int64_t>
 Count count_in(const Json& json, const char* key) {
-  // This leaves the counts room to grow.
+  // The limit leaves the counters room to grow without overflow.
   constexpr std::uint64_t kMax = std::numeric_limits<Count>::max() / 2;
   const Json& count = json.at(key);
   if (!count.is_number_unsigned() || count.get<std::uint64_t>() > kMax)
@@ -42,7 +42,7 @@ Count count_in(const Json& json, const char* key) {
 LogEntry entry_from_json(const Json& json) {
   LogEntry entry{.step = count_in(json, "step"), .epoch = json.at("epoch")};
   if (json.contains("eval_loss")) {
-    // JSON has only null for what is not finite.
+    // JSON stores a value that is not finite as null.
     entry.eval_loss = json["eval_loss"].is_null() ? std::nan("") : json["eval_loss"].get<double>();
     entry.accuracy = json.at("eval_mean_token_accuracy");
   } else {

@@ -1,5 +1,5 @@
-// Where a run stands. With the adapter and the optimizer's state, it is all that the run needs to
-// go on: batches, rates and dropout are functions of the settings and of these counts.
+// The progress of a run. With the adapter and the optimizer state, it is all that resuming needs:
+// batches, learning rates and dropout are functions of the settings and of these counters.
 #pragma once
 
 #include <cstdint>
@@ -30,27 +30,26 @@ struct RunState {
   /// Throws an Error that names the differences, if there are any.
   void require_settings(const Settings& wanted, const fs::path& checkpoint) const;
 
-  /// Those that the run began with, and keeps.
+  /// The version that the run began with.
   CompatVersion compat = kCurrentCompatVersion;
   Settings settings;
   std::int64_t max_steps = 0;
   /// The step of the checkpoint with the lowest held-out loss, or 0, and that loss.
   std::int64_t best_step = 0;
   double best_loss = 0;
-  /// How batches are split (0 if they are not), which changes the rounding.
+  /// The micro-batch size in tokens, or 0 if batches are not split. It affects rounding.
   int pass_tokens = 0;
 
-  /// The steps that are done, and those of them that were applied.
+  /// `step` counts finished steps, and `updates` those that were applied rather than skipped.
   std::int64_t step = 0;
   std::int64_t updates = 0;
   std::int64_t skipped_in_a_row = 0;
   std::int64_t tokens = 0;
   double epoch = 0;
-  /// The applied steps since the last entry of the log: their number, and an entry with the sum of
-  /// their losses.
+  /// The number of applied steps since the last log entry, and the sums of their metrics.
   std::int64_t unlogged_steps = 0;
   LogEntry unlogged;
-  /// Its samples are never stored, since answers can repeat the data.
+  /// The log. Its sample answers are never stored, since they can repeat the data.
   std::vector<LogEntry> history;
 };
 

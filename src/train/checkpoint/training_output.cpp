@@ -12,11 +12,11 @@ namespace kbit {
 namespace {
 
 constexpr const char* kNextRun = "next-run";
-/// A file that holds the place of the log and the card.
+/// A placeholder file that reserves disk space for the log and the model card.
 constexpr const char* kPlaceholderFile = "spare-room";
 
-/// Whether `folder` has the copy of its held-out rows that kbit once wrote. A file of that name
-/// beside a data record is the user's.
+/// Whether `folder` has the held-out rows that an earlier kbit wrote. A file of that name beside a
+/// data record is the user's.
 bool has_old_held_out_rows(const fs::path& folder) {
   return fs::exists(folder / kAdapterConfigFile) && !fs::exists(folder / train::kDataRecordFile) &&
          fs::exists(folder / train::kTrainerStateFile) &&
@@ -28,7 +28,7 @@ bool is_checkpoint_of(const fs::path& checkpoint, const fs::path& folder) {
   return fs::equivalent(checkpoint / "..", folder, absent);
 }
 
-/// Those of an adapter that kbit trained, beside what any adapter has.
+/// Returns the files that kbit adds to a trained adapter, besides those that any adapter has.
 std::set<std::string> report_files(const fs::path& folder) {
   std::set<std::string> names{"loss.svg", train::kTrainerStateFile, train::kDataRecordFile};
   if (has_old_held_out_rows(folder)) names.insert(train::kOldHeldOutFile);
@@ -49,7 +49,7 @@ bool is_part_of_run(const fs::directory_entry& entry) {
 
 std::optional<fs::path> newest_checkpoint(const fs::path& folder, bool overwrite) {
   const fs::path next = folder / kNextRun;
-  // A run that was to replace the folder's has no use for that one's checkpoints.
+  // A run that was replacing an earlier one must not resume from the earlier run's checkpoints.
   if (!train::checkpoint_names(next).empty() || (overwrite && fs::exists(next)))
     return train::find_checkpoint(next);
   return train::find_checkpoint(folder);
@@ -173,7 +173,7 @@ void TrainingOutput::reserve(const Writing& write, std::int64_t log_entries) {
 const train::Checkpoints& TrainingOutput::start(int checkpoint_limit) {
   checkpoints_.emplace(run_folder_, checkpoint_limit);
   if (!resumed_ || !is_checkpoint_of(*resumed_, run_folder_)) checkpoints_->remove_all();
-  // A run that logs events starts with those of all its earlier steps.
+  // A run that logs events first rewrites those of all its earlier steps.
   if (logs_events_ || !resumed_) earlier_events_ = train::EventFile::all_in(folder_);
   if (run_folder_ == folder_) {
     for (const fs::path& file : std::exchange(earlier_events_, {})) fs::remove(file);

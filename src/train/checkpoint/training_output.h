@@ -13,9 +13,9 @@ namespace kbit {
 
 /// Whether `path` exists and is `folder` or lies in it, after following links.
 bool lies_within(const fs::path& path, const fs::path& folder);
-/// All that a run reads.
+/// Returns the paths that a run reads.
 Inputs training_inputs(const OpenedModel& opened, const TrainOptions& options);
-/// Checks that the run may write to its folder, and gives the checkpoint to resume from, if any.
+/// Checks that the run may write to its folder, and returns the checkpoint to resume from, if any.
 std::optional<fs::path> check_training_output(const OpenedModel& opened,
                                               const TrainOptions& options);
 
@@ -32,19 +32,19 @@ class TrainingOutput {
 
   const std::optional<fs::path>& resumed() const { return resumed_; }
 
-  /// Takes the disk space of the result, by having `write` make it as it is now, so that no
-  /// checkpoint can use that up. Throws if there is too little.
+  /// Reserves disk space for the result by having `write` save the untrained adapter, so that
+  /// checkpoints cannot use it up. Throws if there is too little.
   void reserve(const Writing& write, std::int64_t log_entries);
   /// Creates the folder of the checkpoints.
   const train::Checkpoints& start(int checkpoint_limit);
-  /// `write` brings the reserved result up to date.
+  /// Has `write` update the reserved result, and then publishes it atomically.
   void publish(const Writing& write);
 
  private:
   fs::path folder_;
   OutputFolder output_;
   std::optional<fs::path> resumed_;
-  /// `folder_`, or its `next-run`.
+  /// The folder for checkpoints: `folder_`, or its `next-run`.
   fs::path run_folder_;
   bool logs_events_;
   std::vector<fs::path> earlier_events_;

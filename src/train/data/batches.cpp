@@ -15,7 +15,7 @@
 namespace kbit::train {
 namespace {
 
-/// Any two such counts can be multiplied.
+/// The product of two counts of this size still fits in 64 bits.
 constexpr std::int64_t kMaxCount = 2'000'000'000;
 
 void require_count(std::string_view option, std::int64_t value) {
@@ -72,7 +72,7 @@ BatchPlan::BatchPlan(std::vector<std::int64_t> lengths, const BatchOptions& opti
     largest_rows_ = std::max<std::int64_t>(largest_rows_, std::ssize(batch));
   }
   if (options.shuffle && !options.packing && steps_ > steps_per_epoch_) {
-    // A later epoch may bring the longest examples together.
+    // A later epoch's shuffle may put the longest examples in one batch.
     std::vector<std::int64_t> longest(largest_rows_);
     std::ranges::partial_sort_copy(lengths_, longest, std::greater());
     largest_tokens_ = std::reduce(longest.begin(), longest.end());

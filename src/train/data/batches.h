@@ -1,4 +1,4 @@
-// Which examples each optimizer step learns from.
+// Assigns examples to optimizer steps: shuffling, packing and gradient accumulation.
 #pragma once
 
 #include <cstdint>
@@ -11,20 +11,20 @@ struct BatchOptions {
   std::int64_t per_device_train_batch_size = 8;
   std::int64_t gradient_accumulation_steps = 1;
   double num_train_epochs = 1;
-  /// Overrides the epochs if positive.
+  /// A positive value overrides `num_train_epochs`.
   std::int64_t max_steps = 0;
   bool shuffle = true;
-  /// Fills a micro-batch with whole examples, up to the batch size times `max_length` in tokens.
+  /// Packing fills each batch with whole examples, up to batch size × `max_length` tokens.
   bool packing = false;
   std::int64_t max_length = 2048;
   std::uint64_t seed = 42;
 };
 
-/// Indices of examples.
+/// The indices of the examples in one per-device batch.
 using BatchIndices = std::vector<std::int64_t>;
 
-/// The steps of a run, each a function of the lengths, the options and its number alone. One thread
-/// uses a plan at a time.
+/// The batches of a run. Those of a step depend only on the lengths, the options and the step's
+/// number. It is not thread-safe.
 class BatchPlan {
  public:
   /// Throws an Error if an option is out of range. `lengths` must not be empty.
@@ -32,12 +32,13 @@ class BatchPlan {
 
   std::int64_t steps() const { return steps_; }
   std::int64_t steps_per_epoch() const { return steps_per_epoch_; }
-  /// The micro-batches of a step, counted from 0. The last step of an epoch may have fewer.
+  /// Returns the batches whose gradients step `index` (from 0) accumulates. The last step of an
+  /// epoch may have fewer.
   std::vector<BatchIndices> step(std::int64_t index) const;
-  /// Trainer's `epoch` once so many steps are done.
+  /// Returns the `epoch` that transformers' Trainer reports after `steps` steps.
   double epoch_after(std::int64_t steps) const;
 
-  /// No micro-batch of the run is larger in either respect.
+  /// Upper bounds on the tokens and the rows in any batch of the run.
   std::int64_t largest_tokens() const { return largest_tokens_; }
   std::int64_t largest_rows() const { return largest_rows_; }
 
@@ -46,7 +47,7 @@ class BatchPlan {
 
   std::vector<std::int64_t> lengths_;
   BatchOptions options_;
-  /// With packing, the micro-batches that every epoch takes in an order of its own.
+  /// The packed batches, if packing is on. Each epoch takes them in a different order.
   std::vector<BatchIndices> packs_;
   std::int64_t batches_per_epoch_ = 0;
   std::int64_t steps_per_epoch_ = 0;

@@ -13,14 +13,14 @@
 namespace kbit::train {
 namespace {
 
-/// Shows where a format puts an answer.
+/// A placeholder answer, which reveals where a format puts answers.
 constexpr std::string_view kProbeAnswer = "Probe0Answer";
 
 Json first_messages(const ChatSample& chat, size_t count) {
   return Json::array_t(chat.messages.begin(), chat.messages.begin() + count);
 }
 
-/// A history so short that a format finds nothing in it to rewrite.
+/// Returns a history so short that a format finds nothing in it to rewrite.
 Json shortest_history() {
   return Json::array({make_message("user", "Hi")});
 }
@@ -36,7 +36,7 @@ Json probe_exchange() {
 
 struct SplitReasoning {
   std::string reasoning;
-  /// The message without it.
+  /// The message without its reasoning.
   Json bare;
 };
 
@@ -85,7 +85,7 @@ LabelledChat ChatLabeller::label(ChatSample chat, std::int64_t max_length) const
     close(chat, i, answer, result);
     if (const std::string reasoning = split_reasoning(chat.messages[i]).reasoning;
         !reasoning.empty()) {
-      // Both pass through the tokenizer, which may normalize them.
+      // The expected text is tokenized too, since the tokenizer may normalize it.
       const std::string expected = detokenized(tokenizer_.encode(reasoning, false));
       if (detokenized(answer.trained).find(trim(expected)) == std::string::npos) {
         result.lost_reasoning = true;

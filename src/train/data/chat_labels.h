@@ -1,4 +1,4 @@
-// Finds what to train in a conversation, by asking the chat format that serving uses.
+// Computes the loss mask of a conversation, by rendering it with the chat format that serving uses.
 #pragma once
 
 #include <cstdint>
@@ -13,27 +13,27 @@
 namespace kbit::train {
 
 struct LabelledChat {
-  /// Not yet cut to length.
+  /// The examples, before truncation.
   std::vector<Example> examples;
-  /// Some answer's reasoning has no place in the format.
+  /// Whether the chat format dropped some answer's reasoning.
   bool lost_reasoning = false;
-  /// Unless empty, the text that closes an answer and holds no token at which the model stops.
+  /// The text that closes an answer, if it contains no token at which the model stops.
   std::string non_stop_closing;
 };
 
-/// Each answer is trained after the very ids that serving would send for it, up to and including
-/// its end token. Answers share an example for as long as each prompt continues the one before.
+/// Each answer is trained after exactly the ids that serving would send as its prompt, up to and
+/// including its EOS token. Answers share an example while each prompt extends the previous one.
 class ChatLabeller {
  public:
-  /// The references must outlive it.
+  /// The arguments must outlive the labeller.
   ChatLabeller(text::ChatFormat format, const text::Tokenizer& tokenizer, const EndTokens& ends);
 
-  /// Gives up after the first prompt of `max_length` tokens or more. Throws an Error if the format
-  /// refuses the conversation.
+  /// Labels answers up to the first whose prompt has `max_length` tokens or more. Throws an Error
+  /// if the format rejects the conversation.
   LabelledChat label(ChatSample chat, std::int64_t max_length) const;
 
  private:
-  /// What follows a prompt. Only `trained` is learned.
+  /// The tokens after a prompt. Only `trained` contributes to the loss.
   struct Reply {
     TokenIds lead;
     TokenIds trained;
@@ -42,17 +42,17 @@ class ChatLabeller {
 
   RenderedChat render(const ChatSample& chat, Json messages, bool as_prompt) const;
   std::string detokenized(const TokenIds& ids) const;
-  /// What `message` adds to `prompt`, if it leaves that as it is.
+  /// Returns the ids that `message` appends to `prompt`, or nothing if it rewrites the prompt.
   std::optional<TokenIds> continuation(const ChatSample& chat, Json history,
                                        const RenderedChat& prompt, const Json& message) const;
-  /// The ids of `message`, without anything that the format puts before an answer.
+  /// Returns the ids of `message`, without the header that the format puts before an answer.
   TokenIds without_header(const ChatSample& chat, const Json& message) const;
   Reply answer_to(const ChatSample& chat, size_t index, const RenderedChat& prompt) const;
   /// Makes `answer.trained` end where the model is to stop.
   void close(const ChatSample& chat, size_t index, Reply& answer, LabelledChat& result) const;
-  /// For formats that write nothing after an answer.
+  /// Returns the EOS token to append, for formats that write nothing after an answer.
   TokenId end_after(const ChatSample& chat, size_t index) const;
-  /// What the format writes after an answer.
+  /// Returns the text that the format writes after an answer.
   std::string closing(const ChatSample& chat) const;
   Example whole(const ChatSample& chat) const;
 

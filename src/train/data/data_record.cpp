@@ -12,11 +12,11 @@
 namespace kbit::train {
 namespace {
 
-/// In the order of Split::By.
+/// The names are in the order of Split::By.
 constexpr std::array<std::string_view, 5> kSplitNames{"nothing", "files", "prompt", "whole_row",
                                                       "shuffle"};
 
-/// Calls `visit(name, member)` for each option but `max_bad_fraction`, which may be unset.
+/// Calls `visit(name, member)` for each option except `max_bad_fraction`, which may be unset.
 template <class Visit>
 void for_row_options(const Visit& visit) {
   visit("data_encoding", &RowFormat::data_encoding);

@@ -1,4 +1,4 @@
-// What an adapter's folder keeps of its data: how it was read and split, but no row and no path.
+// `kbit_data.json` records how an adapter's data was read and split. It holds no row and no path.
 #pragma once
 
 #include "base/files.h"
@@ -9,14 +9,14 @@
 namespace kbit::train {
 
 inline constexpr const char* kDataRecordFile = "kbit_data.json";
-/// Adapters from before that record have the held-out rows themselves.
+/// Adapters that predate the data record store the held-out rows themselves in this file.
 inline constexpr const char* kOldHeldOutFile = "held_out.jsonl";
 
 struct DataRecord {
   static DataRecord read(const fs::path& file);
   void write(const fs::path& folder) const;
 
-  /// `given`, with the run's value for each option that it leaves at its default.
+  /// Returns `given`, with the run's value in each option that is at its default.
   RowFormat as_defaults_for(RowFormat given) const;
 
   CompatVersion compat = kCurrentCompatVersion;

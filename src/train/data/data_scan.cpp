@@ -36,7 +36,7 @@ bool has_named_columns(const DataFile& file, const DataOptions& options) {
   } catch (const SeenEnough&) {
     return is_found;
   } catch (const Error&) {
-    // The file may be no table at all. If it is broken, the survey says so.
+    // The file may not be a table at all. If it is broken, the scan reports that.
     return is_found;
   }
   return false;
@@ -64,7 +64,7 @@ void mark_files_for_detection(DataFiles& files, const DataOptions& options) {
       if (!has_named_columns(file, options)) others.push_back(&file);
     }
   }
-  // A name that no file has is a mistake, unless it is from the record of a run with more files.
+  // A column that no file has is a mistake, unless the name was recorded by a run with more files.
   if (others.size() == files.train.size() + files.held_out.size() && !options.only_held_out) return;
   for (DataFile* file : others) file->detects_schema = true;
 }
@@ -110,7 +110,7 @@ void DataScan::report(const ModelText& model, std::vector<std::string>& notices)
     has_preferences = has_preferences || is_preference(schema);
   }
   if (schemas.size() > 1)
-    notices.push_back(fmt::format("the rows differ in shape: {}", fmt::join(schemas, "; ")));
+    notices.push_back(fmt::format("the rows differ in schema: {}", fmt::join(schemas, "; ")));
   if (has_preferences)
     notices.emplace_back(
         "preference rows are trained on the `chosen` answer alone, as ordinary examples");
@@ -125,7 +125,7 @@ void DataScan::report(const ModelText& model, std::vector<std::string>& notices)
 }
 
 void DataScan::note(const ParsedRow& row) {
-  // Rows that are keyed by their own ids would fill the screen.
+  // The list is capped, since rows that are keyed by their own ids would fill the screen.
   constexpr size_t kMaxUnused = 40;
   ++schemas_[row.schema];
   for (const std::string& column : row.unused)

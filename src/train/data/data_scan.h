@@ -1,5 +1,5 @@
-// The first pass over the rows. What they hold decides the chat format and the split, so it must be
-// known before any is labelled.
+// The first pass over the rows. Their content decides the chat format and the split, which must be
+// known before any row is labelled.
 #pragma once
 
 #include <cstdint>
@@ -16,12 +16,12 @@
 
 namespace kbit::train {
 
-/// If `options` name columns, finds the files that lack them and so keep their own shape.
+/// If `options` name columns, turns on schema detection for the files that lack those columns.
 void mark_files_for_detection(DataFiles& files, const DataOptions& options);
 
 class DataScan {
  public:
-  /// `name` says in messages which data this is. Throws an Error if too many rows are bad.
+  /// Scans `files`, which `name` identifies in messages. Throws an Error if too many rows are bad.
   RowKeys add(std::span<const DataFile> files, const std::string& name, const DataOptions& options,
               ThreadPool& pool, std::vector<std::string>& notices);
   void report(const ModelText& model, std::vector<std::string>& notices) const;

@@ -29,11 +29,11 @@ void check_data_options(const DataOptions& options) {
     throw error("--max-length is {}", options.max_length).cure("give 2 or more");
   }
   if (!(options.eval_fraction >= 0 && options.eval_fraction < 1)) {
-    throw error("--eval-fraction is {}", options.eval_fraction).cure("give a share below 1");
+    throw error("--eval-fraction is {}", options.eval_fraction).cure("give a fraction below 1");
   }
   if (const double fraction = options.max_bad_fraction.value_or(0);
       !(fraction >= 0 && fraction <= 1)) {
-    throw error("--max-bad-fraction is {}", fraction).cure("give a share from 0 to 1");
+    throw error("--max-bad-fraction is {}", fraction).cure("give a fraction from 0 to 1");
   }
   if (!options.sample_by.empty() && options.sample_by != "line" &&
       options.sample_by != "paragraph") {
@@ -56,7 +56,7 @@ void check_data_options(const DataOptions& options) {
 }
 
 struct LabelledRow : LabelledChat {
-  /// Cuts the examples to length, and removes those that keep no trained token.
+  /// Truncates the examples, and removes those that are left without a trained token.
   void cut(std::int64_t max_length) {
     const std::vector<bool>& trained = examples.front().trained;
     prompt_tokens = std::find(trained.begin(), trained.end(), true) - trained.begin();
@@ -70,10 +70,10 @@ struct LabelledRow : LabelledChat {
   }
 
   std::int64_t prompt_tokens = 0;
-  /// Before cutting.
+  /// The length of the longest example before truncation.
   std::int64_t longest = 0;
   bool is_chat = false;
-  /// As in ShapedRow.
+  /// Why the row is flagged as not to be trained, or empty.
   std::string skip_reason;
   /// The row as JSON, if it is to be saved.
   std::string text;
@@ -81,7 +81,7 @@ struct LabelledRow : LabelledChat {
 
 using LabellingOutcome = std::variant<LabelledRow, Error>;
 
-/// Gives the row if it is kept, and otherwise null.
+/// Counts the row in `drops`. Returns the row if it is kept, and otherwise null.
 const LabelledRow* enter_row(DropReport& drops, const RowPlace& place,
                              const LabellingOutcome& outcome) {
   const auto* row = std::get_if<LabelledRow>(&outcome);
@@ -99,7 +99,7 @@ const LabelledRow* enter_row(DropReport& drops, const RowPlace& place,
   return nullptr;
 }
 
-/// Makes one Dataset, and keeps count of what the user should hear about.
+/// Builds one Dataset, and counts the rows that need a warning.
 class DatasetBuilder {
  public:
   DatasetBuilder(const std::string& name, const DataOptions& options) : drops_(name, options) {}
@@ -114,7 +114,7 @@ class DatasetBuilder {
       ++non_stop_;
       non_stop_closing_ = row.non_stop_closing;
     }
-    // Copies have no spare room, and lie side by side.
+    // Copying drops the vectors' spare capacity, and keeps the examples contiguous on the heap.
     std::ranges::copy(row.examples, std::back_inserter(dataset_.examples));
     text += row.text;
   }
@@ -133,7 +133,7 @@ class DatasetBuilder {
     return std::move(dataset_);
   }
 
-  /// That of the rows that were kept.
+  /// The rows that were kept, as JSON Lines, if `keeps_text` is set.
   std::string text;
   bool keeps_text = false;
   bool has_chats = false;
@@ -147,8 +147,7 @@ class DatasetBuilder {
   std::string non_stop_closing_;
 };
 
-/// The format to label with. Under CompatVersion::v1, a stand-in template did not escape its
-/// closing tags.
+/// Returns the chat format to label with. In v1, a fallback template did not escape closing tags.
 text::ChatFormat format_for_version(CompatVersion compat, const TrainingFormat& chosen) {
   if (compat != CompatVersion::v1 || chosen.fallback_template.empty()) return chosen.format;
   std::string source = chosen.fallback_template;
@@ -157,10 +156,10 @@ text::ChatFormat format_for_version(CompatVersion compat, const TrainingFormat& 
   return chosen.format.with_template(source);
 }
 
-/// The second pass over the rows.
+/// The second pass over the rows, which tokenizes and labels them.
 class RowLabeller {
  public:
-  /// The references must outlive it.
+  /// The arguments must outlive the labeller.
   RowLabeller(const DataOptions& options, const ModelText& model, const EndTokens& ends,
               const DataScan& scan, ThreadPool& pool)
       : options_(options), tokenizer_(*model.tokenizer), ends_(ends), pool_(pool) {
@@ -169,8 +168,8 @@ class RowLabeller {
     chats_.emplace(format_for_version(options.compat, *format), tokenizer_, ends);
   }
 
-  /// Gives each row to the builder that `builder_of` has for its index, or passes it over if that
-  /// is null. Clears the `keys` of rows that are dropped, and throws an Error if too many are.
+  /// Adds each row to the builder that `builder_of` returns for its index, or skips it if that is
+  /// null. Clears the `keys` of dropped rows, and throws an Error if there are too many.
   template <class BuilderOf>
   void label(std::span<const DataFile> files, const std::string& name, RowKeys& keys,
              const BuilderOf& builder_of) const {
@@ -197,7 +196,7 @@ class RowLabeller {
     all.require_enough_rows();
   }
 
-  /// Absent if no row is a chat.
+  /// The chat format, unless no row is a chat.
   std::optional<TrainingFormat> format;
 
  private:
@@ -304,7 +303,7 @@ TrainingData prepare_data(const DataOptions& options, const ModelText& model) {
 
   Split split = split_asked_for(options, files);
   const bool has_own_files = split.by == Split::By::files;
-  // Only labelling shows which rows are usable. If a side has none, it is repeated.
+  // Only labelling shows which rows are usable. It is repeated if one side of the split has none.
   for (bool is_done = false; !is_done;) {
     DatasetBuilder train(train_name, options);
     DatasetBuilder held_out(held_out_name, options);

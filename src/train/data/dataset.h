@@ -1,4 +1,4 @@
-// Turns files of rows into the examples that are trained on.
+// Turns data files into tokenized, labelled training examples.
 #pragma once
 
 #include <cstdint>
@@ -17,42 +17,42 @@
 
 namespace kbit::train {
 
-/// How a model reads and ends text when it is served.
+/// The tokenizer, chat format and EOS tokens that the model is served with.
 struct ModelText {
   std::shared_ptr<const text::Tokenizer> tokenizer;
   std::optional<text::ChatFormat> chat;
-  /// The ids at which the model's configs end an answer. The tokenizer's own need not be listed.
+  /// The EOS ids in the model's configs. The tokenizer's own need not be listed.
   std::vector<TokenId> end_ids;
-  /// As `chat` was loaded with.
+  /// The setting that `chat` was loaded with.
   bool allow_special_tokens = false;
 };
 
 /// `max_length` must be set.
 struct DataOptions : RowFormat {
   std::vector<std::filesystem::path> files;
-  /// Rows are held out by one of these two, or by a folder's split, or not at all.
+  /// Held-out rows come from `eval_files`, `eval_fraction` or a folder's validation split, if any.
   std::vector<std::filesystem::path> eval_files;
   double eval_fraction = 0;
   std::uint64_t seed = 42;
   /// Whether to fill `TrainingData::held_out_rows`.
   bool keeps_held_out_rows = false;
-  /// Whether `files` are for scoring, so that a folder stands for its held-out split.
+  /// Whether `files` are for evaluation, so that a folder means its held-out split.
   bool is_only_scored = false;
-  /// Whether the rows are only a sample of text, so that it does not matter what they would teach.
+  /// Whether the rows are calibration text, which skips the checks on their training targets.
   bool is_calibration = false;
-  /// An earlier run's split. Only the rows that it held out are read, as `TrainingData::train`.
+  /// The split of an earlier run. If set, only its held-out rows are read, into `train`.
   std::optional<Split> only_held_out;
   CompatVersion compat = kCurrentCompatVersion;
   int threads = 1;
 };
 
 struct Dataset {
-  /// In file order. A row gives several where the template rewrites its history.
+  /// The examples in file order. A row yields several if the template rewrites earlier turns.
   std::vector<Example> examples;
-  /// With those that were dropped.
+  /// The number of rows, including the dropped ones.
   std::int64_t rows = 0;
   std::vector<RowNote> dropped;
-  /// The rows that were kept, but lost their end to `max_length`.
+  /// The rows that were kept, but truncated to `max_length`.
   std::vector<RowNote> truncated;
 
   std::int64_t tokens() const;
@@ -64,26 +64,26 @@ struct TrainingData {
   Dataset train;
   /// Empty if nothing is held out.
   Dataset held_out;
-  /// On request, those rows as JSON Lines, which can be read without options.
+  /// With `keeps_held_out_rows`, the held-out rows as JSON Lines that need no options to read.
   std::string held_out_rows;
   /// How the rows were read and split.
   DataRecord record;
   /// Whether any example of `train` went through a chat format. If not, all are plain text.
   bool trains_chats = false;
-  /// Sentences for the user, which cover the dropped and truncated rows too.
+  /// Warnings for the user, including those about dropped and truncated rows.
   std::vector<std::string> notices;
-  /// Unless empty, the Jinja template that stood in for the model's. It belongs with the adapter.
+  /// The fallback template, if one replaced the model's. It is saved with the adapter.
   std::string chat_template;
-  /// Changes with any id or label of `train`, and with the order of its examples.
+  /// A hash of the ids, the labels and the order of the examples in `train`.
   std::uint64_t digest = 0;
   std::uint64_t held_out_digest = 0;
 };
 
-/// Reads the files twice, on all threads, and keeps only ids. Throws an Error if nothing is left
-/// to train on, or if too many rows are bad.
+/// Reads the files twice, on all threads, and keeps only token ids and labels. Throws an Error if
+/// nothing is left to train on, or if too many rows are bad.
 TrainingData prepare_data(const DataOptions& options, const ModelText& model);
 
-/// The text of `example`, with each run of trained tokens between `open` and `close`.
+/// Detokenizes `example`, with each span of trained tokens between `open` and `close`.
 std::string preview(const Example& example, const text::Tokenizer& tokenizer,
                     std::string_view open = "⟦", std::string_view close = "⟧");
 

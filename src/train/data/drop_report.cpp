@@ -88,7 +88,7 @@ void DropReport::abort_if_all_bad() const {
 }
 
 void DropReport::require_enough_rows() const {
-  // By default a small file may have a few.
+  // Unless the user sets a limit, up to four bad rows are always allowed.
   const double fraction =
       options_.max_bad_fraction.value_or(options_.compat == CompatVersion::v1 ? 0.1 : 0.01);
   const bool has_too_many = static_cast<double>(bad_) > fraction * static_cast<double>(rows_) &&

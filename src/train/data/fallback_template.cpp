@@ -12,8 +12,8 @@
 namespace kbit::train {
 namespace {
 
-/// Goes before any template, and leaves a conversation without tools as it is. Nothing inside one
-/// of its tags can close it: such text gets `<\/`, which in JSON means the same as `</`.
+/// A prelude for any template, which leaves a conversation without tools unchanged. Text inside one
+/// of its tags cannot close the tag: `</` becomes `<\/`, which means the same in JSON.
 constexpr std::string_view kToolsAsText =
     R"({#- Writes tools, their calls and their results into the text of messages. -#}
 {%- set as_text = namespace(tools=tools, messages=[], content='', results=[]) %}
@@ -55,7 +55,7 @@ constexpr std::string_view kToolsAsText =
 {%- set tools = none %}
 )";
 
-/// Uses no token that a base model has not seen. It expects `start` and `end` to be set.
+/// A template that uses no token that a base model has not seen. `start` and `end` must be set.
 constexpr std::string_view kPlainTurns = R"({{- start }}
 {%- for message in messages %}
   {{- message.role | capitalize }}: {{ message.content }}
@@ -65,8 +65,8 @@ constexpr std::string_view kPlainTurns = R"({{- start }}
 {{- 'Assistant:' if add_generation_prompt else '' }}
 )";
 
-/// An adapter keeps the template that it was trained with, whose prelude may be an earlier one
-/// that escapes nothing. Gives `source` with the present prelude, or nothing if it needs no change.
+/// An adapter keeps the template that it was trained with, whose prelude may be an older one that
+/// escapes nothing. Returns `source` with the current prelude, or nothing if it needs no change.
 std::optional<std::string> with_current_prelude(std::string source) {
   const std::string_view first_line = kToolsAsText.substr(0, kToolsAsText.find('\n'));
   constexpr std::string_view kLastLine = "{%- set tools = none %}\n";
@@ -84,8 +84,8 @@ std::string plain_template(const text::Tokenizer& tokenizer, const EndTokens& en
                      Json(tokenizer.spelling(ends.default_id())).dump(), kPlainTurns);
 }
 
-/// Whether the format takes `request` and writes all the marks that it holds. Nothing if it
-/// refuses.
+/// Returns whether the rendered `request` shows all of its probe strings (mark_A to mark_E), or
+/// nothing if the format rejects it.
 std::optional<bool> renders_probes(const text::ChatFormat& format, const Json& request) {
   std::string text;
   try {
@@ -100,7 +100,7 @@ std::optional<bool> renders_probes(const text::ChatFormat& format, const Json& r
   });
 }
 
-/// If it does, sets the roles of results.
+/// Whether the format renders tools, calls and results. If so, this sets the roles of results.
 bool handles_tools(TrainingFormat& chosen, const ChatNeeds& needs) {
   const text::ChatFormat& format = chosen.format;
   Json request = Json::parse(R"({

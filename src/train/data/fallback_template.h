@@ -1,4 +1,4 @@
-// Chat templates for data that a model's own format cannot express.
+// Fallback chat templates, for data that a model's own chat format cannot express.
 #pragma once
 
 #include <map>
@@ -12,7 +12,7 @@
 
 namespace kbit::train {
 
-/// What conversations hold besides questions and answers.
+/// The features that the conversations use besides user and assistant text.
 struct ChatNeeds {
   void add(const ChatSample& chat);
 
@@ -23,18 +23,18 @@ struct ChatNeeds {
 };
 
 struct TrainingFormat {
-  /// Gives the results of tools the role that the format knows them by.
+  /// Renames the roles of tool results to those that the format knows.
   void rename_roles(ChatSample& chat) const;
 
   text::ChatFormat format;
-  /// Empty if the format is the model's own.
+  /// The fallback template's source, or empty if the format is the model's own.
   std::string fallback_template;
   std::vector<std::string> notices;
   std::map<std::string, std::string> result_roles;
 };
 
-/// The model's own format if it meets the needs. Otherwise its template with tools written into the
-/// messages, or a plain one if it has none.
+/// Returns the model's own format if it meets `needs`. Otherwise it returns the model's template
+/// with tools written into the messages, or a plain template if the model has none.
 TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model, const EndTokens& ends);
 
 }  // namespace kbit::train

@@ -105,7 +105,7 @@ void take_thinking_parts(Json& parts, Json& message) {
 }
 
 Json with_normalized_keys(const Json& object, const std::string& field) {
-  // Each is looked up among those before it.
+  // The keys are limited because look-up is linear, which makes this loop quadratic.
   constexpr size_t kMaxKeys = 100;
   if (object.size() > kMaxKeys) throw error("{} has more than {} keys", field, kMaxKeys);
   Json plain = Json::object();
@@ -116,7 +116,7 @@ Json with_normalized_keys(const Json& object, const std::string& field) {
   return plain;
 }
 
-/// ShareGPT makes a call a turn of its own, and OpenAI once had one call for each message.
+/// Converts ShareGPT's function_call turns and OpenAI's legacy `function_call` to `tool_calls`.
 void modernize_call(Json& message, const std::string& role, const std::string& content_key,
                     const std::string& field, CompatVersion compat) {
   Json calls = field_of(message, "function_call");
@@ -131,7 +131,7 @@ void modernize_call(Json& message, const std::string& role, const std::string& c
   message["tool_calls"] = calls.is_array() ? calls : Json::array({calls});
 }
 
-/// All that CompatVersion::v1 knew of marks.
+/// Applies the only skip flags that CompatVersion::v1 knew.
 bool is_message_skipped_in_v1(const Json& message, const std::string& field) {
   if (const Json& weight = field_of(message, "weight");
       !weight.is_null() && weight != 0 && weight != 1)
@@ -224,7 +224,7 @@ Json unquoted(const Json& value, std::string_view field, CompatVersion compat) {
 
 std::string normalized_name(std::string_view name) {
   std::string plain(name);
-  // A no-break space, a zero-width one, and a byte-order mark.
+  // These are a no-break space, a zero-width space, and a byte-order mark.
   for (const std::string_view invisible : {"\xC2\xA0", "\xE2\x80\x8B", "\xEF\xBB\xBF"}) {
     for (size_t at = 0; (at = plain.find(invisible, at)) != std::string::npos;)
       plain.replace(at, invisible.size(), invisible.size(), ' ');

@@ -1,5 +1,5 @@
-// The fields of rows, checked and put into the form that chat templates read. Every function throws
-// an Error that names the field at fault.
+// Validates the fields of a row, and normalizes them into the form that chat templates read. Every
+// function throws an Error that names the field at fault.
 #pragma once
 
 #include <string>
@@ -10,30 +10,29 @@
 
 namespace kbit::train {
 
-/// The name of a column or a role, whatever its letter case and the spaces around it.
+/// Returns the name of a column or a role in lower case, without surrounding spaces.
 std::string normalized_name(std::string_view name);
-/// Numbers keep their spelling, so the result needs the functions of base/json_numbers.h.
+/// Numbers keep their source text, so the result needs the functions of base/json_numbers.h.
 Json parse_data(std::string_view text, std::string_view what, CompatVersion compat);
-/// Exports often hold JSON as a string. A blank one is null.
+/// Parses JSON that an export has stored inside a string. A blank string becomes null.
 Json unquoted(const Json& value, std::string_view field, CompatVersion compat);
-/// The start of a user's valid UTF-8, for a message.
+/// Shortens valid UTF-8 for quoting in a message.
 std::string shortened(std::string_view text);
 
-/// Null if `object` has no such member.
+/// Returns the member `key`, or null if `object` has none.
 const Json& field_of(const Json& object, const std::string& key);
 
-/// Takes a string, a number, or a list of parts that are all text. A line break joins
-/// parts, as in the server.
+/// Reads a string, a number, or a list of text parts. Line breaks join parts, as in the server.
 std::string read_text(const Json& value, std::string_view field, CompatVersion compat);
-/// Each message gets a usual `role`, and `content` as a string. Any `tool_calls` have their
-/// arguments as an object, and any reasoning is `reasoning_content`. One that is not to be trained
-/// has a `weight` of 0.
+/// Each message gets a standard `role`, and `content` as a string. The arguments of `tool_calls`
+/// become objects, and reasoning moves to `reasoning_content`. A message that is excluded from
+/// training gets a `weight` of 0.
 Json read_messages(const Json& list, std::string_view field, CompatVersion compat);
-/// Null if there are none.
+/// Returns the tool definitions, or null if there are none.
 Json read_tools(const Json& value, std::string_view field, CompatVersion compat);
 
 Json make_message(std::string_view role, std::string_view content);
-/// Whether messages of this role hold what a tool gave back.
+/// Whether messages of this role hold tool results.
 bool is_result_role(const Json& role);
 
 }  // namespace kbit::train

@@ -1,4 +1,4 @@
-// What a row says, whichever container and shape it came in.
+// The content of a row, independent of its file format and schema.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@
 
 namespace kbit::train {
 
-/// Text that no chat template touches.
+/// Plain text, to which no chat template is applied.
 struct TextSample {
   std::string prompt;
   std::string completion;
@@ -18,16 +18,16 @@ struct TextSample {
 };
 
 struct ChatSample {
-  /// As `read_messages` gives them.
+  /// The messages, as `read_messages` returns them.
   Json messages = Json::array();
   /// The rest of a request: any of `tools`, `documents` and `chat_template_kwargs`.
   Json context = Json::object();
-  /// So many messages are a prompt, even if they hold answers.
+  /// This many leading messages are the prompt, even if they include assistant turns.
   size_t prompt_messages = 0;
   bool trains_prompt = false;
 
-  /// Whether this message is an answer to learn. One that opens a chat answers nothing, and
-  /// one with a weight of 0 is switched off.
+  /// Whether message `index` is an answer to train on. An assistant message that opens a chat is
+  /// not, nor is one with a weight of 0.
   bool is_answer(size_t index) const {
     const Json& message = messages[index];
     return index > 0 && index >= prompt_messages && message["role"] == "assistant" &&

@@ -40,13 +40,13 @@ std::string suggested_options(const Json& row) {
 }
 
 void require_no_target_column(const Json& row) {
-  // Of a class's name and its number, a model learns the name better.
+  // A model learns a class's name better than its number, so columns of names come first.
   constexpr std::array kTargets{"label_text", "label_name", "label",       "labels", "class",
                                 "target",     "sentiment",  "intent",      "answer", "response",
                                 "output",     "completion", "translation", "summary"};
   std::vector<std::string> names;
   for (const auto& [name, value] : row.items()) {
-    // A list of labels is that of a tokenized text.
+    // A list named `labels` belongs to a pre-tokenized text, and is not a target.
     if (!value.is_structured()) names.push_back(normalized_name(name));
   }
   const auto* target = std::ranges::find_first_of(kTargets, names);

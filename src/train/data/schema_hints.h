@@ -1,4 +1,4 @@
-// Options to suggest for a row whose shape is not clear.
+// Suggests options for a row whose schema is unknown or ambiguous.
 #pragma once
 
 #include <string>
@@ -7,10 +7,11 @@
 
 namespace kbit::train {
 
-/// Those for the row's two longest texts, in their order unless their names tell.
+/// Returns options that name the row's two longest texts, in row order unless their names differ in
+/// kind, as with "answer".
 std::string suggested_options(const Json& row);
-/// For a row that would be plain text. Throws an Error with the choices, if another of its columns
-/// looks like what the model is to give for that text.
+/// Checks a row that would be read as plain text. Throws an Error that lists the choices if another
+/// column looks like the target for that text.
 void require_no_target_column(const Json& row);
 
 }  // namespace kbit::train

@@ -15,7 +15,7 @@
 namespace kbit::train {
 namespace {
 
-/// Tables hold a list of messages as a string. Gives null for any other value.
+/// Parses a list of messages that a CSV cell holds as a string. Returns null for any other value.
 Json messages_in_string(const Json& value, const std::string& name, CompatVersion compat) {
   if (!value.is_string()) return {};
   const std::string_view text = trim(value.get_ref<const std::string&>());
@@ -50,7 +50,7 @@ class Columns {
     const Column* column = find(name);
     return column != nullptr && !column->value->is_null();
   }
-  /// The value of a column that no shape has taken, or else null.
+  /// Returns the value of a column that has not been read yet, or else null.
   Json untaken(const std::string& name) {
     const Column* column = find(name);
     return column != nullptr && !column->is_taken ? *column->value : Json();
@@ -74,7 +74,7 @@ class Columns {
   }
   Json messages(const std::string& name) { return read_messages(take(name), name, compat_); }
 
-  /// Names a column that switches the row off, unless it is among the `content` to train on.
+  /// Describes a skip flag that excludes the row. The columns in `content` are data, never flags.
   std::string skip_reason(std::span<const std::string> content) const {
     for (const Column& column : all_) {
       if (is_row_skip_flag(column.plain, *column.value) &&
@@ -103,7 +103,7 @@ class Columns {
     Json messages;
   };
 
-  /// By its very name, or else by its plain one.
+  /// Finds a column by its exact name, or else by its normalized name.
   Column* find(const std::string& name) {
     auto found = std::ranges::find(all_, name, &Column::name);
     if (found != all_.end()) return &*found;
@@ -141,7 +141,7 @@ bool has_skipped_answer(const ChatSample& chat) {
   });
 }
 
-/// Alpaca's earlier turns: a list of [question, answer] pairs, or of messages.
+/// Reads Alpaca's `history`: a list of [question, answer] pairs, or of messages.
 Json read_history(Columns& row, CompatVersion compat) {
   const Json given = compat == CompatVersion::v1 ? Json() : row.untaken("history");
   // A column of this name may well hold prose.
@@ -182,7 +182,7 @@ Sample completed(ChatSample chat, Columns& row, const std::string& answer_column
       chat.context[name] = std::move(value);
   }
   if (compat != CompatVersion::v1) {
-    // Training the whole chat would train what is switched off.
+    // Training on the whole chat would include the messages that are excluded.
     if (std::ranges::any_of(chat.messages, has_no_weight)) chat.trains_prompt = false;
     if (has_skipped_answer(chat)) return chat;
   }
@@ -213,7 +213,7 @@ Json only_message(std::string_view role, std::string_view content) {
   return Json::array({make_message(role, content)});
 }
 
-/// Each of two columns holds a text or a list of messages.
+/// Reads two columns, each of which holds a text or a list of messages.
 Sample read_question_row(Columns& row, const std::vector<std::string>& names,
                          const DataOptions& options) {
   const auto side = [&](const std::string& name, std::string_view role) {
@@ -235,7 +235,7 @@ Sample read_question_row(Columns& row, const std::vector<std::string>& names,
   return exchange_of(std::move(prompt), std::move(completion), row, names[1], options);
 }
 
-/// Where a preference row has no prompt, that is all but the last message, or part of the text.
+/// Reads a preference row with an implicit prompt: all but the last message, or part of the text.
 Sample read_chosen_row(Columns& row, const std::vector<std::string>& names,
                        const DataOptions& options) {
   if (!row.take(names[0]).is_array()) return TextSample{.completion = row.nonempty_text(names[0])};
@@ -338,7 +338,7 @@ Error unknown_schema(const Json& row, Columns& columns, std::span<const Schema> 
                  cure};
   }
   return Error{
-      fmt::format("the columns [{}] make none of the known shapes, such as messages, prompt "
+      fmt::format("the columns [{}] make none of the known schemas, such as messages, prompt "
                   "and completion, instruction and output, or text",
                   first_few(names)),
       cure};
@@ -377,7 +377,7 @@ ParsedRow read_sample(const Json& row, const DataOptions& options) {
 }
 
 bool names_columns(const DataOptions& options) {
-  // TRL's files name "text" whatever the shape of their rows.
+  // TRL's config files name the field "text" whatever the schema of their rows.
   return !options.prompt_field.empty() ||
          (!options.dataset_text_field.empty() && options.dataset_text_field != "text");
 }

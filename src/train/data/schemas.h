@@ -1,4 +1,4 @@
-// The shapes of rows: which columns hold what.
+// Detects the schema of a row (messages, prompt and completion, Alpaca, ...) from its columns.
 #pragma once
 
 #include <span>
@@ -17,29 +17,29 @@ inline constexpr std::string_view kCureForTables =
 
 struct ParsedRow {
   Sample sample;
-  /// The columns that made the shape, such as "question and answer".
+  /// The columns that identified the schema, such as "question and answer".
   std::string schema;
-  /// The columns that hold something, but are no part of the sample.
+  /// The non-empty columns that the sample does not use.
   std::vector<std::string> unused;
-  /// Unless empty, how the row says that it is not to be trained. The rest then means nothing.
+  /// Why the row is excluded from training, or empty. If it is set, the other fields are not.
   std::string skip_reason;
   /// The column `label`, if the row has one beside its answer.
   Json label;
 };
 
-/// Detects the shape of `row`, unless `options` names the columns. Throws an Error that names the
+/// Detects the schema of `row`, unless `options` names the columns. Throws an Error that names the
 /// field, if the row is bad.
 ParsedRow read_sample(const Json& row, const DataOptions& options);
-/// Whether `options` say which columns to read, so that no shape is detected.
+/// Whether `options` name the columns to read, which turns off schema detection.
 bool names_columns(const DataOptions& options);
-/// Whether such rows also have an answer that was rejected.
+/// Whether rows of this schema also have a rejected answer.
 bool is_preference(std::string_view schema);
-/// A row that reads as `sample` without any option.
+/// Returns a row that reads back as `sample` without any option.
 Json as_row(const Sample& sample);
 
 /// Whether rows with these columns can be read.
 bool matches_schema(std::span<const std::string> columns, const DataOptions& options);
-/// Whether any shape has a use for it.
+/// Whether any schema uses the column `name`.
 bool is_known_column(std::string_view name, const DataOptions& options);
 
 }  // namespace kbit::train

@@ -9,7 +9,7 @@
 
 namespace kbit::train {
 
-/// The numbers below `count` in a seeded order. Each `stream` of a seed gives an unrelated one.
+/// Returns a seeded permutation of [0, count). Each `stream` of a seed gives an independent one.
 inline std::vector<std::int64_t> shuffled(std::int64_t count, std::uint64_t seed,
                                           std::int64_t stream) {
   std::vector<std::int64_t> order(count);

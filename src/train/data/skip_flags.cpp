@@ -12,12 +12,12 @@
 namespace kbit::train {
 namespace {
 
-/// Axolotl's, ms-swift's, TRL's and LLaMA-Factory's.
+/// The boolean flags of Axolotl, ms-swift, TRL and LLaMA-Factory.
 constexpr std::array kFlagKeys{"train", "training", "loss", "label", "kto_tag"};
-/// OpenAI's, LLaMA-Factory's and ms-swift's.
+/// The loss weights of OpenAI, LLaMA-Factory and ms-swift.
 constexpr std::array kWeightKeys{"weight", "loss_weight", "loss_scale"};
 
-// A table's cells are all text.
+// The string "false" counts too, since CSV cells are all text.
 bool is_false(const Json& value) {
   return value == false ||
          (value.is_string() && normalized_name(value.get_ref<const std::string&>()) == "false");
@@ -32,7 +32,7 @@ bool is_false_or_zero(const Json& value) {
   return is_false(value) || number_in_cell(value) == 0;
 }
 
-/// For a message, a part of its content, or a span of that.
+/// `object` is a message, a part of its content, or a span of that.
 bool has_skip_flag(const Json& object) {
   const auto is_off = [&](const char* key) { return is_false_or_zero(field_of(object, key)); };
   return std::ranges::any_of(kFlagKeys, is_off) || std::ranges::any_of(kWeightKeys, is_off);
@@ -41,7 +41,7 @@ bool has_skip_flag(const Json& object) {
 }  // namespace
 
 bool is_row_skip_flag(std::string_view name, const Json& value) {
-  // As a number, one is a class and the other a measurement.
+  // A numeric `label` is a class, and a numeric `loss` is a measurement, so 0 is not a flag here.
   if (name == "label" || name == "loss") return is_false(value);
   return (std::ranges::count(kFlagKeys, name) > 0 || std::ranges::count(kWeightKeys, name) > 0) &&
          is_false_or_zero(value);
@@ -56,7 +56,7 @@ bool is_message_skipped(const Json& message, const Json& content, const std::str
     throw error("{}.{} is {}, where 0 or 1 is expected", field, key, dump_json(weight));
   }
   if (has_skip_flag(message)) return true;
-  // Axolotl can also mark the parts of a content, or spans of it.
+  // Axolotl can also flag the parts of a content, or spans of it.
   for (const Json* pieces :
        {&content, &field_of(message, "train_detail"), &field_of(message, "training_detail")}) {
     if (!pieces->is_array() || std::ranges::none_of(*pieces, has_skip_flag)) continue;

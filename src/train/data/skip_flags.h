@@ -1,4 +1,4 @@
-// The marks with which files say that a row or a message is not to be trained.
+// The flags with which data files exclude a row or a message from training.
 #pragma once
 
 #include <cstdint>
@@ -11,12 +11,13 @@
 
 namespace kbit::train {
 
-/// Whether a column of this plain name and value switches its row off.
+/// Whether a column with this normalized name and this value excludes its row.
 bool is_row_skip_flag(std::string_view name, const Json& value);
-/// For a message with plain keys. Throws an Error for a mark that kbit cannot honour.
+/// Whether `message`, whose keys are normalized, is excluded. Throws an Error for a flag that kbit
+/// cannot honour.
 bool is_message_skipped(const Json& message, const Json& content, const std::string& field);
 
-/// A `label` of 0 may mark a rejected answer, or name a class. Only the whole file can tell.
+/// A `label` of 0 may flag a rejected answer or name a class. Only the whole file can tell which.
 class ZeroLabels {
  public:
   /// `answer` is a hash of the row's last message.

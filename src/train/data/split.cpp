@@ -43,7 +43,8 @@ std::vector<bool> mask_by_shuffle(const Split& split, const RowKeys& keys) {
   return mask;
 }
 
-/// As happens when many rows share a prompt, such as chats that all open with a greeting.
+/// Too many are held out when many rows share a prompt, such as chats that all open with a
+/// greeting.
 bool holds_out_too_many(const std::vector<bool>& mask, double asked) {
   constexpr double kSlackRows = 10;
   const auto held = static_cast<double>(std::count(mask.begin(), mask.end(), true));

@@ -1,4 +1,4 @@
-// Which rows are held out, in a form that finds them again without holding any of them.
+// The train and held-out split, stored in a form that identifies the rows without containing them.
 #pragma once
 
 #include <cstdint>
@@ -13,12 +13,12 @@ namespace kbit::train {
 struct RowKey {
   explicit RowKey(const Sample& sample);
 
-  /// Of all that comes before the first answer, or of the whole text if nothing does.
+  /// The hash of everything before the first answer, or of the whole text if there is no prompt.
   std::uint64_t prompt;
   std::uint64_t whole;
 };
 
-/// In file order, with nothing for a row that cannot be used.
+/// The keys in file order. An unusable row has none.
 using RowKeys = std::vector<std::optional<RowKey>>;
 
 struct Split {
@@ -26,30 +26,30 @@ struct Split {
     nothing,
     /// The held-out rows came in files of their own.
     files,
-    /// The seed and this hash give each row a place from 0 to 1. Those below `fraction` are held
-    /// out.
+    /// The seed and the prompt's or whole row's hash map a row to [0, 1). Rows below `fraction` are
+    /// held out.
     prompt,
     whole_row,
-    /// Under CompatVersion::v1: the first `fraction` of a seeded shuffle.
+    /// CompatVersion::v1 holds out the first `fraction` of a seeded shuffle.
     shuffle,
   };
 
-  /// For each row, whether it is held out.
+  /// Returns, for each row, whether it is held out.
   std::vector<bool> held_out_mask(const RowKeys& keys) const;
-  /// Moves `fraction` just far enough that each side has one of `keys`. If a shared prompt
-  /// would take far too many along, splits by the whole row. Returns whether anything changed, and
-  /// throws if nothing can help.
+  /// Adjusts `fraction` just enough that each side gets a row. If a common prompt would hold out
+  /// far too many rows, it splits by whole rows instead. Returns whether anything changed, and
+  /// throws if the rows cannot be split.
   bool ensure_both_sides(const RowKeys& keys);
   /// Sets `rows` and `digest`.
   void count(const RowKeys& keys);
-  /// Marks the rows that were counted, even if others have been appended. Throws an Error unless
-  /// all are there.
+  /// Returns the mask of the rows that were held out originally, even if others have been appended
+  /// since. Throws an Error if any is missing.
   std::vector<bool> recover_mask(const RowKeys& keys) const;
 
   By by = By::nothing;
   std::uint64_t seed = 0;
   double fraction = 0;
-  /// The number of held-out rows, and one hash of them all in any order.
+  /// The number of held-out rows, and an order-independent hash of them.
   std::int64_t rows = 0;
   std::uint64_t digest = 0;
 };

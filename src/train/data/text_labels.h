@@ -5,8 +5,8 @@
 
 namespace kbit::train {
 
-/// The ids of a raw prompt, of its completion, and of one end token. As in any raw prompt, special
-/// tokens may be spelled out.
+/// Tokenizes and labels a raw prompt, its completion and one EOS token. As in any raw prompt, the
+/// text may contain special tokens.
 Example label_text(const TextSample& sample, const text::Tokenizer& tokenizer,
                    const EndTokens& ends);
 

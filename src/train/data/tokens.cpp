@@ -59,7 +59,7 @@ void extend(Example& example, std::span<const TokenId> ids, bool trained) {
 
 TokenIds encode_continuation(const text::Tokenizer& tokenizer, std::string_view text,
                              size_t guarded) {
-  // The text goes after a character that no token joins it to, which is then taken away.
+  // The text is tokenized after an anchor character that no token merges it with.
   for (const std::string_view anchor : {"0", "\n", "\x01"}) {
     const text::ByteRange range{0, anchor.size() + guarded};
     const TokenIds before = tokenizer.encode(anchor, false);
@@ -70,7 +70,7 @@ TokenIds encode_continuation(const text::Tokenizer& tokenizer, std::string_view 
 }
 
 TokenIds ids_from(const text::Tokenizer& tokenizer, std::span<const TokenId> ids, size_t offset) {
-  // No token reaches across a special one, so only the text up to the next is encoded afresh.
+  // No token spans a special token, so only the text up to the next one is tokenized again.
   text::Detokenizer detokenizer(tokenizer.detokenizer_rules());
   std::string plain;
   auto next = ids.begin();

@@ -1,4 +1,4 @@
-// What labelling needs of a tokenizer.
+// Token-level helpers for labelling: EOS tokens, and tokenizing a continuation.
 #pragma once
 
 #include <optional>
@@ -13,23 +13,24 @@ namespace kbit::train {
 
 using TokenIds = std::vector<TokenId>;
 
-/// The tokens at which a served model stops.
+/// The EOS tokens, at which the model stops when it is served.
 class EndTokens {
  public:
   /// `eos_token` is the user's choice, or empty.
   EndTokens(const ModelText& model, const std::string& eos_token);
 
-  /// The one that ends a row unless a template says otherwise. Throws an Error if there is none.
+  /// Returns the token that ends a row unless a template has its own. Throws an Error if there is
+  /// none.
   TokenId default_id() const;
   bool contains(TokenId id) const;
-  /// The one whose spelling ends `text`, if nothing but white space follows that.
+  /// Returns the EOS token that `text` ends with, ignoring trailing white space.
   std::optional<TokenId> ending(std::string_view text) const;
-  /// `text` without that one.
+  /// Returns `text` without a trailing EOS token.
   std::string_view strip(std::string_view text) const;
 
  private:
   const text::Tokenizer& tokenizer_;
-  /// The usual one comes first.
+  /// The default EOS token comes first.
   TokenIds ids_;
 };
 
@@ -37,13 +38,12 @@ bool starts_with(std::span<const TokenId> ids, std::span<const TokenId> start);
 /// Adds `ids` to the end of `example`.
 void extend(Example& example, std::span<const TokenId> ids, bool trained);
 
-/// The ids of `text` as a model would write it after other text: without the space that some
-/// tokenizers put first. Its first `guarded` bytes spell no special token.
+/// Tokenizes `text` as a continuation of other text, so without the space that some tokenizers
+/// prepend. No special token is recognized in its first `guarded` bytes.
 TokenIds encode_continuation(const text::Tokenizer& tokenizer, std::string_view text,
                              size_t guarded);
 
-/// The ids that spell the decoded text of `ids` from the byte `offset` on, even if a token reaches
-/// across that.
+/// Returns the ids for the text of `ids` from byte `offset` on, even if a token spans that offset.
 TokenIds ids_from(const text::Tokenizer& tokenizer, std::span<const TokenId> ids, size_t offset);
 
 }  // namespace kbit::train

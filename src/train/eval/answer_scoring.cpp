@@ -13,7 +13,7 @@
 namespace kbit::train {
 namespace {
 
-/// Each call's name and arguments. This kind of JSON does not mind the order of keys.
+/// Returns the name and arguments of each tool call. nlohmann::json ignores the order of keys.
 std::vector<nlohmann::json> tool_calls_in(std::string_view text) {
   std::vector<nlohmann::json> calls;
   std::istringstream stream{std::string(text)};

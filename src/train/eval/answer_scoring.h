@@ -1,4 +1,4 @@
-// Whether a generated answer is the one in the data.
+// Compares generated answers with the reference answers in the data.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +8,8 @@
 
 namespace kbit::train {
 
-/// Counts `answer` into `score`. A tool call is a JSON object with a `name` and `arguments` or
-/// `parameters`, whatever surrounds it.
+/// Adds `answer` to the counts in `score`. A tool call is any JSON object in the text that has a
+/// `name`, and `arguments` or `parameters`.
 void score_answer(std::string_view answer, std::string_view reference, AnswerScore& score);
 
 }  // namespace kbit::train

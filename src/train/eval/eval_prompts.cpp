@@ -27,7 +27,7 @@ EvalPrompts::EvalPrompts(const train::Dataset& data, const train::ModelText& tex
     }
   }
   engine_.context = std::min(engine_.context, spec.max_positions);
-  // The engine takes turns if these blocks are too few for a batch.
+  // The engine preempts sequences if the KV cache is too small for a whole batch.
   constexpr int kTypicalTokens = 256;
   const int batch = std::min<int>(limits.batch, references_.size());
   const int tokens = std::max(engine_.context, batch * kTypicalTokens);

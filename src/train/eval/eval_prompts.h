@@ -1,4 +1,4 @@
-// Asks a model the prompts of a data set, to set its answers beside those in the data.
+// Generates answers to the prompts of a data set, to compare them with its reference answers.
 #pragma once
 
 #include <cstdint>
@@ -16,9 +16,9 @@ class EvalPrompts {
  public:
   struct Limits {
     int max_prompts;
-    /// For each answer. 0 is twice the length of the data's, and a little more.
+    /// The max tokens of each answer. 0 allows twice the length of the reference answer, plus 16.
     int answer_tokens;
-    /// How many are asked at once.
+    /// The batch size for generation.
     int batch;
   };
 
@@ -26,13 +26,13 @@ class EvalPrompts {
   EvalPrompts(const train::Dataset& data, const train::ModelText& text,
               const std::string& eos_token, const DecoderSpec& spec, const Limits& limits);
 
-  /// With those beyond the limit.
+  /// Returns the number of prompts in the data, including those beyond the limit.
   std::int64_t available() const { return available_; }
-  /// The ends of the prompts, as text.
+  /// Returns the last tokens of each prompt, as text.
   std::vector<std::string> prompts() const;
   std::vector<std::string> references() const;
 
-  /// What `answer` needs for its cache.
+  /// Returns the size of the KV cache that `answer` allocates.
   std::uint64_t bytes(const Backend& backend, const DecoderSpec& spec, Compute compute) const;
   /// Decodes greedily, with a prepared adapter or null for the base model.
   std::vector<std::string> answer(Backend& backend, Decoder& decoder, Compute compute,

@@ -9,7 +9,7 @@
 namespace kbit {
 namespace {
 
-/// The `--max-length` of a run without a data record, as long as its last checkpoint is there.
+/// Returns the `--max-length` of a run without a data record, if its last checkpoint still exists.
 std::optional<int> length_in_checkpoint(const Repository& adapter) {
   const std::optional<fs::path> log = adapter.find(train::kTrainerStateFile);
   if (!log) return {};
@@ -55,14 +55,14 @@ void check_held_out_file(const OpenedModel& opened, const TrainOptions& options,
   };
   for (const auto* paths : {&options.data, &options.eval_data}) {
     for (const std::string& path : *paths) {
-      // In a folder of data, the next run would read it.
+      // If the file were in a data folder, the next run would train on it.
       if (lies_within(file, path) || lies_within(file.parent_path(), path))
         throw refusal("is, or would become, part of the data").cure("choose another place");
     }
   }
   if (!fs::exists(file)) return;
   if (!fs::is_regular_file(file)) throw refusal("is not a regular file").cure("name a file");
-  // A resumed run finds its own.
+  // A resumed run finds the identical file that it wrote before.
   if (fs::file_size(file) == data.held_out_rows.size() &&
       read_file(file, data.held_out_rows.size()) == data.held_out_rows) {
     return;
@@ -103,7 +103,7 @@ void narrow_to_held_out(OpenedModel& opened, const RowOptions& given, train::Dat
   sources.max_length = resolve_max_length(opened, sources);
   sources.compat = record.compat;
   sources.only_held_out = record.split;
-  // Of a folder, a fraction was taken from the training split.
+  // With a folder, `--eval-fraction` took its rows from the training split.
   sources.is_only_scored = record.split.by == train::Split::By::files;
   if (record.allow_special_tokens) opened.options.allow_special_tokens = true;
 }

@@ -1,14 +1,14 @@
-// A run's held-out rows outside the run: saving them, and finding them again.
+// Saves a run's held-out rows, and recovers them for a later evaluation.
 #pragma once
 
 #include "train/plan.h"
 
 namespace kbit {
 
-/// Throws an Error if `--save-held-out` would replace an input, or another file without leave.
+/// Throws an Error if `--save-held-out` would replace an input, or any file without `--overwrite`.
 void check_held_out_file(const OpenedModel& opened, const TrainOptions& options,
                          const train::TrainingData& data);
-/// Writes that file, if it is asked for.
+/// Writes the file of `--save-held-out`, if one was given.
 void save_held_out_rows(const OpenedModel& opened, const TrainOptions& options,
                         const train::TrainingData& data);
 

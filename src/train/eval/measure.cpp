@@ -1,4 +1,4 @@
-// The loss and the speed of training, without keeping an adapter.
+// Measures the loss on data (`kbit eval`) and the speed of training (`kbit bench`).
 #include <algorithm>
 #include <cmath>
 
@@ -61,7 +61,7 @@ RowEvaluation evaluate_on(OpenedModel& opened, const RowEvalOptions& options) {
   needs.tokens = std::max(needs.tokens, options.max_num_batched_tokens);
   needs.rows = std::max(1, options.max_num_seqs);
   needs.adapter = opened.adapter_plan ? opened.adapter_plan->resident_bytes() : 0;
-  // A pass that keeps nothing takes no more than one that recomputes everything.
+  // A forward pass without a tape needs no more memory than one that checkpoints every layer.
   needs.checkpointed_layers = plan.spec.layers.size();
   Backend& backend = *opened.backend;
   needs.eval_kv_cache = eval_prompts.bytes(backend, plan.spec, plan.compute);

@@ -19,10 +19,10 @@
 namespace kbit::train {
 namespace {
 
-/// The share of the peak rate, by the number of updates done.
+/// Maps the number of updates done to a fraction of the peak learning rate.
 using Factor = std::function<double(double)>;
 
-/// `lr_scheduler_kwargs`, which remembers what a schedule has asked for.
+/// Parses `lr_scheduler_kwargs`, and tracks which keys the schedule has read.
 class ScheduleKeywords {
  public:
   explicit ScheduleKeywords(const std::string& text)
@@ -80,10 +80,10 @@ struct RunShape {
   double warmup;
   double total;
 
-  /// From 0 at the end of the warm-up to 1 at the end of the run.
+  /// Returns 0 at the end of the warm-up, rising to 1 at the end of the run.
   double progress(double step) const { return (step - warmup) / std::max(1.0, total - warmup); }
 
-  /// A linear warm-up, and then `decay` of the progress.
+  /// Returns a schedule with a linear warm-up, followed by `decay(progress)`.
   template <class Decay>
   Factor warm_then(Decay decay) const {
     return [run = *this, decay](double step) {
@@ -148,7 +148,8 @@ Factor polynomial(const RunShape& run, ScheduleKeywords& keywords) {
   const double last = keywords.number("lr_end").value_or(1e-7);
   const double power = keywords.number("power").value_or(1);
   if (last >= run.peak) {
-    throw error("the schedule would end at {}, which is not below the rate {}", last, run.peak)
+    throw error("the schedule would end at {}, which is not below the learning rate {}", last,
+                run.peak)
         .cure("lower lr_end in --lr-scheduler-kwargs, or raise --learning-rate");
   }
   return run.warm_then([=](double x) {
@@ -185,7 +186,7 @@ Factor warmup_stable_decay(const RunShape& run, ScheduleKeywords& keywords) {
   const double floor = keywords.number("min_lr_ratio", 0, 1).value_or(0);
   const double cycles = keywords.number("num_cycles").value_or(0.5);
 
-  // From 1 down to 0. The warm-up runs through it backwards.
+  // `falling` goes from 1 down to 0. The warm-up runs through it backwards.
   const auto falling = [](const std::string& curve, double x, double waves) {
     if (curve == "cosine") return cosine_wave(x, waves);
     return 1 - (curve == "linear" ? x : std::sqrt(x));
@@ -231,10 +232,10 @@ const ScheduleKind& schedule_named(const std::string& name) {
 std::int64_t warmup_of(const LrScheduleOptions& options, std::int64_t total_steps) {
   if (!(options.warmup_steps >= 0 && options.warmup_steps < 1e15)) {
     throw error("--warmup-steps is {}", options.warmup_steps)
-        .cure("give a number of steps, or a share of the run below 1");
+        .cure("give a number of steps, or a fraction of the run below 1");
   }
   if (!(options.warmup_ratio >= 0 && options.warmup_ratio <= 1)) {
-    throw error("--warmup-ratio is {}", options.warmup_ratio).cure("give a share from 0 to 1");
+    throw error("--warmup-ratio is {}", options.warmup_ratio).cure("give a fraction from 0 to 1");
   }
   if (options.warmup_steps >= 1) return static_cast<std::int64_t>(options.warmup_steps);
   const double fraction = options.warmup_steps > 0 ? options.warmup_steps : options.warmup_ratio;

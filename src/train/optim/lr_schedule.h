@@ -1,4 +1,4 @@
-// Trainer's learning-rate schedules.
+// The learning rate schedules of transformers' Trainer.
 #pragma once
 
 #include <cstdint>
@@ -12,9 +12,9 @@ struct LrScheduleOptions {
   std::string lr_scheduler_type = "linear";
   /// A JSON object, or empty.
   std::string lr_scheduler_kwargs;
-  /// Below 1, a share of the run.
+  /// A value below 1 is a fraction of the run.
   double warmup_steps = 0;
-  /// The older name of that share.
+  /// transformers' older name for that fraction.
   double warmup_ratio = 0;
 };
 
@@ -23,7 +23,7 @@ class LrSchedule {
   /// Throws an Error for an unknown name or keyword, or a value out of range.
   LrSchedule(const LrScheduleOptions& options, std::int64_t total_steps);
 
-  /// The rate of the update that follows so many earlier ones.
+  /// Returns the learning rate of the update that follows `updates_done` earlier ones.
   double rate(std::int64_t updates_done) const;
   std::int64_t warmup_steps() const { return warmup_steps_; }
 

@@ -12,7 +12,7 @@
 namespace kbit::train {
 namespace {
 
-/// State is paged, saved and restored so many rows at a time.
+/// Optimizer state is paged, saved and restored in chunks of this many rows.
 constexpr std::int64_t kStatePartRows = 512;
 
 template <class Slots, class Pick>

@@ -11,26 +11,26 @@
 
 namespace kbit::train {
 
-/// Updates parameters from their gradients, and holds the state that this takes.
+/// Updates parameters from their gradients, and owns the optimizer state.
 class Optimizer {
  public:
-  /// About the most that a paged optimizer holds in memory.
+  /// The approximate resident memory of a paged optimizer's state.
   static constexpr std::uint64_t kPagedResidentBytes = 6 << 20;
 
-  /// Unless the device pages by itself, paged state goes into `folder`, as PagedFile has it.
+  /// Paged state goes into a PagedFile in `folder`, unless the device has managed memory.
   Optimizer(Backend& backend, OptimizerConfig config, std::span<const NamedParameter> parameters,
             const fs::path& folder);
 
-  /// The length of all gradients together.
+  /// Returns the global L2 norm of the gradients.
   double gradient_norm() const;
-  /// Clips the gradients, which have that `norm`, makes update number `count` (from 1), and clears
-  /// them.
+  /// Clips the gradients, whose norm is `norm`, applies update number `count` (from 1) at the
+  /// learning rate `rate`, and zeroes the gradients.
   void step(std::int64_t count, double rate, double norm);
   void clear_gradients() const;
-  /// False too if they are so large that their squares overflow.
+  /// Also returns false if the parameters are so large that their squares overflow.
   bool parameters_are_finite() const;
 
-  /// The same bytes, paged or not.
+  /// The file is identical whether or not the state is paged.
   void save(const fs::path& file);
   void restore(const fs::path& file);
 
@@ -40,12 +40,12 @@ class Optimizer {
     bool is_eight_bit;
     std::int64_t rows;
     std::int64_t row_bytes;
-    /// The state is in the tensor, or else at that place in the paged file.
+    /// The state is in `state`, or else at `offset` in the paged file.
     Tensor state;
     std::uint64_t offset;
   };
 
-  /// Calls `visit(first_row, rows)` with the slot's state on the device, a part at a time.
+  /// Calls `visit(first_row, rows)` for each chunk of the slot's state, placed on the device.
   template <class Visitor>
   void for_each_part(const Slot& slot, const Visitor& visit);
 

@@ -23,7 +23,7 @@ constexpr std::array kOptimizerNames{
     "paged_ademamix_32bit", "paged_ademamix_8bit", "rmsprop",    "rmsprop_bnb",
     "rmsprop_bnb_32bit",    "rmsprop_bnb_8bit",    "sgd",        "adagrad"};
 
-/// A number of the recipe, under its name in `optim_args`. It is at least 0, and below `limit`.
+/// A hyperparameter and its name in `optim_args`. Valid values are in [0, limit).
 struct OptimizerArgument {
   std::string_view name;
   double OptimizerConfig::* field;
@@ -106,7 +106,7 @@ Averaging averaging(double beta) {
   return {static_cast<float>(beta), static_cast<float>(1 - beta)};
 }
 
-/// AdEMAMix lengthens the half-life of its slow average evenly, from that of its fast one.
+/// AdEMAMix warms up the half-life of its slow EMA linearly, starting from that of its fast EMA.
 double warmed_beta3(const OptimizerConfig& config, double count) {
   if (count >= config.t_beta3) return config.beta3;
   const double fraction = count / config.t_beta3;
@@ -120,7 +120,7 @@ OptimizerConfig::OptimizerConfig(const OptimizerOptions& options)
     : family(optimizer_family(options.optim)),
       is_eight_bit(options.optim.ends_with("8bit")),
       is_paged(options.optim.starts_with("paged_")),
-      // Lion moves every parameter by the whole rate at every step.
+      // Lion moves every parameter by the full learning rate, so its default is lower.
       learning_rate(in_range("--learning-rate",
                              options.learning_rate.value_or(family == "lion" ? 5e-5 : 2e-4))),
       weight_decay(in_range("--weight-decay", options.weight_decay)),

@@ -40,7 +40,7 @@ PagedFile::PagedFile(const fs::path& folder, size_t bytes) : size_(bytes) {
   const Descriptor file(mkostemp(name.data(), O_CLOEXEC));
   if (file.get() < 0) throw system_error("cannot create a file in {}", place.string());
   unlink(name.c_str());
-  // With its room reserved, a full disk is an error now rather than a signal later.
+  // Preallocating makes a full disk an error now, rather than a SIGBUS later.
   errno = posix_fallocate(file.get(), 0, static_cast<off_t>(bytes));
   if (errno != 0) {
     throw system_error("cannot page {} of optimizer state to {}", format_bytes(bytes),

@@ -7,17 +7,17 @@
 
 namespace kbit::train {
 
-/// Zeroed memory that lives in a nameless file on a disk, and is resident only while it is used.
+/// Zeroed memory backed by an unlinked file on disk, which is resident only while it is in use.
 class PagedFile {
  public:
-  /// In `folder`, unless that is itself in memory: then in $TMPDIR or /var/tmp.
+  /// The file goes in `folder`, or in $TMPDIR or /var/tmp if `folder` is on a tmpfs.
   PagedFile(const fs::path& folder, size_t bytes);
   PagedFile(const PagedFile&) = delete;
   PagedFile& operator=(const PagedFile&) = delete;
   ~PagedFile();
 
   std::span<std::byte> bytes() const { return {data_, size_}; }
-  /// Takes everything out of the resident set. The values stay.
+  /// Drops all pages from the resident set. Their contents are kept.
   void release() const;
 
  private:

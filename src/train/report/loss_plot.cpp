@@ -15,7 +15,8 @@ constexpr double kPlotHeight = 280;
 constexpr const char* kTrainingColour = "#1d4ed8";
 constexpr const char* kHeldOutColour = "#c2410c";
 
-/// The smallest of 1, 2 and 5 times a power of ten that cuts `range` into at most six parts.
+/// Returns the smallest of 1, 2 and 5 times a power of ten that splits `range` into at most 6
+/// parts.
 double tick_spacing(double range) {
   const double power = std::pow(10.0, std::floor(std::log10(range / 6)));
   for (const double factor : {1, 2, 5}) {
@@ -24,7 +25,7 @@ double tick_spacing(double range) {
   return 10 * power;
 }
 
-/// Each point becomes the mean of its neighbourhood, which narrows towards the start.
+/// Returns a moving average, whose window narrows towards the start.
 std::vector<LossPoint> smoothed(const std::vector<LossPoint>& points) {
   std::vector<double> sums{0};
   for (const LossPoint& point : points) sums.push_back(sums.back() + point.loss);
@@ -128,7 +129,7 @@ std::string loss_plot(const RunState& state) {
   svg += legend(kPlotLeft, kTrainingColour, is_noisy ? "training loss, smoothed" : "training loss");
   if (held_out.empty()) return svg + "</svg>\n";
 
-  // Nothing is known of the loss between two evaluations.
+  // The line is dashed, since the loss between two evaluations is unknown.
   svg += "<g stroke-dasharray='2 5'>" + plot.line(held_out, kHeldOutColour, 1.5) + "</g>\n";
   const LossPoint best = std::ranges::min(held_out, {}, &LossPoint::loss);
   for (const LossPoint& point : held_out) {

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::string_view kSignature = "<!-- kbit ";
 
-/// A block that no text can break out of.
+/// Returns a code block whose fence is longer than any run of backticks in `text`.
 std::string fenced(std::string_view text, std::string_view language = "text") {
   size_t longest = 2;
   for (size_t at = 0, run = 0; at < text.size(); ++at) {

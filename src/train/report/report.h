@@ -1,4 +1,4 @@
-// What a finished run says about itself.
+// The loss plot and the model card of a finished run.
 #pragma once
 
 #include <string>
@@ -14,26 +14,27 @@ struct LossPoint {
   double accuracy;
 };
 
-/// Without the points that are not finite.
+/// Returns the training or held-out losses, without the points that are not finite.
 std::vector<LossPoint> loss_curve(const RunState& state, bool held_out);
-/// An SVG image of both curves.
+/// Returns an SVG plot of the training and held-out losses.
 std::string loss_plot(const RunState& state);
 
-/// What the model card needs beside the run's state.
+/// What the model card needs besides the run's state.
 struct ModelCardInfo {
   std::string base_model;
-  /// Whether kbit searched for its codes while loading it, which transformers cannot do.
+  /// Whether the base was quantized on load with `--quant-search`, which transformers lacks.
   bool is_base_searched = false;
-  /// Empty if there is none.
+  /// The command line of the run, or empty.
   std::string command;
   /// The step whose adapter the folder holds.
   std::int64_t step = 0;
   bool is_for_plain_text = false;
 };
 
-/// Markdown, which shows the plot as `loss.svg`. It is made to be published, and quotes no data.
+/// Returns the card as Markdown that links to `loss.svg`. It may be published, so it quotes no
+/// data.
 std::string model_card(const ModelCardInfo& info, const RunState& state);
-/// With a checksum in a last, hidden line, so that a later run can tell whether it was edited.
+/// Appends a checksum in a hidden last line, so that a later run can tell if the card was edited.
 std::string signed_card(const std::string& card);
 bool is_unedited_card(const std::string& text);
 

@@ -42,7 +42,7 @@ void warn_of_zero_learning_rate(const TrainOptions& options, const train::Traini
     log::warning("--learning-rate is 0, so the adapter will learn nothing");
   } else if (plan.schedule.warmup_steps() >= steps) {
     log::warning(
-        "the warm-up takes the whole run, so the rate never reaches --learning-rate; "
+        "the warm-up takes the whole run, so the learning rate never reaches --learning-rate; "
         "shorten it, or train for longer");
   }
 }
@@ -54,7 +54,7 @@ void warn_of_rising_loss(const TrainResult& result) {
     if (entry.step > result.adapter_step) break;
     entry.eval_loss ? held_out.push_back(*entry.eval_loss) : training.push_back(entry.loss);
   }
-  // The training loss is of other rows each time, and so must rise further to mean anything.
+  // The training loss is measured on different rows each time, so it needs a larger margin.
   const bool is_held_out = !held_out.empty();
   const std::vector<double>& losses = is_held_out ? held_out : training;
   if (losses.empty() || losses.back() <= (is_held_out ? 1.05 : 2) * losses.front()) return;

@@ -1,4 +1,4 @@
-// A file is TFRecords, and each record an Event message in protobuf's wire format.
+// An event file is a sequence of TFRecords, each an Event message in protobuf's wire format.
 #include "train/report/tensorboard.h"
 
 #include <bit>
@@ -35,7 +35,7 @@ std::string field(int number, WireType type, const std::string& value) {
   return varint(number << 3 | type) + (type == wire_bytes ? varint(value.size()) : "") + value;
 }
 
-/// CRC-32C, rotated and offset as TFRecord wants it.
+/// Returns TFRecord's masked CRC-32C.
 std::string masked_checksum(std::string_view bytes) {
   std::uint32_t sum = ~0U;
   for (const unsigned char byte : bytes) {

@@ -1,4 +1,4 @@
-// A run's log as TensorBoard's events, under the tags that Trainer uses.
+// Writes a run's log as TensorBoard events, with the tags that transformers' Trainer uses.
 #pragma once
 
 #include <string>
@@ -15,7 +15,7 @@ class EventFile {
  public:
   /// Starts a file in the output folder's `runs`.
   explicit EventFile(const fs::path& output_folder);
-  /// The files that kbit has written there.
+  /// Returns the event files that kbit has written in the output folder.
   static std::vector<fs::path> all_in(const fs::path& output_folder);
 
   void add(const LogEntry& entry) const;

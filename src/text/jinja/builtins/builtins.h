@@ -10,9 +10,9 @@ namespace kbit::jinja {
 
 struct Builtin {
   std::string_view name;
-  /// As in Python: "old, new, count=-1". A default is none, true, false, a number or a quoted
-  /// string without a comma. The body finds each parameter at its position, however it was given.
-  /// With "*", the body gets the arguments as they came.
+  /// The signature, as in Python: "old, new, count=-1". A default is none, true, false, a number or
+  /// a quoted string without a comma. The body finds each parameter at its position, however it was
+  /// passed. With "*", the body gets the arguments unchanged.
   std::string_view parameters;
   /// `self` is the subject of a filter or test, or the owner of a method.
   Value (*body)(const Value& self, const Arguments& args);
@@ -24,11 +24,11 @@ struct Builtin {
 Arguments bind_arguments(std::string_view function, std::string_view parameters,
                          const Arguments& arguments);
 
-/// These give null for an unknown name.
+/// The `find_` functions return null for an unknown name.
 const Builtin* find_filter(std::string_view name);
 const Builtin* find_test(std::string_view name);
 const Builtin* find_method(const Value& self, std::string_view name);
-/// These throw for an unknown name.
+/// The `_named` functions throw for an unknown name.
 const Builtin& filter_named(std::string_view name);
 const Builtin& test_named(std::string_view name);
 
@@ -36,7 +36,7 @@ Value call_method(const Builtin& method, const Value& self, const Arguments& arg
 /// Whether Python has this method, but the sandbox forbids it.
 bool is_mutating_method(const Value& self, std::string_view name);
 
-// The tables, each in the file of its name; the last two in container_methods.cpp.
+// Each table is in the file of its name, except the last two, in container_methods.cpp.
 std::span<const Builtin> value_filters();
 std::span<const Builtin> text_filters();
 std::span<const Builtin> sequence_filters();

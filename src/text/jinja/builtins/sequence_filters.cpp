@@ -61,7 +61,7 @@ Arguments without_first(const Arguments& arguments, size_t count) {
   return {.positional = Items(rest.begin(), rest.end()), .keywords = arguments.keywords};
 }
 
-/// `map` and `select` take anything false, none too, to be empty.
+/// `map` and `select` treat any false value, including none, as empty.
 Iterator iterate_if_true(const Value& value) {
   return iterate(value.truthy() ? value : Value::list({}));
 }

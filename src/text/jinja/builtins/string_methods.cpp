@@ -32,7 +32,7 @@ struct Window {
   size_t start;
 };
 
-/// Nothing if it would start after its end, where even the empty string is not found.
+/// Returns nothing if the window starts after its end, where even the empty string is not found.
 std::optional<Window> window_of(const Text& text, const Value& start, const Value& end) {
   const auto length = static_cast<std::int64_t>(text.length());
   const auto position = [&](const Value& bound, std::int64_t fallback) {

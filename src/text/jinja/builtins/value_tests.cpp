@@ -1,4 +1,4 @@
-// What can follow `is`.
+// Jinja's tests, which follow `is`.
 #include <array>
 
 #include "text/jinja/builtins/builtins.h"
@@ -57,7 +57,7 @@ bool is_plain_integer(const Value& value) {
   return value.is_integer() && !value.is_bool();
 }
 
-// Jinja's undefined value has every operation, if only to fail in it, so it passes the next two.
+// Jinja's Undefined defines every operation, if only to raise, so it passes the next two tests.
 bool is_callable(const Value& value) {
   return value.is_undefined() || dynamic_cast<Callable*>(value.object()) != nullptr;
 }

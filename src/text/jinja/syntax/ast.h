@@ -13,7 +13,7 @@
 namespace kbit::jinja {
 
 struct Expression {
-  /// The comments give the operands.
+  /// The comment on each kind lists its operands.
   enum class Kind : std::uint8_t {
     literal,
     variable,
@@ -41,7 +41,7 @@ struct Expression {
 
   Kind kind = Kind::literal;
   int line = 0;
-  /// Of the tree below. Bounded, because everything that walks it recurses.
+  /// The height of this subtree. It is bounded, because everything that walks the tree recurses.
   int height = 1;
   /// A literal's value, or the name of a variable, attribute, filter, test or keyword.
   Value value;

@@ -15,9 +15,9 @@ class ExpressionParser {
   Expression expression();
   /// One expression, or a tuple of several without parentheses.
   Expression expressions();
-  /// The same, but an `if` ends it.
+  /// Parses like `expressions`, but stops at an `if`.
   Expression unconditional_expressions();
-  /// What a value can be assigned to. `set` also allows `namespace.attribute`.
+  /// Parses an assignment target. `set` also allows `namespace.attribute`.
   Expression target(bool allows_attributes);
   /// A filter's name and arguments, applied to `subject`.
   Expression filter(Expression subject);
@@ -32,7 +32,7 @@ class ExpressionParser {
   Expression binary(std::initializer_list<Operator> operators, Rule operand);
   std::optional<Operator> take_operator(std::initializer_list<Operator> operators);
 
-  // From the loosest to the tightest.
+  // One function per precedence level, from the loosest to the tightest.
   Expression disjunction();
   Expression conjunction();
   Expression negation();

@@ -183,7 +183,7 @@ class Lexer {
   }
 
   void read_name() {
-    // Looking a name up counts as one step, however long it is.
+    // Names are limited in length, because a look-up counts as one step however long the name is.
     constexpr size_t kMaxBytes = 256;
     const size_t end = end_of_word(offset_);
     if (end - offset_ > kMaxBytes) throw error("a name is longer than {} bytes", kMaxBytes);

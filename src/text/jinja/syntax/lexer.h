@@ -1,4 +1,4 @@
-// Cuts a template into tokens. Comments, raw blocks and whitespace control end here.
+// Splits a template into tokens, and handles comments, raw blocks and whitespace control.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ struct Token {
   };
 
   Kind kind;
-  /// As it was written, but a string is without its quotes and escapes.
+  /// The source text, except that a string literal is unquoted and unescaped.
   std::string text;
   int line;
 };

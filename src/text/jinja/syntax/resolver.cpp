@@ -9,9 +9,9 @@
 namespace kbit::jinja {
 namespace {
 
-/// Walks the statements of one block. A variable belongs to the block if the first thing that it
-/// does with it is to set it, for certain, and no block around mentions it anywhere. So the blocks
-/// inside wait until this one is known in full.
+/// Walks the statements of one block. A variable is local to the block if its first use there is an
+/// unconditional assignment, and no enclosing block mentions it. So nested blocks are resolved only
+/// after this one is complete.
 class BlockResolver {
  public:
   explicit BlockResolver(BlockResolver* outer) : outer_(outer) {}
@@ -34,7 +34,7 @@ class BlockResolver {
     }
   }
 
-  // What a statement does in this block.
+  // `visit` records the reads and writes of a statement in this block.
   void visit(const Output& node) { read(node.value); }
   void visit(const For& node) { read(node.items); }
   void visit(const MacroDefinition& node) { write(node.name); }
@@ -66,7 +66,7 @@ class BlockResolver {
     for (const Set& binding : node.bindings) read(binding.value);
   }
 
-  // The blocks that a statement has inside it.
+  // `enter` resolves the blocks that are nested in a statement.
   void enter(const auto& /*node*/) {}
   void enter(Capture& node) { BlockResolver(this).run(node.body); }
   void enter(Generation& node) { BlockResolver(this).run(node.body); }

@@ -4,9 +4,9 @@
 
 namespace kbit::jinja {
 
-/// Settles what Jinja settles when it compiles: which variables a block hides, what a macro
-/// accepts, and that filters and tests exist. Those under an `if` need not until they run, since
-/// the template may be checking for them.
+/// Does Jinja's compile-time analysis: which variables a block shadows, which arguments a macro
+/// accepts, and whether filters and tests exist. A filter or test under an `if` is checked only
+/// when it runs, since the template may be testing for it.
 void resolve(Program& program);
 
 }  // namespace kbit::jinja

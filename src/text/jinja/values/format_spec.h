@@ -1,4 +1,4 @@
-// Laying out one value, as Python's format() does.
+// Formats one value, as Python's format() does.
 #pragma once
 
 #include <optional>
@@ -18,7 +18,7 @@ struct FormatSpec {
   char grouping = 0;
   std::optional<size_t> precision;
   char type = 0;
-  /// What a precision means for an integer under `%`.
+  /// The minimum number of digits, which is what a precision means for an integer under `%`.
   size_t min_digits = 0;
 };
 

@@ -1,4 +1,4 @@
-// Filling values into a pattern, in Python's two ways.
+// Python's two kinds of string formatting: `%` and str.format().
 #pragma once
 
 #include "text/jinja/values/value.h"

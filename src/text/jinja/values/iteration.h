@@ -1,4 +1,4 @@
-// Going through strings, sequences, dicts and generators.
+// Iteration over strings, sequences, dicts and generators.
 #pragma once
 
 #include <functional>
@@ -11,15 +11,15 @@ namespace kbit::jinja {
 /// Gives the next item at each call, and nothing once there are no more.
 using Iterator = std::function<std::optional<Value>()>;
 
-/// What `map`, `select` and their like give. As in Python it is lazy, can be read only once, has
-/// no length and is true even when empty. Templates behave differently if it is a list.
+/// The result of `map`, `select` and similar filters. As in Python it is lazy, can be read only
+/// once, has no length and is true even when empty. Templates behave differently if it is a list.
 class Generator final : public Object {
  public:
   explicit Generator(Iterator source) : source_(std::move(source)) {}
 
   std::string_view type_name() const override { return "generator"; }
   std::optional<Value> next();
-  /// Lets go of what it reads from, which need not live until the rendering ends as this does.
+  /// Releases the source, which need not live until the rendering ends as this object does.
   void close() { source_ = nullptr; }
 
  private:

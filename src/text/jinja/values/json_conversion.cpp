@@ -20,7 +20,7 @@ Value string_from_json(const std::string& bytes, Mark mark) {
 }
 
 Value spelled_number(const Json& json) {
-  // An Integer holds any number of so many digits.
+  // An Integer holds any number with this many digits.
   constexpr size_t kMaxDigits = 38;
   const std::string text = dump_json(json);
   const std::string_view digits = std::string_view(text).substr(text.starts_with('-') ? 1 : 0);

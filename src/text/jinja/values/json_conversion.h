@@ -15,7 +15,7 @@ Value value_from_json(const Json& json, Mark mark);
 struct JsonStyle {
   bool ascii_only = false;
   bool sort_keys = false;
-  /// Without one, everything goes on one line.
+  /// Without an indent, everything goes on one line.
   std::optional<Text> indent;
   Text item_separator;
   Text key_separator;

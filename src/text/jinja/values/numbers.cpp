@@ -17,7 +17,7 @@ namespace {
 
 struct Numeral {
   bool negative = false;
-  /// In lower case.
+  /// The digits, in lower case.
   std::string digits;
 };
 
@@ -30,7 +30,7 @@ Numeral read_numeral(std::string_view text) {
   return {.negative = negative, .digits = ascii_lower(text)};
 }
 
-/// At least 36 for a character that is a digit in no base.
+/// Returns 36 or more for a character that is not a digit in any base.
 int digit_value(char digit) {
   if (digit >= '0' && digit <= '9') return digit - '0';
   return digit >= 'a' && digit <= 'z' ? digit - 'a' + 10 : 36;

@@ -19,10 +19,10 @@ Integer truncate_to_integer(double number);
 
 /// The shortest text that reads back as `number`: 1.0, 1e-05, inf.
 std::string float_repr(double number);
-/// As printf's %f or %e.
+/// Formats like printf's %f or %e.
 std::string float_digits(double number, std::chars_format format, int precision);
 
-/// These throw if the result does not fit.
+/// The `checked_` functions throw on overflow.
 Integer checked_add(Integer left, Integer right);
 Integer checked_subtract(Integer left, Integer right);
 Integer checked_multiply(Integer left, Integer right);

@@ -41,7 +41,7 @@ class Function final : public Callable {
   Body body_;
 };
 
-/// The one thing that a template can change, and so carry out of a loop.
+/// Jinja's `namespace()`, the only value that a template can mutate and so carry out of a loop.
 class Namespace final : public Object {
  public:
   explicit Namespace(const Dict& attributes);

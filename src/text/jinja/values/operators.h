@@ -31,7 +31,7 @@ Value apply_operator(Operator op, const Value& left, const Value& right);
 Value negate(const Value& number);
 /// Unary plus, which makes a boolean an integer.
 Value affirm(const Value& number);
-/// The filter `escape`: markup as it is, anything else as markup that shows it.
+/// The filter `escape`, which returns markup unchanged and HTML-escapes anything else.
 Value escape(const Value& value);
 
 }  // namespace kbit::jinja

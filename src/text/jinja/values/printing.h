@@ -9,7 +9,7 @@ namespace kbit::jinja {
 
 void append_str(Text& out, const Value& value);
 void append_repr(Text& out, const Value& value);
-/// A string stays as it is, markup too.
+/// Python's str(). A string is returned unchanged, even if it is markup.
 Value to_str(const Value& value);
 Text to_repr(const Value& value);
 /// The start of the repr, for error messages.

@@ -1,4 +1,4 @@
-// The engine's string: valid UTF-8 whose bytes remember where they came from.
+// The template engine's string: valid UTF-8 with taint marks that track where each byte came from.
 #pragma once
 
 #include <cstdint>
@@ -49,7 +49,7 @@ class Text {
   /// Where the code point number `index` begins; `size()` for any beyond the last.
   size_t offset_of(size_t index) const;
 
-  /// The stretches that bear a mark, in order.
+  /// Returns the marked ranges, in order.
   std::span<const Run> runs() const { return runs_; }
   Mark mark_at(size_t offset) const;
   /// The mark for text that derives from all of this: untrusted if any part is.

@@ -78,7 +78,7 @@ Texts split_from_right(const Text& text, const Text* separator, size_t max_cuts)
 
 }  // namespace
 
-// The searches pay for each candidate, since the library's own can take quadratic time.
+// The searches charge the sandbox for each candidate, since a search can take quadratic time.
 size_t find_first(std::string_view text, std::string_view part, size_t from) {
   if (part.empty()) return from;
   size_t offset = text.find(part.front(), from);

@@ -14,7 +14,7 @@
 
 namespace kbit::jinja {
 
-/// Wide enough for any integer of JSON's. Arithmetic that outgrows it is refused.
+/// This type holds any JSON integer. Arithmetic that overflows it is an error.
 using Integer = __int128_t;
 
 class Dict;
@@ -41,7 +41,7 @@ class Value {
   Value(Dict dict);
   Value(Object* object) : data_(object) {}
 
-  /// What a missing name, key or attribute gives. `reason` is the error for using it.
+  /// Makes the value of a missing name, key or attribute. `reason` is the error for using it.
   static Value undefined(std::string_view reason);
   /// A float that prints as `spelling`.
   static Value spelled(double number, std::string_view spelling);
@@ -66,11 +66,11 @@ class Value {
   /// An integer used as a position or count, clamped so that sums of a few cannot overflow.
   std::int64_t as_index() const;
   double as_float() const;
-  /// Null unless this is a float with a spelling of its own.
+  /// Returns the source text of a float that preserves it, or null.
   const Text* spelling() const;
   const Text& as_text() const;
   std::string_view as_view() const { return as_text().view(); }
-  /// Null for none.
+  /// Returns the text, or null if this is None.
   const Text* as_optional_text() const { return is_none() ? nullptr : &as_text(); }
   const Sequence& as_sequence() const;
   const Dict& as_dict() const;
@@ -116,7 +116,7 @@ class Value {
   std::variant<std::monostate, Undefined, bool, Integer, double, Spelled, String, SequencePointer,
                DictPointer, Object*>
       data_;
-  /// How deeply containers nest in this. Bounded, because destructors recurse.
+  /// The nesting depth of containers in this value. It is bounded, because destructors recurse.
   std::uint16_t depth_ = 0;
 };
 

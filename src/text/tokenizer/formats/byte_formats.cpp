@@ -13,8 +13,8 @@
 namespace kbit::text {
 namespace {
 
-/// Calls `read` with the two words of each line that is not blank. It returns whether they are as
-/// `expected`.
+/// Calls `read` with the two words of each line that is not blank. If that returns false, the error
+/// says that the line is not `expected`.
 template <class Read>
 void read_word_pairs(std::string_view content, std::string_view expected, const Read& read) {
   for (size_t number = 1; !content.empty(); ++number) {

@@ -1,4 +1,4 @@
-// The two formats that hold the tokens of a byte-level BPE, and nothing of the stages around it.
+// Reads tiktoken files and merges.txt, which hold a byte-level BPE model but no pipeline.
 #pragma once
 
 #include <string_view>

@@ -1,4 +1,4 @@
-// As much of the wire format of protocol buffers as it takes to read a message.
+// A minimal reader for the wire format of protocol buffers.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@ namespace kbit::text {
 
 struct ProtobufField {
   std::uint64_t number = 0;
-  /// A whole number, a flag, or the bits of a float.
+  /// An integer, a boolean, or the bits of a float.
   std::uint64_t value = 0;
   /// A string, or a nested message.
   std::string_view bytes;

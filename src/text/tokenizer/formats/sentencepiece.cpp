@@ -126,7 +126,7 @@ std::vector<Bpe::Merge> merges_by_score(const std::vector<ModelProto::Piece>& pi
   });
   for (Bpe::Merge& merge : merges) {
     const ModelProto::Piece& piece = pieces[merge.joined];
-    // The library would make it, and take it apart again at the end.
+    // SentencePiece would merge into an unused piece, and split it again at the end.
     if (piece.type == unused) {
       throw unsupported_model(fmt::format("merges into the unused piece '{}'", piece.text));
     }

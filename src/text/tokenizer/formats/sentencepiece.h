@@ -7,8 +7,8 @@
 
 namespace kbit::text {
 
-/// Reads a model of the SentencePiece library. `prepend_scheme` says where its dummy prefix goes,
-/// if it has one. Throws an Error if it is malformed, or more than plain BPE.
+/// Reads a SentencePiece model. `prepend_scheme` says where its dummy prefix goes, if it has one.
+/// Throws an Error if the model is malformed, or is not plain BPE.
 Pipeline read_sentencepiece(std::string_view content, PrependScheme prepend_scheme);
 
 }  // namespace kbit::text

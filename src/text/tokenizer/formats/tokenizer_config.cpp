@@ -17,7 +17,7 @@ Error bad_config(const fs::path& file, std::string_view key, std::string_view ex
       .cure("correct the file, or fetch it again");
 }
 
-/// Reads a special token's spelling, or an object with `content` and flags.
+/// Reads a special token's string, or an object with `content` and flags.
 AddedToken read_config_token(const Json& value, const fs::path& file, std::string_view key) {
   if (value.is_string()) return {.content = value.get<std::string>(), .special = true};
   if (!value.is_object() || !value.contains("content") || !value["content"].is_string()) {

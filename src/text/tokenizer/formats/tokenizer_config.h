@@ -16,12 +16,12 @@ namespace kbit::text {
 /// special_tokens_map.json and added_tokens.json.
 class TokenizerConfig {
  public:
-  /// No file need exist. `tokenizer_class` must outlive this.
+  /// None of the files has to exist. `tokenizer_class` must outlive this object.
   TokenizerConfig(const Repository& repository, const TokenizerClass& tokenizer_class);
 
-  /// Such as "eos_token".
+  /// Returns the special tokens by name, such as "eos_token".
   const std::map<std::string, AddedToken>& named_tokens() const { return named_; }
-  /// Adds the tokens that `pipeline` lacks, and sets its start and end tokens.
+  /// Adds the tokens that `pipeline` lacks, and sets its BOS and EOS tokens.
   void apply(Pipeline& pipeline) const;
 
  private:
@@ -29,7 +29,7 @@ class TokenizerConfig {
   void read_added_tokens(const fs::path& file);
 
   const TokenizerClass& tokenizer_class_;
-  /// In order of their ids.
+  /// The added tokens that the config lists, by id.
   std::map<TokenId, AddedToken> listed_;
   std::map<std::string, AddedToken> named_;
   std::vector<AddedToken> unnamed_;

@@ -15,7 +15,7 @@
 namespace kbit::text {
 namespace {
 
-/// Gives `read` the content of a file, and puts the file's name into its errors.
+/// Passes the content of a file to `read`, and adds the file's name to its errors.
 template <class Read>
 auto read_named(const Repository& repository, const std::string& name, const Read& read) {
   const fs::path path = repository.require(name);
@@ -74,7 +74,8 @@ Pipeline read_tokenizer_files(const Repository& repository, const TokenizerClass
   }
   Pipeline pipeline = read_format(repository, tokenizer_class);
   const Vocabulary& vocabulary = pipeline.bpe.vocabulary();
-  // Extra tokens come before the config's for their ids, and again after them for their flags.
+  // Extra tokens are added before the config's to get their ids, and again after to keep their
+  // flags.
   TokenId next = vocabulary.size();
   for (const AddedToken& token : tokenizer_class.extra_tokens)
     pipeline.added_tokens.put(token, next++);

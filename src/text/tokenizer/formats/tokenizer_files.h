@@ -9,7 +9,8 @@ namespace kbit::text {
 /// Whether the model has a tokenizer in any format. Downloads nothing.
 bool has_tokenizer(const Repository& repository);
 
-/// Reads the files of the dialect's format, and adds what the dialect and the config say.
+/// Reads the files of the tokenizer class's format, and adds the tokens of the class and the
+/// config.
 Pipeline read_tokenizer_files(const Repository& repository, const TokenizerClass& tokenizer_class);
 
 }  // namespace kbit::text

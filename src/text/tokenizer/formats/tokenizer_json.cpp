@@ -56,7 +56,7 @@ class Field {
     return member ? member->as<bool>("true or false") : fallback;
   }
 
-  /// The value that this string names.
+  /// Returns the value in `choices` that this string names.
   template <class T>
   T choice(std::initializer_list<std::pair<std::string_view, T>> choices) const {
     const std::string name = string();
@@ -93,7 +93,7 @@ class Field {
   std::string path_;
 };
 
-/// The steps of a component in order, with each `Sequence` replaced by its list under `key`.
+/// Returns the steps of a component in order, with each `Sequence` replaced by its list at `key`.
 std::vector<Field> steps_of(const std::optional<Field>& component, std::string_view key) {
   if (!component) return {};
   if ((*component)["type"].string() != "Sequence") return {*component};
@@ -302,7 +302,7 @@ void read_post_processor(const Field& step, Pipeline& pipeline) {
 
 DetokenizerRules read_decoder(const std::optional<Field>& decoder) {
   if (!decoder) return {.separator = " "};
-  // The order that DetokenizerRules can express.
+  // The steps must come in this order, which is the one that DetokenizerRules can express.
   enum class Stage { spellings, bytes, fused, stripped };
   using enum Stage;
   Stage stage = spellings;
@@ -341,7 +341,7 @@ DetokenizerRules read_decoder(const std::optional<Field>& decoder) {
   return rules;
 }
 
-/// About how many times longer a step can make a text, at worst.
+/// Returns the worst-case factor by which a step can lengthen a text.
 double growth_of(const Field& step) {
   const auto bytes = [](const Field& text) { return static_cast<double>(text.string().size()); };
   const std::string type = step["type"].string();

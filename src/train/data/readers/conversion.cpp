@@ -35,7 +35,7 @@ std::string convert_rows(const std::string& source, const std::string& config,
             "install the Python package again"));
   log::status("");
 
-  // Its last line is the outcome. Those before are its libraries'.
+  // The converter's last line is the outcome. Earlier lines come from its libraries.
   lseek(messages.get(), 0, SEEK_SET);
   std::string outcome = messages.read_all("the converter's messages");
   if (outcome.ends_with('\n')) outcome.pop_back();

@@ -1,5 +1,4 @@
-// Parquet files, Arrow files and the hub's data sets, which the Python package turns into JSON
-// Lines.
+// Converts Parquet files, Arrow files and hub data sets to JSON Lines, through the Python package.
 #pragma once
 
 #include <string>
@@ -17,8 +16,8 @@ inline constexpr std::string_view kCureForOtherSources =
 /// Whether this kbit runs from the Python package.
 bool can_convert();
 
-/// Writes the rows of `source` to `rows`. A hub data set needs `splits`, and gives the first of
-/// them that it has. Returns the name of that, or nothing if it has none of them.
+/// Writes the rows of `source` to `rows`. For a hub data set, it reads the first of `splits` that
+/// exists and returns its name, or an empty string if none exists.
 std::string convert_rows(const std::string& source, const std::string& config,
                          const std::vector<std::string>& splits, const Descriptor& rows);
 

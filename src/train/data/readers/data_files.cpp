@@ -21,9 +21,9 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-/// For a copy of `name`.
+/// Creates an unlinked temporary file, to hold a copy of `name`.
 Descriptor temporary_file(const std::string& name) {
-  // Unlike /tmp, this one is rarely in memory.
+  // Unlike /tmp, /var/tmp is rarely a tmpfs.
   std::string path = environment("TMPDIR").value_or("/var/tmp") + "/kbit-data-XXXXXX";
   Descriptor copy(mkstemp(path.data()));
   if (copy.get() < 0) {
@@ -69,7 +69,7 @@ void require_existing(const fs::path& path) {
                                       : "check the path");
 }
 
-/// Adds the first of those splits that the data set has, unless there is none and it is optional.
+/// Adds the first of `splits` that the data set has. Throws if it has none, unless `is_optional`.
 void add_hub_split(const std::string& id, const std::string& config, const Names& splits,
                    bool is_optional, std::vector<DataFile>& to) {
   Descriptor rows = temporary_file(id);
@@ -93,13 +93,13 @@ bool has_word(const std::string& path, const std::string& word) {
   return false;
 }
 
-/// What a run wrote is no data.
+/// Whether a run wrote this folder, whose JSON files are then not data.
 bool is_model_folder(const fs::path& folder) {
   return folder.filename().string().starts_with("checkpoint-") ||
          fs::exists(folder / "adapter_config.json") || fs::exists(folder / "trainer_state.json");
 }
 
-/// The first of `splits` that the file's name has, or else the nearest folder's. Empty if none.
+/// Returns the first of `splits` in the file's name, or else in the nearest folder's name, or "".
 std::string split_of(fs::path file, const Names& splits) {
   for (; !file.empty(); file = file.parent_path()) {
     for (const std::string& split : splits) {
@@ -125,7 +125,7 @@ class DataFolder {
     }
   }
 
-  /// The data files of the first of these splits that has any. An empty name is that of no split.
+  /// Takes the files of the first of `splits` that has any. "" matches files that name no split.
   Names take(const Names& splits) {
     Names files;
     for (auto split = splits.begin(); split != splits.end() && files.empty(); ++split) {
@@ -137,7 +137,7 @@ class DataFolder {
     return files;
   }
 
-  /// `chosen` if the user named a split, and otherwise `usual`.
+  /// Takes the files of `chosen` if the user named a split, and otherwise those of `usual`.
   Names take(const std::string& chosen, const Names& usual) {
     Names files = take(chosen.empty() ? usual : Names{chosen});
     if (!files.empty() || chosen.empty()) return files;
@@ -161,7 +161,7 @@ class DataFolder {
 
  private:
   fs::path folder_;
-  /// With the split of each that is a data file.
+  /// The files that have not been taken, with the split of each that is a data file.
   std::map<std::string, std::optional<std::string>> left_;
 };
 
@@ -204,10 +204,10 @@ DataFiles find_data_files(const DataOptions& options, Names& notices) {
   const Names held_out_splits{"validation", "valid", "val", "dev", "eval", "test"};
   Names scored_splits = held_out_splits;
   scored_splits.insert(scored_splits.end(), {"", "train", "training"});
-  // TRL's files name "train" whatever the folder holds.
+  // TRL's config files name the split "train" whatever the folder holds.
   const std::string train_split =
       options.dataset_train_split == "train" ? "" : options.dataset_train_split;
-  // A name with two of these, as in train_eval.jsonl, is of the earlier one.
+  // A name that contains two splits, such as train_eval.jsonl, belongs to the one listed first.
   Names splits{options.dataset_test_split, train_split};
   splits.insert(splits.end(), scored_splits.begin(), scored_splits.end());
 

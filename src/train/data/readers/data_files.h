@@ -1,4 +1,4 @@
-// From the paths that a user gives to the files that are read.
+// Resolves the paths and hub ids that a user gives into data files.
 #pragma once
 
 #include <memory>
@@ -12,24 +12,24 @@
 
 namespace kbit::train {
 
-/// Such as ".csv": in lower case, and without ".gz".
+/// Returns the extension in lower case and without ".gz", such as ".csv".
 std::string extension_of(const fs::path& path);
 
-/// A file that can be read more than once. A pipe is first copied into a nameless file.
+/// A file that can be read more than once. A pipe is first copied into a temporary file.
 class DataFile {
  public:
   /// "-" is standard input.
   explicit DataFile(const fs::path& path);
-  /// JSON Lines in a nameless file.
+  /// Wraps a temporary file of JSON Lines.
   DataFile(std::string name, Descriptor rows);
 
-  /// For messages.
+  /// The name to show in messages.
   const std::string& name() const { return name_; }
   const std::string& extension() const { return extension_; }
-  /// A new descriptor at the file's start, which the caller closes.
+  /// Returns a new descriptor at the file's start, which the caller closes.
   int open() const;
 
-  /// Whether it lacks the columns that the options name, so that its shape is detected.
+  /// Whether the file lacks the columns that the options name, so that its schema is detected.
   bool detects_schema = false;
 
  private:
@@ -43,8 +43,8 @@ struct DataFiles {
   std::vector<DataFile> held_out;
 };
 
-/// A folder stands for the data files in and below it. If their paths name splits, as in
-/// `train.jsonl` and `test.jsonl`, one split is trained on and one held out.
+/// A folder means all data files in and below it. If their paths name splits, as in `train.jsonl`
+/// and `test.jsonl`, one split is trained on and one held out.
 DataFiles find_data_files(const DataOptions& options, std::vector<std::string>& notices);
 
 }  // namespace kbit::train

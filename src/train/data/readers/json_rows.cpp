@@ -1,4 +1,4 @@
-// Cuts JSON into rows without parsing it, so that a file is never in memory whole.
+// Splits JSON into rows without parsing it, so that a file is never in memory whole.
 #include <algorithm>
 #include <optional>
 #include <string_view>
@@ -12,8 +12,8 @@ namespace {
 
 constexpr size_t kNoEnd = std::string_view::npos;
 
-/// Where the string that opens at `at` closes. A line break ends it too, which keeps a stray quote
-/// from spoiling the rows after it.
+/// Returns where the string that opens at `at` closes. A line break ends it too, which keeps a
+/// stray quote from spoiling the rows after it.
 size_t string_end(std::string_view text, size_t at) {
   for (++at; at < text.size(); ++at) {
     if (text[at] == '"' || text[at] == '\n') return at;
@@ -22,7 +22,7 @@ size_t string_end(std::string_view text, size_t at) {
   return kNoEnd;
 }
 
-/// The length of the value that `text` starts with, or kNoEnd.
+/// Returns the length of the value that `text` starts with, or kNoEnd.
 size_t value_length(std::string_view text) {
   std::int64_t depth = 0;
   for (size_t at = 0; at < text.size(); ++at) {
@@ -54,13 +54,13 @@ class JsonRows {
   }
 
  private:
-  /// The next character after any white space and commas.
+  /// Skips white space and commas, and returns the next character.
   std::string_view next() {
     for (source_.skip_space(); source_.peek(1) == ","; source_.skip_space()) source_.skip(1);
     return source_.peek(1);
   }
 
-  /// Passes over comments and the fence that pasted JSON starts with.
+  /// Skips comments, and the Markdown fence that pasted JSON starts with.
   void skip_preamble() {
     for (source_.skip_space();
          source_.peek(1) == "#" || source_.peek(2) == "//" || source_.peek(3) == "```";
@@ -88,13 +88,13 @@ class JsonRows {
     return rest.starts_with('{') && !first.ends_with('[') && !first.ends_with(',');
   }
 
-  /// Whether a member of this name, whose value starts so, is a list of rows.
+  /// Whether a member named `key`, whose text starts with `value`, is a list of rows.
   bool is_list_of_rows(std::string_view key, std::string_view value) const {
     return value.starts_with('[') && trim(value.substr(1)).starts_with('{') &&
            !is_known_column(key.substr(1, key.size() - 2), options_);
   }
 
-  /// Whether the object ahead has such a member, and is not a row itself.
+  /// Whether the next object wraps a list of rows, rather than being a row itself.
   bool holds_list_of_rows() {
     std::string_view rest = source_.peek(kMaxRowBytes).substr(1);
     std::vector<std::string> keys;
@@ -133,7 +133,7 @@ class JsonRows {
     }
   }
 
-  /// Whether `closing` comes next, which is then passed.
+  /// Consumes `closing` if it comes next, and returns whether it did.
   bool closes(std::string_view closing, std::int64_t opened_at) {
     if (next().empty()) {
       throw error("{} ends before the {} that closes what line {} opens", source_.name(), closing,

@@ -1,4 +1,4 @@
-// Passes the rows of files through all cores, a few megabytes at a time.
+// Streams the rows of files through a thread pool, a few megabytes at a time.
 #pragma once
 
 #include <cstdint>
@@ -17,16 +17,15 @@ namespace kbit::train {
 
 struct RowPlace {
   const DataFile* file;
-  /// Those that apply to this file.
+  /// The options that apply to this file.
   const DataOptions* options;
   std::int64_t line;
-  /// Among the rows of all files, from 0.
+  /// The row's index among the rows of all files, from 0.
   std::int64_t index;
 };
 
 /// Calls `work(place, row)` on any thread, and then `collect(place, outcome)` in file order. The
-/// outcome is a variant of the result and the Error that made the row bad. Gives the files'
-/// notices.
+/// outcome is either the result or the Error that made the row bad. Returns the readers' notices.
 template <class Work, class Collect>
 std::vector<std::string> stream_rows(std::span<const DataFile> files, const DataOptions& options,
                                      ThreadPool& pool, const Work& work, const Collect& collect) {

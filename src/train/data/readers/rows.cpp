@@ -48,7 +48,7 @@ Json parse_row(std::string_view text, CompatVersion compat) {
   }
 }
 
-/// Whether it opens an object or a list of rows, as against a text that starts with a bracket.
+/// Whether `start` opens an object or a list of rows, rather than prose that begins with a bracket.
 bool starts_as_json(std::string_view start) {
   start = trim(start);
   if (!start.starts_with('[') && !start.starts_with('{')) return false;
@@ -102,7 +102,7 @@ void read_rows(const DataFile& file, const DataOptions& options, const RowSink& 
   // Prose may well have a comma on every line.
   const bool is_prose = extension == ".txt" || extension == ".md";
   const bool is_table = extension == ".csv" || extension == ".tsv";
-  // A program's output may start with a line of its own.
+  // A program's output may have a banner line before its JSON.
   const bool has_banner = !is_prose && !is_table && options.sample_by.empty() &&
                           starts_as_json(start.substr(start.find('\n') + 1));
   if (extension.find("json") != std::string::npos || starts_as_json(start) || has_banner) {

@@ -1,4 +1,4 @@
-// The containers that rows come in.
+// Readers for the file formats that rows come in: JSON Lines, JSON, CSV, TSV and plain text.
 #pragma once
 
 #include <cstdint>
@@ -15,37 +15,37 @@
 
 namespace kbit::train {
 
-/// A row as a reader finds it. JSON is parsed later, when many threads can do that.
+/// An unparsed row. JSON is parsed later, on the thread pool.
 struct Record {
   struct JsonText {
     std::string text;
   };
 
-  /// The row's object. Throws an Error if it is bad.
+  /// Parses the row into an object. Throws an Error if it is bad.
   Json row(CompatVersion compat) &&;
 
   std::int64_t line = 0;
-  /// How much of the file it took.
+  /// The row's size in the file.
   size_t bytes = 0;
   std::variant<Error, JsonText, Json> content;
 };
 
 struct RowSink {
   std::function<void(Record)> add;
-  /// For what the user should know about how a file was read.
+  /// Receives warnings about how a file was read.
   std::function<void(std::string)> notice;
 };
 
-/// Finds out what kind of file it is, and reports its rows in order. Throws an Error if it cannot
+/// Detects the file's format, and passes its rows to `sink` in order. Throws an Error if it cannot
 /// be read to its end.
 void read_rows(const DataFile& file, const DataOptions& options, const RowSink& sink);
 
-/// JSON Lines, a list of rows, an object that holds such a list, or objects one after the other.
+/// Reads JSON Lines, a list of rows, an object that holds such a list, or concatenated objects.
 void read_json_rows(TextSource& source, const DataOptions& options, const RowSink& sink);
 /// Whether the text has a header with known columns, or else lines with equally many `delimiters`.
 bool looks_like_table(std::string_view start, std::string_view delimiters,
                       const DataOptions& options);
-/// CSV with any usual delimiter.
+/// Reads CSV with any common delimiter.
 void read_table_rows(TextSource& source, const DataOptions& options, const RowSink& sink);
 
 }  // namespace kbit::train

@@ -1,4 +1,4 @@
-// CSV and TSV as spreadsheets save them.
+// Reads CSV and TSV as spreadsheets save them.
 #include <algorithm>
 #include <map>
 #include <optional>
@@ -21,13 +21,13 @@ constexpr std::string_view kDelimiters = "\t,;|";
 
 struct TableLine {
   Cells cells;
-  /// In bytes, with the line breaks in its cells. npos if a quote stays open.
+  /// The length in bytes, including line breaks inside cells, or npos if a quote is never closed.
   size_t length = std::string_view::npos;
   /// The number, from 1, of a cell whose quotes are not doubled as they should be.
   size_t misquoted = 0;
 };
 
-/// Adds the text between quotes to `cell`, and gives the place after the closing one, or npos.
+/// Appends the quoted text to `cell`, and returns the offset after the closing quote, or npos.
 size_t read_quoted(std::string_view text, size_t opening, std::string& cell) {
   for (size_t at = opening + 1;;) {
     const size_t quote = text.find('"', at);
@@ -74,18 +74,19 @@ size_t filled_cells(const Cells& cells) {
 
 struct Header {
   char delimiter = ',';
-  /// Where it starts.
+  /// The byte offset of the header.
   size_t offset = 0;
   bool has_known_columns = false;
   size_t columns = 0;
-  /// The lines that have as many cells, and those that were looked at.
+  /// `agreeing` of the `lines` examined have as many cells as the header.
   size_t agreeing = 0;
   size_t lines = 0;
 
   auto merit() const { return std::tuple(has_known_columns, columns > 1, agreeing, columns); }
 };
 
-/// The first line that names known columns, or else the first full one of the usual length.
+/// The header is the first line with known columns, or else the first full line of the usual
+/// length.
 Header find_header(std::string_view text, char delimiter, const DataOptions& options) {
   constexpr size_t kLinesLookedAt = 30;
   std::vector<std::pair<size_t, Cells>> lines;
@@ -196,7 +197,7 @@ class TableRows {
         .cure("close it, and write a quote inside a cell as \"\"");
   }
 
-  /// Whether it has whole lines inside it, each with as many cells as the header.
+  /// Whether `cell` contains whole lines that each have as many cells as the header.
   bool holds_rows(std::string_view cell) const {
     size_t lines = 0;
     for (size_t at = cell.find('\n'), end = 0;

@@ -46,7 +46,7 @@ void refuse_other_formats(const std::string& name, std::string_view start) {
   }
 }
 
-/// Empty if there is no byte-order mark.
+/// Returns the encoding that a byte-order mark names, or an empty string.
 std::string encoding_by_mark(std::string_view start) {
   if (start.starts_with("\xEF\xBB\xBF")) return "UTF-8";
   if (start.starts_with("\xFF\xFE\0\0"sv)) return "UTF-32LE";

@@ -1,4 +1,4 @@
-// A data file as a stream of text, whatever its compression, encoding and line ends.
+// Reads a data file as a stream of text, whatever its compression, encoding and line endings.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +13,11 @@ struct gzFile_s;  // NOLINT(readability-identifier-naming): the name is zlib's.
 
 namespace kbit::train {
 
-/// No row may be longer, so that a file of another kind is not taken into memory whole.
+/// The limit on a row's size keeps a file of another kind from being read into memory whole.
 inline constexpr size_t kMaxRowBytes = 16'000'000;
 
-/// Gives UTF-8 with "\n" for every line end, or throws an Error that names the line. Under
-/// CompatVersion::v1, stray bytes in UTF-8 pass, and cost only their row.
+/// Yields UTF-8 with LF line endings, or throws an Error that names the line. Under
+/// CompatVersion::v1, invalid bytes in UTF-8 pass through and fail only their own row.
 class TextSource {
  public:
   /// `encoding` is a name that iconv knows, or empty for UTF-8. A byte-order mark overrides it.
@@ -25,20 +25,21 @@ class TextSource {
              CompatVersion compat = kCurrentCompatVersion);
 
   const std::string& name() const { return name_; }
-  /// That of the next byte, from 1.
+  /// Returns the line number of the next byte, from 1.
   std::int64_t line() const { return line_; }
 
-  /// The next `bytes`, or fewer at the end. Like `take`'s result, valid until either is called.
+  /// Returns the next `bytes`, or fewer at the end. The view lasts until `peek` or `take` is
+  /// called.
   std::string_view peek(size_t bytes);
   void skip(size_t bytes);
   void skip_space();
 
-  /// Gives a row's length, or npos if it needs to see more than `text`, which may be all that is
+  /// Returns a row's length, or npos if it needs more than `text`. `is_all` means that no more is
   /// left.
   using FindEnd = std::function<size_t(std::string_view text, bool is_all)>;
   /// Throws an Error if the row is longer than kMostRowBytes.
   std::string_view take(const FindEnd& find_end);
-  /// Up to and including `separator`, or to the end.
+  /// Takes the text up to and including `separator`, or to the end.
   std::string_view take_through(std::string_view separator);
 
  private:
@@ -53,10 +54,10 @@ class TextSource {
   std::string encoding_;
   /// An iconv_t. Null if the bytes pass unchecked.
   std::shared_ptr<void> converter_;
-  /// The start of a character that the last read cut.
+  /// The bytes of a character that the last read split.
   std::string unconverted_;
   bool ended_in_return_ = false;
-  /// Under CompatVersion::v1, until the first bytes beyond ASCII show whether the file is UTF-8.
+  /// CompatVersion::v1 sets this until the first non-ASCII bytes show whether the file is UTF-8.
   bool may_pass_unchecked_ = false;
 
   std::string text_;
