@@ -26,7 +26,7 @@ struct TokenScore {
   float hit;
 };
 
-/// The one decoder that every family runs on. Under several ranks it is one rank's share, and all
+/// The one decoder that every family runs on. Under several ranks it is one rank's shard, and all
 /// must make the same calls. The virtual ones are those that a rank can have the others repeat.
 class Decoder {
  public:

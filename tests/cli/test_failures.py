@@ -69,10 +69,10 @@ def test_a_downloaded_model_needs_no_network(online, disconnected, hub, tiny):
 
 
 @pytest.mark.parametrize("name", [WEIGHTS, "config.json", "tokenizer.json"])
-@pytest.mark.parametrize("share", [0, 0.001, 0.5])
-def test_a_cut_file(kbit, copy, name, share):
+@pytest.mark.parametrize("fraction", [0, 0.001, 0.5])
+def test_a_cut_file(kbit, copy, name, fraction):
     content = (copy / name).read_bytes()
-    (copy / name).write_bytes(content[: int(share * len(content))])
+    (copy / name).write_bytes(content[: int(fraction * len(content))])
     assert_explains(kbit.error("run", copy, *ANSWER), name, "again")
 
 

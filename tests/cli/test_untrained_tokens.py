@@ -99,7 +99,7 @@ def test_an_adapter_that_is_trained_further_gains_rows(base, train):
 
     first = train("first", "--learning-rate", 0.01, model=base(two), rows=CHATS)
     rows = [{"question": "Berth 9?", "answer": "No"}]
-    # With warm-up, the first step has a rate of 0.
+    # With warm-up, the first step has a learning rate of 0.
     second = train("second", "--warmup-steps", 1, model=first, rows=rows)
     assert trained_tokens(second)["lm_head"] == [END, ord("N") - 33]
     name = "base_model.model.lm_head.token_adapter.trainable_tokens_delta"

@@ -56,7 +56,7 @@ def logits_of(evaluate):
 
 @pytest.fixture
 def error_against(evaluate):
-    """How far kbit's logits are from those of `original`, as a share of their range."""
+    """How far kbit's logits are from those of `original`, as a fraction of their range."""
 
     def measure(original, folder, *options):
         context, windows = (48, 1) if oracle.is_int8(original) else (150, 2)

@@ -52,7 +52,7 @@ TYPES = {
     "q4_k_m": (Type.Q4_K, Type.Q6_K, Type.Q5_0),
     "q4_0": (Type.Q4_0, Type.Q6_K, Type.Q4_0),
 }
-#: What llama.cpp's own encoders leave on normal values, as a share of their size.
+#: What llama.cpp's own encoders leave on normal values, as a fraction of their size.
 LLAMA_CPP_ERROR = {Type.Q4_K: 0.0714, Type.Q5_K: 0.0362, Type.Q6_K: 0.0178}
 
 

@@ -16,7 +16,7 @@ from support.program import SHARED_DATA
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::peft")]
 
-#: As a share of the logits' range. llama.cpp rounds activations and its cache to 16 bits too.
+#: As a fraction of the logits' range. llama.cpp rounds activations and its cache to 16 bits too.
 HALF_TOLERANCE = 5e-3
 
 

@@ -13,7 +13,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def gap(evaluate):
-    """The largest difference from one rank's logits, as a share of their range."""
+    """The largest difference from one rank's logits, as a fraction of their range."""
 
     def measure(model, *options, ranks=(2, 4), context=150):
         one, *others = (

@@ -79,7 +79,7 @@ def flat(tensors):
 
 @pytest.fixture
 def gradient_error(kbit, data, examples_of, tmp_path):
-    """The worst tensor's distance from PEFT's gradient, as a share of that one's length."""
+    """The worst tensor's distance from PEFT's gradient, as a fraction of that one's length."""
 
     def measure(folder, base, *options, **settings):
         start, ours, theirs = (tmp_path / name for name in ("start", "ours", "theirs"))

@@ -64,7 +64,7 @@ struct Topology {
   }
 };
 
-/// As a share of the range of `expected`.
+/// As a fraction of the range of `expected`.
 double gap_between(const std::vector<float>& actual, const std::vector<float>& expected) {
   if (expected.empty() || actual.size() != expected.size()) return HUGE_VAL;
   double worst = 0;
@@ -87,7 +87,8 @@ std::vector<float> logits_in_chunks(Decoder& decoder, Backend& backend, const Lo
   return logits;
 }
 
-/// Of all parameters of an adapter that has moved from its start, in passes of one or two rows.
+/// Of all parameters of an adapter that has moved from its start, in micro-batches of one or two
+/// rows.
 template <bool IsPlain>
 std::vector<float> adapter_gradients(Decoder& decoder, Backend& backend, const LoadPlan& plan) {
   LoraSettings settings{.r = 3};

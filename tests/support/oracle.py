@@ -17,7 +17,7 @@ FORMATS = {
 STORAGE = {"unquantized": ["--quant", "none"], "nf4": FORMATS["nf4"], "nested": FORMATS["nested"]}
 EXACT = ["--compute-dtype", "float32"]
 
-#: For tiny models, as a share of the largest logit minus the smallest.
+#: For tiny models, as a fraction of the largest logit minus the smallest.
 TOLERANCE = 1e-4
 #: In int8, float rounding flips a rounded activation now and then, and the flips multiply.
 INT8_TOLERANCE = 3e-2

@@ -110,12 +110,12 @@ def _starting_with(token, tokenizer):
 
 
 def _byte_fallback(normalizer, pre_tokenizer):
-    learner = Tokenizer(models.BPE())
-    learner.normalizer = normalizers.Replace(" ", "▁")
+    bpe = Tokenizer(models.BPE())
+    bpe.normalizer = normalizers.Replace(" ", "▁")
     first = ["<unk>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     options = {"special_tokens": first, "show_progress": False}
-    learner.train_from_iterator(_corpus(), trainers.BpeTrainer(vocab_size=2000, **options))
-    model = json.loads(learner.to_str())["model"]
+    bpe.train_from_iterator(_corpus(), trainers.BpeTrainer(vocab_size=2000, **options))
+    model = json.loads(bpe.to_str())["model"]
     merges = [tuple(pair) for pair in model["merges"]]
     options = {"unk_token": "<unk>", "fuse_unk": True, "byte_fallback": True}
     tokenizer = Tokenizer(models.BPE(model["vocab"], merges, **options))

@@ -79,9 +79,10 @@ QuantConfig read_users_quant_config(const Config& config) {
   for (const auto& item : sample.items()) known.push_back(item.key());
   for (const std::string& key : config.keys()) {
     if (sample.contains(key)) continue;
-    const std::optional<std::string> guess = nearest(key, known);
+    const std::optional<std::string> suggestion = nearest(key, known);
     throw error("{} has the unknown key '{}'", config.origin(), key)
-        .cure("{}", guess ? "did you mean " + *guess + "?" : "use the keys of BitsAndBytesConfig");
+        .cure("{}", suggestion ? "did you mean " + *suggestion + "?"
+                               : "use the keys of BitsAndBytesConfig");
   }
   if (config.get<bool>("llm_int8_has_fp16_weight") == true) {
     throw error("llm_int8_has_fp16_weight in {} is not supported", config.origin())

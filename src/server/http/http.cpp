@@ -44,12 +44,12 @@ constexpr std::uint64_t kConnectionBytes = 48 << 10;
 constexpr std::uint64_t kLittleBytes = 24 << 10;
 
 /// A part of a total, for as long as it lives.
-class Share {
+class ScopedByteCount {
  public:
-  explicit Share(std::atomic<std::uint64_t>& total) : total_(total) {}
-  Share(const Share&) = delete;
-  Share& operator=(const Share&) = delete;
-  ~Share() { total_ -= own_; }
+  explicit ScopedByteCount(std::atomic<std::uint64_t>& total) : total_(total) {}
+  ScopedByteCount(const ScopedByteCount&) = delete;
+  ScopedByteCount& operator=(const ScopedByteCount&) = delete;
+  ~ScopedByteCount() { total_ -= own_; }
 
   void add(std::uint64_t count) {
     own_ += count;
@@ -176,7 +176,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     parser_->header_limit(server_.limits.header_bytes);
     parser_->body_limit(server_.limits.body_bytes);
     header_bytes_ = 0;
-    body_share_ = std::make_shared<Share>(server_.body_bytes);
+    body_count_ = std::make_shared<ScopedByteCount>(server_.body_bytes);
     request_ = {.memory = std::make_shared<Reservation>(server_.memory)};
     added_headers_.clear();
     are_headers_checked_ = is_streaming_ = is_head_ = false;
@@ -220,9 +220,9 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
         return refuse(
             431, fmt::format("the headers are larger than {} bytes", server_.limits.header_bytes));
       }
-      if (!was_in_header) body_share_->add(used);
-      if (body_share_->own() > server_.limits.small_body_bytes &&
-          body_share_->others() > server_.limits.other_body_bytes) {
+      if (!was_in_header) body_count_->add(used);
+      if (body_count_->own() > server_.limits.small_body_bytes &&
+          body_count_->others() > server_.limits.other_body_bytes) {
         return refuse(429, "the server holds too many large requests; try again soon");
       }
       if (!reserve_request(used, was_in_header) || needs_more) return;
@@ -278,7 +278,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     keeps_alive_ = false;
     input_.clear();
     parser_.reset();
-    body_share_.reset();
+    body_count_.reset();
     request_ = {};
     respond(server_.handler->error_response(status, message));
   }
@@ -365,7 +365,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   bool is_reading_ = false;
   std::optional<http::request_parser<http::string_body>> parser_;
   size_t header_bytes_ = 0;
-  std::shared_ptr<Share> body_share_;
+  std::shared_ptr<ScopedByteCount> body_count_;
 
   std::uint64_t turn_ = 0;
   HttpRequest request_;
@@ -432,7 +432,7 @@ void HttpServer::Connection::dispatch() {
   request_.body = std::move(parser_->get().body());
   parser_.reset();
   State::post(server_.workers, [handler = server_.handler, request = std::move(request_),
-                                client = weak_from_this(), share = std::move(body_share_),
+                                client = weak_from_this(), body_count = std::move(body_count_),
                                 turn = std::make_shared<Turn>(server_, weak_from_this(), ++turn_)] {
     if (!client.expired()) handler->handle(request, turn);
   });

@@ -53,9 +53,9 @@ std::vector<OptimizerArgument> arguments_of(std::string_view family) {
 std::string optimizer_family(const std::string& name) {
   const std::vector<std::string> names(kOptimizerNames.begin(), kOptimizerNames.end());
   if (std::ranges::find(names, name) == names.end()) {
-    const std::optional<std::string> guess = nearest(name, names);
+    const std::optional<std::string> suggestion = nearest(name, names);
     throw error("kbit has no optimizer named '{}'", name)
-        .cure("{}--optim takes {}", guess ? fmt::format("did you mean {}? ", *guess) : "",
+        .cure("{}--optim takes {}", suggestion ? fmt::format("did you mean {}? ", *suggestion) : "",
               fmt::join(names, ", "));
   }
   const size_t start = name.starts_with("paged_") ? name.find('_') + 1 : 0;
