@@ -1,4 +1,4 @@
-// HTTP/1.1 on one thread. Only http.cpp sees Boost.
+// HTTP/1.1 on one thread. Only this folder sees Boost, and this header does not include it.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@ using Headers = std::vector<std::pair<std::string, std::string>>;
 struct HttpRequest {
   /// HEAD arrives as GET.
   std::string method;
-  /// Without the query.
+  /// The target without its query string.
   std::string path;
   /// Names are in lower case.
   Headers headers;
@@ -27,7 +27,7 @@ struct HttpRequest {
   /// Holds the headers and the body, and whatever the handler adds while it has the request.
   std::shared_ptr<Reservation> memory;
 
-  /// Empty if there is none.
+  /// The value of a header, or "" if the request has none.
   std::string_view header(std::string_view name) const;
 };
 
@@ -38,17 +38,17 @@ struct HttpResponse {
   Headers headers;
 };
 
-/// The way back to one request's client. Any thread may use it, and no call blocks. Once the client
-/// has left, calls do nothing.
+/// Sends the response to one request. Any thread may use it, and no call blocks. Once the client
+/// has disconnected, calls do nothing.
 class Exchange {
  public:
   virtual ~Exchange() = default;
 
   virtual void respond(HttpResponse response) = 0;
-  /// Instead of that: a stream of server-sent events.
+  /// Sends part of a stream of server-sent events, in place of `respond`.
   virtual void stream(std::string text, bool is_last) = 0;
-  /// Keeps `memory` until the answer has left. It has room for an answer of half its size, and more
-  /// than that can wait for a slow reader only while the server has room.
+  /// Keeps `memory` until the response has been sent. It covers a response of half its size; more
+  /// is buffered for a slow client only while the server has memory.
   virtual void keep(std::shared_ptr<const Reservation> memory) = 0;
   /// `callback` runs on the server's thread once the exchange is over, however that came about.
   virtual void on_end(std::function<void()> callback) = 0;
@@ -63,7 +63,7 @@ class HttpHandler {
   virtual std::optional<HttpResponse> on_headers(const HttpRequest& request, Headers& headers) = 0;
   /// Runs on one of a few other threads, and may take its time.
   virtual void handle(const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) = 0;
-  /// The answer to a request that breaks the protocol or a limit.
+  /// The response to a request that breaks the protocol or a limit.
   virtual HttpResponse error_response(int status, const std::string& message) = 0;
   /// Called ten times a second. It may throw to end the server. Returns whether to drain.
   virtual bool tick() = 0;
@@ -74,7 +74,7 @@ struct HttpLimits {
   double idle_seconds;
   double drain_seconds;
   std::uint32_t header_bytes = 32 << 10;
-  /// How much of a stream may wait for a slow reader.
+  /// The most bytes of a stream that are buffered for a slow client.
   size_t unsent_bytes = 16 << 20;
   /// While other requests' bodies take more than this, arriving or waiting, only small ones pass.
   std::uint64_t other_body_bytes = 256 << 20;
@@ -88,19 +88,17 @@ class HttpServer {
   HttpServer(const std::string& host, int port, const HttpLimits& limits);
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
-  /// Every Exchange must be gone by then.
+  /// Every Exchange must be destroyed before the server.
   ~HttpServer();
 
   int port() const;
   bool is_loopback() const;
-  /// Returns once it has drained, and no call of `handler` is under way.
-  /// Connections, requests and unsent answers stay within `memory`.
+  /// Returns once it has drained, and no call of `handler` is running.
+  /// Connections, requests and unsent responses stay within `memory`.
   void run(HttpHandler& handler, std::shared_ptr<RequestMemory> memory);
 
  private:
   struct State;
-  class Connection;
-  class Turn;
   std::unique_ptr<State> state_;
 };
 

@@ -8,7 +8,7 @@ namespace kbit::server {
 
 /// The bytes that wait for a connection's socket. Short texts are joined, so that they leave in one
 /// write, and long ones are never copied.
-class Outbox {
+class WriteQueue {
  public:
   void push(std::string text) {
     constexpr size_t kJoinedBytes = 64 << 10;
