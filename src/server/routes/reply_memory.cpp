@@ -9,12 +9,12 @@ namespace {
 constexpr Reservation::Purpose kCompletions{
     "its answers", "lower n, max_tokens or the number of log-probabilities, stream the answers"};
 
-/// An id, in the engine's list and in a sorted copy.
+/// The bytes of one token id, in the engine's list and in a sorted copy.
 constexpr std::uint64_t kTokenCost = 2 * sizeof(TokenId);
-/// As OutputCosts::logprob. A prompt's are kept by the engine, and sent at once even in a stream.
+/// OutputCosts::logprob for prompt tokens, which the engine keeps and even a stream sends at once.
 constexpr std::uint64_t kPromptLogprobCost = 300;
 constexpr std::uint64_t kTypicalTokenBytes = 6;
-/// Without a limit, an answer is expected to end by then. It can go on while there is room.
+/// The length reserved for a completion without `max_tokens`. It can go on while there is memory.
 constexpr std::int64_t kTypicalCompletionTokens = 2048;
 
 /// Each sequence has its own copy of the settings, and its own stop search and parser.
@@ -99,7 +99,7 @@ void ReplyMemory::release() {
 }
 
 void ReplyMemory::add_tool_call() {
-  // Its id, name and other members take as much as a text of this length.
+  // A call's id, name and other members take as much as a text of this length.
   use(256 * costs_.text);
 }
 

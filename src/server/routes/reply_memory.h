@@ -8,34 +8,34 @@
 
 namespace kbit::server {
 
-/// What a route keeps of an answer until its client has read it, in bytes, with all copies.
+/// The bytes that a route holds for a response until its client has read it, counting all copies.
 struct OutputCosts {
-  /// For each byte of the text as JSON writes it.
+  /// The cost of each byte of the JSON-escaped text.
   std::uint64_t text;
-  /// For each token that is listed with a log-probability, and for each ten bytes of its spelling.
+  /// The cost of each token with a log-probability, and of each ten bytes of its spelling.
   std::uint64_t logprob;
-  /// For the parts of the request that the response repeats.
+  /// The cost of the parts of the request that the response repeats.
   std::uint64_t repeated = 0;
 };
 
-/// The length of `text` in a JSON string, at most.
+/// An upper bound on the length of `text` as a JSON string.
 std::uint64_t escaped_size(std::string_view text);
 
-/// The memory of one order's sequences and of their answers. Enough for tokens of a usual length is
-/// reserved at the start, so that an order which is too large is refused before any work is done.
-/// Whatever finds no room throws OutOfRequestMemory.
+/// The memory of one request's sequences and of their output. Enough for tokens of a typical length
+/// is reserved at the start, so that an oversized request is rejected before any work is done. All
+/// methods throw OutOfRequestMemory if they cannot reserve what they need.
 class ReplyMemory {
  public:
   /// `generation` must outlive it.
   ReplyMemory(const RouteContext& context, const GenerationRequest& generation,
               const OutputCosts& costs);
 
-  /// Before the event is added to the answer.
+  /// Call this before the event is added to the response.
   void add(const Event& event);
   void add_tool_call();
   std::shared_ptr<const Reservation> output() const { return output_; }
-  /// Leaves the output to those who share it. Call it before the answer's end is sent, or the
-  /// client's next request may find the memory still taken.
+  /// Releases all but the output's reservation, which its other holders keep. Call it before the
+  /// end of the response is sent, or the client's next request may find the memory still taken.
   void release();
 
  private:
