@@ -210,7 +210,7 @@ def test_responses_have_items_that_can_be_sent_back(kbit, tmp_path):
 
 
 def test_parsers_can_be_refused(kbit, tiny):
-    assert "no place for tools" in kbit.error(
+    assert "does not support tools" in kbit.error(
         "serve", tiny, "--port", 0, "--tool-call-parser", "mistral"
     )
     with serving(kbit, tiny, "--no-enable-auto-tool-choice") as server:
