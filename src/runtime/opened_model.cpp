@@ -151,8 +151,8 @@ LoadPlan OpenedModel::plan(const QuantPolicy& under) const {
   }
   if (tensors || under.dummy_weights()) return plan;
   // The embedding will be in a file, where it can stay.
-  ModulePlan& table = plan.modules.front();
-  table.weight = StoredTensor{.dtype = architecture.dtype.value_or(table.dtype)};
+  ModulePlan& embedding = plan.modules.front();
+  embedding.weight = StoredTensor{.dtype = architecture.dtype.value_or(embedding.dtype)};
   return plan;
 }
 

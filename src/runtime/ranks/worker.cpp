@@ -94,9 +94,9 @@ class Worker {
   void run_micro_batch(Message& command) {
     const auto settings = command.take<MicroBatchSettings>();
     const Adapter* adapter = shard_of(settings.adapter);
-    if (!runner_ || settings.limits != limits_ || adapter != learner_adapter_) {
+    if (!runner_ || settings.limits != limits_ || adapter != runner_adapter_) {
       limits_ = settings.limits;
-      learner_adapter_ = adapter;
+      runner_adapter_ = adapter;
       runner_.emplace(backend_, decoder_, settings.compute, limits_, adapter);
     }
     const std::vector<train::Example> examples = take_rows(command);
@@ -115,7 +115,7 @@ class Worker {
   std::map<AdapterId, std::shared_ptr<Adapter>> adapters_;
   std::optional<DecoderCache> cache_;
   train::MicroBatchLimits limits_;
-  const Adapter* learner_adapter_ = nullptr;
+  const Adapter* runner_adapter_ = nullptr;
   std::optional<train::MicroBatchRunner> runner_;
 };
 
