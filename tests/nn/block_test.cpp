@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/devices.h"
+#include "convert/gguf/architecture.h"
 #include "model/loading/loader.h"
 #include "model/loading/memory_plan.h"
 #include "model/loading/sharding.h"
@@ -60,6 +61,12 @@ TEST(Blocks, GiveTheSameResultsHoweverTheyAreGroupedIntoLayers) {
     };
     EXPECT_EQ(total(split), total(usual)) << variant;
   }
+}
+
+TEST(Blocks, ThatLlamaCppLacksAreRefusedByGgufExport) {
+  const LoadPlan plan = plan_of_blocks("llama", true);
+  EXPECT_THAT(test::error_of([&] { GgufArchitecture::of(plan); }),
+              testing::HasSubstr("layer 0 is not attention followed by an MLP"));
 }
 
 TEST(Blocks, ShardThemselvesAsTheirModulesDeclare) {
