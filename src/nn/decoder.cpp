@@ -15,7 +15,7 @@ Parameters held_by(Group& ranks, Parameters parameters) {
   return parameters;
 }
 
-/// How the forward pass goes on once only the batch's output rows are left.
+/// The mode for the rest of a forward pass once only the batch's output rows are left.
 Mode output_mode(const Batch& batch, const Mode& mode) {
   return Mode::of(mode.tape, batch.output_adapters, mode.dropout_seed);
 }
@@ -47,7 +47,7 @@ Tensor Decoder::forward(const Batch& batch, DecoderCache& cache) {
 }
 
 Value Decoder::forward(const Batch& batch, DecoderCache& cache, const Training& training) {
-  // Freed first, so that a step gets the addresses of the one before.
+  // The old tables are freed first, so that each step gets the same addresses, as CUDA graphs need.
   std::ranges::fill(rope_tables_, Tensor());
   for (size_t i = 0; i < ropes_.size(); ++i)
     rope_tables_[i] = batch.ids.backend().rope_table(batch.layout, ropes_[i]);
@@ -119,7 +119,7 @@ Tensor Decoder::token_losses(const Value& hidden, const Tensor& targets, const A
   const LmHead head{head_.frozen()[0], spec_.head.softcap};
   if (training.tape.needs_grad(hidden) && training.weight != 0 && ranks_->size() == 1 &&
       !head_.is_adapted({training.tape, adapter}) && backend.fuses_loss(head)) {
-    // It needs a third of the memory for a row.
+    // The fused kernel needs a third of the memory for each row.
     return ops::frozen_head_losses(hidden, head, targets, training.weight, evenly(3 * most));
   }
   return ops::head_losses(training.tape, hidden, targets, training.weight, evenly(most),

@@ -10,11 +10,12 @@
 
 namespace kbit {
 
-/// What makes a pass one of training.
+/// The settings of a forward pass in training.
 struct Training {
   Tape& tape;
   std::optional<std::uint64_t> dropout_seed;
-  /// The first so many layers keep only their input, and run again when the tape rewinds.
+  /// Activation checkpointing: this many layers, from the first, save only their input and run
+  /// again in the backward pass.
   int checkpointed_layers = 0;
   /// Multiplies the gradient of the loss.
   float weight = 1;
@@ -26,8 +27,9 @@ struct TokenScore {
   float hit;
 };
 
-/// The one decoder that every family runs on. Under several ranks it is one rank's shard, and all
-/// must make the same calls. The virtual ones are those that a rank can have the others repeat.
+/// The decoder that every family runs on. Under tensor parallelism it is one rank's shard, and all
+/// ranks must make the same calls. Rank 0 overrides the virtual methods to have the others repeat
+/// them.
 class Decoder {
  public:
   Decoder(DecoderSpec spec, Parameters parameters, std::shared_ptr<Group> ranks);
@@ -45,24 +47,24 @@ class Decoder {
     prepare_adapter(*adapter, parameters_);
   }
 
-  /// Adds the batch to the cache, and returns the hidden states of its `outputs`, ready for the
-  /// head.
+  /// Adds the batch to the KV cache, and returns the hidden states of its `outputs`, ready for the
+  /// LM head.
   virtual Tensor forward(const Batch& batch, DecoderCache& cache);
-  /// The same on a tape, which must be rewound while the batch and the cache last.
+  /// The forward pass on a tape, whose backward pass must run while the batch and the cache exist.
   Value forward(const Batch& batch, DecoderCache& cache, const Training& training);
 
-  /// As `Backend::pruned_bytes`.
+  /// The bytes of the LM head that pruned argmax skips. See Backend::pruned_bytes.
   std::uint64_t pruned_bytes(const Backend& backend, std::int64_t requests,
                              const Adapter* adapter) const;
 
-  // Three uses of the head. Only the first makes all the logits at once. `adapters` are as in
-  // Batch.
+  // These apply the LM head. Only `logits` holds all the logits at once. `adapters` gives the
+  // adapter of each row, as in Batch.
   virtual Tensor logits(const Tensor& hidden, std::span<const AdapterSegment> adapters = {}) const;
   Tensor select_tokens(const Tensor& hidden, std::span<const SampleRequest> requests,
                        std::span<const AdapterSegment> adapters = {}) const;
   virtual Tensor token_losses(const Tensor& hidden, const Tensor& targets,
                               const Adapter* adapter) const;
-  /// This one also starts the gradients. Both give rows of a TokenScore.
+  /// This overload also starts the backward pass. Both give one TokenScore in each row.
   Tensor token_losses(const Value& hidden, const Tensor& targets, const Adapter* adapter,
                       const Training& training) const;
   /// The most rows whose logits `token_losses` holds at once.

@@ -6,8 +6,8 @@
 
 namespace kbit::train {
 
-/// Counts the run's FLOPs, and times a sample of each kind of matmul on `backend`. Loading, saving
-/// and sample answers are left out.
+/// Counts the run's multiply-adds, and times a few of each kind on `backend`. Loading, saving and
+/// generating from eval prompts are left out.
 double estimate_seconds(const TrainingPlan& plan, const LoadPlan& model, const AdapterPlan& adapter,
                         const MicroBatchLimits& limits, Backend& backend);
 

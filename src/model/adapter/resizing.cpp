@@ -13,7 +13,8 @@ std::vector<std::string> paths_of(const Family& family, ModuleName module) {
   return paths;
 }
 
-/// PEFT's name for the table depends on what has wrapped its module.
+/// Finds the embedding or the LM head among an adapter's tensors. PEFT's name for it depends on
+/// what has wrapped its module.
 std::optional<StoredTensor> saved_vocab_weight(const TensorIndex& tensors, const Family& family,
                                                ModuleName module) {
   for (const std::string& path : paths_of(family, module)) {
@@ -33,7 +34,7 @@ std::optional<VocabResize> VocabResize::of(const Repository& adapter, const Arch
   VocabResize resizing(adapter, base);
   for (const ModuleName module : {ModuleName::head, ModuleName::embedding}) {
     const std::optional<StoredTensor> table = saved_vocab_weight(tensors, base.family, module);
-    // A table of another width belongs to another model, which the adapter's plan reports.
+    // A weight of another width belongs to another model, which the adapter's plan reports.
     if (!table || table->shape[1] != base.spec.hidden_size) continue;
     resizing.rows_ = table->shape[0];
     resizing.tables_[module] = *table;

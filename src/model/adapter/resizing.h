@@ -19,7 +19,7 @@ class VocabResize {
   const Repository& adapter() const { return adapter_; }
   /// The base's config, with the adapter's `vocab_size`.
   Config applied_to(const Config& base) const;
-  /// Puts the adapter's tables among the base's tensors.
+  /// Replaces the base's embedding and LM head by the adapter's.
   void apply_to(TensorIndex& base) const;
 
  private:

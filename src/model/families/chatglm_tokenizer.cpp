@@ -64,7 +64,7 @@ void write_chatglm_rounds(const text::PlainChat& chat, text::PromptWriter& promp
 
 /// A turn is its role, a line of metadata such as a tool's name, and its content.
 void write_chatglm_turns(const text::PlainChat& chat, text::PromptWriter& prompt, int version) {
-  // An answer comes with its empty line of metadata, and ChatGLM3's with two dummy prefixes.
+  // An assistant message has an empty line of metadata, and in ChatGLM3 two dummy prefixes.
   const std::string_view answer_start = version == 3 ? " \n " : "\n";
   prompt.token("[gMASK]");
   prompt.token(version == 3 ? "sop" : "<sop>");

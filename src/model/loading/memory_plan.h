@@ -10,7 +10,8 @@
 
 namespace kbit {
 
-/// What a server on a CPU has for its requests besides what the KV cache leaves of `cache_room`.
+/// The memory that a server on a CPU always has for its requests, beside the part of `cache_room`
+/// that the KV cache leaves unused.
 inline constexpr std::uint64_t kLeastRequestBytes = 32'000'000;
 
 /// How a memory budget is spent, decided before anything is loaded.
