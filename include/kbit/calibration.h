@@ -1,4 +1,4 @@
-// Rounding weights so that the model's outputs on some text change as little as they can.
+// GPTQ-style calibration: rounds weights so that the model's outputs on some text change least.
 #pragma once
 
 #include <cstdint>
@@ -14,15 +14,16 @@ namespace kbit {
 struct CalibrationOptions : RowFormat {
   /// Plain text, or any files that training takes. Without any, nothing is calibrated.
   std::vector<std::string> calibration_data;
-  /// The size of the sample that is drawn from them. Time grows in proportion.
+  /// The size of the sample that is drawn from that data. Time grows in proportion.
   int calibration_tokens = 16384;
 };
 
 struct CalibrationReport {
   std::int64_t tokens = 0;
-  /// Those of the same data that were set aside for the two figures below.
+  /// The tokens that were held out of calibration to measure `kl` and `plain_kl`.
   std::int64_t held_out_tokens = 0;
-  /// KL from the unquantized model in nats a token: of the result, and with bitsandbytes' encoder.
+  /// The KL divergence from the unquantized model in nats per token: of the result, and of
+  /// round-to-nearest.
   double kl = 0;
   double plain_kl = 0;
 };

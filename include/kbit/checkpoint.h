@@ -13,23 +13,24 @@
 namespace kbit {
 
 struct ModuleInfo {
-  /// Its path in the checkpoint.
+  /// The module's path in the checkpoint.
   std::string name;
   std::vector<std::int64_t> shape;
   /// "nf4", "fp4", "int8", "float32", "bfloat16" or "float16".
   std::string storage;
   std::string reason;
-  /// As stored that way, with scales and bias. 0 if the weights are another module's.
+  /// The stored size, with scales and bias. It is 0 if the weights are tied to another module's.
   std::uint64_t bytes = 0;
 };
 
 /// The memory that a loaded model takes, in bytes.
 struct MemoryEstimate {
-  /// In the device's layout. On a CPU the embedding table stays in its file, and is not counted.
+  /// The weights in the device's layout. On a CPU the embedding table stays in its file, and is not
+  /// counted.
   std::uint64_t weights = 0;
   /// The peak of the whole process while it loads the model.
   std::uint64_t loading = 0;
-  /// The cache for one sequence that fills the context.
+  /// The KV cache for one sequence that fills the context.
   std::uint64_t cache = 0;
   /// The peak of the whole process with that sequence.
   std::uint64_t total = 0;
@@ -43,52 +44,52 @@ struct MemoryEstimate {
 
 /// Changes to the options under which a model would fit its budget.
 struct Remedy {
-  /// Options to set, such as "--quant nf4 --max-model-len 512". May be empty.
+  /// The options to set, such as "--quant nf4 --max-model-len 512". May be empty.
   std::string with;
-  /// Options to leave out, such as "--skip-modules".
+  /// The options to leave out, such as "--skip-modules".
   std::vector<std::string> without;
 
-  /// "with --quant nf4 and without --skip-modules".
+  /// Returns a phrase such as "with --quant nf4 and without --skip-modules".
   std::string describe() const;
 };
 
 struct Inspection {
-  /// Without `load_seconds`.
+  /// Its `load_seconds` is not set.
   ModelInfo model;
   std::vector<ModuleInfo> modules;
-  /// Of all modules, and of those that are not quantized.
+  /// The size of all modules, and of the unquantized ones.
   std::uint64_t bytes = 0;
   std::uint64_t unquantized_bytes = 0;
-  /// Over the whole model, and over its quantized modules (0 if there are none).
+  /// The mean over the whole model, and over its quantized modules (0 if there are none).
   double bits_per_weight = 0;
   double bits_per_quantized_weight = 0;
-  /// At a context of `max_model_len`.
+  /// The estimate for a context of `max_model_len`.
   MemoryEstimate memory;
-  /// Absent if the model fits as it is, or under no options.
+  /// This is absent if the model fits as it is, or if no options would make it fit.
   std::optional<Remedy> remedy;
 };
 
-/// What `Model::load` would do. Reads headers only, and downloads no weights.
+/// Reports what `Model::load` would do. It reads only headers, and downloads no weights.
 Inspection inspect(const std::string& model, const LoadOptions& options = {});
 
 struct QuantizeOptions : LoadOptions, CalibrationOptions {
-  /// In bytes. A larger tensor gets a shard of its own.
+  /// Max bytes in each file. A larger tensor gets a shard of its own.
   std::uint64_t max_shard_size = 5'000'000'000;
   bool overwrite = false;
 };
 
 struct QuantizeResult {
-  /// Of the tensors written.
+  /// The size of the tensors written.
   std::uint64_t bytes = 0;
   double seconds = 0;
   std::optional<CalibrationReport> calibration;
-  /// As in MergeResult. A checkpoint does not hold its update apart from its base, so this is
-  /// absent, though a merged update is kept.
+  /// This is as in MergeResult, but always absent: a merged update is preserved, but the checkpoint
+  /// does not store it separately from the base.
   std::optional<double> kept;
 };
 
 /// Writes a bitsandbytes checkpoint, with its config, tokenizer and chat template, one tensor at a
-/// time. The folder appears whole or not at all.
+/// time. The folder is published atomically.
 QuantizeResult quantize(const std::string& model, const std::string& output_dir,
                         const QuantizeOptions& options = {});
 

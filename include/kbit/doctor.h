@@ -17,7 +17,7 @@ struct KernelCheck {
   std::string isa;
   std::string kernel;
   bool ok = false;
-  /// The largest difference from the reference back end, and the most that is allowed.
+  /// The largest difference from the reference back end, and the tolerance.
   double error = 0;
   double limit = 0;
 };
@@ -32,7 +32,7 @@ struct Diagnosis {
   Choice<std::uint64_t> memory_bytes;
   /// The folder that hub models are kept in.
   Choice<std::string> cache;
-  /// The library that carries data between ranks, or "none".
+  /// The MPI library that connects ranks, or "none".
   Choice<std::string> mpi;
   std::vector<KernelCheck> checks;
   bool ok = false;

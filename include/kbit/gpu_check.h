@@ -6,7 +6,7 @@
 
 namespace kbit {
 
-/// The whole job of that process: compares cuda:`index` with the reference back end, and returns
+/// That process calls only this. It compares cuda:`index` with the reference back end, and returns
 /// the checks as a line of JSON. SIGALRM ends the process if that takes too long.
 std::string run_gpu_check(int index);
 

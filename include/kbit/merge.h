@@ -1,4 +1,4 @@
-// Taking a fine-tune elsewhere: as one checkpoint, or as a GGUF file. Both pass a few rows at a
+// Writes a fine-tune as one checkpoint, or as a GGUF file. Both stream a few rows at a
 // time, and neither needs the model in memory.
 #pragma once
 
@@ -20,13 +20,13 @@ struct MergeOptions : LoadOptions {
   std::string output_dtype = "auto";
   /// Quantizes the result as the base was.
   bool requantize = false;
-  /// In bytes. A larger tensor gets a shard of its own.
+  /// Max bytes in each file. A larger tensor gets a shard of its own.
   std::uint64_t max_shard_size = 5'000'000'000;
   bool overwrite = false;
 };
 
 struct MergeResult {
-  /// Of the tensors written.
+  /// The size of the tensors written.
   std::uint64_t bytes = 0;
   /// ‖written − (base + update)‖ / ‖update‖ over the adapted weights, the base being what the
   /// adapter was trained on. 0 if nothing is adapted.
@@ -41,8 +41,7 @@ struct MergeResult {
 };
 
 /// Writes base plus adapter as one checkpoint, with its config, tokenizer and chat template.
-/// Without an adapter it dequantizes a quantized checkpoint. The folder appears whole or not at
-/// all.
+/// Without an adapter it dequantizes a quantized checkpoint. The folder is published atomically.
 MergeResult merge(const std::string& model, const std::string& output_dir,
                   const MergeOptions& options = {});
 
@@ -50,7 +49,7 @@ struct ExportOptions : LoadOptions, CalibrationOptions {
   /// "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m" or "q4_0". Empty means "q8_0", or
   /// "f16" with `adapter_only`.
   std::string type;
-  /// As in MergeOptions.
+  /// The base to merge into, as in MergeOptions.
   std::string into = "dequantized";
   /// Writes the adapter alone, as a GGUF LoRA.
   bool adapter_only = false;
@@ -58,21 +57,21 @@ struct ExportOptions : LoadOptions, CalibrationOptions {
 };
 
 struct ExportResult {
-  /// Of the GGUF file.
+  /// The size of the GGUF file.
   std::uint64_t bytes = 0;
-  /// As in MergeResult.
+  /// The error relative to the update, as in MergeResult.
   double drift = 0;
   std::string type;
   /// The path of the file for `ollama create`.
   std::string modelfile;
   double seconds = 0;
-  /// As in MergeResult. The noise leaves out the errors that calibration cancels.
+  /// These are as in MergeResult. The noise leaves out the errors that calibration cancels.
   std::optional<double> kept;
   std::optional<double> noise;
 };
 
 /// Writes a model, or base plus adapter, to `output_file` (NAME.gguf) for llama.cpp, and
-/// NAME.Modelfile for Ollama. Each appears whole or not at all.
+/// NAME.Modelfile for Ollama. Each is published atomically.
 ExportResult export_gguf(const std::string& model, const std::string& output_file,
                          const ExportOptions& options = {});
 

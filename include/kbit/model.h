@@ -19,27 +19,27 @@ struct LoadOptions : TokenizerOptions {
   /// "nf4", "fp4", "int8" or "none". Empty means a quantized checkpoint's or an adapter's own, and
   /// otherwise "nf4".
   std::string quant;
-  /// TRL's switch, which changes only defaults: true to NF4 without double quantization, false to
-  /// "none". It must agree with `quant` and `quantization_config` on whether there are 4 bits.
+  /// TRL's flag, which changes only defaults: true means NF4 without double quantization, and false
+  /// means "none". It must agree with `quant` and `quantization_config` on whether to use 4 bits.
   std::optional<bool> load_in_4bit;
-  /// Quantizes the scales too. On by default for 4 bits.
+  /// Quantizes the scales of 4-bit weights too. It is on by default.
   std::optional<bool> double_quant;
-  /// Weights that share a scale in 4 bits: a power of two from 32 to 4096, by default 64.
+  /// The 4-bit weights per scale: a power of two from 32 to 4096, by default 64.
   std::optional<int> quant_block_size;
   /// Searches each block's scale: the same format with less error, but not bitsandbytes' own codes.
   std::optional<bool> quant_search;
-  /// In int8, activations of this magnitude or more are not rounded. 6 by default; 0 rounds all.
+  /// The LLM.int8 outlier threshold, by default 6. 0 quantizes all activations.
   std::optional<float> int8_threshold;
-  /// Left unquantized, besides the head. Whole parts of a module's path match, such as "mlp".
+  /// Modules to leave unquantized, besides the LM head. Whole parts of a path match, such as "mlp".
   std::vector<std::string> skip_modules;
   bool quantize_head = false;
-  /// Left unquantized, and held and computed in float32.
+  /// Modules to leave unquantized, and to hold and compute in float32.
   std::vector<std::string> keep_in_fp32;
   /// A `BitsAndBytesConfig` as JSON, or a file that holds one. It must agree with the other fields.
   std::string quantization_config;
-  /// What weights are cast to first: "auto", "float32", "bfloat16" or "float16".
+  /// The type that weights are cast to first: "auto", "float32", "bfloat16" or "float16".
   std::string dtype = "auto";
-  /// Arithmetic of the matrix products: "auto" (fastest), "float32", "bfloat16" or "float16".
+  /// The arithmetic of matmuls: "auto" (fastest), "float32", "bfloat16" or "float16".
   /// Empty means that of `quantization_config`, and otherwise "auto". int8 has its own arithmetic.
   std::string compute_dtype;
   /// "auto" (a GPU if there is one), "cpu", "cuda", "cuda:N" or "reference".
@@ -48,27 +48,28 @@ struct LoadOptions : TokenizerOptions {
   std::string load_format = "auto";
   /// 0 picks one thread for each core that the process may use.
   int threads = 0;
-  /// The number of processes that divide the model's matrices. `threads` and `max_memory` are then
-  /// for each of them. See kbit/ranks.h.
+  /// The number of ranks that the model is sharded over. `threads` and `max_memory` are then per
+  /// rank. See kbit/ranks.h.
   int tensor_parallel_size = 1;
-  /// All ranks stop if one is silent for so long.
+  /// All ranks stop if one is silent for this many seconds.
   double distributed_timeout_seconds = 30;
-  /// In bytes. 0 means whatever is available.
+  /// The memory budget in bytes. 0 means all that is available.
   std::uint64_t max_memory = 0;
-  /// The context in tokens, prompt and answer together. 0 means the model's own.
+  /// The context length in tokens, prompt and output together. 0 means the model's own.
   int max_model_len = 0;
-  /// The most tokens in one forward pass. Longer prompts are read in chunks.
+  /// Max tokens in one forward pass. Longer prompts are prefilled in chunks.
   int max_num_batched_tokens = 512;
-  /// The most sequences in one forward pass.
+  /// Max sequences in one forward pass.
   int max_num_seqs = 16;
-  /// Checks guesses from earlier text beside each token, where that saves time. It changes no
-  /// answer. On by default on a CPU; a GPU does not guess.
+  /// Uses n-gram speculative decoding (prompt lookup) while that saves time. It never changes the
+  /// output. It is on by default on a CPU, and a GPU does not use it.
   std::optional<bool> speculative;
-  /// "auto" (float16, or float32 with that compute type) or "int8", which only CPUs have.
+  /// The type of the KV cache: "auto" (float16, or float32 with that compute type) or "int8", which
+  /// needs a CPU.
   std::string kv_cache_dtype = "auto";
-  /// The size of the cache. 0 leaves it to the memory plan.
+  /// The size of the KV cache. 0 leaves it to the memory plan.
   std::uint64_t kv_cache_memory_bytes = 0;
-  /// On a GPU, the share of its free memory to use. The cache gets whatever the model leaves.
+  /// On a GPU, the fraction of its free memory to use. The KV cache gets whatever the model leaves.
   std::optional<float> gpu_memory_utilization;
   /// On a CPU, keeps a part of the budget free for a server's requests. A Server always does.
   bool reserve_for_requests = false;
@@ -76,7 +77,7 @@ struct LoadOptions : TokenizerOptions {
 
 /// A field that is unset takes its value from the model's `generation_config.json`.
 struct GenerateOptions {
-  /// If the model sets none either, until it stops or the context is full.
+  /// If the model sets no limit either, generation runs until EOS or until the context is full.
   std::optional<int> max_tokens;
   /// 0 is greedy, the default unless the model or another of these fields asks for sampling.
   std::optional<float> temperature;
@@ -84,9 +85,9 @@ struct GenerateOptions {
   std::optional<int> top_k;
   std::optional<float> min_p;
   std::optional<float> repetition_penalty;
-  /// Unset means a fresh one each time.
+  /// If unset, each call gets a new random seed.
   std::optional<std::uint64_t> seed;
-  /// The text ends before the first of these to appear. Empty counts as unset.
+  /// The text ends before the first of these stop strings. Empty counts as unset.
   std::vector<std::string> stop;
   bool ignore_eos = false;
 };
@@ -98,7 +99,7 @@ struct Generation {
   std::vector<TokenId> ids;
   /// "stop" or "length".
   std::string finish_reason;
-  /// Until the first token, and from there to the last.
+  /// The time to the first token, and the time from there to the last.
   double prefill_seconds = 0;
   double decode_seconds = 0;
 };
@@ -108,7 +109,7 @@ using TextCallback = std::function<void(std::string_view piece)>;
 
 struct EvalOptions {
   int context = 512;
-  /// 0 means all of them.
+  /// 0 scores all windows.
   int max_windows = 0;
   /// A safetensors file to write `input_ids` and `logits` to.
   std::string save_logits;
@@ -121,11 +122,11 @@ struct EvalOptions {
 
 /// How far a model's predictions are from those of `EvalOptions::against`.
 struct Comparison {
-  /// The other model's own.
+  /// The other model's perplexity.
   double perplexity = 0;
   /// KL(other ‖ this) in nats, as a mean over the scored tokens.
   double kl = 0;
-  /// The share of them for which both rank the same token first.
+  /// The fraction of scored tokens for which both models rank the same token first.
   double top1_agreement = 0;
 };
 
@@ -141,9 +142,9 @@ struct Evaluation {
 struct BenchOptions {
   int prompt_tokens = 512;
   int max_tokens = 128;
-  /// The number of sequences that run together.
+  /// The batch size in sequences.
   int batch = 1;
-  /// Tokens in the cache of each sequence when timed decoding starts.
+  /// The tokens in each sequence's KV cache when timed decode starts.
   int depth = 0;
   int repetitions = 3;
   /// Runs each phase once more, to time its operations.
@@ -152,7 +153,7 @@ struct BenchOptions {
 
 struct OperationShare {
   std::string name;
-  /// Of the whole time.
+  /// The operation's fraction of the whole time.
   double share = 0;
 };
 
@@ -160,15 +161,15 @@ struct BenchResult {
   /// One entry for each repetition. Empty if that phase has no tokens.
   std::vector<double> prefill_tokens_per_second;
   std::vector<double> decode_tokens_per_second;
-  /// Multiplications and additions that the layers' matrices cost for each token.
+  /// The multiplications and additions per token in the layers' matmuls.
   double operations_per_token = 0;
-  /// Bytes of weights that each decoding step reads.
+  /// The bytes of weights that each decode step reads.
   double bytes_per_step = 0;
-  /// How fast the same threads read main memory.
+  /// The memory bandwidth that the same threads reach.
   double memory_bytes_per_second = 0;
-  /// How fast they multiply and add bytes in registers. 0 on a GPU.
+  /// The peak int8 throughput of the same threads, in registers. It is 0 on a GPU.
   double dot_operations_per_second = 0;
-  /// With `profile`: the largest first.
+  /// With `profile`, the operations of each phase, the slowest first.
   std::vector<OperationShare> prefill_profile;
   std::vector<OperationShare> decode_profile;
 };
@@ -178,33 +179,34 @@ struct ModelInfo {
   /// "nf4", "fp4", "int8" or "none".
   std::string quant;
   bool double_quant = false;
-  /// What chose the codes: "plain" (as bitsandbytes does), "search" or "calibrated".
+  /// The quantization method: "plain" (bitsandbytes' round-to-nearest), "search" or "calibrated".
   std::string encoder;
   std::string dtype;
-  /// Where that came from, such as "the checkpoint's".
+  /// Where `dtype` came from, such as "the checkpoint's".
   std::string dtype_reason;
   std::string compute_dtype;
   std::string device;
-  /// Empty for a device that has no choice of instruction set.
+  /// The instruction set, which is empty for a device that has no choice of one.
   std::string isa;
-  /// Of each rank.
+  /// The threads of each rank.
   int threads = 0;
   int tensor_parallel_size = 1;
   int data_parallel_size = 1;
   std::int64_t parameters = 0;
-  /// Empty and 0 without an adapter.
+  /// Without an adapter, its name is empty and its parameters are 0.
   std::string adapter;
   std::int64_t adapter_parameters = 0;
-  /// Resident weights, an adapter's included, without the cache. Of the rank that has most.
+  /// The resident weights of the largest rank, with any adapter and without the KV cache.
   std::uint64_t memory_bytes = 0;
   int context = 0;
   int vocab_size = 0;
   double load_seconds = 0;
-  /// Whether it was fine-tuned on plain text alone, and so expects prompts without a chat template.
+  /// Whether the model was fine-tuned on plain text alone, and so expects prompts without a chat
+  /// template.
   bool takes_plain_text = false;
 };
 
-/// A language model in memory. Calls from several threads take turns.
+/// A language model in memory. Calls from several threads are serialized.
 class Model {
  public:
   /// `model` is the hub id or the folder of a checkpoint, or of an adapter, which brings its base.
@@ -214,12 +216,12 @@ class Model {
   Model& operator=(Model&& other) noexcept;
   ~Model();
 
-  /// The same base with another adapter, or with none if `adapter` is empty. The two share their
-  /// weights and their cache, and take turns.
+  /// Returns the same base with another adapter, or with none if `adapter` is empty. The two share
+  /// their weights and their KV cache, and their calls are serialized.
   Model with_adapter(const std::string& adapter);
 
   const ModelInfo& info() const;
-  /// Throws if there is none, which only a model with dummy weights may lack.
+  /// Throws if the model has no tokenizer, which happens only with dummy weights.
   const Tokenizer& tokenizer() const;
 
   /// Continues `prompt` as it is, without the chat template.
@@ -233,14 +235,14 @@ class Model {
   std::vector<Generation> chat_batch(std::span<const Conversation> conversations,
                                      const GenerateOptions& options = {});
 
-  /// Row-major [ids.size(), vocab_size].
+  /// Returns the logits, as row-major [ids.size(), vocab_size].
   std::vector<float> logits(std::span<const TokenId> ids);
   /// Cuts `text` into consecutive windows and scores each token given those before it.
   Evaluation evaluate(std::string_view text, const EvalOptions& options = {});
-  /// Times prefill and greedy decoding on random tokens.
+  /// Times prefill and greedy decode on random tokens.
   BenchResult bench(const BenchOptions& options = {});
 
-  /// The implementation, which is no part of the API.
+  /// The implementation, which is not part of the API.
   struct State;
 
  private:

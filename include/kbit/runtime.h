@@ -15,11 +15,13 @@ enum class LogLevel { debug, info, warning, error };
 /// Both go to standard error.
 void set_log_level(LogLevel level);
 
-/// Takes the place of standard error. Any thread may call its functions, and they must not throw.
+/// Receives the log in place of standard error. Any thread may call its functions, and they must
+/// not throw.
 struct LogHandler {
-  /// One message, without a label or a line end.
+  /// Receives one message, without a label or a line end.
   std::function<void(LogLevel, std::string_view)> message;
-  /// A line that the next status or message replaces. If unset, progress comes as rare messages.
+  /// Receives a line that the next status or message replaces. If unset, progress comes as
+  /// occasional messages.
   std::function<void(std::string_view)> status;
 };
 /// An empty handler means standard error again.
@@ -31,7 +33,7 @@ void set_installation(const std::string& folder, const std::string& python);
 
 /// Makes running operations throw `Interrupted` soon. Safe to call from a signal handler.
 void request_interrupt();
-/// Withdraws the request, so that work can go on.
+/// Clears the interrupt request, so that work can go on.
 void clear_interrupt();
 
 /// Interrupts the operations of one thread. While it exists, they ask `should_stop` often, and

@@ -18,24 +18,27 @@ inline constexpr int kWholeRows = -1;
 
 /// How files become examples.
 struct RowFormat {
-  /// A name that iconv knows. Empty means UTF-8. A file's byte-order mark overrides it.
+  /// The files' encoding, under a name that iconv knows. Empty means UTF-8. A file's byte-order
+  /// mark overrides it.
   std::string data_encoding;
-  /// What a row of plain text is: "line" (the default) or "paragraph".
+  /// What counts as a row of a text file: "line" (the default) or "paragraph".
   std::string sample_by;
-  /// The configuration of a hub data set.
+  /// The configuration of a hub dataset.
   std::string dataset_config;
-  /// Words in the names of a folder's files. Empty means the usual ones.
+  /// The splits to use. In a folder, they are words in the files' names. Empty means the usual
+  /// ones.
   std::string dataset_train_split;
   std::string dataset_test_split;
   /// More bad rows than this fraction are an error. Unset means 1%, or 4 rows if that is more.
   std::optional<double> max_bad_fraction;
-  /// Unusual columns. Empty means to detect them.
+  /// The columns to read. Empty means to detect them.
   std::string prompt_field;
   std::string completion_field;
   std::string dataset_text_field;
-  /// Empty means the tokenizer's.
+  /// The token that ends each row. Empty means the tokenizer's EOS token.
   std::string eos_token;
-  /// 0 means 2048, or the model's context if that is shorter. See also kWholeRows.
+  /// Rows are truncated to this many tokens. 0 means 2048, or the model's context if that is
+  /// shorter. See also kWholeRows.
   int max_length = 0;
   bool assistant_only_loss = true;
   bool completion_only_loss = true;
@@ -48,11 +51,11 @@ struct RowOptions : LoadOptions, RowFormat {
 };
 
 struct OptimizerOptions {
-  /// One of Trainer's names.
+  /// The optimizer, under one of Trainer's names.
   std::string optim = "adamw_torch";
-  /// "key=value,key=value"
+  /// Extra arguments for the optimizer, as "key=value,key=value".
   std::string optim_args;
-  /// 2e-4 by default, and 5e-5 for Lion.
+  /// The peak learning rate is 2e-4 by default, and 5e-5 for Lion.
   std::optional<double> learning_rate;
   double weight_decay = 0;
   std::optional<double> adam_beta1;
@@ -66,17 +69,18 @@ struct OptimizerOptions {
 struct Cadence {
   /// "steps", "epoch" or "no". Empty means "steps" if those are set, and otherwise the default.
   std::string strategy;
-  /// Below 1, a share of the run. 0 is unset.
+  /// The interval in steps, or below 1 a fraction of the run. 0 is unset.
   double steps = 0;
 };
 
-/// An entry of Trainer's `log_history`. It has `eval_loss`, or else the three before it.
+/// An entry of Trainer's `log_history`. It has `eval_loss`, or else `loss`, `grad_norm` and
+/// `learning_rate`.
 struct LogEntry {
   std::int64_t step = 0;
   double epoch = 0;
-  /// The mean of the steps since the entry before.
+  /// The mean loss of the steps since the previous entry.
   double loss = 0;
-  /// Before clipping.
+  /// The gradient norm before clipping.
   double grad_norm = 0;
   double learning_rate = 0;
   std::optional<double> eval_loss;
@@ -100,7 +104,7 @@ struct TrainOptions : RowOptions, OptimizerOptions {
   /// Unless empty, a file to write the held-out rows to, as JSON Lines.
   std::string save_held_out;
 
-  // These make a new adapter. One that is trained further keeps its own settings.
+  // These options make a new adapter. One that is trained further keeps its own settings.
   bool use_peft = true;
   int lora_r = 16;
   double lora_alpha = 32;
@@ -121,8 +125,8 @@ struct TrainOptions : RowOptions, OptimizerOptions {
   int gradient_accumulation_steps = 1;
   bool packing = false;
   bool shuffle = true;
-  /// TRL's extra shuffle before training, which does not change `shuffle`. In runs that began when
-  /// it did, it still does.
+  /// TRL's extra shuffle before training, which does not change `shuffle`. When resuming a run from
+  /// before `rules_version`, it still does.
   std::optional<bool> shuffle_dataset;
   std::uint64_t seed = 42;
 
@@ -130,38 +134,41 @@ struct TrainOptions : RowOptions, OptimizerOptions {
   /// Overrides the epochs if positive.
   int max_steps = -1;
   std::string lr_scheduler_type = "linear";
-  /// A JSON object.
+  /// Extra arguments for the schedule, as a JSON object.
   std::string lr_scheduler_kwargs;
-  /// Below 1, a share of the run.
+  /// A count of steps, or below 1 a fraction of the run.
   double warmup_steps = 0;
   double warmup_ratio = 0;
 
-  /// Recomputes every layer, or none. Unset means as many as memory demands.
+  /// Uses activation checkpointing in every layer, or in none. Unset means in as many as memory
+  /// demands.
   std::optional<bool> gradient_checkpointing;
-  /// The number of copies of the model that divide each step's rows, which stay the same.
+  /// The number of replicas of the model. They divide each step's rows, so the batch stays the
+  /// same.
   int data_parallel_size = 1;
 
-  /// By default, every step of a short run and every tenth of a long one.
+  /// By default, every step of a short run is logged, and every tenth of a long one.
   Cadence logging;
   bool logging_first_step = false;
-  /// By default, after each epoch. Unless it is "no", also before the first step and after the
-  /// last.
+  /// By default, evaluation runs after each epoch. Unless it is "no", it also runs before the first
+  /// step and after the last.
   Cadence eval;
-  /// By default, every ten minutes. Unless it is "no", also after the last step.
+  /// By default, a checkpoint is saved every ten minutes. Unless it is "no", one follows the last
+  /// step.
   Cadence save;
-  /// 0 keeps every checkpoint, and the best is kept besides. By default 2 if they are saved by the
-  /// clock, and otherwise 0.
+  /// The number of checkpoints to keep besides the best; 0 keeps all. The default is 2 if they are
+  /// saved by time, and otherwise 0.
   std::optional<int> save_total_limit;
   /// Ends with the adapter that had the lowest held-out loss, and not with the last.
   bool load_best_model_at_end = false;
-  /// So many held-out prompts are answered at each evaluation.
+  /// This many held-out prompts are answered at each evaluation.
   int sample_answers = 2;
   /// "none" or "tensorboard".
   std::string report_to = "none";
-  /// What repeats the run. The model card quotes it, so it should hold no private path. It is no
-  /// command-line option.
+  /// The command that repeats the run. The model card quotes it, so it should hold no private path.
+  /// This field is not a command-line option.
   std::string command;
-  /// Is given each new entry of the log.
+  /// This callback receives each new entry of the log.
   std::function<void(const LogEntry&)> on_log;
 };
 
@@ -170,16 +177,17 @@ struct TrainingMemory {
   /// Code, the tokenizer and the data.
   std::uint64_t program = 0;
   std::uint64_t weights = 0;
-  /// With its gradients.
+  /// The adapter's weights and gradients.
   std::uint64_t adapter = 0;
-  /// What is resident of the optimizer's state.
+  /// The resident part of the optimizer's state.
   std::uint64_t optimizer = 0;
   std::uint64_t activations = 0;
   /// The peak of the whole process, loading included.
   std::uint64_t total = 0;
   Choice<std::uint64_t> budget;
-  /// The most tokens in one forward and backward pass. A larger batch takes several.
+  /// Max tokens in one micro-batch. A larger batch is split into several.
   int pass_tokens = 0;
+  /// The layers that use activation checkpointing.
   int recomputed_layers = 0;
 
   bool fits() const { return total <= budget.value; }
@@ -187,14 +195,14 @@ struct TrainingMemory {
 
 struct TrainResult {
   std::int64_t steps = 0;
-  /// Those that were not applied, because their loss or gradient was not finite.
+  /// The steps that were not applied, because their loss or gradient was not finite.
   std::int64_t skipped_steps = 0;
-  /// That of the adapter which was written: the last, or the best.
+  /// The step of the adapter that was written: the last, or the best.
   std::int64_t adapter_step = 0;
-  /// The last of each in `history`, up to that step.
+  /// The last losses in `history`, up to `adapter_step`.
   double loss = 0;
   std::optional<double> eval_loss;
-  /// Of the steps of this call, without evaluating and saving.
+  /// The throughput of this call's steps, without evaluating and saving.
   double tokens_per_second = 0;
   double seconds = 0;
   std::vector<LogEntry> history;
@@ -204,36 +212,36 @@ struct TrainResult {
 /// Trains an adapter and writes it to `output_dir`. After `request_interrupt()` it saves a
 /// checkpoint and throws Interrupted.
 TrainResult train_adapter(const std::string& model, const TrainOptions& options);
-/// The same on a model that is loaded already, and stays as it is. Its own loading options take the
+/// Trains an adapter on a loaded model, which is not modified. Its own loading options take the
 /// place of those in `options`.
 TrainResult train_adapter(Model& model, TrainOptions options);
 
-/// What happened to a row.
+/// Why a row was dropped or truncated.
 struct RowNote {
   std::string file;
-  /// Its line, from 1.
+  /// The row's line number, counted from 1.
   std::int64_t row = 0;
   std::string reason;
 };
 
 struct TrainingPreview {
-  /// Of the examples, in tokens.
+  /// The distribution of the examples' lengths, in tokens.
   struct Lengths {
     std::int64_t least = 0;
     std::int64_t median = 0;
-    /// 95% are no longer.
+    /// The 95th percentile.
     std::int64_t p95 = 0;
     std::int64_t most = 0;
   };
   struct Example {
     std::vector<TokenId> ids;
-    /// -100 where a token is not trained.
+    /// The label is -100 where a token is not trained.
     std::vector<TokenId> labels;
-    /// With the trained tokens between ⟦ and ⟧.
+    /// The text, with the trained tokens between ⟦ and ⟧.
     std::string text;
   };
 
-  /// With those that were dropped, and without those that are held out.
+  /// The rows, including dropped ones and excluding held-out ones.
   std::int64_t rows = 0;
   std::vector<RowNote> dropped;
   std::vector<RowNote> truncated;
@@ -241,17 +249,17 @@ struct TrainingPreview {
   std::vector<RowNote> held_out_dropped;
   Lengths lengths;
   Lengths trained_lengths;
-  /// In one epoch.
+  /// The tokens in one epoch.
   std::int64_t tokens = 0;
   std::int64_t trained_tokens = 0;
   std::int64_t steps = 0;
   TrainingMemory memory;
-  /// For the steps and evaluations, from a short timing of this machine.
+  /// The time for the steps and evaluations, from a short timing of this machine.
   double estimated_seconds = 0;
   std::vector<Example> examples;
 };
 
-/// What `train_adapter` would do, with the first so many examples. It needs no weights.
+/// Reports what `train_adapter` would do, with the first `examples` examples. It needs no weights.
 TrainingPreview preview_training(const std::string& model, const TrainOptions& options,
                                  int examples);
 
@@ -262,21 +270,21 @@ struct RowEvalOptions : RowOptions {
   /// Also answers the rows' prompts, greedily.
   bool generate = false;
   int max_answers = 100;
-  /// For each answer. 0 means twice the length of the one in the data, and a little more.
+  /// Max tokens in each answer. 0 means a little over twice the length of the data's answer.
   int max_tokens = 0;
 };
 
 /// Counts of generated answers, by how they compare with those in the data.
 struct AnswerScore {
   std::int64_t answers = 0;
-  /// Apart from white space at the ends.
+  /// Matches ignore white space at the ends.
   std::int64_t exact_matches = 0;
-  /// Those where the data calls a tool; of these, those with a well-formed call; and of these,
-  /// those with the same tools and arguments.
+  /// The rows where the data calls a tool; of these, the answers with a well-formed call; and of
+  /// these, the answers with the same tools and arguments.
   std::int64_t calls_expected = 0;
   std::int64_t calls_made = 0;
   std::int64_t calls_right = 0;
-  /// Those with a call where the data has none.
+  /// The answers with a call where the data has none.
   std::int64_t needless_calls = 0;
 };
 
@@ -289,9 +297,9 @@ struct RowScore {
 };
 
 struct RowEvaluation : RowScore {
-  /// Without those that were dropped.
+  /// The rows that were scored, without dropped ones.
   std::int64_t rows = 0;
-  /// Those that training would learn from.
+  /// The tokens that count towards the training loss.
   std::int64_t tokens = 0;
   /// For an adapter, the score without it.
   std::optional<RowScore> base;
@@ -301,15 +309,16 @@ struct RowEvaluation : RowScore {
   ModelInfo model;
 };
 
-/// The loss that training would see.
+/// Computes the training loss on rows, without training.
 RowEvaluation evaluate_rows(const std::string& model, const RowEvalOptions& options);
-/// Likewise for a loaded model, under its own loading options.
+/// Computes the training loss of a loaded model, under its own loading options.
 RowEvaluation evaluate_rows(Model& model, RowEvalOptions options);
 
 struct TrainingSpeed {
-  /// One for each repetition.
+  /// The throughput of each repetition.
   std::vector<double> tokens_per_second;
-  /// As in BenchResult. The operations are those of the frozen matrices and the head, both ways.
+  /// These are as in BenchResult. They count the frozen matrices and the LM head, forward and
+  /// backward.
   double operations_per_token = 0;
   double dot_operations_per_second = 0;
   std::vector<OperationShare> profile;
