@@ -72,7 +72,8 @@ void name_base_of_adapter(const OpenedModel& opened, const LoadPlan& loaded,
   const AdapterBase recorded = opened.as_base(loaded);
   std::string options =
       recorded.revision.empty() ? "" : " --revision " + shell_quoted(recorded.revision);
-  if (!opened.architecture.quantized) options += recorded.quantization_as_options();
+  if (!opened.architecture.quantized)
+    options += recorded.quantization_as_options(/*for_shell=*/true);
   log::info("note: the adapter needs its base too: kbit export {}{} -o {}",
             shell_quoted(recorded.name), options, shell_quoted(base.string()));
 }
@@ -86,8 +87,8 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   const ExportPaths paths(output_file);
   OpenedModel opened(model, options, QuantPolicy(options), DefaultQuant::none);
   opened.ignore_tensor_parallelism();
-  require_adapter(opened, "--adapter-only", options.adapter_only);
-  require_adapter(opened, "--into original", is_into_original(options.into));
+  require_adapter(opened, spell_options("--adapter-only"), options.adapter_only);
+  require_adapter(opened, spell_options("--into original"), is_into_original(options.into));
   // Everything that can fail without the weights is checked before they are downloaded.
   const Inputs inputs = opened.inputs(options.calibration_data);
   OutputFile gguf_file(paths.gguf, options.overwrite, inputs);

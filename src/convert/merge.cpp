@@ -137,7 +137,7 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
     throw error("--requantize is for merging an adapter, and {} has none", model)
         .cure("use `kbit quantize`");
   }
-  require_adapter(opened, "--into original", into_original);
+  require_adapter(opened, spell_options("--into original"), into_original);
   require_no_adapter_in(output_dir);
   OutputFolder output(output_dir, options.overwrite, opened.inputs());
   save_text_files(opened, output.path());

@@ -253,8 +253,8 @@ void Cluster::exchange_heartbeats() {
     if (peer.silence > 0 && silence > (is_shutting_down ? kShutdownTimeoutSeconds : timeout_)) {
       mark_lost(is_shutting_down
                     ? name_of(peer.rank) + " has died"
-                    : fmt::format("{} has been silent for {} s (--distributed-timeout-seconds)",
-                                  name_of(peer.rank), timeout_));
+                    : format_message("{} has been silent for {} s (--distributed-timeout-seconds)",
+                                     name_of(peer.rank), timeout_));
     }
   }
 }

@@ -63,7 +63,7 @@ void Engine::check(const Request& request) const {
                 context_, answer > 0 ? ", the answer included" : "")
         .cure("shorten the prompt, or {}",
               context_ < spec.max_positions
-                  ? fmt::format("raise --max-model-len (up to {})", spec.max_positions)
+                  ? format_message("raise --max-model-len (up to {})", spec.max_positions)
                   : "choose a model with a longer context");
   }
   const auto check_id = [&](TokenId id) {

@@ -145,7 +145,8 @@ std::map<std::string, StoredTensor> read_weights(const Repository& repository) {
     repository.require(kWeightFormats.front().single_file);
   } catch (const Error& absence) {
     throw Error(absence.cause(),
-                absence.cure() + " (inspect and bench need no weights with --load-format dummy)");
+                absence.cure() +
+                    spell_options(" (inspect and bench need no weights with --load-format dummy)"));
   }
   return read_single_file(repository, kWeightFormats.front());
 }

@@ -132,6 +132,7 @@ SamplingParams GenerationConfig::sampling(const GenerateOptions& options) const 
     if (valid && std::isfinite(value)) return;
     std::string option = "--" + key;
     std::ranges::replace(option, '_', '-');
+    option = spell_options(option.c_str());
     if (given) throw error("{} is {:g}", option, value).cure("set it to {}", range);
     throw error("'{}' in {} is {:g}", key, origin_, value)
         .cure("set it to {}, there or with {}", range, option);

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "base/clock.h"
+#include "base/message.h"
 #include "base/random.h"
 #include "runtime/model_state.h"
 #include "runtime/profiling.h"
@@ -16,10 +17,11 @@ void check_bench(const BenchOptions& options, const EngineLimits& limits) {
       throw error("{} is {}", option, value).cure("set it between {} and {}", least, most);
     }
   };
-  require("--prompt-tokens", options.prompt_tokens, 0, limits.context - 1);
-  require("--depth", options.depth, 0, limits.context - 2);
-  require("--max-tokens", options.max_tokens, 0, limits.context - std::max(1, options.depth) - 1);
-  require("--repetitions", options.repetitions, 1, 10000);
+  require(spell_options("--prompt-tokens"), options.prompt_tokens, 0, limits.context - 1);
+  require(spell_options("--depth"), options.depth, 0, limits.context - 2);
+  require(spell_options("--max-tokens"), options.max_tokens, 0,
+          limits.context - std::max(1, options.depth) - 1);
+  require(spell_options("--repetitions"), options.repetitions, 1, 10000);
   const int most = std::min(limits.batch.batch_sequences, limits.batch.batch_tokens);
   if (options.batch < 1 || options.batch > most) {
     throw error("--batch is {}", options.batch)

@@ -40,8 +40,9 @@ std::unique_ptr<Backend> open_checked_gpu(const cuda::GpuId& gpu, int threads) {
   return rethrow_as_unusable_gpu([&] {
     // The check comes first, since a card in exclusive mode takes one process at a time.
     if (const std::string failure = gpu_failure(gpu); !failure.empty()) {
-      throw Error(failure,
-                  "use --device cpu, and please report this; `kbit doctor` checks it again");
+      throw Error(
+          failure,
+          spell_options("use --device cpu, and please report this; `kbit doctor` checks it again"));
     }
     return std::make_unique<cuda::CudaBackend>(gpu.index, threads);
   });

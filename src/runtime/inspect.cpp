@@ -25,7 +25,7 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
     std::string reason = module.reason;
     if (bytes == 0) reason += "; tied to the embedding";
     if (is_held_as_int8(module.format, *opened.backend)) {
-      reason += "; held in 8 bits under --compute-dtype auto";
+      reason += spell_options("; held in 8 bits under --compute-dtype auto");
     }
     result.modules.push_back({.name = module.name,
                               .shape = spec.kind == ModuleKind::norm

@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "base/message.h"
 #include "base/strings.h"
 
 namespace kbit {
@@ -15,9 +16,8 @@ namespace {
 
 /// A change to the options that may save memory.
 struct Saving {
-  /// The option is to be set to `value`, or left out if `value` is empty.
-  std::string_view option;
-  std::string_view value;
+  /// An option with a value is to be set, and one without is to be left out.
+  const char* option;
   void (*apply)(LoadOptions&);
 };
 
@@ -27,24 +27,23 @@ void limit_to(int& option, int most) {
 
 /// Savings in order of severity, the mildest first.
 constexpr std::array<Saving, 12> kSavings{{
-    {"--max-num-seqs", "1", [](LoadOptions& o) { o.max_num_seqs = 1; }},
-    {"--max-num-batched-tokens", "512",
+    {"--max-num-seqs 1", [](LoadOptions& o) { o.max_num_seqs = 1; }},
+    {"--max-num-batched-tokens 512",
      [](LoadOptions& o) { limit_to(o.max_num_batched_tokens, 512); }},
-    {"--max-num-batched-tokens", "32",
-     [](LoadOptions& o) { limit_to(o.max_num_batched_tokens, 32); }},
-    {"--compute-dtype", "auto", [](LoadOptions& o) { o.compute_dtype = "auto"; }},
-    {"--dtype", "", [](LoadOptions& o) { o.dtype = "auto"; }},
-    {"--quant-block-size", "", [](LoadOptions& o) { o.quant_block_size.reset(); }},
-    {"--keep-in-fp32", "", [](LoadOptions& o) { o.keep_in_fp32.clear(); }},
-    {"--skip-modules", "", [](LoadOptions& o) { o.skip_modules.clear(); }},
-    {"--quantization-config", "", [](LoadOptions& o) { o.quantization_config.clear(); }},
-    {"--int8-threshold", "", [](LoadOptions& o) { o.int8_threshold.reset(); }},
-    {"--quant", "nf4",
+    {"--max-num-batched-tokens 32", [](LoadOptions& o) { limit_to(o.max_num_batched_tokens, 32); }},
+    {"--compute-dtype auto", [](LoadOptions& o) { o.compute_dtype = "auto"; }},
+    {"--dtype", [](LoadOptions& o) { o.dtype = "auto"; }},
+    {"--quant-block-size", [](LoadOptions& o) { o.quant_block_size.reset(); }},
+    {"--keep-in-fp32", [](LoadOptions& o) { o.keep_in_fp32.clear(); }},
+    {"--skip-modules", [](LoadOptions& o) { o.skip_modules.clear(); }},
+    {"--quantization-config", [](LoadOptions& o) { o.quantization_config.clear(); }},
+    {"--int8-threshold", [](LoadOptions& o) { o.int8_threshold.reset(); }},
+    {"--quant nf4",
      [](LoadOptions& o) {
        o.quant = "nf4";
        o.load_in_4bit.reset();
      }},
-    {"--quantize-head", "true", [](LoadOptions& o) { o.quantize_head = true; }},
+    {"--quantize-head true", [](LoadOptions& o) { o.quantize_head = true; }},
 }};
 /// So many of the first savings cost only speed. The others change the model's output.
 constexpr size_t kHarmlessSavings = 3;
@@ -71,11 +70,11 @@ Remedy remedy_of(Savings savings) {
   Remedy remedy;
   for (size_t i = 0; i < savings.size(); ++i) {
     if (!savings[i]) continue;
-    const Saving& saving = kSavings[i];
-    if (saving.value.empty()) {
-      remedy.without.emplace_back(saving.option);
+    const char* option = kSavings[i].option;
+    if (std::string_view(option).find(' ') == std::string_view::npos) {
+      remedy.without.emplace_back(spell_options(option));
     } else {
-      remedy.with += fmt::format("{} {} ", saving.option, saving.value);
+      remedy.with += fmt::format("{} ", spell_options(option));
     }
   }
   return remedy;
@@ -121,7 +120,7 @@ std::optional<Remedy> find_remedy(const OpenedModel& model, const LoadOptions& o
 
   Remedy remedy = remedy_of(savings);
   if (const int context = context_with(savings); context < estimate.context) {
-    remedy.with += fmt::format("--max-model-len {}", context);
+    remedy.with += format_message("--max-model-len {}", context);
   }
   remedy.with = std::string(trim(remedy.with));
   return remedy;

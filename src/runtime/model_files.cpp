@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <string_view>
 
+#include "base/message.h"
 #include "formats/weight_files.h"
 #include "model/adapter/adapter_base.h"
 #include "model/adapter/lora_config.h"
@@ -38,7 +39,7 @@ Repository with_text_files_of(const Repository& adapter, const Repository& base)
 Repository open_base_of(const Repository& adapter) {
   const AdapterBase base = AdapterBase::read(adapter);
   const std::string cure =
-      fmt::format("give the base as MODEL, as in: BASE --adapter {}", adapter.name());
+      format_message("give the base as MODEL, as in: BASE --adapter {}", adapter.name());
   if (base.name.empty())
     throw error("the adapter {} does not name its base model", adapter.name()).cure("{}", cure);
   try {

@@ -151,7 +151,7 @@ std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& m
         memory.budget.reason)
         .cure("allow more memory, or {}",
               memory.fitting_context > 0
-                  ? fmt::format("set --context to {} or less", memory.fitting_context)
+                  ? format_message("set --context to {} or less", memory.fitting_context)
                   : "compare with a checkpoint that is stored in fewer bits");
   }
 }

@@ -175,7 +175,8 @@ Choice<std::uint64_t> OpenedModel::budget() const {
   if (!options.gpu_memory_utilization || backend->capabilities().host_memory) return whole;
   const auto allowed = static_cast<std::uint64_t>(
       static_cast<double>(backend->memory_budget(0).value) * *options.gpu_memory_utilization);
-  if (allowed < whole.value) return {allowed, "--gpu-memory-utilization of the GPU's free memory"};
+  if (allowed < whole.value)
+    return {allowed, spell_options("--gpu-memory-utilization of the GPU's free memory")};
   return whole;
 }
 

@@ -42,7 +42,7 @@ AdapterPlan adapter_to_train(const OpenedModel& opened, const LoadPlan& model,
                              const TrainOptions& options) {
   if (!options.use_peft || options.lora_r == 0) {
     throw error("{} asks to train the model's own weights, but {}",
-                options.use_peft ? "--lora-r 0" : "--use-peft false",
+                options.use_peft ? spell_options("--lora-r 0") : spell_options("--use-peft false"),
                 model.quantization ? "quantized weights are frozen, since a small update would be "
                                      "rounded away"
                                    : "kbit trains only adapters")
@@ -231,7 +231,7 @@ ResourcePlan::ResourcePlan(const OpenedModel& opened, const TrainOptions& option
   const std::int64_t step_rows =
       needs.rows * std::clamp<std::int64_t>(options.gradient_accumulation_steps, 1, copies);
   if (step_rows < copies) {
-    model.warnings.push_back(fmt::format(
+    model.warnings.push_back(format_message(
         "a step has at most {} for {} copies of the model, so some stay idle; a batch does not "
         "grow with the ranks, so make it larger, or lower --data-parallel-size",
         counted(step_rows, "row"), copies));

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "base/message.h"
 #include "model/digest.h"
 #include "options/resume.h"
 
@@ -35,15 +36,16 @@ ByPattern<Number> read_patterns(std::string_view option, const std::string& text
 }  // namespace
 
 LoraSettings lora_settings(const TrainOptions& options) {
-  LoraSettings settings{
-      .r = options.lora_r,
-      .alpha = static_cast<float>(options.lora_alpha),
-      .dropout = static_cast<float>(options.lora_dropout),
-      .modules_to_save = options.lora_modules_to_save,
-      .use_rslora = options.use_rslora,
-      .use_dora = options.use_dora,
-      .rank_pattern = read_patterns<int>("--lora-rank-pattern", options.lora_rank_pattern),
-      .alpha_pattern = read_patterns<float>("--lora-alpha-pattern", options.lora_alpha_pattern)};
+  LoraSettings settings{.r = options.lora_r,
+                        .alpha = static_cast<float>(options.lora_alpha),
+                        .dropout = static_cast<float>(options.lora_dropout),
+                        .modules_to_save = options.lora_modules_to_save,
+                        .use_rslora = options.use_rslora,
+                        .use_dora = options.use_dora,
+                        .rank_pattern = read_patterns<int>(spell_options("--lora-rank-pattern"),
+                                                           options.lora_rank_pattern),
+                        .alpha_pattern = read_patterns<float>(spell_options("--lora-alpha-pattern"),
+                                                              options.lora_alpha_pattern)};
   if (!options.lora_target_modules.empty()) settings.target_modules = options.lora_target_modules;
   return settings;
 }

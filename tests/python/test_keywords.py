@@ -31,6 +31,35 @@ def test_a_field_s_value_for_unset_is_accepted(tiny):
     kbit.load(tiny, max_model_len=0, revision="", quant="", skip_modules=[]).close()
 
 
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda m, t, p: m.perplexity("a b", context=10**6), "context= is 1000000"),
+        (lambda m, t, p: kbit.load(t, max_memory="1kB"), "(max_memory=)"),
+        (lambda m, t, p: kbit.load(t, quant="none", quantize_head=True), "quantize_head=True appl"),
+        (lambda m, t, p: kbit.merge(t, p, into="original"), 'into="original"'),
+        (lambda m, t, p: kbit.train(m, [{"text": "ab"}], p, save_steps=1.5), "save_steps= is 1.5"),
+        (
+            lambda m, t, p: kbit.load(t, quant="fp4", quantization_config={"load_in_8bit": True}),
+            "quant=fp4 contradicts quantization_config=",
+        ),
+    ],
+)
+def test_messages_name_options_as_keywords(model, tiny, tmp_path, call, expected):
+    with pytest.raises(kbit.Error) as failure:
+        call(model, tiny, tmp_path)
+    assert expected in str(failure.value)
+    assert "--" not in str(failure.value).replace(str(tmp_path), "")
+
+
+def test_the_user_s_own_text_is_not_respelled(tiny, tmp_path):
+    folder = tmp_path / "my --max-tokens"
+    folder.mkdir()
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(kbit.Error, match=r"my --max-tokens.* add overwrite=True"):
+        kbit.quantize(tiny, folder)
+
+
 def test_all_that_is_public_has_a_docstring():
     things = [getattr(kbit, name) for name in kbit.__all__ if name != "LogEntry"]
     things += [value for name, value in vars(kbit.Model).items() if not name.startswith("_")]

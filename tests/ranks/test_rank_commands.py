@@ -81,7 +81,10 @@ def test_refusals(kbit, tiny, tmp_path):
 
 
 def test_a_launcher_without_the_option_is_noticed(kbit, tiny):
-    assert "add -tp 3" in kbit.with_variables(PMI_SIZE=3)("run", tiny, "Hi", *SAMPLED).stderr
+    assert (
+        "add --tensor-parallel-size 3"
+        in kbit.with_variables(PMI_SIZE=3)("run", tiny, "Hi", *SAMPLED).stderr
+    )
 
 
 def test_a_timeout_without_ranks_is_noticed(kbit, tiny):

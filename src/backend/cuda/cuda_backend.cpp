@@ -53,9 +53,9 @@ Choice<std::uint64_t> CudaBackend::memory_budget(std::uint64_t max_memory) const
   const std::uint64_t reserve =
       memory_.slack_bytes() + std::min<std::uint64_t>(properties().total_bytes / 32, 300 << 20);
   const std::uint64_t usable = std::max(stream_->device().free_bytes(), reserve + 1) - reserve;
-  if (max_memory != 0 && max_memory < usable) return {max_memory, "--max-memory"};
+  if (max_memory != 0 && max_memory < usable) return {max_memory, spell_options("--max-memory")};
   return {usable,
-          fmt::format("the memory free now on cuda:{}; --device cpu uses the host's", index_)};
+          format_message("the memory free now on cuda:{}; --device cpu uses the host's", index_)};
 }
 
 Tensor CudaBackend::temporary(DType dtype, std::int64_t rows, std::int64_t cols) {

@@ -9,7 +9,7 @@
 namespace kbit::cuda {
 namespace {
 
-constexpr std::string_view kLibraryCure =
+constexpr const char* kLibraryCure =
     "add the CUDA toolkit's libraries to LD_LIBRARY_PATH, or use --device cpu";
 constexpr Module kCudaModule{"cuda", "build kbit where nvcc is installed, or use --device cpu",
                              kLibraryCure};

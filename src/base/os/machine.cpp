@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "base/files.h"
+#include "base/message.h"
 #include "base/strings.h"
 
 namespace kbit {
@@ -128,7 +129,7 @@ Choice<std::uint64_t> memory_budget(std::uint64_t max_memory) {
             "what is left of the cgroup's memory limit");
     }
   }
-  if (max_memory != 0) limit(max_memory, "--max-memory");
+  if (max_memory != 0) limit(max_memory, spell_options("--max-memory"));
   return budget;
 }
 

@@ -17,11 +17,13 @@ fs::path module_path(std::string_view name) {
 void* Module::address_of(const char* symbol) const {
   const fs::path path = module_path(name);
   if (!fs::exists(path))
-    throw error("this build of kbit has no {}", path.string()).cure("{}", if_not_built);
+    throw error("this build of kbit has no {}", path.string())
+        .cure("{}", spell_options(if_not_built));
   void* handle = dlopen(path.c_str(), RTLD_NOW | (shares_symbols ? RTLD_GLOBAL : RTLD_LOCAL));
   void* address = handle != nullptr ? dlsym(handle, symbol) : nullptr;
   if (address == nullptr)
-    throw error("cannot load {}: {}", path.string(), dlerror()).cure("{}", if_not_loaded);
+    throw error("cannot load {}: {}", path.string(), dlerror())
+        .cure("{}", spell_options(if_not_loaded));
   return address;
 }
 

@@ -14,8 +14,8 @@ std::filesystem::path module_path(std::string_view name);
 struct Module {
   std::string_view name;
   /// The cures to suggest if the module was not built, and if its dependencies are missing.
-  std::string_view if_not_built;
-  std::string_view if_not_loaded;
+  const char* if_not_built;
+  const char* if_not_loaded;
   /// Whether to load with RTLD_GLOBAL, for libraries whose own plug-ins need their symbols.
   bool shares_symbols = false;
 

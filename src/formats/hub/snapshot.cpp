@@ -194,7 +194,7 @@ Error Snapshot::unavailable(const std::string& file, const Error& obstacle) cons
   // An interrupted update leaves the revision at a commit that has fewer files than the last one.
   for (const std::string& other : cache_.commits()) {
     if (other != commit_ && size_on_disk(cache_.snapshot(other) / file)) {
-      cure += fmt::format("; --revision {} has it cached", other);
+      cure += format_message("; --revision {} has it cached", other);
       break;
     }
   }

@@ -115,20 +115,21 @@ LoadOptions AdapterBase::as_defaults_for(LoadOptions given) const {
   return given;
 }
 
-std::string AdapterBase::quantization_as_options() const {
+std::string AdapterBase::quantization_as_options(bool for_shell) const {
+  const auto spelled = [&](const char* text) { return for_shell ? text : spell_options(text); };
   if (!weights) return {};
-  std::string options = " --quant " + weights->quant;
-  if (weights->double_quant == false) options += " --no-double-quant";
+  std::string options = spelled(" --quant ") + weights->quant;
+  if (weights->double_quant == false) options += spelled(" --no-double-quant");
   if (const int size = weights->quant_block_size.value_or(64); size != Quantization().block_size)
-    options += fmt::format(" --quant-block-size {}", size);
-  if (weights->quant_search == true) options += " --quant-search";
-  if (weights->quantize_head) options += " --quantize-head";
+    options += spelled(" --quant-block-size ") + std::to_string(size);
+  if (weights->quant_search == true) options += spelled(" --quant-search");
+  if (weights->quantize_head) options += spelled(" --quantize-head");
   if (!weights->skip_modules.empty() && weights->quant != "none")
-    options +=
-        " --skip-modules " + shell_quoted(fmt::to_string(fmt::join(weights->skip_modules, ",")));
+    options += spelled(" --skip-modules ") +
+               shell_quoted(fmt::to_string(fmt::join(weights->skip_modules, ",")));
   if (!weights->keep_in_fp32.empty() && weights->quant != "none")
-    options +=
-        " --keep-in-fp32 " + shell_quoted(fmt::to_string(fmt::join(weights->keep_in_fp32, ",")));
+    options += spelled(" --keep-in-fp32 ") +
+               shell_quoted(fmt::to_string(fmt::join(weights->keep_in_fp32, ",")));
   return options;
 }
 

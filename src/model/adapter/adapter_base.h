@@ -21,7 +21,8 @@ struct AdapterBase {
   /// The recorded variables of the chat template, updated with `given`.
   std::string template_kwargs_with(const std::string& given) const;
   /// " --quant nf4 --no-double-quant": the options that give `weights` again, but for defaults.
-  std::string quantization_as_options() const;
+  /// Unless they are `for_shell`, they are spelled as in messages.
+  std::string quantization_as_options(bool for_shell = false) const;
 
   std::string name;
   std::string revision;

@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "base/message.h"
 #include "base/strings.h"
 #include "model/adapter/matching.h"
 #include "model/adapter/peft_adapter.h"
@@ -92,8 +93,8 @@ void check_settings(const LoraSettings& settings) {
     if (!std::isfinite(2 * alpha) || alpha <= 0)
       throw error("{} is {}", what, alpha).cure("choose a number above zero");
   };
-  check_rank("--lora-r", settings.r);
-  check_alpha("--lora-alpha", settings.alpha);
+  check_rank(spell_options("--lora-r"), settings.r);
+  check_alpha(spell_options("--lora-alpha"), settings.alpha);
   for (const auto& [key, rank] : settings.rank_pattern) check_rank("the rank for " + key, rank);
   for (const auto& [key, alpha] : settings.alpha_pattern) check_alpha("alpha for " + key, alpha);
   if (!(settings.dropout >= 0 && settings.dropout < 1))
@@ -266,7 +267,7 @@ AdapterPlan AdapterPlan::fresh(const LoadPlan& model, const LoraSettings& settin
   }
   if (!config.target_parameters.empty() && (config.use_dora || config.dropout > 0)) {
     throw error("PEFT cannot load an adapter with {} on experts or their router",
-                config.use_dora ? "--use-dora" : "--lora-dropout")
+                config.use_dora ? spell_options("--use-dora") : spell_options("--lora-dropout"))
         .cure("drop it, or set --lora-target-modules to the attention's modules");
   }
   if (const auto unmatched = list_tensors(plan, sites, model); !unmatched.empty()) {

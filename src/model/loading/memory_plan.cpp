@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
+#include "base/message.h"
 #include "base/strings.h"
 #include "model/loading/sharding.h"
 
@@ -96,9 +97,9 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
                        const Choice<std::uint64_t>& budget) {
   const DecoderSpec spec = plan.own_spec();
   const int context = options.max_model_len != 0 ? options.max_model_len : spec.max_positions;
-  require_positive("--max-model-len", context);
-  require_positive("--max-num-batched-tokens", options.max_num_batched_tokens);
-  require_positive("--max-num-seqs", options.max_num_seqs);
+  require_positive(spell_options("--max-model-len"), context);
+  require_positive(spell_options("--max-num-batched-tokens"), options.max_num_batched_tokens);
+  require_positive(spell_options("--max-num-seqs"), options.max_num_seqs);
   if (context > spec.max_positions) {
     throw error("--max-model-len is {}, but the model was made for {} positions", context,
                 spec.max_positions)
@@ -153,7 +154,7 @@ void resize_cache(MemoryPlan& memory, const KvCacheSizer& sizer, const LoadOptio
   memory.kv_blocks = sizer.fill(tokens, bytes);
   if (tokens == memory.estimate.fitting_context) return;
   memory.estimate.fitting_context = tokens;
-  memory.estimate.budget = {bytes, "--kv-cache-memory-bytes"};
+  memory.estimate.budget = {bytes, spell_options("--kv-cache-memory-bytes")};
 }
 
 }  // namespace kbit

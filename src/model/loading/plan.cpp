@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "base/message.h"
 #include "base/strings.h"
 #include "model/formats/stacked_experts.h"
 
@@ -85,7 +86,7 @@ class Planner {
 
  private:
   Choice<DType> choose_dtype() const {
-    if (const auto dtype = asked_.dtype()) return {*dtype, "--dtype"};
+    if (const auto dtype = asked_.dtype()) return {*dtype, spell_options("--dtype")};
     if (architecture_.dtype) return {*architecture_.dtype, "the checkpoint's"};
     if (tensors_) {
       for (const auto& [name, tensor] : *tensors_) {
@@ -250,7 +251,7 @@ class Planner {
         throw error("--quantize-head asks to quantize {}, but {}", head.name, head.reason)
             .cure("drop one of the two");
       }
-      overruled.emplace_back("--quantize-head");
+      overruled.emplace_back(spell_options("--quantize-head"));
     }
     if (already_quantized_) {
       warn("the checkpoint is already quantized and is loaded as it is, so {} cannot apply",

@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "base/message.h"
 #include "base/strings.h"
 #include "quant/four_bit.h"
 
@@ -28,7 +29,7 @@ T option_value(std::string_view option, std::string_view value,
 }
 
 Config read_json_or_file(const std::string& text) {
-  const std::string origin = "--quantization-config";
+  const std::string origin = spell_options("--quantization-config");
   Config config =
       trim(text).starts_with('{') ? Config(parse_json(text, origin), origin) : Config::read(text);
   // A whole config.json will do too.
@@ -36,7 +37,7 @@ Config read_json_or_file(const std::string& text) {
 }
 
 std::string four_bit_switch(bool on) {
-  return on ? "--load-in-4bit" : "--no-load-in-4bit";
+  return on ? spell_options("--load-in-4bit") : spell_options("--no-load-in-4bit");
 }
 
 /// `source` is whatever chose the format.
@@ -65,20 +66,20 @@ QuantPolicy::QuantPolicy(const LoadOptions& options)
     : asked_{options.quant,          options.double_quant,  options.quant_block_size,
              options.int8_threshold, options.compute_dtype, options.load_in_4bit,
              options.quant_search},
-      dtype_(option_value<std::optional<DType>>("--dtype", options.dtype,
+      dtype_(option_value<std::optional<DType>>(spell_options("--dtype"), options.dtype,
                                                 {{"auto", std::nullopt},
                                                  {"float32", DType::float32},
                                                  {"bfloat16", DType::bfloat16},
                                                  {"float16", DType::float16}})),
-      dummy_weights_(option_value<bool>("--load-format", options.load_format,
+      dummy_weights_(option_value<bool>(spell_options("--load-format"), options.load_format,
                                         {{"auto", false}, {"dummy", true}})),
       quantize_head_(options.quantize_head) {
-  add(skipped_, options.skip_modules, "--skip-modules");
-  add(kept_, options.keep_in_fp32, "--keep-in-fp32");
+  add(skipped_, options.skip_modules, spell_options("--skip-modules"));
+  add(kept_, options.keep_in_fp32, spell_options("--keep-in-fp32"));
   if (!options.quantization_config.empty()) merge_config(options.quantization_config);
   settle_quantization();
   if (!asked_.compute_dtype.empty()) {
-    compute_ = option_value<Compute>("--compute-dtype", asked_.compute_dtype,
+    compute_ = option_value<Compute>(spell_options("--compute-dtype"), asked_.compute_dtype,
                                      {{"auto", Compute::fast},
                                       {"float32", Compute::float32},
                                       {"bfloat16", Compute::bfloat16},
@@ -103,7 +104,7 @@ void QuantPolicy::merge_config(const std::string& json_or_file) {
   // An option may fill in for a key that is absent, but not contradict one that is there.
   const auto merge = [&](std::string_view option, auto given, const std::string& key, auto value) {
     if (given && *given != value && (key.empty() || source.has(key))) {
-      throw error("{} {} contradicts {}, which means {}", option, *given, source.origin(), value)
+      throw error("{}{} contradicts {}, which means {}", option, *given, source.origin(), value)
           .cure("drop one of the two");
     }
     return given.value_or(value);
@@ -113,21 +114,21 @@ void QuantPolicy::merge_config(const std::string& json_or_file) {
   };
   const bool both_four_bits = four && asked_.quant.ends_with('4');
   asked_.quant =
-      merge("--quant", if_given(asked_.quant), both_four_bits ? "bnb_4bit_quant_type" : "",
-            std::string(name_of(how.storage)));
+      merge(spell_options("--quant "), if_given(asked_.quant),
+            both_four_bits ? "bnb_4bit_quant_type" : "", std::string(name_of(how.storage)));
   if (how.storage == Storage::int8) {
-    asked_.int8_threshold =
-        merge("--int8-threshold", asked_.int8_threshold, "llm_int8_threshold", how.int8_threshold);
+    asked_.int8_threshold = merge(spell_options("--int8-threshold "), asked_.int8_threshold,
+                                  "llm_int8_threshold", how.int8_threshold);
   } else {
-    asked_.double_quant =
-        merge("--double-quant", asked_.double_quant, "bnb_4bit_use_double_quant", how.double_quant);
+    asked_.double_quant = merge(spell_options("--double-quant "), asked_.double_quant,
+                                "bnb_4bit_use_double_quant", how.double_quant);
     if (asked_.compute_dtype.empty()) {
-      notes_.push_back(fmt::format(
+      notes_.push_back(format_message(
           "computing in {}, as {} says; without bnb_4bit_compute_dtype, --compute-dtype auto "
           "is several times as fast",
           config.compute_dtype, source.origin()));
     }
-    asked_.compute_dtype = merge("--compute-dtype", if_given(asked_.compute_dtype),
+    asked_.compute_dtype = merge(spell_options("--compute-dtype "), if_given(asked_.compute_dtype),
                                  "bnb_4bit_compute_dtype", config.compute_dtype);
   }
 
@@ -136,32 +137,34 @@ void QuantPolicy::merge_config(const std::string& json_or_file) {
   add(skipped_, *config.skip_modules, "llm_int8_skip_modules");
   if (!quantize_head_ && std::ranges::count(*config.skip_modules, "lm_head") == 0) {
     notes_.emplace_back(
-        "the head stays unquantized, though llm_int8_skip_modules does not list it; "
-        "--quantize-head quantizes it");
+        spell_options("the head stays unquantized, though llm_int8_skip_modules does not list it; "
+                      "--quantize-head quantizes it"));
   }
 }
 
 void QuantPolicy::settle_quantization() {
   const char* fallback = asked_.load_in_4bit == false ? "none" : "nf4";
   const std::string quant = asked_.quant.empty() ? fallback : asked_.quant;
-  const auto storage = option_value<std::optional<Storage>>("--quant", quant,
+  const auto storage = option_value<std::optional<Storage>>(spell_options("--quant"), quant,
                                                             {{"nf4", Storage::nf4},
                                                              {"fp4", Storage::fp4},
                                                              {"int8", Storage::int8},
                                                              {"none", std::nullopt}});
   const bool four = storage && is_four_bit(*storage);
-  require_same_width(asked_.load_in_4bit, four, "--quant " + quant);
+  require_same_width(asked_.load_in_4bit, four, spell_options("--quant ") + quant);
   const auto require = [&](bool given, std::string_view option, bool applies, std::string_view to) {
     if (!given || applies) return;
     throw error("{} applies to {}, but --quant is {}", option, to, quant)
         .cure("drop one of the two");
   };
-  require(asked_.double_quant == true, "--double-quant", four, "4-bit weights");
-  require(asked_.block_size.has_value(), "--quant-block-size", four, "4-bit weights");
-  require(asked_.search == true, "--quant-search", four, "4-bit weights");
-  require(quantize_head_, "--quantize-head", storage.has_value(), "quantized models");
+  require(asked_.double_quant == true, spell_options("--double-quant"), four, "4-bit weights");
+  require(asked_.block_size.has_value(), spell_options("--quant-block-size"), four,
+          "4-bit weights");
+  require(asked_.search == true, spell_options("--quant-search"), four, "4-bit weights");
+  require(quantize_head_, spell_options("--quantize-head"), storage.has_value(),
+          "quantized models");
   // Without --quant, the checkpoint may yet turn out to be int8.
-  require(asked_.int8_threshold.has_value(), "--int8-threshold",
+  require(asked_.int8_threshold.has_value(), spell_options("--int8-threshold"),
           storage == Storage::int8 || (four && asked_.quant.empty()), "int8");
 
   Quantization how = quantization_.value_or(Quantization());
@@ -241,10 +244,10 @@ ModuleTreatment QuantPolicy::choose(const ModuleSpec& module, std::string_view n
   }
   if (module.kind == ModuleKind::norm) return {leave, "norms are not quantized"};
   if (module.kind == ModuleKind::embedding) return {leave, "embeddings are only looked up"};
-  if (!quantization_) return {leave, "--quant none"};
+  if (!quantization_) return {leave, spell_options("--quant none")};
   if (module.is_router) return {leave, "routers are not quantized"};
   if (is_head && !quantize_head_) return {leave, "the head is protected"};
-  return {quantize, is_head ? "--quantize-head" : "a linear layer"};
+  return {quantize, is_head ? spell_options("--quantize-head") : "a linear layer"};
 }
 
 std::vector<std::string> QuantPolicy::unmatched_names(
@@ -265,23 +268,25 @@ std::vector<std::string> QuantPolicy::unmatched_names(
 std::vector<std::string> QuantPolicy::overruled_by(const Quantization& actual) const {
   std::vector<std::string> options;
   if (!asked_.quant.empty() && asked_.quant != name_of(actual.storage)) {
-    options.push_back("--quant " + asked_.quant);
+    options.push_back(spell_options("--quant ") + asked_.quant);
   }
   if (asked_.load_in_4bit && *asked_.load_in_4bit != is_four_bit(actual.storage)) {
     options.push_back(four_bit_switch(*asked_.load_in_4bit));
   }
   if (asked_.double_quant.value_or(actual.double_quant) != actual.double_quant) {
-    options.emplace_back(actual.double_quant ? "--no-double-quant" : "--double-quant");
+    options.emplace_back(actual.double_quant ? spell_options("--no-double-quant")
+                                             : spell_options("--double-quant"));
   }
   if (asked_.block_size &&
       (asked_.block_size != actual.block_size || !is_four_bit(actual.storage))) {
-    options.emplace_back("--quant-block-size");
+    options.emplace_back(spell_options("--quant-block-size"));
   }
   const bool is_searched = actual.method != QuantMethod::plain;
   if (asked_.search.value_or(is_searched) != is_searched)
-    options.emplace_back(is_searched ? "--no-quant-search" : "--quant-search");
+    options.emplace_back(is_searched ? spell_options("--no-quant-search")
+                                     : spell_options("--quant-search"));
   if (asked_.int8_threshold && actual.storage != Storage::int8)
-    options.emplace_back("--int8-threshold");
+    options.emplace_back(spell_options("--int8-threshold"));
   return options;
 }
 

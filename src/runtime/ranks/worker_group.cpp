@@ -315,6 +315,8 @@ void kbit::join_ranks(const LoadOptions& options, int data_parallel_size) {
     ranks::join_cluster(count, options);
     return;
   }
-  log::warning("each of the launcher's {0} processes does all the work; to divide it, add -tp {0}",
-               launched_ranks());
+  log::warning(
+      "each of the launcher's {0} processes does all the work; to divide it, add "
+      "--tensor-parallel-size {0}",
+      launched_ranks());
 }

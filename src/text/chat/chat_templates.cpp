@@ -99,7 +99,7 @@ const jinja::Template& ChatTemplates::choose(bool with_tools) const {
   }
   const Entry& entry = chosen->second;
   if (entry.parsed) return *entry.parsed;
-  throw Error(entry.fault, "correct it, or give another with --chat-template FILE");
+  throw Error(entry.fault, spell_options("correct it, or give another with --chat-template FILE"));
 }
 
 void ChatTemplates::add(const std::string& name, const Json& source, const fs::path& file) {

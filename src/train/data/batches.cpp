@@ -25,7 +25,7 @@ void require_count(std::string_view option, std::int64_t value) {
 
 std::int64_t steps_of_run(const BatchOptions& options, std::int64_t steps_per_epoch) {
   if (options.max_steps != 0) {
-    require_count("--max-steps", options.max_steps);
+    require_count(spell_options("--max-steps"), options.max_steps);
     return options.max_steps;
   }
   const double steps = std::ceil(options.num_train_epochs * static_cast<double>(steps_per_epoch));
@@ -49,9 +49,11 @@ std::vector<std::int64_t> order_of(std::int64_t count, const BatchOptions& optio
 BatchPlan::BatchPlan(std::vector<std::int64_t> lengths, const BatchOptions& options)
     : lengths_(std::move(lengths)), options_(options) {
   KBIT_CHECK(!lengths_.empty());
-  require_count("--per-device-train-batch-size", options.per_device_train_batch_size);
-  require_count("--gradient-accumulation-steps", options.gradient_accumulation_steps);
-  require_count("--max-length", options.max_length);
+  require_count(spell_options("--per-device-train-batch-size"),
+                options.per_device_train_batch_size);
+  require_count(spell_options("--gradient-accumulation-steps"),
+                options.gradient_accumulation_steps);
+  require_count(spell_options("--max-length"), options.max_length);
 
   if (options.packing) {
     const std::int64_t count = std::ssize(lengths_);

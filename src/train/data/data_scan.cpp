@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "base/json_numbers.h"
+#include "base/message.h"
 #include "base/progress.h"
 #include "base/strings.h"
 #include "train/data/drop_report.h"
@@ -115,7 +116,7 @@ void DataScan::report(const ModelText& model, std::vector<std::string>& notices)
     notices.emplace_back(
         "preference rows are trained on the `chosen` answer alone, as ordinary examples");
   if (!raw_answer_column_.empty() && model.chat) {
-    notices.push_back(fmt::format(
+    notices.push_back(format_message(
         "prompt and {0} are trained as plain text, which `kbit run --raw` sends; to train them "
         "as a chat, give --prompt-field prompt --completion-field {0}",
         raw_answer_column_));

@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "base/json_numbers.h"
+#include "base/message.h"
 #include "base/progress.h"
 #include "base/random.h"
 #include "base/strings.h"
@@ -127,9 +128,10 @@ class DatasetBuilder {
     note(split_, "gave several examples, since the chat template rewrites earlier turns");
     note(lost_reasoning_, "had reasoning that the chat template leaves out, which is not trained");
     note(non_stop_,
-         fmt::format("had an answer that the chat template ends with {0}, where the model does not "
-                     "stop; if that is a token, give --eos-token '{0}'",
-                     non_stop_closing_));
+         format_message(
+             "had an answer that the chat template ends with {0}, where the model does not "
+             "stop; if that is a token, give --eos-token '{0}'",
+             non_stop_closing_));
     return std::move(dataset_);
   }
 

@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/message.h"
 #include "base/strings.h"
 
 namespace kbit::train {
@@ -97,7 +98,7 @@ void DropReport::require_enough_rows() const {
   if (!has_too_many && !has_none_left) return;
   std::string cure = ranked_kinds().front().cure;
   if (cure.empty()) cure = "correct or remove such rows";
-  if (!has_none_left) cure += ", or raise --max-bad-fraction to go on without them";
+  if (!has_none_left) cure += spell_options(", or raise --max-bad-fraction to go on without them");
   const std::string limit =
       has_none_left ? "" : fmt::format(", which is over {:g}%", 100 * fraction);
   throw error("{} of {} cannot be used{}:{}", has_none_left ? rows_ : bad_,
@@ -122,13 +123,14 @@ std::string DropReport::sentence(std::int64_t rows, std::string_view what) const
 
 void DropReport::close(Dataset& dataset, std::vector<std::string>& notices) {
   if (!dropped_.empty()) {
-    notices.push_back(fmt::format("dropped {} of {} of the {} (--dry-run --json lists them):{}",
-                                  dropped_.size(), counted(rows_, "row"), name_, listed_kinds()));
+    notices.push_back(format_message("dropped {} of {} of the {} (--dry-run --json lists them):{}",
+                                     dropped_.size(), counted(rows_, "row"), name_,
+                                     listed_kinds()));
   }
   if (!truncated_.empty()) {
     notices.push_back(sentence(std::ssize(truncated_),
-                               fmt::format("had to be truncated to --max-length {}, first {}",
-                                           options_.max_length, place_of(truncated_.front()))));
+                               format_message("had to be truncated to --max-length {}, first {}",
+                                              options_.max_length, place_of(truncated_.front()))));
   }
   dataset.rows = rows_;
   dataset.dropped = std::move(dropped_);

@@ -25,7 +25,8 @@ std::string suggested_options(const Json& row) {
     std::ranges::sort(sorted, std::greater());
     std::erase_if(texts, [&](const auto& text) { return text < sorted[1]; });
   }
-  if (texts.size() == 1) return "--dataset-text-field " + shell_quoted(shortened(texts[0].second));
+  if (texts.size() == 1)
+    return spell_options("--dataset-text-field ") + shell_quoted(shortened(texts[0].second));
   const auto is_answer = [](const std::string& name) {
     return std::ranges::any_of(
         std::array{"answer", "output", "response", "completion", "reply", "target"},
@@ -33,10 +34,10 @@ std::string suggested_options(const Json& row) {
   };
   if (texts.size() == 2 && is_answer(texts[0].second) && !is_answer(texts[1].second))
     std::swap(texts[0], texts[1]);
-  if (texts.empty()) return "--prompt-field NAME --completion-field NAME";
-  return fmt::format("--prompt-field {} --completion-field {}",
-                     shell_quoted(shortened(texts[0].second)),
-                     shell_quoted(shortened(texts[1].second)));
+  if (texts.empty()) return spell_options("--prompt-field NAME --completion-field NAME");
+  return format_message("--prompt-field {} --completion-field {}",
+                        shell_quoted(shortened(texts[0].second)),
+                        shell_quoted(shortened(texts[1].second)));
 }
 
 void require_no_target_column(const Json& row) {

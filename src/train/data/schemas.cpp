@@ -323,7 +323,9 @@ Error unknown_schema(const Json& row, Columns& columns, std::span<const Schema> 
       [](const auto& item) { return item.first.find_first_of(" ?.") != std::string::npos; });
   const std::string cure = fmt::format(
       "{}name the columns to train on, as in {}",
-      may_be_data ? "if the first row is data, add a header or give --sample-by line; else " : "",
+      may_be_data
+          ? spell_options("if the first row is data, add a header or give --sample-by line; else ")
+          : "",
       suggested_options(row));
   const auto has = [&](const std::string& name) { return columns.has(name); };
   std::vector<std::string> names;

@@ -127,9 +127,10 @@ std::vector<bool> Split::recover_mask(const RowKeys& keys) const {
   if (found >= rows && digest_of_held_out(keys, held_out) == digest) return held_out;
   throw error("the data does not have the {} that the adapter's run held out", counted(rows, "row"))
       .cure("{}, or leave out --held-out to score every row",
-            by == By::files ? "they were not split from its training data, so give --data the "
-                              "run's --eval-data, or its folder of splits"
-                            : "give --data the run's training data as it was then");
+            by == By::files
+                ? spell_options("they were not split from its training data, so give --data the "
+                                "run's --eval-data, or its folder of splits")
+                : spell_options("give --data the run's training data as it was then"));
 }
 
 }  // namespace kbit::train

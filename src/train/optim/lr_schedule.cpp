@@ -26,7 +26,8 @@ using Factor = std::function<double(double)>;
 class ScheduleKeywords {
  public:
   explicit ScheduleKeywords(const std::string& text)
-      : given_(text.empty() ? Json::object() : parse_json(text, "--lr-scheduler-kwargs")) {
+      : given_(text.empty() ? Json::object()
+                            : parse_json(text, spell_options("--lr-scheduler-kwargs"))) {
     if (given_.is_null()) given_ = Json::object();
     if (given_.is_object()) return;
     throw error("--lr-scheduler-kwargs is a JSON {}, not an object", given_.type_name())

@@ -81,9 +81,9 @@ void apply_adam_options(const OptimizerOptions& options, OptimizerConfig& config
       log::info("note: {} has no effect on {}", option, options.optim);
     }
   };
-  apply("--adam-beta1", "beta1", options.adam_beta1);
-  apply("--adam-beta2", "beta2", options.adam_beta2);
-  apply("--adam-epsilon", "eps", options.adam_epsilon);
+  apply(spell_options("--adam-beta1"), "beta1", options.adam_beta1);
+  apply(spell_options("--adam-beta2"), "beta2", options.adam_beta2);
+  apply(spell_options("--adam-epsilon"), "eps", options.adam_epsilon);
 }
 
 void apply_optim_arg(std::string_view pair, OptimizerConfig& config) {
@@ -99,7 +99,7 @@ void apply_optim_arg(std::string_view pair, OptimizerConfig& config) {
   }
   const auto value = to_number<double>(trim(pair.substr(std::min(equals + 1, pair.size()))));
   if (!value) throw error("--optim-args has '{}'", pair).cure("write {}=NUMBER", name);
-  config.*found->field = in_range(fmt::format("{} in --optim-args", name), *value, found->limit);
+  config.*found->field = in_range(format_message("{} in --optim-args", name), *value, found->limit);
 }
 
 Averaging averaging(double beta) {
@@ -121,10 +121,10 @@ OptimizerConfig::OptimizerConfig(const OptimizerOptions& options)
       is_eight_bit(options.optim.ends_with("8bit")),
       is_paged(options.optim.starts_with("paged_")),
       // Lion moves every parameter by the full learning rate, so its default is lower.
-      learning_rate(in_range("--learning-rate",
+      learning_rate(in_range(spell_options("--learning-rate"),
                              options.learning_rate.value_or(family == "lion" ? 5e-5 : 2e-4))),
-      weight_decay(in_range("--weight-decay", options.weight_decay)),
-      max_grad_norm(in_range("--max-grad-norm", options.max_grad_norm)) {
+      weight_decay(in_range(spell_options("--weight-decay"), options.weight_decay)),
+      max_grad_norm(in_range(spell_options("--max-grad-norm"), options.max_grad_norm)) {
   for (const OptimizerArgument& argument : arguments_of(family)) {
     this->*argument.field = argument.default_value;
   }

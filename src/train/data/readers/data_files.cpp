@@ -250,11 +250,14 @@ DataFiles find_data_files(const DataOptions& options, Names& notices) {
   for (const fs::path& path : options.files) add(path, options.is_only_scored, files.train);
   for (const fs::path& path : options.eval_files) add(path, true, files.held_out);
   if (!has_folder && !train_split.empty())
-    notices.emplace_back("--dataset-train-split has no effect, since the data is not a folder");
+    notices.emplace_back(
+        spell_options("--dataset-train-split has no effect, since the data is not a folder"));
   if (!has_folder && !options.dataset_test_split.empty())
-    notices.emplace_back("--dataset-test-split has no effect, since the data is not a folder");
+    notices.emplace_back(
+        spell_options("--dataset-test-split has no effect, since the data is not a folder"));
   if (!has_hub_id && !options.dataset_config.empty())
-    notices.emplace_back("--dataset-config has no effect, since the data is not from the hub");
+    notices.emplace_back(
+        spell_options("--dataset-config has no effect, since the data is not from the hub"));
   return files;
 }
 

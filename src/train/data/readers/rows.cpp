@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/json_numbers.h"
+#include "base/message.h"
 #include "base/strings.h"
 #include "base/utf8.h"
 #include "train/data/messages.h"
@@ -58,10 +59,10 @@ bool starts_as_json(std::string_view start) {
 void read_plain_rows(TextSource& source, const DataOptions& options, const RowSink& sink) {
   const bool by_paragraph = options.sample_by == "paragraph";
   if (options.sample_by.empty()) {
-    sink.notice(
-        fmt::format("{} is read as plain text with a row on each line; --sample-by paragraph keeps "
-                    "paragraphs whole",
-                    source.name()));
+    sink.notice(format_message(
+        "{} is read as plain text with a row on each line; --sample-by paragraph keeps "
+        "paragraphs whole",
+        source.name()));
   }
   while (!source.peek(1).empty()) {
     if (source.peek(1) == "\n") {

@@ -27,20 +27,21 @@ void refuse_other_formats(const std::string& name, std::string_view start) {
     std::string_view name;
     std::string_view cure;
   };
-  constexpr std::string_view kUnpack = "unpack it, or pipe it to --data -; gzip is read as it is";
+  const std::string_view unpack =
+      spell_options("unpack it, or pipe it to --data -; gzip is read as it is");
   constexpr std::string_view kExport = "save the sheet as CSV, or unpack the archive";
-  constexpr std::array<Format, 9> kFormats{{
+  const std::array<Format, 9> formats{{
       {"PAR1", "Parquet", kCureForOtherSources},
       {"ARROW1", "Arrow", kCureForOtherSources},
       {"\xFF\xFF\xFF\xFF", "Arrow", kCureForOtherSources},
       {"PK\x03\x04", "a spreadsheet or a ZIP archive", kExport},
       {"\xD0\xCF\x11\xE0", "an Office document", kExport},
-      {"\x28\xB5\x2F\xFD", "compressed with zstd", kUnpack},
-      {"\xFD\x37zXZ", "compressed with xz", kUnpack},
-      {"BZh91AY", "compressed with bzip2", kUnpack},
+      {"\x28\xB5\x2F\xFD", "compressed with zstd", unpack},
+      {"\xFD\x37zXZ", "compressed with xz", unpack},
+      {"BZh91AY", "compressed with bzip2", unpack},
       {"version https://git-lfs", "a Git LFS pointer", "run `git lfs pull`"},
   }};
-  for (const Format& format : kFormats) {
+  for (const Format& format : formats) {
     if (start.starts_with(format.signature))
       throw error("{} is {}", name, format.name).cure("{}", format.cure);
   }
