@@ -52,8 +52,10 @@ std::uint64_t read_seed(const Given& given) {
 double read_number(const Given& given, double least, double most) {
   const auto parsed = to_number<double>(given.text);
   if (parsed && *parsed >= least && *parsed <= most) return *parsed;
-  throw given.invalid(most == kNoLimit ? fmt::format("a number of at least {}", least)
-                                       : fmt::format("a number from {} to {}", least, most));
+  // A limit that only the type sets is mentioned only if the value exceeds it.
+  const bool is_open = most >= kLargestFloat && !(parsed > most);
+  throw given.invalid(is_open ? fmt::format("a number of at least {}", least)
+                              : fmt::format("a number from {} to {}", least, most));
 }
 
 std::string read_choice(const Given& given, std::string_view choices) {

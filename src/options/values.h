@@ -1,11 +1,13 @@
 // The kinds of value that a row can take. Each function binds a parser to a field.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -13,7 +15,8 @@
 
 namespace kbit::options {
 
-inline constexpr double kNoLimit = std::numeric_limits<float>::max();
+inline constexpr double kNoLimit = std::numeric_limits<double>::max();
+inline constexpr double kLargestFloat = std::numeric_limits<float>::max();
 
 bool read_bool(const Given& given);
 int read_int(const Given& given, int least);
@@ -58,6 +61,8 @@ Value seed(Target& target) {
 
 template <class Target>
 Value number(Target& target, double least = 0, double most = kNoLimit) {
+  if (std::is_same_v<Target, float> || std::is_same_v<Target, std::optional<float>>)
+    most = std::min(most, kLargestFloat);
   return field(Type::number, "X", target,
                [least, most](const Given& given) { return read_number(given, least, most); });
 }

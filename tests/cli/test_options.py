@@ -55,6 +55,7 @@ def test_help_of_a_command(kbit, command):
         ("run m --max-tokens -3", "not '-3'"),
         ("run m --top-p 1.5", "from 0 to 1"),
         ("run m --temperature nan", "not 'nan'"),
+        ("run m --temperature 1e39", "from 0 to 3.4"),
         ("run m --repetition-penalty 0", "above 0"),
         ("run m --stop=", "--stop is empty"),
         ("run m --bnb_4bit_compute_dtype bfloat16", "use --compute-dtype"),
