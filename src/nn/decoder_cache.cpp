@@ -23,8 +23,7 @@ DecoderCache::DecoderCache(Backend& backend, const std::vector<StateSpec>& state
     if (kv == nullptr) continue;
     if (!shares_memory || !storage || storage->shape() != kv->shape) {
       const int count = blocks_[group_of_[i]];
-      storage = format.is_int8 ? backend.make_int8_kv_cache(kv->shape, count)
-                               : backend.make_kv_cache(kv->shape, format.compute, count);
+      storage = backend.make_kv_cache(kv->shape, format.dtype(), count);
     }
     layers_[i] = storage;
   }
@@ -47,8 +46,7 @@ std::vector<std::uint64_t> DecoderCache::block_bytes(const Backend& backend,
   for (size_t i = 0; i < states.size(); ++i) {
     const auto* kv = std::get_if<PagedKv>(&states[i]);
     if (kv == nullptr) continue;
-    bytes[groups.group_of[i]] += format.is_int8 ? backend.int8_kv_block_bytes(kv->shape)
-                                                : backend.kv_block_bytes(kv->shape, format.compute);
+    bytes[groups.group_of[i]] += backend.kv_block_bytes(kv->shape, format.dtype());
   }
   return bytes;
 }
@@ -60,7 +58,7 @@ std::uint64_t DecoderCache::whole_sequence_block_bytes(const Backend& backend,
   for (const StateSpec& state : spec.states()) {
     const auto* kv = std::get_if<PagedKv>(&state);
     if (kv == nullptr || kv->shape == previous) continue;
-    bytes += backend.kv_block_bytes(kv->shape, compute);
+    bytes += backend.kv_block_bytes(kv->shape, cache_type(compute));
     previous = kv->shape;
   }
   return bytes;

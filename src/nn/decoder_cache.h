@@ -18,6 +18,7 @@ struct CacheFormat {
   Compute compute;
   bool is_int8;
 
+  DType dtype() const { return is_int8 ? DType::int8 : cache_type(compute); }
   bool operator==(const CacheFormat&) const = default;
 };
 

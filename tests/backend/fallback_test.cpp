@@ -65,12 +65,12 @@ class MinimalBackend final : public Backend {
     write(dx, sum.data<float>());
   }
 
-  std::unique_ptr<KvCache> make_kv_cache(const AttentionShape& shape, Compute compute,
+  std::unique_ptr<KvCache> make_kv_cache(const AttentionShape& shape, DType dtype,
                                          int blocks) override {
-    return core_.make_kv_cache(shape, compute, blocks);
+    return core_.make_kv_cache(shape, dtype, blocks);
   }
-  std::uint64_t kv_block_bytes(const AttentionShape& shape, Compute compute) const override {
-    return core_.kv_block_bytes(shape, compute);
+  std::uint64_t kv_block_bytes(const AttentionShape& shape, DType dtype) const override {
+    return core_.kv_block_bytes(shape, dtype);
   }
   Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
                    const AttentionParams& params) override {

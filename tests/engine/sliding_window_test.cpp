@@ -25,8 +25,7 @@ void expect_freed_blocks_unread(Backend& backend, CacheFormat format) {
   constexpr int kBlocks = 8;
   const AttentionShape shape{.heads = 2, .kv_heads = 1, .head_dim = 32};
   const auto outputs = [&](int window, bool frees) {
-    const auto cache = format.is_int8 ? backend.make_int8_kv_cache(shape, kBlocks)
-                                      : backend.make_kv_cache(shape, format.compute, kBlocks);
+    const auto cache = backend.make_kv_cache(shape, format.dtype(), kBlocks);
     std::vector<std::int32_t> table(kBlocks);
     std::iota(table.begin(), table.end(), 0);
     Random random(0);

@@ -2,9 +2,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <optional>
-
-#include <fmt/core.h>
 
 #include "backend/conformance/checks.h"
 
@@ -17,22 +14,22 @@ class LayerChecks : Checks {
 
   void run() {
     check_rows();
-    for (const Compute compute : {Compute::fast, Compute::float32}) {
-      check_attention({.heads = 6, .kv_heads = 2, .head_dim = 24}, compute, {});
-      check_attention({.heads = 4, .kv_heads = 2, .head_dim = 16}, compute,
+    for (const DType dtype : {DType::float16, DType::float32}) {
+      check_attention({.heads = 6, .kv_heads = 2, .head_dim = 24}, dtype, {});
+      check_attention({.heads = 4, .kv_heads = 2, .head_dim = 16}, dtype,
                       {.softcap = 3, .window = 70}, true);
-      if (thorough || compute == Compute::fast) check_attention({2, 1, 128}, compute, {});
+      if (thorough || dtype == DType::float16) check_attention({2, 1, 128}, dtype, {});
       if (!thorough) continue;
-      check_attention({.heads = 1, .kv_heads = 1, .head_dim = 256}, compute, {});
-      check_attention({.heads = 2, .kv_heads = 2, .head_dim = 80}, compute, {});
-      check_attention({.heads = 7, .kv_heads = 1, .head_dim = 6}, compute, {});
+      check_attention({.heads = 1, .kv_heads = 1, .head_dim = 256}, dtype, {});
+      check_attention({.heads = 2, .kv_heads = 2, .head_dim = 80}, dtype, {});
+      check_attention({.heads = 7, .kv_heads = 1, .head_dim = 6}, dtype, {});
       for (const int window : {1, 5, 128, 129}) {
-        check_attention({.heads = 1, .kv_heads = 1, .head_dim = 8}, compute, {.window = window});
+        check_attention({.heads = 1, .kv_heads = 1, .head_dim = 8}, dtype, {.window = window});
       }
     }
     if (has_int8_cache()) {
-      check_attention({6, 2, 24}, std::nullopt, {});
-      if (thorough) check_attention({2, 2, 64}, std::nullopt, {.softcap = 3, .window = 70}, true);
+      check_attention({6, 2, 24}, DType::int8, {});
+      if (thorough) check_attention({2, 2, 64}, DType::int8, {.softcap = 3, .window = 70}, true);
     }
     check_sampling();
   }
@@ -80,20 +77,18 @@ class LayerChecks : Checks {
   }
 
   // Two sequences on interleaved blocks grow by uneven steps, across blocks and segments.
-  // Without `compute`, the KV cache is int8.
-  void check_attention(const AttentionShape& shape, std::optional<Compute> compute,
-                       const AttentionParams& rules, bool with_slopes = false) {
-    const bool fast = compute == Compute::fast;
+  void check_attention(const AttentionShape& shape, DType dtype, const AttentionParams& rules,
+                       bool with_slopes = false) {
+    const bool fast = dtype == DType::float16;
     const char* name = fast ? "attention: fast" : "attention: exact";
     compare(
-        compute ? name : "attention: int8 KV cache",
+        dtype == DType::int8 ? "attention: int8 KV cache" : name,
         fast ? Limit{0.008, 0.012} : Limit{1.5e-5, 4e-5}, [&](Backend& backend, Random& random) {
           constexpr int kBlocks = 10;
           AttentionParams params = rules;
           params.scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
           if (with_slopes) params.slopes = backend.upload(bells(random, shape.heads, 0.1F));
-          const auto cache = compute ? backend.make_kv_cache(shape, *compute, 2 * kBlocks)
-                                     : backend.make_int8_kv_cache(shape, 2 * kBlocks);
+          const auto cache = backend.make_kv_cache(shape, dtype, 2 * kBlocks);
           std::vector<std::int32_t> blocks(2 * kBlocks);
           for (int i = 0; i < 2 * kBlocks; ++i)
             blocks[i] = (kBlocks - 1 - i % kBlocks) * 2 + i / kBlocks;

@@ -255,24 +255,15 @@ class AttentionPass {
 
 }  // namespace
 
-std::uint64_t CpuBackend::kv_block_bytes(const AttentionShape& shape, Compute compute) const {
-  return round_up(shape.head_dim, kHeadUnit) * shape.kv_heads * 2 * kKvBlockTokens *
-         size_of(cache_type(compute));
+std::uint64_t CpuBackend::kv_block_bytes(const AttentionShape& shape, DType dtype) const {
+  const size_t scale_bytes = dtype == DType::int8 ? sizeof(float) : 0;
+  const size_t head_bytes = round_up(shape.head_dim, kHeadUnit) * size_of(dtype) + scale_bytes;
+  return head_bytes * shape.kv_heads * 2 * kKvBlockTokens;
 }
 
-std::unique_ptr<KvCache> CpuBackend::make_kv_cache(const AttentionShape& shape, Compute compute,
+std::unique_ptr<KvCache> CpuBackend::make_kv_cache(const AttentionShape& shape, DType dtype,
                                                    int blocks) {
-  return std::make_unique<CpuKvCache>(shape, cache_type(compute), kv_block_bytes(shape, compute),
-                                      blocks);
-}
-
-std::uint64_t CpuBackend::int8_kv_block_bytes(const AttentionShape& shape) const {
-  return (round_up(shape.head_dim, kHeadUnit) + sizeof(float)) * shape.kv_heads * 2 *
-         kKvBlockTokens;
-}
-
-std::unique_ptr<KvCache> CpuBackend::make_int8_kv_cache(const AttentionShape& shape, int blocks) {
-  return std::make_unique<CpuKvCache>(shape, DType::int8, int8_kv_block_bytes(shape), blocks);
+  return std::make_unique<CpuKvCache>(shape, dtype, kv_block_bytes(shape, dtype), blocks);
 }
 
 Tensor CpuBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,

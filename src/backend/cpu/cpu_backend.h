@@ -110,11 +110,9 @@ class CpuBackend final : public HostBackend {
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source,
                                      std::int64_t first_row) override;
   std::uint64_t packed_bytes(const MatrixFormat& format) const override;
-  std::unique_ptr<KvCache> make_kv_cache(const AttentionShape& shape, Compute compute,
+  std::unique_ptr<KvCache> make_kv_cache(const AttentionShape& shape, DType dtype,
                                          int blocks) override;
-  std::uint64_t kv_block_bytes(const AttentionShape& shape, Compute compute) const override;
-  std::unique_ptr<KvCache> make_int8_kv_cache(const AttentionShape& shape, int blocks) override;
-  std::uint64_t int8_kv_block_bytes(const AttentionShape& shape) const override;
+  std::uint64_t kv_block_bytes(const AttentionShape& shape, DType dtype) const override;
 
   Tensor scale_add(const Tensor& x, float factor, const Tensor& other) override;
   Tensor normalize(const Tensor& x, const Norm& norm) override;

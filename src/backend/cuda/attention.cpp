@@ -42,21 +42,24 @@ Tensor padded_heads(CudaBackend& gpu, const Tensor& x, const AttentionTask& task
 
 }  // namespace
 
-std::uint64_t CudaBackend::kv_block_bytes(const AttentionShape& shape, Compute compute) const {
+std::uint64_t CudaBackend::kv_block_bytes(const AttentionShape& shape, DType dtype) const {
+  if (dtype == DType::int8) {
+    throw error("--kv-cache-dtype int8 is not supported on {}", info().device)
+        .cure("use --kv-cache-dtype auto, or --device cpu");
+  }
   if (shape.head_dim > kMaxHeadDim) {
     throw error("the model's attention heads have {} values, and on a GPU the most is {}",
                 shape.head_dim, kMaxHeadDim)
         .cure("use --device cpu");
   }
   return std::int64_t{2} * kKvBlockTokens * shape.kv_heads * round_up(shape.head_dim, kVecSize) *
-         float_bytes(cache_type(compute));
+         float_bytes(dtype);
 }
 
-std::unique_ptr<KvCache> CudaBackend::make_kv_cache(const AttentionShape& shape, Compute compute,
+std::unique_ptr<KvCache> CudaBackend::make_kv_cache(const AttentionShape& shape, DType dtype,
                                                     int blocks) {
-  const DType dtype = cache_type(compute);
   const std::int64_t cols = round_up(shape.head_dim, kVecSize);
-  const auto bytes = static_cast<std::int64_t>(blocks * kv_block_bytes(shape, compute));
+  const auto bytes = static_cast<std::int64_t>(blocks * kv_block_bytes(shape, dtype));
   return std::make_unique<GpuKvCache>(shape,
                                       allocate(dtype, bytes / float_bytes(dtype) / cols, cols));
 }

@@ -64,9 +64,9 @@ class CudaBackend final : public Backend {
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source,
                                      std::int64_t first_row) override;
   std::uint64_t packed_bytes(const MatrixFormat& format) const override;
-  std::unique_ptr<KvCache> make_kv_cache(const AttentionShape& shape, Compute compute,
+  std::unique_ptr<KvCache> make_kv_cache(const AttentionShape& shape, DType dtype,
                                          int blocks) override;
-  std::uint64_t kv_block_bytes(const AttentionShape& shape, Compute compute) const override;
+  std::uint64_t kv_block_bytes(const AttentionShape& shape, DType dtype) const override;
 
   Tensor gather_rows(const Tensor& table, const Tensor& indices) override;
   Tensor scale_add(const Tensor& x, float factor, const Tensor& other) override;

@@ -4,26 +4,8 @@
 #include <vector>
 
 #include "backend/ops/host_math.h"
-#include "base/error.h"
 
 namespace kbit {
-namespace {
-
-Error no_int8_kv_cache(const DeviceInfo& device) {
-  return error("--kv-cache-dtype int8 is not supported on {}", device.device)
-      .cure("use --kv-cache-dtype auto, or --device cpu");
-}
-
-}  // namespace
-
-std::unique_ptr<KvCache> AttentionOps::make_int8_kv_cache(const AttentionShape& /*shape*/,
-                                                          int /*blocks*/) {
-  throw no_int8_kv_cache(info());
-}
-
-std::uint64_t AttentionOps::int8_kv_block_bytes(const AttentionShape& /*shape*/) const {
-  throw no_int8_kv_cache(info());
-}
 
 Tensor AttentionOps::attention_backward(const Tensor& qkv, const AttentionShape& shape,
                                         const BatchLayout& layout, const AttentionParams& params,

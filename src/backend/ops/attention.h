@@ -11,13 +11,11 @@ namespace kbit {
 
 class AttentionOps : public virtual TensorOps {
  public:
-  virtual std::unique_ptr<KvCache> make_kv_cache(const AttentionShape& shape, Compute compute,
+  /// `dtype` is float32, float16, or int8 with a scale for each head of each token. Without
+  /// Capabilities::int8_kv_cache, these two throw an Error for int8.
+  virtual std::unique_ptr<KvCache> make_kv_cache(const AttentionShape& shape, DType dtype,
                                                  int blocks) = 0;
-  virtual std::uint64_t kv_block_bytes(const AttentionShape& shape, Compute compute) const = 0;
-  /// An int8 KV cache holds a scale for each head of each token. Without
-  /// Capabilities::int8_kv_cache, these two throw an Error.
-  virtual std::unique_ptr<KvCache> make_int8_kv_cache(const AttentionShape& shape, int blocks);
-  virtual std::uint64_t int8_kv_block_bytes(const AttentionShape& shape) const;
+  virtual std::uint64_t kv_block_bytes(const AttentionShape& shape, DType dtype) const = 0;
 
   /// Writes the keys and values of `qkv` to the KV cache, then lets each query attend to its
   /// sequence's positions up to its own. Returns [tokens, query width].

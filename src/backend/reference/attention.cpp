@@ -11,8 +11,8 @@ namespace {
 
 /// A row for each token slot holds its keys and then its values.
 struct ReferenceKvCache final : KvCache {
-  ReferenceKvCache(const AttentionShape& shape, size_t bytes, bool rounds = false)
-      : KvCache(shape), memory(bytes, Pages::Size::small), is_int8(rounds) {}
+  ReferenceKvCache(const AttentionShape& shape, DType dtype, size_t bytes)
+      : KvCache(shape), memory(bytes, Pages::Size::small), is_int8(dtype == DType::int8) {}
 
   float* slot(const std::int32_t* block_table, int position) const {
     const std::int64_t index =
@@ -33,23 +33,13 @@ void round_to_int8(std::span<float> head) {
 
 }  // namespace
 
-std::unique_ptr<KvCache> ReferenceBackend::make_kv_cache(const AttentionShape& shape,
-                                                         Compute compute, int blocks) {
-  return std::make_unique<ReferenceKvCache>(shape, blocks * kv_block_bytes(shape, compute));
+std::unique_ptr<KvCache> ReferenceBackend::make_kv_cache(const AttentionShape& shape, DType dtype,
+                                                         int blocks) {
+  return std::make_unique<ReferenceKvCache>(shape, dtype, blocks * kv_block_bytes(shape, dtype));
 }
 
-std::uint64_t ReferenceBackend::kv_block_bytes(const AttentionShape& shape,
-                                               Compute /*compute*/) const {
+std::uint64_t ReferenceBackend::kv_block_bytes(const AttentionShape& shape, DType /*dtype*/) const {
   return shape.kv_width() * 2 * kKvBlockTokens * sizeof(float);
-}
-
-std::unique_ptr<KvCache> ReferenceBackend::make_int8_kv_cache(const AttentionShape& shape,
-                                                              int blocks) {
-  return std::make_unique<ReferenceKvCache>(shape, blocks * int8_kv_block_bytes(shape), true);
-}
-
-std::uint64_t ReferenceBackend::int8_kv_block_bytes(const AttentionShape& shape) const {
-  return kv_block_bytes(shape, Compute::float32);
 }
 
 Tensor ReferenceBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,

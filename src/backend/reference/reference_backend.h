@@ -6,7 +6,7 @@ namespace kbit {
 
 /// The oracle for every other back end: plain loops in double precision, slow and easy to check. It
 /// overrides only the operations that have no fallback. It takes no shortcut for `Compute::fast`,
-/// and its KV cache is always float32.
+/// and its KV cache always holds floats, which for int8 are rounded first.
 class ReferenceBackend final : public HostBackend {
  public:
   DeviceInfo info() const override { return {.device = "reference"}; }
@@ -24,11 +24,9 @@ class ReferenceBackend final : public HostBackend {
   void linear_backward(const Tensor& dy, std::span<const Weights> group, const Tensor& dx,
                        Into into) override;
 
-  std::unique_ptr<KvCache> make_kv_cache(const AttentionShape& shape, Compute compute,
+  std::unique_ptr<KvCache> make_kv_cache(const AttentionShape& shape, DType dtype,
                                          int blocks) override;
-  std::uint64_t kv_block_bytes(const AttentionShape& shape, Compute compute) const override;
-  std::unique_ptr<KvCache> make_int8_kv_cache(const AttentionShape& shape, int blocks) override;
-  std::uint64_t int8_kv_block_bytes(const AttentionShape& shape) const override;
+  std::uint64_t kv_block_bytes(const AttentionShape& shape, DType dtype) const override;
   Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
                    const AttentionParams& params) override;
 };
