@@ -92,7 +92,7 @@ TEST_F(Gpu, SaysWhatWasPlannedWhenMemoryRunsOutAndGoesOn) {
   EXPECT_THAT(
       test::error_of([&] { gpu.temporary(DType::uint8, 1, too_many); }),
       AllOf(HasSubstr("out of memory"), HasSubstr("weights 3 GB"), HasSubstr("--max-memory")));
-  EXPECT_EQ(gpu.sum_of_squares(gpu.upload(std::vector<float>{3, 4})), 25);
+  EXPECT_EQ(gpu.sum_of_squares(std::vector{gpu.upload(std::vector<float>{3, 4})}), 25);
 }
 
 TEST_F(EmulatedGpu, GivesIdlePoolsBackBeforeItGivesUp) {

@@ -23,7 +23,7 @@ std::vector<float> optimizer_moves(Backend& backend, UpdateRule rule, bool eight
   backend.write(state, std::vector<std::byte>(state.bytes()).data());
   for (int i = 0; i < 3; ++i) {
     const Tensor gradient = backend.upload(bells(random, kOptimizedSize));
-    const auto rate = static_cast<float>(30 / std::sqrt(backend.sum_of_squares(gradient)));
+    const auto rate = static_cast<float>(30 / std::sqrt(backend.sum_of_squares({&gradient, 1})));
     const OptimizerStep step{.rule = rule,
                              .eight_bit = eight_bit,
                              .rate = rate,

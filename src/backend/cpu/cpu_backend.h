@@ -98,7 +98,7 @@ class CpuBackend final : public HostBackend {
   double measure_dot_rate() override;
   void set_profile(Profile* profile) override { machine_.profile = profile; }
 
-  double sum_of_squares(const Tensor& x) override;
+  double sum_of_squares(std::span<const Tensor> tensors) override;
   void optimize(const Tensor& parameter, const Tensor& gradient, std::int64_t first_block,
                 const Tensor& state, const OptimizerStep& step) override;
 

@@ -9,18 +9,22 @@
 
 namespace kbit::cpu {
 
-double CpuBackend::sum_of_squares(const Tensor& x) {
+double CpuBackend::sum_of_squares(std::span<const Tensor> tensors) {
   const auto zone = machine_.zone("optimizer");
   // Runs of a fixed length make the sum the same for any number of threads.
   constexpr std::int64_t kRun = 4096;
-  const std::int64_t size = x.rows() * x.cols();
-  const std::int64_t runs = divide_up(size, kRun);
-  const Scratch<float> sums(*this, runs);
-  machine_.for_each(runs, kRun, [&](std::int64_t run, int) {
-    sums[run] = machine_.kernels.sum_of_squares(x.data<float>() + run * kRun,
-                                                std::min(kRun, size - run * kRun));
-  });
-  return std::accumulate(sums.at(), sums.at(runs), 0.0);
+  double total = 0;
+  for (const Tensor& x : tensors) {
+    const std::int64_t size = x.rows() * x.cols();
+    const std::int64_t runs = divide_up(size, kRun);
+    const Scratch<float> sums(*this, runs);
+    machine_.for_each(runs, kRun, [&](std::int64_t run, int) {
+      sums[run] = machine_.kernels.sum_of_squares(x.data<float>() + run * kRun,
+                                                  std::min(kRun, size - run * kRun));
+    });
+    total += std::accumulate(sums.at(), sums.at(runs), 0.0);
+  }
+  return total;
 }
 
 void CpuBackend::optimize(const Tensor& parameter, const Tensor& gradient, std::int64_t first_block,

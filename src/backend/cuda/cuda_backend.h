@@ -51,8 +51,7 @@ class CudaBackend final : public Backend {
   void read(const Tensor& source, void* target) override;
   void clear(const Tensor& target) override;
 
-  double sum_of_squares(const Tensor& x) override { return total_of_squares({&x, 1}); }
-  double total_of_squares(std::span<const Tensor> tensors) override;
+  double sum_of_squares(std::span<const Tensor> tensors) override;
   void optimize(const Tensor& parameter, const Tensor& gradient, std::int64_t first_block,
                 const Tensor& state, const OptimizerStep& step) override;
 

@@ -6,7 +6,7 @@
 
 namespace kbit::cuda {
 
-double CudaBackend::total_of_squares(std::span<const Tensor> tensors) {
+double CudaBackend::sum_of_squares(std::span<const Tensor> tensors) {
   const auto blocks_of = [](const Tensor& x) {
     return std::min<std::int64_t>(vec8s_for(1, x.rows() * x.cols()).x, 512);
   };

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "backend/ops/host_math.h"
 #include "backend/optimizer.h"
 #include "quant/dynamic_map.h"
 
@@ -77,16 +78,12 @@ double update_direction(const OptimizerStep& step, double g, BlockMoments& momen
 
 }  // namespace
 
-double OptimizerOps::sum_of_squares(const Tensor& x) {
-  const auto values = on_host(x);
-  double sum = 0;
-  for (const double value : std::span(values[0], x.rows() * x.cols())) sum += value * value;
-  return sum;
-}
-
-double OptimizerOps::total_of_squares(std::span<const Tensor> tensors) {
+double OptimizerOps::sum_of_squares(std::span<const Tensor> tensors) {
   double total = 0;
-  for (const Tensor& x : tensors) total += sum_of_squares(x);
+  for (const Tensor& x : tensors) {
+    const auto values = on_host(x);
+    total += host_math::dot(values[0], values[0], x.rows() * x.cols());
+  }
   return total;
 }
 

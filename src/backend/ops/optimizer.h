@@ -11,9 +11,8 @@ struct OptimizerStep;
 
 class OptimizerOps : public virtual TensorOps {
  public:
-  virtual double sum_of_squares(const Tensor& x);
-  /// The sum over several tensors, which gives the global gradient norm.
-  virtual double total_of_squares(std::span<const Tensor> tensors);
+  /// The sum over all the tensors, which gives the global gradient norm.
+  virtual double sum_of_squares(std::span<const Tensor> tensors);
   /// Updates the blocks of `parameter` that have a row in `state`, from `first_block` on, and
   /// zeroes their gradients. backend/optimizer.h gives the rules and the layout of the state.
   virtual void optimize(const Tensor& parameter, const Tensor& gradient, std::int64_t first_block,

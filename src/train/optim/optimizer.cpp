@@ -20,7 +20,7 @@ double squares_of(Backend& backend, const Slots& slots, const Pick& pick) {
   std::vector<Tensor> tensors;
   tensors.reserve(slots.size());
   for (const auto& slot : slots) tensors.push_back(pick(slot.parameter.value));
-  return backend.total_of_squares(tensors);
+  return backend.sum_of_squares(tensors);
 }
 
 }  // namespace
