@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 #include "backend/cpu/isa.h"
 #include "base/clock.h"
-#include "base/error.h"
 
 namespace kbit::cpu {
 
@@ -145,26 +143,6 @@ Tensor CpuBackend::moe_combine(const Tensor& y, const Tensor& weights, const Ten
     }
   });
   return combined;
-}
-
-void CpuBackend::cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
-                               float weight) {
-  const auto zone = machine_.zone("loss");
-  const Kernels& kernels = machine_.kernels;
-  machine_.for_each(logits.rows(), logits.cols(), [&](std::int64_t row, int) {
-    float* z = logits.data<float>(row);
-    const TokenId target = *targets.data<TokenId>(row);
-    const float top = kernels.largest(z, logits.cols());
-    const float gap = top - z[target];
-    const bool is_argmax = gap == 0 && std::find(z, z + target, top) == z + target;
-    const float total = weight == 0 ? kernels.sum_exp(z, logits.cols(), top, 1, -HUGE_VALF)
-                                    : kernels.exponentiate(z, logits.cols(), top);
-    *losses.data<float>(row) = gap + std::log(total);
-    losses.data<float>(row)[1] = is_argmax ? 1 : 0;
-    if (weight == 0) return;
-    z[target] -= total;
-    kernels.scale_add(z, weight / total, nullptr, logits.cols(), z);
-  });
 }
 
 }  // namespace kbit::cpu

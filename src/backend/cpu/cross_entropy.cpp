@@ -1,5 +1,5 @@
-// A frozen LM head fused with cross-entropy and its backward pass, so that the logits [tokens,
-// vocabulary] are never stored as floats:
+// Cross-entropy, alone and fused with a frozen LM head and its backward pass. The fused form never
+// stores the logits [tokens, vocabulary] as floats:
 //
 //   z = hidden · Wᵀ     loss = logsumexp(z) - z[target]
 //   d_hidden = weight · (softmax(z) - onehot(target)) · W
@@ -145,6 +145,26 @@ class FusedCrossEntropy {
 };
 
 }  // namespace
+
+void CpuBackend::cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
+                               float weight) {
+  const auto zone = machine_.zone("loss");
+  const Kernels& kernels = machine_.kernels;
+  machine_.for_each(logits.rows(), logits.cols(), [&](std::int64_t row, int) {
+    float* z = logits.data<float>(row);
+    const TokenId target = *targets.data<TokenId>(row);
+    const float top = kernels.largest(z, logits.cols());
+    const float gap = top - z[target];
+    const bool is_argmax = gap == 0 && std::find(z, z + target, top) == z + target;
+    const float total = weight == 0 ? kernels.sum_exp(z, logits.cols(), top, 1, -HUGE_VALF)
+                                    : kernels.exponentiate(z, logits.cols(), top);
+    *losses.data<float>(row) = gap + std::log(total);
+    losses.data<float>(row)[1] = is_argmax ? 1 : 0;
+    if (weight == 0) return;
+    z[target] -= total;
+    kernels.scale_add(z, weight / total, nullptr, logits.cols(), z);
+  });
+}
 
 bool CpuBackend::fuses_loss(const LmHead& head) const {
   return has_integers(on_cpu(*head.weights.matrix).packed.layout) && head.softcap == 0 &&

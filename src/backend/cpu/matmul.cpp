@@ -6,7 +6,6 @@
 #include <array>
 #include <optional>
 
-#include "backend/cpu/lora/inference.h"
 #include "base/error.h"
 
 namespace kbit::cpu {
@@ -207,16 +206,6 @@ Tensor matmul_group(Machine& machine, const Tensor& x, std::span<const Weights> 
 Tensor CpuBackend::linear(const Tensor& x, std::span<const Weights> group,
                           const LinearOptions& options) {
   return matmul_group(machine_, x, group, options);
-}
-
-Tensor CpuBackend::multi_lora_linear(const Tensor& x, std::span<const Weights> group,
-                                     std::span<const LoraSegment> updates,
-                                     const LinearOptions& options) {
-  const Tensor input = options.norm != nullptr ? normalize(x, *options.norm) : x;
-  LinearOptions rest = options;
-  rest.norm = nullptr;
-  const LoraUpdates projected(machine_, input, updates);
-  return matmul_group(machine_, input, group, rest, &projected);
 }
 
 Tensor CpuBackend::grouped_linear(const Tensor& x, const Tensor& choices,
