@@ -9,10 +9,11 @@ namespace kbit {
 
 ConformanceReport check_conformance(Backend& backend, Effort effort) {
   ConformanceReport report;
-  conformance::check_matmuls(backend, effort, report);
-  conformance::check_layers(backend, effort, report);
-  conformance::check_training(backend, effort, report);
-  conformance::check_lora(backend, effort, report);
+  conformance::Checks checks(backend, effort, report);
+  conformance::check_matmuls(checks);
+  conformance::check_layers(checks);
+  conformance::check_training(checks);
+  conformance::check_lora(checks);
   conformance::check_optimizers(backend, report);
   return report;
 }
@@ -28,6 +29,15 @@ Floats bells(Random& random, std::int64_t count, float spread) {
 Tensor random_tensor(Backend& backend, Random& random, std::int64_t rows, std::int64_t cols,
                      float spread) {
   return backend.upload(bells(random, rows * cols, spread), rows);
+}
+
+Floats joined(const std::vector<Tensor>& parts) {
+  Floats all;
+  for (const Tensor& part : parts) {
+    const Floats values = part.backend().download<float>(part);
+    all.insert(all.end(), values.begin(), values.end());
+  }
+  return all;
 }
 
 std::vector<std::byte> as_elements(const Floats& values, DType dtype) {

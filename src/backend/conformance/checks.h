@@ -17,6 +17,8 @@ using Floats = std::vector<float>;
 Floats bells(Random& random, std::int64_t count, float spread = 1);
 Tensor random_tensor(Backend& backend, Random& random, std::int64_t rows, std::int64_t cols,
                      float spread = 1);
+/// Downloads float32 tensors, one after the other.
+Floats joined(const std::vector<Tensor>& parts);
 std::vector<std::byte> as_elements(const Floats& values, DType dtype);
 std::shared_ptr<const Matrix> make_matrix(Backend& backend, const MatrixFormat& format,
                                           const Floats& values);
@@ -52,7 +54,6 @@ class Checks {
   Checks(Backend& backend, Effort effort, ConformanceReport& report)
       : thorough(effort != Effort::quick), backend_(backend), report_(report) {}
 
- protected:
   /// Runs `kernel` on the back end and on the reference with the same random numbers. Records the
   /// largest |actual - expected| / max(|expected|, RMS of expected), and the bias over all cases of
   /// that name. Seeds count those cases, so a new check changes no other check's data.
@@ -80,10 +81,10 @@ class Checks {
   std::map<std::string, Totals> totals_;
 };
 
-void check_matmuls(Backend& backend, Effort effort, ConformanceReport& report);
-void check_layers(Backend& backend, Effort effort, ConformanceReport& report);
-void check_training(Backend& backend, Effort effort, ConformanceReport& report);
-void check_lora(Backend& backend, Effort effort, ConformanceReport& report);
+void check_matmuls(Checks& checks);
+void check_layers(Checks& checks);
+void check_training(Checks& checks);
+void check_lora(Checks& checks);
 void check_optimizers(Backend& backend, ConformanceReport& report);
 
 }  // namespace kbit::conformance

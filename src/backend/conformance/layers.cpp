@@ -8,151 +8,140 @@
 namespace kbit::conformance {
 namespace {
 
-class LayerChecks : Checks {
- public:
-  using Checks::Checks;
-
-  void run() {
-    check_rows();
-    for (const DType dtype : {DType::float16, DType::float32}) {
-      check_attention({.heads = 6, .kv_heads = 2, .head_dim = 24}, dtype, {});
-      check_attention({.heads = 4, .kv_heads = 2, .head_dim = 16}, dtype,
-                      {.softcap = 3, .window = 70}, true);
-      if (thorough || dtype == DType::float16) check_attention({2, 1, 128}, dtype, {});
-      if (!thorough) continue;
-      check_attention({.heads = 1, .kv_heads = 1, .head_dim = 256}, dtype, {});
-      check_attention({.heads = 2, .kv_heads = 2, .head_dim = 80}, dtype, {});
-      check_attention({.heads = 7, .kv_heads = 1, .head_dim = 6}, dtype, {});
-      for (const int window : {1, 5, 128, 129}) {
-        check_attention({.heads = 1, .kv_heads = 1, .head_dim = 8}, dtype, {.window = window});
-      }
-    }
-    if (has_int8_cache()) {
-      check_attention({6, 2, 24}, DType::int8, {});
-      if (thorough) check_attention({2, 2, 64}, DType::int8, {.softcap = 3, .window = 70}, true);
-    }
-    check_sampling();
-  }
-
- private:
-  void check_rows() {
-    for (const int cols : {2, 38, 576}) {
-      for (const bool layer_norm : {false, true}) {
-        compare("RMSNorm and LayerNorm", {1e-6, 4e-6}, [&](Backend& backend, Random& random) {
-          const Norm norm{backend.upload(bells(random, cols)), 1e-3F,
-                          layer_norm ? backend.upload(bells(random, cols)) : Tensor()};
-          const Tensor x = backend.upload(bells(random, 3L * cols), 3);
-          return backend.download<float>(
-              backend.scale_add(backend.normalize(x, norm), 3, layer_norm ? x : Tensor()));
-        });
-      }
-      for (const RopeStyle style : {RopeStyle::neox, RopeStyle::interleaved}) {
-        compare("QK-norm and RoPE", {1e-6, 2e-6}, [&](Backend& backend, Random& random) {
-          const AttentionShape shape{.heads = 2, .kv_heads = 1, .head_dim = cols + 2};
-          const Tensor qkv = backend.upload(bells(random, 2 * shape.qkv_width()), 2);
-          const Norm queries{backend.upload(bells(random, shape.head_dim)), 1e-3F};
-          backend.qk_norm(qkv, shape, queries,
-                          {backend.upload(bells(random, shape.head_dim)), 1e-3F});
-          const BatchLayout layout{.positions = backend.upload(std::vector{1, 999}),
-                                   .lengths = backend.upload(std::vector{2, 1000})};
-          const Rope rope{backend.upload(bells(random, cols), 2), 500, 1.25F};
-          backend.apply_rope(qkv, shape, backend.rope_table(layout, rope), style,
-                             cols == 38 ? RopeDirection::inverse : RopeDirection::forward);
-          return backend.download<float>(qkv);
-        });
-      }
-      compare("cross-entropy", {1e-6, 4e-6}, [&](Backend& backend, Random& random) {
-        const Tensor losses = backend.allocate(DType::float32, 2, 2);
-        Floats values = bells(random, 2L * cols, 10);
-        // Both targets tie for the largest logit. Only the first is the argmax.
-        values[0] = values[cols - 1] = values[cols] = values.back() = std::ranges::max(values) + 1;
-        const Tensor logits = backend.upload(values, 2);
-        backend.cross_entropy(logits, backend.upload(std::vector{0, cols - 1}), losses,
-                              cols == 38 ? 0 : 3);
-        Floats both = backend.download<float>(logits);
-        for (const float loss : backend.download<float>(losses)) both.push_back(loss);
-        return both;
+void check_rowwise(Checks& checks) {
+  for (const int cols : {2, 38, 576}) {
+    for (const bool layer_norm : {false, true}) {
+      checks.compare("RMSNorm and LayerNorm", {1e-6, 4e-6}, [&](Backend& backend, Random& random) {
+        const Norm norm{backend.upload(bells(random, cols)), 1e-3F,
+                        layer_norm ? backend.upload(bells(random, cols)) : Tensor()};
+        const Tensor x = backend.upload(bells(random, 3L * cols), 3);
+        return backend.download<float>(
+            backend.scale_add(backend.normalize(x, norm), 3, layer_norm ? x : Tensor()));
       });
     }
+    for (const RopeStyle style : {RopeStyle::neox, RopeStyle::interleaved}) {
+      checks.compare("QK-norm and RoPE", {1e-6, 2e-6}, [&](Backend& backend, Random& random) {
+        const AttentionShape shape{.heads = 2, .kv_heads = 1, .head_dim = cols + 2};
+        const Tensor qkv = backend.upload(bells(random, 2 * shape.qkv_width()), 2);
+        const Norm queries{backend.upload(bells(random, shape.head_dim)), 1e-3F};
+        backend.qk_norm(qkv, shape, queries,
+                        {backend.upload(bells(random, shape.head_dim)), 1e-3F});
+        const BatchLayout layout{.positions = backend.upload(std::vector{1, 999}),
+                                 .lengths = backend.upload(std::vector{2, 1000})};
+        const Rope rope{backend.upload(bells(random, cols), 2), 500, 1.25F};
+        backend.apply_rope(qkv, shape, backend.rope_table(layout, rope), style,
+                           cols == 38 ? RopeDirection::inverse : RopeDirection::forward);
+        return backend.download<float>(qkv);
+      });
+    }
+    checks.compare("cross-entropy", {1e-6, 4e-6}, [&](Backend& backend, Random& random) {
+      const Tensor losses = backend.allocate(DType::float32, 2, 2);
+      Floats values = bells(random, 2L * cols, 10);
+      // Both targets tie for the largest logit. Only the first is the argmax.
+      values[0] = values[cols - 1] = values[cols] = values.back() = std::ranges::max(values) + 1;
+      const Tensor logits = backend.upload(values, 2);
+      backend.cross_entropy(logits, backend.upload(std::vector{0, cols - 1}), losses,
+                            cols == 38 ? 0 : 3);
+      return joined({logits, losses});
+    });
   }
+}
 
-  // Two sequences on interleaved blocks grow by uneven steps, across blocks and segments.
-  void check_attention(const AttentionShape& shape, DType dtype, const AttentionParams& rules,
-                       bool with_slopes = false) {
-    const bool fast = dtype == DType::float16;
-    const char* name = fast ? "attention: fast" : "attention: exact";
-    compare(
-        dtype == DType::int8 ? "attention: int8 KV cache" : name,
-        fast ? Limit{0.008, 0.012} : Limit{1.5e-5, 4e-5}, [&](Backend& backend, Random& random) {
-          constexpr int kBlocks = 10;
-          AttentionParams params = rules;
-          params.scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
-          if (with_slopes) params.slopes = backend.upload(bells(random, shape.heads, 0.1F));
-          const auto cache = backend.make_kv_cache(shape, dtype, 2 * kBlocks);
-          std::vector<std::int32_t> blocks(2 * kBlocks);
-          for (int i = 0; i < 2 * kBlocks; ++i)
-            blocks[i] = (kBlocks - 1 - i % kBlocks) * 2 + i / kBlocks;
-          std::vector<std::array<int, 2>> steps{{35, 1}, {100, 2}, {1, 1}};
-          if (thorough) steps.insert(steps.end(), {{119, 5}, {1, 0}, {1, 0}, {3, 0}, {2, 31}});
-          std::array<int, 2> lengths{};
-          Floats all;
-          for (const auto& step : steps) {
-            std::vector<std::int32_t> positions;
-            std::vector<SequenceRows> sequences;
-            for (int s = 0; s < 2 && step[s] > 0; ++s) {
-              sequences.push_back({static_cast<int>(positions.size()), step[s], s * kBlocks});
-              for (int i = 0; i < step[s]; ++i) positions.push_back(lengths[s]++);
-            }
-            const BatchLayout layout{backend.upload(positions),
-                                     backend.allocate(DType::int32, std::ssize(sequences), 3),
-                                     backend.upload(blocks)};
-            backend.write(layout.sequences, sequences.data());
-            const std::int64_t tokens = std::ssize(positions);
-            const Tensor qkv = backend.upload(bells(random, tokens * shape.qkv_width()), tokens);
-            const Floats y =
-                backend.download<float>(backend.attention(qkv, *cache, layout, params));
-            all.insert(all.end(), y.begin(), y.end());
+// Two sequences on interleaved blocks grow by uneven steps, across blocks and segments.
+void check_attention(Checks& checks, const AttentionShape& shape, DType dtype,
+                     const AttentionParams& rules, bool with_slopes = false) {
+  const bool fast = dtype == DType::float16;
+  const char* name = fast ? "attention: fast" : "attention: exact";
+  checks.compare(
+      dtype == DType::int8 ? "attention: int8 KV cache" : name,
+      fast ? Limit{0.008, 0.012} : Limit{1.5e-5, 4e-5}, [&](Backend& backend, Random& random) {
+        constexpr int kBlocks = 10;
+        AttentionParams params = rules;
+        params.scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
+        if (with_slopes) params.slopes = backend.upload(bells(random, shape.heads, 0.1F));
+        const auto cache = backend.make_kv_cache(shape, dtype, 2 * kBlocks);
+        std::vector<std::int32_t> blocks(2 * kBlocks);
+        for (int i = 0; i < 2 * kBlocks; ++i)
+          blocks[i] = (kBlocks - 1 - i % kBlocks) * 2 + i / kBlocks;
+        std::vector<std::array<int, 2>> steps{{35, 1}, {100, 2}, {1, 1}};
+        if (checks.thorough) steps.insert(steps.end(), {{119, 5}, {1, 0}, {1, 0}, {3, 0}, {2, 31}});
+        std::array<int, 2> lengths{};
+        Floats all;
+        for (const auto& step : steps) {
+          std::vector<std::int32_t> positions;
+          std::vector<SequenceRows> sequences;
+          for (int s = 0; s < 2 && step[s] > 0; ++s) {
+            sequences.push_back({static_cast<int>(positions.size()), step[s], s * kBlocks});
+            for (int i = 0; i < step[s]; ++i) positions.push_back(lengths[s]++);
           }
-          return all;
-        });
-  }
-
-  void check_sampling() {
-    const std::vector<SamplingParams> settings{
-        {},
-        {.repetition_penalty = 3},
-        {.temperature = 1},
-        {.temperature = 1e-30F, .top_p = 0.9F},
-        {.temperature = 2, .top_k = 7},
-        {.temperature = 2, .top_p = 0.6F},
-        {.temperature = 2, .top_p = 0},
-        {.temperature = 3, .min_p = 0.2F},
-        {.repetition_penalty = 1.5F, .temperature = 2, .top_k = 40, .top_p = 0.8F, .min_p = 0.1F}};
-    for (const int vocabulary : {5, 1003, 9001}) {
-      const size_t rounds = thorough && vocabulary < 9001 ? 20 : 1;
-      compare("sampling", 0, [&](Backend& backend, Random& random) {
-        std::vector<TokenId> history(vocabulary / 2);
-        for (TokenId& id : history) id = static_cast<TokenId>(random.below(vocabulary));
-        std::vector<SampleRequest> draws;
-        for (size_t i = 0; i < settings.size() * rounds; ++i) {
-          draws.push_back({settings[i % settings.size()], history});
-          draws.back().sampling.seed = i;
+          const BatchLayout layout{backend.upload(positions),
+                                   backend.allocate(DType::int32, std::ssize(sequences), 3),
+                                   backend.upload(blocks)};
+          backend.write(layout.sequences, sequences.data());
+          const std::int64_t tokens = std::ssize(positions);
+          const Tensor qkv = backend.upload(bells(random, tokens * shape.qkv_width()), tokens);
+          const Floats y = backend.download<float>(backend.attention(qkv, *cache, layout, params));
+          all.insert(all.end(), y.begin(), y.end());
         }
-        Floats logits = bells(random, std::ssize(draws) * vocabulary, 3);
-        logits[1] = -HUGE_VALF;
-        logits.back() = NAN;
-        const auto ids = backend.download<TokenId>(
-            backend.sample(backend.upload(logits, std::ssize(draws)), draws));
-        return Floats(ids.begin(), ids.end());
+        return all;
       });
-    }
+}
+
+void check_sampling(Checks& checks) {
+  const std::vector<SamplingParams> settings{
+      {},
+      {.repetition_penalty = 3},
+      {.temperature = 1},
+      {.temperature = 1e-30F, .top_p = 0.9F},
+      {.temperature = 2, .top_k = 7},
+      {.temperature = 2, .top_p = 0.6F},
+      {.temperature = 2, .top_p = 0},
+      {.temperature = 3, .min_p = 0.2F},
+      {.repetition_penalty = 1.5F, .temperature = 2, .top_k = 40, .top_p = 0.8F, .min_p = 0.1F}};
+  for (const int vocabulary : {5, 1003, 9001}) {
+    const size_t rounds = checks.thorough && vocabulary < 9001 ? 20 : 1;
+    checks.compare("sampling", 0, [&](Backend& backend, Random& random) {
+      std::vector<TokenId> history(vocabulary / 2);
+      for (TokenId& id : history) id = static_cast<TokenId>(random.below(vocabulary));
+      std::vector<SampleRequest> draws;
+      for (size_t i = 0; i < settings.size() * rounds; ++i) {
+        draws.push_back({settings[i % settings.size()], history});
+        draws.back().sampling.seed = i;
+      }
+      Floats logits = bells(random, std::ssize(draws) * vocabulary, 3);
+      logits[1] = -HUGE_VALF;
+      logits.back() = NAN;
+      const auto ids = backend.download<TokenId>(
+          backend.sample(backend.upload(logits, std::ssize(draws)), draws));
+      return Floats(ids.begin(), ids.end());
+    });
   }
-};
+}
 
 }  // namespace
 
-void check_layers(Backend& backend, Effort effort, ConformanceReport& report) {
-  LayerChecks(backend, effort, report).run();
+void check_layers(Checks& checks) {
+  check_rowwise(checks);
+  for (const DType dtype : {DType::float16, DType::float32}) {
+    check_attention(checks, {.heads = 6, .kv_heads = 2, .head_dim = 24}, dtype, {});
+    check_attention(checks, {.heads = 4, .kv_heads = 2, .head_dim = 16}, dtype,
+                    {.softcap = 3, .window = 70}, true);
+    if (checks.thorough || dtype == DType::float16) check_attention(checks, {2, 1, 128}, dtype, {});
+    if (!checks.thorough) continue;
+    check_attention(checks, {.heads = 1, .kv_heads = 1, .head_dim = 256}, dtype, {});
+    check_attention(checks, {.heads = 2, .kv_heads = 2, .head_dim = 80}, dtype, {});
+    check_attention(checks, {.heads = 7, .kv_heads = 1, .head_dim = 6}, dtype, {});
+    for (const int window : {1, 5, 128, 129}) {
+      check_attention(checks, {.heads = 1, .kv_heads = 1, .head_dim = 8}, dtype,
+                      {.window = window});
+    }
+  }
+  if (checks.has_int8_cache()) {
+    check_attention(checks, {6, 2, 24}, DType::int8, {});
+    if (checks.thorough)
+      check_attention(checks, {2, 2, 64}, DType::int8, {.softcap = 3, .window = 70}, true);
+  }
+  check_sampling(checks);
 }
 
 }  // namespace kbit::conformance

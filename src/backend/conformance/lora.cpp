@@ -46,15 +46,6 @@ Tensor unfused(const Tensor& x, std::span<const Weights> group, std::span<const 
   return backend.scale_add(backend.activate(y, options), 1, options.residual);
 }
 
-Floats joined(std::span<const Tensor> parts) {
-  Floats all;
-  for (const Tensor& part : parts) {
-    const Floats values = part.backend().download<float>(part);
-    all.insert(all.end(), values.begin(), values.end());
-  }
-  return all;
-}
-
 struct FusedCase {
   const char* name = "fused LoRA";
   int tokens;
@@ -73,155 +64,145 @@ struct FusedCase {
 /// Long cases have more values, so their worst error is larger.
 const Limit kLongLimit{0.16, 0.13, 0.09};
 
-class LoraChecks : Checks {
- public:
-  using Checks::Checks;
-
-  void run() {
-    check_pieces();
-    for (const bool gated : {false, true}) {
-      const int rank = gated ? 16 : 5;
-      for (const float dropout : {0.0F, 0.25F})
-        check_fused({.tokens = 19, .rank = rank, .gated = gated, .dropout = dropout});
-      check_fused({.tokens = gated ? 3 : 19, .rank = rank, .gated = gated, .trains = false});
-      check_updates(gated ? 4 : 41, gated);
-      if (!thorough) continue;
-      check_updates(gated ? 230 : 3, gated);
-      check_fused({.name = "long fused LoRA",
-                   .tokens = gated ? 77 : 197,
-                   .cols = 96,
-                   .rank = gated ? 33 : rank,
-                   .gated = gated,
-                   .has_bias = true,
-                   .dropout = gated ? 0.25F : 0,
-                   .limit = kLongLimit});
-      // This case has several K-blocks of inputs and of outputs, and short last ones.
-      check_fused({.name = "long fused LoRA",
-                   .tokens = 31,
-                   .cols = 320,
-                   .rank = rank,
-                   .gated = gated,
-                   .dropout = gated ? 0 : 0.25F,
-                   .height = 7,
-                   .limit = kLongLimit});
-    }
-  }
-
- private:
-  void check_pieces() {
-    for (const int cols : {5, 72}) {
-      compare("gather, scatter and dropout", 1e-6, [&](Backend& backend, Random& random) {
-        const Tensor table = random_tensor(backend, random, 7, cols);
-        std::vector<std::int32_t> picks(40);
-        for (std::int32_t& pick : picks) pick = static_cast<std::int32_t>(random.below(6));
-        const Tensor indices = backend.upload(picks);
-        const Tensor rows = backend.dropout(backend.gather_rows(table, indices), 0.3F, 5);
-        backend.scatter_add_rows(backend.multiply(rows, table.slice(2, 1)), indices, table);
-        const Tensor flipped = random_tensor(backend, random, cols, 17);
-        backend.copy(View(table).transposed(), {flipped, 1, 7}, Into::add);
-        backend.copy(View(table).transposed(), {flipped, 9, 7}, Into::replace);
-        backend.clear(table.slice(1, 2));
-        return joined(std::array{table, flipped});
-      });
-    }
-    for (const bool renormalize : {false, true}) {
-      compare("MoE, backward", {1e-6, 5e-6}, [&](Backend& backend, Random& random) {
-        const Tensor logits = random_tensor(backend, random, 3, 40);
-        const Routing routing = backend.moe_route(logits, 4, renormalize);
-        const Tensor y = random_tensor(backend, random, 12, 21);
-        const auto [d_rows, d_weights] =
-            backend.moe_combine_backward(y, routing.weights, random_tensor(backend, random, 3, 21));
-        return joined(std::array{
-            d_rows, backend.moe_route_backward(logits, routing, renormalize, d_weights)});
-      });
-    }
-  }
-
-  /// Two adapters, of which the second leaves a member alone, and a row between them without any.
-  void check_updates(int tokens, bool gated) {
-    constexpr int kCols = 76;
-    compare("multi-LoRA", {4e-6, 4e-5}, [&](Backend& backend, Random& random) {
-      std::vector<Weights> group;
-      for (const int rows : gated ? std::vector{200, 200} : std::vector{150, 20, 9}) {
-        const MatrixFormat format{rows, kCols, Storage::float32};
-        group.push_back({make_matrix(backend, format, bells(random, rows * kCols, 0.1F)),
-                         random_tensor(backend, random, 1, rows)});
-      }
-      std::vector<PackedLora> factors;
-      std::vector<LoraSegment> updates;
-      factors.reserve(2 * group.size());
-      const int half = tokens / 2;
-      for (const auto [first_part, rank, first_row, rows] :
-           {std::array{0, 16, 0, half}, {1, 5, half + 1, tokens - half - 1}}) {
-        for (int part = first_part; part < std::ssize(group); ++part) {
-          const Tensor a = random_tensor(backend, random, rank, kCols, 0.1F);
-          factors.push_back(backend.pack_lora(
-              a, random_tensor(backend, random, group[part].matrix->rows(), rank, 0.1F), 2));
-          updates.push_back({&factors.back(), part, first_row, rows});
-        }
-      }
-      const Norm norm{random_tensor(backend, random, 1, kCols), 1e-5F};
-      const LinearOptions options{
-          .norm = gated ? &norm : nullptr,
-          .activation = gated ? Activation::silu : Activation::none,
-          .gated = gated,
-          .residual = random_tensor(backend, random, tokens, gated ? 200 : 179)};
-      const Tensor x = random_tensor(backend, random, tokens, kCols);
-      return backend.download<float>(backend.multi_lora_linear(x, group, updates, options));
+void check_unfused(Checks& checks) {
+  for (const int cols : {5, 72}) {
+    checks.compare("gather, scatter and dropout", 1e-6, [&](Backend& backend, Random& random) {
+      const Tensor table = random_tensor(backend, random, 7, cols);
+      std::vector<std::int32_t> picks(40);
+      for (std::int32_t& pick : picks) pick = static_cast<std::int32_t>(random.below(6));
+      const Tensor indices = backend.upload(picks);
+      const Tensor rows = backend.dropout(backend.gather_rows(table, indices), 0.3F, 5);
+      backend.scatter_add_rows(backend.multiply(rows, table.slice(2, 1)), indices, table);
+      const Tensor flipped = random_tensor(backend, random, cols, 17);
+      backend.copy(View(table).transposed(), {flipped, 1, 7}, Into::add);
+      backend.copy(View(table).transposed(), {flipped, 9, 7}, Into::replace);
+      backend.clear(table.slice(1, 2));
+      return joined({table, flipped});
     });
   }
-
-  void check_fused(const FusedCase& shape) {
-    const int tokens = shape.tokens;
-    const int cols = shape.cols;
-    const bool gated = shape.gated;
-    compare(shape.name, shape.limit, [&](Backend& backend, Random& random) {
-      std::vector<Weights> group;
-      const int split = (gated ? 96 : 80) * shape.height;
-      const int rest = (gated ? 96 : 48) * shape.height;
-      for (const int rows :
-           gated ? std::vector{split, rest} : std::vector{split, rest / 2, rest / 2}) {
-        const MatrixFormat format{rows, cols, Storage::nf4, 64, 0, Compute::fast};
-        group.push_back({make_matrix(backend, format, bells(random, rows * cols, 0.05F)),
-                         shape.has_bias ? random_tensor(backend, random, 1, rows) : Tensor()});
-      }
-      // The second term covers two matrices, unless there is a gate.
-      std::vector<LoraFactors> terms;
-      std::vector<Tensor> results;
-      for (const auto [column, rows, rank] :
-           {std::array{0, split, shape.rank}, {split, rest, gated ? 3 : 8}}) {
-        terms.push_back({random_tensor(backend, random, rank, cols, 0.1F),
-                         random_tensor(backend, random, rows, rank, 0.1F), 2, shape.dropout,
-                         random.bits(), column, random_tensor(backend, random, rank, cols),
-                         random_tensor(backend, random, rows, rank)});
-        results.insert(results.end(), {terms.back().a_gradient, terms.back().b_gradient});
-      }
-      const int width = gated ? split : split + rest;
-      const Norm norm{random_tensor(backend, random, 1, cols), 1e-5F};
-      const LinearOptions options{.norm = gated ? &norm : nullptr,
-                                  .activation = gated ? Activation::silu : Activation::none,
-                                  .gated = gated,
-                                  .residual = random_tensor(backend, random, tokens, width)};
-      const Tensor x = random_tensor(backend, random, tokens, cols);
-      LinearBackward backward;
-      const Tensor y =
-          backend.fuses_lora(group, shape.rank, false)
-              ? backend.lora_linear(x, group, terms, options, shape.trains ? &backward : nullptr)
-              : unfused(x, group, terms, options, backward);
-      if (!shape.trains) return backend.download<float>(y);
-      const Tensor dx = random_tensor(backend, random, tokens, cols);
-      backward(random_tensor(backend, random, tokens, width), dx,
-               shape.dropout == 0 ? Into::add : Into::replace);
-      results.insert(results.end(), {y, dx});
-      return joined(results);
+  for (const bool renormalize : {false, true}) {
+    checks.compare("MoE, backward", {1e-6, 5e-6}, [&](Backend& backend, Random& random) {
+      const Tensor logits = random_tensor(backend, random, 3, 40);
+      const Routing routing = backend.moe_route(logits, 4, renormalize);
+      const Tensor y = random_tensor(backend, random, 12, 21);
+      const auto [d_rows, d_weights] =
+          backend.moe_combine_backward(y, routing.weights, random_tensor(backend, random, 3, 21));
+      return joined({d_rows, backend.moe_route_backward(logits, routing, renormalize, d_weights)});
     });
   }
-};
+}
+
+/// Two adapters, of which the second leaves a member alone, and a row between them without any.
+void check_multi_lora(Checks& checks, int tokens, bool gated) {
+  constexpr int kCols = 76;
+  checks.compare("multi-LoRA", {4e-6, 4e-5}, [&](Backend& backend, Random& random) {
+    std::vector<Weights> group;
+    for (const int rows : gated ? std::vector{200, 200} : std::vector{150, 20, 9}) {
+      const MatrixFormat format{rows, kCols, Storage::float32};
+      group.push_back({make_matrix(backend, format, bells(random, rows * kCols, 0.1F)),
+                       random_tensor(backend, random, 1, rows)});
+    }
+    std::vector<PackedLora> factors;
+    std::vector<LoraSegment> updates;
+    factors.reserve(2 * group.size());
+    const int half = tokens / 2;
+    for (const auto [first_part, rank, first_row, rows] :
+         {std::array{0, 16, 0, half}, {1, 5, half + 1, tokens - half - 1}}) {
+      for (int part = first_part; part < std::ssize(group); ++part) {
+        const Tensor a = random_tensor(backend, random, rank, kCols, 0.1F);
+        factors.push_back(backend.pack_lora(
+            a, random_tensor(backend, random, group[part].matrix->rows(), rank, 0.1F), 2));
+        updates.push_back({&factors.back(), part, first_row, rows});
+      }
+    }
+    const Norm norm{random_tensor(backend, random, 1, kCols), 1e-5F};
+    const LinearOptions options{
+        .norm = gated ? &norm : nullptr,
+        .activation = gated ? Activation::silu : Activation::none,
+        .gated = gated,
+        .residual = random_tensor(backend, random, tokens, gated ? 200 : 179)};
+    const Tensor x = random_tensor(backend, random, tokens, kCols);
+    return backend.download<float>(backend.multi_lora_linear(x, group, updates, options));
+  });
+}
+
+void check_fused_lora(Checks& checks, const FusedCase& shape) {
+  const int tokens = shape.tokens;
+  const int cols = shape.cols;
+  const bool gated = shape.gated;
+  checks.compare(shape.name, shape.limit, [&](Backend& backend, Random& random) {
+    std::vector<Weights> group;
+    const int split = (gated ? 96 : 80) * shape.height;
+    const int rest = (gated ? 96 : 48) * shape.height;
+    for (const int rows :
+         gated ? std::vector{split, rest} : std::vector{split, rest / 2, rest / 2}) {
+      const MatrixFormat format{rows, cols, Storage::nf4, 64, 0, Compute::fast};
+      group.push_back({make_matrix(backend, format, bells(random, rows * cols, 0.05F)),
+                       shape.has_bias ? random_tensor(backend, random, 1, rows) : Tensor()});
+    }
+    // The second term covers two matrices, unless there is a gate.
+    std::vector<LoraFactors> terms;
+    std::vector<Tensor> results;
+    for (const auto [column, rows, rank] :
+         {std::array{0, split, shape.rank}, {split, rest, gated ? 3 : 8}}) {
+      terms.push_back({random_tensor(backend, random, rank, cols, 0.1F),
+                       random_tensor(backend, random, rows, rank, 0.1F), 2, shape.dropout,
+                       random.bits(), column, random_tensor(backend, random, rank, cols),
+                       random_tensor(backend, random, rows, rank)});
+      results.insert(results.end(), {terms.back().a_gradient, terms.back().b_gradient});
+    }
+    const int width = gated ? split : split + rest;
+    const Norm norm{random_tensor(backend, random, 1, cols), 1e-5F};
+    const LinearOptions options{.norm = gated ? &norm : nullptr,
+                                .activation = gated ? Activation::silu : Activation::none,
+                                .gated = gated,
+                                .residual = random_tensor(backend, random, tokens, width)};
+    const Tensor x = random_tensor(backend, random, tokens, cols);
+    LinearBackward backward;
+    const Tensor y =
+        backend.fuses_lora(group, shape.rank, false)
+            ? backend.lora_linear(x, group, terms, options, shape.trains ? &backward : nullptr)
+            : unfused(x, group, terms, options, backward);
+    if (!shape.trains) return backend.download<float>(y);
+    const Tensor dx = random_tensor(backend, random, tokens, cols);
+    backward(random_tensor(backend, random, tokens, width), dx,
+             shape.dropout == 0 ? Into::add : Into::replace);
+    results.insert(results.end(), {y, dx});
+    return joined(results);
+  });
+}
 
 }  // namespace
 
-void check_lora(Backend& backend, Effort effort, ConformanceReport& report) {
-  LoraChecks(backend, effort, report).run();
+void check_lora(Checks& checks) {
+  check_unfused(checks);
+  for (const bool gated : {false, true}) {
+    const int rank = gated ? 16 : 5;
+    for (const float dropout : {0.0F, 0.25F})
+      check_fused_lora(checks, {.tokens = 19, .rank = rank, .gated = gated, .dropout = dropout});
+    check_fused_lora(checks,
+                     {.tokens = gated ? 3 : 19, .rank = rank, .gated = gated, .trains = false});
+    check_multi_lora(checks, gated ? 4 : 41, gated);
+    if (!checks.thorough) continue;
+    check_multi_lora(checks, gated ? 230 : 3, gated);
+    check_fused_lora(checks, {.name = "long fused LoRA",
+                              .tokens = gated ? 77 : 197,
+                              .cols = 96,
+                              .rank = gated ? 33 : rank,
+                              .gated = gated,
+                              .has_bias = true,
+                              .dropout = gated ? 0.25F : 0,
+                              .limit = kLongLimit});
+    // This case has several K-blocks of inputs and of outputs, and short last ones.
+    check_fused_lora(checks, {.name = "long fused LoRA",
+                              .tokens = 31,
+                              .cols = 320,
+                              .rank = rank,
+                              .gated = gated,
+                              .dropout = gated ? 0 : 0.25F,
+                              .height = 7,
+                              .limit = kLongLimit});
+  }
 }
 
 }  // namespace kbit::conformance

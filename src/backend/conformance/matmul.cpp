@@ -16,276 +16,257 @@ struct MatmulSize {
   std::int64_t cols;
 };
 
-struct MatmulKind {
-  std::string_view name;
-  MatrixFormat format;
-  /// Whether its arithmetic may round weights or activations more than the reference does.
+struct MatmulAccuracy {
+  /// Whether the arithmetic may round weights or activations more than the reference does.
   bool rounds;
   Limit limit = kFloat32Limit;
   /// A gate multiplies two results, and so adds their errors.
   Limit gated_limit = limit;
 };
 
-class MatmulChecks : Checks {
- public:
-  using Checks::Checks;
-
-  void run() {
-    check_quantizing();
-    check_kinds();
-    check_epilogues();
-    check_repeated_steps();
-    for (const Compute compute : {Compute::float32, Compute::fast}) check_moe(compute);
-  }
-
- private:
-  void check_quantizing() {
-    for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
-      for (const MatmulSize size : {MatmulSize{0, 3, 5}, {0, 7, 67}, {0, 65, 130}, {0, 40, 1024}}) {
-        for (const MatrixFormat& format : {MatrixFormat{.storage = Storage::nf4},
-                                           {.storage = Storage::fp4},
-                                           {.storage = Storage::fp4, .block_size = 32},
-                                           {.storage = Storage::nf4, .block_size = 4096},
-                                           {.storage = Storage::int8}}) {
-          if (thorough || size.cols == 130) check_quantizer(format, dtype, size.rows, size.cols);
-        }
-      }
-    }
-  }
-
-  void check_quantizer(const MatrixFormat& format, DType dtype, std::int64_t rows,
-                       std::int64_t cols) {
-    compare(fmt::format("quantize: {}", name_of(format.storage)), 0,
-            [&](Backend& backend, Random& random) {
-              Floats weights = bells(random, rows * cols, 0.02F);
-              if (cols > 128) {
-                // A row of zeros, and a block whose values lie exactly on the thresholds.
-                std::fill_n(weights.begin(), cols, 0.0F);
-                if (is_four_bit(format.storage)) {
-                  std::ranges::copy(quant::code_book(format.storage).thresholds, &weights[2048]);
-                  weights[2063] = 1;
-                }
-              }
-              const std::vector<std::byte> bytes = as_elements(weights, dtype);
-              MemorySource source({bytes.data(), dtype, rows, cols});
-              const auto scales_and_codes = [&](auto matrix) {
-                backend.quantize(source, matrix);
-                matrix.scales.insert(matrix.scales.end(), matrix.codes.begin(), matrix.codes.end());
-                return matrix.scales;
-              };
-              if (format.storage == Storage::int8) return scales_and_codes(quant::Int8Matrix());
-              return scales_and_codes(
-                  quant::FourBitMatrix{.storage = format.storage, .block_size = format.block_size});
-            });
-  }
-
-  void check_kinds() {
-    const Limit quantized{0.055, 0.05, 0.015};
-    const Limit gated_quantized{0.12, 0.08, 0.035};
-    // Processors differ in how their bfloat16 instructions round a sum.
-    const Limit bfloat16{1e-5, 2e-5};
-    const std::vector<MatmulKind> kinds{
-        {"nf4, fast",
-         {.storage = Storage::nf4, .compute = Compute::fast},
-         true,
-         quantized,
-         gated_quantized},
-        {"8-bit head",
-         {.storage = Storage::bfloat16, .compute = Compute::fast, .may_quantize = true},
-         true,
-         quantized,
-         gated_quantized},
-        {"fp4, blocks of 32, fast",
-         {.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast},
-         true,
-         quantized,
-         gated_quantized},
-        {"nf4, blocks of 256, fast",
-         {.storage = Storage::nf4, .block_size = 256, .compute = Compute::fast},
-         true,
-         quantized,
-         gated_quantized},
-        {"int8", {.storage = Storage::int8, .outlier_threshold = 2}, false},
-        {"int8, fast",
-         {.storage = Storage::int8, .outlier_threshold = 2, .compute = Compute::fast},
-         true,
-         {4e-6, 0.005},
-         {4e-6, 0.008}},
-        {"float16, fast",
-         {.storage = Storage::float16, .compute = Compute::fast},
-         true,
-         {4e-6, 0.0015},
-         {4e-6, 0.004}},
-        {"int8, no outliers", {.storage = Storage::int8, .outlier_threshold = 0}, false},
-        {"nf4, exact", {.storage = Storage::nf4}, false},
-        {"fp4, blocks of 32, exact", {.storage = Storage::fp4, .block_size = 32}, false},
-        {"nf4 in bfloat16",
-         {.storage = Storage::nf4, .compute = Compute::bfloat16},
-         false,
-         bfloat16},
-        {"nf4 in float16", {.storage = Storage::nf4, .compute = Compute::float16}, false},
-        {"float32 in bfloat16",
-         {.storage = Storage::float32, .compute = Compute::bfloat16},
-         false,
-         bfloat16},
-        {"float32", {.storage = Storage::float32}, false},
-        {"bfloat16", {.storage = Storage::bfloat16}, false},
-        {"float16", {.storage = Storage::float16}, false}};
-    std::vector<MatmulSize> sizes{{1, 150, 192}, {8, 33, 128}};
-    if (thorough) {
-      sizes.insert(sizes.end(), {{1, 31, 2240},
-                                 {2, 65, 130},
-                                 {3, 7, 67},
-                                 {4, 130, 64},
-                                 {5, 3, 5},
-                                 {6, 17, 128},
-                                 {7, 1, 64},
-                                 {9, 16, 1216},
-                                 {10, 47, 96},
-                                 {11, 32, 64},
-                                 {199, 19, 64}});
-    }
-    for (const MatmulKind& kind : kinds) {
-      if (kind.rounds) check_matmul(kind, {20, 40, 64}, true);
-      for (const MatmulSize& size : sizes) {
-        for (const bool gated : {false, true}) check_matmul(kind, size, gated);
-        // The extremes do not fit float16, which LLM.int8 rounds to as well.
-        const bool has_range = is_four_bit(kind.format.storage) || kind.format.may_quantize;
-        if (kind.rounds && has_range) check_extreme_matmul(kind, size);
-      }
-    }
-  }
-
-  void check_matmul(const MatmulKind& kind, const MatmulSize& size, bool gated) {
-    // A large bias or residual would dilute an error in the matmul.
-    constexpr float kAddend = 0.2F;
-    // Where both sides round the input, the last bit of a norm could send them different ways.
-    const bool sensitive =
-        kind.format.storage == Storage::int8 || operand_type(kind.format.compute) != DType::float32;
-    const auto name = fmt::format("{}matmul: {}", gated ? "gated " : "", kind.name);
-    compare(name, gated ? kind.gated_limit : kind.limit, [&](Backend& backend, Random& random) {
-      MatrixFormat format = kind.format;
-      format.rows = size.rows;
-      format.cols = size.cols;
-      std::vector<Weights> group;
-      for (int i = 0; i < (gated ? 2 : 3); ++i) {
-        // The last of three has another size and type, and no bias.
-        if (i == 2) format = {.rows = 5, .cols = size.cols, .storage = Storage::bfloat16};
-        const float spread = 1 / std::sqrt(static_cast<float>(size.cols));
-        group.push_back(
-            {make_matrix(backend, format, bells(random, format.rows * size.cols, spread)),
-             i < 2 ? backend.upload(bells(random, format.rows, kAddend)) : Tensor()});
-      }
-      Floats x = bells(random, size.tokens * size.cols);
-      for (float& value : x) value *= random.below(100) == 0 ? 30.0F : 1.0F;
-      const Norm norm{backend.upload(Floats(size.cols, 0.75F)), 1e-5F};
-      const std::int64_t width = gated ? size.rows : 2 * size.rows + 5;
-      return backend.download<float>(backend.linear(
-          backend.upload(x, size.tokens), group,
-          {.norm = sensitive ? nullptr : &norm,
-           .activation = gated ? Activation::silu : Activation::none,
-           .gated = gated,
-           .residual = random_tensor(backend, random, size.tokens, width, kAddend)}));
-    });
-  }
-
-  // Weights and values of full magnitude lose next to nothing in rounding, so one misplaced term
-  // shows. Where their signs all agree, they drive every integer sum to its bound.
-  void check_extreme_matmul(const MatmulKind& kind, const MatmulSize& size) {
-    Limit limit{0.02, 0.001, 0.003};
-    limit.has_random_errors = false;
-    compare(fmt::format("extreme matmul: {}", kind.name), limit, [&](Backend& backend, Random& r) {
-      const auto signs = [&](std::int64_t rows, float magnitude) {
-        Floats values(rows * size.cols, magnitude);
-        for (std::int64_t i = size.cols; i < std::ssize(values); ++i) {
-          if (i < 2 * size.cols || r.below(2) == 0) values[i] = -magnitude;
-        }
-        return values;
-      };
-      MatrixFormat format = kind.format;
-      format.rows = size.rows;
-      format.cols = size.cols;
-      const Weights weights{make_matrix(backend, format, signs(size.rows, 0x1p-30F))};
-      return backend.download<float>(
-          backend.linear(backend.upload(signs(size.tokens, 1e9F), size.tokens), {&weights, 1}, {}));
-    });
-  }
-
-  static Weights biased_weights(Backend& backend, Random& random, std::int64_t rows,
-                                std::int64_t cols, Compute compute = Compute::float32) {
-    return {make_matrix(backend,
-                        {.rows = rows, .cols = cols, .storage = Storage::nf4, .compute = compute},
-                        bells(random, rows * cols, 0.3F)),
-            backend.upload(bells(random, rows)), backend.upload(bells(random, rows))};
-  }
-
-  void check_epilogues() {
-    for (const LinearOptions& options : {LinearOptions{.activation = Activation::gelu},
-                                         {.activation = Activation::gelu, .gated = true},
-                                         {.softcap = 2},
-                                         {.softcap = 50}}) {
-      compare("epilogue", kFloat32Limit, [&](Backend& backend, Random& random) {
-        const std::array group{biased_weights(backend, random, 21, 64),
-                               biased_weights(backend, random, 21, 64)};
-        const int tokens = options.softcap == 2 ? 3 : 9;
-        return backend.download<float>(
-            backend.linear(random_tensor(backend, random, tokens, 64), group, options));
-      });
-    }
-  }
-
-  // A back end may replay a step that it has seen before, as CUDA graphs do.
-  void check_repeated_steps() {
-    compare("matmuls in repeated steps", {0.11, 0.07, 0.02}, [&](Backend& backend, Random& random) {
-      const Weights weights = biased_weights(backend, random, 64, 64, Compute::fast);
-      const Tensor x = backend.allocate(DType::float32, 1, 64);
-      Floats results;
-      for (int step = 0; step < 4; ++step) {
-        backend.begin_step();
-        backend.write(x, bells(random, 64).data());
-        const Floats y = backend.download<float>(
-            backend.linear(backend.linear(x, {&weights, 1}, {}), {&weights, 1}, {}));
-        results.insert(results.end(), y.begin(), y.end());
-      }
-      return results;
-    });
-  }
-
-  void check_moe(Compute compute) {
-    const bool fast = compute == Compute::fast;
-    constexpr int kExperts = 5;
-    constexpr int kTopK = 3;
-    for (const int tokens : {1, 2, thorough ? 70 : 14}) {
-      compare(fast ? "MoE: fast" : "MoE: exact", fast ? Limit{0.15, 0.1, 0.07} : Limit{5e-6, 3e-5},
-              [&](Backend& backend, Random& random) {
-                const auto expert = [&](std::int64_t rows, std::int64_t cols) {
-                  return biased_weights(backend, random, rows, cols, compute);
-                };
-                std::vector<std::vector<Weights>> gate_up;
-                std::vector<std::vector<Weights>> down;
-                for (int i = 0; i < kExperts; ++i) {
-                  gate_up.push_back({expert(32, 64), expert(32, 64)});
-                  down.push_back({expert(64, 32)});
-                }
-                Floats logits = bells(random, tokens * kExperts);
-                logits[1] = logits[3];
-                const auto [experts, routing_weights] =
-                    backend.moe_route(backend.upload(logits, tokens), kTopK, tokens == 2);
-                const Tensor x = backend.upload(bells(random, tokens * 64), tokens);
-                const Tensor hidden = backend.grouped_linear(
-                    x, experts, gate_up, {.activation = Activation::silu, .gated = true});
-                const Tensor y = backend.grouped_linear(hidden, experts, down, {});
-                return backend.download<float>(
-                    backend.moe_combine(y, routing_weights, tokens > 1 ? x : Tensor()));
-              });
-    }
-  }
+struct MatmulKind {
+  std::string_view name;
+  MatrixFormat format;
+  MatmulAccuracy accuracy;
 };
+
+void check_quantizer(Checks& checks, const MatrixFormat& format, DType dtype, std::int64_t rows,
+                     std::int64_t cols) {
+  checks.compare(
+      fmt::format("quantize: {}", name_of(format.storage)), 0,
+      [&](Backend& backend, Random& random) {
+        Floats weights = bells(random, rows * cols, 0.02F);
+        if (cols > 128) {
+          // A row of zeros, and a block whose values lie exactly on the thresholds.
+          std::fill_n(weights.begin(), cols, 0.0F);
+          if (is_four_bit(format.storage)) {
+            std::ranges::copy(quant::code_book(format.storage).thresholds, &weights[2048]);
+            weights[2063] = 1;
+          }
+        }
+        const std::vector<std::byte> bytes = as_elements(weights, dtype);
+        MemorySource source({bytes.data(), dtype, rows, cols});
+        const auto scales_and_codes = [&](auto matrix) {
+          backend.quantize(source, matrix);
+          matrix.scales.insert(matrix.scales.end(), matrix.codes.begin(), matrix.codes.end());
+          return matrix.scales;
+        };
+        if (format.storage == Storage::int8) return scales_and_codes(quant::Int8Matrix());
+        return scales_and_codes(
+            quant::FourBitMatrix{.storage = format.storage, .block_size = format.block_size});
+      });
+}
+
+void check_quantizing(Checks& checks) {
+  for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
+    for (const MatmulSize size : {MatmulSize{0, 3, 5}, {0, 7, 67}, {0, 65, 130}, {0, 40, 1024}}) {
+      for (const MatrixFormat& format : {MatrixFormat{.storage = Storage::nf4},
+                                         {.storage = Storage::fp4},
+                                         {.storage = Storage::fp4, .block_size = 32},
+                                         {.storage = Storage::nf4, .block_size = 4096},
+                                         {.storage = Storage::int8}}) {
+        if (checks.thorough || size.cols == 130)
+          check_quantizer(checks, format, dtype, size.rows, size.cols);
+      }
+    }
+  }
+}
+
+void check_matmul(Checks& checks, const MatmulKind& kind, const MatmulSize& size, bool gated) {
+  // A large bias or residual would dilute an error in the matmul.
+  constexpr float kAddend = 0.2F;
+  // Where both sides round the input, the last bit of a norm could send them different ways.
+  const bool sensitive =
+      kind.format.storage == Storage::int8 || operand_type(kind.format.compute) != DType::float32;
+  const auto name = fmt::format("{}matmul: {}", gated ? "gated " : "", kind.name);
+  const Limit& limit = gated ? kind.accuracy.gated_limit : kind.accuracy.limit;
+  checks.compare(name, limit, [&](Backend& backend, Random& random) {
+    MatrixFormat format = kind.format;
+    format.rows = size.rows;
+    format.cols = size.cols;
+    std::vector<Weights> group;
+    for (int i = 0; i < (gated ? 2 : 3); ++i) {
+      // The last of three has another size and type, and no bias.
+      if (i == 2) format = {.rows = 5, .cols = size.cols, .storage = Storage::bfloat16};
+      const float spread = 1 / std::sqrt(static_cast<float>(size.cols));
+      group.push_back({make_matrix(backend, format, bells(random, format.rows * size.cols, spread)),
+                       i < 2 ? backend.upload(bells(random, format.rows, kAddend)) : Tensor()});
+    }
+    Floats x = bells(random, size.tokens * size.cols);
+    for (float& value : x) value *= random.below(100) == 0 ? 30.0F : 1.0F;
+    const Norm norm{backend.upload(Floats(size.cols, 0.75F)), 1e-5F};
+    const std::int64_t width = gated ? size.rows : 2 * size.rows + 5;
+    return backend.download<float>(
+        backend.linear(backend.upload(x, size.tokens), group,
+                       {.norm = sensitive ? nullptr : &norm,
+                        .activation = gated ? Activation::silu : Activation::none,
+                        .gated = gated,
+                        .residual = random_tensor(backend, random, size.tokens, width, kAddend)}));
+  });
+}
+
+// Weights and values of full magnitude lose next to nothing in rounding, so one misplaced term
+// shows. Where their signs all agree, they drive every integer sum to its bound.
+void check_extreme_matmul(Checks& checks, const MatmulKind& kind, const MatmulSize& size) {
+  Limit limit{0.02, 0.001, 0.003};
+  limit.has_random_errors = false;
+  checks.compare(fmt::format("extreme matmul: {}", kind.name), limit,
+                 [&](Backend& backend, Random& r) {
+                   const auto signs = [&](std::int64_t rows, float magnitude) {
+                     Floats values(rows * size.cols, magnitude);
+                     for (std::int64_t i = size.cols; i < std::ssize(values); ++i) {
+                       if (i < 2 * size.cols || r.below(2) == 0) values[i] = -magnitude;
+                     }
+                     return values;
+                   };
+                   MatrixFormat format = kind.format;
+                   format.rows = size.rows;
+                   format.cols = size.cols;
+                   const Weights weights{make_matrix(backend, format, signs(size.rows, 0x1p-30F))};
+                   return backend.download<float>(backend.linear(
+                       backend.upload(signs(size.tokens, 1e9F), size.tokens), {&weights, 1}, {}));
+                 });
+}
+
+void check_kinds(Checks& checks) {
+  const MatmulAccuracy exact{false};
+  const MatmulAccuracy quantized{true, {0.055, 0.05, 0.015}, {0.12, 0.08, 0.035}};
+  const MatmulAccuracy int8{true, {4e-6, 0.005}, {4e-6, 0.008}};
+  const MatmulAccuracy float16{true, {4e-6, 0.0015}, {4e-6, 0.004}};
+  // Processors differ in how their bfloat16 instructions round a sum.
+  const MatmulAccuracy bfloat16{false, {1e-5, 2e-5}};
+  const std::vector<MatmulKind> kinds{
+      {"nf4, fast", {.storage = Storage::nf4, .compute = Compute::fast}, quantized},
+      {"8-bit head",
+       {.storage = Storage::bfloat16, .compute = Compute::fast, .may_quantize = true},
+       quantized},
+      {"fp4, blocks of 32, fast",
+       {.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast},
+       quantized},
+      {"nf4, blocks of 256, fast",
+       {.storage = Storage::nf4, .block_size = 256, .compute = Compute::fast},
+       quantized},
+      {"int8", {.storage = Storage::int8, .outlier_threshold = 2}, exact},
+      {"int8, fast",
+       {.storage = Storage::int8, .outlier_threshold = 2, .compute = Compute::fast},
+       int8},
+      {"float16, fast", {.storage = Storage::float16, .compute = Compute::fast}, float16},
+      {"int8, no outliers", {.storage = Storage::int8, .outlier_threshold = 0}, exact},
+      {"nf4, exact", {.storage = Storage::nf4}, exact},
+      {"fp4, blocks of 32, exact", {.storage = Storage::fp4, .block_size = 32}, exact},
+      {"nf4 in bfloat16", {.storage = Storage::nf4, .compute = Compute::bfloat16}, bfloat16},
+      {"nf4 in float16", {.storage = Storage::nf4, .compute = Compute::float16}, exact},
+      {"float32 in bfloat16",
+       {.storage = Storage::float32, .compute = Compute::bfloat16},
+       bfloat16},
+      {"float32", {.storage = Storage::float32}, exact},
+      {"bfloat16", {.storage = Storage::bfloat16}, exact},
+      {"float16", {.storage = Storage::float16}, exact}};
+  std::vector<MatmulSize> sizes{{1, 150, 192}, {8, 33, 128}};
+  if (checks.thorough) {
+    sizes.insert(sizes.end(), {{1, 31, 2240},
+                               {2, 65, 130},
+                               {3, 7, 67},
+                               {4, 130, 64},
+                               {5, 3, 5},
+                               {6, 17, 128},
+                               {7, 1, 64},
+                               {9, 16, 1216},
+                               {10, 47, 96},
+                               {11, 32, 64},
+                               {199, 19, 64}});
+  }
+  for (const MatmulKind& kind : kinds) {
+    if (kind.accuracy.rounds) check_matmul(checks, kind, {20, 40, 64}, true);
+    for (const MatmulSize& size : sizes) {
+      for (const bool gated : {false, true}) check_matmul(checks, kind, size, gated);
+      // The extremes do not fit float16, which LLM.int8 rounds to as well.
+      const bool has_range = is_four_bit(kind.format.storage) || kind.format.may_quantize;
+      if (kind.accuracy.rounds && has_range) check_extreme_matmul(checks, kind, size);
+    }
+  }
+}
+
+Weights biased_weights(Backend& backend, Random& random, std::int64_t rows, std::int64_t cols,
+                       Compute compute = Compute::float32) {
+  return {make_matrix(backend,
+                      {.rows = rows, .cols = cols, .storage = Storage::nf4, .compute = compute},
+                      bells(random, rows * cols, 0.3F)),
+          backend.upload(bells(random, rows)), backend.upload(bells(random, rows))};
+}
+
+void check_epilogues(Checks& checks) {
+  for (const LinearOptions& options : {LinearOptions{.activation = Activation::gelu},
+                                       {.activation = Activation::gelu, .gated = true},
+                                       {.softcap = 2},
+                                       {.softcap = 50}}) {
+    checks.compare("epilogue", kFloat32Limit, [&](Backend& backend, Random& random) {
+      const std::array group{biased_weights(backend, random, 21, 64),
+                             biased_weights(backend, random, 21, 64)};
+      const int tokens = options.softcap == 2 ? 3 : 9;
+      return backend.download<float>(
+          backend.linear(random_tensor(backend, random, tokens, 64), group, options));
+    });
+  }
+}
+
+// A back end may replay a step that it has seen before, as CUDA graphs do.
+void check_repeated_steps(Checks& checks) {
+  checks.compare("matmuls in repeated steps", {0.11, 0.07, 0.02},
+                 [&](Backend& backend, Random& random) {
+                   const Weights weights = biased_weights(backend, random, 64, 64, Compute::fast);
+                   const Tensor x = backend.allocate(DType::float32, 1, 64);
+                   Floats results;
+                   for (int step = 0; step < 4; ++step) {
+                     backend.begin_step();
+                     backend.write(x, bells(random, 64).data());
+                     const Floats y = backend.download<float>(
+                         backend.linear(backend.linear(x, {&weights, 1}, {}), {&weights, 1}, {}));
+                     results.insert(results.end(), y.begin(), y.end());
+                   }
+                   return results;
+                 });
+}
+
+void check_moe(Checks& checks, Compute compute) {
+  const bool fast = compute == Compute::fast;
+  constexpr int kExperts = 5;
+  constexpr int kTopK = 3;
+  for (const int tokens : {1, 2, checks.thorough ? 70 : 14}) {
+    checks.compare(fast ? "MoE: fast" : "MoE: exact",
+                   fast ? Limit{0.15, 0.1, 0.07} : Limit{5e-6, 3e-5},
+                   [&](Backend& backend, Random& random) {
+                     const auto expert = [&](std::int64_t rows, std::int64_t cols) {
+                       return biased_weights(backend, random, rows, cols, compute);
+                     };
+                     std::vector<std::vector<Weights>> gate_up;
+                     std::vector<std::vector<Weights>> down;
+                     for (int i = 0; i < kExperts; ++i) {
+                       gate_up.push_back({expert(32, 64), expert(32, 64)});
+                       down.push_back({expert(64, 32)});
+                     }
+                     Floats logits = bells(random, tokens * kExperts);
+                     logits[1] = logits[3];
+                     const auto [experts, routing_weights] =
+                         backend.moe_route(backend.upload(logits, tokens), kTopK, tokens == 2);
+                     const Tensor x = backend.upload(bells(random, tokens * 64), tokens);
+                     const Tensor hidden = backend.grouped_linear(
+                         x, experts, gate_up, {.activation = Activation::silu, .gated = true});
+                     const Tensor y = backend.grouped_linear(hidden, experts, down, {});
+                     return backend.download<float>(
+                         backend.moe_combine(y, routing_weights, tokens > 1 ? x : Tensor()));
+                   });
+  }
+}
 
 }  // namespace
 
-void check_matmuls(Backend& backend, Effort effort, ConformanceReport& report) {
-  MatmulChecks(backend, effort, report).run();
+void check_matmuls(Checks& checks) {
+  check_quantizing(checks);
+  check_kinds(checks);
+  check_epilogues(checks);
+  check_repeated_steps(checks);
+  for (const Compute compute : {Compute::float32, Compute::fast}) check_moe(checks, compute);
 }
 
 }  // namespace kbit::conformance

@@ -1,4 +1,4 @@
-// The part of the conformance suite that checks optimizers.
+// Checks of the optimizers.
 #include <algorithm>
 #include <bit>
 #include <cmath>
