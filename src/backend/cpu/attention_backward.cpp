@@ -59,7 +59,7 @@ class HeadBackward {
     gather(value, 0, tokens_, keys_);
     value_columns_ = transposed(keys_);
     gather(key, 0, tokens_, keys_);
-    if (operands_.rounds() && params_.softcap == 0) centre_keys();
+    if (operands_.is_int16() && params_.softcap == 0) centre_keys();
     key_columns_ = transposed(keys_);
     key_rows_ =
         operands_.right({keys_, head_step_, tokens_, dim_, keys_, head_step_, take(head_step_)});

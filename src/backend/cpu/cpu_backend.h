@@ -18,8 +18,8 @@ namespace kbit::cpu {
 struct Machine {
   Machine(const Kernels& isa_kernels, int threads) : kernels(isa_kernels), pool(threads) {}
 
-  /// Calls `body(item, thread)` for `count` items that each touch about `size` values, group_size
-  /// them among the threads only if that pays for waking them.
+  /// Calls `body(item, thread)` for `count` items that each touch about `size` values. The items
+  /// are divided among the threads only if that pays for waking them.
   template <class Body>
   void for_each(std::int64_t count, std::int64_t size, const Body& body) {
     constexpr std::int64_t kTaskSize = 8192;

@@ -9,9 +9,9 @@ namespace kbit::cpu {
 class GemmOperands {
  public:
   GemmOperands(const Kernels& kernels, bool may_quantize)
-      : kernels_(kernels), rounds_(may_quantize && kernels.int16.multiply != nullptr) {}
+      : kernels_(kernels), is_int16_(may_quantize && kernels.int16.multiply != nullptr) {}
 
-  bool rounds() const { return rounds_; }
+  bool is_int16() const { return is_int16_; }
 
   /// Allocates room for a whole tensor as a left or a right operand. It lasts as long as this
   /// object.
@@ -24,11 +24,11 @@ class GemmOperands {
   }
 
   Strided left(const Int16Operand& x) const {
-    if (rounds_) kernels_.int16.quantize_rows(x);
+    if (is_int16_) kernels_.int16.quantize_rows(x);
     return made(x);
   }
   Strided right(const Int16Operand& x) const {
-    if (rounds_) kernels_.int16.quantize_columns(x);
+    if (is_int16_) kernels_.int16.quantize_columns(x);
     return made(x);
   }
   /// The left operand that is the transpose of `x`.
@@ -41,7 +41,7 @@ class GemmOperands {
   Int16Operand rows_of(Int16Operand a, std::int64_t first, std::int64_t count) const {
     a.x += first * a.step;
     a.rows = count;
-    if (rounds_) {
+    if (is_int16_) {
       a.words += first * a.word_step;
       a.scales += first;
     }
@@ -49,13 +49,13 @@ class GemmOperands {
   }
   /// A right operand without its first rows, an even number, and its first columns.
   Strided from(Strided b, std::int64_t row, std::int64_t col) const {
-    b.data += (rounds_ ? row / 2 : row) * b.row_step + col;
-    if (rounds_) b.scales += col;
+    b.data += (is_int16_ ? row / 2 : row) * b.row_step + col;
+    if (is_int16_) b.scales += col;
     return b;
   }
 
   void multiply(const GemmArgs& args) const {
-    (rounds_ ? kernels_.int16.multiply : kernels_.float_gemm)(args);
+    (is_int16_ ? kernels_.int16.multiply : kernels_.float_gemm)(args);
   }
   /// Runs `part` on some rows of `a` and some columns of `b`, which were both prepared before.
   void multiply_part(const Int16Operand& a, std::int64_t first_row, const Int16Operand& b,
@@ -69,13 +69,13 @@ class GemmOperands {
  private:
   /// The operand that `left` or `right` returned for `x`.
   Strided made(const Int16Operand& x) const {
-    return rounds_ ? Strided{x.words, x.word_step, 1, x.scales} : Strided{x.x, x.step};
+    return is_int16_ ? Strided{x.words, x.word_step, 1, x.scales} : Strided{x.x, x.step};
   }
 
   Int16Operand room_for(const Tensor& x, std::int64_t rows, std::int64_t step,
                         std::int64_t scales) {
     Int16Operand result{x.data<float>(), x.cols(), x.rows(), x.cols()};
-    if (!rounds_) return result;
+    if (!is_int16_) return result;
     rooms_.push_back(x.backend().temporary(DType::float32, 1, rows * step + scales));
     result.words = rooms_.back().data<float>();
     result.word_step = step;
@@ -84,7 +84,7 @@ class GemmOperands {
   }
 
   const Kernels& kernels_;
-  const bool rounds_;
+  const bool is_int16_;
   std::vector<Tensor> rooms_;
 };
 

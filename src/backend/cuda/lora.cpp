@@ -39,7 +39,7 @@ class LoraGemm {
       : gpu_(gpu),
         group_(group.begin(), group.end()),
         norm_(options.norm != nullptr ? *options.norm : Norm()),
-        steps_{options.activation, options.gated, options.softcap},
+        epilogue_{options.activation, options.gated, options.softcap},
         tokens_(tokens),
         inputs_(narrow(group[0].matrix->cols())) {
     for (const Weights& weights : group) outputs_ += narrow(weights.matrix->rows());
@@ -57,7 +57,7 @@ class LoraGemm {
     multiply_by_a(rows_of(panel).from(outputs_, 0));
 
     const bool has_no_epilogue =
-        steps_.activation == Activation::none && !steps_.gated && steps_.softcap == 0;
+        epilogue_.activation == Activation::none && !epilogue_.gated && epilogue_.softcap == 0;
     Tensor y = gpu_.temporary(DType::float32, tokens_, width());
     if (!has_no_epilogue) pre_activation_ = gpu_.temporary(kHalf, tokens_, outputs_);
     const Rows results = rows_of(has_no_epilogue ? y : pre_activation_);
@@ -71,7 +71,7 @@ class LoraGemm {
                             .b_transposed = true});
     add_biases(gpu_, results, tokens_, group_);
     if (!has_no_epilogue) {
-      Activate activate{results, rows_of(y), tokens_, width(), steps_};
+      Activate activate{results, rows_of(y), tokens_, width(), epilogue_};
       activate.steps.residual = rows_of(residual);
       gpu_.stream().launch(activate, vec8s_for(tokens_, width()));
     }
@@ -84,7 +84,7 @@ class LoraGemm {
     const Rows d = rows_of(gradients);
     if (pre_activation_) {
       gpu_.stream().launch(
-          ActivateBackward{rows_of(pre_activation_), rows_of(dy), d, tokens_, width(), steps_},
+          ActivateBackward{rows_of(pre_activation_), rows_of(dy), d, tokens_, width(), epilogue_},
           vec8s_for(tokens_, width()));
     } else {
       gpu_.combine({rows_of(dy), d, tokens_, outputs_});
@@ -112,7 +112,7 @@ class LoraGemm {
     int rank;
   };
 
-  int width() const { return outputs_ / (steps_.gated ? 2 : 1); }
+  int width() const { return outputs_ / (epilogue_.gated ? 2 : 1); }
 
   void prepare_input(const Tensor& x, bool saves) {
     x_ = gpu_.temporary(kHalf, tokens_, inputs_ + ranks_);
@@ -182,18 +182,21 @@ class LoraGemm {
     if (terms_.empty()) return;
     const Tensor d_a = gpu_.temporary(DType::float32, ranks_, inputs_);
     const Tensor d_b = gpu_.temporary(DType::float32, outputs_, ranks_);
-    gpu_.stream().multiply(
-        {d, rows_of(x_).from(0, inputs_), rows_of(d_b), {}, outputs_, ranks_, tokens_, 1, true});
+    gpu_.stream().multiply({.a = d,
+                            .b = rows_of(x_).from(0, inputs_),
+                            .result = rows_of(d_b),
+                            .m = outputs_,
+                            .n = ranks_,
+                            .k = tokens_,
+                            .a_transposed = true});
     for_each_input([&](const Rows& x, int first, std::int64_t count) {
-      gpu_.stream().multiply({d_middle.from(0, first),
-                              x,
-                              rows_of(d_a).from(first, 0),
-                              {},
-                              count,
-                              inputs_,
-                              tokens_,
-                              1,
-                              true});
+      gpu_.stream().multiply({.a = d_middle.from(0, first),
+                              .b = x,
+                              .result = rows_of(d_a).from(first, 0),
+                              .m = count,
+                              .n = inputs_,
+                              .k = tokens_,
+                              .a_transposed = true});
     });
     CombineBatch sums;
     const auto add = [&](const Rows& from, float factor, const Tensor& gradient) {
@@ -216,13 +219,12 @@ class LoraGemm {
     const Tensor d_seen = gpu_.temporary(kHalf, tokens_, inputs_);
     for (const Term& term : terms_) {
       const int first = outputs_ + term.first;
-      gpu_.stream().multiply({d.from(0, first),
-                              panel.from(first, 0),
-                              rows_of(d_seen),
-                              {},
-                              tokens_,
-                              inputs_,
-                              round_up(term.rank, kVecSize)});
+      gpu_.stream().multiply({.a = d.from(0, first),
+                              .b = panel.from(first, 0),
+                              .result = rows_of(d_seen),
+                              .m = tokens_,
+                              .n = inputs_,
+                              .k = round_up(term.rank, kVecSize)});
       drop(term, rows_of(d_seen), dx, dx);
     }
   }
@@ -231,7 +233,7 @@ class LoraGemm {
   std::vector<Weights> group_;
   std::vector<Term> terms_;
   Norm norm_;
-  Epilogue steps_;
+  Epilogue epilogue_;
   int tokens_;
   int inputs_;
   int outputs_ = 0;

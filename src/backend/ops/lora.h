@@ -1,5 +1,5 @@
 // `linear` fused with LoRA: one form that can be trained, and one that serves many adapters in a
-// batch. ops/linear.h chooses among these and the unfused operations.
+// batch. src/ops/linear.h chooses among these and the unfused operations.
 #pragma once
 
 #include <cstdint>
@@ -52,7 +52,8 @@ class LoraOps : public virtual LinearOps {
     return false;
   }
   /// As `linear`, with at most one term for each projection. Sets `backward`, unless that is null.
-  /// It exists only where `fuses_lora` says so: the fallback needs the tape, so ops/lora.h has it.
+  /// Call it only where `fuses_lora` says so. Its fallback needs the tape, and is in
+  /// src/ops/lora.h.
   virtual Tensor lora_linear(const Tensor& x, std::span<const Weights> group,
                              std::span<const LoraFactors> terms, const LinearOptions& options,
                              LinearBackward* backward);

@@ -13,8 +13,8 @@ constexpr std::int64_t kPanelCols = 128;
 
 }  // namespace
 
-Gptq::Gptq(CpuBackend& backend, Hessian moments)
-    : kernels_(backend.machine().kernels), factor_(std::move(moments)) {
+Gptq::Gptq(CpuBackend& backend, Hessian hessian)
+    : kernels_(backend.machine().kernels), factor_(std::move(hessian)) {
   const std::int64_t cols = factor_.cols();
   const std::vector<float> damping = damp();
   double trace = 0;

@@ -1,8 +1,10 @@
 // GPTQ (Frantar et al., 2022): quantizes a matrix one column at a time, each compensating for the
 // errors of those before it. With H = Σ x·xᵀ the Hessian of the inputs and e a row's errors, the
-// squared error of the row's outputs is e·H·eᵀ. If H = Rᵀ·R with R upper triangular, that is Σⱼ (Σₖ
-// Rⱼₖ·eₖ)² over k ≥ j. So from the last column to the first, each error can be chosen to cancel its
-// term.
+// squared error of the row's outputs is e·H·eᵀ. If H = Rᵀ·R with R upper triangular, that is
+//
+//   Σⱼ (Σₖ Rⱼₖ·eₖ)²   over k ≥ j.
+//
+// So from the last column to the first, each error can be chosen to cancel its term.
 #pragma once
 
 #include <functional>
@@ -21,7 +23,7 @@ class Gptq {
   using Rounding = std::function<void(std::int64_t col, std::span<const float>, float* rounded)>;
 
   /// Factors the Hessian in place. Throws if it is not finite.
-  Gptq(CpuBackend& backend, Hessian moments);
+  Gptq(CpuBackend& backend, Hessian hessian);
 
   /// What a squared error costs in each column, once the later ones have compensated for it.
   std::span<const float> importance() const { return importance_; }

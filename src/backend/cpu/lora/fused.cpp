@@ -13,9 +13,9 @@ class FusedLoraForward : public FusedLora, TileUpdates {
                    std::int64_t rows)
       : FusedLora{.group = {weights.begin(), weights.end()},
                   .norm = options.norm != nullptr ? *options.norm : Norm(),
-                  .steps = {.activation = options.activation,
-                            .gated = options.gated,
-                            .softcap = options.softcap},
+                  .epilogue = {.activation = options.activation,
+                               .gated = options.gated,
+                               .softcap = options.softcap},
                   .tokens = rows,
                   .inputs = weights[0].matrix->cols()},
         cpu_(cpu),
@@ -39,13 +39,13 @@ class FusedLoraForward : public FusedLora, TileUpdates {
 
   Tensor run(const Tensor& x, const Tensor& residual, bool saves) {
     if (saves) saved_x = cpu_.temporary(kSavedType, tokens, saved_step(inputs));
-    if (saves && steps.activates())
+    if (saves && epilogue.activates())
       saved_y = cpu_.temporary(kSavedType, tokens, saved_step(places_));
-    if (norm.weight) moments = {cpu_, tokens};
+    if (norm.weight) norm_stats = {cpu_, tokens};
     const PreparedInput input(kernels_, cpu_, Slots::in_order(tokens, kernels_), inputs,
                               on_cpu(*group[0].matrix).input);
     read_input(x, input);
-    LinearOptions options = steps;
+    LinearOptions options = epilogue;
     options.residual = residual;
     return matmul_group(machine_, x, group, options, this, &input);
   }
@@ -159,7 +159,7 @@ class FusedLoraForward : public FusedLora, TileUpdates {
       source = row;
     }
     if (saved_x) kernels_.compress(source, padded, kSavedType, saved_at(saved_x, token));
-    if (norm.weight) moments[token] = kernels_.normalize(source, row_norm(norm), row);
+    if (norm.weight) norm_stats[token] = kernels_.normalize(source, row_norm(norm), row);
   }
 
   /// Adds middle · Bᵀ to a tile of the base matmul, and saves the sum for the backward pass.

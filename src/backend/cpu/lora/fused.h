@@ -44,7 +44,7 @@ struct FusedLora {
   std::vector<Member> members;
   std::vector<Term> terms;
   Norm norm;
-  LinearOptions steps;
+  LinearOptions epilogue;
   std::int64_t tokens;
   std::int64_t inputs;
 
@@ -52,7 +52,7 @@ struct FusedLora {
   Tensor saved_x;
   Tensor saved_y;
   /// Each token's statistics, if there is a norm.
-  Scratch<NormStats> moments;
+  Scratch<NormStats> norm_stats;
 };
 
 /// Adds to the gradients of A and B, and computes `dx` unless it is absent.

@@ -287,11 +287,11 @@ class FusedLoraBackward : FusedLora {
       if (const Tensor& bias = group[first_member + i].bias)
         kernels_.scale_add(bias.data<float>() + band.first, 1, y, band.count, y);
     }
-    float* up = steps.gated ? d + kBandFloats : nullptr;
+    float* up = epilogue.gated ? d + kBandFloats : nullptr;
     kernels_.epilogue_backward({.y = {d},
                                 .up = {up},
-                                .activation = steps.activation,
-                                .softcap = steps.softcap,
+                                .activation = epilogue.activation,
+                                .softcap = epilogue.softcap,
                                 .out = from,
                                 .count = band.count},
                                d, up);
@@ -352,7 +352,7 @@ class FusedLoraBackward : FusedLora {
     for (std::int64_t token = band.token; token < band.token + band.tokens; ++token, x += kStep) {
       prefetches.issue();
       restore(saved_x, token, band.first, band.count, x);
-      if (norm.weight) kernels_.normalize_again(x, part, moments[token], x);
+      if (norm.weight) kernels_.normalize_again(x, part, norm_stats[token], x);
     }
   }
 
@@ -436,7 +436,7 @@ class FusedLoraBackward : FusedLora {
   const Kernels& kernels_;
   GemmOperands operands_;
   /// How many members make one value of the result: gate and up, or just one.
-  const size_t together_ = steps.gated ? 2 : 1;
+  const size_t together_ = epilogue.gated ? 2 : 1;
   std::int64_t max_rank_ = 0;
   /// For each term, the gradient of dropout(x) · aᵀ.
   std::vector<Tensor> d_middles_;

@@ -57,11 +57,11 @@ class Blas::Plan {
         second_(layout_of(gemm.a, gemm.m, gemm.k, gemm.a_transposed)),
         addend_(layout_of(addend_of(gemm), gemm.m, gemm.n)),
         result_(layout_of(gemm.result, gemm.m, gemm.n)) {
-    cublasLtMatmulDesc_t product = nullptr;
+    cublasLtMatmulDesc_t matmul = nullptr;
     // This compute type never rounds float32 to TF32.
-    check_blas(cublasLtMatmulDescCreate(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+    check_blas(cublasLtMatmulDescCreate(&matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F),
                "describing a GEMM");
-    product_.reset(product);
+    matmul_.reset(matmul);
     transpose(CUBLASLT_MATMUL_DESC_TRANSA, gemm.b_transposed);
     transpose(CUBLASLT_MATMUL_DESC_TRANSB, gemm.a_transposed);
     choose_algorithm(handle, gemm);
@@ -72,7 +72,7 @@ class Blas::Plan {
     // An in-place GEMM must name one layout twice.
     const auto& addend = addend_of(gemm).data == gemm.result.data ? result_ : addend_;
     check_blas(
-        cublasLtMatmul(handle, product_.get(), &gemm.factor, gemm.b.data, first_.get(), gemm.a.data,
+        cublasLtMatmul(handle, matmul_.get(), &gemm.factor, gemm.b.data, first_.get(), gemm.a.data,
                        second_.get(), &beta, addend_of(gemm).data, addend.get(), gemm.result.data,
                        result_.get(), &algorithm_, workspace, kWorkspaceBytes, stream),
         "a GEMM");
@@ -81,7 +81,7 @@ class Blas::Plan {
  private:
   void transpose(cublasLtMatmulDescAttributes_t factor, bool is_transposed) {
     const std::int32_t operation = is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-    check_blas(cublasLtMatmulDescSetAttribute(product_.get(), factor, &operation, sizeof operation),
+    check_blas(cublasLtMatmulDescSetAttribute(matmul_.get(), factor, &operation, sizeof operation),
                "describing a GEMM");
   }
 
@@ -105,7 +105,7 @@ class Blas::Plan {
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
     const cublasStatus_t status =
-        cublasLtMatmulAlgoGetHeuristic(handle, product_.get(), first_.get(), second_.get(),
+        cublasLtMatmulAlgoGetHeuristic(handle, matmul_.get(), first_.get(), second_.get(),
                                        addend_.get(), result_.get(), created, 1, &best, &found);
     check_blas(status == CUBLAS_STATUS_SUCCESS && found == 0 ? CUBLAS_STATUS_NOT_SUPPORTED : status,
                "choosing an algorithm for " + std::to_string(gemm.m) + " by " +
@@ -118,7 +118,7 @@ class Blas::Plan {
   Owned<cublasLtMatrixLayout_t> second_;
   Owned<cublasLtMatrixLayout_t> addend_;
   Owned<cublasLtMatrixLayout_t> result_;
-  Owned<cublasLtMatmulDesc_t> product_{nullptr, cublasLtMatmulDescDestroy};
+  Owned<cublasLtMatmulDesc_t> matmul_{nullptr, cublasLtMatmulDescDestroy};
   cublasLtMatmulAlgo_t algorithm_{};
 };
 
@@ -150,8 +150,8 @@ void Blas::multiply(const Gemm& gemm, cudaStream_t stream) {
   auto plan = plans_.find(shape);
   if (plan == plans_.end()) {
     // In training, every micro-batch may have another number of tokens.
-    constexpr size_t kMostPlans = 8192;
-    if (plans_.size() == kMostPlans) plans_.clear();
+    constexpr size_t kMaxPlans = 8192;
+    if (plans_.size() == kMaxPlans) plans_.clear();
     plan = plans_.emplace(shape, std::make_unique<Plan>(handle_, gemm)).first;
   }
   plan->second->run(handle_, gemm, workspace_, stream);

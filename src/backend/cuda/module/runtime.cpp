@@ -169,11 +169,11 @@ class RuntimeDevice final : public Device {
 
   void multiply(const Gemm& gemm) override { blas_->multiply(gemm, stream()); }
 
-  std::unique_ptr<Graph> capture(const std::function<void()>& give_work) override {
+  std::unique_ptr<Graph> capture(const std::function<void()>& enqueue) override {
     check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), "making a graph");
     bool is_sound = true;
     try {
-      give_work();
+      enqueue();
     } catch (const std::exception&) {
       is_sound = false;
     }
