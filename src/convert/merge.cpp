@@ -106,7 +106,7 @@ void save_end_ids(const OpenedModel& opened, const fs::path& folder) {
   const Config own = fs::exists(path) ? Config::read(path) : opened.config;
   const std::vector<TokenId> all = all_end_ids(
       opened, *text::Tokenizer::load(opened.repository, tokenizer_class_of(opened.repository)));
-  const auto listed = own.get<std::vector<int>>("eos_token_id").value_or(std::vector<int>());
+  const auto listed = own.list<int>("eos_token_id");
   if (std::ranges::all_of(all, [&](TokenId id) { return std::ranges::count(listed, id) > 0; }))
     return;
   Json json = fs::exists(path) ? own.json() : generation_keys_in(opened.config);

@@ -35,6 +35,11 @@ class Config {
   template <class T>
   std::optional<T> get(const std::string& key) const;
 
+  /// A list, which is empty if absent.
+  template <class T>
+  std::vector<T> list(const std::string& key) const {
+    return get<std::vector<T>>(key).value_or(std::vector<T>());
+  }
   /// A boolean, which is false if absent.
   bool flag(const std::string& key) const { return get<bool>(key).value_or(false); }
   /// A whole number from 1 to `most`, which is required unless there is a fallback.

@@ -88,7 +88,7 @@ Json generation_keys_in(const Config& model) {
 
 GenerationConfig::GenerationConfig(const Config& model, const std::optional<Config>& own_file) {
   const auto add_end_ids = [&](const Config& config) {
-    const auto ids = config.get<std::vector<int>>("eos_token_id").value_or(std::vector<int>());
+    const auto ids = config.list<int>("eos_token_id");
     end_ids_.insert(end_ids_.end(), ids.begin(), ids.end());
   };
   add_end_ids(model);
@@ -99,7 +99,7 @@ GenerationConfig::GenerationConfig(const Config& model, const std::optional<Conf
   add_end_ids(generation);
   unsupported_keys_ = find_unsupported_keys(model, generation);
   max_tokens_ = generation.get<int>("max_new_tokens");
-  stop_ = generation.get<std::vector<std::string>>("stop_strings").value_or(stop_);
+  stop_ = generation.list<std::string>("stop_strings");
   do_sample_ = generation.flag("do_sample");
   has_top_k_ = generation.has("top_k");
   defaults_ = {.repetition_penalty = generation.get<float>("repetition_penalty").value_or(1),

@@ -14,7 +14,6 @@ constexpr const char* kOptionsFile = "kbit_adapter.json";
 constexpr int kOptionsVersion = 1;
 
 LoadOptions read_weight_options(const Config& file) {
-  using Strings = std::vector<std::string>;
   if (const int version = file.size("version"); version != kOptionsVersion) {
     throw error("{} is of version {}, and this kbit reads version {}", file.origin(), version,
                 kOptionsVersion)
@@ -27,8 +26,8 @@ LoadOptions read_weight_options(const Config& file) {
   options.quant_block_size = file.get<int>("quant_block_size");
   if (read_quant_method(file, "encoder") == QuantMethod::search) options.quant_search = true;
   options.int8_threshold = file.get<float>("int8_threshold");
-  options.skip_modules = file.get<Strings>("skip_modules").value_or(Strings());
-  options.keep_in_fp32 = file.get<Strings>("keep_in_fp32").value_or(Strings());
+  options.skip_modules = file.list<std::string>("skip_modules");
+  options.keep_in_fp32 = file.list<std::string>("keep_in_fp32");
   options.quantize_head = file.flag("quantize_head");
   options.dtype = file.get<std::string>("dtype").value_or("auto");
   try {

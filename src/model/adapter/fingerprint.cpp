@@ -194,8 +194,7 @@ Fingerprint Fingerprint::read(const Config& file) {
           .matrices = text("matrices"),
           .storage = text("storage"),
           .signs = text("signs"),
-          .merged_adapters = base.get<std::vector<std::string>>("merged_adapters")
-                                 .value_or(std::vector<std::string>())};
+          .merged_adapters = base.list<std::string>("merged_adapters")};
 }
 
 void Fingerprint::add_to(Json& file) const {

@@ -62,20 +62,20 @@ void require_plain_lora(const Config& file) {
 }
 
 ModuleChoice read_module_choice(const Config& file, const std::string& key) {
-  if (!file.has(key)) return {};
-  if (file.json().at(key).is_string()) return {.regex = file.get<std::string>(key)};
-  return {.names = *file.get<std::vector<std::string>>(key)};
+  if (file.has(key) && file.json().at(key).is_string())
+    return {.regex = file.get<std::string>(key)};
+  return {.names = file.list<std::string>(key)};
 }
 
 void read_trainable_tokens(const Config& file, LoraConfig& config) {
   const std::string key = "trainable_token_indices";
   if (!file.has(key)) return;
-  const auto add = [&](const std::string& module, std::optional<std::vector<int>> ids) {
-    if (ids && !ids->empty()) config.trainable_tokens.emplace_back(module, *std::move(ids));
+  const auto add = [&](const std::string& module, std::vector<int> ids) {
+    if (!ids.empty()) config.trainable_tokens.emplace_back(module, std::move(ids));
   };
-  if (!file.json().at(key).is_object()) return add("", file.get<std::vector<int>>(key));
+  if (!file.json().at(key).is_object()) return add("", file.list<int>(key));
   const Config lists = file.section(key);
-  for (const std::string& module : lists.keys()) add(module, lists.get<std::vector<int>>(module));
+  for (const std::string& module : lists.keys()) add(module, lists.list<int>(module));
 }
 
 TrainedBiases read_trained_biases(const Config& file) {
@@ -102,25 +102,21 @@ bool ModuleChoice::is_all_linear() const {
 }
 
 LoraConfig LoraConfig::read(const Config& file) {
-  using Strings = std::vector<std::string>;
   require_plain_lora(file);
-  const auto names = [&](const char* key) { return file.get<Strings>(key).value_or(Strings()); };
-  LoraConfig config{
-      .r = file.size("r", 8, kMaxRank),
-      .alpha = file.get<float>("lora_alpha").value_or(8),
-      .dropout = file.get<float>("lora_dropout").value_or(0),
-      .use_rslora = file.flag("use_rslora"),
-      .use_dora = file.flag("use_dora"),
-      .lora_bias = file.flag("lora_bias"),
-      .bias = read_trained_biases(file),
-      .target_modules = read_module_choice(file, "target_modules"),
-      .exclude_modules = read_module_choice(file, "exclude_modules"),
-      .target_parameters = names("target_parameters"),
-      .layers_to_transform =
-          file.get<std::vector<int>>("layers_to_transform").value_or(std::vector<int>()),
-      .layers_pattern = names("layers_pattern"),
-      .modules_to_save = names("modules_to_save"),
-      .ensure_weight_tying = file.flag("ensure_weight_tying")};
+  LoraConfig config{.r = file.size("r", 8, kMaxRank),
+                    .alpha = file.get<float>("lora_alpha").value_or(8),
+                    .dropout = file.get<float>("lora_dropout").value_or(0),
+                    .use_rslora = file.flag("use_rslora"),
+                    .use_dora = file.flag("use_dora"),
+                    .lora_bias = file.flag("lora_bias"),
+                    .bias = read_trained_biases(file),
+                    .target_modules = read_module_choice(file, "target_modules"),
+                    .exclude_modules = read_module_choice(file, "exclude_modules"),
+                    .target_parameters = file.list<std::string>("target_parameters"),
+                    .layers_to_transform = file.list<int>("layers_to_transform"),
+                    .layers_pattern = file.list<std::string>("layers_pattern"),
+                    .modules_to_save = file.list<std::string>("modules_to_save"),
+                    .ensure_weight_tying = file.flag("ensure_weight_tying")};
   read_trainable_tokens(file, config);
   std::erase(config.layers_pattern, "");
   const Config ranks = file.section("rank_pattern");

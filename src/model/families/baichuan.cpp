@@ -9,8 +9,7 @@ namespace kbit {
 namespace {
 
 bool looks_like_13b(const Config& config) {
-  const auto classes =
-      config.get<std::vector<std::string>>("architectures").value_or(std::vector<std::string>());
+  const auto classes = config.list<std::string>("architectures");
   const int hidden = config.size("hidden_size");
   if (hidden == 4096 || std::ranges::count(classes, "BaiChuanForCausalLM") > 0) return false;
   return hidden == 5120 || !config.has("max_position_embeddings");

@@ -74,8 +74,7 @@ const Family& family_named(std::string_view model_type) {
 const Family& family_of(const Config& config) {
   const auto type = config.get<std::string>("model_type");
   if (!type) throw config.bad_value("model_type", "the name of an architecture");
-  const auto classes =
-      config.get<std::vector<std::string>>("architectures").value_or(std::vector<std::string>());
+  const auto classes = config.list<std::string>("architectures");
   const std::string named =
       *type + (classes.empty() ? "" : fmt::format(" ({})", fmt::join(classes, ", ")));
   if (const std::string_view kind = other_kind(config, classes); !kind.empty()) {

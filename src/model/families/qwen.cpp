@@ -38,7 +38,7 @@ DecoderSpec describe_qwen3_moe(const Config& config) {
   MoeSpec moe =
       read_moe(spec, config, config.has("num_local_experts") ? "num_local_experts" : "num_experts");
   moe.renormalize = config.flag("norm_topk_prob");
-  const auto dense = config.get<std::vector<int>>("mlp_only_layers").value_or(std::vector<int>());
+  const auto dense = config.list<int>("mlp_only_layers");
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
     if ((i + 1) % config.size("decoder_sparse_step", 1) != 0 || std::ranges::count(dense, i) > 0)
       continue;

@@ -22,7 +22,7 @@ int rope_dims(const Config& rope_config, const Config& config, int head_dim, boo
 }
 
 std::vector<float> read_factors(const Config& rope_config, const std::string& key, int pairs) {
-  auto factors = rope_config.get<std::vector<float>>(key).value_or(std::vector<float>());
+  auto factors = rope_config.list<float>(key);
   if (std::ssize(factors) != pairs || std::ranges::min(factors) <= 0) {
     throw rope_config.bad_value(key, fmt::format("a list of {} numbers above zero", pairs));
   }

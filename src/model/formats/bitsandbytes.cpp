@@ -34,7 +34,7 @@ StoredQuantized claim_four_bits(TensorClaims& claims, const std::string& name, S
   if (state.get<std::string>("quant_type") != name_of(storage)) {
     throw state.bad_value("quant_type", name_of(storage));
   }
-  const auto shape = state.get<std::vector<int>>("shape").value_or(std::vector<int>());
+  const auto shape = state.list<int>("shape");
   if (!std::ranges::equal(shape, std::array{module.rows, module.cols})) {
     throw state.bad_value("shape",
                           fmt::format("[{}, {}] by config.json", module.rows, module.cols));

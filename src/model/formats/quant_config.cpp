@@ -66,7 +66,7 @@ QuantConfig read_quant_config(const Config& config) {
 
   QuantConfig result{.compute_dtype = type_name(config, "bnb_4bit_compute_dtype", "float32"),
                      .skip_modules = config.get<Names>("llm_int8_skip_modules"),
-                     .keep_in_fp32 = config.get<Names>("keep_in_fp32_modules").value_or(Names())};
+                     .keep_in_fp32 = config.list<std::string>("keep_in_fp32_modules")};
   if (four) result.quantization = read_four_bits(config);
   if (eight) result.quantization = read_eight_bits(config);
   return result;
