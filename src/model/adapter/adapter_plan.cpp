@@ -181,7 +181,6 @@ void take_base_copies(AdapterPlan& plan, const std::vector<Site>& sites, const L
       return tensor.kind == TensorKind::weight && tensor.site.spec.id == site.spec.id;
     });
   };
-  const bool tied = model.modules.front().tied || model.modules.back().tied;
   for (const bool is_head : {false, true}) {
     const Site& site = is_head ? sites.back() : sites.front();
     const Site& other = is_head ? sites.front() : sites.back();
@@ -197,7 +196,7 @@ void take_base_copies(AdapterPlan& plan, const std::vector<Site>& sites, const L
       if (!is_resized && (!own || !own->file || have_same_values(*own, *copy.stored))) continue;
       copy.is_frozen = true;
       copy.is_in_base = is_resized && own->dtype == module.dtype;
-      if (tied) copy.tied_module = other.spec.id;
+      if (model.has_tied_head()) copy.tied_module = other.spec.id;
       plan.tensors.push_back(std::move(copy));
     }
   }

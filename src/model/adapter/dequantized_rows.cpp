@@ -1,7 +1,5 @@
 #include "model/adapter/dequantized_rows.h"
 
-#include <algorithm>
-
 namespace kbit {
 
 DequantizedRows::DequantizedRows(const ModulePlan& module, ModuleReader& reader) {
@@ -42,8 +40,7 @@ DequantizedRows base_rows(const AdapterPlan& adapter, const LoadPlan& model, Mod
     if (tensor.is_frozen && (tensor.site.spec.id == id || tensor.tied_module == id))
       return DequantizedRows(tensor);
   }
-  return {*std::ranges::find(model.modules, id, [](const ModulePlan& m) { return m.spec.id; }),
-          reader};
+  return {model.module_with(id), reader};
 }
 
 }  // namespace kbit

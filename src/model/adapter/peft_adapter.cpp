@@ -17,10 +17,7 @@ namespace {
 std::vector<float> fresh_values(const AdapterTensor& tensor, const LoadPlan& model,
                                 ModuleReader& reader, Random& random) {
   using enum AdapterTensor::Kind;
-  if (tensor.kind == bias) {
-    return read_all(*reader.bias(*std::ranges::find(
-        model.modules, tensor.site.spec.id, [](const ModulePlan& m) { return m.spec.id; })));
-  }
+  if (tensor.kind == bias) return read_all(*reader.bias(model.module_with(tensor.site.spec.id)));
   std::vector<float> values(tensor.size());
   const bool is_table = tensor.site.spec.kind == ModuleKind::embedding;
   if (is_table && tensor.kind == b) {

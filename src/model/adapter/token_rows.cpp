@@ -12,10 +12,6 @@ namespace {
 constexpr ModuleId kEmbeddingId{ModuleName::embedding};
 constexpr ModuleId kHeadId{ModuleName::head};
 
-bool has_tied_head(const LoadPlan& model) {
-  return model.modules.front().tied || model.modules.back().tied;
-}
-
 /// Whether the adapter has LoRA on the module, or trains all of it.
 bool changes_all_rows(const AdapterPlan& plan, ModuleId id) {
   return std::ranges::any_of(plan.tensors, [&](const AdapterTensor& tensor) {
@@ -63,7 +59,7 @@ void list_token_rows(AdapterPlan& plan, const std::vector<Site>& sites, const Lo
     tensors.insert_or_assign(site.spec.id, AdapterTensor(site, ids));
   }
   if (const auto embedding = tensors.find(kEmbeddingId);
-      embedding != tensors.end() && has_tied_head(model) && !changes_all_rows(plan, kHeadId)) {
+      embedding != tensors.end() && model.has_tied_head() && !changes_all_rows(plan, kHeadId)) {
     const auto head = tensors.find(kHeadId);
     if (head == tensors.end() || head->second.tokens == embedding->second.tokens) {
       embedding->second.tied_module = kHeadId;
@@ -92,7 +88,7 @@ void add_token_rows(AdapterPlan& plan, const LoadPlan& model, const std::vector<
       has_grown = true;
     }
   };
-  const bool is_tied = has_tied_head(model);
+  const bool is_tied = model.has_tied_head();
   // PEFT would tie the rows to a head that is adapted already, and then fail.
   if (is_tied && changes_all_rows(plan, kHeadId)) return;
   const bool shares_rows =

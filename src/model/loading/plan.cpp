@@ -320,10 +320,12 @@ std::int64_t LoadPlan::parameters() const {
   return count;
 }
 
+const ModulePlan& LoadPlan::module_with(ModuleId id) const {
+  return *std::ranges::find(modules, id, [](const ModulePlan& module) { return module.spec.id; });
+}
+
 bool LoadPlan::saves_tied() const {
-  const ModulePlan& embedding = modules.front();
-  const ModulePlan& head = modules.back();
-  return (embedding.tied || head.tied) && embedding.format.storage == head.format.storage;
+  return has_tied_head() && modules.front().format.storage == modules.back().format.storage;
 }
 
 std::uint64_t LoadPlan::saved_bytes(const ModulePlan& module) const {

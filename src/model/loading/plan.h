@@ -110,7 +110,11 @@ struct LoadPlan {
   /// The decoder that this rank runs.
   DecoderSpec own_spec() const { return spec.shard(rank, ranks); }
   std::int64_t parameters() const;
-  /// Whether the head and the embedding are one tensor, and can be saved as one.
+  /// The module must exist. A fused module has the id of its first part.
+  const ModulePlan& module_with(ModuleId id) const;
+  /// Whether the head and the embedding are one tensor.
+  bool has_tied_head() const { return modules.front().tied || modules.back().tied; }
+  /// Whether they can be saved as one tensor too.
   bool saves_tied() const;
   /// The size of a module in a checkpoint that is saved by this plan.
   std::uint64_t saved_bytes(const ModulePlan& module) const;
