@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/arithmetic.h"
+#include "base/strings.h"
 #include "model/config.h"
 
 namespace kbit {
@@ -19,13 +20,9 @@ std::string state_name(const std::string& module, Storage storage) {
   return fmt::format("{}{}{}", module, kStateInfix, name_of(storage));
 }
 
-std::string_view text_of(const StoredTensor& tensor) {
-  return {reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size()};
-}
-
 Config read_state(const StoredTensor& tensor) {
   const std::string origin = fmt::format("tensor {} of {}", tensor.name, tensor.path.string());
-  return {parse_json(text_of(tensor), origin), origin};
+  return {parse_json(as_chars(tensor.bytes), origin), origin};
 }
 
 StoredQuantized claim_four_bits(TensorClaims& claims, const std::string& name, Storage storage,
@@ -76,7 +73,7 @@ StoredQuantized claim_four_bits(TensorClaims& claims, const std::string& name, S
 /// Reads the layout of int8 codes: a number in one byte or, from some old releases, a name.
 quant::Int8Order read_order(const StoredTensor& tensor) {
   constexpr std::array<std::string_view, 4> kNames{"row", "col32", "col_turing", "col_ampere"};
-  const std::string_view text = text_of(tensor);
+  const std::string_view text = as_chars(tensor.bytes);
   const size_t number = text.size() == 1 ? static_cast<unsigned char>(text[0])
                                          : std::ranges::find(kNames, text) - kNames.begin();
   if (number >= kNames.size()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 #include "base/arithmetic.h"
 
@@ -11,16 +12,8 @@ namespace {
 /// The largest count up to `limit` that `fits`, by binary search. 0 if none does.
 template <class Predicate>
 int largest_fitting(int limit, const Predicate& fits) {
-  int low = 0;
-  while (low < limit) {
-    const int middle = std::midpoint(limit, low);
-    if (fits(middle)) {
-      low = middle;
-    } else {
-      limit = middle - 1;
-    }
-  }
-  return low;
+  const auto counts = std::views::iota(1, limit + 1);
+  return static_cast<int>(std::ranges::partition_point(counts, fits) - counts.begin());
 }
 
 }  // namespace

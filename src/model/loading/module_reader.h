@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "base/thread_pool.h"
 #include "model/loading/plan.h"
@@ -32,6 +34,8 @@ class ModuleReader {
   Backend& backend_;
   std::optional<ThreadPool> pool_;
   DummyWeights dummy_;
+  /// The dummy weight of a norm.
+  std::vector<std::byte> ones_;
   FourBitModule four_bits_;
   quant::Int8Matrix int8_;
 };

@@ -79,11 +79,6 @@ HostMatrix TransposedSource::read(std::int64_t first_row, std::int64_t count) {
   return {band_.data(), dtype(), count, cols()};
 }
 
-ConstantRow::ConstantRow(float value, DType dtype, std::int64_t cols)
-    : WeightSource(dtype, 1, cols), values_(cols * size_of(dtype)) {
-  convert(std::vector<float>(cols, value).data(), DType::float32, values_.data(), dtype, cols);
-}
-
 const std::byte* DummyWeights::take(DType dtype, std::int64_t count) {
   std::vector<std::byte>& pool = pools_[dtype];
   check_interrupt();

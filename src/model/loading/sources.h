@@ -74,19 +74,6 @@ class TransposedSource final : public WeightSource {
   std::vector<std::byte> band_;
 };
 
-/// One row with the same value throughout.
-class ConstantRow final : public WeightSource {
- public:
-  ConstantRow(float value, DType dtype, std::int64_t cols);
-
-  HostMatrix read(std::int64_t /*first_row*/, std::int64_t /*count*/) override {
-    return {values_.data(), dtype(), 1, cols()};
-  }
-
- private:
-  std::vector<std::byte> values_;
-};
-
 /// Random weights for benchmarks, drawn from a pool that is made once.
 class DummyWeights {
  public:
