@@ -10,11 +10,6 @@ namespace kbit {
 
 namespace {
 
-Parameters held_by(Group& ranks, Parameters parameters) {
-  parameters.ranks = &ranks;
-  return parameters;
-}
-
 /// The mode for the rest of a forward pass once only the batch's output rows are left.
 Mode output_mode(const Batch& batch, const Mode& mode) {
   return Mode::of(mode.tape, batch.output_adapters, mode.dropout_seed);
@@ -24,11 +19,12 @@ Mode output_mode(const Batch& batch, const Mode& mode) {
 
 Decoder::Decoder(DecoderSpec spec, Parameters parameters, std::shared_ptr<Group> ranks)
     : spec_(std::move(spec)),
-      parameters_(held_by(*ranks, std::move(parameters))),
+      parameters_(std::move(parameters)),
       ranks_(std::move(ranks)),
       rope_tables_(spec_.ropes.size()),
       norm_(spec_, parameters_, {ModuleName::final_norm}),
       head_(parameters_, {ModuleName::head}, -1) {
+  parameters_.ranks = ranks_.get();
   Backend& backend = norm_.frozen().weight.backend();
   for (const RopeSpec& rope : spec_.ropes) ropes_.push_back(make_rope(backend, rope));
   for (int i = 0; i < std::ssize(spec_.layers); ++i)

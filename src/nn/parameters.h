@@ -29,7 +29,9 @@ struct Parameters {
   Group* ranks = nullptr;
 
   /// Null unless the module is row-parallel, so that the ranks must sum their results.
-  Group* row_parallel_ranks(ModuleId module) const;
+  Group* row_parallel_ranks(ModuleId module) const {
+    return ranks != nullptr && ranks->size() > 1 && row_parallel.contains(module) ? ranks : nullptr;
+  }
 };
 
 /// Computes the derived members of each Lora. It is defined in adapter.cpp.

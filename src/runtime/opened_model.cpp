@@ -118,8 +118,8 @@ void OpenedModel::plan_adapter() {
 
 AdapterPlan OpenedModel::checked_adapter(const ModelFiles& files, const LoadPlan& base) const {
   AdapterPlan checked = AdapterPlan::saved(base, *files.adapter);
-  const BaseCheck check{as_base(base), repository};
-  for (std::string& warning : check.run(*files.adapter, checked, files.base_choice))
+  for (std::string& warning :
+       check_base(*files.adapter, checked, files.base_choice, as_base(base), repository))
     checked.warnings.push_back(std::move(warning));
   return checked;
 }

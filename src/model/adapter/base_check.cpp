@@ -59,8 +59,9 @@ std::string merged_entry(const AdapterPlan& plan, const AdapterBase& recorded) {
   return recorded.lineage.empty() ? plan.digest() : plan.digest() + "-" + recorded.lineage;
 }
 
-std::vector<std::string> BaseCheck::run(const Repository& adapter, const AdapterPlan& plan,
-                                        BaseChoice choice) const {
+std::vector<std::string> check_base(const Repository& adapter, const AdapterPlan& plan,
+                                    BaseChoice choice, const AdapterBase& in_use,
+                                    const Repository& files) {
   const AdapterBase recorded = AdapterBase::read(adapter);
   require_not_merged(adapter.name(), plan, recorded, in_use);
   const std::vector<std::string> changes =

@@ -14,15 +14,11 @@ enum class BaseChoice { adapters, users };
 /// What a merged model lists for the adapter: its digest, and its lineage if it has one.
 std::string merged_entry(const AdapterPlan& plan, const AdapterBase& recorded);
 
-struct BaseCheck {
-  /// Throws if the adapter is already merged into the base, or if the base that its config names
-  /// has changed. Returns a warning for each other difference from the recorded base.
-  std::vector<std::string> run(const Repository& adapter, const AdapterPlan& plan,
-                               BaseChoice choice) const;
-
-  /// What an adapter that was trained now would record.
-  AdapterBase in_use;
-  const Repository& files;
-};
+/// Throws if the adapter is already merged into the base, or if the base that its config names has
+/// changed. Returns a warning for each other difference from the recorded base. `in_use` is what an
+/// adapter that was trained now would record, and `files` are that base's.
+std::vector<std::string> check_base(const Repository& adapter, const AdapterPlan& plan,
+                                    BaseChoice choice, const AdapterBase& in_use,
+                                    const Repository& files);
 
 }  // namespace kbit

@@ -1,7 +1,7 @@
 // ChatGLM2, ChatGLM3 and GLM-4 in their original layout: the network of glm.cpp under other names.
-#include "model/families/chatglm_tokenizer.h"
 #include "model/families/llama.h"
 #include "model/families/rope_config.h"
+#include "model/families/tokenizer_classes.h"
 
 namespace kbit {
 namespace {

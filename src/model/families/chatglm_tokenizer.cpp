@@ -1,6 +1,4 @@
 // The tokenizer classes and chat formats of ChatGLM2, ChatGLM3 and GLM-4 in their original layout.
-#include "model/families/chatglm_tokenizer.h"
-
 #include <optional>
 #include <string>
 #include <string_view>
