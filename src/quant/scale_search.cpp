@@ -78,7 +78,7 @@ class BlockSearch {
       if (const Fit fit = refitted(scale); fit.explained > best.explained) best = fit;
     };
     for (int i = 0; i < kTrials; ++i) {
-      const float scale = kLeastShare + kShareStep * static_cast<float>(i);
+      const float scale = kMinFraction + kFractionStep * static_cast<float>(i);
       consider(scale);
       if (!ranked_book_.is_symmetric()) consider(-scale);
     }
@@ -146,15 +146,15 @@ class BlockSearch {
   // The scales that are tried, as fractions of the largest magnitude. More of them lower the
   // squared error, but not a model's KL.
   static constexpr int kTrials = 7;
-  static constexpr float kLeastShare = 0.9F;
-  static constexpr float kShareStep = 0.04F;
-  static constexpr size_t kMostVectors = 4096 / lanes::kCount;
+  static constexpr float kMinFraction = 0.9F;
+  static constexpr float kFractionStep = 0.04F;
+  static constexpr size_t kMaxVectors = 4096 / lanes::kCount;
 
   const RankedBook ranked_book_;
   const Importance importance_;
   size_t vectors_ = 0;
-  std::array<Floats, kMostVectors> values_{};
-  std::array<Floats, kMostVectors> weights_{};
+  std::array<Floats, kMaxVectors> values_{};
+  std::array<Floats, kMaxVectors> weights_{};
 };
 
 }  // namespace

@@ -231,11 +231,11 @@ void GgufVocabulary::describe_ends(std::vector<TokenId> end_ids, gguf::Metadata&
 }
 
 std::string GgufVocabulary::name_for_llama_cpp(std::string name) const {
-  const auto swallows = [](const auto& entry) { return entry.second.rstrip; };
+  const auto strips_right = [](const auto& entry) { return entry.second.rstrip; };
   // llama.cpp fails to load a Phi-3 model if one of these tokens is missing.
   const auto exists = [&](const char* token) { return std::ranges::count(tokens_, token) > 0; };
   const bool is_like_phi3 =
-      std::ranges::any_of(pipeline_.added_tokens.by_id(), swallows) &&
+      std::ranges::any_of(pipeline_.added_tokens.by_id(), strips_right) &&
       std::ranges::all_of(std::array{"<unk>", "<s>", "</s>", "<|endoftext|>"}, exists);
   for (const std::string_view mark : {"phi-3", "phi3"}) {
     for (size_t at = 0; (at = ascii_lower(name).find(mark, at)) != std::string::npos;) {

@@ -60,8 +60,8 @@ void require_finite(const ModulePlan& module, std::string_view values, bool befo
   }
 }
 
-float dora_factor(float magnitude, double squared_length) {
-  return squared_length > 0 ? static_cast<float>(magnitude / std::sqrt(squared_length)) : 0;
+float dora_factor(float magnitude, double squared_norm) {
+  return squared_norm > 0 ? static_cast<float>(magnitude / std::sqrt(squared_norm)) : 0;
 }
 
 DequantizedRows start_of(const ModulePlan& module, const Updates& updates, ModuleReader& reader) {

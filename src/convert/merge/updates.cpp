@@ -114,8 +114,8 @@ LowRankUpdate Updates::low_rank(const ModuleSpec& module) {
                         &a[expert * rank * module.cols] + rank * module.cols);
   }
   for (float& value : update.left) value *= first->scale;
-  if (const AdapterTensor* lengths = find(module.id, Kind::magnitude))
-    update.magnitude = values(*lengths);
+  if (const AdapterTensor* magnitude = find(module.id, Kind::magnitude))
+    update.magnitude = values(*magnitude);
   return update;
 }
 

@@ -66,7 +66,7 @@ class PeftAdapter {
   PeftAdapter(const AdapterPlan& plan, const LoadPlan& model, Backend& backend, bool is_trained,
               std::uint64_t seed);
 
-  /// For Decoder::use.
+  /// For Decoder::prepare, and for batches to name.
   const std::shared_ptr<Adapter>& modules() const { return modules_; }
   /// The parameters alias the tensors of `modules()`, where each expert has a slice of its stack.
   /// So values and gradients must be changed in place.

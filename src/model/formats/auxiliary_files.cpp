@@ -12,7 +12,7 @@ namespace kbit {
 namespace {
 
 /// An offline cache may well lack the files that kbit itself does not read.
-enum class Need { always, if_at_hand };
+enum class Need { always, if_available };
 
 void copy_files(const Repository& repository, const fs::path& folder, Need need,
                 std::initializer_list<std::string> patterns) {
@@ -49,16 +49,16 @@ void copy_auxiliary_files(const Repository& repository, const fs::path& folder) 
   if (tokenizer_class.format != text::TokenizerClass::Format::tokenizer_json) {
     text::read_tokenizer_files(repository, tokenizer_class);
   }
-  copy_files(repository, folder, Need::if_at_hand,
+  copy_files(repository, folder, Need::if_available,
              {"special_tokens_map.json", "added_tokens.json", "tokenizer.model", "vocab.json",
               "merges.txt", "tokenization_*.py", "*LICENSE*", "NOTICE*", "USE_POLICY*"});
 }
 
 void copy_files_for_transformers(const Repository& repository, const Config& config,
                                  const fs::path& folder) {
-  copy_files(repository, folder, Need::if_at_hand, {"*processor_config.json"});
+  copy_files(repository, folder, Need::if_available, {"*processor_config.json"});
   // The modules that the config names import others.
-  if (config.has("auto_map")) copy_files(repository, folder, Need::if_at_hand, {"*.py"});
+  if (config.has("auto_map")) copy_files(repository, folder, Need::if_available, {"*.py"});
 }
 
 }  // namespace kbit

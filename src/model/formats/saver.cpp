@@ -93,8 +93,8 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
     const std::uint64_t bytes = plan.saved_bytes(module);
     if (bytes == 0) continue;
     // Older releases of transformers want a module's tensors in one shard.
-    constexpr std::uint64_t kBooksAndState = 1400;
-    writer.keep_together(bytes + (is_quantized(module.format.storage) ? kBooksAndState : 0));
+    constexpr std::uint64_t kQuantStateBytes = 1400;
+    writer.keep_together(bytes + (is_quantized(module.format.storage) ? kQuantStateBytes : 0));
     save_module(writer, module, reader, plan.quantization.value_or(Quantization()).quant_storage);
     progress.advance(work_of(module));
   }

@@ -11,7 +11,7 @@ namespace kbit {
 namespace {
 
 /// The gains that scale each row to a length of 1. Scaling the weights themselves would round them.
-Tensor inverse_lengths(const Matrix& matrix, Backend& backend) {
+Tensor inverse_row_norms(const Matrix& matrix, Backend& backend) {
   std::vector<float> values = backend.download<float>(backend.squared_row_norms(matrix));
   for (float& value : values) value = 1 / std::max(std::sqrt(value), 1e-12F);
   return backend.upload(values);
@@ -51,7 +51,7 @@ void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
       if (module.spec.sharding.is_row_parallel()) parameters.row_parallel.insert(slice.id);
       parameters.matrices[slice.id] = {
           matrix, slice.has_bias ? bias.columns(slice.rows.first, slice.rows.count) : Tensor(),
-          normalize_rows ? inverse_lengths(*matrix, backend) : Tensor()};
+          normalize_rows ? inverse_row_norms(*matrix, backend) : Tensor()};
     }
   };
   if (is_four_bit(module.format.storage)) return load_parts(reader.four_bits(module).matrix);
