@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/arithmetic.h"
 #include "base/interrupt.h"
 #include "model/loading/loader.h"
 #include "model/loading/memory_plan.h"

@@ -1,6 +1,5 @@
 #include "engine/grammar/grammar.h"
 
-#include <algorithm>
 #include <map>
 
 #include "base/error.h"

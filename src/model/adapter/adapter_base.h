@@ -3,7 +3,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "formats/repository.h"
 #include "kbit/model.h"
