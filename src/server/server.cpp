@@ -51,7 +51,7 @@ std::optional<HttpResponse> fixed_response(std::string_view path) {
                         fmt::format("{}; charset=utf-8", type),
                         std::string(text),
                         {{"Cache-Control", "no-cache"},
-                         {"Content-Security-QuantPolicy",
+                         {"Content-Security-Policy",
                           "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; "
                           "connect-src 'self'; base-uri 'none'; form-action 'none'; "
                           "frame-ancestors 'none'"}}};

@@ -126,6 +126,14 @@ def test_an_api_key_guards_all_that_reaches_the_model(kbit, tiny):
         assert "secret" not in server.log()
 
 
+@pytest.mark.parametrize("path", ["/", "/page.css", "/page.js"])
+def test_the_page_has_a_content_security_policy(server, path):
+    response = server.request("GET", path)
+    directives = response.getheader("Content-Security-Policy", "").split("; ")
+    assert {"default-src 'none'", "script-src 'self'", "frame-ancestors 'none'"} <= set(directives)
+    assert response.getheader("X-Content-Type-Options") == "nosniff"
+
+
 def test_other_sites_are_kept_out_unless_allowed(kbit, tiny, server):
     assert server.url.startswith("http://127.0.0.1:")
     site, body = "https://app.test", {"prompt": "Hi"}
