@@ -18,6 +18,13 @@ Tokenizer::State::State(const Repository& repository, const TokenizerOptions& op
   chat = text::ChatFormat::load(repository, tokenizer, options, tokenizer_class);
 }
 
+std::uint64_t AdapterMemory::total() {
+  std::erase_if(sizes_, [](const auto& entry) { return entry.first.expired(); });
+  std::uint64_t sum = 0;
+  for (const auto& [adapter, bytes] : sizes_) sum += bytes;
+  return sum;
+}
+
 std::shared_ptr<const EngineAdapter> load_frozen_adapter(const AdapterPlan& adapter,
                                                          const LoadPlan& plan, Backend& backend,
                                                          Decoder& decoder) {
@@ -103,17 +110,14 @@ Model::State::State(const State& other, const OpenedModel& opened)
                                 .fitting_context = other.info.context});
   if (!opened.adapter_plan) return;
 
-  std::erase_if(shared->added, [](const auto& entry) { return entry.first.expired(); });
-  std::uint64_t room = spare_bytes;
-  for (const auto& [earlier, bytes] : shared->added) room -= bytes;
-  if (plan.adapter_bytes > room) {
+  if (const std::uint64_t room = spare_bytes - shared->added.total(); plan.adapter_bytes > room) {
     throw error("the adapter takes {}, but the budget leaves {}", format_bytes(plan.adapter_bytes),
                 format_bytes(room))
         .cure("unload another, or load the model with more memory or a shorter context");
   }
   for (const std::string& warning : opened.adapter_plan->warnings) log::warning("{}", warning);
   adapter = load_frozen_adapter(*opened.adapter_plan, plan, *backend, *decoder);
-  shared->added.emplace_back(adapter, plan.adapter_bytes);
+  shared->added.add(adapter, plan.adapter_bytes);
 }
 
 Model::State::~State() {

@@ -27,6 +27,18 @@ struct Tokenizer::State {
   std::optional<text::ChatFormat> chat;
 };
 
+/// Counts the memory of each adapter for as long as anything holds it.
+class AdapterMemory {
+ public:
+  void add(const std::shared_ptr<const EngineAdapter>& adapter, std::uint64_t bytes) {
+    sizes_.emplace_back(adapter, bytes);
+  }
+  std::uint64_t total();
+
+ private:
+  std::vector<std::pair<std::weak_ptr<const EngineAdapter>, std::uint64_t>> sizes_;
+};
+
 struct Model::State {
   /// Settings for a server, which loads its own tokenizers.
   struct Serving {
@@ -38,8 +50,8 @@ struct Model::State {
     /// Held during each call that uses the device. It is recursive so that a call from a callback
     /// fails rather than deadlocks.
     std::recursive_mutex mutex;
-    /// The adapters that were added later, with their sizes.
-    std::vector<std::pair<std::weak_ptr<const EngineAdapter>, std::uint64_t>> added;
+    /// The adapters that were added after loading.
+    AdapterMemory added;
   };
 
   explicit State(OpenedModel& opened, std::optional<Serving> serving = {});

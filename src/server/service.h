@@ -2,10 +2,12 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/request_memory.h"
+#include "runtime/model_state.h"
 #include "server/dispatcher.h"
 #include "server/served_model.h"
 
@@ -16,16 +18,13 @@ class Service {
  public:
   using Models = std::vector<std::shared_ptr<const ServedModel>>;
 
-  /// If `model` is an adapter, it comes first, and its base is served too.
-  Service(const std::string& model, const ServeOptions& options);
-  Service(const Service&) = delete;
-  Service& operator=(const Service&) = delete;
-  ~Service();
+  /// If the model of that name is an adapter, it comes first, and its base is served too.
+  Service(const std::string& name, const ServeOptions& given);
 
-  const ModelInfo& info() const;
-  Dispatcher& dispatcher() const;
+  const ModelInfo& info() const { return base_->info; }
+  Dispatcher& dispatcher() const { return *dispatcher_; }
   /// The host memory that the model, its KV cache and its adapters leave for requests.
-  const std::shared_ptr<RequestMemory>& request_memory() const;
+  const std::shared_ptr<RequestMemory>& request_memory() const { return request_memory_; }
   /// The engine's or a rank's fatal error, or null.
   std::exception_ptr failure() const;
   /// Tells the ranks that the process is shutting down.
@@ -42,8 +41,34 @@ class Service {
   bool unload_adapter(const std::string& name);
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  /// An adapter that has been checked, and whose weights are still in their file.
+  struct PendingAdapter {
+    std::shared_ptr<ServedModel> model;
+    AdapterPlan plan;
+    /// The adapter's reservation in the request memory, if it needs one.
+    std::shared_ptr<void> room;
+  };
+
+  /// `adapted` is the base with the adapter, and has planned it.
+  PendingAdapter check_adapter(const OpenedModel& adapted, std::vector<std::string> names);
+  std::shared_ptr<const ServedModel> load(PendingAdapter pending);
+
+  ServeOptions options_;
+  OpenedModel opened_;
+  std::string base_name_;
+  std::unique_ptr<Model::State> base_;
+  std::optional<LoadPlan> plan_;
+  std::shared_ptr<RequestMemory> request_memory_;
+  std::unique_ptr<Dispatcher> dispatcher_;
+
+  /// Held while an adapter loads. It guards the next three members.
+  std::mutex loading_;
+  ServedVocabularies vocabularies_;
+  AdapterMemory adapter_memory_;
+  std::uint64_t adapter_budget_ = 0;
+
+  mutable std::mutex listing_;
+  Models models_;
 };
 
 }  // namespace kbit
