@@ -97,7 +97,7 @@ size_t digest_of_tokenizer(const Repository& repository) {
 }  // namespace
 
 std::shared_ptr<const grammar::TokenTrie> ServedVocabulary::trie() const {
-  std::call_once(is_sorted_, [&] { trie_ = std::make_shared<grammar::TokenTrie>(*tokenizer); });
+  std::call_once(is_trie_built_, [&] { trie_ = std::make_shared<grammar::TokenTrie>(*tokenizer); });
   return trie_;
 }
 

@@ -29,7 +29,7 @@ class ServedVocabulary {
   const std::shared_ptr<const text::Tokenizer> tokenizer;
 
  private:
-  mutable std::once_flag is_sorted_;
+  mutable std::once_flag is_trie_built_;
   mutable std::shared_ptr<const grammar::TokenTrie> trie_;
 };
 

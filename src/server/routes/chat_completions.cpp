@@ -46,7 +46,7 @@ class ChatReply final : public Reply {
       send_delta(index, event.logprobs);
     } else if (event.logprobs) {
       if (!choice.logprobs.empty()) choice.logprobs += ',';
-      choice.logprobs += to_text(describe(*event.logprobs));
+      choice.logprobs += dump_json(describe(*event.logprobs));
     }
     if (event.finish == Finish::none) return;
 
@@ -109,7 +109,7 @@ class ChatReply final : public Reply {
     if (generation.is_streamed) return finish_choices(kChunk, {});
     std::vector<std::string> all;
     for (size_t index = 0; index < choices_.size(); ++index) {
-      std::string& text = all.emplace_back(to_text(take(index, "message")));
+      std::string& text = all.emplace_back(dump_json(take(index, "message")));
       const std::string listed = std::exchange(choices_[index].logprobs, {});
       text.pop_back();
       if (listed.empty()) {

@@ -20,6 +20,8 @@ struct Chat {
 
 /// Reads the messages of a Chat Completions request.
 Chat read_chat(Fields& body, Reservation& memory);
+/// Reads the conversation of a Responses request: `instructions`, `input`, `text` and `reasoning`.
+Chat read_responses_input(Fields& body, Reservation& memory);
 /// Reads the tools and the template variables, and sets the prompt, output format and grammar.
 void prepare_chat(RouteContext& context, Chat chat, GenerationRequest& generation);
 

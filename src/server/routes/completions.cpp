@@ -100,7 +100,7 @@ class CompletionReply final : public Reply {
   void on_end() override {
     std::vector<std::string> all;
     all.reserve(choices_.size());
-    for (size_t index = 0; index < choices_.size(); ++index) all.push_back(to_text(take(index)));
+    for (size_t index = 0; index < choices_.size(); ++index) all.push_back(dump_json(take(index)));
     finish_choices(kObject, std::move(all));
   }
 

@@ -43,12 +43,8 @@ HttpResponse ApiError::to_response() const {
   return response;
 }
 
-std::string to_text(const Json& json) {
-  return dump_json(json);
-}
-
 HttpResponse json_response(const Json& json) {
-  return {200, "application/json", to_text(json)};
+  return {200, "application/json", dump_json(json)};
 }
 
 std::uint64_t parsed_bytes(std::string_view text) {
@@ -103,7 +99,7 @@ std::string Fields::path_of(std::string_view key) const {
 ApiError Fields::invalid(std::string_view key, std::string_view expected) const {
   constexpr size_t kMaxShown = 60;
   const auto found = object_->find(key);
-  std::string value = found == object_->end() ? "missing" : to_text(*found);
+  std::string value = found == object_->end() ? "missing" : dump_json(*found);
   if (value.size() > kMaxShown) value = value.substr(0, kMaxShown) + "...";
   return {error("{} is {}, where {} is expected", path_of(key), value, expected), path_of(key)};
 }

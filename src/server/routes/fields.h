@@ -10,7 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/json_numbers.h"
 #include "server/http/http.h"
 
 namespace kbit::server {
@@ -33,7 +33,6 @@ class ApiError : public Error {
   std::string code;
 };
 
-std::string to_text(const Json& json);
 HttpResponse json_response(const Json& json);
 /// A bound on the memory of the value that `text` is parsed into.
 std::uint64_t parsed_bytes(std::string_view text);

@@ -149,7 +149,7 @@ std::vector<TokenId> read_ids(const Fields& body, const char* key, const Json& v
   for (const Json& id : value) {
     if (!id.is_number_integer()) throw body.invalid(key, "a list of token ids");
     if (id.get<double>() < 0 || id.get<double>() >= vocab_size)
-      throw outside_vocabulary(key, to_text(id), vocab_size);
+      throw outside_vocabulary(key, dump_json(id), vocab_size);
     ids.push_back(id.get<TokenId>());
   }
   return ids;

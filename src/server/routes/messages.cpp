@@ -86,7 +86,7 @@ Json as_glm4_messages(const Json& messages, const Json& tools) {
       const std::string content = message["content"].get<std::string>();
       if (!content.empty()) add("assistant", content);
       for (const Json& call : message["tool_calls"])
-        add("assistant", to_text(call["function"]["arguments"]))["metadata"] =
+        add("assistant", dump_json(call["function"]["arguments"]))["metadata"] =
             call["function"]["name"];
     }
   }

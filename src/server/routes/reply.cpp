@@ -136,7 +136,7 @@ void Reply::respond(std::string json_text) {
 void Reply::send(const Json& data, std::string_view name, bool is_last) {
   is_streaming_ = true;
   const std::string label = name.empty() ? "" : fmt::format("event: {}\n", name);
-  std::string text = fmt::format("{}data: {}\n\n", label, to_text(data));
+  std::string text = fmt::format("{}data: {}\n\n", label, dump_json(data));
   // After a failure, sequences may still be running.
   if (is_last && !has_failed_) memory_.release();
   exchange_->stream(std::move(text), is_last);
@@ -179,10 +179,10 @@ void Reply::finish_choices(const char* object, std::vector<std::string> choices)
     memory_.release();
     return exchange_->stream("data: [DONE]\n\n", true);
   }
-  std::string body = to_text(envelope(object));
+  std::string body = dump_json(envelope(object));
   body.pop_back();
   body += R"(,"choices":[)";
-  const std::string end = fmt::format(R"(],"usage":{}}})", to_text(usage_as_json()));
+  const std::string end = fmt::format(R"(],"usage":{}}})", dump_json(usage_as_json()));
   size_t size = body.size() + end.size();
   for (const std::string& choice : choices) size += choice.size() + 1;
   body.reserve(size);

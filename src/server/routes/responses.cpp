@@ -1,8 +1,8 @@
 // POST /v1/responses, without anything that needs a stored response.
 #include <array>
 
+#include "server/routes/chat_request.h"
 #include "server/routes/reply.h"
-#include "server/routes/responses_input.h"
 
 namespace kbit::server {
 namespace {
@@ -19,7 +19,7 @@ OutputCosts costs_of_response(const Json& request, bool is_streamed) {
                                   : OutputCosts{.text = 10, .logprob = 700};
   for (const char* key : kRepeatedKeys) {
     if (request.contains(key))
-      costs.repeated += (is_streamed ? 12 : 4) * parsed_bytes(to_text(request[key]));
+      costs.repeated += (is_streamed ? 12 : 4) * parsed_bytes(dump_json(request[key]));
   }
   return costs;
 }
@@ -83,7 +83,7 @@ class ResponsesReply final : public Reply {
     counts["output_tokens"] = usage.generated;
     counts["output_tokens_details"]["reasoning_tokens"] = usage.reasoning;
     counts["total_tokens"] = usage.prompt + usage.generated;
-    if (!generation.is_streamed) return respond(to_text(response_));
+    if (!generation.is_streamed) return respond(dump_json(response_));
     announce(std::string("response.") + status, true);
   }
 

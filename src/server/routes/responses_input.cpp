@@ -1,5 +1,5 @@
-#include "server/routes/responses_input.h"
-
+// Reads the conversation of a request to /v1/responses.
+#include "server/routes/chat_request.h"
 #include "server/routes/messages.h"
 
 namespace kbit::server {
