@@ -65,13 +65,6 @@ Tensor gathered_tensor(const Value& value, Field field, Gathered what) {
   return value.requires_grad() ? *value.gradient : Tensor();
 }
 
-struct LoraSettings {
-  float scale;
-  float dropout;
-  int dropout_stream;
-  bool needs_magnitude;
-};
-
 }  // namespace
 
 void put_shard(Message& message, const Adapter& whole, const Shard& shard) {
@@ -84,7 +77,7 @@ void put_shard(Message& message, const Adapter& whole, const Shard& shard) {
     message.put(id, module.parts, module.tokens, first_token, module.lora.has_value());
     if (const auto& lora = module.lora) {
       const int stream = shard.sharding_of(id).is_row_parallel() ? shard.rank() : 0;
-      message.put(LoraSettings{lora->scale, lora->dropout, stream, lora->needs_magnitude});
+      message.put(lora->scale, lora->dropout, stream, lora->needs_magnitude);
     }
     for_each_field(module, [&](Field field, const Value& value) {
       const TensorShard piece = shard_tensor(value.data, field, id, module.parts, shard);
@@ -108,20 +101,19 @@ void take_shard(Message& message, Backend& backend, Adapter& local) {
     module.first_token = message.take<TokenId>();
     if (message.take<bool>()) {
       Lora& lora = module.lora ? *module.lora : module.lora.emplace();
-      const auto settings = message.take<LoraSettings>();
-      lora.scale = settings.scale;
-      lora.dropout = settings.dropout;
-      lora.dropout_stream = settings.dropout_stream;
-      lora.needs_magnitude = settings.needs_magnitude;
+      lora.scale = message.take<float>();
+      lora.dropout = message.take<float>();
+      lora.dropout_stream = message.take<int>();
+      lora.needs_magnitude = message.take<bool>();
     }
     for_each_field(module, [&](Field, Value& value) {
       const auto rows = message.take<std::int64_t>();
       if (rows == 0) return;
       const auto values = message.take<std::vector<float>>();
-      const bool is_traced = message.take<bool>();
+      const bool requires_grad = message.take<bool>();
       if (value) return backend.write(value.data, values.data());
       value.data = backend.upload(values, rows);
-      if (is_traced)
+      if (requires_grad)
         value.gradient =
             std::make_shared<Tensor>(backend.upload(std::vector<float>(values.size()), rows));
     });

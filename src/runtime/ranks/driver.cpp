@@ -41,6 +41,68 @@ std::vector<std::vector<train::MicroBatch>> divide_rows(
   return divided;
 }
 
+/// Data parallelism: divides the rows among the replicas, so that each has about as many tokens.
+class DriverRunner final : public train::MicroBatchRunner {
+ public:
+  DriverRunner(Backend& backend, DriverDecoder& decoder, Compute compute,
+               const train::MicroBatchLimits& limits, const Adapter* adapter)
+      : MicroBatchRunner(backend, decoder, compute, limits, decoder.local(adapter)),
+        driver_(decoder),
+        settings_{compute, limits, adapter} {}
+
+  train::Score accumulate_gradients(std::span<const train::MicroBatch> micro_batches, float weight,
+                                    std::uint64_t seed) override {
+    const train::Score score = run_all(
+        micro_batches,
+        {settings_.compute, settings_.limits, settings_.adapter, /*learns=*/true, weight, seed});
+    driver_.gather(*settings_.adapter, Gathered::gradients);
+    return score;
+  }
+
+  train::Score evaluate_all(std::span<const train::MicroBatch> micro_batches) override {
+    return run_all(micro_batches, settings_);
+  }
+
+ private:
+  train::Score run_all(std::span<const train::MicroBatch> micro_batches,
+                       MicroBatchSettings settings) {
+    Transport& transport = driver_.transport();
+    const int width = driver_.ranks_in_replica();
+    const int replicas = transport.size() / width;
+    auto divided = divide_rows(micro_batches, replicas, settings.limits);
+    const size_t rounds =
+        std::ranges::max(divided, {}, [](const auto& own) { return own.size(); }).size();
+    for (auto& own : divided) own.resize(rounds);
+
+    std::optional<Progress> progress;
+    if (!settings.learns) progress.emplace("scoring", rounds, Progress::Unit::items);
+    Random seeds(settings.dropout_seed);
+    train::Score sum;
+    for (size_t round = 0; round < rounds; ++round) {
+      in_lockstep(transport, [&] {
+        // The driver's own replica comes last, so that its dropout seed stays in the settings.
+        for (int replica = replicas - 1; replica >= 0; --replica) {
+          settings.dropout_seed = seeds.bits();
+          Message command = Message().put(Command::run_micro_batch, settings);
+          put_rows(command, divided[replica][round]);
+          transport.send(command, std::max(1, replica * width), (replica + 1) * width);
+        }
+        const train::MicroBatch& rows = divided[0][round];
+        sum += settings.learns ? forward_backward(rows, settings.weight, settings.dropout_seed)
+                               : evaluate(rows);
+        driver_.backend().wait();
+        for (int replica = 1; replica < replicas; ++replica)
+          sum += transport.receive(replica * width).take<train::Score>();
+      });
+      if (progress) progress->advance(1);
+    }
+    return sum;
+  }
+
+  DriverDecoder& driver_;
+  const MicroBatchSettings settings_;
+};
+
 }  // namespace
 
 DriverDecoder::DriverDecoder(Transport& transport, const LoadPlan& plan, Parameters parameters,
@@ -159,54 +221,6 @@ Tensor DriverDecoder::token_losses(const Tensor& hidden, const Tensor& targets,
     transport_.send(command, 1, ranks_);
     return Decoder::token_losses(hidden, targets, local(adapter));
   });
-}
-
-train::Score DriverRunner::accumulate_gradients(std::span<const train::MicroBatch> micro_batches,
-                                                float weight, std::uint64_t seed) {
-  const train::Score score = run_all(
-      micro_batches,
-      {settings_.compute, settings_.limits, settings_.adapter, /*learns=*/true, weight, seed});
-  driver_.gather(*settings_.adapter, Gathered::gradients);
-  return score;
-}
-
-train::Score DriverRunner::evaluate_all(std::span<const train::MicroBatch> micro_batches) {
-  return run_all(micro_batches, settings_);
-}
-
-train::Score DriverRunner::run_all(std::span<const train::MicroBatch> micro_batches,
-                                   MicroBatchSettings settings) {
-  Transport& transport = driver_.transport();
-  const int width = driver_.ranks_in_replica();
-  const int replicas = transport.size() / width;
-  auto divided = divide_rows(micro_batches, replicas, settings.limits);
-  const size_t rounds =
-      std::ranges::max(divided, {}, [](const auto& own) { return own.size(); }).size();
-  for (auto& own : divided) own.resize(rounds);
-
-  std::optional<Progress> progress;
-  if (!settings.learns) progress.emplace("scoring", rounds, Progress::Unit::items);
-  Random seeds(settings.dropout_seed);
-  train::Score sum;
-  for (size_t round = 0; round < rounds; ++round) {
-    in_lockstep(transport, [&] {
-      // The driver's own replica comes last, so that its dropout seed stays in the settings.
-      for (int replica = replicas - 1; replica >= 0; --replica) {
-        settings.dropout_seed = seeds.bits();
-        Message command = Message().put(Command::run_micro_batch, settings);
-        put_rows(command, divided[replica][round]);
-        transport.send(command, std::max(1, replica * width), (replica + 1) * width);
-      }
-      const train::MicroBatch& rows = divided[0][round];
-      sum += settings.learns ? forward_backward(rows, settings.weight, settings.dropout_seed)
-                             : evaluate(rows);
-      driver_.backend().wait();
-      for (int replica = 1; replica < replicas; ++replica)
-        sum += transport.receive(replica * width).take<train::Score>();
-    });
-    if (progress) progress->advance(1);
-  }
-  return sum;
 }
 
 std::unique_ptr<train::MicroBatchRunner> make_micro_batch_runner(

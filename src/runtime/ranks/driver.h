@@ -68,28 +68,8 @@ class DriverDecoder final : public Decoder {
   std::map<AdapterId, Scattered> scattered_;
 };
 
-/// Data parallelism: divides the rows among the replicas, so that each has about as many tokens.
-class DriverRunner final : public train::MicroBatchRunner {
- public:
-  DriverRunner(Backend& backend, DriverDecoder& decoder, Compute compute,
-               const train::MicroBatchLimits& limits, const Adapter* adapter)
-      : MicroBatchRunner(backend, decoder, compute, limits, decoder.local(adapter)),
-        driver_(decoder),
-        settings_{compute, limits, adapter} {}
-
-  train::Score accumulate_gradients(std::span<const train::MicroBatch> micro_batches, float weight,
-                                    std::uint64_t seed) override;
-  train::Score evaluate_all(std::span<const train::MicroBatch> micro_batches) override;
-
- private:
-  train::Score run_all(std::span<const train::MicroBatch> micro_batches,
-                       MicroBatchSettings settings);
-
-  DriverDecoder& driver_;
-  const MicroBatchSettings settings_;
-};
-
-/// Returns a DriverRunner for a DriverDecoder, and otherwise a plain runner.
+/// For a DriverDecoder, returns a runner that divides the rows among the replicas. For any other
+/// decoder, returns a plain one.
 std::unique_ptr<train::MicroBatchRunner> make_micro_batch_runner(
     Backend& backend, Decoder& decoder, Compute compute, const train::MicroBatchLimits& limits,
     const Adapter* adapter);
