@@ -43,8 +43,9 @@ void check_options(const EvalOptions& options, int least_context, int most_conte
 
 }  // namespace
 
-void Model::State::read(std::span<const TokenId> ids,
-                        const std::function<void(int position, const Tensor& hidden)>& on_hidden) {
+void Model::State::prefill(
+    std::span<const TokenId> ids,
+    const std::function<void(int position, const Tensor& hidden)>& on_hidden) {
   // Chunks are small, so that their logits take little memory.
   constexpr std::int64_t kRows = 64;
   EngineCall call(*this);
@@ -59,7 +60,7 @@ void Model::State::read(std::span<const TokenId> ids,
 
 Tensor Model::State::hidden_states(std::span<const TokenId> ids) {
   Tensor all = backend->allocate(DType::float32, std::ssize(ids), decoder->spec().hidden_size);
-  read(ids, [&](int position, const Tensor& hidden) {
+  prefill(ids, [&](int position, const Tensor& hidden) {
     backend->write(all.slice(position, hidden.rows()), backend->download<float>(hidden).data());
   });
   return all;
@@ -72,7 +73,7 @@ std::vector<float> Model::State::logits_of(const Tensor& hidden) const {
 
 std::vector<float> Model::State::logits(std::span<const TokenId> ids) {
   std::vector<float> all;
-  read(ids, [&](int position, const Tensor& hidden) {
+  prefill(ids, [&](int position, const Tensor& hidden) {
     const size_t width = info.vocab_size;
     all.resize(ids.size() * width);
     std::ranges::copy(logits_of(hidden), &all[position * width]);
@@ -122,7 +123,7 @@ Evaluation Model::State::evaluate(std::string_view text, const EvalOptions& opti
   KlDivergence divergence;
   for (const auto& window : windows) {
     const Tensor their_hidden = other ? other->hidden_states(window) : Tensor();
-    read(window, [&](int position, const Tensor& hidden) {
+    prefill(window, [&](int position, const Tensor& hidden) {
       const auto ours = file || other ? logits_of(hidden) : std::vector<float>();
       if (file) file->write(std::as_bytes(std::span(ours)));
       // The state at position p predicts the token at p + 1.

@@ -47,15 +47,17 @@ void add_micro_batches(std::span<const Example* const> rows, const MicroBatchLim
 std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
                                 const MicroBatchLimits& limits, const AdapterShape& adapter,
                                 bool has_float_head) {
-  const std::int64_t kept_size = compute == Compute::float32 ? 4 : 2;
-  std::int64_t kept = 0;
-  std::int64_t passing = 0;
+  const std::int64_t saved_value_bytes = compute == Compute::float32 ? 4 : 2;
+  // Bytes per token: what all layers save for the backward pass, and the peak of any one layer.
+  std::int64_t saved = 0;
+  std::int64_t transient = 0;
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
     const BlockCost cost = training_cost(spec, spec.layers[i], adapter);
-    const std::int64_t taped = kept_size * cost.saved + 4 * cost.projections * adapter.rank;
+    const std::int64_t layer_saved =
+        saved_value_bytes * cost.saved + 4 * cost.projections * adapter.rank;
     const bool is_checkpointed = i < limits.checkpointed_layers;
-    kept += is_checkpointed ? 4L * spec.hidden_size : taped;
-    passing = std::max(passing, 4 * cost.backward_peak + (is_checkpointed ? taped : 0));
+    saved += is_checkpointed ? 4L * spec.hidden_size : layer_saved;
+    transient = std::max(transient, 4 * cost.backward_peak + (is_checkpointed ? layer_saved : 0));
   }
   // The LM head needs its logits, their gradient as a matmul operand, and a panel for each thread.
   const std::int64_t logits =
@@ -66,18 +68,18 @@ std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend,
   const bool multiplies_floats =
       compute != Compute::fast ||
       ((has_float_head || adapter.replaces_head) && backend.capabilities().host_memory);
-  const std::int64_t form = multiplies_floats ? 4 : 2;
+  const std::int64_t operand_bytes = multiplies_floats ? 4 : 2;
   const std::int64_t panels = backend.capabilities().host_memory ? backend.info().threads : 0;
   const std::int64_t head =
       spec.vocab_size *
-      (logits * (4 + form + gathering + rescaling + (spec.head.softcap != 0 ? 12 : 0)) +
-       form * 128 * panels);
+      (logits * (4 + operand_bytes + gathering + rescaling + (spec.head.softcap != 0 ? 12 : 0)) +
+       operand_bytes * 128 * panels);
   // Logits do not fit into the gaps that layers leave. Only the estimate for an integer head has
   // enough slack to overlap the two.
   const std::int64_t working = multiplies_floats && backend.capabilities().host_memory
-                                   ? limits.tokens * passing + head
-                                   : std::max(limits.tokens * passing, head);
-  return limits.tokens * kept + working +
+                                   ? limits.tokens * transient + head
+                                   : std::max(limits.tokens * transient, head);
+  return limits.tokens * saved + working +
          kv_blocks_for(limits) * DecoderCache::whole_sequence_block_bytes(backend, spec, compute);
 }
 

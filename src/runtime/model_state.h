@@ -65,8 +65,8 @@ struct Model::State {
   std::vector<Generation> generate(std::vector<std::vector<TokenId>> prompts,
                                    const GenerateOptions& settings, const TextCallback& on_text);
   /// Prefills `ids` as one sequence, and passes their hidden states to `on_hidden` in chunks.
-  void read(std::span<const TokenId> ids,
-            const std::function<void(int position, const Tensor& hidden)>& on_hidden);
+  void prefill(std::span<const TokenId> ids,
+               const std::function<void(int position, const Tensor& hidden)>& on_hidden);
   /// Loads another model as it is stored, with float32 compute, in the memory that this one leaves.
   std::unique_ptr<State> load_to_compare(const std::string& model, std::int64_t context) const;
   // These implement the methods of Model with the same names.
