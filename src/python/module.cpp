@@ -5,7 +5,7 @@
 #include "base/message.h"
 #include "kbit/runtime.h"
 #include "options/keyword_spelling.h"
-#include "options/usage_error.h"
+#include "options/option.h"
 #include "python/bindings.h"
 
 namespace kbit::python {
