@@ -6,8 +6,8 @@
 
 namespace kbit {
 
-/// With gradient g, each rule moves a parameter by -rate times the expression given. Moments are
-/// listed in the order in which they are stored.
+/// With gradient g, each rule moves a parameter by -learning_rate times the expression given.
+/// Moments are listed in the order in which they are stored.
 enum class UpdateRule {
   /// (m / correction1) / (√v / correction2 + ε), with m and v the averages of g and g².
   adamw,
@@ -24,7 +24,7 @@ enum class UpdateRule {
 };
 
 /// average ← keep * average + take * value
-struct Averaging {
+struct MovingAverage {
   float keep = 0;
   float take = 1;
 };
@@ -32,15 +32,15 @@ struct Averaging {
 struct OptimizerStep {
   UpdateRule rule = UpdateRule::sgd;
   bool eight_bit = false;
-  float rate = 0;
+  float learning_rate = 0;
   /// g is gradient_scale * gradient + l2 * parameter.
   float gradient_scale = 1;
   float l2 = 0;
   /// Multiplies the parameter before it moves.
-  float shrink = 1;
-  Averaging first;
-  Averaging second;
-  Averaging slow;
+  float decay_factor = 1;
+  MovingAverage first;
+  MovingAverage second;
+  MovingAverage slow;
   float correction1 = 1;
   float correction2 = 1;
   float alpha = 0;
@@ -51,7 +51,7 @@ struct OptimizerStep {
 // row holds one moment after the other, as floats or as MomentCodes.
 
 inline constexpr int kStateBlock = 256;
-inline constexpr int kMostMoments = 3;
+inline constexpr int kMaxMoments = 3;
 
 /// Value i is `map[codes[i]] * scale`, as in bitsandbytes.
 struct MomentCodes {

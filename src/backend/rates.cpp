@@ -33,8 +33,8 @@ double measure_matmul_rate(Backend& backend, MatrixFormat format) {
   format.cols = std::min<std::int64_t>(format.cols, is_large ? 4096 : 2048);
   Random random(0);
   const Weights weights{conformance::make_matrix(
-      backend, format, conformance::bells(random, format.rows * format.cols))};
-  const Tensor x = backend.upload(conformance::bells(random, tokens * format.cols), tokens);
+      backend, format, conformance::random_normal(random, format.rows * format.cols))};
+  const Tensor x = backend.upload(conformance::random_normal(random, tokens * format.cols), tokens);
   const Tensor dx = backend.temporary(DType::float32, x.rows(), x.cols());
   return mean_rate(backend, 2.0 * static_cast<double>(tokens * format.rows * format.cols), [&] {
     backend.linear_backward(backend.linear(x, {&weights, 1}, {}), {&weights, 1}, dx, Into::replace);

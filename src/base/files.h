@@ -15,7 +15,7 @@ namespace kbit {
 namespace fs = std::filesystem;
 
 /// The size limit for files that are read whole. The largest tokenizers are an eighth of it.
-inline constexpr size_t kMostFileBytes = 256'000'000;
+inline constexpr size_t kMaxFileBytes = 256'000'000;
 
 void require_at_most(size_t bytes, size_t most_bytes, std::string_view name);
 
@@ -34,7 +34,7 @@ class Descriptor {
 
   int get() const { return number_; }
   /// Reads to the end of the file. `name` appears in error messages.
-  std::string read_all(std::string_view name, size_t most_bytes = kMostFileBytes) const;
+  std::string read_all(std::string_view name, size_t most_bytes = kMaxFileBytes) const;
   void write_all(std::span<const std::byte> bytes, std::string_view name) const;
 
  private:
@@ -42,7 +42,7 @@ class Descriptor {
 };
 
 /// Reads all of a file or a pipe.
-std::string read_file(const fs::path& path, size_t most_bytes = kMostFileBytes);
+std::string read_file(const fs::path& path, size_t most_bytes = kMaxFileBytes);
 
 /// A read-only memory-mapped file.
 class MappedFile {

@@ -21,7 +21,7 @@ class Random {
   std::int64_t below(std::int64_t limit) { return static_cast<std::int64_t>(bits() % limit); }
 
   /// Returns an approximately standard normal value, as the sum of four uniform ones.
-  float bell() {
+  float normal() {
     const std::uint64_t x = bits();
     const auto sum = (x & 0xFFFF) + (x >> 16 & 0xFFFF) + (x >> 32 & 0xFFFF) + (x >> 48);
     return static_cast<float>(static_cast<int>(sum) - 2 * 0xFFFF) * (1 / 37837.2F);

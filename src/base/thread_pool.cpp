@@ -41,9 +41,10 @@ void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value)
 }
 
 size_t checked_thread_count(int threads) {
-  constexpr int kMost = 1024;
-  if (threads < 1 || threads > kMost) {
-    throw error("cannot run {} threads", threads).cure("set --threads between 1 and {}", kMost);
+  constexpr int kMaxThreads = 1024;
+  if (threads < 1 || threads > kMaxThreads) {
+    throw error("cannot run {} threads", threads)
+        .cure("set --threads between 1 and {}", kMaxThreads);
   }
   return static_cast<size_t>(threads);
 }

@@ -50,7 +50,7 @@ class ModelTrial {
     for (const NamedParameter& parameter : adapter.parameters()) {
       const Tensor& data = parameter.value.data;
       std::vector<float>& start = starts.emplace_back(data.rows() * data.cols());
-      for (float& value : start) value = 0.02F * random_.bell();
+      for (float& value : start) value = 0.02F * random_.normal();
       backend_.write(data, start.data());
     }
     decoder_.prepare(adapter.modules());

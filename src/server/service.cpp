@@ -92,12 +92,12 @@ Service::Service(const std::string& name, const ServeOptions& given)
   const std::uint64_t spare = base_->spare_bytes;
   if (!base_->backend->capabilities().host_memory) {
     request_memory_ = std::make_shared<RequestMemory>(
-        std::max(kLeastRequestBytes, memory_budget(options_.max_memory).value / 2));
+        std::max(kMinRequestBytes, memory_budget(options_.max_memory).value / 2));
     adapter_budget_ = opened_.served_adapter_bytes + spare;
   } else {
-    request_memory_ = std::make_shared<RequestMemory>(kLeastRequestBytes + spare);
+    request_memory_ = std::make_shared<RequestMemory>(kMinRequestBytes + spare);
     adapter_budget_ =
-        opened_.served_adapter_bytes + request_memory_->capacity() - kLeastRequestBytes / 8 * 7;
+        opened_.served_adapter_bytes + request_memory_->capacity() - kMinRequestBytes / 8 * 7;
   }
   dispatcher_ =
       std::make_unique<Dispatcher>(*base_->engine, std::ranges::max(base_->limits.kv_blocks),

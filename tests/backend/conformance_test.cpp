@@ -112,20 +112,21 @@ TEST_P(Isas, OutliersGiveTheSameBitsInABatchAsAlone) {
   constexpr std::int64_t kCols = 576;
   cpu::CpuBackend backend(GetParam(), 1);
   Random random(1);
-  std::vector<float> values = conformance::bells(random, kTokens * kCols);
+  std::vector<float> values = conformance::random_normal(random, kTokens * kCols);
   for (std::int64_t t = 0; t < kTokens; ++t) {
     for (const std::int64_t col : {0L, 512L, 100 + t, 200 + 2 * t, 201 + 2 * t})
       values[t * kCols + col] += 40;
   }
   const Tensor x = backend.upload(values, kTokens);
   for (const Storage storage : {Storage::nf4, Storage::int8, Storage::bfloat16}) {
-    const Weights weights{conformance::make_matrix(backend,
-                                                   {.rows = kRows,
-                                                    .cols = kCols,
-                                                    .storage = storage,
-                                                    .compute = Compute::fast,
-                                                    .may_quantize = true},
-                                                   conformance::bells(random, kRows * kCols))};
+    const Weights weights{
+        conformance::make_matrix(backend,
+                                 {.rows = kRows,
+                                  .cols = kCols,
+                                  .storage = storage,
+                                  .compute = Compute::fast,
+                                  .may_quantize = true},
+                                 conformance::random_normal(random, kRows * kCols))};
     const Tensor together = backend.linear(x, {&weights, 1}, {});
     for (std::int64_t t = 0; t < kTokens; ++t) {
       ASSERT_EQ(backend.download<float>(backend.linear(x.slice(t, 1), {&weights, 1}, {})),
@@ -163,7 +164,7 @@ TEST(BackwardMatmuls, GiveTheSameBitsHoweverThreadsCutThem) {
       Random random(2);
       const Weights weights{conformance::make_matrix(
           backend, {.rows = kRows, .cols = cols, .storage = Storage::nf4, .compute = Compute::fast},
-          conformance::bells(random, kRows * cols))};
+          conformance::random_normal(random, kRows * cols))};
       const Tensor dx = conformance::random_tensor(backend, random, kTokens, cols);
       backend.linear_backward(conformance::random_tensor(backend, random, kTokens, kRows),
                               {&weights, 1}, dx, Into::add);
@@ -181,13 +182,13 @@ TEST_P(Isas, TheFusedLossEqualsItsSteps) {
   const int tokens = cpu::is_emulation(GetParam()) ? 8 : 200;
   cpu::CpuBackend backend(GetParam(), 2);
   Random random(3);
-  const std::vector<float> rows = conformance::bells(random, kVocabulary * kCols, 0.2F);
+  const std::vector<float> rows = conformance::random_normal(random, kVocabulary * kCols, 0.2F);
   const LmHead head = bfloat16_head(backend, kVocabulary, rows);
   ASSERT_TRUE(backend.fuses_loss(head));
   EXPECT_FALSE(backend.fuses_loss({head.weights, 30}));
 
   // Token 0 is not a number, 1 is sure and right, and 2 is wrong by far more than exp can span.
-  std::vector<float> values = conformance::bells(random, tokens * kCols);
+  std::vector<float> values = conformance::random_normal(random, tokens * kCols);
   std::vector<TokenId> targets(tokens);
   for (int t = 0; t < tokens; ++t) targets[t] = t * (kVocabulary - 1) / (tokens - 1);
   values[5] = NAN;

@@ -56,8 +56,8 @@ TEST_P(Int16Gemm, AreAsPreciseInSmallRowsAndColumnsAsInLargeOnes) {
   const auto size_of = [](std::int64_t i) { return std::pow(100.0F, static_cast<float>(i % 3)); };
   for (const auto [rows, depth, cols] :
        {std::array<std::int64_t, 3>{1, 1, 1}, {8, 16, 64}, {19, 5, 119}, {7, 301, 37}}) {
-    Floats a = conformance::bells(random, rows * depth);
-    Floats b = conformance::bells(random, depth * cols);
+    Floats a = conformance::random_normal(random, rows * depth);
+    Floats b = conformance::random_normal(random, depth * cols);
     for (std::int64_t i = 0; i < rows * depth; ++i) a[i] *= size_of(i / depth);
     for (std::int64_t i = 0; i < depth * cols; ++i) b[i] *= size_of(i % cols);
     const Floats c = multiply(a, b, depth);

@@ -13,7 +13,7 @@ TEST(HostGroup, AddsTheRanksInOrderAtEverySize) {
   const auto term_of = [](int rank, int count) {
     Random random(rank);
     std::vector<float> values(count);
-    for (float& value : values) value = random.bell();
+    for (float& value : values) value = random.normal();
     return values;
   };
   for (const int ranks : {2, 3, 5}) {

@@ -36,7 +36,7 @@ void expect_freed_blocks_unread(Backend& backend, CacheFormat format) {
       std::vector<std::int32_t> positions(tokens);
       std::iota(positions.begin(), positions.end(), std::exchange(start, start + tokens));
       std::vector<float> qkv(tokens * shape.qkv_width());
-      for (float& value : qkv) value = random.bell();
+      for (float& value : qkv) value = random.normal();
       const BatchLayout layout{backend.upload(positions),
                                backend.upload(std::vector{0, tokens, 0}).reshaped(1, 3),
                                backend.upload(table)};

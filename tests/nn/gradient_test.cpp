@@ -126,7 +126,7 @@ class TrainerContext {
       std::vector<float> values(rows * cols);
       // Larger weights would make a capped score nearly a step function.
       const float spread = part == ".weight" && !module.spec.is_router ? 0.02F : 0.1F;
-      for (float& value : values) value = mean + spread * random_.bell();
+      for (float& value : values) value = mean + spread * random_.normal();
       const Value value{backend_->upload(values, rows),
                         std::make_shared<Tensor>(backend_->upload(values, rows))};
       return parameters.emplace_back(module.name + std::string(part), value).second;

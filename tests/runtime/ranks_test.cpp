@@ -102,7 +102,7 @@ std::vector<float> adapter_gradients(Decoder& decoder, Backend& backend, const L
   Random random(2);
   for (const NamedParameter& parameter : adapter.parameters()) {
     std::vector<float> values = backend.download<float>(parameter.value.data);
-    for (float& value : values) value += 0.01F * random.bell();
+    for (float& value : values) value += 0.01F * random.normal();
     backend.write(parameter.value.data, values.data());
   }
   decoder.prepare(adapter.modules());
@@ -159,7 +159,7 @@ TEST(Ranks, RoundTheInputOfAnInt8LayerAsOneDoes) {
       Random random(3);
       std::vector<float> inputs;
       for (int i = 0; i < 5 * 192; ++i) {
-        const float value = random.bell() * static_cast<float>(i % 192) / 40;
+        const float value = random.normal() * static_cast<float>(i % 192) / 40;
         if (i % 192 >= own.first && i % 192 < own.end()) inputs.push_back(value);
       }
       Tape off;

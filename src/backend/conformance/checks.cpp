@@ -20,15 +20,15 @@ ConformanceReport check_conformance(Backend& backend, Effort effort) {
 
 namespace conformance {
 
-Floats bells(Random& random, std::int64_t count, float spread) {
+Floats random_normal(Random& random, std::int64_t count, float spread) {
   Floats values(count);
-  for (float& value : values) value = random.bell() * spread;
+  for (float& value : values) value = random.normal() * spread;
   return values;
 }
 
 Tensor random_tensor(Backend& backend, Random& random, std::int64_t rows, std::int64_t cols,
                      float spread) {
-  return backend.upload(bells(random, rows * cols, spread), rows);
+  return backend.upload(random_normal(random, rows * cols, spread), rows);
 }
 
 Floats joined(const std::vector<Tensor>& parts) {

@@ -14,7 +14,7 @@ namespace kbit::conformance {
 
 using Floats = std::vector<float>;
 
-Floats bells(Random& random, std::int64_t count, float spread = 1);
+Floats random_normal(Random& random, std::int64_t count, float spread = 1);
 Tensor random_tensor(Backend& backend, Random& random, std::int64_t rows, std::int64_t cols,
                      float spread = 1);
 /// Downloads float32 tensors, one after the other.

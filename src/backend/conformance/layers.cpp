@@ -12,9 +12,9 @@ void check_rowwise(Checks& checks) {
   for (const int cols : {2, 38, 576}) {
     for (const bool layer_norm : {false, true}) {
       checks.compare("RMSNorm and LayerNorm", {1e-6, 4e-6}, [&](Backend& backend, Random& random) {
-        const Norm norm{backend.upload(bells(random, cols)), 1e-3F,
-                        layer_norm ? backend.upload(bells(random, cols)) : Tensor()};
-        const Tensor x = backend.upload(bells(random, 3L * cols), 3);
+        const Norm norm{backend.upload(random_normal(random, cols)), 1e-3F,
+                        layer_norm ? backend.upload(random_normal(random, cols)) : Tensor()};
+        const Tensor x = backend.upload(random_normal(random, 3L * cols), 3);
         return backend.download<float>(
             backend.scale_add(backend.normalize(x, norm), 3, layer_norm ? x : Tensor()));
       });
@@ -22,13 +22,13 @@ void check_rowwise(Checks& checks) {
     for (const RopeStyle style : {RopeStyle::neox, RopeStyle::interleaved}) {
       checks.compare("QK-norm and RoPE", {1e-6, 2e-6}, [&](Backend& backend, Random& random) {
         const AttentionShape shape{.heads = 2, .kv_heads = 1, .head_dim = cols + 2};
-        const Tensor qkv = backend.upload(bells(random, 2 * shape.qkv_width()), 2);
-        const Norm queries{backend.upload(bells(random, shape.head_dim)), 1e-3F};
+        const Tensor qkv = backend.upload(random_normal(random, 2 * shape.qkv_width()), 2);
+        const Norm queries{backend.upload(random_normal(random, shape.head_dim)), 1e-3F};
         backend.qk_norm(qkv, shape, queries,
-                        {backend.upload(bells(random, shape.head_dim)), 1e-3F});
+                        {backend.upload(random_normal(random, shape.head_dim)), 1e-3F});
         const BatchLayout layout{.positions = backend.upload(std::vector{1, 999}),
                                  .lengths = backend.upload(std::vector{2, 1000})};
-        const Rope rope{backend.upload(bells(random, cols), 2), 500, 1.25F};
+        const Rope rope{backend.upload(random_normal(random, cols), 2), 500, 1.25F};
         backend.apply_rope(qkv, shape, backend.rope_table(layout, rope), style,
                            cols == 38 ? RopeDirection::inverse : RopeDirection::forward);
         return backend.download<float>(qkv);
@@ -36,7 +36,7 @@ void check_rowwise(Checks& checks) {
     }
     checks.compare("cross-entropy", {1e-6, 4e-6}, [&](Backend& backend, Random& random) {
       const Tensor losses = backend.allocate(DType::float32, 2, 2);
-      Floats values = bells(random, 2L * cols, 10);
+      Floats values = random_normal(random, 2L * cols, 10);
       // Both targets tie for the largest logit. Only the first is the argmax.
       values[0] = values[cols - 1] = values[cols] = values.back() = std::ranges::max(values) + 1;
       const Tensor logits = backend.upload(values, 2);
@@ -58,7 +58,7 @@ void check_attention(Checks& checks, const AttentionShape& shape, DType dtype,
         constexpr int kBlocks = 10;
         AttentionParams params = rules;
         params.scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
-        if (with_slopes) params.slopes = backend.upload(bells(random, shape.heads, 0.1F));
+        if (with_slopes) params.slopes = backend.upload(random_normal(random, shape.heads, 0.1F));
         const auto cache = backend.make_kv_cache(shape, dtype, 2 * kBlocks);
         std::vector<std::int32_t> blocks(2 * kBlocks);
         for (int i = 0; i < 2 * kBlocks; ++i)
@@ -79,7 +79,8 @@ void check_attention(Checks& checks, const AttentionShape& shape, DType dtype,
                                    backend.upload(blocks)};
           backend.write(layout.sequences, sequences.data());
           const std::int64_t tokens = std::ssize(positions);
-          const Tensor qkv = backend.upload(bells(random, tokens * shape.qkv_width()), tokens);
+          const Tensor qkv =
+              backend.upload(random_normal(random, tokens * shape.qkv_width()), tokens);
           const Floats y = backend.download<float>(backend.attention(qkv, *cache, layout, params));
           all.insert(all.end(), y.begin(), y.end());
         }
@@ -108,7 +109,7 @@ void check_sampling(Checks& checks) {
         draws.push_back({settings[i % settings.size()], history});
         draws.back().sampling.seed = i;
       }
-      Floats logits = bells(random, std::ssize(draws) * vocabulary, 3);
+      Floats logits = random_normal(random, std::ssize(draws) * vocabulary, 3);
       logits[1] = -HUGE_VALF;
       logits.back() = NAN;
       const auto ids = backend.download<TokenId>(

@@ -99,7 +99,7 @@ void check_multi_lora(Checks& checks, int tokens, bool gated) {
     std::vector<Weights> group;
     for (const int rows : gated ? std::vector{200, 200} : std::vector{150, 20, 9}) {
       const MatrixFormat format{rows, kCols, Storage::float32};
-      group.push_back({make_matrix(backend, format, bells(random, rows * kCols, 0.1F)),
+      group.push_back({make_matrix(backend, format, random_normal(random, rows * kCols, 0.1F)),
                        random_tensor(backend, random, 1, rows)});
     }
     std::vector<PackedLora> factors;
@@ -137,7 +137,7 @@ void check_fused_lora(Checks& checks, const FusedCase& shape) {
     for (const int rows :
          gated ? std::vector{split, rest} : std::vector{split, rest / 2, rest / 2}) {
       const MatrixFormat format{rows, cols, Storage::nf4, 64, 0, Compute::fast};
-      group.push_back({make_matrix(backend, format, bells(random, rows * cols, 0.05F)),
+      group.push_back({make_matrix(backend, format, random_normal(random, rows * cols, 0.05F)),
                        shape.has_bias ? random_tensor(backend, random, 1, rows) : Tensor()});
     }
     // The second term covers two matrices, unless there is a gate.

@@ -35,7 +35,7 @@ void check_quantizer(Checks& checks, const MatrixFormat& format, DType dtype, st
   checks.compare(
       fmt::format("quantize: {}", name_of(format.storage)), 0,
       [&](Backend& backend, Random& random) {
-        Floats weights = bells(random, rows * cols, 0.02F);
+        Floats weights = random_normal(random, rows * cols, 0.02F);
         if (cols > 128) {
           // A row of zeros, and a block whose values lie exactly on the thresholds.
           std::fill_n(weights.begin(), cols, 0.0F);
@@ -89,10 +89,11 @@ void check_matmul(Checks& checks, const MatmulKind& kind, const MatmulSize& size
       // The last of three has another size and type, and no bias.
       if (i == 2) format = {.rows = 5, .cols = size.cols, .storage = Storage::bfloat16};
       const float spread = 1 / std::sqrt(static_cast<float>(size.cols));
-      group.push_back({make_matrix(backend, format, bells(random, format.rows * size.cols, spread)),
-                       i < 2 ? backend.upload(bells(random, format.rows, kAddend)) : Tensor()});
+      group.push_back(
+          {make_matrix(backend, format, random_normal(random, format.rows * size.cols, spread)),
+           i < 2 ? backend.upload(random_normal(random, format.rows, kAddend)) : Tensor()});
     }
-    Floats x = bells(random, size.tokens * size.cols);
+    Floats x = random_normal(random, size.tokens * size.cols);
     for (float& value : x) value *= random.below(100) == 0 ? 30.0F : 1.0F;
     const Norm norm{backend.upload(Floats(size.cols, 0.75F)), 1e-5F};
     const std::int64_t width = gated ? size.rows : 2 * size.rows + 5;
@@ -191,8 +192,8 @@ Weights biased_weights(Backend& backend, Random& random, std::int64_t rows, std:
                        Compute compute = Compute::float32) {
   return {make_matrix(backend,
                       {.rows = rows, .cols = cols, .storage = Storage::nf4, .compute = compute},
-                      bells(random, rows * cols, 0.3F)),
-          backend.upload(bells(random, rows)), backend.upload(bells(random, rows))};
+                      random_normal(random, rows * cols, 0.3F)),
+          backend.upload(random_normal(random, rows)), backend.upload(random_normal(random, rows))};
 }
 
 void check_epilogues(Checks& checks) {
@@ -219,7 +220,7 @@ void check_repeated_steps(Checks& checks) {
                    Floats results;
                    for (int step = 0; step < 4; ++step) {
                      backend.begin_step();
-                     backend.write(x, bells(random, 64).data());
+                     backend.write(x, random_normal(random, 64).data());
                      const Floats y = backend.download<float>(
                          backend.linear(backend.linear(x, {&weights, 1}, {}), {&weights, 1}, {}));
                      results.insert(results.end(), y.begin(), y.end());
@@ -245,11 +246,11 @@ void check_moe(Checks& checks, Compute compute) {
                        gate_up.push_back({expert(32, 64), expert(32, 64)});
                        down.push_back({expert(64, 32)});
                      }
-                     Floats logits = bells(random, tokens * kExperts);
+                     Floats logits = random_normal(random, tokens * kExperts);
                      logits[1] = logits[3];
                      const auto [experts, routing_weights] =
                          backend.moe_route(backend.upload(logits, tokens), kTopK, tokens == 2);
-                     const Tensor x = backend.upload(bells(random, tokens * 64), tokens);
+                     const Tensor x = backend.upload(random_normal(random, tokens * 64), tokens);
                      const Tensor hidden = backend.grouped_linear(
                          x, experts, gate_up, {.activation = Activation::silu, .gated = true});
                      const Tensor y = backend.grouped_linear(hidden, experts, down, {});

@@ -16,19 +16,19 @@ constexpr std::int64_t kOptimizedSize = 40 * kStateBlock + 37;
 /// How far three steps move each parameter. Each step's rate depends on the gradient's norm.
 std::vector<float> optimizer_moves(Backend& backend, UpdateRule rule, bool eight_bit) {
   Random random(1);
-  const std::vector<float> start = bells(random, kOptimizedSize);
+  const std::vector<float> start = random_normal(random, kOptimizedSize);
   const Tensor parameter = backend.upload(start);
   const Tensor state = backend.allocate(DType::uint8, divide_up(kOptimizedSize, kStateBlock),
                                         state_row_bytes(rule, eight_bit));
   backend.write(state, std::vector<std::byte>(state.bytes()).data());
   for (int i = 0; i < 3; ++i) {
-    const Tensor gradient = backend.upload(bells(random, kOptimizedSize));
+    const Tensor gradient = backend.upload(random_normal(random, kOptimizedSize));
     const auto rate = static_cast<float>(30 / std::sqrt(backend.sum_of_squares({&gradient, 1})));
     const OptimizerStep step{.rule = rule,
                              .eight_bit = eight_bit,
-                             .rate = rate,
+                             .learning_rate = rate,
                              .gradient_scale = 0.5F,
-                             .shrink = 0.99F,
+                             .decay_factor = 0.99F,
                              // With round numbers, the mean whose sign Lion takes can be zero.
                              .first = {0.9F, 0.1234567F},
                              .second = {0.8F, 0.2F},
@@ -40,7 +40,8 @@ std::vector<float> optimizer_moves(Backend& backend, UpdateRule rule, bool eight
     backend.optimize(parameter, gradient, 0, state.slice(0, 3), step);
     backend.optimize(parameter, gradient, 3, state.slice(3, state.rows() - 3), step);
     // The gradient is zero now, and only the parameter's own term is left.
-    backend.optimize(parameter, gradient, 0, state.slice(0, 1), {.rate = 0.5F, .l2 = 0.1F});
+    backend.optimize(parameter, gradient, 0, state.slice(0, 1),
+                     {.learning_rate = 0.5F, .l2 = 0.1F});
   }
   std::vector<float> moves = backend.download<float>(parameter);
   for (size_t i = 0; i < moves.size(); ++i) moves[i] -= start[i];

@@ -24,11 +24,11 @@ void check_linear_backward(Checks& checks, MatrixFormat format, const Arithmetic
                  [&](Backend& backend, Random& random) {
                    const float spread = 1 / std::sqrt(static_cast<float>(rows));
                    const std::array<Weights, 2> group{
-                       {{make_matrix(backend, format, bells(random, rows * cols, spread))},
-                        {make_matrix(backend, format, bells(random, rows * cols, spread)),
+                       {{make_matrix(backend, format, random_normal(random, rows * cols, spread))},
+                        {make_matrix(backend, format, random_normal(random, rows * cols, spread)),
                          {},
                          random_tensor(backend, random, 1, rows)}}};
-                   Floats dy = bells(random, tokens * 2 * rows, 1e-7F);
+                   Floats dy = random_normal(random, tokens * 2 * rows, 1e-7F);
                    dy[3] = 1e-5F;
                    const Tensor dx = backend.upload(Floats(tokens * cols, 1e-7F), tokens);
                    backend.linear_backward(backend.upload(dy, tokens), group, dx,
@@ -42,7 +42,7 @@ void check_linear_backward(Checks& checks, MatrixFormat format, const Arithmetic
   checks.compare("row norms: " + arithmetic.name, {arithmetic.cpu_row_norm_limit, 2e-6},
                  [&](Backend& backend, Random& random) {
                    return backend.download<float>(backend.squared_row_norms(
-                       *make_matrix(backend, format, bells(random, rows * cols))));
+                       *make_matrix(backend, format, random_normal(random, rows * cols))));
                  });
 }
 
@@ -54,7 +54,7 @@ void check_head_loss(Checks& checks, MatrixFormat format, const Arithmetic& arit
   checks.compare("LM head and loss: " + arithmetic.name, arithmetic.limit,
                  [&](Backend& backend, Random& random) {
                    const LmHead head{{make_matrix(
-                       backend, format, bells(random, kVocabulary * format.cols, 0.125F))}};
+                       backend, format, random_normal(random, kVocabulary * format.cols, 0.125F))}};
                    std::vector<TokenId> targets(kTokens);
                    for (int t = 0; t < kTokens; ++t)
                      targets[t] = t * (kVocabulary - 1) / (kTokens - 1);
@@ -128,7 +128,7 @@ void check_attention_backward(Checks& checks, const AttentionShape& shape,
         const BatchLayout layout{backend.upload(positions), backend.allocate(DType::int32, 2, 3)};
         backend.write(layout.sequences, sequences.data());
         AttentionParams params = rules;
-        if (with_slopes) params.slopes = backend.upload(bells(random, shape.heads, 0.1F));
+        if (with_slopes) params.slopes = backend.upload(random_normal(random, shape.heads, 0.1F));
         const Tensor qkv = random_tensor(backend, random, std::ssize(positions), shape.qkv_width());
         const Tensor dy = random_tensor(backend, random, qkv.rows(), shape.query_width());
         return backend.download<float>(backend.attention_backward(

@@ -31,7 +31,7 @@ void CpuBackend::optimize(const Tensor& parameter, const Tensor& gradient, std::
                           const Tensor& state, const OptimizerStep& step) {
   const auto zone = machine_.zone("optimizer");
   const int moments = moment_count(step.rule);
-  std::array<MomentMap, kMostMoments> maps{};
+  std::array<MomentMap, kMaxMoments> maps{};
   for (int k = 0; step.eight_bit && k < moments; ++k) {
     const quant::DynamicMap& map = moment_map(step.rule, k);
     maps[k] = {map.values().data(), map.grid().data()};

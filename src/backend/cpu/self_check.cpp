@@ -15,13 +15,14 @@ std::vector<float> sample_matmuls(const Kernels& kernels) {
   Random random(0);
   std::vector<float> results;
   for (const Storage storage : {Storage::nf4, Storage::int8, Storage::bfloat16}) {
-    const Weights weights{conformance::make_matrix(backend,
-                                                   {.rows = kRows,
-                                                    .cols = kCols,
-                                                    .storage = storage,
-                                                    .compute = Compute::fast,
-                                                    .may_quantize = true},
-                                                   conformance::bells(random, kRows * kCols))};
+    const Weights weights{
+        conformance::make_matrix(backend,
+                                 {.rows = kRows,
+                                  .cols = kCols,
+                                  .storage = storage,
+                                  .compute = Compute::fast,
+                                  .may_quantize = true},
+                                 conformance::random_normal(random, kRows * kCols))};
     for (const int tokens : {1, 3, 15}) {
       const Tensor x = conformance::random_tensor(backend, random, tokens, kCols);
       const Tensor y = backend.linear(x, {&weights, 1}, {.activation = Activation::silu});

@@ -13,7 +13,7 @@
 namespace kbit {
 namespace {
 
-using BlockMoments = std::array<std::array<float, kStateBlock>, kMostMoments>;
+using BlockMoments = std::array<std::array<float, kStateBlock>, kMaxMoments>;
 
 BlockMoments read_moments(const std::byte* row, const OptimizerStep& step) {
   BlockMoments moments{};
@@ -48,10 +48,10 @@ void write_moments(const BlockMoments& moments, int count, const OptimizerStep& 
 
 /// Updates element `i` of the moments, and returns what the learning rate multiplies.
 double update_direction(const OptimizerStep& step, double g, BlockMoments& moments, int i) {
-  const auto blend = [&](int k, Averaging by, double value) {
+  const auto blend = [&](int k, MovingAverage by, double value) {
     return static_cast<double>(by.keep) * moments[k][i] + by.take * value;
   };
-  const auto advance = [&](int k, Averaging by, double value) -> double {
+  const auto advance = [&](int k, MovingAverage by, double value) -> double {
     return moments[k][i] = static_cast<float>(blend(k, by, value));
   };
   switch (step.rule) {
@@ -102,8 +102,8 @@ void OptimizerOps::optimize(const Tensor& parameter, const Tensor& gradient,
       const double p = values[0][first + i];
       const double given = std::exchange(gradients[0][first + i], 0);
       const double g = step.gradient_scale * given + step.l2 * p;
-      values[0][first + i] =
-          static_cast<float>(p * step.shrink - step.rate * update_direction(step, g, moments, i));
+      values[0][first + i] = static_cast<float>(
+          p * step.decay_factor - step.learning_rate * update_direction(step, g, moments, i));
     }
     write_moments(moments, count, step, host_state[row]);
   }

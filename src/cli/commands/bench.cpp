@@ -51,9 +51,9 @@ struct BenchReport {
 
   void end_phase(const std::string& phase, const std::vector<OperationShare>& profile) {
     lines += '\n';
-    for (const auto& [name, share] : profile) {
-      json[phase + "_profile"][name] = share;
-      lines += fmt::format("  {:5.1f}%  {}\n", 100 * share, name);
+    for (const auto& [name, fraction] : profile) {
+      json[phase + "_profile"][name] = fraction;
+      lines += fmt::format("  {:5.1f}%  {}\n", 100 * fraction, name);
     }
   }
 

@@ -21,7 +21,7 @@ std::vector<float> fresh_values(const AdapterTensor& tensor, const LoadPlan& mod
   std::vector<float> values(tensor.size());
   const bool is_table = tensor.site.spec.kind == ModuleKind::embedding;
   if (is_table && tensor.kind == b) {
-    for (float& value : values) value = random.bell();
+    for (float& value : values) value = random.normal();
   } else if (!is_table && tensor.kind == a) {
     constexpr int kHalf = 1 << 23;
     const float step = 1 / (kHalf * std::sqrt(static_cast<float>(tensor.cols)));

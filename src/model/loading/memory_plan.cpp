@@ -24,7 +24,7 @@ std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
 /// log-probabilities are taken from, and the minimum for its requests.
 std::uint64_t serving_bytes(const LoadPlan& plan, const LoadOptions& options) {
   const std::uint64_t logit_rows = 9 + std::max(0, 32 - options.max_num_seqs);
-  return 4'000'000 + (130 + logit_rows * sizeof(float)) * plan.spec.vocab_size + kLeastRequestBytes;
+  return 4'000'000 + (130 + logit_rows * sizeof(float)) * plan.spec.vocab_size + kMinRequestBytes;
 }
 
 }  // namespace

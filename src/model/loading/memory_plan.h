@@ -12,7 +12,7 @@ namespace kbit {
 
 /// The memory that a server on a CPU always has for its requests, beside the part of `cache_room`
 /// that the KV cache leaves unused.
-inline constexpr std::uint64_t kLeastRequestBytes = 32'000'000;
+inline constexpr std::uint64_t kMinRequestBytes = 32'000'000;
 
 /// How a memory budget is spent, decided before anything is loaded.
 struct MemoryPlan {

@@ -88,7 +88,7 @@ const std::byte* DummyWeights::take(DType dtype, std::int64_t count) {
   const size_t filled = pool.size() / element;
   if (filled < static_cast<size_t>(count + kStarts)) {
     std::vector<float> fresh(count + kStarts - filled);
-    for (float& value : fresh) value = 0.02F * random_.bell();
+    for (float& value : fresh) value = 0.02F * random_.normal();
     pool.resize((count + kStarts) * element);
     convert(fresh.data(), DType::float32, &pool[filled * element], dtype, fresh.size());
   }

@@ -40,7 +40,7 @@ struct MicroBatchSettings {
   train::MicroBatchLimits limits;
   AdapterId adapter;
   /// Whether to run the backward pass too, or only compute the loss.
-  bool learns;
+  bool is_training;
   float weight;
   std::uint64_t dropout_seed;
 };

@@ -52,9 +52,9 @@ class DriverRunner final : public train::MicroBatchRunner {
 
   train::Score accumulate_gradients(std::span<const train::MicroBatch> micro_batches, float weight,
                                     std::uint64_t seed) override {
-    const train::Score score = run_all(
-        micro_batches,
-        {settings_.compute, settings_.limits, settings_.adapter, /*learns=*/true, weight, seed});
+    const train::Score score =
+        run_all(micro_batches, {settings_.compute, settings_.limits, settings_.adapter,
+                                /*is_training=*/true, weight, seed});
     driver_.gather(*settings_.adapter, Gathered::gradients);
     return score;
   }
@@ -75,7 +75,7 @@ class DriverRunner final : public train::MicroBatchRunner {
     for (auto& own : divided) own.resize(rounds);
 
     std::optional<Progress> progress;
-    if (!settings.learns) progress.emplace("scoring", rounds, Progress::Unit::items);
+    if (!settings.is_training) progress.emplace("scoring", rounds, Progress::Unit::items);
     Random seeds(settings.dropout_seed);
     train::Score sum;
     for (size_t round = 0; round < rounds; ++round) {
@@ -88,8 +88,8 @@ class DriverRunner final : public train::MicroBatchRunner {
           transport.send(command, std::max(1, replica * width), (replica + 1) * width);
         }
         const train::MicroBatch& rows = divided[0][round];
-        sum += settings.learns ? forward_backward(rows, settings.weight, settings.dropout_seed)
-                               : evaluate(rows);
+        sum += settings.is_training ? forward_backward(rows, settings.weight, settings.dropout_seed)
+                                    : evaluate(rows);
         driver_.backend().wait();
         for (int replica = 1; replica < replicas; ++replica)
           sum += transport.receive(replica * width).take<train::Score>();

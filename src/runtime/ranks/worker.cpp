@@ -103,8 +103,9 @@ class Worker {
     train::MicroBatch rows;
     for (const train::Example& example : examples) rows.push_back(&example);
     const train::Score score =
-        settings.learns ? runner_->forward_backward(rows, settings.weight, settings.dropout_seed)
-                        : runner_->evaluate(rows);
+        settings.is_training
+            ? runner_->forward_backward(rows, settings.weight, settings.dropout_seed)
+            : runner_->evaluate(rows);
     if (is_first_in_replica_) transport_.send(Message().put(score), 0);
   }
 

@@ -102,7 +102,7 @@ void apply_optim_arg(std::string_view pair, OptimizerConfig& config) {
   config.*found->field = in_range(format_message("{} in --optim-args", name), *value, found->limit);
 }
 
-Averaging averaging(double beta) {
+MovingAverage averaging(double beta) {
   return {static_cast<float>(beta), static_cast<float>(1 - beta)};
 }
 
@@ -150,15 +150,15 @@ OptimizerStep OptimizerConfig::step(std::int64_t count, double rate, bool decays
   const auto t = static_cast<double>(count);
   const double decay = decays ? weight_decay : 0;
   OptimizerStep step{.rule = rule,
-                     .rate = static_cast<float>(rate / (1 + (t - 1) * lr_decay)),
+                     .learning_rate = static_cast<float>(rate / (1 + (t - 1) * lr_decay)),
                      .epsilon = static_cast<float>(epsilon)};
   if (family == "sgd" || rule == UpdateRule::rmsprop) {
     step.l2 = static_cast<float>(decay);
     step.first = {static_cast<float>(momentum), 1};
-    step.second = family == "adagrad" ? Averaging{1, 1} : averaging(alpha);
+    step.second = family == "adagrad" ? MovingAverage{1, 1} : averaging(alpha);
     return step;
   }
-  step.shrink = static_cast<float>(1 - rate * decay);
+  step.decay_factor = static_cast<float>(1 - rate * decay);
   step.first = averaging(beta1);
   step.second = averaging(beta2);
   step.slow = averaging(warmed_beta3(*this, t));

@@ -42,8 +42,9 @@ struct NormKernels {
     const RowNorm norm = row_norm;
     for (std::int64_t i = 0; i < norm.count; i += kLanes) {
       const std::int64_t left = norm.count - i;
-      const F centred = M::load_some(x + i, left) - V::splat(moments.mean);
-      F value = centred * V::splat(moments.inverse_deviation) * M::load_some(norm.weight + i, left);
+      const F centered = M::load_some(x + i, left) - V::splat(moments.mean);
+      F value =
+          centered * V::splat(moments.inverse_deviation) * M::load_some(norm.weight + i, left);
       if (norm.bias != nullptr) value = value + M::load_some(norm.bias + i, left);
       M::store_some(y + i, left, value);
     }
@@ -65,18 +66,18 @@ struct NormKernels {
     const float mean =
         is_layer_norm ? mean_of([&](std::int64_t i) { return M::load_some(x + i, count - i); }) : 0;
     const float mean_gradient = is_layer_norm ? mean_of(weighted) : 0;
-    const auto centred = [&](std::int64_t i) KBIT_LAMBDA {
+    const auto centered = [&](std::int64_t i) KBIT_LAMBDA {
       return M::load_some(x + i, count - i, mean) - V::splat(mean);
     };
     const float variance =
-        mean_of([&](std::int64_t i) { return centred(i) * centred(i); }) + norm.epsilon;
+        mean_of([&](std::int64_t i) { return centered(i) * centered(i); }) + norm.epsilon;
     const float along =
-        mean_of([&](std::int64_t i) { return centred(i) * weighted(i); }) / variance;
+        mean_of([&](std::int64_t i) { return centered(i) * weighted(i); }) / variance;
     const F inverse = V::splat(1 / __builtin_sqrtf(variance));
     for (std::int64_t i = 0; i < count; i += kLanes) {
       M::store_some(
           dx + i, count - i,
-          (weighted(i) - V::splat(mean_gradient) - centred(i) * V::splat(along)) * inverse);
+          (weighted(i) - V::splat(mean_gradient) - centered(i) * V::splat(along)) * inverse);
     }
   }
 };

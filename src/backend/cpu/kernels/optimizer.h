@@ -1,7 +1,7 @@
 // One optimizer step (AdamW, AdEMAMix, Lion, RMSprop or SGD) on a block of up to 256 parameters:
 //
 //   g = gradient_scale · gradient + l2 · p
-//   p = shrink · p - learning rate · direction(g, moments)
+//   p = decay_factor · p - learning rate · direction(g, moments)
 //
 // The block's state is [moment][256] floats, or for each moment 256 codes and an absmax scale, as
 // in the 8-bit optimizers of Dettmers et al. (2021). The step clears the gradients.
@@ -30,7 +30,7 @@ struct Optimize {
   static void block(const OptimizerBlock& block) {
     if (!block.step->eight_bit) return update(block, reinterpret_cast<float*>(block.state));
     auto* stored = reinterpret_cast<MomentCodes*>(block.state);
-    float moments[kMostMoments * kStateBlock];
+    float moments[kMaxMoments * kStateBlock];
     for (int k = 0; k < block.moments; ++k) {
       dequantize(stored[k], block.maps[k], block.count, moments + k * kStateBlock);
     }
@@ -69,7 +69,7 @@ struct Optimize {
                          M::load_some(block.gradients + i, left) * V::splat(step.gradient_scale));
       const F move = direction(step, g, moments, i);
       M::store_some(block.parameters + i, left,
-                    V::fma(V::splat(-step.rate), move, p * V::splat(step.shrink)));
+                    V::fma(V::splat(-step.learning_rate), move, p * V::splat(step.decay_factor)));
       M::store_some(block.gradients + i, left, V::splat(0));
     }
   }
@@ -77,11 +77,11 @@ struct Optimize {
   /// Updates the moments from element `i` on, and returns the update that the learning rate
   /// multiplies.
   KBIT_INLINE static F direction(const OptimizerStep& step, F g, float* moments, int i) {
-    const auto blend = [&](int k, Averaging by, F value) KBIT_LAMBDA {
+    const auto blend = [&](int k, MovingAverage by, F value) KBIT_LAMBDA {
       return V::fma(V::splat(by.take), value,
                     V::load(moments + k * kStateBlock + i) * V::splat(by.keep));
     };
-    const auto advance = [&](int k, Averaging by, F value) KBIT_LAMBDA {
+    const auto advance = [&](int k, MovingAverage by, F value) KBIT_LAMBDA {
       const F average = blend(k, by, value);
       V::store(moments + k * kStateBlock + i, average);
       return average;

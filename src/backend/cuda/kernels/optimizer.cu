@@ -18,8 +18,8 @@ KBIT_DEVICE void sum_squares(const SumSquares& a, Block<>& threads) {
 }
 
 /// Updates the moments, and returns the update that the learning rate multiplies.
-KBIT_DEVICE float direction_of(const OptimizerStep& step, float g, float (&m)[kMostMoments]) {
-  const auto blend = [](Averaging by, float average, float value) {
+KBIT_DEVICE float direction_of(const OptimizerStep& step, float g, float (&m)[kMaxMoments]) {
+  const auto blend = [](MovingAverage by, float average, float value) {
     return by.keep * average + by.take * value;
   };
   switch (step.rule) {
@@ -55,9 +55,9 @@ KBIT_DEVICE void optimize(const Optimize& a, Block<kStateBlock>& threads) {
   auto* plain = reinterpret_cast<float*>(row);
   auto* coded = reinterpret_cast<MomentCodes*>(row);
 
-  float moments[kMostMoments] = {};
+  float moments[kMaxMoments] = {};
   if (exists) {
-    each<kMostMoments>([&](int k) {
+    each<kMaxMoments>([&](int k) {
       if (k >= a.moments) return;
       moments[k] = a.step.eight_bit ? a.maps[k].values[coded[k].codes[own]] * coded[k].scale
                                     : plain[k * kStateBlock + own];
@@ -65,9 +65,10 @@ KBIT_DEVICE void optimize(const Optimize& a, Block<kStateBlock>& threads) {
     const float p = a.parameter[index];
     const float g = a.step.gradient_scale * a.gradient[index] + a.step.l2 * p;
     a.gradient[index] = 0;
-    a.parameter[index] = p * a.step.shrink - a.step.rate * direction_of(a.step, g, moments);
+    a.parameter[index] =
+        p * a.step.decay_factor - a.step.learning_rate * direction_of(a.step, g, moments);
   }
-  each<kMostMoments>([&](int k) {
+  each<kMaxMoments>([&](int k) {
     if (k >= a.moments) return;
     if (!a.step.eight_bit) {
       plain[k * kStateBlock + own] = moments[k];

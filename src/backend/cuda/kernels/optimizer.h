@@ -1,7 +1,7 @@
 // The arguments of the kernels in optimizer.cu. A step computes, with a thread for each parameter:
 //
 //   g = gradient_scale · gradient + l2 · p
-//   p = shrink · p - learning rate · direction(g, moments)
+//   p = decay_factor · p - learning rate · direction(g, moments)
 //
 // A row of state covers 256 parameters: [moment][256] floats, or for each moment 256 codes and an
 // absmax scale, as in the 8-bit optimizers of Dettmers et al. (2021).
@@ -33,7 +33,7 @@ struct Optimize {
   std::byte* state;
   std::int64_t row_bytes;
   int moments;
-  MomentMap maps[kMostMoments];
+  MomentMap maps[kMaxMoments];
   OptimizerStep step;
 };
 

@@ -20,7 +20,7 @@ template <class Read>
 auto read_named(const Repository& repository, const std::string& name, const Read& read) {
   const fs::path path = repository.require(name);
   const MappedFile file(path);
-  require_at_most(file.bytes().size(), kMostFileBytes, path.string());
+  require_at_most(file.bytes().size(), kMaxFileBytes, path.string());
   try {
     return read(as_chars(file.bytes()));
   } catch (const Error& failure) {

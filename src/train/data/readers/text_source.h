@@ -37,7 +37,7 @@ class TextSource {
   /// Returns a row's length, or npos if it needs more than `text`. `is_all` means that no more is
   /// left.
   using FindEnd = std::function<size_t(std::string_view text, bool is_all)>;
-  /// Throws an Error if the row is longer than kMostRowBytes.
+  /// Throws an Error if the row is longer than kMaxRowBytes.
   std::string_view take(const FindEnd& find_end);
   /// Takes the text up to and including `separator`, or to the end.
   std::string_view take_through(std::string_view separator);
