@@ -80,7 +80,8 @@ Table table_of(ExportOptions& o, Stage stage) {
 }
 
 const std::vector<NamedTable>& python_tables() {
-  static const std::vector<NamedTable> tables{
+  // Never destroyed, since other threads may still log while the process exits.
+  static const auto& tables = *new std::vector<NamedTable>{
       {"LoadOptions", default_table<LoadOptions>()},
       {"GenerateOptions", default_table<GenerateOptions>()},
       {"PerplexityOptions", default_table<EvalOptions>()},

@@ -27,8 +27,8 @@ void refuse_other_formats(const std::string& name, std::string_view start) {
     std::string_view name;
     std::string_view cure;
   };
-  const std::string_view unpack =
-      spell_options("unpack it, or pipe it to --data -; gzip is read as it is");
+  const std::string unpack(
+      spell_options("unpack it, or pipe it to --data -; gzip is read as it is"));
   constexpr std::string_view kExport = "save the sheet as CSV, or unpack the archive";
   const std::array<Format, 9> formats{{
       {"PAR1", "Parquet", kCureForOtherSources},
