@@ -4,6 +4,7 @@
 
 namespace kbit {
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): overrides keep the owner.
 Tensor Device::borrow(const HostMatrix& table, std::shared_ptr<const void> /*owner*/) {
   Tensor copy = allocate(table.dtype, table.rows, table.cols);
   write(copy, table.data);

@@ -32,7 +32,7 @@ Value AdaptableNorm::weight(Tape& tape, const ModuleAdapter* adapter) const {
 Value normalize(Tape& tape, const Value& x, const AdaptableNorm& norm,
                 const ModuleAdapter* adapter) {
   if (adapter == nullptr) return frozen_normalize(tape, x, norm.frozen);
-  const Value scaled =
+  Value scaled =
       scale_columns(tape, frozen_normalize(tape, x, norm.unweighted()), norm.weight(tape, adapter));
   if (!norm.frozen.bias) return scaled;
   return scale_add(tape, scaled, 1, adapter->bias ? adapter->bias : Value{norm.frozen.bias});

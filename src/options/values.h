@@ -40,7 +40,7 @@ std::string field_text(const std::optional<T>& target) {
 template <class Target, class Read>
 Value field(Type type, std::string placeholder, Target& target, Read read) {
   return {type, std::move(placeholder),
-          [&target, read](const Given& given) { target = read(given); },
+          [&target, parse = std::move(read)](const Given& given) { target = parse(given); },
           [&target] { return field_text(target); }};
 }
 

@@ -11,14 +11,11 @@ namespace kbit::server {
 
 RequestParser::RequestParser(const HttpLimits& limits, std::shared_ptr<RequestMemory> memory,
                              std::atomic<std::uint64_t>& all_body_bytes)
-    : limits_(limits), all_body_bytes_(all_body_bytes) {
+    : limits_(limits) {
   parser_.header_limit(limits.header_bytes);
   parser_.body_limit(limits.body_bytes);
   parsed_.request.memory = std::make_shared<Reservation>(std::move(memory));
-  parsed_.body_bytes.reset(new std::uint64_t(0), [&all_body_bytes](const std::uint64_t* own) {
-    all_body_bytes -= *own;
-    delete own;
-  });
+  parsed_.body_size = std::make_shared<BodySize>(all_body_bytes);
 }
 
 bool RequestParser::consume(std::string& input) {
@@ -38,13 +35,12 @@ bool RequestParser::consume(std::string& input) {
     throw RejectedRequest(
         431, fmt::format("the headers are larger than {} bytes", limits_.header_bytes));
   }
-  std::uint64_t& body_bytes = *parsed_.body_bytes;
+  BodySize& body = *parsed_.body_size;
   if (!was_in_header) {
-    body_bytes += used;
-    all_body_bytes_ += used;
+    body.bytes += used;
+    body.total += used;
   }
-  if (body_bytes > limits_.small_body_bytes &&
-      all_body_bytes_ - body_bytes > limits_.other_body_bytes)
+  if (body.bytes > limits_.small_body_bytes && body.total - body.bytes > limits_.other_body_bytes)
     throw RejectedRequest(429, "the server holds too many large requests; try again soon");
   reserve(used, was_in_header);
   if (needs_more) return false;

@@ -22,10 +22,20 @@ struct RejectedRequest : Error {
   int status;
 };
 
+/// The size of one request's body, which counts towards the server's total while this lives.
+struct BodySize {
+  explicit BodySize(std::atomic<std::uint64_t>& all_bodies) : total(all_bodies) {}
+  BodySize(const BodySize&) = delete;
+  BodySize& operator=(const BodySize&) = delete;
+  ~BodySize() { total -= bytes; }
+
+  std::atomic<std::uint64_t>& total;
+  std::uint64_t bytes = 0;
+};
+
 struct ParsedRequest {
   HttpRequest request;
-  /// The size of the body, which counts towards the server's total while this lives.
-  std::shared_ptr<std::uint64_t> body_bytes;
+  std::shared_ptr<BodySize> body_size;
 };
 
 class RequestParser {
@@ -54,7 +64,6 @@ class RequestParser {
   void read_headers();
 
   const HttpLimits& limits_;
-  std::atomic<std::uint64_t>& all_body_bytes_;
   http::request_parser<http::string_body> parser_;
   size_t header_bytes_ = 0;
   ParsedRequest parsed_;
