@@ -37,6 +37,9 @@ def dense(folder):
     def values(weight):
         if hasattr(weight, "quant_state"):
             weight.quant_state.dtype = torch.float32
+            # bitsandbytes' AVX-512 kernel is wrong where a block spans rows, so make a row a block.
+            size = weight.quant_state.blocksize
+            weight.quant_state.shape = torch.Size([weight.quant_state.shape.numel() // size, size])
             return dequantize_4bit(weight.data, weight.quant_state)
         return weight.data * weight.SCB[:, None] / 127 if hasattr(weight, "SCB") else weight.data
 
