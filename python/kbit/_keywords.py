@@ -18,6 +18,7 @@ _EXPECTED = {
     "flag": "True or False",
     "integer": "a whole number",
     "number": "a number",
+    "size": "a size such as 500MB, 4GB or 4GiB",
     "names": "a string or a list of strings",
     "texts": "a string or a list of strings",
 }
@@ -34,7 +35,9 @@ def _as_text(name: str, kind: str, value: Any) -> str:
         return str(operator.index(value))
     if kind == "number" and not is_bool and hasattr(value, "__float__"):
         return repr(float(value))
-    if kind == "size":
+    if kind == "flag" and isinstance(value, int) and value in (0, 1):
+        return json.dumps(bool(value))
+    if kind == "size" and not is_bool and (isinstance(value, str) or hasattr(value, "__float__")):
         return str(value)
     if kind == "dtype":
         return str(getattr(value, "__name__", value))

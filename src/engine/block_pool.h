@@ -9,8 +9,8 @@ namespace kbit {
 using BlockId = std::int32_t;
 inline constexpr BlockId kNoBlock = -1;
 
-/// Allocates the ids of one group's KV blocks, with a reference count for each. A free block keeps
-/// its contents, so the prefix cache can hand it out again until it is reallocated.
+/// Allocates the ids of one group's KV cache blocks, with a reference count for each. A free block
+/// keeps its contents, so the prefix cache can hand it out again until it is reallocated.
 class BlockPool {
  public:
   explicit BlockPool(int blocks);

@@ -11,8 +11,9 @@
 
 namespace kbit {
 
-/// Decides which KV blocks each sequence holds, which prefixes can be reused, and which tokens can
-/// be undone. It works on ids alone; a DecoderCache holds the values.
+/// Manages the paged KV cache. It decides which KV blocks each sequence holds, which prefixes can
+/// be reused, and which tokens can be undone. It works on ids alone; a DecoderCache holds the
+/// values.
 ///
 /// A sequence calls `match_prefix`, then `reserve` before and `commit` after each forward pass, and
 /// `release` when it ends or is preempted. Once it only decodes, `reserve` and `commit` allocate no

@@ -66,7 +66,10 @@ std::string respell(std::string_view rest) {
   std::string spelled;
   for (bool in_backticks = false; !rest.empty();) {
     if (!in_backticks && rest.starts_with("--")) {
+      const bool is_subject = spelled.empty();
       spelled += take_option(rest);
+      // Without a value, the sentence goes on as in "max_tokens is 0".
+      if (is_subject && spelled.ends_with('=') && rest.starts_with(' ')) spelled.pop_back();
       continue;
     }
     if (rest.front() == '`') in_backticks = !in_backticks;

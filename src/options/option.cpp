@@ -9,7 +9,9 @@ namespace kbit::options {
 std::string Given::describe() const {
   if (bare) return name;
   if (source == Source::config_file) return fmt::format("{} ({})", name, text);
-  return fmt::format("{}{}{}", name, source == Source::keyword ? '=' : ' ', text);
+  if (source == Source::command_line) return name + " " + text;
+  if (text == "true" || text == "false") return name + (text == "true" ? "=True" : "=False");
+  return to_number<double>(text) ? name + "=" + text : fmt::format("{}=\"{}\"", name, text);
 }
 
 UsageError Given::invalid(std::string_view expected) const {

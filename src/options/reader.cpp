@@ -42,7 +42,12 @@ std::optional<std::string> Reader::suggest(std::string_view spelling) const {
       if (const auto negated = negation(*option, name)) known.push_back(*negated);
     }
   }
-  return nearest(replace_all(spelling, "_", "-"), known);
+  const std::string wanted = replace_all(spelling, "_", "-");
+  // Every short option is one edit away from all the others.
+  if (wanted.size() <= 2) return {};
+  const auto completes = [&](const std::string& name) { return name.starts_with(wanted); };
+  if (std::ranges::count_if(known, completes) == 1) return *std::ranges::find_if(known, completes);
+  return nearest(wanted, known);
 }
 
 void Reader::assign(Match match, Given given) {

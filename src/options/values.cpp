@@ -13,13 +13,19 @@
 namespace kbit::options {
 namespace {
 
+/// Leaves out empty parts. A separator inside brackets or braces belongs to a regular expression.
 std::vector<std::string> split_at(std::string_view separators, std::string_view list) {
-  std::vector<std::string> parts;
-  for (size_t first = list.find_first_not_of(separators); first != std::string_view::npos;) {
-    const size_t end = list.find_first_of(separators, first);
-    parts.emplace_back(list.substr(first, end - first));
-    first = list.find_first_not_of(separators, end);
+  std::vector<std::string> parts(1);
+  int depth = 0;
+  for (const char c : list) {
+    depth += static_cast<int>(c == '[' || c == '{') - static_cast<int>(c == ']' || c == '}');
+    if (depth > 0 || separators.find(c) == std::string_view::npos) {
+      parts.back() += c;
+    } else {
+      parts.emplace_back();
+    }
   }
+  std::erase(parts, "");
   return parts;
 }
 
@@ -55,7 +61,7 @@ double read_number(const Given& given, double least, double most) {
   // A limit that only the type sets is mentioned only if the value exceeds it.
   const bool is_open = most >= kLargestFloat && !(parsed > most);
   throw given.invalid(is_open ? fmt::format("a number of at least {}", least)
-                              : fmt::format("a number from {} to {}", least, most));
+                              : fmt::format("a number from {:g} to {:g}", least, most));
 }
 
 std::string read_choice(const Given& given, std::string_view choices) {

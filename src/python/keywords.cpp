@@ -31,7 +31,8 @@ void read_keywords(options::Reader& reader, const nb::dict& keywords) {
     const options::Option& option = option_of_keyword(reader, name);
     // Where 0 or "" is how a field says "unset", a caller may pass that too.
     if (values.size() == 1 && (values[0].empty() || values[0] == "0") &&
-        option.value.type != options::Type::path_or_flag && !is_list(option.value.type) &&
+        option.value.type != options::Type::path_or_flag &&
+        (!is_list(option.value.type) || option.value.type == options::Type::names) &&
         values[0] == option.value.show()) {
       continue;
     }

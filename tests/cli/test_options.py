@@ -40,6 +40,8 @@ def test_help_of_a_command(kbit, command):
     [
         ("tokenise", "did you mean tokenize?"),
         ("run m --temprature 1", "did you mean --temperature?"),
+        ("run m --temp 1", "did you mean --temperature?"),
+        ("run m -n 3", "kbit run --help"),
         ("run m --no_dobule_quant", "did you mean --no-double-quant?"),
         ("run m -threads 2", "did you mean --threads?"),
         ("train m --batch-size 3", "use --per-device-train-batch-size"),

@@ -4,6 +4,7 @@ import inspect
 import typing
 
 import pytest
+from safetensors.numpy import load_file
 
 import kbit
 from kbit import _native, options
@@ -29,19 +30,35 @@ def test_the_aliases_of_the_command_line_are_keywords(tiny, model, rows, tmp_pat
 
 def test_a_field_s_value_for_unset_is_accepted(tiny):
     kbit.load(tiny, max_model_len=0, revision="", quant="", skip_modules=[]).close()
+    kbit.load(tiny, skip_modules="", double_quant=0).close()
+
+
+def test_a_size_of_the_wrong_type_is_a_type_error(tiny):
+    with pytest.raises(kbit.KeywordError, match="a size such as"):
+        kbit.load(tiny, max_memory={0: "4GB"})
+
+
+def test_a_comma_in_a_regular_expression_does_not_split_it(model, rows, tmp_path):
+    kbit.train(model, rows[:2], tmp_path, lora_target_modules=[r".*\.[0-9]{1,2}\.mlp\.up_proj"])
+    names = load_file(tmp_path / "adapter_model.safetensors")
+    assert {name.split(".")[-3] for name in names} == {"up_proj"}
 
 
 @pytest.mark.parametrize(
     ("call", "expected"),
     [
-        (lambda m, t, p: m.perplexity("a b", context=10**6), "context= is 1000000"),
+        (lambda m, t, p: m.perplexity("a b", context=10**6), "context is 1000000"),
         (lambda m, t, p: kbit.load(t, max_memory="1kB"), "(max_memory=)"),
         (lambda m, t, p: kbit.load(t, quant="none", quantize_head=True), "quantize_head=True appl"),
         (lambda m, t, p: kbit.merge(t, p, into="original"), 'into="original"'),
-        (lambda m, t, p: kbit.train(m, [{"text": "ab"}], p, save_steps=1.5), "save_steps= is 1.5"),
+        (lambda m, t, p: kbit.train(m, [{"text": "ab"}], p, save_steps=1.5), "save_steps is 1.5"),
         (
             lambda m, t, p: kbit.load(t, quant="fp4", quantization_config={"load_in_8bit": True}),
             "quant=fp4 contradicts quantization_config=",
+        ),
+        (
+            lambda m, t, p: kbit.load(t, quant="int8", double_quant=True),
+            'double_quant=True contradicts quant="int8"',
         ),
     ],
 )

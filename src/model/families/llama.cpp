@@ -54,6 +54,7 @@ std::string_view llama_name(ModuleName name) {
       {ModuleName::final_norm, "model.norm"},
       {ModuleName::head, "lm_head"},
   };
+  KBIT_CHECK(kNames.contains(name));
   return kNames.at(name);
 }
 

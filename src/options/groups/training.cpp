@@ -51,7 +51,7 @@ Group training_output_group(TrainOptions& o) {
             "Evaluate every N steps; below 1, a fraction of the run",
             {.default_text = "every epoch"});
   group.add("save-strategy", strategy_of(o.save), "When to save a checkpoint: {}",
-            {.default_text = "every ten minutes"});
+            {.default_text = "by time, every ten minutes"});
   group.add("save-steps", steps_of(o.save.steps),
             "Save a checkpoint every N steps; below 1, a fraction of the run",
             {.default_text = "every ten minutes"});
@@ -115,7 +115,7 @@ Group batch_group(TrainOptions& o) {
   group.add("shuffle", flag(o.shuffle), "Shuffle the rows anew in each epoch",
             {.resume = Resume::always_recorded});
   group.add("shuffle-dataset", flag(o.shuffle_dataset),
-            "TRL's extra shuffle before training. As in TRL, turning it off leaves --shuffle on");
+            "Shuffle the rows once more before training, as TRL does; --shuffle orders each epoch");
   group.add("train-sampling-strategy", {.store = sampler});
   group.add("seed", seed(o.seed),
             "The random seed for the adapter's initialization, shuffling and dropout",
@@ -178,7 +178,7 @@ Group lr_schedule_group(TrainOptions& o) {
 Group training_memory_group(TrainOptions& o) {
   Group group{"Memory and data parallelism"};
   group.add("gradient-checkpointing", flag(o.gradient_checkpointing),
-            "Use activation checkpointing in every layer, or if off in none",
+            "Use activation checkpointing in every layer. With false, no layer uses it",
             {.aliases = {"activation-checkpointing"},
              .default_text = "in as many layers as memory demands"});
   group.add("data-parallel-size", integer(o.data_parallel_size, 1),
