@@ -35,8 +35,6 @@ def _as_text(name: str, kind: str, value: Any) -> str:
         return str(operator.index(value))
     if kind == "number" and not is_bool and hasattr(value, "__float__"):
         return repr(float(value))
-    if kind == "flag" and isinstance(value, int) and value in (0, 1):
-        return json.dumps(bool(value))
     if kind == "size" and not is_bool and (isinstance(value, str) or hasattr(value, "__float__")):
         return str(value)
     if kind == "dtype":

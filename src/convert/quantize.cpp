@@ -46,7 +46,7 @@ void warn_of_limits_in_transformers(const LoadPlan& plan) {
   if (std::ranges::any_of(plan.modules, is_quantized_expert)) {
     log::warning(
         "transformers cannot use quantized experts, so this checkpoint is for kbit alone; with "
-        "--skip-modules experts it opens in both");
+        "--skip-modules 'experts' it opens in both");
   }
   if (plan.dtype.value != DType::float32 &&
       std::ranges::any_of(plan.modules, &ModulePlan::kept_in_fp32)) {

@@ -30,7 +30,7 @@ def test_the_aliases_of_the_command_line_are_keywords(tiny, model, rows, tmp_pat
 
 def test_a_field_s_value_for_unset_is_accepted(tiny):
     kbit.load(tiny, max_model_len=0, revision="", quant="", skip_modules=[]).close()
-    kbit.load(tiny, skip_modules="", double_quant=0).close()
+    kbit.load(tiny, skip_modules="").close()
 
 
 def test_a_size_of_the_wrong_type_is_a_type_error(tiny):
@@ -39,7 +39,13 @@ def test_a_size_of_the_wrong_type_is_a_type_error(tiny):
 
 
 def test_a_comma_in_a_regular_expression_does_not_split_it(model, rows, tmp_path):
-    kbit.train(model, rows[:2], tmp_path, lora_target_modules=[r".*\.[0-9]{1,2}\.mlp\.up_proj"])
+    kbit.train(
+        model,
+        rows[:2],
+        tmp_path,
+        lora_target_modules=[r".*\.[0-9]{1,2}\.mlp\.up_proj"],
+        train_untrained_tokens=False,
+    )
     names = load_file(tmp_path / "adapter_model.safetensors")
     assert {name.split(".")[-3] for name in names} == {"up_proj"}
 

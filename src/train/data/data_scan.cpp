@@ -118,7 +118,7 @@ void DataScan::report(const ModelText& model, std::vector<std::string>& notices)
   if (!raw_answer_column_.empty() && model.chat) {
     notices.push_back(format_message(
         "prompt and {0} are trained as plain text, which `kbit run --raw` sends; to train them "
-        "as a chat, give --prompt-field prompt --completion-field {0}",
+        "as a chat, give --prompt-field 'prompt' --completion-field '{0}'",
         raw_answer_column_));
   }
   if (!unused_.empty())

@@ -54,8 +54,8 @@ void require_no_target_column(const Json& row) {
   if (target == kTargets.end()) return;
   throw error("the columns text and {} can be trained in two ways", *target)
       .cure(
-          "give --prompt-field text --completion-field {0} to learn the {0} of each text, or "
-          "--dataset-text-field text to learn the texts alone",
+          "give --prompt-field 'text' --completion-field '{0}' to learn the {0} of each text, or "
+          "--dataset-text-field 'text' to learn the texts alone",
           *target);
 }
 

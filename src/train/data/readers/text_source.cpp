@@ -85,7 +85,7 @@ TextSource::TextSource(const DataFile& file, const std::string& encoding, Compat
     throw error("{} is not text in UTF-8: line 1 or one soon after has zero bytes", name_)
         .cure(
             "give JSON Lines, JSON, CSV, TSV or plain text; for UTF-16 without a byte-order mark, "
-            "add --data-encoding utf-16le or utf-16be");
+            "add --data-encoding 'utf-16le' or 'utf-16be'");
   }
   iconv_t converter = iconv_open("UTF-8", encoding_.c_str());
   if (converter == reinterpret_cast<iconv_t>(-1)) {
