@@ -7,10 +7,12 @@
 #pragma once
 
 #include "backend/ops/attention.h"
+#include "backend/ops/gate.h"
 #include "backend/ops/lm_head.h"
 #include "backend/ops/lora.h"
 #include "backend/ops/moe.h"
 #include "backend/ops/optimizer.h"
+#include "backend/ops/recurrent.h"
 #include "backend/ops/rope.h"
 #include "backend/ops/weights.h"
 
@@ -22,6 +24,8 @@ namespace kbit {
 class Backend : public WeightOps,
                 public RopeOps,
                 public AttentionOps,
+                public RecurrentOps,
+                public GateOps,
                 public MoeOps,
                 public LoraOps,
                 public LmHeadOps,

@@ -106,6 +106,36 @@ Value project(Tape& tape, const Value& x, const Value& matrix) {
   return y;
 }
 
+Value reshape(Tape& tape, const Value& x, std::int64_t cols) {
+  Value y{x.data.reshaped(x.data.rows() * x.data.cols() / cols, cols)};
+  if (!tape.needs_grad(x)) return y;
+  tape.record(y, [dx = GradientSlot(x), rows = x.data.rows(),
+                  width = x.data.cols()](const Tensor& dy) { dx.add(dy.reshaped(rows, width)); });
+  return y;
+}
+
+Value gate(Tape& tape, const Value& x, const Value& gates, Activation activation) {
+  Value y{x.data.backend().gate(x.data, gates.data, activation)};
+  if (!tape.needs_grad(x, gates)) return y;
+  tape.record(y, [dx = GradientSlot(x), d_gates = GradientSlot(gates), saved = tape.save(x.data),
+                  saved_gates = tape.save(gates.data), activation](const Tensor& dy) {
+    const auto gradients = dy.backend().gate_backward(Tape::restore(saved),
+                                                      Tape::restore(saved_gates), activation, dy);
+    dx.add(gradients.first);
+    d_gates.add(gradients.second);
+  });
+  return y;
+}
+
+Value gather_columns(Tape& tape, const Value& x, const Tensor& columns) {
+  Value y{x.data.backend().gather_columns(x.data, columns)};
+  if (!tape.needs_grad(x)) return y;
+  tape.record(y, [dx = GradientSlot(x), columns, cols = x.data.cols()](const Tensor& dy) {
+    dx.add(dy.backend().gather_columns_backward(dy, columns, cols));
+  });
+  return y;
+}
+
 Value transpose(Tape& tape, const Value& x) {
   Backend& backend = x.data.backend();
   Value y{backend.temporary(DType::float32, x.data.cols(), x.data.rows())};

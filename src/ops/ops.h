@@ -24,6 +24,11 @@ Value scale_columns(Tape& tape, const Value& x, const Value& row);
 /// The dense matmul x · matrixᵀ.
 Value project(Tape& tape, const Value& x, const Value& matrix);
 Value transpose(Tape& tape, const Value& x);
+/// The same elements in rows of `cols` values, without a copy. A norm of each head is a norm of
+/// such rows.
+Value reshape(Tape& tape, const Value& x, std::int64_t cols);
+Value gate(Tape& tape, const Value& x, const Value& gates, Activation activation);
+Value gather_columns(Tape& tape, const Value& x, const Tensor& columns);
 Value gather_rows(Tape& tape, const Value& table, const Tensor& indices);
 Value concat_columns(Tape& tape, std::span<const Value> parts);
 Value concat_rows(Tape& tape, std::span<const Value> parts);
@@ -49,6 +54,13 @@ inline constexpr std::int64_t kScaleColumns = 8;
 /// this appends as many to its input, with the global absmax among them. Any back end's kernel then
 /// quantizes as it would on one rank.
 Value with_shared_int8_scale(Tape& tape, const Value& x, float threshold, Group& ranks);
+
+// Recurrent layers (recurrent.cpp).
+
+Value causal_conv(Tape& tape, const Value& x, const ConvParams& params,
+                  const RecurrentState& state);
+Value scan(Tape& tape, const Value& qkv, const Value& gates, const ScanParams& params,
+           const RecurrentState& state);
 
 // The parts of a layer (layers.cpp).
 

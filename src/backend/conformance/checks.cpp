@@ -12,6 +12,7 @@ ConformanceReport check_conformance(Backend& backend, Effort effort) {
   conformance::Checks checks(backend, effort, report);
   conformance::check_matmuls(checks);
   conformance::check_layers(checks);
+  conformance::check_recurrent(checks);
   conformance::check_training(checks);
   conformance::check_lora(checks);
   conformance::check_optimizers(backend, report);

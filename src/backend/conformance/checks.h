@@ -83,6 +83,7 @@ class Checks {
 
 void check_matmuls(Checks& checks);
 void check_layers(Checks& checks);
+void check_recurrent(Checks& checks);
 void check_training(Checks& checks);
 void check_lora(Checks& checks);
 void check_optimizers(Backend& backend, ConformanceReport& report);

@@ -155,6 +155,19 @@ class CpuBackend final : public HostBackend {
                             const BatchLayout& layout, const AttentionParams& params,
                             const Tensor& dy) override;
 
+  Tensor gate(const Tensor& x, const Tensor& gates, Activation activation) override;
+  std::pair<Tensor, Tensor> gate_backward(const Tensor& x, const Tensor& gates,
+                                          Activation activation, const Tensor& dy) override;
+  Tensor causal_conv(const Tensor& x, const ConvParams& params,
+                     const RecurrentState& state) override;
+  Tensor causal_conv_backward(const Tensor& x, const ConvParams& params, const Tensor& sequences,
+                              const Tensor& dy) override;
+  Tensor scan(const Tensor& qkv, const Tensor& gates, const ScanParams& params,
+              const RecurrentState& state) override;
+  std::pair<Tensor, Tensor> scan_backward(const Tensor& qkv, const Tensor& gates,
+                                          const ScanParams& params, const Tensor& sequences,
+                                          const Tensor& dy) override;
+
   Tensor sample(const Tensor& logits, std::span<const SampleRequest> requests) override;
   Tensor select_tokens(const Tensor& hidden, const LmHead& head,
                        std::span<const SampleRequest> requests) override;

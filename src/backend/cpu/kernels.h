@@ -310,6 +310,40 @@ struct Segment {
   int window;
 };
 
+// ---- Recurrent layers ----
+//
+// See kernels/recurrent.h.
+
+/// out = [silu](bias + Σ weight[tap] * inputs[tap]). A null input is zeros, and so is a null bias.
+struct ConvRow {
+  const float* const* inputs;
+  int taps;
+  const float* weight;
+  const float* bias;
+  std::int64_t channels;
+  bool silu;
+  float* out;
+};
+
+/// One token's update of one panel of a head's state. `to` may be `from`.
+struct ScanStep {
+  const float* from;
+  float* to;
+  int key_dim;
+  int columns;
+  const float* query;
+  const float* key;
+  const float* value;
+  /// Null without the delta rule. On entry it is Sᵀ·key, and on return the new Sᵀ·next_key, unless
+  /// that key is null.
+  float* recalled;
+  const float* next_key;
+  float decay;
+  float beta;
+  float skip;
+  float* out;
+};
+
 /// One instruction set's kernels.
 struct Kernels {
   int panel_rows;
@@ -321,6 +355,8 @@ struct Kernels {
   /// An entry of an integer code table is within `zero_point ± table_max`.
   int zero_point;
   int table_max;
+  /// The columns in a panel of a recurrent state.
+  int scan_columns;
 
   float (*sum_of_squares)(const float* x, std::int64_t count);
   void (*optimize)(const OptimizerBlock& block);
@@ -345,6 +381,7 @@ struct Kernels {
   void (*normalize_again)(const float* x, const RowNorm& norm, NormStats moments, float* y);
   /// y = x * factor + other, which may be null or `y` itself.
   void (*scale_add)(const float* x, float factor, const float* other, std::int64_t count, float* y);
+  float (*dot)(const float* a, const float* b, std::int64_t count);
   /// Converts one token's activations into `input`. `x` is padded with zeros to whole blocks, and
   /// may be overwritten.
   void (*prepare)(float* x, std::int64_t count, const Activations& input, std::int64_t token);
@@ -365,6 +402,11 @@ struct Kernels {
   void (*attend)(const Segment& segment);
   /// Merges the next segment's partial results into the running ones (online softmax).
   void (*merge)(float* running, const float* next, int rows, int padded_dim);
+
+  void (*convolve)(const ConvRow& row);
+  void (*scan)(const ScanStep& step);
+  /// out = Sᵀ·key for one panel, with the bits that `scan` gives for its next key.
+  void (*recall)(const float* panel, const float* key, int key_dim, int columns, float* out);
 
   /// Repacks a narrow right operand of the float GEMM, whose columns are contiguous. `out` has room
   /// for `depth * kNarrowColumns` floats. Returns `out`, or null if repacking would not pay.

@@ -28,8 +28,20 @@ inline std::vector<double> softmax(std::vector<double> x) {
 
 inline double activated(Activation activation, double x) {
   if (activation == Activation::none) return x;
-  const double u = activation == Activation::silu ? x : kGeluLinear * x + kGeluCubic * x * x * x;
-  return x / (1 + std::exp(-u));
+  if (activation == Activation::relu2) return x < 0 ? 0 : x * x;
+  const double u = activation == Activation::gelu ? kGeluLinear * x + kGeluCubic * x * x * x : x;
+  return (activation == Activation::sigmoid ? 1 : x) / (1 + std::exp(-u));
+}
+
+inline double activation_derivative(Activation activation, double x) {
+  if (activation == Activation::none) return 1;
+  if (activation == Activation::relu2) return x < 0 ? 0 : 2 * x;
+  const bool is_gelu = activation == Activation::gelu;
+  const double u = is_gelu ? kGeluLinear * x + kGeluCubic * x * x * x : x;
+  const double sigmoid = 1 / (1 + std::exp(-u));
+  if (activation == Activation::sigmoid) return sigmoid * (1 - sigmoid);
+  return sigmoid +
+         x * sigmoid * (1 - sigmoid) * (is_gelu ? kGeluLinear + 3 * kGeluCubic * x * x : 1);
 }
 
 inline double softcapped(double x, double softcap) {

@@ -1,23 +1,9 @@
 #include "backend/ops/linear.h"
 
-#include <cmath>
-
 #include "backend/ops/host_math.h"
 #include "base/error.h"
 
 namespace kbit {
-namespace {
-
-double activation_derivative(Activation activation, double x) {
-  if (activation == Activation::none) return 1;
-  const bool is_silu = activation == Activation::silu;
-  const double u = is_silu ? x : kGeluLinear * x + kGeluCubic * x * x * x;
-  const double sigmoid = 1 / (1 + std::exp(-u));
-  return sigmoid +
-         x * sigmoid * (1 - sigmoid) * (is_silu ? 1 : kGeluLinear + 3 * kGeluCubic * x * x);
-}
-
-}  // namespace
 
 Tensor LinearOps::activate(const Tensor& y, const LinearOptions& options) {
   const auto host_y = on_host(y);
@@ -43,7 +29,8 @@ Tensor LinearOps::activate_backward(const Tensor& y, const LinearOptions& option
       const double up = options.gated ? host_y[row][dy.cols() + i] : 1;
       const double gate = host_math::activated(options.activation, x);
       const double d = host_dy[row][i] * host_math::softcap_derivative(gate * up, options.softcap);
-      dx[row][i] = static_cast<float>(d * up * activation_derivative(options.activation, x));
+      dx[row][i] =
+          static_cast<float>(d * up * host_math::activation_derivative(options.activation, x));
       if (options.gated) dx[row][dy.cols() + i] = static_cast<float>(d * gate);
     }
   }

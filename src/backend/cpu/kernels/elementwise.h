@@ -25,6 +25,13 @@ struct Elementwise {
     }
   }
 
+  static float dot(const float* a, const float* b, std::int64_t count) {
+    F sum = V::splat(0);
+    for (std::int64_t i = 0; i < count; i += kLanes)
+      sum = V::fma(M::load_some(a + i, count - i), M::load_some(b + i, count - i), sum);
+    return V::first(M::sum_across(sum));
+  }
+
   static void apply_epilogue(const Epilogue& e) {
     // Several vectors share the cost of testing the options.
     constexpr int kTogether = 4;
@@ -79,7 +86,13 @@ struct Elementwise {
       const F up = e.up.values != nullptr ? M::load_some(e.up.values + i, left) : one;
       F gate = x;
       F slope = one;
-      if (e.activation != Activation::none) {
+      if (e.activation == Activation::relu2) {
+        gate = M::activate(Activation::relu2, x);
+        slope = V::max(V::splat(0), x + x);
+      } else if (e.activation == Activation::sigmoid) {
+        gate = M::activate(Activation::sigmoid, x);
+        slope = gate * (one - gate);
+      } else if (e.activation != Activation::none) {
         const bool is_silu = e.activation == Activation::silu;
         const F u = is_silu ? x : x * V::fma(x * x, V::splat(kGeluCubic), V::splat(kGeluLinear));
         const F du = is_silu ? one : V::fma(x * x, V::splat(3 * kGeluCubic), V::splat(kGeluLinear));

@@ -14,6 +14,7 @@
 #include "backend/cpu/kernels/norm.h"
 #include "backend/cpu/kernels/optimizer.h"
 #include "backend/cpu/kernels/quantize.h"
+#include "backend/cpu/kernels/recurrent.h"
 #include "backend/cpu/kernels/roofline.h"
 #include "backend/cpu/kernels/rope.h"
 #include "backend/cpu/kernels/softmax.h"
@@ -28,6 +29,7 @@ inline constexpr Kernels kKernels{
     .gemv_tokens = CodeBlocks<V, 1>::kGemvTokens,
     .zero_point = V::kZeroPoint,
     .table_max = kTableMax<V>,
+    .scan_columns = RecurrentKernels<V>::kColumns,
     .sum_of_squares = Optimize<V>::sum_of_squares,
     .optimize = Optimize<V>::block,
     .quantize_4bit = Quantize<V>::codes,
@@ -37,6 +39,7 @@ inline constexpr Kernels kKernels{
     .normalize = NormKernels<V>::normalize,
     .normalize_again = NormKernels<V>::normalize_again,
     .scale_add = Elementwise<V>::scale_add,
+    .dot = Elementwise<V>::dot,
     .prepare = PrepareActivations<V>::prepare,
     .matmul = matmul<V>,
     .apply_epilogue = Elementwise<V>::apply_epilogue,
@@ -47,6 +50,9 @@ inline constexpr Kernels kKernels{
     .store_kv = Attention<V>::store_kv,
     .attend = Attention<V>::attend,
     .merge = Attention<V>::merge,
+    .convolve = RecurrentKernels<V>::convolve,
+    .scan = RecurrentKernels<V>::scan,
+    .recall = RecurrentKernels<V>::recall,
     .arrange = NarrowGemm<V>::arrange,
     .float_gemm = float_gemm<V>,
     .int16 = int16_gemm_kernels<V>(),

@@ -210,10 +210,12 @@ struct Math {
 
   KBIT_INLINE static F activate(Activation activation, F x) {
     if (activation == Activation::none) return x;
-    const F u = activation == Activation::silu
-                    ? x
-                    : x * V::fma(x * x, V::splat(kGeluCubic), V::splat(kGeluLinear));
-    return x / (V::splat(1) + exp(V::splat(0) - u));
+    if (activation == Activation::relu2) return x * V::max(V::splat(0), x);
+    const F u = activation == Activation::gelu
+                    ? x * V::fma(x * x, V::splat(kGeluCubic), V::splat(kGeluLinear))
+                    : x;
+    return (activation == Activation::sigmoid ? V::splat(1) : x) /
+           (V::splat(1) + exp(V::splat(0) - u));
   }
 
   /// 0, 1, 2 and so on.

@@ -15,10 +15,12 @@ struct WithDerivative {
 
 KBIT_DEVICE WithDerivative activated(Activation activation, float x) {
   if (activation == Activation::none) return {x, 1};
-  const bool is_silu = activation == Activation::silu;
-  const float linear = is_silu ? 1 : static_cast<float>(kGeluLinear);
-  const float cubic = is_silu ? 0 : static_cast<float>(kGeluCubic) * x * x;
+  if (activation == Activation::relu2) return {x < 0 ? 0 : x * x, x < 0 ? 0 : 2 * x};
+  const bool is_gelu = activation == Activation::gelu;
+  const float linear = is_gelu ? static_cast<float>(kGeluLinear) : 1;
+  const float cubic = is_gelu ? static_cast<float>(kGeluCubic) * x * x : 0;
   const float sigmoid = 1 / (1 + quick_exp2(-kLog2E * x * (linear + cubic)));
+  if (activation == Activation::sigmoid) return {sigmoid, sigmoid * (1 - sigmoid)};
   return {x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid) * (linear + 3 * cubic)};
 }
 

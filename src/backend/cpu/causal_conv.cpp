@@ -1,0 +1,123 @@
+// The depthwise causal convolution. Its state is [taps - 1][channels], oldest input first.
+#include <algorithm>
+#include <cstring>
+#include <span>
+
+#include "backend/cpu/cpu_backend.h"
+#include "base/error.h"
+
+namespace kbit::cpu {
+namespace {
+
+std::span<const RecurrentRows> recurrent_rows(const Tensor& sequences) {
+  return {sequences.data<RecurrentRows>(), static_cast<size_t>(sequences.rows())};
+}
+
+/// The sequence that each row of the batch belongs to.
+Scratch<const RecurrentRows*> owners_of_rows(const Tensor& sequences, std::int64_t rows) {
+  Scratch<const RecurrentRows*> owners(sequences.backend(), rows);
+  for (const RecurrentRows& sequence : recurrent_rows(sequences))
+    std::fill_n(owners.at(sequence.first_row), sequence.rows, &sequence);
+  return owners;
+}
+
+/// Finds a sequence's inputs in the batch, or before its first row in its state.
+struct ConvInputs {
+  float* in_slot(std::int32_t slot, std::int64_t index) const {
+    return state.slots.data<float>(slot) + state.first + index * x.cols();
+  }
+
+  /// Null stands for zeros.
+  const float* at(const RecurrentRows& sequence, std::int64_t row) const {
+    if (row >= sequence.first_row) return x.data<float>(row);
+    if (sequence.slot == kNoSlot) return nullptr;
+    return in_slot(sequence.slot, taps - 1 + row - sequence.first_row);
+  }
+
+  void convolve(const Kernels& kernels, const RecurrentRows& sequence, std::int64_t row, bool silu,
+                float* out) const {
+    const float* inputs[kMaxConvTaps];
+    for (int tap = 0; tap < taps; ++tap) inputs[tap] = at(sequence, row - taps + 1 + tap);
+    kernels.convolve({inputs, taps, params.weight.data<float>(), params.bias.data<float>(),
+                      x.cols(), silu, out});
+  }
+
+  void save(const RecurrentRows& sequence, std::int64_t row, std::int32_t slot) const {
+    for (int index = 0; index < taps - 1; ++index) {
+      if (const float* input = at(sequence, row - taps + 2 + index)) {
+        std::memcpy(in_slot(slot, index), input, x.cols() * sizeof(float));
+      } else {
+        std::fill_n(in_slot(slot, index), x.cols(), 0.0F);
+      }
+    }
+  }
+
+  const Tensor& x;
+  const ConvParams& params;
+  const RecurrentState& state;
+  int taps = static_cast<int>(params.weight.rows());
+};
+
+}  // namespace
+
+Tensor CpuBackend::causal_conv(const Tensor& x, const ConvParams& params,
+                               const RecurrentState& state) {
+  const auto zone = machine_.zone("convolutions");
+  KBIT_CHECK(params.weight.rows() <= kMaxConvTaps);
+  Tensor y = temporary(DType::float32, x.rows(), x.cols());
+  const ConvInputs inputs{x, params, state};
+  const auto owners = owners_of_rows(state.sequences, x.rows());
+  machine_.for_each(x.rows(), x.cols(), [&](std::int64_t row, int) {
+    inputs.convolve(machine_.kernels, *owners[row], row, params.silu, y.data<float>(row));
+  });
+  const auto sequences = recurrent_rows(state.sequences);
+  machine_.for_each(std::ssize(sequences), x.cols(), [&](std::int64_t index, int) {
+    const RecurrentRows& sequence = sequences[index];
+    // The slot that the sequence started from is overwritten last, since other saves may read it.
+    for (const bool in_place : {false, true}) {
+      for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
+        const std::int32_t slot = *state.saves.data<std::int32_t>(row);
+        if (slot != kNoSlot && (slot == sequence.slot) == in_place)
+          inputs.save(sequence, row, slot);
+      }
+    }
+  });
+  return y;
+}
+
+Tensor CpuBackend::causal_conv_backward(const Tensor& x, const ConvParams& params,
+                                        const Tensor& sequences, const Tensor& dy) {
+  const auto zone = machine_.zone("convolutions");
+  const Kernels& kernels = machine_.kernels;
+  const RecurrentState no_state;
+  const ConvInputs inputs{x, params, no_state};
+  const auto owners = owners_of_rows(sequences, x.rows());
+  Tensor d_sums = dy;
+  if (params.silu) {
+    d_sums = temporary(DType::float32, x.rows(), x.cols());
+    machine_.for_each(x.rows(), x.cols(), [&](std::int64_t row, int) {
+      float* sums = d_sums.data<float>(row);
+      inputs.convolve(kernels, *owners[row], row, false, sums);
+      kernels.epilogue_backward({.y = {sums},
+                                 .activation = Activation::silu,
+                                 .out = dy.data<float>(row),
+                                 .count = x.cols()},
+                                sums, nullptr);
+    });
+  }
+  // The input gradient is the same convolution, backwards in time.
+  Tensor dx = temporary(DType::float32, x.rows(), x.cols());
+  machine_.for_each(x.rows(), x.cols(), [&](std::int64_t row, int) {
+    const std::int64_t end = owners[row]->first_row + owners[row]->rows;
+    const float* later[kMaxConvTaps];
+    for (int tap = 0; tap < inputs.taps; ++tap) {
+      const std::int64_t reader = row + inputs.taps - 1 - tap;
+      later[tap] = reader < end ? d_sums.data<float>(reader) : nullptr;
+    }
+    kernels.convolve({later, inputs.taps, params.weight.data<float>(), nullptr, x.cols(), false,
+                      dx.data<float>(row)});
+  });
+  return dx;
+}
+
+}  // namespace kbit::cpu
