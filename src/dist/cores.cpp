@@ -1,7 +1,6 @@
 #include "dist/cores.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <fstream>
 #include <map>
 #include <string>

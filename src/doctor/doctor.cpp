@@ -10,7 +10,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "base/os/machine.h"
 #include "dist/launcher.h"
-#include "formats/repository.h"
+#include "formats/hub/settings.h"
 #include "runtime/devices.h"
 #include "runtime/gpu_check.h"
 
@@ -39,7 +39,7 @@ Diagnosis diagnose() {
                       .isas = cpu::available_isas(),
                       .threads = default_threads(),
                       .memory_bytes = memory_budget(0),
-                      .cache = hub_cache_folder(),
+                      .cache = hub::cache_folder(),
                       .mpi = find_mpi(),
                       .checks = verdict.checks};
   if (gpu && verdict.failure.empty()) {

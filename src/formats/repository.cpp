@@ -75,8 +75,7 @@ std::optional<fs::path> find_in_folder(const fs::path& path) {
 Repository::Repository(std::string name, std::shared_ptr<hub::Snapshot> snapshot)
     : name_(std::move(name)), snapshot_(std::move(snapshot)) {}
 
-Repository Repository::open(const std::string& name_or_folder, const std::string& revision) {
-  const std::string& name = name_or_folder;
+Repository Repository::open(const std::string& name, const std::string& revision) {
   const std::string wanted = revision.empty() ? hub::kDefaultRevision : revision;
   if (is_model_folder(name)) {
     finish_publishing(name);
@@ -174,10 +173,6 @@ std::vector<fs::path> Repository::local_paths() const {
     if (snapshot_->is_cached(file)) paths.push_back(snapshot_->fetch(file));
   }
   return paths;
-}
-
-Choice<std::string> hub_cache_folder() {
-  return hub::cache_folder();
 }
 
 }  // namespace kbit

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "base/files.h"
-#include "kbit/doctor.h"
 
 namespace kbit {
 
@@ -20,9 +19,9 @@ class Snapshot;
 /// The files of one model at one revision. Copies share their state, and threads may share a copy.
 class Repository {
  public:
-  /// An existing folder wins over a hub id of the same spelling. `revision` is a branch, tag or
+  /// `name` is a folder or, if there is no such folder, a hub id. `revision` is a branch, tag or
   /// commit; empty means `main`. Makes at most one request, so open a model once and pass it on.
-  static Repository open(const std::string& name_or_folder, const std::string& revision = "");
+  static Repository open(const std::string& name, const std::string& revision = "");
 
   /// Returns a view of this model in which `other` supplies the files that `is_replaced` selects.
   Repository overlaid_with(const Repository& other,
@@ -60,8 +59,5 @@ class Repository {
   std::shared_ptr<const Repository> overlay_;
   std::function<bool(std::string_view)> is_replaced_;
 };
-
-/// Returns the hub cache's folder, and the variable that chose it.
-Choice<std::string> hub_cache_folder();
 
 }  // namespace kbit

@@ -11,6 +11,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/utf8.h"
 
@@ -231,7 +232,7 @@ std::string format_safetensors_header(const std::vector<HeaderEntry>& entries,
         {"dtype", known->code}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}};
   }
   std::string text = header.dump();
-  text.resize((text.size() + 7) / 8 * 8, ' ');
+  text.resize(round_up(std::ssize(text), 8), ' ');
   return text;
 }
 

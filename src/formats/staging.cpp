@@ -1,9 +1,7 @@
 #include "formats/staging.h"
 
-#include <algorithm>
 #include <cstdio>
 #include <random>
-#include <vector>
 
 #include <fcntl.h>
 #include <nlohmann/json.hpp>

@@ -22,13 +22,14 @@ EngineCall::EngineCall(Model::State& model)
   }
 }
 
-OpenedModel EngineCall::reopened() const {
+OpenedModel EngineCall::reopened(LoadOptions& options) const {
   OpenedModel opened = *model_.source;
   if (opened.workers) {
     throw error("a loaded model of several ranks can only generate and score text")
         .cure("close it, and give its name in its place");
   }
   opened.loaded = model_.decoder.get();
+  options = opened.options;
   return opened;
 }
 

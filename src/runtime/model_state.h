@@ -118,7 +118,8 @@ class EngineCall {
   ~EngineCall();
 
   /// The opened model, for training or evaluation with a separate decoder on the same weights.
-  OpenedModel reopened() const;
+  /// `options` is overwritten with those that the model was loaded with.
+  OpenedModel reopened(LoadOptions& options) const;
   void submit(Request request);
   /// Which of the submitted requests an event belongs to.
   size_t index_of(const Event& event) const { return event.request - ids_.front(); }

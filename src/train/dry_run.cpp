@@ -36,7 +36,7 @@ TrainingPreview preview_training(const std::string& model, const TrainOptions& o
   const std::optional<fs::path> checkpoint =
       options.output_dir.empty() ? std::nullopt : check_training_output(opened, options);
   const train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
-  const TrainOptions run = as_first_understood(options, state);
+  const TrainOptions run = with_compat_options(options, state);
   const train::ModelText text = read_model_text(opened);
   const train::TrainingPlan plan =
       make_training_plan(opened, run, text, optimizer_config.learning_rate, state.compat);

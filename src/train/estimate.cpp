@@ -1,7 +1,6 @@
 #include "train/estimate.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "backend/rates.h"
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -83,7 +84,7 @@ bool EvalSaveSchedule::keeps_best(std::int64_t step) const {
 }
 
 std::int64_t EvalSaveSchedule::evaluations() const {
-  return evaluating_ > 0 ? 1 + (last_step_ + evaluating_ - 1) / evaluating_ : 0;
+  return evaluating_ > 0 ? 1 + divide_up(last_step_, evaluating_) : 0;
 }
 
 bool EvalSaveSchedule::saves(std::int64_t step, double seconds_since_saving) const {

@@ -89,7 +89,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
       checkpoint ? AdapterBase::read(Repository::open(*checkpoint)) : AdapterBase();
   opened.round_as(first_base);
   train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
-  const TrainOptions options = as_first_understood(given, state);
+  const TrainOptions options = with_compat_options(given, state);
   const train::ModelText text = read_model_text(opened);
   const train::TrainingPlan plan =
       make_training_plan(opened, options, text, optimizer_config.learning_rate, state.compat);
@@ -190,8 +190,7 @@ TrainResult train_adapter(const std::string& model, const TrainOptions& options)
 
 TrainResult train_adapter(Model& model, TrainOptions options) {
   const EngineCall call(model);
-  OpenedModel opened = call.reopened();
-  static_cast<LoadOptions&>(options) = opened.options;
+  OpenedModel opened = call.reopened(options);
   // However the run ends, the back end releases the memory of its activations.
   const auto shrink = [](Backend* backend) { backend->release_unused_memory(); };
   const std::unique_ptr<Backend, decltype(shrink)> at_end(opened.backend.get());

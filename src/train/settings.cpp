@@ -1,7 +1,6 @@
 #include "train/settings.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
@@ -55,7 +54,7 @@ train::LrScheduleOptions schedule_options(const TrainOptions& options, double le
           options.warmup_steps, options.warmup_ratio};
 }
 
-TrainOptions as_first_understood(TrainOptions options, const train::RunState& state) {
+TrainOptions with_compat_options(TrainOptions options, const train::RunState& state) {
   if (state.compat != train::CompatVersion::v1) return options;
   options.data_seed = options.seed;
   if (options.max_length == kWholeRows) options.max_length = 0;

@@ -1,4 +1,4 @@
-// From the public options of training to those of its parts, and to the record of a run.
+// Converts TrainOptions to the options of the trainer's parts, and to a checkpoint's settings.
 #pragma once
 
 #include "train/checkpoint/run_state.h"
@@ -10,8 +10,8 @@ namespace kbit {
 LoraSettings lora_settings(const TrainOptions& options);
 train::LrScheduleOptions schedule_options(const TrainOptions& options, double learning_rate);
 
-/// `options` as the run of `state` understood them when it began.
-TrainOptions as_first_understood(TrainOptions options, const train::RunState& state);
+/// Returns `options` with the meaning that they had in the CompatVersion of a resumed run.
+TrainOptions with_compat_options(TrainOptions options, const train::RunState& state);
 
 /// Everything that decides the updates, except the length of the run. The model and the data are
 /// there by their content, so they may move.

@@ -15,6 +15,7 @@ namespace {
 
 constexpr const char* kOptimizerFile = "optimizer.safetensors";
 
+/// Training has reached numbers that are not finite, so no checkpoint is saved on the way out.
 struct Diverged : Error {
   explicit Diverged(const Error& failure) : Error(failure) {}
 };

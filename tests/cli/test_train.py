@@ -88,6 +88,14 @@ def test_the_log_follows_the_schedule_and_held_out_loss_starts_at_step_0(kbit, t
     assert logged(sparse) == pytest.approx(means)
 
 
+def test_lora_options_beside_an_adapter_get_a_warning(kbit, command, train):
+    start = ["--adapter", train("first", "--max-steps", 1), "--max-steps", 1]
+    cases = [[], ["--lora-r", 4], ["--lora-target-modules", "q_proj"], ["--use-dora"]]
+    for i, options in enumerate(cases):
+        log = kbit(*command(f"further-{i}", *start, *options)).stderr
+        assert ("keeps its own settings" in log) == bool(options)
+
+
 def test_an_infinite_weight_ends_the_run_without_an_adapter(kbit, command, changed_model, tmp_path):
     model = changed_model("model.layers.0.input_layernorm.weight", 3, np.inf)
     for steps, reports in [(10, 3), (1, 1)]:

@@ -1,6 +1,7 @@
 #include "formats/repository.h"
 
 #include "formats/file_checks.h"
+#include "formats/hub/settings.h"
 #include "hub_fixture.h"
 
 namespace kbit::test {
@@ -207,7 +208,7 @@ TEST_F(HubRepository, ChoosesTheCacheFolderAsHuggingfaceHubDoes) {
   set("HF_HOME", std::nullopt);
   set("XDG_CACHE_HOME", std::nullopt);
   set("HOME", "/me");
-  EXPECT_EQ(hub_cache_folder().value, "/me/.cache/huggingface/hub");
+  EXPECT_EQ(hub::cache_folder().value, "/me/.cache/huggingface/hub");
   const std::vector<std::pair<const char*, std::string>> rising = {
       {"XDG_CACHE_HOME", "/me/x/huggingface/hub"},
       {"HF_HOME", "/me/x/hub"},
@@ -215,8 +216,8 @@ TEST_F(HubRepository, ChoosesTheCacheFolderAsHuggingfaceHubDoes) {
       {"HF_HUB_CACHE", "/me/x"}};
   for (const auto& [variable, folder] : rising) {
     set(variable, "~/x");
-    EXPECT_EQ(hub_cache_folder().value, folder);
-    EXPECT_EQ(hub_cache_folder().reason, variable);
+    EXPECT_EQ(hub::cache_folder().value, folder);
+    EXPECT_EQ(hub::cache_folder().reason, variable);
   }
 }
 

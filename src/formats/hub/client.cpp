@@ -54,8 +54,8 @@ Error unexpected_reply(const std::string& origin, const std::string& subject,
 
 }  // namespace
 
-Client::Client(ClientConfig access)
-    : access_(std::move(access)), origin_(origin_of(access_.endpoint)) {
+Client::Client(ClientConfig config)
+    : config_(std::move(config)), origin_(origin_of(config_.endpoint)) {
   if (origin_.empty()) {
     throw error("HF_ENDPOINT is not an HTTP or HTTPS address")
         .cure("set it to one such as https://huggingface.co, or unset it");
@@ -65,11 +65,11 @@ Client::Client(ClientConfig access)
 HttpRequest Client::metadata_request(std::string url) const {
   return {.url = std::move(url),
           .connect_seconds = kConnectSeconds,
-          .total_seconds = access_.metadata_seconds};
+          .total_seconds = config_.metadata_seconds};
 }
 
 std::string Client::file_url(const RepoFile& subject) const {
-  return fmt::format("{}/{}/resolve/{}/{}", access_.endpoint, subject.model, subject.revision,
+  return fmt::format("{}/{}/resolve/{}/{}", config_.endpoint, subject.model, subject.revision,
                      percent_encode(subject.file, "/"));
 }
 
@@ -85,8 +85,8 @@ HttpResponse Client::follow(HttpRequest request) {
           .cure("check HF_ENDPOINT and the proxy");
     }
     HttpRequest hop = request;
-    if (origin == origin_ && !access_.token.empty()) {
-      hop.headers.push_back("Authorization: Bearer " + access_.token);
+    if (origin == origin_ && !config_.token.empty()) {
+      hop.headers.push_back("Authorization: Bearer " + config_.token);
     }
     HttpResponse response = session_.send(hop);
     log::debug("{} {}: HTTP {}", request.head ? "HEAD" : "GET", origin, response.status);
@@ -105,7 +105,7 @@ HttpResponse Client::follow(HttpRequest request) {
 
 ModelDescription Client::describe(const RepoFile& subject, RetryPolicy retry_policy) {
   HttpRequest request =
-      metadata_request(fmt::format("{}/api/models/{}/revision/{}?blobs=true", access_.endpoint,
+      metadata_request(fmt::format("{}/api/models/{}/revision/{}?blobs=true", config_.endpoint,
                                    subject.model, percent_encode(subject.revision)));
   if (retry_policy == RetryPolicy::brief) {
     request.connect_seconds = kBriefConnectSeconds;
@@ -126,7 +126,7 @@ ModelDescription Client::describe(const RepoFile& subject, RetryPolicy retry_pol
     response = follow(request);
   } while (retry_policy == RetryPolicy::full && backoff.wait(response));
   if (!response.is_success() || !response.failure.empty()) {
-    throw explain_http_error(response, subject, access_);
+    throw explain_http_error(response, subject, config_);
   }
   std::optional<ModelDescription> description = parse_description(body);
   if (!description || (is_sha1(subject.revision) && description->commit != subject.revision)) {
@@ -148,7 +148,7 @@ std::optional<Blob> Client::locate(const RepoFile& subject,
   const std::string code = response.header("x-error-code");
   if (response.status == 404 && (code.empty() || code == "EntryNotFound")) return std::nullopt;
   if (!response.is_success() && response.location.empty()) {
-    throw explain_http_error(response, subject, access_);
+    throw explain_http_error(response, subject, config_);
   }
   const std::string etag = unquoted_etag(response.header("etag"));
   std::optional<std::uint64_t> size = to_number<std::uint64_t>(response.header("x-linked-size"));
@@ -170,7 +170,7 @@ void Client::download(const RepoFile& subject, PartialBlob& partial) {
     // Each attempt starts at the hub, because the address that it redirects to expires.
     HttpRequest request{.url = file_url(subject),
                         .connect_seconds = kConnectSeconds,
-                        .stall_seconds = access_.stall_seconds};
+                        .stall_seconds = config_.stall_seconds};
     const std::uint64_t offset = partial.size();
     if (offset > 0) request.headers.push_back(fmt::format("Range: bytes={}-", offset));
 
@@ -199,7 +199,7 @@ void Client::download(const RepoFile& subject, PartialBlob& partial) {
       furthest = partial.size();
       backoff.reset();
     }
-    if (!backoff.wait(response)) throw explain_http_error(response, subject, access_);
+    if (!backoff.wait(response)) throw explain_http_error(response, subject, config_);
   }
 }
 

@@ -24,7 +24,7 @@ class Client {
   /// `brief` is one short attempt, for a caller that can do without the answer.
   enum class RetryPolicy { brief, full };
 
-  explicit Client(ClientConfig access);
+  explicit Client(ClientConfig config);
 
   ModelDescription describe(const RepoFile& subject, RetryPolicy retry_policy);
   /// Returns nothing if the commit has no such file. `listed_size` is used if the reply has no
@@ -38,7 +38,7 @@ class Client {
   std::string file_url(const RepoFile& subject) const;
   HttpResponse follow(HttpRequest request);
 
-  ClientConfig access_;
+  ClientConfig config_;
   std::string origin_;
   HttpSession session_;
 };

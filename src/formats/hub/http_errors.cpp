@@ -8,10 +8,10 @@ namespace kbit::hub {
 namespace {
 
 // Returns the status, and the server's message unless that is a web page or contains the token.
-std::string quote_server(const HttpResponse& response, const ClientConfig& access) {
+std::string quote_server(const HttpResponse& response, const ClientConfig& config) {
   std::string words = response.header("x-error-message");
   if (words.empty()) words = trim(response.excerpt);
-  const bool has_token = !access.token.empty() && words.find(access.token) != words.npos;
+  const bool has_token = !config.token.empty() && words.find(config.token) != words.npos;
   if (words.empty() || words.starts_with('<') || has_token) {
     return fmt::format("HTTP {}", response.status);
   }
@@ -21,12 +21,12 @@ std::string quote_server(const HttpResponse& response, const ClientConfig& acces
 }  // namespace
 
 Error explain_http_error(const HttpResponse& response, const RepoFile& subject,
-                         const ClientConfig& access) {
+                         const ClientConfig& config) {
   const auto& [model, revision, file] = subject;
-  const std::string hub = origin_of(access.endpoint);
+  const std::string hub = origin_of(config.endpoint);
   const std::string what = file.empty() ? model : fmt::format("{} of {}", file, model);
   const std::string code = response.header("x-error-code");
-  const std::string said = quote_server(response, access);
+  const std::string said = quote_server(response, config);
   const long status = response.status;
 
   if (response.untrusted) {
@@ -43,23 +43,23 @@ Error explain_http_error(const HttpResponse& response, const RepoFile& subject,
   }
   if (code == "GatedRepo") {
     return error("{} is gated, and {}", model,
-                 access.token.empty()
+                 config.token.empty()
                      ? "no token is set"
-                     : fmt::format("the token in {} gives no access to it", access.token_source))
+                     : fmt::format("the token in {} gives no access to it", config.token_source))
         .cure("ask for access at {}/{}, and set HF_TOKEN to a token of that account", hub, model);
   }
   if (code == "RevisionNotFound") {
     return error("{} has no revision '{}'", model, revision)
         .cure("give --revision a branch, tag or commit from {}/{}", hub, model);
   }
-  if (status == 401 && !access.token.empty()) {
-    return error("{} rejects the token in {} ({})", hub, access.token_source, said)
+  if (status == 401 && !config.token.empty()) {
+    return error("{} rejects the token in {} ({})", hub, config.token_source, said)
         .cure("replace it with one from {}/settings/tokens, or remove it for a public model", hub);
   }
   if (status == 429) {
     return error("{} is limiting the rate of requests, and withholds {} ({})", hub, what, said)
         .cure("try again later{}",
-              access.token.empty() ? ", or set HF_TOKEN to raise the limit" : "");
+              config.token.empty() ? ", or set HF_TOKEN to raise the limit" : "");
   }
   if (status == 403) {
     return error("{} denies access to {} ({})", hub, what, said)

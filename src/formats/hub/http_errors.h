@@ -18,6 +18,6 @@ struct RepoFile {
 
 /// Turns a failed request into an Error, which contains neither the token nor a signed URL.
 Error explain_http_error(const HttpResponse& response, const RepoFile& subject,
-                         const ClientConfig& access);
+                         const ClientConfig& config);
 
 }  // namespace kbit::hub

@@ -29,7 +29,8 @@ namespace {
 void require_room(const fs::path& folder, std::uint64_t bytes, std::string_view name) {
   std::error_code failure;
   const fs::space_info space = fs::space(folder, failure);
-  // Some network file systems report no capacity at all.
+  // Some network file systems report no capacity at all. Unlike `available`, `free` includes the
+  // blocks that only root may use.
   if (failure || space.capacity == 0 || bytes <= space.free) return;
   throw error("{} needs {}, but the disk of {} has only {} free", name, format_bytes(bytes),
               folder.string(), format_bytes(space.available))
@@ -40,7 +41,7 @@ constexpr std::string_view kIncomplete = ".incomplete";
 
 /// Returns an id that is equal for processes that share a kernel and a PID namespace.
 const std::string& host_id() {
-  static const std::string kMark = [] {
+  static const std::string kHostId = [] {
     std::uint64_t digest = std::random_device()();
     try {
       digest = std::hash<std::string>()(read_file("/proc/sys/kernel/random/boot_id") +
@@ -50,7 +51,7 @@ const std::string& host_id() {
     }
     return fmt::format("{:016x}", digest);
   }();
-  return kMark;
+  return kHostId;
 }
 
 bool is_abandoned(const fs::path& file) {

@@ -1,6 +1,5 @@
 #include "formats/pytorch/state_dict.h"
 
-#include <algorithm>
 #include <array>
 #include <optional>
 #include <set>

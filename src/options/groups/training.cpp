@@ -1,6 +1,5 @@
 // The options of training. They have TRL's names wherever TRL has the option.
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "base/strings.h"

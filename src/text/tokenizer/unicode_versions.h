@@ -3,8 +3,6 @@
 // hold the differences, found by trying every code point against version 0.23 of that library.
 #pragma once
 
-#include <array>
-
 namespace kbit::text {
 
 struct CodeRange {

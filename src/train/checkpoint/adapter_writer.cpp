@@ -11,7 +11,8 @@
 namespace kbit {
 namespace {
 
-/// The model's own, but also ending answers at `--eos-token`. Empty if it does so already.
+/// Returns the model's generation_config.json with `eos_token` among its EOS ids, or an empty
+/// string if the model needs no change.
 std::string generation_config_for(const Repository& repository, const train::ModelText& text,
                                   const std::string& eos_token) {
   const std::optional<TokenId> id = text.tokenizer->id_of(eos_token);
@@ -24,7 +25,7 @@ std::string generation_config_for(const Repository& repository, const train::Mod
   return config.dump(2) + "\n";
 }
 
-/// Runs with the same settings and data, on the same base, make the same fine-tune.
+/// Returns an id for the fine-tune, which runs share if their settings, data and base are equal.
 std::string lineage_of(const train::Settings& settings, const Fingerprint& base) {
   const std::string info = Json{settings, base.matrices, base.merged_adapters}.dump();
   return fmt::format("{:016x}", mixed_with(0, std::as_bytes(std::span(info))));

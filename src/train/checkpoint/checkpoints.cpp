@@ -21,6 +21,8 @@ void remove_checkpoint(const fs::path& checkpoint) {
   fs::remove_all(doomed);
 }
 
+/// Whether `path` is a temporary of a killed run. The eight wildcards stand for "incoming"
+/// (Staging), "removing" (above) or the hex digits of an AtomicFile.
 bool is_half_written(const fs::path& path) {
   const auto matches = [&](const char* pattern) {
     return fnmatch(pattern, path.filename().c_str(), 0) == 0;

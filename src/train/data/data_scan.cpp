@@ -1,6 +1,5 @@
 #include "train/data/data_scan.h"
 
-#include <algorithm>
 #include <functional>
 
 #include <fmt/format.h>

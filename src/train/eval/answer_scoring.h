@@ -1,7 +1,6 @@
 // Compares generated answers with the reference answers in the data.
 #pragma once
 
-#include <cstdint>
 #include <string_view>
 
 #include "kbit/train.h"

@@ -104,8 +104,7 @@ RowEvaluation evaluate_rows(const std::string& model, const RowEvalOptions& opti
 
 RowEvaluation evaluate_rows(Model& model, RowEvalOptions options) {
   const EngineCall call(model);
-  OpenedModel opened = call.reopened();
-  static_cast<LoadOptions&>(options) = opened.options;
+  OpenedModel opened = call.reopened(options);
   return evaluate_on(opened, options);
 }
 

@@ -13,7 +13,7 @@ namespace kbit::train {
 namespace {
 
 /// Optimizer state is paged, saved and restored in chunks of this many rows.
-constexpr std::int64_t kStatePartRows = 512;
+constexpr std::int64_t kChunkRows = 512;
 
 template <class Slots, class Pick>
 double squares_of(Backend& backend, const Slots& slots, const Pick& pick) {
@@ -59,18 +59,18 @@ Optimizer::Optimizer(Backend& backend, OptimizerConfig config,
 }
 
 template <class Visitor>
-void Optimizer::for_each_part(const Slot& slot, const Visitor& visit) {
-  for (std::int64_t first = 0; first < slot.rows; first += kStatePartRows) {
-    const std::int64_t rows = std::min(kStatePartRows, slot.rows - first);
+void Optimizer::for_each_chunk(const Slot& slot, const Visitor& visit) {
+  for (std::int64_t first = 0; first < slot.rows; first += kChunkRows) {
+    const std::int64_t rows = std::min(kChunkRows, slot.rows - first);
     if (!pages_) {
       visit(first, slot.state.slice(first, rows));
       continue;
     }
     std::byte* home = &pages_->bytes()[slot.offset + first * slot.row_bytes];
-    const Tensor part = backend_.temporary(DType::uint8, rows, slot.row_bytes);
-    backend_.write(part, home);
-    visit(first, part);
-    backend_.read(part, home);
+    const Tensor chunk = backend_.temporary(DType::uint8, rows, slot.row_bytes);
+    backend_.write(chunk, home);
+    visit(first, chunk);
+    backend_.read(chunk, home);
     pages_->release();
   }
 }
@@ -88,7 +88,7 @@ void Optimizer::step(std::int64_t count, double rate, double norm) {
     step.eight_bit = slot.is_eight_bit;
     step.gradient_scale = clipping;
     const Value& value = slot.parameter.value;
-    for_each_part(slot, [&](std::int64_t first, const Tensor& state) {
+    for_each_chunk(slot, [&](std::int64_t first, const Tensor& state) {
       backend_.optimize(value.data, *value.gradient, first, state, step);
     });
   }
@@ -110,7 +110,7 @@ void Optimizer::save(const fs::path& file) {
   }
   SafetensorsWriter writer(file, headers);
   for (const Slot& slot : slots_) {
-    for_each_part(slot, [&](std::int64_t, const Tensor& state) {
+    for_each_chunk(slot, [&](std::int64_t, const Tensor& state) {
       writer.write(backend_.download<std::byte>(state));
     });
   }
@@ -126,7 +126,7 @@ void Optimizer::restore(const fs::path& file) {
       throw error("{} has no state of this optimizer for {}", file.string(), slot.parameter.name)
           .cure("resume with the options that the run was started with");
     }
-    for_each_part(slot, [&](std::int64_t first, const Tensor& state) {
+    for_each_chunk(slot, [&](std::int64_t first, const Tensor& state) {
       const auto bytes = stored.bytes.subspan(first * slot.row_bytes, state.bytes());
       backend_.write(state, bytes.data());
       stored.file->release(bytes);

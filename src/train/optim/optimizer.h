@@ -45,9 +45,9 @@ class Optimizer {
     std::uint64_t offset;
   };
 
-  /// Calls `visit(first_row, rows)` for each chunk of the slot's state, placed on the device.
+  /// Calls `visit(first_row, chunk)` for each chunk of the slot's state, placed on the device.
   template <class Visitor>
-  void for_each_part(const Slot& slot, const Visitor& visit);
+  void for_each_chunk(const Slot& slot, const Visitor& visit);
 
   Backend& backend_;
   OptimizerConfig config_;

@@ -11,16 +11,17 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "base/utf8.h"
+#include "options/groups.h"
 
 namespace kbit {
 namespace {
 
-bool has_lora_options(const TrainOptions& o) {
-  const TrainOptions usual;
-  return o.lora_r != usual.lora_r || o.lora_alpha != usual.lora_alpha || o.lora_dropout != 0 ||
-         !o.lora_target_modules.empty() || !o.lora_modules_to_save.empty() ||
-         !o.lora_rank_pattern.empty() || !o.lora_alpha_pattern.empty() || o.use_rslora ||
-         o.use_dora;
+/// Whether any option for a new adapter differs from its default.
+bool has_lora_options(TrainOptions given) {
+  TrainOptions defaults;
+  const auto value_of = [](const options::Option& option) { return option.value.show(); };
+  return !std::ranges::equal(options::lora_group(given).rows, options::lora_group(defaults).rows,
+                             {}, value_of, value_of);
 }
 
 void name_trained_tokens(const AdapterPlan& adapter, const text::Tokenizer& tokenizer) {

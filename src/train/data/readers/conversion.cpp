@@ -8,7 +8,6 @@
 #include "base/log.h"
 #include "base/os/installation.h"
 #include "base/os/process.h"
-#include "base/strings.h"
 
 namespace kbit::train {
 namespace {

@@ -5,7 +5,6 @@
 #include <functional>
 #include <string>
 #include <variant>
-#include <vector>
 
 #include <nlohmann/json.hpp>
 
