@@ -292,6 +292,7 @@ def test_patterns_set_ranks(train):
         ("--optim ademamix --optim-args beta3=1", 1, "below 1"),
         ("--optim ademamix --optim-args alpha", 1, "alpha=NUMBER"),
         ("--adam-epsilon 0", 1, "divide by zero"),
+        ("--adam-epsilon 1e-60", 1, "divide by zero"),
         ("--save-steps 2.5", 1, "whole number"),
         ("--max-length 200000", 1, "131072 positions"),
         ("--resume-from-checkpoint nowhere", 1, "no checkpoint in nowhere"),

@@ -139,10 +139,11 @@ OptimizerConfig::OptimizerConfig(const OptimizerOptions& options)
   if (family == "ademamix") rule = UpdateRule::ademamix;
   if (family == "rmsprop" || family == "adagrad") rule = UpdateRule::rmsprop;
   if (family == "sgd") rule = momentum > 0 ? UpdateRule::momentum : UpdateRule::sgd;
-  // A new adapter's first gradients are zero for half of its tensors.
-  if (epsilon == 0 && family != "lion" && family != "sgd") {
-    throw error("an epsilon of 0 would make {} divide by zero", options.optim)
-        .cure("set it above 0");
+  // A new adapter's first gradients are zero for half of its tensors. The kernels take the epsilon
+  // as a float, in which a tiny one is 0.
+  if (static_cast<float>(epsilon) == 0 && family != "lion" && family != "sgd") {
+    throw error("an epsilon of {} would make {} divide by zero", epsilon, options.optim)
+        .cure("raise it, for example to 1e-8");
   }
 }
 
