@@ -32,6 +32,10 @@ struct MemoryEstimate {
   std::uint64_t loading = 0;
   /// The KV cache for one sequence that fills the context.
   std::uint64_t cache = 0;
+  /// If the model has recurrent layers, the slots that this context needs for their states and
+  /// snapshots, and the bytes of those slots.
+  int state_slots = 0;
+  std::uint64_t states = 0;
   /// The peak of the whole process with that sequence.
   std::uint64_t total = 0;
   int context = 0;

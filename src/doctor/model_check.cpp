@@ -28,7 +28,7 @@ class ModelTrial {
       : backend_(backend),
         plan_(plan_for(compute_dtype)),
         decoder_(plan_.spec, load_parameters(plan_, backend), std::make_shared<SingleRank>()),
-        cache_(backend, plan_.spec, plan_.compute, {kSequences * kSequenceBlocks}),
+        cache_(backend, plan_.spec, plan_.compute, std::vector{kSequences * kSequenceBlocks}),
         builder_(backend, kMaxTokens, kSequences, kSequenceBlocks) {}
 
   /// Long enough for a GEMM, and two tokens short of a new KV cache block.

@@ -9,8 +9,9 @@ namespace kbit {
 using BlockId = std::int32_t;
 inline constexpr BlockId kNoBlock = -1;
 
-/// Allocates the ids of one group's KV cache blocks, with a reference count for each. A free block
-/// keeps its contents, so the prefix cache can hand it out again until it is reallocated.
+/// Allocates the ids of one group's KV cache blocks, or of the recurrent states' slots, with a
+/// reference count for each. A free block keeps its contents, so the prefix cache can hand it out
+/// again until it is reallocated.
 class BlockPool {
  public:
   explicit BlockPool(int blocks);
@@ -18,6 +19,7 @@ class BlockPool {
   int size() const { return static_cast<int>(blocks_.size()); }
   /// The number of free blocks, those in the prefix cache included.
   int available() const { return static_cast<int>(free_.size()); }
+  int references(BlockId id) const { return blocks_[id].references; }
 
   /// Takes the block at the front of the free list.
   BlockId allocate();

@@ -1,6 +1,7 @@
 #include "engine/cache_manager.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -14,25 +15,36 @@ std::span<const TokenId> block_tokens(const Sequence& sequence, int block) {
       .subspan(static_cast<size_t>(block) * kKvBlockTokens, kKvBlockTokens);
 }
 
+/// The sizes of the prefix cache's groups, of which the slots are the last.
+std::vector<int> prefix_group_sizes(const StateGroups& groups, const CacheSize& size) {
+  std::vector<int> sizes = size.kv_blocks;
+  if (groups.slot_floats > 0) sizes.push_back(size.state_slots);
+  return sizes;
+}
+
+double usage_of(const BlockPool& pool) {
+  return static_cast<double>(pool.size() - pool.available()) / pool.size();
+}
+
 }  // namespace
 
-CacheManager::CacheManager(const StateGroups& groups, std::span<const int> pool_sizes,
+CacheManager::CacheManager(const StateGroups& groups, const CacheSize& size,
                            std::optional<int> switch_length)
     : lookbacks_(groups.lookbacks),
-      has_recurrent_(groups.has_recurrent),
       switch_length_(switch_length),
-      prefixes_(pool_sizes) {
-  KBIT_CHECK(std::ssize(pool_sizes) == groups.size());
+      prefixes_(prefix_group_sizes(groups, size)) {
+  KBIT_CHECK(std::ssize(size.kv_blocks) == groups.size());
   // Growing the vector could copy the pools, whose blocks point into their own lists.
-  pools_.reserve(pool_sizes.size());
-  for (const int blocks : pool_sizes) pools_.emplace_back(blocks);
+  pools_.reserve(size.kv_blocks.size());
+  for (const int blocks : size.kv_blocks) pools_.emplace_back(blocks);
+  if (groups.slot_floats > 0) slots_.emplace(size.state_slots, prefixes_, groups.size());
 }
 
 int CacheManager::match_prefix(Sequence& sequence) {
   KBIT_CHECK(sequence.computed == 0 && sequence.length() > 0);
   PrefixCursor& prefix = sequence.prefix;
   prefix = {.root = root_of(sequence), .prompt = sequence.length() / kKvBlockTokens};
-  const int limit = uses_prefix_cache(sequence) ? (sequence.length() - 1) / kKvBlockTokens : 0;
+  const int limit = sequence.uses_prefix_cache ? (sequence.length() - 1) / kKvBlockTokens : 0;
   // A hit must have at least this many blocks, for every missing block to be behind its window.
   int shortest = 0;
   for (PrefixCache::Node* node = nullptr; prefix.shared < limit;) {
@@ -43,7 +55,7 @@ int CacheManager::match_prefix(Sequence& sequence) {
       if (node->blocks[group] == kNoBlock)
         shortest = std::max(shortest, prefix.shared + lookbacks_[group]);
     }
-    if (prefix.shared < shortest) continue;
+    if (prefix.shared < shortest || (slots_ && !slots_->has_snapshot(*node))) continue;
     prefix.node = node;
     prefix.published = prefix.hit = prefix.shared;
   }
@@ -61,6 +73,7 @@ int CacheManager::match_prefix(Sequence& sequence) {
       node = node->parent;
     }
   }
+  if (slots_) slots_->start(sequence);
   return sequence.computed;
 }
 
@@ -68,6 +81,10 @@ bool CacheManager::reserve(Sequence& sequence, int tokens) {
   const std::int64_t blocks = divide_up(sequence.computed + tokens, kKvBlockTokens);
   for (int group = 0; group < groups(); ++group) {
     if (blocks - std::ssize(sequence.block_tables[group]) > pools_[group].available()) return false;
+  }
+  if (slots_) {
+    if (!slots_->can_reserve(sequence)) return false;
+    slots_->reserve(sequence, tokens);
   }
   for (int group = 0; group < groups(); ++group) {
     for (std::vector<BlockId>& table = sequence.block_tables[group]; std::ssize(table) < blocks;) {
@@ -79,10 +96,11 @@ bool CacheManager::reserve(Sequence& sequence, int tokens) {
 }
 
 void CacheManager::commit(Sequence& sequence, int accepted) {
-  // Undoing costs nothing: later tokens overwrite the keys and values of the rejected ones.
+  // Rejected keys and values need no undoing, since later tokens overwrite them.
   const int before = std::exchange(sequence.computed, sequence.computed + accepted);
   // Publishing allocates, so the blocks of generated tokens wait for `release`.
   publish(sequence, std::min(sequence.computed / kKvBlockTokens, sequence.prefix.prompt));
+  if (slots_) slots_->commit(sequence);
   for (int group = 0; group < groups(); ++group) {
     const int end = first_held(group, sequence.computed);
     for (int block = first_held(group, before); block < end; ++block) {
@@ -95,6 +113,7 @@ void CacheManager::commit(Sequence& sequence, int accepted) {
 
 void CacheManager::release(Sequence& sequence) {
   publish(sequence, sequence.computed / kKvBlockTokens);
+  if (slots_) slots_->release(sequence);
   for (int group = 0; group < std::ssize(sequence.block_tables); ++group) {
     // The last block goes first, so that a prefix is evicted after its continuations.
     std::vector<BlockId>& table = sequence.block_tables[group];
@@ -121,7 +140,7 @@ bool CacheManager::can_prefill(const Sequence& sequence, int chunk) const {
     if (first + peak - std::ssize(sequence.block_tables[group]) > pools_[group].available())
       return false;
   }
-  return true;
+  return !slots_ || slots_->can_reserve(sequence);
 }
 
 bool CacheManager::is_stale(const Sequence& sequence) const {
@@ -130,18 +149,18 @@ bool CacheManager::is_stale(const Sequence& sequence) const {
 
 int CacheManager::max_draft_tokens(const Sequence& sequence, int sequences) const {
   // With its draft, a sequence needs at most one new block in each group.
-  constexpr int kLongestDraft = kKvBlockTokens - 1;
+  int longest = kKvBlockTokens - 1;
   const auto is_short = [&](const BlockPool& pool) { return pool.available() < sequences; };
-  if (has_recurrent_ || std::ranges::any_of(pools_, is_short)) return 0;
+  if (std::ranges::any_of(pools_, is_short)) return 0;
+  if (slots_) longest = std::min(longest, slots_->max_draft_tokens(sequences));
   // A draft that crossed the switch length would change the states of the tokens before it.
-  if (!switch_length_ || sequence.length() > *switch_length_) return kLongestDraft;
-  return std::min(kLongestDraft, *switch_length_ - sequence.length());
+  if (!switch_length_ || sequence.length() > *switch_length_) return longest;
+  return std::min(longest, *switch_length_ - sequence.length());
 }
 
 double CacheManager::usage() const {
-  double fullest = 0;
-  for (const BlockPool& pool : pools_)
-    fullest = std::max(fullest, static_cast<double>(pool.size() - pool.available()) / pool.size());
+  double fullest = slots_ ? usage_of(slots_->pool()) : 0;
+  for (const BlockPool& pool : pools_) fullest = std::max(fullest, usage_of(pool));
   return fullest;
 }
 
@@ -150,17 +169,13 @@ PrefixRoot CacheManager::root_of(const Sequence& sequence) const {
           switch_length_ && sequence.length() > *switch_length_};
 }
 
-bool CacheManager::uses_prefix_cache(const Sequence& sequence) const {
-  return sequence.uses_prefix_cache && !has_recurrent_;
-}
-
 int CacheManager::first_held(int group, int computed) const {
   // Counting from the start of the current block keeps that point restorable as a prefix.
   return std::max(0, computed / kKvBlockTokens - lookbacks_[group]);
 }
 
 void CacheManager::publish(Sequence& sequence, int end) {
-  if (!uses_prefix_cache(sequence)) return;
+  if (!sequence.uses_prefix_cache) return;
   PrefixCursor& prefix = sequence.prefix;
   for (int& block = prefix.published; block < end; ++block) {
     prefix.node = prefixes_.extend(prefix.root, prefix.node, block_tokens(sequence, block));

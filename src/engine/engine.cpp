@@ -38,8 +38,8 @@ Engine::Engine(Backend& backend, Decoder& decoder, CacheFormat cache, const Engi
     : backend_(backend),
       decoder_(decoder),
       context_(limits.context),
-      cache_(backend, decoder.spec(), cache, limits.kv_blocks),
-      cache_manager_(StateGroups(decoder.spec().states()), limits.kv_blocks,
+      cache_(backend, decoder.spec(), cache, limits.cache),
+      cache_manager_(StateGroups(decoder.spec().states()), limits.cache,
                      decoder.spec().switch_length()),
       builder_(backend, limits.batch.batch_tokens,
                std::min(limits.batch.batch_sequences, limits.batch.batch_tokens),
@@ -123,6 +123,7 @@ std::span<const Event> Engine::step() {
   for (const Chunk& chunk : chunks) {
     const auto& job = static_cast<const Job&>(*chunk.sequence);
     builder_.add(job.tokens, job.computed, chunk.tokens, job.block_tables, outputs_of(chunk));
+    if (cache_manager_.has_slots()) builder_.add_state(job.recurrent.slot, job.recurrent.saves);
     append_rows(token_adapters_, adapter_of(job), chunk.tokens);
     append_rows(output_adapters_, adapter_of(job), outputs_of(chunk));
   }

@@ -98,8 +98,7 @@ struct Event {
 struct EngineLimits {
   /// The longest sequence, which must fit the KV cache.
   int context;
-  /// The size of each KV group's block pool.
-  std::vector<int> kv_blocks;
+  CacheSize cache;
   SchedulerLimits batch;
   /// Whether to use speculative decoding. Only on a CPU does that leave every bit unchanged.
   bool speculative = false;
@@ -136,7 +135,6 @@ class Engine {
     Request request;
     /// The length at which the sequence ends.
     int limit = 0;
-    int prompt_length = 0;
     /// How many of the prompt's hidden states have been passed on or scored.
     int reported = 0;
     std::vector<TokenLogprobs> prompt_logprobs;

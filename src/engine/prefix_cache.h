@@ -25,8 +25,9 @@ struct PrefixRoot {
 };
 
 /// A trie of token prefixes, with a node for each full KV block. A node names the block of each
-/// group that holds its tokens, if one still does. It compares tokens, not hashes, so a hit is
-/// never a collision.
+/// group that holds its tokens, if one still does. The slots of recurrent states count as one more
+/// group, in which a node names the snapshot after its last token. The trie compares tokens, not
+/// hashes, so a hit is never a collision.
 class PrefixCache {
   struct Key {
     /// The parent's id, or 0 for a first block.
@@ -47,6 +48,9 @@ class PrefixCache {
     const Key* key;
     /// Counts its children, its blocks and the sequences that pin it. At 0 the node is erased.
     int references = 0;
+    /// Whether its snapshot lies in an answer, or in a prompt that kept an answer as it was
+    /// generated.
+    bool follows_answer = false;
   };
 
   /// `pool_sizes` is the number of blocks in each group.

@@ -56,8 +56,13 @@ bool Scheduler::has_room_for(std::uint64_t adapter) const {
 bool Scheduler::admit(Sequence& sequence) {
   if (!has_room_for(sequence.adapter)) return false;
   const int cached = cache_.match_prefix(sequence);
-  // Starting a prefill that cannot finish would be wasted work.
-  if (!cache_.can_prefill(sequence, limits_.batch_tokens)) {
+  // Starting a prefill that cannot finish would be wasted work. So would one that a snapshot makes
+  // shorter after this step, as when a prompt has several completions.
+  const auto publishes = [&](const Sequence* other) {
+    return SlotManager::publishes_for(*other, sequence);
+  };
+  if (!cache_.can_prefill(sequence, limits_.batch_tokens) ||
+      std::ranges::any_of(running_, publishes)) {
     cache_.release(sequence);
     return false;
   }

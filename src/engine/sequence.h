@@ -5,6 +5,7 @@
 
 #include "engine/prefix_cache.h"
 #include "kbit/tokenizer.h"
+#include "nn/batch.h"
 
 namespace kbit {
 
@@ -21,10 +22,29 @@ struct PrefixCursor {
   int prompt = 0;
 };
 
+/// The slots and snapshots of a running sequence's recurrent states. See SlotManager.
+struct RecurrentCursor {
+  /// Holds the state after the computed tokens. It is kNoSlot while there are none.
+  std::int32_t slot = kNoSlot;
+  /// What the next forward pass saves, in order. It is empty except from `reserve` to `commit`.
+  std::vector<StateSave> saves;
+  /// The lengths at which snapshots go into the prefix cache at once. 0 is none.
+  int branch = 0;
+  int prompt = 0;
+  /// The newest other snapshot, unless it was evicted. Publishing allocates, so it waits for
+  /// `release`.
+  StateSave latest;
+  /// As PrefixCache::Node::follows_answer, for the snapshot that the sequence started from.
+  bool follows_answer = false;
+
+  bool is_planned(int length) const { return length == branch || length == prompt; }
+};
+
 /// What the scheduler and the cache manager know of a request.
 struct Sequence {
   /// The prompt, then the generated tokens.
   std::vector<TokenId> tokens;
+  int prompt_length = 0;
   /// So many of the last `tokens` are draft tokens, which the next forward pass verifies.
   int draft_tokens = 0;
   /// Whether it reads and writes the prefix cache.
@@ -43,6 +63,7 @@ struct Sequence {
   /// A block table for each KV group. Entries behind a sliding window are kNoBlock.
   std::vector<std::vector<BlockId>> block_tables;
   PrefixCursor prefix;
+  RecurrentCursor recurrent;
 
   int length() const { return static_cast<int>(tokens.size()); }
   int remaining() const { return length() - computed; }

@@ -9,7 +9,7 @@
 namespace kbit {
 
 BatchBuilder::Column::Column(Backend& backend, std::int64_t rows, std::int64_t cols)
-    : device(backend.allocate(DType::int32, rows, cols)) {
+    : device(backend.allocate(DType::int32, std::max<std::int64_t>(1, rows), cols)) {
   host.reserve(rows * cols);
 }
 
@@ -30,7 +30,9 @@ BatchBuilder::BatchBuilder(Backend& backend, int max_tokens, int max_sequences,
       sequences_(backend, std::int64_t{max_sequences} * kv_groups, 3),
       block_tables_(backend, std::int64_t{max_sequences} * max_sequence_blocks * kv_groups),
       lengths_(backend, max_tokens),
-      outputs_(backend, max_tokens) {}
+      outputs_(backend, max_tokens),
+      state_sequences_(backend, max_sequences, 3),
+      state_saves_(backend, max_tokens) {}
 
 void BatchBuilder::add(std::span<const TokenId> sequence, int position, int count,
                        std::span<const std::vector<std::int32_t>> block_tables, int outputs) {
@@ -38,7 +40,7 @@ void BatchBuilder::add(std::span<const TokenId> sequence, int position, int coun
   const auto ids = sequence.subspan(position, count);
   KBIT_CHECK(std::ssize(block_tables) == kv_groups_ && outputs <= count);
   // The rows of `sequences_` are sorted by group, so this sequence's go at the end of each group.
-  const std::int64_t group_size = std::ssize(sequences_.host) / kv_groups_;
+  const std::int64_t group_size = std::ssize(sequences_.host) / std::max(1, kv_groups_);
   for (int group = kv_groups_ - 1; group >= 0; --group) {
     const std::vector<std::int32_t>& table = block_tables[group];
     KBIT_CHECK(position + count <= std::ssize(table) * kKvBlockTokens);
@@ -53,10 +55,24 @@ void BatchBuilder::add(std::span<const TokenId> sequence, int position, int coun
   for (int i = count - outputs; i < count; ++i) outputs_.host.push_back(first_row + i);
 }
 
+void BatchBuilder::add_state(std::int32_t slot, std::span<const StateSave> saves) {
+  const auto first_row = static_cast<int>(state_saves_.host.size());
+  const int count = static_cast<int>(ids_.host.size()) - first_row;
+  const int position = positions_.host.at(first_row);
+  KBIT_CHECK((slot == kNoSlot) == (position == 0));
+  state_sequences_.host.insert(state_sequences_.host.end(), {first_row, count, slot});
+  state_saves_.host.resize(ids_.host.size(), kNoSlot);
+  for (const StateSave& save : saves) {
+    KBIT_CHECK(save.length > position && save.length <= position + count);
+    state_saves_.host[first_row + save.length - 1 - position] = save.slot;
+  }
+}
+
 void BatchBuilder::add_whole(std::span<const TokenId> sequence, int count, int outputs) {
   std::vector<std::int32_t> table(divide_up(count, kKvBlockTokens));
   std::iota(table.begin(), table.end(), static_cast<int>(block_tables_.host.size()));
   add(sequence, 0, count, {&table, 1}, outputs);
+  add_state(kNoSlot, {});
 }
 
 void BatchBuilder::add_output(int position) {
@@ -67,7 +83,9 @@ void BatchBuilder::add_output(int position) {
 Batch BatchBuilder::build() {
   return {ids_.flush(),
           {positions_.flush(), sequences_.flush(), block_tables_.flush(), lengths_.flush()},
-          outputs_.flush()};
+          outputs_.flush(),
+          state_sequences_.flush(),
+          state_saves_.flush()};
 }
 
 }  // namespace kbit

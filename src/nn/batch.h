@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/recurrent.h"
 #include "nn/adapter.h"
 
 namespace kbit {
@@ -18,9 +19,18 @@ struct Batch {
   BatchLayout layout;
   /// [any, 1]: the rows whose hidden states are wanted.
   Tensor outputs;
+  /// The `sequences` and `saves` of RecurrentState. They may be empty if no state is recurrent.
+  Tensor state_sequences;
+  Tensor state_saves;
   /// The adapters of the tokens, and those of the outputs. Empty means the base model.
   std::span<const AdapterSegment> adapters;
   std::span<const AdapterSegment> output_adapters;
+};
+
+/// Names the slot that holds the recurrent state after a sequence's first `length` tokens.
+struct StateSave {
+  int length = 0;
+  std::int32_t slot = kNoSlot;
 };
 
 class BatchBuilder {
@@ -32,8 +42,11 @@ class BatchBuilder {
   /// last `outputs` of them. There is a block table for each KV group. Freed entries are negative.
   void add(std::span<const TokenId> sequence, int position, int count,
            std::span<const std::vector<std::int32_t>> block_tables, int outputs);
-  /// Adds the first `count` tokens of a sequence likewise, on the next unused blocks of a cache
-  /// that was made by DecoderCache::for_whole_sequences.
+  /// For a model with recurrent states, this must follow each `add`. The sequence starts from
+  /// `slot`, which is kNoSlot at position 0, and saves the states after some of the added tokens.
+  void add_state(std::int32_t slot, std::span<const StateSave> saves);
+  /// Adds the first `count` tokens of a sequence, on the next unused blocks of a cache that was
+  /// made by DecoderCache::for_whole_sequences. Its recurrent states start at 0 and are not saved.
   void add_whole(std::span<const TokenId> sequence, int count, int outputs = 0);
   /// Asks for the hidden state of one more token of the sequence that was added last.
   void add_output(int position);
@@ -56,6 +69,8 @@ class BatchBuilder {
   Column block_tables_;
   Column lengths_;
   Column outputs_;
+  Column state_sequences_;
+  Column state_saves_;
 };
 
 }  // namespace kbit

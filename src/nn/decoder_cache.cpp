@@ -1,5 +1,6 @@
 #include "nn/decoder_cache.h"
 
+#include <algorithm>
 #include <utility>
 #include <variant>
 
@@ -8,34 +9,45 @@
 namespace kbit {
 
 DecoderCache::DecoderCache(Backend& backend, const std::vector<StateSpec>& states,
-                           CacheFormat format, std::vector<int> blocks, bool shares_memory)
-    : format_(format), blocks_(std::move(blocks)), layers_(states.size()) {
-  const StateGroups groups(states);
-  if (groups.has_recurrent) {
-    throw error("the model has recurrent layers, and kbit caches only keys and values")
-        .cure("choose a model that has only attention layers");
+                           CacheFormat format, CacheSize size, bool whole_sequences)
+    : format_(format),
+      size_(std::move(size)),
+      holds_whole_sequences_(whole_sequences),
+      groups_(states),
+      layers_(states.size()) {
+  if (whole_sequences) {
+    std::ranges::fill(groups_.group_of, 0);
+  } else {
+    KBIT_CHECK(std::ssize(size_.kv_blocks) == groups_.size());
+    if (groups_.slot_floats > 0) {
+      KBIT_CHECK(size_.state_slots > 0);
+      slots_ = backend.allocate(DType::float32, size_.state_slots, groups_.slot_floats);
+    }
   }
-  KBIT_CHECK(shares_memory || std::ssize(blocks_) == groups.size());
-  group_of_ = shares_memory ? std::vector<int>(states.size()) : groups.group_of;
-  std::shared_ptr<KvCache> storage;
   for (size_t i = 0; i < states.size(); ++i) {
+    if (const auto* shared = std::get_if<SharedKv>(&states[i]))
+      layers_[i] = layers_[shared->source];
     const auto* kv = std::get_if<PagedKv>(&states[i]);
     if (kv == nullptr) continue;
-    if (!shares_memory || !storage || storage->shape() != kv->shape) {
-      const int count = blocks_[group_of_[i]];
-      storage = backend.make_kv_cache(kv->shape, format.dtype(), count);
+    const auto reusable = std::ranges::find_if(layers_, [&](const std::shared_ptr<KvCache>& other) {
+      return whole_sequences && other && other->shape() == kv->shape;
+    });
+    if (reusable != layers_.end()) {
+      layers_[i] = *reusable;
+    } else {
+      layers_[i] =
+          backend.make_kv_cache(kv->shape, format.dtype(), size_.kv_blocks[groups_.group_of[i]]);
     }
-    layers_[i] = storage;
   }
 }
 
 DecoderCache::DecoderCache(Backend& backend, const DecoderSpec& spec, CacheFormat format,
-                           std::vector<int> blocks)
-    : DecoderCache(backend, spec.states(), format, std::move(blocks), false) {}
+                           CacheSize size)
+    : DecoderCache(backend, spec.states(), format, std::move(size), false) {}
 
 DecoderCache DecoderCache::for_whole_sequences(Backend& backend, const DecoderSpec& spec,
                                                CacheFormat format, int blocks) {
-  return {backend, spec.states(), format, {blocks}, true};
+  return {backend, spec.states(), format, std::vector{blocks}, true};
 }
 
 std::vector<std::uint64_t> DecoderCache::block_bytes(const Backend& backend,
@@ -54,21 +66,26 @@ std::vector<std::uint64_t> DecoderCache::block_bytes(const Backend& backend,
 std::uint64_t DecoderCache::whole_sequence_block_bytes(const Backend& backend,
                                                        const DecoderSpec& spec, Compute compute) {
   std::uint64_t bytes = 0;
-  AttentionShape previous;
+  std::vector<AttentionShape> shapes;
   for (const StateSpec& state : spec.states()) {
     const auto* kv = std::get_if<PagedKv>(&state);
-    if (kv == nullptr || kv->shape == previous) continue;
+    if (kv == nullptr || std::ranges::count(shapes, kv->shape) > 0) continue;
     bytes += backend.kv_block_bytes(kv->shape, cache_type(compute));
-    previous = kv->shape;
+    shapes.push_back(kv->shape);
   }
   return bytes;
 }
 
 BatchLayout DecoderCache::layout(int state, const Batch& batch) const {
   BatchLayout own = batch.layout;
-  const std::int64_t sequences = own.sequences.rows() / std::ssize(blocks_);
-  own.sequences = own.sequences.slice(group_of_[state] * sequences, sequences);
+  const std::int64_t sequences = own.sequences.rows() / std::ssize(size_.kv_blocks);
+  own.sequences = own.sequences.slice(groups_.group_of[state] * sequences, sequences);
   return own;
+}
+
+RecurrentState DecoderCache::recurrent(int state, const Batch& batch) const {
+  KBIT_CHECK(batch.state_saves.rows() == batch.ids.rows());
+  return {batch.state_sequences, batch.state_saves, slots_, groups_.offsets[state]};
 }
 
 }  // namespace kbit

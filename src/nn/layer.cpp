@@ -34,10 +34,7 @@ Value head_input(const DecoderSpec& spec, const Normalization& final_norm, const
 }
 
 Layer::Layer(const DecoderSpec& spec, int index, const Parameters& parameters, Group& ranks) {
-  BuildContext context{spec, parameters, ranks, index, 0};
-  for (const LayerSpec& earlier : std::span(spec.layers).first(index)) {
-    for (const AnyBlockSpec& block : earlier.blocks) context.state += block->has_state() ? 1 : 0;
-  }
+  BuildContext context{spec, parameters, ranks, index, spec.first_state(index)};
   for (const AnyBlockSpec& block : spec.layers[index].blocks) {
     blocks_.push_back(block->build(context));
     if (!block->has_state()) continue;

@@ -24,6 +24,14 @@ std::vector<StateSpec> DecoderSpec::states() const {
   return found;
 }
 
+int DecoderSpec::first_state(int layer) const {
+  int count = 0;
+  for (int earlier = 0; earlier < layer; ++earlier) {
+    for (const AnyBlockSpec& block : layers[earlier].blocks) count += block->has_state() ? 1 : 0;
+  }
+  return count;
+}
+
 DecoderSpec DecoderSpec::shard(int rank, int ranks) const {
   DecoderSpec own = *this;
   for (LayerSpec& layer : own.layers) {

@@ -88,6 +88,8 @@ struct DecoderSpec {
   }
   /// The state of each block that has one, in the order of the layers.
   std::vector<StateSpec> states() const;
+  /// The index in `states` of a layer's first state.
+  int first_state(int layer) const;
   /// The decoder that one tensor-parallel rank runs.
   DecoderSpec shard(int rank, int ranks) const;
   /// The length past which LongRoPE changes its frequencies, so that a sequence's KV cache must be

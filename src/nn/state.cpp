@@ -3,13 +3,23 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
+#include "base/error.h"
 
 namespace kbit {
 
-StateGroups::StateGroups(std::span<const StateSpec> states) : group_of(states.size(), -1) {
+StateGroups::StateGroups(std::span<const StateSpec> states)
+    : group_of(states.size(), -1), offsets(states.size()) {
   constexpr int kUnlimited = 1 << 30;
-  for (size_t i = 0; i < states.size(); ++i) {
-    has_recurrent = has_recurrent || std::holds_alternative<Recurrent>(states[i]);
+  constexpr std::int64_t kCacheLineFloats = 16;
+  for (int i = 0; i < std::ssize(states); ++i) {
+    if (const auto* recurrent = std::get_if<Recurrent>(&states[i])) {
+      offsets[i] = slot_floats;
+      slot_floats += round_up(recurrent->floats, kCacheLineFloats);
+    }
+    if (const auto* shared = std::get_if<SharedKv>(&states[i])) {
+      KBIT_CHECK(shared->source >= 0 && shared->source < i && group_of[shared->source] >= 0);
+      group_of[i] = group_of[shared->source];
+    }
     const auto* kv = std::get_if<PagedKv>(&states[i]);
     if (kv == nullptr) continue;
     const int lookback =

@@ -27,6 +27,10 @@ void check_bench(const BenchOptions& options, const EngineLimits& limits) {
     throw error("--batch is {}", options.batch)
         .cure("set it between 1 and {}, or raise --max-num-seqs", most);
   }
+  if (const int slots = limits.cache.state_slots; slots > 0 && options.batch > slots) {
+    throw error("--batch is {}, but the recurrent states of only {} fit", options.batch, slots)
+        .cure("lower it, or allow more memory");
+  }
 }
 
 class Benchmark {

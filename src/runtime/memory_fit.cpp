@@ -134,12 +134,15 @@ MemoryPlan require_fit(const OpenedModel& model, const LoadPlan& plan, const Loa
 
   LoadOptions shortest = options;
   shortest.max_model_len = 1;
-  const std::uint64_t least = plan_memory(plan, *model.backend, shortest, budget).estimate.total;
-  const std::string need = estimate.fitting_context > 0
-                               ? fmt::format("a context of {} tokens needs {} in all",
-                                             estimate.context, format_bytes(estimate.total))
-                               : fmt::format("the model needs at least {}, of which {} for weights",
-                                             format_bytes(least), format_bytes(estimate.weights));
+  const MemoryEstimate least = plan_memory(plan, *model.backend, shortest, budget).estimate;
+  std::string need = fmt::format("a context of {} tokens needs {} in all", estimate.context,
+                                 format_bytes(estimate.total));
+  if (estimate.fitting_context == 0) {
+    need = fmt::format("the model needs at least {}, of which {} for weights",
+                       format_bytes(least.total), format_bytes(estimate.weights));
+    if (least.states > 0)
+      need += fmt::format(" and {} for one sequence's recurrent state", format_bytes(least.states));
+  }
   const std::optional<Remedy> remedy = find_remedy(model, options, estimate);
   throw DoesNotFit(
       error("{}, but the budget is {} ({})", need, format_bytes(budget.value), budget.reason)

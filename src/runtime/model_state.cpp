@@ -51,7 +51,7 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   log_warnings(plan);
   MemoryPlan memory_plan = require_fit(opened, plan, options);
   const CacheFormat cache = cache_format(plan, options);
-  const KvCacheSizer sizer(*opened.backend, plan.own_spec(), cache, options.max_num_batched_tokens);
+  const KvCacheSizer sizer = cache_sizer(plan, *opened.backend, options);
   resize_cache(memory_plan, sizer, options);
   const MemoryEstimate& memory = memory_plan.estimate;
   if (!memory.fits()) {
@@ -59,23 +59,30 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
               memory.fitting_context, memory.context, format_bytes(memory.budget.value),
               memory.budget.reason);
   }
+  if (const int slots = memory_plan.cache.state_slots;
+      serving && slots > 0 && slots < options.max_num_seqs) {
+    log::info(
+        "note: the cache has room for {} at once, since each has a recurrent state of {}; "
+        "--kv-cache-memory-bytes makes it larger",
+        counted(slots, "sequence"), format_bytes(sizer.slot_bytes()));
+  }
   info = opened.describe(plan, memory);
   limits = {
       info.context,
-      memory_plan.kv_blocks,
+      memory_plan.cache,
       {options.max_num_batched_tokens, options.max_num_seqs, serving ? serving->max_loras : 0},
       options.speculative.value_or(true)};
   if (!opened.backend->capabilities().speculative_decoding) {
     if (options.speculative == true) log::info("note: --speculative has no effect on a GPU");
     limits.speculative = false;
   }
-  spare_bytes = memory_plan.cache_room - sizer.bytes(limits.kv_blocks);
+  spare_bytes = memory_plan.cache_room - sizer.bytes(limits.cache);
   source.emplace(opened);
   backend = opened.backend;
   backend->note_plan(fmt::format("{} of {}: weights {}, and a KV cache of {} for {} tokens",
                                  format_bytes(memory.total), format_bytes(memory.budget.value),
-                                 format_bytes(memory.weights), format_bytes(memory.cache),
-                                 memory.context));
+                                 format_bytes(memory.weights),
+                                 format_bytes(memory.cache + memory.states), memory.context));
   decoder = opened.load_decoder(plan, *backend);
   if (opened.adapter_plan)
     adapter = load_frozen_adapter(*opened.adapter_plan, plan, *backend, *decoder);

@@ -99,9 +99,10 @@ Service::Service(const std::string& name, const ServeOptions& given)
     adapter_budget_ =
         opened_.served_adapter_bytes + request_memory_->capacity() - kMinRequestBytes / 8 * 7;
   }
-  dispatcher_ =
-      std::make_unique<Dispatcher>(*base_->engine, std::ranges::max(base_->limits.kv_blocks),
-                                   options_.max_num_seqs + options_.max_queued_seqs);
+  int kv_blocks = 0;
+  for (const int blocks : base_->limits.cache.kv_blocks) kv_blocks = std::max(kv_blocks, blocks);
+  dispatcher_ = std::make_unique<Dispatcher>(*base_->engine, kv_blocks,
+                                             options_.max_num_seqs + options_.max_queued_seqs);
   for (PendingAdapter& pending : pending_adapters) models_.push_back(load(std::move(pending)));
   // A base that its adapter has resized is no longer the model of that name.
   if (!opened_.resizing) models_.insert(models_.begin() + (first.adapter ? 1 : 0), own);

@@ -18,7 +18,7 @@ Sequence counting_from(TokenId first, int length) {
 /// A scheduler over a KV cache with one group, of full attention.
 struct PlainScheduler {
   explicit PlainScheduler(const SchedulerLimits& limits, std::optional<int> switch_length = {})
-      : cache(StateGroups(std::vector<StateSpec>{PagedKv{}}), std::array{20}, switch_length),
+      : cache(StateGroups(std::vector<StateSpec>{PagedKv{}}), std::vector{20}, switch_length),
         scheduler(limits, cache) {}
 
   Scheduler* operator->() { return &scheduler; }

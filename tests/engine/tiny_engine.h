@@ -21,6 +21,7 @@ struct TinyLimits {
   int batch_sequences = 8;
   /// Unless 0, sliding-window layers have a pool of this size.
   int window_blocks = 0;
+  int state_slots = 32;
 };
 
 struct TinySetup {
@@ -80,7 +81,7 @@ class TinyEngine {
       size = has_window && limits.window_blocks != 0 ? limits.window_blocks : limits.kv_blocks;
     }
     return {spec.max_positions,
-            pools,
+            {pools, limits.state_slots},
             {limits.batch_tokens, limits.batch_sequences},
             setup.speculative};
   }

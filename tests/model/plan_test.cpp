@@ -126,7 +126,7 @@ TEST_F(Plans, TheContextShrinksToFit) {
   std::uint64_t budget = 30'000'000;
   while (memory(budget).estimate.fitting_context == 320) budget -= 10'000;
   EXPECT_EQ(memory(budget).estimate.fitting_context, 320 - kKvBlockTokens);
-  EXPECT_EQ(memory(budget).kv_blocks, std::vector{9});
+  EXPECT_EQ(memory(budget).cache.kv_blocks, std::vector{9});
 }
 
 }  // namespace

@@ -78,7 +78,7 @@ double gap_between(const std::vector<float>& actual, const std::vector<float>& e
 
 std::vector<float> logits_in_chunks(Decoder& decoder, Backend& backend, const LoadPlan& plan) {
   const std::vector<int> kv_blocks(StateGroups(plan.spec.states()).size(), 2);
-  Engine engine(backend, decoder, plan.compute, {64, kv_blocks, {19, 1}});
+  Engine engine(backend, decoder, plan.compute, {64, {kv_blocks, 1}, {19, 1}});
   std::vector<float> logits;
   engine.submit({.prompt = test::random_prompt(39, 1), .on_hidden = [&](int, const Tensor& hidden) {
                    for (const float x : backend.download<float>(decoder.logits(hidden)))

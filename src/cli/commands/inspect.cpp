@@ -31,6 +31,8 @@ Json inspection_as_json(const Inspection& inspection) {
        {{"weights", memory.weights},
         {"loading", memory.loading},
         {"cache", memory.cache},
+        {"states", memory.states},
+        {"state_slots", memory.state_slots},
         {"total", memory.total},
         {"context", memory.context},
         {"budget", memory.budget.value},
@@ -67,9 +69,14 @@ std::string inspection_summary(const Inspection& inspection) {
   if (const int ranks = inspection.model.tensor_parallel_size; ranks > 1)
     add("ranks", fmt::format("{}; the memory is per rank", ranks));
   const MemoryEstimate& memory = inspection.memory;
-  add("memory", fmt::format("{} with a context of {} (weights {}, KV cache {}); {} to load",
+  const std::string states =
+      memory.state_slots == 0
+          ? ""
+          : fmt::format(", recurrent states {} in {}", format_bytes(memory.states),
+                        counted(memory.state_slots, "slot"));
+  add("memory", fmt::format("{} with a context of {} (weights {}, KV cache {}{}); {} to load",
                             format_bytes(memory.total), counted(memory.context, "token"),
-                            format_bytes(memory.weights), format_bytes(memory.cache),
+                            format_bytes(memory.weights), format_bytes(memory.cache), states,
                             format_bytes(memory.loading)));
   const std::string budget =
       fmt::format("{} ({})", format_bytes(memory.budget.value), memory.budget.reason);

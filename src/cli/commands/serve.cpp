@@ -28,13 +28,14 @@ void serve_model(options::ServeArguments& arguments, const Parser& parser) {
   const ModelInfo& info = server.info();
   if (!info.device.starts_with("cuda")) parser.note_unused("gpu-memory-utilization", "on a CPU");
   log_loaded(info);
-  log::info("serving {}, with a context of {} tokens and a KV cache of {} tokens",
-            first_few(server.models()), info.context, server.cache_tokens());
+  const std::int64_t cache_tokens = server.cache_tokens();
+  log::info("serving {}, with a context of {} tokens{}", first_few(server.models()), info.context,
+            cache_tokens > 0 ? fmt::format(" and a KV cache of {} tokens", cache_tokens) : "");
   if (arguments.json) {
     print_json({{"url", server.url()},
                 {"port", server.port()},
                 {"models", server.models()},
-                {"cache_tokens", server.cache_tokens()},
+                {"cache_tokens", cache_tokens},
                 {"model", describe_as_json(info)}});
   } else {
     print(fmt::format("The API is at {0}/v1, and a chat page at {0}/\n", server.url()));

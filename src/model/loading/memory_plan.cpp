@@ -1,6 +1,7 @@
 #include "model/loading/memory_plan.h"
 
 #include <algorithm>
+#include <string>
 
 #include "base/arithmetic.h"
 #include "base/message.h"
@@ -93,6 +94,15 @@ CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options) {
   return {plan.compute, options.kv_cache_dtype == "int8"};
 }
 
+KvCacheSizer cache_sizer(const LoadPlan& plan, const Backend& backend, const LoadOptions& options) {
+  // Snapshots fill every slot in time. A server keeps three for each sequence, for its many chats,
+  // and other callers keep only a few.
+  constexpr int kSpareSlots = 8;
+  const int sequences = std::min(options.max_num_seqs, KvCacheSizer::kMaxBlocks);
+  return {backend, plan.own_spec(), cache_format(plan, options), options.max_num_batched_tokens,
+          (options.reserve_for_requests ? 4 : 1) * sequences + kSpareSlots};
+}
+
 MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadOptions& options,
                        const Choice<std::uint64_t>& budget) {
   const DecoderSpec spec = plan.own_spec();
@@ -108,8 +118,7 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
 
   MemoryEstimate estimate{
       .weights = weight_bytes(plan, backend), .context = context, .budget = budget};
-  const KvCacheSizer sizer(backend, spec, cache_format(plan, options),
-                           options.max_num_batched_tokens);
+  const KvCacheSizer sizer = cache_sizer(plan, backend, options);
   const std::uint64_t resting = program_bytes(plan, backend) + estimate.weights;
   const bool reserves = options.reserve_for_requests && backend.capabilities().host_memory;
   const std::uint64_t running =
@@ -121,20 +130,27 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
     return divide_up(tokens, kKvBlockTokens) * prompt_block_bytes;
   };
   estimate.loading = resting + staging_bytes(plan);
-  estimate.cache = sizer.sequence_bytes(context);
-  estimate.total = std::max(estimate.loading, running + estimate.cache + prompt_bytes(context));
+  const CacheSize least = sizer.minimum(context);
+  estimate.cache = sizer.bytes(least.kv_blocks);
+  estimate.state_slots = least.state_slots;
+  estimate.states = least.state_slots * sizer.slot_bytes();
+  estimate.total = std::max(estimate.loading, running + sizer.bytes(least) + prompt_bytes(context));
   if (std::max(estimate.loading, running) > budget.value) return {estimate};
 
   const std::uint64_t room = budget.value - running;
   estimate.fitting_context = sizer.fitting_context(context, room, prompt_block_bytes);
-  // On a host, KV blocks cost nothing until used, but cached prefixes fill them in time. So beyond
-  // one sequence, most of the room is left to the rest of the machine.
+  // On a host, KV blocks and slots cost nothing until used, but cached prefixes fill them in time.
+  // So beyond one sequence, most of the room is left to the rest of the machine.
   const bool takes_all = !backend.capabilities().host_memory && options.gpu_memory_utilization;
-  const std::uint64_t fitting_blocks = room / (sizer.block_bytes() + prompt_block_bytes);
+  const std::uint64_t fitting_blocks =
+      room / std::max<std::uint64_t>(1, sizer.block_bytes() + prompt_block_bytes);
   const std::uint64_t kv_room = room - prompt_bytes(estimate.fitting_context);
   const std::uint64_t max_blocks = takes_all ? KvCacheSizer::kMaxBlocks : fitting_blocks / 4;
-  return {estimate, sizer.fill(estimate.fitting_context, kv_room, max_blocks, options.max_num_seqs),
-          room};
+  const std::uint64_t slot_room = room / (takes_all ? 2 : 4);
+  return {
+      estimate,
+      sizer.fill(estimate.fitting_context, kv_room, slot_room, max_blocks, options.max_num_seqs),
+      room};
 }
 
 void resize_cache(MemoryPlan& memory, const KvCacheSizer& sizer, const LoadOptions& options) {
@@ -147,11 +163,15 @@ void resize_cache(MemoryPlan& memory, const KvCacheSizer& sizer, const LoadOptio
   }
   const int tokens = sizer.fitting_context(memory.estimate.fitting_context, bytes);
   if (const int needed = std::max(1, options.max_model_len); tokens < needed) {
-    throw error("a KV cache of {} holds {} tokens, and the context needs {}", format_bytes(bytes),
-                tokens, needed)
-        .cure("set --kv-cache-memory-bytes to {} or more", sizer.sequence_bytes(needed));
+    const std::string states = sizer.slot_bytes() == 0
+                                   ? ""
+                                   : format_message(" beside recurrent states of {} each",
+                                                    format_bytes(sizer.slot_bytes()));
+    throw error("a KV cache of {} holds {} tokens{}, and the context needs {}", format_bytes(bytes),
+                tokens, states, needed)
+        .cure("set --kv-cache-memory-bytes to {} or more", sizer.bytes(sizer.minimum(needed)));
   }
-  memory.kv_blocks = sizer.fill(tokens, bytes);
+  memory.cache = sizer.fill(tokens, bytes, sizer.block_bytes() > 0 ? bytes / 2 : bytes);
   if (tokens == memory.estimate.fitting_context) return;
   memory.estimate.fitting_context = tokens;
   memory.estimate.budget = {bytes, spell_options("--kv-cache-memory-bytes")};

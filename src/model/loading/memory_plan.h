@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "kbit/checkpoint.h"
 #include "model/loading/kv_cache_sizer.h"
@@ -18,9 +17,9 @@ inline constexpr std::uint64_t kMinRequestBytes = 32'000'000;
 struct MemoryPlan {
   /// For the context that was asked for.
   MemoryEstimate estimate;
-  /// The pool of each KV group: at least enough for one sequence of `estimate.fitting_context`.
-  std::vector<int> kv_blocks;
-  /// What the budget leaves for the KV cache.
+  /// At least enough for one sequence of `estimate.fitting_context`.
+  CacheSize cache;
+  /// What the budget leaves for the KV cache and the recurrent states.
   std::uint64_t cache_room = 0;
 };
 
@@ -34,6 +33,7 @@ std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
 bool is_held_as_int8(const MatrixFormat& format, const Backend& backend);
 
 CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options);
+KvCacheSizer cache_sizer(const LoadPlan& plan, const Backend& backend, const LoadOptions& options);
 
 MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadOptions& options,
                        const Choice<std::uint64_t>& budget);

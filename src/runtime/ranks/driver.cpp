@@ -182,13 +182,14 @@ Tensor DriverDecoder::forward(const Batch& batch, DecoderCache& cache) {
   return in_lockstep(transport_, [&] {
     drop_unused_adapters();
     const CacheFormat format = cache.format();
-    Message command =
-        Message().put(Command::forward, format.compute, format.is_int8, cache.blocks(),
-                      std::vector(batch.adapters.begin(), batch.adapters.end()),
-                      std::vector(batch.output_adapters.begin(), batch.output_adapters.end()));
+    Message command = Message().put(
+        Command::forward, format.compute, format.is_int8, cache.size().kv_blocks,
+        cache.size().state_slots, std::vector(batch.adapters.begin(), batch.adapters.end()),
+        std::vector(batch.output_adapters.begin(), batch.output_adapters.end()));
     const BatchLayout& layout = batch.layout;
-    for (const Tensor& tensor : {batch.ids, layout.positions, layout.sequences, layout.block_table,
-                                 layout.lengths, batch.outputs})
+    for (const Tensor& tensor :
+         {batch.ids, layout.positions, layout.sequences, layout.block_table, layout.lengths,
+          batch.outputs, batch.state_sequences, batch.state_saves})
       put_tensor(command, tensor);
     transport_.send(command, 1, ranks_);
     const std::vector<AdapterSegment> adapters = local(batch.adapters);

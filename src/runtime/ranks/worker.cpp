@@ -71,16 +71,18 @@ class Worker {
   }
 
   void forward(Message& command) {
-    // The KV cache can be reused: the driver has one engine at a time, and a new engine reads no
-    // block before it has written it.
+    // The cache can be reused: the driver has one engine at a time, and a new engine reads no
+    // block or slot before it has written it.
     const CacheFormat format{command.take<Compute>(), command.take<bool>()};
-    const auto blocks = command.take<std::vector<int>>();
-    if (!cache_ || format != cache_->format() || blocks != cache_->blocks())
-      cache_.emplace(backend_, decoder_.spec(), format, blocks);
+    const CacheSize size{command.take<std::vector<int>>(), command.take<int>()};
+    if (!cache_ || format != cache_->format() || size != cache_->size())
+      cache_.emplace(backend_, decoder_.spec(), format, size);
     const std::vector<AdapterSegment> segments = take_segments(command);
     const std::vector<AdapterSegment> output_segments = take_segments(command);
     const auto next = [&] { return take_tensor(command, backend_); };
-    const Batch batch{next(), {next(), next(), next(), next()}, next(), segments, output_segments};
+    const Batch batch{
+        next(),         {next(), next(), next(), next()}, next(), next(), next(), segments,
+        output_segments};
     decoder_.forward(batch, *cache_);
   }
 

@@ -31,8 +31,9 @@ EvalPrompts::EvalPrompts(const train::Dataset& data, const train::ModelText& tex
   constexpr int kTypicalTokens = 256;
   const int batch = std::min<int>(limits.batch, references_.size());
   const int tokens = std::max(engine_.context, batch * kTypicalTokens);
-  engine_.kv_blocks.assign(StateGroups(spec.states()).size(),
-                           static_cast<int>(divide_up(tokens, kKvBlockTokens)));
+  engine_.cache.kv_blocks.assign(StateGroups(spec.states()).size(),
+                                 static_cast<int>(divide_up(tokens, kKvBlockTokens)));
+  engine_.cache.state_slots = batch;
   engine_.batch = {kTypicalTokens, batch};
 }
 
@@ -66,7 +67,8 @@ std::vector<std::string> EvalPrompts::references() const {
 
 std::uint64_t EvalPrompts::bytes(const Backend& backend, const DecoderSpec& spec,
                                  Compute compute) const {
-  return KvCacheSizer(backend, spec, compute, engine_.batch.batch_tokens).bytes(engine_.kv_blocks);
+  return KvCacheSizer(backend, spec, compute, engine_.batch.batch_tokens, engine_.cache.state_slots)
+      .bytes(engine_.cache);
 }
 
 std::vector<std::string> EvalPrompts::answer(Backend& backend, Decoder& decoder, Compute compute,
