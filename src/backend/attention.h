@@ -17,10 +17,20 @@ struct AttentionShape {
   /// Divides `heads`. In grouped-query attention, head h reads KV head `h / (heads / kv_heads)`.
   int kv_heads = 0;
   int head_dim = 0;
+  /// Unless 0, the KV cache is compressed, as in multi-head latent attention (MLA): neither it nor
+  /// a row has values, and the first `latent_dim` elements of each key serve as its value.
+  int latent_dim = 0;
 
+  constexpr bool is_compressed() const { return latent_dim != 0; }
+  constexpr int value_dim() const { return is_compressed() ? latent_dim : head_dim; }
   std::int64_t query_width() const { return std::int64_t{heads} * head_dim; }
   std::int64_t kv_width() const { return std::int64_t{kv_heads} * head_dim; }
-  std::int64_t qkv_width() const { return query_width() + 2 * kv_width(); }
+  /// The width of the keys and the values together.
+  std::int64_t cached_width() const { return (is_compressed() ? 1 : 2) * kv_width(); }
+  std::int64_t qkv_width() const { return query_width() + cached_width(); }
+  std::int64_t output_width() const { return std::int64_t{heads} * value_dim(); }
+  /// The shape that makes QK-norm and RoPE work on rows without keys.
+  AttentionShape queries_only() const { return {heads, 0, head_dim}; }
   bool operator==(const AttentionShape&) const = default;
 };
 
@@ -33,6 +43,9 @@ struct AttentionParams {
   Tensor slopes;
   /// The sliding window. Unless 0, a query sees only this many keys, its own included.
   int window = 0;
+  /// Attention sinks, [1, heads] or absent. A head's sink joins each of its softmaxes as one more
+  /// score, which has no value and to which none of the steps above applies.
+  Tensor sinks;
 };
 
 /// One layer's KV cache, in the layout of the back end that made it.

@@ -72,13 +72,15 @@ class MinimalBackend final : public Backend {
   std::uint64_t kv_block_bytes(const AttentionShape& shape, DType dtype) const override {
     return core_.kv_block_bytes(shape, dtype);
   }
-  Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                   const AttentionParams& params) override {
+  void store_kv(const Tensor& x, KvCache& cache, const BatchLayout& layout) override {
+    core_.store_kv(to_core(x), cache, to_core(layout));
+  }
+  Tensor attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
+                const AttentionParams& params) override {
     AttentionParams core_params = params;
     core_params.slopes = to_core(params.slopes);
-    const BatchLayout core_layout{to_core(layout.positions), to_core(layout.sequences),
-                                  to_core(layout.block_table), to_core(layout.lengths)};
-    return copy_to(*this, core_.attention(to_core(qkv), cache, core_layout, core_params));
+    core_params.sinks = to_core(params.sinks);
+    return copy_to(*this, core_.attend(to_core(x), cache, to_core(layout), core_params));
   }
 
  private:
@@ -96,6 +98,10 @@ class MinimalBackend final : public Backend {
   }
 
   Tensor to_core(const Tensor& x) { return copy_to(core_, x); }
+  BatchLayout to_core(const BatchLayout& layout) {
+    return {to_core(layout.positions), to_core(layout.sequences), to_core(layout.block_table),
+            to_core(layout.lengths)};
+  }
   std::vector<Weights> to_core(std::span<const Weights> group) {
     std::vector<Weights> copies;
     for (const auto& [matrix, bias, gain] : group)

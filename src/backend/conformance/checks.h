@@ -81,6 +81,19 @@ class Checks {
   std::map<std::string, Totals> totals_;
 };
 
+/// Which of AttentionParams' tensors a check fills with random values.
+struct PerHead {
+  bool slopes = false;
+  bool sinks = false;
+
+  AttentionParams added_to(AttentionParams params, Backend& backend, Random& random,
+                           int heads) const {
+    if (slopes) params.slopes = backend.upload(random_normal(random, heads, 0.1F));
+    if (sinks) params.sinks = backend.upload(random_normal(random, heads, 4));
+    return params;
+  }
+};
+
 void check_matmuls(Checks& checks);
 void check_layers(Checks& checks);
 void check_recurrent(Checks& checks);

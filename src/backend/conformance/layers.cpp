@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "backend/conformance/checks.h"
 
@@ -47,18 +48,46 @@ void check_rowwise(Checks& checks) {
   }
 }
 
+BatchLayout layout_of(Backend& backend, const std::vector<std::int32_t>& positions,
+                      const std::vector<SequenceRows>& sequences, const Tensor& block_table) {
+  BatchLayout layout{backend.upload(positions),
+                     backend.allocate(DType::int32, std::ssize(sequences), 3), block_table};
+  backend.write(layout.sequences, sequences.data());
+  return layout;
+}
+
+// Queries without keys pass through QK-norm and RoPE, and attend from some of the cached positions.
+void check_shared_kv(Checks& checks) {
+  checks.compare("attention: shared KV", {0.008, 0.012}, [](Backend& backend, Random& random) {
+    const AttentionShape shape{.heads = 4, .kv_heads = 2, .head_dim = 16};
+    const auto cache = backend.make_kv_cache(shape, DType::float16, 2);
+    const Tensor blocks = backend.upload(std::vector{1, 0});
+    std::vector<std::int32_t> positions(40);
+    std::iota(positions.begin(), positions.end(), 0);
+    backend.store_kv(random_tensor(backend, random, 40, shape.cached_width()), *cache,
+                     layout_of(backend, positions, {{0, 40, 0}}, blocks));
+    const Tensor queries = random_tensor(backend, random, 3, shape.query_width());
+    backend.qk_norm(queries, shape.queries_only(), {random_tensor(backend, random, 1, 16), 1e-3F},
+                    {});
+    backend.apply_rope(queries, shape.queries_only(), random_tensor(backend, random, 3, 8),
+                       RopeStyle::neox, RopeDirection::forward);
+    const BatchLayout some = layout_of(backend, {7, 38, 39}, {{0, 1, 0}, {1, 2, 0}}, blocks);
+    return backend.download<float>(
+        backend.attend(queries, *cache, some, {.scale = 0.25F, .window = 20}));
+  });
+}
+
 // Two sequences on interleaved blocks grow by uneven steps, across blocks and segments.
 void check_attention(Checks& checks, const AttentionShape& shape, DType dtype,
-                     const AttentionParams& rules, bool with_slopes = false) {
+                     const AttentionParams& rules, PerHead per_head = {}) {
   const bool fast = dtype == DType::float16;
   const char* name = fast ? "attention: fast" : "attention: exact";
   checks.compare(
       dtype == DType::int8 ? "attention: int8 KV cache" : name,
       fast ? Limit{0.008, 0.012} : Limit{1.5e-5, 4e-5}, [&](Backend& backend, Random& random) {
         constexpr int kBlocks = 10;
-        AttentionParams params = rules;
+        AttentionParams params = per_head.added_to(rules, backend, random, shape.heads);
         params.scale = 2 / std::sqrt(static_cast<float>(shape.head_dim));
-        if (with_slopes) params.slopes = backend.upload(random_normal(random, shape.heads, 0.1F));
         const auto cache = backend.make_kv_cache(shape, dtype, 2 * kBlocks);
         std::vector<std::int32_t> blocks(2 * kBlocks);
         for (int i = 0; i < 2 * kBlocks; ++i)
@@ -74,10 +103,8 @@ void check_attention(Checks& checks, const AttentionShape& shape, DType dtype,
             sequences.push_back({static_cast<int>(positions.size()), step[s], s * kBlocks});
             for (int i = 0; i < step[s]; ++i) positions.push_back(lengths[s]++);
           }
-          const BatchLayout layout{backend.upload(positions),
-                                   backend.allocate(DType::int32, std::ssize(sequences), 3),
-                                   backend.upload(blocks)};
-          backend.write(layout.sequences, sequences.data());
+          const BatchLayout layout =
+              layout_of(backend, positions, sequences, backend.upload(blocks));
           const std::int64_t tokens = std::ssize(positions);
           const Tensor qkv =
               backend.upload(random_normal(random, tokens * shape.qkv_width()), tokens);
@@ -126,7 +153,7 @@ void check_layers(Checks& checks) {
   for (const DType dtype : {DType::float16, DType::float32}) {
     check_attention(checks, {.heads = 6, .kv_heads = 2, .head_dim = 24}, dtype, {});
     check_attention(checks, {.heads = 4, .kv_heads = 2, .head_dim = 16}, dtype,
-                    {.softcap = 3, .window = 70}, true);
+                    {.softcap = 3, .window = 70}, {.slopes = true});
     if (checks.thorough || dtype == DType::float16) check_attention(checks, {2, 1, 128}, dtype, {});
     if (!checks.thorough) continue;
     check_attention(checks, {.heads = 1, .kv_heads = 1, .head_dim = 256}, dtype, {});
@@ -140,8 +167,18 @@ void check_layers(Checks& checks) {
   if (checks.has_int8_cache()) {
     check_attention(checks, {6, 2, 24}, DType::int8, {});
     if (checks.thorough)
-      check_attention(checks, {2, 2, 64}, DType::int8, {.softcap = 3, .window = 70}, true);
+      check_attention(checks, {2, 2, 64}, DType::int8, {.softcap = 3, .window = 70},
+                      {.slopes = true});
   }
+  for (const DType dtype : {DType::float16, DType::float32, DType::int8}) {
+    if (dtype == DType::int8 && !checks.has_int8_cache()) continue;
+    check_attention(checks, {.heads = 4, .kv_heads = 2, .head_dim = 28, .latent_dim = 20}, dtype,
+                    {.window = 70}, {.sinks = true});
+    if (checks.thorough || dtype == DType::float16)
+      check_attention(checks, {1, 1, 262}, dtype, {.window = 40}, {.sinks = true});
+    if (checks.thorough) check_attention(checks, {1, 1, 576, 512}, dtype, {.window = 50});
+  }
+  check_shared_kv(checks);
   check_sampling(checks);
 }
 

@@ -116,7 +116,7 @@ void check_rowwise_backward(Checks& checks) {
 }
 
 void check_attention_backward(Checks& checks, const AttentionShape& shape,
-                              const AttentionParams& rules, bool with_slopes, bool fast) {
+                              const AttentionParams& rules, PerHead per_head, bool fast) {
   checks.compare(
       fast ? "attention, backward: fast" : "attention, backward: exact",
       fast ? Limit{0.004, 0.07} : Limit{1e-5, 4e-5}, [&](Backend& backend, Random& random) {
@@ -127,8 +127,7 @@ void check_attention_backward(Checks& checks, const AttentionShape& shape,
         }
         const BatchLayout layout{backend.upload(positions), backend.allocate(DType::int32, 2, 3)};
         backend.write(layout.sequences, sequences.data());
-        AttentionParams params = rules;
-        if (with_slopes) params.slopes = backend.upload(random_normal(random, shape.heads, 0.1F));
+        const AttentionParams params = per_head.added_to(rules, backend, random, shape.heads);
         const Tensor qkv = random_tensor(backend, random, std::ssize(positions), shape.qkv_width());
         const Tensor dy = random_tensor(backend, random, qkv.rows(), shape.query_width());
         return backend.download<float>(backend.attention_backward(
@@ -167,13 +166,20 @@ void check_training(Checks& checks) {
   check_rowwise_backward(checks);
   for (const bool fast : {false, true}) {
     check_attention_backward(checks, {.heads = 4, .kv_heads = 2, .head_dim = 20},
-                             {.scale = 0.4F, .softcap = 3, .window = 21}, true, fast);
+                             {.scale = 0.4F, .softcap = 3, .window = 21}, {.slopes = true}, fast);
     if (checks.thorough || fast)
-      check_attention_backward(checks, {3, 1, 128}, {.scale = 0.1F}, false, fast);
+      check_attention_backward(checks, {3, 1, 128}, {.scale = 0.1F}, {}, fast);
     if (!checks.thorough) continue;
     check_attention_backward(checks, {.heads = 2, .kv_heads = 2, .head_dim = 64}, {.scale = 0.2F},
-                             false, fast);
-    check_attention_backward(checks, {1, 1, 200}, {.scale = 0.1F, .window = 90}, false, fast);
+                             {}, fast);
+    check_attention_backward(checks, {1, 1, 200}, {.scale = 0.1F, .window = 90}, {}, fast);
+  }
+  for (const bool fast : {false, true}) {
+    check_attention_backward(checks, {4, 2, 20}, {.scale = 0.3F}, {.sinks = true}, fast);
+    if (checks.thorough || fast) {
+      check_attention_backward(checks, {1, 1, checks.thorough && fast ? 512 : 262},
+                               {.scale = 0.06F, .window = 20}, {.sinks = true}, fast);
+    }
   }
 }
 

@@ -1,5 +1,7 @@
 // The paged KV cache, and attention divided among threads. kernels/attention.h has the formula and
 // the layout.
+#include <cmath>
+
 #include "backend/cpu/cpu_backend.h"
 
 namespace kbit::cpu {
@@ -8,13 +10,27 @@ namespace {
 constexpr int kSegmentTokens = kSegmentBlocks * kKvBlockTokens;
 /// The prefetch distance. A head's rows lie too far apart in a batch for the hardware prefetcher.
 constexpr int kTokensAhead = 12;
+/// A group has enough queries to repay fetching a segment, and a multiple of the kernel's tile.
+constexpr int kGroupQueries = 48;
+
+int padded_head(int dim) {
+  return static_cast<int>(round_up(dim, kHeadUnit));
+}
+
+int padded_key(const AttentionShape& shape) {
+  return padded_head(shape.latent_dim) + padded_head(shape.head_dim - shape.latent_dim);
+}
+
+std::span<const SequenceRows> sequences_in(const BatchLayout& layout) {
+  return {layout.sequences.data<SequenceRows>(), static_cast<size_t>(layout.sequences.rows())};
+}
 
 /// [KV block][KV head][keys, then values]
 struct CpuKvCache final : KvCache {
   CpuKvCache(const AttentionShape& shape, DType type, size_t bytes_per_block, int blocks)
       : KvCache(shape),
         dtype(type),
-        padded_dim(static_cast<int>(round_up(shape.head_dim, kHeadUnit))),
+        padded_dim(padded_key(shape)),
         head_bytes(bytes_per_block / shape.kv_heads),
         memory(bytes_per_block * blocks, Pages::Size::small) {}
 
@@ -28,14 +44,48 @@ struct CpuKvCache final : KvCache {
   Pages memory;
 };
 
-/// Consecutive tokens of one sequence, with the query heads of one KV head. Its queries are
-/// numbered token by token.
+/// Consecutive rows of a batch that go to one KV block, from `first_slot` on.
+struct SlotRun {
+  int first_row;
+  int tokens;
+  int kv_block;
+  int first_slot;
+};
+
+void store_run(const Kernels& kernels, const Tensor& x, const CpuKvCache& cache, const SlotRun& run,
+               int head) {
+  const AttentionShape& shape = cache.shape();
+  const int latent = shape.latent_dim;
+  std::byte* kv_block = cache.at(run.kv_block, head);
+  for (int t = 0; t < run.tokens; ++t) {
+    const int slot = run.first_slot + t;
+    const float* key = x.data<float>(run.first_row + t + 1) - shape.cached_width() +
+                       std::int64_t{head} * shape.head_dim;
+    if (shape.is_compressed()) {
+      kernels.store_compressed(key, latent, 0, cache.padded_dim, cache.dtype, kv_block, slot);
+      kernels.store_compressed(key + latent, shape.head_dim - latent, padded_head(latent),
+                               cache.padded_dim, cache.dtype, kv_block, slot);
+      continue;
+    }
+    if (run.first_row + t + kTokensAhead < x.rows()) {
+      const float* later = key + kTokensAhead * x.cols();
+      prefetch(later, shape.head_dim * sizeof(float));
+      prefetch(later + shape.kv_width(), shape.head_dim * sizeof(float));
+    }
+    kernels.store_kv(key, key + shape.kv_width(), shape.head_dim, cache.padded_dim, cache.dtype,
+                     kv_block, slot);
+  }
+}
+
+/// Consecutive tokens of one sequence, with some or all of the query heads of one KV head. Its
+/// queries are numbered token by token.
 struct QueryGroup {
   const std::int32_t* block_table;
   int first_row;
   int tokens;
   int first_position;
   int kv_head;
+  int first_head;
   /// The range of segments that any of its queries attends to.
   int first_segment;
   int end_segment;
@@ -43,26 +93,46 @@ struct QueryGroup {
   int segments() const { return end_segment - first_segment; }
 };
 
+/// The query heads in a group. A KV head's are divided if they are very many, or if they are wide
+/// and the threads would otherwise lack work, as in decoding a short context with one KV head.
+int heads_per_group(const AttentionShape& shape, const BatchLayout& layout, int window,
+                    int threads) {
+  constexpr int kLeastWidth = 1024;
+  int heads = shape.heads / shape.kv_heads;
+  std::int64_t tasks = 0;
+  for (const SequenceRows& sequence : sequences_in(layout)) {
+    if (sequence.rows == 0) continue;
+    const int keys = std::min(window, *layout.positions.data<std::int32_t>(sequence.first_row) + 1);
+    tasks += divide_up(sequence.rows, std::max(1, kGroupQueries / heads)) *
+             divide_up(keys, kSegmentTokens) * shape.kv_heads;
+  }
+  for (; heads % 2 == 0; heads /= 2, tasks *= 2) {
+    const bool lacks_work = threads > 1 && tasks < std::int64_t{2} * threads;
+    if (heads <= kGroupQueries && !(lacks_work && heads / 2 * shape.head_dim >= kLeastWidth)) break;
+  }
+  return heads;
+}
+
 class AttentionPass {
  public:
-  AttentionPass(Machine& machine, const Tensor& qkv, const CpuKvCache& cache,
+  AttentionPass(Machine& machine, const Tensor& x, const CpuKvCache& cache,
                 const BatchLayout& layout, const AttentionParams& params)
       : machine_(machine),
-        qkv_(qkv),
+        x_(x),
         cache_(cache),
         shape_(cache.shape()),
         params_(params),
         window_(params.window != 0 ? params.window : 1 << 30),
-        group_size_(shape_.heads / shape_.kv_heads),
+        group_size_(heads_per_group(shape_, layout, window_, machine.pool.size())),
         dim_(cache.padded_dim),
-        partial_(dim_ + kHeadUnit),
-        groups_(qkv.backend(), qkv.rows() * shape_.kv_heads),
-        y_(qkv.backend().temporary(DType::float32, qkv.rows(), shape_.query_width())) {
-    // A group has enough queries to repay fetching a segment, and a multiple of the kernel's tile.
-    const int group_tokens = std::max(1, 48 / group_size_);
-    for (const SequenceRows& sequence :
-         std::span(layout.sequences.data<SequenceRows>(), layout.sequences.rows())) {
-      for (int head = 0; head < shape_.kv_heads; ++head) {
+        value_dim_(padded_head(shape_.value_dim())),
+        partial_(value_dim_ + kHeadUnit),
+        groups_(x.backend(), x.rows() * shape_.heads / group_size_),
+        y_(x.backend().temporary(DType::float32, x.rows(), shape_.output_width())) {
+    const int heads_per_kv_head = shape_.heads / shape_.kv_heads;
+    const int group_tokens = std::max(1, kGroupQueries / heads_per_kv_head);
+    for (const SequenceRows& sequence : sequences_in(layout)) {
+      for (int head = 0; head < shape_.heads; head += group_size_) {
         for (int done = 0; done < sequence.rows; done += group_tokens) {
           const int row = sequence.first_row + done;
           const int tokens = std::min(group_tokens, sequence.rows - done);
@@ -72,7 +142,8 @@ class AttentionPass {
               .first_row = row,
               .tokens = tokens,
               .first_position = position,
-              .kv_head = head,
+              .kv_head = head / heads_per_kv_head,
+              .first_head = head,
               .first_segment = std::max(0, position + 1 - window_) / kSegmentTokens,
               .end_segment = (position + tokens - 1) / kSegmentTokens + 1};
           groups_[group_count_++] = group;
@@ -82,14 +153,11 @@ class AttentionPass {
       }
     }
     const std::int64_t threads = machine.pool.size();
-    queries_ = {qkv.backend(), threads * max_queries_ * dim_};
-    places_ = {qkv.backend(), threads * round_up(max_queries_, 16)};
+    queries_ = {x.backend(), threads * max_queries_ * dim_};
+    places_ = {x.backend(), threads * round_up(max_queries_, 16)};
   }
 
   Tensor run() {
-    // Storing a key touches a cache line for every value of its head.
-    machine_.for_each(group_count_, max_queries_ / group_size_ * dim_ * 16,
-                      [&](std::int64_t i, int) { store(groups_[i]); });
     const std::int64_t threads = machine_.pool.size();
     const bool is_short_of_work = threads > 1 && group_count_ < 4 * threads;
     if (is_short_of_work && max_segments_ > 1) {
@@ -103,14 +171,14 @@ class AttentionPass {
  private:
   void by_group() {
     const std::int64_t size = max_queries_ * partial_;
-    const Scratch<float> partials(qkv_.backend(), machine_.pool.size() * 2 * size);
+    const Scratch<float> partials(x_.backend(), machine_.pool.size() * 2 * size);
     machine_.pool.run(group_count_, [&](std::int64_t i, int thread) {
       const QueryGroup& group = groups_[i];
       float* running = partials.at(thread * 2 * size);
       gather_queries(group, thread);
-      if (i + 1 < group_count_) prefetch_heads(qkv_, groups_[i + 1]);
+      if (i + 1 < group_count_) prefetch_heads(x_, shape_.head_dim, groups_[i + 1]);
       attend(group, group.first_segment, thread, running);
-      prefetch_heads(y_, group);
+      prefetch_heads(y_, shape_.value_dim(), group);
       for (int segment = group.first_segment + 1; segment < group.end_segment; ++segment) {
         attend(group, segment, thread, running + size);
         merge(group, segment, running, running + size);
@@ -122,7 +190,7 @@ class AttentionPass {
   // With too few groups for the threads, the segments are divided among them, as in Flash-Decoding.
   void by_segment() {
     const std::int64_t size = max_queries_ * partial_;
-    const Scratch<float> partials(qkv_.backend(), group_count_ * max_segments_ * size);
+    const Scratch<float> partials(x_.backend(), group_count_ * max_segments_ * size);
     machine_.pool.run(group_count_ * max_segments_, [&](std::int64_t task, int thread) {
       const QueryGroup& group = groups_[task / max_segments_];
       const int segment = group.first_segment + static_cast<int>(task % max_segments_);
@@ -139,41 +207,29 @@ class AttentionPass {
     });
   }
 
-  void store(const QueryGroup& group) const {
-    for (int t = 0; t < group.tokens; ++t) {
-      const int position = group.first_position + t;
-      const float* key = qkv_.data<float>(group.first_row + t) + shape_.query_width() +
-                         std::int64_t{group.kv_head} * shape_.head_dim;
-      if (group.first_row + t + kTokensAhead < qkv_.rows()) {
-        const float* later = key + kTokensAhead * qkv_.cols();
-        prefetch(later, shape_.head_dim * sizeof(float));
-        prefetch(later + shape_.kv_width(), shape_.head_dim * sizeof(float));
-      }
-      machine_.kernels.store_kv(
-          key, key + shape_.kv_width(), shape_.head_dim, cache_.padded_dim, cache_.dtype,
-          cache_.at(group.block_table[position / kKvBlockTokens], group.kv_head),
-          position % kKvBlockTokens);
-    }
+  /// The head of query number `query`, in a tensor whose rows start with such heads of `size`.
+  float* head_in(const Tensor& tensor, int size, const QueryGroup& group, int query) const {
+    const std::int64_t head = group.first_head + query % group_size_;
+    return tensor.data<float>(group.first_row + query / group_size_) + head * size;
   }
 
-  /// The head of query number `query`, in a tensor whose rows start with the query heads.
-  float* head_in(const Tensor& tensor, const QueryGroup& group, int query) const {
-    const std::int64_t head = group.kv_head * group_size_ + query % group_size_;
-    return tensor.data<float>(group.first_row + query / group_size_) + head * shape_.head_dim;
-  }
-
-  void prefetch_heads(const Tensor& tensor, const QueryGroup& group) const {
+  void prefetch_heads(const Tensor& tensor, int size, const QueryGroup& group) const {
     for (int t = 0; t < group.tokens; ++t)
-      prefetch(head_in(tensor, group, t * group_size_),
-               sizeof(float) * group_size_ * shape_.head_dim);
+      prefetch(head_in(tensor, size, group, t * group_size_), sizeof(float) * group_size_ * size);
   }
 
+  /// Scales the queries, and pads them as the keys are padded.
   void gather_queries(const QueryGroup& group, int thread) const {
     float* to = queries_.at(thread * max_queries_ * dim_);
-    for (int query = 0; query < group.tokens * group_size_; ++query, to += dim_) {
-      const float* from = head_in(qkv_, group, query);
-      machine_.kernels.scale_add(from, params_.scale, nullptr, shape_.head_dim, to);
-      std::fill(to + shape_.head_dim, to + dim_, 0.0F);
+    const auto append = [&](const float* from, int count) {
+      machine_.kernels.scale_add(from, params_.scale, nullptr, count, to);
+      std::fill(to + count, to + padded_head(count), 0.0F);
+      to += padded_head(count);
+    };
+    for (int query = 0; query < group.tokens * group_size_; ++query) {
+      const float* from = head_in(x_, shape_.head_dim, group, query);
+      if (shape_.is_compressed()) append(from, shape_.latent_dim);
+      append(from + shape_.latent_dim, shape_.head_dim - shape_.latent_dim);
     }
   }
 
@@ -196,11 +252,12 @@ class AttentionPass {
     int position = group.first_position + first / group_size_ - segment * kSegmentTokens;
     for (int row = 0; row < rows; row += group_size_, ++position) {
       for (int i = 0; i < group_size_; ++i)
-        places[row + i] = {position,
-                           slopes != nullptr ? slopes[group.kv_head * group_size_ + i] : 0};
+        places[row + i] = {position, slopes != nullptr ? slopes[group.first_head + i] : 0};
     }
     Segment job{.dtype = cache_.dtype,
                 .padded_dim = cache_.padded_dim,
+                .value_dim = value_dim_,
+                .is_compressed = shape_.is_compressed(),
                 .queries = queries_.at((thread * max_queries_ + first) * dim_),
                 .places = places,
                 .rows = rows,
@@ -223,26 +280,33 @@ class AttentionPass {
     // For the queries from here on, this segment is their first.
     const int fresh = end_query(group, segment - 1);
     machine_.kernels.merge(running + first * partial_, next + first * partial_, fresh - first,
-                           cache_.padded_dim);
+                           value_dim_);
     std::copy(next + fresh * partial_, next + end_query(group, segment) * partial_,
               running + fresh * partial_);
   }
 
+  /// The sinks join the softmax here, after all segments have been merged.
   void write_result(const QueryGroup& group, const float* partials) const {
+    const float* sinks = params_.sinks.data<float>();
+    const int size = shape_.value_dim();
     for (int query = 0; query < group.tokens * group_size_; ++query, partials += partial_) {
-      machine_.kernels.scale_add(partials, 1 / partials[dim_ + 1], nullptr, shape_.head_dim,
-                                 head_in(y_, group, query));
+      float total = partials[value_dim_ + 1];
+      if (sinks != nullptr)
+        total += std::exp(sinks[group.first_head + query % group_size_] - partials[value_dim_]);
+      machine_.kernels.scale_add(partials, 1 / total, nullptr, size,
+                                 head_in(y_, size, group, query));
     }
   }
 
   Machine& machine_;
-  const Tensor& qkv_;
+  const Tensor& x_;
   const CpuKvCache& cache_;
   const AttentionShape shape_;
   const AttentionParams& params_;
   const int window_;
   const int group_size_;
   const std::int64_t dim_;
+  const int value_dim_;
   const std::int64_t partial_;
   Scratch<QueryGroup> groups_;
   std::int64_t group_count_ = 0;
@@ -256,9 +320,9 @@ class AttentionPass {
 }  // namespace
 
 std::uint64_t CpuBackend::kv_block_bytes(const AttentionShape& shape, DType dtype) const {
-  const size_t scale_bytes = dtype == DType::int8 ? sizeof(float) : 0;
-  const size_t head_bytes = round_up(shape.head_dim, kHeadUnit) * size_of(dtype) + scale_bytes;
-  return head_bytes * shape.kv_heads * 2 * kKvBlockTokens;
+  const size_t scale_bytes = dtype == DType::int8 ? 2 * sizeof(float) : 0;
+  const size_t elements = (shape.is_compressed() ? 1 : 2) * static_cast<size_t>(padded_key(shape));
+  return (elements * size_of(dtype) + scale_bytes) * shape.kv_heads * kKvBlockTokens;
 }
 
 std::unique_ptr<KvCache> CpuBackend::make_kv_cache(const AttentionShape& shape, DType dtype,
@@ -266,10 +330,35 @@ std::unique_ptr<KvCache> CpuBackend::make_kv_cache(const AttentionShape& shape, 
   return std::make_unique<CpuKvCache>(shape, dtype, kv_block_bytes(shape, dtype), blocks);
 }
 
-Tensor CpuBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                             const AttentionParams& params) {
+void CpuBackend::store_kv(const Tensor& x, KvCache& cache, const BatchLayout& layout) {
   const auto zone = machine_.zone("attention");
-  return AttentionPass(machine_, qkv, static_cast<const CpuKvCache&>(cache), layout, params).run();
+  const auto& store = static_cast<const CpuKvCache&>(cache);
+  const Scratch<SlotRun> runs(*this, x.rows());
+  std::int64_t count = 0;
+  int longest = 0;
+  for (const SequenceRows& sequence : sequences_in(layout)) {
+    const std::int32_t* block_table = layout.block_table.data<std::int32_t>(sequence.table_start);
+    const int end = sequence.first_row + sequence.rows;
+    for (int row = sequence.first_row; row < end; row += runs[count++].tokens) {
+      const int position = *layout.positions.data<std::int32_t>(row);
+      const int slot = position % kKvBlockTokens;
+      runs[count] = {row, std::min(kKvBlockTokens - slot, end - row),
+                     block_table[position / kKvBlockTokens], slot};
+      longest = std::max(longest, runs[count].tokens);
+    }
+  }
+  // Storing a key touches a cache line for every value of its head.
+  machine_.for_each(count * cache.shape().kv_heads, std::int64_t{16} * longest * store.padded_dim,
+                    [&](std::int64_t i, int) {
+                      store_run(machine_.kernels, x, store, runs[i % count],
+                                static_cast<int>(i / count));
+                    });
+}
+
+Tensor CpuBackend::attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
+                          const AttentionParams& params) {
+  const auto zone = machine_.zone("attention");
+  return AttentionPass(machine_, x, static_cast<const CpuKvCache&>(cache), layout, params).run();
 }
 
 }  // namespace kbit::cpu

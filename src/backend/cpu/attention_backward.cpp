@@ -7,6 +7,7 @@
 //
 // A task takes some heads of one sequence, 32 queries at a time. The five GEMMs are in int16 unless
 // qkv is float32 or the CPU gains nothing by it.
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -59,7 +60,7 @@ class HeadBackward {
     gather(value, 0, tokens_, keys_);
     value_columns_ = transposed(keys_);
     gather(key, 0, tokens_, keys_);
-    if (operands_.is_int16() && params_.softcap == 0) centre_keys();
+    if (operands_.is_int16() && params_.softcap == 0 && !params_.sinks) centre_keys();
     key_columns_ = transposed(keys_);
     key_rows_ =
         operands_.right({keys_, head_step_, tokens_, dim_, keys_, head_step_, take(head_step_)});
@@ -72,7 +73,7 @@ class HeadBackward {
   };
 
   /// Handles one query head of the KV head that `read` loaded. `into` applies to dK and dV.
-  void run(const HeadPlace& query, const HeadPlace& dy, float slope, const Heads& dx,
+  void run(const HeadPlace& query, const HeadPlace& dy, std::int64_t head, const Heads& dx,
            Into into) const {
     std::fill_n(d_keys_, 2 * tokens_ * head_step_, 0.0F);
     for (std::int64_t first = 0; first < tokens_; first += kTileQueries) {
@@ -85,7 +86,7 @@ class HeadBackward {
       prefetch_into(dy, first + kTileQueries, prefetches);
       prefetch_into(dx.key, first, prefetches);
       prefetch_into(dx.value, first, prefetches);
-      add_tile(first, rows, slope, prefetches);
+      add_tile(first, rows, head, prefetches);
       scatter(d_queries_, first, rows, dx.query, Into::replace);
     }
     scatter(d_keys_, 0, tokens_, dx.key, into);
@@ -96,7 +97,7 @@ class HeadBackward {
   static constexpr std::int64_t kTokensAhead = 24;
 
   /// Fills `d_queries_`, and adds to the other gradients.
-  void add_tile(std::int64_t first, std::int64_t rows, float slope,
+  void add_tile(std::int64_t first, std::int64_t rows, std::int64_t query_head,
                 PrefetchQueue& prefetches) const {
     const std::int64_t window = params_.window != 0 ? params_.window : tokens_;
     const std::int64_t begin =
@@ -119,9 +120,11 @@ class HeadBackward {
     multiply({operands_.left(head(d_results_, d_queries_, left_scales_)),
               operands_.from(value_columns_, 0, begin), gradients_, step_, rows, padded, dim_});
     const auto position = static_cast<int>(first - begin);
+    const float slope = params_.slopes ? params_.slopes.data<float>()[query_head] : 0;
+    const float sink = params_.sinks ? params_.sinks.data<float>()[query_head] : -HUGE_VALF;
     kernels_.softmax_backward({scores_, gradients_, static_cast<int>(rows), step_,
                                static_cast<int>(padded), position + 1 - static_cast<int>(window),
-                               position, params_.scale, slope, params_.softcap});
+                               position, params_.scale, slope, params_.softcap, sink});
     const auto add_to_keys = [&](float* weights, float* x, float* sums) {
       multiply({.a = operands_.transposed_left(by_keys(weights, weights)),
                 .b = operands_.right(head(x, x, right_scales_)),
@@ -169,7 +172,8 @@ class HeadBackward {
     }
   }
 
-  /// Subtracts the keys' mean. The softmax ignores it, but quantization errors would grow with it.
+  /// Subtracts the keys' mean. A plain softmax ignores it, but quantization errors would grow with
+  /// it.
   void centre_keys() const {
     float* shift = d_queries_;
     const float factor = -1 / static_cast<float>(tokens_);
@@ -255,8 +259,7 @@ Tensor CpuBackend::attention_backward(const Tensor& qkv, const AttentionShape& s
                       memory.at(thread * room));
     work.read({qkv, first, key}, {qkv, first, key + shape.kv_width()});
     for (std::int64_t head = first_head; head < first_head + together; ++head) {
-      work.run({qkv, first, head * dim}, {dy, first, head * dim},
-               params.slopes ? params.slopes.data<float>()[head] : 0,
+      work.run({qkv, first, head * dim}, {dy, first, head * dim}, head,
                {{dx, first, head * dim}, gradient(0), gradient(shape.kv_width())},
                head == first_head ? Into::replace : Into::add);
     }

@@ -122,8 +122,9 @@ class CpuBackend final : public HostBackend {
                const Norm& keys) override;
   void apply_rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
                   RopeStyle style, RopeDirection direction) override;
-  Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                   const AttentionParams& params) override;
+  void store_kv(const Tensor& x, KvCache& cache, const BatchLayout& layout) override;
+  Tensor attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
+                const AttentionParams& params) override;
   Routing moe_route(const Tensor& logits, int top_k, bool renormalize) override;
   Tensor grouped_linear(const Tensor& x, const Tensor& choices,
                         std::span<const std::vector<Weights>> groups,

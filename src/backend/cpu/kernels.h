@@ -272,6 +272,8 @@ struct ScoreRows {
   float scale;
   float slope;
   float softcap;
+  /// The head's attention sink, or -infinity.
+  float sink;
 };
 
 // ---- Attention ----
@@ -295,6 +297,9 @@ struct Segment {
   /// The KV cache's type: float16, float32 or int8.
   DType dtype;
   int padded_dim;
+  /// The padded size of a value, which in a compressed KV cache is the start of its key.
+  int value_dim;
+  bool is_compressed;
   const std::byte* kv_blocks[kSegmentBlocks];
   /// The next segment's KV blocks, to prefetch. Where it has none, this segment's are repeated.
   const std::byte* next_kv_blocks[kSegmentBlocks];
@@ -303,7 +308,7 @@ struct Segment {
   /// One for each row, in ascending order of position.
   const Query* places;
   int rows;
-  /// [rows][padded_dim + kHeadUnit]: Σ e·v, the largest score m, and Σ e, with e = exp(score - m).
+  /// [rows][value_dim + kHeadUnit]: Σ e·v, the largest score m, and Σ e, with e = exp(score - m).
   float* partials;
   /// The softcap (0 for none) and the sliding window, which is never 0.
   float softcap;
@@ -399,9 +404,12 @@ struct Kernels {
                            float direction);
   void (*store_kv)(const float* key, const float* value, int head_dim, int padded_dim, DType dtype,
                    std::byte* kv_block, int slot);
+  /// Stores the first or the second part of a key in a compressed KV cache, from `column` on.
+  void (*store_compressed)(const float* part, int count, int column, int padded_dim, DType dtype,
+                           std::byte* kv_block, int slot);
   void (*attend)(const Segment& segment);
   /// Merges the next segment's partial results into the running ones (online softmax).
-  void (*merge)(float* running, const float* next, int rows, int padded_dim);
+  void (*merge)(float* running, const float* next, int rows, int value_dim);
 
   void (*convolve)(const ConvRow& row);
   void (*scan)(const ScanStep& step);

@@ -24,7 +24,15 @@ AttentionTask task_of(const AttentionShape& shape, const BatchLayout& layout,
           params.scale,
           params.softcap,
           params.slopes.data<float>(),
-          params.window};
+          params.window,
+          params.sinks.data<float>()};
+}
+
+CachedTask cached_task(const Rows& x, const KvCache& cache, const BatchLayout& layout,
+                       const AttentionParams& params) {
+  return {task_of(cache.shape(), layout, params), x,
+          rows_of(static_cast<const GpuKvCache&>(cache).heads),
+          layout.block_table.data<std::int32_t>()};
 }
 
 /// The tensor with a row for each head.
@@ -32,9 +40,9 @@ Rows heads_of(const Tensor& tensor, const AttentionShape& shape) {
   return {tensor.data<std::byte>(), shape.head_dim, tensor.dtype()};
 }
 
-Tensor padded_heads(CudaBackend& gpu, const Tensor& x, const AttentionTask& task) {
+Tensor padded_heads(CudaBackend& gpu, const Tensor& x, const AttentionTask& task, DType dtype) {
   const int dim = task.shape.head_dim;
-  Tensor heads = gpu.temporary(DType::bfloat16, x.rows() * x.cols() / dim, task.padded_dim());
+  Tensor heads = gpu.temporary(dtype, x.rows() * x.cols() / dim, task.padded_dim());
   gpu.combine({heads_of(x, task.shape), rows_of(heads), narrow(heads.rows()), dim,
                task.padded_dim() - dim});
   return heads;
@@ -47,13 +55,8 @@ std::uint64_t CudaBackend::kv_block_bytes(const AttentionShape& shape, DType dty
     throw error("--kv-cache-dtype int8 is not supported on {}", info().device)
         .cure("use --kv-cache-dtype auto, or --device cpu");
   }
-  if (shape.head_dim > kMaxHeadDim) {
-    throw error("the model's attention heads have {} values, and on a GPU the most is {}",
-                shape.head_dim, kMaxHeadDim)
-        .cure("use --device cpu");
-  }
-  return std::int64_t{2} * kKvBlockTokens * shape.kv_heads * round_up(shape.head_dim, kVecSize) *
-         float_bytes(dtype);
+  return shape.cached_width() / shape.head_dim * kKvBlockTokens *
+         round_up(shape.head_dim, kVecSize) * float_bytes(dtype);
 }
 
 std::unique_ptr<KvCache> CudaBackend::make_kv_cache(const AttentionShape& shape, DType dtype,
@@ -64,34 +67,47 @@ std::unique_ptr<KvCache> CudaBackend::make_kv_cache(const AttentionShape& shape,
                                       allocate(dtype, bytes / float_bytes(dtype) / cols, cols));
 }
 
-Tensor CudaBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                              const AttentionParams& params) {
+void CudaBackend::store_kv(const Tensor& x, KvCache& cache, const BatchLayout& layout) {
   const AttentionShape& shape = cache.shape();
-  const CachedTask task{task_of(shape, layout, params), rows_of(qkv),
-                        rows_of(static_cast<GpuKvCache&>(cache).heads),
-                        layout.block_table.data<std::int32_t>()};
-  const std::int64_t heads = qkv.rows() * shape.heads;
-  Tensor y = temporary(DType::float32, qkv.rows(), shape.query_width());
+  const Rows keys = rows_of(x).from(0, x.cols() - shape.cached_width());
+  const StoreKv task{cached_task(keys, cache, layout, {})};
+  stream_->launch(task, vec8s_for(x.rows() * task.stored_heads(), shape.head_dim));
+}
+
+Tensor CudaBackend::attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
+                           const AttentionParams& params) {
+  const AttentionShape& shape = cache.shape();
+  CachedTask task = cached_task(rows_of(x), cache, layout, params);
+  const std::int64_t heads = x.rows() * shape.heads;
+  const int dim = shape.value_dim();
+  Tensor y = temporary(DType::float32, x.rows(), shape.output_width());
   if (heads == 0) return y;
-  stream_->launch(StoreKv{task}, vec8s_for(qkv.rows() * 2 * shape.kv_heads, shape.head_dim));
+  const Rows y_heads{y.data<std::byte>(), dim};
   if (task.cache.dtype == DType::float32) {
-    stream_->launch(Float32Attention{task, heads_of(y, shape)}, warps_for(heads));
+    stream_->launch(Float32Attention{task, y_heads},
+                    {warps_for(heads).x, divide_up(dim, kSumWidth)});
     return y;
   }
 
-  // Sequence lengths stay on the device, so the split count depends only on the batch size.
-  Grid grid{blocks_for(task.tokens, task.group(), task.sequence_count), shape.kv_heads};
-  grid.z = std::clamp<std::int64_t>(2 * properties().processors / (grid.x * grid.y), 1, kMaxSplits);
   const int width = tile_width(shape.head_dim);
+  Tensor narrow_x;
+  if (width == kSlicedHeads) {
+    KBIT_CHECK(x.cols() % shape.head_dim == 0);
+    narrow_x = padded_heads(*this, x, task, DType::float16);
+    task.x = rows_of(narrow_x.reshaped(x.rows(), x.cols() / shape.head_dim * task.padded_dim()));
+  }
+  // Sequence lengths stay on the device, so the split count depends only on the batch size.
+  Grid grid{blocks_for(task.tokens, task.group(), task.sequence_count),
+            shape.kv_heads * divide_up(dim, kSumWidth)};
+  grid.z = std::clamp<std::int64_t>(2 * properties().processors / (grid.x * grid.y), 1, kMaxSplits);
   if (grid.z == 1) {
-    stream_->launch(PagedAttention{task, heads_of(y, shape)}, grid, width);
+    stream_->launch(PagedAttention{task, y_heads}, grid, width);
     return y;
   }
-  const Tensor parts = temporary(DType::float32, heads * grid.z, shape.head_dim);
+  const Tensor parts = temporary(DType::float32, heads * grid.z, dim);
   const Tensor lses = temporary(DType::float32, heads, grid.z);
   stream_->launch(PagedAttention{task, rows_of(parts), lses.data<float>()}, grid, width);
-  stream_->launch(MergeSplits{rows_of(parts), lses.data<float>(), narrow(grid.z),
-                              heads_of(y, shape), shape.head_dim},
+  stream_->launch(MergeSplits{rows_of(parts), lses.data<float>(), narrow(grid.z), y_heads, dim},
                   {heads});
   return y;
 }
@@ -110,12 +126,15 @@ Tensor CudaBackend::attention_backward(const Tensor& qkv, const AttentionShape& 
   if (qkv.dtype() == DType::float32 || !properties().has_bfloat16()) {
     const Tensor exact = qkv.dtype() == DType::float32 ? qkv : expand(qkv);
     task.qkv = heads_of(exact, shape);
-    stream_->launch(Float32QueryGradients{task}, warps_for(qkv.rows() * shape.heads));
-    stream_->launch(Float32KeyGradients{task}, warps_for(qkv.rows() * shape.kv_heads));
+    const auto warps_by_parts = [&](int heads) {
+      return Grid{warps_for(qkv.rows() * heads).x, divide_up(shape.head_dim, kSumWidth)};
+    };
+    stream_->launch(Float32QueryGradients{task}, warps_by_parts(shape.heads));
+    stream_->launch(Float32KeyGradients{task}, warps_by_parts(shape.kv_heads));
     return dx;
   }
-  const Tensor narrow_qkv = padded_heads(*this, qkv, task);
-  const Tensor narrow_dy = padded_heads(*this, dy, task);
+  const Tensor narrow_qkv = padded_heads(*this, qkv, task, DType::bfloat16);
+  const Tensor narrow_dy = padded_heads(*this, dy, task, DType::bfloat16);
   task.qkv = rows_of(narrow_qkv);
   task.dy = rows_of(narrow_dy);
   const auto grid_for = [&](int per_token) {

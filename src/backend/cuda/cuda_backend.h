@@ -78,8 +78,9 @@ class CudaBackend final : public Backend {
   Tensor rope_table(const BatchLayout& layout, const Rope& rope) override;
   void apply_rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
                   RopeStyle style, RopeDirection direction) override;
-  Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                   const AttentionParams& params) override;
+  void store_kv(const Tensor& x, KvCache& cache, const BatchLayout& layout) override;
+  Tensor attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
+                const AttentionParams& params) override;
 
   Routing moe_route(const Tensor& logits, int top_k, bool renormalize) override;
   Tensor grouped_linear(const Tensor& x, const Tensor& choices,

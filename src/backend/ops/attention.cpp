@@ -15,6 +15,7 @@ Tensor AttentionOps::attention_backward(const Tensor& qkv, const AttentionShape&
   const auto host_dy = on_host(dy);
   const auto positions = on_host<std::int32_t>(layout.positions);
   const auto slopes = on_host(params.slopes);
+  const auto sinks = on_host(params.sinks);
   const std::int64_t d = shape.head_dim;
   std::vector<double> sums(qkv.rows() * qkv.cols());
   const float* x = host_qkv[0];
@@ -36,6 +37,7 @@ Tensor AttentionOps::attention_backward(const Tensor& qkv, const AttentionShape&
       std::vector<double> p(seen);
       for (int j = 0; j < seen; ++j)
         p[j] = host_math::softcapped(score(j), params.softcap) - slope * j;
+      if (sinks) p.push_back(sinks[0][head]);
       p = host_math::softmax(p);
       double mean = 0;
       for (int j = 0; j < seen; ++j) mean += p[j] * dot(d_out, x + value(j), d);

@@ -17,12 +17,20 @@ class AttentionOps : public virtual TensorOps {
                                                  int blocks) = 0;
   virtual std::uint64_t kv_block_bytes(const AttentionShape& shape, DType dtype) const = 0;
 
-  /// Writes the keys and values of `qkv` to the KV cache, then lets each query attend to its
-  /// sequence's positions up to its own. Returns [tokens, query width].
-  virtual Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                           const AttentionParams& params) = 0;
-  /// The batch must hold its sequences whole, since this reads no KV cache. A compressed `qkv`
-  /// allows 16-bit arithmetic.
+  /// Writes the keys and values, which are the last columns of `x`, to the KV cache.
+  virtual void store_kv(const Tensor& x, KvCache& cache, const BatchLayout& layout) = 0;
+  /// Lets the queries, which are the first columns of `x`, attend to their sequence's positions up
+  /// to their own. `layout` may describe any of the tokens that the KV cache holds, with a
+  /// SequenceRows for each run of positions. Returns [tokens, output width].
+  virtual Tensor attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
+                        const AttentionParams& params) = 0;
+  Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
+                   const AttentionParams& params) {
+    store_kv(qkv, cache, layout);
+    return attend(qkv, cache, layout, params);
+  }
+  /// The batch must hold its sequences whole, since this reads no KV cache, and the rows must have
+  /// values. A 16-bit `qkv`, from `compress`, allows 16-bit arithmetic.
   virtual Tensor attention_backward(const Tensor& qkv, const AttentionShape& shape,
                                     const BatchLayout& layout, const AttentionParams& params,
                                     const Tensor& dy);

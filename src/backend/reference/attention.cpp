@@ -17,7 +17,7 @@ struct ReferenceKvCache final : KvCache {
   float* slot(const std::int32_t* block_table, int position) const {
     const std::int64_t index =
         block_table[position / kKvBlockTokens] * kKvBlockTokens + position % kKvBlockTokens;
-    return reinterpret_cast<float*>(memory.data()) + index * 2 * shape().kv_width();
+    return reinterpret_cast<float*>(memory.data()) + index * shape().cached_width();
   }
 
   Pages memory;
@@ -31,6 +31,17 @@ void round_to_int8(std::span<float> head) {
   for (float& value : head) value = std::nearbyint(value * (127 / largest)) * (largest / 127);
 }
 
+/// Calls `visit(row, block_table, position)` for each token of a batch.
+template <class Visitor>
+void for_each_token(const BatchLayout& layout, const Visitor& visit) {
+  for (const SequenceRows& sequence :
+       std::span(layout.sequences.data<SequenceRows>(), layout.sequences.rows())) {
+    const std::int32_t* block_table = layout.block_table.data<std::int32_t>(sequence.table_start);
+    for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row)
+      visit(row, block_table, *layout.positions.data<std::int32_t>(row));
+  }
+}
+
 }  // namespace
 
 std::unique_ptr<KvCache> ReferenceBackend::make_kv_cache(const AttentionShape& shape, DType dtype,
@@ -39,50 +50,52 @@ std::unique_ptr<KvCache> ReferenceBackend::make_kv_cache(const AttentionShape& s
 }
 
 std::uint64_t ReferenceBackend::kv_block_bytes(const AttentionShape& shape, DType /*dtype*/) const {
-  return shape.kv_width() * 2 * kKvBlockTokens * sizeof(float);
+  return shape.cached_width() * kKvBlockTokens * sizeof(float);
 }
 
-Tensor ReferenceBackend::attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                                   const AttentionParams& params) {
+void ReferenceBackend::store_kv(const Tensor& x, KvCache& cache, const BatchLayout& layout) {
+  const auto& store = static_cast<const ReferenceKvCache&>(cache);
+  const AttentionShape& shape = cache.shape();
+  const std::int64_t width = shape.cached_width();
+  for_each_token(layout, [&](int row, const std::int32_t* block_table, int position) {
+    float* slot = store.slot(block_table, position);
+    std::copy_n(x.data<float>(row) + x.cols() - width, width, slot);
+    for (float* head = slot; store.is_int8 && head < slot + width; head += shape.head_dim) {
+      round_to_int8({head, head + shape.latent_dim});
+      round_to_int8({head + shape.latent_dim, head + shape.head_dim});
+    }
+  });
+}
+
+Tensor ReferenceBackend::attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
+                                const AttentionParams& params) {
   const auto& store = static_cast<const ReferenceKvCache&>(cache);
   const AttentionShape& shape = cache.shape();
   const std::int64_t d = shape.head_dim;
-  Tensor y = temporary(DType::float32, qkv.rows(), shape.query_width());
-
-  const auto attend = [&](int row, std::int64_t head, const std::int32_t* block_table,
-                          int position) {
-    const std::int64_t key = head / (shape.heads / shape.kv_heads) * d;
+  Tensor y = temporary(DType::float32, x.rows(), shape.output_width());
+  for_each_token(layout, [&](int row, const std::int32_t* block_table, int position) {
     const int first = params.window == 0 ? 0 : std::max(0, position + 1 - params.window);
-    const double slope = params.slopes ? params.slopes.data<float>()[head] : 0;
-    std::vector<double> scores;
-    for (int j = first; j <= position; ++j) {
-      const double score =
-          host_math::dot(qkv.data<float>(row) + head * d, store.slot(block_table, j) + key, d);
-      scores.push_back(host_math::softcapped(params.scale * score, params.softcap) -
-                       slope * (position - j));
-    }
-    const std::vector<double> probabilities = host_math::softmax(scores);
-    for (std::int64_t i = 0; i < d; ++i) {
-      double sum = 0;
+    for (std::int64_t head = 0; head < shape.heads; ++head) {
+      const std::int64_t key = head / (shape.heads / shape.kv_heads) * d;
+      const std::int64_t value = shape.is_compressed() ? key : shape.kv_width() + key;
+      const double slope = params.slopes ? params.slopes.data<float>()[head] : 0;
+      std::vector<double> scores;
       for (int j = first; j <= position; ++j) {
-        sum += probabilities[j - first] * store.slot(block_table, j)[shape.kv_width() + key + i];
+        const double score =
+            host_math::dot(x.data<float>(row) + head * d, store.slot(block_table, j) + key, d);
+        scores.push_back(host_math::softcapped(params.scale * score, params.softcap) -
+                         slope * (position - j));
       }
-      y.data<float>(row)[head * d + i] = static_cast<float>(sum);
+      if (params.sinks) scores.push_back(params.sinks.data<float>()[head]);
+      const std::vector<double> probabilities = host_math::softmax(scores);
+      for (int i = 0; i < shape.value_dim(); ++i) {
+        double sum = 0;
+        for (int j = first; j <= position; ++j)
+          sum += probabilities[j - first] * store.slot(block_table, j)[value + i];
+        y.data<float>(row)[head * shape.value_dim() + i] = static_cast<float>(sum);
+      }
     }
-  };
-
-  for (const SequenceRows& sequence :
-       std::span(layout.sequences.data<SequenceRows>(), layout.sequences.rows())) {
-    const std::int32_t* block_table = layout.block_table.data<std::int32_t>(sequence.table_start);
-    for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
-      const int position = *layout.positions.data<std::int32_t>(row);
-      std::copy_n(qkv.data<float>(row) + shape.query_width(), 2 * shape.kv_width(),
-                  store.slot(block_table, position));
-      for (int head = 0; store.is_int8 && head < 2 * shape.kv_heads; ++head)
-        round_to_int8({store.slot(block_table, position) + head * d, static_cast<size_t>(d)});
-      for (int head = 0; head < shape.heads; ++head) attend(row, head, block_table, position);
-    }
-  }
+  });
   return y;
 }
 

@@ -27,8 +27,9 @@ class ReferenceBackend final : public HostBackend {
   std::unique_ptr<KvCache> make_kv_cache(const AttentionShape& shape, DType dtype,
                                          int blocks) override;
   std::uint64_t kv_block_bytes(const AttentionShape& shape, DType dtype) const override;
-  Tensor attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
-                   const AttentionParams& params) override;
+  void store_kv(const Tensor& x, KvCache& cache, const BatchLayout& layout) override;
+  Tensor attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
+                const AttentionParams& params) override;
 };
 
 }  // namespace kbit

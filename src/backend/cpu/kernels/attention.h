@@ -10,6 +10,11 @@
 //   values  [32 tokens][padded_dim]
 //   scales  [32 keys][32 values]       floats, only in an int8 KV cache
 //
+// A compressed KV cache (MLA) holds each key once, and its first part is also the value:
+//
+//   keys    [32 tokens][first part, second part]    each part padded by itself
+//   scales  [32 first parts][32 second parts]       floats, only in an int8 KV cache
+//
 // Segments lie at fixed positions, a score sums over the head in order, an output sums over the
 // keys in order, and a masked key adds exactly zero. So no bit depends on tiling, chunking or the
 // batch.
@@ -42,6 +47,21 @@ struct Attention {
     }
   }
 
+  static void store_compressed(const float* part, int count, int column, int padded_dim,
+                               DType dtype, std::byte* kv_block, int slot) {
+    const std::int64_t first = std::int64_t{slot} * padded_dim + column;
+    const auto store = [&]<class Element>(Element* keys) {
+      for (int i = 0; i < count; i += kLanes)
+        V::store(keys + first + i, load_finite<Element>(part + i, count - i));
+    };
+    if (dtype == DType::float16) return store(reinterpret_cast<Float16*>(kv_block));
+    if (dtype == DType::float32) return store(reinterpret_cast<float*>(kv_block));
+    auto* codes = reinterpret_cast<std::int8_t*>(kv_block);
+    auto* scales = reinterpret_cast<float*>(codes + kKvBlockTokens * padded_dim);
+    scales[(column == 0 ? 0 : kKvBlockTokens) + slot] = round_head(
+        part, count, [&](int i, const auto& lanes) { V::store_bytes(codes + first + i, lanes); });
+  }
+
   static void attend(const Segment& segment) {
     for (int row = 0; row < segment.rows; row += kMaxRows) {
       with_count<kMaxRows>(segment.rows - row, [&]<int R>(Count<R>) {
@@ -52,38 +72,39 @@ struct Attention {
     }
   }
 
-  static void merge(float* running, const float* next, int rows, int padded_dim) {
-    const int stride = padded_dim + kHeadUnit;
+  static void merge(float* running, const float* next, int rows, int value_dim) {
+    const int stride = value_dim + kHeadUnit;
     for (int row = 0; row < rows; ++row, running += stride, next += stride) {
-      const F old_top = V::splat(running[padded_dim]);
-      const F new_top = V::splat(next[padded_dim]);
+      const F old_top = V::splat(running[value_dim]);
+      const F new_top = V::splat(next[value_dim]);
       const F top = V::max(old_top, new_top);
       const F keep = M::exp(old_top - top);
       const F take = M::exp(new_top - top);
       // One vector past the head holds the totals.
-      for (int i = 0; i <= padded_dim; i += kLanes) {
+      for (int i = 0; i <= value_dim; i += kLanes) {
         V::store(running + i, V::fma(V::load(next + i), take, V::load(running + i) * keep));
       }
-      running[padded_dim] = V::first(top);
+      running[value_dim] = V::first(top);
     }
   }
 
  private:
+  /// An infinite value times a probability of zero would spoil even queries that mask it.
+  template <class Element>
+  KBIT_INLINE static F load_finite(const float* x, int count) {
+    const float most = std::is_same_v<Element, Float16> ? 65504 : __FLT_MAX__;
+    return V::min(V::splat(most), V::max(V::splat(-most), M::load_some(x, count)));
+  }
+
   template <class Element>
   static void store_as(const float* key, const float* value, int head_dim, int padded_dim,
                        Element* kv_block, int slot) {
-    // An infinite value times a probability of zero would spoil even queries that mask it.
-    const float most = std::is_same_v<Element, Float16> ? 65504 : __FLT_MAX__;
-    const auto load = [&](const float* x, int i) {
-      const F bounded = V::max(V::splat(-most), M::load_some(x + i, head_dim - i));
-      return V::min(V::splat(most), bounded);
-    };
     Element* values = kv_block + std::int64_t{kKvBlockTokens + slot} * padded_dim;
     for (int i = 0; i < head_dim; i += kLanes) {
       Element lanes[kLanes];
-      V::store(lanes, load(key, i));
+      V::store(lanes, load_finite<Element>(key + i, head_dim - i));
       for (int j = 0; j < kLanes; ++j) kv_block[(i + j) * kKvBlockTokens + slot] = lanes[j];
-      V::store(values + i, load(value, i));
+      V::store(values + i, load_finite<Element>(value + i, head_dim - i));
     }
   }
 
@@ -114,14 +135,18 @@ struct Attention {
     });
   }
 
+  /// The first of a key's two scales in an int8 KV cache. The second is kKvBlockTokens further on.
+  static const float* scale_of(const Segment& segment, int key) {
+    const int rows = (segment.is_compressed ? 1 : 2) * kKvBlockTokens;
+    const std::byte* scales = segment.kv_blocks[key / kKvBlockTokens] + rows * segment.padded_dim;
+    return reinterpret_cast<const float*>(scales) + key % kKvBlockTokens;
+  }
+
   /// Multiplies a row's scores by an int8 KV cache's scales, from number `first` of each KV
   /// block's.
   static void apply_scales(const Segment& segment, int first, float* scores, int begin, int keys) {
-    for (int j = begin; j < keys; j += kLanes) {
-      const auto* scales = reinterpret_cast<const float*>(segment.kv_blocks[j / kKvBlockTokens] +
-                                                          2 * kKvBlockTokens * segment.padded_dim);
-      V::store(scores + j, V::load(scores + j) * V::load(scales + first + j % kKvBlockTokens));
-    }
+    for (int j = begin; j < keys; j += kLanes)
+      V::store(scores + j, V::load(scores + j) * V::load(scale_of(segment, j) + first));
   }
 
   /// sums[r][c] += Σ over `count` steps i of a[r * a_stride + i] * (vector c of row i of b). A row
@@ -159,6 +184,45 @@ struct Attention {
     for (int i = 0; i < R * C; ++i) {
       V::store(out + i / C * stride + i % C * kLanes, sums[i / C][i % C]);
     }
+  }
+
+  /// Writes the scores of R queries with kLanes keys of a compressed KV cache, from `first` on. A
+  /// vector's lanes are elements of one key here, so each score ends in a sum over the lanes.
+  template <class Element, int R>
+  [[gnu::noinline]] static void score_compressed(const Segment& segment, const float* queries,
+                                                 int first, float (&scores)[R][kKeys]) {
+    constexpr int kTileKeys = kLanes == 16 || R <= 2 ? 4 : 2;
+    const std::int64_t dim = segment.padded_dim;
+    const Element* keys =
+        reinterpret_cast<const Element*>(segment.kv_blocks[first / kKvBlockTokens]) +
+        first % kKvBlockTokens * dim;
+    F products[R][kLanes];
+    for (int key = 0; key < kLanes; key += kTileKeys, keys += kTileKeys * dim) {
+      F sums[R][kTileKeys];
+      KBIT_UNROLL
+      for (int i = 0; i < R * kTileKeys; ++i) sums[i / kTileKeys][i % kTileKeys] = V::splat(0);
+      for (int i = 0; i < dim; i += kLanes) {
+        F vectors[kTileKeys];
+        KBIT_UNROLL
+        for (int c = 0; c < kTileKeys; ++c) {
+          vectors[c] = V::load(keys + c * dim + i);
+          if constexpr (std::is_same_v<Element, std::int8_t>) {
+            const int part = i < segment.value_dim ? 0 : kKvBlockTokens;
+            vectors[c] = vectors[c] * V::splat(scale_of(segment, first)[part + key + c]);
+          }
+        }
+        KBIT_UNROLL
+        for (int r = 0; r < R; ++r) {
+          const F query = V::load(queries + r * dim + i);
+          KBIT_UNROLL
+          for (int c = 0; c < kTileKeys; ++c) sums[r][c] = V::fma(query, vectors[c], sums[r][c]);
+        }
+      }
+      KBIT_UNROLL
+      for (int i = 0; i < R * kTileKeys; ++i)
+        products[i / kTileKeys][key + i % kTileKeys] = sums[i / kTileKeys][i % kTileKeys];
+    }
+    for (int r = 0; r < R; ++r) V::store(&scores[r][first], M::sum_of_each(products[r]));
   }
 
   /// The range of the segment's keys that a row attends to.
@@ -212,7 +276,9 @@ struct Attention {
     const int dim = segment.padded_dim;
     const int begin = first_key(segment, first_row) / kKvBlockTokens * kKvBlockTokens;
     const int keys = end_key(segment, first_row + R - 1);
-    const std::int64_t stride = dim + kHeadUnit;
+    const int value_dim = segment.value_dim;
+    const int first_value = segment.is_compressed ? 0 : kKvBlockTokens;
+    const std::int64_t stride = value_dim + kHeadUnit;
     const float* queries = segment.queries + std::int64_t{first_row} * dim;
     float* out = segment.partials + first_row * stride;
     const auto block_of = [&](int key) {
@@ -231,26 +297,31 @@ struct Attention {
         });
       }
     };
-    score_keys(Count<kWide>());
-    if constexpr (kWide * kLanes > kKvBlockTokens) score_keys(Count<kKvBlockTokens / kLanes>());
+    if (segment.is_compressed) {
+      for (; next < keys; next += kLanes)
+        score_compressed<Element, R>(segment, queries, next, scores);
+    } else {
+      score_keys(Count<kWide>());
+      if constexpr (kWide * kLanes > kKvBlockTokens) score_keys(Count<kKvBlockTokens / kLanes>());
+    }
     constexpr bool kIsRounded = std::is_same_v<Element, std::int8_t>;
     // Two passes let the rows' dependency chains overlap.
     F tops[R];
     for (int r = 0; r < R; ++r) {
-      if constexpr (kIsRounded) apply_scales(segment, 0, scores[r], begin, keys);
+      if (kIsRounded && !segment.is_compressed) apply_scales(segment, 0, scores[r], begin, keys);
       tops[r] = adjust(segment, first_row + r, scores[r], begin, keys);
     }
     for (int r = 0; r < R; ++r) {
-      exponentiate(scores[r], begin, keys, tops[r], out + r * stride + dim);
-      if constexpr (kIsRounded) apply_scales(segment, kKvBlockTokens, scores[r], begin, keys);
+      exponentiate(scores[r], begin, keys, tops[r], out + r * stride + value_dim);
+      if constexpr (kIsRounded) apply_scales(segment, first_value, scores[r], begin, keys);
     }
 
     int at = 0;
     const auto weigh_values = [&]<int C>(Count<C>) {
-      for (; at + C * kLanes <= dim; at += C * kLanes) {
+      for (; at + C * kLanes <= value_dim; at += C * kLanes) {
         accumulate<R, C>(out + at, stride, [&](auto& sums) {
           for (int key = begin; key < keys; key += kKvBlockTokens) {
-            const Element* values = block_of(key) + kKvBlockTokens * dim;
+            const Element* values = block_of(key) + first_value * dim;
             const auto* next_keys =
                 reinterpret_cast<const Element*>(segment.next_kv_blocks[key / kKvBlockTokens]);
             outer_products(&scores[0][key], kKeys, values + at, dim, 0, next_keys - values,

@@ -1,7 +1,7 @@
 // The parts of a softmax over a row of floats, for sampling, MoE routing and cross-entropy, and the
 // softmax of attention's backward pass, which for each query computes:
 //
-//   p = softmax(softcap(scale · q·k) + ALiBi + mask)
+//   p = softmax(softcap(scale · q·k) + ALiBi + mask)       the denominator includes a sink
 //   d(q·k) = scale · softcap′ · p ∘ (dp - Σ p ∘ dp)
 #pragma once
 
@@ -92,7 +92,7 @@ struct Softmax {
     const bool overwrites = all.softcap == 0;
     F tops[kMaxScoreRows];
     for (int row = 0; row < all.rows; ++row) {
-      F top = V::splat(-kInfinity);
+      F top = V::splat(all.sink);
       for (int j = 0; j < all.count; j += kLanes) {
         const F value = score(row, j);
         if (overwrites) V::store(all.scores + row * all.step + j, value);
@@ -113,7 +113,7 @@ struct Softmax {
         total = total + probability;
         weighted = V::fma(probability, V::load(all.gradients + row * all.step + j), weighted);
       }
-      inverses[row] = V::splat(1) / M::sum_across(total);
+      inverses[row] = V::splat(1) / (M::sum_across(total) + M::exp(V::splat(all.sink) - tops[row]));
       means[row] = M::sum_across(weighted) * inverses[row];
     }
     for (int row = 0; row < all.rows; ++row) {

@@ -48,6 +48,7 @@ inline constexpr Kernels kKernels{
     .rope_neox = RopeKernels<V>::rope_neox,
     .rope_interleaved = RopeKernels<V>::rope_interleaved,
     .store_kv = Attention<V>::store_kv,
+    .store_compressed = Attention<V>::store_compressed,
     .attend = Attention<V>::attend,
     .merge = Attention<V>::merge,
     .convolve = RecurrentKernels<V>::convolve,

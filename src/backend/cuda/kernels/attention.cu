@@ -1,7 +1,7 @@
 // Paged attention on tensor cores, after FlashAttention-2 (Dao, 2023). A thread block owns 64 slots
 // of one KV head, and walks the KV blocks through shared memory with an online softmax, in float16
 // with float32 sums. Small batches split the keys among thread blocks and merge the results, as in
-// Flash-Decoding. attention.h has the formula and the layout.
+// Flash-Decoding, and the first split counts the sinks. attention.h has the formula and the layout.
 #include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/attention_tiles.h"
 #include "backend/cuda/kernels/program.h"
@@ -12,11 +12,11 @@ namespace {
 KBIT_DEVICE void store_kv(const StoreKv& a) {
   const Cell at = own_vec8(a.padded_dim());
   const int kv_heads = a.shape.kv_heads;
-  const int token = at.row / (2 * kv_heads);
-  const int head = at.row % (2 * kv_heads);
+  const int token = at.row / a.stored_heads();
+  const int head = at.row % a.stored_heads();
   if (token >= a.tokens) return;
   const int dim = a.shape.head_dim;
-  const Vec8 values = load_vec8(a.qkv.from(0, (a.shape.heads + head) * dim), token, at.col, dim);
+  const Vec8 values = load_vec8(a.x.from(0, head * dim), token, at.col, dim);
   const std::int64_t row =
       a.key_row(sequence_of_token(a, token), head % kv_heads, a.positions[token]);
   store_aligned(a.cache.at(row + head / kv_heads * kKvBlockTokens, at.col), a.cache.dtype, values);
@@ -46,7 +46,7 @@ class Queries {
     const float* rows[2];
     each<2>([&](int r) {
       const int row = owned_row(r);
-      rows[r] = reinterpret_cast<const float*>(a.qkv.at(block.token(row), block.head(row) * dim));
+      rows[r] = reinterpret_cast<const float*>(a.x.at(block.token(row), block.head(row) * dim));
     });
     each<Width / 16>([&](int k) {
       Words factor;
@@ -75,57 +75,129 @@ class Queries {
   Words* parked_;
 };
 
+/// The steps of keys that this thread block takes.
+struct KeySplit {
+  int first;
+  int end;
+
+  KBIT_DEVICE explicit KeySplit(const QueryBlock& block) {
+    const int steps = (block.end_step() - block.first_step() + grid_size().z - 1) / grid_size().z;
+    first = block.first_step() + block_index().z * steps;
+    end = lesser(first + steps, block.end_step());
+  }
+};
+
+/// Starts to load the columns from `col` on of a step's keys or values, which begin at row `start`
+/// of the KV cache. What lies past the last token may be anything, even NaN, so it loads as zeros.
+template <int Width>
+KBIT_DEVICE void load_cached(const PagedAttention& a, const QueryBlock& block, int step,
+                             std::int64_t start, int col, HeadTile<kStepRows, Width>& tile) {
+  tile.start_loading(a.padded_dim() - col, a.cache.data, [&](int row) {
+    return block.sees(step * kStepRows + row) ? a.cache.at(start + row, col) : nullptr;
+  });
+}
+
+/// A lane's part of `Width` columns of its warp's results, with their online softmax.
+template <int Width>
+class RunningResult {
+ public:
+  KBIT_DEVICE void add(WarpScores& scores, const HeadTile<kStepRows, Width>& values) {
+    each<2>([&](int r) {
+      const float rescale_by = exponentiate_row(scores, r, tops_[r]);
+      totals_[r] *= rescale_by;
+      WarpScores::each_in_row(r, [&](int b, int i) { totals_[r] += scores.blocks[b][i]; });
+      sums_.each_in_row(r, [&](int b, int i) { sums_.blocks[b][i] *= rescale_by; });
+    });
+    values.template add_weighted<Float16>(scores, 0, sums_);
+  }
+
+  KBIT_DEVICE void store(const PagedAttention& a, const QueryBlock& block, int first_col) {
+    const int split = block_index().z;
+    const int splits = grid_size().z;
+    each<2>([&](int r) {
+      float total = reduce_lanes<4>(totals_[r], Sum());
+      const int row = owned_row(r);
+      if (!block.has(row)) return;
+      const float factor = split == 0 ? add_sink(a, block.head(row), tops_[r], total) : 1;
+      const std::int64_t y_row =
+          (std::int64_t{block.token(row)} * a.shape.heads + block.head(row)) * splits + split;
+      if (splits > 1 && first_col == 0 && lane_index() % 4 == 0)
+        a.lses[y_row] = tops_[r].log_of(total);
+      if (splits == 1 || total != 0) {
+        sums_.store_row(r, factor / total, a.y.at(y_row, first_col),
+                        a.shape.value_dim() - first_col);
+      }
+    });
+  }
+
+ private:
+  WarpSums<Width> sums_;
+  OnlineSoftmax tops_[2];
+  float totals_[2] = {};
+};
+
 template <int Width>
 KBIT_DEVICE void paged_attention(const PagedAttention& a, KvStages<Width>& shared) {
   const int kv_head = block_index().y;
-  const int split = block_index().z;
-  const int splits = grid_size().z;
   const QueryBlock block(a, block_index().x, grid_size().x, kv_head);
   if (!block.exists()) return;
-  const int steps = (block.end_step() - block.first_step() + splits - 1) / splits;
-  const int first = block.first_step() + split * steps;
-  const int end = lesser(first + steps, block.end_step());
+  const KeySplit steps(block);
   const bool has_rows = block.has(warp_index() * kWarpRows);
 
   Queries<Width> queries(shared);
-  if (has_rows && first < end) queries.load(a, block);
-  WarpSums<Width> sums;
-  OnlineSoftmax tops[2];
-  float totals[2] = {};
+  if (has_rows && steps.first < steps.end) queries.load(a, block);
+  RunningResult<Width> result;
   const auto load = [&](int step, TilePair<kStepRows, Width>& kv_block) {
     const std::int64_t keys = a.key_row(block.sequence(), kv_head, step * kStepRows);
-    // What lies past the last token may be anything, even NaN.
-    const auto rows_from = [&](std::int64_t start) {
-      return [&, start](int row) {
-        return block.sees(step * kStepRows + row) ? a.cache.at(start + row, 0) : nullptr;
-      };
-    };
-    kv_block.first.start_loading(a.padded_dim(), a.cache.data, rows_from(keys));
-    kv_block.second.start_loading(a.padded_dim(), a.cache.data, rows_from(keys + kKvBlockTokens));
+    load_cached(a, block, step, keys, 0, kv_block.first);
+    load_cached(a, block, step, keys + a.value_offset(), 0, kv_block.second);
   };
-  pipeline(shared.stages, first, end, load,
+  pipeline(shared.stages, steps.first, steps.end, load,
            [&](int step, const TilePair<kStepRows, Width>& kv_block) {
              if (!has_rows) return;
-             WarpScores probs = kv_block.first.template dots_with<Float16>(queries);
-             block.score(probs, step);
-             each<2>([&](int r) {
-               const float rescale_by = exponentiate_row(probs, r, tops[r]);
-               totals[r] *= rescale_by;
-               WarpScores::each_in_row(r, [&](int b, int i) { totals[r] += probs.blocks[b][i]; });
-               sums.each_in_row(r, [&](int b, int i) { sums.blocks[b][i] *= rescale_by; });
-             });
-             kv_block.second.template add_weighted<Float16>(probs, 0, sums);
+             WarpScores scores = kv_block.first.template dots_with<Float16>(queries);
+             block.score(scores, step);
+             result.add(scores, kv_block.second);
            });
+  result.store(a, block, 0);
+}
 
-  each<2>([&](int r) {
-    const float total = reduce_lanes<4>(totals[r], Sum());
-    const int row = owned_row(r);
-    if (!block.has(row)) return;
-    const std::int64_t y_row =
-        (std::int64_t{block.token(row)} * a.shape.heads + block.head(row)) * splits + split;
-    if (splits > 1 && lane_index() % 4 == 0) a.lses[y_row] = tops[r].log_of(total);
-    if (splits == 1 || total != 0) sums.store_row(r, 1 / total, a.y.at(y_row, 0), a.shape.head_dim);
-  });
+struct HeadSlices {
+  HeadTile<kOwnedRows, kSliceWidth> queries;
+  HeadTile<kStepRows, kSliceWidth> keys;
+  HeadTile<kStepRows, kSumWidth> values;
+};
+
+/// Each part of a head's result has its own thread block, and all of those compute the scores.
+KBIT_DEVICE void sliced_attention(const PagedAttention& a, HeadSlices& shared) {
+  const int kv_head = block_index().y % a.shape.kv_heads;
+  const int first_col = block_index().y / a.shape.kv_heads * kSumWidth;
+  const QueryBlock block(a, block_index().x, grid_size().x, kv_head);
+  if (!block.exists()) return;
+  const KeySplit steps(block);
+  const bool has_rows = block.has(warp_index() * kWarpRows);
+
+  RunningResult<kSumWidth> result;
+  for (int step = steps.first; step < steps.end; ++step) {
+    const std::int64_t keys = a.key_row(block.sequence(), kv_head, step * kStepRows);
+    WarpScores scores;
+    for (int col = 0; col < a.padded_dim(); col += kSliceWidth) {
+      sync_block();
+      shared.queries.start_loading(a.padded_dim() - col, a.x.data, [&](int row) {
+        return block.has(row) ? a.x.at(block.token(row), block.head(row) * a.padded_dim() + col)
+                              : nullptr;
+      });
+      load_cached(a, block, step, keys, col, shared.keys);
+      if (col == 0) load_cached(a, block, step, keys + a.value_offset(), first_col, shared.values);
+      wait_for_copies();
+      sync_block();
+      if (has_rows) scores = shared.keys.dots_with<Float16>(shared.queries, scores);
+    }
+    if (!has_rows) continue;
+    block.score(scores, step);
+    result.add(scores, shared.values);
+  }
+  result.store(a, block, first_col);
 }
 
 constexpr int kMergeThreads = 512;
@@ -153,6 +225,7 @@ void add_attention_kernels(KernelTable& table) {
   add_kernel<paged_attention<64>, kAttentionThreads>(table, 64);
   add_kernel<paged_attention<128>, kAttentionThreads>(table, 128);
   add_kernel<paged_attention<256>, kAttentionThreads>(table, 256);
+  add_kernel<sliced_attention, kAttentionThreads>(table, kSlicedHeads);
   add_kernel<merge_splits, kMergeThreads>(table);
 }
 

@@ -4,6 +4,9 @@
 //   y = softmax(softcap(scale · q · Kᵀ) - slope · distance) · V     causal, with an optional window
 //   KV cache: [KV block][KV head][32 keys, then 32 values][padded_dim]
 //
+// A head's sink adds exp(sink) to the softmax's denominator. A compressed KV cache has no values,
+// and the first columns of its keys serve as those.
+//
 // A slot is one query head of one token. The slots that read a KV head are numbered token by token
 // within their sequence, so that grouped query heads fill the tensor cores' rows even in decode.
 #pragma once
@@ -13,18 +16,26 @@
 
 namespace kbit::cuda {
 
-inline constexpr int kMaxHeadDim = 256;
 /// The slots, or the keys, that a block of the tensor-core kernels owns.
 inline constexpr int kOwnedRows = 64;
 inline constexpr int kMaxSplits = kWarpLanes;
 
+/// The most columns of a head that a warp can sum in its registers. The forward kernels and the
+/// float32 kernels take a block for every so many columns.
+inline constexpr int kSumWidth = 256;
+/// The variant of the tensor-core kernels for heads wider than kSumWidth. It takes dot products in
+/// slices of kSliceWidth columns, because whole heads would not fit in shared memory.
+inline constexpr int kSlicedHeads = 0;
+inline constexpr int kSliceWidth = 128;
+
 /// The tensor-core kernels are compiled for these head sizes, which number their variants.
 constexpr int tile_width(int head_dim) {
   if (head_dim <= 64) return 64;
-  return head_dim <= 128 ? 128 : kMaxHeadDim;
+  if (head_dim <= 128) return 128;
+  return head_dim <= kSumWidth ? kSumWidth : kSlicedHeads;
 }
 /// The backward kernels take a block for every so many columns of a head's gradient.
-inline constexpr int kGradientWidth = 128;
+inline constexpr int kGradientWidth = kSliceWidth;
 
 /// Sequence s owns the blocks from `first_row * per_token / kOwnedRows + s` on, so a grid can be
 /// sized without knowing the sequences' lengths. Spare blocks do nothing.
@@ -38,12 +49,13 @@ struct AttentionTask {
   const std::int32_t* positions;
   const SequenceRows* sequences;
   int sequence_count;
-  // The softmax scale, the softcap (0 for none), ALiBi's slopes (or null) and the sliding window (0
-  // for none).
+  // The softmax scale, the softcap (0 for none), ALiBi's slopes (or null), the sliding window (0
+  // for none) and the sinks (or null).
   float scale;
   float softcap;
   const float* slopes;
   int window;
+  const float* sinks;
 
   constexpr int group() const { return shape.heads / shape.kv_heads; }
   constexpr int padded_dim() const { return (shape.head_dim + kVecSize - 1) / kVecSize * kVecSize; }
@@ -53,24 +65,29 @@ struct AttentionTask {
 };
 
 /// The KV cache's rows are padded heads. For each KV head, a KV block has its keys and then its
-/// values.
+/// values. `x` starts with the keys for StoreKv, and otherwise with the queries.
 struct CachedTask : AttentionTask {
-  Rows qkv;
+  Rows x;
   Rows cache;
   const std::int32_t* block_table;
 
+  /// How many rows of the KV cache lie between a key and its value.
+  constexpr int value_offset() const { return shape.is_compressed() ? 0 : kKvBlockTokens; }
+  /// The heads that each token stores, keys and values together.
+  constexpr int stored_heads() const { return (shape.is_compressed() ? 1 : 2) * shape.kv_heads; }
   constexpr std::int64_t key_row(const SequenceRows& sequence, int kv_head, int position) const {
     const std::int64_t kv_block = block_table[sequence.table_start + position / kKvBlockTokens];
-    return (kv_block * shape.kv_heads + kv_head) * 2 * kKvBlockTokens + position % kKvBlockTokens;
+    return (kv_block * shape.kv_heads + kv_head) * (kKvBlockTokens + value_offset()) +
+           position % kKvBlockTokens;
   }
 };
 
 /// Grid: a thread for every eight values of each padded key and value.
 struct StoreKv : CachedTask {};
 
-/// Grid: blocks_for the slots, by KV heads, by splits. A split takes a range of the keys. With more
-/// than one, `y` has a row for each split of each head of each token, and `lses` has that split's
-/// log-sum-exp in base 2.
+/// Grid: blocks_for the slots, by KV heads times parts of kSumWidth, by splits. A split takes a
+/// range of the keys. With more than one, `y` has a row for each split of each head of each token,
+/// and `lses` has that split's log-sum-exp in base 2. For kSlicedHeads, `x` is padded float16.
 struct PagedAttention : CachedTask {
   Rows y;
   float* lses;
@@ -85,7 +102,7 @@ struct MergeSplits {
   int cols;
 };
 
-/// Grid: a warp for each head of each token.
+/// Grid: a warp for each head of each token, by parts of kSumWidth.
 struct Float32Attention : CachedTask {
   Rows y;
 };
@@ -124,7 +141,7 @@ struct BackwardTask : AttentionTask {
 struct QueryGradients : BackwardTask {};
 struct KeyGradients : BackwardTask {};
 
-/// Grids: a warp for each query head, or each KV head, of each token.
+/// Grids: a warp for each query head, or each KV head, of each token, by parts of kSumWidth.
 struct Float32QueryGradients : BackwardTask {};
 struct Float32KeyGradients : BackwardTask {};
 

@@ -80,10 +80,9 @@ class HeadTile {
     return load_matrices<false>(&vectors_[place(row, 2 * k + lane_index() / 16)]);
   }
 
-  /// own · tileᵀ, where `own[k]` is an A operand.
+  /// products + own · tileᵀ, where `own[k]` is an A operand.
   template <class Half, class Own>
-  KBIT_DEVICE WarpScores dots_with(const Own& own) const {
-    WarpScores products;
+  KBIT_DEVICE WarpScores dots_with(const Own& own, WarpScores products = {}) const {
     const int row = lane_index() / 16 * 8 + lane_index() % 8;
     each<Width / 16>([&](int k) {
       const Words a = own[k];

@@ -18,7 +18,7 @@ KBIT_DEVICE float head_dot(const float* x, const float* y, int dim) {
   return sum;
 }
 
-/// A head's values, spread over the lanes.
+/// The thread block's part of a head's values, spread over the lanes.
 class HeadSum {
  public:
   KBIT_DEVICE explicit HeadSum(int dim) : dim_(dim) {}
@@ -45,9 +45,11 @@ class HeadSum {
   }
 
  private:
-  static constexpr int kPerLane = kMaxHeadDim / kWarpLanes;
+  static constexpr int kPerLane = kSumWidth / kWarpLanes;
 
-  KBIT_DEVICE static int col(int i) { return i * kWarpLanes + lane_index(); }
+  KBIT_DEVICE static int col(int i) {
+    return block_index().y * kSumWidth + i * kWarpLanes + lane_index();
+  }
 
   int dim_;
   float values_[kPerLane] = {};
@@ -79,8 +81,8 @@ KBIT_DEVICE void float32_attention(const Float32Attention& a) {
   if (own.token >= a.tokens) return;
   const int dim = a.shape.head_dim;
   const SequenceRows sequence = sequence_of_token(a, own.token);
-  const float* query = head_at(a.qkv, own.token, own.head * dim);
-  HeadSum sum(dim);
+  const float* query = head_at(a.x, own.token, own.head * dim);
+  HeadSum sum(a.shape.value_dim());
   OnlineSoftmax top;
   float total = 0;
   own.for_keys(a, [&](int position, int distance, int lanes) {
@@ -90,9 +92,11 @@ KBIT_DEVICE void float32_attention(const Float32Attention& a) {
     const float rescale_by = top.raise(Warp::reduce(score, Max()));
     total = total * rescale_by + top.probability(score);
     sum.scale(rescale_by);
-    sum.add(head_at(a.cache, row + kKvBlockTokens), top.probability(score), lanes);
+    sum.add(head_at(a.cache, row + a.value_offset()), top.probability(score), lanes);
   });
-  sum.scale(1 / Warp::reduce(total, Sum()));
+  total = Warp::reduce(total, Sum());
+  const float factor = add_sink(a, own.head, top, total);
+  sum.scale(factor / total);
   sum.store(head_at(a.y, Warp::number()));
 }
 
@@ -138,9 +142,10 @@ KBIT_DEVICE void float32_query_gradients(const Float32QueryGradients& a) {
     mean = mean * rescale_by + top.probability(pair.score.value) * pair.d_probability;
   });
   total = Warp::reduce(total, Sum());
+  mean *= add_sink(a, own.head, top, total);
   const SlotSummary summary{top.log_of(total), Warp::reduce(mean, Sum()) / total};
   const int slot = (own.token - sequence.first_row) * a.group() + own.head % a.group();
-  if (lane_index() == 0) a.summaries_of(sequence, kv_head)[slot] = summary;
+  if (lane_index() == 0 && block_index().y == 0) a.summaries_of(sequence, kv_head)[slot] = summary;
 
   HeadSum sum(a.shape.head_dim);
   own.for_keys(a, [&](int position, int distance, int lanes) {

@@ -59,4 +59,14 @@ class OnlineSoftmax {
   float top_ = -1e30F;
 };
 
+/// Adds a head's sink, if it has one, to the `total` of a finished softmax. Returns the factor that
+/// rescales the other sums.
+KBIT_DEVICE float add_sink(const AttentionTask& task, int head, OnlineSoftmax& top, float& total) {
+  if (task.sinks == nullptr) return 1;
+  const float score = task.sinks[head] * kLog2E;
+  const float rescale_by = top.raise(score);
+  total = total * rescale_by + top.probability(score);
+  return rescale_by;
+}
+
 }  // namespace kbit::cuda
