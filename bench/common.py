@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from bench.random_models import SHAPES, random_checkpoint
 from bench.tables import Row, Table, record
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -78,7 +79,9 @@ def cache_folder() -> Path:
 
 
 def checkpoint_folder(model: str) -> Path:
-    """Downloads the model, unless it is a folder already."""
+    """Downloads the model, unless it is a folder already or one of the random models."""
+    if model in SHAPES:
+        return random_checkpoint(model, cache_folder() / "models")
     if Path(model).is_dir():
         return Path(model).resolve()
     from huggingface_hub import snapshot_download

@@ -8,6 +8,7 @@ from bench.common import (
     LARGE_MODEL,
     SMALL_MODEL,
     Machine,
+    checkpoint_folder,
     compare_rates,
     json_of,
     make_parser,
@@ -50,7 +51,7 @@ class Contest:
     def kbit_rate(self, model: str, phase: Phase) -> float:
         result = json_of(
             [
-                *(self.kbit, "bench", model, "--json", "--threads", self.threads),
+                *(self.kbit, "bench", checkpoint_folder(model), "--json", "--threads", self.threads),
                 *("--prompt-tokens", phase.prompt_tokens, "--max-tokens", phase.new_tokens),
                 *("--repetitions", self.repetitions, "--depth", phase.depth, "--device", "cpu"),
             ]
