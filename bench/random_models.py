@@ -32,8 +32,8 @@ SHAPES: dict[str, dict[str, Any]] = {
         "final_logit_softcapping": 30.0,
     },
 }
-# Drawing billions of numbers would take minutes, so matrices repeat a pool. Its size is prime, which
-# keeps their rows different.
+# Drawing billions of numbers would take minutes, so matrices repeat a pool. Its size is prime,
+# which keeps their rows different.
 POOL_SIZE = 16_777_259
 
 
@@ -68,7 +68,11 @@ def write_tokenizer(folder: Path) -> None:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 

@@ -51,7 +51,14 @@ class Contest:
     def kbit_rate(self, model: str, phase: Phase) -> float:
         result = json_of(
             [
-                *(self.kbit, "bench", checkpoint_folder(model), "--json", "--threads", self.threads),
+                *(
+                    self.kbit,
+                    "bench",
+                    checkpoint_folder(model),
+                    "--json",
+                    "--threads",
+                    self.threads,
+                ),
                 *("--prompt-tokens", phase.prompt_tokens, "--max-tokens", phase.new_tokens),
                 *("--repetitions", self.repetitions, "--depth", phase.depth, "--device", "cpu"),
             ]

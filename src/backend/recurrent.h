@@ -23,7 +23,7 @@ struct RecurrentRows {
 /// Where an operation reads and writes the recurrent states of a ragged batch. A sequence may save
 /// into the slot that it started from, unless another sequence of the batch reads that slot.
 struct RecurrentState {
-  /// [sequences, 3] int32, each row a RecurrentRows.
+  /// [sequences, 3] int32, each row a RecurrentRows, in the order of the batch.
   Tensor sequences;
   /// [tokens, 1] int32: the slot that receives the state after each token, or kNoSlot. A slot is
   /// named at most once.
@@ -68,15 +68,17 @@ struct ScanShape {
   int key_dim = 0;
   int value_dim = 0;
 
-  std::int64_t key_width() const { return std::int64_t{key_heads} * key_dim; }
-  std::int64_t value_width() const { return std::int64_t{heads} * value_dim; }
-  std::int64_t qkv_width() const { return 2 * key_width() + value_width(); }
-  std::int64_t head_floats() const { return std::int64_t{key_dim} * value_dim; }
-  std::int64_t state_floats() const { return heads * head_floats(); }
+  constexpr std::int64_t key_width() const { return std::int64_t{key_heads} * key_dim; }
+  constexpr std::int64_t value_width() const { return std::int64_t{heads} * value_dim; }
+  constexpr std::int64_t qkv_width() const { return 2 * key_width() + value_width(); }
+  constexpr std::int64_t head_floats() const { return std::int64_t{key_dim} * value_dim; }
+  constexpr std::int64_t state_floats() const { return heads * head_floats(); }
   /// Where a value head's query, key and value start in a row.
-  std::int64_t query_column(int head) const { return head / (heads / key_heads) * key_dim; }
-  std::int64_t key_column(int head) const { return key_width() + query_column(head); }
-  std::int64_t value_column(int head) const { return 2 * key_width() + head * value_dim; }
+  constexpr std::int64_t query_column(int head) const {
+    return head / (heads / key_heads) * key_dim;
+  }
+  constexpr std::int64_t key_column(int head) const { return key_width() + query_column(head); }
+  constexpr std::int64_t value_column(int head) const { return 2 * key_width() + head * value_dim; }
   bool operator==(const ScanShape&) const = default;
 };
 

@@ -121,7 +121,7 @@ void check_recurrent(Checks& checks) {
   if (!checks.thorough) return;
   check_conv(checks, 7, 64, false);
   check_scan(checks, {.heads = 2, .key_heads = 2, .key_dim = 128, .value_dim = 128}, true);
-  check_scan(checks, {.heads = 2, .key_heads = 1, .key_dim = 21, .value_dim = 70}, true);
+  check_scan(checks, {.heads = 2, .key_heads = 1, .key_dim = 133, .value_dim = 70}, true);
   check_scan(checks, {.heads = 2, .key_heads = 2, .key_dim = 128, .value_dim = 64}, false);
   for (const Activation activation :
        {Activation::none, Activation::silu, Activation::gelu, Activation::relu2}) {

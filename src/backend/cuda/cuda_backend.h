@@ -116,6 +116,22 @@ class CudaBackend final : public Backend {
   std::pair<Tensor, Tensor> moe_combine_backward(const Tensor& y, const Tensor& weights,
                                                  const Tensor& dy) override;
 
+  Tensor gate(const Tensor& x, const Tensor& gates, Activation activation) override;
+  std::pair<Tensor, Tensor> gate_backward(const Tensor& x, const Tensor& gates,
+                                          Activation activation, const Tensor& dy) override;
+  Tensor gather_columns(const Tensor& x, const Tensor& columns) override;
+  Tensor gather_columns_backward(const Tensor& dy, const Tensor& columns,
+                                 std::int64_t cols) override;
+  Tensor causal_conv(const Tensor& x, const ConvParams& params,
+                     const RecurrentState& state) override;
+  Tensor causal_conv_backward(const Tensor& x, const ConvParams& params, const Tensor& sequences,
+                              const Tensor& dy) override;
+  Tensor scan(const Tensor& qkv, const Tensor& gates, const ScanParams& params,
+              const RecurrentState& state) override;
+  std::pair<Tensor, Tensor> scan_backward(const Tensor& qkv, const Tensor& gates,
+                                          const ScanParams& params, const Tensor& sequences,
+                                          const Tensor& dy) override;
+
   Tensor sample(const Tensor& logits, std::span<const SampleRequest> requests) override;
   void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                      float weight) override;

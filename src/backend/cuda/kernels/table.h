@@ -20,6 +20,7 @@ using KernelTable = std::vector<Kernel>;
 
 void add_attention_kernels(KernelTable& table);
 void add_attention_backward_kernels(KernelTable& table);
+void add_causal_conv_kernels(KernelTable& table);
 void add_elementwise_kernels(KernelTable& table);
 void add_float32_attention_kernels(KernelTable& table);
 void add_moe_kernels(KernelTable& table);
@@ -27,6 +28,8 @@ void add_sampling_loss_kernels(KernelTable& table);
 void add_norm_rope_kernels(KernelTable& table);
 void add_optimizer_kernels(KernelTable& table);
 void add_gemv_kernels(KernelTable& table);
+void add_gate_kernels(KernelTable& table);
+void add_scan_kernels(KernelTable& table);
 void add_weight_kernels(KernelTable& table);
 
 }  // namespace kbit::cuda
