@@ -33,6 +33,8 @@ struct LoadOptions : TokenizerOptions {
   /// Modules to leave unquantized, besides the LM head. Whole parts of a path match, such as "mlp".
   std::vector<std::string> skip_modules;
   bool quantize_head = false;
+  /// Quantizes tiny gate and router matrices too, as a `quantization_config` does.
+  bool quantize_sensitive = false;
   /// Modules to leave unquantized, and to hold and compute in float32.
   std::vector<std::string> keep_in_fp32;
   /// A `BitsAndBytesConfig` as JSON, or a file that holds one. It must agree with the other fields.

@@ -31,6 +31,7 @@ class LoadOptions(TypedDict, total=False):
     skip_modules: Names | None
     keep_in_fp32: Names | None
     quantize_head: bool | None
+    quantize_sensitive: bool | None
     device: str | None
     device_map: Any
     threads: int | None

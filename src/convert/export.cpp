@@ -136,7 +136,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
     weights = std::move(whole);
     architecture.describe(plan.spec, context, metadata);
     text.describe(paths.gguf.stem().string(), metadata);
-    for (const auto& [part, tensors] : plan.non_text_parts)
+    for (const auto& [part, tensors] : plan.towers)
       log::warning("the {} is left out, so the export reads only text", part);
   }
   for (const std::string& warning : architecture.warnings(plan.spec, context))

@@ -34,7 +34,7 @@ void require_mergeable(const MergePlan& merge_plan, const OpenedModel& opened, b
     throw error("--requantize stores the result as the base was, but {} is not quantized", name)
         .cure("drop it, or merge and then use `kbit quantize`");
   }
-  for (const auto& [part, tensors] : merge_plan.loaded.non_text_parts) {
+  for (const auto& [part, tensors] : merge_plan.loaded.towers) {
     if (requantize || !has_quantized_modules(tensors)) continue;
     throw error("the {} of {} is quantized, and kbit can only copy it", part, name)
         .cure("give the model that it was made from as MODEL, or add --requantize");
@@ -60,7 +60,8 @@ LoadPlan stored_as(LoadPlan plan, DType dtype, bool requantize) {
   // A dequantized LM head no longer equals its embedding.
   if (!plan.saves_tied()) plan.modules.front().tied = plan.modules.back().tied = false;
   for (ModulePlan& module : plan.modules) {
-    module.dtype = module.bias_dtype = module.kept_in_fp32 ? DType::float32 : dtype;
+    if (!module.keeps_dtype || dtype == DType::float32)
+      module.dtype = module.bias_dtype = module.kept_in_fp32 ? DType::float32 : dtype;
     if (!requantize || !is_quantized(module.format.storage))
       module.format.storage = storage_of(module.dtype);
   }

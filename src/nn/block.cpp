@@ -4,6 +4,16 @@
 
 namespace kbit {
 
+Tensor BuildContext::raw(ModuleName name) const {
+  const auto found = parameters.raw.find({name, layer});
+  return found != parameters.raw.end() ? found->second : Tensor();
+}
+
+ConvParams BuildContext::convolution(ModuleName name) const {
+  const auto found = parameters.convolutions.find({name, layer});
+  return found != parameters.convolutions.end() ? found->second : ConvParams();
+}
+
 Residual::Residual(const BuildContext& context, ModuleName output_norm)
     : norm_(context.norm(output_norm)),
       scale_(context.decoder.residual_scale),

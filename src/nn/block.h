@@ -9,6 +9,7 @@
 #include "nn/decoder_cache.h"
 #include "nn/linear.h"
 #include "nn/norm.h"
+#include "nn/sharded_norm.h"
 #include "nn/spec.h"
 
 namespace kbit {
@@ -22,8 +23,22 @@ struct BuildContext {
   /// If the block has a state, its index in DecoderSpec::states.
   int state;
 
-  /// The result is absent if the model has no such module.
+  Backend& backend() const { return *parameters.backend; }
+
+  // Each of these four is absent if the model has no such module.
   Normalization norm(ModuleName name) const { return {decoder, parameters, {name, layer}}; }
+  ShardedNorm sharded_norm(ModuleName name) const {
+    return {decoder, parameters, {name, layer}, ranks};
+  }
+  /// One row of float32.
+  Tensor raw(ModuleName name) const;
+  /// The weight as [taps, channels] and the bias, in float32.
+  ConvParams convolution(ModuleName name) const;
+
+  /// `gain * rms(x)` over `size` values, with the model's epsilon. It needs no module.
+  Normalization weightless_norm(std::int64_t size, float gain = 1) const {
+    return {backend(), size, decoder.norm.epsilon, gain};
+  }
   /// A group of projections of one input. Those that the model lacks are left out.
   Linear linear(std::initializer_list<ModuleName> names, int expert = -1) const {
     return {parameters, names, layer, expert};

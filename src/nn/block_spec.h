@@ -27,16 +27,33 @@ struct ModuleList {
     Partition outputs;
   };
 
-  /// A norm, which every rank holds.
+  /// A norm, which every rank holds. Nothing is added if NormSpec marks the name as absent.
   void norm(ModuleName name, std::int64_t size);
   /// The norm on a block's output, if the model has those.
   void output_norm(ModuleName name);
+  /// An RMSNorm of column-parallel channels, in `groups` equal runs that are normalized separately.
+  /// See ShardedNorm.
+  void sharded_norm(ModuleName name, const Partition& channels, int groups = 1);
+
+  /// A raw tensor that every rank holds, or one that is sharded, as a value for each head is.
+  ModuleSpec& raw(ModuleName name, std::int64_t size);
+  ModuleSpec& sharded_raw(ModuleName name, const Partition& values);
+  /// A depthwise convolution. `channels` are its Sharding::sections.
+  void convolution(ModuleName name, std::vector<Partition> channels, int taps, bool has_bias);
+
   /// A linear module that every rank holds.
   ModuleSpec& replicated(ModuleName name, std::int64_t outputs, std::int64_t inputs, bool has_bias);
-  /// Projections of the hidden state. Their names must be consecutive.
-  std::span<ModuleSpec> column_parallel(std::initializer_list<Projection> group, bool has_bias);
-  /// A projection back to the hidden size.
-  void row_parallel(ModuleName name, const Partition& inputs, bool has_bias);
+  /// Up to three projections of one input, whose names must be consecutive. Every rank holds the
+  /// replicated ones whole. `inputs` is the hidden size unless it is given.
+  std::span<ModuleSpec> replicated_group(std::initializer_list<Projection> group, bool has_bias,
+                                         std::int64_t inputs = 0);
+  std::span<ModuleSpec> column_parallel(std::initializer_list<Projection> group, bool has_bias,
+                                        std::int64_t inputs = 0);
+  /// One projection of the hidden state whose outputs are these Sharding::sections.
+  ModuleSpec& fused_projection(ModuleName name, std::vector<Partition> outputs, bool has_bias);
+  /// A projection of column-parallel results. `outputs` is the hidden size unless it is given.
+  ModuleSpec& row_parallel(ModuleName name, const Partition& inputs, bool has_bias,
+                           std::int64_t outputs = 0);
 
   const DecoderSpec& decoder;
   /// The layer whose modules are being added.

@@ -50,7 +50,7 @@ ops::LinearAdapter Linear::adapter_for(const AdapterSegment& segment, const Mode
 }
 
 Value Linear::operator()(const Value& x, const Mode& mode, const Steps& steps) const {
-  const Normalization* norm = steps.norm;
+  const Normalization* norm = steps.norm != nullptr && *steps.norm ? steps.norm : nullptr;
   if (mode.observer != nullptr)
     (*mode.observer)(ids_[0], norm != nullptr ? (*norm)(x, mode).data : x.data);
   const AdapterSegment all{mode.adapter, 0, x.data.rows()};

@@ -9,10 +9,16 @@
 
 namespace kbit {
 
-/// Identifies a module within its layer. These four belong to the decoder itself. Each block
+/// Identifies a module within its layer. The named ones belong to the decoder itself. Each block
 /// defines constants for its own, with numbers that no other block uses. The numbers seed dropout,
 /// so changing one would change the result of every resumed run.
-enum class ModuleName : int { embedding = 0, position_embedding = 1, final_norm = 19, head = 20 };
+enum class ModuleName : int {
+  none = -1,
+  embedding = 0,
+  position_embedding = 1,
+  final_norm = 19,
+  head = 20
+};
 
 struct ModuleId {
   ModuleName name;
@@ -28,12 +34,21 @@ struct ModuleId {
   auto operator<=>(const ModuleId&) const = default;
 };
 
-enum class ModuleKind { embedding, norm, linear };
+enum class ModuleKind {
+  embedding,
+  norm,
+  linear,
+  /// A bare vector such as `A_log` or attention sinks, whose tensor has no `.weight` in its name.
+  raw,
+  /// A depthwise convolution, stored as [channels, 1, taps].
+  convolution,
+};
 
 struct ModuleSpec {
   ModuleId id;
   ModuleKind kind;
-  /// The weight's shape, which is [outputs, inputs] for a linear module. A norm has one row.
+  /// The weight's shape: [outputs, inputs] for a linear module, and [channels, taps] for a
+  /// convolution. A norm and a raw tensor have one row.
   std::int64_t rows;
   std::int64_t cols;
   bool has_bias = false;
@@ -45,15 +60,27 @@ struct ModuleSpec {
   /// For an expert's module: the number of experts in its block, and how many each token uses.
   int experts = 0;
   int top_k = 0;
-  /// An MoE router is never quantized, since a small error could select another expert.
+  /// For a sharded norm: the number of equal runs of channels that are normalized separately.
+  int norm_groups = 0;
+  /// An MoE router that transformers holds as a bare parameter. It is never quantized, since a
+  /// small error could select another expert.
   bool is_router = false;
+  /// A tiny linear module whose errors matter much, such as a gate with one row for each head. It
+  /// is quantized only by an explicit quantization config, as transformers would do.
+  bool is_sensitive = false;
+  /// A buffer in PyTorch's sense: it is stored, but does not count as a parameter.
+  bool is_buffer = false;
   /// Whether PEFT adapts the module when a config has no `target_modules`.
   bool is_default_lora_target = false;
 
+  /// Whether the weight is stored with one axis.
+  bool is_vector() const { return kind == ModuleKind::norm || kind == ModuleKind::raw; }
+  /// Whether the module is linear or an embedding, which is what LoRA can adapt.
+  bool is_matrix() const { return kind == ModuleKind::linear || kind == ModuleKind::embedding; }
   /// The size of the bias, or 0.
   std::int64_t biases() const {
     if (!has_bias) return 0;
-    return kind == ModuleKind::norm ? cols : rows;
+    return is_vector() ? cols : rows;
   }
   /// The fraction of all tokens that pass through the module, on average.
   double active_fraction() const { return experts == 0 ? 1 : static_cast<double>(top_k) / experts; }

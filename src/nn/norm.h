@@ -8,8 +8,10 @@ namespace kbit {
 /// An RMSNorm or a LayerNorm, with whatever the adapter changes in it.
 class Normalization {
  public:
-  /// The norm converts to false if the model has no such module.
+  /// If the model has no such module, the norm converts to false and changes nothing.
   Normalization(const DecoderSpec& spec, const Parameters& parameters, ModuleId id);
+  /// An RMSNorm of `size` values that has no stored weight, and multiplies by a constant `gain`.
+  Normalization(Backend& backend, std::int64_t size, float epsilon, float gain = 1);
 
   explicit operator bool() const { return static_cast<bool>(frozen().weight); }
   Value operator()(const Value& x, const Mode& mode) const;

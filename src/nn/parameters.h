@@ -4,7 +4,9 @@
 #include <memory>
 #include <set>
 
+#include "backend/recurrent.h"
 #include "base/files.h"
+#include "base/range.h"
 #include "dist/group.h"
 #include "nn/adapter.h"
 
@@ -16,10 +18,27 @@ struct EmbeddingFile {
   HostMatrix rows;
 };
 
+/// Where one rank's channels of a sharded norm lie among all of them.
+struct NormShard {
+  Range own;
+  std::int64_t channels = 0;
+  /// The number of channels that are normalized together.
+  std::int64_t group_size = 0;
+  /// Whether some group is divided among ranks, so that they must exchange their values.
+  bool splits_groups = false;
+  /// Whether a lower rank holds the same channels, as happens with more ranks than KV heads.
+  bool is_copy = false;
+};
+
 /// A decoder's weights on their device.
 struct Parameters {
+  Backend* backend = nullptr;
   std::map<ModuleId, Weights> matrices;
   std::map<ModuleId, Norm> norms;
+  std::map<ModuleId, NormShard> norm_shards;
+  /// Each is one row of float32.
+  std::map<ModuleId, Tensor> raw;
+  std::map<ModuleId, ConvParams> convolutions;
   std::map<ModuleId, Tensor> embeddings;
   /// The files of those `embeddings` that are not resident.
   std::map<ModuleId, EmbeddingFile> embedding_files;

@@ -47,4 +47,28 @@ Range Partition::range(int rank, int ranks) const {
   return {own.first * head_dim, own.count * head_dim};
 }
 
+std::int64_t total_count(std::span<const Range> ranges) {
+  std::int64_t total = 0;
+  for (const Range& range : ranges) total += range.count;
+  return total;
+}
+
+std::int64_t Sharding::size() const {
+  std::int64_t total = 0;
+  for (const Partition& section : sections) total += section.size;
+  return total;
+}
+
+std::vector<Range> Sharding::ranges(int rank, int ranks) const {
+  std::vector<Range> own;
+  own.reserve(sections.size());
+  std::int64_t start = 0;
+  for (const Partition& section : sections) {
+    own.push_back(section.range(rank, ranks));
+    own.back().first += start;
+    start += section.size;
+  }
+  return own;
+}
+
 }  // namespace kbit

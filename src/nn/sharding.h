@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <vector>
 
 #include "base/range.h"
 
@@ -31,7 +33,8 @@ struct Sharding {
   enum class Kind {
     /// Every rank holds the whole module.
     replicated,
-    /// A rank holds some rows of the weight, and computes those outputs.
+    /// A rank holds some rows of the weight, and computes those outputs. Of a norm, a raw tensor
+    /// or a convolution it holds some channels.
     column_parallel,
     /// A rank holds some columns of the weight, and the ranks' outputs are summed. Only rank 0
     /// adds the bias.
@@ -39,10 +42,20 @@ struct Sharding {
   };
 
   Kind kind = Kind::replicated;
-  Partition partition;
+  /// The sharded axis. Most modules have one section. A matrix that yields several results, such as
+  /// Mamba-2's z, x, B, C and dt, has one for each, and a rank holds its part of each in that
+  /// order.
+  std::vector<Partition> sections;
 
+  /// The length of the sharded axis.
+  std::int64_t size() const;
+  /// A rank's part of each section, as positions along the whole axis.
+  std::vector<Range> ranges(int rank, int ranks) const;
   bool is_column_parallel() const { return kind == Kind::column_parallel; }
   bool is_row_parallel() const { return kind == Kind::row_parallel; }
 };
+
+/// The length of all the ranges together.
+std::int64_t total_count(std::span<const Range> ranges);
 
 }  // namespace kbit

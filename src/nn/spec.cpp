@@ -4,6 +4,19 @@
 
 namespace kbit {
 
+float NormSpec::epsilon_of(ModuleName name) const {
+  return overrides.contains(name) ? overrides.at(name).epsilon.value_or(epsilon) : epsilon;
+}
+
+float NormSpec::weight_offset_of(ModuleName name) const {
+  return overrides.contains(name) ? overrides.at(name).weight_offset.value_or(weight_offset)
+                                  : weight_offset;
+}
+
+bool NormSpec::is_absent(ModuleName name) const {
+  return overrides.contains(name) && overrides.at(name).absent;
+}
+
 BlockCost LayerSpec::cost(const DecoderSpec& decoder) const {
   BlockCost total;
   for (const AnyBlockSpec& block : blocks) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -30,7 +31,17 @@ struct LayerSpec {
   bool operator==(const LayerSpec&) const = default;
 };
 
-/// The settings of all norms in a model.
+/// How the norms of one ModuleName differ from the model's others.
+struct NormOverride {
+  std::optional<float> epsilon;
+  std::optional<float> weight_offset;
+  /// Whether the model lacks this norm, as OLMo 3's blocks lack theirs on the input.
+  bool absent = false;
+
+  bool operator==(const NormOverride&) const = default;
+};
+
+/// The settings of a model's norms.
 struct NormSpec {
   float epsilon = 0;
   /// LayerNorm, which subtracts the mean and has a bias, instead of RMSNorm.
@@ -39,6 +50,12 @@ struct NormSpec {
   float weight_offset = 0;
   /// Whether blocks normalize their outputs as well as their inputs (sandwich norm).
   bool on_outputs = false;
+  std::map<ModuleName, NormOverride> overrides;
+
+  /// The settings of the norms of one name, with their overrides applied.
+  float epsilon_of(ModuleName name) const;
+  float weight_offset_of(ModuleName name) const;
+  bool is_absent(ModuleName name) const;
 
   bool operator==(const NormSpec&) const = default;
 };

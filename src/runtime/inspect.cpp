@@ -27,13 +27,12 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
     if (is_held_as_int8(module.format, *opened.backend)) {
       reason += spell_options("; held in 8 bits under --compute-dtype auto");
     }
-    result.modules.push_back({.name = module.name,
-                              .shape = spec.kind == ModuleKind::norm
-                                           ? std::vector{spec.cols}
-                                           : std::vector{spec.rows, spec.cols},
-                              .storage = std::string(name_of(module.format.storage)),
-                              .reason = reason,
-                              .bytes = bytes});
+    result.modules.push_back(
+        {.name = module.name,
+         .shape = spec.is_matrix() ? std::vector{spec.rows, spec.cols} : module.stored_shape(),
+         .storage = std::string(name_of(module.format.storage)),
+         .reason = reason,
+         .bytes = bytes});
     result.bytes += bytes;
     if (is_quantized(module.format.storage)) {
       quantized_weights += spec.rows * spec.cols;

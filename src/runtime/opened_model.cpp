@@ -190,7 +190,7 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
   const DeviceInfo device = backend->info();
   const std::optional<Quantization>& how = plan.quantization;
   const auto sizes = adapter_plan ? adapter_plan->parameter_sizes() : std::vector<std::int64_t>();
-  return {.family = plan.family,
+  return {.family = std::string(plan.family->model_type),
           .quant = std::string(how ? name_of(how->storage) : "none"),
           .double_quant = how && how->double_quant,
           .encoder = std::string(name_of(how.value_or(Quantization()).method)),

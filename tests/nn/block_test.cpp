@@ -82,7 +82,7 @@ TEST(Blocks, ShardThemselvesAsTheirModulesDeclare) {
           for (const Slice& slice : slices_of(plan, module)) {
             const auto found = std::ranges::find(own, slice.id, &ModuleSpec::id);
             ASSERT_NE(found, own.end());
-            EXPECT_EQ(found->rows, slice.rows.count) << module.name;
+            EXPECT_EQ(found->rows, total_count(slice.rows)) << module.name;
             EXPECT_EQ(found->cols, slice.cols.count) << module.name;
           }
         }

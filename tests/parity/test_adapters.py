@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from support import families, oracle
 from support.adapters import ALL_LINEAR, KINDS, WEIGHTS, make_adapter
 from support.checkpoints import edit_json
-from support.families import NATIVE, WITH_EXPERTS
+from support.families import NATIVE, PLAIN_MIXTURES, QUICK
 from support.oracle import EXACT, STORAGE, TOLERANCE
 from support.serving import COMPLETIONS, message_of, serving, wait_until
 
@@ -44,9 +44,9 @@ def assert_same_logits(evaluate):
     return check
 
 
-@pytest.mark.parametrize("name", NATIVE)
-def test_every_family(base, assert_same_logits, tmp_path, name):
-    model = make_adapter(oracle.load(base(name)), tmp_path, **ALL_LINEAR)
+@pytest.mark.parametrize("name", families.each(NATIVE))
+def test_every_family(family, assert_same_logits, tmp_path, name):
+    model = make_adapter(oracle.load(family(name).folder), tmp_path, **family(name).lora_settings())
     for device in ("cpu", "reference"):
         assert_same_logits(model, tmp_path, "--quant", "none", "--device", device)
 
@@ -67,7 +67,7 @@ def test_on_four_bits(base, assert_same_logits, tmp_path, name, use_dora):
     assert_same_logits(model, tmp_path, *STORAGE["nested"])
 
 
-@pytest.mark.parametrize("name", WITH_EXPERTS)
+@pytest.mark.parametrize("name", PLAIN_MIXTURES)
 def test_pairs_under_each_experts_name(base, assert_same_logits, tmp_path, name):
     torch.manual_seed(1)
     tensors, targets = {}, set()
@@ -176,7 +176,8 @@ def test_tensors_for_a_vision_tower(kbit, gemma_with_vision, assert_same_logits,
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, "") for name in ("phi3", "gpt2", *WITH_EXPERTS)),
+        *((name, "") for name in ("phi3", "gpt2", *PLAIN_MIXTURES)),
+        *(pytest.param(name, "", marks=pytest.mark.slow) for name in NATIVE if name not in QUICK),
         (None, "--use-dora --use-rslora --lora-dropout 0.1"),
         (None, "--lora-target-modules embed_tokens lm_head k_proj"),
         (None, "--lora-target-modules .*1.self_attn.* --lora-modules-to-save lm_head norm"),

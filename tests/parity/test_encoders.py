@@ -64,7 +64,7 @@ def test_transformers_gives_the_same_logits(
     assert config == read_json(plain / "config.json")
 
 
-@pytest.mark.parametrize("name", families.ALL)
+@pytest.mark.parametrize("name", families.each(families.ALL))
 def test_every_family(kbit, family, quantize, evaluate, error_against, options, name):
     source = family(name).folder
     folders = [quantize(source, *chosen) for chosen in options.values()]
@@ -80,7 +80,7 @@ def test_every_family(kbit, family, quantize, evaluate, error_against, options, 
     assert len(plain) >= 8
     for matrix, error in plain.items():
         assert searched[matrix] < 0.9 * error, matrix
-    if name in families.NATIVE and name not in families.WITH_EXPERTS:
+    if name in families.NATIVE and not family(name).has_experts:
         assert error_against(oracle.load(folders[-1]), folders[-1], *EXACT) <= TOLERANCE
 
 

@@ -1,6 +1,5 @@
 """Every family, as a small random model, against transformers."""
 
-import functools
 import shutil
 
 import bitsandbytes as bnb
@@ -13,31 +12,33 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from support import families, oracle
 from support.checkpoints import edit_json, write_byte_tokenizer
-from support.families import ALL, NATIVE, SWITCH, WITH_EXPERTS, copy_with, through_nf4
+from support.families import ALL, NATIVE, PLAIN_MIXTURES, SWITCH, copy_with, each
 from support.oracle import EXACT, FORMATS, INT8_TOLERANCE, STORAGE, TOLERANCE
 
-DENSE = [name for name in NATIVE if name not in WITH_EXPERTS]
 
-
-def original(model, name, storage):
-    """transformers with bitsandbytes, or with decoded weights where it cannot quantize them."""
-    if name in DENSE:
-        return oracle.load(model.folder, storage)
-    decode = functools.partial(through_nf4, nested=storage == "nested")
-    return model.decoded(None if storage == "unquantized" else decode)
-
-
-@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("storage", ["unquantized", "nf4"])
 @pytest.mark.parametrize("name", ALL)
 def test_logits(family, error_against, name, storage):
-    model = family(name)
-    expected = original(model, name, storage)
+    expected, options = family(name).quantized(storage)
     for device in ("cpu", "reference"):
-        options = [*STORAGE[storage], *EXACT, "--device", device]
-        assert error_against(expected, model.folder, *options) <= TOLERANCE, device
+        error = error_against(expected, family(name).folder, *options, *EXACT, "--device", device)
+        assert error <= TOLERANCE, device
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", each(ALL))
+def test_logits_with_nested_scales(family, error_against, name):
+    test_logits(family, error_against, name, "nested")
+
+
+@pytest.mark.parametrize("name", each(name for name in NATIVE if name not in families.QUICK))
+def test_a_quantization_config_means_what_it_does_in_transformers(family, error_against, name):
+    folder = family(name).folder
+    options = ["--quantization-config", oracle.quantization_config("nf4").to_json_string()]
+    options += ["--skip-modules", "experts"] if family(name).has_experts else []
+    assert error_against(oracle.load(folder, "nf4"), folder, *options) <= TOLERANCE
+
+
+@pytest.mark.parametrize("name", each(ALL))
 def test_fast_arithmetic_costs_far_less_than_four_bits_do(family, evaluate, name):
     def logits(*options):
         return evaluate(family(name).folder, *options, context=150, windows=2)["logits"]
@@ -49,27 +50,27 @@ def test_fast_arithmetic_costs_far_less_than_four_bits_do(family, evaluate, name
 
 
 @pytest.mark.parametrize("storage", ["nested", "int8"])
-@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("name", each(NATIVE))
 def test_checkpoints_by_transformers(family, error_against, tmp_path, name, storage):
     folder = oracle.save_quantized(family(name).folder, tmp_path / "saved", storage)
-    limit = 0.1 if storage == "int8" and name in WITH_EXPERTS else oracle.tolerance(storage)
+    limit = 0.1 if storage == "int8" and family(name).has_experts else oracle.tolerance(storage)
     assert error_against(oracle.load(folder), folder, *EXACT) <= limit
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", each(ALL))
 def test_checkpoints_by_kbit(kbit, family, logits_of, error_against, tmp_path, name):
     source, folder = family(name).folder, tmp_path / "saved"
     log = kbit("quantize", source, "-o", folder).stderr
-    assert ("transformers cannot use quantized experts" in log) == (name in WITH_EXPERTS)
+    assert ("transformers cannot use quantized experts" in log) == family(name).has_experts
     assert logits_of(folder, *EXACT) == logits_of(source, *EXACT)
-    if name in WITH_EXPERTS:
+    if family(name).has_experts:
         kbit("quantize", source, "-o", folder, "--overwrite", "--skip-modules", "experts")
     if name in NATIVE:
         assert error_against(oracle.load(folder), folder, *EXACT) <= TOLERANCE
 
 
 @pytest.mark.parametrize("storage", ["nf4", "nested", "int8"])
-@pytest.mark.parametrize("name", [*families.FUSED, *WITH_EXPERTS])
+@pytest.mark.parametrize("name", [*families.FUSED, *PLAIN_MIXTURES])
 def test_matrices_are_quantized_whole_and_keep_their_names(family, quantize, name, storage):
     source = load_file(family(name).folder / "model.safetensors")
     saved = load_file(quantize(family(name).folder, *FORMATS[storage]) / "model.safetensors")
@@ -89,7 +90,7 @@ def test_matrices_are_quantized_whole_and_keep_their_names(family, quantize, nam
         assert torch.equal(saved[key], codes), key
 
 
-@pytest.mark.parametrize("name", [*families.REMOTE, *WITH_EXPERTS])
+@pytest.mark.parametrize("name", [*families.REMOTE, *PLAIN_MIXTURES])
 def test_int8_where_transformers_has_none(family, evaluate, name):
     ours = evaluate(family(name).folder, "--quant", "int8", *EXACT, context=100)
     expected = oracle.logits(family(name).decoded(families.through_int8), ours["input_ids"])
@@ -98,14 +99,14 @@ def test_int8_where_transformers_has_none(family, evaluate, name):
     assert np.quantile(worst_by_token, 0.8) <= INT8_TOLERANCE * np.ptp(expected)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", each(ALL))
 def test_cached_decoding_equals_full_passes(kbit, family, name):
     model = family(name)
     options = ["--raw", "--ignore-eos", "--max-tokens", 100, "--quant", "none", *EXACT]
     ours = kbit.json("run", model.folder, "In the beginning was a prompt of some length", *options)
     ids, start = ours["prompt_ids"] + ours["ids"], len(ours["prompt_ids"])
     assert start < SWITCH < 130 < len(ids)
-    expected = original(model, name, "unquantized")
+    expected, _ = model.quantized("unquantized")
     # Past the switch of a long rotation, every earlier position changes too.
     before, after = (oracle.logits(expected, [ids[:end]])[0] for end in (SWITCH, -1))
     assert np.concatenate([before, after[SWITCH:]]).argmax(-1)[start - 1 :].tolist() == ours["ids"]
@@ -180,7 +181,7 @@ def test_keys_from_before_transformers_5(family, evaluate, tmp_path, name):
     assert np.array_equal(new, old)
 
 
-@pytest.mark.parametrize("name", WITH_EXPERTS)
+@pytest.mark.parametrize("name", PLAIN_MIXTURES)
 def test_stacked_experts_are_the_same_model(family, logits_of, tmp_path, name):
     folder = shutil.copytree(family(name).folder, tmp_path / "stacked")
     tensors = oracle.load(folder).to(torch.bfloat16).state_dict()

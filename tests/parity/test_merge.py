@@ -10,7 +10,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from support import families, oracle
 from support.adapters import ALL_LINEAR, KINDS, WEIGHTS, make_adapter
@@ -43,7 +43,7 @@ def load_quietly(folder):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+            model = oracle.auto_class(folder).from_pretrained(folder, attn_implementation="eager")
     finally:
         logging.getLogger("transformers").removeHandler(handler)
     assert complaints == []
@@ -80,12 +80,13 @@ def weights_in(folder):
     return lambda path: tensors[f"{path}.weight"]
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [*((name, ALL_LINEAR) for name in families.NATIVE), *KINDS.values()],
-    ids=[*families.NATIVE, *KINDS],
-)
-def test_every_family_and_kind(kbit, base, adapter, merged, name, settings):
+@pytest.mark.parametrize("name", families.each(families.NATIVE))
+def test_every_family(kbit, base, family, adapter, merged, name):
+    test_every_kind(kbit, base, adapter, merged, name, family(name).lora_settings())
+
+
+@pytest.mark.parametrize(("name", "settings"), KINDS.values(), ids=KINDS)
+def test_every_kind(kbit, base, adapter, merged, name, settings):
     model = make_adapter(oracle.load(base(name)), adapter, **settings)
     result = kbit.json("merge", adapter, "-o", merged, "--quant", "none", *FLOAT32)
     assert result["drift"] == 0

@@ -53,7 +53,7 @@ def test_every_family_and_format(family, gap, quantize, train, figure, name):
     assert max(gaps) <= TOLERANCE
     assert gap(model, "--quant", "none", *adapter, ranks=[3]) <= TOLERANCE
     # A sum that rounds otherwise can send a token to another expert.
-    limit = 0.1 if name in families.WITH_EXPERTS else INT8_TOLERANCE
+    limit = 0.1 if family(name).has_experts else INT8_TOLERANCE
     assert gap(model, "--quant", "int8", *adapter, ranks=[2], context=48) <= limit
 
 

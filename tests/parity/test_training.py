@@ -101,12 +101,22 @@ def gradient_error(kbit, data, examples_of, tmp_path):
 
 @pytest.mark.parametrize("name", families.NATIVE)
 def test_gradients_of_every_family(family, gradient_error, name):
+    """kbit takes both rows in one batch, and PEFT one at a time."""
     model = family(name)
-    if name in families.WITH_EXPERTS:
-        base = model.decoded(lambda weight: families.through_nf4(weight, nested=True))
-    else:
-        base = oracle.load(model.folder, "nested")
-    assert gradient_error(model.folder, base) <= 1e-4
+    base, options = model.quantized("nested" if name in families.QUICK else "nf4")
+    assert gradient_error(model.folder, base, *options, **model.lora_settings()) <= 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "how", ["--packing --gradient-checkpointing", "--packing -tp 2", "--device reference"]
+)
+@pytest.mark.parametrize("name", families.NATIVE)
+def test_gradients_of_every_family_by_other_paths(family, gradient_error, name, how):
+    model = family(name)
+    base, options = model.quantized("nf4")
+    settings = model.lora_settings()
+    assert gradient_error(model.folder, base, *options, *how.split(), **settings) <= 1e-4
 
 
 @pytest.mark.parametrize("name", families.REMOTE)

@@ -192,11 +192,14 @@ TEST(Ranks, HoldSlicesThatMakeUpTheWholeBitForBit) {
       std::vector<float> joined(expected.size(), NAN);
       for (int rank = 0; rank < topology.ranks; ++rank) {
         for (const Slice& slice : slices_of(topology.plan(rank), module)) {
-          const quant::FourBitMatrix part = quant::slice_columns(whole, slice.cols);
-          for (std::int64_t row = slice.rows.first; row < slice.rows.end(); ++row) {
-            quant::dequantize(
-                part, row * part.cols,
-                std::span(joined).subspan(row * whole.cols + slice.cols.first, part.cols));
+          const quant::FourBitMatrix part = quant::slice(whole, slice.rows, slice.cols);
+          std::int64_t own = 0;
+          for (const Range& run : slice.rows) {
+            for (std::int64_t row = run.first; row < run.end(); ++row) {
+              quant::dequantize(
+                  part, own++ * part.cols,
+                  std::span(joined).subspan(row * whole.cols + slice.cols.first, part.cols));
+            }
           }
         }
       }

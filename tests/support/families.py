@@ -1,13 +1,15 @@
 """A small random model of each family, and the oracle that says what it should compute."""
 
+import functools
 import json
 import math
 import shutil
 
 import bitsandbytes as bnb
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from support import oracle
 from support.checkpoints import END, START, VOCABULARY, edit_json, read_json, write_byte_tokenizer
@@ -52,8 +54,33 @@ GRANITE = {
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 QWEN_EXPERTS = {"moe_intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 3}
 
+TOWER = {"hidden_size": 64, "intermediate_size": 64}
+VIT = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128}
+M_ROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}}
+
+
+def wrapped(text, vision, **outer):
+    """The settings of a multimodal model. SIZES go into its text model's."""
+    return {"text_config": text, "vision_config": vision, **outer}
+
+
 #: What transformers can build: the model type, and its settings.
 NATIVE = {
+    "idefics3": ("idefics3", wrapped({"model_type": "llama"}, VIT, pad_token_id=None)),
+    "mistral3": (
+        "mistral3",
+        wrapped({"model_type": "mistral", "sliding_window": None}, VIT | {"head_dim": 32}),
+    ),
+    "qwen2.5-vl": ("qwen2_5_vl", wrapped(M_ROPE, QWEN_TOWER | {"fullatt_block_indexes": [0]})),
+    "qwen3-vl": (
+        "qwen3_vl",
+        wrapped(
+            M_ROPE | {"head_dim": 32},
+            QWEN_TOWER | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
+            tie_word_embeddings=True,
+        ),
+    ),
     "mistral": ("mistral", {"sliding_window": 19}),
     "qwen2": ("qwen2", QWEN_WINDOW | {"rope_parameters": YARN, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", QWEN_WINDOW | {"head_dim": 48, "attention_bias": True}),
@@ -75,11 +102,25 @@ NATIVE = {
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
 }
-WITH_EXPERTS = ["mixtral", "qwen3-moe"]
+#: Those that run every test in the quick set. The others run only their logits and gradients there.
+QUICK = [
+    *("mistral", "qwen2", "qwen3", "phi3", "phi4-mini", "glm", "glm4", "gemma2", "gemma3"),
+    *("smollm3", "granite", "gpt2", "mixtral", "qwen3-moe"),
+]
+#: Mixtures whose every matrix on disk, but the router, is one that kbit quantizes.
+PLAIN_MIXTURES = ["mixtral", "qwen3-moe"]
+WRAPPERS = [name for name, (_, settings) in NATIVE.items() if "text_config" in settings]
 #: Those whose code is not in transformers. Each is made from, and checked against, another family.
 REMOTE = ["baichuan-7b", "baichuan2-13b", "chatglm2", "chatglm3"]
 FUSED = ["phi3", "glm", "gpt2", "baichuan-7b", "chatglm3"]
 ALL = [*NATIVE, *REMOTE]
+
+
+def each(names):
+    """Test parameters for the families, of which those outside the quick set are slow."""
+    quick = [*QUICK, *REMOTE]
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
 
 BANDS = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # Without a cap, large scores would magnify all rounding.
@@ -109,10 +150,15 @@ NOT_IN_OLLAMA = ["qwen3-yarn", "gemma3-own-pattern", "vision"]
 
 
 def save_native(folder, model_type, **changes):
-    settings = json.loads(json.dumps(SIZES | changes))
+    is_wrapper = "text_config" in changes
+    sized = (
+        changes | {"text_config": SIZES | changes["text_config"]} if is_wrapper else SIZES | changes
+    )
+    settings = json.loads(json.dumps(sized))
     if model_type == "gpt2":
         del settings["intermediate_size"], settings["num_key_value_heads"]
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    auto_class = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+    model = auto_class.from_config(AutoConfig.for_model(model_type, **settings))
     oracle.randomize(model).to(torch.bfloat16).save_pretrained(folder)
     write_byte_tokenizer(folder)
     return folder
@@ -134,11 +180,56 @@ def is_quantized(name, tensor):
     return ".layers." in name and tensor.ndim == 2 and not name.endswith(".gate.weight")
 
 
+def stacks_of(model):
+    """The weights of the routed experts, as [experts, outputs, inputs]."""
+    return [
+        weight.data.mT if getattr(module, "is_transposed", False) else weight.data
+        for name, module in model.named_modules()
+        if name.endswith("experts")
+        for weight in module.parameters(recurse=False)
+        if weight.ndim == 3
+    ]
+
+
 class Native:
     def __init__(self, root, name):
         self.root = root
         model_type, settings = NATIVE[name]
         self.folder = save_native(root / "model", model_type, **settings)
+        self.name = name
+
+    @functools.cached_property
+    def has_experts(self):
+        return bool(stacks_of(self.load(self.root / "model")))
+
+    def quantized(self, storage):
+        """An oracle for one of `oracle.STORAGE`, and the options that give kbit the same weights.
+
+        transformers quantizes no routed experts, so they pass through NF4 here. With nested scales
+        the result depends on how the stacks are divided, so then kbit skips them instead.
+        """
+        options = oracle.STORAGE[storage]
+        if storage == "unquantized":
+            return self.load(self.root / "model"), options
+        if self.name in [*REMOTE, *PLAIN_MIXTURES]:
+            return self.decoded(lambda weight: through_nf4(weight, storage == "nested")), options
+        skipped = ["lm_head", *oracle.SENSITIVE]
+        model = oracle.load(self.folder, storage, llm_int8_skip_modules=skipped)
+        if storage == "nested" and self.has_experts:
+            return model, [*options, "--skip-modules", "experts"]
+        for stack in stacks_of(model):
+            stack.copy_(torch.stack([through_nf4(matrix.contiguous(), False) for matrix in stack]))
+        return model, options
+
+    def lora_settings(self):
+        """The widest LoRA targets that PEFT accepts in the text model."""
+        model_type, _ = NATIVE[self.name]
+        if model_type == "nemotron_h":
+            return {"target_modules": r".*\.(in|[qkvo]|up|down|fc._latent)_proj"}
+        towers = ".*(visual|vision|audio|multi_modal|connector).*"
+        return {"target_modules": "all-linear"} | (
+            {"exclude_modules": towers} if self.name in WRAPPERS else {}
+        )
 
     def unfused(self, tensors):
         return tensors
@@ -193,7 +284,7 @@ class Baichuan(Remote):
     NAMES = tuple((f"{letter}_proj", "W_pack") for letter in "qkv")
 
     def __init__(self, root, name):
-        self.root, self.second = root, name == "baichuan2-13b"
+        self.root, self.name, self.second = root, name, name == "baichuan2-13b"
         # Six heads have slopes from both of ALiBi's series.
         sizes = SIZES | {"hidden_size": 192, "num_attention_heads": 6}
         save_native(root / "model", "llama", **sizes | {"num_key_value_heads": 6})
@@ -233,7 +324,7 @@ class ChatGlm(Remote):
     )
 
     def __init__(self, root, name):
-        self.root = root
+        self.root, self.name = root, name
         rope = {"partial_rotary_factor": 0.5}
         rope |= (
             {"rope_type": "linear", "factor": 4.0} if name == "chatglm2" else {"rope_theta": 4e4}

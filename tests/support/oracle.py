@@ -1,10 +1,18 @@
 """transformers and bitsandbytes, set up to compute in float32 throughout."""
 
+from pathlib import Path
+
 import bitsandbytes as bnb
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
-from support.checkpoints import END, START, VOCABULARY, write_byte_tokenizer
+from support.checkpoints import END, START, VOCABULARY, read_json, write_byte_tokenizer
 
 #: kbit's options for each of bitsandbytes' formats.
 FORMATS = {
@@ -23,6 +31,10 @@ TOLERANCE = 1e-4
 INT8_TOLERANCE = 3e-2
 
 
+#: The tiny linear modules that kbit leaves unquantized by default, as transformers' skip list.
+SENSITIVE = ["in_proj_a", "in_proj_b", "in_proj_ba", "shared_expert_gate", "router.proj", "g_proj"]
+
+
 def tolerance(storage):
     return INT8_TOLERANCE if storage == "int8" else TOLERANCE
 
@@ -33,8 +45,23 @@ def randomize(model):
     torch.manual_seed(0)
     for name, weight in model.requires_grad_(False).named_parameters():
         spread = 1.5 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.3
-        weight.normal_(1 if "norm" in name or ".ln_" in name else 0, spread)
+        is_factor = "norm" in name or ".ln_" in name or name.endswith("scale")
+        weight.normal_(1 if is_factor else 0, spread)
+        if name.endswith("A_log"):
+            # Some heads forget within a few tokens, and others remember over many chunks.
+            weight.uniform_(-5, 0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.4)
+        elif name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.1)
     return model
+
+
+def auto_class(folder):
+    """The loader for the class that a checkpoint names."""
+    is_wrapper = "vision_config" in read_json(Path(folder) / "config.json")
+    return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
 
 
 def save_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", **changes):
@@ -81,7 +108,7 @@ def load(folder, storage=None, **changes):
     Without `storage`, it is loaded as it was saved. No tensor may be missing or left over.
     """
     quantizing = storage not in (None, "unquantized")
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = auto_class(folder).from_pretrained(
         folder,
         dtype=torch.float32,
         device_map="cpu",
@@ -107,9 +134,7 @@ def load(folder, storage=None, **changes):
 def save_quantized(source, folder, storage, max_shard_size="1GB", **changes):
     """The checkpoint that transformers writes."""
     config = quantization_config(storage, **changes)
-    model = AutoModelForCausalLM.from_pretrained(
-        source, device_map="cpu", quantization_config=config
-    )
+    model = auto_class(source).from_pretrained(source, device_map="cpu", quantization_config=config)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     write_byte_tokenizer(folder)
     return folder

@@ -189,10 +189,11 @@ GgufLayer GgufLayer::of(const DecoderSpec& spec, int layer) {
 }
 
 const GgufArchitecture& GgufArchitecture::of(const LoadPlan& plan) {
-  const auto* found = std::ranges::find(
-      kGgufArchitectures, family_named(plan.family).gguf_architecture, &GgufArchitecture::name);
+  const auto* found = std::ranges::find(kGgufArchitectures, plan.family->gguf_architecture,
+                                        &GgufArchitecture::name);
   if (found == kGgufArchitectures.end())
-    throw error("llama.cpp does not run {} models", plan.family).cure("{}", kMergeInstead);
+    throw error("llama.cpp does not run {} models", plan.family->model_type)
+        .cure("{}", kMergeInstead);
   // With any other number of layers, the model is exported as the equivalent Llama.
   if (found->layers_with_rope != 0 && !plan.spec.ropes.empty() &&
       found->layers_with_rope != std::ssize(plan.spec.layers)) {

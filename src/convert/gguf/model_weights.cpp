@@ -201,13 +201,14 @@ MergeMetrics GgufModel::write(gguf::Writer& writer, Merger& merger) const {
         matrix.emplace(merger, slice.module);
         dither = feedback != nullptr ? quant::Dither() : keep_update(*matrix, types_[i]);
       }
-      const RowEncoder encode{slice,
-                              types_[i],
-                              spec.cols,
-                              spec.kind == ModuleKind::norm ? spec_.norm.weight_offset : 0,
-                              spec.id.name == ModuleName::head && spec_.head.normalize_rows,
-                              feedback,
-                              dither};
+      const RowEncoder encode{
+          slice,
+          types_[i],
+          spec.cols,
+          spec.kind == ModuleKind::norm ? spec_.norm.weight_offset_of(spec.id.name) : 0,
+          spec.id.name == ModuleName::head && spec_.head.normalize_rows,
+          feedback,
+          dither};
       const std::int64_t piece = feedback != nullptr ? cpu::Gptq::kRows : 1;
       const std::int64_t least = feedback != nullptr ? piece * calibrator_->pool().size() : 1;
       const std::int64_t step =

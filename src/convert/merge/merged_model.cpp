@@ -24,9 +24,9 @@ bool lacks_bias(const ModulePlan& module, const Updates& updates) {
 /// Sets a key in the config, if the family then gives a bias to a module that needs one.
 void enable_biases(const char* key, const Repository& repository, const Updates& updates,
                    MergedModel& model) {
-  const Family& family = family_named(model.plan.family);
+  const Family& family = *model.plan.family;
   Json json = model.config.json();
-  (family.section.empty() ? json : json[family.section])[key] = true;
+  family.text_config(json)[key] = true;
   Config config(std::move(json), model.config.origin());
   DecoderSpec spec;
   try {
@@ -51,12 +51,10 @@ void enable_biases(const char* key, const Repository& repository, const Updates&
 MergedModel::MergedModel(const Config& base, const Repository& repository, LoadPlan stored,
                          const Updates& updates)
     : config(base), plan(std::move(stored)) {
-  const Family& family = family_named(plan.family);
   Json json = base.json();
-  Json& decoder = family.section.empty() ? json : json[family.section];
   if (plan.spec.head.tied && !stays_tied(plan, updates)) {
     plan.spec.head.tied = plan.modules.front().tied = plan.modules.back().tied = false;
-    decoder["tie_word_embeddings"] = false;
+    plan.family->text_config(json)["tie_word_embeddings"] = false;
   }
   config = Config(std::move(json), base.origin());
   const auto needs_bias = [&](const ModulePlan& module) { return lacks_bias(module, updates); };
@@ -67,7 +65,7 @@ MergedModel::MergedModel(const Config& base, const Repository& repository, LoadP
   for (const ModulePlan& module : plan.modules) {
     if (!needs_bias(module)) continue;
     throw error("the adapter's lora_bias gives {} a bias, which a {} model has no place for",
-                module.name, plan.family)
+                module.name, plan.family->model_type)
         .cure("run the adapter as it is, or train one without lora_bias");
   }
 }

@@ -29,6 +29,7 @@ LoadOptions read_weight_options(const Config& file) {
   options.skip_modules = file.list<std::string>("skip_modules");
   options.keep_in_fp32 = file.list<std::string>("keep_in_fp32");
   options.quantize_head = file.flag("quantize_head");
+  options.quantize_sensitive = file.flag("quantize_sensitive");
   options.dtype = file.get<std::string>("dtype").value_or("auto");
   try {
     const QuantPolicy checked(options);
@@ -87,6 +88,7 @@ void AdapterBase::save_options(const fs::path& folder) const {
             {"lineage", lineage},
             {"chat_template_kwargs",
              chat_template_kwargs.empty() ? Json() : Json::parse(chat_template_kwargs)}};
+  if (weights->quantize_sensitive) json["quantize_sensitive"] = true;
   fingerprint.add_to(json);
   write_json_file(folder / kOptionsFile, json);
 }
@@ -99,7 +101,7 @@ LoadOptions AdapterBase::as_defaults_for(LoadOptions given) const {
   if (given.load_in_4bit || !given.quantization_config.empty() ||
       (!given.quant.empty() && given.quant != weights->quant) ||
       (asks_for_four_bits && !weights->quant.ends_with('4')) ||
-      (given.quantize_head && weights->quant == "none")) {
+      ((given.quantize_head || given.quantize_sensitive) && weights->quant == "none")) {
     return given;
   }
   given.quant = weights->quant;
@@ -111,6 +113,7 @@ LoadOptions AdapterBase::as_defaults_for(LoadOptions given) const {
   if (given.keep_in_fp32.empty()) given.keep_in_fp32 = weights->keep_in_fp32;
   if (given.dtype == "auto") given.dtype = weights->dtype;
   given.quantize_head = given.quantize_head || weights->quantize_head;
+  given.quantize_sensitive = given.quantize_sensitive || weights->quantize_sensitive;
   return given;
 }
 
@@ -123,6 +126,7 @@ std::string AdapterBase::quantization_as_options(bool for_shell) const {
     options += spelled(" --quant-block-size ") + std::to_string(size);
   if (weights->quant_search == true) options += spelled(" --quant-search");
   if (weights->quantize_head) options += spelled(" --quantize-head");
+  if (weights->quantize_sensitive) options += spelled(" --quantize-sensitive");
   if (!weights->skip_modules.empty() && weights->quant != "none")
     options += spelled(" --skip-modules ") +
                shell_quoted(fmt::to_string(fmt::join(weights->skip_modules, ",")));

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 #include <utility>
 
 #include <fmt/format.h>
@@ -50,6 +51,13 @@ std::vector<std::string> list_tensors(AdapterPlan& plan, const std::vector<Site>
                                       const LoadPlan& model) {
   const TargetRules rules(plan.config);
   const TrainedBiases biases = plan.config.bias;
+  for (const ModulePlan& module : model.modules) {
+    if (module.spec.is_matrix() || module.spec.kind == ModuleKind::norm ||
+        !rules.saves(module.path))
+      continue;
+    throw error("modules_to_save takes in {}, which kbit cannot train or replace", module.path)
+        .cure("list only linear layers, embeddings and norms");
+  }
   std::vector<std::string> keys;
   for (const Site& site : sites) {
     const bool adapted = is_adapted(site, rules);
@@ -123,8 +131,8 @@ LoraConfig config_from(const LoraSettings& settings, const Family& family) {
   if (settings.target_modules.size() == 1 && first.find_first_of(R"(-*+?|([\^$)") != first.npos)
     config.target_modules = {.regex = first};
   // PEFT would look for tensors on a vision tower's modules of the same names.
-  if (!family.non_text_parts.empty())
-    config.exclude_modules.regex = fmt::format(".*({}).*", fmt::join(family.non_text_parts, "|"));
+  if (family.is_wrapped)
+    config.exclude_modules.regex = fmt::format(".*({}).*", fmt::join(family.wrapper->towers, "|"));
   return config;
 }
 
@@ -132,8 +140,7 @@ std::string adaptable_names(const LoadPlan& model) {
   std::vector<std::string_view> names;
   for (const ModulePlan& module : model.modules) {
     const std::string_view name = suffixes_of(module.path).back();
-    if (module.spec.kind != ModuleKind::norm && std::ranges::count(names, name) == 0)
-      names.push_back(name);
+    if (module.spec.is_matrix() && std::ranges::count(names, name) == 0) names.push_back(name);
   }
   return fmt::format("{}", fmt::join(names, ", "));
 }
@@ -219,18 +226,32 @@ void drop_duplicates(const AdapterPlan& plan, const Site& head, TensorIndex& unu
   }
 }
 
-/// Takes out the tensors for parts that text does not pass through, and gives their modules' paths.
-std::vector<std::string> take_non_text_parts(const Family& family, TensorIndex& unused) {
+/// Takes out the tensors for towers and for other modules that the text model does without, and
+/// gives those modules' paths.
+std::vector<std::string> take_unused_modules(AdapterPlan& plan, const LoadPlan& model,
+                                             const std::vector<Site>& sites, TensorIndex& unused) {
   std::vector<std::string> paths;
+  std::set<std::string_view> towers;
+  int in_towers = 0;
   std::erase_if(unused, [&](const auto& entry) {
-    const std::string& name = entry.first;
-    const auto holds = [&](std::string_view part) { return lies_within(name, part); };
-    if (!name.starts_with(kPeftPrefix) || std::ranges::none_of(family.non_text_parts, holds))
+    if (!entry.first.starts_with(kPeftPrefix)) return false;
+    const std::string name = entry.first.substr(kPeftPrefix.size());
+    const std::string path = name.substr(0, name.find(".lora_"));
+    if (const std::string_view tower = model.family->tower_of(path); !tower.empty()) {
+      towers.insert(tower);
+      ++in_towers;
+    } else if (!model.family->is_unused(path, model.spec) ||
+               std::ranges::count(sites, path, &Site::path) > 0) {
       return false;
-    const std::string path = name.substr(kPeftPrefix.size());
-    paths.push_back(path.substr(0, path.find(".lora_")));
+    }
+    paths.push_back(path);
     return true;
   });
+  if (in_towers > 0) {
+    plan.warnings.push_back(
+        fmt::format("{} of the adapter's tensors are left out, since text does not pass through {}",
+                    in_towers, fmt::join(towers, " or ")));
+  }
   return paths;
 }
 
@@ -254,7 +275,7 @@ void require_match(const std::string& adapter, const TensorIndex& unused,
 
 AdapterPlan AdapterPlan::fresh(const LoadPlan& model, const LoraSettings& settings) {
   check_settings(settings);
-  const Family& family = family_named(model.family);
+  const Family& family = *model.family;
   const std::vector<Site> sites = sites_of(model, ExpertLayout::stacked, {});
   AdapterPlan plan{.config = config_from(settings, family)};
   LoraConfig& config = plan.config;
@@ -284,7 +305,7 @@ AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter)
   AdapterPlan plan{.config = LoraConfig::read(Config::read(adapter.require(kAdapterConfigFile)))};
   LoraConfig& config = plan.config;
   TensorIndex unused = read_adapter_tensors(adapter);
-  const Family& family = family_named(model.family);
+  const Family& family = *model.family;
   const bool stacked = !config.target_parameters.empty() || has_stacked_tensors(unused);
   const std::vector<Site> sites =
       sites_of(model, stacked ? ExpertLayout::stacked : ExpertLayout::separate, unused);
@@ -307,12 +328,7 @@ AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter)
   }
   drop_duplicates(plan, sites.back(), unused);
   take_base_copies(plan, sites, model, unused);
-  const std::vector<std::string> other_paths = take_non_text_parts(family, unused);
-  if (!other_paths.empty()) {
-    plan.warnings.push_back(
-        fmt::format("{} of the adapter's tensors are left out, since text does not pass through {}",
-                    other_paths.size(), fmt::join(family.non_text_parts, " or ")));
-  }
+  const std::vector<std::string> other_paths = take_unused_modules(plan, model, sites, unused);
   const std::vector<std::string> unmatched = unmatched_targets(config, sites, other_paths);
   require_match(adapter.name(), unused, missing, unmatched);
   // People list the names of many families at once, and PEFT takes those that it finds.

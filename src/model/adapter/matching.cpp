@@ -6,6 +6,8 @@
 
 #include <fmt/format.h>
 
+#include "model/families/families.h"
+
 namespace kbit {
 namespace {
 
@@ -40,10 +42,6 @@ std::vector<std::string_view> suffixes_of(std::string_view path) {
     if (path[i] == '.') suffixes.push_back(path.substr(i + 1));
   }
   return suffixes;
-}
-
-bool lies_within(std::string_view path, std::string_view name) {
-  return fmt::format(".{}.", path).find(fmt::format(".{}.", name)) != std::string::npos;
 }
 
 FullMatch::FullMatch(const std::string& regex, std::string_view key)

@@ -14,9 +14,6 @@ namespace kbit {
 
 /// The path, and each suffix of it that follows a dot.
 std::vector<std::string_view> suffixes_of(std::string_view path);
-/// Whether `name` is a run of whole components of the path, naming the module or one that contains
-/// it.
-bool lies_within(std::string_view path, std::string_view name);
 
 /// A regular expression that must match all of a text.
 class FullMatch {

@@ -45,7 +45,7 @@ std::optional<VocabResize> VocabResize::of(const Repository& adapter, const Arch
 
 Config VocabResize::applied_to(const Config& base) const {
   Json json = base.json();
-  Json& decoder = json.contains(family_->section) ? json[family_->section] : json;
+  Json& decoder = family_->text_config(json);
   const auto own = family_->keys.find("vocab_size");
   decoder[own != family_->keys.end() ? own->second : "vocab_size"] = rows_;
   return {std::move(json), base.origin()};

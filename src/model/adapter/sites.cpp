@@ -32,11 +32,12 @@ Site stack_site(const ModuleSpec& first) {
 }  // namespace
 
 std::vector<Site> sites_of(const LoadPlan& model, ExpertLayout layout, const TensorIndex& tensors) {
-  const Family& family = family_named(model.family);
+  const Family& family = *model.family;
   const bool stacked = layout == ExpertLayout::stacked;
   std::vector<Site> sites;
   for (const ModulePlan& module : model.modules) {
     const ModuleSpec& spec = module.spec;
+    if (!spec.is_matrix() && spec.kind != ModuleKind::norm) continue;
     if (stacked && spec.experts > 0) {
       if (spec.id.expert == 0 && spec.group_index == 0) sites.push_back(stack_site(spec));
       continue;

@@ -34,8 +34,8 @@ struct Site {
   const std::string& key() const { return parameter.empty() ? path : parameter; }
 };
 
-/// Lists the sites. A module with several aliases gets the path that a saved adapter's `tensors`
-/// use.
+/// Lists the sites, which leave out raw tensors and convolutions. A module with several aliases
+/// gets the path that a saved adapter's `tensors` use.
 std::vector<Site> sites_of(const LoadPlan& model, ExpertLayout layout, const TensorIndex& tensors);
 
 /// Whether a saved adapter has tensors for a stack.

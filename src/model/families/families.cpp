@@ -4,57 +4,103 @@
 #include <array>
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
-#include "base/strings.h"
 #include "model/families/llama.h"
 
 namespace kbit {
-
-extern const Family kLlama, kMistral, kQwen2, kQwen3, kPhi3, kBaichuan, kChatGlm, kGlm, kGlm4,
-    kGemma2, kGemma3Text, kGemma3, kGpt2, kMixtral, kQwen3Moe, kSmolLm3, kGranite;
-
 namespace {
 
-constexpr std::array kFamilies{
-    &kLlama,  &kMistral,    &kQwen2,  &kQwen3, &kPhi3,    &kBaichuan, &kChatGlm, &kGlm,    &kGlm4,
-    &kGemma2, &kGemma3Text, &kGemma3, &kGpt2,  &kMixtral, &kQwen3Moe, &kSmolLm3, &kGranite};
+constexpr const char* kTextConfigKey = "text_config";
 
-/// Describes a model that is not a causal LM. Empty for one that is.
-std::string_view other_kind(const Config& config, const std::vector<std::string>& classes) {
-  if (config.flag("is_encoder_decoder")) return "an encoder-decoder model";
-  for (const std::string& name : classes) {
-    if (name.ends_with("Classification") || name.ends_with("QuestionAnswering") ||
-        name.ends_with("RewardModel")) {
-      return "a model with a classification head";
-    }
-  }
-  return {};
+/// The prefixes under which releases and classes of transformers hold a wrapper's text model.
+constexpr auto kTextModelBodies = std::to_array<std::string_view>(
+    {"model", "model.language_model", "language_model.model", "model.text_model"});
+
+/// The path with `to` in place of its first components, if those are `from`.
+std::string with_body(const std::string& path, std::string_view from, std::string_view to) {
+  if (!path.starts_with(from) || path[from.size()] != '.') return path;
+  return std::string(to) + path.substr(from.size());
+}
+
+/// Either level of a wrapper's config may tie the head.
+bool wrapper_ties_head(const Wrapper& wrapper, const Config& outer, const Config& text,
+                       bool text_default) {
+  const std::string key = "tie_word_embeddings";
+  return text.flag(key) || outer.get<bool>(key).value_or(wrapper.ties_head || text_default);
 }
 
 }  // namespace
 
+bool lies_within(std::string_view path, std::string_view name) {
+  return fmt::format(".{}.", path).find(fmt::format(".{}.", name)) != std::string::npos;
+}
+
+Config Family::text_config(const Config& config) const {
+  return is_wrapped && config.has(kTextConfigKey) ? config.section(kTextConfigKey) : config;
+}
+
+Json& Family::text_config(Json& config) const {
+  const auto found = config.find(kTextConfigKey);
+  return is_wrapped && found != config.end() && found->is_object() ? *found : config;
+}
+
 DecoderSpec Family::spec_of(const Config& config, const Repository* repository) const {
-  Config own = section.empty() ? config : config.section(std::string(section));
+  Config own = text_config(config);
   if (complete != nullptr && repository != nullptr) own = complete(own, *repository);
-  return describe(own.with_defaults(defaults).with_aliases(keys));
+  DecoderSpec spec = describe(own.with_defaults(defaults).with_aliases(keys));
+  if (is_wrapped) spec.head.tied = wrapper_ties_head(*wrapper, config, own, spec.head.tied);
+  return spec;
 }
 
 std::string Family::name_of(ModuleId module) const {
   const auto own = names.find(module.name);
-  std::string name =
+  const std::string name =
       fmt::format(fmt::runtime(own != names.end() ? own->second : llama_name(module.name)),
                   module.layer, module.expert);
-  return !body.empty() && name.starts_with("model.") ? name.replace(0, name.find('.'), body) : name;
+  return with_body(name, "model", body());
+}
+
+std::string_view Family::body() const {
+  return is_wrapped ? wrapper->body : "model";
+}
+
+std::string Family::without_wrapper(const std::string& path) const {
+  return with_body(path, body(), "model");
 }
 
 std::vector<std::string> Family::aliases_of(const std::string& path) const {
-  std::vector<std::string> paths;
+  std::vector<std::string> paths{path};
   for (const auto& [usual, other] : path_aliases) {
-    const size_t at = path.find(usual);
-    if (at != std::string::npos)
-      paths.push_back(std::string(path).replace(at, usual.size(), other));
+    for (std::string alias : std::vector(paths)) {
+      const size_t at = alias.find(usual);
+      if (at != std::string::npos) paths.push_back(alias.replace(at, usual.size(), other));
+    }
   }
+  if (wrapper != nullptr) {
+    for (const std::string& alias : std::vector(paths)) {
+      if (alias == llama_name(ModuleName::head)) paths.push_back("language_model." + alias);
+      for (const std::string_view other : kTextModelBodies) {
+        std::string moved = with_body(alias, body(), other);
+        if (moved != alias) paths.push_back(std::move(moved));
+      }
+    }
+  }
+  paths.erase(paths.begin());
   return paths;
+}
+
+std::string_view Family::tower_of(std::string_view tensor) const {
+  if (wrapper == nullptr) return {};
+  const auto found = std::ranges::find_if(
+      wrapper->towers, [&](std::string_view tower) { return lies_within(tensor, tower); });
+  return found != wrapper->towers.end() ? *found : std::string_view();
+}
+
+bool Family::is_unused(std::string_view tensor, const DecoderSpec& spec) const {
+  return std::ranges::any_of(unused, [&](std::string_view pattern) {
+    return lies_within(tensor, fmt::format(fmt::runtime(pattern), spec.layers.size()));
+  });
 }
 
 std::string stacked_path_of(ModuleId module) {
@@ -63,40 +109,6 @@ std::string stacked_path_of(ModuleId module) {
       {MoeSpec::kExpertGate, "model.layers.{0}.mlp.experts.gate_up_proj"},
       {MoeSpec::kExpertDown, "model.layers.{0}.mlp.experts.down_proj"}};
   return fmt::format(fmt::runtime(kPaths.at(module.name)), module.layer);
-}
-
-const Family& family_named(std::string_view model_type) {
-  const auto* found = std::ranges::find(kFamilies, model_type, &Family::model_type);
-  KBIT_CHECK(found != kFamilies.end());
-  return **found;
-}
-
-const Family& family_of(const Config& config) {
-  const auto type = config.get<std::string>("model_type");
-  if (!type) throw config.bad_value("model_type", "the name of an architecture");
-  const auto classes = config.list<std::string>("architectures");
-  const std::string named =
-      *type + (classes.empty() ? "" : fmt::format(" ({})", fmt::join(classes, ", ")));
-  if (const std::string_view kind = other_kind(config, classes); !kind.empty()) {
-    throw error("the architecture {} in {} is {}, which is not supported", named, config.origin(),
-                kind)
-        .cure("choose a decoder-only model that generates text");
-  }
-
-  std::vector<std::string_view> types;
-  for (const Family* family : kFamilies) {
-    types.push_back(family->model_type);
-    if (family->model_type != *type) continue;
-    // Early conversions spell the class LLaMAForCausalLM.
-    const auto is_listed = [&](std::string_view ours) {
-      return std::ranges::count(classes, ascii_lower(ours), ascii_lower) > 0;
-    };
-    if (classes.empty() || std::ranges::any_of(family->architectures, is_listed)) return *family;
-    throw error("the architecture {} in {} is not supported", named, config.origin())
-        .cure("choose a model of the class {}", family->architectures.front());
-  }
-  throw error("the architecture {} in {} is not supported", named, config.origin())
-      .cure("choose a model of a supported type: {}", fmt::join(types, ", "));
 }
 
 }  // namespace kbit

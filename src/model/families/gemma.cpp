@@ -86,18 +86,9 @@ extern const Family kGemma3Text{.model_type = "gemma3_text",
                                 .names = gemma_names(),
                                 .gguf_architecture = "gemma3"};
 
-// The multimodal Gemma 3 has the same decoder, and a vision tower.
-extern const Family kGemma3{.model_type = "gemma3",
-                            .architectures = {"Gemma3ForConditionalGeneration"},
-                            .section = "text_config",
-                            .keys = {{"hidden_act", "hidden_activation"}},
-                            .defaults = kGemma3Defaults,
-                            .describe = describe_gemma3,
-                            .names = gemma_names(),
-                            .body = "model.language_model",
-                            .path_aliases = {{"model.language_model", "language_model.model"},
-                                             {"lm_head", "language_model.lm_head"}},
-                            .non_text_parts = {"vision_tower", "multi_modal_projector"},
-                            .gguf_architecture = "gemma3"};
+extern const Wrapper kGemma3{.model_type = "gemma3",
+                             .architectures = {"Gemma3ForConditionalGeneration"},
+                             .text_models = {&kGemma3Text},
+                             .towers = {"vision_tower", "multi_modal_projector"}};
 
 }  // namespace kbit

@@ -52,7 +52,7 @@ extern const Family kGpt2{
               {ModuleName::final_norm, "transformer.ln_f"}},
     .path_aliases = {{"transformer.", ""}},
     .transposed = true,
-    .redundant = {".attn.bias", ".attn.masked_bias"},
+    .unused = {"attn.bias", "attn.masked_bias"},
     .gguf_architecture = "gpt2"};
 
 }  // namespace kbit

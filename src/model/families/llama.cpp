@@ -31,6 +31,14 @@ DecoderSpec describe_llama(const Config& config) {
   return spec;
 }
 
+// A nested config leaves out even the sizes, where they are transformers' defaults.
+const Family kNestedLlama{
+    .model_type = "llama",
+    .defaults = R"({"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
+                    "num_hidden_layers": 32, "num_attention_heads": 32})",
+    .describe = describe_llama,
+    .gguf_architecture = "llama"};
+
 }  // namespace
 
 std::string_view llama_name(ModuleName name) {
@@ -132,5 +140,12 @@ extern const Family kLlama{.model_type = "llama",
                            .architectures = {"LlamaForCausalLM"},
                            .describe = describe_llama,
                            .gguf_architecture = "llama"};
+
+// Idefics3 and SmolVLM.
+extern const Wrapper kIdefics3{.model_type = "idefics3",
+                               .architectures = {"Idefics3ForConditionalGeneration"},
+                               .text_models = {&kNestedLlama},
+                               .towers = {"vision_model", "connector"},
+                               .body = "model.text_model"};
 
 }  // namespace kbit

@@ -27,6 +27,12 @@ extern const Family kMistral{.model_type = "mistral",
                              .describe = describe_mistral,
                              .gguf_architecture = "llama"};
 
+extern const Wrapper kMistral3{.model_type = "mistral3",
+                               .architectures = {"Mistral3ForConditionalGeneration"},
+                               .text_models = {&kMistral},
+                               .towers = {"vision_tower", "multi_modal_projector"},
+                               .ties_head = true};
+
 extern const Family kMixtral{
     .model_type = "mixtral",
     .architectures = {"MixtralForCausalLM"},

@@ -1,5 +1,6 @@
 // Qwen2 and 2.5 are Llama with biases on Q, K and V. Qwen3 has QK-norm instead, and Qwen3-MoE has a
-// mixture of experts in some or all layers.
+// mixture of experts in some or all layers. The text models of Qwen2.5-VL and Qwen3-VL are Qwen2
+// and Qwen3.
 #include <algorithm>
 
 #include "model/families/llama.h"
@@ -48,6 +49,22 @@ DecoderSpec describe_qwen3_moe(const Config& config) {
   return spec;
 }
 
+// These two have no causal LM class, and so exist only inside their wrappers.
+const Family kQwen25VlText{
+    .model_type = "qwen2_5_vl_text",
+    .defaults = R"({"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
+                    "sliding_window": 4096, "max_window_layers": 80,
+                    "max_position_embeddings": 32768})",
+    .describe = describe_qwen2,
+    .gguf_architecture = "qwen2"};
+
+const Family kQwen3VlText{
+    .model_type = "qwen3_vl_text",
+    .defaults = R"({"num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5,
+                    "max_position_embeddings": 128000})",
+    .describe = describe_qwen3,
+    .gguf_architecture = "qwen3"};
+
 }  // namespace
 
 extern const Family kQwen2{.model_type = "qwen2",
@@ -73,5 +90,15 @@ extern const Family kQwen3Moe{
                     "max_position_embeddings": 32768})",
     .describe = describe_qwen3_moe,
     .gguf_architecture = "qwen3moe"};
+
+extern const Wrapper kQwen25Vl{.model_type = "qwen2_5_vl",
+                               .architectures = {"Qwen2_5_VLForConditionalGeneration"},
+                               .text_models = {&kQwen25VlText},
+                               .towers = {"visual"}};
+
+extern const Wrapper kQwen3Vl{.model_type = "qwen3_vl",
+                              .architectures = {"Qwen3VLForConditionalGeneration"},
+                              .text_models = {&kQwen3VlText},
+                              .towers = {"visual"}};
 
 }  // namespace kbit

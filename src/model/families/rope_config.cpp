@@ -57,8 +57,8 @@ RopeSpec read_rope(const Config& rope_config, const Config& config, const Decode
       .dims = rope_dims(rope_config, config, spec.layers[0].find<AttentionSpec>()->shape.head_dim,
                         rules.partial),
       .theta = rope_config.positive("rope_theta", config.positive("rope_theta", 10000))};
-  for (const char* key : {"mrope_section", "short_mscale", "long_mscale"})
-    rope_config.require(key, "null");
+  // M-RoPE's keys are ignored: a text token's three positions are equal, which gives plain RoPE.
+  for (const char* key : {"short_mscale", "long_mscale"}) rope_config.require(key, "null");
   const std::string type_key = rope_config.has("rope_type") ? "rope_type" : "type";
   const std::string type = rope_config.get<std::string>(type_key).value_or("default");
   const std::string original_key = "original_max_position_embeddings";
@@ -85,7 +85,7 @@ RopeSpec read_rope(const Config& rope_config, const Config& config, const Decode
                                rope_config.positive("beta_fast", 32), original,
                                rope_config.get<bool>("truncate").value_or(true)};
     rope.magnitude = rope_config.positive("attention_factor", yarn_magnitude(rope_config, factor));
-  } else if (type != "default") {
+  } else if (type != "default" && type != "mrope") {
     throw rope_config.unsupported(type_key, "default, linear, llama3, yarn or longrope");
   }
   return rope;

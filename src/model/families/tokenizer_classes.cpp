@@ -77,7 +77,9 @@ const std::array<KnownTokenizerClass, 6>& tokenizer_classes() {
        llama_tokenizer_class},
       {{"GemmaTokenizer"}, {"gemma2", "gemma3", "gemma3_text"}, gemma_tokenizer_class},
       {{"GPT2Tokenizer"}, {"gpt2"}, gpt2_tokenizer_class},
-      {{"Qwen2Tokenizer"}, {"qwen2", "qwen3", "qwen3_moe"}, qwen2_tokenizer_class},
+      {{"Qwen2Tokenizer"},
+       {"qwen2", "qwen3", "qwen3_moe", "qwen2_5_vl", "qwen3_vl"},
+       qwen2_tokenizer_class},
       {{"BaichuanTokenizer", "BaiChuanTokenizer"}, {"baichuan"}, baichuan_tokenizer_class, true},
       {{"ChatGLMTokenizer", "ChatGLM4Tokenizer"}, {"chatglm"}, chatglm_tokenizer_class, true},
   }};

@@ -28,6 +28,8 @@ struct Quantization {
   /// the same for all.
   DType quant_storage = DType::uint8;
   QuantMethod method = QuantMethod::plain;
+  /// Whether some module that is ModuleSpec::is_sensitive is quantized.
+  bool includes_sensitive = false;
 };
 
 struct QuantConfig {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include <nlohmann/json.hpp>
 
@@ -12,9 +13,8 @@ namespace kbit {
 namespace {
 
 void save_tensor(CheckpointWriter& writer, const std::string& name, WeightSource& source,
-                 bool is_row) {
-  writer.begin({name, source.dtype(),
-                is_row ? std::vector{source.cols()} : std::vector{source.rows(), source.cols()}});
+                 const std::vector<std::int64_t>& shape) {
+  writer.begin({name, source.dtype(), shape});
   source.for_each_band(1, [&](std::int64_t, const HostMatrix& band) {
     writer.write({band.data, band.row(band.rows)});
   });
@@ -39,10 +39,10 @@ void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReade
     require_finite(quantized.scales, module);
     write_quantized(writer, module.name, quantized);
   } else {
-    save_tensor(writer, module.name + ".weight", *reader.stored_weight(module),
-                module.spec.kind == ModuleKind::norm);
+    save_tensor(writer, module.weight_name(), *reader.stored_weight(module), module.stored_shape());
   }
-  if (module.spec.has_bias) save_tensor(writer, module.name + ".bias", *reader.bias(module), true);
+  if (module.spec.has_bias)
+    save_tensor(writer, module.name + ".bias", *reader.bias(module), {module.spec.biases()});
 }
 
 Json quantization_config_of(const LoadPlan& plan) {
@@ -56,11 +56,14 @@ Json quantization_config_of(const LoadPlan& plan) {
   for (const ModulePlan& module : plan.modules) {
     if (module.spec.kind == ModuleKind::linear && !is_quantized(module.format.storage)) {
       skipped.push_back(module.path);
+      // transformers can also load a wrapper's text model alone, as a causal LM.
+      if (std::string alone = plan.family->without_wrapper(module.path); alone != module.path)
+        skipped.push_back(std::move(alone));
     }
     if (module.kept_in_fp32) config.keep_in_fp32.push_back(module.name);
   }
-  for (const auto& [part, tensors] : plan.non_text_parts) {
-    // Releases of transformers differ in whether such a part is inside `model`.
+  for (const auto& [part, tensors] : plan.towers) {
+    // Releases of transformers differ in whether a tower is inside `model`.
     if (!has_quantized_modules(tensors)) skipped.insert(skipped.end(), {part, "model." + part});
   }
   return to_json(config);
@@ -82,7 +85,7 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
     total += plan.saved_bytes(module);
     work += work_of(module);
   }
-  for (const auto& [part, tensors] : plan.non_text_parts) {
+  for (const auto& [part, tensors] : plan.towers) {
     for (const auto& [name, tensor] : tensors)
       header_room += CheckpointWriter::header_bytes_for(name);
   }
@@ -98,7 +101,7 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
     save_module(writer, module, reader, plan.quantization.value_or(Quantization()).quant_storage);
     progress.advance(work_of(module));
   }
-  for (const auto& [part, tensors] : plan.non_text_parts) {
+  for (const auto& [part, tensors] : plan.towers) {
     for (const auto& [name, tensor] : tensors) {
       writer.begin({name, tensor.dtype, tensor.shape});
       writer.write(tensor.bytes);
@@ -115,9 +118,10 @@ void save_config(const LoadPlan& plan, const Config& original, const fs::path& f
   json["dtype"] = name_of(plan.dtype.value);
   if (json.contains("torch_dtype")) json["torch_dtype"] = json["dtype"];
   json["tie_word_embeddings"] = plan.saves_tied();
-  if (const std::string_view section = family_named(plan.family).section; json.contains(section)) {
+  if (Json& text = plan.family->text_config(json); &text != &json) {
+    text["tie_word_embeddings"] = plan.saves_tied();
     for (const char* key : {"dtype", "torch_dtype"}) {
-      if (json[section].contains(key)) json[section][key] = json["dtype"];
+      if (text.contains(key)) text[key] = name_of(plan.dtype.value);
     }
   }
   json.erase(kQuantMethodKey);

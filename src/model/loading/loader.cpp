@@ -19,23 +19,40 @@ Tensor inverse_row_norms(const Matrix& matrix, Backend& backend) {
 
 std::shared_ptr<const Matrix> pack_slice(const Slice& slice, const quant::FourBitMatrix& whole,
                                          Backend& backend) {
-  if (slice.cols.count == whole.cols) return backend.pack(slice.format, whole, slice.rows.first);
-  return backend.pack(slice.format, quant::slice_columns(whole, slice.cols), slice.rows.first);
+  if (slice.rows.size() == 1 && slice.cols.count == whole.cols)
+    return backend.pack(slice.format, whole, slice.rows[0].first);
+  return backend.pack(slice.format, quant::slice(whole, slice.rows, slice.cols), 0);
 }
 
 std::shared_ptr<const Matrix> pack_slice(const Slice& slice, const quant::Int8Matrix& whole,
                                          Backend& backend) {
-  if (slice.cols.count == whole.cols) return backend.pack(slice.format, whole, slice.rows.first);
+  if (slice.rows.size() == 1 && slice.cols.count == whole.cols)
+    return backend.pack(slice.format, whole, slice.rows[0].first);
   const std::int64_t padding = slice.format.cols - slice.cols.count;
-  return backend.pack(slice.format, quant::slice_columns(whole, slice.cols, padding),
-                      slice.rows.first);
+  return backend.pack(slice.format, quant::slice(whole, slice.rows, slice.cols, padding), 0);
 }
 
 std::shared_ptr<const Matrix> pack_slice(const Slice& slice, WeightSource& whole,
                                          Backend& backend) {
-  RowRange rows(whole, slice.rows.first, slice.rows.count);
-  ColumnRange part(rows, slice.cols.first, slice.cols.count);
+  SlicedSource part(whole, slice.rows, slice.cols);
   return backend.pack(slice.format, part);
+}
+
+/// The bias of a slice's rows, if it has one.
+Tensor load_bias(const ModulePlan& module, const Slice& slice, ModuleReader& reader,
+                 Backend& backend) {
+  if (!slice.has_bias) return {};
+  const std::vector<float> all = read_all(*reader.bias(module));
+  std::vector<float> own;
+  for (const Range& run : slice.rows)
+    own.insert(own.end(), all.begin() + run.first, all.begin() + run.end());
+  return backend.upload(own);
+}
+
+std::vector<float> read_slice(const ModulePlan& module, const Slice& slice, ModuleReader& reader) {
+  const std::unique_ptr<WeightSource> whole = reader.weight(module);
+  SlicedSource part(*whole, slice.rows, slice.cols);
+  return read_all(part);
 }
 
 /// A matrix is quantized whole, and only then split into its fused parts and this rank's shards.
@@ -43,14 +60,12 @@ void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
                  Backend& backend, Parameters& parameters) {
   const bool normalize_rows =
       module.spec.id.name == ModuleName::head && plan.spec.head.normalize_rows;
-  const Tensor bias =
-      module.spec.has_bias ? backend.upload(read_all(*reader.bias(module))) : Tensor();
   const auto load_parts = [&](auto& whole) {
     for (const Slice& slice : slices_of(plan, module)) {
       const std::shared_ptr<const Matrix> matrix = pack_slice(slice, whole, backend);
       if (module.spec.sharding.is_row_parallel()) parameters.row_parallel.insert(slice.id);
       parameters.matrices[slice.id] = {
-          matrix, slice.has_bias ? bias.columns(slice.rows.first, slice.rows.count) : Tensor(),
+          matrix, load_bias(module, slice, reader, backend),
           normalize_rows ? inverse_row_norms(*matrix, backend) : Tensor()};
     }
   };
@@ -86,12 +101,22 @@ Tensor load_embedding(const ModulePlan& module, ModuleReader& reader, Backend& b
   return table;
 }
 
-Norm load_norm(const ModulePlan& module, const NormSpec& spec, ModuleReader& reader,
-               Backend& backend) {
-  std::vector<float> weight = read_all(*reader.weight(module));
-  for (float& value : weight) value += spec.weight_offset;
-  return {backend.upload(weight), spec.epsilon,
-          spec.layer_norm ? backend.upload(read_all(*reader.bias(module))) : Tensor()};
+void load_norm(const LoadPlan& plan, const ModulePlan& module, ModuleReader& reader,
+               Backend& backend, Parameters& parameters) {
+  const ModuleSpec& spec = module.spec;
+  std::vector<float> weight = read_slice(module, slices_of(plan, module).front(), reader);
+  const float offset = plan.spec.norm.weight_offset_of(spec.id.name);
+  for (float& value : weight) value += offset;
+  parameters.norms[spec.id] = {
+      backend.upload(weight), plan.spec.norm.epsilon_of(spec.id.name),
+      spec.has_bias ? backend.upload(read_all(*reader.bias(module))) : Tensor()};
+  if (spec.norm_groups > 0) parameters.norm_shards[spec.id] = norm_shard_of(plan, spec);
+}
+
+ConvParams load_convolution(const ModulePlan& module, const Slice& slice, ModuleReader& reader,
+                            Backend& backend) {
+  const Tensor by_channel = backend.upload(read_slice(module, slice, reader), slice.format.rows);
+  return {backend.transposed_copy(by_channel), load_bias(module, slice, reader, backend)};
 }
 
 }  // namespace
@@ -99,17 +124,27 @@ Norm load_norm(const ModulePlan& module, const NormSpec& spec, ModuleReader& rea
 void load_module(const LoadPlan& plan, const ModulePlan& module, ModuleReader& reader,
                  Backend& backend, Parameters& parameters) {
   const ModuleSpec& spec = module.spec;
-  if (spec.kind == ModuleKind::linear) {
-    load_linear(plan, module, reader, backend, parameters);
-  } else if (spec.kind == ModuleKind::embedding) {
-    parameters.embeddings[spec.id] = load_embedding(module, reader, backend);
-    if (module.weight && module.stays_mapped() && backend.capabilities().host_memory) {
-      const StoredTensor& stored = *module.weight;
-      parameters.embedding_files[spec.id] = {
-          stored.file, {stored.bytes.data(), stored.dtype, spec.rows, spec.cols}};
-    }
-  } else {
-    parameters.norms[spec.id] = load_norm(module, plan.spec.norm, reader, backend);
+  parameters.backend = &backend;
+  switch (spec.kind) {
+    case ModuleKind::linear:
+      return load_linear(plan, module, reader, backend, parameters);
+    case ModuleKind::norm:
+      return load_norm(plan, module, reader, backend, parameters);
+    case ModuleKind::raw:
+      parameters.raw[spec.id] =
+          backend.upload(read_slice(module, slices_of(plan, module).front(), reader));
+      return;
+    case ModuleKind::convolution:
+      parameters.convolutions[spec.id] =
+          load_convolution(module, slices_of(plan, module).front(), reader, backend);
+      return;
+    case ModuleKind::embedding:
+      parameters.embeddings[spec.id] = load_embedding(module, reader, backend);
+      if (module.weight && module.stays_mapped() && backend.capabilities().host_memory) {
+        const StoredTensor& stored = *module.weight;
+        parameters.embedding_files[spec.id] = {
+            stored.file, {stored.bytes.data(), stored.dtype, spec.rows, spec.cols}};
+      }
   }
 }
 

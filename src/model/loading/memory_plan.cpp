@@ -44,7 +44,7 @@ std::uint64_t staging_bytes(const LoadPlan& plan) {
       quantized = std::max(quantized, quantized_bytes(module.format, false));
     }
   }
-  // A row-parallel shard is a copy of some columns.
+  // A shard of some columns, or of several sections, is a copy.
   return band + quantized + (plan.ranks > 1 ? quantized / plan.ranks : 0);
 }
 
@@ -78,7 +78,7 @@ bool is_held_as_int8(const MatrixFormat& format, const Backend& backend) {
 std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
                              const Backend& backend) {
   const ModuleSpec& spec = module.spec;
-  if (spec.kind == ModuleKind::norm) return spec.cols * sizeof(float);
+  if (!spec.is_matrix()) return (spec.rows * spec.cols + spec.biases()) * sizeof(float);
   if (spec.kind == ModuleKind::embedding) {
     const bool stays = module.stays_mapped() && backend.capabilities().host_memory;
     return stays ? 0 : spec.rows * spec.cols * size_of(module.dtype);

@@ -15,7 +15,7 @@ std::unique_ptr<WeightSource> ModuleReader::stored_weight(const ModulePlan& modu
   const std::int64_t rows = module.spec.rows * module.spec.cols / cols;
   if (module.weight)
     return std::make_unique<StoredSource>(*module.weight, module.dtype, rows, cols);
-  if (module.spec.kind == ModuleKind::norm) {
+  if (module.spec.is_vector()) {
     ones_.resize(cols * size_of(module.dtype));
     convert(std::vector<float>(cols, 1).data(), DType::float32, ones_.data(), module.dtype, cols);
     return std::make_unique<MemorySource>(HostMatrix{ones_.data(), module.dtype, 1, cols});

@@ -34,7 +34,7 @@ class ModuleReader {
   Backend& backend_;
   std::optional<ThreadPool> pool_;
   DummyWeights dummy_;
-  /// The dummy weight of a norm.
+  /// The dummy weight of a norm or a raw tensor.
   std::vector<std::byte> ones_;
   FourBitModule four_bits_;
   quant::Int8Matrix int8_;

@@ -50,6 +50,10 @@ Quantization declared_base(const Config& base) {
 constexpr auto kUnusedTensors = std::to_array<std::string_view>(
     {".inv_freq", ".cos_cached", ".sin_cached", "v_head.summary.weight", "v_head.summary.bias"});
 
+std::string weight_name_of(const std::string& path, ModuleKind kind) {
+  return kind == ModuleKind::raw ? path : path + ".weight";
+}
+
 class Planner {
  public:
   Planner(const Architecture& architecture, const TensorIndex* tensors, const QuantPolicy& asked)
@@ -62,7 +66,7 @@ class Planner {
                                               : architecture.quantized.has_value()),
         policy_(already_quantized_ ? asked.under(architecture.quantized.value_or(QuantConfig()))
                                    : asked),
-        plan_{.family = std::string(architecture.family.model_type),
+        plan_{.family = &architecture.family,
               .spec = architecture.spec,
               .dtype = choose_dtype(),
               .compute = asked.compute(),
@@ -99,10 +103,10 @@ class Planner {
   }
 
   /// The alias of a module's path that the checkpoint uses.
-  std::string stored_name(const std::string& path) const {
-    if (!claims_ || claims_->has(path + ".weight")) return path;
+  std::string stored_name(const std::string& path, ModuleKind kind) const {
+    if (!claims_ || claims_->has(weight_name_of(path, kind))) return path;
     for (const std::string& name : architecture_.family.aliases_of(path)) {
-      if (claims_->has(name + ".weight")) return name;
+      if (claims_->has(weight_name_of(name, kind))) return name;
     }
     return path;
   }
@@ -121,7 +125,7 @@ class Planner {
       }
       plan_.modules.push_back({.spec = spec,
                                .parts = {spec},
-                               .name = stored_name(path),
+                               .name = stored_name(path, spec.kind),
                                .path = std::move(path),
                                .transposed = family.transposed && spec.kind == ModuleKind::linear &&
                                              spec.id.layer >= 0});
@@ -135,15 +139,11 @@ class Planner {
     std::vector<std::string> unknown;
     for (const std::string& name : claims_->unclaimed()) {
       const auto ends = [&](std::string_view suffix) { return name.ends_with(suffix); };
-      if (std::ranges::any_of(kUnusedTensors, ends) || std::ranges::any_of(family.redundant, ends))
-        continue;
-      const auto part = std::ranges::find_if(family.non_text_parts, [&](std::string_view text) {
-        return name.find(text) != std::string::npos;
-      });
-      if (part == family.non_text_parts.end()) {
+      if (std::ranges::any_of(kUnusedTensors, ends)) continue;
+      if (const std::string_view tower = family.tower_of(name); !tower.empty()) {
+        plan_.towers[std::string(tower)][name] = claims_->claim(name);
+      } else if (!family.is_unused(name, plan_.spec)) {
         unknown.push_back(name);
-      } else {
-        plan_.non_text_parts[std::string(*part)][name] = claims_->claim(name);
       }
     }
     if (unknown.empty()) return;
@@ -159,10 +159,11 @@ class Planner {
     const auto has = [&](const std::string& tensor) { return claims_ && claims_->has(tensor); };
 
     // A tied pair is saved under either name. Where both are there, they may differ.
-    std::string weight = module.name + ".weight";
+    std::string weight = module.weight_name();
     if (plan_.spec.head.tied && (name == ModuleName::head || name == ModuleName::embedding)) {
       const ModuleName other = name == ModuleName::head ? ModuleName::embedding : ModuleName::head;
-      const std::string partner = stored_name(architecture_.family.name_of({other})) + ".weight";
+      const std::string partner =
+          stored_name(architecture_.family.name_of({other}), spec.kind) + ".weight";
       module.tied = !has(weight) && (has(partner) || name == ModuleName::head);
       if (module.tied) weight = partner;
     }
@@ -193,18 +194,22 @@ class Planner {
     module.reason = std::move(treatment.reason);
     module.has_merged_update = architecture_.has_merged_update && !module.quantized;
     module.kept_in_fp32 = treatment.kind == Kind::keep_in_fp32;
+    module.keeps_dtype = module.spec.kind == ModuleKind::raw ||
+                         std::ranges::count(plan_.family->keep_in_fp32, module.spec.id.name) > 0;
 
     // As in transformers, what a quantized checkpoint left in floating point keeps its own type.
     const auto cast_of = [&](const std::optional<StoredTensor>& tensor) {
       if (module.kept_in_fp32) return DType::float32;
-      return already_quantized_ && tensor && !asked_.dtype() ? tensor->dtype : plan_.dtype.value;
+      const bool keeps = module.keeps_dtype || (already_quantized_ && !asked_.dtype());
+      return keeps && tensor ? tensor->dtype : plan_.dtype.value;
     };
     module.dtype = cast_of(module.weight);
     module.bias_dtype = cast_of(module.bias);
-    module.format = {.rows = module.spec.rows,
-                     .cols = module.spec.cols,
-                     .storage = storage_of(module.dtype),
-                     .compute = module.kept_in_fp32 ? Compute::float32 : plan_.compute};
+    module.format = {
+        .rows = module.spec.rows,
+        .cols = module.spec.cols,
+        .storage = storage_of(module.dtype),
+        .compute = module.kept_in_fp32 || module.keeps_dtype ? Compute::float32 : plan_.compute};
     if (treatment.kind != Kind::quantize) return;
 
     const Quantization how = policy_.quantization().value_or(Quantization());
@@ -226,6 +231,9 @@ class Planner {
     how.storage = first->format.storage;
     how.block_size = first->format.block_size;
     how.double_quant = first->nested;
+    how.includes_sensitive = std::ranges::any_of(plan_.modules, [](const ModulePlan& module) {
+      return module.spec.is_sensitive && is_quantized(module.format.storage);
+    });
   }
 
   void add_warnings() {
@@ -286,14 +294,20 @@ Architecture::Architecture(const Config& config, const Repository* repository)
     : family(family_of(config)),
       quantized(declared_quantization(config)),
       spec(family.spec_of(config, repository)),
-      dtype(declared_dtype(config)),
+      dtype(declared_dtype(config) ? declared_dtype(config)
+                                   : declared_dtype(family.text_config(config))),
       is_merged(config.flag(kMergedKey)),
       merged_adapters(declared_merges(config)),
       has_merged_update(!merged_adapters.empty()),
       merged_base(declared_base(config.section(kMergedBaseKey))) {}
 
+std::string ModulePlan::weight_name() const {
+  return weight_name_of(name, spec.kind);
+}
+
 std::vector<std::int64_t> ModulePlan::stored_shape() const {
-  if (spec.kind == ModuleKind::norm) return {spec.cols};
+  if (spec.is_vector()) return {spec.cols};
+  if (spec.kind == ModuleKind::convolution) return {spec.rows, 1, spec.cols};
   return transposed ? std::vector{spec.cols, spec.rows} : std::vector{spec.rows, spec.cols};
 }
 
@@ -315,7 +329,8 @@ bool ModulePlan::has_weights_of(const ModulePlan& other) const {
 std::int64_t LoadPlan::parameters() const {
   std::int64_t count = 0;
   for (const ModulePlan& module : modules) {
-    if (!module.tied) count += module.spec.rows * module.spec.cols + module.spec.biases();
+    if (!module.tied && !module.spec.is_buffer)
+      count += module.spec.rows * module.spec.cols + module.spec.biases();
   }
   return count;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -71,11 +72,16 @@ struct ModulePlan {
   QuantMethod method = QuantMethod::plain;
   /// Whether the weight may hold a merged update, and so gets stochastic rounding where needed.
   bool has_merged_update = false;
+  /// Whether an option has it cast to float32.
   bool kept_in_fp32 = false;
+  /// Whether it stays in its stored type: a raw tensor, or one of Family::keep_in_fp32.
+  bool keeps_dtype = false;
   std::string reason;
   /// Whether the weight is tied to another module's.
   bool tied = false;
 
+  /// The name of its weight in the checkpoint.
+  std::string weight_name() const;
   /// The shape of its weight when it is not quantized.
   std::vector<std::int64_t> stored_shape() const;
   /// Whether this is an embedding that can be read from its file, since casting changes no value.
@@ -85,7 +91,7 @@ struct ModulePlan {
 };
 
 struct LoadPlan {
-  std::string family;
+  const Family* family;
   DecoderSpec spec;
   Choice<DType> dtype;
   Compute compute;
@@ -93,8 +99,8 @@ struct LoadPlan {
   std::optional<Quantization> quantization;
   /// The embedding comes first, and the LM head last.
   std::vector<ModulePlan> modules;
-  /// The tensors of Family::non_text_parts, by part.
-  std::map<std::string, TensorIndex> non_text_parts;
+  /// The tensors of each of Wrapper::towers.
+  std::map<std::string, TensorIndex> towers;
   /// The options that cannot apply, because the checkpoint is already quantized.
   std::vector<std::string> overruled;
   /// Warnings about options and tensors that have no effect.
@@ -109,6 +115,7 @@ struct LoadPlan {
 
   /// The decoder that this rank runs.
   DecoderSpec own_spec() const { return spec.shard(rank, ranks); }
+  /// The number of parameters of the text model, as transformers counts them.
   std::int64_t parameters() const;
   /// The module must exist. A fused module has the id of its first part.
   const ModulePlan& module_with(ModuleId id) const;

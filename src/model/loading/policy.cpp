@@ -73,7 +73,8 @@ QuantPolicy::QuantPolicy(const LoadOptions& options)
                                                  {"float16", DType::float16}})),
       dummy_weights_(option_value<bool>(spell_options("--load-format"), options.load_format,
                                         {{"auto", false}, {"dummy", true}})),
-      quantize_head_(options.quantize_head) {
+      quantize_head_(options.quantize_head),
+      quantize_sensitive_(options.quantize_sensitive || !options.quantization_config.empty()) {
   add(skipped_, options.skip_modules, spell_options("--skip-modules"));
   add(kept_, options.keep_in_fp32, spell_options("--keep-in-fp32"));
   if (!options.quantization_config.empty()) merge_config(options.quantization_config);
@@ -163,6 +164,8 @@ void QuantPolicy::settle_quantization() {
   require(asked_.search == true, spell_options("--quant-search"), four, "4-bit weights");
   require(quantize_head_, spell_options("--quantize-head"), storage.has_value(),
           "quantized models");
+  require(quantize_sensitive_, spell_options("--quantize-sensitive"), storage.has_value(),
+          "quantized models");
   // Without --quant, the checkpoint may yet turn out to be int8.
   require(asked_.int8_threshold.has_value(), spell_options("--int8-threshold"),
           storage == Storage::int8 || (four && asked_.quant.empty()), "int8");
@@ -194,7 +197,8 @@ QuantPolicy QuantPolicy::as_stored() {
 
 bool QuantPolicy::default_to_none() {
   if (!asked_.quant.empty() || asked_.load_in_4bit || asked_.double_quant == true ||
-      asked_.block_size || asked_.search == true || asked_.int8_threshold || quantize_head_) {
+      asked_.block_size || asked_.search == true || asked_.int8_threshold || quantize_head_ ||
+      quantize_sensitive_) {
     return false;
   }
   quantization_.reset();
@@ -207,6 +211,7 @@ QuantPolicy QuantPolicy::under(const QuantConfig& config) const {
   how.int8_threshold = asked_.int8_threshold.value_or(how.int8_threshold);
   policy.quantization_ = how;
   policy.quantize_head_ = config.skip_modules.has_value();
+  policy.quantize_sensitive_ = true;
   add(policy.skipped_, config.skip_modules.value_or(std::vector<std::string>()), kFromCheckpoint);
   add(policy.kept_, config.keep_in_fp32, kFromCheckpoint);
   return policy;
@@ -230,6 +235,7 @@ LoadOptions QuantPolicy::weight_options(const std::optional<Quantization>& actua
   for (const Selector& selector : skipped_) options.skip_modules.push_back(selector.name);
   for (const Selector& selector : kept_) options.keep_in_fp32.push_back(selector.name);
   options.quantize_head = actual && quantize_head_;
+  options.quantize_sensitive = actual && actual->includes_sensitive;
   if (dtype_) options.dtype = name_of(*dtype_);
   return options;
 }
@@ -243,9 +249,12 @@ ModuleTreatment QuantPolicy::choose(const ModuleSpec& module, std::string_view n
     return {kind, fmt::format("{} lists {}", found->option, found->name)};
   }
   if (module.kind == ModuleKind::norm) return {leave, "norms are not quantized"};
+  if (module.kind == ModuleKind::raw) return {leave, "a bare parameter keeps its type"};
+  if (module.kind == ModuleKind::convolution) return {leave, "convolutions are not quantized"};
   if (module.kind == ModuleKind::embedding) return {leave, "embeddings are only looked up"};
   if (!quantization_) return {leave, spell_options("--quant none")};
   if (module.is_router) return {leave, "routers are not quantized"};
+  if (module.is_sensitive && !quantize_sensitive_) return {leave, "tiny and sensitive to error"};
   if (is_head && !quantize_head_) return {leave, "the head is protected"};
   return {quantize, is_head ? spell_options("--quantize-head") : "a linear layer"};
 }

@@ -85,6 +85,7 @@ class QuantPolicy {
   Compute compute_ = Compute::fast;
   bool dummy_weights_;
   bool quantize_head_;
+  bool quantize_sensitive_;
   std::vector<Selector> skipped_;
   std::vector<Selector> kept_;
   std::vector<std::string> notes_;

@@ -1,6 +1,7 @@
 #include "model/loading/sharding.h"
 
 #include <algorithm>
+#include <utility>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -16,7 +17,7 @@ void check_rank_count(const DecoderSpec& spec, int ranks) {
   std::vector<Partition> by_heads;
   for (const ModuleSpec& module : modules_of(spec)) {
     if (!module.sharding.is_row_parallel()) continue;
-    const Partition& inputs = module.sharding.partition;
+    const Partition& inputs = module.sharding.sections.front();
     if (inputs.max_ranks() < narrowest.max_ranks()) narrowest = inputs;
     if (inputs.heads != 0) by_heads.push_back(inputs);
   }
@@ -40,29 +41,49 @@ void assign_rank(LoadPlan& plan, int rank, int ranks) {
 }
 
 Shard::Shard(const DecoderSpec& whole, int rank, int ranks) : rank_(rank), ranks_(ranks) {
-  for (const ModuleSpec& module : modules_of(whole)) shardings_[module.id] = module.sharding;
+  for (const ModuleSpec& module : modules_of(whole)) modules_.emplace(module.id, module);
 }
 
 std::vector<Slice> slices_of(const LoadPlan& plan, const ModulePlan& module) {
   std::vector<Slice> slices;
   std::int64_t first = 0;
   for (const ModuleSpec& part : module.parts) {
-    Slice slice{part.id, {0, part.rows}, {0, part.cols}, module.format, part.has_bias};
+    Slice slice{part.id, {{0, part.rows}}, {0, part.cols}, module.format, part.has_bias};
     MatrixFormat& format = slice.format;
-    const Sharding sharding = plan.ranks > 1 ? part.sharding : Sharding();
-    if (sharding.is_column_parallel()) slice.rows = sharding.partition.range(plan.rank, plan.ranks);
-    if (sharding.is_row_parallel()) {
-      slice.cols = sharding.partition.range(plan.rank, plan.ranks);
-      slice.has_bias = part.has_bias && plan.rank == 0;
-      format.cols = slice.cols.count + (format.is_llm_int8() ? ops::kScaleColumns : 0);
-      format.block_size = quant::sliced_block_size(format.block_size, part.cols, slice.cols);
+    if (plan.ranks > 1 && !part.sharding.sections.empty()) {
+      const std::vector<Range> own = part.sharding.ranges(plan.rank, plan.ranks);
+      if (part.sharding.is_column_parallel() && !part.is_vector()) {
+        slice.rows = own;
+      } else {
+        slice.cols = own.front();
+      }
+      if (part.sharding.is_row_parallel()) {
+        slice.has_bias = part.has_bias && plan.rank == 0;
+        format.cols = slice.cols.count + (format.is_llm_int8() ? ops::kScaleColumns : 0);
+      }
+      if (part.sharding.is_row_parallel() || slice.rows.size() > 1)
+        format.block_size = quant::sliced_block_size(format.block_size, part.cols, slice.cols);
     }
-    slice.rows.first += first;
-    format.rows = slice.rows.count;
-    slices.push_back(slice);
+    for (Range& run : slice.rows) run.first += first;
+    format.rows = total_count(slice.rows);
+    slices.push_back(std::move(slice));
     first += part.rows;
   }
   return slices;
+}
+
+NormShard norm_shard_of(const LoadPlan& plan, const ModuleSpec& norm) {
+  const Partition& channels = norm.sharding.sections.front();
+  NormShard shard{.own = channels.range(plan.rank, plan.ranks),
+                  .channels = channels.size,
+                  .group_size = channels.size / norm.norm_groups};
+  for (int rank = 0; rank < plan.ranks; ++rank) {
+    const Range range = channels.range(rank, plan.ranks);
+    shard.splits_groups |=
+        range.first % shard.group_size != 0 || range.count % shard.group_size != 0;
+    shard.is_copy |= rank < plan.rank && range == shard.own;
+  }
+  return shard;
 }
 
 }  // namespace kbit

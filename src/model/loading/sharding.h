@@ -6,6 +6,7 @@
 
 #include "base/range.h"
 #include "model/loading/plan.h"
+#include "nn/parameters.h"
 
 namespace kbit {
 
@@ -19,23 +20,26 @@ class Shard {
   Shard(const DecoderSpec& whole, int rank, int ranks);
 
   int rank() const { return rank_; }
-  const Sharding& sharding_of(ModuleId module) const { return shardings_.at(module); }
+  const ModuleSpec& spec_of(ModuleId module) const { return modules_.at(module); }
+  const Sharding& sharding_of(ModuleId module) const { return spec_of(module).sharding; }
   /// This rank's outputs of a column-parallel module, or inputs of a row-parallel one.
-  Range range_of(ModuleId module) const {
-    return sharding_of(module).partition.range(rank_, ranks_);
+  std::vector<Range> ranges_of(ModuleId module) const {
+    return sharding_of(module).ranges(rank_, ranks_);
   }
+  /// The same for a module with one section.
+  Range range_of(ModuleId module) const { return ranges_of(module).at(0); }
 
  private:
-  std::map<ModuleId, Sharding> shardings_;
+  std::map<ModuleId, ModuleSpec> modules_;
   int rank_;
   int ranks_;
 };
 
-/// The rank's shard of one part of a linear module.
+/// The rank's shard of one part of a module.
 struct Slice {
   ModuleId id;
-  /// The rows and columns within the whole matrix, fused or not.
-  Range rows;
+  /// The runs of rows, and the columns, within the whole weight, fused or not.
+  std::vector<Range> rows;
   Range cols;
   /// The format may have more columns than `cols`: see ops::with_shared_int8_scale.
   MatrixFormat format;
@@ -43,5 +47,6 @@ struct Slice {
 };
 
 std::vector<Slice> slices_of(const LoadPlan& plan, const ModulePlan& module);
+NormShard norm_shard_of(const LoadPlan& plan, const ModuleSpec& norm);
 
 }  // namespace kbit

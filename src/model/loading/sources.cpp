@@ -1,8 +1,10 @@
 #include "model/loading/sources.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/interrupt.h"
+#include "nn/sharding.h"
 
 namespace kbit {
 namespace {
@@ -53,17 +55,30 @@ HostMatrix StoredSource::read(std::int64_t first_row, std::int64_t count) {
   return {cast_.data(), dtype(), count, cols()};
 }
 
-HostMatrix ColumnRange::read(std::int64_t first_row, std::int64_t count) {
-  if (cols() == whole_.cols()) return whole_.read(first_row, count);
+SlicedSource::SlicedSource(WeightSource& whole, std::span<const Range> runs, Range columns)
+    : WeightSource(whole.dtype(), total_count(runs), columns.count),
+      whole_(whole),
+      runs_(runs),
+      first_col_(columns.first) {}
+
+HostMatrix SlicedSource::read(std::int64_t first_row, std::int64_t count) {
+  if (runs_.size() == 1 && cols() == whole_.cols())
+    return whole_.read(runs_[0].first + first_row, count);
   const size_t element = size_of(dtype());
   band_.resize(count * cols() * element);
-  RowRange rows(whole_, first_row, count);
-  rows.for_each_band(1, [&](std::int64_t first, const HostMatrix& band) {
-    for (std::int64_t row = 0; row < band.rows; ++row) {
-      std::memcpy(&band_[(first + row) * cols() * element], band.row(row) + first_col_ * element,
-                  cols() * element);
-    }
-  });
+  std::byte* next = band_.data();
+  std::int64_t start = 0;
+  for (const Range& run : runs_) {
+    const std::int64_t from = std::max(first_row - start, std::int64_t{0});
+    const std::int64_t to = std::min(first_row + count - start, run.count);
+    start += run.count;
+    if (from >= to) continue;
+    RowRange part(whole_, run.first + from, to - from);
+    part.for_each_band(1, [&](std::int64_t /*first*/, const HostMatrix& band) {
+      for (std::int64_t row = 0; row < band.rows; ++row)
+        next = std::copy_n(band.row(row) + first_col_ * element, cols() * element, next);
+    });
+  }
   return {band_.data(), dtype(), count, cols()};
 }
 

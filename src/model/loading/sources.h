@@ -9,6 +9,7 @@
 
 #include "backend/matrix.h"
 #include "base/random.h"
+#include "base/range.h"
 #include "formats/safetensors.h"
 
 namespace kbit {
@@ -47,16 +48,17 @@ class RowRange final : public WeightSource {
   std::int64_t first_row_;
 };
 
-/// Some columns of another source.
-class ColumnRange final : public WeightSource {
+/// Some columns of some runs of rows of another source.
+class SlicedSource final : public WeightSource {
  public:
-  ColumnRange(WeightSource& whole, std::int64_t first_col, std::int64_t cols)
-      : WeightSource(whole.dtype(), whole.rows(), cols), whole_(whole), first_col_(first_col) {}
+  /// `runs` must outlive it.
+  SlicedSource(WeightSource& whole, std::span<const Range> runs, Range columns);
 
   HostMatrix read(std::int64_t first_row, std::int64_t count) override;
 
  private:
   WeightSource& whole_;
+  std::span<const Range> runs_;
   std::int64_t first_col_;
   std::vector<std::byte> band_;
 };

@@ -54,6 +54,8 @@ Group precision_group(LoadOptions& o) {
             "as mlp or model.layers.1.mlp");
   group.add("keep-in-fp32", names(o.keep_in_fp32), "Modules to leave unquantized and in float32");
   group.add("quantize-head", flag(o.quantize_head), "Quantize the LM head too");
+  group.add("quantize-sensitive", flag(o.quantize_sensitive),
+            "Quantize tiny gate and router matrices too, as --quantization-config does");
   return group;
 }
 

@@ -34,17 +34,19 @@ TensorShard shard_tensor(const Tensor& whole, Field field, ModuleId id, int part
   const Sharding& sharding = shard.sharding_of(id);
   if (sharding.is_column_parallel() && field != Field::a && field != Field::token_rows) {
     // Each part of a fused module is sharded separately.
-    const bool is_row = field == Field::magnitude || field == Field::bias;
+    const bool is_row =
+        field == Field::magnitude || field == Field::bias || shard.spec_of(id).is_vector();
     const std::int64_t step = is_row ? 1 : whole.cols();
     std::vector<Range> runs;
     std::int64_t outputs = 0;
     std::int64_t first = 0;
     for (int part = 0; part < parts; ++part) {
       const ModuleId own = id.sibling(part);
-      const Range range = shard.range_of(own);
-      runs.push_back({(first + range.first) * step, range.count * step});
-      outputs += range.count;
-      first += shard.sharding_of(own).partition.size;
+      for (const Range& range : shard.ranges_of(own)) {
+        runs.push_back({(first + range.first) * step, range.count * step});
+        outputs += range.count;
+      }
+      first += shard.sharding_of(own).size();
     }
     return {runs, is_row ? 1 : outputs, is_row ? outputs : whole.cols()};
   }
