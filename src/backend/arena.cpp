@@ -101,13 +101,13 @@ struct Arena::State {
   bool is_on_host = false;
 };
 
-Arena::Arena()
+Arena::Arena(size_t min_chunk_bytes)
     : Arena(
           [](size_t bytes) {
             const auto pages = std::make_shared<Pages>(bytes, Pages::Size::huge);
             return std::shared_ptr<std::byte>(pages, pages->data());
           },
-          size_t{512} << 20, 64) {
+          min_chunk_bytes, 64) {
   state_->is_on_host = true;
 }
 

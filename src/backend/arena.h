@@ -14,8 +14,10 @@ class Arena {
   /// Allocates a chunk, or returns null if there is no room.
   using Source = std::function<std::shared_ptr<std::byte>(size_t bytes)>;
 
+  static constexpr size_t kHostChunkBytes = size_t{512} << 20;
+
   /// An arena of host memory, aligned to a cache line.
-  Arena();
+  explicit Arena(size_t min_chunk_bytes = kHostChunkBytes);
   Arena(Source source, size_t min_chunk_bytes, size_t alignment);
 
   /// The result may outlive the arena. It is null if the source has no room.

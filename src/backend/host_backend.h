@@ -10,6 +10,9 @@ namespace kbit {
 /// The memory of the back ends that compute on the host.
 class HostBackend : public Backend {
  public:
+  /// The pool of temporaries grows by at least `chunk_bytes` of address space at a time.
+  explicit HostBackend(size_t chunk_bytes = Arena::kHostChunkBytes) : arena_(chunk_bytes) {}
+
   Capabilities capabilities() const override {
     return {.host_memory = true, .int8_kv_cache = true, .speculative_decoding = true};
   }

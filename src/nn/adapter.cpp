@@ -1,6 +1,8 @@
 // What is derived from an adapter's values once, rather than in every forward pass: packed LoRA
-// factors and DoRA's norms.
+// factors, the tables of the experts' factors, and DoRA's norms.
+#include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <numeric>
 
 #include "nn/linear.h"
@@ -99,6 +101,29 @@ std::vector<PackedLora> packed_parts(ModuleId id, const ModuleAdapter& own,
   return packed;
 }
 
+ExpertLora expert_lora_of(const Lora& lora) {
+  const auto gradient_of = [](const Value& v) { return v.gradient ? *v.gradient : Tensor(); };
+  return {lora.a.data,       lora.b.data,         lora.scale,         lora.a_transposed,
+          lora.b_transposed, gradient_of(lora.a), gradient_of(lora.b)};
+}
+
+/// Fills ModuleAdapter::all_experts. The experts of one module and layer are adjacent in the map.
+void group_experts(Adapter& adapter, const Parameters& parameters) {
+  for (auto next = adapter.begin(); next != adapter.end();) {
+    const auto first = next;
+    const ModuleId beyond{first->first.name, first->first.layer + 1};
+    next = adapter.lower_bound(beyond);
+    if (first->first.expert < 0) continue;
+    std::vector<ExpertLora>& all = first->second.all_experts;
+    all.clear();
+    if (!std::all_of(first, next, [](const auto& entry) { return entry.second.is_plain_lora(); }))
+      continue;
+    all.resize(std::prev(parameters.matrices.lower_bound(beyond))->first.expert + 1);
+    for (auto entry = first; entry != next; ++entry)
+      all[entry->first.expert] = expert_lora_of(*entry->second.lora);
+  }
+}
+
 }  // namespace
 
 void append_rows(std::vector<AdapterSegment>& segments, const Adapter* adapter, std::int64_t rows) {
@@ -113,7 +138,7 @@ void prepare_adapter(Adapter& adapter, const Parameters& parameters) {
   for (auto& [id, own] : adapter) {
     if (!own.lora) continue;
     Lora& lora = *own.lora;
-    if (own.is_plain_lora() && !lora.a.requires_grad() && !lora.b.requires_grad())
+    if (id.expert < 0 && own.is_plain_lora() && !lora.a.requires_grad() && !lora.b.requires_grad())
       lora.packed = packed_parts(id, own, parameters);
     if (!lora.packed.empty()) continue;
     if (!lora.a.requires_grad())
@@ -122,6 +147,7 @@ void prepare_adapter(Adapter& adapter, const Parameters& parameters) {
       lora.b_transposed = lora.a.data.backend().transposed_copy(lora.b.data);
     if (lora.magnitude) compute_dora_norms(id, own, parameters);
   }
+  group_experts(adapter, parameters);
 }
 
 }  // namespace kbit

@@ -53,6 +53,9 @@ struct ModuleAdapter {
   std::vector<TokenId> tokens;
   /// The token id of the first row in this rank's shard of the head.
   TokenId first_token = 0;
+  /// Decoder::prepare gives the first adapted expert of a layer the factors of all its experts for
+  /// this module, unless the adapter does more to one of them than plain LoRA.
+  std::vector<ExpertLora> all_experts;
 
   bool is_plain_lora() const { return lora && !lora->magnitude && !lora->bias && !weight && !bias; }
 };

@@ -82,31 +82,6 @@ Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout&
   return y;
 }
 
-TopK moe_route(Tape& tape, const Value& logits, int top_k, bool renormalize) {
-  const Routing routing = logits.data.backend().moe_route(logits.data, top_k, renormalize);
-  TopK chosen{routing.experts, {routing.weights}};
-  if (!tape.needs_grad(logits)) return chosen;
-  tape.record(chosen.weights, [logits, routing, renormalize](const Tensor& dy) {
-    GradientSlot(logits).add(
-        dy.backend().moe_route_backward(logits.data, routing, renormalize, dy));
-  });
-  return chosen;
-}
-
-Value moe_combine(Tape& tape, const Value& y, const Value& weights, const Value& residual) {
-  Value combined{y.data.backend().moe_combine(y.data, weights.data, residual.data)};
-  if (!tape.needs_grad(y, weights, residual)) return combined;
-  tape.record(combined, [dx = GradientSlot(y), d_residual = GradientSlot(residual),
-                         saved = tape.save(y.data), weights](const Tensor& dy) {
-    const auto [d_rows, d_weights] =
-        dy.backend().moe_combine_backward(Tape::restore(saved), weights.data, dy);
-    dx.add(d_rows);
-    GradientSlot(weights).add(d_weights);
-    d_residual.add(dy);
-  });
-  return combined;
-}
-
 Value checkpoint(Tape& tape, const Value& x,
                  const std::function<Value(Tape&, const Value&)>& block) {
   Tape off;

@@ -86,14 +86,6 @@ void apply_rope(Tape& tape, Value& qkv, const AttentionShape& shape, const Tenso
 Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout& layout,
                 const AttentionParams& params);
 
-/// A Routing whose weights can take a gradient.
-struct TopK {
-  Tensor experts;
-  Value weights;
-};
-TopK moe_route(Tape& tape, const Value& logits, int top_k, bool renormalize);
-Value moe_combine(Tape& tape, const Value& y, const Value& weights, const Value& residual);
-
 /// Activation checkpointing: runs `block` saving only its input, and again in the backward pass.
 Value checkpoint(Tape& tape, const Value& x,
                  const std::function<Value(Tape&, const Value&)>& block);

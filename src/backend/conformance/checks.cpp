@@ -15,6 +15,7 @@ ConformanceReport check_conformance(Backend& backend, Effort effort) {
   conformance::check_recurrent(checks);
   conformance::check_training(checks);
   conformance::check_lora(checks);
+  conformance::check_experts(checks);
   conformance::check_optimizers(backend, report);
   return report;
 }

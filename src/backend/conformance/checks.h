@@ -99,6 +99,7 @@ void check_layers(Checks& checks);
 void check_recurrent(Checks& checks);
 void check_training(Checks& checks);
 void check_lora(Checks& checks);
+void check_experts(Checks& checks);
 void check_optimizers(Backend& backend, ConformanceReport& report);
 
 }  // namespace kbit::conformance

@@ -80,16 +80,6 @@ void check_unfused(Checks& checks) {
       return joined({table, flipped});
     });
   }
-  for (const bool renormalize : {false, true}) {
-    checks.compare("MoE, backward", {1e-6, 5e-6}, [&](Backend& backend, Random& random) {
-      const Tensor logits = random_tensor(backend, random, 3, 40);
-      const Routing routing = backend.moe_route(logits, 4, renormalize);
-      const Tensor y = random_tensor(backend, random, 12, 21);
-      const auto [d_rows, d_weights] =
-          backend.moe_combine_backward(y, routing.weights, random_tensor(backend, random, 3, 21));
-      return joined({d_rows, backend.moe_route_backward(logits, routing, renormalize, d_weights)});
-    });
-  }
 }
 
 /// Two adapters, of which the second leaves a member alone, and a row between them without any.

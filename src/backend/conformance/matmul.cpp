@@ -249,7 +249,7 @@ void check_moe(Checks& checks, Compute compute) {
                      Floats logits = random_normal(random, tokens * kExperts);
                      logits[1] = logits[3];
                      const auto [experts, routing_weights] =
-                         backend.moe_route(backend.upload(logits, tokens), kTopK, tokens == 2);
+                         backend.moe_route(backend.upload(logits, tokens), {.top_k = kTopK, .renormalize = tokens == 2}, {});
                      const Tensor x = backend.upload(random_normal(random, tokens * 64), tokens);
                      const Tensor hidden = backend.grouped_linear(
                          x, experts, gate_up, {.activation = Activation::silu, .gated = true});

@@ -3,18 +3,20 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <numeric>
+#include <cstring>
 
 #include "backend/cpu/isa.h"
 #include "base/clock.h"
+#include "base/error.h"
 
 namespace kbit::cpu {
 
 CpuBackend::CpuBackend(std::string_view isa, int threads)
     : CpuBackend(isa, kernels_for(isa), threads) {}
 
-CpuBackend::CpuBackend(std::string_view isa, const Kernels& kernels, int threads)
-    : isa_(isa), machine_(kernels, threads) {}
+CpuBackend::CpuBackend(std::string_view isa, const Kernels& kernels, int threads,
+ size_t chunk_bytes)
+    : HostBackend(chunk_bytes), isa_(isa), machine_(kernels, threads) {}
 
 DeviceInfo CpuBackend::info() const {
   return {.device = "cpu", .isa = isa_, .threads = machine_.pool.size()};
@@ -63,6 +65,45 @@ void CpuBackend::for_rows(std::int64_t rows, std::int64_t cols,
   machine_.for_each(rows, cols, [&](std::int64_t row, int) { body(row); });
 }
 
+void CpuBackend::release_unused_memory() {
+  HostBackend::release_unused_memory();
+  for (const auto& worker : workers_) worker->release_unused_memory();
+}
+
+void CpuBackend::clear(const Tensor& target) {
+  constexpr size_t kRunBytes = 1 << 20;
+  const size_t bytes = target.bytes();
+  machine_.pool.run(divide_up(static_cast<std::int64_t>(bytes), kRunBytes), [&](std::int64_t run, int) {
+    const size_t first = run * kRunBytes;
+    std::memset(target.data<std::byte>() + first, 0, std::min(kRunBytes, bytes - first));
+  });
+}
+
+Tensor CpuBackend::gather_rows(const Tensor& table, const Tensor& indices) {
+  const std::int32_t* ids = indices.data<std::int32_t>();
+  for (std::int64_t row = 0; row < indices.rows(); ++row)
+    KBIT_CHECK(ids[row] >= 0 && ids[row] < table.rows());
+  const HostMatrix source{table.data<std::byte>(), table.dtype(), table.rows(), table.cols()};
+  Tensor y = temporary(DType::float32, indices.rows(), table.cols());
+  machine_.for_each(y.rows(), y.cols(), [&](std::int64_t row, int) {
+    convert(source.row(ids[row]), source.dtype, y.data<float>(row), DType::float32, y.cols());
+  });
+  return y;
+}
+
+void CpuBackend::scatter_add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) {
+  // Indices may repeat, so the threads divide the columns.
+  const std::int64_t width = round_up(divide_up(dy.cols(), machine_.pool.size()), 256);
+  machine_.for_each(divide_up(dy.cols(), width), dy.rows() * width, [&](std::int64_t run, int) {
+    const std::int64_t first = run * width;
+    for (std::int64_t row = 0; row < dy.rows(); ++row) {
+      float* sum = table.data<float>(indices.data<std::int32_t>()[row]) + first;
+      machine_.kernels.scale_add(dy.data<float>(row) + first, 1, sum,
+                                 std::min(width, dy.cols() - first), sum);
+    }
+  });
+}
+
 Tensor CpuBackend::scale_add(const Tensor& x, float factor, const Tensor& other) {
   const auto zone = machine_.zone("copies");
   Tensor y = temporary(DType::float32, x.rows(), x.cols());
@@ -104,45 +145,6 @@ void CpuBackend::apply_rope(const Tensor& qkv, const AttentionShape& shape, cons
            table.data<float>(row), static_cast<int>(table.cols() / 2),
            direction == RopeDirection::forward ? 1.0F : -1.0F);
   });
-}
-
-Routing CpuBackend::moe_route(const Tensor& logits, int top_k, bool renormalize) {
-  const auto zone = machine_.zone("moe routing");
-  Routing routing{temporary(DType::int32, logits.rows(), top_k),
-                  temporary(DType::float32, logits.rows(), top_k)};
-  const std::int64_t count = logits.cols();
-  machine_.for_each(logits.rows(), count * top_k, [&](std::int64_t row, int) {
-    const float* z = logits.data<float>(row);
-    std::int32_t* best = routing.experts.data<std::int32_t>(row);
-    for (int expert = 0; expert < count; ++expert) {
-      int place = std::min(expert, top_k);
-      for (; place > 0 && z[expert] > z[best[place - 1]]; --place) {
-        if (place < top_k) best[place] = best[place - 1];
-      }
-      if (place < top_k) best[place] = expert;
-    }
-    const float top = machine_.kernels.largest(z, count);
-    const std::span weights(routing.weights.data<float>(row), top_k);
-    for (int i = 0; i < top_k; ++i) weights[i] = std::exp(z[best[i]] - top);
-    const float total = renormalize ? std::accumulate(weights.begin(), weights.end(), 0.0F)
-                                    : machine_.kernels.sum_exp(z, count, top, 1, -HUGE_VALF);
-    for (float& weight : weights) weight /= total;
-  });
-  return routing;
-}
-
-Tensor CpuBackend::moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) {
-  const auto zone = machine_.zone("moe routing");
-  Tensor combined = temporary(DType::float32, weights.rows(), y.cols());
-  machine_.for_each(combined.rows(), weights.cols() * y.cols(), [&](std::int64_t row, int) {
-    float* sum = combined.data<float>(row);
-    for (std::int64_t k = 0; k < weights.cols(); ++k) {
-      machine_.kernels.scale_add(y.data<float>(row * weights.cols() + k),
-                                 weights.data<float>(row)[k],
-                                 k == 0 ? residual.data<float>(row) : sum, y.cols(), sum);
-    }
-  });
-  return combined;
 }
 
 }  // namespace kbit::cpu

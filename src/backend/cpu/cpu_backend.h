@@ -89,7 +89,8 @@ inline RowNorm row_norm(const Norm& norm) {
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(std::string_view isa, int threads);
-  CpuBackend(std::string_view isa, const Kernels& kernels, int threads);
+  CpuBackend(std::string_view isa, const Kernels& kernels, int threads,
+ size_t chunk_bytes = Arena::kHostChunkBytes);
 
   DeviceInfo info() const override;
   /// This is for host code that calls the kernels directly.
@@ -97,6 +98,8 @@ class CpuBackend final : public HostBackend {
   double measure_bandwidth() override;
   double measure_dot_rate() override;
   void set_profile(Profile* profile) override { machine_.profile = profile; }
+  void release_unused_memory() override;
+  void clear(const Tensor& target) override;
 
   double sum_of_squares(std::span<const Tensor> tensors) override;
   void optimize(const Tensor& parameter, const Tensor& gradient, std::int64_t first_block,
@@ -114,6 +117,8 @@ class CpuBackend final : public HostBackend {
                                          int blocks) override;
   std::uint64_t kv_block_bytes(const AttentionShape& shape, DType dtype) const override;
 
+  Tensor gather_rows(const Tensor& table, const Tensor& indices) override;
+  void scatter_add_rows(const Tensor& dy, const Tensor& indices, const Tensor& table) override;
   Tensor scale_add(const Tensor& x, float factor, const Tensor& other) override;
   Tensor normalize(const Tensor& x, const Norm& norm) override;
   Tensor linear(const Tensor& x, std::span<const Weights> group,
@@ -125,10 +130,12 @@ class CpuBackend final : public HostBackend {
   void store_kv(const Tensor& x, KvCache& cache, const BatchLayout& layout) override;
   Tensor attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
                 const AttentionParams& params) override;
-  Routing moe_route(const Tensor& logits, int top_k, bool renormalize) override;
+  Routing moe_route(const Tensor& logits, const RouterParams& params, const RouterTensors& tensors) override;
   Tensor grouped_linear(const Tensor& x, const Tensor& choices,
                         std::span<const std::vector<Weights>> groups,
                         const LinearOptions& options) override;
+  Tensor clamped_swiglu(const Tensor& y, const ClampedSwiglu& params) override;
+  Tensor clamped_swiglu_backward(const Tensor& y, const ClampedSwiglu& params, const Tensor& dy) override;
   Tensor moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) override;
 
   bool fuses_lora(std::span<const Weights> group, std::int64_t rank, bool is_packed) const override;
@@ -182,10 +189,13 @@ class CpuBackend final : public HostBackend {
  private:
   void for_rows(std::int64_t rows, std::int64_t cols,
                 const std::function<void(std::int64_t row)>& body) override;
+  void for_each_expert(std::span<const ExpertRun> runs, const ExpertTask& task) override;
   std::shared_ptr<CpuMatrix> new_matrix(const MatrixFormat& format);
 
   std::string isa_;
   Machine machine_;
+  /// For `for_each_expert`: a single-threaded back end, with its own pool of memory, for each thread.
+  std::vector<std::unique_ptr<CpuBackend>> workers_;
   // Matrices lie one after the other on huge pages, in the order that a forward pass reads them.
   std::shared_ptr<Pages> arena_;
   size_t arena_used_ = 0;

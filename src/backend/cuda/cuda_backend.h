@@ -3,8 +3,10 @@
 #include <array>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "backend/backend.h"
+#include "backend/cuda/kernels/moe.h"
 #include "backend/cuda/kernels/optimizer.h"
 #include "backend/cuda/memory.h"
 #include "backend/cuda/stream.h"
@@ -82,10 +84,13 @@ class CudaBackend final : public Backend {
   Tensor attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
                 const AttentionParams& params) override;
 
-  Routing moe_route(const Tensor& logits, int top_k, bool renormalize) override;
+  Routing moe_route(const Tensor& logits, const RouterParams& params, const RouterTensors& tensors) override;
   Tensor grouped_linear(const Tensor& x, const Tensor& choices,
                         std::span<const std::vector<Weights>> groups,
                         const LinearOptions& options) override;
+  void add_grouped_lora(const Tensor& x, const Tensor& choices, std::span<const GroupedLora> updates, const Tensor& y) override;
+  Tensor clamped_swiglu(const Tensor& y, const ClampedSwiglu& params) override;
+  Tensor clamped_swiglu_backward(const Tensor& y, const ClampedSwiglu& params, const Tensor& dy) override;
   Tensor moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) override;
 
   bool fuses_lora(std::span<const Weights> group, std::int64_t rank, bool is_packed) const override;
@@ -111,7 +116,7 @@ class CudaBackend final : public Backend {
   Tensor attention_backward(const Tensor& qkv, const AttentionShape& shape,
                             const BatchLayout& layout, const AttentionParams& params,
                             const Tensor& dy) override;
-  Tensor moe_route_backward(const Tensor& logits, const Routing& routing, bool renormalize,
+  Tensor moe_route_backward(const Tensor& logits, const RouterParams& params, const Routing& routing,
                             const Tensor& dy) override;
   std::pair<Tensor, Tensor> moe_combine_backward(const Tensor& y, const Tensor& weights,
                                                  const Tensor& dy) override;
@@ -153,6 +158,8 @@ class CudaBackend final : public Backend {
   /// The values of NF4's codes, and of FP4's.
   Tensor books_;
   std::map<const quant::DynamicMap*, std::array<Tensor, 2>> moment_maps_;
+  /// Scratch space that is kept between calls, so that a decode step allocates nothing.
+  std::vector<ExpertFactors> expert_factors_;
 };
 
 }  // namespace kbit::cuda

@@ -1,5 +1,4 @@
-// The operations that work on each row by itself: element-wise ones, norms, RoPE and MoE routing.
-#include "backend/cuda/kernels/moe.h"
+// The operations that work on each row by itself: element-wise ones, norms and RoPE.
 #include "backend/cuda/matmul.h"
 #include "base/error.h"
 
@@ -22,13 +21,6 @@ void for_query_and_key_norms(const Tensor& qkv, const AttentionShape& shape, con
                              const Norm& keys, const Visitor& visit) {
   visit(span_of(queries, qkv.rows(), shape.heads), 0);
   visit(span_of(keys, qkv.rows(), shape.kv_heads), shape.query_width());
-}
-
-MoeRoute route_of(const Tensor& logits, const Routing& routing, bool renormalize) {
-  return {
-      logits.data<float>(),           narrow(logits.rows()), narrow(logits.cols()),
-      narrow(routing.weights.cols()), renormalize,           routing.experts.data<std::int32_t>(),
-      routing.weights.data<float>()};
 }
 
 }  // namespace
@@ -169,42 +161,6 @@ void CudaBackend::apply_rope(const Tensor& qkv, const AttentionShape& shape, con
                             shape.head_dim, pairs, style == RopeStyle::interleaved,
                             direction == RopeDirection::forward ? 1.0F : -1.0F},
                   {threads_for(qkv.rows() * pairs).x, divide_up(heads, ApplyRope::kHeads)});
-}
-
-Routing CudaBackend::moe_route(const Tensor& logits, int top_k, bool renormalize) {
-  Routing routing{temporary(DType::int32, logits.rows(), top_k),
-                  temporary(DType::float32, logits.rows(), top_k)};
-  stream_->launch(route_of(logits, routing, renormalize), warps_for(logits.rows()));
-  return routing;
-}
-
-Tensor CudaBackend::moe_route_backward(const Tensor& logits, const Routing& routing,
-                                       bool renormalize, const Tensor& dy) {
-  Tensor dx = temporary(DType::float32, logits.rows(), logits.cols());
-  stream_->launch(
-      MoeRouteBackward{route_of(logits, routing, renormalize), dy.data<float>(), dx.data<float>()},
-      warps_for(logits.rows()));
-  return dx;
-}
-
-Tensor CudaBackend::moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) {
-  Tensor combined = temporary(DType::float32, weights.rows(), y.cols());
-  stream_->launch(
-      MoeCombine{rows_of(y), weights.data<float>(), narrow(weights.cols()), rows_of(residual),
-                 rows_of(combined), narrow(combined.rows()), narrow(combined.cols())},
-      vec8s_for(combined.rows(), combined.cols()));
-  return combined;
-}
-
-std::pair<Tensor, Tensor> CudaBackend::moe_combine_backward(const Tensor& y, const Tensor& weights,
-                                                            const Tensor& dy) {
-  Tensor d_rows = temporary(DType::float32, y.rows(), y.cols());
-  Tensor d_weights = temporary(DType::float32, weights.rows(), weights.cols());
-  stream_->launch(MoeCombineBackward{rows_of(y), weights.data<float>(), narrow(weights.cols()),
-                                     rows_of(dy), rows_of(d_rows), d_weights.data<float>(),
-                                     narrow(y.rows()), narrow(y.cols())},
-                  warps_for(y.rows()));
-  return {d_rows, d_weights};
 }
 
 }  // namespace kbit::cuda

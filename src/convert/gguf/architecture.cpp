@@ -87,7 +87,7 @@ std::string missing_in(const GgufArchitecture& architecture, const LoadPlan& pla
       return "biases on the attention's output or the MLP";
     if ((moe != nullptr) != has_experts || (!has_experts && architecture.name.ends_with("moe")))
       return "layers without experts";
-    if (moe != nullptr && !moe->renormalize) return "norm_topk_prob turned off";
+    if (moe != nullptr && !moe->routing.renormalize) return "norm_topk_prob turned off";
     const bool is_nope =
         architecture.nope_period != 0 && (layer + 1) % architecture.nope_period == 0;
     if (!spec.ropes.empty() && attention.rope.has_value() == is_nope)
@@ -248,7 +248,7 @@ void GgufArchitecture::describe(const DecoderSpec& spec, int context,
   }
   if (moe != nullptr) {
     keys.size("expert_count", moe->experts);
-    keys.size("expert_used_count", moe->top_k);
+    keys.size("expert_used_count", moe->routing.top_k);
     keys.size("expert_feed_forward_length", mlp.width);
   }
   describe_rope(spec, keys);

@@ -13,7 +13,6 @@ namespace {
 constexpr int kMaxLayers = 4096;
 constexpr int kMaxHeads = 4096;
 constexpr int kMaxHeadDim = 4096;
-constexpr int kMaxTotalExperts = 1 << 16;
 
 Activation read_activation(const Config& config) {
   const std::string name = config.get<std::string>("hidden_act").value_or("silu");
@@ -59,6 +58,11 @@ std::string_view llama_name(ModuleName name) {
       {MoeSpec::kExpertGate, "model.layers.{0}.mlp.experts.{1}.gate_proj"},
       {MoeSpec::kExpertUp, "model.layers.{0}.mlp.experts.{1}.up_proj"},
       {MoeSpec::kExpertDown, "model.layers.{0}.mlp.experts.{1}.down_proj"},
+      {MoeSpec::kSelectionBias, "model.layers.{0}.mlp.gate.e_score_correction_bias"},
+      {MoeSpec::kSharedGate, "model.layers.{0}.mlp.shared_experts.gate_proj"},
+      {MoeSpec::kSharedUp, "model.layers.{0}.mlp.shared_experts.up_proj"},
+      {MoeSpec::kSharedDown, "model.layers.{0}.mlp.shared_experts.down_proj"},
+      {MoeSpec::kSharedOutputGate, "model.layers.{0}.mlp.shared_expert_gate"},
       {ModuleName::final_norm, "model.norm"},
       {ModuleName::head, "lm_head"},
   };
@@ -125,15 +129,6 @@ void read_layer_windows(DecoderSpec& spec, const Config& config,
       attentions[i].get().window = config.size("sliding_window");
     }
   }
-}
-
-MoeSpec read_moe(const DecoderSpec& spec, const Config& config, const std::string& count_key) {
-  MoeSpec moe;
-  moe.expert = *spec.layers[0].find<MlpSpec>();
-  moe.experts =
-      config.size(count_key, std::nullopt, kMaxTotalExperts / static_cast<int>(spec.layers.size()));
-  moe.top_k = config.size("num_experts_per_tok", std::nullopt, moe.experts);
-  return moe;
 }
 
 extern const Family kLlama{.model_type = "llama",

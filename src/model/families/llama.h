@@ -25,7 +25,5 @@ void read_sliding_window(DecoderSpec& spec, const Config& config);
 /// chooses them.
 void read_layer_windows(DecoderSpec& spec, const Config& config,
                         const std::function<bool(int layer)>& slides);
-/// A mixture of experts that are like the first layer's MLP. `count_key` gives their number.
-MoeSpec read_moe(const DecoderSpec& spec, const Config& config, const std::string& count_key);
 
 }  // namespace kbit

@@ -1,5 +1,6 @@
 // Mistral is Llama with a sliding window. Mixtral has a mixture of experts in place of each MLP.
 #include "model/families/llama.h"
+#include "model/families/moe_config.h"
 
 namespace kbit {
 namespace {
@@ -13,7 +14,7 @@ DecoderSpec describe_mistral(const Config& config) {
 
 DecoderSpec describe_mixtral(const Config& config) {
   DecoderSpec spec = describe_mistral(config);
-  const MoeSpec moe = read_moe(spec, config, "num_local_experts");
+  const MoeSpec moe = read_moe(config, *spec.layers[0].find<MlpSpec>(), "num_local_experts");
   for (LayerSpec& layer : spec.layers) layer.blocks.back() = moe;
   return spec;
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "model/families/llama.h"
+#include "model/families/moe_config.h"
 
 namespace kbit {
 namespace {
@@ -37,8 +38,8 @@ DecoderSpec describe_qwen3_moe(const Config& config) {
   const bool slides = config.flag("use_sliding_window") && config.has("sliding_window");
   read_layer_windows(spec, config, [&](int) { return slides; });
   MoeSpec moe =
-      read_moe(spec, config, config.has("num_local_experts") ? "num_local_experts" : "num_experts");
-  moe.renormalize = config.flag("norm_topk_prob");
+      read_moe(config, *spec.layers[0].find<MlpSpec>(), config.has("num_local_experts") ? "num_local_experts" : "num_experts");
+  moe.routing.renormalize = config.flag("norm_topk_prob");
   const auto dense = config.list<int>("mlp_only_layers");
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
     if ((i + 1) % config.size("decoder_sparse_step", 1) != 0 || std::ranges::count(dense, i) > 0)

@@ -32,14 +32,14 @@ class Mlp final : public Block {
 }  // namespace
 
 void MlpSpec::list_projections(ModuleList& list, ModuleName gate, ModuleName up,
-                               ModuleName down) const {
+                               ModuleName down, int outer) const {
   const Partition inner{width};
   if (gated) {
-    list.column_parallel({{gate, inner}, {up, inner}}, bias);
+    list.column_parallel({{gate, inner}, {up, inner}}, bias, outer);
   } else {
-    list.column_parallel({{up, inner}}, bias);
+    list.column_parallel({{up, inner}}, bias, outer);
   }
-  list.row_parallel(down, inner, bias);
+  list.row_parallel(down, inner, bias, outer);
 }
 
 void MlpSpec::list_modules(ModuleList& list) const {
