@@ -111,6 +111,8 @@ struct TrainOptions : RowOptions, OptimizerOptions {
   double lora_dropout = 0;
   /// Empty means "all-linear".
   std::vector<std::string> lora_target_modules;
+  /// Stacked MoE experts and routers, which PEFT adapts as parameters.
+  std::vector<std::string> lora_target_parameters;
   std::vector<std::string> lora_modules_to_save;
   /// JSON objects, from a regular expression to a rank or an alpha.
   std::string lora_rank_pattern;

@@ -60,8 +60,8 @@ Value GroupedLinear::operator()(const Value& x, const Tensor& choices, const Mod
     return expert_by_expert(x, choices, mode, {.activation = activation, .gated = gated});
   if (!is_grouped) {
     return mode.per_segment([&](const AdapterSegment& segment, const Mode& own) {
-      return (*this)({segment_rows(x, segment)}, choices.slice(segment.first_row, segment.rows), own,
-                     activation, gated);
+      return (*this)({segment_rows(x, segment)}, choices.slice(segment.first_row, segment.rows),
+                     own, activation, gated);
     });
   }
 
@@ -70,7 +70,8 @@ Value GroupedLinear::operator()(const Value& x, const Tensor& choices, const Mod
     return {backend.grouped_linear(input.data, choices, groups_, options)};
   const Value y = ops::grouped_linear(mode.tape, input, choices, groups_, updates->all());
   for (const AdapterSegment& segment : mode.segments) {
-    backend.add_grouped_lora(segment_rows(input, segment), choices.slice(segment.first_row, segment.rows),
+    backend.add_grouped_lora(segment_rows(input, segment),
+                             choices.slice(segment.first_row, segment.rows),
                              updates_of(segment.adapter, mode)->all(), segment_rows(y, segment));
   }
   return ops::activate(mode.tape, y, options);

@@ -41,7 +41,10 @@ Range heads_of_rank(int heads, int groups, int rank, int ranks) {
 }  // namespace
 
 Range Partition::range(int rank, int ranks) const {
-  if (heads == 0) return aligned_part_of(size, rank, ranks);
+  if (heads == 0) {
+    const Range channels = aligned_part_of(size / channel_size, rank, ranks);
+    return {channels.first * channel_size, channels.count * channel_size};
+  }
   const Range own = heads_of_rank(heads, groups, rank, ranks);
   const std::int64_t head_dim = size / heads;
   return {own.first * head_dim, own.count * head_dim};

@@ -19,10 +19,12 @@ struct Partition {
   /// The heads form this many equal groups, such as the query heads of one KV head. With more
   /// ranks than groups, several ranks divide a group's heads, or each hold a group of one head.
   int groups = 0;
+  /// Without heads: each channel takes this many adjacent places, and the 64 counts channels.
+  int channel_size = 1;
 
   Range range(int rank, int ranks) const;
   /// The largest number of ranks whose ranges do not overlap.
-  std::int64_t max_ranks() const { return heads != 0 ? heads : size; }
+  std::int64_t max_ranks() const { return heads != 0 ? heads : size / channel_size; }
   /// Whether all ranks get the same number of heads.
   bool has_equal_heads(int ranks) const {
     return groups % ranks == 0 || (ranks % groups == 0 && heads % ranks == 0);

@@ -46,6 +46,7 @@ LoraSettings lora_settings(const TrainOptions& options) {
                         .alpha_pattern = read_patterns<float>(spell_options("--lora-alpha-pattern"),
                                                               options.lora_alpha_pattern)};
   if (!options.lora_target_modules.empty()) settings.target_modules = options.lora_target_modules;
+  settings.target_parameters = options.lora_target_parameters;
   return settings;
 }
 

@@ -265,6 +265,7 @@ TEST(Conformance, NoticesOneMisplacedWeight) {
     // One term hardly moves the slope, and can hide in what a loose limit allows for rounding.
     if (check.kernel.ends_with(": bias") || check.limit > 0.05) continue;
     const bool prepares_input = check.kernel == "epilogue" || check.kernel == "MoE: exact" ||
+                                check.kernel == "MoE: LoRA and backward" ||
                                 check.kernel == "multi-LoRA" ||
                                 check.kernel.starts_with("LM head and loss") ||
                                 (check.kernel.find("matmul") != std::string::npos &&

@@ -118,7 +118,7 @@ def test_contradictions_name_both_options(kbit, first, second):
 @pytest.mark.parametrize(
     "words",
     [
-        "train m --lora-target-parameters experts",
+        "train m --loss-type dft",
         "train m --label-smoothing-factor 0.1",
     ],
 )

@@ -234,29 +234,29 @@ void check_moe(Checks& checks, Compute compute) {
   constexpr int kExperts = 5;
   constexpr int kTopK = 3;
   for (const int tokens : {1, 2, checks.thorough ? 70 : 14}) {
-    checks.compare(fast ? "MoE: fast" : "MoE: exact",
-                   fast ? Limit{0.15, 0.1, 0.07} : Limit{5e-6, 3e-5},
-                   [&](Backend& backend, Random& random) {
-                     const auto expert = [&](std::int64_t rows, std::int64_t cols) {
-                       return biased_weights(backend, random, rows, cols, compute);
-                     };
-                     std::vector<std::vector<Weights>> gate_up;
-                     std::vector<std::vector<Weights>> down;
-                     for (int i = 0; i < kExperts; ++i) {
-                       gate_up.push_back({expert(32, 64), expert(32, 64)});
-                       down.push_back({expert(64, 32)});
-                     }
-                     Floats logits = random_normal(random, tokens * kExperts);
-                     logits[1] = logits[3];
-                     const auto [experts, routing_weights] =
-                         backend.moe_route(backend.upload(logits, tokens), {.top_k = kTopK, .renormalize = tokens == 2}, {});
-                     const Tensor x = backend.upload(random_normal(random, tokens * 64), tokens);
-                     const Tensor hidden = backend.grouped_linear(
-                         x, experts, gate_up, {.activation = Activation::silu, .gated = true});
-                     const Tensor y = backend.grouped_linear(hidden, experts, down, {});
-                     return backend.download<float>(
-                         backend.moe_combine(y, routing_weights, tokens > 1 ? x : Tensor()));
-                   });
+    checks.compare(
+        fast ? "MoE: fast" : "MoE: exact", fast ? Limit{0.15, 0.1, 0.07} : Limit{5e-6, 3e-5},
+        [&](Backend& backend, Random& random) {
+          const auto expert = [&](std::int64_t rows, std::int64_t cols) {
+            return biased_weights(backend, random, rows, cols, compute);
+          };
+          std::vector<std::vector<Weights>> gate_up;
+          std::vector<std::vector<Weights>> down;
+          for (int i = 0; i < kExperts; ++i) {
+            gate_up.push_back({expert(32, 64), expert(32, 64)});
+            down.push_back({expert(64, 32)});
+          }
+          Floats logits = random_normal(random, tokens * kExperts);
+          logits[1] = logits[3];
+          const auto [experts, routing_weights] = backend.moe_route(
+              backend.upload(logits, tokens), {.top_k = kTopK, .renormalize = tokens == 2}, {});
+          const Tensor x = backend.upload(random_normal(random, tokens * 64), tokens);
+          const Tensor hidden = backend.grouped_linear(
+              x, experts, gate_up, {.activation = Activation::silu, .gated = true});
+          const Tensor y = backend.grouped_linear(hidden, experts, down, {});
+          return backend.download<float>(
+              backend.moe_combine(y, routing_weights, tokens > 1 ? x : Tensor()));
+        });
   }
 }
 

@@ -19,7 +19,8 @@ void check_routing(Checks& checks) {
       const Tensor logits = random_tensor(backend, random, 3, kExperts);
       const Tensor extra = random_tensor(backend, random, 1, kExperts, 0.5F);
       const Routing routing = backend.moe_route(
-          logits, params, params.score == kSigmoid ? RouterTensors{extra} : RouterTensors{{}, extra});
+          logits, params,
+          params.score == kSigmoid ? RouterTensors{extra} : RouterTensors{{}, extra});
       const Tensor dy = random_tensor(backend, random, 3, params.top_k);
       return joined({routing.weights, backend.moe_route_backward(logits, params, routing, dy)});
     });

@@ -15,7 +15,7 @@ CpuBackend::CpuBackend(std::string_view isa, int threads)
     : CpuBackend(isa, kernels_for(isa), threads) {}
 
 CpuBackend::CpuBackend(std::string_view isa, const Kernels& kernels, int threads,
- size_t chunk_bytes)
+                       size_t chunk_bytes)
     : HostBackend(chunk_bytes), isa_(isa), machine_(kernels, threads) {}
 
 DeviceInfo CpuBackend::info() const {
@@ -73,10 +73,11 @@ void CpuBackend::release_unused_memory() {
 void CpuBackend::clear(const Tensor& target) {
   constexpr size_t kRunBytes = 1 << 20;
   const size_t bytes = target.bytes();
-  machine_.pool.run(divide_up(static_cast<std::int64_t>(bytes), kRunBytes), [&](std::int64_t run, int) {
-    const size_t first = run * kRunBytes;
-    std::memset(target.data<std::byte>() + first, 0, std::min(kRunBytes, bytes - first));
-  });
+  machine_.pool.run(
+      divide_up(static_cast<std::int64_t>(bytes), kRunBytes), [&](std::int64_t run, int) {
+        const size_t first = run * kRunBytes;
+        std::memset(target.data<std::byte>() + first, 0, std::min(kRunBytes, bytes - first));
+      });
 }
 
 Tensor CpuBackend::gather_rows(const Tensor& table, const Tensor& indices) {

@@ -90,7 +90,7 @@ class CpuBackend final : public HostBackend {
  public:
   CpuBackend(std::string_view isa, int threads);
   CpuBackend(std::string_view isa, const Kernels& kernels, int threads,
- size_t chunk_bytes = Arena::kHostChunkBytes);
+             size_t chunk_bytes = Arena::kHostChunkBytes);
 
   DeviceInfo info() const override;
   /// This is for host code that calls the kernels directly.
@@ -130,12 +130,14 @@ class CpuBackend final : public HostBackend {
   void store_kv(const Tensor& x, KvCache& cache, const BatchLayout& layout) override;
   Tensor attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
                 const AttentionParams& params) override;
-  Routing moe_route(const Tensor& logits, const RouterParams& params, const RouterTensors& tensors) override;
+  Routing moe_route(const Tensor& logits, const RouterParams& params,
+                    const RouterTensors& tensors) override;
   Tensor grouped_linear(const Tensor& x, const Tensor& choices,
                         std::span<const std::vector<Weights>> groups,
                         const LinearOptions& options) override;
   Tensor clamped_swiglu(const Tensor& y, const ClampedSwiglu& params) override;
-  Tensor clamped_swiglu_backward(const Tensor& y, const ClampedSwiglu& params, const Tensor& dy) override;
+  Tensor clamped_swiglu_backward(const Tensor& y, const ClampedSwiglu& params,
+                                 const Tensor& dy) override;
   Tensor moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) override;
 
   bool fuses_lora(std::span<const Weights> group, std::int64_t rank, bool is_packed) const override;
@@ -194,7 +196,8 @@ class CpuBackend final : public HostBackend {
 
   std::string isa_;
   Machine machine_;
-  /// For `for_each_expert`: a single-threaded back end, with its own pool of memory, for each thread.
+  /// For `for_each_expert`: a single-threaded back end, with its own pool of memory, for each
+  /// thread.
   std::vector<std::unique_ptr<CpuBackend>> workers_;
   // Matrices lie one after the other on huge pages, in the order that a forward pass reads them.
   std::shared_ptr<Pages> arena_;

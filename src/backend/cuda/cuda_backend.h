@@ -84,13 +84,16 @@ class CudaBackend final : public Backend {
   Tensor attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
                 const AttentionParams& params) override;
 
-  Routing moe_route(const Tensor& logits, const RouterParams& params, const RouterTensors& tensors) override;
+  Routing moe_route(const Tensor& logits, const RouterParams& params,
+                    const RouterTensors& tensors) override;
   Tensor grouped_linear(const Tensor& x, const Tensor& choices,
                         std::span<const std::vector<Weights>> groups,
                         const LinearOptions& options) override;
-  void add_grouped_lora(const Tensor& x, const Tensor& choices, std::span<const GroupedLora> updates, const Tensor& y) override;
+  void add_grouped_lora(const Tensor& x, const Tensor& choices,
+                        std::span<const GroupedLora> updates, const Tensor& y) override;
   Tensor clamped_swiglu(const Tensor& y, const ClampedSwiglu& params) override;
-  Tensor clamped_swiglu_backward(const Tensor& y, const ClampedSwiglu& params, const Tensor& dy) override;
+  Tensor clamped_swiglu_backward(const Tensor& y, const ClampedSwiglu& params,
+                                 const Tensor& dy) override;
   Tensor moe_combine(const Tensor& y, const Tensor& weights, const Tensor& residual) override;
 
   bool fuses_lora(std::span<const Weights> group, std::int64_t rank, bool is_packed) const override;
@@ -116,8 +119,8 @@ class CudaBackend final : public Backend {
   Tensor attention_backward(const Tensor& qkv, const AttentionShape& shape,
                             const BatchLayout& layout, const AttentionParams& params,
                             const Tensor& dy) override;
-  Tensor moe_route_backward(const Tensor& logits, const RouterParams& params, const Routing& routing,
-                            const Tensor& dy) override;
+  Tensor moe_route_backward(const Tensor& logits, const RouterParams& params,
+                            const Routing& routing, const Tensor& dy) override;
   std::pair<Tensor, Tensor> moe_combine_backward(const Tensor& y, const Tensor& weights,
                                                  const Tensor& dy) override;
 

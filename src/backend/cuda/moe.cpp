@@ -63,7 +63,8 @@ void CudaBackend::add_grouped_lora(const Tensor& x, const Tensor& choices,
       outputs = std::max(outputs, narrow(lora.b.rows()));
     }
     if (args.max_rank == 0) continue;
-    const Tensor table = send(expert_factors_.data(), expert_factors_.size() * sizeof(ExpertFactors));
+    const Tensor table =
+        send(expert_factors_.data(), expert_factors_.size() * sizeof(ExpertFactors));
     const Tensor middle = temporary(DType::float32, y.rows(), args.max_rank);
     args.factors = table.data<ExpertFactors>();
     args.middle = rows_of(middle);

@@ -14,7 +14,8 @@ double logistic(double x) {
   return 1 / (1 + std::exp(-x));
 }
 
-/// The indices of `keys`, by descending key. NaN counts as the largest, so that it reaches the result.
+/// The indices of `keys`, by descending key. NaN counts as the largest, so that it reaches the
+/// result.
 std::vector<int> descending_order(std::span<const double> keys) {
   std::vector<int> order(keys.size());
   std::iota(order.begin(), order.end(), 0);

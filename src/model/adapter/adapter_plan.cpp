@@ -32,8 +32,8 @@ void add_lora(AdapterPlan& plan, const Site& site, const TargetRules& rules) {
         .cure("turn it off, or target only the attention's modules");
   }
   // Two stacks share a module, and the wrapper of the second goes around that of the first.
-  const bool is_inner =
-      site.experts > 0 && site.parts == 2 && rules.targets_parameter(site.path + ".down_proj");
+  const bool is_inner = site.experts > 0 && !site.parameter.ends_with(".down_proj") &&
+                        rules.targets_parameter(site.path + ".down_proj");
   const int rank = rules.rank(site.key());
   const float scale = rules.scale(site.key());
   const auto add = [&](TensorKind kind) {
@@ -83,7 +83,14 @@ std::vector<std::string> list_tensors(AdapterPlan& plan, const std::vector<Site>
       plan.config.fan_in_fan_out = plan.config.fan_in_fan_out || site.transposed;
     }
     if (saved) plan.tensors.emplace_back(site, TensorKind::weight);
-    if (site.spec.has_bias &&
+    if (site.experts > 0 && site.spec.has_bias && biases == TrainedBiases::all) {
+      throw error(
+          "the adapter's bias is 'all', which takes in the biases of the experts {}, and that is "
+          "not supported",
+          site.path)
+          .cure("use an adapter whose bias is 'none' or 'lora_only'");
+    }
+    if (site.spec.has_bias && site.experts == 0 &&
         (saved || biases == TrainedBiases::all || (adapted && biases != TrainedBiases::none))) {
       plan.tensors.emplace_back(site, TensorKind::bias, 0, adapted ? "base_layer" : "");
     }
@@ -127,6 +134,7 @@ LoraConfig config_from(const LoraSettings& settings, const Family& family) {
                     .rank_pattern = settings.rank_pattern,
                     .alpha_pattern = settings.alpha_pattern,
                     .modules_to_save = settings.modules_to_save};
+  config.target_parameters = settings.target_parameters;
   const std::string& first = settings.target_modules.front();
   if (settings.target_modules.size() == 1 && first.find_first_of(R"(-*+?|([\^$)") != first.npos)
     config.target_modules = {.regex = first};
@@ -136,13 +144,27 @@ LoraConfig config_from(const LoraSettings& settings, const Family& family) {
   return config;
 }
 
-std::string adaptable_names(const LoadPlan& model) {
-  std::vector<std::string_view> names;
+/// The cure for a target that matches nothing.
+std::string adaptable_names(const LoadPlan& model, const std::vector<Site>& sites) {
+  const auto add = [](std::vector<std::string_view>& names, std::string_view name) {
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
+  };
+  std::vector<std::string_view> modules;
   for (const ModulePlan& module : model.modules) {
-    const std::string_view name = suffixes_of(module.path).back();
-    if (module.spec.is_matrix() && std::ranges::count(names, name) == 0) names.push_back(name);
+    const bool is_parameter = module.spec.experts > 0 || module.spec.is_router;
+    if (module.spec.is_matrix() &&
+        (!is_parameter || model.family->experts.peft_targets_by_module_name))
+      add(modules, suffixes_of(module.path).back());
   }
-  return fmt::format("{}", fmt::join(names, ", "));
+  std::vector<std::string_view> parameters;
+  for (const Site& site : sites) {
+    if (!site.parameter.empty()) add(parameters, suffixes_of(site.parameter).rbegin()[1]);
+  }
+  std::string cure =
+      fmt::format("LoRA's targets can be all-linear, or any of {}", fmt::join(modules, ", "));
+  if (parameters.empty()) return cure;
+  return fmt::format("{}; {} can be any of {}", cure, spell_options("--lora-target-parameters"),
+                     fmt::join(parameters, ", "));
 }
 
 /// PEFT once took an entry of `modules_to_save` for any path that ends in it, dot or no dot.
@@ -283,7 +305,7 @@ AdapterPlan AdapterPlan::fresh(const LoadPlan& model, const LoraSettings& settin
   spell_out_targets(config, sites, family);
   if (const auto unmatched = unmatched_targets(config, sites, {}); !unmatched.empty()) {
     throw error("no module of the model matches {}", first_few(unmatched))
-        .cure("LoRA's targets can be all-linear, or any of {}", adaptable_names(model));
+        .cure("{}", adaptable_names(model, sites));
   }
   if (!config.target_parameters.empty() && (config.use_dora || config.dropout > 0)) {
     throw error("PEFT cannot load an adapter with {} on experts or their router",
@@ -306,9 +328,8 @@ AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter)
   LoraConfig& config = plan.config;
   TensorIndex unused = read_adapter_tensors(adapter);
   const Family& family = *model.family;
-  const bool stacked = !config.target_parameters.empty() || has_stacked_tensors(unused);
   const std::vector<Site> sites =
-      sites_of(model, stacked ? ExpertLayout::stacked : ExpertLayout::separate, unused);
+      sites_of(model, layout_of_saved(family, !config.target_parameters.empty(), unused), unused);
   resolve_targets(config, sites, family);
   name_loosely_saved(config, sites, unused);
   name_tied_head(config, sites.back(), unused);

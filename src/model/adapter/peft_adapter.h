@@ -28,6 +28,8 @@ struct LoraSettings {
   bool use_dora = false;
   ByPattern<int> rank_pattern;
   ByPattern<float> alpha_pattern;
+  /// Suffixes of the names of stacked experts and of routers.
+  std::vector<std::string> target_parameters;
 };
 
 /// Which modules of a model an adapter changes, and how. Making the plan needs no weights, and

@@ -38,7 +38,8 @@ struct Site {
 /// gets the path that a saved adapter's `tensors` use.
 std::vector<Site> sites_of(const LoadPlan& model, ExpertLayout layout, const TensorIndex& tensors);
 
-/// Whether a saved adapter has tensors for a stack.
-bool has_stacked_tensors(const TensorIndex& tensors);
+/// The layout that a saved adapter was made for.
+ExpertLayout layout_of_saved(const Family& family, bool targets_parameters,
+                             const TensorIndex& tensors);
 
 }  // namespace kbit

@@ -26,6 +26,11 @@ void set_pattern(ByPattern<T>& values, const std::string& pattern, T value) {
   (found != values.end() ? *found : values.emplace_back()) = {pattern, value};
 }
 
+/// Whether PEFT applies `target_modules` to the site.
+bool is_named_as_module(const Site& site, const Family& family) {
+  return site.parameter.empty() || family.experts.peft_targets_by_module_name;
+}
+
 /// The last parts of the paths that the site's matrices have, or had before they were stacked.
 std::vector<std::string> module_names(const Site& site, const Family& family) {
   if (site.experts == 0) return {last_part(site.path)};
@@ -44,7 +49,7 @@ std::vector<std::string> implied_targets(const LoraConfig& config, const std::ve
     const bool is_implied =
         all ? spec.kind == ModuleKind::linear && spec.id.name != ModuleName::head
             : spec.is_default_lora_target;
-    if (!is_implied || rules.saves(site.path)) continue;
+    if (!is_implied || !is_named_as_module(site, family) || rules.saves(site.path)) continue;
     for (const std::string& name : module_names(site, family)) add_once(names, name);
   }
   return names;
@@ -100,7 +105,7 @@ void resolve_targets(LoraConfig& config, const std::vector<Site>& sites, const F
       (!targets.regex && targets.names.empty() && config.target_parameters.empty())) {
     targets = {implied_targets(config, sites, family)};
   }
-  if (!has_stacks) return;
+  if (!has_stacks || !family.experts.peft_targets_by_module_name) return;
   spell_out_targets(config, sites, family);
   move_to_parameters(config, sites, family);
 }
@@ -110,7 +115,7 @@ void spell_out_targets(LoraConfig& config, const std::vector<Site>& sites, const
   const ChoiceMatcher matches(config.target_modules, "target_modules");
   std::vector<std::string> paths;
   for (const Site& site : sites) {
-    if (site.spec.kind == ModuleKind::norm) continue;
+    if (site.spec.kind == ModuleKind::norm || !is_named_as_module(site, family)) continue;
     if (site.experts == 0) {
       if (matches(site.path)) paths.push_back(site.path);
       continue;

@@ -9,8 +9,8 @@
 
 namespace kbit {
 
-/// Turns "all-linear" and absent targets into names. Where the experts are stacked, moves their
-/// names to `target_parameters` as PEFT does, with twice the rank and alpha for gate and up
+/// Turns "all-linear" and absent targets into names. In the families where PEFT does so, moves the
+/// names of stacked experts to `target_parameters`, with twice the rank and alpha for gate and up
 /// together.
 void resolve_targets(LoraConfig& config, const std::vector<Site>& sites, const Family& family);
 

@@ -103,12 +103,4 @@ bool Family::is_unused(std::string_view tensor, const DecoderSpec& spec) const {
   });
 }
 
-std::string stacked_path_of(ModuleId module) {
-  static const ModulePaths kPaths{
-      {MoeSpec::kRouter, "model.layers.{0}.mlp.gate"},
-      {MoeSpec::kExpertGate, "model.layers.{0}.mlp.experts.gate_up_proj"},
-      {MoeSpec::kExpertDown, "model.layers.{0}.mlp.experts.down_proj"}};
-  return fmt::format(fmt::runtime(kPaths.at(module.name)), module.layer);
-}
-
 }  // namespace kbit

@@ -8,6 +8,7 @@
 
 #include "formats/repository.h"
 #include "model/config.h"
+#include "model/families/expert_format.h"
 #include "nn/spec.h"
 
 namespace kbit {
@@ -41,6 +42,7 @@ struct Family {
   ModulePaths names;
   /// Files may have the second string of a pair in their paths in place of the first.
   std::vector<std::pair<std::string_view, std::string_view>> path_aliases;
+  ExpertFormat experts;
   /// Whether the layers' unquantized matrices are stored as [inputs, outputs] (GPT-2's Conv1D).
   bool transposed = false;
   /// Tensors that no module claims are dropped, from checkpoints and adapters, if their path
@@ -94,10 +96,6 @@ struct Wrapper {
   /// Whether the head is tied by default even if the text model's is not.
   bool ties_head = false;
 };
-
-/// transformers 5 stacks the experts of an MoE block into a few parameters, with the same paths in
-/// every family. Gives the path of the stack that starts with an expert's module, or of the router.
-std::string stacked_path_of(ModuleId module);
 
 /// Finds the config's family. Throws if it is not supported.
 const Family& family_of(const Config& config);

@@ -19,7 +19,8 @@ Activation read_activation(const Config& config) {
   if (name == "silu" || name == "swish") return Activation::silu;
   if (name == "gelu_new" || name == "gelu_pytorch_tanh" || name == "gelu_fast")
     return Activation::gelu;
-  throw config.unsupported("hidden_act", "silu, gelu_new or gelu_pytorch_tanh");
+  if (name == "relu2") return Activation::relu2;
+  throw config.unsupported("hidden_act", "silu, gelu_new, gelu_pytorch_tanh or relu2");
 }
 
 DecoderSpec describe_llama(const Config& config) {

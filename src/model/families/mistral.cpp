@@ -46,6 +46,7 @@ extern const Family kMixtral{
               {MoeSpec::kExpertUp, "model.layers.{0}.block_sparse_moe.experts.{1}.w3"},
               {MoeSpec::kExpertDown, "model.layers.{0}.block_sparse_moe.experts.{1}.w2"}},
     .path_aliases = {{"block_sparse_moe", "mlp"}},
+    .experts = {.peft_targets_by_module_name = true, .renamed_block = {"block_sparse_moe", "mlp"}},
     .gguf_architecture = "llama"};
 
 }  // namespace kbit

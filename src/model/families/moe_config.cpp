@@ -56,13 +56,14 @@ MoeSpec read_sigmoid_moe(const Config& config, const MlpSpec& mlp) {
   // The first releases of these models have keys for other routers, which transformers ignores.
   config.require("scoring_func", R"("sigmoid")");
   config.require("topk_method", R"("noaux_tc")");
-  MoeSpec moe = read_moe(config, mlp,
-                         config.has("num_local_experts") ? "num_local_experts" : "n_routed_experts");
+  MoeSpec moe = read_moe(
+      config, mlp, config.has("num_local_experts") ? "num_local_experts" : "n_routed_experts");
   moe.expert.width = config.size("moe_intermediate_size");
   moe.expert.bias = false;
   moe.selection_bias = true;
   moe.routing.score = RouterScore::sigmoid;
-  moe.routing.renormalize = config.with_defaults(R"({"norm_topk_prob": true})").flag("norm_topk_prob");
+  moe.routing.renormalize =
+      config.with_defaults(R"({"norm_topk_prob": true})").flag("norm_topk_prob");
   moe.routing.scale = config.positive("routed_scaling_factor", 1);
   read_expert_groups(moe, config);
   return moe;

@@ -37,8 +37,8 @@ DecoderSpec describe_qwen3_moe(const Config& config) {
   DecoderSpec spec = with_qwen3_attention(describe_with_rope(config), config);
   const bool slides = config.flag("use_sliding_window") && config.has("sliding_window");
   read_layer_windows(spec, config, [&](int) { return slides; });
-  MoeSpec moe =
-      read_moe(config, *spec.layers[0].find<MlpSpec>(), config.has("num_local_experts") ? "num_local_experts" : "num_experts");
+  MoeSpec moe = read_moe(config, *spec.layers[0].find<MlpSpec>(),
+                         config.has("num_local_experts") ? "num_local_experts" : "num_experts");
   moe.routing.renormalize = config.flag("norm_topk_prob");
   const auto dense = config.list<int>("mlp_only_layers");
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
@@ -90,6 +90,7 @@ extern const Family kQwen3Moe{
                     "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8,
                     "max_position_embeddings": 32768})",
     .describe = describe_qwen3_moe,
+    .experts = {.peft_targets_by_module_name = true},
     .gguf_architecture = "qwen3moe"};
 
 extern const Wrapper kQwen25Vl{.model_type = "qwen2_5_vl",

@@ -58,9 +58,16 @@ QuantConfig read_quant_config(const Config& config) {
   const bool eight = flag("load_in_8bit");
   const std::string method = config.get<std::string>("quant_method").value_or("bitsandbytes");
   if (!ascii_lower(method).starts_with("bitsandbytes")) {
-    throw error("{} asks for the quantization method '{}', and kbit reads only bitsandbytes",
-                config.origin(), method)
-        .cure("use the unquantized model, which kbit quantizes as it loads, or a bnb checkpoint");
+    const CurableError refusal =
+        error("{} asks for the quantization method '{}', and kbit reads only bitsandbytes",
+              config.origin(), method);
+    if (method == "mxfp4") {
+      throw refusal.cure(
+          "use a bfloat16 copy, which kbit quantizes as it loads; transformers saves one after "
+          "loading the model with Mxfp4Config(dequantize=True)");
+    }
+    throw refusal.cure(
+        "use the unquantized model, which kbit quantizes as it loads, or a bnb checkpoint");
   }
   if (four && eight) throw config.bad_value("load_in_8bit", "false, since load_in_4bit is true,");
 

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <set>
 #include <utility>
 
 #include <nlohmann/json.hpp>
 
 #include "base/progress.h"
 #include "model/families/families.h"
+#include "model/formats/stacked_experts.h"
 
 namespace kbit {
 namespace {
@@ -38,11 +41,35 @@ void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReade
     const quant::Int8Matrix& quantized = reader.int8(module);
     require_finite(quantized.scales, module);
     write_quantized(writer, module.name, quantized);
+  } else if (module.spec.experts > 0) {
+    // An expert that is saved by itself is never transposed, even if its stack was.
+    save_tensor(writer, module.weight_name(), *reader.weight(module),
+                {module.spec.rows, module.spec.cols});
   } else {
     save_tensor(writer, module.weight_name(), *reader.stored_weight(module), module.stored_shape());
   }
   if (module.spec.has_bias)
     save_tensor(writer, module.name + ".bias", *reader.bias(module), {module.spec.biases()});
+}
+
+/// The paths of the linear modules that are not quantized. One path stands for a layer's experts if
+/// none of them is.
+std::vector<std::string> unquantized_paths(const LoadPlan& plan) {
+  std::set<int> layers_with_quantized_experts;
+  for (const ModulePlan& module : plan.modules) {
+    if (module.spec.experts > 0 && is_quantized(module.format.storage))
+      layers_with_quantized_experts.insert(module.spec.id.layer);
+  }
+  std::vector<std::string> paths;
+  for (const ModulePlan& module : plan.modules) {
+    const ModuleSpec& spec = module.spec;
+    if (spec.kind != ModuleKind::linear || is_quantized(module.format.storage)) continue;
+    std::string path = module.path;
+    if (spec.experts > 0 && !layers_with_quantized_experts.contains(spec.id.layer))
+      path = std::string(moe_block_path(module.path)) + ".experts";
+    if (paths.empty() || paths.back() != path) paths.push_back(std::move(path));
+  }
+  return paths;
 }
 
 Json quantization_config_of(const LoadPlan& plan) {
@@ -53,13 +80,13 @@ Json quantization_config_of(const LoadPlan& plan) {
                      .compute_dtype = std::string(name_of(compute))};
   // Full paths match the same modules in every release of transformers.
   std::vector<std::string>& skipped = config.skip_modules.emplace();
+  for (const std::string& path : unquantized_paths(plan)) {
+    skipped.push_back(path);
+    // transformers can also load a wrapper's text model alone, as a causal LM.
+    if (std::string alone = plan.family->without_wrapper(path); alone != path)
+      skipped.push_back(std::move(alone));
+  }
   for (const ModulePlan& module : plan.modules) {
-    if (module.spec.kind == ModuleKind::linear && !is_quantized(module.format.storage)) {
-      skipped.push_back(module.path);
-      // transformers can also load a wrapper's text model alone, as a causal LM.
-      if (std::string alone = plan.family->without_wrapper(module.path); alone != module.path)
-        skipped.push_back(std::move(alone));
-    }
     if (module.kept_in_fp32) config.keep_in_fp32.push_back(module.name);
   }
   for (const auto& [part, tensors] : plan.towers) {
@@ -92,9 +119,20 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
   require_room(folder, total);
   CheckpointWriter writer(folder, max_shard_bytes, header_room);
   Progress progress(plan.quantization ? "quantizing" : "merging", work, Progress::Unit::bytes);
+  const std::vector<ExpertStack> stacks = stacks_to_save(plan);
+  std::map<const ModulePlan*, const ExpertStack*> stack_of;
+  for (const ExpertStack& stack : stacks) {
+    for (const ModulePlan* module : stack) stack_of[module] = &stack;
+  }
   for (const ModulePlan& module : plan.modules) {
     const std::uint64_t bytes = plan.saved_bytes(module);
     if (bytes == 0) continue;
+    if (const auto found = stack_of.find(&module); found != stack_of.end()) {
+      const ExpertStack& stack = *found->second;
+      if (stack.front() == &module) write_stack(writer, plan.family->experts, stack, reader);
+      progress.advance(work_of(module));
+      continue;
+    }
     // Older releases of transformers want a module's tensors in one shard.
     constexpr std::uint64_t kQuantStateBytes = 1400;
     writer.keep_together(bytes + (is_quantized(module.format.storage) ? kQuantStateBytes : 0));

@@ -170,6 +170,9 @@ class Planner {
     if (!claims_) return;
     if (spec.kind == ModuleKind::linear)
       module.quantized = claim_quantized(*claims_, module.name, spec);
+    // A view of a stack of experts keeps the stack's name.
+    if (spec.experts > 0 && plan_.family->experts.transposed)
+      module.transposed = claims_->claim(weight).name != weight;
     if (!module.quantized) module.weight = claims_->claim_weight(weight, module.stored_shape());
     if (spec.has_bias) module.bias = claims_->claim_weight(module.name + ".bias", {spec.biases()});
 

@@ -53,15 +53,6 @@ std::string_view name_of(Compute compute) {
   return compute == Compute::fast ? "auto" : name_of(operand_type(compute));
 }
 
-bool QuantPolicy::Selector::matches(std::string_view module) const {
-  return fmt::format(".{}.weight.", module).find(fmt::format(".{}.", name)) != std::string::npos;
-}
-
-void QuantPolicy::add(std::vector<Selector>& list, const std::vector<std::string>& names,
-                      std::string_view option) {
-  for (const std::string& name : names) list.push_back({name, option});
-}
-
 QuantPolicy::QuantPolicy(const LoadOptions& options)
     : asked_{options.quant,          options.double_quant,  options.quant_block_size,
              options.int8_threshold, options.compute_dtype, options.load_in_4bit,
@@ -75,8 +66,8 @@ QuantPolicy::QuantPolicy(const LoadOptions& options)
                                         {{"auto", false}, {"dummy", true}})),
       quantize_head_(options.quantize_head),
       quantize_sensitive_(options.quantize_sensitive || !options.quantization_config.empty()) {
-  add(skipped_, options.skip_modules, spell_options("--skip-modules"));
-  add(kept_, options.keep_in_fp32, spell_options("--keep-in-fp32"));
+  skipped_.add(options.skip_modules, spell_options("--skip-modules"));
+  kept_.add(options.keep_in_fp32, spell_options("--keep-in-fp32"));
   if (!options.quantization_config.empty()) merge_config(options.quantization_config);
   settle_quantization();
   if (!asked_.compute_dtype.empty()) {
@@ -133,9 +124,9 @@ void QuantPolicy::merge_config(const std::string& json_or_file) {
                                  "bnb_4bit_compute_dtype", config.compute_dtype);
   }
 
-  add(kept_, config.keep_in_fp32, "keep_in_fp32_modules");
+  kept_.add(config.keep_in_fp32, "keep_in_fp32_modules");
   if (!config.skip_modules) return;
-  add(skipped_, *config.skip_modules, "llm_int8_skip_modules");
+  skipped_.add(*config.skip_modules, "llm_int8_skip_modules");
   if (!quantize_head_ && std::ranges::count(*config.skip_modules, "lm_head") == 0) {
     notes_.emplace_back(
         spell_options("the head stays unquantized, though llm_int8_skip_modules does not list it; "
@@ -212,14 +203,13 @@ QuantPolicy QuantPolicy::under(const QuantConfig& config) const {
   policy.quantization_ = how;
   policy.quantize_head_ = config.skip_modules.has_value();
   policy.quantize_sensitive_ = true;
-  add(policy.skipped_, config.skip_modules.value_or(std::vector<std::string>()), kFromCheckpoint);
-  add(policy.kept_, config.keep_in_fp32, kFromCheckpoint);
+  policy.skipped_.add(config.skip_modules.value_or(std::vector<std::string>()), kFromCheckpoint);
+  policy.kept_.add(config.keep_in_fp32, kFromCheckpoint);
   return policy;
 }
 
 bool QuantPolicy::lists(std::string_view module) const {
-  const auto matches = [&](const Selector& selector) { return selector.matches(module); };
-  return std::ranges::any_of(skipped_, matches) || std::ranges::any_of(kept_, matches);
+  return skipped_.find(module) != nullptr || kept_.find(module) != nullptr;
 }
 
 LoadOptions QuantPolicy::weight_options(const std::optional<Quantization>& actual) const {
@@ -232,8 +222,8 @@ LoadOptions QuantPolicy::weight_options(const std::optional<Quantization>& actua
   } else if (actual) {
     options.int8_threshold = actual->int8_threshold;
   }
-  for (const Selector& selector : skipped_) options.skip_modules.push_back(selector.name);
-  for (const Selector& selector : kept_) options.keep_in_fp32.push_back(selector.name);
+  for (const auto& selector : skipped_.all()) options.skip_modules.push_back(selector.name);
+  for (const auto& selector : kept_.all()) options.keep_in_fp32.push_back(selector.name);
   options.quantize_head = actual && quantize_head_;
   options.quantize_sensitive = actual && actual->includes_sensitive;
   if (dtype_) options.dtype = name_of(*dtype_);
@@ -244,8 +234,8 @@ ModuleTreatment QuantPolicy::choose(const ModuleSpec& module, std::string_view n
   using enum ModuleTreatment::Kind;
   const bool is_head = module.id.name == ModuleName::head;
   for (const auto& [list, kind] : {std::pair{&kept_, keep_in_fp32}, {&skipped_, leave}}) {
-    const auto found = std::ranges::find_if(*list, [&](auto& s) { return s.matches(name); });
-    if (found == list->end() || (kind == leave && module.kind != ModuleKind::linear)) continue;
+    const auto* found = list->find(name);
+    if (found == nullptr || (kind == leave && module.kind != ModuleKind::linear)) continue;
     return {kind, fmt::format("{} lists {}", found->option, found->name)};
   }
   if (module.kind == ModuleKind::norm) return {leave, "norms are not quantized"};
@@ -263,9 +253,7 @@ std::vector<std::string> QuantPolicy::unmatched_names(
     const std::vector<std::string>& modules) const {
   std::vector<std::string> warnings;
   for (const auto* list : {&skipped_, &kept_}) {
-    for (const Selector& selector : *list) {
-      if (std::ranges::any_of(modules, [&](auto& module) { return selector.matches(module); }))
-        continue;
+    for (const auto& selector : list->unmatched(modules)) {
       warnings.push_back(fmt::format(
           "'{}' in {} matches no module; names match by whole parts of a path such as '{}'",
           selector.name, selector.option, modules.at(modules.size() / 2)));

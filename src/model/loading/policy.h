@@ -7,6 +7,7 @@
 
 #include "kbit/model.h"
 #include "model/formats/quant_config.h"
+#include "model/loading/module_selectors.h"
 #include "nn/spec.h"
 
 namespace kbit {
@@ -55,14 +56,6 @@ class QuantPolicy {
   std::vector<std::string> overruled_by(const Quantization& actual) const;
 
  private:
-  /// A name for modules, with the option that gave it.
-  struct Selector {
-    std::string name;
-    std::string_view option;
-
-    bool matches(std::string_view module) const;
-  };
-
   /// The options that the user gave explicitly.
   struct Asked {
     std::string quant;
@@ -76,8 +69,6 @@ class QuantPolicy {
 
   void merge_config(const std::string& json_or_file);
   void settle_quantization();
-  static void add(std::vector<Selector>& list, const std::vector<std::string>& names,
-                  std::string_view option);
 
   Asked asked_;
   std::optional<Quantization> quantization_;
@@ -86,8 +77,8 @@ class QuantPolicy {
   bool dummy_weights_;
   bool quantize_head_;
   bool quantize_sensitive_;
-  std::vector<Selector> skipped_;
-  std::vector<Selector> kept_;
+  ModuleSelectors skipped_;
+  ModuleSelectors kept_;
   std::vector<std::string> notes_;
 };
 

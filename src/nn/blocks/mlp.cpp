@@ -31,8 +31,8 @@ class Mlp final : public Block {
 
 }  // namespace
 
-void MlpSpec::list_projections(ModuleList& list, ModuleName gate, ModuleName up,
-                               ModuleName down, int outer) const {
+void MlpSpec::list_projections(ModuleList& list, ModuleName gate, ModuleName up, ModuleName down,
+                               int outer) const {
   const Partition inner{width};
   if (gated) {
     list.column_parallel({{gate, inner}, {up, inner}}, bias, outer);

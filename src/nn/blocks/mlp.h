@@ -24,8 +24,10 @@ struct MlpSpec final : BlockSpecOf<MlpSpec> {
   bool gated = true;
   bool bias = false;
 
-  /// Adds only the linear modules, under the given names. The MLP's input and output have `outer` values, or the hidden size if that is 0.
-  void list_projections(ModuleList& list, ModuleName gate, ModuleName up, ModuleName down, int outer = 0) const;
+  /// Adds only the linear modules, under the given names. The MLP's input and output have `outer`
+  /// values, or the hidden size if that is 0.
+  void list_projections(ModuleList& list, ModuleName gate, ModuleName up, ModuleName down,
+                        int outer = 0) const;
 
   void list_modules(ModuleList& list) const override;
   StateSpec state() const override { return {}; }

@@ -71,6 +71,9 @@ Group lora_group(TrainOptions& o) {
             "The dropout probability on the adapter's input", {.resume = Resume::by_effect});
   group.add("lora-target-modules", names(o.lora_target_modules), "Modules to adapt, such as q_proj",
             {.default_text = "all-linear", .resume = Resume::must_match});
+  group.add("lora-target-parameters", names(o.lora_target_parameters),
+            "Stacked MoE experts or routers to adapt too, such as experts.down_proj",
+            {.resume = Resume::must_match});
   group.add("lora-modules-to-save", names(o.lora_modules_to_save), "Modules to train in full",
             {.resume = Resume::must_match});
   group.add("lora-rank-pattern", json_object(o.lora_rank_pattern),
@@ -195,7 +198,6 @@ Group other_trl_group(TrainOptions& o) {
   group.add("bf16", flag(mixed->bf16));
   group.add("fp16", flag(mixed->fp16));
   group.add("lora-task-type", unsupported(Type::any, "CAUSAL_LM"));
-  group.add("lora-target-parameters", unsupported(Type::names));
   group.add("packing-strategy", unsupported(Type::any, "bfd"));
   group.add("loss-type", unsupported(Type::any, "nll"));
   group.add("label-smoothing-factor", unsupported(Type::any, "0"));
