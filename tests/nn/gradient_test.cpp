@@ -133,7 +133,7 @@ class TrainerContext {
     };
     const ModuleSpec& spec = module.spec;
     const bool is_norm = spec.kind == ModuleKind::norm;
-    if (is_norm && kind != Kind::whole_modules) return;
+    if (is_norm ? kind != Kind::whole_modules : !spec.is_matrix()) return;
     ModuleAdapter& own = (*adapter_)[spec.id];
     own.parts = static_cast<int>(module.parts.size());
     if (kind == Kind::whole_modules) {

@@ -53,6 +53,15 @@ GRANITE = {
 }
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 QWEN_EXPERTS = {"moe_intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 3}
+#: DeepSeek-V3's router, with groups that limit the choice.
+SIGMOID_EXPERTS = {
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
 
 TOWER = {"hidden_size": 64, "intermediate_size": 64}
 VIT = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
@@ -91,6 +100,10 @@ NATIVE = {
     ),
     "glm": ("glm", {"head_dim": 48}),
     "glm4": ("glm4", {"head_dim": 32}),
+    "glm4-moe": (
+        "glm4_moe",
+        SIGMOID_EXPERTS | {"n_shared_experts": 2, "attention_bias": True, "use_qk_norm": True},
+    ),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
     "gemma3": ("gemma3_text", GEMMA3),
     "smollm3": (

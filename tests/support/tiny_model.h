@@ -32,6 +32,8 @@ inline const std::map<std::string, std::string>& tiny_variants() {
       {"glm", R"({"model_type": "glm", "architectures": null, "head_dim": 32})"},
       {"baichuan", R"({"model_type": "baichuan", "architectures": null, "alibi": true,
           "normalize_head": true})"},
+      {"glm4_moe", R"({"model_type": "glm4_moe", "architectures": null, "n_routed_experts": 4,
+          "num_experts_per_tok": 2, "moe_intermediate_size": 64, "n_group": 2})"},
       {"mixtral", R"({"model_type": "mixtral", "architectures": null, "num_local_experts": 3,
           "sliding_window": 140})"},
       {"qwen3_moe", R"({"model_type": "qwen3_moe", "architectures": null, "num_experts": 4,
