@@ -36,8 +36,8 @@ Tensor a_times_base(ModuleId id, ModuleAdapter& own, const Parameters& parameter
         a_times_table(lora, own.weight ? own.weight.data : parameters.embeddings.at(id));
     if (const auto found = parameters.embedding_files.find(id);
         found != parameters.embedding_files.end()) {
-      const auto& [file, rows] = found->second;
-      file->release({rows.data, rows.row(rows.rows)});
+      const HostMatrix& rows = found->second.rows;
+      found->second.file->release({rows.data, rows.row(rows.rows)});
     }
     return result;
   }

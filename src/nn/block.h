@@ -51,14 +51,22 @@ struct ForwardContext {
   DecoderCache& cache;
   /// The cosines and sines of the batch's positions, for each of DecoderSpec::ropes.
   std::span<const Tensor> rope_tables;
+  /// Values that pass from a block to later ones beside the residual stream. One block sets each,
+  /// with a row for every token of the batch. Until then it is absent.
+  std::span<Value> side_values;
+  /// The batch with `layout_of_outputs`, where a block with a SharedKv state needs that.
+  const Batch* output_batch = nullptr;
+
+  /// Whether the residual stream has been reduced to the rows that the batch lists as outputs.
+  bool has_only_outputs(const Value& x) const { return x.data.rows() != batch.ids.rows(); }
 };
 
 class Block {
  public:
   virtual ~Block() = default;
 
-  /// Returns the residual stream `x`, which is [tokens, hidden], with the block's output added. A
-  /// block without a state may be given only some of the batch's tokens.
+  /// Returns the residual stream `x`, which is [tokens, hidden], with the block's output added. If
+  /// neither this block nor a later one writes a state, `x` may have only the batch's output rows.
   virtual Value forward(const Value& x, const ForwardContext& context, const Mode& mode) const = 0;
 };
 

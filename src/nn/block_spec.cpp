@@ -91,6 +91,7 @@ void BlockCost::operator+=(const BlockCost& next) {
   widest = std::max(widest, next.widest);
   saved += next.saved;
   backward_peak = std::max(backward_peak, next.backward_peak);
+  side_values += next.side_values;
   projections += next.projections;
   projection_outputs += next.projection_outputs;
   unfused_inputs += next.unfused_inputs;

@@ -70,6 +70,8 @@ struct BlockCost {
   std::int64_t saved = 0;
   /// The temporaries at the peak of the backward pass.
   std::int64_t backward_peak = 0;
+  /// The size of the side values that the block sets, which last for the whole pass.
+  std::int64_t side_values = 0;
   /// The number of linear modules that a token passes through, and the sum of their outputs.
   std::int64_t projections = 0;
   std::int64_t projection_outputs = 0;
@@ -97,6 +99,8 @@ class BlockSpec {
   virtual std::unique_ptr<Block> build(const BuildContext& context) const = 0;
 
   bool has_state() const { return !std::holds_alternative<std::monostate>(state()); }
+  /// Whether later tokens depend on this block, so that it must see every token.
+  bool writes_state() const { return has_state() && !std::holds_alternative<SharedKv>(state()); }
   virtual std::unique_ptr<BlockSpec> clone() const = 0;
   virtual bool equals(const BlockSpec& other) const = 0;
 };

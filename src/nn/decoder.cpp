@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <utility>
+#include <variant>
 
 #include "base/arithmetic.h"
 #include "base/interrupt.h"
+#include "nn/output_rows.h"
 
 namespace kbit {
 
@@ -22,18 +24,32 @@ Decoder::Decoder(DecoderSpec spec, Parameters parameters, std::shared_ptr<Group>
       parameters_(std::move(parameters)),
       ranks_(std::move(ranks)),
       rope_tables_(spec_.ropes.size()),
+      side_values_(spec_.side_values),
+      embedding_(spec_, parameters_),
       norm_(spec_, parameters_, {ModuleName::final_norm}),
       head_(parameters_, {ModuleName::head}, -1) {
   parameters_.ranks = ranks_.get();
   Backend& backend = norm_.frozen().weight.backend();
   for (const RopeSpec& rope : spec_.ropes) ropes_.push_back(make_rope(backend, rope));
-  for (int i = 0; i < std::ssize(spec_.layers); ++i)
-    layers_.emplace_back(spec_, i, parameters_, *ranks_);
+  for (int i = 0; i < std::ssize(spec_.layers); ++i) {
+    if (layers_.emplace_back(spec_, i, parameters_, *ranks_).writes_state()) last_writer_ = i;
+  }
+  shares_kv_ = std::ranges::any_of(spec_.states(), [](const StateSpec& state) {
+    return std::holds_alternative<SharedKv>(state);
+  });
 }
 
-Value Decoder::run_layer(const Layer& layer, const Value& x, const ForwardContext& context,
+void Decoder::prepare(const std::shared_ptr<Adapter>& adapter) {
+  prepare_adapter(*adapter, parameters_);
+  const auto head = adapter->find({ModuleName::head});
+  if (head != adapter->end() && head->second.lora) head->second.lora->bias_gain = spec_.head.scale;
+}
+
+Value Decoder::run_layer(int index, const Value& x, const ForwardContext& context,
                          const Mode& mode) const {
-  if (&layer != &layers_.back()) return layer.forward(x, context, mode);
+  const Layer& layer = layers_[index];
+  if (index < last_writer_) return layer.forward(x, context, mode);
+  if (index > last_writer_) return layer.forward(x, context, output_mode(context.batch, mode));
   return layer.forward_outputs(x, context, mode, output_mode(context.batch, mode));
 }
 
@@ -47,20 +63,30 @@ Value Decoder::forward(const Batch& batch, DecoderCache& cache, const Training& 
   std::ranges::fill(rope_tables_, Tensor());
   for (size_t i = 0; i < ropes_.size(); ++i)
     rope_tables_[i] = batch.ids.backend().rope_table(batch.layout, ropes_[i]);
-  const ForwardContext context{batch, cache, rope_tables_};
+  Batch output_batch = batch;
+  const bool drops_rows = batch.outputs.rows() != 0 && batch.outputs.rows() != batch.ids.rows();
+  const bool needs_layout = shares_kv_ && drops_rows && !cache.holds_whole_sequences();
+  if (needs_layout) output_batch.layout = layout_of_outputs(batch);
+  std::ranges::fill(side_values_, Value());
+  const ForwardContext context{batch, cache, rope_tables_, side_values_,
+                               needs_layout ? &output_batch : nullptr};
   const Mode mode = Mode::of(training.tape, batch.adapters, training.dropout_seed);
-  Value x = embed(spec_, parameters_, batch, mode);
-  for (const Layer& layer : layers_) {
+  Value x = embedding_(batch, mode);
+  for (int i = 0; i < std::ssize(layers_) && x.data.rows() != 0; ++i) {
     check_interrupt();
-    if (&layer - layers_.data() < training.checkpointed_layers) {
-      x = ops::checkpoint(mode.tape, x,
-                          [this, &layer, context, mode](Tape& tape, const Value& input) {
-                            return run_layer(layer, input, context, mode.on(tape));
-                          });
+    if (i < training.checkpointed_layers) {
+      x = ops::checkpoint(
+          mode.tape, x, side_values_,
+          [this, i, context, mode](Tape& tape, const Value& input, std::span<Value> side_values) {
+            ForwardContext own = context;
+            own.side_values = side_values;
+            return run_layer(i, input, own, mode.on(tape));
+          });
     } else {
-      x = run_layer(layer, x, context, mode);
+      x = run_layer(i, x, context, mode);
     }
   }
+  std::ranges::fill(side_values_, Value());
   return head_input(spec_, norm_, x, output_mode(batch, mode));
 }
 

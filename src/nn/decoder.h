@@ -43,9 +43,7 @@ class Decoder {
   /// Makes `adapter` ready for batches to name. The decoder keeps no adapter of its own. A
   /// trainable adapter must be prepared again whenever its values have changed. Under tensor
   /// parallelism a frozen one is left with only this rank's shard.
-  virtual void prepare(const std::shared_ptr<Adapter>& adapter) {
-    prepare_adapter(*adapter, parameters_);
-  }
+  virtual void prepare(const std::shared_ptr<Adapter>& adapter);
 
   /// Adds the batch to the KV cache, and returns the hidden states of its `outputs`, ready for the
   /// LM head.
@@ -72,15 +70,19 @@ class Decoder {
 
  private:
   Value all_logits(const Value& hidden, const Mode& mode) const;
-  Value run_layer(const Layer& layer, const Value& x, const ForwardContext& context,
-                  const Mode& mode) const;
+  Value run_layer(int index, const Value& x, const ForwardContext& context, const Mode& mode) const;
 
   DecoderSpec spec_;
   Parameters parameters_;
   std::shared_ptr<Group> ranks_;
   std::vector<Rope> ropes_;
   std::vector<Tensor> rope_tables_;
+  std::vector<Value> side_values_;
+  InputEmbedding embedding_;
   std::vector<Layer> layers_;
+  /// The last layer that writes a state. From there on, only the batch's output rows are computed.
+  int last_writer_ = 0;
+  bool shares_kv_ = false;
   Normalization norm_;
   Linear head_;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <vector>
 
 #include "ops/lora.h"
@@ -47,12 +48,17 @@ Value Embedding::base_rows(Tape& tape, const Tensor& indices) const {
     KBIT_CHECK(index >= 0 && index < table.rows);
     for (std::int64_t col = 0; col < table.cols; col += kPiece) {
       const std::int64_t count = std::min(kPiece, table.cols - col);
-      file_->file->copy({table.row(index) + col * element, count * element}, stored.data());
+      const std::span piece(table.row(index) + col * element, count * element);
+      if (file_->file) {
+        file_->file->copy(piece, stored.data());
+      } else {
+        std::ranges::copy(piece, stored.begin());
+      }
       convert(stored.data(), table.dtype, values.data(), DType::float32, count);
       backend.write(rows.slice(i, 1).columns(col, count), values.data());
     }
   }
-  file_->file->require_unchanged();
+  if (file_->file) file_->file->require_unchanged();
   return {rows};
 }
 

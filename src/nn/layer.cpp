@@ -2,8 +2,6 @@
 
 #include <span>
 
-#include "nn/embedding.h"
-
 namespace kbit {
 namespace {
 
@@ -15,15 +13,20 @@ Value run_blocks(std::span<const std::unique_ptr<const Block>> blocks, Value x,
 
 }  // namespace
 
-Value embed(const DecoderSpec& spec, const Parameters& parameters, const Batch& batch,
-            const Mode& mode) {
-  Value x = Embedding(parameters, {ModuleName::embedding})(batch.ids, mode);
-  if (spec.embedding_scale == 1 && !spec.learned_positions) return x;
-  Value positions;
+InputEmbedding::InputEmbedding(const DecoderSpec& spec, const Parameters& parameters)
+    : tokens_(parameters, {ModuleName::embedding}), scale_(spec.embedding_scale) {
+  if (spec.normalizes_embeddings)
+    norm_.emplace(*parameters.backend, spec.hidden_size, spec.norm.epsilon);
   if (spec.learned_positions)
-    positions =
-        Embedding(parameters, {ModuleName::position_embedding})(batch.layout.positions, mode);
-  return ops::scale_add(mode.tape, x, spec.embedding_scale, positions);
+    positions_.emplace(parameters, ModuleId{ModuleName::position_embedding});
+}
+
+Value InputEmbedding::operator()(const Batch& batch, const Mode& mode) const {
+  Value x = tokens_(batch.ids, mode);
+  if (norm_) x = (*norm_)(x, mode);
+  if (scale_ == 1 && !positions_) return x;
+  return ops::scale_add(mode.tape, x, scale_,
+                        positions_ ? (*positions_)(batch.layout.positions, mode) : Value());
 }
 
 Value head_input(const DecoderSpec& spec, const Normalization& final_norm, const Value& x,
@@ -37,22 +40,30 @@ Layer::Layer(const DecoderSpec& spec, int index, const Parameters& parameters, G
   BuildContext context{spec, parameters, ranks, index, spec.first_state(index)};
   for (const AnyBlockSpec& block : spec.layers[index].blocks) {
     blocks_.push_back(block->build(context));
-    if (!block->has_state()) continue;
-    ++context.state;
-    first_stateless_ = blocks_.size();
+    if (block->has_state()) ++context.state;
+    if (block->writes_state()) writers_end_ = blocks_.size();
   }
+  if (spec.layers[index].scales_output)
+    output_scale_ = context.backend().download<float>(context.raw(LayerSpec::kOutputScale))[0];
+}
+
+Value Layer::finish(size_t first, const Value& x, const ForwardContext& context,
+                    const Mode& mode) const {
+  Value y = run_blocks(std::span(blocks_).subspan(first), x, context, mode);
+  if (output_scale_ == 1) return y;
+  return ops::scale_add(mode.tape, y, output_scale_);
 }
 
 Value Layer::forward(const Value& x, const ForwardContext& context, const Mode& mode) const {
-  return run_blocks(blocks_, x, context, mode);
+  return finish(0, x, context, mode);
 }
 
 Value Layer::forward_outputs(const Value& x, const ForwardContext& context, const Mode& mode,
                              const Mode& output_mode) const {
-  const std::span blocks(blocks_);
-  Value y = run_blocks(blocks.first(first_stateless_), x, context, mode);
+  Value y = run_blocks(std::span(blocks_).first(writers_end_), x, context, mode);
   y = ops::gather_rows(mode.tape, y, context.batch.outputs);
-  return run_blocks(blocks.subspan(first_stateless_), y, context, output_mode);
+  if (y.data.rows() == 0) return y;
+  return finish(writers_end_, y, context, output_mode);
 }
 
 }  // namespace kbit

@@ -16,6 +16,8 @@ namespace kbit {
 struct EmbeddingFile {
   std::shared_ptr<const MappedFile> file;
   HostMatrix rows;
+  /// A dummy table has no file, and this owns its rows instead.
+  std::shared_ptr<const void> dummy;
 };
 
 /// Where one rank's channels of a sharded norm lie among all of them.
@@ -40,7 +42,8 @@ struct Parameters {
   std::map<ModuleId, Tensor> raw;
   std::map<ModuleId, ConvParams> convolutions;
   std::map<ModuleId, Tensor> embeddings;
-  /// The files of those `embeddings` that are not resident.
+  /// The files of those `embeddings` that are not resident. Unless the device has host memory,
+  /// their entries in `embeddings` are absent tensors.
   std::map<ModuleId, EmbeddingFile> embedding_files;
   /// The matrices whose outputs the ranks must sum.
   std::set<ModuleId> row_parallel;

@@ -49,6 +49,10 @@ struct Frequency {
   float operator()(const LongRopeScaling& scaling) const {
     return 1 / (scaling.short_factors[pair] * power());
   }
+
+  float operator()(const ProportionalScaling& scaling) const {
+    return pair < scaling.pairs ? 1 / power() / scaling.factor : 0;
+  }
 };
 
 }  // namespace
@@ -71,7 +75,9 @@ Rope make_rope(Backend& backend, const RopeSpec& spec) {
   const auto* scaling = std::get_if<LongRopeScaling>(&spec.scaling);
   return {.frequencies = backend.upload(rope_frequencies(spec), scaling != nullptr ? 2 : 1),
           .switch_length = scaling != nullptr ? scaling->original_context : 0,
-          .magnitude = spec.magnitude};
+          .magnitude = spec.magnitude,
+          .query_growth = spec.query_growth,
+          .query_period = spec.query_period};
 }
 
 std::vector<float> alibi_slopes(int heads) {

@@ -50,14 +50,29 @@ struct LongRopeScaling {
   bool operator==(const LongRopeScaling&) const = default;
 };
 
+/// p-RoPE (Barbero et al. 2024), which transformers calls `proportional`. Only the first `pairs`
+/// frequencies are kept, divided by `factor`, and the others are zero. Unlike partial RoPE, the
+/// pairs and their frequencies are those of the whole head.
+struct ProportionalScaling {
+  int pairs;
+  float factor;
+
+  bool operator==(const ProportionalScaling&) const = default;
+};
+
 struct RopeSpec {
   /// The number of values in each head that RoPE applies to.
   int dims = 0;
   float theta = 10000;
   RopeStyle style = RopeStyle::neox;
-  std::variant<std::monostate, LinearScaling, Llama3Scaling, YarnScaling, LongRopeScaling> scaling;
+  std::variant<std::monostate, LinearScaling, Llama3Scaling, YarnScaling, LongRopeScaling,
+               ProportionalScaling>
+      scaling;
   /// Multiplies the cosines and sines (`attention_factor` in transformers).
   float magnitude = 1;
+  /// The scaling of queries by their position, as in Rope.
+  float query_growth = 0;
+  int query_period = 0;
 
   bool operator==(const RopeSpec&) const = default;
 };

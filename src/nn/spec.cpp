@@ -45,6 +45,12 @@ int DecoderSpec::first_state(int layer) const {
   return count;
 }
 
+std::int64_t DecoderSpec::side_width() const {
+  std::int64_t width = 0;
+  for (const LayerSpec& layer : layers) width += layer.cost(*this).side_values;
+  return width;
+}
+
 DecoderSpec DecoderSpec::shard(int rank, int ranks) const {
   DecoderSpec own = *this;
   for (LayerSpec& layer : own.layers) {
@@ -72,6 +78,8 @@ std::vector<ModuleSpec> modules_of(const DecoderSpec& spec) {
   if (spec.learned_positions) add_embedding(ModuleName::position_embedding, spec.max_positions);
   for (list.layer = 0; list.layer < std::ssize(spec.layers); ++list.layer) {
     for (const AnyBlockSpec& block : spec.layers[list.layer].blocks) block->list_modules(list);
+    if (spec.layers[list.layer].scales_output)
+      list.raw(LayerSpec::kOutputScale, 1).is_buffer = true;
   }
   list.layer = -1;
   list.norm(ModuleName::final_norm, spec.hidden_size);

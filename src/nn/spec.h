@@ -14,8 +14,12 @@
 namespace kbit {
 
 struct LayerSpec {
+  static constexpr ModuleName kOutputScale{120};
+
   /// Each block adds its output to the residual stream, in this order.
   std::vector<AnyBlockSpec> blocks;
+  /// Whether the layer ends by multiplying the whole stream by the stored scalar kOutputScale.
+  bool scales_output = false;
 
   /// The layer's block of one kind, or null.
   template <class Spec>
@@ -80,6 +84,8 @@ struct DecoderSpec {
   int vocab_size = 0;
   int hidden_size = 0;
   int max_positions = 0;
+  /// Whether the token embeddings go through an RMSNorm without a weight.
+  bool normalizes_embeddings = false;
   /// Multiplies the token embeddings.
   float embedding_scale = 1;
   /// Multiplies each block's output before it is added to the residual stream.
@@ -91,6 +97,8 @@ struct DecoderSpec {
   /// The RoPE variants in use. Blocks refer to them by index, so that they share their tables.
   std::vector<RopeSpec> ropes;
   std::vector<LayerSpec> layers;
+  /// The number of ForwardContext::side_values.
+  int side_values = 0;
 
   /// All blocks of one kind, in the order of the layers.
   template <class Spec>
@@ -107,6 +115,8 @@ struct DecoderSpec {
   std::vector<StateSpec> states() const;
   /// The index in `states` of a layer's first state.
   int first_state(int layer) const;
+  /// The size of all side values together, for one token.
+  std::int64_t side_width() const;
   /// The decoder that one tensor-parallel rank runs.
   DecoderSpec shard(int rank, int ranks) const;
   /// The length past which LongRoPE changes its frequencies, so that a sequence's KV cache must be

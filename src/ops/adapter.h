@@ -37,6 +37,9 @@ struct Lora {
   /// For DoRA: the squared norms of the base weight's rows, and 1 / the norms of the adapted ones.
   Tensor base_squared_norms;
   Tensor inverse_norms;
+  /// Multiplies `bias`. A scale on the logits is applied to the LM head's input, which reaches
+  /// every term but this one.
+  float bias_gain = 1;
 };
 
 struct ModuleAdapter {

@@ -160,6 +160,31 @@ Value gather_rows(Tape& tape, const Value& table, const Tensor& indices) {
   return y;
 }
 
+Value scatter_rows(Tape& tape, const Value& x, const Tensor& indices, std::int64_t rows) {
+  Backend& backend = x.data.backend();
+  Value y{backend.temporary(DType::float32, rows, x.data.cols())};
+  backend.clear(y.data);
+  backend.scatter_add_rows(x.data, indices, y.data);
+  if (!tape.needs_grad(x)) return y;
+  tape.record(y, [dx = GradientSlot(x), indices](const Tensor& dy) {
+    dx.add(dy.backend().gather_rows(dy, indices));
+  });
+  return y;
+}
+
+Value slice_columns(Tape& tape, const Value& x, std::int64_t first, std::int64_t count) {
+  Backend& backend = x.data.backend();
+  Value y{backend.temporary(DType::float32, x.data.rows(), count)};
+  backend.copy({x.data, first, count}, y.data, Into::replace);
+  if (!tape.needs_grad(x)) return y;
+  tape.record(y, [&backend, dx = GradientSlot(x), first](const Tensor& dy) {
+    const auto [target, into] = dx.open(backend);
+    if (into == Into::replace) backend.clear(target);
+    backend.copy(dy, {target, first, dy.cols()}, Into::add);
+  });
+  return y;
+}
+
 Value concat_columns(Tape& tape, std::span<const Value> parts) {
   std::int64_t cols = 0;
   for (const Value& part : parts) cols += part.data.cols();

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <memory>
+#include <utility>
 #include <vector>
 
 #include "ops/ops.h"
@@ -13,6 +15,20 @@ Value frozen_normalize(Tape& tape, const Value& x, const Norm& norm) {
     dx.add(dy.backend().normalize_backward(Tape::restore(saved), norm, dy));
   });
   return y;
+}
+
+/// A copy of the values in `qkv`, with a row for each head of each token.
+Tensor value_heads(const Tensor& qkv, const AttentionShape& shape) {
+  const std::int64_t width = shape.kv_width();
+  const Tensor values = qkv.backend().temporary(DType::float32, qkv.rows(), width);
+  qkv.backend().copy({qkv, qkv.cols() - width, width}, values, Into::replace);
+  return values.reshaped(qkv.rows() * shape.kv_heads, shape.head_dim);
+}
+
+void set_value_heads(const Tensor& qkv, const AttentionShape& shape, const Tensor& heads) {
+  const std::int64_t width = shape.kv_width();
+  qkv.backend().copy(heads.reshaped(qkv.rows(), width), {qkv, qkv.cols() - width, width},
+                     Into::replace);
 }
 
 }  // namespace
@@ -60,6 +76,17 @@ void qk_norm(Tape& tape, Value& qkv, const AttentionShape& shape, const Norm& qu
   backend.qk_norm(qkv.data, shape, queries, keys);
 }
 
+void value_norm(Tape& tape, Value& qkv, const AttentionShape& shape, const Norm& norm) {
+  const Tensor heads = value_heads(qkv.data, shape);
+  set_value_heads(qkv.data, shape, heads.backend().normalize(heads, norm));
+  if (!tape.needs_grad(qkv)) return;
+  tape.record_change(qkv, [saved = tape.save(heads), shape, norm](const Tensor& dy) {
+    set_value_heads(
+        dy, shape,
+        dy.backend().normalize_backward(Tape::restore(saved), norm, value_heads(dy, shape)));
+  });
+}
+
 void apply_rope(Tape& tape, Value& qkv, const AttentionShape& shape, const Tensor& table,
                 RopeStyle style) {
   qkv.data.backend().apply_rope(qkv.data, shape, table, style, RopeDirection::forward);
@@ -82,13 +109,25 @@ Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout&
   return y;
 }
 
-Value checkpoint(Tape& tape, const Value& x,
-                 const std::function<Value(Tape&, const Value&)>& block) {
+Value checkpoint(Tape& tape, const Value& x, std::span<Value> side_values,
+                 const std::function<Value(Tape&, const Value&, std::span<Value>)>& block) {
+  std::vector<Value> inputs(side_values.begin(), side_values.end());
   Tape off;
-  Value y{block(off, {x.data}).data};
+  Value y{block(off, {x.data}, side_values).data};
   if (!tape.is_on()) return y;
-  tape.record(y, [x, block, again = tape.sibling()](const Tensor& dy) mutable {
-    GradientSlot(block(again, x)).add(dy);
+  std::vector<std::shared_ptr<Tensor>> output_gradients(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i] && side_values[i])
+      output_gradients[i] = side_values[i].gradient = std::make_shared<Tensor>();
+  }
+  tape.record(y, [x, block, values = std::move(inputs), output_gradients,
+                  again = tape.sibling()](const Tensor& dy) mutable {
+    GradientSlot(block(again, x, values)).add(dy);
+    // Later layers have finished their backward passes, so these gradients are complete.
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (output_gradients[i] && *output_gradients[i])
+        GradientSlot(values[i]).add(std::exchange(*output_gradients[i], {}));
+    }
     again.backward();
   });
   return y;

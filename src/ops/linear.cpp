@@ -113,7 +113,8 @@ Value adapted_projection(Tape& tape, const Value& x, const LinearGroup& group,
       add_lora(tape, y, x, {&term, 1});
       if (lora.magnitude) y = apply_dora(tape, y, lora);
     }
-    if (lora.bias) y = scale_add(tape, y, 1, scale_add(tape, lora.bias, lora.scale));
+    if (lora.bias)
+      y = scale_add(tape, y, 1, scale_add(tape, lora.bias, lora.scale * lora.bias_gain));
   }
   if (module.bias) return scale_add(tape, y, 1, module.bias);
   return biases.empty() ? y : scale_add(tape, y, 1, concat_columns(tape, biases));

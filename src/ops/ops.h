@@ -30,6 +30,11 @@ Value reshape(Tape& tape, const Value& x, std::int64_t cols);
 Value gate(Tape& tape, const Value& x, const Value& gates, Activation activation);
 Value gather_columns(Tape& tape, const Value& x, const Tensor& columns);
 Value gather_rows(Tape& tape, const Value& table, const Tensor& indices);
+/// The inverse of `gather_rows` for distinct indices. The result has `rows` rows, and those that no
+/// index names are zero.
+Value scatter_rows(Tape& tape, const Value& x, const Tensor& indices, std::int64_t rows);
+/// A copy of `count` columns.
+Value slice_columns(Tape& tape, const Value& x, std::int64_t first, std::int64_t count);
 Value concat_columns(Tape& tape, std::span<const Value> parts);
 Value concat_rows(Tape& tape, std::span<const Value> parts);
 /// In place: column i of `part` replaces column `columns[i]` of `whole`, if it has such a column.
@@ -81,14 +86,17 @@ Value normalize(Tape& tape, const Value& x, const AdaptableNorm& norm,
 Value activate(Tape& tape, const Value& y, const LinearOptions& options);
 void qk_norm(Tape& tape, Value& qkv, const AttentionShape& shape, const Norm& queries,
              const Norm& keys);
+/// Normalizes each value head of `qkv` by itself, in place.
+void value_norm(Tape& tape, Value& qkv, const AttentionShape& shape, const Norm& norm);
 void apply_rope(Tape& tape, Value& qkv, const AttentionShape& shape, const Tensor& table,
                 RopeStyle style);
 Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout& layout,
                 const AttentionParams& params);
 
-/// Activation checkpointing: runs `block` saving only its input, and again in the backward pass.
-Value checkpoint(Tape& tape, const Value& x,
-                 const std::function<Value(Tape&, const Value&)>& block);
+/// Activation checkpointing: runs `block` saving only its inputs, and again in the backward pass.
+/// The `side_values` that are present are inputs too, and `block` may set the others as outputs.
+Value checkpoint(Tape& tape, const Value& x, std::span<Value> side_values,
+                 const std::function<Value(Tape&, const Value&, std::span<Value>)>& block);
 
 /// The cross-entropy of each row of `hidden`, from the logits that `head` computes for `chunk_rows`
 /// rows at a time. If the tape is on, this seeds the gradients of `weight` times the losses' sum.

@@ -49,7 +49,8 @@ std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend,
                                 bool has_float_head) {
   const std::int64_t saved_value_bytes = compute == Compute::float32 ? 4 : 2;
   // Bytes per token: what all layers save for the backward pass, and the peak of any one layer.
-  std::int64_t saved = 0;
+  // Each side value and its gradient stay in float32.
+  std::int64_t saved = 8 * spec.side_width();
   std::int64_t transient = 0;
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
     const BlockCost cost = training_cost(spec, spec.layers[i], adapter);

@@ -181,13 +181,13 @@ TEST(Gradients, OfDoraMatchFiniteDifferences) {
 }
 
 TEST(Gradients, OfWholeModulesMatchFiniteDifferences) {
-  for (const char* name : {"gemma2", "gpt2", "qwen3_moe"})
+  for (const char* name : {"gemma2", "gemma4", "gpt2", "qwen3_moe"})
     expect_finite_differences({test::tiny_variants().at(name), Kind::whole_modules});
 }
 
 TEST(Adapters, ApplyOnlyToTheRowsThatNameThem) {
   for (const Kind kind : {Kind::lora, Kind::dora, Kind::whole_modules}) {
-    for (const char* name : {"llama", "gpt2", "qwen3_moe"}) {
+    for (const char* name : {"llama", "gemma4", "gpt2", "qwen3_moe"}) {
       TrainerContext trainee({test::tiny_variants().at(name), kind});
       std::vector<float> separate = trainee.logits({true});
       const std::vector<float> base = trainee.logits({false});
@@ -215,7 +215,8 @@ TEST(Gradients, AreTheSameOnEveryPath) {
     TrainerContext fast({.changes = changes, .compute = "auto"});
     const std::vector<float> rounded = fast.gradients();
     EXPECT_GT(cosine(exact, rounded), 0.99) << name;
-    EXPECT_TRUE(fast.gradients(2) == rounded) << name << ", recomputed";
+    for (const int layers : {2, 3, 100})
+      EXPECT_TRUE(fast.gradients(layers) == rounded) << name << ", recomputed up to " << layers;
     EXPECT_TRUE(TrainerContext({.changes = changes, .compute = "auto", .threads = 3}).gradients() ==
                 rounded)
         << name;

@@ -151,9 +151,12 @@ def test_a_resized_vocabulary(
         assert server.complete([size - 1], max_tokens=1)
 
 
-def test_a_lora_bias_on_scaled_logits_is_refused(kbit, base, tmp_path):
-    make_adapter(oracle.load(base("granite")), tmp_path, target_modules=["lm_head"], lora_bias=True)
-    assert "scales its logits" in kbit.error("inspect", tmp_path)
+def test_a_lora_bias_is_scaled_with_the_logits(base, assert_same_logits, tmp_path):
+    model = make_adapter(
+        oracle.load(base("granite")), tmp_path, target_modules=["lm_head"], lora_bias=True
+    )
+    for ranks in (1, 2):
+        assert_same_logits(model, tmp_path, "--quant", "none", "-tp", ranks)
 
 
 def test_keys_that_change_nothing(llama, logits_of, tmp_path):

@@ -43,6 +43,36 @@ GEMMA3 = GEMMA | {
         "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 20000.0},
     },
 }
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "pad_token_id": 0,
+    "sliding_window": 37,
+    "final_logit_softcapping": 8.0,
+}
+SHARED_KV = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+PER_LAYER = {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": VOCABULARY}
+VALUES_FROM_KEYS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 64,
+}
+MINISTRAL3 = {
+    "head_dim": 48,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+}
+OLMO3 = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 29,
+    "rope_scaling": YARN,
+}
+MUSE = {"head_dim": 48, "sliding_window": 31, "post_norm_eps": 0.1, "qk_scale_factor": 1.7}
 GRANITE = {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.1,
@@ -106,6 +136,15 @@ NATIVE = {
     ),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
     "gemma3": ("gemma3_text", GEMMA3),
+    "gemma4": ("gemma4", wrapped(GEMMA4 | GEMMA4_EXPERTS | PER_LAYER, VIT | {"head_dim": 32})),
+    "gemma4-text": ("gemma4_text", GEMMA4 | SHARED_KV | PER_LAYER),
+    "gemma4-unified": ("gemma4_unified", wrapped(GEMMA4 | VALUES_FROM_KEYS, None)),
+    "ministral3": ("ministral3", MINISTRAL3),
+    "muse-glimmer": (
+        "muse_glimmer",
+        wrapped(MUSE, VIT, out_hidden_size=256, projector_hidden_size=64),
+    ),
+    "olmo3": ("olmo3", OLMO3),
     "smollm3": (
         "smollm3",
         {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 23},

@@ -29,7 +29,8 @@ void check_rowwise(Checks& checks) {
                         {backend.upload(random_normal(random, shape.head_dim)), 1e-3F});
         const BatchLayout layout{.positions = backend.upload(std::vector{1, 999}),
                                  .lengths = backend.upload(std::vector{2, 1000})};
-        const Rope rope{backend.upload(random_normal(random, cols), 2), 500, 1.25F};
+        const Rope rope{backend.upload(random_normal(random, cols), 2), 500, 1.25F, 0.5F,
+                        cols == 2 ? 0 : 300};
         backend.apply_rope(qkv, shape, backend.rope_table(layout, rope), style,
                            cols == 38 ? RopeDirection::inverse : RopeDirection::forward);
         return backend.download<float>(qkv);

@@ -141,10 +141,15 @@ void CpuBackend::apply_rope(const Tensor& qkv, const AttentionShape& shape, cons
   const auto zone = machine_.zone("rope");
   const Kernels& kernels = machine_.kernels;
   const auto kernel = style == RopeStyle::neox ? kernels.rope_neox : kernels.rope_interleaved;
+  const auto pairs = static_cast<int>(table.cols() / 2);
   machine_.for_each(qkv.rows(), qkv.cols(), [&](std::int64_t row, int) {
-    kernel(qkv.data<float>(row), shape.heads + shape.kv_heads, shape.head_dim,
-           table.data<float>(row), static_cast<int>(table.cols() / 2),
+    float* x = qkv.data<float>(row);
+    const float* angles = table.data<float>(row);
+    kernel(x, shape.heads + shape.kv_heads, shape.head_dim, angles, pairs,
            direction == RopeDirection::forward ? 1.0F : -1.0F);
+    if (table.cols() == 2 * pairs) return;
+    for (int head = 0; head < shape.heads; ++head, x += shape.head_dim)
+      kernels.scale_add(x, angles[2 * pairs], nullptr, 2 * pairs, x);
   });
 }
 

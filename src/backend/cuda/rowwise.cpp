@@ -20,7 +20,7 @@ template <class Visitor>
 void for_query_and_key_norms(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
                              const Norm& keys, const Visitor& visit) {
   visit(span_of(queries, qkv.rows(), shape.heads), 0);
-  visit(span_of(keys, qkv.rows(), shape.kv_heads), shape.query_width());
+  if (shape.kv_heads != 0) visit(span_of(keys, qkv.rows(), shape.kv_heads), shape.query_width());
 }
 
 }  // namespace
@@ -143,13 +143,14 @@ void CudaBackend::qk_norm_backward(const Tensor& qkv, const AttentionShape& shap
 
 Tensor CudaBackend::rope_table(const BatchLayout& layout, const Rope& rope) {
   const Tensor& frequencies = rope.frequencies;
-  Tensor table = temporary(DType::float32, layout.positions.rows(), 2 * frequencies.cols());
-  stream_->launch(RopeTable{layout.positions.data<std::int32_t>(),
-                            layout.lengths.data<std::int32_t>(), frequencies.data<float>(),
-                            frequencies.rows() > 1 ? frequencies.data<float>(1) : nullptr,
-                            rope.switch_length, rope.magnitude, table.data<float>(),
-                            narrow(table.rows()), narrow(frequencies.cols())},
-                  threads_for(table.rows() * frequencies.cols()));
+  Tensor table = temporary(DType::float32, layout.positions.rows(), rope.table_width());
+  stream_->launch(
+      RopeTable{layout.positions.data<std::int32_t>(), layout.lengths.data<std::int32_t>(),
+                frequencies.data<float>(),
+                frequencies.rows() > 1 ? frequencies.data<float>(1) : nullptr, rope.switch_length,
+                rope.magnitude, table.data<float>(), narrow(table.rows()),
+                narrow(frequencies.cols()), rope.query_growth, rope.query_period},
+      threads_for(table.rows() * frequencies.cols()));
   return table;
 }
 
@@ -157,10 +158,11 @@ void CudaBackend::apply_rope(const Tensor& qkv, const AttentionShape& shape, con
                              RopeStyle style, RopeDirection direction) {
   const int heads = shape.heads + shape.kv_heads;
   const int pairs = narrow(table.cols() / 2);
-  stream_->launch(ApplyRope{rows_of(qkv), table.data<float>(), narrow(qkv.rows()), heads,
-                            shape.head_dim, pairs, style == RopeStyle::interleaved,
-                            direction == RopeDirection::forward ? 1.0F : -1.0F},
-                  {threads_for(qkv.rows() * pairs).x, divide_up(heads, ApplyRope::kHeads)});
+  stream_->launch(
+      ApplyRope{rows_of(qkv), table.data<float>(), narrow(qkv.rows()), heads, shape.head_dim, pairs,
+                style == RopeStyle::interleaved, direction == RopeDirection::forward ? 1.0F : -1.0F,
+                table.cols() > 2 * pairs ? shape.heads : 0},
+      {threads_for(qkv.rows() * pairs).x, divide_up(heads, ApplyRope::kHeads)});
 }
 
 }  // namespace kbit::cuda

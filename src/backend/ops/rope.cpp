@@ -11,7 +11,7 @@ Tensor RopeOps::rope_table(const BatchLayout& layout, const Rope& rope) {
   const auto lengths = on_host<std::int32_t>(layout.lengths);
   const auto frequencies = on_host(rope.frequencies);
   const std::int64_t pairs = frequencies.cols();
-  const auto table = on_host(temporary(DType::float32, positions.rows(), 2 * pairs));
+  const auto table = on_host(temporary(DType::float32, positions.rows(), rope.table_width()));
   for (std::int64_t row = 0; row < table.rows(); ++row) {
     const bool is_long = frequencies.rows() > 1 && *lengths[row] > rope.switch_length;
     for (std::int64_t i = 0; i < pairs; ++i) {
@@ -19,6 +19,9 @@ Tensor RopeOps::rope_table(const BatchLayout& layout, const Rope& rope) {
       table[row][i] = std::cos(angle) * rope.magnitude;
       table[row][pairs + i] = std::sin(angle) * rope.magnitude;
     }
+    if (rope.query_period == 0) continue;
+    const int periods = *positions[row] / rope.query_period;
+    table[row][2 * pairs] = 1 + rope.query_growth * std::log(static_cast<float>(1 + periods));
   }
   return table.commit();
 }
@@ -39,6 +42,8 @@ void RopeOps::apply_rope(const Tensor& qkv, const AttentionShape& shape, const T
         const float sine = direction == RopeDirection::forward ? sin[i] : -sin[i];
         std::tie(a, b) = std::pair(a * cos[i] - b * sine, b * cos[i] + a * sine);
       }
+      if (table.cols() == 2 * pairs || head >= shape.heads) continue;
+      for (std::int64_t i = 0; i < 2 * pairs; ++i) x[i] *= sin[pairs];
     }
   }
   host_qkv.commit();

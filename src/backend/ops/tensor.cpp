@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 
 #include "backend/ops/host_math.h"
 #include "base/error.h"
@@ -19,13 +20,15 @@ void TensorOps::copy(const View& from, const View& to, Into into) {
   KBIT_CHECK(from.rows == to.rows && from.cols == to.cols && to.col_step == 1);
   const auto host_from = on_host(from.tensor);
   const auto host_to = on_host(to.tensor);
-  for_rows(to.rows, to.cols, [&](std::int64_t row) {
+  const auto copy_row = [&](std::int64_t row) {
     const float* source = host_from[0] + from.offset(row, 0);
     float* target = host_to[0] + to.offset(row, 0);
     const std::int64_t step = from.col_step;
     if (into == Into::replace) std::fill_n(target, to.cols, 0.0F);
     for (std::int64_t i = 0, cols = to.cols; i < cols; ++i) target[i] += source[i * step];
-  });
+  };
+  // A std::function that wraps a reference allocates nothing, which decode steps rely on.
+  for_rows(to.rows, to.cols, std::ref(copy_row));
   host_to.commit();
 }
 
@@ -65,10 +68,11 @@ Tensor TensorOps::multiply(const Tensor& x, const Tensor& other) {
   const auto host_x = on_host(x);
   const auto factors = on_host(other);
   const auto y = on_host(temporary(DType::float32, x.rows(), x.cols()));
-  for_rows(x.rows(), x.cols(), [&](std::int64_t row) {
+  const auto multiply_row = [&](std::int64_t row) {
     std::transform(host_x[row], host_x[row + 1], factors[row % other.rows()], y[row],
                    std::multiplies());
-  });
+  };
+  for_rows(x.rows(), x.cols(), std::ref(multiply_row));
   return y.commit();
 }
 

@@ -1,6 +1,7 @@
 #include "convert/calibration/layerwise.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/interrupt.h"
 #include "model/loading/loader.h"
@@ -40,7 +41,8 @@ LayerwiseRun::LayerwiseRun(const LoadPlan& plan, ModuleReader& reader, Backend& 
       cache_(DecoderCache::for_whole_sequences(backend, plan.spec, plan.compute,
                                                micro_batch_kv_blocks(windows))) {
   const Parameters tables =
-      load([](const ModuleSpec& m) { return m.kind == ModuleKind::embedding; });
+      load([](const ModuleSpec& m) { return m.kind == ModuleKind::embedding && m.id.layer < 0; });
+  const InputEmbedding embed(plan.spec, tables);
   const std::int64_t most = micro_batch_tokens(windows);
   for (std::span rest(windows); !rest.empty();) {
     size_t count = 0;
@@ -49,10 +51,10 @@ LayerwiseRun::LayerwiseRun(const LoadPlan& plan, ModuleReader& reader, Backend& 
            tokens + std::ssize(rest[count]) <= most)
       tokens += std::ssize(rest[count++]);
     const MicroBatch& micro_batch = micro_batches_.emplace_back(MicroBatch{
-        rest.first(count), backend.allocate(DType::float32, tokens, plan.spec.hidden_size)});
+        rest.first(count), backend.allocate(DType::float32, tokens, plan.spec.hidden_size),
+        std::vector<Value>(plan.spec.side_values)});
     Tape off;
-    backend.copy(embed(plan.spec, tables, batch_of(micro_batch), {off}).data, micro_batch.states,
-                 Into::replace);
+    backend.copy(embed(batch_of(micro_batch), {off}).data, micro_batch.states, Into::replace);
     rest = rest.subspan(count);
   }
 }
@@ -69,7 +71,8 @@ std::uint64_t LayerwiseRun::bytes_for(const LoadPlan& plan, const Backend& backe
   std::uint64_t tokens = 0;
   for (const auto& window : windows) tokens += window.size();
   const DecoderSpec& spec = plan.spec;
-  return weights + staging_bytes(plan) + tokens * spec.hidden_size * sizeof(float) +
+  return weights + staging_bytes(plan) +
+         tokens * (spec.hidden_size + spec.side_width()) * sizeof(float) +
          pass_bytes(spec, micro_batch_tokens(windows), with_head ? 2 * kLogitRows : 0) +
          micro_batch_kv_blocks(windows) *
              DecoderCache::whole_sequence_block_bytes(backend, spec, plan.compute);
@@ -105,15 +108,18 @@ void LayerwiseRun::run_layer(const InputObserver* observer, bool advances) {
   const Parameters parameters = load([&](const ModuleSpec& m) { return m.id.layer == layer_; });
   SingleRank ranks;
   const Layer layer(spec, layer_, parameters, ranks);
-  for (const MicroBatch& micro_batch : micro_batches_) {
+  for (MicroBatch& micro_batch : micro_batches_) {
     check_interrupt();
     const Batch batch = batch_of(micro_batch);
     std::vector<Tensor> tables;
     tables.reserve(spec.ropes.size());
     for (const RopeSpec& rope : spec.ropes)
       tables.push_back(backend_.rope_table(batch.layout, make_rope(backend_, rope)));
-    const Value y = layer.forward({micro_batch.states}, {batch, cache_, tables}, mode);
-    if (advances) backend_.copy(y.data, micro_batch.states, Into::replace);
+    std::vector<Value> side_values = micro_batch.side_values;
+    const Value y = layer.forward({micro_batch.states}, {batch, cache_, tables, side_values}, mode);
+    if (!advances) continue;
+    backend_.copy(y.data, micro_batch.states, Into::replace);
+    micro_batch.side_values = std::move(side_values);
   }
   if (advances) ++layer_;
 }

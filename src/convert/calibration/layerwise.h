@@ -34,10 +34,11 @@ class LayerwiseRun {
   Comparison compare(LayerwiseRun& other);
 
  private:
-  /// Windows that run as one batch, with their hidden states.
+  /// Windows that run as one batch, with their hidden states and their side values.
   struct MicroBatch {
     std::span<const std::vector<TokenId>> windows;
     Tensor states;
+    std::vector<Value> side_values;
   };
 
   template <class Predicate>

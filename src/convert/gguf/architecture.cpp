@@ -64,6 +64,7 @@ std::string_view missing_in_rope(const GgufArchitecture& architecture, const Dec
     return "llama3 RoPE scaling";
   if (std::holds_alternative<LongRopeScaling>(scaling) && !architecture.has_long_rope)
     return "longrope RoPE scaling";
+  if (std::holds_alternative<ProportionalScaling>(scaling)) return "proportional RoPE";
   const auto* yarn = std::get_if<YarnScaling>(&scaling);
   if (yarn != nullptr &&
       (yarn->slow_rotations != 1 || yarn->fast_rotations != 32 || !yarn->truncated))

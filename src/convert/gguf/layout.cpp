@@ -44,7 +44,8 @@ void adapt_attention(GgufSlice& slice, const ModuleSpec& part, const DecoderSpec
   const auto [name, layer, expert] = part.id;
   if (layer < 0) return;
   const AttentionSpec& attention = GgufLayer::of(spec, layer).attention;
-  if (name == (attention.qk_norm ? AttentionSpec::kQueryNorm : AttentionSpec::kQuery)) {
+  if (name ==
+      (attention.qk_norm != QkNorm::none ? AttentionSpec::kQueryNorm : AttentionSpec::kQuery)) {
     slice.factor = architecture.query_factor(spec, layer);
     slice.scaled_rows = part.rows;
   }

@@ -31,6 +31,10 @@ void add_lora(AdapterPlan& plan, const Site& site, const TargetRules& rules) {
                 config.use_dora ? "use_dora" : "lora_bias", site.path)
         .cure("turn it off, or target only the attention's modules");
   }
+  if (site.spec.stays_on_host && config.use_dora) {
+    throw error("use_dora is on, which is not supported for {}", site.path)
+        .cure("turn it off, or leave that module out of the targets");
+  }
   // Two stacks share a module, and the wrapper of the second goes around that of the first.
   const bool is_inner = site.experts > 0 && !site.parameter.ends_with(".down_proj") &&
                         rules.targets_parameter(site.path + ".down_proj");
@@ -71,11 +75,9 @@ std::vector<std::string> list_tensors(AdapterPlan& plan, const std::vector<Site>
       throw error("{} normalizes its rows in this model, so an adapter cannot change it", site.path)
           .cure("leave it out of the targets and of modules_to_save");
     }
-    if (adapted && plan.config.lora_bias && site.spec.id.name == ModuleName::head &&
-        model.spec.head.scale != 1) {
-      throw error("this model scales its logits, which is not supported with lora_bias on {}",
-                  site.path)
-          .cure("leave that module out of the targets, or train without lora_bias");
+    if (adapted && site.spec.id.name == ModuleName::embedding && model.spec.normalizes_embeddings) {
+      throw error("{} normalizes its rows in this model, so LoRA cannot change it", site.path)
+          .cure("list it in modules_to_save instead of the targets");
     }
     if (adapted) {
       add_lora(plan, site, rules);

@@ -49,7 +49,8 @@ void list_token_rows(AdapterPlan& plan, const std::vector<Site>& sites, const Lo
     const Site& site = site_of_tokens(name, sites);
     check_tokens(site, ids);
     if (changes_all_rows(plan, site.spec.id) ||
-        (site.spec.id == kHeadId && model.spec.head.normalize_rows)) {
+        (site.spec.id == kHeadId ? model.spec.head.normalize_rows
+                                 : model.spec.normalizes_embeddings)) {
       throw error(
           "trainable_token_indices cannot apply to {}, which is a target, is in "
           "modules_to_save or normalizes its rows",

@@ -1,6 +1,8 @@
 // Gemma 2 and 3: Llama with scaled embeddings, sandwich norms that multiply by 1 + w, and sliding
 // windows in some layers. Gemma 2 softcaps its attention scores and logits. Gemma 3 has QK-norm,
 // and other RoPE settings in its sliding-window layers.
+#include "model/families/gemma.h"
+
 #include <cmath>
 
 #include <nlohmann/json.hpp>
@@ -9,21 +11,33 @@
 #include "model/families/rope_config.h"
 
 namespace kbit {
+
+DecoderSpec describe_gemma_layers(const Config& config, int pattern) {
+  if (!config.has("hidden_act")) throw config.bad_value("hidden_act", "an activation");
+  DecoderSpec spec = describe_without_rope(config);
+  spec.embedding_scale = std::sqrt(static_cast<float>(spec.hidden_size));
+  spec.norm.on_outputs = true;
+  if (config.has("final_logit_softcapping"))
+    spec.head.softcap = config.positive("final_logit_softcapping");
+  read_attention_bias(spec, config);
+  read_layer_windows(spec, config, [&](int layer) { return (layer + 1) % pattern != 0; });
+  return spec;
+}
+
+ModulePaths gemma_names() {
+  return {{AttentionSpec::kOutputNorm, "model.layers.{0}.post_attention_layernorm"},
+          {MlpSpec::kNorm, "model.layers.{0}.pre_feedforward_layernorm"},
+          {MlpSpec::kOutputNorm, "model.layers.{0}.post_feedforward_layernorm"}};
+}
+
 namespace {
 
 DecoderSpec describe_gemma(const Config& config, int pattern) {
   config.require("use_bidirectional_attention", "false");
-  if (!config.has("hidden_act")) throw config.bad_value("hidden_act", "an activation");
-  DecoderSpec spec = describe_without_rope(config);
-  spec.embedding_scale = std::sqrt(static_cast<float>(spec.hidden_size));
+  DecoderSpec spec = describe_gemma_layers(config, pattern);
   spec.norm.weight_offset = 1;
-  spec.norm.on_outputs = true;
-  if (config.has("final_logit_softcapping"))
-    spec.head.softcap = config.positive("final_logit_softcapping");
   for (AttentionSpec& attention : spec.blocks<AttentionSpec>())
     attention.scale = 1 / std::sqrt(config.positive("query_pre_attn_scalar", 256));
-  read_attention_bias(spec, config);
-  read_layer_windows(spec, config, [&](int layer) { return (layer + 1) % pattern != 0; });
   return spec;
 }
 
@@ -42,20 +56,12 @@ DecoderSpec describe_gemma3(const Config& config) {
   const Config by_type = config.section("rope_parameters");
   const Config global =
       config.section("rope_scaling").with_defaults(by_type.section("full_attention").json().dump());
-  spec.ropes = {read_rope(global, config, spec),
-                read_rope(by_type.section("sliding_attention"),
-                          config.with_aliases({{"rope_theta", "rope_local_base_freq"}}), spec)};
-  for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) {
-    attention.qk_norm = true;
-    attention.rope = attention.window != 0 ? 1 : 0;
-  }
+  use_ropes(spec, read_rope(global, config, spec),
+            read_rope(by_type.section("sliding_attention"),
+                      config.with_aliases({{"rope_theta", "rope_local_base_freq"}}), spec));
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>())
+    attention.qk_norm = QkNorm::per_head;
   return spec;
-}
-
-ModulePaths gemma_names() {
-  return {{AttentionSpec::kOutputNorm, "model.layers.{0}.post_attention_layernorm"},
-          {MlpSpec::kNorm, "model.layers.{0}.pre_feedforward_layernorm"},
-          {MlpSpec::kOutputNorm, "model.layers.{0}.post_feedforward_layernorm"}};
 }
 
 constexpr std::string_view kGemma3Defaults = R"({

@@ -12,7 +12,7 @@ DecoderSpec describe_glm4_moe(const Config& config) {
   use_rope(spec, read_rope(config, spec, {.partial = true}));
   for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) {
     attention.qkv_bias = config.flag("attention_bias");
-    attention.qk_norm = config.flag("use_qk_norm");
+    attention.qk_norm = config.flag("use_qk_norm") ? QkNorm::per_head : QkNorm::none;
   }
   read_deepseek_moe_layers(spec, config);
   return spec;

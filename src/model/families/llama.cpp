@@ -12,7 +12,6 @@ namespace {
 // overflowing.
 constexpr int kMaxLayers = 4096;
 constexpr int kMaxHeads = 4096;
-constexpr int kMaxHeadDim = 4096;
 
 Activation read_activation(const Config& config) {
   const std::string name = config.get<std::string>("hidden_act").value_or("silu");
@@ -50,6 +49,8 @@ std::string_view llama_name(ModuleName name) {
       {AttentionSpec::kValue, "model.layers.{0}.self_attn.v_proj"},
       {AttentionSpec::kQueryNorm, "model.layers.{0}.self_attn.q_norm"},
       {AttentionSpec::kKeyNorm, "model.layers.{0}.self_attn.k_norm"},
+      {AttentionSpec::kSinks, "model.layers.{0}.self_attn.sinks"},
+      {AttentionSpec::kGate, "model.layers.{0}.self_attn.gate_proj"},
       {AttentionSpec::kOutput, "model.layers.{0}.self_attn.o_proj"},
       {MlpSpec::kNorm, "model.layers.{0}.post_attention_layernorm"},
       {MlpSpec::kGate, "model.layers.{0}.mlp.gate_proj"},

@@ -10,6 +10,9 @@
 
 namespace kbit {
 
+/// The limit is far above any real model, and keeps sizes computed from a config from overflowing.
+inline constexpr int kMaxHeadDim = 4096;
+
 std::string_view llama_name(ModuleName name);
 
 /// Llama's layers, each attention and a gated MLP, without biases or RoPE.

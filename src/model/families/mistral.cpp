@@ -1,15 +1,26 @@
 // Mistral is Llama with a sliding window. Mixtral has a mixture of experts in place of each MLP.
+// Ministral 3 scales its queries by their position.
 #include "model/families/llama.h"
 #include "model/families/moe_config.h"
+#include "model/families/rope_config.h"
 
 namespace kbit {
 namespace {
 
-DecoderSpec describe_mistral(const Config& config) {
+DecoderSpec describe_mistral_with(const Config& config, const RopeRules& rules) {
   config.require("layer_types", "null");
-  DecoderSpec spec = describe_with_rope(config);
+  DecoderSpec spec = describe_without_rope(config);
+  use_rope(spec, read_rope(config, spec, rules));
   read_sliding_window(spec, config);
   return spec;
+}
+
+DecoderSpec describe_mistral(const Config& config) {
+  return describe_mistral_with(config, {});
+}
+
+DecoderSpec describe_ministral3(const Config& config) {
+  return describe_mistral_with(config, {.scales_queries = true});
 }
 
 DecoderSpec describe_mixtral(const Config& config) {
@@ -28,9 +39,19 @@ extern const Family kMistral{.model_type = "mistral",
                              .describe = describe_mistral,
                              .gguf_architecture = "llama"};
 
+extern const Family kMinistral3{
+    .model_type = "ministral3",
+    .architectures = {"Ministral3ForCausalLM"},
+    .defaults = R"({"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5,
+                    "max_position_embeddings": 262144,
+                    "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16,
+                                        "original_max_position_embeddings": 16384, "mscale": 1,
+                                        "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}})",
+    .describe = describe_ministral3};
+
 extern const Wrapper kMistral3{.model_type = "mistral3",
                                .architectures = {"Mistral3ForConditionalGeneration"},
-                               .text_models = {&kMistral},
+                               .text_models = {&kMistral, &kMinistral3},
                                .towers = {"vision_tower", "multi_modal_projector"},
                                .ties_head = true};
 

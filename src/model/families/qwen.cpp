@@ -25,7 +25,8 @@ DecoderSpec describe_qwen2(const Config& config) {
 
 DecoderSpec with_qwen3_attention(DecoderSpec spec, const Config& config) {
   read_attention_bias(spec, config);
-  for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) attention.qk_norm = true;
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>())
+    attention.qk_norm = QkNorm::per_head;
   return spec;
 }
 

@@ -2,14 +2,27 @@
 
 #include <algorithm>
 #include <cmath>
+#include <string>
+#include <utility>
 
 #include "nn/blocks/attention.h"
 
 namespace kbit {
 namespace {
 
+constexpr const char* kRotaryFractionKey = "partial_rotary_factor";
+
+/// The size of the heads in the first attention block. A model without one uses no RoPE table, so
+/// any valid size serves it.
+int first_head_dim(const DecoderSpec& spec) {
+  for (const LayerSpec& layer : spec.layers) {
+    if (const auto* attention = layer.find<AttentionSpec>()) return attention->shape.head_dim;
+  }
+  return 128;
+}
+
 int rope_dims(const Config& rope_config, const Config& config, int head_dim, bool may_be_partial) {
-  const std::string key = "partial_rotary_factor";
+  const std::string key = kRotaryFractionKey;
   const Config& place = rope_config.has(key) ? rope_config : config;
   const float fraction = place.positive(key, 1);
   if (fraction != 1 && !may_be_partial) throw place.unsupported(key, "1");
@@ -19,6 +32,15 @@ int rope_dims(const Config& rope_config, const Config& config, int head_dim, boo
   if (fraction == 1) throw config.bad_value("head_dim", "an even size of head");
   throw place.bad_value(
       key, fmt::format("a fraction that is an even number of a head's {} values", head_dim));
+}
+
+ProportionalScaling read_proportional(const Config& rope_config, const Config& config,
+                                      int head_dim) {
+  const Config& place = rope_config.has(kRotaryFractionKey) ? rope_config : config;
+  const float fraction = place.positive(kRotaryFractionKey, 1);
+  if (fraction > 1) throw place.bad_value(kRotaryFractionKey, "a fraction of at most 1");
+  if (head_dim % 2 != 0) throw config.bad_value("head_dim", "an even size of head");
+  return {static_cast<int>(head_dim * fraction + 1e-3) / 2, rope_config.positive("factor", 1)};
 }
 
 std::vector<float> read_factors(const Config& rope_config, const std::string& key, int pairs) {
@@ -53,18 +75,25 @@ RopeSpec read_rope(const Config& config, const DecoderSpec& spec, const RopeRule
 
 RopeSpec read_rope(const Config& rope_config, const Config& config, const DecoderSpec& spec,
                    const RopeRules& rules) {
-  RopeSpec rope{
-      .dims = rope_dims(rope_config, config, spec.layers[0].find<AttentionSpec>()->shape.head_dim,
-                        rules.partial),
-      .theta = rope_config.positive("rope_theta", config.positive("rope_theta", 10000))};
-  // M-RoPE's keys are ignored: a text token's three positions are equal, which gives plain RoPE.
-  for (const char* key : {"short_mscale", "long_mscale"}) rope_config.require(key, "null");
   const std::string type_key = rope_config.has("rope_type") ? "rope_type" : "type";
   const std::string type = rope_config.get<std::string>(type_key).value_or("default");
+  const int head_dim = rules.head_dim != 0 ? rules.head_dim : first_head_dim(spec);
+  RopeSpec rope{.dims = type == "proportional"
+                            ? head_dim
+                            : rope_dims(rope_config, config, head_dim, rules.partial),
+                .theta = rope_config.positive("rope_theta", config.positive("rope_theta", 10000))};
+  // M-RoPE's keys are ignored: a text token's three positions are equal, which gives plain RoPE.
+  for (const char* key : {"short_mscale", "long_mscale"}) rope_config.require(key, "null");
   const std::string original_key = "original_max_position_embeddings";
   const int original =
       config.size(original_key, rope_config.size(original_key, spec.max_positions));
   const float stretch = static_cast<float>(spec.max_positions) / static_cast<float>(original);
+  if (rules.scales_queries) {
+    const auto growth = rope_config.get<float>("llama_4_scaling_beta");
+    if (!growth) throw rope_config.bad_value("llama_4_scaling_beta", "a number");
+    rope.query_growth = *growth;
+    rope.query_period = rope_config.size(original_key);
+  }
 
   if (type == "linear") {
     rope.scaling = LinearScaling{rope_config.positive("factor")};
@@ -85,10 +114,22 @@ RopeSpec read_rope(const Config& rope_config, const Config& config, const Decode
                                rope_config.positive("beta_fast", 32), original,
                                rope_config.get<bool>("truncate").value_or(true)};
     rope.magnitude = rope_config.positive("attention_factor", yarn_magnitude(rope_config, factor));
+  } else if (type == "proportional") {
+    rope.scaling = read_proportional(rope_config, config, head_dim);
   } else if (type != "default" && type != "mrope") {
-    throw rope_config.unsupported(type_key, "default, linear, llama3, yarn or longrope");
+    throw rope_config.unsupported(type_key,
+                                  "default, linear, llama3, yarn, longrope or proportional");
   }
   return rope;
+}
+
+Config rope_parameters_by_layer_type(const Config& config) {
+  Config by_type = config.section("rope_parameters");
+  for (const std::string& key : by_type.keys()) {
+    if (by_type.has(key) && key != "sliding_attention" && key != "full_attention")
+      throw config.bad_value("rope_parameters", "an object with an entry for each layer type");
+  }
+  return by_type;
 }
 
 void use_rope(DecoderSpec& spec, RopeSpec rope) {
@@ -99,6 +140,23 @@ void use_rope(DecoderSpec& spec, RopeSpec rope) {
   }
   spec.ropes = {std::move(rope)};
   for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) attention.rope = 0;
+}
+
+void use_ropes(DecoderSpec& spec, RopeSpec full, RopeSpec sliding) {
+  use_rope(spec, std::move(full));
+  spec.ropes.push_back(std::move(sliding));
+  for (AttentionSpec& attention : spec.blocks<AttentionSpec>())
+    attention.rope = attention.window != 0 ? 1 : 0;
+}
+
+void use_rope_by_layer_type(DecoderSpec& spec, const Config& sliding, const Config& full,
+                            const Config& config) {
+  RopeRules sliding_rules;
+  RopeRules full_rules;
+  for (const AttentionSpec& attention : spec.blocks<AttentionSpec>())
+    (attention.window != 0 ? sliding_rules : full_rules).head_dim = attention.shape.head_dim;
+  use_ropes(spec, read_rope(full, config, spec, full_rules),
+            read_rope(sliding, config, spec, sliding_rules));
 }
 
 }  // namespace kbit

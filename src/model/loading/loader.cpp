@@ -75,7 +75,7 @@ void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
 }
 
 /// A random embedding that repeats a few pages, so that it takes no more memory than a mapped one.
-Tensor dummy_embedding(const ModulePlan& module, ModuleReader& reader, Backend& backend) {
+EmbeddingFile dummy_embedding(const ModulePlan& module, ModuleReader& reader) {
   constexpr size_t kBlockBytes = 1 << 22;
   const ModuleSpec& spec = module.spec;
   const size_t row_bytes = spec.cols * size_of(module.dtype);
@@ -84,21 +84,37 @@ Tensor dummy_embedding(const ModulePlan& module, ModuleReader& reader, Backend& 
   const auto source = reader.weight(module);
   const auto memory =
       repeated_pages({source->read(0, rows).data, block_bytes}, spec.rows * row_bytes);
-  return backend.borrow({memory.get(), module.dtype, spec.rows, spec.cols}, memory);
+  return {nullptr, {memory.get(), module.dtype, spec.rows, spec.cols}, memory};
 }
 
-Tensor load_embedding(const ModulePlan& module, ModuleReader& reader, Backend& backend) {
+EmbeddingFile mapped_embedding(const ModulePlan& module) {
+  const StoredTensor& stored = *module.weight;
+  return {stored.file, {stored.bytes.data(), stored.dtype, module.spec.rows, module.spec.cols}};
+}
+
+Tensor resident_embedding(const ModulePlan& module, ModuleReader& reader, Backend& backend) {
   const ModuleSpec& spec = module.spec;
-  if (!module.weight) return dummy_embedding(module, reader, backend);
-  if (module.stays_mapped()) {
-    const StoredTensor& stored = *module.weight;
-    return backend.borrow({stored.bytes.data(), stored.dtype, spec.rows, spec.cols}, stored.file);
-  }
   Tensor table = backend.allocate(module.dtype, spec.rows, spec.cols);
   reader.weight(module)->for_each_band(1, [&](std::int64_t first, const HostMatrix& band) {
     backend.write(table.slice(first, band.rows), band.data);
   });
   return table;
+}
+
+void load_embedding(const ModulePlan& module, ModuleReader& reader, Backend& backend,
+                    Parameters& parameters) {
+  Tensor& table = parameters.embeddings[module.spec.id];
+  if (!module.stays_mapped()) {
+    table = resident_embedding(module, reader, backend);
+    return;
+  }
+  const EmbeddingFile rows =
+      module.weight ? mapped_embedding(module) : dummy_embedding(module, reader);
+  const bool has_host_memory = backend.capabilities().host_memory;
+  if (has_host_memory || !module.spec.stays_on_host)
+    table = backend.borrow(rows.rows, module.weight ? rows.file : rows.dummy);
+  if (!table || (has_host_memory && module.weight))
+    parameters.embedding_files[module.spec.id] = rows;
 }
 
 void load_norm(const LoadPlan& plan, const ModulePlan& module, ModuleReader& reader,
@@ -139,12 +155,7 @@ void load_module(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
           load_convolution(module, slices_of(plan, module).front(), reader, backend);
       return;
     case ModuleKind::embedding:
-      parameters.embeddings[spec.id] = load_embedding(module, reader, backend);
-      if (module.weight && module.stays_mapped() && backend.capabilities().host_memory) {
-        const StoredTensor& stored = *module.weight;
-        parameters.embedding_files[spec.id] = {
-            stored.file, {stored.bytes.data(), stored.dtype, spec.rows, spec.cols}};
-      }
+      return load_embedding(module, reader, backend, parameters);
   }
 }
 

@@ -53,7 +53,7 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uin
   for (const LayerSpec& layer : spec.layers) widest = std::max(widest, layer.cost(spec).widest);
   // Under tensor parallelism, all-gather and all-reduce need buffers of their own.
   const std::int64_t copies = spec.head.vocab_shards.empty() ? 1 : 3;
-  return (tokens * (2 * widest + (2 + copies) * spec.hidden_size) +
+  return (tokens * (2 * widest + (2 + copies) * spec.hidden_size + spec.side_width()) +
           copies * sequences * spec.vocab_size) *
          sizeof(float);
 }
@@ -80,7 +80,8 @@ std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
   const ModuleSpec& spec = module.spec;
   if (!spec.is_matrix()) return (spec.rows * spec.cols + spec.biases()) * sizeof(float);
   if (spec.kind == ModuleKind::embedding) {
-    const bool stays = module.stays_mapped() && backend.capabilities().host_memory;
+    const bool stays =
+        module.stays_mapped() && (backend.capabilities().host_memory || spec.stays_on_host);
     return stays ? 0 : spec.rows * spec.cols * size_of(module.dtype);
   }
   std::uint64_t bytes = spec.biases() * sizeof(float);

@@ -106,9 +106,13 @@ KBIT_DEVICE void rope_table(const RopeTable& a) {
   const bool is_long = a.long_frequencies != nullptr && a.lengths[token] > a.switch_length;
   const float angle =
       static_cast<float>(a.positions[token]) * (is_long ? a.long_frequencies : a.frequencies)[pair];
-  float* row = a.table + std::int64_t{token} * 2 * a.pairs;
+  const bool scales_queries = a.query_period != 0;
+  float* row = a.table + std::int64_t{token} * (2 * a.pairs + (scales_queries ? 1 : 0));
   row[pair] = cosf(angle) * a.magnitude;
   row[a.pairs + pair] = sinf(angle) * a.magnitude;
+  if (!scales_queries || pair != 0) return;
+  const int periods = a.positions[token] / a.query_period;
+  row[2 * a.pairs] = 1 + a.query_growth * logf(static_cast<float>(1 + periods));
 }
 
 KBIT_DEVICE void apply_rope(const ApplyRope& a) {
@@ -116,7 +120,8 @@ KBIT_DEVICE void apply_rope(const ApplyRope& a) {
   const int token = index / a.pairs;
   const int pair = index % a.pairs;
   if (token >= a.tokens) return;
-  const float* angles = a.table + std::int64_t{token} * 2 * a.pairs;
+  const float* angles =
+      a.table + std::int64_t{token} * (2 * a.pairs + (a.scaled_heads != 0 ? 1 : 0));
   const float cosine = angles[pair];
   const float sine = angles[a.pairs + pair] * a.direction;
   const int first_head = block_index().y * ApplyRope::kHeads;
@@ -132,8 +137,9 @@ KBIT_DEVICE void apply_rope(const ApplyRope& a) {
   });
   each<ApplyRope::kHeads>([&](int h) {
     if (first_head + h >= a.heads) return;
-    x[h * a.head_dim] = u[h] * cosine - v[h] * sine;
-    x[h * a.head_dim + partner] = v[h] * cosine + u[h] * sine;
+    const float factor = first_head + h < a.scaled_heads ? angles[2 * a.pairs] : 1;
+    x[h * a.head_dim] = (u[h] * cosine - v[h] * sine) * factor;
+    x[h * a.head_dim + partner] = (v[h] * cosine + u[h] * sine) * factor;
   });
 }
 

@@ -57,6 +57,9 @@ struct RopeTable {
   float* table;
   int tokens;
   int pairs;
+  /// These two are as in Rope.
+  float query_growth;
+  int query_period;
 };
 
 /// Grid: a thread for each pair of each token, by a group of kHeads heads.
@@ -70,6 +73,9 @@ struct ApplyRope {
   int pairs;
   bool is_interleaved;
   float direction;
+  /// How many heads, from the first, are multiplied by the factor that ends each row of the table.
+  /// With 0, the table has no such column.
+  int scaled_heads;
 };
 
 }  // namespace kbit::cuda
