@@ -1,7 +1,6 @@
 """kbit applies PEFT's adapters, and PEFT applies kbit's, with the same logits."""
 
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,24 +10,13 @@ from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file, save_file
 
 from support import families, oracle
-from support.adapters import ALL_LINEAR, KINDS, WEIGHTS, make_adapter
+from support.adapters import ALL_LINEAR, KINDS, WEIGHTS, load_in_peft, make_adapter
 from support.checkpoints import edit_json
 from support.families import NATIVE, PLAIN_MIXTURES, QUICK
 from support.oracle import EXACT, STORAGE, TOLERANCE
 from support.serving import COMPLETIONS, message_of, serving, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
-
-
-def load_in_peft(model, folder):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        # PEFT says this of any adapter on a tied embedding or head.
-        warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")
-        model = PeftModel.from_pretrained(model, folder).eval()
-    # Loading alone passes over tensors that PEFT has no place for.
-    assert not model.load_adapter(folder, "default").unexpected_keys
-    return model
 
 
 @pytest.fixture

@@ -142,3 +142,9 @@ def test_keywords_as_transformers_has_them(command, tiny):
     assert kbit.load(tiny, load_in_8bit=True, device_map="cpu").quant == "int8"
     assert kbit.load(tiny, quant="none").quant is None
     assert kbit.__version__ in command("--version").stdout
+
+
+def test_image_input_is_refused_by_name(tiny):
+    chat = [{"role": "user", "content": [{"type": "image", "url": "cat.png"}]}]
+    with pytest.raises(kbit.Error, match="is image input, which is not supported"):
+        kbit.load(tiny).chat(chat)

@@ -1,7 +1,9 @@
 """Adapters of every kind, made by PEFT."""
 
+import warnings
+
 import torch
-from peft import LoraConfig, MontecloraConfig, get_peft_model
+from peft import LoraConfig, MontecloraConfig, PeftModel, get_peft_model
 
 WEIGHTS = "adapter_model.safetensors"
 ALL_LINEAR = {"target_modules": "all-linear"}
@@ -64,4 +66,15 @@ def make_adapter(model, folder, **settings):
         if weight.requires_grad:
             weight.data += 0.05 * torch.randn_like(weight)
     model.save_pretrained(folder)
+    return model
+
+
+def load_in_peft(model, folder):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        # PEFT says this of any adapter on a tied embedding or head.
+        warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")
+        model = PeftModel.from_pretrained(model, folder).eval()
+    # Loading alone passes over tensors that PEFT has no place for.
+    assert not model.load_adapter(folder, "default").unexpected_keys
     return model

@@ -305,6 +305,8 @@ AdapterPlan AdapterPlan::fresh(const LoadPlan& model, const LoraSettings& settin
   LoraConfig& config = plan.config;
   resolve_targets(config, sites, family);
   spell_out_targets(config, sites, family);
+  require_targets_that_peft_accepts(config, sites, family);
+  keep_saved_modules_out_of_towers(config, sites, model);
   if (const auto unmatched = unmatched_targets(config, sites, {}); !unmatched.empty()) {
     throw error("no module of the model matches {}", first_few(unmatched))
         .cure("{}", adaptable_names(model, sites));

@@ -50,7 +50,9 @@ std::vector<std::string> implied_targets(const LoraConfig& config, const std::ve
         all ? spec.kind == ModuleKind::linear && spec.id.name != ModuleName::head
             : spec.is_default_lora_target;
     if (!is_implied || !is_named_as_module(site, family) || rules.saves(site.path)) continue;
-    for (const std::string& name : module_names(site, family)) add_once(names, name);
+    for (const std::string& name : module_names(site, family)) {
+      if (std::ranges::count(family.refused_targets, name) == 0) add_once(names, name);
+    }
   }
   return names;
 }
@@ -127,6 +129,40 @@ void spell_out_targets(LoraConfig& config, const std::vector<Site>& sites, const
   }
   // A regular expression that matches nothing stays, so that it is reported.
   if (!paths.empty()) config.target_modules = {std::move(paths)};
+}
+
+void require_targets_that_peft_accepts(const LoraConfig& config, const std::vector<Site>& sites,
+                                       const Family& family) {
+  const TargetRules rules(config);
+  for (const Site& site : sites) {
+    if (std::ranges::count(family.refused_targets, last_part(site.path)) == 0 ||
+        !rules.targets_module(site.path))
+      continue;
+    throw error("PEFT cannot load an adapter on {} in a {} model", site.path, family.model_type)
+        .cure("leave it out of --lora-target-modules, as all-linear does");
+  }
+}
+
+void keep_saved_modules_out_of_towers(LoraConfig& config, const std::vector<Site>& sites,
+                                      const LoadPlan& model) {
+  for (const std::string& entry : std::exchange(config.modules_to_save, {})) {
+    const auto is_named = [&](const auto& tensor) {
+      // PEFT takes an entry for every module whose path ends in it.
+      return tensor.first.find(entry + ".") != std::string::npos;
+    };
+    const auto is_in_tower = [&](const auto& tower) {
+      return std::ranges::any_of(tower.second, is_named);
+    };
+    const size_t before = config.modules_to_save.size();
+    if (std::ranges::any_of(model.towers, is_in_tower)) {
+      for (const Site& site : sites) {
+        const size_t at = fmt::format(".{}.", site.path).find(fmt::format(".{}.", entry));
+        if (at != std::string::npos)
+          add_once(config.modules_to_save, site.path.substr(0, at + entry.size()));
+      }
+    }
+    if (config.modules_to_save.size() == before) config.modules_to_save.push_back(entry);
+  }
 }
 
 std::vector<std::string> unmatched_targets(const LoraConfig& config, const std::vector<Site>& sites,

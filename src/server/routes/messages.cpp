@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/strings.h"
+#include "text/chat/content_parts.h"
 
 namespace kbit::server {
 
@@ -16,6 +17,12 @@ std::optional<std::string> read_content(Fields& message, const char* key) {
     const std::string type = part.required_text("type");
     if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal" &&
         type != "reasoning_text") {
+      try {
+        text::require_text_part(part.json(),
+                                fmt::format("{}[{}]", message.path_of(key), texts.size()));
+      } catch (const Error& failure) {
+        throw ApiError(failure, part.path_of("type"));
+      }
       throw part.invalid("type", "text, which is all that the model reads,");
     }
     texts.push_back(part.required_text(type == "refusal" ? "refusal" : "text"));

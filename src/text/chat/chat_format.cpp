@@ -12,6 +12,7 @@
 #include "base/strings.h"
 #include "text/chat/chat_request.h"
 #include "text/chat/chat_templates.h"
+#include "text/chat/content_parts.h"
 #include "text/tokenizer/formats/tokenizer_config.h"
 
 namespace kbit::text {
@@ -132,7 +133,7 @@ RenderedChat ChatFormat::render(const Json& request) const {
 }
 
 RenderedChat ChatFormat::render(const Json& request, Reservation& memory) const {
-  const Json variables = chat_variables(request);
+  Json variables = chat_variables(request);
   if (!state_->builder.declines(variables)) {
     PromptWriter writer(*state_->tokenizer, state_->allow_special_tokens, memory);
     state_->builder.write(PlainChat(variables), writer);
@@ -142,8 +143,10 @@ RenderedChat ChatFormat::render(const Json& request, Reservation& memory) const 
     throw error("this model's chat format has no place for the tools of a message")
         .cure("give a template with --chat-template FILE");
   }
-  jinja::Rendered rendered = render_within(state_->templates.choose(!variables["tools"].is_null()),
-                                           state_->variables, variables, memory);
+  const bool has_tools = !variables["tools"].is_null();
+  if (state_->templates.needs_parts(has_tools)) wrap_contents_in_parts(variables["messages"]);
+  jinja::Rendered rendered =
+      render_within(state_->templates.choose(has_tools), state_->variables, variables, memory);
   const Reservation working = reserve_to_encode(rendered.text.size(), memory);
   std::vector<ByteRange> guarded;
   if (!state_->allow_special_tokens) guarded = guarded_ranges(rendered, variables["messages"]);

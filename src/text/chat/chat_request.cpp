@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "text/chat/content_parts.h"
 
 namespace kbit::text {
 namespace {
@@ -67,6 +68,9 @@ Json prepare_message(const Json& given, const std::string& name) {
     throw wrong_type(name + ".content", content, "a string or a list of parts")
         .cure("write it like {}", kMessageExample);
   }
+  require_no_media_members(given, name + ".");
+  for (size_t i = 0; content.is_array() && i < content.size(); ++i)
+    require_text_part(content[i], fmt::format("{}.content[{}]", name, i));
   check_objects(member_of(given, "tool_calls"), name + ".tool_calls");
 
   // Templates cope with an absent member, but would print a null one as "None".

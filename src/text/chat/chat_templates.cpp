@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/utf8.h"
+#include "text/chat/content_parts.h"
 
 namespace kbit::text {
 namespace {
@@ -58,7 +59,7 @@ ChatTemplates ChatTemplates::from_file(const fs::path& file) {
 
 ChatTemplates ChatTemplates::from_source(const std::string& source) {
   ChatTemplates templates;
-  templates.entries_["default"] = {.parsed = jinja::Template(source), .source = source};
+  templates.entries_["default"] = parse(source);
   return templates;
 }
 
@@ -87,7 +88,12 @@ std::map<std::string, std::string> ChatTemplates::sources_with_defaults(
   return sources;
 }
 
-const jinja::Template& ChatTemplates::choose(bool with_tools) const {
+ChatTemplates::Entry ChatTemplates::parse(const std::string& source) {
+  const jinja::Template parsed(source);
+  return {.parsed = parsed, .source = source, .needs_parts = renders_only_parts(parsed, source)};
+}
+
+const ChatTemplates::Entry& ChatTemplates::entry_for(bool with_tools) const {
   const auto chosen =
       entries_.find(with_tools && entries_.contains("tool_use") ? "tool_use" : "default");
   if (chosen == entries_.end()) {
@@ -97,7 +103,11 @@ const jinja::Template& ChatTemplates::choose(bool with_tools) const {
     throw error("the model has no default chat template, only: {}", fmt::join(names, ", "))
         .cure("give one with --chat-template FILE");
   }
-  const Entry& entry = chosen->second;
+  return chosen->second;
+}
+
+const jinja::Template& ChatTemplates::choose(bool with_tools) const {
+  const Entry& entry = entry_for(with_tools);
   if (entry.parsed) return *entry.parsed;
   throw Error(entry.fault, spell_options("correct it, or give another with --chat-template FILE"));
 }
@@ -108,8 +118,7 @@ void ChatTemplates::add(const std::string& name, const Json& source, const fs::p
     if (!source.is_string()) throw error("it is a JSON {}, not a string", source.type_name());
     const auto& text = source.get_ref<const std::string&>();
     utf8::require_valid(text, "it");
-    entry.parsed.emplace(text);
-    entry.source = text;
+    entry = parse(text);
   } catch (const Error& failure) {
     entry.fault =
         fmt::format("the chat template in {} cannot be used: {}", file.string(), failure.cause());

@@ -23,6 +23,8 @@ class ChatTemplates {
   bool empty() const { return entries_.empty(); }
   /// Returns "tool_use" if there are tools and it exists, and otherwise "default".
   const jinja::Template& choose(bool with_tools) const;
+  /// Whether that template must be given each content as a list of parts.
+  bool needs_parts(bool with_tools) const { return entry_for(with_tools).needs_parts; }
   /// Returns the source of "default", or an empty string if it is absent or malformed.
   std::string default_source() const;
   /// Returns the sources of "default" and "tool_use", where they exist. Each gets a prelude that
@@ -35,8 +37,11 @@ class ChatTemplates {
     std::string source;
     /// The parse error, if `parsed` is empty.
     std::string fault;
+    bool needs_parts = false;
   };
 
+  static Entry parse(const std::string& source);
+  const Entry& entry_for(bool with_tools) const;
   void add(const std::string& name, const Json& source, const fs::path& file);
   /// Reads the member `chat_template`: a string, or a list of names with templates.
   void add_from_json(const fs::path& file);

@@ -4,12 +4,14 @@
 #include <deque>
 #include <utility>
 
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/json_numbers.h"
 #include "base/strings.h"
 #include "base/utf8.h"
+#include "text/chat/content_parts.h"
 #include "train/data/skip_flags.h"
 
 namespace kbit::train {
@@ -251,7 +253,10 @@ std::string read_text(const Json& value, std::string_view field, CompatVersion c
   std::string text;
   for (size_t i = 0; i < value.size(); ++i) {
     const Json& part = field_of(value[i], "text");
-    if (!part.is_string()) throw error("{}[{}] is not a part with text", field, i);
+    if (!part.is_string()) {
+      kbit::text::require_text_part(value[i], fmt::format("{}[{}]", field, i));
+      throw error("{}[{}] is not a part with text", field, i);
+    }
     if (i > 0 && compat != CompatVersion::v1) text += '\n';
     text += part.get_ref<const std::string&>();
   }

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "text/chat/content_parts.h"
 #include "train/data/messages.h"
 #include "train/data/schema_hints.h"
 #include "train/data/skip_flags.h"
@@ -364,6 +365,9 @@ ParsedRow read_sample(const Json& row, const DataOptions& options) {
   const bool is_text = schema->read == read_text_row;
   const bool checks_intent = !is_v1 && !options.is_calibration;
   if (checks_intent && is_text && options.dataset_text_field.empty()) require_no_target_column(row);
+  // Plain text, and columns that the user chose, may come with a picture that they do not need.
+  if (checks_intent && !is_text && !names_columns(options))
+    text::require_no_media_members(row, "the column ");
   ParsedRow parsed{.skip_reason = is_v1 ? "" : columns.skip_reason(schema->names)};
   if (!parsed.skip_reason.empty()) return parsed;
 
