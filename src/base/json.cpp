@@ -98,6 +98,26 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   std::vector<Container> open_ = std::vector<Container>(1);
 };
 
+/// transformers 4 wrote a bare Infinity into configs, which is not JSON. This gives it the spelling
+/// of transformers 5.
+std::string with_tagged_infinities(std::string text) {
+  constexpr std::string_view kBare = "Infinity";
+  if (text.find(kBare) == std::string::npos) return text;
+  std::string result;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (!in_string && std::string_view(text).substr(i).starts_with(kBare)) {
+      result += R"({"__float__": "Infinity"})";
+      i += kBare.size() - 1;
+      continue;
+    }
+    result += text[i];
+    if (text[i] == '"') in_string = !in_string;
+    if (text[i] == '\\' && i + 1 < text.size()) result += text[++i];
+  }
+  return result;
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view what) {
@@ -113,7 +133,7 @@ Json parse_json_as_spelled(std::string_view text, std::string_view what) {
 }
 
 Json read_json_object(const fs::path& path, size_t most_bytes) {
-  Json json = parse_json(read_file(path, most_bytes), path.string());
+  Json json = parse_json(with_tagged_infinities(read_file(path, most_bytes)), path.string());
   if (!json.is_object()) {
     throw error("{} holds a JSON {}, where an object is expected", path.string(), json.type_name());
   }

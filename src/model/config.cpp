@@ -136,6 +136,22 @@ float Config::positive(const std::string& key, std::optional<float> fallback) co
   return value;
 }
 
+std::optional<std::pair<float, float>> Config::bounds(const std::string& key) const {
+  const Json* json = find(key);
+  if (json == nullptr) return std::nullopt;
+  float low = -1;
+  float high = -1;
+  if (json->is_array() && json->size() == 2) {
+    // A value that cannot be read stays negative.
+    read_value(json->front(), low);
+    read_value(json->back(), high);
+    if (json->back() == Json::parse(R"({"__float__": "Infinity"})"))
+      high = std::numeric_limits<float>::infinity();
+  }
+  if (low < 0 || high < low) throw bad_value(key, "a lower and an upper bound, from 0 on");
+  return std::pair(low, high);
+}
+
 Config Config::section(const std::string& key) const {
   const Json* json = find(key);
   if (json != nullptr && !json->is_object()) throw bad_value(key, "an object");

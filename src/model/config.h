@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -47,6 +48,8 @@ class Config {
            int most = 1 << 24) const;
   /// A number above zero, which is required unless there is a fallback.
   float positive(const std::string& key, std::optional<float> fallback = std::nullopt) const;
+  /// A list of a lower and an upper bound, from 0 on. The upper one may be infinite.
+  std::optional<std::pair<float, float>> bounds(const std::string& key) const;
   /// A nested object; an empty one if absent.
   Config section(const std::string& key) const;
 

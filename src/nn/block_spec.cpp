@@ -95,6 +95,7 @@ void BlockCost::operator+=(const BlockCost& next) {
   projections += next.projections;
   projection_outputs += next.projection_outputs;
   unfused_inputs += next.unfused_inputs;
+  work_per_token += next.work_per_token;
   work_per_context_token += next.work_per_context_token;
 }
 

@@ -77,6 +77,8 @@ struct BlockCost {
   std::int64_t projection_outputs = 0;
   /// The further inputs that are saved when the projections of a group cannot be fused.
   std::int64_t unfused_inputs = 0;
+  /// The multiply-adds of the forward pass that do not depend on the context, such as a scan's.
+  std::int64_t work_per_token = 0;
   /// The multiply-adds of the forward pass for each earlier token of the sequence.
   std::int64_t work_per_context_token = 0;
 

@@ -43,10 +43,14 @@ TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Back
     costs.layers +=
         1.5 * tensor.site.spec.active_fraction() * static_cast<double>(tensor.size()) / float_rate;
   }
-  // Attention takes two matmuls forward and five backward, so 1.75 times its forward work per pass.
-  for (const LayerSpec& layer : model.spec.layers)
-    costs.attention +=
-        1.75 * static_cast<double>(layer.cost(model.spec).work_per_context_token) / float_rate;
+  for (const LayerSpec& layer : model.spec.layers) {
+    const BlockCost cost = layer.cost(model.spec);
+    // Attention takes two matmuls forward and five backward, so 1.75 times its forward work per
+    // pass.
+    costs.attention += 1.75 * static_cast<double>(cost.work_per_context_token) / float_rate;
+    // A scan's backward pass repeats the forward one, and then takes twice as much again.
+    costs.layers += 2 * static_cast<double>(cost.work_per_token) / float_rate;
+  }
   return costs;
 }
 

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 from sentencepiece import SentencePieceProcessor
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from support import checkpoints, vocabularies
@@ -99,6 +99,18 @@ def test_vocab_and_merges_by_class(check, tmp_path, settings):
     (tmp_path / "added_tokens.json").write_text(json.dumps(added))
     write_settings(tmp_path, **settings)
     check(tmp_path, AutoTokenizer.from_pretrained(tmp_path).encode)
+
+
+def test_qwen3_5_counts_combining_marks_as_letters_whatever_class_it_names(check, ids_of, tmp_path):
+    # Only the split pattern decides whether this merge, of a letter and a mark, can apply.
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: i for i, token in enumerate([*alphabet, "xÌ", "<|endoftext|>"])}
+    models.BPE(vocabulary, [("x", "Ì")]).save(str(tmp_path))
+    write_settings(tmp_path, tokenizer_class="Qwen2Tokenizer")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5"}))
+    encode = AutoTokenizer.from_pretrained(tmp_path).encode
+    assert ids_of(tmp_path, "x\u0301")[0] == encode("x\u0301")[0] == vocabulary["xÌ"]
+    check(tmp_path, encode)
 
 
 NAMED = "</?s>|<unk>"

@@ -92,10 +92,59 @@ SIGMOID_EXPERTS = {
     "topk_group": 2,
     "routed_scaling_factor": 1.5,
 }
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 48,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 48,
+    "linear_value_head_dim": 24,
+}
+QWEN_MIXTURE = QWEN_EXPERTS | {"shared_expert_intermediate_size": 128}
+#: Its MLP is 192 wide: two thirds of 250, times 1.1, rounded up.
+LFM2 = {
+    "layer_types": ["conv", "full_attention"],
+    "conv_bias": True,
+    "intermediate_size": 250,
+    "block_ffn_dim_multiplier": 1.1,
+    "block_multiple_of": 64,
+}
+LFM3 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "conv"],
+    "head_dim": 48,
+    "sliding_window": 29,
+}
+GRANITE_4 = {key: value for key, value in GRANITE.items() if key != "mlp_bias"} | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "mamba_n_heads": 8,
+    "mamba_d_state": 24,
+    "mamba_chunk_size": 32,
+    "mamba_proj_bias": True,
+    "num_local_experts": 4,
+    "intermediate_size": 64,
+    "shared_intermediate_size": 128,
+}
+NEMOTRON = {
+    "num_hidden_layers": 4,
+    "layers_block_type": ["linear_attention", "full_attention", "moe", "mlp"],
+    "head_dim": 48,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 24,
+    "ssm_state_size": 32,
+    "n_groups": 2,
+    "chunk_size": 32,
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 128,
+    "moe_latent_size": 64,
+    "routed_scaling_factor": 2.5,
+}
 
 TOWER = {"hidden_size": 64, "intermediate_size": 64}
 VIT = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
 QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128}
+QWEN_3_5_TOWER = QWEN_TOWER | {"num_position_embeddings": 16}
 M_ROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}}
 
 
@@ -120,6 +169,13 @@ NATIVE = {
             tie_word_embeddings=True,
         ),
     ),
+    "qwen3.5": ("qwen3_5", wrapped(DELTA_NET, QWEN_3_5_TOWER)),
+    "qwen3.5-moe": ("qwen3_5_moe", wrapped(DELTA_NET | QWEN_MIXTURE, QWEN_3_5_TOWER)),
+    "qwen3-next": ("qwen3_next", DELTA_NET | QWEN_MIXTURE | {"mlp_only_layers": [1]}),
+    "lfm2": ("lfm2", LFM2),
+    "lfm3": ("lfm3", LFM3),
+    "granite-hybrid": ("granitemoehybrid", GRANITE_4),
+    "nemotron-h": ("nemotron_h", NEMOTRON),
     "mistral": ("mistral", {"sliding_window": 19}),
     "qwen2": ("qwen2", QWEN_WINDOW | {"rope_parameters": YARN, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", QWEN_WINDOW | {"head_dim": 48, "attention_bias": True}),

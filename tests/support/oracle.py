@@ -50,6 +50,8 @@ def randomize(model):
         if name.endswith("A_log"):
             # Some heads forget within a few tokens, and others remember over many chunks.
             weight.uniform_(-5, 0.5)
+        elif name.endswith("dt_bias"):
+            weight.uniform_(-3, 1)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.6, 1.4)

@@ -3,15 +3,14 @@
 
 #include <cmath>
 
+#include "model/families/layer_types.h"
 #include "model/families/rope_config.h"
 
 namespace kbit {
 namespace {
 
-// These limits are far above any real model, and keep sizes computed from a config from
-// overflowing.
+/// Far above any real model.
 constexpr int kMaxLayers = 4096;
-constexpr int kMaxHeads = 4096;
 
 Activation read_activation(const Config& config) {
   const std::string name = config.get<std::string>("hidden_act").value_or("silu");
@@ -103,6 +102,11 @@ DecoderSpec describe_with_rope(const Config& config) {
   return spec;
 }
 
+void require_silu(const Config& config, const std::string& key) {
+  const std::string name = config.get<std::string>(key).value_or("silu");
+  if (name != "silu" && name != "swish") throw config.unsupported(key, "silu");
+}
+
 void read_attention_bias(DecoderSpec& spec, const Config& config) {
   for (AttentionSpec& attention : spec.blocks<AttentionSpec>()) {
     attention.qkv_bias = attention.output_bias = config.flag("attention_bias");
@@ -117,19 +121,12 @@ void read_sliding_window(DecoderSpec& spec, const Config& config) {
 
 void read_layer_windows(DecoderSpec& spec, const Config& config,
                         const std::function<bool(int layer)>& slides) {
-  const auto types = config.get<std::vector<std::string>>("layer_types");
-  if (types && types->size() != spec.layers.size()) {
-    throw config.bad_value("layer_types", fmt::format("a list of {} types", spec.layers.size()));
-  }
+  const auto types = read_layer_types(
+      config, spec.layers.size(), {kFullAttention, kSlidingAttention},
+      [&](int layer) { return slides(layer) ? kSlidingAttention : kFullAttention; });
   const auto attentions = spec.blocks<AttentionSpec>();
-  for (int i = 0; i < std::ssize(attentions); ++i) {
-    if (types && (*types)[i] != "sliding_attention" && (*types)[i] != "full_attention") {
-      throw error("the layer type '{}' in {} is not supported", (*types)[i], config.origin())
-          .cure("choose a model with only full_attention and sliding_attention");
-    }
-    if (types ? (*types)[i] == "sliding_attention" : slides(i)) {
-      attentions[i].get().window = config.size("sliding_window");
-    }
+  for (size_t i = 0; i < attentions.size(); ++i) {
+    if (types[i] == kSlidingAttention) attentions[i].get().window = config.size("sliding_window");
   }
 }
 

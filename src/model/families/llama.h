@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 #include "model/families/families.h"
 #include "nn/blocks/attention.h"
@@ -10,7 +11,9 @@
 
 namespace kbit {
 
-/// The limit is far above any real model, and keeps sizes computed from a config from overflowing.
+// These limits are far above any real model, and keep sizes computed from a config from
+// overflowing.
+inline constexpr int kMaxHeads = 4096;
 inline constexpr int kMaxHeadDim = 4096;
 
 std::string_view llama_name(ModuleName name);
@@ -20,6 +23,8 @@ DecoderSpec describe_without_rope(const Config& config);
 /// Llama's layers without biases, with RoPE on whole heads.
 DecoderSpec describe_with_rope(const Config& config);
 
+/// Refuses the model if `key` names another activation than SiLU.
+void require_silu(const Config& config, const std::string& key);
 /// Gives all four projections of attention a bias, if `attention_bias` says so.
 void read_attention_bias(DecoderSpec& spec, const Config& config);
 /// Gives every layer the `sliding_window`, if there is one.

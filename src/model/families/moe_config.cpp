@@ -52,6 +52,16 @@ MoeSpec read_moe(const Config& config, const MlpSpec& expert, const std::string&
   return moe;
 }
 
+void use_qwen_moe_layers(DecoderSpec& spec, const Config& config, MoeSpec moe) {
+  moe.routing.renormalize = config.flag("norm_topk_prob");
+  const auto dense = config.list<int>("mlp_only_layers");
+  const int step = config.size("decoder_sparse_step", 1);
+  for (int i = 0; i < std::ssize(spec.layers); ++i) {
+    if ((i + 1) % step == 0 && std::ranges::count(dense, i) == 0)
+      spec.layers[i].blocks.back() = moe;
+  }
+}
+
 MoeSpec read_sigmoid_moe(const Config& config, const MlpSpec& mlp) {
   // The first releases of these models have keys for other routers, which transformers ignores.
   config.require("scoring_func", R"("sigmoid")");

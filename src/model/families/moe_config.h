@@ -13,6 +13,10 @@ namespace kbit {
 /// `num_experts_per_tok` the top k.
 MoeSpec read_moe(const Config& config, const MlpSpec& expert, const std::string& count_key);
 
+/// Replaces the MLP that ends every `decoder_sparse_step`-th layer by `moe`, except in
+/// `mlp_only_layers`. Also reads `norm_topk_prob`.
+void use_qwen_moe_layers(DecoderSpec& spec, const Config& config, MoeSpec moe);
+
 /// DeepSeek-V3's sigmoid router with its selection bias, over experts like `mlp` of the width
 /// `moe_intermediate_size`. Reads `n_routed_experts`, `n_group`, `topk_group`, `norm_topk_prob` and
 /// `routed_scaling_factor`. The result has no shared expert.

@@ -1,8 +1,6 @@
 // Qwen2 and 2.5 are Llama with biases on Q, K and V. Qwen3 has QK-norm instead, and Qwen3-MoE has a
 // mixture of experts in some or all layers. The text models of Qwen2.5-VL and Qwen3-VL are Qwen2
 // and Qwen3.
-#include <algorithm>
-
 #include "model/families/llama.h"
 #include "model/families/moe_config.h"
 
@@ -40,14 +38,8 @@ DecoderSpec describe_qwen3_moe(const Config& config) {
   read_layer_windows(spec, config, [&](int) { return slides; });
   MoeSpec moe = read_moe(config, *spec.layers[0].find<MlpSpec>(),
                          config.has("num_local_experts") ? "num_local_experts" : "num_experts");
-  moe.routing.renormalize = config.flag("norm_topk_prob");
-  const auto dense = config.list<int>("mlp_only_layers");
-  for (int i = 0; i < std::ssize(spec.layers); ++i) {
-    if ((i + 1) % config.size("decoder_sparse_step", 1) != 0 || std::ranges::count(dense, i) > 0)
-      continue;
-    moe.expert.width = config.size("moe_intermediate_size");
-    spec.layers[i].blocks.back() = moe;
-  }
+  moe.expert.width = config.size("moe_intermediate_size");
+  use_qwen_moe_layers(spec, config, moe);
   return spec;
 }
 

@@ -1,7 +1,6 @@
 #include "model/families/tokenizer_classes.h"
 
 #include <algorithm>
-#include <array>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -60,6 +59,15 @@ text::TokenizerClass qwen2_tokenizer_class(const Config& settings, const Reposit
   return tokenizer_class;
 }
 
+/// Qwen2's class, except that combining marks count as letters.
+text::TokenizerClass qwen3_5_tokenizer_class(const Config& settings, const Repository& repository) {
+  text::TokenizerClass tokenizer_class = qwen2_tokenizer_class(settings, repository);
+  tokenizer_class.split_pattern =
+      R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|)"
+      R"( ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+  return tokenizer_class;
+}
+
 struct KnownTokenizerClass {
   std::vector<std::string_view> names;
   /// The model types that imply this class when no config names one.
@@ -70,8 +78,8 @@ struct KnownTokenizerClass {
   bool remote = false;
 };
 
-const std::array<KnownTokenizerClass, 6>& tokenizer_classes() {
-  static const std::array<KnownTokenizerClass, 6> kClasses{{
+const std::vector<KnownTokenizerClass>& tokenizer_classes() {
+  static const std::vector<KnownTokenizerClass> kClasses{
       {{"LlamaTokenizer", "LLaMATokenizer"},
        {"llama", "mistral", "mixtral", "phi3"},
        llama_tokenizer_class},
@@ -81,20 +89,27 @@ const std::array<KnownTokenizerClass, 6>& tokenizer_classes() {
        gemma_tokenizer_class},
       {{"GPT2Tokenizer"}, {"gpt2", "olmo3"}, gpt2_tokenizer_class},
       {{"Qwen2Tokenizer"},
-       {"qwen2", "qwen3", "qwen3_moe", "qwen2_5_vl", "qwen3_vl"},
+       {"qwen2", "qwen3", "qwen3_moe", "qwen2_5_vl", "qwen3_vl", "qwen3_next"},
        qwen2_tokenizer_class},
+      {{"Qwen3_5Tokenizer"},
+       {"qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"},
+       qwen3_5_tokenizer_class},
       {{"BaichuanTokenizer", "BaiChuanTokenizer"}, {"baichuan"}, baichuan_tokenizer_class, true},
       {{"ChatGLMTokenizer", "ChatGLM4Tokenizer"}, {"chatglm"}, chatglm_tokenizer_class, true},
-  }};
+  };
   return kClasses;
 }
 
 /// The name of the tokenizer's class, or else the model's type, or else nothing.
 std::string class_or_model_type(const Config& settings, const Repository& repository) {
   std::optional<std::string> name = settings.get<std::string>("tokenizer_class");
-  if (!name) {
+  if (!name || name->starts_with("Qwen2Tokenizer")) {
     const Config model = config_or_empty(repository, "config.json");
-    name = model.get<std::string>(model.has("tokenizer_class") ? "tokenizer_class" : "model_type");
+    const auto type = model.get<std::string>("model_type");
+    // Qwen3.5's checkpoints name Qwen2's class, which transformers overrules too.
+    if (type && type->starts_with("qwen3_5")) return *type;
+    if (!name)
+      name = model.has("tokenizer_class") ? model.get<std::string>("tokenizer_class") : type;
   }
   const std::string found = name.value_or("");
   return found.ends_with("TokenizerFast") ? found.substr(0, found.rfind("Fast")) : found;
