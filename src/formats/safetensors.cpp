@@ -63,6 +63,7 @@ std::vector<StoredTensor> read_safetensors(const fs::path& path) {
         .cure("{}", cure_for_damaged(path));
   }
 
+  const SharedPath shared_path(path);
   std::vector<StoredTensor> tensors;
   tensors.reserve(entries.size());
   for (auto& [tensor, begin, end] : entries) {
@@ -71,7 +72,7 @@ std::vector<StoredTensor> read_safetensors(const fs::path& path) {
                        .shape = std::move(tensor.shape),
                        .bytes = content.subspan(start + begin, end - begin),
                        .file = file,
-                       .path = path});
+                       .path = shared_path});
   }
   return tensors;
 }

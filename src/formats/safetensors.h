@@ -14,6 +14,20 @@
 
 namespace kbit {
 
+/// The path of a tensor's file. Copies share their memory, since a mixture of experts can have
+/// hundreds of thousands of tensors.
+class SharedPath {
+ public:
+  SharedPath() = default;
+  explicit SharedPath(const fs::path& path) : text_(std::make_shared<std::string>(path.string())) {}
+
+  std::string string() const { return text_ ? *text_ : std::string(); }
+  bool operator==(const SharedPath& other) const { return string() == other.string(); }
+
+ private:
+  std::shared_ptr<const std::string> text_;
+};
+
 /// A tensor as it lies in a file: little-endian, row-major, and not necessarily aligned.
 struct StoredTensor {
   std::string name;
@@ -22,7 +36,7 @@ struct StoredTensor {
   std::span<const std::byte> bytes;
   /// Keeps `bytes` alive.
   std::shared_ptr<const MappedFile> file;
-  fs::path path;
+  SharedPath path;
 };
 
 /// Maps a file and validates its header, touching none of the data. The tensors are in file order.

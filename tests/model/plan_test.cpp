@@ -17,7 +17,7 @@ class Plans : public testing::Test {
     const Architecture architecture(Config(test::tiny_config(), "config.json"));
     for (const ModuleSpec& module : modules_of(architecture.spec)) {
       StoredTensor& tensor = tensors[architecture.family.name_of(module.id) + ".weight"];
-      tensor = {.dtype = DType::float16, .shape = {module.rows, module.cols}, .path = "shard"};
+      tensor = {.dtype = DType::float16, .shape = {module.rows, module.cols}, .path = SharedPath("shard")};
       if (module.kind == ModuleKind::norm) tensor.shape = {module.cols};
     }
   }

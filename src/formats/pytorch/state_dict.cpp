@@ -186,7 +186,7 @@ class StateDictReader {
   }
 
   StoredTensor read_tensor(const PickleValue& value) {
-    StoredTensor tensor{.name = std::string(name_), .file = file_, .path = path_};
+    StoredTensor tensor{.name = std::string(name_), .file = file_, .path = SharedPath(path_)};
     // Early int8 checkpoints of bitsandbytes name their layout with a string among the tensors.
     if (value.kind == Kind::string) {
       tensor.dtype = DType::uint8;

@@ -116,6 +116,11 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
     for (const auto& [name, tensor] : tensors)
       header_room += CheckpointWriter::header_bytes_for(name);
   }
+  // Every shard is padded to the room for its header. Thousands of experts need so much that each
+  // shard gets only its part.
+  constexpr size_t kUndividedRoom = 4 << 20;
+  const std::uint64_t whole_shards = std::max<std::uint64_t>(1, total / max_shard_bytes);
+  header_room = std::max<size_t>(std::min(header_room, kUndividedRoom), header_room / whole_shards);
   require_room(folder, total);
   CheckpointWriter writer(folder, max_shard_bytes, header_room);
   Progress progress(plan.quantization ? "quantizing" : "merging", work, Progress::Unit::bytes);

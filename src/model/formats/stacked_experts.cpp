@@ -33,14 +33,6 @@ void split_stack(TensorIndex& tensors, const Family& family, const ModuleSpec& f
   }
 }
 
-void drop_router_suffix(TensorIndex& tensors, const Family& family, const ModuleSpec& router) {
-  const std::string path = family.name_of(router.id);
-  for (const char* part : {".weight", ".bias"}) {
-    auto tensor = tensors.extract(path + std::string(family.experts.router_suffix) + part);
-    if (tensor) tensors[path + part] = std::move(tensor.mapped());
-  }
-}
-
 void write_rows(CheckpointWriter& writer, WeightSource& source) {
   source.for_each_band(1, [&](std::int64_t, const HostMatrix& band) {
     writer.write({band.data, band.row(band.rows)});
@@ -49,9 +41,17 @@ void write_rows(CheckpointWriter& writer, WeightSource& source) {
 
 }  // namespace
 
-TensorIndex unstack_experts(TensorIndex tensors, const Family& family, const DecoderSpec& spec) {
+std::optional<TensorIndex> unstack_experts(const TensorIndex& tensors, const Family& family, const DecoderSpec& spec) {
+  std::optional<TensorIndex> result;
+  const auto changed = [&]() -> TensorIndex& { return result ? *result : result.emplace(tensors); };
   for (const ModuleSpec& first : modules_of(spec)) {
-    if (first.is_router) drop_router_suffix(tensors, family, first);
+    if (first.is_router && !family.experts.router_suffix.empty()) {
+      const std::string path = family.name_of(first.id);
+      for (const char* part : {".weight", ".bias"}) {
+        const std::string name = path + std::string(family.experts.router_suffix) + part;
+        if (tensors.contains(name)) changed().emplace(path + part, changed().extract(name).mapped());
+      }
+    }
     if (first.id.expert != 0 || first.group_index != 0) continue;
     // The matrices of a group would not be contiguous in a transposed stack.
     KBIT_CHECK(!family.experts.transposed || first.group_size == 1);
@@ -62,14 +62,14 @@ TensorIndex unstack_experts(TensorIndex tensors, const Family& family, const Dec
       if (!tensors.contains(name)) name = stack_path(first, path);
       if (!tensors.contains(name)) continue;
       const std::string_view block = moe_block_path(path);
-      split_stack(tensors, family, first, name, stack_shape(family.experts, first), block,
+      split_stack(changed(), family, first, name, stack_shape(family.experts, first), block,
                   ".weight");
       if (!first.has_bias) continue;
-      split_stack(tensors, family, first, name + "_bias",
+      split_stack(changed(), family, first, name + "_bias",
                   {first.experts, first.group_size * first.rows}, block, ".bias");
     }
   }
-  return tensors;
+  return result;
 }
 
 std::vector<ExpertStack> stacks_to_save(const LoadPlan& plan) {

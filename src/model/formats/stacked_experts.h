@@ -2,6 +2,7 @@
 // biases of a stack NAME are NAME_bias, of the shape [experts, outputs].
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "formats/checkpoint_writer.h"
@@ -13,7 +14,8 @@ namespace kbit {
 /// Replaces each stack by views of its experts' tensors, under the names that they have when saved
 /// separately. StoredTensor::name remains the stack's, and a transposed stack gives transposed
 /// views.
-TensorIndex unstack_experts(TensorIndex tensors, const Family& family, const DecoderSpec& spec);
+/// Gives nothing if there is nothing to replace.
+std::optional<TensorIndex> unstack_experts(const TensorIndex& tensors, const Family& family, const DecoderSpec& spec);
 
 /// The modules of one stack, in the order of its elements.
 using ExpertStack = std::vector<const ModulePlan*>;

@@ -58,9 +58,8 @@ class Planner {
  public:
   Planner(const Architecture& architecture, const TensorIndex* tensors, const QuantPolicy& asked)
       : architecture_(architecture),
-        tensors_(tensors != nullptr ? std::optional(unstack_experts(*tensors, architecture.family,
-                                                                    architecture.spec))
-                                    : std::nullopt),
+        unstacked_(tensors != nullptr ? unstack_experts(*tensors, architecture.family, architecture.spec) : std::nullopt),
+        tensors_(unstacked_ ? &*unstacked_ : tensors),
         asked_(asked),
         already_quantized_(tensors != nullptr ? has_quantized_modules(*tensors)
                                               : architecture.quantized.has_value()),
@@ -71,7 +70,7 @@ class Planner {
               .dtype = choose_dtype(),
               .compute = asked.compute(),
               .merged_base = architecture.merged_base} {
-    if (tensors_) claims_.emplace(*tensors_);
+    if (tensors_ != nullptr) claims_.emplace(*tensors_);
   }
 
   LoadPlan run() {
@@ -92,7 +91,7 @@ class Planner {
   Choice<DType> choose_dtype() const {
     if (const auto dtype = asked_.dtype()) return {*dtype, spell_options("--dtype")};
     if (architecture_.dtype) return {*architecture_.dtype, "the checkpoint's"};
-    if (tensors_) {
+    if (tensors_ != nullptr) {
       for (const auto& [name, tensor] : *tensors_) {
         if (name.ends_with(".weight") && is_weight_type(tensor.dtype)) {
           return {tensor.dtype, "the checkpoint's"};
@@ -114,7 +113,9 @@ class Planner {
   void list_modules() {
     const Family& family = architecture_.family;
     std::set<ModuleId> ids;
-    for (const ModuleSpec& spec : modules_of(plan_.spec)) {
+    const std::vector<ModuleSpec> specs = modules_of(plan_.spec);
+    plan_.modules.reserve(specs.size());
+    for (const ModuleSpec& spec : specs) {
       // This fails if two blocks of a layer use the same number for a ModuleName.
       KBIT_CHECK(ids.insert(spec.id).second);
       std::string path = family.name_of(spec.id);
@@ -283,7 +284,9 @@ class Planner {
   }
 
   const Architecture& architecture_;
-  const std::optional<TensorIndex> tensors_;
+  const std::optional<TensorIndex> unstacked_;
+  /// May be null.
+  const TensorIndex* tensors_;
   const QuantPolicy& asked_;
   const bool already_quantized_;
   const QuantPolicy policy_;
