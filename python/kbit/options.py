@@ -140,6 +140,7 @@ class TrainOptions(LoadOptions, total=False):
     lora_alpha: float | None
     lora_dropout: float | None
     lora_target_modules: Names | None
+    lora_target_parameters: Names | None
     lora_modules_to_save: Names | None
     lora_rank_pattern: Mapping[str, Any] | str | None
     lora_alpha_pattern: Mapping[str, Any] | str | None

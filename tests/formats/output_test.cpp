@@ -38,7 +38,8 @@ class Checkpoint : public ::testing::Test {
     for (const auto& [name, tensor] : read_weights(Repository::open(folder.path()))) {
       const std::string data(reinterpret_cast<const char*>(tensor.bytes.data()),
                              tensor.bytes.size());
-      lines.push_back(fmt::format("{}={} in {}", name, data, fs::path(tensor.path.string()).stem().string()));
+      lines.push_back(
+          fmt::format("{}={} in {}", name, data, fs::path(tensor.path.string()).stem().string()));
     }
     return lines;
   }

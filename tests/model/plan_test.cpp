@@ -17,7 +17,9 @@ class Plans : public testing::Test {
     const Architecture architecture(Config(test::tiny_config(), "config.json"));
     for (const ModuleSpec& module : modules_of(architecture.spec)) {
       StoredTensor& tensor = tensors[architecture.family.name_of(module.id) + ".weight"];
-      tensor = {.dtype = DType::float16, .shape = {module.rows, module.cols}, .path = SharedPath("shard")};
+      tensor = {.dtype = DType::float16,
+                .shape = {module.rows, module.cols},
+                .path = SharedPath("shard")};
       if (module.kind == ModuleKind::norm) tensor.shape = {module.cols};
     }
   }
@@ -127,6 +129,22 @@ TEST_F(Plans, TheContextShrinksToFit) {
   while (memory(budget).estimate.fitting_context == 320) budget -= 10'000;
   EXPECT_EQ(memory(budget).estimate.fitting_context, 320 - kKvBlockTokens);
   EXPECT_EQ(memory(budget).cache.kv_blocks, std::vector{9});
+}
+
+TEST(ModuleSelectors, MatchRunsOfWholeComponents) {
+  ModuleSelectors selectors;
+  selectors.add({"layers.1", "experts", "up_proj.weight", "proj", "layers.1"}, "--skip-modules");
+  const auto match = [&](std::string_view module) {
+    const ModuleSelectors::Selector* found = selectors.find(module);
+    return found != nullptr ? found->name : "";
+  };
+  EXPECT_EQ(match("model.layers.1.mlp.experts.0.up_proj"), "layers.1");
+  EXPECT_EQ(match("model.layers.10.mlp.experts.0.up_proj"), "experts");
+  EXPECT_EQ(match("model.layers.10.mlp.shared_experts.up_proj"), "up_proj.weight");
+  EXPECT_EQ(match("model.layers.10.mlp.shared_experts.down_proj"), "");
+  const auto unmatched = selectors.unmatched({"model.layers.1.mlp.experts.0.up_proj"});
+  ASSERT_EQ(unmatched.size(), 1U);
+  EXPECT_EQ(unmatched[0].name, "proj");
 }
 
 }  // namespace

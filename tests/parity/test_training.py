@@ -9,6 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from safetensors.torch import load_file, save_file
 
 from support import families, oracle
+from support.adapters import GPT_OSS_STACKS
 from support.checkpoints import read_json, write_rows
 from support.oracle import EXACT, FORMATS
 from support.program import SHARED_DATA
@@ -117,6 +118,17 @@ def test_gradients_of_every_family_by_other_paths(family, gradient_error, name, 
     base, options = model.quantized("nf4")
     settings = model.lora_settings()
     assert gradient_error(model.folder, base, *options, *how.split(), **settings) <= 1e-4
+
+
+@pytest.mark.parametrize(
+    "how",
+    ["", *(pytest.param(how, marks=pytest.mark.slow) for how in ("-tp 3", "--device reference"))],
+)
+def test_gradients_of_transposed_stacks_and_their_router(family, gradient_error, how):
+    model = family("gpt-oss")
+    base, options = model.quantized("nf4")
+    options = [*options, "--packing", "--gradient-checkpointing", *how.split()]
+    assert gradient_error(model.folder, base, *options, target_parameters=GPT_OSS_STACKS) <= 1e-4
 
 
 @pytest.mark.parametrize("name", families.REMOTE)

@@ -8,6 +8,7 @@ from peft import LoraConfig, MontecloraConfig, PeftModel, get_peft_model
 WEIGHTS = "adapter_model.safetensors"
 ALL_LINEAR = {"target_modules": "all-linear"}
 ENDS = {"target_modules": ["embed_tokens", "lm_head"]}
+GPT_OSS_STACKS = ["experts.gate_up_proj", "experts.down_proj", "router.weight"]
 
 #: A family's name or None for Llama, and the settings of LoraConfig.
 KINDS = {
@@ -54,6 +55,7 @@ KINDS = {
     "velora": (None, {"velora_config": {"num_groups": 2}}),
     "monteclora": (None, {"monteclora_config": MontecloraConfig()}),
     "one stack": ("mixtral", {"target_parameters": ["mlp.experts.gate_up_proj"]}),
+    "transposed stacks": ("gpt-oss", {"target_parameters": GPT_OSS_STACKS}),
     "other stack": ("qwen3-moe", {"target_modules": ["down_proj"], "use_rslora": True}),
 }
 

@@ -83,6 +83,16 @@ GRANITE = {
 }
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 QWEN_EXPERTS = {"moe_intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 3}
+#: The limit is low enough for the clamps to act.
+GPT_OSS = {
+    "head_dim": 48,
+    "sliding_window": 19,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 3,
+    "swiglu_alpha": 1.5,
+    "swiglu_limit": 1.25,
+    "rope_parameters": YARN | {"truncate": False},
+}
 #: DeepSeek-V3's router, with groups that limit the choice.
 SIGMOID_EXPERTS = {
     "moe_intermediate_size": 64,
@@ -207,6 +217,7 @@ NATIVE = {
     ),
     "granite": ("granite", GRANITE),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
 }

@@ -41,7 +41,8 @@ void write_rows(CheckpointWriter& writer, WeightSource& source) {
 
 }  // namespace
 
-std::optional<TensorIndex> unstack_experts(const TensorIndex& tensors, const Family& family, const DecoderSpec& spec) {
+std::optional<TensorIndex> unstack_experts(const TensorIndex& tensors, const Family& family,
+                                           const DecoderSpec& spec) {
   std::optional<TensorIndex> result;
   const auto changed = [&]() -> TensorIndex& { return result ? *result : result.emplace(tensors); };
   for (const ModuleSpec& first : modules_of(spec)) {
@@ -49,7 +50,8 @@ std::optional<TensorIndex> unstack_experts(const TensorIndex& tensors, const Fam
       const std::string path = family.name_of(first.id);
       for (const char* part : {".weight", ".bias"}) {
         const std::string name = path + std::string(family.experts.router_suffix) + part;
-        if (tensors.contains(name)) changed().emplace(path + part, changed().extract(name).mapped());
+        if (tensors.contains(name))
+          changed().emplace(path + part, changed().extract(name).mapped());
       }
     }
     if (first.id.expert != 0 || first.group_index != 0) continue;

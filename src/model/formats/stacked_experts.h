@@ -15,7 +15,8 @@ namespace kbit {
 /// separately. StoredTensor::name remains the stack's, and a transposed stack gives transposed
 /// views.
 /// Gives nothing if there is nothing to replace.
-std::optional<TensorIndex> unstack_experts(const TensorIndex& tensors, const Family& family, const DecoderSpec& spec);
+std::optional<TensorIndex> unstack_experts(const TensorIndex& tensors, const Family& family,
+                                           const DecoderSpec& spec);
 
 /// The modules of one stack, in the order of its elements.
 using ExpertStack = std::vector<const ModulePlan*>;

@@ -59,8 +59,15 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uin
 }
 
 std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend) {
-  if (backend.capabilities().host_memory)
-    return 20'000'000 + std::uint64_t{200} * plan.spec.vocab_size;
+  if (backend.capabilities().host_memory) {
+    std::uint64_t bytes = 20'000'000 + std::uint64_t{200} * plan.spec.vocab_size;
+    // The plan and the checkpoint's index count only where there are thousands of experts. A matrix
+    // that is stored quantized has up to six tensors.
+    for (const ModulePlan& module : plan.modules) {
+      if (module.spec.experts > 0) bytes += module.quantized ? 9'500 : 4'000;
+    }
+    return bytes;
+  }
   std::uint64_t scratch = 0;
   for (const ModulePlan& module : plan.modules) {
     if (module.spec.kind == ModuleKind::linear)

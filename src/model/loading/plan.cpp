@@ -58,7 +58,9 @@ class Planner {
  public:
   Planner(const Architecture& architecture, const TensorIndex* tensors, const QuantPolicy& asked)
       : architecture_(architecture),
-        unstacked_(tensors != nullptr ? unstack_experts(*tensors, architecture.family, architecture.spec) : std::nullopt),
+        unstacked_(tensors != nullptr
+                       ? unstack_experts(*tensors, architecture.family, architecture.spec)
+                       : std::nullopt),
         tensors_(unstacked_ ? &*unstacked_ : tensors),
         asked_(asked),
         already_quantized_(tensors != nullptr ? has_quantized_modules(*tensors)
