@@ -28,6 +28,11 @@ def rename_tensors(file, old, new):
     save_file({name.replace(old, new): t for name, t in tensors.items()}, file, {"format": "pt"})
 
 
+def module_paths(adapter):
+    names = load_file(adapter / WEIGHTS)
+    return {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in names}
+
+
 @pytest.mark.parametrize("name", each(WRAPPERS))
 def test_quantizing_and_merging_keep_the_towers(kbit, family, quantize, train, tmp_path, name):
     source = family(name).folder
@@ -55,6 +60,7 @@ def test_an_adapter_is_read_under_either_prefix(family, error_against, tmp_path,
     own = {key: t for key, t in load_file(tmp_path / WEIGHTS).items() if body in key}
     save_file(own, tmp_path / WEIGHTS)
     rename_tensors(tmp_path / WEIGHTS, body, "model.")
+    edit_json(tmp_path / "adapter_config.json", target_modules=sorted(module_paths(tmp_path)))
     assert error_against(model, folder, "--adapter", tmp_path, *UNQUANTIZED) <= TOLERANCE
 
 

@@ -153,6 +153,7 @@ NEMOTRON = {
 
 TOWER = {"hidden_size": 64, "intermediate_size": 64}
 VIT = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+PATCHES = {"patch_size": 8, "mm_embed_dim": 64, "mm_posemb_size": 4, "output_proj_dims": 64}
 QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128}
 QWEN_3_5_TOWER = QWEN_TOWER | {"num_position_embeddings": 16}
 M_ROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}}
@@ -204,7 +205,7 @@ NATIVE = {
     "gemma3": ("gemma3_text", GEMMA3),
     "gemma4": ("gemma4", wrapped(GEMMA4 | GEMMA4_EXPERTS | PER_LAYER, VIT | {"head_dim": 32})),
     "gemma4-text": ("gemma4_text", GEMMA4 | SHARED_KV | PER_LAYER),
-    "gemma4-unified": ("gemma4_unified", wrapped(GEMMA4 | VALUES_FROM_KEYS, None)),
+    "gemma4-unified": ("gemma4_unified", wrapped(GEMMA4 | VALUES_FROM_KEYS, PATCHES)),
     "ministral3": ("ministral3", MINISTRAL3),
     "muse-glimmer": (
         "muse_glimmer",
