@@ -95,6 +95,8 @@ struct GenerateOptions {
 };
 
 struct Generation {
+  /// The whole output. A chat's reasoning stands between <think> tags, whatever the model's own
+  /// markers are.
   std::string text;
   std::vector<TokenId> prompt_ids;
   /// Every generated token, the one that ended the text included.
@@ -104,6 +106,9 @@ struct Generation {
   /// The time to the first token, and the time from there to the last.
   double prefill_seconds = 0;
   double decode_seconds = 0;
+  /// The two parts of `text`, without the tags.
+  std::string reasoning;
+  std::string content;
 };
 
 /// Receives the text piece by piece as it is generated. Every piece is valid UTF-8.

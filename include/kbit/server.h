@@ -43,9 +43,9 @@ struct ServeOptions : LoadOptions {
   bool enable_prefix_caching = true;
   /// Whether a model may decide for itself to call a tool.
   bool enable_auto_tool_choice = true;
-  /// "auto" (what the chat template implies), "hermes", "llama3_json", "mistral" or "glm4".
+  /// "auto" (what the chat template implies), or a name of vLLM's such as "hermes" or "gemma4".
   std::string tool_call_parser = "auto";
-  /// "auto", "none", or one of vLLM's names for <think> tags: "qwen3", "deepseek_r1" or "glm45".
+  /// "auto", "none", or a name of vLLM's such as "qwen3" or "openai_gptoss".
   std::string reasoning_parser = "auto";
 
   /// Max sequences in the waiting queue, beyond `max_num_seqs`. More are answered with status 429.

@@ -20,7 +20,9 @@ class Conversation {
   /// (true if absent) and `chat_template_kwargs`; or the list of messages alone.
   static Conversation from_json(std::string_view json);
 
-  Conversation& add(std::string_view role, std::string_view content);
+  /// `reasoning` is what an assistant thought before it wrote `content`.
+  Conversation& add(std::string_view role, std::string_view content,
+                    std::string_view reasoning = {});
   const std::string& json() const { return json_; }
 
  private:

@@ -31,7 +31,11 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class Generation:
-    """An answer. `ids` include the token that ended it. `finish_reason` is "stop" or "length"."""
+    """An answer. `ids` include the token that ended it. `finish_reason` is "stop" or "length".
+
+    In a chat, `text` has any reasoning between <think> tags. `reasoning` and `content` are its two
+    parts, without the tags.
+    """
 
     text: str
     prompt_ids: list[int] = field(repr=False)
@@ -39,6 +43,8 @@ class Generation:
     finish_reason: str
     prefill_seconds: float = field(compare=False)
     decode_seconds: float = field(compare=False)
+    reasoning: str = field(default="", repr=False)
+    content: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)

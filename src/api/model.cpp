@@ -39,26 +39,24 @@ const Tokenizer& Model::tokenizer() const {
 
 Generation Model::generate(std::string_view prompt, const GenerateOptions& options,
                            const TextCallback& on_text) {
-  return state_->generate({tokenizer().encode(prompt)}, options, on_text).front();
+  return state_->generate({{.ids = tokenizer().encode(prompt)}}, options, on_text).front();
 }
 
 std::vector<Generation> Model::generate_batch(std::span<const std::string> prompts,
                                               const GenerateOptions& options) {
-  std::vector<std::vector<TokenId>> encoded;
-  for (const std::string& prompt : prompts) encoded.push_back(tokenizer().encode(prompt));
+  std::vector<State::Prompt> encoded;
+  for (const std::string& prompt : prompts) encoded.push_back({.ids = tokenizer().encode(prompt)});
   return state_->generate(std::move(encoded), options, {});
 }
 
 Generation Model::chat(const Conversation& conversation, const GenerateOptions& options,
                        const TextCallback& on_text) {
-  return state_->generate({tokenizer().render(conversation).ids}, options, on_text).front();
+  return state_->chat({&conversation, 1}, options, on_text).front();
 }
 
 std::vector<Generation> Model::chat_batch(std::span<const Conversation> conversations,
                                           const GenerateOptions& options) {
-  std::vector<std::vector<TokenId>> encoded;
-  for (const Conversation& each : conversations) encoded.push_back(tokenizer().render(each).ids);
-  return state_->generate(std::move(encoded), options, {});
+  return state_->chat(conversations, options, {});
 }
 
 std::vector<float> Model::logits(std::span<const TokenId> ids) {

@@ -25,11 +25,14 @@ Conversation Conversation::from_json(std::string_view json) {
   return conversation;
 }
 
-Conversation& Conversation::add(std::string_view role, std::string_view content) {
+Conversation& Conversation::add(std::string_view role, std::string_view content,
+                                std::string_view reasoning) {
   utf8::require_valid(role, "the role");
   utf8::require_valid(content, "the message");
+  utf8::require_valid(reasoning, "the reasoning");
   Json request = parse_json_as_spelled(json_, "the conversation");
   request["messages"].push_back({{"role", role}, {"content", content}});
+  if (!reasoning.empty()) request["messages"].back()["reasoning_content"] = reasoning;
   json_ = dump_json(request);
   return *this;
 }
@@ -57,12 +60,8 @@ bool Tokenizer::has_chat_template() const {
 }
 
 RenderedChat Tokenizer::render(const Conversation& conversation) const {
-  const std::optional<text::ChatFormat>& chat = state_->chat;
-  if (!chat) {
-    throw error("{} has no chat template", state_->name)
-        .cure("give one with --chat-template, or use a raw prompt");
-  }
-  return chat->render(parse_json_as_spelled(conversation.json(), "the conversation"));
+  return state_->require_chat().render(
+      parse_json_as_spelled(conversation.json(), "the conversation"));
 }
 
 }  // namespace kbit

@@ -66,6 +66,8 @@ nb::dict to_dict(const Generation& result) {
   fields["finish_reason"] = result.finish_reason;
   fields["prefill_seconds"] = result.prefill_seconds;
   fields["decode_seconds"] = result.decode_seconds;
+  fields["reasoning"] = result.reasoning;
+  fields["content"] = result.content;
   return fields;
 }
 

@@ -18,6 +18,12 @@ Tokenizer::State::State(const Repository& repository, const TokenizerOptions& op
   chat = text::ChatFormat::load(repository, tokenizer, options, tokenizer_class);
 }
 
+const text::ChatFormat& Tokenizer::State::require_chat() const {
+  if (chat) return *chat;
+  throw error("{} has no chat template", name)
+      .cure("give one with --chat-template, or use a raw prompt");
+}
+
 std::uint64_t AdapterMemory::total() {
   std::erase_if(sizes_, [](const auto& entry) { return entry.first.expired(); });
   std::uint64_t sum = 0;

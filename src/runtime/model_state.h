@@ -16,11 +16,15 @@
 #include "model/generation_config.h"
 #include "runtime/opened_model.h"
 #include "text/chat/chat_format.h"
+#include "text/output/output_format.h"
 
 namespace kbit {
 
 struct Tokenizer::State {
   State(const Repository& repository, const TokenizerOptions& options);
+
+  /// Throws if the model has no chat template.
+  const text::ChatFormat& require_chat() const;
 
   std::string name;
   std::shared_ptr<const text::Tokenizer> tokenizer;
@@ -61,9 +65,19 @@ struct Model::State {
   State& operator=(const State&) = delete;
   ~State();
 
+  struct Prompt {
+    std::vector<TokenId> ids;
+    text::OutputFormat format;
+    /// The EOS tokens of the chat format, besides those of the configs.
+    std::vector<TokenId> stop_ids;
+  };
+
   /// Runs prompts as one batch. `on_text` gets the text pieces of all of them.
-  std::vector<Generation> generate(std::vector<std::vector<TokenId>> prompts,
-                                   const GenerateOptions& settings, const TextCallback& on_text);
+  std::vector<Generation> generate(std::vector<Prompt> prompts, const GenerateOptions& settings,
+                                   const TextCallback& on_text);
+  /// Works like `generate`, on the prompts that the chat format makes of `conversations`.
+  std::vector<Generation> chat(std::span<const Conversation> conversations,
+                               const GenerateOptions& settings, const TextCallback& on_text);
   /// Prefills `ids` as one sequence, and passes their hidden states to `on_hidden` in chunks.
   void prefill(std::span<const TokenId> ids,
                const std::function<void(int position, const Tensor& hidden)>& on_hidden);

@@ -10,75 +10,46 @@
 namespace kbit {
 namespace {
 
-/// Renders a sample conversation. Returns "" if the chat format rejects it.
-std::string rendered_sample(const text::ChatFormat& format, std::string_view conversation) {
-  try {
-    return format.render(parse_json(conversation, "a sample")).text;
-  } catch (const Error&) {
-    return {};
-  }
-}
-
-bool sample_shows(const text::ChatFormat& format, std::string_view text,
-                  std::string_view conversation) {
-  return rendered_sample(format, conversation).find(text) != std::string::npos;
-}
-
-/// The first GLM-4 takes tools as a member of a system message.
-bool lists_tools_in_message(const text::ChatFormat& format) {
-  return sample_shows(format, "## mark", R"([{"role": "system", "content": "", "tools": [
-      {"type": "function", "function": {"name": "mark"}}]}, {"role": "user", "content": "Hi"}])");
-}
-
-/// Later GLM-4 releases take tools as a variable, but a call is still the metadata of a turn.
-bool lists_tools_for_metadata_calls(const text::ChatFormat& format) {
-  return sample_shows(format, "## mark", R"({"messages": [{"role": "user", "content": "Hi"}],
-             "tools": [{"type": "function", "function": {"name": "mark"}}]})") &&
-         sample_shows(format, "<|assistant|>mark", R"([{"role": "user", "content": "Hi"},
-             {"role": "assistant", "metadata": "mark", "content": "{}"}])");
-}
-
-const text::ToolSyntax* syntax_of_calls(const text::ChatFormat& format) {
-  const std::string text = rendered_sample(format, R"({"add_generation_prompt": false, "messages": [
-      {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [
-        {"id": "call12345", "type": "function", "function": {"name": "mark", "arguments": {}}}]}]})");
-  for (const text::ToolSyntax& syntax : text::tool_syntaxes()) {
-    const std::string call = fmt::format("{}mark{}{{", syntax.before_name, syntax.after_name);
-    if (text.find(syntax.opener) != std::string::npos && text.find(call) != std::string::npos)
-      return &syntax;
-  }
-  return nullptr;
-}
-
 void find_tool_format(ServedModel& model, const ServeOptions& options) {
+  const text::ToolSyntax* forced = text::find_tool_syntax(options.tool_call_parser);
+  const auto is_allowed = [&](const text::ToolSyntax& syntax) {
+    return forced == nullptr || forced->name == syntax.name;
+  };
   model.tool_chat = model.chat;
-  model.tool_syntax = text::find_tool_syntax(options.tool_call_parser);
-  const text::ToolSyntax* glm4 = text::find_tool_syntax("glm4");
-  if ((model.tool_syntax == nullptr || model.tool_syntax == glm4) &&
-      syntax_of_calls(*model.chat) == nullptr) {
-    model.lists_tools_in_message = lists_tools_in_message(*model.chat);
-    if (model.lists_tools_in_message || lists_tools_for_metadata_calls(*model.chat)) {
-      model.tool_syntax = glm4;
-      return;
-    }
-  }
-  // A chat format that is built from ids has no template for a fallback template to extend.
-  if (model.chat->template_source().empty()) {
-    model.tool_syntax = nullptr;
+  // A syntax with its own detection needs no template that renders `tool_calls`.
+  const text::ToolSyntax* own = text::detect_tool_syntax(*model.chat);
+  if (own != nullptr && own->detect != nullptr && is_allowed(*own)) {
+    model.syntax.tools = own;
     return;
   }
+  // A chat format that is built from ids has no template for a fallback template to extend.
+  if (model.chat->template_source().empty()) return;
   const train::ModelText text{model.vocabulary->tokenizer, model.chat, model.end_ids,
                               options.allow_special_tokens};
   const train::TrainingFormat chosen = train::choose_format(
       {.tools = true, .calls = true, .result_roles = {"tool"}}, text, train::EndTokens(text, ""));
   model.tool_chat = chosen.format;
-  const text::ToolSyntax* implied = syntax_of_calls(chosen.format);
-  if (model.tool_syntax == nullptr) model.tool_syntax = implied;
-  if (!chosen.fallback_template.empty() && model.tool_syntax != implied) {
-    throw error("the chat template does not support tools, so they use the hermes format")
-        .cure("drop --tool-call-parser {}, or give a --chat-template for it",
-              options.tool_call_parser);
-  }
+  const bool is_extended = !chosen.fallback_template.empty();
+  const text::ToolSyntax* implied = is_extended ? text::detect_tool_syntax(chosen.format) : own;
+  model.syntax.tools = implied != nullptr ? implied : forced;
+  if (implied == nullptr || is_allowed(*implied)) return;
+  const CurableError contradiction =
+      is_extended ? error("the chat template does not support tools, so they use the hermes format")
+                  : error("the chat template writes tool calls in the {} format", implied->name);
+  throw contradiction.cure("drop --tool-call-parser {}, or give a --chat-template for it",
+                           options.tool_call_parser);
+}
+
+const text::ReasoningSyntax* choose_reasoning(const text::ChatFormat& chat,
+                                              const std::string& parser) {
+  const text::ReasoningSyntax* implied = text::detect_reasoning_syntax(chat);
+  if (parser == "auto") return implied;
+  const text::ReasoningSyntax* forced = text::find_reasoning_syntax(parser);
+  // With channels, neither an answer nor a call can be found without the parser.
+  if (implied == nullptr || implied == forced || (forced == nullptr && !implied->has_channels()))
+    return forced;
+  throw error("the chat template writes reasoning in the {} format", implied->names[0])
+      .cure("drop --reasoning-parser {}, or give a --chat-template for it", parser);
 }
 
 size_t digest_of_tokenizer(const Repository& repository) {
@@ -115,12 +86,11 @@ ServedModel::ServedModel(const Repository& repository, const ServeOptions& optio
   for (const TokenId id : vocabulary->tokenizer->stop_ids()) end_ids.push_back(id);
   chat = text::ChatFormat::load(repository, vocabulary->tokenizer, options, tokenizer_class);
   if (!chat) return;
+  for (const TokenId id : text::syntax_stop_ids(*chat, *vocabulary->tokenizer))
+    end_ids.push_back(id);
   find_tool_format(*this, options);
-  const std::string source = chat->template_source();
-  has_reasoning = options.reasoning_parser == "auto"
-                      ? source.find(text::kReasoningOpener) != std::string::npos ||
-                            source.find(text::kReasoningCloser) != std::string::npos
-                      : options.reasoning_parser != "none";
+  syntax.reasoning = choose_reasoning(*chat, options.reasoning_parser);
+  shows_response_format = chat->template_source().find("response_format") != std::string::npos;
 }
 
 }  // namespace kbit

@@ -13,7 +13,7 @@
 #include "kbit/server.h"
 #include "model/generation_config.h"
 #include "text/chat/chat_format.h"
-#include "text/output/output_format.h"
+#include "text/output/output_syntax.h"
 
 namespace kbit {
 
@@ -55,11 +55,10 @@ struct ServedModel {
   std::optional<text::ChatFormat> chat;
   /// The chat format for conversations with tools: `chat`, or training's fallback template.
   std::optional<text::ChatFormat> tool_chat;
-  /// The tool call syntax, or null if the template uses an unknown one.
-  const text::ToolSyntax* tool_syntax = nullptr;
-  /// Whether the template takes tools as a member of a system message, and not as a variable.
-  bool lists_tools_in_message = false;
-  bool has_reasoning = false;
+  /// The syntax of tool calls is null if the template uses an unknown one.
+  text::OutputSyntax syntax;
+  /// Whether the template tells the model the schema that its answer must follow.
+  bool shows_response_format = false;
 };
 
 }  // namespace kbit

@@ -16,17 +16,21 @@
 namespace kbit {
 namespace {
 
+void check_parser(const char* option, const std::string& given,
+                  const std::set<std::string_view>& names) {
+  if (given == "auto" || names.contains(given)) return;
+  throw error("{} is '{}'", spell_options(option), given)
+      .cure("set it to auto, or to one of {}", fmt::join(names, ", "));
+}
+
 void check_parsers(const ServeOptions& options) {
-  if (options.tool_call_parser != "auto" &&
-      text::find_tool_syntax(options.tool_call_parser) == nullptr) {
-    throw error("--tool-call-parser is '{}'", options.tool_call_parser)
-        .cure("set it to auto, hermes, llama3_json, mistral or glm4");
-  }
-  if (!std::set<std::string>{"auto", "none", "qwen3", "deepseek_r1", "glm45"}.contains(
-          options.reasoning_parser)) {
-    throw error("--reasoning-parser is '{}'", options.reasoning_parser)
-        .cure("set it to auto, none, qwen3, deepseek_r1 or glm45");
-  }
+  std::set<std::string_view> names;
+  for (const text::ToolSyntax* syntax : text::tool_syntaxes()) names.insert(syntax->name);
+  check_parser("--tool-call-parser", options.tool_call_parser, names);
+  names = {"none"};
+  for (const text::ReasoningSyntax* syntax : text::reasoning_syntaxes())
+    names.insert(syntax->names.begin(), syntax->names.end());
+  check_parser("--reasoning-parser", options.reasoning_parser, names);
 }
 
 bool is_called(const ServedModel& model, const std::string& name) {

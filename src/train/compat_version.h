@@ -12,10 +12,13 @@ enum class CompatVersion {
   /// Numbers lose their source text, fewer skip flags apply, `history` is ignored, and a shuffle
   /// picks the held-out rows. Checkpoints without a `rules_version` are of this version.
   v1 = 1,
+  /// Labels know only <think> tags, which a fixed text closes, and no conversation is adapted to
+  /// its template.
   v2 = 2,
+  v3 = 3,
 };
 
-inline constexpr CompatVersion kCurrentCompatVersion = CompatVersion::v2;
+inline constexpr CompatVersion kCurrentCompatVersion = CompatVersion::v3;
 inline constexpr const char* kCompatVersionKey = "rules_version";
 
 /// Reads the version from `stored`, the content of `file`. Throws an Error if it is too new.

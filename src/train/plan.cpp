@@ -8,6 +8,7 @@
 #include "model/adapter/token_rows.h"
 #include "model/families/tokenizer_classes.h"
 #include "runtime/ranks/driver.h"
+#include "text/output/output_syntax.h"
 #include "train/settings.h"
 
 namespace kbit {
@@ -71,9 +72,16 @@ int resolve_max_length(const OpenedModel& opened, const RowFormat& options) {
 train::ModelText read_model_text(const OpenedModel& opened) {
   const text::TokenizerClass tokenizer_class = tokenizer_class_of(opened.repository);
   const auto tokenizer = text::Tokenizer::load(opened.repository, tokenizer_class);
-  return {tokenizer,
-          text::ChatFormat::load(opened.repository, tokenizer, opened.options, tokenizer_class),
-          opened.generation_config().end_ids(), opened.options.allow_special_tokens};
+  train::ModelText model{
+      tokenizer,
+      text::ChatFormat::load(opened.repository, tokenizer, opened.options, tokenizer_class),
+      opened.generation_config().end_ids(), opened.options.allow_special_tokens};
+  if (model.chat) {
+    for (const TokenId id : text::syntax_stop_ids(*model.chat, *tokenizer)) {
+      if (std::ranges::count(model.end_ids, id) == 0) model.end_ids.push_back(id);
+    }
+  }
+  return model;
 }
 
 train::DataOptions data_options(const OpenedModel& opened, const RowOptions& options) {

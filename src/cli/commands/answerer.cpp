@@ -24,6 +24,13 @@ std::string speed_of(const Generation& generation) {
   return line;
 }
 
+std::string_view without_reasoning(std::string_view text) {
+  constexpr std::string_view kCloser = "\n</think>\n\n";
+  if (!text.starts_with("<think>\n")) return text;
+  const size_t end = text.find(kCloser);
+  return end != std::string_view::npos ? text.substr(end + kCloser.size()) : std::string_view();
+}
+
 }  // namespace
 
 Answerer::Answerer(Model& model, Style style) : model_(model), style_(std::move(style)) {
@@ -49,10 +56,11 @@ Generation Answerer::answer(std::string_view prompt, const TextCallback& on_text
       shown += piece;
       if (on_text) on_text(piece);
     });
-    history_ = conversation.add("assistant", generation.text);
+    history_ = conversation.add("assistant", generation.content, generation.reasoning);
     return generation;
   } catch (const Interrupted&) {
-    if (!shown.empty()) history_ = conversation.add("assistant", shown);
+    const std::string_view content = without_reasoning(shown);
+    if (!content.empty()) history_ = conversation.add("assistant", content);
     throw;
   }
 }

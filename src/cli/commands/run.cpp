@@ -81,6 +81,8 @@ void run_model(options::RunArguments& arguments, const Parser& parser) {
   const Generation generation = answerer.answer(question);
   print_json({
       {"text", generation.text},
+      {"reasoning", generation.reasoning},
+      {"content", generation.content},
       {"prompt_ids", generation.prompt_ids},
       {"ids", generation.ids},
       {"finish_reason", generation.finish_reason},

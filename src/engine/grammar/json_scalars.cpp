@@ -11,13 +11,6 @@
 namespace kbit::grammar {
 namespace {
 
-std::string escaped(char32_t code) {
-  constexpr std::string_view kPlain = "\"\\\b\f\n\r\t";
-  const size_t at = kPlain.find(static_cast<char>(code));
-  if (at != std::string_view::npos) return {'\\', "\"\\bfnrt"[at]};
-  return fmt::format("\\u{:04x}", static_cast<unsigned>(code));
-}
-
 std::string encoded(char32_t code) {
   std::string bytes;
   utf8::append(bytes, code);
@@ -86,24 +79,47 @@ std::int64_t first_count_above(Interval::Bound bound, int decimals, std::int64_t
 
 }  // namespace
 
-void add_character(Grammar& grammar, Node from, Node to, const Characters& characters) {
-  // The characters that need no escape, without surrogates, split where their UTF-8 length changes.
-  static const Characters kUnescaped{{0x20, 0x21},
-                                     {0x23, 0x5B},
-                                     {0x5D, 0x7F},
-                                     {0x80, 0x7FF},
-                                     {0x800, 0xD7FF},
-                                     {0xE000, 0xFFFF},
-                                     {0x10000, kLastCharacter}};
+Characters without(Characters characters, std::string_view excluded) {
+  for (const char32_t code : excluded) {
+    for (const auto& [first, last] : std::exchange(characters, {})) {
+      if (first < code) characters.emplace_back(first, std::min<char32_t>(last, code - 1));
+      if (last > code) characters.emplace_back(std::max<char32_t>(first, code + 1), last);
+    }
+  }
+  return characters;
+}
+
+std::string escape_sequence(char32_t code) {
+  constexpr std::string_view kPlain = "'\"\\\b\f\n\r\t";
+  const size_t at = kPlain.find(static_cast<char>(code));
+  if (at != std::string_view::npos) return {'\\', "'\"\\bfnrt"[at]};
+  return fmt::format("\\u{:04x}", static_cast<unsigned>(code));
+}
+
+void add_character(Grammar& grammar, Node from, Node to, const Characters& characters,
+                   Escaping escaping) {
+  // For each kind of escaping, the characters that need no escape. They have no surrogates, and are
+  // split where their UTF-8 length changes.
+  static const auto kUnescaped = [] {
+    const auto with_others = [](Characters ascii) {
+      ascii.insert(ascii.end(),
+                   {{0x80, 0x7FF}, {0x800, 0xD7FF}, {0xE000, 0xFFFF}, {0x10000, kLastCharacter}});
+      return ascii;
+    };
+    return std::array{with_others({{0, 0x7F}}), with_others(without({{' ', 0x7F}}, "\"\\")),
+                      with_others(without({{'\t', '\n'}, {' ', 0x7F}}, "'\\"))};
+  }();
   std::vector<std::string> escapes;
   for (const auto& [first, last] : characters) {
-    for (const auto& [begin, end] : kUnescaped) {
+    for (const auto& [begin, end] : kUnescaped[static_cast<size_t>(escaping)]) {
       if (std::max(first, begin) > std::min(last, end)) continue;
       grammar.between(from, to, encoded(std::max(first, begin)), encoded(std::min(last, end)), 0x80,
                       0xBF);
     }
+    if (escaping == Escaping::none) continue;
     for (char32_t code = first; code <= std::min<char32_t>(last, '\\'); ++code) {
-      if (code < ' ' || code == '"' || code == '\\') escapes.push_back(escaped(code));
+      const bool is_quote = code == '"' || (code == '\'' && escaping == Escaping::python);
+      if (code < ' ' || is_quote || code == '\\') escapes.push_back(escape_sequence(code));
     }
   }
   grammar.one_of(from, to, escapes);

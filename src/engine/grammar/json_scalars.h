@@ -2,6 +2,8 @@
 #pragma once
 
 #include <limits>
+#include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -14,8 +16,18 @@ inline constexpr char32_t kLastCharacter = 0x10FFFF;
 /// Ranges of code points, both ends included.
 using Characters = std::vector<std::pair<char32_t, char32_t>>;
 
-/// Matches one of `characters`, escaped as in a JSON string.
-void add_character(Grammar& grammar, Node from, Node to, const Characters& characters);
+/// Returns `characters` without the ASCII characters in `excluded`.
+Characters without(Characters characters, std::string_view excluded);
+
+/// How a string writes its characters: as they are, as JSON does, or as Python does between
+/// apostrophes.
+enum class Escaping { none, json, python };
+
+/// Returns the escape sequence for a quote, a backslash or a control character.
+std::string escape_sequence(char32_t code);
+/// Matches one of `characters`.
+void add_character(Grammar& grammar, Node from, Node to, const Characters& characters,
+                   Escaping escaping);
 
 /// Matches nothing, a space, or a newline with limited indentation, so that a model cannot stall.
 Rule add_whitespace(Grammar& grammar);

@@ -72,16 +72,17 @@ void find_unusual_numbers(const Json& value, NumbersByText& found) {
 
 class SchemaCompiler {
  public:
-  SchemaCompiler(Grammar& grammar, const Json& root)
-      : g_(grammar), root_(root), space_(add_whitespace(grammar)) {}
+  SchemaCompiler(Notation& notation, const Json& root)
+      : notation_(notation), g_(notation.grammar()), root_(root), space_(add_whitespace(g_)) {}
 
   Rule compile(Schemas schemas) {
-    const Rule rule = rule_for(std::move(schemas));
+    check_reference_bases(root_);
+    const Rule rule = rule_for(std::move(schemas), notation_.outer_place());
     // A work list replaces recursion, since a chain of references could overflow the stack.
     while (!pending_.empty()) {
       const auto next = pending_.back();
       pending_.pop_back();
-      expand(next->second, {}, next->first, {});
+      expand(next->second, next->first.second, {}, next->first.first, {});
     }
     admit_enum_numbers();
     // Inner enums come first, since an object in an enum is checked against them.
@@ -95,6 +96,8 @@ class SchemaCompiler {
   struct EnumConstraint {
     Rule rule;
     Rule others;
+    Place place;
+    unsigned types;
     Schemas constants;
     Schemas enums;
   };
@@ -107,10 +110,10 @@ class SchemaCompiler {
           .cure("simplify it");
   }
 
-  Rule rule_for(Schemas schemas) {
+  Rule rule_for(Schemas schemas, Place place = Place::nested) {
     std::set<const Json*> seen;
     std::erase_if(schemas, [&](const Json* schema) { return !seen.insert(schema).second; });
-    const auto [entry, is_new] = rules_.try_emplace(std::move(schemas));
+    const auto [entry, is_new] = rules_.try_emplace({std::move(schemas), place});
     if (is_new) {
       entry->second = g_.new_rule();
       pending_.push_back(entry);
@@ -120,7 +123,7 @@ class SchemaCompiler {
 
   /// Moves `open` schemas to `flat`, with all that they refer to, and then tries each branch of the
   /// `choices` that they bring.
-  void expand(Rule rule, Schemas flat, Schemas open, Schemas choices) {
+  void expand(Rule rule, Place place, Schemas flat, Schemas open, Schemas choices) {
     constexpr size_t kMaxSchemas = 200;
     for (size_t i = 0; i < open.size(); ++i) {
       const Json& schema = *open[i];
@@ -144,10 +147,10 @@ class SchemaCompiler {
         choices.push_back(one);
       }
     }
-    if (choices.empty()) return add_value(rule, flat);
+    if (choices.empty()) return add_value(rule, place, flat);
     const Json& branches = *choices.back();
     choices.pop_back();
-    for (const Json& branch : branches) expand(rule, flat, {&branch}, choices);
+    for (const Json& branch : branches) expand(rule, place, flat, {&branch}, choices);
   }
 
   void require_exclusive(const Json& branches) {
@@ -157,11 +160,12 @@ class SchemaCompiler {
     }
   }
 
-  void add_value(Rule rule, const Schemas& schemas) {
+  void add_value(Rule rule, Place place, const Schemas& schemas) {
     spend(schemas.size());
-    EnumConstraint constraint{rule, {}, values_of(schemas, "const"), values_of(schemas, "enum")};
     unsigned types = json_types::kAll;
     for (const Json* schema : schemas) types &= types_of(*schema);
+    EnumConstraint constraint{
+        rule, {}, place, types, values_of(schemas, "const"), values_of(schemas, "enum")};
     if (!constraint.constants.empty() || !constraint.enums.empty()) {
       rule = constraint.others = g_.new_rule();
       enums_.push_back(std::move(constraint));
@@ -170,14 +174,26 @@ class SchemaCompiler {
       types = json_types::kObject;
     }
     const auto has = [&](unsigned type) { return (types & type) != 0; };
-    if (has(json_types::kNull)) g_.link(g_.literal(rule.start, "null"), rule.end());
-    if (has(json_types::kBoolean))
-      g_.one_of(rule.start, rule.end(), std::array<std::string, 2>{"true", "false"});
+    const auto add_constant = [&](const Json& value) {
+      g_.one_of(rule.start, rule.end(), notation_.spellings(value, place));
+    };
+    if (has(json_types::kNull)) add_constant(nullptr);
+    if (has(json_types::kBoolean)) std::ranges::for_each(std::array{true, false}, add_constant);
+    if (place == Place::bare_parameter) {
+      const Rule any_string = notation_.string_rule("", 0, Regex::kUnlimited, place);
+      // Any string includes every other text, with or without padding.
+      if (has(json_types::kString) && string_rule(schemas, place).start == any_string.start)
+        return g_.link(g_.call(rule.start, any_string), rule.end());
+      const Rule unpadded = g_.new_rule();
+      g_.link(g_.literal(g_.call(rule.start, unpadded), notation_.syntax().padding), rule.end());
+      rule = unpadded;
+    }
     if (has(json_types::kInteger))
       g_.link(g_.call(rule.start, number_rule(schemas, !has(json_types::kFraction))), rule.end());
-    if (has(json_types::kString)) g_.link(g_.call(rule.start, string_rule(schemas)), rule.end());
+    if (has(json_types::kString))
+      g_.link(g_.call(rule.start, string_rule(schemas, place)), rule.end());
     if (has(json_types::kArray)) add_array(rule, schemas);
-    if (has(json_types::kObject)) add_object(rule, schemas);
+    if (has(json_types::kObject)) add_object(rule, place, schemas);
   }
 
   /// The rules for numbers limit their digits, which must not rule out a number in an enum.
@@ -218,11 +234,15 @@ class SchemaCompiler {
         spend(list->size());
         return std::ranges::any_of(*list, [&](const Json& other) { return is_value(&other); });
       };
-      std::string text = dump_json(value);
-      spend(text.size() / 4 + 1);
-      if (std::ranges::all_of(constraint.constants, is_value) &&
-          std::ranges::all_of(constraint.enums, lists_value) && others.would_end_with(text)) {
-        texts.push_back(std::move(text));
+      std::vector<std::string> spellings = notation_.spellings(value, constraint.place);
+      spend(spellings[0].size() / 4 + 1);
+      if ((constraint.types & type_of_value(value)) == 0 ||
+          !std::ranges::all_of(constraint.constants, is_value) ||
+          !std::ranges::all_of(constraint.enums, lists_value)) {
+        continue;
+      }
+      for (std::string& text : spellings) {
+        if (others.would_end_with(text)) texts.push_back(std::move(text));
       }
     }
     g_.one_of(constraint.rule.start, constraint.rule.end(), texts);
@@ -239,7 +259,7 @@ class SchemaCompiler {
     return entry->second;
   }
 
-  Rule string_rule(const Schemas& schemas) {
+  Rule string_rule(const Schemas& schemas, Place place) {
     const auto [min_count, max_count] = count_limits(schemas, "minLength", "maxLength");
     std::set<std::string_view> patterns;
     for (const Json* pattern : values_of(schemas, "pattern"))
@@ -251,21 +271,7 @@ class SchemaCompiler {
           .cure("write them as one pattern");
     }
     const std::string_view pattern = patterns.empty() ? "" : *patterns.begin();
-    const auto [entry, is_new] = strings_.try_emplace({pattern, min_count, max_count});
-    if (!is_new) return entry->second;
-
-    const Rule rule = entry->second = g_.new_rule();
-    if (min_count > max_count) return rule;
-    const Regex regex =
-        pattern.empty() ? Regex::any_text(min_count, max_count) : Regex::parse(pattern);
-    const auto [shortest, longest] = regex.lengths();
-    if (shortest < min_count || longest > max_count) {
-      throw error("the schema keyword '{}' is not enforced beside 'pattern' or 'format'",
-                  shortest < min_count ? "minLength" : "maxLength")
-          .cure("put the length into the pattern, as in ^[a-z]{{2,8}}$");
-    }
-    g_.link(g_.literal(regex.add_to(g_, g_.literal(rule.start, "\"")), "\""), rule.end());
-    return rule;
+    return notation_.string_rule(pattern, min_count, max_count, place);
   }
 
   Node after_space(Node from, std::string_view text) {
@@ -309,7 +315,7 @@ class SchemaCompiler {
   }
 
   /// The rule for the value of the property `name`, or with null for an additional property.
-  Rule property_rule(const Schemas& schemas, const std::string* name) {
+  Rule property_rule(const Schemas& schemas, Place place, const std::string* name) {
     Schemas own;
     for (const Json* schema : schemas) {
       const Json* named = keyword_of(*schema, "properties");
@@ -318,17 +324,35 @@ class SchemaCompiler {
           is_named ? &named->at(*name) : keyword_of(*schema, "additionalProperties");
       if (value != nullptr) own.push_back(value);
     }
-    return rule_for(std::move(own));
+    return rule_for(std::move(own), notation_.place_within(place));
   }
 
-  Node after_value(Node key, Rule value) {
+  /// Matches the property `name`, or with null an additional one, and returns the node after it.
+  Node add_member(Node from, const Schemas& schemas, Place place, const std::string* name) {
+    const text::ArgumentSyntax& syntax = notation_.syntax();
+    if (place == Place::arguments) from = g_.literal(from, syntax.before_key);
+    const Node key = name != nullptr ? g_.new_node() : notation_.add_any_key(from, place);
+    if (name != nullptr) g_.one_of(from, key, notation_.key_spellings(*name, place));
+    const Rule value = property_rule(schemas, place, name);
+    if (place == Place::arguments)
+      return g_.literal(g_.call(g_.literal(key, syntax.after_key), value), syntax.after_value);
     const Node colon = g_.literal(key, ":");
     const Node before = g_.literal(colon, " ");
     g_.link(colon, before);
     return g_.call(before, value);
   }
 
-  void add_object(Rule rule, const Schemas& schemas) {
+  /// Matches `bracket_or_comma`, or between arguments `instead`, and returns a new node after it.
+  Node after_punctuation(Node from, Place place, std::string_view bracket_or_comma,
+                         std::string_view instead) {
+    if (place != Place::arguments) return after_space(from, bracket_or_comma);
+    const Node after = g_.new_node();
+    g_.link(g_.literal(from, instead), after);
+    return after;
+  }
+
+  void add_object(Rule rule, Place place, const Schemas& schemas) {
+    const std::string& separator = notation_.syntax().separator;
     std::vector<std::string> names;
     std::map<std::string, bool> is_required;
     const auto note = [&](const std::string& name, bool required) {
@@ -343,16 +367,17 @@ class SchemaCompiler {
     for (const Json* required : values_of(schemas, "required")) {
       for (const Json& name : *required) note(name.get_ref<const std::string&>(), true);
     }
+    notation_.order_keys(names);
     if (std::ranges::none_of(is_required, [](const auto& entry) { return entry.second; }))
-      g_.link(g_.literal(rule.start, "{}"), rule.end());
+      g_.link(g_.literal(rule.start, place == Place::arguments ? "" : "{}"), rule.end());
 
     // `first` is where the first member may start, and `later` is where some member has ended.
-    Node first = after_space(rule.start, "{");
+    Node first = after_punctuation(rule.start, place, "{", "");
     Node later = g_.new_node();
     if (names.empty() &&
         (properties.empty() || !values_of(schemas, "additionalProperties").empty())) {
-      g_.link(after_value(g_.call(first, string_rule({})), property_rule(schemas, nullptr)), later);
-      g_.link(after_space(later, ","), first);
+      g_.link(add_member(first, schemas, place, nullptr), later);
+      g_.link(after_punctuation(later, place, ",", separator), first);
     }
     // One node after a comma serves all members that may come next, which keeps the matcher quick.
     Node comma = g_.new_node();
@@ -360,9 +385,8 @@ class SchemaCompiler {
       const Node key = g_.new_node();
       g_.link(first, key);
       g_.link(comma, key);
-      const Node ended =
-          after_value(g_.literal(key, Json(name).dump()), property_rule(schemas, &name));
-      const Node next_comma = after_space(ended, ",");
+      const Node ended = add_member(key, schemas, place, &name);
+      const Node next_comma = after_punctuation(ended, place, ",", separator);
       const Node next_later = g_.new_node();
       g_.link(ended, next_later);
       if (is_required[name]) {
@@ -374,15 +398,18 @@ class SchemaCompiler {
       later = next_later;
       comma = next_comma;
     }
+    if (place == Place::arguments) return g_.link(later, rule.end());
     close(later, "}", rule);
   }
 
+  using RuleKey = std::pair<Schemas, Place>;
+
+  Notation& notation_;
   Grammar& g_;
   const Json& root_;
   const Rule space_;
-  std::map<Schemas, Rule> rules_;
-  std::vector<std::map<Schemas, Rule>::iterator> pending_;
-  std::map<std::tuple<std::string_view, std::int64_t, std::int64_t>, Rule> strings_;
+  std::map<RuleKey, Rule> rules_;
+  std::vector<std::map<RuleKey, Rule>::iterator> pending_;
   std::map<std::tuple<long double, bool, long double, bool, bool>, Rule> numbers_;
   std::vector<EnumConstraint> enums_;
   std::set<const Json*> exclusive_;
@@ -391,12 +418,14 @@ class SchemaCompiler {
 
 }  // namespace
 
-Rule add_schema(Grammar& grammar, const Json& schema, bool only_objects) {
+Rule add_schema(Grammar& grammar, const Json& schema) {
+  Notation json(grammar);
+  return SchemaCompiler(json, schema).compile({&schema});
+}
+
+Rule add_arguments(Notation& notation, const Json& schema) {
   static const Json kAnyObject{{"type", "object"}};
-  check_reference_bases(schema);
-  Schemas all{&schema};
-  if (only_objects) all.push_back(&kAnyObject);
-  return SchemaCompiler(grammar, schema).compile(std::move(all));
+  return SchemaCompiler(notation, schema).compile({&schema, &kAnyObject});
 }
 
 }  // namespace kbit::grammar

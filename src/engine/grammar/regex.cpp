@@ -212,19 +212,21 @@ std::pair<std::int64_t, std::int64_t> Regex::lengths() const {
   return {std::min(shortest, kUnlimited), std::min(longest, kUnlimited)};
 }
 
-Node Regex::add_to(Grammar& grammar, Node from) const {
+Node Regex::add_to(Grammar& grammar, Node from, Escaping escaping,
+                   std::string_view excluded) const {
   if (kind == Kind::sequence) {
-    for (const Regex& part : parts) from = part.add_to(grammar, from);
+    for (const Regex& part : parts) from = part.add_to(grammar, from, escaping, excluded);
     return from;
   }
   const Node to = grammar.new_node();
   if (kind == Kind::characters) {
-    add_character(grammar, from, to, characters);
+    add_character(grammar, from, to, without(characters, excluded), escaping);
   } else if (kind == Kind::choice) {
-    for (const Regex& part : parts) grammar.link(part.add_to(grammar, from), to);
+    for (const Regex& part : parts)
+      grammar.link(part.add_to(grammar, from, escaping, excluded), to);
   } else {
     const Rule once = grammar.new_rule();
-    grammar.link(parts[0].add_to(grammar, once.start), once.end());
+    grammar.link(parts[0].add_to(grammar, once.start, escaping, excluded), once.end());
     for (std::int64_t count = 0; count < (max_count == kUnlimited ? min_count : max_count);
          ++count) {
       if (count >= min_count) grammar.link(from, to);

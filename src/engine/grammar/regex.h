@@ -21,8 +21,9 @@ struct Regex {
 
   /// The minimum and maximum number of characters in a match.
   std::pair<std::int64_t, std::int64_t> lengths() const;
-  /// Adds the matches as the inside of a JSON string, and returns the node after them.
-  Node add_to(Grammar& grammar, Node from) const;
+  /// Adds the matches that have none of the ASCII characters in `excluded`, as the inside of a
+  /// string. Returns the node after them.
+  Node add_to(Grammar& grammar, Node from, Escaping escaping, std::string_view excluded) const;
 
   Kind kind;
   Characters characters;

@@ -1,7 +1,9 @@
 #include "engine/grammar/schema_keywords.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 
@@ -168,6 +170,14 @@ unsigned types_of(const Json& schema) {
     types |= found->second;
   }
   return types;
+}
+
+unsigned type_of_value(const Json& value) {
+  if (const std::optional<long double> number = number_of(value))
+    return *number == std::floor(*number) ? json_types::kInteger : json_types::kFraction;
+  if (value.is_structured()) return value.is_array() ? json_types::kArray : json_types::kObject;
+  if (value.is_null()) return json_types::kNull;
+  return value.is_string() ? json_types::kString : json_types::kBoolean;
 }
 
 const Json& resolve_reference(const Json& root, const Json& reference) {

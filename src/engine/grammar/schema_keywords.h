@@ -4,14 +4,11 @@
 #include <string_view>
 
 #include "base/json.h"
+#include "text/output/parameter_types.h"
 
 namespace kbit::grammar {
 
-/// Bit flags for the JSON types. A number is an integer or a fraction.
-namespace json_types {
-inline constexpr unsigned kNull = 1, kBoolean = 2, kInteger = 4, kFraction = 8, kString = 16,
-                          kArray = 32, kObject = 64, kAll = 127;
-}
+namespace json_types = text::json_types;
 
 /// The keyword's value, or null if `schema` lacks it.
 const Json* keyword_of(const Json& schema, const char* name);
@@ -22,6 +19,8 @@ void check_keywords(const Json& schema);
 void check_reference_bases(const Json& root);
 /// The `json_types` that the schema's `type` allows.
 unsigned types_of(const Json& schema);
+/// The one of the `json_types` that `value` has.
+unsigned type_of_value(const Json& value);
 /// The schema that a `$ref` within `root` points to.
 const Json& resolve_reference(const Json& root, const Json& reference);
 /// A regular expression for strings that have this `format`.

@@ -83,11 +83,15 @@ Group output_parser_group(ServeOptions& o) {
   group.add("enable-auto-tool-choice", flag(o.enable_auto_tool_choice),
             "Let the model decide whether to call a tool");
   group.add("tool-call-parser",
-            one_of("auto|hermes|llama3_json|mistral|glm4", o.tool_call_parser, "NAME"),
+            one_of("auto|hermes|llama3_json|mistral|qwen3_coder|gemma4|openai|muse_glimmer|glm4|"
+                   "glm45|glm47|lfm2|olmo3",
+                   o.tool_call_parser, "NAME"),
             "The format of tool calls: {}; auto follows the chat template");
   group.add("reasoning-parser",
-            one_of("auto|none|qwen3|deepseek_r1|glm45", o.reasoning_parser, "NAME"),
-            "The format of reasoning: {}; auto follows the chat template, and the last three mean "
+            one_of("auto|none|gemma4|openai_gptoss|muse_glimmer|mistral|qwen3|deepseek_r1|glm45|"
+                   "nemotron_v3|olmo3",
+                   o.reasoning_parser, "NAME"),
+            "The format of reasoning: {}; auto follows the chat template, and the last five mean "
             "<think> tags");
   return group;
 }

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 
+#include "base/json_numbers.h"
+#include "engine/grammar/tool_types.h"
 #include "server/routes/messages.h"
+#include "text/output/call_pattern.h"
 
 namespace kbit::server {
 namespace {
@@ -38,11 +41,8 @@ ToolUse read_tools(Fields& body, ToolShape shape) {
     if (use.callable.size() == kMaxTools) throw body.invalid("tools", "a list of up to 512");
     Fields function = function_in(given, shape);
     const std::string name = function.required_text("name");
-    const auto is_plain = [](char c) {
-      return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
-             std::string_view("_-.:/").find(c) != std::string_view::npos;
-    };
-    if (name.empty() || name.size() > kMaxNameBytes || !std::ranges::all_of(name, is_plain))
+    if (name.empty() || name.size() > kMaxNameBytes ||
+        !std::ranges::all_of(name, text::is_tool_name_character))
       throw function.invalid("name", "a name of up to 128 letters, digits, _ and -");
     if (std::ranges::count(use.callable, name, &Tool::name) > 0)
       throw function.invalid("name", "a name that no other tool has");
@@ -100,10 +100,8 @@ void read_tool_choice(Fields& body, ToolShape shape, ToolUse& use) {
 
 Json conversation_of(Fields& body, Chat chat, const Json& tools, const ServedModel& model) {
   Json conversation;
-  if (model.tool_syntax != nullptr && model.tool_syntax->name == "glm4")
-    chat.messages = as_glm4_messages(chat.messages, model.lists_tools_in_message ? tools : Json());
   conversation["messages"] = std::move(chat.messages);
-  if (!tools.empty() && !model.lists_tools_in_message) conversation["tools"] = tools;
+  if (!tools.empty()) conversation["tools"] = tools;
   if (const Json* documents = body.list("documents")) conversation["documents"] = *documents;
   conversation["add_generation_prompt"] = body.flag("add_generation_prompt").value_or(true);
   Json& variables = conversation["chat_template_kwargs"] = Json::object();
@@ -111,11 +109,47 @@ Json conversation_of(Fields& body, Chat chat, const Json& tools, const ServedMod
     variables["reasoning_effort"] = *chat.reasoning_effort;
     variables["enable_thinking"] = *chat.reasoning_effort != "none";
   }
+  if (chat.schema != nullptr && model.shows_response_format) {
+    variables["response_format"] = {{"type", "json_schema"},
+                                    {"json_schema", {{"schema", *chat.schema}}}};
+  }
   if (const Json* given = body.object("chat_template_kwargs")) variables.update(*given);
   body.unsupported("chat_template", "null", "start the server with --chat-template");
   body.unsupported("continue_final_message", "false", "use /v1/completions");
   body.unsupported("add_special_tokens", "false");
+  model.syntax.adapt(conversation);
   return conversation;
+}
+
+/// Renders the prompt. If the template refuses only the reasoning effort, the error says so.
+RenderedChat render_prompt(const text::ChatFormat& format, Json conversation, Reservation& memory) {
+  try {
+    return format.render(conversation, memory);
+  } catch (const OutOfRequestMemory&) {
+    throw;
+  } catch (const Error& failure) {
+    Json& variables = conversation["chat_template_kwargs"];
+    if (!variables.contains("reasoning_effort")) throw;
+    const std::string effort = dump_json(variables["reasoning_effort"]);
+    variables.erase("reasoning_effort");
+    format.render(conversation, memory);
+    throw ApiError(
+        error("the model does not take the reasoning effort {}: {}", effort, failure.cause())
+            .cure("choose another, or leave it out"),
+        "reasoning_effort");
+  }
+}
+
+void expect_calls(const std::vector<Tool>& tools, const text::ToolSyntax& syntax,
+                  text::OutputFormat& format) {
+  format.syntax = &syntax;
+  grammar::ToolTypeFinder finder;
+  for (const Tool& tool : tools) {
+    format.tools.push_back(tool.name);
+    if (syntax.arguments.kind == text::ArgumentSyntax::Kind::bare && tool.parameters != nullptr)
+      finder.add(tool.name, *tool.parameters);
+  }
+  format.tool_types = std::make_shared<const text::ToolTypes>(finder.take());
 }
 
 }  // namespace
@@ -138,7 +172,7 @@ void prepare_chat(RouteContext& context, Chat chat, GenerationRequest& generatio
   }
   ToolUse use = read_tools(body, chat.shape);
   read_tool_choice(body, chat.shape, use);
-  if (!use.callable.empty() && model.tool_syntax == nullptr) {
+  if (!use.callable.empty() && model.syntax.tools == nullptr) {
     throw ApiError(error("kbit does not know how {} writes tool calls", generation.model_name)
                        .cure("start the server with --tool-call-parser or --chat-template"),
                    "tools");
@@ -153,11 +187,9 @@ void prepare_chat(RouteContext& context, Chat chat, GenerationRequest& generatio
       .must_call = use.is_required,
       .may_call_several = body.flag("parallel_tool_calls").value_or(true) && !use.is_named,
       .content = chat.schema};
-  for (const Tool& tool : use.callable) {
-    generation.format.tools.push_back(tool.name);
+  for (const Tool& tool : use.callable)
     rules.arguments.push_back(tool.is_strict || use.is_required ? tool.parameters : nullptr);
-  }
-  generation.format.syntax = model.tool_syntax;
+  if (!use.callable.empty()) expect_calls(use.callable, *model.syntax.tools, generation.format);
   const std::string field =
       chat.schema != nullptr && !use.is_required ? chat.schema_field : "tools";
 
@@ -166,10 +198,10 @@ void prepare_chat(RouteContext& context, Chat chat, GenerationRequest& generatio
         return m.contains("tool_calls") || m["role"] == "tool";
       });
   RenderedChat prompt =
-      (has_tools ? *model.tool_chat : *model.chat)
-          .render(conversation_of(body, std::move(chat), use.listed, model), *context.memory);
-  if (model.has_reasoning)
-    generation.format.reasoning = text::reasoning_after(prompt, generation.tokenizer());
+      render_prompt(has_tools ? *model.tool_chat : *model.chat,
+                    conversation_of(body, std::move(chat), use.listed, model), *context.memory);
+  if (model.syntax.reasoning != nullptr)
+    generation.format.expect_reasoning(*model.syntax.reasoning, prompt, generation.tokenizer());
   generation.prompts.push_back(std::move(prompt.ids));
   set_grammar(generation, std::move(rules), field, *context.memory);
 }

@@ -75,29 +75,4 @@ Json read_message(Fields& message, Reservation& memory) {
   return read;
 }
 
-Json as_glm4_messages(const Json& messages, const Json& tools) {
-  Json turns = Json::array();
-  const auto add = [&](const char* role, const std::string& content) -> Json& {
-    turns.push_back(Json::object());
-    turns.back()["role"] = role;
-    turns.back()["content"] = content;
-    return turns.back();
-  };
-  if (!tools.empty()) add("system", "")["tools"] = tools;
-  for (const Json& message : messages) {
-    if (message["role"] == "tool") {
-      add("observation", message["content"].get<std::string>());
-    } else if (!message.contains("tool_calls")) {
-      turns.push_back(message);
-    } else {
-      const std::string content = message["content"].get<std::string>();
-      if (!content.empty()) add("assistant", content);
-      for (const Json& call : message["tool_calls"])
-        add("assistant", dump_json(call["function"]["arguments"]))["metadata"] =
-            call["function"]["name"];
-    }
-  }
-  return turns;
-}
-
 }  // namespace kbit::server

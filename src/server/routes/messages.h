@@ -10,8 +10,5 @@ std::optional<std::string> read_content(Fields& message, const char* key);
 Json read_call(Fields& function, const std::optional<std::string>& id, Reservation& memory);
 /// Reads a Chat Completions message into that form. The role `developer` becomes `system`.
 Json read_message(Fields& message, Reservation& memory);
-/// Writes calls and their results as GLM-4's turns, after a system message with the `tools`, if
-/// there are any.
-Json as_glm4_messages(const Json& messages, const Json& tools);
 
 }  // namespace kbit::server

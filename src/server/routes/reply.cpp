@@ -218,7 +218,8 @@ Json Reply::describe(const TokenLogprobs& logprobs) const {
 }
 
 std::string Reply::new_call_id() const {
-  return generation.format.syntax->name == "mistral" ? new_id("", 9) : new_id("call_");
+  return generation.format.syntax->has_short_ids ? new_id("", text::kShortCallIdLength)
+                                                 : new_id("call_");
 }
 
 std::vector<text::OutputPiece> Reply::parse(text::OutputParser& parser, const Event& event) {

@@ -1,97 +1,100 @@
 #include "text/output/output_format.h"
 
 #include <algorithm>
-#include <array>
+#include <optional>
 
 #include <fmt/core.h>
 
 #include "base/strings.h"
+#include "text/tokenizer/detokenizer.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace kbit::text {
 namespace {
 
-constexpr std::array kToolSyntaxes{
-    ToolSyntax{.name = "hermes",
-               .opener = "<tool_call>",
-               .before_name = "\n{\"name\": \"",
-               .after_name = R"(", "arguments": )",
-               .after_arguments = "}\n</tool_call>",
-               .separator = "\n<tool_call>"},
-    ToolSyntax{.name = "mistral",
-               .opener = "[TOOL_CALLS]",
-               .bracket = "[",
-               .before_name = R"({"name": ")",
-               .after_name = R"(", "arguments": )",
-               .after_arguments = "}",
-               .separator = ", ",
-               .closer = "]"},
-    ToolSyntax{.name = "llama3_json",
-               .before_name = R"({"name": ")",
-               .after_name = R"(", "parameters": )",
-               .after_arguments = "}",
-               .optional_token = "<|python_tag|>"},
-    ToolSyntax{.name = "glm4", .after_name = "\n"},
-};
+/// Returns the fixed texts that an output may contain.
+std::vector<std::string_view> fixed_texts(const OutputFormat& format) {
+  std::vector<std::string_view> texts;
+  if (format.reasoning != Reasoning::none) {
+    const ReasoningSyntax& own = *format.reasoning_syntax;
+    texts = own.answer_openers;
+    texts.insert(texts.end(), {own.opener, own.closer, own.next_message, own.preamble_opener});
+  }
+  if (format.syntax != nullptr) {
+    const ToolSyntax& own = *format.syntax;
+    texts.insert(texts.end(), own.heads.begin(), own.heads.end());
+    texts.insert(texts.end(), {own.opener, own.bracket, own.tail, own.separator, own.closer,
+                               own.arguments.before_key, own.arguments.after_key,
+                               own.arguments.after_value, own.arguments.delimiter});
+  }
+  return texts;
+}
+
+/// Returns the text in angle or square brackets that starts `text`, or an empty string.
+std::string_view leading_marker(std::string_view text) {
+  if (text[0] != '<' && text[0] != '[') return {};
+  const size_t end = text.find(text[0] == '<' ? '>' : ']');
+  return end != std::string_view::npos ? text.substr(0, end + 1) : std::string_view();
+}
 
 }  // namespace
-
-std::span<const ToolSyntax> tool_syntaxes() {
-  return kToolSyntaxes;
-}
-
-const ToolSyntax* find_tool_syntax(std::string_view name) {
-  const auto* found = std::ranges::find(kToolSyntaxes, name, &ToolSyntax::name);
-  return found != kToolSyntaxes.end() ? found : nullptr;
-}
 
 std::string marked_as_special(std::string_view spelling) {
   return fmt::format("{0}{1}{0}", static_cast<char>(kSpecialMark), spelling);
 }
 
-Reasoning reasoning_after(const RenderedChat& prompt, const Tokenizer& tokenizer) {
+void OutputFormat::expect_reasoning(const ReasoningSyntax& expected, const RenderedChat& prompt,
+                                    const Tokenizer& tokenizer) {
+  reasoning_syntax = &expected;
+  reasoning = Reasoning::possible;
+  if (expected.has_channels()) return;
+  find_special_markers(tokenizer);
   const auto ends_with = [&](std::string_view marker) {
     if (!trim(prompt.text).ends_with(marker)) return false;
-    const std::optional<TokenId> id = tokenizer.id_of(marker);
-    if (!id || !tokenizer.is_special(*id)) return true;
-    const auto last = std::find_if(prompt.ids.rbegin(), prompt.ids.rend(), [&](TokenId other) {
-      return !trim(tokenizer.detokenize({&other, 1}, false)).empty();
-    });
-    return last != prompt.ids.rend() && *last == *id;
+    // The text may only spell what has to be a special token.
+    const std::string wanted = spelled(marker);
+    std::string end;
+    for (auto id = prompt.ids.rbegin(); id != prompt.ids.rend(); ++id) {
+      const std::string_view spelling = tokenizer.spelling(*id);
+      end.insert(0, tokenizer.is_special(*id)
+                        ? marked_as_special(spelling)
+                        : token_bytes(tokenizer.detokenizer_rules(), spelling));
+      if (trim(end).empty()) end.clear();
+      if (trim(end).size() >= wanted.size()) break;
+    }
+    return wanted == marker || trim(end).ends_with(wanted);
   };
-  if (ends_with(kReasoningOpener)) return Reasoning::begun;
-  return ends_with(kReasoningCloser) ? Reasoning::none : Reasoning::possible;
-}
-
-std::vector<std::string> OutputFormat::call_starts() const {
-  std::vector<std::string> starts;
-  starts.reserve(tools.size());
-  for (const std::string& tool : tools)
-    starts.push_back(fmt::format("{}{}{}", syntax->before_name, tool, syntax->after_name));
-  return starts;
+  if (ends_with(expected.opener)) reasoning = Reasoning::begun;
+  if (ends_with(expected.closer)) reasoning = Reasoning::none;
 }
 
 std::vector<TokenId> OutputFormat::find_special_markers(const Tokenizer& tokenizer) {
-  std::vector<std::string_view> markers;
-  if (reasoning != Reasoning::none) markers = {kReasoningOpener, kReasoningCloser};
-  if (!tools.empty()) markers.insert(markers.end(), {syntax->opener, "</tool_call>"});
+  special_markers.clear();
   std::vector<TokenId> ids;
-  for (const std::string_view marker : markers) {
-    const std::optional<TokenId> id = marker.empty() ? std::nullopt : tokenizer.id_of(marker);
-    if (!id || !tokenizer.is_special(*id)) continue;
-    ids.push_back(*id);
-    special_markers.push_back(marker);
+  for (std::string_view text : fixed_texts(*this)) {
+    for (; !text.empty(); text.remove_prefix(1)) {
+      const std::string_view marker = leading_marker(text);
+      const std::optional<TokenId> id = marker.empty() ? std::nullopt : tokenizer.id_of(marker);
+      if (!id || !tokenizer.is_special(*id) || std::ranges::count(ids, *id) > 0) continue;
+      ids.push_back(*id);
+      special_markers.push_back(marker);
+    }
   }
   return ids;
 }
 
 std::string OutputFormat::spelled(std::string_view text) const {
   std::string bytes(text);
-  for (const std::string_view marker : special_markers) {
-    if (const size_t at = bytes.find(marker); at != std::string::npos)
-      bytes.replace(at, marker.size(), marked_as_special(marker));
-  }
+  for (const std::string_view marker : special_markers)
+    bytes = replace_all(bytes, marker, marked_as_special(marker));
   return bytes;
+}
+
+ArgumentSyntax OutputFormat::spelled_arguments() const {
+  ArgumentSyntax own = syntax->arguments;
+  for (std::string* text : {&own.before_key, &own.after_key, &own.after_value, &own.delimiter})
+    *text = spelled(*text);
+  return own;
 }
 
 }  // namespace kbit::text

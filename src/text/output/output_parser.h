@@ -1,10 +1,13 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "text/byte_range.h"
+#include "text/output/argument_reader.h"
+#include "text/output/call_pattern.h"
 #include "text/output/output_format.h"
 
 namespace kbit::text {
@@ -36,31 +39,49 @@ class OutputParser {
   bool is_reasoning() const { return stage_ == Stage::reasoning; }
 
  private:
-  enum class Stage { start, reasoning, answer_start, content, between_calls, name, arguments };
+  enum class Stage {
+    start,
+    between_messages,
+    message_start,
+    reasoning,
+    answer_start,
+    content,
+    first_call,
+    arguments,
+    next_call,
+    done,
+  };
 
   void hold(std::string_view text);
 
   // Each `read_` function consumes `held_`, and returns whether it moved to another stage.
+  bool read_next();
   bool read_start();
+  bool read_between_messages();
+  bool read_message_start();
   bool read_answer_start();
   /// Sends the text before `marker`, without the white space at its end.
   bool read_text(OutputPiece::Kind kind, std::string_view marker, Stage next);
-  bool read_between_calls();
-  bool read_name();
+  /// Reads `lead` and the head of a call, or moves to `otherwise` if something else comes.
+  bool read_call(const std::string& lead, Stage otherwise);
   bool read_arguments();
 
+  /// Matches `lead` and any of the heads that a call may have.
+  PatternMatch match_call(const std::string& lead) const;
+  bool begin_call(const PatternMatch& head);
+  bool begin_message(OutputPiece::Kind kind, size_t used);
   bool move_to(Stage stage, size_t used);
-  void send(OutputPiece::Kind kind, size_t length);
+  void send(OutputPiece::Kind kind, std::string text);
 
   OutputFormat format_;
-  // The markers, as `format_` spells them.
+  // The markers and patterns, as `format_` spells them.
   std::string reasoning_opener_;
   std::string reasoning_closer_;
-  /// The call opener, or empty if a call may not follow text.
-  std::string opener_in_text_;
-  /// The possible starts of an output that is a tool call.
-  std::vector<std::string> call_starts_;
-  Stage stage_;
+  std::string call_opener_;
+  std::vector<std::string> call_heads_;
+  /// The marker that ends content, or empty if nothing may follow content.
+  std::string content_closer_;
+  Stage stage_ = Stage::start;
   /// The text that is held back, with special tokens marked.
   std::string held_;
   size_t pushed_bytes_ = 0;
@@ -68,13 +89,11 @@ class OutputParser {
   std::vector<ByteRange> specials_;
   bool is_last_ = false;
   /// Whether white space is dropped until something else comes.
-  bool is_trimming_;
+  bool is_trimming_ = false;
+  bool has_sent_reasoning_ = false;
+  bool has_sent_content_ = false;
+  std::optional<ArgumentReader> arguments_;
   std::vector<OutputPiece> pieces_;
-
-  // The scanner's state within the JSON arguments.
-  int depth_ = 0;
-  bool is_in_string_ = false;
-  bool is_escaped_ = false;
 };
 
 }  // namespace kbit::text

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "text/output/output_format.h"
+#include "text/output/call_pattern.h"
 #include "train/data/messages.h"
 
 namespace kbit::train {
@@ -15,6 +15,7 @@ namespace {
 
 /// A placeholder answer, which reveals where a format puts answers.
 constexpr std::string_view kProbeAnswer = "Probe0Answer";
+constexpr std::string_view kProbeReasoning = "Probe0Reasoning";
 
 Json first_messages(const ChatSample& chat, size_t count) {
   return Json::array_t(chat.messages.begin(), chat.messages.begin() + count);
@@ -45,27 +46,52 @@ SplitReasoning split_reasoning(const Json& message) {
   SplitReasoning split{std::string(trim(message.value("reasoning_content", ""))), message};
   split.bare.erase("reasoning_content");
   const std::string_view content = message["content"].get_ref<const std::string&>();
-  const size_t end = content.find(text::kReasoningCloser);
+  const size_t end = content.find(text::kThinkTags.closer);
   if (!split.reasoning.empty() || end == std::string_view::npos) return split;
 
   std::string_view block = trim(content.substr(0, end));
-  if (block.starts_with(text::kReasoningOpener)) block.remove_prefix(text::kReasoningOpener.size());
+  if (block.starts_with(text::kThinkTags.opener))
+    block.remove_prefix(text::kThinkTags.opener.size());
   split.reasoning = trim(block);
-  split.bare["content"] = trim(content.substr(end + text::kReasoningCloser.size()));
+  split.bare["content"] = trim(content.substr(end + text::kThinkTags.closer.size()));
   return split;
 }
 
 }  // namespace
 
 ChatLabeller::ChatLabeller(text::ChatFormat format, const text::Tokenizer& tokenizer,
-                           const EndTokens& ends)
-    : format_(std::move(format)), tokenizer_(tokenizer), ends_(ends) {}
+                           const EndTokens& ends, CompatVersion compat)
+    : format_(std::move(format)), tokenizer_(tokenizer), ends_(ends) {
+  if (compat < CompatVersion::v3) return;
+  syntax_ = {text::detect_reasoning_syntax(format_), text::detect_tool_syntax(format_)};
+  if (syntax_.reasoning == nullptr) return;
+  tags_ = syntax_.reasoning;
+  Json request{{"messages", probe_exchange()}, {"add_generation_prompt", false}};
+  request["messages"].back()["reasoning_content"] = kProbeReasoning;
+  syntax_.adapt(request);
+  renders_reasoning_ =
+      text::render_sample(format_, request.dump()).find(kProbeReasoning) != std::string::npos;
+}
 
-LabelledChat ChatLabeller::label(ChatSample chat, std::int64_t max_length) const {
+void ChatLabeller::normalize(ChatSample& chat) const {
   for (Json& message : chat.messages) {
     if (message["role"] != "assistant") continue;
     message["content"] = std::string(ends_.strip(message["content"].get_ref<const std::string&>()));
+    if (!renders_reasoning_ || message.contains("reasoning_content")) continue;
+    auto [reasoning, bare] = split_reasoning(message);
+    message = std::move(bare);
+    if (!reasoning.empty()) message["reasoning_content"] = reasoning;
   }
+  if (syntax_.tools == nullptr || syntax_.tools->split_answers == nullptr) return;
+  // Splitting moves messages, so a weight marks those of the prompt instead of their index.
+  for (size_t i = 0; i < std::min(chat.prompt_messages, chat.messages.size()); ++i)
+    chat.messages[i]["weight"] = 0;
+  chat.prompt_messages = 0;
+  syntax_.tools->split_answers(chat.messages);
+}
+
+LabelledChat ChatLabeller::label(ChatSample chat, std::int64_t max_length) const {
+  normalize(chat);
   if (chat.trains_prompt) return {.examples = {whole(chat)}};
 
   LabelledChat result;
@@ -104,6 +130,7 @@ RenderedChat ChatLabeller::render(const ChatSample& chat, Json messages, bool as
   Json request = chat.context;
   request["messages"] = std::move(messages);
   request["add_generation_prompt"] = as_prompt;
+  syntax_.adapt(request);
   return format_.render(request);
 }
 
@@ -132,11 +159,28 @@ TokenIds ChatLabeller::without_header(const ChatSample& chat, const Json& messag
   return ids_from(tokenizer_, ids, offset);
 }
 
+std::optional<ChatLabeller::Reply> ChatLabeller::skip_reasoning(const ChatSample& chat,
+                                                                size_t index,
+                                                                const RenderedChat& prompt,
+                                                                Json message) const {
+  message["reasoning_content"] = kProbeReasoning;
+  const std::optional<TokenIds> ids =
+      continuation(chat, first_messages(chat, index), prompt, message);
+  const std::string text = ids ? detokenized(*ids) : "";
+  const size_t closer = text.find(tags_->closer);
+  if (!ids || !text.starts_with(kProbeReasoning) || closer == std::string::npos) return {};
+  const size_t start =
+      std::min(text.find_first_not_of(text::kBlanks, closer + tags_->closer.size()), text.size());
+  const std::string lead = text.substr(kProbeReasoning.size(), start - kProbeReasoning.size());
+  return Reply{.lead = encode_continuation(tokenizer_, lead, 0),
+               .trained = ids_from(tokenizer_, *ids, start)};
+}
+
 ChatLabeller::Reply ChatLabeller::answer_to(const ChatSample& chat, size_t index,
                                             const RenderedChat& prompt) const {
   const Json& message = chat.messages[index];
   const auto [reasoning, bare] = split_reasoning(message);
-  const bool opens_think = trim(prompt.text).ends_with(text::kReasoningOpener);
+  const bool opens_think = trim(prompt.text).ends_with(tags_->opener);
 
   if (!opens_think || !reasoning.empty()) {
     std::optional<TokenIds> ids = continuation(chat, first_messages(chat, index), prompt, message);
@@ -145,13 +189,15 @@ ChatLabeller::Reply ChatLabeller::answer_to(const ChatSample& chat, size_t index
       ids = continuation(chat, shortest_history(), render(chat, shortest_history(), true), message);
     }
     if (ids) return {.trained = std::move(*ids)};
+  } else if (renders_reasoning_) {
+    if (std::optional<Reply> reply = skip_reasoning(chat, index, prompt, bare)) return *reply;
   }
 
   // The prompt ends in something that a finished answer does not start with.
   const TokenIds body = without_header(chat, bare);
   if (!opens_think) return {.trained = body};
   TokenIds block = encode_continuation(
-      tokenizer_, fmt::format("{}\n{}\n\n", reasoning, text::kReasoningCloser), reasoning.size());
+      tokenizer_, fmt::format("{}\n{}\n\n", reasoning, tags_->closer), reasoning.size());
   if (reasoning.empty()) return {.lead = std::move(block), .trained = body};
   block.insert(block.end(), body.begin(), body.end());
   return {.trained = std::move(block)};

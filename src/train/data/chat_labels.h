@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "text/chat/chat_format.h"
+#include "text/output/output_syntax.h"
+#include "train/compat_version.h"
 #include "train/data/sample.h"
 #include "train/data/tokens.h"
 
@@ -26,7 +28,8 @@ struct LabelledChat {
 class ChatLabeller {
  public:
   /// The arguments must outlive the labeller.
-  ChatLabeller(text::ChatFormat format, const text::Tokenizer& tokenizer, const EndTokens& ends);
+  ChatLabeller(text::ChatFormat format, const text::Tokenizer& tokenizer, const EndTokens& ends,
+               CompatVersion compat);
 
   /// Labels answers up to the first whose prompt has `max_length` tokens or more. Throws an Error
   /// if the format rejects the conversation.
@@ -40,6 +43,8 @@ class ChatLabeller {
     TokenIds tail;
   };
 
+  /// Makes each assistant message one answer of the model, with its reasoning as a member.
+  void normalize(ChatSample& chat) const;
   RenderedChat render(const ChatSample& chat, Json messages, bool as_prompt) const;
   std::string detokenized(const TokenIds& ids) const;
   /// Returns the ids that `message` appends to `prompt`, or nothing if it rewrites the prompt.
@@ -47,6 +52,10 @@ class ChatLabeller {
                                        const RenderedChat& prompt, const Json& message) const;
   /// Returns the ids of `message`, without the header that the format puts before an answer.
   TokenIds without_header(const ChatSample& chat, const Json& message) const;
+  /// Returns the reply that closes the prompt's reasoning block as the format would, and then
+  /// answers. Returns nothing if the format writes no reasoning after this prompt.
+  std::optional<Reply> skip_reasoning(const ChatSample& chat, size_t index,
+                                      const RenderedChat& prompt, Json message) const;
   Reply answer_to(const ChatSample& chat, size_t index, const RenderedChat& prompt) const;
   /// Makes `answer.trained` end where the model is to stop.
   void close(const ChatSample& chat, size_t index, Reply& answer, LabelledChat& result) const;
@@ -59,6 +68,11 @@ class ChatLabeller {
   text::ChatFormat format_;
   const text::Tokenizer& tokenizer_;
   const EndTokens& ends_;
+  text::OutputSyntax syntax_;
+  /// The markers of a reasoning block that a prompt may open.
+  const text::ReasoningSyntax* tags_ = &text::kThinkTags;
+  /// Whether the format writes a message's `reasoning_content`.
+  bool renders_reasoning_ = false;
 };
 
 }  // namespace kbit::train

@@ -126,7 +126,9 @@ class DatasetBuilder {
       if (rows > 0) notices.push_back(drops_.sentence(rows, what));
     };
     note(split_, "gave several examples, since the chat template rewrites earlier turns");
-    note(lost_reasoning_, "had reasoning that the chat template leaves out, which is not trained");
+    note(lost_reasoning_,
+         "had reasoning that the chat template leaves out, which is not trained; some templates "
+         "keep it only with `enable_thinking` set in `chat_template_kwargs`");
     note(non_stop_,
          format_message(
              "had an answer that the chat template ends with {0}, where the model does not "
@@ -167,7 +169,7 @@ class RowLabeller {
       : options_(options), tokenizer_(*model.tokenizer), ends_(ends), pool_(pool) {
     if (!scan.has_chats) return;
     format = choose_format(scan.needs, model, ends);
-    chats_.emplace(format_for_version(options.compat, *format), tokenizer_, ends);
+    chats_.emplace(format_for_version(options.compat, *format), tokenizer_, ends, options.compat);
   }
 
   /// Adds each row to the builder that `builder_of` returns for its index, or skips it if that is

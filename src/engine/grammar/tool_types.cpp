@@ -1,0 +1,80 @@
+#include "engine/grammar/tool_types.h"
+
+#include <nlohmann/json.hpp>
+
+#include "engine/grammar/schema_keywords.h"
+#include "kbit/error.h"
+
+namespace kbit::grammar {
+namespace {
+
+const Json& list_in(const Json& schema, const char* keyword) {
+  static const Json kEmpty = Json::array();
+  const Json* list = keyword_of(schema, keyword);
+  return list != nullptr && list->is_array() ? *list : kEmpty;
+}
+
+/// The work of a malformed keyword, whose exception is slow.
+constexpr std::int64_t kFailureWork = 100;
+
+}  // namespace
+
+void ToolTypeFinder::add(const std::string& tool, const Json& schema) {
+  add_parameters(schema, schema, 0, types_[tool]);
+}
+
+bool ToolTypeFinder::may_visit(const Json& schema, int depth) {
+  constexpr int kMaxDepth = 16;
+  work_left_ -= 1 + std::ssize(schema);
+  return schema.is_object() && depth < kMaxDepth && work_left_ > 0;
+}
+
+void ToolTypeFinder::add_parameters(const Json& root, const Json& schema, int depth,
+                                    text::ParameterTypes& found) {
+  if (!may_visit(schema, depth)) return;
+  if (const Json* named = keyword_of(schema, "properties");
+      named != nullptr && named->is_object()) {
+    for (const auto& [name, value] : named->get_ref<const Json::object_t&>())
+      found.named[name] |= possible_types(root, value, 0);
+  }
+  if (const Json* others = keyword_of(schema, "additionalProperties"))
+    found.others = possible_types(root, *others, 0);
+  for (const char* keyword : {"allOf", "anyOf", "oneOf"}) {
+    for (const Json& part : list_in(schema, keyword)) add_parameters(root, part, depth + 1, found);
+  }
+  try {
+    if (const Json* reference = keyword_of(schema, "$ref"))
+      add_parameters(root, resolve_reference(root, *reference), depth + 1, found);
+  } catch (const Error&) {
+    work_left_ -= kFailureWork;
+  }
+}
+
+unsigned ToolTypeFinder::possible_types(const Json& root, const Json& schema, int depth) {
+  unsigned types = json_types::kAll;
+  if (!may_visit(schema, depth)) return types;
+  try {
+    if (const Json* type = keyword_of(schema, "type")) work_left_ -= std::ssize(*type);
+    types = types_of(schema);
+    if (const Json* reference = keyword_of(schema, "$ref"))
+      types &= possible_types(root, resolve_reference(root, *reference), depth + 1);
+  } catch (const Error&) {
+    work_left_ -= kFailureWork;
+  }
+  const auto narrow_to_any = [&](const Json& list, const auto& types_of_one) {
+    unsigned any = list.empty() ? json_types::kAll : 0;
+    for (const Json& one : list) any |= types_of_one(one);
+    work_left_ -= std::ssize(list);
+    types &= any;
+  };
+  const auto of_part = [&](const Json& part) { return possible_types(root, part, depth + 1); };
+  for (const Json& part : list_in(schema, "allOf")) types &= of_part(part);
+  narrow_to_any(list_in(schema, "anyOf"), of_part);
+  narrow_to_any(list_in(schema, "oneOf"), of_part);
+  narrow_to_any(list_in(schema, "enum"), type_of_value);
+  if (const Json* constant = keyword_of(schema, "const")) types &= type_of_value(*constant);
+  const Json* nullable = keyword_of(schema, "nullable");
+  return nullable != nullptr && *nullable == true ? types | json_types::kNull : types;
+}
+
+}  // namespace kbit::grammar

@@ -1,0 +1,25 @@
+// Helpers for the syntaxes that rewrite a conversation into the form that their templates expect.
+#pragma once
+
+#include <string>
+
+#include "base/json.h"
+
+namespace kbit::text {
+
+/// Whether `object` has the member `key`, and that is a list with elements.
+bool has_list(const Json& object, const char* key);
+/// Returns the member `key` if it is a string, and otherwise an empty string.
+std::string string_member(const Json& object, const char* key);
+/// Removes the reasoning from `message`, under any of its names, and returns it.
+std::string take_reasoning(Json& message);
+
+/// Returns an answer without content that is trained if `message` is.
+Json further_answer(const Json& message);
+/// Moves the calls of each answer that also has content into an answer of their own. The members of
+/// `unfinished` are added to the answer that keeps the content.
+void separate_calls_from_content(Json& messages, const Json& unfinished);
+/// Gives each tool an empty description and parameters, if it lacks them.
+void complete_tools(Json& request);
+
+}  // namespace kbit::text

@@ -1,0 +1,127 @@
+#include "text/output/output_syntax.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include <nlohmann/json.hpp>
+
+#include "kbit/error.h"
+#include "text/chat/chat_format.h"
+#include "text/output/call_pattern.h"
+#include "text/output/output_parser.h"
+
+namespace kbit::text {
+
+extern const ToolSyntax kHermesCalls, kMistralListCalls, kMistralCalls, kQwen3CoderCalls,
+    kGemma4Calls, kHarmonyCalls, kMuseGlimmerCalls, kGlm45Calls, kGlm47Calls, kLfm2Calls,
+    kOlmo3Calls, kLlama3JsonCalls, kGlm4Calls, kFirstGlm4Calls;
+extern const ReasoningSyntax kHarmonyChannels, kMuseGlimmerChannels, kGemma4Thoughts,
+    kMistralThoughts;
+
+namespace {
+
+// Detection tries the syntaxes in this order.
+constexpr std::array kToolSyntaxes{
+    &kHermesCalls,  &kMistralListCalls, &kMistralCalls, &kQwen3CoderCalls, &kGemma4Calls,
+    &kHarmonyCalls, &kMuseGlimmerCalls, &kGlm45Calls,   &kGlm47Calls,      &kLfm2Calls,
+    &kOlmo3Calls,   &kLlama3JsonCalls,  &kGlm4Calls,    &kFirstGlm4Calls};
+constexpr std::array kReasoningSyntaxes{&kHarmonyChannels, &kMuseGlimmerChannels, &kGemma4Thoughts,
+                                        &kMistralThoughts, &kThinkTags};
+
+/// The sample has tools, because a model may have a separate template for conversations with them.
+constexpr std::string_view kSampleCall = R"({"add_generation_prompt": false,
+    "tools": [{"type": "function", "function": {"name": "mark", "description": "A tool",
+      "parameters": {"type": "object", "required": ["key"],
+        "properties": {"key": {"type": "string", "description": "A key"}}}}}],
+    "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "",
+      "tool_calls": [{"id": "call12345", "type": "function",
+        "function": {"name": "mark", "arguments": {"key": "value"}}}]}]})";
+
+bool starts_with_sample_call(const OutputFormat& format, std::string_view text) {
+  std::string arguments;
+  for (const OutputPiece& piece : OutputParser(format).push(text, true)) {
+    if (piece.kind == OutputPiece::Kind::arguments) arguments += piece.text;
+  }
+  return Json::parse(arguments, nullptr, false) == Json{{"key", "value"}};
+}
+
+bool holds_sample_call(const ToolSyntax& syntax, std::string_view text) {
+  const OutputFormat format{.tools = {"mark"}, .syntax = &syntax};
+  for (; !text.empty(); text.remove_prefix(1)) {
+    const bool may_start = syntax.opener.empty()
+                               ? match_pattern(syntax.heads[0], text, format.tools).is_whole()
+                               : text.starts_with(syntax.opener);
+    if (may_start && starts_with_sample_call(format, text)) return true;
+  }
+  return false;
+}
+
+template <class Syntax, size_t Count, class Predicate>
+const Syntax* first_syntax(const std::array<const Syntax*, Count>& all, const Predicate& holds) {
+  const auto found = std::ranges::find_if(all, [&](const Syntax* one) { return holds(*one); });
+  return found != all.end() ? *found : nullptr;
+}
+
+}  // namespace
+
+std::span<const ToolSyntax* const> tool_syntaxes() {
+  return kToolSyntaxes;
+}
+
+std::span<const ReasoningSyntax* const> reasoning_syntaxes() {
+  return kReasoningSyntaxes;
+}
+
+const ToolSyntax* find_tool_syntax(std::string_view name) {
+  return first_syntax(kToolSyntaxes, [&](const ToolSyntax& syntax) { return syntax.name == name; });
+}
+
+const ReasoningSyntax* find_reasoning_syntax(std::string_view name) {
+  return first_syntax(kReasoningSyntaxes, [&](const ReasoningSyntax& syntax) {
+    return std::ranges::count(syntax.names, name) > 0;
+  });
+}
+
+const ToolSyntax* detect_tool_syntax(const ChatFormat& format) {
+  const std::string sample = render_sample(format, kSampleCall);
+  return first_syntax(kToolSyntaxes, [&](const ToolSyntax& syntax) {
+    return syntax.detect != nullptr ? syntax.detect(format) : holds_sample_call(syntax, sample);
+  });
+}
+
+const ReasoningSyntax* detect_reasoning_syntax(const ChatFormat& format) {
+  const std::string source = format.template_source();
+  return first_syntax(kReasoningSyntaxes, [&](const ReasoningSyntax& syntax) {
+    return std::ranges::any_of(syntax.signatures, [&](std::string_view signature) {
+      return source.find(signature) != std::string::npos;
+    });
+  });
+}
+
+std::string render_sample(const ChatFormat& format, std::string_view conversation) {
+  try {
+    return format.render(parse_json(conversation, "a sample")).text;
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+std::vector<TokenId> syntax_stop_ids(const ChatFormat& format, const Tokenizer& tokenizer) {
+  std::vector<TokenId> ids;
+  const ReasoningSyntax* syntax = detect_reasoning_syntax(format);
+  if (syntax == nullptr) return ids;
+  for (const std::string_view token : syntax->stop_tokens) {
+    if (const std::optional<TokenId> id = tokenizer.id_of(token)) ids.push_back(*id);
+  }
+  return ids;
+}
+
+void OutputSyntax::adapt(Json& request) const {
+  if (tools != nullptr && tools->split_answers != nullptr)
+    tools->split_answers(request["messages"]);
+  if (tools != nullptr && tools->adapt != nullptr) tools->adapt(request);
+  if (reasoning != nullptr && reasoning->adapt != nullptr) reasoning->adapt(request);
+}
+
+}  // namespace kbit::text

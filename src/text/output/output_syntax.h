@@ -1,0 +1,43 @@
+// The lists of tool call and reasoning syntaxes, and their detection from a chat template.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+#include "kbit/tokenizer.h"
+#include "text/output/reasoning_syntax.h"
+#include "text/output/tool_syntax.h"
+
+namespace kbit::text {
+
+class Tokenizer;
+
+std::span<const ToolSyntax* const> tool_syntaxes();
+std::span<const ReasoningSyntax* const> reasoning_syntaxes();
+
+// These four return null if there is no such syntax.
+const ToolSyntax* find_tool_syntax(std::string_view name);
+const ReasoningSyntax* find_reasoning_syntax(std::string_view name);
+const ToolSyntax* detect_tool_syntax(const ChatFormat& format);
+const ReasoningSyntax* detect_reasoning_syntax(const ChatFormat& format);
+
+/// Renders a sample conversation, given as JSON. Returns "" if the chat format rejects it.
+std::string render_sample(const ChatFormat& format, std::string_view conversation);
+
+/// Returns the ids that end an output in the format's syntax, whatever the model's configs say.
+std::vector<TokenId> syntax_stop_ids(const ChatFormat& format, const Tokenizer& tokenizer);
+
+/// The syntaxes of one chat template. Either may be null.
+struct OutputSyntax {
+  /// Puts earlier reasoning, calls and results where the template expects them. `request` is an
+  /// object that `chat_variables` accepts.
+  void adapt(Json& request) const;
+
+  const ReasoningSyntax* reasoning = nullptr;
+  const ToolSyntax* tools = nullptr;
+};
+
+}  // namespace kbit::text
