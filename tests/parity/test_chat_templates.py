@@ -35,6 +35,8 @@ CALL = {
     "type": "function",
     "function": {"name": "get_weather", "arguments": {"city": "Zürich", "days": 2}},
 }
+MIXED = {"text": "It's\n\\", "Rate": 0.5, "on": True, "no": None, "list": [1, {"b": "c", "a": []}]}
+MIXED_CALL = CALL | {"function": {"name": "get_weather", "arguments": MIXED}}
 EXCHANGES = [
     turn("user", "  Two lines,\nand 日本語 😀 "),
     turn("assistant", "<think>\nHm.\n</think>\n\nIt's {{ fine }}."),
@@ -67,9 +69,18 @@ CHATS = {
         ],
         "tools": [WEATHER],
     },
+    "thinking, and arguments of every type": {
+        "messages": [
+            turn("user", "Is it raining?"),
+            turn("assistant", "", tool_calls=[MIXED_CALL], reasoning_content="Hm.", thinking="Hm."),
+            turn("tool", "Yes", tool_call_id=CALL["id"]),
+        ],
+        "tools": [WEATHER],
+        "chat_template_kwargs": {"enable_thinking": True, "reasoning_effort": "low"},
+    },
     "tools in a message": {"messages": [turn("system", "", tools=[WEATHER]), *EXCHANGES]},
 }
-TEMPLATES = sorted((SHARED_DATA / "chat-templates").glob("*.jinja"))
+TEMPLATES = sorted(SHARED_DATA.glob("**/chat-templates/*.jinja"))
 
 
 @pytest.fixture(scope="module")

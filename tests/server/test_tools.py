@@ -5,6 +5,7 @@ import json
 import jsonschema
 import pytest
 
+from support.checkpoints import edit_json
 from support.program import SHARED_DATA
 from support.serving import CHAT, HI, conforms, serving, write_reciter
 
@@ -47,10 +48,10 @@ FAMILIES = [
 
 
 def template_of(name):
-    path = SHARED_DATA / f"chat-templates/{name}.jinja"
-    if name and not path.exists():
+    paths = list(SHARED_DATA.glob(f"**/chat-templates/{name}.jinja"))
+    if name and not paths:
         pytest.skip("the chat templates are not present")
-    return name and path.read_text()
+    return name and paths[0].read_text()
 
 
 def summary(message):
@@ -89,7 +90,9 @@ def test_calls_are_parsed_and_can_be_sent_back(
         assert prompt.count('"Os\\"}lo"') == (OSLO in calls)
 
 
-@pytest.mark.parametrize("name", [None, "Llama-3.2", "Mistral-Nemo-2407", "GLM-4-9B"])
+@pytest.mark.parametrize(
+    "name", [None, "Llama-3.2", "Mistral-Nemo-2407", "GLM-4-9B", "Qwen3.5-0.8B", "Olmo-3-Instruct"]
+)
 def test_tool_choice_is_enforced_on_a_model_that_wants_to_chat(kbit, tmp_path, name):
     write_reciter(tmp_path, ["No", " thanks", "[TOOL_CALLS]"], template_of(name), {"[TOOL_CALLS]"})
     clock = {"type": "function", "function": {"name": "clock"}}
@@ -207,6 +210,132 @@ def test_responses_have_items_that_can_be_sent_back(kbit, tmp_path):
             second.usage.input_tokens
             == server.post("/tokenize", messages=history, tools=TOOLS)["count"]
         )
+
+
+GEMMA = ["<|channel>", "thought\nHm.", "<channel|>"]
+ANSWER = '{"city": "Rome"}'
+#: A template, and a model that thinks, answers, stops at a token that no config lists, and goes on.
+THINKERS = [
+    ("Qwen3.8", ["Hm.\n", "</think>", "\n\n", ANSWER]),
+    ("GLM-4.7", ["Hm.", "</think>", ANSWER]),
+    ("Ministral-3-Reasoning", ["[THINK]", "Hm.", "[/THINK]", ANSWER]),
+    ("Gemma-4-E2B", [*GEMMA, ANSWER, "<turn|>", "More"]),
+]
+
+
+def special_among(pieces):
+    return {piece for piece in pieces if piece[0] in "<[" and piece[-1] in ">]"}
+
+
+@pytest.mark.parametrize(("name", "pieces"), THINKERS, ids=[name for name, _ in THINKERS])
+def test_reasoning_is_split_off_in_run_and_in_the_server(kbit, tmp_path, name, pieces):
+    write_reciter(tmp_path, pieces, template_of(name), special_among(pieces))
+    run = kbit.json("run", tmp_path, "Hi", "--temperature", 0)
+    assert (run["reasoning"], run["content"]) == ("Hm.", ANSWER)
+    assert run["text"] == f"<think>\nHm.\n</think>\n\n{ANSWER}"
+    shape = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    with serving(kbit, tmp_path) as server:
+        for request in ({}, {"response_format": shape}, {"tools": TOOLS}):
+            message = server.chat(**request)["message"]
+            assert (message["reasoning"], message["content"]) == ("Hm.", ANSWER)
+
+
+#: A token can recur only if the same one follows it, so the models with channels spell their
+#: repeated markers in ordinary tokens.
+CHANNELS = {
+    "gpt-oss": (
+        ["<|channel|>analysis<|message|>Hm.", "<|end|>", "<|start|>"],
+        ["assistant<|channel|>final<|message|>", ANSWER, "<|return|>"],
+        [
+            "assistant<|channel|>commentary to=functions.clock ",
+            "<|constrain|>",
+            "json<|message|>",
+            ANSWER,
+            "<|call|>",
+        ],
+    ),
+    "Muse-Glimmer": (
+        [" to=self<|message|>Hm.", "<|eom|>", "<|start|>"],
+        ["assistant to=user<|message|>", ANSWER, "<|eot|>"],
+        [
+            'assistant to=clock<|message|><atem:function_calls>\n<atem:invoke name="clock">\n',
+            '<atem:parameter name="city">Ro',
+            "me</atem:",
+            "parameter>\n",
+            "</atem:invoke>\n</atem:function_calls>",
+            "<|eot|>",
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANNELS)
+def test_channels_hold_reasoning_answers_and_calls(kbit, tmp_path, name):
+    thought, answer, call = CHANNELS[name]
+
+    def model(folder, pieces):
+        special = {piece for piece in special_among(pieces) if piece.count("|") == 2}
+        return write_reciter(tmp_path / folder, [*pieces, "More"], template_of(name), special)
+
+    run = kbit.json("run", model("answers", thought + answer), "Hi", "--temperature", 0)
+    assert (run["reasoning"], run["content"]) == ("Hm.", ANSWER)
+    with serving(kbit, model("calls", thought + call)) as server:
+        reply = server.client.chat.completions.create(
+            model="m", messages=HI, tools=TOOLS, temperature=0
+        ).choices[0]
+        assert summary(reply.message) == ("Hm.", None, [ROME])
+        assert reply.finish_reason == "tool_calls"
+        said = reply.message.model_dump() | {"content": "Wait."}
+        result = {"role": "tool", "tool_call_id": said["tool_calls"][0]["id"], "content": "noon"}
+        request = {"messages": [*HI, said, result], "tools": TOOLS}
+        ids = server.post("/tokenize", **request)["tokens"]
+        prompt = server.post("/detokenize", tokens=ids)["prompt"]
+        assert all(text in prompt for text in ("Hm.", "Wait.", "Rome", "noon"))
+        sizes = [
+            server.post(CHAT, messages=HI, reasoning_effort=effort)["usage"]["prompt_tokens"]
+            for effort in ("low", "high")
+        ]
+        assert sizes[1] - sizes[0] == len("high") - len("low")
+    message = kbit.error("serve", tmp_path / "calls", "--port", 0, "--reasoning-parser", "none")
+    assert "writes reasoning in the" in message
+
+
+def test_an_effort_that_the_template_refuses_is_named(kbit, tmp_path):
+    write_reciter(tmp_path, ["Yes"], template_of("Qwen3.8"))
+    with serving(kbit, tmp_path, "--tool-call-parser", "qwen3_coder") as server:
+        refusal = server.refusal(CHAT, messages=HI, reasoning_effort="high")
+        assert refusal["param"] == "reasoning_effort"
+        assert "xhigh (default), medium, and low" in refusal["message"]
+        assert server.chat(reasoning_effort="none")["message"]["content"] == "Yes"
+
+
+#: The shape of Mistral Small 3.2's template.
+CALLS_WITH_IDS = (
+    "{{ tools | tojson }}{% for m in messages %}{{ m.tool_call_id }}:{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ raise_exception('bad id') if c.id | length != 9 }}"
+    "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}"
+    "{% endfor %}{% endfor %}"
+)
+
+
+def test_the_template_for_tools_decides_the_syntax(kbit, tmp_path):
+    pieces = ["[TOOL_CALLS]", "clock", "[CALL_ID]", "abcdefghi", "[ARGS]", ANSWER]
+    write_reciter(tmp_path, pieces, special=special_among(pieces))
+    templates = {"default": THINKING, "tool_use": CALLS_WITH_IDS}
+    named = [{"name": name, "template": source} for name, source in templates.items()]
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=named)
+    with serving(kbit, tmp_path, "--tool-call-parser", "mistral") as server:
+        said = server.chat(tools=TOOLS)["message"]
+        (call,) = said["tool_calls"]
+        assert (call["function"], len(call["id"])) == ({"name": "clock", "arguments": ANSWER}, 9)
+        call["id"] = "call_of_another_server"
+        history = [*HI, said, {"role": "tool", "tool_call_id": call["id"], "content": "noon"}]
+        ids = server.post("/tokenize", messages=history, tools=TOOLS)["tokens"]
+        prompt = server.post("/detokenize", tokens=ids)["prompt"]
+        short = prompt.partition("[CALL_ID]")[2][:9]
+        assert prompt.endswith(f"{short}:noon")
+    message = kbit.error("serve", tmp_path, "--port", 0, "--tool-call-parser", "hermes")
+    assert "writes tool calls in the mistral format" in message
 
 
 def test_parsers_can_be_refused(kbit, tiny):

@@ -1,6 +1,7 @@
 #include "text/output/output_parser.h"
 
 #include "support/support.h"
+#include "text/output/output_syntax.h"
 
 namespace kbit::text {
 namespace {
@@ -47,7 +48,7 @@ TEST(OutputParser, DoesNotDependOnChunking) {
       {with("llama3_json"), R"({"name": "go", "parameters": {}})", "|2go|3{}"},
       {with("llama3_json"), R"({"name": "gone"})", R"(|1{"name": "gone"})"},
       {with("mistral"), R"([TOOL_CALLS][{"name": "rm", "arguments": {}}])",
-       R"(|1rm", "arguments": {}}])"},
+       R"(|1[{"name": "rm", "arguments": {}}])"},
       {with("glm4"), "go\n{}", "|2go|3{}"},
       {with("glm4"), "go", "|1go"}};
   for (const auto& [format, text, expected] : cases) {

@@ -123,7 +123,7 @@ class AnswerGrammarBuilder {
     const Node answer = g_.new_node();
     for (const std::string_view opener : syntax.answer_openers)
       g_.link(g_.literal(message, format_.spelled(opener)), answer);
-    if (allows_text() && format_.syntax->opener.empty()) {
+    if (allows_text() && (format_.tools.empty() || format_.syntax->opener.empty())) {
       add_text(answer, true);
       if (!syntax.preamble_opener.empty())
         g_.link(g_.literal(message, format_.spelled(syntax.preamble_opener)), answer);

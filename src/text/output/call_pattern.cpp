@@ -27,11 +27,13 @@ PatternMatch match_pattern(std::string_view pattern, std::string_view text,
     if (take(kNamePlaceholder)) {
       const std::string_view name =
           rest.substr(0, std::ranges::find_if_not(rest, is_tool_name_character) - rest.begin());
+      const bool is_any = !name.empty() && tools.size() == 1 && tools[0] == kAnyTool;
       if (name.size() == rest.size()) {
         const auto is_begun = [&](const std::string& tool) { return tool.starts_with(name); };
-        return std::ranges::any_of(tools, is_begun) ? kPartial : PatternMatch();
+        return is_any || std::ranges::any_of(tools, is_begun) ? kPartial : PatternMatch();
       }
-      if (match.name.empty() ? std::ranges::count(tools, name) == 0 : name != match.name) return {};
+      const bool is_tool = is_any || std::ranges::count(tools, name) > 0;
+      if (!is_tool || (!match.name.empty() && name != match.name)) return {};
       match.name = name;
       match.length += name.size();
     } else if (take(kIdPlaceholder)) {

@@ -35,6 +35,9 @@ struct PatternMatch {
   std::string_view name;
 };
 
+/// As the only one of a list of tools, this stands for every name.
+inline constexpr std::string_view kAnyTool = "*";
+
 /// Matches `pattern` against the start of `text`. A name must be one of `tools`.
 PatternMatch match_pattern(std::string_view pattern, std::string_view text,
                            std::span<const std::string> tools = {});

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include <nlohmann/json.hpp>
+
 namespace kbit::text {
 
 OutputParser::OutputParser(OutputFormat format)
@@ -192,6 +194,26 @@ bool OutputParser::read_arguments() {
   held_.erase(0, held_.size() - rest.size());
   return arguments_->is_done() &&
          move_to(format_.syntax->separator.empty() ? Stage::done : Stage::next_call, 0);
+}
+
+std::vector<ToolCall> find_tool_calls(const ToolSyntax& syntax, std::string_view text,
+                                      std::string_view tool) {
+  const OutputFormat format{.tools = {std::string(tool)}, .syntax = &syntax};
+  const auto is_head = [&](std::string_view head) {
+    return match_pattern(head, text, format.tools).is_whole();
+  };
+  std::vector<ToolCall> calls;
+  for (; !text.empty() && calls.empty(); text.remove_prefix(1)) {
+    const bool may_start = syntax.opener.empty() ? std::ranges::any_of(syntax.heads, is_head)
+                                                 : text.starts_with(syntax.opener);
+    if (!may_start) continue;
+    for (const OutputPiece& piece : OutputParser(format).push(text, true)) {
+      if (piece.kind == OutputPiece::Kind::call) calls.push_back({piece.text});
+      if (piece.kind == OutputPiece::Kind::arguments) calls.back().arguments += piece.text;
+    }
+    std::erase_if(calls, [](const ToolCall& call) { return !Json::accept(call.arguments); });
+  }
+  return calls;
 }
 
 }  // namespace kbit::text

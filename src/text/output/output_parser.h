@@ -96,4 +96,15 @@ class OutputParser {
   std::vector<OutputPiece> pieces_;
 };
 
+struct ToolCall {
+  std::string name;
+  /// The text of a JSON object.
+  std::string arguments;
+};
+
+/// Returns the first run of whole calls in a finished text, wherever it starts. Markers count
+/// whether or not they were special tokens.
+std::vector<ToolCall> find_tool_calls(const ToolSyntax& syntax, std::string_view text,
+                                      std::string_view tool = kAnyTool);
+
 }  // namespace kbit::text

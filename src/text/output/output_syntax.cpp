@@ -38,23 +38,15 @@ constexpr std::string_view kSampleCall = R"({"add_generation_prompt": false,
       "tool_calls": [{"id": "call12345", "type": "function",
         "function": {"name": "mark", "arguments": {"key": "value"}}}]}]})";
 
-bool starts_with_sample_call(const OutputFormat& format, std::string_view text) {
-  std::string arguments;
-  for (const OutputPiece& piece : OutputParser(format).push(text, true)) {
-    if (piece.kind == OutputPiece::Kind::arguments) arguments += piece.text;
-  }
-  return Json::parse(arguments, nullptr, false) == Json{{"key", "value"}};
-}
-
 bool holds_sample_call(const ToolSyntax& syntax, std::string_view text) {
-  const OutputFormat format{.tools = {"mark"}, .syntax = &syntax};
-  for (; !text.empty(); text.remove_prefix(1)) {
-    const bool may_start = syntax.opener.empty()
-                               ? match_pattern(syntax.heads[0], text, format.tools).is_whole()
-                               : text.starts_with(syntax.opener);
-    if (may_start && starts_with_sample_call(format, text)) return true;
+  if (syntax.opener.empty()) {
+    // The other heads could be the inside of an unknown syntax's markers.
+    const std::array<std::string, 1> tools{"mark"};
+    while (!text.empty() && !match_pattern(syntax.heads[0], text, tools).is_whole())
+      text.remove_prefix(1);
   }
-  return false;
+  const std::vector<ToolCall> calls = find_tool_calls(syntax, text, "mark");
+  return !calls.empty() && Json::parse(calls[0].arguments) == Json{{"key", "value"}};
 }
 
 template <class Syntax, size_t Count, class Predicate>

@@ -9,12 +9,13 @@
 #include "base/error.h"
 #include "base/json_numbers.h"
 #include "base/strings.h"
+#include "text/output/output_parser.h"
 
 namespace kbit::train {
 namespace {
 
-/// Returns the name and arguments of each tool call. nlohmann::json ignores the order of keys.
-std::vector<nlohmann::json> tool_calls_in(std::string_view text) {
+/// Returns the name and arguments of each JSON call. nlohmann::json ignores the order of keys.
+std::vector<nlohmann::json> json_calls_in(std::string_view text) {
   std::vector<nlohmann::json> calls;
   std::istringstream stream{std::string(text)};
   for (size_t at = 0; (at = text.find('{', at)) != std::string_view::npos; ++at) {
@@ -40,13 +41,30 @@ std::vector<nlohmann::json> tool_calls_in(std::string_view text) {
   return calls;
 }
 
+std::vector<nlohmann::json> tool_calls_in(std::string_view answer, const text::ToolSyntax* syntax) {
+  // An answer's JSON calls count even if they stray from the syntax's exact spelling.
+  std::vector<nlohmann::json> calls = json_calls_in(answer);
+  if (syntax == nullptr) return calls;
+  std::vector<nlohmann::json> parsed;
+  try {
+    for (const auto& [name, arguments] : text::find_tool_calls(*syntax, answer)) {
+      const nlohmann::json values = comparable(parse_json_as_spelled(arguments, "a call"));
+      parsed.push_back(nlohmann::json::array({name, values}));
+    }
+  } catch (const Error&) {
+    // Arguments that are nested too deeply make no call.
+  }
+  return parsed.size() >= calls.size() ? parsed : calls;
+}
+
 }  // namespace
 
-void score_answer(std::string_view answer, std::string_view reference, AnswerScore& score) {
+void score_answer(std::string_view answer, std::string_view reference,
+                  const text::ToolSyntax* syntax, AnswerScore& score) {
   ++score.answers;
   score.exact_matches += trim(answer) == trim(reference) ? 1 : 0;
-  const std::vector<nlohmann::json> expected = tool_calls_in(reference);
-  const std::vector<nlohmann::json> made = tool_calls_in(answer);
+  const std::vector<nlohmann::json> expected = tool_calls_in(reference, syntax);
+  const std::vector<nlohmann::json> made = tool_calls_in(answer, syntax);
   if (expected.empty()) {
     score.needless_calls += made.empty() ? 0 : 1;
     return;

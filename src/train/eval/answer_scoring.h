@@ -4,11 +4,13 @@
 #include <string_view>
 
 #include "kbit/train.h"
+#include "text/output/tool_syntax.h"
 
 namespace kbit::train {
 
-/// Adds `answer` to the counts in `score`. A tool call is any JSON object in the text that has a
-/// `name`, and `arguments` or `parameters`.
-void score_answer(std::string_view answer, std::string_view reference, AnswerScore& score);
+/// Adds `answer` to the counts in `score`. A tool call is one in `syntax`, which may be null, or
+/// else any JSON object in the text that has a `name`, and `arguments` or `parameters`.
+void score_answer(std::string_view answer, std::string_view reference,
+                  const text::ToolSyntax* syntax, AnswerScore& score);
 
 }  // namespace kbit::train

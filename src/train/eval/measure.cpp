@@ -8,6 +8,7 @@
 #include "runtime/model_state.h"
 #include "runtime/profiling.h"
 #include "runtime/ranks/driver.h"
+#include "text/output/output_syntax.h"
 #include "train/eval/answer_scoring.h"
 #include "train/eval/held_out.h"
 #include "train/plan.h"
@@ -76,13 +77,14 @@ RowEvaluation evaluate_on(OpenedModel& opened, const RowEvalOptions& options) {
   result.prompts = eval_prompts.prompts();
   result.references = eval_prompts.references();
   result.model = describe_for_training(opened, plan, memory, sources.max_length);
+  const auto* syntax = text.chat ? text::detect_tool_syntax(*text.chat) : nullptr;
   const auto measure = [&](const std::shared_ptr<const Adapter>& modules) {
     const auto runner =
         ranks::make_micro_batch_runner(backend, *decoder, plan.compute, limits, modules.get());
     const auto [loss, accuracy] = train::mean_score(*runner, data.train.examples, limits);
     RowScore side{loss, accuracy, eval_prompts.answer(backend, *decoder, plan.compute, modules)};
     for (size_t i = 0; i < side.answers.size(); ++i)
-      train::score_answer(side.answers[i], result.references[i], side.score);
+      train::score_answer(side.answers[i], result.references[i], syntax, side.score);
     return side;
   };
   std::shared_ptr<const Adapter> adapter;
