@@ -84,6 +84,15 @@ TEST_F(Chats, KeepWhatOnlyAPromptHolds) {
   EXPECT_THAT(prepare({turns({"Q", "A"})}), ElementsAre("Note Q<|end|>⟦A<|end|>⟧"));
 }
 
+TEST_F(Chats, BecomePartsForATemplateThatDropsStrings) {
+  use_template(
+      "{% for m in messages %}{% for part in m.content if part.type == 'text' %}{{ part.text }}"
+      "{% endfor %}<|end|>{% endfor %}");
+  EXPECT_THAT(prepare({turns({"<|end|>?", "A"})}), ElementsAre("<|end|>?<|end|>⟦A<|end|>⟧"));
+  EXPECT_EQ(std::ranges::count(data.train.examples[0].ids, id("<|end|>")), 2);
+  EXPECT_THAT(prepare({std::string(kCallingRow)}), ElementsAre(HasSubstr("⟦<tool_call>")));
+}
+
 TEST_F(Chats, EncodeArgumentsOnce) {
   use_template(
       "{{ tools | tojson }}{% for m in messages %}{{ m.content }}"

@@ -50,7 +50,7 @@ class FamilyLabels : public DataTest {
 
 TEST_F(FamilyLabels, AreTheAssistantsTokensAndItsEndToken) {
   struct Family {
-    const char* name;
+    std::string name;
     /// What the model writes before and after its reasoning, if it has any.
     std::string before;
     std::string after;
@@ -101,8 +101,10 @@ TEST_F(FamilyLabels, AreTheAssistantsTokensAndItsEndToken) {
     use_family(family.name);
     const auto answer = [&](const char* words) { return replace_all(family.answer, "{}", words); };
     for (const bool thinks : {false, true}) {
+      // Nemotron's template has a line break before a call, which its closed think block lacks.
+      const std::string lead = !thinks && family.name == "Nemotron-3-Nano" ? "\n" : "";
       EXPECT_THAT(trained(with_tool(plain, thinks)),
-                  ElementsAre(family.call, answer("A1"), answer("A2")));
+                  ElementsAre(lead + family.call, answer("A1"), answer("A2")));
     }
     if (family.after.empty()) continue;
     EXPECT_THAT(trained(with_tool(reasoned, true)),

@@ -21,7 +21,7 @@ using ArgumentKind = text::ArgumentSyntax::Kind;
 std::string single_quoted(const std::string& text) {
   std::string written = "'";
   for (const char byte : text) {
-    const bool is_escaped = byte == '\'' || byte == '\\' || (byte >= 0 && byte < ' ');
+    const bool is_escaped = byte == '\'' || byte == '\\' || static_cast<unsigned char>(byte) < ' ';
     written += is_escaped ? escape_sequence(byte) : std::string(1, byte);
   }
   return written + "'";

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -62,6 +63,28 @@ jinja::Rendered render_within(const jinja::Template& chosen, const Json& trusted
   }
 }
 
+/// A prelude for templates that read content only as a list of parts. It is one line, so that
+/// errors keep their line numbers.
+constexpr std::string_view kTextAsParts =
+    "{%- set as_parts = namespace(messages=[]) %}{%- for message in messages %}"
+    "{%- set as_parts.messages = as_parts.messages + [dict(message, content=[{'type': 'text', "
+    "'text': message.content}]) if message.content is string else message] %}{%- endfor %}"
+    "{%- set messages = as_parts.messages %}";
+
+bool shows_content(const ChatFormat& format, std::string_view content) {
+  const std::string conversation = fmt::format(R"([{{"role": "user", "content": {}}}])", content);
+  return format.render_sample(conversation).find("mark_A") != std::string::npos;
+}
+
+/// The templates of some vision models, such as SmolVLM, silently drop content that is a string.
+ChatFormat accepting_strings(ChatFormat format) {
+  const std::string source = format.template_source();
+  const bool needs_parts = source.find("text") != std::string::npos &&
+                           !shows_content(format, R"("mark_A")") &&
+                           shows_content(format, R"([{"type": "text", "text": "mark_A"}])");
+  return needs_parts ? format.with_template(std::string(kTextAsParts) + source) : std::move(format);
+}
+
 }  // namespace
 
 struct ChatFormat::State {
@@ -99,7 +122,7 @@ std::optional<ChatFormat> ChatFormat::load(const Repository& repository,
   const TokenizerConfig config(repository, tokenizer_class);
   for (const auto& [name, token] : config.named_tokens()) state.variables[name] = token.content;
   state.variables.update(kwargs);
-  return ChatFormat(std::make_shared<const State>(std::move(state)));
+  return accepting_strings(ChatFormat(std::make_shared<const State>(std::move(state))));
 }
 
 ChatFormat ChatFormat::from_template(const std::string& source,
@@ -125,6 +148,14 @@ ChatFormat ChatFormat::with_template(const std::string& source) const {
   state->templates = ChatTemplates::from_source(source);
   state->builder.write = nullptr;
   return ChatFormat(std::move(state));
+}
+
+std::string ChatFormat::render_sample(std::string_view conversation) const {
+  try {
+    return render(parse_json(conversation, "a sample")).text;
+  } catch (const Error&) {
+    return {};
+  }
 }
 
 RenderedChat ChatFormat::render(const Json& request) const {

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "base/json.h"
 #include "kbit/tokenizer.h"
@@ -35,6 +36,8 @@ class ChatFormat {
   RenderedChat render(const Json& request) const;
   /// Renders within `memory`, which already covers the copies of `request` and grows by the result.
   RenderedChat render(const Json& request, Reservation& memory) const;
+  /// Renders a conversation that is given as JSON text. Returns "" if the format rejects it.
+  std::string render_sample(std::string_view conversation) const;
 
  private:
   struct State;

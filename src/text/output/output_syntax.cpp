@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <string>
 
 #include <nlohmann/json.hpp>
 
-#include "kbit/error.h"
 #include "text/chat/chat_format.h"
 #include "text/output/call_pattern.h"
 #include "text/output/output_parser.h"
@@ -76,7 +76,7 @@ const ReasoningSyntax* find_reasoning_syntax(std::string_view name) {
 }
 
 const ToolSyntax* detect_tool_syntax(const ChatFormat& format) {
-  const std::string sample = render_sample(format, kSampleCall);
+  const std::string sample = format.render_sample(kSampleCall);
   return first_syntax(kToolSyntaxes, [&](const ToolSyntax& syntax) {
     return syntax.detect != nullptr ? syntax.detect(format) : holds_sample_call(syntax, sample);
   });
@@ -89,14 +89,6 @@ const ReasoningSyntax* detect_reasoning_syntax(const ChatFormat& format) {
       return source.find(signature) != std::string::npos;
     });
   });
-}
-
-std::string render_sample(const ChatFormat& format, std::string_view conversation) {
-  try {
-    return format.render(parse_json(conversation, "a sample")).text;
-  } catch (const Error&) {
-    return {};
-  }
 }
 
 std::vector<TokenId> syntax_stop_ids(const ChatFormat& format, const Tokenizer& tokenizer) {

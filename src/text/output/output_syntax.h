@@ -2,7 +2,6 @@
 #pragma once
 
 #include <span>
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -23,9 +22,6 @@ const ToolSyntax* find_tool_syntax(std::string_view name);
 const ReasoningSyntax* find_reasoning_syntax(std::string_view name);
 const ToolSyntax* detect_tool_syntax(const ChatFormat& format);
 const ReasoningSyntax* detect_reasoning_syntax(const ChatFormat& format);
-
-/// Renders a sample conversation, given as JSON. Returns "" if the chat format rejects it.
-std::string render_sample(const ChatFormat& format, std::string_view conversation);
 
 /// Returns the ids that end an output in the format's syntax, whatever the model's configs say.
 std::vector<TokenId> syntax_stop_ids(const ChatFormat& format, const Tokenizer& tokenizer);

@@ -70,7 +70,7 @@ ChatLabeller::ChatLabeller(text::ChatFormat format, const text::Tokenizer& token
   request["messages"].back()["reasoning_content"] = kProbeReasoning;
   syntax_.adapt(request);
   renders_reasoning_ =
-      text::render_sample(format_, request.dump()).find(kProbeReasoning) != std::string::npos;
+      format_.render_sample(request.dump()).find(kProbeReasoning) != std::string::npos;
 }
 
 void ChatLabeller::normalize(ChatSample& chat) const {

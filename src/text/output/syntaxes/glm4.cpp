@@ -7,14 +7,15 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json_numbers.h"
+#include "text/chat/chat_format.h"
 #include "text/output/history.h"
-#include "text/output/output_syntax.h"
+#include "text/output/tool_syntax.h"
 
 namespace kbit::text {
 namespace {
 
 bool sample_shows(const ChatFormat& format, std::string_view text, std::string_view conversation) {
-  return render_sample(format, conversation).find(text) != std::string::npos;
+  return format.render_sample(conversation).find(text) != std::string::npos;
 }
 
 /// The first GLM-4 takes tools as a member of a system message.
