@@ -72,7 +72,7 @@ TEST_F(GpuEngine, ServesABatchAsTheReferenceDoesAndReplaysItsSteps) {
 }
 
 TEST_F(GpuEngine, ReplaysOneGraphWhileASequenceCrossesKvBlocks) {
-  for (const char* name : {"llama", "mixtral"}) {
+  for (const char* name : {"llama", "gemma4", "mixtral"}) {
     test::TinyEngine engine({.changes = test::tiny_variants().at(name), .device = "cuda"});
     engine->submit({.prompt = test::random_prompt(28, 1), .max_tokens = 10});
     engine.drain();

@@ -77,6 +77,10 @@ TEST(Configs, WhatCannotBeRunIsRefusedByName) {
       {R"({"rope_scaling": {"type": "longrope", "short_factor": [1]}})", "list of 16"},
       {R"({"model_type": "smollm3", "architectures": null, "no_rope_layers": [1]})",
        "each of 2 layers"},
+      {R"({"model_type": "ministral3", "architectures": null, "rope_scaling": {"type": "yarn"}})",
+       "llama_4_scaling_beta"},
+      {R"({"model_type": "muse_glimmer", "architectures": null, "layer_rope_theta": [0, 5]})",
+       "layer_rope_theta"},
       {R"({"hidden_act": "relu"})", "relu"},
       {R"({"model_type": "qwen3_5_text", "architectures": null, "output_gate_type": "sigmoid"})",
        "output_gate_type"},
@@ -110,6 +114,25 @@ TEST(Configs, WhatCannotBeRunIsRefusedByName) {
       {R"({"torch_dtype": "int8"})", "int8"}};
   for (const auto& item : cases) {
     EXPECT_THAT(test::error_of([&] { architecture_with(item.first); }), HasSubstr(item.second));
+  }
+}
+
+TEST(Configs, WhatGemma4CannotRunIsRefusedByName) {
+  const std::map<std::string, std::string> cases{
+      {R"({"use_bidirectional_attention": "all"})", "use_bidirectional_attention"},
+      {R"({"num_kv_shared_layers": 3})", "a layer of each type"},
+      {R"({"vocab_size_per_layer_input": 99})", "vocab_size_per_layer_input"},
+      {R"({"num_global_key_value_heads": 3})", "num_global_key_value_heads"},
+      {R"({"per_layer_config": {"4": {}}})", "layer numbers below 4"},
+      {R"({"per_layer_config": {"1": {"head_dim": 64}}})", "all layers of one type"},
+      {R"({"per_layer_config": {"01": {"intermediate_size": 64}}})", "intermediate_size"},
+      {R"({"rope_parameters": {"rope_theta": 500}})", "each layer type"},
+      {R"({"enable_moe_block": true, "num_experts": 4})", "top_k_experts"}};
+  for (const auto& [changes, message] : cases) {
+    Json config = test::tiny_config(test::tiny_variants().at("gemma4"));
+    config.merge_patch(Json::parse(changes));
+    EXPECT_THAT(test::error_of([&] { return Architecture(Config(config, "config.json")); }),
+                HasSubstr(message));
   }
 }
 

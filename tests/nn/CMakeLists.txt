@@ -1,1 +1,2 @@
-kbit_tests(SOURCES block_test.cpp gradient_test.cpp module_test.cpp LIBRARIES kbit_convert)
+kbit_tests(SOURCES block_test.cpp gradient_test.cpp module_test.cpp shared_kv_test.cpp
+  LIBRARIES kbit_convert)

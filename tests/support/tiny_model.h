@@ -29,7 +29,7 @@ inline const std::map<std::string, std::string>& tiny_variants() {
           "query_pre_attn_scalar": 1})"},
       {"gemma4", R"({"model_type": "gemma4_text", "architectures": null, "num_hidden_layers": 4,
           "layer_types": ["sliding_attention", "full_attention", "sliding_attention",
-          "full_attention"], "num_kv_shared_layers": 2, "head_dim": 16, "global_head_dim": 32,
+          "full_attention"], "num_kv_shared_layers": 2, "head_dim": 4, "global_head_dim": 8,
           "attention_k_eq_v": true, "num_global_key_value_heads": 1, "sliding_window": 9,
           "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 100})"},
       {"gpt2", R"({"model_type": "gpt2", "architectures": null, "n_embd": 128, "n_layer": 2,
