@@ -94,7 +94,7 @@ template <bool IsPlain>
 std::vector<float> adapter_gradients(Decoder& decoder, Backend& backend, const LoadPlan& plan) {
   LoraSettings settings{.r = 3};
   if (!IsPlain) {
-    settings.use_dora = plan.spec.layers[0].find<MoeSpec>() == nullptr;
+    settings.use_dora = plan.spec.layers.back().find<MoeSpec>() == nullptr;
     settings.modules_to_save = {plan.modules.front().path, plan.modules.end()[-2].path};
   }
   const PeftAdapter adapter(AdapterPlan::fresh(plan, settings), plan, backend, true, 1);

@@ -38,11 +38,15 @@ std::shared_ptr<const Matrix> pack_slice(const Slice& slice, WeightSource& whole
   return backend.pack(slice.format, part);
 }
 
+/// Every rank reads the whole bias, even if it keeps none, since dummy weights depend on all that
+/// was read before them.
+std::vector<float> read_bias(const ModulePlan& module, ModuleReader& reader) {
+  return module.spec.has_bias ? read_all(*reader.bias(module)) : std::vector<float>();
+}
+
 /// The bias of a slice's rows, if it has one.
-Tensor load_bias(const ModulePlan& module, const Slice& slice, ModuleReader& reader,
-                 Backend& backend) {
+Tensor load_bias(const std::vector<float>& all, const Slice& slice, Backend& backend) {
   if (!slice.has_bias) return {};
-  const std::vector<float> all = read_all(*reader.bias(module));
   std::vector<float> own;
   for (const Range& run : slice.rows)
     own.insert(own.end(), all.begin() + run.first, all.begin() + run.end());
@@ -60,12 +64,13 @@ void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
                  Backend& backend, Parameters& parameters) {
   const bool normalize_rows =
       module.spec.id.name == ModuleName::head && plan.spec.head.normalize_rows;
+  const std::vector<float> bias = read_bias(module, reader);
   const auto load_parts = [&](auto& whole) {
     for (const Slice& slice : slices_of(plan, module)) {
       const std::shared_ptr<const Matrix> matrix = pack_slice(slice, whole, backend);
       if (module.spec.sharding.is_row_parallel()) parameters.row_parallel.insert(slice.id);
       parameters.matrices[slice.id] = {
-          matrix, load_bias(module, slice, reader, backend),
+          matrix, load_bias(bias, slice, backend),
           normalize_rows ? inverse_row_norms(*matrix, backend) : Tensor()};
     }
   };
@@ -132,7 +137,8 @@ void load_norm(const LoadPlan& plan, const ModulePlan& module, ModuleReader& rea
 ConvParams load_convolution(const ModulePlan& module, const Slice& slice, ModuleReader& reader,
                             Backend& backend) {
   const Tensor by_channel = backend.upload(read_slice(module, slice, reader), slice.format.rows);
-  return {backend.transposed_copy(by_channel), load_bias(module, slice, reader, backend)};
+  return {backend.transposed_copy(by_channel),
+          load_bias(read_bias(module, reader), slice, backend)};
 }
 
 }  // namespace
