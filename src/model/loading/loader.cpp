@@ -1,6 +1,8 @@
 #include "model/loading/loader.h"
 
 #include <cmath>
+#include <span>
+#include <vector>
 
 #include "base/os/repeated_pages.h"
 #include "base/progress.h"
@@ -53,9 +55,12 @@ Tensor load_bias(const std::vector<float>& all, const Slice& slice, Backend& bac
   return backend.upload(own);
 }
 
+/// For a small module, which is read whole for the same reason as a bias.
 std::vector<float> read_slice(const ModulePlan& module, const Slice& slice, ModuleReader& reader) {
-  const std::unique_ptr<WeightSource> whole = reader.weight(module);
-  SlicedSource part(*whole, slice.rows, slice.cols);
+  const std::vector<float> all = read_all(*reader.weight(module));
+  MemorySource whole(
+      {std::as_bytes(std::span(all)).data(), DType::float32, module.spec.rows, module.spec.cols});
+  SlicedSource part(whole, slice.rows, slice.cols);
   return read_all(part);
 }
 
