@@ -48,6 +48,7 @@ class TinyEngine {
 
   Engine* operator->() { return &engine_; }
   Backend& backend() { return *backend_; }
+  Decoder& decoder() { return decoder_; }
 
   /// A request that appends the logits of its prompt to `logits`.
   Request scoring(std::vector<TokenId> prompt, std::vector<float>& logits) {
