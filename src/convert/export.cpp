@@ -32,13 +32,13 @@ struct ExportPaths {
 
 /// The context length that the file declares.
 int exported_context(const OpenedModel& opened) {
+  const int exact = GgufLayout(opened.plan()).exact_context();
   const int most = opened.architecture.spec.max_positions;
   if (const int asked = opened.options.max_model_len; asked != 0) {
     if (asked >= 1 && asked <= most) return asked;
     throw error("--max-model-len is {}, but the model was made for {} positions", asked, most)
         .cure("set it to {} or less", most);
   }
-  const int exact = GgufArchitecture::of(opened.plan()).exact_context(opened.architecture.spec);
   if (exact < most) {
     log::info(
         "note: the file declares a context of {} tokens, not the model's {}, since llama.cpp would "
@@ -106,9 +106,9 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
                             : MergedModel(opened.config, opened.repository, merge_plan.base,
                                           merge_plan.merger.updates())
                                   .plan;
-  const GgufArchitecture& architecture = GgufArchitecture::of(plan);
+  const GgufLayout layout(plan);
   gguf::Metadata metadata;
-  metadata.add("general.architecture", std::string(architecture.name));
+  metadata.add("general.architecture", std::string(layout.architecture.name));
   metadata.add("general.type", options.adapter_only ? "adapter" : "model");
   metadata.add_size("general.file_type", type.number);
   metadata.add_size("general.quantization_version", 2);
@@ -119,14 +119,13 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
     // llama.cpp reads an alpha of 0 as "no scaling".
     const float alpha =
         merge_plan.adapter->config.alpha != 0 ? merge_plan.adapter->config.alpha : 1;
-    weights =
-        std::make_unique<GgufAdapter>(plan, architecture, *merge_plan.adapter, type.usual, alpha);
+    weights = std::make_unique<GgufAdapter>(plan, layout, *merge_plan.adapter, type.usual, alpha);
     metadata.add("general.name", paths.gguf.stem().string());
     metadata.add("adapter.type", "lora");
     metadata.add("adapter.lora.alpha", alpha);
     name_base_of_adapter(opened, merge_plan.loaded, paths, modelfile);
   } else {
-    auto whole = std::make_unique<GgufModel>(plan, architecture, type);
+    auto whole = std::make_unique<GgufModel>(layout, type);
     if (calibration) {
       observed.emplace(merge_plan.merger, calibration->backend());
       whole->calibrate_with(calibrator.emplace(plan, *observed, calibration->backend(),
@@ -134,13 +133,12 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
                                                calibration->budget()));
     }
     weights = std::move(whole);
-    architecture.describe(plan.spec, context, metadata);
+    layout.describe(context, metadata);
     text.describe(paths.gguf.stem().string(), metadata);
     for (const auto& [part, tensors] : plan.towers)
       log::warning("the {} is left out, so the export reads only text", part);
   }
-  for (const std::string& warning : architecture.warnings(plan.spec, context))
-    log::warning("{}", warning);
+  for (const std::string& warning : layout.warnings(context)) log::warning("{}", warning);
 
   gguf::Writer writer(gguf_file.path(), metadata, weights->tensors());
   write_file(ollama_file.path(), modelfile.text());

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
+#include "convert/gguf/architecture.h"
 #include "convert/merge/merge_plan.h"
 #include "model/families/tokenizer_classes.h"
 #include "text/tokenizer/formats/tokenizer_config.h"
@@ -33,8 +34,14 @@ ExportedText::ExportedText(const OpenedModel& opened, int context)
   chat = text::ChatFormat::load(repository, tokenizer_, opened.options, tokenizer_class);
   const int rows = opened.architecture.spec.vocab_size;
   const bool takes_plain_text = opened.takes_plain_text();
+  const text::TokenizerConfig config(repository, tokenizer_class);
+  std::optional<TokenId> bos;
+  if (config.named_tokens().contains("bos_token"))
+    bos = tokenizer_->id_of(config.named_tokens().at("bos_token").content);
+  const Architecture& model = opened.architecture;
   vocabulary_.emplace(*tokenizer_, rows,
-                      takes_plain_text ? std::vector<TokenId>() : sample_chat_ids(chat));
+                      takes_plain_text ? std::vector<TokenId>() : sample_chat_ids(chat), bos,
+                      GgufArchitecture::of(model.family, model.spec).prefers_merges);
   if (chat && chat->is_built_from_ids()) {
     templates_ = {{"default", tokenizer_class.chat_builder.as_template(*tokenizer_)}};
     chat = chat->with_template(templates_["default"]);
@@ -45,9 +52,6 @@ ExportedText::ExportedText(const OpenedModel& opened, int context)
   }
   if (takes_plain_text) chat.reset();
 
-  const text::TokenizerConfig config(repository, tokenizer_class);
-  if (config.named_tokens().contains("bos_token"))
-    bos_ = tokenizer_->id_of(config.named_tokens().at("bos_token").content);
   if (const std::optional<TokenId> id = vocabulary_->start_id())
     modelfile_.start_token = vocabulary_->spelling(*id);
   end_ids_ = all_end_ids(opened, *tokenizer_);
@@ -76,7 +80,7 @@ void ExportedText::describe(const std::string& name, gguf::Metadata& metadata) {
   metadata.add("general.sampling.penalty_repeat", sampling.repetition_penalty);
   if (sampling.repetition_penalty != 1)
     metadata.add("general.sampling.penalty_last_n", modelfile_.context);
-  vocabulary_->describe(bos_, end_ids_, metadata);
+  vocabulary_->describe(end_ids_, metadata);
   for (const auto& [use, source] : templates_)
     metadata.add(use == "default" ? "tokenizer.chat_template" : "tokenizer.chat_template." + use,
                  source);

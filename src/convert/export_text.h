@@ -25,7 +25,6 @@ class ExportedText {
   std::shared_ptr<const text::Tokenizer> tokenizer_;
   std::map<std::string, std::string> templates_;
   std::optional<GgufVocabulary> vocabulary_;
-  std::optional<TokenId> bos_;
   std::vector<TokenId> end_ids_;
   ollama::Modelfile modelfile_;
 };

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backend/devices.h"
-#include "convert/gguf/architecture.h"
+#include "convert/gguf/layout.h"
 #include "model/loading/loader.h"
 #include "model/loading/memory_plan.h"
 #include "model/loading/sharding.h"
@@ -66,7 +66,7 @@ TEST(Blocks, GiveTheSameResultsHoweverTheyAreGroupedIntoLayers) {
 
 TEST(Blocks, ThatLlamaCppLacksAreRefusedByGgufExport) {
   const LoadPlan plan = plan_of_blocks("llama", true);
-  EXPECT_THAT(test::error_of([&] { GgufArchitecture::of(plan); }),
+  EXPECT_THAT(test::error_of([&] { const GgufLayout layout(plan); }),
               testing::HasSubstr("layer 0 is not attention followed by an MLP"));
 }
 

@@ -12,17 +12,9 @@ from transformers import AutoModelForCausalLM
 from support import families, oracle, vocabularies
 from support.adapters import ALL_LINEAR, KINDS, WEIGHTS, make_adapter
 from support.checkpoints import END, START, TEMPLATE, edit_json
+from support.gguf_file import File
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
-
-
-class File:
-    def __init__(self, path):
-        reader = gguf.GGUFReader(path)
-        self.keys = {key: field.contents() for key, field in reader.fields.items()}
-        self.types = {tensor.name: tensor.tensor_type for tensor in reader.tensors}
-        self.values = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in reader.tensors}
-        self.modelfile = path.with_suffix(".Modelfile").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +109,7 @@ def test_what_a_gguf_lora_cannot_hold(kbit, base, tmp_path, kind):
     [
         ("qwen3", "biases"),
         ("glm", "head_dim"),
-        ("qwen3-moe", "experts"),
+        ("qwen3-moe", "norm_topk_prob"),
         ("baichuan2-13b", "ALiBi"),
         ("smollm3", "NoPE"),
     ],
@@ -174,10 +166,11 @@ def test_the_template_and_the_stops(llama, export, tmp_path):
     [
         (vocabularies.LLAMA3_PATTERN, "llama-bpe"),
         (vocabularies.LLAMA3_PATTERN.replace("{1,3}", ""), "qwen2"),
+        (vocabularies.QWEN3_5_PATTERN, "qwen35"),
         (vocabularies.O200K_PATTERN, "gpt-4o"),
         (vocabularies.LLAMA3_PATTERN.replace("{1,3}", "{1,2}"), None),
     ],
-    ids=["llama", "qwen", "phi", "unknown"],
+    ids=["llama", "qwen", "qwen3.5", "phi", "unknown"],
 )
 def test_the_pre_tokenizer_is_known_by_how_it_splits(kbit, llama, export, tmp_path, pattern, name):
     model = shutil.copytree(llama, tmp_path / "model")

@@ -36,7 +36,7 @@ def error_of(evaluate):
 
 
 @pytest.mark.parametrize("name", families.EXPORTABLE)
-def test_every_family(exportable, export, train, error_of, figure, name):
+def test_every_family(kbit, exportable, export, train, error_of, figure, name):
     folder = exportable(name)
     adapter = train(folder)
     error = error_of(export(adapter, "--type", "f16"), adapter)
@@ -49,8 +49,38 @@ def test_every_family(exportable, export, train, error_of, figure, name):
 
     base = export(folder, "--quant", "nf4", "--type", "f16")
     assert error_of(base, adapter) > 5 * HALF_TOLERANCE
+    if targets := families.GGUF_LORA_TARGETS.get(name):
+        refusal = kbit.error("export", adapter, "--adapter-only", "-o", base.with_stem("x"))
+        assert "cannot apply a LoRA" in refusal
+        adapter = train(folder, "--lora-target-modules", *targets, output="narrow")
     alone = export(adapter, "--adapter-only")
     assert error_of(base, adapter, lora_path=str(alone)) < HALF_TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss", "granite-hybrid"])
+def test_adapters_on_stacked_experts(exportable, export, train, error_of, name):
+    folder = exportable(name)
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    adapter = train(folder, "--lora-target-parameters", *stacks, "--lora-dropout", 0)
+    assert error_of(export(adapter, "--type", "f16"), adapter) < HALF_TOLERANCE
+    base = export(folder, "--quant", "nf4", "--type", "f16")
+    alone = export(adapter, "--adapter-only")
+    assert any("_exps" in tensor.name for tensor in gguf.GGUFReader(alone).tensors)
+    assert error_of(base, adapter, lora_path=str(alone)) < HALF_TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "gpt-oss"])
+def test_calibration_follows_rearranged_weights(exportable, export, evaluate, prose, figure, name):
+    folder = exportable(name)
+    ours = evaluate(folder, "--quant", "none", *EXACT, context=150)
+
+    def error(*options):
+        model = llama_cpp.load(export(folder, "--type", "q4_0", *options))
+        return np.std(llama_cpp.logits(model, ours["input_ids"][0]) - ours["logits"][0])
+
+    plain, calibrated = error(), error("--calibration-data", prose, "--calibration-tokens", 2048)
+    figure(f"{name}: calibration leaves {calibrated / plain:.2f} of q4_0's error")
+    assert calibrated < 0.9 * plain
 
 
 def test_adapters_on_the_embedding_and_the_head(llama, export, error_of, tmp_path):
@@ -68,16 +98,25 @@ def test_an_adapter_that_parts_a_tied_pair_and_adds_biases(export, error_of, tmp
     assert error_of(path, tmp_path / "adapter", "--quant", "none") < HALF_TOLERANCE
 
 
+def assert_same_types(export, model, kinds):
+    half = export(model, "--type", "f16")
+    for kind in kinds:
+        files = [export(model, "--type", kind), llama_cpp.quantize(half, half.with_stem("x"), kind)]
+        ours, theirs = ({t.name: t.tensor_type for t in gguf.GGUFReader(f).tensors} for f in files)
+        assert ours == theirs
+
+
 @pytest.mark.parametrize("name", ["llama", "phi3", "mixtral"])
 def test_tensors_get_the_types_that_llama_cpp_gives_them(export, tmp_path, name):
     sizes = {"hidden_size": 256, "num_hidden_layers": 9, "tie_word_embeddings": name == "phi3"}
     sizes |= {"intermediate_size": {"llama": 96, "phi3": 256, "mixtral": 40}[name]}
     model = families.save_native(tmp_path / "model", name, **sizes)
-    half = export(model, "--type", "f16")
-    for kind in ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"):
-        files = [export(model, "--type", kind), llama_cpp.quantize(half, tmp_path / "x.gguf", kind)]
-        ours, theirs = ({t.name: t.tensor_type for t in gguf.GGUFReader(f).tensors} for f in files)
-        assert ours == theirs
+    assert_same_types(export, model, ["q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"])
+
+
+@pytest.mark.parametrize("name", families.RECENT)
+def test_newer_tensors_get_those_types_too(exportable, export, name):
+    assert_same_types(export, exportable(name), ["q8_0", "q4_k_m"])
 
 
 def with_tokenizer(tmp_path, write):
@@ -149,6 +188,15 @@ def test_other_families_pipelines(assert_same_tokens, tmp_path, name):
         return edit_json(folder / "tokenizer_config.json", chat_template=turns)
 
     assert_same_tokens(with_tokenizer(tmp_path, write), True)
+
+
+def test_gemma4s_tokens(assert_same_tokens, tmp_path):
+    kind, settings = families.RUNNABLE["gemma4-unified"]
+    folder = families.save_native(tmp_path / "model", kind, **settings | {"vocab_size": 2100})
+    vocabularies.gemma4().save(str(folder / "tokenizer.json"))
+    turns = "{% for m in messages %}{{ bos_token + m.role + '\\n' + m.content }}{% endfor %}"
+    vocabularies.write_settings(folder, bos_token="<s>", eos_token="<s>", chat_template=turns)
+    assert_same_tokens(folder, True)
 
 
 @pytest.mark.parametrize("kind", ["q4_k_m", "q8_0"])

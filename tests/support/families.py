@@ -265,8 +265,117 @@ RUNNABLE = {name: NATIVE[name] for name in ("phi4-mini", "glm4", "gemma2", "gpt2
     "gemma3": ("gemma3_text", GEMMA3 | USUAL_WINDOWS),
     "gemma3-own-pattern": ("gemma3_text", GEMMA3),
 }
+# llama.cpp's DeltaNet has keys and values of one size.
+SQUARE_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+GATED_SHARED_EXPERT = QWEN_EXPERTS | {"shared_expert_intermediate_size": 96}
+GEMMA4_LAYERS = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 37,
+    "head_dim": 16,
+    "global_head_dim": 32,
+}
+MAMBA_GRANITE = GRANITE | {
+    "layer_types": ["mamba", "attention"],
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "shared_intermediate_size": 96,
+    "num_local_experts": 4,
+}
+MAMBA_NEMOTRON = {
+    "head_dim": 48,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 32,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+}
+LATENT = SIGMOID_EXPERTS | {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 48,
+}
+#: Those with recurrent layers, latent attention, per-layer embeddings and other newer parts.
+RECENT = {
+    "qwen3.5": ("qwen3_5_text", SQUARE_DELTA_NET),
+    "qwen3.5-own-pattern": (
+        "qwen3_5_text",
+        SQUARE_DELTA_NET
+        | {"layer_types": ["full_attention", "linear_attention"], "rope_parameters": YARN},
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", SQUARE_DELTA_NET | GATED_SHARED_EXPERT),
+    "qwen3-next": ("qwen3_next", SQUARE_DELTA_NET | GATED_SHARED_EXPERT),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4_LAYERS
+        | {"num_hidden_layers": 4, "layer_types": 2 * GEMMA4_LAYERS["layer_types"]}
+        | SHARED_KV
+        | PER_LAYER
+        | {"vocab_size_per_layer_input": VOCABULARY + 5, "final_logit_softcapping": 4.0},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4_LAYERS | VALUES_FROM_KEYS | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0},
+    ),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA4_LAYERS | VALUES_FROM_KEYS),
+    "gpt-oss": (
+        "gpt_oss",
+        {"head_dim": 48, "sliding_window": 37, "num_local_experts": 4, "num_experts_per_tok": 2}
+        | {"rope_parameters": YARN | {"truncate": True}},
+    ),
+    "lfm2": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 32}),
+    "lfm3": ("lfm3", {"num_hidden_layers": 5, "head_dim": 48, "sliding_window": 37}),
+    "granite-hybrid": ("granitemoehybrid", MAMBA_GRANITE),
+    "granite-hybrid-dense": (
+        "granitemoehybrid",
+        MAMBA_GRANITE
+        | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_conv_bias": False},
+    ),
+    "granite-without-mamba": (
+        "granitemoehybrid",
+        MAMBA_GRANITE | {"num_local_experts": 0, "layer_types": ["attention"] * 2},
+    ),
+    "granite-moe": (
+        "granitemoehybrid",
+        MAMBA_GRANITE | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    ),
+    "nemotron-h": (
+        "nemotron_h",
+        MAMBA_NEMOTRON
+        | {"num_hidden_layers": 4, "hybrid_override_pattern": "M-*-", "mlp_bias": True},
+    ),
+    "nemotron-h-moe": (
+        "nemotron_h",
+        MAMBA_NEMOTRON
+        | SIGMOID_EXPERTS
+        | {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E", "moe_latent_size": 96}
+        | {"moe_shared_expert_intermediate_size": 160},
+    ),
+    "ministral3": NATIVE["ministral3"],
+    "olmo3": ("olmo3", OLMO3 | {"num_hidden_layers": 4, "layer_types": None}),
+    "muse-glimmer": (
+        "muse_glimmer",
+        NATIVE["muse-glimmer"][1]
+        | {"text_config": MUSE | {"num_hidden_layers": 4, "post_norm_eps": 1e-8}},
+    ),
+} | {name: NATIVE[name] for name in ("glm4-moe", "idefics3", "mistral3", "qwen2.5-vl", "qwen3-vl")}
+RUNNABLE |= RECENT
 EXPORTABLE = [*RUNNABLE, *REMOTE, "baichuan-32-layers", "vision"]
 NOT_IN_OLLAMA = ["qwen3-yarn", "gemma3-own-pattern", "vision"]
+#: LoRA targets for those families in which llama.cpp cannot adapt every linear module.
+GGUF_LORA_TARGETS = {
+    "gemma4": ["q_proj", "v_proj", "down_proj", "per_layer_input_gate", "per_layer_projection"],
+    "nemotron-h-moe": ["in_proj", "q_proj", "k_proj", "up_proj"],
+} | dict.fromkeys(["deepseek-v3", "deepseek-v3-lite", "glm4-moe-lite"], ("o_proj", "up_proj"))
 
 
 def save_native(folder, model_type, **changes):

@@ -42,6 +42,15 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 LLAMA3_PATTERN = "|".join(
     [_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES]
 )
+QWEN3_5_PATTERN = "|".join(
+    [_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES]
+)
+DEEPSEEK_PATTERNS = [
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    f"[{re.escape(string.punctuation)}][A-Za-z]+"
+    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+]
 O200K_PATTERN = "|".join(
     [
         f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?",
@@ -91,12 +100,13 @@ def _trained_bytes():
     return tokenizer.to_str()
 
 
-def byte_level(pattern, normalizer=None, ignore_merges=False, rstrip=False):
+def byte_level(patterns, normalizer=None, ignore_merges=False, rstrip=False):
     tokenizer = Tokenizer.from_str(_trained_bytes())
     tokenizer.model.ignore_merges = ignore_merges
     tokenizer.normalizer = normalizer
-    split = pre_tokenizers.Split(Regex(pattern), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, tokenizer.pre_tokenizer])
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, tokenizer.pre_tokenizer])
     tokenizer.add_special_tokens(["<|endoftext|>", AddedToken("<|user|>", rstrip=rstrip)])
     tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
     return tokenizer
@@ -127,12 +137,25 @@ def _byte_fallback(normalizer, pre_tokenizer):
     return _starting_with("<s>", tokenizer)
 
 
+def gemma4():
+    """Gemma's pipeline, whose merges stay within lines, and whose template alone writes BOS."""
+    saved = json.loads(PIPELINES["gemma"]().to_str()) | {"post_processor": None}
+    saved["model"]["merges"] = [
+        pair for pair in saved["model"]["merges"] if "\n" not in "".join(pair)
+    ]
+    tokenizer = Tokenizer.from_str(json.dumps(saved))
+    tokenizer.add_special_tokens(["<|tool_call>"])
+    return tokenizer
+
+
 #: The pipelines of families whose own files cannot be fetched without an account.
 PIPELINES = {
     "llama-3": lambda: _starting_with(
         "<|endoftext|>", byte_level(LLAMA3_PATTERN, ignore_merges=True)
     ),
     "qwen": lambda: byte_level(LLAMA3_PATTERN.replace("{1,3}", ""), normalizers.NFC()),
+    "qwen3.5": lambda: byte_level(QWEN3_5_PATTERN, normalizers.NFC()),
+    "deepseek-v3": lambda: byte_level(DEEPSEEK_PATTERNS),
     "phi-4-mini": lambda: byte_level(O200K_PATTERN, rstrip=True),
     "gemma": lambda: _byte_fallback(
         normalizers.Replace(" ", "▁"), pre_tokenizers.Split(" ", "merged_with_previous")

@@ -70,19 +70,21 @@ double inner_product_of(const LowRankUpdate& x, const LowRankUpdate& y) {
   return sum;
 }
 
-/// The slice's rows of `whole`, padded with zeros to `rank`, and multiplied by `factor`.
-LowRankUpdate slice_of(const LowRankUpdate& whole, const GgufSlice& slice, std::int64_t cols,
-                       int rank, float factor) {
-  LowRankUpdate part{rank, cols, std::vector<float>(slice.rows * rank), whole.right};
-  part.right.resize(rank * cols);
-  for (std::int64_t row = 0; row < slice.rows; ++row) {
-    const std::int64_t source = slice.first_row + row;
+/// The update of the tensor's rows and columns, padded with zeros to `rank`, and multiplied by
+/// `factor`.
+LowRankUpdate update_of_tensor(const LowRankUpdate& whole, const GgufTensor& tensor, int rank,
+                               float factor) {
+  const GgufOrder sources = tensor.source_rows({0, tensor.spec.rows});
+  LowRankUpdate part{rank, tensor.spec.cols, std::vector<float>(sources.size() * rank),
+                     whole.right};
+  part.right.resize(rank * part.cols);
+  tensor.permute_columns(part.right);
+  for (size_t row = 0; row < sources.size(); ++row) {
     for (int k = 0; k < whole.rank; ++k) {
       part.left[row * rank + k] =
-          whole.left[source * whole.rank + k] * (factor * slice.factor_of(source));
+          whole.left[sources[row] * whole.rank + k] * (factor * tensor.factor_of(sources[row]));
     }
   }
-  slice.reorder(std::as_writable_bytes(std::span(part.left)), rank * sizeof(float));
   return part;
 }
 
@@ -94,45 +96,50 @@ void append_encoded(std::vector<float>& values, gguf::Type type, std::vector<std
 
 }  // namespace
 
-GgufAdapter::GgufAdapter(const LoadPlan& plan, const GgufArchitecture& architecture,
-                         const AdapterPlan& adapter, gguf::Type type, float alpha)
+GgufAdapter::GgufAdapter(const LoadPlan& plan, const GgufLayout& layout, const AdapterPlan& adapter,
+                         gguf::Type type, float alpha)
     : type_(type), alpha_(alpha) {
   for (const AdapterTensor& tensor : adapter.tensors) require_plain_lora(tensor, plan);
   const Updates updates(&adapter);
-  for (GgufModule& module : gguf_layout(plan, architecture)) {
+  for (const GgufTensor& tensor : layout.tensors) {
     int rank = 0;
-    for (const GgufSlice& slice : module.slices) {
-      if (const AdapterTensor* a = updates.find(slice.module, Updates::Kind::a))
+    for (const ModuleId source : tensor.sources) {
+      if (const AdapterTensor* a = updates.find(source, Updates::Kind::a))
         rank = std::max(rank, a->rank);
     }
     if (rank == 0) continue;
-    const ModuleSpec& spec = module.spec;
-    std::vector<std::int64_t> a = module.shape();
+    if (!tensor.takes_lora) {
+      throw error(
+          "the adapter changes {}, to which llama.cpp's {} architecture cannot apply a LoRA",
+          plan.module_with(tensor.sources.front()).name, layout.architecture.name)
+          .cure("drop --adapter-only, to export the merged model, or train without that module");
+    }
+    const ModuleSpec& spec = tensor.spec;
+    std::vector<std::int64_t> a = tensor.matrix_shape();
     std::vector<std::int64_t> b = a;
     a[a.size() - 2] = b.back() = rank;
     if (spec.kind == ModuleKind::embedding) {
       a = {spec.rows, rank};
       b = {spec.cols, rank};
     }
-    add({module.name + ".weight.lora_a", type, a});
-    add({module.name + ".weight.lora_b", type, b});
-    modules_.emplace_back(std::move(module), rank);
+    add({tensor.name + ".lora_a", type, a});
+    add({tensor.name + ".lora_b", type, b});
+    adapted_.emplace_back(tensor, rank);
   }
 }
 
 MergeMetrics GgufAdapter::write(gguf::Writer& writer, Merger& merger) const {
   MergeMetrics metrics;
-  for (const auto& [module, rank] : modules_) {
-    const std::int64_t cols = module.spec.cols;
-    const bool is_table = module.spec.kind == ModuleKind::embedding;
+  for (const auto& [tensor, rank] : adapted_) {
+    const std::int64_t cols = tensor.spec.cols;
+    const bool is_table = tensor.spec.kind == ModuleKind::embedding;
     const float scale = alpha_ / static_cast<float>(rank);
     std::vector<std::byte> left;
     std::vector<std::byte> right;
-    for (const GgufSlice& slice : module.slices) {
+    for (const ModuleId source : tensor.sources) {
       check_interrupt();
-      const LowRankUpdate exact =
-          slice_of(merger.updates().low_rank(merger.module(slice.module).spec), slice, cols, rank,
-                   1 / scale);
+      const LowRankUpdate exact = update_of_tensor(
+          merger.updates().low_rank(merger.module(source).spec), tensor, rank, 1 / scale);
       LowRankUpdate rounded = exact;
       append_encoded(rounded.left, type_, left);
       if (is_table) rounded.right = transposed_values(rounded.right, rank);
@@ -143,7 +150,7 @@ MergeMetrics GgufAdapter::write(gguf::Writer& writer, Merger& merger) const {
       const double along = inner_product_of(exact, rounded);
       const double miss = update - 2 * along + inner_product_of(rounded, rounded);
       if (!std::isfinite(miss)) {
-        throw error("the adapter's values for {} are too large for that type", module.name)
+        throw error("the adapter's values for {} are too large for that type", tensor.name)
             .cure("give --type bf16 or f32");
       }
       const double square = scale * scale;

@@ -1,5 +1,6 @@
 #include "convert/gguf/file_types.h"
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -7,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "convert/gguf/architecture.h"
+#include "nn/blocks/moe.h"
 
 namespace kbit {
 namespace {
@@ -28,27 +29,63 @@ bool deserves_more_bits(int layer, int layers) {
   return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
 }
 
-gguf::Type type_in_layer(gguf::Type usual, const ModuleSpec& module, const DecoderSpec& spec) {
-  using enum gguf::Type;
-  const auto [name, layer, expert] = module.id;
-  const auto [attention, mlp, moe] = GgufLayer::of(spec, layer);
-  const int layers = static_cast<int>(spec.layers.size());
-  const bool is_fused =
-      name == AttentionSpec::kQuery && module.rows > attention.shape.query_width();
-  const bool has_values = name == AttentionSpec::kValue || is_fused;
-  // With eight experts, attention is a small part of the file, and so gets more bits.
-  if (moe != nullptr && moe->experts == 8) {
-    if (has_values || name == AttentionSpec::kKey) return q8_0;
-    if (name == AttentionSpec::kOutput && usual == q4_k) return q5_k;
+bool holds_attention_values(const GgufTensor& tensor) {
+  return tensor.name.ends_with(".attn_v.weight") || tensor.name.ends_with(".attn_qkv.weight");
+}
+
+/// Chooses a quantized type for each matrix in turn. Like llama-quantize, it goes by the names.
+class GgufMix {
+ public:
+  GgufMix(gguf::Type usual, const GgufLayout& layout)
+      : usual_(usual),
+        layers_(static_cast<int>(layout.layers.size())),
+        all_values_(
+            static_cast<int>(std::ranges::count_if(layout.tensors, holds_attention_values))),
+        is_tied_(layout.tensors.back().spec.id.name != ModuleName::head),
+        is_70b_(layers_ == 80 && layout.main_heads().kv_heads < layout.main_heads().heads) {
+    for (const GgufTensor& tensor : layout.tensors)
+      experts_ = std::max(experts_, tensor.spec.experts);
   }
-  if (usual != q4_k && usual != q5_k) return usual;
-  if ((has_values || name == MlpSpec::kDown || name == MoeSpec::kExpertDown) &&
-      deserves_more_bits(layer, layers)) {
-    return q6_k;
+
+  gguf::Type next(const GgufTensor& tensor) {
+    using enum gguf::Type;
+    const std::string_view name = tensor.name;
+    if (name == "per_layer_model_proj.weight") return f16;
+    if (name == "output.weight" || (is_tied_ && name.ends_with("token_embd.weight")))
+      return usual_ == q8_0 ? q8_0 : q6_k;
+    const bool has_values = holds_attention_values(tensor);
+    // With eight experts, attention is a small part of the file, and so gets more bits.
+    if (experts_ == 8) {
+      if (has_values || name.ends_with(".attn_k.weight")) return q8_0;
+      if (name.ends_with(".attn_output.weight") && usual_ == q4_k) return q5_k;
+    }
+    if (usual_ != q4_k && usual_ != q5_k) return usual_;
+    if (has_values) {
+      if (deserves_more_bits(values_++, all_values_)) return q6_k;
+      // A 70B model's V projections are small too, because of grouped-query attention.
+      return is_70b_ ? q5_k : usual_;
+    }
+    if (name.find(".ffn_down") == std::string_view::npos) return usual_;
+    const int place = experts_ > 1 ? tensor.spec.id.layer : downs_++;
+    return deserves_more_bits(place, layers_) ? q6_k : usual_;
   }
-  // A 70B model's V projections are small too, because of grouped-query attention.
-  const bool is_70b = layers == 80 && attention.shape.kv_heads < attention.shape.heads;
-  return has_values && is_70b ? q5_k : usual;
+
+ private:
+  gguf::Type usual_;
+  int layers_;
+  int all_values_;
+  bool is_tied_;
+  bool is_70b_;
+  int experts_ = 0;
+  /// The numbers of value projections and of down projections so far.
+  int values_ = 0;
+  int downs_ = 0;
+};
+
+bool stays_in_f32(const GgufTensor& tensor) {
+  const ModuleSpec& spec = tensor.spec;
+  return !spec.is_matrix() || spec.rows == 1 || spec.id.name == MoeSpec::kRouter ||
+         spec.id.name == ModuleName::position_embedding;
 }
 
 /// A type with smaller blocks and no fewer bits.
@@ -71,16 +108,16 @@ const GgufFileType& GgufFileType::named(std::string_view name) {
       .cure("choose one of {}", fmt::join(names, ", "));
 }
 
-gguf::Type GgufFileType::type_of(const ModuleSpec& module, const DecoderSpec& spec,
-                                 bool is_head) const {
-  if (module.kind == ModuleKind::norm || module.is_router ||
-      module.id.name == ModuleName::position_embedding)
-    return gguf::Type::f32;
-  if (!is_quantized()) return usual;
-  gguf::Type type = module.id.layer >= 0 ? type_in_layer(usual, module, spec) : usual;
-  if (is_head && usual != gguf::Type::q8_0) type = gguf::Type::q6_k;
-  while (module.cols % gguf::block_size(type) != 0) type = fallback_for(type);
-  return type;
+std::vector<gguf::Type> GgufFileType::types_of(const GgufLayout& layout) const {
+  GgufMix mix(usual, layout);
+  std::vector<gguf::Type> types;
+  for (const GgufTensor& tensor : layout.tensors) {
+    gguf::Type type = stays_in_f32(tensor) ? gguf::Type::f32 : usual;
+    if (gguf::block_size(type) > 1) type = mix.next(tensor);
+    while (tensor.shape().back() % gguf::block_size(type) != 0) type = fallback_for(type);
+    types.push_back(type);
+  }
+  return types;
 }
 
 }  // namespace kbit

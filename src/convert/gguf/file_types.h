@@ -2,9 +2,10 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
+#include "convert/gguf/layout.h"
 #include "formats/gguf/types.h"
-#include "nn/spec.h"
 
 namespace kbit {
 
@@ -13,8 +14,8 @@ struct GgufFileType {
   static const GgufFileType& named(std::string_view name);
 
   bool is_quantized() const { return gguf::block_size(usual) > 1; }
-  /// The type of a module's weight. `is_head` also holds for an embedding that serves as the head.
-  gguf::Type type_of(const ModuleSpec& module, const DecoderSpec& spec, bool is_head) const;
+  /// The type of each of the layout's tensors, as llama-quantize chooses it.
+  std::vector<gguf::Type> types_of(const GgufLayout& layout) const;
 
   std::string_view name;
   /// The value of `general.file_type`.

@@ -1,42 +1,43 @@
-// Which tensors a model has in GGUF, and where their rows come from.
+// A model in llama.cpp's terms: its architecture, its hyperparameters and its tensors.
 #pragma once
 
-#include <span>
+#include <cstdint>
 #include <string>
 #include <vector>
 
-#include "convert/gguf/architecture.h"
+#include "convert/gguf/layer.h"
+#include "model/loading/plan.h"
 
 namespace kbit {
 
-/// Some rows of a module, or of its bias.
-struct GgufSlice {
-  /// What row `row` of the module is multiplied by.
-  float factor_of(std::int64_t row) const { return row < scaled_rows ? factor : 1; }
-  /// Permutes the rows of whole heads from NeoX to interleaved RoPE order, if `head_dim` is set.
-  void reorder(std::span<std::byte> bytes, size_t row_bytes) const;
+struct GgufLayout {
+  /// Needs no weights. Throws if llama.cpp would compute another function than `plan` does.
+  explicit GgufLayout(const LoadPlan& plan);
 
-  ModuleId module;
-  std::int64_t first_row = 0;
-  std::int64_t rows = 0;
-  float factor = 1;
-  std::int64_t scaled_rows = 0;
-  /// The head size if rows must be permuted for RoPE, and otherwise 0.
-  int head_dim = 0;
+  /// The attention of the first layer that has no sliding window, or else of the first that has
+  /// any.
+  const GgufHeads& main_heads() const;
+  /// The size of the sliding window, or 0.
+  int window() const;
+  /// Whether each layer has a sliding window.
+  std::vector<bool> sliding_layers() const;
+  /// The longest context in which llama.cpp computes what the model does.
+  int exact_context() const;
+  /// Adds the hyperparameters to `metadata`.
+  void describe(int context, gguf::Metadata& metadata) const;
+  /// Warnings of where llama.cpp or Ollama will differ from kbit, for a file that declares
+  /// `context`.
+  std::vector<std::string> warnings(int context) const;
+
+  const GgufArchitecture& architecture;
+  DecoderSpec spec;
+  std::vector<GgufLayerShape> layers;
+  GgufKeys keys;
+  /// The tensors in the order of the file, which has them layer by layer.
+  std::vector<GgufTensor> tensors;
 };
 
-/// A weight, and its bias if it has one.
-struct GgufModule {
-  /// The tensor's name, without ".weight".
-  std::string name;
-  /// The shape of one slice.
-  ModuleSpec spec;
-  /// One slice, or one for each MoE expert.
-  std::vector<GgufSlice> slices;
-
-  std::vector<std::int64_t> shape() const;
-};
-
-std::vector<GgufModule> gguf_layout(const LoadPlan& plan, const GgufArchitecture& architecture);
+/// Whether all of `flags` are set but the last of every `period`.
+bool all_but_every_nth(const std::vector<bool>& flags, std::int64_t period);
 
 }  // namespace kbit

@@ -10,20 +10,6 @@
 namespace kbit {
 namespace {
 
-std::vector<std::pair<std::string, std::vector<float>>> rope_tensors(const DecoderSpec& spec) {
-  if (spec.ropes.empty()) return {};
-  RopeSpec rope = spec.ropes.front();
-  if (const auto* scaling = std::get_if<LongRopeScaling>(&rope.scaling)) {
-    return {{"rope_factors_long.weight", scaling->long_factors},
-            {"rope_factors_short.weight", scaling->short_factors}};
-  }
-  if (!std::holds_alternative<Llama3Scaling>(rope.scaling)) return {};
-  const std::vector<float> slowed = rope_frequencies(rope);
-  std::vector<float> divisors = rope_frequencies({rope.dims, rope.theta});
-  for (size_t i = 0; i < divisors.size(); ++i) divisors[i] /= slowed[i];
-  return {{"rope_freqs.weight", divisors}};
-}
-
 /// Dithers all values but each block's absmax, which sets the block's scale.
 void dither_q8_0(std::span<float> values, const quant::Dither& dither, std::int64_t first) {
   const size_t size = gguf::block_size(gguf::Type::q8_0);
@@ -54,31 +40,40 @@ struct RowError {
 };
 
 /// Each block first chooses its scales, and so its levels. Rounding to those then uses error
-/// feedback.
-void encode_with_feedback(gguf::Type type, const cpu::Gptq& feedback, std::span<float> rows,
-                          std::byte* out, RowError* errors) {
+/// feedback. Blocks are runs of the file's columns, but the feedback works on the module's.
+void encode_with_feedback(const GgufTensor& tensor, gguf::Type type, const cpu::Gptq& feedback,
+                          std::span<float> rows, std::byte* out, RowError* errors) {
   const size_t cols = feedback.importance().size();
+  std::vector<float> importance(feedback.importance().begin(), feedback.importance().end());
+  tensor.permute_columns(importance);
+  std::vector<size_t> places(cols);
+  for (size_t place = 0; place < cols; ++place)
+    places[tensor.column_order.empty() ? place : tensor.column_order[place]] = place;
+
   std::vector<gguf::GroupGrid> grids(rows.size() / gguf::kGroupGridValues);
   const auto encode_all = [&](std::span<float> values, const gguf::Calibration& calibration) {
+    tensor.permute_columns(values);
     for (size_t first = 0; first < values.size(); first += cols) {
       gguf::Calibration own = calibration.from(first);
-      own.importance = feedback.importance().data();
+      own.importance = importance.data();
       gguf::encode(type, values.subspan(first, cols), out + gguf::bytes_of(type, first), own);
     }
+    tensor.restore_columns(values);
   };
   std::vector<float> targets(rows.begin(), rows.end());
   encode_all(targets, {.grids = grids.data()});
   std::ranges::copy(rows, targets.begin());
-  feedback.compensate(targets,
-                      [&](std::int64_t col, std::span<const float> values, float* rounded) {
-                        const double cost = feedback.importance()[col] * feedback.cost_scale();
-                        for (size_t row = 0; row < values.size(); ++row) {
-                          const size_t i = row * cols + col;
-                          rounded[row] = grids[i / gguf::kGroupGridValues].nearest(values[row]);
-                          errors[row].plain += std::pow(rounded[row] - rows[i], 2);
-                          errors[row].uncancelled += cost * std::pow(rounded[row] - values[row], 2);
-                        }
-                      });
+  const auto round = [&](std::int64_t col, std::span<const float> values, float* rounded) {
+    const double cost = feedback.importance()[col] * feedback.cost_scale();
+    for (size_t row = 0; row < values.size(); ++row) {
+      rounded[row] =
+          grids[(row * cols + places[col]) / gguf::kGroupGridValues].nearest(values[row]);
+      errors[row].plain += std::pow(rounded[row] - rows[row * cols + col], 2);
+      errors[row].uncancelled += cost * std::pow(rounded[row] - values[row], 2);
+    }
+  };
+  feedback.compensate(targets, round);
+  tensor.permute_columns(targets);
   encode_all(rows, {.targets = targets.data()});
 }
 
@@ -89,37 +84,56 @@ double uncancelled_fraction(std::span<const RowError> errors) {
   return sum.plain > 0 ? sum.uncancelled / sum.plain : 1;
 }
 
-/// Quantizes rows of a module, after folding in what llama.cpp does not apply itself: the norm's
-/// weight offset, the query scale and the LM head's row normalization.
+/// Transforms and quantizes rows of a module, and leaves in them what the file holds, with the
+/// transform undone. `sources` are their numbers in the module.
 struct RowEncoder {
-  void operator()(std::int64_t first, std::span<float> rows, std::byte* out,
+  void operator()(std::span<const std::int64_t> sources, std::span<float> rows, std::byte* out,
                   RowError* errors) const {
-    const bool is_changed = offset != 0 || slice.factor != 1 || normalize_rows;
-    std::vector<float> factors(is_changed ? rows.size() / cols : 0);
+    if (tensor.negated_exp) {
+      std::vector<float> rates(rows.size());
+      std::ranges::transform(rows, rates.begin(), [](double value) { return -std::exp(value); });
+      quantize(sources, rates, out, errors);
+      return;
+    }
+    const std::int64_t cols = tensor.spec.cols;
+    const bool is_changed = tensor.offset != 0 || tensor.factor != 1 || tensor.normalize_rows;
+    std::vector<float> factors(is_changed ? sources.size() : 0);
     for (size_t i = 0; i < factors.size(); ++i) {
       const std::span<float> row = rows.subspan(i * cols, cols);
-      factors[i] = slice.factor_of(first + i);
-      if (normalize_rows) {
+      factors[i] = tensor.factor_of(sources[i]);
+      if (tensor.normalize_rows) {
         const double squares = std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
         factors[i] = static_cast<float>(1 / std::max(std::sqrt(squares), 1e-12));
       }
-      for (float& value : row) value = (value + offset) * factors[i];
+      for (float& value : row) value = (value + tensor.offset) * factors[i];
     }
-    if (feedback != nullptr) {
-      encode_with_feedback(type, *feedback, rows, out, errors);
-    } else {
-      encode_with_dither(type, rows, dither, first * cols, out);
-    }
+    quantize(sources, rows, out, errors);
     for (size_t i = 0; i < factors.size(); ++i) {
-      for (float& value : rows.subspan(i * cols, cols)) value = value / factors[i] - offset;
+      for (float& value : rows.subspan(i * cols, cols)) value = value / factors[i] - tensor.offset;
     }
   }
 
-  const GgufSlice& slice;
+  void quantize(std::span<const std::int64_t> sources, std::span<float> rows, std::byte* out,
+                RowError* errors) const {
+    const std::int64_t cols = tensor.spec.cols;
+    if (feedback != nullptr) {
+      encode_with_feedback(tensor, type, *feedback, rows, out, errors);
+    } else if (tensor.transposed_rows != 0) {
+      std::vector<float> columns = transposed_values({rows.begin(), rows.end()}, sources.size());
+      encode_with_dither(type, columns, dither, sources.front() * cols, out);
+      std::ranges::copy(transposed_values(columns, cols), rows.begin());
+    } else {
+      tensor.permute_columns(rows);
+      for (size_t i = 0; i < sources.size(); ++i) {
+        encode_with_dither(type, rows.subspan(i * cols, cols), dither, sources[i] * cols,
+                           out + gguf::bytes_of(type, i * cols));
+      }
+      tensor.restore_columns(rows);
+    }
+  }
+
+  const GgufTensor& tensor;
   gguf::Type type;
-  std::int64_t cols;
-  float offset;
-  bool normalize_rows;
   /// The error feedback of calibration, or null.
   const cpu::Gptq* feedback;
   quant::Dither dither;
@@ -134,104 +148,107 @@ quant::Dither keep_update(MergedMatrix& matrix, gguf::Type type) {
     encode_with_dither(type, values, dither, first, blocks.data());
   };
   if (type == gguf::Type::f16 || type == gguf::Type::bf16) return matrix.choose_dither(round_trip);
-  if (type == gguf::Type::f32) return {};
+  // The samples are the module's rows, which need not be whole blocks if it is stored transposed.
+  if (type == gguf::Type::f32 || matrix.spec().cols % gguf::block_size(type) != 0) return {};
   const auto [base, merged] = matrix.sample_update();
   if (type == gguf::Type::q8_0) return quant::dither_for_small_update(base, merged, round_trip);
   matrix.set_update_gain(quant::choose_update_gain(base, merged, round_trip));
   return {};
 }
 
-void write_gguf_bias(gguf::Writer& writer, std::vector<float> bias, const GgufModule& module) {
-  const GgufSlice& slice = module.slices.front();
-  for (size_t row = 0; row < bias.size(); ++row) bias[row] *= slice.factor_of(row);
-  const auto bytes =
-      std::as_writable_bytes(std::span(bias).subspan(slice.first_row, module.spec.biases()));
-  slice.reorder(bytes, sizeof(float));
-  writer.write(bytes);
+/// Error feedback spreads along a row, so it needs the file's rows to be the module's.
+bool can_calibrate(const GgufTensor& tensor, gguf::Type type) {
+  return tensor.spec.kind == ModuleKind::linear && gguf::block_size(type) > 1 &&
+         tensor.transposed_rows == 0;
+}
+
+/// Writes one source's part of a tensor in bands, so that memory does not grow with its size.
+MergeMetrics write_gguf_rows(gguf::Writer& writer, MergedMatrix& matrix, const RowEncoder& encode,
+                             int threads, Progress& progress) {
+  const GgufTensor& tensor = encode.tensor;
+  const std::int64_t cols = tensor.spec.cols;
+  std::int64_t piece = encode.feedback != nullptr ? cpu::Gptq::kRows : 1;
+  std::int64_t step = std::max(piece * threads, divide_up(WeightSource::kBandWeights, cols));
+  if (tensor.transposed_rows != 0) piece = step = tensor.transposed_rows;
+  MergeMetrics metrics;
+  std::vector<std::byte> band;
+  for (std::int64_t start = 0; start < tensor.spec.rows; start += step) {
+    const GgufOrder sources = tensor.source_rows({start, std::min(step, tensor.spec.rows - start)});
+    band.resize(gguf::bytes_of(encode.type, std::ssize(sources) * cols));
+    std::vector<RowError> errors(sources.size());
+    const auto store = [&](std::int64_t first, std::span<float> rows) {
+      encode(std::span(sources).subspan(first, rows.size() / cols), rows,
+             &band[gguf::bytes_of(encode.type, first * cols)], &errors[first]);
+    };
+    MergeMetrics part = matrix.stream(sources, store, piece);
+    part.uncancelled_error *= uncancelled_fraction(errors);
+    metrics += part;
+    writer.write(band);
+    progress.advance(band.size());
+  }
+  return metrics;
+}
+
+void write_gguf_bias(gguf::Writer& writer, Merger& merger, const GgufTensor& tensor) {
+  for (const ModuleId source : tensor.sources) {
+    const std::vector<float> whole = merger.bias(source);
+    std::vector<float> bias;
+    for (const std::int64_t row : tensor.source_rows({0, tensor.spec.biases()}))
+      bias.push_back(whole[row] * tensor.factor_of(row));
+    writer.write(std::as_bytes(std::span(bias)));
+  }
 }
 
 }  // namespace
 
-GgufModel::GgufModel(const LoadPlan& plan, const GgufArchitecture& architecture,
-                     const GgufFileType& type)
-    : spec_(plan.spec), layout_(gguf_layout(plan, architecture)) {
-  for (auto& [name, values] : rope_tensors(spec_)) {
-    add({name, gguf::Type::f32, {std::ssize(values)}});
-    rope_divisors_.push_back(std::move(values));
-  }
-  const ModuleName head =
-      layout_.back().spec.id.name == ModuleName::head ? ModuleName::head : ModuleName::embedding;
-  for (const GgufModule& module : layout_) {
-    types_.push_back(type.type_of(module.spec, spec_, module.spec.id.name == head));
-    add({module.name + ".weight", types_.back(), module.shape()});
-    if (module.spec.has_bias) add({module.name + ".bias", gguf::Type::f32, {module.spec.biases()}});
+GgufModel::GgufModel(const GgufLayout& layout, const GgufFileType& type)
+    : layout_(layout), types_(type.types_of(layout)) {
+  for (size_t i = 0; i < types_.size(); ++i) {
+    const GgufTensor& tensor = layout.tensors[i];
+    add({tensor.name, types_[i], tensor.shape()});
+    if (!tensor.spec.has_bias) continue;
+    std::vector<std::int64_t> shape{tensor.spec.biases()};
+    if (tensor.spec.id.expert >= 0) shape.insert(shape.begin(), std::ssize(tensor.sources));
+    add({tensor.bias_name(), gguf::Type::f32, shape});
   }
 }
 
 std::vector<ModuleId> GgufModel::quantized_matrices() const {
   std::vector<ModuleId> ids;
-  for (size_t i = 0; i < layout_.size(); ++i) {
-    if (layout_[i].spec.kind != ModuleKind::linear || gguf::block_size(types_[i]) == 1) continue;
-    for (const GgufSlice& slice : layout_[i].slices) ids.push_back(slice.module);
+  for (size_t i = 0; i < types_.size(); ++i) {
+    const GgufTensor& tensor = layout_.tensors[i];
+    if (can_calibrate(tensor, types_[i]))
+      ids.insert(ids.end(), tensor.sources.begin(), tensor.sources.end());
   }
   return ids;
 }
 
 MergeMetrics GgufModel::write(gguf::Writer& writer, Merger& merger) const {
   Progress progress("exporting", writer.bytes(), Progress::Unit::bytes);
-  for (const std::vector<float>& values : rope_divisors_)
-    writer.write(std::as_bytes(std::span(values)));
-
   MergeMetrics metrics;
+  // The parts of a fused matrix share these.
   std::optional<MergedMatrix> matrix;
   gguf::Type matrix_type{};
   quant::Dither dither;
   const cpu::Gptq* feedback = nullptr;
-  std::vector<std::byte> band;
-  for (size_t i = 0; i < layout_.size(); ++i) {
-    const ModuleSpec& spec = layout_[i].spec;
-    const size_t row_bytes = gguf::bytes_of(types_[i], spec.cols);
-    for (const GgufSlice& slice : layout_[i].slices) {
-      if (!matrix || matrix->spec().id != slice.module || types_[i] != matrix_type) {
+  for (size_t i = 0; i < types_.size(); ++i) {
+    const GgufTensor& tensor = layout_.tensors[i];
+    if (tensor.sources.empty()) writer.write(std::as_bytes(std::span(tensor.constants)));
+    const bool is_calibrated = calibrator_ != nullptr && can_calibrate(tensor, types_[i]);
+    for (const ModuleId source : tensor.sources) {
+      if (!matrix || matrix->spec().id != source || types_[i] != matrix_type ||
+          is_calibrated != (feedback != nullptr)) {
         matrix_type = types_[i];
         // The calibrator reads through the merger too.
         matrix.reset();
-        const bool is_calibrated = calibrator_ != nullptr && gguf::block_size(types_[i]) > 1;
-        feedback = is_calibrated ? calibrator_->feedback_for(slice.module) : nullptr;
-        matrix.emplace(merger, slice.module);
+        feedback = is_calibrated ? calibrator_->feedback_for(source) : nullptr;
+        matrix.emplace(merger, source);
         dither = feedback != nullptr ? quant::Dither() : keep_update(*matrix, types_[i]);
       }
-      const RowEncoder encode{
-          slice,
-          types_[i],
-          spec.cols,
-          spec.kind == ModuleKind::norm ? spec_.norm.weight_offset_of(spec.id.name) : 0,
-          spec.id.name == ModuleName::head && spec_.head.normalize_rows,
-          feedback,
-          dither};
-      const std::int64_t piece = feedback != nullptr ? cpu::Gptq::kRows : 1;
-      const std::int64_t least = feedback != nullptr ? piece * calibrator_->pool().size() : 1;
-      const std::int64_t step =
-          round_up(std::max(least, divide_up(WeightSource::kBandWeights, spec.cols)),
-                   std::max(1, slice.head_dim));
-      const std::int64_t end = slice.first_row + slice.rows;
-      for (std::int64_t start = slice.first_row; start < end; start += step) {
-        const std::int64_t count = std::min(step, end - start);
-        band.resize(count * row_bytes);
-        std::vector<RowError> errors(count);
-        const auto store = [&](std::int64_t first, std::span<float> rows) {
-          encode(first, rows, &band[(first - start) * row_bytes], &errors[first - start]);
-        };
-        MergeMetrics part = matrix->stream(start, count, store, piece);
-        part.uncancelled_error *= uncancelled_fraction(errors);
-        metrics += part;
-        slice.reorder(band, row_bytes);
-        writer.write(band);
-        progress.advance(band.size());
-      }
+      metrics += write_gguf_rows(writer, *matrix, {tensor, types_[i], feedback, dither},
+                                 is_calibrated ? calibrator_->pool().size() : 1, progress);
     }
-    if (spec.has_bias)
-      write_gguf_bias(writer, merger.bias(layout_[i].slices.front().module), layout_[i]);
+    if (tensor.spec.has_bias) write_gguf_bias(writer, merger, tensor);
   }
   return metrics;
 }

@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "base/strings.h"
 #include "text/tokenizer/byte_level.h"
 
 namespace kbit {
@@ -42,12 +43,20 @@ std::vector<NamedSplitting> named_splittings(bool ignores_merges) {
     return fmt::format("{0}{1}*{2}+{3}|{0}{1}+{2}*{3}", lead, R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])",
                        R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])", after);
   };
+  const std::string words_with_marks =
+      replace_all(replace_all(with_rest(words, 1, ""), R"(\p{L}+)", R"([\p{L}\p{M}]+)"),
+                  R"([^\s\p{L})", R"([^\s\p{L}\p{M})");
+  const std::string deepseek_words =
+      R"([!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*)"
+      R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
   return {{"gpt-2", {gpt2}},
           {"smollm", {R"(\p{N})", gpt2}},
           {"qwen2", {with_rest(words, 1, "")}},
           {ignores_merges ? "llama-bpe" : "dbrx", {with_rest(words, 3, "")}},
           {"gpt-4o", {with_rest(words_by_case(fmt::format("{}?", ending)), 3, "/")}},
-          {"tekken", {with_rest(words_by_case(""), 1, "/")}}};
+          {"tekken", {with_rest(words_by_case(""), 1, "/")}},
+          {"qwen35", {words_with_marks}},
+          {"deepseek-v3", {R"(\p{N}{1,3})", "[一-龥぀-ゟ゠-ヿ]+", deepseek_words}}};
 }
 
 }  // namespace

@@ -31,6 +31,10 @@ constexpr auto kKnownEnds =
     std::to_array<std::string_view>({"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>",
                                      "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"});
 
+/// llama.cpp hides control tokens from its chat parser, which needs to read these of Gemma 4.
+constexpr auto kVisibleMarkers = std::to_array<std::string_view>(
+    {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", "<|\"|>"});
+
 bool is_byte_token(std::string_view token) {
   return token.size() == 6 && token.starts_with("<0x") && token.ends_with('>');
 }
@@ -67,11 +71,16 @@ bool rewrites_text(const text::Pipeline& pipeline) {
 }  // namespace
 
 GgufVocabulary::GgufVocabulary(const text::Tokenizer& tokenizer, int rows,
-                               std::span<const TokenId> chat_ids)
-    : tokenizer_(tokenizer), pipeline_(tokenizer.pipeline()), merges_(pipeline_.bpe.merges()) {
+                               std::span<const TokenId> chat_ids, std::optional<TokenId> bos,
+                               bool prefers_merges)
+    : tokenizer_(tokenizer),
+      pipeline_(tokenizer.pipeline()),
+      merges_(pipeline_.bpe.merges()),
+      bos_(bos) {
   const std::string_view cure =
       "`kbit merge` writes a checkpoint that keeps the tokenizer as it is";
   if (pipeline_.detokenizer_rules.byte_level) {
+    model_ = "gpt2";
     pre_tokenizer_ = pre_tokenizer_name(pipeline_).value_or("");
     if (pre_tokenizer_.empty()) {
       throw error(
@@ -90,6 +99,7 @@ GgufVocabulary::GgufVocabulary(const text::Tokenizer& tokenizer, int rows,
   }
   list_tokens(rows);
   choose_bos(chat_ids);
+  if (prefers_merges && pre_tokenizer_.empty()) choose_gemma4_model(chat_ids);
 }
 
 void GgufVocabulary::list_tokens(int rows) {
@@ -113,7 +123,7 @@ void GgufVocabulary::list_tokens(int rows) {
     if (is_sentencepiece && id == pipeline_.bpe.options().unknown_id) {
       type = unknown;
     } else if (tokenizer_.is_special(id)) {
-      type = control;
+      type = std::ranges::count(kVisibleMarkers, token) > 0 ? user_defined : control;
       // llama.cpp would find ChatGLM's "eop" in "people".
       if (own != added.end() && !own->second.only_after.empty()) token = fmt::format("<{}>", token);
     } else if (is_sentencepiece && is_byte_token(token)) {
@@ -178,16 +188,36 @@ void GgufVocabulary::choose_bos(std::span<const TokenId> chat_ids) {
       "raw prompts with one");
 }
 
-void GgufVocabulary::describe(std::optional<TokenId> bos, std::vector<TokenId> end_ids,
-                              gguf::Metadata& metadata) {
-  metadata.add("tokenizer.ggml.model", pre_tokenizer_.empty() ? "llama" : "gpt2");
-  metadata.add("tokenizer.ggml.pre", pre_tokenizer_.empty() ? "default" : pre_tokenizer_);
+/// llama.cpp's `gemma4` tokenizer follows the merges exactly, where `llama` only has a score for
+/// each token. But it always adds BOS, never adds a space, and never merges a line break with other
+/// characters.
+void GgufVocabulary::choose_gemma4_model(std::span<const TokenId> chat_ids) {
+  const auto crosses_lines = [&](const text::Bpe::Merge& merge) {
+    const std::string_view token = pipeline_.bpe.vocabulary().spelling(merge.joined);
+    return token.find('\n') != std::string_view::npos &&
+           token.find_first_not_of('\n') != std::string_view::npos;
+  };
+  if (gains_space(tokenizer_, "a") || std::ranges::any_of(merges_, crosses_lines)) return;
+  if (!start_id_) {
+    if (!tokenizer_.start_ids().empty() || chat_ids.empty() || chat_ids.front() != bos_) return;
+    start_id_ = bos_;
+    notes.push_back(fmt::format("llama.cpp will start raw prompts with {} too, as chats do",
+                                tokens_.at(chat_ids.front())));
+  }
+  model_ = "gemma4";
+}
+
+void GgufVocabulary::describe(std::vector<TokenId> end_ids, gguf::Metadata& metadata) {
+  metadata.add("tokenizer.ggml.model", model_);
+  const std::string usual_splitting = model_ == "gemma4" ? model_ : "default";
+  metadata.add("tokenizer.ggml.pre", pre_tokenizer_.empty() ? usual_splitting : pre_tokenizer_);
   metadata.add("tokenizer.ggml.tokens", tokens_);
   metadata.add("tokenizer.ggml.token_type", types_);
   if (pre_tokenizer_.empty()) {
     metadata.add("tokenizer.ggml.scores", scores_);
     metadata.add("tokenizer.ggml.add_space_prefix", adds_space_);
-  } else {
+  }
+  if (model_ != "llama") {
     const text::Vocabulary& vocabulary = pipeline_.bpe.vocabulary();
     std::vector<std::string> pairs;
     pairs.reserve(merges_.size());
@@ -201,7 +231,7 @@ void GgufVocabulary::describe(std::optional<TokenId> bos, std::vector<TokenId> e
   if (const std::optional<TokenId> id = pipeline_.bpe.options().unknown_id)
     metadata.add_size("tokenizer.ggml.unknown_token_id", *id);
 
-  if (start_id_) bos = start_id_;
+  std::optional<TokenId> bos = start_id_ ? start_id_ : bos_;
   // Without this key, llama.cpp would take some ordinary token for BOS.
   if (!bos && !end_ids.empty()) bos = end_ids.front();
   if (bos) metadata.add_size("tokenizer.ggml.bos_token_id", *bos);

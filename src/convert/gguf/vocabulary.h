@@ -13,13 +13,14 @@ namespace kbit {
 class GgufVocabulary {
  public:
   /// `rows` is the model's number of tokens. `chat_ids` are those of any chat prompt, or empty.
-  /// Where llama.cpp cannot tokenize both chats and raw text as kbit does, chats win.
+  /// Where llama.cpp cannot tokenize both chats and raw text as kbit does, chats win. `bos` is the
+  /// template's `bos_token`, and `prefers_merges` is GgufArchitecture's.
   /// `tokenizer` must outlive this. Throws if llama.cpp has no such tokenizer.
-  GgufVocabulary(const text::Tokenizer& tokenizer, int rows, std::span<const TokenId> chat_ids);
+  GgufVocabulary(const text::Tokenizer& tokenizer, int rows, std::span<const TokenId> chat_ids,
+                 std::optional<TokenId> bos, bool prefers_merges);
 
-  /// Adds the tokenizer's keys. `bos` is the template's `bos_token`, and `end_ids` are the EOS
-  /// tokens.
-  void describe(std::optional<TokenId> bos, std::vector<TokenId> end_ids, gguf::Metadata& metadata);
+  /// Adds the tokenizer's keys. `end_ids` are the EOS tokens.
+  void describe(std::vector<TokenId> end_ids, gguf::Metadata& metadata);
 
   const std::string& spelling(TokenId id) const { return tokens_[id]; }
   /// The token that llama.cpp and Ollama will put before every text, if any.
@@ -36,10 +37,13 @@ class GgufVocabulary {
  private:
   void list_tokens(int rows);
   void choose_bos(std::span<const TokenId> chat_ids);
+  void choose_gemma4_model(std::span<const TokenId> chat_ids);
   void describe_ends(std::vector<TokenId> end_ids, gguf::Metadata& metadata);
 
   const text::Tokenizer& tokenizer_;
   const text::Pipeline& pipeline_;
+  /// The value of `tokenizer.ggml.model`.
+  std::string model_ = "llama";
   /// The pre-tokenizer's name. Empty for a SentencePiece tokenizer.
   std::string pre_tokenizer_;
   std::vector<text::Bpe::Merge> merges_;
@@ -47,6 +51,7 @@ class GgufVocabulary {
   std::vector<std::string> tokens_;
   std::vector<std::int32_t> types_;
   std::vector<float> scores_;
+  std::optional<TokenId> bos_;
   std::optional<TokenId> start_id_;
   bool adds_space_ = false;
   bool chat_needs_space_ = false;

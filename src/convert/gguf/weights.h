@@ -1,6 +1,7 @@
 // The tensors of a GGUF file: a whole model's, or an adapter's alone.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "convert/gguf/file_types.h"
@@ -29,7 +30,8 @@ class GgufWeights {
 
 class GgufModel final : public GgufWeights {
  public:
-  GgufModel(const LoadPlan& plan, const GgufArchitecture& architecture, const GgufFileType& type);
+  /// `layout` must outlive this object.
+  GgufModel(const GgufLayout& layout, const GgufFileType& type);
 
   /// The matrices that calibration can improve.
   std::vector<ModuleId> quantized_matrices() const;
@@ -39,26 +41,23 @@ class GgufModel final : public GgufWeights {
 
  private:
   Calibrator* calibrator_ = nullptr;
-  DecoderSpec spec_;
-  /// The divisors of the RoPE frequencies, which are the file's first tensors.
-  std::vector<std::vector<float>> rope_divisors_;
-  std::vector<GgufModule> layout_;
+  const GgufLayout& layout_;
   std::vector<gguf::Type> types_;
 };
 
 class GgufAdapter final : public GgufWeights {
  public:
   /// llama.cpp will scale each LoRA update by `alpha` / rank.
-  GgufAdapter(const LoadPlan& plan, const GgufArchitecture& architecture,
-              const AdapterPlan& adapter, gguf::Type type, float alpha);
+  GgufAdapter(const LoadPlan& plan, const GgufLayout& layout, const AdapterPlan& adapter,
+              gguf::Type type, float alpha);
 
   MergeMetrics write(gguf::Writer& writer, Merger& merger) const override;
 
  private:
   gguf::Type type_;
   float alpha_;
-  /// The adapted modules, each with the highest rank among its slices.
-  std::vector<std::pair<GgufModule, int>> modules_;
+  /// The adapted tensors, each with the highest rank among its sources.
+  std::vector<std::pair<GgufTensor, int>> adapted_;
 };
 
 }  // namespace kbit

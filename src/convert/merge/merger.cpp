@@ -1,6 +1,7 @@
 #include "convert/merge/merger.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/arithmetic.h"
 #include "base/interrupt.h"
@@ -67,6 +68,17 @@ float dora_factor(float magnitude, double squared_norm) {
 DequantizedRows start_of(const ModulePlan& module, const Updates& updates, ModuleReader& reader) {
   const AdapterTensor* weight = updates.find(module.spec.id, Updates::Kind::weight);
   return weight != nullptr ? DequantizedRows(*weight) : DequantizedRows(module, reader);
+}
+
+/// Calls `visit` with each run of consecutive row numbers in `numbers`, as the first of those
+/// numbers and the run's part of `rows`.
+template <class Visit>
+void for_each_row_run(std::span<const std::int64_t> numbers, std::span<float> rows, Visit visit) {
+  const size_t cols = rows.size() / numbers.size();
+  for (size_t first = 0, end = 1; first < numbers.size(); first = end++) {
+    while (end < numbers.size() && numbers[end] == numbers[end - 1] + 1) ++end;
+    visit(numbers[first], rows.subspan(first * cols, (end - first) * cols));
+  }
 }
 
 /// A merged matrix before it is rounded.
@@ -187,24 +199,33 @@ void MergedMatrix::apply(std::span<float> rows, std::int64_t first) const {
   }
 }
 
-MergedMatrix::Outcome MergedMatrix::merge_piece(std::int64_t first, std::span<float> scratch,
+MergedMatrix::Outcome MergedMatrix::merge_piece(std::span<const std::int64_t> numbers,
+                                                std::int64_t place, std::span<float> scratch,
                                                 const Store& store) const {
   const size_t size = scratch.size() / 3;
   const std::span<float> rows = scratch.first(size);
   const std::span<float> before = scratch.subspan(size, size);
   const std::span<float> target = scratch.last(size);
   Outcome outcome;
-  start_.read(first, rows);
+  const auto read = [&](const DequantizedRows& source, std::span<float> values) {
+    for_each_row_run(numbers, values,
+                     [&](std::int64_t first, std::span<float> run) { source.read(first, run); });
+  };
+  const auto add_update = [&](std::span<float> values) {
+    for_each_row_run(numbers, values,
+                     [&](std::int64_t first, std::span<float> run) { apply(run, first); });
+  };
+  read(start_, rows);
   if (is_adapted_) {
     if (trained_on_) {
-      trained_on_->read(first, before);
+      read(*trained_on_, before);
     } else {
       std::ranges::copy(rows, before.begin());
     }
-    apply(rows, first);
+    add_update(rows);
     const bool is_other_base = trained_on_ && !is_replaced_;
     std::ranges::copy(is_other_base ? before : rows, target.begin());
-    if (is_other_base) apply(target, first);
+    if (is_other_base) add_update(target);
   }
   outcome.was_finite = are_finite(rows);
   if (!outcome.was_finite) return outcome;
@@ -216,7 +237,7 @@ MergedMatrix::Outcome MergedMatrix::merge_piece(std::int64_t first, std::span<fl
         snapped.empty() ? std::span<const float>(before) : std::span(snapped);
     for (size_t i = 0; i < size; ++i) rows[i] = base[i] + update_gain_ * (rows[i] - base[i]);
   }
-  store(first, rows);
+  store(place, rows);
   outcome.stayed_finite = are_finite(rows);
   if (!is_adapted_) return outcome;
   const double error = squared_distance(rows, target);
@@ -261,9 +282,21 @@ MergedMatrix::UpdateSample MergedMatrix::sample_update() {
 
 MergeMetrics MergedMatrix::stream(std::int64_t first_row, std::int64_t count, const Store& store,
                                   std::int64_t least_rows) {
+  std::vector<std::int64_t> rows(count);
+  std::iota(rows.begin(), rows.end(), first_row);
+  return stream(
+      rows, [&](std::int64_t place, std::span<float> values) { store(first_row + place, values); },
+      least_rows);
+}
+
+MergeMetrics MergedMatrix::stream(std::span<const std::int64_t> rows, const Store& store,
+                                  std::int64_t least_rows) {
   check_interrupt();
-  start_.move_to(first_row, count);
-  if (trained_on_) trained_on_->move_to(first_row, count);
+  if (rows.empty()) return {};
+  const std::int64_t count = std::ssize(rows);
+  const auto [lowest, highest] = std::ranges::minmax(rows);
+  start_.move_to(lowest, highest + 1 - lowest);
+  if (trained_on_) trained_on_->move_to(lowest, highest + 1 - lowest);
 
   // A piece goes through every step while it is in the core's CPU cache.
   const std::int64_t cols = spec().cols;
@@ -271,10 +304,11 @@ MergeMetrics MergedMatrix::stream(std::int64_t first_row, std::int64_t count, co
   for (std::vector<float>& scratch : merger_.scratch_) scratch.resize(3 * piece_rows * cols);
   std::vector<Outcome> outcomes(divide_up(count, piece_rows));
   merger_.pool_.run(std::ssize(outcomes), [&](std::int64_t piece, int thread) {
-    const std::int64_t rows = std::min(piece_rows, count - piece * piece_rows);
+    const std::int64_t place = piece * piece_rows;
+    const std::int64_t size = std::min(piece_rows, count - place);
     outcomes[piece] =
-        merge_piece(first_row + piece * piece_rows,
-                    std::span(merger_.scratch_[thread]).first(3 * rows * cols), store);
+        merge_piece(rows.subspan(place, size), place,
+                    std::span(merger_.scratch_[thread]).first(3 * size * cols), store);
   });
 
   MergeMetrics metrics;

@@ -77,6 +77,9 @@ class MergedMatrix {
   /// finite, before or after storing.
   MergeMetrics stream(std::int64_t first_row, std::int64_t count, const Store& store,
                       std::int64_t least_rows = 1);
+  /// Streams these rows, in this order. `store` is given places in `rows` instead of row numbers.
+  MergeMetrics stream(std::span<const std::int64_t> rows, const Store& store,
+                      std::int64_t least_rows = 1);
   /// The dither that best keeps the update through `round_trip`. There is none unless the matrix
   /// has an update, from the adapter or from an earlier merge.
   quant::Dither choose_dither(const quant::RoundTrip& round_trip);
@@ -97,7 +100,8 @@ class MergedMatrix {
     bool stayed_finite = true;
   };
 
-  Outcome merge_piece(std::int64_t first, std::span<float> scratch, const Store& store) const;
+  Outcome merge_piece(std::span<const std::int64_t> numbers, std::int64_t place,
+                      std::span<float> scratch, const Store& store) const;
   void apply(std::span<float> rows, std::int64_t first) const;
   void find_column_gains();
 

@@ -191,7 +191,8 @@ extern const Family kGemma4Text{
     .describe = describe_gemma4,
     .names = gemma4_names(),
     .experts = {.saves_stacked = true},
-    .unused = {"k_proj", "v_proj", "k_norm"}};
+    .unused = {"k_proj", "v_proj", "k_norm"},
+    .gguf_architecture = "gemma4"};
 
 extern const Family kGemma4UnifiedText{
     .model_type = "gemma4_unified_text",
@@ -204,7 +205,8 @@ extern const Family kGemma4UnifiedText{
                     "max_position_embeddings": 262144})",
     .describe = describe_gemma4_unified,
     .names = gemma4_names(),
-    .unused = {"k_proj", "v_proj", "k_norm"}};
+    .unused = {"k_proj", "v_proj", "k_norm"},
+    .gguf_architecture = "gemma4"};
 
 extern const Wrapper kGemma4{
     .model_type = "gemma4",

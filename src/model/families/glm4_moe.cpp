@@ -30,6 +30,7 @@ extern const Family kGlm4Moe{
     .describe = describe_glm4_moe,
     .experts = {.peft_targets_by_module_name = true},
     .unused = {"layers.{0}"},
-    .keep_in_fp32 = {MoeSpec::kRouter}};
+    .keep_in_fp32 = {MoeSpec::kRouter},
+    .gguf_architecture = "glm4moe"};
 
 }  // namespace kbit

@@ -40,6 +40,7 @@ extern const Family kGptOss{
     .names = {{MoeSpec::kRouter, "model.layers.{0}.mlp.router"},
               {MoeSpec::kExpertGateUp, "model.layers.{0}.mlp.experts.gate_up_projs.{1}"},
               {MoeSpec::kExpertDown, "model.layers.{0}.mlp.experts.down_projs.{1}"}},
-    .experts = {.saves_stacked = true, .transposed = true, .router_suffix = ".linear"}};
+    .experts = {.saves_stacked = true, .transposed = true, .router_suffix = ".linear"},
+    .gguf_architecture = "gpt-oss"};
 
 }  // namespace kbit

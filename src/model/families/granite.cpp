@@ -105,6 +105,7 @@ extern const Family kGraniteMoeHybrid{
     .path_aliases = {{".router", ".router.layer"}},
     .experts = {.saves_stacked = true,
                 .stored_up = "input_linear.weight",
-                .stored_down = "output_linear.weight"}};
+                .stored_down = "output_linear.weight"},
+    .gguf_architecture = "granitehybrid"};
 
 }  // namespace kbit

@@ -116,7 +116,8 @@ extern const Family kLfm2{
     .describe = describe_lfm2,
     .names = with_lfm_names({{AttentionSpec::kQueryNorm, "model.layers.{0}.self_attn.q_layernorm"},
                              {AttentionSpec::kKeyNorm, "model.layers.{0}.self_attn.k_layernorm"},
-                             {AttentionSpec::kOutput, "model.layers.{0}.self_attn.out_proj"}})};
+                             {AttentionSpec::kOutput, "model.layers.{0}.self_attn.out_proj"}}),
+    .gguf_architecture = "lfm2"};
 
 extern const Family kLfm3{
     .model_type = "lfm3",
@@ -134,6 +135,7 @@ extern const Family kLfm3{
                              {AttentionSpec::kGate, "model.layers.{0}.self_attn.g_proj"},
                              {AttentionSpec::kOutputNorm, "model.layers.{0}.post_operator_norm"},
                              {MlpSpec::kOutputNorm, "model.layers.{0}.post_ffn_norm"}}),
-    .path_aliases = {{"g_proj", "gate_proj"}}};
+    .path_aliases = {{"g_proj", "gate_proj"}},
+    .gguf_architecture = "lfm3"};
 
 }  // namespace kbit

@@ -47,7 +47,8 @@ extern const Family kMinistral3{
                     "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16,
                                         "original_max_position_embeddings": 16384, "mscale": 1,
                                         "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}})",
-    .describe = describe_ministral3};
+    .describe = describe_ministral3,
+    .gguf_architecture = "mistral3"};
 
 extern const Wrapper kMistral3{.model_type = "mistral3",
                                .architectures = {"Mistral3ForConditionalGeneration"},

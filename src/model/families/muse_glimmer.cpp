@@ -61,7 +61,8 @@ const Family kMuseGlimmerText{
                     "head_dim": 128, "rms_norm_eps": 1e-5, "sliding_window": 2048,
                     "max_position_embeddings": 131072})",
     .describe = describe_muse_glimmer,
-    .names = gemma_names()};
+    .names = gemma_names(),
+    .gguf_architecture = "muse-glimmer"};
 
 }  // namespace
 

@@ -130,6 +130,7 @@ extern const Family kNemotronH{
     .path_aliases = {{"model.", "backbone."}},
     .unused = {"mtp"},
     .keep_in_fp32 = {MoeSpec::kRouter},
-    .refused_targets = {"out_proj"}};
+    .refused_targets = {"out_proj"},
+    .gguf_architecture = "nemotron_h"};
 
 }  // namespace kbit

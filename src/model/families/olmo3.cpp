@@ -32,6 +32,7 @@ extern const Family kOlmo3{
     .architectures = {"Olmo3ForCausalLM"},
     .defaults = R"({"rms_norm_eps": 1e-5, "rope_theta": 5e5, "sliding_window": 4096})",
     .describe = describe_olmo3,
-    .names = gemma_names()};
+    .names = gemma_names(),
+    .gguf_architecture = "olmo2"};
 
 }  // namespace kbit
