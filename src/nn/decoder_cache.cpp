@@ -29,14 +29,15 @@ DecoderCache::DecoderCache(Backend& backend, const std::vector<StateSpec>& state
       layers_[i] = layers_[shared->source];
     const auto* kv = std::get_if<PagedKv>(&states[i]);
     if (kv == nullptr) continue;
+    const AttentionShape shape = kv->shape_for(whole_sequences);
     const auto reusable = std::ranges::find_if(layers_, [&](const std::shared_ptr<KvCache>& other) {
-      return whole_sequences && other && other->shape() == kv->shape;
+      return whole_sequences && other && other->shape() == shape;
     });
     if (reusable != layers_.end()) {
       layers_[i] = *reusable;
     } else {
       layers_[i] =
-          backend.make_kv_cache(kv->shape, format.dtype(), size_.kv_blocks[groups_.group_of[i]]);
+          backend.make_kv_cache(shape, format.dtype(), size_.kv_blocks[groups_.group_of[i]]);
     }
   }
 }
@@ -69,9 +70,9 @@ std::uint64_t DecoderCache::whole_sequence_block_bytes(const Backend& backend,
   std::vector<AttentionShape> shapes;
   for (const StateSpec& state : spec.states()) {
     const auto* kv = std::get_if<PagedKv>(&state);
-    if (kv == nullptr || std::ranges::count(shapes, kv->shape) > 0) continue;
-    bytes += backend.kv_block_bytes(kv->shape, cache_type(compute));
-    shapes.push_back(kv->shape);
+    if (kv == nullptr || std::ranges::count(shapes, kv->shape_for(true)) > 0) continue;
+    shapes.push_back(kv->shape_for(true));
+    bytes += backend.kv_block_bytes(shapes.back(), cache_type(compute));
   }
   return bytes;
 }

@@ -62,6 +62,9 @@ struct ModuleSpec {
   int top_k = 0;
   /// For a sharded norm: the number of equal runs of channels that are normalized separately.
   int norm_groups = 0;
+  /// Unless 0, the module is MLA's up projection, in which each head has this many rows for its key
+  /// and then those for its value. It is also loaded as AbsorbedHeads.
+  int absorbed_key_dim = 0;
   /// An MoE router that transformers holds as a bare parameter. It is never quantized, since a
   /// small error could select another expert.
   bool is_router = false;

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <set>
+#include <vector>
 
 #include "backend/recurrent.h"
 #include "base/files.h"
@@ -32,10 +33,21 @@ struct NormShard {
   bool is_copy = false;
 };
 
+/// MLA's up projection, as the groups of `grouped_linear`: one for each head.
+struct AbsorbedHeads {
+  /// The transposes of the key rows, each [latent size, key size].
+  std::vector<std::vector<Weights>> keys;
+  /// Each is [value size, latent size].
+  std::vector<std::vector<Weights>> values;
+};
+
 /// A decoder's weights on their device.
 struct Parameters {
   Backend* backend = nullptr;
   std::map<ModuleId, Weights> matrices;
+  std::map<ModuleId, AbsorbedHeads> absorbed;
+  /// The `choices` of those groups, which grow with the batch. All layers share them.
+  std::shared_ptr<Tensor> head_numbers = std::make_shared<Tensor>();
   std::map<ModuleId, Norm> norms;
   std::map<ModuleId, NormShard> norm_shards;
   /// Each is one row of float32.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 #include <variant>
@@ -16,6 +17,12 @@ struct PagedKv {
   AttentionShape shape;
   /// The sliding window: a query sees this many keys, its own included. 0 is full attention.
   int window = 0;
+  /// The shape that the block attends in when a batch holds whole sequences, if it is another.
+  std::optional<AttentionShape> whole_sequence_shape;
+
+  AttentionShape shape_for(bool whole_sequences) const {
+    return whole_sequences ? whole_sequence_shape.value_or(shape) : shape;
+  }
 };
 
 /// The keys and values of an earlier layer, which this one reads. It stores nothing itself.

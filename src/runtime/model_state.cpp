@@ -97,7 +97,7 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
     const ModuleSpec& spec = module.spec;
     if (spec.kind != ModuleKind::linear) continue;
     const double fraction = spec.active_fraction();
-    bytes_by_token_fraction[fraction] += resident_bytes(plan, module, *backend);
+    bytes_by_token_fraction[fraction] += inference_bytes(plan, module, *backend);
     if (spec.id.name != ModuleName::head)
       layer_weights += fraction * static_cast<double>(spec.rows * spec.cols);
   }

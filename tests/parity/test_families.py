@@ -52,6 +52,8 @@ def test_fast_arithmetic_costs_far_less_than_four_bits_do(family, evaluate, name
 @pytest.mark.parametrize("storage", ["nested", "int8"])
 @pytest.mark.parametrize("name", each(NATIVE))
 def test_checkpoints_by_transformers(family, error_against, tmp_path, name, storage):
+    if storage == "int8" and name in families.LATENT_ATTENTION:
+        pytest.skip("kbit rounds other activations than transformers: see test_mla.py")
     folder = oracle.save_quantized(family(name).folder, tmp_path / "saved", storage)
     limit = 0.1 if storage == "int8" and family(name).has_experts else oracle.tolerance(storage)
     assert error_against(oracle.load(folder), folder, *EXACT) <= limit

@@ -94,6 +94,22 @@ GPT_OSS = {
     "rope_parameters": YARN | {"truncate": False},
 }
 #: DeepSeek-V3's router, with groups that limit the choice.
+#: The large epsilon shows which norms ignore it.
+MLA = {"num_key_value_heads": 4, "kv_lora_rank": 64, "qk_rope_head_dim": 16, "rms_norm_eps": 0.01}
+DEEPSEEK_MLA = MLA | {
+    "q_lora_rank": 192,
+    "qk_nope_head_dim": 64,
+    "v_head_dim": 32,
+    "first_k_dense_replace": 1,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.6},
+}
+GLM_MLA = MLA | {
+    "q_lora_rank": None,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 48,
+    "attention_bias": True,
+    "rope_interleave": False,
+}
 SIGMOID_EXPERTS = {
     "moe_intermediate_size": 64,
     "n_routed_experts": 8,
@@ -201,6 +217,8 @@ NATIVE = {
         "glm4_moe",
         SIGMOID_EXPERTS | {"n_shared_experts": 2, "attention_bias": True, "use_qk_norm": True},
     ),
+    "glm4-moe-lite": ("glm4_moe_lite", SIGMOID_EXPERTS | GLM_MLA),
+    "deepseek-v3": ("deepseek_v3", SIGMOID_EXPERTS | DEEPSEEK_MLA),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
     "gemma3": ("gemma3_text", GEMMA3),
     "gemma4": ("gemma4", wrapped(GEMMA4 | GEMMA4_EXPERTS | PER_LAYER, VIT | {"head_dim": 32})),
@@ -229,6 +247,7 @@ QUICK = [
 ]
 #: Mixtures whose every matrix on disk, but the router, is one that kbit quantizes.
 PLAIN_MIXTURES = ["mixtral", "qwen3-moe"]
+LATENT_ATTENTION = [name for name, (_, settings) in NATIVE.items() if "kv_lora_rank" in settings]
 WRAPPERS = [name for name, (_, settings) in NATIVE.items() if "text_config" in settings]
 #: Those whose code is not in transformers. Each is made from, and checked against, another family.
 REMOTE = ["baichuan-7b", "baichuan2-13b", "chatglm2", "chatglm3"]

@@ -24,6 +24,9 @@ inline Json tiny_config(const std::string& changes = "{}") {
 inline const std::map<std::string, std::string>& tiny_variants() {
   static const std::map<std::string, std::string> kVariants{
       {"llama", R"({"attention_bias": true})"},
+      {"deepseek_v3", R"({"model_type": "deepseek_v3", "architectures": null, "q_lora_rank": 64,
+          "kv_lora_rank": 64, "qk_nope_head_dim": 64, "qk_rope_head_dim": 8, "v_head_dim": 32,
+          "num_key_value_heads": 4})"},
       {"gemma2", R"({"model_type": "gemma2", "architectures": null, "head_dim": 24,
           "sliding_window": 9, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 1,
           "query_pre_attn_scalar": 1})"},

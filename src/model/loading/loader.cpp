@@ -6,6 +6,7 @@
 
 #include "base/os/repeated_pages.h"
 #include "base/progress.h"
+#include "model/loading/absorbed_heads.h"
 #include "model/loading/sharding.h"
 #include "quant/slicing.h"
 
@@ -77,6 +78,10 @@ void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
       parameters.matrices[slice.id] = {
           matrix, load_bias(bias, slice, backend),
           normalize_rows ? inverse_row_norms(*matrix, backend) : Tensor()};
+      if (module.spec.absorbed_key_dim == 0) continue;
+      parameters.absorbed[slice.id] = pack_absorbed_heads(
+          module.spec, slice, matrix,
+          [&](const Slice& head) { return pack_slice(head, whole, backend); }, backend);
     }
   };
   if (is_four_bit(module.format.storage)) return load_parts(reader.four_bits(module).matrix);

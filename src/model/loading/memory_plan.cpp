@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/message.h"
 #include "base/strings.h"
+#include "model/loading/absorbed_heads.h"
 #include "model/loading/sharding.h"
 
 namespace kbit {
@@ -92,8 +93,15 @@ std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
     return stays ? 0 : spec.rows * spec.cols * size_of(module.dtype);
   }
   std::uint64_t bytes = spec.biases() * sizeof(float);
-  for (const Slice& slice : slices_of(plan, module)) bytes += backend.packed_bytes(slice.format);
+  for (const Slice& slice : slices_of(plan, module))
+    bytes += backend.packed_bytes(slice.format) + absorbed_bytes(spec, slice, backend);
   return bytes;
+}
+
+std::uint64_t inference_bytes(const LoadPlan& plan, const ModulePlan& module,
+                              const Backend& backend) {
+  if (module.spec.absorbed_key_dim == 0) return resident_bytes(plan, module, backend);
+  return absorbed_bytes(module.spec, slices_of(plan, module).front(), backend);
 }
 
 CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options) {

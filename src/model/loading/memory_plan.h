@@ -29,6 +29,9 @@ std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend);
 /// The bytes that a module keeps resident on `backend`.
 std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
                              const Backend& backend);
+/// The part of those that inference reads. Of an absorbed module it reads only the heads.
+std::uint64_t inference_bytes(const LoadPlan& plan, const ModulePlan& module,
+                              const Backend& backend);
 /// Whether the back end holds an unquantized matrix in 8 bits, as `format.may_quantize` allows.
 bool is_held_as_int8(const MatrixFormat& format, const Backend& backend);
 
