@@ -97,6 +97,33 @@ def test_peft_loads_a_new_adapter_on_transposed_stacks(family, train, error_agai
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    {
+        "qwen3.5-moe": ["experts.gate_up_proj", "experts.down_proj", "gate.weight"],
+        "gemma4": ["experts.gate_up_proj", "experts.down_proj"],
+        "granite-hybrid": ["experts.gate_up_proj", "experts.down_proj", "router.weight"],
+        "nemotron-h": ["experts.up_proj", "experts.down_proj", "gate.weight"],
+    }.items(),
+)
+def test_target_parameters_both_ways(
+    kbit, family, train, error_against, tmp_path, name, parameters
+):
+    source, theirs = family(name).folder, tmp_path / "theirs"
+    settings = {"target_modules": ["q_proj"], "exclude_modules": ".*vision.*"}
+    model = make_adapter(oracle.load(source), theirs, target_parameters=parameters, **settings)
+    assert error_against(model, theirs, *UNQUANTIZED) <= TOLERANCE
+    kbit("merge", theirs, "-o", tmp_path / "merged", "--quant", "none", "--dtype", "float32")
+    assert error_against(oracle.load(tmp_path / "merged"), theirs, *UNQUANTIZED) <= TOLERANCE
+
+    targets = ["--lora-target-modules", "q_proj", "--lora-target-parameters", *parameters]
+    ours = train(source, "--quant", "none", *targets)
+    assert set(load_file(ours / WEIGHTS)) == set(load_file(theirs / WEIGHTS))
+    model = PeftModel.from_pretrained(oracle.load(source), ours).eval()
+    assert error_against(model, ours, *EXACT) <= TOLERANCE
+
+
+@pytest.mark.slow
 def test_all_linear_takes_in_experts_only_where_peft_does(family, train):
     for name, has_stacks in {"gpt-oss": False, "glm4-moe": True}.items():
         source = family(name).folder

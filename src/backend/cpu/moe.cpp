@@ -25,14 +25,14 @@ void select_top(std::span<const float> keys, std::span<std::int32_t> best) {
 
 void mask_losing_groups(std::span<float> keys, const RouterParams& params) {
   const size_t size = keys.size() / params.groups;
-  float sums[kMaxExpertGroups];
+  float sums[kMaxExpertGroups] = {};
   for (int group = 0; group < params.groups; ++group) {
     const std::span<const float> own = keys.subspan(group * size, size);
     std::int32_t top[2] = {};
     select_top(own, top);
     sums[group] = own[top[0]] + own[top[1]];
   }
-  std::int32_t order[kMaxExpertGroups];
+  std::int32_t order[kMaxExpertGroups] = {};
   select_top(std::span(sums).first(params.groups), std::span(order).first(params.groups));
   for (int place = params.top_groups; place < params.groups; ++place)
     std::ranges::fill(keys.subspan(order[place] * size, size), -HUGE_VALF);

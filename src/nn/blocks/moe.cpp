@@ -94,11 +94,12 @@ BlockCost MoeSpec::cost(const DecoderSpec& decoder) const {
   const std::int64_t gate_up = (expert.gated ? 2 : 1) * inner;
   // On a CPU the experts in progress keep copies of their rows, which are up to a quarter of all.
   const std::int64_t gathered = (gate_up + 2 * outer) / 4;
-  // The router saves its input, and its logits in float32.
+  // The router saves its input, and its logits in float32. The backward pass holds the experts'
+  // outputs and their gradient, and fragmentation wastes about as much as one of the two.
   BlockCost total{
       .widest = top_k * std::max(inner + outer, (gate_up + inner) / 2),
       .saved = top_k * (gate_up + inner + outer) + outer + hidden + 2L * experts,
-      .backward_peak = top_k * (std::max(2 * gate_up + inner, 2 * outer + inner) + gathered) +
+      .backward_peak = top_k * (std::max(2 * gate_up + inner, 3 * outer + inner) + gathered) +
                        gate_up + 2 * outer,
       .projections = 1,
       .projection_outputs = hidden,
