@@ -63,28 +63,6 @@ jinja::Rendered render_within(const jinja::Template& chosen, const Json& trusted
   }
 }
 
-/// A prelude for templates that read content only as a list of parts. It is one line, so that
-/// errors keep their line numbers.
-constexpr std::string_view kTextAsParts =
-    "{%- set as_parts = namespace(messages=[]) %}{%- for message in messages %}"
-    "{%- set as_parts.messages = as_parts.messages + [dict(message, content=[{'type': 'text', "
-    "'text': message.content}]) if message.content is string else message] %}{%- endfor %}"
-    "{%- set messages = as_parts.messages %}";
-
-bool shows_content(const ChatFormat& format, std::string_view content) {
-  const std::string conversation = fmt::format(R"([{{"role": "user", "content": {}}}])", content);
-  return format.render_sample(conversation).find("mark_A") != std::string::npos;
-}
-
-/// The templates of some vision models, such as SmolVLM, silently drop content that is a string.
-ChatFormat accepting_strings(ChatFormat format) {
-  const std::string source = format.template_source();
-  const bool needs_parts = source.find("text") != std::string::npos &&
-                           !shows_content(format, R"("mark_A")") &&
-                           shows_content(format, R"([{"type": "text", "text": "mark_A"}])");
-  return needs_parts ? format.with_template(std::string(kTextAsParts) + source) : std::move(format);
-}
-
 }  // namespace
 
 struct ChatFormat::State {
@@ -122,7 +100,7 @@ std::optional<ChatFormat> ChatFormat::load(const Repository& repository,
   const TokenizerConfig config(repository, tokenizer_class);
   for (const auto& [name, token] : config.named_tokens()) state.variables[name] = token.content;
   state.variables.update(kwargs);
-  return accepting_strings(ChatFormat(std::make_shared<const State>(std::move(state))));
+  return ChatFormat(std::make_shared<const State>(std::move(state)));
 }
 
 ChatFormat ChatFormat::from_template(const std::string& source,
@@ -141,6 +119,10 @@ std::string ChatFormat::template_source() const {
 
 bool ChatFormat::is_built_from_ids() const {
   return static_cast<bool>(state_->builder.write);
+}
+
+bool ChatFormat::needs_parts() const {
+  return !template_source().empty() && state_->templates.needs_parts(false);
 }
 
 ChatFormat ChatFormat::with_template(const std::string& source) const {

@@ -29,6 +29,8 @@ class ChatFormat {
   /// Returns the default template's source, or an empty string if chats are built from ids.
   std::string template_source() const;
   bool is_built_from_ids() const;
+  /// Whether the default template reads content only as a list of parts, which `render` provides.
+  bool needs_parts() const;
   /// Returns a copy that renders every conversation with `source`.
   ChatFormat with_template(const std::string& source) const;
 

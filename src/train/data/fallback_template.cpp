@@ -55,6 +55,13 @@ constexpr std::string_view kToolsAsText =
 {%- set tools = none %}
 )";
 
+/// Follows that prelude, which writes strings, if the template reads only lists of parts.
+constexpr std::string_view kTextAsParts =
+    "{%- set as_parts = namespace(messages=[]) %}{%- for message in messages %}"
+    "{%- set as_parts.messages = as_parts.messages + [dict(message, content=[{'type': 'text', "
+    "'text': message.content}]) if message.content is string else message] %}{%- endfor %}"
+    "{%- set messages = as_parts.messages %}";
+
 /// A template that uses no token that a base model has not seen. `start` and `end` must be set.
 constexpr std::string_view kPlainTurns = R"({{- start }}
 {%- for message in messages %}
@@ -175,8 +182,9 @@ TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model,
   }
   if (uses_tools && !handles_tools(chosen, needs)) {
     const std::string own = model.chat->template_source();
+    const std::string conversion(model.chat->needs_parts() ? kTextAsParts : "");
     chosen.fallback_template =
-        prelude + (own.empty() ? plain_template(*model.tokenizer, ends) : own);
+        prelude + conversion + (own.empty() ? plain_template(*model.tokenizer, ends) : own);
     chosen.format = model.chat->with_template(chosen.fallback_template);
     chosen.notices.emplace_back(
         "the model's chat template has no place for the data's tools or tool calls, so it is "
