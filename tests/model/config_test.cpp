@@ -86,6 +86,7 @@ TEST(Configs, WhatCannotBeRunIsRefusedByName) {
        "output_gate_type"},
       {R"({"model_type": "qwen3_next", "architectures": null, "linear_num_key_heads": 5})",
        "divisor of 32 value heads"},
+      {R"({"model_type": "lfm2", "architectures": null, "conv_L_cache": 1})", "conv_L_cache"},
       {R"({"model_type": "lfm2", "architectures": null, "conv_L_cache": 17})", "conv_L_cache"},
       {R"({"model_type": "lfm2", "architectures": null, "layer_types": ["conv", "mamba"]})",
        "layer type 'mamba'"},

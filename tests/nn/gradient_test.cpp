@@ -176,18 +176,18 @@ TEST(Gradients, OfLoraMatchFiniteDifferences) {
 }
 
 TEST(Gradients, OfDoraMatchFiniteDifferences) {
-  for (const char* name : {"llama", "gpt2", "mixtral"})
+  for (const char* name : {"llama", "gpt2", "mixtral", "qwen3_5"})
     expect_finite_differences({test::tiny_variants().at(name), Kind::dora});
 }
 
 TEST(Gradients, OfWholeModulesMatchFiniteDifferences) {
-  for (const char* name : {"gemma2", "gemma4", "gpt2", "qwen3_moe"})
+  for (const char* name : {"gemma2", "gemma4", "gpt2", "granitemoehybrid", "qwen3_5", "qwen3_moe"})
     expect_finite_differences({test::tiny_variants().at(name), Kind::whole_modules});
 }
 
 TEST(Adapters, ApplyOnlyToTheRowsThatNameThem) {
   for (const Kind kind : {Kind::lora, Kind::dora, Kind::whole_modules}) {
-    for (const char* name : {"llama", "gemma4", "gpt2", "qwen3_moe"}) {
+    for (const char* name : {"llama", "gemma4", "gpt2", "qwen3_5", "qwen3_moe"}) {
       TrainerContext trainee({test::tiny_variants().at(name), kind});
       std::vector<float> separate = trainee.logits({true});
       const std::vector<float> base = trainee.logits({false});

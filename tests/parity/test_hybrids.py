@@ -12,7 +12,8 @@ from support.families import DELTA_NET, GRANITE_4, LFM2, LFM3, NEMOTRON, QWEN_MI
 from support.oracle import EXACT, TOLERANCE
 
 UNQUANTIZED = ["--quant", "none", *EXACT]
-RECURRENT = {"layer_types": ["linear_attention"] * 2}
+#: Without an attention layer, transformers runs only without its cache.
+RECURRENT = {"layer_types": ["linear_attention"] * 2, "use_cache": False}
 VARIANTS = {
     "delta-net-alone": ("qwen3_5_text", DELTA_NET | RECURRENT),
     "delta-net-by-interval": (
@@ -24,10 +25,10 @@ VARIANTS = {
     ),
     "qwen3.5-moe-text": ("qwen3_5_moe_text", DELTA_NET | QWEN_MIXTURE),
     "qwen3-next-dense": ("qwen3_next", DELTA_NET | {"num_experts": 0}),
-    "lfm2-one-tap": ("lfm2", LFM2 | {"conv_L_cache": 1, "block_auto_adjust_ff_dim": False}),
+    "lfm2-long-kernel": ("lfm2", LFM2 | {"conv_L_cache": 16, "block_auto_adjust_ff_dim": False}),
     "lfm2-conv-alone": (
         "lfm2",
-        LFM2 | {"layer_types": ["conv"] * 2, "block_ffn_dim_multiplier": None, "conv_bias": False},
+        LFM2 | RECURRENT | {"layer_types": ["conv"] * 2, "conv_bias": False},
     ),
     "lfm3-plain": ("lfm3", LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False}),
     "granite-dense-with-rope": (
@@ -124,15 +125,25 @@ def test_fast_arithmetic_does_not_build_up_in_the_state(evaluate, figure, tmp_pa
     folder = families.save_native(
         tmp_path / "model", model_type, **DEEP_MODELS[model_type] | DEEP | layers
     )
+    if model_type == "qwen3_5_text":
+        # These norms multiply by 1 + w. Doubling every layer's input would make the model chaotic.
+        tensors = load_file(folder / "model.safetensors")
+        for name in tensors:
+            if "norm" in name and "linear_attn" not in name:
+                tensors[name] -= 1
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     unquantized, exact, fast = (
         evaluate(folder, *options, context=1024)["logits"] for options in (UNQUANTIZED, EXACT, [])
     )
     arithmetic, weights = kl_by_position(exact, fast), kl_by_position(unquantized, exact)
-    for part in (slice(0, 128), slice(896, 1024)):
+    early, late = slice(0, 128), slice(896, 1024)
+    assert arithmetic[late].mean() <= 1.5 * arithmetic[early].mean()
+    for part in (early, late):
         fraction = arithmetic[part].mean() / weights[part].mean()
         figure(
             f"{model_type}, positions {part.start} to {part.stop}: KL(exact || auto) "
             f"{arithmetic[part].mean():.5f} is {fraction:.2%} of KL(unquantized || exact) "
             f"{weights[part].mean():.4f}"
         )
-        assert fraction <= 0.02
+        # Random weights give about 1% with attention or Mamba-2, and up to 2% with gated DeltaNet.
+        assert fraction <= 0.03

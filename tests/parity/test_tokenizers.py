@@ -8,7 +8,7 @@ import shutil
 import pytest
 from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen3_5Tokenizer
 
 from support import checkpoints, vocabularies
 from support.program import SHARED_DATA
@@ -108,7 +108,7 @@ def test_qwen3_5_counts_combining_marks_as_letters_whatever_class_it_names(check
     models.BPE(vocabulary, [("x", "Ì")]).save(str(tmp_path))
     write_settings(tmp_path, tokenizer_class="Qwen2Tokenizer")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5"}))
-    encode = AutoTokenizer.from_pretrained(tmp_path).encode
+    encode = Qwen3_5Tokenizer(vocab=vocabulary, merges=[("x", "Ì")]).encode
     assert ids_of(tmp_path, "x\u0301")[0] == encode("x\u0301")[0] == vocabulary["xÌ"]
     check(tmp_path, encode)
 

@@ -26,6 +26,7 @@ void use_lfm_layers(DecoderSpec& spec, const Config& config,
   ShortConvSpec conv;
   conv.channels = spec.hidden_size;
   conv.taps = config.size("conv_L_cache", std::nullopt, kMaxConvTaps);
+  if (conv.taps == 1) throw config.unsupported("conv_L_cache", "2 or more");
   conv.bias = config.flag("conv_bias");
   for (size_t i = 0; i < types.size(); ++i) {
     AnyBlockSpec& block = spec.layers[i].blocks.front();
