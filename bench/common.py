@@ -90,6 +90,11 @@ def checkpoint_folder(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["*/*"]))
 
 
+def table_for(name: str, model: str) -> str:
+    """Models with random weights have tables of their own."""
+    return f"{name}_random" if model in SHAPES else name
+
+
 def source_commit(kbit: Path) -> str:
     """The last commit to change the sources in the checkout that the program lies in."""
 

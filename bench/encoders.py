@@ -67,7 +67,7 @@ def bits_in_layers(file: Path) -> float:
 
 class Comparison:
     def __init__(self, model: str, options: argparse.Namespace, scratch: Path) -> None:
-        self.options, self.scratch, self.peer = options, scratch, LlamaCpp()
+        self.options, self.scratch, self.peer = options, scratch, LlamaCpp(options.kbit)
         self.checkpoint = checkpoint_folder(model)
         self.source, self.reference = scratch / "source.gguf", scratch / "reference"
         self.threads: Command = ["--threads", options.threads]

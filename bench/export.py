@@ -42,7 +42,7 @@ def measure(step: str, command: Command) -> tuple[float, int]:
 
 
 def race(kbit: Path, base: Path, kinds: list[str], threads: int, scratch: Path) -> list[Row]:
-    llama_cpp = LlamaCpp()
+    llama_cpp = LlamaCpp(kbit)
     adapter, merged, whole = scratch / "adapter", scratch / "merged", scratch / "whole.gguf"
     result = scratch / "result.gguf"
     output_of([*PEER, "make", base, adapter])
@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("--types", nargs="+", default=["q8_0", "q4_k_m"])
     options = parser.parse_args()
     machine = Machine.probe(options)
-    peers = [LlamaCpp().version, *versions("peft", *TRANSFORMERS)]
+    peers = [LlamaCpp(options.kbit).version, *versions("peft", *TRANSFORMERS)]
     cache_folder().mkdir(parents=True, exist_ok=True)
     for model in options.models:
         with TemporaryDirectory(dir=cache_folder()) as scratch:

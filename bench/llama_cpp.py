@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bench.common import Command, cache_folder, checkpoint_folder, json_of, note, output_of
+from bench.random_models import SHAPES
 
 TYPES = ("Q4_0", "IQ4_NL", "IQ4_XS", "Q4_K_M")
 
@@ -36,7 +37,8 @@ class Setting:
 
 
 class LlamaCpp:
-    def __init__(self) -> None:
+    def __init__(self, kbit: Path) -> None:
+        self._kbit = kbit
         if not os.environ.get("LLAMA_CPP"):
             sys.exit(HOW_TO_GET_IT)
         checkout = Path(os.environ["LLAMA_CPP"]).expanduser()
@@ -76,7 +78,12 @@ class LlamaCpp:
 
     def _make_files(self, checkpoint: Path, files: dict[str, Path], scratch: Path) -> None:
         source = scratch / "source.gguf"
-        output_of(self.convert_command(checkpoint, source, "f16"))
+        if checkpoint.name in SHAPES:
+            # llama.cpp's converter refuses tokenizers that it does not know. Its quantizer still
+            # chooses each tensor's type.
+            output_of([self._kbit, "export", checkpoint, "--type", "f16", "-o", source])
+        else:
+            output_of(self.convert_command(checkpoint, source, "f16"))
         for kind, file in files.items():
             output_of(self.quantize_command(source, scratch / file.name, kind))
             (scratch / file.name).rename(file)

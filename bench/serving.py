@@ -25,6 +25,7 @@ from bench.common import (
     SMALL_MODEL,
     Command,
     Machine,
+    checkpoint_folder,
     compare_rates,
     figure,
     json_of,
@@ -144,7 +145,15 @@ class Contest:
 
     def ours(self, model: str) -> Command:
         return [
-            *(self.kbit, "serve", model, "--served-model-name", "m", "--device", "cpu"),
+            *(
+                self.kbit,
+                "serve",
+                checkpoint_folder(model),
+                "--served-model-name",
+                "m",
+                "--device",
+                "cpu",
+            ),
             *("--threads", self.threads, "--max-num-seqs", self.clients),
             *("--max-num-batched-tokens", CHUNK),
         ]
@@ -233,7 +242,7 @@ def main() -> None:
     )
     options = parser.parse_args()
 
-    peer = LlamaCpp() if options.only != "adapters" else None
+    peer = LlamaCpp(options.kbit) if options.only != "adapters" else None
     machine = Machine.probe(options)
     contest = Contest(options.kbit, machine.threads, options.clients, options.rounds)
     for model in options.models:

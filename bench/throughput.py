@@ -14,6 +14,7 @@ from bench.common import (
     make_parser,
     note,
     positive,
+    table_for,
     take_turns,
 )
 from bench.llama_cpp import TYPES, LlamaCpp, Setting
@@ -117,7 +118,7 @@ def main() -> None:
     add("--prepare-only", action="store_true", help="make the GGUF files, and time nothing")
     options = parser.parse_args()
 
-    peer = LlamaCpp()
+    peer = LlamaCpp(options.kbit)
     settings = {model: peer.settings(model, options.peer_types) for model in options.models}
     if options.prepare_only:
         return
@@ -134,7 +135,7 @@ def main() -> None:
         is_long = options.long > 0 and model == options.models[0]
         for phase in (prefill, decode):
             rows += contest.rows(model, phase, long[phase] if is_long else None, settings[model])
-        machine.report("throughput", rows, peer.version)
+        machine.report(table_for("throughput", model), rows, peer.version)
 
 
 if __name__ == "__main__":

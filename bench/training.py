@@ -24,6 +24,7 @@ from bench.common import (
     make_parser,
     note,
     positive,
+    table_for,
     take_turns,
     versions,
 )
@@ -105,7 +106,7 @@ def main() -> None:
             "PEFT, peak GB": f"{theirs.peak_bytes / 1e9:.2f}",
             "PEFT's compute type": best,
         }
-        machine.report("training", [row], *versions("peft", *TRANSFORMERS))
+        machine.report(table_for("training", model), [row], *versions("peft", *TRANSFORMERS))
 
 
 if __name__ == "__main__":
