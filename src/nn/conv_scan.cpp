@@ -27,10 +27,12 @@ BlockCost ConvScan::cost(const ScanShape& shape, bool delta_rule) {
   // The scan's backward pass has a gradient of the query and the key for each value head.
   const std::int64_t scan_peak =
       2 * qkv + shape.value_width() + std::int64_t{2} * shape.heads * shape.key_dim + gates;
+  // Temporaries of several widths fragment the memory, by up to this much in measurements.
+  const std::int64_t gaps = qkv + shape.value_width();
   return {.widest = qkv,
           // The gates are saved in float32, and so count twice.
           .saved = 2 * qkv + 2 * gates,
-          .backward_peak = std::max(4 * qkv, scan_peak),
+          .backward_peak = std::max(4 * qkv, scan_peak) + gaps,
           .work_per_token = (delta_rule ? 3 : 2) * shape.state_floats()};
 }
 

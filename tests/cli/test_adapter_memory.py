@@ -35,6 +35,32 @@ def test_dora(kbit, command, tiny, tmp_path, dropout):
     assert kbit.peak_memory(*words) <= plan
 
 
+DELTA_NET = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+MAMBA = {"mamba_expand": 4, "mamba_n_heads": 16, "mamba_n_groups": 2, "mamba_d_state": 128}
+RECURRENT = {
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_next": DELTA_NET | {"num_experts": 0},
+    "granitemoehybrid": MAMBA | {"num_local_experts": 0, "shared_intermediate_size": 64},
+    "lfm2": {"layer_types": ["conv"] * 6, "hidden_size": 768, "block_auto_adjust_ff_dim": False},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("saving", ["--gradient-checkpointing", "--no-gradient-checkpointing"])
+@pytest.mark.parametrize("model_type", RECURRENT)
+def test_recurrent_layers(kbit, command, tiny, tmp_path, model_type, saving):
+    model = shutil.copytree(tiny, tmp_path / "recurrent")
+    layers = {"num_hidden_layers": 6, "layer_types": ["linear_attention"] * 6}
+    sizes = {"hidden_size": 256, "intermediate_size": 64, "num_key_value_heads": 2}
+    changes = layers | sizes | RECURRENT[model_type]
+    edit_json(model / "config.json", model_type=model_type, architectures=None, **changes)
+    options = [saving, "--load-format", "dummy", "--max-steps", 1]
+    options += ["--per-device-train-batch-size", 4, "--max-num-batched-tokens", 4096]
+    words = command("out", *options, model=model, rows=[{"text": "x" * 1020}] * 4)
+    plan = kbit.json(*words, "--dry-run")["memory"]["total"]
+    assert kbit.peak_memory(*words) <= plan
+
+
 def test_a_whole_head_in_training_and_in_use(kbit, command, wide, tmp_path):
     options = ["--lora-modules-to-save", "lm_head", "--optim", "paged_adamw_8bit"]
     words = command("out", *options, model=wide, rows=[{"text": "x"}])
