@@ -145,5 +145,5 @@ def test_fast_arithmetic_does_not_build_up_in_the_state(evaluate, figure, tmp_pa
             f"{arithmetic[part].mean():.5f} is {fraction:.2%} of KL(unquantized || exact) "
             f"{weights[part].mean():.4f}"
         )
-        # Random weights give about 1% with attention or Mamba-2, and up to 2% with gated DeltaNet.
+        # Random weights give about 1% with attention or Mamba-2, and 2% with gated DeltaNet.
         assert fraction <= 0.03
