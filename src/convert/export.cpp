@@ -139,6 +139,12 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
       log::warning("the {} is left out, so the export reads only text", part);
   }
   for (const std::string& warning : layout.warnings(context)) log::warning("{}", warning);
+  if (layout.architecture.has_ollama_template) {
+    log::info(
+        "note: for a {} model, Ollama builds prompts and reads tool calls with its own code, and "
+        "ignores the Modelfile's template",
+        layout.architecture.name);
+  }
 
   gguf::Writer writer(gguf_file.path(), metadata, weights->tensors());
   write_file(ollama_file.path(), modelfile.text());

@@ -1,5 +1,6 @@
 #include "convert/export_text.h"
 
+#include <algorithm>
 #include <limits>
 
 #include <nlohmann/json.hpp>
@@ -8,6 +9,7 @@
 #include "convert/gguf/architecture.h"
 #include "convert/merge/merge_plan.h"
 #include "model/families/tokenizer_classes.h"
+#include "text/output/output_syntax.h"
 #include "text/tokenizer/formats/tokenizer_config.h"
 
 namespace kbit {
@@ -55,6 +57,11 @@ ExportedText::ExportedText(const OpenedModel& opened, int context)
   if (const std::optional<TokenId> id = vocabulary_->start_id())
     modelfile_.start_token = vocabulary_->spelling(*id);
   end_ids_ = all_end_ids(opened, *tokenizer_);
+  if (chat) {
+    for (const TokenId id : text::syntax_stop_ids(*chat, *tokenizer_)) {
+      if (std::ranges::count(end_ids_, id) == 0) end_ids_.push_back(id);
+    }
+  }
   std::erase_if(end_ids_, [&](TokenId id) { return id < 0 || id >= rows; });
 
   const GenerationConfig generation = opened.generation_config();

@@ -1,15 +1,18 @@
 """The GGUF files of the newer families, without llama.cpp. test_llama_cpp.py runs such files."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from support import families, vocabularies
+from support.checkpoints import edit_json, read_json
 from support.gguf_file import File
+from support.program import SHARED_DATA
 
 
 @pytest.fixture
@@ -85,6 +88,30 @@ def test_gemma4_lists_what_differs_between_its_layers(exported):
     assert_tensors(file, 3, {"layer_output_scale.weight": stored("3.layer_scalar")})
 
 
+@pytest.mark.slow
+def test_the_per_layer_table_is_never_in_memory_whole(kbit, exportable, tmp_path, figure):
+    folder, tokens, width = exportable("gemma4"), 2**16, 1024
+    shapes = {
+        "embed_tokens.weight": (tokens, 128),
+        "embed_tokens_per_layer.weight": (tokens, 4 * width),
+        "per_layer_model_projection.weight": (4 * width, 128),
+        "per_layer_projection_norm.weight": (width,),
+        "per_layer_input_gate.weight": (width, 128),
+        "per_layer_projection.weight": (128, width),
+    }
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if shape := shapes.get(".".join(name.split(".")[-2:])):
+            tensors[name] = tensor.new_ones(shape)
+    save_file(tensors, folder / "model.safetensors")
+    sizes = {"vocab_size_per_layer_input": tokens, "hidden_size_per_layer_input": width}
+    edit_json(folder / "config.json", vocab_size=tokens, **sizes)
+    used = kbit.peak_memory("export", folder, "--type", "bf16", "-o", tmp_path / "x.gguf")
+    table = 2 * tokens * 4 * width
+    figure(f"exporting a per-layer table of {table / 1e6:.0f} MB peaks at {used / 1e6:.0f} MB")
+    assert used < table / 3
+
+
 def test_gpt_oss_separates_gate_and_up(exported):
     file, stored = exported("gpt-oss")
     weights = stored("0.mlp.experts.gate_up_proj").swapaxes(1, 2)
@@ -92,6 +119,19 @@ def test_gpt_oss_separates_gate_and_up(exported):
     for first, name in enumerate(["ffn_gate_exps", "ffn_up_exps"]):
         expected = {f"{name}.weight": weights[:, first::2], f"{name}.bias": biases[:, first::2]}
         assert_tensors(file, 0, expected)
+
+
+def test_latent_attention_is_stored_for_absorbing(exported):
+    file, stored = exported("glm4-moe-lite")
+    by_head = stored("0.self_attn.kv_b_proj.weight").reshape(4, -1, 64)
+    down = stored("0.self_attn.kv_a_proj_with_mqa.weight")
+    expected = {
+        "attn_k_b.weight": by_head[:, :32].swapaxes(1, 2),
+        "attn_v_b.weight": by_head[:, 32:],
+        # The factor turns the file's one epsilon into the latent's.
+        "attn_kv_a_mqa.weight": np.concatenate([down[:64] * (0.1 / 1e-6) ** 0.5, down[64:]]),
+    }
+    assert_tensors(file, 0, expected)
 
 
 def test_small_tensors_stay_unquantized(exportable, export):
@@ -122,6 +162,7 @@ def test_small_tensors_stay_unquantized(exportable, export):
         ("granite-hybrid", {"time_step_limit": [0.1, 1.0]}, "time_step_limit"),
         ("nemotron-h-moe", {"hybrid_override_pattern": "M*E-", "num_hidden_layers": 4}, "dense"),
         ("olmo3", {"layer_types": ["full_attention"] * 4}, "no sliding-window layer"),
+        ("deepseek-v3", {"num_hidden_layers": 27}, "q_lora_rank"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -134,6 +175,20 @@ def test_what_llama_cpp_lacks_is_named(kbit, tmp_path, name, changes, reason):
     message = kbit.error("export", tmp_path / "model", "-o", tmp_path / "x.gguf")
     assert reason in message
     assert "cannot run" in message
+
+
+def test_no_published_config_is_refused(kbit, tmp_path):
+    configs = sorted(SHARED_DATA.glob("new-families/configs/*/config.json"))
+    if not configs:
+        pytest.skip("the outside configs are not present")
+    (tmp_path / "model").mkdir()
+    for path in configs:
+        config = read_json(path)
+        config.pop("quantization_config", None)
+        (tmp_path / "model/config.json").write_text(json.dumps(config))
+        # The tokenizer is looked for once the architecture has passed.
+        message = kbit.error("export", tmp_path / "model", "-o", tmp_path / "x.gguf")
+        assert "no tokenizer.json" in message, path
 
 
 def test_a_lora_that_llama_cpp_would_skip_is_refused(kbit, exportable, train, tmp_path):
@@ -161,3 +216,15 @@ def test_gemma4s_tokenizer_model_always_adds_bos(export, tmp_path, start, model)
     assert keys["tokenizer.ggml.add_bos_token"] == bool(start)
     types = dict(zip(keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.token_type"], strict=True))
     assert (types["<s>"], types["<|tool_call>"]) == (TokenType.CONTROL, TokenType.USER_DEFINED)
+
+
+def test_the_stop_tokens_of_the_chat_syntax_are_included(llama, export, tmp_path):
+    template = SHARED_DATA / "new-families/chat-templates/Gemma-4-E2B.jinja"
+    if not template.exists():
+        pytest.skip("the outside templates are not present")
+    model = shutil.copytree(llama, tmp_path / "model")
+    saved = model / "tokenizer.json"
+    saved.write_text(saved.read_text().replace("<s>", "<|tool_response>"))
+    vocabularies.write_settings(model, eos_token="</s>")
+    file = File(export(model, "--chat-template", template))
+    assert 'PARAMETER stop "<|tool_response>"' in file.modelfile

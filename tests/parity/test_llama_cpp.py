@@ -69,14 +69,16 @@ def test_adapters_on_stacked_experts(exportable, export, train, error_of, name):
     assert error_of(base, adapter, lora_path=str(alone)) < HALF_TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "gpt-oss"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "gpt-oss", "deepseek-v3"])
 def test_calibration_follows_rearranged_weights(exportable, export, evaluate, prose, figure, name):
     folder = exportable(name)
     ours = evaluate(folder, "--quant", "none", *EXACT, context=150)
 
     def error(*options):
         model = llama_cpp.load(export(folder, "--type", "q4_0", *options))
-        return np.std(llama_cpp.logits(model, ours["input_ids"][0]) - ours["logits"][0])
+        errors = llama_cpp.logits(model, ours["input_ids"][0]) - ours["logits"][0]
+        # The median leaves out the tokens that rounding tips to another expert.
+        return np.median(errors.std(axis=1))
 
     plain, calibrated = error(), error("--calibration-data", prose, "--calibration-tokens", 2048)
     figure(f"{name}: calibration leaves {calibrated / plain:.2f} of q4_0's error")

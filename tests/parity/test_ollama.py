@@ -4,11 +4,12 @@ import json
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import families, oracle
 from support import llama_cpp_peer as llama_cpp
-from support.checkpoints import edit_json, write_rows
+from support.checkpoints import edit_json, read_json, write_rows
 from support.ollama import MOST_TOKENS, serving
 from support.program import ROOT, SHARED_DATA
 
@@ -107,15 +108,37 @@ def test_a_fine_tune_answers_alike_everywhere(kbit, smollm2, export, ollama, tmp
             assert (answer["message"]["content"], answer["done_reason"], *counts) == expected
 
 
-@pytest.mark.parametrize("name", sorted({*families.EXPORTABLE} - {*families.NOT_IN_OLLAMA}))
+def write_gemma_byte_tokenizer(folder):
+    """One token for each byte again, but with the visible space that Ollama expects of Gemma 4."""
+    tokens = [*map(chr, range(33, 127)), "▁", "\n"]
+    tokens += [f"<0x{byte:02X}>" for byte in range(256) if not 32 <= byte < 127 and byte != 10]
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.model = models.BPE(
+        {token: i for i, token in enumerate(tokens)}, [], byte_fallback=True
+    )
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Replace(" ", "▁"), None
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize(
+    "name", sorted({*families.EXPORTABLE} - {*families.NOT_IN_OLLAMA, *families.NEWER_THAN_OLLAMA})
+)
 def test_every_family(kbit, exportable, evaluate, ollama, prose, tmp_path, figure, name):
     """Ollama runs some architectures with code of its own, which reads other keys of the file."""
     folder = exportable(name)
-    assert "Ollama" not in kbit("export", folder, "--type=f32", "-o", tmp_path / "x.gguf").stderr
+    if name.startswith("gemma4"):
+        write_gemma_byte_tokenizer(folder)
+    log = kbit("export", folder, "--type=f32", "-o", tmp_path / "x.gguf").stderr
+    # These two get a note that Ollama has its own template for them.
+    assert log.count("Ollama") == name.startswith(("gemma4", "nemotron"))
     ollama.create(name, tmp_path / "x.gguf")
-    if name == "gemma3":
+    if name == "gemma3" or name.startswith(("gemma4", "gpt-oss")):
         # Ollama's window holds one token too many.
-        edit_json(folder / "config.json", sliding_window=families.GEMMA["sliding_window"] + 1)
+        edit_json(
+            folder / "config.json",
+            sliding_window=read_json(folder / "config.json")["sliding_window"] + 1,
+        )
     logits = evaluate(folder, "--quant", "none", *oracle.EXACT, context=150)["logits"][0]
     errors = []
     # Ollama holds back a token that is no text by itself. The first 94 are "!" to "~".

@@ -314,6 +314,11 @@ MAMBA_NEMOTRON = {
     "n_groups": 2,
     "ssm_state_size": 16,
 }
+NEMOTRON_MIXTURE = (MAMBA_NEMOTRON | SIGMOID_EXPERTS) | {
+    "num_hidden_layers": 3,
+    "hybrid_override_pattern": "M*E",
+    "moe_shared_expert_intermediate_size": 160,
+}
 LATENT = SIGMOID_EXPERTS | {
     "num_key_value_heads": 4,
     "first_k_dense_replace": 1,
@@ -372,13 +377,8 @@ RECENT = {
         MAMBA_NEMOTRON
         | {"num_hidden_layers": 4, "hybrid_override_pattern": "M-*-", "mlp_bias": True},
     ),
-    "nemotron-h-moe": (
-        "nemotron_h",
-        MAMBA_NEMOTRON
-        | SIGMOID_EXPERTS
-        | {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E", "moe_latent_size": 96}
-        | {"moe_shared_expert_intermediate_size": 160},
-    ),
+    "nemotron-h-moe": ("nemotron_h", NEMOTRON_MIXTURE | {"n_group": 1, "topk_group": 1}),
+    "nemotron-h-latent": ("nemotron_h", NEMOTRON_MIXTURE | {"moe_latent_size": 96}),
     "ministral3": NATIVE["ministral3"],
     "olmo3": ("olmo3", OLMO3 | {"num_hidden_layers": 4, "layer_types": None}),
     "muse-glimmer": (
@@ -386,15 +386,29 @@ RECENT = {
         NATIVE["muse-glimmer"][1]
         | {"text_config": MUSE | {"num_hidden_layers": 4, "post_norm_eps": 1e-8}},
     ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        LATENT | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "deepseek-v3-lite": (
+        "deepseek_v3",
+        LATENT
+        | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+        | {"rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+    ),
+    # A large epsilon shows whether the latents' norms keep their own.
+    "glm4-moe-lite": ("glm4_moe_lite", LATENT | {"rms_norm_eps": 0.1}),
 } | {name: NATIVE[name] for name in ("glm4-moe", "idefics3", "mistral3", "qwen2.5-vl", "qwen3-vl")}
 RUNNABLE |= RECENT
 EXPORTABLE = [*RUNNABLE, *REMOTE, "baichuan-32-layers", "vision"]
-NOT_IN_OLLAMA = ["qwen3-yarn", "gemma3-own-pattern", "vision"]
+NOT_IN_OLLAMA = ["qwen3-yarn", "gemma3-own-pattern", "qwen3.5-own-pattern", "vision"]
+#: Those that the tests' version of Ollama does not load.
+NEWER_THAN_OLLAMA = ["lfm3", "muse-glimmer", "nemotron-h-latent", "deepseek-v3-lite"]
 #: LoRA targets for those families in which llama.cpp cannot adapt every linear module.
 GGUF_LORA_TARGETS = {
     "gemma4": ["q_proj", "v_proj", "down_proj", "per_layer_input_gate", "per_layer_projection"],
-    "nemotron-h-moe": ["in_proj", "q_proj", "k_proj", "up_proj"],
-} | dict.fromkeys(["deepseek-v3", "deepseek-v3-lite", "glm4-moe-lite"], ("o_proj", "up_proj"))
+    "nemotron-h-latent": ["in_proj", "q_proj", "k_proj", "up_proj"],
+} | dict.fromkeys(["deepseek-v3", "deepseek-v3-lite", "glm4-moe-lite"], ("o_proj", "down_proj"))
 
 
 def save_native(folder, model_type, **changes):

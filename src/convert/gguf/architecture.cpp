@@ -107,6 +107,16 @@ void finish_lfm3(GgufLayout& layout) {
   }
 }
 
+/// Ollama reads the query scaling under a key of its own. It takes the two mscale keys to mean that
+/// RoPE has a magnitude of 1.
+void finish_mistral3(GgufLayout& layout) {
+  const RopeSpec& rope = layout.spec.ropes.front();
+  layout.keys.add("rope.scaling_beta", rope.query_growth);
+  if (rope.magnitude != 1) return;
+  layout.keys.add("rope.scaling.mscale", 1.0F);
+  layout.keys.add("rope.scaling.mscale_all_dim", 1.0F);
+}
+
 void finish_muse_glimmer(GgufLayout& layout) {
   layout.architecture.require(layout.spec.norm.epsilon_of(MlpSpec::kOutputNorm) == 1e-8F,
                               "a post_norm_eps other than 1e-8");
@@ -151,11 +161,11 @@ std::vector<GgufArchitecture> gguf_architectures() {
       {.name = "gemma2", .activation = Activation::gelu, .always_softcaps = true,
        .head = Head::tied, .window_period = 2, .layers_scaled_by_width = 46},
       {.name = "gemma3", .activation = Activation::gelu, .sliding_rope = SlidingRope::own_base,
-       .window_period = 6, .layers_scaled_by_width = 62, .has_ollama_implementation = true},
+       .window_period = 6, .layers_scaled_by_width = 62, .ollama_lacks_yarn = true},
       {.name = "gemma4", .lists_layer_sizes = true, .activation = Activation::gelu,
        .has_unscaled_scores = true, .rope_divisors = RopeDivisors::required,
        .sliding_rope = SlidingRope::own_base, .lists_windows = true, .prefers_merges = true,
-       .finish = finish_gemma4},
+       .has_ollama_template = true, .finish = finish_gemma4},
       {.name = "glm4", .keeps_fused = true, .rope_style = RopeStyle::interleaved},
       {.name = "glm4moe", .names = {mlp_norm_after_attention},
        .experts = Experts::after_dense_layers},
@@ -180,28 +190,30 @@ std::vector<GgufArchitecture> gguf_architectures() {
       {.name = "llama", .allows_output_bias = true, .rope_style = RopeStyle::interleaved,
        .rope_divisors = RopeDivisors::optional, .has_long_rope = true},
       {.name = "mistral3", .allows_output_bias = true, .rope_style = RopeStyle::interleaved,
-       .rope_divisors = RopeDivisors::optional, .has_query_scaling = true},
+       .rope_divisors = RopeDivisors::optional, .has_query_scaling = true,
+       .finish = finish_mistral3},
       {.name = "muse-glimmer", .head = Head::own, .multipliers = Multipliers::logits,
        .rope_style = RopeStyle::interleaved, .sliding_rope = SlidingRope::own_base,
        .has_nope_full_layers = true, .window_period = 4, .finish = finish_muse_glimmer},
       {.name = "nemotron_h", .names = {mlp_norm_alone}, .one_block_a_layer = true,
        .is_hybrid = true, .lists_layer_sizes = true, .activation = Activation::relu2,
        .allows_output_bias = true, .rope_style = RopeStyle::interleaved,
-       .instead = instead_of_nemotron_h, .finish = finish_nemotron_h},
+       .has_ollama_template = true, .instead = instead_of_nemotron_h, .finish = finish_nemotron_h},
       {.name = "nemotron_h_moe", .names = {mlp_norm_alone}, .one_block_a_layer = true,
        .is_hybrid = true, .lists_layer_sizes = true, .activation = Activation::relu2,
        .allows_output_bias = true, .experts = Experts::all, .needs_shared_expert = true,
-       .rope_style = RopeStyle::interleaved, .finish = finish_nemotron_h},
+       .rope_style = RopeStyle::interleaved, .has_ollama_template = true,
+       .finish = finish_nemotron_h},
       {.name = "olmo2", .allows_any_head_dim = false, .head = Head::own,
        .sliding_rope = SlidingRope::unscaled, .window_period = 4},
       {.name = "phi3", .keeps_fused = true, .allows_any_head_dim = false, .has_long_rope = true},
       {.name = "qwen2", .allows_any_head_dim = false},
-      {.name = "qwen3", .has_ollama_implementation = true},
+      {.name = "qwen3", .ollama_lacks_yarn = true},
       {.name = "qwen35", .names = {mlp_norm_after_attention}, .is_hybrid = true,
        .finish = finish_qwen3_5},
       {.name = "qwen35moe", .names = {mlp_norm_after_attention}, .is_hybrid = true,
        .experts = Experts::all, .needs_shared_expert = true, .finish = finish_qwen3_5},
-      {.name = "qwen3moe", .experts = Experts::all, .has_ollama_implementation = true},
+      {.name = "qwen3moe", .experts = Experts::all, .ollama_lacks_yarn = true},
       {.name = "qwen3next", .names = {mlp_norm_after_attention}, .is_hybrid = true,
        .experts = Experts::all, .needs_shared_expert = true, .finish = finish_qwen3_next},
       {.name = "smollm3", .rope_style = RopeStyle::interleaved, .nope_period = 4},

@@ -89,8 +89,10 @@ struct GgufArchitecture {
 
   /// Whether a SentencePiece-style tokenizer is stored with its merges, as Gemma 4's is.
   bool prefers_merges = false;
-  /// Whether Ollama runs the architecture with its own engine rather than llama.cpp.
-  bool has_ollama_implementation = false;
+  /// Whether Ollama runs the architecture with code of its own that lacks YaRN's attention factor.
+  bool ollama_lacks_yarn = false;
+  /// Whether Ollama writes prompts with code of its own, whatever the Modelfile's template says.
+  bool has_ollama_template = false;
 
   /// Names the architecture that a model needs in place of this one, if any. May be null.
   std::string_view (*instead)(const DecoderSpec& spec) = nullptr;

@@ -160,8 +160,12 @@ std::vector<std::string> GgufLayout::warnings(int context) const {
         "differ; llama.cpp's do not",
         period));
   }
-  if (architecture.has_ollama_implementation && !spec.ropes.empty() &&
-      spec.ropes.front().magnitude != 1) {
+  if (keys.contains("attention.recurrent_layers")) {
+    found.emplace_back(
+        "Ollama expects full attention at a regular interval, whatever layer_types says, so it "
+        "cannot run the model; llama.cpp can");
+  }
+  if (architecture.ollama_lacks_yarn && !spec.ropes.empty() && spec.ropes.front().magnitude != 1) {
     found.emplace_back(
         "Ollama leaves out YaRN's attention_factor for this architecture, so its answers differ; "
         "llama.cpp's do not");

@@ -99,6 +99,7 @@ GgufVocabulary::GgufVocabulary(const text::Tokenizer& tokenizer, int rows,
   }
   list_tokens(rows);
   choose_bos(chat_ids);
+  writes_merges_ = prefers_merges || !pre_tokenizer_.empty();
   if (prefers_merges && pre_tokenizer_.empty()) choose_gemma4_model(chat_ids);
 }
 
@@ -217,7 +218,7 @@ void GgufVocabulary::describe(std::vector<TokenId> end_ids, gguf::Metadata& meta
     metadata.add("tokenizer.ggml.scores", scores_);
     metadata.add("tokenizer.ggml.add_space_prefix", adds_space_);
   }
-  if (model_ != "llama") {
+  if (writes_merges_) {
     const text::Vocabulary& vocabulary = pipeline_.bpe.vocabulary();
     std::vector<std::string> pairs;
     pairs.reserve(merges_.size());

@@ -47,6 +47,8 @@ class GgufVocabulary {
   /// The pre-tokenizer's name. Empty for a SentencePiece tokenizer.
   std::string pre_tokenizer_;
   std::vector<text::Bpe::Merge> merges_;
+  /// Ollama reads the merges of a Gemma 4 whatever `model_` is.
+  bool writes_merges_ = false;
   // These three are indexed by token id.
   std::vector<std::string> tokens_;
   std::vector<std::int32_t> types_;

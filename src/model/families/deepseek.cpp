@@ -85,7 +85,8 @@ extern const Family kDeepseekV3{
     .names = mla_names(),
     .experts = {.peft_targets_by_module_name = true},
     .unused = {"layers.{0}"},
-    .keep_in_fp32 = {MoeSpec::kRouter}};
+    .keep_in_fp32 = {MoeSpec::kRouter},
+    .gguf_architecture = "deepseek2"};
 
 extern const Family kGlm4MoeLite{
     .model_type = "glm4_moe_lite",
@@ -98,6 +99,7 @@ extern const Family kGlm4MoeLite{
     .names = mla_names(),
     .experts = {.peft_targets_by_module_name = true},
     .unused = {"layers.{0}"},
-    .keep_in_fp32 = {MoeSpec::kRouter}};
+    .keep_in_fp32 = {MoeSpec::kRouter},
+    .gguf_architecture = "deepseek2"};
 
 }  // namespace kbit

@@ -4,6 +4,7 @@
 #include "nn/blocks/attention.h"
 #include "nn/blocks/gated_delta_net.h"
 #include "nn/blocks/mamba2.h"
+#include "nn/blocks/mla.h"
 #include "nn/blocks/mlp.h"
 #include "nn/blocks/moe.h"
 #include "nn/blocks/parallel_moe.h"
@@ -27,7 +28,7 @@ GgufRole map_as_one_of(const AnyBlockSpec& block, GgufLayer& layer) {
 }  // namespace
 
 GgufRole map_block_to_gguf(const AnyBlockSpec& block, GgufLayer& layer) {
-  return map_as_one_of<AttentionSpec, GatedDeltaNetSpec, Mamba2Spec, MlpSpec, MoeSpec,
+  return map_as_one_of<AttentionSpec, GatedDeltaNetSpec, Mamba2Spec, MlaSpec, MlpSpec, MoeSpec,
                        ParallelMoeSpec, PerLayerEmbeddingSpec, PerLayerInputSpec, ShortConvSpec>(
       block, layer);
 }

@@ -9,6 +9,7 @@ namespace kbit {
 struct AttentionSpec;
 struct GatedDeltaNetSpec;
 struct Mamba2Spec;
+struct MlaSpec;
 struct MlpSpec;
 struct MoeSpec;
 struct ParallelMoeSpec;
@@ -25,6 +26,7 @@ GgufRole map_block_to_gguf(const AnyBlockSpec& block, GgufLayer& layer);
 GgufRole map_to_gguf(const AttentionSpec& attention, GgufLayer& layer);
 GgufRole map_to_gguf(const GatedDeltaNetSpec& delta_net, GgufLayer& layer);
 GgufRole map_to_gguf(const Mamba2Spec& mamba, GgufLayer& layer);
+GgufRole map_to_gguf(const MlaSpec& mla, GgufLayer& layer);
 GgufRole map_to_gguf(const MlpSpec& mlp, GgufLayer& layer);
 GgufRole map_to_gguf(const MoeSpec& moe, GgufLayer& layer);
 GgufRole map_to_gguf(const ParallelMoeSpec& block, GgufLayer& layer);
