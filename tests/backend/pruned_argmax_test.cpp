@@ -12,15 +12,18 @@ constexpr std::int64_t kHeadRows = 333;
 constexpr std::int64_t kHeadCols = 192;
 
 /// Checks that the greedy choice is the one that the whole head gives, on each instruction set.
-void expect_choice_of_whole_head(const std::vector<float>& weights, const std::vector<float>& x) {
+void expect_choice_of_whole_head(const std::vector<float>& weights, const std::vector<float>& x,
+                                 float softcap = 0) {
   for (const std::string& name : cpu::available_isas()) {
     const test::ScopedVariable isa("KBIT_ISA", name);
     const auto backend = open_device("cpu", 2);
     MemorySource source(
         {reinterpret_cast<const std::byte*>(weights.data()), DType::float32, kHeadRows, kHeadCols});
-    const LmHead head{{backend->pack(
-        {.rows = kHeadRows, .cols = kHeadCols, .compute = Compute::fast, .may_quantize = true},
-        source)}};
+    const LmHead head{
+        {backend->pack(
+            {.rows = kHeadRows, .cols = kHeadCols, .compute = Compute::fast, .may_quantize = true},
+            source)},
+        softcap};
     ASSERT_GT(backend->pruned_bytes(head, 1), 0);
     const Tensor all = backend->upload(x, std::ssize(x) / kHeadCols);
     for (std::int64_t first = 0, count = 1; first + count <= all.rows(); first += count) {
@@ -65,6 +68,14 @@ TEST(PrunedArgmax, AllowsForErrorsThatAllPointAlongTheToken) {
     x[kHeadCols + i] = -x[i];
   }
   expect_choice_of_whole_head(weights, x);
+}
+
+TEST(PrunedArgmax, FindsTheTiesThatASoftcapMakes) {
+  // The logits range from far below the cap, to where many of them round to it.
+  std::vector<float> x = normal_rows(24, 6);
+  for (size_t i = 0; i < x.size(); ++i)
+    x[i] *= std::ldexp(0.01F, static_cast<int>(i / kHeadCols / 2));
+  expect_choice_of_whole_head(normal_rows(kHeadRows, 5), x, 30);
 }
 
 TEST(PrunedArgmax, BreaksTiesAndMeetsInfinityAsTheWholeHeadDoes) {

@@ -4,7 +4,8 @@
 //   x · w ≤ x · c + ‖x without outliers‖₂ · ‖w - c‖₂ + ‖outliers of x‖₁ · max |w - c|
 //
 // Only the panels with a row whose bound reaches the true logit of the coarse argmax are multiplied
-// in full, so the token is always the one that the whole head gives.
+// in full, so the token is always the one that the whole head gives. A softcap keeps the order of
+// the logits, except that its rounding can tie or swap close ones, so those are multiplied too.
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.h"
@@ -41,11 +42,21 @@ TokenNorms norms_of(std::span<const float> x, const QuantizedToken& token) {
   return {static_cast<float>(kMargin * std::sqrt(squares)), static_cast<float>(kMargin * outliers)};
 }
 
+/// A logit below the result cannot reach `logit` once both have passed through the softcap.
+float least_rival(float logit, float softcap) {
+  if (softcap == 0) return logit;
+  // This is many times the error of the kernels' tanh.
+  constexpr double kMargin = 1e-5;
+  const double squeezed = std::tanh(static_cast<double>(logit) / softcap) - kMargin;
+  return squeezed <= -1 ? -HUGE_VALF : static_cast<float>(softcap * std::atanh(squeezed));
+}
+
 class PrunedArgmax {
  public:
-  PrunedArgmax(Machine& machine, const CpuMatrix& head, const Tensor& hidden)
+  PrunedArgmax(Machine& machine, const CpuMatrix& head, float softcap, const Tensor& hidden)
       : machine_(machine),
         head_(head),
+        softcap_(softcap),
         hidden_(hidden),
         tokens_(static_cast<int>(hidden.rows())),
         panel_rows_(machine.kernels.panel_rows),
@@ -72,8 +83,10 @@ class PrunedArgmax {
       multiply_panel(needed[i], tile);
       const std::int64_t first = needed[i] * panel_rows_;
       for (int token = 0; token < tokens_; ++token) {
-        std::copy_n(tile + token * panel_rows_, std::min(panel_rows_, head_.rows() - first),
-                    logits.data<float>(token) + first);
+        machine_.kernels.apply_epilogue({.y = {tile + token * panel_rows_},
+                                         .softcap = softcap_,
+                                         .out = logits.data<float>(token) + first,
+                                         .count = std::min(panel_rows_, head_.rows() - first)});
       }
     });
     return true;
@@ -98,7 +111,8 @@ class PrunedArgmax {
 
     const Scratch<float> tile(hidden_.backend(), tokens_ * panel_rows_);
     multiply_panel(coarse_best / panel_rows_, tile.at());
-    const float to_beat = tile[token * panel_rows_ + coarse_best % panel_rows_];
+    const float to_beat =
+        least_rival(tile[token * panel_rows_ + coarse_best % panel_rows_], softcap_);
     for (std::int64_t row = 0; (row = kernels.find_at_least(logits, row, rows, to_beat)) < rows;) {
       is_needed[row / panel_rows_] = true;
       row = round_up(row + 1, panel_rows_);
@@ -108,6 +122,7 @@ class PrunedArgmax {
 
   Machine& machine_;
   const CpuMatrix& head_;
+  const float softcap_;
   const Tensor& hidden_;
   const int tokens_;
   const std::int64_t panel_rows_;
@@ -119,8 +134,8 @@ class PrunedArgmax {
 std::uint64_t CpuBackend::pruned_bytes(const LmHead& head, std::int64_t requests) const {
   const auto& matrix = on_cpu(*head.weights.matrix);
   const bool can_prune = matrix.packed.layout == Layout::bit_planes && requests > 0 &&
-                         requests <= machine_.kernels.gemv_tokens && head.softcap == 0 &&
-                         !head.weights.bias && !head.weights.gain;
+                         requests <= machine_.kernels.gemv_tokens && !head.weights.bias &&
+                         !head.weights.gain;
   return can_prune ? matrix.rows() * matrix.cols() / 4 : 0;
 }
 
@@ -140,7 +155,7 @@ Tensor CpuBackend::select_tokens(const Tensor& hidden, const LmHead& head,
   // The pointer owns nothing, and so allocates nothing.
   const Tensor bounds = logits(hidden, {{.matrix = {std::shared_ptr<Matrix>(), &coarse}}});
   const auto zone = machine_.zone("pruned argmax");
-  return PrunedArgmax(machine_, matrix, hidden).refine(bounds)
+  return PrunedArgmax(machine_, matrix, head.softcap, hidden).refine(bounds)
              ? sample(bounds, requests)
              : Backend::select_tokens(hidden, head, requests);
 }
