@@ -31,9 +31,8 @@ Decoder::Decoder(DecoderSpec spec, Parameters parameters, std::shared_ptr<Group>
   parameters_.ranks = ranks_.get();
   Backend& backend = norm_.frozen().weight.backend();
   for (const RopeSpec& rope : spec_.ropes) ropes_.push_back(make_rope(backend, rope));
-  for (int i = 0; i < std::ssize(spec_.layers); ++i) {
-    if (layers_.emplace_back(spec_, i, parameters_, *ranks_).writes_state()) last_writer_ = i;
-  }
+  for (int i = 0; i < std::ssize(spec_.layers); ++i)
+    layers_.emplace_back(spec_, i, parameters_, *ranks_);
   shares_kv_ = std::ranges::any_of(spec_.states(), [](const StateSpec& state) {
     return std::holds_alternative<SharedKv>(state);
   });

@@ -80,8 +80,7 @@ class Decoder {
   std::vector<Value> side_values_;
   InputEmbedding embedding_;
   std::vector<Layer> layers_;
-  /// The last layer that writes a state. From there on, only the batch's output rows are computed.
-  int last_writer_ = 0;
+  int last_writer_ = spec_.last_state_writer();
   bool shares_kv_ = false;
   Normalization norm_;
   Linear head_;

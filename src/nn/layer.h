@@ -38,7 +38,6 @@ class Layer {
   /// `output_mode` applies from there.
   Value forward_outputs(const Value& x, const ForwardContext& context, const Mode& mode,
                         const Mode& output_mode) const;
-  bool writes_state() const { return writers_end_ != 0; }
 
  private:
   /// Runs the blocks from index `first` on, and whatever ends the layer.

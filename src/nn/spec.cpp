@@ -1,5 +1,6 @@
 #include "nn/spec.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace kbit {
@@ -43,6 +44,13 @@ int DecoderSpec::first_state(int layer) const {
     for (const AnyBlockSpec& block : layers[earlier].blocks) count += block->has_state() ? 1 : 0;
   }
   return count;
+}
+
+int DecoderSpec::last_state_writer() const {
+  const auto writes = [](const AnyBlockSpec& block) { return block->writes_state(); };
+  int layer = static_cast<int>(layers.size()) - 1;
+  while (layer > 0 && std::ranges::none_of(layers[layer].blocks, writes)) --layer;
+  return layer;
 }
 
 std::int64_t DecoderSpec::side_width() const {

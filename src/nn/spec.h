@@ -115,6 +115,8 @@ struct DecoderSpec {
   std::vector<StateSpec> states() const;
   /// The index in `states` of a layer's first state.
   int first_state(int layer) const;
+  /// The last layer that writes a state. Later ones run only on the tokens whose logits are wanted.
+  int last_state_writer() const;
   /// The size of all side values together, for one token.
   std::int64_t side_width() const;
   /// The decoder that one tensor-parallel rank runs.

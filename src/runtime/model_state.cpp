@@ -93,12 +93,13 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   if (opened.adapter_plan)
     adapter = load_frozen_adapter(*opened.adapter_plan, plan, *backend, *decoder);
   engine = std::make_shared<Engine>(*backend, *decoder, cache, limits);
+  const int last_prefill_layer = plan.spec.last_state_writer();
   for (const ModulePlan& module : plan.modules) {
     const ModuleSpec& spec = module.spec;
     if (spec.kind != ModuleKind::linear) continue;
     const double fraction = spec.active_fraction();
     bytes_by_token_fraction[fraction] += inference_bytes(plan, module, *backend);
-    if (spec.id.name != ModuleName::head)
+    if (spec.id.name != ModuleName::head && spec.id.layer <= last_prefill_layer)
       layer_weights += fraction * static_cast<double>(spec.rows * spec.cols);
   }
 }

@@ -101,7 +101,7 @@ struct Model::State {
   EngineLimits limits{};
   /// The memory budget that the weights and the KV cache leave.
   std::uint64_t spare_bytes = 0;
-  /// The number of active weights per token in the layers' matrices.
+  /// The number of active weights per token in the layers that prefill runs.
   double layer_weights = 0;
   /// The bytes of all matrices, grouped by the fraction of tokens that use them.
   std::map<double, std::uint64_t> bytes_by_token_fraction;

@@ -10,7 +10,8 @@ namespace {
 /// Seconds for a token's forward pass. Its backward pass takes about as long again.
 struct TokenCosts {
   double layers = 0;
-  double head = 0;
+  /// The head, and the layers that only trained tokens pass through.
+  double outputs = 0;
   /// The time for each earlier token of the sequence.
   double attention = 0;
 };
@@ -28,19 +29,24 @@ TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Back
   const bool is_gpu = backend.capabilities().needs_large_batches;
   const double float_rate = is_gpu ? layer_rate / 4 : measure_lora_rate(backend);
 
-  TokenCosts costs{.head = static_cast<double>(head.spec.rows * head.spec.cols) /
-                           measure_matmul_rate(backend, head.format)};
+  TokenCosts costs{.outputs = static_cast<double>(head.spec.rows * head.spec.cols) /
+                              measure_matmul_rate(backend, head.format)};
+  const auto total_for =
+      [&, last = model.spec.last_state_writer()](const ModuleSpec& module) -> double& {
+    return module.id.layer <= last ? costs.layers : costs.outputs;
+  };
   for (const ModulePlan& module : model.modules) {
     if (!is_matrix(module) || &module == &head) continue;
     const auto rows = static_cast<double>(module.spec.rows);
     const auto cols = static_cast<double>(module.spec.cols);
-    costs.layers += module.spec.active_fraction() *
-                    (rows * cols / layer_rate + kElementwiseCost * (rows + cols) / float_rate);
+    total_for(module.spec) +=
+        module.spec.active_fraction() *
+        (rows * cols / layer_rate + kElementwiseCost * (rows + cols) / float_rate);
   }
   for (const AdapterTensor& tensor : adapter.tensors) {
     if (tensor.site.spec.kind != ModuleKind::linear) continue;
     // The backward pass takes two matmuls for a trained matrix, so 1.5 on average per pass.
-    costs.layers +=
+    total_for(tensor.site.spec) +=
         1.5 * tensor.site.spec.active_fraction() * static_cast<double>(tensor.size()) / float_rate;
   }
   for (const LayerSpec& layer : model.spec.layers) {
@@ -59,7 +65,7 @@ double forward_seconds(const Dataset& data, const TokenCosts& costs, double laye
   for (const Example& example : data.examples) {
     const auto length = static_cast<double>(example.ids.size());
     seconds += layer_passes * length * (costs.layers + costs.attention * length / 2) +
-               costs.head * static_cast<double>(example.trained_tokens());
+               costs.outputs * static_cast<double>(example.trained_tokens());
   }
   return seconds;
 }

@@ -1,5 +1,6 @@
 """What `eval`, `tokenize`, `bench` and `doctor` take and give. tests/parity checks the numbers."""
 
+import json
 import math
 import re
 import shutil
@@ -125,6 +126,26 @@ def test_bench_needs_only_a_config(kbit, tiny, tmp_path):
     assert result["memory_bandwidth_share"] > 0
     assert result["dot_rate_share"] > 0
     assert kbit(*bench, "--prompt-tokens", 0).stdout.startswith("decode:")
+
+
+def test_bench_counts_no_prefill_work_in_layers_that_share_a_kv_cache(kbit, tmp_path):
+    def operations_per_token(shared_layers):
+        layer_types = ["sliding_attention", "full_attention"] * (1 + shared_layers // 2)
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 64}
+        config = sizes | {
+            "model_type": "gemma4_text",
+            "global_head_dim": 16,
+            "hidden_size_per_layer_input": 0,
+            "layer_types": layer_types,
+            "num_hidden_layers": len(layer_types),
+            "num_kv_shared_layers": shared_layers,
+        }
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        work = ["--prompt-tokens", 8, "--max-tokens", 0, "--repetitions", 1]
+        result = kbit.json("bench", tmp_path, "--load-format", "dummy", *work)
+        return result["prefill_operations_per_second"] / result["prefill_tokens_per_second"]
+
+    assert operations_per_token(4) == pytest.approx(operations_per_token(0))
 
 
 def test_bench_gives_the_time_by_operation(kbit, tiny):
