@@ -1,6 +1,8 @@
 """Families with recurrent layers: the settings that their shared tiny models leave out, and what
 rounding does to a state that lasts."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -103,6 +105,24 @@ def test_qwen3_5_as_it_is_published(kbit, family, logits_of, tmp_path):
     tensors["lm_head.weight"][END, 0] = 100
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     assert len(kbit.json("run", folder, "Hello", "--max-tokens", 5)["ids"]) <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "path"), [("qwen3.5", "mtp"), ("glm4-moe-lite", "model.layers.2")]
+)
+def test_saving_keeps_the_multi_token_prediction_layers(
+    kbit, family, quantize, train, tmp_path, name, path
+):
+    source = shutil.copytree(family(name).folder, tmp_path / "published")
+    key, weight = f"{path}.eh_proj.weight", torch.randn(64, 128)
+    tensors = load_file(source / "model.safetensors") | {key: weight}
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    quantized = quantize(source)
+    kbit("merge", train(source), "-o", tmp_path / "merged")
+    for folder in (quantized, tmp_path / "merged"):
+        assert torch.equal(load_file(folder / "model.safetensors")[key], weight)
+    config = read_json(quantized / "config.json")["quantization_config"]
+    assert path in config["llm_int8_skip_modules"]
 
 
 DEEP = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 8}

@@ -264,7 +264,7 @@ std::vector<std::string> take_unused_modules(AdapterPlan& plan, const LoadPlan& 
     if (const std::string_view tower = model.family->tower_of(path); !tower.empty()) {
       towers.insert(tower);
       ++in_towers;
-    } else if (!model.family->is_unused(path, model.spec) ||
+    } else if ((!model.family->is_unused(path) && !model.family->is_in_mtp(path, model.spec)) ||
                std::ranges::count(sites, path, &Site::path) > 0) {
       return false;
     }

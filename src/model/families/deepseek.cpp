@@ -84,7 +84,7 @@ extern const Family kDeepseekV3{
     .describe = describe_deepseek_v3,
     .names = mla_names(),
     .experts = {.peft_targets_by_module_name = true},
-    .unused = {"layers.{0}"},
+    .mtp = "model.layers.{0}",
     .keep_in_fp32 = {MoeSpec::kRouter},
     .gguf_architecture = "deepseek2"};
 
@@ -98,7 +98,7 @@ extern const Family kGlm4MoeLite{
     .describe = describe_glm4_moe_lite,
     .names = mla_names(),
     .experts = {.peft_targets_by_module_name = true},
-    .unused = {"layers.{0}"},
+    .mtp = "model.layers.{0}",
     .keep_in_fp32 = {MoeSpec::kRouter},
     .gguf_architecture = "deepseek2"};
 

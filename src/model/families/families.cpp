@@ -97,10 +97,17 @@ std::string_view Family::tower_of(std::string_view tensor) const {
   return found != wrapper->towers.end() ? *found : std::string_view();
 }
 
-bool Family::is_unused(std::string_view tensor, const DecoderSpec& spec) const {
-  return std::ranges::any_of(unused, [&](std::string_view pattern) {
-    return lies_within(tensor, fmt::format(fmt::runtime(pattern), spec.layers.size()));
-  });
+std::string Family::mtp_path(const DecoderSpec& spec) const {
+  return fmt::format(fmt::runtime(mtp), spec.layers.size());
+}
+
+bool Family::is_in_mtp(std::string_view tensor, const DecoderSpec& spec) const {
+  return !mtp.empty() && lies_within(tensor, mtp_path(spec));
+}
+
+bool Family::is_unused(std::string_view tensor) const {
+  return std::ranges::any_of(unused,
+                             [&](std::string_view name) { return lies_within(tensor, name); });
 }
 
 }  // namespace kbit

@@ -46,9 +46,11 @@ struct Family {
   /// Whether the layers' unquantized matrices are stored as [inputs, outputs] (GPT-2's Conv1D).
   bool transposed = false;
   /// Tensors that no module claims are dropped, from checkpoints and adapters, if their path
-  /// contains one of these as whole components. `{0}` stands for the number of layers, so
-  /// "layers.{0}" is a multi-token prediction layer that follows the last one.
+  /// contains one of these as whole components.
   std::vector<std::string_view> unused;
+  /// The path of the multi-token prediction (MTP) layers, if checkpoints may have any. `{0}` stands
+  /// for the number of layers. kbit does not run them, but saving copies them.
+  std::string_view mtp;
   /// The modules that transformers keeps in float32. Like raw tensors, they are never rounded to
   /// the model's dtype. A matrix among them is also multiplied in float32.
   std::vector<ModuleName> keep_in_fp32;
@@ -79,8 +81,12 @@ struct Family {
   std::vector<std::string> aliases_of(const std::string& path) const;
   /// The entry of Wrapper::towers that a tensor belongs to, or else an empty string.
   std::string_view tower_of(std::string_view tensor) const;
+  /// `mtp` for one model.
+  std::string mtp_path(const DecoderSpec& spec) const;
+  /// Whether a tensor belongs to the MTP layers.
+  bool is_in_mtp(std::string_view tensor, const DecoderSpec& spec) const;
   /// Whether `unused` covers a tensor.
-  bool is_unused(std::string_view tensor, const DecoderSpec& spec) const;
+  bool is_unused(std::string_view tensor) const;
 };
 
 /// A multimodal model, of which kbit runs the text model.

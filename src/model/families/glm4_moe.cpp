@@ -29,7 +29,7 @@ extern const Family kGlm4Moe{
                     "max_position_embeddings": 131072})",
     .describe = describe_glm4_moe,
     .experts = {.peft_targets_by_module_name = true},
-    .unused = {"layers.{0}"},
+    .mtp = "model.layers.{0}",
     .keep_in_fp32 = {MoeSpec::kRouter},
     .gguf_architecture = "glm4moe"};
 

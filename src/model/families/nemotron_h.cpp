@@ -128,7 +128,7 @@ extern const Family kNemotronH{
               {MoeSpec::kLatentUp, "model.layers.{0}.mixer.fc2_latent_proj"},
               {ModuleName::final_norm, "model.norm_f"}},
     .path_aliases = {{"model.", "backbone."}},
-    .unused = {"mtp"},
+    .mtp = "mtp",
     .keep_in_fp32 = {MoeSpec::kRouter},
     .refused_targets = {"out_proj"},
     .gguf_architecture = "nemotron_h"};

@@ -77,7 +77,7 @@ extern const Family kQwen35Text{
                     "max_position_embeddings": 32768})",
     .describe = describe_qwen3_5,
     .names = with_delta_net_names({}),
-    .unused = {"mtp"},
+    .mtp = "mtp",
     .gguf_architecture = "qwen35"};
 
 extern const Wrapper kQwen35{.model_type = "qwen3_5",

@@ -59,7 +59,7 @@ extern const Family kQwen35MoeText{
     .describe = describe_qwen3_5_moe,
     .names = with_shared_expert_names({}),
     .experts = {.saves_stacked = true},
-    .unused = {"mtp"},
+    .mtp = "mtp",
     .gguf_architecture = "qwen35moe"};
 
 extern const Wrapper kQwen35Moe{.model_type = "qwen3_5_moe",
@@ -79,7 +79,7 @@ extern const Family kQwen3Next{
         {{GatedDeltaNetSpec::kQkv, "model.layers.{0}.linear_attn.in_proj_qkvz"},
          {GatedDeltaNetSpec::kBeta, "model.layers.{0}.linear_attn.in_proj_ba"}}),
     .experts = {.peft_targets_by_module_name = true},
-    .unused = {"mtp"},
+    .mtp = "mtp",
     .gguf_architecture = "qwen3next"};
 
 }  // namespace kbit

@@ -52,6 +52,18 @@ void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReade
     save_tensor(writer, module.name + ".bias", *reader.bias(module), {module.spec.biases()});
 }
 
+/// Copies in pieces, so that a large tensor is never resident as a whole.
+void copy_tensor(CheckpointWriter& writer, const StoredTensor& tensor) {
+  constexpr size_t kPieceBytes = size_t{16} << 20;
+  writer.begin({tensor.name, tensor.dtype, tensor.shape});
+  for (size_t first = 0; first < tensor.bytes.size(); first += kPieceBytes) {
+    const auto piece =
+        tensor.bytes.subspan(first, std::min(kPieceBytes, tensor.bytes.size() - first));
+    writer.write(piece);
+    tensor.file->release(piece);
+  }
+}
+
 /// The paths of the linear modules that are not quantized. One path stands for a layer's experts if
 /// none of them is.
 std::vector<std::string> unquantized_paths(const LoadPlan& plan) {
@@ -93,6 +105,7 @@ Json quantization_config_of(const LoadPlan& plan) {
     // Releases of transformers differ in whether a tower is inside `model`.
     if (!has_quantized_modules(tensors)) skipped.insert(skipped.end(), {part, "model." + part});
   }
+  if (!plan.mtp.empty()) skipped.push_back(plan.family->mtp_path(plan.spec));
   return to_json(config);
 }
 
@@ -112,9 +125,10 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
     total += plan.saved_bytes(module);
     work += work_of(module);
   }
-  for (const auto& [part, tensors] : plan.towers) {
-    for (const auto& [name, tensor] : tensors)
-      header_room += CheckpointWriter::header_bytes_for(name);
+  const std::vector<const StoredTensor*> copied = plan.copied_tensors();
+  for (const StoredTensor* tensor : copied) {
+    header_room += CheckpointWriter::header_bytes_for(tensor->name);
+    total += tensor->bytes.size();
   }
   // Every shard is padded to the room for its header. Thousands of experts need so much that each
   // shard gets only its part.
@@ -144,13 +158,7 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
     save_module(writer, module, reader, plan.quantization.value_or(Quantization()).quant_storage);
     progress.advance(work_of(module));
   }
-  for (const auto& [part, tensors] : plan.towers) {
-    for (const auto& [name, tensor] : tensors) {
-      writer.begin({name, tensor.dtype, tensor.shape});
-      writer.write(tensor.bytes);
-      tensor.file->release(tensor.bytes);
-    }
-  }
+  for (const StoredTensor* tensor : copied) copy_tensor(writer, *tensor);
   plan.require_unchanged_files();
   return writer.commit();
 }

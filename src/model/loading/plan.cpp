@@ -145,10 +145,14 @@ class Planner {
       if (std::ranges::any_of(kUnusedTensors, ends)) continue;
       if (const std::string_view tower = family.tower_of(name); !tower.empty()) {
         plan_.towers[std::string(tower)][name] = claims_->claim(name);
-      } else if (!family.is_unused(name, plan_.spec)) {
+      } else if (family.is_in_mtp(name, plan_.spec)) {
+        plan_.mtp[name] = claims_->claim(name);
+      } else if (!family.is_unused(name)) {
         unknown.push_back(name);
       }
     }
+    // A copy of quantized layers would be unreadable in a checkpoint of another format.
+    if (has_quantized_modules(plan_.mtp)) plan_.mtp.clear();
     if (unknown.empty()) return;
     throw error("config.json has no use for the checkpoint's tensors {}", first_few(unknown))
         .cure(
@@ -359,12 +363,22 @@ std::uint64_t LoadPlan::saved_bytes(const ModulePlan& module) const {
          shape.biases() * size_of(module.bias_dtype);
 }
 
+std::vector<const StoredTensor*> LoadPlan::copied_tensors() const {
+  std::vector<const StoredTensor*> tensors;
+  for (const auto& tower : towers) {
+    for (const auto& entry : tower.second) tensors.push_back(&entry.second);
+  }
+  for (const auto& entry : mtp) tensors.push_back(&entry.second);
+  return tensors;
+}
+
 void LoadPlan::require_unchanged_files() const {
   std::set<const MappedFile*> files;
   for (const ModulePlan& module : modules) {
     if (module.weight) files.insert(module.weight->file.get());
     if (module.quantized) files.insert(module.quantized->codes.file.get());
   }
+  for (const StoredTensor* tensor : copied_tensors()) files.insert(tensor->file.get());
   files.erase(nullptr);
   for (const MappedFile* file : files) file->require_unchanged();
 }

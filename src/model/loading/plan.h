@@ -101,6 +101,8 @@ struct LoadPlan {
   std::vector<ModulePlan> modules;
   /// The tensors of each of Wrapper::towers.
   std::map<std::string, TensorIndex> towers;
+  /// The tensors under Family::mtp.
+  TensorIndex mtp;
   /// The options that cannot apply, because the checkpoint is already quantized.
   std::vector<std::string> overruled;
   /// Warnings about options and tensors that have no effect.
@@ -125,6 +127,8 @@ struct LoadPlan {
   bool saves_tied() const;
   /// The size of a module in a checkpoint that is saved by this plan.
   std::uint64_t saved_bytes(const ModulePlan& module) const;
+  /// The tensors that saving copies as they are: those of `towers` and `mtp`.
+  std::vector<const StoredTensor*> copied_tensors() const;
   /// Throws if a file of its weights has been written to since the plan was made.
   void require_unchanged_files() const;
 };
