@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from support import families, oracle
 from support.checkpoints import END, read_json
@@ -123,6 +124,13 @@ def test_saving_keeps_the_multi_token_prediction_layers(
         assert torch.equal(load_file(folder / "model.safetensors")[key], weight)
     config = read_json(quantized / "config.json")["quantization_config"]
     assert path in config["llm_int8_skip_modules"]
+
+
+def test_an_untied_head_is_recorded_under_lfm2s_older_key(family, quantize, tmp_path):
+    source = copy_with(family("lfm2").folder, tmp_path / "published", tie_embedding=True)
+    assert read_json(quantize(source) / "config.json")["tie_embedding"] is True
+    untied = quantize(source, "--quantize-head")
+    assert not AutoConfig.from_pretrained(untied).tie_word_embeddings
 
 
 DEEP = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 8}

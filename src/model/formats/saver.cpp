@@ -169,6 +169,8 @@ void save_config(const LoadPlan& plan, const Config& original, const fs::path& f
   json["dtype"] = name_of(plan.dtype.value);
   if (json.contains("torch_dtype")) json["torch_dtype"] = json["dtype"];
   json["tie_word_embeddings"] = plan.saves_tied();
+  // Where this older key is present, transformers lets it overrule the other.
+  if (json.contains("tie_embedding")) json["tie_embedding"] = plan.saves_tied();
   if (Json& text = plan.family->text_config(json); &text != &json) {
     text["tie_word_embeddings"] = plan.saves_tied();
     for (const char* key : {"dtype", "torch_dtype"}) {
