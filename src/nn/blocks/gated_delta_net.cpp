@@ -7,6 +7,7 @@
 
 #include "nn/block.h"
 #include "nn/conv_scan.h"
+#include "nn/head_norm.h"
 
 namespace kbit {
 namespace {
@@ -36,7 +37,7 @@ class GatedDeltaNet final : public Block {
   using Spec = GatedDeltaNetSpec;
 
   GatedDeltaNet(const Spec& spec, const BuildContext& context)
-      : spec_(spec),
+      : is_interleaved_(spec.interleaved),
         norm_(context.norm(Spec::kNorm)),
         qkv_(context.linear({Spec::kQkv})),
         output_gate_(context.linear({Spec::kOutputGate})),
@@ -64,7 +65,7 @@ class GatedDeltaNet final : public Block {
   Value forward(const Value& x, const ForwardContext& context, const Mode& mode) const override {
     Projections in = project(x, mode);
     Value y = conv_scan_(std::move(in.qkv), in.scan_gates, context, mode);
-    y = normalize_heads(y, mode);
+    y = normalize_each_head(head_norm_, y, mode);
     y = ops::gate(mode.tape, y, in.output_gate, Activation::silu);
     return residual_(x, output_(y, mode, {.residual = residual_.fused(x)}), mode);
   }
@@ -80,24 +81,13 @@ class GatedDeltaNet final : public Block {
     const Linear::Steps normalized{.norm = &norm_};
     const Value qkv = qkv_(x, mode, normalized);
     const Value scan_gates = scan_gates_(x, mode, normalized);
-    if (!spec_.interleaved) return {qkv, output_gate_(x, mode, normalized), scan_gates};
+    if (!is_interleaved_) return {qkv, output_gate_(x, mode, normalized), scan_gates};
     return {ops::gather_columns(mode.tape, qkv, qkv_columns_),
             ops::gather_columns(mode.tape, qkv, output_gate_columns_),
             ops::gather_columns(mode.tape, scan_gates, scan_gate_columns_)};
   }
 
-  Value normalize_heads(const Value& y, const Mode& mode) const {
-    // A segment counts tokens, so it must be cut out before the heads become rows.
-    if (!mode.segments.empty() && head_norm_.is_adapted(mode)) {
-      return mode.per_segment([&](const AdapterSegment& segment, const Mode& own) {
-        return normalize_heads(rows_of(y, segment), own);
-      });
-    }
-    const Value heads = ops::reshape(mode.tape, y, spec_.shape.value_dim);
-    return ops::reshape(mode.tape, head_norm_(heads, mode), y.data.cols());
-  }
-
-  Spec spec_;
+  bool is_interleaved_;
   Normalization norm_;
   Linear qkv_;
   Linear output_gate_;

@@ -6,6 +6,7 @@
 
 #include "nn/block.h"
 #include "nn/embedding.h"
+#include "nn/head_norm.h"
 
 namespace kbit {
 namespace {
@@ -36,18 +37,7 @@ class PerLayerEmbedding final : public Block {
   Value project(const Value& x, const Mode& mode) const {
     const float scale = 1 / std::sqrt(static_cast<float>(x.data.cols()));
     const Value projected = ops::scale_add(mode.tape, projection_(x, mode, {}), scale);
-    return normalize_parts(projected, mode);
-  }
-
-  /// Normalizes each layer's part of a row by itself.
-  Value normalize_parts(const Value& x, const Mode& mode) const {
-    if (!mode.segments.empty() && norm_.is_adapted(mode)) {
-      return mode.per_segment([&](const AdapterSegment& segment, const Mode& own) {
-        return normalize_parts(rows_of(x, segment), own);
-      });
-    }
-    return ops::reshape(mode.tape, norm_(ops::reshape(mode.tape, x, spec_.width), mode),
-                        x.data.cols());
+    return normalize_each_head(norm_, projected, mode);
   }
 
   Spec spec_;
