@@ -92,8 +92,7 @@ class TinyEngine {
     options.quant = setup.quant;
     options.compute_dtype = setup.compute;
     options.load_format = "dummy";
-    return make_plan(Architecture(Config(tiny_config(setup.changes), "config.json")), nullptr,
-                     QuantPolicy(options));
+    return make_plan(tiny_architecture(setup.changes), nullptr, QuantPolicy(options));
   }
 
   LoadPlan plan_;

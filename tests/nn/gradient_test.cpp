@@ -29,8 +29,7 @@ LoadPlan plan_for(const Trial& setup) {
   LoadOptions options;
   options.compute_dtype = setup.compute;
   options.load_format = "dummy";
-  return make_plan(Architecture(Config(test::tiny_config(setup.changes), "config.json")), nullptr,
-                   QuantPolicy(options));
+  return make_plan(test::tiny_architecture(setup.changes), nullptr, QuantPolicy(options));
 }
 
 /// A tiny model with an adapter on every module that can take one of that kind.

@@ -20,8 +20,8 @@ LoadPlan shared_kv_plan(const std::string& compute) {
   LoadOptions options;
   options.compute_dtype = compute;
   options.load_format = "dummy";
-  const Config config(test::tiny_config(test::tiny_variants().at("gemma4")), "config.json");
-  return make_plan(Architecture(config), nullptr, QuantPolicy(options));
+  return make_plan(test::tiny_architecture(test::tiny_variants().at("gemma4")), nullptr,
+                   QuantPolicy(options));
 }
 
 /// The hidden states at the `wanted` positions of each of three sequences in one batch.

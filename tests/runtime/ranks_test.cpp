@@ -32,8 +32,7 @@ struct Topology {
     options.load_format = "dummy";
     // Dummy weights are the same only if they are read alike, as they are to be quantized.
     options.quantize_head = options.quantize_sensitive = true;
-    LoadPlan whole = make_plan(Architecture(Config(test::tiny_config(changes), "config.json")),
-                               nullptr, QuantPolicy(options));
+    LoadPlan whole = make_plan(test::tiny_architecture(changes), nullptr, QuantPolicy(options));
     assign_rank(whole, rank % ranks, ranks);
     return whole;
   }

@@ -6,6 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "model/loading/plan.h"
+#include "nn/blocks/attention.h"
 
 namespace kbit::test {
 
@@ -20,6 +22,16 @@ inline Json tiny_config(const std::string& changes = "{}") {
   return config;
 }
 
+/// The architecture of that config, to be loaded with dummy weights.
+inline Architecture tiny_architecture(const std::string& changes) {
+  Architecture architecture(Config(tiny_config(changes), "config.json"));
+  // Gemma 4 does not scale its attention scores, and its trained key norms have small weights
+  // instead. Dummy norms are 1, which would make every softmax nearly a step function.
+  if (architecture.family.model_type == "gemma4_text")
+    architecture.spec.norm.overrides[AttentionSpec::kKeyNorm].weight_offset = -0.8F;
+  return architecture;
+}
+
 /// Changes that make it another family. Between them they use every kind of operation.
 inline const std::map<std::string, std::string>& tiny_variants() {
   static const std::map<std::string, std::string> kVariants{
@@ -32,7 +44,7 @@ inline const std::map<std::string, std::string>& tiny_variants() {
           "query_pre_attn_scalar": 1})"},
       {"gemma4", R"({"model_type": "gemma4_text", "architectures": null, "num_hidden_layers": 4,
           "layer_types": ["sliding_attention", "full_attention", "sliding_attention",
-          "full_attention"], "num_kv_shared_layers": 2, "head_dim": 4, "global_head_dim": 8,
+          "full_attention"], "num_kv_shared_layers": 2, "head_dim": 32, "global_head_dim": 64,
           "attention_k_eq_v": true, "num_global_key_value_heads": 1, "sliding_window": 9,
           "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 100})"},
       {"gpt2", R"({"model_type": "gpt2", "architectures": null, "n_embd": 128, "n_layer": 2,
