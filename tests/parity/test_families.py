@@ -52,9 +52,13 @@ def test_fast_arithmetic_costs_far_less_than_four_bits_do(family, evaluate, name
 @pytest.mark.parametrize("storage", ["nested", "int8"])
 @pytest.mark.parametrize("name", each(NATIVE))
 def test_checkpoints_by_transformers(family, error_against, tmp_path, name, storage):
+    source = family(name).folder
     if storage == "int8" and name in families.LATENT_ATTENTION:
-        pytest.skip("kbit rounds other activations than transformers: see test_mla.py")
-    folder = oracle.save_quantized(family(name).folder, tmp_path / "saved", storage)
+        # transformers rounds each latent, and kbit their weighted sum. With every expert chosen,
+        # that difference cannot send a token to another one. test_mla.py keeps the routing.
+        every = {"num_experts_per_tok": families.SIGMOID_EXPERTS["n_routed_experts"]}
+        source = copy_with(source, tmp_path / "dense", n_group=1, topk_group=1, **every)
+    folder = oracle.save_quantized(source, tmp_path / "saved", storage)
     limit = 0.1 if storage == "int8" and family(name).has_experts else oracle.tolerance(storage)
     assert error_against(oracle.load(folder), folder, *EXACT) <= limit
 
