@@ -18,5 +18,15 @@ TEST(AnswerScoring, FindsCallsInTheModelsSyntax) {
   EXPECT_EQ(score.calls_right, 1);
 }
 
+// GLM-4 writes a call as a name, a line break and the arguments.
+TEST(AnswerScoring, TakesNoNumberedListForACall) {
+  const text::ToolSyntax* glm4 = text::find_tool_syntax("glm4");
+  AnswerScore score;
+  score_answer("Steps:\n1. Boil water.", "Make tea.", glm4, score);
+  EXPECT_EQ(score.needless_calls, 0);
+  score_answer("boil\n{\"litres\": 1}", "Make tea.", glm4, score);
+  EXPECT_EQ(score.needless_calls, 1);
+}
+
 }  // namespace
 }  // namespace kbit::train

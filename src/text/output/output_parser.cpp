@@ -211,7 +211,9 @@ std::vector<ToolCall> find_tool_calls(const ToolSyntax& syntax, std::string_view
       if (piece.kind == OutputPiece::Kind::call) calls.push_back({piece.text});
       if (piece.kind == OutputPiece::Kind::arguments) calls.back().arguments += piece.text;
     }
-    std::erase_if(calls, [](const ToolCall& call) { return !Json::accept(call.arguments); });
+    std::erase_if(calls, [](const ToolCall& call) {
+      return !call.arguments.starts_with('{') || !Json::accept(call.arguments);
+    });
   }
   return calls;
 }

@@ -1,5 +1,5 @@
-// Hermes, Qwen2.5, Qwen3 and Granite 4: <tool_call>\n{"name": "f", "arguments":
-// {...}}\n</tool_call>
+// Hermes, Qwen2.5, Qwen3 and Granite 4:
+// <tool_call>\n{"name": "f", "arguments": {...}}\n</tool_call>
 #include "text/output/tool_syntax.h"
 
 namespace kbit::text {
