@@ -247,6 +247,19 @@ TEST(ToolSyntax, BareValuesAreTypedByTheSchema) {
   EXPECT_THAT(test::error_of([&] { colon.compile(); }), testing::HasSubstr("\"a:b\""));
 }
 
+TEST(ToolSyntax, FindingTypesStopsAfterManyReadsOfALongReference) {
+  const std::string name(80'000, 'x');
+  Json schema = Json::object();
+  schema["$defs"][name]["type"] = "integer";
+  schema["$defs"]["a"]["$ref"] = "#/$defs/" + name;
+  for (int i = 0; i < 200; ++i) schema["properties"][std::to_string(i)]["$ref"] = "#/$defs/a";
+  ToolTypeFinder finder;
+  finder.add("f", schema);
+  const text::ToolTypes types = finder.take();
+  EXPECT_EQ(types.at("f").of("0"), text::json_types::kInteger);
+  EXPECT_EQ(types.at("f").of("199"), text::json_types::kAll);
+}
+
 TEST(ToolSyntax, AStringIsStreamedBeforeItEnds) {
   EXPECT_EQ(ToolRequest(syntax_named("qwen3_coder"), false)
                 .parse("<tool_call>\n<function=f>\n<parameter=a>\n12 m\n</par"),

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/json_numbers.h"
 #include "engine/grammar/schema_keywords.h"
 #include "kbit/error.h"
 
@@ -16,6 +17,8 @@ const Json& list_in(const Json& schema, const char* keyword) {
 
 /// The work of a malformed keyword, whose exception is slow.
 constexpr std::int64_t kFailureWork = 100;
+/// Text counts as work too, since references can make a long one be read many times.
+constexpr std::int64_t kTextBytesPerWork = 8;
 
 }  // namespace
 
@@ -26,7 +29,12 @@ void ToolTypeFinder::add(const std::string& tool, const Json& schema) {
 bool ToolTypeFinder::may_visit(const Json& schema, int depth) {
   constexpr int kMaxDepth = 16;
   work_left_ -= 1 + std::ssize(schema);
-  return schema.is_object() && depth < kMaxDepth && work_left_ > 0;
+  if (!schema.is_object() || depth >= kMaxDepth || work_left_ <= 0) return false;
+  for (const char* keyword : {"type", "$ref"}) {
+    if (const Json* value = keyword_of(schema, keyword))
+      work_left_ -= std::ssize(dump_json(*value)) / kTextBytesPerWork;
+  }
+  return true;
 }
 
 void ToolTypeFinder::add_parameters(const Json& root, const Json& schema, int depth,
@@ -34,8 +42,10 @@ void ToolTypeFinder::add_parameters(const Json& root, const Json& schema, int de
   if (!may_visit(schema, depth)) return;
   if (const Json* named = keyword_of(schema, "properties");
       named != nullptr && named->is_object()) {
-    for (const auto& [name, value] : named->get_ref<const Json::object_t&>())
+    for (const auto& [name, value] : named->get_ref<const Json::object_t&>()) {
+      work_left_ -= std::ssize(name) / kTextBytesPerWork;
       found.named[name] |= possible_types(root, value, 0);
+    }
   }
   if (const Json* others = keyword_of(schema, "additionalProperties"))
     found.others = possible_types(root, *others, 0);
@@ -54,7 +64,6 @@ unsigned ToolTypeFinder::possible_types(const Json& root, const Json& schema, in
   unsigned types = json_types::kAll;
   if (!may_visit(schema, depth)) return types;
   try {
-    if (const Json* type = keyword_of(schema, "type")) work_left_ -= std::ssize(*type);
     types = types_of(schema);
     if (const Json* reference = keyword_of(schema, "$ref"))
       types &= possible_types(root, resolve_reference(root, *reference), depth + 1);
