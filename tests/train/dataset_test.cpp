@@ -75,6 +75,13 @@ TEST_F(Rows, TakeTheColumnsThatAreNamed) {
   EXPECT_THAT(prepare(rows), ElementsAre(HasSubstr("Q<|end|>\n<|user|>assistant\n⟦xyz<|end|>⟧")));
 }
 
+TEST_F(Rows, WithAnImageColumnAreRefusedUnlessARunIsResumed) {
+  const Strings rows{R"({"question": "Q", "answer": "A", "image": "cat.png"})"};
+  EXPECT_THAT(refusal(rows), HasSubstr("is image input"));
+  options.compat = CompatVersion::v2;
+  EXPECT_THAT(prepare(rows), ElementsAre(HasSubstr("⟦A")));
+}
+
 TEST_F(Rows, TrainTheirPromptsOnRequest) {
   const Strings rows{turns({"Q", "A"}), R"({"prompt": "Q:", "completion": "A"})"};
   options.assistant_only_loss = false;

@@ -366,7 +366,7 @@ ParsedRow read_sample(const Json& row, const DataOptions& options) {
   const bool checks_intent = !is_v1 && !options.is_calibration;
   if (checks_intent && is_text && options.dataset_text_field.empty()) require_no_target_column(row);
   // Plain text, and columns that the user chose, may come with a picture that they do not need.
-  if (checks_intent && !is_text && !names_columns(options))
+  if (checks_intent && options.compat >= CompatVersion::v3 && !is_text && !names_columns(options))
     text::require_no_media_members(row, "the column ");
   ParsedRow parsed{.skip_reason = is_v1 ? "" : columns.skip_reason(schema->names)};
   if (!parsed.skip_reason.empty()) return parsed;
