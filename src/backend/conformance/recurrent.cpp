@@ -53,9 +53,9 @@ void check_conv(Checks& checks, int taps, int channels, bool with_bias_and_silu)
   });
   checks.compare("convolution, backward", kFloat32Limit, [&](Backend& backend, Random& random) {
     const ConvParams params = make_params(backend, random);
-    const Tensor x = random_tensor(backend, random, 22, channels);
-    const Tensor dy = random_tensor(backend, random, 22, channels);
-    return joined({backend.causal_conv_backward(x, params, whole_sequences(backend, 20), dy)});
+    const Tensor x = random_tensor(backend, random, 72, channels);
+    const Tensor dy = random_tensor(backend, random, 72, channels);
+    return joined({backend.causal_conv_backward(x, params, whole_sequences(backend, 70), dy)});
   });
 }
 

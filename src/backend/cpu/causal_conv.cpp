@@ -92,30 +92,38 @@ Tensor CpuBackend::causal_conv_backward(const Tensor& x, const ConvParams& param
   const RecurrentState no_state;
   const ConvInputs inputs{x, params, no_state};
   const auto owners = owners_of_rows(sequences, x.rows());
-  Tensor d_sums = dy;
-  if (params.silu) {
-    d_sums = temporary(DType::float32, x.rows(), x.cols());
-    machine_.for_each(x.rows(), x.cols(), [&](std::int64_t row, int) {
-      float* sums = d_sums.data<float>(row);
-      inputs.convolve(kernels, *owners[row], row, false, sums);
-      kernels.epilogue_backward({.y = {sums},
-                                 .activation = Activation::silu,
-                                 .out = dy.data<float>(row),
-                                 .count = x.cols()},
-                                sums, nullptr);
-    });
-  }
-  // The input gradient is the same convolution, backwards in time.
   Tensor dx = temporary(DType::float32, x.rows(), x.cols());
-  machine_.for_each(x.rows(), x.cols(), [&](std::int64_t row, int) {
-    const std::int64_t end = owners[row]->first_row + owners[row]->rows;
-    const float* later[kMaxConvTaps];
-    for (int tap = 0; tap < inputs.taps; ++tap) {
-      const std::int64_t reader = row + inputs.taps - 1 - tap;
-      later[tap] = reader < end ? d_sums.data<float>(reader) : nullptr;
+  // A band of rows goes backwards in time, and keeps the gradients of its last `taps` sums in a
+  // ring.
+  constexpr std::int64_t kBandRows = 64;
+  const int taps = inputs.taps;
+  const std::int64_t step = padded_stride(x.cols());
+  const Scratch<float> rings(*this, machine_.pool.size() * taps * step);
+  machine_.pool.run(divide_up(x.rows(), kBandRows), [&](std::int64_t band, int thread) {
+    const auto d_sums = [&](std::int64_t row) {
+      return params.silu ? rings.at((thread * taps + row % taps) * step) : dy.data<float>(row);
+    };
+    const std::int64_t end = (band + 1) * kBandRows;
+    for (std::int64_t row = std::min(x.rows(), end + taps - 1) - 1; row >= end - kBandRows; --row) {
+      const RecurrentRows& sequence = *owners[row];
+      if (params.silu) {
+        inputs.convolve(kernels, sequence, row, false, d_sums(row));
+        kernels.epilogue_backward({.y = {d_sums(row)},
+                                   .activation = Activation::silu,
+                                   .out = dy.data<float>(row),
+                                   .count = x.cols()},
+                                  d_sums(row), nullptr);
+      }
+      if (row >= end) continue;
+      // The input gradient is the same convolution, over the later rows.
+      const float* later[kMaxConvTaps];
+      for (int tap = 0; tap < taps; ++tap) {
+        const std::int64_t reader = row + taps - 1 - tap;
+        later[tap] = reader < sequence.first_row + sequence.rows ? d_sums(reader) : nullptr;
+      }
+      kernels.convolve({later, taps, params.weight.data<float>(), nullptr, x.cols(), false,
+                        dx.data<float>(row)});
     }
-    kernels.convolve({later, inputs.taps, params.weight.data<float>(), nullptr, x.cols(), false,
-                      dx.data<float>(row)});
   });
   return dx;
 }

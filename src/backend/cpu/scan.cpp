@@ -72,7 +72,8 @@ class HeadScan {
     }
     for (int t = 0; t < count; ++t) {
       const int row = first + t;
-      if (column == 0 && row + kScanChunk < end) reader_.prefetch_row(row + kScanChunk, head_);
+      if (column == 0 && row + kScanChunk < end)
+        for_head_pieces(reader_.qkv(), shape, row + kScanChunk, head_, prefetch);
       step.to = tokens_[t].state + panel;
       step.query = queries_ + t * shape.key_dim;
       step.key = keys_ + t * shape.key_dim;

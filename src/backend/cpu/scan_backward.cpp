@@ -68,12 +68,11 @@ struct ScanTiles {
   Tile q, k, scaled, dq, dk1, dk2, u, d_out, dv, decays, square;
 };
 
-/// Where a head's gradients go. Those of its query and key are yet to be summed over the heads that
-/// share them.
+/// Where a head's gradients go.
 struct ScanGradients {
   const Tensor& d_qkv;
   const Tensor& d_gates;
-  /// [tokens, heads * 2 * key_dim]
+  /// [tokens, heads * 2 * key_dim], if several heads share a query and a key: the terms to sum.
   const Tensor& d_query_key;
 };
 
@@ -94,18 +93,24 @@ class HeadScanBackward {
     const int chunks = divide_up(sequence.rows, kScanChunk);
     std::fill_n(t_.states[0], keys_ * t_.states.step, 0.0F);
     std::fill_n(t_.d_state[0], keys_ * t_.d_state.step, 0.0F);
+    const auto enqueue = [this](const float* data, size_t bytes) { prefetches_.add(data, bytes); };
+    const int end = sequence.first_row + sequence.rows;
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      load(sequence, chunk, 1);
+      load(sequence, chunk);
+      for (int row = first_ + count_; row < std::min(end, first_ + 2 * kScanChunk); ++row)
+        for_head_pieces(reader_.qkv(), shape_, row, head_, enqueue);
       forward();
     }
     for (int chunk = chunks - 1; chunk >= 0; --chunk) {
-      load(sequence, chunk, -1);
+      load(sequence, chunk);
       for (int i = 0; i < count_; ++i) {
         reader_.query(first_ + i, head_, t_.q[i]);
         std::copy_n(dy.data<float>(first_ + i) + head_ * values_, values_, t_.d_out[i]);
-        if (chunk > 0)
-          prefetch(dy.data<float>(first_ + i - kScanChunk) + head_ * values_,
-                   values_ * sizeof(float));
+        for_head_pieces(out.d_qkv, shape_, first_ + i, head_, enqueue);
+      }
+      for (int row = std::max(sequence.first_row, first_ - kScanChunk); row < first_; ++row) {
+        for_head_pieces(reader_.qkv(), shape_, row, head_, enqueue);
+        enqueue(dy.data<float>(row) + head_ * values_, values_ * sizeof(float));
       }
       value_gradients();
       query_key_gradients();
@@ -121,7 +126,8 @@ class HeadScanBackward {
   void gemm(const Strided& a, const Tile& b, const Tile& c, int rows, int cols, int depth,
             Into into) const {
     if (depth == 0) return;
-    kernels_.float_gemm({a, b.plain(), c.data, c.step, rows, cols, depth, 1, into == Into::add});
+    kernels_.float_gemm({a, b.plain(), c.data, c.step, rows, cols, depth, 1, into == Into::add,
+                         nullptr, &prefetches_});
   }
   void transpose(const Tile& x, int rows, int cols, const Tile& out) const {
     kernels_.transpose_floats(x.plain(), rows, cols, out.data, out.step);
@@ -142,8 +148,9 @@ class HeadScanBackward {
     }
   }
 
-  /// Reads a chunk's keys and gates. `direction` says which chunk comes next.
-  void load(const RecurrentRows& sequence, int chunk, int direction) {
+  /// Reads a chunk's keys and gates.
+  void load(const RecurrentRows& sequence, int chunk) {
+    prefetches_ = {};
     first_ = sequence.first_row + chunk * kScanChunk;
     count_ = std::min(kScanChunk, sequence.rows - chunk * kScanChunk);
     state_ = {t_.states[chunk * keys_], t_.states.step};
@@ -152,7 +159,6 @@ class HeadScanBackward {
     overlaps_ = {t_.overlaps[chunk * kScanChunk], t_.overlaps.step};
     // Products of decays keep their precision where differences of γ would lose it.
     for (int i = 0; i < count_; ++i) {
-      reader_.prefetch_row(std::max(0, first_ + i + direction * kScanChunk), head_);
       reader_.key(first_ + i, head_, t_.k[i]);
       gates_[i] = reader_.gate(first_ + i, head_);
       beta_[i] = gates_[i].beta();
@@ -236,9 +242,13 @@ class HeadScanBackward {
           kernels_.dot(t_.q[i], t_.dq[i], keys_) - kernels_.dot(t_.k[i], t_.dk2[i], keys_);
       if (dk1 != nullptr) d_log_decay += kernels_.dot(t_.k[i], dk1, keys_);
       gates_[i].backward(d_log_decay, d_beta_[i], out.d_gates.data<float>(row));
-      float* d_query = out.d_query_key.data<float>(row) + head_ * 2 * keys_;
-      std::copy_n(t_.dq[i], keys_, d_query);
-      kernels_.scale_add(t_.dk2[i], 1, dk1, keys_, d_query + keys_);
+      kernels_.scale_add(t_.dk2[i], 1, dk1, keys_, t_.dk2[i]);
+      if (out.d_query_key) {
+        float* terms = out.d_query_key.data<float>(row) + head_ * 2 * keys_;
+        std::copy_n(t_.dk2[i], keys_, std::copy_n(t_.dq[i], keys_, terms));
+      } else {
+        reader_.query_key_backward(row, head_, t_.dq[i], t_.dk2[i], out.d_qkv);
+      }
       kernels_.scale_add(t_.d_out[i], reader_.skip(head_), t_.dv[i], values_,
                          out.d_qkv.data<float>(row) + shape_.value_column(head_));
     }
@@ -261,6 +271,8 @@ class HeadScanBackward {
   int keys_;
   int values_;
   ScanTiles t_;
+  /// The GEMMs prefetch the chunk's results, and the next chunk's inputs.
+  mutable PrefetchQueue prefetches_;
 
   // The chunk at hand.
   int first_ = 0;
@@ -285,7 +297,10 @@ std::pair<Tensor, Tensor> CpuBackend::scan_backward(const Tensor& qkv, const Ten
   const ScanReader reader(kernels, qkv, gates, params);
   const Tensor d_qkv = temporary(DType::float32, qkv.rows(), qkv.cols());
   const Tensor d_gates = temporary(DType::float32, gates.rows(), gates.cols());
-  const Tensor d_query_key = temporary(DType::float32, qkv.rows(), shape.heads * 2 * shape.key_dim);
+  const int sharing = shape.heads / shape.key_heads;
+  const int pair = 2 * shape.key_dim;
+  const Tensor d_query_key =
+      sharing > 1 ? temporary(DType::float32, qkv.rows(), shape.heads * pair) : Tensor();
 
   const std::span all(sequences.data<RecurrentRows>(), sequences.rows());
   const int chunks = divide_up(std::ranges::max(all, {}, &RecurrentRows::rows).rows, kScanChunk);
@@ -299,21 +314,12 @@ std::pair<Tensor, Tensor> CpuBackend::scan_backward(const Tensor& qkv, const Ten
         .run(all[task / shape.heads], dy, {d_qkv, d_gates, d_query_key});
   });
 
-  const int sharing = shape.heads / shape.key_heads;
-  const int size_of_pair = 2 * shape.key_dim;
-  machine_.for_each(qkv.rows(), d_query_key.cols(), [&](std::int64_t row, int) {
-    const auto finish = [&](const float* d_scaled, std::int64_t column, const RowNorm& norm) {
-      float* dx = d_qkv.data<float>(row) + column;
-      if (params.delta_rule)
-        return kernels.normalize_backward(qkv.data<float>(row) + column, norm, d_scaled, dx);
-      std::copy_n(d_scaled, shape.key_dim, dx);
-    };
+  machine_.for_each(d_query_key.rows(), d_query_key.cols(), [&](std::int64_t row, int) {
     for (int head = 0; head < shape.heads; head += sharing) {
-      float* sum = d_query_key.data<float>(row) + head * size_of_pair;
+      float* sum = d_query_key.data<float>(row) + head * pair;
       for (int other = 1; other < sharing; ++other)
-        kernels.scale_add(sum + other * size_of_pair, 1, sum, size_of_pair, sum);
-      finish(sum, shape.query_column(head), reader.query_norm);
-      finish(sum + shape.key_dim, shape.key_column(head), reader.key_norm);
+        kernels.scale_add(sum + other * pair, 1, sum, pair, sum);
+      reader.query_key_backward(row, head, sum, sum + shape.key_dim, d_qkv);
     }
   });
   return {d_qkv, d_gates};
