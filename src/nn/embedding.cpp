@@ -37,14 +37,13 @@ Value Embedding::base_rows(Tape& tape, const Tensor& indices) const {
   if (file_ == nullptr) return ops::gather_rows(tape, {table_}, indices);
   constexpr std::int64_t kPiece = 4096;
   std::array<std::byte, kPiece * sizeof(float)> stored;
-  std::array<float, kPiece> values;
   const HostMatrix& table = file_->rows;
   const size_t element = size_of(table.dtype);
   Backend& backend = indices.backend();
-  const Tensor rows = backend.temporary(DType::float32, indices.rows(), table.cols);
+  const auto ids = backend.on_host<std::int32_t>(indices);
+  const auto rows = backend.on_host(backend.temporary(DType::float32, indices.rows(), table.cols));
   for (std::int64_t i = 0; i < rows.rows(); ++i) {
-    std::int32_t index = 0;
-    backend.read(indices.slice(i, 1), &index);
+    const std::int32_t index = *ids[i];
     KBIT_CHECK(index >= 0 && index < table.rows);
     for (std::int64_t col = 0; col < table.cols; col += kPiece) {
       const std::int64_t count = std::min(kPiece, table.cols - col);
@@ -54,12 +53,11 @@ Value Embedding::base_rows(Tape& tape, const Tensor& indices) const {
       } else {
         std::ranges::copy(piece, stored.begin());
       }
-      convert(stored.data(), table.dtype, values.data(), DType::float32, count);
-      backend.write(rows.slice(i, 1).columns(col, count), values.data());
+      convert(stored.data(), table.dtype, rows[i] + col, DType::float32, count);
     }
   }
   if (file_->file) file_->file->require_unchanged();
-  return {rows};
+  return {rows.commit()};
 }
 
 Value Embedding::operator()(const Tensor& indices, const Mode& mode) const {
