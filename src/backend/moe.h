@@ -50,8 +50,8 @@ struct Routing {
 
 /// gpt-oss's activation, of a gate g and an up projection u:
 ///
-///   g' = min(g, limit)     u' = clamp(u, -limit, limit)     y = g' * sigmoid(alpha * g') * (u' +
-///   1)
+///   g' = min(g, limit)     u' = clamp(u, -limit, limit)
+///   y = g' * sigmoid(alpha * g') * (u' + 1)
 struct ClampedSwiglu {
   float alpha = 0;
   float limit = 0;

@@ -69,7 +69,7 @@ struct ModuleSpec {
   /// small error could select another expert.
   bool is_router = false;
   /// A tiny linear module whose errors matter much, such as a gate with one row for each head. It
-  /// is quantized only by an explicit quantization config, as transformers would do.
+  /// is quantized only with --quantize-sensitive, which an explicit quantization config implies.
   bool is_sensitive = false;
   /// A buffer in PyTorch's sense: it is stored, but does not count as a parameter.
   bool is_buffer = false;

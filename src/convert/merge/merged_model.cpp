@@ -42,6 +42,8 @@ void enable_biases(const char* key, const Repository& repository, const Updates&
   };
   if (std::ranges::none_of(model.plan.modules, gains_bias)) return;
   model.config = std::move(config);
+  // A wrapper may tie the head outside the text config.
+  spec.head.tied = model.plan.spec.head.tied;
   model.plan.spec = std::move(spec);
   for (ModulePlan& module : model.plan.modules) module.spec.has_bias = has_bias.at(module.spec.id);
 }
