@@ -82,6 +82,19 @@ TEST_F(Rows, WithAnImageColumnAreRefusedUnlessARunIsResumed) {
   EXPECT_THAT(prepare(rows), ElementsAre(HasSubstr("⟦A")));
 }
 
+TEST_F(Rows, WithMediaInAMessageAreRefusedUnlessARunIsResumed) {
+  for (const std::string key : {"images", "audio", "video"}) {
+    const Strings rows{R"({"messages": [{"role": "user", "content": "Q", ")" + key +
+                       R"(": ["cat"]}, {"role": "assistant", "content": "A"}]})"};
+    options.compat = CompatVersion::v3;
+    EXPECT_THAT(refusal(rows), HasSubstr("input, which is not supported"));
+    for (const CompatVersion compat : {CompatVersion::v1, CompatVersion::v2}) {
+      options.compat = compat;
+      EXPECT_EQ(prepare(rows), prepare({turns({"Q", "A"})}));
+    }
+  }
+}
+
 TEST_F(Rows, TrainTheirPromptsOnRequest) {
   const Strings rows{turns({"Q", "A"}), R"({"prompt": "Q:", "completion": "A"})"};
   options.assistant_only_loss = false;

@@ -42,6 +42,12 @@ void require_no_media_members(const Json& object, std::string_view prefix) {
   }
 }
 
+void erase_media_members(Json& object) {
+  for (const std::string_view medium : kMedia) {
+    for (const char* ending : {"", "s"}) object.erase(fmt::format("{}{}", medium, ending));
+  }
+}
+
 bool renders_only_parts(const jinja::Template& parsed, std::string_view source) {
   // Most templates never read a part's text, or test for a string first. They need no trial.
   const auto mentions = [&](std::string_view word) { return source.find(word) != source.npos; };

@@ -12,6 +12,8 @@ namespace kbit::text {
 void require_text_part(const Json& part, std::string_view name);
 /// Throws an Error if a message or a row of data has such input under a key like `images`.
 void require_no_media_members(const Json& object, std::string_view prefix);
+/// Removes the members that `require_no_media_members` looks at.
+void erase_media_members(Json& object);
 
 /// Whether a template prints content only if that is a list of parts, as those of some multimodal
 /// models do. Given a string, they silently render an empty turn.

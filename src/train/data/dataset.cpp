@@ -12,6 +12,7 @@
 #include "base/progress.h"
 #include "base/random.h"
 #include "base/strings.h"
+#include "text/chat/content_parts.h"
 #include "train/data/chat_labels.h"
 #include "train/data/data_scan.h"
 #include "train/data/drop_report.h"
@@ -213,6 +214,10 @@ class RowLabeller {
     if (auto* chat = std::get_if<ChatSample>(&parsed.sample)) {
       if (!format || !chats_) throw error("the file changed while it was read");
       format->rename_roles(*chat);
+      // Before v3, a message's media were ignored, but the chat format refuses them.
+      if (options.compat < CompatVersion::v3) {
+        for (Json& message : chat->messages) text::erase_media_members(message);
+      }
       static_cast<LabelledChat&>(row) = chats_->label(std::move(*chat), options.max_length);
       row.is_chat = true;
     } else {
