@@ -155,7 +155,17 @@ std::vector<SyntaxExample> syntax_examples() {
        "<tool_call>f<arg_key>a</arg_key><arg_value>7</arg_value><arg_key>n</arg_key>"
        "<arg_value>1</arg_value></tool_call><tool_call>fg</tool_call>"},
       {syntax_named("lfm2"), "<|tool_call_start|>[f(a='7', n=1), fg()]<|tool_call_end|>"},
-      {syntax_named("olmo3"), "<function_calls>f(a=\"7\", n=1)\nfg()</function_calls>"}};
+      {syntax_named("olmo3"), "<function_calls>f(a=\"7\", n=1)\nfg()</function_calls>"},
+      {syntax_named("deepseek_v3", "deepseek_r1"),
+       "<think>\nR\n</think>\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n"
+       "```json\n" +
+           json +
+           "\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>fg\n"
+           "```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
+      {syntax_named("deepseek_v31"),
+       "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>" + json +
+           "<｜tool▁call▁end｜><｜tool▁call▁begin｜>fg<｜tool▁sep｜>{}<｜tool▁call▁end｜>"
+           "<｜tool▁calls▁end｜>"}};
 }
 
 TEST(ToolSyntax, EachIsParsedAndEnforced) {
@@ -258,6 +268,48 @@ TEST(ToolSyntax, FindingTypesStopsAfterManyReadsOfALongReference) {
   const text::ToolTypes types = finder.take();
   EXPECT_EQ(types.at("f").of("0"), text::json_types::kInteger);
   EXPECT_EQ(types.at("f").of("199"), text::json_types::kAll);
+}
+
+/// A template that writes calls as DeepSeek-V3.1 does, and has no place for tools.
+text::ChatFormat unfenced_calls_format(const std::string& arguments) {
+  return text::ChatFormat::from_template(
+      "{% for m in messages %}{{ m.role + ':' + m.content }}{% if m.tool_calls is defined %}"
+      "<｜tool▁calls▁begin｜>{% for c in m.tool_calls %}<｜tool▁call▁begin｜>"
+      "{{ c.function.name + '<｜tool▁sep｜>' + " +
+          arguments +
+          " }}<｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>{% endif %};{% endfor %}",
+      text::family_tokenizer_file(false).build(), false);
+}
+
+TEST(ToolSyntax, DeepSeekGetsToolsInTheSystemMessageAndArgumentsInTheTemplatesForm) {
+  for (const char* arguments : {"c.function.arguments", "c.function.arguments | tojson"}) {
+    const text::ChatFormat format = unfenced_calls_format(arguments);
+    const text::OutputSyntax syntax{.tools = text::detect_tool_syntax(format)};
+    ASSERT_NE(syntax.tools, nullptr);
+    EXPECT_EQ(syntax.tools->name, "deepseek_v31");
+    Json chat = Json::parse(R"({"tools": [{"type": "function", "function": {"name": "f"}}],
+        "messages": [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"},
+          {"role": "assistant", "content": null,
+           "tool_calls": [{"function": {"name": "f", "arguments": {"a": "7"}}}]},
+          {"role": "assistant", "content": "A", "tool_calls": []}]})");
+    syntax.adapt(chat);
+    const std::string prompt = format.render(chat).text;
+    EXPECT_THAT(prompt, testing::StartsWith("system:S\n\nYou may call these tools:\n{\"name\":"));
+    EXPECT_THAT(prompt, testing::EndsWith(";assistant:A;"));
+    const std::vector<text::ToolCall> calls = text::find_tool_calls(*syntax.tools, prompt, "f");
+    ASSERT_EQ(calls.size(), 1U);
+    EXPECT_EQ(Json::parse(calls[0].arguments), Json({{"a", "7"}}));
+  }
+}
+
+TEST(ToolSyntax, TheFirstDeepSeekR1TemplatesAreLeftToTheFallback) {
+  for (const char* name : {"DeepSeek-R1", "DeepSeek-R1-Distill"}) {
+    const std::string source = text::family_template(name);
+    if (source.empty()) GTEST_SKIP() << "the chat templates are not present";
+    const auto tokenizer = text::family_tokenizer_file(false).build();
+    EXPECT_EQ(text::detect_tool_syntax(text::ChatFormat::from_template(source, tokenizer, false)),
+              nullptr);
+  }
 }
 
 TEST(ToolSyntax, AStringIsStreamedBeforeItEnds) {

@@ -1,6 +1,8 @@
 """Tool calls and reasoning, in the words of each family."""
 
+import importlib.util
 import json
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -31,6 +33,16 @@ MISTRAL = [
     *("[TOOL_CALLS]", '[{"name": "weather", "arguments": ', *ARGUMENTS),
     '}}, {"name": "clock", "arguments": {"city": "Rome"}}]',
 ]
+DEEPSEEK_V3 = [
+    *("Let me look.", "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>function<｜tool▁sep｜>wea"),
+    *("ther\n```json\n", *ARGUMENTS, "}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function"),
+    '<｜tool▁sep｜>clock\n```json\n{"city": "Rome"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
+]
+DEEPSEEK_V31 = [
+    *("Let me look.", "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>wea", "ther<｜tool▁sep｜>"),
+    *(*ARGUMENTS, "}<｜tool▁call▁end｜><｜tool▁call▁begin｜>clock<｜tool▁sep｜>"),
+    '{"city": "Rome"}<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
+]
 #: A template, what the model says, and the reasoning, content and calls that this is.
 FAMILIES = [
     (None, HERMES, None, "Let me look.", [OSLO, ROME]),
@@ -44,11 +56,19 @@ FAMILIES = [
     ("Llama-3.2", ['{"name": "wea', 'sel"}'], None, '{"name": "weasel"}', []),
     ("Mistral-Nemo-2407", MISTRAL, None, None, [OSLO, ROME]),
     ("GLM-4-9B", ["weather", '\n{"city', *ARGUMENTS[1:3], " }"], None, None, [OSLO]),
+    ("DeepSeek-R1", THOUGHT[1:] + HERMES, "Hm, <tool_call>.", "Let me look.", [OSLO, ROME]),
+    ("DeepSeek-R1-Distill", THOUGHT[1:] + HERMES, "Hm, <tool_call>.", "Let me look.", [OSLO, ROME]),
+    # These are TRL's names for the templates of R1-0528, V3-0324 and V3.1.
+    ("deepseekv3_v2", THOUGHT + DEEPSEEK_V3, "Hm, <tool_call>.", "Let me look.", [OSLO, ROME]),
+    ("deepseekv3_v4", DEEPSEEK_V3, None, "Let me look.", [OSLO, ROME]),
+    ("deepseekv3_v5", DEEPSEEK_V31, None, "Let me look.", [OSLO, ROME]),
 ]
 
 
 def template_of(name):
     paths = list(SHARED_DATA.glob(f"**/chat-templates/{name}.jinja"))
+    if trl := importlib.util.find_spec("trl"):
+        paths += Path(trl.origin).parent.glob(f"chat_templates/{name}.jinja")
     if name and not paths:
         pytest.skip("the chat templates are not present")
     return name and paths[0].read_text()

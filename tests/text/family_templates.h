@@ -28,7 +28,8 @@ inline TinyFile family_tokenizer_file(bool are_special) {
       "<arg_value>", "</arg_value>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]",
       "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|\"|>", "<|channel|>",
       "<|message|>", "<|start|>", "<|constrain|>", "<|eom|>", "<|tool_call_start|>",
-      "<|tool_call_end|>", "<function_calls>", "</function_calls>"};
+      "<|tool_call_end|>", "<function_calls>", "</function_calls>", "<｜tool▁calls▁begin｜>",
+      "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁sep｜>"};
   const Strings turn_markers{
       "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|assistant|>", "<|observation|>", "<|turn>",
       "<turn|>", "<|tool_response>", "<tool_response|>", "<|return|>", "<|call|>", "<|eot|>",

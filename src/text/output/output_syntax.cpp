@@ -15,17 +15,32 @@ namespace kbit::text {
 
 extern const ToolSyntax kHermesCalls, kMistralListCalls, kMistralCalls, kQwen3CoderCalls,
     kGemma4Calls, kHarmonyCalls, kMuseGlimmerCalls, kGlm45Calls, kGlm47Calls, kLfm2Calls,
-    kOlmo3Calls, kLlama3JsonCalls, kGlm4Calls, kFirstGlm4Calls;
+    kOlmo3Calls, kLlama3JsonCalls, kGlm4Calls, kFirstGlm4Calls, kDeepSeekV3Calls, kDeepSeekV31Calls,
+    kDeepSeekV3ObjectCalls, kDeepSeekV31ObjectCalls;
 extern const ReasoningSyntax kHarmonyChannels, kMuseGlimmerChannels, kGemma4Thoughts,
     kMistralThoughts;
 
 namespace {
 
 // Detection tries the syntaxes in this order.
-constexpr std::array kToolSyntaxes{
-    &kHermesCalls,  &kMistralListCalls, &kMistralCalls, &kQwen3CoderCalls, &kGemma4Calls,
-    &kHarmonyCalls, &kMuseGlimmerCalls, &kGlm45Calls,   &kGlm47Calls,      &kLfm2Calls,
-    &kOlmo3Calls,   &kLlama3JsonCalls,  &kGlm4Calls,    &kFirstGlm4Calls};
+constexpr std::array kToolSyntaxes{&kHermesCalls,
+                                   &kMistralListCalls,
+                                   &kMistralCalls,
+                                   &kQwen3CoderCalls,
+                                   &kGemma4Calls,
+                                   &kHarmonyCalls,
+                                   &kMuseGlimmerCalls,
+                                   &kGlm45Calls,
+                                   &kGlm47Calls,
+                                   &kLfm2Calls,
+                                   &kOlmo3Calls,
+                                   &kLlama3JsonCalls,
+                                   &kGlm4Calls,
+                                   &kFirstGlm4Calls,
+                                   &kDeepSeekV3Calls,
+                                   &kDeepSeekV31Calls,
+                                   &kDeepSeekV3ObjectCalls,
+                                   &kDeepSeekV31ObjectCalls};
 constexpr std::array kReasoningSyntaxes{&kHarmonyChannels, &kMuseGlimmerChannels, &kGemma4Thoughts,
                                         &kMistralThoughts, &kThinkTags};
 
