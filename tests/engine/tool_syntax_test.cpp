@@ -270,6 +270,31 @@ TEST(ToolSyntax, FindingTypesStopsAfterManyReadsOfALongReference) {
   EXPECT_EQ(types.at("f").of("199"), text::json_types::kAll);
 }
 
+TEST(ToolSyntax, CompilingStopsAfterManyReadsOfALongReferenceOrName) {
+  const std::string name(400'000, 'x');
+  const auto refusal = [&](const char* keyword, const Json& shared) {
+    Json schema = Json::object();
+    schema["$defs"][name]["type"] = "integer";
+    schema["$defs"]["long"]["$ref"] = "#/$defs/" + name;
+    schema["$defs"]["a"] = shared;
+    for (int i = 0; i < 50; ++i) schema[keyword].push_back({{"$ref", "#/$defs/a"}});
+    Grammar grammar;
+    return test::error_of([&] { add_schema(grammar, schema); });
+  };
+  const auto is_limit = testing::HasSubstr("long names and references");
+  EXPECT_THAT(refusal("anyOf", {{"$ref", "#/$defs/long"}}), is_limit);
+  EXPECT_THAT(refusal("anyOf", {{"type", "object"}, {"required", Json::array_t(50, name)}}),
+              is_limit);
+
+  // Telling the branches of a oneOf apart reads a reference once for each pair.
+  Json schema = Json::object();
+  schema["$defs"][name]["const"] = "a";
+  schema["oneOf"].push_back({{"$ref", "#/$defs/" + name}});
+  for (int i = 0; i < 50; ++i) schema["oneOf"].push_back({{"const", i}});
+  Grammar grammar;
+  EXPECT_THAT(test::error_of([&] { add_schema(grammar, schema); }), is_limit);
+}
+
 /// A template that writes calls as DeepSeek-V3.1 does, and has no place for tools.
 text::ChatFormat unfenced_calls_format(const std::string& arguments) {
   return text::ChatFormat::from_template(

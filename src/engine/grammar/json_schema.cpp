@@ -106,9 +106,13 @@ class SchemaCompiler {
     constexpr size_t kMaxWork = 2'000'000;
     work_ += work;
     if (work_ > kMaxWork)
-      throw error("the schema has too many combinations of anyOf, oneOf and allOf")
+      throw error(
+          "the schema has too many combinations of anyOf, oneOf and allOf, or too many uses "
+          "of long names and references")
           .cure("simplify it");
   }
+
+  void spend_on_text(size_t bytes) { spend(bytes / kTextBytesPerWork); }
 
   Rule rule_for(Schemas schemas, Place place = Place::nested) {
     std::set<const Json*> seen;
@@ -136,8 +140,10 @@ class SchemaCompiler {
       check_keywords(schema);
       if (schema == false) return;
       flat.push_back(&schema);
-      if (const Json* reference = keyword_of(schema, "$ref"))
+      if (const Json* reference = keyword_of(schema, "$ref")) {
+        spend_on_text(reference->get_ref<const std::string&>().size());
         open.push_back(&resolve_reference(root_, *reference));
+      }
       if (const Json* all = keyword_of(schema, "allOf")) {
         for (const Json& part : *all) open.push_back(&part);
       }
@@ -154,7 +160,8 @@ class SchemaCompiler {
   }
 
   void require_exclusive(const Json& branches) {
-    if (exclusive_.insert(&branches).second && !are_exclusive(root_, branches)) {
+    const auto meter = [this](size_t bytes) { spend_on_text(bytes); };
+    if (exclusive_.insert(&branches).second && !are_exclusive(root_, branches, meter)) {
       throw error("the schema keyword 'oneOf' is not enforced for branches that may overlap")
           .cure("use anyOf, or give each branch its own type or required constant");
     }
@@ -163,6 +170,7 @@ class SchemaCompiler {
   void add_value(Rule rule, Place place, const Schemas& schemas) {
     spend(schemas.size());
     unsigned types = json_types::kAll;
+    for (const Json* type : values_of(schemas, "type")) spend(type->is_array() ? type->size() : 0);
     for (const Json* schema : schemas) types &= types_of(*schema);
     EnumConstraint constraint{
         rule, {}, place, types, values_of(schemas, "const"), values_of(schemas, "enum")};
@@ -356,6 +364,7 @@ class SchemaCompiler {
     std::vector<std::string> names;
     std::map<std::string, bool> is_required;
     const auto note = [&](const std::string& name, bool required) {
+      spend_on_text(name.size());
       const auto [entry, is_new] = is_required.try_emplace(name, required);
       if (is_new) names.push_back(name);
       entry->second = entry->second || required;

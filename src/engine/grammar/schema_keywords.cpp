@@ -69,10 +69,13 @@ bool is_annotation(std::string_view keyword, const Json& value) {
 }
 
 /// Follows `$ref`s. It ignores their sibling keywords, which could only narrow the schema.
-const Json& follow_references(const Json& root, const Json& schema) {
+const Json& follow_references(const Json& root, const Json& schema, const TextMeter& meter) {
   const Json* at = &schema;
-  for (int hops = 0; hops < 8 && keyword_of(*at, "$ref") != nullptr; ++hops)
-    at = &resolve_reference(root, at->at("$ref"));
+  for (int hops = 0; hops < 8 && keyword_of(*at, "$ref") != nullptr; ++hops) {
+    const Json& reference = at->at("$ref");
+    if (reference.is_string()) meter(reference.get_ref<const std::string&>().size());
+    at = &resolve_reference(root, reference);
+  }
   return *at;
 }
 
@@ -94,7 +97,8 @@ bool differ_in_type_or_value(const Json& first, const Json& second) {
 }
 
 /// Whether `first` requires a property, and gives it values that `second` does not.
-bool differ_in_a_property(const Json& root, const Json& first, const Json& second) {
+bool differ_in_a_property(const Json& root, const Json& first, const Json& second,
+                          const TextMeter& meter) {
   const Json* required = keyword_of(first, "required");
   const Json* ours = keyword_of(first, "properties");
   const Json* theirs = keyword_of(second, "properties");
@@ -105,9 +109,10 @@ bool differ_in_a_property(const Json& root, const Json& first, const Json& secon
   return std::ranges::any_of(*required, [&](const Json& name) {
     if (!name.is_string()) return false;
     const auto& key = name.get_ref<const std::string&>();
+    meter(key.size());
     return ours->contains(key) && theirs->contains(key) &&
-           differ_in_type_or_value(follow_references(root, ours->at(key)),
-                                   follow_references(root, theirs->at(key)));
+           differ_in_type_or_value(follow_references(root, ours->at(key), meter),
+                                   follow_references(root, theirs->at(key), meter));
   });
 }
 
@@ -224,15 +229,15 @@ std::string_view pattern_of_format(std::string_view format) {
       .cure("use a pattern, or one of {}", fmt::join(names, ", "));
 }
 
-bool are_exclusive(const Json& root, const Json& branches) {
+bool are_exclusive(const Json& root, const Json& branches, const TextMeter& meter) {
   constexpr size_t kMaxBranches = 256;
   if (branches.size() > kMaxBranches) return false;
   for (size_t i = 0; i < branches.size(); ++i) {
     for (size_t j = 0; j < i; ++j) {
-      const Json& one = follow_references(root, branches[i]);
-      const Json& other = follow_references(root, branches[j]);
-      if (!differ_in_type_or_value(one, other) && !differ_in_a_property(root, one, other) &&
-          !differ_in_a_property(root, other, one)) {
+      const Json& one = follow_references(root, branches[i], meter);
+      const Json& other = follow_references(root, branches[j], meter);
+      if (!differ_in_type_or_value(one, other) && !differ_in_a_property(root, one, other, meter) &&
+          !differ_in_a_property(root, other, one, meter)) {
         return false;
       }
     }

@@ -1,6 +1,8 @@
 // What the keywords of one JSON Schema mean, apart from the grammar that enforces them.
 #pragma once
 
+#include <cstddef>
+#include <functional>
 #include <string_view>
 
 #include "base/json.h"
@@ -9,6 +11,11 @@
 namespace kbit::grammar {
 
 namespace json_types = text::json_types;
+
+/// Text counts toward a limit on work, since references can make a long one be read many times.
+inline constexpr int kTextBytesPerWork = 8;
+/// Is told the length of each reference or name before it is read, and may throw.
+using TextMeter = std::function<void(size_t bytes)>;
 
 /// The keyword's value, or null if `schema` lacks it.
 const Json* keyword_of(const Json& schema, const char* name);
@@ -26,6 +33,6 @@ const Json& resolve_reference(const Json& root, const Json& reference);
 /// A regular expression for strings that have this `format`.
 std::string_view pattern_of_format(std::string_view format);
 /// Whether it is evident that no value satisfies two of the `branches`.
-bool are_exclusive(const Json& root, const Json& branches);
+bool are_exclusive(const Json& root, const Json& branches, const TextMeter& meter);
 
 }  // namespace kbit::grammar

@@ -17,8 +17,6 @@ const Json& list_in(const Json& schema, const char* keyword) {
 
 /// The work of a malformed keyword, whose exception is slow.
 constexpr std::int64_t kFailureWork = 100;
-/// Text counts as work too, since references can make a long one be read many times.
-constexpr std::int64_t kTextBytesPerWork = 8;
 
 }  // namespace
 
