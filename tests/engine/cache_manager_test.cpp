@@ -298,8 +298,9 @@ class MockServer {
       start = std::next(sequences_.rbegin(), back)->tokens;
       start.resize(std::min<size_t>(start.size(), below(220)));
     }
+    const int added = 1 + below(60);
     Sequence& sequence =
-        sequences_.emplace_back(Sequence{.tokens = extended(start, 1 + below(60), below(1000)),
+        sequences_.emplace_back(Sequence{.tokens = extended(start, added, below(1000)),
                                          .uses_prefix_cache = below(10) != 0,
                                          .adapter = below(8) == 0 ? 1U : 0U});
     sequence.prompt_length = sequence.length();
@@ -399,7 +400,7 @@ TEST(CacheManager, EverySequenceSeesItsOwnHistoryUnderPressure) {
   for (const std::vector<int>& windows : {std::vector{0}, {64}, {1}, {33, 0}, {9, 0, 130}}) {
     int cached = 0;
     std::int64_t preemptions = 0;
-    for (std::uint64_t seed = 0; seed < 20; ++seed) {
+    for (std::uint64_t seed = 0; seed < 60; ++seed) {
       const auto [hits, preempted] = MockServer(windows, seed).run();
       ASSERT_FALSE(HasFailure()) << "seed " << seed << ", window " << windows[0];
       cached += hits;

@@ -72,12 +72,18 @@ TEST_F(GpuEngine, ServesABatchAsTheReferenceDoesAndReplaysItsSteps) {
 }
 
 TEST_F(GpuEngine, ReplaysOneGraphWhileASequenceCrossesKvBlocks) {
-  for (const char* name : {"llama", "gemma4", "mixtral"}) {
+  // Gemma 4 looks up its per-layer embeddings on the host, between two graphs.
+  const std::map<std::string, int> graphs_in_a_step{{"llama", 1},       {"mixtral", 1},
+                                                    {"qwen3_5", 1},     {"granitemoehybrid", 1},
+                                                    {"deepseek_v3", 1}, {"gemma4", 2}};
+  for (const auto& [name, graphs] : graphs_in_a_step) {
     test::TinyEngine engine({.changes = test::tiny_variants().at(name), .device = "cuda"});
     engine->submit({.prompt = test::random_prompt(28, 1), .max_tokens = 10});
     engine.drain();
     // The first token is the prompt's, and the second shows the step for the first time.
-    EXPECT_EQ(static_cast<cuda::CudaBackend&>(engine.backend()).stream().graph_launches(), 8);
+    EXPECT_EQ(static_cast<cuda::CudaBackend&>(engine.backend()).stream().graph_launches(),
+              8 * graphs)
+        << name;
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 
 #include <nlohmann/json.hpp>
 
@@ -25,10 +26,16 @@ inline Json tiny_config(const std::string& changes = "{}") {
 /// The architecture of that config, to be loaded with dummy weights.
 inline Architecture tiny_architecture(const std::string& changes) {
   Architecture architecture(Config(tiny_config(changes), "config.json"));
-  // Gemma 4 does not scale its attention scores, and its trained key norms have small weights
-  // instead. Dummy norms are 1, which would make every softmax nearly a step function.
-  if (architecture.family.model_type == "gemma4_text")
-    architecture.spec.norm.overrides[AttentionSpec::kKeyNorm].weight_offset = -0.8F;
+  // Dummy norm weights are 1. That would make these families magnify any rounding error, bfloat16's
+  // too, far more than Llama does.
+  NormSpec& norm = architecture.spec.norm;
+  const std::string_view type = architecture.family.model_type;
+  // Gemma 4 does not scale its attention scores, so the key norm supplies 1 / sqrt(64).
+  if (type == "gemma4_text") norm.overrides[AttentionSpec::kKeyNorm].weight_offset = -0.875F;
+  // Qwen3.5's norms multiply by 1 + w, which would double every block's input.
+  if (type == "qwen3_5_text") norm.weight_offset = 0;
+  // LFM's convolution block is cubic in its input.
+  if (type == "lfm2") norm.weight_offset = -0.5F;
   return architecture;
 }
 
