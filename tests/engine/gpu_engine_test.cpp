@@ -1,5 +1,7 @@
 // Whole models on a GPU, against the reference.
 #include <cmath>
+#include <map>
+#include <string>
 
 #include "backend/gpu.h"
 #include "engine/tiny_engine.h"

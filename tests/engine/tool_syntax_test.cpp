@@ -281,7 +281,7 @@ TEST(ToolSyntax, CompilingStopsAfterManyReadsOfALongReferenceOrName) {
     Grammar grammar;
     return test::error_of([&] { add_schema(grammar, schema); });
   };
-  const auto is_limit = testing::HasSubstr("long names and references");
+  const auto is_limit = testing::HasSubstr("long names, values and references");
   EXPECT_THAT(refusal("anyOf", {{"$ref", "#/$defs/long"}}), is_limit);
   EXPECT_THAT(refusal("anyOf", {{"type", "object"}, {"required", Json::array_t(50, name)}}),
               is_limit);
@@ -292,6 +292,9 @@ TEST(ToolSyntax, CompilingStopsAfterManyReadsOfALongReferenceOrName) {
   schema["oneOf"].push_back({{"$ref", "#/$defs/" + name}});
   for (int i = 0; i < 50; ++i) schema["oneOf"].push_back({{"const", i}});
   Grammar grammar;
+  EXPECT_THAT(test::error_of([&] { add_schema(grammar, schema); }), is_limit);
+  // The same goes for a value.
+  schema["oneOf"][0] = Json::object({{"const", name}});
   EXPECT_THAT(test::error_of([&] { add_schema(grammar, schema); }), is_limit);
 }
 

@@ -108,7 +108,7 @@ class SchemaCompiler {
     if (work_ > kMaxWork)
       throw error(
           "the schema has too many combinations of anyOf, oneOf and allOf, or too many uses "
-          "of long names and references")
+          "of long names, values and references")
           .cure("simplify it");
   }
 

@@ -86,10 +86,13 @@ Json listed_values(const Json& schema) {
   return all != nullptr && all->is_array() ? *all : Json();
 }
 
-bool differ_in_type_or_value(const Json& first, const Json& second) {
+bool differ_in_type_or_value(const Json& first, const Json& second, const TextMeter& meter) {
   if ((types_of(first) & types_of(second)) == 0) return true;
   const Json ours = comparable(listed_values(first));
   const Json theirs = comparable(listed_values(second));
+  if (ours.is_null() && theirs.is_null()) return false;
+  // Comparing two values takes far less than reading a byte of a reference.
+  meter(dump_json(ours).size() + dump_json(theirs).size() + ours.size() * theirs.size() / 8);
   // Objects may be equal in another order.
   return !ours.is_null() && !theirs.is_null() && std::ranges::none_of(ours, [&](const Json& value) {
     return value.is_structured() || std::find(theirs.begin(), theirs.end(), value) != theirs.end();
@@ -112,7 +115,7 @@ bool differ_in_a_property(const Json& root, const Json& first, const Json& secon
     meter(key.size());
     return ours->contains(key) && theirs->contains(key) &&
            differ_in_type_or_value(follow_references(root, ours->at(key), meter),
-                                   follow_references(root, theirs->at(key), meter));
+                                   follow_references(root, theirs->at(key), meter), meter);
   });
 }
 
@@ -236,7 +239,8 @@ bool are_exclusive(const Json& root, const Json& branches, const TextMeter& mete
     for (size_t j = 0; j < i; ++j) {
       const Json& one = follow_references(root, branches[i], meter);
       const Json& other = follow_references(root, branches[j], meter);
-      if (!differ_in_type_or_value(one, other) && !differ_in_a_property(root, one, other, meter) &&
+      if (!differ_in_type_or_value(one, other, meter) &&
+          !differ_in_a_property(root, one, other, meter) &&
           !differ_in_a_property(root, other, one, meter)) {
         return false;
       }
