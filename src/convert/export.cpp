@@ -1,4 +1,7 @@
 #include <memory>
+#include <ranges>
+
+#include <fmt/ranges.h>
 
 #include "base/clock.h"
 #include "base/log.h"
@@ -135,8 +138,10 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
     weights = std::move(whole);
     layout.describe(context, metadata);
     text.describe(paths.gguf.stem().string(), metadata);
-    for (const auto& [part, tensors] : plan.towers)
-      log::warning("the {} is left out, so the export reads only text", part);
+    if (!plan.towers.empty()) {
+      log::warning("the export reads only text, and leaves out these modules: {}",
+                   fmt::join(std::views::keys(plan.towers), ", "));
+    }
   }
   for (const std::string& warning : layout.warnings(context)) log::warning("{}", warning);
   if (layout.architecture.has_ollama_template) {

@@ -9,6 +9,7 @@
 #include "convert/merge/merge_plan.h"
 #include "convert/merge/merged_model.h"
 #include "convert/merge/merged_reader.h"
+#include "convert/transformers_limits.h"
 #include "formats/output.h"
 #include "model/families/tokenizer_classes.h"
 #include "model/formats/auxiliary_files.h"
@@ -154,6 +155,8 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
                            stored_as(options.requantize ? merge_plan.loaded : merge_plan.base,
                                      dtype, options.requantize),
                            merge_plan.merger.updates());
+
+  if (options.requantize) warn_of_limits_in_transformers(merged.plan);
 
   MergedReader reader(merge_plan.merger, *opened.backend);
   const std::uint64_t bytes =

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "convert/calibration/calibration.h"
+#include "convert/transformers_limits.h"
 #include "formats/output.h"
 #include "kbit/checkpoint.h"
 #include "model/formats/auxiliary_files.h"
@@ -37,24 +38,6 @@ void require_as_asked(const LoadPlan& plan, const OpenedModel& opened) {
   throw error("{} is already quantized to {}, which rules out {}", opened.repository.name(),
               name_of(plan.quantization->storage), fmt::join(plan.overruled, " and "))
       .cure("quantize the model that it was made from");
-}
-
-void warn_of_limits_in_transformers(const LoadPlan& plan) {
-  const auto is_quantized_expert = [](const ModulePlan& module) {
-    return module.spec.id.expert >= 0 && is_quantized(module.format.storage);
-  };
-  if (std::ranges::any_of(plan.modules, is_quantized_expert)) {
-    log::warning(
-        "transformers cannot use quantized experts, so this checkpoint is for kbit alone; with "
-        "--skip-modules 'experts' it opens in both");
-  }
-  if (plan.dtype.value != DType::float32 &&
-      std::ranges::any_of(plan.modules, &ModulePlan::kept_in_fp32)) {
-    log::warning(
-        "transformers loads float32 modules in a {} checkpoint, but runs them only under "
-        "torch.autocast; --skip-modules has no such limit",
-        name_of(plan.dtype.value));
-  }
 }
 
 void require_calibratable(const LoadPlan& plan, const OpenedModel& opened) {

@@ -108,7 +108,8 @@ def huge(tiny, tmp_path):
 
 @both
 def test_a_disk_without_room_is_refused_at_once(kbit, huge, results, command):
-    model = huge(4096)
+    # llama.cpp allows no more layers.
+    model = huge(512)
     edit_json(model[0] / "config.json", intermediate_size=1 << 24)
     assert "free" in kbit.error(command, *model, "-o", results / OUTPUTS[command])
     assert list(results.iterdir()) == []

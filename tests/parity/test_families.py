@@ -240,3 +240,10 @@ def test_real_gpt2(error_against, quantize, figure):
         assert error <= TOLERANCE
     saved = quantize(folder)
     assert error_against(oracle.load(saved), saved, *EXACT) <= TOLERANCE
+
+
+def test_requantizing_warns_that_transformers_cannot_use_the_experts(kbit, family, train, tmp_path):
+    adapter = train(family("gpt-oss").folder)
+    for name, options in {"plain": [], "requantized": ["--requantize"]}.items():
+        log = kbit("merge", adapter, "-o", tmp_path / name, *options).stderr
+        assert ("transformers cannot use quantized experts" in log) == bool(options)

@@ -80,6 +80,7 @@ def test_peft_finds_no_target_or_saved_module_in_a_tower(family, train, error_ag
     options = ["--lora-target-modules", "q_proj", "down_proj", "--lora-modules-to-save", "norm"]
     adapter = train(source, "--quant", "none", *options)
     assert error_against(load_in_peft(oracle.load(source), adapter), adapter, *EXACT) <= TOLERANCE
+    assert "AutoModelForImageTextToText" in (adapter / "README.md").read_text()
 
 
 def test_either_level_may_tie_the_head(family, logits_of, tmp_path):

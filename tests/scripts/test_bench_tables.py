@@ -62,6 +62,8 @@ def test_the_committed_summary_matches_the_committed_tables(root):
 def test_every_table_has_its_place():
     scripts = "".join(file.read_text() for file in ROOT.glob("bench/*.py"))
     names = set(re.findall(r'(?:report\(|race_transformers\(options, )"(\w+)"', scripts))
+    for name in re.findall(r'table_for\("(\w+)"', scripts):
+        names |= {name, f"{name}_random"}
     assert names == set(re.findall(r"<!-- bench:(\w+) -->", (ROOT / PAGE).read_text()))
     for name in names:
         read(ROOT / PAGE, name)

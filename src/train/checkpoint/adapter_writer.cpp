@@ -62,6 +62,7 @@ AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
                              const train::TrainingData& data, const train::Settings& settings)
     : repository_(opened.repository),
       base_(opened.as_base(model)),
+      is_base_multimodal_(model.family->is_wrapped),
       data_record_(data.record),
       chat_template_(data.chat_template),
       generation_config_(generation_config_for(repository_, text, options.eos_token)) {
@@ -107,6 +108,7 @@ void AdapterWriter::finish(const PeftAdapter& adapter, const train::RunState& st
   info.base_model = base_.name;
   info.is_base_searched = base_.method == QuantMethod::search;
   info.is_for_plain_text = base_.is_for_plain_text;
+  info.is_base_multimodal = is_base_multimodal_;
   write_file(folder / "loss.svg", train::loss_plot(state));
   write_file(folder / "README.md", train::signed_card(train::model_card(info, state)));
 }

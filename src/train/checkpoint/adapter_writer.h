@@ -29,6 +29,7 @@ class AdapterWriter {
  private:
   Repository repository_;
   AdapterBase base_;
+  bool is_base_multimodal_;
   train::DataRecord data_record_;
   /// The files of the initial adapter that override the base's.
   std::map<std::string, fs::path> inherited_;

@@ -71,6 +71,12 @@ std::string model_card(const ModelCardInfo& info, const RunState& state) {
         "It was trained on plain text, so give it prompts as they are, without a chat template.\n"
         "`kbit run` does that; a server does at `/v1/completions`.\n\n";
   }
+  if (info.is_base_multimodal) {
+    card +=
+        "For PEFT, load the base with `AutoModelForImageTextToText`, since the adapter has the "
+        "module\n"
+        "names of the whole multimodal model. Only its text model was trained.\n\n";
+  }
   if (info.is_base_searched) {
     card +=
         "Its base was quantized with `--quant-search`. PEFT needs that base as `kbit quantize`\n"

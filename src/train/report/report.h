@@ -29,6 +29,7 @@ struct ModelCardInfo {
   /// The step whose adapter the folder holds.
   std::int64_t step = 0;
   bool is_for_plain_text = false;
+  bool is_base_multimodal = false;
 };
 
 /// Returns the card as Markdown that links to `loss.svg`. It may be published, so it quotes no
