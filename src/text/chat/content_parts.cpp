@@ -36,7 +36,8 @@ void require_no_media_members(const Json& object, std::string_view prefix) {
       const std::string key = fmt::format("{}{}", medium, ending);
       const auto found = object.find(key);
       if (found == object.end()) continue;
-      if (found->is_string() ? *found != "" : found->is_structured() && !found->empty())
+      if (found->is_string() ? !found->get_ref<const std::string&>().empty()
+                             : found->is_structured() && !found->empty())
         throw unsupported_medium(fmt::format("{}{}", prefix, key), medium);
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 
 #include <fmt/core.h>
 
@@ -54,9 +55,9 @@ void OutputFormat::expect_reasoning(const ReasoningSyntax& expected, const Rende
     // The text may only spell what has to be a special token.
     const std::string wanted = spelled(marker);
     std::string end;
-    for (auto id = prompt.ids.rbegin(); id != prompt.ids.rend(); ++id) {
-      const std::string_view spelling = tokenizer.spelling(*id);
-      end.insert(0, tokenizer.is_special(*id)
+    for (const TokenId id : std::views::reverse(prompt.ids)) {
+      const std::string_view spelling = tokenizer.spelling(id);
+      end.insert(0, tokenizer.is_special(id)
                         ? marked_as_special(spelling)
                         : token_bytes(tokenizer.detokenizer_rules(), spelling));
       if (trim(end).empty()) end.clear();
