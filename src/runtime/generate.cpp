@@ -11,6 +11,7 @@
 #include "runtime/model_state.h"
 #include "text/chat/chat_request.h"
 #include "text/output/history.h"
+#include "text/output/message_placement.h"
 #include "text/output/output_parser.h"
 #include "text/output/output_syntax.h"
 
@@ -105,6 +106,7 @@ std::vector<Generation> Model::State::chat(std::span<const Conversation> convers
     Json request = parse_json_as_spelled(conversation.json(), "the conversation");
     const bool has_tools = uses_tools(text::chat_variables(request));
     if (has_tools && syntax.tools == nullptr) syntax.tools = text::detect_tool_syntax(format);
+    text::place_messages(request["messages"], format, syntax, has_tools);
     syntax.adapt(request);
     RenderedChat rendered = format.render(request);
     // Calls stay in the content, with their markers.

@@ -26,7 +26,8 @@ void check_parser(const char* option, const std::string& given,
 void check_parsers(const ServeOptions& options) {
   std::set<std::string_view> names;
   for (const text::ToolSyntax* syntax : text::tool_syntaxes()) names.insert(syntax->name);
-  check_parser("--tool-call-parser", options.tool_call_parser, names);
+  if (text::find_tool_syntax(options.tool_call_parser) == nullptr)
+    check_parser("--tool-call-parser", options.tool_call_parser, names);
   names = {"none"};
   for (const text::ReasoningSyntax* syntax : text::reasoning_syntaxes())
     names.insert(syntax->names.begin(), syntax->names.end());

@@ -134,7 +134,8 @@ def test_tool_choice_is_enforced_on_a_model_that_wants_to_chat(kbit, tmp_path, n
             for call in calls:
                 jsonschema.validate(json.loads(call["arguments"]), CITY)
         message = server.chat(tools=TOOLS, tool_choice="none")["message"]
-        assert (message["content"], message.get("tool_calls")) == ("No thanks", None)
+        marker = "[TOOL_CALLS]" if name == "Mistral-Nemo-2407" else ""
+        assert (message["content"], message.get("tool_calls")) == ("No thanks" + marker, None)
 
 
 #: The shape of GLM-4-0414's template: tools are a variable, and a call is a turn's metadata.
@@ -318,6 +319,38 @@ def test_channels_hold_reasoning_answers_and_calls(kbit, tmp_path, name):
         assert sizes[1] - sizes[0] == len("high") - len("low")
     message = kbit.error("serve", tmp_path / "calls", "--port", 0, "--reasoning-parser", "none")
     assert "writes reasoning in the" in message
+
+
+def prompt_for(server, messages):
+    ids = server.post("/tokenize", messages=messages)["tokens"]
+    return server.post("/detokenize", tokens=ids)["prompt"]
+
+
+def test_system_messages_and_results_are_placed_for_the_template(kbit, tmp_path):
+    write_reciter(tmp_path, ["Yes"], template_of("Qwen3.8"))
+    calls = [{"id": name, "function": {"name": name}} for name in "fg"]
+    messages = [
+        {"role": "system", "content": "One"},
+        {"role": "developer", "content": "Two"},
+        *HI,
+        {"role": "assistant", "tool_calls": calls},
+        *[{"role": "tool", "tool_call_id": name, "content": f"From {name}"} for name in "gf"],
+        {"role": "system", "content": "Three"},
+    ]
+    with serving(kbit, tmp_path, "--tool-call-parser", "qwen3_xml") as server:
+        prompt = prompt_for(server, messages)
+    assert "One\n\nTwo" in prompt
+    assert prompt.index("From f") < prompt.index("From g") < prompt.index("user\nThree")
+
+
+def test_neither_a_stray_result_nor_the_markers_of_a_forbidden_call_vanish(kbit, tmp_path):
+    call = ["<|tool_call>", "call:clock{}", "<tool_call|>"]
+    write_reciter(tmp_path, call, template_of("Gemma-4-E2B"), special_among(call))
+    with serving(kbit, tmp_path) as server:
+        message = server.chat(tools=TOOLS, tool_choice="none")["message"]
+        assert (message["content"], message.get("tool_calls")) == ("".join(call), None)
+        refusal = server.refusal(CHAT, messages=[*HI, {"role": "tool", "content": "noon"}])
+        assert "messages[1] is a tool result that follows no tool_calls" in refusal["message"]
 
 
 def test_an_effort_that_the_template_refuses_is_named(kbit, tmp_path):

@@ -51,7 +51,7 @@ TEST_F(Chats, CloseTheThinkBlockThatAPromptOpens) {
       prepare({turns({"Q", "<table>"}), turns({"Q", "<think>R</think>A"}),
                R"({"messages": [{"role": "user", "content": "Q"},
                            {"role": "assistant", "content": "A", "reasoning": "R"}]})"}),
-      ElementsAre(prompt + "\n</think>\n\n⟦<table><|end|>⟧", prompt + "⟦R\n</think>\n\nA<|end|>⟧",
+      ElementsAre(prompt + "⟦\n</think>\n\n<table><|end|>⟧", prompt + "⟦R\n</think>\n\nA<|end|>⟧",
                   prompt + "⟦R\n</think>\n\nA<|end|>⟧"));
   EXPECT_THAT(data.notices, IsEmpty());
 }
@@ -157,7 +157,7 @@ TEST_F(Chats, WarnOfTemplateFaults) {
   use_template(
       "{% for m in messages if m.role != 'system' %}{{ m.content }}<|user|>\n{% endfor %}");
   EXPECT_THAT(prepare({R"({"system": "S", "question": "Q", "answer": "A"})"}),
-              ElementsAre("Q<|user|>\n⟦A<|user|>⟧\n"));
+              ElementsAre("S\n\nQ<|user|>\n⟦A<|user|>⟧\n"));
   EXPECT_THAT(data.notices, ElementsAre(HasSubstr("leaves out system messages"),
                                         HasSubstr("--eos-token '<|user|>'")));
   use_template("{{ raise_exception('Not today') }}");
@@ -231,17 +231,13 @@ TEST_F(RealTemplates, TrainTheAnswersAfterWhatServingSends) {
     ASSERT_EQ(found.size(), 2U);
     for (size_t k = 0; k < 2; ++k) {
       const auto answer = messages.end() - (k == 0 ? 3 : 1);
-      RenderedChat served = model.chat->render(Json::array_t(messages.begin(), answer));
-      if (served.text.ends_with("<think>\n")) {
-        for (const TokenId id : model.tokenizer->encode("\n</think>\n\n", false)) {
-          served.ids.push_back(id);
-        }
-      }
+      const RenderedChat served = model.chat->render(Json::array_t(messages.begin(), answer));
+      std::string opening = openings.contains(name) ? openings.at(name) : "";
+      if (served.text.ends_with("<think>\n")) opening = "\n</think>\n\n";
       if (date() == before) {
         EXPECT_EQ(found[k].first, served.ids);
       }
-      EXPECT_EQ(found[k].second, (openings.contains(name) ? openings.at(name) : "") +
-                                     (*answer)["content"].get<std::string>());
+      EXPECT_EQ(found[k].second, opening + (*answer)["content"].get<std::string>());
     }
   });
 }

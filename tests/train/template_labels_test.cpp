@@ -100,16 +100,22 @@ TEST_F(FamilyLabels, AreTheAssistantsTokensAndItsEndToken) {
     SCOPED_TRACE(family.name);
     use_family(family.name);
     const auto answer = [&](const char* words) { return replace_all(family.answer, "{}", words); };
+    // The model must close a block that its prompt opens. Gemma's opens one only after results.
+    const std::string closer = family.before.empty() ? family.after : "";
+    const std::string after_result = family.name.starts_with("Gemma") ? family.after : closer;
     for (const bool thinks : {false, true}) {
+      const std::string first = thinks ? closer : "";
       // Nemotron's template has a line break before a call, which its closed think block lacks.
       const std::string lead = !thinks && family.name == "Nemotron-3-Nano" ? "\n" : "";
       EXPECT_THAT(trained(with_tool(plain, thinks)),
-                  ElementsAre(lead + family.call, answer("A1"), answer("A2")));
+                  ElementsAre(first + lead + family.call,
+                              (thinks ? after_result : "") + answer("A1"), first + answer("A2")));
     }
     if (family.after.empty()) continue;
-    EXPECT_THAT(trained(with_tool(reasoned, true)),
-                ElementsAre(family.before + "R1" + family.after + family.call, answer("A1"),
-                            family.before + "R2" + family.after + answer("A2")));
+    EXPECT_THAT(
+        trained(with_tool(reasoned, true)),
+        ElementsAre(family.before + "R1" + family.after + family.call, after_result + answer("A1"),
+                    family.before + "R2" + family.after + answer("A2")));
     EXPECT_THAT(data.notices, testing::Not(Contains(HasSubstr("leaves out"))));
   }
 }
@@ -149,9 +155,58 @@ TEST_F(FamilyLabels, HoldEachOfHarmonysParallelCalls) {
 
 TEST_F(FamilyLabels, CloseAnOpenThinkBlockAsTheTemplateDoesUnlessARunIsResumed) {
   use_family("GLM-4.7");
-  EXPECT_THAT(prepare({turns({"Q", "A"})}), ElementsAre(HasSubstr("<think></think>⟦A")));
+  EXPECT_THAT(prepare({turns({"Q", "A"})}), ElementsAre(HasSubstr("<think>⟦</think>A")));
   options.compat = CompatVersion::v2;
   EXPECT_THAT(prepare({turns({"Q", "A"})}), ElementsAre(HasSubstr("<think>\n</think>\n\n⟦A")));
+}
+
+TEST_F(FamilyLabels, HoldEverySystemMessage) {
+  const std::string row = R"({"prompt": [{"role": "system", "content": "S1"},
+      {"role": "developer", "content": "S2"}, {"role": "user", "content": "Q1"},
+      {"role": "assistant", "content": "A1"}, {"role": "system", "content": "S3"},
+      {"role": "user", "content": "Q2"}], "completion": [{"role": "assistant", "content": "A2"}]})";
+  for (const char* name :
+       {"gpt-oss", "Qwen3.5-0.8B", "Qwen3-VL", "Gemma-4-E2B", "GLM-4.7", "LFM2.5", "Muse-Glimmer",
+        "Ministral-3-Reasoning", "SmolLM3", "DeepSeek-R1"}) {
+    SCOPED_TRACE(name);
+    use_family(name);
+    EXPECT_THAT(prepare({row}),
+                ElementsAre(testing::AllOf(HasSubstr("S1"), HasSubstr("S2"), HasSubstr("S3"))));
+    EXPECT_THAT(trained(row), ElementsAre(HasSubstr("A2")));
+  }
+  use_family("gpt-oss");
+  EXPECT_THAT(prepare({row}), ElementsAre(testing::AllOf(HasSubstr("S1\n\nS2"),
+                                                         HasSubstr("user<|message|>S3\n\nQ2"))));
+  options.compat = CompatVersion::v2;
+  EXPECT_THAT(prepare({row}), ElementsAre(testing::Not(HasSubstr("S2"))));
+}
+
+TEST_F(FamilyLabels, RefuseAResultThatTheTemplateWouldDrop) {
+  use_family("Gemma-4-E2B");
+  const std::string row = with_tool(R"({"role": "assistant", "content": "Calling"},
+      {"role": "tool", "content": "Result"}, {"role": "assistant", "content": "A"})",
+                                    false);
+  prepare({turns({"Q", "A"}), row});
+  ASSERT_EQ(data.train.dropped.size(), 1U);
+  EXPECT_THAT(data.train.dropped[0].reason,
+              HasSubstr("messages[2] is a tool result that follows no"));
+  options.compat = CompatVersion::v2;
+  EXPECT_THAT(prepare({row}), Contains(HasSubstr("<|turn>observation\nResult")));
+}
+
+TEST_F(FamilyLabels, HaveResultsInTheOrderOfTheirCalls) {
+  use_family("Qwen3.5-0.8B");
+  const std::string row = with_tool(R"({"role": "assistant",
+      "tool_calls": [{"id": "1", "name": "f"}, {"id": "2", "name": "g"}]},
+      {"role": "tool", "tool_call_id": "2", "content": "G"},
+      {"role": "tool", "tool_call_id": "1", "content": "F"}, {"role": "assistant", "content": "A"})",
+                                    false);
+  const std::string between = "\n</tool_response>\n<tool_response>\n";
+  EXPECT_THAT(prepare({row}), Contains(HasSubstr("F" + between + "G")));
+  EXPECT_THAT(prepare({replace_all(row, R"(_id": "1")", R"(_id": "3")")}),
+              Contains(HasSubstr("G" + between + "F")));
+  options.compat = CompatVersion::v2;
+  EXPECT_THAT(prepare({row}), Contains(HasSubstr("G" + between + "F")));
 }
 
 }  // namespace

@@ -83,8 +83,8 @@ Group output_parser_group(ServeOptions& o) {
   group.add("enable-auto-tool-choice", flag(o.enable_auto_tool_choice),
             "Let the model decide whether to call a tool");
   group.add("tool-call-parser",
-            one_of("auto|hermes|llama3_json|mistral|qwen3_coder|gemma4|openai|muse_glimmer|glm4|"
-                   "glm45|glm47|lfm2|olmo3|deepseek_v3|deepseek_v31",
+            one_of("auto|hermes|llama3_json|mistral|qwen3_coder|qwen3_xml|gemma4|openai|"
+                   "muse_glimmer|glm4|glm45|glm47|lfm2|olmo3|deepseek_v3|deepseek_v31",
                    o.tool_call_parser, "NAME"),
             "The format of tool calls: {}; auto follows the chat template");
   group.add("reasoning-parser",

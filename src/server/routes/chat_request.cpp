@@ -6,6 +6,7 @@
 #include "engine/grammar/tool_types.h"
 #include "server/routes/messages.h"
 #include "text/output/call_pattern.h"
+#include "text/output/message_placement.h"
 
 namespace kbit::server {
 namespace {
@@ -171,6 +172,8 @@ void prepare_chat(RouteContext& context, Chat chat, GenerationRequest& generatio
                    "model");
   }
   ToolUse use = read_tools(body, chat.shape);
+  // A call that the model writes although none is allowed stays in the content, with its markers.
+  if (!use.listed.empty() && chat.schema == nullptr) generation.format.syntax = model.syntax.tools;
   read_tool_choice(body, chat.shape, use);
   if (!use.callable.empty() && model.syntax.tools == nullptr) {
     throw ApiError(error("kbit does not know how {} writes tool calls", generation.model_name)
@@ -197,9 +200,10 @@ void prepare_chat(RouteContext& context, Chat chat, GenerationRequest& generatio
       !use.listed.empty() || std::ranges::any_of(chat.messages, [](const Json& m) {
         return m.contains("tool_calls") || m["role"] == "tool";
       });
-  RenderedChat prompt =
-      render_prompt(has_tools ? *model.tool_chat : *model.chat,
-                    conversation_of(body, std::move(chat), use.listed, model), *context.memory);
+  const text::ChatFormat& format = has_tools ? *model.tool_chat : *model.chat;
+  text::place_messages(chat.messages, format, model.syntax, !use.listed.empty());
+  RenderedChat prompt = render_prompt(
+      format, conversation_of(body, std::move(chat), use.listed, model), *context.memory);
   if (model.syntax.reasoning != nullptr)
     generation.format.expect_reasoning(*model.syntax.reasoning, prompt, generation.tokenizer());
   generation.prompts.push_back(std::move(prompt.ids));

@@ -81,6 +81,8 @@ std::span<const ReasoningSyntax* const> reasoning_syntaxes() {
 }
 
 const ToolSyntax* find_tool_syntax(std::string_view name) {
+  // vLLM has two parsers for this syntax.
+  if (name == "qwen3_xml") return &kQwen3CoderCalls;
   return first_syntax(kToolSyntaxes, [&](const ToolSyntax& syntax) { return syntax.name == name; });
 }
 

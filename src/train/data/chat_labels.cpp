@@ -8,6 +8,7 @@
 #include "base/strings.h"
 #include "base/utf8.h"
 #include "text/output/call_pattern.h"
+#include "text/output/message_placement.h"
 #include "train/data/messages.h"
 
 namespace kbit::train {
@@ -61,7 +62,7 @@ SplitReasoning split_reasoning(const Json& message) {
 
 ChatLabeller::ChatLabeller(text::ChatFormat format, const text::Tokenizer& tokenizer,
                            const EndTokens& ends, CompatVersion compat)
-    : format_(std::move(format)), tokenizer_(tokenizer), ends_(ends) {
+    : format_(std::move(format)), tokenizer_(tokenizer), ends_(ends), compat_(compat) {
   if (compat < CompatVersion::v3) return;
   syntax_ = {text::detect_reasoning_syntax(format_), text::detect_tool_syntax(format_)};
   if (syntax_.reasoning == nullptr) return;
@@ -82,12 +83,15 @@ void ChatLabeller::normalize(ChatSample& chat) const {
     message = std::move(bare);
     if (!reasoning.empty()) message["reasoning_content"] = reasoning;
   }
-  if (syntax_.tools == nullptr || syntax_.tools->split_answers == nullptr) return;
-  // Splitting moves messages, so a weight marks those of the prompt instead of their index.
-  for (size_t i = 0; i < std::min(chat.prompt_messages, chat.messages.size()); ++i)
-    chat.messages[i]["weight"] = 0;
+  if (compat_ < CompatVersion::v3) return;
+  // Messages are about to move, so a weight marks the prompt's answers instead of their index.
+  for (size_t i = 0; i < std::min(chat.prompt_messages, chat.messages.size()); ++i) {
+    if (chat.messages[i]["role"] == "assistant") chat.messages[i]["weight"] = 0;
+  }
   chat.prompt_messages = 0;
-  syntax_.tools->split_answers(chat.messages);
+  text::place_messages(chat.messages, format_, syntax_, chat.context.contains("tools"));
+  if (syntax_.tools != nullptr && syntax_.tools->split_answers != nullptr)
+    syntax_.tools->split_answers(chat.messages);
 }
 
 LabelledChat ChatLabeller::label(ChatSample chat, std::int64_t max_length) const {
@@ -117,7 +121,7 @@ LabelledChat ChatLabeller::label(ChatSample chat, std::int64_t max_length) const
         result.lost_reasoning = true;
       }
     }
-    extend(example, answer.lead, false);
+    extend(example, answer.lead, compat_ >= CompatVersion::v3);
     extend(example, answer.trained, true);
     tail = std::move(answer.tail);
     if (std::ssize(prompt.ids) >= max_length) break;

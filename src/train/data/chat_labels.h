@@ -36,7 +36,8 @@ class ChatLabeller {
   LabelledChat label(ChatSample chat, std::int64_t max_length) const;
 
  private:
-  /// The tokens after a prompt. Only `trained` contributes to the loss.
+  /// The tokens after a prompt. `lead` closes an empty reasoning block, and is in the loss from
+  /// CompatVersion::v3 on. `tail` never is.
   struct Reply {
     TokenIds lead;
     TokenIds trained;
@@ -68,6 +69,7 @@ class ChatLabeller {
   text::ChatFormat format_;
   const text::Tokenizer& tokenizer_;
   const EndTokens& ends_;
+  CompatVersion compat_;
   text::OutputSyntax syntax_;
   /// The markers of a reasoning block that a prompt may open.
   const text::ReasoningSyntax* tags_ = &text::kThinkTags;

@@ -169,7 +169,7 @@ class RowLabeller {
               const DataScan& scan, ThreadPool& pool)
       : options_(options), tokenizer_(*model.tokenizer), ends_(ends), pool_(pool) {
     if (!scan.has_chats) return;
-    format = choose_format(scan.needs, model, ends);
+    format = choose_format(scan.needs, model, ends, options.compat);
     chats_.emplace(format_for_version(options.compat, *format), tokenizer_, ends, options.compat);
   }
 

@@ -108,7 +108,7 @@ std::optional<bool> renders_probes(const text::ChatFormat& format, const Json& r
 }
 
 /// Whether the format renders tools, calls and results. If so, this sets the roles of results.
-bool handles_tools(TrainingFormat& chosen, const ChatNeeds& needs) {
+bool handles_tools(TrainingFormat& chosen, const ChatNeeds& needs, CompatVersion compat) {
   const text::ChatFormat& format = chosen.format;
   Json request = Json::parse(R"({
       "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}],
@@ -118,14 +118,13 @@ bool handles_tools(TrainingFormat& chosen, const ChatNeeds& needs) {
         "name": "mark_A", "description": "A tool", "parameters": {"type": "object",
         "properties": {"key": {"type": "string", "description": "A key"}}, "required": []}}}])");
   }
-  if (needs.calls) {
-    request["messages"][1] = Json::parse(R"({"role": "assistant", "content": "", "tool_calls": [
-        {"id": "call12345", "type": "function",
-         "function": {"name": "mark_B", "arguments": {"key": "mark_C"}}}]})");
-  }
+  Json calling = request;
+  calling["messages"][1] = Json::parse(R"({"role": "assistant", "content": "", "tool_calls": [
+      {"id": "call12345", "type": "function",
+       "function": {"name": "mark_B", "arguments": {"key": "mark_C"}}}]})");
+  if (needs.calls) request = calling;
   if (renders_probes(format, request) != true) return false;
-  const auto shows_result = [&](const std::string& role) {
-    Json answered = request;
+  const auto shows_result = [&](Json answered, const std::string& role) {
     answered["messages"].push_back(make_message(role, "mark_D"));
     answered["messages"].back()["tool_call_id"] = "call12345";
     return renders_probes(format, answered) == true;
@@ -133,9 +132,12 @@ bool handles_tools(TrainingFormat& chosen, const ChatNeeds& needs) {
   for (const std::string& role : needs.result_roles) {
     // Clients send "tool", and many templates would print any other role as it is.
     const std::array<std::string, 3> names{"tool", role, "observation"};
-    const auto* known = std::ranges::find_if(names, shows_result);
+    const auto* known = std::ranges::find_if(
+        names, [&](const std::string& name) { return shows_result(request, name); });
     if (known == names.end()) return false;
-    chosen.result_roles[role] = *known;
+    // A template that shows "tool" only after a call does not know the other role, but prints it.
+    const bool is_invented = compat >= CompatVersion::v3 && shows_result(calling, "tool");
+    chosen.result_roles[role] = is_invented ? "tool" : *known;
   }
   return true;
 }
@@ -163,8 +165,8 @@ void TrainingFormat::rename_roles(ChatSample& chat) const {
   }
 }
 
-TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model,
-                             const EndTokens& ends) {
+TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model, const EndTokens& ends,
+                             CompatVersion compat) {
   const bool uses_tools = needs.tools || needs.calls || !needs.result_roles.empty();
   const std::string prelude(uses_tools ? kToolsAsText : "");
   if (!model.chat) {
@@ -180,7 +182,7 @@ TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model,
     chosen.fallback_template = *source;
     chosen.format = model.chat->with_template(*source);
   }
-  if (uses_tools && !handles_tools(chosen, needs)) {
+  if (uses_tools && !handles_tools(chosen, needs, compat)) {
     const std::string own = model.chat->template_source();
     const std::string conversion(model.chat->needs_parts() ? kTextAsParts : "");
     chosen.fallback_template =
@@ -192,7 +194,10 @@ TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model,
   }
   if (needs.system && drops_system_text(chosen.format)) {
     chosen.notices.emplace_back(
-        "the chat template leaves out system messages, in training as in serving");
+        compat < CompatVersion::v3
+            ? "the chat template leaves out system messages, and so does this run"
+            : "the chat template leaves out system messages, so their text joins the user's, in "
+              "training as in serving");
   }
   return chosen;
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "text/chat/chat_format.h"
+#include "train/compat_version.h"
 #include "train/data/sample.h"
 #include "train/data/tokens.h"
 
@@ -35,6 +36,7 @@ struct TrainingFormat {
 
 /// Returns the model's own format if it meets `needs`. Otherwise it returns the model's template
 /// with tools written into the messages, or a plain template if the model has none.
-TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model, const EndTokens& ends);
+TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model, const EndTokens& ends,
+                             CompatVersion compat = kCurrentCompatVersion);
 
 }  // namespace kbit::train

@@ -36,6 +36,7 @@ TEST(JinjaErrors, GiveTheLine) {
       {"{% macro f() %}\n{{ 1 }}\n{% endmacro %}\n{{ f() + 1 }}", "line 4 of the template: '+'"},
       {"\n\n{{ raise_exception('Roles must alternate: ' ~ n) }}",
        "line 3 of the template: Roles must alternate: 7"},
+      {"{{ raise_exception('No.') }}", R"(line 1 of the template: "No.")"},
   });
 }
 

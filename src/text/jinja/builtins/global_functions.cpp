@@ -68,7 +68,11 @@ Value namespace_function(const Value& self, const Arguments& args) {
 }
 
 Value raise_exception_function(const Value& /*self*/, const Arguments& args) {
-  throw error("{}", to_str(args[0]).as_view()).cure("give the template messages that it accepts");
+  std::string cause(to_str(args[0]).as_view());
+  // A whole sentence is quoted, since the cure follows it after a semicolon.
+  if (cause.ends_with('.') || cause.ends_with('!') || cause.ends_with('?'))
+    cause = '"' + cause + '"';
+  throw error("{}", cause).cure("give the template messages that it accepts");
 }
 
 Value range_function(const Value& /*self*/, const Arguments& args) {

@@ -1,0 +1,197 @@
+#include "text/output/message_placement.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "text/output/history.h"
+
+namespace kbit::text {
+namespace {
+
+/// Finds what a format does with a sequence of roles, by rendering a short sample.
+class RoleProbe {
+ public:
+  enum class Outcome { shown, dropped, refused };
+  /// The role of an answer that calls a tool.
+  static constexpr std::string_view kCall = "assistant with a call";
+  using Roles = std::vector<std::string_view>;
+
+  RoleProbe(const ChatFormat& format, const OutputSyntax& syntax, bool has_tools)
+      : format_(format), syntax_(syntax), has_tools_(has_tools) {}
+
+  /// Returns what becomes of the messages that are neither the user's nor the assistant's.
+  Outcome outcome(const Roles& roles) {
+    const auto [entry, is_new] = known_.try_emplace(Json(roles).dump(), Outcome::shown);
+    if (is_new) entry->second = render(roles);
+    return entry->second;
+  }
+
+ private:
+  Outcome render(const Roles& roles) const {
+    Json request = Json::object();
+    if (has_tools_) {
+      request["tools"] = Json::parse(R"([{"type": "function", "function": {"name": "f",
+          "description": "A tool", "parameters": {"type": "object", "required": [],
+          "properties": {"key": {"type": "string", "description": "A key"}}}}}])");
+    }
+    std::vector<std::string> marks;
+    for (const std::string_view role : roles) {
+      Json message{{"role", role}, {"content", "Hi"}};
+      if (role == kCall) {
+        message = Json::parse(R"({"role": "assistant", "content": "", "tool_calls": [{"id":
+            "call12345", "type": "function", "function": {"name": "f", "arguments": {}}}]})");
+      } else if (role != "user" && role != "assistant") {
+        message["content"] = marks.emplace_back("kbit_mark" + std::to_string(marks.size()));
+        if (role != "system") message["tool_call_id"] = "call12345";
+      }
+      request["messages"].push_back(std::move(message));
+    }
+    syntax_.adapt(request);
+    const std::string text = format_.render_sample(request.dump());
+    if (text.empty()) return Outcome::refused;
+    const auto is_shown = [&](const std::string& mark) { return text.find(mark) != text.npos; };
+    return std::ranges::all_of(marks, is_shown) ? Outcome::shown : Outcome::dropped;
+  }
+
+  const ChatFormat& format_;
+  const OutputSyntax& syntax_;
+  bool has_tools_;
+  std::map<std::string, Outcome> known_;
+};
+
+bool is_system_message(const Json& message) {
+  return message["role"] == "system";
+}
+
+/// Any role but the three that every chat has counts as that of a result.
+bool is_result_message(const Json& message) {
+  return !is_system_message(message) && message["role"] != "user" && message["role"] != "assistant";
+}
+
+void require_results_shown(const Json& messages, RoleProbe& probe) {
+  RoleProbe::Roles before{"user"};
+  for (size_t i = 0; i < messages.size(); ++i) {
+    const Json& message = messages[i];
+    if (!is_result_message(message)) {
+      before.resize(1);
+      if (message["role"] != "assistant") continue;
+      const bool awaits = has_list(message, "tool_calls") && !has_list(message, "tool_responses");
+      before.push_back(awaits ? RoleProbe::kCall : std::string_view("assistant"));
+      continue;
+    }
+    const std::string role = string_member(message, "role");
+    RoleProbe::Roles roles = before;
+    roles.emplace_back(role);
+    if (probe.outcome(roles) != RoleProbe::Outcome::dropped) continue;
+    if (probe.outcome({"user", RoleProbe::kCall, role}) == RoleProbe::Outcome::shown) {
+      throw error(
+          "messages[{}] is a tool result that follows no tool_calls, so the chat template "
+          "would drop it",
+          i)
+          .cure("put it after an assistant message with tool_calls, or make it a user message");
+    }
+    throw error("messages[{}] has the role '{}', which the chat template would drop", i, role)
+        .cure("make it a user message, or give another template with --chat-template FILE");
+  }
+}
+
+/// Most templates show no ids, so only its position tells which call a result belongs to. Results
+/// keep their order unless the id of each names exactly one call.
+void sort_results_by_call(Json::array_t& messages) {
+  for (auto answer = messages.begin(); answer != messages.end(); ++answer) {
+    if (!has_list(*answer, "tool_calls")) continue;
+    const Json& calls = answer->at("tool_calls");
+    std::map<std::string, size_t> positions;
+    for (size_t i = 0; i < calls.size(); ++i) {
+      if (calls[i].contains("id")) positions.emplace(calls[i]["id"].dump(), i);
+    }
+    const auto id_of = [](const Json& result) {
+      return result.contains("tool_call_id") ? result["tool_call_id"].dump() : std::string();
+    };
+    const auto has_call = [&](const Json& result) { return positions.contains(id_of(result)); };
+    const auto end = std::find_if_not(answer + 1, messages.end(), is_result_message);
+    if (positions.size() != calls.size() || !std::all_of(answer + 1, end, has_call)) continue;
+    std::multimap<size_t, Json> sorted;
+    for (auto result = answer + 1; result != end; ++result) {
+      const size_t position = positions.at(id_of(*result));
+      sorted.emplace(position, std::move(*result));
+    }
+    auto place = answer;
+    for (auto& [position, result] : sorted) *++place = std::move(result);
+  }
+}
+
+/// Appends `more` as a paragraph. Either content is a string or a list of parts.
+void append_paragraph(Json& content, const Json& more) {
+  if (content.is_string() && more.is_string()) {
+    auto& text = content.get_ref<std::string&>();
+    const auto& added = more.get_ref<const std::string&>();
+    if (!text.empty() && !added.empty()) text += "\n\n";
+    text += added;
+    return;
+  }
+  const auto as_parts = [](const Json& given) {
+    return given.is_array() ? given : Json::array({Json{{"type", "text"}, {"text", given}}});
+  };
+  content = as_parts(content);
+  for (const Json& parts : {as_parts("\n\n"), as_parts(more)})
+    content.insert(content.end(), parts.begin(), parts.end());
+}
+
+void join_leading_system_messages(Json::array_t& messages, RoleProbe& probe) {
+  const auto end = std::ranges::find_if_not(messages, is_system_message);
+  if (end - messages.begin() < 2 ||
+      probe.outcome({"system", "system", "user"}) == RoleProbe::Outcome::shown)
+    return;
+  for (auto later = messages.begin() + 1; later != end; ++later)
+    append_paragraph(messages[0]["content"], later->at("content"));
+  messages.erase(messages.begin() + 1, end);
+}
+
+/// The text joins a neighbouring message of the user's, since many templates need roles to
+/// alternate. A format that refuses even a leading system message says so itself.
+void move_system_text_to_user(Json::array_t& messages, RoleProbe& probe) {
+  bool is_leading = true;
+  bool follows_moved = false;
+  for (Json& message : std::exchange(messages, {})) {
+    is_leading = is_leading && is_system_message(message);
+    const bool moves =
+        is_system_message(message) &&
+        (is_leading ? probe.outcome({"system", "user"}) == RoleProbe::Outcome::dropped
+                    : probe.outcome({"system", "user", "assistant", "system", "user"}) !=
+                          RoleProbe::Outcome::shown);
+    if (moves) message["role"] = "user";
+    if ((moves || follows_moved) && message["role"] == "user" && !messages.empty() &&
+        messages.back()["role"] == "user") {
+      append_paragraph(messages.back()["content"], message["content"]);
+    } else {
+      messages.push_back(std::move(message));
+    }
+    follows_moved = moves;
+  }
+}
+
+}  // namespace
+
+void place_messages(Json& messages, const ChatFormat& format, const OutputSyntax& syntax,
+                    bool has_tools) {
+  for (Json& message : messages) {
+    if (message["role"] == "developer") message["role"] = "system";
+  }
+  RoleProbe probe(format, syntax, has_tools);
+  require_results_shown(messages, probe);
+  auto& list = messages.get_ref<Json::array_t&>();
+  sort_results_by_call(list);
+  join_leading_system_messages(list, probe);
+  move_system_text_to_user(list, probe);
+}
+
+}  // namespace kbit::text
