@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import families, vocabularies
+from support import tiny_configs, vocabularies
 from support.program import ROOT, SHARED_DATA
 
 FUZZER = Path(os.environ.get("KBIT_FUZZER", ""))
@@ -36,8 +36,8 @@ def pickles():
 
 def configs():
     yield from files(STORED, "*/config.json", "*/model.safetensors", "*/*adapter*")
-    small = families.SIZES | {"hidden_size": 64, "intermediate_size": 64}
-    for kind, settings in [*families.NATIVE.values(), *families.RUNNABLE.values()]:
+    small = tiny_configs.SIZES | {"hidden_size": 64, "intermediate_size": 64}
+    for kind, settings in [*tiny_configs.NATIVE.values(), *tiny_configs.RUNNABLE.values()]:
         yield "config.json", small | settings | {"model_type": kind}
     for file in SHARED_DATA.glob("configs/**/*.json"):
         yield "config.json", file.read_bytes()

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from support import families, oracle
+from support import families, oracle, tiny_configs
 from support.checkpoints import write_byte_tokenizer
 from support.program import SHARED_DATA
 
@@ -82,7 +82,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
-    """Gives the random model of one of `families.ALL`. Do not change it."""
+    """Gives the random model of one of `tiny_configs.ALL`. Do not change it."""
     return functools.cache(lambda name: families.make(tmp_path_factory.mktemp(name), name))
 
 
@@ -98,7 +98,7 @@ def gemma_with_vision(tmp_path_factory):
     vision = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     config = AutoConfig.for_model(
         "gemma3",
-        text_config=families.SIZES | families.GEMMA3,
+        text_config=tiny_configs.SIZES | tiny_configs.GEMMA3,
         vision_config=vision | {"num_hidden_layers": 1, "image_size": 32},
         mm_tokens_per_image=4,
     )
@@ -136,17 +136,17 @@ def export(kbit, tmp_path):
 
 @pytest.fixture
 def exportable(request, monkeypatch, tmp_path):
-    """Saves the random model of one of `families.EXPORTABLE`, and gives its folder."""
+    """Saves the random model of one of `tiny_configs.EXPORTABLE`, and gives its folder."""
 
     def make(name):
-        if name in families.RUNNABLE:
-            kind, settings = families.RUNNABLE[name]
+        if name in tiny_configs.RUNNABLE:
+            kind, settings = tiny_configs.RUNNABLE[name]
             return families.save_native(tmp_path / "model", kind, **settings)
         if name == "vision":
             return request.getfixturevalue("gemma_with_vision")
         # llama.cpp tells the two Baichuans apart by their depth.
         layers = {"baichuan2-13b": 40, "baichuan-32-layers": 32}.get(name, 2)
-        monkeypatch.setitem(families.SIZES, "num_hidden_layers", layers)
+        monkeypatch.setitem(tiny_configs.SIZES, "num_hidden_layers", layers)
         return families.make(tmp_path, name).folder
 
     return make

@@ -9,12 +9,12 @@ import torch
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file, save_file
 
-from support import families, oracle
+from support import families, oracle, tiny_configs
 from support.adapters import ALL_LINEAR, KINDS, WEIGHTS, load_in_peft, make_adapter
 from support.checkpoints import edit_json
-from support.families import NATIVE, PLAIN_MIXTURES, QUICK
 from support.oracle import EXACT, STORAGE, TOLERANCE
 from support.serving import COMPLETIONS, message_of, serving, wait_until
+from support.tiny_configs import NATIVE, PLAIN_MIXTURES, QUICK
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -32,7 +32,7 @@ def assert_same_logits(evaluate):
     return check
 
 
-@pytest.mark.parametrize("name", families.each(NATIVE))
+@pytest.mark.parametrize("name", tiny_configs.each(NATIVE))
 def test_every_family(family, assert_same_logits, tmp_path, name):
     model = make_adapter(oracle.load(family(name).folder), tmp_path, **family(name).lora_settings())
     for device in ("cpu", "reference"):

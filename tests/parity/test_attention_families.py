@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support import families, oracle
+from support import families, oracle, tiny_configs
 from support.adapters import WEIGHTS, make_adapter
 from support.checkpoints import edit_json, read_json
 
@@ -81,5 +81,5 @@ def test_dora_on_the_per_layer_embeddings_is_refused(kbit, family, tmp_path):
 
 def test_olmo_3_scales_only_the_rope_of_full_layers(family, logits_of, tmp_path):
     source = family("olmo3").folder
-    old = {"rope_parameters": None, "rope_scaling": families.YARN, "rope_theta": 500000}
+    old = {"rope_parameters": None, "rope_scaling": tiny_configs.YARN, "rope_theta": 500000}
     assert logits_of(families.copy_with(source, tmp_path / "old", **old)) == logits_of(source)

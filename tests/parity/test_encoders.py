@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from support import families, oracle
+from support import oracle, tiny_configs
 from support.checkpoints import read_json, write_rows
 from support.oracle import EXACT, FORMATS, TOLERANCE
 from support.program import SHARED_DATA
@@ -64,7 +64,7 @@ def test_transformers_gives_the_same_logits(
     assert config == read_json(plain / "config.json")
 
 
-@pytest.mark.parametrize("name", families.each(families.ALL))
+@pytest.mark.parametrize("name", tiny_configs.each(tiny_configs.ALL))
 def test_every_family(kbit, family, quantize, evaluate, error_against, options, name):
     source = family(name).folder
     folders = [quantize(source, *chosen) for chosen in options.values()]
@@ -80,7 +80,7 @@ def test_every_family(kbit, family, quantize, evaluate, error_against, options, 
     assert len(plain) >= 8
     for matrix, error in plain.items():
         assert searched[matrix] < 0.9 * error, matrix
-    if name in families.NATIVE and not family(name).has_experts:
+    if name in tiny_configs.NATIVE and not family(name).has_experts:
         assert error_against(oracle.load(folders[-1]), folders[-1], *EXACT) <= TOLERANCE
 
 

@@ -10,10 +10,11 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from support import families, oracle
+from support import families, oracle, tiny_configs
 from support.checkpoints import edit_json, write_byte_tokenizer
-from support.families import ALL, NATIVE, PLAIN_MIXTURES, SWITCH, copy_with, each
+from support.families import copy_with
 from support.oracle import EXACT, FORMATS, INT8_TOLERANCE, STORAGE, TOLERANCE
+from support.tiny_configs import ALL, NATIVE, PLAIN_MIXTURES, SWITCH, each
 
 
 @pytest.mark.parametrize("storage", ["unquantized", "nf4"])
@@ -30,7 +31,7 @@ def test_logits_with_nested_scales(family, error_against, name):
     test_logits(family, error_against, name, "nested")
 
 
-@pytest.mark.parametrize("name", each(name for name in NATIVE if name not in families.QUICK))
+@pytest.mark.parametrize("name", each(name for name in NATIVE if name not in tiny_configs.QUICK))
 def test_a_quantization_config_means_what_it_does_in_transformers(family, error_against, name):
     folder = family(name).folder
     options = ["--quantization-config", oracle.quantization_config("nf4").to_json_string()]
@@ -53,10 +54,10 @@ def test_fast_arithmetic_costs_far_less_than_four_bits_do(family, evaluate, name
 @pytest.mark.parametrize("name", each(NATIVE))
 def test_checkpoints_by_transformers(family, error_against, tmp_path, name, storage):
     source = family(name).folder
-    if storage == "int8" and name in families.LATENT_ATTENTION:
+    if storage == "int8" and name in tiny_configs.LATENT_ATTENTION:
         # transformers rounds each latent, and kbit their weighted sum. With every expert chosen,
         # that difference cannot send a token to another one. test_mla.py keeps the routing.
-        every = {"num_experts_per_tok": families.SIGMOID_EXPERTS["n_routed_experts"]}
+        every = {"num_experts_per_tok": tiny_configs.SIGMOID_EXPERTS["n_routed_experts"]}
         source = copy_with(source, tmp_path / "dense", n_group=1, topk_group=1, **every)
     folder = oracle.save_quantized(source, tmp_path / "saved", storage)
     limit = 0.1 if storage == "int8" and family(name).has_experts else oracle.tolerance(storage)
@@ -76,7 +77,7 @@ def test_checkpoints_by_kbit(kbit, family, logits_of, error_against, tmp_path, n
 
 
 @pytest.mark.parametrize("storage", ["nf4", "nested", "int8"])
-@pytest.mark.parametrize("name", [*families.FUSED, *PLAIN_MIXTURES])
+@pytest.mark.parametrize("name", [*tiny_configs.FUSED, *PLAIN_MIXTURES])
 def test_matrices_are_quantized_whole_and_keep_their_names(family, quantize, name, storage):
     source = load_file(family(name).folder / "model.safetensors")
     saved = load_file(quantize(family(name).folder, *FORMATS[storage]) / "model.safetensors")
@@ -96,7 +97,7 @@ def test_matrices_are_quantized_whole_and_keep_their_names(family, quantize, nam
         assert torch.equal(saved[key], codes), key
 
 
-@pytest.mark.parametrize("name", [*families.REMOTE, *PLAIN_MIXTURES])
+@pytest.mark.parametrize("name", [*tiny_configs.REMOTE, *PLAIN_MIXTURES])
 def test_int8_where_transformers_has_none(family, evaluate, name):
     ours = evaluate(family(name).folder, "--quant", "int8", *EXACT, context=100)
     expected = oracle.logits(family(name).decoded(families.through_int8), ours["input_ids"])
@@ -136,7 +137,7 @@ def test_a_long_rotation_follows_the_whole_length_not_the_chunk(family, evaluate
     ],
 )
 def test_yarn(tmp_path, error_against, scaling):
-    folder = families.save_native(tmp_path, "llama", rope_parameters=families.YARN | scaling)
+    folder = families.save_native(tmp_path, "llama", rope_parameters=tiny_configs.YARN | scaling)
     assert error_against(oracle.load(folder), folder, "--quant", "none", *EXACT) <= TOLERANCE
 
 
@@ -166,13 +167,13 @@ OLD_KEYS = {
         "rope_local_base_freq": 500.0,
         "rope_scaling": {"rope_type": "linear", "factor": 4.0},
     },
-    "qwen2": {"layer_types": None, "rope_parameters": None, "rope_scaling": families.YARN},
+    "qwen2": {"layer_types": None, "rope_parameters": None, "rope_scaling": tiny_configs.YARN},
     "qwen3-moe": {"num_local_experts": None, "num_experts": 6},
     "phi4-mini": {
         "rope_parameters": None,
         "partial_rotary_factor": 0.75,
         "rope_scaling": {"type": "su"}
-        | {key: families.LONG_ROPE[key] for key in ("short_factor", "long_factor")},
+        | {key: tiny_configs.LONG_ROPE[key] for key in ("short_factor", "long_factor")},
     },
 }
 
@@ -200,7 +201,7 @@ def test_gemma_3_beside_a_vision_tower(kbit, error_against, tmp_path):
     vision = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     config = AutoConfig.for_model(
         "gemma3",
-        text_config=families.SIZES | families.GEMMA3,
+        text_config=tiny_configs.SIZES | tiny_configs.GEMMA3,
         vision_config=vision | {"num_hidden_layers": 1, "image_size": 32},
         mm_tokens_per_image=4,
     )

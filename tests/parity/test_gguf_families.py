@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 from safetensors.torch import load_file, save_file
 
-from support import families, vocabularies
+from support import families, tiny_configs, vocabularies
 from support.checkpoints import edit_json, read_json
 from support.gguf_file import File
 from support.program import SHARED_DATA
@@ -167,8 +167,8 @@ def test_small_tensors_stay_unquantized(exportable, export):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_llama_cpp_lacks_is_named(kbit, tmp_path, name, changes, reason):
-    kind, settings = families.RUNNABLE[name]
-    config = families.SIZES | settings | changes | {"model_type": kind}
+    kind, settings = tiny_configs.RUNNABLE[name]
+    config = tiny_configs.SIZES | settings | changes | {"model_type": kind}
     (tmp_path / "model").mkdir()
     # A model is refused before its weights are needed.
     (tmp_path / "model/config.json").write_text(json.dumps(config))
@@ -198,15 +198,15 @@ def test_a_lora_that_llama_cpp_would_skip_is_refused(kbit, exportable, train, tm
 
 
 def test_untruncated_yarn_gets_a_warning_in_gpt_oss(kbit, tmp_path):
-    kind, settings = families.RUNNABLE["gpt-oss"]
-    rope = {"rope_parameters": families.YARN | {"truncate": False}}
+    kind, settings = tiny_configs.RUNNABLE["gpt-oss"]
+    rope = {"rope_parameters": tiny_configs.YARN | {"truncate": False}}
     model = families.save_native(tmp_path / "model", kind, **settings | rope)
     assert "as if truncate were on" in kbit("export", model, "-o", tmp_path / "x.gguf").stderr
 
 
 @pytest.mark.parametrize(("start", "model"), [("{{ bos_token }}", "gemma4"), ("", "llama")])
 def test_gemma4s_tokenizer_model_always_adds_bos(export, tmp_path, start, model):
-    kind, settings = families.RUNNABLE["gemma4-unified"]
+    kind, settings = tiny_configs.RUNNABLE["gemma4-unified"]
     folder = families.save_native(tmp_path / "model", kind, **settings | {"vocab_size": 2100})
     vocabularies.gemma4().save(str(folder / "tokenizer.json"))
     template = start + "{{ messages[0].content }}"

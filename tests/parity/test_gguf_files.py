@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from support import families, oracle, vocabularies
+from support import families, oracle, tiny_configs, vocabularies
 from support.adapters import ALL_LINEAR, KINDS, WEIGHTS, make_adapter
 from support.checkpoints import END, START, TEMPLATE, edit_json
 from support.gguf_file import File
@@ -136,7 +136,7 @@ def test_a_repetition_penalty_spans_the_context(llama, export, tmp_path):
     assert "PARAMETER repeat_last_n 777\n" in file.with_suffix(".Modelfile").read_text()
 
 
-@pytest.mark.parametrize("name", families.NOT_IN_OLLAMA)
+@pytest.mark.parametrize("name", tiny_configs.NOT_IN_OLLAMA)
 def test_what_ollama_computes_otherwise(kbit, exportable, tmp_path, name):
     assert "warning: Ollama" in kbit("export", exportable(name), "-o", tmp_path / "x.gguf").stderr
 

@@ -11,8 +11,9 @@ from transformers import AutoConfig
 
 from support import families, oracle
 from support.checkpoints import END, read_json
-from support.families import DELTA_NET, GRANITE_4, LFM2, LFM3, NEMOTRON, QWEN_MIXTURE, copy_with
+from support.families import copy_with
 from support.oracle import EXACT, TOLERANCE
+from support.tiny_configs import DELTA_NET, GRANITE_4, LFM2, LFM3, NEMOTRON, QWEN_MIXTURE
 
 UNQUANTIZED = ["--quant", "none", *EXACT]
 #: Without an attention layer, transformers runs only without its cache.

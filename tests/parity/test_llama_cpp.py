@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from support import families, oracle, vocabularies
+from support import families, oracle, tiny_configs, vocabularies
 from support import llama_cpp_peer as llama_cpp
 from support.adapters import ALL_LINEAR, ENDS, make_adapter
 from support.checkpoints import edit_json
@@ -35,7 +35,7 @@ def error_of(evaluate):
     return measure
 
 
-@pytest.mark.parametrize("name", families.EXPORTABLE)
+@pytest.mark.parametrize("name", tiny_configs.EXPORTABLE)
 def test_every_family(kbit, exportable, export, train, error_of, figure, name):
     folder = exportable(name)
     adapter = train(folder)
@@ -49,7 +49,7 @@ def test_every_family(kbit, exportable, export, train, error_of, figure, name):
 
     base = export(folder, "--quant", "nf4", "--type", "f16")
     assert error_of(base, adapter) > 5 * HALF_TOLERANCE
-    if targets := families.GGUF_LORA_TARGETS.get(name):
+    if targets := tiny_configs.GGUF_LORA_TARGETS.get(name):
         refusal = kbit.error("export", adapter, "--adapter-only", "-o", base.with_stem("x"))
         assert "cannot apply a LoRA" in refusal
         adapter = train(folder, "--lora-target-modules", *targets, output="narrow")
@@ -116,7 +116,7 @@ def test_tensors_get_the_types_that_llama_cpp_gives_them(export, tmp_path, name)
     assert_same_types(export, model, ["q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"])
 
 
-@pytest.mark.parametrize("name", families.RECENT)
+@pytest.mark.parametrize("name", tiny_configs.RECENT)
 def test_newer_tensors_get_those_types_too(exportable, export, name):
     assert_same_types(export, exportable(name), ["q8_0", "q4_k_m"])
 
@@ -193,7 +193,7 @@ def test_other_families_pipelines(assert_same_tokens, tmp_path, name):
 
 
 def test_gemma4s_tokens(assert_same_tokens, tmp_path):
-    kind, settings = families.RUNNABLE["gemma4-unified"]
+    kind, settings = tiny_configs.RUNNABLE["gemma4-unified"]
     folder = families.save_native(tmp_path / "model", kind, **settings | {"vocab_size": 2100})
     vocabularies.gemma4().save(str(folder / "tokenizer.json"))
     turns = "{% for m in messages %}{{ bos_token + m.role + '\\n' + m.content }}{% endfor %}"

@@ -12,7 +12,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from support import families, oracle
+from support import families, oracle, tiny_configs
 from support.adapters import ALL_LINEAR, KINDS, WEIGHTS, make_adapter
 from support.checkpoints import END, edit_json, read_json
 from support.oracle import EXACT, FORMATS, TOLERANCE
@@ -80,7 +80,7 @@ def weights_in(folder):
     return lambda path: tensors[f"{path}.weight"]
 
 
-@pytest.mark.parametrize("name", families.each(families.NATIVE))
+@pytest.mark.parametrize("name", tiny_configs.each(tiny_configs.NATIVE))
 def test_every_family(kbit, base, family, adapter, merged, name):
     test_every_kind(kbit, base, adapter, merged, name, family(name).lora_settings())
 
@@ -93,7 +93,7 @@ def test_every_kind(kbit, base, adapter, merged, name, settings):
     assert_same_logits(merged, model)
 
 
-@pytest.mark.parametrize("name", [*families.REMOTE, "mixtral", "gpt2"])
+@pytest.mark.parametrize("name", [*tiny_configs.REMOTE, "mixtral", "gpt2"])
 def test_four_bit_families_against_kbit(kbit, base, train, evaluate, merged, name):
     adapter = train(base(name))
     kbit("merge", adapter, "-o", merged, *FLOAT32)

@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from support import oracle
 from support.checkpoints import read_json
-from support.families import LATENT_ATTENTION, copy_with
+from support.families import copy_with
 from support.oracle import EXACT, INT8_TOLERANCE, TOLERANCE
 from support.program import SHARED_DATA
+from support.tiny_configs import LATENT_ATTENTION
 
 
 @pytest.mark.parametrize("model", ["GLM-4.7-Flash", "DeepSeek-V3"])

@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support import families, oracle
 from support import llama_cpp_peer as llama_cpp
+from support import oracle, tiny_configs
 from support.checkpoints import edit_json, read_json, write_rows
 from support.ollama import MOST_TOKENS, serving
 from support.program import ROOT, SHARED_DATA
@@ -122,7 +122,10 @@ def write_gemma_byte_tokenizer(folder):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({*families.EXPORTABLE} - {*families.NOT_IN_OLLAMA, *families.NEWER_THAN_OLLAMA})
+    "name",
+    sorted(
+        {*tiny_configs.EXPORTABLE} - {*tiny_configs.NOT_IN_OLLAMA, *tiny_configs.NEWER_THAN_OLLAMA}
+    ),
 )
 def test_every_family(kbit, exportable, evaluate, ollama, prose, tmp_path, figure, name):
     """Ollama runs some architectures with code of its own, which reads other keys of the file."""

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import families, oracle
+from support import oracle, tiny_configs
 from support.adapters import ALL_LINEAR, KINDS, make_adapter
 from support.oracle import EXACT, INT8_TOLERANCE, TOLERANCE
 
@@ -41,7 +41,7 @@ def test_an_adapter_on_fused_modules_equals_the_merged_model(family, error_again
 
 
 @slow
-@pytest.mark.parametrize("name", families.ALL)
+@pytest.mark.parametrize("name", tiny_configs.ALL)
 def test_every_family_and_format(family, gap, quantize, train, figure, name):
     model = family(name).folder
     gaps = []

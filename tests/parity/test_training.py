@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
-from support import families, oracle
+from support import oracle, tiny_configs
 from support.adapters import GPT_OSS_STACKS
 from support.checkpoints import read_json, write_rows
 from support.oracle import EXACT, FORMATS
@@ -100,11 +100,11 @@ def gradient_error(kbit, data, examples_of, tmp_path):
     return measure
 
 
-@pytest.mark.parametrize("name", families.NATIVE)
+@pytest.mark.parametrize("name", tiny_configs.NATIVE)
 def test_gradients_of_every_family(family, gradient_error, name):
     """kbit takes both rows in one batch, and PEFT one at a time."""
     model = family(name)
-    base, options = model.quantized("nested" if name in families.QUICK else "nf4")
+    base, options = model.quantized("nested" if name in tiny_configs.QUICK else "nf4")
     assert gradient_error(model.folder, base, *options, **model.lora_settings()) <= 1e-4
 
 
@@ -112,7 +112,7 @@ def test_gradients_of_every_family(family, gradient_error, name):
 @pytest.mark.parametrize(
     "how", ["--packing --gradient-checkpointing", "--packing -tp 2", "--device reference"]
 )
-@pytest.mark.parametrize("name", families.NATIVE)
+@pytest.mark.parametrize("name", tiny_configs.NATIVE)
 def test_gradients_of_every_family_by_other_paths(family, gradient_error, name, how):
     model = family(name)
     base, options = model.quantized("nf4")
@@ -131,7 +131,7 @@ def test_gradients_of_transposed_stacks_and_their_router(family, gradient_error,
     assert gradient_error(model.folder, base, *options, target_parameters=GPT_OSS_STACKS) <= 1e-4
 
 
-@pytest.mark.parametrize("name", families.REMOTE)
+@pytest.mark.parametrize("name", tiny_configs.REMOTE)
 def test_gradients_of_families_that_transformers_lacks(
     kbit, family, data, examples_of, tmp_path, name
 ):

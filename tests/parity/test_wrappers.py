@@ -12,9 +12,10 @@ from transformers import AutoTokenizer
 from support import checkpoints, oracle
 from support.adapters import ALL_LINEAR, WEIGHTS, load_in_peft, make_adapter
 from support.checkpoints import edit_json, read_json, write_rows
-from support.families import WRAPPERS, copy_with, each
+from support.families import copy_with
 from support.oracle import EXACT, STORAGE, TOLERANCE
 from support.serving import CHAT, serving
+from support.tiny_configs import WRAPPERS, each
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
