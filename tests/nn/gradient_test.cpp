@@ -1,5 +1,6 @@
 // The tape's gradients against finite differences, through whole decoders.
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "backend/cpu/cpu_backend.h"
@@ -199,7 +200,9 @@ TEST(Adapters, ApplyOnlyToTheRowsThatNameThem) {
 
 double cosine(const std::vector<float>& a, const std::vector<float>& b) {
   const auto dot = [](const auto& x, const auto& y) {
-    return std::inner_product(x.begin(), x.end(), y.begin(), 0.0);
+    // Products in float32 would have errors as large as the differences that the tests look for.
+    return std::inner_product(x.begin(), x.end(), y.begin(), 0.0, std::plus<double>(),
+                              std::multiplies<double>());
   };
   return dot(a, b) / std::sqrt(dot(a, a) * dot(b, b));
 }
