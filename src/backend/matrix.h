@@ -5,9 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
+#include <vector>
 
 #include "base/dtype.h"
-#include "quant/storage.h"
+#include "quant/quantized_source.h"
 
 namespace kbit {
 
@@ -93,14 +94,34 @@ class MemorySource final : public WeightSource {
   HostMatrix matrix_;
 };
 
+/// The weights of a quantized matrix, as float32.
+class DequantizedSource final : public WeightSource {
+ public:
+  /// `source` must outlive it.
+  explicit DequantizedSource(const quant::QuantizedSource& source)
+      : WeightSource(DType::float32, source.rows(), source.cols()), source_(source) {}
+
+  HostMatrix read(std::int64_t first_row, std::int64_t count) override {
+    band_.resize(count * cols());
+    source_.page_in({first_row, count});
+    source_.dequantize({first_row, count}, band_.data());
+    source_.page_out({first_row, count});
+    return {reinterpret_cast<const std::byte*>(band_.data()), dtype(), count, cols()};
+  }
+
+ private:
+  const quant::QuantizedSource& source_;
+  std::vector<float> band_;
+};
+
 /// What a back end needs to know to choose a matrix's layout.
 struct MatrixFormat {
   /// The rows are outputs, and the columns are inputs.
   std::int64_t rows = 0;
   std::int64_t cols = 0;
-  Storage storage = Storage::float32;
-  /// For 4-bit storage: the number of weights that have one scale.
-  int block_size = 64;
+  /// The type of an unquantized matrix.
+  DType dtype = DType::float32;
+  QuantScheme scheme;
   /// For LLM.int8, which has its own arithmetic whatever `compute` says: see quant::quantize_row.
   float outlier_threshold = 6;
   Compute compute = Compute::float32;
@@ -110,11 +131,12 @@ struct MatrixFormat {
   /// Multiplies by an int8 matrix's dequantized weights, as bitsandbytes does in training.
   bool dequantized = false;
 
-  bool is_llm_int8() const { return storage == Storage::int8 && !dequantized; }
+  bool is_quantized() const { return scheme.codes != Codes::none; }
+  bool is_llm_int8() const { return scheme.codes == Codes::llm_int8 && !dequantized; }
   /// The type of its weights, where they are kept in floating point.
   DType dense_type() const {
     const DType operands = operand_type(compute);
-    return operands == DType::float32 && !is_quantized(storage) ? dtype_of(storage) : operands;
+    return operands == DType::float32 && !is_quantized() ? dtype : operands;
   }
 };
 

@@ -63,8 +63,7 @@ LoadPlan stored_as(LoadPlan plan, DType dtype, bool requantize) {
   for (ModulePlan& module : plan.modules) {
     if (!module.keeps_dtype || dtype == DType::float32)
       module.dtype = module.bias_dtype = module.kept_in_fp32 ? DType::float32 : dtype;
-    if (!requantize || !is_quantized(module.format.storage))
-      module.format.storage = storage_of(module.dtype);
+    if (!requantize || !is_quantized(module.storage)) module.store_as(storage_of(module.dtype));
   }
   return plan;
 }

@@ -8,7 +8,7 @@ namespace kbit {
 
 void warn_of_limits_in_transformers(const LoadPlan& plan) {
   const auto is_quantized_expert = [](const ModulePlan& module) {
-    return module.spec.id.expert >= 0 && is_quantized(module.format.storage);
+    return module.spec.id.expert >= 0 && is_quantized(module.storage);
   };
   if (std::ranges::any_of(plan.modules, is_quantized_expert)) {
     log::warning(

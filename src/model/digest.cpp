@@ -18,13 +18,13 @@ std::uint64_t model_digest(const LoadPlan& plan) {
     digest = mix_bits(digest ^ static_cast<std::uint64_t>(value));
   };
   for (const ModulePlan& module : plan.modules) {
-    add(module.format.storage);
-    add(module.format.block_size);
+    add(module.storage);
+    add(module.block_size);
     add(module.format.outlier_threshold * 1024);
     add(module.nested);
     add(module.dtype);
     if (module.method != QuantMethod::plain) add(module.method);
-    if (module.has_merged_update && is_quantized(module.format.storage)) add(true);
+    if (module.has_merged_update && is_quantized(module.storage)) add(true);
     const StoredTensor* tensor = module.quantized ? &module.quantized->codes
                                  : module.weight  ? &*module.weight
                                                   : nullptr;

@@ -30,11 +30,11 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
     result.modules.push_back(
         {.name = module.name,
          .shape = spec.is_matrix() ? std::vector{spec.rows, spec.cols} : module.stored_shape(),
-         .storage = std::string(name_of(module.format.storage)),
+         .storage = std::string(name_of(module.storage)),
          .reason = reason,
          .bytes = bytes});
     result.bytes += bytes;
-    if (is_quantized(module.format.storage)) {
+    if (is_quantized(module.storage)) {
       quantized_weights += spec.rows * spec.cols;
     } else {
       result.unquantized_bytes += bytes;

@@ -17,7 +17,7 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
   const std::uint64_t program = program_bytes(model, backend) + data + needs.eval_kv_cache;
   const DecoderSpec spec = model.own_spec();
   const MatrixFormat& head = model.modules.back().format;
-  const bool has_float_head = !is_quantized(head.storage) && !is_held_as_int8(head, backend);
+  const bool has_float_head = !head.is_quantized() && !is_held_as_int8(head, backend);
   const auto plan_for = [&](int tokens, int checkpointed_layers) {
     TrainingMemory memory{
         .program = program,

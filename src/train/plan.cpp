@@ -194,8 +194,7 @@ LoadPlan plan_for_training(const OpenedModel& opened) {
   // The training memory plan counts the adapter separately.
   plan.adapter_bytes = 0;
   for (ModulePlan& module : plan.modules) {
-    module.format.dequantized =
-        module.format.storage == Storage::int8 && plan.compute == Compute::float32;
+    module.format.dequantized = module.storage == Storage::int8 && plan.compute == Compute::float32;
   }
   return plan;
 }

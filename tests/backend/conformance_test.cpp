@@ -26,7 +26,7 @@ LmHead bfloat16_head(Backend& backend, std::int64_t vocabulary, const std::vecto
   return {{conformance::make_matrix(backend,
                                     {.rows = vocabulary,
                                      .cols = std::ssize(weights) / vocabulary,
-                                     .storage = Storage::bfloat16,
+                                     .dtype = DType::bfloat16,
                                      .compute = Compute::fast,
                                      .may_quantize = true},
                                     weights)}};
@@ -51,7 +51,7 @@ TEST_P(Isas, KeepZerosAndDoNotHideValuesThatAreNotFinite) {
   quant::FourBitMatrix codes;
   backend.quantize(source, codes);
   const Weights weights{backend.pack(
-      {.rows = 1, .cols = 64, .storage = Storage::nf4, .compute = Compute::fast}, codes, 0)};
+      {.rows = 1, .cols = 64, .scheme = conformance::kNf4, .compute = Compute::fast}, codes, 0)};
 
   std::vector<float> x(size_t{4} * 64);
   x[64] = NAN;
@@ -72,7 +72,8 @@ TEST_P(Isas, BackwardMatmulsKeepZerosAndDoNotHideValuesThatAreNotFinite) {
   for (const std::int64_t rows : {1, 130, 256}) {
     SCOPED_TRACE(rows);
     const Weights weights{conformance::make_matrix(
-        backend, {.rows = rows, .cols = kCols, .storage = Storage::nf4, .compute = Compute::fast},
+        backend,
+        {.rows = rows, .cols = kCols, .scheme = conformance::kNf4, .compute = Compute::fast},
         std::vector<float>(rows * kCols, 1))};
     std::vector<float> dy(4 * rows);
     dy[2 * rows - 1] = NAN;
@@ -96,7 +97,8 @@ TEST_P(Isas, BackwardMatmulsKeepSmallGradientsBesideALargeOne) {
   constexpr int kCols = 64;
   cpu::CpuBackend backend(GetParam(), 1);
   const Weights weights{conformance::make_matrix(
-      backend, {.rows = kRows, .cols = kCols, .storage = Storage::int8, .compute = Compute::fast},
+      backend,
+      {.rows = kRows, .cols = kCols, .scheme = conformance::kLlmInt8, .compute = Compute::fast},
       std::vector<float>(size_t{kRows} * kCols, 1))};
   std::vector<float> dy(kRows, 1.0F / kRows);
   dy[100] -= 1;
@@ -118,12 +120,16 @@ TEST_P(Isas, OutliersGiveTheSameBitsInABatchAsAlone) {
       values[t * kCols + col] += 40;
   }
   const Tensor x = backend.upload(values, kTokens);
-  for (const Storage storage : {Storage::nf4, Storage::int8, Storage::bfloat16}) {
+  std::vector<QuantScheme> schemes{conformance::kNf4, conformance::kLlmInt8, {}};
+  for (const conformance::NamedScheme& named : conformance::checkpoint_schemes())
+    schemes.push_back(named.scheme);
+  for (const QuantScheme& scheme : schemes) {
     const Weights weights{
         conformance::make_matrix(backend,
                                  {.rows = kRows,
                                   .cols = kCols,
-                                  .storage = storage,
+                                  .dtype = DType::bfloat16,
+                                  .scheme = scheme,
                                   .compute = Compute::fast,
                                   .may_quantize = true},
                                  conformance::random_normal(random, kRows * kCols))};
@@ -163,7 +169,8 @@ TEST(BackwardMatmuls, GiveTheSameBitsHoweverThreadsCutThem) {
       cpu::CpuBackend backend(cpu::available_isas().front(), threads);
       Random random(2);
       const Weights weights{conformance::make_matrix(
-          backend, {.rows = kRows, .cols = cols, .storage = Storage::nf4, .compute = Compute::fast},
+          backend,
+          {.rows = kRows, .cols = cols, .scheme = conformance::kNf4, .compute = Compute::fast},
           conformance::random_normal(random, kRows * cols))};
       const Tensor dx = conformance::random_tensor(backend, random, kTokens, cols);
       backend.linear_backward(conformance::random_tensor(backend, random, kTokens, kRows),
@@ -245,7 +252,7 @@ TEST(Adapters, AreFusedOnlyWithMatricesHeldAsIntegers) {
   cpu::CpuBackend backend(cpu::available_isas().front(), 1);
   for (const int cols : {96, 80}) {
     const Weights weights{conformance::make_matrix(
-        backend, {.rows = 8, .cols = cols, .storage = Storage::nf4, .compute = Compute::fast},
+        backend, {.rows = 8, .cols = cols, .scheme = conformance::kNf4, .compute = Compute::fast},
         std::vector<float>(size_t{8} * cols, 1))};
     EXPECT_EQ(backend.fuses_lora({&weights, 1}, 16, false), cols == 96);
   }

@@ -1,3 +1,4 @@
+#include "backend/conformance/checks.h"
 #include "backend/cpu/isa.h"
 #include "backend/devices.h"
 #include "support/support.h"
@@ -39,8 +40,8 @@ TEST(Int8, ALayerEqualsBitsandbytesAtEachThreshold) {
     backend->quantize(source, codes);
     for (const auto& [threshold, expected] : cases) {
       const Weights layer{backend->pack(
-          {.rows = 3, .cols = 130, .storage = Storage::int8, .outlier_threshold = threshold}, codes,
-          0)};
+          {.rows = 3, .cols = 130, .scheme = conformance::kLlmInt8, .outlier_threshold = threshold},
+          codes, 0)};
       // 1e-6 of the largest output.
       EXPECT_THAT(backend->download<float>(backend->linear(backend->upload(x, 2), {&layer, 1}, {})),
                   testing::Pointwise(testing::FloatNear(1e-5F), expected))
@@ -58,7 +59,7 @@ TEST(Int8, ADequantizedHeadIsNotQuantizedAgain) {
   const auto products = [&](bool may_quantize) {
     const Weights head{backend->pack({.rows = 3,
                                       .cols = 128,
-                                      .storage = Storage::int8,
+                                      .scheme = conformance::kLlmInt8,
                                       .compute = Compute::fast,
                                       .may_quantize = may_quantize,
                                       .dequantized = true},

@@ -21,7 +21,7 @@ class SkewedExperts {
 
   SkewedExperts(int threads, int rank) : backend_(cpu::available_isas().front(), threads) {
     const MatrixFormat format{
-        .rows = kOutputs, .cols = kInputs, .storage = Storage::nf4, .compute = Compute::fast};
+        .rows = kOutputs, .cols = kInputs, .scheme = conformance::kNf4, .compute = Compute::fast};
     for (int expert = 0; expert < kExperts; ++expert) {
       groups_.push_back({{conformance::make_matrix(
           backend_, format, conformance::random_normal(random_, kOutputs * kInputs, 0.1F))}});

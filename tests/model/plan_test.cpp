@@ -32,7 +32,7 @@ class Plans : public testing::Test {
   std::map<std::string, std::string> storage(const std::string& changes = "{}") const {
     std::map<std::string, std::string> names;
     for (const ModulePlan& module : plan(changes).modules)
-      names[module.name] = name_of(module.format.storage);
+      names[module.name] = name_of(module.storage);
     return names;
   }
 

@@ -137,7 +137,7 @@ TEST(Mla, PlansTheMemoryOfTheAbsorbedHeads) {
   const auto& [keys, values] = parameters.absorbed.at(id);
   for (size_t head = 0; head < keys.size(); ++head) {
     EXPECT_TRUE(is_held_as_int8(keys[head][0].matrix->format(), *backend));
-    EXPECT_EQ(values[head][0].matrix->format().storage, Storage::nf4);
+    EXPECT_EQ(values[head][0].matrix->format().scheme.codes, Codes::nf4);
     for (const Weights& part : {keys[head][0], values[head][0]})
       bytes += backend->packed_bytes(part.matrix->format());
   }

@@ -141,7 +141,7 @@ TEST(Modules, HaveTheirStoredShapesAndCountAsInTransformers) {
 
 TEST(Modules, ThatAreSensitiveAreQuantizedOnlyOnRequest) {
   const auto storage = [](const LoadOptions& options) {
-    return mixer_plan(options).module_with({MixerSpec::kGate, 0}).format.storage;
+    return mixer_plan(options).module_with({MixerSpec::kGate, 0}).storage;
   };
   LoadOptions options;
   EXPECT_FALSE(is_quantized(storage(options)));

@@ -48,24 +48,6 @@ std::vector<std::byte> as_elements(const Floats& values, DType dtype) {
   return bytes;
 }
 
-std::shared_ptr<const Matrix> make_matrix(Backend& backend, const MatrixFormat& format,
-                                          const Floats& values) {
-  const DType dtype = is_quantized(format.storage) ? DType::float32 : dtype_of(format.storage);
-  const std::vector<std::byte> bytes = as_elements(values, dtype);
-  MemorySource source({bytes.data(), dtype, format.rows, format.cols});
-  if (!is_quantized(format.storage)) return backend.pack(format, source);
-  if (format.storage == Storage::int8) {
-    quant::Int8Matrix codes;
-    backend.quantize(source, codes);
-    return backend.pack(format, codes, 0);
-  }
-  quant::FourBitMatrix codes{.storage = format.storage, .block_size = format.block_size};
-  backend.quantize(source, codes);
-  // Other quantization methods make negative scales.
-  for (size_t i = 1; i < codes.scales.size(); i += 3) codes.scales[i] *= -1;
-  return backend.pack(format, codes, 0);
-}
-
 double Checks::limit_here(const Limit& limit) const {
   const DeviceInfo info = backend_.info();
   if (!backend_.capabilities().host_memory) return limit.gpu;

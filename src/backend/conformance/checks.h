@@ -20,8 +20,21 @@ Tensor random_tensor(Backend& backend, Random& random, std::int64_t rows, std::i
 /// Downloads float32 tensors, one after the other.
 Floats joined(const std::vector<Tensor>& parts);
 std::vector<std::byte> as_elements(const Floats& values, DType dtype);
-std::shared_ptr<const Matrix> make_matrix(Backend& backend, const MatrixFormat& format,
+/// Quantizes and packs `values`. For NF4 and FP4, the group size is taken as the block size.
+std::shared_ptr<const Matrix> make_matrix(Backend& backend, MatrixFormat format,
                                           const Floats& values);
+
+inline constexpr QuantScheme kNf4{Codes::nf4, 4, 64};
+inline constexpr QuantScheme kLlmInt8{Codes::llm_int8, 8};
+
+struct NamedScheme {
+  std::string name;
+  QuantScheme scheme;
+};
+/// The schemes of other checkpoints than those of bitsandbytes. The most common come first.
+std::vector<NamedScheme> checkpoint_schemes();
+/// How many of those the quick checks take.
+inline constexpr size_t kCommonSchemes = 4;
 
 /// The largest relative error that a kernel may have, for each kind of arithmetic. Each figure is
 /// the worst that was measured on the suite's data, plus a margin. The GPU's were measured in

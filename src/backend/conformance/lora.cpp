@@ -88,7 +88,7 @@ void check_multi_lora(Checks& checks, int tokens, bool gated) {
   checks.compare("multi-LoRA", {4e-6, 4e-5}, [&](Backend& backend, Random& random) {
     std::vector<Weights> group;
     for (const int rows : gated ? std::vector{200, 200} : std::vector{150, 20, 9}) {
-      const MatrixFormat format{rows, kCols, Storage::float32};
+      const MatrixFormat format{rows, kCols, DType::float32};
       group.push_back({make_matrix(backend, format, random_normal(random, rows * kCols, 0.1F)),
                        random_tensor(backend, random, 1, rows)});
     }
@@ -126,7 +126,8 @@ void check_fused_lora(Checks& checks, const FusedCase& shape) {
     const int rest = (gated ? 96 : 48) * shape.height;
     for (const int rows :
          gated ? std::vector{split, rest} : std::vector{split, rest / 2, rest / 2}) {
-      const MatrixFormat format{rows, cols, Storage::nf4, 64, 0, Compute::fast};
+      const MatrixFormat format{
+          .rows = rows, .cols = cols, .scheme = kNf4, .compute = Compute::fast};
       group.push_back({make_matrix(backend, format, random_normal(random, rows * cols, 0.05F)),
                        shape.has_bias ? random_tensor(backend, random, 1, rows) : Tensor()});
     }

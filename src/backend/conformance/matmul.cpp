@@ -25,22 +25,21 @@ struct MatmulAccuracy {
 };
 
 struct MatmulKind {
-  std::string_view name;
+  std::string name;
   MatrixFormat format;
   MatmulAccuracy accuracy;
 };
 
-void check_quantizer(Checks& checks, const MatrixFormat& format, DType dtype, std::int64_t rows,
-                     std::int64_t cols) {
+void check_quantizer(Checks& checks, Storage storage, int block_size, DType dtype,
+                     std::int64_t rows, std::int64_t cols) {
   checks.compare(
-      fmt::format("quantize: {}", name_of(format.storage)), 0,
-      [&](Backend& backend, Random& random) {
+      fmt::format("quantize: {}", name_of(storage)), 0, [&](Backend& backend, Random& random) {
         Floats weights = random_normal(random, rows * cols, 0.02F);
         if (cols > 128) {
           // A row of zeros, and a block whose values lie exactly on the thresholds.
           std::fill_n(weights.begin(), cols, 0.0F);
-          if (is_four_bit(format.storage)) {
-            std::ranges::copy(quant::code_book(format.storage).thresholds, &weights[2048]);
+          if (is_four_bit(storage)) {
+            std::ranges::copy(quant::code_book(storage).thresholds, &weights[2048]);
             weights[2063] = 1;
           }
         }
@@ -51,22 +50,21 @@ void check_quantizer(Checks& checks, const MatrixFormat& format, DType dtype, st
           matrix.scales.insert(matrix.scales.end(), matrix.codes.begin(), matrix.codes.end());
           return matrix.scales;
         };
-        if (format.storage == Storage::int8) return scales_and_codes(quant::Int8Matrix());
-        return scales_and_codes(
-            quant::FourBitMatrix{.storage = format.storage, .block_size = format.block_size});
+        if (storage == Storage::int8) return scales_and_codes(quant::Int8Matrix());
+        return scales_and_codes(quant::FourBitMatrix{.storage = storage, .block_size = block_size});
       });
 }
 
 void check_quantizing(Checks& checks) {
   for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
     for (const MatmulSize size : {MatmulSize{0, 3, 5}, {0, 7, 67}, {0, 65, 130}, {0, 40, 1024}}) {
-      for (const MatrixFormat& format : {MatrixFormat{.storage = Storage::nf4},
-                                         {.storage = Storage::fp4},
-                                         {.storage = Storage::fp4, .block_size = 32},
-                                         {.storage = Storage::nf4, .block_size = 4096},
-                                         {.storage = Storage::int8}}) {
+      for (const auto& [storage, block_size] : {std::pair{Storage::nf4, 64},
+                                                {Storage::fp4, 64},
+                                                {Storage::fp4, 32},
+                                                {Storage::nf4, 4096},
+                                                {Storage::int8, 0}}) {
         if (checks.thorough || size.cols == 130)
-          check_quantizer(checks, format, dtype, size.rows, size.cols);
+          check_quantizer(checks, storage, block_size, dtype, size.rows, size.cols);
       }
     }
   }
@@ -76,8 +74,8 @@ void check_matmul(Checks& checks, const MatmulKind& kind, const MatmulSize& size
   // A large bias or residual would dilute an error in the matmul.
   constexpr float kAddend = 0.2F;
   // Where both sides round the input, the last bit of a norm could send them different ways.
-  const bool sensitive =
-      kind.format.storage == Storage::int8 || operand_type(kind.format.compute) != DType::float32;
+  const bool sensitive = kind.format.scheme.codes == Codes::llm_int8 ||
+                         operand_type(kind.format.compute) != DType::float32;
   const auto name = fmt::format("{}matmul: {}", gated ? "gated " : "", kind.name);
   const Limit& limit = gated ? kind.accuracy.gated_limit : kind.accuracy.limit;
   checks.compare(name, limit, [&](Backend& backend, Random& random) {
@@ -87,7 +85,7 @@ void check_matmul(Checks& checks, const MatmulKind& kind, const MatmulSize& size
     std::vector<Weights> group;
     for (int i = 0; i < (gated ? 2 : 3); ++i) {
       // The last of three has another size and type, and no bias.
-      if (i == 2) format = {.rows = 5, .cols = size.cols, .storage = Storage::bfloat16};
+      if (i == 2) format = {.rows = 5, .cols = size.cols, .dtype = DType::bfloat16};
       const float spread = 1 / std::sqrt(static_cast<float>(size.cols));
       group.push_back(
           {make_matrix(backend, format, random_normal(random, format.rows * size.cols, spread)),
@@ -137,32 +135,30 @@ void check_kinds(Checks& checks) {
   // Processors differ in how their bfloat16 instructions round a sum.
   const MatmulAccuracy bfloat16{false, {1e-5, 2e-5}};
   const std::vector<MatmulKind> kinds{
-      {"nf4, fast", {.storage = Storage::nf4, .compute = Compute::fast}, quantized},
+      {"nf4, fast", {.scheme = kNf4, .compute = Compute::fast}, quantized},
       {"8-bit head",
-       {.storage = Storage::bfloat16, .compute = Compute::fast, .may_quantize = true},
+       {.dtype = DType::bfloat16, .compute = Compute::fast, .may_quantize = true},
        quantized},
       {"fp4, blocks of 32, fast",
-       {.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast},
+       {.scheme = {Codes::fp4, 4, 32}, .compute = Compute::fast},
        quantized},
       {"nf4, blocks of 256, fast",
-       {.storage = Storage::nf4, .block_size = 256, .compute = Compute::fast},
+       {.scheme = {Codes::nf4, 4, 256}, .compute = Compute::fast},
        quantized},
-      {"int8", {.storage = Storage::int8, .outlier_threshold = 2}, exact},
-      {"int8, fast",
-       {.storage = Storage::int8, .outlier_threshold = 2, .compute = Compute::fast},
-       int8},
-      {"float16, fast", {.storage = Storage::float16, .compute = Compute::fast}, float16},
-      {"int8, no outliers", {.storage = Storage::int8, .outlier_threshold = 0}, exact},
-      {"nf4, exact", {.storage = Storage::nf4}, exact},
-      {"fp4, blocks of 32, exact", {.storage = Storage::fp4, .block_size = 32}, exact},
-      {"nf4 in bfloat16", {.storage = Storage::nf4, .compute = Compute::bfloat16}, bfloat16},
-      {"nf4 in float16", {.storage = Storage::nf4, .compute = Compute::float16}, exact},
-      {"float32 in bfloat16",
-       {.storage = Storage::float32, .compute = Compute::bfloat16},
-       bfloat16},
-      {"float32", {.storage = Storage::float32}, exact},
-      {"bfloat16", {.storage = Storage::bfloat16}, exact},
-      {"float16", {.storage = Storage::float16}, exact}};
+      {"int8", {.scheme = kLlmInt8, .outlier_threshold = 2}, exact},
+      {"int8, fast", {.scheme = kLlmInt8, .outlier_threshold = 2, .compute = Compute::fast}, int8},
+      {"float16, fast", {.dtype = DType::float16, .compute = Compute::fast}, float16},
+      {"int8, no outliers", {.scheme = kLlmInt8, .outlier_threshold = 0}, exact},
+      {"nf4, exact", {.scheme = kNf4}, exact},
+      {"fp4, blocks of 32, exact", {.scheme = {Codes::fp4, 4, 32}}, exact},
+      {"nf4 in bfloat16", {.scheme = kNf4, .compute = Compute::bfloat16}, bfloat16},
+      {"nf4 in float16", {.scheme = kNf4, .compute = Compute::float16}, exact},
+      {"float32 in bfloat16", {.dtype = DType::float32, .compute = Compute::bfloat16}, bfloat16},
+      {"float32", {.dtype = DType::float32}, exact},
+      {"bfloat16", {.dtype = DType::bfloat16}, exact},
+      {"float16", {.dtype = DType::float16}, exact}};
+  std::vector<NamedScheme> schemes = checkpoint_schemes();
+  if (!checks.thorough) schemes.resize(kCommonSchemes);
   std::vector<MatmulSize> sizes{{1, 150, 192}, {8, 33, 128}};
   if (checks.thorough) {
     sizes.insert(sizes.end(), {{1, 31, 2240},
@@ -182,16 +178,27 @@ void check_kinds(Checks& checks) {
     for (const MatmulSize& size : sizes) {
       for (const bool gated : {false, true}) check_matmul(checks, kind, size, gated);
       // The extremes do not fit float16, which LLM.int8 rounds to as well.
-      const bool has_range = is_four_bit(kind.format.storage) || kind.format.may_quantize;
+      const bool has_range =
+          kind.format.may_quantize || (kind.format.is_quantized() && !kind.format.is_llm_int8());
       if (kind.accuracy.rounds && has_range) check_extreme_matmul(checks, kind, size);
     }
+  }
+  for (const auto& [name, scheme] : schemes) {
+    const MatmulKind fast{name + ", fast", {.scheme = scheme, .compute = Compute::fast}, quantized};
+    check_matmul(checks, fast, {1, 33, 512}, false);
+    check_matmul(checks, fast, {9, 40, 256}, true);
+    if (!checks.thorough) continue;
+    for (const MatmulSize size : {MatmulSize{3, 17, 96}, {26, 70, 768}, {2, 9, 67}})
+      check_matmul(checks, fast, size, false);
+    check_extreme_matmul(checks, fast, {4, 17, 256});
+    for (const std::int64_t tokens : {1, 7})
+      check_matmul(checks, {name + ", exact", {.scheme = scheme}, exact}, {tokens, 17, 256}, false);
   }
 }
 
 Weights biased_weights(Backend& backend, Random& random, std::int64_t rows, std::int64_t cols,
                        Compute compute = Compute::float32) {
-  return {make_matrix(backend,
-                      {.rows = rows, .cols = cols, .storage = Storage::nf4, .compute = compute},
+  return {make_matrix(backend, {.rows = rows, .cols = cols, .scheme = kNf4, .compute = compute},
                       random_normal(random, rows * cols, 0.3F)),
           backend.upload(random_normal(random, rows)), backend.upload(random_normal(random, rows))};
 }

@@ -62,8 +62,9 @@ void check_grouped_lora(Checks& checks, int tokens, bool shares_inputs) {
     std::vector<Tensor> results;
     for (int expert = 0; expert < kExperts; ++expert) {
       for (int part = 0; part < 2; ++part) {
-        groups[expert].push_back({make_matrix(backend, {kOutputs, kInputs, Storage::nf4},
-                                              random_normal(random, kOutputs * kInputs, 0.1F))});
+        groups[expert].push_back(
+            {make_matrix(backend, {.rows = kOutputs, .cols = kInputs, .scheme = kNf4},
+                         random_normal(random, kOutputs * kInputs, 0.1F))});
         ExpertLora& lora = factors[part].emplace_back();
         if (expert == part) continue;
         const int rank = 3 + 4 * expert;

@@ -142,21 +142,33 @@ void check_training(Checks& checks) {
   const Arithmetic float16{"float16, fast", {4e-6, 0.002}, 2e-6};
   const Arithmetic exact{"exact", kFloat32Limit, 2e-6};
   const std::vector<std::pair<MatrixFormat, Arithmetic>> kinds{
-      {{.storage = Storage::nf4, .compute = Compute::fast}, quantized},
-      {{.storage = Storage::fp4, .block_size = 32, .compute = Compute::fast}, quantized},
-      {{.storage = Storage::bfloat16, .compute = Compute::fast, .may_quantize = true}, quantized},
-      {{.storage = Storage::int8, .compute = Compute::fast}, quantized},
-      {{.storage = Storage::float16, .compute = Compute::fast}, float16},
-      {{.storage = Storage::int8, .dequantized = true}, exact},
-      {{.storage = Storage::nf4}, exact},
-      {{.storage = Storage::bfloat16}, exact},
-      {{.storage = Storage::float16}, exact}};
+      {{.scheme = kNf4, .compute = Compute::fast}, quantized},
+      {{.scheme = {Codes::fp4, 4, 32}, .compute = Compute::fast}, quantized},
+      {{.dtype = DType::bfloat16, .compute = Compute::fast, .may_quantize = true}, quantized},
+      {{.scheme = kLlmInt8, .compute = Compute::fast}, quantized},
+      {{.dtype = DType::float16, .compute = Compute::fast}, float16},
+      {{.scheme = kLlmInt8, .dequantized = true}, exact},
+      {{.scheme = kNf4}, exact},
+      {{.dtype = DType::bfloat16}, exact},
+      {{.dtype = DType::float16}, exact}};
   for (const auto& [format, arithmetic] : kinds) {
     check_linear_backward(checks, format, arithmetic, 7, 70, 128);
     check_head_loss(checks, format, arithmetic);
     if (!checks.thorough) continue;
     check_linear_backward(checks, format, arithmetic, 1, 1200, 96);
     check_linear_backward(checks, format, arithmetic, 200, 5, 67);
+  }
+  std::vector<NamedScheme> schemes = checkpoint_schemes();
+  if (!checks.thorough) schemes.resize(kCommonSchemes);
+  for (const NamedScheme& named : schemes) {
+    const MatrixFormat format{.scheme = named.scheme, .compute = Compute::fast};
+    Arithmetic arithmetic = quantized;
+    arithmetic.name = named.name + ", fast";
+    check_linear_backward(checks, format, arithmetic, 7, 70, 256);
+    if (!checks.thorough) continue;
+    check_linear_backward(checks, format, arithmetic, 2, 300, 96);
+    check_head_loss(checks, format, arithmetic);
+    check_linear_backward(checks, {.scheme = named.scheme}, exact, 3, 20, 256);
   }
   check_float_gemm(checks, 7, 5, 33);
   if (checks.thorough) {

@@ -107,6 +107,7 @@ class CpuBackend final : public HostBackend {
 
   void quantize(WeightSource& source, quant::FourBitMatrix& matrix) override;
   void quantize(WeightSource& source, quant::Int8Matrix& matrix) override;
+  using WeightOps::pack;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::FourBitMatrix& source,
                                      std::int64_t first_row) override;

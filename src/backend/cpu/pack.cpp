@@ -19,21 +19,23 @@ GemvPrefetch best_gemv_prefetch() {
   return kBest;
 }
 
+bool is_four_bit(const QuantScheme& scheme) {
+  return scheme.codes == Codes::nf4 || scheme.codes == Codes::fp4;
+}
+
 /// How many columns share a scale in every row: 32, 64, or fewer where blocks straddle rows
 /// awkwardly.
 std::int64_t scale_run(const MatrixFormat& format) {
-  return is_four_bit(format.storage) ? std::gcd(format.cols, std::min(format.block_size, kBlock))
-                                     : kBlock;
+  return is_four_bit(format.scheme) ? std::gcd(format.scheme.group_size, kBlock) : kBlock;
 }
 
 Layout layout_for(const MatrixFormat& format) {
   const bool fast = format.compute == Compute::fast;
   if (format.is_llm_int8()) return Layout::int8;
-  if (is_four_bit(format.storage)) {
+  if (is_four_bit(format.scheme)) {
     // With shorter runs, the dequantized weights are kept instead.
     if (scale_run(format) >= kBlock / 2) return fast ? Layout::codes : Layout::exact_codes;
-  } else if (fast && format.may_quantize && !is_quantized(format.storage) &&
-             format.cols % kBlock == 0) {
+  } else if (fast && format.may_quantize && !format.is_quantized() && format.cols % kBlock == 0) {
     return Layout::bit_planes;
   }
   if (format.dense_type() == DType::float32) return Layout::float32;
@@ -306,7 +308,7 @@ std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
 }
 
 std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format, WeightSource& source) {
-  KBIT_CHECK(source.dtype() == dtype_of(format.storage));
+  KBIT_CHECK(format.is_quantized() || source.dtype() == format.dtype);
   const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
   if (matrix->packed.layout == Layout::bit_planes) {
     put_planes(*this, machine_, *matrix, source);

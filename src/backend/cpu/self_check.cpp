@@ -14,12 +14,17 @@ std::vector<float> sample_matmuls(const Kernels& kernels) {
   CpuBackend backend("", kernels, 1);
   Random random(0);
   std::vector<float> results;
-  for (const Storage storage : {Storage::nf4, Storage::int8, Storage::bfloat16}) {
+  std::vector<QuantScheme> schemes{conformance::kNf4, conformance::kLlmInt8, {}};
+  for (const conformance::NamedScheme& named : conformance::checkpoint_schemes())
+    schemes.push_back(named.scheme);
+  schemes.resize(5);
+  for (const QuantScheme& scheme : schemes) {
     const Weights weights{
         conformance::make_matrix(backend,
                                  {.rows = kRows,
                                   .cols = kCols,
-                                  .storage = storage,
+                                  .dtype = DType::bfloat16,
+                                  .scheme = scheme,
                                   .compute = Compute::fast,
                                   .may_quantize = true},
                                  conformance::random_normal(random, kRows * kCols))};

@@ -170,7 +170,7 @@ void CudaBackend::linear_backward(const Tensor& dy, std::span<const Weights> gro
 
 std::uint64_t CudaBackend::scratch_bytes(const MatrixFormat& format) const {
   const DType type = forward_arithmetic(format, properties()).type;
-  const bool is_ready = !is_quantized(format.storage) && dtype_of(format.storage) == type;
+  const bool is_ready = !format.is_quantized() && format.dtype == type;
   // A gate projection is dequantized with its up projection, and LoRA needs all their rows at once.
   const std::int64_t weights = 2 * format.rows * (format.cols + kTileCols);
   const std::int64_t most = type == DType::bfloat16 && !is_ready ? weights : kPanelWeights;

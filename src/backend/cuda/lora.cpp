@@ -286,7 +286,7 @@ bool CudaBackend::fuses_lora(std::span<const Weights> group, std::int64_t /*rank
   const std::int64_t inputs = group[0].matrix->cols();
   // A head that is not quantized is too large to copy.
   const bool is_too_large =
-      !is_quantized(group[0].matrix->format().storage) && outputs * inputs > kPanelWeights;
+      !group[0].matrix->format().is_quantized() && outputs * inputs > kPanelWeights;
   return outputs % kTileCols == 0 && inputs % kTileCols == 0 && !is_too_large;
 }
 

@@ -9,12 +9,15 @@
 namespace kbit::cuda {
 namespace {
 
+bool is_four_bit(const QuantScheme& scheme) {
+  return scheme.codes == Codes::nf4 || scheme.codes == Codes::fp4;
+}
+
 Layout layout_for(const MatrixFormat& format) {
-  if (format.storage == Storage::int8) return Layout::int8;
+  if (format.scheme.codes == Codes::llm_int8) return Layout::int8;
   // Blocks that end inside a half of a tile would need a scale for every weight.
-  if (!is_four_bit(format.storage) || std::gcd(format.cols, format.block_size) < kHalfTileCols)
-    return Layout::dense;
-  const bool is_split = format.block_size < kTileCols || format.cols % kTileCols != 0;
+  if (!is_four_bit(format.scheme) || format.scheme.group_size < kHalfTileCols) return Layout::dense;
+  const bool is_split = format.scheme.group_size < kTileCols;
   return is_split ? Layout::split_codes : Layout::codes;
 }
 
@@ -47,7 +50,7 @@ std::shared_ptr<GpuMatrix> empty_matrix(CudaBackend& gpu, const MatrixFormat& fo
   auto matrix = std::make_shared<GpuMatrix>(format);
   matrix->memory = gpu.allocate(DType::uint8, 1, matrix_bytes(format));
   auto* data = matrix->memory.data<std::byte>();
-  const bool is_int8 = format.storage == Storage::int8;
+  const bool is_int8 = format.scheme.codes == Codes::llm_int8;
   matrix->packed = {.data = data,
                     .scales = reinterpret_cast<float*>(data + data_bytes(format)),
                     .rows = narrow(format.rows),
@@ -61,14 +64,13 @@ std::shared_ptr<GpuMatrix> empty_matrix(CudaBackend& gpu, const MatrixFormat& fo
 }
 
 void fill_tiles(CudaBackend& gpu, GpuMatrix& matrix, std::span<const std::byte> codes,
-                std::span<const float> scales, int block_offset) {
+                std::span<const float> scales, int block_size, int block_offset) {
   const MatrixFormat& format = matrix.format();
   const Tensor sent_codes = gpu.send(codes.data(), codes.size());
   const Tensor sent_scales = gpu.send(scales.data(), scales.size_bytes());
-  gpu.stream().launch(
-      PackTiles{sent_codes.data<std::byte>(), sent_scales.data<float>(), narrow(format.cols),
-                format.block_size, block_offset, matrix.packed},
-      threads_for(padded_weights(format) / kVecSize));
+  gpu.stream().launch(PackTiles{sent_codes.data<std::byte>(), sent_scales.data<float>(),
+                                narrow(format.cols), block_size, block_offset, matrix.packed},
+                      threads_for(padded_weights(format) / kVecSize));
   for (const float scale : scales) matrix.largest = std::max(matrix.largest, std::fabs(scale));
   // Matmuls read weights without waiting for earlier kernels.
   gpu.wait();
@@ -86,7 +88,7 @@ Arithmetic forward_arithmetic(const MatrixFormat& format, const Properties& devi
     arithmetic.outlier_threshold = format.outlier_threshold;
     return arithmetic;
   }
-  if (is_exact || format.storage == Storage::int8) return {};
+  if (is_exact || format.scheme.codes == Codes::llm_int8) return {};
   if (format.compute == Compute::float16) return {.type = DType::float16};
   if (layout_for(format) == Layout::dense && format.dense_type() != DType::bfloat16)
     return format.dense_type() == DType::float16 ? kScaledFloat16 : Arithmetic();
@@ -170,7 +172,7 @@ std::shared_ptr<const Matrix> CudaBackend::pack(const MatrixFormat& format,
   fill_tiles(*this, *matrix, std::as_bytes(std::span(source.codes)).subspan(first / 2, count / 2),
              std::span(source.scales)
                  .subspan(first / source.block_size, divide_up(offset + count, source.block_size)),
-             narrow(offset));
+             source.block_size, narrow(offset));
   return matrix;
 }
 
@@ -181,7 +183,7 @@ std::shared_ptr<const Matrix> CudaBackend::pack(const MatrixFormat& format,
   fill_tiles(*this, *matrix,
              std::as_bytes(std::span(source.codes))
                  .subspan(first_row * format.cols, format.rows * format.cols),
-             std::span(source.scales).subspan(first_row, format.rows), 0);
+             std::span(source.scales).subspan(first_row, format.rows), 0, 0);
   return matrix;
 }
 

@@ -27,4 +27,10 @@ void WeightOps::quantize(WeightSource& source, quant::Int8Matrix& matrix) {
   });
 }
 
+std::shared_ptr<const Matrix> WeightOps::pack(const MatrixFormat& format,
+                                              const quant::QuantizedSource& source) {
+  DequantizedSource weights(source);
+  return pack(format, weights);
+}
+
 }  // namespace kbit

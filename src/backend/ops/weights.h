@@ -18,6 +18,11 @@ class WeightOps : public virtual TensorOps {
   virtual void quantize(WeightSource& source, quant::Int8Matrix& matrix);
 
   virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) = 0;
+  /// Packs a matrix in any scheme. This fallback, for those without a kernel, dequantizes it.
+  virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
+                                             const quant::QuantizedSource& source);
+  /// Whether a quantized matrix stays quantized in memory, because there is a kernel for it.
+  virtual bool supports(const MatrixFormat& /*format*/) const { return false; }
   /// The quantized forms pack `format.rows` rows of `source`, from `first_row` on.
   virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
                                              const quant::FourBitMatrix& source,

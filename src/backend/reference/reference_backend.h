@@ -12,6 +12,7 @@ class ReferenceBackend final : public HostBackend {
   DeviceInfo info() const override { return {.device = "reference"}; }
   double measure_bandwidth() override;
 
+  using WeightOps::pack;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::FourBitMatrix& source,
                                      std::int64_t first_row) override;

@@ -20,7 +20,7 @@ LoadPlan as_observed(LoadPlan plan) {
 std::vector<ModuleId> four_bit_modules(const LoadPlan& plan) {
   std::vector<ModuleId> ids;
   for (const ModulePlan& module : plan.modules) {
-    if (is_four_bit(module.format.storage)) ids.push_back(module.spec.id);
+    if (is_four_bit(module.storage)) ids.push_back(module.spec.id);
   }
   return ids;
 }
@@ -43,8 +43,7 @@ std::uint64_t room_for_moments(const LoadPlan& plan, const Backend& backend, con
 LoadPlan before_quantizing(LoadPlan plan) {
   plan.compute = Compute::float32;
   for (ModulePlan& module : plan.modules) {
-    module.format = {
-        .rows = module.spec.rows, .cols = module.spec.cols, .storage = storage_of(module.dtype)};
+    module.format = {.rows = module.spec.rows, .cols = module.spec.cols, .dtype = module.dtype};
   }
   return plan;
 }

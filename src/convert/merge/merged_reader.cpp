@@ -53,7 +53,7 @@ ModulePlan without_codes(ModulePlan module) {
 }  // namespace
 
 std::unique_ptr<WeightSource> MergedReader::weight(const ModulePlan& module) {
-  if (is_quantized(module.format.storage))
+  if (is_quantized(module.storage))
     return std::make_unique<MergedSource>(merger_, module.spec, DType::float32, nullptr);
   return std::make_unique<MergedSource>(merger_, module.spec, module.dtype, &metrics_);
 }
@@ -73,12 +73,12 @@ std::unique_ptr<WeightSource> MergedReader::bias(const ModulePlan& module) {
 
 bool MergedReader::keeps_codes(const ModulePlan& module) const {
   return !merger_.updates().changes_weight(module.spec.id) &&
-         is_quantized(merger_.module(module.spec.id).format.storage);
+         is_quantized(merger_.module(module.spec.id).storage);
 }
 
 const FourBitModule& MergedReader::requantize(const ModulePlan& module) {
   const ModulePlan& base = merger_.module(module.spec.id);
-  if (base.format.storage == module.format.storage &&
+  if (base.storage == module.storage &&
       quantize_with_scales_of(unchanged_.four_bits(base), *weight(module), pool(), on_base_grid_)) {
     return on_base_grid_;
   }

@@ -230,7 +230,7 @@ MergedMatrix::Outcome MergedMatrix::merge_piece(std::span<const std::int64_t> nu
   outcome.was_finite = are_finite(rows);
   if (!outcome.was_finite) return outcome;
   if (update_gain_ != 1) {
-    const std::vector<float> snapped = is_quantized(module_.format.storage)
+    const std::vector<float> snapped = is_quantized(module_.storage)
                                            ? std::vector<float>()
                                            : snapped_to_grid(rows, merger_.plan_.merged_base);
     const std::span<const float> base =
@@ -256,7 +256,7 @@ quant::Dither MergedMatrix::choose_dither(const quant::RoundTrip& round_trip) {
 }
 
 MergedMatrix::UpdateSample MergedMatrix::sample_update() {
-  const bool is_base_known = is_quantized(module_.format.storage);
+  const bool is_base_known = is_quantized(module_.storage);
   if (is_base_known
           ? !is_adapted_ || trained_on_
           : !module_.has_merged_update || spec().cols % merger_.plan_.merged_base.block_size != 0) {

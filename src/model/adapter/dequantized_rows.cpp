@@ -3,9 +3,9 @@
 namespace kbit {
 
 DequantizedRows::DequantizedRows(const ModulePlan& module, ModuleReader& reader) {
-  if (is_four_bit(module.format.storage)) {
+  if (is_four_bit(module.storage)) {
     four_bits_ = &reader.four_bits(module).matrix;
-  } else if (module.format.storage == Storage::int8) {
+  } else if (module.storage == Storage::int8) {
     int8_ = &reader.int8(module);
   } else {
     source_ = reader.weight(module);

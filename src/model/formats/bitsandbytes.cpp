@@ -197,10 +197,11 @@ void write_quantized(CheckpointWriter& writer, const std::string& name,
   put(writer, {name + ".weight_format", DType::uint8, {}}, std::array<std::uint8_t, 1>{});
 }
 
-std::uint64_t quantized_bytes(const MatrixFormat& format, bool nested) {
-  const std::int64_t weights = format.rows * format.cols;
-  if (format.storage == Storage::int8) return weights + 4 * format.rows;
-  const std::int64_t blocks = divide_up(weights, format.block_size);
+std::uint64_t quantized_bytes(const ModuleSpec& module, Storage storage, int block_size,
+                              bool nested) {
+  const std::int64_t weights = module.rows * module.cols;
+  if (storage == Storage::int8) return weights + 4 * module.rows;
+  const std::int64_t blocks = divide_up(weights, block_size);
   return divide_up(weights, 2) + (nested ? blocks + 4 * divide_up(blocks, kGroup) : 4 * blocks);
 }
 

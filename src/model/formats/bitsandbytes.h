@@ -55,7 +55,8 @@ void write_quantized(CheckpointWriter& writer, const std::string& name,
                      const quant::Int8Matrix& matrix);
 
 /// The bytes of codes and scales on disk, without the code books and settings.
-std::uint64_t quantized_bytes(const MatrixFormat& format, bool nested);
+std::uint64_t quantized_bytes(const ModuleSpec& module, Storage storage, int block_size,
+                              bool nested);
 /// The most header room that a module's tensors take, quantized or not.
 size_t module_header_bytes(const std::string& name);
 

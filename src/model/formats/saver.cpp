@@ -25,19 +25,18 @@ void save_tensor(CheckpointWriter& writer, const std::string& name, WeightSource
 
 void require_finite(const std::vector<float>& scales, const ModulePlan& module) {
   if (std::ranges::all_of(scales, [](float scale) { return std::isfinite(scale); })) return;
-  throw error(
-      "{} has weights that are infinite or NaN{}", module.name,
-      module.format.storage == Storage::int8 ? " in float16, which int8 passes through" : "")
+  throw error("{} has weights that are infinite or NaN{}", module.name,
+              module.storage == Storage::int8 ? " in float16, which int8 passes through" : "")
       .cure("check the checkpoint and --dtype, or list the module in --skip-modules");
 }
 
 void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReader& reader,
                  DType quant_storage) {
-  if (is_four_bit(module.format.storage)) {
+  if (is_four_bit(module.storage)) {
     const FourBitModule& quantized = reader.four_bits(module);
     require_finite(quantized.matrix.scales, module);
     write_quantized(writer, module.name, quantized, module.dtype, quant_storage);
-  } else if (module.format.storage == Storage::int8) {
+  } else if (module.storage == Storage::int8) {
     const quant::Int8Matrix& quantized = reader.int8(module);
     require_finite(quantized.scales, module);
     write_quantized(writer, module.name, quantized);
@@ -69,13 +68,13 @@ void copy_tensor(CheckpointWriter& writer, const StoredTensor& tensor) {
 std::vector<std::string> unquantized_paths(const LoadPlan& plan) {
   std::set<int> layers_with_quantized_experts;
   for (const ModulePlan& module : plan.modules) {
-    if (module.spec.experts > 0 && is_quantized(module.format.storage))
+    if (module.spec.experts > 0 && is_quantized(module.storage))
       layers_with_quantized_experts.insert(module.spec.id.layer);
   }
   std::vector<std::string> paths;
   for (const ModulePlan& module : plan.modules) {
     const ModuleSpec& spec = module.spec;
-    if (spec.kind != ModuleKind::linear || is_quantized(module.format.storage)) continue;
+    if (spec.kind != ModuleKind::linear || is_quantized(module.storage)) continue;
     std::string path = module.path;
     if (spec.experts > 0 && !layers_with_quantized_experts.contains(spec.id.layer))
       path = std::string(moe_block_path(module.path)) + ".experts";
@@ -118,7 +117,7 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
   std::uint64_t work = 0;
   // Copying takes no time compared with quantizing.
   const auto work_of = [&](const ModulePlan& module) {
-    return plan.quantization && !is_quantized(module.format.storage) ? 0 : plan.saved_bytes(module);
+    return plan.quantization && !is_quantized(module.storage) ? 0 : plan.saved_bytes(module);
   };
   for (const ModulePlan& module : plan.modules) {
     header_room += module_header_bytes(module.name);
@@ -154,7 +153,7 @@ std::uint64_t save_weights(const LoadPlan& plan, ModuleReader& reader, const fs:
     }
     // Older releases of transformers want a module's tensors in one shard.
     constexpr std::uint64_t kQuantStateBytes = 1400;
-    writer.keep_together(bytes + (is_quantized(module.format.storage) ? kQuantStateBytes : 0));
+    writer.keep_together(bytes + (is_quantized(module.storage) ? kQuantStateBytes : 0));
     save_module(writer, module, reader, plan.quantization.value_or(Quantization()).quant_storage);
     progress.advance(work_of(module));
   }

@@ -86,7 +86,7 @@ std::vector<ExpertStack> stacks_to_save(const LoadPlan& plan) {
   for (auto& entry : by_first_module) {
     const ModulePlan& first = *entry.second.front();
     const auto fits = [&](const ModulePlan* module) {
-      return !is_quantized(module->format.storage) && module->dtype == first.dtype &&
+      return !is_quantized(module->storage) && module->dtype == first.dtype &&
              module->bias_dtype == first.bias_dtype;
     };
     if (std::ranges::all_of(entry.second, fits)) stacks.push_back(std::move(entry.second));

@@ -15,11 +15,11 @@ MatrixFormat absorbed_key_format(const ModuleSpec& module, const Slice& slice) {
   const MatrixFormat& whole = slice.format;
   MatrixFormat format{.rows = whole.cols,
                       .cols = module.absorbed_key_dim,
-                      .storage = whole.storage,
+                      .dtype = whole.dtype,
                       .compute = whole.compute,
-                      .may_quantize = is_quantized(whole.storage)};
+                      .may_quantize = whole.is_quantized()};
   if (format.may_quantize)
-    format.storage = whole.compute == Compute::fast ? Storage::float16 : Storage::float32;
+    format.dtype = whole.compute == Compute::fast ? DType::float16 : DType::float32;
   return format;
 }
 
@@ -48,7 +48,7 @@ AbsorbedHeads pack_absorbed_heads(
   const std::int64_t size = rows_per_head(module);
   const std::int64_t heads = slice.format.rows / size;
   const MatrixFormat format = absorbed_key_format(module, slice);
-  const DType dtype = dtype_of(format.storage);
+  const DType dtype = format.dtype;
   const auto transposed = backend.on_host(dequantized_transpose(matrix, backend));
   const size_t row_bytes = format.cols * size_of(dtype);
   std::vector<std::byte> keys(format.rows * row_bytes);

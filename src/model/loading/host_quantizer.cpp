@@ -137,8 +137,8 @@ std::vector<float> snapped_to_grid(std::span<const float> weights, const Quantiz
 
 bool quantize_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
                       const cpu::Gptq* feedback, FourBitModule& result) {
-  const Storage storage = module.format.storage;
-  const int block_size = module.format.block_size;
+  const Storage storage = module.storage;
+  const int block_size = module.block_size;
   const quant::CodeBook& book = quant::code_book(storage);
   const bool is_calibrated = feedback != nullptr;
   const bool is_plain = module.method == QuantMethod::plain && !is_calibrated;

@@ -84,8 +84,8 @@ void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
           [&](const Slice& head) { return pack_slice(head, whole, backend); }, backend);
     }
   };
-  if (is_four_bit(module.format.storage)) return load_parts(reader.four_bits(module).matrix);
-  if (module.format.storage == Storage::int8) return load_parts(reader.int8(module));
+  if (is_four_bit(module.storage)) return load_parts(reader.four_bits(module).matrix);
+  if (module.storage == Storage::int8) return load_parts(reader.int8(module));
   load_parts(*reader.weight(module));
 }
 

@@ -41,8 +41,9 @@ std::uint64_t staging_bytes(const LoadPlan& plan) {
     const bool casts = module.weight && module.weight->dtype != module.dtype;
     band = std::max(
         band, weights * (size_of(module.dtype) + (casts ? size_of(module.weight->dtype) : 0)));
-    if (is_quantized(module.format.storage)) {
-      quantized = std::max(quantized, quantized_bytes(module.format, false));
+    if (is_quantized(module.storage)) {
+      quantized = std::max(quantized,
+                           quantized_bytes(module.spec, module.storage, module.block_size, false));
     }
   }
   // A shard of some columns, or of several sections, is a copy.

@@ -41,8 +41,8 @@ const FourBitModule& ModuleReader::four_bits(const ModulePlan& module) {
     return four_bits_;
   }
   auto& [matrix, nested] = four_bits_;
-  matrix.storage = module.format.storage;
-  matrix.block_size = module.format.block_size;
+  matrix.storage = module.storage;
+  matrix.block_size = module.block_size;
   backend_.quantize(*source, matrix);
   nested.reset();
   if (module.nested)

@@ -218,14 +218,14 @@ class Planner {
     module.format = {
         .rows = module.spec.rows,
         .cols = module.spec.cols,
-        .storage = storage_of(module.dtype),
         .compute = module.kept_in_fp32 || module.keeps_dtype ? Compute::float32 : plan_.compute};
+    module.store_as(storage_of(module.dtype));
     if (treatment.kind != Kind::quantize) return;
 
     const Quantization how = policy_.quantization().value_or(Quantization());
     const std::optional<StoredQuantized>& stored = module.quantized;
-    module.format.storage = stored ? stored->storage : how.storage;
-    module.format.block_size = stored ? stored->block_size : how.block_size;
+    module.block_size = stored ? stored->block_size : how.block_size;
+    module.store_as(stored ? stored->storage : how.storage);
     module.format.outlier_threshold = how.int8_threshold;
     module.nested = stored ? stored->nested : how.double_quant;
     module.method = how.method;
@@ -233,16 +233,15 @@ class Planner {
   }
 
   void summarize_quantization() {
-    const auto first = std::ranges::find_if(plan_.modules, [](const ModulePlan& module) {
-      return is_quantized(module.format.storage);
-    });
+    const auto first = std::ranges::find_if(
+        plan_.modules, [](const ModulePlan& module) { return is_quantized(module.storage); });
     if (first == plan_.modules.end()) return;
     Quantization& how = plan_.quantization.emplace(policy_.quantization().value_or(Quantization()));
-    how.storage = first->format.storage;
-    how.block_size = first->format.block_size;
+    how.storage = first->storage;
+    how.block_size = first->block_size;
     how.double_quant = first->nested;
     how.includes_sensitive = std::ranges::any_of(plan_.modules, [](const ModulePlan& module) {
-      return module.spec.is_sensitive && is_quantized(module.format.storage);
+      return module.spec.is_sensitive && is_quantized(module.storage);
     });
   }
 
@@ -252,7 +251,7 @@ class Planner {
     for (const ModulePlan& module : plan_.modules) {
       names.push_back(module.name);
       names.push_back(module.path);
-      if (already_quantized_ && is_quantized(module.format.storage) && asked_.lists(module.name)) {
+      if (already_quantized_ && is_quantized(module.storage) && asked_.lists(module.name)) {
         stay_quantized.push_back(module.name);
       }
     }
@@ -264,7 +263,7 @@ class Planner {
     std::vector<std::string>& overruled = plan_.overruled;
     if (plan_.quantization) overruled = asked_.overruled_by(*plan_.quantization);
     const ModulePlan& head = plan_.modules.back();
-    if (asked_.quantizes_head() && !is_quantized(head.format.storage)) {
+    if (asked_.quantizes_head() && !is_quantized(head.storage)) {
       if (!already_quantized_) {
         throw error("--quantize-head asks to quantize {}, but {}", head.name, head.reason)
             .cure("drop one of the two");
@@ -313,6 +312,12 @@ Architecture::Architecture(const Config& config, const Repository* repository)
       has_merged_update(!merged_adapters.empty()),
       merged_base(declared_base(config.section(kMergedBaseKey))) {}
 
+void ModulePlan::store_as(Storage new_storage) {
+  storage = new_storage;
+  format.scheme = scheme_of(storage, block_size, spec.cols);
+  if (!is_quantized(storage)) format.dtype = dtype_of(storage);
+}
+
 std::string ModulePlan::weight_name() const {
   return weight_name_of(name, spec.kind);
 }
@@ -333,9 +338,9 @@ bool ModulePlan::has_weights_of(const ModulePlan& other) const {
     return module.weight && module.dtype == DType::float32 ? module.weight->dtype : module.dtype;
   };
   if (cast(*this) != cast(other)) return false;
-  if (!is_quantized(format.storage)) return !is_quantized(other.format.storage);
-  return format.storage == other.format.storage && format.block_size == other.format.block_size &&
-         nested == other.nested && method == other.method;
+  if (!is_quantized(storage)) return !is_quantized(other.storage);
+  return storage == other.storage && block_size == other.block_size && nested == other.nested &&
+         method == other.method;
 }
 
 std::int64_t LoadPlan::parameters() const {
@@ -352,14 +357,15 @@ const ModulePlan& LoadPlan::module_with(ModuleId id) const {
 }
 
 bool LoadPlan::saves_tied() const {
-  return has_tied_head() && modules.front().format.storage == modules.back().format.storage;
+  return has_tied_head() && modules.front().storage == modules.back().storage;
 }
 
 std::uint64_t LoadPlan::saved_bytes(const ModulePlan& module) const {
   const ModuleSpec& shape = module.spec;
   if (shape.id.name == ModuleName::head && saves_tied()) return 0;
-  return (is_quantized(module.format.storage) ? quantized_bytes(module.format, module.nested)
-                                              : shape.rows * shape.cols * size_of(module.dtype)) +
+  return (is_quantized(module.storage)
+              ? quantized_bytes(module.spec, module.storage, module.block_size, module.nested)
+              : shape.rows * shape.cols * size_of(module.dtype)) +
          shape.biases() * size_of(module.bias_dtype);
 }
 

@@ -67,6 +67,10 @@ struct ModulePlan {
   /// The types that the weight and the bias are cast to before anything else.
   DType dtype;
   DType bias_dtype;
+  Storage storage = Storage::float32;
+  /// For 4-bit storage: the number of weights that have one scale.
+  int block_size = 64;
+  /// What the back end is told. `store_as` keeps it in step with the two fields above.
   MatrixFormat format;
   bool nested = false;
   QuantMethod method = QuantMethod::plain;
@@ -80,6 +84,7 @@ struct ModulePlan {
   /// Whether the weight is tied to another module's.
   bool tied = false;
 
+  void store_as(Storage new_storage);
   /// The name of its weight in the checkpoint.
   std::string weight_name() const;
   /// The shape of its weight when it is not quantized.

@@ -61,8 +61,9 @@ std::vector<Slice> slices_of(const LoadPlan& plan, const ModulePlan& module) {
         slice.has_bias = part.has_bias && plan.rank == 0;
         format.cols = slice.cols.count + (format.is_llm_int8() ? ops::kScaleColumns : 0);
       }
-      if (part.sharding.is_row_parallel() || slice.rows.size() > 1)
-        format.block_size = quant::sliced_block_size(format.block_size, part.cols, slice.cols);
+      if (is_four_bit(module.storage))
+        format.scheme.group_size =
+            quant::sliced_block_size(module.block_size, part.cols, slice.cols);
     }
     for (Range& run : slice.rows) run.first += first;
     format.rows = total_count(slice.rows);

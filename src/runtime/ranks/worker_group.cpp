@@ -22,6 +22,8 @@ namespace {
 
 /// How a module is stored under the driver's options. Workers need nothing else from the options.
 struct ModuleStorage {
+  Storage storage;
+  int block_size;
   MatrixFormat format;
   DType dtype;
   DType bias_dtype;
@@ -139,6 +141,8 @@ void handle_load(Cluster& cluster, Message& command, Backend& backend) {
   const auto choices = command.take<std::vector<ModuleStorage>>();
   for (size_t i = 0; i < std::min(choices.size(), plan.modules.size()); ++i) {
     ModulePlan& module = plan.modules[i];
+    module.storage = choices[i].storage;
+    module.block_size = choices[i].block_size;
     module.format = choices[i].format;
     module.dtype = choices[i].dtype;
     module.bias_dtype = choices[i].bias_dtype;
@@ -270,8 +274,8 @@ std::unique_ptr<Decoder> WorkerGroup::load(const Repository& repository, const R
   std::vector<ModuleStorage> choices;
   choices.reserve(plan.modules.size());
   for (const ModulePlan& module : plan.modules)
-    choices.push_back({module.format, module.dtype, module.bias_dtype, module.nested, module.method,
-                       module.has_merged_update});
+    choices.push_back({module.storage, module.block_size, module.format, module.dtype,
+                       module.bias_dtype, module.nested, module.method, module.has_merged_update});
   // Unlike a forward pass, loading may take minutes, so interrupts are not deferred.
   try {
     cluster.send(Message().put(Command::load, repository.name(), repository.commit().value_or(""),

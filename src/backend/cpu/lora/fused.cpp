@@ -202,7 +202,7 @@ bool CpuBackend::fuses_lora(std::span<const Weights> group, std::int64_t rank,
   constexpr std::int64_t kMaxRank = 64;
   return !is_packed && rank <= kMaxRank && std::ranges::all_of(group, [&](const Weights& weights) {
     const CpuMatrix& matrix = on_cpu(*weights.matrix);
-    return !weights.gain && is_quantized(matrix.format().storage) &&
+    return !weights.gain && matrix.format().is_quantized() &&
            matrix.format().compute == Compute::fast && has_integers(matrix.packed.layout) &&
            matrix.input == on_cpu(*group[0].matrix).input;
   });
