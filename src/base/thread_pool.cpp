@@ -2,6 +2,7 @@
 
 #include <climits>
 #include <csignal>
+#include <utility>
 
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -90,15 +91,22 @@ void ThreadPool::dispatch(std::int64_t tasks, const void* context, Call call) {
   state_ -= kOpen;
   while (!spin_until([&] { return (state_ & kInside) == 0; })) {
   }
+  if (!has_failed_) return;
+  has_failed_ = false;
+  std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
 void ThreadPool::work(int thread) {
-  for (int i = 0; i < size(); ++i) {
-    TaskRange& range = ranges_[(thread + i) % size()];
-    while (range.next.load(std::memory_order_relaxed) < range.end) {
-      const std::int64_t task = range.next.fetch_add(1, std::memory_order_relaxed);
-      if (task < range.end) call_(context_, task, thread);
+  try {
+    for (int i = 0; i < size(); ++i) {
+      TaskRange& range = ranges_[(thread + i) % size()];
+      while (range.next.load(std::memory_order_relaxed) < range.end) {
+        const std::int64_t task = range.next.fetch_add(1, std::memory_order_relaxed);
+        if (task < range.end) call_(context_, task, thread);
+      }
     }
+  } catch (...) {
+    if (!has_failed_.exchange(true)) failure_ = std::current_exception();
   }
 }
 

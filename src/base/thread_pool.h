@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <thread>
 #include <vector>
 
@@ -19,7 +20,8 @@ class ThreadPool {
   int size() const { return static_cast<int>(ranges_.size()); }
 
   /// Calls `body(task, thread)` once for every task in [0, tasks), and waits. Each thread works
-  /// through its own contiguous range, then steals tasks from the others. `body` must not throw.
+  /// through its own contiguous range, then steals tasks from the others. If tasks throw, one of
+  /// their exceptions is rethrown, and the remaining tasks may or may not have run.
   template <class Body>
   void run(std::int64_t tasks, const Body& body) {
     dispatch(tasks, &body, [](const void* context, std::int64_t task, int thread) {
@@ -47,6 +49,9 @@ class ThreadPool {
   Call call_ = nullptr;
   alignas(64) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
+  /// Only the thread that sets `has_failed_` writes `failure_`.
+  std::atomic<bool> has_failed_{false};
+  std::exception_ptr failure_;
   std::vector<TaskRange> ranges_;
   std::vector<std::thread> workers_;
 };

@@ -35,6 +35,18 @@ TEST(ThreadPool, SleepingWorkersWakeAndTakePart) {
   }
 }
 
+TEST(ThreadPool, RethrowsWhatATaskThrowsAndStaysUsable) {
+  ThreadPool pool(3);
+  std::atomic<int> begun{0};
+  const auto fail = [&](std::int64_t, int) {
+    for (++begun; begun < 3;) std::this_thread::yield();
+    throw Error("damaged");
+  };
+  EXPECT_THAT(test::error_of([&] { pool.run(3, fail); }), testing::HasSubstr("damaged"));
+  pool.run(7, [&](std::int64_t, int) { ++begun; });
+  EXPECT_EQ(begun, 10);
+}
+
 TEST(ThreadPool, RefusesImpossibleCounts) {
   EXPECT_THAT(test::error_of([] { const ThreadPool pool(-1); }), testing::HasSubstr("--threads"));
 }
