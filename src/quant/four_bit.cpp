@@ -74,4 +74,24 @@ void dequantize(const FourBitMatrix& matrix, std::int64_t first, std::span<float
              weights);
 }
 
+void FourBitSource::fill(Range rows, QuantizedRows& out, std::int64_t at) const {
+  const std::int64_t first = (first_row_ + rows.first) * cols();
+  const std::int64_t count = rows.count * cols();
+  const std::uint8_t* __restrict pairs = matrix_.codes.data() + (first + 1) / 2;
+  std::uint8_t* __restrict codes = out[at].codes + first % 2;
+  // With an odd width, a row may start and end inside a byte.
+  if (first % 2 != 0) codes[-1] = pairs[-1] & 15;
+  const std::int64_t rest = count - first % 2;
+  for (std::int64_t i = 0; i < rest / 2; ++i) {
+    codes[2 * i] = pairs[i] >> 4;
+    codes[2 * i + 1] = pairs[i] & 15;
+  }
+  if (rest % 2 != 0) codes[rest - 1] = pairs[rest / 2] >> 4;
+
+  const int shift = std::countr_zero(static_cast<unsigned>(matrix_.block_size));
+  float* scales = out[at].scales;
+  for (std::int64_t i = 0; i < count; i += scheme().group_size)
+    *scales++ = matrix_.scales[(first + i) >> shift];
+}
+
 }  // namespace kbit::quant

@@ -10,14 +10,19 @@
 namespace kbit::conformance {
 namespace {
 
+/// Rounds up to 11 significant bits.
+float with_float16_precision(float value) {
+  int exponent = 0;
+  const float fraction = std::frexp(value, &exponent);
+  return std::ldexp(std::ceil(fraction * 2048) / 2048, exponent);
+}
+
 /// Rounds a super-block's scales or offsets away from zero to multiples of one step, and returns
 /// that step.
 float round_to_steps(std::span<float> values) {
   float largest = 1e-30F;
   for (const float value : values) largest = std::max(largest, std::fabs(value));
-  int exponent = 0;
-  const float fraction = std::frexp(largest / 63, &exponent);
-  const float step = std::ldexp(std::ceil(fraction * 2048) / 2048, exponent);
+  const float step = with_float16_precision(largest / 63);
   for (float& value : values)
     value = std::copysign(std::ceil(std::fabs(value) / step), value) * step;
   return step;
@@ -37,6 +42,9 @@ void round_to_nearest(const QuantScheme& scheme, std::span<const float> weights,
     const float sign = group % 3 == 1 ? -1 : 1;
     row.scales[group] = (scheme.has_offset ? high - low : sign * std::max(high, -low)) / top;
   }
+  // Files with offsets have 16-bit scales.
+  for (size_t i = 0; scheme.has_offset && i * size < weights.size(); ++i)
+    row.scales[i] = with_float16_precision(row.scales[i]);
   const size_t per_block = kSuperBlock / size;
   for (size_t i = 0; scheme.has_super_blocks && i < weights.size() / kSuperBlock; ++i) {
     row.scale_steps[i] = round_to_steps({row.scales + i * per_block, per_block});

@@ -44,6 +44,8 @@ struct CpuMatrix final : Matrix {
   PackedMatrix packed{};
   InputForm input{};
   std::vector<float> row_scales;
+  /// What `input.column_order` points into.
+  std::shared_ptr<const std::vector<std::int32_t>> column_order;
   /// For Layout::bit_planes: bounds on the error of each row's coarse weights, as an L2 norm and in
   /// any one column.
   std::vector<float> error_norms;
@@ -107,7 +109,9 @@ class CpuBackend final : public HostBackend {
 
   void quantize(WeightSource& source, quant::FourBitMatrix& matrix) override;
   void quantize(WeightSource& source, quant::Int8Matrix& matrix) override;
-  using WeightOps::pack;
+  std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
+                                     const quant::QuantizedSource& source) override;
+  bool supports(const MatrixFormat& format) const override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::FourBitMatrix& source,
                                      std::int64_t first_row) override;
@@ -203,6 +207,8 @@ class CpuBackend final : public HostBackend {
   // Matrices lie one after the other on huge pages, in the order that a forward pass reads them.
   std::shared_ptr<Pages> arena_;
   size_t arena_used_ = 0;
+  /// The column order of the last permuted matrix that was packed.
+  std::shared_ptr<const std::vector<std::int32_t>> last_order_;
 };
 
 /// Room for `count` objects of a trivial type, from the back end's reusable memory.

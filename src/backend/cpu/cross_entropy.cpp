@@ -167,7 +167,8 @@ void CpuBackend::cross_entropy(const Tensor& logits, const Tensor& targets, cons
 }
 
 bool CpuBackend::fuses_loss(const LmHead& head) const {
-  return has_integers(on_cpu(*head.weights.matrix).packed.layout) && head.softcap == 0 &&
+  const CpuMatrix& matrix = on_cpu(*head.weights.matrix);
+  return has_integers(matrix.packed.layout) && !matrix.column_order && head.softcap == 0 &&
          !head.weights.bias && !head.weights.gain;
 }
 

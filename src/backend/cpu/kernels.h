@@ -30,6 +30,13 @@ struct QuantizedBlock {
   std::int32_t scale[2];
 };
 
+/// A QuantizedBlock for weights with offsets.
+struct SummedBlock : QuantizedBlock {
+  /// The sums of the values in the first half, the second quarter, the second half and the last
+  /// quarter. With int16 sums, each value is first multiplied by its `scale`.
+  float sums[4];
+};
+
 /// An activation too large to share a scale with its neighbours. It is multiplied in floating
 /// point, as in LLM.int8.
 struct Outlier {
@@ -56,6 +63,8 @@ struct InputForm {
     /// QuantizedBlocks with a scale per block or finer. Outliers are above `threshold` times the
     /// token's mean magnitude, so there is at most one in that many values.
     blocks,
+    /// The same as SummedBlocks.
+    summed_blocks,
     /// QuantizedBlocks as LLM.int8 quantizes them, with outliers from `threshold` up.
     llm_int8,
   };
@@ -63,6 +72,8 @@ struct InputForm {
   Kind kind;
   DType rounding;
   float threshold;
+  /// If not null, the input that each column of the matrix multiplies.
+  const std::int32_t* column_order = nullptr;
 
   bool operator==(const InputForm&) const = default;
 };
@@ -370,8 +381,10 @@ struct Kernels {
   void (*quantize_4bit)(const std::byte* weights, DType dtype, std::int64_t blocks, int block_size,
                         const quant::CodeBook& book, std::uint8_t* codes, float* scales);
   /// Quantizes whole blocks of kBlock weights to ±kBitPlaneMax, in the order of QuantizedBlock.
-  void (*quantize_lm_head)(const std::byte* weights, DType dtype, std::int64_t blocks,
-                           std::int8_t* bytes, float* scales);
+  void (*quantize_blocks_to_int8)(const std::byte* weights, DType dtype, std::int64_t blocks,
+                                  std::int8_t* bytes, float* scales);
+  /// out = x * factor. `out` has room for `count` rounded up to a multiple of kHeadUnit.
+  void (*to_float16)(const float* x, std::int64_t count, float factor, Float16* out);
   /// Fills a panel of `bit_planes`, except its scales, from its words in Layout::int8. `errors` is
   /// [blocks][panel_rows]: the squared distance of the coarse integers from the true ones.
   void (*split_planes)(const std::byte* words, const PackedMatrix& planes, std::int64_t panel,

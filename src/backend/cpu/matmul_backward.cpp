@@ -153,6 +153,20 @@ void backward_in_integers(CpuBackend& cpu, const View& dy, const Weights& weight
   matmul_transposed(machine, gradient, {&weights, 1}, dx, into);
 }
 
+/// The product has its columns in the matrix's order, so they are scattered to that of the inputs.
+void backward_permuted(CpuBackend& cpu, const View& dy, const Weights& weights, const Tensor& dx,
+                       Into into) {
+  const Tensor permuted = cpu.temporary(DType::float32, dx.rows(), dx.cols());
+  backward_in_integers(cpu, dy, weights, permuted, Into::replace);
+  const std::int32_t* order = on_cpu(*weights.matrix).input.column_order;
+  cpu.machine().for_each(dx.rows(), dx.cols(), [&](std::int64_t row, int) {
+    const float* from = permuted.data<float>(row);
+    float* to = dx.data<float>(row);
+    for (std::int64_t i = 0; i < dx.cols(); ++i)
+      to[order[i]] = from[i] + (into == Into::add ? to[order[i]] : 0);
+  });
+}
+
 }  // namespace
 
 QuantizedGradient::QuantizedGradient(CpuBackend& cpu, std::span<const Weights> group,
@@ -234,7 +248,9 @@ void CpuBackend::linear_backward(const Tensor& dy, std::span<const Weights> grou
   std::int64_t column = 0;
   for (const Weights& weights : group) {
     const View own(dy, column, weights.matrix->rows());
-    if (has_integers(on_cpu(*weights.matrix).packed.layout)) {
+    if (on_cpu(*weights.matrix).column_order) {
+      backward_permuted(*this, own, weights, dx, into);
+    } else if (has_integers(on_cpu(*weights.matrix).packed.layout)) {
       backward_in_integers(*this, own, weights, dx, into);
     } else {
       backward_in_floats(machine_, own, weights, dx, into);

@@ -1,10 +1,10 @@
-// Packs weights into the layouts of packed_matrix.h.
-#include <bit>
+// Packs unquantized weights and LLM.int8 matrices into the layouts of packed_matrix.h.
 #include <cmath>
 #include <cstring>
 #include <vector>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/panel_writer.h"
 #include "base/error.h"
 #include "base/os/cpu_features.h"
 
@@ -19,126 +19,15 @@ GemvPrefetch best_gemv_prefetch() {
   return kBest;
 }
 
-bool is_four_bit(const QuantScheme& scheme) {
-  return scheme.codes == Codes::nf4 || scheme.codes == Codes::fp4;
-}
-
-/// How many columns share a scale in every row: 32, 64, or fewer where blocks straddle rows
-/// awkwardly.
-std::int64_t scale_run(const MatrixFormat& format) {
-  return is_four_bit(format.scheme) ? std::gcd(format.scheme.group_size, kBlock) : kBlock;
-}
-
-Layout layout_for(const MatrixFormat& format) {
-  const bool fast = format.compute == Compute::fast;
-  if (format.is_llm_int8()) return Layout::int8;
-  if (is_four_bit(format.scheme)) {
-    // With shorter runs, the dequantized weights are kept instead.
-    if (scale_run(format) >= kBlock / 2) return fast ? Layout::codes : Layout::exact_codes;
-  } else if (fast && format.may_quantize && !format.is_quantized() && format.cols % kBlock == 0) {
-    return Layout::bit_planes;
-  }
-  if (format.dense_type() == DType::float32) return Layout::float32;
-  return format.dense_type() == DType::bfloat16 ? Layout::bfloat16 : Layout::float16;
-}
-
 InputForm input_form(const MatrixFormat& format, const Kernels& kernels) {
   using Kind = InputForm::Kind;
-  const Layout layout = layout_for(format);
+  const Layout layout = BlockLayout(format).layout;
   if (format.is_llm_int8()) return {Kind::llm_int8, DType::float16, format.outlier_threshold};
+  if (layout == Layout::groups) return {Kind::summed_blocks, DType::float32, kOutlierRatio};
   if (has_integers(layout)) return {Kind::blocks, DType::float32, kOutlierRatio};
   const bool pairs = format.compute == Compute::bfloat16 && kernels.matmul_bf16 != nullptr;
   return {pairs ? Kind::pairs : Kind::floats, operand_type(format.compute), 0};
 }
-
-/// The bytes that one row takes in a block.
-struct RowBytes {
-  std::int64_t words;
-  std::int64_t scale = 0;
-  std::int64_t scales = 0;
-  /// The 2-bit plane is stored apart, after the whole matrix.
-  std::int64_t remainders = 0;
-
-  std::int64_t total() const { return words + scale * scales; }
-};
-
-RowBytes row_bytes(const MatrixFormat& format) {
-  switch (layout_for(format)) {
-    case Layout::codes:
-      return {kBlock / 2, 2, kBlock / scale_run(format)};
-    case Layout::exact_codes:
-      return {kBlock / 2, 4, kBlock / scale_run(format)};
-    case Layout::int8:
-      return {kBlock, 2, 1};
-    case Layout::bit_planes:
-      return {kBlock / 4 * 3, 2, 1, kBlock / 4};
-    default:
-      return {kBlock * static_cast<std::int64_t>(size_of(format.dense_type()))};
-  }
-}
-
-/// Puts rows into a packed matrix. Threads may write different panels at once.
-class PanelWriter {
- public:
-  PanelWriter(const CpuMatrix& matrix, int panel_rows)
-      : packed_(matrix.packed),
-        cols_(matrix.cols()),
-        rows_(panel_rows),
-        bytes_(row_bytes(matrix.format())),
-        block_bytes_(rows_ * bytes_.total()) {}
-
-  void put_words(std::int64_t row, const void* source, std::int64_t bytes) const {
-    const auto* from = static_cast<const std::byte*>(source);
-    packed_.layout == Layout::float16 ? scatter<2>(row, from, bytes) : scatter<4>(row, from, bytes);
-  }
-
-  /// `scale_of(i)` is the scale of weight number i of the flattened matrix.
-  template <class ScaleOf>
-  void put_scales(std::int64_t row, const ScaleOf& scale_of) const {
-    const std::int64_t run = kBlock / bytes_.scales;
-    const float per_unit = 1 / packed_.scale_unit;
-    std::byte* const first = panel_of(row) + rows_ * bytes_.words + row % rows_ * bytes_.scale;
-    for (std::int64_t col = 0; col < cols_; col += run) {
-      const float scale = scale_of(row * cols_ + col);
-      std::byte* to =
-          first + col / kBlock * block_bytes_ + (col % kBlock != 0 ? rows_ * bytes_.scale : 0);
-      if (bytes_.scale == 2) {
-        *reinterpret_cast<Float16*>(to) = to_float16(scale * per_unit);
-      } else {
-        *reinterpret_cast<float*>(to) = scale;
-      }
-    }
-  }
-
- private:
-  std::byte* panel_of(std::int64_t row) const {
-    return packed_.data + row / rows_ * packed_.blocks * block_bytes_;
-  }
-
-  template <std::int64_t Word>
-  void scatter(std::int64_t row, const std::byte* from, std::int64_t bytes) const {
-    const std::int64_t stride = rows_ * Word;
-    const std::int64_t words = bytes_.words;
-    const std::int64_t block_bytes = block_bytes_;
-    for (std::byte* block = panel_of(row) + row % rows_ * Word; bytes > 0; block += block_bytes) {
-      const std::int64_t count = std::min(bytes, words);
-      for (std::int64_t i = 0; i < count / Word; ++i) {
-        std::memcpy(block + i * stride, from + i * Word, Word);
-      }
-      if (count % Word != 0) {
-        std::memcpy(block + count / Word * stride, from + count / Word * Word, count % Word);
-      }
-      from += count;
-      bytes -= count;
-    }
-  }
-
-  const PackedMatrix& packed_;
-  std::int64_t cols_;
-  std::int64_t rows_;
-  RowBytes bytes_;
-  std::int64_t block_bytes_;
-};
 
 /// Calls `body(row, thread)` for `rows` rows, giving each panel to one thread.
 template <class Body>
@@ -167,15 +56,6 @@ void put_dequantized(Backend& backend, Machine& machine, const CpuMatrix& matrix
   });
 }
 
-/// The power of two that puts the largest scale near the top of float16's range.
-float scale_unit_for(std::span<const float> scales) {
-  std::uint32_t largest = std::bit_cast<std::uint32_t>(1e-30F);
-  for (const float scale : scales) {
-    largest = std::max(largest, std::bit_cast<std::uint32_t>(scale) & 0x7F800000U);
-  }
-  return std::ldexp(1.0F, static_cast<int>(largest >> 23) - 127 - 14);
-}
-
 /// Records a row's error bounds. `errors` points at that row in the output of
 /// `Kernels::split_planes`.
 void bound_errors(CpuMatrix& matrix, std::int64_t row, std::span<const float> scales,
@@ -198,8 +78,6 @@ void put_planes(Backend& backend, Machine& machine, CpuMatrix& matrix, WeightSou
   const std::int64_t panel_rows = kernels.panel_rows;
   const std::int64_t blocks = packed.blocks;
   const std::int64_t words = matrix.cols() / 4;
-  packed.remainders = packed.data + round_up(matrix.rows(), panel_rows) * blocks *
-                                        row_bytes(matrix.format()).total();
   matrix.error_norms.resize(matrix.rows());
   matrix.max_errors.resize(matrix.rows());
   std::vector<float> scales(matrix.rows() * blocks);
@@ -215,9 +93,9 @@ void put_planes(Backend& backend, Machine& machine, CpuMatrix& matrix, WeightSou
       const std::int64_t rows = std::min(panel_rows, matrix.rows() - top);
       if (rows < panel_rows) std::fill(interleaved, own, 0);
       for (std::int64_t row = 0; row < rows; ++row) {
-        kernels.quantize_lm_head(band.row(top - first + row), band.dtype, blocks,
-                                 reinterpret_cast<std::int8_t*>(own),
-                                 &scales[(top + row) * blocks]);
+        kernels.quantize_blocks_to_int8(band.row(top - first + row), band.dtype, blocks,
+                                        reinterpret_cast<std::int8_t*>(own),
+                                        &scales[(top + row) * blocks]);
         for (std::int64_t i = 0; i < words; ++i) interleaved[i * panel_rows + row] = own[i];
       }
       float* panel_errors = errors.at(thread * panel_rows * blocks);
@@ -231,57 +109,25 @@ void put_planes(Backend& backend, Machine& machine, CpuMatrix& matrix, WeightSou
   });
   packed.scale_unit = scale_unit_for(scales);
   const PanelWriter writer(matrix, kernels.panel_rows);
-  for_each_row(machine, matrix.rows(), matrix.cols(), [&](std::int64_t row, int) {
-    writer.put_scales(row, [&](std::int64_t i) { return scales[i / kBlock]; });
+  const Scratch<Float16> halves(backend, machine.pool.size() * (blocks + kHeadUnit));
+  for_each_row(machine, matrix.rows(), matrix.cols(), [&](std::int64_t row, int thread) {
+    const std::span own(halves.at(thread * (blocks + kHeadUnit)), blocks);
+    kernels.to_float16(&scales[row * blocks], blocks, 1 / packed.scale_unit, own.data());
+    writer.put_scales<Float16>(row, own);
     // A scale that is too small for float16's full precision may have been rounded up.
     matrix.error_norms[row] += 0x1p-24F * packed.scale_unit * static_cast<float>(matrix.cols());
     matrix.max_errors[row] += 0x1p-24F * packed.scale_unit;
   });
 }
 
-/// Reorders each eight bytes to 0 2 4 6 1 3 5 7.
-void put_evens_first(std::span<std::uint64_t> words) {
-  const auto evens = [](std::uint64_t x) {
-    x &= 0x00FF00FF00FF00FF;
-    x = (x | x >> 8) & 0x0000FFFF0000FFFF;
-    return (x | x >> 16) & 0xFFFFFFFF;
-  };
-  for (std::uint64_t& word : words) word = evens(word) | evens(word >> 8) << 32;
-}
-
-/// Rounds the code book to integers, with the step that gives the least squared error.
-void fit_table(PackedMatrix& packed, const Kernels& kernels) {
-  const auto& values = packed.book->values;
-  const auto nearest_level = [](float x) { return static_cast<int>(x + (x < 0 ? -0.5F : 0.5F)); };
-  float least_loss = HUGE_VALF;
-  for (int top = kernels.table_max; top > kernels.table_max - 8; --top) {
-    for (int sixteenths = -7; sixteenths < 8; ++sixteenths) {
-      const float levels = static_cast<float>(top) + static_cast<float>(sixteenths) / 16;
-      float loss = 0;
-      for (const float value : values) {
-        const float miss = static_cast<float>(nearest_level(value * levels)) / levels - value;
-        loss += miss * miss;
-      }
-      if (loss >= least_loss) continue;
-      least_loss = loss;
-      packed.table_step = 1 / levels;
-      for (int i = 0; i < 16; ++i) {
-        const float level = values[i] * levels;
-        const bool is_fraction = level != 0 && std::fabs(level) < 1;
-        const int raised = nearest_level(is_fraction ? std::copysign(1.0F, level) : level);
-        packed.table[i] =
-            static_cast<std::uint8_t>(kernels.zero_point + (is_fraction ? 0 : raised));
-        packed.raised_table[i] = static_cast<std::uint8_t>(kernels.zero_point + raised);
-      }
-    }
-  }
-}
-
 }  // namespace
 
 std::uint64_t CpuBackend::packed_bytes(const MatrixFormat& format) const {
-  return round_up(format.rows, machine_.kernels.panel_rows) * divide_up(format.cols, kBlock) *
-         (row_bytes(format).total() + row_bytes(format).remainders);
+  const BlockLayout block(format);
+  const std::int64_t blocks = divide_up(format.cols, kBlock);
+  return round_up(format.rows, machine_.kernels.panel_rows) *
+         (blocks * block.row_bytes() +
+          blocks * block.side_bytes_per_super_block * kBlock / kSuperBlock);
 }
 
 std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
@@ -294,10 +140,15 @@ std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
   }
   auto matrix = std::make_shared<CpuMatrix>(format);
   matrix->memory = arena_;
-  matrix->packed = {.layout = layout_for(format),
-                    .data = arena_->data() + arena_used_,
-                    .blocks = static_cast<int>(divide_up(format.cols, kBlock)),
-                    .split_scales = row_bytes(format).scales == 2,
+  const BlockLayout block(format);
+  std::byte* data = arena_->data() + arena_used_;
+  const std::int64_t blocks = divide_up(format.cols, kBlock);
+  matrix->packed = {.layout = block.layout,
+                    .data = data,
+                    .side_data = data + round_up(format.rows, machine_.kernels.panel_rows) *
+                                            blocks * block.row_bytes(),
+                    .blocks = static_cast<int>(blocks),
+                    .split_scales = block.parts == 2,
                     .scale_unit = 1,
                     .rounding = operand_type(format.compute),
                     .table_step = 1,
@@ -332,30 +183,7 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format, Weigh
 std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
                                                const quant::FourBitMatrix& source,
                                                std::int64_t first_row) {
-  const std::shared_ptr<CpuMatrix> matrix = new_matrix(format);
-  PackedMatrix& packed = matrix->packed;
-  const PanelWriter writer(*matrix, machine_.kernels.panel_rows);
-  const std::int64_t cols = format.cols;
-
-  if (packed.layout != Layout::codes && packed.layout != Layout::exact_codes) {
-    put_dequantized(*this, machine_, *matrix, [&](std::int64_t row, std::span<float> weights) {
-      quant::dequantize(source, (first_row + row) * cols, weights);
-    });
-    return matrix;
-  }
-
-  packed.book = &quant::code_book(source.storage);
-  if (packed.layout == Layout::codes) {
-    packed.scale_unit = scale_unit_for(source.scales);
-    fit_table(packed, machine_.kernels);
-  }
-  const int shift = std::countr_zero(static_cast<unsigned>(source.block_size));
-  for_each_row(machine_, format.rows, cols, [&](std::int64_t row, int) {
-    writer.put_words(row, &source.codes[(first_row + row) * cols / 2], cols / 2);
-    writer.put_scales(
-        row, [&](std::int64_t i) { return source.scales[(first_row * cols + i) >> shift]; });
-  });
-  return matrix;
+  return pack(format, quant::FourBitSource(source, {first_row, format.rows}));
 }
 
 std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
@@ -373,6 +201,8 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
   matrix->packed.row_scales = matrix->row_scales.data();
 
   const std::int64_t words = divide_up(format.cols, 8);
+  // Layout::int8 has a scale for each block, which LLM.int8 does not use.
+  const std::vector ones(matrix->packed.blocks, to_float16(1));
   const Scratch<std::uint64_t> scratch(*this, machine_.pool.size() * words);
   for_each_row(machine_, format.rows, format.cols, [&](std::int64_t row, int thread) {
     const std::span<std::uint64_t> codes(scratch.at(thread * words), words);
@@ -380,8 +210,7 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
     std::memcpy(codes.data(), &source.codes[(first_row + row) * format.cols], format.cols);
     put_evens_first(codes);
     writer.put_words(row, codes.data(), words * 8);
-    // Layout::int8 has a scale for each block, which LLM.int8 does not use.
-    writer.put_scales(row, [](std::int64_t) { return 1.0F; });
+    writer.put_scales<Float16>(row, ones);
     matrix->row_scales[row] = source.scales[first_row + row] / 127;
   });
   return matrix;

@@ -13,7 +13,7 @@
 #include <cstdint>
 
 #include "base/dtype.h"
-#include "quant/code_book.h"
+#include "quant/scheme.h"
 
 namespace kbit::cpu {
 
@@ -26,6 +26,9 @@ enum class Layout {
   /// Words of four int8 weights, in the order of QuantizedBlock, and float16 scales. Integer
   /// arithmetic.
   int8,
+  /// Codes of 2 to 8 bits with a scale, and perhaps an offset, for each group: see GroupLayout.
+  /// Integer arithmetic.
+  groups,
   /// int8 weights in two bit planes, so that greedy decoding can skip a quarter of the LM head: see
   /// kernels/matmul/bit_plane_blocks.h. `coarse_plane` is the same memory without the 2-bit plane.
   bit_planes,
@@ -57,22 +60,48 @@ struct GemvPrefetch {
   int ahead;
 };
 
+/// A block of Layout::groups has one or two bit planes of its codes, then its scales, and then any
+/// offsets. A plane of width w has 2w words. Its bits of column k are in word (k / 8) mod 2w and
+/// byte (k mod 8) / 2, from bit 2w · ⌊k / 16w⌋ on if k is odd, and w bits higher if it is even.
+struct GroupLayout {
+  int low_bits;
+  int high_bits;
+  /// The groups in a block: 2 or 4.
+  int parts;
+  bool has_offsets;
+  /// Whether codes become bytes through PackedMatrix::table.
+  bool has_table;
+  /// Whether those bytes are signed, which they are if they need the whole range.
+  bool is_signed;
+  /// A code's value is `byte * byte_step + byte_base`.
+  float byte_step;
+  float byte_base;
+  /// If not null, scales and offsets are int8 multiples of these, and not float16. They are
+  /// [panel][super-block][scale, and any offset][row].
+  Float16* steps;
+  size_t block_bytes;
+  /// 2⁴⁰ / block_bytes, rounded up, which turns a block's address into its number.
+  std::uint64_t block_reciprocal;
+};
+
 struct PackedMatrix {
   Layout layout;
   std::byte* data;
-  /// The 2-bit plane of `bit_planes`.
-  std::byte* remainders;
+  /// What follows the blocks: the 2-bit plane of `bit_planes`, or the steps of `groups`.
+  std::byte* side_data;
   int blocks;
   /// Whether each half of a block of codes has its own scales.
   bool split_scales;
   /// The float16 scales are stored divided by this power of two, which brings them into range.
   float scale_unit;
-  /// LLM.int8's scale for each row, or null.
+  /// A factor for each row, or null. It is LLM.int8's scale, or the row's own `scale_unit`.
   const float* row_scales;
   /// For `exact_codes`, the type that dequantized weights are rounded to.
   DType rounding;
-  const quant::CodeBook* book;
-  /// The code book in integers: value i is about `(table[i] - Kernels::zero_point) * table_step`.
+  /// The value of each code.
+  const float* values;
+  /// The first sixteen values in integers: value i is about `(table[i] - Kernels::zero_point) *
+  /// table_step`.
   std::uint8_t table[16];
   /// FP4's ±1/192 is a fraction of a step, and rounding it the same way everywhere costs 1.5% in
   /// perplexity. It is 0 in `table` and a whole step in `raised_table`, which serves that fraction
@@ -81,6 +110,7 @@ struct PackedMatrix {
   float table_step;
   /// The output of `Kernels::transpose_float32` leaves this unset, since it is in the CPU's cache.
   GemvPrefetch gemv_prefetch;
+  GroupLayout groups;
 };
 
 }  // namespace kbit::cpu

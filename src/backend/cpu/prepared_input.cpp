@@ -6,14 +6,16 @@ PreparedInput::PreparedInput(const Kernels& kernels, Backend& backend, const Slo
                              std::int64_t cols, const InputForm& form)
     : kernels_(kernels), cols_(cols) {
   using Kind = InputForm::Kind;
-  const bool integers = form.kind == Kind::blocks || form.kind == Kind::llm_int8;
+  const bool integers = form.kind != Kind::floats && form.kind != Kind::pairs;
   const std::int64_t blocks = divide_up(cols, kBlock);
-  const std::int64_t entry = integers ? std::int64_t{sizeof(QuantizedBlock)}
-                                      : kBlock * (form.kind == Kind::pairs ? 2L : 4L);
+  const std::int64_t quantized =
+      form.kind == Kind::summed_blocks ? sizeof(SummedBlock) : sizeof(QuantizedBlock);
+  const std::int64_t entry = integers ? quantized : kBlock * (form.kind == Kind::pairs ? 2L : 4L);
   slot_bytes_ = blocks * entry;
   data_ = {backend, round_up(slots.count, slots.width) * slot_bytes_};
   if (integers) {
-    max_outliers_ = form.kind == Kind::blocks ? cols / static_cast<int>(form.threshold) + 1 : cols;
+    max_outliers_ =
+        form.kind == Kind::llm_int8 ? cols : cols / static_cast<int>(form.threshold) + 1;
     tokens_ = {backend, slots.count};
     outliers_ = {backend, slots.count * max_outliers_};
   }
@@ -26,10 +28,10 @@ PreparedInput::PreparedInput(Machine& machine, const View& x, const Slots& slots
   const auto zone = machine.zone("quantizing inputs");
   const std::int64_t width = slots.width;
   const std::int64_t room = round_up(cols_, kBlock);
-  const Scratch<float> rows(x.tensor.backend(), machine.pool.size() * room);
+  const Scratch<float> rows(x.tensor.backend(), machine.pool.size() * 2 * room);
   machine.for_each(
       divide_up(slots.count, width), width * cols_, [&](std::int64_t tile, int thread) {
-        float* row = rows.at(thread * room);
+        float* row = rows.at(thread * 2 * room);
         for (std::int64_t t = tile * width; t < std::min(slots.count, (tile + 1) * width); ++t) {
           if (slots.result_row(t) < 0) continue;
           const float* source = x.at(slots.result_row(t) / slots.fan_out, 0);
@@ -38,7 +40,9 @@ PreparedInput::PreparedInput(Machine& machine, const View& x, const Slots& slots
           } else {
             std::copy_n(source, cols_, row);
           }
-          put(row, t);
+          for (std::int64_t i = 0; form.column_order != nullptr && i < cols_; ++i)
+            row[room + i] = row[form.column_order[i]];
+          put(form.column_order != nullptr ? row + room : row, t);
         }
       });
 }

@@ -174,9 +174,9 @@ struct NeonDot {
 
   /// Replaces IntegerBlock::add_eights. `sdot` takes its four activations from a lane of a
   /// register.
-  template <int Eights, int T, class Words, class Tick>
-  KBIT_INLINE static void dot_eights(const Words& words, const QuantizedBlock* x, int first,
-                                     I (&dots)[T][2], const Tick& tick) {
+  template <int Eights, int T, class Words, class Input, class Tick>
+  KBIT_INLINE static void dot_eights(const Words& words, const Input* x, int first, I (&dots)[T][2],
+                                     const Tick& tick) {
     KBIT_UNROLL
     for (int j = first; j < first + Eights; ++j) {
       tick(j);

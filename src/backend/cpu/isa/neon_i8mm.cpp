@@ -7,9 +7,9 @@ namespace {
 
 /// `smmla` multiplies eight activations of two tokens by the weights of two rows.
 struct NeonI8mm : NeonDot {
-  template <int Eights, int T, class Words, class Tick>
-  KBIT_INLINE static void dot_eights(const Words& words, const QuantizedBlock* x, int first,
-                                     I (&dots)[T][2], const Tick& tick) {
+  template <int Eights, int T, class Words, class Input, class Tick>
+  KBIT_INLINE static void dot_eights(const Words& words, const Input* x, int first, I (&dots)[T][2],
+                                     const Tick& tick) {
     if constexpr (T == 1) return NeonDot::dot_eights<Eights>(words, x, first, dots, tick);
     constexpr int kPairs = (T + 1) / 2;
     // For each vector and each pair of rows in it: the first token's two sums, then the second's.

@@ -79,6 +79,11 @@ struct Quantize {
     return scale;
   }
 
+  static void halves(const float* x, std::int64_t count, float factor, Float16* out) {
+    for (std::int64_t i = 0; i < count; i += kLanes)
+      V::store(out + i, M::load_some(x + i, count - i) * V::splat(factor));
+  }
+
   static void bytes(const std::byte* data, DType dtype, std::int64_t blocks, std::int8_t* out,
                     float* scales) {
     with_elements(data, dtype, [&](const auto* weights) {

@@ -204,7 +204,7 @@ bool CpuBackend::fuses_lora(std::span<const Weights> group, std::int64_t rank,
     const CpuMatrix& matrix = on_cpu(*weights.matrix);
     return !weights.gain && matrix.format().is_quantized() &&
            matrix.format().compute == Compute::fast && has_integers(matrix.packed.layout) &&
-           matrix.input == on_cpu(*group[0].matrix).input;
+           !matrix.column_order && matrix.input == on_cpu(*group[0].matrix).input;
   });
 }
 

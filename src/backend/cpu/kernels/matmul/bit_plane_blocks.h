@@ -51,7 +51,7 @@ struct BitPlaneBlocks {
   };
 
   explicit BitPlaneBlocks(const PackedMatrix& matrix)
-      : first_block(matrix.data), remainders(matrix.remainders) {}
+      : first_block(matrix.data), remainders(matrix.side_data) {}
 
   static const Float16* scales(const std::byte* block) {
     return reinterpret_cast<const Float16*>(block + kWordBytes);
@@ -106,7 +106,7 @@ struct BitPlaneSplitter {
     for (std::int64_t b = panel * planes.blocks; b < (panel + 1) * planes.blocks; ++b) {
       for (int v = 0; v < 2; ++v, errors += V::kLanes) {
         V::store(errors, split_words(words, v, planes.data + b * Planes::kBytes,
-                                     planes.remainders + b * Planes::kRemainderBytes));
+                                     planes.side_data + b * Planes::kRemainderBytes));
       }
       words += Planes::Unpacked::kWordBytes;
     }

@@ -95,7 +95,7 @@ struct CodeColumns {
   using Unpacked = FloatBlocks<V, PlainColumns<V, float>>;
 
   explicit CodeColumns(const PackedMatrix& matrix)
-      : values(matrix.book->values), rounding(matrix.rounding) {}
+      : values(matrix.values), rounding(matrix.rounding) {}
 
   KBIT_INLINE auto column(const std::byte* block, int k, int v) const {
     const auto* scales = reinterpret_cast<const float*>(block + kWordBytes);

@@ -26,6 +26,7 @@
 #include "backend/cpu/kernels/matmul/bit_plane_blocks.h"
 #include "backend/cpu/kernels/matmul/float_blocks.h"
 #include "backend/cpu/kernels/matmul/gemm_backward.h"
+#include "backend/cpu/kernels/matmul/group_blocks.h"
 #include "backend/cpu/kernels/matmul/integer_blocks.h"
 #include "backend/cpu/kernels/matmul/line_prefetcher.h"
 #include "backend/cpu/kernels/matmul/outliers.h"
@@ -75,6 +76,17 @@ template <class V, class Format, int T>
   }
 }
 
+/// The part of a block format that dequantizes columns.
+template <class Format>
+struct ColumnsOf {
+  using Type = Format;
+};
+
+template <class V, int Parts, bool Signed>
+struct ColumnsOf<GroupBlocks<V, Parts, Signed>> {
+  using Type = GroupColumns<V>;
+};
+
 template <class V, class Format>
 class Matmul {
  public:
@@ -84,7 +96,7 @@ class Matmul {
         blocks_(args.matrix->blocks),
         width_(args.input->tile_tokens),
         stride_(std::int64_t{args.panels} * kRows),
-        weights_(args.matrix->data + args.first_panel * blocks_ * Format::kBytes),
+        weights_(args.matrix->data + args.first_panel * blocks_ * bytes()),
         input_(reinterpret_cast<const Input*>(args.input->data) + args.first_token * blocks_) {}
 
   void run() const { p_.tokens > Format::kGemvTokens ? gemm() : run_gemv(); }
@@ -104,25 +116,38 @@ class Matmul {
   static constexpr int kLanes = V::kLanes;
   static constexpr int kRows = 2 * kLanes;
 
+  KBIT_INLINE size_t bytes() const { return block_bytes(format_); }
+
   const std::byte* block_at(std::int64_t panel, std::int64_t block) const {
-    return weights_ + (panel * blocks_ + block) * Format::kBytes;
+    return weights_ + (panel * blocks_ + block) * bytes();
   }
 
   // ---- GEMV: every weight is used once, so memory bandwidth is the limit. ----
 
   static constexpr int kStreams = 3;
-  static constexpr size_t kPartBytes = (Format::kBytes + kStreams - 1) / kStreams;
+
+  KBIT_INLINE size_t part_bytes() const { return (bytes() + kStreams - 1) / kStreams; }
 
   /// Prefetches an eighth of the cache lines in kStreams parts, taking the parts in turn.
-  KBIT_INLINE static void prefetch(const std::byte* parts, size_t gap, size_t step, size_t eighth) {
-    constexpr size_t kLines = (kPartBytes + kLine - 1) / kLine * kStreams;
+  KBIT_INLINE void prefetch(const std::byte* parts, size_t gap, size_t step, size_t eighth) const {
     // The compiler would gather all eighths into one burst, which stalls the core.
     asm volatile("" : "+r"(parts) : : "memory");
-    KBIT_UNROLL
-    for (size_t i = 0; i < (kLines + 7) / 8; ++i) {
-      const size_t line = eighth * kLines / 8 + i;
-      if (line < (eighth + 1) * kLines / 8)
-        __builtin_prefetch(parts + line % kStreams * gap + line / kStreams * step);
+    if constexpr (requires { Format::kBytes; }) {
+      constexpr size_t kPartBytes = (Format::kBytes + kStreams - 1) / kStreams;
+      constexpr size_t kLines = (kPartBytes + kLine - 1) / kLine * kStreams;
+      KBIT_UNROLL
+      for (size_t i = 0; i < (kLines + 7) / 8; ++i) {
+        const size_t line = eighth * kLines / 8 + i;
+        if (line < (eighth + 1) * kLines / 8)
+          __builtin_prefetch(parts + line % kStreams * gap + line / kStreams * step);
+      }
+    } else {
+      const size_t lines = (part_bytes() + kLine - 1) / kLine;
+      for (size_t line = eighth * lines / 8; line < (eighth + 1) * lines / 8; ++line) {
+        KBIT_UNROLL
+        for (int part = 0; part < kStreams; ++part)
+          __builtin_prefetch(parts + part * gap + line * step);
+      }
     }
   }
 
@@ -142,10 +167,10 @@ class Matmul {
     const Format format = format_;
     F sums[kStreams][T][2];
     for (int s = 0; s < count; ++s) clear(sums[s]);
-    const size_t gap = spacing * blocks_ * Format::kBytes;
+    const size_t gap = spacing * blocks_ * bytes();
     // Several streams deliver most when requests alternate between them line by line. So the work
     // on one stream's block prefetches a part of every stream's; or, with too few, all of its own.
-    const size_t between_steps = count == kStreams ? kPartBytes : gap;
+    const size_t between_steps = count == kStreams ? part_bytes() : gap;
     const size_t between_parts = count == kStreams ? gap : kLine;
     const size_t between_lines = count == kStreams ? kLine : kStreams * kLine;
     const size_t distance = p_.matrix->gemv_prefetch.ahead;
@@ -207,7 +232,7 @@ class Matmul {
         const Chunk chunk{panel, M::lesser(kPanels, p_.panels - panel), first,
                           M::lesser(chunk_blocks, blocks_ - first)};
         if constexpr (std::is_same_v<Format, Unpacked>) {
-          pass_tiles(chunk, block_at(panel, first), blocks_ * Format::kBytes);
+          pass_tiles(chunk, block_at(panel, first), blocks_ * bytes());
         } else {
           std::byte* to = buffer;
           for (int s = 0; s < chunk.panels; ++s) {
@@ -226,9 +251,9 @@ class Matmul {
   KBIT_INLINE void pass_tiles(const Chunk& c, const std::byte* blocks,
                               [[maybe_unused]] size_t gap) const {
     const int tiles = (p_.tokens + V::kTileTokens - 1) / V::kTileTokens;
-    const int lines_per_block = static_cast<int>(Format::kBytes / kLine) / tiles + 1;
+    const int lines_per_block = static_cast<int>(bytes() / kLine) / tiles + 1;
     const std::byte* next = after(c);
-    const std::byte* const end = next + c.count * Format::kBytes;
+    const std::byte* const end = next + c.count * bytes();
     const LinePrefetcher<V> first_inputs = inputs_after(c);
     // Lines that were prefetched much earlier would be evicted again.
     constexpr std::int64_t kLastBlocks = 16;
@@ -238,7 +263,7 @@ class Matmul {
       next += weights.lines_per_block * c.count * kLine;
       const Input* x = input_ + token * blocks_ + c.first * width_;
       float* out = p_.out + token * stride_ + c.panel * kRows;
-      if constexpr (HasAmx<V>) {
+      if constexpr (HasAmx<V> && std::is_same_v<Input, QuantizedBlock>) {
         if (token + AmxGemm<V>::kTokens <= p_.tokens) {
           next += weights.lines_per_block * c.count * kLine;
           for (const std::byte* line = weights.next; line < next; line += kLine)
@@ -255,8 +280,8 @@ class Matmul {
         if constexpr (kPanels == 2) {
           if (c.panels == 2) {
             return add_tile_pair<V, Unpacked, T>({blocks, blocks + gap}, c.count, x, width_, out,
-                                                 stride_, c.first == 0, weights,
-                                                 blocks_ * Format::kBytes, inputs, prefetches);
+                                                 stride_, c.first == 0, weights, blocks_ * bytes(),
+                                                 inputs, prefetches);
           }
         }
         add_tile<V, Unpacked, T>(*p_.matrix, blocks, c.count, x, width_, out, stride_, c.first == 0,
@@ -281,11 +306,11 @@ class Matmul {
   /// Calls `visit` with an OutlierPass for each of `count` panels, four at a time where it can.
   template <class Visitor>
   KBIT_INLINE void complete(int first, int spacing, int count, const Visitor& visit) const {
-    if constexpr (std::is_same_v<Input, QuantizedBlock>) {
+    if constexpr (std::is_base_of_v<QuantizedBlock, Input>) {
       for (; count >= 4; count -= 4, first += 4 * spacing)
-        visit(OutlierPass<V, Format, 4>(p_, first, spacing));
+        visit(OutlierPass<V, typename ColumnsOf<Format>::Type, 4>(p_, first, spacing));
       for (; count > 0; --count, first += spacing)
-        visit(OutlierPass<V, Format, 1>(p_, first, spacing));
+        visit(OutlierPass<V, typename ColumnsOf<Format>::Type, 1>(p_, first, spacing));
     }
   }
 
@@ -303,6 +328,7 @@ template <class V, class Visitor>
 void with_integer_format(const PackedMatrix& matrix, const Visitor& visit) {
   if (matrix.layout == Layout::int8) return visit(ByteBlocks<V, true, Float16, 1>(matrix));
   if (matrix.layout == Layout::bit_planes) return visit(BitPlaneBlocks<V, true>(matrix));
+  if (matrix.layout == Layout::groups) return visit(GroupColumns<V>(matrix));
   matrix.split_scales ? visit(CodeBlocks<V, 2>(matrix)) : visit(CodeBlocks<V, 1>(matrix));
 }
 
@@ -312,6 +338,7 @@ void with_format(const PackedMatrix& matrix, const Visitor& visit) {
   switch (matrix.layout) {
     case Layout::codes:
     case Layout::int8:
+    case Layout::groups:
     case Layout::bit_planes:
       return with_integer_format<V>(matrix, visit);
     case Layout::exact_codes:
@@ -332,10 +359,22 @@ void coarse_gemv(const MatmulArgs& args) {
   Matmul<V, BitPlaneBlocks<V, false>>(args).run_gemv();
 }
 
+template <class V, class Format>
+void multiply_as(const Format& /*format*/, const MatmulArgs& args) {
+  if constexpr (std::is_same_v<Format, GroupColumns<V>>) {
+    const GroupLayout& groups = args.matrix->groups;
+    if (groups.is_signed) return Matmul<V, GroupBlocks<V, 2, true>>(args).run();
+    groups.parts == 2 ? Matmul<V, GroupBlocks<V, 2, false>>(args).run()
+                      : Matmul<V, GroupBlocks<V, 4, false>>(args).run();
+  } else {
+    Matmul<V, Format>(args).run();
+  }
+}
+
 template <class V>
 void matmul(const MatmulArgs& args) {
   if (args.matrix->layout == Layout::coarse_plane) return coarse_gemv<V>(args);
-  with_format<V>(*args.matrix, [&]<class Format>(const Format&) { Matmul<V, Format>(args).run(); });
+  with_format<V>(*args.matrix, [&](const auto& format) { multiply_as<V>(format, args); });
 }
 
 /// Leaves floating-point matmuls to Base, an instruction set with the same number of lanes.
@@ -343,8 +382,7 @@ template <class V, const Kernels& (*Base)()>
 void integer_matmul(const MatmulArgs& args) {
   if (args.matrix->layout == Layout::coarse_plane) return coarse_gemv<V>(args);
   if (!has_integers(args.matrix->layout)) return Base().matmul(args);
-  with_integer_format<V>(*args.matrix,
-                         [&]<class Format>(const Format&) { Matmul<V, Format>(args).run(); });
+  with_integer_format<V>(*args.matrix, [&](const auto& format) { multiply_as<V>(format, args); });
 }
 
 /// Runs on AMX the GEMMs that suit it. The results keep their bits.

@@ -94,8 +94,8 @@ class IntegerBlock {
   }
 
   /// Adds some eighths of a block to integer sums.
-  template <int Eights, class Words, int Vectors, class Tick>
-  KBIT_INLINE static void add_eights(const Words& words, const QuantizedBlock* x, int first,
+  template <int Eights, class Words, class Input, int Vectors, class Tick>
+  KBIT_INLINE static void add_eights(const Words& words, const Input* x, int first,
                                      typename V::I (&dots)[T][Vectors], const Tick& tick) {
     if constexpr (requires { V::kDotsEights; }) {
       V::template dot_eights<Eights>(words, x, first, dots, tick);
@@ -116,6 +116,14 @@ class IntegerBlock {
     }
   }
 
+  /// The initial value of int32 sums, which cancels the zero point of the weights.
+  KBIT_INLINE static typename V::I start_of(const QuantizedBlock& x, int part) {
+    if constexpr (V::kZeroPoint == 0) return V::splat_int(0);
+    if (Parts == 1) return V::splat_word(&x.start[0]);
+    return V::splat_int(part == 0 ? static_cast<std::int32_t>(std::int64_t{x.start[0]} - x.start[1])
+                                  : x.start[1]);
+  }
+
  private:
   using I = typename V::I;
 
@@ -126,13 +134,6 @@ class IntegerBlock {
       KBIT_UNROLL
       for (int v = 0; v < Vectors; ++v) visit(t, v);
     }
-  }
-
-  KBIT_INLINE static I start_of(const QuantizedBlock& x, int part) {
-    if constexpr (V::kZeroPoint == 0) return V::splat_int(0);
-    if (Parts == 1) return V::splat_word(&x.start[0]);
-    return V::splat_int(part == 0 ? static_cast<std::int32_t>(std::int64_t{x.start[0]} - x.start[1])
-                                  : x.start[1]);
   }
 
   /// int16 sums can hold half a block of code-table values, but full-range int8 weights would
@@ -174,6 +175,16 @@ class IntegerBlock {
 template <class V>
 KBIT_INLINE typename V::I load_word(const std::byte* block, int word, int v) {
   return V::load_ints(block + (2 * word + v) * sizeof(typename V::I));
+}
+
+/// The size of a block, which most formats know at compile time.
+template <class Format>
+KBIT_INLINE size_t block_bytes(const Format& format) {
+  if constexpr (requires { Format::kBytes; }) {
+    return Format::kBytes;
+  } else {
+    return format.bytes();
+  }
 }
 
 /// Byte number `index` of each lane, with its sign.
@@ -272,7 +283,7 @@ struct CodeBlocks {
   explicit CodeBlocks(const PackedMatrix& matrix)
       : table(V::byte_table(matrix.table)),
         raised_table(V::byte_table(matrix.raised_table)),
-        values(matrix.book->values) {}
+        values(matrix.values) {}
 
   static const Float16* scales(const std::byte* block) {
     return reinterpret_cast<const Float16*>(block + kWordBytes);

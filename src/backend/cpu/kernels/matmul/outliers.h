@@ -5,7 +5,7 @@
 // The outliers' columns of W are dequantized to float32, as in LLM.int8 (Dettmers et al., 2022).
 #pragma once
 
-#include "backend/cpu/kernels/vector_math.h"
+#include "backend/cpu/kernels/matmul/integer_blocks.h"
 
 namespace kbit::cpu {
 
@@ -18,9 +18,9 @@ class OutlierPass {
         format_(*args.matrix),
         first_(first),
         spacing_(spacing),
-        gap_(args.matrix->blocks * Format::kBytes * spacing),
+        gap_(args.matrix->blocks * block_bytes(format_) * spacing),
         weights_(args.matrix->data +
-                 (args.first_panel + first) * args.matrix->blocks * Format::kBytes) {}
+                 (args.first_panel + first) * args.matrix->blocks * block_bytes(format_)) {}
 
   [[gnu::noinline]] void after_gemv() const {
     for (int token = 0; token < p_.tokens; ++token) {
@@ -70,7 +70,7 @@ class OutlierPass {
   /// Calls `visit(i, weights)` for each vector of a column.
   template <class Visitor>
   KBIT_INLINE void dequantize(unsigned column, const Visitor& visit) const {
-    const std::byte* block = weights_ + column / kBlock * Format::kBytes;
+    const std::byte* block = weights_ + column / kBlock * block_bytes(format_);
     KBIT_UNROLL
     for (int i = 0; i < kVectors; ++i)
       visit(i, format_.column(block + i / 2 * gap_, static_cast<int>(column % kBlock), i % 2));

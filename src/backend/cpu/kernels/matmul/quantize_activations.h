@@ -32,12 +32,24 @@ struct PrepareActivations {
     if (input.form.kind == Kind::floats || input.form.kind == Kind::pairs) {
       return copy_rounded(x, input, entry);
     }
-    QuantizedBlock* out = reinterpret_cast<QuantizedBlock*>(input.data) + entry;
     QuantizedToken& info = input.tokens[token];
+    if (input.form.kind == Kind::summed_blocks) {
+      SummedBlock* out = reinterpret_cast<SummedBlock*>(input.data) + entry;
+      quantize(x, count, input, info, out);
+      for (std::int64_t b = 0; b < input.blocks; ++b) sum_values(out[b * width]);
+      return;
+    }
+    QuantizedBlock* out = reinterpret_cast<QuantizedBlock*>(input.data) + entry;
     if (input.form.kind == Kind::llm_int8) {
       return quantize_llm_int8(x, input.blocks, input.form.threshold, info, out, width);
     }
+    quantize(x, count, input, info, out);
+  }
 
+  template <class Block>
+  static void quantize(float* x, std::int64_t count, const Activations& input, QuantizedToken& info,
+                       Block* out) {
+    const std::int64_t width = input.tile_tokens;
     F sums[2] = {V::splat(0), V::splat(0)};
     for (std::int64_t i = 0; i < count; i += 2 * kLanes) {
       KBIT_UNROLL
@@ -57,6 +69,30 @@ struct PrepareActivations {
     }
     // Quantizing must not hide a value that is not finite.
     if (!(mean < kInfinity)) info.scale = __builtin_nanf("");
+  }
+
+  /// Fills in SummedBlock::sums, adding eight bytes at a time in a 64-bit word.
+  KBIT_INLINE static void sum_values(SummedBlock& block) {
+    constexpr std::uint64_t kEvenBytes = 0x00FF00FF00FF00FF;
+    std::uint64_t words[kBlock / 8];
+    std::memcpy(words, block.values, kBlock);
+    std::int32_t quarters[4];
+    KBIT_UNROLL
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const std::uint64_t first = words[2 * quarter] ^ 0x8080808080808080;
+      const std::uint64_t second = words[2 * quarter + 1] ^ 0x8080808080808080;
+      std::uint64_t pairs = (first & kEvenBytes) + (first >> 8 & kEvenBytes) +
+                            (second & kEvenBytes) + (second >> 8 & kEvenBytes);
+      pairs += pairs >> 32;
+      // These are the two groups that int16 sums keep apart.
+      const std::int32_t low = static_cast<std::uint16_t>(pairs) - 8 * 128;
+      const std::int32_t high = static_cast<std::uint16_t>(pairs >> 16) - 8 * 128;
+      const std::int32_t scales = V::kInt16Sums ? block.scale[quarter / 2] : 0x0001'0001;
+      quarters[quarter] = low * (scales & 0xFFFF) + high * (scales >> 16);
+    }
+    KBIT_UNROLL
+    for (int i = 0; i < 4; ++i)
+      block.sums[i] = static_cast<float>(quarters[i] + (i % 2 == 0 ? quarters[i + 1] : 0));
   }
 
   static void copy_rounded(float* x, const Activations& input, std::int64_t entry) {
@@ -117,8 +153,8 @@ struct PrepareActivations {
   }
 
   /// Quantizes for int32 sums, with one float scale per block, and up to kLanes blocks at once.
-  static void quantize_for_int32_sums(const float* x, int blocks, QuantizedBlock* out,
-                                      std::int64_t stride) {
+  template <class Block>
+  static void quantize_for_int32_sums(const float* x, int blocks, Block* out, std::int64_t stride) {
     F tops[kLanes];
     KBIT_UNROLL
     for (int b = 0; b < kLanes; ++b) {
@@ -186,7 +222,8 @@ struct PrepareActivations {
   }
 
   /// Quantizes for int16 sums, and returns the token's scale.
-  static float quantize_for_int16_sums(const float* x, std::int64_t blocks, QuantizedBlock* out,
+  template <class Block>
+  static float quantize_for_int16_sums(const float* x, std::int64_t blocks, Block* out,
                                        std::int64_t stride) {
     // Four groups of int8 weights must fit 32 bits: 4 · 127 · 511 · 8001 < 2³¹.
     constexpr float kMaxMultiple = 8000;

@@ -45,9 +45,9 @@ struct Transpose {
       const std::int64_t first = panel * kRows + v * kLanes;
       const F factors = row_factors(matrix, first + kLanes, nullptr, first);
       F total = V::splat(0);
-      with_format<V>(matrix, [&]<class Format>(const Format& format) {
+      with_format<V>(matrix, [&](const auto& format) {
         for (std::int64_t b = 0; b < matrix.blocks; ++b) {
-          const std::byte* block = matrix.data + (panel * matrix.blocks + b) * Format::kBytes;
+          const std::byte* block = matrix.data + (panel * matrix.blocks + b) * block_bytes(format);
           F sum = V::splat(0);
           for (int k = 0; k < M::lesser(std::int64_t{kBlock}, cols - b * kBlock); ++k) {
             const F weights = format.column(block, k, v) * factors;
@@ -96,8 +96,8 @@ struct Transpose {
                                            Dequantized& out) {
     const Format format = source;
     const Columns k_block = columns;
-    const size_t panel_bytes = k_block.matrix->blocks * Format::kBytes;
-    const std::byte* const blocks = k_block.matrix->data + first_col / kBlock * Format::kBytes;
+    const size_t panel_bytes = k_block.matrix->blocks * block_bytes(format);
+    const std::byte* const blocks = k_block.matrix->data + first_col / kBlock * block_bytes(format);
     const int offset = static_cast<int>(first_col % kBlock);
     for (int i = 0; i < k_block.blocks * kVectors; ++i) {
       // Past the last panel any panel will do, since the factors are zero.
@@ -105,20 +105,25 @@ struct Transpose {
           M::lesser(k_block.first_row + i * kLanes, k_block.rows - 1) / kRows;
       const std::byte* block = blocks + panel * panel_bytes;
       // Each vector prefetches its part of the next K-block.
-      constexpr size_t kPart = Format::kBytes / (2 * kVectors);
+      const size_t part = block_bytes(format) / (2 * kVectors);
       const std::byte* next =
-          block + kKBlock / kRows * panel_bytes + (offset / kLanes * 2 + i % 2) * kPart;
+          block + kKBlock / kRows * panel_bytes + (offset / kLanes * 2 + i % 2) * part;
       KBIT_UNROLL
-      for (size_t at = 0; at < kPart; at += kLine) __builtin_prefetch(next + at, 0, 2);
+      for (size_t at = 0; at < part; at += kLine) __builtin_prefetch(next + at, 0, 2);
 
       for (int eight = 0; eight < kLanes; eight += 8) {
         // Storing in between would make the compiler load the word and its scales again.
         F weights[8];
+        const int first = (offset + eight) & ~7;
+        if constexpr (requires { format.columns(block, first, 0, weights); }) {
+          format.columns(block, first, i % 2, weights);
+        } else {
+          KBIT_UNROLL
+          for (int k = 0; k < 8; ++k) weights[k] = format.column(block, first | k, i % 2);
+        }
+        const F factor = factors[i];
         KBIT_UNROLL
-        for (int k = 0; k < 8; ++k)
-          weights[k] = format.column(block, ((offset + eight) & ~7) | k, i % 2) * factors[i];
-        KBIT_UNROLL
-        for (int k = 0; k < 8; ++k) V::store(&out[eight + k][i * kLanes], weights[k]);
+        for (int k = 0; k < 8; ++k) V::store(&out[eight + k][i * kLanes], weights[k] * factor);
       }
     }
   }

@@ -1,0 +1,274 @@
+// The block format of Layout::groups: codes of 2 to 8 bits, with a scale and an offset for each
+// group of 16 or 32 columns. It serves every GGUF type, AWQ, asymmetric GPTQ, MXFP4 and NVFP4.
+//
+//   sums[t][n] += activation scale[t] · Σ over groups (scale[n] · Σₖ u[n][k] · q[t][k]
+//                                                      + offset[n] · Σₖ q[t][k])
+//
+// A block is first unpacked into the L1 cache, with a byte u for each weight and float32 scales and
+// offsets. Zero points go into the offsets. Only unpacking depends on the scheme, so all schemes
+// share the microkernels. gemm_gemv.h lists what a block format provides.
+#pragma once
+
+#include "backend/cpu/kernels/matmul/integer_blocks.h"
+
+namespace kbit::cpu {
+
+/// An unpacked block with Parts groups: its bytes as in ByteBlocks, then the scales, and then the
+/// factors of SummedBlock::sums. The bytes are Signed if they need their whole range.
+template <class V, int Parts, bool Signed>
+struct GroupBytes {
+  using F = typename V::F;
+  using I = typename V::I;
+  using Input = SummedBlock;
+  static constexpr size_t kWordBytes = size_t{2} * V::kLanes * kBlock;
+  static constexpr size_t kBytes = kWordBytes + size_t{4} * Parts * sizeof(F);
+
+  explicit GroupBytes(const PackedMatrix& /*matrix*/) {}
+
+  template <int T, class Tick>
+  KBIT_INLINE static void add(const std::byte* block, const Input* x, F (&sums)[T][2],
+                              const Tick& tick) {
+    // With int16 sums the activations' scales are integers, and are applied as the sums widen.
+    if constexpr (V::kInt16Sums) {
+      add_groups<false>(block, x, sums, tick);
+    } else {
+      F own[T][2];
+      add_groups<true>(block, x, own, tick);
+      each<T>([&](int t, int v) KBIT_LAMBDA {
+        sums[t][v] = V::fma(own[t][v], V::as_float(V::splat_word(&x[t].scale[0])), sums[t][v]);
+      });
+    }
+  }
+
+ private:
+  template <int T, class Visitor>
+  KBIT_INLINE static void each(const Visitor& visit) {
+    KBIT_UNROLL
+    for (int t = 0; t < T; ++t) {
+      visit(t, 0);
+      visit(t, 1);
+    }
+  }
+
+  template <bool Replaces, int T, class Tick>
+  KBIT_INLINE static void add_groups(const std::byte* block, const Input* x, F (&sums)[T][2],
+                                     const Tick& tick) {
+    using Block = IntegerBlock<V, Signed, Parts, T>;
+    const typename ByteBlocks<V, Signed, float, 1>::Words words{block};
+    const auto* scales = reinterpret_cast<const float*>(block + kWordBytes);
+    KBIT_UNROLL
+    for (int part = 0; part < Parts; ++part, scales += 2 * V::kLanes) {
+      I dots[T][2];
+      each<T>([&](int t, int v) KBIT_LAMBDA {
+        dots[t][v] = Signed && !V::kInt16Sums ? Block::start_of(x[t], part) : V::splat_int(0);
+      });
+      Block::template add_eights<8 / Parts>(words, x, part * 8 / Parts, dots, tick);
+      const float* offsets = scales + 2 * Parts * V::kLanes;
+      const F scale[2] = {V::load(scales), V::load(scales + V::kLanes)};
+      const F offset[2] = {V::load(offsets), V::load(offsets + V::kLanes)};
+      each<T>([&](int t, int v) KBIT_LAMBDA {
+        if constexpr (V::kInt16Sums && !Signed)
+          dots[t][v] = V::widen(dots[t][v], V::splat_word(&x[t].scale[part * 2 / Parts]));
+        const F total = V::splat(x[t].sums[part * 4 / Parts]);
+        const F shifted =
+            Replaces && part == 0 ? offset[v] * total : V::fma(offset[v], total, sums[t][v]);
+        sums[t][v] = V::fma(V::to_float(dots[t][v]), scale[v], shifted);
+      });
+    }
+  }
+};
+
+/// Reads a matrix in Layout::groups. What differs between schemes is decided at run time, by
+/// branches that go the same way for the whole matrix.
+template <class V>
+class GroupColumns {
+ public:
+  using F = typename V::F;
+  using I = typename V::I;
+
+  explicit GroupColumns(const PackedMatrix& matrix) : matrix_(matrix), groups_(matrix.groups) {}
+
+  size_t bytes() const { return groups_.block_bytes; }
+
+  /// Dequantizes Count columns from `first` on, which lie within one eighth of the block.
+  template <int Count>
+  KBIT_INLINE void columns(const std::byte* block, int first, int v, F (&weights)[Count]) const {
+    I codes[Count];
+    read_plane<false>(block, groups_.low_bits, first, v, codes);
+    if (groups_.high_bits != 0)
+      read_plane<true>(block + groups_.low_bits * kPlaneBytes, groups_.high_bits, first, v, codes);
+    const Grid grid = grid_of(block, steps_of(block), first * groups_.parts / kBlock, v);
+    if (groups_.has_table) {
+      KBIT_UNROLL
+      for (int i = 0; i < Count; ++i)
+        weights[i] = V::template look_up<16>(matrix_.values, codes[i]) * grid.scale;
+      return;
+    }
+    const F offset = V::fma(grid.scale, V::splat(matrix_.values[0]), grid.offset);
+    KBIT_UNROLL
+    for (int i = 0; i < Count; ++i) weights[i] = V::fma(V::to_float(codes[i]), grid.scale, offset);
+  }
+
+  KBIT_INLINE F column(const std::byte* block, int k, int v) const {
+    F weights[1];
+    columns(block, k, v, weights);
+    return weights[0];
+  }
+
+  /// Converts a block to GroupBytes.
+  [[gnu::noinline]] void unpack(const std::byte* block, std::byte* out) const {
+    const GroupColumns own = *this;
+    groups_.parts == 2 ? own.unpack_grids<2>(block, out) : own.unpack_grids<4>(block, out);
+    if (groups_.has_table) {
+      const I table = V::byte_table(matrix_.table);
+      return unpack_codes<4, 0>(
+          block, out, [&](I codes) KBIT_LAMBDA { return V::look_up_bytes(table, codes); });
+    }
+    const auto as_is = [](I codes) KBIT_LAMBDA { return codes; };
+    switch (groups_.low_bits + groups_.high_bits) {
+      case 2:
+        return unpack_codes<2, 0>(block, out, as_is);
+      case 3:
+        return unpack_codes<2, 1>(block, out, as_is);
+      case 4:
+        return unpack_codes<4, 0>(block, out, as_is);
+      case 5:
+        return unpack_codes<4, 1>(block, out, as_is);
+      case 6:
+        return unpack_codes<4, 2>(block, out, as_is);
+      default:
+        return unpack_codes<4, 4>(
+            block, out, [](I codes) KBIT_LAMBDA { return V::add_bytes(codes, each_byte(128)); });
+    }
+  }
+
+ private:
+  static constexpr int kLanes = V::kLanes;
+  static constexpr int kRows = 2 * kLanes;
+  /// The bytes of a block's plane, for each bit of its width.
+  static constexpr size_t kPlaneBytes = kRows * kBlock / 8;
+
+  struct Grid {
+    F scale;
+    F offset;
+  };
+
+  KBIT_INLINE static I each_byte(int value) {
+    return V::splat_int(static_cast<std::int32_t>(0x01010101U * value));
+  }
+  /// The word of a plane that holds column `k`, and the column's lowest bit in its byte.
+  KBIT_INLINE static int word_of(int width, int k) { return k >> 3 & (2 * width - 1); }
+  KBIT_INLINE static int bit_of(int width, int k) {
+    return (k >> 3 & -2 * width) + (~k & 1) * width;
+  }
+
+  template <bool IsHigh, int Count>
+  KBIT_INLINE void read_plane(const std::byte* plane, int width, int first, int v,
+                              I (&codes)[Count]) const {
+    const I word = load_word<V>(plane, word_of(width, first), v);
+    const I mask = V::splat_int((1 << width) - 1);
+    KBIT_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      const int k = first + i;
+      const I bits = V::bit_and(V::shift_right(word, bit_of(width, k) + (k & 6) * 4), mask);
+      if constexpr (IsHigh) {
+        codes[i] = V::add(codes[i], V::shift_left(bits, groups_.low_bits));
+      } else {
+        codes[i] = bits;
+      }
+    }
+  }
+
+  /// The steps of the block's super-block, or null.
+  KBIT_INLINE const Float16* steps_of(const std::byte* block) const {
+    if (groups_.steps == nullptr) return nullptr;
+    const std::uint64_t index = (block - matrix_.data) * groups_.block_reciprocal >> 40;
+    return groups_.steps +
+           (index / (kSuperBlock / kBlock) * kRows << (groups_.has_offsets ? 1 : 0));
+  }
+
+  KBIT_INLINE Grid grid_of(const std::byte* block, const Float16* steps, int part, int v) const {
+    const std::byte* start = block + (groups_.low_bits + groups_.high_bits) * kPlaneBytes;
+    const auto read = [&](int which) KBIT_LAMBDA {
+      const int at = (which * groups_.parts + part) * kRows + v * kLanes;
+      if (steps == nullptr) return V::load(reinterpret_cast<const Float16*>(start) + at);
+      return V::load(reinterpret_cast<const std::int8_t*>(start) + at) *
+             V::load(steps + which * kRows + v * kLanes);
+    };
+    return {read(0), groups_.has_offsets ? read(1) : V::splat(0)};
+  }
+
+  template <int Parts>
+  KBIT_INLINE void unpack_grids(const std::byte* block, std::byte* out) const {
+    const Float16* steps = steps_of(block);
+    if (steps != nullptr) {
+      constexpr int kStepsAhead = 512;
+      __builtin_prefetch(steps + kStepsAhead);
+      __builtin_prefetch(steps + kStepsAhead + kRows);
+    }
+    auto* scales = reinterpret_cast<float*>(out + 8 * kPlaneBytes);
+    const F step = V::splat(groups_.byte_step);
+    const F base = V::splat(groups_.byte_base);
+    KBIT_UNROLL
+    for (int v = 0; v < 2; ++v) {
+      F before = V::splat(0);
+      KBIT_UNROLL
+      for (int part = 0; part < Parts; ++part) {
+        const Grid grid = grid_of(block, steps, part, v);
+        const F offset = V::fma(grid.scale, base, grid.offset);
+        V::store(scales + part * kRows + v * kLanes, grid.scale * step);
+        // The sum of a half includes its second quarter, which therefore needs only the difference.
+        V::store(scales + (Parts + part) * kRows + v * kLanes,
+                 Parts == 4 && part % 2 == 1 ? offset - before : offset);
+        before = offset;
+      }
+    }
+  }
+
+  /// The bits that a plane has for the quad of columns `k`, `k + 2`, ..., moved up to bit To.
+  template <int Width, int To>
+  KBIT_INLINE static I plane_bits(const std::byte* plane, int k, int v) {
+    const I word = load_word<V>(plane, word_of(Width, k), v);
+    const int from = bit_of(Width, k);
+    const I moved = from == To  ? word
+                    : from > To ? V::shift_right(word, from - To)
+                                : V::shift_left(word, To - from);
+    return V::bit_and(moved, each_byte(((1 << Width) - 1) << To));
+  }
+
+  template <int Low, int High, class ToBytes>
+  KBIT_INLINE static void unpack_codes(const std::byte* __restrict block, std::byte* __restrict out,
+                                       const ToBytes& to_bytes) {
+    for (int v = 0; v < 2; ++v) {
+      KBIT_UNROLL
+      for (int quad = 0; quad < 16; ++quad) {
+        const int k = quad / 2 * 8 + quad % 2;
+        I codes = plane_bits<Low, 0>(block, k, v);
+        if constexpr (High != 0)
+          codes = V::add(codes, plane_bits<High, Low>(block + Low * kPlaneBytes, k, v));
+        V::store_ints(out + (2 * quad + v) * sizeof(I), to_bytes(codes));
+      }
+    }
+  }
+
+  const PackedMatrix& matrix_;
+  GroupLayout groups_;
+};
+
+template <class V, int Parts, bool Signed>
+struct GroupBlocks : GroupColumns<V> {
+  using Input = SummedBlock;
+  using Unpacked = GroupBytes<V, Parts, Signed>;
+  static constexpr int kGemvTokens = 2;
+  using GroupColumns<V>::GroupColumns;
+
+  template <int T, class Tick>
+  KBIT_INLINE void add(const std::byte* block, const Input* x, typename V::F (&sums)[T][2],
+                       const Tick& tick) const {
+    alignas(kLine) std::byte unpacked[Unpacked::kBytes];
+    this->unpack(block, unpacked);
+    Unpacked::add(unpacked, x, sums, tick);
+  }
+};
+
+}  // namespace kbit::cpu
