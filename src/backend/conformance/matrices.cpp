@@ -37,14 +37,15 @@ void round_to_nearest(const QuantScheme& scheme, std::span<const float> weights,
   for (size_t first = 0, group = 0; first < weights.size(); first += size, ++group) {
     const auto [low, high] =
         std::ranges::minmax(weights.subspan(first, std::min(size, weights.size() - first)));
-    if (scheme.has_offset) row.offsets[group] = low;
-    // Some quantizers make negative scales.
-    const float sign = group % 3 == 1 ? -1 : 1;
-    row.scales[group] = (scheme.has_offset ? high - low : sign * std::max(high, -low)) / top;
+    if (scheme.has_offset) {
+      // Files with offsets have 16-bit scales.
+      row.scales[group] = with_float16_precision((high - low) / top);
+      row.offsets[group] = (low + high - row.scales[group] * top) / 2;
+    } else {
+      // Some quantizers make negative scales.
+      row.scales[group] = std::max(high, -low) / (group % 3 == 1 ? -top : top);
+    }
   }
-  // Files with offsets have 16-bit scales.
-  for (size_t i = 0; scheme.has_offset && i * size < weights.size(); ++i)
-    row.scales[i] = with_float16_precision(row.scales[i]);
   const size_t per_block = kSuperBlock / size;
   for (size_t i = 0; scheme.has_super_blocks && i < weights.size() / kSuperBlock; ++i) {
     row.scale_steps[i] = round_to_steps({row.scales + i * per_block, per_block});
