@@ -30,7 +30,7 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 # A folder may use only those before it.
-set(KBIT_FOLDERS base options formats quant text backend dist ops nn model engine runtime train
+set(KBIT_FOLDERS base options quant formats text backend dist ops nn model engine runtime train
   convert doctor server api cli python)
 foreach(folder IN LISTS KBIT_FOLDERS)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)

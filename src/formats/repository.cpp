@@ -1,17 +1,14 @@
 #include "formats/repository.h"
 
 #include <algorithm>
+#include <mutex>
 #include <utility>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "base/strings.h"
 #include "formats/file_checks.h"
-#include "formats/hub/cache.h"
-#include "formats/hub/settings.h"
-#include "formats/hub/snapshot.h"
+#include "formats/gguf/reader.h"
+#include "formats/location.h"
 #include "formats/result_files.h"
-#include "formats/staging.h"
 
 namespace kbit {
 namespace {
@@ -20,42 +17,6 @@ void require_inner_path(const std::string& file) {
   if (!is_inner_path(file)) {
     throw error("'{:.200}' is not the name of a file inside a model's folder", file);
   }
-}
-
-std::optional<std::string> similar_folder(const std::string& name) {
-  fs::path path(name);
-  if (!path.has_filename()) path = path.parent_path();
-  const fs::path parent = path.parent_path();
-  const auto found = nearest(path.filename().string(),
-                             names_in(parent.empty() ? "." : parent, fs::file_type::directory));
-  return found ? std::optional((parent / *found).string()) : std::nullopt;
-}
-
-// `name` was not found, and may be a typo for a folder or for a model in the hub cache.
-Error with_suggestion(const Error& failure, const std::string& name) {
-  std::optional<std::string> similar = similar_folder(name);
-  if (!similar) similar = nearest(name, hub::cached_models(hub::cache_folder().value));
-  if (!similar || *similar == name) return failure;
-  return Error(failure.cause(),
-               fmt::format("{} (a similar name on this machine is {})", failure.cure(), *similar));
-}
-
-bool is_model_folder(const std::string& name) {
-  std::error_code failure;
-  const fs::file_status status = fs::status(name, failure);
-  if (fs::is_directory(status)) return true;
-  if (failure == std::errc::permission_denied && !hub::is_model_id(name)) {
-    throw error("cannot open {}: {}", name, failure.message()).cure("check its permissions");
-  }
-  if (!fs::exists(status)) return false;
-  if (name.ends_with(".gguf")) {
-    throw error("{} is a GGUF file, and kbit reads safetensors checkpoints", name)
-        .cure("give the hub id or the folder of the model that it was made from");
-  }
-  const fs::path parent = fs::path(name).parent_path();
-  throw error("{} is a file, but a model is a folder", name)
-      .cure("give the folder that holds config.json and the weights, such as {}",
-            parent.empty() ? "." : parent.string());
 }
 
 std::optional<fs::path> find_in_folder(const fs::path& path) {
@@ -70,29 +31,58 @@ std::optional<fs::path> find_in_folder(const fs::path& path) {
   return path;
 }
 
+std::vector<std::string> model_folder_files(const fs::path& folder) {
+  std::vector<std::string> names = names_in(folder, fs::file_type::regular);
+  // This is the only subfolder that belongs to a model.
+  const fs::path templates = "additional_chat_templates";
+  for (const std::string& name : names_in(folder / templates, fs::file_type::regular))
+    names.push_back(templates / name);
+  std::ranges::sort(names);
+  return names;
+}
+
+/// Returns the paths of a GGUF model's parts, and downloads them if need be.
+std::vector<fs::path> fetch_gguf_parts(const Location& location) {
+  const auto& [root, snapshot, parts] = location;
+  // A missing part is reported before any other is downloaded in vain.
+  for (const std::string& part : parts) {
+    if (snapshot ? snapshot->has(part) : find_in_folder(fs::path(root) / part).has_value())
+      continue;
+    throw error("{} lacks {}, a part of a split GGUF file", root, part)
+        .cure("all {} parts must be in one folder; download the missing ones", parts.size());
+  }
+  std::vector<fs::path> paths;
+  paths.reserve(parts.size());
+  for (const std::string& part : parts)
+    paths.push_back(snapshot ? snapshot->fetch(part) : fs::path(root) / part);
+  return paths;
+}
+
+void require_model_or_adapter(const gguf::Reader& file) {
+  const auto says = [&](std::string_view key, std::string_view value) {
+    return file.keys().find<std::string_view>(key) == value;
+  };
+  const bool is_projector = says("general.type", "mmproj") || says("general.architecture", "clip");
+  if (!is_projector && !says("general.type", "imatrix")) return;
+  throw error("{} is {}, not a language model", file.path().string(),
+              is_projector ? "a multimodal projector (mmproj)" : "an importance matrix (imatrix)")
+      .cure("give the model's own GGUF file");
+}
+
 }  // namespace
 
-Repository::Repository(std::string name, std::shared_ptr<hub::Snapshot> snapshot)
-    : name_(std::move(name)), snapshot_(std::move(snapshot)) {}
+struct Repository::State : Location {
+  explicit State(Location location) : Location(std::move(location)) {}
+
+  std::mutex mutex;
+  std::optional<gguf::Reader> reader;
+};
+
+Repository::Repository(std::string name, std::shared_ptr<State> state)
+    : name_(std::move(name)), state_(std::move(state)) {}
 
 Repository Repository::open(const std::string& name, const std::string& revision) {
-  const std::string wanted = revision.empty() ? hub::kDefaultRevision : revision;
-  if (is_model_folder(name)) {
-    finish_publishing(name);
-    if (wanted != hub::kDefaultRevision) {
-      log::warning("{} is a folder, so the revision '{}' has no effect", name, revision);
-    }
-    return {name, nullptr};
-  }
-  try {
-    if (!hub::is_model_id(name)) {
-      throw error("there is no folder '{}'", name)
-          .cure("check the path, or give a hub id in the form ORGANIZATION/NAME");
-    }
-    return {name, std::make_shared<hub::Snapshot>(name, wanted)};
-  } catch (const Error& failure) {
-    throw with_suggestion(failure, name);
-  }
+  return {name, std::make_shared<State>(Location::of(name, revision))};
 }
 
 Repository Repository::overlaid_with(const Repository& other,
@@ -105,50 +95,67 @@ Repository Repository::overlaid_with(const Repository& other,
 }
 
 std::optional<Repository> Repository::underneath() const {
-  return overlay_ ? std::optional(Repository(name_, snapshot_)) : std::nullopt;
+  return overlay_ ? std::optional(Repository(name_, state_)) : std::nullopt;
+}
+
+std::string Repository::absolute_name() const {
+  // The file's own link is not followed, since its name leads to the other parts.
+  const fs::path root = state_->snapshot ? fs::path(state_->root) : fs::canonical(state_->root);
+  return is_gguf() ? root / state_->gguf_parts.front() : root;
 }
 
 std::optional<std::string> Repository::commit() const {
-  return snapshot_ ? std::optional(snapshot_->commit()) : std::nullopt;
+  return state_->snapshot ? std::optional(state_->snapshot->commit()) : std::nullopt;
+}
+
+bool Repository::is_gguf() const {
+  return !state_->gguf_parts.empty();
+}
+
+const gguf::Reader& Repository::gguf() const {
+  KBIT_CHECK(is_gguf());
+  const std::lock_guard lock(state_->mutex);
+  if (!state_->reader) state_->reader.emplace(fetch_gguf_parts(*state_));
+  require_model_or_adapter(*state_->reader);
+  return *state_->reader;
 }
 
 std::optional<fs::path> Repository::find(const std::string& file) const {
   if (is_overlaid(file)) return overlay_->find(file);
   require_inner_path(file);
-  if (!snapshot_) return find_in_folder(fs::path(name_) / file);
-  return snapshot_->has(file) ? std::optional(snapshot_->fetch(file)) : std::nullopt;
+  if (is_gguf()) return std::nullopt;
+  if (!state_->snapshot) return find_in_folder(fs::path(state_->root) / file);
+  return state_->snapshot->has(file) ? std::optional(state_->snapshot->fetch(file)) : std::nullopt;
 }
 
 fs::path Repository::require(const std::string& file) const {
   if (is_overlaid(file)) return overlay_->require(file);
   require_inner_path(file);
-  if (snapshot_) return snapshot_->fetch(file);
+  if (is_gguf()) {
+    throw error("{} is a GGUF file, so it has no {}", name_, file)
+        .cure("give a folder or a hub id that has one");
+  }
+  if (state_->snapshot) return state_->snapshot->fetch(file);
   if (const auto path = find(file)) return *path;
-  throw error("{} does not exist", (fs::path(name_) / file).string())
+  throw error("{} does not exist", (fs::path(state_->root) / file).string())
       .cure("check that {} is a model's folder, and that it was copied whole", name_);
 }
 
 bool Repository::has(const std::string& file) const {
   if (is_overlaid(file)) return overlay_->has(file);
   require_inner_path(file);
-  return snapshot_ ? snapshot_->has(file) : find(file).has_value();
+  return state_->snapshot && !is_gguf() ? state_->snapshot->has(file) : find(file).has_value();
 }
 
 bool Repository::needs_download(const std::string& file) const {
   if (is_overlaid(file)) return overlay_->needs_download(file);
-  return has(file) && snapshot_ && !snapshot_->is_cached(file);
+  return has(file) && state_->snapshot && !state_->snapshot->is_cached(file);
 }
 
 std::vector<std::string> Repository::files() const {
-  std::vector<std::string> names =
-      snapshot_ ? snapshot_->files() : names_in(name_, fs::file_type::regular);
-  // This is the only subfolder that belongs to a model.
-  if (!snapshot_) {
-    const fs::path templates = "additional_chat_templates";
-    for (const std::string& name : names_in(name_ / templates, fs::file_type::regular))
-      names.push_back(templates / name);
-    std::ranges::sort(names);
-  }
+  std::vector<std::string> names;
+  if (!is_gguf())
+    names = state_->snapshot ? state_->snapshot->files() : model_folder_files(state_->root);
   if (!overlay_) return names;
   std::erase_if(names, is_replaced_);
   for (const std::string& name : overlay_->files()) {
@@ -160,17 +167,20 @@ std::vector<std::string> Repository::files() const {
 
 std::vector<fs::path> Repository::local_paths() const {
   std::vector<fs::path> paths = overlay_ ? overlay_->local_paths() : std::vector<fs::path>();
-  if (!snapshot_) {
-    const std::vector<std::string> all = Repository(name_, nullptr).files();
-    const std::set<std::string> own = result_files(name_, {all.begin(), all.end()});
+  const fs::path root = state_->root;
+  if (const auto& snapshot = state_->snapshot) {
+    for (const std::string& file : snapshot->files()) {
+      if (snapshot->is_cached(file)) paths.push_back(snapshot->path_of(file));
+    }
+  } else if (is_gguf()) {
+    for (const std::string& part : state_->gguf_parts) paths.push_back(root / part);
+  } else {
+    const std::vector<std::string> all = model_folder_files(root);
+    const std::set<std::string> own = result_files(root, {all.begin(), all.end()});
     for (const std::string& file : all) {
       if (own.contains(file) || is_model_file_name(*fs::path(file).begin()))
-        paths.push_back(fs::path(name_) / file);
+        paths.push_back(root / file);
     }
-    return paths;
-  }
-  for (const std::string& file : snapshot_->files()) {
-    if (snapshot_->is_cached(file)) paths.push_back(snapshot_->fetch(file));
   }
   return paths;
 }

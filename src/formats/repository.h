@@ -1,4 +1,5 @@
-// Locates a model's files: in a local folder, or on the Hugging Face hub through the hub cache.
+// Gives access to a model's files: on this machine, or on the Hugging Face hub through the hub
+// cache.
 #pragma once
 
 #include <functional>
@@ -12,15 +13,19 @@
 
 namespace kbit {
 
-namespace hub {
-class Snapshot;
+namespace gguf {
+class Reader;
 }
 
 /// The files of one model at one revision. Copies share their state, and threads may share a copy.
 class Repository {
  public:
-  /// `name` is a folder or, if there is no such folder, a hub id. `revision` is a branch, tag or
+  /// `name` is a path or, if there is no such path, a hub id. `revision` is a branch, tag or
   /// commit; empty means `main`. Makes at most one request, so open a model once and pass it on.
+  ///
+  /// A GGUF model is named by its file or any part of it, also as `ORGANIZATION/NAME/FILE.gguf`;
+  /// by a folder or hub id and a tag, as in `ORGANIZATION/NAME:Q4_K_M`; or by a folder or hub id
+  /// that has no other weights. The files beside it do not belong to it.
   static Repository open(const std::string& name, const std::string& revision = "");
 
   /// Returns a view of this model in which `other` supplies the files that `is_replaced` selects.
@@ -32,8 +37,16 @@ class Repository {
 
   /// Returns the name that was passed to `open`.
   const std::string& name() const { return name_; }
-  /// Returns the commit of a hub model, or nothing for a folder.
+  /// Returns a name that opens the same files from any working directory, given `commit()`.
+  std::string absolute_name() const;
+  /// Returns the commit of a hub model, or nothing for a local one.
   std::optional<std::string> commit() const;
+
+  /// Whether the model is a GGUF file. It then has no other files than an overlay's.
+  bool is_gguf() const;
+  /// Returns the GGUF file, which the first call downloads and opens. Throws if it is damaged, or
+  /// holds neither a model nor an adapter.
+  const gguf::Reader& gguf() const;
 
   /// The path of `file`, downloaded if need be, or nothing if the model has no such file. Throws
   /// if the model is known to have it and it cannot be fetched.
@@ -51,11 +64,12 @@ class Repository {
   std::vector<fs::path> local_paths() const;
 
  private:
-  Repository(std::string name, std::shared_ptr<hub::Snapshot> snapshot);
+  struct State;
+
+  Repository(std::string name, std::shared_ptr<State> state);
 
   std::string name_;
-  /// Null for a folder.
-  std::shared_ptr<hub::Snapshot> snapshot_;
+  std::shared_ptr<State> state_;
   std::shared_ptr<const Repository> overlay_;
   std::function<bool(std::string_view)> is_replaced_;
 };

@@ -104,19 +104,10 @@ TensorsByName read_single_file(const Repository& repository, const WeightFormat&
   return tensors;
 }
 
-void reject_gguf(const Repository& repository) {
-  for (const std::string& file : repository.files()) {
-    if (file.ends_with(".gguf")) {
-      throw error("{} has its weights only as GGUF ({}), and kbit reads safetensors",
-                  repository.name(), file)
-          .cure("give the original model that the GGUF file was made from");
-    }
-  }
-}
-
 }  // namespace
 
 bool has_weights(const Repository& repository) {
+  if (repository.is_gguf()) return true;
   return std::ranges::any_of(kWeightFormats, [&](const WeightFormat& format) {
     return repository.has(format.single_file) || repository.has(format.index_file);
   });
@@ -138,7 +129,6 @@ std::map<std::string, StoredTensor> read_weights(const Repository& repository) {
     if (repository.has(format.single_file)) return read_single_file(repository, format);
     if (repository.has(format.index_file)) return read_shards(repository, format);
   }
-  reject_gguf(repository);
   try {
     // The repository's error explains best why the usual file is missing.
     repository.require(kWeightFormats.front().single_file);

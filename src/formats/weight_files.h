@@ -13,7 +13,7 @@ namespace kbit {
 /// are read, and any non-contiguous tensors of a PyTorch file.
 std::map<std::string, StoredTensor> read_weights(const Repository& repository);
 
-/// Whether there is a file that `read_weights` would start from.
+/// Whether the model is a GGUF file, or has a file that `read_weights` would start from.
 bool has_weights(const Repository& repository);
 
 /// Whether `read_weights` would download no weights.

@@ -44,7 +44,7 @@ Repository open_base_of(const Repository& adapter) {
     throw error("the adapter {} does not name its base model", adapter.name()).cure("{}", cure);
   try {
     Repository repository = Repository::open(base.name, base.revision);
-    repository.require("config.json");
+    if (!repository.is_gguf()) repository.require("config.json");
     return repository;
   } catch (const Error& failure) {
     throw error("the adapter {} was trained on {}, but {}", adapter.name(), base.name,

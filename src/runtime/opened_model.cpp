@@ -212,9 +212,8 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
 }
 
 AdapterBase OpenedModel::as_base(const LoadPlan& plan) const {
-  const std::optional<std::string> commit = repository.commit();
-  return {commit ? repository.name() : fs::canonical(repository.name()).string(),
-          commit.value_or(""),
+  return {repository.absolute_name(),
+          repository.commit().value_or(""),
           policy.weight_options(plan.quantization),
           options.chat_template_kwargs,
           Fingerprint::of(config, architecture, plan, resizing.has_value()),

@@ -246,12 +246,12 @@ TEST_F(FolderRepository, DoesNotTakeABrokenFileForAnAbsentOne) {
 TEST_F(FolderRepository, ExplainsAWrongPathWithoutAskingTheHub) {
   fs::create_directory(home / "llama-small");
   write_file(home / "config.json", "{}");
-  write_file(home / "model.gguf", "GGUF");
   EXPECT_THAT(error_of([&] { Repository::open(home / "lama-small/"); }),
               AllOf(HasSubstr("there is no folder"), HasSubstr((home / "llama-small").string())));
   EXPECT_THAT(error_of([&] { Repository::open(home / "config.json"); }),
               AllOf(HasSubstr("is a file"), HasSubstr("such as " + home.path().string())));
-  EXPECT_THAT(error_of([&] { Repository::open(home / "model.gguf"); }), HasSubstr("GGUF file"));
+  EXPECT_THAT(error_of([&] { Repository::open(home / "model.gguf"); }),
+              HasSubstr("there is no file"));
   for (const char* name : {"", "./no-such", "a/b/c", "org/a--b", "org/..a", "org/a?b"}) {
     EXPECT_THAT(error_of([&] { Repository::open(name); }), HasSubstr("there is no folder"));
   }

@@ -227,10 +227,8 @@ TEST_F(WeightFiles, RefusesABadIndex) {
   EXPECT_THAT(failure(), HasSubstr("not valid JSON"));
 }
 
-TEST_F(WeightFiles, NamesTheFormatThatItCannotRead) {
+TEST_F(WeightFiles, NamesTheFileThatIsMissing) {
   EXPECT_THAT(failure(), HasSubstr("model.safetensors does not exist"));
-  write_file(folder / "q4.gguf", "GGUF");
-  EXPECT_THAT(failure(), HasSubstr("GGUF (q4.gguf)"));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "formats/hub/snapshot.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -63,6 +64,17 @@ void Snapshot::describe(const std::string& revision, Client::RetryPolicy retry_p
   if (cache_.resolve(commit_)) save_metadata();
 }
 
+void Snapshot::describe_if_unlisted() {
+  if (!listing_ && !offline_ && contact_ == Contact::untried) {
+    describe(commit_, Client::RetryPolicy::brief);
+  }
+}
+
+void Snapshot::list_files() {
+  const std::lock_guard lock(mutex_);
+  describe_if_unlisted();
+}
+
 void Snapshot::save_metadata() const {
   if (listing_) cache_.save_listing(commit_, *listing_);
   if (contact_ == Contact::answered) cache_.save_revision(revision_, commit_);
@@ -83,22 +95,20 @@ std::optional<Blob> Snapshot::locate(const std::string& file) {
 }
 
 bool Snapshot::is_cached(const std::string& file) const {
-  return size_on_disk(cache_.snapshot(commit_) / file).has_value();
+  return size_on_disk(path_of(file)).has_value();
 }
 
 bool Snapshot::has(const std::string& file) {
   const std::lock_guard lock(mutex_);
   if (is_cached(file)) return true;
   if (is_known_absent(file)) return false;
-  if (!listing_ && !offline_ && contact_ == Contact::untried) {
-    describe(commit_, Client::RetryPolicy::brief);
-  }
+  describe_if_unlisted();
   if (listing_) return listing_->contains(file);
   if (contact_ == Contact::answered) return locate(file).has_value();
 
   // A link without its blob shows that the model has the file.
   std::error_code ignored;
-  if (fs::is_symlink(cache_.snapshot(commit_) / file, ignored)) return true;
+  if (fs::is_symlink(path_of(file), ignored)) return true;
   if (cache_.has_unfinished_download()) {
     log::warning("assuming that {} has no {}, though a download of this model was left unfinished",
                  model_, file);
@@ -108,7 +118,7 @@ bool Snapshot::has(const std::string& file) {
 
 fs::path Snapshot::fetch(const std::string& file) {
   const std::lock_guard lock(mutex_);
-  fs::path path = cache_.snapshot(commit_) / file;
+  fs::path path = path_of(file);
   const std::optional<std::uint64_t> size = size_on_disk(path);
   if (size) {
     const std::uint64_t expected = listed_size(file).value_or(*size);
@@ -151,7 +161,7 @@ fs::path Snapshot::fetch(const std::string& file) {
 void Snapshot::download(const std::string& file, const Blob& blob) {
   const FileLock lock(cache_.lock(blob.etag), file);
   // Another process may have fetched the file meanwhile, and another commit may share its blob.
-  if (size_on_disk(cache_.snapshot(commit_) / file) == blob.size) return;
+  if (size_on_disk(path_of(file)) == blob.size) return;
   const fs::path target = cache_.blob(blob.etag);
   if (size_on_disk(target) != blob.size) {
     constexpr std::uint64_t kWorthANotice = 10'000'000;
@@ -177,8 +187,18 @@ void Snapshot::download(const std::string& file, const Blob& blob) {
 
 std::vector<std::string> Snapshot::files() {
   const std::lock_guard lock(mutex_);
-  if (!listing_) return names_in(cache_.snapshot(commit_), fs::file_type::regular);
   std::vector<std::string> names;
+  if (!listing_) {
+    const fs::path folder = cache_.snapshot(commit_);
+    std::error_code failure;
+    for (fs::recursive_directory_iterator entry(folder, failure), end; entry != end;
+         entry.increment(failure)) {
+      if (entry->is_regular_file(failure))
+        names.push_back(entry->path().lexically_relative(folder));
+    }
+    std::ranges::sort(names);
+    return names;
+  }
   names.reserve(listing_->size());
   for (const auto& [file, size] : *listing_) names.push_back(file);
   return names;

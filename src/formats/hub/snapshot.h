@@ -25,12 +25,18 @@ class Snapshot {
   /// Returns the path of `file` in the hub cache, downloading it if it is missing or has the wrong
   /// size.
   fs::path fetch(const std::string& file);
+  /// Returns where `file` is, or would be, in the hub cache.
+  fs::path path_of(const std::string& file) const { return cache_.snapshot(commit_) / file; }
+  /// Returns the names of all files if they are known, and otherwise of those that are cached.
   std::vector<std::string> files();
+  /// Asks the hub for the names of all files, unless they are known or that has been tried.
+  void list_files();
 
  private:
   Client& client();
   /// Learns the commit and its files from the hub. A brief attempt may fail, with a warning.
   void describe(const std::string& revision, Client::RetryPolicy retry_policy);
+  void describe_if_unlisted();
   void save_metadata() const;
 
   bool is_known_absent(const std::string& file) const;

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "formats/pytorch/byte_reader.h"
+#include "formats/byte_reader.h"
 
 namespace kbit::pytorch {
 namespace {

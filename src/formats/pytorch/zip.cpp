@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "base/error.h"
-#include "formats/pytorch/byte_reader.h"
+#include "formats/byte_reader.h"
 
 namespace kbit::pytorch {
 namespace {

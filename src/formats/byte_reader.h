@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-namespace kbit::pytorch {
+namespace kbit {
 
 /// Reads little-endian fields one after another, and throws an Error rather than pass the end.
 class ByteReader {
@@ -45,4 +45,4 @@ class ByteReader {
   const char* what_;
 };
 
-}  // namespace kbit::pytorch
+}  // namespace kbit
