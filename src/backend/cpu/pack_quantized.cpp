@@ -165,7 +165,12 @@ class PanelPacker {
       return writer_.put_scales(row, of_parts(own.scales));
     const size_t groups = scheme_.groups(matrix_.cols());
     float unit = scale_unit_for({own.scales, groups});
-    if (scheme_.has_offset) unit = std::max(unit, scale_unit_for({own.offsets, groups}));
+    if (scheme_.has_offset) {
+      // The offsets of centred codes are small, and so lose less in float16.
+      const auto middle = static_cast<float>(1 << (scheme_.bits - 1));
+      for (size_t i = 0; i < groups; ++i) own.offsets[i] += middle * own.scales[i];
+      unit = std::max(unit, scale_unit_for({own.offsets, groups}));
+    }
     matrix_.row_scales[row] = unit;
     put_halves(row, of_parts(own.scales), false);
     if (scheme_.has_offset) put_halves(row, of_parts(own.offsets), true);
@@ -241,7 +246,10 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
   const BlockLayout block(format);
   const std::int64_t panel_rows = kernels.panel_rows;
   PackedMatrix& packed = matrix->packed;
-  packed.values = code_values(scheme).data();
+  // Only the offsets of super-blocks stay as they are: see `put_scales`.
+  const bool has_own_offsets = scheme.has_offset && scheme.has_super_blocks;
+  packed.values =
+      code_values({scheme.codes, scheme.bits, scheme.group_size, has_own_offsets}).data();
   if (has_integers(packed.layout)) {
     matrix->row_scales.resize(round_up(format.rows, panel_rows));
     packed.row_scales = matrix->row_scales.data();

@@ -26,6 +26,7 @@ Layout dense_layout(const MatrixFormat& format) {
 /// Whether Layout::groups can hold the scheme. Full-range bytes need groups of at least 32.
 bool fits_groups(const QuantScheme& scheme, int run) {
   const bool is_wide = scheme.bits == 8 || scheme.codes == Codes::iq4;
+  if (scheme.has_offset && scheme.codes != Codes::integer) return false;
   return scheme.codes != Codes::e4m3 && scheme.bits != 7 && run >= (is_wide ? 32 : 16);
 }
 
