@@ -16,7 +16,8 @@ struct ModuleInfo {
   /// The module's path in the checkpoint.
   std::string name;
   std::vector<std::int64_t> shape;
-  /// "nf4", "fp4", "int8", "float32", "bfloat16" or "float16".
+  /// "nf4", "fp4", "int8", "float32", "bfloat16" or "float16", or the type that the module has in a
+  /// checkpoint of another format, such as "Q4_K".
   std::string storage;
   std::string reason;
   /// The stored size, with scales and bias. It is 0 if the weights are tied to another module's.

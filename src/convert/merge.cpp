@@ -9,6 +9,7 @@
 #include "convert/merge/merge_plan.h"
 #include "convert/merge/merged_model.h"
 #include "convert/merge/merged_reader.h"
+#include "convert/plan_to_save.h"
 #include "convert/transformers_limits.h"
 #include "formats/output.h"
 #include "model/families/tokenizer_classes.h"
@@ -35,8 +36,19 @@ void require_mergeable(const MergePlan& merge_plan, const OpenedModel& opened, b
     throw error("--requantize stores the result as the base was, but {} is not quantized", name)
         .cure("drop it, or merge and then use `kbit quantize`");
   }
-  for (const auto& [part, tensors] : merge_plan.loaded.towers) {
-    if (requantize || !has_quantized_modules(tensors)) continue;
+  const LoadPlan& loaded = merge_plan.loaded;
+  if (requantize && opened.options.quant.empty() &&
+      loaded.quantization.value_or(Quantization()).storage == Storage::other) {
+    throw error(
+        "--requantize stores the result as the base was, but kbit cannot write {}, the format of "
+        "{}",
+        loaded.quant_name(), name)
+        .cure(
+            "choose a format with --quant, write a GGUF with `kbit export`, or keep the adapter "
+            "beside its base");
+  }
+  for (const auto& [part, tensors] : loaded.towers) {
+    if (requantize || !loaded.has_quantized_modules(tensors)) continue;
     throw error("the {} of {} is quantized, and kbit can only copy it", part, name)
         .cure("give the model that it was made from as MODEL, or add --requantize");
   }
@@ -151,10 +163,11 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   require_mergeable(merge_plan, opened, options.requantize);
   const DType dtype = asked ? *asked : choose_merged_dtype(merge_plan, options.requantize);
   const MergedModel merged(marked_as_merged(opened, merge_plan.base), opened.repository,
-                           stored_as(options.requantize ? merge_plan.loaded : merge_plan.base,
+                           stored_as(options.requantize ? plan_to_save(opened) : merge_plan.base,
                                      dtype, options.requantize),
                            merge_plan.merger.updates());
 
+  warn_of_second_quantization(opened, merged.plan);
   if (options.requantize) warn_of_limits_in_transformers(merged.plan);
 
   MergedReader reader(merge_plan.merger, *opened.backend);

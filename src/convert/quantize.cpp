@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "convert/calibration/calibration.h"
+#include "convert/plan_to_save.h"
 #include "convert/transformers_limits.h"
 #include "formats/output.h"
 #include "kbit/checkpoint.h"
@@ -41,7 +42,7 @@ void require_as_asked(const LoadPlan& plan, const OpenedModel& opened) {
 }
 
 void require_calibratable(const LoadPlan& plan, const OpenedModel& opened) {
-  const auto is_stored_so = [](const ModulePlan& module) { return module.quantized.has_value(); };
+  const auto is_stored_so = [](const ModulePlan& module) { return module.quantized != nullptr; };
   if (opened.tensors ? std::ranges::any_of(plan.modules, is_stored_so)
                      : opened.architecture.quantized.has_value()) {
     throw error("{} is already quantized, which rules out --calibration-data", opened.name)
@@ -74,7 +75,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   OutputFolder output(output_dir, options.overwrite, opened.inputs(options.calibration_data));
   const bool calibrates = !options.calibration_data.empty();
   const auto checked_plan = [&] {
-    LoadPlan plan = opened.plan();
+    LoadPlan plan = plan_to_save(opened);
     require_as_asked(plan, opened);
     if (calibrates) require_calibratable(plan, opened);
     return plan;
@@ -93,6 +94,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   if (opened.policy.dummy_weights()) {
     log::warning("--load-format dummy writes random weights, which are good only for benchmarks");
   }
+  warn_of_second_quantization(opened, plan);
   warn_of_limits_in_transformers(plan);
 
   const fs::path& folder = output.path();

@@ -5,22 +5,26 @@
 #include <iterator>
 #include <numeric>
 
+#include "nn/embedding.h"
 #include "nn/linear.h"
 
 namespace kbit {
 namespace {
 
-/// Returns a · Wᵀ for a base weight whose transpose is `table`, [inputs, outputs]. Also sets
-/// `base_squared_norms`.
-Tensor a_times_table(Lora& lora, const Tensor& table) {
+/// Returns a · Wᵀ for a base weight whose transpose, [inputs, outputs], has the rows that
+/// `gather(indices)` gives. Also sets `base_squared_norms`.
+template <class Gather>
+Tensor a_times_rows(Lora& lora, const Gather& gather) {
   constexpr std::int64_t kRows = 1024;
-  Backend& backend = table.backend();
-  Tensor result = backend.temporary(DType::float32, lora.a.data.rows(), table.cols());
-  lora.base_squared_norms = backend.upload(std::vector<float>(table.cols()));
-  for (std::int64_t first = 0; first < table.rows(); first += kRows) {
-    std::vector<std::int32_t> indices(std::min(kRows, table.rows() - first));
+  Backend& backend = lora.a.data.backend();
+  const std::int64_t inputs = lora.a.data.cols();
+  const std::int64_t outputs = lora.b.data.rows();
+  Tensor result = backend.temporary(DType::float32, lora.a.data.rows(), outputs);
+  lora.base_squared_norms = backend.upload(std::vector<float>(outputs));
+  for (std::int64_t first = 0; first < inputs; first += kRows) {
+    std::vector<std::int32_t> indices(std::min(kRows, inputs - first));
     std::iota(indices.begin(), indices.end(), first);
-    const Tensor rows = backend.gather_rows(table, backend.upload(indices));
+    const Tensor rows = gather(backend.upload(indices));
     backend.matmul({lora.a.data, first, rows.rows()}, rows, 1, result,
                    first == 0 ? Into::replace : Into::add);
     backend.copy(ops::column_sums(backend.multiply(rows, rows)), lora.base_squared_norms,
@@ -29,23 +33,32 @@ Tensor a_times_table(Lora& lora, const Tensor& table) {
   return result;
 }
 
+Tensor a_times_table(Lora& lora, const Tensor& table) {
+  return a_times_rows(
+      lora, [&](const Tensor& indices) { return table.backend().gather_rows(table, indices); });
+}
+
 Tensor a_times_base(ModuleId id, ModuleAdapter& own, const Parameters& parameters) {
   Lora& lora = *own.lora;
+  Tape off;
   if (parameters.embeddings.contains(id)) {
-    Tensor result =
-        a_times_table(lora, own.weight ? own.weight.data : parameters.embeddings.at(id));
-    if (const auto found = parameters.embedding_files.find(id);
-        found != parameters.embedding_files.end()) {
-      const HostMatrix& rows = found->second.rows;
-      found->second.file->release({rows.data, rows.row(rows.rows)});
+    if (own.weight) return a_times_table(lora, own.weight.data);
+    const Embedding embedding(parameters, id);
+    const auto found = parameters.embedding_files.find(id);
+    if (found == parameters.embedding_files.end() || found->second.quantized) {
+      return a_times_rows(
+          lora, [&](const Tensor& indices) { return embedding.base_rows(off, indices).data; });
     }
+    // Reading a mapped table whole is faster than looking up each row.
+    Tensor result = a_times_table(lora, parameters.embeddings.at(id));
+    const HostMatrix& rows = found->second.rows;
+    found->second.file->release({rows.data, rows.row(rows.rows)});
     return result;
   }
   if (own.weight)
     return a_times_table(lora, own.weight.data.backend().transposed_copy(own.weight.data));
 
   Backend& backend = lora.a.data.backend();
-  Tape off;
   std::vector<Weights> parts;
   parts.reserve(own.parts);
   for (int i = 0; i < own.parts; ++i)

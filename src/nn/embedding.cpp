@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <span>
 #include <vector>
 
@@ -24,6 +25,35 @@ Value with_token_rows(Tape& tape, const Value& rows, const Tensor& indices,
                           backend.upload(sources));
 }
 
+// Touching mapped rows would in time make the whole table resident, so they are read instead.
+void read_embedding_row(const EmbeddingFile& embedding, std::int32_t index, std::span<float> row) {
+  constexpr std::int64_t kPiece = 4096;
+  std::array<std::byte, kPiece * sizeof(float)> stored;
+  const HostMatrix& table = embedding.rows;
+  const size_t element = size_of(table.dtype);
+  KBIT_CHECK(index >= 0 && index < table.rows);
+  for (std::int64_t col = 0; col < table.cols; col += kPiece) {
+    const std::int64_t count = std::min(kPiece, table.cols - col);
+    const std::span piece(table.row(index) + col * element, count * element);
+    if (embedding.file) {
+      embedding.file->copy(piece, stored.data());
+    } else {
+      std::ranges::copy(piece, stored.begin());
+    }
+    convert(stored.data(), table.dtype, &row[col], DType::float32, count);
+  }
+}
+
+void dequantize_embedding_row(const quant::QuantizedSource& table, std::int32_t index,
+                              std::span<float> row) {
+  KBIT_CHECK(index >= 0 && index < table.rows());
+  table.dequantize({index, 1}, row.data());
+  table.page_out({index, 1});
+  if (std::ranges::all_of(row, [](float value) { return std::isfinite(value); })) return;
+  throw error("the quantized embedding of token {} is infinite or NaN", index)
+      .cure("the checkpoint is damaged, so download or convert it again");
+}
+
 }  // namespace
 
 Embedding::Embedding(const Parameters& parameters, ModuleId id)
@@ -32,28 +62,20 @@ Embedding::Embedding(const Parameters& parameters, ModuleId id)
   if (found != parameters.embedding_files.end()) file_ = &found->second;
 }
 
-// Touching mapped rows would in time make the whole table resident, so they are read instead.
 Value Embedding::base_rows(Tape& tape, const Tensor& indices) const {
   if (file_ == nullptr) return ops::gather_rows(tape, {table_}, indices);
-  constexpr std::int64_t kPiece = 4096;
-  std::array<std::byte, kPiece * sizeof(float)> stored;
-  const HostMatrix& table = file_->rows;
-  const size_t element = size_of(table.dtype);
+  const quant::QuantizedSource* quantized = file_->quantized.get();
+  // Quantized rows are read through the mapping, which would fault if the file had been cut short.
+  if (quantized != nullptr && file_->file) file_->file->require_unchanged();
+  const std::int64_t cols = quantized != nullptr ? quantized->cols() : file_->rows.cols;
   Backend& backend = indices.backend();
   const auto ids = backend.on_host<std::int32_t>(indices);
-  const auto rows = backend.on_host(backend.temporary(DType::float32, indices.rows(), table.cols));
+  const auto rows = backend.on_host(backend.temporary(DType::float32, indices.rows(), cols));
   for (std::int64_t i = 0; i < rows.rows(); ++i) {
-    const std::int32_t index = *ids[i];
-    KBIT_CHECK(index >= 0 && index < table.rows);
-    for (std::int64_t col = 0; col < table.cols; col += kPiece) {
-      const std::int64_t count = std::min(kPiece, table.cols - col);
-      const std::span piece(table.row(index) + col * element, count * element);
-      if (file_->file) {
-        file_->file->copy(piece, stored.data());
-      } else {
-        std::ranges::copy(piece, stored.begin());
-      }
-      convert(stored.data(), table.dtype, rows[i] + col, DType::float32, count);
+    if (quantized != nullptr) {
+      dequantize_embedding_row(*quantized, *ids[i], std::span(rows[i], cols));
+    } else {
+      read_embedding_row(*file_, *ids[i], std::span(rows[i], cols));
     }
   }
   if (file_->file) file_->file->require_unchanged();

@@ -12,9 +12,10 @@ class Embedding {
 
   Value operator()(const Tensor& indices, const Mode& mode) const;
 
- private:
+  /// The rows as the base model has them.
   Value base_rows(Tape& tape, const Tensor& indices) const;
 
+ private:
   ModuleId id_;
   Tensor table_;
   /// Null unless the table is read from its file.

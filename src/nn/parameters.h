@@ -19,6 +19,8 @@ struct EmbeddingFile {
   HostMatrix rows;
   /// A dummy table has no file, and this owns its rows instead.
   std::shared_ptr<const void> dummy;
+  /// A quantized table has this in place of `rows`.
+  std::shared_ptr<const quant::QuantizedSource> quantized;
 };
 
 /// Where one rank's channels of a sharded norm lie among all of them.
@@ -54,8 +56,8 @@ struct Parameters {
   std::map<ModuleId, Tensor> raw;
   std::map<ModuleId, ConvParams> convolutions;
   std::map<ModuleId, Tensor> embeddings;
-  /// The files of those `embeddings` that are not resident. Unless the device has host memory,
-  /// their entries in `embeddings` are absent tensors.
+  /// The files of those `embeddings` that are not resident. Their entries in `embeddings` are
+  /// absent tensors, unless the device has host memory and the table is not quantized.
   std::map<ModuleId, EmbeddingFile> embedding_files;
   /// The matrices whose outputs the ranks must sum.
   std::set<ModuleId> row_parallel;

@@ -66,16 +66,22 @@ std::vector<std::int64_t> saved_shape(Int8Order order, std::int64_t rows, std::i
 }
 
 void read_codes(Int8Order order, const std::int8_t* saved, Int8Matrix& matrix) {
+  for (std::int64_t row = 0; row < matrix.rows; ++row) {
+    read_row_codes(order, saved, matrix.rows, row,
+                   std::span(matrix.codes).subspan(row * matrix.cols, matrix.cols));
+  }
+}
+
+void read_row_codes(Int8Order order, const std::int8_t* saved, std::int64_t rows, std::int64_t row,
+                    std::span<std::int8_t> codes) {
+  const std::int64_t cols = std::ssize(codes);
   if (order == Int8Order::rows) {
-    std::copy_n(saved, matrix.codes.size(), matrix.codes.begin());
+    std::copy_n(saved + row * cols, cols, codes.begin());
     return;
   }
-  const std::int64_t panel = 32 * saved_shape(order, matrix.rows, matrix.cols)[0];
-  for (std::int64_t r = 0; r < matrix.rows; ++r) {
-    for (std::int64_t c = 0; c < matrix.cols; ++c) {
-      matrix.codes[r * matrix.cols + c] = saved[c / 32 * panel + panel_offset(order, r, c % 32)];
-    }
-  }
+  const std::int64_t panel = 32 * saved_shape(order, rows, cols)[0];
+  for (std::int64_t c = 0; c < cols; ++c)
+    codes[c] = saved[c / 32 * panel + panel_offset(order, row, c % 32)];
 }
 
 }  // namespace kbit::quant

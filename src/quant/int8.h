@@ -43,5 +43,8 @@ enum class Int8Order { rows, col32, col_turing, col_ampere };
 std::vector<std::int64_t> saved_shape(Int8Order order, std::int64_t rows, std::int64_t cols);
 /// Fills the codes of `matrix` from those saved in `order`.
 void read_codes(Int8Order order, const std::int8_t* saved, Int8Matrix& matrix);
+/// Copies one row out of the codes of `rows` rows that are saved in `order`.
+void read_row_codes(Int8Order order, const std::int8_t* saved, std::int64_t rows, std::int64_t row,
+                    std::span<std::int8_t> codes);
 
 }  // namespace kbit::quant

@@ -99,7 +99,6 @@ class QuantizedSource {
   /// last have a multiple of `unit` rows.
   template <class Visitor>
   void for_each_band(std::int64_t unit, const Visitor& visit) const {
-    constexpr std::int64_t kBandWeights = 1 << 24;
     const std::int64_t step = std::max<std::int64_t>(1, kBandWeights / cols_ / unit) * unit;
     for (std::int64_t first = 0; first < rows_; first += step) {
       const Range band{first, std::min(step, rows_ - first)};
@@ -109,6 +108,8 @@ class QuantizedSource {
       page_out(band);
     }
   }
+
+  static constexpr std::int64_t kBandWeights = 1 << 24;
 
  private:
   QuantScheme scheme_;

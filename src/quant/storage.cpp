@@ -18,6 +18,10 @@ bool is_four_bit(Storage storage) {
   return storage == Storage::nf4 || storage == Storage::fp4;
 }
 
+bool is_bitsandbytes(Storage storage) {
+  return is_four_bit(storage) || storage == Storage::int8;
+}
+
 bool is_quantized(Storage storage) {
   return storage < Storage::float32 || storage > Storage::float16;
 }

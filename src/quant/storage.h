@@ -26,6 +26,8 @@ enum class Storage {
 std::string_view name_of(Storage storage);
 /// Whether it is one of the two 4-bit types of bitsandbytes.
 bool is_four_bit(Storage storage);
+/// Whether it is one of those, or LLM.int8.
+bool is_bitsandbytes(Storage storage);
 bool is_quantized(Storage storage);
 /// These convert between unquantized storage and its element type.
 Storage storage_of(DType dtype);

@@ -1,8 +1,32 @@
+#include <utility>
+
 #include "base/log.h"
 #include "kbit/checkpoint.h"
+#include "model/loading/sharding.h"
 #include "runtime/memory_fit.h"
 
 namespace kbit {
+namespace {
+
+/// Says how a matrix is held in memory, if that is not about as it is stored.
+std::string note_on_memory(const LoadPlan& plan, const ModulePlan& module, const Backend& backend) {
+  if (module.spec.kind != ModuleKind::linear)
+    return module.quantized ? "; each row is dequantized as it is looked up" : "";
+  if (is_held_as_int8(module.format, backend))
+    return spell_options("; held in 8 bits under --compute-dtype auto");
+  if (!is_quantized(module.storage) || is_bitsandbytes(module.storage)) return "";
+  MatrixFormat format = slices_of(plan, module).front().format;
+  if (!backend.supports(format))
+    return fmt::format("; dequantized to {}", name_of(format.dense_type()));
+  // With many rows, a layout's padding does not count.
+  format.rows = 1024;
+  const bool is_widened =
+      format.scheme.bits < 8 &&
+      std::cmp_greater_equal(backend.packed_bytes(format), format.rows * format.cols);
+  return is_widened ? "; held in 8 bits" : "";
+}
+
+}  // namespace
 
 Inspection inspect(const std::string& model, const LoadOptions& options) {
   OpenedModel opened(model, options, QuantPolicy(options));
@@ -24,13 +48,12 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
     const std::uint64_t bytes = plan.saved_bytes(module);
     std::string reason = module.reason;
     if (bytes == 0) reason += "; tied to the embedding";
-    if (is_held_as_int8(module.format, *opened.backend)) {
-      reason += spell_options("; held in 8 bits under --compute-dtype auto");
-    }
+    reason += note_on_memory(plan, module, *opened.backend);
     result.modules.push_back(
         {.name = module.name,
          .shape = spec.is_matrix() ? std::vector{spec.rows, spec.cols} : module.stored_shape(),
-         .storage = std::string(name_of(module.storage)),
+         .storage = module.storage == Storage::other ? module.type_name
+                                                     : std::string(name_of(module.storage)),
          .reason = reason,
          .bytes = bytes});
     result.bytes += bytes;

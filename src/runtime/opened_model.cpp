@@ -31,7 +31,7 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given,
   }
   round_as(adapter_base);
   if (adapter_base.weights) {
-    options = adapter_base.as_defaults_for(given);
+    options = adapter_base.as_defaults_for(given, architecture);
     policy = QuantPolicy(options);
   }
   if (default_quant == DefaultQuant::none) policy.default_to_none();
@@ -141,8 +141,8 @@ Inputs OpenedModel::inputs(const std::vector<std::string>& others) const {
   return all;
 }
 
-LoadPlan OpenedModel::plan(const QuantPolicy& under) const {
-  LoadPlan plan = make_plan(architecture, tensors ? &*tensors : nullptr, under);
+LoadPlan OpenedModel::plan(const QuantPolicy& under, StoredModules stored) const {
+  LoadPlan plan = make_plan(architecture, tensors ? &*tensors : nullptr, under, stored);
   assign_rank(plan, 0, options.tensor_parallel_size);
   plan.adapter_bytes = served_adapter_bytes;
   if (adapter_plan) {
@@ -191,7 +191,7 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
   const std::optional<Quantization>& how = plan.quantization;
   const auto sizes = adapter_plan ? adapter_plan->parameter_sizes() : std::vector<std::int64_t>();
   return {.family = std::string(plan.family->model_type),
-          .quant = std::string(how ? name_of(how->storage) : "none"),
+          .quant = plan.quant_name(),
           .double_quant = how && how->double_quant,
           .encoder = std::string(name_of(how.value_or(Quantization()).method)),
           .dtype = std::string(name_of(plan.dtype.value)),
@@ -212,14 +212,18 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
 }
 
 AdapterBase OpenedModel::as_base(const LoadPlan& plan) const {
+  const Quantization how = plan.quantization.value_or(Quantization());
+  const bool is_other_format = plan.format && !is_bitsandbytes(how.storage);
   return {repository.absolute_name(),
           repository.commit().value_or(""),
-          policy.weight_options(plan.quantization),
+          policy.weight_options(how.storage == Storage::other ? std::nullopt : plan.quantization),
           options.chat_template_kwargs,
           Fingerprint::of(config, architecture, plan, resizing.has_value()),
-          plan.quantization.value_or(Quantization()).method,
+          how.method,
           /*rounds_to_nearest=*/!architecture.merged_adapters.empty() &&
-              !architecture.has_merged_update};
+              !architecture.has_merged_update,
+          is_other_format ? plan.quant_name() : "",
+          plan.format && plan.format->has_folded_scales()};
 }
 
 void log_warnings(const LoadPlan& plan) {

@@ -43,7 +43,7 @@ struct OpenedModel : ModelFiles {
   /// Fetches the weight files and reads their headers, unless the weights are dummies.
   void read_headers();
   /// The load plan. Before `read_headers`, it assumes that the checkpoint matches its config.
-  LoadPlan plan(const QuantPolicy& under) const;
+  LoadPlan plan(const QuantPolicy& under, StoredModules stored = StoredModules::keep) const;
   LoadPlan plan() const { return plan(policy); }
 
   /// The number of threads for host work, whatever the device.

@@ -44,6 +44,7 @@ LoadPlan before_quantizing(LoadPlan plan) {
   plan.compute = Compute::float32;
   for (ModulePlan& module : plan.modules) {
     module.format = {.rows = module.spec.rows, .cols = module.spec.cols, .dtype = module.dtype};
+    module.store_as(storage_of(module.dtype));
   }
   return plan;
 }

@@ -34,8 +34,14 @@ LoadPlan plan_of_original(const OpenedModel& opened) {
   options.load_format = opened.options.load_format;
   LoadPlan plan = opened.plan(QuantPolicy(options));
   if (!plan.quantization) return plan;
+  if (plan.format->has_folded_scales()) {
+    throw error(
+        "--into original cannot apply to {}, since {} has rescaled the inputs of its matrices",
+        opened.repository.name(), plan.quant_name())
+        .cure("drop --into");
+  }
   throw error("--into original needs the weights from before quantizing, and {} is already {}",
-              opened.repository.name(), name_of(plan.quantization->storage))
+              opened.repository.name(), plan.quant_name())
       .cure("give the model that it was made from as MODEL, with --adapter {}, or drop --into",
             opened.adapter->name());
 }
@@ -58,7 +64,10 @@ MergePlan::MergePlan(OpenedModel& opened, bool into_original)
       base(into_original ? plan_of_original(opened) : loaded),
       trained_on(plan_as_trained(opened, loaded, base)),
       adapter(opened.adapter_plan ? &*opened.adapter_plan : nullptr),
-      merger(base, trained_on, adapter, *opened.backend, opened.host_threads()) {}
+      merger(base, trained_on, adapter, *opened.backend, opened.host_threads()) {
+  if (adapter != nullptr)
+    require_mergeable_base(opened.adapter_base, opened.as_base(base), into_original);
+}
 
 void MergePlan::warn_if_untrained(const MergeMetrics& metrics) const {
   if (adapter != nullptr && metrics.update == 0)

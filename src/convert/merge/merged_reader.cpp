@@ -73,7 +73,7 @@ std::unique_ptr<WeightSource> MergedReader::bias(const ModulePlan& module) {
 
 bool MergedReader::keeps_codes(const ModulePlan& module) const {
   return !merger_.updates().changes_weight(module.spec.id) &&
-         is_quantized(merger_.module(module.spec.id).storage);
+         merger_.module(module.spec.id).storage == module.storage;
 }
 
 const FourBitModule& MergedReader::requantize(const ModulePlan& module) {

@@ -52,6 +52,8 @@ AdapterBase AdapterBase::read(const Repository& adapter) {
     base.method = read_quant_method(file, "encoder");
     base.fingerprint = Fingerprint::read(file);
     base.rounds_to_nearest = !file.has("base") || file.flag("rounds_to_nearest");
+    base.checkpoint_format = file.get<std::string>("checkpoint_format").value_or("");
+    base.has_folded_scales = file.flag("folded_scales");
     base.is_for_plain_text = file.flag("plain_text");
     base.lineage = file.get<std::string>("lineage").value_or("");
     if (file.has("chat_template_kwargs"))
@@ -89,13 +91,22 @@ void AdapterBase::save_options(const fs::path& folder) const {
             {"chat_template_kwargs",
              chat_template_kwargs.empty() ? Json() : Json::parse(chat_template_kwargs)}};
   if (weights->quantize_sensitive) json["quantize_sensitive"] = true;
+  if (!checkpoint_format.empty()) json["checkpoint_format"] = checkpoint_format;
+  if (has_folded_scales) json["folded_scales"] = true;
   fingerprint.add_to(json);
   write_json_file(folder / kOptionsFile, json);
 }
 
-LoadOptions AdapterBase::as_defaults_for(LoadOptions given) const {
+LoadOptions AdapterBase::as_defaults_for(LoadOptions given, const Architecture& base) const {
   given.chat_template_kwargs = template_kwargs_with(given.chat_template_kwargs);
   if (!weights) return given;
+  const std::optional<Quantization> stored = base.quantized.value_or(QuantConfig()).quantization;
+  if (stored && (!checkpoint_format.empty() || !is_bitsandbytes(stored->storage))) {
+    if (checkpoint_format.empty()) return given;
+    if (given.keep_in_fp32.empty()) given.keep_in_fp32 = weights->keep_in_fp32;
+    if (given.dtype == "auto") given.dtype = weights->dtype;
+    return given;
+  }
   const bool asks_for_four_bits =
       given.double_quant == true || given.quant_block_size || given.quant_search == true;
   if (given.load_in_4bit || !given.quantization_config.empty() ||

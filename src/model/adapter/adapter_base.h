@@ -15,8 +15,9 @@ struct AdapterBase {
   /// Writes what PEFT's config has no place for to a file of its own.
   void save_options(const fs::path& folder) const;
 
-  /// Fills in `given` from `weights`, unless it asks for another format.
-  LoadOptions as_defaults_for(LoadOptions given) const;
+  /// Fills in `given` from `weights`, unless it asks for another format or the checkpoint of `base`
+  /// has one that those options do not describe.
+  LoadOptions as_defaults_for(LoadOptions given, const Architecture& base) const;
   /// The recorded variables of the chat template, updated with `given`.
   std::string template_kwargs_with(const std::string& given) const;
   /// " --quant nf4 --no-double-quant": the options that give `weights` again, but for defaults.
@@ -35,6 +36,11 @@ struct AdapterBase {
   QuantMethod method = QuantMethod::plain;
   /// Whether a merged base was quantized without stochastic rounding, as the first release did.
   bool rounds_to_nearest = false;
+  /// LoadPlan::quant_name of a base that was a quantized checkpoint, unless bitsandbytes' made it.
+  /// If kbit has no such quantizer, `weights` says `--quant none`.
+  std::string checkpoint_format;
+  /// See CheckpointFormat::has_folded_scales.
+  bool has_folded_scales = false;
   /// Whether the adapter was trained on plain text alone, without the chat template.
   bool is_for_plain_text = false;
   /// An id common to all checkpoints of a run, and to adapters trained further from one. May be

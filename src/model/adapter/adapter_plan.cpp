@@ -224,7 +224,9 @@ void take_base_copies(AdapterPlan& plan, const std::vector<Site>& sites, const L
       copy.check(found->second);
       copy.stored = std::move(unused.extract(found).mapped());
       const bool is_resized = own && own->path == copy.stored->path;
-      if (!is_resized && (!own || !own->file || have_same_values(*own, *copy.stored))) continue;
+      const bool differs =
+          module.quantized || (own && own->file && !have_same_values(*own, *copy.stored));
+      if (!is_resized && !differs) continue;
       copy.is_frozen = true;
       copy.is_in_base = is_resized && own->dtype == module.dtype;
       if (model.has_tied_head()) copy.tied_module = other.spec.id;

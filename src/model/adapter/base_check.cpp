@@ -53,7 +53,30 @@ std::optional<std::string> other_source(const AdapterBase& recorded, const Adapt
   return recorded.name;
 }
 
+bool have_other_norms(const AdapterBase& first, const AdapterBase& second) {
+  const std::string& norms = first.fingerprint.norms;
+  return !norms.empty() && !second.fingerprint.norms.empty() && norms != second.fingerprint.norms;
+}
+
+/// "a checkpoint in gptq", or "a base with --quant nf4".
+std::string describe_quantization(const AdapterBase& base) {
+  if (base.checkpoint_format.empty()) return "a base with" + base.quantization_as_options();
+  return fmt::format("a checkpoint in {}", base.checkpoint_format);
+}
+
 }  // namespace
+
+void require_mergeable_base(const AdapterBase& recorded, const AdapterBase& in_use,
+                            bool into_original) {
+  const bool may_be_rescaled = recorded.has_folded_scales || in_use.has_folded_scales ||
+                               (into_original && !recorded.checkpoint_format.empty());
+  if (!may_be_rescaled || !have_other_norms(recorded, in_use)) return;
+  throw error(
+      "the adapter was trained on {}, whose norms are not those of {}; AWQ and SmoothQuant rescale "
+      "the inputs of the matrices, so the update would be wrong there",
+      recorded.name, in_use.name)
+      .cure("merge it into the base that it was trained on, without --into original");
+}
 
 std::string merged_entry(const AdapterPlan& plan, const AdapterBase& recorded) {
   return recorded.lineage.empty() ? plan.digest() : plan.digest() + "-" + recorded.lineage;
@@ -77,7 +100,15 @@ std::vector<std::string> check_base(const Repository& adapter, const AdapterPlan
     warnings.push_back(fmt::format(
         "the adapter was trained {}, but is applied to {}, so its answers may differ", was, is));
   };
-  if (!changes.empty()) {
+  if ((recorded.has_folded_scales || in_use.has_folded_scales) &&
+      have_other_norms(recorded, in_use)) {
+    warnings.push_back(
+        fmt::format("the adapter was trained on {} and does not fit {}, since {} has rescaled the "
+                    "inputs of the "
+                    "matrices in one of them; train it on the base that it will run on",
+                    recorded.name, in_use.name,
+                    (recorded.has_folded_scales ? recorded : in_use).checkpoint_format));
+  } else if (!changes.empty()) {
     differ("on " + recorded.name,
            fmt::format("another model, {} ({})", in_use.name, fmt::join(changes, "; ")));
   } else if (recorded.fingerprint.matrices.empty()) {
@@ -89,7 +120,17 @@ std::vector<std::string> check_base(const Repository& adapter, const AdapterPlan
   }
   if (!recorded.weights) return warnings;
   const std::string options = recorded.quantization_as_options();
-  if (options != in_use.quantization_as_options()) {
+  const auto is_beyond_options = [](const AdapterBase& base) {
+    return !base.checkpoint_format.empty() && base.weights && base.weights->quant == "none";
+  };
+  if (is_beyond_options(recorded) || is_beyond_options(in_use)) {
+    if (recorded.checkpoint_format != in_use.checkpoint_format) {
+      differ("on " + describe_quantization(recorded), describe_quantization(in_use));
+    } else if (changes.empty() && !in_use.fingerprint.storage.empty() &&
+               recorded.fingerprint.storage != in_use.fingerprint.storage) {
+      differ("on " + describe_quantization(recorded), "one with other types or group sizes");
+    }
+  } else if (options != in_use.quantization_as_options()) {
     differ("with" + options, "a base with" + in_use.quantization_as_options());
   } else if (recorded.method != in_use.method) {
     differ(fmt::format("on {} codes", name_of(recorded.method)),

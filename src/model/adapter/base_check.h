@@ -21,4 +21,8 @@ std::vector<std::string> check_base(const Repository& adapter, const AdapterPlan
                                     BaseChoice choice, const AdapterBase& in_use,
                                     const Repository& files);
 
+/// Throws if merging would be wrong, because a quantizer has rescaled one of the two bases.
+void require_mergeable_base(const AdapterBase& recorded, const AdapterBase& in_use,
+                            bool into_original);
+
 }  // namespace kbit

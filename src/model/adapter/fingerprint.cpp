@@ -29,7 +29,7 @@ std::string hash_of_matrices(const LoadPlan& plan) {
   std::uint64_t hash = 0;
   for (const ModulePlan& module : plan.modules) {
     if (module.spec.kind == ModuleKind::norm) continue;
-    const StoredTensor& tensor = module.quantized ? module.quantized->codes : *module.weight;
+    const StoredTensor& tensor = *module.stored_tensor();
     const size_t size = module.quantized ? 1 : size_of(tensor.dtype);
     const size_t elements = tensor.bytes.size() / size;
     const size_t count = std::min(kSample, elements);
@@ -52,9 +52,12 @@ std::string storage_of_files(const LoadPlan& plan) {
   };
   for (const ModulePlan& module : plan.modules) {
     if (module.spec.kind == ModuleKind::norm) continue;
-    if (const auto& stored = module.quantized) {
-      add(fmt::format("{} {} {} {} {}", name_of(stored->storage), stored->block_size,
-                      stored->nested, name_of(stored->dtype), name_of(module.method)));
+    if (module.quantized) {
+      const StoredType& type = module.quantized->type();
+      const int group_size =
+          type.storage == Storage::other ? type.scheme.group_size : type.block_size;
+      add(fmt::format("{} {} {} {} {}", type.name, group_size, type.nested,
+                      name_of(type.dtype.value_or(DType::float16)), name_of(module.method)));
     } else {
       add(module.weight->dtype == DType::float16 ? "float16" : "float");
     }
@@ -71,14 +74,9 @@ std::vector<float> start_of_first_row(const ModulePlan& module) {
     for (size_t i = 0; i < values.size(); ++i)
       convert(&tensor.bytes[i * step], tensor.dtype, &values[i], DType::float32, 1);
     tensor.file->release(tensor.bytes.first((values.size() - 1) * step + size));
-  } else if (is_four_bit(module.quantized->storage)) {
-    FourBitModule matrix;
-    read_quantized(*module.quantized, module.spec, matrix);
-    quant::dequantize(matrix.matrix, 0, values);
   } else {
-    quant::Int8Matrix matrix;
-    read_quantized(*module.quantized, module.spec, matrix);
-    quant::dequantize_row(matrix, 0, values);
+    module.quantized->dequantize({0, 1}, values.data());
+    module.quantized->page_out({0, module.spec.rows});
   }
   values.resize(std::min<size_t>(values.size(), 64));
   return values;
@@ -171,8 +169,7 @@ Fingerprint Fingerprint::of(const Config& config, const Architecture& architectu
   Json keys = config.json();
   drop_bookkeeping(keys);
   Fingerprint result{.config = keys.dump(), .merged_adapters = architecture.merged_adapters};
-  const std::optional<StoredTensor>& table = plan.modules.front().weight;
-  if (!table || !table->file) return result;
+  if (plan.modules.front().stored_tensor() == nullptr) return result;
   plan.require_unchanged_files();
   if (is_resized) {
     plan.modules.pop_back();

@@ -27,6 +27,17 @@ std::optional<StoredTensor> saved_vocab_weight(const TensorIndex& tensors, const
   return {};
 }
 
+/// The names of the tensors that hold a module's weight, quantized or not.
+std::vector<std::string> weight_tensors_of(const TensorIndex& tensors, const std::string& path) {
+  std::vector<std::string> names;
+  const std::string start = path + ".";
+  for (auto next = tensors.lower_bound(start);
+       next != tensors.end() && next->first.starts_with(start); ++next) {
+    if (next->first != start + "bias") names.push_back(next->first);
+  }
+  return names;
+}
+
 }  // namespace
 
 std::optional<VocabResize> VocabResize::of(const Repository& adapter, const Architecture& base) {
@@ -55,13 +66,21 @@ void VocabResize::apply_to(TensorIndex& base) const {
   for (const ModuleName module : {ModuleName::embedding, ModuleName::head}) {
     const std::vector<std::string> paths = paths_of(*family_, module);
     const auto path = std::ranges::find_if(
-        paths, [&](const std::string& each) { return base.contains(each + ".weight"); });
+        paths, [&](const std::string& each) { return !weight_tensors_of(base, each).empty(); });
     if (path == paths.end()) continue;
-    StoredTensor& tensor = base.at(*path + ".weight");
+    const std::string weight = *path + ".weight";
+    const std::vector<std::string> stored = weight_tensors_of(base, *path);
     if (tables_.contains(module) || is_tied_) {
-      tensor = tables_.contains(module) ? tables_.at(module) : tables_.begin()->second;
-      tensor.name = *path + ".weight";
-    } else if (tensor.shape.size() == 2 && tensor.shape[0] > rows_) {
+      for (const std::string& name : stored) base.erase(name);
+      base[weight] = tables_.contains(module) ? tables_.at(module) : tables_.begin()->second;
+      base[weight].name = weight;
+    } else if (stored != std::vector{weight}) {
+      throw error(
+          "the adapter has a vocabulary of {} tokens, but the quantized {} cannot be resized",
+          rows_, *path)
+          .cure("add that module to modules_to_save, and save the adapter again");
+    } else if (StoredTensor& tensor = base.at(weight);
+               tensor.shape.size() == 2 && tensor.shape[0] > rows_) {
       tensor.bytes = tensor.bytes.first(tensor.bytes.size() / tensor.shape[0] * rows_);
       tensor.shape[0] = rows_;
     } else {

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
+#include <vector>
 
 #include <nlohmann/json.hpp>
 
 #include "base/arithmetic.h"
 #include "base/strings.h"
 #include "model/config.h"
+#include "model/loading/plan.h"
 
 namespace kbit {
 namespace {
@@ -25,8 +28,118 @@ Config read_state(const StoredTensor& tensor) {
   return {parse_json(as_chars(tensor.bytes), origin), origin};
 }
 
-StoredQuantized claim_four_bits(TensorClaims& claims, const std::string& name, Storage storage,
-                                const ModuleSpec& module) {
+/// Copies a tensor, and releases its mapped pages.
+void copy_out(const StoredTensor& tensor, void* target) {
+  tensor.file->populate(tensor.bytes);
+  std::memcpy(target, tensor.bytes.data(), tensor.bytes.size());
+  tensor.file->release(tensor.bytes);
+}
+
+float float32_at(const StoredTensor& tensor, std::int64_t index) {
+  float value = 0;
+  std::memcpy(&value, &tensor.bytes[index * sizeof(float)], sizeof(float));
+  return value;
+}
+
+StoredType bitsandbytes_type(Storage storage, int block_size, bool nested, std::int64_t cols) {
+  QuantScheme scheme = scheme_of(storage, block_size, cols);
+  // As a source of weights, LLM.int8 is plain int8 with a scale for each row.
+  if (storage == Storage::int8) scheme.codes = Codes::integer;
+  return {std::string(name_of(storage)), scheme, storage, block_size, nested};
+}
+
+/// NF4 or FP4, in the layout of quant::FourBitMatrix.
+class StoredFourBits final : public StoredMatrix {
+ public:
+  /// `tensors` are the codes and the scales, and with double quantization also the scales of their
+  /// groups and their code book.
+  StoredFourBits(StoredType type, const ModuleSpec& module, std::vector<StoredTensor> tensors,
+                 float offset)
+      : StoredMatrix(std::move(type), module.rows, module.cols, std::move(tensors)),
+        offset_(offset) {}
+
+  void fill(Range rows, quant::QuantizedRows& out, std::int64_t at) const override {
+    const int group_size = scheme().group_size;
+    for (std::int64_t row = 0; row < rows.count; ++row) {
+      const quant::QuantizedRow own = out[at + row];
+      const std::int64_t first = (rows.first + row) * cols();
+      for (std::int64_t i = first; i < first + cols(); ++i)
+        own.codes[i - first] =
+            std::to_integer<int>(codes().bytes[i / 2]) >> (i % 2 == 0 ? 4 : 0) & 15;
+      for (std::int64_t col = 0; col < cols(); col += group_size)
+        own.scales[col / group_size] = scale_of((first + col) / type().block_size);
+    }
+  }
+
+  void read_whole(FourBitModule& result) const {
+    quant::FourBitMatrix& matrix = result.matrix;
+    matrix.storage = type().storage;
+    matrix.block_size = type().block_size;
+    matrix.reshape(rows(), cols());
+    copy_out(codes(), matrix.codes.data());
+    result.nested.reset();
+    if (!type().nested) return copy_out(scales(), matrix.scales.data());
+
+    quant::NestedScales& nested = result.nested.emplace();
+    nested.codes.resize(matrix.scales.size());
+    nested.group_scales.resize(group_scales().shape[0]);
+    nested.offset = offset_;
+    copy_out(scales(), nested.codes.data());
+    copy_out(group_scales(), nested.group_scales.data());
+    copy_out(nested_map(), nested.map.data());
+    quant::dequantize_scales(nested, matrix.scales);
+  }
+
+ private:
+  const StoredTensor& scales() const { return tensors()[1]; }
+  const StoredTensor& group_scales() const { return tensors()[2]; }
+  const StoredTensor& nested_map() const { return tensors()[3]; }
+
+  float scale_of(std::int64_t block) const {
+    if (!type().nested) return float32_at(scales(), block);
+    const int code = std::to_integer<int>(scales().bytes[block]);
+    return float32_at(nested_map(), code) * float32_at(group_scales(), block / kGroup) + offset_;
+  }
+
+  float offset_;
+};
+
+/// LLM.int8, in the layout of quant::Int8Matrix or in one of the tiled ones.
+class StoredInt8 final : public StoredMatrix {
+ public:
+  /// `tensors` are the codes and the scales.
+  StoredInt8(StoredType type, const ModuleSpec& module, std::vector<StoredTensor> tensors,
+             quant::Int8Order layout)
+      : StoredMatrix(std::move(type), module.rows, module.cols, std::move(tensors)),
+        layout_(layout) {}
+
+  void fill(Range rows, quant::QuantizedRows& out, std::int64_t at) const override {
+    for (std::int64_t row = rows.first; row < rows.end(); ++row) {
+      const quant::QuantizedRow own = out[at + row - rows.first];
+      quant::read_row_codes(layout_, saved_codes(), this->rows(), row,
+                            std::span(reinterpret_cast<std::int8_t*>(own.codes), cols()));
+      for (std::int64_t col = 0; col < cols(); ++col) own.codes[col] ^= 0x80;
+      *own.scales = float32_at(tensors()[1], row) * (1.0F / 127);
+    }
+  }
+
+  void read_whole(quant::Int8Matrix& result) const {
+    result.reshape(rows(), cols());
+    copy_out(tensors()[1], result.scales.data());
+    quant::read_codes(layout_, saved_codes(), result);
+    codes().file->release(codes().bytes);
+  }
+
+ private:
+  const std::int8_t* saved_codes() const {
+    return reinterpret_cast<const std::int8_t*>(codes().bytes.data());
+  }
+
+  quant::Int8Order layout_;
+};
+
+std::shared_ptr<const StoredMatrix> claim_four_bits(TensorClaims& claims, const std::string& name,
+                                                    Storage storage, const ModuleSpec& module) {
   const Config state = read_state(claims.claim(state_name(name, storage)));
   if (state.get<std::string>("quant_type") != name_of(storage)) {
     throw state.bad_value("quant_type", name_of(storage));
@@ -41,33 +154,33 @@ StoredQuantized claim_four_bits(TensorClaims& claims, const std::string& name, S
     throw state.bad_value("dtype", "float32, bfloat16 or float16");
 
   // The codes may be labelled with any type, so only their size counts.
-  StoredQuantized stored{.storage = storage,
-                         .codes = claims.claim(name + ".weight"),
-                         .block_size = state.size("blocksize"),
-                         .dtype = *dtype,
-                         .nested = claims.has(name + ".weight.nested_absmax")};
-  if (!quant::is_block_size(stored.block_size)) {
+  std::vector<StoredTensor> tensors{claims.claim(name + ".weight")};
+  const int block_size = state.size("blocksize");
+  if (!quant::is_block_size(block_size))
     throw state.bad_value("blocksize", "a power of two from 32 to 4096");
-  }
   const std::int64_t weights = module.rows * module.cols;
-  if (std::ssize(stored.codes.bytes) != divide_up(weights, 2)) {
+  if (std::ssize(tensors.front().bytes) != divide_up(weights, 2)) {
     claims.claim(name + ".weight", DType::uint8, {divide_up(weights, 2), 1});
   }
   // bitsandbytes dequantizes with its own code book, whatever this tensor holds.
   if (claims.has(name + ".weight.quant_map")) claims.claim(name + ".weight.quant_map");
 
-  const std::int64_t blocks = divide_up(weights, stored.block_size);
-  stored.scales = claims.claim(name + ".weight.absmax",
-                               stored.nested ? DType::uint8 : DType::float32, {blocks});
-  if (!stored.nested) return stored;
-  if (state.size("nested_blocksize") != kGroup) throw state.bad_value("nested_blocksize", "256");
-  const std::optional<float> offset = state.get<float>("nested_offset");
+  const bool nested = claims.has(name + ".weight.nested_absmax");
+  const std::int64_t blocks = divide_up(weights, block_size);
+  tensors.push_back(
+      claims.claim(name + ".weight.absmax", nested ? DType::uint8 : DType::float32, {blocks}));
+  std::optional<float> offset = 0.0F;
+  if (nested) {
+    if (state.size("nested_blocksize") != kGroup) throw state.bad_value("nested_blocksize", "256");
+    offset = state.get<float>("nested_offset");
+    tensors.push_back(
+        claims.claim(name + ".weight.nested_absmax", DType::float32, {divide_up(blocks, kGroup)}));
+    tensors.push_back(claims.claim(name + ".weight.nested_quant_map", DType::float32, {256}));
+  }
   if (!offset) throw state.bad_value("nested_offset", "a number");
-  stored.offset = *offset;
-  stored.group_scales =
-      claims.claim(name + ".weight.nested_absmax", DType::float32, {divide_up(blocks, kGroup)});
-  stored.nested_map = claims.claim(name + ".weight.nested_quant_map", DType::float32, {256});
-  return stored;
+  StoredType type = bitsandbytes_type(storage, block_size, nested, module.cols);
+  type.dtype = dtype;
+  return std::make_shared<StoredFourBits>(std::move(type), module, std::move(tensors), *offset);
 }
 
 /// Reads the layout of int8 codes: a number in one byte or, from some old releases, a name.
@@ -84,23 +197,50 @@ quant::Int8Order read_order(const StoredTensor& tensor) {
   return static_cast<quant::Int8Order>(number);
 }
 
-StoredQuantized claim_int8(TensorClaims& claims, const std::string& name,
-                           const ModuleSpec& module) {
-  StoredQuantized stored{.storage = Storage::int8};
-  if (claims.has(name + ".weight_format"))
-    stored.order = read_order(claims.claim(name + ".weight_format"));
-  stored.codes = claims.claim(name + ".weight", DType::int8,
-                              quant::saved_shape(stored.order, module.rows, module.cols));
-  stored.scales = claims.claim(name + ".SCB", DType::float32, {module.rows});
-  return stored;
+std::shared_ptr<const StoredMatrix> claim_int8(TensorClaims& claims, const std::string& name,
+                                               const ModuleSpec& module) {
+  const quant::Int8Order order = claims.has(name + ".weight_format")
+                                     ? read_order(claims.claim(name + ".weight_format"))
+                                     : quant::Int8Order::rows;
+  std::vector<StoredTensor> tensors{
+      claims.claim(name + ".weight", DType::int8,
+                   quant::saved_shape(order, module.rows, module.cols)),
+      claims.claim(name + ".SCB", DType::float32, {module.rows})};
+  StoredType type = bitsandbytes_type(Storage::int8, Quantization().block_size, false, module.cols);
+  type.dtype = DType::float16;
+  return std::make_shared<StoredInt8>(std::move(type), module, std::move(tensors), order);
 }
 
-/// Copies a tensor, and releases its mapped pages.
-void copy_out(const StoredTensor& tensor, void* target) {
-  tensor.file->populate(tensor.bytes);
-  std::memcpy(target, tensor.bytes.data(), tensor.bytes.size());
-  tensor.file->release(tensor.bytes);
-}
+class BitsAndBytesFormat final : public CheckpointFormat {
+ public:
+  explicit BitsAndBytesFormat(QuantConfig config) : config_(std::move(config)) {}
+
+  std::string name() const override { return "bitsandbytes"; }
+  QuantConfig quant_config() const override { return config_; }
+
+  std::span<const std::string_view> marker_suffixes() const override {
+    static constexpr auto kSuffixes = std::to_array<std::string_view>(
+        {".weight.quant_state.bitsandbytes__nf4", ".weight.quant_state.bitsandbytes__fp4", ".SCB"});
+    return kSuffixes;
+  }
+
+  std::shared_ptr<const StoredMatrix> claim(TensorClaims& claims, const std::string& name,
+                                            const ModulePlan& module) const override {
+    for (const Storage storage : {Storage::nf4, Storage::fp4}) {
+      if (claims.has(state_name(name, storage)))
+        return claim_four_bits(claims, name, storage, module.spec);
+    }
+    return claim_int8(claims, name, module.spec);
+  }
+
+  std::optional<StoredType> declared_type(const ModulePlan& module) const override {
+    const Quantization how = config_.quantization.value_or(Quantization());
+    return bitsandbytes_type(how.storage, how.block_size, how.double_quant, module.spec.cols);
+  }
+
+ private:
+  QuantConfig config_;
+};
 
 template <class Values>
 void put(CheckpointWriter& writer, TensorHeader header, const Values& values) {
@@ -110,49 +250,22 @@ void put(CheckpointWriter& writer, TensorHeader header, const Values& values) {
 
 }  // namespace
 
-bool has_quantized_modules(const TensorIndex& tensors) {
-  return std::ranges::any_of(tensors, [](const auto& entry) {
-    return entry.first.ends_with(".SCB") || entry.first.find(kStateInfix) != std::string::npos;
-  });
+std::shared_ptr<const CheckpointFormat> read_bitsandbytes_format(const Config& config) {
+  QuantConfig declared = read_quant_config(config);
+  if (!declared.quantization) return nullptr;
+  return std::make_shared<BitsAndBytesFormat>(std::move(declared));
 }
 
-std::optional<StoredQuantized> claim_quantized(TensorClaims& claims, const std::string& name,
-                                               const ModuleSpec& module) {
-  for (const Storage storage : {Storage::nf4, Storage::fp4}) {
-    if (claims.has(state_name(name, storage)))
-      return claim_four_bits(claims, name, storage, module);
-  }
-  if (claims.has(name + ".SCB")) return claim_int8(claims, name, module);
-  return std::nullopt;
+std::shared_ptr<const CheckpointFormat> undeclared_bitsandbytes_format() {
+  return std::make_shared<BitsAndBytesFormat>(QuantConfig());
 }
 
-void read_quantized(const StoredQuantized& stored, const ModuleSpec& module,
-                    FourBitModule& result) {
-  quant::FourBitMatrix& matrix = result.matrix;
-  matrix.storage = stored.storage;
-  matrix.block_size = stored.block_size;
-  matrix.reshape(module.rows, module.cols);
-  copy_out(stored.codes, matrix.codes.data());
-  result.nested.reset();
-  if (!stored.nested) return copy_out(stored.scales, matrix.scales.data());
-
-  quant::NestedScales& nested = result.nested.emplace();
-  nested.codes.resize(matrix.scales.size());
-  nested.group_scales.resize(stored.group_scales.shape[0]);
-  nested.offset = stored.offset;
-  copy_out(stored.scales, nested.codes.data());
-  copy_out(stored.group_scales, nested.group_scales.data());
-  copy_out(stored.nested_map, nested.map.data());
-  quant::dequantize_scales(nested, matrix.scales);
+void read_quantized(const StoredMatrix& stored, FourBitModule& result) {
+  dynamic_cast<const StoredFourBits&>(stored).read_whole(result);
 }
 
-void read_quantized(const StoredQuantized& stored, const ModuleSpec& module,
-                    quant::Int8Matrix& result) {
-  result.reshape(module.rows, module.cols);
-  copy_out(stored.scales, result.scales.data());
-  quant::read_codes(stored.order, reinterpret_cast<const std::int8_t*>(stored.codes.bytes.data()),
-                    result);
-  stored.codes.file->release(stored.codes.bytes);
+void read_quantized(const StoredMatrix& stored, quant::Int8Matrix& result) {
+  dynamic_cast<const StoredInt8&>(stored).read_whole(result);
 }
 
 void write_quantized(CheckpointWriter& writer, const std::string& name, const FourBitModule& module,

@@ -2,35 +2,16 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "formats/checkpoint_writer.h"
-#include "model/formats/tensor_claims.h"
+#include "model/formats/checkpoint_format.h"
 #include "nn/spec.h"
 #include "quant/double_quant.h"
 
 namespace kbit {
-
-/// A module that is quantized in its checkpoint, checked but not yet read.
-struct StoredQuantized {
-  Storage storage;
-  StoredTensor codes;
-  /// float32, or uint8 if nested.
-  StoredTensor scales;
-
-  // For 4 bits.
-  int block_size = 64;
-  /// The type of the weights that were quantized.
-  DType dtype = DType::float16;
-  bool nested = false;
-  StoredTensor group_scales;
-  StoredTensor nested_map;
-  float offset = 0;
-
-  // For int8.
-  quant::Int8Order order = quant::Int8Order::rows;
-};
 
 /// A 4-bit matrix with the form that its scales are saved in.
 struct FourBitModule {
@@ -39,14 +20,14 @@ struct FourBitModule {
   std::optional<quant::NestedScales> nested;
 };
 
-bool has_quantized_modules(const TensorIndex& tensors);
-/// Gives nothing if the module `name` is not quantized.
-std::optional<StoredQuantized> claim_quantized(TensorClaims& claims, const std::string& name,
-                                               const ModuleSpec& module);
+std::shared_ptr<const CheckpointFormat> read_bitsandbytes_format(const Config& config);
+/// The format for a checkpoint whose config declares none. bitsandbytes' tensors describe
+/// themselves, so they load without it.
+std::shared_ptr<const CheckpointFormat> undeclared_bitsandbytes_format();
 
-void read_quantized(const StoredQuantized& stored, const ModuleSpec& module, FourBitModule& result);
-void read_quantized(const StoredQuantized& stored, const ModuleSpec& module,
-                    quant::Int8Matrix& result);
+/// These read a whole matrix in bitsandbytes' own layout. Its StoredType::storage must match.
+void read_quantized(const StoredMatrix& stored, FourBitModule& result);
+void read_quantized(const StoredMatrix& stored, quant::Int8Matrix& result);
 
 /// `dtype` is the type of the weights that were quantized, and `quant_storage` that of the codes.
 void write_quantized(CheckpointWriter& writer, const std::string& name, const FourBitModule& module,

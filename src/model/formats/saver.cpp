@@ -102,7 +102,8 @@ Json quantization_config_of(const LoadPlan& plan) {
   }
   for (const auto& [part, tensors] : plan.towers) {
     // Releases of transformers differ in whether a tower is inside `model`.
-    if (!has_quantized_modules(tensors)) skipped.insert(skipped.end(), {part, "model." + part});
+    if (!plan.has_quantized_modules(tensors))
+      skipped.insert(skipped.end(), {part, "model." + part});
   }
   if (!plan.mtp.empty()) skipped.push_back(plan.family->mtp_path(plan.spec));
   return to_json(config);
@@ -177,6 +178,10 @@ void save_config(const LoadPlan& plan, const Config& original, const fs::path& f
     }
   }
   json.erase(kQuantMethodKey);
+  for (const char* key : kQuantizationKeys) {
+    if (Json& text = plan.family->text_config(json); &text != &json) text.erase(key);
+  }
+  json.erase(kQuantizationKeys.back());
   if (plan.quantization) {
     json["quantization_config"] = quantization_config_of(plan);
     const QuantMethod method = plan.quantization->method;

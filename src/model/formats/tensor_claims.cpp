@@ -38,9 +38,11 @@ const StoredTensor& TensorClaims::claim_weight(const std::string& name,
                                                const std::vector<std::int64_t>& shape) {
   const StoredTensor& tensor = claim(name);
   if (!is_weight_type(tensor.dtype)) {
-    throw error("tensor {} in {} is {}, without bitsandbytes' scales beside it", name,
+    throw error("tensor {} in {} is {}, without the scales of a quantized format beside it", name,
                 tensor.path.string(), name_of(tensor.dtype))
-        .cure("use a checkpoint in float32, bfloat16 or float16, or a whole bitsandbytes one");
+        .cure(
+            "use a checkpoint in float32, bfloat16 or float16, or a whole quantized one with its "
+            "quantization_config");
   }
   return claim(name, tensor.dtype, shape);
 }

@@ -27,6 +27,12 @@ std::shared_ptr<const Matrix> pack_slice(const Slice& slice, const quant::FourBi
   return backend.pack(slice.format, quant::slice(whole, slice.rows, slice.cols), 0);
 }
 
+std::shared_ptr<const Matrix> pack_slice(const Slice& slice, const quant::QuantizedSource& whole,
+                                         Backend& backend) {
+  return backend.pack(slice.format,
+                      quant::SlicedMatrix(whole, slice.rows, slice.cols, slice.format.scheme));
+}
+
 std::shared_ptr<const Matrix> pack_slice(const Slice& slice, const quant::Int8Matrix& whole,
                                          Backend& backend) {
   if (slice.rows.size() == 1 && slice.cols.count == whole.cols)
@@ -86,7 +92,11 @@ void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
   };
   if (is_four_bit(module.storage)) return load_parts(reader.four_bits(module).matrix);
   if (module.storage == Storage::int8) return load_parts(reader.int8(module));
-  load_parts(*reader.weight(module));
+  if (!is_quantized(module.storage)) return load_parts(*reader.weight(module));
+  const std::shared_ptr<const quant::QuantizedSource> source = reader.quantized(module);
+  load_parts(*source);
+  // A shard may have left pages of the other ranks' rows resident.
+  source->page_out({0, source->rows()});
 }
 
 /// A random embedding that repeats a few pages, so that it takes no more memory than a mapped one.
@@ -119,6 +129,11 @@ Tensor resident_embedding(const ModulePlan& module, ModuleReader& reader, Backen
 void load_embedding(const ModulePlan& module, ModuleReader& reader, Backend& backend,
                     Parameters& parameters) {
   Tensor& table = parameters.embeddings[module.spec.id];
+  if (module.quantized) {
+    parameters.embedding_files[module.spec.id] = {.file = module.quantized->codes().file,
+                                                  .quantized = module.quantized};
+    return;
+  }
   if (!module.stays_mapped()) {
     table = resident_embedding(module, reader, backend);
     return;

@@ -39,9 +39,14 @@ std::uint64_t staging_bytes(const LoadPlan& plan) {
     const std::uint64_t weights =
         std::min(WeightSource::kBandWeights, module.spec.rows * module.spec.cols);
     const bool casts = module.weight && module.weight->dtype != module.dtype;
-    band = std::max(
-        band, weights * (size_of(module.dtype) + (casts ? size_of(module.weight->dtype) : 0)));
-    if (is_quantized(module.storage)) {
+    // A back end that has no kernel for a stored scheme dequantizes it to float32.
+    const size_t element = module.quantized && !is_bitsandbytes(module.storage)
+                               ? sizeof(float)
+                               : size_of(module.dtype);
+    band = std::max(band, weights * (element + (casts ? size_of(module.weight->dtype) : 0)));
+    if (module.storage == Storage::other) {
+      if (module.quantized) quantized = std::max(quantized, module.quantized->paged_bytes());
+    } else if (is_quantized(module.storage)) {
       quantized = std::max(quantized,
                            quantized_bytes(module.spec, module.storage, module.block_size, false));
     }
@@ -89,6 +94,7 @@ std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
   const ModuleSpec& spec = module.spec;
   if (!spec.is_matrix()) return (spec.rows * spec.cols + spec.biases()) * sizeof(float);
   if (spec.kind == ModuleKind::embedding) {
+    if (module.quantized) return 0;
     const bool stays =
         module.stays_mapped() && (backend.capabilities().host_memory || spec.stays_on_host);
     return stays ? 0 : spec.rows * spec.cols * size_of(module.dtype);

@@ -1,16 +1,25 @@
 #include "model/loading/module_reader.h"
 
+#include <utility>
+
 #include "base/interrupt.h"
 #include "model/loading/host_quantizer.h"
 
 namespace kbit {
 
 std::unique_ptr<WeightSource> ModuleReader::weight(const ModulePlan& module) {
+  if (module.quantized) {
+    auto exact = std::make_unique<DequantizedSource>(*module.quantized);
+    if (is_quantized(module.storage) || module.dtype == DType::float32) return exact;
+    return std::make_unique<CastSource>(std::move(exact), module.dtype);
+  }
   if (module.transposed) return std::make_unique<TransposedSource>(stored_weight(module));
   return stored_weight(module);
 }
 
 std::unique_ptr<WeightSource> ModuleReader::stored_weight(const ModulePlan& module) {
+  if (module.quantized)
+    return module.transposed ? std::make_unique<TransposedSource>(weight(module)) : weight(module);
   const std::int64_t cols = module.stored_shape().back();
   const std::int64_t rows = module.spec.rows * module.spec.cols / cols;
   if (module.weight)
@@ -29,10 +38,21 @@ std::unique_ptr<WeightSource> ModuleReader::bias(const ModulePlan& module) {
   return std::make_unique<DummyWeights::Source>(dummy_, module.bias_dtype, 1, size);
 }
 
+std::shared_ptr<const quant::QuantizedSource> ModuleReader::quantized(const ModulePlan& module) {
+  check_interrupt();
+  if (is_four_bit(module.storage)) {
+    return std::make_shared<quant::FourBitSource>(four_bits(module).matrix,
+                                                  Range{0, module.spec.rows});
+  }
+  if (module.keeps_stored_codes()) return module.quantized;
+  KBIT_CHECK(module.stored_tensor() == nullptr);
+  return dummy_.quantized(module.format.scheme, module.spec.rows, module.spec.cols);
+}
+
 const FourBitModule& ModuleReader::four_bits(const ModulePlan& module) {
   check_interrupt();
-  if (module.quantized) {
-    read_quantized(*module.quantized, module.spec, four_bits_);
+  if (module.keeps_stored_codes()) {
+    read_quantized(*module.quantized, four_bits_);
     return four_bits_;
   }
   const std::unique_ptr<WeightSource> source = weight(module);
@@ -52,8 +72,8 @@ const FourBitModule& ModuleReader::four_bits(const ModulePlan& module) {
 
 const quant::Int8Matrix& ModuleReader::int8(const ModulePlan& module) {
   check_interrupt();
-  if (module.quantized) {
-    read_quantized(*module.quantized, module.spec, int8_);
+  if (module.keeps_stored_codes()) {
+    read_quantized(*module.quantized, int8_);
     return int8_;
   }
   const std::unique_ptr<WeightSource> source = weight(module);

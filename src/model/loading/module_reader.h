@@ -17,12 +17,16 @@ class ModuleReader {
   explicit ModuleReader(Backend& backend) : backend_(backend) {}
   virtual ~ModuleReader() = default;
 
-  /// The weight, as [outputs, inputs], of a module that is not quantized in the checkpoint.
+  /// The weight, as [outputs, inputs], before kbit quantizes it. A module that is quantized in the
+  /// checkpoint is dequantized.
   virtual std::unique_ptr<WeightSource> weight(const ModulePlan& module);
   /// That weight in the checkpoint's own layout, which may be transposed.
   virtual std::unique_ptr<WeightSource> stored_weight(const ModulePlan& module);
   /// The bias, as one row.
   virtual std::unique_ptr<WeightSource> bias(const ModulePlan& module);
+  /// The codes and scales of a module with any quantized storage but LLM.int8.
+  virtual std::shared_ptr<const quant::QuantizedSource> quantized(const ModulePlan& module);
+  /// These two give bitsandbytes' types in its own layout.
   virtual const FourBitModule& four_bits(const ModulePlan& module);
   virtual const quant::Int8Matrix& int8(const ModulePlan& module);
 

@@ -23,11 +23,12 @@ std::optional<DType> declared_dtype(const Config& config) {
   return dtype;
 }
 
-std::optional<QuantConfig> declared_quantization(const Config& config) {
-  if (!config.has("quantization_config")) return std::nullopt;
-  QuantConfig declared = read_quant_config(config.section("quantization_config"));
-  if (!declared.quantization) return std::nullopt;
-  declared.quantization->method = read_quant_method(config, kQuantMethodKey);
+std::optional<QuantConfig> declared_quantization(const CheckpointFormat* format,
+                                                 const Config& config) {
+  if (format == nullptr) return std::nullopt;
+  QuantConfig declared = format->quant_config();
+  if (declared.quantization)
+    declared.quantization->method = read_quant_method(config, kQuantMethodKey);
   return declared;
 }
 
@@ -54,23 +55,55 @@ std::string weight_name_of(const std::string& path, ModuleKind kind) {
   return kind == ModuleKind::raw ? path : path + ".weight";
 }
 
+std::uint64_t saved_weight_bytes(const ModulePlan& module) {
+  const ModuleSpec& spec = module.spec;
+  if (!is_quantized(module.storage)) return spec.rows * spec.cols * size_of(module.dtype);
+  if (module.storage != Storage::other)
+    return quantized_bytes(spec, module.storage, module.block_size, module.nested);
+  if (module.quantized) return module.quantized->stored_bytes();
+  // Without tensors, each group is assumed to have a 16-bit scale, and a zero point if any.
+  const QuantScheme& scheme = module.format.scheme;
+  const std::int64_t group_bits = 16 + (scheme.has_offset ? scheme.bits : 0);
+  return spec.rows * (spec.cols * scheme.bits + scheme.groups(spec.cols) * group_bits) / 8;
+}
+
+/// The format of the modules that are quantized in the checkpoint, or null if none is.
+std::shared_ptr<const CheckpointFormat> format_in_use(const Architecture& architecture,
+                                                      const TensorIndex* tensors) {
+  if (tensors == nullptr) return architecture.format;
+  const auto format = architecture.format ? architecture.format : undeclared_bitsandbytes_format();
+  return format->has_quantized_modules(*tensors) ? format : nullptr;
+}
+
+/// The index with a tensor of its own for each module, or nothing if it is that already.
+std::optional<TensorIndex> normalized_index(const Architecture& architecture,
+                                            const TensorIndex* tensors) {
+  if (tensors == nullptr) return std::nullopt;
+  std::optional<TensorIndex> index;
+  if (architecture.format)
+    architecture.format->normalize(index.emplace(*tensors), architecture.family, architecture.spec);
+  std::optional<TensorIndex> unstacked =
+      unstack_experts(index ? *index : *tensors, architecture.family, architecture.spec);
+  return unstacked ? std::move(unstacked) : std::move(index);
+}
+
 class Planner {
  public:
-  Planner(const Architecture& architecture, const TensorIndex* tensors, const QuantPolicy& asked)
+  Planner(const Architecture& architecture, const TensorIndex* tensors, const QuantPolicy& asked,
+          StoredModules stored)
       : architecture_(architecture),
-        unstacked_(tensors != nullptr
-                       ? unstack_experts(*tensors, architecture.family, architecture.spec)
-                       : std::nullopt),
-        tensors_(unstacked_ ? &*unstacked_ : tensors),
+        normalized_(normalized_index(architecture, tensors)),
+        tensors_(normalized_ ? &*normalized_ : tensors),
         asked_(asked),
-        already_quantized_(tensors != nullptr ? has_quantized_modules(*tensors)
-                                              : architecture.quantized.has_value()),
+        format_(format_in_use(architecture, tensors_)),
+        already_quantized_(format_ && stored == StoredModules::keep),
         policy_(already_quantized_ ? asked.under(architecture.quantized.value_or(QuantConfig()))
                                    : asked),
         plan_{.family = &architecture.family,
               .spec = architecture.spec,
               .dtype = choose_dtype(),
               .compute = asked.compute(),
+              .format = format_,
               .merged_base = architecture.merged_base} {
     if (tensors_ != nullptr) claims_.emplace(*tensors_);
   }
@@ -103,11 +136,22 @@ class Planner {
     return {DType::bfloat16, "the default"};
   }
 
+  bool is_stored_quantized(const std::string& name, ModuleKind kind) const {
+    return tensors_ != nullptr && format_ &&
+           (kind == ModuleKind::linear || kind == ModuleKind::embedding) &&
+           format_->is_quantized(*tensors_, name);
+  }
+
+  bool is_stored(const std::string& name, ModuleKind kind) const {
+    return tensors_ != nullptr &&
+           (tensors_->contains(weight_name_of(name, kind)) || is_stored_quantized(name, kind));
+  }
+
   /// The alias of a module's path that the checkpoint uses.
   std::string stored_name(const std::string& path, ModuleKind kind) const {
-    if (!claims_ || claims_->has(weight_name_of(path, kind))) return path;
+    if (!claims_ || is_stored(path, kind)) return path;
     for (const std::string& name : architecture_.family.aliases_of(path)) {
-      if (claims_->has(weight_name_of(name, kind))) return name;
+      if (is_stored(name, kind)) return name;
     }
     return path;
   }
@@ -152,7 +196,7 @@ class Planner {
       }
     }
     // A copy of quantized layers would be unreadable in a checkpoint of another format.
-    if (has_quantized_modules(plan_.mtp)) plan_.mtp.clear();
+    if (plan_.has_quantized_modules(plan_.mtp)) plan_.mtp.clear();
     if (unknown.empty()) return;
     throw error("config.json has no use for the checkpoint's tensors {}", first_few(unknown))
         .cure(
@@ -163,24 +207,27 @@ class Planner {
   void find_tensors(ModulePlan& module) {
     const ModuleSpec& spec = module.spec;
     const ModuleName name = spec.id.name;
-    const auto has = [&](const std::string& tensor) { return claims_ && claims_->has(tensor); };
 
     // A tied pair is saved under either name. Where both are there, they may differ.
-    std::string weight = module.weight_name();
+    std::string owner = module.name;
     if (plan_.spec.head.tied && (name == ModuleName::head || name == ModuleName::embedding)) {
       const ModuleName other = name == ModuleName::head ? ModuleName::embedding : ModuleName::head;
-      const std::string partner =
-          stored_name(architecture_.family.name_of({other}), spec.kind) + ".weight";
-      module.tied = !has(weight) && (has(partner) || name == ModuleName::head);
-      if (module.tied) weight = partner;
+      const std::string partner = stored_name(architecture_.family.name_of({other}), spec.kind);
+      module.tied = !is_stored(owner, spec.kind) &&
+                    (is_stored(partner, spec.kind) || name == ModuleName::head);
+      if (module.tied) owner = partner;
     }
     if (!claims_) return;
-    if (spec.kind == ModuleKind::linear)
-      module.quantized = claim_quantized(*claims_, module.name, spec);
-    // A view of a stack of experts keeps the stack's name.
-    if (spec.experts > 0 && plan_.family->experts.transposed)
-      module.transposed = claims_->claim(weight).name != weight;
-    if (!module.quantized) module.weight = claims_->claim_weight(weight, module.stored_shape());
+    if (is_stored_quantized(owner, spec.kind)) {
+      module.quantized = format_->claim(*claims_, owner, module);
+      KBIT_CHECK(module.quantized->rows() == spec.rows && module.quantized->cols() == spec.cols);
+    } else {
+      const std::string weight = weight_name_of(owner, spec.kind);
+      // A view of a stack of experts keeps the stack's name.
+      if (spec.experts > 0 && plan_.family->experts.transposed)
+        module.transposed = claims_->claim(weight).name != weight;
+      module.weight = claims_->claim_weight(weight, module.stored_shape());
+    }
     if (spec.has_bias) module.bias = claims_->claim_weight(module.name + ".bias", {spec.biases()});
 
     // Only here does planning read weights, and it stops at the first difference.
@@ -192,17 +239,28 @@ class Planner {
     }
   }
 
+  /// The type of a module that stays as the checkpoint has quantized it. `treatment` is the
+  /// policy's.
+  std::optional<StoredType> stored_type(const ModulePlan& module,
+                                        const ModuleTreatment& treatment) const {
+    if (!already_quantized_) return std::nullopt;
+    if (module.quantized) return module.quantized->type();
+    if (claims_ || treatment.kind != ModuleTreatment::Kind::quantize) return std::nullopt;
+    return format_->declared_type(module);
+  }
+
   void choose_storage(ModulePlan& module) const {
     using Kind = ModuleTreatment::Kind;
     ModuleTreatment treatment =
         policy_.choose(module.spec, policy_.lists(module.path) ? module.path : module.name);
-    if (module.quantized) {
+    const std::optional<StoredType> stored = stored_type(module, treatment);
+    if (stored) {
       treatment = {Kind::quantize, "quantized in the checkpoint"};
-    } else if (already_quantized_ && module.weight && treatment.kind == Kind::quantize) {
+    } else if (already_quantized_ && treatment.kind == Kind::quantize) {
       treatment = {Kind::leave, "not quantized in the checkpoint"};
     }
     module.reason = std::move(treatment.reason);
-    module.has_merged_update = architecture_.has_merged_update && !module.quantized;
+    module.has_merged_update = architecture_.has_merged_update && !(stored && module.quantized);
     module.kept_in_fp32 = treatment.kind == Kind::keep_in_fp32;
     module.keeps_dtype = module.spec.kind == ModuleKind::raw ||
                          std::ranges::count(plan_.family->keep_in_fp32, module.spec.id.name) > 0;
@@ -223,13 +281,12 @@ class Planner {
     if (treatment.kind != Kind::quantize) return;
 
     const Quantization how = policy_.quantization().value_or(Quantization());
-    const std::optional<StoredQuantized>& stored = module.quantized;
-    module.block_size = stored ? stored->block_size : how.block_size;
-    module.store_as(stored ? stored->storage : how.storage);
     module.format.outlier_threshold = how.int8_threshold;
-    module.nested = stored ? stored->nested : how.double_quant;
     module.method = how.method;
-    if (stored) module.dtype = stored->dtype;
+    if (stored) return module.store_as(*stored);
+    module.block_size = how.block_size;
+    module.nested = how.double_quant;
+    module.store_as(how.storage);
   }
 
   void summarize_quantization() {
@@ -237,7 +294,12 @@ class Planner {
         plan_.modules, [](const ModulePlan& module) { return is_quantized(module.storage); });
     if (first == plan_.modules.end()) return;
     Quantization& how = plan_.quantization.emplace(policy_.quantization().value_or(Quantization()));
-    how.storage = first->storage;
+    // The model as a whole has one of kbit's own types only if kbit can write every module.
+    const bool is_writable = std::ranges::none_of(plan_.modules, [&](const ModulePlan& module) {
+      return is_quantized(module.storage) && module.storage != first->storage &&
+             !is_bitsandbytes(module.storage);
+    });
+    how.storage = is_writable ? first->storage : Storage::other;
     how.block_size = first->block_size;
     how.double_quant = first->nested;
     how.includes_sensitive = std::ranges::any_of(plan_.modules, [](const ModulePlan& module) {
@@ -281,7 +343,7 @@ class Planner {
     warn("the checkpoint is already quantized, so {} cannot be left unquantized", stay_quantized);
     if (!stay_quantized.empty())
       overruled.push_back("leaving " + stay_quantized[0] + " unquantized");
-    if (architecture_.quantized && !already_quantized_) {
+    if (architecture_.format && !format_) {
       warnings.emplace_back(
           "config.json has a quantization_config, but no tensor is quantized; "
           "loading it as an unquantized checkpoint");
@@ -289,10 +351,12 @@ class Planner {
   }
 
   const Architecture& architecture_;
-  const std::optional<TensorIndex> unstacked_;
+  const std::optional<TensorIndex> normalized_;
   /// May be null.
   const TensorIndex* tensors_;
   const QuantPolicy& asked_;
+  const std::shared_ptr<const CheckpointFormat> format_;
+  /// Whether modules are quantized in the checkpoint, and stay so.
   const bool already_quantized_;
   const QuantPolicy policy_;
   LoadPlan plan_;
@@ -303,7 +367,8 @@ class Planner {
 
 Architecture::Architecture(const Config& config, const Repository* repository)
     : family(family_of(config)),
-      quantized(declared_quantization(config)),
+      format(find_checkpoint_format(config, repository)),
+      quantized(declared_quantization(format.get(), config)),
       spec(family.spec_of(config, repository)),
       dtype(declared_dtype(config) ? declared_dtype(config)
                                    : declared_dtype(family.text_config(config))),
@@ -316,6 +381,26 @@ void ModulePlan::store_as(Storage new_storage) {
   storage = new_storage;
   format.scheme = scheme_of(storage, block_size, spec.cols);
   if (!is_quantized(storage)) format.dtype = dtype_of(storage);
+}
+
+void ModulePlan::store_as(const StoredType& type) {
+  block_size = type.block_size;
+  nested = type.nested;
+  dtype = type.dtype.value_or(dtype);
+  if (type.storage != Storage::other) return store_as(type.storage);
+  storage = Storage::other;
+  type_name = type.name;
+  format.scheme = type.scheme;
+}
+
+bool ModulePlan::keeps_stored_codes() const {
+  return quantized && quantized->type().storage == storage &&
+         quantized->type().block_size == block_size;
+}
+
+const StoredTensor* ModulePlan::stored_tensor() const {
+  if (quantized) return &quantized->codes();
+  return weight && weight->file ? &*weight : nullptr;
 }
 
 std::string ModulePlan::weight_name() const {
@@ -343,6 +428,16 @@ bool ModulePlan::has_weights_of(const ModulePlan& other) const {
          method == other.method;
 }
 
+std::string LoadPlan::quant_name() const {
+  if (!quantization) return "none";
+  return quantization->storage == Storage::other ? format->name()
+                                                 : std::string(name_of(quantization->storage));
+}
+
+bool LoadPlan::has_quantized_modules(const TensorIndex& tensors) const {
+  return format && format->has_quantized_modules(tensors);
+}
+
 std::int64_t LoadPlan::parameters() const {
   std::int64_t count = 0;
   for (const ModulePlan& module : modules) {
@@ -363,10 +458,7 @@ bool LoadPlan::saves_tied() const {
 std::uint64_t LoadPlan::saved_bytes(const ModulePlan& module) const {
   const ModuleSpec& shape = module.spec;
   if (shape.id.name == ModuleName::head && saves_tied()) return 0;
-  return (is_quantized(module.storage)
-              ? quantized_bytes(module.spec, module.storage, module.block_size, module.nested)
-              : shape.rows * shape.cols * size_of(module.dtype)) +
-         shape.biases() * size_of(module.bias_dtype);
+  return saved_weight_bytes(module) + shape.biases() * size_of(module.bias_dtype);
 }
 
 std::vector<const StoredTensor*> LoadPlan::copied_tensors() const {
@@ -382,7 +474,8 @@ void LoadPlan::require_unchanged_files() const {
   std::set<const MappedFile*> files;
   for (const ModulePlan& module : modules) {
     if (module.weight) files.insert(module.weight->file.get());
-    if (module.quantized) files.insert(module.quantized->codes.file.get());
+    if (!module.quantized) continue;
+    for (const StoredTensor& tensor : module.quantized->tensors()) files.insert(tensor.file.get());
   }
   for (const StoredTensor* tensor : copied_tensors()) files.insert(tensor->file.get());
   files.erase(nullptr);
@@ -390,8 +483,8 @@ void LoadPlan::require_unchanged_files() const {
 }
 
 LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors,
-                   const QuantPolicy& policy) {
-  return Planner(architecture, tensors, policy).run();
+                   const QuantPolicy& policy, StoredModules stored) {
+  return Planner(architecture, tensors, policy, stored).run();
 }
 
 }  // namespace kbit

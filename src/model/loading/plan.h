@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,7 +24,9 @@ struct Architecture {
   explicit Architecture(const Config& config, const Repository* repository = nullptr);
 
   const Family& family;
-  /// The checkpoint's `quantization_config`.
+  /// The quantized format that the checkpoint declares, or null.
+  std::shared_ptr<const CheckpointFormat> format;
+  /// That format's config, in the terms of kbit's own quantizers.
   std::optional<QuantConfig> quantized;
   DecoderSpec spec;
   /// The type that the checkpoint declares.
@@ -62,7 +65,7 @@ struct ModulePlan {
   bool transposed = false;
   /// The weights are in one of these two, or in neither if the plan was made without tensors.
   std::optional<StoredTensor> weight;
-  std::optional<StoredQuantized> quantized;
+  std::shared_ptr<const StoredMatrix> quantized;
   std::optional<StoredTensor> bias;
   /// The types that the weight and the bias are cast to before anything else.
   DType dtype;
@@ -70,7 +73,9 @@ struct ModulePlan {
   Storage storage = Storage::float32;
   /// For 4-bit storage: the number of weights that have one scale.
   int block_size = 64;
-  /// What the back end is told. `store_as` keeps it in step with the two fields above.
+  /// For Storage::other: StoredType::name.
+  std::string type_name;
+  /// What the back end is told. `store_as` keeps it in step with the three fields above.
   MatrixFormat format;
   bool nested = false;
   QuantMethod method = QuantMethod::plain;
@@ -85,11 +90,17 @@ struct ModulePlan {
   bool tied = false;
 
   void store_as(Storage new_storage);
+  void store_as(const StoredType& type);
+  /// Whether the module is quantized in the checkpoint, and is to stay as it is there.
+  bool keeps_stored_codes() const;
+  /// The tensor of its weight or of its codes. Null if it has none in a file.
+  const StoredTensor* stored_tensor() const;
   /// The name of its weight in the checkpoint.
   std::string weight_name() const;
   /// The shape of its weight when it is not quantized.
   std::vector<std::int64_t> stored_shape() const;
-  /// Whether this is an embedding that can be read from its file, since casting changes no value.
+  /// Whether this is an embedding that can be read from its file, since it is quantized there or
+  /// casting changes no value.
   bool stays_mapped() const;
   /// Whether `other`, another plan for the same module, gives the same weights.
   bool has_weights_of(const ModulePlan& other) const;
@@ -102,6 +113,8 @@ struct LoadPlan {
   Compute compute;
   /// Absent if no module is quantized.
   std::optional<Quantization> quantization;
+  /// The format of the checkpoint's quantized modules. Null if it has none.
+  std::shared_ptr<const CheckpointFormat> format;
   /// The embedding comes first, and the LM head last.
   std::vector<ModulePlan> modules;
   /// The tensors of each of Wrapper::towers.
@@ -122,6 +135,10 @@ struct LoadPlan {
 
   /// The decoder that this rank runs.
   DecoderSpec own_spec() const { return spec.shard(rank, ranks); }
+  /// The quantization in a word, such as "nf4", "gptq", "Q4_K_M" or "none".
+  std::string quant_name() const;
+  /// Whether some of these tensors of the checkpoint, such as a tower's, are quantized.
+  bool has_quantized_modules(const TensorIndex& tensors) const;
   /// The number of parameters of the text model, as transformers counts them.
   std::int64_t parameters() const;
   /// The module must exist. A fused module has the id of its first part.
@@ -138,8 +155,15 @@ struct LoadPlan {
   void require_unchanged_files() const;
 };
 
+/// What becomes of the modules that are quantized in the checkpoint.
+enum class StoredModules {
+  keep,
+  /// They are dequantized, and the policy then decides as it does for an unquantized checkpoint.
+  dequantize,
+};
+
 /// With null for `tensors`, the plan is for the checkpoint that the config describes.
 LoadPlan make_plan(const Architecture& architecture, const TensorIndex* tensors,
-                   const QuantPolicy& policy);
+                   const QuantPolicy& policy, StoredModules stored = StoredModules::keep);
 
 }  // namespace kbit

@@ -50,6 +50,9 @@ std::vector<Slice> slices_of(const LoadPlan& plan, const ModulePlan& module) {
   for (const ModuleSpec& part : module.parts) {
     Slice slice{part.id, {{0, part.rows}}, {0, part.cols}, module.format, part.has_bias};
     MatrixFormat& format = slice.format;
+    // Grouped matmuls gather no inputs for their matrices.
+    if (part.experts > 0 || part.absorbed_key_dim > 0)
+      format.scheme = quant::without_permutation(format.scheme);
     if (plan.ranks > 1 && !part.sharding.sections.empty()) {
       const std::vector<Range> own = part.sharding.ranges(plan.rank, plan.ranks);
       if (part.sharding.is_column_parallel() && !part.is_vector()) {
@@ -61,6 +64,7 @@ std::vector<Slice> slices_of(const LoadPlan& plan, const ModulePlan& module) {
         slice.has_bias = part.has_bias && plan.rank == 0;
         format.cols = slice.cols.count + (format.is_llm_int8() ? ops::kScaleColumns : 0);
       }
+      format.scheme = quant::sliced_scheme(format.scheme, part.cols, slice.cols);
       if (is_four_bit(module.storage))
         format.scheme.group_size =
             quant::sliced_block_size(module.block_size, part.cols, slice.cols);

@@ -1,7 +1,10 @@
 #include "model/loading/sources.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <numeric>
+#include <utility>
 
 #include "base/interrupt.h"
 #include "nn/sharding.h"
@@ -22,6 +25,64 @@ void copy_columns(const HostMatrix& from, std::int64_t first, std::int64_t count
     }
   }
 }
+
+/// The standard deviation of dummy weights.
+constexpr float kDummySpread = 0.02F;
+constexpr std::int64_t kDummyBytes = 1 << 16;
+
+/// Each row's codes are a run of `bytes`, which has 2 * kDummyBytes. All groups have one scale.
+class DummyCodes final : public quant::QuantizedSource {
+ public:
+  DummyCodes(const QuantScheme& scheme, std::int64_t rows, std::int64_t cols,
+             const std::uint8_t* bytes, std::uint64_t seed)
+      : QuantizedSource(scheme, rows, cols),
+        bytes_(bytes),
+        seed_(seed),
+        // Without their lowest bit, no E4M3 code is NaN.
+        mask_(scheme.codes == Codes::e4m3 ? 0xFE : (1 << scheme.bits) - 1),
+        order_(scheme.has_permutation ? cols : 0) {
+    std::iota(order_.rbegin(), order_.rend(), 0);
+    double sum = 0;
+    double squares = 0;
+    for (int byte = 0; byte < 256; ++byte) {
+      const double value = code_values(scheme)[byte & mask_];
+      sum += value;
+      squares += value * value;
+    }
+    const double mean = scheme.has_offset ? sum / 256 : 0;
+    // A power of two is exact in every type that a back end may hold scales in.
+    scale_ = static_cast<float>(
+        std::exp2(std::round(std::log2(kDummySpread / std::sqrt(squares / 256 - mean * mean)))));
+    offset_ = static_cast<float>(-mean * scale_);
+  }
+
+  void fill(Range rows, quant::QuantizedRows& out, std::int64_t at) const override {
+    const std::int64_t groups = scheme().groups(cols());
+    const std::uint8_t mask = mask_;
+    for (std::int64_t row = rows.first; row < rows.end(); ++row) {
+      const quant::QuantizedRow own = out[at + row - rows.first];
+      for (std::int64_t col = 0; col < cols(); col += kDummyBytes) {
+        const std::uint8_t* run = bytes_ + mix_bits(seed_ + row * cols() + col) % kDummyBytes;
+        std::transform(run, run + std::min(kDummyBytes, cols() - col), own.codes + col,
+                       [mask](std::uint8_t byte) { return byte & mask; });
+      }
+      std::fill_n(own.scales, groups, scale_);
+      if (own.offsets != nullptr) std::fill_n(own.offsets, groups, offset_);
+      if (own.scale_steps != nullptr) std::fill_n(own.scale_steps, cols() / kSuperBlock, scale_);
+      if (own.offset_steps != nullptr) std::fill_n(own.offset_steps, cols() / kSuperBlock, offset_);
+    }
+  }
+
+  std::span<const std::int32_t> column_order() const override { return order_; }
+
+ private:
+  const std::uint8_t* bytes_;
+  std::uint64_t seed_;
+  std::uint8_t mask_;
+  std::vector<std::int32_t> order_;
+  float scale_ = 0;
+  float offset_ = 0;
+};
 
 }  // namespace
 
@@ -53,6 +114,17 @@ HostMatrix StoredSource::read(std::int64_t first_row, std::int64_t count) {
   cast_.resize(count * cols() * size_of(dtype()));
   convert(in_use_.data(), tensor_.dtype, cast_.data(), dtype(), count * cols());
   return {cast_.data(), dtype(), count, cols()};
+}
+
+CastSource::CastSource(std::unique_ptr<WeightSource> source, DType dtype)
+    : WeightSource(dtype, source->rows(), source->cols()), source_(std::move(source)) {}
+
+HostMatrix CastSource::read(std::int64_t first_row, std::int64_t count) {
+  check_interrupt();
+  const HostMatrix band = source_->read(first_row, count);
+  band_.resize(count * cols() * size_of(dtype()));
+  convert(band.data, band.dtype, band_.data(), dtype(), count * cols());
+  return {band_.data(), dtype(), count, cols()};
 }
 
 SlicedSource::SlicedSource(WeightSource& whole, std::span<const Range> runs, Range columns)
@@ -94,6 +166,15 @@ HostMatrix TransposedSource::read(std::int64_t first_row, std::int64_t count) {
   return {band_.data(), dtype(), count, cols()};
 }
 
+std::shared_ptr<const quant::QuantizedSource> DummyWeights::quantized(const QuantScheme& scheme,
+                                                                      std::int64_t rows,
+                                                                      std::int64_t cols) {
+  while (std::ssize(random_bytes_) < 2 * kDummyBytes)
+    random_bytes_.push_back(static_cast<std::uint8_t>(random_.below(256)));
+  return std::make_shared<DummyCodes>(scheme, rows, cols, random_bytes_.data(),
+                                      mix_bits(random_.below(1 << 30)));
+}
+
 const std::byte* DummyWeights::take(DType dtype, std::int64_t count) {
   std::vector<std::byte>& pool = pools_[dtype];
   check_interrupt();
@@ -103,7 +184,7 @@ const std::byte* DummyWeights::take(DType dtype, std::int64_t count) {
   const size_t filled = pool.size() / element;
   if (filled < static_cast<size_t>(count + kStarts)) {
     std::vector<float> fresh(count + kStarts - filled);
-    for (float& value : fresh) value = 0.02F * random_.normal();
+    for (float& value : fresh) value = kDummySpread * random_.normal();
     pool.resize((count + kStarts) * element);
     convert(fresh.data(), DType::float32, &pool[filled * element], dtype, fresh.size());
   }

@@ -33,6 +33,18 @@ class StoredSource final : public WeightSource {
   std::vector<std::byte> cast_;
 };
 
+/// Another source, rounded to `dtype`.
+class CastSource final : public WeightSource {
+ public:
+  CastSource(std::unique_ptr<WeightSource> source, DType dtype);
+
+  HostMatrix read(std::int64_t first_row, std::int64_t count) override;
+
+ private:
+  std::unique_ptr<WeightSource> source_;
+  std::vector<std::byte> band_;
+};
+
 /// Some rows of another source.
 class RowRange final : public WeightSource {
  public:
@@ -92,10 +104,15 @@ class DummyWeights {
     DummyWeights& pool_;
   };
 
+  /// Random codes in any scheme. The DummyWeights must outlive the result.
+  std::shared_ptr<const quant::QuantizedSource> quantized(const QuantScheme& scheme,
+                                                          std::int64_t rows, std::int64_t cols);
+
  private:
   const std::byte* take(DType dtype, std::int64_t count);
 
   std::map<DType, std::vector<std::byte>> pools_;
+  std::vector<std::uint8_t> random_bytes_;
   Random random_{0};
 };
 
