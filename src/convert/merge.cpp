@@ -103,13 +103,8 @@ void save_chat_templates(const OpenedModel& opened, const fs::path& folder) {
   if (options.chat_template.empty() && options.chat_template_kwargs.empty()) return;
   const std::map<std::string, std::string> templates = chat_templates_with_defaults(opened);
   if (templates.empty()) log::warning("there is no chat template for --chat-template-kwargs");
-  const fs::path others = folder / "additional_chat_templates";
-  if (!options.chat_template.empty()) fs::remove_all(others);
-  for (const auto& [name, source] : templates) {
-    if (name != "default") fs::create_directories(others);
-    write_file(name == "default" ? folder / "chat_template.jinja" : others / (name + ".jinja"),
-               source);
-  }
+  if (!options.chat_template.empty()) fs::remove_all(folder / "additional_chat_templates");
+  write_chat_templates(templates, folder);
 }
 
 /// Writes all EOS ids to generation_config.json, since transformers reads them from that file

@@ -8,6 +8,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/strings.h"
+#include "formats/gguf/reader.h"
+#include "text/tokenizer/formats/gguf_tokenizer.h"
+
 namespace kbit {
 namespace {
 
@@ -72,7 +76,39 @@ std::vector<std::string> find_unsupported_keys(const Config& model, const Config
   return names;
 }
 
+Json gguf_sampling_keys(const gguf::Keys& keys) {
+  Json json = Json::object();
+  const auto copy = [&](const char* name, const char* key) {
+    // The float's shortest spelling gives 0.7, where a cast would give 0.699999988.
+    if (const auto value = keys.find<float>(key))
+      json[name] = to_number<double>(fmt::to_string(*value)).value_or(*value);
+  };
+  if (keys.find<float>("general.sampling.temp") != 0.0F) {
+    copy("temperature", "general.sampling.temp");
+    copy("top_p", "general.sampling.top_p");
+    copy("min_p", "general.sampling.min_p");
+    if (const auto top_k = keys.find<std::int64_t>("general.sampling.top_k"))
+      json["top_k"] = std::max<std::int64_t>(*top_k, 0);
+    if (!json.empty()) json["do_sample"] = true;
+  }
+  copy("repetition_penalty", "general.sampling.penalty_repeat");
+  if (const auto ids = keys.find<std::vector<std::int64_t>>("tokenizer.ggml.suppress_tokens"))
+    json["suppress_tokens"] = *ids;
+  return json;
+}
+
 }  // namespace
+
+std::optional<Config> find_generation_config(const Repository& repository) {
+  if (const auto path = repository.find("generation_config.json")) return Config::read(*path);
+  if (!repository.is_gguf()) return std::nullopt;
+  Json json = gguf_sampling_keys(repository.gguf().keys());
+  if (const auto tokenizer = text::GgufTokenizer::of(repository)) {
+    if (const std::vector<TokenId> ids = tokenizer->stop_ids(); !ids.empty())
+      json["eos_token_id"] = ids;
+  }
+  return Config(json, repository.name());
+}
 
 Json generation_keys_in(const Config& model) {
   const Config text = model.section("text_config");

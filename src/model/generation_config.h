@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/sampling.h"
+#include "formats/repository.h"
 #include "kbit/model.h"
 #include "model/config.h"
 
@@ -13,6 +14,10 @@ namespace kbit {
 /// The members of `config.json` that say how to generate. They count only where there is no
 /// `generation_config.json`, so whoever creates that file must start it with them.
 Json generation_keys_in(const Config& model);
+
+/// Returns `generation_config.json`, or what a GGUF file has in its place: its stop tokens, and the
+/// sampling parameters that it recommends.
+std::optional<Config> find_generation_config(const Repository& repository);
 
 /// A checkpoint's default sampling parameters and end-of-sequence tokens.
 class GenerationConfig {

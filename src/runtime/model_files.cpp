@@ -18,7 +18,7 @@ namespace {
 /// Overlays the base with the adapter's tokenizer, chat template and generation config. Files that
 /// depend on one another come from the same repository.
 Repository with_text_files_of(const Repository& adapter, const Repository& base) {
-  const bool has_tokenizer = text::has_tokenizer(adapter);
+  const bool has_tokenizer = text::has_tokenizer_files(adapter);
   const bool has_settings = adapter.has("tokenizer_config.json");
   const bool has_template = !text::ChatTemplates::find(adapter).empty();
   const bool has_generation = adapter.has("generation_config.json");

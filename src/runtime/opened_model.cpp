@@ -181,9 +181,7 @@ Choice<std::uint64_t> OpenedModel::budget() const {
 }
 
 GenerationConfig read_generation_config(const Repository& repository) {
-  const std::optional<fs::path> path = repository.find("generation_config.json");
-  return {Config::read(repository.require("config.json")),
-          path ? std::optional(Config::read(*path)) : std::nullopt};
+  return {Config::read(repository.require("config.json")), find_generation_config(repository)};
 }
 
 ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memory) const {

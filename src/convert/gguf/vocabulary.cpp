@@ -9,31 +9,16 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "convert/gguf/pre_tokenizers.h"
+#include "text/tokenizer/formats/gguf_conventions.h"
 
 namespace kbit {
 namespace {
 
-enum class GgufTokenType : std::int32_t {
-  normal = 1,
-  unknown,
-  control,
-  user_defined,
-  unused,
-  byte
-};
+using text::GgufTokenType;
 
 constexpr std::string_view kVisibleSpace = "▁";
 /// The score of a token that no BPE merge produces.
 constexpr float kMinScore = -1e9F;
-
-/// llama.cpp stops at these whatever the file says.
-constexpr auto kKnownEnds =
-    std::to_array<std::string_view>({"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>",
-                                     "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"});
-
-/// llama.cpp hides control tokens from its chat parser, which needs to read these of Gemma 4.
-constexpr auto kVisibleMarkers = std::to_array<std::string_view>(
-    {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", "<|\"|>"});
 
 bool is_byte_token(std::string_view token) {
   return token.size() == 6 && token.starts_with("<0x") && token.ends_with('>');
@@ -124,7 +109,7 @@ void GgufVocabulary::list_tokens(int rows) {
     if (is_sentencepiece && id == pipeline_.bpe.options().unknown_id) {
       type = unknown;
     } else if (tokenizer_.is_special(id)) {
-      type = std::ranges::count(kVisibleMarkers, token) > 0 ? user_defined : control;
+      type = std::ranges::count(text::kGgufVisibleMarkers, token) > 0 ? user_defined : control;
       // llama.cpp would find ChatGLM's "eop" in "people".
       if (own != added.end() && !own->second.only_after.empty()) token = fmt::format("<{}>", token);
     } else if (is_sentencepiece && is_byte_token(token)) {
@@ -246,7 +231,7 @@ void GgufVocabulary::describe_ends(std::vector<TokenId> end_ids, gguf::Metadata&
   // Ollama reads the list. llama.cpp has three keys, which go to the tokens that it does not know.
   metadata.add("tokenizer.ggml.eos_token_ids", end_ids);
   const auto is_unknown = [&](TokenId id) {
-    return std::ranges::count(kKnownEnds, tokens_[id]) == 0;
+    return std::ranges::count(text::kGgufKnownEnds, tokens_[id]) == 0;
   };
   std::stable_partition(end_ids.begin() + 1, end_ids.end(), is_unknown);
   constexpr std::array kKeys{"eos", "eot", "eom"};
@@ -268,7 +253,7 @@ std::string GgufVocabulary::name_for_llama_cpp(std::string name) const {
   const bool is_like_phi3 =
       std::ranges::any_of(pipeline_.added_tokens.by_id(), strips_right) &&
       std::ranges::all_of(std::array{"<unk>", "<s>", "</s>", "<|endoftext|>"}, exists);
-  for (const std::string_view mark : {"phi-3", "phi3"}) {
+  for (const std::string_view mark : text::kGgufPhi3Marks) {
     for (size_t at = 0; (at = ascii_lower(name).find(mark, at)) != std::string::npos;) {
       if (is_like_phi3) return name;
       name = fmt::format("{} {}", name.substr(0, at + 3), name.substr(at + mark.size() - 1));

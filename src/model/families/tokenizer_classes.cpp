@@ -132,7 +132,8 @@ text::TokenizerClass sentencepiece_tokenizer_class(const Config& settings) {
 
 text::TokenizerClass tokenizer_class_of(const Repository& repository) {
   const bool has_json = repository.has("tokenizer.json");
-  if (has_json ? !repository.has("tokenizer.model") : !text::has_tokenizer(repository)) return {};
+  if (has_json ? !repository.has("tokenizer.model") : !text::has_tokenizer_files(repository))
+    return {};
 
   const Config settings = config_or_empty(repository, "tokenizer_config.json");
   const std::string name = class_or_model_type(settings, repository);

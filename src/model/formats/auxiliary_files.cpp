@@ -3,9 +3,13 @@
 #include <set>
 
 #include <fnmatch.h>
+#include <nlohmann/json.hpp>
 
 #include "base/log.h"
 #include "model/families/tokenizer_classes.h"
+#include "model/generation_config.h"
+#include "text/chat/chat_templates.h"
+#include "text/tokenizer/formats/gguf_tokenizer.h"
 #include "text/tokenizer/formats/tokenizer_files.h"
 
 namespace kbit {
@@ -38,9 +42,39 @@ void copy_files(const Repository& repository, const fs::path& folder, Need need,
   }
 }
 
+/// Writes the files that neither a GGUF model nor the adapter on it has.
+void write_files_of_gguf(const Repository& repository, const fs::path& folder) {
+  write_json_file(folder / "generation_config.json", find_generation_config(repository)->json());
+  const std::optional<text::GgufTokenizer> tokenizer = text::GgufTokenizer::of(repository);
+  if (!tokenizer) return;
+  if (!text::has_tokenizer_files(repository))
+    write_file(folder / "tokenizer.json", tokenizer->tokenizer_json());
+  if (!repository.has("tokenizer_config.json")) {
+    // A model's own tokenizer class would replace parts of tokenizer.json with its defaults.
+    Json config{{"tokenizer_class", "PreTrainedTokenizerFast"},
+                {"clean_up_tokenization_spaces", false},
+                {"model_input_names", {"input_ids", "attention_mask"}}};
+    config.update(Json(tokenizer->named_tokens()));
+    write_json_file(folder / "tokenizer_config.json", config);
+  }
+  write_chat_templates(text::ChatTemplates::find(repository).sources_with_defaults(Json::object()),
+                       folder);
+}
+
 }  // namespace
 
+void write_chat_templates(const std::map<std::string, std::string>& sources,
+                          const fs::path& folder) {
+  const fs::path others = folder / "additional_chat_templates";
+  for (const auto& [name, source] : sources) {
+    if (name != "default") fs::create_directories(others);
+    write_file(name == "default" ? folder / "chat_template.jinja" : others / (name + ".jinja"),
+               source);
+  }
+}
+
 void copy_auxiliary_files(const Repository& repository, const fs::path& folder) {
+  if (repository.is_gguf()) write_files_of_gguf(repository, folder);
   copy_files(repository, folder, Need::always,
              {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
               "chat_template.jinja", "chat_template.json", "additional_chat_templates/*"});

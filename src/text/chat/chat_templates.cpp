@@ -13,6 +13,7 @@
 #include "base/files.h"
 #include "base/utf8.h"
 #include "text/chat/content_parts.h"
+#include "text/tokenizer/formats/gguf_tokenizer.h"
 
 namespace kbit::text {
 namespace {
@@ -44,6 +45,15 @@ ChatTemplates ChatTemplates::find(const Repository& repository) {
   for (const char* path : {"tokenizer_config.json", "chat_template.json"}) {
     if (!templates.empty()) break;
     if (const auto file = repository.find(path)) templates.add_from_json(*file);
+  }
+  if (const auto tokenizer = GgufTokenizer::of(repository); tokenizer && templates.empty()) {
+    for (const auto& [name, source] : tokenizer->chat_templates()) {
+      templates.add(name, source, repository.name());
+      if (source.find('{') != std::string::npos) continue;
+      templates.entries_[name] = {
+          .fault = fmt::format("the chat template in {} is only a name of llama.cpp's, '{:.100}'",
+                               repository.name(), source)};
+    }
   }
   // An adapter's tokenizer_config.json may lack the template that lies in its base's.
   if (const auto base = repository.underneath(); base && templates.empty()) return find(*base);

@@ -17,9 +17,9 @@ std::string generation_config_for(const Repository& repository, const train::Mod
                                   const std::string& eos_token) {
   const std::optional<TokenId> id = text.tokenizer->id_of(eos_token);
   if (eos_token.empty() || !id || std::ranges::count(text.end_ids, *id) > 0) return {};
-  const std::optional<fs::path> own = repository.find("generation_config.json");
-  Json config = own ? read_json_object(*own)
-                    : generation_keys_in(Config::read(repository.require("config.json")));
+  const std::optional<Config> own = find_generation_config(repository);
+  Json config =
+      own ? own->json() : generation_keys_in(Config::read(repository.require("config.json")));
   config["eos_token_id"] = text.end_ids;
   config["eos_token_id"].push_back(*id);
   return config.dump(2) + "\n";

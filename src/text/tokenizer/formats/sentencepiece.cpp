@@ -109,29 +109,20 @@ Vocabulary vocabulary_of(const std::vector<ModelProto::Piece>& pieces) {
   return vocabulary;
 }
 
-/// The highest score merges first, and equal scores share a rank.
-std::vector<Bpe::Merge> merges_by_score(const std::vector<ModelProto::Piece>& pieces,
-                                        const Vocabulary& vocabulary) {
+std::vector<Bpe::Merge> merges_of(const std::vector<ModelProto::Piece>& pieces,
+                                  const Vocabulary& vocabulary) {
   using enum ModelProto::Type;
   std::vector<float> scores(pieces.size());
   std::ranges::transform(pieces, scores.begin(), &ModelProto::Piece::score);
-  std::ranges::sort(scores, std::greater<>());
-
-  std::vector<Bpe::Merge> merges = all_merges(vocabulary);
-  const auto is_text = [&](TokenId id) {
+  std::vector<Bpe::Merge> merges = merges_by_score(vocabulary, scores, [&](TokenId id) {
     return pieces[id].type == normal || pieces[id].type == unused;
-  };
-  std::erase_if(merges, [&](const Bpe::Merge& merge) {
-    return !is_text(merge.left) || !is_text(merge.right) || !is_text(merge.joined);
   });
-  for (Bpe::Merge& merge : merges) {
+  for (const Bpe::Merge& merge : merges) {
     const ModelProto::Piece& piece = pieces[merge.joined];
     // SentencePiece would merge into an unused piece, and split it again at the end.
     if (piece.type == unused) {
       throw unsupported_model(fmt::format("merges into the unused piece '{}'", piece.text));
     }
-    merge.rank = static_cast<std::int32_t>(
-        std::ranges::lower_bound(scores, piece.score, std::greater<>()) - scores.begin());
   }
   return merges;
 }
@@ -150,6 +141,21 @@ std::vector<Normalizer> space_normalizers(const ModelProto& model, PrependScheme
 }
 
 }  // namespace
+
+std::vector<Bpe::Merge> merges_by_score(const Vocabulary& vocabulary, std::span<const float> scores,
+                                        const std::function<bool(TokenId)>& is_text) {
+  std::vector<float> sorted(scores.begin(), scores.end());
+  std::ranges::sort(sorted, std::greater<>());
+  std::vector<Bpe::Merge> merges = all_merges(vocabulary);
+  std::erase_if(merges, [&](const Bpe::Merge& merge) {
+    return !is_text(merge.left) || !is_text(merge.right) || !is_text(merge.joined);
+  });
+  for (Bpe::Merge& merge : merges) {
+    merge.rank = static_cast<std::int32_t>(
+        std::ranges::lower_bound(sorted, scores[merge.joined], std::greater<>()) - sorted.begin());
+  }
+  return merges;
+}
 
 Pipeline read_sentencepiece(std::string_view content, PrependScheme prepend_scheme) {
   using enum ModelProto::Type;
@@ -172,7 +178,7 @@ Pipeline read_sentencepiece(std::string_view content, PrependScheme prepend_sche
     if (type == user_defined) pipeline.whole_ids.push_back(id);
   }
   if (model.eos_id < model.pieces.size()) pipeline.eos_id = static_cast<TokenId>(model.eos_id);
-  const std::vector<Bpe::Merge> merges = merges_by_score(model.pieces, vocabulary);
+  const std::vector<Bpe::Merge> merges = merges_of(model.pieces, vocabulary);
   pipeline.bpe = Bpe(std::move(vocabulary), merges, options);
   return pipeline;
 }

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "text/tokenizer/formats/gguf_tokenizer.h"
 
 namespace kbit::text {
 namespace {
@@ -59,6 +60,8 @@ TokenizerConfig::TokenizerConfig(const Repository& repository,
       }
       return;  // That list replaced the older files.
     }
+  } else if (const auto tokenizer = GgufTokenizer::of(repository)) {
+    for (const auto& [name, token] : tokenizer->named_tokens()) named_[name] = {.content = token};
   }
   if (const std::optional<fs::path> file = repository.find("special_tokens_map.json")) {
     read_special_tokens(read_json_object(*file), *file);

@@ -1,5 +1,6 @@
 #include "text/tokenizer/formats/tokenizer_files.h"
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -8,6 +9,7 @@
 #include "base/files.h"
 #include "base/strings.h"
 #include "text/tokenizer/formats/byte_formats.h"
+#include "text/tokenizer/formats/gguf_tokenizer.h"
 #include "text/tokenizer/formats/sentencepiece.h"
 #include "text/tokenizer/formats/tokenizer_config.h"
 #include "text/tokenizer/formats/tokenizer_json.h"
@@ -41,6 +43,15 @@ Pipeline byte_level_pipeline(Bpe bpe, const TokenizerClass& tokenizer_class) {
 
 Pipeline read_format(const Repository& repository, const TokenizerClass& tokenizer_class) {
   using enum TokenizerClass::Format;
+  if (!has_tokenizer_files(repository)) {
+    if (const auto tokenizer = GgufTokenizer::of(repository)) return tokenizer->pipeline();
+    if (repository.is_gguf()) {
+      throw error("{} has no tokenizer, since it lacks tokenizer.ggml.tokens", repository.name())
+          .cure("{}", gguf::kConvertAgain);
+    }
+    throw error("{} has no tokenizer.json, tokenizer.model or vocab.json", repository.name())
+        .cure("add the tokenizer files of the model that it was made from");
+  }
   if (tokenizer_class.format == sentencepiece) {
     return read_named(repository, "tokenizer.model", [&](std::string_view content) {
       return read_sentencepiece(content, tokenizer_class.prepend_scheme);
@@ -62,16 +73,16 @@ Pipeline read_format(const Repository& repository, const TokenizerClass& tokeniz
 
 }  // namespace
 
-bool has_tokenizer(const Repository& repository) {
+bool has_tokenizer_files(const Repository& repository) {
   return repository.has("tokenizer.json") || repository.has("tokenizer.model") ||
          repository.has("vocab.json");
 }
 
+bool has_tokenizer(const Repository& repository) {
+  return has_tokenizer_files(repository) || GgufTokenizer::of(repository);
+}
+
 Pipeline read_tokenizer_files(const Repository& repository, const TokenizerClass& tokenizer_class) {
-  if (!has_tokenizer(repository)) {
-    throw error("{} has no tokenizer.json, tokenizer.model or vocab.json", repository.name())
-        .cure("add the tokenizer files of the model that it was made from");
-  }
   Pipeline pipeline = read_format(repository, tokenizer_class);
   const Vocabulary& vocabulary = pipeline.bpe.vocabulary();
   // Extra tokens are added before the config's to get their ids, and again after to keep their
@@ -100,7 +111,8 @@ Pipeline read_tokenizer_files(const Repository& repository, const TokenizerClass
   };
   append(tokenizer_class.start_tokens, pipeline.start_ids);
   append(tokenizer_class.stop_tokens, pipeline.stop_ids);
-  if (pipeline.eos_id) pipeline.stop_ids.push_back(*pipeline.eos_id);
+  if (pipeline.eos_id && std::ranges::count(pipeline.stop_ids, *pipeline.eos_id) == 0)
+    pipeline.stop_ids.push_back(*pipeline.eos_id);
   return pipeline;
 }
 

@@ -6,7 +6,9 @@
 
 namespace kbit::text {
 
-/// Whether the model has a tokenizer in any format. Downloads nothing.
+/// Whether the model has a tokenizer in files of its own, in any format. Downloads nothing.
+bool has_tokenizer_files(const Repository& repository);
+/// Whether the model has those, or is a GGUF file that has a tokenizer.
 bool has_tokenizer(const Repository& repository);
 
 /// Reads the files of the tokenizer class's format, and adds the tokens of the class and the

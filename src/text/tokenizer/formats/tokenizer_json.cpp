@@ -6,92 +6,19 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
-#include <simdjson.h>
+#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "text/tokenizer/byte_level.h"
+#include "text/tokenizer/formats/json_field.h"
 
 namespace kbit::text {
 namespace {
-
-namespace dom = simdjson::dom;
-
-/// A value of the file, with its path for messages.
-class Field {
- public:
-  Field(dom::element value, std::string path) : value_(value), path_(std::move(path)) {}
-
-  /// Null counts as absent.
-  std::optional<Field> find(std::string_view key) const {
-    dom::element member;
-    if (object()[key].get(member) != simdjson::SUCCESS || member.is_null()) return {};
-    return Field(member, path_of(key));
-  }
-
-  Field operator[](std::string_view key) const {
-    if (std::optional<Field> member = find(key)) return std::move(*member);
-    throw malformed(fmt::format("{} is missing", path_of(key)));
-  }
-
-  std::vector<Field> items() const {
-    std::vector<Field> fields;
-    for (const dom::element item : array()) {
-      fields.emplace_back(item, fmt::format("{}[{}]", path_, fields.size()));
-    }
-    return fields;
-  }
-
-  dom::object object() const { return as<dom::object>("an object"); }
-  dom::array array() const { return as<dom::array>("a list"); }
-  std::string string() const { return std::string(as<std::string_view>("a string")); }
-  std::uint64_t count() const { return as<std::uint64_t>("a whole number"); }
-  double number() const { return as<double>("a number"); }
-
-  bool flag(std::string_view key, bool fallback = false) const {
-    const std::optional<Field> member = find(key);
-    return member ? member->as<bool>("true or false") : fallback;
-  }
-
-  /// Returns the value in `choices` that this string names.
-  template <class T>
-  T choice(std::initializer_list<std::pair<std::string_view, T>> choices) const {
-    const std::string name = string();
-    for (const auto& [candidate, value] : choices) {
-      if (candidate == name) return value;
-    }
-    throw unsupported();
-  }
-
-  Error unsupported(std::string_view when = "") const {
-    return error("{} is {}, which kbit does not implement{}", path_, simdjson::minify(value_), when)
-        .cure("use a model with one of the tokenizers that docs/text.md lists");
-  }
-
-  static Error malformed(std::string_view cause) {
-    return error("{}", cause).cure("correct the file, or fetch it again");
-  }
-
-  std::string path() const { return path_.empty() ? "the content" : path_; }
-
- private:
-  template <class T>
-  T as(std::string_view expected) const {
-    T result{};
-    if (value_.get(result) == simdjson::SUCCESS) return result;
-    throw malformed(fmt::format("{} is not {}", path(), expected));
-  }
-
-  std::string path_of(std::string_view key) const {
-    return fmt::format("{}{}{}", path_, path_.empty() ? "" : ".", key);
-  }
-
-  dom::element value_;
-  std::string path_;
-};
 
 /// Returns the steps of a component in order, with each `Sequence` replaced by its list at `key`.
 std::vector<Field> steps_of(const std::optional<Field>& component, std::string_view key) {
@@ -372,8 +299,8 @@ void require_bounded_growth(std::initializer_list<std::span<const Field>> compon
 }
 
 // `truncation` and `padding` are left unread: transformers overrides them in every call too.
-Pipeline read_pipeline(const Field& root) {
-  Pipeline pipeline{.bpe = read_model(root["model"])};
+Pipeline read_pipeline(const Field& root, Bpe bpe) {
+  Pipeline pipeline{.bpe = std::move(bpe)};
   if (const auto list = root.find("added_tokens")) read_added_tokens(*list, pipeline);
   const std::vector<Field> normalizers = steps_of(root.find("normalizer"), "normalizers");
   for (const Field& step : normalizers) pipeline.normalizers.push_back(read_normalizer(step));
@@ -388,21 +315,64 @@ Pipeline read_pipeline(const Field& root) {
   return pipeline;
 }
 
-/// The result lives in `parser`.
-Field parse_root(dom::parser& parser, std::string_view json) {
-  dom::element root;
-  if (const simdjson::error_code failure = parser.parse(simdjson::padded_string(json)).get(root)) {
-    throw error("the content is not valid JSON: {}", simdjson::error_message(failure))
-        .cure("correct it, or fetch it again if it was cut short");
+/// Writes text directly, since a Json value of the vocabulary would take 30 times the memory.
+std::string format_model(const Bpe& bpe) {
+  const Vocabulary& vocabulary = bpe.vocabulary();
+  const Bpe::Options& options = bpe.options();
+  std::vector<std::string> quoted(vocabulary.size());
+  std::string tokens;
+  for (TokenId id = 0; id < vocabulary.size(); ++id) {
+    if (vocabulary.spelling(id).empty()) continue;
+    quoted[id] = Json(vocabulary.spelling(id)).dump();
+    tokens += fmt::format("{}\n{}:{}", tokens.empty() ? "" : ",", quoted[id], id);
   }
-  return {root, ""};
+  // Among equal ranks the leftmost pair merges first, so a token grows before a new one starts. A
+  // list has no equal ranks, and gets that effect by putting longer tokens first.
+  std::vector<Bpe::Merge> merges = bpe.merges();
+  std::ranges::sort(merges, {}, [&](const Bpe::Merge& merge) {
+    return std::tuple(merge.rank, -std::ssize(vocabulary.spelling(merge.left)),
+                      -std::ssize(vocabulary.spelling(merge.right)), merge.left, merge.right);
+  });
+  std::string pairs;
+  for (const Bpe::Merge& merge : merges) {
+    pairs += fmt::format("{}\n[{},{}]", pairs.empty() ? "" : ",", quoted[merge.left],
+                         quoted[merge.right]);
+  }
+  return fmt::format(R"({{"type":"BPE","unk_token":{},"fuse_unk":{},"byte_fallback":{},)"
+                     R"("ignore_merges":{},"vocab":{{{}}},"merges":[{}]}})",
+                     options.unknown_id ? quoted[*options.unknown_id] : "null",
+                     options.fuse_unknown, options.byte_fallback, options.ignore_merges, tokens,
+                     pairs);
 }
 
 }  // namespace
 
 Pipeline read_tokenizer_json(std::string_view json) {
   dom::parser parser;
-  return read_pipeline(parse_root(parser, json));
+  const Field root = parse_root(parser, json);
+  return read_pipeline(root, read_model(root["model"]));
+}
+
+Pipeline read_tokenizer_steps(std::string_view json) {
+  dom::parser parser;
+  return read_pipeline(parse_root(parser, json), {});
+}
+
+std::string format_tokenizer_json(Json steps, const Pipeline& pipeline) {
+  steps["version"] = "1.0";
+  Json& added = steps["added_tokens"] = Json::array();
+  for (const auto& [id, token] : pipeline.added_tokens.by_id()) {
+    added.push_back({{"id", id},
+                     {"content", token.content},
+                     {"single_word", token.single_word},
+                     {"lstrip", token.lstrip},
+                     {"rstrip", token.rstrip},
+                     {"normalized", token.normalized},
+                     {"special", token.special}});
+  }
+  std::string text = steps.dump();
+  text.back() = ',';
+  return fmt::format("{}\n\"model\":{}}}\n", text, format_model(pipeline.bpe));
 }
 
 Vocabulary read_vocab_json(std::string_view json) {
