@@ -25,6 +25,12 @@ struct Job {
   std::int64_t first_task;
 };
 
+bool has_column_order(const Job& job) {
+  return std::ranges::any_of(job.group, [](const Weights& weights) {
+    return on_cpu(*weights.matrix).input.column_order != nullptr;
+  });
+}
+
 class MatmulRunner {
  public:
   MatmulRunner(Machine& machine, const Tensor& x, const Slots& slots, const LinearOptions& options,
@@ -238,8 +244,18 @@ Tensor CpuBackend::grouped_linear(const Tensor& x, const Tensor& choices,
   std::fill_n(rows.at(), slots, -1);
   for (std::int32_t row = 0; row < y.rows(); ++row) rows[next[chosen[row]]++] = row;
 
-  MatmulRunner(machine_, x, {slots, width, rows.at(), y.rows() / x.rows()}, options, y)
-      .run({jobs.at(), job_count});
+  const auto run_jobs = [&](std::span<Job> some, std::int64_t first, std::int64_t count) {
+    MatmulRunner(machine_, x, {count, width, rows.at(first), y.rows() / x.rows()}, options, y)
+        .run(some);
+  };
+  const std::span all(jobs.at(), job_count);
+  if (std::ranges::none_of(all, has_column_order)) {
+    run_jobs(all, 0, slots);
+    return y;
+  }
+  // Each expert permutes its columns in its own way, so it prepares its own rows of the input.
+  for (Job& job : all)
+    run_jobs({&job, 1}, std::exchange(job.first_slot, 0), round_up(job.tokens, width));
   return y;
 }
 
