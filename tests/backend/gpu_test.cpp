@@ -1,8 +1,10 @@
 #include "backend/gpu.h"
 
+#include <cmath>
 #include <thread>
 
 #include "backend/conformance.h"
+#include "backend/conformance/checks.h"
 #include "backend/cuda/modules.h"
 #include "base/os/modules.h"
 #include "dist/nccl_group.h"
@@ -39,6 +41,84 @@ TEST_F(Gpu, GivesTheSameBitsEveryTimeAndInAnyOrderOfThreads) {
 TEST_F(EmulatedGpu, ConformsWithoutBfloat16) {
   const test::ScopedVariable capability("KBIT_EMULATED_CAPABILITY", "75");
   expect_conformance(Effort::thorough, cuda::Pooling::on);
+}
+
+TEST_F(Gpu, KeepsWeightsAboutAsSmallAsTheirFiles) {
+  cuda::CudaBackend gpu(0, 1);
+  for (const auto& [name, most_bits] : {std::pair{"Q4_K", 4.65},
+                                        {"Q5_K", 5.65},
+                                        {"Q6_K", 6.58},
+                                        {"Q8_0", 8.52},
+                                        {"Q3_K", 4.58},
+                                        {"AWQ", 4.27},
+                                        {"GPTQ with desc_act", 4.52},
+                                        {"MXFP4", 4.52},
+                                        {"FP8", 8.02}}) {
+    const MatrixFormat format{.rows = 128,
+                              .cols = 4096,
+                              .scheme = conformance::checkpoint_scheme(name),
+                              .compute = Compute::fast};
+    EXPECT_TRUE(gpu.supports(format)) << name;
+    EXPECT_LE(gpu.packed_bytes(format) * 8.0 / (128 * 4096), most_bits) << name;
+  }
+}
+
+TEST_F(Gpu, PlansTheBytesThatAMatrixTakes) {
+  cuda::CudaBackend gpu(0, 1);
+  for (const auto& [name, scheme] : conformance::checkpoint_schemes()) {
+    const auto matrix = conformance::make_matrix(
+        gpu, {.rows = 3, .cols = 256, .scheme = scheme, .compute = Compute::fast},
+        std::vector<float>(768, 1));
+    const cuda::GpuMatrix& packed = cuda::on_gpu(*matrix);
+    EXPECT_EQ(gpu.packed_bytes(matrix->format()), packed.memory.bytes() + packed.order.bytes())
+        << name;
+    EXPECT_EQ(gpu.supports(matrix->format()), scheme.group_size >= 16) << name;
+  }
+}
+
+/// FP8 with a scale for each row. Row r holds the code r % 127 and has the scale r.
+class CountingFp8 final : public quant::QuantizedSource {
+ public:
+  CountingFp8(std::int64_t height, int width, std::int64_t nan_row)
+      : QuantizedSource({Codes::e4m3, 8, width}, height, width), nan_row_(nan_row) {}
+
+  void fill(Range range, quant::QuantizedRows& out, std::int64_t at) const override {
+    for (std::int64_t row = range.first; row < range.end(); ++row, ++at) {
+      std::fill_n(out[at].codes, cols(), row % 127);
+      if (row == nan_row_) out[at].codes[5] = 0xFF;
+      out[at].scales[0] = static_cast<float>(row);
+    }
+  }
+
+ private:
+  std::int64_t nan_row_;
+};
+
+/// Multiplies `source` by a token that picks its first column.
+void expect_first_column(const CountingFp8& source, std::int64_t nan_row) {
+  cuda::CudaBackend gpu(0, 2);
+  const Weights weights{gpu.pack({.rows = source.rows(),
+                                  .cols = source.cols(),
+                                  .scheme = source.scheme(),
+                                  .compute = Compute::fast},
+                                 source)};
+  std::vector<float> x(source.cols());
+  x[0] = 1;
+  const std::vector<float> y = gpu.download<float>(gpu.linear(gpu.upload(x, 1), {&weights, 1}, {}));
+  for (std::int64_t row = 0; row < source.rows(); ++row) {
+    const float expected = row == nan_row ? NAN : code_values(source.scheme())[row % 127] * row;
+    ASSERT_THAT(y[row],
+                testing::NanSensitiveFloatNear(expected, row == nan_row ? 0 : expected / 200))
+        << row;
+  }
+}
+
+TEST_F(Gpu, MultipliesByEveryFp8CodeAndKeepsNan) {
+  expect_first_column(CountingFp8(130, 64, 128), 128);
+}
+
+TEST_F(Gpu, PacksAMatrixOfSeveralBands) {
+  expect_first_column(CountingFp8(4096 + 19, 4096, -1), -1);
 }
 
 TEST_F(EmulatedGpu, HidesItsMemoryFromTheHost) {

@@ -11,6 +11,7 @@ ConformanceReport check_conformance(Backend& backend, Effort effort) {
   ConformanceReport report;
   conformance::Checks checks(backend, effort, report);
   conformance::check_matmuls(checks);
+  conformance::check_mixed_schemes(checks);
   conformance::check_layers(checks);
   conformance::check_recurrent(checks);
   conformance::check_training(checks);

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "backend/conformance.h"
@@ -33,6 +34,7 @@ struct NamedScheme {
 };
 /// The schemes of other checkpoints than those of bitsandbytes. The most common come first.
 std::vector<NamedScheme> checkpoint_schemes();
+QuantScheme checkpoint_scheme(std::string_view name);
 /// How many of those the quick checks take.
 inline constexpr size_t kCommonSchemes = 4;
 
@@ -108,6 +110,7 @@ struct PerHead {
 };
 
 void check_matmuls(Checks& checks);
+void check_mixed_schemes(Checks& checks);
 void check_layers(Checks& checks);
 void check_recurrent(Checks& checks);
 void check_training(Checks& checks);

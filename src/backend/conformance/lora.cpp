@@ -59,6 +59,9 @@ struct FusedCase {
   /// A factor on the number of rows of every matrix.
   int height = 1;
   Limit limit{0.1, 0.09, 0.07};
+  /// The scheme of the last matrix, and that of the others.
+  QuantScheme last_scheme = kNf4;
+  QuantScheme scheme = kNf4;
 };
 
 /// Long cases have more values, so their worst error is larger.
@@ -126,8 +129,11 @@ void check_fused_lora(Checks& checks, const FusedCase& shape) {
     const int rest = (gated ? 96 : 48) * shape.height;
     for (const int rows :
          gated ? std::vector{split, rest} : std::vector{split, rest / 2, rest / 2}) {
-      const MatrixFormat format{
-          .rows = rows, .cols = cols, .scheme = kNf4, .compute = Compute::fast};
+      const bool is_last = std::ssize(group) == (gated ? 1 : 2);
+      const MatrixFormat format{.rows = rows,
+                                .cols = cols,
+                                .scheme = is_last ? shape.last_scheme : shape.scheme,
+                                .compute = Compute::fast};
       group.push_back({make_matrix(backend, format, random_normal(random, rows * cols, 0.05F)),
                        shape.has_bias ? random_tensor(backend, random, 1, rows) : Tensor()});
     }
@@ -163,6 +169,21 @@ void check_fused_lora(Checks& checks, const FusedCase& shape) {
   });
 }
 
+void check_fused_lora_on_mixed_schemes(Checks& checks, bool gated) {
+  for (const bool trains : {false, true}) {
+    check_fused_lora(checks,
+                     {.name = "fused LoRA: mixed schemes",
+                      .tokens = trains ? 19 : 3,
+                      .cols = 256,
+                      .rank = 8,
+                      .gated = gated,
+                      .trains = trains,
+                      .limit = kLongLimit,
+                      .last_scheme = checkpoint_scheme(gated ? "GPTQ with desc_act" : "Q6_K"),
+                      .scheme = checkpoint_scheme("Q4_K")});
+  }
+}
+
 }  // namespace
 
 void check_lora(Checks& checks) {
@@ -176,6 +197,7 @@ void check_lora(Checks& checks) {
     check_multi_lora(checks, gated ? 4 : 41, gated);
     if (!checks.thorough) continue;
     check_multi_lora(checks, gated ? 230 : 3, gated);
+    check_fused_lora_on_mixed_schemes(checks, gated);
     check_fused_lora(checks, {.name = "long fused LoRA",
                               .tokens = gated ? 77 : 197,
                               .cols = 96,

@@ -106,7 +106,8 @@ void check_matmul(Checks& checks, const MatmulKind& kind, const MatmulSize& size
 
 // Weights and values of full magnitude lose next to nothing in rounding, so one misplaced term
 // shows. Where their signs all agree, they drive every integer sum to its bound.
-void check_extreme_matmul(Checks& checks, const MatmulKind& kind, const MatmulSize& size) {
+void check_extreme_matmul(Checks& checks, const MatmulKind& kind, const MatmulSize& size,
+                          float input = 1e9F) {
   Limit limit{0.02, 0.001, 0.003};
   limit.has_random_errors = false;
   checks.compare(fmt::format("extreme matmul: {}", kind.name), limit,
@@ -123,7 +124,7 @@ void check_extreme_matmul(Checks& checks, const MatmulKind& kind, const MatmulSi
                    format.cols = size.cols;
                    const Weights weights{make_matrix(backend, format, signs(size.rows, 0x1p-30F))};
                    return backend.download<float>(backend.linear(
-                       backend.upload(signs(size.tokens, 1e9F), size.tokens), {&weights, 1}, {}));
+                       backend.upload(signs(size.tokens, input), size.tokens), {&weights, 1}, {}));
                  });
 }
 
@@ -190,7 +191,8 @@ void check_kinds(Checks& checks) {
     if (!checks.thorough) continue;
     for (const MatmulSize size : {MatmulSize{3, 17, 96}, {26, 70, 768}, {2, 9, 67}})
       check_matmul(checks, fast, size, false);
-    check_extreme_matmul(checks, fast, {4, 17, 256});
+    // A GPU rounds these weights to bfloat16, so the inputs are exact in it.
+    check_extreme_matmul(checks, fast, {4, 17, 256}, 0x1p30F);
     for (const std::int64_t tokens : {1, 7})
       check_matmul(checks, {name + ", exact", {.scheme = scheme}, exact}, {tokens, 17, 256}, false);
   }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backend/conformance/checks.h"
+#include "base/error.h"
 
 namespace kbit::conformance {
 namespace {
@@ -133,6 +134,13 @@ std::vector<NamedScheme> checkpoint_schemes() {
           {"8-bit GPTQ", {kInteger, 8, 128, true}},
           {"W8A8", {kInteger, 8, kRow}},
           {"groups of 8", {kInteger, 4, 8, true}}};
+}
+
+QuantScheme checkpoint_scheme(std::string_view name) {
+  const std::vector<NamedScheme> schemes = checkpoint_schemes();
+  const auto found = std::ranges::find(schemes, name, &NamedScheme::name);
+  KBIT_CHECK(found != schemes.end());
+  return found->scheme;
 }
 
 }  // namespace kbit::conformance

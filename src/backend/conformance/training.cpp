@@ -14,6 +14,8 @@ struct Arithmetic {
   Limit limit;
   /// A CPU may hold the LM head in 8 bits, and scales in float16.
   double cpu_row_norm_limit;
+  /// A GPU holds the scales of other schemes than those of bitsandbytes in float16.
+  double gpu_row_norm_limit = 2e-6;
 };
 
 void check_linear_backward(Checks& checks, MatrixFormat format, const Arithmetic& arithmetic,
@@ -39,7 +41,8 @@ void check_linear_backward(Checks& checks, MatrixFormat format, const Arithmetic
                    for (float& value : std::span(results).first(cols)) value /= excess;
                    return results;
                  });
-  checks.compare("row norms: " + arithmetic.name, {arithmetic.cpu_row_norm_limit, 2e-6},
+  checks.compare("row norms: " + arithmetic.name,
+                 {arithmetic.cpu_row_norm_limit, arithmetic.gpu_row_norm_limit},
                  [&](Backend& backend, Random& random) {
                    return backend.download<float>(backend.squared_row_norms(
                        *make_matrix(backend, format, random_normal(random, rows * cols))));
@@ -164,6 +167,7 @@ void check_training(Checks& checks) {
     const MatrixFormat format{.scheme = named.scheme, .compute = Compute::fast};
     Arithmetic arithmetic = quantized;
     arithmetic.name = named.name + ", fast";
+    arithmetic.gpu_row_norm_limit = 1e-3;
     check_linear_backward(checks, format, arithmetic, 7, 70, 256);
     if (!checks.thorough) continue;
     check_linear_backward(checks, format, arithmetic, 2, 300, 96);

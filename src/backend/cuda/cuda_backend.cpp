@@ -15,9 +15,9 @@ CudaBackend::CudaBackend(int index, int threads, Pooling pooling)
       threads_(threads),
       stream_(std::make_shared<Stream>(open_gpu(index))),
       memory_(stream_, pooling),
-      books_(allocate(DType::float32, 2, 16)) {
-  write(books_.slice(0, 1), quant::code_book(Storage::nf4).values);
-  write(books_.slice(1, 1), quant::code_book(Storage::fp4).values);
+      books_(allocate(DType::float32, std::ssize(kTableCodes), 16)) {
+  for (std::int64_t i = 0; i < books_.rows(); ++i)
+    write(books_.slice(i, 1), code_values({kTableCodes[i], 4}).data());
   wait();
 }
 
@@ -46,6 +46,11 @@ double CudaBackend::measure_bandwidth() {
     best = std::min(best, clock.seconds());
   }
   return kRounds * static_cast<double>(values.bytes()) / best;
+}
+
+void CudaBackend::release_unused_memory() {
+  packer_.reset();
+  memory_.trim();
 }
 
 Choice<std::uint64_t> CudaBackend::memory_budget(std::uint64_t max_memory) const {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include "backend/cuda/kernels/moe.h"
 #include "backend/cuda/kernels/optimizer.h"
 #include "backend/cuda/memory.h"
+#include "backend/cuda/pack.h"
 #include "backend/cuda/stream.h"
 
 namespace kbit::cuda {
@@ -40,7 +42,7 @@ class CudaBackend final : public Backend {
   double measure_bandwidth() override;
   void set_profile(Profile* profile) override { stream_->set_profile(profile); }
   void wait() override { stream_->wait(); }
-  void release_unused_memory() override { memory_.trim(); }
+  void release_unused_memory() override;
   void begin_step() override { stream_->defer(); }
 
   Choice<std::uint64_t> memory_budget(std::uint64_t max_memory) const override;
@@ -59,8 +61,10 @@ class CudaBackend final : public Backend {
 
   void quantize(WeightSource& source, quant::FourBitMatrix& matrix) override;
   void quantize(WeightSource& source, quant::Int8Matrix& matrix) override;
-  using WeightOps::pack;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;
+  std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
+                                     const quant::QuantizedSource& source) override;
+  bool supports(const MatrixFormat& format) const override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::FourBitMatrix& source,
                                      std::int64_t first_row) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source,
@@ -159,8 +163,10 @@ class CudaBackend final : public Backend {
   int threads_;
   std::shared_ptr<Stream> stream_;
   Memory memory_;
-  /// The values of NF4's codes, and of FP4's.
+  /// A row with the values of each of kTableCodes.
   Tensor books_;
+  /// This exists from the first quantized matrix on, until unused memory is released.
+  std::optional<BandPacker> packer_;
   std::map<const quant::DynamicMap*, std::array<Tensor, 2>> moment_maps_;
   /// Scratch space that is kept between calls, so that a decode step allocates nothing.
   std::vector<ExpertFactors> expert_factors_;

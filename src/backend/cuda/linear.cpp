@@ -48,6 +48,73 @@ const Part* expert_table(CudaBackend& gpu, std::span<const std::vector<Weights>>
   return first.expert_table.data<Part>();
 }
 
+/// Whether one variant of TensorCoreGemv, with one table, reads both matrices.
+bool have_same_kernel(const PackedMatrix& a, const PackedMatrix& b) {
+  return a.layout == b.layout && a.book == b.book && (a.order == nullptr) == (b.order == nullptr);
+}
+
+/// The sets of tokens that the blocks of a TensorCoreGemv take.
+struct TokenSets {
+  int size;
+  std::int64_t count;
+};
+
+void launch_gemv(CudaBackend& gpu, TensorCoreGemv args, const Operand& x, const TokenSets& sets) {
+  args.x = rows_of(x.values);
+  args.token_scales = x.token_scales.data<float>();
+  Operand permuted;
+  if (args.parts[0].matrix.order != nullptr) {
+    permuted.values = gpu.temporary(x.values.dtype(), args.rows, x.values.cols());
+    if (x.token_scales) permuted.token_scales = gpu.temporary(DType::float32, args.rows, 1);
+    gpu.stream().launch(
+        PermuteInputs{rows_of(permuted.values), permuted.token_scales.data<float>(), args},
+        vec8s_for(args.rows, x.values.cols()));
+    args.x = rows_of(permuted.values);
+    args.token_scales = permuted.token_scales.data<float>();
+    args.rows_per_input = 1;
+  }
+  gpu.stream().launch(
+      args, {sets.count, count_units(args)},
+      TensorCoreGemv::variant(args.parts[0].matrix.layout, x.values.dtype(), sets.size));
+}
+
+/// Runs TensorCoreGemv once for each run of parts that have the same kernel and column order.
+/// `all_parts` holds the parts of `args`, or those of every expert.
+void run_in_launches(CudaBackend& gpu, const GemvArgs& args, std::span<const Part> all_parts,
+                     const Operand& x, const TokenSets& sets) {
+  const auto joins_previous = [&](int part) {
+    for (size_t i = part; i < all_parts.size(); i += args.part_count) {
+      const PackedMatrix& own = all_parts[i].matrix;
+      const PackedMatrix& previous = all_parts[i - 1].matrix;
+      if (!have_same_kernel(own, previous) || own.order != previous.order) return false;
+    }
+    return true;
+  };
+  TensorCoreGemv run{args};
+  const int width = args.parts[0].matrix.rows;
+  Tensor gate_and_up;
+  if (args.steps.gated && !joins_previous(1)) {
+    gate_and_up = gpu.temporary(DType::float32, args.rows, 2 * width);
+    run.y = rows_of(gate_and_up);
+    run.steps = {};
+  }
+  for (int first = 0; first < args.part_count; first += run.part_count) {
+    int outputs = 0;
+    run.part_count = 0;
+    for (int i = first; i < args.part_count && (i == first || joins_previous(i)); ++i) {
+      run.parts[run.part_count++] = args.parts[i];
+      outputs += args.parts[i].matrix.rows;
+    }
+    if (args.expert_parts != nullptr) run.expert_parts = args.expert_parts + first;
+    launch_gemv(gpu, run, x, sets);
+    run.y = run.y.from(0, outputs);
+    if (run.steps.residual) run.steps.residual = run.steps.residual.from(0, outputs);
+  }
+  if (!gate_and_up) return;
+  gpu.stream().launch(Activate{rows_of(gate_and_up), args.y, args.rows, width, args.steps},
+                      vec8s_for(args.rows, width));
+}
+
 }  // namespace
 
 NormSpan span_of(const Norm& norm, std::int64_t rows, int heads) {
@@ -98,15 +165,15 @@ void add_biases(CudaBackend& gpu, const Rows& results, std::int64_t tokens,
 
 bool suits_tensor_cores(const Weights& weights, const Weights& first, const Properties& device) {
   const MatrixFormat& format = weights.matrix->format();
-  const PackedMatrix& own = on_gpu(*weights.matrix).packed;
-  const PackedMatrix& other = on_gpu(*first.matrix).packed;
+  const Layout layout = on_gpu(*weights.matrix).packed.layout;
+  const bool is_dense = layout == Layout::dense;
   const Arithmetic arithmetic = forward_arithmetic(format, device);
-  // Scaling a block's sum is not the same as rounding each weight, as an explicit compute type
-  // asks.
+  // An explicit compute type asks for each exact weight to be rounded. The kernel scales a block's
+  // sum instead, or has float16 scales.
   return arithmetic.type != DType::float32 &&
-         (own.book == nullptr || format.compute == Compute::fast) &&
+         (is_dense || layout == Layout::int8 || format.compute == Compute::fast) &&
          arithmetic == forward_arithmetic(first.matrix->format(), device) &&
-         own.layout == other.layout && own.book == other.book;
+         is_dense == (on_gpu(*first.matrix).packed.layout == Layout::dense);
 }
 
 GemvArgs gemv_args(std::span<const Weights> group, const LinearOptions& options, const Tensor& y) {
@@ -120,18 +187,10 @@ GemvArgs gemv_args(std::span<const Weights> group, const LinearOptions& options,
   return args;
 }
 
-void run_tensor_core_gemv(CudaBackend& gpu, TensorCoreGemv args, const Operand& x,
-                          int tokens_in_set, std::int64_t sets) {
-  args.x = rows_of(x.values);
-  args.token_scales = x.token_scales.data<float>();
-  gpu.stream().launch(
-      args, {sets, count_units(args)},
-      TensorCoreGemv::variant(args.parts[0].matrix.layout, x.values.dtype(), tokens_in_set));
-}
-
 void run_tensor_core_gemv(CudaBackend& gpu, const GemvArgs& args, const Operand& x) {
   const int size = args.rows <= kMmaTokens ? kMmaTokens : kMaxGemvTokens;
-  run_tensor_core_gemv(gpu, {args}, x, size, divide_up(args.rows, size));
+  run_in_launches(gpu, args, std::span(args.parts, args.part_count), x,
+                  {size, divide_up(args.rows, size)});
 }
 
 Tensor CudaBackend::linear(const Tensor& x, std::span<const Weights> group,
@@ -174,13 +233,16 @@ Tensor CudaBackend::grouped_linear(const Tensor& x, const Tensor& choices,
   if (rows == 0) return y;
   GemvArgs args = gemv_args(groups[0], options, y);
   args.expert_parts = expert_table(*this, groups);
+  args.expert_stride = args.part_count;
   args.rows_per_input = narrow(rows / x.rows());
+  args.choices = choices.data<std::int32_t>();
   const bool is_fast = std::ranges::all_of(groups, [&](const std::vector<Weights>& group) {
-    return std::ranges::all_of(
-        group, [&](const Weights& w) { return suits_tensor_cores(w, groups[0][0], properties()); });
+    return std::ranges::equal(group, groups[0], [&](const Weights& own, const Weights& first) {
+      return suits_tensor_cores(own, groups[0][0], properties()) &&
+             have_same_kernel(on_gpu(*own.matrix).packed, on_gpu(*first.matrix).packed);
+    });
   });
   if (!is_fast) {
-    args.choices = choices.data<std::int32_t>();
     run_float32_gemv(*this, {args}, x, options.norm);
     return y;
   }
@@ -194,8 +256,8 @@ Tensor CudaBackend::grouped_linear(const Tensor& x, const Tensor& choices,
                   {});
   const Arithmetic arithmetic = forward_arithmetic(groups[0][0].matrix->format(), properties());
   args.expert_rows = sets.data<ExpertRows>();
-  run_tensor_core_gemv(*this, {args}, make_operand(*this, x, options.norm, arithmetic), size,
-                       sets.rows());
+  run_in_launches(*this, args, on_gpu(*groups[0][0].matrix).expert_parts,
+                  make_operand(*this, x, options.norm, arithmetic), {size, sets.rows()});
   return y;
 }
 

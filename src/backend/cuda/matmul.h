@@ -31,13 +31,11 @@ Epilogue epilogue_of(const LinearOptions& options);
 void add_biases(CudaBackend& gpu, const Rows& results, std::int64_t tokens,
                 std::span<const Weights> group);
 
-/// Whether TensorCoreGemv can take `weights` together with `first`.
+/// Whether TensorCoreGemv can take `weights`, with the same operand as `first`.
 bool suits_tensor_cores(const Weights& weights, const Weights& first, const Properties& device);
 /// Fills in all but the input and the LoRA terms.
 GemvArgs gemv_args(std::span<const Weights> group, const LinearOptions& options, const Tensor& y);
-/// With experts, `sets` is the number of ExpertRows.
-void run_tensor_core_gemv(CudaBackend& gpu, TensorCoreGemv args, const Operand& x,
-                          int tokens_in_set, std::int64_t sets);
+/// Parts that differ in their layouts or column orders take separate launches.
 void run_tensor_core_gemv(CudaBackend& gpu, const GemvArgs& args, const Operand& x);
 
 /// y = norm(x) · groupᵀ + plus, without gains and biases. `plus` may be absent.

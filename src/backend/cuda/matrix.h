@@ -32,6 +32,8 @@ struct GpuMatrix final : Matrix {
   PackedMatrix packed{};
   /// The weights, and then their scales.
   Tensor memory;
+  /// The column order, which the members of a group may share.
+  Tensor order;
   /// A bound on the magnitude of a quantized matrix's weights.
   float largest = 0;
 

@@ -18,9 +18,7 @@ struct UnitSums {
 /// The two panels that a block multiplies by.
 class Unit {
  public:
-  KBIT_DEVICE Unit(const GemvArgs& args, int expert)
-      : a_(args),
-        first_(a_.expert_parts != nullptr ? a_.expert_parts + expert * a_.part_count : a_.parts) {
+  KBIT_DEVICE Unit(const GemvArgs& args, int expert) : a_(args), first_(a_.parts_of(expert)) {
     int unit = block_index().y;
     if (a_.steps.gated) {
       row_ = unit * kPanelRows;
@@ -36,8 +34,9 @@ class Unit {
   KBIT_DEVICE const Part& part(int panel) const { return first_[a_.steps.gated ? panel : 0]; }
   KBIT_DEVICE int row(int panel) const { return row_ + (a_.steps.gated ? 0 : panel * kPanelRows); }
 
-  /// A warp adds up the sums of one token, and writes them to that row of the result.
-  template <bool HasRowScales, int Warps, int Tokens>
+  /// A warp adds up the sums of one token, and writes them to that row of the result. The row
+  /// scales of layout L are applied here.
+  template <Layout L, int Warps, int Tokens>
   KBIT_DEVICE void finish(const UnitSums<Warps, Tokens>& sums, int token, int y_row) const {
     const int lane = lane_index();
     const Part& own = part(lane / kPanelRows);
@@ -50,7 +49,8 @@ class Unit {
     float product = 0;
     each<Warps>([&](int warp) { product += sums.values[warp][token][lane]; });
     if (exists) {
-      if (HasRowScales) product *= own.matrix.scales[n] * kInt8Step;
+      if (L == Layout::int8) product *= own.matrix.scales[n] * kInt8Step;
+      if (is_grouped(L)) product *= own.matrix.scales[n];
       if (a_.token_scales != nullptr) product *= a_.token_scales[x_row];
       if (own.gain != nullptr) product *= own.gain[n];
       if (own.bias != nullptr) product += own.bias[n];
@@ -106,7 +106,7 @@ class GemvUnit {
     each<kSets>([&](int set) {
       const int token = lesser(set * kMmaTokens + lane_index() / 4, count - 1);
       inputs[set] = reinterpret_cast<const Words*>(a.x.at(y_row(token) / a.rows_per_input, 0)) +
-                    lane_index() % 4;
+                    lane_index() % 4 * kLaneStride;
     });
     Sums sums = {};
     multiply(unit, inputs, count, shared.table, sums);
@@ -121,12 +121,15 @@ class GemvUnit {
     });
     sync_block();
     for (int token = warp_index(); token < count; token += Warps)
-      unit.finish<Format::kLayout == Layout::int8>(shared.sums, token, y_row(token));
+      unit.finish<Format::kLayout>(shared.sums, token, y_row(token));
   }
 
  private:
   static constexpr int kSets = Tokens / kMmaTokens;
   static constexpr int kDepth = kSets == 1 ? Format::kDepth : 1;
+  /// The distances, in 8-wide vectors of x, between two lanes and between a lane's two halves.
+  static constexpr int kLaneStride = is_grouped(Format::kLayout) ? 2 : 1;
+  static constexpr int kHalfStride = is_grouped(Format::kLayout) ? 1 : 4;
   using Half = typename Format::Half;
   using Tile = typename Format::Tile;
   using Inputs = const Words* [kSets];
@@ -138,21 +141,21 @@ class GemvUnit {
   };
 
   KBIT_DEVICE static Values load_values(const Words* input, int tile) {
-    return {input[tile * 8], input[tile * 8 + 4]};
+    return {input[tile * 8], input[tile * 8 + kHalfStride]};
   }
 
   KBIT_DEVICE static void multiply(const Unit& unit, const Inputs& inputs, int count,
                                    PairTable& table, Sums& sums) {
     const int tiles = unit.part(0).matrix.tiles;
-    const typename Format::Panel panels[2] = {{unit.part(0).matrix, unit.row(0)},
-                                              {unit.part(1).matrix, unit.row(1)}};
+    const Format panels[2] = {{unit.part(0).matrix, unit.row(0)},
+                              {unit.part(1).matrix, unit.row(1)}};
     Tile ahead[kDepth][2] = {};
     const auto prefetch = [&](int slot, int tile) {
       if (tile < tiles) each<2>([&](int s) { ahead[slot][s] = panels[s].load(tile); });
     };
     each<kDepth>([&](int slot) { prefetch(slot, warp_index() + slot * Warps); });
-    if constexpr (Format::kScales > 0) {
-      Format::template fill<Warps * kWarpLanes>(table, unit.part(0).matrix);
+    if constexpr (Format::kHasTable) {
+      table.fill<Half, Warps * kWarpLanes>(unit.part(0).matrix.book);
       sync_block();
     }
     wait_for_previous_kernel();
@@ -169,15 +172,15 @@ class GemvUnit {
         next = load_values(inputs[0], lesser(tile + Warps, tiles - 1));
         const Tile pair[2] = {ahead[slot][0], ahead[slot][1]};
         prefetch(slot, tile + kDepth * Warps);
-        each<2>([&](int s) { add_tile(pair[s], x, table, sums[s]); });
+        each<2>([&](int s) { add_tile(panels[s], pair[s], x, table, sums[s]); });
       });
     }
   }
 
-  KBIT_DEVICE static void add_tile(const Tile& tile, const Values (&x)[kSets],
+  KBIT_DEVICE static void add_tile(const Format& panel, const Tile& tile, const Values (&x)[kSets],
                                    const PairTable& table, float (&sums)[kSets][4]) {
     const auto add_operand = [&](int i, float(&to)[kSets][4]) {
-      const Words a = Format::operand(tile, i, table);
+      const Words a = panel.operand(tile, i, table);
       each<kSets>([&](int set) {
         const Words& b = x[set].halves[i / 2];
         multiply_add<Half>(to[set], a, b[i % 2 * 2], b[i % 2 * 2 + 1]);
@@ -202,7 +205,7 @@ KBIT_DEVICE void float32_gemv(const Float32Gemv& a, UnitSums<kBlockWarps, 1>& sh
   wait_for_previous_kernel();
   const int y_row = block_index().x;
   const int x_row = y_row / a.rows_per_input;
-  const Unit unit(a, a.choices != nullptr ? a.choices[y_row] : 0);
+  const Unit unit(a, a.expert_of(y_row));
   for (int panel = 0; panel < 2; ++panel) {
     const PackedMatrix matrix = unit.part(panel).matrix;
     const int upper = unit.row(panel) + lane_index() / 4;
@@ -213,7 +216,7 @@ KBIT_DEVICE void float32_gemv(const Float32Gemv& a, UnitSums<kBlockWarps, 1>& sh
     float sums[2] = {};
     for (int col = warp_index() * kHalfTileCols + lane_index() % 4 * kVecSize; col < a.cols;
          col += kBlockWarps * kHalfTileCols) {
-      Vec8 x = load_vec8(a.x, x_row, col, a.cols);
+      Vec8 x = load_inputs(matrix, a.x, x_row, col);
       each([&](int i) {
         x[i] = matrix.is_llm_int8 ? int8.seen(x[i]) : rounded(x[i], matrix.rounding);
       });
@@ -229,7 +232,17 @@ KBIT_DEVICE void float32_gemv(const Float32Gemv& a, UnitSums<kBlockWarps, 1>& sh
     });
   }
   sync_block();
-  if (warp_index() == 0) unit.finish<false>(shared, 0, y_row);
+  if (warp_index() == 0) unit.finish<Layout::dense>(shared, 0, y_row);
+}
+
+KBIT_DEVICE void permute_inputs(const PermuteInputs& a) {
+  const GemvArgs& gemv = a.gemv;
+  const Cell at = own_vec8(static_cast<int>(a.to.stride));
+  if (at.row >= gemv.rows) return;
+  const int x_row = at.row / gemv.rows_per_input;
+  const PackedMatrix& matrix = gemv.parts_of(gemv.expert_of(at.row))->matrix;
+  store_aligned(a.to.at(at.row, at.col), a.to.dtype, load_inputs(matrix, gemv.x, x_row, at.col));
+  if (at.col == 0 && a.token_scales != nullptr) a.token_scales[at.row] = gemv.token_scales[x_row];
 }
 
 KBIT_DEVICE void lora_shrink(const LoraShrink& a, Block<512>& threads) {
@@ -258,6 +271,12 @@ void add_tensor_core_gemv(KernelTable& table) {
       table, TensorCoreGemv::variant(Format::kLayout, half, kMaxGemvTokens));
 }
 
+template <Layout... Layouts>
+void add_grouped_gemvs(KernelTable& table) {
+  (add_tensor_core_gemv<GroupedTiles<BFloat16, Layouts>>(table), ...);
+  (add_tensor_core_gemv<GroupedTiles<Float16, Layouts>>(table), ...);
+}
+
 }  // namespace
 
 void add_gemv_kernels(KernelTable& table) {
@@ -268,7 +287,10 @@ void add_gemv_kernels(KernelTable& table) {
   add_tensor_core_gemv<ByteTiles>(table);
   add_tensor_core_gemv<DenseTiles<BFloat16>>(table);
   add_tensor_core_gemv<DenseTiles<Float16>>(table);
+  add_grouped_gemvs<Layout::grouped_table, Layout::grouped_int4, Layout::grouped_int5,
+                    Layout::grouped_int6, Layout::grouped_int8, Layout::grouped_e4m3>(table);
   add_kernel<float32_gemv>(table);
+  add_kernel<permute_inputs>(table);
   add_kernel<lora_shrink, 512>(table);
 }
 

@@ -3,8 +3,8 @@
 //
 //   y[rows][outputs] = epilogue(gain · (x[rows][cols] · Wᵀ) + bias + LoRA update)
 //
-// W is up to three matrices side by side, in the layout of weights.h. A thread block computes 32
-// rows of W. Its warps divide the columns, and add their partial sums in a fixed order.
+// W is up to three matrices side by side, in the layouts of packed_matrix.h. A thread block
+// computes 32 rows of W. Its warps divide the columns, and add their partial sums in a fixed order.
 #pragma once
 
 #include "backend/cuda/kernels/elementwise.h"
@@ -49,17 +49,24 @@ struct GemvArgs {
   int rows;
   Epilogue steps;
 
-  /// For MoE: `part_count` parts for each expert, which take the place of `parts`.
+  /// For MoE: each expert's parts, which take the place of `parts`.
   const Part* expert_parts;
+  /// The distance between the first parts of two experts.
+  int expert_stride;
   /// This many consecutive rows of y use each row of x.
   int rows_per_input = 1;
-  /// For MoE: TensorCoreGemv reads `expert_rows`, and Float32Gemv reads each row's expert from
+  /// For MoE: TensorCoreGemv reads `expert_rows`, and the other kernels read each row's expert from
   /// `choices`.
   const ExpertRows* expert_rows;
   const std::int32_t* choices;
 
   int part_count;
   Part parts[kMaxParts];
+
+  constexpr const Part* parts_of(int expert) const {
+    return expert_parts != nullptr ? expert_parts + expert * expert_stride : parts;
+  }
+  constexpr int expert_of(int y_row) const { return choices != nullptr ? choices[y_row] : 0; }
 };
 
 constexpr int units_of(int rows, bool gated) {
@@ -67,12 +74,20 @@ constexpr int units_of(int rows, bool gated) {
   return (rows + unit_rows - 1) / unit_rows;
 }
 
-/// The GEMV on tensor cores. All parts have one layout and code book, and x has 16 bits. Grid: sets
-/// of tokens, or ExpertRows, by units.
+/// The GEMV on tensor cores. All parts have one layout and code book. x has 16 bits, and is in the
+/// order of their columns. Grid: sets of tokens, or ExpertRows, by units.
 struct TensorCoreGemv : GemvArgs {
   static constexpr int variant(Layout layout, DType half, int tokens) {
     return (static_cast<int>(layout) * 2 + (half == DType::float16 ? 1 : 0)) * 100 + tokens;
   }
+};
+
+/// Copies the input of each row of y, and its token scale, in the order of the columns of that
+/// row's first part. Grid: a thread for every eight values of `to`.
+struct PermuteInputs {
+  Rows to;
+  float* token_scales;
+  GemvArgs gemv;
 };
 
 /// The GEMV in float32, for parts of any layouts. x needs no padding. Grid: rows of y by units.

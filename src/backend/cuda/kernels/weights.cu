@@ -2,6 +2,7 @@
 #include "backend/cuda/kernels/program.h"
 #include "backend/cuda/kernels/weights.h"
 #include "quant/four_bit.h"
+#include "quant/scheme.h"
 
 namespace kbit::cuda {
 namespace {
@@ -54,29 +55,74 @@ KBIT_DEVICE void quantize_rows(const QuantizeRows& a, Block<>& threads) {
   }
 }
 
-KBIT_DEVICE void pack_tiles(const PackTiles& a) {
+/// Stores the codes of the vector at that place, and adds their high bits to `high_bits`.
+KBIT_DEVICE void pack_codes(const PackTiles& a, int row, int col, std::uint64_t& high_bits) {
   const PackedMatrix& matrix = a.matrix;
-  const Cell at = own_vec8(matrix.tiles * kTileCols);
-  constexpr int kPairRows = 2 * kPanelRows;
-  if (at.row >= (matrix.rows + kPairRows - 1) / kPairRows * kPairRows) return;
-  const bool exists = at.row < matrix.rows && at.col < a.cols;
-  const std::int64_t first = std::int64_t{at.row} * a.cols + at.col;
-  const std::int64_t index = matrix.vec8_index(at.row, at.col);
-  if (matrix.layout == Layout::int8) {
-    std::uint64_t codes = 0;
-    each([&](int i) {
-      if (exists && at.col + i < a.cols)
-        codes |= static_cast<std::uint64_t>(a.codes[first + i]) << 8 * i;
-    });
-    reinterpret_cast<std::uint64_t*>(matrix.data)[index] = codes;
-    if (at.col == 0) matrix.scales[at.row] = exists ? a.scales[at.row] : 0;
+  const std::uint8_t* codes = a.codes + std::int64_t{row - a.first_row} * matrix.cols + col;
+  const TilePlace place = matrix.place_of(row, col);
+  std::uint64_t bytes = 0;
+  std::uint32_t nibbles = 0;
+  each([&](int i) {
+    const std::uint64_t code = col + i < matrix.cols ? codes[i] : 0;
+    const int bit = place.high_bit(code_bits(matrix.layout) % 4, i);
+    bytes |= code << 8 * i;
+    nibbles |= static_cast<std::uint32_t>(code & 15) << 4 * (i ^ 1);
+    high_bits |= code >> 4 << (bit / 8 * 32 + i / 2 * 8 + bit % 8);
+  });
+  if (code_bits(matrix.layout) == 8) {
+    *reinterpret_cast<std::uint64_t*>(matrix.codes_at(row, col)) = bytes;
+  } else {
+    *reinterpret_cast<std::uint32_t*>(matrix.codes_at(row, col)) = nibbles;
+  }
+}
+
+/// Stores the scale and the offset of the group that starts at that place, if one does.
+KBIT_DEVICE void pack_scales(const PackTiles& a, int row, int col) {
+  const PackedMatrix& matrix = a.matrix;
+  const std::int64_t first = (row - a.first_row) * a.stride;
+  const std::int64_t group = first + col / a.group_size;
+  if (!is_grouped(matrix.layout)) {
+    if (col % (matrix.layout == Layout::split_codes ? kHalfTileCols : kTileCols) == 0)
+      matrix.scales[matrix.scale_index(row, col)] = a.scales[group];
     return;
   }
-  reinterpret_cast<std::uint32_t*>(matrix.data)[index] =
-      exists ? reinterpret_cast<const std::uint32_t*>(a.codes)[first / kVecSize] : 0;
-  if (at.col % (matrix.layout == Layout::split_codes ? kHalfTileCols : kTileCols) == 0) {
-    matrix.scales[matrix.scale_index(at.row, at.col)] =
-        exists ? a.scales[(first + a.block_offset) / a.block_size] : 0;
+  const auto starts = [&](const GroupValues& values) { return col % (1 << values.shift) == 0; };
+  const auto store = [&](float value, const float* steps, int distance) {
+    const float stored = steps != nullptr ? steps[first + col / kSuperBlock] : value;
+    if (starts(matrix.groups)) {
+      store_value(matrix.group_values(), 0, matrix.group_index(matrix.groups, row, col) + distance,
+                  stored / matrix.scales[row]);
+    }
+    if (steps == nullptr || !starts(matrix.multiples)) return;
+    const float multiple = rintf(value / stored);
+    auto* multiples = reinterpret_cast<std::int8_t*>(matrix.multiples.data);
+    multiples[matrix.group_index(matrix.multiples, row, col) + distance] =
+        static_cast<std::int8_t>(is_finite(multiple) ? multiple : 0);
+  };
+  store(a.scales[group], a.scale_steps, 0);
+  // The source's codes have no zero point if they have offsets.
+  if (matrix.has_offset)
+    store(a.offsets[group] + matrix.zero_point * a.scales[group], a.offset_steps, kPanelRows);
+}
+
+KBIT_DEVICE void pack_tiles(const PackTiles& a) {
+  const PackedMatrix& matrix = a.matrix;
+  const auto tile = static_cast<int>(Warp::number());
+  const int upper = a.first_row + tile / matrix.tiles * kPanelRows + lane_index() / 4;
+  const int left = tile % matrix.tiles * kTileCols;
+  const int end = a.first_row + a.rows;
+  if (upper >= end) return;
+  std::uint64_t high_bits = 0;
+  for (int vector = 0; vector < 4; ++vector) {
+    const int row = upper + vector % 2 * 8;
+    const int col = left + matrix.column_of(lane_index(), vector / 2);
+    if (row >= end || col >= matrix.cols) continue;
+    pack_codes(a, row, col, high_bits);
+    if (a.scales != nullptr) pack_scales(a, row, col);
+  }
+  for (int i = 0; i < code_bits(matrix.layout) % 4; ++i) {
+    std::byte* words = matrix.high_bits_at(upper, left + matrix.column_of(lane_index(), 0));
+    reinterpret_cast<std::uint32_t*>(words)[i] = static_cast<std::uint32_t>(high_bits >> 32 * i);
   }
 }
 
@@ -94,7 +140,8 @@ KBIT_DEVICE void dequantize(const Dequantize& a) {
     Vec8 weights = load_weights(matrix, band.first_row + row, col);
     each([&](int i) { weights[i] *= a.factor; });
     if (rounds) each([&](int i) { weights[i] = rounded(weights[i], matrix.rounding); });
-    store_aligned(band.to.at(row, col), band.to.dtype, weights);
+    if (matrix.order == nullptr) return store_aligned(band.to.at(row, col), band.to.dtype, weights);
+    each([&](int i) { store_value(band.to, row, matrix.order[col + i], weights[i]); });
   });
 }
 

@@ -1,72 +1,14 @@
-// The packed weight layout on the GPU, and the arguments of the kernels in weights.cu, which
-// quantize, pack and dequantize.
-//
-// A matrix is padded with zeros to whole tiles and pairs of panels. A panel is 16 rows, and a tile
-// 64 columns of a panel. A warp loads a tile at once, in the order of an MMA's A operand: lane 4g +
-// t holds eight columns from 8t and eight from 32 + 8t, of the rows g and g + 8.
-//
-//   columns     0-7    8-15   16-23  24-31  | 32-39  40-47  48-55  56-63
-//   rows 0, 8   lane 0 lane 1 lane 2 lane 3 | lane 0 lane 1 lane 2 lane 3
-//   rows 1, 9   lane 4 lane 5 lane 6 lane 7 | lane 4 lane 5 lane 6 lane 7     and so on
+// The arguments of the kernels in weights.cu, which quantize weights, pack them into the layouts of
+// packed_matrix.h, and dequantize them.
 #pragma once
 
-#include "backend/cuda/rows.h"
+#include "backend/cuda/kernels/packed_matrix.h"
 #include "quant/code_book.h"
 
 namespace kbit::cuda {
 
-inline constexpr int kPanelRows = 16;
-inline constexpr int kTileCols = 64;
-inline constexpr int kHalfTileCols = kTileCols / 2;
 /// The most matrices that share an input.
 inline constexpr int kMaxParts = 3;
-
-enum class Layout {
-  /// 4-bit codes in tiles, with a scale for each row of a tile.
-  codes,
-  /// 4-bit codes in tiles, with a scale for each half of a row of a tile.
-  split_codes,
-  /// int8 in tiles, with a scale for each row of the matrix.
-  int8,
-  /// Floating-point values row by row, as cuBLASLt takes them.
-  dense,
-};
-
-struct PackedMatrix {
-  std::byte* data;
-  float* scales;
-  /// The values of the sixteen codes.
-  const float* book;
-  int rows;
-  /// The number of tiles in a panel.
-  int tiles;
-  Layout layout;
-  /// The type of a dense matrix's elements.
-  DType dtype;
-  /// The type that Float32Gemv rounds its operands to.
-  DType rounding;
-  bool is_llm_int8;
-  float outlier_threshold;
-
-  constexpr Rows as_rows() const { return {data, std::int64_t{tiles} * kTileCols, dtype}; }
-
-  constexpr std::int64_t tile_of(int row, int col) const {
-    return std::int64_t{row / kPanelRows} * tiles + col / kTileCols;
-  }
-  /// The index, in 8-wide vectors, of the codes or bytes at that place.
-  constexpr std::int64_t vec8_index(int row, int col) const {
-    const int lane = row % 8 * 4 + col % kHalfTileCols / kVecSize;
-    const int half = col % kTileCols / kHalfTileCols;
-    const int within = layout == Layout::int8 ? half * 64 + lane * 2 : lane * 4 + half * 2;
-    return tile_of(row, col) * 128 + within + row % kPanelRows / 8;
-  }
-  /// The index of the scale of the 4-bit code at that place.
-  constexpr std::int64_t scale_index(int row, int col) const {
-    const std::int64_t pair = tile_of(row, col) * 8 + row % 8;
-    const int half = col % kTileCols / kHalfTileCols;
-    return (layout == Layout::split_codes ? 2 * pair + half : pair) * 2 + row % kPanelRows / 8;
-  }
-};
 
 /// The first step of quant::quantize_blocks on `count` weights. Grid: a warp for each quantization
 /// block.
@@ -92,19 +34,27 @@ struct QuantizeRows {
   float* scales;
 };
 
-/// Repacks from bitsandbytes' layout. Grid: a thread for every eight values of the padded matrix.
+/// Packs a band of rows into a matrix that has been cleared and has its row scales. Grid: a warp
+/// for each tile of the band.
 struct PackTiles {
-  const std::byte* codes;
+  /// A byte for each weight of the band.
+  const std::uint8_t* codes;
+  /// These are the first row's, as in quant::QuantizedRow. LLM.int8 has none of them.
   const float* scales;
-  int cols;
-  int block_size;
-  /// How far into the block of the first scale the first weight lies.
-  int block_offset;
+  const float* offsets;
+  const float* scale_steps;
+  const float* offset_steps;
+  /// The number of floats from one row's scales to the next row's.
+  std::int64_t stride;
+  int group_size;
+  /// This must be the start of a panel.
+  int first_row;
+  int rows;
   PackedMatrix matrix;
 };
 
-/// Writes factor * weights, with the padding of their columns. Grid: a warp for each tile of the
-/// largest band, by bands.
+/// Writes factor * weights in the order of the inputs, with the padding of their columns. Grid: a
+/// warp for each tile of the largest band, by bands.
 struct Dequantize {
   struct Band {
     PackedMatrix matrix;

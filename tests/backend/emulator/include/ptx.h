@@ -36,6 +36,13 @@ inline int atomic_add(int* target, int value) {
 inline int count_bits(std::uint32_t word) {
   return std::popcount(word);
 }
+inline std::uint32_t select_bytes(std::uint32_t first, std::uint32_t second, int selector) {
+  const std::uint64_t bytes = std::uint64_t{second} << 32 | first;
+  std::uint32_t word = 0;
+  for (int i = 0; i < 4; ++i)
+    word |= static_cast<std::uint32_t>(bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return word;
+}
 inline float as_float(std::uint32_t word) {
   return std::bit_cast<float>(word);
 }

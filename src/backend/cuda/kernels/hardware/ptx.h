@@ -44,6 +44,10 @@ KBIT_DEVICE int atomic_add(int* target, int value) {
 KBIT_DEVICE int count_bits(std::uint32_t word) {
   return __popc(word);
 }
+/// Nibble i of `selector` names byte i of the result: 0 to 3 in `first`, and 4 to 7 in `second`.
+KBIT_DEVICE std::uint32_t select_bytes(std::uint32_t first, std::uint32_t second, int selector) {
+  return __byte_perm(first, second, selector);
+}
 KBIT_DEVICE float as_float(std::uint32_t word) {
   return __uint_as_float(word);
 }
