@@ -130,6 +130,9 @@ struct MatrixFormat {
   bool may_quantize = false;
   /// Multiplies by an int8 matrix's dequantized weights, as bitsandbytes does in training.
   bool dequantized = false;
+  /// Keeps a CPU's fast arithmetic from rounding the inputs of an unquantized matrix to bfloat16.
+  /// This is for MoE routers and other tiny gates.
+  bool is_sensitive = false;
 
   bool is_quantized() const { return scheme.codes != Codes::none; }
   bool is_llm_int8() const { return scheme.codes == Codes::llm_int8 && !dequantized; }

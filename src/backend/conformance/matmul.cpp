@@ -149,6 +149,9 @@ void check_kinds(Checks& checks) {
       {"int8", {.scheme = kLlmInt8, .outlier_threshold = 2}, exact},
       {"int8, fast", {.scheme = kLlmInt8, .outlier_threshold = 2, .compute = Compute::fast}, int8},
       {"float16, fast", {.dtype = DType::float16, .compute = Compute::fast}, float16},
+      {"fast, in bfloat16",
+       {.dtype = DType::bfloat16, .compute = Compute::fast},
+       {true, {4e-6, 0.012, 0.015}, {4e-6, 0.025, 0.035}}},
       {"int8, no outliers", {.scheme = kLlmInt8, .outlier_threshold = 0}, exact},
       {"nf4, exact", {.scheme = kNf4}, exact},
       {"fp4, blocks of 32, exact", {.scheme = {Codes::fp4, 4, 32}}, exact},
@@ -172,6 +175,7 @@ void check_kinds(Checks& checks) {
                                {9, 16, 1216},
                                {10, 47, 96},
                                {11, 32, 64},
+                               {23, 150, 1152},
                                {199, 19, 64}});
   }
   for (const MatmulKind& kind : kinds) {
@@ -189,7 +193,7 @@ void check_kinds(Checks& checks) {
     check_matmul(checks, fast, {1, 33, 512}, false);
     check_matmul(checks, fast, {9, 40, 256}, true);
     if (!checks.thorough) continue;
-    for (const MatmulSize size : {MatmulSize{3, 17, 96}, {26, 70, 768}, {2, 9, 67}})
+    for (const MatmulSize size : {MatmulSize{3, 17, 96}, {26, 70, 768}, {37, 40, 256}, {2, 9, 67}})
       check_matmul(checks, fast, size, false);
     // A GPU rounds these weights to bfloat16, so the inputs are exact in it.
     check_extreme_matmul(checks, fast, {4, 17, 256}, 0x1p30F);

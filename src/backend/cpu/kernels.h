@@ -88,6 +88,9 @@ struct Activations {
   QuantizedToken* tokens;
 };
 
+/// An integer matmul of up to this many tokens streams its weights, as a GEMV does.
+inline constexpr int kSmallBatch = 32;
+
 /// out = x · Wᵀ, for some tokens of x and some panels of W.
 struct MatmulArgs {
   const PackedMatrix* matrix;

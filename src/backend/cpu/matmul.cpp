@@ -78,6 +78,12 @@ class MatmulRunner {
     return options_.gated ? job.group.first(1) : job.group;
   }
 
+  /// Whether the kernels read the weights once, in order: as a GEMV, or as a small-batch GEMM.
+  bool streams_weights(const Job& job) const {
+    const bool is_integer = has_integers(on_cpu(*job.group[0].matrix).packed.layout);
+    return job.tokens <= (is_integer ? kSmallBatch : machine_.kernels.gemv_tokens);
+  }
+
   /// Sets the size of the tasks of one of `jobs` jobs.
   void divide(Job& job, std::int64_t jobs) const {
     const Kernels& kernels = machine_.kernels;
@@ -86,12 +92,15 @@ class MatmulRunner {
     for (const Weights& weights : outputs_of(job))
       panels += divide_up(weights.matrix->rows(), panel_rows_);
 
-    if (job.tokens <= kernels.gemv_tokens) {
+    if (streams_weights(job)) {
       // Long runs keep the prefetchers going. More than one run per thread balances the load.
       constexpr std::int64_t kRunWeights = 1 << 21;
       const std::int64_t runs = divide_up(panels * panel_rows_ * x_.cols(), kRunWeights * threads);
       job.task_tokens = job.tokens;
-      job.task_panels = divide_up(panels, runs * threads);
+      // The results of a run should stay in the L2 cache.
+      constexpr std::int64_t kRunResults = 1 << 15;
+      job.task_panels =
+          std::min(divide_up(panels, runs * threads), kRunResults / (job.tokens * panel_rows_));
     } else {
       constexpr std::int64_t kMaxRows = 128;
       job.task_tokens = task_tokens(job.tokens, kernels);
@@ -134,7 +143,7 @@ class MatmulRunner {
     const std::int64_t stride = part.panels * panel_rows_;
     const std::int64_t count = std::min(stride, weights.matrix->rows() - first);
     PrefetchQueue prefetches;
-    if (part.tokens > kernels.gemv_tokens) prefetch_rows(part, column + first, count, prefetches);
+    if (!streams_weights(job)) prefetch_rows(part, column + first, count, prefetches);
     const auto multiply = [&](const Weights& factor, float* out) {
       MatmulArgs args = part;
       args.matrix = &on_cpu(*factor.matrix).packed;

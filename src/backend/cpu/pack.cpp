@@ -11,11 +11,12 @@
 namespace kbit::cpu {
 namespace {
 
-/// Zen 5 gets a fifth more bandwidth from one stream with a long prefetch distance. Zen 3 and Xeons
-/// do better with several streams.
-GemvPrefetch best_gemv_prefetch() {
-  static const GemvPrefetch kBest =
-      cpu_features().zen5 ? GemvPrefetch{false, 10 * 1024} : GemvPrefetch{true, 1024};
+/// Zen 5 gets a fifth more bandwidth from one stream with a long prefetch distance, and Zen 3 and
+/// Xeons do better with several streams. Tiles of two panels save loads but cost stores, which are
+/// the scarcer of the two on Zen 5.
+MatmulTuning best_tuning() {
+  static const MatmulTuning kBest =
+      cpu_features().zen5 ? MatmulTuning{false, 10 * 1024, false} : MatmulTuning{true, 1024, true};
   return kBest;
 }
 
@@ -25,8 +26,11 @@ InputForm input_form(const MatrixFormat& format, const Kernels& kernels) {
   if (format.is_llm_int8()) return {Kind::llm_int8, DType::float16, format.outlier_threshold};
   if (layout == Layout::groups) return {Kind::summed_blocks, DType::float32, kOutlierRatio};
   if (has_integers(layout)) return {Kind::blocks, DType::float32, kOutlierRatio};
-  const bool pairs = format.compute == Compute::bfloat16 && kernels.matmul_bf16 != nullptr;
-  return {pairs ? Kind::pairs : Kind::floats, operand_type(format.compute), 0};
+  const bool may_round =
+      format.compute == Compute::fast && layout == Layout::bfloat16 && !format.is_sensitive;
+  if (kernels.matmul_bf16 != nullptr && (may_round || format.compute == Compute::bfloat16))
+    return {Kind::pairs, DType::bfloat16, 0};
+  return {Kind::floats, operand_type(format.compute), 0};
 }
 
 /// Calls `body(row, thread)` for `rows` rows, giving each panel to one thread.
@@ -152,7 +156,7 @@ std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
                     .scale_unit = 1,
                     .rounding = operand_type(format.compute),
                     .table_step = 1,
-                    .gemv_prefetch = best_gemv_prefetch()};
+                    .tuning = best_tuning()};
   matrix->input = input_form(format, machine_.kernels);
   arena_used_ += bytes;
   return matrix;

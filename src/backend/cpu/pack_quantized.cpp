@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <vector>
 
 #include "backend/cpu/cpu_backend.h"
@@ -65,6 +66,7 @@ void describe_groups(PackedMatrix& packed, const QuantScheme& scheme, const Bloc
                     static_cast<int>(-groups.byte_base / groups.byte_step));
   } else {
     groups.byte_base = packed.values[groups.is_signed ? 128 : 0];
+    std::iota(packed.table, packed.table + 16, 0);
   }
 }
 

@@ -52,12 +52,14 @@ enum class Layout {
 /// may differ by 2.
 inline constexpr int kBitPlaneMax = 125;
 
-/// How a GEMV gets the most memory bandwidth from this CPU. It does not affect results.
-struct GemvPrefetch {
+/// How matmuls run fastest on this CPU. It does not affect results.
+struct MatmulTuning {
   /// Whether the GEMV reads several panels at once.
   bool interleaves;
   /// The prefetch distance in bytes.
   int ahead;
+  /// Whether the GEMM's tiles span two panels where there are registers for that.
+  bool pairs_panels;
 };
 
 /// A block of Layout::groups has one or two bit planes of its codes, then its scales, and then any
@@ -109,7 +111,7 @@ struct PackedMatrix {
   std::uint8_t raised_table[16];
   float table_step;
   /// The output of `Kernels::transpose_float32` leaves this unset, since it is in the CPU's cache.
-  GemvPrefetch gemv_prefetch;
+  MatmulTuning tuning;
   GroupLayout groups;
 };
 

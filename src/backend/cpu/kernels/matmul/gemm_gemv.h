@@ -9,10 +9,14 @@
 //                    chunk of K              panel_rows
 //   tile of tokens  [ x x x x ]  ·  chunk  [ W W ]   +=   tile_tokens × 2 vectors of sums
 //
-// Both add an output's blocks in order and then its outliers in order, so they give the same bits.
+// Between the two, the small-batch GEMM runs the same microkernel on the packed blocks, in the
+// order that they lie in memory. It prefetches at an even pace, so it takes about as long as the
+// slower of reading and multiplying, and not their sum.
+//
+// All add an output's blocks in order and then its outliers in order, so they give the same bits.
 // They are templates over a block format, which provides:
 //
-//   kBytes, Input     the size of a block, and the type of 64 activations of a token
+//   kBytes, Input     the size of a block (or `bytes()`), and the type of 64 activations of a token
 //   add<T>            adds a block times T tokens to two vectors of sums for each token,
 //                     calling `tick(i)` before the i-th eighth of the block
 //   kGemvTokens       the most tokens that take the GEMV
@@ -28,64 +32,11 @@
 #include "backend/cpu/kernels/matmul/gemm_backward.h"
 #include "backend/cpu/kernels/matmul/group_blocks.h"
 #include "backend/cpu/kernels/matmul/integer_blocks.h"
-#include "backend/cpu/kernels/matmul/line_prefetcher.h"
+#include "backend/cpu/kernels/matmul/microkernels.h"
 #include "backend/cpu/kernels/matmul/outliers.h"
 #include "backend/cpu/kernels/vector_math.h"
 
 namespace kbit::cpu {
-
-/// The GEMM's microkernel: adds `count` blocks times one tile of tokens to `out`, or replaces `out`
-/// if `is_first`.
-template <class V, class Format, int T>
-[[gnu::noinline]] void add_tile(const PackedMatrix& matrix, const std::byte* block,
-                                std::int64_t count, const typename Format::Input* x,
-                                std::int64_t width, float* out, std::int64_t stride, bool is_first,
-                                LinePrefetcher<V> weights, LinePrefetcher<V> inputs,
-                                PrefetchQueue* prefetches) {
-  const Format format(matrix);
-  typename V::F sums[T][2];
-  KBIT_UNROLL
-  for (int i = 0; i < 2 * T; ++i) {
-    sums[i / 2][i % 2] = is_first ? V::splat(0) : V::load(out + i / 2 * stride + i % 2 * V::kLanes);
-  }
-  for (std::int64_t b = 0; b < count; ++b, block += Format::kBytes, x += width) {
-    weights.step();
-    inputs.step();
-    issue_prefetch(prefetches);
-    format.add(block, x, sums, [](int) {});
-  }
-  KBIT_UNROLL
-  for (int i = 0; i < 2 * T; ++i)
-    V::store(out + i / 2 * stride + i % 2 * V::kLanes, sums[i / 2][i % 2]);
-}
-
-/// The microkernel for two panels at once. `gap` is their distance in the matrix that is
-/// prefetched.
-template <class V, class Format, int T>
-[[gnu::noinline]] void add_tile_pair(typename Format::Words words, std::int64_t count,
-                                     const QuantizedBlock* x, std::int64_t width, float* out,
-                                     std::int64_t stride, bool is_first, LinePrefetcher<V> weights,
-                                     size_t gap, LinePrefetcher<V> inputs,
-                                     PrefetchQueue* prefetches) {
-  for (; count > 0; --count, x += width, is_first = false) {
-    weights.step_twice(gap);
-    inputs.step();
-    issue_prefetch(prefetches);
-    Format::template add_pair<T>(words, x, out, stride, is_first);
-    words = {words.block + Format::kBytes, words.next_panel + Format::kBytes};
-  }
-}
-
-/// The part of a block format that dequantizes columns.
-template <class Format>
-struct ColumnsOf {
-  using Type = Format;
-};
-
-template <class V, int Parts, bool Signed>
-struct ColumnsOf<GroupBlocks<V, Parts, Signed>> {
-  using Type = GroupColumns<V>;
-};
 
 template <class V, class Format>
 class Matmul {
@@ -99,7 +50,13 @@ class Matmul {
         weights_(args.matrix->data + args.first_panel * blocks_ * bytes()),
         input_(reinterpret_cast<const Input*>(args.input->data) + args.first_token * blocks_) {}
 
-  void run() const { p_.tokens > Format::kGemvTokens ? gemm() : run_gemv(); }
+  void run() const {
+    if (p_.tokens <= Format::kGemvTokens) return run_gemv();
+    if constexpr (kHasIntegers) {
+      if (p_.tokens <= kSmallBatch) return small_gemm();
+    }
+    gemm();
+  }
 
   /// Runs the GEMV, for no more than `Format::kGemvTokens` tokens.
   void run_gemv() const {
@@ -113,6 +70,9 @@ class Matmul {
   using M = Math<V>;
   using Input = typename Format::Input;
   using Unpacked = typename Format::Unpacked;
+  using ColumnFormat =
+      std::conditional_t<std::is_same_v<Input, SummedBlock>, GroupColumns<V>, Format>;
+  static constexpr bool kHasIntegers = std::is_base_of_v<QuantizedBlock, Input>;
   static constexpr int kLanes = V::kLanes;
   static constexpr int kRows = 2 * kLanes;
 
@@ -153,7 +113,7 @@ class Matmul {
 
   template <int T>
   void gemv() const {
-    if (!p_.matrix->gemv_prefetch.interleaves) {
+    if (!p_.matrix->tuning.interleaves) {
       for (int i = 0; i < p_.panels; ++i) gemv_panels<T>(i, 1, 1);
       return;
     }
@@ -173,7 +133,7 @@ class Matmul {
     const size_t between_steps = count == kStreams ? part_bytes() : gap;
     const size_t between_parts = count == kStreams ? gap : kLine;
     const size_t between_lines = count == kStreams ? kLine : kStreams * kLine;
-    const size_t distance = p_.matrix->gemv_prefetch.ahead;
+    const size_t distance = p_.matrix->tuning.ahead;
     const Input* x = input_;
     for (std::int64_t b = 0; b < blocks_; ++b, x += width_) {
       const std::byte* block = block_at(first, b);
@@ -189,6 +149,47 @@ class Matmul {
     }
     for (int s = 0; s < count; ++s) store(sums[s], p_.out + (first + s * spacing) * kRows);
     complete(first, spacing, count, [](const auto& panels) { panels.after_gemv(); });
+  }
+
+  // ---- Small-batch GEMM: the weights stream in at an even pace while the tiles multiply. ----
+
+  void small_gemm() const {
+    constexpr bool kUnpacks = requires { requires !Format::kUnpacksInRegisters; };
+    constexpr std::int64_t kChunk = kUnpacks ? 8 : 16;
+    using Source = std::conditional_t<kUnpacks, Unpacked, Format>;
+    alignas(kLine) std::byte buffer[kUnpacks ? kChunk * Unpacked::kBytes : 1];
+    // Unpacking a block takes about as long as half of one tile's pass over it.
+    constexpr int kUnpackEighths = kUnpacks ? 4 : 0;
+    const int tiles = (p_.tokens + V::kTileTokens - 1) / V::kTileTokens;
+    const size_t step = (bytes() - 1) / (8 * tiles + kUnpackEighths) + 1;
+    const size_t distance =
+        p_.matrix->tuning.ahead + (tiles > 1 || kUnpacks ? kChunk * bytes() : 0);
+    for (int panel = 0; panel < p_.panels; ++panel) {
+      for (std::int64_t first = 0; first < blocks_; first += kChunk) {
+        const std::int64_t count = M::lesser(kChunk, blocks_ - first);
+        const std::byte* blocks = block_at(panel, first);
+        StreamPrefetcher<V> prefetcher{blocks + distance, step};
+        if constexpr (kUnpacks) {
+          for (std::int64_t b = 0; b < count; ++b) {
+            for (int i = 0; i < kUnpackEighths; ++i) prefetcher.before_eighth();
+            format_.unpack(blocks + b * bytes(), buffer + b * Unpacked::kBytes);
+          }
+          blocks = buffer;
+        }
+        for (int token = 0; token < p_.tokens; token += V::kTileTokens) {
+          with_count<V::kTileTokens>(p_.tokens - token, [&]<int T>(Count<T>) {
+            add_tile<V, Source, T>(
+                *p_.matrix, blocks, count, input_ + token * blocks_ + first * width_, width_,
+                p_.out + token * stride_ + panel * kRows, stride_, first == 0, prefetcher);
+          });
+          prefetcher.next += 8 * count * step;
+        }
+      }
+      // The outliers' columns are read while their panels are still in the L2 cache.
+      if (panel % 4 != 3 && panel + 1 != p_.panels) continue;
+      complete(panel / 4 * 4, 1, panel % 4 + 1,
+               [&](const auto& panels) { tiles > 1 ? panels.after_gemm() : panels.after_gemv(); });
+    }
   }
 
   // ---- GEMM: a chunk of a panel stays in the L1 cache while all tiles of tokens pass. ----
@@ -223,13 +224,14 @@ class Matmul {
   }
 
   void gemm() const {
-    constexpr std::int64_t kMaxBlocks = kChunkBytes / (kPanels * Unpacked::kBytes);
-    const std::int64_t chunks = (blocks_ + kMaxBlocks - 1) / kMaxBlocks;
+    const int step = p_.matrix->tuning.pairs_panels ? kPanels : 1;
+    const std::int64_t max_blocks = kChunkBytes / (step * Unpacked::kBytes);
+    const std::int64_t chunks = (blocks_ + max_blocks - 1) / max_blocks;
     const std::int64_t chunk_blocks = (blocks_ + chunks - 1) / chunks;
     alignas(kLine) std::byte buffer[kChunkBytes];
     for (std::int64_t first = 0; first < blocks_; first += chunk_blocks) {
-      for (int panel = 0; panel < p_.panels; panel += kPanels) {
-        const Chunk chunk{panel, M::lesser(kPanels, p_.panels - panel), first,
+      for (int panel = 0; panel < p_.panels; panel += step) {
+        const Chunk chunk{panel, M::lesser(step, p_.panels - panel), first,
                           M::lesser(chunk_blocks, blocks_ - first)};
         if constexpr (std::is_same_v<Format, Unpacked>) {
           pass_tiles(chunk, block_at(panel, first), blocks_ * bytes());
@@ -285,7 +287,7 @@ class Matmul {
           }
         }
         add_tile<V, Unpacked, T>(*p_.matrix, blocks, c.count, x, width_, out, stride_, c.first == 0,
-                                 weights, inputs, prefetches);
+                                 TilePrefetcher<V>{weights, inputs, prefetches});
       });
     }
   }
@@ -306,11 +308,11 @@ class Matmul {
   /// Calls `visit` with an OutlierPass for each of `count` panels, four at a time where it can.
   template <class Visitor>
   KBIT_INLINE void complete(int first, int spacing, int count, const Visitor& visit) const {
-    if constexpr (std::is_base_of_v<QuantizedBlock, Input>) {
+    if constexpr (kHasIntegers) {
       for (; count >= 4; count -= 4, first += 4 * spacing)
-        visit(OutlierPass<V, typename ColumnsOf<Format>::Type, 4>(p_, first, spacing));
+        visit(OutlierPass<V, ColumnFormat, 4>(p_, first, spacing));
       for (; count > 0; --count, first += spacing)
-        visit(OutlierPass<V, typename ColumnsOf<Format>::Type, 1>(p_, first, spacing));
+        visit(OutlierPass<V, ColumnFormat, 1>(p_, first, spacing));
     }
   }
 
@@ -364,6 +366,9 @@ void multiply_as(const Format& /*format*/, const MatmulArgs& args) {
   if constexpr (std::is_same_v<Format, GroupColumns<V>>) {
     const GroupLayout& groups = args.matrix->groups;
     if (groups.is_signed) return Matmul<V, GroupBlocks<V, 2, true>>(args).run();
+    const int bits = groups.low_bits + groups.high_bits;
+    if (bits == 4 && groups.parts == 2) return Matmul<V, CommonGroupBlocks<V, 4>>(args).run();
+    if (bits == 6 && groups.parts == 4) return Matmul<V, CommonGroupBlocks<V, 6>>(args).run();
     groups.parts == 2 ? Matmul<V, GroupBlocks<V, 2, false>>(args).run()
                       : Matmul<V, GroupBlocks<V, 4, false>>(args).run();
   } else {

@@ -4,77 +4,73 @@
 //   sums[t][n] += activation scale[t] · Σ over groups (scale[n] · Σₖ u[n][k] · q[t][k]
 //                                                      + offset[n] · Σₖ q[t][k])
 //
-// A block is first unpacked into the L1 cache, with a byte u for each weight and float32 scales and
-// offsets. Zero points go into the offsets. Only unpacking depends on the scheme, so all schemes
-// share the microkernels. gemm_gemv.h lists what a block format provides.
+// u is a byte that is made from the code, and zero points go into the offsets. Only unpacking a
+// block to such bytes depends on the scheme, so all schemes share the GEMM's microkernels. The GEMV
+// unpacks the most common ones in registers, and the others through the L1 cache. gemm_gemv.h lists
+// what a block format provides.
 #pragma once
 
 #include "backend/cpu/kernels/matmul/integer_blocks.h"
 
 namespace kbit::cpu {
 
-/// An unpacked block with Parts groups: its bytes as in ByteBlocks, then the scales, and then the
-/// factors of SummedBlock::sums. The bytes are Signed if they need their whole range.
+template <class V>
+struct GroupGrid {
+  typename V::F scale;
+  typename V::F offset;
+};
+
+/// Adds the products of a block with Parts groups to `sums`. `words` is as for IntegerBlock, and
+/// `grid_of(part, v)` gives a group's scale, and the factor of its entry in SummedBlock::sums.
+template <class V, int Parts, bool Signed, int T, class Words, class GridOf, class Tick>
+KBIT_INLINE void add_groups(const Words& words, GridOf&& grid_of, const SummedBlock* x,
+                            typename V::F (&sums)[T][2], const Tick& tick) {
+  using Block = IntegerBlock<V, Signed, Parts, T>;
+  using F = typename V::F;
+  // With int16 sums the activations' scales are integers, and are applied as the sums widen.
+  constexpr bool kScalesLast = !V::kInt16Sums;
+  F unscaled[T][2];
+  KBIT_UNROLL
+  for (int part = 0; part < Parts; ++part) {
+    typename V::I dots[T][2];
+    Block::each([&](int t, int v) KBIT_LAMBDA {
+      dots[t][v] = Signed && !V::kInt16Sums ? Block::start_of(x[t], part) : V::splat_int(0);
+    });
+    Block::template add_eights<8 / Parts>(words, x, part * 8 / Parts, dots, tick);
+    const GroupGrid<V> grids[2] = {grid_of(part, 0), grid_of(part, 1)};
+    Block::each([&](int t, int v) KBIT_LAMBDA {
+      if constexpr (V::kInt16Sums && !Signed)
+        dots[t][v] = V::widen(dots[t][v], V::splat_word(&x[t].scale[part * 2 / Parts]));
+      F& sum = kScalesLast ? unscaled[t][v] : sums[t][v];
+      const F total = V::splat(x[t].sums[part * 4 / Parts]);
+      sum =
+          kScalesLast && part == 0 ? grids[v].offset * total : V::fma(grids[v].offset, total, sum);
+      sum = V::fma(V::to_float(dots[t][v]), grids[v].scale, sum);
+      if (kScalesLast && part == Parts - 1)
+        sums[t][v] = V::fma(sum, V::as_float(V::splat_word(&x[t].scale[0])), sums[t][v]);
+    });
+  }
+}
+
+/// An unpacked block: its bytes as in ByteBlocks, and then a GroupGrid for each part and vector.
 template <class V, int Parts, bool Signed>
 struct GroupBytes {
-  using F = typename V::F;
-  using I = typename V::I;
   using Input = SummedBlock;
   static constexpr size_t kWordBytes = size_t{2} * V::kLanes * kBlock;
-  static constexpr size_t kBytes = kWordBytes + size_t{4} * Parts * sizeof(F);
+  static constexpr size_t kBytes = kWordBytes + size_t{4} * Parts * V::kLanes * sizeof(float);
 
   explicit GroupBytes(const PackedMatrix& /*matrix*/) {}
 
   template <int T, class Tick>
-  KBIT_INLINE static void add(const std::byte* block, const Input* x, F (&sums)[T][2],
+  KBIT_INLINE static void add(const std::byte* block, const Input* x, typename V::F (&sums)[T][2],
                               const Tick& tick) {
-    // With int16 sums the activations' scales are integers, and are applied as the sums widen.
-    if constexpr (V::kInt16Sums) {
-      add_groups<false>(block, x, sums, tick);
-    } else {
-      F own[T][2];
-      add_groups<true>(block, x, own, tick);
-      each<T>([&](int t, int v) KBIT_LAMBDA {
-        sums[t][v] = V::fma(own[t][v], V::as_float(V::splat_word(&x[t].scale[0])), sums[t][v]);
-      });
-    }
-  }
-
- private:
-  template <int T, class Visitor>
-  KBIT_INLINE static void each(const Visitor& visit) {
-    KBIT_UNROLL
-    for (int t = 0; t < T; ++t) {
-      visit(t, 0);
-      visit(t, 1);
-    }
-  }
-
-  template <bool Replaces, int T, class Tick>
-  KBIT_INLINE static void add_groups(const std::byte* block, const Input* x, F (&sums)[T][2],
-                                     const Tick& tick) {
-    using Block = IntegerBlock<V, Signed, Parts, T>;
-    const typename ByteBlocks<V, Signed, float, 1>::Words words{block};
-    const auto* scales = reinterpret_cast<const float*>(block + kWordBytes);
-    KBIT_UNROLL
-    for (int part = 0; part < Parts; ++part, scales += 2 * V::kLanes) {
-      I dots[T][2];
-      each<T>([&](int t, int v) KBIT_LAMBDA {
-        dots[t][v] = Signed && !V::kInt16Sums ? Block::start_of(x[t], part) : V::splat_int(0);
-      });
-      Block::template add_eights<8 / Parts>(words, x, part * 8 / Parts, dots, tick);
-      const float* offsets = scales + 2 * Parts * V::kLanes;
-      const F scale[2] = {V::load(scales), V::load(scales + V::kLanes)};
-      const F offset[2] = {V::load(offsets), V::load(offsets + V::kLanes)};
-      each<T>([&](int t, int v) KBIT_LAMBDA {
-        if constexpr (V::kInt16Sums && !Signed)
-          dots[t][v] = V::widen(dots[t][v], V::splat_word(&x[t].scale[part * 2 / Parts]));
-        const F total = V::splat(x[t].sums[part * 4 / Parts]);
-        const F shifted =
-            Replaces && part == 0 ? offset[v] * total : V::fma(offset[v], total, sums[t][v]);
-        sums[t][v] = V::fma(V::to_float(dots[t][v]), scale[v], shifted);
-      });
-    }
+    const auto grid_of = [block](int part, int v) KBIT_LAMBDA {
+      const float* own =
+          reinterpret_cast<const float*>(block + kWordBytes) + (part * 2 + v) * 2 * V::kLanes;
+      return GroupGrid<V>{V::load(own), V::load(own + V::kLanes)};
+    };
+    add_groups<V, Parts, Signed>(typename ByteBlocks<V, Signed, float, 1>::Words{block}, grid_of, x,
+                                 sums, tick);
   }
 };
 
@@ -97,7 +93,7 @@ class GroupColumns {
     read_plane<false>(block, groups_.low_bits, first, v, codes);
     if (groups_.high_bits != 0)
       read_plane<true>(block + groups_.low_bits * kPlaneBytes, groups_.high_bits, first, v, codes);
-    const Grid grid = grid_of(block, steps_of(block), first * groups_.parts / kBlock, v);
+    const auto grid = grid_of(block, steps_of(block), first * groups_.parts / kBlock, v);
     if (groups_.has_table) {
       KBIT_UNROLL
       for (int i = 0; i < Count; ++i)
@@ -142,16 +138,12 @@ class GroupColumns {
     }
   }
 
- private:
+ protected:
+  using Grid = GroupGrid<V>;
   static constexpr int kLanes = V::kLanes;
   static constexpr int kRows = 2 * kLanes;
   /// The bytes of a block's plane, for each bit of its width.
   static constexpr size_t kPlaneBytes = kRows * kBlock / 8;
-
-  struct Grid {
-    F scale;
-    F offset;
-  };
 
   KBIT_INLINE static I each_byte(int value) {
     return V::splat_int(static_cast<std::int32_t>(0x01010101U * value));
@@ -198,30 +190,44 @@ class GroupColumns {
     return {read(0), groups_.has_offsets ? read(1) : V::splat(0)};
   }
 
+  /// Gives `add_groups` its grids, which it asks for in order.
+  template <int Parts>
+  class ByteGrids {
+   public:
+    KBIT_INLINE ByteGrids(const GroupColumns& format, const std::byte* block)
+        : format_(format), block_(block), steps_(format.steps_of(block)) {
+      constexpr int kStepsAhead = 512;
+      if (steps_ == nullptr) return;
+      __builtin_prefetch(steps_ + kStepsAhead);
+      __builtin_prefetch(steps_ + kStepsAhead + kRows);
+    }
+
+    KBIT_INLINE Grid operator()(int part, int v) {
+      const GroupLayout& groups = format_.groups_;
+      const Grid grid = format_.grid_of(block_, steps_, part, v);
+      const F offset = V::fma(grid.scale, V::splat(groups.byte_base), grid.offset);
+      // The sum of a half includes its second quarter, which therefore needs only the difference.
+      const F factor = Parts == 4 && part % 2 == 1 ? offset - before_[v] : offset;
+      before_[v] = offset;
+      return {grid.scale * V::splat(groups.byte_step), factor};
+    }
+
+   private:
+    const GroupColumns& format_;
+    const std::byte* block_;
+    const Float16* steps_;
+    F before_[2];
+  };
+
   template <int Parts>
   KBIT_INLINE void unpack_grids(const std::byte* block, std::byte* out) const {
-    const Float16* steps = steps_of(block);
-    if (steps != nullptr) {
-      constexpr int kStepsAhead = 512;
-      __builtin_prefetch(steps + kStepsAhead);
-      __builtin_prefetch(steps + kStepsAhead + kRows);
-    }
-    auto* scales = reinterpret_cast<float*>(out + 8 * kPlaneBytes);
-    const F step = V::splat(groups_.byte_step);
-    const F base = V::splat(groups_.byte_base);
+    ByteGrids<Parts> grids(*this, block);
+    auto* floats = reinterpret_cast<float*>(out + 8 * kPlaneBytes);
     KBIT_UNROLL
-    for (int v = 0; v < 2; ++v) {
-      F before = V::splat(0);
-      KBIT_UNROLL
-      for (int part = 0; part < Parts; ++part) {
-        const Grid grid = grid_of(block, steps, part, v);
-        const F offset = V::fma(grid.scale, base, grid.offset);
-        V::store(scales + part * kRows + v * kLanes, grid.scale * step);
-        // The sum of a half includes its second quarter, which therefore needs only the difference.
-        V::store(scales + (Parts + part) * kRows + v * kLanes,
-                 Parts == 4 && part % 2 == 1 ? offset - before : offset);
-        before = offset;
-      }
+    for (int i = 0; i < 2 * Parts; ++i, floats += kRows) {
+      const Grid grid = grids(i / 2, i % 2);
+      V::store(floats, grid.scale);
+      V::store(floats + kLanes, grid.offset);
     }
   }
 
@@ -236,18 +242,23 @@ class GroupColumns {
     return V::bit_and(moved, each_byte(((1 << Width) - 1) << To));
   }
 
+  template <int Low, int High>
+  KBIT_INLINE static I quad_codes(const std::byte* block, int quad, int v) {
+    const int k = quad / 2 * 8 + quad % 2;
+    const I low = plane_bits<Low, 0>(block, k, v);
+    if constexpr (High != 0)
+      return V::add(low, plane_bits<High, Low>(block + Low * kPlaneBytes, k, v));
+    return low;
+  }
+
   template <int Low, int High, class ToBytes>
   KBIT_INLINE static void unpack_codes(const std::byte* __restrict block, std::byte* __restrict out,
                                        const ToBytes& to_bytes) {
     for (int v = 0; v < 2; ++v) {
       KBIT_UNROLL
-      for (int quad = 0; quad < 16; ++quad) {
-        const int k = quad / 2 * 8 + quad % 2;
-        I codes = plane_bits<Low, 0>(block, k, v);
-        if constexpr (High != 0)
-          codes = V::add(codes, plane_bits<High, Low>(block + Low * kPlaneBytes, k, v));
-        V::store_ints(out + (2 * quad + v) * sizeof(I), to_bytes(codes));
-      }
+      for (int quad = 0; quad < 16; ++quad)
+        V::store_ints(out + (2 * quad + v) * sizeof(I),
+                      to_bytes(quad_codes<Low, High>(block, quad, v)));
     }
   }
 
@@ -255,11 +266,13 @@ class GroupColumns {
   GroupLayout groups_;
 };
 
+/// Any scheme. It multiplies through an unpacked copy of each block.
 template <class V, int Parts, bool Signed>
 struct GroupBlocks : GroupColumns<V> {
   using Input = SummedBlock;
   using Unpacked = GroupBytes<V, Parts, Signed>;
-  static constexpr int kGemvTokens = 2;
+  static constexpr int kGemvTokens = 1;
+  static constexpr bool kUnpacksInRegisters = false;
   using GroupColumns<V>::GroupColumns;
 
   template <int T, class Tick>
@@ -269,6 +282,40 @@ struct GroupBlocks : GroupColumns<V> {
     this->unpack(block, unpacked);
     Unpacked::add(unpacked, x, sums, tick);
   }
+};
+
+/// The schemes that most weights have: 4 bits in groups of 32, or 6 bits in groups of 16.
+template <class V, int Bits>
+struct CommonGroupBlocks : GroupColumns<V> {
+  using Base = GroupColumns<V>;
+  using Input = SummedBlock;
+  static constexpr int kParts = Bits == 4 ? 2 : 4;
+  using Unpacked = GroupBytes<V, kParts, false>;
+  static constexpr int kGemvTokens = 1;
+
+  struct Words {
+    const std::byte* block;
+    typename V::I table;
+    KBIT_INLINE auto bytes(int quad, int v) const {
+      const auto codes = Base::template quad_codes<4, Bits - 4>(block, quad, v);
+      return Bits == 4 ? V::look_up_bytes(table, codes) : codes;
+    }
+    KBIT_INLINE auto even(int j, int v) const { return bytes(2 * j, v); }
+    KBIT_INLINE auto odd(int j, int v) const { return bytes(2 * j + 1, v); }
+  };
+
+  explicit CommonGroupBlocks(const PackedMatrix& matrix)
+      : Base(matrix), table(V::byte_table(matrix.table)) {}
+
+  template <int T, class Tick>
+  KBIT_INLINE void add(const std::byte* block, const Input* x, typename V::F (&sums)[T][2],
+                       const Tick& tick) const {
+    add_groups<V, kParts, false>(Words{block, table},
+                                 typename Base::template ByteGrids<kParts>(*this, block), x, sums,
+                                 tick);
+  }
+
+  typename V::I table;
 };
 
 }  // namespace kbit::cpu

@@ -124,9 +124,7 @@ class IntegerBlock {
                                   : x.start[1]);
   }
 
- private:
-  using I = typename V::I;
-
+  /// Calls `visit(t, v)` for each token and vector of a tile.
   template <int Vectors = 2, class Visitor>
   KBIT_INLINE static void each(const Visitor& visit) {
     KBIT_UNROLL
@@ -135,6 +133,9 @@ class IntegerBlock {
       for (int v = 0; v < Vectors; ++v) visit(t, v);
     }
   }
+
+ private:
+  using I = typename V::I;
 
   /// int16 sums can hold half a block of code-table values, but full-range int8 weights would
   /// overflow them at once.
