@@ -156,7 +156,9 @@ bench: install-test build ## Compare with transformers and PEFT, and with the ll
 	$(python) -m bench.export --kbit $(program) $(record)
 	$(python) -m bench.throughput --kbit $(program) $(record) $(BENCH_ARGS)
 	$(python) -m bench.throughput --kbit $(program) $(record) $(BENCH_ARGS) --long 0 \
-	  --models Qwen3.5-0.8B-random Gemma-4-E2B-random
+	  --models Qwen3.5-0.8B-random Gemma-4-E2B-random Qwen3-30B-A3B-4-layers-random
+	$(python) -m bench.same_gguf --kbit $(program) $(record) $(BENCH_ARGS)
+	$(python) -m bench.workloads --kbit $(program) $(record) $(BENCH_ARGS)
 	$(python) -m bench.training --kbit $(program) $(record) $(BENCH_ARGS) --models Qwen3.5-0.8B-random
 	$(python) -m bench.serving --kbit $(program) $(record) $(BENCH_ARGS)
 	$(python) -m bench.scaling --kbit $(program) $(record) $(BENCH_ARGS)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from bench.random_models import SHAPES, random_checkpoint
@@ -70,6 +71,28 @@ def output_of(command: Command) -> str:
 
 def json_of(command: Command) -> Any:
     return json.loads(output_of(command))
+
+
+@dataclass
+class Side:
+    """A program that prints its rate, and the most memory that any run of it took."""
+
+    command: Command
+    read_rate: Callable[[str], float] = float
+    peak_bytes: int = 0
+
+    def rate(self) -> float:
+        words = [str(word) for word in self.command]
+        with TemporaryFile("w+") as out, TemporaryFile("w+") as log:
+            process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=out, stderr=log)
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+            out.seek(0)
+            log.seek(0)
+            if process.returncode != 0:
+                sys.exit(f"{' '.join(words)} failed:\n{log.read()[-3000:]}")
+            self.peak_bytes = max(self.peak_bytes, usage.ru_maxrss * 1024)
+            return self.read_rate(out.read())
 
 
 def cache_folder() -> Path:

@@ -98,7 +98,7 @@ class LlamaCpp:
             *("--n-gpu-layers", 0, "--cache-ram", 0),
         ]
 
-    def rate(
+    def bench_command(
         self,
         setting: Setting,
         prompt_tokens: int,
@@ -106,15 +106,18 @@ class LlamaCpp:
         depth: int,
         threads: int,
         repetitions: int,
-    ) -> float:
-        """Median tokens per second. One of the first two counts must be 0."""
-        (result,) = json_of(
-            [
-                self._bench,
-                *("--model", setting.file, "--flash-attn", setting.flash_attention),
-                *("--n-prompt", prompt_tokens, "--n-gen", new_tokens, "--n-gpu-layers", 0),
-                *("--threads", threads, "--repetitions", repetitions, "--output", "json"),
-                *("--n-depth", depth),
-            ]
-        )
+        *,
+        output: str = "json",
+    ) -> Command:
+        return [
+            self._bench,
+            *("--model", setting.file, "--flash-attn", setting.flash_attention),
+            *("--n-prompt", prompt_tokens, "--n-gen", new_tokens, "--n-gpu-layers", 0),
+            *("--threads", threads, "--repetitions", repetitions, "--output", output),
+            *("--n-depth", depth),
+        ]
+
+    def rate(self, setting: Setting, *work: int) -> float:
+        """Median tokens per second. `work` is as for `bench_command`, with one phase empty."""
+        (result,) = json_of(self.bench_command(setting, *work))
         return float(statistics.median(result["samples_ts"]))

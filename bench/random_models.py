@@ -8,7 +8,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+MOE = "Qwen3-30B-A3B-4-layers-random"
 SHAPES: dict[str, dict[str, Any]] = {
+    MOE: {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+    },
     "Qwen3.5-0.8B-random": {
         "model_type": "qwen3_5_text",
         "vocab_size": 248320,

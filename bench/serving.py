@@ -230,7 +230,7 @@ def one_chunk(port: int) -> float:
 def main() -> None:
     parser = make_parser(__doc__, [SMALL_MODEL, LARGE_MODEL])
     add = parser.add_argument
-    add("--clients", type=positive, default=16, help="and slots (default: %(default)s)")
+    add("--clients", nargs="+", type=positive, default=[4, 16], help="(default: %(default)s)")
     add("--only", choices=["peer", "adapters"], help="one of the two comparisons")
     add("--peer-types", nargs="+", default=TYPES, help="to try in llama.cpp (default: %(default)s)")
     add("--peer-flash-attention", choices=["on", "off"], help="(default: try both)")
@@ -244,7 +244,7 @@ def main() -> None:
 
     peer = LlamaCpp(options.kbit) if options.only != "adapters" else None
     machine = Machine.probe(options)
-    contest = Contest(options.kbit, machine.threads, options.clients, options.rounds)
+    contests = [Contest(options.kbit, machine.threads, n, options.rounds) for n in options.clients]
     for model in options.models:
         note(model)
         if peer:
@@ -253,10 +253,13 @@ def main() -> None:
                 for setting in peer.settings(model, options.peer_types)
                 if options.peer_flash_attention in (None, setting.flash_attention)
             ]
-            best = contest.fastest(peer, settings, options.trial_tokens)
-            machine.report("serving", [contest.against_peer(model, peer, best)], peer.version)
+            rows = [
+                each.against_peer(model, peer, each.fastest(peer, settings, options.trial_tokens))
+                for each in contests
+            ]
+            machine.report("serving", rows, peer.version)
         if options.only != "peer":
-            machine.report("serving_adapters", [contest.with_adapters(model)])
+            machine.report("serving_adapters", [contests[-1].with_adapters(model)])
 
 
 if __name__ == "__main__":

@@ -49,17 +49,10 @@ class Contest:
     rounds: int
     repetitions: int
 
-    def kbit_rate(self, model: str, phase: Phase) -> float:
+    def kbit_rate(self, model: Path, phase: Phase) -> float:
         result = json_of(
             [
-                *(
-                    self.kbit,
-                    "bench",
-                    checkpoint_folder(model),
-                    "--json",
-                    "--threads",
-                    self.threads,
-                ),
+                *(self.kbit, "bench", model, "--json", "--threads", self.threads),
                 *("--prompt-tokens", phase.prompt_tokens, "--max-tokens", phase.new_tokens),
                 *("--repetitions", self.repetitions, "--depth", phase.depth, "--device", "cpu"),
             ]
@@ -95,7 +88,7 @@ class Contest:
 
     def row(self, model: str, phase: Phase, setting: Setting) -> Row:
         ours, theirs = take_turns(
-            partial(self.kbit_rate, model, phase),
+            partial(self.kbit_rate, checkpoint_folder(model), phase),
             partial(self.peer_rate, setting, phase),
             self.rounds,
         )

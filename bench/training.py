@@ -5,13 +5,8 @@ its fastest step. PEFT runs without activation checkpointing, which would only s
 """
 
 import json
-import os
-import subprocess
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryFile
 
 from bench.common import (
     LARGE_MODEL,
@@ -19,6 +14,7 @@ from bench.common import (
     TRANSFORMERS,
     Command,
     Machine,
+    Side,
     checkpoint_folder,
     compare_rates,
     make_parser,
@@ -30,26 +26,6 @@ from bench.common import (
 )
 
 TYPES = ["float32", "bfloat16"]
-
-
-@dataclass
-class Side:
-    command: Command
-    read_rate: Callable[[str], float] = float
-    peak_bytes: int = 0
-
-    def rate(self) -> float:
-        words = [str(word) for word in self.command]
-        with TemporaryFile("w+") as out, TemporaryFile("w+") as log:
-            process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=out, stderr=log)
-            _, status, usage = os.wait4(process.pid, 0)
-            process.returncode = os.waitstatus_to_exitcode(status)
-            out.seek(0)
-            log.seek(0)
-            if process.returncode != 0:
-                sys.exit(f"{' '.join(words)} failed:\n{log.read()[-3000:]}")
-            self.peak_bytes = max(self.peak_bytes, usage.ru_maxrss * 1024)
-            return self.read_rate(out.read())
 
 
 def main() -> None:

@@ -109,9 +109,8 @@ TEST_P(Isas, BackwardMatmulsKeepSmallGradientsBesideALargeOne) {
 
 // There are more outlier columns than a GEMM caches dequantized, and some collide in that cache.
 TEST_P(Isas, OutliersGiveTheSameBitsInABatchAsAlone) {
-  constexpr std::int64_t kTokens = 20;
-  constexpr std::int64_t kRows = 790;
-  constexpr std::int64_t kCols = 576;
+  constexpr std::int64_t kTokens = cpu::kSmallBatch + 2;
+  constexpr std::int64_t kCols = 768;
   cpu::CpuBackend backend(GetParam(), 1);
   Random random(1);
   std::vector<float> values = conformance::random_normal(random, kTokens * kCols);
@@ -124,16 +123,22 @@ TEST_P(Isas, OutliersGiveTheSameBitsInABatchAsAlone) {
   for (const conformance::NamedScheme& named : conformance::checkpoint_schemes())
     schemes.push_back(named.scheme);
   for (const QuantScheme& scheme : schemes) {
+    // With many rows, the outliers of several panels are added at once.
+    const std::int64_t rows = &scheme - schemes.data() < 4 ? 790 : 20;
     const Weights weights{
         conformance::make_matrix(backend,
-                                 {.rows = kRows,
+                                 {.rows = rows,
                                   .cols = kCols,
                                   .dtype = DType::bfloat16,
                                   .scheme = scheme,
                                   .compute = Compute::fast,
                                   .may_quantize = true},
-                                 conformance::random_normal(random, kRows * kCols))};
+                                 conformance::random_normal(random, rows * kCols))};
     const Tensor together = backend.linear(x, {&weights, 1}, {});
+    for (const std::int64_t few : {5, 14}) {
+      ASSERT_EQ(backend.download<float>(backend.linear(x.slice(0, few), {&weights, 1}, {})),
+                backend.download<float>(together.slice(0, few)));
+    }
     for (std::int64_t t = 0; t < kTokens; ++t) {
       ASSERT_EQ(backend.download<float>(backend.linear(x.slice(t, 1), {&weights, 1}, {})),
                 backend.download<float>(together.slice(t, 1)))

@@ -276,7 +276,8 @@ class Planner {
     module.format = {
         .rows = module.spec.rows,
         .cols = module.spec.cols,
-        .compute = module.kept_in_fp32 || module.keeps_dtype ? Compute::float32 : plan_.compute};
+        .compute = module.kept_in_fp32 || module.keeps_dtype ? Compute::float32 : plan_.compute,
+        .is_sensitive = module.spec.is_sensitive || module.spec.is_router};
     module.store_as(storage_of(module.dtype));
     if (treatment.kind != Kind::quantize) return;
 
