@@ -161,6 +161,8 @@ bench: install-test build ## Compare with transformers and PEFT, and with the ll
 	$(python) -m bench.workloads --kbit $(program) $(record) $(BENCH_ARGS)
 	$(python) -m bench.training --kbit $(program) $(record) $(BENCH_ARGS) --models Qwen3.5-0.8B-random
 	$(python) -m bench.serving --kbit $(program) $(record) $(BENCH_ARGS)
+	$(python) -m bench.batching --kbit $(program) $(record) $(BENCH_ARGS)
+	$(python) -m bench.speculation --kbit $(program) $(record) $(BENCH_ARGS)
 	$(python) -m bench.scaling --kbit $(program) $(record) $(BENCH_ARGS)
 
 bench-gpu: install-test build ## Time a real GPU on Llama-3.1-8B's shape, beside PEFT

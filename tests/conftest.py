@@ -38,6 +38,12 @@ def tiny(tmp_path_factory):
     return checkpoints.write_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def deep(tiny, tmp_path_factory):
+    """A model with the logits of `tiny`, at 16 times the cost. Do not change it."""
+    return checkpoints.write_deep_model(tmp_path_factory.mktemp("deep"), tiny)
+
+
 @pytest.fixture
 def quantize(kbit, tmp_path):
     """Runs `kbit quantize` into a new folder, and gives that."""

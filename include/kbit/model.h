@@ -66,6 +66,12 @@ struct LoadOptions : TokenizerOptions {
   /// Uses n-gram speculative decoding (prompt lookup) while that saves time. It never changes the
   /// output. It is on by default on a CPU, and a GPU does not use it.
   std::optional<bool> speculative;
+  /// A smaller model with the same tokenizer, which drafts tokens for speculative decoding.
+  std::string draft_model;
+  /// The branch, tag or commit of a draft model on the hub.
+  std::string draft_revision;
+  /// The most draft tokens for a sequence in one step. Each step chooses its own number.
+  int num_speculative_tokens = 11;
   /// The type of the KV cache: "auto" (float16, or float32 with that compute type) or "int8", which
   /// needs a CPU.
   std::string kv_cache_dtype = "auto";
@@ -109,6 +115,9 @@ struct Generation {
   /// The two parts of `text`, without the tags.
   std::string reasoning;
   std::string content;
+  /// How many draft tokens speculative decoding verified, and how many of those were right.
+  int draft_tokens = 0;
+  int accepted_tokens = 0;
 };
 
 /// Receives the text piece by piece as it is generated. Every piece is valid UTF-8.

@@ -47,8 +47,13 @@ class LoadOptions(TypedDict, total=False):
     max_model_len: int | None
     max_num_batched_tokens: int | None
     max_num_seqs: int | None
-    speculative: bool | None
     kv_cache_dtype: Literal["auto", "int8"] | None
+    speculative: bool | None
+    draft_model: StrPath | None
+    speculative_model: StrPath | None
+    draft_revision: str | None
+    num_speculative_tokens: int | None
+    speculative_config: Mapping[str, Any] | str | None
     adapter: StrPath | None
     revision: str | None
     model_revision: str | None

@@ -34,7 +34,7 @@ class Generation:
     """An answer. `ids` include the token that ended it. `finish_reason` is "stop" or "length".
 
     In a chat, `text` has any reasoning between <think> tags. `reasoning` and `content` are its two
-    parts, without the tags.
+    parts, without the tags. `draft_tokens` and `accepted_tokens` count speculative decoding.
     """
 
     text: str
@@ -45,6 +45,8 @@ class Generation:
     decode_seconds: float = field(compare=False)
     reasoning: str = field(default="", repr=False)
     content: str = field(default="", repr=False)
+    draft_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <utility>
 
 #include "base/arithmetic.h"
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/random.h"
+#include "engine/speculative/prompt_lookup.h"
 
 namespace kbit {
 
@@ -34,7 +35,8 @@ EngineAdapter::EngineAdapter(std::shared_ptr<const Adapter> whole)
   key |= 1;
 }
 
-Engine::Engine(Backend& backend, Decoder& decoder, CacheFormat cache, const EngineLimits& limits)
+Engine::Engine(Backend& backend, Decoder& decoder, CacheFormat cache, const EngineLimits& limits,
+               Speculation speculation)
     : backend_(backend),
       decoder_(decoder),
       context_(limits.context),
@@ -45,9 +47,19 @@ Engine::Engine(Backend& backend, Decoder& decoder, CacheFormat cache, const Engi
                std::min(limits.batch.batch_sequences, limits.batch.batch_tokens),
                static_cast<int>(divide_up(limits.context, kKvBlockTokens)),
                cache_manager_.groups()),
-      scheduler_(limits.batch, cache_manager_) {
+      scheduler_(limits.batch, cache_manager_),
+      max_draft_tokens_(speculation.max_draft_tokens) {
   KBIT_CHECK(cache_manager_.can_hold(limits.context, limits.batch.batch_tokens));
-  if (limits.speculative) draft_policy_.emplace();
+  std::vector<std::unique_ptr<Drafter>> drafters;
+  if (speculation.prompt_lookup) drafters.push_back(std::make_unique<PromptLookup>());
+  if (speculation.draft_model) drafters.push_back(std::move(speculation.draft_model));
+  if (drafters.empty()) return;
+  speculator_.emplace(std::move(drafters), std::move(speculation.clock));
+  draft_requests_.reserve(kMaxDraftedSequences);
+  sampled_jobs_.reserve(kMaxVerifiedRows);
+  sample_requests_.reserve(kMaxVerifiedRows);
+  integers_.reserve(kMaxVerifiedRows);
+  events_.reserve(kMaxVerifiedRows);
 }
 
 void Engine::check(const Request& request) const {
@@ -107,15 +119,14 @@ void Engine::cancel(RequestId id) {
   const auto found = jobs_.find(id);
   if (found == jobs_.end()) return;
   scheduler_.remove(found->second);
+  if (speculator_) speculator_->release(found->second);
   jobs_.erase(found);
 }
 
 std::span<const Event> Engine::step() {
   events_.clear();
-  const Stopwatch clock;
-  const bool may_speculate = draft_policy_ && only_decodes();
-  const int draft_tokens = may_speculate ? propose_drafts() : 0;
-  const std::int64_t accepted_before = accepted_tokens_;
+  const bool may_speculate = speculator_ && busy() && only_decodes();
+  if (may_speculate) propose_drafts();
   const std::span<const Chunk> chunks = scheduler_.plan();
   if (chunks.empty()) return events_;
   token_adapters_.clear();
@@ -127,17 +138,15 @@ std::span<const Event> Engine::step() {
     append_rows(token_adapters_, adapter_of(job), chunk.tokens);
     append_rows(output_adapters_, adapter_of(job), outputs_of(chunk));
   }
-  if (std::ranges::all_of(chunks, [](const Chunk& chunk) { return chunk.tokens == 1; }))
-    backend_.begin_step();
+  const auto decodes = [](const Chunk& chunk) {
+    return chunk.tokens == 1 + chunk.sequence->draft_tokens;
+  };
+  if (std::ranges::all_of(chunks, decodes)) backend_.begin_step();
   Batch batch = builder_.build();
   batch.adapters = token_adapters_;
   batch.output_adapters = output_adapters_;
   generate(chunks, decoder_.forward(batch, cache_));
-  if (may_speculate) {
-    draft_policy_->record_step(static_cast<int>(chunks.size()), draft_tokens,
-                               static_cast<int>(accepted_tokens_ - accepted_before),
-                               clock.seconds());
-  }
+  if (may_speculate) speculator_->commit();
   for (const Event& event : events_) {
     if (event.finish != Finish::none) cancel(event.request);
   }
@@ -145,7 +154,7 @@ std::span<const Event> Engine::step() {
 }
 
 bool Engine::only_decodes() const {
-  return scheduler_.waiting() == 0 && scheduler_.running() <= DraftPolicy::kMaxSequences &&
+  return scheduler_.waiting() == 0 && scheduler_.running() <= kMaxDraftedSequences &&
          std::ranges::all_of(jobs_, [&](const auto& entry) {
            const Job& job = entry.second;
            return job.remaining() == 1 && job.computed >= job.prompt_length &&
@@ -153,22 +162,24 @@ bool Engine::only_decodes() const {
          });
 }
 
-int Engine::propose_drafts() {
+void Engine::propose_drafts() {
   const int sequences = scheduler_.running();
-  int total = 0;
+  // A draft must fit the batch's token budget, so that it is never split into chunks.
+  const int longest = std::min(max_draft_tokens_, scheduler_.limits().batch_tokens / sequences - 1);
+  draft_requests_.clear();
   for (auto& [id, job] : jobs_) {
-    if (!job.request.use_speculation || job.edits_logits() || job.request.logprobs) continue;
-    job.draft = look_up_ngram(job.tokens);
-    // A draft must fit the batch's token budget, so that it is never split into chunks.
-    job.draft_tokens = std::max(
-        0, std::min({draft_policy_->draft_length(job.draft.matched, sequences),
-                     cache_manager_.max_draft_tokens(job, sequences), job.limit - 1 - job.length(),
-                     scheduler_.limits().batch_tokens - sequences - total}));
-    job.tokens.insert(job.tokens.end(), job.draft.tokens.begin(),
-                      job.draft.tokens.begin() + job.draft_tokens);
-    total += job.draft_tokens;
+    if (!job.request.use_speculation) continue;
+    draft_requests_.push_back(
+        {.sequence = &job,
+         .max_draft_tokens = std::min({longest, cache_manager_.max_draft_tokens(job, sequences),
+                                       job.limit - 1 - job.length()}),
+         .limit = job.limit,
+         .sampling = job.request.sampling,
+         .adjustments = &job.request.adjustments,
+         .matcher = job.matcher ? &*job.matcher : nullptr,
+         .trie = job.request.trie.get()});
   }
-  return total;
+  speculator_->propose(draft_requests_, sequences);
 }
 
 const Adapter* Engine::adapter_of(const Job& job) {
@@ -211,26 +222,31 @@ void Engine::generate(std::span<const Chunk> chunks, const Tensor& hidden) {
   const Tensor rows = backend_.temporary(DType::int32, std::ssize(integers_), 1);
   backend_.write(rows, integers_.data());
   sample(backend_.gather_rows(hidden, rows));
-  for (size_t i = 0; i < sampled_jobs_.size(); ++i) {
+  for (int i = 0; i < std::ssize(sampled_jobs_); ++i) {
     if (i == 0 || sampled_jobs_[i] != sampled_jobs_[i - 1]) accept(i);
   }
+  device_logits_ = {};
 }
 
-void Engine::accept(size_t row) {
+void Engine::accept(int row) {
   Job& job = *sampled_jobs_[row];
   const int draft_tokens = std::exchange(job.draft_tokens, 0);
-  const Draft draft = std::exchange(job.draft, {});
+  std::array<TokenId, kMaxDraftTokens> draft{};
+  std::ranges::copy(std::span(job.tokens).last(draft_tokens), draft.begin());
+  // The rows' histories stay valid: the tokens never move, and accepted ones are appended again.
   job.tokens.resize(job.tokens.size() - draft_tokens);
-  int accepted = job.remaining();
-  for (int i = 0;; ++i, ++accepted, ++accepted_tokens_) {
-    const Event& event = events_.emplace_back(extend(job, integers_[row + i]));
-    const bool is_right = i < kMaxDraftTokens && event.token == draft.tokens[i];
-    if (draft.matched > 0 && i < kMaxDraftTokens)
-      draft_policy_->record_lookup(std::min(draft.matched + i, kMaxNgram), is_right);
-    if (i == draft_tokens || !is_right || event.finish != Finish::none) break;
+  const int certain = job.remaining();
+  int accepted = 0;
+  for (;; ++accepted) {
+    Event& event = events_.emplace_back(extend(job, token_at(row + accepted)));
+    if (job.request.logprobs) event.logprobs = std::move(logprobs_[row + accepted]);
+    if (accepted == draft_tokens || event.token != draft[accepted] || event.finish != Finish::none)
+      break;
   }
-  cache_manager_.commit(job, accepted);
-  if (job.request.logprobs) events_.back().logprobs = std::move(logprobs_[row]);
+  cache_manager_.commit(job, certain + accepted);
+  events_.back().draft_tokens = draft_tokens;
+  events_.back().accepted_tokens = accepted;
+  accepted_tokens_ += accepted;
 }
 
 void Engine::report_prompt(Job& job, const Tensor& hidden) {
@@ -254,17 +270,25 @@ void Engine::report_prompt(Job& job, const Tensor& hidden) {
 
 void Engine::sample(const Tensor& hidden) {
   const bool keeps_any = std::ranges::any_of(sampled_jobs_, &Job::keeps_logits);
-  if (!keeps_any && std::ranges::none_of(sampled_jobs_, &Job::edits_logits))
-    return backend_.read(decoder_.select_tokens(hidden, sample_requests_, output_adapters_),
-                         integers_.data());
-
-  const Tensor logits = decoder_.logits(hidden, output_adapters_);
-  logits_.resize((keeps_any ? kKeptRows + 1 : 1) * logits.cols());
+  if (!keeps_any && std::ranges::none_of(sampled_jobs_, &Job::edits_logits)) {
+    backend_.read(decoder_.select_tokens(hidden, sample_requests_, output_adapters_),
+                  integers_.data());
+    sampled_rows_ = static_cast<int>(sampled_jobs_.size());
+    return;
+  }
+  device_logits_ = decoder_.logits(hidden, output_adapters_);
+  logits_.resize((keeps_any ? kKeptRows + 1 : 1) * device_logits_.cols());
   logprobs_.assign(sampled_jobs_.size(), std::nullopt);
-  for (int row = 0; row < std::ssize(sampled_jobs_);) row = sample_on_host(logits, row);
+  sampled_rows_ = 0;
 }
 
-int Engine::sample_on_host(const Tensor& logits, int first) {
+TokenId Engine::token_at(int row) {
+  if (row >= sampled_rows_) sampled_rows_ = sample_on_host(row);
+  return integers_[row];
+}
+
+int Engine::sample_on_host(int first) {
+  const Tensor& logits = device_logits_;
   const size_t vocabulary = logits.cols();
   const std::span edited = std::span(logits_).first(vocabulary);
   const auto kept_row = [&](int i) {
@@ -272,6 +296,7 @@ int Engine::sample_on_host(const Tensor& logits, int first) {
   };
   int end = first;
   for (int kept = 0; end < std::ssize(sampled_jobs_) && kept < kKeptRows; ++end) {
+    if (end > first && sampled_jobs_[end] == sampled_jobs_[end - 1]) break;
     const Tensor row = logits.slice(end, 1);
     if (sampled_jobs_[end]->keeps_logits()) backend_.read(row, kept_row(kept++).data());
     if (!sampled_jobs_[end]->edits_logits()) continue;
@@ -294,7 +319,7 @@ int Engine::sample_on_host(const Tensor& logits, int first) {
 void Engine::edit_logits(Job& job, SampleRequest& row, std::span<float> logits) {
   const Request& request = job.request;
   adjust_logits(logits, request.adjustments, std::exchange(row.sampling.repetition_penalty, 1),
-                job.tokens, job.prompt_length);
+                row.history, job.prompt_length);
   if (!job.matcher) return;
   std::vector<std::pair<TokenId, float>> ends;
   for (const TokenId id : request.end_ids) {

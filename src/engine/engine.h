@@ -13,8 +13,7 @@
 #include "engine/grammar/matcher.h"
 #include "engine/logits.h"
 #include "engine/scheduler.h"
-#include "engine/speculative/draft_policy.h"
-#include "engine/speculative/prompt_lookup.h"
+#include "engine/speculative/speculator.h"
 #include "nn/decoder.h"
 #include "nn/decoder_cache.h"
 #include "text/output/stop_strings.h"
@@ -93,6 +92,9 @@ struct Event {
   /// If the token is among the `shown_ids`, where it lies in the answer's whole text. A stop string
   /// may hold that part back for a later event.
   std::optional<text::ByteRange> shown;
+  /// In a request's last event of a step: how many draft tokens that step verified and accepted.
+  int draft_tokens = 0;
+  int accepted_tokens = 0;
 };
 
 struct EngineLimits {
@@ -100,15 +102,23 @@ struct EngineLimits {
   int context;
   CacheSize cache;
   SchedulerLimits batch;
-  /// Whether to use speculative decoding. Only on a CPU does that leave every bit unchanged.
-  bool speculative = false;
+};
+
+/// The settings of speculative decoding. Only on a CPU does that leave every bit unchanged.
+struct Speculation {
+  bool prompt_lookup = false;
+  /// May be null.
+  std::unique_ptr<Drafter> draft_model;
+  int max_draft_tokens = kMaxDraftTokens;
+  Speculator::Clock clock;
 };
 
 /// Runs requests on a decoder with continuous batching. A request's results do not depend on what
 /// else is running.
 class Engine {
  public:
-  Engine(Backend& backend, Decoder& decoder, CacheFormat cache, const EngineLimits& limits);
+  Engine(Backend& backend, Decoder& decoder, CacheFormat cache, const EngineLimits& limits,
+         Speculation speculation = {});
 
   /// Throws if `submit` would. Unlike the other methods, it is thread-safe.
   void check(const Request& request) const;
@@ -122,7 +132,7 @@ class Engine {
   /// How many draft tokens have been accepted.
   std::int64_t accepted_tokens() const { return accepted_tokens_; }
 
-  /// Runs one forward pass. The events are valid until the next.
+  /// Runs one forward pass of the model. The events are valid until the next.
   std::span<const Event> step();
 
  private:
@@ -143,8 +153,6 @@ class Engine {
     std::optional<text::StopStrings> stop;
     /// How much text has been detokenized.
     size_t text_bytes = 0;
-    /// This step's draft, of which the first `draft_tokens` are verified.
-    Draft draft;
 
     bool reports_prompt() const {
       return (request.on_hidden || request.scores_prompt) && reported < prompt_length;
@@ -157,18 +165,21 @@ class Engine {
   /// How many of the chunk's last tokens need their hidden state.
   static int outputs_of(const Chunk& chunk);
   bool only_decodes() const;
-  /// Appends draft tokens to the sequences, and returns their number.
-  int propose_drafts();
+  /// Appends draft tokens to the sequences.
+  void propose_drafts();
   /// Appends the sampled tokens of the job whose rows start at `row`, up to the first that differs
   /// from its draft, and commits the chunk.
-  void accept(size_t row);
+  void accept(int row);
   void generate(std::span<const Chunk> chunks, const Tensor& hidden);
   void report_prompt(Job& job, const Tensor& hidden);
-  /// Sets `integers_` to a token for each of `sampled_jobs_`, and `logprobs_` for those that want
-  /// them.
+  /// Sets `integers_` to a token for each of `sampled_jobs_`. If a job needs its logits on the
+  /// host, it only sets `device_logits_`, and `token_at` samples from those.
   void sample(const Tensor& hidden);
-  /// Samples from row `first` on, until kKeptRows have been kept. Returns the next row.
-  int sample_on_host(const Tensor& logits, int first);
+  TokenId token_at(int row);
+  /// Samples from row `first` on, and sets `logprobs_` for the rows that want them. It stops once
+  /// kKeptRows have been kept, or at a row that follows a draft token, since a grammar must accept
+  /// that token first. Returns the next row.
+  int sample_on_host(int first);
   static void edit_logits(Job& job, SampleRequest& row, std::span<float> logits);
   static Event event_for(Job& job, TokenId token, Finish finish);
   static Event extend(Job& job, TokenId token);
@@ -182,15 +193,20 @@ class Engine {
   Scheduler scheduler_;
   std::map<RequestId, Job> jobs_;
   RequestId next_id_ = 0;
-  std::optional<DraftPolicy> draft_policy_;
+  std::optional<Speculator> speculator_;
+  int max_draft_tokens_;
   std::int64_t accepted_tokens_ = 0;
 
   // These are kept between steps, so that a decode step allocates nothing.
+  std::vector<DraftRequest> draft_requests_;
   /// The job of each row to sample.
   std::vector<Job*> sampled_jobs_;
   std::vector<SampleRequest> sample_requests_;
   /// The rows of the hidden states to sample from, and afterwards the sampled tokens.
   std::vector<std::int32_t> integers_;
+  /// The rows before this one have been sampled, or follow a rejected draft token.
+  int sampled_rows_ = 0;
+  Tensor device_logits_;
   std::vector<AdapterSegment> token_adapters_;
   std::vector<AdapterSegment> output_adapters_;
   /// One row to edit, and then the unedited rows that log-probabilities will be taken from.

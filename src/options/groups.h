@@ -21,6 +21,9 @@ Group engine_group(LoadOptions& o);
 Group source_group(TokenizerOptions& o);
 Group chat_template_group(TokenizerOptions& o);
 
+// speculation.cpp
+Group speculation_group(LoadOptions& o);
+
 // inference.cpp
 Group generation_group(GenerateOptions& o);
 Group perplexity_group(EvalOptions& o);

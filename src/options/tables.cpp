@@ -39,6 +39,7 @@ Table table_of(LoadOptions& o, Stage stage) {
   add(Stage::weights, device_group(o));
   add(Stage::running, tensor_parallel_group(o));
   add(Stage::running, engine_group(o));
+  add(Stage::running, speculation_group(o));
   add(Stage::tokenizer, source_group(o));
   add(Stage::tokenizer, chat_template_group(o));
   return table;

@@ -68,6 +68,8 @@ nb::dict to_dict(const Generation& result) {
   fields["decode_seconds"] = result.decode_seconds;
   fields["reasoning"] = result.reasoning;
   fields["content"] = result.content;
+  fields["draft_tokens"] = result.draft_tokens;
+  fields["accepted_tokens"] = result.accepted_tokens;
   return fields;
 }
 

@@ -154,6 +154,8 @@ std::vector<Generation> Model::State::generate(std::vector<Prompt> prompts,
       Generation& result = results[call.index_of(event)];
       if (result.ids.empty()) result.prefill_seconds = clock.seconds();
       if (!result.ids.empty()) result.decode_seconds = clock.seconds() - result.prefill_seconds;
+      result.draft_tokens += event.draft_tokens;
+      result.accepted_tokens += event.accepted_tokens;
       if (event.token != kNoToken) result.ids.push_back(event.token);
       const std::string_view piece = writers[call.index_of(event)].add(event, result);
       result.finish_reason = event.finish == Finish::stop ? "stop" : "length";

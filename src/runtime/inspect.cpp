@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "kbit/checkpoint.h"
 #include "model/loading/sharding.h"
+#include "runtime/draft_model.h"
 #include "runtime/memory_fit.h"
 
 namespace kbit {
@@ -34,6 +35,11 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
     log::info("note: the weights are not downloaded, so this follows config.json alone");
   } else {
     opened.read_headers();
+  }
+  if (!options.draft_model.empty()) {
+    DraftModel draft(opened, nullptr);
+    if (!draft.needs_download()) draft.read_headers();
+    draft.reserve_memory(opened);
   }
   const LoadPlan plan = opened.plan();
   log_warnings(plan);

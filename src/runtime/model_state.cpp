@@ -6,10 +6,26 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "model/families/tokenizer_classes.h"
+#include "runtime/draft_model.h"
 #include "runtime/memory_fit.h"
 #include "text/tokenizer/formats/tokenizer_files.h"
 
 namespace kbit {
+namespace {
+
+Speculation speculation_for(const LoadOptions& options, const Backend& backend) {
+  if (options.num_speculative_tokens < 1) {
+    throw error("--num-speculative-tokens is {}", options.num_speculative_tokens)
+        .cure("set it to 1 or more");
+  }
+  const bool can_look_up = backend.capabilities().speculative_decoding;
+  if (!can_look_up && options.speculative == true)
+    log::info("note: --speculative has no effect on a GPU");
+  return {.prompt_lookup = can_look_up && options.speculative.value_or(true),
+          .max_draft_tokens = options.num_speculative_tokens};
+}
+
+}  // namespace
 
 Tokenizer::State::State(const Repository& repository, const TokenizerOptions& options)
     : name(repository.name()) {
@@ -50,9 +66,20 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
     tokenizer = Tokenizer(std::make_shared<Tokenizer::State>(opened.repository, options));
   }
   opened.start_ranks();
-  if (opened.needs_download()) require_fit(opened, opened.plan(), options);
+  Speculation speculation = speculation_for(options, *opened.backend);
+  std::optional<DraftModel> draft;
+  if (!options.draft_model.empty())
+    draft.emplace(opened, tokenizer ? tokenizer->state_->tokenizer.get() : nullptr);
+  if (opened.needs_download()) {
+    if (draft) draft->reserve_memory(opened);
+    require_fit(opened, opened.plan(), options);
+  }
 
   opened.read_headers();
+  if (draft) {
+    draft->read_headers();
+    draft->reserve_memory(opened);
+  }
   const LoadPlan plan = opened.plan();
   log_warnings(plan);
   MemoryPlan memory_plan = require_fit(opened, plan, options);
@@ -76,12 +103,7 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   limits = {
       info.context,
       memory_plan.cache,
-      {options.max_num_batched_tokens, options.max_num_seqs, serving ? serving->max_loras : 0},
-      options.speculative.value_or(true)};
-  if (!opened.backend->capabilities().speculative_decoding) {
-    if (options.speculative == true) log::info("note: --speculative has no effect on a GPU");
-    limits.speculative = false;
-  }
+      {options.max_num_batched_tokens, options.max_num_seqs, serving ? serving->max_loras : 0}};
   spare_bytes = memory_plan.cache_room - sizer.bytes(limits.cache);
   source.emplace(opened);
   backend = opened.backend;
@@ -92,7 +114,8 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   decoder = opened.load_decoder(plan, *backend);
   if (opened.adapter_plan)
     adapter = load_frozen_adapter(*opened.adapter_plan, plan, *backend, *decoder);
-  engine = std::make_shared<Engine>(*backend, *decoder, cache, limits);
+  if (draft) speculation.draft_model = draft->load();
+  engine = std::make_shared<Engine>(*backend, *decoder, cache, limits, std::move(speculation));
   const int last_prefill_layer = plan.spec.last_state_writer();
   for (const ModulePlan& module : plan.modules) {
     const ModuleSpec& spec = module.spec;

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/os/machine.h"
+#include "base/strings.h"
 #include "formats/weight_files.h"
 #include "model/loading/loader.h"
 #include "model/loading/memory_plan.h"
@@ -161,6 +162,14 @@ int OpenedModel::host_threads() const {
 }
 
 Choice<std::uint64_t> OpenedModel::budget() const {
+  Choice<std::uint64_t> whole = whole_budget();
+  if (draft_model_bytes == 0) return whole;
+  return {whole.value - std::min(whole.value, draft_model_bytes),
+          fmt::format("{}, less {} for the draft model", whole.reason,
+                      format_bytes(draft_model_bytes))};
+}
+
+Choice<std::uint64_t> OpenedModel::whole_budget() const {
   Choice<std::uint64_t> whole =
       workers ? workers->budget()
               : ranks::budget_of_rank(*backend, options.max_memory,

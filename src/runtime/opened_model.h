@@ -77,6 +77,8 @@ struct OpenedModel : ModelFiles {
   std::optional<AdapterPlan> adapter_plan;
   /// The memory to set aside for the adapters that a server adds.
   std::uint64_t served_adapter_bytes = 0;
+  /// The memory of a draft model, which `budget` leaves out.
+  std::uint64_t draft_model_bytes = 0;
   /// Set by training.
   int data_parallel_size = 1;
   /// The workers of a run with several ranks.
@@ -85,6 +87,7 @@ struct OpenedModel : ModelFiles {
   const Decoder* loaded = nullptr;
 
  private:
+  Choice<std::uint64_t> whole_budget() const;
   void default_to_merged_grid();
   void plan_adapter();
 

@@ -169,6 +169,9 @@ void Dispatcher::count(TrackedSequence& sequence, const Event& event) {
     ++sequence.tokens;
     ++stats_.generated_tokens;
   }
+  stats_.drafts += event.draft_tokens > 0 ? 1 : 0;
+  stats_.draft_tokens += event.draft_tokens;
+  for (int i = 0; i < event.accepted_tokens; ++i) ++stats_.accepted_tokens[i];
   if (event.finish == Finish::none) return;
   --active_sequences_;
   const char* reason = event.finish == Finish::stop ? "stop" : "length";

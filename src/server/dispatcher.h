@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
@@ -39,6 +40,10 @@ struct EngineStats {
   std::int64_t prompt_tokens = 0;
   std::int64_t cached_tokens = 0;
   std::int64_t generated_tokens = 0;
+  /// The drafts of speculative decoding, their tokens, and the accepted ones at each position.
+  std::int64_t drafts = 0;
+  std::int64_t draft_tokens = 0;
+  std::array<std::int64_t, kMaxDraftTokens> accepted_tokens{};
   /// Finished sequences by vLLM's finish reasons: stop, length, abort and error.
   std::map<std::string, std::int64_t> finished{
       {"stop", 0}, {"length", 0}, {"abort", 0}, {"error", 0}};

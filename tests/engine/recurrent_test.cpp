@@ -125,8 +125,8 @@ TEST(RecurrentStates, GoOnFromTheLastAcceptedDraftTokenBitForBit) {
   }
 }
 
-// A request with log-probabilities gets no drafts, so the states that speculation left are compared
-// through a second request, which starts from the snapshot in the first one's answer.
+// The states that speculation left are compared through a second request, which starts from the
+// snapshot in the first one's answer.
 TEST(RecurrentStates, GiveTheSameBitsAfterSpeculativeDecoding) {
   std::int64_t accepted = 0;
   for (const auto& [name, changes] : recurrent_variants()) {

@@ -83,12 +83,12 @@ TEST(SlidingWindow, LogitsAreThoseOfOnePassThatFreesNothing) {
 }
 
 TEST(SlidingWindow, AnswersSurvivePreemptionDraftsAndThePrefixCache) {
-  // Log-probabilities show every bit, but a request that asks for them gets no drafts.
+  // Log-probabilities show every bit.
   for (const bool speculative : {false, true}) {
     const auto request = [&](int i) {
       Request own{.prompt = test::random_prompt(100, 0), .max_tokens = 120};
       own.prompt.resize(100 + 5 * i, 3);
-      if (!speculative) own.logprobs = 0;
+      own.logprobs = 0;
       return own;
     };
     const auto results = [](const std::vector<Event>& events) {

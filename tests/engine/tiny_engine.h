@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "backend/devices.h"
 #include "engine/engine.h"
+#include "engine/speculative/model_drafter.h"
 #include "model/loading/loader.h"
 #include "support/tiny_model.h"
 
@@ -24,6 +26,14 @@ struct TinyLimits {
   int state_slots = 32;
 };
 
+/// A draft model. With the target's settings, it has the target's weights.
+struct TinyDraft {
+  std::string quant = "nf4";
+  std::string changes = "{}";
+  int kv_blocks = 64;
+  int context = 320;
+};
+
 struct TinySetup {
   std::string isa = cpu::available_isas().front();
   std::string quant = "nf4";
@@ -34,21 +44,55 @@ struct TinySetup {
   std::string changes = "{}";
   /// If set, it takes the place of `isa`.
   std::string device;
+  /// Whether to use prompt lookup.
   bool speculative = false;
+  std::optional<TinyDraft> draft;
+};
+
+/// A decoder whose every forward pass moves a fake clock, so that speculation is deterministic.
+class TimedDecoder final : public Decoder {
+ public:
+  TimedDecoder(const LoadPlan& plan, Backend& backend, double& now, double pass_seconds)
+      : Decoder(plan.spec, load_parameters(plan, backend), std::make_shared<SingleRank>()),
+        now_(now),
+        pass_seconds_(pass_seconds) {}
+
+  using Decoder::forward;
+  Tensor forward(const Batch& batch, DecoderCache& cache) override {
+    now_ += pass_seconds_;
+    return Decoder::forward(batch, cache);
+  }
+
+ private:
+  double& now_;
+  double pass_seconds_;
 };
 
 /// An engine over a tiny model whose random weights are the same every time.
 class TinyEngine {
  public:
   explicit TinyEngine(const TinySetup& setup = {})
-      : plan_(plan_for(setup)),
+      : plan_(plan_for(setup.quant, setup.compute, setup.changes)),
         backend_(backend_for(setup)),
-        decoder_(plan_.spec, load_parameters(plan_, *backend_), std::make_shared<SingleRank>()),
-        engine_(*backend_, decoder_, plan_.compute, limits_for(setup, plan_.spec)) {}
+        decoder_(plan_, *backend_, now_, 1),
+        engine_(*backend_, decoder_, plan_.compute, limits_for(setup, plan_.spec),
+                {.prompt_lookup = setup.speculative,
+                 .draft_model = setup.draft ? make_drafter(*setup.draft, setup.compute) : nullptr,
+                 .clock = [this] { return now_; }}) {}
 
   Engine* operator->() { return &engine_; }
   Backend& backend() { return *backend_; }
   Decoder& decoder() { return decoder_; }
+
+  std::unique_ptr<Drafter> make_drafter(const TinyDraft& draft, const std::string& compute) {
+    constexpr double kCost = 0.01;
+    const LoadPlan plan = plan_for(draft.quant, compute, draft.changes);
+    const CacheSize cache(std::vector<int>(StateGroups(plan.spec.states()).size(), draft.kv_blocks),
+                          48);
+    return std::make_unique<ModelDrafter>(
+        *backend_, std::make_unique<TimedDecoder>(plan, *backend_, now_, kCost), nullptr,
+        ModelDrafter::Settings{plan.compute, cache, draft.context, plan_.spec.vocab_size, kCost});
+  }
 
   /// A request that appends the logits of its prompt to `logits`.
   Request scoring(std::vector<TokenId> prompt, std::vector<float>& logits) {
@@ -83,21 +127,22 @@ class TinyEngine {
     }
     return {spec.max_positions,
             {pools, limits.state_slots},
-            {limits.batch_tokens, limits.batch_sequences},
-            setup.speculative};
+            {limits.batch_tokens, limits.batch_sequences}};
   }
 
-  static LoadPlan plan_for(const TinySetup& setup) {
+  static LoadPlan plan_for(const std::string& quant, const std::string& compute,
+                           const std::string& changes) {
     LoadOptions options;
-    options.quant = setup.quant;
-    options.compute_dtype = setup.compute;
+    options.quant = quant;
+    options.compute_dtype = compute;
     options.load_format = "dummy";
-    return make_plan(tiny_architecture(setup.changes), nullptr, QuantPolicy(options));
+    return make_plan(tiny_architecture(changes), nullptr, QuantPolicy(options));
   }
 
+  double now_ = 0;
   LoadPlan plan_;
   std::unique_ptr<Backend> backend_;
-  Decoder decoder_;
+  TimedDecoder decoder_;
   Engine engine_;
 };
 

@@ -148,3 +148,12 @@ def test_image_input_is_refused_by_name(tiny):
     chat = [{"role": "user", "content": [{"type": "image", "url": "cat.png"}]}]
     with pytest.raises(kbit.Error, match="is image input, which is not supported"):
         kbit.load(tiny).chat(chat)
+
+
+def test_a_draft_model_changes_no_answer(deep, tiny):
+    plain = kbit.load(deep, speculative=False).generate("Hi", max_tokens=48)
+    assert (plain.draft_tokens, plain.accepted_tokens) == (0, 0)
+    for options in ({"draft_model": tiny}, {"speculative_config": {"model": str(tiny)}}):
+        drafted = kbit.load(deep, num_speculative_tokens=4, **options).generate("Hi", max_tokens=48)
+        assert drafted == plain
+        assert drafted.accepted_tokens <= drafted.draft_tokens

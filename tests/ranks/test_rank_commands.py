@@ -36,6 +36,11 @@ def test_run_starts_its_ranks_or_joins_a_launchers(kbit, tiny):
     assert json.loads(out)["ids"] == kbit.json("run", tiny, "Hi", *SAMPLED)["ids"]
 
 
+def test_the_first_rank_runs_the_draft_model(kbit, deep, tiny):
+    words = ["run", deep, "Hi", "--max-tokens", 64, "--no-speculative", "-tp", 2]
+    assert kbit.json(*words, "--draft-model", tiny)["ids"] == kbit.json(*words)["ids"]
+
+
 @pytest.mark.parametrize("command", ["quantize", "merge", "export"])
 def test_only_the_first_rank_writes_a_model(kbit, tiny, tmp_path, command):
     output = tmp_path / ("out.gguf" if command == "export" else "out")

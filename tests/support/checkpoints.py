@@ -1,11 +1,12 @@
 """Models to run the program on."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -101,6 +102,20 @@ def write_tiny_model(folder):
     }
     (folder / "config.json").write_text(json.dumps(config))
     write_byte_tokenizer(folder)
+    return folder
+
+
+def write_deep_model(folder, tiny, layers=32):
+    """The tiny model with more layers that add nothing: a slow model that it can draft for."""
+    shutil.copytree(tiny, folder, dirs_exist_ok=True)
+    tensors = load_file(folder / "model.safetensors")
+    first = {name: part for name, part in tensors.items() if ".layers.0." in name}
+    for layer in range(2, layers):
+        for name, part in first.items():
+            is_output = name.endswith(("o_proj.weight", "down_proj.weight"))
+            tensors[name.replace(".0.", f".{layer}.")] = part * (0 if is_output else 1)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_json(folder / "config.json", num_hidden_layers=layers)
     return folder
 
 

@@ -28,8 +28,9 @@ double least_kept(std::vector<double> scores, const SamplingParams& sampling) {
 TokenId sample_row(std::span<const float> logits, const SampleRequest& request) {
   const SamplingParams& sampling = request.sampling;
   std::vector<double> scores(logits.begin(), logits.end());
-  for (const TokenId id : request.history) {
-    scores[id] = penalized(logits[id], sampling.repetition_penalty);
+  if (sampling.repetition_penalty != 1) {
+    for (const TokenId id : request.history)
+      scores[id] = penalized(logits[id], sampling.repetition_penalty);
   }
   if (std::ranges::any_of(scores, [](double s) { return std::isnan(s); }) ||
       !std::isfinite(std::ranges::max(scores))) {

@@ -21,6 +21,10 @@ std::string speed_of(const Generation& generation) {
     line += fmt::format(", {:.1f} tokens/s",
                         static_cast<double>(generated - 1) / generation.decode_seconds);
   }
+  if (generation.accepted_tokens > 0) {
+    line += fmt::format("; {} of {} accepted", generation.accepted_tokens,
+                        counted(generation.draft_tokens, "draft token"));
+  }
   return line;
 }
 

@@ -80,6 +80,7 @@ void bench_train_steps(options::BenchArguments& arguments, const Parser& parser)
   if (bench.prompt_tokens == 0)
     throw UsageError("there is nothing to time", "raise --prompt-tokens");
   parser.note_unused(options::engine_group(training), "with --train");
+  ignore_speculation(parser, training, "with --train");
   parser.note_unused("max-tokens", "with --train");
   parser.note_unused("depth", "with --train");
   training.per_device_train_batch_size =
@@ -98,7 +99,7 @@ void bench_model(options::BenchArguments& arguments, const Parser& parser) {
   if (arguments.train) return bench_train_steps(arguments, parser);
   for (const options::Group& group : options::training_benchmark_table(training))
     parser.note_unused(group, "without --train");
-  parser.note_unused("speculative", "here: bench never uses speculative decoding");
+  ignore_speculation(parser, training, "here: bench never uses speculative decoding");
   const BenchOptions& options = arguments.options;
   if (options.prompt_tokens == 0 && options.max_tokens == 0) {
     throw UsageError("there is nothing to time", "raise --prompt-tokens or --max-tokens above 0");

@@ -17,6 +17,7 @@ void evaluate_model(options::EvalArguments& arguments, const Parser& parser) {
   RowEvalOptions& rows = arguments.rows;
   const std::string& path = text.text_file;
   join_ranks(rows);
+  ignore_speculation(parser, rows, "here");
   if (!rows.generate) {
     parser.note_unused("max-answers", "without --generate");
     parser.note_unused("max-tokens", "without --generate");

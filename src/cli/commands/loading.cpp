@@ -7,6 +7,7 @@
 #include "base/os/machine.h"
 #include "base/strings.h"
 #include "cli/output.h"
+#include "options/groups.h"
 #include "options/values.h"
 
 namespace kbit::cli {
@@ -42,6 +43,11 @@ bool leaves_work_to_first_rank(const Parser& parser) {
     return true;
   }
   return false;
+}
+
+void ignore_speculation(const Parser& parser, LoadOptions& load, const char* when) {
+  parser.note_unused(options::speculation_group(load), when);
+  load.draft_model.clear();
 }
 
 void note_uncalibrated(const Parser& parser) {

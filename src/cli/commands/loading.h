@@ -20,4 +20,7 @@ bool leaves_work_to_first_rank(const Parser& parser);
 /// Notes the loading options that have no effect on a conversion without calibration.
 void note_uncalibrated(const Parser& parser);
 
+/// Notes that the options of speculative decoding have no effect `when`, and drops the draft model.
+void ignore_speculation(const Parser& parser, LoadOptions& load, const char* when);
+
 }  // namespace kbit::cli

@@ -86,6 +86,8 @@ void run_model(options::RunArguments& arguments, const Parser& parser) {
       {"prompt_ids", generation.prompt_ids},
       {"ids", generation.ids},
       {"finish_reason", generation.finish_reason},
+      {"draft_tokens", generation.draft_tokens},
+      {"accepted_tokens", generation.accepted_tokens},
       {"seconds",
        {{"load", model.info().load_seconds},
         {"prefill", generation.prefill_seconds},

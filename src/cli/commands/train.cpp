@@ -109,6 +109,7 @@ void train_model(options::TrainArguments& arguments, const Parser& parser) {
   if (training.output_dir.empty() && !is_dry_run)
     throw UsageError("there is nowhere to write", "give -o DIR");
   parser.note_unused(options::engine_group(training), "in training");
+  parser.note_unused(options::speculation_group(training), "in training");
   if (!is_dry_run) parser.note_unused("preview", "without --dry-run");
   if (is_dry_run) parser.note_unused("save-held-out", "with --dry-run");
   if (training.eval_fraction == 0) parser.note_unused("data-seed", "without --eval-fraction");

@@ -168,13 +168,16 @@ void Matcher::evict_all_except(std::span<StateId> kept) {
   cache_limit_ = std::max(cache_limit_, 2 * cache_bytes());
 }
 
-std::span<const std::uint64_t> Matcher::allowed_tokens(const TokenTrie& trie) {
+std::span<const std::uint64_t> Matcher::allowed_tokens(const TokenTrie& trie,
+                                                       std::string_view ahead) {
   constexpr size_t kMaxMasks = 64;
-  if (const auto known = masks_.find(current_); known != masks_.end()) return known->second;
+  const StateId start = walk(ahead);
+  if (start == kDead) return {};
+  if (const auto known = masks_.find(start); known != masks_.end()) return known->second;
   if (masks_.size() == kMaxMasks || is_cache_full()) masks_.clear();
 
   std::vector<std::uint64_t> mask(divide_up(trie.size(), 64));
-  std::vector<StateId> path(trie.longest() + 1, current_);
+  std::vector<StateId> path(trie.longest() + 1, start);
   const std::vector<TokenTrie::Entry>& entries = trie.entries();
   for (size_t i = 0; i < entries.size();) {
     const TokenTrie::Entry& entry = entries[i];
@@ -184,7 +187,8 @@ std::span<const std::uint64_t> Matcher::allowed_tokens(const TokenTrie& trie) {
       mask[entry.token / 64] |= std::uint64_t{1} << entry.token % 64;
     i = next != kDead ? i + 1 : entry.after;
   }
-  return masks_[current_] = std::move(mask);
+  // Eviction may have renumbered the start.
+  return masks_[path[0]] = std::move(mask);
 }
 
 }  // namespace kbit::grammar

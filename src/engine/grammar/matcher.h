@@ -30,8 +30,9 @@ class Matcher {
   bool may_end() const { return states_[current_].may_end; }
   bool must_end() const { return states_[current_].configs->size() == (may_end() ? 1 : 0); }
   /// The token mask: bit `id % 64` of word `id / 64` is set if the token may come next. It is valid
-  /// until the next call, which must pass the same `trie`.
-  std::span<const std::uint64_t> allowed_tokens(const TokenTrie& trie);
+  /// until the next call, which must pass the same `trie`. With `ahead`, it is the mask after those
+  /// bytes, which are not consumed, and it is empty if the grammar does not allow them.
+  std::span<const std::uint64_t> allowed_tokens(const TokenTrie& trie, std::string_view ahead = {});
 
  private:
   /// A configuration of the pushdown automaton: a node in the low half, and the id of its call

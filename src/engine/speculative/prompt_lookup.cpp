@@ -3,22 +3,30 @@
 #include <algorithm>
 
 namespace kbit {
+namespace {
 
-Draft look_up_ngram(std::span<const TokenId> tokens) {
+Proposal look_up_ngram(std::span<const TokenId> tokens) {
+  // Longer matches count as this long.
+  constexpr int kMaxNgram = 12;
   const auto size = static_cast<int>(tokens.size());
-  Draft found;
-  int start = 0;
-  for (int end = size - 1; end > found.matched && found.matched < kMaxNgram; --end) {
+  int matched = 0;
+  TokenId next = kNoToken;
+  for (int end = size - 1; end > matched && matched < kMaxNgram; --end) {
     const int longest = std::min(end, kMaxNgram);
     int length = 0;
     while (length < longest && tokens[end - 1 - length] == tokens[size - 1 - length]) ++length;
-    if (length <= found.matched) continue;
-    found.matched = length;
-    start = end;
+    if (length <= matched) continue;
+    matched = length;
+    next = tokens[end];
   }
-  for (int i = 0; i < kMaxDraftTokens && found.matched > 0; ++i)
-    found.tokens[i] = tokens[start + i % (size - start)];
-  return found;
+  return {next, static_cast<float>(matched) / static_cast<float>(matched + 3)};
+}
+
+}  // namespace
+
+void PromptLookup::propose(std::span<const DraftRequest> requests, std::span<Proposal> proposals) {
+  for (size_t i = 0; i < requests.size(); ++i)
+    proposals[i] = look_up_ngram(requests[i].sequence->tokens);
 }
 
 }  // namespace kbit

@@ -105,10 +105,6 @@ Group engine_group(LoadOptions& o) {
   group.add("max-num-batched-tokens", integer(o.max_num_batched_tokens, 1),
             "Max tokens in one forward pass; longer prompts are prefilled in chunks");
   group.add("max-num-seqs", integer(o.max_num_seqs, 1), "Max sequences in one forward pass");
-  group.add("speculative", flag(o.speculative),
-            "N-gram speculative decoding (prompt lookup), used while its draft tokens save time. "
-            "It never changes the output",
-            {.default_text = "on for CPUs"});
   group.add("kv-cache-dtype", one_of("auto|int8", o.kv_cache_dtype),
             "The type of the KV cache. auto is float16, or float32 under --compute-dtype float32; "
             "int8 takes about half the memory and needs a CPU");

@@ -1,5 +1,6 @@
 // GET /metrics, in Prometheus' text format and under vLLM's names.
 #include <fstream>
+#include <numeric>
 
 #include <unistd.h>
 
@@ -51,6 +52,19 @@ class Exposition {
   std::string labels_;
 };
 
+void add_speculation(Exposition& out, const EngineStats& stats) {
+  const auto& accepted = stats.accepted_tokens;
+  out.single("vllm:spec_decode_num_drafts_total", stats.drafts, "Drafts that were verified.");
+  out.single("vllm:spec_decode_num_draft_tokens_total", stats.draft_tokens,
+             "Draft tokens that were verified.");
+  out.single("vllm:spec_decode_num_accepted_tokens_total",
+             std::reduce(accepted.begin(), accepted.end()), "Draft tokens that were accepted.");
+  const std::string_view by_position = "vllm:spec_decode_num_accepted_tokens_per_pos_total";
+  out.family(by_position, "counter", "Accepted draft tokens at each position of a draft.");
+  for (size_t i = 0; i < accepted.size(); ++i)
+    out.sample(by_position, accepted[i], fmt::format(",position=\"{}\"", i));
+}
+
 double resident_memory() {
   double size = 0;
   double pages = 0;
@@ -77,6 +91,7 @@ void metrics_route(RouteContext& context) {
              "Tokens looked up in the prefix cache.");
   out.single("vllm:prefix_cache_hits_total", stats.cached_tokens,
              "Tokens found in the prefix cache.");
+  add_speculation(out, stats);
   out.family("vllm:request_success_total", "counter", "Finished sequences.");
   for (const auto& [reason, count] : stats.finished)
     out.sample("vllm:request_success_total", count, fmt::format(",finished_reason=\"{}\"", reason));

@@ -49,6 +49,10 @@ class Tokenizer {
   /// if `id` has no token.
   std::string_view spelling(TokenId id) const;
   bool is_special(TokenId id) const { return id >= 0 && id < size() && special_[id]; }
+  /// Whether `id` is a token of the vocabulary, and neither special nor added.
+  bool is_ordinary(TokenId id) const {
+    return !spelling(id).empty() && !is_special(id) && !added_spellings_.contains(id);
+  }
   /// The `eos_token` of tokenizer_config.json.
   std::optional<TokenId> eos_id() const { return pipeline_.eos_id; }
   /// The EOS id, and any other ids that stop generation though no config says so.
