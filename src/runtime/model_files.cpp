@@ -26,7 +26,7 @@ Repository with_text_files_of(const Repository& adapter, const Repository& base)
     const auto is_among = [&](std::initializer_list<std::string_view> names) {
       return std::ranges::count(names, file) > 0;
     };
-    if (is_among({"tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"}))
+    if (is_among({"tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "merges.txt"}))
       return has_tokenizer;
     if (is_among({"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}))
       return has_settings;

@@ -9,6 +9,7 @@
 #include "base/random.h"
 #include "engine/grammar/json_schema.h"
 #include "engine/grammar/matcher.h"
+#include "formats/gguf/blocks.h"
 #include "formats/pytorch/state_dict.h"
 #include "kbit/checkpoint.h"
 #include "kbit/runtime.h"
@@ -84,6 +85,16 @@ void config(std::string_view place, std::string_view content) {
   run_model(is_adapters ? stored() / "nf4" : folder.path(), options);
 }
 
+void use_tokenizer(const fs::path& model) {
+  const Tokenizer loaded = Tokenizer::load(model);
+  std::vector<TokenId> ids =
+      loaded.encode("<s> Né 123's  🙂\n\n\t漢字</s><|user|> aaaaaaaaaaaaaaaa");
+  loaded.decode(ids);
+  loaded.render(Conversation().add("user", "Hi</s>"));
+  std::iota(ids.begin(), ids.end(), 0);
+  loaded.decode(ids, false);
+}
+
 void tokenizer(std::string_view place, std::string_view content) {
   const Variant folder(stored() / "nf4", place, content);
   if (place == "tokenizer.model") {
@@ -92,13 +103,23 @@ void tokenizer(std::string_view place, std::string_view content) {
     write_file(folder / "tokenizer_config.json",
                content.starts_with('\n') ? "{}" : R"({"tokenizer_class": "ChatGLM4Tokenizer"})");
   }
-  const Tokenizer loaded = Tokenizer::load(folder.path());
-  std::vector<TokenId> ids =
-      loaded.encode("<s> Né 123's  🙂\n\n\t漢字</s><|user|> aaaaaaaaaaaaaaaa");
-  loaded.decode(ids);
-  loaded.render(Conversation().add("user", "Hi</s>"));
-  std::iota(ids.begin(), ids.end(), 0);
-  loaded.decode(ids, false);
+  if (place == "tekken.json") fs::remove(folder / "tokenizer.json");
+  use_tokenizer(folder.path());
+}
+
+/// The blocks and the tokenizer are tried by themselves, since few inputs are a whole model.
+void gguf_model(std::string_view /*place*/, std::string_view content) {
+  const Variant folder({}, "model.gguf", content);
+  const gguf::Reader file(folder / "model.gguf");
+  for (const auto& [name, tensor] : file.tensors()) {
+    touch({tensor.stored()});
+    if (gguf::float_type(tensor.type)) continue;
+    const auto source = gguf::quantized_source(tensor);
+    std::vector<float> weights(source->rows() * source->cols());
+    source->dequantize({0, source->rows()}, weights.data());
+  }
+  use_tokenizer(file.path());
+  if (file.find("token_embd.weight") != nullptr) run_model(file.path(), frugal<LoadOptions>());
 }
 
 void jinja_template(std::string_view /*place*/, std::string_view content) {
@@ -208,9 +229,10 @@ void checkpoint(std::string_view place, std::string_view content) {
   train_adapter(stored() / "nf4", options);
 }
 
-constexpr std::array<Target, 9> kTargets{{{"safetensors", safetensors},
+constexpr std::array<Target, 10> kTargets{{{"safetensors", safetensors},
                                           {"pickle", pickle},
-                                          {"config", config},
+                                          {"gguf", gguf_model},
+{"config", config},
                                           {"tokenizer", tokenizer},
                                           {"jinja", jinja_template},
                                           {"data", data},

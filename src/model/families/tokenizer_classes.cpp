@@ -68,6 +68,13 @@ text::TokenizerClass qwen3_5_tokenizer_class(const Config& settings, const Repos
   return tokenizer_class;
 }
 
+text::TokenizerClass tekken_tokenizer_class(const Config& settings) {
+  return {.format = text::TokenizerClass::Format::tekken,
+          .named_tokens = {{"bos_token", "<s>"}, {"eos_token", "</s>"}},
+          .add_bos_token = settings.get<bool>("add_bos_token").value_or(true),
+          .add_eos_token = settings.flag("add_eos_token")};
+}
+
 struct KnownTokenizerClass {
   std::vector<std::string_view> names;
   /// The model types that imply this class when no config names one.
@@ -131,6 +138,8 @@ text::TokenizerClass sentencepiece_tokenizer_class(const Config& settings) {
 }
 
 text::TokenizerClass tokenizer_class_of(const Repository& repository) {
+  if (text::has_only_tekken(repository))
+    return tekken_tokenizer_class(config_or_empty(repository, "tokenizer_config.json"));
   const bool has_json = repository.has("tokenizer.json");
   if (has_json ? !repository.has("tokenizer.model") : !text::has_tokenizer_files(repository))
     return {};

@@ -78,6 +78,9 @@ void copy_auxiliary_files(const Repository& repository, const fs::path& folder) 
   copy_files(repository, folder, Need::always,
              {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
               "chat_template.jinja", "chat_template.json", "additional_chat_templates/*"});
+  // Beside another tokenizer file, this one would change which of them transformers reads.
+  if (text::has_only_tekken(repository))
+    copy_files(repository, folder, Need::always, {"tekken.json"});
   // Loading the tokenizer downloads the files that it needs.
   const text::TokenizerClass tokenizer_class = tokenizer_class_of(repository);
   if (tokenizer_class.format != text::TokenizerClass::Format::tokenizer_json) {

@@ -14,6 +14,7 @@
 #include "base/utf8.h"
 #include "text/chat/content_parts.h"
 #include "text/tokenizer/formats/gguf_tokenizer.h"
+#include "text/tokenizer/formats/tokenizer_files.h"
 
 namespace kbit::text {
 namespace {
@@ -57,6 +58,10 @@ ChatTemplates ChatTemplates::find(const Repository& repository) {
   }
   // An adapter's tokenizer_config.json may lack the template that lies in its base's.
   if (const auto base = repository.underneath(); base && templates.empty()) return find(*base);
+  if (templates.empty() && has_only_tekken(repository)) {
+    if (const std::string source = chat_template_of_tekken(repository); !source.empty())
+      return from_source(source);
+  }
   return templates;
 }
 

@@ -13,7 +13,7 @@ namespace kbit::text {
 /// The chat templates of a model, by name.
 class ChatTemplates {
  public:
-  /// Searches the same files as transformers, and then a GGUF file's keys. A malformed template
+  /// Searches the same files as transformers, and then a GGUF file or tekken.json. A malformed template
   /// fails only when it is chosen.
   static ChatTemplates find(const Repository& repository);
   /// Throws an Error if the template in `file` is malformed.

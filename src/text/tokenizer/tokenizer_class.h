@@ -16,7 +16,7 @@ namespace kbit::text {
 /// The behaviour that transformers takes from a tokenizer's Python class rather than its files. The
 /// default describes a tokenizer.json, which needs none.
 struct TokenizerClass {
-  enum class Format { tokenizer_json, sentencepiece, tiktoken, vocab_and_merges };
+  enum class Format { tokenizer_json, sentencepiece, tiktoken, tekken, vocab_and_merges };
   Format format = Format::tokenizer_json;
 
   /// For byte-level formats, the pre-tokenizer's regular expression.

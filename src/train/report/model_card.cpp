@@ -58,12 +58,15 @@ bool is_unedited_card(const std::string& text) {
 std::string model_card(const ModelCardInfo& info, const RunState& state) {
   // The hub refuses a card whose base_model is not one of its ids. A folder's path is absolute.
   const bool is_on_hub = !info.base_model.starts_with('/');
+  // The name of a GGUF file follows the id.
+  const std::string hub_id =
+      info.base_model.substr(0, info.base_model.find('/', info.base_model.find('/') + 1));
   std::string card = fmt::format(
       "---\n{}library_name: peft\npipeline_tag: text-generation\ntags: [lora, sft, kbit]\n---\n\n"
       "# A LoRA adapter for {}\n\n"
       "Trained with kbit {} for {}, on {}{}. Give this folder to `kbit run`, or to PEFT's\n"
       "`PeftModel.from_pretrained`.\n\n![Loss by step](loss.svg)\n\n",
-      is_on_hub ? "base_model: " + info.base_model + "\n" : "", markdown_text(info.base_model),
+      is_on_hub ? "base_model: " + hub_id + "\n" : "", markdown_text(info.base_model),
       version(), counted(state.step, "step"), counted(state.tokens, "token"),
       info.step != state.step ? fmt::format("; this is the best, of step {}", info.step) : "");
   if (info.is_for_plain_text) {

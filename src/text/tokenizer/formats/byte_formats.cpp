@@ -30,6 +30,8 @@ void read_word_pairs(std::string_view content, std::string_view expected, const 
   }
 }
 
+}  // namespace
+
 std::optional<std::string> decode_base64(std::string_view text) {
   constexpr std::string_view kDigits =
       "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
@@ -48,7 +50,14 @@ std::optional<std::string> decode_base64(std::string_view text) {
   return bytes;
 }
 
-}  // namespace
+Bpe tiktoken_bpe(Vocabulary vocabulary) {
+  for (int byte = 0; byte < 256; ++byte) {
+    if (vocabulary.id_of(to_byte_level(std::string(1, static_cast<char>(byte))))) continue;
+    throw error("the byte 0x{:02X} has no token", byte).cure("fetch the file again");
+  }
+  const std::vector<Bpe::Merge> merges = all_merges(vocabulary);
+  return {std::move(vocabulary), merges, {.ignore_merges = true}};
+}
 
 Bpe read_tiktoken(std::string_view content) {
   Vocabulary vocabulary(std::ranges::count(content, '\n') + 1);
@@ -59,12 +68,7 @@ Bpe read_tiktoken(std::string_view content) {
            vocabulary.add(to_byte_level(bytes), id);
   };
   read_word_pairs(content, "a new token in base64 and a new rank", add);
-  for (int byte = 0; byte < 256; ++byte) {
-    if (vocabulary.id_of(to_byte_level(std::string(1, static_cast<char>(byte))))) continue;
-    throw error("the byte 0x{:02X} has no token", byte).cure("fetch the file again");
-  }
-  const std::vector<Bpe::Merge> merges = all_merges(vocabulary);
-  return {std::move(vocabulary), merges, {.ignore_merges = true}};
+  return tiktoken_bpe(std::move(vocabulary));
 }
 
 Bpe read_merges_txt(std::string_view content, Vocabulary vocabulary) {
@@ -78,6 +82,14 @@ Bpe read_merges_txt(std::string_view content, Vocabulary vocabulary) {
   };
   read_word_pairs(content, "two tokens of vocab.json that make a third", add);
   return {std::move(vocabulary), merges, {}};
+}
+
+Pipeline byte_level_pipeline(Bpe bpe, std::string_view split_pattern, PrependScheme prepend_scheme) {
+  return {.pre_tokenizers = {prefix_pre_tokenizer(" ", prepend_scheme),
+                             split_pre_tokenizer(Pattern::regex(split_pattern), Delimiter::isolated),
+                             byte_level_pre_tokenizer()},
+          .bpe = std::move(bpe),
+          .detokenizer_rules = {.byte_level = true}};
 }
 
 }  // namespace kbit::text

@@ -11,6 +11,7 @@
 #include "text/tokenizer/formats/byte_formats.h"
 #include "text/tokenizer/formats/gguf_tokenizer.h"
 #include "text/tokenizer/formats/sentencepiece.h"
+#include "text/tokenizer/formats/tekken.h"
 #include "text/tokenizer/formats/tokenizer_config.h"
 #include "text/tokenizer/formats/tokenizer_json.h"
 
@@ -30,15 +31,17 @@ auto read_named(const Repository& repository, const std::string& name, const Rea
   }
 }
 
-Pipeline byte_level_pipeline(Bpe bpe, const TokenizerClass& tokenizer_class) {
-  Pipeline pipeline{.bpe = std::move(bpe), .detokenizer_rules = {.byte_level = true}};
+Pipeline pipeline_of_class(Bpe bpe, const TokenizerClass& tokenizer_class) {
+  Pipeline pipeline = byte_level_pipeline(std::move(bpe), tokenizer_class.split_pattern,
+                                          tokenizer_class.prepend_scheme);
   if (tokenizer_class.normal_form)
     pipeline.normalizers = {unicode_normalizer(*tokenizer_class.normal_form)};
-  pipeline.pre_tokenizers = {
-      prefix_pre_tokenizer(" ", tokenizer_class.prepend_scheme),
-      split_pre_tokenizer(Pattern::regex(tokenizer_class.split_pattern), Delimiter::isolated),
-      byte_level_pre_tokenizer()};
   return pipeline;
+}
+
+bool has_usual_tokenizer_file(const Repository& repository) {
+  return repository.has("tokenizer.json") || repository.has("tokenizer.model") ||
+         repository.has("vocab.json");
 }
 
 Pipeline read_format(const Repository& repository, const TokenizerClass& tokenizer_class) {
@@ -52,13 +55,14 @@ Pipeline read_format(const Repository& repository, const TokenizerClass& tokeniz
     throw error("{} has no tokenizer.json, tokenizer.model or vocab.json", repository.name())
         .cure("add the tokenizer files of the model that it was made from");
   }
+  if (tokenizer_class.format == tekken) return read_named(repository, kTekkenFile, read_tekken);
   if (tokenizer_class.format == sentencepiece) {
     return read_named(repository, "tokenizer.model", [&](std::string_view content) {
       return read_sentencepiece(content, tokenizer_class.prepend_scheme);
     });
   }
   if (tokenizer_class.format == tiktoken) {
-    return byte_level_pipeline(read_named(repository, "tokenizer.model", read_tiktoken),
+    return pipeline_of_class(read_named(repository, "tokenizer.model", read_tiktoken),
                                tokenizer_class);
   }
   if (tokenizer_class.format == vocab_and_merges) {
@@ -66,7 +70,7 @@ Pipeline read_format(const Repository& repository, const TokenizerClass& tokeniz
     const auto read = [&](std::string_view content) {
       return read_merges_txt(content, std::move(vocabulary));
     };
-    return byte_level_pipeline(read_named(repository, "merges.txt", read), tokenizer_class);
+    return pipeline_of_class(read_named(repository, "merges.txt", read), tokenizer_class);
   }
   return read_named(repository, "tokenizer.json", read_tokenizer_json);
 }
@@ -74,8 +78,15 @@ Pipeline read_format(const Repository& repository, const TokenizerClass& tokeniz
 }  // namespace
 
 bool has_tokenizer_files(const Repository& repository) {
-  return repository.has("tokenizer.json") || repository.has("tokenizer.model") ||
-         repository.has("vocab.json");
+  return has_usual_tokenizer_file(repository) || repository.has(kTekkenFile);
+}
+
+bool has_only_tekken(const Repository& repository) {
+  return !has_usual_tokenizer_file(repository) && repository.has(kTekkenFile);
+}
+
+std::string chat_template_of_tekken(const Repository& repository) {
+  return read_named(repository, kTekkenFile, tekken_chat_template);
 }
 
 bool has_tokenizer(const Repository& repository) {
