@@ -10,7 +10,7 @@ Table model_command(Arguments& a, const Table& own, const Table& more = {}) {
   Table table(1);
   table.front().add("model", path("MODEL", a.model),
                     "A Hugging Face id, a folder that holds a checkpoint or an adapter, or a GGUF "
-"model: FILE.gguf or ID:Q4_K_M",
+                    "model: FILE.gguf or ID:Q4_K_M",
                     {.aliases = {"model-name-or-path"}, .required = true, .positional = true});
   for (const Table& groups : {own, more, command_table(a)}) append(table, groups);
   return table;

@@ -230,15 +230,15 @@ void checkpoint(std::string_view place, std::string_view content) {
 }
 
 constexpr std::array<Target, 10> kTargets{{{"safetensors", safetensors},
-                                          {"pickle", pickle},
-                                          {"gguf", gguf_model},
-{"config", config},
-                                          {"tokenizer", tokenizer},
-                                          {"jinja", jinja_template},
-                                          {"data", data},
-                                          {"schema", schema},
-                                          {"request", request},
-                                          {"checkpoint", checkpoint}}};
+                                           {"pickle", pickle},
+                                           {"gguf", gguf_model},
+                                           {"config", config},
+                                           {"tokenizer", tokenizer},
+                                           {"jinja", jinja_template},
+                                           {"data", data},
+                                           {"schema", schema},
+                                           {"request", request},
+                                           {"checkpoint", checkpoint}}};
 
 }  // namespace
 

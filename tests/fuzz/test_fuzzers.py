@@ -7,10 +7,12 @@ import os
 import subprocess
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 import torch
 
-from support import tiny_configs, vocabularies
+from support import gguf_models, tiny_configs, vocabularies
 from support.program import ROOT, SHARED_DATA
 
 FUZZER = Path(os.environ.get("KBIT_FUZZER", ""))
@@ -53,11 +55,29 @@ def tokenizers(folder):
         yield "tokenizer.json", whole
     vocabularies.write_sentencepiece(folder, vocab_size=420)
     yield from files(folder, "tokenizer.model")
+    tekken = json.loads(vocabularies.write_tekken(folder, "v13").read_text())
+    tekken["config"]["default_vocab_size"] = 320
+    yield "tekken.json", tekken | {"vocab": tekken["vocab"][:300]}
     vocabularies.write_tiktoken(folder)
     yield (
         "tokenizer.model",
         b"".join((folder / "tokenizer.model").read_bytes().splitlines(True)[:300]),
     )
+
+
+def gguf_files(folder):
+    """A model, each kind of tokenizer, and a block of each type."""
+    yield "", gguf_models.write_llama(folder / "x.gguf", width=8).read_bytes()
+    pieces = vocabularies.write_sentencepiece(folder, vocab_size=420)
+    template = {"tokenizer.chat_template": "{{ messages[-1].content }}</s>"}
+    for keys in (
+        gguf_models.keys_of_sentencepiece(pieces),
+        gguf_models.byte_tokenizer("<bos>", "</s>", model="gemma4", bos_token_id=257),
+    ):
+        yield "", gguf_models.write_gguf(folder / "x.gguf", keys | template).read_bytes()
+    for kind, (_, size) in gguf.GGML_QUANT_SIZES.items():
+        block = {"block": (np.ones((1, size), np.uint8), kind)}
+        yield "", gguf_models.write_gguf(folder / "x.gguf", {}, block).read_bytes()
 
 
 def templates():
@@ -81,6 +101,7 @@ def test_no_input_does_harm(target, tmp_path, figure):
     seeds = {
         "safetensors": lambda: files(STORED, "adamw/*.safetensors"),
         "pickle": pickles,
+        "gguf": lambda: gguf_files(tmp_path),
         "config": configs,
         "tokenizer": lambda: tokenizers(tmp_path),
         "jinja": templates,

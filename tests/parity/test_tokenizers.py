@@ -1,16 +1,19 @@
 """Token ids against tokenizers, sentencepiece, tiktoken and transformers."""
 
 import json
+import os
 import random
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, Qwen3_5Tokenizer
+from transformers.integrations.mistral.tokenizer import MistralConverter
 
-from support import checkpoints, vocabularies
+from support import checkpoints, gguf_models, vocabularies
 from support.program import SHARED_DATA
 from support.vocabularies import awkward_text, shared_tokenizer, write_settings
 
@@ -188,3 +191,70 @@ def test_tiktoken(check, tmp_path):
     write_settings(tmp_path, tokenizer_class="ChatGLM4Tokenizer")
     start, added = [original.n_vocab + 2, original.n_vocab + 4], r"<\|(user|endoftext)\|>"
     check(tmp_path, lambda text: start + original.encode(text), without=added, whole_wikitext=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("llama-3", {"pre": "llama3", "bos_token_id": 3000}),
+        ("qwen", {"pre": "deepseek-r1-qwen"}),
+        pytest.param("qwen3.5", {"pre": "qwen35"}, marks=pytest.mark.slow),
+        pytest.param("deepseek-v3", {"pre": "deepseek-v3"}, marks=pytest.mark.slow),
+        ("gemma", {"model": "gemma4", "bos_token_id": 1, "add_bos_token": False}),
+    ],
+)
+def test_the_pipelines_in_gguf(check, tmp_path, name, keys):
+    original = vocabularies.PIPELINES[name]()
+    keys = gguf_models.keys_of_tokenizer(original, **{"model": "gpt2"} | keys)
+    path = gguf_models.write_gguf(tmp_path / "x.gguf", keys)
+    check(path, lambda text: original.encode(text).ids)
+
+
+def test_sentencepiece_in_gguf(check, tmp_path):
+    original = vocabularies.write_sentencepiece(tmp_path)
+    keys = gguf_models.keys_of_sentencepiece(original)
+    path = gguf_models.write_gguf(tmp_path / "x.gguf", keys)
+    check(path, lambda text: [1, *original.encode(text)], without=NAMED)
+
+
+def llama_cpp_vocabulary(name):
+    path = Path(os.environ.get("LLAMA_CPP", "/")) / f"models/ggml-vocab-{name}.gguf"
+    if not path.exists():
+        pytest.skip("LLAMA_CPP does not name a checkout of llama.cpp")
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        *["command-r", "deepseek-coder", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "mpt"],
+        *["deepseek-llm", "phi-3", "qwen2", "qwen35", "refact", "starcoder"],
+    ],
+)
+def test_the_cases_of_llama_cpp(ids_of, name):
+    path = llama_cpp_vocabulary(name)
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = Path(f"{path}.out").read_text().splitlines()
+    for text, line in zip(texts, lines, strict=True):
+        assert ids_of(path, text, "--no-special-tokens") == [*map(int, line.split())], text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "original"), [("llama-spm", "llama-2"), ("phi-3", "phi-3-mini"), ("gpt-2", None)]
+)
+def test_real_vocabularies_in_gguf(check, gpt2, name, original):
+    folder = shared_tokenizer(original) if original else gpt2
+    theirs = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    # Phi-3 has been published both with and without BOS.
+    def encode(text):
+        return theirs.encode(text, add_special_tokens=False).ids
+
+    check(llama_cpp_vocabulary(name), encode, "--no-special-tokens")
+
+
+def test_tekken(check, tmp_path):
+    original = MistralConverter(str(vocabularies.write_tekken(tmp_path, "v7"))).converted()
+    check(tmp_path, lambda text: [1, *original.encode(text).ids])

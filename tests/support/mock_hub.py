@@ -6,6 +6,7 @@ import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 MODEL = "acme/tiny"
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
@@ -24,7 +25,8 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        paths = filter(Path.is_file, folder.rglob("*"))
+        self.files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         self.revisions = {"main", COMMIT}
         #: The offset that each download of the weights started at.
         self.weight_offsets = []

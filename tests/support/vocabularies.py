@@ -197,13 +197,53 @@ def write_sentencepiece(folder, **changes):
     return sentencepiece.SentencePieceProcessor(model_proto=model)
 
 
-def write_tiktoken(folder):
-    """Writes tokenizer.model as GLM-4 has it, and gives the original's reading."""
+def _byte_ranks():
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     byte_of = {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
     vocabulary = json.loads(_trained_bytes())["model"]["vocab"]
-    ranks = {bytes(map(byte_of.get, token)): rank for token, rank in vocabulary.items()}
+    return {bytes(map(byte_of.get, token)): rank for token, rank in vocabulary.items()}
+
+
+def write_tiktoken(folder):
+    """Writes tokenizer.model as GLM-4 has it, and gives the original's reading."""
+    ranks = _byte_ranks()
     lines = (b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
     (folder / "tokenizer.model").write_bytes(b"".join(lines))
     return tiktoken.Encoding("", pat_str=LLAMA3_PATTERN, mergeable_ranks=ranks, special_tokens={})
+
+
+def write_tekken(folder, version):
+    """Writes Mistral's tekken.json, with more tokens than it uses, and gives its path."""
+    ranks = _byte_ranks()
+    tokens = [*(bytes([byte]) for byte in range(256)), *sorted(ranks, key=ranks.get)[256:]]
+    sizes = {"num_vocab_tokens": len(tokens), "default_vocab_size": 2900}
+    config = {"pattern": O200K_PATTERN, "default_num_special_tokens": 40, "version": version}
+    content = {
+        "config": config | sizes,
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(token).decode(), "token_str": None}
+            for rank, token in enumerate(tokens)
+        ],
+    }
+    pairs = ["INST", "AVAILABLE_TOOLS", "TOOL_RESULTS", "SYSTEM_PROMPT", "THINK"]
+    special = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        "<pad>",
+        "[TOOL_CALLS]",
+        "[TOOL_CONTENT]",
+        "[ARGS]",
+        "[CALL_ID]",
+    ]
+    special += [f"[{slash}{name}]" for name in pairs for slash in ["", "/"]]
+    special += ["[PREFIX]", "[MIDDLE]", "[SUFFIX]"]
+    # The first files list no special tokens.
+    if version != "v3":
+        content["special_tokens"] = [
+            {"rank": rank, "token_str": token, "is_control": True}
+            for rank, token in enumerate(special)
+        ]
+    (folder / "tekken.json").write_text(json.dumps(content))
+    return folder / "tekken.json"

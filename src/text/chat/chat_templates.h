@@ -13,8 +13,8 @@ namespace kbit::text {
 /// The chat templates of a model, by name.
 class ChatTemplates {
  public:
-  /// Searches the same files as transformers, and then a GGUF file or tekken.json. A malformed template
-  /// fails only when it is chosen.
+  /// Searches the same files as transformers, and then a GGUF file or tekken.json. A malformed
+  /// template fails only when it is chosen.
   static ChatTemplates find(const Repository& repository);
   /// Throws an Error if the template in `file` is malformed.
   static ChatTemplates from_file(const fs::path& file);

@@ -66,8 +66,8 @@ std::string model_card(const ModelCardInfo& info, const RunState& state) {
       "# A LoRA adapter for {}\n\n"
       "Trained with kbit {} for {}, on {}{}. Give this folder to `kbit run`, or to PEFT's\n"
       "`PeftModel.from_pretrained`.\n\n![Loss by step](loss.svg)\n\n",
-      is_on_hub ? "base_model: " + hub_id + "\n" : "", markdown_text(info.base_model),
-      version(), counted(state.step, "step"), counted(state.tokens, "token"),
+      is_on_hub ? "base_model: " + hub_id + "\n" : "", markdown_text(info.base_model), version(),
+      counted(state.step, "step"), counted(state.tokens, "token"),
       info.step != state.step ? fmt::format("; this is the best, of step {}", info.step) : "");
   if (info.is_for_plain_text) {
     card +=

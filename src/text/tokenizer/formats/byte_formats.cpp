@@ -84,12 +84,14 @@ Bpe read_merges_txt(std::string_view content, Vocabulary vocabulary) {
   return {std::move(vocabulary), merges, {}};
 }
 
-Pipeline byte_level_pipeline(Bpe bpe, std::string_view split_pattern, PrependScheme prepend_scheme) {
-  return {.pre_tokenizers = {prefix_pre_tokenizer(" ", prepend_scheme),
-                             split_pre_tokenizer(Pattern::regex(split_pattern), Delimiter::isolated),
-                             byte_level_pre_tokenizer()},
-          .bpe = std::move(bpe),
-          .detokenizer_rules = {.byte_level = true}};
+Pipeline byte_level_pipeline(Bpe bpe, std::string_view split_pattern,
+                             PrependScheme prepend_scheme) {
+  return {
+      .pre_tokenizers = {prefix_pre_tokenizer(" ", prepend_scheme),
+                         split_pre_tokenizer(Pattern::regex(split_pattern), Delimiter::isolated),
+                         byte_level_pre_tokenizer()},
+      .bpe = std::move(bpe),
+      .detokenizer_rules = {.byte_level = true}};
 }
 
 }  // namespace kbit::text

@@ -14,8 +14,8 @@ namespace kbit::text {
 /// Returns nothing if `text` has a character outside the alphabet.
 std::optional<std::string> decode_base64(std::string_view text);
 
-/// Returns tiktoken's model, in which a merge's rank is the id of the token that it makes. Throws if
-/// some byte has no token.
+/// Returns tiktoken's model, in which a merge's rank is the id of the token that it makes. Throws
+/// if some byte has no token.
 Bpe tiktoken_bpe(Vocabulary vocabulary);
 
 /// Each line is a token in base64 and its rank, which is also its id.

@@ -29,6 +29,12 @@ std::vector<GgufPreTokenizer> list_pre_tokenizers() {
   const std::string deepseek_words =
       R"([!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*)"
       R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
+  const std::string asian_words = R"([\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+)";
+  // DeepSeek's list of the letters that have a case leaves out these blocks.
+  const std::string cased_words =
+      R"(\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10C7}-\x{10FF}\x{1C80}-\x{1C8F})"
+      R"(\x{2D00}-\x{2D2F}\x{A790}-\x{A7FF}\x{AB30}-\x{AB6F}\x{10500}-\x{10BFF})"
+      R"(\x{10D00}-\x{10DFF}\x{16E40}-\x{1DFFF}]]+)";
   return {
       {{"gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "exaone4", "jais", "trillion",
         "granite-docling"},
@@ -54,9 +60,10 @@ std::vector<GgufPreTokenizer> list_pre_tokenizers() {
        .adds_bos = true},
       {{"deepseek-v3", "hunyuan-dense", "joyai-llm"},
        {R"(\p{N}{1,3})", "[一-龥぀-ゟ゠-ヿ]+", deepseek_words}},
-      {{"deepseek-coder"},
-       {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", R"([\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+)",
-        R"(\p{N})"}},
+      {{"deepseek-coder"}, {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", asian_words, R"(\p{N})"}},
+      {{"deepseek-llm"},
+       {R"([\r\n])", cased_words, R"(\s?[!-/:-~！-／：-～‘-‟\x{3000}-。]+)", R"(\s+$)", asian_words,
+        R"(\p{N}+)"}},
   };
 }
 

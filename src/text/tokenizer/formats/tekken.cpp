@@ -15,11 +15,26 @@ namespace kbit::text {
 namespace {
 
 /// The special tokens of the early files, which list none.
-constexpr auto kEarlyTekkenTokens = std::to_array<std::string_view>(
-    {"<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]",
-     "[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]",
-     "[IMG_END]", "[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]",
-     "[TOOL_CONTENT]"});
+constexpr auto kEarlyTekkenTokens = std::to_array<std::string_view>({"<unk>",
+                                                                     "<s>",
+                                                                     "</s>",
+                                                                     "[INST]",
+                                                                     "[/INST]",
+                                                                     "[AVAILABLE_TOOLS]",
+                                                                     "[/AVAILABLE_TOOLS]",
+                                                                     "[TOOL_RESULTS]",
+                                                                     "[/TOOL_RESULTS]",
+                                                                     "[TOOL_CALLS]",
+                                                                     "[IMG]",
+                                                                     "<pad>",
+                                                                     "[IMG_BREAK]",
+                                                                     "[IMG_END]",
+                                                                     "[PREFIX]",
+                                                                     "[MIDDLE]",
+                                                                     "[SUFFIX]",
+                                                                     "[SYSTEM_PROMPT]",
+                                                                     "[/SYSTEM_PROMPT]",
+                                                                     "[TOOL_CONTENT]"});
 
 /// `version` and `thought` are set before this. Version 3 has no tokens for a system prompt, and
 /// puts it in the last question. The tools come before that question, or from version 13 on before

@@ -63,7 +63,7 @@ Pipeline read_format(const Repository& repository, const TokenizerClass& tokeniz
   }
   if (tokenizer_class.format == tiktoken) {
     return pipeline_of_class(read_named(repository, "tokenizer.model", read_tiktoken),
-                               tokenizer_class);
+                             tokenizer_class);
   }
   if (tokenizer_class.format == vocab_and_merges) {
     Vocabulary vocabulary = read_named(repository, "vocab.json", read_vocab_json);
