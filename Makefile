@@ -16,7 +16,8 @@ question := What is kbit?
 # Large downloads live outside the checkout, where every checkout shares them.
 export KBIT_DEV_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kbit-dev
 # To use a Python environment of your own, set KBIT_VENV to it. Nothing is installed there.
-managed_venv := $(KBIT_DEV_CACHE)/python-$(shell sha256sum scripts/requirements.txt | cut -c1-12)
+requirements := scripts/requirements.txt scripts/requirements-no-deps.txt
+managed_venv := $(KBIT_DEV_CACHE)/python-$(shell cat $(requirements) | sha256sum | cut -c1-12)
 python := $(or $(KBIT_VENV),$(managed_venv))/bin/python
 install_python := $(if $(KBIT_VENV),true,scripts/install-python $(managed_venv) requirements.txt)
 wheel_venv := $(KBIT_DEV_CACHE)/wheel-$(shell sha256sum scripts/requirements-wheel.txt | cut -c1-12)

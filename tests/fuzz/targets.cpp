@@ -80,7 +80,7 @@ void config(std::string_view place, std::string_view content) {
   const bool is_adapters = place.find("adapter") != std::string_view::npos;
   const Variant folder(stored() / (is_adapters ? "adamw" : "nf4"), place, content);
   if (is_adapters) options.adapter = folder.path();
-  if (place == "config.json" && content.find("quant_method") == std::string_view::npos)
+  if (place == "config.json" && content.find("bitsandbytes") == std::string_view::npos)
     options.load_format = "dummy";
   run_model(is_adapters ? stored() / "nf4" : folder.path(), options);
 }

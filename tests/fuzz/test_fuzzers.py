@@ -18,6 +18,26 @@ from support.program import ROOT, SHARED_DATA
 FUZZER = Path(os.environ.get("KBIT_FUZZER", ""))
 INPUTS = Path(__file__).with_name("inputs")
 STORED = ROOT / "tests/stored/v1"
+WEIGHTS = [
+    {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 32},
+    {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [32, 32]},
+]
+QUANTIZATION_CONFIGS = [
+    {"quant_method": "gptq", "bits": 3, "group_size": -1, "dynamic": {"+:.*q_": {"bits": 8}}},
+    {"quant_method": "awq", "bits": 4, "group_size": 32, "modules_to_not_convert": ["mlp"]},
+    {"quant_method": "auto-round", "bits": 2, "extra_config": {"lm_head": {"group_size": 16}}},
+    {"quant_method": "fp8", "weight_block_size": [32, 48], "ignored_layers": ["*.k_proj"]},
+    {"quant_method": "mxfp4"},
+    {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
+    {
+        "quant_method": "compressed-tensors",
+        "format": "mixed-precision",
+        "config_groups": {
+            target: {"targets": [target], "weights": weights}
+            for target, weights in zip(["Linear", "re:.*mlp"], WEIGHTS, strict=True)
+        },
+    },
+]
 pytestmark = pytest.mark.skipif(not FUZZER.name, reason="only `make fuzz` runs the fuzzers")
 
 
@@ -41,6 +61,9 @@ def configs():
     small = tiny_configs.SIZES | {"hidden_size": 64, "intermediate_size": 64}
     for kind, settings in [*tiny_configs.NATIVE.values(), *tiny_configs.RUNNABLE.values()]:
         yield "config.json", small | settings | {"model_type": kind}
+    llama = json.loads((STORED / "nf4/config.json").read_text())
+    for settings in QUANTIZATION_CONFIGS:
+        yield "config.json", llama | {"quantization_config": settings}
     for file in SHARED_DATA.glob("configs/**/*.json"):
         yield "config.json", file.read_bytes()
 

@@ -107,7 +107,7 @@ TEST(Configs, WhatCannotBeRunIsRefusedByName) {
       {R"({"rope_scaling": {"type": "dynamic"}})", "dynamic"},
       {R"({"rope_scaling": {"rope_type": "llama3"}})", "'factor'"},
       {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
-      {R"({"quantization_config": {"quant_method": "gptq"}})", "gptq"},
+      {R"({"quantization_config": {"quant_method": "hqq"}})", "hqq"},
       {R"({"num_key_value_heads": 3})", "divisor of 4"},
       {R"({"hidden_size": "128"})", R"('hidden_size' in config.json is "128")"},
       {R"({"num_hidden_layers": 1e9})", "from 1 to 4096"},

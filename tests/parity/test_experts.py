@@ -58,15 +58,6 @@ def test_gpt_oss_with_a_linear_layer_for_each_expert(family, quantize, logits_of
     assert logits_of(folder) == logits_of(source, "--no-double-quant")
 
 
-def test_mxfp4_is_refused_with_a_cure(kbit, family, tmp_path):
-    folder = families.copy_with(
-        family("gpt-oss").folder, tmp_path / "copy", quantization_config={"quant_method": "mxfp4"}
-    )
-    message = kbit.error("inspect", folder)
-    assert "'mxfp4'" in message
-    assert "dequantize=True" in message
-
-
 @pytest.mark.parametrize(
     ("key", "value"),
     [("n_group", 3), ("topk_group", 5), ("num_experts_per_tok", 5), ("scoring_func", "softmax")],

@@ -212,7 +212,7 @@ def test_a_missing_or_short_part_is_named(kbit, llama, quantize, tmp_path, stora
         assert module in kbit.error("run", copy, "Hi", "--max-tokens", 1), (name, damage)
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq", "fp8"])
+@pytest.mark.parametrize("method", ["hqq", "aqlm", "quanto"])
 def test_other_methods_are_refused_by_name(kbit, llama, tmp_path, method):
     folder = shutil.copytree(llama, tmp_path / "model")
     edit_json(folder / "config.json", quantization_config={"quant_method": method, "bits": 4})

@@ -6,8 +6,15 @@
 #include <fmt/ranges.h>
 
 #include "base/strings.h"
+#include "model/formats/auto_round.h"
+#include "model/formats/awq.h"
 #include "model/formats/bitsandbytes.h"
 #include "model/formats/checkpoint_format.h"
+#include "model/formats/compressed_tensors.h"
+#include "model/formats/fp8.h"
+#include "model/formats/gptq.h"
+#include "model/formats/modelopt.h"
+#include "model/formats/mxfp4.h"
 
 namespace kbit {
 namespace {
@@ -23,6 +30,14 @@ struct FormatEntry {
 
 constexpr auto kCheckpointFormats = std::to_array<FormatEntry>({
     {"bitsandbytes", read_bitsandbytes_format},
+    {"compressed-tensors", read_compressed_tensors_format},
+    {"gptq", read_gptq_format, "quantize_config.json"},
+    {"awq", read_awq_format, "quant_config.json"},
+    {"auto-round", read_auto_round_format},
+    {"fp8", read_fp8_format},
+    {"mxfp8", read_fp8_format},
+    {"mxfp4", read_mxfp4_format},
+    {"modelopt", read_modelopt_format, "hf_quant_config.json"},
 });
 
 std::shared_ptr<const CheckpointFormat> read_format(const Config& config,
@@ -30,8 +45,10 @@ std::shared_ptr<const CheckpointFormat> read_format(const Config& config,
   const std::string given =
       config.get<std::string>("quant_method").value_or(std::string(default_method));
   std::string method = ascii_lower(given);
-  // transformers also accepts bitsandbytes_4bit and bitsandbytes_8bit.
-  if (method.starts_with("bitsandbytes")) method = "bitsandbytes";
+  // These two may have a suffix, as in bitsandbytes_4bit and modelopt_fp4.
+  for (const char* stem : {"bitsandbytes", "modelopt"}) {
+    if (method.starts_with(stem)) method = stem;
+  }
   std::vector<std::string_view> known;
   for (const FormatEntry& entry : kCheckpointFormats) {
     if (entry.quant_method == method) return entry.read(config);
@@ -48,7 +65,10 @@ std::shared_ptr<const CheckpointFormat> find_checkpoint_format(const Config& con
                                                                const Repository* repository) {
   for (const Config& part : {config, config.section("text_config")}) {
     for (const char* key : kQuantizationKeys) {
-      if (part.has(key)) return read_format(part.section(key), "bitsandbytes");
+      if (!part.has(key)) continue;
+      // Some releases of bitsandbytes and of ModelOpt do not name themselves.
+      const Config settings = part.section(key);
+      return read_format(settings, settings.has("quant_algo") ? "modelopt" : "bitsandbytes");
     }
   }
   if (repository == nullptr) return nullptr;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "formats/checkpoint_writer.h"
@@ -17,6 +18,26 @@ namespace kbit {
 /// Gives nothing if there is nothing to replace.
 std::optional<TensorIndex> unstack_experts(const TensorIndex& tensors, const Family& family,
                                            const DecoderSpec& spec);
+
+/// How a format names the two tensors of a quantized stack.
+struct QuantizedStack {
+  /// What follows the stack's name in the checkpoint, and a module's name once it is split.
+  struct Suffixes {
+    std::string_view of_stack;
+    std::string_view of_module;
+  };
+
+  /// The codes are [experts, outputs, ...], and the scales are [experts, ...].
+  Suffixes codes;
+  Suffixes scales;
+  /// Whether that holds in families with transposed stacks too. Otherwise those are refused.
+  bool is_never_transposed = false;
+};
+
+/// Works like `unstack_experts`, but an expert's gate and up projections both get all the scales of
+/// the two, since a block of scales may straddle them.
+void unstack_quantized_experts(TensorIndex& tensors, const Family& family, const DecoderSpec& spec,
+                               const QuantizedStack& form);
 
 /// The modules of one stack, in the order of its elements.
 using ExpertStack = std::vector<const ModulePlan*>;
