@@ -98,7 +98,9 @@ void apply_rope(Tape& tape, Value& qkv, const AttentionShape& shape, const Tenso
 
 Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout& layout,
                 const AttentionParams& params) {
-  Value y{qkv.data.backend().attention(qkv.data, cache, layout, params)};
+  Backend& backend = qkv.data.backend();
+  Value y{tape.is_exact() ? backend.attention(qkv.data, cache, layout, params)
+                          : backend.training_attention(qkv.data, cache, layout, params)};
   if (!tape.needs_grad(qkv)) return y;
   // Scores are exponentiated, so they need the precision of float16 rather than bfloat16.
   const Tensor saved = tape.save(qkv.data, DType::float16);
@@ -112,7 +114,7 @@ Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout&
 Value checkpoint(Tape& tape, const Value& x, std::span<Value> side_values,
                  const std::function<Value(Tape&, const Value&, std::span<Value>)>& block) {
   std::vector<Value> inputs(side_values.begin(), side_values.end());
-  Tape off;
+  Tape off = tape.paused();
   Value y{block(off, {x.data}, side_values).data};
   if (!tape.is_on()) return y;
   std::vector<std::shared_ptr<Tensor>> output_gradients(inputs.size());

@@ -11,6 +11,12 @@ Tape Tape::sibling() const {
   return tape;
 }
 
+Tape Tape::paused() const {
+  Tape tape = sibling();
+  tape.is_on_ = false;
+  return tape;
+}
+
 void Tape::record(Value& result, std::function<void(Tensor gradient)> step) {
   check_interrupt();
   result.gradient = std::make_shared<Tensor>();

@@ -31,8 +31,12 @@ class Tape {
   explicit Tape(Compute compute) : is_on_(true), is_exact_(compute == Compute::float32) {}
 
   bool is_on() const { return is_on_; }
+  /// False in a training step that may compute in 16 bits, even while its tape is paused.
+  bool is_exact() const { return is_exact_; }
   /// An empty tape with the same settings.
   Tape sibling() const;
+  /// A tape that is off, but on which operations give the same bits as on this one.
+  Tape paused() const;
 
   /// Whether an operation on these inputs needs a backward step.
   template <class... Values>

@@ -1,5 +1,5 @@
 kbit_tests(SOURCES conformance_test.cpp gptq_test.cpp int16_gemm_test.cpp fallback_test.cpp gpu_test.cpp int8_test.cpp
-  moe_test.cpp sampling_test.cpp pruned_argmax_test.cpp
+  moe_test.cpp sampling_test.cpp pruned_argmax_test.cpp training_attention_test.cpp
   LIBRARIES kbit_backend)
 add_subdirectory(emulator)
 

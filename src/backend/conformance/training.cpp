@@ -1,10 +1,12 @@
-// Checks of the backward kernels and the float GEMM.
+// Checks of the kernels of training, and of the float GEMM.
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <string>
 
 #include "backend/conformance/checks.h"
+#include "base/arithmetic.h"
 
 namespace kbit::conformance {
 namespace {
@@ -138,6 +140,27 @@ void check_attention_backward(Checks& checks, const AttentionShape& shape,
       });
 }
 
+// The second sequence ends within a tile of the CPU's kernels, and in the thorough suite has four.
+void check_training_attention(Checks& checks, const AttentionShape& shape,
+                              const AttentionParams& rules, PerHead per_head = {}) {
+  checks.compare("attention, training", {0.008, 0.012}, [&](Backend& backend, Random& random) {
+    const int tokens = checks.thorough ? 215 : 70;
+    const std::vector<SequenceRows> sequences{{0, 1, 0}, {1, tokens, 1}};
+    std::vector<std::int32_t> positions(1 + tokens);
+    std::iota(positions.begin() + 1, positions.end(), 0);
+    std::vector<std::int32_t> blocks(1 + divide_up(tokens, kKvBlockTokens));
+    std::iota(blocks.begin(), blocks.end(), 0);
+    const BatchLayout layout{backend.upload(positions), backend.allocate(DType::int32, 2, 3),
+                             backend.upload(blocks)};
+    backend.write(layout.sequences, sequences.data());
+    const auto cache =
+        backend.make_kv_cache(shape, DType::float16, static_cast<int>(blocks.size()));
+    const AttentionParams params = per_head.added_to(rules, backend, random, shape.heads);
+    const Tensor qkv = random_tensor(backend, random, 1 + tokens, shape.qkv_width());
+    return backend.download<float>(backend.training_attention(qkv, *cache, layout, params));
+  });
+}
+
 }  // namespace
 
 void check_training(Checks& checks) {
@@ -180,6 +203,13 @@ void check_training(Checks& checks) {
       check_float_gemm(checks, rows, depth, cols);
   }
   check_rowwise_backward(checks);
+  check_training_attention(checks, {.heads = 4, .kv_heads = 2, .head_dim = 20},
+                           {.scale = 0.4F, .softcap = 3, .window = 21}, {.slopes = true});
+  if (checks.thorough) {
+    check_training_attention(checks, {3, 1, 64}, {.scale = 0.25F});
+    check_training_attention(checks, {2, 2, 6}, {.scale = 0.7F}, {.slopes = true, .sinks = true});
+    check_training_attention(checks, {1, 1, 200}, {.scale = 0.14F, .window = 130});
+  }
   for (const bool fast : {false, true}) {
     check_attention_backward(checks, {.heads = 4, .kv_heads = 2, .head_dim = 20},
                              {.scale = 0.4F, .softcap = 3, .window = 21}, {.slopes = true}, fast);

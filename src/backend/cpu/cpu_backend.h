@@ -166,6 +166,8 @@ class CpuBackend final : public HostBackend {
                            const Tensor& dy) override;
   void qk_norm_backward(const Tensor& qkv, const AttentionShape& shape, const Norm& queries,
                         const Norm& keys, const Tensor& dy) override;
+  Tensor training_attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
+                            const AttentionParams& params) override;
   Tensor attention_backward(const Tensor& qkv, const AttentionShape& shape,
                             const BatchLayout& layout, const AttentionParams& params,
                             const Tensor& dy) override;

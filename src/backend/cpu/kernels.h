@@ -196,6 +196,9 @@ struct GemmArgs {
   /// Null, or what `Kernels::arrange` made of `b`. Then `a` must have adjacent columns.
   const float* arranged = nullptr;
   PrefetchQueue* prefetches = nullptr;
+  /// Contiguous memory that the caller needs next. The int16 GEMM prefetches it at an even pace.
+  const void* ahead = nullptr;
+  std::int64_t ahead_bytes = 0;
 };
 
 /// A float matrix `x`, and room for its int16 form in `words`, which may alias `x`. A row of words
@@ -268,26 +271,33 @@ struct BackwardGemmArgs {
 /// which is slow.
 inline constexpr float kMinProbability = 1e-18F;
 
-inline constexpr int kMaxScoreRows = 32;
+/// In training, attention works on tiles of this many keys and queries. See kernels/tile_softmax.h.
+inline constexpr int kAttentionTile = 64;
 
-/// Attention scores of consecutive queries, in the backward pass. The first query sees the keys
-/// from `begin` to `position`, and both bounds advance by one with each later query.
-struct ScoreRows {
-  /// q · k on entry, and the softmax probabilities on return.
+/// One head's scores, as [keys][kAttentionTile queries].
+struct ScoreTile {
   float* scores;
-  /// The gradients of the probabilities on entry, and those of q · k on return.
+  /// The gradients of the probabilities. Null in the forward pass.
   float* gradients;
-  int rows;
-  std::int64_t step;
-  /// The length of a row, a multiple of kHeadUnit.
-  int count;
-  int begin;
-  int position;
-  float scale;
+  int keys;
+  /// A multiple of kHeadUnit.
+  int queries;
+  /// The first query's position, less the first key's.
+  int distance;
+  /// The sliding window, which is never 0.
+  int window;
   float slope;
   float softcap;
-  /// The head's attention sink, or -infinity.
-  float sink;
+};
+
+/// The online softmax of a tile's queries over the keys so far, with e = exp(score - top).
+struct alignas(kLine) SoftmaxState {
+  float tops[kAttentionTile];
+  /// Σ e, and Σ e · gradient.
+  float totals[kAttentionTile];
+  float weighted[kAttentionTile];
+  /// The factors that the last tile applied to the sums before it.
+  float corrections[kAttentionTile];
 };
 
 // ---- Attention ----
@@ -461,7 +471,13 @@ struct Kernels {
   void (*normalize_backward)(const float* x, const RowNorm& norm, const float* dy, float* dx);
   /// `epilogue.out` is the gradient of the result. `d_up` is used if there is an `up`.
   void (*epilogue_backward)(const Epilogue& epilogue, float* dy, float* d_up);
-  void (*softmax_backward)(const ScoreRows& rows);
+  /// Turns a tile's q · k into e, and adds the tile to `state`. Returns whether any correction
+  /// differs from 1.
+  bool (*tile_softmax)(const ScoreTile& tile, SoftmaxState& state);
+  /// Turns e into probabilities, and their gradients into those of q · k. `tops` are those that
+  /// `tile_softmax` left for this tile, and `state` has all tiles. A softcap needs q · k in `dots`.
+  void (*tile_softmax_backward)(const ScoreTile& tile, const float* tops, const SoftmaxState& state,
+                                const float* dots);
   /// Sets x = exp(x - top), and returns the sum.
   float (*exponentiate)(float* x, std::int64_t count, float top);
 

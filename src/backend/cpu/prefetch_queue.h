@@ -19,6 +19,8 @@ class PrefetchQueue {
       addresses_[count_++] = static_cast<const std::byte*>(memory) + at;
   }
 
+  [[gnu::always_inline]] void clear() { count_ = issued_ = 0; }
+
   [[gnu::always_inline]] void issue() {
     if (issued_ == count_) return;
     const std::byte* address = addresses_[issued_++];

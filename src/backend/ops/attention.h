@@ -29,6 +29,12 @@ class AttentionOps : public virtual TensorOps {
     store_kv(qkv, cache, layout);
     return attend(qkv, cache, layout, params);
   }
+  /// `attention` for a training step in 16-bit arithmetic, which may round differently. The batch
+  /// must hold its sequences whole, the rows must have values, and `cache` may stay unwritten.
+  virtual Tensor training_attention(const Tensor& qkv, KvCache& cache, const BatchLayout& layout,
+                                    const AttentionParams& params) {
+    return attention(qkv, cache, layout, params);
+  }
   /// The batch must hold its sequences whole, since this reads no KV cache, and the rows must have
   /// values. A 16-bit `qkv`, from `compress`, allows 16-bit arithmetic.
   virtual Tensor attention_backward(const Tensor& qkv, const AttentionShape& shape,

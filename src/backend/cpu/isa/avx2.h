@@ -128,8 +128,8 @@ struct Avx2 {
   }
   static I widen(I sums, I factors) { return _mm256_madd_epi16(sums, factors); }
   static I dot_int16(I sums, I a, I b) {
-    sums = add(sums, widen(a, b));
-    asm("" : "+x"(sums));
+    // With the intrinsic, GCC keeps a second copy of each sum that a loop carries.
+    asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(widen(a, b)));
     return sums;
   }
   static I pack_int16(I a, I b) {

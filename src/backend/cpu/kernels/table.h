@@ -18,6 +18,7 @@
 #include "backend/cpu/kernels/roofline.h"
 #include "backend/cpu/kernels/rope.h"
 #include "backend/cpu/kernels/softmax.h"
+#include "backend/cpu/kernels/tile_softmax.h"
 
 namespace kbit::cpu {
 
@@ -68,7 +69,8 @@ inline constexpr Kernels kKernels{
     .expand = Elementwise<V>::expand,
     .normalize_backward = NormKernels<V>::normalize_backward,
     .epilogue_backward = Elementwise<V>::epilogue_backward,
-    .softmax_backward = Softmax<V>::softmax_backward,
+    .tile_softmax = TileSoftmax<V>::forward,
+    .tile_softmax_backward = TileSoftmax<V>::backward,
     .exponentiate = Softmax<V>::exponentiate,
     .largest = Softmax<V>::largest,
     .sum_exp = Softmax<V>::sum_exp,

@@ -71,7 +71,7 @@ struct FloatGemm {
 
   /// Packing `b` does not pay for a few rows of `a`, unless its own rows would evict one another.
   static bool reads_in_place(const GemmArgs& p) {
-    return p.factor == 1 && p.b.col_step == 1 && p.rows <= 48 && p.b.row_step % 128 != 0;
+    return p.factor == 1 && p.b.col_step == 1 && p.rows <= 64 && p.b.row_step % 128 != 0;
   }
 
   static void pack(const GemmArgs& p, std::int64_t first, std::int64_t depth, std::int64_t col,
