@@ -46,8 +46,8 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
                   const MergeOptions& options = {});
 
 struct ExportOptions : LoadOptions, CalibrationOptions {
-  /// "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m" or "q4_0". Empty means "q8_0", or
-  /// "f16" with `adapter_only`.
+  /// "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m" or "q4_0". Empty means "q8_0", a GGUF
+  /// base's own types, or "f16" with `adapter_only`.
   std::string type;
   /// The base to merge into, as in MergeOptions.
   std::string into = "dequantized";

@@ -1,4 +1,5 @@
 #include <memory>
+#include <optional>
 #include <ranges>
 
 #include <fmt/ranges.h>
@@ -6,14 +7,17 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/os/shell.h"
+#include "base/strings.h"
 #include "convert/calibration/calibration.h"
 #include "convert/export_text.h"
+#include "convert/gguf/own_file.h"
 #include "convert/gguf/weights.h"
 #include "convert/merge/merge_plan.h"
 #include "convert/merge/merged_model.h"
 #include "convert/merge/merged_reader.h"
 #include "formats/output.h"
 #include "kbit/merge.h"
+#include "model/formats/gguf.h"
 
 namespace kbit {
 namespace {
@@ -35,9 +39,14 @@ struct ExportPaths {
 
 /// The context length that the file declares.
 int exported_context(const OpenedModel& opened) {
-  const int exact = GgufLayout(opened.plan()).exact_context();
   const int most = opened.architecture.spec.max_positions;
+  const int exact = opened.repository.is_gguf() ? most : GgufLayout(opened.plan()).exact_context();
   if (const int asked = opened.options.max_model_len; asked != 0) {
+    if (asked < most && opened.architecture.spec.learned_positions) {
+      throw error("--max-model-len is {}, but llama.cpp needs the model's {} learned positions",
+                  asked, most)
+          .cure("drop it");
+    }
     if (asked >= 1 && asked <= most) return asked;
     throw error("--max-model-len is {}, but the model was made for {} positions", asked, most)
         .cure("set it to {} or less", most);
@@ -67,9 +76,17 @@ const GgufFileType& check_export_options(const ExportOptions& options) {
   return type;
 }
 
-/// Points an adapter's Modelfile at a base GGUF beside it, and tells the user how to export that.
+/// Points an adapter's Modelfile at its base. Unless that is a GGUF file, it names one beside the
+/// adapter, and tells the user how to export that.
 void name_base_of_adapter(const OpenedModel& opened, const LoadPlan& loaded,
                           const ExportPaths& paths, ollama::Modelfile& modelfile) {
+  if (opened.repository.is_gguf()) {
+    const fs::path own =
+        fs::proximate(opened.repository.gguf().path(), fs::absolute(paths.gguf).parent_path());
+    ollama::Modelfile::check_name(own.string());
+    modelfile.adapter = std::exchange(modelfile.model, own.string());
+    return;
+  }
   const fs::path base = fs::path(paths.gguf).replace_extension(".base.gguf");
   modelfile.adapter = std::exchange(modelfile.model, base.filename().string());
   const AdapterBase recorded = opened.as_base(loaded);
@@ -79,6 +96,35 @@ void name_base_of_adapter(const OpenedModel& opened, const LoadPlan& loaded,
     options += recorded.quantization_as_options(/*for_shell=*/true);
   log::info("note: the adapter needs its base too: kbit export {}{} -o {}",
             shell_quoted(recorded.name), options, shell_quoted(base.string()));
+}
+
+/// The base's GGUF file, if it has one whose metadata also describes the model of `plan`.
+std::optional<GgufModelFile> file_to_rewrite(const OpenedModel& opened, const LoadPlan& plan) {
+  if (!opened.repository.is_gguf()) return std::nullopt;
+  GgufModelFile file(opened.repository.gguf());
+  if (file.plan().spec == plan.spec) return file;
+  log::info(
+      "note: the adapter changes the vocabulary, unties the head or adds biases, so the export has "
+      "metadata and types of its own, not those of {}",
+      opened.repository.name());
+  return std::nullopt;
+}
+
+void describe_kind(std::string_view architecture, bool is_adapter, const GgufFileType& type,
+                   gguf::Metadata& metadata) {
+  metadata.add("general.architecture", std::string(architecture));
+  metadata.add("general.type", is_adapter ? "adapter" : "model");
+  metadata.add_size("general.file_type", type.number);
+  metadata.add_size("general.quantization_version", 2);
+}
+
+void warn_of_differences(const LoadPlan& plan, const GgufLayout& layout, int context,
+                         bool is_adapter) {
+  if (!is_adapter && !plan.towers.empty()) {
+    log::warning("the export reads only text, and leaves out these modules: {}",
+                 fmt::join(std::views::keys(plan.towers), ", "));
+  }
+  for (const std::string& warning : layout.warnings(context)) log::warning("{}", warning);
 }
 
 }  // namespace
@@ -92,6 +138,10 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   opened.ignore_tensor_parallelism();
   require_adapter(opened, spell_options("--adapter-only"), options.adapter_only);
   require_adapter(opened, spell_options("--into original"), is_into_original(options.into));
+  if (opened.repository.is_gguf() && options.type.empty() && !options.calibration_data.empty()) {
+    throw error("--calibration-data has no effect on a GGUF file that keeps its types")
+        .cure("drop it, or give a --type");
+  }
   // Everything that can fail without the weights is checked before they are downloaded.
   const Inputs inputs = opened.inputs(options.calibration_data);
   OutputFile gguf_file(paths.gguf, options.overwrite, inputs);
@@ -109,12 +159,10 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
                             : MergedModel(opened.config, opened.repository, merge_plan.base,
                                           merge_plan.merger.updates())
                                   .plan;
-  const GgufLayout layout(plan);
+  const std::optional<GgufModelFile> own = file_to_rewrite(opened, plan);
+  const GgufLayout layout = own ? own->layout() : GgufLayout(plan);
+  const bool keeps_types = own && options.type.empty() && !options.adapter_only;
   gguf::Metadata metadata;
-  metadata.add("general.architecture", std::string(layout.architecture.name));
-  metadata.add("general.type", options.adapter_only ? "adapter" : "model");
-  metadata.add_size("general.file_type", type.number);
-  metadata.add_size("general.quantization_version", 2);
   std::optional<MergedReader> observed;
   std::optional<Calibrator> calibrator;
   std::unique_ptr<GgufWeights> weights;
@@ -123,12 +171,16 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
     const float alpha =
         merge_plan.adapter->config.alpha != 0 ? merge_plan.adapter->config.alpha : 1;
     weights = std::make_unique<GgufAdapter>(plan, layout, *merge_plan.adapter, type.usual, alpha);
+    if (own) require_lora_targets_in(*own, weights->tensors());
+    describe_kind(own ? own->architecture_name() : layout.architecture.name, true, type, metadata);
     metadata.add("general.name", paths.gguf.stem().string());
     metadata.add("adapter.type", "lora");
     metadata.add("adapter.lora.alpha", alpha);
     name_base_of_adapter(opened, merge_plan.loaded, paths, modelfile);
   } else {
-    auto whole = std::make_unique<GgufModel>(layout, type);
+    auto whole =
+        own ? std::make_unique<GgufModel>(*own, keeps_types ? nullptr : &type, merge_plan.merger)
+            : std::make_unique<GgufModel>(layout, type);
     if (calibration) {
       observed.emplace(merge_plan.merger, calibration->backend());
       whole->calibrate_with(calibrator.emplace(plan, *observed, calibration->backend(),
@@ -136,14 +188,15 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
                                                calibration->budget()));
     }
     weights = std::move(whole);
-    layout.describe(context, metadata);
-    text.describe(paths.gguf.stem().string(), metadata);
-    if (!plan.towers.empty()) {
-      log::warning("the export reads only text, and leaves out these modules: {}",
-                   fmt::join(std::views::keys(plan.towers), ", "));
+    if (own) {
+      describe_as_base(opened, context, keeps_types ? nullptr : &type, metadata);
+    } else {
+      describe_kind(layout.architecture.name, false, type, metadata);
+      layout.describe(context, metadata);
+      text.describe(paths.gguf.stem().string(), metadata);
     }
   }
-  for (const std::string& warning : layout.warnings(context)) log::warning("{}", warning);
+  if (!own) warn_of_differences(plan, layout, context, options.adapter_only);
   if (layout.architecture.has_ollama_template) {
     log::info(
         "note: for a {} model, Ollama builds prompts and reads tool calls with its own code, and "
@@ -161,7 +214,15 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   gguf_file.commit();
   ollama_file.commit();
   merge_plan.warn_if_untrained(metrics);
-  return {writer.bytes(),  metrics.drift(), std::string(type.name), paths.modelfile.string(),
+  if (keeps_types && metrics.kept().value_or(1) < 0.9) {
+    log::warning(
+        "the types of {} hold only {:.0f}% of the update; --type q8_0 or --adapter-only keeps it "
+        "all",
+        opened.repository.name(), 100 * *metrics.kept());
+  }
+  const std::string type_name =
+      keeps_types ? ascii_lower(gguf_type_name(own->reader())) : std::string(type.name);
+  return {writer.bytes(),  metrics.drift(), type_name,      paths.modelfile.string(),
           clock.seconds(), metrics.kept(),  metrics.noise()};
 }
 

@@ -6,9 +6,9 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
-#include "convert/gguf/architecture.h"
 #include "convert/merge/merge_plan.h"
 #include "model/families/tokenizer_classes.h"
+#include "model/gguf/architecture.h"
 #include "text/output/output_syntax.h"
 #include "text/tokenizer/formats/tokenizer_config.h"
 

@@ -11,6 +11,7 @@
 
 #include "base/dtype.h"
 #include "base/files.h"
+#include "base/range.h"
 
 namespace kbit {
 
@@ -28,6 +29,15 @@ class SharedPath {
   std::shared_ptr<const std::string> text_;
 };
 
+/// The values of a matrix that do not lie in its file in their order.
+class GatheredRows {
+ public:
+  virtual ~GatheredRows() = default;
+
+  /// Writes whole rows. Many threads may call it at once.
+  virtual void read(Range rows, float* values) const = 0;
+};
+
 /// A tensor as it lies in a file: little-endian, row-major, and not necessarily aligned.
 struct StoredTensor {
   std::string name;
@@ -37,6 +47,9 @@ struct StoredTensor {
   /// Keeps `bytes` alive.
   std::shared_ptr<const MappedFile> file;
   SharedPath path;
+  /// Unless null, this gives the values, and `bytes` are only some of those that they come from. An
+  /// unquantized embedding never has it.
+  std::shared_ptr<const GatheredRows> gathered;
 };
 
 /// Maps a file and validates its header, touching none of the data. The tensors are in file order.

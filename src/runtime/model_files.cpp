@@ -7,6 +7,7 @@
 #include "base/message.h"
 #include "formats/weight_files.h"
 #include "model/adapter/adapter_base.h"
+#include "model/adapter/gguf_lora.h"
 #include "model/adapter/lora_config.h"
 #include "runtime/checkpoint_manifest.h"
 #include "text/chat/chat_templates.h"
@@ -18,6 +19,7 @@ namespace {
 /// Overlays the base with the adapter's tokenizer, chat template and generation config. Files that
 /// depend on one another come from the same repository.
 Repository with_text_files_of(const Repository& adapter, const Repository& base) {
+  if (adapter.is_gguf()) return base.overlaid_with(adapter, [](std::string_view) { return false; });
   const bool has_tokenizer = text::has_tokenizer_files(adapter);
   const bool has_settings = adapter.has("tokenizer_config.json");
   const bool has_template = !text::ChatTemplates::find(adapter).empty();
@@ -55,9 +57,13 @@ Repository open_base_of(const Repository& adapter) {
 
 Repository open_adapter(const std::string& name) {
   Repository adapter = Repository::open(name);
-  if (!adapter.has(kAdapterConfigFile)) {
+  if (adapter.is_gguf() && !is_gguf_lora(adapter)) {
+    throw error("{} is a whole model, and no adapter", name)
+        .cure("give it as MODEL, or give --adapter a GGUF LoRA");
+  }
+  if (!adapter.is_gguf() && !adapter.has(kAdapterConfigFile)) {
     throw error("{} is no adapter, since it has no {}", name, kAdapterConfigFile)
-        .cure("give --adapter a folder that PEFT or kbit train wrote");
+        .cure("give --adapter a folder that PEFT or kbit train wrote, or a GGUF LoRA");
   }
   return adapter;
 }
@@ -90,7 +96,7 @@ ModelFiles ModelFiles::with_adapter(const Repository& base, const std::string& a
 
 ModelFiles ModelFiles::open(const std::string& model, const TokenizerOptions& options) {
   const Repository given = Repository::open(model, options.revision);
-  const bool is_adapter = given.has(kAdapterConfigFile);
+  const bool is_adapter = given.has(kAdapterConfigFile) || is_gguf_lora(given);
   if (!is_adapter && !given.has("config.json")) refuse_unfinished_run(model);
   if (options.adapter.empty() && !is_adapter) return {model, given};
 

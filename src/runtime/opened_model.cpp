@@ -8,6 +8,7 @@
 #include "base/os/machine.h"
 #include "base/strings.h"
 #include "formats/weight_files.h"
+#include "model/loading/checkpoint.h"
 #include "model/loading/loader.h"
 #include "model/loading/memory_plan.h"
 #include "model/loading/sharding.h"
@@ -21,7 +22,7 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given,
       options(given),
       policy(std::move(checked_policy)),
       backend(open_checked_device(given.device, given.threads)),
-      config(Config::read(repository.require("config.json"))),
+      config(read_model_config(repository)),
       architecture(config, &repository),
       adapter_base(adapter ? AdapterBase::read(*adapter) : AdapterBase()),
       given_template_kwargs_(given.chat_template_kwargs) {
@@ -106,7 +107,7 @@ bool OpenedModel::needs_download() const {
 
 void OpenedModel::read_headers() {
   if (loaded != nullptr) return;
-  if (!policy.dummy_weights()) tensors = read_weights(repository);
+  if (!policy.dummy_weights()) tensors = read_model_tensors(repository);
   if (tensors && resizing) resizing->apply_to(*tensors);
   plan_adapter();
 }
@@ -190,7 +191,7 @@ Choice<std::uint64_t> OpenedModel::whole_budget() const {
 }
 
 GenerationConfig read_generation_config(const Repository& repository) {
-  return {Config::read(repository.require("config.json")), find_generation_config(repository)};
+  return {read_model_config(repository), find_generation_config(repository)};
 }
 
 ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memory) const {

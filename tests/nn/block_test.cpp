@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backend/devices.h"
-#include "convert/gguf/layout.h"
+#include "model/gguf/layout.h"
 #include "model/loading/loader.h"
 #include "model/loading/memory_plan.h"
 #include "model/loading/sharding.h"

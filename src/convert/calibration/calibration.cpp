@@ -8,7 +8,7 @@
 #include "base/os/machine.h"
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "formats/weight_files.h"
+#include "model/loading/checkpoint.h"
 #include "model/loading/memory_plan.h"
 #include "runtime/model_state.h"
 #include "train/data/readers/text_source.h"
@@ -160,8 +160,8 @@ CalibrationReport Calibration::report(const LoadPlan& plan, const fs::path& fold
   };
 
   const Repository files = Repository::open(folder.string());
-  const Architecture architecture(Config::read(files.require("config.json")), &files);
-  const TensorIndex tensors = read_weights(files);
+  const Architecture architecture(read_model_config(files), &files);
+  const TensorIndex tensors = read_model_tensors(files);
   LoadOptions same_arithmetic;
   same_arithmetic.compute_dtype = name_of(plan.compute);
   LoadPlan plain = plan;

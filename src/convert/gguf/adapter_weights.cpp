@@ -114,14 +114,7 @@ GgufAdapter::GgufAdapter(const LoadPlan& plan, const GgufLayout& layout, const A
           plan.module_with(tensor.sources.front()).name, layout.architecture.name)
           .cure("drop --adapter-only, to export the merged model, or train without that module");
     }
-    const ModuleSpec& spec = tensor.spec;
-    std::vector<std::int64_t> a = tensor.matrix_shape();
-    std::vector<std::int64_t> b = a;
-    a[a.size() - 2] = b.back() = rank;
-    if (spec.kind == ModuleKind::embedding) {
-      a = {spec.rows, rank};
-      b = {spec.cols, rank};
-    }
+    const auto [a, b] = tensor.lora_shapes(rank);
     add({tensor.name + ".lora_a", type, a});
     add({tensor.name + ".lora_b", type, b});
     adapted_.emplace_back(tensor, rank);

@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "convert/gguf/layout.h"
 #include "formats/gguf/types.h"
+#include "model/gguf/layout.h"
 
 namespace kbit {
 

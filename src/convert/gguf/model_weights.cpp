@@ -3,9 +3,11 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
+#include "base/interrupt.h"
 #include "base/progress.h"
 #include "convert/calibration/calibrator.h"
 #include "convert/gguf/weights.h"
+#include "formats/gguf/recode.h"
 
 namespace kbit {
 namespace {
@@ -120,16 +122,21 @@ struct RowEncoder {
       encode_with_feedback(tensor, type, *feedback, rows, out, errors);
     } else if (tensor.transposed_rows != 0) {
       std::vector<float> columns = transposed_values({rows.begin(), rows.end()}, sources.size());
-      encode_with_dither(type, columns, dither, sources.front() * cols, out);
+      round(columns, sources.front() * cols, out);
       std::ranges::copy(transposed_values(columns, cols), rows.begin());
     } else {
       tensor.permute_columns(rows);
       for (size_t i = 0; i < sources.size(); ++i) {
-        encode_with_dither(type, rows.subspan(i * cols, cols), dither, sources[i] * cols,
-                           out + gguf::bytes_of(type, i * cols));
+        round(rows.subspan(i * cols, cols), sources[i] * cols,
+              out + gguf::bytes_of(type, i * cols));
       }
       tensor.restore_columns(rows);
     }
+  }
+
+  void round(std::span<float> values, std::int64_t first, std::byte* out) const {
+    if (!base_blocks.empty()) return gguf::recode(type, values, out, first);
+    encode_with_dither(type, values, dither, first, out);
   }
 
   const GgufTensor& tensor;
@@ -137,6 +144,9 @@ struct RowEncoder {
   /// The error feedback of calibration, or null.
   const cpu::Gptq* feedback;
   quant::Dither dither;
+  /// Unless empty, the source's blocks in the base's file, whose scales are kept. `out` must then
+  /// start as a copy of the rows' own.
+  std::span<const std::byte> base_blocks;
 };
 
 /// Prepares `matrix` so that its LoRA update survives the type's rounding. A 16-bit base lies on
@@ -175,6 +185,10 @@ MergeMetrics write_gguf_rows(gguf::Writer& writer, MergedMatrix& matrix, const R
   for (std::int64_t start = 0; start < tensor.spec.rows; start += step) {
     const GgufOrder sources = tensor.source_rows({start, std::min(step, tensor.spec.rows - start)});
     band.resize(gguf::bytes_of(encode.type, std::ssize(sources) * cols));
+    if (!encode.base_blocks.empty()) {
+      std::copy_n(&encode.base_blocks[gguf::bytes_of(encode.type, start * cols)], band.size(),
+                  band.begin());
+    }
     std::vector<RowError> errors(sources.size());
     const auto store = [&](std::int64_t first, std::span<float> rows) {
       encode(std::span(sources).subspan(first, rows.size() / cols), rows,
@@ -199,12 +213,47 @@ void write_gguf_bias(gguf::Writer& writer, Merger& merger, const GgufTensor& ten
   }
 }
 
+void copy_gguf_tensor(gguf::Writer& writer, const gguf::MappedTensor& tensor, Progress& progress) {
+  constexpr size_t kBandBytes = 1 << 22;
+  std::vector<std::byte> band;
+  for (size_t first = 0; first < tensor.bytes.size(); first += kBandBytes) {
+    check_interrupt();
+    band.resize(std::min(kBandBytes, tensor.bytes.size() - first));
+    tensor.file->copy(tensor.bytes.subspan(first, band.size()), band.data());
+    writer.write(band);
+    progress.advance(band.size());
+  }
+}
+
 }  // namespace
 
 GgufModel::GgufModel(const GgufLayout& layout, const GgufFileType& type)
     : layout_(layout), types_(type.types_of(layout)) {
+  list_tensors();
+}
+
+GgufModel::GgufModel(const GgufModelFile& base, const GgufFileType* type, Merger& merger)
+    : layout_(base.layout()), base_(&base) {
+  for (const GgufTensor& tensor : layout_.tensors)
+    types_.push_back(tensor.sources.empty() ? gguf::Type::f32 : base.rows_of(tensor, 0).type);
+  if (type != nullptr) types_ = type->types_of(layout_);
+  for (const ModulePlan& module : merger.plan().modules) {
+    const bool is_as_stored = module.keeps_stored_codes() || !is_quantized(module.storage);
+    if (is_as_stored && !merger.updates().changes_weight(module.spec.id))
+      untouched_.insert(module.spec.id);
+  }
+  list_tensors();
+  for (const gguf::MappedTensor* other : base.other_tensors())
+    add({other->name, other->type, other->shape});
+}
+
+bool GgufModel::keeps_type(size_t index) const {
+  return base_ != nullptr && base_->rows_of(layout_.tensors[index], 0).type == types_[index];
+}
+
+void GgufModel::list_tensors() {
   for (size_t i = 0; i < types_.size(); ++i) {
-    const GgufTensor& tensor = layout.tensors[i];
+    const GgufTensor& tensor = layout_.tensors[i];
     add({tensor.name, types_[i], tensor.shape()});
     if (!tensor.spec.has_bias) continue;
     std::vector<std::int64_t> shape{tensor.spec.biases()};
@@ -217,7 +266,7 @@ std::vector<ModuleId> GgufModel::quantized_matrices() const {
   std::vector<ModuleId> ids;
   for (size_t i = 0; i < types_.size(); ++i) {
     const GgufTensor& tensor = layout_.tensors[i];
-    if (can_calibrate(tensor, types_[i]))
+    if (can_calibrate(tensor, types_[i]) && !keeps_type(i))
       ids.insert(ids.end(), tensor.sources.begin(), tensor.sources.end());
   }
   return ids;
@@ -234,8 +283,25 @@ MergeMetrics GgufModel::write(gguf::Writer& writer, Merger& merger) const {
   for (size_t i = 0; i < types_.size(); ++i) {
     const GgufTensor& tensor = layout_.tensors[i];
     if (tensor.sources.empty()) writer.write(std::as_bytes(std::span(tensor.constants)));
-    const bool is_calibrated = calibrator_ != nullptr && can_calibrate(tensor, types_[i]);
-    for (const ModuleId source : tensor.sources) {
+    const bool is_own_type = keeps_type(i);
+    const bool keeps_scales = is_own_type && !gguf::float_type(types_[i]);
+    const bool is_calibrated =
+        calibrator_ != nullptr && can_calibrate(tensor, types_[i]) && !is_own_type;
+    for (size_t k = 0; k < tensor.sources.size(); ++k) {
+      const ModuleId source = tensor.sources[k];
+      const gguf::MappedTensor own = is_own_type ? base_->rows_of(tensor, k) : gguf::MappedTensor();
+      if (is_own_type && untouched_.contains(source)) {
+        copy_gguf_tensor(writer, own, progress);
+        continue;
+      }
+      if (keeps_scales) {
+        matrix.reset();
+        MergedMatrix merged(merger, source);
+        metrics += write_gguf_rows(writer, merged, {tensor, types_[i], nullptr, {}, own.bytes}, 1,
+                                   progress);
+        own.file->release(own.bytes);
+        continue;
+      }
       if (!matrix || matrix->spec().id != source || types_[i] != matrix_type ||
           is_calibrated != (feedback != nullptr)) {
         matrix_type = types_[i];
@@ -250,6 +316,9 @@ MergeMetrics GgufModel::write(gguf::Writer& writer, Merger& merger) const {
     }
     if (tensor.spec.has_bias) write_gguf_bias(writer, merger, tensor);
   }
+  if (base_ == nullptr) return metrics;
+  for (const gguf::MappedTensor* other : base_->other_tensors())
+    copy_gguf_tensor(writer, *other, progress);
   return metrics;
 }
 

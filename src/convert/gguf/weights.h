@@ -1,12 +1,14 @@
 // The tensors of a GGUF file: a whole model's, or an adapter's alone.
 #pragma once
 
+#include <set>
 #include <utility>
 #include <vector>
 
 #include "convert/gguf/file_types.h"
-#include "convert/gguf/layout.h"
 #include "convert/merge/merger.h"
+#include "model/gguf/layout.h"
+#include "model/gguf/model_file.h"
 
 namespace kbit {
 
@@ -32,6 +34,10 @@ class GgufModel final : public GgufWeights {
  public:
   /// `layout` must outlive this object.
   GgufModel(const GgufLayout& layout, const GgufFileType& type);
+  /// Writes `base` again with the weights of `merger`. Without a `type`, each tensor keeps its own.
+  /// A tensor that keeps its type also keeps its scales, and is copied if it has no update. `base`
+  /// must outlive this object.
+  GgufModel(const GgufModelFile& base, const GgufFileType* type, Merger& merger);
 
   /// The matrices that calibration can improve.
   std::vector<ModuleId> quantized_matrices() const;
@@ -40,9 +46,17 @@ class GgufModel final : public GgufWeights {
   MergeMetrics write(gguf::Writer& writer, Merger& merger) const override;
 
  private:
+  void list_tensors();
+  /// Whether tensor number `index` has the type that it has in the base's file.
+  bool keeps_type(size_t index) const;
+
   Calibrator* calibrator_ = nullptr;
   const GgufLayout& layout_;
   std::vector<gguf::Type> types_;
+  /// May be null.
+  const GgufModelFile* base_ = nullptr;
+  /// The modules whose weights are those in the base's file.
+  std::set<ModuleId> untouched_;
 };
 
 class GgufAdapter final : public GgufWeights {

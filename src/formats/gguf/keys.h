@@ -56,6 +56,8 @@ class Keys {
   CurableError bad_value(std::string_view key, std::string_view problem) const;
 
  private:
+  friend class Metadata;
+
   struct Entry {
     /// GGUF's tag for the type of the value, or of an array's items.
     std::uint32_t tag = 0;

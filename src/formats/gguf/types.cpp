@@ -254,6 +254,10 @@ Calibration Calibration::from(size_t first) const {
   return {moved(importance, first), moved(targets, first), moved(grids, first / kGroupGridValues)};
 }
 
+bool can_encode(Type type) {
+  return float_type(type) || format_of(type).encode != nullptr;
+}
+
 void encode(Type type, std::span<float> values, std::byte* blocks, const Calibration& calibration) {
   const Format& format = format_of(type);
   if (format.dtype) return round_into(values, *format.dtype, blocks);

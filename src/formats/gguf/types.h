@@ -66,6 +66,8 @@ struct Calibration {
   GroupGrid* grids = nullptr;
 };
 
+/// Whether `encode` takes the type.
+bool can_encode(Type type);
 /// Quantizes whole blocks of finite values, and replaces each value with its dequantized one.
 void encode(Type type, std::span<float> values, std::byte* blocks,
             const Calibration& calibration = {});

@@ -56,6 +56,16 @@ void Metadata::add(std::string_view key, const Value& value) {
       value);
 }
 
+void Metadata::copy(std::string_view key, const Keys& from) {
+  const Keys::Entry& entry = from.values_.at(key);
+  ++count_;
+  put(bytes_, key);
+  if (entry.is_array) put(bytes_, kTag<std::vector<float>>);
+  put(bytes_, entry.tag);
+  if (entry.is_array) put(bytes_, entry.count);
+  bytes_ += entry.bytes;
+}
+
 std::uint64_t TensorInfo::bytes() const {
   return bytes_of(type, shape.back()) *
          std::accumulate(shape.begin(), shape.end() - 1, std::int64_t{1}, std::multiplies<>());

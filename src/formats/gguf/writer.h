@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/files.h"
+#include "formats/gguf/keys.h"
 #include "formats/gguf/types.h"
 
 namespace kbit::gguf {
@@ -24,6 +25,8 @@ class Metadata {
   void add_size(std::string_view key, std::int64_t size) {
     add(key, static_cast<std::uint32_t>(size));
   }
+  /// Adds a key of another file as it is.
+  void copy(std::string_view key, const Keys& from);
 
  private:
   friend class Writer;

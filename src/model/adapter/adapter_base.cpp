@@ -43,6 +43,7 @@ LoadOptions read_weight_options(const Config& file) {
 }  // namespace
 
 AdapterBase AdapterBase::read(const Repository& adapter) {
+  if (adapter.is_gguf()) return {};
   const Config config = Config::read(adapter.require(kAdapterConfigFile));
   AdapterBase base{config.get<std::string>("base_model_name_or_path").value_or(""),
                    config.get<std::string>("revision").value_or("")};

@@ -8,6 +8,7 @@
 
 #include "base/message.h"
 #include "base/strings.h"
+#include "model/adapter/gguf_lora.h"
 #include "model/adapter/matching.h"
 #include "model/adapter/peft_adapter.h"
 #include "model/adapter/targets.h"
@@ -297,6 +298,15 @@ void require_match(const std::string& adapter, const TensorIndex& unused,
   throw fault.cure("check that it was made for this model, and that its files belong together");
 }
 
+AdapterPlan plan_of_gguf_lora(const LoadPlan& model, const gguf::Reader& file) {
+  const std::vector<Site> sites = sites_of(model, ExpertLayout::stacked, {});
+  const GgufLora lora(file, model, sites);
+  AdapterPlan plan{.config = lora.config()};
+  list_tensors(plan, sites, model);
+  for (AdapterTensor& tensor : plan.tensors) tensor.stored = lora.stored(tensor);
+  return plan;
+}
+
 }  // namespace
 
 AdapterPlan AdapterPlan::fresh(const LoadPlan& model, const LoraSettings& settings) {
@@ -330,6 +340,7 @@ AdapterPlan AdapterPlan::fresh(const LoadPlan& model, const LoraSettings& settin
 }
 
 AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter) {
+  if (adapter.is_gguf()) return plan_of_gguf_lora(model, adapter.gguf());
   AdapterPlan plan{.config = LoraConfig::read(Config::read(adapter.require(kAdapterConfigFile)))};
   LoraConfig& config = plan.config;
   TensorIndex unused = read_adapter_tensors(adapter);

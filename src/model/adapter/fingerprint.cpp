@@ -67,7 +67,12 @@ std::string storage_of_files(const LoadPlan& plan) {
 
 std::vector<float> start_of_first_row(const ModulePlan& module) {
   std::vector<float> values(module.spec.cols);
-  if (!module.quantized) {
+  if (module.weight && module.weight->gathered) {
+    const std::int64_t step = module.transposed ? module.spec.rows : 1;
+    std::vector<float> rows(values.size() * step);
+    module.weight->gathered->read({0, module.transposed ? module.spec.cols : 1}, rows.data());
+    for (size_t i = 0; i < values.size(); ++i) values[i] = rows[i * step];
+  } else if (!module.quantized) {
     const StoredTensor& tensor = *module.weight;
     const size_t size = size_of(tensor.dtype);
     const size_t step = size * (module.transposed ? module.spec.rows : 1);

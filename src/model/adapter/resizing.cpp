@@ -41,6 +41,7 @@ std::vector<std::string> weight_tensors_of(const TensorIndex& tensors, const std
 }  // namespace
 
 std::optional<VocabResize> VocabResize::of(const Repository& adapter, const Architecture& base) {
+  if (adapter.is_gguf()) return {};
   const TensorIndex tensors = read_adapter_tensors(adapter);
   VocabResize resizing(adapter, base);
   for (const ModuleName module : {ModuleName::head, ModuleName::embedding}) {

@@ -56,7 +56,7 @@ struct Family {
   std::vector<ModuleName> keep_in_fp32;
   /// The last parts of the module paths that PEFT refuses as LoRA targets in this family.
   std::vector<std::string_view> refused_targets;
-  /// The family's architecture in llama.cpp, if it has one. See convert/gguf/architecture.cpp.
+  /// The family's architecture in llama.cpp, if it has one. See model/gguf/architecture.cpp.
   std::string_view gguf_architecture;
 
   // The registry sets the rest.

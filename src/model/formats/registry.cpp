@@ -12,6 +12,7 @@
 #include "model/formats/checkpoint_format.h"
 #include "model/formats/compressed_tensors.h"
 #include "model/formats/fp8.h"
+#include "model/formats/gguf.h"
 #include "model/formats/gptq.h"
 #include "model/formats/modelopt.h"
 #include "model/formats/mxfp4.h"
@@ -63,6 +64,7 @@ std::shared_ptr<const CheckpointFormat> read_format(const Config& config,
 
 std::shared_ptr<const CheckpointFormat> find_checkpoint_format(const Config& config,
                                                                const Repository* repository) {
+  if (repository != nullptr && repository->is_gguf()) return read_gguf_format(repository->gguf());
   for (const Config& part : {config, config.section("text_config")}) {
     for (const char* key : kQuantizationKeys) {
       if (!part.has(key)) continue;

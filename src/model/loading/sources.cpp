@@ -105,6 +105,13 @@ StoredSource::~StoredSource() {
 
 HostMatrix StoredSource::read(std::int64_t first_row, std::int64_t count) {
   check_interrupt();
+  if (tensor_.gathered) {
+    std::vector<float> values(count * cols());
+    tensor_.gathered->read({first_row, count}, values.data());
+    cast_.resize(values.size() * size_of(dtype()));
+    convert(values.data(), DType::float32, cast_.data(), dtype(), values.size());
+    return {cast_.data(), dtype(), count, cols()};
+  }
   tensor_.file->release(in_use_);
   const size_t row_bytes = cols() * size_of(tensor_.dtype);
   in_use_ = tensor_.bytes.subspan(first_row * row_bytes, count * row_bytes);

@@ -41,7 +41,8 @@ Group export_group(ExportOptions& o) {
   Group group{"GGUF"};
   group.add("type", one_of("f32|f16|bf16|q8_0|q6_k|q5_k_m|q4_k_m|q4_0", o.type, "TYPE"),
             "The GGUF file type: {}",
-            {.aliases = {"outtype"}, .default_text = "q8_0, or f16 with --adapter-only"});
+            {.aliases = {"outtype"},
+             .default_text = "q8_0, a GGUF base's own types, or f16 with --adapter-only"});
   add_into(group, o.into);
   group.add("adapter-only", flag(o.adapter_only), "Write the adapter alone, as a GGUF LoRA");
   group.add("max-model-len", integer(o.max_model_len, 1),

@@ -7,10 +7,10 @@
 
 #include "base/log.h"
 #include "dist/cluster.h"
-#include "formats/weight_files.h"
 #include "kbit/ranks.h"
 #include "model/adapter/resizing.h"
 #include "model/digest.h"
+#include "model/loading/checkpoint.h"
 #include "model/loading/loader.h"
 #include "model/loading/sharding.h"
 #include "runtime/devices.h"
@@ -126,8 +126,9 @@ Choice<std::uint64_t> open_all_devices(Cluster& cluster, const std::string& kind
 void handle_load(Cluster& cluster, Message& command, Backend& backend) {
   const auto name = command.take<std::string>();
   const Repository repository = Repository::open(name, command.take<std::string>());
-  Config config = Config::read(repository.require("config.json"));
-  auto tensors = command.take<bool>() ? std::nullopt : std::optional(read_weights(repository));
+  Config config = read_model_config(repository);
+  auto tensors =
+      command.take<bool>() ? std::nullopt : std::optional(read_model_tensors(repository));
   const auto adapter = command.take<std::string>();
   const auto revision = command.take<std::string>();
   if (const auto resizing = adapter.empty() ? std::nullopt

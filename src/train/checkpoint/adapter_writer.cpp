@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "model/digest.h"
 #include "model/formats/auxiliary_files.h"
+#include "model/loading/checkpoint.h"
 
 namespace kbit {
 namespace {
@@ -18,8 +19,7 @@ std::string generation_config_for(const Repository& repository, const train::Mod
   const std::optional<TokenId> id = text.tokenizer->id_of(eos_token);
   if (eos_token.empty() || !id || std::ranges::count(text.end_ids, *id) > 0) return {};
   const std::optional<Config> own = find_generation_config(repository);
-  Json config =
-      own ? own->json() : generation_keys_in(Config::read(repository.require("config.json")));
+  Json config = own ? own->json() : generation_keys_in(read_model_config(repository));
   config["eos_token_id"] = text.end_ids;
   config["eos_token_id"].push_back(*id);
   return config.dump(2) + "\n";

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "convert/gguf/blocks/blocks.h"
+#include "model/gguf/blocks/blocks.h"
 #include "nn/blocks/gated_delta_net.h"
 #include "nn/blocks/mamba2.h"
 #include "nn/blocks/short_conv.h"

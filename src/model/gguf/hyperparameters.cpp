@@ -1,4 +1,4 @@
-#include "convert/gguf/hyperparameters.h"
+#include "model/gguf/hyperparameters.h"
 
 #include <algorithm>
 #include <cmath>
@@ -15,12 +15,10 @@
 namespace kbit {
 namespace {
 
-constexpr size_t kMaxGgufLayers = 512;
-
 void require_gguf_layers(const GgufLayout& layout) {
   const GgufArchitecture& architecture = layout.architecture;
   const auto any_layer = [&](auto test) { return std::ranges::any_of(layout.layers, test); };
-  architecture.require(layout.layers.size() <= kMaxGgufLayers,
+  architecture.require(std::ssize(layout.layers) <= kMaxGgufLayers,
                        fmt::format("more than {} layers", kMaxGgufLayers));
   architecture.require(
       any_layer([](const GgufLayerShape& layer) { return layer.attention.has_value(); }),

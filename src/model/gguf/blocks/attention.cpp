@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 
 #include "base/error.h"
-#include "convert/gguf/blocks/blocks.h"
+#include "model/gguf/blocks/blocks.h"
 
 namespace kbit {
 namespace {
@@ -58,7 +58,7 @@ void match_rope_style(const AttentionSpec& attention, GgufLayer& layer) {
   const std::vector<RopeSpec>& ropes = layer.decoder.ropes;
   const int head_dim = attention.shape.head_dim;
   const RopeSpec rope = ropes.empty() ? RopeSpec{head_dim} : ropes[attention.rope.value_or(0)];
-  if (attention.alibi || rope.style == layer.architecture.rope_style) return;
+  if (rope.style == layer.architecture.rope_style) return;
   KBIT_CHECK(rope.style == RopeStyle::neox && layer.find(AttentionSpec::kQueryNorm) == nullptr);
   for (const ModuleName name : {AttentionSpec::kQuery, AttentionSpec::kKey}) {
     GgufTensor& tensor = layer.tensor(name);

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/range.h"
@@ -46,6 +47,8 @@ struct GgufTensor {
   std::vector<std::int64_t> shape() const;
   /// The shape with the module's own axes: [rows, cols], after the number of experts if it has any.
   std::vector<std::int64_t> matrix_shape() const;
+  /// The shapes of A and B in a GGUF LoRA of the tensor.
+  std::pair<std::vector<std::int64_t>, std::vector<std::int64_t>> lora_shapes(int rank) const;
   /// The name of the bias, which follows the tensor in the file if `spec` has one.
   std::string bias_name() const;
 

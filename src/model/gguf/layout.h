@@ -3,16 +3,24 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "convert/gguf/layer.h"
+#include "model/gguf/layer.h"
 #include "model/loading/plan.h"
 
 namespace kbit {
 
+inline constexpr int kMaxGgufLayers = 512;
+/// With this key, llama.cpp itself scales MLA's attention scores as YaRN's `mscale_all_dim` says.
+inline constexpr std::string_view kYarnLogMultiplierKey = "rope.scaling.yarn_log_multiplier";
+
 struct GgufLayout {
+  /// A layout for reading lacks the hyperparameters and RoPE's tensors, which the file has already.
+  enum class Use { writing, reading };
+
   /// Needs no weights. Throws if llama.cpp would compute another function than `plan` does.
-  explicit GgufLayout(const LoadPlan& plan);
+  explicit GgufLayout(const LoadPlan& plan, Use use = Use::writing);
 
   /// The attention of the first layer that has no sliding window, or else of the first that has
   /// any.

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "convert/gguf/blocks/blocks.h"
+#include "model/gguf/blocks/blocks.h"
 
 namespace kbit {
 namespace {

@@ -1,7 +1,7 @@
 // The kinds of block that GGUF can hold. layer.h says what mapping one involves.
 #pragma once
 
-#include "convert/gguf/layer.h"
+#include "model/gguf/layer.h"
 #include "nn/block_spec.h"
 
 namespace kbit {

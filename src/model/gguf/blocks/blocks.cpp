@@ -1,4 +1,4 @@
-#include "convert/gguf/blocks/blocks.h"
+#include "model/gguf/blocks/blocks.h"
 
 #include "base/error.h"
 #include "nn/blocks/attention.h"

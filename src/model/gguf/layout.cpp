@@ -1,4 +1,4 @@
-#include "convert/gguf/layout.h"
+#include "model/gguf/layout.h"
 
 #include <algorithm>
 #include <array>
@@ -9,8 +9,8 @@
 #include <fmt/format.h>
 
 #include "base/error.h"
-#include "convert/gguf/blocks/blocks.h"
-#include "convert/gguf/hyperparameters.h"
+#include "model/gguf/blocks/blocks.h"
+#include "model/gguf/hyperparameters.h"
 
 namespace kbit {
 namespace {
@@ -77,7 +77,7 @@ bool all_but_every_nth(const std::vector<bool>& flags, std::int64_t period) {
   return true;
 }
 
-GgufLayout::GgufLayout(const LoadPlan& plan)
+GgufLayout::GgufLayout(const LoadPlan& plan, Use use)
     : architecture(GgufArchitecture::of(*plan.family, plan.spec)),
       spec(plan.spec),
       keys(architecture) {
@@ -100,7 +100,7 @@ GgufLayout::GgufLayout(const LoadPlan& plan)
       tensors.push_back(std::move(tensor));
     }
   }
-  add_hyperparameters(*this, block_keys);
+  if (use == Use::writing) add_hyperparameters(*this, block_keys);
   if (architecture.finish != nullptr) architecture.finish(*this);
 }
 

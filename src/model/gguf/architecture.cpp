@@ -1,12 +1,14 @@
-#include "convert/gguf/architecture.h"
+#include "model/gguf/architecture.h"
 
 #include <algorithm>
 #include <cstdint>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "base/error.h"
-#include "convert/gguf/layout.h"
+#include "model/gguf/configs.h"
+#include "model/gguf/layout.h"
 #include "nn/blocks/attention.h"
 #include "nn/blocks/mamba2.h"
 #include "nn/blocks/moe.h"
@@ -141,7 +143,7 @@ void finish_deepseek2(GgufLayout& layout) {
   }
 }
 
-std::vector<GgufArchitecture> gguf_architectures() {
+const std::vector<GgufArchitecture>& gguf_architectures() {
   using Head = GgufArchitecture::Head;
   using Multipliers = GgufArchitecture::Multipliers;
   using Experts = GgufArchitecture::Experts;
@@ -150,89 +152,130 @@ std::vector<GgufArchitecture> gguf_architectures() {
   const GgufName mlp_norm_after_attention{MlpSpec::kNorm, "blk.{}.post_attention_norm.weight"};
   const GgufName mlp_norm_alone{MlpSpec::kNorm, "blk.{}.attn_norm.weight"};
   // clang-format off
-  return {
-      {.name = "baichuan", .allows_any_head_dim = false, .head = Head::own,
+  static const std::vector<GgufArchitecture> kAll{
+      {.name = "baichuan", .read_config = gguf_configs::baichuan,
+       .allows_any_head_dim = false, .head = Head::own,
        .rope_style = RopeStyle::interleaved, .layers_with_alibi = 40,
        .instead = instead_of_baichuan},
-      {.name = "chatglm", .keeps_fused = true, .allows_any_head_dim = false,
+      {.name = "chatglm", .read_config = gguf_configs::chatglm,
+       .keeps_fused = true, .allows_any_head_dim = false,
        .rope_style = RopeStyle::interleaved},
-      {.name = "deepseek2", .experts = Experts::after_dense_layers, .needs_shared_expert = true,
+      {.name = "deepseek2", .read_config = gguf_configs::deepseek2,
+       .experts = Experts::after_dense_layers, .needs_shared_expert = true,
        .rope_style = RopeStyle::interleaved, .finish = finish_deepseek2},
-      {.name = "gemma2", .activation = Activation::gelu, .always_softcaps = true,
+      {.name = "gemma2", .read_config = gguf_configs::gemma2,
+       .activation = Activation::gelu, .always_softcaps = true,
        .head = Head::tied, .window_period = 2, .layers_scaled_by_width = 46},
-      {.name = "gemma3", .activation = Activation::gelu, .sliding_rope = SlidingRope::own_base,
+      {.name = "gemma3", .read_config = gguf_configs::gemma3,
+       .activation = Activation::gelu, .sliding_rope = SlidingRope::own_base,
        .window_period = 6, .layers_scaled_by_width = 62, .ollama_lacks_yarn = true},
-      {.name = "gemma4", .lists_layer_sizes = true, .activation = Activation::gelu,
+      {.name = "gemma4", .read_config = gguf_configs::gemma4,
+       .lists_layer_sizes = true, .activation = Activation::gelu,
        .has_unscaled_scores = true, .rope_divisors = RopeDivisors::required,
        .sliding_rope = SlidingRope::own_base, .lists_windows = true, .prefers_merges = true,
        .has_ollama_template = true, .finish = finish_gemma4},
-      {.name = "glm4", .keeps_fused = true, .rope_style = RopeStyle::interleaved},
-      {.name = "glm4moe", .names = {mlp_norm_after_attention},
+      {.name = "glm4", .read_config = gguf_configs::glm4,
+       .keeps_fused = true, .rope_style = RopeStyle::interleaved},
+      {.name = "glm4moe", .read_config = gguf_configs::glm4_moe,
+       .names = {mlp_norm_after_attention},
        .experts = Experts::after_dense_layers},
-      {.name = "gpt-oss", .names = {mlp_norm_after_attention}, .allows_output_bias = true,
+      {.name = "gpt-oss", .read_config = gguf_configs::gpt_oss,
+       .names = {mlp_norm_after_attention}, .allows_output_bias = true,
        .head = Head::own, .experts = Experts::all, .expects_untruncated_yarn = true,
        .window_period = 2, .finish = finish_gpt_oss},
-      {.name = "gpt2", .activation = Activation::gelu, .keeps_fused = true,
+      {.name = "gpt2", .read_config = gguf_configs::gpt2,
+       .activation = Activation::gelu, .keeps_fused = true,
        .allows_any_head_dim = false, .allows_output_bias = true},
-      {.name = "granite", .allows_output_bias = true, .multipliers = Multipliers::all,
+      {.name = "granite", .read_config = gguf_configs::granite,
+       .allows_output_bias = true, .multipliers = Multipliers::all,
        .rope_style = RopeStyle::interleaved, .finish = finish_granite},
-      {.name = "granitehybrid", .is_hybrid = true, .lists_layer_sizes = true,
+      {.name = "granitehybrid", .read_config = gguf_configs::granite,
+       .is_hybrid = true, .lists_layer_sizes = true,
        .allows_output_bias = true, .multipliers = Multipliers::all,
        .rope_style = RopeStyle::interleaved, .instead = instead_of_granite_hybrid,
        .finish = finish_granite_hybrid},
-      {.name = "granitemoe", .allows_output_bias = true, .multipliers = Multipliers::all,
+      {.name = "granitemoe", .read_config = gguf_configs::granite,
+       .allows_output_bias = true, .multipliers = Multipliers::all,
        .experts = Experts::all, .rope_style = RopeStyle::interleaved, .finish = finish_granite_moe},
-      {.name = "lfm2", .names = {{ModuleName::final_norm, "token_embd_norm.weight"}},
+      {.name = "lfm2", .read_config = gguf_configs::lfm2,
+       .names = {{ModuleName::final_norm, "token_embd_norm.weight"}},
        .is_hybrid = true, .lists_layer_sizes = true, .allows_any_head_dim = false},
-      {.name = "lfm3", .is_hybrid = true, .lists_layer_sizes = true,
+      {.name = "lfm3", .read_config = gguf_configs::lfm3,
+       .is_hybrid = true, .lists_layer_sizes = true,
        .rope_divisors = RopeDivisors::required, .sliding_rope = SlidingRope::own_base,
        .lists_windows = true, .finish = finish_lfm3},
-      {.name = "llama", .allows_output_bias = true, .rope_style = RopeStyle::interleaved,
+      {.name = "llama", .read_config = gguf_configs::llama,
+       .allows_output_bias = true, .rope_style = RopeStyle::interleaved,
        .rope_divisors = RopeDivisors::optional, .has_long_rope = true},
-      {.name = "mistral3", .allows_output_bias = true, .rope_style = RopeStyle::interleaved,
+      {.name = "mistral3", .read_config = gguf_configs::mistral3,
+       .allows_output_bias = true, .rope_style = RopeStyle::interleaved,
        .rope_divisors = RopeDivisors::optional, .has_query_scaling = true,
        .finish = finish_mistral3},
-      {.name = "muse-glimmer", .head = Head::own, .multipliers = Multipliers::logits,
+      {.name = "muse-glimmer", .read_config = gguf_configs::muse_glimmer,
+       .head = Head::own, .multipliers = Multipliers::logits,
        .rope_style = RopeStyle::interleaved, .sliding_rope = SlidingRope::own_base,
        .has_nope_full_layers = true, .window_period = 4, .finish = finish_muse_glimmer},
-      {.name = "nemotron_h", .names = {mlp_norm_alone}, .one_block_a_layer = true,
+      {.name = "nemotron_h", .read_config = gguf_configs::nemotron_h,
+       .names = {mlp_norm_alone}, .one_block_a_layer = true,
        .is_hybrid = true, .lists_layer_sizes = true, .activation = Activation::relu2,
        .allows_output_bias = true, .rope_style = RopeStyle::interleaved,
        .has_ollama_template = true, .instead = instead_of_nemotron_h, .finish = finish_nemotron_h},
-      {.name = "nemotron_h_moe", .names = {mlp_norm_alone}, .one_block_a_layer = true,
+      {.name = "nemotron_h_moe", .read_config = gguf_configs::nemotron_h,
+       .names = {mlp_norm_alone}, .one_block_a_layer = true,
        .is_hybrid = true, .lists_layer_sizes = true, .activation = Activation::relu2,
        .allows_output_bias = true, .experts = Experts::all, .needs_shared_expert = true,
        .rope_style = RopeStyle::interleaved, .has_ollama_template = true,
        .finish = finish_nemotron_h},
-      {.name = "olmo2", .allows_any_head_dim = false, .head = Head::own,
+      {.name = "olmo2", .read_config = gguf_configs::olmo2,
+       .allows_any_head_dim = false, .head = Head::own,
        .sliding_rope = SlidingRope::unscaled, .window_period = 4},
-      {.name = "phi3", .keeps_fused = true, .allows_any_head_dim = false, .has_long_rope = true},
-      {.name = "qwen2", .allows_any_head_dim = false},
-      {.name = "qwen3", .ollama_lacks_yarn = true},
-      {.name = "qwen35", .names = {mlp_norm_after_attention}, .is_hybrid = true,
+      {.name = "phi3", .read_config = gguf_configs::phi3,
+       .keeps_fused = true, .allows_any_head_dim = false, .has_long_rope = true},
+      {.name = "qwen2", .multimodal_name = "qwen2vl", .read_config = gguf_configs::qwen2,
+       .allows_any_head_dim = false},
+      {.name = "qwen3", .multimodal_name = "qwen3vl", .read_config = gguf_configs::qwen3,
+       .ollama_lacks_yarn = true},
+      {.name = "qwen35", .read_config = gguf_configs::qwen3_5,
+       .names = {mlp_norm_after_attention}, .is_hybrid = true,
        .finish = finish_qwen3_5},
-      {.name = "qwen35moe", .names = {mlp_norm_after_attention}, .is_hybrid = true,
+      {.name = "qwen35moe", .read_config = gguf_configs::qwen3_5,
+       .names = {mlp_norm_after_attention}, .is_hybrid = true,
        .experts = Experts::all, .needs_shared_expert = true, .finish = finish_qwen3_5},
-      {.name = "qwen3moe", .experts = Experts::all, .ollama_lacks_yarn = true},
-      {.name = "qwen3next", .names = {mlp_norm_after_attention}, .is_hybrid = true,
+      {.name = "qwen3moe", .multimodal_name = "qwen3vlmoe", .read_config = gguf_configs::qwen3,
+       .experts = Experts::all, .ollama_lacks_yarn = true},
+      {.name = "qwen3next", .read_config = gguf_configs::qwen3_next,
+       .names = {mlp_norm_after_attention}, .is_hybrid = true,
        .experts = Experts::all, .needs_shared_expert = true, .finish = finish_qwen3_next},
-      {.name = "smollm3", .rope_style = RopeStyle::interleaved, .nope_period = 4},
+      {.name = "smollm3", .read_config = gguf_configs::smollm3,
+       .rope_style = RopeStyle::interleaved, .nope_period = 4},
   };
   // clang-format on
+  return kAll;
 }
 
 }  // namespace
 
 const GgufArchitecture& GgufArchitecture::of(const Family& family, const DecoderSpec& spec) {
-  static const std::vector<GgufArchitecture> kAll = gguf_architectures();
+  const std::vector<GgufArchitecture>& all = gguf_architectures();
   const auto named = [&](std::string_view wanted) -> const GgufArchitecture& {
-    const auto found = std::ranges::find(kAll, wanted, &GgufArchitecture::name);
-    if (found != kAll.end()) return *found;
+    const auto found = std::ranges::find(all, wanted, &GgufArchitecture::name);
+    if (found != all.end()) return *found;
     throw error("llama.cpp does not run {} models", family.model_type).cure("{}", kMergeInstead);
   };
   const GgufArchitecture& usual = named(family.gguf_architecture);
   const std::string_view other = usual.instead != nullptr ? usual.instead(spec) : "";
   return other.empty() ? usual : named(other);
+}
+
+const GgufArchitecture& GgufArchitecture::of(const gguf::Reader& file) {
+  const auto wanted = file.keys().get<std::string_view>("general.architecture");
+  std::vector<std::string_view> known;
+  for (const GgufArchitecture& each : gguf_architectures()) {
+    if (wanted == each.name || (wanted == each.multimodal_name && !wanted.empty())) return each;
+    known.push_back(each.name);
+  }
+  throw error("the architecture '{:.80}' in {} is not supported", wanted, file.path().string())
+      .cure("choose a model of a supported one: {}", fmt::join(known, ", "));
 }
 
 void GgufArchitecture::require(bool holds, std::string_view feature) const {

@@ -11,11 +11,15 @@
 #include <utility>
 #include <vector>
 
-#include "convert/gguf/architecture.h"
-#include "convert/gguf/tensor.h"
 #include "formats/gguf/writer.h"
+#include "model/gguf/architecture.h"
+#include "model/gguf/tensor.h"
 
 namespace kbit {
+
+/// Only kbit writes this key. It says that the rows which make MLA's latents have been scaled, so
+/// that their norms act as if they had this epsilon.
+inline constexpr std::string_view kFoldedEpsilonKey = "attention.folded_latent_epsilon";
 
 /// The metadata keys that have the architecture's name as their prefix, in the order of the file.
 class GgufKeys {

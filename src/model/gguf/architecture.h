@@ -5,11 +5,13 @@
 #include <string_view>
 #include <vector>
 
-#include "convert/gguf/tensor.h"
+#include "formats/gguf/reader.h"
 #include "model/families/families.h"
+#include "model/gguf/tensor.h"
 
 namespace kbit {
 
+class GgufConfigReader;
 struct GgufLayout;
 
 /// The cure for a model that GGUF cannot hold.
@@ -19,6 +21,8 @@ inline constexpr std::string_view kMergeInstead =
 struct GgufArchitecture {
   /// The architecture for a model of `family`. Throws if the family has none.
   static const GgufArchitecture& of(const Family& family, const DecoderSpec& spec);
+  /// The architecture that a file names. Throws if it is not supported.
+  static const GgufArchitecture& of(const gguf::Reader& file);
 
   /// Unless `holds`, throws an Error that names `feature` as something that the model has and this
   /// architecture lacks.
@@ -26,6 +30,10 @@ struct GgufArchitecture {
   bool has_windows() const { return window_period != 0 || lists_windows; }
 
   std::string_view name;
+  /// What the converter calls the same network inside a multimodal model, if that differs.
+  std::string_view multimodal_name;
+  /// Completes the config of a file that is being read.
+  void (*read_config)(GgufConfigReader& file) = nullptr;
   /// The tensors whose names differ from those that their blocks give them.
   std::vector<GgufName> names;
 

@@ -1,4 +1,4 @@
-#include "convert/gguf/layer.h"
+#include "model/gguf/layer.h"
 
 #include <algorithm>
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <variant>
 
-#include "convert/gguf/blocks/blocks.h"
+#include "model/gguf/blocks/blocks.h"
 
 namespace kbit {
 namespace {
@@ -28,6 +28,7 @@ void fold_latent_epsilon(ModuleName down, ModuleName norm, GgufLayer& layer) {
   GgufTensor& tensor = layer.tensor(down);
   tensor.factor = std::sqrt(norms.epsilon / norms.epsilon_of(norm));
   tensor.scaled_rows = layer.tensor(norm).spec.cols;
+  if (tensor.factor != 1) layer.keys.add(kFoldedEpsilonKey, norms.epsilon_of(norm));
 }
 
 /// The ratio of the model's attention scale to llama.cpp's, which includes the square of RoPE's

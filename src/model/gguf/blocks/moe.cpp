@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "convert/gguf/blocks/blocks.h"
+#include "model/gguf/blocks/blocks.h"
 #include "nn/blocks/parallel_moe.h"
 
 namespace kbit {

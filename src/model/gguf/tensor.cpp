@@ -1,4 +1,4 @@
-#include "convert/gguf/tensor.h"
+#include "model/gguf/tensor.h"
 
 #include <algorithm>
 #include <numeric>
@@ -69,6 +69,15 @@ std::vector<std::int64_t> GgufTensor::shape() const {
 std::vector<std::int64_t> GgufTensor::matrix_shape() const {
   if (spec.id.expert < 0) return {spec.rows, spec.cols};
   return {std::ssize(sources), spec.rows, spec.cols};
+}
+
+std::pair<std::vector<std::int64_t>, std::vector<std::int64_t>> GgufTensor::lora_shapes(
+    int rank) const {
+  if (spec.kind == ModuleKind::embedding) return {{spec.rows, rank}, {spec.cols, rank}};
+  std::vector<std::int64_t> a = matrix_shape();
+  std::vector<std::int64_t> b = a;
+  a[a.size() - 2] = b.back() = rank;
+  return {a, b};
 }
 
 std::string GgufTensor::bias_name() const {

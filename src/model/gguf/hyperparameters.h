@@ -1,7 +1,7 @@
 // The metadata keys that all of llama.cpp's architectures share: sizes, RoPE and sliding windows.
 #pragma once
 
-#include "convert/gguf/layout.h"
+#include "model/gguf/layout.h"
 
 namespace kbit {
 

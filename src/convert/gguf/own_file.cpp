@@ -1,0 +1,54 @@
+#include "convert/gguf/own_file.h"
+
+#include <cstdint>
+#include <map>
+#include <string_view>
+#include <vector>
+
+#include <fmt/format.h>
+
+#include "convert/merge/merge_plan.h"
+#include "model/families/tokenizer_classes.h"
+
+namespace kbit {
+
+void describe_as_base(const OpenedModel& opened, int context, const GgufFileType* type,
+                      gguf::Metadata& metadata) {
+  const Repository& repository = opened.repository;
+  const gguf::Keys& keys = repository.gguf().keys();
+  std::map<std::string, gguf::Value, std::less<>> changed;
+  if (type != nullptr) {
+    changed["general.file_type"] = static_cast<std::uint32_t>(type->number);
+    changed["general.quantization_version"] = std::uint32_t{2};
+  }
+  if (opened.options.max_model_len != 0) {
+    changed[fmt::format("{}.context_length", keys.get<std::string_view>("general.architecture"))] =
+        static_cast<std::uint32_t>(context);
+  }
+  for (const auto& [use, source] : chat_templates_with_defaults(opened))
+    changed[use == "default" ? "tokenizer.chat_template" : "tokenizer.chat_template." + use] =
+        source;
+  const auto tokenizer = text::Tokenizer::load(repository, tokenizer_class_of(repository));
+  if (const std::optional<TokenId> id = tokenizer->eos_id())
+    changed["tokenizer.ggml.eos_token_id"] = static_cast<std::uint32_t>(*id);
+
+  for (const std::string_view key : keys.starting_with("")) {
+    // The result is one file, with the writer's own alignment.
+    if (!changed.contains(key) && key != "general.alignment" && !key.starts_with("split."))
+      metadata.copy(key, keys);
+  }
+  for (const auto& [key, value] : changed) metadata.add(key, value);
+}
+
+void require_lora_targets_in(const GgufModelFile& base,
+                             const std::vector<gguf::TensorInfo>& adapter) {
+  for (const gguf::TensorInfo& factor : adapter) {
+    const std::string name = factor.name.substr(0, factor.name.rfind('.'));
+    if (base.reader().find(name) != nullptr) continue;
+    throw error("the adapter changes {}, which {} has fused with other tensors", name,
+                base.reader().path().string())
+        .cure("drop --adapter-only, to export the merged model");
+  }
+}
+
+}  // namespace kbit
