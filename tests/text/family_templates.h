@@ -12,7 +12,7 @@ namespace kbit::text {
 
 /// Returns the source of a template in ../shared/data, or an empty string if it is absent.
 inline std::string family_template(std::string_view name) {
-  const auto data = std::filesystem::path(KBIT_TESTS) / "../../shared/data";
+  const std::filesystem::path data = KBIT_SHARED_DATA;
   for (const char* folder : {"new-families/chat-templates", "chat-templates"}) {
     const std::filesystem::path file = data / folder / (std::string(name) + ".jinja");
     if (std::filesystem::exists(file)) return read_file(file);
