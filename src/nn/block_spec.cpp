@@ -91,6 +91,7 @@ void BlockCost::operator+=(const BlockCost& next) {
   widest = std::max(widest, next.widest);
   saved += next.saved;
   backward_peak = std::max(backward_peak, next.backward_peak);
+  gpu_workspace = std::max(gpu_workspace, next.gpu_workspace);
   side_values += next.side_values;
   projections += next.projections;
   projection_outputs += next.projection_outputs;

@@ -24,15 +24,23 @@ Recurrent ConvScan::state(const ScanShape& shape, int taps) {
 BlockCost ConvScan::cost(const ScanShape& shape, bool delta_rule) {
   const std::int64_t qkv = shape.qkv_width();
   const std::int64_t gates = ScanParams{shape, delta_rule}.gate_width();
-  // The scan's backward pass has a gradient of the query and the key for each value head.
-  const std::int64_t scan_peak =
-      2 * qkv + shape.value_width() + std::int64_t{2} * shape.heads * shape.key_dim + gates;
+  const std::int64_t head_keys = std::int64_t{shape.heads} * shape.key_dim;
+  // The scan's backward pass has its input, the gradient of its output, and its results.
+  const std::int64_t operands = 2 * qkv + shape.value_width() + gates;
+  // If heads share a key, a CPU has a gradient of the query and the key for each of them.
+  const std::int64_t cpu_scan = operands + (shape.heads > shape.key_heads ? 2 * head_keys : 0);
+  // A GPU always has three vectors and three coefficients for each head, two further rows of
+  // values, and a prepared copy of the queries and keys.
+  const std::int64_t gpu_scan =
+      operands + 3 * (head_keys + shape.heads) + 2 * (shape.value_width() + shape.key_width());
+  const std::int64_t peak = std::max(4 * qkv, cpu_scan);
   // Temporaries of several widths fragment the memory, by up to this much in measurements.
   const std::int64_t gaps = qkv + shape.value_width();
   return {.widest = qkv,
           // The gates are saved in float32, and so count twice.
           .saved = 2 * qkv + 2 * gates,
-          .backward_peak = std::max(4 * qkv, scan_peak) + gaps,
+          .backward_peak = peak + gaps,
+          .gpu_workspace = std::max(peak, gpu_scan) - peak,
           .work_per_token = (delta_rule ? 3 : 2) * shape.state_floats()};
 }
 

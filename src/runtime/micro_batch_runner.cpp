@@ -58,7 +58,9 @@ std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend,
         saved_value_bytes * cost.saved + 4 * cost.projections * adapter.rank;
     const bool is_checkpointed = i < limits.checkpointed_layers;
     saved += is_checkpointed ? 4L * spec.hidden_size : layer_saved;
-    transient = std::max(transient, 4 * cost.backward_peak + (is_checkpointed ? layer_saved : 0));
+    const std::int64_t peak =
+        cost.backward_peak + (backend.capabilities().host_memory ? 0 : cost.gpu_workspace);
+    transient = std::max(transient, 4 * peak + (is_checkpointed ? layer_saved : 0));
   }
   // The LM head needs its logits, their gradient as a matmul operand, and a panel for each thread.
   const std::int64_t logits =
