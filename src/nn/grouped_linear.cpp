@@ -51,10 +51,12 @@ Value GroupedLinear::operator()(const Value& x, const Tensor& choices, const Mod
   const std::optional<Updates> updates = updates_of(mode.adapter, mode);
   bool is_grouped = updates && have_same_shapes_ && mode.observer == nullptr;
   bool is_adapted = updates && updates->count != 0;
+  segment_updates_.clear();
   for (const AdapterSegment& segment : mode.segments) {
     const std::optional<Updates> own = updates_of(segment.adapter, mode);
     is_grouped = is_grouped && own;
     is_adapted = is_adapted || (own && own->count != 0);
+    if (own) segment_updates_.push_back(*own);
   }
   if (!is_grouped && mode.segments.empty())
     return expert_by_expert(x, choices, mode, {.activation = activation, .gated = gated});
@@ -69,10 +71,11 @@ Value GroupedLinear::operator()(const Value& x, const Tensor& choices, const Mod
   if (!is_adapted && !mode.tape.needs_grad(x))
     return {backend.grouped_linear(input.data, choices, groups_, options)};
   const Value y = ops::grouped_linear(mode.tape, input, choices, groups_, updates->all());
-  for (const AdapterSegment& segment : mode.segments) {
+  for (size_t i = 0; i < mode.segments.size(); ++i) {
+    const AdapterSegment& segment = mode.segments[i];
     backend.add_grouped_lora(segment_rows(input, segment),
                              choices.slice(segment.first_row, segment.rows),
-                             updates_of(segment.adapter, mode)->all(), segment_rows(y, segment));
+                             segment_updates_[i].all(), segment_rows(y, segment));
   }
   return ops::activate(mode.tape, y, options);
 }

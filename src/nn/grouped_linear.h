@@ -45,6 +45,8 @@ class GroupedLinear {
   std::vector<std::vector<Weights>> groups_;
   /// False if the experts are sharded and only some are int8: see ops::with_shared_int8_scale.
   bool have_same_shapes_ = true;
+  /// Each segment's updates. They are kept between calls, so that a decode step allocates nothing.
+  mutable std::vector<Updates> segment_updates_;
 };
 
 }  // namespace kbit
