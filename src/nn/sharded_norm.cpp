@@ -1,9 +1,7 @@
 #include "nn/sharded_norm.h"
 
-#include <cstdint>
-#include <numeric>
-#include <span>
-#include <vector>
+#include "base/range.h"
+#include "nn/column_list.h"
 
 namespace kbit {
 
@@ -16,14 +14,14 @@ ShardedNorm::ShardedNorm(const DecoderSpec& spec, const Parameters& parameters, 
   group_.emplace(backend, shard_.group_size, weighted_.frozen().epsilon);
   if (!shard_.splits_groups) return;
 
-  std::vector<std::int32_t> spread(shard_.channels, -1);
   // Only the first holder of a channel adds it to the sum over the ranks.
-  const auto added = std::span(spread).subspan(shard_.own.first, shard_.own.count);
-  if (!shard_.is_copy) std::iota(added.begin(), added.end(), 0);
-  spread_ = backend.upload(spread);
-  std::vector<std::int32_t> own(shard_.own.count);
-  std::iota(own.begin(), own.end(), static_cast<std::int32_t>(shard_.own.first));
-  own_ = backend.upload(own);
+  const Range added{shard_.own.first, shard_.is_copy ? 0 : shard_.own.count};
+  spread_ = ColumnList()
+                .add_zeros(added.first)
+                .add({0, added.count})
+                .add_zeros(shard_.channels - added.end())
+                .upload(backend);
+  own_ = ColumnList().add(shard_.own).upload(backend);
 }
 
 Value ShardedNorm::operator()(const Value& x, const Mode& mode) const {

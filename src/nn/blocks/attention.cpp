@@ -2,13 +2,13 @@
 
 #include <array>
 #include <cstdint>
-#include <numeric>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
 #include "nn/block.h"
+#include "nn/column_list.h"
 
 namespace kbit {
 namespace {
@@ -50,11 +50,11 @@ AttentionShape computed_shape(const AttentionSpec& spec) {
 /// (`half` 1), followed by the `rest` columns that come after the last head.
 Tensor interleaved_columns(Backend& backend, const AttentionShape& shape, int half,
                            std::int64_t rest) {
-  std::vector<std::int32_t> columns(shape.query_width() + rest);
-  for (int i = 0; i < shape.query_width(); ++i)
-    columns[i] = i + (i / shape.head_dim + half) * shape.head_dim;
-  std::iota(columns.end() - rest, columns.end(), 2 * shape.heads * shape.head_dim);
-  return backend.upload(columns);
+  const std::int64_t size = shape.head_dim;
+  return ColumnList()
+      .add_strided({half * size, size}, shape.heads, 2 * size)
+      .add({2 * size * shape.heads, rest})
+      .upload(backend);
 }
 
 /// The norms of the queries, the keys and the values.

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <initializer_list>
 #include <utility>
-#include <vector>
 
 #include "nn/block.h"
+#include "nn/column_list.h"
 #include "nn/conv_scan.h"
 #include "nn/head_norm.h"
 
@@ -18,15 +18,13 @@ Partition by_key_head(const ScanShape& shape, std::int64_t size) {
 
 /// In a row that consists of `repeats` runs of parts with these `widths`: the columns of the first
 /// part in all runs, then those of the second, and so on.
-std::vector<std::int32_t> deinterleaved_columns(std::initializer_list<int> widths, int repeats) {
+ColumnList deinterleaved_columns(std::initializer_list<int> widths, int repeats) {
   int run = 0;
   for (const int width : widths) run += width;
-  std::vector<std::int32_t> columns;
+  ColumnList columns;
   int first = 0;
   for (const int width : widths) {
-    for (int repeat = 0; repeat < repeats; ++repeat) {
-      for (int i = 0; i < width; ++i) columns.push_back(repeat * run + first + i);
-    }
+    columns.add_strided({first, width}, repeats, run);
     first += width;
   }
   return columns;
@@ -54,12 +52,13 @@ class GatedDeltaNet final : public Block {
     const ScanShape& shape = spec.shape;
     const int heads = shape.heads / shape.key_heads;
     const int values = heads * shape.value_dim;
-    const Tensor qkvz = context.backend().upload(
-        deinterleaved_columns({shape.key_dim, shape.key_dim, values, values}, shape.key_heads));
+    const Tensor qkvz =
+        deinterleaved_columns({shape.key_dim, shape.key_dim, values, values}, shape.key_heads)
+            .upload(context.backend());
     qkv_columns_ = qkvz.slice(0, shape.qkv_width());
     output_gate_columns_ = qkvz.slice(shape.qkv_width(), shape.value_width());
     scan_gate_columns_ =
-        context.backend().upload(deinterleaved_columns({heads, heads}, shape.key_heads));
+        deinterleaved_columns({heads, heads}, shape.key_heads).upload(context.backend());
   }
 
   Value forward(const Value& x, const ForwardContext& context, const Mode& mode) const override {

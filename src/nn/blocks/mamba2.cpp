@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstdint>
 #include <utility>
-#include <vector>
 
 #include "base/range.h"
 #include "nn/block.h"
+#include "nn/column_list.h"
 #include "nn/conv_scan.h"
 
 namespace kbit {
@@ -25,12 +25,7 @@ Tensor scan_order(Backend& backend, const ScanShape& shape, std::int64_t first) 
   const Range u{first, shape.value_width()};
   const Range b{u.end(), shape.key_width()};
   const Range c{b.end(), shape.key_width()};
-  std::vector<std::int32_t> columns;
-  for (const Range& part : {c, b, u}) {
-    for (std::int64_t column = part.first; column < part.end(); ++column)
-      columns.push_back(static_cast<std::int32_t>(column));
-  }
-  return backend.upload(columns);
+  return ColumnList().add(c).add(b).add(u).upload(backend);
 }
 
 ConvParams conv_in_scan_order(const BuildContext& context, const ScanShape& shape) {

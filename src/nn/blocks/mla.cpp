@@ -5,6 +5,7 @@
 
 #include "nn/absorbed_projection.h"
 #include "nn/block.h"
+#include "nn/column_list.h"
 
 namespace kbit {
 namespace {
@@ -15,24 +16,22 @@ Partition mla_partition(const MlaSpec& spec, int head_size) {
 
 /// The columns that turn (queries, kv_up's result, kr for each head) into a row of the expanded
 /// shape. The rotated part of a head comes first there, because that is where RoPE applies.
-std::vector<std::int32_t> expanded_columns(const MlaSpec& spec) {
+ColumnList expanded_columns(const MlaSpec& spec) {
   const int size = spec.expanded_shape().head_dim;
   const int kv_size = spec.nope_dim + spec.value_dim;
-  std::vector<std::int32_t> columns(spec.expanded_shape().qkv_width(), -1);
-  for (int head = 0; head < spec.heads; ++head) {
-    const auto take = [&](int part, int offset, int first, int count) {
-      for (int i = 0; i < count; ++i)
-        columns[(part * spec.heads + head) * size + offset + i] = first + i;
-    };
-    const int query = head * spec.query_dim();
-    const int kv = spec.heads * spec.query_dim() + head * kv_size;
-    const int rope_key = spec.heads * (spec.query_dim() + kv_size) + head * spec.rope_dim;
-    take(0, 0, query + spec.nope_dim, spec.rope_dim);
-    take(0, spec.rope_dim, query, spec.nope_dim);
-    take(1, 0, rope_key, spec.rope_dim);
-    take(1, spec.rope_dim, kv, spec.nope_dim);
-    take(2, 0, kv + spec.nope_dim, spec.value_dim);
-  }
+  const auto kv_of = [&](int head) { return spec.heads * spec.query_dim() + head * kv_size; };
+  ColumnList columns;
+  const auto add_head = [&](int rope, int nope) {
+    columns.add({rope, spec.rope_dim})
+        .add({nope, spec.nope_dim})
+        .add_zeros(size - spec.query_dim());
+  };
+  for (int head = 0; head < spec.heads; ++head)
+    add_head(head * spec.query_dim() + spec.nope_dim, head * spec.query_dim());
+  for (int head = 0; head < spec.heads; ++head)
+    add_head(kv_of(spec.heads) + head * spec.rope_dim, kv_of(head));
+  for (int head = 0; head < spec.heads; ++head)
+    columns.add({kv_of(head) + spec.nope_dim, spec.value_dim}).add_zeros(size - spec.value_dim);
   return columns;
 }
 
@@ -45,7 +44,7 @@ class Mla final : public Block {
         state_(context.state),
         rope_style_(context.decoder.ropes[spec.rope].style),
         params_{.scale = spec.scale},
-        expanded_columns_(context.backend().upload(expanded_columns(spec))),
+        expanded_columns_(expanded_columns(spec).upload(context.backend())),
         norm_(context.norm(Spec::kNorm)),
         down_(context.linear({Spec::kQueryDown, Spec::kKvDown, Spec::kQuery})),
         query_norm_(context.norm(Spec::kQueryNorm)),
