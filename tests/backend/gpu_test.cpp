@@ -51,15 +51,16 @@ TEST_F(Gpu, KeepsWeightsAboutAsSmallAsTheirFiles) {
                                         {"Q8_0", 8.52},
                                         {"Q3_K", 4.58},
                                         {"AWQ", 4.27},
-                                        {"GPTQ with desc_act", 4.52},
+                                        {"GPTQ with desc_act", 4.27},
                                         {"MXFP4", 4.52},
                                         {"FP8", 8.02}}) {
-    const MatrixFormat format{.rows = 128,
-                              .cols = 4096,
+    // The driver's pages are negligible beside a matrix this large.
+    const MatrixFormat format{.rows = 1 << 18,
+                              .cols = 1 << 14,
                               .scheme = conformance::checkpoint_scheme(name),
                               .compute = Compute::fast};
     EXPECT_TRUE(gpu.supports(format)) << name;
-    EXPECT_LE(gpu.packed_bytes(format) * 8.0 / (128 * 4096), most_bits) << name;
+    EXPECT_LE(gpu.packed_bytes(format) * 8.0 / (format.rows * format.cols), most_bits) << name;
   }
 }
 

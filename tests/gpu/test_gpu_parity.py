@@ -9,7 +9,9 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from support.checkpoints import END, START, VOCABULARY, write_byte_tokenizer, write_rows
+from support.packers import CompressedTensors, scheme
 from support.program import ROOT
+from support.quantized_models import save_packed
 
 PROSE = ROOT / "tests/parity/prose.txt"
 #: A real device gets enough work to fill it, and to let its blocks race.
