@@ -41,8 +41,13 @@ def evaluate(kbit, smollm2, tmp_path_factory):
     @functools.cache
     def run(text, windows, quant, compute):
         file = folder / str(next(names))
-        options = ["--quant", quant, "--compute-dtype", compute, "--save-logits", file]
-        result = kbit.json("eval", smollm2, "--text", text, "--max-windows", windows, *options)
+        model = [smollm2, "--quant", quant]
+        if quant == "q4_k_m":
+            model = [folder / "model.gguf"]
+            if not model[0].exists():
+                kbit.json("export", smollm2, "--type", quant, "-o", model[0])
+        options = ["--compute-dtype", compute, "--save-logits", file]
+        result = kbit.json("eval", *model, "--text", text, "--max-windows", windows, *options)
         assert result["windows"] == windows
         return result, file
 
@@ -56,7 +61,9 @@ def measure(evaluate, figure):
         _, unquantized_logits = evaluate(*sample, "none", "float32")
         exact, exact_logits = evaluate(*sample, quant, "float32")
         fast, fast_logits = evaluate(*sample, quant, compute)
-        cost_of_weights = mean_kl(unquantized_logits, exact_logits)
+        # Formats that lose less than NF4 are allowed as much as it is.
+        _, yardstick = evaluate(*sample, quant if quant == "fp4" else "nf4", "float32")
+        cost_of_weights = mean_kl(unquantized_logits, yardstick)
         cost_of_arithmetic = mean_kl(exact_logits, fast_logits)
         fast_logits.unlink()
         gate = Gate(
@@ -65,7 +72,7 @@ def measure(evaluate, figure):
         figure(
             f"{sample[0].name}, {sample[1]} windows, {quant}, {fast['model']['isa']}: "
             f"KL(exact || {compute}) {cost_of_arithmetic:.5f} is {gate.kl_fraction:.2%} of "
-            f"KL(unquantized || exact) {cost_of_weights:.4f}; perplexity {fast['perplexity']:.3f} "
+            f"the 4-bit weights' KL {cost_of_weights:.4f}; perplexity {fast['perplexity']:.3f} "
             f"against {exact['perplexity']:.3f} ({gate.perplexity_change:+.2%})"
         )
         return gate
@@ -78,10 +85,18 @@ def test_the_short_form_on_the_repositorys_own_text(measure, prose):
     assert measure(prose, 2).kl_fraction <= MAX_KL_FRACTION
 
 
+@pytest.mark.parametrize("quant", ["q4_k_m", "w4a16", "fp8", "none"])
+def test_other_formats_on_the_repositorys_own_text(measure, prose, quant):
+    assert measure(prose, 2, quant=quant).kl_fraction <= MAX_KL_FRACTION
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("quant", "compute"),
-    [("nf4", "auto"), ("fp4", "auto"), ("nf4", "bfloat16"), ("nf4", "float16")],
+    [
+        *((quant, "auto") for quant in ("nf4", "fp4", "q4_k_m", "w4a16", "fp8", "none")),
+        *(("nf4", compute) for compute in ("bfloat16", "float16")),
+    ],
 )
 def test_forty_windows_of_wikitext(measure, wikitext, quant, compute):
     gate = measure(wikitext, 40, quant=quant, compute=compute)
