@@ -56,9 +56,7 @@ void dequantize(const FourBitView& matrix, std::int64_t first, std::span<float> 
         *weight++ = book.values[code] * matrix.scales[i >> shift];
       }
     };
-    // A slice of a matrix can have blocks that are shorter than a vector.
-    one_by_one(matrix.block_size < lanes::kCount ? last
-                                                 : std::min(last, round_up(first, lanes::kCount)));
+    one_by_one(std::min(last, round_up(first, lanes::kCount)));
     for (; i + lanes::kCount <= last; i += lanes::kCount, weight += lanes::kCount) {
       int word = 0;
       std::memcpy(&word, matrix.codes + (i >> 1), sizeof(word));
@@ -75,7 +73,7 @@ void dequantize(const FourBitMatrix& matrix, std::int64_t first, std::span<float
 }
 
 void FourBitSource::fill(Range rows, QuantizedRows& out, std::int64_t at) const {
-  const std::int64_t first = (first_row_ + rows.first) * cols();
+  const std::int64_t first = rows.first * cols();
   const std::int64_t count = rows.count * cols();
   const std::uint8_t* __restrict pairs = matrix_.codes.data() + (first + 1) / 2;
   std::uint8_t* __restrict codes = out[at].codes + first % 2;

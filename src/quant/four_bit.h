@@ -50,20 +50,18 @@ void quantize_blocks(std::span<const float> weights, const CodeBook& book, int b
 void dequantize(const FourBitView& matrix, std::int64_t first, std::span<float> weights);
 void dequantize(const FourBitMatrix& matrix, std::int64_t first, std::span<float> weights);
 
-/// Some rows of a FourBitMatrix, which must outlive it, in the form that back ends pack.
+/// A FourBitMatrix, which must outlive it, in the form that back ends pack.
 class FourBitSource final : public QuantizedSource {
  public:
-  FourBitSource(const FourBitMatrix& matrix, Range rows)
-      : QuantizedSource(scheme_of(matrix.storage, matrix.block_size, matrix.cols), rows.count,
+  explicit FourBitSource(const FourBitMatrix& matrix)
+      : QuantizedSource(scheme_of(matrix.storage, matrix.block_size, matrix.cols), matrix.rows,
                         matrix.cols),
-        matrix_(matrix),
-        first_row_(rows.first) {}
+        matrix_(matrix) {}
 
   void fill(Range rows, QuantizedRows& out, std::int64_t at) const override;
 
  private:
   const FourBitMatrix& matrix_;
-  std::int64_t first_row_;
 };
 
 }  // namespace kbit::quant

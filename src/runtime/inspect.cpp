@@ -1,5 +1,3 @@
-#include <utility>
-
 #include "base/log.h"
 #include "kbit/checkpoint.h"
 #include "model/loading/sharding.h"
@@ -16,15 +14,10 @@ std::string note_on_memory(const LoadPlan& plan, const ModulePlan& module, const
   if (is_held_as_int8(module.format, backend))
     return spell_options("; held in 8 bits under --compute-dtype auto");
   if (!is_quantized(module.storage) || is_bitsandbytes(module.storage)) return "";
-  MatrixFormat format = slices_of(plan, module).front().format;
+  const MatrixFormat format = slices_of(plan, module).front().format;
   if (!backend.supports(format))
     return fmt::format("; dequantized to {}", name_of(format.dense_type()));
-  // With many rows, a layout's padding does not count.
-  format.rows = 1024;
-  const bool is_widened =
-      format.scheme.bits < 8 &&
-      std::cmp_greater_equal(backend.packed_bytes(format), format.rows * format.cols);
-  return is_widened ? "; held in 8 bits" : "";
+  return backend.requantizes(format) ? "; held in 8 bits, as int8" : "";
 }
 
 }  // namespace

@@ -50,8 +50,9 @@ TEST_P(Isas, KeepZerosAndDoNotHideValuesThatAreNotFinite) {
   MemorySource source({reinterpret_cast<const std::byte*>(ones.data()), DType::float32, 1, 64});
   quant::FourBitMatrix codes;
   backend.quantize(source, codes);
-  const Weights weights{backend.pack(
-      {.rows = 1, .cols = 64, .scheme = conformance::kNf4, .compute = Compute::fast}, codes, 0)};
+  const Weights weights{
+      backend.pack({.rows = 1, .cols = 64, .scheme = conformance::kNf4, .compute = Compute::fast},
+                   quant::FourBitSource(codes))};
 
   std::vector<float> x(size_t{4} * 64);
   x[64] = NAN;

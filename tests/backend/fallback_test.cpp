@@ -36,10 +36,6 @@ class MinimalBackend final : public Backend {
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override {
     return core_.pack(format, source);
   }
-  std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::FourBitMatrix& source,
-                                     std::int64_t first_row) override {
-    return core_.pack(format, source, first_row);
-  }
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source,
                                      std::int64_t first_row) override {
     return core_.pack(format, source, first_row);

@@ -35,6 +35,12 @@ def test_equal_layers_share_a_row(kbit, large):
     assert len(rows) == 3 + 9 + 3
 
 
+def test_a_long_list_of_layers_is_cut_short(kbit, large):
+    skipped = ",".join(f"layers.{layer}.mlp" for layer in range(3, 30, 4))
+    rows = rows_of(kbit("inspect", large, *DUMMY, "--skip-modules", skipped).stdout)
+    assert rows["model.layers.{0-2,4-6,...,28-29}.mlp.up_proj"][1] == "nf4"
+
+
 def test_all_gives_every_module(kbit, large):
     rows = rows_of(kbit("inspect", large, *DUMMY, "--all").stdout)
     modules = kbit.json("inspect", large, *DUMMY)["modules"]

@@ -188,16 +188,15 @@ TEST(Ranks, HoldSlicesThatMakeUpTheWholeBitForBit) {
       const quant::FourBitMatrix& whole = reader.four_bits(module).matrix;
       std::vector<float> expected(whole.rows * whole.cols);
       quant::dequantize(whole, 0, expected);
+      const quant::FourBitSource source(whole);
       std::vector<float> joined(expected.size(), NAN);
       for (int rank = 0; rank < topology.ranks; ++rank) {
         for (const Slice& slice : slices_of(topology.plan(rank), module)) {
-          const quant::FourBitMatrix part = quant::slice(whole, slice.rows, slice.cols);
+          const quant::SlicedMatrix part(source, slice.rows, slice.cols, slice.format.scheme);
           std::int64_t own = 0;
           for (const Range& run : slice.rows) {
             for (std::int64_t row = run.first; row < run.end(); ++row) {
-              quant::dequantize(
-                  part, own++ * part.cols,
-                  std::span(joined).subspan(row * whole.cols + slice.cols.first, part.cols));
+              part.dequantize({own++, 1}, &joined[row * whole.cols + slice.cols.first]);
             }
           }
         }

@@ -111,7 +111,7 @@ std::shared_ptr<const Matrix> make_matrix(Backend& backend, MatrixFormat format,
   // Other quantization methods make negative scales.
   for (size_t i = 1; i < codes.scales.size(); i += 3) codes.scales[i] *= -1;
   scheme = scheme_of(codes.storage, codes.block_size, format.cols);
-  return backend.pack(format, codes, 0);
+  return backend.pack(format, quant::FourBitSource(codes));
 }
 
 std::vector<NamedScheme> checkpoint_schemes() {

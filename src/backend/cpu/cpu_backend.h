@@ -112,9 +112,8 @@ class CpuBackend final : public HostBackend {
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
                                      const quant::QuantizedSource& source) override;
   bool supports(const MatrixFormat& format) const override;
+  bool requantizes(const MatrixFormat& format) const override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;
-  std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::FourBitMatrix& source,
-                                     std::int64_t first_row) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source,
                                      std::int64_t first_row) override;
   std::uint64_t packed_bytes(const MatrixFormat& format) const override;

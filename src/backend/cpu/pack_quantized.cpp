@@ -232,6 +232,10 @@ class PanelPacker {
 
 }  // namespace
 
+bool CpuBackend::requantizes(const MatrixFormat& format) const {
+  return BlockLayout(format).is_requantized;
+}
+
 bool CpuBackend::supports(const MatrixFormat& format) const {
   const Layout layout = BlockLayout(format).layout;
   return format.is_quantized() && (has_integers(layout) || layout == Layout::exact_codes);

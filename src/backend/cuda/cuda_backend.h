@@ -65,8 +65,6 @@ class CudaBackend final : public Backend {
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
                                      const quant::QuantizedSource& source) override;
   bool supports(const MatrixFormat& format) const override;
-  std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::FourBitMatrix& source,
-                                     std::int64_t first_row) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source,
                                      std::int64_t first_row) override;
   std::uint64_t packed_bytes(const MatrixFormat& format) const override;

@@ -264,12 +264,6 @@ std::shared_ptr<const Matrix> CudaBackend::pack(const MatrixFormat& format,
 }
 
 std::shared_ptr<const Matrix> CudaBackend::pack(const MatrixFormat& format,
-                                                const quant::FourBitMatrix& source,
-                                                std::int64_t first_row) {
-  return pack(format, quant::FourBitSource(source, {first_row, format.rows}));
-}
-
-std::shared_ptr<const Matrix> CudaBackend::pack(const MatrixFormat& format,
                                                 const quant::Int8Matrix& source,
                                                 std::int64_t first_row) {
   const std::shared_ptr<GpuMatrix> matrix = cleared_matrix(*this, format);

@@ -23,10 +23,9 @@ class WeightOps : public virtual TensorOps {
                                              const quant::QuantizedSource& source);
   /// Whether a quantized matrix stays quantized in memory, because there is a kernel for it.
   virtual bool supports(const MatrixFormat& /*format*/) const { return false; }
-  /// The quantized forms pack `format.rows` rows of `source`, from `first_row` on.
-  virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
-                                             const quant::FourBitMatrix& source,
-                                             std::int64_t first_row) = 0;
+  /// Whether it stays quantized only by being rounded again, to int8.
+  virtual bool requantizes(const MatrixFormat& /*format*/) const { return false; }
+  /// Packs `format.rows` rows of an LLM.int8 matrix, from `first_row` on.
   virtual std::shared_ptr<const Matrix> pack(const MatrixFormat& format,
                                              const quant::Int8Matrix& source,
                                              std::int64_t first_row) = 0;

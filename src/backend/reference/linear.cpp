@@ -50,15 +50,6 @@ std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
 }
 
 std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
-                                                     const quant::FourBitMatrix& source,
-                                                     std::int64_t first_row) {
-  auto matrix = std::make_shared<ReferenceMatrix>(format);
-  quant::dequantize(source, first_row * source.cols, matrix->values);
-  round_operands(matrix->values, format.compute);
-  return matrix;
-}
-
-std::shared_ptr<const Matrix> ReferenceBackend::pack(const MatrixFormat& format,
                                                      const quant::Int8Matrix& source,
                                                      std::int64_t first_row) {
   auto matrix = std::make_shared<ReferenceMatrix>(format);

@@ -14,8 +14,6 @@ class ReferenceBackend final : public HostBackend {
 
   using WeightOps::pack;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, WeightSource& source) override;
-  std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::FourBitMatrix& source,
-                                     std::int64_t first_row) override;
   std::shared_ptr<const Matrix> pack(const MatrixFormat& format, const quant::Int8Matrix& source,
                                      std::int64_t first_row) override;
   std::uint64_t packed_bytes(const MatrixFormat& format) const override;

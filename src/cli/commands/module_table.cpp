@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <map>
 #include <tuple>
 #include <vector>
@@ -74,6 +75,12 @@ std::string folded_name(const ModuleGroup& group) {
     runs.push_back(last == first ? std::to_string(numbers[first])
                                  : fmt::format("{}-{}", numbers[first], numbers[last]));
     first = last + 1;
+  }
+  // Hybrid models and mixes of types have dozens of runs, which would make every line wide.
+  constexpr std::ptrdiff_t kMaxRuns = 4;
+  if (std::ssize(runs) > kMaxRuns) {
+    runs.erase(runs.begin() + kMaxRuns - 1, runs.end() - 1);
+    runs[kMaxRuns - 2] = "...";
   }
   return fmt::format("{}{{{}}}{}", group.before, fmt::join(runs, ","), group.after);
 }

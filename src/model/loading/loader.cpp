@@ -20,13 +20,6 @@ Tensor inverse_row_norms(const Matrix& matrix, Backend& backend) {
   return backend.upload(values);
 }
 
-std::shared_ptr<const Matrix> pack_slice(const Slice& slice, const quant::FourBitMatrix& whole,
-                                         Backend& backend) {
-  if (slice.rows.size() == 1 && slice.cols.count == whole.cols)
-    return backend.pack(slice.format, whole, slice.rows[0].first);
-  return backend.pack(slice.format, quant::slice(whole, slice.rows, slice.cols), 0);
-}
-
 std::shared_ptr<const Matrix> pack_slice(const Slice& slice, const quant::QuantizedSource& whole,
                                          Backend& backend) {
   return backend.pack(slice.format,
@@ -90,7 +83,6 @@ void load_linear(const LoadPlan& plan, const ModulePlan& module, ModuleReader& r
           [&](const Slice& head) { return pack_slice(head, whole, backend); }, backend);
     }
   };
-  if (is_four_bit(module.storage)) return load_parts(reader.four_bits(module).matrix);
   if (module.storage == Storage::int8) return load_parts(reader.int8(module));
   if (!is_quantized(module.storage)) return load_parts(*reader.weight(module));
   const std::shared_ptr<const quant::QuantizedSource> source = reader.quantized(module);

@@ -51,7 +51,7 @@ std::uint64_t staging_bytes(const LoadPlan& plan) {
                            quantized_bytes(module.spec, module.storage, module.block_size, false));
     }
   }
-  // A shard of some columns, or of several sections, is a copy.
+  // A shard of an LLM.int8 matrix may be a copy.
   return band + quantized + (plan.ranks > 1 ? quantized / plan.ranks : 0);
 }
 

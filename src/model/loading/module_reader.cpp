@@ -40,10 +40,8 @@ std::unique_ptr<WeightSource> ModuleReader::bias(const ModulePlan& module) {
 
 std::shared_ptr<const quant::QuantizedSource> ModuleReader::quantized(const ModulePlan& module) {
   check_interrupt();
-  if (is_four_bit(module.storage)) {
-    return std::make_shared<quant::FourBitSource>(four_bits(module).matrix,
-                                                  Range{0, module.spec.rows});
-  }
+  if (is_four_bit(module.storage))
+    return std::make_shared<quant::FourBitSource>(four_bits(module).matrix);
   if (module.keeps_stored_codes()) return module.quantized;
   KBIT_CHECK(module.stored_tensor() == nullptr);
   return dummy_.quantized(module.format.scheme, module.spec.rows, module.spec.cols);

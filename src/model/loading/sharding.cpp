@@ -50,9 +50,8 @@ std::vector<Slice> slices_of(const LoadPlan& plan, const ModulePlan& module) {
   for (const ModuleSpec& part : module.parts) {
     Slice slice{part.id, {{0, part.rows}}, {0, part.cols}, module.format, part.has_bias};
     MatrixFormat& format = slice.format;
-    // Grouped matmuls gather no inputs for their matrices.
-    if (part.experts > 0 || part.absorbed_key_dim > 0)
-      format.scheme = quant::without_permutation(format.scheme);
+    // Each absorbed head is a small matrix, which would have to permute its own input.
+    if (part.absorbed_key_dim > 0) format.scheme = quant::without_permutation(format.scheme);
     if (plan.ranks > 1 && !part.sharding.sections.empty()) {
       const std::vector<Range> own = part.sharding.ranges(plan.rank, plan.ranks);
       if (part.sharding.is_column_parallel() && !part.is_vector()) {
@@ -65,9 +64,6 @@ std::vector<Slice> slices_of(const LoadPlan& plan, const ModulePlan& module) {
         format.cols = slice.cols.count + (format.is_llm_int8() ? ops::kScaleColumns : 0);
       }
       format.scheme = quant::sliced_scheme(format.scheme, part.cols, slice.cols);
-      if (is_four_bit(module.storage))
-        format.scheme.group_size =
-            quant::sliced_block_size(module.block_size, part.cols, slice.cols);
     }
     for (Range& run : slice.rows) run.first += first;
     format.rows = total_count(slice.rows);
