@@ -55,6 +55,43 @@ def test_logits_are_exact_in_float32_and_else_no_worse_than_in_bfloat16(gpu, mod
     assert (fast["logits"] - expected).norm() <= (rounded - expected).norm()
 
 
+def mixed_schemes():
+    return CompressedTensors(
+        scheme("W4A16_ASYM", ["re:.*[qk]_proj"], group_size=32),
+        scheme("FP8_DYNAMIC", ["re:.*[vo]_proj"]),
+        scheme("W6A16", ["re:.*gate_proj"], group_size=64),
+        scheme("NVFP4A16", ["re:.*up_proj"]),
+        scheme("MXFP4A16", ["re:.*down_proj"]),
+    )
+
+
+def permuted_columns():
+    return CompressedTensors(scheme("W4A16", group_size=32), g_idx=True)
+
+
+@pytest.mark.parametrize(
+    "packer", [mixed_schemes, pytest.param(permuted_columns, marks=pytest.mark.slow)]
+)
+def test_a_compressed_tensors_checkpoint_gives_its_packages_logits(gpu, model, tmp_path, packer):
+    packed = save_packed(tmp_path / "model", tmp_path, packer())
+    twin, rounded = (
+        LlamaForCausalLM.from_pretrained(packed.twin, dtype=dtype)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    # Eight tokens take the GEMV under `auto`, and the other cases take the GEMM.
+    for compute, tokens in [("float32", 8), ("auto", 8), ("auto", TOKENS)]:
+        saved = tmp_path / f"{compute}-{tokens}"
+        options = ["--text", PROSE, "--context", tokens, "--max-windows", 1, "--save-logits", saved]
+        gpu("eval", packed.folder, *options, "--device", "cuda", "--compute-dtype", compute)
+        ours = load_file(saved)
+        ids = ours["input_ids"].long()
+        with torch.no_grad():
+            expected = twin(ids).logits
+            in_bfloat16 = (rounded(ids).logits - expected).norm()
+        limit = 1e-4 * expected.norm() if compute == "float32" else in_bfloat16
+        assert (ours["logits"] - expected).norm() <= limit, (compute, tokens)
+
+
 @pytest.mark.parametrize(("compute", "limit"), [("float32", 1e-4), ("auto", 0.03)])
 def test_gradients(gpu, model, tmp_path, compute, limit):
     folder, start, after = (tmp_path / name for name in ("model", "start", "after"))
