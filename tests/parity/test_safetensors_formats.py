@@ -367,6 +367,11 @@ def test_a_bias_that_the_config_lacks_is_refused(kbit, packed, changed):
     assert f"{DOWN}.bias" in kbit.error("inspect", copy)
 
 
+def test_stacked_experts_in_compressed_tensors_are_refused(kbit, packed, changed):
+    stack = {"model.layers.1.mlp.experts.down_proj.weight_scale": torch.ones(6, 128, 1)}
+    assert "stack of experts" in kbit.error("inspect", changed(packed("w4a16").folder, stack))
+
+
 def test_transposed_fp8_stacks_are_refused(kbit, family, tmp_path):
     model = save_packed(family("gpt-oss").folder, tmp_path, Fp8((64, 64)))
     assert "transposed" in kbit.error("inspect", model.folder)
@@ -402,28 +407,32 @@ def test_smollm2_has_the_oracles_logits(smollm2, error_against, figure, tmp_path
     assert error < oracle.TOLERANCE
 
 
-AUTO_ROUND = """
-import sys
+#: AutoRound's name of a format, and the version of GPTQ that it gives, if any.
+AUTO_ROUND_FORMATS = [("auto_round", 1), ("auto_round", 2), ("auto_gptq", 1), ("auto_awq", None)]
+AUTO_ROUND = f"""
 from auto_round import AutoRound
-source, output, packing, symmetric = sys.argv[1:]
-options = {"bits": 4, "group_size": 32, "sym": symmetric == "True", "disable_opt_rtn": True}
-AutoRound(source, iters=0, device_map="cpu", **options).quantize_and_save(output, format=packing)
+for number, (packing, version) in enumerate({AUTO_ROUND_FORMATS}):
+    options = dict(bits=4, group_size=32, sym=version == 1, iters=0, disable_opt_rtn=True)
+    AutoRound("./source", device_map="cpu", **options).quantize_and_save(str(number), format=packing)
 """
 
 
+@pytest.fixture(scope="module")
+def saved_by_auto_round(llama, tmp_path_factory):
+    """Runs in a process of its own, since importing the package patches transformers."""
+    root = tmp_path_factory.mktemp("auto-round")
+    shutil.copytree(llama, root / "source")
+    variables = os.environ | {"PYTHONPATH": str(packers.NO_DEPS), "HF_HUB_OFFLINE": "1"}
+    subprocess.run([sys.executable, "-c", AUTO_ROUND], check=True, cwd=root, env=variables)
+    return root
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("packing", "version"),
-    [("auto_round", 1), ("auto_round", 2), ("auto_gptq", 1), ("auto_awq", None)],
-)
-def test_what_auto_round_itself_saves(llama, dequantize, tmp_path, packing, version):
-    source, output = shutil.copytree(llama, tmp_path / "source"), tmp_path / "saved"
-    command = [sys.executable, "-c", AUTO_ROUND, source, output, packing, str(version == 1)]
-    variables = {"PYTHONPATH": str(packers.NO_DEPS), "HF_HUB_OFFLINE": "1"}
-    subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | variables)
-    (config,) = output.rglob("config.json")
-    saved = tensors.read(config.parent)
-    ours = tensors.read(dequantize(config.parent))
+@pytest.mark.parametrize("number", range(len(AUTO_ROUND_FORMATS)))
+def test_what_auto_round_itself_saves(saved_by_auto_round, dequantize, number):
+    (config,) = (saved_by_auto_round / str(number)).rglob("config.json")
+    saved, ours = tensors.read(config.parent), tensors.read(dequantize(config.parent))
+    _, version = AUTO_ROUND_FORMATS[number]
     for name in tensors.matrices(ours):
         module = tensors.under(saved, name.removesuffix("weight"))
         parts = {key.rpartition(".")[2]: value for key, value in module.items()}

@@ -113,7 +113,8 @@ class Gptq:
 
     def __call__(self, name, weight):
         special = self.special.get(name.rpartition(".")[2], {})
-        if special is None:
+        # auto-round packs only sizes that are multiples of 32.
+        if special is None or len(weight) % 32:
             return None
         settings = self.config | special
         bits, (rows, cols) = settings["bits"], weight.shape

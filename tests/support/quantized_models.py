@@ -10,8 +10,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from support import packers, tensors
 from support.checkpoints import edit_json
 
-#: The matrices of the layers, and the stacks of experts, but no router.
-MATRICES = r".*\.(layers|h)\.\d+\..*(_proj|_proj_with_mqa|c_attn|c_fc|\.w[123])"
+#: The matrices of the text model's layers, and the stacks of experts, but no router.
+MATRICES = r"(?!.*vis(ion|ual)).*\.(layers|h)\.\d+\..*(_proj|_proj_with_mqa|c_attn|c_fc|\.w[123])"
 
 
 @dataclasses.dataclass

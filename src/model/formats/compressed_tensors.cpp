@@ -194,6 +194,12 @@ class CompressedTensorsFormat final : public CheckpointFormat {
   void normalize(TensorIndex& tensors, const Family& /*family*/,
                  const DecoderSpec& /*spec*/) const override {
     drop_activation_scales(tensors);
+    for (const auto& [key, tensor] : tensors) {
+      if (tensor.shape.size() != 3 || !key.ends_with("_proj.weight_scale")) continue;
+      throw error("tensor {} is for a stack of experts, which kbit does not read in this format",
+                  key)
+          .cure("use a compressed-tensors checkpoint that has a module for each expert");
+    }
   }
 
  private:
