@@ -413,7 +413,8 @@ AUTO_ROUND = f"""
 from auto_round import AutoRound
 for number, (packing, version) in enumerate({AUTO_ROUND_FORMATS}):
     options = dict(bits=4, group_size=32, sym=version == 1, iters=0, disable_opt_rtn=True)
-    AutoRound("./source", device_map="cpu", **options).quantize_and_save(str(number), format=packing)
+    quantizer = AutoRound("./source", device_map="cpu", **options)
+    quantizer.quantize_and_save(str(number), format=packing)
 """
 
 
