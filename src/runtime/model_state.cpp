@@ -170,7 +170,8 @@ std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& m
   rest.compute_dtype = "float32";
   rest.device = options.device;
   rest.threads = options.threads;
-  rest.max_memory = options.max_memory != 0 ? options.max_memory - info.memory_bytes : 0;
+  const std::uint64_t taken = info.memory_bytes + source->draft_model_bytes;
+  rest.max_memory = options.max_memory != 0 ? options.max_memory - taken : 0;
   rest.max_model_len = static_cast<int>(context);
   rest.max_num_batched_tokens = std::min(options.max_num_batched_tokens, rest.max_model_len);
   rest.max_num_seqs = 1;

@@ -89,8 +89,8 @@ TEST(DraftModel, ProposesTheSampledTokenAfterAnyRejection) {
 }
 
 TEST(DraftModel, ChangesNothingInABatchWithEveryKindOfSampling) {
-  std::vector<Request> requests;
-  for (int i = 0; i < 4; ++i) requests.push_back(sampled_request(9 + 20 * i, 40 + 20 * i, i));
+  std::vector<Request> requests(4);
+  for (int i = 0; i < 4; ++i) requests[i] = sampled_request(9 + 20 * i, 40 + 20 * i, i);
   requests[0].sampling = {};
   requests[1].sampling = {.repetition_penalty = 1.2F, .temperature = 1, .top_k = 20, .top_p = 0.9F};
   requests[2].logprobs = 2;
