@@ -22,6 +22,8 @@ python := $(or $(KBIT_VENV),$(managed_venv))/bin/python
 install_python := $(if $(KBIT_VENV),true,scripts/install-python $(managed_venv) requirements.txt)
 wheel_venv := $(KBIT_DEV_CACHE)/wheel-$(shell sha256sum scripts/requirements-wheel.txt | cut -c1-12)
 ollama := $(KBIT_DEV_CACHE)/ollama
+# llm-compressor pins older releases of the tests' own packages, so it has a folder to itself.
+gptq_peer := $(KBIT_DEV_CACHE)/gptq-$(shell sha256sum scripts/requirements-gptq.txt | cut -c1-12)
 program := $(abspath $(BUILD))/bin/kbit
 
 build_packages := ca-certificates cmake g++ ninja-build pkg-config libcurl4-openssl-dev \
@@ -92,7 +94,7 @@ test: build-tests lint ## Install what is missing, build, lint, and run the quic
 	$(pytest) -m "not slow" --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 test-full: test install-slow test-architectures test-arm ## Also the slow tests, and the unit tests under sanitizers
-	PATH="$$PATH:$(ollama)/bin" $(pytest) -m slow
+	PATH="$$PATH:$(ollama)/bin" KBIT_GPTQ_PEER=$(gptq_peer) $(pytest) -m slow
 	$(call configure,$(BUILD)-asan,$(sanitized) -DKBIT_SANITIZE=address$(comma)undefined)
 	cmake --build $(BUILD)-asan --parallel $(JOBS)
 	$(ctest) $(BUILD)-asan
@@ -192,6 +194,8 @@ install-slow: install-test
 	@scripts/install-ollama $(ollama)
 	@$(if $(KBIT_VENV),true,CMAKE_ARGS=-DLLAVA_BUILD=OFF $(python) -m pip install --quiet \
 	  --no-compile -c scripts/requirements.txt -r scripts/requirements-slow.txt)
+	@test -d $(gptq_peer) || $(python) -m pip install --quiet --no-compile --no-deps \
+	  --target $(gptq_peer) -r scripts/requirements-gptq.txt
 
 configure-tests: install-test
 	$(configure_tests)

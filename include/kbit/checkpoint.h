@@ -93,7 +93,7 @@ struct QuantizeResult {
   std::optional<double> kept;
 };
 
-/// Writes a bitsandbytes checkpoint, with its config, tokenizer and chat template, one tensor at a
+/// Writes a quantized checkpoint, with its config, tokenizer and chat template, one tensor at a
 /// time. The folder is published atomically.
 QuantizeResult quantize(const std::string& model, const std::string& output_dir,
                         const QuantizeOptions& options = {});

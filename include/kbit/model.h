@@ -16,15 +16,16 @@ namespace kbit {
 
 /// Each field is the command-line option of the same name, and takes the same values.
 struct LoadOptions : TokenizerOptions {
-  /// "nf4", "fp4", "int8" or "none". Empty means a quantized checkpoint's or an adapter's own, and
-  /// otherwise "nf4".
+  /// "nf4", "fp4", "int8", "w4a16", "fp8" or "none". Empty means a quantized checkpoint's or an
+  /// adapter's own, and otherwise "nf4".
   std::string quant;
   /// TRL's flag, which changes only defaults: true means NF4 without double quantization, and false
   /// means "none". It must agree with `quant` and `quantization_config` on whether to use 4 bits.
   std::optional<bool> load_in_4bit;
-  /// Quantizes the scales of 4-bit weights too. It is on by default.
+  /// Quantizes the scales of NF4 and FP4 too. It is on by default.
   std::optional<bool> double_quant;
-  /// The 4-bit weights per scale: a power of two from 32 to 4096, by default 64.
+  /// The 4-bit weights per scale: a power of two from 32 to 4096, by default 64. W4A16's default is
+  /// the largest of 128, 64 and 32 that divides the widths.
   std::optional<int> quant_block_size;
   /// Searches each block's scale: the same format with less error, but not bitsandbytes' own codes.
   std::optional<bool> quant_search;
@@ -192,7 +193,7 @@ struct BenchResult {
 
 struct ModelInfo {
   std::string family;
-  /// "nf4", "fp4", "int8" or "none".
+  /// "nf4", "fp4", "int8", "w4a16", "fp8", "none", or the name of another checkpoint format.
   std::string quant;
   bool double_quant = false;
   /// The quantization method: "plain" (bitsandbytes' round-to-nearest), "search" or "calibrated".

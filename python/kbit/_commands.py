@@ -45,7 +45,7 @@ def train(
 def quantize(
     model: StrPath, output_dir: StrPath, **options: Unpack[QuantizeOptions]
 ) -> QuantizeResult:
-    """Writes a bitsandbytes checkpoint, without loading the whole model."""
+    """Writes a quantized checkpoint, without loading the whole model."""
     names = path_of("model", model), path_of("output_dir", output_dir)
     with native_keywords("QuantizeOptions", options) as keywords:
         return QuantizeResult(**_native.quantize(*names, keywords))

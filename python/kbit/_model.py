@@ -69,7 +69,7 @@ class Model:
 
     @property
     def quant(self) -> str | None:
-        """One of "nf4", "fp4" and "int8", or None if it is not quantized."""
+        """Such as "nf4", "int8", "w4a16" or "fp8", or None if it is not quantized."""
         return None if self.info.quant == "none" else self.info.quant
 
     @property

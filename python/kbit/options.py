@@ -13,7 +13,7 @@ Names = str | Sequence[str]
 
 
 class LoadOptions(TypedDict, total=False):
-    quant: Literal["nf4", "fp4", "int8", "none"] | None
+    quant: Literal["nf4", "fp4", "int8", "none", "w4a16", "fp8"] | None
     double_quant: bool | None
     use_bnb_nested_quant: bool | None
     quant_block_size: int | None
@@ -24,7 +24,7 @@ class LoadOptions(TypedDict, total=False):
     load_in_4bit: bool | None
     load_in_8bit: bool | None
     bnb_4bit_quant_type: Literal["nf4", "fp4"] | None
-    quantization: Literal["bitsandbytes"] | None
+    quantization: Literal["bitsandbytes", "fp8"] | None
     dtype: Any
     torch_dtype: Any
     compute_dtype: Any

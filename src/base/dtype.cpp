@@ -55,6 +55,17 @@ To convert_one(From value) {
   }
 }
 
+/// The loop is vectorized only in a function of its own, where no store can alias its arguments.
+template <class From, class To>
+void convert_all(const void* source, void* target, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    From value{};
+    std::memcpy(&value, static_cast<const std::byte*>(source) + i * sizeof(From), sizeof(From));
+    const To converted = convert_one<To>(value);
+    std::memcpy(static_cast<std::byte*>(target) + i * sizeof(To), &converted, sizeof(To));
+  }
+}
+
 }  // namespace
 
 size_t size_of(DType dtype) {
@@ -111,14 +122,7 @@ float through_float16(float value) {
 
 void convert(const void* source, DType from, void* target, DType to, size_t count) {
   with_weight_type(from, [&]<class From>(From) {
-    with_weight_type(to, [&]<class To>(To) {
-      for (size_t i = 0; i < count; ++i) {
-        From value{};
-        std::memcpy(&value, static_cast<const std::byte*>(source) + i * sizeof(From), sizeof(From));
-        const To converted = convert_one<To>(value);
-        std::memcpy(static_cast<std::byte*>(target) + i * sizeof(To), &converted, sizeof(To));
-      }
-    });
+    with_weight_type(to, [&]<class To>(To) { convert_all<From, To>(source, target, count); });
   });
 }
 

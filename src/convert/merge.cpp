@@ -6,11 +6,11 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "convert/loader_limits.h"
 #include "convert/merge/merge_plan.h"
 #include "convert/merge/merged_model.h"
 #include "convert/merge/merged_reader.h"
 #include "convert/plan_to_save.h"
-#include "convert/transformers_limits.h"
 #include "formats/output.h"
 #include "model/families/tokenizer_classes.h"
 #include "model/formats/auxiliary_files.h"
@@ -88,7 +88,7 @@ Config marked_as_merged(const OpenedModel& opened, const LoadPlan& base) {
   json[kMergedAdaptersKey] = opened.architecture.merged_adapters;
   if (opened.adapter_plan)
     json[kMergedAdaptersKey].push_back(merged_entry(*opened.adapter_plan, opened.adapter_base));
-  if (const auto& how = base.quantization; how && is_four_bit(how->storage)) {
+  if (const auto& how = base.quantization; how && has_block_size(how->storage)) {
     json[kMergedBaseKey] = {{"quant", name_of(how->storage)},
                             {"quant_block_size", how->block_size},
                             {"encoder", name_of(how->method)}};
@@ -154,7 +154,7 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   const bool takes_base_as_stored = options.requantize && !opened.adapter_base.weights &&
                                     !opened.architecture.quantized &&
                                     QuantPolicy(options).default_to_none();
-  MergePlan merge_plan(opened, into_original || takes_base_as_stored);
+  MergePlan merge_plan(opened, into_original || takes_base_as_stored, options.requantize);
   require_mergeable(merge_plan, opened, options.requantize);
   const DType dtype = asked ? *asked : choose_merged_dtype(merge_plan, options.requantize);
   const MergedModel merged(marked_as_merged(opened, merge_plan.base), opened.repository,
@@ -163,7 +163,7 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
                            merge_plan.merger.updates());
 
   warn_of_second_quantization(opened, merged.plan);
-  if (options.requantize) warn_of_limits_in_transformers(merged.plan);
+  if (options.requantize) warn_of_limits_in_loaders(merged.plan);
 
   MergedReader reader(merge_plan.merger, *opened.backend);
   const std::uint64_t bytes =

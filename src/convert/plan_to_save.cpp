@@ -15,7 +15,10 @@ LoadPlan plan_to_save(const OpenedModel& opened) {
         return module.spec.kind == ModuleKind::embedding && module.quantized;
       });
   const bool is_writable = stored != Storage::other && !has_quantized_embedding;
-  if (is_writable && (is_bitsandbytes(stored) || loaded.overruled.empty())) return loaded;
+  const bool stays_bitsandbytes =
+      is_bitsandbytes(stored) &&
+      !is_symmetric(opened.policy.quantization().value_or(Quantization()).storage);
+  if (is_writable && (stays_bitsandbytes || loaded.overruled.empty())) return loaded;
   for (const auto& [part, tensors] : loaded.towers) {
     if (!loaded.has_quantized_modules(tensors)) continue;
     throw error("the {} of {} is quantized, and kbit cannot convert it to another format", part,

@@ -6,8 +6,8 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "convert/calibration/calibration.h"
+#include "convert/loader_limits.h"
 #include "convert/plan_to_save.h"
-#include "convert/transformers_limits.h"
 #include "formats/output.h"
 #include "kbit/checkpoint.h"
 #include "model/formats/auxiliary_files.h"
@@ -33,7 +33,7 @@ void check_saving(const QuantizeOptions& options) {
 void require_as_asked(const LoadPlan& plan, const OpenedModel& opened) {
   if (!plan.quantization) {
     throw error("these options leave every module unquantized")
-        .cure("set --quant to nf4, fp4 or int8, and skip fewer modules");
+        .cure("set --quant to nf4, fp4, int8, w4a16 or fp8, and skip fewer modules");
   }
   if (plan.overruled.empty()) return;
   throw error("{} is already quantized to {}, which rules out {}", opened.repository.name(),
@@ -48,8 +48,8 @@ void require_calibratable(const LoadPlan& plan, const OpenedModel& opened) {
     throw error("{} is already quantized, which rules out --calibration-data", opened.name)
         .cure("quantize the model that it was made from");
   }
-  if (!is_four_bit(plan.quantization->storage)) {
-    throw error("--calibration-data applies to 4-bit weights, but --quant is int8")
+  if (!has_quant_methods(plan.quantization->storage)) {
+    throw error("--calibration-data applies to 4-bit weights and fp8, but --quant is int8")
         .cure("drop one of the two");
   }
   if (opened.options.quant_search == false)
@@ -95,7 +95,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
     log::warning("--load-format dummy writes random weights, which are good only for benchmarks");
   }
   warn_of_second_quantization(opened, plan);
-  warn_of_limits_in_transformers(plan);
+  warn_of_limits_in_loaders(plan);
 
   const fs::path& folder = output.path();
   copy_auxiliary_files(opened.repository, folder);

@@ -49,9 +49,13 @@ class GainProbe {
     }
   }
 
-  /// The estimate plus two standard errors, so that chance seldom calls for dither. It is 1 if the
-  /// round trip is exact.
-  double upper_gain(const Dither& dither) const {
+  /// The estimate plus or minus two standard errors, so that chance seldom calls for dither. It is
+  /// 1 if the round trip is exact.
+  double upper_gain(const Dither& dither) const { return gain(dither, 2); }
+  double lower_gain(const Dither& dither) const { return gain(dither, -2); }
+
+ private:
+  double gain(const Dither& dither, double standard_errors) const {
     double sum = 0;
     double squares = 0;
     double count = 0;
@@ -77,10 +81,9 @@ class GainProbe {
       }
       count += static_cast<double>(up.size());
     }
-    return count > 0 ? (sum + 2 * std::sqrt(squares)) / count : 1;
+    return count > 0 ? (sum + standard_errors * std::sqrt(squares)) / count : 1;
   }
 
- private:
   std::span<const SampleRun> sample_;
   const RoundTrip& round_trip_;
   std::vector<float> sizes_;
@@ -130,6 +133,14 @@ Dither choose_dither(std::span<const SampleRun> sample, const RoundTrip& round_t
     if (probe.upper_gain({amplitude, seed}) >= 1) return {amplitude, seed};
   }
   return {1, seed};
+}
+
+Dither choose_unbiased_dither(std::span<const SampleRun> sample, const RoundTrip& round_trip) {
+  const Dither least = choose_dither(sample, round_trip);
+  if (least.amplitude == 1 || std::ranges::all_of(sample, has_only_four_bit_values)) return least;
+  const GainProbe probe(sample, round_trip);
+  const bool is_biased = probe.lower_gain(least) > 1.05 || probe.upper_gain(least) < 0.95;
+  return is_biased ? Dither{1, seed_of(sample)} : least;
 }
 
 Dither dither_for_small_update(std::span<const SampleRun> base, std::span<const SampleRun> merged,

@@ -46,6 +46,10 @@ using RoundTrip = std::function<void(std::int64_t first, std::span<float>, const
 /// are a dequantized 4-bit matrix and nothing more get none.
 Dither choose_dither(std::span<const SampleRun> sample, const RoundTrip& round_trip);
 
+/// The same, but full dither if the round trip would amplify the change. That happens where values
+/// of another format's grid lie on thresholds of this one, as E2M1's do on int4's.
+Dither choose_unbiased_dither(std::span<const SampleRun> sample, const RoundTrip& round_trip);
+
 /// Full dither if the update is well below the error of rounding, and otherwise none. It is for
 /// formats so fine that twice their error variance costs less than an update that gets through
 /// unevenly.

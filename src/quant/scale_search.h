@@ -1,6 +1,6 @@
-// A quantization method with less error than absmax, for the same 4-bit format. Dequantizing only
-// multiplies by a block's scale, so any scale will do, and a negative one mirrors NF4's asymmetric
-// values. All CPUs give the same bits.
+// A quantization method with less error than absmax, for the same format: NF4, FP4, W4A16 or FP8.
+// Dequantizing only multiplies by a block's scale, so any scale will do, and a negative one mirrors
+// NF4's asymmetric values. All CPUs give the same bits.
 #pragma once
 
 #include <cstdint>
@@ -19,22 +19,21 @@ struct Importance {
 };
 
 /// Gives each block of `rows` the scale with the least cost. A block that is not finite gets NaN.
-void search_scales(std::span<const float> rows, const Importance& importance, const CodeBook& book,
+void search_scales(std::span<const float> rows, const Importance& importance, Storage storage,
                    int block_size, float* scales);
 
 /// Gives each block the scale that best fits its absmax codes, by least squares. For weights near a
-/// 4-bit grid, that finds the grid's scale more closely than the largest weight does.
-void fit_scales(std::span<const float> weights, const CodeBook& book, int block_size,
-                float* scales);
+/// quantization grid, that finds the grid's scale more closely than the largest weight does.
+void fit_scales(std::span<const float> weights, Storage storage, int block_size, float* scales);
 
-/// Rounds `weights`, which start on a block boundary, to the nearest codes under those scales.
-/// `dither` is empty, or has an offset for each weight: see quant/dither.h.
+/// Rounds `weights`, which start on a block boundary, to the nearest 4-bit codes under those
+/// scales. `dither` is empty, or has an offset for each weight: see quant/dither.h.
 void choose_codes(std::span<const float> weights, const CodeBook& book, int block_size,
                   const float* scales, std::uint8_t* codes, std::span<const float> dither = {});
 
-/// Quantizes as `choose_codes` does and dequantizes again, for values that each have their own
-/// scale.
-void round_to_codes(std::span<const float> values, const CodeBook& book, const float* scales,
+/// Quantizes and dequantizes again, for values that each have their own scale. `rounded` may be
+/// `values`.
+void round_to_codes(std::span<const float> values, Storage storage, const float* scales,
                     float* rounded, std::span<const float> dither = {});
 
 }  // namespace kbit::quant

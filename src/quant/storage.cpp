@@ -3,6 +3,8 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "quant/four_bit.h"
+#include "quant/symmetric.h"
 
 namespace kbit {
 
@@ -22,8 +24,25 @@ bool is_bitsandbytes(Storage storage) {
   return is_four_bit(storage) || storage == Storage::int8;
 }
 
+bool is_symmetric(Storage storage) {
+  return storage == Storage::w4a16 || storage == Storage::fp8;
+}
+
 bool is_quantized(Storage storage) {
   return storage < Storage::float32 || storage > Storage::float16;
+}
+
+bool has_block_size(Storage storage) {
+  return is_four_bit(storage) || storage == Storage::w4a16;
+}
+
+bool allows_block_size(Storage storage, int size) {
+  if (storage == Storage::w4a16) return size > 0 && size % quant::kMinGroupSize == 0;
+  return quant::is_block_size(size);
+}
+
+bool has_quant_methods(Storage storage) {
+  return is_four_bit(storage) || is_symmetric(storage);
 }
 
 Storage storage_of(DType dtype) {

@@ -28,7 +28,14 @@ std::string_view name_of(Storage storage);
 bool is_four_bit(Storage storage);
 /// Whether it is one of those, or LLM.int8.
 bool is_bitsandbytes(Storage storage);
+/// Whether it is W4A16 or FP8, which kbit saves as compressed-tensors.
+bool is_symmetric(Storage storage);
 bool is_quantized(Storage storage);
+/// Whether the user chooses how many weights have one scale, and whether this may be that number.
+bool has_block_size(Storage storage);
+bool allows_block_size(Storage storage, int size);
+/// Whether scale search and calibration apply.
+bool has_quant_methods(Storage storage);
 /// These convert between unquantized storage and its element type.
 Storage storage_of(DType dtype);
 DType dtype_of(Storage storage);

@@ -55,8 +55,8 @@ void OpenedModel::default_to_merged_grid() {
   if (!architecture.is_merged || architecture.quantized || !asked || asked->storage != base.storage)
     return;
   if (base.method != QuantMethod::plain && !options.quant_search) options.quant_search = true;
-  if (base.block_size != Quantization().block_size && !options.quant_block_size)
-    options.quant_block_size = base.block_size;
+  const bool is_default = is_four_bit(base.storage) && base.block_size == Quantization().block_size;
+  if (!is_default && !options.quant_block_size) options.quant_block_size = base.block_size;
   policy = QuantPolicy(options);
 }
 

@@ -1,5 +1,7 @@
 """A fine-tune survives every way out, as transformers and gguf read the result."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
@@ -32,7 +34,9 @@ PATHS = {
 
 def dense(folder):
     """The adapted weights as transformers loads them, in one vector."""
-    model = oracle.load(folder)
+    config = read_json(folder / "config.json").get("quantization_config", {})
+    is_compressed = config.get("quant_method") == "compressed-tensors"
+    model = oracle.load_compressed(folder) if is_compressed else oracle.load(folder)
 
     def values(weight):
         if hasattr(weight, "quant_state"):
@@ -96,6 +100,10 @@ def tuned(kbit, llama, tmp_path):
         ("--quant nf4 --quant-block-size 256", 0.03),
         ("--quant nf4 --quant-search", 0.01),
         ("--quant int8", 0.001),
+        ("--quant w4a16", 0.01),
+        ("--quant w4a16 --quant-block-size 32 --quant-search", 0.01),
+        ("--quant fp8", 0.002),
+        pytest.param("--quant fp8 --quant-search", 0.002, marks=pytest.mark.slow),
     ],
 )
 def test_every_route_back_to_the_bases_format(
@@ -115,6 +123,49 @@ def test_every_route_back_to_the_bases_format(
     assert logits_of(again, *EXACT) == logits_of(case.merged, *options, *EXACT)
     one_thread = quantize(case.merged, *options, "--threads", 1) / "model.safetensors"
     assert one_thread.read_bytes() == (again / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("quant", ["w4a16", "fp8"])
+@pytest.mark.parametrize(
+    "base",
+    ["--quant nf4"]
+    + [
+        pytest.param(other, marks=pytest.mark.slow)
+        for other in ("", "--quant fp4", "--quant int8", "--quant fp8", "--quant w4a16")
+    ],
+)
+def test_compressed_tensors_from_any_base(kbit, tuned, quantize, tmp_path, base, quant):
+    case = tuned(0.02, *base.split())
+    direct = ["-o", tmp_path / "direct", "--requantize", "--quant", quant]
+    result = kbit("merge", case.adapter, *direct, "--json")
+    assert "cannot apply" not in result.stderr
+    assert kbit.json("inspect", tmp_path / "direct")["model"]["quant"] == quant
+    written = dense(tmp_path / "direct")
+    assert case.kept(written) == pytest.approx(1, abs=0.1)
+    # For PEFT's adapter on an unquantized model, --quant also describes the base that kept is from.
+    reported = json.loads(result.stdout)["kept"]
+    assert reported == pytest.approx(case.kept(written), abs=1e-3 if base else 0.05)
+    kbit("merge", case.adapter, "-o", case.merged)
+    assert case.kept(dense(quantize(case.merged, "--quant", quant))) == pytest.approx(1, abs=0.1)
+
+
+def test_another_format_is_written_from_the_base_that_was_trained(kbit, llama, train, tmp_path):
+    direct = ["-o", tmp_path / "direct", "--requantize", "--quant", "fp8"]
+    result = kbit.json("merge", train(llama, "--quant", "nf4"), *direct)
+    assert result["kept"] == pytest.approx(1, abs=0.05)
+    # Starting from the original weights would miss the trained ones by NF4's error, about 0.09.
+    assert result["noise"] < 0.04
+
+
+def test_a_calibrated_w4a16_base(kbit, tuned, quantize, export, prose, tmp_path):
+    case = tuned(0.003, "--quant", "w4a16", "--calibration-data", prose)
+    kbit("merge", case.adapter, "-o", tmp_path / "direct", "--requantize")
+    kbit("merge", case.adapter, "-o", case.merged)
+    for folder in (tmp_path / "direct", quantize(case.merged, "--quant", "w4a16")):
+        assert case.kept(dense(folder)) == pytest.approx(1, abs=0.1)
+        # On another grid, it would be about 0.1.
+        assert case.noise(dense(folder)) < 0.05
+    assert case.kept(dense_gguf(export(case.merged))) == pytest.approx(1, abs=0.15)
 
 
 def test_a_model_that_the_first_release_merged(kbit, tuned, quantize, train, logits_of):

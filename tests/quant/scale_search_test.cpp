@@ -19,7 +19,7 @@ std::vector<float> dequantized_after(const std::vector<float>& weights, Storage 
   if (importance.empty()) {
     quantize_blocks(weights, book, block_size, matrix.codes.data(), matrix.scales.data());
   } else {
-    search_scales(weights, {importance}, book, block_size, matrix.scales.data());
+    search_scales(weights, {importance}, storage, block_size, matrix.scales.data());
     choose_codes(weights, book, block_size, matrix.scales.data(), matrix.codes.data());
   }
   std::vector<float> dequantized(weights.size());

@@ -133,6 +133,20 @@ def load(folder, storage=None, **changes):
     return model
 
 
+def load_compressed(folder):
+    """A compressed-tensors checkpoint as transformers loads it, dequantized with float32 scales."""
+    model, report = auto_class(folder).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    for weight in model.parameters():
+        if weight.dtype in (torch.bfloat16, torch.float16):
+            weight.data = weight.data.float()
+    # The first pass decompresses the weights.
+    logits(model, [[START]])
+    return model
+
+
 def save_quantized(source, folder, storage, max_shard_size="1GB", **changes):
     """The checkpoint that transformers writes."""
     config = quantization_config(storage, **changes)

@@ -37,9 +37,10 @@ void quantize_model(options::ConvertArguments<QuantizeOptions>& arguments, const
 }  // namespace
 
 Command quantize_command() {
-  return make_command("quantize", "Write a model as a bitsandbytes checkpoint", quantize_model,
+  return make_command("quantize", "Write a model as a quantized checkpoint", quantize_model,
                       {"HuggingFaceTB/SmolLM2-1.7B-Instruct -o smollm2-nf4",
                        "./my-model -o my-model-nf4 --calibration-data chats.jsonl",
+                       "./my-model -o my-model-for-vllm --quant w4a16",
                        "./my-model -o my-model-int8 --quant int8 --skip-modules down_proj"});
 }
 

@@ -17,10 +17,10 @@ LoadPlan as_observed(LoadPlan plan) {
   return plan;
 }
 
-std::vector<ModuleId> four_bit_modules(const LoadPlan& plan) {
+std::vector<ModuleId> calibrated_modules(const LoadPlan& plan) {
   std::vector<ModuleId> ids;
   for (const ModulePlan& module : plan.modules) {
-    if (is_four_bit(module.storage)) ids.push_back(module.spec.id);
+    if (has_quant_methods(module.storage)) ids.push_back(module.spec.id);
   }
   return ids;
 }
@@ -118,7 +118,13 @@ CalibratedReader::CalibratedReader(const LoadPlan& plan, cpu::CpuBackend& backen
                                    const Windows& windows, const Choice<std::uint64_t>& budget)
     : ModuleReader(backend),
       plain_(backend),
-      calibrator_(plan, plain_, backend, windows, four_bit_modules(plan), budget) {}
+      calibrator_(plan, plain_, backend, windows, calibrated_modules(plan), budget) {}
+
+SharedQuantized CalibratedReader::quantized(const ModulePlan& module) {
+  if (!is_symmetric(module.storage)) return ModuleReader::quantized(module);
+  const cpu::Gptq* feedback = calibrator_.feedback_for(module.spec.id);
+  return quantize_symmetric(module, *weight(module), calibrator_.pool(), feedback);
+}
 
 const FourBitModule& CalibratedReader::four_bits(const ModulePlan& module) {
   const cpu::Gptq* feedback = calibrator_.feedback_for(module.spec.id);

@@ -50,6 +50,7 @@ class CalibratedReader final : public ModuleReader {
   CalibratedReader(const LoadPlan& plan, cpu::CpuBackend& backend, const Windows& windows,
                    const Choice<std::uint64_t>& budget);
 
+  std::shared_ptr<const quant::QuantizedSource> quantized(const ModulePlan& module) override;
   const FourBitModule& four_bits(const ModulePlan& module) override;
 
  private:

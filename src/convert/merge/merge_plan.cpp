@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
+#include "convert/plan_to_save.h"
 #include "kbit/merge.h"
 #include "text/chat/chat_request.h"
 #include "text/chat/chat_templates.h"
@@ -12,10 +13,10 @@
 namespace kbit {
 namespace {
 
-LoadPlan plan_with_headers(OpenedModel& opened) {
+LoadPlan plan_with_headers(OpenedModel& opened, bool requantizes) {
   opened.read_headers();
   LoadPlan plan = opened.plan();
-  log_warnings(plan);
+  log_warnings(requantizes ? plan_to_save(opened) : plan);
   if (opened.policy.dummy_weights())
     log::warning("--load-format dummy writes random weights, which are good only for benchmarks");
   return plan;
@@ -25,6 +26,14 @@ LoadPlan plan_as_trained(const OpenedModel& opened, const LoadPlan& loaded, cons
   if (!opened.adapter_base.weights || opened.policy.dummy_weights())
     return opened.options.quant.empty() ? base : loaded;
   return opened.plan(QuantPolicy(*opened.adapter_base.weights));
+}
+
+/// The base for an adapter that is not merged into the original weights. Under `--requantize`,
+/// W4A16 and FP8 only name the format to write, so the base stays as the adapter records it.
+LoadPlan plan_of_base(const OpenedModel& opened, const LoadPlan& loaded, bool requantizes) {
+  const bool converts = requantizes && opened.adapter_base.weights && !loaded.format &&
+                        is_symmetric(loaded.quantization.value_or(Quantization()).storage);
+  return converts ? plan_as_trained(opened, loaded, loaded) : loaded;
 }
 
 LoadPlan plan_of_original(const OpenedModel& opened) {
@@ -59,9 +68,9 @@ void require_adapter(const OpenedModel& opened, std::string_view option, bool is
       .cure("give an adapter as MODEL or with --adapter, or drop the option");
 }
 
-MergePlan::MergePlan(OpenedModel& opened, bool into_original)
-    : loaded(plan_with_headers(opened)),
-      base(into_original ? plan_of_original(opened) : loaded),
+MergePlan::MergePlan(OpenedModel& opened, bool into_original, bool requantizes)
+    : loaded(plan_with_headers(opened, requantizes)),
+      base(into_original ? plan_of_original(opened) : plan_of_base(opened, loaded, requantizes)),
       trained_on(plan_as_trained(opened, loaded, base)),
       adapter(opened.adapter_plan ? &*opened.adapter_plan : nullptr),
       merger(base, trained_on, adapter, *opened.backend, opened.host_threads()) {

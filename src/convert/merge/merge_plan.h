@@ -19,7 +19,7 @@ void require_adapter(const OpenedModel& opened, std::string_view option, bool is
 
 /// The plans for streaming base plus adapter. The constructor downloads the weights.
 struct MergePlan {
-  MergePlan(OpenedModel& opened, bool into_original);
+  MergePlan(OpenedModel& opened, bool into_original, bool requantizes = false);
 
   void warn_if_untrained(const MergeMetrics& metrics) const;
 

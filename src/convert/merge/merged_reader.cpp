@@ -71,18 +71,36 @@ std::unique_ptr<WeightSource> MergedReader::bias(const ModulePlan& module) {
       HostMatrix{bias_.data(), module.bias_dtype, 1, std::ssize(values)});
 }
 
+bool MergedReader::has_grid_of_base(const ModulePlan& module) const {
+  const ModulePlan& base = merger_.module(module.spec.id);
+  return base.storage == module.storage && base.format.scheme == module.format.scheme;
+}
+
 bool MergedReader::keeps_codes(const ModulePlan& module) const {
-  return !merger_.updates().changes_weight(module.spec.id) &&
-         merger_.module(module.spec.id).storage == module.storage;
+  return !merger_.updates().changes_weight(module.spec.id) && has_grid_of_base(module);
 }
 
 const FourBitModule& MergedReader::requantize(const ModulePlan& module) {
   const ModulePlan& base = merger_.module(module.spec.id);
-  if (base.storage == module.storage &&
+  if (has_grid_of_base(module) &&
       quantize_with_scales_of(unchanged_.four_bits(base), *weight(module), pool(), on_base_grid_)) {
     return on_base_grid_;
   }
   return ModuleReader::four_bits(without_codes(module));
+}
+
+SharedQuantized MergedReader::quantized(const ModulePlan& module) {
+  if (!is_symmetric(module.storage)) return ModuleReader::quantized(module);
+  const ModulePlan& base = merger_.module(module.spec.id);
+  if (keeps_codes(module)) return unchanged_.quantized(base);
+  SharedQuantized result;
+  if (has_grid_of_base(module))
+    result = quantize_with_scales_of(*unchanged_.quantized(base), module, *weight(module), pool());
+  if (!result) result = ModuleReader::quantized(without_codes(module));
+  measure(module, [&](std::int64_t first, std::span<float> rows) {
+    result->dequantize({first, std::ssize(rows) / module.spec.cols}, rows.data());
+  });
+  return result;
 }
 
 const FourBitModule& MergedReader::four_bits(const ModulePlan& module) {

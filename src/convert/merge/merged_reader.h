@@ -14,6 +14,7 @@ class MergedReader final : public ModuleReader {
   std::unique_ptr<WeightSource> weight(const ModulePlan& module) override;
   std::unique_ptr<WeightSource> stored_weight(const ModulePlan& module) override;
   std::unique_ptr<WeightSource> bias(const ModulePlan& module) override;
+  std::shared_ptr<const quant::QuantizedSource> quantized(const ModulePlan& module) override;
   const FourBitModule& four_bits(const ModulePlan& module) override;
   const quant::Int8Matrix& int8(const ModulePlan& module) override;
 
@@ -21,6 +22,8 @@ class MergedReader final : public ModuleReader {
   const MergeMetrics& metrics() const { return metrics_; }
 
  private:
+  /// Whether the base has the module in the same format.
+  bool has_grid_of_base(const ModulePlan& module) const;
   /// Whether the base's quantized codes can be copied unchanged.
   bool keeps_codes(const ModulePlan& module) const;
   const FourBitModule& requantize(const ModulePlan& module);

@@ -21,7 +21,7 @@ LoadOptions read_weight_options(const Config& file) {
   }
   LoadOptions options;
   options.quant = file.get<std::string>("quant").value_or("");
-  if (options.quant.empty()) throw file.bad_value("quant", "nf4, fp4, int8 or none");
+  if (options.quant.empty()) throw file.bad_value("quant", "nf4, fp4, int8, w4a16, fp8 or none");
   options.double_quant = file.get<bool>("double_quant");
   options.quant_block_size = file.get<int>("quant_block_size");
   if (read_quant_method(file, "encoder") == QuantMethod::search) options.quant_search = true;
@@ -108,11 +108,13 @@ LoadOptions AdapterBase::as_defaults_for(LoadOptions given, const Architecture& 
     if (given.dtype == "auto") given.dtype = weights->dtype;
     return given;
   }
-  const bool asks_for_four_bits =
-      given.double_quant == true || given.quant_block_size || given.quant_search == true;
+  const bool is_nf4_or_fp4 = weights->quant.ends_with('4');
+  const bool has_blocks = is_nf4_or_fp4 || weights->quant == "w4a16";
+  const bool implies_other_format =
+      (given.double_quant == true && !is_nf4_or_fp4) || (given.quant_block_size && !has_blocks) ||
+      (given.quant_search == true && !has_blocks && weights->quant != "fp8");
   if (given.load_in_4bit || !given.quantization_config.empty() ||
-      (!given.quant.empty() && given.quant != weights->quant) ||
-      (asks_for_four_bits && !weights->quant.ends_with('4')) ||
+      (!given.quant.empty() && given.quant != weights->quant) || implies_other_format ||
       ((given.quantize_head || given.quantize_sensitive) && weights->quant == "none")) {
     return given;
   }
@@ -134,8 +136,10 @@ std::string AdapterBase::quantization_as_options(bool for_shell) const {
   if (!weights) return {};
   std::string options = spelled(" --quant ") + weights->quant;
   if (weights->double_quant == false) options += spelled(" --no-double-quant");
-  if (const int size = weights->quant_block_size.value_or(64); size != Quantization().block_size)
-    options += spelled(" --quant-block-size ") + std::to_string(size);
+  // W4A16's default depends on the model.
+  if (const std::optional<int> size = weights->quant_block_size;
+      size && (size != Quantization().block_size || weights->quant == "w4a16"))
+    options += spelled(" --quant-block-size ") + std::to_string(*size);
   if (weights->quant_search == true) options += spelled(" --quant-search");
   if (weights->quantize_head) options += spelled(" --quantize-head");
   if (weights->quantize_sensitive) options += spelled(" --quantize-sensitive");

@@ -140,6 +140,7 @@ class CompressedTensorsFormat final : public CheckpointFormat {
       add_group(group);
     }
     ignored_.add_list(config, "ignore");
+    keep_in_fp32_ = config.list<std::string>("keep_in_fp32_modules");
     const auto like_first = [&](const CompressedWeights& group) {
       return group.type == groups_.front().type;
     };
@@ -157,6 +158,7 @@ class CompressedTensorsFormat final : public CheckpointFormat {
   QuantConfig quant_config() const override {
     QuantConfig config = CheckpointFormat::quant_config();
     if (writable_) config.quantization = writable_;
+    config.keep_in_fp32 = keep_in_fp32_;
     return config;
   }
 
@@ -264,6 +266,8 @@ class CompressedTensorsFormat final : public CheckpointFormat {
   ModulePatterns targets_;
   std::optional<size_t> linear_group_;
   ModulePatterns ignored_;
+  /// kbit records `--keep-in-fp32` here.
+  std::vector<std::string> keep_in_fp32_;
   /// Set if all groups are of one type that kbit writes too.
   std::optional<Quantization> writable_;
 };

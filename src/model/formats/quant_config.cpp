@@ -56,19 +56,6 @@ QuantConfig read_quant_config(const Config& config) {
   };
   const bool four = flag("load_in_4bit");
   const bool eight = flag("load_in_8bit");
-  const std::string method = config.get<std::string>("quant_method").value_or("bitsandbytes");
-  if (!ascii_lower(method).starts_with("bitsandbytes")) {
-    const CurableError refusal =
-        error("{} asks for the quantization method '{}', and kbit reads only bitsandbytes",
-              config.origin(), method);
-    if (method == "mxfp4") {
-      throw refusal.cure(
-          "use a bfloat16 copy, which kbit quantizes as it loads; transformers saves one after "
-          "loading the model with Mxfp4Config(dequantize=True)");
-    }
-    throw refusal.cure(
-        "use the unquantized model, which kbit quantizes as it loads, or a bnb checkpoint");
-  }
   if (four && eight) throw config.bad_value("load_in_8bit", "false, since load_in_4bit is true,");
 
   QuantConfig result{.compute_dtype = type_name(config, "bnb_4bit_compute_dtype", "float32"),
@@ -80,6 +67,12 @@ QuantConfig read_quant_config(const Config& config) {
 }
 
 QuantConfig read_users_quant_config(const Config& config) {
+  const std::string method = config.get<std::string>("quant_method").value_or("bitsandbytes");
+  if (!ascii_lower(method).starts_with("bitsandbytes")) {
+    throw error("{} asks for the quantization method '{}', but must be a BitsAndBytesConfig",
+                config.origin(), method)
+        .cure("drop it; a quantized checkpoint needs no option, and --quant has w4a16 and fp8");
+  }
   QuantConfig result = read_quant_config(config);
   const Json sample = to_json({.quantization = Quantization(), .keep_in_fp32 = {""}});
   Names known;

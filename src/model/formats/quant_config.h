@@ -10,7 +10,7 @@
 
 namespace kbit {
 
-/// How 4-bit codes and scales are chosen: bitsandbytes' round-to-nearest, scale search, or GPTQ.
+/// How codes and scales are chosen: round-to-nearest, scale search, or GPTQ.
 /// All dequantize alike. Stored files and results call this the "encoder".
 enum class QuantMethod { plain, search, calibrated };
 
@@ -41,11 +41,10 @@ struct QuantConfig {
   std::vector<std::string> keep_in_fp32;
 };
 
-/// Reads a checkpoint's config, and refuses any `quant_method` but bitsandbytes. As in
-/// transformers, unknown keys are ignored.
+/// Reads a bitsandbytes checkpoint's config. As in transformers, unknown keys are ignored.
 QuantConfig read_quant_config(const Config& config);
-/// Reads a user's config, and also refuses every key that is invalid or that kbit would not honour,
-/// even if it is unused.
+/// Reads a user's config, and refuses any other `quant_method`, and every key that is invalid or
+/// that kbit would not honour, even if it is unused.
 QuantConfig read_users_quant_config(const Config& config);
 /// A note on each key that asks for something that does not apply to `storage`.
 std::vector<std::string> unused_key_notes(const Config& config, Storage storage);

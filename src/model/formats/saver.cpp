@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <set>
 #include <utility>
 
 #include <nlohmann/json.hpp>
 
 #include "base/progress.h"
 #include "model/families/families.h"
+#include "model/formats/compressed_tensors_writer.h"
 #include "model/formats/stacked_experts.h"
 
 namespace kbit {
@@ -23,11 +23,15 @@ void save_tensor(CheckpointWriter& writer, const std::string& name, WeightSource
   });
 }
 
-void require_finite(const std::vector<float>& scales, const ModulePlan& module) {
-  if (std::ranges::all_of(scales, [](float scale) { return std::isfinite(scale); })) return;
-  throw error("{} has weights that are infinite or NaN{}", module.name,
-              module.storage == Storage::int8 ? " in float16, which int8 passes through" : "")
+Error infinite_weights_error(const ModulePlan& module) {
+  return error("{} has weights that are infinite or NaN{}", module.name,
+               module.storage == Storage::int8 ? " in float16, which int8 passes through" : "")
       .cure("check the checkpoint and --dtype, or list the module in --skip-modules");
+}
+
+void require_finite(const std::vector<float>& scales, const ModulePlan& module) {
+  if (!std::ranges::all_of(scales, [](float scale) { return std::isfinite(scale); }))
+    throw infinite_weights_error(module);
 }
 
 void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReader& reader,
@@ -40,6 +44,9 @@ void save_module(CheckpointWriter& writer, const ModulePlan& module, ModuleReade
     const quant::Int8Matrix& quantized = reader.int8(module);
     require_finite(quantized.scales, module);
     write_quantized(writer, module.name, quantized);
+  } else if (is_symmetric(module.storage)) {
+    if (!write_compressed(writer, module, *reader.quantized(module)))
+      throw infinite_weights_error(module);
   } else if (module.spec.experts > 0) {
     // An expert that is saved by itself is never transposed, even if its stack was.
     save_tensor(writer, module.weight_name(), *reader.weight(module),
@@ -63,27 +70,7 @@ void copy_tensor(CheckpointWriter& writer, const StoredTensor& tensor) {
   }
 }
 
-/// The paths of the linear modules that are not quantized. One path stands for a layer's experts if
-/// none of them is.
-std::vector<std::string> unquantized_paths(const LoadPlan& plan) {
-  std::set<int> layers_with_quantized_experts;
-  for (const ModulePlan& module : plan.modules) {
-    if (module.spec.experts > 0 && is_quantized(module.storage))
-      layers_with_quantized_experts.insert(module.spec.id.layer);
-  }
-  std::vector<std::string> paths;
-  for (const ModulePlan& module : plan.modules) {
-    const ModuleSpec& spec = module.spec;
-    if (spec.kind != ModuleKind::linear || is_quantized(module.storage)) continue;
-    std::string path = module.path;
-    if (spec.experts > 0 && !layers_with_quantized_experts.contains(spec.id.layer))
-      path = std::string(moe_block_path(module.path)) + ".experts";
-    if (paths.empty() || paths.back() != path) paths.push_back(std::move(path));
-  }
-  return paths;
-}
-
-Json quantization_config_of(const LoadPlan& plan) {
+Json bitsandbytes_config(const LoadPlan& plan) {
   // transformers has nothing like `--compute-dtype auto`, and does best in the weights' own dtype.
   const DType compute =
       plan.compute == Compute::fast ? plan.dtype.value : operand_type(plan.compute);
@@ -91,15 +78,13 @@ Json quantization_config_of(const LoadPlan& plan) {
                      .compute_dtype = std::string(name_of(compute))};
   // Full paths match the same modules in every release of transformers.
   std::vector<std::string>& skipped = config.skip_modules.emplace();
-  for (const std::string& path : unquantized_paths(plan)) {
+  for (const std::string& path : plan.unquantized_paths()) {
     skipped.push_back(path);
     // transformers can also load a wrapper's text model alone, as a causal LM.
     if (std::string alone = plan.family->without_wrapper(path); alone != path)
       skipped.push_back(std::move(alone));
   }
-  for (const ModulePlan& module : plan.modules) {
-    if (module.kept_in_fp32) config.keep_in_fp32.push_back(module.name);
-  }
+  config.keep_in_fp32 = plan.names_kept_in_fp32();
   for (const auto& [part, tensors] : plan.towers) {
     // Releases of transformers differ in whether a tower is inside `model`.
     if (!plan.has_quantized_modules(tensors))
@@ -183,7 +168,9 @@ void save_config(const LoadPlan& plan, const Config& original, const fs::path& f
   }
   json.erase(kQuantizationKeys.back());
   if (plan.quantization) {
-    json["quantization_config"] = quantization_config_of(plan);
+    json["quantization_config"] = is_symmetric(plan.quantization->storage)
+                                      ? compressed_tensors_config(plan)
+                                      : bitsandbytes_config(plan);
     const QuantMethod method = plan.quantization->method;
     if (method != QuantMethod::plain) json[kQuantMethodKey] = name_of(method);
   } else {

@@ -1,16 +1,21 @@
 #include "model/loading/host_quantizer.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
+#include <functional>
 #include <numeric>
+#include <utility>
 
 #include "backend/cpu/calibration/gptq.h"
 #include "base/interrupt.h"
 #include "quant/scale_search.h"
+#include "quant/symmetric.h"
 
 namespace kbit {
 namespace {
+
+/// The number of weights on which a dither is tried.
+constexpr std::int64_t kDitherSample = 1 << 15;
 
 /// Calls `visit(first_weight, rows)` on the pool's threads, for pieces of whole rows and blocks.
 template <class Visitor>
@@ -50,45 +55,120 @@ std::vector<float> estimate_importance(WeightSource& source) {
   return row;
 }
 
-void feed_errors_forward(const cpu::Gptq& feedback, const quant::FourBitMatrix& matrix,
+/// A grid, and the number of consecutive weights that have one scale.
+struct BlockFormat {
+  Storage storage;
+  int size;
+};
+
+BlockFormat block_format_of(const ModulePlan& module) {
+  const bool is_per_row = module.storage == Storage::fp8;
+  return {module.storage, is_per_row ? static_cast<int>(module.spec.cols) : module.block_size};
+}
+
+/// `first` is the number of the first weight of `rows`, and `scales` start with its block's.
+void feed_errors_forward(const cpu::Gptq& feedback, BlockFormat format, const float* scales,
                          const quant::Dither& dither, std::int64_t first, std::span<float> rows) {
-  const int shift = std::countr_zero(static_cast<unsigned>(matrix.block_size));
-  std::vector<float> scales(rows.size() / matrix.cols);
-  std::vector<float> offsets = dither.offsets(0, scales.size());
+  const size_t cols = feedback.importance().size();
+  std::vector<float> own(rows.size() / cols);
+  std::vector<float> offsets = dither.offsets(0, own.size());
   feedback.compensate(rows, [&](std::int64_t col, std::span<const float> values, float* rounded) {
-    for (size_t row = 0; row < scales.size(); ++row) {
-      const std::int64_t index = first + row * matrix.cols + col;
-      scales[row] = matrix.scales[index >> shift];
-      if (!offsets.empty()) offsets[row] = dither.at(index);
+    for (size_t row = 0; row < own.size(); ++row) {
+      const auto index = static_cast<int>(row * cols + col);
+      own[row] = scales[index / format.size];
+      if (!offsets.empty()) offsets[row] = dither.at(first + index);
     }
-    quant::round_to_codes(values, quant::code_book(matrix.storage), scales.data(), rounded,
-                          offsets);
+    quant::round_to_codes(values, format.storage, own.data(), rounded, offsets);
   });
 }
 
-std::int64_t rows_of_piece(const WeightSource& source) {
-  return divide_up(1 << 15, source.cols());
+std::int64_t rows_of_piece(const WeightSource& source, const cpu::Gptq* feedback = nullptr) {
+  return feedback != nullptr ? cpu::Gptq::kRows : divide_up(1 << 15, source.cols());
 }
 
 /// Chooses the codes of a matrix whose scales are final.
 void fill_codes(WeightSource& source, ThreadPool& pool, const cpu::Gptq* feedback,
                 const quant::Dither& dither, quant::FourBitMatrix& matrix) {
-  const std::int64_t rows = feedback != nullptr ? cpu::Gptq::kRows : rows_of_piece(source);
+  const std::int64_t rows = rows_of_piece(source, feedback);
   const int block_size = matrix.block_size;
   for_each_piece(source, block_size, rows, pool, [&](std::int64_t first, std::span<float> piece) {
-    if (feedback != nullptr) feed_errors_forward(*feedback, matrix, dither, first, piece);
-    quant::choose_codes(piece, quant::code_book(matrix.storage), block_size,
-                        &matrix.scales[first / block_size], &matrix.codes[first / 2],
-                        dither.offsets(first, piece.size()));
+    const float* scales = &matrix.scales[first / block_size];
+    if (feedback != nullptr)
+      feed_errors_forward(*feedback, {matrix.storage, block_size}, scales, dither, first, piece);
+    quant::choose_codes(piece, quant::code_book(matrix.storage), block_size, scales,
+                        &matrix.codes[first / 2], dither.offsets(first, piece.size()));
   });
 }
 
-void four_bit_round_trip(Storage storage, int block_size, const float* scales,
-                         std::span<const float> offsets, std::span<float> weights) {
-  std::vector<std::uint8_t> codes((weights.size() + 1) / 2);
-  quant::choose_codes(weights, quant::code_book(storage), block_size, scales, codes.data(),
-                      offsets);
-  quant::dequantize({storage, block_size, codes.data(), scales}, 0, weights);
+/// Quantizes weights that start on a block boundary, and dequantizes them again.
+void round_blocks(BlockFormat format, const float* scales, std::span<const float> offsets,
+                  std::span<float> weights) {
+  std::vector<float> own(weights.size());
+  for (size_t first = 0; first < own.size(); first += format.size)
+    std::fill_n(&own[first], std::min<size_t>(format.size, own.size() - first), *scales++);
+  quant::round_to_codes(weights, format.storage, own.data(), weights.data(), offsets);
+}
+
+/// Writes the scales of whole rows and blocks, which start with weight number `first`.
+using ScaleFinder = std::function<void(std::int64_t first, std::span<const float>, float* scales)>;
+
+bool searches(const ModulePlan& module, const cpu::Gptq* feedback) {
+  return module.method != QuantMethod::plain || feedback != nullptr;
+}
+
+/// Finds the scales of the module's method, as they are before any double quantization.
+ScaleFinder scale_finder(const ModulePlan& module, WeightSource& source,
+                         const cpu::Gptq* feedback) {
+  const bool is_search = searches(module, feedback);
+  const std::vector<float> estimated =
+      is_search && feedback == nullptr ? estimate_importance(source) : std::vector<float>();
+  return [=, &module](std::int64_t, std::span<const float> rows, float* scales) {
+    const auto [storage, size] = block_format_of(module);
+    if (feedback != nullptr) {
+      quant::search_scales(rows, {feedback->importance()}, storage, size, scales);
+    } else if (is_search) {
+      // Without data, nothing else protects the few huge weights that a model depends on.
+      quant::search_scales(rows, {.of_columns = estimated, .of_size = 5}, storage, size, scales);
+    } else if (module.has_merged_update) {
+      quant::fit_scales(rows, storage, size, scales);
+    } else {
+      quant::absmax_scales(rows, storage, size, scales);
+    }
+    if (is_symmetric(storage)) quant::round_scales({scales, rows.size() / size}, module.dtype);
+  };
+}
+
+quant::Dither dither_under(const ScaleFinder& find_scales, BlockFormat format,
+                           WeightSource& source) {
+  const auto choose =
+      is_symmetric(format.storage) ? quant::choose_unbiased_dither : quant::choose_dither;
+  return choose(sample_of(source, source.rows_per_whole_blocks(format.size), kDitherSample),
+                [&](std::int64_t first, std::span<float> rows, const quant::Dither& tried) {
+                  std::vector<float> scales(divide_up(std::ssize(rows), format.size));
+                  find_scales(first, rows, scales.data());
+                  round_blocks(format, scales.data(), tried.offsets(first, rows.size()), rows);
+                });
+}
+
+/// Quantizes to W4A16 or FP8 in one pass, since no scale depends on another row.
+SharedQuantized fill_symmetric(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
+                               const ScaleFinder& find_scales, const cpu::Gptq* feedback,
+                               const quant::Dither& dither) {
+  const BlockFormat format = block_format_of(module);
+  const std::int64_t cols = source.cols();
+  quant::QuantizedRows result;
+  result.reshape(scheme_of(format.storage, format.size, cols), source.rows(), cols);
+  for_each_piece(source, format.size, rows_of_piece(source, feedback), pool,
+                 [&](std::int64_t first, std::span<float> piece) {
+                   // Without offsets, the codes of consecutive rows lie together, as do the scales.
+                   const quant::QuantizedRow out = result[first / cols];
+                   find_scales(first, piece, out.scales);
+                   if (feedback != nullptr)
+                     feed_errors_forward(*feedback, format, out.scales, dither, first, piece);
+                   quant::choose_symmetric_codes(piece, format.storage, format.size, out.scales,
+                                                 out.codes, dither.offsets(first, piece.size()));
+                 });
+  return std::make_shared<quant::QuantizedMatrix>(std::move(result));
 }
 
 /// Replaces the row's values by their int8 codes, and returns its scale.
@@ -117,61 +197,38 @@ std::vector<quant::SampleRun> sample_of(WeightSource& source, std::int64_t row_u
 
 quant::Dither choose_dither(WeightSource& source, std::int64_t row_unit,
                             const quant::RoundTrip& round_trip) {
-  return quant::choose_dither(sample_of(source, row_unit, 1 << 15), round_trip);
+  return quant::choose_dither(sample_of(source, row_unit, kDitherSample), round_trip);
 }
 
 std::vector<float> snapped_to_grid(std::span<const float> weights, const Quantization& format) {
-  const quant::CodeBook& book = quant::code_book(format.storage);
   const float one = 1;
   std::vector<float> scales(weights.size() / format.block_size);
   if (format.method == QuantMethod::plain) {
-    quant::fit_scales(weights, book, format.block_size, scales.data());
+    quant::fit_scales(weights, format.storage, format.block_size, scales.data());
   } else {
-    quant::search_scales(weights, {.of_columns = {&one, 1}}, book, format.block_size,
+    quant::search_scales(weights, {.of_columns = {&one, 1}}, format.storage, format.block_size,
                          scales.data());
   }
   std::vector<float> snapped(weights.begin(), weights.end());
-  four_bit_round_trip(format.storage, format.block_size, scales.data(), {}, snapped);
+  round_blocks({format.storage, format.block_size}, scales.data(), {}, snapped);
   return snapped;
 }
 
 bool quantize_on_host(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
                       const cpu::Gptq* feedback, FourBitModule& result) {
-  const Storage storage = module.storage;
-  const int block_size = module.block_size;
-  const quant::CodeBook& book = quant::code_book(storage);
-  const bool is_calibrated = feedback != nullptr;
-  const bool is_plain = module.method == QuantMethod::plain && !is_calibrated;
-  const std::vector<float> estimated =
-      is_calibrated || is_plain ? std::vector<float>() : estimate_importance(source);
-  // Without data, nothing else protects the few huge weights that a model depends on.
-  const auto importance = is_calibrated ? quant::Importance{feedback->importance()}
-                                        : quant::Importance{.of_columns = estimated, .of_size = 5};
-  const auto find_scales = [&](std::span<const float> rows, float* scales) {
-    is_plain ? quant::fit_scales(rows, book, block_size, scales)
-             : quant::search_scales(rows, importance, book, block_size, scales);
-  };
-
-  quant::Dither dither;
-  if (module.has_merged_update) {
-    dither =
-        choose_dither(source, source.rows_per_whole_blocks(block_size),
-                      [&](std::int64_t first, std::span<float> rows, const quant::Dither& tried) {
-                        std::vector<float> scales(divide_up(std::ssize(rows), block_size));
-                        find_scales(rows, scales.data());
-                        four_bit_round_trip(storage, block_size, scales.data(),
-                                            tried.offsets(first, rows.size()), rows);
-                      });
-  }
-  if (is_plain && dither.amplitude == 0) return false;
+  const BlockFormat format = block_format_of(module);
+  const ScaleFinder find_scales = scale_finder(module, source, feedback);
+  const quant::Dither dither =
+      module.has_merged_update ? dither_under(find_scales, format, source) : quant::Dither();
+  if (!searches(module, feedback) && dither.amplitude == 0) return false;
 
   quant::FourBitMatrix& matrix = result.matrix;
-  matrix.storage = storage;
-  matrix.block_size = block_size;
+  matrix.storage = format.storage;
+  matrix.block_size = format.size;
   matrix.reshape(source.rows(), source.cols());
-  for_each_piece(source, block_size, rows_of_piece(source), pool,
+  for_each_piece(source, format.size, rows_of_piece(source), pool,
                  [&](std::int64_t first, std::span<float> piece) {
-                   find_scales(piece, &matrix.scales[first / block_size]);
+                   find_scales(first, piece, &matrix.scales[first / format.size]);
                  });
   result.nested.reset();
   if (module.nested)
@@ -203,14 +260,39 @@ bool quantize_on_host(WeightSource& source, ThreadPool& pool, quant::Int8Matrix&
   return true;
 }
 
+SharedQuantized quantize_symmetric(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
+                                   const cpu::Gptq* feedback) {
+  const ScaleFinder find_scales = scale_finder(module, source, feedback);
+  const quant::Dither dither = module.has_merged_update
+                                   ? dither_under(find_scales, block_format_of(module), source)
+                                   : quant::Dither();
+  return fill_symmetric(module, source, pool, find_scales, feedback, dither);
+}
+
+SharedQuantized quantize_with_scales_of(const quant::QuantizedSource& base,
+                                        const ModulePlan& module, WeightSource& source,
+                                        ThreadPool& pool) {
+  const ScaleFinder find_scales = [&](std::int64_t first, std::span<const float> rows,
+                                      float* scales) {
+    quant::QuantizedRows own;
+    base.read({first / base.cols(), std::ssize(rows) / base.cols()}, own);
+    const std::span all(scales, own.rows() * base.scheme().groups(base.cols()));
+    std::copy_n(own[0].scales, all.size(), scales);
+    quant::round_scales(all, module.dtype);
+  };
+  const quant::Dither dither = dither_under(find_scales, block_format_of(module), source);
+  if (dither.amplitude < 1) return nullptr;
+  return fill_symmetric(module, source, pool, find_scales, nullptr, dither);
+}
+
 bool quantize_with_scales_of(const FourBitModule& base, WeightSource& source, ThreadPool& pool,
                              FourBitModule& result) {
   const quant::FourBitMatrix& grid = base.matrix;
   const quant::Dither dither = choose_dither(
       source, source.rows_per_whole_blocks(grid.block_size),
       [&](std::int64_t first, std::span<float> rows, const quant::Dither& tried) {
-        four_bit_round_trip(grid.storage, grid.block_size, &grid.scales[first / grid.block_size],
-                            tried.offsets(first, rows.size()), rows);
+        round_blocks({grid.storage, grid.block_size}, &grid.scales[first / grid.block_size],
+                     tried.offsets(first, rows.size()), rows);
       });
   if (dither.amplitude < 1) return false;
   result = base;

@@ -1,7 +1,9 @@
 // The quantization methods that run on the host, whatever the device: scale search, calibration
-// (GPTQ), and the stochastic rounding that preserves a merged update. The back end implements
-// bitsandbytes' round-to-nearest.
+// (GPTQ), the stochastic rounding that preserves a merged update, and all of W4A16 and FP8. The
+// back end implements bitsandbytes' round-to-nearest.
 #pragma once
+
+#include <memory>
 
 #include "base/thread_pool.h"
 #include "model/loading/plan.h"
@@ -12,6 +14,8 @@ namespace kbit {
 namespace cpu {
 class Gptq;
 }
+
+using SharedQuantized = std::shared_ptr<const quant::QuantizedSource>;
 
 /// Samples about `weights` weights of the source, in runs of a multiple of `row_unit` rows.
 std::vector<quant::SampleRun> sample_of(WeightSource& source, std::int64_t row_unit,
@@ -27,6 +31,11 @@ bool quantize_on_host(const ModulePlan& module, WeightSource& source, ThreadPool
                       const cpu::Gptq* feedback, FourBitModule& result);
 bool quantize_on_host(WeightSource& source, ThreadPool& pool, quant::Int8Matrix& result);
 
+/// Quantizes `source` to W4A16 or FP8. The scales are rounded to the module's dtype, in which they
+/// are saved, before the codes are chosen. `feedback` may be null.
+SharedQuantized quantize_symmetric(const ModulePlan& module, WeightSource& source, ThreadPool& pool,
+                                   const cpu::Gptq* feedback);
+
 /// Recovers the base from whole blocks of merged weights, if the base had this format and the
 /// update is small.
 std::vector<float> snapped_to_grid(std::span<const float> weights, const Quantization& format);
@@ -35,5 +44,9 @@ std::vector<float> snapped_to_grid(std::span<const float> weights, const Quantiz
 /// having done nothing, if the update is large enough to need new scales.
 bool quantize_with_scales_of(const FourBitModule& base, WeightSource& source, ThreadPool& pool,
                              FourBitModule& result);
+/// The same for W4A16 and FP8, where `base` has the module's scheme. Returns null for false.
+SharedQuantized quantize_with_scales_of(const quant::QuantizedSource& base,
+                                        const ModulePlan& module, WeightSource& source,
+                                        ThreadPool& pool);
 
 }  // namespace kbit

@@ -44,9 +44,14 @@ std::uint64_t staging_bytes(const LoadPlan& plan) {
                                ? sizeof(float)
                                : size_of(module.dtype);
     band = std::max(band, weights * (element + (casts ? size_of(module.weight->dtype) : 0)));
-    if (module.storage == Storage::other) {
+    if (is_symmetric(module.storage) && !module.keeps_stored_codes()) {
+      // The quantizer's result has a byte for each code.
+      const std::int64_t groups = module.format.scheme.groups(module.spec.cols);
+      quantized = std::max<std::uint64_t>(
+          quantized, module.spec.rows * (module.spec.cols + groups * sizeof(float)));
+    } else if (!is_bitsandbytes(module.storage)) {
       if (module.quantized) quantized = std::max(quantized, module.quantized->paged_bytes());
-    } else if (is_quantized(module.storage)) {
+    } else {
       quantized = std::max(quantized,
                            quantized_bytes(module.spec, module.storage, module.block_size, false));
     }

@@ -43,6 +43,8 @@ std::shared_ptr<const quant::QuantizedSource> ModuleReader::quantized(const Modu
   if (is_four_bit(module.storage))
     return std::make_shared<quant::FourBitSource>(four_bits(module).matrix);
   if (module.keeps_stored_codes()) return module.quantized;
+  if (is_symmetric(module.storage))
+    return quantize_symmetric(module, *weight(module), pool(), nullptr);
   KBIT_CHECK(module.stored_tensor() == nullptr);
   return dummy_.quantized(module.format.scheme, module.spec.rows, module.spec.cols);
 }

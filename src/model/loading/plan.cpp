@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <set>
 
 #include <fmt/format.h>
 
 #include "base/message.h"
 #include "base/strings.h"
+#include "model/formats/compressed_tensors_writer.h"
 #include "model/formats/stacked_experts.h"
+#include "model/loading/group_size.h"
 
 namespace kbit {
 namespace {
@@ -40,11 +43,14 @@ std::vector<std::string> declared_merges(const Config& config) {
 
 Quantization declared_base(const Config& base) {
   const int block_size = base.size("quant_block_size", Quantization().block_size);
-  if (!quant::is_block_size(block_size))
+  Storage storage = Storage::nf4;
+  for (const Storage other : {Storage::fp4, Storage::w4a16}) {
+    if (base.get<std::string>("quant") == name_of(other)) storage = other;
+  }
+  if (!allows_block_size(storage, block_size))
     throw base.bad_value("quant_block_size", "a power of two from 32 to 4096");
-  return {.storage = base.get<std::string>("quant") == "fp4" ? Storage::fp4 : Storage::nf4,
-          .block_size = block_size,
-          .method = read_quant_method(base, "encoder")};
+  return {
+      .storage = storage, .block_size = block_size, .method = read_quant_method(base, "encoder")};
 }
 
 /// Old checkpoints store RoPE's tables, and TRL's PPO leaves its value head beside the model.
@@ -58,6 +64,7 @@ std::string weight_name_of(const std::string& path, ModuleKind kind) {
 std::uint64_t saved_weight_bytes(const ModulePlan& module) {
   const ModuleSpec& spec = module.spec;
   if (!is_quantized(module.storage)) return spec.rows * spec.cols * size_of(module.dtype);
+  if (is_symmetric(module.storage)) return compressed_bytes(module);
   if (module.storage != Storage::other)
     return quantized_bytes(spec, module.storage, module.block_size, module.nested);
   if (module.quantized) return module.quantized->stored_bytes();
@@ -114,6 +121,7 @@ class Planner {
       find_tensors(module);
       choose_storage(module);
     }
+    if (!already_quantized_) settle_group_size(plan_, asked_.asked_block_size());
     summarize_quantization();
     ModulePlan& head = plan_.modules.back();
     head.format.may_quantize = plan_.quantization && !head.kept_in_fp32;
@@ -318,7 +326,8 @@ class Planner {
         stay_quantized.push_back(module.name);
       }
     }
-    std::vector<std::string>& warnings = plan_.warnings = asked_.unmatched_names(names);
+    std::vector<std::string>& warnings = plan_.warnings;
+    std::ranges::move(asked_.unmatched_names(names), std::back_inserter(warnings));
     const auto warn = [&](std::string_view format, const std::vector<std::string>& items) {
       if (!items.empty()) warnings.push_back(fmt::format(fmt::runtime(format), first_few(items)));
     };
@@ -460,6 +469,32 @@ std::uint64_t LoadPlan::saved_bytes(const ModulePlan& module) const {
   const ModuleSpec& shape = module.spec;
   if (shape.id.name == ModuleName::head && saves_tied()) return 0;
   return saved_weight_bytes(module) + shape.biases() * size_of(module.bias_dtype);
+}
+
+std::vector<std::string> LoadPlan::unquantized_paths() const {
+  std::set<int> layers_with_quantized_experts;
+  for (const ModulePlan& module : modules) {
+    if (module.spec.experts > 0 && is_quantized(module.storage))
+      layers_with_quantized_experts.insert(module.spec.id.layer);
+  }
+  std::vector<std::string> paths;
+  for (const ModulePlan& module : modules) {
+    const ModuleSpec& own = module.spec;
+    if (own.kind != ModuleKind::linear || is_quantized(module.storage)) continue;
+    std::string path = module.path;
+    if (own.experts > 0 && !layers_with_quantized_experts.contains(own.id.layer))
+      path = std::string(moe_block_path(module.path)) + ".experts";
+    if (paths.empty() || paths.back() != path) paths.push_back(std::move(path));
+  }
+  return paths;
+}
+
+std::vector<std::string> LoadPlan::names_kept_in_fp32() const {
+  std::vector<std::string> names;
+  for (const ModulePlan& module : modules) {
+    if (module.kept_in_fp32) names.push_back(module.name);
+  }
+  return names;
 }
 
 std::vector<const StoredTensor*> LoadPlan::copied_tensors() const {

@@ -149,6 +149,10 @@ struct LoadPlan {
   bool saves_tied() const;
   /// The size of a module in a checkpoint that is saved by this plan.
   std::uint64_t saved_bytes(const ModulePlan& module) const;
+  /// The paths of the linear modules that are not quantized. One path stands for a layer's experts
+  /// if none of them is.
+  std::vector<std::string> unquantized_paths() const;
+  std::vector<std::string> names_kept_in_fp32() const;
   /// The tensors that saving copies as they are: those of `towers` and `mtp`.
   std::vector<const StoredTensor*> copied_tensors() const;
   /// Throws if a file of its weights has been written to since the plan was made.

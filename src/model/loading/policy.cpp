@@ -9,7 +9,6 @@
 
 #include "base/message.h"
 #include "base/strings.h"
-#include "quant/four_bit.h"
 
 namespace kbit {
 namespace {
@@ -141,6 +140,8 @@ void QuantPolicy::settle_quantization() {
                                                             {{"nf4", Storage::nf4},
                                                              {"fp4", Storage::fp4},
                                                              {"int8", Storage::int8},
+                                                             {"w4a16", Storage::w4a16},
+                                                             {"fp8", Storage::fp8},
                                                              {"none", std::nullopt}});
   const bool four = storage && is_four_bit(*storage);
   require_same_width(asked_.load_in_4bit, four, spell_options("--quant ") + quant);
@@ -149,10 +150,12 @@ void QuantPolicy::settle_quantization() {
     throw error("{} applies to {}, but --quant is {}", option, to, quant)
         .cure("drop one of the two");
   };
-  require(asked_.double_quant == true, spell_options("--double-quant"), four, "4-bit weights");
-  require(asked_.block_size.has_value(), spell_options("--quant-block-size"), four,
-          "4-bit weights");
-  require(asked_.search == true, spell_options("--quant-search"), four, "4-bit weights");
+  require(asked_.double_quant == true, spell_options("--double-quant"), four,
+          storage == Storage::w4a16 ? "nf4 and fp4" : "4-bit weights");
+  require(asked_.block_size.has_value(), spell_options("--quant-block-size"),
+          storage && has_block_size(*storage), "4-bit weights");
+  require(asked_.search == true, spell_options("--quant-search"),
+          storage && has_quant_methods(*storage), "4-bit weights and fp8");
   require(quantize_head_, spell_options("--quantize-head"), storage.has_value(),
           "quantized models");
   require(quantize_sensitive_, spell_options("--quantize-sensitive"), storage.has_value(),
@@ -166,7 +169,7 @@ void QuantPolicy::settle_quantization() {
   how.method = asked_.search == true ? QuantMethod::search : QuantMethod::plain;
   how.block_size = asked_.block_size.value_or(how.block_size);
   how.int8_threshold = asked_.int8_threshold.value_or(how.int8_threshold);
-  if (!quant::is_block_size(how.block_size)) {
+  if (!allows_block_size(storage.value_or(how.storage), how.block_size)) {
     throw error("--quant-block-size is {}", how.block_size)
         .cure("choose a power of two from 32 to 4096");
   }
@@ -215,9 +218,9 @@ bool QuantPolicy::lists(std::string_view module) const {
 LoadOptions QuantPolicy::weight_options(const std::optional<Quantization>& actual) const {
   LoadOptions options;
   options.quant = actual ? name_of(actual->storage) : "none";
-  if (actual && is_four_bit(actual->storage)) {
-    options.double_quant = actual->double_quant;
-    options.quant_block_size = actual->block_size;
+  if (actual && has_quant_methods(actual->storage)) {
+    if (is_four_bit(actual->storage)) options.double_quant = actual->double_quant;
+    if (has_block_size(actual->storage)) options.quant_block_size = actual->block_size;
     if (actual->method == QuantMethod::search) options.quant_search = true;
   } else if (actual) {
     options.int8_threshold = actual->int8_threshold;
@@ -275,7 +278,7 @@ std::vector<std::string> QuantPolicy::overruled_by(const Quantization& actual) c
                                              : spell_options("--double-quant"));
   }
   if (asked_.block_size &&
-      (asked_.block_size != actual.block_size || !is_four_bit(actual.storage))) {
+      (asked_.block_size != actual.block_size || !has_block_size(actual.storage))) {
     options.emplace_back(spell_options("--quant-block-size"));
   }
   const bool is_searched = actual.method != QuantMethod::plain;

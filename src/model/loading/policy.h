@@ -34,6 +34,8 @@ class QuantPolicy {
   QuantPolicy under(const QuantConfig& config) const;
 
   const std::optional<Quantization>& quantization() const { return quantization_; }
+  /// The block size that the user chose, if any.
+  std::optional<int> asked_block_size() const { return asked_.block_size; }
   /// The type that weights are cast to first, unless that is left to the checkpoint.
   std::optional<DType> dtype() const { return dtype_; }
   Compute compute() const { return compute_; }

@@ -32,7 +32,8 @@ Group merge_group(MergeOptions& o) {
   group.add("output-dtype", dtype(o.output_dtype),
             "The type of the merged weights: {}; auto is the checkpoint's, or float32 if that "
             "would round much of the update away");
-  group.add("requantize", flag(o.requantize), "Quantize the merged weights in the base's format");
+  group.add("requantize", flag(o.requantize),
+            "Quantize the merged weights in the base's format, or in that of --quant");
   add_checkpoint_options(group, o);
   return group;
 }

@@ -11,8 +11,9 @@
 namespace kbit::options {
 namespace {
 
-constexpr std::string_view kFormats = "nf4|fp4|int8|none";
+constexpr std::string_view kFormats = "nf4|fp4|int8|none|w4a16|fp8";
 constexpr std::string_view kFourBitTypes = "nf4|fp4";
+constexpr std::string_view kVllmFormats = "bitsandbytes|fp8";
 constexpr std::string_view kBlockSizes = "32|64|128|256|512|1024|2048|4096";
 constexpr std::string_view kLoadFormats = "auto|dummy|safetensors|bitsandbytes";
 
@@ -22,12 +23,13 @@ struct FormatChoice {
   Setting<bool> four_bits;
   Setting<bool> eight_bits;
   Setting<std::string> four_bit_type;
+  /// What `--quant` names, if that is none of bitsandbytes' formats.
+  Setting<std::string> other_format;
   /// vLLM's request for any of bitsandbytes' formats.
   std::optional<Given> any_format;
   std::optional<bool> load_in_4bit;
-  bool is_explicitly_none = false;
 
-  /// 0 bits means unquantized.
+  /// 0 bits means none of bitsandbytes' formats.
   void set_bits(int bits, const Given& given) {
     four_bits.set(bits == 4, given);
     eight_bits.set(bits == 8, given);
@@ -35,33 +37,36 @@ struct FormatChoice {
 
   void set_format(const Given& given) {
     const std::string format = read_choice(given, kFormats);
-    is_explicitly_none = format == "none";
-    if (format == "none" || format == "int8") return set_bits(format == "none" ? 0 : 8, given);
-    set_bits(4, given);
-    four_bit_type.set(format, given);
+    const bool is_four_bit = format == "nf4" || format == "fp4";
+    if (format == "int8") return set_bits(8, given);
+    set_bits(is_four_bit ? 4 : 0, given);
+    (is_four_bit ? four_bit_type : other_format).set(format, given);
   }
 
   std::string quant() const {
     if (eight_bits.value() == true) return "int8";
     if (four_bits.value() != false) return four_bit_type.value().value_or("");
-    if (!any_format) return "none";
+    const std::string other = other_format.value().value_or("none");
+    if (!any_format) return other;
     const Given& denial = four_bits.given();
     if (any_format->source == denial.source)
       throw contradiction(denial.describe(), any_format->describe());
-    return denial.source == Source::config_file ? "" : "none";
+    return denial.source == Source::config_file ? "" : other;
   }
 
   void resolve(LoadOptions& o) const {
     o.quant = quant();
-    if (o.quant == "none" || o.quant == "int8") {
+    if (!o.quant.empty() && o.quant != "nf4" && o.quant != "fp4") {
       // Double quantization is off, or comes from a config file that the command line overrode.
       o.double_quant.reset();
-      if (four_bit_type.value())
-        log::info("note: {} has no effect without 4-bit weights", four_bit_type.given().describe());
+      if (four_bit_type.value()) {
+        log::info("note: {} has no effect without {}4-bit weights",
+                  four_bit_type.given().describe(), o.quant == "w4a16" ? "bitsandbytes' " : "");
+      }
     }
     // TRL's flag only changes defaults, so it is passed on in its own field.
     if (load_in_4bit == true && four_bits.value() == true) o.load_in_4bit = true;
-    if (load_in_4bit == false && o.quant == "none" && !is_explicitly_none) {
+    if (load_in_4bit == false && o.quant == "none" && !other_format.value()) {
       o.load_in_4bit = false;
       o.quant.clear();
     }
@@ -97,22 +102,27 @@ Group quantization_group(LoadOptions& o) {
     choice->four_bit_type.set(read_choice(given, kFourBitTypes), given);
   };
   const auto any_format = [choice](const Given& given) {
-    read_choice(given, "bitsandbytes");
+    if (read_choice(given, kVllmFormats) == "fp8") return choice->set_format(given);
     choice->any_format = given;
   };
   // Checkpoints record a digest of the format that these options give each module.
   Group group{"Quantization", Resume::by_effect};
-  group.add("quant", quant, "The format of the linear layers' weights",
+  group.add("quant", quant,
+            "The format of the linear layers' weights. w4a16 and fp8 are saved as "
+            "compressed-tensors, for vLLM",
             {.default_text = "that of a quantized checkpoint or an adapter; none for merge, export "
                              "and merged models; otherwise nf4"});
   group.add("double-quant", field(Type::flag, "", o.double_quant, double_quant),
-            "Quantize the scales of 4-bit weights too",
+            "Quantize the scales of NF4 and FP4 too",
             {.aliases = {"use-bnb-nested-quant"}, .default_text = "on"});
-  group.add("quant-block-size", field(Type::integer, "N", o.quant_block_size, block_size),
-            "4-bit weights per scale: a power of two from 32 to 4096", {.default_text = "64"});
-  group.add("quant-search", flag(o.quant_search),
-            "Search for the best scale of each 4-bit block. The format stays the same and the "
-            "error falls, but the codes differ from bitsandbytes'");
+  group.add(
+      "quant-block-size", field(Type::integer, "N", o.quant_block_size, block_size),
+      "4-bit weights per scale: a power of two from 32 to 4096",
+      {.default_text = "64; for w4a16, the largest of 128, 64 and 32 that divides the widths"});
+  group.add(
+      "quant-search", flag(o.quant_search),
+      "Search for the best scale of each 4-bit block or FP8 row. The format stays the same and the "
+      "error falls, but the codes differ from bitsandbytes'");
   group.add("int8-threshold", number(o.int8_threshold),
             "The LLM.int8 outlier threshold: activations of this magnitude or more stay in "
             "floating point; 0 quantizes all",
@@ -130,7 +140,9 @@ Group quantization_group(LoadOptions& o) {
       {.placeholder = "nf4|fp4", .store = quant_type, .choices = split_choices(kFourBitTypes)},
       "TRL's name for the format of 4-bit weights", {.default_text = "nf4"});
   group.add("quantization",
-            {.placeholder = "bitsandbytes", .store = any_format, .choices = {"bitsandbytes"}},
+            {.placeholder = std::string(kVllmFormats),
+             .store = any_format,
+             .choices = split_choices(kVllmFormats)},
             "vLLM's way to ask for a quantized format", {.default_text = "unset"});
   group.add("bnb-4bit-compute-dtype", misnamed("use --compute-dtype"));
   group.add("bnb-4bit-use-double-quant", misnamed("use --double-quant", Type::flag));

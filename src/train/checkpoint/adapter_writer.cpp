@@ -55,6 +55,14 @@ bool spells_out_chats(const train::Dataset& data, const train::ModelText& text) 
              has_opening);
 }
 
+/// See ModelCardInfo::own_quantization.
+std::string own_quantization_of(const AdapterBase& base) {
+  if (!base.weights || !base.checkpoint_format.empty()) return {};
+  const std::string& quant = base.weights->quant;
+  if (base.method == QuantMethod::search) return "--quant " + quant + " --quant-search";
+  return quant == "w4a16" || quant == "fp8" ? "--quant " + quant : "";
+}
+
 }  // namespace
 
 AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
@@ -106,7 +114,7 @@ void AdapterWriter::finish(const PeftAdapter& adapter, const train::RunState& st
   adapter.save(folder, base_);
   state.write_trainer_state(folder);
   info.base_model = base_.name;
-  info.is_base_searched = base_.method == QuantMethod::search;
+  info.own_quantization = own_quantization_of(base_);
   info.is_for_plain_text = base_.is_for_plain_text;
   info.is_base_multimodal = is_base_multimodal_;
   write_file(folder / "loss.svg", train::loss_plot(state));

@@ -80,10 +80,11 @@ std::string model_card(const ModelCardInfo& info, const RunState& state) {
         "module\n"
         "names of the whole multimodal model. Only its text model was trained.\n\n";
   }
-  if (info.is_base_searched) {
-    card +=
-        "Its base was quantized with `--quant-search`. PEFT needs that base as `kbit quantize`\n"
-        "saves it, since transformers would round the original differently.\n\n";
+  if (!info.own_quantization.empty()) {
+    card += fmt::format(
+        "Its base was quantized with `{}`. PEFT needs that base as `kbit quantize`\n"
+        "saves it, since transformers would round the original differently.\n\n",
+        info.own_quantization);
   }
   card += results(info, state) + "## To repeat the run\n\n";
   if (!info.command.empty()) {

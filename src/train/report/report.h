@@ -22,8 +22,8 @@ std::string loss_plot(const RunState& state);
 /// What the model card needs besides the run's state.
 struct ModelCardInfo {
   std::string base_model;
-  /// Whether the base was quantized on load with `--quant-search`, which transformers lacks.
-  bool is_base_searched = false;
+  /// The options that quantized the base on load in a way that transformers lacks, if any did.
+  std::string own_quantization;
   /// The command line of the run, or empty.
   std::string command;
   /// The step whose adapter the folder holds.
