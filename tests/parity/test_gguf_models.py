@@ -198,8 +198,8 @@ def test_a_gguf_lora_is_served_trained_further_and_checked(
             for model in ("m", "peft", "gguf")
         )
     assert gguf == peft != plain
-    further = train(llama_file, "--adapter", lora, "--learning-rate", 1e-9, output="further")
-    assert gap([adapter], [further]) < TOLERANCE
+    further = ([train(llama_file, "--adapter", a, output=f"{a.stem}-2")] for a in (adapter, lora))
+    assert gap(*further) < TOLERANCE
 
     assert "--adapter" in kbit.error("inspect", lora)
     assert "no adapter" in kbit.error("inspect", llama_file, "--adapter", llama_file)
