@@ -7,8 +7,8 @@
 #include <utility>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
+#include "base/strings.h"
 #include "model/formats/layouts/bit_stream.h"
 #include "model/formats/layouts/column_order.h"
 #include "model/formats/layouts/scales.h"
@@ -154,8 +154,11 @@ class QweightFormat final : public CheckpointFormat {
     const auto fits = [&](int size) { return size > 0 && divide_up(cols, size) == groups; };
     if (std::ranges::count_if(group_sizes_, fits) == 1)
       return *std::ranges::find_if(group_sizes_, fits);
+    std::vector<std::string> sizes;
+    sizes.reserve(group_sizes_.size());
+    for (const int size : group_sizes_) sizes.push_back(std::to_string(size));
     throw error("tensor {} in {} has {} groups for {} inputs, and the config's group_size is {}",
-                scales.name, scales.path.string(), groups, cols, fmt::join(group_sizes_, " or "))
+                scales.name, scales.path.string(), groups, cols, first_few(sizes))
         .cure("check that the config is the one that these weights were saved with");
   }
 
