@@ -115,6 +115,10 @@ def test_fused_and_unsplit_tensors(exportable, export, copy, gap):
     path = export(exportable("mixtral"), "--type", "f32")
     fused = joined(path, [0, 1], "attn_qkv", ["attn_q", "attn_k", "attn_v"], rows)
     assert gap([path, *AS_STORED], [fused, *AS_STORED]) == 0
+    path = export(exportable("qwen3.5"), "--type", "f32")
+    fused = joined(path, [0], "attn_qkv_gate", ["attn_qkv", "attn_gate"], rows)
+    other = joined(path, [0], "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"], rows)
+    assert gap([fused, *AS_STORED], [other, *AS_STORED]) == 0
     path = export(exportable("deepseek-v3"), "--type", "f32")
     fused = joined(path, [1], "ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"], rows)
     unsplit = joined(path, [0, 1], "attn_kv_b", ["attn_k_b", "attn_v_b"], by_head)

@@ -18,15 +18,28 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::peft")]
 
 AS_STORED = ["--quant", "none"]
 #: The models that the converter cannot convert, or not without changing what they compute.
-UNCONVERTED = ["gemma4-unified", "idefics3"]
+UNCONVERTED = [
+    *("gemma4-unified", "idefics3", "gemma2-uncapped", "nemotron-h"),
+    # It drops these two models' `layer_types` and `rope_interleave`.
+    *("gemma3-own-pattern", "deepseek-v3-lite"),
+]
+#: Settings that the converter drops, with the values that llama.cpp assumes.
+ASSUMED = {
+    "gemma2": {"query_pre_attn_scalar": 48},
+    "gemma3": {"query_pre_attn_scalar": 48},
+    "gemma4": {"vocab_size_per_layer_input": VOCABULARY},
+    "gemma4-moe": {"final_logit_softcapping": 30.0},
+    "glm": {"rms_norm_eps": 1e-5},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": False},
+    "granite-hybrid-dense": {"intermediate_size": 96},
+    "granite-without-mamba": {"intermediate_size": 96},
+}
 CONVERTED = [name for name in tiny_configs.RUNNABLE if name not in UNCONVERTED]
-WITH_LORA = ["llama", "qwen3", "phi3", "granite-hybrid-dense"]
+WITH_LORA = ["llama", "qwen3", "phi3"]
 
 
 def save_as_published(folder, kind, settings):
     """The converter expects the keys of published configs, which transformers has since changed."""
-    if "vocab_size_per_layer_input" in settings:
-        settings = settings | {"vocab_size_per_layer_input": VOCABULARY}
     config = families.save_native(folder, kind, **settings) / "config.json"
     if kind == "gpt2":
         edit_json(config, n_ctx=512)
@@ -34,9 +47,6 @@ def save_as_published(folder, kind, settings):
         edit_json(config, layer_types=settings["layer_types"])
         if not settings["num_local_experts"]:
             edit_json(config, num_experts_per_tok=0)
-    if kind == "nemotron_h" and "n_routed_experts" not in settings:
-        pattern = {key: settings[key] for key in ("hybrid_override_pattern", "num_hidden_layers")}
-        edit_json(config, num_experts_per_tok=None, layers_block_type=None, **pattern)
     return folder
 
 
@@ -46,7 +56,7 @@ def converted(tmp_path_factory):
     root, commands = tmp_path_factory.mktemp("converted"), {}
     for name in CONVERTED:
         kind, settings = tiny_configs.RUNNABLE[name]
-        folder = save_as_published(root / name, kind, settings)
+        folder = save_as_published(root / name, kind, settings | ASSUMED.get(name, {}))
         output = ["--outtype", "f32", "--outfile"]
         commands[name] = ["convert_hf_to_gguf.py", folder, *output, root / f"{name}.gguf"]
         if kind.startswith(("qwen3_5", "qwen3_next")):

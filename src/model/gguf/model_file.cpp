@@ -27,7 +27,9 @@ struct FusedGgufTensor {
 };
 constexpr auto kFusedGgufTensors = std::to_array<FusedGgufTensor>({
     {"attn_qkv", {"attn_q", "attn_k", "attn_v"}},
+    {"attn_qkv_gate", {"attn_qkv", "attn_gate"}},
     {"ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"}},
+    {"ssm_beta_alpha", {"ssm_beta", "ssm_alpha"}},
 });
 
 /// Older files have these two modules whole, as transformers does.
