@@ -407,13 +407,13 @@ def test_smollm2_has_the_oracles_logits(smollm2, error_against, figure, tmp_path
     assert error < oracle.TOLERANCE
 
 
-#: AutoRound's name of a format, and the version of GPTQ that it gives, if any.
-AUTO_ROUND_FORMATS = [("auto_round", 1), ("auto_round", 2), ("auto_gptq", 1), ("auto_awq", None)]
+#: AutoRound's name of a format, and GPTQ's version. Asymmetric weights get AWQ's layout instead.
+AUTO_ROUND_FORMATS = [("auto_round", 1), ("auto_round", None), ("auto_gptq", 1), ("auto_awq", None)]
 AUTO_ROUND = f"""
 from auto_round import AutoRound
 for number, (packing, version) in enumerate({AUTO_ROUND_FORMATS}):
     options = dict(bits=4, group_size=32, sym=version == 1, iters=0, disable_opt_rtn=True)
-    quantizer = AutoRound("./source", device_map="cpu", **options)
+    quantizer = AutoRound("./source", device_map="cpu", disable_model_free=True, **options)
     quantizer.quantize_and_save(str(number), format=packing)
 """
 
