@@ -9,22 +9,32 @@
 namespace kbit {
 namespace {
 
-void warn_of_limits_in_transformers(const LoadPlan& plan, bool is_compressed_tensors) {
-  const auto is_quantized_expert = [](const ModulePlan& module) {
-    return module.spec.id.expert >= 0 && is_quantized(module.storage);
-  };
-  const bool has_quantized_experts = std::ranges::any_of(plan.modules, is_quantized_expert);
-  if (has_quantized_experts && !is_compressed_tensors) {
+void warn_of_experts_in_transformers(const LoadPlan& plan, Storage storage) {
+  bool has_quantized = false;
+  bool has_unquantized = false;
+  for (const ModulePlan& module : plan.modules) {
+    if (module.spec.id.expert >= 0)
+      (is_quantized(module.storage) ? has_quantized : has_unquantized) = true;
+  }
+  const ExpertFormat& format = plan.family->experts;
+  if (has_quantized && !is_symmetric(storage)) {
     log::warning(
         "transformers cannot use quantized experts, so this checkpoint is for kbit alone; with "
         "--skip-modules 'experts' it opens in both");
-  } else if (has_quantized_experts && plan.family->experts.saves_stacked) {
+  } else if (has_quantized && format.saves_stacked && !format.also_loads_unstacked) {
     log::warning(
         "transformers cannot load the quantized experts of a {} model; with --skip-modules "
         "'experts' the checkpoint opens there",
         plan.family->model_type);
+  } else if (has_unquantized && storage == Storage::w4a16 && !format.saves_stacked) {
+    log::warning("transformers cannot load unquantized experts in a w4a16 checkpoint of a {} model",
+                 plan.family->model_type);
   }
-  if (is_compressed_tensors && plan.family->transposed) {
+}
+
+void warn_of_limits_in_transformers(const LoadPlan& plan, Storage storage) {
+  warn_of_experts_in_transformers(plan, storage);
+  if (is_symmetric(storage) && plan.family->transposed) {
     log::warning("transformers cannot load compressed-tensors into the Conv1D layers of {}",
                  plan.family->model_type);
   }
@@ -62,7 +72,7 @@ void warn_of_limits_in_vllm(const LoadPlan& plan, const Quantization& how) {
 
 void warn_of_limits_in_loaders(const LoadPlan& plan) {
   const Quantization how = plan.quantization.value_or(Quantization());
-  warn_of_limits_in_transformers(plan, is_symmetric(how.storage));
+  warn_of_limits_in_transformers(plan, how.storage);
   if (is_symmetric(how.storage)) warn_of_limits_in_vllm(plan, how);
 }
 

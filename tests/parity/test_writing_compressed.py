@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 each_format = pytest.mark.parametrize("quant", ["w4a16", "fp8"])
 DOWN = "model.layers.0.mlp.down_proj"
 #: The families whose quantized experts or Conv1D layers transformers has no loader for.
-NOT_IN_TRANSFORMERS = ["gemma4", "gpt-oss", "qwen3.5-moe", "granite-hybrid", "gpt2"]
+NOT_IN_TRANSFORMERS = ["gemma4", "gpt-oss", "granite-hybrid", "gpt2"]
 
 
 def config_of(folder):
@@ -121,7 +121,7 @@ def test_a_quantized_head_and_skipped_modules(family, quantize, logits_of, error
     assert any(match_name("lm_head", target) for target in targets)
 
 
-def test_experts_are_described_as_vllm_looks_them_up(family, quantize):
+def test_experts_are_described_as_vllm_looks_them_up(kbit, family, quantize, tmp_path):
     """vLLM asks for the scheme of expert 0, and runs FP8 experts only with FP8 inputs."""
     source, expert = family("qwen3-moe").folder, "model.layers.1.mlp.experts.0.gate_proj"
     groups = QuantizationConfig(**config_of(quantize(source, "--quant", "fp8"))).config_groups
@@ -129,7 +129,9 @@ def test_experts_are_described_as_vllm_looks_them_up(family, quantize):
     assert (own.input_activations.strategy, own.input_activations.dynamic) == ("token", True)
     assert groups["group_0"].input_activations is None
 
-    ignored = config_of(quantize(source, "--quant", "w4a16", "--skip-modules", "experts"))["ignore"]
+    skipping = ["-o", tmp_path / "skipped", "--quant", "w4a16", "--skip-modules", "experts"]
+    assert "transformers cannot" in kbit("quantize", source, *skipping).stderr
+    ignored = config_of(tmp_path / "skipped")["ignore"]
     for name in (expert, "model.layers.1.mlp.gate"):
         assert any(match_name(name, entry) for entry in ignored)
 

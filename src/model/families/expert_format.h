@@ -14,6 +14,8 @@ namespace kbit {
 struct ExpertFormat {
   /// Whether unquantized experts are saved as stacks, rather than as a tensor for each matrix.
   bool saves_stacked = false;
+  /// Whether transformers loads a tensor for each matrix even so.
+  bool also_loads_unstacked = false;
   /// Whether a stack is [experts, inputs, outputs] rather than [experts, outputs, inputs].
   bool transposed = false;
   /// Unless empty, what checkpoints have in place of `experts.gate_up_proj` and

@@ -58,7 +58,7 @@ extern const Family kQwen35MoeText{
                     "shared_expert_intermediate_size": 512})",
     .describe = describe_qwen3_5_moe,
     .names = with_shared_expert_names({}),
-    .experts = {.saves_stacked = true},
+    .experts = {.saves_stacked = true, .also_loads_unstacked = true},
     .mtp = "mtp",
     .gguf_architecture = "qwen35moe"};
 
