@@ -148,6 +148,11 @@ def test_what_kbit_lacks_is_named(kbit, llama_file, copy, changes, words):
     assert words in kbit.error("inspect", copy(llama_file, **changes))
 
 
+def test_keys_that_change_nothing_are_ignored(kbit, llama_file, copy):
+    idle = {"use_parallel_residual": True, "vision.block_count": 27, "mm.tokens_per_image": 256}
+    kbit("inspect", copy(llama_file, keys={f"llama.{key}": value for key, value in idle.items()}))
+
+
 def test_learned_positions_cannot_be_cut(kbit, base, tmp_path):
     output = ["-o", tmp_path / "x.gguf", "--max-model-len", 128]
     assert "learned positions" in kbit.error("export", base("gpt2"), *output)

@@ -16,16 +16,19 @@ namespace kbit {
 namespace {
 
 /// The starts of keys that do not change what a model computes from text. Some repeat another key
-/// for Ollama.
+/// for Ollama. Old files of Qwen1.5 have `use_parallel_residual`, which only GPT-NeoX reads.
 constexpr auto kIdleGgufKeys = std::to_array<std::string_view>({
     "attention.layer_norm_epsilon",
     "deepstack_mapping",
+    "mm.tokens_per_image",
     "n_deepstack_layers",
     "rope.local.freq_base",
     "rope.scaling.finetuned",
     "rope.scaling.mscale",
     "rope.scaling_beta",
     "tensor_data_layout",
+    "use_parallel_residual",
+    "vision.",
     "vocab_size",
 });
 
