@@ -99,10 +99,11 @@ void name_base_of_adapter(const OpenedModel& opened, const LoadPlan& loaded,
 }
 
 /// The base's GGUF file, if it has one whose metadata also describes the model of `plan`.
-std::optional<GgufModelFile> file_to_rewrite(const OpenedModel& opened, const LoadPlan& plan) {
+std::optional<GgufModelFile> file_to_rewrite(const OpenedModel& opened, const LoadPlan& plan,
+                                             bool is_adapter) {
   if (!opened.repository.is_gguf()) return std::nullopt;
   GgufModelFile file(opened.repository.gguf());
-  if (file.plan().spec == plan.spec) return file;
+  if (file.plan().spec == plan.spec && (is_adapter || !adds_tokens_to_base(opened))) return file;
   log::info(
       "note: the adapter changes the vocabulary, unties the head or adds biases, so the export has "
       "metadata and types of its own, not those of {}",
@@ -159,7 +160,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
                             : MergedModel(opened.config, opened.repository, merge_plan.base,
                                           merge_plan.merger.updates())
                                   .plan;
-  const std::optional<GgufModelFile> own = file_to_rewrite(opened, plan);
+  const std::optional<GgufModelFile> own = file_to_rewrite(opened, plan, options.adapter_only);
   const GgufLayout layout = own ? own->layout() : GgufLayout(plan);
   const bool keeps_types = own && options.type.empty() && !options.adapter_only;
   gguf::Metadata metadata;

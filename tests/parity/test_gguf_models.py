@@ -246,6 +246,14 @@ def test_an_export_keeps_the_file_and_the_fine_tune(kbit, exportable, export, co
     assert (written - base) @ update / (update @ update) == pytest.approx(1, abs=0.1)
 
 
+def test_an_export_has_the_tokens_that_the_adapter_added(llama_file, export, train):
+    adapter = train(llama_file)
+    assert metadata(export(adapter))["general.name"] == metadata(llama_file)["general.name"]
+    for name in ["tokenizer.json", "tokenizer_config.json"]:
+        (adapter / name).write_text((adapter / name).read_text().replace("<s>", "<|new|>"))
+    assert "<|new|>" in metadata(export(adapter))["tokenizer.ggml.tokens"]
+
+
 def test_a_large_update_gets_new_scales(kbit, llama, llama_file, tmp_path):
     make_adapter(oracle.load(llama), tmp_path / "peft", **ALL_LINEAR, lora_alpha=400)
     model = [llama_file, "--adapter", tmp_path / "peft"]

@@ -7,10 +7,31 @@
 
 #include <fmt/format.h>
 
+#include "base/strings.h"
 #include "convert/merge/merge_plan.h"
 #include "model/families/tokenizer_classes.h"
+#include "text/tokenizer/formats/tokenizer_files.h"
 
 namespace kbit {
+
+bool adds_tokens_to_base(const OpenedModel& opened) {
+  const Repository& repository = opened.repository;
+  if (!text::has_tokenizer_files(repository)) return false;
+  const auto stored =
+      repository.gguf().keys().find<std::vector<std::string_view>>("tokenizer.ggml.tokens");
+  if (!stored) return true;
+  // Converters and normalizers respell the spaces in added tokens.
+  const auto without_spaces = [](std::string_view token) {
+    return replace_all(replace_all(token, "▁", ""), " ", "");
+  };
+  const auto tokenizer = text::Tokenizer::load(repository, tokenizer_class_of(repository));
+  for (TokenId id = 0; id < tokenizer->size() && id < std::ssize(*stored); ++id) {
+    const std::string_view token = tokenizer->spelling(id);
+    if (token.empty() || tokenizer->is_ordinary(id)) continue;
+    if (without_spaces(token) != without_spaces((*stored)[id])) return true;
+  }
+  return false;
+}
 
 void describe_as_base(const OpenedModel& opened, int context, const GgufFileType* type,
                       gguf::Metadata& metadata) {

@@ -10,6 +10,10 @@
 
 namespace kbit {
 
+/// Whether the adapter's tokenizer has an added token that the base's file lacks. Such a token may
+/// take a spare row of the embedding, so the model's shapes do not show it.
+bool adds_tokens_to_base(const OpenedModel& opened);
+
 /// Adds the metadata of the base's file, with the chat templates and the EOS token that are now in
 /// use. `type` is null if the tensors keep their types.
 void describe_as_base(const OpenedModel& opened, int context, const GgufFileType* type,
