@@ -254,6 +254,16 @@ def test_an_export_has_the_tokens_that_the_adapter_added(llama_file, export, tra
     assert "<|new|>" in metadata(export(adapter))["tokenizer.ggml.tokens"]
 
 
+def test_a_new_chat_template_replaces_the_one_for_tools(llama_file, export, copy, tmp_path):
+    key, source = "tokenizer.chat_template", "{{ messages[0].content }}"
+    path = copy(llama_file, keys={key: source, f"{key}.tool_use": source})
+    assert f"{key}.tool_use" in metadata(export(path))
+    (tmp_path / "new.jinja").write_text(f"Q: {source}")
+    assert f"{key}.tool_use" not in metadata(
+        export(path, "--chat-template", tmp_path / "new.jinja")
+    )
+
+
 def test_a_large_update_gets_new_scales(kbit, llama, llama_file, tmp_path):
     make_adapter(oracle.load(llama), tmp_path / "peft", **ALL_LINEAR, lora_alpha=400)
     model = [llama_file, "--adapter", tmp_path / "peft"]

@@ -6,10 +6,12 @@
 #include <vector>
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include "base/strings.h"
 #include "convert/merge/merge_plan.h"
 #include "model/families/tokenizer_classes.h"
+#include "text/chat/chat_templates.h"
 #include "text/tokenizer/formats/tokenizer_files.h"
 
 namespace kbit {
@@ -46,14 +48,22 @@ void describe_as_base(const OpenedModel& opened, int context, const GgufFileType
     changed[fmt::format("{}.context_length", keys.get<std::string_view>("general.architecture"))] =
         static_cast<std::uint32_t>(context);
   }
-  for (const auto& [use, source] : chat_templates_with_defaults(opened))
+  const std::map<std::string, std::string> templates = chat_templates_with_defaults(opened);
+  for (const auto& [use, source] : templates)
     changed[use == "default" ? "tokenizer.chat_template" : "tokenizer.chat_template." + use] =
         source;
   const auto tokenizer = text::Tokenizer::load(repository, tokenizer_class_of(repository));
   if (const std::optional<TokenId> id = tokenizer->eos_id())
     changed["tokenizer.ggml.eos_token_id"] = static_cast<std::uint32_t>(*id);
 
+  // llama.cpp would prefer the base's template for tools to the one that has replaced it.
+  const bool drops_tool_template =
+      !templates.contains("tool_use") &&
+      text::ChatTemplates::find(repository.underneath().value_or(repository))
+          .sources_with_defaults(Json::object())
+          .contains("tool_use");
   for (const std::string_view key : keys.starting_with("")) {
+    if (drops_tool_template && key == "tokenizer.chat_template.tool_use") continue;
     // The result is one file, with the writer's own alignment.
     if (!changed.contains(key) && key != "general.alignment" && !key.starts_with("split."))
       metadata.copy(key, keys);
