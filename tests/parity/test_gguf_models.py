@@ -153,6 +153,12 @@ def test_keys_that_change_nothing_are_ignored(kbit, llama_file, copy):
     kbit("inspect", copy(llama_file, keys={f"llama.{key}": value for key, value in idle.items()}))
 
 
+def test_huge_sizes_are_refused_before_anything_is_laid_out(kbit, llama_file, copy):
+    sizes = [f"attention.{key}" for key in ["head_count", "key_length", "value_length"]]
+    keys = {f"llama.{key}": 4096 for key in [*sizes, "rope.dimension_count"]}
+    assert "far too small" in kbit.error("inspect", copy(llama_file, keys=keys))
+
+
 def test_learned_positions_cannot_be_cut(kbit, base, tmp_path):
     output = ["-o", tmp_path / "x.gguf", "--max-model-len", 128]
     assert "learned positions" in kbit.error("export", base("gpt2"), *output)

@@ -119,6 +119,25 @@ StoredTensor gguf_weight(const ModulePlan& module, const GgufTensor& tensor,
   return stored;
 }
 
+/// A layout lists orders of rows and columns before any tensor's shape is compared with it. This
+/// keeps those lists smaller than the file, whatever sizes its keys state.
+LoadPlan plan_within_file(const gguf::Reader& file) {
+  LoadPlan plan =
+      make_plan(Architecture(read_gguf_config(file)), nullptr, QuantPolicy::as_stored());
+  const auto sides_of = [](const ModulePlan& module) -> std::int64_t {
+    return (module.spec.rows + module.spec.cols) / std::max<std::int64_t>(1, module.spec.experts);
+  };
+  std::int64_t sides = 0;
+  for (const ModulePlan& module : plan.modules) sides += sides_of(module);
+  std::int64_t bytes = 0;
+  for (const auto& entry : file.tensors()) bytes += std::ssize(entry.second.bytes);
+  if (sides <= std::max<std::int64_t>(1 << 24, bytes / 16)) return plan;
+  const ModulePlan& widest = *std::ranges::max_element(plan.modules, {}, sides_of);
+  throw error("the keys of {} make {} [{}, {}], and its tensors are far too small for that",
+              file.path().string(), widest.path, widest.spec.rows, widest.spec.cols)
+      .cure("{}", gguf::kConvertAgain);
+}
+
 }  // namespace
 
 Config read_gguf_config(const gguf::Reader& file) {
@@ -150,9 +169,7 @@ Config read_gguf_config(const gguf::Reader& file) {
 }
 
 GgufModelFile::GgufModelFile(const gguf::Reader& file)
-    : file_(file),
-      plan_(make_plan(Architecture(read_gguf_config(file)), nullptr, QuantPolicy::as_stored())),
-      layout_(plan_, GgufLayout::Use::reading) {
+    : file_(file), plan_(plan_within_file(file)), layout_(plan_, GgufLayout::Use::reading) {
   adopt_file_variants();
   for (const GgufTensor& tensor : layout_.tensors) {
     find_places(tensor, false);
