@@ -116,6 +116,8 @@ TEST(TrainingAttention, GivesTheSameBitsOnAnyThreadsAndBesideOtherSequences) {
   // An odd number of heads is divided differently from an even one.
   for (const std::vector<int>& lengths : {std::vector{150, 70}, {150, 70, 3}}) {
     AttentionCase inputs({.heads = 9, .kv_heads = 3, .head_dim = 16}, lengths);
+    // A power of two would hide where the scale is rounded.
+    inputs.rules.scale = 0.3F;
     for (const DType saved : {DType::float16, DType::float32})
       EXPECT_TRUE(inputs.run(one, saved) == inputs.run(three, saved));
     const conformance::Floats together = inputs.run(one, DType::float16).first;

@@ -53,13 +53,16 @@ class TileBackward : AttentionTiles {
 
   /// Writes the sums of dK and dV since `start`.
   void finish(const HeadPlace& keys, const HeadPlace& values, Into into) const {
-    const auto write = [&](const float* from, float factor, float* to) {
-      kernels_.scale_add(from, factor, into == Into::add ? to : nullptr, dim_, to);
+    const auto write = [&](const float* from, float* to) {
+      kernels_.scale_add(from, 1, into == Into::add ? to : nullptr, dim_, to);
     };
     for (std::int64_t key = 0; key < tokens_; key += kTile) {
       for (std::int64_t t = 0; t < count(key); ++t) {
-        write(d_keys(key) + t * kv_step_, params_.scale, keys.floats(key + t));
-        write(d_values(key) + t * kv_step_, 1, values.floats(key + t));
+        // Scaling and adding in one FMA would round differently from a part that is summed apart.
+        float* d_key = d_keys(key) + t * kv_step_;
+        kernels_.scale_add(d_key, params_.scale, nullptr, dim_, d_key);
+        write(d_key, keys.floats(key + t));
+        write(d_values(key) + t * kv_step_, values.floats(key + t));
       }
     }
   }
