@@ -14,10 +14,9 @@ std::vector<float> sample_matmuls(const Kernels& kernels) {
   CpuBackend backend("", kernels, 1);
   Random random(0);
   std::vector<float> results;
-  std::vector<QuantScheme> schemes{conformance::kNf4, conformance::kLlmInt8, {}};
-  for (const conformance::NamedScheme& named : conformance::checkpoint_schemes())
-    schemes.push_back(named.scheme);
-  schemes.resize(5);
+  const std::vector<QuantScheme> schemes{conformance::kNf4, conformance::kLlmInt8, QuantScheme{},
+                                         conformance::checkpoint_scheme("Q4_K"),
+                                         conformance::checkpoint_scheme("Q6_K")};
   for (const QuantScheme& scheme : schemes) {
     const Weights weights{
         conformance::make_matrix(backend,
@@ -28,7 +27,9 @@ std::vector<float> sample_matmuls(const Kernels& kernels) {
                                   .compute = Compute::fast,
                                   .may_quantize = true},
                                  conformance::random_normal(random, kRows * kCols))};
-    for (const int tokens : {1, 3, 15}) {
+    // Emulation is slow, so only one integer scheme goes beyond the small-batch GEMM.
+    const int most_tokens = scheme == conformance::kNf4 ? kSmallBatch + 1 : 15;
+    for (const int tokens : {1, 3, most_tokens}) {
       const Tensor x = conformance::random_tensor(backend, random, tokens, kCols);
       const Tensor y = backend.linear(x, {&weights, 1}, {.activation = Activation::silu});
       backend.linear_backward(y, {&weights, 1}, x, Into::replace);
