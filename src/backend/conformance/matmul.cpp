@@ -176,6 +176,7 @@ void check_kinds(Checks& checks) {
                                {10, 47, 96},
                                {11, 32, 64},
                                {23, 150, 1152},
+                               {35, 70, 1216},
                                {199, 19, 64}});
   }
   for (const MatmulKind& kind : kinds) {
