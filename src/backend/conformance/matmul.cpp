@@ -163,7 +163,7 @@ void check_kinds(Checks& checks) {
       {"float16", {.dtype = DType::float16}, exact}};
   std::vector<NamedScheme> schemes = checkpoint_schemes();
   if (!checks.thorough) schemes.resize(kCommonSchemes);
-  std::vector<MatmulSize> sizes{{1, 150, 192}, {8, 33, 128}};
+  std::vector<MatmulSize> sizes{{1, 150, 192}, {8, 33, 128}, {34, 33, 64}};
   if (checks.thorough) {
     sizes.insert(sizes.end(), {{1, 31, 2240},
                                {2, 65, 130},

@@ -9,8 +9,6 @@ namespace {
 std::vector<float> sample_matmuls(const Kernels& kernels) {
   // More than one block of a K-block.
   constexpr std::int64_t kRows = 96;
-  // More than one chunk of a panel.
-  constexpr std::int64_t kCols = 1088;
   CpuBackend backend("", kernels, 1);
   Random random(0);
   std::vector<float> results;
@@ -18,19 +16,21 @@ std::vector<float> sample_matmuls(const Kernels& kernels) {
                                          conformance::checkpoint_scheme("Q4_K"),
                                          conformance::checkpoint_scheme("Q6_K")};
   for (const QuantScheme& scheme : schemes) {
+    // A super-block, or more than one chunk of a panel.
+    const std::int64_t cols = scheme.has_super_blocks ? kSuperBlock : 1088;
     const Weights weights{
         conformance::make_matrix(backend,
                                  {.rows = kRows,
-                                  .cols = kCols,
+                                  .cols = cols,
                                   .dtype = DType::bfloat16,
                                   .scheme = scheme,
                                   .compute = Compute::fast,
                                   .may_quantize = true},
-                                 conformance::random_normal(random, kRows * kCols))};
+                                 conformance::random_normal(random, kRows * cols))};
     // Emulation is slow, so only one integer scheme goes beyond the small-batch GEMM.
     const int most_tokens = scheme == conformance::kNf4 ? kSmallBatch + 1 : 15;
     for (const int tokens : {1, 3, most_tokens}) {
-      const Tensor x = conformance::random_tensor(backend, random, tokens, kCols);
+      const Tensor x = conformance::random_tensor(backend, random, tokens, cols);
       const Tensor y = backend.linear(x, {&weights, 1}, {.activation = Activation::silu});
       backend.linear_backward(y, {&weights, 1}, x, Into::replace);
       for (const Tensor& result : {y, x})

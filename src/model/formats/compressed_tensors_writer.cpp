@@ -76,9 +76,13 @@ bool write_compressed(CheckpointWriter& writer, const ModulePlan& module,
     }
   });
   std::vector<std::byte> stored(scales.size() * size_of(module.dtype));
-  round_into(scales, module.dtype, stored.data());
-  writer.begin({module.name + ".weight_scale", module.dtype, {rows, groups}});
-  writer.write(stored);
+  std::vector<float> rounded = scales;
+  round_into(rounded, module.dtype, stored.data());
+  // The scales of a checkpoint that another tool wrote may be finer than the model's type.
+  const bool fits = rounded == scales;
+  writer.begin(
+      {module.name + ".weight_scale", fits ? module.dtype : DType::float32, {rows, groups}});
+  writer.write(fits ? std::span<const std::byte>(stored) : std::as_bytes(std::span(scales)));
   if (is_packed) {
     writer.begin({module.name + ".weight_shape", DType::int64, {2}});
     const std::array shape{rows, cols};
