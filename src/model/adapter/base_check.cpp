@@ -68,11 +68,10 @@ std::string describe_quantization(const AdapterBase& base) {
 
 void require_mergeable_base(const AdapterBase& recorded, const AdapterBase& in_use,
                             bool into_original) {
-  // Safetensors formats do not all say how they were made. A GGUF file may only have rounded its
-  // norms.
-  const bool may_be_rescaled = recorded.has_folded_scales || in_use.has_folded_scales ||
-                               (into_original && !recorded.checkpoint_format.empty() &&
-                                recorded.checkpoint_format != "gguf");
+  // A compressed-tensors checkpoint does not say whether it was made with AWQ or SmoothQuant.
+  const bool may_be_rescaled =
+      recorded.has_folded_scales || in_use.has_folded_scales ||
+      (into_original && recorded.checkpoint_format == "compressed-tensors");
   if (!may_be_rescaled || !have_other_norms(recorded, in_use)) return;
   throw error(
       "the adapter was trained on {}, whose norms are not those of {}; AWQ and SmoothQuant rescale "
