@@ -117,7 +117,7 @@ void put_planes(Backend& backend, Machine& machine, CpuMatrix& matrix, WeightSou
   for_each_row(machine, matrix.rows(), matrix.cols(), [&](std::int64_t row, int thread) {
     const std::span own(halves.at(thread * (blocks + kHeadUnit)), blocks);
     kernels.to_float16(&scales[row * blocks], blocks, 1 / packed.scale_unit, own.data());
-    writer.put_scales<Float16>(row, own);
+    writer.put_scales(row, own);
     // A scale that is too small for float16's full precision may have been rounded up.
     matrix.error_norms[row] += 0x1p-24F * packed.scale_unit * static_cast<float>(matrix.cols());
     matrix.max_errors[row] += 0x1p-24F * packed.scale_unit;
@@ -208,7 +208,7 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
     std::memcpy(codes.data(), &source.codes[(first_row + row) * format.cols], format.cols);
     put_evens_first(codes);
     writer.put_words(row, codes.data(), words * 8);
-    writer.put_scales<Float16>(row, ones);
+    writer.put_scales(row, ones);
     matrix->row_scales[row] = source.scales[first_row + row] / 127;
   });
   return matrix;

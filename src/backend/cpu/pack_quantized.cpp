@@ -95,137 +95,171 @@ void make_planes(const std::uint8_t* codes, std::int64_t blocks, std::uint8_t* w
   }
 }
 
-/// One thread's room for packing a panel.
+/// One thread's room for packing a panel. The rows' words and scales are transposed, so that each
+/// becomes a *line* with an entry for each row, and the lines are then copied into their blocks.
 class PanelPacker {
  public:
   PanelPacker(CpuMatrix& matrix, const Kernels& kernels)
       : matrix_(matrix),
         kernels_(kernels),
         scheme_(matrix.format().scheme),
-        writer_(matrix, kernels.panel_rows),
+        block_(matrix.format()),
         blocks_(matrix.packed.blocks),
-        words_(blocks_ * kBlock / 8),
-        floats_(blocks_ * writer_.block().parts),
-        halves_(round_up(std::ssize(floats_), kHeadUnit)),
-        multiples_(floats_.size()) {
-    const int run = kBlock / writer_.block().parts;
-    for (std::int64_t col = 0; col < matrix.cols(); col += run)
-      group_of_part_.push_back(static_cast<int>(col / scheme_.group_size));
-  }
+        panel_rows_(kernels.panel_rows),
+        row_words_(blocks_ * block_.word_bytes / 8),
+        group_size_(block_.is_requantized ? kBlock : scheme_.group_size),
+        groups_(divide_up(matrix.cols(), group_size_)),
+        kinds_(block_.offsets != 0 ? 2 : 1) {}
 
   void pack(const quant::QuantizedSource& source, Range rows) {
     source.read(rows, rows_);
-    for (std::int64_t i = 0; i < rows.count; ++i) {
-      if (writer_.block().is_requantized) {
-        put_requantized(rows.first + i, i);
-        continue;
-      }
-      put_codes(rows.first + i, rows_[i].codes);
-      matrix_.packed.groups.steps != nullptr ? put_multiples(rows.first + i, rows_[i])
-                                             : put_scales(rows.first + i, rows_[i]);
+    first_row_ = rows.first;
+    words_.resize(rows.count * row_words_);
+    requantized_scales_.resize(block_.is_requantized ? rows.count * blocks_ : 0);
+    for (std::int64_t row = 0; row < rows.count; ++row)
+      block_.is_requantized ? requantize(row) : make_words(row);
+    transpose(reinterpret_cast<const float*>(words_.data()), 2 * row_words_);
+    const std::int64_t bytes = panel_rows_ * block_.word_bytes;
+    for (std::int64_t b = 0; b < blocks_; ++b)
+      std::memcpy(block_at(b), line(b * block_.word_bytes / 4), bytes);
+
+    if (block_.is_requantized) {
+      transpose(requantized_scales_.data(), blocks_);
+    } else {
+      transpose(rows_[0].scales, rows_[1].scales - rows_[0].scales);
     }
+    if (matrix_.packed.layout == Layout::exact_codes) return put_scales(lines_.data());
+    matrix_.packed.groups.steps != nullptr ? put_multiples() : put_halves();
   }
 
  private:
-  void put_codes(std::int64_t row, const std::uint8_t* codes) {
+  std::byte* block_at(std::int64_t block) const {
+    return matrix_.packed.data + (first_row_ * blocks_ + block * panel_rows_) * block_.row_bytes();
+  }
+  float* line(std::int64_t index) { return lines_.data() + index * panel_rows_; }
+
+  /// Makes `lines_` from `count` words of each row.
+  void transpose(const float* words, std::int64_t count) {
+    if (std::ssize(lines_) < count * panel_rows_) lines_.resize(count * panel_rows_);
+    if (rows_.rows() < panel_rows_) std::ranges::fill(lines_, 0.0F);
+    kernels_.transpose_floats({words, count}, rows_.rows(), count, lines_.data(), panel_rows_);
+  }
+
+  void make_words(std::int64_t row) {
+    const std::uint8_t* codes = rows_[row].codes;
     if (matrix_.cols() % kBlock != 0) {
       padded_.resize(blocks_ * kBlock);
       std::copy_n(codes, matrix_.cols(), padded_.begin());
       codes = padded_.data();
     }
-    auto* bytes = reinterpret_cast<std::uint8_t*>(words_.data());
+    const std::span words = std::span(words_).subspan(row * row_words_, row_words_);
+    auto* bytes = reinterpret_cast<std::uint8_t*>(words.data());
     if (matrix_.packed.layout == Layout::int8) {
       std::transform(codes, codes + blocks_ * kBlock, bytes,
                      [](std::uint8_t code) { return code ^ 0x80; });
-      put_evens_first(words_);
-    } else {
-      using Maker = void (*)(const std::uint8_t*, std::int64_t, std::uint8_t*);
-      static constexpr Maker kMakers[] = {make_planes<2, 0>, make_planes<2, 1>, make_planes<4, 0>,
-                                          make_planes<4, 1>, make_planes<4, 2>, nullptr,
-                                          make_planes<4, 4>};
-      kMakers[scheme_.bits - 2](codes, blocks_, bytes);
+      return put_evens_first(words);
     }
-    writer_.put_words(row, bytes, blocks_ * writer_.block().word_bytes);
+    using Maker = void (*)(const std::uint8_t*, std::int64_t, std::uint8_t*);
+    static constexpr Maker kMakers[] = {make_planes<2, 0>, make_planes<2, 1>, make_planes<4, 0>,
+                                        make_planes<4, 1>, make_planes<4, 2>, nullptr,
+                                        make_planes<4, 4>};
+    kMakers[scheme_.bits - 2](codes, blocks_, bytes);
   }
 
-  /// The value of each part of each block, from that of each group.
-  std::span<const float> of_parts(const float* values) {
-    if (scheme_.group_size * writer_.block().parts == kBlock)
-      return {values, group_of_part_.size()};
-    for (size_t i = 0; i < group_of_part_.size(); ++i) floats_[i] = values[group_of_part_[i]];
-    return {floats_.data(), group_of_part_.size()};
-  }
-
-  void put_halves(std::int64_t row, std::span<const float> values, bool are_offsets) {
-    kernels_.to_float16(values.data(), std::ssize(values), 1 / matrix_.row_scales[row],
-                        halves_.data());
-    writer_.put_scales<Float16>(row, {halves_.data(), values.size()}, are_offsets);
-  }
-
-  void put_scales(std::int64_t row, const quant::QuantizedRow& own) {
-    if (matrix_.packed.layout == Layout::exact_codes)
-      return writer_.put_scales(row, of_parts(own.scales));
-    const size_t groups = scheme_.groups(matrix_.cols());
-    float unit = scale_unit_for({own.scales, groups});
-    if (scheme_.has_offset) {
-      // The offsets of centred codes are small, and so lose less in float16.
-      const auto middle = static_cast<float>(1 << (scheme_.bits - 1));
-      for (size_t i = 0; i < groups; ++i) own.offsets[i] += middle * own.scales[i];
-      unit = std::max(unit, scale_unit_for({own.offsets, groups}));
-    }
-    matrix_.row_scales[row] = unit;
-    put_halves(row, of_parts(own.scales), false);
-    if (scheme_.has_offset) put_halves(row, of_parts(own.offsets), true);
-  }
-
-  void put_multiples(std::int64_t row, const quant::QuantizedRow& own) {
-    const std::int64_t count = matrix_.cols() / kSuperBlock;
-    const std::int64_t kinds = scheme_.has_offset ? 2 : 1;
-    const std::int64_t panel_rows = kernels_.panel_rows;
-    const std::int64_t parts = std::ssize(multiples_) / count;
-    // The steps of the offsets follow those of the scales.
-    const float unit = scale_unit_for({own.scale_steps, static_cast<size_t>(kinds * count)});
-    matrix_.row_scales[row] = unit;
-    kernels_.to_float16(own.scale_steps, kinds * count, 1 / unit, halves_.data());
-    Float16* packed_steps = matrix_.packed.groups.steps +
-                            row / panel_rows * count * kinds * panel_rows + row % panel_rows;
-    for (std::int64_t kind = 0; kind < kinds; ++kind) {
-      const float* values = of_parts(kind == 0 ? own.scales : own.offsets).data();
-      std::int8_t* multiples = multiples_.data();
-      for (std::int64_t i = 0; i < count; ++i, values += parts, multiples += parts) {
-        const float step = own.scale_steps[kind * count + i];
-        const float inverse = step != 0 ? 1 / step : 0;
-        packed_steps[(i * kinds + kind) * panel_rows] = halves_[kind * count + i];
-        // The conversion truncates, which rounds a positive number that is a half too large.
-        for (std::int64_t j = 0; j < parts; ++j)
-          multiples[j] = static_cast<std::int8_t>(static_cast<int>(values[j] * inverse + 256.5F));
-      }
-      writer_.put_scales<std::int8_t>(row, multiples_, kind == 1);
-    }
-  }
-
-  void put_requantized(std::int64_t row, std::int64_t index) {
+  void requantize(std::int64_t row) {
     weights_.resize(blocks_ * kBlock);
-    rows_.dequantize(index, weights_.data());
+    rows_.dequantize(row, weights_.data());
     kernels_.quantize_blocks_to_int8(reinterpret_cast<const std::byte*>(weights_.data()),
                                      DType::float32, blocks_,
-                                     reinterpret_cast<std::int8_t*>(words_.data()), floats_.data());
-    writer_.put_words(row, words_.data(), blocks_ * kBlock);
-    matrix_.row_scales[row] = scale_unit_for(floats_);
-    put_halves(row, floats_, false);
+                                     reinterpret_cast<std::int8_t*>(&words_[row * row_words_]),
+                                     &requantized_scales_[row * blocks_]);
+  }
+
+  /// `lines` has a line of scales for each group, and then any of offsets.
+  template <class Scale>
+  void put_scales(const Scale* lines) const {
+    const std::int64_t run = kBlock / block_.parts;
+    for (std::int64_t part = 0; part * run < matrix_.cols(); ++part) {
+      auto* scales =
+          reinterpret_cast<Scale*>(block_at(part / block_.parts) + panel_rows_ * block_.word_bytes);
+      for (std::int64_t kind = 0; kind < kinds_; ++kind) {
+        std::copy_n(lines + (kind * groups_ + part * run / group_size_) * panel_rows_, panel_rows_,
+                    scales + (kind * block_.parts + part % block_.parts) * panel_rows_);
+      }
+    }
+  }
+
+  /// Converts some lines to `halves_`, in the unit that brings each row's values into range.
+  void make_halves(std::int64_t first, std::int64_t count) {
+    float* units = &matrix_.row_scales[first_row_];
+    for (std::int64_t i = first; i < first + count; ++i) {
+      const float* values = line(i);
+      for (std::int64_t row = 0; row < panel_rows_; ++row)
+        units[row] = std::max(units[row], std::fabs(values[row]));
+    }
+    for (float& unit : std::span(units, panel_rows_)) unit = scale_unit_for({&unit, 1});
+    for (std::int64_t i = first; i < first + count; ++i) {
+      float* values = line(i);
+      for (std::int64_t row = 0; row < panel_rows_; ++row) values[row] /= units[row];
+    }
+    halves_.resize(count * panel_rows_);
+    kernels_.to_float16(line(first), count * panel_rows_, 1, halves_.data());
+  }
+
+  void put_halves() {
+    if (kinds_ == 2) {
+      // The offsets of centred codes are small, and so lose less in float16.
+      const auto middle = static_cast<float>(1 << (scheme_.bits - 1));
+      kernels_.scale_add(line(0), middle, line(groups_), groups_ * panel_rows_, line(groups_));
+    }
+    make_halves(0, kinds_ * groups_);
+    put_scales(halves_.data());
+  }
+
+  void put_multiples() {
+    const std::int64_t super_blocks = matrix_.cols() / kSuperBlock;
+    const std::int64_t per_super_block = kSuperBlock / group_size_;
+    const std::int64_t rows = panel_rows_;
+    multiples_.resize(kinds_ * groups_ * rows);
+    for (std::int64_t i = 0; i < kinds_ * groups_; ++i) {
+      const float* __restrict values = line(i);
+      const float* __restrict steps = line(kinds_ * groups_ + i / per_super_block);
+      std::int8_t* __restrict multiples = &multiples_[i * rows];
+      for (std::int64_t row = 0; row < rows; ++row) {
+        const float multiple = values[row] / (steps[row] + (steps[row] == 0 ? 1.0F : 0.0F));
+        // The conversion truncates, which rounds a positive number that is a half too large.
+        multiples[row] = static_cast<std::int8_t>(static_cast<int>(multiple + 256.5F));
+      }
+    }
+    put_scales(multiples_.data());
+    make_halves(kinds_ * groups_, kinds_ * super_blocks);
+    Float16* steps = matrix_.packed.groups.steps + first_row_ * kinds_ * super_blocks;
+    for (std::int64_t i = 0; i < super_blocks; ++i) {
+      for (std::int64_t kind = 0; kind < kinds_; ++kind)
+        steps = std::copy_n(&halves_[(kind * super_blocks + i) * rows], rows, steps);
+    }
   }
 
   CpuMatrix& matrix_;
   const Kernels& kernels_;
   QuantScheme scheme_;
-  PanelWriter writer_;
+  BlockLayout block_;
   std::int64_t blocks_;
-  std::vector<int> group_of_part_;
+  std::int64_t panel_rows_;
+  /// The 64-bit words that a row's codes take.
+  std::int64_t row_words_;
+  std::int64_t group_size_;
+  std::int64_t groups_;
+  /// 2 if the blocks have offsets as well as scales, and otherwise 1.
+  std::int64_t kinds_;
+  std::int64_t first_row_ = 0;
+
   quant::QuantizedRows rows_;
   std::vector<std::uint8_t> padded_;
   std::vector<float> weights_;
+  std::vector<float> requantized_scales_;
   std::vector<std::uint64_t> words_;
-  std::vector<float> floats_;
+  std::vector<float> lines_;
   std::vector<Float16> halves_;
   std::vector<std::int8_t> multiples_;
 };
@@ -252,7 +286,7 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
   const BlockLayout block(format);
   const std::int64_t panel_rows = kernels.panel_rows;
   PackedMatrix& packed = matrix->packed;
-  // Only the offsets of super-blocks stay as they are: see `put_scales`.
+  // Only the offsets of super-blocks stay as they are: see `put_halves`.
   const bool has_own_offsets = scheme.has_offset && scheme.has_super_blocks;
   packed.values =
       code_values({scheme.codes, scheme.bits, scheme.group_size, has_own_offsets}).data();

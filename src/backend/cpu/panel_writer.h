@@ -37,24 +37,17 @@ class PanelWriter {
         block_(matrix.format()),
         block_bytes_(rows_ * block_.row_bytes()) {}
 
-  const BlockLayout& block() const { return block_; }
-
   void put_words(std::int64_t row, const void* source, std::int64_t bytes) const {
     const auto* from = static_cast<const std::byte*>(source);
     packed_.layout == Layout::float16 ? scatter<2>(row, from, bytes) : scatter<4>(row, from, bytes);
   }
 
-  /// `values` has one for each part of each block, but may end early.
-  template <class Scale>
-  void put_scales(std::int64_t row, std::span<const Scale> values, bool are_offsets = false) const {
-    const std::int64_t skipped = are_offsets ? block_.parts * rows_ : 0;
+  /// For a layout with one scale in each block.
+  void put_scales(std::int64_t row, std::span<const Float16> scales) const {
     std::byte* block = panel_of(row) + rows_ * block_.word_bytes;
-    const size_t parts = block_.parts;
-    const std::int64_t rows = rows_;
-    for (size_t first = 0; first < values.size(); first += parts, block += block_bytes_) {
-      Scale* to = reinterpret_cast<Scale*>(block) + skipped + row % rows;
-      for (size_t i = first; i < std::min(first + parts, values.size()); ++i, to += rows)
-        *to = values[i];
+    for (const Float16 scale : scales) {
+      reinterpret_cast<Float16*>(block)[row % rows_] = scale;
+      block += block_bytes_;
     }
   }
 
