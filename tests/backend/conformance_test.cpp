@@ -277,13 +277,15 @@ TEST(Conformance, NoticesOneMisplacedWeight) {
   for (const KernelCheck& check : check_conformance(backend, Effort::quick).checks) {
     // One term hardly moves the slope, and can hide in what a loose limit allows for rounding.
     if (check.kernel.ends_with(": bias") || check.limit > 0.05) continue;
-    const bool prepares_input = check.kernel == "epilogue" || check.kernel == "MoE: exact" ||
-                                check.kernel == "MoE: LoRA and backward" ||
-                                check.kernel == "multi-LoRA" ||
-                                check.kernel.starts_with("LM head and loss") ||
-                                (check.kernel.find("matmul") != std::string::npos &&
-                                 // The integer backward GEMM quantizes its input by itself.
-                                 check.kernel != "backward matmul: fast");
+    // The integer backward GEMM quantizes its input by itself.
+    const bool is_integer_backward = check.kernel.starts_with("backward matmul") &&
+                                     check.kernel.ends_with("fast") &&
+                                     !check.kernel.ends_with("float16, fast");
+    const bool prepares_input =
+        check.kernel == "epilogue" || check.kernel == "MoE: exact" ||
+        check.kernel == "MoE: LoRA and backward" || check.kernel == "multi-LoRA" ||
+        check.kernel.starts_with("LM head and loss") ||
+        (check.kernel.find("matmul") != std::string::npos && !is_integer_backward);
     EXPECT_EQ(check.ok, !prepares_input) << check.kernel;
   }
 }

@@ -163,7 +163,7 @@ void check_kinds(Checks& checks) {
       {"float16", {.dtype = DType::float16}, exact}};
   std::vector<NamedScheme> schemes = checkpoint_schemes();
   if (!checks.thorough) schemes.resize(kCommonSchemes);
-  std::vector<MatmulSize> sizes{{1, 150, 192}, {8, 33, 128}, {34, 33, 64}};
+  std::vector<MatmulSize> sizes{{1, 150, 192}, {8, 33, 128}};
   if (checks.thorough) {
     sizes.insert(sizes.end(), {{1, 31, 2240},
                                {2, 65, 130},
@@ -175,8 +175,6 @@ void check_kinds(Checks& checks) {
                                {9, 16, 1216},
                                {10, 47, 96},
                                {11, 32, 64},
-                               {23, 150, 1152},
-                               {35, 70, 1216},
                                {199, 19, 64}});
   }
   for (const MatmulKind& kind : kinds) {
@@ -188,11 +186,17 @@ void check_kinds(Checks& checks) {
           kind.format.may_quantize || (kind.format.is_quantized() && !kind.format.is_llm_int8());
       if (kind.accuracy.rounds && has_range) check_extreme_matmul(checks, kind, size);
     }
+    // A CPU's GEMM for prefill, and in several chunks both that and its small-batch GEMM.
+    check_matmul(checks, kind, {34, 33, 64}, false);
+    if (!checks.thorough) continue;
+    for (const MatmulSize size : {MatmulSize{23, 70, 1152}, {35, 70, 1216}})
+      check_matmul(checks, kind, size, false);
   }
   for (const auto& [name, scheme] : schemes) {
     const MatmulKind fast{name + ", fast", {.scheme = scheme, .compute = Compute::fast}, quantized};
     check_matmul(checks, fast, {1, 33, 512}, false);
     check_matmul(checks, fast, {9, 40, 256}, true);
+    check_matmul(checks, fast, {8, 17, 64}, false);
     if (!checks.thorough) continue;
     for (const MatmulSize size : {MatmulSize{3, 17, 96}, {26, 70, 768}, {37, 40, 256}, {2, 9, 67}})
       check_matmul(checks, fast, size, false);

@@ -199,6 +199,7 @@ class CpuBackend final : public HostBackend {
                 const std::function<void(std::int64_t row)>& body) override;
   void for_each_expert(std::span<const ExpertRun> runs, const ExpertTask& task) override;
   std::shared_ptr<CpuMatrix> new_matrix(const MatrixFormat& format);
+  void fault_in_arena();
 
   std::string isa_;
   Machine machine_;
@@ -208,6 +209,7 @@ class CpuBackend final : public HostBackend {
   // Matrices lie one after the other on huge pages, in the order that a forward pass reads them.
   std::shared_ptr<Pages> arena_;
   size_t arena_used_ = 0;
+  size_t arena_resident_ = 0;
   /// The column order of the last permuted matrix that was packed.
   std::shared_ptr<const std::vector<std::int32_t>> last_order_;
 };

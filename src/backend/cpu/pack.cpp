@@ -134,13 +134,31 @@ std::uint64_t CpuBackend::packed_bytes(const MatrixFormat& format) const {
           blocks * block.side_bytes_per_super_block * kBlock / kSuperBlock);
 }
 
+// A fault on a huge page can take milliseconds, above all in a virtual machine. Threads that pack
+// one matrix would mostly wait for the same page, so each first takes other pages.
+void CpuBackend::fault_in_arena() {
+  if (arena_used_ <= arena_resident_) return;
+  const auto pages = [](size_t bytes) {
+    return divide_up(static_cast<std::int64_t>(bytes), Pages::kHugePage);
+  };
+  const std::int64_t first = pages(arena_resident_);
+  // A small model is not worth the pages that this could take beyond its end.
+  const std::int64_t at_once = std::min<std::int64_t>({machine_.pool.size(), 8, first / 8 + 1});
+  const std::int64_t count =
+      std::min(round_up(pages(arena_used_) - first, at_once), pages(arena_->size()) - first);
+  machine_.pool.run(count, [&](std::int64_t page, int) {
+    arena_->data()[(first + page) * Pages::kHugePage] = std::byte{0};
+  });
+  arena_resident_ = (first + count) * Pages::kHugePage;
+}
+
 std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
   constexpr size_t kArenaBytes = size_t{256} << 20;
   const auto bytes =
       static_cast<size_t>(round_up(static_cast<std::int64_t>(packed_bytes(format)), 64));
   if (arena_.use_count() <= 1 || bytes > arena_->size() - arena_used_) {
     arena_ = std::make_shared<Pages>(std::max(bytes, kArenaBytes), Pages::Size::huge);
-    arena_used_ = 0;
+    arena_used_ = arena_resident_ = 0;
   }
   auto matrix = std::make_shared<CpuMatrix>(format);
   matrix->memory = arena_;
@@ -159,6 +177,7 @@ std::shared_ptr<CpuMatrix> CpuBackend::new_matrix(const MatrixFormat& format) {
                     .tuning = best_tuning()};
   matrix->input = input_form(format, machine_.kernels);
   arena_used_ += bytes;
+  fault_in_arena();
   return matrix;
 }
 
