@@ -41,7 +41,9 @@ def test_yaml_json_and_the_command_line_agree(kbit, tiny, config):
     }
     for file in (config(yaml), config(json.dumps(as_json), "options.json")):
         result = kbit.json("run", *file)
-        assert result | {"seconds": 0} == expected | {"seconds": 0}
+        # How much is drafted depends on the measured times.
+        timed = dict.fromkeys(["seconds", "draft_tokens", "accepted_tokens"])
+        assert result | timed == expected | timed
 
 
 def test_the_command_line_wins_under_any_name(kbit, tiny, config):

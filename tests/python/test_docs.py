@@ -75,6 +75,8 @@ def test_examples(command, tmp_path, monkeypatch, page):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
     path = f"{PROGRAM.parent}:{command.environment['PATH']}"
     command = command.with_variables(HF_HOME=tmp_path / "home", HOME=tmp_path, PATH=path)
+    if any("model-Q4_K_M.gguf" in code for _, code in blocks):
+        command("export", "MODEL", "--type", "q4_k_m", "-o", "model-Q4_K_M.gguf")
     names, port = {}, None
 
     def run(line):

@@ -55,12 +55,17 @@ bool spells_out_chats(const train::Dataset& data, const train::ModelText& text) 
              has_opening);
 }
 
+// The card shows a shell command, also when Python trains.
+constexpr const char* kQuantOption = "--quant ";
+constexpr const char* kSearchOption = " --quant-search";
+
 /// See ModelCardInfo::own_quantization.
 std::string own_quantization_of(const AdapterBase& base) {
   if (!base.weights || !base.checkpoint_format.empty()) return {};
   const std::string& quant = base.weights->quant;
-  if (base.method == QuantMethod::search) return "--quant " + quant + " --quant-search";
-  return quant == "w4a16" || quant == "fp8" ? "--quant " + quant : "";
+  const bool is_searched = base.method == QuantMethod::search;
+  if (!is_searched && quant != "w4a16" && quant != "fp8") return {};
+  return kQuantOption + quant + (is_searched ? kSearchOption : "");
 }
 
 }  // namespace
