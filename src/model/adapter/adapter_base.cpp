@@ -4,6 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/os/shell.h"
+#include "formats/gguf/own_keys.h"
+#include "formats/gguf/reader.h"
 #include "model/adapter/lora_config.h"
 #include "model/loading/policy.h"
 
@@ -43,7 +45,11 @@ LoadOptions read_weight_options(const Config& file) {
 }  // namespace
 
 AdapterBase AdapterBase::read(const Repository& adapter) {
-  if (adapter.is_gguf()) return {};
+  if (adapter.is_gguf()) {
+    AdapterBase base;
+    base.lineage = adapter.gguf().keys().find<std::string_view>(gguf::kLineageKey).value_or("");
+    return base;
+  }
   const Config config = Config::read(adapter.require(kAdapterConfigFile));
   AdapterBase base{config.get<std::string>("base_model_name_or_path").value_or(""),
                    config.get<std::string>("revision").value_or("")};
