@@ -68,6 +68,8 @@ struct ExportResult {
   /// These are as in MergeResult. The noise leaves out the errors that calibration cancels.
   std::optional<double> kept;
   std::optional<double> noise;
+  /// For an adapter alone: the GGUF file of its base, or the name that its Modelfile expects.
+  std::string base;
 };
 
 /// Writes a model, or base plus adapter, to `output_file` (NAME.gguf) for llama.cpp, and

@@ -15,6 +15,7 @@
 #include "convert/merge/merge_plan.h"
 #include "convert/merge/merged_model.h"
 #include "convert/merge/merged_reader.h"
+#include "formats/gguf/own_keys.h"
 #include "formats/output.h"
 #include "kbit/merge.h"
 #include "model/formats/gguf.h"
@@ -77,17 +78,17 @@ const GgufFileType& check_export_options(const ExportOptions& options) {
 }
 
 /// Points an adapter's Modelfile at its base. Unless that is a GGUF file, it names one beside the
-/// adapter, and tells the user how to export that.
-void name_base_of_adapter(const OpenedModel& opened, const LoadPlan& loaded,
+/// adapter, and tells the user how to export that. Returns the base's path.
+fs::path name_base_of_adapter(const OpenedModel& opened, const LoadPlan& loaded,
                           const ExportPaths& paths, ollama::Modelfile& modelfile) {
   if (opened.repository.is_gguf()) {
     const fs::path own =
         fs::proximate(opened.repository.gguf().path(), fs::absolute(paths.gguf).parent_path());
     ollama::Modelfile::check_name(own.string());
     modelfile.adapter = std::exchange(modelfile.model, own.string());
-    return;
+    return fs::proximate(opened.repository.gguf().path());
   }
-  const fs::path base = fs::path(paths.gguf).replace_extension(".base.gguf");
+  fs::path base = fs::path(paths.gguf).replace_extension(".base.gguf");
   modelfile.adapter = std::exchange(modelfile.model, base.filename().string());
   const AdapterBase recorded = opened.as_base(loaded);
   std::string options =
@@ -96,6 +97,22 @@ void name_base_of_adapter(const OpenedModel& opened, const LoadPlan& loaded,
     options += recorded.quantization_as_options(/*for_shell=*/true);
   log::info("note: the adapter needs its base too: kbit export {}{} -o {}",
             shell_quoted(recorded.name), options, shell_quoted(base.string()));
+  return base;
+}
+
+void record_fine_tunes(const OpenedModel& opened, bool is_adapter, gguf::Metadata& metadata) {
+  if (!is_adapter) {
+    const std::vector<std::string> merged = adapters_after_merge(opened);
+    if (!merged.empty()) metadata.add(gguf::kMergedAdaptersKey, merged);
+  } else if (!opened.adapter_base.lineage.empty()) {
+    metadata.add(gguf::kLineageKey, opened.adapter_base.lineage);
+  }
+}
+
+void warn_of_second_rounding(const OpenedModel& opened, const LoadPlan& loaded, const GgufFileType& type) {
+  if (!opened.repository.is_gguf() || !loaded.quantization || !type.is_quantized() || opened.adapter_plan) return;
+  log::warning("{} is already quantized ({}), so the export cannot be more accurate than that",
+               opened.repository.name(), loaded.quant_name());
 }
 
 /// The base's GGUF file, if it has one whose metadata also describes the model of `plan`.
@@ -167,6 +184,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   std::optional<MergedReader> observed;
   std::optional<Calibrator> calibrator;
   std::unique_ptr<GgufWeights> weights;
+  fs::path base;
   if (options.adapter_only) {
     // llama.cpp reads an alpha of 0 as "no scaling".
     const float alpha =
@@ -177,7 +195,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
     metadata.add("general.name", paths.gguf.stem().string());
     metadata.add("adapter.type", "lora");
     metadata.add("adapter.lora.alpha", alpha);
-    name_base_of_adapter(opened, merge_plan.loaded, paths, modelfile);
+    base = name_base_of_adapter(opened, merge_plan.loaded, paths, modelfile);
   } else {
     auto whole =
         own ? std::make_unique<GgufModel>(*own, keeps_types ? nullptr : &type, merge_plan.merger)
@@ -197,6 +215,8 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
       text.describe(paths.gguf.stem().string(), metadata);
     }
   }
+  record_fine_tunes(opened, options.adapter_only, metadata);
+  if (!keeps_types) warn_of_second_rounding(opened, merge_plan.loaded, type);
   if (!own) warn_of_differences(plan, layout, context, options.adapter_only);
   if (layout.architecture.has_ollama_template) {
     log::info(
@@ -224,7 +244,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   const std::string type_name =
       keeps_types ? ascii_lower(gguf_type_name(own->reader())) : std::string(type.name);
   return {writer.bytes(),  metrics.drift(), type_name,      paths.modelfile.string(),
-          clock.seconds(), metrics.kept(),  metrics.noise()};
+          clock.seconds(), metrics.kept(),  metrics.noise(), base.string()};
 }
 
 }  // namespace kbit

@@ -40,7 +40,7 @@ void require_mergeable(const MergePlan& merge_plan, const OpenedModel& opened, b
   if (requantize && opened.options.quant.empty() &&
       loaded.quantization.value_or(Quantization()).storage == Storage::other) {
     throw error(
-        "--requantize stores the result as the base was, but kbit cannot write {}, the format of "
+        "--requantize stores the result as the base was, but merge cannot write {}, the format of "
         "{}",
         loaded.quant_name(), name)
         .cure(
@@ -85,9 +85,7 @@ LoadPlan stored_as(LoadPlan plan, DType dtype, bool requantize) {
 Config marked_as_merged(const OpenedModel& opened, const LoadPlan& base) {
   Json json = opened.config.json();
   json[kMergedKey] = true;
-  json[kMergedAdaptersKey] = opened.architecture.merged_adapters;
-  if (opened.adapter_plan)
-    json[kMergedAdaptersKey].push_back(merged_entry(*opened.adapter_plan, opened.adapter_base));
+  json[kMergedAdaptersKey] = adapters_after_merge(opened);
   if (const auto& how = base.quantization; how && has_block_size(how->storage)) {
     json[kMergedBaseKey] = {{"quant", name_of(how->storage)},
                             {"quant_block_size", how->block_size},

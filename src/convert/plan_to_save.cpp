@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "base/message.h"
 
 namespace kbit {
 
@@ -35,8 +36,9 @@ void warn_of_second_quantization(const OpenedModel& opened, const LoadPlan& plan
   if (std::ranges::none_of(plan.modules, is_requantized)) return;
   log::warning(
       "{} is already quantized ({}), and the errors of quantizing it again to {} add to its own; "
-      "the unquantized model would give a better result",
-      opened.repository.name(), plan.format->name(), plan.quant_name());
+      "the unquantized model{} would give a better result",
+      opened.repository.name(), plan.format->name(), plan.quant_name(),
+      opened.adapter_plan ? spell_options(", as MODEL with --adapter,") : "");
 }
 
 }  // namespace kbit

@@ -200,6 +200,19 @@ def test_separate_updates_of_a_fused_module_and_of_the_ends(exportable, export, 
     assert gap(adapted, [folder, "--adapter", lora, *AS_STORED]) < TOLERANCE
 
 
+@pytest.mark.parametrize("kind", [[], ["--type", "q8_0"]])
+def test_a_fine_tune_is_not_applied_twice(kbit, llama_file, export, train, tmp_path, kind):
+    adapter = train(llama_file)
+    lora = tmp_path / "lora.gguf"
+    hint = kbit("export", adapter, "--adapter-only", "-o", lora).stdout
+    assert f"{llama_file.name} --lora" in hint
+    merged = export(adapter, *kind)
+    kbit("merge", merged, "-o", tmp_path / "folder")
+    for model in (merged, tmp_path / "folder"):
+        for again in (adapter, lora):
+            assert "applied twice" in kbit.error("run", model, "--adapter", again, "Hi")
+
+
 def test_a_gguf_lora_is_served_trained_further_and_checked(
     kbit, llama_file, exportable, export, train, gap, tmp_path
 ):

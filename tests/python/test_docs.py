@@ -8,6 +8,7 @@ import shutil
 import subprocess
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from support.checkpoints import edit_json, write_rows, write_tiny_model
 from support.mock_hub import put_in_cache
@@ -67,6 +68,15 @@ def furnish(folder, text):
     shutil.copy(ROOT / "tests/parity/prose.txt", folder / "book.txt")
 
 
+def export_trained_model(command, folder):
+    """Without rows of zeros, which training would take for untrained tokens."""
+    source = shutil.copytree(folder / "MODEL", folder / "source")
+    tensors = load_file(source / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    command("export", source, "--type", "q4_k_m", "-o", "model-Q4_K_M.gguf")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(command, tmp_path, monkeypatch, page):
     blocks = BLOCK.findall(page.read_text())
@@ -76,7 +86,7 @@ def test_examples(command, tmp_path, monkeypatch, page):
     path = f"{PROGRAM.parent}:{command.environment['PATH']}"
     command = command.with_variables(HF_HOME=tmp_path / "home", HOME=tmp_path, PATH=path)
     if any("model-Q4_K_M.gguf" in code for _, code in blocks):
-        command("export", "MODEL", "--type", "q4_k_m", "-o", "model-Q4_K_M.gguf")
+        export_trained_model(command, tmp_path)
     names, port = {}, None
 
     def run(line):

@@ -1,7 +1,6 @@
 // `kbit merge` and `kbit export`.
 #include "kbit/merge.h"
 
-#include <filesystem>
 
 #include <nlohmann/json.hpp>
 
@@ -70,10 +69,9 @@ void export_model(options::ConvertArguments<ExportOptions>& arguments, const Par
   }
   print(describe_written(result, result.type, file));
   if (options.adapter_only) {
-    const std::string base = std::filesystem::path(file).replace_extension(".base.gguf");
     return print(fmt::format(
         "for llama.cpp: llama-server -m {} --lora {}\nfor Ollama: export without --adapter-only\n",
-        printable(shell_quoted(base)), printable(shell_quoted(file))));
+        printable(shell_quoted(result.base)), printable(shell_quoted(file))));
   }
   print(fmt::format("for Ollama: ollama create NAME -f {}\n",
                     printable(shell_quoted(result.modelfile))));

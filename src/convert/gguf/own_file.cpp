@@ -10,6 +10,7 @@
 
 #include "base/strings.h"
 #include "convert/merge/merge_plan.h"
+#include "formats/gguf/own_keys.h"
 #include "model/families/tokenizer_classes.h"
 #include "text/chat/chat_templates.h"
 #include "text/tokenizer/formats/tokenizer_files.h"
@@ -64,6 +65,7 @@ void describe_as_base(const OpenedModel& opened, int context, const GgufFileType
           .contains("tool_use");
   for (const std::string_view key : keys.starting_with("")) {
     if (drops_tool_template && key == "tokenizer.chat_template.tool_use") continue;
+    if (key == gguf::kMergedAdaptersKey) continue;
     // The result is one file, with the writer's own alignment.
     if (!changed.contains(key) && key != "general.alignment" && !key.starts_with("split."))
       metadata.copy(key, keys);

@@ -39,4 +39,7 @@ std::map<std::string, std::string> chat_templates_with_defaults(const OpenedMode
 /// All EOS token ids, the tokenizer's `eos_token` first.
 std::vector<TokenId> all_end_ids(const OpenedModel& opened, const text::Tokenizer& tokenizer);
 
+/// The adapters that the model holds once its own is merged in. See Architecture::merged_adapters.
+std::vector<std::string> adapters_after_merge(const OpenedModel& opened);
+
 }  // namespace kbit

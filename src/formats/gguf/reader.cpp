@@ -31,6 +31,7 @@ void check_magic_and_version(ByteReader& bytes) {
     throw error("it is in GGML's format, which came before GGUF")
         .cure("use a GGUF file of the model");
   }
+  if (magic.empty()) throw error("it is empty");
   if (magic != "GGUF") throw error("it does not begin with \"GGUF\"");
   const auto version = bytes.skip(magic.size()).read<std::uint32_t>();
   if (version == 2 << 24 || version == 3 << 24)

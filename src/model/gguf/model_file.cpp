@@ -15,6 +15,8 @@
 #include "base/strings.h"
 #include "model/gguf/config_reader.h"
 #include "model/gguf/module_rows.h"
+#include "formats/gguf/own_keys.h"
+#include "model/loading/plan.h"
 #include "nn/blocks/mla.h"
 
 namespace kbit {
@@ -164,6 +166,10 @@ Config read_gguf_config(const gguf::Reader& file) {
     Json value = std::move(text[usual]);
     text.erase(usual);
     text.emplace(own, std::move(value));
+  }
+  if (const auto merged = file.keys().find<std::vector<std::string_view>>(gguf::kMergedAdaptersKey)) {
+    json[kMergedKey] = true;
+    json[kMergedAdaptersKey] = std::vector<std::string>(merged->begin(), merged->end());
   }
   return {std::move(json), origin};
 }
