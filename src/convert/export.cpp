@@ -80,7 +80,7 @@ const GgufFileType& check_export_options(const ExportOptions& options) {
 /// Points an adapter's Modelfile at its base. Unless that is a GGUF file, it names one beside the
 /// adapter, and tells the user how to export that. Returns the base's path.
 fs::path name_base_of_adapter(const OpenedModel& opened, const LoadPlan& loaded,
-                          const ExportPaths& paths, ollama::Modelfile& modelfile) {
+                              const ExportPaths& paths, ollama::Modelfile& modelfile) {
   if (opened.repository.is_gguf()) {
     const fs::path own =
         fs::proximate(opened.repository.gguf().path(), fs::absolute(paths.gguf).parent_path());
@@ -109,8 +109,11 @@ void record_fine_tunes(const OpenedModel& opened, bool is_adapter, gguf::Metadat
   }
 }
 
-void warn_of_second_rounding(const OpenedModel& opened, const LoadPlan& loaded, const GgufFileType& type) {
-  if (!opened.repository.is_gguf() || !loaded.quantization || !type.is_quantized() || opened.adapter_plan) return;
+void warn_of_second_rounding(const OpenedModel& opened, const LoadPlan& loaded,
+                             const GgufFileType& type) {
+  if (!opened.repository.is_gguf() || !loaded.quantization || !type.is_quantized() ||
+      opened.adapter_plan)
+    return;
   log::warning("{} is already quantized ({}), so the export cannot be more accurate than that",
                opened.repository.name(), loaded.quant_name());
 }
@@ -243,7 +246,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   }
   const std::string type_name =
       keeps_types ? ascii_lower(gguf_type_name(own->reader())) : std::string(type.name);
-  return {writer.bytes(),  metrics.drift(), type_name,      paths.modelfile.string(),
+  return {writer.bytes(),  metrics.drift(), type_name,       paths.modelfile.string(),
           clock.seconds(), metrics.kept(),  metrics.noise(), base.string()};
 }
 

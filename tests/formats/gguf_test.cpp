@@ -92,7 +92,7 @@ TEST_F(GgufReader, RefusesAFileThatIsCutAnywhere) {
 }
 
 TEST_F(GgufReader, NamesOtherKindsOfFile) {
-  EXPECT_THAT(failure(""), HasSubstr("does not begin with"));
+  EXPECT_THAT(failure(""), HasSubstr("is empty"));
   EXPECT_THAT(failure("version https://git-lfs.github.com/spec/v1"), HasSubstr("git lfs pull"));
   EXPECT_THAT(failure("tjgg...."), HasSubstr("GGML"));
   EXPECT_THAT(failure_with("GGUF", 0, 1), HasSubstr("version 1"));

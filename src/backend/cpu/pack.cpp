@@ -26,8 +26,8 @@ InputForm input_form(const MatrixFormat& format, const Kernels& kernels) {
   if (format.is_llm_int8()) return {Kind::llm_int8, DType::float16, format.outlier_threshold};
   if (layout == Layout::groups) return {Kind::summed_blocks, DType::float32, kOutlierRatio};
   if (has_integers(layout)) return {Kind::blocks, DType::float32, kOutlierRatio};
-  const bool may_round =
-      format.compute == Compute::fast && layout == Layout::bfloat16 && !format.is_sensitive && !format.may_quantize;
+  const bool may_round = format.compute == Compute::fast && layout == Layout::bfloat16 &&
+                         !format.is_sensitive && !format.may_quantize;
   if (kernels.matmul_bf16 != nullptr && (may_round || format.compute == Compute::bfloat16))
     return {Kind::pairs, DType::bfloat16, 0};
   return {Kind::floats, operand_type(format.compute), 0};

@@ -1,7 +1,6 @@
 // `kbit merge` and `kbit export`.
 #include "kbit/merge.h"
 
-
 #include <nlohmann/json.hpp>
 
 #include "base/os/shell.h"

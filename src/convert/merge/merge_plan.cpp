@@ -108,7 +108,8 @@ std::vector<TokenId> all_end_ids(const OpenedModel& opened, const text::Tokenize
 
 std::vector<std::string> adapters_after_merge(const OpenedModel& opened) {
   std::vector<std::string> adapters = opened.architecture.merged_adapters;
-  if (opened.adapter_plan) adapters.push_back(merged_entry(*opened.adapter_plan, opened.adapter_base));
+  if (opened.adapter_plan)
+    adapters.push_back(merged_entry(*opened.adapter_plan, opened.adapter_base));
   return adapters;
 }
 

@@ -13,9 +13,9 @@
 
 #include "base/message.h"
 #include "base/strings.h"
+#include "formats/gguf/own_keys.h"
 #include "model/gguf/config_reader.h"
 #include "model/gguf/module_rows.h"
-#include "formats/gguf/own_keys.h"
 #include "model/loading/plan.h"
 #include "nn/blocks/mla.h"
 
@@ -167,7 +167,8 @@ Config read_gguf_config(const gguf::Reader& file) {
     text.erase(usual);
     text.emplace(own, std::move(value));
   }
-  if (const auto merged = file.keys().find<std::vector<std::string_view>>(gguf::kMergedAdaptersKey)) {
+  if (const auto merged =
+          file.keys().find<std::vector<std::string_view>>(gguf::kMergedAdaptersKey)) {
     json[kMergedKey] = true;
     json[kMergedAdaptersKey] = std::vector<std::string>(merged->begin(), merged->end());
   }
