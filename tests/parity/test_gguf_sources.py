@@ -31,8 +31,8 @@ ASSUMED = {
     "gemma4-moe": {"final_logit_softcapping": 30.0},
     "glm": {"rms_norm_eps": 1e-5},
     "gpt2": {"scale_attn_by_inverse_layer_idx": False},
-    "granite-hybrid-dense": {"intermediate_size": 96},
-    "granite-without-mamba": {"intermediate_size": 96},
+    "granite-hybrid-dense": {"intermediate_size": 96, "position_embedding_type": "nope"},
+    "granite-without-mamba": {"intermediate_size": 96, "position_embedding_type": "rope"},
 }
 CONVERTED = [name for name in tiny_configs.RUNNABLE if name not in UNCONVERTED]
 WITH_LORA = ["llama", "qwen3", "phi3"]
