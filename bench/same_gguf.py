@@ -39,6 +39,12 @@ def peak_megabytes(command: Command) -> float:
     return side.peak_bytes / 1e6
 
 
+def warm_start(command: Command) -> float:
+    """An untimed run comes first. A virtual machine may give idle memory back to its host."""
+    seconds_to_output(command)
+    return seconds_to_output(command)
+
+
 def least(candidates: Sequence[Timer]) -> Timer:
     """The candidate that gives the smallest figure, in the better of two trials."""
     return min(candidates, key=lambda measure: min(measure(), measure()))
@@ -77,11 +83,13 @@ class Comparison:
         command = self.contest.peer.bench_command(self.settings[0], *work, output="jsonl")
         return [*command, "--no-warmup", *loading]
 
-    def first_token(self) -> Row:
+    def first_token(self) -> list[Row]:
         ours = self.ours("run", PROMPT, "--max-tokens", 1)
         tokens = len(json_of([*ours, "--json"])["prompt_ids"])
-        theirs = least([partial(seconds_to_output, self.theirs(tokens, way)) for way in LOADING])
-        return self.row("First token, s", partial(seconds_to_output, ours), "llama.cpp", theirs)
+        ways = [partial(warm_start, self.theirs(tokens, way)) for way in ([], *LOADING)]
+        peers = {"llama.cpp by default": ways[0], "llama.cpp at its best": least(ways[1:])}
+        own = partial(warm_start, ours)
+        return [self.row("First token, s", own, *peer) for peer in peers.items()]
 
     def memory(self) -> Row:
         tokens = PREFILL.prompt_tokens
@@ -93,7 +101,7 @@ class Comparison:
             key=lambda measure: measure(),
         )
         measure = f"Peak memory with {tokens} tokens, MB"
-        return self.row(measure, partial(peak_megabytes, ours), "llama.cpp", theirs)
+        return self.row(measure, partial(peak_megabytes, ours), "llama.cpp at its best", theirs)
 
     def training(self) -> Row:
         def rate(model: Path | None) -> Timer:
@@ -114,7 +122,7 @@ def main() -> None:
     contest = Contest(options.kbit, peer, machine.threads, options.rounds, repetitions=1)
     for model in options.models:
         both = Comparison(contest, model, peer.settings(model, [options.type]))
-        rows = [*map(both.speed, (PREFILL, DECODE)), both.first_token(), both.memory()]
+        rows = [*map(both.speed, (PREFILL, DECODE)), *both.first_token(), both.memory()]
         machine.report("same_gguf", [*rows, both.training()], peer.version)
 
 
