@@ -86,7 +86,9 @@ class Comparison:
     def first_token(self) -> list[Row]:
         ours = self.ours("run", PROMPT, "--max-tokens", 1)
         tokens = len(json_of([*ours, "--json"])["prompt_ids"])
-        ways = [partial(warm_start, self.theirs(tokens, way)) for way in ([], *LOADING)]
+        ways: list[Timer] = [
+            partial(warm_start, self.theirs(tokens, way)) for way in ([], *LOADING)
+        ]
         peers = {"llama.cpp by default": ways[0], "llama.cpp at its best": least(ways[1:])}
         own = partial(warm_start, ours)
         return [self.row("First token, s", own, *peer) for peer in peers.items()]

@@ -9,6 +9,7 @@ from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from bench.common import (
     LARGE_MODEL,
@@ -76,10 +77,10 @@ def write_wrong_drafter(draft: Path, folder: Path) -> None:
     from safetensors.torch import load_file, save_file
 
     shutil.copytree(draft, folder, ignore=shutil.ignore_patterns("model*.safetensors*"))
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for file in draft.glob("model*.safetensors"):
         tensors |= load_file(file)
-    head = tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])
+    head = tensors["lm_head.weight" if "lm_head.weight" in tensors else "model.embed_tokens.weight"]
     tensors["lm_head.weight"] = head.roll(1, 0)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": False}
@@ -129,7 +130,7 @@ class Contest:
     def drafting_server(self, setting: Setting, draft: Path, limits: tuple[int, float]) -> Command:
         return [
             *(*self.server(setting), "--spec-type", "draft-simple", "--spec-draft-model", draft),
-            *("--spec-draft-n-max", limits[0], "--spec-draft-p-min", limits[1]),
+            *("--spec-draft-n-max", limits[0], "--spec-draft-p-min", str(limits[1])),
         ]
 
     def fastest_limits(
