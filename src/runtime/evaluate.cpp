@@ -99,10 +99,11 @@ Evaluation Model::State::evaluate(std::string_view text, const EvalOptions& opti
 
   const std::unique_ptr<State> other =
       options.against.empty() ? nullptr : load_to_compare(options.against, length);
+  // Both score the same ids, so the other tokenizer need not split the text alike.
   if (other && (other->info.vocab_size != info.vocab_size ||
-                other->require_tokenizer().state_->tokenizer->encode(text, false) != ids)) {
-    throw error("{} has another vocabulary or tokenizer, so its predictions cannot be compared",
-                options.against)
+                other->require_tokenizer().state_->tokenizer->detokenize(ids, false) !=
+                    own_tokenizer.detokenize(ids, false))) {
+    throw error("{} has another vocabulary, so its predictions cannot be compared", options.against)
         .cure("give --against the model that this one was made from");
   }
 

@@ -59,6 +59,16 @@ def test_eval_of_a_bad_text(kbit, tiny, text):
     assert str(text) in kbit.error("eval", tiny, "--text", text)
 
 
+def test_the_other_model_may_split_text_differently(kbit, tiny, text, tmp_path):
+    """transformers can change the pre-tokenizer when it saves a quantized copy of a model."""
+    other = shutil.copytree(tiny, tmp_path / "other")
+    splitting = json.loads((other / "tokenizer.json").read_text())["pre_tokenizer"]
+    edit_json(other / "tokenizer.json", pre_tokenizer=splitting | {"add_prefix_space": True})
+    text.write_text("0123456789" * 20)
+    arguments = ["eval", tiny, "--text", text, "--against"]
+    assert kbit.json(*arguments, other)["kl"] == kbit.json(*arguments, tiny)["kl"]
+
+
 def test_the_limits_of_the_other_model_are_told_apart(kbit, tiny, text, tmp_path):
     text.write_text("0123456789" * 200)
     budget = kbit.json("inspect", tiny, "--context", 1024)["memory"]["total"] + 2_000_000
