@@ -46,7 +46,7 @@ struct FormatChoice {
   std::string quant() const {
     if (eight_bits.value() == true) return "int8";
     if (four_bits.value() != false) return four_bit_type.value().value_or("");
-    const std::string other = other_format.value().value_or("none");
+    std::string other = other_format.value().value_or("none");
     if (!any_format) return other;
     const Given& denial = four_bits.given();
     if (any_format->source == denial.source)
