@@ -54,7 +54,6 @@ class GainProbe {
   double upper_gain(const Dither& dither) const { return gain(dither, 2); }
   double lower_gain(const Dither& dither) const { return gain(dither, -2); }
 
- private:
   double gain(const Dither& dither, double standard_errors) const {
     double sum = 0;
     double squares = 0;
@@ -84,6 +83,7 @@ class GainProbe {
     return count > 0 ? (sum + standard_errors * std::sqrt(squares)) / count : 1;
   }
 
+ private:
   std::span<const SampleRun> sample_;
   const RoundTrip& round_trip_;
   std::vector<float> sizes_;
@@ -139,7 +139,8 @@ Dither choose_unbiased_dither(std::span<const SampleRun> sample, const RoundTrip
   const Dither least = choose_dither(sample, round_trip);
   if (least.amplitude == 1 || std::ranges::all_of(sample, has_only_four_bit_values)) return least;
   const GainProbe probe(sample, round_trip);
-  const bool is_biased = probe.lower_gain(least) > 1.05 || probe.upper_gain(least) < 0.95;
+  // Losing part of the update is worse than needless dither, so that takes less evidence.
+  const bool is_biased = probe.lower_gain(least) > 1.05 || probe.gain(least, 1) < 0.95;
   return is_biased ? Dither{1, seed_of(sample)} : least;
 }
 
