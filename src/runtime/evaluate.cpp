@@ -103,7 +103,8 @@ Evaluation Model::State::evaluate(std::string_view text, const EvalOptions& opti
   if (other && (other->info.vocab_size != info.vocab_size ||
                 other->require_tokenizer().state_->tokenizer->detokenize(ids, false) !=
                     own_tokenizer.detokenize(ids, false))) {
-    throw error("{} has another vocabulary, so its predictions cannot be compared", options.against)
+    throw error("{} has another vocabulary or tokenizer, so its predictions cannot be compared",
+                options.against)
         .cure("give --against the model that this one was made from");
   }
 

@@ -250,7 +250,9 @@ def test_an_export_keeps_the_file_and_the_fine_tune(kbit, exportable, export, co
     make_adapter(oracle.load(folder), tmp_path / "peft", **settings)
     model = [path, "--adapter", tmp_path / "peft"]
     assert kbit.json("export", *model, "-o", tuned)["kept"] == pytest.approx(1, abs=0.1)
-    assert metadata(tuned) == metadata(path)
+    keys = metadata(tuned)
+    assert len(keys.pop("kbit.merged_adapters")) == 1
+    assert keys == metadata(path)
     before, after = stored_tensors(path), stored_tensors(tuned)
     assert {key: kind for key, (kind, _) in after.items()} == {k: v[0] for k, v in before.items()}
     for key in ["token_embd.weight", "blk.1.attn_output.weight"]:
