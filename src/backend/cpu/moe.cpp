@@ -1,8 +1,6 @@
 // The MoE operations around the grouped matmul, which is in matmul.cpp.
 #include <algorithm>
 #include <cmath>
-#include <exception>
-#include <mutex>
 #include <numeric>
 #include <span>
 
@@ -175,17 +173,9 @@ void CpuBackend::for_each_expert(std::span<const ExpertRun> runs, const ExpertTa
   constexpr size_t kWorkerChunkBytes = size_t{16} << 20;
   while (std::ssize(workers_) < threads)
     workers_.push_back(std::make_unique<CpuBackend>(isa_, machine_.kernels, 1, kWorkerChunkBytes));
-  std::mutex mutex;
-  std::exception_ptr failure;
   machine_.pool.run(std::ssize(runs), [&](std::int64_t index, int thread) {
-    try {
-      if (runs[index].count <= most) task(*workers_[thread], runs[index]);
-    } catch (...) {
-      const std::scoped_lock lock(mutex);
-      failure = std::current_exception();
-    }
+    if (runs[index].count <= most) task(*workers_[thread], runs[index]);
   });
-  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace kbit::cpu
