@@ -8,46 +8,18 @@
 #include <string>
 #include <vector>
 
+#include "kbit/data.h"
 #include "kbit/doctor.h"
 #include "kbit/model.h"
 
 namespace kbit {
 
-/// For `max_length`: a row may be as long as the model's context.
-inline constexpr int kWholeRows = -1;
-
-/// How files become examples.
-struct RowFormat {
-  /// The files' encoding, under a name that iconv knows. Empty means UTF-8. A file's byte-order
-  /// mark overrides it.
-  std::string data_encoding;
-  /// What counts as a row of a text file: "line" (the default) or "paragraph".
-  std::string sample_by;
-  /// The configuration of a hub dataset.
-  std::string dataset_config;
-  /// The splits to use. In a folder, they are words in the files' names. Empty means the usual
-  /// ones.
-  std::string dataset_train_split;
-  std::string dataset_test_split;
-  /// More bad rows than this fraction are an error. Unset means 1%, or 4 rows if that is more.
-  std::optional<double> max_bad_fraction;
-  /// The columns to read. Empty means to detect them.
-  std::string prompt_field;
-  std::string completion_field;
-  std::string dataset_text_field;
-  /// The token that ends each row. Empty means the tokenizer's EOS token.
-  std::string eos_token;
-  /// Rows are truncated to this many tokens. 0 means 2048, or the model's context if that is
-  /// shorter. See also kWholeRows.
-  int max_length = 0;
-  bool assistant_only_loss = true;
-  bool completion_only_loss = true;
-};
-
 /// A model, and the rows that it is to be trained or scored on.
 struct RowOptions : LoadOptions, RowFormat {
   /// Files or folders. "-" is standard input.
   std::vector<std::string> data;
+  /// Data sets with options of their own, which are read after `data`.
+  std::vector<DatasetSource> datasets;
 };
 
 struct OptimizerOptions {
@@ -241,6 +213,8 @@ struct TrainingPreview {
     std::vector<TokenId> labels;
     /// The text, with the trained tokens between ⟦ and ⟧.
     std::string text;
+    /// "chosen", "rejected", "desirable", "undesirable" or a class, if the method has such labels.
+    std::string label;
   };
 
   /// The rows, including dropped ones and excluding held-out ones.

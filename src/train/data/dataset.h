@@ -9,11 +9,15 @@
 #include <string_view>
 #include <vector>
 
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
 #include "kbit/train.h"
 #include "runtime/example.h"
 #include "text/chat/chat_format.h"
 #include "text/tokenizer/tokenizer.h"
 #include "train/data/data_record.h"
+#include "train/data/row_kind.h"
 
 namespace kbit::train {
 
@@ -29,7 +33,15 @@ struct ModelText {
 
 /// `max_length` must be set.
 struct DataOptions : RowFormat {
+  RowKind kind = RowKind::answers;
+  /// Whether preference pairs are an error under `RowKind::answers`, because no method was named.
+  /// Otherwise their chosen answers are read.
+  bool refuses_pairs = false;
+  /// The classes of an existing head, which labels then match by name or else by index. Empty means
+  /// that the data defines the classes.
+  std::vector<std::string> classes;
   std::vector<std::filesystem::path> files;
+  std::vector<DatasetSource> datasets;
   /// Held-out rows come from `eval_files`, `eval_fraction` or a folder's validation split, if any.
   std::vector<std::filesystem::path> eval_files;
   double eval_fraction = 0;
@@ -46,9 +58,23 @@ struct DataOptions : RowFormat {
   int threads = 1;
 };
 
+/// A prompt as reward functions get it. Numbers keep their source text (see base/json_numbers.h).
+struct PromptRow {
+  /// A string for plain text, or the list of messages of a chat.
+  Json prompt;
+  /// An object of the row's other columns. If the row has a reference answer, but no column
+  /// `answer` or `solution`, that is added as `answer`.
+  Json columns;
+};
+
 struct Dataset {
+  RowKind kind = RowKind::answers;
   /// The examples in file order. A row yields several if the template rewrites earlier turns.
   std::vector<Example> examples;
+  /// For `labelled_completions` and `classes`, the label of each example.
+  std::vector<int> labels;
+  /// For `prompts`, the row of each example.
+  std::vector<PromptRow> prompts;
   /// The number of rows, including the dropped ones.
   std::int64_t rows = 0;
   std::vector<RowNote> dropped;
@@ -64,6 +90,8 @@ struct TrainingData {
   Dataset train;
   /// Empty if nothing is held out.
   Dataset held_out;
+  /// For `RowKind::classes`, the name of each class.
+  std::vector<std::string> classes;
   /// With `keeps_held_out_rows`, the held-out rows as JSON Lines that need no options to read.
   std::string held_out_rows;
   /// How the rows were read and split.
