@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "kbit/classification.h"
 #include "kbit/error.h"
 #include "kbit/tokenizer.h"
 
@@ -221,9 +222,13 @@ struct ModelInfo {
   /// Whether the model was fine-tuned on plain text alone, and so expects prompts without a chat
   /// template.
   bool takes_plain_text = false;
+  /// For a classifier or a reward model: the names of its outputs, and transformers'
+  /// `problem_type`. Both are empty for a language model.
+  std::vector<std::string> labels;
+  std::string problem_type;
 };
 
-/// A language model in memory. Calls from several threads are serialized.
+/// A language model or a classifier in memory. Calls from several threads are serialized.
 class Model {
  public:
   /// `model` is the hub id or the folder of a checkpoint, or of an adapter, which brings its base.
@@ -251,6 +256,14 @@ class Model {
                   const TextCallback& on_text = {});
   std::vector<Generation> chat_batch(std::span<const Conversation> conversations,
                                      const GenerateOptions& options = {});
+
+  /// Runs a classifier or a reward model on one batch. Each text gets the result that it would get
+  /// alone. Unless it is `raw`, which by default is `ModelInfo::takes_plain_text`, a text is a
+  /// user's message.
+  std::vector<Classification> classify(std::span<const std::string> texts,
+                                       std::optional<bool> raw = {});
+  /// The chat template adds no generation prompt here, unless a conversation asks for one.
+  std::vector<Classification> classify(std::span<const Conversation> conversations);
 
   /// Returns the logits, as row-major [ids.size(), vocab_size].
   std::vector<float> logits(std::span<const TokenId> ids);

@@ -18,6 +18,7 @@ from kbit._model import Model, load
 from kbit._stream import Stream
 from kbit.errors import Error, KeywordError
 from kbit.results import (
+    Classification,
     Evaluation,
     ExportResult,
     Generation,
@@ -31,6 +32,7 @@ from kbit.results import (
 
 __version__: str = _native.version
 __all__ = [
+    "Classification",
     "Error",
     "Evaluation",
     "ExportResult",

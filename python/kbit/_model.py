@@ -15,7 +15,7 @@ from kbit._keywords import keyword_types, native_keywords
 from kbit._stream import Stream
 from kbit.errors import Error, KeywordError
 from kbit.options import EvaluateOptions, GenerateOptions, LoadOptions, PerplexityOptions, StrPath
-from kbit.results import Evaluation, Generation, ModelInfo, Perplexity
+from kbit.results import Classification, Evaluation, Generation, ModelInfo, Perplexity
 
 if TYPE_CHECKING:
     import numpy as np
@@ -44,6 +44,16 @@ def _ids(ids: Any) -> list[int]:
     return numbers
 
 
+def _classification(fields: Mapping[str, Any], labels: Sequence[str]) -> Classification:
+    logits, probabilities = fields["logits"], fields["probabilities"]
+    return Classification(
+        label=fields["label"] if probabilities else None,
+        probabilities=dict(zip(labels, probabilities, strict=False)),
+        score=logits[0] if len(logits) == 1 else None,
+        logits=logits,
+    )
+
+
 def load(model: StrPath, **options: Unpack[LoadOptions]) -> Model:
     """Loads a hub id, a checkpoint folder, or an adapter with its base.
 
@@ -57,7 +67,7 @@ def load(model: StrPath, **options: Unpack[LoadOptions]) -> Model:
 
 
 class Model:
-    """A language model, made by `kbit.load`. Calls from several threads are serialized."""
+    """A language model or a classifier, made by `kbit.load`. Calls from threads are serialized."""
 
     def __init__(self, native: _native.Model) -> None:
         self._natives: dict[Adapter, _native.Model] = {None: native}
@@ -265,6 +275,37 @@ class Model:
                 return Generation(**native.stream(prompts[0], are_chats, keywords, on_text, go_on))
 
         return Stream(job, at_once=in_callback) if stream else answers if is_batch else answers[0]
+
+    @overload
+    def classify(  # type: ignore[overload-overlap]
+        self, inputs: Chat, *, adapter: Adapter = None
+    ) -> Classification: ...
+    @overload
+    def classify(
+        self, inputs: Iterable[Chat], *, adapter: Adapter = None
+    ) -> list[Classification]: ...
+    def classify(
+        self, inputs: Any, *, adapter: Adapter = None
+    ) -> Classification | list[Classification]:
+        """Runs a classifier or a reward model on a text, or on a list of messages.
+
+        Several texts or several chats run as one batch, and each gets the result that it would get
+        alone. For a model that kbit trained on chats, a text is a user's message.
+        """
+        if not isinstance(inputs, Iterable) or isinstance(inputs, bytes | Mapping):
+            raise KeywordError(f"inputs takes a list or a text, not {type(inputs).__name__}")
+        items = [inputs] if isinstance(inputs, str) else list(inputs)
+        is_chat = any(isinstance(item, Mapping) for item in items)
+        batch = [items] if is_chat else items
+        are_chats = bool(batch) and not isinstance(batch[0], str)
+        encoded = [
+            as_json("the chat", {"messages": item}) if are_chats else checked_text("inputs", item)
+            for item in batch
+        ]
+        with self._locked(adapter) as native:
+            labels = native.info()["labels"]
+            results = [_classification(row, labels) for row in native.classify(encoded, are_chats)]
+        return results[0] if is_chat or isinstance(inputs, str) else results
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Tokenizes a text."""

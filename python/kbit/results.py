@@ -9,6 +9,7 @@ class ModelInfo:
     """A loaded model.
 
     `encoder` is the quantization method: "plain" (round-to-nearest), "search" or "calibrated".
+    `labels` and `problem_type` are empty unless it is a classifier or a reward model.
     """
 
     family: str
@@ -27,6 +28,8 @@ class ModelInfo:
     context: int
     vocab_size: int
     load_seconds: float
+    labels: tuple[str, ...] = ()
+    problem_type: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,19 @@ class Generation:
     content: str = field(default="", repr=False)
     draft_tokens: int = field(default=0, compare=False)
     accepted_tokens: int = field(default=0, compare=False)
+
+
+@dataclass(frozen=True)
+class Classification:
+    """A classifier's most probable `label`, and the `probabilities` of all labels.
+
+    A reward model has neither, and its `score` is its only logit.
+    """
+
+    label: str | None
+    probabilities: dict[str, float]
+    score: float | None
+    logits: list[float] = field(repr=False)
 
 
 @dataclass(frozen=True)

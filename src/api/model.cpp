@@ -59,6 +59,15 @@ std::vector<Generation> Model::chat_batch(std::span<const Conversation> conversa
   return state_->chat(conversations, options, {});
 }
 
+std::vector<Classification> Model::classify(std::span<const std::string> texts,
+                                            std::optional<bool> raw) {
+  return state_->classify(texts, raw);
+}
+
+std::vector<Classification> Model::classify(std::span<const Conversation> conversations) {
+  return state_->classify(conversations);
+}
+
 std::vector<float> Model::logits(std::span<const TokenId> ids) {
   return state_->logits(ids);
 }

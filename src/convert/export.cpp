@@ -156,6 +156,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   const GgufFileType& type = check_export_options(options);
   const ExportPaths paths(output_file);
   OpenedModel opened(model, options, QuantPolicy(options), DefaultQuant::none);
+  opened.require_language_model("be exported to GGUF");
   opened.ignore_tensor_parallelism();
   require_adapter(opened, spell_options("--adapter-only"), options.adapter_only);
   require_adapter(opened, spell_options("--into original"), is_into_original(options.into));

@@ -42,6 +42,7 @@ void require_as_asked(const LoadPlan& plan, const OpenedModel& opened) {
 }
 
 void require_calibratable(const LoadPlan& plan, const OpenedModel& opened) {
+  opened.require_language_model("be calibrated");
   const auto is_stored_so = [](const ModulePlan& module) { return module.quantized != nullptr; };
   if (opened.tensors ? std::ranges::any_of(plan.modules, is_stored_so)
                      : opened.architecture.quantized.has_value()) {

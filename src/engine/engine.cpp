@@ -65,6 +65,10 @@ Engine::Engine(Backend& backend, Decoder& decoder, CacheFormat cache, const Engi
 void Engine::check(const Request& request) const {
   KBIT_CHECK(!request.on_hidden || request.max_tokens == 0);
   const DecoderSpec& spec = decoder_.spec();
+  if (spec.head.labels != 0 && !request.on_hidden) {
+    throw error("the model is a classifier or a reward model, which cannot generate text")
+        .cure("classify the text with it, or use a language model");
+  }
   if (request.prompt.empty()) throw error("the prompt has no tokens").cure("give it some text");
   if (request.max_tokens < 0) {
     throw error("--max-tokens is {}", request.max_tokens).cure("set it to 0 or more");

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "base/arithmetic.h"
+#include "base/error.h"
 #include "base/interrupt.h"
 #include "nn/output_rows.h"
 
@@ -89,7 +90,18 @@ Value Decoder::forward(const Batch& batch, DecoderCache& cache, const Training& 
   return head_input(spec_, norm_, x, output_mode(batch, mode));
 }
 
+Value Decoder::score_logits(const Value& hidden, const Adapter* adapter,
+                            const Training& training) const {
+  KBIT_CHECK(spec_.head.labels != 0);
+  Value logits = all_logits(hidden, {training.tape, adapter, training.dropout_seed});
+  // The gradient of a replicated value is the sum of the ranks' gradients.
+  if (ranks_->rank() != 0 && training.tape.needs_grad(logits))
+    training.tape.record_change(logits, [](const Tensor& dy) { dy.backend().clear(dy); });
+  return logits;
+}
+
 Value Decoder::all_logits(const Value& hidden, const Mode& mode) const {
+  if (spec_.head.labels != 0) return head_(hidden, mode, {});
   return ops::all_gather_columns(mode.tape, head_(hidden, mode, {.softcap = spec_.head.softcap}),
                                  spec_.head.vocab_shards, *ranks_);
 }

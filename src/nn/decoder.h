@@ -65,6 +65,9 @@ class Decoder {
   /// This overload also starts the backward pass. Both give one TokenScore in each row.
   Tensor token_losses(const Value& hidden, const Tensor& targets, const Adapter* adapter,
                       const Training& training) const;
+  /// Applies a score head, on the tape. Under tensor parallelism, all ranks must give the result
+  /// the same gradient, which counts once.
+  Value score_logits(const Value& hidden, const Adapter* adapter, const Training& training) const;
   /// The most rows whose logits `token_losses` holds at once.
   static std::int64_t loss_chunk_rows(const DecoderSpec& spec, const Backend& backend);
 

@@ -64,7 +64,7 @@ DecoderSpec DecoderSpec::shard(int rank, int ranks) const {
   for (LayerSpec& layer : own.layers) {
     for (AnyBlockSpec& block : layer.blocks) block->shard(rank, ranks);
   }
-  for (int each = 0; each < ranks && ranks > 1; ++each)
+  for (int each = 0; each < ranks && ranks > 1 && head.labels == 0; ++each)
     own.head.vocab_shards.push_back(Partition{vocab_size}.range(each, ranks).count);
   return own;
 }
@@ -91,7 +91,11 @@ std::vector<ModuleSpec> modules_of(const DecoderSpec& spec) {
   }
   list.layer = -1;
   list.norm(ModuleName::final_norm, spec.hidden_size);
-  list.column_parallel({{ModuleName::head, {spec.vocab_size}}}, false);
+  if (spec.head.labels != 0) {
+    list.replicated(ModuleName::head, spec.head.labels, spec.hidden_size, false);
+  } else {
+    list.column_parallel({{ModuleName::head, {spec.vocab_size}}}, false);
+  }
   return std::move(list.modules);
 }
 

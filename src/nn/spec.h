@@ -64,7 +64,7 @@ struct NormSpec {
   bool operator==(const NormSpec&) const = default;
 };
 
-/// The LM head.
+/// The LM head, or the score head that a classifier has in its place.
 struct HeadSpec {
   /// Whether the head may use the embedding's weights.
   bool tied = false;
@@ -76,6 +76,8 @@ struct HeadSpec {
   float softcap = 0;
   /// Under tensor parallelism, the size of each rank's shard of the vocabulary. Otherwise empty.
   std::vector<std::int64_t> vocab_shards;
+  /// Unless 0, this is a score head with so many outputs. Every rank then holds all of it.
+  int labels = 0;
 
   bool operator==(const HeadSpec&) const = default;
 };
@@ -117,6 +119,8 @@ struct DecoderSpec {
   int first_state(int layer) const;
   /// The last layer that writes a state. Later ones run only on the tokens whose logits are wanted.
   int last_state_writer() const;
+  /// The number of logits that the head gives for a token.
+  int head_outputs() const { return head.labels != 0 ? head.labels : vocab_size; }
   /// The size of all side values together, for one token.
   std::int64_t side_width() const;
   /// The decoder that one tensor-parallel rank runs.

@@ -42,6 +42,8 @@ Table command_table(RunArguments& a) {
   prompt.add("prompt", text("PROMPT", a.prompt), "The prompt; text from a pipe is appended to it",
              {.default_text = "an interactive chat", .positional = true});
   prompt.add("system", text("TEXT", a.system), "The system message");
+  prompt.add("response", text("TEXT", a.response),
+             "The assistant's answer to the prompt, for a reward model or a classifier to score");
   prompt.add("raw", flag(a.raw), "Continue the prompt as it is, without the chat template",
              {.default_text = "on for models fine-tuned on plain text"});
   return model_command(a, {prompt, generation_group(a.generation)}, table_of(a.load));

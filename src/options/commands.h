@@ -18,6 +18,7 @@ struct Arguments {
 struct RunArguments : Arguments {
   std::optional<std::string> prompt;
   std::optional<std::string> system;
+  std::optional<std::string> response;
   std::optional<bool> raw;
   GenerateOptions generation;
   LoadOptions load;

@@ -18,16 +18,27 @@ LoadedModel with_adapter(const LoadedModel& self, const std::string& adapter) {
   return LoadedModel(Work().run([&] { return self.get().with_adapter(adapter); }));
 }
 
+std::vector<Conversation> conversations_of(const Texts& jsons) {
+  std::vector<Conversation> chats;
+  chats.reserve(jsons.size());
+  for (const std::string& json : jsons) chats.push_back(Conversation::from_json(json));
+  return chats;
+}
+
 /// If `are_chats`, each prompt is a conversation as JSON.
 nb::list generate_all(const LoadedModel& self, const Texts& prompts, bool are_chats,
                       const nb::dict& keywords) {
   const auto options = options_from<GenerateOptions>(keywords);
   return to_list(Work().run([&] {
     if (!are_chats) return self.get().generate_batch(prompts, options);
-    std::vector<Conversation> chats;
-    chats.reserve(prompts.size());
-    for (const std::string& json : prompts) chats.push_back(Conversation::from_json(json));
-    return self.get().chat_batch(chats, options);
+    return self.get().chat_batch(conversations_of(prompts), options);
+  }));
+}
+
+/// If `are_chats`, each input is a conversation as JSON.
+nb::list classify_all(const LoadedModel& self, const Texts& inputs, bool are_chats) {
+  return to_list(Work().run([&] {
+    return are_chats ? self.get().classify(conversations_of(inputs)) : self.get().classify(inputs);
   }));
 }
 
@@ -79,6 +90,7 @@ void bind_model(nb::module_& module) {
       .def("with_adapter", with_adapter)
       .def("generate", generate_all)
       .def("stream", stream_one)
+      .def("classify", classify_all)
       .def("logits", logits_of)
       .def("score_text", score_text)
       .def("score_rows", score_rows)

@@ -55,6 +55,8 @@ nb::dict to_dict(const ModelInfo& result) {
   fields["context"] = result.context;
   fields["vocab_size"] = result.vocab_size;
   fields["load_seconds"] = result.load_seconds;
+  fields["labels"] = nb::tuple(to_texts(result.labels));
+  fields["problem_type"] = result.problem_type;
   return fields;
 }
 
@@ -70,6 +72,14 @@ nb::dict to_dict(const Generation& result) {
   fields["content"] = result.content;
   fields["draft_tokens"] = result.draft_tokens;
   fields["accepted_tokens"] = result.accepted_tokens;
+  return fields;
+}
+
+nb::dict to_dict(const Classification& result) {
+  nb::dict fields;
+  fields["label"] = result.label;
+  fields["probabilities"] = result.probabilities;
+  fields["logits"] = result.logits;
   return fields;
 }
 

@@ -9,6 +9,7 @@ namespace kbit::python {
 
 nb::dict to_dict(const ModelInfo& result);
 nb::dict to_dict(const Generation& result);
+nb::dict to_dict(const Classification& result);
 nb::dict to_dict(const Evaluation& result);
 nb::dict to_dict(const RowEvaluation& result);
 nb::dict to_dict(const LogEntry& result);

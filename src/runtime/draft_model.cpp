@@ -28,6 +28,7 @@ OpenedModel open_draft_model(const OpenedModel& target) {
   options.threads = 1;
   try {
     OpenedModel opened(given.draft_model, options, QuantPolicy(options), DefaultQuant::nf4);
+    opened.require_language_model("draft tokens");
     opened.backend = target.backend;
     return opened;
   } catch (const Error& failure) {

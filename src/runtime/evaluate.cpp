@@ -72,6 +72,7 @@ std::vector<float> Model::State::logits_of(const Tensor& hidden) const {
 }
 
 std::vector<float> Model::State::logits(std::span<const TokenId> ids) {
+  source->require_language_model("give logits over the vocabulary");
   std::vector<float> all;
   prefill(ids, [&](int position, const Tensor& hidden) {
     const size_t width = info.vocab_size;
@@ -82,6 +83,7 @@ std::vector<float> Model::State::logits(std::span<const TokenId> ids) {
 }
 
 Evaluation Model::State::evaluate(std::string_view text, const EvalOptions& options) {
+  source->require_language_model("have a perplexity");
   const text::Tokenizer& own_tokenizer = *require_tokenizer().state_->tokenizer;
   const auto starts = static_cast<int>(own_tokenizer.start_ids().size());
   const int first_scored = std::max(1, starts);

@@ -68,8 +68,10 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
   opened.start_ranks();
   Speculation speculation = speculation_for(options, *opened.backend);
   std::optional<DraftModel> draft;
-  if (!options.draft_model.empty())
+  if (!options.draft_model.empty()) {
+    opened.require_language_model("use a draft model");
     draft.emplace(opened, tokenizer ? tokenizer->state_->tokenizer.get() : nullptr);
+  }
   if (opened.needs_download()) {
     if (draft) draft->reserve_memory(opened);
     require_fit(opened, opened.plan(), options);
@@ -178,6 +180,7 @@ std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& m
 
   // The usual errors would name options that apply only to the first model.
   OpenedModel opened(model, rest, QuantPolicy::as_stored());
+  opened.require_language_model("have a perplexity");
   if (const int most = opened.architecture.spec.max_positions; context > most) {
     throw error("the --against model {} was made for {} positions, but a window has {} tokens",
                 model, most, context)

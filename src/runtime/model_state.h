@@ -87,6 +87,12 @@ struct Model::State {
   std::vector<float> logits(std::span<const TokenId> ids);
   Evaluation evaluate(std::string_view text, const EvalOptions& options);
   BenchResult bench(const BenchOptions& options);
+  std::vector<Classification> classify(std::span<const std::string> texts, std::optional<bool> raw);
+  std::vector<Classification> classify(std::span<const Conversation> conversations);
+  /// Classifies whole sequences, which may end in pad tokens.
+  std::vector<Classification> classify(std::span<const std::vector<TokenId>> sequences);
+  /// Throws if the model is a language model.
+  const ScoreHead& require_score_head() const;
   /// Throws if the model has no tokenizer.
   const Tokenizer& require_tokenizer() const;
   Tensor hidden_states(std::span<const TokenId> ids);

@@ -8,6 +8,7 @@
 #include "base/os/machine.h"
 #include "base/strings.h"
 #include "formats/weight_files.h"
+#include "model/adapter/saved_head.h"
 #include "model/loading/checkpoint.h"
 #include "model/loading/loader.h"
 #include "model/loading/memory_plan.h"
@@ -31,6 +32,7 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given,
     config = resizing->applied_to(config);
     architecture.spec = architecture.family.spec_of(config, &repository);
   }
+  use_adapters_head();
   round_as(adapter_base);
   if (adapter_base.weights) {
     options = adapter_base.as_defaults_for(given, architecture);
@@ -75,8 +77,41 @@ OpenedModel OpenedModel::with_other_adapter(const std::string& path) const {
   other.options.chat_template_kwargs =
       other.adapter_base.template_kwargs_with(given_template_kwargs_);
   other.adapter_plan.reset();
+  other.use_adapters_head();
+  if (other.architecture.spec.head != architecture.spec.head) {
+    throw error("{} has another head than {}, so the two cannot share a loaded model", other.name,
+                name)
+        .cure("load it by itself");
+  }
   other.plan_adapter();
   return other;
+}
+
+void OpenedModel::use_adapters_head() {
+  if (config_without_head_) {
+    config = *std::exchange(config_without_head_, std::nullopt);
+    architecture.spec = architecture.family.spec_of(config, &repository);
+    architecture.score_head = ScoreHead::of(config, architecture.family);
+  }
+  if (!adapter) return;
+  if (const auto head = saved_score_head(*adapter, adapter_base, config, architecture.family))
+    set_score_head(*head);
+}
+
+void OpenedModel::set_score_head(const ScoreHead& head) {
+  if (!config_without_head_) config_without_head_ = config;
+  config = head.applied_to(*config_without_head_, architecture.family);
+  architecture.spec = architecture.family.spec_of(config, &repository);
+  architecture.score_head = head;
+  if (adapter_plan) plan_adapter();
+}
+
+void OpenedModel::require_language_model(std::string_view purpose) const {
+  if (!architecture.score_head) return;
+  throw error("{} is a {}, with a score head in place of the LM head, so it cannot {}",
+              adapter ? adapter->name() : name,
+              architecture.score_head->outputs() == 1 ? "reward model" : "classifier", purpose)
+      .cure("use a language model; `kbit run` and `kbit eval --data` take this one");
 }
 
 void OpenedModel::ignore_tensor_parallelism() {
@@ -92,7 +127,8 @@ void OpenedModel::start_ranks() {
 
 std::unique_ptr<Decoder> OpenedModel::load_decoder(const LoadPlan& plan, Backend& device) const {
   if (workers)
-    return workers->load(repository, resizing ? &resizing->adapter() : nullptr, config, plan,
+    return workers->load(repository, resizing ? &resizing->adapter() : nullptr,
+                         config_without_head_ ? &*architecture.score_head : nullptr, config, plan,
                          policy.dummy_weights(), device);
   const auto is_dequantized = [](const ModulePlan& module) { return module.format.dequantized; };
   const bool can_share = loaded != nullptr && std::ranges::none_of(plan.modules, is_dequantized);
@@ -133,6 +169,7 @@ void OpenedModel::round_as(const AdapterBase& base) {
 }
 
 bool OpenedModel::takes_plain_text() const {
+  if (architecture.score_head) return architecture.score_head->input != ScoreHead::Input::chat;
   return adapter ? adapter_base.is_for_plain_text : config.flag(kPlainTextKey);
 }
 
@@ -197,6 +234,7 @@ GenerationConfig read_generation_config(const Repository& repository) {
 ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memory) const {
   const DeviceInfo device = backend->info();
   const std::optional<Quantization>& how = plan.quantization;
+  const std::optional<ScoreHead>& head = architecture.score_head;
   const auto sizes = adapter_plan ? adapter_plan->parameter_sizes() : std::vector<std::int64_t>();
   return {.family = std::string(plan.family->model_type),
           .quant = plan.quant_name(),
@@ -216,7 +254,19 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
           .memory_bytes = memory.weights,
           .context = memory.fitting_context,
           .vocab_size = plan.spec.vocab_size,
-          .takes_plain_text = takes_plain_text()};
+          .takes_plain_text = takes_plain_text(),
+          .labels = head ? head->labels : std::vector<std::string>(),
+          .problem_type = head ? std::string(name_of(head->problem_type)) : ""};
+}
+
+// The fingerprint is that of the checkpoint's own files, whichever head the model is given. That of
+// a resized model leaves the head out anyway.
+Fingerprint OpenedModel::fingerprint(const LoadPlan& plan) const {
+  const Config& own = config_without_head_ ? *config_without_head_ : config;
+  if (!config_without_head_ || resizing || !tensors)
+    return Fingerprint::of(own, architecture, plan, resizing.has_value());
+  return Fingerprint::of(own, architecture,
+                         make_plan(Architecture(own, &repository), &*tensors, policy), false);
 }
 
 AdapterBase OpenedModel::as_base(const LoadPlan& plan) const {
@@ -226,7 +276,7 @@ AdapterBase OpenedModel::as_base(const LoadPlan& plan) const {
           repository.commit().value_or(""),
           policy.weight_options(how.storage == Storage::other ? std::nullopt : plan.quantization),
           options.chat_template_kwargs,
-          Fingerprint::of(config, architecture, plan, resizing.has_value()),
+          fingerprint(plan),
           how.method,
           /*rounds_to_nearest=*/!architecture.merged_adapters.empty() &&
               !architecture.has_merged_update,

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "formats/output.h"
 #include "kbit/checkpoint.h"
@@ -29,6 +30,11 @@ struct OpenedModel : ModelFiles {
 
   /// The same base, whose headers have been read, with another adapter or with none.
   OpenedModel with_other_adapter(const std::string& path) const;
+
+  /// Makes the model a classifier with `head`, in place of the head that it has.
+  void set_score_head(const ScoreHead& head);
+  /// Throws if the model is a classifier. `purpose` ends the sentence "it cannot ...".
+  void require_language_model(std::string_view purpose) const;
 
   /// For commands that write the model, and so must plan all of it rather than one rank's shard.
   void ignore_tensor_parallelism();
@@ -90,9 +96,14 @@ struct OpenedModel : ModelFiles {
   Choice<std::uint64_t> whole_budget() const;
   void default_to_merged_grid();
   void plan_adapter();
+  /// Gives the model the score head of its adapter, or else the checkpoint's own head.
+  void use_adapters_head();
+  Fingerprint fingerprint(const LoadPlan& plan) const;
 
   /// The user's template variables without this adapter's, which another adapter must not inherit.
   std::string given_template_kwargs_;
+  /// What `config` was before `set_score_head` changed it.
+  std::optional<Config> config_without_head_;
 };
 
 void log_warnings(const LoadPlan& plan);

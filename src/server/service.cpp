@@ -44,6 +44,7 @@ Service::Service(const std::string& name, const ServeOptions& given)
     : options_(given), opened_(name, given, QuantPolicy(given)) {
   const Stopwatch clock;
   check_parsers(options_);
+  opened_.require_language_model("be served");
   if (!text::has_tokenizer(opened_.repository)) {
     throw error("{} has no tokenizer, so it cannot be served", name)
         .cure("add the model's tokenizer files to its folder");

@@ -64,7 +64,7 @@ TEST(Configs, WhatCannotBeRunIsRefusedByName) {
   const std::map<std::string, std::string> cases{
       {R"({"model_type": "mamba"})", "mamba"},
       {R"({"model_type": null})", "'model_type' in config.json is missing"},
-      {R"({"architectures": ["LlamaForSequenceClassification"]})", "SequenceClassification"},
+      {R"({"architectures": ["BertForSequenceClassification"]})", "SequenceClassification"},
       {R"({"architectures": ["LlamaForTokenClassification"]})", "classification head"},
       {R"({"model_type": "t5", "is_encoder_decoder": true})", "encoder-decoder"},
       {R"({"architectures": ["LlamaModel"]})", "LlamaForCausalLM"},

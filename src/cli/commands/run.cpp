@@ -8,10 +8,12 @@
 #include "base/log.h"
 #include "cli/commands/answerer.h"
 #include "cli/commands/chat.h"
+#include "cli/commands/classification.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/loading.h"
 #include "cli/output.h"
 #include "kbit/ranks.h"
+#include "options/groups.h"
 
 namespace kbit::cli {
 namespace {
@@ -55,6 +57,7 @@ void run_model(options::RunArguments& arguments, const Parser& parser) {
 
   if (raw == true) {
     if (style.system) throw contradiction("--raw", "--system");
+    if (arguments.response) throw contradiction("--raw", "--response");
     if (!load.chat_template.empty()) throw contradiction("--raw", "--chat-template");
     if (!load.chat_template_kwargs.empty()) throw contradiction("--raw", "--chat-template-kwargs");
     parser.note_unused("allow-special-tokens", "with --raw, which always allows them");
@@ -65,9 +68,19 @@ void run_model(options::RunArguments& arguments, const Parser& parser) {
   }
 
   Model model = load_model(arguments.model, load);
-  const bool asks_for_chat =
-      style.system || !load.chat_template.empty() || !load.chat_template_kwargs.empty();
+  const bool asks_for_chat = style.system || arguments.response || !load.chat_template.empty() ||
+                             !load.chat_template_kwargs.empty();
   style.raw = raw.value_or(model.info().takes_plain_text && !asks_for_chat);
+  if (!model.info().labels.empty()) {
+    if (interactive)
+      throw UsageError("there is no text to classify", "give one as an argument, or pipe it in");
+    parser.note_unused(options::generation_group(arguments.generation), "with a classifier");
+    return print_classification(model, arguments, whole_prompt(prompt, /*raw=*/false), style.raw);
+  }
+  if (arguments.response) {
+    throw UsageError("--response is for a model that scores it, but this is a language model",
+                     "leave it out, or give a reward model");
+  }
   if (style.raw && !raw) {
     log::info(
         "note: the model was fine-tuned on plain text, so it continues the text as it is; "
@@ -99,7 +112,7 @@ void run_model(options::RunArguments& arguments, const Parser& parser) {
 }  // namespace
 
 Command run_command() {
-  return make_command("run", "Answer a prompt, or chat", run_model,
+  return make_command("run", "Answer a prompt, chat, or classify a text", run_model,
                       {"HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"",
                        "HuggingFaceTB/SmolLM2-1.7B-Instruct \"Summarize this.\" < notes.txt",
                        "./my-model --system \"Answer briefly.\" --temperature 0.7"});

@@ -41,8 +41,9 @@ Json preview_as_json(const TrainingPreview& preview) {
       {"memory_bytes", preview.memory.total},
       {"memory", describe_as_json(preview.memory)},
       {"examples", Json::array()}};
-  for (const auto& [ids, labels, marked] : preview.examples) {
-    report["examples"].push_back({{"ids", ids}, {"labels", labels}, {"text", marked}});
+  for (const TrainingPreview::Example& example : preview.examples) {
+    report["examples"].push_back(
+        {{"ids", example.ids}, {"labels", example.labels}, {"text", example.text}});
   }
   return report;
 }

@@ -155,7 +155,7 @@ MergedMatrix::MergedMatrix(Merger& merger, ModuleId id)
       module_(merger.module(id)),
       update_(merger.updates_.low_rank(module_.spec)),
       token_rows_(merger.updates_.token_rows(id)),
-      is_adapted_(merger.updates_.changes_weight(id)),
+      is_adapted_(merger.updates_.changes_weight(id) && !module_.is_new),
       is_replaced_(merger.updates_.find(id, Updates::Kind::weight) != nullptr),
       start_(start_of(module_, merger.updates_, merger.reader_)) {
   const ModulePlan& trained = merger.trained_on_.modules[merger.places_.at(id)];

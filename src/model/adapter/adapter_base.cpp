@@ -63,6 +63,7 @@ AdapterBase AdapterBase::read(const Repository& adapter) {
     base.has_folded_scales = file.flag("folded_scales");
     base.is_for_plain_text = file.flag("plain_text");
     base.lineage = file.get<std::string>("lineage").value_or("");
+    if (file.has("score_head")) base.score_head = ScoreHead::read(file.section("score_head"), 1);
     if (file.has("chat_template_kwargs"))
       base.chat_template_kwargs = file.section("chat_template_kwargs").json().dump();
   }
@@ -100,6 +101,7 @@ void AdapterBase::save_options(const fs::path& folder) const {
   if (weights->quantize_sensitive) json["quantize_sensitive"] = true;
   if (!checkpoint_format.empty()) json["checkpoint_format"] = checkpoint_format;
   if (has_folded_scales) json["folded_scales"] = true;
+  if (score_head) json["score_head"] = score_head->to_json();
   fingerprint.add_to(json);
   write_json_file(folder / kOptionsFile, json);
 }

@@ -7,6 +7,7 @@
 #include "formats/repository.h"
 #include "kbit/model.h"
 #include "model/adapter/fingerprint.h"
+#include "model/score_head.h"
 
 namespace kbit {
 
@@ -46,6 +47,8 @@ struct AdapterBase {
   /// An id common to all checkpoints of a run, and to adapters trained further from one. May be
   /// empty.
   std::string lineage;
+  /// For a classifier, the labels and the pad token, which PEFT does not record.
+  std::optional<ScoreHead> score_head;
 };
 
 }  // namespace kbit

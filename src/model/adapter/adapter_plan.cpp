@@ -11,6 +11,7 @@
 #include "model/adapter/gguf_lora.h"
 #include "model/adapter/matching.h"
 #include "model/adapter/peft_adapter.h"
+#include "model/adapter/saved_head.h"
 #include "model/adapter/targets.h"
 #include "model/adapter/token_rows.h"
 
@@ -315,6 +316,7 @@ AdapterPlan AdapterPlan::fresh(const LoadPlan& model, const LoraSettings& settin
   const std::vector<Site> sites = sites_of(model, ExpertLayout::stacked, {});
   AdapterPlan plan{.config = config_from(settings, family)};
   LoraConfig& config = plan.config;
+  if (model.spec.head.labels != 0) save_score_head(config);
   resolve_targets(config, sites, family);
   spell_out_targets(config, sites, family);
   require_targets_that_peft_accepts(config, sites, family);
@@ -340,11 +342,20 @@ AdapterPlan AdapterPlan::fresh(const LoadPlan& model, const LoraSettings& settin
 }
 
 AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter) {
+  if (adapter.is_gguf() && model.spec.head.labels != 0) {
+    throw error("the GGUF adapter {} cannot be part of a classifier", adapter.name())
+        .cure("use the PEFT adapter that it was made from");
+  }
   if (adapter.is_gguf()) return plan_of_gguf_lora(model, adapter.gguf());
   AdapterPlan plan{.config = LoraConfig::read(Config::read(adapter.require(kAdapterConfigFile)))};
   LoraConfig& config = plan.config;
   TensorIndex unused = read_adapter_tensors(adapter);
   const Family& family = *model.family;
+  const bool needs_new_head = model.modules.back().is_new && !has_score_head(unused);
+  if (model.spec.head.labels != 0) {
+    drop_lm_head(config, unused, family);
+    if (needs_new_head || has_score_head(unused)) save_score_head(config);
+  }
   const std::vector<Site> sites =
       sites_of(model, layout_of_saved(family, !config.target_parameters.empty(), unused), unused);
   resolve_targets(config, sites, family);
@@ -360,7 +371,7 @@ AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter)
   for (AdapterTensor& tensor : plan.tensors) {
     if (auto found = unused.extract(tensor.name)) {
       tensor.stored = std::move(found.mapped());
-    } else {
+    } else if (!needs_new_head || tensor.site.spec.id.name != ModuleName::head) {
       missing.push_back(tensor.name);
     }
   }
@@ -376,7 +387,9 @@ AdapterPlan AdapterPlan::saved(const LoadPlan& model, const Repository& adapter)
     throw error("the adapter {} changes no module", adapter.name())
         .cure("check its target_modules, exclude_modules and layers_to_transform");
   }
-  for (const AdapterTensor& tensor : plan.tensors) tensor.check(*tensor.stored);
+  for (const AdapterTensor& tensor : plan.tensors) {
+    if (tensor.stored) tensor.check(*tensor.stored);
+  }
   return plan;
 }
 
@@ -390,7 +403,8 @@ std::vector<std::int64_t> AdapterPlan::parameter_sizes() const {
 
 std::string AdapterPlan::digest() const {
   std::uint64_t sum = 0;
-  for (const AdapterTensor& tensor : tensors) sum += tensor.is_frozen ? 0 : tensor.digest();
+  for (const AdapterTensor& tensor : tensors)
+    sum += tensor.is_frozen || !tensor.stored ? 0 : tensor.digest();
   return fmt::format("{:016x}", sum);
 }
 

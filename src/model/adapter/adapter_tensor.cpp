@@ -115,7 +115,7 @@ void AdapterTensor::check(const StoredTensor& tensor) const {
   const CurableError mismatch = error(
       "tensor {} in {} is [{}], where the model and the adapter's config need [{}]", tensor.name,
       tensor.path.string(), fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
-  const ModuleName module = site.spec.id.name;
+  const ModuleName module = site.path == kScoreHeadPath ? ModuleName::none : site.spec.id.name;
   const bool spans_vocabulary =
       (module == ModuleName::embedding && kind == Kind::a) ||
       (module == ModuleName::head && kind == Kind::b) ||

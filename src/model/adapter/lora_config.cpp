@@ -142,7 +142,7 @@ Json LoraConfig::to_json() const {
   Json alphas = Json::object();
   for (const auto& [pattern, value] : alpha_pattern) alphas.emplace(pattern, number_as_json(value));
   Json json{{"peft_type", "LORA"},
-            {"task_type", "CAUSAL_LM"},
+            {"task_type", is_for_sequence_classification ? "SEQ_CLS" : "CAUSAL_LM"},
             {"inference_mode", true},
             {"init_lora_weights", true},
             {"r", r},

@@ -56,6 +56,8 @@ struct LoraConfig {
   std::vector<std::pair<std::string, std::vector<int>>> trainable_tokens;
   /// Read, but never written: a plan lists both modules of a tied pair instead.
   bool ensure_weight_tying = false;
+  /// Whether the `task_type` is SEQ_CLS. It is not read: a plan sets it if it has a score head.
+  bool is_for_sequence_classification = false;
 };
 
 }  // namespace kbit

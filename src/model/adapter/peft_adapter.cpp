@@ -14,13 +14,17 @@ namespace kbit {
 namespace {
 
 /// PEFT's initialization, which changes no output: one LoRA factor is random, and the other zero.
+/// A new score head gets transformers' initialization.
 std::vector<float> fresh_values(const AdapterTensor& tensor, const LoadPlan& model,
                                 ModuleReader& reader, Random& random) {
   using enum AdapterTensor::Kind;
   if (tensor.kind == bias) return read_all(*reader.bias(model.module_with(tensor.site.spec.id)));
   std::vector<float> values(tensor.size());
   const bool is_table = tensor.site.spec.kind == ModuleKind::embedding;
-  if (is_table && tensor.kind == b) {
+  if (tensor.kind == weight) {
+    constexpr float kInitializerRange = 0.02F;
+    for (float& value : values) value = kInitializerRange * random.normal();
+  } else if (is_table && tensor.kind == b) {
     for (float& value : values) value = random.normal();
   } else if (!is_table && tensor.kind == a) {
     constexpr int kHalf = 1 << 23;
@@ -58,7 +62,7 @@ void write_start(const AdapterTensor& tensor, const AdapterPlan& plan, const Loa
   if (tensor.kind == AdapterTensor::Kind::token_rows)
     return backend.write(target, token_values(tensor, plan, model, reader).data());
   if (tensor.stored) return write_stored(tensor, *tensor.stored, target);
-  if (tensor.kind != AdapterTensor::Kind::weight)
+  if (tensor.kind != AdapterTensor::Kind::weight || model.module_with(tensor.site.spec.id).is_new)
     return backend.write(target, fresh_values(tensor, model, reader, random).data());
   DequantizedRows base = base_rows(plan, model, tensor.site.spec.id, reader);
   for (const Range band : tensor.bands()) {

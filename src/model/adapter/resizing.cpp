@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "model/adapter/adapter_tensor.h"
+#include "model/adapter/saved_head.h"
 
 namespace kbit {
 namespace {
@@ -44,6 +45,7 @@ std::optional<VocabResize> VocabResize::of(const Repository& adapter, const Arch
   if (adapter.is_gguf()) return {};
   const TensorIndex tensors = read_adapter_tensors(adapter);
   VocabResize resizing(adapter, base);
+  resizing.has_score_head_ = has_score_head(tensors);
   for (const ModuleName module : {ModuleName::head, ModuleName::embedding}) {
     const std::optional<StoredTensor> table = saved_vocab_weight(tensors, base.family, module);
     // A weight of another width belongs to another model, which the adapter's plan reports.
@@ -65,6 +67,7 @@ Config VocabResize::applied_to(const Config& base) const {
 
 void VocabResize::apply_to(TensorIndex& base) const {
   for (const ModuleName module : {ModuleName::embedding, ModuleName::head}) {
+    if (module == ModuleName::head && has_score_head_ && !is_tied_) continue;
     const std::vector<std::string> paths = paths_of(*family_, module);
     const auto path = std::ranges::find_if(
         paths, [&](const std::string& each) { return !weight_tensors_of(base, each).empty(); });

@@ -29,6 +29,8 @@ class VocabResize {
   Repository adapter_;
   const Family* family_;
   bool is_tied_;
+  /// Whether the adapter has a score head, so that the base's LM head goes unused.
+  bool has_score_head_ = false;
   std::int64_t rows_ = 0;
   std::map<ModuleName, StoredTensor> tables_;
 };

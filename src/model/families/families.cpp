@@ -7,11 +7,13 @@
 #include <nlohmann/json.hpp>
 
 #include "model/families/llama.h"
+#include "model/score_head.h"
 
 namespace kbit {
 namespace {
 
 constexpr const char* kTextConfigKey = "text_config";
+constexpr const char* kClassifierSuffix = "ForSequenceClassification";
 
 /// The prefixes under which releases and classes of transformers hold a wrapper's text model.
 constexpr auto kTextModelBodies = std::to_array<std::string_view>(
@@ -21,6 +23,12 @@ constexpr auto kTextModelBodies = std::to_array<std::string_view>(
 std::string with_body(const std::string& path, std::string_view from, std::string_view to) {
   if (!path.starts_with(from) || path[from.size()] != '.') return path;
   return std::string(to) + path.substr(from.size());
+}
+
+/// What the names of a family's classes start with, such as "Llama".
+std::string_view class_stem(const Family& family) {
+  const std::string_view name = family.architectures.front();
+  return name.substr(0, std::min(name.rfind("For"), name.rfind("LMHeadModel")));
 }
 
 /// Either level of a wrapper's config may tie the head.
@@ -50,7 +58,18 @@ DecoderSpec Family::spec_of(const Config& config, const Repository* repository) 
   if (complete != nullptr && repository != nullptr) own = complete(own, *repository);
   DecoderSpec spec = describe(own.with_defaults(defaults).with_aliases(keys));
   if (is_wrapped) spec.head.tied = wrapper_ties_head(*wrapper, config, own, spec.head.tied);
+  if (const auto head = ScoreHead::of(config, *this)) spec.head = {.labels = head->outputs()};
   return spec;
+}
+
+std::string Family::classifier_class() const {
+  return fmt::format("{}{}{}", class_stem(*this), model_type.ends_with("_text") ? "Text" : "",
+                     kClassifierSuffix);
+}
+
+bool Family::is_classifier(std::string_view class_name) const {
+  return class_name == classifier_class() ||
+         class_name == fmt::format("{}{}", class_stem(*this), kClassifierSuffix);
 }
 
 std::string Family::name_of(ModuleId module) const {

@@ -71,6 +71,11 @@ struct Family {
   Json& text_config(Json& config) const;
   /// `repository` may be null.
   DecoderSpec spec_of(const Config& config, const Repository* repository) const;
+  /// The name of the family's `...ForSequenceClassification` class, whether or not transformers has
+  /// one.
+  std::string classifier_class() const;
+  /// Whether a class in a config's `architectures` is this family's with a score head.
+  bool is_classifier(std::string_view class_name) const;
   /// What the paths of the decoder's modules start with: `model`, or Wrapper::body.
   std::string_view body() const;
   /// The module's path in the class that the checkpoint names.

@@ -58,13 +58,14 @@ class Registry {
   std::vector<Entry> entries_;
 };
 
-/// Describes a model that is not a causal LM. Empty for one that is.
+/// Describes a model that is neither a causal LM nor a sequence classifier. Otherwise empty.
 std::string_view other_kind(const Config& config, const std::vector<std::string>& classes) {
   if (config.flag("is_encoder_decoder")) return "an encoder-decoder model";
   for (const std::string& name : classes) {
+    if (name.ends_with("ForSequenceClassification")) continue;
     if (name.ends_with("Classification") || name.ends_with("QuestionAnswering") ||
         name.ends_with("RewardModel")) {
-      return "a model with a classification head";
+      return "a model with another classification head than ForSequenceClassification's";
     }
   }
   return {};
@@ -115,9 +116,11 @@ const Family& family_of(const Config& config) {
   const auto is_listed = [&](std::string_view ours) {
     return std::ranges::count(classes, ascii_lower(ours), ascii_lower) > 0;
   };
-  const std::vector<std::string_view>& supported = found.front()->family.architectures;
-  if (!classes.empty() && std::ranges::none_of(supported, is_listed))
-    throw refusal.cure("choose a model of the class {}", supported.front());
+  const Family& family = found.front()->family;
+  const auto is_classifier = [&](const std::string& name) { return family.is_classifier(name); };
+  if (!classes.empty() && std::ranges::none_of(family.architectures, is_listed) &&
+      std::ranges::none_of(classes, is_classifier))
+    throw refusal.cure("choose a model of the class {}", family.architectures.front());
   return with_text_model(found, config);
 }
 

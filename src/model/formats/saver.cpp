@@ -163,6 +163,7 @@ void save_config(const LoadPlan& plan, const Config& original, const fs::path& f
     }
   }
   json.erase(kQuantMethodKey);
+  json.erase(kNewHeadKey);
   for (const char* key : kQuantizationKeys) {
     if (Json& text = plan.family->text_config(json); &text != &json) text.erase(key);
   }

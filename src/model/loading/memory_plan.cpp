@@ -66,7 +66,7 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uin
   // Under tensor parallelism, all-gather and all-reduce need buffers of their own.
   const std::int64_t copies = spec.head.vocab_shards.empty() ? 1 : 3;
   return (tokens * (2 * widest + (2 + copies) * spec.hidden_size + spec.side_width()) +
-          copies * sequences * spec.vocab_size) *
+          copies * sequences * spec.head_outputs()) *
          sizeof(float);
 }
 

@@ -124,7 +124,8 @@ class Planner {
     if (!already_quantized_) settle_group_size(plan_, asked_.asked_block_size());
     summarize_quantization();
     ModulePlan& head = plan_.modules.back();
-    head.format.may_quantize = plan_.quantization && !head.kept_in_fp32;
+    head.format.may_quantize =
+        plan_.quantization && !head.kept_in_fp32 && !is_score_head(head.spec);
     add_warnings();
     if (claims_) sort_unclaimed();
     return std::move(plan_);
@@ -142,6 +143,17 @@ class Planner {
       }
     }
     return {DType::bfloat16, "the default"};
+  }
+
+  bool is_score_head(const ModuleSpec& spec) const {
+    return architecture_.score_head && spec.id.name == ModuleName::head;
+  }
+
+  /// Whether a tensor belongs to a head that the model's score head has taken the place of.
+  bool is_in_replaced_head(const std::string& tensor) const {
+    return architecture_.score_head &&
+           (lies_within(tensor, architecture_.family.name_of({ModuleName::head})) ||
+            (architecture_.score_head->is_new && lies_within(tensor, kScoreHeadPath)));
   }
 
   bool is_stored_quantized(const std::string& name, ModuleKind kind) const {
@@ -172,7 +184,7 @@ class Planner {
     for (const ModuleSpec& spec : specs) {
       // This fails if two blocks of a layer use the same number for a ModuleName.
       KBIT_CHECK(ids.insert(spec.id).second);
-      std::string path = family.name_of(spec.id);
+      std::string path = is_score_head(spec) ? kScoreHeadPath : family.name_of(spec.id);
       if (!plan_.modules.empty() && plan_.modules.back().path == path) {
         plan_.modules.back().spec.rows += spec.rows;
         plan_.modules.back().parts.push_back(spec);
@@ -194,7 +206,7 @@ class Planner {
     std::vector<std::string> unknown;
     for (const std::string& name : claims_->unclaimed()) {
       const auto ends = [&](std::string_view suffix) { return name.ends_with(suffix); };
-      if (std::ranges::any_of(kUnusedTensors, ends)) continue;
+      if (std::ranges::any_of(kUnusedTensors, ends) || is_in_replaced_head(name)) continue;
       if (const std::string_view tower = family.tower_of(name); !tower.empty()) {
         plan_.towers[std::string(tower)][name] = claims_->claim(name);
       } else if (family.is_in_mtp(name, plan_.spec)) {
@@ -215,6 +227,8 @@ class Planner {
   void find_tensors(ModulePlan& module) {
     const ModuleSpec& spec = module.spec;
     const ModuleName name = spec.id.name;
+    module.is_new = is_score_head(spec) && architecture_.score_head->is_new;
+    if (module.is_new) return;
 
     // A tied pair is saved under either name. Where both are there, they may differ.
     std::string owner = module.name;
@@ -224,6 +238,11 @@ class Planner {
       module.tied = !is_stored(owner, spec.kind) &&
                     (is_stored(partner, spec.kind) || name == ModuleName::head);
       if (module.tied) owner = partner;
+    } else if (architecture_.score_head && name == ModuleName::embedding &&
+               !is_stored(owner, spec.kind)) {
+      const std::string head =
+          stored_name(architecture_.family.name_of({ModuleName::head}), spec.kind);
+      if (is_stored(head, spec.kind)) owner = head;
     }
     if (!claims_) return;
     if (is_stored_quantized(owner, spec.kind)) {
@@ -261,6 +280,8 @@ class Planner {
     using Kind = ModuleTreatment::Kind;
     ModuleTreatment treatment =
         policy_.choose(module.spec, policy_.lists(module.path) ? module.path : module.name);
+    if (is_score_head(module.spec) && treatment.kind == Kind::quantize)
+      treatment = {Kind::leave, "a score head is not quantized"};
     const std::optional<StoredType> stored = stored_type(module, treatment);
     if (stored) {
       treatment = {Kind::quantize, "quantized in the checkpoint"};
@@ -270,12 +291,12 @@ class Planner {
     module.reason = std::move(treatment.reason);
     module.has_merged_update = architecture_.has_merged_update && !(stored && module.quantized);
     module.kept_in_fp32 = treatment.kind == Kind::keep_in_fp32;
-    module.keeps_dtype = module.spec.kind == ModuleKind::raw ||
+    module.keeps_dtype = module.spec.kind == ModuleKind::raw || is_score_head(module.spec) ||
                          std::ranges::count(plan_.family->keep_in_fp32, module.spec.id.name) > 0;
 
     // As in transformers, what a quantized checkpoint left in floating point keeps its own type.
     const auto cast_of = [&](const std::optional<StoredTensor>& tensor) {
-      if (module.kept_in_fp32) return DType::float32;
+      if (module.kept_in_fp32 || module.is_new) return DType::float32;
       const bool keeps = module.keeps_dtype || (already_quantized_ && !asked_.dtype());
       return keeps && tensor ? tensor->dtype : plan_.dtype.value;
     };
@@ -380,6 +401,7 @@ Architecture::Architecture(const Config& config, const Repository* repository)
       format(find_checkpoint_format(config, repository)),
       quantized(declared_quantization(format.get(), config)),
       spec(family.spec_of(config, repository)),
+      score_head(ScoreHead::of(config, family)),
       dtype(declared_dtype(config) ? declared_dtype(config)
                                    : declared_dtype(family.text_config(config))),
       is_merged(config.flag(kMergedKey)),

@@ -14,6 +14,7 @@
 #include "model/families/families.h"
 #include "model/formats/bitsandbytes.h"
 #include "model/loading/policy.h"
+#include "model/score_head.h"
 #include "nn/spec.h"
 
 namespace kbit {
@@ -29,6 +30,8 @@ struct Architecture {
   /// That format's config, in the terms of kbit's own quantizers.
   std::optional<QuantConfig> quantized;
   DecoderSpec spec;
+  /// Present for a classifier or a reward model.
+  std::optional<ScoreHead> score_head;
   /// The type that the checkpoint declares.
   std::optional<DType> dtype;
   /// Whether `kbit merge` wrote the checkpoint.
@@ -83,11 +86,14 @@ struct ModulePlan {
   bool has_merged_update = false;
   /// Whether an option has it cast to float32.
   bool kept_in_fp32 = false;
-  /// Whether it stays in its stored type: a raw tensor, or one of Family::keep_in_fp32.
+  /// Whether it stays in its stored type: a raw tensor, a score head, or one of
+  /// Family::keep_in_fp32.
   bool keeps_dtype = false;
   std::string reason;
   /// Whether the weight is tied to another module's.
   bool tied = false;
+  /// Whether it is a score head that the checkpoint lacks, and that an adapter always replaces.
+  bool is_new = false;
 
   void store_as(Storage new_storage);
   void store_as(const StoredType& type);
@@ -115,7 +121,7 @@ struct LoadPlan {
   std::optional<Quantization> quantization;
   /// The format of the checkpoint's quantized modules. Null if it has none.
   std::shared_ptr<const CheckpointFormat> format;
-  /// The embedding comes first, and the LM head last.
+  /// The embedding comes first, and the LM head or the score head last.
   std::vector<ModulePlan> modules;
   /// The tensors of each of Wrapper::towers.
   std::map<std::string, TensorIndex> towers;

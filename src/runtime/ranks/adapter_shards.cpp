@@ -74,8 +74,9 @@ void put_shard(Message& message, const Adapter& whole, const Shard& shard) {
   for (const auto& entry : whole) {
     const ModuleId id = entry.first;
     const ModuleAdapter& module = entry.second;
-    const auto first_token =
-        static_cast<TokenId>(id.name == ModuleName::head ? shard.range_of(id).first : 0);
+    const bool is_lm_head =
+        id.name == ModuleName::head && shard.sharding_of(id).is_column_parallel();
+    const auto first_token = static_cast<TokenId>(is_lm_head ? shard.range_of(id).first : 0);
     message.put(id, module.parts, module.tokens, first_token, module.lora.has_value());
     if (const auto& lora = module.lora) {
       const int stream = shard.sharding_of(id).is_row_parallel() ? shard.rank() : 0;

@@ -137,6 +137,10 @@ void handle_load(Cluster& cluster, Message& command, Backend& backend) {
     config = resizing->applied_to(config);
     if (tensors) resizing->apply_to(*tensors);
   }
+  if (const auto head = command.take<std::string>(); !head.empty()) {
+    config = ScoreHead::read(Config(Json::parse(head), "rank 0's score head"), 1)
+                 .applied_to(config, family_of(config));
+  }
   const Architecture architecture(config, &repository);
   LoadPlan plan = make_plan(architecture, tensors ? &*tensors : nullptr, QuantPolicy::as_stored());
   const auto choices = command.take<std::vector<ModuleStorage>>();
@@ -269,8 +273,9 @@ WorkerGroup::WorkerGroup(const LoadOptions& options, int data_parallel_size,
 }
 
 std::unique_ptr<Decoder> WorkerGroup::load(const Repository& repository, const Repository* resizer,
-                                           const Config& config, const LoadPlan& plan,
-                                           bool is_dummy, Backend& backend) const {
+                                           const ScoreHead* head, const Config& config,
+                                           const LoadPlan& plan, bool is_dummy,
+                                           Backend& backend) const {
   Cluster& cluster = *cluster_;
   std::vector<ModuleStorage> choices;
   choices.reserve(plan.modules.size());
@@ -281,7 +286,8 @@ std::unique_ptr<Decoder> WorkerGroup::load(const Repository& repository, const R
   try {
     cluster.send(Message().put(Command::load, repository.name(), repository.commit().value_or(""),
                                is_dummy, resizer != nullptr ? resizer->name() : "",
-                               resizer != nullptr ? resizer->commit().value_or("") : "", choices),
+                               resizer != nullptr ? resizer->commit().value_or("") : "",
+                               head != nullptr ? head->to_json().dump() : "", choices),
                  1, cluster.size());
     const ModelDigest own = digest_of(config, plan);
     for (int rank = 1; rank < cluster.size(); ++rank) {

@@ -32,10 +32,11 @@ class WorkerGroup {
   /// The smallest memory budget of any rank.
   const Choice<std::uint64_t>& budget() const { return budget_; }
   /// Loads a shard on every rank. Throws unless all find the same model under the repository's
-  /// name. `resizer` is the adapter that resized the vocabulary, or null.
+  /// name. `resizer` is the adapter that resized the vocabulary, and `head` the score head
+  /// that the model was given. Either may be null.
   std::unique_ptr<Decoder> load(const Repository& repository, const Repository* resizer,
-                                const Config& config, const LoadPlan& plan, bool is_dummy,
-                                Backend& backend) const;
+                                const ScoreHead* head, const Config& config, const LoadPlan& plan,
+                                bool is_dummy, Backend& backend) const;
 
   /// A RankLost exception if a rank is lost, and otherwise null. Thread-safe.
   std::exception_ptr loss() const;

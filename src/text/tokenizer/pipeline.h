@@ -28,6 +28,7 @@ struct Pipeline {
   /// Tokens of the vocabulary that are special without being added tokens.
   std::vector<TokenId> special_ids;
   std::optional<TokenId> eos_id;
+  std::optional<TokenId> pad_id;
   std::vector<TokenId> stop_ids;
 };
 

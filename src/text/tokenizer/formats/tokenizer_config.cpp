@@ -134,6 +134,7 @@ void TokenizerConfig::apply(Pipeline& pipeline) const {
   if (bos && tokenizer_class_.add_bos_token) pipeline.start_ids.push_back(*bos);
   if (eos && tokenizer_class_.add_eos_token) pipeline.end_ids.push_back(*eos);
   if (eos) pipeline.eos_id = eos;
+  pipeline.pad_id = id_of("pad_token");
 }
 
 }  // namespace kbit::text
