@@ -81,6 +81,10 @@ struct BatchLayout {
   Tensor block_table;
   /// [tokens, 1]: how long each token's sequence is, with the tokens that later batches will bring.
   Tensor lengths;
+  /// [tokens, 1] or absent: how many leading queries of each token's sequence need no result,
+  /// because they are copies of a shared prefix. Attention may leave their rows unwritten, and
+  /// their rows of `dy` must be zero.
+  Tensor unused_queries;
 };
 
 }  // namespace kbit

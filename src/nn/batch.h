@@ -7,6 +7,7 @@
 #include "backend/backend.h"
 #include "backend/recurrent.h"
 #include "nn/adapter.h"
+#include "ops/unshared.h"
 
 namespace kbit {
 
@@ -25,6 +26,9 @@ struct Batch {
   /// The adapters of the tokens, and those of the outputs. Empty means the base model.
   std::span<const AdapterSegment> adapters;
   std::span<const AdapterSegment> output_adapters;
+  /// Empty unless sequences share a prefix. Then only these parts describe the sequences, and
+  /// `layout` has no more than each token's position and length.
+  std::vector<ops::UnsharedPart> unshared;
 };
 
 /// Names the slot that holds the recurrent state after a sequence's first `length` tokens.
@@ -48,7 +52,12 @@ class BatchBuilder {
   /// Adds the first `count` tokens of a sequence, on the next unused blocks of a cache that was
   /// made by DecoderCache::for_whole_sequences. Its recurrent states start at 0 and are not saved.
   void add_whole(std::span<const TokenId> sequence, int count, int outputs = 0);
-  /// Asks for the hidden state of one more token of the sequence that was added last.
+  /// As `add_whole`, for a sequence whose first `shared` tokens are those of the one that
+  /// `add_whole` added last: see `shared_prefix_length`. They are computed once, and only the
+  /// others count against `max_tokens`.
+  void add_branch(std::span<const TokenId> sequence, int shared, int count);
+  /// Asks for the hidden state of one more token of the sequence that was added last. It must not
+  /// be one of a branch's shared tokens.
   void add_output(int position);
   /// Uploads the batch to the device, and empties the builder.
   Batch build();
@@ -62,7 +71,21 @@ class BatchBuilder {
     std::vector<std::int32_t> host;
   };
 
+  /// The rows of a whole sequence or a branch. Its first `shared` tokens are the rows from
+  /// `prefix_row` on.
+  struct Rows {
+    int first_row;
+    int count;
+    int prefix_row;
+    int shared;
+  };
+
+  void add_tokens(std::span<const TokenId> sequence, int position, int count);
+  ops::UnsharedPart unshare(std::span<const Rows> sequences) const;
+  std::vector<ops::UnsharedPart> unshared_parts() const;
+
   int kv_groups_;
+  std::vector<Rows> whole_;
   Column ids_;
   Column positions_;
   Column sequences_;

@@ -92,6 +92,7 @@ void BlockCost::operator+=(const BlockCost& next) {
   saved += next.saved;
   backward_peak = std::max(backward_peak, next.backward_peak);
   gpu_workspace = std::max(gpu_workspace, next.gpu_workspace);
+  shared_prefix_workspace = std::max(shared_prefix_workspace, next.shared_prefix_workspace);
   side_values += next.side_values;
   projections += next.projections;
   projection_outputs += next.projection_outputs;

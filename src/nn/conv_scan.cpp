@@ -13,8 +13,9 @@ ConvScan::ConvScan(const BuildContext& context, ConvParams conv, ScanParams scan
 Value ConvScan::operator()(Value qkv, const Value& gates, const ForwardContext& context,
                            const Mode& mode) const {
   const RecurrentState slots = context.cache.recurrent(state_, context.batch);
-  qkv = ops::causal_conv(mode.tape, qkv, conv_, slots.after(scan_.shape.state_floats()));
-  return ops::scan(mode.tape, qkv, gates, scan_, slots);
+  qkv = ops::causal_conv(mode.tape, qkv, conv_, slots.after(scan_.shape.state_floats()),
+                         context.batch.unshared);
+  return ops::scan(mode.tape, qkv, gates, scan_, slots, context.batch.unshared);
 }
 
 Recurrent ConvScan::state(const ScanShape& shape, int taps) {
@@ -41,6 +42,7 @@ BlockCost ConvScan::cost(const ScanShape& shape, bool delta_rule) {
           .saved = 2 * qkv + 2 * gates,
           .backward_peak = peak + gaps,
           .gpu_workspace = std::max(peak, gpu_scan) - peak,
+          .shared_prefix_workspace = std::max(3 * qkv, operands + gates),
           .work_per_token = (delta_rule ? 3 : 2) * shape.state_floats()};
 }
 

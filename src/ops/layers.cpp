@@ -31,6 +31,24 @@ void set_value_heads(const Tensor& qkv, const AttentionShape& shape, const Tenso
                      Into::replace);
 }
 
+/// `saved` is the attention's input as the tape saved it, whose type chooses the arithmetic.
+Tensor attention_gradient(const Tensor& saved, const AttentionShape& shape,
+                          const BatchLayout& layout, const AttentionParams& params,
+                          std::span<const UnsharedPart> parts, const Tensor& dy) {
+  Backend& backend = dy.backend();
+  if (parts.empty()) return backend.attention_backward(saved, shape, layout, params, dy);
+  const Tensor qkv = Tape::restore(saved);
+  Tensor dx;
+  for (const UnsharedPart& part : parts) {
+    Tensor whole = part.gather(qkv);
+    if (saved.dtype() != DType::float32) whole = backend.compress(whole, saved.dtype());
+    part.add_gradient(
+        backend.attention_backward(whole, shape, part.layout, params, part.spread(dy)), dy.rows(),
+        dx);
+  }
+  return dx;
+}
+
 }  // namespace
 
 Norm AdaptableNorm::unweighted() const {
@@ -97,17 +115,23 @@ void apply_rope(Tape& tape, Value& qkv, const AttentionShape& shape, const Tenso
 }
 
 Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout& layout,
-                const AttentionParams& params) {
+                const AttentionParams& params, std::span<const UnsharedPart> parts) {
   Backend& backend = qkv.data.backend();
-  Value y{tape.is_exact() ? backend.attention(qkv.data, cache, layout, params)
-                          : backend.training_attention(qkv.data, cache, layout, params)};
+  const auto attend = [&](const Tensor& rows, const BatchLayout& places) {
+    return tape.is_exact() ? backend.attention(rows, cache, places, params)
+                           : backend.training_attention(rows, cache, places, params);
+  };
+  const auto on_part = [&](const UnsharedPart& part) {
+    return attend(part.gather(qkv.data), part.layout);
+  };
+  Value y{parts.empty() ? attend(qkv.data, layout) : mix_unshared(parts, on_part)};
   if (!tape.needs_grad(qkv)) return y;
   // Scores are exponentiated, so they need the precision of float16 rather than bfloat16.
   const Tensor saved = tape.save(qkv.data, DType::float16);
-  tape.record(
-      y, [dx = GradientSlot(qkv), saved, shape = cache.shape(), layout, params](const Tensor& dy) {
-        dx.add(dy.backend().attention_backward(saved, shape, layout, params, dy));
-      });
+  tape.record(y, [dx = GradientSlot(qkv), saved, shape = cache.shape(), layout, params,
+                  kept = std::vector(parts.begin(), parts.end())](const Tensor& dy) {
+    dx.add(attention_gradient(saved, shape, layout, params, kept, dy));
+  });
   return y;
 }
 

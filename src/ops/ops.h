@@ -12,6 +12,7 @@
 #include "dist/group.h"
 #include "ops/adapter.h"
 #include "ops/tape.h"
+#include "ops/unshared.h"
 
 namespace kbit::ops {
 
@@ -60,12 +61,12 @@ inline constexpr std::int64_t kScaleColumns = 8;
 /// quantizes as it would on one rank.
 Value with_shared_int8_scale(Tape& tape, const Value& x, float threshold, Group& ranks);
 
-// Recurrent layers (recurrent.cpp).
+// Recurrent layers (recurrent.cpp). In a batch with shared prefixes, `parts` replaces `state`.
 
-Value causal_conv(Tape& tape, const Value& x, const ConvParams& params,
-                  const RecurrentState& state);
+Value causal_conv(Tape& tape, const Value& x, const ConvParams& params, const RecurrentState& state,
+                  std::span<const UnsharedPart> parts = {});
 Value scan(Tape& tape, const Value& qkv, const Value& gates, const ScanParams& params,
-           const RecurrentState& state);
+           const RecurrentState& state, std::span<const UnsharedPart> parts = {});
 
 // The parts of a layer (layers.cpp).
 
@@ -90,8 +91,9 @@ void qk_norm(Tape& tape, Value& qkv, const AttentionShape& shape, const Norm& qu
 void value_norm(Tape& tape, Value& qkv, const AttentionShape& shape, const Norm& norm);
 void apply_rope(Tape& tape, Value& qkv, const AttentionShape& shape, const Tensor& table,
                 RopeStyle style);
+/// In a batch with shared prefixes, `parts` replaces `layout`.
 Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout& layout,
-                const AttentionParams& params);
+                const AttentionParams& params, std::span<const UnsharedPart> parts = {});
 
 /// Activation checkpointing: runs `block` saving only its inputs, and again in the backward pass.
 /// The `side_values` that are present are inputs too, and `block` may set the others as outputs.

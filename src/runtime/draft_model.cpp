@@ -7,9 +7,9 @@
 
 #include "base/log.h"
 #include "engine/speculative/estimates.h"
-#include "model/families/tokenizer_classes.h"
 #include "model/loading/memory_plan.h"
 #include "runtime/model_state.h"
+#include "runtime/vocabulary.h"
 #include "text/tokenizer/formats/tokenizer_files.h"
 
 namespace kbit {
@@ -36,10 +36,6 @@ OpenedModel open_draft_model(const OpenedModel& target) {
   }
 }
 
-std::shared_ptr<const text::Tokenizer> tokenizer_of(const Repository& repository) {
-  return text::Tokenizer::load(repository, tokenizer_class_of(repository));
-}
-
 /// Models of one family differ in their padding and in a few added tokens, which only costs the
 /// draft tokens that meet them. So those are not compared.
 void check_vocabulary(const OpenedModel& draft, const OpenedModel& target,
@@ -61,13 +57,8 @@ void check_vocabulary(const OpenedModel& draft, const OpenedModel& target,
   const text::Tokenizer& wanted = tokenizer == nullptr ? *loaded : *tokenizer;
   const auto own = tokenizer_of(draft.repository);
   check_sizes(own->size(), wanted.size());
-  for (TokenId id = 0; id < std::min(own->size(), wanted.size()); ++id) {
-    if (own->is_ordinary(id) && wanted.is_ordinary(id) &&
-        own->spelling(id) != wanted.spelling(id)) {
-      throw refusal(fmt::format("its token {} is '{}', not '{}'", id, own->spelling(id),
-                                wanted.spelling(id)));
-    }
-  }
+  if (const auto difference = first_token_difference(*own, wanted, ComparedTokens::ordinary))
+    throw refusal(*difference);
 }
 
 /// The bytes of weights that a decode step of one sequence reads.

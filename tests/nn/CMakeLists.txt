@@ -1,2 +1,2 @@
 kbit_tests(SOURCES block_test.cpp gradient_test.cpp mla_test.cpp module_test.cpp shared_kv_test.cpp
-  LIBRARIES kbit_convert)
+  shared_prefix_test.cpp LIBRARIES kbit_convert)

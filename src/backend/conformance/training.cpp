@@ -74,6 +74,18 @@ void check_head_loss(Checks& checks, MatrixFormat format, const Arithmetic& arit
                  });
 }
 
+void check_divergence(Checks& checks, const DivergenceParams& params, std::int64_t vocabulary) {
+  checks.compare("divergence from a teacher", {2e-5, 1e-4}, [&](Backend& backend, Random& random) {
+    constexpr int kTokens = 2;
+    const Tensor logits = random_tensor(backend, random, kTokens, vocabulary, 2);
+    const Tensor teacher =
+        backend.scale_add(random_tensor(backend, random, kTokens, vocabulary), 1, logits);
+    const Tensor losses = backend.allocate(DType::float32, kTokens, 2);
+    backend.divergence(logits, teacher, params, losses, 40);
+    return joined({logits, losses});
+  });
+}
+
 void check_float_gemm(Checks& checks, int rows, int depth, int cols) {
   for (int ways = 0; ways < 4; ++ways) {
     checks.compare("float GEMM", kFloat32Limit, [&](Backend& backend, Random& random) {
@@ -196,6 +208,10 @@ void check_training(Checks& checks) {
     check_linear_backward(checks, format, arithmetic, 2, 300, 96);
     check_head_loss(checks, format, arithmetic);
     check_linear_backward(checks, {.scheme = named.scheme}, exact, 3, 20, 256);
+  }
+  for (const float beta : {0.0F, 0.3F, 1.0F}) {
+    check_divergence(checks, {beta, 0.7F}, 77);
+    if (checks.thorough) check_divergence(checks, {beta, 1}, 4500);
   }
   check_float_gemm(checks, 7, 5, 33);
   if (checks.thorough) {

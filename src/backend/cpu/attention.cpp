@@ -133,7 +133,8 @@ class AttentionPass {
     const int group_tokens = std::max(1, kGroupQueries / heads_per_kv_head);
     for (const SequenceRows& sequence : sequences_in(layout)) {
       for (int head = 0; head < shape_.heads; head += group_size_) {
-        for (int done = 0; done < sequence.rows; done += group_tokens) {
+        for (int done = skipped_queries(layout, sequence, 1); done < sequence.rows;
+             done += group_tokens) {
           const int row = sequence.first_row + done;
           const int tokens = std::min(group_tokens, sequence.rows - done);
           const int position = *layout.positions.data<std::int32_t>(row);

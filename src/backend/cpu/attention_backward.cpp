@@ -180,6 +180,7 @@ Tensor CpuBackend::attention_backward(const Tensor& qkv, const AttentionShape& s
   while (std::ssize(workers) < machine_.pool.size())
     workers.emplace_back(*this, qkv.dtype() != DType::float32, params, dim, longest);
   Tensor dx = temporary(DType::float32, qkv.rows(), qkv.cols());
+  if (layout.unused_queries) clear(dx);
   // The first task of a KV head writes to `dx`, and each later one to its own rows of `sums`.
   const Tensor sums = temporary(DType::float32, (runs - 1) * qkv.rows(), 2 * shape.kv_width());
 
@@ -203,9 +204,11 @@ Tensor CpuBackend::attention_backward(const Tensor& qkv, const AttentionShape& s
     };
     TileBackward& worker = workers[thread];
     const std::int64_t tiles = group_size * divide_up(sequence.rows, kAttentionTile);
+    const std::int64_t skipped =
+        group_size * skipped_queries(layout, sequence, kAttentionTile) / kAttentionTile;
     for (std::int64_t part = run; part < run + together; ++part) {
       worker.start({qkv, row, key}, {qkv, row, key + shape.kv_width()}, sequence.rows);
-      for (std::int64_t tile = part; tile < tiles; tile += parts)
+      for (std::int64_t tile = skipped + part; tile < tiles; tile += parts)
         worker.run(queries(tile), queries(tile + parts));
       worker.finish(gradient(0), gradient(shape.kv_width()),
                     part == run ? Into::replace : Into::add);

@@ -87,6 +87,12 @@ inline RowNorm row_norm(const Norm& norm) {
   return {norm.weight.data<float>(), norm.bias.data<float>(), norm.epsilon, norm.weight.cols()};
 }
 
+/// The number of a sequence's leading queries that attention may skip, as a multiple of `unit`.
+inline int skipped_queries(const BatchLayout& layout, const SequenceRows& sequence, int unit) {
+  if (!layout.unused_queries) return 0;
+  return *layout.unused_queries.data<std::int32_t>(sequence.first_row) / unit * unit;
+}
+
 /// Tuned kernels on a thread pool. Its operations are defined in the files beside this one.
 class CpuBackend final : public HostBackend {
  public:
@@ -190,6 +196,8 @@ class CpuBackend final : public HostBackend {
   std::uint64_t pruned_bytes(const LmHead& head, std::int64_t requests) const override;
   void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                      float weight) override;
+  void divergence(const Tensor& logits, const Tensor& teacher_logits,
+                  const DivergenceParams& params, const Tensor& losses, float weight) override;
   bool fuses_loss(const LmHead& head) const override;
   void head_loss(const Tensor& hidden, const LmHead& head, const Tensor& targets,
                  const Tensor& losses, float weight, const Tensor& d_hidden) override;

@@ -373,6 +373,27 @@ struct ScanStep {
   float* out;
 };
 
+/// One row of LmHeadOps::divergence.
+struct DivergenceRow {
+  /// A log-probability is (logit - top) * inverse_temperature - log_total.
+  struct Logits {
+    float* values;
+    float top;
+    float log_total;
+  };
+
+  Logits student;
+  Logits teacher;
+  std::int64_t count;
+  float inverse_temperature;
+  float beta;
+  /// log(1 - beta) and log(beta), for a beta between 0 and 1.
+  float log_student_weight;
+  float log_teacher_weight;
+  float weight;
+  float* results;
+};
+
 /// One instruction set's kernels.
 struct Kernels {
   int panel_rows;
@@ -480,6 +501,7 @@ struct Kernels {
                                 const float* dots);
   /// Sets x = exp(x - top), and returns the sum.
   float (*exponentiate)(float* x, std::int64_t count, float top);
+  void (*divergence)(const DivergenceRow& row);
 
   /// The maximum, or NaN if any value is NaN.
   float (*largest)(const float* x, std::int64_t count);

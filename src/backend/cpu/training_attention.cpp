@@ -90,7 +90,8 @@ Tensor CpuBackend::training_attention(const Tensor& qkv, KvCache& cache, const B
   std::vector<QueryTile> tiles;
   for (const SequenceRows& sequence : sequences) {
     for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
-      for (int query = 0; query < sequence.rows; query += kAttentionTile)
+      for (int query = skipped_queries(layout, sequence, kAttentionTile); query < sequence.rows;
+           query += kAttentionTile)
         tiles.push_back({&sequence, kv_head, query});
     }
   }

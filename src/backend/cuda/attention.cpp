@@ -25,7 +25,8 @@ AttentionTask task_of(const AttentionShape& shape, const BatchLayout& layout,
           params.softcap,
           params.slopes.data<float>(),
           params.window,
-          params.sinks.data<float>()};
+          params.sinks.data<float>(),
+          layout.unused_queries.data<std::int32_t>()};
 }
 
 CachedTask cached_task(const Rows& x, const KvCache& cache, const BatchLayout& layout,
@@ -133,6 +134,7 @@ Tensor CudaBackend::attention_backward(const Tensor& qkv, const AttentionShape& 
     stream_->launch(Float32KeyGradients{task}, warps_by_parts(shape.kv_heads));
     return dx;
   }
+  if (layout.unused_queries) clear(dx);
   const Tensor narrow_qkv = padded_heads(*this, qkv, task, DType::bfloat16);
   const Tensor narrow_dy = padded_heads(*this, dy, task, DType::bfloat16);
   task.qkv = rows_of(narrow_qkv);

@@ -146,6 +146,8 @@ class CudaBackend final : public Backend {
   Tensor sample(const Tensor& logits, std::span<const SampleRequest> requests) override;
   void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                      float weight) override;
+  void divergence(const Tensor& logits, const Tensor& teacher_logits,
+                  const DivergenceParams& params, const Tensor& losses, float weight) override;
 
   void combine(const Combine& job) const {
     stream_->launch(job, vec8s_for(job.rows, job.cols + job.padding));

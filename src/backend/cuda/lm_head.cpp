@@ -1,4 +1,4 @@
-// Sampling and the cross-entropy loss.
+// Sampling, the cross-entropy loss, and the divergence from a teacher.
 #include <algorithm>
 #include <bit>
 
@@ -36,6 +36,14 @@ void CudaBackend::cross_entropy(const Tensor& logits, const Tensor& targets, con
   stream_->launch(CrossEntropy{rows_of(logits), narrow(logits.cols()), targets.data<TokenId>(),
                                losses.data<float>(), weight},
                   {logits.rows()});
+}
+
+void CudaBackend::divergence(const Tensor& logits, const Tensor& teacher_logits,
+                             const DivergenceParams& params, const Tensor& losses, float weight) {
+  stream_->launch(
+      TeacherDivergence{rows_of(logits), rows_of(teacher_logits), narrow(logits.cols()),
+                        params.beta, 1 / params.temperature, losses.data<float>(), weight},
+      {logits.rows()});
 }
 
 }  // namespace kbit::cuda

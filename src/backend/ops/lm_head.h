@@ -16,6 +16,17 @@ struct LmHead {
   float softcap = 0;
 };
 
+/// The generalized Jensen-Shannon divergence (Agarwal et al. 2024, "On-policy distillation of
+/// language models") between a student p and a teacher q, both softmax(logits / temperature):
+///
+///   beta = 0    KL(q ‖ p)
+///   beta = 1    KL(p ‖ q)
+///   otherwise   beta · KL(q ‖ m) + (1 - beta) · KL(p ‖ m), with m = beta · q + (1 - beta) · p
+struct DivergenceParams {
+  float beta = 1;
+  float temperature = 1;
+};
+
 class LmHeadOps : public virtual LinearOps, public SamplingOps {
  public:
   Tensor logits(const Tensor& hidden, const LmHead& head) {
@@ -40,6 +51,12 @@ class LmHeadOps : public virtual LinearOps, public SamplingOps {
                          const Tensor& losses, float weight, const Tensor& d_hidden);
   /// Whether `head_loss` is fused for this head, and so holds at most 2 bytes per logit.
   virtual bool fuses_loss(const LmHead& /*head*/) const { return false; }
+
+  /// A row of `losses` [n, 2] gets the divergence, then the student's entropy. Unless `weight` is
+  /// 0, `logits` become the gradient of `weight` times the divergences' sum. `teacher_logits` may
+  /// be overwritten.
+  virtual void divergence(const Tensor& logits, const Tensor& teacher_logits,
+                          const DivergenceParams& params, const Tensor& losses, float weight);
 };
 
 }  // namespace kbit

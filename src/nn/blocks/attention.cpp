@@ -189,7 +189,8 @@ class Attention final : public Block {
           ops::slice_columns(tape, qkv, spec_.shape.query_width(), spec_.shape.cached_width());
     }
     return ops::attention(tape, qkv, context.cache.layer(state_),
-                          context.cache.layout(state_, context.batch), params_);
+                          context.cache.layout(state_, context.batch), params_,
+                          context.batch.unshared);
   }
 
   Value attend_to_shared(const Value& queries, const ForwardContext& context, Tape& tape) const {
@@ -207,8 +208,9 @@ class Attention final : public Block {
                                ? ops::scatter_rows(tape, queries, batch.outputs, batch.ids.rows())
                                : queries,
                            context.side_values[*spec_.kv_side_value]};
-    const Value attended = ops::attention(tape, ops::concat_columns(tape, parts), cache,
-                                          context.cache.layout(state_, batch), params_);
+    const Value attended =
+        ops::attention(tape, ops::concat_columns(tape, parts), cache,
+                       context.cache.layout(state_, batch), params_, batch.unshared);
     return has_only_outputs ? ops::gather_rows(tape, attended, batch.outputs) : attended;
   }
 
@@ -285,6 +287,7 @@ BlockCost AttentionSpec::cost(const DecoderSpec& decoder) const {
   return {.widest = copies * qkv + gates,
           .saved = qkv + queries + norm_inputs + gate_inputs,
           .backward_peak = 2 * qkv + 3 * (queries + gates),
+          .shared_prefix_workspace = 2 * qkv + queries,
           .side_values = kv_side_value ? computed.cached_width() : 0,
           .projections = input_projections + 1,
           .projection_outputs = queries + kv_projections(*this) * shape.kv_width() + gates + hidden,

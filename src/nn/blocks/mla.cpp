@@ -102,7 +102,8 @@ class Mla final : public Block {
     const AttentionShape shape = spec_.expanded_shape();
     ops::apply_rope(mode.tape, qkv, shape, context.rope_tables[spec_.rope], rope_style_);
     Value y = ops::attention(mode.tape, qkv, context.cache.layer(state_),
-                             context.cache.layout(state_, context.batch), params_);
+                             context.cache.layout(state_, context.batch), params_,
+                             context.batch.unshared);
     if (shape.head_dim == spec_.value_dim) return y;
     return part_of_heads(mode.tape, y, 0, spec_.value_dim);
   }
@@ -188,6 +189,7 @@ BlockCost MlaSpec::cost(const DecoderSpec& decoder) const {
   return {.widest = queries / 2 + std::max({expanded, qkv, compressed_shape().query_width()}),
           .saved = 2 * latents + qkv + mla_partition(*this, value_dim).size,
           .backward_peak = 2 * qkv + 3 * results,
+          .shared_prefix_workspace = 2 * qkv + results,
           .projections = query_rank != 0 ? 5 : 4,
           .projection_outputs = latents + rope_dim + queries + kv + hidden,
           .unfused_inputs = hidden,

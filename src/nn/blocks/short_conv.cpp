@@ -28,7 +28,8 @@ class ShortConv final : public Block {
     };
     Value y = part(2);
     y = ops::gate(mode.tape, y, part(0), Activation::none);
-    y = ops::causal_conv(mode.tape, y, conv_, context.cache.recurrent(state_, context.batch));
+    y = ops::causal_conv(mode.tape, y, conv_, context.cache.recurrent(state_, context.batch),
+                         context.batch.unshared);
     y = ops::gate(mode.tape, y, part(1), Activation::none);
     return residual_(x, output_(y, mode, {.residual = residual_.fused(x)}), mode);
   }
@@ -64,6 +65,7 @@ BlockCost ShortConvSpec::cost(const DecoderSpec& decoder) const {
   return {.widest = 3 * width,
           .saved = 5 * width,
           .backward_peak = 8 * width,
+          .shared_prefix_workspace = 2 * width,
           .projections = 2,
           .projection_outputs = 3 * width + decoder.hidden_size};
 }

@@ -180,6 +180,7 @@ void DriverDecoder::gather(const Adapter& whole, Gathered what) {
 
 Tensor DriverDecoder::forward(const Batch& batch, DecoderCache& cache) {
   return in_lockstep(transport_, [&] {
+    KBIT_CHECK(batch.unshared.empty());
     drop_unused_adapters();
     const CacheFormat format = cache.format();
     Message command = Message().put(

@@ -3,6 +3,7 @@
 
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/kernels/attention.h"
+#include "backend/cpu/kernels/divergence.h"
 #include "backend/cpu/kernels/elementwise.h"
 #include "backend/cpu/kernels/lora.h"
 #include "backend/cpu/kernels/matmul/float_gemm.h"
@@ -72,6 +73,7 @@ inline constexpr Kernels kKernels{
     .tile_softmax = TileSoftmax<V>::forward,
     .tile_softmax_backward = TileSoftmax<V>::backward,
     .exponentiate = Softmax<V>::exponentiate,
+    .divergence = DivergenceKernel<V>::run,
     .largest = Softmax<V>::largest,
     .sum_exp = Softmax<V>::sum_exp,
     .find_at_least = Softmax<V>::find_at_least,

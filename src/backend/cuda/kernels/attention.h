@@ -56,7 +56,14 @@ struct AttentionTask {
   const float* slopes;
   int window;
   const float* sinks;
+  /// As in BatchLayout, or null.
+  const std::int32_t* unused_queries;
 
+  /// The tensor-core kernels skip a sequence's blocks of slots before this one.
+  constexpr int first_used_slot(const SequenceRows& sequence) const {
+    if (unused_queries == nullptr) return 0;
+    return unused_queries[sequence.first_row] * group() / kOwnedRows * kOwnedRows;
+  }
   constexpr int group() const { return shape.heads / shape.kv_heads; }
   constexpr int padded_dim() const { return (shape.head_dim + kVecSize - 1) / kVecSize * kVecSize; }
   constexpr int first_seen_from(int position) const {

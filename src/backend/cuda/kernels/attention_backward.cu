@@ -247,16 +247,18 @@ KBIT_DEVICE void key_gradients(const KeyGradients& a, BackwardTiles<Width>& shar
     load_keys(a, kv_head, col, shared.owned,
               [&](int row) { return row < keys.count ? first_token + row : -1; });
   };
-  if constexpr (Width != kSlicedHeads) load_owned(0);
-
   const int rows = keys.sequence.rows;
   const int end =
       a.window != 0 ? lesser(rows, keys.first + keys.count + lesser(a.window, rows)) : rows;
+  const int first_slot = greater(keys.first * a.group(), a.first_used_slot(keys.sequence));
+  if (first_slot >= end * a.group()) return;
+  if constexpr (Width != kSlicedHeads) load_owned(0);
+
   const int first_col = first_gradient_col<Width>();
   GradientSums<Width> d_keys;
   GradientSums<Width> d_values;
   walk_steps(
-      shared, shared.owned.first, shared.owned.second, keys.first * a.group() / kStepRows,
+      shared, shared.owned.first, shared.owned.second, first_slot / kStepRows,
       (end * a.group() + kStepRows - 1) / kStepRows, load_owned,
       [&](int step, int col, Slots& slots) {
         load_slots(a, keys.sequence, kv_head, step * kStepRows, col, slots);

@@ -180,7 +180,9 @@ class QueryBlock {
     });
   }
 
-  KBIT_DEVICE bool exists() const { return owned_.count > 0; }
+  KBIT_DEVICE bool exists() const {
+    return owned_.count > 0 && owned_.first >= task_.first_used_slot(owned_.sequence);
+  }
   KBIT_DEVICE bool has(int row) const { return row < owned_.count; }
   KBIT_DEVICE const SequenceRows& sequence() const { return owned_.sequence; }
   /// Rows past the last one repeat its slot.

@@ -176,11 +176,82 @@ KBIT_DEVICE void cross_entropy(const CrossEntropy& a, LogitsBlock& threads) {
   });
 }
 
+/// The log-softmax of the block's row at a temperature.
+class LogSoftmax {
+ public:
+  KBIT_DEVICE LogSoftmax(const TeacherDivergence& a, const Rows& logits, LogitsBlock& threads)
+      : factor_(a.inverse_temperature) {
+    for_logits(threads, logits, a.vocabulary, [&](int, float z) { top_ = greater(top_, z); });
+    top_ = threads.reduce(top_, Max());
+    float total = 0;
+    for_logits(threads, logits, a.vocabulary, [&](int, float z) { total += expf((*this)(z)); });
+    log_total_ = logf(threads.reduce(total, Sum()));
+  }
+
+  KBIT_DEVICE float operator()(float z) const { return (z - top_) * factor_ - log_total_; }
+
+ private:
+  float factor_;
+  float top_ = -FLT_MAX;
+  float log_total_ = 0;
+};
+
+KBIT_DEVICE void teacher_divergence(const TeacherDivergence& a, LogitsBlock& threads) {
+  const int row = block_index().x;
+  const LogSoftmax student(a, a.logits, threads);
+  const LogSoftmax teacher(a, a.teacher_logits, threads);
+  const bool is_mixed = a.beta != 0 && a.beta != 1;
+  // Calls `visit(i, log p, log q, log m)` for the eight logits from `first` on.
+  const auto for_eight = [&](int first, const auto& visit) {
+    const Vec8 z = load_vec8(a.logits, row, first, a.vocabulary);
+    const Vec8 theirs = load_vec8(a.teacher_logits, row, first, a.vocabulary);
+    each([&](int i) {
+      if (first + i >= a.vocabulary) return;
+      const float log_p = student(z[i]);
+      const float log_q = teacher(theirs[i]);
+      const float top = greater(log_p, log_q);
+      float log_m = a.beta == 0 ? log_p : log_q;
+      if (is_mixed)
+        log_m = top + logf(a.beta * expf(log_q - top) + (1 - a.beta) * expf(log_p - top));
+      visit(i, log_p, log_q, log_m);
+    });
+  };
+  float student_kl = 0;
+  float teacher_kl = 0;
+  float entropy = 0;
+  for_each_vec8(threads, a.vocabulary, [&](int first) {
+    for_eight(first, [&](int, float log_p, float log_q, float log_m) {
+      student_kl += expf(log_p) * (log_p - log_m);
+      teacher_kl += expf(log_q) * (log_q - log_m);
+      entropy -= expf(log_p) * log_p;
+    });
+  });
+  student_kl = threads.reduce(student_kl, Sum());
+  teacher_kl = threads.reduce(teacher_kl, Sum());
+  entropy = threads.reduce(entropy, Sum());
+  const float student_factor = is_mixed ? 1 - a.beta : 1;
+  if (thread_index() == 0) {
+    a.losses[2 * row] = student_factor * student_kl + (is_mixed ? a.beta : 1) * teacher_kl;
+    a.losses[2 * row + 1] = entropy;
+  }
+  if (a.weight == 0) return;
+  const float factor = a.weight * a.inverse_temperature * student_factor;
+  for_each_vec8(threads, a.vocabulary, [&](int first) {
+    Vec8 gradient{};
+    for_eight(first, [&](int i, float log_p, float log_q, float log_m) {
+      const float p = expf(log_p);
+      gradient[i] = factor * (a.beta == 0 ? p - expf(log_q) : p * (log_p - log_m - student_kl));
+    });
+    store_vec8(a.logits, row, first, a.vocabulary, gradient);
+  });
+}
+
 }  // namespace
 
 void add_sampling_loss_kernels(KernelTable& table) {
   add_kernel<sample, kLogitsThreads>(table);
   add_kernel<cross_entropy, kLogitsThreads>(table);
+  add_kernel<teacher_divergence, kLogitsThreads>(table);
 }
 
 }  // namespace kbit::cuda

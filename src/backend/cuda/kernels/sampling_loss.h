@@ -3,6 +3,7 @@
 //
 //   sampling        id = argmax(logit / temperature + Gumbel noise), after top-k, top-p and min-p
 //   cross-entropy   loss = logsumexp(z) - z[target];   z = weight · (softmax(z) - onehot(target))
+//   divergence      the formulas of DivergenceParams, between z and a teacher's logits
 #pragma once
 
 #include "backend/cuda/rows.h"
@@ -32,6 +33,18 @@ struct CrossEntropy {
   Rows logits;
   int vocabulary;
   const TokenId* targets;
+  float* losses;
+  float weight;
+};
+
+/// `losses` is [rows, 2]: the divergence, and the student's entropy. A `weight` of 0 leaves the
+/// logits alone.
+struct TeacherDivergence {
+  Rows logits;
+  Rows teacher_logits;
+  int vocabulary;
+  float beta;
+  float inverse_temperature;
   float* losses;
   float weight;
 };
