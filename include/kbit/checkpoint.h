@@ -9,6 +9,7 @@
 #include "kbit/calibration.h"
 #include "kbit/doctor.h"
 #include "kbit/model.h"
+#include "kbit/publish.h"
 
 namespace kbit {
 
@@ -77,7 +78,7 @@ struct Inspection {
 /// Reports what `Model::load` would do. It reads only headers, and downloads no weights.
 Inspection inspect(const std::string& model, const LoadOptions& options = {});
 
-struct QuantizeOptions : LoadOptions, CalibrationOptions {
+struct QuantizeOptions : LoadOptions, CalibrationOptions, PushOptions {
   /// Max bytes in each file. A larger tensor gets a shard of its own.
   std::uint64_t max_shard_size = 5'000'000'000;
   bool overwrite = false;
@@ -91,6 +92,8 @@ struct QuantizeResult {
   /// This is as in MergeResult, but always absent: a merged update is preserved, but the checkpoint
   /// does not store it separately from the base.
   std::optional<double> kept;
+  /// The address of the repository that the result was pushed to, or empty.
+  std::string hub_url;
 };
 
 /// Writes a quantized checkpoint, with its config, tokenizer and chat template, one tensor at a

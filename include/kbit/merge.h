@@ -8,10 +8,11 @@
 
 #include "kbit/calibration.h"
 #include "kbit/model.h"
+#include "kbit/publish.h"
 
 namespace kbit {
 
-struct MergeOptions : LoadOptions {
+struct MergeOptions : LoadOptions, PushOptions {
   /// What the adapter is added to: "dequantized", the base as the adapter was trained on it, or
   /// "original", the base before it was quantized.
   std::string into = "dequantized";
@@ -38,6 +39,8 @@ struct MergeResult {
   std::optional<double> kept;
   /// ‖written − (base + update)‖ / ‖base + update‖ over the adapted weights, if there are any.
   std::optional<double> noise;
+  /// The address of the repository that the result was pushed to, or empty.
+  std::string hub_url;
 };
 
 /// Writes base plus adapter as one checkpoint, with its config, tokenizer and chat template.
@@ -45,7 +48,7 @@ struct MergeResult {
 MergeResult merge(const std::string& model, const std::string& output_dir,
                   const MergeOptions& options = {});
 
-struct ExportOptions : LoadOptions, CalibrationOptions {
+struct ExportOptions : LoadOptions, CalibrationOptions, PushOptions {
   /// "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m" or "q4_0". Empty means "q8_0", a GGUF
   /// base's own types, or "f16" with `adapter_only`.
   std::string type;
@@ -70,6 +73,8 @@ struct ExportResult {
   std::optional<double> noise;
   /// For an adapter alone: the GGUF file of its base, or the name that its Modelfile expects.
   std::string base;
+  /// The address of the repository that the result was pushed to, or empty.
+  std::string hub_url;
 };
 
 /// Writes a model, or base plus adapter, to `output_file` (NAME.gguf) for llama.cpp, and

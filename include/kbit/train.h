@@ -11,6 +11,8 @@
 #include "kbit/data.h"
 #include "kbit/doctor.h"
 #include "kbit/model.h"
+#include "kbit/publish.h"
+#include "kbit/train_log.h"
 
 namespace kbit {
 
@@ -45,25 +47,7 @@ struct Cadence {
   double steps = 0;
 };
 
-/// An entry of Trainer's `log_history`. It has `eval_loss`, or else `loss`, `grad_norm` and
-/// `learning_rate`.
-struct LogEntry {
-  std::int64_t step = 0;
-  double epoch = 0;
-  /// The mean loss of the steps since the previous entry.
-  double loss = 0;
-  /// The gradient norm before clipping.
-  double grad_norm = 0;
-  double learning_rate = 0;
-  std::optional<double> eval_loss;
-  /// Token accuracy: the fraction of the loss's tokens that are the model's argmax.
-  double accuracy = 0;
-  /// With `eval_loss`, the answers to the first held-out prompts. They are not stored, so the
-  /// entries from before a resumed checkpoint have none.
-  std::vector<std::string> samples;
-};
-
-struct TrainOptions : RowOptions, OptimizerOptions {
+struct TrainOptions : RowOptions, OptimizerOptions, TrackingOptions, PushOptions {
   std::string output_dir;
   bool overwrite = false;
   /// A checkpoint, or a folder of them. Empty means the newest in `output_dir`, if there is any.
@@ -137,8 +121,6 @@ struct TrainOptions : RowOptions, OptimizerOptions {
   bool load_best_model_at_end = false;
   /// This many held-out prompts are answered at each evaluation.
   int sample_answers = 2;
-  /// "none" or "tensorboard".
-  std::string report_to = "none";
   /// The command that repeats the run. The model card quotes it, so it should hold no private path.
   /// This field is not a command-line option.
   std::string command;
@@ -180,7 +162,11 @@ struct TrainResult {
   double tokens_per_second = 0;
   double seconds = 0;
   std::vector<LogEntry> history;
+  /// The last value of each metric up to `adapter_step`, under its name in trainer_state.json.
+  Metrics metrics;
   TrainingMemory memory;
+  /// The address of the repository that the adapter was pushed to, or empty.
+  std::string hub_url;
 };
 
 /// Trains an adapter and writes it to `output_dir`. After `request_interrupt()` it saves a

@@ -102,13 +102,17 @@ class Evaluation:
 
 
 #: An entry of Trainer's `log_history`: `step` and `epoch`, with `loss`, `grad_norm`,
-#: `learning_rate` and `mean_token_accuracy`, or with `eval_loss`, its accuracy and `samples`.
+#: `learning_rate` and the method's metrics under TRL's names, or with `eval_loss`, the same metrics
+#: after `eval_`, and `samples`.
 LogEntry = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class TrainResult:
-    """A finished run. The losses are the last up to `adapter_step`, whose adapter was written."""
+    """A finished run, whose adapter is that of `adapter_step`.
+
+    The losses and `metrics` are the last that were logged up to that step.
+    """
 
     output_dir: str
     steps: int
@@ -119,6 +123,8 @@ class TrainResult:
     tokens_per_second: float
     seconds: float
     history: list[LogEntry] = field(repr=False)
+    metrics: dict[str, float] = field(default_factory=dict, repr=False)
+    hub_url: str | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,7 @@ class QuantizeResult:
     kl: float | None = None
     plain_kl: float | None = None
     kept: float | None = None
+    hub_url: str | None = None
 
 
 @dataclass(frozen=True)
@@ -145,6 +152,7 @@ class MergeResult:
     seconds: float
     kept: float | None = None
     noise: float | None = None
+    hub_url: str | None = None
 
 
 @dataclass(frozen=True)
@@ -158,3 +166,4 @@ class ExportResult:
     seconds: float
     kept: float | None = None
     noise: float | None = None
+    hub_url: str | None = None

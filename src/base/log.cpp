@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/os/machine.h"
+#include "base/styled_log.h"
 
 namespace kbit {
 namespace {
@@ -25,7 +26,7 @@ std::shared_ptr<const LogHandler> current_handler() {
 }
 
 std::string level_label(LogLevel level) {
-  const bool colour = log::on_terminal() && !environment("NO_COLOR");
+  const bool colour = log::terminal().has_colour;
   switch (level) {
     case LogLevel::debug:
       return "debug: ";
@@ -93,10 +94,27 @@ void log::write(LogLevel level, std::string_view message) {
 }
 
 void log::status(std::string_view line) {
+  styled_status(without_controls(line));
+}
+
+Terminal log::terminal() {
+  if (!on_terminal()) return {};
+  const Terminal standard_error = Terminal::of(STDERR_FILENO);
+  if (!current_handler()) return standard_error;
+  return {.columns = standard_error.columns > 0 ? standard_error.columns : Terminal::kUsualColumns};
+}
+
+void log::styled(std::string_view lines) {
+  if (!enabled(LogLevel::info) || lines.empty()) return;
+  if (const auto handler = current_handler())
+    return handler->message(LogLevel::info, lines.substr(0, lines.size() - 1));
+  replace_status(std::string(lines), false);
+}
+
+void log::styled_status(std::string_view line) {
   if (!on_terminal() || !enabled(LogLevel::info)) return;
   const auto handler = current_handler();
-  handler && handler->status ? handler->status(without_controls(line))
-                             : replace_status(without_controls(line), true);
+  handler && handler->status ? handler->status(line) : replace_status(std::string(line), true);
 }
 
 }  // namespace kbit

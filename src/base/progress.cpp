@@ -3,22 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include <sys/ioctl.h>
-#include <unistd.h>
-
 #include "base/log.h"
 #include "base/strings.h"
-#include "base/utf8.h"
+#include "base/styled_log.h"
 
 namespace kbit {
-namespace {
-
-size_t terminal_columns() {
-  winsize size{};
-  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-}
-
-}  // namespace
 
 Progress::Progress(std::string label, std::uint64_t total, Unit unit, std::uint64_t done)
     : label_(std::move(label)), total_(total), unit_(unit), first_(done), done_(done) {}
@@ -53,7 +42,7 @@ void Progress::set(std::uint64_t done) {
   const std::uint64_t filled = total_ > 0 ? std::min(done_, total_) * kWidth / total_ : 0;
   const std::string line =
       fmt::format("{} [{:<{}}] {}", label_, std::string(filled, '='), kWidth, figures(now));
-  log::status(line.substr(0, utf8::floor_boundary(line, terminal_columns() - 1)));
+  log::styled_status(clipped(printable(line), log::terminal().columns - 1));
 }
 
 }  // namespace kbit

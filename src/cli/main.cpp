@@ -99,10 +99,11 @@ int run_program(std::span<char*> arguments) {
 }  // namespace
 
 std::span<const Command> commands() {
-  static const std::array all{run_command(),      eval_command(),   inspect_command(),
-                              quantize_command(), train_command(),  merge_command(),
-                              export_command(),   serve_command(),  tokenize_command(),
-                              bench_command(),    doctor_command(), completion_command()};
+  static const std::array all{run_command(),       eval_command(),   inspect_command(),
+                              quantize_command(),  train_command(),  plot_command(),
+                              merge_command(),     export_command(), serve_command(),
+                              tokenize_command(),  bench_command(),  doctor_command(),
+                              completion_command()};
   return all;
 }
 

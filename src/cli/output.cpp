@@ -7,7 +7,6 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
-#include "base/utf8.h"
 
 namespace kbit::cli {
 
@@ -27,20 +26,6 @@ void print(std::string_view text) {
 
 void print_json(const Json& result) {
   print(result.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
-}
-
-std::string printable(std::string_view text) {
-  std::string safe;
-  while (!text.empty()) {
-    const utf8::Character character = utf8::first(text);
-    if (character.code < ' ' || (character.code >= 0x7F && character.code < 0xA0)) {
-      safe += fmt::format("\\x{:02x}", static_cast<int>(character.code));
-    } else {
-      utf8::append(safe, character.code);
-    }
-    text.remove_prefix(character.length);
-  }
-  return safe;
 }
 
 std::string printable_lines(std::string_view text, std::string_view indent) {
@@ -84,6 +69,12 @@ Json describe_as_json(const ModelInfo& info) {
       {"tensor_parallel_size", info.tensor_parallel_size},
       {"data_parallel_size", info.data_parallel_size},
   };
+}
+
+Json describe_as_json(const Metrics& metrics) {
+  Json object = Json::object();
+  for (const auto& [name, value] : metrics) object[name] = value;
+  return object;
 }
 
 Json describe_as_json(const TrainingMemory& memory) {

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "base/json.h"
+#include "base/terminal.h"
 #include "kbit/train.h"
 
 namespace kbit::cli {
@@ -18,14 +19,14 @@ class OutputClosed : public std::exception {};
 void print(std::string_view text);
 /// Writes `result` as one line.
 void print_json(const Json& result);
-/// Escapes control characters, so that an untrusted file cannot control the terminal.
-std::string printable(std::string_view text);
 /// Works like `printable`, but keeps tabs and line breaks, and puts `indent` after each break.
 std::string printable_lines(std::string_view text, std::string_view indent = {});
 /// Returns a line such as "llama 135M, nf4 from bfloat16 (the checkpoint's)".
 std::string describe_briefly(const ModelInfo& info);
 /// Returns the `model` object of JSON results.
 Json describe_as_json(const ModelInfo& info);
+/// Returns the metrics as one object.
+Json describe_as_json(const Metrics& metrics);
 /// Returns the `memory` object of training's JSON results.
 Json describe_as_json(const TrainingMemory& memory);
 

@@ -138,7 +138,8 @@ void Parser::read_option(const std::string& word) {
 
 void Parser::read_positional(const std::string& word) {
   for (const Option* option : rows()) {
-    if (option->traits.positional && given(option->name) == nullptr)
+    const bool has_room = options::is_list(option->value.type) || given(option->name) == nullptr;
+    if (option->traits.positional && has_room)
       return assign({option}, {option->value.placeholder, word});
   }
   throw UsageError(fmt::format("unexpected argument '{}'", word),

@@ -92,6 +92,19 @@ Table command_table(TrainArguments& a) {
   return model_command(a, own);
 }
 
+Table command_table(PlotArguments& a) {
+  Table table{{}, {"Output"}};
+  table[0].add(
+      "runs", texts("RUN", a.runs),
+      "A run's output folder, a checkpoint or a trainer_state.json, which may be Trainer's",
+      {.required = true, .positional = true});
+  table[1].add("output-file", path("FILE.svg", a.options.output_file), "The plot to write",
+               {.aliases = {"-o"}});
+  table[1].add("overwrite", flag(a.options.overwrite), "Replace the plot if it exists");
+  append(table, command_table(static_cast<Arguments&>(a)));
+  return table;
+}
+
 Table command_table(ServeArguments& a) {
   ServeOptions& o = a.options;
   return model_command(a,

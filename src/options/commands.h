@@ -3,7 +3,9 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "kbit/plot.h"
 #include "options/setting.h"
 #include "options/tables.h"
 
@@ -48,6 +50,11 @@ struct TrainArguments : Arguments {
   TrainOptions options;
 };
 
+struct PlotArguments : Arguments {
+  std::vector<std::string> runs;
+  PlotOptions options;
+};
+
 struct ServeArguments : Arguments {
   ServeOptions options;
 };
@@ -83,6 +90,7 @@ Table command_table(ConvertArguments<QuantizeOptions>& a);
 Table command_table(ConvertArguments<MergeOptions>& a);
 Table command_table(ConvertArguments<ExportOptions>& a);
 Table command_table(TrainArguments& a);
+Table command_table(PlotArguments& a);
 Table command_table(ServeArguments& a);
 Table command_table(TokenizeArguments& a);
 Table command_table(BenchArguments& a);

@@ -45,6 +45,10 @@ Group lr_schedule_group(TrainOptions& o);
 Group training_memory_group(TrainOptions& o);
 Group other_trl_group(TrainOptions& o);
 
+// publishing.cpp
+Group tracking_group(TrackingOptions& o);
+Group push_group(PushOptions& o);
+
 // conversion.cpp
 Group quantize_group(QuantizeOptions& o);
 Group merge_group(MergeOptions& o);

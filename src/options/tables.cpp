@@ -62,22 +62,23 @@ Table table_of(RowEvalOptions& o) {
 
 Table table_of(TrainOptions& o) {
   // Checkpoints record their settings in this order.
-  return with_loading({data_group(o), held_out_group(o), training_output_group(o), lora_group(o),
-                       embedding_group(o), batch_group(o), optimizer_group(o), lr_schedule_group(o),
-                       training_memory_group(o), other_trl_group(o)},
-                      o, Stage::running);
+  return with_loading(
+      {data_group(o), held_out_group(o), training_output_group(o), lora_group(o),
+       embedding_group(o), batch_group(o), optimizer_group(o), lr_schedule_group(o),
+       training_memory_group(o), tracking_group(o), push_group(o), other_trl_group(o)},
+      o, Stage::running);
 }
 
 Table table_of(QuantizeOptions& o, Stage stage) {
-  return with_loading({quantize_group(o), calibration_group(o)}, o, stage);
+  return with_loading({quantize_group(o), calibration_group(o), push_group(o)}, o, stage);
 }
 
 Table table_of(MergeOptions& o, Stage stage) {
-  return with_loading({merge_group(o)}, o, stage);
+  return with_loading({merge_group(o), push_group(o)}, o, stage);
 }
 
 Table table_of(ExportOptions& o, Stage stage) {
-  return with_loading({export_group(o), calibration_group(o)}, o, stage);
+  return with_loading({export_group(o), calibration_group(o), push_group(o)}, o, stage);
 }
 
 const std::vector<NamedTable>& python_tables() {

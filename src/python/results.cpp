@@ -6,11 +6,22 @@ namespace kbit::python {
 namespace {
 
 /// Detokenized text may end inside a UTF-8 character, which is then replaced.
+nb::object to_text(const std::string& text) {
+  return nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace");
+}
+
 nb::list to_texts(const std::vector<std::string>& texts) {
   nb::list list;
-  for (const std::string& text : texts)
-    list.append(nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace"));
+  for (const std::string& text : texts) list.append(to_text(text));
   return list;
+}
+
+void add_metrics(nb::dict& fields, const Metrics& metrics) {
+  for (const auto& [name, value] : metrics) fields[to_text(name)] = value;
+}
+
+void add_hub_url(nb::dict& fields, const std::string& url) {
+  if (!url.empty()) fields["hub_url"] = url;
 }
 
 nb::dict score_to_dict(const RowScore& side, const RowEvaluation& whole) {
@@ -107,16 +118,8 @@ nb::dict to_dict(const LogEntry& result) {
   nb::dict fields;
   fields["step"] = result.step;
   fields["epoch"] = result.epoch;
-  if (result.eval_loss) {
-    fields["eval_loss"] = *result.eval_loss;
-    fields["eval_mean_token_accuracy"] = result.accuracy;
-    fields["samples"] = to_texts(result.samples);
-    return fields;
-  }
-  fields["loss"] = result.loss;
-  fields["grad_norm"] = result.grad_norm;
-  fields["learning_rate"] = result.learning_rate;
-  fields["mean_token_accuracy"] = result.accuracy;
+  add_metrics(fields, result.values());
+  if (result.eval_loss) fields["samples"] = to_texts(result.samples);
   return fields;
 }
 
@@ -130,6 +133,10 @@ nb::dict to_dict(const TrainResult& result) {
   fields["tokens_per_second"] = result.tokens_per_second;
   fields["seconds"] = result.seconds;
   fields["history"] = to_list(result.history);
+  nb::dict metrics;
+  add_metrics(metrics, result.metrics);
+  fields["metrics"] = metrics;
+  add_hub_url(fields, result.hub_url);
   return fields;
 }
 
@@ -138,6 +145,7 @@ nb::dict to_dict(const QuantizeResult& result) {
   fields["bytes"] = result.bytes;
   fields["seconds"] = result.seconds;
   fields["kept"] = result.kept;
+  add_hub_url(fields, result.hub_url);
   if (result.calibration) {
     fields["kl"] = result.calibration->kl;
     fields["plain_kl"] = result.calibration->plain_kl;
@@ -150,6 +158,7 @@ nb::dict to_dict(const MergeResult& result) {
   fields["bytes"] = result.bytes;
   fields["drift"] = result.drift;
   fields["dtype"] = result.dtype;
+  add_hub_url(fields, result.hub_url);
   fields["seconds"] = result.seconds;
   fields["kept"] = result.kept;
   fields["noise"] = result.noise;
@@ -162,6 +171,7 @@ nb::dict to_dict(const ExportResult& result) {
   fields["drift"] = result.drift;
   fields["type"] = result.type;
   fields["modelfile"] = result.modelfile;
+  add_hub_url(fields, result.hub_url);
   fields["kept"] = result.kept;
   fields["noise"] = result.noise;
   fields["seconds"] = result.seconds;

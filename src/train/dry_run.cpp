@@ -5,7 +5,7 @@
 #include "train/checkpoint/training_output.h"
 #include "train/estimate.h"
 #include "train/eval/held_out.h"
-#include "train/report/run_log.h"
+#include "train/report/summary.h"
 #include "train/settings.h"
 
 namespace kbit {
@@ -45,8 +45,7 @@ TrainingPreview preview_training(const std::string& model, const TrainOptions& o
   const EvalPrompts samples = make_eval_prompts(opened, run, text, plan);
   const ResourcePlan resources(opened, run, optimizer_config, needs_of_plan(opened, plan, samples),
                                tokens_to_train(opened, run, text, plan.data, checkpoint));
-  log_plan(opened, run, resources, text, plan,
-           settings_in_force(opened, resources, run, optimizer_config, plan.data));
+  log_plan(opened, run, resources, text, plan, "sft");
 
   const train::Dataset& data = plan.data.train;
   std::vector<std::int64_t> trained(data.examples.size());

@@ -132,8 +132,6 @@ train::MemoryNeeds needs_of(const train::TrainingData& data) {
 train::TrainingPlan make_training_plan(const OpenedModel& opened, const TrainOptions& options,
                                        const train::ModelText& text, double learning_rate,
                                        train::CompatVersion compat) {
-  if (options.report_to != "none" && options.report_to != "tensorboard")
-    throw error("--report-to is '{}'", options.report_to).cure("use tensorboard or none");
   train::DataOptions sources = data_options(opened, options);
   sources.eval_files = {options.eval_data.begin(), options.eval_data.end()};
   sources.eval_fraction = options.eval_fraction;

@@ -12,8 +12,7 @@
 #include "train/checkpoint/adapter_writer.h"
 #include "train/checkpoint/training_output.h"
 #include "train/eval/held_out.h"
-#include "train/report/run_log.h"
-#include "train/report/tensorboard.h"
+#include "train/report/summary.h"
 #include "train/settings.h"
 
 namespace kbit {
@@ -84,6 +83,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   const train::OptimizerConfig optimizer_config(given);
   opened.data_parallel_size = given.data_parallel_size;
   TrainingOutput output(opened, given);
+  train::Reporter reporter(given, "sft");
   const std::optional<fs::path>& checkpoint = output.resumed();
   const AdapterBase first_base =
       checkpoint ? AdapterBase::read(Repository::open(*checkpoint)) : AdapterBase();
@@ -130,54 +130,43 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   state.settings = settings;
   state.max_steps = plan.batches.steps();
   state.pass_tokens = resources.limits.tokens < whole.tokens ? resources.limits.tokens : 0;
-  log_plan(opened, options, resources, text, plan, settings);
+  log_plan(opened, options, resources, text, plan, "sft");
   require_training_fit(resources.memory);
 
   const train::Checkpoints& checkpoints = output.start(plan.intervals.checkpoint_limit());
   const AdapterWriter writer(opened, resources.model, options, text, plan.data, settings);
   TrainableModel trainable(opened, resources, optimizer_config, options);
-  std::optional<train::EventFile> events;
   const auto save = [&](const fs::path& folder) { writer.write(trainable.adapter, folder); };
   const auto sample = [&] {
-    std::vector<std::string> answers = samples.answer(
-        *opened.backend, *trainable.decoder, resources.model.compute, trainable.adapter.modules());
-    log_samples("answer", answers);
-    return answers;
+    return samples.answer(*opened.backend, *trainable.decoder, resources.model.compute,
+                          trainable.adapter.modules());
   };
-  const auto report = [&](const LogEntry& entry) {
-    if (events) events->add(entry);
-    if (options.on_log) options.on_log(entry);
-  };
-  train::Trainer trainer(plan,
-                         {*trainable.decoder, trainable.adapter, *trainable.runner,
-                          trainable.optimizer, resources.limits, save, sample, report},
-                         checkpoints, std::move(state));
-  if (checkpoint) trainer.restore(*checkpoint);
   output.reserve([&](const fs::path& folder) { writer.write_whole(trainable.adapter, folder); },
                  plan.batches.steps());
   save_held_out_rows(opened, options, plan.data);
-  if (options.report_to == "tensorboard") {
-    events.emplace(options.output_dir);
-    for (const LogEntry& entry : trainer.state().history) events->add(entry);
-  }
-  log_samples("held-out prompt", samples.prompts());
-  log_samples("the data's answer", samples.references());
+  reporter.start(state, samples.prompts(), samples.references());
+  train::Trainer trainer(plan,
+                         {*trainable.decoder, trainable.adapter, *trainable.runner,
+                          trainable.optimizer, resources.limits, save, sample, reporter},
+                         checkpoints, std::move(state));
+  if (checkpoint) trainer.restore(*checkpoint);
   trainer.run();
 
   // The work is done, and only saving it is left.
-  const InterruptHold hold;
+  std::optional<InterruptHold> hold(std::in_place);
   const std::int64_t step =
       options.load_best_model_at_end
           ? restore_best(trainable.adapter, trainer.state(), checkpoints.folder(), checkpoint)
           : trainer.state().step;
   output.publish([&](const fs::path& folder) {
     writer.finish(trainable.adapter, trainer.state(), folder,
-                  {.command = options.command, .step = step});
+                  {.method = "sft", .command = options.command, .step = step});
   });
+  hold.reset();
   TrainResult result = result_of(trainer, step);
-  warn_about_result(result, trainer.state());
   result.memory = resources.memory;
   result.seconds = clock.seconds();
+  reporter.finish(trainer.state(), result);
   return result;
 }
 

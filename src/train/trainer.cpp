@@ -8,7 +8,6 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/random.h"
-#include "base/time_span.h"
 
 namespace kbit::train {
 namespace {
@@ -71,7 +70,6 @@ void Trainer::run() {
         save_checkpoint();
     }
     if (state_.step == first_step_) require_finite_ending();
-    log::status("");
   } catch (const Diverged&) {
     throw;
   } catch (const Interrupted&) {
@@ -123,13 +121,16 @@ void Trainer::advance() {
 void Trainer::record(const StepResult& result, double learning_rate) {
   state_.epoch = plan_.batches.epoch_after(++state_.step);
   state_.tokens += result.tokens;
-  LogEntry& entry = state_.unlogged;
+  const LogEntry values{.step = state_.step,
+                        .epoch = state_.epoch,
+                        .loss = result.loss,
+                        .grad_norm = result.grad_norm,
+                        .learning_rate = learning_rate,
+                        .metrics = {{"mean_token_accuracy", result.accuracy}}};
   if (result.is_applied) {
     ++state_.updates;
-    ++state_.unlogged_steps;
     state_.skipped_in_a_row = 0;
-    entry = {state_.step,   state_.epoch, entry.loss + result.loss,        result.grad_norm,
-             learning_rate, {},           entry.accuracy + result.accuracy};
+    state_.add_unlogged(values);
   } else {
     ++state_.skipped_in_a_row;
     log::warning(
@@ -138,20 +139,15 @@ void Trainer::record(const StepResult& result, double learning_rate) {
         state_.step, result.loss, result.grad_norm);
   }
 
-  if (plan_.intervals.logs(state_.step) && state_.unlogged_steps > 0) {
-    const auto steps = static_cast<double>(std::exchange(state_.unlogged_steps, 0));
-    entry.loss /= steps;
-    entry.accuracy /= steps;
-    log::info("{}", progress_line(entry.loss, entry.accuracy, learning_rate));
-    add_to_log(std::exchange(entry, {}));
-  } else {
-    log::status(progress_line(result.loss, result.accuracy, learning_rate));
-  }
+  const double seconds_a_step = step_seconds_ / static_cast<double>(state_.step - first_step_);
+  context_.reporter.step(state_, values, {tokens_per_second(), seconds_a_step});
+  if (plan_.intervals.logs(state_.step) && state_.unlogged_steps > 0)
+    add_to_log(state_.take_unlogged());
 }
 
 void Trainer::add_to_log(LogEntry entry) {
   state_.history.push_back(std::move(entry));
-  context_.report(state_.history.back());
+  context_.reporter.log(state_);
 }
 
 void Trainer::evaluate_if_due() {
@@ -161,12 +157,10 @@ void Trainer::evaluate_if_due() {
   if (is_done || !plan_.intervals.evaluates(state_.step)) return;
   const auto [loss, accuracy] =
       mean_score(context_.runner, plan_.data.held_out.examples, context_.limits);
-  log::info("step {}/{}  held-out loss {:.4f}  token accuracy {:.1f}%", state_.step,
-            state_.max_steps, loss, 100 * accuracy);
   LogEntry entry{.step = state_.step,
                  .epoch = state_.epoch,
                  .eval_loss = loss,
-                 .accuracy = accuracy,
+                 .metrics = {{"mean_token_accuracy", accuracy}},
                  .samples = context_.sample()};
   const bool is_best = state_.best_step == 0 ? std::isfinite(loss) : loss < state_.best_loss;
   if (is_best && plan_.intervals.keeps_best(state_.step)) {
@@ -209,15 +203,6 @@ std::optional<fs::path> Trainer::save_checkpoint() {
     std::tie(state_.best_step, state_.best_loss) = saved_best_;
   }
   return checkpoint;
-}
-
-std::string Trainer::progress_line(double loss, double accuracy, double learning_rate) const {
-  const double seconds_a_step = step_seconds_ / static_cast<double>(state_.step - first_step_);
-  return fmt::format(
-      "step {}/{}  loss {:.4f}  token accuracy {:.1f}%  learning rate {:.2e}  {:.0f} tokens/s  {} "
-      "left",
-      state_.step, state_.max_steps, loss, 100 * accuracy, learning_rate, tokens_per_second(),
-      time_span(seconds_a_step * static_cast<double>(state_.max_steps - state_.step)));
 }
 
 }  // namespace kbit::train

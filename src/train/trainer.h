@@ -12,6 +12,7 @@
 #include "train/data/dataset.h"
 #include "train/eval_save_schedule.h"
 #include "train/optim/lr_schedule.h"
+#include "train/report/reporter.h"
 #include "train/step.h"
 
 namespace kbit::train {
@@ -36,8 +37,7 @@ struct TrainerContext {
   std::function<void(const fs::path&)> save;
   /// Generates answers to some held-out prompts.
   std::function<std::vector<std::string>()> sample;
-  /// Receives each new log entry.
-  std::function<void(const LogEntry&)> report;
+  Reporter& reporter;
 };
 
 class Trainer {
@@ -67,7 +67,6 @@ class Trainer {
   /// Returns nothing if the write fails. The run goes on, since the final adapter may still fit.
   std::optional<fs::path> save_checkpoint();
   void save_on_stopping();
-  std::string progress_line(double loss, double accuracy, double learning_rate) const;
 
   const TrainingPlan& plan_;
   TrainerContext context_;

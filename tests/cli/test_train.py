@@ -299,7 +299,7 @@ def test_patterns_set_ranks(train):
         ("--lora-target-modules all-linear lm_head", 1, "only alone"),
         ("--max-steps 0", 2, "-1 to go by epochs"),
         ("--learning-rate nan", 2, "not 'nan'"),
-        ("--report-to wandb", 2, "tensorboard"),
+        ("--report-to comet_ml", 2, "tensorboard"),
         ("--load-best-model-at-end", 1, "needs held-out rows"),
         ("--data-parallel-size 5000", 1, "4096 at most"),
     ],

@@ -15,6 +15,7 @@ Command eval_command();
 Command inspect_command();
 Command quantize_command();
 Command train_command();
+Command plot_command();
 Command merge_command();
 Command export_command();
 Command serve_command();

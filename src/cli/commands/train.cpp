@@ -89,6 +89,8 @@ void print_training(const TrainResult& result, const std::string& folder, bool a
                        {"tokens_per_second", result.tokens_per_second},
                        {"skipped_steps", result.skipped_steps},
                        {"seconds", result.seconds},
+                       {"metrics", describe_as_json(result.metrics)},
+                       {"hub_url", result.hub_url.empty() ? Json() : Json(result.hub_url)},
                        {"memory", describe_as_json(result.memory)}});
   }
   print(fmt::format(

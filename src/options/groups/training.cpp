@@ -27,8 +27,6 @@ Group training_output_group(TrainOptions& o) {
     const std::string word = ascii_lower(given.text);
     if (word != "false") o.resume_from_checkpoint = word == "true" ? "" : given.text;
   };
-  Value report_to = one_of("tensorboard|none", o.report_to);
-  report_to.type = Type::texts;
   Group group{"Output and checkpoints"};
   group.add("output-dir", path("DIR", o.output_dir),
             "The folder for the adapter and its checkpoints; --dry-run needs none",
@@ -57,8 +55,6 @@ Group training_output_group(TrainOptions& o) {
   group.add("save-total-limit", integer(o.save_total_limit, 0),
             "Keep the newest N checkpoints and the best one; 0 keeps all",
             {.default_text = "2, or all if they are saved by steps or epochs"});
-  group.add("report-to", report_to,
-            "tensorboard writes event files to the folder runs in --output-dir");
   return group;
 }
 
@@ -212,21 +208,20 @@ Group other_trl_group(TrainOptions& o) {
     if (!mixed->bf16 && !mixed->fp16 && o.compute_dtype.empty() && o.quantization_config.empty())
       o.compute_dtype = "float32";
   };
-  for (const char* name : {"push-to-hub", "greater-is-better", "group-by-length", "save-only-model",
-                           "dataloader-drop-last"}) {
+  for (const char* name :
+       {"greater-is-better", "group-by-length", "save-only-model", "dataloader-drop-last"}) {
     group.add(name, unsupported(Type::flag, "false"));
   }
   for (const char* name :
        {"per-device-eval-batch-size", "eval-accumulation-steps", "dataset-num-proc",
         "dataloader-num-workers", "gradient-checkpointing-kwargs", "pad-token",
-        "pad-to-multiple-of", "run-name", "logging-dir", "log-level", "hub-model-id",
-        "hub-strategy", "ddp-timeout"}) {
+        "pad-to-multiple-of", "logging-dir", "log-level", "hub-strategy", "ddp-timeout"}) {
     group.add(name, no_effect());
   }
   for (const char* name :
        {"do-eval", "eval-on-start", "eval-packing", "padding-free", "use-cpu", "tf32",
         "torch-compile", "use-liger-kernel", "dataloader-pin-memory", "remove-unused-columns",
-        "ddp-find-unused-parameters", "disable-tqdm", "save-safetensors", "hub-private-repo"}) {
+        "ddp-find-unused-parameters", "disable-tqdm", "save-safetensors"}) {
     group.add(name, no_effect(Type::flag));
   }
   return group;

@@ -8,6 +8,7 @@
 #include "model/digest.h"
 #include "model/formats/auxiliary_files.h"
 #include "model/loading/checkpoint.h"
+#include "train/report/plot.h"
 
 namespace kbit {
 namespace {
@@ -122,7 +123,9 @@ void AdapterWriter::finish(const PeftAdapter& adapter, const train::RunState& st
   info.own_quantization = own_quantization_of(base_);
   info.is_for_plain_text = base_.is_for_plain_text;
   info.is_base_multimodal = is_base_multimodal_;
-  write_file(folder / "loss.svg", train::loss_plot(state));
+  const train::RunCurves curves{.max_steps = state.step, .history = state.history};
+  write_file(folder / train::kPlotFile,
+             train::plot_svg(train::method_report(info.method), {&curves, 1}));
   write_file(folder / "README.md", train::signed_card(train::model_card(info, state)));
 }
 

@@ -5,7 +5,7 @@
 
 #include "train/checkpoint/run_state.h"
 #include "train/plan.h"
-#include "train/report/report.h"
+#include "train/report/model_card.h"
 
 namespace kbit {
 

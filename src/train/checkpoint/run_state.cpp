@@ -1,5 +1,6 @@
 #include "train/checkpoint/run_state.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
@@ -11,23 +12,12 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "train/report/log_entry.h"
 
 namespace kbit::train {
 namespace {
 
-Json entry_as_json(const LogEntry& entry) {
-  Json json{{"step", entry.step}, {"epoch", entry.epoch}};
-  if (entry.eval_loss) {
-    json["eval_loss"] = *entry.eval_loss;
-    json["eval_mean_token_accuracy"] = entry.accuracy;
-  } else {
-    json["loss"] = entry.loss;
-    json["grad_norm"] = entry.grad_norm;
-    json["learning_rate"] = entry.learning_rate;
-    json["mean_token_accuracy"] = entry.accuracy;
-  }
-  return json;
-}
+constexpr std::string_view kTokenCount = "num_tokens";
 
 template <class Count = std::int64_t>
 Count count_in(const Json& json, const char* key) {
@@ -39,24 +29,16 @@ Count count_in(const Json& json, const char* key) {
   return count;
 }
 
-LogEntry entry_from_json(const Json& json) {
-  LogEntry entry{.step = count_in(json, "step"), .epoch = json.at("epoch")};
-  if (json.contains("eval_loss")) {
-    // JSON stores a value that is not finite as null.
-    entry.eval_loss = json["eval_loss"].is_null() ? std::nan("") : json["eval_loss"].get<double>();
-    entry.accuracy = json.at("eval_mean_token_accuracy");
-  } else {
-    entry.loss = json.at("loss");
-    entry.grad_norm = json.at("grad_norm");
-    entry.learning_rate = json.at("learning_rate");
-    entry.accuracy = json.at("mean_token_accuracy");
-  }
-  return entry;
+LogEntry checked_entry(const Json& json) {
+  count_in(json, "step");
+  return entry_from_json(json);
 }
 
 bool counts_agree(const RunState& state) {
-  return state.step <= state.max_steps && state.best_step <= state.step &&
-         state.updates <= state.step && state.unlogged_steps <= state.updates &&
+  const auto is_possible = [&](const auto& gap) { return gap.second < state.unlogged_steps; };
+  return std::ranges::all_of(state.unlogged_gaps, is_possible) && state.step <= state.max_steps &&
+         state.best_step <= state.step && state.updates <= state.step &&
+         state.unlogged_steps <= state.updates &&
          state.skipped_in_a_row <= state.step - state.updates;
 }
 
@@ -88,12 +70,17 @@ RunState RunState::read(const fs::path& folder) {
                    .tokens = count_in(trainer, "num_input_tokens_seen"),
                    .epoch = trainer.at("epoch"),
                    .unlogged_steps = count_in(run, "unlogged_steps"),
-                   .unlogged = entry_from_json(run.at("unlogged"))};
+                   .unlogged = checked_entry(run.at("unlogged"))};
+    if (state.unlogged_steps == 0) state.unlogged = {};
+    const Json gaps = run.value("unlogged_gaps", Json::object());
+    for (const auto& [name, count] : gaps.items())
+      state.unlogged_gaps[name] = count_in(gaps, name.c_str());
+    state.tracker_runs = run.value("tracker_runs", state.tracker_runs);
     for (const auto& [name, value] : run.at("settings").items()) {
       state.settings.emplace_back(name, value.get<std::string>());
     }
     for (const Json& entry : trainer.at("log_history")) {
-      state.history.push_back(entry_from_json(entry));
+      state.history.push_back(checked_entry(entry));
     }
     if (!counts_agree(state)) throw Error("its counts contradict one another");
     return state;
@@ -112,6 +99,10 @@ void RunState::write(const fs::path& folder) const {
            {"skipped_in_a_row", skipped_in_a_row},
            {"unlogged_steps", unlogged_steps},
            {"unlogged", entry_as_json(unlogged)}};
+  // Earlier releases require this key.
+  if (unlogged_steps == 0) run["unlogged"]["mean_token_accuracy"] = 0.0;
+  if (!unlogged_gaps.empty()) run["unlogged_gaps"] = unlogged_gaps;
+  if (!tracker_runs.empty()) run["tracker_runs"] = tracker_runs;
   for (const auto& [name, value] : settings) run["settings"][name] = value;
   write_json_file(folder / kRunStateFile, run);
   write_trainer_state(folder);
@@ -130,6 +121,45 @@ void RunState::write_trainer_state(const fs::path& folder) const {
   }
   for (const LogEntry& entry : history) trainer["log_history"].push_back(entry_as_json(entry));
   write_json_file(folder / kTrainerStateFile, trainer);
+}
+
+void RunState::add_unlogged(const LogEntry& values) {
+  const auto is_given = [&](const std::string& name) {
+    return !is_entry_field(name) && std::isfinite(values.metric(name).value_or(std::nan("")));
+  };
+  Metrics sums = std::move(unlogged.metrics);
+  for (const Metric& metric : values.metrics) {
+    if (!is_given(metric.name) || std::ranges::count(sums, metric.name, &Metric::name) > 0)
+      continue;
+    sums.push_back({metric.name, 0});
+    if (unlogged_steps > 0 && metric.name != kTokenCount)
+      unlogged_gaps[metric.name] = unlogged_steps;
+  }
+  for (auto& [name, sum] : sums) {
+    if (is_given(name)) {
+      sum = (name == kTokenCount ? 0 : sum) + *values.metric(name);
+    } else if (name != kTokenCount) {
+      ++unlogged_gaps[name];
+    }
+  }
+  unlogged = {.step = values.step,
+              .epoch = values.epoch,
+              .loss = unlogged.loss + values.loss,
+              .grad_norm = values.grad_norm,
+              .learning_rate = values.learning_rate,
+              .metrics = std::move(sums)};
+  ++unlogged_steps;
+}
+
+LogEntry RunState::take_unlogged() {
+  LogEntry entry = std::exchange(unlogged, {});
+  const std::int64_t steps = std::exchange(unlogged_steps, 0);
+  auto gaps = std::exchange(unlogged_gaps, {});
+  entry.loss /= static_cast<double>(steps);
+  for (auto& [name, value] : entry.metrics) {
+    if (name != kTokenCount) value /= static_cast<double>(steps - gaps[name]);
+  }
+  return entry;
 }
 
 void RunState::require_settings(const Settings& wanted, const fs::path& checkpoint) const {

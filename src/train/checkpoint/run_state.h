@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -27,6 +28,12 @@ struct RunState {
   void write(const fs::path& folder) const;
   void write_trainer_state(const fs::path& folder) const;
 
+  /// Adds the values of an applied step to `unlogged`. A metric that is not finite is left out.
+  void add_unlogged(const LogEntry& values);
+  /// Returns the means of the steps since the last call, of which there must be some. `num_tokens`
+  /// is a running total, so it keeps its last value, as the learning rate and gradient norm do.
+  LogEntry take_unlogged();
+
   /// Throws an Error that names the differences, if there are any.
   void require_settings(const Settings& wanted, const fs::path& checkpoint) const;
 
@@ -34,7 +41,7 @@ struct RunState {
   CompatVersion compat = kCurrentCompatVersion;
   Settings settings;
   std::int64_t max_steps = 0;
-  /// The step of the checkpoint with the lowest held-out loss, or 0, and that loss.
+  /// The step of the checkpoint with the best held-out score, or 0, and that score.
   std::int64_t best_step = 0;
   double best_loss = 0;
   /// The micro-batch size in tokens, or 0 if batches are not split. It affects rounding.
@@ -49,8 +56,12 @@ struct RunState {
   /// The number of applied steps since the last log entry, and the sums of their metrics.
   std::int64_t unlogged_steps = 0;
   LogEntry unlogged;
+  /// The number of those steps that lacked a metric, if any did.
+  std::map<std::string, std::int64_t> unlogged_gaps;
   /// The log. Its sample answers are never stored, since they can repeat the data.
   std::vector<LogEntry> history;
+  /// The run's id in each tracker that it reports to.
+  std::map<std::string, std::string> tracker_runs;
 };
 
 }  // namespace kbit::train

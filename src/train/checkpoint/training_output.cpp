@@ -6,7 +6,8 @@
 #include "base/log.h"
 #include "train/checkpoint/run_state.h"
 #include "train/data/data_record.h"
-#include "train/report/report.h"
+#include "train/report/model_card.h"
+#include "train/report/plot.h"
 
 namespace kbit {
 namespace {
@@ -30,7 +31,7 @@ bool is_checkpoint_of(const fs::path& checkpoint, const fs::path& folder) {
 
 /// Returns the files that kbit adds to a trained adapter, besides those that any adapter has.
 std::set<std::string> report_files(const fs::path& folder) {
-  std::set<std::string> names{"loss.svg", train::kTrainerStateFile, train::kDataRecordFile};
+  std::set<std::string> names{train::kPlotFile, train::kTrainerStateFile, train::kDataRecordFile};
   if (has_old_held_out_rows(folder)) names.insert(train::kOldHeldOutFile);
   // A card that was edited is the user's. An earlier kbit's has no checksum, but may quote the
   // data.
@@ -143,7 +144,7 @@ TrainingOutput::TrainingOutput(const OpenedModel& opened, const TrainOptions& op
     : folder_(usable_folder(opened, options)),
       output_(folder_, /*overwrite=*/true, training_inputs(opened, options), report_files(folder_)),
       resumed_(check_training_output(opened, options)),
-      logs_events_(options.report_to == "tensorboard") {
+      logs_events_(train::writes_events(options)) {
   const bool holds_a_run = fs::exists(folder_ / kAdapterConfigFile) ||
                            !train::checkpoint_names(folder_).empty() ||
                            fs::exists(folder_ / kNextRun);

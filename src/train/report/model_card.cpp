@@ -1,11 +1,15 @@
+#include "train/report/model_card.h"
+
 #include <algorithm>
+#include <cctype>
 
 #include <fmt/core.h>
 
 #include "base/strings.h"
 #include "kbit/runtime.h"
 #include "model/digest.h"
-#include "train/report/report.h"
+#include "train/report/log_entry.h"
+#include "train/report/plot.h"
 
 namespace kbit::train {
 namespace {
@@ -31,17 +35,42 @@ std::string markdown_text(std::string_view text) {
   return escaped;
 }
 
+std::string capitalized(std::string_view text) {
+  return static_cast<char>(std::toupper(text.front())) + std::string(text.substr(1));
+}
+
 std::string results(const ModelCardInfo& info, const RunState& state) {
-  std::string table = "| | Step | Loss | Token accuracy |\n|---|---|---|---|\n";
+  std::vector<LeadMetric> leads = method_report(info.method).leads;
+  std::erase_if(leads,
+                [&](const LeadMetric& lead) { return !has_metric(state.history, lead.name); });
+  std::string table = "| | Step |";
+  std::string rule = "|---|---|";
+  for (const LeadMetric& lead : leads) {
+    table += " " + capitalized(lead.label) + " |";
+    rule += "---|";
+  }
+  table += "\n" + rule + "\n";
   for (const bool held_out : {false, true}) {
-    const std::vector<LossPoint> curve = loss_curve(state, held_out);
-    for (const LossPoint& point : curve) {
-      if (&point != &curve.front() && &point != &curve.back() && point.step != info.step) continue;
-      table += fmt::format("| {} | {} | {:.4f} | {:.1f}% |\n", held_out ? "Held out" : "Training",
-                           point.step, point.loss, 100 * point.accuracy);
+    const LogEntry* first = entry_at(state.history, held_out, 0);
+    const LogEntry* last = entry_at(state.history, held_out, state.step);
+    for (const LogEntry& entry : state.history) {
+      if (entry.eval_loss.has_value() != held_out) continue;
+      if (&entry != first && &entry != last && entry.step != info.step) continue;
+      table += fmt::format("| {} | {} |", held_out ? "Held out" : "Training", entry.step);
+      for (const LeadMetric& lead : leads) {
+        const std::optional<double> value = entry.metric(lead.name);
+        table += " " + (value ? lead.format(*value) : "") + " |";
+      }
+      table += "\n";
     }
   }
   return table + "\n";
+}
+
+/// Returns the method's name, as a link to its paper if it has one.
+std::string method_link(const MethodReport& method) {
+  if (method.paper.empty()) return std::string(method.title);
+  return fmt::format("[{}](https://arxiv.org/abs/{})", method.title, method.paper);
 }
 
 }  // namespace
@@ -61,14 +90,17 @@ std::string model_card(const ModelCardInfo& info, const RunState& state) {
   // The name of a GGUF file follows the id.
   const std::string hub_id =
       info.base_model.substr(0, info.base_model.find('/', info.base_model.find('/') + 1));
+  const MethodReport& method = method_report(info.method);
   std::string card = fmt::format(
-      "---\n{}library_name: peft\npipeline_tag: text-generation\ntags: [lora, sft, kbit]\n---\n\n"
+      "---\n{}library_name: peft\npipeline_tag: {}\ntags: [lora, {}, kbit]\n---\n\n"
       "# A LoRA adapter for {}\n\n"
-      "Trained with kbit {} for {}, on {}{}. Give this folder to `kbit run`, or to PEFT's\n"
-      "`PeftModel.from_pretrained`.\n\n![Loss by step](loss.svg)\n\n",
-      is_on_hub ? "base_model: " + hub_id + "\n" : "", markdown_text(info.base_model), version(),
-      counted(state.step, "step"), counted(state.tokens, "token"),
+      "Trained by {} with kbit {} for {}, on {}{}. Give this folder to `kbit run`, or to PEFT's\n"
+      "`PeftModel.from_pretrained`.\n\n",
+      is_on_hub ? "base_model: " + hub_id + "\n" : "", method.pipeline, method.tag,
+      markdown_text(info.base_model), method_link(method), version(), counted(state.step, "step"),
+      counted(state.tokens, "token"),
       info.step != state.step ? fmt::format("; this is the best, of step {}", info.step) : "");
+  card += fmt::format("![{} by step]({})\n\n", capitalized(method.leads.front().label), kPlotFile);
   if (info.is_for_plain_text) {
     card +=
         "It was trained on plain text, so give it prompts as they are, without a chat template.\n"

@@ -1,6 +1,7 @@
 // An event file is a sequence of TFRecords, each an Event message in protobuf's wire format.
 #include "train/report/tensorboard.h"
 
+#include <algorithm>
 #include <bit>
 #include <chrono>
 #include <cstdint>
@@ -11,6 +12,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "train/report/log_entry.h"
 
 namespace kbit::train {
 namespace {
@@ -51,6 +53,10 @@ double wall_time() {
 
 }  // namespace
 
+bool writes_events(const TrackingOptions& options) {
+  return std::ranges::count(options.report_to, "tensorboard") > 0;
+}
+
 EventFile::EventFile(const fs::path& output_folder) {
   const fs::path folder = output_folder / kEventFolder;
   fs::create_directories(folder);
@@ -74,20 +80,10 @@ std::vector<fs::path> EventFile::all_in(const fs::path& output_folder) {
 
 void EventFile::add(const LogEntry& entry) const {
   std::string summary;
-  const auto scalar = [&](const std::string& tag, double value) {
+  for (const auto& [tag, value] : tagged_values(entry)) {
     summary += field(
         1, wire_bytes,
         field(1, wire_bytes, tag) + field(2, wire_float, little_endian(static_cast<float>(value))));
-  };
-  if (entry.eval_loss) {
-    scalar("eval/loss", *entry.eval_loss);
-    scalar("eval/mean_token_accuracy", entry.accuracy);
-  } else {
-    scalar("train/loss", entry.loss);
-    scalar("train/mean_token_accuracy", entry.accuracy);
-    scalar("train/grad_norm", entry.grad_norm);
-    scalar("train/learning_rate", entry.learning_rate);
-    scalar("train/epoch", entry.epoch);
   }
   write_event(field(2, wire_varint, varint(entry.step)) + field(5, wire_bytes, summary));
 }

@@ -11,6 +11,8 @@ namespace kbit::train {
 
 inline constexpr const char* kEventFolder = "runs";
 
+bool writes_events(const TrackingOptions& options);
+
 class EventFile {
  public:
   /// Starts a file in the output folder's `runs`.

@@ -1,26 +1,16 @@
-// The loss plot and the model card of a finished run.
+// The model card of a finished run.
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "train/checkpoint/run_state.h"
 
 namespace kbit::train {
 
-struct LossPoint {
-  std::int64_t step;
-  double loss;
-  double accuracy;
-};
-
-/// Returns the training or held-out losses, without the points that are not finite.
-std::vector<LossPoint> loss_curve(const RunState& state, bool held_out);
-/// Returns an SVG plot of the training and held-out losses.
-std::string loss_plot(const RunState& state);
-
 /// What the model card needs besides the run's state.
 struct ModelCardInfo {
+  /// The value of `--method`.
+  std::string method;
   std::string base_model;
   /// The options that quantized the base on load in a way that transformers lacks, if any did.
   std::string own_quantization;

@@ -1,0 +1,96 @@
+#include "train/report/reporter.h"
+
+#include <cmath>
+#include <utility>
+
+#include "base/log.h"
+#include "train/report/console.h"
+#include "train/report/log_entry.h"
+#include "train/report/tensorboard.h"
+
+namespace kbit::train {
+namespace {
+
+/// Whether `value` is worse than `other` by more than `margin` times the size of `other`.
+bool is_clearly_worse(const LeadMetric& metric, double value, double other, double margin) {
+  return metric.is_better(other, value) && std::abs(value - other) > margin * std::abs(other);
+}
+
+void warn_of_decline(const LeadMetric& metric, const TrainResult& result) {
+  const bool held_out = entry_at(result.history, /*held_out=*/true, 0) != nullptr;
+  const LogEntry* first = entry_at(result.history, held_out, 0);
+  if (first == nullptr) return;
+  const std::optional<double> before = first->metric(metric.name);
+  const std::optional<double> after =
+      entry_at(result.history, held_out, result.adapter_step)->metric(metric.name);
+  // Training metrics are measured on different rows each time, so they need a larger margin.
+  if (!before || !after || !is_clearly_worse(metric, *after, *before, held_out ? 0.05 : 1)) return;
+  log::warning(
+      "the {} {} {} from {} to {}, so the adapter is probably worse than what it started from; try "
+      "a lower --learning-rate or fewer epochs",
+      held_out ? "held-out" : "training", metric.label, metric.higher_is_better ? "fell" : "rose",
+      metric.format(*before), metric.format(*after));
+}
+
+void warn_of_better_checkpoint(const LeadMetric& metric, const RunState& state,
+                               const TrainResult& result) {
+  const LogEntry* last = entry_at(result.history, /*held_out=*/true, result.adapter_step);
+  if (state.best_step == 0 || last == nullptr) return;
+  const double value = last->metric(metric.name).value_or(state.best_loss);
+  if (!std::isnan(value) && !is_clearly_worse(metric, value, state.best_loss, 0.01)) return;
+  log::warning(
+      "{} had a {} held-out {}, {}, so the later steps overfit; use that folder, or add "
+      "--load-best-model-at-end",
+      checkpoint_name(state.best_step), metric.higher_is_better ? "higher" : "lower", metric.label,
+      metric.format(state.best_loss));
+}
+
+}  // namespace
+
+struct Reporter::Parts {
+  Parts(const TrainOptions& given, std::string_view name)
+      : options(given), method(method_report(name)), console(method) {}
+
+  const TrainOptions& options;
+  const MethodReport& method;
+  Console console;
+  std::optional<EventFile> events;
+};
+
+Reporter::Reporter(const TrainOptions& options, std::string_view method)
+    : parts_(std::make_unique<Parts>(options, method)) {}
+
+Reporter::~Reporter() = default;
+
+void Reporter::start(RunState& state, const std::vector<std::string>& prompts,
+                     std::vector<std::string> references) {
+  if (writes_events(parts_->options)) {
+    parts_->events.emplace(parts_->options.output_dir);
+    for (const LogEntry& entry : state.history) parts_->events->add(entry);
+  }
+  parts_->console.start(state, prompts, std::move(references));
+}
+
+void Reporter::step(const RunState& state, const LogEntry& values, const Pace& pace) {
+  parts_->console.step(state, values, pace);
+}
+
+void Reporter::log(const RunState& state) {
+  const LogEntry& entry = state.history.back();
+  parts_->console.log(state);
+  if (parts_->events) parts_->events->add(entry);
+  if (parts_->options.on_log) parts_->options.on_log(entry);
+}
+
+void Reporter::rollouts(std::span<const ShownRollout> group) {
+  parts_->console.rollouts(group);
+}
+
+void Reporter::finish(const RunState& state, TrainResult& result) {
+  result.metrics = last_values(result.history, result.adapter_step);
+  parts_->console.finish(state, result);
+  warn_of_decline(parts_->method.best, result);
+  warn_of_better_checkpoint(parts_->method.best, state, result);
+}
+
+}  // namespace kbit::train
