@@ -1,5 +1,6 @@
 #include "base/os/process.h"
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <cstring>
@@ -17,11 +18,20 @@
 namespace kbit {
 
 pid_t spawn(std::vector<std::string> words, const std::array<int, 3>& streams,
-            std::string_view cure) {
+            std::string_view cure, std::vector<std::string> variables) {
   std::vector<char*> arguments;
   arguments.reserve(words.size() + 1);
   for (std::string& word : words) arguments.push_back(word.data());
   arguments.push_back(nullptr);
+  std::vector<char*> childs_environment;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const auto replaces_entry = [&](std::string_view variable) {
+      return std::string_view(*entry).starts_with(variable.substr(0, variable.find('=') + 1));
+    };
+    if (std::ranges::none_of(variables, replaces_entry)) childs_environment.push_back(*entry);
+  }
+  for (std::string& variable : variables) childs_environment.push_back(variable.data());
+  childs_environment.push_back(nullptr);
   // If kbit started without a standard stream, one of `streams` may have that number, and would be
   // overwritten before its turn.
   std::vector<Descriptor> copies;
@@ -38,8 +48,8 @@ pid_t spawn(std::vector<std::string> words, const std::array<int, 3>& streams,
   posix_spawnattr_init(&settings);
   posix_spawnattr_setflags(&settings, POSIX_SPAWN_SETPGROUP);
   pid_t process = 0;
-  const int status =
-      posix_spawn(&process, arguments[0], &files, &settings, arguments.data(), environ);
+  const int status = posix_spawn(&process, arguments[0], &files, &settings, arguments.data(),
+                                 childs_environment.data());
   posix_spawnattr_destroy(&settings);
   posix_spawn_file_actions_destroy(&files);
   if (status == 0) return process;
