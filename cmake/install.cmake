@@ -5,6 +5,7 @@ install(TARGETS kbit RUNTIME DESTINATION bin COMPONENT program)
 if(SKBUILD)
   return()
 endif()
+install(FILES python/kbit/_integrations.py DESTINATION share/kbit COMPONENT program)
 
 # The library for C++ programs: all that the public headers lead to, in one file.
 add_library(kbit_shared SHARED)

@@ -71,6 +71,14 @@ Json describe_as_json(const ModelInfo& info) {
   };
 }
 
+std::string describe_push(const std::string& url) {
+  return url.empty() ? "" : fmt::format("pushed it to {}\n", printable(url));
+}
+
+Json hub_url_as_json(const std::string& url) {
+  return url.empty() ? Json() : Json(url);
+}
+
 Json describe_as_json(const Metrics& metrics) {
   Json object = Json::object();
   for (const auto& [name, value] : metrics) object[name] = value;

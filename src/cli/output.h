@@ -25,6 +25,9 @@ std::string printable_lines(std::string_view text, std::string_view indent = {})
 std::string describe_briefly(const ModelInfo& info);
 /// Returns the `model` object of JSON results.
 Json describe_as_json(const ModelInfo& info);
+/// Returns the line that reports a push, and the `hub_url` of JSON results. `url` may be empty.
+std::string describe_push(const std::string& url);
+Json hub_url_as_json(const std::string& url);
 /// Returns the metrics as one object.
 Json describe_as_json(const Metrics& metrics);
 /// Returns the `memory` object of training's JSON results.

@@ -19,6 +19,7 @@
 #include "formats/output.h"
 #include "kbit/merge.h"
 #include "model/formats/gguf.h"
+#include "train/report/hub_push.h"
 
 namespace kbit {
 namespace {
@@ -168,6 +169,7 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   const Inputs inputs = opened.inputs(options.calibration_data);
   OutputFile gguf_file(paths.gguf, options.overwrite, inputs);
   OutputFile ollama_file(paths.modelfile, options.overwrite, inputs);
+  const HubPush push(options, paths.gguf);
   const int context = exported_context(opened);
   ExportedText text(opened, context);
   ollama::Modelfile modelfile = text.modelfile();
@@ -247,8 +249,16 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   }
   const std::string type_name =
       keeps_types ? ascii_lower(gguf_type_name(own->reader())) : std::string(type.name);
-  return {writer.bytes(),  metrics.drift(), type_name,       paths.modelfile.string(),
-          clock.seconds(), metrics.kept(),  metrics.noise(), base.string()};
+  return {writer.bytes(),
+          metrics.drift(),
+          type_name,
+          paths.modelfile.string(),
+          clock.seconds(),
+          metrics.kept(),
+          metrics.noise(),
+          base.string(),
+          push.upload(fs::absolute(paths.gguf).parent_path(),
+                      {paths.gguf.filename(), paths.modelfile.filename()})};
 }
 
 }  // namespace kbit

@@ -16,6 +16,7 @@
 #include "model/formats/auxiliary_files.h"
 #include "model/formats/saver.h"
 #include "text/tokenizer/formats/tokenizer_files.h"
+#include "train/report/hub_push.h"
 
 namespace kbit {
 namespace {
@@ -146,6 +147,7 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
   require_adapter(opened, spell_options("--into original"), into_original);
   require_no_adapter_in(output_dir);
   OutputFolder output(output_dir, options.overwrite, opened.inputs());
+  const HubPush push(options, output_dir);
   save_text_files(opened, output.path());
 
   // An adapter that records no quantization is assumed to be trained on the unquantized base.
@@ -168,11 +170,12 @@ MergeResult merge(const std::string& model, const std::string& output_dir,
       save_weights(merged.plan, reader, output.path(), options.max_shard_size);
   // config.json is written last, since it marks a folder as a model.
   save_config(merged.plan, merged.config, output.path());
+  const std::set<std::string> written = entry_names(output.path());
   output.commit();
   const MergeMetrics& metrics = reader.metrics();
   merge_plan.warn_if_untrained(metrics);
-  return {bytes,           metrics.drift(), std::string(name_of(dtype)),
-          clock.seconds(), metrics.kept(),  metrics.noise()};
+  return {bytes,          metrics.drift(), std::string(name_of(dtype)),     clock.seconds(),
+          metrics.kept(), metrics.noise(), push.upload(output_dir, written)};
 }
 
 }  // namespace kbit

@@ -14,6 +14,7 @@
 #include "model/formats/saver.h"
 #include "text/chat/chat_templates.h"
 #include "text/tokenizer/formats/tokenizer_files.h"
+#include "train/report/hub_push.h"
 
 namespace kbit {
 namespace {
@@ -74,6 +75,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   }
   require_no_adapter_in(output_dir);
   OutputFolder output(output_dir, options.overwrite, opened.inputs(options.calibration_data));
+  const HubPush push(options, output_dir);
   const bool calibrates = !options.calibration_data.empty();
   const auto checked_plan = [&] {
     LoadPlan plan = plan_to_save(opened);
@@ -121,8 +123,10 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   } else {
     result.bytes = save(ModuleReader(*opened.backend));
   }
+  const std::set<std::string> written = entry_names(folder);
   output.commit();
   result.seconds = clock.seconds();
+  result.hub_url = push.upload(output_dir, written);
   return result;
 }
 

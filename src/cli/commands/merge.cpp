@@ -18,7 +18,7 @@ std::string describe_written(const Result& result, std::string_view type, std::s
                                  type, printable(path), result.seconds);
   if (result.kept) line += fmt::format("; kept {:.0f}% of the fine-tune", 100 * *result.kept);
   if (result.noise) line += fmt::format(", with {:.2g}% of added noise", 100 * *result.noise);
-  return line + "\n";
+  return line + "\n" + describe_push(result.hub_url);
 }
 
 Json or_null(std::optional<double> figure) {
@@ -42,6 +42,7 @@ void merge_model(options::ConvertArguments<MergeOptions>& arguments, const Parse
                        {"drift", result.drift},
                        {"bytes", result.bytes},
                        {"dtype", result.dtype},
+                       {"hub_url", hub_url_as_json(result.hub_url)},
                        {"seconds", result.seconds}});
   }
   print(describe_written(result, options.requantize ? "quantized weights" : result.dtype, folder));
@@ -63,6 +64,7 @@ void export_model(options::ConvertArguments<ExportOptions>& arguments, const Par
                        {"noise", or_null(result.noise)},
                        {"drift", result.drift},
                        {"type", result.type},
+                       {"hub_url", hub_url_as_json(result.hub_url)},
                        {"modelfile", result.modelfile},
                        {"seconds", result.seconds}});
   }

@@ -18,7 +18,8 @@ void quantize_model(options::ConvertArguments<QuantizeOptions>& arguments, const
 
   Json report{{"bytes", result.bytes},
               {"seconds", result.seconds},
-              {"kept", result.kept ? Json(*result.kept) : Json()}};
+              {"kept", result.kept ? Json(*result.kept) : Json()},
+              {"hub_url", hub_url_as_json(result.hub_url)}};
   std::string lines = fmt::format("wrote {} to {} in {:.2f} s\n", format_bytes(result.bytes),
                                   printable(folder), result.seconds);
   if (const std::optional<CalibrationReport>& score = result.calibration) {
@@ -31,7 +32,7 @@ void quantize_model(options::ConvertArguments<QuantizeOptions>& arguments, const
         "round-to-nearest\n",
         score->held_out_tokens, score->kl, score->plain_kl);
   }
-  arguments.json ? print_json(report) : print(lines);
+  arguments.json ? print_json(report) : print(lines + describe_push(result.hub_url));
 }
 
 }  // namespace

@@ -1,10 +1,12 @@
 #include "kbit/train.h"
 
 #include <nlohmann/json.hpp>
+#include <unistd.h>
 
 #include "base/strings.h"
 #include "base/time_span.h"
 #include "cli/commands/commands.h"
+#include "cli/commands/next_commands.h"
 #include "cli/output.h"
 #include "kbit/ranks.h"
 
@@ -80,7 +82,7 @@ std::string preview_as_text(const TrainingPreview& preview) {
   return lines;
 }
 
-void print_training(const TrainResult& result, const std::string& folder, bool as_json) {
+void print_training(const TrainResult& result, const TrainOptions& options, bool as_json) {
   if (as_json) {
     return print_json({{"steps", result.steps},
                        {"adapter_step", result.adapter_step},
@@ -90,18 +92,20 @@ void print_training(const TrainResult& result, const std::string& folder, bool a
                        {"skipped_steps", result.skipped_steps},
                        {"seconds", result.seconds},
                        {"metrics", describe_as_json(result.metrics)},
-                       {"hub_url", result.hub_url.empty() ? Json() : Json(result.hub_url)},
+                       {"hub_url", hub_url_as_json(result.hub_url)},
                        {"memory", describe_as_json(result.memory)}});
   }
   print(fmt::format(
       "wrote the adapter{} to {}: {}{}, loss {:.4f}{}, {}, {:.1f} s\n",
       result.adapter_step != result.steps ? fmt::format(" of step {}", result.adapter_step) : "",
-      printable(folder), counted(result.steps, "step"),
+      printable(options.output_dir), counted(result.steps, "step"),
       result.skipped_steps > 0 ? fmt::format(" ({} skipped)", result.skipped_steps) : "",
       result.loss, result.eval_loss ? fmt::format(", held-out loss {:.4f}", *result.eval_loss) : "",
       result.tokens_per_second > 0 ? fmt::format("{:.0f} tokens/s", result.tokens_per_second)
                                    : "no step was left",
       result.seconds));
+  print(describe_push(result.hub_url) +
+        next_commands(options, result, Terminal::of(STDOUT_FILENO)));
 }
 
 void train_model(options::TrainArguments& arguments, const Parser& parser) {
@@ -121,10 +125,10 @@ void train_model(options::TrainArguments& arguments, const Parser& parser) {
     const TrainingPreview preview = preview_training(arguments.model, training, arguments.preview);
     return arguments.json ? print_json(preview_as_json(preview)) : print(preview_as_text(preview));
   }
-  training.command =
-      parser.command_line({"overwrite", "resume-from-checkpoint", "json", "quiet", "save-held-out",
-                           "logging-dir", "run-name", "hub-model-id"});
-  print_training(train_adapter(arguments.model, training), training.output_dir, arguments.json);
+  training.command = parser.command_line({"overwrite", "resume-from-checkpoint", "json", "quiet",
+                                          "save-held-out", "logging-dir", "run-name", "project",
+                                          "push-to-hub", "hub-model-id", "hub-private-repo"});
+  print_training(train_adapter(arguments.model, training), training, arguments.json);
 }
 
 }  // namespace

@@ -1,12 +1,21 @@
 #include "train/report/reporter.h"
 
 #include <cmath>
+#include <set>
 #include <utility>
 
+#include <nlohmann/json.hpp>
+
 #include "base/log.h"
+#include "base/strings.h"
+#include "formats/result_files.h"
+#include "train/data/data_record.h"
 #include "train/report/console.h"
+#include "train/report/hub_push.h"
 #include "train/report/log_entry.h"
+#include "train/report/plot.h"
 #include "train/report/tensorboard.h"
+#include "train/report/trackers.h"
 
 namespace kbit::train {
 namespace {
@@ -45,14 +54,38 @@ void warn_of_better_checkpoint(const LeadMetric& metric, const RunState& state,
       metric.format(state.best_loss));
 }
 
+/// The settings name the model and the data only by their digests.
+Json tracked_config(const MethodReport& method, const RunState& state) {
+  Json config{{"method", method.name}, {"max_steps", state.max_steps}};
+  for (const auto& [name, value] : state.settings) {
+    // A digest of 16 hex digits may happen to read as a number.
+    const bool is_number = value.size() < 16 && to_number<double>(value) && Json::accept(value);
+    config[name] = is_number ? Json::parse(value) : Json(value);
+  }
+  return config;
+}
+
+/// Leaves out checkpoints, event files and whatever else the user keeps in the folder.
+std::set<std::string> finished_adapter_files(const fs::path& folder) {
+  std::set<std::string> names = result_files(folder, entry_names(folder));
+  names.insert({"README.md", kPlotFile, kTrainerStateFile, kDataRecordFile});
+  return names;
+}
+
 }  // namespace
 
 struct Reporter::Parts {
   Parts(const TrainOptions& given, std::string_view name)
-      : options(given), method(method_report(name)), console(method) {}
+      : options(given),
+        method(method_report(name)),
+        push(given, given.output_dir),
+        trackers(given),
+        console(method) {}
 
   const TrainOptions& options;
   const MethodReport& method;
+  HubPush push;
+  Trackers trackers;
   Console console;
   std::optional<EventFile> events;
 };
@@ -68,6 +101,7 @@ void Reporter::start(RunState& state, const std::vector<std::string>& prompts,
     parts_->events.emplace(parts_->options.output_dir);
     for (const LogEntry& entry : state.history) parts_->events->add(entry);
   }
+  parts_->trackers.start(state, tracked_config(parts_->method, state));
   parts_->console.start(state, prompts, std::move(references));
 }
 
@@ -79,6 +113,7 @@ void Reporter::log(const RunState& state) {
   const LogEntry& entry = state.history.back();
   parts_->console.log(state);
   if (parts_->events) parts_->events->add(entry);
+  parts_->trackers.add(entry);
   if (parts_->options.on_log) parts_->options.on_log(entry);
 }
 
@@ -91,6 +126,10 @@ void Reporter::finish(const RunState& state, TrainResult& result) {
   parts_->console.finish(state, result);
   warn_of_decline(parts_->method.best, result);
   warn_of_better_checkpoint(parts_->method.best, state, result);
+  parts_->trackers.finish();
+  if (!parts_->push.is_wanted()) return;
+  const fs::path folder = parts_->options.output_dir;
+  result.hub_url = parts_->push.upload(folder, finished_adapter_files(folder));
 }
 
 }  // namespace kbit::train
