@@ -140,7 +140,6 @@ class TrainOptions(LoadOptions, total=False):
     save_strategy: Literal["steps", "epoch", "no"] | None
     save_steps: float | None
     save_total_limit: int | None
-    report_to: Names | None
     lora_r: int | None
     lora_alpha: float | None
     lora_dropout: float | None
@@ -177,6 +176,12 @@ class TrainOptions(LoadOptions, total=False):
     gradient_checkpointing: bool | None
     activation_checkpointing: bool | None
     data_parallel_size: int | None
+    report_to: Names | None
+    run_name: str | None
+    project: str | None
+    push_to_hub: bool | None
+    hub_model_id: str | None
+    hub_private_repo: bool | None
     bf16: bool | None
     fp16: bool | None
     per_device_eval_batch_size: Any
@@ -186,10 +191,8 @@ class TrainOptions(LoadOptions, total=False):
     gradient_checkpointing_kwargs: Any
     pad_token: Any
     pad_to_multiple_of: Any
-    run_name: Any
     logging_dir: Any
     log_level: Any
-    hub_model_id: Any
     hub_strategy: Any
     ddp_timeout: Any
     do_eval: bool | None
@@ -205,7 +208,6 @@ class TrainOptions(LoadOptions, total=False):
     ddp_find_unused_parameters: bool | None
     disable_tqdm: bool | None
     save_safetensors: bool | None
-    hub_private_repo: bool | None
 
 
 class QuantizeOptions(LoadOptions, total=False):
@@ -225,6 +227,9 @@ class QuantizeOptions(LoadOptions, total=False):
     dataset_train_split: str | None
     dataset_test_split: str | None
     max_bad_fraction: float | None
+    push_to_hub: bool | None
+    hub_model_id: str | None
+    hub_private_repo: bool | None
 
 
 class MergeOptions(LoadOptions, total=False):
@@ -234,6 +239,9 @@ class MergeOptions(LoadOptions, total=False):
     max_shard_size: int | str | None
     overwrite: bool | None
     overwrite_output_dir: bool | None
+    push_to_hub: bool | None
+    hub_model_id: str | None
+    hub_private_repo: bool | None
 
 
 class ExportOptions(LoadOptions, total=False):
@@ -255,3 +263,6 @@ class ExportOptions(LoadOptions, total=False):
     dataset_train_split: str | None
     dataset_test_split: str | None
     max_bad_fraction: float | None
+    push_to_hub: bool | None
+    hub_model_id: str | None
+    hub_private_repo: bool | None
