@@ -42,6 +42,7 @@ PYTHON_TYPES = {
     "path_or_flag": "bool | StrPath",
     "json": "Mapping[str, Any] | str",
     "texts": "Names",
+    "datasets": "Sequence[Mapping[str, Any] | StrPath]",
     "names": "Names",
 }
 

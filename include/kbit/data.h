@@ -36,7 +36,8 @@ struct ColumnOptions {
 struct DatasetSource : ColumnOptions {
   /// A file, a folder or a hub data set.
   std::string path;
-  /// These stand for `dataset_train_split` and `dataset_config`.
+  /// These stand for `dataset_train_split` and `dataset_config`. A split may end in a slice, as in
+  /// "train[:20%]".
   std::string split;
   std::string name;
   /// Reads a seeded sample of this many rows. 0 means all.
@@ -67,6 +68,8 @@ struct RowFormat : ColumnOptions {
   /// Rows are truncated to this many tokens. 0 means 2048, or the model's context if that is
   /// shorter. See also kWholeRows.
   int max_length = 0;
+  /// What happens to a longer row: "truncate" or "drop".
+  std::string excess_length_strategy = "truncate";
   bool assistant_only_loss = true;
   bool completion_only_loss = true;
 };

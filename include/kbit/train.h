@@ -22,6 +22,13 @@ struct RowOptions : LoadOptions, RowFormat {
   std::vector<std::string> data;
   /// Data sets with options of their own, which are read after `data`.
   std::vector<DatasetSource> datasets;
+
+  /// Returns the paths of `data` and of `datasets`.
+  std::vector<std::string> data_paths() const {
+    std::vector<std::string> paths = data;
+    for (const DatasetSource& source : datasets) paths.push_back(source.path);
+    return paths;
+  }
 };
 
 struct OptimizerOptions {

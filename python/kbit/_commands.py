@@ -25,8 +25,8 @@ def train(
 
     `model` is a name, or a loaded model, whose weights are then shared and not modified.
     `data` is a path, a list of paths, a hub id, a list of dicts, a `datasets.Dataset` or a data
-    frame. `callback` is given each new entry of the history. If it raises, or on Ctrl-C, a
-    checkpoint is saved for `resume_from_checkpoint=True`.
+    frame; or None with `datasets`. `callback` is given each new entry of the history. If it raises,
+    or on Ctrl-C, a checkpoint is saved for `resume_from_checkpoint=True`.
     """
     folder = path_of("output_dir", output_dir)
     if callback is not None and not callable(callback):

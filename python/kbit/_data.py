@@ -59,6 +59,9 @@ def _rows_of(what: str, data: Any) -> Iterable[Any]:
 @contextmanager
 def files_of(what: str, data: Any) -> Iterator[list[str]]:
     """Yields the paths of `data`. Rows in memory get a file that lasts as long as the context."""
+    if data is None:
+        yield []
+        return
     paths = data if isinstance(data, list | tuple) and data else [data]
     if all(isinstance(path, str | os.PathLike) for path in paths):
         names = [path_of(what, path) for path in paths]

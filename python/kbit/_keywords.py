@@ -54,6 +54,22 @@ def _as_texts(name: str, kind: str, value: Any) -> list[str]:
     return [_as_text(name, kind, value)]
 
 
+def _dataset_entries(name: str, entries: Any, files: ExitStack) -> list[str]:
+    """Returns each entry as JSON. Its `path` may be rows in memory, which `files` then keeps."""
+    if not isinstance(entries, list | tuple):
+        raise KeywordError(f"{name} takes a list of dicts, not {type(entries).__name__}")
+    texts = []
+    for given in entries:
+        entry = dict(given) if isinstance(given, Mapping) else {"path": given}
+        if entry.get("path") is not None:
+            paths = files.enter_context(files_of(name, entry["path"]))
+            if len(paths) > 1:
+                raise KeywordError(f"an entry of {name} takes one path, not {len(paths)}")
+            entry["path"] = paths[0]
+        texts.append(as_json(name, entry))
+    return texts
+
+
 @contextmanager
 def native_keywords(options: str, given: Mapping[str, Any]) -> Iterator[Keywords]:
     """Converts the keywords of the class named `options`. The native module refuses unknown ones.
@@ -68,6 +84,8 @@ def native_keywords(options: str, given: Mapping[str, Any]) -> Iterator[Keywords
                 keywords[name] = []
             elif types[name] == "data":
                 keywords[name] = files.enter_context(files_of(name, value))
+            elif types[name] == "datasets":
+                keywords[name] = _dataset_entries(name, value, files)
             else:
                 keywords[name] = _as_texts(name, types[name], value)
         yield keywords

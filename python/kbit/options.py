@@ -85,14 +85,25 @@ class PerplexityOptions(TypedDict, total=False):
 
 
 class EvaluateOptions(TypedDict, total=False):
+    datasets: Sequence[Mapping[str, Any] | StrPath] | None
+    max_samples: int | None
     max_length: int | None
     max_seq_length: int | None
+    excess_length_strategy: Literal["truncate", "drop"] | None
     assistant_only_loss: bool | None
     completion_only_loss: bool | None
     eos_token: str | None
     prompt_field: str | None
     completion_field: str | None
     dataset_text_field: str | None
+    prompt_template: str | None
+    completion_template: str | None
+    response_template: str | None
+    system: str | None
+    raw: bool | None
+    rename_columns: Mapping[str, Any] | str | None
+    rename_message_keys: Mapping[str, Any] | str | None
+    rename_roles: Mapping[str, Any] | str | None
     sample_by: Literal["line", "paragraph"] | None
     data_encoding: str | None
     dataset_config: str | None
@@ -107,14 +118,25 @@ class EvaluateOptions(TypedDict, total=False):
 
 
 class TrainOptions(LoadOptions, total=False):
+    datasets: Sequence[Mapping[str, Any] | StrPath] | None
+    max_samples: int | None
     max_length: int | None
     max_seq_length: int | None
+    excess_length_strategy: Literal["truncate", "drop"] | None
     assistant_only_loss: bool | None
     completion_only_loss: bool | None
     eos_token: str | None
     prompt_field: str | None
     completion_field: str | None
     dataset_text_field: str | None
+    prompt_template: str | None
+    completion_template: str | None
+    response_template: str | None
+    system: str | None
+    raw: bool | None
+    rename_columns: Mapping[str, Any] | str | None
+    rename_message_keys: Mapping[str, Any] | str | None
+    rename_roles: Mapping[str, Any] | str | None
     sample_by: Literal["line", "paragraph"] | None
     data_encoding: str | None
     dataset_config: str | None
@@ -221,6 +243,14 @@ class QuantizeOptions(LoadOptions, total=False):
     prompt_field: str | None
     completion_field: str | None
     dataset_text_field: str | None
+    prompt_template: str | None
+    completion_template: str | None
+    response_template: str | None
+    system: str | None
+    raw: bool | None
+    rename_columns: Mapping[str, Any] | str | None
+    rename_message_keys: Mapping[str, Any] | str | None
+    rename_roles: Mapping[str, Any] | str | None
     sample_by: Literal["line", "paragraph"] | None
     data_encoding: str | None
     dataset_config: str | None
@@ -257,6 +287,14 @@ class ExportOptions(LoadOptions, total=False):
     prompt_field: str | None
     completion_field: str | None
     dataset_text_field: str | None
+    prompt_template: str | None
+    completion_template: str | None
+    response_template: str | None
+    system: str | None
+    raw: bool | None
+    rename_columns: Mapping[str, Any] | str | None
+    rename_message_keys: Mapping[str, Any] | str | None
+    rename_roles: Mapping[str, Any] | str | None
     sample_by: Literal["line", "paragraph"] | None
     data_encoding: str | None
     dataset_config: str | None

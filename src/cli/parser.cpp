@@ -72,7 +72,7 @@ std::string Parser::command_line(std::initializer_list<std::string_view> left_ou
     const std::string& name = option->name;
     if (name == "config" || std::ranges::count(left_out, name) > 0) continue;
     std::string text = value.text;
-    if (is_path(option->value.type, text)) {
+    if (option->traits.is_private || is_path(option->value.type, text)) {
       text = name;
       for (char& c : text) c = c == '-' ? '_' : static_cast<char>(std::toupper(c));
     }

@@ -65,6 +65,8 @@ enum class Type {
   any,
   // The list types follow. A list takes every word up to the next option, and may be repeated.
   texts,
+  /// Entries of `datasets`, each a JSON object or a path. Python also takes rows in memory.
+  datasets,
   names,
   /// Data files. Python also takes rows in memory.
   data,
@@ -120,6 +122,8 @@ struct Traits {
   bool positional = false;
   /// Whether Python takes the value as a parameter of the function, and not as a keyword option.
   bool python_parameter = false;
+  /// Whether the value may hold a user's private text, which no model card or tracker gets.
+  bool is_private = false;
 };
 
 struct Option {

@@ -64,9 +64,9 @@ TrainingPreview preview_training(const std::string& model, const TrainOptions& o
       .memory = resources.memory,
       .estimated_seconds = train::estimate_seconds(plan, resources.model, resources.adapter,
                                                    resources.limits, *opened.backend)};
-  for (const train::Example& example : data.examples) {
-    if (std::ssize(preview.examples) >= examples) break;
-    preview.examples.push_back(shown(example, *text.tokenizer));
+  for (std::int64_t i = 0; i < std::min<std::int64_t>(examples, data.examples.size()); ++i) {
+    preview.examples.push_back(shown(data.examples[i], *text.tokenizer));
+    preview.examples.back().label = data.label_name(i, plan.data.classes);
   }
   return preview;
 }

@@ -89,6 +89,7 @@ train::DataOptions data_options(const OpenedModel& opened, const RowOptions& opt
   static_cast<RowFormat&>(sources) = options;
   sources.max_length = resolve_max_length(opened, options);
   sources.files = {options.data.begin(), options.data.end()};
+  sources.datasets = options.datasets;
   sources.threads = opened.backend->info().threads;
   return sources;
 }

@@ -90,3 +90,16 @@ def test_held_out_rows_are_saved_and_found_again(model, tmp_path):
 def test_a_max_length_of_none_cuts_nothing(model):
     rows = [{"prompt": "x" * 2040, "completion": "y" * 19}]
     assert model.evaluate(rows, max_length=None).tokens == 20 > model.evaluate(rows).tokens
+
+
+def test_a_list_of_data_sets_takes_paths_and_rows_in_memory(model, tmp_path):
+    rows = [{"x": "Né 1?", "y": "a"}]
+    entries = [
+        {"path": rows, "prompt_template": "{{ x }}", "completion_field": "y"},
+        write_rows(tmp_path / "rest.jsonl", CHATS[1:]),
+    ]
+    assert model.evaluate(None, datasets=entries).loss == model.evaluate(CHATS).loss
+    entries[0]["weight"] = 9
+    assert kbit.train(model, None, tmp_path / "out", datasets=entries).steps == 2
+    with pytest.raises(kbit.KeywordError, match="did you mean split"):
+        model.evaluate(None, datasets=[{"path": rows, "splits": "train"}])

@@ -1,6 +1,6 @@
 kbit_tests(
   SOURCES answer_scoring_test.cpp batches_test.cpp chat_labels_test.cpp dataset_test.cpp
-    lr_schedule_test.cpp template_labels_test.cpp
+    data_shaping_test.cpp lr_schedule_test.cpp method_rows_test.cpp template_labels_test.cpp
   LIBRARIES kbit_train)
 
 add_executable(optimizer_driver optimizer_driver.cpp)

@@ -22,7 +22,7 @@ void evaluate_model(options::EvalArguments& arguments, const Parser& parser) {
     parser.note_unused("max-answers", "without --generate");
     parser.note_unused("max-tokens", "without --generate");
   }
-  if (!rows.data.empty()) {
+  if (!rows.data_paths().empty()) {
     if (!path.empty()) throw options::contradiction("--text", "--data");
     parser.note_unused(options::perplexity_group(text), "with --data");
     parser.note_unused("max-model-len", "with --data");

@@ -1,6 +1,7 @@
 #include "cli/commands/next_commands.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include <fmt/core.h>
@@ -31,6 +32,7 @@ std::string unused_sibling(const fs::path& adapter, std::string_view suffix) {
 
 /// Returns the files that hold the held-out rows, or none if they cannot be read again.
 std::vector<std::string> held_out_sources(const TrainOptions& options) {
+  if (options.eval_data.empty() && !options.datasets.empty()) return {};
   const std::vector<std::string>& files =
       options.eval_data.empty() ? options.data : options.eval_data;
   const auto is_stream = [](const std::string& file) {
@@ -38,6 +40,17 @@ std::vector<std::string> held_out_sources(const TrainOptions& options) {
     return file == "-" || file.starts_with("/dev/") || fs::is_fifo(file, unknown);
   };
   return std::ranges::any_of(files, is_stream) ? std::vector<std::string>() : files;
+}
+
+/// Repeats the row options that the adapter's folder does not record.
+std::string private_row_options(const TrainOptions& options) {
+  std::string words;
+  for (const auto& [name, text] : {std::pair{"system", &options.system},
+                                   {"prompt-template", &options.prompt_template},
+                                   {"completion-template", &options.completion_template}}) {
+    if (!text->empty()) words += fmt::format(" --{}={}", name, shell_quoted(*text));
+  }
+  return words;
 }
 
 }  // namespace
@@ -58,7 +71,7 @@ std::string next_commands(const TrainOptions& options, const TrainResult& result
       result.eval_loss && !files.empty()) {
     std::string command = "kbit eval " + adapter + " --held-out --data";
     for (const std::string& file : files) command += " " + path_word(file);
-    add("score it", command);
+    add("score it", command + private_row_options(options));
   }
   add("merge it", fmt::format("kbit merge {} -o {}", adapter,
                               path_word(unused_sibling(options.output_dir, "merged"))));

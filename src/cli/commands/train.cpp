@@ -46,6 +46,7 @@ Json preview_as_json(const TrainingPreview& preview) {
   for (const TrainingPreview::Example& example : preview.examples) {
     report["examples"].push_back(
         {{"ids", example.ids}, {"labels", example.labels}, {"text", example.text}});
+    if (!example.label.empty()) report["examples"].back()["label"] = example.label;
   }
   return report;
 }
@@ -60,9 +61,12 @@ std::string preview_as_text(const TrainingPreview& preview) {
   for (size_t i = 0; i < preview.examples.size(); ++i) {
     const TrainingPreview::Example& example = preview.examples[i];
     const bool has_break = example.text.ends_with('\n');
-    lines += fmt::format("── example {}: {}, the trained ones in ⟦ ⟧\n{}{}\n", i + 1,
-                         counted(std::ssize(example.ids), "token"), printable_lines(example.text),
-                         has_break ? "" : "\n");
+    lines +=
+        fmt::format("── example {}{}: {}{}\n{}{}\n", i + 1,
+                    example.label.empty() ? "" : fmt::format(" ({})", printable(example.label)),
+                    counted(std::ssize(example.ids), "token"),
+                    preview.trained_tokens > 0 ? ", the trained ones in ⟦ ⟧" : "",
+                    printable_lines(example.text), has_break ? "" : "\n");
   }
   const auto add = [&](std::string_view name, const std::string& text) {
     lines += fmt::format("{:<9}{}\n", name, text);
@@ -112,14 +116,16 @@ void train_model(options::TrainArguments& arguments, const Parser& parser) {
   TrainOptions& training = arguments.options;
   const bool is_dry_run = arguments.dry_run;
   if (!is_dry_run) join_ranks(training, training.data_parallel_size);
-  if (training.data.empty()) throw UsageError("there is nothing to train on", "give --data FILE");
+  if (training.data_paths().empty())
+    throw UsageError("there is nothing to train on", "give --data FILE");
   if (training.output_dir.empty() && !is_dry_run)
     throw UsageError("there is nowhere to write", "give -o DIR");
   parser.note_unused(options::engine_group(training), "in training");
   parser.note_unused(options::speculation_group(training), "in training");
   if (!is_dry_run) parser.note_unused("preview", "without --dry-run");
   if (is_dry_run) parser.note_unused("save-held-out", "with --dry-run");
-  if (training.eval_fraction == 0) parser.note_unused("data-seed", "without --eval-fraction");
+  if (training.eval_fraction == 0 && training.max_samples == 0 && training.datasets.empty())
+    parser.note_unused("data-seed", "without --eval-fraction");
 
   if (is_dry_run) {
     const TrainingPreview preview = preview_training(arguments.model, training, arguments.preview);

@@ -18,6 +18,13 @@ void add_keyword(Arguments& arguments, const Value& name, const Value& value) {
 }  // namespace
 
 Value Interpreter::evaluate(const Expression& expression, const ScopePointer& scope) {
+  Value value = evaluate_leniently(expression, scope);
+  // An inline `if` without an `else` stands for nothing, as under Jinja's StrictUndefined.
+  if (is_strict() && expression.kind != Expression::Kind::conditional) value.require_defined();
+  return value;
+}
+
+Value Interpreter::evaluate_leniently(const Expression& expression, const ScopePointer& scope) {
   const Sandbox::Level level;
   const int outer_line = std::exchange(line_, expression.line);
   Value value = compute(expression, scope);
@@ -32,6 +39,7 @@ Value Interpreter::compute(const Expression& expression, const ScopePointer& sco
     case Kind::literal:
       return expression.value;
     case Kind::variable: {
+      if (is_strict()) names_read_->emplace(expression.name());
       const Value* const value = scope->find(expression.name());
       return value != nullptr ? *value : undefined_variable(expression.name());
     }
@@ -116,10 +124,13 @@ Value Interpreter::evaluate_conditional(const Expression& expression, const Scop
 }
 
 Value Interpreter::evaluate_builtin(const Expression& expression, const ScopePointer& scope) {
-  const Value subject = evaluate(expression.operands[0], scope);
-  const Builtin& builtin = expression.kind == Expression::Kind::filter
-                               ? filter_named(expression.name())
-                               : test_named(expression.name());
+  const std::string_view name = expression.name();
+  const bool accepts_undefined =
+      name == "default" || name == "d" || name == "defined" || name == "undefined";
+  const Value subject = accepts_undefined ? evaluate_leniently(expression.operands[0], scope)
+                                          : evaluate(expression.operands[0], scope);
+  const Builtin& builtin =
+      expression.kind == Expression::Kind::filter ? filter_named(name) : test_named(name);
   return builtin(subject, evaluate_arguments(expression, scope, nullptr));
 }
 

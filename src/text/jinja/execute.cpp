@@ -40,7 +40,12 @@ Flow Interpreter::execute(const Statements& statements, const ScopePointer& scop
 }
 
 Flow Interpreter::execute(const Output& node, const ScopePointer& scope, Text& out) {
-  append_str(out, evaluate(node.value, scope));
+  const Value value = evaluate(node.value, scope);
+  if (is_strict() && value.is_none()) {
+    const bool is_named = node.value.kind == Expression::Kind::variable;
+    throw error("{} is null", is_named ? node.value.name() : "a value to print");
+  }
+  append_str(out, value);
   return Flow::onward;
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
+#include <string>
 
 #include "text/jinja/scope.h"
 #include "text/jinja/syntax/ast.h"
@@ -12,6 +14,9 @@ namespace kbit::jinja {
 /// An interpreter runs one rendering, inside a Sandbox.
 class Interpreter {
  public:
+  /// With `names_read`, the rendering is strict, as in `Template::render_strictly`.
+  explicit Interpreter(std::set<std::string>* names_read = nullptr) : names_read_(names_read) {}
+
   /// Errors come out with the line at which they arose.
   Text run(const Program& program, const ScopePointer& variables);
 
@@ -36,6 +41,9 @@ class Interpreter {
   Iterator loop_items(const For& node, const Value& items, const ScopePointer& scope);
   void assign(const Expression& target, const Value& value, const ScopePointer& scope);
 
+  bool is_strict() const { return names_read_ != nullptr; }
+  /// Evaluates an expression whose result may be undefined, even in a strict rendering.
+  Value evaluate_leniently(const Expression& expression, const ScopePointer& scope);
   Value compute(const Expression& expression, const ScopePointer& scope);
   Items evaluate_operands(const Expression& expression, const ScopePointer& scope);
   Value evaluate_dict(const Expression& expression, const ScopePointer& scope);
@@ -48,6 +56,7 @@ class Interpreter {
 
   /// The line of the innermost running statement or expression. An error leaves it unchanged.
   int line_ = 1;
+  std::set<std::string>* names_read_;
 };
 
 }  // namespace kbit::jinja

@@ -63,4 +63,13 @@ Rendered Template::render(const Json& trusted_variables, const Json& untrusted_v
   return to_rendered(Interpreter().run(*program_, variables));
 }
 
+std::string Template::render_strictly(const Json& variables,
+                                      std::set<std::string>& names_read) const {
+  const Sandbox sandbox{Limits()};
+  const ScopePointer scope = make_metered<Scope>(nullptr);
+  define_globals(*scope);
+  define_variables(*scope, variables, {});
+  return std::string(Interpreter(&names_read).run(*program_, scope).view());
+}
+
 }  // namespace kbit::jinja

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -50,6 +51,10 @@ class Template {
   /// passes a limit.
   Rendered render(const Json& trusted_variables, const Json& untrusted_variables,
                   const Limits& limits = {}) const;
+  /// Renders like Jinja's StrictUndefined: only `default` and the tests `defined` and `undefined`
+  /// accept a missing variable, attribute or item. Printing None is an error too. Adds the names of
+  /// the variables that it looked up to `names_read`.
+  std::string render_strictly(const Json& variables, std::set<std::string>& names_read) const;
 
  private:
   std::shared_ptr<const Program> program_;

@@ -105,7 +105,7 @@ bool lies_within(const fs::path& path, const fs::path& folder) {
 }
 
 Inputs training_inputs(const OpenedModel& opened, const TrainOptions& options) {
-  Inputs inputs = opened.inputs(options.data);
+  Inputs inputs = opened.inputs(options.data_paths());
   inputs.insert(inputs.end(), options.eval_data.begin(), options.eval_data.end());
   return inputs;
 }

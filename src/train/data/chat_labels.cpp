@@ -18,10 +18,6 @@ namespace {
 constexpr std::string_view kProbeAnswer = "Probe0Answer";
 constexpr std::string_view kProbeReasoning = "Probe0Reasoning";
 
-Json first_messages(const ChatSample& chat, size_t count) {
-  return Json::array_t(chat.messages.begin(), chat.messages.begin() + count);
-}
-
 /// Returns a history so short that a format finds nothing in it to rewrite.
 Json shortest_history() {
   return Json::array({make_message("user", "Hi")});
@@ -107,7 +103,7 @@ LabelledChat ChatLabeller::label(ChatSample chat, std::int64_t max_length) const
   };
   for (size_t i = 0; i < chat.messages.size(); ++i) {
     if (!chat.is_answer(i)) continue;
-    const RenderedChat prompt = render(chat, first_messages(chat, i), true);
+    const RenderedChat prompt = render(chat, chat.slice(0, i), true);
     if (!starts_with(prompt.ids, example.ids)) finish_example();
     extend(example, std::span(prompt.ids).subspan(example.ids.size()), false);
 
@@ -128,6 +124,11 @@ LabelledChat ChatLabeller::label(ChatSample chat, std::int64_t max_length) const
   }
   finish_example();
   return result;
+}
+
+TokenIds ChatLabeller::tokenize(ChatSample chat, bool as_prompt) const {
+  normalize(chat);
+  return render(chat, chat.messages, as_prompt).ids;
 }
 
 RenderedChat ChatLabeller::render(const ChatSample& chat, Json messages, bool as_prompt) const {
@@ -168,8 +169,7 @@ std::optional<ChatLabeller::Reply> ChatLabeller::skip_reasoning(const ChatSample
                                                                 const RenderedChat& prompt,
                                                                 Json message) const {
   message["reasoning_content"] = kProbeReasoning;
-  const std::optional<TokenIds> ids =
-      continuation(chat, first_messages(chat, index), prompt, message);
+  const std::optional<TokenIds> ids = continuation(chat, chat.slice(0, index), prompt, message);
   const std::string text = ids ? detokenized(*ids) : "";
   const size_t closer = text.find(tags_->closer);
   if (!ids || !text.starts_with(kProbeReasoning) || closer == std::string::npos) return {};
@@ -187,7 +187,7 @@ ChatLabeller::Reply ChatLabeller::answer_to(const ChatSample& chat, size_t index
   const bool opens_think = trim(prompt.text).ends_with(tags_->opener);
 
   if (!opens_think || !reasoning.empty()) {
-    std::optional<TokenIds> ids = continuation(chat, first_messages(chat, index), prompt, message);
+    std::optional<TokenIds> ids = continuation(chat, chat.slice(0, index), prompt, message);
     // Some formats write a history in another way once an answer follows it.
     if (!ids) {
       ids = continuation(chat, shortest_history(), render(chat, shortest_history(), true), message);

@@ -34,6 +34,9 @@ class ChatLabeller {
   /// Labels answers up to the first whose prompt has `max_length` tokens or more. Throws an Error
   /// if the format rejects the conversation.
   LabelledChat label(ChatSample chat, std::int64_t max_length) const;
+  /// Returns the ids that the format writes for a whole chat, with the generation prompt if
+  /// `as_prompt`.
+  TokenIds tokenize(ChatSample chat, bool as_prompt) const;
 
  private:
   /// The tokens after a prompt. `lead` closes an empty reasoning block, and is in the loss from

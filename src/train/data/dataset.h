@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -37,6 +38,10 @@ struct DataOptions : RowFormat {
   /// Whether preference pairs are an error under `RowKind::answers`, because no method was named.
   /// Otherwise their chosen answers are read.
   bool refuses_pairs = false;
+  /// Whether rows without answers are read as `RowKind::prompts`, in place of `RowKind::answers`.
+  bool accepts_prompts = false;
+  /// Whether held-out and scored rows of any kind but `classes` fill `Dataset::prompts`.
+  bool keeps_rows = false;
   /// The classes of an existing head, which labels then match by name or else by index. Empty means
   /// that the data defines the classes.
   std::vector<std::string> classes;
@@ -45,6 +50,7 @@ struct DataOptions : RowFormat {
   /// Held-out rows come from `eval_files`, `eval_fraction` or a folder's validation split, if any.
   std::vector<std::filesystem::path> eval_files;
   double eval_fraction = 0;
+  /// The seed of the split, of `max_samples` and of fractional weights.
   std::uint64_t seed = 42;
   /// Whether to fill `TrainingData::held_out_rows`.
   bool keeps_held_out_rows = false;
@@ -73,7 +79,10 @@ struct Dataset {
   std::vector<Example> examples;
   /// For `labelled_completions` and `classes`, the label of each example.
   std::vector<int> labels;
-  /// For `prompts`, the row of each example.
+  /// For `scored_pairs`, the column `margin` of each pair, or 0.
+  std::vector<float> margins;
+  /// For `prompts`, or with `keeps_rows`, the row of each example. The prompt is what precedes the
+  /// example's last answer.
   std::vector<PromptRow> prompts;
   /// The number of rows, including the dropped ones.
   std::int64_t rows = 0;
@@ -84,6 +93,8 @@ struct Dataset {
   std::int64_t tokens() const;
   std::int64_t trained_tokens() const;
   std::vector<std::int64_t> lengths() const;
+  /// Describes the label of an example, or returns "" if this kind of row has none.
+  std::string label_name(size_t example, std::span<const std::string> classes) const;
 };
 
 struct TrainingData {
@@ -102,14 +113,14 @@ struct TrainingData {
   std::vector<std::string> notices;
   /// The fallback template, if one replaced the model's. It is saved with the adapter.
   std::string chat_template;
-  /// A hash of the ids, the labels and the order of the examples in `train`.
+  /// A hash of the ids, the labels, the prompts' columns and the order of the examples in `train`.
   std::uint64_t digest = 0;
   std::uint64_t held_out_digest = 0;
 };
 
 /// Reads the files twice, on all threads, and keeps only token ids and labels. Throws an Error if
 /// nothing is left to train on, or if too many rows are bad.
-TrainingData prepare_data(const DataOptions& options, const ModelText& model);
+TrainingData prepare_data(const DataOptions& given, const ModelText& model);
 
 /// Detokenizes `example`, with each span of trained tokens between `open` and `close`.
 std::string preview(const Example& example, const text::Tokenizer& tokenizer,

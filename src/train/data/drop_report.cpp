@@ -48,6 +48,12 @@ void DropReport::drop_as_too_long(const RowPlace& place, std::int64_t prompt_tok
                   .cure("raise --max-length"));
 }
 
+void DropReport::drop_as_excessive(const RowPlace& place, std::int64_t tokens) {
+  drop(place, error("the row has {} tokens or more, which is over --max-length {}", tokens,
+                    options_.max_length)
+                  .cure("raise --max-length"));
+}
+
 void DropReport::drop(const RowPlace& place, const Error& fault, bool is_skipped) {
   ++rows_;
   if (FileTally& file = files_[place.file]; !is_skipped && !file.fault)

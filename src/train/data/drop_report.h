@@ -22,6 +22,8 @@ class DropReport {
   /// A row that is flagged as not to be trained does not count as bad.
   void drop_as_skipped(const RowPlace& place, const std::string& reason);
   void drop_as_too_long(const RowPlace& place, std::int64_t prompt_tokens);
+  /// Drops a row that exceeds `max_length`, and that may not be truncated.
+  void drop_as_excessive(const RowPlace& place, std::int64_t tokens);
 
   /// Throws an Error if the first 10,000 rows were all bad.
   void abort_if_all_bad() const;

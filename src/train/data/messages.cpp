@@ -90,12 +90,20 @@ Json read_calls(const Json& given, const std::string& field, CompatVersion compa
   return calls;
 }
 
+/// Returns a part's text. LLaMA-Factory stores it as `value`, and Axolotl also as `content`.
+const Json& text_of_part(const Json& part) {
+  const Json& type = field_of(part, "type");
+  const bool is_text = type == "text" || type == "thinking" || type == "reasoning";
+  if (!is_text || !field_of(part, "text").is_null()) return field_of(part, "text");
+  return field_of(part, field_of(part, "value").is_null() ? "content" : "value");
+}
+
 /// Moves parts of the type "thinking" or "reasoning" out of a content, into the message.
 void take_thinking_parts(Json& parts, Json& message) {
   Json others = Json::array();
   for (const Json& part : parts) {
     const Json& type = field_of(part, "type");
-    const Json& text = field_of(part, part.contains("thinking") ? "thinking" : "text");
+    const Json& text = part.contains("thinking") ? part["thinking"] : text_of_part(part);
     if ((type == "thinking" || type == "reasoning") && text.is_string()) {
       message["reasoning_content"] =
           message.value("reasoning_content", "") + text.get<std::string>();
@@ -252,7 +260,9 @@ std::string read_text(const Json& value, std::string_view field, CompatVersion c
   if (!value.is_array()) throw unexpected(field, value, "text");
   std::string text;
   for (size_t i = 0; i < value.size(); ++i) {
-    const Json& part = field_of(value[i], "text");
+    const bool is_reasoning =
+        field_of(value[i], "type") == "thinking" || field_of(value[i], "type") == "reasoning";
+    const Json& part = is_reasoning ? field_of(value[i], "text") : text_of_part(value[i]);
     if (!part.is_string()) {
       kbit::text::require_text_part(value[i], fmt::format("{}[{}]", field, i));
       throw error("{}[{}] is not a part with text", field, i);

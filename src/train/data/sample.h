@@ -1,6 +1,7 @@
 // The content of a row, independent of its file format and schema.
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <variant>
 
@@ -32,6 +33,17 @@ struct ChatSample {
     const Json& message = messages[index];
     return index > 0 && index >= prompt_messages && message["role"] == "assistant" &&
            message.value("weight", Json()) != 0;
+  }
+  bool has_answer() const {
+    for (size_t i = 0; i < messages.size(); ++i) {
+      if (is_answer(i)) return true;
+    }
+    return false;
+  }
+  /// Returns the messages from `begin` up to `end`.
+  Json slice(size_t begin, size_t end) const {
+    return Json::array_t(messages.begin() + static_cast<std::ptrdiff_t>(begin),
+                         messages.begin() + static_cast<std::ptrdiff_t>(end));
   }
 };
 

@@ -8,132 +8,16 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "text/chat/content_parts.h"
 #include "train/data/messages.h"
-#include "train/data/schema_hints.h"
-#include "train/data/skip_flags.h"
+#include "train/data/row_shaper.h"
 
 namespace kbit::train {
 namespace {
 
-/// Parses a list of messages that a CSV cell holds as a string. Returns null for any other value.
-Json messages_in_string(const Json& value, const std::string& name, CompatVersion compat) {
-  if (!value.is_string()) return {};
-  const std::string_view text = trim(value.get_ref<const std::string&>());
-  if (!text.starts_with('[') || !trim(text.substr(1)).starts_with('{')) return {};
-  const auto has = [&](std::string_view part) { return text.find(part) != text.npos; };
-  if (text.starts_with("[{'") && (has("'role'") || has("'from'"))) {
-    throw error("{} is a list of messages as Python prints it, not as JSON", name)
-        .cure("{}", kCureForTables);
-  }
-  return has(R"("role")") || has(R"("from")") ? unquoted(value, name, compat) : Json();
-}
-
-/// pandas and datasets can save a whole table as one object, by columns.
-bool is_whole_table(const Json& row) {
-  const auto is_column = [](const Json& value) {
-    return (value.is_object() && !value.empty()) ||
-           (value.is_array() && !value.empty() && !value[0].is_object());
-  };
-  return !row.empty() && std::ranges::all_of(row, is_column);
-}
-
-/// A row that remembers which of its columns were read.
-class Columns {
- public:
-  Columns(const Json& row, CompatVersion compat) : compat_(compat) {
-    for (const auto& [name, value] : row.items())
-      all_.push_back({name, normalized_name(name), &value});
-  }
-
-  bool mentions(const std::string& name) { return find(name) != nullptr; }
-  bool has(const std::string& name) {
-    const Column* column = find(name);
-    return column != nullptr && !column->value->is_null();
-  }
-  /// Returns the value of a column that has not been read yet, or else null.
-  Json untaken(const std::string& name) {
-    const Column* column = find(name);
-    return column != nullptr && !column->is_taken ? *column->value : Json();
-  }
-  const Json& take(const std::string& name) {
-    static const Json kNull;
-    Column* column = find(name);
-    if (column == nullptr) return kNull;
-    if (!std::exchange(column->is_taken, true))
-      column->messages = messages_in_string(*column->value, name, compat_);
-    return column->messages.is_null() ? *column->value : column->messages;
-  }
-  std::string text(const std::string& name) { return read_text(take(name), name, compat_); }
-  std::string optional_text(const std::string& name) {
-    return take(name).is_null() ? "" : text(name);
-  }
-  std::string nonempty_text(const std::string& name) {
-    std::string value = text(name);
-    if (trim(value).empty()) throw error("{} is empty", name);
-    return value;
-  }
-  Json messages(const std::string& name) { return read_messages(take(name), name, compat_); }
-
-  /// Describes a skip flag that excludes the row. The columns in `content` are data, never flags.
-  std::string skip_reason(std::span<const std::string> content) const {
-    for (const Column& column : all_) {
-      if (is_row_skip_flag(column.plain, *column.value) &&
-          std::ranges::count(content, column.plain, normalized_name) == 0) {
-        return fmt::format("{} is {}, which marks the row as not to be trained", column.plain,
-                           read_text(*column.value, column.plain, compat_));
-      }
-    }
-    return {};
-  }
-
-  std::vector<std::string> unused() const {
-    std::vector<std::string> names;
-    for (const Column& column : all_) {
-      if (!column.value->empty() && !column.is_taken) names.push_back(shortened(column.name));
-    }
-    return names;
-  }
-
- private:
-  struct Column {
-    std::string name;
-    std::string plain;
-    const Json* value;
-    bool is_taken = false;
-    Json messages;
-  };
-
-  /// Finds a column by its exact name, or else by its normalized name.
-  Column* find(const std::string& name) {
-    auto found = std::ranges::find(all_, name, &Column::name);
-    if (found != all_.end()) return &*found;
-    const std::string plain = normalized_name(name);
-    if (std::ranges::count(all_, plain, &Column::plain) > 1)
-      throw error("the row has two columns that read as '{}'", plain);
-    found = std::ranges::find(all_, plain, &Column::plain);
-    return found != all_.end() ? &*found : nullptr;
-  }
-
-  CompatVersion compat_;
-  std::vector<Column> all_;
-};
-
-struct Schema {
-  /// The columns that every such row has.
-  std::vector<std::string> names;
-  Sample (*read)(Columns& row, const std::vector<std::string>& names, const DataOptions& options);
-};
+using ColumnNames = std::vector<std::string>;
 
 bool has_no_weight(const Json& message) {
   return field_of(message, "weight") == 0;
-}
-
-bool has_answer(const ChatSample& chat) {
-  for (size_t i = 0; i < chat.messages.size(); ++i) {
-    if (chat.is_answer(i)) return true;
-  }
-  return false;
 }
 
 bool has_skipped_answer(const ChatSample& chat) {
@@ -168,34 +52,41 @@ Json read_history(Columns& row, CompatVersion compat) {
 
 /// Adds the columns that any chat may have.
 Sample completed(ChatSample chat, Columns& row, const std::string& answer_column,
-                 CompatVersion compat) {
-  const bool has_system = !chat.messages.empty() && chat.messages[0]["role"] == "system";
-  if (const std::string system = has_system ? "" : row.optional_text("system"); !system.empty()) {
-    chat.messages.insert(chat.messages.begin(), make_message("system", system));
-    ++chat.prompt_messages;
+                 const DataOptions& options) {
+  const CompatVersion compat = options.compat;
+  if (chat.messages.empty() || chat.messages[0]["role"] != "system") {
+    std::string system = row.optional_text("system");
+    if (system.empty()) system = options.system;
+    if (!system.empty()) {
+      chat.messages.insert(chat.messages.begin(), make_message("system", system));
+      ++chat.prompt_messages;
+    }
   }
   const std::string tool_column = !row.has("tools") && row.has("functions") ? "functions" : "tools";
-  if (Json tools = read_tools(row.take(tool_column), tool_column, compat); !tools.is_null()) {
+  if (Json tools = read_tools(row.take_extra(tool_column), tool_column, compat); !tools.is_null()) {
     chat.context["tools"] = std::move(tools);
   }
   for (const char* name : {"documents", "chat_template_kwargs"}) {
-    if (Json value = unquoted(row.take(name), name, compat); !value.is_null())
+    if (Json value = unquoted(row.take_extra(name), name, compat); !value.is_null())
       chat.context[name] = std::move(value);
+  }
+  if (options.kind == RowKind::prompts || options.kind == RowKind::classes) {
+    if (chat.messages.empty()) throw error("{} has no message", answer_column);
+    return chat;
   }
   if (compat != CompatVersion::v1) {
     // Training on the whole chat would include the messages that are excluded.
     if (std::ranges::any_of(chat.messages, has_no_weight)) chat.trains_prompt = false;
     if (has_skipped_answer(chat)) return chat;
   }
-  if (chat.trains_prompt ? !chat.messages.empty() : has_answer(chat)) return chat;
+  if (chat.trains_prompt ? !chat.messages.empty() : chat.has_answer()) return chat;
   throw error("{} has no answer by the assistant to train on", answer_column);
 }
 
-Sample read_conversation_row(Columns& row, const std::vector<std::string>& names,
-                             const DataOptions& options) {
+Sample read_conversation_row(Columns& row, const ColumnNames& names, const DataOptions& options) {
   ChatSample chat{.trains_prompt = !options.assistant_only_loss};
   chat.messages = row.messages(names[0]);
-  return completed(std::move(chat), row, names[0], options.compat);
+  return completed(std::move(chat), row, names[0], options);
 }
 
 Sample exchange_of(Json prompt, Json completion, Columns& row, const std::string& answer_column,
@@ -203,20 +94,46 @@ Sample exchange_of(Json prompt, Json completion, Columns& row, const std::string
   ChatSample chat{.prompt_messages = prompt.size(), .trains_prompt = !options.completion_only_loss};
   chat.messages = prompt.size() == 1 ? read_history(row, options.compat) : Json::array();
   // As in LLaMA-Factory, earlier answers are trained too, but not in a preference row.
-  if (!chat.messages.empty())
-    chat.prompt_messages = is_preference(answer_column) ? chat.messages.size() + 1 : 0;
+  const bool trains_history = options.kind == RowKind::answers && !is_preference(answer_column);
+  if (!chat.messages.empty()) chat.prompt_messages = trains_history ? 0 : chat.messages.size() + 1;
   for (Json& message : prompt) chat.messages.push_back(std::move(message));
   for (Json& message : completion) chat.messages.push_back(std::move(message));
-  return completed(std::move(chat), row, answer_column, options.compat);
+  return completed(std::move(chat), row, answer_column, options);
 }
 
 Json only_message(std::string_view role, std::string_view content) {
   return Json::array({make_message(role, content)});
 }
 
-/// Reads two columns, each of which holds a text or a list of messages.
-Sample read_question_row(Columns& row, const std::vector<std::string>& names,
+bool holds_only_texts(Columns& row, const ColumnNames& names) {
+  return std::ranges::none_of(
+      names, [&](const std::string& name) { return row.take(name).is_structured(); });
+}
+
+/// Makes a single-turn chat. An empty `answer` leaves only the prompt.
+Sample single_turn(const std::string& prompt, const std::string& answer, Columns& row,
+                   const std::string& answer_column, const DataOptions& options) {
+  return exchange_of(only_message("user", prompt),
+                     answer.empty() ? Json::array() : only_message("assistant", answer), row,
+                     answer_column, options);
+}
+
+std::string answer_text(Columns& row, const ColumnNames& names) {
+  return names.size() > 1 ? row.nonempty_text(names[1]) : "";
+}
+
+/// Joins `prompt` with the schema's answer, as a chat unless the options ask for plain text.
+Sample exchange_of_texts(const std::string& prompt, Columns& row, const ColumnNames& names,
                          const DataOptions& options) {
+  const std::string answer = answer_text(row, names);
+  if (options.raw) return TextSample{prompt, answer, !options.completion_only_loss};
+  return single_turn(prompt, answer, row, names.back(), options);
+}
+
+/// Reads a prompt and perhaps an answer, each of which is a text or a list of messages.
+Sample read_question_row(Columns& row, const ColumnNames& names, const DataOptions& options) {
+  if (holds_only_texts(row, names))
+    return exchange_of_texts(row.nonempty_text(names[0]), row, names, options);
   const auto side = [&](const std::string& name, std::string_view role) {
     const Json& value = row.take(name);
     if (value.contains("messages"))
@@ -228,185 +145,191 @@ Sample read_question_row(Columns& row, const std::vector<std::string>& names,
   Json prompt = side(names[0], "user");
   if (std::ranges::all_of(prompt, [](const Json& turn) { return turn["role"] == "assistant"; }))
     throw error("{} has no question, so it is no prompt", names[0]);
-  Json completion = side(names[1], "assistant");
+  Json completion = names.size() > 1 ? side(names[1], "assistant") : Json::array();
   // Preference rows often repeat the prompt in their answers.
   const auto is_the_question = [&](const Json& message) { return message == prompt.back(); };
   if (std::ranges::any_of(completion, is_the_question) && completion[0]["role"] != "assistant")
     prompt = Json::array();
-  return exchange_of(std::move(prompt), std::move(completion), row, names[1], options);
+  return exchange_of(std::move(prompt), std::move(completion), row, names.back(), options);
 }
 
 /// Reads a preference row with an implicit prompt: all but the last message, or part of the text.
-Sample read_chosen_row(Columns& row, const std::vector<std::string>& names,
-                       const DataOptions& options) {
-  if (!row.take(names[0]).is_array()) return TextSample{.completion = row.nonempty_text(names[0])};
+Sample read_chosen_row(Columns& row, const ColumnNames& names, const DataOptions& options) {
+  const Json& answer = row.take(names[0]);
+  // LLaMA-Factory and Axolotl put one message, or its text, beside the conversation that it ends.
+  if (answer.is_object() || (answer.is_string() && options.kind != RowKind::answers)) {
+    for (const char* prompt : {"messages", "conversation"}) {
+      if (row.has(prompt)) return read_question_row(row, {prompt, names[0]}, options);
+    }
+  }
+  if (!answer.is_array()) return TextSample{.completion = row.nonempty_text(names[0])};
   ChatSample chat{.trains_prompt = !options.completion_only_loss};
   chat.messages = row.messages(names[0]);
   chat.prompt_messages = std::max<size_t>(chat.messages.size(), 1) - 1;
-  return completed(std::move(chat), row, names[0], options.compat);
+  return completed(std::move(chat), row, names[0], options);
 }
 
-Sample read_completion_row(Columns& row, const std::vector<std::string>& names,
-                           const DataOptions& options) {
-  if (row.take(names[0]).is_structured() || row.take(names[1]).is_structured()) {
+Sample read_completion_row(Columns& row, const ColumnNames& names, const DataOptions& options) {
+  // Only a chat has a place for a system message.
+  if (!holds_only_texts(row, names) || !options.system.empty())
     return read_question_row(row, names, options);
-  }
-  return TextSample{row.nonempty_text(names[0]), row.nonempty_text(names[1]),
+  return TextSample{row.nonempty_text(names[0]), answer_text(row, names),
                     !options.completion_only_loss};
 }
 
-Sample read_alpaca_row(Columns& row, const std::vector<std::string>& names,
-                       const DataOptions& options) {
+/// Reads a prompt alone. A text becomes a chat if SFT would read the row as one.
+Sample read_prompt_row(Columns& row, const ColumnNames& names, const DataOptions& options) {
+  const bool is_chat = (row.has("response") && !row.has("completion")) || row.has("messages") ||
+                       row.untaken("chosen").is_structured() ||
+                       row.untaken("completion").is_structured();
+  return (is_chat ? read_question_row : read_completion_row)(row, names, options);
+}
+
+Sample read_alpaca_row(Columns& row, const ColumnNames& names, const DataOptions& options) {
   std::string prompt = row.nonempty_text(names[0]);
   for (const char* name : {"input", "context"}) {
     if (const std::string more = row.optional_text(name); !trim(more).empty())
       prompt += "\n\n" + more;
   }
-  return exchange_of(only_message("user", prompt),
-                     only_message("assistant", row.nonempty_text(names[1])), row, names[1],
-                     options);
+  return exchange_of_texts(prompt, row, names, options);
 }
 
-Sample read_context_row(Columns& row, const std::vector<std::string>& names,
-                        const DataOptions& options) {
-  const bool is_text = !row.take(names[0]).is_structured() && !row.take(names[1]).is_structured();
-  if (!is_text) return read_question_row(row, names, options);
+Sample read_context_row(Columns& row, const ColumnNames& names, const DataOptions& options) {
+  if (!holds_only_texts(row, names)) return read_question_row(row, names, options);
   const std::string context = row.optional_text("context");
   const std::string prompt =
       (trim(context).empty() ? "" : context + "\n\n") + row.nonempty_text(names[0]);
-  return exchange_of(only_message("user", prompt),
-                     only_message("assistant", row.nonempty_text(names[1])), row, names[1],
-                     options);
+  return exchange_of_texts(prompt, row, names, options);
 }
 
-Sample read_input_row(Columns& row, const std::vector<std::string>& names,
-                      const DataOptions& options) {
+Sample read_input_row(Columns& row, const ColumnNames& names, const DataOptions& options) {
   if (row.mentions("instruction")) throw error("instruction is missing or null");
   return read_question_row(row, names, options);
 }
 
-Sample read_text_row(Columns& row, const std::vector<std::string>& names,
-                     const DataOptions& /*options*/) {
+Sample read_text_row(Columns& row, const ColumnNames& names, const DataOptions& options) {
+  const std::string text = row.nonempty_text(names[0]);
+  const std::string& marker = options.response_template;
+  const bool is_prompt = options.kind == RowKind::prompts;
+  if (marker.empty() && !is_prompt) return TextSample{.completion = text};
+  const size_t at = marker.empty() ? text.size() : text.rfind(marker);
+  if (at == std::string::npos) {
+    throw error("{} does not contain --response-template '{}'", names[0], shortened(marker))
+        .cure("give the text that precedes each answer{}",
+              marker.find("\\n") != std::string::npos ? "; a shell writes a line break as $'\\n'"
+                                                      : "");
+  }
+  const std::string prompt = text.substr(0, at + marker.size());
+  const std::string answer = text.substr(prompt.size());
+  if (!is_prompt && trim(answer).empty())
+    throw error("{} has nothing after --response-template", names[0]);
+  if (options.system.empty()) return TextSample{prompt, answer, !options.completion_only_loss};
+  return single_turn(prompt, std::string(trim(answer)), row, names[0], options);
+}
+
+/// Reads a text or a chat to classify.
+Sample read_whole_row(Columns& row, const ColumnNames& names, const DataOptions& options) {
+  const Json& value = row.take(names[0]);
+  if (value.is_array() && !value.empty() &&
+      (value[0].contains("role") || value[0].contains("from")))
+    return read_conversation_row(row, names, options);
   return TextSample{.completion = row.nonempty_text(names[0])};
 }
 
-std::vector<Schema> schemas_to_try(const DataOptions& options) {
-  if (!options.prompt_field.empty()) {
-    return {{{options.prompt_field, options.completion_field}, read_question_row}};
-  }
-  if (names_columns(options)) return {{{options.dataset_text_field}, read_text_row}};
-  std::vector<Schema> schemas{{{"prompt", "chosen"}, read_completion_row},
-                              {{"instruction", "chosen"}, read_alpaca_row},
-                              {{"question", "chosen"}, read_question_row},
-                              {{"input", "chosen"}, read_question_row},
-                              {{"conversations", "chosen"}, read_question_row},
-                              {{"chosen"}, read_chosen_row},
-                              {{"input", "preferred_output"}, read_question_row},
-                              {{"messages"}, read_conversation_row},
-                              {{"conversations"}, read_conversation_row},
-                              {{"conversation"}, read_conversation_row},
-                              {{"prompt", "completion"}, read_completion_row},
-                              {{"question", "answer"}, read_context_row},
-                              {{"instruction", "output"}, read_alpaca_row},
-                              {{"instruction", "response"}, read_alpaca_row},
-                              {{"instruction", "answer"}, read_alpaca_row},
-                              {{"question", "response"}, read_context_row},
-                              {{"prompt", "response"}, read_question_row},
-                              {{"input", "output"}, read_input_row}};
-  schemas.insert(options.dataset_text_field.empty() ? schemas.end() : schemas.begin(),
-                 {{"text"}, read_text_row});
+Schema text_schema(const DataOptions& options) {
+  return {{options.dataset_text_field.empty() ? "text" : options.dataset_text_field},
+          read_text_row,
+          /*is_text=*/true};
+}
+
+std::vector<Schema> preference_schemas(const DataOptions& options) {
+  if (const std::string prompt = prompt_column(options); !prompt.empty())
+    return {{{prompt, "chosen"}, read_question_row}};
+  return {{{"prompt", "chosen"}, read_completion_row},
+          {{"instruction", "chosen"}, read_alpaca_row},
+          {{"question", "chosen"}, read_question_row},
+          {{"input", "chosen"}, read_question_row},
+          {{"conversations", "chosen"}, read_question_row},
+          {{"chosen"}, read_chosen_row},
+          {{"input", "preferred_output"}, read_question_row}};
+}
+
+/// Adds the schema of plain text, which comes first if an option asks for it.
+std::vector<Schema> with_text_schema(std::vector<Schema> schemas, const DataOptions& options) {
+  const bool is_asked_for =
+      !options.dataset_text_field.empty() || !options.response_template.empty();
+  schemas.insert(is_asked_for ? schemas.begin() : schemas.end(), text_schema(options));
   return schemas;
 }
 
-Error unknown_schema(const Json& row, Columns& columns, std::span<const Schema> schemas) {
-  const bool may_be_data = std::ranges::any_of(
-      row.get_ref<const Json::object_t&>(),
-      [](const auto& item) { return item.first.find_first_of(" ?.") != std::string::npos; });
-  const std::string cure = fmt::format(
-      "{}name the columns to train on, as in {}",
-      may_be_data
-          ? spell_options("if the first row is data, add a header or give --sample-by line; else ")
-          : "",
-      suggested_options(row));
-  const auto has = [&](const std::string& name) { return columns.has(name); };
-  std::vector<std::string> names;
-  for (const auto& [name, value] : row.items()) names.push_back(shortened(name));
-  for (const Schema& schema : schemas) {
-    const bool is_asked_for = schemas.size() == 1;
-    if (!is_asked_for &&
-        (is_preference(schema.names.back()) || std::ranges::none_of(schema.names, has)))
-      continue;
-    return Error{fmt::format("{} is missing or null, among the columns [{}]",
-                             *std::ranges::find_if_not(schema.names, has), first_few(names)),
-                 cure};
+std::vector<Schema> answer_schemas(const DataOptions& options) {
+  const std::string prompt = prompt_column(options);
+  if (const std::string answer = completion_column(options); !answer.empty())
+    return {{{prompt, answer}, read_question_row}};
+  if (prompt.empty() && names_columns(options)) return {text_schema(options)};
+  std::vector<Schema> schemas = preference_schemas(options);
+  if (!prompt.empty()) {
+    schemas.push_back({{prompt, "completion"}, read_question_row});
+    return schemas;
   }
-  return Error{
-      fmt::format("the columns [{}] make none of the known schemas, such as messages, prompt "
-                  "and completion, instruction and output, or text",
-                  first_few(names)),
-      cure};
+  schemas.insert(schemas.end(), {{{"messages"}, read_conversation_row},
+                                 {{"conversations"}, read_conversation_row},
+                                 {{"conversation"}, read_conversation_row},
+                                 {{"prompt", "completion"}, read_completion_row},
+                                 {{"question", "answer"}, read_context_row},
+                                 {{"instruction", "output"}, read_alpaca_row},
+                                 {{"instruction", "response"}, read_alpaca_row},
+                                 {{"instruction", "answer"}, read_alpaca_row},
+                                 {{"question", "response"}, read_context_row},
+                                 {{"prompt", "response"}, read_question_row},
+                                 {{"input", "output"}, read_input_row}});
+  return with_text_schema(std::move(schemas), options);
+}
+
+std::vector<Schema> prompt_schemas(const DataOptions& options) {
+  if (const std::string prompt = prompt_column(options); !prompt.empty())
+    return {{{prompt}, read_question_row}};
+  if (names_columns(options)) return {text_schema(options)};
+  return with_text_schema({{{"prompt"}, read_prompt_row},
+                           {{"messages"}, read_conversation_row},
+                           {{"conversations"}, read_conversation_row},
+                           {{"conversation"}, read_conversation_row},
+                           {{"instruction"}, read_alpaca_row},
+                           {{"question"}, read_context_row},
+                           {{"problem"}, read_context_row},
+                           {{"query"}, read_context_row},
+                           {{"input"}, read_input_row},
+                           {{"chosen"}, read_chosen_row}},
+                          options);
+}
+
+std::vector<Schema> class_schemas(const DataOptions& options) {
+  const std::string prompt = prompt_column(options);
+  if (names_columns(options))
+    return {{{prompt.empty() ? options.dataset_text_field : prompt}, read_whole_row}};
+  return {{{"text"}, read_whole_row, /*is_text=*/true},
+          {{"messages"}, read_conversation_row},
+          {{"conversations"}, read_conversation_row},
+          {{"conversation"}, read_conversation_row},
+          {{"sentence"}, read_whole_row, /*is_text=*/true}};
 }
 
 }  // namespace
 
-ParsedRow read_sample(const Json& row, const DataOptions& options) {
-  const std::vector<Schema> schemas = schemas_to_try(options);
-  if (is_whole_table(row))
-    throw error("the row holds whole columns, not one example").cure("{}", kCureForTables);
-  Columns columns(row, options.compat);
-  const bool is_v1 = options.compat == CompatVersion::v1;
-  if (is_v1 && columns.has("completion") && columns.mentions("label") &&
-      field_of(row, "label") == false)
-    throw error("label is false, which marks an answer that is not to be learned");
-  const auto has = [&](const std::string& name) { return columns.has(name); };
-  const auto schema = std::ranges::find_if(
-      schemas, [&](const Schema& candidate) { return std::ranges::all_of(candidate.names, has); });
-  if (schema == schemas.end()) throw unknown_schema(row, columns, schemas);
-  const bool is_text = schema->read == read_text_row;
-  const bool checks_intent = !is_v1 && !options.is_calibration;
-  if (checks_intent && is_text && options.dataset_text_field.empty()) require_no_target_column(row);
-  // Plain text, and columns that the user chose, may come with a picture that they do not need.
-  if (checks_intent && options.compat >= CompatVersion::v3 && !is_text && !names_columns(options))
-    text::require_no_media_members(row, "the column ");
-  ParsedRow parsed{.skip_reason = is_v1 ? "" : columns.skip_reason(schema->names)};
-  if (!parsed.skip_reason.empty()) return parsed;
-
-  parsed.sample = schema->read(columns, schema->names, options);
-  parsed.schema = fmt::format("{}", fmt::join(schema->names, " and "));
-  parsed.unused = columns.unused();
-  if (checks_intent && !is_text) parsed.label = columns.untaken("label");
-  if (const auto* chat = std::get_if<ChatSample>(&parsed.sample);
-      chat != nullptr && !chat->trains_prompt && !has_answer(*chat)) {
-    parsed.skip_reason = "every answer is marked as not to be trained";
-  }
-  return parsed;
+std::vector<Schema> schemas_to_try(const DataOptions& options) {
+  if (options.kind == RowKind::prompts) return prompt_schemas(options);
+  if (options.kind == RowKind::classes) return class_schemas(options);
+  return group_size(options.kind) == 2 ? preference_schemas(options) : answer_schemas(options);
 }
 
-bool names_columns(const DataOptions& options) {
+bool names_columns(const ColumnOptions& options) {
   // TRL's config files name the field "text" whatever the schema of their rows.
-  return !options.prompt_field.empty() ||
+  return !prompt_column(options).empty() ||
          (!options.dataset_text_field.empty() && options.dataset_text_field != "text");
 }
 
 bool is_preference(std::string_view schema) {
   return schema.ends_with("chosen") || schema.ends_with("preferred_output");
-}
-
-Json as_row(const Sample& sample) {
-  if (const auto* text = std::get_if<TextSample>(&sample)) {
-    if (text->prompt.empty()) return {{"text", text->completion}};
-    return {{"prompt", text->prompt}, {"completion", text->completion}};
-  }
-  const auto& chat = std::get<ChatSample>(sample);
-  const auto begin = chat.messages.begin();
-  const auto cut = begin + static_cast<std::ptrdiff_t>(chat.prompt_messages);
-  Json row{{"messages", chat.messages}};
-  if (std::any_of(begin, cut, [](const Json& message) { return message["role"] != "system"; })) {
-    row = {{"prompt", Json::array_t(begin, cut)},
-           {"completion", Json::array_t(cut, chat.messages.end())}};
-  }
-  row.update(chat.context);
-  return row;
 }
 
 bool matches_schema(std::span<const std::string> columns, const DataOptions& options) {
@@ -422,6 +345,9 @@ bool is_known_column(std::string_view name, const DataOptions& options) {
   const std::string plain = normalized_name(name);
   if (plain == "tools" || plain == "functions" || plain == "documents" || plain == "rejected" ||
       plain == "non_preferred_output")
+    return true;
+  // These hold the prompt of a pair whose schema names only `chosen`.
+  if (group_size(options.kind) == 2 && (plain == "messages" || plain == "conversation"))
     return true;
   return std::ranges::any_of(schemas_to_try(options), [&](const Schema& schema) {
     return std::ranges::count(schema.names, plain, normalized_name) > 0;

@@ -1,4 +1,4 @@
-// Detects the schema of a row (messages, prompt and completion, Alpaca, ...) from its columns.
+// The schemas of rows (messages, prompt and completion, Alpaca, ...), which their columns identify.
 #pragma once
 
 #include <span>
@@ -6,36 +6,27 @@
 #include <string_view>
 #include <vector>
 
-#include "base/json.h"
 #include "train/data/dataset.h"
+#include "train/data/row_columns.h"
 #include "train/data/sample.h"
 
 namespace kbit::train {
 
-inline constexpr std::string_view kCureForTables =
-    "save a table from Python with to_json(FILE, orient='records', lines=True)";
-
-struct ParsedRow {
-  Sample sample;
-  /// The columns that identified the schema, such as "question and answer".
-  std::string schema;
-  /// The non-empty columns that the sample does not use.
-  std::vector<std::string> unused;
-  /// Why the row is excluded from training, or empty. If it is set, the other fields are not.
-  std::string skip_reason;
-  /// The column `label`, if the row has one beside its answer.
-  Json label;
+struct Schema {
+  /// The columns that every such row has. If there are two, they are the prompt and the answer.
+  std::vector<std::string> names;
+  /// Reads the columns `names`, and those that any chat may have.
+  Sample (*read)(Columns& row, const std::vector<std::string>& names, const DataOptions& options);
+  /// Whether the row is one column of plain text.
+  bool is_text = false;
 };
 
-/// Detects the schema of `row`, unless `options` names the columns. Throws an Error that names the
-/// field, if the row is bad.
-ParsedRow read_sample(const Json& row, const DataOptions& options);
+/// Returns the schemas for `options.kind`, in the order in which a row is matched against them.
+std::vector<Schema> schemas_to_try(const DataOptions& options);
 /// Whether `options` name the columns to read, which turns off schema detection.
-bool names_columns(const DataOptions& options);
+bool names_columns(const ColumnOptions& options);
 /// Whether rows of this schema also have a rejected answer.
 bool is_preference(std::string_view schema);
-/// Returns a row that reads back as `sample` without any option.
-Json as_row(const Sample& sample);
 
 /// Whether rows with these columns can be read.
 bool matches_schema(std::span<const std::string> columns, const DataOptions& options);

@@ -23,11 +23,6 @@ bool is_false(const Json& value) {
          (value.is_string() && normalized_name(value.get_ref<const std::string&>()) == "false");
 }
 
-std::optional<long double> number_in_cell(const Json& value) {
-  if (!value.is_string()) return number_of(value);
-  return to_number<double>(trim(value.get_ref<const std::string&>()));
-}
-
 bool is_false_or_zero(const Json& value) {
   return is_false(value) || number_in_cell(value) == 0;
 }
@@ -39,6 +34,11 @@ bool has_skip_flag(const Json& object) {
 }
 
 }  // namespace
+
+std::optional<long double> number_in_cell(const Json& value) {
+  if (!value.is_string()) return number_of(value);
+  return to_number<double>(trim(value.get_ref<const std::string&>()));
+}
 
 bool is_row_skip_flag(std::string_view name, const Json& value) {
   // A numeric `label` is a class, and a numeric `loss` is a measurement, so 0 is not a flag here.

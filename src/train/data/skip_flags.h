@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -12,6 +13,8 @@ namespace kbit::train {
 
 /// Whether a column with this normalized name and this value excludes its row.
 bool is_row_skip_flag(std::string_view name, const Json& value);
+/// Returns the number in a cell, which may hold it as a string.
+std::optional<long double> number_in_cell(const Json& value);
 /// Whether `message`, whose keys are normalized, is excluded. Throws an Error for a flag that kbit
 /// cannot honour.
 bool is_message_skipped(const Json& message, const Json& content, const std::string& field);

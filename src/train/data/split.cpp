@@ -13,12 +13,6 @@
 namespace kbit::train {
 namespace {
 
-/// Stored splits depend on this function, and on what RowKey feeds it.
-std::uint64_t hash_text(std::uint64_t hash, std::string_view text) {
-  for (const char byte : text) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001B3;
-  return mix_bits(hash ^ text.size());
-}
-
 std::uint64_t hash_message(std::uint64_t hash, const Json& message) {
   for (const char* key : {"role", "content"})
     hash = hash_text(hash, trim(message[key].get_ref<const std::string&>()));
@@ -61,6 +55,12 @@ std::uint64_t digest_of_held_out(const RowKeys& keys, const std::vector<bool>& m
 
 }  // namespace
 
+std::uint64_t hash_text(std::uint64_t hash, std::string_view text) {
+  for (const char byte : text) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001B3;
+  return mix_bits(hash ^ text.size());
+}
+
+// Stored splits depend on what this feeds to `hash_text`.
 RowKey::RowKey(const Sample& sample) {
   if (const auto* text = std::get_if<TextSample>(&sample)) {
     const std::uint64_t own = hash_text(0, trim(text->prompt));

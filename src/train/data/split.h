@@ -3,11 +3,16 @@
 
 #include <cstdint>
 #include <optional>
+#include <string_view>
 #include <vector>
 
+#include "train/data/row_kind.h"
 #include "train/data/sample.h"
 
 namespace kbit::train {
+
+/// Continues `hash` with `text`. Stored splits and digests depend on this function.
+std::uint64_t hash_text(std::uint64_t hash, std::string_view text);
 
 /// Hashes of a row, which depend neither on its file's format nor on the tokenizer.
 struct RowKey {
@@ -52,6 +57,9 @@ struct Split {
   /// The number of held-out rows, and an order-independent hash of them.
   std::int64_t rows = 0;
   std::uint64_t digest = 0;
+  /// How the rows were read for their keys, and the size of the sample that was split (0 for all).
+  RowKind kind = RowKind::answers;
+  std::int64_t max_samples = 0;
 };
 
 }  // namespace kbit::train

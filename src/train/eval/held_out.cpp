@@ -38,7 +38,8 @@ void use_stored_rows(const Repository& adapter, const RowOptions& given,
       adapter.name(), train::kOldHeldOutFile);
   sources.files = {*rows};
   sources.compat = train::CompatVersion::v1;
-  sources.prompt_field = sources.completion_field = sources.dataset_text_field = "";
+  sources.datasets.clear();
+  static_cast<ColumnOptions&>(sources) = {};
   sources.data_encoding = "";
   if (given.max_length == 0)
     sources.max_length = length_in_checkpoint(adapter).value_or(sources.max_length);
@@ -53,8 +54,8 @@ void check_held_out_file(const OpenedModel& opened, const TrainOptions& options,
   const auto refusal = [&](std::string_view reason) {
     return error("--save-held-out {} {}", options.save_held_out, reason);
   };
-  for (const auto* paths : {&options.data, &options.eval_data}) {
-    for (const std::string& path : *paths) {
+  for (const std::vector<std::string>& paths : {options.data_paths(), options.eval_data}) {
+    for (const std::string& path : paths) {
       // If the file were in a data folder, the next run would train on it.
       if (lies_within(file, path) || lies_within(file.parent_path(), path))
         throw refusal("is, or would become, part of the data").cure("choose another place");
@@ -99,6 +100,7 @@ void narrow_to_held_out(OpenedModel& opened, const RowOptions& given, train::Dat
     throw error("the run of {} held out no rows", opened.adapter->name())
         .cure("leave out --held-out, and give --data rows that it was not trained on");
   }
+  record.require_private_options(given);
   static_cast<RowFormat&>(sources) = record.as_defaults_for(given);
   sources.max_length = resolve_max_length(opened, sources);
   sources.compat = record.compat;

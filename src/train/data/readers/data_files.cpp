@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <map>
 #include <optional>
+#include <span>
+#include <utility>
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -15,6 +17,7 @@
 #include "base/os/machine.h"
 #include "base/strings.h"
 #include "formats/staging.h"
+#include "train/data/data_sources.h"
 
 namespace kbit::train {
 namespace {
@@ -165,6 +168,126 @@ class DataFolder {
   std::map<std::string, std::optional<std::string>> left_;
 };
 
+Names held_out_splits() {
+  return {"validation", "valid", "val", "dev", "eval", "test"};
+}
+
+Names scored_splits() {
+  Names splits = held_out_splits();
+  splits.insert(splits.end(), {"", "train", "training"});
+  return splits;
+}
+
+/// Resolves one path after another into the files to train on and those to hold out.
+class FileFinder {
+ public:
+  FileFinder(const DataOptions& options, Names& notices) : options_(options), notices_(notices) {}
+
+  void add(DatasetSource source, const std::string& test_split, bool is_held_out,
+           bool has_run_columns) {
+    const size_t train_before = files_.train.size();
+    const size_t held_out_before = files_.held_out.size();
+    const std::string split = split_name(source.split);
+    const bool is_scored = is_held_out || options_.is_only_scored;
+    // TRL's config files name the split "train" whatever the folder holds.
+    const Request request{
+        .path = source.path,
+        .config = source.name,
+        .train_split = split == "train" ? "" : split,
+        .test_split = test_split,
+        .is_scored = is_scored,
+        .holds_out = !is_scored && options_.eval_files.empty() && options_.eval_fraction == 0};
+    std::vector<DataFile>& to = is_held_out ? files_.held_out : files_.train;
+    if (may_be_hub_id(request.path) && can_convert()) {
+      add_hub_id(request, to);
+    } else {
+      require_existing(request.path);
+      const bool is_folder = request.path != "-" && fs::is_directory(request.path);
+      is_folder ? add_folder(request, to) : void(to.emplace_back(request.path));
+    }
+    // The run's own split says what to train on, so its slice does not apply to scored rows.
+    const bool is_sliced = !is_scored || source.split != options_.dataset_train_split;
+    source.split = is_sliced ? source.split.substr(split.size()) : "";
+    for (const std::span<DataFile> added : {std::span(files_.train).subspan(train_before),
+                                            std::span(files_.held_out).subspan(held_out_before)}) {
+      for (DataFile& file : added) {
+        file.source = source;
+        file.source_index = sources_;
+        file.has_run_columns = has_run_columns;
+      }
+    }
+    ++sources_;
+  }
+
+  DataFiles finish() {
+    const std::string split = split_name(options_.dataset_train_split);
+    if (!has_folder_ && !split.empty() && split != "train")
+      notices_.emplace_back(
+          spell_options("--dataset-train-split has no effect, since the data is not a folder"));
+    if (!has_folder_ && !options_.dataset_test_split.empty())
+      notices_.emplace_back(
+          spell_options("--dataset-test-split has no effect, since the data is not a folder"));
+    if (!has_hub_id_ && !options_.dataset_config.empty())
+      notices_.emplace_back(
+          spell_options("--dataset-config has no effect, since the data is not from the hub"));
+    return std::move(files_);
+  }
+
+ private:
+  struct Request {
+    fs::path path;
+    std::string config;
+    /// An empty split means the usual ones.
+    std::string train_split;
+    std::string test_split;
+    bool is_scored;
+    /// Whether the path's own validation split is held out.
+    bool holds_out;
+  };
+
+  void add_hub_id(const Request& request, std::vector<DataFile>& to) {
+    has_folder_ = has_hub_id_ = true;
+    const std::string& test = request.test_split;
+    const Names scored =
+        test.empty() ? (request.is_scored ? scored_splits() : held_out_splits()) : Names{test};
+    const Names trained{request.train_split.empty() ? "train" : request.train_split};
+    add_hub_split(request.path, request.config, request.is_scored ? scored : trained, false, to);
+    if (request.holds_out)
+      add_hub_split(request.path, request.config, scored, test.empty(), files_.held_out);
+  }
+
+  void add_folder(const Request& request, std::vector<DataFile>& to) {
+    has_folder_ = true;
+    // A name that contains two splits, such as train_eval.jsonl, belongs to the one listed first.
+    Names splits = scored_splits();
+    splits.insert(splits.begin(), {request.test_split, request.train_split});
+    DataFolder folder(request.path, splits);
+    const Names own = request.is_scored
+                          ? folder.take(request.test_split, scored_splits())
+                          : folder.take(request.train_split, {"train", "training", ""});
+    if (own.empty()) {
+      throw error("{} holds no data file to {}", request.path.string(),
+                  request.is_scored ? "score" : "train on")
+          .cure(
+              "give a folder with .jsonl, .json, .csv, .tsv or .txt files, or name their split "
+              "with --dataset-train-split");
+    }
+    folder.add(own, request.is_scored ? "scored" : "trained on", to, notices_);
+    if (request.holds_out) {
+      folder.add(folder.take(request.test_split, held_out_splits()), "held out", files_.held_out,
+                 notices_);
+    }
+    folder.note_the_rest(notices_);
+  }
+
+  const DataOptions& options_;
+  Names& notices_;
+  DataFiles files_;
+  int sources_ = 0;
+  bool has_folder_ = false;
+  bool has_hub_id_ = false;
+};
+
 }  // namespace
 
 std::string extension_of(const fs::path& path) {
@@ -200,65 +323,32 @@ int DataFile::open() const {
   return number;
 }
 
-DataFiles find_data_files(const DataOptions& options, Names& notices) {
-  const Names held_out_splits{"validation", "valid", "val", "dev", "eval", "test"};
-  Names scored_splits = held_out_splits;
-  scored_splits.insert(scored_splits.end(), {"", "train", "training"});
-  // TRL's config files name the split "train" whatever the folder holds.
-  const std::string train_split =
-      options.dataset_train_split == "train" ? "" : options.dataset_train_split;
-  // A name that contains two splits, such as train_eval.jsonl, belongs to the one listed first.
-  Names splits{options.dataset_test_split, train_split};
-  splits.insert(splits.end(), scored_splits.begin(), scored_splits.end());
+DataOptions DataFile::options_for(DataOptions run) const {
+  static_cast<ColumnOptions&>(run) = source;
+  run.files.clear();
+  run.datasets.clear();
+  return run;
+}
 
-  DataFiles files;
-  bool has_folder = false;
-  bool has_hub_id = false;
-  const auto add = [&](const fs::path& path, bool is_scored, std::vector<DataFile>& to) {
-    const bool holds_out = !is_scored && options.eval_files.empty() && options.eval_fraction == 0;
-    if (may_be_hub_id(path) && can_convert()) {
-      has_folder = has_hub_id = true;
-      const std::string& test = options.dataset_test_split;
-      const Names scored =
-          test.empty() ? (is_scored ? scored_splits : held_out_splits) : Names{test};
-      add_hub_split(path, options.dataset_config,
-                    is_scored ? scored : Names{train_split.empty() ? "train" : train_split}, false,
-                    to);
-      if (holds_out)
-        add_hub_split(path, options.dataset_config, scored, test.empty(), files.held_out);
-      return;
-    }
-    require_existing(path);
-    if (path == "-" || !fs::is_directory(path)) return void(to.emplace_back(path));
-    has_folder = true;
-    DataFolder folder(path, splits);
-    const Names own = is_scored ? folder.take(options.dataset_test_split, scored_splits)
-                                : folder.take(train_split, {"train", "training", ""});
-    if (own.empty()) {
-      throw error("{} holds no data file to {}", path.string(), is_scored ? "score" : "train on")
-          .cure(
-              "give a folder with .jsonl, .json, .csv, .tsv or .txt files, or name their split "
-              "with --dataset-train-split");
-    }
-    folder.add(own, is_scored ? "scored" : "trained on", to, notices);
-    if (holds_out) {
-      folder.add(folder.take(options.dataset_test_split, held_out_splits), "held out",
-                 files.held_out, notices);
-    }
-    folder.note_the_rest(notices);
+DataFiles find_data_files(const DataOptions& options, Names& notices) {
+  FileFinder finder(options, notices);
+  const DatasetSource usual = usual_source(options);
+  const auto add_path = [&](const fs::path& path, bool is_held_out) {
+    DatasetSource source = usual;
+    source.path = path.string();
+    finder.add(std::move(source), options.dataset_test_split, is_held_out, true);
   };
-  for (const fs::path& path : options.files) add(path, options.is_only_scored, files.train);
-  for (const fs::path& path : options.eval_files) add(path, true, files.held_out);
-  if (!has_folder && !train_split.empty())
-    notices.emplace_back(
-        spell_options("--dataset-train-split has no effect, since the data is not a folder"));
-  if (!has_folder && !options.dataset_test_split.empty())
-    notices.emplace_back(
-        spell_options("--dataset-test-split has no effect, since the data is not a folder"));
-  if (!has_hub_id && !options.dataset_config.empty())
-    notices.emplace_back(
-        spell_options("--dataset-config has no effect, since the data is not from the hub"));
-  return files;
+  for (const fs::path& path : options.files) add_path(path, false);
+  for (const DatasetSource& entry : options.datasets) {
+    // An entry's own split is scored, unless a run's held-out split is what is asked for.
+    const std::string own = split_name(entry.split);
+    const bool scores_own = options.is_only_scored && !options.only_held_out && !own.empty();
+    finder.add(with_defaults(entry, usual),
+               scores_own && own != "train" ? own : options.dataset_test_split, false,
+               !selects_columns(entry));
+  }
+  for (const fs::path& path : options.eval_files) add_path(path, true);
+  return finder.finish();
 }
 
 }  // namespace kbit::train

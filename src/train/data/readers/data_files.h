@@ -28,8 +28,15 @@ class DataFile {
   /// Returns a new descriptor at the file's start, which the caller closes.
   int open() const;
 
-  /// Whether the file lacks the columns that the options name, so that its schema is detected.
-  bool detects_schema = false;
+  /// Returns `run` with this file's column options, and without its lists of paths.
+  DataOptions options_for(DataOptions run) const;
+
+  /// The options of the path that the file came from. Its `split` is only a slice, or empty.
+  DatasetSource source;
+  /// The files of one path have the same index.
+  int source_index = 0;
+  /// Whether the columns that `source` names are the run's, which some files may lack.
+  bool has_run_columns = true;
 
  private:
   std::string name_;

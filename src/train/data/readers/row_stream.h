@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <exception>
 #include <optional>
 #include <span>
@@ -12,13 +13,14 @@
 
 #include "base/thread_pool.h"
 #include "train/data/readers/rows.h"
+#include "train/data/row_reader.h"
 
 namespace kbit::train {
 
 struct RowPlace {
   const DataFile* file;
-  /// The options that apply to this file.
-  const DataOptions* options;
+  /// The reader with this file's options.
+  const RowReader* reader;
   std::int64_t line;
   /// The row's index among the rows of all files, from 0.
   std::int64_t index;
@@ -59,18 +61,18 @@ std::vector<std::string> stream_rows(std::span<const DataFile> files, const Data
 
   std::vector<std::string> notices;
   std::int64_t index = 0;
-  DataOptions detecting = options;
-  detecting.prompt_field = detecting.completion_field = detecting.dataset_text_field = "";
+  std::deque<RowReader> readers;
   for (const DataFile& file : files) {
-    const DataOptions& own = file.detects_schema ? detecting : options;
+    const RowReader& reader = readers.emplace_back(file.options_for(options));
     const std::int64_t first = index;
     const auto add = [&](Record record) {
       constexpr size_t kBytesForEachThread = 1 << 20;
       bytes += record.bytes + sizeof(Slot);
-      slots.push_back({{&file, &own, record.line, index++}, std::move(record)});
+      slots.push_back({{&file, &reader, record.line, index++}, std::move(record)});
       if (bytes >= kBytesForEachThread * pool.size()) flush();
     };
-    read_rows(file, own, {add, [&](std::string text) { notices.push_back(std::move(text)); }});
+    read_rows(file, reader.options(),
+              {add, [&](std::string text) { notices.push_back(std::move(text)); }});
     if (index == first)
       throw error("{} has no rows", file.name()).cure("give a file that has some");
   }
