@@ -25,12 +25,14 @@ Each keyword is the command-line option of that name, as described in docs/cli.m
 default, except that `max_length=None` keeps rows whole, as in TRL. `make options` writes this file.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
 StrPath = str | PathLike[str]
 Names = str | Sequence[str]
+#: The name of a built-in reward function, or a function with TRL's signature.
+Reward = str | Callable[..., Any]
 '''
 PYTHON_TYPES = {
     "flag": "bool",
@@ -44,6 +46,8 @@ PYTHON_TYPES = {
     "texts": "Names",
     "datasets": "Sequence[Mapping[str, Any] | StrPath]",
     "names": "Names",
+    "numbers": "float | Sequence[float]",
+    "rewards": "Reward | Sequence[Reward]",
 }
 
 

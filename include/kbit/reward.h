@@ -17,7 +17,7 @@ namespace kbit {
 struct RewardInput {
   /// The prompt as JSON: a string, or a list of messages.
   std::string prompt_json;
-  /// The row's other columns, as a JSON object.
+  /// The row's other columns, as a JSON object. The reference answer is `answer` or `solution`.
   std::string columns_json = "{}";
   /// The generated text, without special tokens.
   std::string completion;
@@ -25,9 +25,6 @@ struct RewardInput {
   std::vector<TokenId> completion_ids;
   /// Whether the completion reached its token limit before a stop token.
   bool is_truncated = false;
-  /// The row's own completion, if it has one. Built-in functions compare with it, or else with the
-  /// column `answer` or `solution`.
-  std::optional<std::string> reference;
 };
 
 /// All completions of one generation batch, or of one evaluation.
@@ -53,7 +50,8 @@ struct RewardOutput {
 struct RewardFunction {
   /// The name in `reward_funcs` or `metric`, and in the log.
   std::string name;
-  /// This is called on the thread that started the run. An exception ends the run.
+  /// This is called on the thread that started the run. An exception ends the run, and no time
+  /// limit applies.
   std::function<RewardOutput(const RewardBatch&)> score;
   /// The columns that the data must have.
   std::vector<std::string> columns;
@@ -70,7 +68,8 @@ struct MetricOptions {
   double reward_timeout = 600;
   /// The most answers to generate. 0 means 100 without `metric`, and otherwise 1000.
   int max_answers = 0;
-  /// Max tokens in each answer. 0 means a little over twice the length of the data's answer.
+  /// Max tokens in each answer. 0 means a little over twice the length of the data's answer, and
+  /// with `metric` at least 256.
   int max_tokens = 0;
 };
 

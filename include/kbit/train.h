@@ -10,8 +10,10 @@
 
 #include "kbit/data.h"
 #include "kbit/doctor.h"
+#include "kbit/figure.h"
 #include "kbit/model.h"
 #include "kbit/publish.h"
+#include "kbit/reward.h"
 #include "kbit/train_log.h"
 
 namespace kbit {
@@ -54,7 +56,11 @@ struct Cadence {
   double steps = 0;
 };
 
-struct TrainOptions : RowOptions, OptimizerOptions, TrackingOptions, PushOptions {
+/// `TrainOptions::on_log` may throw this to end the run after the current step, with a finished
+/// adapter.
+struct StopTraining {};
+
+struct TrainOptions : RowOptions, OptimizerOptions, RewardOptions, TrackingOptions, PushOptions {
   std::string output_dir;
   bool overwrite = false;
   /// A checkpoint, or a folder of them. Empty means the newest in `output_dir`, if there is any.
@@ -126,6 +132,8 @@ struct TrainOptions : RowOptions, OptimizerOptions, TrackingOptions, PushOptions
   std::optional<int> save_total_limit;
   /// Ends with the adapter that had the lowest held-out loss, and not with the last.
   bool load_best_model_at_end = false;
+  /// Ends the run with the best adapter after this many evaluations without a new best. 0 is never.
+  int early_stopping_patience = 0;
   /// This many held-out prompts are answered at each evaluation.
   int sample_answers = 2;
   /// The command that repeats the run. The model card quotes it, so it should hold no private path.
@@ -171,6 +179,11 @@ struct TrainResult {
   std::vector<LogEntry> history;
   /// The last value of each metric up to `adapter_step`, under its name in trainer_state.json.
   Metrics metrics;
+  /// Whether early stopping or the callback ended the run before its last step.
+  bool stopped_early = false;
+  /// With `metric`, the held-out scores of the written adapter and of its base.
+  std::vector<Figure> task_metrics;
+  std::vector<Figure> base_task_metrics;
   TrainingMemory memory;
   /// The address of the repository that the adapter was pushed to, or empty.
   std::string hub_url;
@@ -232,15 +245,17 @@ struct TrainingPreview {
 TrainingPreview preview_training(const std::string& model, const TrainOptions& options,
                                  int examples);
 
-struct RowEvalOptions : RowOptions {
+struct RowEvalOptions : RowOptions, MetricOptions {
   /// Scores only the rows of `data` that the adapter's run held out. That run's row options take
   /// the place of the defaults.
   bool held_out = false;
-  /// Also answers the rows' prompts, greedily.
+  /// Also answers the rows' prompts, greedily. `metric` and `save_answers` imply it.
   bool generate = false;
-  int max_answers = 100;
-  /// Max tokens in each answer. 0 means a little over twice the length of the data's answer.
-  int max_tokens = 0;
+  /// Unless empty, a file to write the answers and their scores to, as JSON Lines.
+  std::string save_answers;
+  bool overwrite = false;
+  /// Whether an adapter's base is scored too. This field is not a command-line option.
+  bool scores_base = true;
 };
 
 /// Counts of generated answers, by how they compare with those in the data.
@@ -258,11 +273,14 @@ struct AnswerScore {
 };
 
 struct RowScore {
+  /// The loss and the accuracy are NaN for rows that have only a prompt.
   double loss = 0;
   /// Token accuracy: the fraction of tokens that are the model's argmax.
   double accuracy = 0;
   std::vector<std::string> answers;
   AnswerScore score;
+  /// The loss, the token accuracy and each metric, with their confidence intervals.
+  std::vector<Figure> figures;
 };
 
 struct RowEvaluation : RowScore {
@@ -282,6 +300,10 @@ struct RowEvaluation : RowScore {
 RowEvaluation evaluate_rows(const std::string& model, const RowEvalOptions& options);
 /// Computes the training loss of a loaded model, under its own loading options.
 RowEvaluation evaluate_rows(Model& model, RowEvalOptions options);
+/// Scores several models on the same rows, and gives each figure's difference from the first model.
+/// Adapters of one base share its weights, and only one base is in memory at a time.
+std::vector<RowEvaluation> compare_on_rows(const std::vector<std::string>& models,
+                                           const RowEvalOptions& options);
 
 struct TrainingSpeed {
   /// The throughput of each repetition.

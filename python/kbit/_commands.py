@@ -8,6 +8,7 @@ from kbit import _native
 from kbit._data import files_of, path_of
 from kbit._keywords import native_keywords
 from kbit._model import Model
+from kbit._rewards import reward_functions
 from kbit.errors import KeywordError
 from kbit.options import ExportOptions, MergeOptions, QuantizeOptions, StrPath, TrainOptions
 from kbit.results import ExportResult, LogEntry, MergeResult, QuantizeResult, TrainResult
@@ -33,12 +34,15 @@ def train(
         raise KeywordError(f"callback takes a function, not {type(callback).__name__}")
     with (
         files_of("data", data) as files,
-        native_keywords("TrainOptions", options) as keywords,
+        reward_functions(options) as (named, functions),
+        native_keywords("TrainOptions", named) as keywords,
         model._locked()
         if isinstance(model, Model)
         else nullcontext(path_of("model", model)) as base,
     ):
-        fields = _native.train(base, files, folder, keywords, callback or (lambda entry: None))
+        fields = _native.train(
+            base, files, folder, keywords, functions, callback or (lambda entry: None)
+        )
     return TrainResult(folder, **fields)
 
 

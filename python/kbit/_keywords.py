@@ -48,7 +48,9 @@ def _as_text(name: str, kind: str, value: Any) -> str:
 
 def _as_texts(name: str, kind: str, value: Any) -> list[str]:
     is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-    if kind in ("names", "texts") and is_list:
+    if kind == "numbers":
+        return [_as_text(name, "number", item) for item in (value if is_list else [value])]
+    if kind in ("names", "texts", "rewards") and is_list:
         texts = [checked_text(name, item) for item in value]
         return sorted(texts) if isinstance(value, set | frozenset) else texts
     return [_as_text(name, kind, value)]

@@ -33,6 +33,13 @@ bool is_path(Type type, std::string_view text) {
          (type == Type::json && !trim(text).starts_with('{'));
 }
 
+/// Replaces a reward function's command, file or model by a placeholder.
+std::string without_private_argument(const std::string& reward) {
+  if (reward.starts_with("exec:")) return "exec:COMMAND";
+  if (reward.starts_with("json_schema:")) return "json_schema:FILE";
+  return reward.starts_with("regex:") || reward.find('/') == std::string::npos ? reward : "MODEL";
+}
+
 }  // namespace
 
 Parser::Parser(std::string_view command, options::Table bound, std::span<const std::string> words)
@@ -72,6 +79,7 @@ std::string Parser::command_line(std::initializer_list<std::string_view> left_ou
     const std::string& name = option->name;
     if (name == "config" || std::ranges::count(left_out, name) > 0) continue;
     std::string text = value.text;
+    if (option->value.type == Type::rewards) text = without_private_argument(text);
     if (option->traits.is_private || is_path(option->value.type, text)) {
       text = name;
       for (char& c : text) c = c == '-' ? '_' : static_cast<char>(std::toupper(c));

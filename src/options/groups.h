@@ -49,6 +49,10 @@ Group other_trl_group(TrainOptions& o);
 Group tracking_group(TrackingOptions& o);
 Group push_group(PushOptions& o);
 
+// rewards.cpp
+Group metric_group(MetricOptions& o);
+Group reward_group(RewardOptions& o);
+
 // conversion.cpp
 Group quantize_group(QuantizeOptions& o);
 Group merge_group(MergeOptions& o);

@@ -19,9 +19,9 @@ UsageError Given::invalid(std::string_view expected) const {
 }
 
 std::string_view name_of(Type type) {
-  constexpr std::array kNames{"flag",  "integer",  "number",       "size", "text",
-                              "dtype", "path",     "path_or_flag", "json", "any",
-                              "texts", "datasets", "names",        "data"};
+  constexpr std::array kNames{"flag",  "integer",      "number",  "size", "text",  "dtype",
+                              "path",  "path_or_flag", "json",    "any",  "texts", "datasets",
+                              "names", "numbers",      "rewards", "data"};
   static_assert(kNames.size() == static_cast<size_t>(Type::data) + 1);
   return kNames[static_cast<size_t>(type)];
 }

@@ -68,6 +68,9 @@ enum class Type {
   /// Entries of `datasets`, each a JSON object or a path. Python also takes rows in memory.
   datasets,
   names,
+  numbers,
+  /// Reward functions. Python also takes callables.
+  rewards,
   /// Data files. Python also takes rows in memory.
   data,
 };

@@ -1,6 +1,7 @@
 #include "options/values.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -132,6 +133,16 @@ Value names(std::vector<std::string>& target) {
     target.insert(target.end(), parts.begin(), parts.end());
   };
   return {Type::names, "NAME...", store, [&target] { return field_text(target); }};
+}
+
+Value numbers(std::vector<double>& target) {
+  const auto store = [&target](const Given& given) {
+    const std::optional<double> parsed = to_number<double>(given.text);
+    if (!parsed || !std::isfinite(*parsed)) throw given.invalid("numbers");
+    target.push_back(*parsed);
+  };
+  return {Type::numbers, "X...", store,
+          [&target] { return fmt::format("{}", fmt::join(target, ",")); }};
 }
 
 Value byte_size(std::uint64_t& target) {

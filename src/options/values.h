@@ -83,6 +83,8 @@ Value texts(const std::string& placeholder, std::vector<std::string>& target,
 Value data_files(std::vector<std::string>& target);
 /// Takes a list of names, separated by commas or spaces.
 Value names(std::vector<std::string>& target);
+/// Takes a list of finite numbers of either sign.
+Value numbers(std::vector<double>& target);
 /// Takes bytes with an optional unit: 4GB is 4 * 1000^3, and 4GiB is 4 * 1024^3.
 Value byte_size(std::uint64_t& target);
 

@@ -16,5 +16,6 @@ namespace nb = nanobind;
 void bind_model(nb::module_& module);
 void bind_commands(nb::module_& module);
 void bind_functional(nb::module_& module);
+void bind_rewards(nb::module_& module);
 
 }  // namespace kbit::python

@@ -2,6 +2,7 @@
 #include "python/keywords.h"
 #include "python/loaded_model.h"
 #include "python/results.h"
+#include "python/rewards.h"
 #include "python/work.h"
 
 namespace kbit::python {
@@ -23,7 +24,7 @@ void refuse_loading_options(const options::Reader& reader) {
 
 /// `model` is a name or a LoadedModel.
 nb::dict train_model(nb::handle model, const std::vector<std::string>& files,
-                     const std::string& folder, const nb::dict& keywords,
+                     const std::string& folder, const nb::dict& keywords, const nb::list& functions,
                      const nb::callable& on_log) {
   const bool is_name = nb::isinstance<nb::str>(model);
   TrainOptions options;
@@ -33,6 +34,7 @@ nb::dict train_model(nb::handle model, const std::vector<std::string>& files,
   options.data = files;
   options.output_dir = folder;
   Work work;
+  add_reward_functions(options, functions, work);
   options.on_log = [&](const LogEntry& entry) { work.call_back([&] { on_log(to_dict(entry)); }); };
   if (is_name) {
     const auto name = nb::cast<std::string>(model);

@@ -78,4 +78,5 @@ NB_MODULE(_native, module) {     // NOLINT(performance-unnecessary-value-param)
   bind_model(module);
   bind_commands(module);
   bind_functional(module);
+  bind_rewards(module);
 }

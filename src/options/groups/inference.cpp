@@ -66,10 +66,6 @@ Group row_evaluation_group(RowEvalOptions& o) {
       "Score only the rows that the adapter's run held out, read with that run's data options");
   group.add("generate", flag(o.generate),
             "Also generate an answer to each row's prompt, and compare it with the data");
-  group.add("max-answers", integer(o.max_answers, 1), "Max rows that --generate answers");
-  group.add(
-      "max-tokens", integer(o.max_tokens, 1), "Max tokens in each answer of --generate",
-      {.aliases = {"max-new-tokens"}, .default_text = "twice the length of the data's answer"});
   return group;
 }
 

@@ -27,7 +27,7 @@ std::string onig_message(int code, OnigErrorInfo* info) {
   return {message.begin(), message.begin() + length};
 }
 
-std::shared_ptr<OnigRegexType> compile_regex(const std::string& source) {
+std::shared_ptr<OnigRegexType> compile_regex(const std::string& source, OnigSyntaxType* syntax) {
   // Searching is safe from any thread, but compiling touches global tables.
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
@@ -37,8 +37,8 @@ std::shared_ptr<OnigRegexType> compile_regex(const std::string& source) {
   OnigRegex regex = nullptr;
   OnigErrorInfo info{};
   const OnigUChar* begin = onig_bytes(source.data());
-  const int status = onig_new(&regex, begin, begin + source.size(), ONIG_OPTION_NONE, encoding,
-                              ONIG_SYNTAX_ONIGURUMA, &info);
+  const int status =
+      onig_new(&regex, begin, begin + source.size(), ONIG_OPTION_NONE, encoding, syntax, &info);
   if (status != ONIG_NORMAL) {
     throw error("the regular expression '{}' is malformed: {}", source,
                 onig_message(status, &info));
@@ -92,10 +92,29 @@ Pattern Pattern::literal(std::string text) {
 }
 
 Pattern Pattern::regex(std::string_view source) {
-  return Pattern([compiled = compile_regex(std::string(source))](std::string_view text,
-                                                                 const MatchSink& on_match) {
+  return Pattern([compiled = compile_regex(std::string(source), ONIG_SYNTAX_ONIGURUMA)](
+                     std::string_view text, const MatchSink& on_match) {
     search_regex(compiled.get(), text, on_match);
   });
+}
+
+Pattern Pattern::python_regex(std::string_view source) {
+  return Pattern([compiled = compile_regex(std::string(source), ONIG_SYNTAX_PYTHON)](
+                     std::string_view text, const MatchSink& on_match) {
+    try {
+      search_regex(compiled.get(), text, on_match);
+    } catch (const Error&) {
+      throw error("the regular expression backtracks too much on a text of {}",
+                  format_bytes(text.size()))
+          .cure("avoid nested repetition, such as (a+)+");
+    }
+  });
+}
+
+bool Pattern::occurs_in(std::string_view text) const {
+  bool is_found = false;
+  find_(text, [&](ByteRange) { is_found = true; });
+  return is_found;
 }
 
 Pattern Pattern::characters(bool (*test)(char32_t)) {

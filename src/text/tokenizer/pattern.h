@@ -18,11 +18,14 @@ class Pattern {
   /// Compiles Oniguruma syntax, as the `tokenizers` library does. Throws an Error if it is
   /// malformed.
   static Pattern regex(std::string_view source);
+  /// Compiles Python's syntax, in which `^` and `$` mean the ends of the text and not of a line.
+  static Pattern python_regex(std::string_view source);
   /// Matches each single character that passes `test`.
   static Pattern characters(bool (*test)(char32_t));
 
   /// Reports matches from left to right. They do not overlap.
   void find_all(std::string_view text, const MatchSink& on_match) const { find_(text, on_match); }
+  bool occurs_in(std::string_view text) const;
 
  private:
   using Finder = std::function<void(std::string_view, const MatchSink&)>;

@@ -76,6 +76,16 @@ bool is_word_character(char32_t code) {
          category == UTF8PROC_CATEGORY_PC || find_code<CodeRange>(kOthers, code) != nullptr;
 }
 
+std::string to_lower_case(std::string_view text) {
+  std::string lower;
+  while (!text.empty()) {
+    const utf8::Character character = utf8::first(text);
+    utf8::append(lower, utf8proc_tolower(static_cast<utf8proc_int32_t>(character.code)));
+    text.remove_prefix(character.length);
+  }
+  return lower;
+}
+
 std::string to_normal_form(std::string_view text, NormalForm form) {
   const bool compose = form == NormalForm::nfc || form == NormalForm::nfkc;
   const bool compatible = form == NormalForm::nfkc || form == NormalForm::nfkd;

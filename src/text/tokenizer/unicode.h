@@ -15,6 +15,8 @@ bool is_word_character(char32_t code);
 
 /// `text` is valid UTF-8.
 std::string to_normal_form(std::string_view text, NormalForm form);
+/// Maps each character of valid UTF-8 to its simple lower case.
+std::string to_lower_case(std::string_view text);
 
 /// Returns a copy of `text` for a regular expression library that may know only Unicode 14, with
 /// each newer character replaced by an old one of the same category and length. Returns nothing if

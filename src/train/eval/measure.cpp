@@ -25,22 +25,23 @@ ModelInfo describe_for_training(const OpenedModel& opened, const LoadPlan& plan,
 EvalPrompts eval_prompts_for(const OpenedModel& opened, const RowEvalOptions& options,
                              const std::string& eos_token, const train::ModelText& text,
                              const train::Dataset& data) {
-  if (options.max_answers < 1 || options.max_tokens < 0) {
+  if (options.max_answers < 0 || options.max_tokens < 0) {
     throw error("cannot give {} answers of {} tokens", options.max_answers, options.max_tokens)
         .cure("set --max-answers and --max-tokens to 1 or more");
   }
   const DecoderSpec& spec = opened.architecture.spec;
+  const int max_answers = options.max_answers > 0 ? options.max_answers : 100;
   EvalPrompts eval_prompts(
       data, text, eos_token, spec,
-      {options.generate ? options.max_answers : 0, std::min(options.max_tokens, spec.max_positions),
+      {options.generate ? max_answers : 0, std::min(options.max_tokens, spec.max_positions),
        options.max_num_seqs});
   if (options.generate && eval_prompts.available() == 0) {
     throw error("--generate needs prompts, but every row is trained from its start")
         .cure("give chats, or rows with a prompt and an answer");
   }
-  if (options.generate && eval_prompts.available() > options.max_answers) {
+  if (options.generate && eval_prompts.available() > max_answers) {
     log::info("note: the first {} of {} answers are generated; --max-answers changes that",
-              options.max_answers, eval_prompts.available());
+              max_answers, eval_prompts.available());
   }
   return eval_prompts;
 }

@@ -43,8 +43,7 @@ class RewardSet {
   std::string fingerprint() const;
 
   /// Throws an Error if a function needs a column that is not among the data's `columns`.
-  /// `has_references` says whether the rows have completions of their own.
-  void require_columns(std::span<const std::string> columns, bool has_references = false) const;
+  void require_columns(std::span<const std::string> columns) const;
 
   /// Calls each function once. Throws an Error that names the function if it fails, takes too long,
   /// or does not give one finite value or nothing for each input.
