@@ -4,12 +4,14 @@ Each keyword is the command-line option of that name, as described in docs/cli.m
 default, except that `max_length=None` keeps rows whole, as in TRL. `make options` writes this file.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
 StrPath = str | PathLike[str]
 Names = str | Sequence[str]
+#: The name of a built-in reward function, or a function with TRL's signature.
+Reward = str | Callable[..., Any]
 
 
 class LoadOptions(TypedDict, total=False):
@@ -112,9 +114,11 @@ class EvaluateOptions(TypedDict, total=False):
     max_bad_fraction: float | None
     held_out: bool | None
     generate: bool | None
+    metric: Reward | Sequence[Reward] | None
     max_answers: int | None
     max_tokens: int | None
     max_new_tokens: int | None
+    reward_timeout: float | None
 
 
 class TrainOptions(LoadOptions, total=False):
@@ -198,6 +202,13 @@ class TrainOptions(LoadOptions, total=False):
     gradient_checkpointing: bool | None
     activation_checkpointing: bool | None
     data_parallel_size: int | None
+    reward_funcs: Reward | Sequence[Reward] | None
+    reward_weights: float | Sequence[float] | None
+    metric: Reward | Sequence[Reward] | None
+    max_answers: int | None
+    max_tokens: int | None
+    max_new_tokens: int | None
+    reward_timeout: float | None
     report_to: Names | None
     run_name: str | None
     project: str | None
