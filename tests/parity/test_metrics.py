@@ -47,17 +47,23 @@ def rewards(requests):
     return [json.loads(line) for line in output.splitlines()]
 
 
+@pytest.mark.slow
 def test_f1_and_normalized_match_are_squads():
-    from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
+    from torchmetrics.functional.text import squad
+
+    def theirs(given, right):
+        target = {"id": "", "answers": {"text": [right], "answer_start": [0]}}
+        return squad({"id": "", "prediction_text": given}, target)
 
     parts = ["The", "a", "an", "cat", "Cat", "ÉTÉ", "été", "1.5", "'s", "-", "—", "«", "_", "猫"]
     parts += [" "] * 8 + ["\n", "\u00a0"]
     draw = random.Random(0)
     texts = ["".join(draw.choices(parts, k=draw.randrange(9))) for _ in range(600)]
     pairs = [*itertools.pairwise(texts), *((text, text.upper() + "!") for text in texts)]
-    for name, metric in [("f1", compute_f1), ("normalized_match", compute_exact)]:
+    scores = [theirs(given, right) for given, right in pairs]
+    for name, key in [("f1", "f1"), ("normalized_match", "exact_match")]:
         ours = rewards([name, given, {"answer": right}] for given, right in pairs)
-        assert ours == pytest.approx([metric(right, given) for given, right in pairs])
+        assert ours == pytest.approx([score[key].item() / 100 for score in scores])
 
 
 @pytest.mark.slow
