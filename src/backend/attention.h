@@ -87,4 +87,10 @@ struct BatchLayout {
   Tensor unused_queries;
 };
 
+/// The floats that a CPU thread holds for each key in attention's backward pass: the key in two
+/// layouts, the value, their two gradients, and the scores of 64 queries with their gradients.
+constexpr std::int64_t attention_thread_workspace(std::int64_t head_dim) {
+  return 5 * head_dim + 2 * 64;
+}
+
 }  // namespace kbit

@@ -56,10 +56,12 @@ class ModelTrial {
     decoder_.prepare(adapter.modules());
 
     const std::array rows{example(35), example(9)};
-    train::MicroBatchRunner runner(backend_, decoder_, plan_.compute, {kMaxTokens, 2, 1},
-                                   adapter.modules().get());
-    const train::Score score = runner.forward_backward(std::array{&rows[0], &rows[1]}, 1, 0);
-    Results results{{static_cast<float>(score.loss)}};
+    train::MicroBatchRunner runner(backend_, decoder_, plan_.compute, {kMaxTokens, 2, 1});
+    const train::ReplicaWork work{{{&rows[0]}, {&rows[1]}}, 0};
+    const std::vector<train::Outputs> outputs = runner.forward(
+        {&work, 1},
+        {.pass = train::Pass::training, .adapter = adapter.modules().get(), .constant_gradient = -1});
+    Results results{{static_cast<float>(-outputs[0].sum() - outputs[1].sum())}};
     for (const NamedParameter& parameter : adapter.parameters())
       results.push_back(backend_.download<float>(*parameter.value.gradient));
 

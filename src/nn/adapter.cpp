@@ -139,6 +139,30 @@ void group_experts(Adapter& adapter, const Parameters& parameters) {
 
 }  // namespace
 
+std::shared_ptr<Adapter> snapshot_of(const Adapter& adapter) {
+  auto snapshot = std::make_shared<Adapter>(adapter);
+  // Tied modules share their values.
+  std::map<const void*, Tensor> copies;
+  const auto detach = [&](Value& value) {
+    if (!value.requires_grad()) return;
+    Tensor& copy = copies[value.data.data<float>()];
+    if (!copy) {
+      Backend& backend = value.data.backend();
+      copy = backend.allocate(DType::float32, value.data.rows(), value.data.cols());
+      backend.copy(value.data, copy, Into::replace);
+    }
+    // An empty gradient slot keeps the factors from being packed.
+    value = {copy, std::make_shared<Tensor>()};
+  };
+  for (auto& [id, module] : *snapshot) {
+    for (Value* value : {&module.weight, &module.bias, &module.token_rows}) detach(*value);
+    if (!module.lora) continue;
+    Lora& lora = *module.lora;
+    for (Value* value : {&lora.a, &lora.b, &lora.bias, &lora.magnitude}) detach(*value);
+  }
+  return snapshot;
+}
+
 void append_rows(std::vector<AdapterSegment>& segments, const Adapter* adapter, std::int64_t rows) {
   if (rows == 0) return;
   if (segments.empty() || segments.back().adapter != adapter)

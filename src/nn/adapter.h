@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "nn/spec.h"
@@ -18,6 +19,10 @@ struct AdapterSegment {
   std::int64_t first_row;
   std::int64_t rows;
 };
+
+/// Returns a copy of a trained adapter that keeps its present values. It has no gradients, but is
+/// computed as a trained one is, and so gives the same bits. It must be prepared.
+std::shared_ptr<Adapter> snapshot_of(const Adapter& adapter);
 
 /// Adds `rows` more rows to the end of `segments`.
 void append_rows(std::vector<AdapterSegment>& segments, const Adapter* adapter, std::int64_t rows);

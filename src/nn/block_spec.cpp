@@ -93,6 +93,7 @@ void BlockCost::operator+=(const BlockCost& next) {
   backward_peak = std::max(backward_peak, next.backward_peak);
   gpu_workspace = std::max(gpu_workspace, next.gpu_workspace);
   shared_prefix_workspace = std::max(shared_prefix_workspace, next.shared_prefix_workspace);
+  thread_workspace = std::max(thread_workspace, next.thread_workspace);
   side_values += next.side_values;
   projections += next.projections;
   projection_outputs += next.projection_outputs;

@@ -74,6 +74,8 @@ struct BlockCost {
   std::int64_t gpu_workspace = 0;
   /// What a batch with shared prefixes needs beyond that peak, for its copies of whole sequences.
   std::int64_t shared_prefix_workspace = 0;
+  /// What each CPU thread needs in the backward pass, for each token of the longest sequence.
+  std::int64_t thread_workspace = 0;
   /// The size of the side values that the block sets, which last for the whole pass.
   std::int64_t side_values = 0;
   /// The number of linear modules that a token passes through, and the sum of their outputs.

@@ -135,14 +135,8 @@ std::int64_t Decoder::loss_chunk_rows(const DecoderSpec& spec, const Backend& ba
   return std::clamp<std::int64_t>(kLogits / spec.vocab_size, 192, 576);
 }
 
-Tensor Decoder::token_losses(const Tensor& hidden, const Tensor& targets,
-                             const Adapter* adapter) const {
-  Tape off;
-  return token_losses({hidden}, targets, adapter, {off});
-}
-
-Tensor Decoder::token_losses(const Value& hidden, const Tensor& targets, const Adapter* adapter,
-                             const Training& training) const {
+ops::HeadLossResult Decoder::head_losses(const Value& hidden, const Mode& mode,
+                                         ops::HeadLoss loss) const {
   const std::int64_t rows = std::max<std::int64_t>(1, hidden.data.rows());
   const Backend& backend = hidden.data.backend();
   const std::int64_t most = loss_chunk_rows(spec_, backend);
@@ -150,17 +144,63 @@ Tensor Decoder::token_losses(const Value& hidden, const Tensor& targets, const A
     return divide_up(rows, divide_up(rows, limit));
   };
   const LmHead head{head_.frozen()[0], spec_.head.softcap};
-  if (training.tape.needs_grad(hidden) && training.weight != 0 && ranks_->size() == 1 &&
-      !head_.is_adapted({training.tape, adapter}) && backend.fuses_loss(head)) {
+  // A paused tape takes the fused path too, so that it gives the bits of a training step.
+  if (!mode.tape.is_exact() && ranks_->size() == 1 && !head_.is_adapted(mode) &&
+      backend.fuses_loss(head)) {
     // The fused kernel needs a third of the memory for each row.
-    return ops::frozen_head_losses(hidden, head, targets, training.weight, evenly(3 * most));
+    loss.chunk_rows = evenly(3 * most);
+    if (!mode.tape.needs_grad(hidden)) loss.weight = 0;
+    return ops::fused_head_losses(hidden.data, head, loss);
   }
-  return ops::head_losses(training.tape, hidden, targets, training.weight, evenly(most),
-                          [&](Tape& tape, const Value& part, std::int64_t first_row) {
-                            Mode mode{tape, adapter, training.dropout_seed};
-                            if (mode.dropout_seed) *mode.dropout_seed += first_row << 20;
-                            return all_logits(part, mode);
-                          });
+  loss.chunk_rows = evenly(most);
+  const auto chunk_logits = [&](Tape& tape, const Value& part, std::int64_t first_row) {
+    Mode own = mode.on(tape);
+    if (own.dropout_seed) *own.dropout_seed += first_row << 20;
+    return all_logits(part, own);
+  };
+  return ops::head_losses(mode.tape, hidden, chunk_logits, loss);
+}
+
+Tensor Decoder::token_losses(const Tensor& hidden, const Tensor& targets,
+                             const Adapter* adapter) const {
+  Tape off;
+  return head_losses({hidden}, {off, adapter}, {.targets = targets}).losses;
+}
+
+TokenLogprobs Decoder::token_logprobs(const Value& hidden, const Tensor& targets,
+                                      const Adapter* adapter, const Training& training,
+                                      const LogprobOptions& options) const {
+  Backend& backend = hidden.data.backend();
+  const Mode mode{training.tape, adapter, training.dropout_seed};
+  // Through a frozen head, a row's gradient is its weight times a vector that does not depend on
+  // the weight, so that vector is computed now. An adapted head sums over the rows, and must wait.
+  const bool is_deferred = !options.constant_gradient && head_.is_adapted(mode);
+  ops::HeadLoss loss{.targets = targets,
+                     .temperature = options.temperature,
+                     .has_statistics = options.has_statistics,
+                     .weight = is_deferred ? 0 : -options.constant_gradient.value_or(1)};
+  const ops::HeadLossResult first = head_losses(hidden, mode, loss);
+  const Tensor losses = backend.temporary(DType::float32, first.losses.rows(), 1);
+  backend.copy({first.losses, 0, 1}, losses, Into::replace);
+  TokenLogprobs result{{backend.scale_add(losses, -1, {})}, first.losses};
+
+  if (options.constant_gradient) {
+    if (first.d_hidden) GradientSlot(hidden).add(first.d_hidden);
+  } else if (first.d_hidden) {
+    mode.tape.record(result.values,
+                     [dx = GradientSlot(hidden), rows = first.d_hidden](const Tensor& dy) {
+                       dy.backend().scale_rows(rows, dy);
+                       dx.add(rows);
+                     });
+  } else if (is_deferred && mode.tape.is_on()) {
+    loss.has_statistics = false;
+    loss.weight = -1;
+    mode.tape.record(result.values, [this, hidden, mode, loss](const Tensor& dy) mutable {
+      loss.row_weights = dy;
+      GradientSlot(hidden).add(head_losses(hidden, mode, loss).d_hidden);
+    });
+  }
+  return result;
 }
 
 }  // namespace kbit

@@ -7,6 +7,7 @@
 
 #include "nn/adapter.h"
 #include "nn/layer.h"
+#include "ops/head_loss.h"
 
 namespace kbit {
 
@@ -17,14 +18,29 @@ struct Training {
   /// Activation checkpointing: this many layers, from the first, save only their input and run
   /// again in the backward pass.
   int checkpointed_layers = 0;
-  /// Multiplies the gradient of the loss.
-  float weight = 1;
 };
 
 struct TokenScore {
   float loss;
   /// 1 if the model ranks the target first, and otherwise 0.
   float hit;
+};
+
+struct LogprobOptions {
+  /// The logits are divided by it.
+  float temperature = 1;
+  /// Whether to compute each row's entropy and mean logit too.
+  bool has_statistics = false;
+  /// The gradient of every log-probability, if it is known before the pass.
+  std::optional<float> constant_gradient;
+};
+
+struct TokenLogprobs {
+  /// [rows, 1]. It needs no gradient if LogprobOptions::constant_gradient has seeded the backward
+  /// pass.
+  Value values;
+  /// As Backend::cross_entropy writes them.
+  Tensor scores;
 };
 
 /// The decoder that every family runs on. Under tensor parallelism it is one rank's shard, and all
@@ -60,19 +76,22 @@ class Decoder {
   virtual Tensor logits(const Tensor& hidden, std::span<const AdapterSegment> adapters = {}) const;
   Tensor select_tokens(const Tensor& hidden, std::span<const SampleRequest> requests,
                        std::span<const AdapterSegment> adapters = {}) const;
+  /// Gives one TokenScore in each row.
   virtual Tensor token_losses(const Tensor& hidden, const Tensor& targets,
                               const Adapter* adapter) const;
-  /// This overload also starts the backward pass. Both give one TokenScore in each row.
-  Tensor token_losses(const Value& hidden, const Tensor& targets, const Adapter* adapter,
-                      const Training& training) const;
+  /// The log-probability of each row's target, on the tape.
+  TokenLogprobs token_logprobs(const Value& hidden, const Tensor& targets, const Adapter* adapter,
+                               const Training& training, const LogprobOptions& options) const;
   /// Applies a score head, on the tape. Under tensor parallelism, all ranks must give the result
   /// the same gradient, which counts once.
   Value score_logits(const Value& hidden, const Adapter* adapter, const Training& training) const;
-  /// The most rows whose logits `token_losses` holds at once.
+  /// The most rows whose logits `token_losses` and `token_logprobs` hold at once.
   static std::int64_t loss_chunk_rows(const DecoderSpec& spec, const Backend& backend);
 
  private:
   Value all_logits(const Value& hidden, const Mode& mode) const;
+  /// Chooses between the fused loss and the one that materializes the logits.
+  ops::HeadLossResult head_losses(const Value& hidden, const Mode& mode, ops::HeadLoss loss) const;
   Value run_layer(int index, const Value& x, const ForwardContext& context, const Mode& mode) const;
 
   DecoderSpec spec_;

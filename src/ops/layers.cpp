@@ -159,45 +159,4 @@ Value checkpoint(Tape& tape, const Value& x, std::span<Value> side_values,
   return y;
 }
 
-Tensor head_losses(Tape& tape, const Value& hidden, const Tensor& targets, float weight,
-                   std::int64_t chunk_rows,
-                   const std::function<Value(Tape&, const Value&, std::int64_t first_row)>& head) {
-  Backend& backend = hidden.data.backend();
-  const std::int64_t rows = hidden.data.rows();
-  Tensor losses = backend.temporary(DType::float32, rows, 2);
-  const Tensor d_hidden = tape.needs_grad(hidden)
-                              ? backend.temporary(DType::float32, rows, hidden.data.cols())
-                              : Tensor();
-  if (d_hidden) backend.clear(d_hidden);
-  for (std::int64_t first = 0; first < rows; first += chunk_rows) {
-    const std::int64_t count = std::min(chunk_rows, rows - first);
-    const Value part{hidden.data.slice(first, count),
-                     d_hidden ? std::make_shared<Tensor>(d_hidden.slice(first, count)) : nullptr};
-    Tape own = tape.sibling();
-    const Value logits = head(own, part, first);
-    backend.cross_entropy(logits.data, targets.slice(first, count), losses.slice(first, count),
-                          tape.is_on() ? weight : 0);
-    if (!tape.is_on() || weight == 0) continue;
-    GradientSlot(logits).add(logits.data);
-    own.backward();
-  }
-  if (d_hidden) GradientSlot(hidden).add(d_hidden);
-  return losses;
-}
-
-Tensor frozen_head_losses(const Value& hidden, const LmHead& head, const Tensor& targets,
-                          float weight, std::int64_t chunk_rows) {
-  Backend& backend = hidden.data.backend();
-  const std::int64_t rows = hidden.data.rows();
-  Tensor losses = backend.temporary(DType::float32, rows, 2);
-  const Tensor d_hidden = backend.temporary(DType::float32, rows, hidden.data.cols());
-  for (std::int64_t first = 0; first < rows; first += chunk_rows) {
-    const std::int64_t count = std::min(chunk_rows, rows - first);
-    backend.head_loss(hidden.data.slice(first, count), head, targets.slice(first, count),
-                      losses.slice(first, count), weight, d_hidden.slice(first, count));
-  }
-  GradientSlot(hidden).add(d_hidden);
-  return losses;
-}
-
 }  // namespace kbit::ops

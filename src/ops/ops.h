@@ -100,14 +100,4 @@ Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout&
 Value checkpoint(Tape& tape, const Value& x, std::span<Value> side_values,
                  const std::function<Value(Tape&, const Value&, std::span<Value>)>& block);
 
-/// The cross-entropy of each row of `hidden`, from the logits that `head` computes for `chunk_rows`
-/// rows at a time. If the tape is on, this seeds the gradients of `weight` times the losses' sum.
-Tensor head_losses(Tape& tape, const Value& hidden, const Tensor& targets, float weight,
-                   std::int64_t chunk_rows,
-                   const std::function<Value(Tape&, const Value&, std::int64_t first_row)>& head);
-/// As `head_losses`, through Backend::head_loss. `hidden` must require a gradient, and `weight`
-/// must not be 0.
-Tensor frozen_head_losses(const Value& hidden, const LmHead& head, const Tensor& targets,
-                          float weight, std::int64_t chunk_rows);
-
 }  // namespace kbit::ops

@@ -23,6 +23,20 @@ struct Example {
 
   std::int64_t trained_tokens() const { return std::count(trained.begin(), trained.end(), true); }
 
+  /// Returns the number of tokens that a forward pass needs. The last target and the tokens after it
+  /// are inputs to no loss.
+  int input_tokens() const {
+    return std::max<int>(0, trained.rend() - std::find(trained.rbegin(), trained.rend(), true) - 1);
+  }
+
+  /// Returns how many leading tokens it could take from `first` instead of computing them: at most
+  /// those before its first output.
+  int shareable_tokens(const Example& first) const {
+    const int first_output = std::find(trained.begin(), trained.end(), true) - trained.begin() - 1;
+    const int limit = std::max(0, std::min({first_output, input_tokens(), first.input_tokens()}));
+    return std::mismatch(ids.begin(), ids.begin() + limit, first.ids.begin()).first - ids.begin();
+  }
+
   std::vector<Answer> answers() const {
     std::vector<Answer> found;
     for (size_t end = 1, begin = 0; end <= ids.size(); ++end) {

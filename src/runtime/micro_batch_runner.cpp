@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "base/arithmetic.h"
-#include "base/progress.h"
-#include "base/random.h"
+#include "base/error.h"
+#include "nn/shared_prefix.h"
 
 namespace kbit::train {
 namespace {
@@ -34,24 +34,38 @@ BlockCost training_cost(const DecoderSpec& spec, const LayerSpec& layer,
   return cost;
 }
 
-}  // namespace
-
-void add_micro_batches(std::span<const Example* const> rows, const MicroBatchLimits& limits,
-                       std::vector<MicroBatch>& micro_batches) {
-  const auto length_of = [](const Example* row) { return std::ssize(row->ids); };
-  for (MicroBatch& micro_batch :
-       group_in_order<const Example*>(rows, length_of, limits.tokens, limits.rows))
-    micro_batches.push_back(std::move(micro_batch));
+/// Hands the rows of a head's results to the sequences, which have `counts` of them.
+std::vector<Outputs> outputs_of(std::span<const std::int64_t> counts, const Tensor& values,
+                                const Tensor& scores) {
+  std::vector<Outputs> all(counts.size());
+  if (!values) return all;
+  const std::vector<float> host_values = values.backend().download<float>(values);
+  const std::vector<float> host_scores =
+      scores ? values.backend().download<float>(scores) : std::vector<float>();
+  std::int64_t row = 0;
+  for (size_t i = 0; i < counts.size(); row += counts[i++]) {
+    const auto first = host_values.begin() + row * values.cols();
+    all[i].values.assign(first, first + counts[i] * values.cols());
+    for (std::int64_t own = row; scores && own < row + counts[i]; ++own) {
+      const float* score = &host_scores[own * scores.cols()];
+      all[i].statistics.push_back(scores.cols() > 2 ? TokenStatistics{score[1], score[2], score[3]}
+                                                    : TokenStatistics{score[1]});
+    }
+  }
+  return all;
 }
 
+}  // namespace
+
 std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
-                                const MicroBatchLimits& limits, const AdapterShape& adapter,
-                                bool has_float_head) {
+                                const MicroBatchLimits& limits, const RowShape& rows,
+                                const AdapterShape& adapter, bool has_float_head) {
   const std::int64_t saved_value_bytes = compute == Compute::float32 ? 4 : 2;
   // Bytes per token: what all layers save for the backward pass, and the peak of any one layer.
   // Each side value and its gradient stay in float32.
   std::int64_t saved = 8 * spec.side_width();
   std::int64_t transient = 0;
+  std::int64_t per_thread = 0;
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
     const BlockCost cost = training_cost(spec, spec.layers[i], adapter);
     const std::int64_t layer_saved =
@@ -59,7 +73,9 @@ std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend,
     const bool is_checkpointed = i < limits.checkpointed_layers;
     saved += is_checkpointed ? 4L * spec.hidden_size : layer_saved;
     const std::int64_t peak =
-        cost.backward_peak + (backend.capabilities().host_memory ? 0 : cost.gpu_workspace);
+        cost.backward_peak + (backend.capabilities().host_memory ? 0 : cost.gpu_workspace) +
+        (rows.shares_prompts ? cost.shared_prefix_workspace : 0);
+    per_thread = std::max(per_thread, 4 * cost.thread_workspace * rows.longest);
     transient = std::max(transient, 4 * peak + (is_checkpointed ? layer_saved : 0));
   }
   // The LM head needs its logits, their gradient as a matmul operand, and a panel for each thread.
@@ -72,25 +88,34 @@ std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend,
       compute != Compute::fast ||
       ((has_float_head || adapter.replaces_head) && backend.capabilities().host_memory);
   const std::int64_t operand_bytes = multiplies_floats ? 4 : 2;
-  const std::int64_t panels = backend.capabilities().host_memory ? backend.info().threads : 0;
+  const std::int64_t threads = backend.capabilities().host_memory ? backend.info().threads : 0;
   const std::int64_t head =
       spec.vocab_size *
       (logits * (4 + operand_bytes + gathering + rescaling + (spec.head.softcap != 0 ? 12 : 0)) +
-       operand_bytes * 128 * panels);
+       operand_bytes * 128 * threads);
   // Logits do not fit into the gaps that layers leave. Only the estimate for an integer head has
   // enough slack to overlap the two.
+  const std::int64_t layer = limits.tokens * transient + threads * per_thread;
   const std::int64_t working = multiplies_floats && backend.capabilities().host_memory
-                                   ? limits.tokens * transient + head
-                                   : std::max(limits.tokens * transient, head);
+                                   ? layer + head
+                                   : std::max(layer, head);
   return limits.tokens * saved + working +
          kv_blocks_for(limits) * DecoderCache::whole_sequence_block_bytes(backend, spec, compute);
 }
 
+/// The tape's steps refer to these members, so the object stays in place.
+struct MicroBatchRunner::Pending {
+  Batch batch;
+  AdapterSegment tokens{};
+  AdapterSegment outputs{};
+  Tape tape;
+  Value values;
+};
+
 MicroBatchRunner::MicroBatchRunner(Backend& backend, Decoder& decoder, Compute compute,
-                                   const MicroBatchLimits& limits, const Adapter* adapter)
+                                   const MicroBatchLimits& limits)
     : backend_(backend),
       decoder_(decoder),
-      adapter_(adapter),
       compute_(compute),
       limits_(limits),
       cache_(DecoderCache::for_whole_sequences(backend, decoder.spec(), compute,
@@ -98,64 +123,83 @@ MicroBatchRunner::MicroBatchRunner(Backend& backend, Decoder& decoder, Compute c
       builder_(backend, limits.tokens, limits.rows,
                static_cast<int>(divide_up(kv_blocks_for(limits), limits.rows))) {}
 
-Score MicroBatchRunner::forward_backward(std::span<const Example* const> rows, float weight,
-                                         std::uint64_t dropout_seed) {
-  Tape tape(compute_);
-  return run(rows, {tape, dropout_seed, limits_.checkpointed_layers, weight});
+MicroBatchRunner::~MicroBatchRunner() = default;
+
+int MicroBatchRunner::shared_tokens(const Example& row, const Example& first) const {
+  if (&row == &first) return 0;
+  return shared_prefix_length(decoder_.spec(), first.ids, row.ids, row.shareable_tokens(first));
 }
 
-Score MicroBatchRunner::evaluate(std::span<const Example* const> rows) {
-  Tape off;
-  return run(rows, {off});
+std::int64_t MicroBatchRunner::tokens_of(const Example& row, const Example& first) const {
+  return std::ssize(row.ids) - shared_tokens(row, first);
 }
 
-Score MicroBatchRunner::accumulate_gradients(std::span<const MicroBatch> micro_batches,
-                                             float weight, std::uint64_t seed) {
-  Random seeds(seed);
-  Score sum;
-  for (const MicroBatch& micro_batch : micro_batches)
-    sum += forward_backward(micro_batch, weight, seeds.bits());
-  return sum;
-}
-
-Score MicroBatchRunner::evaluate_all(std::span<const MicroBatch> micro_batches) {
-  Progress progress("scoring", micro_batches.size(), Progress::Unit::items);
-  Score sum;
-  for (const MicroBatch& micro_batch : micro_batches) {
-    sum += evaluate(micro_batch);
-    progress.advance(1);
-  }
-  return sum;
-}
-
-Score MicroBatchRunner::run(std::span<const Example* const> rows, const Training& training) {
-  std::vector<TokenId> targets;
-  for (const Example* row : rows) {
-    if (row->trained_tokens() == 0) continue;
-    // The last target and the tokens after it are inputs to no loss, so they are left out.
-    int length = static_cast<int>(row->ids.size()) - 1;
-    while (!row->trained[length]) --length;
-    builder_.add_whole(row->ids, length);
-    for (int position = 0; position < length; ++position) {
-      if (!row->trained[position + 1]) continue;
-      builder_.add_output(position);
-      targets.push_back(row->ids[position + 1]);
+MicroBatchRunner::OutputRows MicroBatchRunner::add_rows(const MicroBatch& rows) {
+  OutputRows outputs;
+  for (const RowGroup& group : rows) {
+    for (const Example* row : group) {
+      outputs.counts.push_back(row->trained_tokens());
+      const int length = row->input_tokens();
+      if (length == 0) continue;
+      if (row == group.front() || group.front()->input_tokens() == 0) {
+        builder_.add_whole(row->ids, length);
+      } else {
+        builder_.add_branch(row->ids, shared_tokens(*row, *group.front()), length);
+      }
+      for (int position = 0; position < length; ++position) {
+        if (!row->trained[position + 1]) continue;
+        builder_.add_output(position);
+        outputs.targets.push_back(row->ids[position + 1]);
+      }
     }
   }
-  if (targets.empty()) return {};
+  return outputs;
+}
 
-  Batch batch = builder_.build();
-  const AdapterSegment tokens{adapter_, 0, batch.ids.rows()};
-  const AdapterSegment outputs{adapter_, 0, batch.outputs.rows()};
-  batch.adapters = {&tokens, 1};
-  batch.output_adapters = {&outputs, 1};
+std::vector<Outputs> MicroBatchRunner::forward(std::span<const ReplicaWork> round,
+                                               const PassSettings& settings) {
+  KBIT_CHECK(round.size() == 1);
+  pending_.reset();
+  const OutputRows rows = add_rows(round[0].rows);
+  if (rows.targets.empty()) return outputs_of(rows.counts, {}, {});
+
+  auto pass = std::make_unique<Pending>();
+  Batch& batch = pass->batch = builder_.build();
+  pass->tokens = {settings.adapter, 0, batch.ids.rows()};
+  pass->outputs = {settings.adapter, 0, batch.outputs.rows()};
+  batch.adapters = {&pass->tokens, 1};
+  batch.output_adapters = {&pass->outputs, 1};
+  const bool is_training = settings.pass == Pass::training;
+  if (settings.pass != Pass::inference)
+    pass->tape = is_training ? Tape(compute_) : Tape(compute_).paused();
+  const Training training{pass->tape, round[0].dropout_seed,
+                          is_training ? limits_.checkpointed_layers : 0};
+
   const Value hidden = decoder_.forward(batch, cache_, training);
-  const std::vector<TokenScore> scores = backend_.download<TokenScore>(
-      decoder_.token_losses(hidden, backend_.upload(targets), adapter_, training));
-  training.tape.backward();
-  Score sum;
-  for (const auto [loss, hit] : scores) sum += {loss, hit};
-  return sum;
+  const OutputSpec& wanted = settings.outputs;
+  const TokenLogprobs head = decoder_.token_logprobs(
+      hidden, backend_.upload(rows.targets), settings.adapter, training,
+      {wanted.temperature, wanted.has_statistics, settings.constant_gradient});
+  pass->values = head.values;
+  std::vector<Outputs> outputs = outputs_of(rows.counts, head.values.data, head.scores);
+  if (settings.constant_gradient) {
+    pass->tape.backward();
+  } else if (is_training) {
+    pending_ = std::move(pass);
+  }
+  return outputs;
+}
+
+void MicroBatchRunner::backward(std::span<const OutputGradient> gradients) {
+  // A micro-batch without outputs has left no tape.
+  const std::unique_ptr<Pending> pass = std::move(pending_);
+  if (!pass) return;
+  std::vector<float> joined;
+  for (const OutputGradient& own : gradients) joined.insert(joined.end(), own.begin(), own.end());
+  const Tensor& values = pass->values.data;
+  KBIT_CHECK(std::ssize(joined) == values.rows() * values.cols());
+  GradientSlot(pass->values).add(backend_.upload(joined, values.rows()));
+  pass->tape.backward();
 }
 
 }  // namespace kbit::train

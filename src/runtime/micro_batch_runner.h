@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "nn/decoder.h"
 #include "runtime/example.h"
+#include "runtime/outputs.h"
 
 namespace kbit::train {
 
@@ -34,61 +37,93 @@ struct AdapterShape {
   bool adapts_head = false;
 };
 
+/// The properties of the sequences that decide it too.
+struct RowShape {
+  int longest = 0;
+  bool shares_prompts = false;
+};
+
 /// Returns the memory that a micro-batch needs beyond the weights, the adapter, its gradients and
 /// the optimizer state. A float head is an LM head that is not quantized, even in memory.
 std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend, Compute compute,
-                                const MicroBatchLimits& limits, const AdapterShape& adapter,
-                                bool has_float_head);
+                                const MicroBatchLimits& limits, const RowShape& rows,
+                                const AdapterShape& adapter, bool has_float_head);
 
-/// The loss and the token accuracy over trained tokens, as sums or as means.
-struct Score {
-  double loss = 0;
-  /// The tokens that the model's argmax predicts correctly.
-  double hits = 0;
+/// Sequences that share a prompt with the first of them, which is then computed once.
+using RowGroup = std::vector<const Example*>;
+/// The sequences of one forward pass. They are never padded, and never attend to one another.
+using MicroBatch = std::vector<RowGroup>;
 
-  void operator+=(const Score& other) { *this = {loss + other.loss, hits + other.hits}; }
+enum class Pass {
+  /// A forward pass with the arithmetic of inference.
+  inference,
+  /// A forward pass with the arithmetic of training, but without a tape.
+  scoring,
+  /// A forward pass on a tape.
+  training,
 };
 
-/// The examples of one forward and backward pass.
-using MicroBatch = std::vector<const Example*>;
+struct PassSettings {
+  Pass pass = Pass::inference;
+  /// It must have been prepared by the runner's decoder. Null means the base model.
+  const Adapter* adapter = nullptr;
+  OutputSpec outputs;
+  /// In training, the gradient of every output, if it is known. `forward` then runs the backward
+  /// pass too.
+  std::optional<float> constant_gradient;
+};
 
-/// Splits `rows`, in order, into micro-batches within `limits`, and appends them.
-void add_micro_batches(std::span<const Example* const> rows, const MicroBatchLimits& limits,
-                       std::vector<MicroBatch>& micro_batches);
+/// One replica's part of a round.
+struct ReplicaWork {
+  MicroBatch rows;
+  /// Without a seed there is no dropout.
+  std::optional<std::uint64_t> dropout_seed;
+};
 
-/// A micro-batch is ragged: its rows are never padded, and never attend to one another.
+/// Runs rounds, in each of which every data-parallel replica takes one micro-batch. This class is a
+/// single replica, and the driver's runner overrides its virtual methods.
 class MicroBatchRunner {
  public:
-  /// `adapter` must have been prepared by `decoder`. Null means the base model.
   MicroBatchRunner(Backend& backend, Decoder& decoder, Compute compute,
-                   const MicroBatchLimits& limits, const Adapter* adapter);
+                   const MicroBatchLimits& limits);
   MicroBatchRunner(const MicroBatchRunner&) = delete;
   MicroBatchRunner& operator=(const MicroBatchRunner&) = delete;
-  virtual ~MicroBatchRunner() = default;
+  virtual ~MicroBatchRunner();
 
-  /// Returns the sums over all trained tokens, and adds the gradient of `weight` times the
-  /// loss to the adapter's gradients. `dropout_seed` should differ between micro-batches.
-  Score forward_backward(std::span<const Example* const> rows, float weight,
-                         std::uint64_t dropout_seed);
-  /// Returns the sums over all trained tokens, without dropout or gradients.
-  Score evaluate(std::span<const Example* const> rows);
+  const MicroBatchLimits& limits() const { return limits_; }
+  /// Returns how many of `limits().tokens` a row takes in a group that starts with `first`.
+  std::int64_t tokens_of(const Example& row, const Example& first) const;
 
-  /// These two run several micro-batches, which data-parallel ranks may divide among them. The
-  /// dropout seeds derive from `seed`.
-  virtual Score accumulate_gradients(std::span<const MicroBatch> micro_batches, float weight,
-                                     std::uint64_t seed);
-  virtual Score evaluate_all(std::span<const MicroBatch> micro_batches);
+  virtual int replicas() const { return 1; }
+  /// Returns the outputs of all sequences of the round, in order. A micro-batch may be empty.
+  virtual std::vector<Outputs> forward(std::span<const ReplicaWork> round,
+                                       const PassSettings& settings);
+  /// Adds to the adapter's gradients, given the gradient of each of the outputs that the last
+  /// `forward` returned. That must have been a training pass without a constant gradient.
+  virtual void backward(std::span<const OutputGradient> gradients);
+  /// Sums the gradients of all ranks into `adapter`, after the last round of a step.
+  virtual void gather_gradients(const Adapter& /*adapter*/) {}
 
  private:
-  Score run(std::span<const Example* const> rows, const Training& training);
+  struct Pending;
+  struct OutputRows {
+    /// The number of output rows of each sequence, and the target of each row.
+    std::vector<std::int64_t> counts;
+    std::vector<TokenId> targets;
+  };
+
+  int shared_tokens(const Example& row, const Example& first) const;
+  /// Adds the rows to the builder.
+  OutputRows add_rows(const MicroBatch& rows);
 
   Backend& backend_;
   Decoder& decoder_;
-  const Adapter* adapter_;
   Compute compute_;
   MicroBatchLimits limits_;
   DecoderCache cache_;
   BatchBuilder builder_;
+  /// The forward pass that awaits `backward`.
+  std::unique_ptr<Pending> pending_;
 };
 
 }  // namespace kbit::train

@@ -46,6 +46,14 @@ void check_rowwise(Checks& checks) {
                             cols == 38 ? 0 : 3);
       return joined({logits, losses});
     });
+    checks.compare("entropy and mean logit", {4e-6, 8e-6}, [&](Backend& backend, Random& random) {
+      const Tensor losses = backend.allocate(DType::float32, 3, 4);
+      const Tensor logits = backend.upload(random_normal(random, 3L * cols, 3), 3);
+      backend.cross_entropy(logits, backend.upload(std::vector{0, 1, cols - 1}), losses,
+                            cols == 38 ? 0 : 1);
+      backend.scale_rows(logits, backend.upload(std::vector{2.0F, 0.0F, -0.5F}, 3));
+      return joined({logits, losses});
+    });
   }
 }
 

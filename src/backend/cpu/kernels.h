@@ -373,6 +373,14 @@ struct ScanStep {
   float* out;
 };
 
+/// The sums from which a softmax's entropy and its mean logit follow.
+struct LogitSums {
+  /// Σ exp(x - top) · (x - top)
+  float weighted;
+  /// Σ x
+  float plain;
+};
+
 /// One row of LmHeadOps::divergence.
 struct DivergenceRow {
   /// A log-probability is (logit - top) * inverse_temperature - log_total.
@@ -501,6 +509,7 @@ struct Kernels {
                                 const float* dots);
   /// Sets x = exp(x - top), and returns the sum.
   float (*exponentiate)(float* x, std::int64_t count, float top);
+  LogitSums (*logit_sums)(const float* x, std::int64_t count, float top);
   void (*divergence)(const DivergenceRow& row);
 
   /// The maximum, or NaN if any value is NaN.

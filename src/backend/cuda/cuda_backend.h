@@ -106,6 +106,7 @@ class CudaBackend final : public Backend {
   void copy(const View& from, const View& to, Into into) override;
   void matmul(const View& a, const View& b, float factor, const View& c, Into into) override;
   Tensor multiply(const Tensor& x, const Tensor& other) override;
+  void scale_rows(const Tensor& x, const Tensor& factors) override;
   Tensor activate(const Tensor& y, const LinearOptions& options) override;
   Tensor dropout(const Tensor& x, float probability, std::uint64_t key) override;
   Tensor squared_row_norms(const Matrix& matrix) override;

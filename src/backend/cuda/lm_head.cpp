@@ -34,7 +34,7 @@ Tensor CudaBackend::sample(const Tensor& logits, std::span<const SampleRequest> 
 void CudaBackend::cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                                 float weight) {
   stream_->launch(CrossEntropy{rows_of(logits), narrow(logits.cols()), targets.data<TokenId>(),
-                               losses.data<float>(), weight},
+                               losses.data<float>(), narrow(losses.cols()), weight},
                   {logits.rows()});
 }
 

@@ -60,6 +60,14 @@ Tensor CudaBackend::multiply(const Tensor& x, const Tensor& other) {
   return y;
 }
 
+void CudaBackend::scale_rows(const Tensor& x, const Tensor& factors) {
+  combine({.from = rows_of(x),
+           .to = rows_of(x),
+           .rows = narrow(x.rows()),
+           .cols = narrow(x.cols()),
+           .row_factors = factors.data<float>()});
+}
+
 Tensor CudaBackend::compress(const Tensor& x, DType dtype) {
   Tensor y = temporary(dtype, x.rows(), x.cols());
   combine({rows_of(x), rows_of(y), narrow(x.rows()), narrow(x.cols())});

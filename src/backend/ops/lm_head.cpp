@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "backend/ops/host_math.h"
@@ -43,6 +44,13 @@ void LmHeadOps::cross_entropy(const Tensor& logits, const Tensor& targets, const
     const TokenId target = *ids[row];
     host_losses[row][0] = static_cast<float>(-std::log(p[target]));
     host_losses[row][1] = std::max_element(z[row], z[row + 1]) == z[row] + target ? 1 : 0;
+    if (losses.cols() > 2) {
+      double entropy = 0;
+      for (const double probability : p)
+        entropy -= probability > 0 ? probability * std::log(probability) : 0;
+      host_losses[row][2] = static_cast<float>(entropy);
+      host_losses[row][3] = static_cast<float>(std::accumulate(z[row], z[row + 1], 0.0) / z.cols());
+    }
     for (TokenId id = 0; id < z.cols() && weight != 0; ++id)
       z[row][id] = static_cast<float>(weight * (p[id] - (id == target ? 1 : 0)));
   }
@@ -52,10 +60,10 @@ void LmHeadOps::cross_entropy(const Tensor& logits, const Tensor& targets, const
 
 void LmHeadOps::head_loss(const Tensor& hidden, const LmHead& head, const Tensor& targets,
                           const Tensor& losses, float weight, const Tensor& d_hidden) {
-  KBIT_CHECK(head.softcap == 0 && weight != 0);
+  KBIT_CHECK(head.softcap == 0);
   const Tensor values = logits(hidden, head);
   cross_entropy(values, targets, losses, weight);
-  linear_backward(values, {&head.weights, 1}, d_hidden, Into::replace);
+  if (weight != 0) linear_backward(values, {&head.weights, 1}, d_hidden, Into::replace);
 }
 
 void LmHeadOps::divergence(const Tensor& logits, const Tensor& teacher_logits,

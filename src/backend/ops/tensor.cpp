@@ -76,6 +76,17 @@ Tensor TensorOps::multiply(const Tensor& x, const Tensor& other) {
   return y.commit();
 }
 
+void TensorOps::scale_rows(const Tensor& x, const Tensor& factors) {
+  const auto values = on_host(x);
+  const auto host_factors = on_host(factors);
+  const auto scale_row = [&](std::int64_t row) {
+    const float factor = *host_factors[row];
+    for (float& value : std::span(values[row], values[row + 1])) value *= factor;
+  };
+  for_rows(x.rows(), x.cols(), std::ref(scale_row));
+  values.commit();
+}
+
 void drop_out(std::span<const float> x, float probability, std::uint64_t key, std::int64_t row,
               std::int64_t first, float* y) {
   const auto threshold = static_cast<unsigned>(std::lround(probability * 0x10000));

@@ -24,6 +24,8 @@ class TensorOps : public Device {
   virtual Tensor scale_add(const Tensor& x, float factor, const Tensor& other);
   /// The element-wise product. `other` may be one row that is broadcast.
   virtual Tensor multiply(const Tensor& x, const Tensor& other);
+  /// Multiplies each row of `x` by its value in `factors` [rows, 1], in place.
+  virtual void scale_rows(const Tensor& x, const Tensor& factors);
   /// Zeroes each value with this probability, and scales up the others. The mask is a function of
   /// `key` and the value's position, so the same call is also the backward pass.
   virtual Tensor dropout(const Tensor& x, float probability, std::uint64_t key);

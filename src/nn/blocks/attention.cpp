@@ -288,6 +288,7 @@ BlockCost AttentionSpec::cost(const DecoderSpec& decoder) const {
           .saved = qkv + queries + norm_inputs + gate_inputs,
           .backward_peak = 2 * qkv + 3 * (queries + gates),
           .shared_prefix_workspace = 2 * qkv + queries,
+          .thread_workspace = attention_thread_workspace(shape.head_dim),
           .side_values = kv_side_value ? computed.cached_width() : 0,
           .projections = input_projections + 1,
           .projection_outputs = queries + kv_projections(*this) * shape.kv_width() + gates + hidden,

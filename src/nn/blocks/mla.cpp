@@ -190,6 +190,7 @@ BlockCost MlaSpec::cost(const DecoderSpec& decoder) const {
           .saved = 2 * latents + qkv + mla_partition(*this, value_dim).size,
           .backward_peak = 2 * qkv + 3 * results,
           .shared_prefix_workspace = 2 * qkv + results,
+          .thread_workspace = attention_thread_workspace(expanded_shape().head_dim),
           .projections = query_rank != 0 ? 5 : 4,
           .projection_outputs = latents + rope_dim + queries + kv + hidden,
           .unfused_inputs = hidden,

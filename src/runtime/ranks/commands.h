@@ -6,6 +6,7 @@
 // Consecutive ranks form one replica of the model. Only training uses more than one replica.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -28,7 +29,8 @@ enum class Command {
   set_adapter,
   drop_adapter,
   gather_adapter,
-  run_micro_batch,
+  forward_micro_batch,
+  backward_micro_batch,
   unload,
 };
 
@@ -38,17 +40,22 @@ using AdapterId = const Adapter*;
 struct MicroBatchSettings {
   Compute compute;
   train::MicroBatchLimits limits;
-  AdapterId adapter;
-  /// Whether to run the backward pass too, or only compute the loss.
-  bool is_training;
-  float weight;
-  std::uint64_t dropout_seed;
+  /// Its adapter is an AdapterId.
+  train::PassSettings pass;
+  std::optional<std::uint64_t> dropout_seed;
 };
 
 void put_tensor(Message& message, const Tensor& tensor);
 Tensor take_tensor(Message& message, Backend& backend);
 
 void put_rows(Message& message, const train::MicroBatch& rows);
-std::vector<train::Example> take_rows(Message& message);
+/// Returns the examples of each group.
+std::vector<std::vector<train::Example>> take_rows(Message& message);
+
+void put_outputs(Message& message, std::span<const train::Outputs> outputs);
+std::vector<train::Outputs> take_outputs(Message& message);
+
+void put_gradients(Message& message, std::span<const train::OutputGradient> gradients);
+std::vector<train::OutputGradient> take_gradients(Message& message);
 
 }  // namespace kbit::ranks

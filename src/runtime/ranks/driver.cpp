@@ -1,10 +1,9 @@
 #include "runtime/ranks/driver.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
-#include "base/progress.h"
-#include "base/random.h"
 #include "dist/host_group.h"
 #include "kbit/ranks.h"
 
@@ -19,88 +18,73 @@ bool is_trained(const Adapter& adapter) {
   });
 }
 
-/// Returns each replica's micro-batches. Rows go longest first to the replica with the fewest
-/// tokens.
-std::vector<std::vector<train::MicroBatch>> divide_rows(
-    std::span<const train::MicroBatch> micro_batches, int replicas,
-    const train::MicroBatchLimits& limits) {
-  if (replicas == 1) return {{micro_batches.begin(), micro_batches.end()}};
-  train::MicroBatch rows;
-  for (const train::MicroBatch& micro_batch : micro_batches)
-    rows.insert(rows.end(), micro_batch.begin(), micro_batch.end());
-  std::ranges::stable_sort(rows, std::greater(), [](const auto* row) { return row->ids.size(); });
-  std::vector<train::MicroBatch> replica_rows(replicas);
-  std::vector<size_t> tokens(replicas);
-  for (const train::Example* row : rows) {
-    const auto least = std::ranges::min_element(tokens);
-    replica_rows[least - tokens.begin()].push_back(row);
-    *least += row->ids.size();
-  }
-  std::vector<std::vector<train::MicroBatch>> divided(replicas);
-  for (int i = 0; i < replicas; ++i) train::add_micro_batches(replica_rows[i], limits, divided[i]);
-  return divided;
-}
-
-/// Data parallelism: divides the rows among the replicas, so that each has about as many tokens.
+/// Has every replica run its micro-batch of a round.
 class DriverRunner final : public train::MicroBatchRunner {
  public:
   DriverRunner(Backend& backend, DriverDecoder& decoder, Compute compute,
-               const train::MicroBatchLimits& limits, const Adapter* adapter)
-      : MicroBatchRunner(backend, decoder, compute, limits, decoder.local(adapter)),
+               const train::MicroBatchLimits& limits)
+      : MicroBatchRunner(backend, decoder, compute, limits),
         driver_(decoder),
-        settings_{compute, limits, adapter} {}
+        transport_(decoder.transport()),
+        settings_{compute, limits} {}
 
-  train::Score accumulate_gradients(std::span<const train::MicroBatch> micro_batches, float weight,
-                                    std::uint64_t seed) override {
-    const train::Score score =
-        run_all(micro_batches, {settings_.compute, settings_.limits, settings_.adapter,
-                                /*is_training=*/true, weight, seed});
-    driver_.gather(*settings_.adapter, Gathered::gradients);
-    return score;
+  int replicas() const override { return transport_.size() / driver_.ranks_in_replica(); }
+
+  std::vector<train::Outputs> forward(std::span<const train::ReplicaWork> round,
+                                      const train::PassSettings& settings) override {
+    KBIT_CHECK(std::ssize(round) == replicas());
+    return in_lockstep(transport_, [&] {
+      settings_.pass = settings;
+      for (int replica = replicas() - 1; replica >= 0; --replica) {
+        settings_.dropout_seed = round[replica].dropout_seed;
+        Message command = Message().put(Command::forward_micro_batch, settings_);
+        put_rows(command, round[replica].rows);
+        send(command, replica);
+      }
+      train::PassSettings own = settings;
+      own.adapter = driver_.local(settings.adapter);
+      std::vector<train::Outputs> outputs = MicroBatchRunner::forward(round.first(1), own);
+      driver_.backend().wait();
+      sequences_ = {outputs.size()};
+      for (int replica = 1; replica < replicas(); ++replica) {
+        Message reply = transport_.receive(replica * driver_.ranks_in_replica());
+        std::vector<train::Outputs> theirs = take_outputs(reply);
+        sequences_.push_back(theirs.size());
+        std::ranges::move(theirs, std::back_inserter(outputs));
+      }
+      return outputs;
+    });
   }
 
-  train::Score evaluate_all(std::span<const train::MicroBatch> micro_batches) override {
-    return run_all(micro_batches, settings_);
+  void backward(std::span<const train::OutputGradient> gradients) override {
+    in_lockstep(transport_, [&] {
+      size_t first = 0;
+      for (int replica = 0; replica < replicas(); first += sequences_[replica++]) {
+        Message command = Message().put(Command::backward_micro_batch);
+        put_gradients(command, gradients.subspan(first, sequences_[replica]));
+        send(command, replica);
+      }
+      MicroBatchRunner::backward(gradients.first(sequences_[0]));
+      driver_.backend().wait();
+    });
+  }
+
+  void gather_gradients(const Adapter& adapter) override {
+    driver_.gather(adapter, Gathered::gradients);
   }
 
  private:
-  train::Score run_all(std::span<const train::MicroBatch> micro_batches,
-                       MicroBatchSettings settings) {
-    Transport& transport = driver_.transport();
+  /// Sends `command` to the workers of one replica.
+  void send(Message& command, int replica) {
     const int width = driver_.ranks_in_replica();
-    const int replicas = transport.size() / width;
-    auto divided = divide_rows(micro_batches, replicas, settings.limits);
-    const size_t rounds =
-        std::ranges::max(divided, {}, [](const auto& own) { return own.size(); }).size();
-    for (auto& own : divided) own.resize(rounds);
-
-    std::optional<Progress> progress;
-    if (!settings.is_training) progress.emplace("scoring", rounds, Progress::Unit::items);
-    Random seeds(settings.dropout_seed);
-    train::Score sum;
-    for (size_t round = 0; round < rounds; ++round) {
-      in_lockstep(transport, [&] {
-        // The driver's own replica comes last, so that its dropout seed stays in the settings.
-        for (int replica = replicas - 1; replica >= 0; --replica) {
-          settings.dropout_seed = seeds.bits();
-          Message command = Message().put(Command::run_micro_batch, settings);
-          put_rows(command, divided[replica][round]);
-          transport.send(command, std::max(1, replica * width), (replica + 1) * width);
-        }
-        const train::MicroBatch& rows = divided[0][round];
-        sum += settings.is_training ? forward_backward(rows, settings.weight, settings.dropout_seed)
-                                    : evaluate(rows);
-        driver_.backend().wait();
-        for (int replica = 1; replica < replicas; ++replica)
-          sum += transport.receive(replica * width).take<train::Score>();
-      });
-      if (progress) progress->advance(1);
-    }
-    return sum;
+    transport_.send(command, std::max(1, replica * width), (replica + 1) * width);
   }
 
   DriverDecoder& driver_;
-  const MicroBatchSettings settings_;
+  Transport& transport_;
+  MicroBatchSettings settings_;
+  /// The number of sequences that each replica had in the last round.
+  std::vector<size_t> sequences_;
 };
 
 }  // namespace
@@ -226,11 +210,10 @@ Tensor DriverDecoder::token_losses(const Tensor& hidden, const Tensor& targets,
 }
 
 std::unique_ptr<train::MicroBatchRunner> make_micro_batch_runner(
-    Backend& backend, Decoder& decoder, Compute compute, const train::MicroBatchLimits& limits,
-    const Adapter* adapter) {
+    Backend& backend, Decoder& decoder, Compute compute, const train::MicroBatchLimits& limits) {
   if (auto* driver = dynamic_cast<DriverDecoder*>(&decoder))
-    return std::make_unique<DriverRunner>(backend, *driver, compute, limits, adapter);
-  return std::make_unique<train::MicroBatchRunner>(backend, decoder, compute, limits, adapter);
+    return std::make_unique<DriverRunner>(backend, *driver, compute, limits);
+  return std::make_unique<train::MicroBatchRunner>(backend, decoder, compute, limits);
 }
 
 }  // namespace kbit::ranks

@@ -68,10 +68,9 @@ class DriverDecoder final : public Decoder {
   std::map<AdapterId, Scattered> scattered_;
 };
 
-/// For a DriverDecoder, returns a runner that divides the rows among the replicas. For any other
+/// For a DriverDecoder, returns a runner with all of its replicas. For any other
 /// decoder, returns a plain one.
 std::unique_ptr<train::MicroBatchRunner> make_micro_batch_runner(
-    Backend& backend, Decoder& decoder, Compute compute, const train::MicroBatchLimits& limits,
-    const Adapter* adapter);
+    Backend& backend, Decoder& decoder, Compute compute, const train::MicroBatchLimits& limits);
 
 }  // namespace kbit::ranks

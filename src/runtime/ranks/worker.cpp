@@ -49,8 +49,11 @@ class Worker {
         transport_.send(reply, 0);
         return true;
       }
-      case Command::run_micro_batch:
-        run_micro_batch(command);
+      case Command::forward_micro_batch:
+        forward_micro_batch(command);
+        return true;
+      case Command::backward_micro_batch:
+        runner_->backward(take_gradients(command));
         return true;
       case Command::unload:
         return false;
@@ -93,22 +96,22 @@ class Worker {
     decoder_.prepare(local);
   }
 
-  void run_micro_batch(Message& command) {
-    const auto settings = command.take<MicroBatchSettings>();
-    const Adapter* adapter = shard_of(settings.adapter);
-    if (!runner_ || settings.limits != limits_ || adapter != runner_adapter_) {
-      limits_ = settings.limits;
-      runner_adapter_ = adapter;
-      runner_.emplace(backend_, decoder_, settings.compute, limits_, adapter);
+  void forward_micro_batch(Message& command) {
+    auto settings = command.take<MicroBatchSettings>();
+    settings.pass.adapter = shard_of(settings.pass.adapter);
+    if (!runner_ || settings.limits != runner_->limits())
+      runner_.emplace(backend_, decoder_, settings.compute, settings.limits);
+    const std::vector<std::vector<train::Example>> groups = take_rows(command);
+    train::ReplicaWork work{.dropout_seed = settings.dropout_seed};
+    for (const std::vector<train::Example>& group : groups) {
+      train::RowGroup& rows = work.rows.emplace_back();
+      for (const train::Example& example : group) rows.push_back(&example);
     }
-    const std::vector<train::Example> examples = take_rows(command);
-    train::MicroBatch rows;
-    for (const train::Example& example : examples) rows.push_back(&example);
-    const train::Score score =
-        settings.is_training
-            ? runner_->forward_backward(rows, settings.weight, settings.dropout_seed)
-            : runner_->evaluate(rows);
-    if (is_first_in_replica_) transport_.send(Message().put(score), 0);
+    const std::vector<train::Outputs> outputs = runner_->forward({&work, 1}, settings.pass);
+    if (!is_first_in_replica_) return;
+    Message reply;
+    put_outputs(reply, outputs);
+    transport_.send(reply, 0);
   }
 
   Transport& transport_;
@@ -117,8 +120,6 @@ class Worker {
   Decoder decoder_;
   std::map<AdapterId, std::shared_ptr<Adapter>> adapters_;
   std::optional<DecoderCache> cache_;
-  train::MicroBatchLimits limits_;
-  const Adapter* runner_adapter_ = nullptr;
   std::optional<train::MicroBatchRunner> runner_;
 };
 

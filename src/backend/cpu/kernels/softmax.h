@@ -58,6 +58,26 @@ struct Softmax {
     return static_cast<float>(total);
   }
 
+  static LogitSums logit_sums(const float* x, std::int64_t count, float top) {
+    constexpr std::int64_t kRun = 512;
+    double weighted = 0;
+    double plain = 0;
+    for (std::int64_t first = 0; first < count; first += kRun) {
+      F weighted_run = V::splat(0);
+      F plain_run = V::splat(0);
+      for (std::int64_t i = first; i < M::lesser(count, first + kRun); i += kLanes) {
+        // The bound keeps the padding from giving 0 times infinity.
+        const F gap =
+            V::max(V::splat(-45), M::load_some(x + i, count - i, -kInfinity) - V::splat(top));
+        weighted_run = weighted_run + M::exp(gap) * gap;
+        plain_run = plain_run + M::load_some(x + i, count - i);
+      }
+      weighted += V::first(M::sum_across(weighted_run));
+      plain += V::first(M::sum_across(plain_run));
+    }
+    return {static_cast<float>(weighted), static_cast<float>(plain)};
+  }
+
   static std::int64_t find_at_least(const float* x, std::int64_t from, std::int64_t count,
                                     float least) {
     for (std::int64_t i = from; i < count; i += kLanes) {

@@ -73,6 +73,7 @@ inline constexpr Kernels kKernels{
     .tile_softmax = TileSoftmax<V>::forward,
     .tile_softmax_backward = TileSoftmax<V>::backward,
     .exponentiate = Softmax<V>::exponentiate,
+    .logit_sums = Softmax<V>::logit_sums,
     .divergence = DivergenceKernel<V>::run,
     .largest = Softmax<V>::largest,
     .sum_exp = Softmax<V>::sum_exp,

@@ -163,9 +163,26 @@ KBIT_DEVICE void cross_entropy(const CrossEntropy& a, LogitsBlock& threads) {
   const float top = threads.reduce(own_top, Max());
   total = threads.reduce(total * expf(own_top - top), Sum());
   earlier_ties = threads.reduce(earlier_ties, Sum());
+  float* const results = a.losses + a.loss_cols * row;
   if (thread_index() == 0) {
-    a.losses[2 * row] = top - target_logit + logf(total);
-    a.losses[2 * row + 1] = top == target_logit && earlier_ties == 0 ? 1 : 0;
+    results[0] = top - target_logit + logf(total);
+    results[1] = top == target_logit && earlier_ties == 0 ? 1 : 0;
+  }
+  if (a.loss_cols > 2) {
+    float weighted = 0;
+    float plain = 0;
+    for_logits(threads, a.logits, a.vocabulary, [&](int, float z) {
+      // The bound keeps a logit of -infinity from giving 0 times infinity.
+      const float gap = greater(z - top, -80.0F);
+      weighted += expf(gap) * gap;
+      plain += z;
+    });
+    weighted = threads.reduce(weighted, Sum());
+    plain = threads.reduce(plain, Sum());
+    if (thread_index() == 0) {
+      results[2] = logf(total) - weighted / total;
+      results[3] = plain / static_cast<float>(a.vocabulary);
+    }
   }
   if (a.weight == 0) return;
   const float factor = a.weight / total;

@@ -27,13 +27,14 @@ struct Sample {
   TokenId* ids;
 };
 
-/// `losses` is [rows, 2]: the loss, and 1 if the target is the argmax. A `weight` of 0 leaves the
-/// logits alone.
+/// `losses` is [rows, loss_cols]: the loss, 1 if the target is the argmax, and with 4 columns the
+/// entropy and the mean logit. A `weight` of 0 leaves the logits alone.
 struct CrossEntropy {
   Rows logits;
   int vocabulary;
   const TokenId* targets;
   float* losses;
+  int loss_cols;
   float weight;
 };
 

@@ -1,0 +1,44 @@
+// What a pass over a training sequence gives: plain floats, on which an objective runs.
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+namespace kbit::train {
+
+enum class OutputKind {
+  /// For each trained token, log softmax(logits / temperature)[token].
+  token_logprobs,
+};
+
+/// The outputs that an objective asks for. Ranks send it as bytes, so it holds no pointer.
+struct OutputSpec {
+  OutputKind kind = OutputKind::token_logprobs;
+  float temperature = 1;
+  /// Whether to compute each token's entropy and mean logit too.
+  bool has_statistics = false;
+};
+
+/// The distribution that predicts a trained token, after the temperature.
+struct TokenStatistics {
+  /// 1 if the token is the argmax, and otherwise 0.
+  float hit = 0;
+  /// These two are 0 without OutputSpec::has_statistics. The entropy is in nats.
+  float entropy = 0;
+  float mean_logit = 0;
+};
+
+/// The outputs of one sequence.
+struct Outputs {
+  /// The differentiable outputs, as the OutputKind says.
+  std::vector<float> values;
+  /// For `token_logprobs`, one for each of `values`.
+  std::vector<TokenStatistics> statistics;
+
+  double sum() const { return std::accumulate(values.begin(), values.end(), 0.0); }
+};
+
+/// The derivative of a loss by each of a sequence's `Outputs::values`.
+using OutputGradient = std::vector<float>;
+
+}  // namespace kbit::train
