@@ -29,8 +29,11 @@ struct MethodOptions {
   double desirable_weight = 1;
   double undesirable_weight = 1;
 
-  /// The teacher in distillation.
+  /// The teacher in distillation, and its branch, tag or commit on the hub.
   std::string teacher_model_name_or_path;
+  std::string teacher_model_revision;
+  /// The format of its weights, as in `quant`. Empty means as they are stored.
+  std::string teacher_quant;
   /// For reward models, the weight of a penalty that keeps the mean reward near 0.
   std::optional<double> center_rewards_coefficient;
 };

@@ -11,6 +11,7 @@
 #include "kbit/data.h"
 #include "kbit/doctor.h"
 #include "kbit/figure.h"
+#include "kbit/method.h"
 #include "kbit/model.h"
 #include "kbit/publish.h"
 #include "kbit/reward.h"
@@ -38,7 +39,8 @@ struct OptimizerOptions {
   std::string optim = "adamw_torch";
   /// Extra arguments for the optimizer, as "key=value,key=value".
   std::string optim_args;
-  /// The peak learning rate is 2e-4 by default, and 5e-5 for Lion.
+  /// The peak learning rate depends on the method by default: for SFT it is 2e-4. Lion takes a
+  /// quarter of it.
   std::optional<double> learning_rate;
   double weight_decay = 0;
   std::optional<double> adam_beta1;
@@ -60,7 +62,12 @@ struct Cadence {
 /// adapter.
 struct StopTraining {};
 
-struct TrainOptions : RowOptions, OptimizerOptions, RewardOptions, TrackingOptions, PushOptions {
+struct TrainOptions : RowOptions,
+                      OptimizerOptions,
+                      MethodOptions,
+                      RewardOptions,
+                      TrackingOptions,
+                      PushOptions {
   std::string output_dir;
   bool overwrite = false;
   /// A checkpoint, or a folder of them. Empty means the newest in `output_dir`, if there is any.
@@ -153,6 +160,8 @@ struct TrainingMemory {
   /// The resident part of the optimizer's state.
   std::uint64_t optimizer = 0;
   std::uint64_t activations = 0;
+  /// In distillation, the teacher's weights and its forward pass.
+  std::uint64_t teacher = 0;
   /// The peak of the whole process, loading included.
   std::uint64_t total = 0;
   Choice<std::uint64_t> budget;

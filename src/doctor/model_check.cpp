@@ -58,9 +58,10 @@ class ModelTrial {
     const std::array rows{example(35), example(9)};
     train::MicroBatchRunner runner(backend_, decoder_, plan_.compute, {kMaxTokens, 2, 1});
     const train::ReplicaWork work{{{&rows[0]}, {&rows[1]}}, 0};
-    const std::vector<train::Outputs> outputs = runner.forward(
-        {&work, 1},
-        {.pass = train::Pass::training, .adapter = adapter.modules().get(), .constant_gradient = -1});
+    const std::vector<train::Outputs> outputs =
+        runner.forward({&work, 1}, {.pass = train::Pass::training,
+                                    .adapter = adapter.modules().get(),
+                                    .constant_gradient = -1});
     Results results{{static_cast<float>(-outputs[0].sum() - outputs[1].sum())}};
     for (const NamedParameter& parameter : adapter.parameters())
       results.push_back(backend_.download<float>(*parameter.value.gradient));

@@ -145,8 +145,8 @@ ops::HeadLossResult Decoder::head_losses(const Value& hidden, const Mode& mode,
   };
   const LmHead head{head_.frozen()[0], spec_.head.softcap};
   // A paused tape takes the fused path too, so that it gives the bits of a training step.
-  if (!mode.tape.is_exact() && ranks_->size() == 1 && !head_.is_adapted(mode) &&
-      backend.fuses_loss(head)) {
+  const bool is_training = mode.tape.is_on() || !mode.tape.is_exact();
+  if (is_training && ranks_->size() == 1 && !head_.is_adapted(mode) && backend.fuses_loss(head)) {
     // The fused kernel needs a third of the memory for each row.
     loss.chunk_rows = evenly(3 * most);
     if (!mode.tape.needs_grad(hidden)) loss.weight = 0;

@@ -11,8 +11,9 @@ namespace {
 
 HeadLossResult allocate_result(const Tensor& hidden, const HeadLoss& loss, bool has_gradient) {
   Backend& backend = hidden.backend();
-  return {backend.temporary(DType::float32, hidden.rows(), loss.has_statistics ? 4 : 2),
-          has_gradient ? backend.temporary(DType::float32, hidden.rows(), hidden.cols()) : Tensor()};
+  return {
+      backend.temporary(DType::float32, hidden.rows(), loss.has_statistics ? 4 : 2),
+      has_gradient ? backend.temporary(DType::float32, hidden.rows(), hidden.cols()) : Tensor()};
 }
 
 }  // namespace

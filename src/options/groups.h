@@ -35,6 +35,9 @@ Group data_group(RowOptions& o);
 Group held_out_group(TrainOptions& o);
 Group calibration_group(CalibrationOptions& o);
 
+// methods.cpp
+Group method_group(MethodOptions& o);
+
 // training.cpp
 Group training_output_group(TrainOptions& o);
 Group lora_group(TrainOptions& o);

@@ -127,6 +127,8 @@ struct Traits {
   bool python_parameter = false;
   /// Whether the value may hold a user's private text, which no model card or tracker gets.
   bool is_private = false;
+  /// The training methods that have the option, such as "dpo kto". Empty means all.
+  std::string methods;
 };
 
 struct Option {

@@ -23,8 +23,8 @@ struct Example {
 
   std::int64_t trained_tokens() const { return std::count(trained.begin(), trained.end(), true); }
 
-  /// Returns the number of tokens that a forward pass needs. The last target and the tokens after it
-  /// are inputs to no loss.
+  /// Returns the number of tokens that a forward pass needs. The last target and the tokens after
+  /// it are inputs to no loss.
   int input_tokens() const {
     return std::max<int>(0, trained.rend() - std::find(trained.rbegin(), trained.rend(), true) - 1);
   }

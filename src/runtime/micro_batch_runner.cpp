@@ -72,9 +72,9 @@ std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend,
         saved_value_bytes * cost.saved + 4 * cost.projections * adapter.rank;
     const bool is_checkpointed = i < limits.checkpointed_layers;
     saved += is_checkpointed ? 4L * spec.hidden_size : layer_saved;
-    const std::int64_t peak =
-        cost.backward_peak + (backend.capabilities().host_memory ? 0 : cost.gpu_workspace) +
-        (rows.shares_prompts ? cost.shared_prefix_workspace : 0);
+    const std::int64_t peak = cost.backward_peak +
+                              (backend.capabilities().host_memory ? 0 : cost.gpu_workspace) +
+                              (rows.shares_prompts ? cost.shared_prefix_workspace : 0);
     per_thread = std::max(per_thread, 4 * cost.thread_workspace * rows.longest);
     transient = std::max(transient, 4 * peak + (is_checkpointed ? layer_saved : 0));
   }

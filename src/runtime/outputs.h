@@ -38,6 +38,31 @@ struct Outputs {
   double sum() const { return std::accumulate(values.begin(), values.end(), 0.0); }
 };
 
+/// The means of TokenStatistics over the tokens of several sequences. They are 0 without any.
+class TokenMeans {
+ public:
+  void add(const Outputs& outputs) {
+    for (const TokenStatistics& token : outputs.statistics) {
+      ++tokens_;
+      hits_ += token.hit;
+      entropy_ += token.entropy;
+      logits_ += token.mean_logit;
+    }
+  }
+
+  double accuracy() const { return mean(hits_); }
+  double entropy() const { return mean(entropy_); }
+  double mean_logit() const { return mean(logits_); }
+
+ private:
+  double mean(double sum) const { return tokens_ > 0 ? sum / tokens_ : 0; }
+
+  double tokens_ = 0;
+  double hits_ = 0;
+  double entropy_ = 0;
+  double logits_ = 0;
+};
+
 /// The derivative of a loss by each of a sequence's `Outputs::values`.
 using OutputGradient = std::vector<float>;
 

@@ -30,22 +30,25 @@ TrainingPreview::Example shown(const train::Example& example, const text::Tokeni
 
 TrainingPreview preview_training(const std::string& model, const TrainOptions& options,
                                  int examples) {
-  const train::OptimizerConfig optimizer_config(options);
+  const train::MethodInfo& info = train::method_info(options.method);
+  const train::OptimizerConfig optimizer_config(options, info.learning_rate);
   OpenedModel opened(model, options, QuantPolicy(options));
   opened.data_parallel_size = options.data_parallel_size;
   const std::optional<fs::path> checkpoint =
       options.output_dir.empty() ? std::nullopt : check_training_output(opened, options);
   const train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
-  const TrainOptions run = with_compat_options(options, state);
+  const TrainOptions run = options_in_force(opened, options, state);
+  const std::unique_ptr<train::Method> method = info.make(run);
   const train::ModelText text = read_model_text(opened);
   const train::TrainingPlan plan =
-      make_training_plan(opened, run, text, optimizer_config.learning_rate, state.compat);
+      make_training_plan(opened, run, *method, text, optimizer_config.learning_rate, state.compat);
   check_held_out_file(opened, run, plan.data);
   if (has_weights(opened.repository) && !opened.needs_download()) opened.read_headers();
   const EvalPrompts samples = make_eval_prompts(opened, run, text, plan);
-  const ResourcePlan resources(opened, run, optimizer_config, needs_of_plan(opened, plan, samples),
+  const ResourcePlan resources(opened, run, optimizer_config,
+                               needs_of_plan(opened, *method, plan, samples),
                                tokens_to_train(opened, run, text, plan.data, checkpoint));
-  log_plan(opened, run, resources, text, plan, "sft");
+  log_plan(opened, run, resources, text, plan, info.name);
 
   const train::Dataset& data = plan.data.train;
   std::vector<std::int64_t> trained(data.examples.size());
@@ -62,8 +65,8 @@ TrainingPreview preview_training(const std::string& model, const TrainOptions& o
       .trained_tokens = data.trained_tokens(),
       .steps = plan.batches.steps(),
       .memory = resources.memory,
-      .estimated_seconds = train::estimate_seconds(plan, resources.model, resources.adapter,
-                                                   resources.limits, *opened.backend)};
+      .estimated_seconds = method->estimate_seconds(
+          plan, {resources.model, resources.adapter, resources.limits, *opened.backend})};
   for (std::int64_t i = 0; i < std::min<std::int64_t>(examples, data.examples.size()); ++i) {
     preview.examples.push_back(shown(data.examples[i], *text.tokenizer));
     preview.examples.back().label = data.label_name(i, plan.data.classes);

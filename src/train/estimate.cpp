@@ -5,18 +5,10 @@
 #include "backend/rates.h"
 
 namespace kbit::train {
-namespace {
 
-/// Seconds for a token's forward pass. Its backward pass takes about as long again.
-struct TokenCosts {
-  double layers = 0;
-  /// The head, and the layers that only trained tokens pass through.
-  double outputs = 0;
-  /// The time for each earlier token of the sequence.
-  double attention = 0;
-};
-
-TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Backend& backend) {
+PassCosts::PassCosts(const LoadPlan& model, const AdapterPlan& adapter,
+                     const MicroBatchLimits& limits, Backend& backend)
+    : checkpointed(limits.checkpointed_layers / static_cast<double>(model.spec.layers.size())) {
   // The cost of norms, activations, and quantizing and saving activations, in float multiply-adds
   // for each input and output of a matrix.
   constexpr double kElementwiseCost = 40;
@@ -29,11 +21,11 @@ TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Back
   const bool is_gpu = backend.capabilities().needs_large_batches;
   const double float_rate = is_gpu ? layer_rate / 4 : measure_lora_rate(backend);
 
-  TokenCosts costs{.outputs = static_cast<double>(head.spec.rows * head.spec.cols) /
-                              measure_matmul_rate(backend, head.format)};
+  outputs = static_cast<double>(head.spec.rows * head.spec.cols) /
+            measure_matmul_rate(backend, head.format);
   const auto total_for =
       [&, last = model.spec.last_state_writer()](const ModuleSpec& module) -> double& {
-    return module.id.layer <= last ? costs.layers : costs.outputs;
+    return module.id.layer <= last ? layers : outputs;
   };
   for (const ModulePlan& module : model.modules) {
     if (!is_matrix(module) || &module == &head) continue;
@@ -53,35 +45,23 @@ TokenCosts measure_costs(const LoadPlan& model, const AdapterPlan& adapter, Back
     const BlockCost cost = layer.cost(model.spec);
     // Attention takes two matmuls forward and five backward, so 1.75 times its forward work per
     // pass.
-    costs.attention += 1.75 * static_cast<double>(cost.work_per_context_token) / float_rate;
+    attention += 1.75 * static_cast<double>(cost.work_per_context_token) / float_rate;
     // A scan's backward pass repeats the forward one, and then takes twice as much again.
-    costs.layers += 2 * static_cast<double>(cost.work_per_token) / float_rate;
+    layers += 2 * static_cast<double>(cost.work_per_token) / float_rate;
   }
-  return costs;
 }
 
-double forward_seconds(const Dataset& data, const TokenCosts& costs, double layer_passes) {
+double PassCosts::forward_seconds(const Dataset& data, double layer_passes) const {
+  const size_t size = group_size(data.kind);
   double seconds = 0;
-  for (const Example& example : data.examples) {
+  for (size_t i = 0; i < data.examples.size(); ++i) {
+    const Example& example = data.examples[i];
     const auto length = static_cast<double>(example.ids.size());
-    seconds += layer_passes * length * (costs.layers + costs.attention * length / 2) +
-               costs.outputs * static_cast<double>(example.trained_tokens());
+    const int shared = i % size == 0 ? 0 : example.shareable_tokens(data.examples[i - i % size]);
+    seconds += layer_passes * ((length - shared) * layers + attention * length * length / 2) +
+               outputs * static_cast<double>(example.trained_tokens());
   }
   return seconds;
-}
-
-}  // namespace
-
-double estimate_seconds(const TrainingPlan& plan, const LoadPlan& model, const AdapterPlan& adapter,
-                        const MicroBatchLimits& limits, Backend& backend) {
-  const TokenCosts costs = measure_costs(model, adapter, backend);
-  const std::int64_t steps = plan.batches.steps();
-  const double checkpointed =
-      limits.checkpointed_layers / static_cast<double>(model.spec.layers.size());
-  return 2 * forward_seconds(plan.data.train, costs, 1 + checkpointed / 2) *
-             plan.batches.epoch_after(steps) +
-         forward_seconds(plan.data.held_out, costs, 1) *
-             static_cast<double>(plan.intervals.evaluations());
 }
 
 }  // namespace kbit::train

@@ -14,8 +14,12 @@ struct PassCosts {
             Backend& backend);
 
   /// The seconds of a forward pass over all of `data`, and of a forward and a backward pass.
-  double scoring_seconds(const Dataset& data) const;
-  double training_seconds(const Dataset& data) const;
+  double scoring_seconds(const Dataset& data) const { return forward_seconds(data, 1); }
+  double training_seconds(const Dataset& data) const {
+    return 2 * forward_seconds(data, 1 + checkpointed / 2);
+  }
+  /// As `scoring_seconds`, if each layer runs `layer_passes` times.
+  double forward_seconds(const Dataset& data, double layer_passes) const;
 
   double layers = 0;
   /// The head, and the layers that only trained tokens pass through.

@@ -24,9 +24,9 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
         .weights = loaded.weights,
         .adapter = needs.adapter,
         .optimizer = needs.optimizer,
-        .activations = micro_batch_bytes(spec, backend, model.compute,
-                                         {tokens, needs.rows, checkpointed_layers}, needs.shape,
-                                         has_float_head),
+        .activations = micro_batch_bytes(
+            spec, backend, model.compute, {tokens, needs.rows, checkpointed_layers},
+            {needs.longest_row, needs.shares_prompts}, needs.shape, has_float_head),
         .budget = budget,
         .pass_tokens = tokens,
         .recomputed_layers = checkpointed_layers};

@@ -24,6 +24,9 @@ struct MemoryNeeds {
   int rows = 0;
   /// No micro-batch can have fewer tokens than this.
   int longest_row = 0;
+  bool shares_prompts = false;
+  /// Whether the method needs the policy as the run began.
+  bool has_reference = false;
   /// The number of layers with activation checkpointing. If unset, the plan chooses it.
   std::optional<int> checkpointed_layers;
 };

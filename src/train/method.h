@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "kbit/train.h"
@@ -13,11 +14,11 @@
 #include "train/data/dataset.h"
 #include "train/memory.h"
 #include "train/objective.h"
+#include "train/training_plan.h"
 
 namespace kbit::train {
 
 struct PassCosts;
-struct TrainingPlan;
 class Reporter;
 
 /// The loaded run that a BatchSource works with. All of it outlives the source.

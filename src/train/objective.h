@@ -15,8 +15,8 @@
 
 namespace kbit::train {
 
-/// A sequence, with all that its objective needs beside the outputs. A method leaves the fields that
-/// it does not use alone.
+/// A sequence, with all that its objective needs beside the outputs. A method leaves the fields
+/// that it does not use alone.
 struct Sequence {
   /// The BatchSource keeps it alive until its next call of the same function.
   const Example* example = nullptr;
@@ -24,15 +24,14 @@ struct Sequence {
   float label = 0;
   /// KTO's reference point.
   float baseline = 0;
-  // The rest have a value for each trained token.
-  /// The log-probabilities under the reference model.
+  /// A factor of its loss, where the divisor of its batch is not enough.
+  float weight = 1;
+  /// The log-probability of each trained token under the reference model.
   std::vector<float> reference;
-  /// Factors of the tokens' losses.
-  std::vector<float> token_weights;
 };
 
-/// Sequences whose loss is computed together: an SFT row, a pair, or the rollouts of one prompt. The
-/// prompt that they share with the first of them is computed once.
+/// Sequences whose loss is computed together: an SFT row, a pair, or the rollouts of one prompt.
+/// The prompt that they share with the first of them is computed once.
 using Group = std::vector<Sequence>;
 /// The outputs of each sequence of a group.
 using GroupOutputs = std::vector<Outputs>;
@@ -41,6 +40,8 @@ using GroupOutputs = std::vector<Outputs>;
 struct GroupBatch {
   std::vector<Group> groups;
   double divisor = 1;
+  /// Its weight in the means of the step's metrics.
+  double metric_weight = 1;
 };
 
 /// The work of one optimizer step or evaluation, whose loss is the sum of its batches' losses. A

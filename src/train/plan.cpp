@@ -39,6 +39,15 @@ train::AdapterShape shape_of(const AdapterPlan& adapter) {
   return shape;
 }
 
+/// Whether a new adapter gives exactly the bits of the base model, until it is trained. DoRA,
+/// trained copies of modules and an adapted head each change the arithmetic.
+bool starts_as_base(const AdapterPlan& adapter) {
+  return std::ranges::all_of(adapter.tensors, [](const AdapterTensor& tensor) {
+    using enum AdapterTensor::Kind;
+    return (tensor.kind == a || tensor.kind == b) && tensor.site.spec.id.layer >= 0;
+  });
+}
+
 AdapterPlan adapter_to_train(const OpenedModel& opened, const LoadPlan& model,
                              const TrainOptions& options) {
   if (!options.use_peft || options.lora_r == 0) {
@@ -130,33 +139,35 @@ train::MemoryNeeds needs_of(const train::TrainingData& data) {
   return needs;
 }
 
-train::TrainingPlan make_training_plan(const OpenedModel& opened, const TrainOptions& options,
-                                       const train::ModelText& text, double learning_rate,
-                                       train::CompatVersion compat) {
+train::TrainingPlan make_training_plan(OpenedModel& opened, const TrainOptions& options,
+                                       train::Method& method, const train::ModelText& text,
+                                       double learning_rate, train::CompatVersion compat) {
   train::DataOptions sources = data_options(opened, options);
   sources.eval_files = {options.eval_data.begin(), options.eval_data.end()};
   sources.eval_fraction = options.eval_fraction;
   sources.seed = options.data_seed;
   sources.keeps_held_out_rows = !options.save_held_out.empty();
   sources.compat = compat;
+  method.choose_rows(opened, sources);
   train::TrainingData data = read_training_data(opened, sources, text);
   if (sources.keeps_held_out_rows && data.held_out_rows.empty()) {
     throw error("--save-held-out is given, but no rows are held out")
         .cure("add --eval-fraction or --eval-data");
   }
-  train::BatchPlan batches(
-      data.train.lengths(),
-      {.per_device_train_batch_size = options.per_device_train_batch_size,
-       .gradient_accumulation_steps = options.gradient_accumulation_steps,
-       .num_train_epochs = options.num_train_epochs,
-       .max_steps = options.max_steps == -1 ? 0 : options.max_steps,
-       .shuffle = options.shuffle,
-       .packing = options.packing,
-       .max_length = packed_length(options, sources.max_length, data.train.lengths()),
-       .seed = options.seed});
+  method.accept_data(opened, data);
+  train::BatchPlan batches = method.plan_batches(
+      data.train, {.per_device_train_batch_size = options.per_device_train_batch_size,
+                   .gradient_accumulation_steps = options.gradient_accumulation_steps,
+                   .num_train_epochs = options.num_train_epochs,
+                   .max_steps = options.max_steps == -1 ? 0 : options.max_steps,
+                   .shuffle = options.shuffle,
+                   .packing = options.packing,
+                   .max_length = packed_length(options, sources.max_length, data.train.lengths()),
+                   .seed = options.seed});
   train::LrSchedule schedule(schedule_options(options, learning_rate), batches.steps());
   const train::EvalSaveSchedule intervals(options, batches, !data.held_out.examples.empty());
-  return {std::move(data), std::move(batches), std::move(schedule), intervals, options.seed};
+  return {std::move(data), std::move(batches), std::move(schedule),
+          intervals,       options.seed,       options.disable_dropout != true};
 }
 
 EvalPrompts make_eval_prompts(const OpenedModel& opened, const TrainOptions& options,
@@ -172,19 +183,23 @@ EvalPrompts make_eval_prompts(const OpenedModel& opened, const TrainOptions& opt
           {count, kAnswerTokens, count}};
 }
 
-train::MemoryNeeds needs_of_plan(const OpenedModel& opened, const train::TrainingPlan& plan,
-                                 const EvalPrompts& samples) {
+train::MemoryNeeds needs_of_plan(const OpenedModel& opened, const train::Method& method,
+                                 const train::TrainingPlan& plan, const EvalPrompts& samples) {
   // No machine holds a larger micro-batch, and its counts must fit in an int.
   constexpr std::int64_t kMaxTokens = 1 << 24;
   train::MemoryNeeds needs = needs_of(plan.data);
   needs.tokens = std::max<int>(needs.tokens, std::min(plan.batches.largest_tokens(), kMaxTokens));
+  const int group = train::group_size(plan.data.train.kind);
   // This bounds the tokens that one data-parallel replica gets.
   needs.tokens =
       std::min<int>(needs.tokens, divide_up(needs.tokens, std::max(1, opened.data_parallel_size)) +
-                                      needs.longest_row);
-  needs.rows = static_cast<int>(std::min(plan.batches.largest_rows(), kMaxTokens));
+                                      group * needs.longest_row);
+  needs.rows = static_cast<int>(std::min(group * plan.batches.largest_rows(), kMaxTokens));
+  needs.shares_prompts = group > 1;
+  needs.has_reference = method.needs_reference();
   needs.eval_kv_cache =
       samples.bytes(*opened.backend, opened.architecture.spec, opened.policy.compute());
+  method.add_needs(opened, plan, needs);
   return needs;
 }
 
@@ -211,14 +226,18 @@ ResourcePlan::ResourcePlan(const OpenedModel& opened, const TrainOptions& option
                            const TrainedTokens& tokens)
     : model(plan_for_training(opened)), adapter(adapter_to_train(opened, model, options)) {
   add_token_rows(adapter, model, tokens.embedding, tokens.head);
+  needs.shape = shape_of(adapter);
+  copies_reference = needs.has_reference && (opened.adapter || !starts_as_base(adapter));
   for (const AdapterTensor& tensor : adapter.tensors) {
     if (tensor.is_in_base) continue;
-    needs.adapter += tensor.size() * sizeof(float) * (tensor.is_frozen ? 1 : 2);
+    needs.adapter += tensor.size() * sizeof(float) *
+                     (tensor.is_frozen   ? 1
+                      : copies_reference ? 3
+                                         : 2);
     if (tensor.is_frozen) continue;
     const bool is_table = tensor.site.spec.kind == ModuleKind::embedding && !tensor.is_lora();
     needs.optimizer += optimizer_config.state_bytes(tensor.size(), is_table);
   }
-  needs.shape = shape_of(adapter);
   // Temporary copies of the LoRA factors and allocator overhead were measured at up to 8%.
   needs.adapter += needs.adapter / 8;
   // Rank 0 holds the whole adapter, its own shard, and a message with another rank's shard.
@@ -251,8 +270,12 @@ TrainableModel::TrainableModel(const OpenedModel& opened, const ResourcePlan& pl
       adapter(plan.adapter, plan.model, *opened.backend, /*is_trained=*/true, options.seed),
       optimizer(*opened.backend, optimizer_config, adapter.parameters(), options.output_dir) {
   decoder->prepare(adapter.modules());
-  runner = ranks::make_micro_batch_runner(*opened.backend, *decoder, plan.model.compute,
-                                          plan.limits, adapter.modules().get());
+  if (plan.copies_reference) {
+    reference = snapshot_of(*adapter.modules());
+    decoder->prepare(reference);
+  }
+  runner =
+      ranks::make_micro_batch_runner(*opened.backend, *decoder, plan.model.compute, plan.limits);
 }
 
 }  // namespace kbit

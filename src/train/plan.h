@@ -6,6 +6,7 @@
 #include "train/data/dataset.h"
 #include "train/eval/eval_prompts.h"
 #include "train/memory.h"
+#include "train/method.h"
 #include "train/trained_tokens.h"
 #include "train/trainer.h"
 
@@ -26,14 +27,14 @@ train::TrainingData read_training_data(const OpenedModel& opened, const train::D
 train::MemoryNeeds needs_of(const train::TrainingData& data);
 
 /// Reads the data, and plans the batches, the learning rates, and when to evaluate and save.
-train::TrainingPlan make_training_plan(const OpenedModel& opened, const TrainOptions& options,
-                                       const train::ModelText& text, double learning_rate,
-                                       train::CompatVersion compat);
+train::TrainingPlan make_training_plan(OpenedModel& opened, const TrainOptions& options,
+                                       train::Method& method, const train::ModelText& text,
+                                       double learning_rate, train::CompatVersion compat);
 /// Returns the held-out prompts that are answered at each evaluation.
 EvalPrompts make_eval_prompts(const OpenedModel& opened, const TrainOptions& options,
                               const train::ModelText& text, const train::TrainingPlan& plan);
-train::MemoryNeeds needs_of_plan(const OpenedModel& opened, const train::TrainingPlan& plan,
-                                 const EvalPrompts& samples);
+train::MemoryNeeds needs_of_plan(const OpenedModel& opened, const train::Method& method,
+                                 const train::TrainingPlan& plan, const EvalPrompts& samples);
 
 /// Returns the model's load plan, adjusted for training.
 LoadPlan plan_for_training(const OpenedModel& opened);
@@ -51,6 +52,8 @@ struct ResourcePlan {
   AdapterPlan adapter;
   TrainingMemory memory;
   train::MicroBatchLimits limits;
+  /// Whether the method's reference model needs a copy of the adapter, as the base cannot serve.
+  bool copies_reference = false;
 };
 
 /// The model, the adapter and the optimizer of a ResourcePlan, loaded on a device.
@@ -62,6 +65,8 @@ struct TrainableModel {
   PeftAdapter adapter;
   std::unique_ptr<train::MicroBatchRunner> runner;
   train::Optimizer optimizer;
+  /// With ResourcePlan::copies_reference, the adapter as the run began.
+  std::shared_ptr<Adapter> reference;
 };
 
 }  // namespace kbit

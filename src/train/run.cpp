@@ -80,24 +80,26 @@ TrainResult result_of(const train::Trainer& trainer, std::int64_t adapter_step) 
 
 TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   const Stopwatch clock;
-  const train::OptimizerConfig optimizer_config(given);
+  const train::MethodInfo& info = train::method_info(given.method);
+  const train::OptimizerConfig optimizer_config(given, info.learning_rate);
   opened.data_parallel_size = given.data_parallel_size;
   TrainingOutput output(opened, given);
-  train::Reporter reporter(given, "sft");
+  train::Reporter reporter(given, info.name);
   const std::optional<fs::path>& checkpoint = output.resumed();
   const AdapterBase first_base =
       checkpoint ? AdapterBase::read(Repository::open(*checkpoint)) : AdapterBase();
   opened.round_as(first_base);
   train::RunState state = checkpoint ? train::RunState::read(*checkpoint) : train::RunState();
-  const TrainOptions options = with_compat_options(given, state);
+  const TrainOptions options = options_in_force(opened, given, state);
+  const std::unique_ptr<train::Method> method = info.make(options);
   const train::ModelText text = read_model_text(opened);
-  const train::TrainingPlan plan =
-      make_training_plan(opened, options, text, optimizer_config.learning_rate, state.compat);
+  const train::TrainingPlan plan = make_training_plan(opened, options, *method, text,
+                                                      optimizer_config.learning_rate, state.compat);
   check_held_out_file(opened, options, plan.data);
   const EvalPrompts samples = make_eval_prompts(opened, options, text, plan);
   opened.start_ranks();
 
-  const train::MemoryNeeds whole = needs_of_plan(opened, plan, samples);
+  const train::MemoryNeeds whole = needs_of_plan(opened, *method, plan, samples);
   train::MemoryNeeds needs = whole;
   // Activation checkpointing changes no bit, so only the micro-batch size has to be kept.
   if (state.pass_tokens != 0) needs.tokens = std::max(state.pass_tokens, needs.longest_row);
@@ -109,7 +111,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   const ResourcePlan resources(opened, options, optimizer_config, needs,
                                tokens_to_train(opened, options, text, plan.data, checkpoint));
   const train::Settings settings =
-      settings_in_force(opened, resources, options, optimizer_config, plan.data);
+      settings_in_force(opened, resources, options, *method, optimizer_config, plan.data);
   if (checkpoint) {
     state.require_settings(settings, *checkpoint);
     require_same_base(first_base, opened, resources.model, *checkpoint);
@@ -130,7 +132,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   state.settings = settings;
   state.max_steps = plan.batches.steps();
   state.pass_tokens = resources.limits.tokens < whole.tokens ? resources.limits.tokens : 0;
-  log_plan(opened, options, resources, text, plan, "sft");
+  log_plan(opened, options, resources, text, plan, info.name);
   require_training_fit(resources.memory);
 
   const train::Checkpoints& checkpoints = output.start(plan.intervals.checkpoint_limit());
@@ -145,10 +147,15 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
                  plan.batches.steps());
   save_held_out_rows(opened, options, plan.data);
   reporter.start(state, samples.prompts(), samples.references());
-  train::Trainer trainer(plan,
-                         {*trainable.decoder, trainable.adapter, *trainable.runner,
-                          trainable.optimizer, resources.limits, save, sample, reporter},
-                         checkpoints, std::move(state));
+  const std::unique_ptr<train::Objective> objective = method->objective();
+  const std::unique_ptr<train::BatchSource> source = method->batch_source(
+      {opened, resources.model, text, plan, *trainable.decoder, *trainable.runner,
+       trainable.adapter.modules(), trainable.reference.get(), reporter});
+  train::Trainer trainer(
+      plan,
+      {*trainable.decoder, trainable.adapter, *trainable.runner, trainable.optimizer, *objective,
+       *source, save, sample, reporter, train::method_report(info.name).best},
+      checkpoints, std::move(state));
   if (checkpoint) trainer.restore(*checkpoint);
   trainer.run();
 
@@ -160,7 +167,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
           : trainer.state().step;
   output.publish([&](const fs::path& folder) {
     writer.finish(trainable.adapter, trainer.state(), folder,
-                  {.method = "sft", .command = options.command, .step = step});
+                  {.method = std::string(info.name), .command = options.command, .step = step});
   });
   hold.reset();
   TrainResult result = result_of(trainer, step);

@@ -55,7 +55,11 @@ train::LrScheduleOptions schedule_options(const TrainOptions& options, double le
           options.warmup_steps, options.warmup_ratio};
 }
 
-TrainOptions with_compat_options(TrainOptions options, const train::RunState& state) {
+TrainOptions options_in_force(const OpenedModel& opened, const TrainOptions& given,
+                              const train::RunState& state) {
+  TrainOptions options = train::with_method_defaults(given, opened.architecture.spec.max_positions);
+  // A run that has begun goes on, even if its data holds preference pairs.
+  if (options.method.empty() && !state.settings.empty()) options.method = "sft";
   if (state.compat != train::CompatVersion::v1) return options;
   options.data_seed = options.seed;
   if (options.max_length == kWholeRows) options.max_length = 0;
@@ -65,7 +69,7 @@ TrainOptions with_compat_options(TrainOptions options, const train::RunState& st
 }
 
 train::Settings settings_in_force(const OpenedModel& opened, const ResourcePlan& plan,
-                                  const TrainOptions& options,
+                                  const TrainOptions& options, const train::Method& method,
                                   const train::OptimizerConfig& optimizer_config,
                                   const train::TrainingData& data) {
   train::Settings settings;
@@ -94,12 +98,21 @@ train::Settings settings_in_force(const OpenedModel& opened, const ResourcePlan&
   resolved.optim = optimizer_config.describe();
   resolved.learning_rate = optimizer_config.learning_rate;
   if (options.warmup_steps == 0) resolved.warmup_steps = options.warmup_ratio;
+  // Checkpoints leave out what every SFT run has.
+  if (options.method.empty() || options.method == "sft") {
+    resolved.method.clear();
+    resolved.loss_type.clear();
+  }
+  if (options.disable_dropout != true || lora.dropout == 0) resolved.disable_dropout.reset();
+  if (opened.adapter_plan && method.needs_reference())
+    add("reference", opened.adapter_plan->digest());
   if (opened.adapter) {
     const std::string config = lora.to_json().dump();
     add("adapter", fmt::format("{:016x}", mixed_with(0, std::as_bytes(std::span(config)))));
   }
   for (const auto& setting : options::recorded_options(resolved, !opened.adapter))
     settings.push_back(setting);
+  method.add_settings(settings);
   return settings;
 }
 

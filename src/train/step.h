@@ -27,7 +27,8 @@ struct StepLoss {
   Metrics metrics;
 };
 
-/// Returns the loss of `step` under `adapter`, without dropout or gradients.
+/// Returns the loss of `step` under `adapter`, without dropout or gradients. It shows a progress
+/// bar.
 StepLoss evaluate_step(MicroBatchRunner& runner, const Adapter* adapter, const Objective& objective,
                        const Step& step);
 

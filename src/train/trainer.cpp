@@ -51,6 +51,7 @@ Trainer::Trainer(const TrainingPlan& plan, TrainerContext context, const Checkpo
 void Trainer::restore(const fs::path& checkpoint) {
   context_.adapter.restore(checkpoint);
   context_.optimizer.restore(checkpoint / kOptimizerFile);
+  context_.source.restore(checkpoint);
   context_.decoder.prepare(context_.adapter.modules());
 }
 
@@ -97,17 +98,18 @@ double Trainer::tokens_per_second() const {
   return step_seconds_ > 0 ? static_cast<double>(state_.tokens - first_token_) / step_seconds_ : 0;
 }
 
-std::vector<MicroBatch> Trainer::micro_batches_at(std::int64_t step) const {
-  return split_into_micro_batches(plan_.batches.step(step), plan_.data.train.examples,
-                                  context_.limits);
+StepLoss Trainer::evaluate(const Step& step) const {
+  return evaluate_step(context_.runner, context_.adapter.modules().get(), context_.objective, step);
 }
 
 void Trainer::advance() {
   const Stopwatch clock;
   const double learning_rate = plan_.schedule.rate(state_.updates);
+  Update update{state_.updates + 1, learning_rate};
+  if (plan_.has_dropout) update.dropout_seed = mix_bits(plan_.seed) + state_.step;
   const StepResult result =
-      take_step(context_.runner, context_.optimizer, micro_batches_at(state_.step),
-                state_.updates + 1, learning_rate, mix_bits(plan_.seed) + state_.step);
+      take_step(context_.runner, *context_.adapter.modules(), context_.optimizer,
+                context_.objective, context_.source.step(state_.step), update);
   step_seconds_ += clock.seconds();
   // The counters must agree with the parameters before the next chance of an interrupt.
   record(result, learning_rate);
@@ -121,12 +123,13 @@ void Trainer::advance() {
 void Trainer::record(const StepResult& result, double learning_rate) {
   state_.epoch = plan_.batches.epoch_after(++state_.step);
   state_.tokens += result.tokens;
-  const LogEntry values{.step = state_.step,
-                        .epoch = state_.epoch,
-                        .loss = result.loss,
-                        .grad_norm = result.grad_norm,
-                        .learning_rate = learning_rate,
-                        .metrics = {{"mean_token_accuracy", result.accuracy}}};
+  LogEntry values{.step = state_.step,
+                  .epoch = state_.epoch,
+                  .loss = result.loss,
+                  .grad_norm = result.grad_norm,
+                  .learning_rate = learning_rate,
+                  .metrics = result.metrics};
+  values.metrics.push_back({"num_tokens", static_cast<double>(state_.tokens)});
   if (result.is_applied) {
     ++state_.updates;
     state_.skipped_in_a_row = 0;
@@ -155,17 +158,18 @@ void Trainer::evaluate_if_due() {
   const bool is_done =
       !history.empty() && history.back().step == state_.step && history.back().eval_loss;
   if (is_done || !plan_.intervals.evaluates(state_.step)) return;
-  const auto [loss, accuracy] =
-      mean_score(context_.runner, plan_.data.held_out.examples, context_.limits);
+  const StepLoss held_out = evaluate(context_.source.held_out(state_.step));
   LogEntry entry{.step = state_.step,
                  .epoch = state_.epoch,
-                 .eval_loss = loss,
-                 .metrics = {{"mean_token_accuracy", accuracy}},
+                 .eval_loss = held_out.loss,
+                 .metrics = held_out.metrics,
                  .samples = context_.sample()};
-  const bool is_best = state_.best_step == 0 ? std::isfinite(loss) : loss < state_.best_loss;
+  const double score = entry.metric(context_.best.name).value_or(std::nan(""));
+  const bool is_best = state_.best_step == 0 ? std::isfinite(score)
+                                             : context_.best.is_better(score, state_.best_loss);
   if (is_best && plan_.intervals.keeps_best(state_.step)) {
     state_.best_step = state_.step;
-    state_.best_loss = loss;
+    state_.best_loss = score;
   }
   // Logging comes last, since the user's callback may stop the run.
   add_to_log(std::move(entry));
@@ -176,9 +180,8 @@ void Trainer::evaluate_if_due() {
 void Trainer::require_finite_ending() {
   if (state_.updates == 0 || !context_.optimizer.parameters_are_finite()) throw diverged(state_);
   if (state_.skipped_in_a_row == 0) return;
-  const std::vector<MicroBatch> micro_batches =
-      micro_batches_at(state_.step - state_.skipped_in_a_row - 1);
-  if (!std::isfinite(context_.runner.evaluate_all(micro_batches).loss)) throw diverged(state_);
+  const Step last_applied = context_.source.step(state_.step - state_.skipped_in_a_row - 1);
+  if (!std::isfinite(evaluate(last_applied).loss)) throw diverged(state_);
 }
 
 std::optional<fs::path> Trainer::save_checkpoint() {
@@ -190,6 +193,7 @@ std::optional<fs::path> Trainer::save_checkpoint() {
     checkpoint = checkpoints_.save(state_.step, state_.best_step, [&](const fs::path& folder) {
       context_.save(folder);
       context_.optimizer.save(folder / kOptimizerFile);
+      context_.source.save(folder);
       state_.write(folder);
     });
     saved_best_ = {state_.best_step, state_.best_loss};

@@ -9,22 +9,13 @@
 #include "base/clock.h"
 #include "train/checkpoint/checkpoints.h"
 #include "train/checkpoint/run_state.h"
-#include "train/data/dataset.h"
-#include "train/eval_save_schedule.h"
-#include "train/optim/lr_schedule.h"
+#include "train/objective.h"
+#include "train/report/methods.h"
 #include "train/report/reporter.h"
 #include "train/step.h"
+#include "train/training_plan.h"
 
 namespace kbit::train {
-
-/// The data, batches and schedules of a run, all known before any weights are read.
-struct TrainingPlan {
-  TrainingData data;
-  BatchPlan batches;
-  LrSchedule schedule;
-  EvalSaveSchedule intervals;
-  std::uint64_t seed;
-};
 
 /// The model that the trainer updates, and the callbacks that it makes.
 struct TrainerContext {
@@ -32,12 +23,15 @@ struct TrainerContext {
   PeftAdapter& adapter;
   MicroBatchRunner& runner;
   Optimizer& optimizer;
-  MicroBatchLimits limits;
+  const Objective& objective;
+  BatchSource& source;
   /// Writes the adapter into a folder, with whatever else it needs to be used.
   std::function<void(const fs::path&)> save;
   /// Generates answers to some held-out prompts.
   std::function<std::vector<std::string>()> sample;
   Reporter& reporter;
+  /// The held-out metric that decides which checkpoint is the best.
+  LeadMetric best;
 };
 
 class Trainer {
@@ -58,7 +52,7 @@ class Trainer {
   double tokens_per_second() const;
 
  private:
-  std::vector<MicroBatch> micro_batches_at(std::int64_t step) const;
+  StepLoss evaluate(const Step& step) const;
   void advance();
   void record(const StepResult& result, double learning_rate);
   void add_to_log(LogEntry entry);

@@ -58,11 +58,17 @@ class TrainerContext {
     batch.output_adapters = {&outputs, 1};
     const Training training{tape, 7, checkpointed_layers};
     const Value hidden = decoder_.forward(batch, cache_, training);
-    const auto scores = backend_->download<TokenScore>(decoder_.token_losses(
-        hidden, backend_->upload(std::vector{1, 50, 9, 5}), adapter_.get(), training));
+    // The weights differ, and arrive only after the forward pass, as in DPO.
+    const std::vector<float> weights{-1, -0.5F, 0.75F, -1.25F};
+    const Value logprobs = decoder_
+                               .token_logprobs(hidden, backend_->upload(std::vector{1, 50, 9, 5}),
+                                               adapter_.get(), training, {.temperature = 0.8F})
+                               .values;
+    const std::vector<float> values = backend_->download<float>(logprobs.data);
+    GradientSlot(logprobs).add(backend_->upload(weights, 4));
     tape.backward();
     double sum = 0;
-    for (const TokenScore score : scores) sum += score.loss;
+    for (size_t i = 0; i < values.size(); ++i) sum += weights[i] * values[i];
     return sum;
   }
 
@@ -242,7 +248,7 @@ TEST(Gradients, OfAFrozenHeadAreMadeWithoutWholeRowsOfLogits) {
     const Value hidden{backend.upload(std::vector<float>(plan.spec.hidden_size, 1), 1),
                        std::make_shared<Tensor>()};
     widest = 0;
-    decoder.token_losses(hidden, backend.upload(std::vector{7}), nullptr, {tape});
+    decoder.token_logprobs(hidden, backend.upload(std::vector{7}), nullptr, {tape}, {});
     return widest;
   };
   EXPECT_EQ(widest_softmax("auto"), cpu::kKBlock);

@@ -51,8 +51,7 @@ class FusedCrossEntropy {
     // Tokens of one tile share its cache lines.
     const std::int64_t width = kernels_.tile_tokens;
     machine_.pool.run(divide_up(tokens_, width), [&](std::int64_t tile, int) {
-      for (std::int64_t t = tile * width; t < std::min(tokens_, (tile + 1) * width); ++t)
-        settle(t);
+      for (std::int64_t t = tile * width; t < std::min(tokens_, (tile + 1) * width); ++t) settle(t);
     });
     return gradient_;
   }
@@ -217,7 +216,8 @@ void CpuBackend::head_loss(const Tensor& hidden, const LmHead& head, const Tenso
   if (!fuses_loss(head)) return Backend::head_loss(hidden, head, targets, losses, weight, d_hidden);
   const FusedCrossEntropy loss(*this, hidden, head.weights, targets, losses, weight);
   const QuantizedGradient& d_logits = loss.run();
-  if (weight != 0) matmul_transposed(machine_, d_logits, {&head.weights, 1}, d_hidden, Into::replace);
+  if (weight != 0)
+    matmul_transposed(machine_, d_logits, {&head.weights, 1}, d_hidden, Into::replace);
 }
 
 }  // namespace kbit::cpu

@@ -42,8 +42,8 @@ class LmHeadOps : public virtual LinearOps, public SamplingOps {
   }
 
   /// A row of `losses` [n, 2] gets -log softmax(row)[target], then 1 if the target is the argmax
-  /// and otherwise 0. If `losses` is [n, 4], the softmax's entropy and the mean logit follow. Unless
-  /// `weight` is 0, `logits` become the gradient of `weight` times the losses' sum.
+  /// and otherwise 0. If `losses` is [n, 4], the softmax's entropy and the mean logit follow.
+  /// Unless `weight` is 0, `logits` become the gradient of `weight` times the losses' sum.
   virtual void cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& losses,
                              float weight);
   /// `logits`, `cross_entropy` and `linear_backward` into `d_hidden`, for a head without a softcap.

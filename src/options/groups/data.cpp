@@ -145,9 +145,9 @@ Group data_group(RowOptions& o) {
   group.add("excess-length-strategy", one_of("truncate|drop", o.excess_length_strategy),
             "What happens to a row that is longer than --max-length");
   group.add("assistant-only-loss", flag(o.assistant_only_loss),
-            "In chats, compute the loss only on the assistant's tokens");
+            "In chats, compute the loss only on the assistant's tokens", {.methods = "sft"});
   group.add("completion-only-loss", flag(o.completion_only_loss),
-            "In rows with a prompt, compute the loss only on the completion");
+            "In rows with a prompt, compute the loss only on the completion", {.methods = "sft"});
   group.add("eos-token", text("TOKEN", o.eos_token), "The EOS token that ends each row",
             {.default_text = "the tokenizer's"});
   add_reading_options(group, o);

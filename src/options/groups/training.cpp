@@ -109,7 +109,7 @@ Group batch_group(TrainOptions& o) {
             "Batches in each optimizer step", {.resume = Resume::always_recorded});
   group.add("packing", flag(o.packing),
             "Fill each batch with whole rows, up to the batch size times --max-length in tokens",
-            {.resume = Resume::always_recorded});
+            {.resume = Resume::always_recorded, .methods = "sft"});
   group.add("shuffle", flag(o.shuffle), "Shuffle the rows anew in each epoch",
             {.resume = Resume::always_recorded});
   group.add("shuffle-dataset", flag(o.shuffle_dataset),
@@ -119,7 +119,8 @@ Group batch_group(TrainOptions& o) {
             "The random seed for the adapter's initialization, shuffling and dropout",
             {.resume = Resume::always_recorded});
   group.finish = [is_sequential, &o] {
-    if (*is_sequential && o.shuffle_dataset != true) o.shuffle = false;
+    // TRL shuffles KTO's rows once, and then reads them with its sequential sampler.
+    if (*is_sequential && o.shuffle_dataset != true && o.method != "kto") o.shuffle = false;
   };
   return group;
 }
@@ -135,7 +136,8 @@ Group optimizer_group(OptimizerOptions& o) {
             "Extra arguments for the optimizer, such as beta3=0.999",
             {.resume = Resume::by_effect});
   group.add("learning-rate", number(o.learning_rate), "The peak learning rate",
-            {.default_text = "2e-4, or 5e-5 for Lion", .resume = Resume::always_recorded});
+            {.default_text = "2e-4, or 2e-5 for dpo and kto; a quarter of that for Lion",
+             .resume = Resume::always_recorded});
   group.add("weight-decay", number(o.weight_decay),
             "The weight decay, which skips norms and biases", {.resume = Resume::always_recorded});
   group.add("adam-beta1", number(o.adam_beta1, 0, 1), "The beta1 of AdamW, AdEMAMix and Lion",
@@ -195,7 +197,6 @@ Group other_trl_group(TrainOptions& o) {
   group.add("fp16", flag(mixed->fp16));
   group.add("lora-task-type", unsupported(Type::any, "CAUSAL_LM"));
   group.add("packing-strategy", unsupported(Type::any, "bfd"));
-  group.add("loss-type", unsupported(Type::any, "nll"));
   group.add("label-smoothing-factor", unsupported(Type::any, "0"));
   group.add("neftune-noise-alpha", unsupported(Type::any));
   group.add("do-train", unsupported(Type::flag, "true"));

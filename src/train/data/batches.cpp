@@ -73,7 +73,8 @@ BatchPlan::BatchPlan(std::vector<std::int64_t> lengths, const BatchOptions& opti
     largest_tokens_ = std::max(largest_tokens_, tokens);
     largest_rows_ = std::max<std::int64_t>(largest_rows_, std::ssize(batch));
   }
-  if (options.shuffle && !options.packing && steps_ > steps_per_epoch_) {
+  if (options.shuffle && options.shuffles_each_epoch && !options.packing &&
+      steps_ > steps_per_epoch_) {
     // A later epoch's shuffle may put the longest examples in one batch.
     std::vector<std::int64_t> longest(largest_rows_);
     std::ranges::partial_sort_copy(lengths_, longest, std::greater());
@@ -82,6 +83,7 @@ BatchPlan::BatchPlan(std::vector<std::int64_t> lengths, const BatchOptions& opti
 }
 
 std::vector<BatchIndices> BatchPlan::batches_of(std::int64_t epoch) const {
+  if (!options_.shuffles_each_epoch) epoch = 0;
   std::vector<BatchIndices> batches;
   if (options_.packing) {
     batches.reserve(packs_.size());

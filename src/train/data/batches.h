@@ -13,6 +13,8 @@ struct BatchOptions {
   /// A positive value overrides `num_train_epochs`.
   std::int64_t max_steps = 0;
   bool shuffle = true;
+  /// Otherwise every epoch has the order of the first.
+  bool shuffles_each_epoch = true;
   /// Packing fills each batch with whole examples, up to batch size × `max_length` tokens.
   bool packing = false;
   std::int64_t max_length = 2048;

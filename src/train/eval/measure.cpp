@@ -11,6 +11,7 @@
 #include "text/output/output_syntax.h"
 #include "train/eval/answer_scoring.h"
 #include "train/eval/held_out.h"
+#include "train/objectives/sft.h"
 #include "train/plan.h"
 #include "train/step.h"
 
@@ -80,9 +81,8 @@ RowEvaluation evaluate_on(OpenedModel& opened, const RowEvalOptions& options) {
   result.model = describe_for_training(opened, plan, memory, sources.max_length);
   const auto* syntax = text.chat ? text::detect_tool_syntax(*text.chat) : nullptr;
   const auto measure = [&](const std::shared_ptr<const Adapter>& modules) {
-    const auto runner =
-        ranks::make_micro_batch_runner(backend, *decoder, plan.compute, limits, modules.get());
-    const auto [loss, accuracy] = train::mean_score(*runner, data.train.examples, limits);
+    const auto runner = ranks::make_micro_batch_runner(backend, *decoder, plan.compute, limits);
+    const auto [loss, accuracy] = train::mean_score(*runner, modules.get(), data.train.examples);
     RowScore side{loss, accuracy, eval_prompts.answer(backend, *decoder, plan.compute, modules)};
     for (size_t i = 0; i < side.answers.size(); ++i)
       train::score_answer(side.answers[i], result.references[i], syntax, side.score);
@@ -146,8 +146,7 @@ TrainingSpeed bench_training(const std::string& model, const TrainOptions& optio
     example.trained.front() = false;
     batch.push_back(std::ssize(batch));
   }
-  const std::vector<train::MicroBatch> micro_batches =
-      train::split_into_micro_batches({&batch, 1}, examples, plan.limits);
+  const train::Step step = train::sft_step(examples, {&batch, 1});
 
   TrainingSpeed speed{.memory = plan.memory,
                       .model = describe_for_training(opened, plan.model, plan.memory, length)};
@@ -159,9 +158,9 @@ TrainingSpeed bench_training(const std::string& model, const TrainOptions& optio
   int steps = 0;
   const auto time_step = [&] {
     const Stopwatch clock;
-    const train::StepResult result =
-        train::take_step(*trainable.runner, trainable.optimizer, micro_batches, ++steps,
-                         optimizer_config.learning_rate, random.bits());
+    const train::StepResult result = train::take_step(
+        *trainable.runner, *trainable.adapter.modules(), trainable.optimizer, train::SftObjective(),
+        step, {++steps, optimizer_config.learning_rate, random.bits()});
     if (!result.is_applied) throw not_finite_error();
     trainable.decoder->prepare(trainable.adapter.modules());
     opened.backend->wait();

@@ -116,13 +116,14 @@ double warmed_beta3(const OptimizerConfig& config, double count) {
 
 }  // namespace
 
-OptimizerConfig::OptimizerConfig(const OptimizerOptions& options)
+OptimizerConfig::OptimizerConfig(const OptimizerOptions& options, double default_rate)
     : family(optimizer_family(options.optim)),
       is_eight_bit(options.optim.ends_with("8bit")),
       is_paged(options.optim.starts_with("paged_")),
       // Lion moves every parameter by the full learning rate, so its default is lower.
-      learning_rate(in_range(spell_options("--learning-rate"),
-                             options.learning_rate.value_or(family == "lion" ? 5e-5 : 2e-4))),
+      learning_rate(in_range(
+          spell_options("--learning-rate"),
+          options.learning_rate.value_or(family == "lion" ? default_rate / 4 : default_rate))),
       weight_decay(in_range(spell_options("--weight-decay"), options.weight_decay)),
       max_grad_norm(in_range(spell_options("--max-grad-norm"), options.max_grad_norm)) {
   for (const OptimizerArgument& argument : arguments_of(family)) {

@@ -9,10 +9,13 @@
 
 namespace kbit::train {
 
+inline constexpr double kSftLearningRate = 2e-4;
+
 /// An optimizer's kind and all of its hyperparameters.
 struct OptimizerConfig {
-  /// Throws an Error for an unknown name or argument, or a value out of range.
-  explicit OptimizerConfig(const OptimizerOptions& options);
+  /// Throws an Error for an unknown name or argument, or a value out of range. `default_rate` is
+  /// the default learning rate, of which Lion takes a quarter.
+  explicit OptimizerConfig(const OptimizerOptions& options, double default_rate = kSftLearningRate);
 
   /// Returns the kernel's arguments for update `count` (from 1) of a tensor with 32-bit state.
   OptimizerStep step(std::int64_t count, double rate, bool decays) const;

@@ -1,0 +1,92 @@
+#include "train/objectives/sft.h"
+
+#include <algorithm>
+
+#include <fmt/ranges.h>
+
+#include "train/method.h"
+#include "train/objectives/data_source.h"
+#include "train/optim/optimizer_config.h"
+#include "train/step.h"
+
+namespace kbit::train {
+namespace {
+
+class SftSource final : public DataSource {
+ public:
+  using DataSource::DataSource;
+
+ private:
+  Step make_step(const Dataset& data, std::span<const BatchIndices> batches) override {
+    return sft_step(data.examples, batches);
+  }
+};
+
+class Sft final : public Method {
+ public:
+  explicit Sft(const TrainOptions& given) : Method(given) {
+    // TRL's chunked loss is the same loss, computed in less memory.
+    const auto is_nll = [](const std::string& type) {
+      return type == "nll" || type == "chunked_nll";
+    };
+    if (given.loss_type.size() <= 1 && std::ranges::all_of(given.loss_type, is_nll)) return;
+    throw error("--loss-type {} is not supported for SFT", fmt::join(given.loss_type, " "))
+        .cure("leave it out, or choose the --method that it belongs to");
+  }
+
+  void choose_rows(const OpenedModel& /*opened*/, DataOptions& rows) const override {
+    rows.kind = RowKind::answers;
+    rows.refuses_pairs = options().method.empty();
+  }
+  std::unique_ptr<Objective> objective() const override { return std::make_unique<SftObjective>(); }
+  std::unique_ptr<BatchSource> batch_source(const MethodContext& context) override {
+    return std::make_unique<SftSource>(context.plan);
+  }
+};
+
+}  // namespace
+
+double SftObjective::loss(std::span<const Sequence> /*group*/, std::span<const Outputs> outputs,
+                          std::span<OutputGradient> gradient) const {
+  double sum = 0;
+  for (const Outputs& own : outputs) sum -= own.sum();
+  for (OutputGradient& own : gradient) std::ranges::fill(own, -1.0F);
+  return sum;
+}
+
+Metrics SftObjective::metrics(std::span<const Group> /*groups*/,
+                              std::span<const GroupOutputs> outputs) const {
+  TokenMeans means;
+  for (const GroupOutputs& group : outputs) means.add(group.front());
+  return {{"mean_token_accuracy", means.accuracy()}};
+}
+
+Step sft_step(std::span<const Example> examples, std::span<const BatchIndices> batches) {
+  Step step;
+  double trained = 0;
+  for (const BatchIndices& indices : batches) {
+    GroupBatch& batch = step.batches.emplace_back();
+    batch.metric_weight = 0;
+    for (const std::int64_t index : indices) {
+      batch.groups.push_back({Sequence{&examples[index]}});
+      batch.metric_weight += static_cast<double>(examples[index].trained_tokens());
+    }
+    trained += batch.metric_weight;
+  }
+  for (GroupBatch& batch : step.batches) batch.divisor = trained;
+  return step;
+}
+
+Score mean_score(MicroBatchRunner& runner, const Adapter* adapter,
+                 std::span<const Example> examples) {
+  const BatchIndices all = whole_batch(examples.size());
+  const StepLoss result =
+      evaluate_step(runner, adapter, SftObjective(), sft_step(examples, {&all, 1}));
+  return {result.loss, result.metrics.front().value};
+}
+
+MethodInfo sft_method() {
+  return {.name = "sft", .learning_rate = kSftLearningRate, .make = make_method<Sft>};
+}
+
+}  // namespace kbit::train

@@ -1,0 +1,35 @@
+// Supervised fine-tuning (SFT). The loss is the cross-entropy, -Σ log p(token), divided by the
+// number of trained tokens in the whole step, so that each has the same weight in any batch.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "runtime/micro_batch_runner.h"
+#include "train/data/batches.h"
+#include "train/objective.h"
+
+namespace kbit::train {
+
+class SftObjective final : public Objective {
+ public:
+  double loss(std::span<const Sequence> group, std::span<const Outputs> outputs,
+              std::span<OutputGradient> gradient) const override;
+  Metrics metrics(std::span<const Group> groups,
+                  std::span<const GroupOutputs> outputs) const override;
+  std::optional<float> constant_gradient() const override { return -1.0F; }
+};
+
+Step sft_step(std::span<const Example> examples, std::span<const BatchIndices> batches);
+
+/// Means over trained tokens.
+struct Score {
+  double loss = 0;
+  /// The fraction of tokens that are the model's argmax.
+  double accuracy = 0;
+};
+
+Score mean_score(MicroBatchRunner& runner, const Adapter* adapter,
+                 std::span<const Example> examples);
+
+}  // namespace kbit::train
