@@ -33,7 +33,10 @@ def tune(train):
     [
         ("dpo", "--no-train-untrained-tokens"),
         ("kto", "--no-train-untrained-tokens"),
-        ("dpo", "--no-train-untrained-tokens --lora-target-modules q_proj --gradient-checkpointing"),
+        (
+            "dpo",
+            "--no-train-untrained-tokens --lora-target-modules q_proj --gradient-checkpointing",
+        ),
         ("dpo", "--no-train-untrained-tokens --quant none"),
         ("dpo", "--use-dora"),
         ("kto", "--lora-modules-to-save lm_head"),
@@ -54,7 +57,9 @@ def test_a_run_that_resumes_in_a_later_epoch_changes_no_bit(tune, method):
     options += ["--lora-dropout", 0.1, "--disable-dropout", "false", "--logging-steps", 2]
     unbroken = tune("unbroken", method, *options)
     step = read_json(unbroken / "trainer_state.json")["global_step"] - 1
-    resumed = tune("resumed", method, *options, "--resume-from-checkpoint", unbroken / f"checkpoint-{step}")
+    resumed = tune(
+        "resumed", method, *options, "--resume-from-checkpoint", unbroken / f"checkpoint-{step}"
+    )
     assert_same_run(unbroken, resumed)
 
 
@@ -82,7 +87,8 @@ def test_a_resumed_run_must_keep_its_method_and_beta(kbit, command, tune):
 
 def test_a_pair_that_exceeds_a_micro_batch_gets_the_same_gradient(kbit, command, tune):
     rows = [
-        {"prompt": f"{i}:", "chosen": f" yes {i}" * 60, "rejected": f" no {i}" * 70} for i in range(2)
+        {"prompt": f"{i}:", "chosen": f" yes {i}" * 60, "rejected": f" no {i}" * 70}
+        for i in range(2)
     ]
     options = [*PLAIN, "--gradient-checkpointing", "--max-steps", 3]
     words = command("plan", "--method", "dpo", *SIZE, *options, "--dry-run", rows=rows)
@@ -131,7 +137,11 @@ def test_kto_warns_of_unbalanced_classes(kbit, command):
 @pytest.mark.parametrize(
     ("options", "status", "words"),
     [
-        ("--beta 0.1 --desirable-weight 2", 2, ["--beta is for dpo", "--desirable-weight is for kto"]),
+        (
+            "--beta 0.1 --desirable-weight 2",
+            2,
+            ["--beta is for dpo", "--desirable-weight is for kto"],
+        ),
         ("--method dpo --packing", 2, ["--packing is for sft"]),
         ("--method kto --label-smoothing 0.1", 2, ["--label-smoothing is for dpo"]),
         ("--method orpo", 2, ["orpo", "dpo"]),

@@ -133,9 +133,7 @@ def test_dpo_follows_trl_and_peft_loads_the_result(follow, pairs, llama):
 
 def test_all_losses_of_dpo_added_up(follow, pairs):
     weights = [1.0, 0.7, 0.01, 0.4, 0.9, 1.3, 0.6, 0.5, 0.2]
-    follow(
-        "dpo", pairs, steps=4, loss_type=DPO_LOSSES, loss_weights=weights, label_smoothing=0.2
-    )
+    follow("dpo", pairs, steps=4, loss_type=DPO_LOSSES, loss_weights=weights, label_smoothing=0.2)
 
 
 def test_kto_follows_trl(follow, labelled):
@@ -178,7 +176,9 @@ def test_dpo_of_a_real_model_reaches_the_reward_accuracy_of_trl(kbit, smollm2, t
         pytest.skip("the preference data is not present")
     rows = [
         {
-            "prompt": [{"role": "user", "content": f"{row['instruction']}\n{row['input']}".strip()}],
+            "prompt": [
+                {"role": "user", "content": f"{row['instruction']}\n{row['input']}".strip()}
+            ],
             "chosen": [{"role": "assistant", "content": row["chosen"]}],
             "rejected": [{"role": "assistant", "content": row["rejected"]}],
         }

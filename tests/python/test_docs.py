@@ -61,6 +61,8 @@ def furnish(folder, text):
         for i in range(40)
     ]
     write_rows(folder / "chats.jsonl", chats)
+    pairs = [{"prompt": f"{i}?", "chosen": " Yes", "rejected": " No"} for i in range(24)]
+    write_rows(folder / "pairs.jsonl", pairs)
     (folder / "chat.json").write_text(json.dumps(chats[0]))
     (folder / "rows.csv").write_text("question,answer\nWhy?,Because\n")
     (folder / "notes.txt").write_text("Some notes.")
