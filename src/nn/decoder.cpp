@@ -167,9 +167,9 @@ Tensor Decoder::token_losses(const Tensor& hidden, const Tensor& targets,
   return head_losses({hidden}, {off, adapter}, {.targets = targets}).losses;
 }
 
-TokenLogprobs Decoder::token_logprobs(const Value& hidden, const Tensor& targets,
-                                      const Adapter* adapter, const Training& training,
-                                      const LogprobOptions& options) const {
+TargetLogprobs Decoder::token_logprobs(const Value& hidden, const Tensor& targets,
+                                       const Adapter* adapter, const Training& training,
+                                       const LogprobOptions& options) const {
   Backend& backend = hidden.data.backend();
   const Mode mode{training.tape, adapter, training.dropout_seed};
   // Through a frozen head, a row's gradient is its weight times a vector that does not depend on
@@ -182,7 +182,7 @@ TokenLogprobs Decoder::token_logprobs(const Value& hidden, const Tensor& targets
   const ops::HeadLossResult first = head_losses(hidden, mode, loss);
   const Tensor losses = backend.temporary(DType::float32, first.losses.rows(), 1);
   backend.copy({first.losses, 0, 1}, losses, Into::replace);
-  TokenLogprobs result{{backend.scale_add(losses, -1, {})}, first.losses};
+  TargetLogprobs result{{backend.scale_add(losses, -1, {})}, first.losses};
 
   if (options.constant_gradient) {
     if (first.d_hidden) GradientSlot(hidden).add(first.d_hidden);

@@ -35,7 +35,7 @@ struct LogprobOptions {
   std::optional<float> constant_gradient;
 };
 
-struct TokenLogprobs {
+struct TargetLogprobs {
   /// [rows, 1]. It needs no gradient if LogprobOptions::constant_gradient has seeded the backward
   /// pass.
   Value values;
@@ -80,8 +80,8 @@ class Decoder {
   virtual Tensor token_losses(const Tensor& hidden, const Tensor& targets,
                               const Adapter* adapter) const;
   /// The log-probability of each row's target, on the tape.
-  TokenLogprobs token_logprobs(const Value& hidden, const Tensor& targets, const Adapter* adapter,
-                               const Training& training, const LogprobOptions& options) const;
+  TargetLogprobs token_logprobs(const Value& hidden, const Tensor& targets, const Adapter* adapter,
+                                const Training& training, const LogprobOptions& options) const;
   /// Applies a score head, on the tape. Under tensor parallelism, all ranks must give the result
   /// the same gradient, which counts once.
   Value score_logits(const Value& hidden, const Adapter* adapter, const Training& training) const;

@@ -177,7 +177,7 @@ std::vector<Outputs> MicroBatchRunner::forward(std::span<const ReplicaWork> roun
 
   const Value hidden = decoder_.forward(batch, cache_, training);
   const OutputSpec& wanted = settings.outputs;
-  const TokenLogprobs head = decoder_.token_logprobs(
+  const TargetLogprobs head = decoder_.token_logprobs(
       hidden, backend_.upload(rows.targets), settings.adapter, training,
       {wanted.temperature, wanted.has_statistics, settings.constant_gradient});
   pass->values = head.values;

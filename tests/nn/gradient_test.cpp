@@ -7,6 +7,7 @@
 #include "backend/cpu/isa.h"
 #include "backend/devices.h"
 #include "backend/gpu.h"
+#include "backend/ops/host_math.h"
 #include "base/random.h"
 #include "model/loading/loader.h"
 #include "nn/decoder.h"
@@ -253,6 +254,56 @@ TEST(Gradients, OfAFrozenHeadAreMadeWithoutWholeRowsOfLogits) {
   };
   EXPECT_EQ(widest_softmax("auto"), cpu::kKBlock);
   EXPECT_EQ(widest_softmax("float32"), 1000);
+}
+
+TEST(TargetLogprobs, OfAFrozenHeadFollowItsLogitsAtAnyTemperature) {
+  constexpr int kRows = 3;
+  constexpr int kVocabulary = 700;
+  constexpr float kTemperature = 0.7F;
+  const std::vector<TokenId> targets{5, 699, 300};
+  const std::vector<float> weights{0.5F, 0, -2};
+  const auto gradient_under = [&](const std::string& compute) {
+    const std::unique_ptr<Backend> backend = open_device("cpu", 1);
+    const LoadPlan plan = plan_for({.changes = R"({"vocab_size": 700})", .compute = compute});
+    const Decoder decoder(plan.spec, load_parameters(plan, *backend),
+                          std::make_shared<SingleRank>());
+    Random random(2);
+    std::vector<float> x(kRows * plan.spec.hidden_size);
+    for (float& value : x) value = 5 * random.normal();
+    const Value hidden{backend->upload(x, kRows), std::make_shared<Tensor>()};
+    const auto run = [&](Tape& tape) {
+      return decoder.token_logprobs(hidden, backend->upload(targets), nullptr, {tape},
+                                    {.temperature = kTemperature, .has_statistics = true});
+    };
+    Tape tape(plan.compute);
+    Tape paused = tape.paused();
+    const TargetLogprobs result = run(tape);
+    const std::vector<float> scores = backend->download<float>(result.scores);
+    EXPECT_EQ(backend->download<float>(run(paused).scores), scores);
+
+    const std::vector<float> logits = backend->download<float>(decoder.logits(hidden.data));
+    for (int row = 0; row < kRows; ++row) {
+      std::vector<double> z(&logits[row * kVocabulary], &logits[row * kVocabulary] + kVocabulary);
+      for (double& value : z) value /= kTemperature;
+      const std::vector<double> p = host_math::softmax(z);
+      double entropy = 0;
+      for (const double probability : p) entropy -= probability * std::log(probability);
+      EXPECT_NEAR(backend->download<float>(result.values.data)[row], std::log(p[targets[row]]),
+                  1e-3);
+      EXPECT_NEAR(scores[4 * row + 2], entropy, 1e-3);
+      EXPECT_NEAR(scores[4 * row + 3], std::reduce(z.begin(), z.end()) / kVocabulary, 1e-4);
+      EXPECT_LT(entropy, std::log(kVocabulary) - 0.1);
+    }
+    GradientSlot(result.values).add(backend->upload(weights, kRows));
+    tape.backward();
+    return backend->download<float>(*hidden.gradient);
+  };
+  // The float32 head is unfused, and the finite differences check that path's temperature.
+  const std::vector<float> exact = gradient_under("float32");
+  const std::vector<float> fused = gradient_under("auto");
+  double error = 0;
+  for (size_t i = 0; i < exact.size(); ++i) error += std::pow(fused[i] - exact[i], 2);
+  EXPECT_LT(error, 1e-3 * std::inner_product(exact.begin(), exact.end(), exact.begin(), 0.0));
 }
 
 using GpuGradients = test::OnGpu;

@@ -210,8 +210,8 @@ def test_dpo_of_a_real_model_reaches_the_reward_accuracy_of_trl(kbit, smollm2, t
     theirs = trainer.evaluate()
     accuracy = "eval_rewards/accuracies"
     figure(
-        f"DPO's held-out reward accuracy: {ours[accuracy]:.1%} at a loss of {ours['eval_loss']:.4f};"
-        f" TRL's: {theirs[accuracy]:.1%} at {theirs['eval_loss']:.4f}"
+        f"DPO's held-out reward accuracy and loss: {ours[accuracy]:.1%} and "
+        f"{ours['eval_loss']:.4f}; TRL's: {theirs[accuracy]:.1%} and {theirs['eval_loss']:.4f}"
     )
     assert theirs[accuracy] > 0.75
     # The adapters start from different random values, which may decide two close pairs.
