@@ -166,6 +166,18 @@ class TrainOptions(LoadOptions, total=False):
     save_strategy: Literal["steps", "epoch", "no"] | None
     save_steps: float | None
     save_total_limit: int | None
+    method: Literal["sft", "dpo", "kto", "grpo", "rloo", "distill", "classify", "reward"] | None
+    beta: float | None
+    loss_type: Names | None
+    loss_weights: float | Sequence[float] | None
+    label_smoothing: float | None
+    desirable_weight: float | None
+    undesirable_weight: float | None
+    disable_dropout: bool | None
+    teacher_model_name_or_path: StrPath | None
+    teacher_model_revision: str | None
+    teacher_quant: str | None
+    center_rewards_coefficient: float | None
     lora_r: int | None
     lora_alpha: float | None
     lora_dropout: float | None
