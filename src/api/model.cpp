@@ -61,11 +61,22 @@ std::vector<Generation> Model::chat_batch(std::span<const Conversation> conversa
 
 std::vector<Classification> Model::classify(std::span<const std::string> texts,
                                             std::optional<bool> raw) {
-  return state_->classify(texts, raw);
+  const bool is_raw = raw.value_or(info().takes_plain_text);
+  std::vector<std::vector<TokenId>> sequences;
+  sequences.reserve(texts.size());
+  for (const std::string& text : texts) {
+    sequences.push_back(is_raw ? state_->ids_to_classify(text)
+                               : state_->ids_to_classify(Conversation().add("user", text)));
+  }
+  return state_->classify(sequences);
 }
 
 std::vector<Classification> Model::classify(std::span<const Conversation> conversations) {
-  return state_->classify(conversations);
+  std::vector<std::vector<TokenId>> sequences;
+  sequences.reserve(conversations.size());
+  for (const Conversation& conversation : conversations)
+    sequences.push_back(state_->ids_to_classify(conversation));
+  return state_->classify(sequences);
 }
 
 std::vector<float> Model::logits(std::span<const TokenId> ids) {

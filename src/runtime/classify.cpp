@@ -30,37 +30,20 @@ const ScoreHead& Model::State::require_score_head() const {
       .cure("train one with `kbit train --method classify`");
 }
 
-std::vector<Classification> Model::State::classify(std::span<const std::string> texts,
-                                                   std::optional<bool> raw) {
-  const ScoreHead& head = require_score_head();
-  if (!raw.value_or(info.takes_plain_text)) {
-    std::vector<Conversation> conversations(texts.size());
-    for (size_t i = 0; i < texts.size(); ++i) conversations[i].add("user", texts[i]);
-    return classify(conversations);
-  }
+std::vector<TokenId> Model::State::ids_to_classify(std::string_view text) const {
+  const bool needs_eos = require_score_head().input == ScoreHead::Input::text_with_eos;
   const text::Tokenizer& own = *require_tokenizer().state_->tokenizer;
-  std::vector<std::vector<TokenId>> sequences;
-  sequences.reserve(texts.size());
-  for (const std::string& text : texts) {
-    std::vector<TokenId>& ids = sequences.emplace_back(own.encode(text, true));
-    const std::optional<TokenId> eos = own.eos_id();
-    if (head.input == ScoreHead::Input::text_with_eos && eos && (ids.empty() || ids.back() != *eos))
-      ids.push_back(*eos);
-  }
-  return classify(sequences);
+  std::vector<TokenId> ids = own.encode(text, true);
+  const std::optional<TokenId> eos = own.eos_id();
+  if (needs_eos && eos && (ids.empty() || ids.back() != *eos)) ids.push_back(*eos);
+  return ids;
 }
 
-std::vector<Classification> Model::State::classify(std::span<const Conversation> conversations) {
+std::vector<TokenId> Model::State::ids_to_classify(const Conversation& conversation) const {
   require_score_head();
-  const text::ChatFormat& format = require_tokenizer().state_->require_chat();
-  std::vector<std::vector<TokenId>> sequences;
-  sequences.reserve(conversations.size());
-  for (const Conversation& conversation : conversations) {
-    Json request = parse_json_as_spelled(conversation.json(), "the conversation");
-    request.emplace("add_generation_prompt", false);
-    sequences.push_back(format.render(request).ids);
-  }
-  return classify(sequences);
+  Json request = parse_json_as_spelled(conversation.json(), "the conversation");
+  request.emplace("add_generation_prompt", false);
+  return require_tokenizer().state_->require_chat().render(request).ids;
 }
 
 std::vector<Classification> Model::State::classify(

@@ -19,6 +19,7 @@ struct Answer {
 struct Example {
   std::vector<TokenId> ids;
   /// The loss mask: whether each token is a prediction target. The first token never is.
+  /// For a score head, it marks the pooled token instead.
   std::vector<bool> trained;
 
   std::int64_t trained_tokens() const { return std::count(trained.begin(), trained.end(), true); }

@@ -90,7 +90,7 @@ std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend,
   const std::int64_t operand_bytes = multiplies_floats ? 4 : 2;
   const std::int64_t threads = backend.capabilities().host_memory ? backend.info().threads : 0;
   const std::int64_t head =
-      spec.vocab_size *
+      spec.head_outputs() *
       (logits * (4 + operand_bytes + gathering + rescaling + (spec.head.softcap != 0 ? 12 : 0)) +
        operand_bytes * 128 * threads);
   // Logits do not fit into the gaps that layers leave. Only the estimate for an integer head has
@@ -135,11 +135,13 @@ std::int64_t MicroBatchRunner::tokens_of(const Example& row, const Example& firs
 }
 
 MicroBatchRunner::OutputRows MicroBatchRunner::add_rows(const MicroBatch& rows) {
+  // A target is predicted from the token before it, but a score head reads the marked token itself.
+  const int offset = decoder_.spec().head.labels != 0 ? 0 : 1;
   OutputRows outputs;
   for (const RowGroup& group : rows) {
     for (const Example* row : group) {
       outputs.counts.push_back(row->trained_tokens());
-      const int length = row->input_tokens();
+      const int length = row->input_tokens() + 1 - offset;
       if (length == 0) continue;
       if (row == group.front() || group.front()->input_tokens() == 0) {
         builder_.add_whole(row->ids, length);
@@ -147,9 +149,9 @@ MicroBatchRunner::OutputRows MicroBatchRunner::add_rows(const MicroBatch& rows) 
         builder_.add_branch(row->ids, shared_tokens(*row, *group.front()), length);
       }
       for (int position = 0; position < length; ++position) {
-        if (!row->trained[position + 1]) continue;
+        if (!row->trained[position + offset]) continue;
         builder_.add_output(position);
-        outputs.targets.push_back(row->ids[position + 1]);
+        outputs.targets.push_back(row->ids[position + offset]);
       }
     }
   }
@@ -177,9 +179,12 @@ std::vector<Outputs> MicroBatchRunner::forward(std::span<const ReplicaWork> roun
 
   const Value hidden = decoder_.forward(batch, cache_, training);
   const OutputSpec& wanted = settings.outputs;
-  const TargetLogprobs head = decoder_.token_logprobs(
-      hidden, backend_.upload(rows.targets), settings.adapter, training,
-      {wanted.temperature, wanted.has_statistics, settings.constant_gradient});
+  const TargetLogprobs head =
+      wanted.kind == OutputKind::score_logits
+          ? TargetLogprobs{decoder_.score_logits(hidden, settings.adapter, training)}
+          : decoder_.token_logprobs(
+                hidden, backend_.upload(rows.targets), settings.adapter, training,
+                {wanted.temperature, wanted.has_statistics, settings.constant_gradient});
   pass->values = head.values;
   std::vector<Outputs> outputs = outputs_of(rows.counts, head.values.data, head.scores);
   if (settings.constant_gradient) {

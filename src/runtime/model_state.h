@@ -87,8 +87,9 @@ struct Model::State {
   std::vector<float> logits(std::span<const TokenId> ids);
   Evaluation evaluate(std::string_view text, const EvalOptions& options);
   BenchResult bench(const BenchOptions& options);
-  std::vector<Classification> classify(std::span<const std::string> texts, std::optional<bool> raw);
-  std::vector<Classification> classify(std::span<const Conversation> conversations);
+  /// These two tokenize as a classifier was trained.
+  std::vector<TokenId> ids_to_classify(std::string_view text) const;
+  std::vector<TokenId> ids_to_classify(const Conversation& conversation) const;
   /// Classifies whole sequences, which may end in pad tokens.
   std::vector<Classification> classify(std::span<const std::vector<TokenId>> sequences);
   /// Throws if the model is a language model.

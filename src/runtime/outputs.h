@@ -9,6 +9,8 @@ namespace kbit::train {
 enum class OutputKind {
   /// For each trained token, log softmax(logits / temperature)[token].
   token_logprobs,
+  /// The logits of a score head, at the one token in the loss mask. A classifier has no other kind.
+  score_logits,
 };
 
 /// The outputs that an objective asks for. Ranks send it as bytes, so it holds no pointer.

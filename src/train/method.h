@@ -100,5 +100,7 @@ TrainOptions with_method_defaults(TrainOptions options, int max_positions);
 MethodInfo sft_method();
 MethodInfo dpo_method();
 MethodInfo kto_method();
+MethodInfo classify_method();
+MethodInfo reward_method();
 
 }  // namespace kbit::train

@@ -9,6 +9,7 @@
 #include "model/families/tokenizer_classes.h"
 #include "runtime/ranks/driver.h"
 #include "text/output/output_syntax.h"
+#include "train/head_training.h"
 #include "train/settings.h"
 
 namespace kbit {
@@ -149,10 +150,17 @@ train::TrainingPlan make_training_plan(OpenedModel& opened, const TrainOptions& 
   sources.keeps_held_out_rows = !options.save_held_out.empty();
   sources.compat = compat;
   method.choose_rows(opened, sources);
+  if (!train::needs_score_head(sources.kind))
+    opened.require_language_model(
+        spell_options("be trained except by --method classify or reward"));
   train::TrainingData data = read_training_data(opened, sources, text);
   if (sources.keeps_held_out_rows && data.held_out_rows.empty()) {
     throw error("--save-held-out is given, but no rows are held out")
         .cure("add --eval-fraction or --eval-data");
+  }
+  if (train::needs_score_head(sources.kind)) {
+    train::choose_score_head(opened, *text.tokenizer, data);
+    train::mark_pooled_tokens(*opened.architecture.score_head, data);
   }
   method.accept_data(opened, data);
   train::BatchPlan batches = method.plan_batches(
@@ -175,7 +183,8 @@ EvalPrompts make_eval_prompts(const OpenedModel& opened, const TrainOptions& opt
   constexpr int kAnswerTokens = 48;
   if (options.sample_answers < 0)
     throw error("--sample-answers is {}", options.sample_answers).cure("set it to 0 or more");
-  const int count = plan.intervals.evaluations() > 0 ? options.sample_answers : 0;
+  const bool can_answer = plan.intervals.evaluations() > 0 && !opened.architecture.score_head;
+  const int count = can_answer ? options.sample_answers : 0;
   return {plan.data.held_out,
           text,
           options.eos_token,

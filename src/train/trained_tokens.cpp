@@ -27,12 +27,13 @@ TrainedTokens tokens_to_train(const OpenedModel& opened, const TrainOptions& opt
   if (checkpoint) return tokens_in(*checkpoint, model);
   if (!options.train_untrained_tokens || !opened.tensors) return {};
 
+  const bool has_lm_head = model.spec.head.labels == 0;
   std::vector<bool> occurs(model.spec.vocab_size);
   std::vector<bool> is_target(model.spec.vocab_size);
   for (const train::Example& example : data.train.examples) {
     for (size_t i = 0; i < example.ids.size(); ++i) {
       occurs[example.ids[i]] = true;
-      if (example.trained[i]) is_target[example.ids[i]] = true;
+      if (example.trained[i] && has_lm_head) is_target[example.ids[i]] = true;
     }
   }
   // A chat template's special tokens need embeddings, even if they are never targets.
@@ -54,6 +55,7 @@ TrainedTokens tokens_to_train(const OpenedModel& opened, const TrainOptions& opt
     return train::untrained_tokens(table, module.spec, ids, reserved);
   };
   TrainedTokens tokens{.embedding = untrained_in(model.modules.front(), inputs)};
+  if (!has_lm_head) return tokens;
   tokens.head = model.saves_tied() ? tokens.embedding : untrained_in(model.modules.back(), targets);
   return tokens;
 }

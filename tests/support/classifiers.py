@@ -11,6 +11,27 @@ from support.checkpoints import write_byte_tokenizer
 
 LABELS = {0: "bad", 1: "fair", 2: "good"}
 EXACT = ["--quant", "none", "--dtype", "float32", *oracle.EXACT]
+_WORDS = {"bad": "Dull", "fair": "Passable", "good": "A real joy"}
+REVIEWS = [
+    {"text": f"{_WORDS[label]}, {noun} and all.", "label": label}
+    for noun in ("plot", "music", "scenery", "cast")
+    for label in ("good", "bad", "fair")
+]
+PAIRS = [
+    {
+        "prompt": f"What is {n} + {n}?",
+        "chosen": f" It is {2 * n}.",
+        "rejected": " No idea" + "!" * n,
+    }
+    for n in range(1, 13)
+]
+CHAT_PAIRS = [
+    {
+        key: [{"role": "user" if key == "prompt" else "assistant", "content": text}]
+        for key, text in pair.items()
+    }
+    for pair in PAIRS
+]
 
 
 def load_classifier(folder, adapter=None, **settings):

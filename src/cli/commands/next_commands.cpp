@@ -66,7 +66,8 @@ std::string next_commands(const TrainOptions& options, const TrainResult& result
                          terminal.paint(command, Style::accent));
   };
   const std::string adapter = path_word(options.output_dir);
-  add("try it", "kbit run " + adapter);
+  const bool needs_text = options.method == "classify" || options.method == "reward";
+  add("try it", "kbit run " + adapter + (needs_text ? " TEXT" : ""));
   if (const std::vector<std::string> files = held_out_sources(options);
       result.eval_loss && !files.empty()) {
     std::string command = "kbit eval " + adapter + " --held-out --data";

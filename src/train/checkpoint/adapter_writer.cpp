@@ -56,6 +56,25 @@ bool spells_out_chats(const train::Dataset& data, const train::ModelText& text) 
              has_opening);
 }
 
+/// Returns the pad token of a score head, or an empty string if the tokenizer needs no change.
+std::string pad_token_for(const std::optional<ScoreHead>& head, const text::Tokenizer& tokenizer) {
+  // Naming an ordinary token as the pad token would change how texts are split.
+  if (!head || !head->pad_token_id || head->pad_token_id == tokenizer.pipeline().pad_id ||
+      !tokenizer.is_special(*head->pad_token_id))
+    return {};
+  return std::string(tokenizer.spelling(*head->pad_token_id));
+}
+
+/// Makes transformers' tokenizer pad with the token that the score head skips.
+void set_pad_token(const fs::path& folder, const std::string& token) {
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
+    if (!fs::exists(folder / name)) continue;
+    Json settings = read_json_object(folder / name);
+    settings["pad_token"] = token;
+    write_json_file(folder / name, settings);
+  }
+}
+
 // The card shows a shell command, also when Python trains.
 constexpr const char* kQuantOption = "--quant ";
 constexpr const char* kSearchOption = " --quant-search";
@@ -79,7 +98,9 @@ AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
       is_base_multimodal_(model.family->is_wrapped),
       data_record_(data.record),
       chat_template_(data.chat_template),
-      generation_config_(generation_config_for(repository_, text, options.eos_token)) {
+      generation_config_(generation_config_for(repository_, text, options.eos_token)),
+      pad_token_(pad_token_for(opened.architecture.score_head, *text.tokenizer)) {
+  base_.score_head = opened.architecture.score_head;
   base_.is_for_plain_text = !data.trains_chats && options.chat_template.empty() &&
                             !spells_out_chats(data.train, text) &&
                             (!opened.adapter || opened.takes_plain_text());
@@ -112,6 +133,7 @@ void AdapterWriter::write(const PeftAdapter& adapter, const fs::path& folder) co
 void AdapterWriter::write_whole(const PeftAdapter& adapter, const fs::path& folder) const {
   copy_auxiliary_files(repository_, folder);
   write(adapter, folder);
+  if (!pad_token_.empty()) set_pad_token(folder, pad_token_);
 }
 
 void AdapterWriter::finish(const PeftAdapter& adapter, const train::RunState& state,
@@ -123,6 +145,7 @@ void AdapterWriter::finish(const PeftAdapter& adapter, const train::RunState& st
   info.own_quantization = own_quantization_of(base_);
   info.is_for_plain_text = base_.is_for_plain_text;
   info.is_base_multimodal = is_base_multimodal_;
+  info.score_head = base_.score_head;
   const train::RunCurves curves{.max_steps = state.step, .history = state.history};
   write_file(folder / train::kPlotFile,
              train::plot_svg(train::method_report(info.method), {&curves, 1}));

@@ -36,6 +36,7 @@ class AdapterWriter {
   // Each of these is empty if the base's own applies.
   std::string chat_template_;
   std::string generation_config_;
+  std::string pad_token_;
 };
 
 }  // namespace kbit

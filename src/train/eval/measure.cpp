@@ -115,6 +115,7 @@ TrainingSpeed bench_training(const std::string& model, const TrainOptions& optio
                              bool profile) {
   const train::OptimizerConfig optimizer_config(options);
   OpenedModel opened(model, options, QuantPolicy(options));
+  opened.require_language_model("be benchmarked");
   const int length = resolve_max_length(opened, options);
   const int rows = options.per_device_train_batch_size;
   if (rows < 1 || repetitions < 1) {

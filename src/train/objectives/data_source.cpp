@@ -10,6 +10,19 @@ BatchIndices whole_batch(size_t count) {
   return all;
 }
 
+std::vector<Group> groups_of_data(const Dataset& data, const BatchIndices& indices) {
+  const int size = group_size(data.kind);
+  std::vector<Group> groups;
+  groups.reserve(indices.size());
+  for (const std::int64_t index : indices) {
+    Group& group = groups.emplace_back();
+    for (std::int64_t i = index * size; i < (index + 1) * size; ++i)
+      group.push_back({&data.examples[i], data.labels.empty() ? 0.0F : data.labels[i]});
+    if (!data.margins.empty()) group.front().label = data.margins[index];
+  }
+  return groups;
+}
+
 Step DataSource::step(std::int64_t index) {
   return make_step(plan_.data.train, plan_.batches.step(index));
 }
@@ -21,16 +34,10 @@ Step DataSource::held_out(std::int64_t /*steps*/) {
 }
 
 Step DataSource::make_step(const Dataset& data, std::span<const BatchIndices> batches) {
-  const int size = group_size(data.kind);
   Step made;
   for (const BatchIndices& indices : batches) {
-    GroupBatch& batch = made.batches.emplace_back();
-    batch.divisor = static_cast<double>(indices.size() * batches.size());
-    for (const std::int64_t index : indices) {
-      Group& group = batch.groups.emplace_back();
-      for (std::int64_t i = index * size; i < (index + 1) * size; ++i)
-        group.push_back({&data.examples[i], data.labels.empty() ? 0.0F : data.labels[i]});
-    }
+    made.batches.push_back(
+        {groups_of_data(data, indices), static_cast<double>(indices.size() * batches.size())});
   }
   return made;
 }

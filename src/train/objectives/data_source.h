@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "train/objective.h"
 #include "train/training_plan.h"
@@ -30,5 +31,7 @@ class DataSource : public BatchSource {
 
 /// Returns the indices of `count` groups as one batch.
 BatchIndices whole_batch(size_t count);
+/// Returns some groups of `data` with its labels. A pair's margin is its first sequence's label.
+std::vector<Group> groups_of_data(const Dataset& data, const BatchIndices& indices);
 
 }  // namespace kbit::train

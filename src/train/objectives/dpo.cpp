@@ -75,10 +75,9 @@ PairValue sigmoid_of(const PairValue& x) {
   return x.through(sigmoid(x.value), sigmoid(x.value) * sigmoid(-x.value));
 }
 
-/// Returns -log σ(x), in a form that cannot overflow.
+/// Returns -log σ(x).
 PairValue logistic_loss(const PairValue& x) {
-  return x.through(std::max(-x.value, 0.0) + std::log1p(std::exp(-std::abs(x.value))),
-                   -sigmoid(-x.value));
+  return x.through(-log_sigmoid(x.value), -sigmoid(-x.value));
 }
 
 struct DpoLoss {

@@ -1,6 +1,7 @@
 // What DPO and KTO share: log-ratios against the reference model, and metrics on them.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <span>
 #include <string>
@@ -17,6 +18,11 @@ inline constexpr double kPreferenceLearningRate = 2e-5;
 
 inline double sigmoid(double x) {
   return 1 / (1 + std::exp(-x));
+}
+
+/// Returns log σ(x), in a form that cannot overflow.
+inline double log_sigmoid(double x) {
+  return std::min(x, 0.0) - std::log1p(std::exp(-std::abs(x)));
 }
 
 /// Returns log policy(completion) - log reference(completion).

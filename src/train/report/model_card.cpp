@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include <fmt/core.h>
+#include <nlohmann/json.hpp>
 
 #include "base/strings.h"
 #include "kbit/runtime.h"
@@ -73,6 +74,30 @@ std::string method_link(const MethodReport& method) {
   return fmt::format("[{}](https://arxiv.org/abs/{})", method.title, method.paper);
 }
 
+/// PEFT saves neither the labels nor the pad token, so the card shows how to give them.
+std::string score_head_usage(const ScoreHead& head) {
+  std::string arguments = "\"ADAPTER\",\n    id2label={\n";
+  for (size_t id = 0; id < head.labels.size(); ++id)
+    arguments += fmt::format("        {}: {},\n", id, Json(head.labels[id]).dump());
+  std::string code = fmt::format(
+      "from peft import AutoPeftModelForSequenceClassification\n"
+      "from transformers import AutoTokenizer\n\n"
+      "tokenizer = AutoTokenizer.from_pretrained(\"ADAPTER\")\n"
+      "model = AutoPeftModelForSequenceClassification.from_pretrained(\n    {}    }},\n)",
+      arguments);
+  if (head.pad_token_id)
+    code += fmt::format("\nmodel.config.get_text_config().pad_token_id = {}", *head.pad_token_id);
+  const char* input = "plain text";
+  if (head.input == ScoreHead::Input::text_with_eos)
+    input = "plain text that ends in the EOS token";
+  if (head.input == ScoreHead::Input::chat) input = "chats, without a generation prompt";
+  return fmt::format(
+      "It has a score head, and was trained on {}.\nIn transformers, add a `quantization_config` "
+      "if "
+      "the base was quantized:\n\n{}",
+      input, fenced(code, "python"));
+}
+
 }  // namespace
 
 std::string signed_card(const std::string& card) {
@@ -101,12 +126,14 @@ std::string model_card(const ModelCardInfo& info, const RunState& state) {
       counted(state.tokens, "token"),
       info.step != state.step ? fmt::format("; this is the best, of step {}", info.step) : "");
   card += fmt::format("![{} by step]({})\n\n", capitalized(method.leads.front().label), kPlotFile);
-  if (info.is_for_plain_text) {
+  if (info.score_head) {
+    card += score_head_usage(*info.score_head);
+  } else if (info.is_for_plain_text) {
     card +=
         "It was trained on plain text, so give it prompts as they are, without a chat template.\n"
         "`kbit run` does that; a server does at `/v1/completions`.\n\n";
   }
-  if (info.is_base_multimodal) {
+  if (info.is_base_multimodal && !info.score_head) {
     card +=
         "For PEFT, load the base with `AutoModelForImageTextToText`, since the adapter has the "
         "module\n"

@@ -1,8 +1,10 @@
 // The model card of a finished run.
 #pragma once
 
+#include <optional>
 #include <string>
 
+#include "model/score_head.h"
 #include "train/checkpoint/run_state.h"
 
 namespace kbit::train {
@@ -20,6 +22,7 @@ struct ModelCardInfo {
   std::int64_t step = 0;
   bool is_for_plain_text = false;
   bool is_base_multimodal = false;
+  std::optional<ScoreHead> score_head;
 };
 
 /// Returns the card as Markdown that links to `loss.svg`. It may be published, so it quotes no
