@@ -12,15 +12,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kbit import _log, _native, options
-from kbit._commands import export, merge, quantize, train
+from kbit._commands import evaluate, export, merge, quantize, train
 from kbit._log import set_log_level
 from kbit._model import Model, load
 from kbit._stream import Stream
-from kbit.errors import Error, KeywordError
+from kbit.errors import Error, KeywordError, StopTraining
 from kbit.results import (
     Classification,
+    Difference,
     Evaluation,
     ExportResult,
+    Figure,
     Generation,
     LogEntry,
     MergeResult,
@@ -33,9 +35,11 @@ from kbit.results import (
 __version__: str = _native.version
 __all__ = [
     "Classification",
+    "Difference",
     "Error",
     "Evaluation",
     "ExportResult",
+    "Figure",
     "Generation",
     "KeywordError",
     "LogEntry",
@@ -44,8 +48,10 @@ __all__ = [
     "ModelInfo",
     "Perplexity",
     "QuantizeResult",
+    "StopTraining",
     "Stream",
     "TrainResult",
+    "evaluate",
     "export",
     "functional",
     "load",

@@ -1,17 +1,31 @@
-"""The functions that write files."""
+"""The functions that train, compare and convert models."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
 from kbit import _native
 from kbit._data import files_of, path_of
 from kbit._keywords import native_keywords
 from kbit._model import Model
 from kbit._rewards import reward_functions
-from kbit.errors import KeywordError
-from kbit.options import ExportOptions, MergeOptions, QuantizeOptions, StrPath, TrainOptions
-from kbit.results import ExportResult, LogEntry, MergeResult, QuantizeResult, TrainResult
+from kbit.errors import KeywordError, StopTraining
+from kbit.options import (
+    CompareOptions,
+    ExportOptions,
+    MergeOptions,
+    QuantizeOptions,
+    StrPath,
+    TrainOptions,
+)
+from kbit.results import (
+    Evaluation,
+    ExportResult,
+    LogEntry,
+    MergeResult,
+    QuantizeResult,
+    TrainResult,
+)
 
 
 def train(
@@ -27,11 +41,21 @@ def train(
     `model` is a name, or a loaded model, whose weights are then shared and not modified.
     `data` is a path, a list of paths, a hub id, a list of dicts, a `datasets.Dataset` or a data
     frame; or None with `datasets`. `callback` is given each new entry of the history. If it raises,
-    or on Ctrl-C, a checkpoint is saved for `resume_from_checkpoint=True`.
+    or on Ctrl-C, a checkpoint is saved for `resume_from_checkpoint=True`. Raising
+    `kbit.StopTraining` instead ends the run with a finished adapter.
     """
     folder = path_of("output_dir", output_dir)
     if callback is not None and not callable(callback):
         raise KeywordError(f"callback takes a function, not {type(callback).__name__}")
+
+    def asks_to_stop(entry: LogEntry) -> bool:
+        try:
+            if callback is not None:
+                callback(entry)
+        except StopTraining:
+            return True
+        return False
+
     with (
         files_of("data", data) as files,
         reward_functions(options) as (named, functions),
@@ -40,10 +64,30 @@ def train(
         if isinstance(model, Model)
         else nullcontext(path_of("model", model)) as base,
     ):
-        fields = _native.train(
-            base, files, folder, keywords, functions, callback or (lambda entry: None)
-        )
+        fields = _native.train(base, files, folder, keywords, functions, asks_to_stop)
     return TrainResult(folder, **fields)
+
+
+@overload
+def evaluate(models: StrPath, data: Any, **options: Unpack[CompareOptions]) -> Evaluation: ...
+@overload
+def evaluate(
+    models: list[Any] | tuple[StrPath, ...], data: Any, **options: Unpack[CompareOptions]
+) -> list[Evaluation]: ...
+def evaluate(models: Any, data: Any, **options: Any) -> Evaluation | list[Evaluation]:
+    """Scores a model on `data`, or a list of models, each of which is compared with the first.
+
+    The models are names of checkpoints, adapters or GGUF files. Adapters of one base share it.
+    """
+    is_list = isinstance(models, list | tuple)
+    names = [path_of("models", model) for model in (models if is_list else [models])]
+    with (
+        files_of("data", data) as files,
+        reward_functions(options) as (named, functions),
+        native_keywords("CompareOptions", named) as keywords,
+    ):
+        results = list(map(Evaluation._of, _native.compare(names, files, keywords, functions)))
+    return results if is_list else results[0]
 
 
 def quantize(

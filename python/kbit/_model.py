@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 from kbit import _native
 from kbit._data import as_json, checked_text, files_of, path_of
 from kbit._keywords import keyword_types, native_keywords
+from kbit._rewards import reward_functions
 from kbit._stream import Stream
 from kbit.errors import Error, KeywordError
 from kbit.options import EvaluateOptions, GenerateOptions, LoadOptions, PerplexityOptions, StrPath
@@ -335,12 +336,11 @@ class Model:
     def evaluate(
         self, data: Any, *, adapter: Adapter = None, **options: Unpack[EvaluateOptions]
     ) -> Evaluation:
-        """Computes the training loss on `data`, which takes the same forms as in `kbit.train`."""
+        """Computes the loss and any `metric` on `data`, in any form that `kbit.train` takes."""
         with (
-            native_keywords("EvaluateOptions", options) as keywords,
+            reward_functions(options) as (named, functions),
+            native_keywords("EvaluateOptions", named) as keywords,
             files_of("data", data) as files,
             self._locked(adapter) as native,
         ):
-            fields = native.score_rows(files, keywords)
-        base = fields.pop("base", None)
-        return Evaluation(**fields, base=base and Evaluation(**base))
+            return Evaluation._of(native.score_rows(files, keywords, functions))

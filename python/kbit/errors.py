@@ -1,4 +1,4 @@
-"""The exceptions that kbit raises."""
+"""The exceptions that kbit raises or handles."""
 
 
 class Error(Exception):
@@ -7,3 +7,7 @@ class Error(Exception):
 
 class KeywordError(Error, TypeError):
     """An unknown keyword, or an argument of the wrong type."""
+
+
+class StopTraining(Exception):  # noqa: N818
+    """A training callback raises this to end the run after the current step, with an adapter."""

@@ -114,6 +114,45 @@ class EvaluateOptions(TypedDict, total=False):
     max_bad_fraction: float | None
     held_out: bool | None
     generate: bool | None
+    save_answers: StrPath | None
+    overwrite: bool | None
+    metric: Reward | Sequence[Reward] | None
+    max_answers: int | None
+    max_tokens: int | None
+    max_new_tokens: int | None
+    reward_timeout: float | None
+
+
+class CompareOptions(LoadOptions, total=False):
+    datasets: Sequence[Mapping[str, Any] | StrPath] | None
+    max_samples: int | None
+    max_length: int | None
+    max_seq_length: int | None
+    excess_length_strategy: Literal["truncate", "drop"] | None
+    assistant_only_loss: bool | None
+    completion_only_loss: bool | None
+    eos_token: str | None
+    prompt_field: str | None
+    completion_field: str | None
+    dataset_text_field: str | None
+    prompt_template: str | None
+    completion_template: str | None
+    response_template: str | None
+    system: str | None
+    raw: bool | None
+    rename_columns: Mapping[str, Any] | str | None
+    rename_message_keys: Mapping[str, Any] | str | None
+    rename_roles: Mapping[str, Any] | str | None
+    sample_by: Literal["line", "paragraph"] | None
+    data_encoding: str | None
+    dataset_config: str | None
+    dataset_train_split: str | None
+    dataset_test_split: str | None
+    max_bad_fraction: float | None
+    held_out: bool | None
+    generate: bool | None
+    save_answers: StrPath | None
+    overwrite: bool | None
     metric: Reward | Sequence[Reward] | None
     max_answers: int | None
     max_tokens: int | None
@@ -151,6 +190,7 @@ class TrainOptions(LoadOptions, total=False):
     eval_fraction: float | None
     data_seed: int | None
     save_held_out: StrPath | None
+    early_stopping_patience: int | None
     sample_answers: int | None
     load_best_model_at_end: bool | None
     metric_for_best_model: str | None

@@ -79,11 +79,36 @@ class Perplexity:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """A change that is paired by row. `verdict` is "better", "worse", "unclear" or "same"."""
+
+    value: float
+    low: float
+    high: float
+    rows: int
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A mean over rows, with its 95% confidence interval from `low` to `high`.
+
+    `difference` is from an adapter's base, or in a comparison from the first model.
+    """
+
+    value: float
+    low: float
+    high: float
+    rows: int
+    difference: Difference | None = None
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """The score of rows, over the tokens that count towards the training loss.
 
     With `generate`, it has the answers and how they compare with the data's. For an adapter, `base`
-    is the score without it.
+    is the score without it. `metrics` has the loss, the token accuracy and each metric.
     """
 
     tokens: int
@@ -99,6 +124,12 @@ class Evaluation:
     needless_tool_calls: int
     base: "Evaluation | None" = None
     rows: int = field(kw_only=True)
+    metrics: dict[str, Figure] = field(kw_only=True, default_factory=dict)
+
+    @classmethod
+    def _of(cls, fields: dict[str, Any]) -> "Evaluation":
+        base = fields.get("base")
+        return cls(**fields | {"base": base and cls(**base)})
 
 
 #: An entry of Trainer's `log_history`: `step` and `epoch`, with `loss`, `grad_norm`,
@@ -125,6 +156,10 @@ class TrainResult:
     history: list[LogEntry] = field(repr=False)
     metrics: dict[str, float] = field(default_factory=dict, repr=False)
     hub_url: str | None = None
+    stopped_early: bool = False
+    #: With `metric`, the held-out scores of the adapter and of its base.
+    task_metrics: dict[str, Figure] = field(default_factory=dict)
+    base_task_metrics: dict[str, Figure] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,20 @@ Json describe_as_json(const Metrics& metrics) {
   return object;
 }
 
+Json describe_as_json(const std::vector<Figure>& figures) {
+  const auto fields_of = [](const Estimate& mean) {
+    return Json{{"value", mean.value}, {"low", mean.low}, {"high", mean.high}, {"rows", mean.rows}};
+  };
+  Json json = Json::object();
+  for (const Figure& figure : figures) {
+    Json& fields = json[figure.name] = fields_of(figure);
+    if (!figure.difference) continue;
+    fields["difference"] = fields_of(*figure.difference);
+    fields["difference"]["verdict"] = figure.difference->verdict;
+  }
+  return json;
+}
+
 Json describe_as_json(const TrainingMemory& memory) {
   return {
       {"program", memory.program},         {"weights", memory.weights},

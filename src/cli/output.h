@@ -5,6 +5,7 @@
 #include <exception>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/json.h"
 #include "base/terminal.h"
@@ -30,6 +31,8 @@ std::string describe_push(const std::string& url);
 Json hub_url_as_json(const std::string& url);
 /// Returns the metrics as one object.
 Json describe_as_json(const Metrics& metrics);
+/// Returns an object of the figures by name, with their intervals and differences.
+Json describe_as_json(const std::vector<Figure>& figures);
 /// Returns the `memory` object of training's JSON results.
 Json describe_as_json(const TrainingMemory& memory);
 

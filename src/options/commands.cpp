@@ -50,7 +50,11 @@ Table command_table(RunArguments& a) {
 }
 
 Table command_table(EvalArguments& a) {
-  Table own = table_of(a.text);
+  Table own(1);
+  own.front().add("other-models", texts("OTHER", a.other_models),
+                  "More models, adapters or GGUF files, to compare with MODEL on --data",
+                  {.positional = true});
+  append(own, table_of(a.text));
   append(own, table_of(a.rows));
   return model_command(a, own, table_of(static_cast<LoadOptions&>(a.rows)));
 }

@@ -27,6 +27,7 @@ struct RunArguments : Arguments {
 };
 
 struct EvalArguments : Arguments {
+  std::vector<std::string> other_models;
   EvalOptions text;
   /// This also holds the loading options for `text`.
   RowEvalOptions rows;

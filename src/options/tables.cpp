@@ -60,6 +60,10 @@ Table table_of(RowEvalOptions& o) {
   return {data_group(o), row_evaluation_group(o), metric_group(o)};
 }
 
+Table comparison_table(RowEvalOptions& o) {
+  return with_loading(table_of(o), o, Stage::running);
+}
+
 Table table_of(TrainOptions& o) {
   // Checkpoints record their settings in this order.
   return with_loading({data_group(o), held_out_group(o), training_output_group(o), method_group(o),
@@ -82,12 +86,14 @@ Table table_of(ExportOptions& o, Stage stage) {
 }
 
 const std::vector<NamedTable>& python_tables() {
+  static RowEvalOptions compared;
   // Never destroyed, since other threads may still log while the process exits.
   static const auto& tables = *new std::vector<NamedTable>{
       {"LoadOptions", default_table<LoadOptions>()},
       {"GenerateOptions", default_table<GenerateOptions>()},
       {"PerplexityOptions", default_table<EvalOptions>()},
       {"EvaluateOptions", default_table<RowEvalOptions>()},
+      {"CompareOptions", comparison_table(compared)},
       {"TrainOptions", default_table<TrainOptions>()},
       {"QuantizeOptions", default_table<QuantizeOptions>()},
       {"MergeOptions", default_table<MergeOptions>()},

@@ -23,6 +23,8 @@ Table table_of(GenerateOptions& o);
 Table table_of(EvalOptions& o);
 /// Leaves out the loading options, since Python evaluates a model that is loaded already.
 Table table_of(RowEvalOptions& o);
+/// This adds the loading options, for models that are given by name.
+Table comparison_table(RowEvalOptions& o);
 Table table_of(TrainOptions& o);
 Table table_of(QuantizeOptions& o, Stage stage = Stage::running);
 Table table_of(MergeOptions& o, Stage stage = Stage::running);

@@ -1,4 +1,4 @@
-// Binds the functions that write files.
+// Binds the functions that take a model's name.
 #include "python/keywords.h"
 #include "python/loaded_model.h"
 #include "python/results.h"
@@ -35,13 +35,29 @@ nb::dict train_model(nb::handle model, const std::vector<std::string>& files,
   options.output_dir = folder;
   Work work;
   add_reward_functions(options, functions, work);
-  options.on_log = [&](const LogEntry& entry) { work.call_back([&] { on_log(to_dict(entry)); }); };
+  options.on_log = [&](const LogEntry& entry) {
+    bool stops = false;
+    work.call_back([&] { stops = nb::cast<bool>(on_log(to_dict(entry))); });
+    if (stops) throw StopTraining();
+  };
   if (is_name) {
     const auto name = nb::cast<std::string>(model);
     return to_dict(work.run([&] { return train_adapter(name, options); }));
   }
   Model& loaded = nb::cast<const LoadedModel&>(model).get();
   return to_dict(work.run([&] { return train_adapter(loaded, options); }));
+}
+
+nb::list compare_models(const std::vector<std::string>& models,
+                        const std::vector<std::string>& files, const nb::dict& keywords,
+                        const nb::list& functions) {
+  RowEvalOptions options;
+  options::Reader reader(options::comparison_table(options));
+  read_keywords(reader, keywords);
+  options.data = files;
+  Work work;
+  add_reward_functions(options, functions, work);
+  return to_list(work.run([&] { return compare_on_rows(models, options); }));
 }
 
 template <class Options, auto Command>
@@ -55,6 +71,7 @@ nb::dict write_model(const std::string& model, const std::string& output,
 
 void bind_commands(nb::module_& module) {
   module.def("train", train_model);
+  module.def("compare", compare_models);
   module.def("quantize", write_model<QuantizeOptions, quantize>);
   module.def("merge", write_model<MergeOptions, merge>);
   module.def("export", write_model<ExportOptions, export_gguf>);

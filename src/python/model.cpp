@@ -2,6 +2,7 @@
 #include "python/keywords.h"
 #include "python/loaded_model.h"
 #include "python/results.h"
+#include "python/rewards.h"
 #include "python/work.h"
 
 namespace kbit::python {
@@ -66,10 +67,13 @@ nb::dict score_text(const LoadedModel& self, std::string_view text, const nb::di
   return to_dict(Work().run([&] { return self.get().evaluate(text, options); }));
 }
 
-nb::dict score_rows(const LoadedModel& self, const Texts& files, const nb::dict& keywords) {
+nb::dict score_rows(const LoadedModel& self, const Texts& files, const nb::dict& keywords,
+                    const nb::list& functions) {
   auto options = options_from<RowEvalOptions>(keywords);
   options.data = files;
-  return to_dict(Work().run([&] { return evaluate_rows(self.get(), options); }));
+  Work work;
+  add_reward_functions(options, functions, work);
+  return to_dict(work.run([&] { return evaluate_rows(self.get(), options); }));
 }
 
 std::vector<TokenId> encode_text(const LoadedModel& self, std::string_view text,

@@ -24,6 +24,31 @@ void add_hub_url(nb::dict& fields, const std::string& url) {
   if (!url.empty()) fields["hub_url"] = url;
 }
 
+nb::dict estimate_to_dict(const Estimate& estimate) {
+  nb::dict fields;
+  fields["value"] = estimate.value;
+  fields["low"] = estimate.low;
+  fields["high"] = estimate.high;
+  fields["rows"] = estimate.rows;
+  return fields;
+}
+
+/// Returns the figures by name, as objects of `kbit.Figure`.
+nb::dict to_figures(const std::vector<Figure>& figures) {
+  const nb::module_ types = nb::module_::import_("kbit.results");
+  nb::dict by_name;
+  for (const Figure& figure : figures) {
+    nb::dict fields = estimate_to_dict(figure);
+    if (figure.difference) {
+      nb::dict change = estimate_to_dict(*figure.difference);
+      change["verdict"] = figure.difference->verdict;
+      fields["difference"] = types.attr("Difference")(**change);
+    }
+    by_name[figure.name.c_str()] = types.attr("Figure")(**fields);
+  }
+  return by_name;
+}
+
 nb::dict score_to_dict(const RowScore& side, const RowEvaluation& whole) {
   const auto fraction = [](std::int64_t part, std::int64_t all) {
     return all > 0 ? std::optional(static_cast<double>(part) / static_cast<double>(all))
@@ -43,6 +68,7 @@ nb::dict score_to_dict(const RowScore& side, const RowEvaluation& whole) {
   fields["tool_call_rate"] = fraction(score.calls_made, score.calls_expected);
   fields["tool_call_match"] = fraction(score.calls_right, score.calls_expected);
   fields["needless_tool_calls"] = score.needless_calls;
+  fields["metrics"] = to_figures(side.figures);
   return fields;
 }
 
@@ -132,6 +158,9 @@ nb::dict to_dict(const TrainResult& result) {
   fields["eval_loss"] = result.eval_loss;
   fields["tokens_per_second"] = result.tokens_per_second;
   fields["seconds"] = result.seconds;
+  fields["stopped_early"] = result.stopped_early;
+  fields["task_metrics"] = to_figures(result.task_metrics);
+  fields["base_task_metrics"] = to_figures(result.base_task_metrics);
   fields["history"] = to_list(result.history);
   nb::dict metrics;
   add_metrics(metrics, result.metrics);

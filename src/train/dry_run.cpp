@@ -5,6 +5,7 @@
 #include "train/checkpoint/training_output.h"
 #include "train/estimate.h"
 #include "train/eval/held_out.h"
+#include "train/eval/held_out_metric.h"
 #include "train/report/summary.h"
 #include "train/settings.h"
 
@@ -45,8 +46,9 @@ TrainingPreview preview_training(const std::string& model, const TrainOptions& o
   check_held_out_file(opened, run, plan.data);
   if (has_weights(opened.repository) && !opened.needs_download()) opened.read_headers();
   const EvalPrompts samples = make_eval_prompts(opened, run, text, plan);
+  const train::HeldOutMetric metric(opened, run, text, plan.data.held_out);
   const ResourcePlan resources(opened, run, optimizer_config,
-                               needs_of_plan(opened, *method, plan, samples),
+                               metric.with_needs(needs_of_plan(opened, *method, plan, samples)),
                                tokens_to_train(opened, run, text, plan.data, checkpoint));
   log_plan(opened, run, resources, text, plan, info.name);
 

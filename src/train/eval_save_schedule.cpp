@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/strings.h"
 
 namespace kbit::train {
 namespace {
@@ -38,7 +39,8 @@ EvalSaveSchedule::EvalSaveSchedule(const TrainOptions& options, const BatchPlan&
                                    bool has_held_out)
     : last_step_(batches.steps()),
       logs_first_step_(options.logging_first_step),
-      needs_best_(options.load_best_model_at_end) {
+      patience_(options.early_stopping_patience),
+      needs_best_(options.load_best_model_at_end || patience_ > 0) {
   logging_ = interval_of("logging", options.logging, last_step_ <= 100 ? 1 : 10, batches);
   // The last step is always logged, since the result has its loss.
   if (logging_ == 0) logging_ = last_step_;
@@ -62,8 +64,19 @@ EvalSaveSchedule::EvalSaveSchedule(const TrainOptions& options, const BatchPlan&
   // Timed checkpoints only guard against a crash, and keeping days of them would fill the disk.
   checkpoint_limit_ = options.save_total_limit.value_or(saves_by_the_clock_ ? 2 : 0);
   if (needs_best_ && (evaluating_ == 0 || saving_ == 0)) {
-    throw error("--load-best-model-at-end needs held-out rows that are scored, and checkpoints")
+    throw error("{} needs held-out rows that are scored, and checkpoints",
+                patience_ > 0 ? spell_options("--early-stopping-patience")
+                              : spell_options("--load-best-model-at-end"))
         .cure("give --eval-data or --eval-fraction, and no strategy of 'no'");
+  }
+  if (patience_ < 0)
+    throw error("--early-stopping-patience is {}", patience_).cure("give 1 or more");
+  // The evaluations before the first step and after the last cannot stop the run.
+  if (patience_ > 0 && evaluations() - 2 <= patience_) {
+    log::warning(
+        "--early-stopping-patience {} cannot stop a run with only {} after its start; lower "
+        "--eval-steps",
+        patience_, counted(evaluations() - 1, "evaluation"));
   }
 }
 

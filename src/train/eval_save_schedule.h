@@ -21,6 +21,10 @@ class EvalSaveSchedule {
   std::int64_t evaluations() const;
   /// Returns how many of the newest checkpoints to keep, or 0 for all.
   int checkpoint_limit() const { return checkpoint_limit_; }
+  /// Whether the result is the best adapter, and not the last.
+  bool ends_with_best() const { return needs_best_; }
+  /// The evaluations without a new best that end the run, or 0.
+  int patience() const { return patience_; }
 
  private:
   bool is_due(std::int64_t step, std::int64_t interval) const;
@@ -32,6 +36,7 @@ class EvalSaveSchedule {
   std::int64_t evaluating_ = 0;
   std::int64_t saving_ = 0;
   bool saves_by_the_clock_ = false;
+  int patience_;
   bool needs_best_;
   int checkpoint_limit_ = 0;
 };

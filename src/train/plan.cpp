@@ -148,6 +148,7 @@ train::TrainingPlan make_training_plan(OpenedModel& opened, const TrainOptions& 
   sources.eval_fraction = options.eval_fraction;
   sources.seed = options.data_seed;
   sources.keeps_held_out_rows = !options.save_held_out.empty();
+  sources.keeps_rows = !options.metric.empty();
   sources.compat = compat;
   method.choose_rows(opened, sources);
   if (!train::needs_score_head(sources.kind))

@@ -12,6 +12,7 @@
 #include "train/checkpoint/adapter_writer.h"
 #include "train/checkpoint/training_output.h"
 #include "train/eval/held_out.h"
+#include "train/eval/held_out_metric.h"
 #include "train/report/summary.h"
 #include "train/settings.h"
 
@@ -97,9 +98,10 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
                                                       optimizer_config.learning_rate, state.compat);
   check_held_out_file(opened, options, plan.data);
   const EvalPrompts samples = make_eval_prompts(opened, options, text, plan);
+  const train::HeldOutMetric metric(opened, options, text, plan.data.held_out);
   opened.start_ranks();
 
-  const train::MemoryNeeds whole = needs_of_plan(opened, *method, plan, samples);
+  const train::MemoryNeeds whole = metric.with_needs(needs_of_plan(opened, *method, plan, samples));
   train::MemoryNeeds needs = whole;
   // Activation checkpointing changes no bit, so only the micro-batch size has to be kept.
   if (state.pass_tokens != 0) needs.tokens = std::max(state.pass_tokens, needs.longest_row);
@@ -162,7 +164,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   // The work is done, and only saving it is left.
   std::optional<InterruptHold> hold(std::in_place);
   const std::int64_t step =
-      options.load_best_model_at_end
+      plan.intervals.ends_with_best()
           ? restore_best(trainable.adapter, trainer.state(), checkpoints.folder(), checkpoint)
           : trainer.state().step;
   output.publish([&](const fs::path& folder) {
@@ -172,6 +174,8 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   hold.reset();
   TrainResult result = result_of(trainer, step);
   result.memory = resources.memory;
+  result.stopped_early = result.steps < plan.batches.steps();
+  metric.measure(*trainable.decoder, resources.model.compute, trainable.adapter.modules(), result);
   result.seconds = clock.seconds();
   reporter.finish(trainer.state(), result);
   return result;

@@ -157,6 +157,14 @@ std::vector<GroupOutputs> score_groups(MicroBatchRunner& runner, const Adapter* 
   return std::move(passes.batch_outputs(0));
 }
 
+std::vector<GroupOutputs> evaluate_groups(MicroBatchRunner& runner, const Adapter* adapter,
+                                          std::span<const Group> groups,
+                                          const OutputSpec& outputs) {
+  StepPasses passes(runner, {groups});
+  passes.forward_all({Pass::inference, adapter, outputs}, /*shows_progress=*/true);
+  return std::move(passes.batch_outputs(0));
+}
+
 void add_reference(MicroBatchRunner& runner, const Adapter* reference, std::span<Group> groups,
                    float temperature) {
   std::vector<GroupOutputs> outputs =

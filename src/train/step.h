@@ -17,6 +17,9 @@ namespace kbit::train {
 /// is that of a training step, so on a CPU the same adapter gives the same bits as in one.
 std::vector<GroupOutputs> score_groups(MicroBatchRunner& runner, const Adapter* adapter,
                                        std::span<const Group> groups, const OutputSpec& outputs);
+/// Works like `score_groups` with the arithmetic of inference, and shows a progress bar.
+std::vector<GroupOutputs> evaluate_groups(MicroBatchRunner& runner, const Adapter* adapter,
+                                          std::span<const Group> groups, const OutputSpec& outputs);
 /// Sets `Sequence::reference` to the token log-probabilities under `reference`.
 void add_reference(MicroBatchRunner& runner, const Adapter* reference, std::span<Group> groups,
                    float temperature = 1);

@@ -1,5 +1,6 @@
 #include "train/trainer.h"
 
+#include <algorithm>
 #include <cmath>
 #include <tuple>
 #include <utility>
@@ -61,7 +62,7 @@ void Trainer::run() {
     evaluate_if_due();
     // The resumed checkpoint was saved before its step's evaluation, so it is saved again.
     if (state_.step > 0 && state_.history.size() > entries) save_checkpoint();
-    while (state_.step < state_.max_steps) {
+    while (state_.step < state_.max_steps && !should_stop()) {
       check_interrupt();
       advance();
       evaluate_if_due();
@@ -71,6 +72,7 @@ void Trainer::run() {
         save_checkpoint();
     }
     if (state_.step == first_step_) require_finite_ending();
+    if (state_.step < state_.max_steps) end_early();
   } catch (const Diverged&) {
     throw;
   } catch (const Interrupted&) {
@@ -150,14 +152,22 @@ void Trainer::record(const StepResult& result, double learning_rate) {
 
 void Trainer::add_to_log(LogEntry entry) {
   state_.history.push_back(std::move(entry));
-  context_.reporter.log(state_);
+  try {
+    context_.reporter.log(state_);
+  } catch (const StopTraining&) {
+    is_stop_requested_ = true;
+  }
 }
 
 void Trainer::evaluate_if_due() {
-  const std::vector<LogEntry>& history = state_.history;
-  const bool is_done =
-      !history.empty() && history.back().step == state_.step && history.back().eval_loss;
-  if (is_done || !plan_.intervals.evaluates(state_.step)) return;
+  if (plan_.intervals.evaluates(state_.step)) log_evaluation();
+}
+
+void Trainer::log_evaluation() {
+  const auto is_this_steps = [&](const LogEntry& entry) {
+    return entry.eval_loss && entry.step == state_.step;
+  };
+  if (std::ranges::any_of(state_.history, is_this_steps)) return;
   const StepLoss held_out = evaluate(context_.source.held_out(state_.step));
   LogEntry entry{.step = state_.step,
                  .epoch = state_.epoch,
@@ -173,6 +183,27 @@ void Trainer::evaluate_if_due() {
   }
   // Logging comes last, since the user's callback may stop the run.
   add_to_log(std::move(entry));
+}
+
+bool Trainer::should_stop() const {
+  if (state_.updates == 0) return false;
+  if (is_stop_requested_ || plan_.intervals.patience() == 0) return is_stop_requested_;
+  const auto is_after_best = [&](const LogEntry& entry) {
+    return entry.eval_loss && entry.step > state_.best_step;
+  };
+  return std::ranges::count_if(state_.history, is_after_best) >= plan_.intervals.patience();
+}
+
+// The current step is logged, evaluated and saved as the last step would have been.
+void Trainer::end_early() {
+  require_finite_ending();
+  if (state_.unlogged_steps > 0) add_to_log(state_.take_unlogged());
+  if (plan_.intervals.evaluates(state_.max_steps)) log_evaluation();
+  if (plan_.intervals.saves(state_.max_steps, 0)) save_checkpoint();
+  log::info("stopping after step {} of {}: {}", state_.step, state_.max_steps,
+            is_stop_requested_ ? "the callback asked for it"
+                               : fmt::format("the held-out {} has not improved since step {}",
+                                             context_.best.label, state_.best_step));
 }
 
 // If the last steps were skipped, either their rows or the preceding update caused it. Evaluating

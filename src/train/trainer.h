@@ -57,6 +57,10 @@ class Trainer {
   void record(const StepResult& result, double learning_rate);
   void add_to_log(LogEntry entry);
   void evaluate_if_due();
+  void log_evaluation();
+  /// Whether the callback or early stopping has ended the run.
+  bool should_stop() const;
+  void end_early();
   void require_finite_ending();
   /// Returns nothing if the write fails. The run goes on, since the final adapter may still fit.
   std::optional<fs::path> save_checkpoint();
@@ -71,6 +75,7 @@ class Trainer {
   std::int64_t first_step_;
   std::int64_t first_token_;
   double step_seconds_ = 0;
+  bool is_stop_requested_ = false;
   Stopwatch since_saving_;
   /// The best step and loss among the checkpoints that exist.
   std::pair<std::int64_t, double> saved_best_;

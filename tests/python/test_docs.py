@@ -45,7 +45,7 @@ def furnish(folder, text):
     for name in ("my-model", "my-base", "BASE"):
         shutil.copytree(model, folder / name)
     for name in ("adapter", "my-adapter", "sql", "sql-v2", "support"):
-        if not re.search(rf"train.*{name}", text):
+        if not re.search(rf"train.*(?<!examples/){name}", text):
             write_adapter(folder / name, model, 2, 0)
     for name in set(re.findall(r"HuggingFaceTB/[\w.-]*\w", text)):
         put_in_cache(folder / "home", name, model)

@@ -12,26 +12,46 @@
 namespace kbit::cli {
 namespace {
 
+void evaluate_on_rows(options::EvalArguments& arguments, const Parser& parser) {
+  RowEvalOptions& rows = arguments.rows;
+  // One option serves both kinds of output file.
+  rows.overwrite = arguments.text.overwrite;
+  for (const options::Option& option : options::perplexity_group(arguments.text).rows) {
+    if (option.name != "overwrite" || rows.save_answers.empty())
+      parser.note_unused(option.name, "with --data");
+  }
+  parser.note_unused("max-model-len", "with --data");
+  if (!rows.generate && rows.metric.empty() && rows.save_answers.empty())
+    parser.note_unused(options::metric_group(rows), "without --generate or --metric");
+  std::vector<std::string> models = arguments.other_models;
+  models.insert(models.begin(), arguments.model);
+  // A table of several models has no place for their bases.
+  rows.scores_base = arguments.json || models.size() == 1;
+  print_row_evaluations(models, compare_on_rows(models, rows), rows, arguments.json);
+}
+
 void evaluate_model(options::EvalArguments& arguments, const Parser& parser) {
   EvalOptions& text = arguments.text;
   RowEvalOptions& rows = arguments.rows;
   const std::string& path = text.text_file;
   join_ranks(rows);
   ignore_speculation(parser, rows, "here");
-  if (!rows.generate) {
-    parser.note_unused("max-answers", "without --generate");
-    parser.note_unused("max-tokens", "without --generate");
-  }
   if (!rows.data_paths().empty()) {
     if (!path.empty()) throw options::contradiction("--text", "--data");
-    parser.note_unused(options::perplexity_group(text), "with --data");
-    parser.note_unused("max-model-len", "with --data");
-    return print_row_evaluation(evaluate_rows(arguments.model, rows), arguments.json);
+    return evaluate_on_rows(arguments, parser);
   }
   if (rows.held_out) throw UsageError("--held-out needs the run's data", "give --data FILE");
   if (path.empty())
     throw UsageError("there is nothing to score", "give --text FILE or --data FILE");
-  if (rows.generate) throw UsageError("--generate needs rows to answer", "give --data FILE");
+  for (const char* name : {"generate", "metric", "save-answers"}) {
+    if (const options::Given* given = parser.given(name); given && given->text != "false")
+      throw UsageError(fmt::format("--{} needs rows to answer", name), "give --data FILE");
+  }
+  if (!arguments.other_models.empty()) {
+    throw UsageError("several models are compared only on --data",
+                     "give rows, or compare two models on a text with --against");
+  }
+  parser.note_unused(options::metric_group(rows), "with --text");
   parser.note_unused(options::data_group(rows), "with --text");
   parser.note_unused(options::chat_template_group(rows), "here");
   if (text.save_logits.empty()) parser.note_unused("overwrite", "without --save-logits");
@@ -66,11 +86,11 @@ void evaluate_model(options::EvalArguments& arguments, const Parser& parser) {
 }  // namespace
 
 Command eval_command() {
-  return make_command("eval", "Measure a model's loss and perplexity on a text or on rows",
-                      evaluate_model,
+  return make_command("eval", "Score a model on a text, or compare models on rows", evaluate_model,
                       {"HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --max-windows 40",
                        "./my-model --quant fp4 --text book.txt --against ./my-model",
-                       "./my-adapter --data rows.jsonl --held-out --generate"});
+                       "./my-adapter --data rows.jsonl --held-out --generate",
+                       "./run-1 ./run-2 tuned.gguf --data test.jsonl --metric exact_match"});
 }
 
 }  // namespace kbit::cli

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <unistd.h>
 
+#include "base/figure_table.h"
 #include "base/strings.h"
 #include "base/time_span.h"
 #include "cli/commands/commands.h"
@@ -96,8 +97,16 @@ void print_training(const TrainResult& result, const TrainOptions& options, bool
                        {"skipped_steps", result.skipped_steps},
                        {"seconds", result.seconds},
                        {"metrics", describe_as_json(result.metrics)},
+                       {"stopped_early", result.stopped_early},
+                       {"task_metrics", describe_as_json(result.task_metrics)},
+                       {"base_task_metrics", describe_as_json(result.base_task_metrics)},
                        {"hub_url", hub_url_as_json(result.hub_url)},
                        {"memory", describe_as_json(result.memory)}});
+  }
+  if (!result.task_metrics.empty()) {
+    const std::vector<ModelFigures> models{{"base", result.base_task_metrics},
+                                           {"adapter", result.task_metrics}};
+    print(figure_table(models, Terminal::of(STDOUT_FILENO)) + "\n");
   }
   print(fmt::format(
       "wrote the adapter{} to {}: {}{}, loss {:.4f}{}, {}, {:.1f} s\n",
@@ -122,6 +131,10 @@ void train_model(options::TrainArguments& arguments, const Parser& parser) {
     throw UsageError("there is nowhere to write", "give -o DIR");
   parser.note_unused(options::engine_group(training), "in training");
   parser.note_unused(options::speculation_group(training), "in training");
+  if (training.metric.empty()) {
+    for (const char* name : {"max-answers", "max-tokens"})
+      parser.note_unused(name, "without --metric");
+  }
   if (!is_dry_run) parser.note_unused("preview", "without --dry-run");
   if (is_dry_run) parser.note_unused("save-held-out", "with --dry-run");
   if (training.eval_fraction == 0 && training.max_samples == 0 && training.datasets.empty())

@@ -167,6 +167,9 @@ Group held_out_group(TrainOptions& o) {
             {.resume = Resume::by_effect});
   group.add("save-held-out", path("FILE", o.save_held_out),
             "Write the held-out rows to this JSON Lines file");
+  group.add("early-stopping-patience", integer(o.early_stopping_patience, 0),
+            "Stop after N evaluations without a new best, and end with the best adapter",
+            {.default_text = "never"});
   group.add("sample-answers", integer(o.sample_answers, 0),
             "Held-out prompts to answer at each evaluation");
   group.add("load-best-model-at-end", flag(o.load_best_model_at_end),

@@ -52,7 +52,8 @@ Group perplexity_group(EvalOptions& o) {
             {.default_text = "all"});
   group.add("save-logits", path("FILE", o.save_logits),
             "Write input_ids and logits to this safetensors file");
-  group.add("overwrite", flag(o.overwrite), "Replace the file of --save-logits if it exists");
+  group.add("overwrite", flag(o.overwrite),
+            "Replace the file of --save-logits or --save-answers if it exists");
   group.add(
       "against", path("MODEL", o.against),
       "A model to measure the KL divergence from. It is loaded as stored, and computed in float32");
@@ -66,6 +67,9 @@ Group row_evaluation_group(RowEvalOptions& o) {
       "Score only the rows that the adapter's run held out, read with that run's data options");
   group.add("generate", flag(o.generate),
             "Also generate an answer to each row's prompt, and compare it with the data");
+  group.add("save-answers", path("FILE", o.save_answers),
+            "Write the answers and their scores as JSON Lines, with the misses marked");
+  group.add("overwrite", flag(o.overwrite), "Replace the file of --save-answers if it exists");
   return group;
 }
 

@@ -43,9 +43,10 @@ Group reward_group(RewardOptions& o) {
   Group group{"Rewards", Resume::by_effect};
   group.add("reward-funcs", reward_names(o.reward_funcs, "reward-funcs"),
             "The rewards of GRPO and RLOO: exact_match, last_number, regex:PATTERN, "
-            "json_schema:FILE, think_format, max_length:N, exec:COMMAND, or any other metric");
+            "json_schema:FILE, think_format, max_length:N, exec:COMMAND, or any other metric",
+            {.methods = "grpo rloo"});
   group.add("reward-weights", numbers(o.reward_weights), "The weight of each reward in their sum",
-            {.default_text = "1 for each"});
+            {.default_text = "1 for each", .methods = "grpo rloo"});
   return group;
 }
 

@@ -58,6 +58,9 @@ std::vector<PromptRow> prompt_rows(const ParsedRow& parsed, std::span<const Exam
       messages = answers[std::min(seen, answers.size()) - 1];
     }
     rows.push_back(parsed.as_prompt(messages));
+    // The row's reference belongs to its last answer.
+    if (answers.empty() || messages == answers.back() || !rows.back().columns.is_object()) continue;
+    for (const char* name : {"answer", "solution"}) rows.back().columns.erase(name);
   }
   return rows;
 }

@@ -7,7 +7,6 @@
 #include "train/method.h"
 #include "train/objectives/data_source.h"
 #include "train/optim/optimizer_config.h"
-#include "train/step.h"
 
 namespace kbit::train {
 namespace {
@@ -75,14 +74,6 @@ Step sft_step(std::span<const Example> examples, std::span<const BatchIndices> b
   }
   for (GroupBatch& batch : step.batches) batch.divisor = trained;
   return step;
-}
-
-Score mean_score(MicroBatchRunner& runner, const Adapter* adapter,
-                 std::span<const Example> examples) {
-  const BatchIndices all = whole_batch(examples.size());
-  const StepLoss result =
-      evaluate_step(runner, adapter, SftObjective(), sft_step(examples, {&all, 1}));
-  return {result.loss, result.metrics.front().value};
 }
 
 MethodInfo sft_method() {

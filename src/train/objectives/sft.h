@@ -5,7 +5,6 @@
 #include <optional>
 #include <span>
 
-#include "runtime/micro_batch_runner.h"
 #include "train/data/batches.h"
 #include "train/objective.h"
 
@@ -21,15 +20,5 @@ class SftObjective final : public Objective {
 };
 
 Step sft_step(std::span<const Example> examples, std::span<const BatchIndices> batches);
-
-/// Means over trained tokens.
-struct Score {
-  double loss = 0;
-  /// The fraction of tokens that are the model's argmax.
-  double accuracy = 0;
-};
-
-Score mean_score(MicroBatchRunner& runner, const Adapter* adapter,
-                 std::span<const Example> examples);
 
 }  // namespace kbit::train
