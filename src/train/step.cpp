@@ -48,10 +48,12 @@ class StepPasses {
     }
   }
 
-  /// Runs every group once, without dropout.
+  /// Runs every group once, without dropout. Groups stay whole if they fit, since the rounding of a
+  /// shared prompt depends on the sequence that computes it.
   void forward_all(const PassSettings& settings, bool shows_progress) {
     std::optional<Random> no_dropout;
-    const std::vector<Round> rounds = plan_rounds(runner_, parts(true), no_dropout);
+    const std::vector<Round> rounds =
+        plan_rounds(runner_, parts(/*is_separable=*/false), no_dropout);
     std::optional<Progress> progress;
     if (shows_progress) progress.emplace("scoring", rounds.size(), Progress::Unit::items);
     for (const Round& round : rounds) {

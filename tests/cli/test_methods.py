@@ -39,11 +39,13 @@ def tune(train):
         ),
         ("dpo", "--no-train-untrained-tokens --quant none"),
         ("dpo", "--use-dora"),
+        ("dpo", "-dp 2 --per-device-train-batch-size 1"),
         ("kto", "--lora-modules-to-save lm_head"),
     ],
 )
-def test_the_policy_starts_as_exactly_the_reference(tune, method, options):
-    folder = tune("run", method, "--max-steps", 4, "--eval-fraction", 0.3, *options.split())
+def test_the_policy_starts_as_exactly_the_reference(train, method, options):
+    length = ["--max-steps", 4, "--eval-fraction", 0.3, "--learning-rate", 0.002]
+    folder = train("run", "--method", method, *length, *options.split(), rows=PAIRS)
     evaluation, first, *_, last = read_json(folder / "trainer_state.json")["log_history"]
     assert first["loss"] == pytest.approx(FIRST_LOSS[method], abs=1e-12)
     assert evaluation["eval_loss"] == pytest.approx(FIRST_LOSS[method], abs=1e-12)

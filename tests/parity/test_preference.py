@@ -21,7 +21,7 @@ DPO_LOSSES = "sigmoid sigmoid_norm ipo hinge robust apo_zero apo_down bco_pair s
 QUIET = {
     "use_cpu": True,
     "bf16": False,
-    "gradient_checkpointing": False,
+    "activation_checkpointing": False,
     "report_to": "none",
     "save_strategy": "no",
     "disable_tqdm": True,
@@ -51,10 +51,12 @@ def pairs(prose):
 
 @pytest.fixture
 def labelled(pairs):
+    """The good answers are alike, so the mismatched rows gain too, and the KL term is positive."""
     return [
-        {"prompt": pair["prompt"], "completion": pair[side], "label": side == "chosen"}
+        {"prompt": pair["prompt"], "completion": pair["rejected"][:4], "label": False}
+        if i % 4 == 1
+        else {"prompt": pair["prompt"], "completion": " yes, sure" + "!" * i, "label": True}
         for i, pair in enumerate(pairs)
-        for side in [("chosen", "rejected")[i % 3 == 1]]
     ]
 
 
@@ -137,7 +139,7 @@ def test_all_losses_of_dpo_added_up(follow, pairs):
 
 
 def test_kto_follows_trl(follow, labelled):
-    ours, _ = follow("kto", labelled, desirable_weight=0.6, undesirable_weight=1.2)
+    ours, _ = follow("kto", labelled, desirable_weight=0.6, undesirable_weight=1.4)
     assert max(entry["kl"] for entry in training_log(ours)) > 0.1
 
 

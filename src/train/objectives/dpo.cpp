@@ -239,7 +239,7 @@ class Dpo final : public Method {
   bool needs_reference() const override { return true; }
   void add_needs(const OpenedModel& /*opened*/, const TrainingPlan& plan,
                  MemoryNeeds& needs) const override {
-    needs.data += ReferenceCache::bytes(plan.data, 1);
+    needs.data += ReferenceCache::bytes(plan.data);
   }
   double estimate_seconds(const TrainingPlan& plan, const PassCosts& costs) const override {
     const double seen = std::min(1.0, plan.batches.epoch_after(plan.batches.steps()));

@@ -8,7 +8,7 @@
 // joined to the completion of the row before it, and z is the mean of x over those mismatched rows,
 // or 0 if that is negative. The loss type apo_zero_unpaired (arXiv:2408.06266) has z = 0.
 #include <algorithm>
-#include <deque>
+#include <unordered_map>
 
 #include <fmt/ranges.h>
 
@@ -90,39 +90,31 @@ class KtoSource final : public DataSource {
  private:
   Step make_step(const Dataset& data, std::span<const BatchIndices> batches) override {
     Step made = DataSource::make_step(data, batches);
-    if (mismatched_.batch_size == 0) {
-      cache_.fill(made);
-      return made;
-    }
+    cache_.fill(made);
+    if (mismatched_.batch_size == 0) return made;
     // The held-out rows come as one large batch, which is cut to the size of those in training.
     std::vector<std::span<Group>> chunks;
     for (GroupBatch& batch : made.batches) {
       for (std::span left(batch.groups); !left.empty(); left = left.subspan(chunks.back().size()))
         chunks.push_back(left.first(std::min(left.size(), mismatched_.batch_size)));
     }
-    // A mismatched row joins its prompt's group, so that the reference computes that prompt once.
-    std::deque<Example> joined;
-    for (const std::span<Group> chunk : chunks) {
-      for (size_t i = 0; i < chunk.size(); ++i) {
-        const Example& before = *chunk[(i + chunk.size() - 1) % chunk.size()][0].example;
-        joined.push_back(mismatched_row(*chunk[i][0].example, before, mismatched_.max_length));
-        chunk[i].push_back({&joined.back()});
-      }
-    }
-    cache_.fill(made);
     set_baselines(chunks);
     return made;
   }
 
-  /// Takes the mismatched row out of each group, and sets z from those of each chunk.
+  /// Sets z from the mismatched rows of each chunk.
   void set_baselines(std::span<const std::span<Group>> chunks) {
-    std::vector<Group> rows;
+    Step mismatched;
+    std::vector<Group>& rows = mismatched.batches.emplace_back().groups;
     for (const std::span<Group> chunk : chunks) {
-      for (Group& group : chunk) {
-        rows.push_back({group.back()});
-        group.pop_back();
+      for (size_t i = 0; i < chunk.size(); ++i) {
+        const Example* row = chunk[i][0].example;
+        const Example& before = *chunk[(i + chunk.size() - 1) % chunk.size()][0].example;
+        Example& joined = joined_[row] = mismatched_row(*row, before, mismatched_.max_length);
+        rows.push_back({Sequence{&joined}});
       }
     }
+    cache_.fill(mismatched);
     const std::vector<GroupOutputs> outputs = score_groups(runner_, policy_.get(), rows, {});
     size_t next = 0;
     for (const std::span<Group> chunk : chunks) {
@@ -138,6 +130,8 @@ class KtoSource final : public DataSource {
   std::shared_ptr<const Adapter> policy_;
   ReferenceCache cache_;
   MismatchedRows mismatched_;
+  /// The mismatched row of each row. It is the same in every epoch, and keeps its address.
+  std::unordered_map<const Example*, Example> joined_;
 };
 
 class Kto final : public Method {
@@ -179,7 +173,8 @@ class Kto final : public Method {
 
   void add_needs(const OpenedModel& /*opened*/, const TrainingPlan& plan,
                  MemoryNeeds& needs) const override {
-    needs.data += ReferenceCache::bytes(plan.data, estimates_kl() ? 2 : 1);
+    // The mismatched rows take as much memory as the rows themselves.
+    needs.data = (needs.data + ReferenceCache::bytes(plan.data)) * (estimates_kl() ? 2 : 1);
     if (!estimates_kl()) return;
     // A mismatched row may join the longest prompt to the longest completion.
     std::int64_t prompt = 0;
@@ -193,7 +188,6 @@ class Kto final : public Method {
     needs.longest_row =
         static_cast<int>(std::min<size_t>(prompt + completion, mismatched_.max_length));
     needs.tokens = std::max(needs.tokens, needs.longest_row);
-    needs.shares_prompts = true;
   }
 
   double estimate_seconds(const TrainingPlan& plan, const PassCosts& costs) const override {

@@ -43,13 +43,13 @@ Metrics PreferenceMetrics::means() const {
   return metrics;
 }
 
-std::uint64_t ReferenceCache::bytes(const TrainingData& data, int sequences) {
+std::uint64_t ReferenceCache::bytes(const TrainingData& data) {
   // This covers a sequence's part of the hash table, its vector and malloc's overhead.
   constexpr std::uint64_t kOverhead = 128;
   std::uint64_t total = 0;
   for (const Dataset* part : {&data.train, &data.held_out})
     total += part->examples.size() * kOverhead + part->trained_tokens() * sizeof(float);
-  return sequences * total;
+  return total;
 }
 
 void ReferenceCache::fill(Step& step) {

@@ -61,8 +61,8 @@ class ReferenceCache {
   explicit ReferenceCache(const MethodContext& context)
       : runner_(context.runner), reference_(context.reference) {}
 
-  /// Returns an upper bound on the memory for `data`, with so many sequences for each example.
-  static std::uint64_t bytes(const TrainingData& data, int sequences);
+  /// Returns an upper bound on the memory for the examples of `data`.
+  static std::uint64_t bytes(const TrainingData& data);
 
   /// Sets Sequence::reference in all groups of `step`. A group is known by the address of its first
   /// example, and must have the same sequences each time.
