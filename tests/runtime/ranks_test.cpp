@@ -1,6 +1,7 @@
 // Models over several ranks, which are threads here, against the same model on one.
 #include <cmath>
 #include <numeric>
+#include <optional>
 
 #include "backend/gpu.h"
 #include "dist/host_group.h"
@@ -14,6 +15,7 @@
 #include "runtime/ranks/driver.h"
 #include "runtime/ranks/worker.h"
 #include "support/thread_ranks.h"
+#include "train/rounds.h"
 
 namespace kbit {
 namespace {
@@ -111,10 +113,22 @@ std::vector<float> adapter_gradients(Decoder& decoder, Backend& backend, const L
     rows.push_back({test::random_prompt(length, length), std::vector<bool>(length, true)});
     rows.back().trained[0] = false;
   }
-  const std::vector<train::MicroBatch> passes{{&rows[0], &rows[1]}, {&rows[2]}};
-  ranks::make_micro_batch_runner(backend, decoder, plan.compute, {16, 2, 1},
-                                 adapter.modules().get())
-      ->accumulate_gradients(passes, 1, 0);
+  const auto runner = ranks::make_micro_batch_runner(backend, decoder, plan.compute, {16, 2, 1});
+  const std::vector<train::Group> groups{{{&rows[0]}}, {{&rows[1]}}, {{&rows[2]}}};
+  std::vector<train::GroupPart> parts;
+  for (size_t i = 0; i < groups.size(); ++i)
+    parts.push_back(train::cut_group(*runner, groups[i], 1, 0, i).front());
+  std::optional<Random> no_dropout;
+  for (const train::Round& round : train::plan_rounds(*runner, parts, no_dropout)) {
+    // Each row has a weight of its own, which must reach the replica that ran it.
+    std::vector<train::OutputGradient> weights;
+    for (const train::Outputs& outputs :
+         runner->forward(round.work, {train::Pass::training, adapter.modules().get()}))
+      weights.emplace_back(outputs.values.size(),
+                           -8.0F / static_cast<float>(outputs.values.size()));
+    runner->backward(weights);
+  }
+  runner->gather_gradients(*adapter.modules());
   std::vector<float> gradients;
   for (const NamedParameter& parameter : adapter.parameters()) {
     for (const float x : backend.download<float>(*parameter.value.gradient)) gradients.push_back(x);
