@@ -57,6 +57,20 @@ StoredLog read_stored_log(const fs::path& run) {
   throw error("{} has logged no step", stored.file.string()).cure("leave that run out");
 }
 
+/// Returns the paths without the folders that all of them start with.
+std::vector<std::string> run_names(std::vector<std::string> paths) {
+  for (std::string& path : paths) {
+    if (path.size() > 1 && path.ends_with('/')) path.pop_back();
+  }
+  for (size_t end = 0; (end = paths.front().find('/')) != std::string::npos;) {
+    const std::string folder = paths.front().substr(0, end + 1);
+    const auto is_inside = [&](const std::string& path) { return path.starts_with(folder); };
+    if (!std::ranges::all_of(paths, is_inside)) break;
+    for (std::string& path : paths) path.erase(0, folder.size());
+  }
+  return paths;
+}
+
 }  // namespace
 
 std::vector<PlottedRun> plot_runs(const std::vector<std::string>& runs,
@@ -71,6 +85,7 @@ std::vector<PlottedRun> plot_runs(const std::vector<std::string>& runs,
   OutputFile output(options.output_file, options.overwrite, inputs);
 
   const train::MethodReport& method = train::method_of_log(logs.front().history);
+  const std::vector<std::string> names = run_names(runs);
   std::vector<train::RunCurves> curves;
   std::vector<PlottedRun> plotted;
   for (size_t i = 0; i < runs.size(); ++i) {
@@ -80,8 +95,8 @@ std::vector<PlottedRun> plot_runs(const std::vector<std::string>& runs,
       log::warning("{} and {} were trained by different methods, so their losses do not compare",
                    runs.front(), runs[i]);
     }
-    curves.push_back({runs[i], steps, history});
-    plotted.push_back({.name = runs[i],
+    curves.push_back({names[i], steps, history});
+    plotted.push_back({.name = names[i],
                        .steps = steps,
                        .metrics = train::last_values(history, steps),
                        .lead = std::string(own.leads.front().name)});
