@@ -73,6 +73,20 @@ def test_the_closing_table_marks_the_best_step(kbit, command, data, tmp_path):
     assert re.search(r"4/4  loss [\d.]+  [▁-█]{4} ", output)
 
 
+def test_a_chat_is_shown_without_its_markup(kbit, command, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    turns = {"system": "Be brief.", "user": "Why?", "assistant": "So."}
+    rows = [{"messages": [{"role": role, "content": text} for role, text in turns.items()]}]
+    words = command("out", "--chat-template", template, "--learning-rate", 0, rows=rows)
+    output = shown(kbit, 80, *words, "--eval-data", tmp_path / "out.jsonl", NO_COLOR=1)
+    assert "prompt 1 │ Why?\n  expected 1 │ So.\n" in output
+    assert "answer 1 │ (as before)" in output
+
+
 def test_a_pipe_or_a_dumb_terminal_gets_plain_lines(kbit, command):
     words = command("out", "--max-steps", 2, "--overwrite")
     for output in (kbit(*words).stderr, shown(kbit, 80, *words, TERM="dumb")):

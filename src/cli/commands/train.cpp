@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/figure_table.h"
+#include "base/log.h"
 #include "base/strings.h"
 #include "base/time_span.h"
 #include "cli/commands/commands.h"
@@ -103,22 +104,29 @@ void print_training(const TrainResult& result, const TrainOptions& options, bool
                        {"hub_url", hub_url_as_json(result.hub_url)},
                        {"memory", describe_as_json(result.memory)}});
   }
+  const Terminal terminal = Terminal::of(STDOUT_FILENO);
   if (!result.task_metrics.empty()) {
     const std::vector<ModelFigures> models{{"base", result.base_task_metrics},
                                            {"adapter", result.task_metrics}};
-    print(figure_table(models, Terminal::of(STDOUT_FILENO)) + "\n");
+    print(figure_table(models, terminal) + "\n");
   }
-  print(fmt::format(
-      "wrote the adapter{} to {}: {}{}, loss {:.4f}{}, {}, {:.1f} s\n",
+  const std::string written = fmt::format(
+      "wrote the adapter{} to {}",
       result.adapter_step != result.steps ? fmt::format(" of step {}", result.adapter_step) : "",
-      printable(options.output_dir), counted(result.steps, "step"),
-      result.skipped_steps > 0 ? fmt::format(" ({} skipped)", result.skipped_steps) : "",
-      result.loss, result.eval_loss ? fmt::format(", held-out loss {:.4f}", *result.eval_loss) : "",
-      result.tokens_per_second > 0 ? fmt::format("{:.0f} tokens/s", result.tokens_per_second)
-                                   : "no step was left",
-      result.seconds));
-  print(describe_push(result.hub_url) +
-        next_commands(options, result, Terminal::of(STDOUT_FILENO)));
+      printable(options.output_dir));
+  std::string figures = counted(result.steps, "step");
+  if (result.skipped_steps > 0) figures += fmt::format(" ({} skipped)", result.skipped_steps);
+  // A terminal has just shown the losses in a table.
+  if (!log::on_terminal() || terminal.columns == 0 || !log::enabled(LogLevel::info)) {
+    figures += fmt::format(", loss {:.4f}", result.loss);
+    if (result.eval_loss) figures += fmt::format(", held-out loss {:.4f}", *result.eval_loss);
+  }
+  figures += result.tokens_per_second > 0
+                 ? fmt::format(", {:.0f} tokens/s", result.tokens_per_second)
+                 : ", no step was left";
+  print(fmt::format("{}: {}, {}\n{}{}{}", terminal.paint(written, Style::bold), figures,
+                    time_span(result.seconds), describe_push(result.hub_url),
+                    terminal.columns > 0 ? "\n" : "", next_commands(options, result, terminal)));
 }
 
 void train_model(options::TrainArguments& arguments, const Parser& parser) {

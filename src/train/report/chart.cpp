@@ -62,7 +62,7 @@ Chart::Chart(const Box& box, double steps, const Curve& points, bool is_fraction
   const double size = std::max(std::abs(lowest.value), std::abs(highest.value));
   const double range = std::max(highest.value - lowest.value, size / 20);
   if (!std::isnormal(range)) return;
-  tick_ = tick_spacing(range, std::max(4.0, box.height / 45));
+  tick_ = tick_spacing(range, 5);
   // The margin keeps a rounding error from adding a tick.
   constexpr double kMargin = 1e-6;
   first_tick_ = std::floor(lowest.value / tick_ + kMargin);
@@ -91,7 +91,7 @@ std::string Chart::axes(std::string_view title) const {
                        box_.width, i == 0 ? "#9ca3af" : "#e5e7eb");
     svg += svg_text(box_.left - 7, y(value) + 4, label(value), "text-anchor='end'");
   }
-  const double spacing = std::max(1.0, tick_spacing(steps_, std::max(3.0, box_.width / 70)));
+  const double spacing = std::max(1.0, tick_spacing(steps_, std::max(5.0, box_.width / 70)));
   for (int i = 0; i * spacing <= steps_; ++i) {
     svg += svg_text(x(i * spacing), box_.top + box_.height + 17, fmt::format("{:.0f}", i * spacing),
                     "text-anchor='middle'");

@@ -83,7 +83,7 @@ std::vector<std::string> excerpt_lines(const Excerpt& excerpt, size_t width) {
 void show_excerpt(const Excerpt& excerpt) {
   const Terminal terminal = log::terminal();
   if (terminal.columns == 0) return log_quoted(excerpt);
-  constexpr size_t kLabelColumns = 14;
+  constexpr size_t kLabelColumns = 12;
   constexpr size_t kMinTextColumns = 8;
   // The rule takes three columns, and an ellipsis may take one more.
   const size_t width =
@@ -106,21 +106,25 @@ Console::~Console() {
   if (max_steps_ > 0) log::status("");
 }
 
-void Console::start(const RunState& state, const std::vector<std::string>& prompts,
-                    std::vector<std::string> references) {
+void Console::start(const RunState& state, const ModelText& text,
+                    const std::vector<std::string>& prompts, std::vector<std::string> references) {
+  last_turn_ = LastTurn(text);
   references_ = std::move(references);
   step_ = state.step;
   max_steps_ = state.max_steps;
   for (const LogEntry& entry : state.history) {
     if (!entry.eval_loss) add_to_trend(entry);
   }
-  if (log::on_terminal()) log::styled("\n");
+  end_paragraph();
   for (size_t i = 0; i < prompts.size(); ++i) {
-    show_excerpt({.label = fmt::format("prompt {}", i + 1), .text = prompts[i], .keeps_end = true});
+    show_excerpt({.label = fmt::format("prompt {}", i + 1),
+                  .text = last_turn_.of(prompts[i]),
+                  .keeps_end = true});
     if (i < references_.size() && !references_[i].empty())
       show_excerpt({fmt::format("expected {}", i + 1), references_[i], Style::good});
   }
-  if (log::on_terminal() && !prompts.empty()) log::styled("\n");
+  has_paragraph_ = !prompts.empty();
+  end_paragraph();
   draw_bar();
 }
 
@@ -151,11 +155,12 @@ void Console::log(const RunState& state) {
   }
 }
 
-void Console::show_evaluation(const RunState& state) const {
+void Console::show_evaluation(const RunState& state) {
   const LogEntry& entry = state.history.back();
   const bool is_best = &entry == best_evaluation(state.history, method_.best) &&
                        &entry != entry_at(state.history, /*held_out=*/true, 0);
   const Terminal terminal = log::terminal();
+  has_paragraph_ = true;
   if (terminal.columns == 0) {
     log::info("step {}/{}  held-out {}{}", entry.step, max_steps_, lead_line(method_, entry),
               is_best ? "  (best so far)" : "");
@@ -164,20 +169,28 @@ void Console::show_evaluation(const RunState& state) const {
     line.add_row({{fmt::format("step {:>{}}", entry.step, fmt::formatted_size("{}", max_steps_)),
                    Style::bold},
                   "held-out " + lead_line(method_, entry),
-                  {is_best ? "★ best" : "", Style::good}});
+                  {is_best ? "★ best so far" : "", Style::good}});
     log::styled(line.render(terminal));
   }
   for (size_t i = 0; i < entry.samples.size(); ++i) {
     const bool is_right = i < references_.size() && trim(references_[i]) == trim(entry.samples[i]);
-    show_excerpt(
-        {fmt::format("answer {}", i + 1), entry.samples[i], is_right ? Style::good : Style::plain});
+    const std::string label = fmt::format("answer {}", i + 1);
+    if (terminal.columns > 0 && i < answers_.size() && answers_[i] == entry.samples[i]) {
+      show_excerpt({label, is_right ? "(as before: right)" : "(as before)", Style::dim});
+    } else {
+      show_excerpt({label, entry.samples[i], is_right ? Style::good : Style::plain});
+    }
   }
+  answers_ = entry.samples;
+  if (!answers_.empty()) end_paragraph();
 }
 
 void Console::rollouts(std::span<const ShownRollout> group) {
   constexpr std::int64_t kShowings = 5;
   if (group.empty() || step_ < next_rollouts_) return;
   next_rollouts_ = step_ + std::max(kShowings, max_steps_ / kShowings);
+  end_paragraph();
+  has_paragraph_ = true;
   const auto [worst, best] = std::ranges::minmax_element(group, {}, &ShownRollout::reward);
   const auto show = [](const ShownRollout& rollout, Style style) {
     show_excerpt({rollout.reward ? fmt::format("reward {:.3g}", *rollout.reward) : "completion",
@@ -188,11 +201,16 @@ void Console::rollouts(std::span<const ShownRollout> group) {
                                                               fmt::formatted_size("{}", max_steps_))
                                                 : fmt::format("before step {}", step_ + 1);
   log::styled(terminal.paint(step, Style::bold) + "  sampled\n");
-  show_excerpt({.label = "prompt", .text = best->prompt, .keeps_end = true});
+  show_excerpt({.label = "prompt", .text = last_turn_.of(best->prompt), .keeps_end = true});
   const bool differ = best->reward != worst->reward;
   show(*best, differ ? Style::good : Style::plain);
   if (differ) show(*worst, Style::plain);
+  end_paragraph();
   draw_bar();
+}
+
+void Console::end_paragraph() {
+  if (log::on_terminal() && std::exchange(has_paragraph_, false)) log::styled("\n");
 }
 
 std::string Console::time_left() const {
@@ -248,7 +266,8 @@ void Console::finish(const RunState& state, const TrainResult& result) {
     }
   }
   if (best != nullptr) table.add_row(std::move(notes));
-  log::styled("\n" + table.render(terminal) + "\n");
+  end_paragraph();
+  log::styled(table.render(terminal) + "\n");
 }
 
 }  // namespace kbit::train

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "train/report/chart.h"
+#include "train/report/last_turn.h"
 #include "train/report/methods.h"
 #include "train/report/reporter.h"
 
@@ -21,7 +22,7 @@ class Console {
   Console& operator=(const Console&) = delete;
   ~Console();
 
-  void start(const RunState& state, const std::vector<std::string>& prompts,
+  void start(const RunState& state, const ModelText& text, const std::vector<std::string>& prompts,
              std::vector<std::string> references);
   void step(const RunState& state, const LogEntry& values, const Pace& pace);
   void log(const RunState& state);
@@ -31,12 +32,18 @@ class Console {
 
  private:
   void add_to_trend(const LogEntry& values);
-  void show_evaluation(const RunState& state) const;
+  void show_evaluation(const RunState& state);
+  /// Leaves an empty line on a terminal, unless there is one already.
+  void end_paragraph();
   std::string time_left() const;
   void draw_bar();
 
   const MethodReport& method_;
+  LastTurn last_turn_;
   std::vector<std::string> references_;
+  /// The sample answers of the last evaluation.
+  std::vector<std::string> answers_;
+  bool has_paragraph_ = true;
   std::int64_t step_ = 0;
   std::int64_t max_steps_ = 0;
   LogEntry latest_;

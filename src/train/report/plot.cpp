@@ -20,6 +20,10 @@ constexpr double kTitleHeight = 38;
 constexpr double kStepsHeight = 26;
 constexpr double kRightMargin = 24;
 constexpr double kLegendRow = 20;
+constexpr double kLeadHeight = 250;
+constexpr double kSmallHeight = 110;
+/// A longer training curve is smoothed, and a longer held-out curve has no dots.
+constexpr size_t kMaxDots = 30;
 
 /// Okabe and Ito's palette, whose colours people with colour blindness can tell apart.
 constexpr std::array kPalette{"#0072b2", "#d55e00", "#009e73", "#cc79a7",
@@ -57,14 +61,15 @@ class Figure {
     metrics.insert(metrics.end(), {kLearningRate, kGradientNorm});
 
     std::string body = legend();
-    body += chart(metrics.front(), 0, 1, 250);
+    body += chart(metrics.front(), 0, 1, kLeadHeight);
     const size_t others = metrics.size() - 1;
     const size_t columns = others == 3 ? 3 : 2;
     for (size_t i = 0; i < others; ++i) {
-      if (i % columns == 0) top_ += kTitleHeight + (i == 0 ? 250 : 110) + kStepsHeight;
-      body += "<g>\n" + chart(metrics[i + 1], i % columns, columns, 110) + "</g>\n";
+      if (i % columns == 0)
+        top_ += kTitleHeight + (i == 0 ? kLeadHeight : kSmallHeight) + kStepsHeight;
+      body += "<g>\n" + chart(metrics[i + 1], i % columns, columns, kSmallHeight) + "</g>\n";
     }
-    const double height = top_ + kTitleHeight + 110 + kStepsHeight + 24;
+    const double height = top_ + kTitleHeight + kSmallHeight + kStepsHeight + 24;
     return fmt::format(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {0} {1}' width='{0}' height='{1}' "
         "font-family='sans-serif' font-size='11' fill='#4b5563' stroke-linejoin='round'>\n"
@@ -95,7 +100,9 @@ class Figure {
       left += width;
     };
     const bool is_alone = runs_.size() == 1;
-    if (is_alone) add("training", colour(0, false), kSolid);
+    const bool is_smoothed =
+        curve_of(runs_.front(), method_.leads.front(), false).size() > kMaxDots;
+    if (is_alone) add(is_smoothed ? "training, smoothed" : "training", colour(0, false), kSolid);
     bool has_held_out = false;
     for (size_t i = 0; i < runs_.size(); ++i) {
       if (!is_alone) add(clipped(printable(runs_[i].name), 90), colour(i, false), kSolid);
@@ -112,7 +119,6 @@ class Figure {
 
   std::string chart(const LeadMetric& metric, size_t column, size_t columns, double height) const {
     constexpr size_t kMaxPoints = 300;
-    constexpr size_t kMaxDots = 30;
     struct Lines {
       Curve raw;
       Curve training;

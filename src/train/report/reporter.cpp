@@ -55,8 +55,10 @@ void warn_of_better_checkpoint(const LeadMetric& metric, const RunState& state,
 }
 
 /// The settings name the model and the data only by their digests.
-Json tracked_config(const MethodReport& method, const RunState& state) {
+Json tracked_config(const MethodReport& method, const std::string& hub_model,
+                    const RunState& state) {
   Json config{{"method", method.name}, {"max_steps", state.max_steps}};
+  if (!hub_model.empty()) config["base_model"] = hub_model;
   for (const auto& [name, value] : state.settings) {
     // A digest of 16 hex digits may happen to read as a number.
     const bool is_number = value.size() < 16 && to_number<double>(value) && Json::accept(value);
@@ -88,21 +90,32 @@ struct Reporter::Parts {
   Trackers trackers;
   Console console;
   std::optional<EventFile> events;
+  /// The id of the base, unless that is a local folder.
+  std::string hub_model;
 };
 
-Reporter::Reporter(const TrainOptions& options, std::string_view method)
-    : parts_(std::make_unique<Parts>(options, method)) {}
+Reporter::Reporter(const TrainOptions& options, std::string_view method, std::string base_model)
+    : parts_(std::make_unique<Parts>(options, method)) {
+  if (!base_model.starts_with('/')) {
+    parts_->hub_model = std::move(base_model);
+  } else if (options.push_to_hub) {
+    log::warning(
+        "the pushed adapter will name its base by the path {}, so others must bring that model "
+        "themselves",
+        base_model);
+  }
+}
 
 Reporter::~Reporter() = default;
 
-void Reporter::start(RunState& state, const std::vector<std::string>& prompts,
-                     std::vector<std::string> references) {
+void Reporter::start(RunState& state, const ModelText& text,
+                     const std::vector<std::string>& prompts, std::vector<std::string> references) {
   if (writes_events(parts_->options)) {
     parts_->events.emplace(parts_->options.output_dir);
     for (const LogEntry& entry : state.history) parts_->events->add(entry);
   }
-  parts_->trackers.start(state, tracked_config(parts_->method, state));
-  parts_->console.start(state, prompts, std::move(references));
+  parts_->trackers.start(state, tracked_config(parts_->method, parts_->hub_model, state));
+  parts_->console.start(state, text, prompts, std::move(references));
 }
 
 void Reporter::step(const RunState& state, const LogEntry& values, const Pace& pace) {

@@ -11,6 +11,7 @@
 
 #include "kbit/train.h"
 #include "train/checkpoint/run_state.h"
+#include "train/data/dataset.h"
 
 namespace kbit::train {
 
@@ -22,6 +23,7 @@ struct Pace {
 
 /// A completion that the policy sampled. Only the terminal shows it.
 struct ShownRollout {
+  /// The prompt as the chat template rendered it.
   std::string prompt;
   std::string completion;
   std::optional<double> reward;
@@ -30,8 +32,9 @@ struct ShownRollout {
 class Reporter {
  public:
   /// Throws an Error if a tracker's package or a login is missing, so create it before the slow
-  /// work. `options` must outlive it. `method` is the value of `--method`.
-  Reporter(const TrainOptions& options, std::string_view method);
+  /// work. `options` must outlive it. `method` is the value of `--method`, and `base_model` is a
+  /// hub id or an absolute path.
+  Reporter(const TrainOptions& options, std::string_view method, std::string base_model);
   Reporter(const Reporter&) = delete;
   Reporter& operator=(const Reporter&) = delete;
   /// Without a call of `finish`, the trackers mark their runs as stopped.
@@ -39,7 +42,7 @@ class Reporter {
 
   /// Opens the event file and the trackers' runs, whose ids it records in `state`. The held-out
   /// `prompts` and the data's `references` are shown with the sample answers.
-  void start(RunState& state, const std::vector<std::string>& prompts,
+  void start(RunState& state, const ModelText& text, const std::vector<std::string>& prompts,
              std::vector<std::string> references);
   /// Call it after each step that `state` has counted, with that step's own values.
   void step(const RunState& state, const LogEntry& values, const Pace& pace);
