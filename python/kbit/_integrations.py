@@ -29,6 +29,10 @@ class RefusalError(Exception):
     """The arguments are the cause and the cure."""
 
 
+def one_line(failure: Exception) -> str:
+    return " ".join(str(failure).split())[:500] or type(failure).__name__
+
+
 def install_command(package: str) -> str:
     python = shlex.quote(sys.executable)
     is_managed = Path(sysconfig.get_path("stdlib"), "EXTERNALLY-MANAGED").exists()
@@ -214,6 +218,19 @@ class Hub:
     ) -> str:
         if shows_progress:
             os.dup2(STANDARD_ERROR, 2)
+        try:
+            return self.commit(repository, private, folder, names, message)
+        except Exception as failure:
+            beside_python = Path(sys.executable).with_name("hf")
+            words = [str(beside_python) if beside_python.exists() else "hf", "upload"]
+            words += [repository, folder, ".", *(["--private"] if private else [])]
+            for name in names:
+                words += ["--include", f"{name}/*" if Path(folder, name).is_dir() else name]
+            raise RefusalError(one_line(failure), f"try again with: {shlex.join(words)}") from None
+
+    def commit(
+        self, repository: str, private: bool, folder: str, names: list[str], message: str
+    ) -> str:
         url = self.api.create_repo(repository, private=private, exist_ok=True)
         paths = [
             path for name in names for path in (Path(folder, name), *Path(folder, name).rglob("*"))
@@ -252,7 +269,7 @@ def main() -> int:
     except RefusalError as refusal:
         reply(error=refusal.args[0], cure=refusal.args[1])
     except Exception as failure:
-        reply(error=" ".join(str(failure).split())[:500] or type(failure).__name__)
+        reply(error=one_line(failure))
     else:
         return 0
     return 1

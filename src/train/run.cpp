@@ -85,7 +85,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   const train::OptimizerConfig optimizer_config(given, info.learning_rate);
   opened.data_parallel_size = given.data_parallel_size;
   TrainingOutput output(opened, given);
-  train::Reporter reporter(given, info.name);
+  train::Reporter reporter(given, info.name, opened.repository.absolute_name());
   const std::optional<fs::path>& checkpoint = output.resumed();
   const AdapterBase first_base =
       checkpoint ? AdapterBase::read(Repository::open(*checkpoint)) : AdapterBase();
@@ -148,7 +148,7 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   output.reserve([&](const fs::path& folder) { writer.write_whole(trainable.adapter, folder); },
                  plan.batches.steps());
   save_held_out_rows(opened, options, plan.data);
-  reporter.start(state, samples.prompts(), samples.references());
+  reporter.start(state, text, samples.prompts(), samples.references());
   const std::unique_ptr<train::Objective> objective = method->objective();
   const std::unique_ptr<train::BatchSource> source = method->batch_source(
       {opened, resources.model, text, plan, *trainable.decoder, *trainable.runner,

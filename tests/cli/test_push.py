@@ -3,7 +3,6 @@
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -71,10 +70,8 @@ def test_a_failed_push_keeps_the_adapter_and_gives_a_command(user, remote, comma
     message = user.error(*command("out", "--push-to-hub"))
     assert "storage limit" in message
     remote.refuses_commits = False
-    program, *words = shlex.split(message.partition("try again with: ")[2])
-    subprocess.run(
-        [Path(sys.executable).with_name(program), *words], env=user.environment, check=True
-    )
+    retry = shlex.split(message.partition("try again with: ")[2])
+    subprocess.run(retry, env=user.environment, check=True)
     assert remote.repositories["ann/out"].files == files_in(tmp_path / "out")
 
 

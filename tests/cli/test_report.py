@@ -124,6 +124,17 @@ def test_json_has_the_last_metrics(kbit, command, data, tmp_path):
     )
 
 
+def test_a_method_leads_with_its_own_metrics(kbit, command, tmp_path):
+    pairs = [{"prompt": f"{i}:", "chosen": "yes", "rejected": "no"} for i in range(3)]
+    log = kbit(*command("out", "--method", "dpo", rows=pairs)).stderr
+    (entry,) = read_json(tmp_path / "out/trainer_state.json")["log_history"]
+    assert re.search("^data: +3 pairs", log, re.M)
+    assert f"learning rate {entry['learning_rate']:g}, linear" in log
+    assert "step 1/1  reward accuracy 0.0%  loss 0.6931  margin 0.0000  " in log
+    assert labels(tmp_path / "out/loss.svg")[1] == "reward accuracy"
+    assert "tags: [lora, dpo, kbit]" in (tmp_path / "out/README.md").read_text()
+
+
 def test_plot_compares_runs(kbit, train, data, tmp_path):
     runs = [train("a <&>", *EVALUATED, "--eval-data", data), train("b", "--max-steps", 3)]
     plot = tmp_path / "runs.svg"

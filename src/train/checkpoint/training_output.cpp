@@ -144,7 +144,8 @@ TrainingOutput::TrainingOutput(const OpenedModel& opened, const TrainOptions& op
     : folder_(usable_folder(opened, options)),
       output_(folder_, /*overwrite=*/true, training_inputs(opened, options), report_files(folder_)),
       resumed_(check_training_output(opened, options)),
-      logs_events_(train::writes_events(options)) {
+      logs_events_(train::writes_events(options)),
+      entry_bytes_(options.method.empty() || options.method == "sft" ? 256 : 2048) {
   const bool holds_a_run = fs::exists(folder_ / kAdapterConfigFile) ||
                            !train::checkpoint_names(folder_).empty() ||
                            fs::exists(folder_ / kNextRun);
@@ -158,12 +159,11 @@ TrainingOutput::~TrainingOutput() {
 }
 
 void TrainingOutput::reserve(const Writing& write, std::int64_t log_entries) {
-  constexpr std::int64_t kBytesOfEntry = 256;
-  constexpr std::int64_t kMaxEntries = 100'000;
+  constexpr std::int64_t kMaxLogBytes = 25'600'000;
   try {
     write(output_.path());
     write_file(output_.path() / kPlaceholderFile,
-               std::string(32'768 + kBytesOfEntry * std::min(log_entries, kMaxEntries), ' '));
+               std::string(32'768 + std::min(entry_bytes_ * log_entries, kMaxLogBytes), ' '));
   } catch (const Error& failure) {
     throw error("the adapter could not be saved in {}, so training has not begun: {}",
                 folder_.string(), failure.cause())

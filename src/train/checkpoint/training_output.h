@@ -47,6 +47,8 @@ class TrainingOutput {
   /// The folder for checkpoints: `folder_`, or its `next-run`.
   fs::path run_folder_;
   bool logs_events_;
+  /// The room for an entry of trainer_state.json. Methods other than SFT log many metrics.
+  std::int64_t entry_bytes_;
   std::vector<fs::path> earlier_events_;
   std::optional<train::Checkpoints> checkpoints_;
 };

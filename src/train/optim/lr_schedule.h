@@ -25,6 +25,7 @@ class LrSchedule {
 
   /// Returns the learning rate of the update that follows `updates_done` earlier ones.
   double rate(std::int64_t updates_done) const;
+  double peak() const { return peak_; }
   std::int64_t warmup_steps() const { return warmup_steps_; }
 
  private:

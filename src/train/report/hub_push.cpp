@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/os/shell.h"
 #include "kbit/runtime.h"
 #include "train/report/integration.h"
 
@@ -66,14 +65,9 @@ std::string HubPush::upload(const fs::path& folder, const std::set<std::string>&
                      {"shows_progress", log::on_terminal() && log::enabled(LogLevel::info)}},
                     std::numeric_limits<double>::infinity());
   } catch (const Error& failure) {
-    std::string command =
-        fmt::format("hf upload {} {} .{}", shell_quoted(repository_),
-                    shell_quoted(fs::absolute(folder).string()), is_private_ ? " --private" : "");
-    for (const std::string& name : names)
-      command += " --include " + shell_quoted(fs::is_directory(folder / name) ? name + "/*" : name);
-    throw error("the result is complete in {}, but was not pushed to {}: {}", folder.string(),
-                repository_, failure.cause())
-        .cure("try again with: {}", command);
+    throw Error(format_message("the result is complete in {}, but was not pushed to {}: {}",
+                               folder.string(), repository_, failure.cause()),
+                failure.cure());
   }
 }
 

@@ -60,32 +60,38 @@ std::string adapter_summary(const AdapterPlan& adapter) {
 
 std::string data_summary(const train::TrainingData& data) {
   const train::Dataset& rows = data.train;
-  std::string text = fmt::format("{}, {} tokens", counted(std::ssize(rows.examples), "example"),
+  const int size = train::group_size(rows.kind);
+  const char* const noun = size == 2                              ? "pair"
+                           : rows.kind == train::RowKind::prompts ? "prompt"
+                                                                  : "example";
+  std::string text = fmt::format("{}, {} tokens", counted(std::ssize(rows.examples) / size, noun),
                                  short_count(rows.tokens()));
-  if (rows.trained_tokens() > 0)
+  if (rows.trained_tokens() > 0 && rows.kind != train::RowKind::scored_pairs)
     text += fmt::format(" ({} trained)", short_count(rows.trained_tokens()));
   if (!data.held_out.examples.empty())
-    text += fmt::format("; {} held out", data.held_out.examples.size());
+    text += fmt::format("; {} held out", std::ssize(data.held_out.examples) / size);
   return text;
 }
 
 std::string steps_summary(const TrainOptions& options, const train::TrainingPlan& plan) {
+  const double epochs = plan.batches.epoch_after(plan.batches.steps());
   return fmt::format(
-      "{}, at {} an epoch; batch size {}{}", plan.batches.steps(), plan.batches.steps_per_epoch(),
+      "{} with a batch size of {}{}, {:.{}g} epoch{}", plan.batches.steps(),
       std::int64_t{options.per_device_train_batch_size} * options.gradient_accumulation_steps,
-      options.packing ? ", packed" : "");
+      options.packing ? " (packed)" : "", epochs, epochs < 100 ? 3 : 9, epochs == 1 ? "" : "s");
 }
 
 std::string optimizer_summary(const TrainOptions& options, const train::TrainingPlan& plan) {
   const std::int64_t warmup = plan.schedule.warmup_steps();
-  return fmt::format("{}, learning rate {:g}, {}{}", options.optim,
-                     train::OptimizerConfig(options).learning_rate, options.lr_scheduler_type,
+  return fmt::format("{}, learning rate {:g}, {}{}", options.optim, plan.schedule.peak(),
+                     options.lr_scheduler_type,
                      warmup > 0 ? ", " + counted(warmup, "warm-up step") : "");
 }
 
 std::string device_summary(const ModelInfo& info) {
   std::string text = info.device + (info.isa.empty() ? "" : " (" + info.isa + ")");
-  text += fmt::format(", {}, compute type {}", counted(info.threads, "thread"), info.compute_dtype);
+  text += ", " + counted(info.threads, "thread");
+  if (info.compute_dtype != "auto") text += ", computing in " + info.compute_dtype;
   if (info.tensor_parallel_size * info.data_parallel_size == 1) return text;
   return text + fmt::format("; {} for each model, times {} that divide each batch",
                             counted(info.tensor_parallel_size, "rank"), info.data_parallel_size);
