@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-COMMANDS = "run eval inspect quantize train merge export serve tokenize bench doctor".split()
+COMMANDS = "run eval inspect quantize train plot merge export serve tokenize bench doctor".split()
 NESTED_FP4 = '{"load_in_4bit":true,"bnb_4bit_quant_type":"fp4","bnb_4bit_use_double_quant":true}'
 
 
