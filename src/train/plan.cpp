@@ -25,6 +25,16 @@ std::int64_t packed_length(const TrainOptions& options, int limit,
   return std::max<std::int64_t>(std::min(kDefaultMaxLength, limit), std::ranges::max(lengths));
 }
 
+/// Estimates the heap memory of a JSON value, with malloc's overhead.
+std::uint64_t heap_bytes_of(const Json& json) {
+  constexpr std::uint64_t kBytesPerNode = 128;
+  std::uint64_t bytes = kBytesPerNode;
+  if (json.is_string()) bytes += json.get_ref<const std::string&>().capacity();
+  if (!json.is_structured()) return bytes;
+  for (const Json& member : json) bytes += heap_bytes_of(member);
+  return bytes;
+}
+
 train::AdapterShape shape_of(const AdapterPlan& adapter) {
   using enum AdapterTensor::Kind;
   train::AdapterShape shape{.has_dora = adapter.config.use_dora,
@@ -135,6 +145,8 @@ train::MemoryNeeds needs_of(const train::TrainingData& data) {
           2 * sizeof(example) + example.ids.size() * sizeof(TokenId) + example.ids.size() / 8;
       needs.longest_row = std::max(needs.longest_row, static_cast<int>(example.ids.size()));
     }
+    for (const train::PromptRow& row : part->prompts)
+      needs.data += heap_bytes_of(row.prompt) + heap_bytes_of(row.columns);
   }
   needs.tokens = needs.longest_row;
   return needs;

@@ -194,3 +194,16 @@ def test_trls_max_length_of_null_cuts_nothing(kbit, words, tmp_path, config, lon
 def test_checkpoints_name_their_rules(kbit, command, tmp_path):
     kbit(*command("out"))
     assert read_json(tmp_path / "out/checkpoint-1/run_state.json")["rules_version"] == 3
+
+
+def test_pairs_need_a_method_unless_a_run_on_them_is_resumed(kbit, command, tmp_path):
+    rows = [{"question": f"{i}?", "chosen": "yes", "rejected": "no"} for i in range(4)]
+    options = ["--max-steps", 2, "--save-steps", 1]
+    message = kbit.error(*command("out", *options, rows=rows))
+    assert "--method dpo" in message
+    assert "--method sft" in message
+    kbit(*command("out", *options, "--method", "sft", rows=rows))
+    whole = (tmp_path / "out" / ADAPTER).read_bytes()
+    options += ["--resume-from-checkpoint", tmp_path / "out/checkpoint-1"]
+    kbit(*command("again", *options, rows=rows))
+    assert (tmp_path / "again" / ADAPTER).read_bytes() == whole

@@ -153,6 +153,8 @@ report_to: none
 @pytest.mark.parametrize("file", REAL_FILES, ids=lambda file: file.name)
 def test_real_files_lose_no_row(kbit, smollm2, file):
     words = ["train", smollm2, "--dry-run", "--data", file]
+    if file.stem == "preference":
+        words += ["--method", "sft"]
     if file.suffix == ".csv":
         words += shlex.split(kbit.error(*words).partition("as in ")[2])
     report = kbit.json(*words)
