@@ -154,6 +154,7 @@ bench: install-test build ## Compare with transformers and PEFT, and with the ll
 	$(python) -m bench.load_time --kbit $(program) $(record) $(BENCH_ARGS)
 	$(python) -m bench.tokenizing --kbit $(program) $(record) $(BENCH_ARGS)
 	$(python) -m bench.training --kbit $(program) $(record) $(BENCH_ARGS)
+	$(python) -m bench.post_training --kbit $(program) $(record)
 	$(python) -m bench.families --kbit $(program) $(record) $(BENCH_ARGS)
 	$(python) -m bench.growth --kbit $(program) $(record)
 	$(python) -m bench.export --kbit $(program) $(record)

@@ -13,6 +13,7 @@
 #include "kbit/figure.h"
 #include "kbit/method.h"
 #include "kbit/model.h"
+#include "kbit/online.h"
 #include "kbit/publish.h"
 #include "kbit/reward.h"
 #include "kbit/train_log.h"
@@ -65,6 +66,7 @@ struct StopTraining {};
 struct TrainOptions : RowOptions,
                       OptimizerOptions,
                       MethodOptions,
+                      PolicyGradientOptions,
                       RewardOptions,
                       TrackingOptions,
                       PushOptions {
@@ -160,6 +162,9 @@ struct TrainingMemory {
   /// The resident part of the optimizer's state.
   std::uint64_t optimizer = 0;
   std::uint64_t activations = 0;
+  /// The KV cache and the forward pass that sample completions. They exist only between training
+  /// passes, so the total counts the larger of this and `activations`.
+  std::uint64_t rollouts = 0;
   /// In distillation, the teacher's weights and its forward pass.
   std::uint64_t teacher = 0;
   /// The peak of the whole process, loading included.

@@ -218,6 +218,29 @@ class TrainOptions(LoadOptions, total=False):
     teacher_model_revision: str | None
     teacher_quant: str | None
     center_rewards_coefficient: float | None
+    max_completion_length: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    steps_per_generation: int | None
+    generation_batch_size: int | None
+    num_iterations: int | None
+    num_generations: int | None
+    num_generations_eval: int | None
+    epsilon: float | None
+    epsilon_high: float | None
+    mask_truncated_completions: bool | None
+    scale_rewards: Literal["group", "batch", "none"] | None
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] | None
+    importance_sampling_level: Literal["token", "sequence"] | None
+    delta: float | None
+    use_bias_correction_kl: bool | None
+    importance_sampling_correction: bool | None
+    importance_sampling_clip_max: float | None
+    normalize_advantages: bool | None
+    reward_clip_range: float | Sequence[float] | None
     lora_r: int | None
     lora_alpha: float | None
     lora_dropout: float | None

@@ -230,6 +230,7 @@ void Engine::generate(std::span<const Chunk> chunks, const Tensor& hidden) {
     if (i == 0 || sampled_jobs_[i] != sampled_jobs_[i - 1]) accept(i);
   }
   device_logits_ = {};
+  tempered_logits_ = {};
 }
 
 void Engine::accept(int row) {
@@ -244,6 +245,7 @@ void Engine::accept(int row) {
   for (;; ++accepted) {
     Event& event = events_.emplace_back(extend(job, token_at(row + accepted)));
     if (job.request.logprobs) event.logprobs = std::move(logprobs_[row + accepted]);
+    if (logprob_temperature_) event.sampling_logprob = -sampling_losses_[row + accepted];
     if (accepted == draft_tokens || event.token != draft[accepted] || event.finish != Finish::none)
       break;
   }
@@ -274,7 +276,8 @@ void Engine::report_prompt(Job& job, const Tensor& hidden) {
 
 void Engine::sample(const Tensor& hidden) {
   const bool keeps_any = std::ranges::any_of(sampled_jobs_, &Job::keeps_logits);
-  if (!keeps_any && std::ranges::none_of(sampled_jobs_, &Job::edits_logits)) {
+  if (!keeps_any && !logprob_temperature_ &&
+      std::ranges::none_of(sampled_jobs_, &Job::edits_logits)) {
     backend_.read(decoder_.select_tokens(hidden, sample_requests_, output_adapters_),
                   integers_.data());
     sampled_rows_ = static_cast<int>(sampled_jobs_.size());
@@ -283,6 +286,10 @@ void Engine::sample(const Tensor& hidden) {
   device_logits_ = decoder_.logits(hidden, output_adapters_);
   logits_.resize((keeps_any ? kKeptRows + 1 : 1) * device_logits_.cols());
   logprobs_.assign(sampled_jobs_.size(), std::nullopt);
+  if (logprob_temperature_) {
+    tempered_logits_ = backend_.scale_add(device_logits_, 1 / *logprob_temperature_, {});
+    sampling_losses_.assign(sampled_jobs_.size(), 0);
+  }
   sampled_rows_ = 0;
 }
 
@@ -308,9 +315,10 @@ int Engine::sample_on_host(int first) {
     edit_logits(*sampled_jobs_[end], sample_requests_[end], edited);
     backend_.write(row, edited.data());
   }
-  backend_.read(backend_.sample(logits.slice(first, end - first),
-                                std::span(sample_requests_).subspan(first, end - first)),
-                &integers_[first]);
+  const Tensor ids = backend_.sample(logits.slice(first, end - first),
+                                     std::span(sample_requests_).subspan(first, end - first));
+  backend_.read(ids, &integers_[first]);
+  if (logprob_temperature_) score_sampled(first, ids);
   for (int row = first, kept = 0; row < end; ++row) {
     const std::optional<int> top = sampled_jobs_[row]->request.logprobs;
     if (!top) continue;
@@ -318,6 +326,17 @@ int Engine::sample_on_host(int first) {
     if (integers_[row] != kNoToken) logprobs_[row] = logprobs_of(own, integers_[row], *top);
   }
   return end;
+}
+
+void Engine::score_sampled(int first, const Tensor& ids) {
+  // A row without a token has failed, and any valid id serves as its target.
+  std::vector<TokenId> targets(&integers_[first], &integers_[first] + ids.rows());
+  std::ranges::replace(targets, kNoToken, 0);
+  backend_.write(ids, targets.data());
+  const Tensor losses = backend_.temporary(DType::float32, ids.rows(), 2);
+  backend_.cross_entropy(tempered_logits_.slice(first, ids.rows()), ids, losses, 0);
+  const std::vector<TokenScore> scores = backend_.download<TokenScore>(losses);
+  std::ranges::transform(scores, sampling_losses_.begin() + first, &TokenScore::loss);
 }
 
 void Engine::edit_logits(Job& job, SampleRequest& row, std::span<float> logits) {

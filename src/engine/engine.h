@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/cache_manager.h"
@@ -25,6 +26,9 @@ namespace kbit {
 struct EngineAdapter {
   /// Reads all of the adapter's values, to hash them.
   explicit EngineAdapter(std::shared_ptr<const Adapter> whole);
+  /// For an engine that serves no other adapter, and ends before this one's values change.
+  EngineAdapter(std::shared_ptr<const Adapter> only, std::uint64_t any_key)
+      : modules(std::move(only)), key(any_key) {}
 
   std::shared_ptr<const Adapter> modules;
   /// A hash of the adapter's values, which keys its entries in the prefix cache. Never 0.
@@ -95,6 +99,8 @@ struct Event {
   /// In a request's last event of a step: how many draft tokens that step verified and accepted.
   int draft_tokens = 0;
   int accepted_tokens = 0;
+  /// See Engine::report_sampling_logprobs.
+  float sampling_logprob = 0;
 };
 
 struct EngineLimits {
@@ -131,6 +137,10 @@ class Engine {
   const CacheManager& cache_manager() const { return cache_manager_; }
   /// How many draft tokens have been accepted.
   std::int64_t accepted_tokens() const { return accepted_tokens_; }
+
+  /// Gives each later event the log-probability of its token under softmax(logits / temperature),
+  /// before any penalty or filter. Unlike `Request::logprobs`, it leaves the logits on the device.
+  void report_sampling_logprobs(float temperature) { logprob_temperature_ = temperature; }
 
   /// Runs one forward pass of the model. The events are valid until the next.
   std::span<const Event> step();
@@ -180,6 +190,8 @@ class Engine {
   /// kKeptRows have been kept, or at a row that follows a draft token, since a grammar must accept
   /// that token first. Returns the next row.
   int sample_on_host(int first);
+  /// Sets `sampling_losses_` for the rows from `first` on, whose tokens are `ids`.
+  void score_sampled(int first, const Tensor& ids);
   static void edit_logits(Job& job, SampleRequest& row, std::span<float> logits);
   static Event event_for(Job& job, TokenId token, Finish finish);
   static Event extend(Job& job, TokenId token);
@@ -196,6 +208,7 @@ class Engine {
   std::optional<Speculator> speculator_;
   int max_draft_tokens_;
   std::int64_t accepted_tokens_ = 0;
+  std::optional<float> logprob_temperature_;
 
   // These are kept between steps, so that a decode step allocates nothing.
   std::vector<DraftRequest> draft_requests_;
@@ -207,6 +220,9 @@ class Engine {
   /// The rows before this one have been sampled, or follow a rejected draft token.
   int sampled_rows_ = 0;
   Tensor device_logits_;
+  /// With `logprob_temperature_`: the logits divided by it, and each sampled token's cross-entropy.
+  Tensor tempered_logits_;
+  std::vector<float> sampling_losses_;
   std::vector<AdapterSegment> token_adapters_;
   std::vector<AdapterSegment> output_adapters_;
   /// One row to edit, and then the unedited rows that log-probabilities will be taken from.

@@ -38,6 +38,10 @@ Group calibration_group(CalibrationOptions& o);
 // methods.cpp
 Group method_group(MethodOptions& o);
 
+// online.cpp
+Group rollout_group(RolloutOptions& o);
+Group policy_gradient_group(PolicyGradientOptions& o);
+
 // training.cpp
 Group training_output_group(TrainOptions& o);
 Group lora_group(TrainOptions& o);

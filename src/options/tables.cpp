@@ -66,11 +66,12 @@ Table comparison_table(RowEvalOptions& o) {
 
 Table table_of(TrainOptions& o) {
   // Checkpoints record their settings in this order.
-  return with_loading({data_group(o), held_out_group(o), training_output_group(o), method_group(o),
-                       lora_group(o), embedding_group(o), batch_group(o), optimizer_group(o),
-                       lr_schedule_group(o), training_memory_group(o), reward_group(o),
-                       metric_group(o), tracking_group(o), push_group(o), other_trl_group(o)},
-                      o, Stage::running);
+  return with_loading(
+      {data_group(o), held_out_group(o), training_output_group(o), method_group(o),
+       rollout_group(o), policy_gradient_group(o), lora_group(o), embedding_group(o),
+       batch_group(o), optimizer_group(o), lr_schedule_group(o), training_memory_group(o),
+       reward_group(o), metric_group(o), tracking_group(o), push_group(o), other_trl_group(o)},
+      o, Stage::running);
 }
 
 Table table_of(QuantizeOptions& o, Stage stage) {

@@ -13,7 +13,10 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
                                     const MemoryNeeds& needs, const Choice<std::uint64_t>& budget) {
   const LoadOptions usual;
   const MemoryEstimate loaded = plan_memory(model, backend, usual, budget).estimate;
-  const std::uint64_t data = backend.capabilities().host_memory ? needs.data : 0;
+  // A snapshot has the adapter's values, but not their gradients.
+  const std::uint64_t snapshots =
+      needs.rollouts ? needs.rollouts->policy_snapshots * needs.adapter / 2 : 0;
+  const std::uint64_t data = backend.capabilities().host_memory ? needs.data + snapshots : 0;
   const std::uint64_t program = program_bytes(model, backend) + data + needs.eval_kv_cache;
   const DecoderSpec spec = model.own_spec();
   const MatrixFormat& head = model.modules.back().format;
@@ -30,9 +33,14 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
         .budget = budget,
         .pass_tokens = tokens,
         .recomputed_layers = checkpointed_layers};
+    const std::uint64_t resident =
+        memory.program + memory.weights + memory.adapter + memory.optimizer;
+    if (needs.rollouts) {
+      const std::uint64_t room = budget.value - std::min(budget.value, resident);
+      memory.rollouts = plan_rollout_memory(model, backend, *needs.rollouts, room).bytes;
+    }
     memory.total =
-        std::max(loaded.loading + data, memory.program + memory.weights + memory.adapter +
-                                            memory.optimizer + memory.activations);
+        std::max(loaded.loading + data, resident + std::max(memory.activations, memory.rollouts));
     return memory;
   };
 
@@ -49,13 +57,14 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
 }
 
 std::string describe(const TrainingMemory& memory) {
+  std::string activations = format_bytes(memory.activations);
+  if (memory.rollouts > 0) activations += " in turn with rollouts " + format_bytes(memory.rollouts);
   return fmt::format(
       "{} of {} ({}): weights {}, adapter {}, optimizer {}, activations {}, program and data {}; "
       "micro-batches of up to {} tokens, layers with activation checkpointing: {}",
       format_bytes(memory.total), format_bytes(memory.budget.value), memory.budget.reason,
       format_bytes(memory.weights), format_bytes(memory.adapter), format_bytes(memory.optimizer),
-      format_bytes(memory.activations), format_bytes(memory.program), memory.pass_tokens,
-      memory.recomputed_layers);
+      activations, format_bytes(memory.program), memory.pass_tokens, memory.recomputed_layers);
 }
 
 }  // namespace kbit::train

@@ -8,6 +8,7 @@
 #include "kbit/train.h"
 #include "model/loading/plan.h"
 #include "runtime/micro_batch_runner.h"
+#include "train/online/rollout_memory.h"
 
 namespace kbit::train {
 
@@ -27,6 +28,8 @@ struct MemoryNeeds {
   bool shares_prompts = false;
   /// Whether the method needs the policy as the run began.
   bool has_reference = false;
+  /// Set if the method samples completions.
+  std::optional<RolloutNeeds> rollouts;
   /// The number of layers with activation checkpointing. If unset, the plan chooses it.
   std::optional<int> checkpointed_layers;
 };

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "kbit/train.h"
+#include "model/adapter/peft_adapter.h"
 #include "runtime/micro_batch_runner.h"
 #include "runtime/opened_model.h"
 #include "train/checkpoint/run_state.h"
@@ -34,6 +35,9 @@ struct MethodContext {
   /// If the method needs a reference, the policy as the run began. Null means the base model.
   const Adapter* reference;
   Reporter& reporter;
+  /// The parameters of `policy`.
+  const PeftAdapter& adapter;
+  const TrainingMemory& memory;
 };
 
 /// A run calls these functions in the order in which they are declared, and a dry run stops before
@@ -102,5 +106,7 @@ MethodInfo dpo_method();
 MethodInfo kto_method();
 MethodInfo classify_method();
 MethodInfo reward_method();
+MethodInfo grpo_method();
+MethodInfo rloo_method();
 
 }  // namespace kbit::train

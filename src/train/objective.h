@@ -28,6 +28,10 @@ struct Sequence {
   float weight = 1;
   /// The log-probability of each trained token under the reference model.
   std::vector<float> reference;
+  /// For a sampled completion, those of the policy that sampled it: as the sampler computed them,
+  /// and, if that policy is no longer the one that is trained, as a training pass does.
+  std::vector<float> sampler;
+  std::vector<float> old;
 };
 
 /// Sequences whose loss is computed together: an SFT row, a pair, or the rollouts of one prompt.
@@ -50,6 +54,8 @@ struct Step {
   std::vector<GroupBatch> batches;
   /// What the source itself has measured, such as rewards.
   Metrics metrics;
+  /// The tokens that the run's count grows by, unless those are the tokens of `batches`.
+  std::optional<std::int64_t> tokens;
 };
 
 class Objective {
@@ -84,9 +90,12 @@ class BatchSource {
   /// Returns the held-out groups, for the evaluation after `steps` steps.
   virtual Step held_out(std::int64_t steps) = 0;
 
-  /// A source whose steps depend on earlier ones keeps that state in each checkpoint.
-  virtual void save(const fs::path& /*checkpoint*/) const {}
-  virtual void restore(const fs::path& /*checkpoint*/) {}
+  /// A source whose steps depend on earlier ones keeps that state in each checkpoint, which follows
+  /// so many `steps`.
+  virtual void save(const fs::path& /*checkpoint*/, std::int64_t /*steps*/) const {}
+  virtual void restore(const fs::path& /*checkpoint*/, std::int64_t /*steps*/) {}
+  /// Runs after the last step and its evaluation.
+  virtual void finish() {}
 };
 
 }  // namespace kbit::train

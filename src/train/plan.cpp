@@ -239,8 +239,10 @@ void require_training_fit(const TrainingMemory& memory) {
   if (memory.fits()) return;
   throw error("there is not enough memory: the smallest plan takes {}", train::describe(memory))
       .cure(
-          "allow more memory; or lower --max-length or --lora-r, choose a paged --optim, --quant "
-          "nf4 or a smaller model");
+          "allow more memory; or lower {} or --lora-r, choose a paged --optim, --quant nf4 or a "
+          "smaller model",
+          memory.rollouts > 0 ? spell_options("--max-completion-length")
+                              : spell_options("--max-length"));
 }
 
 ResourcePlan::ResourcePlan(const OpenedModel& opened, const TrainOptions& options,

@@ -152,7 +152,8 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   const std::unique_ptr<train::Objective> objective = method->objective();
   const std::unique_ptr<train::BatchSource> source = method->batch_source(
       {opened, resources.model, text, plan, *trainable.decoder, *trainable.runner,
-       trainable.adapter.modules(), trainable.reference.get(), reporter});
+       trainable.adapter.modules(), trainable.reference.get(), reporter, trainable.adapter,
+       resources.memory});
   train::Trainer trainer(
       plan,
       {*trainable.decoder, trainable.adapter, *trainable.runner, trainable.optimizer, *objective,

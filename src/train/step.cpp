@@ -205,6 +205,7 @@ StepResult take_step(MicroBatchRunner& runner, const Adapter& adapter, Optimizer
     for (const Sequence& sequence : part.sequences)
       result.tokens += std::ssize(sequence.example->ids);
   }
+  result.tokens = step.tokens.value_or(result.tokens);
 
   std::optional<Random> seeds;
   if (update.dropout_seed) seeds.emplace(*update.dropout_seed);

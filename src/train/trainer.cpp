@@ -52,7 +52,7 @@ Trainer::Trainer(const TrainingPlan& plan, TrainerContext context, const Checkpo
 void Trainer::restore(const fs::path& checkpoint) {
   context_.adapter.restore(checkpoint);
   context_.optimizer.restore(checkpoint / kOptimizerFile);
-  context_.source.restore(checkpoint);
+  context_.source.restore(checkpoint, state_.step);
   context_.decoder.prepare(context_.adapter.modules());
 }
 
@@ -73,6 +73,7 @@ void Trainer::run() {
     }
     if (state_.step == first_step_) require_finite_ending();
     if (state_.step < state_.max_steps) end_early();
+    context_.source.finish();
   } catch (const Diverged&) {
     throw;
   } catch (const Interrupted&) {
@@ -224,7 +225,7 @@ std::optional<fs::path> Trainer::save_checkpoint() {
     checkpoint = checkpoints_.save(state_.step, state_.best_step, [&](const fs::path& folder) {
       context_.save(folder);
       context_.optimizer.save(folder / kOptimizerFile);
-      context_.source.save(folder);
+      context_.source.save(folder, state_.step);
       state_.write(folder);
     });
     saved_best_ = {state_.best_step, state_.best_loss};

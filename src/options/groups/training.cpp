@@ -135,9 +135,11 @@ Group optimizer_group(OptimizerOptions& o) {
   group.add("optim-args", text("KEY=X,...", o.optim_args),
             "Extra arguments for the optimizer, such as beta3=0.999",
             {.resume = Resume::by_effect});
-  group.add("learning-rate", number(o.learning_rate), "The peak learning rate",
-            {.default_text = "2e-4, or 2e-5 for dpo and kto; a quarter of that for Lion",
-             .resume = Resume::always_recorded});
+  group.add(
+      "learning-rate", number(o.learning_rate), "The peak learning rate",
+      {.default_text =
+           "2e-4, or 2e-5 for dpo and kto, 1e-5 for grpo and rloo; a quarter of that for Lion",
+       .resume = Resume::always_recorded});
   group.add("weight-decay", number(o.weight_decay),
             "The weight decay, which skips norms and biases", {.resume = Resume::always_recorded});
   group.add("adam-beta1", number(o.adam_beta1, 0, 1), "The beta1 of AdamW, AdEMAMix and Lion",

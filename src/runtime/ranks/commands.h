@@ -31,6 +31,9 @@ enum class Command {
   gather_adapter,
   forward_micro_batch,
   backward_micro_batch,
+  start_sampling,
+  continue_sampling,
+  end_sampling,
   unload,
 };
 

@@ -1,12 +1,15 @@
 #include "runtime/ranks/worker.h"
 
 #include <map>
+#include <memory>
 #include <optional>
+#include <utility>
 
 #include "dist/host_group.h"
 #include "model/loading/loader.h"
 #include "runtime/ranks/adapter_shards.h"
 #include "runtime/ranks/commands.h"
+#include "runtime/ranks/sampling.h"
 
 namespace kbit::ranks {
 namespace {
@@ -55,6 +58,19 @@ class Worker {
       case Command::backward_micro_batch:
         runner_->backward(take_gradients(command));
         return true;
+      case Command::start_sampling: {
+        const std::shared_ptr<Adapter>& adapter = adapters_.at(command.take<AdapterId>());
+        sampler_.reset();
+        sampler_ = start_sampling(command, backend_, decoder_, adapter);
+        reply_for_replica({});
+        return true;
+      }
+      case Command::continue_sampling:
+        reply_for_replica(continue_sampling(*sampler_));
+        return true;
+      case Command::end_sampling:
+        reply_for_replica(end_sampling(*std::exchange(sampler_, nullptr)));
+        return true;
       case Command::unload:
         return false;
       default:
@@ -63,6 +79,10 @@ class Worker {
   }
 
  private:
+  void reply_for_replica(Message reply) {
+    if (is_first_in_replica_) transport_.send(reply, 0);
+  }
+
   const Adapter* shard_of(AdapterId id) const {
     return id != nullptr ? adapters_.at(id).get() : nullptr;
   }
@@ -78,8 +98,10 @@ class Worker {
     // block or slot before it has written it.
     const CacheFormat format{command.take<Compute>(), command.take<bool>()};
     const CacheSize size{command.take<std::vector<int>>(), command.take<int>()};
-    if (!cache_ || format != cache_->format() || size != cache_->size())
+    if (!cache_ || format != cache_->format() || size != cache_->size()) {
+      backend_.release_unused_memory();
       cache_.emplace(backend_, decoder_.spec(), format, size);
+    }
     const std::vector<AdapterSegment> segments = take_segments(command);
     const std::vector<AdapterSegment> output_segments = take_segments(command);
     const auto next = [&] { return take_tensor(command, backend_); };
@@ -97,6 +119,8 @@ class Worker {
   }
 
   void forward_micro_batch(Message& command) {
+    // No engine outlasts a training pass, whose activations take the place of its KV cache.
+    cache_.reset();
     auto settings = command.take<MicroBatchSettings>();
     settings.pass.adapter = shard_of(settings.pass.adapter);
     if (!runner_ || settings.limits != runner_->limits())
@@ -120,6 +144,7 @@ class Worker {
   Decoder decoder_;
   std::map<AdapterId, std::shared_ptr<Adapter>> adapters_;
   std::optional<DecoderCache> cache_;
+  std::unique_ptr<CompletionSampler> sampler_;
   std::optional<train::MicroBatchRunner> runner_;
 };
 

@@ -22,6 +22,7 @@ class EndTokens {
   /// Returns the token that ends a row unless a template has its own. Throws an Error if there is
   /// none.
   TokenId default_id() const;
+  const TokenIds& ids() const { return ids_; }
   bool contains(TokenId id) const;
   /// Returns the EOS token that `text` ends with, ignoring trailing white space.
   std::optional<TokenId> ending(std::string_view text) const;
