@@ -63,6 +63,8 @@ struct RowFormat : ColumnOptions {
   std::optional<double> max_bad_fraction;
   /// Reads a seeded sample of this many rows. 0 means all.
   int max_samples = 0;
+  /// Leaves out each row that equals an earlier one in all of its columns.
+  bool dataset_exact_deduplication = false;
   /// The token that ends each row. Empty means the tokenizer's EOS token.
   std::string eos_token;
   /// Rows are truncated to this many tokens. 0 means 2048, or the model's context if that is

@@ -35,7 +35,7 @@ struct TokenizerOptions {
   /// The folder or hub id of a PEFT adapter to apply. Its tokenizer and chat template, if it has
   /// them, take the place of the model's.
   std::string adapter;
-  /// A file with a Jinja template to use in place of the model's own.
+  /// A Jinja template to use in place of the model's own: a file, or the template's text.
   std::string chat_template;
   /// A JSON object of further variables for the template.
   std::string chat_template_kwargs;

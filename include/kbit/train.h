@@ -43,6 +43,8 @@ struct OptimizerOptions {
   /// The peak learning rate depends on the method by default: for SFT it is 2e-4. Lion takes a
   /// quarter of it.
   std::optional<double> learning_rate;
+  /// LoRA+ multiplies the learning rate of the B matrices, and of vectors, by this ratio.
+  double loraplus_lr_ratio = 1;
   double weight_decay = 0;
   std::optional<double> adam_beta1;
   std::optional<double> adam_beta2;

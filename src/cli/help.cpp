@@ -131,4 +131,12 @@ Json option_table_json(std::span<const Command> commands) {
   return json;
 }
 
+options::UsageError unknown_option(std::string_view shown,
+                                   const std::optional<std::string>& suggestion,
+                                   std::string_view command) {
+  return options::UsageError(fmt::format("unknown option {}", shown),
+                             suggestion ? fmt::format("did you mean {}?", *suggestion)
+                                        : fmt::format("`{} --help` lists the options", command));
+}
+
 }  // namespace kbit::cli

@@ -2,6 +2,7 @@
 // option reference and the Python stubs.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 
@@ -19,5 +20,10 @@ std::string program_help(std::span<const Command> commands);
 std::string command_help(const Command& command);
 /// Describes every row of every command and of every class in `kbit.options`.
 Json option_table_json(std::span<const Command> commands);
+
+/// Makes the error for a name that is no option of `command`, which is written "kbit run".
+options::UsageError unknown_option(std::string_view shown,
+                                   const std::optional<std::string>& suggestion,
+                                   std::string_view command);
 
 }  // namespace kbit::cli

@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <cctype>
+#include <optional>
 #include <utility>
 
 #include "base/log.h"
 #include "base/os/shell.h"
 #include "base/strings.h"
-#include "cli/config_file.h"
+#include "cli/config/config_formats.h"
 #include "cli/help.h"
 #include "kbit/runtime.h"
 #include "options/values.h"
@@ -55,12 +56,14 @@ Parser::Parser(std::string_view command, options::Table bound, std::span<const s
       read_positional(word);
     }
   }
-  if (const Given* config = given("config")) read_config(std::string(config->text));
+  ConfigReport config = read_config(*this, command_);
 
   // The log level is set first, since storing an option can log a note.
   const Given* quiet = given("quiet");
   if (quiet != nullptr && options::read_bool(*quiet)) set_log_level(LogLevel::warning);
-  store();
+  store(&config.mistakes);
+  config.throw_mistakes();
+  config.log();
 
   for (const Option* option : rows()) {
     if (option->traits.positional && option->traits.required && given(option->name) == nullptr) {
@@ -77,7 +80,8 @@ std::string Parser::command_line(std::initializer_list<std::string_view> left_ou
   std::vector<std::string> parts;
   for (const auto& [option, value] : assignments()) {
     const std::string& name = option->name;
-    if (name == "config" || std::ranges::count(left_out, name) > 0) continue;
+    if (name == "config" || name == "config-format" || std::ranges::count(left_out, name) > 0)
+      continue;
     std::string text = value.text;
     if (option->value.type == Type::rewards) text = without_private_argument(text);
     if (option->traits.is_private || is_path(option->value.type, text)) {
@@ -109,18 +113,12 @@ const std::string& Parser::take_word() {
   return std::exchange(words_, words_.subspan(1)).front();
 }
 
-Parser::Match Parser::require(const std::string& spelling, const std::string& shown) const {
-  if (const auto match = find(spelling)) return *match;
-  const auto suggestion = suggest(spelling);
-  throw UsageError(fmt::format("unknown option {}", shown),
-                   suggestion ? fmt::format("did you mean {}?", *suggestion)
-                              : fmt::format("`{} --help` lists the options", command_));
-}
-
 void Parser::read_option(const std::string& word) {
   const size_t equals = word.find('=');
   const std::string name = word.substr(0, equals);
-  const Match match = require(name, name);
+  const std::optional<Match> found = find(name);
+  if (!found) throw unknown_option(name, suggest(name), command_);
+  const Match match = *found;
   if (equals != std::string::npos) return assign(match, {name, word.substr(equals + 1)});
 
   const Given alone{.name = name, .text = "true", .bare = true};
@@ -154,16 +152,6 @@ void Parser::read_positional(const std::string& word) {
                    fmt::format("use `{0}{1}`, with quotes around text that holds spaces; all else "
                                "needs an option, which `{0} --help` lists",
                                command_, usage_of(table())));
-}
-
-void Parser::read_config(const std::string& path) {
-  for (const auto& [key, values] : read_config_file(path)) {
-    const std::string name = fmt::format("{} in {}", key, path);
-    const Match match = require("--" + key, name);
-    if (match.option->name == "config")
-      throw UsageError(path + " names another config file", "put all the options in one file");
-    assign_entry(match, key, values, {.name = name, .source = options::Source::config_file});
-  }
 }
 
 }  // namespace kbit::cli

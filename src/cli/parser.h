@@ -23,11 +23,8 @@ class Parser : public options::Reader {
 
  private:
   const std::string& take_word();
-  /// Like `find`, but throws if there is no such option. `shown` is its name in the message.
-  Match require(const std::string& spelling, const std::string& shown) const;
   void read_option(const std::string& word);
   void read_positional(const std::string& word);
-  void read_config(const std::string& path);
 
   std::string command_;
   /// The words that have not been read yet.

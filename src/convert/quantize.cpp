@@ -27,7 +27,7 @@ void check_saving(const QuantizeOptions& options) {
         .cure("give them when running the model");
   }
   // Parsing throws if the file is not a valid template.
-  if (!options.chat_template.empty()) text::ChatTemplates::from_file(options.chat_template);
+  if (!options.chat_template.empty()) text::ChatTemplates::from_option(options.chat_template);
 }
 
 /// Throws if the plan ignores an option. Loading only warns, but a checkpoint must be as requested.
@@ -109,7 +109,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   }
   if (!options.chat_template.empty()) {
     fs::remove_all(folder / "additional_chat_templates");
-    write_file(folder / "chat_template.jinja", read_file(options.chat_template));
+    write_file(folder / "chat_template.jinja", text::read_template_option(options.chat_template));
   }
   save_config(plan, opened.config, folder);
   const auto save = [&](ModuleReader&& reader) {

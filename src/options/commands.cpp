@@ -93,6 +93,10 @@ Table command_table(TrainArguments& a) {
               "Examples that --dry-run shows, with their trained tokens marked");
   Table own = table_of(a.options);
   own.insert(own.begin() + 1, dry_run);
+  Group config{"Config files of other tools"};
+  config.add("config-format", one_of(kConfigFormats, a.config_format, "NAME"),
+             "Whose keys and defaults the --config file has: {}", {.needs = "config"});
+  own.push_back(config);
   return model_command(a, own);
 }
 

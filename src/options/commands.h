@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kbit/plot.h"
@@ -45,7 +46,10 @@ struct ConvertArguments : Arguments {
   Options options;
 };
 
+inline constexpr std::string_view kConfigFormats = "auto|kbit|trl|axolotl|llama-factory";
+
 struct TrainArguments : Arguments {
+  std::string config_format = "auto";
   bool dry_run = false;
   int preview = 2;
   TrainOptions options;

@@ -37,6 +37,7 @@ std::optional<Reader::Match> Reader::find(std::string_view spelling) const {
 std::optional<std::string> Reader::suggest(std::string_view spelling) const {
   std::vector<std::string> known;
   for (const Option* option : rows_) {
+    if (option->value.support == Support::refused) continue;
     for (const std::string& name : option->spellings()) {
       known.push_back(name);
       if (const auto negated = negation(*option, name)) known.push_back(*negated);
@@ -77,12 +78,19 @@ void Reader::assign_entry(Match match, std::string_view key, std::span<const std
     nulls_.push_back({&option, {origin.name, option.traits.if_null, origin.source}});
 }
 
-void Reader::store() {
+void Reader::store(std::vector<UsageError>* mistakes) {
   for (const Assignment& null : nulls_) {
     if (given(null.option->name) == nullptr) assignments_.push_back(null);
   }
-  for (const Assignment& assignment : assignments_)
-    assignment.option->value.store(assignment.given);
+  for (const Assignment& assignment : assignments_) {
+    try {
+      assignment.option->value.store(assignment.given);
+    } catch (const UsageError& mistake) {
+      if (mistakes == nullptr || assignment.given.source != Source::config_file) throw;
+      mistakes->push_back(mistake);
+    }
+  }
+  if (mistakes != nullptr && !mistakes->empty()) return;
   for (const Group& group : table_) {
     if (group.finish) group.finish();
   }

@@ -43,8 +43,9 @@ class Reader {
   /// Records an entry of a config file or a Python keyword. No `values` stands for null.
   void assign_entry(Match match, std::string_view key, std::span<const std::string> values,
                     const Given& origin);
-  /// Stores all recorded values in their fields.
-  void store();
+  /// Stores all recorded values in their fields. If `mistakes` is given, the bad values of a config
+  /// file are added to it and not thrown, and the fields are valid only if it stays empty.
+  void store(std::vector<UsageError>* mistakes = nullptr);
 
   /// Returns the first value that the option of this name was given, or null.
   const Given* given(std::string_view name) const;

@@ -14,6 +14,7 @@
 #include "model/loading/memory_plan.h"
 #include "model/loading/sharding.h"
 #include "runtime/devices.h"
+#include "text/chat/chat_templates.h"
 
 namespace kbit {
 
@@ -176,7 +177,8 @@ bool OpenedModel::takes_plain_text() const {
 Inputs OpenedModel::inputs(const std::vector<std::string>& others) const {
   Inputs all = paths();
   all.insert(all.end(), others.begin(), others.end());
-  all.insert(all.end(), {options.chat_template, options.quantization_config});
+  all.emplace_back(options.quantization_config);
+  if (!text::is_inline_template(options.chat_template)) all.emplace_back(options.chat_template);
   return all;
 }
 

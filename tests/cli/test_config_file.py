@@ -119,5 +119,44 @@ def test_mistakes_name_the_file(kbit, config, content, status, expected):
     assert "options.yaml" in message
 
 
+def test_all_mistakes_are_listed_at_once(kbit, config):
+    file = config("max_tokns: 3\nthreads: many\nstop: a\nquant_search: perhaps")
+    first, *lines = kbit.usage_error("run", "m", "Hi", *file).splitlines()
+    assert "3 keys" in first
+    assert "options.yaml" in first
+    for line, key in zip(lines, ["max_tokns", "quant_search", "threads"], strict=True):
+        assert key in line
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["seed:\xa01", "seed\xa0: 1", "seed: \xa01", "seed: 1\xa0", "\xa0seed: 1", "stop:\xa0\n  - a"],
+)
+@pytest.mark.parametrize("rest", ["", "\nthreads: 1"])
+def test_a_no_break_space_is_named(kbit, config, line, rest):
+    message = kbit.error("run", "m", "Hi", *config(f"max_tokens: 1\n{line}{rest}"))
+    assert "line 2 " in message
+    assert "no-break space" in message
+
+
+def test_a_no_break_space_in_text_stays(kbit, tiny, config):
+    file = config("prompt: |-\n  Question\xa0: 1\xa0€")
+    assert kbit.json("tokenize", tiny, *file)["text"].endswith("Question\xa0: 1\xa0€")
+
+
+def test_a_chat_template_may_be_text(kbit, tiny, config, train, quantize):
+    template = (
+        "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]\n{% endif %}{# " + "long " * 900 + "#}"
+    )
+    file = config(f"use_peft: true\nchat_template: {json.dumps(template)}")
+    rows = [{"question": "Open?", "answer": "Until six."}]
+    for folder in train("out", *file, rows=rows), quantize(tiny, "--chat-template", template):
+        assert (folder / "chat_template.jinja").read_text() == template
+    chat = ["run", tiny, "Hi", "--max-tokens", 1, "--chat-template"]
+    assert len(kbit.json(*chat, template)["prompt_ids"]) == len("[user]\nHi$[assistant]\n")
+    assert "--chat-template cannot be used" in kbit.error(*chat, "{% for")
+
+
 def test_a_missing_file(kbit, tmp_path):
     assert "absent.yaml" in kbit.error("doctor", "--config", tmp_path / "absent.yaml")

@@ -267,10 +267,25 @@ dataloader_drop_last: false
 """)
     kbit("train", "--config", config, "--threads", 1)
     options = "--no-double-quant --lora-r 4 --lora-target-modules q_proj,v_proj --max-steps 2"
+    options += " --lora-dropout 0.05 --max-length 1024"
     options += " --learning-rate 2e-3 --lr-scheduler-type cosine_with_min_lr"
     options += ' --lr-scheduler-kwargs {"min_lr_rate":0.1} --activation-checkpointing'
     assert_same_run(tmp_path / "trl", train("plain", *options.split(), *EXACT))
     assert checkpoint_names(tmp_path / "trl") == ["checkpoint-1", "checkpoint-2"]
+
+
+def test_loraplus_raises_the_rate_of_b_matrices(train):
+    def after(steps, ratio):
+        options = ["--optim", "sgd", "--max-steps", steps, "--no-train-untrained-tokens"]
+        folder = train(f"{steps}-{ratio}", *options, "--loraplus-lr-ratio", ratio, *EXACT)
+        return load_file(folder / ADAPTER)
+
+    # A has no gradient while B is zero.
+    plain, raised, frozen = after(1, 1), after(1, 4), after(2, 0)
+    for name, tensor in plain.items():
+        assert tensor.any()
+        assert (raised[name] == tensor * (4 if "lora_B" in name else 1)).all()
+        assert (frozen[name] == tensor * (0 if "lora_B" in name else 1)).all()
 
 
 def test_patterns_set_ranks(train):

@@ -91,7 +91,7 @@ std::map<std::string, std::string> chat_templates_with_defaults(const OpenedMode
     text::check_template_kwargs(variables);
   }
   return (options.chat_template.empty() ? text::ChatTemplates::find(opened.repository)
-                                        : text::ChatTemplates::from_file(options.chat_template))
+                                        : text::ChatTemplates::from_option(options.chat_template))
       .sources_with_defaults(variables);
 }
 

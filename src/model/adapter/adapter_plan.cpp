@@ -142,6 +142,8 @@ LoraConfig config_from(const LoraSettings& settings, const Family& family) {
   const std::string& first = settings.target_modules.front();
   if (settings.target_modules.size() == 1 && first.find_first_of(R"(-*+?|([\^$)") != first.npos)
     config.target_modules = {.regex = first};
+  // Without names, PEFT's default targets for the family apply.
+  if (settings.target_modules.size() == 1 && first == "default") config.target_modules = {};
   // PEFT would look for tensors on a vision tower's modules of the same names.
   if (family.is_wrapped)
     config.exclude_modules.regex = fmt::format(".*({}).*", fmt::join(family.wrapper->towers, "|"));

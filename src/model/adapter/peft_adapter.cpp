@@ -116,7 +116,9 @@ NamedParameter as_parameter(const AdapterTensor& tensor, const Value& value) {
   return {.name = tensor.name,
           .value = value,
           .decays = kind != ModuleKind::norm && !tensor.name.ends_with(".bias"),
-          .is_table = kind == ModuleKind::embedding && !tensor.is_lora()};
+          .is_table = kind == ModuleKind::embedding && !tensor.is_lora(),
+          .has_loraplus_rate = kind != ModuleKind::embedding &&
+                               (tensor.kind == TensorKind::b || tensor.stored_shape().size() == 1)};
 }
 
 }  // namespace

@@ -59,6 +59,8 @@ struct NamedParameter {
   bool decays = true;
   /// Embedding tables keep 32-bit state under an 8-bit optimizer.
   bool is_table = false;
+  /// Whether LoRA+ raises the learning rate. As in PEFT, it does for B matrices and for vectors.
+  bool has_loraplus_rate = false;
 };
 
 /// An adapter on a device.

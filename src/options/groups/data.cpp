@@ -142,6 +142,8 @@ Group data_group(RowOptions& o) {
   group.add("max-length", field(Type::integer, "N", o.max_length, max_length),
             "Truncate rows to N tokens; none allows the model's whole context",
             {.aliases = {"max-seq-length"}, .default_text = "2048", .if_null = "none"});
+  group.add("dataset-exact-deduplication", flag(o.dataset_exact_deduplication),
+            "Leave out each row that equals an earlier one in all of its columns");
   group.add("excess-length-strategy", one_of("truncate|drop", o.excess_length_strategy),
             "What happens to a row that is longer than --max-length");
   group.add("assistant-only-loss", flag(o.assistant_only_loss),

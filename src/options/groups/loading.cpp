@@ -124,7 +124,8 @@ Group source_group(TokenizerOptions& o) {
 
 Group chat_template_group(TokenizerOptions& o) {
   Group group{"Chat template", Resume::by_effect};
-  group.add("chat-template", path("FILE", o.chat_template), "A Jinja chat template",
+  group.add("chat-template", path("FILE", o.chat_template),
+            "A Jinja chat template: its file, or its text",
             {.aliases = {"chat-template-path"}, .default_text = "the model's own"});
   group.add("chat-template-kwargs", json_object(o.chat_template_kwargs),
             "Extra variables for the chat template");

@@ -65,7 +65,8 @@ Group lora_group(TrainOptions& o) {
             "The LoRA alpha: the update is scaled by alpha / rank", {.resume = Resume::by_effect});
   group.add("lora-dropout", number(o.lora_dropout, 0, 1),
             "The dropout probability on the adapter's input", {.resume = Resume::by_effect});
-  group.add("lora-target-modules", names(o.lora_target_modules), "Modules to adapt, such as q_proj",
+  group.add("lora-target-modules", names(o.lora_target_modules),
+            "Modules to adapt, such as q_proj; default means those that PEFT adapts by default",
             {.default_text = "all-linear", .resume = Resume::must_match});
   group.add("lora-target-parameters", names(o.lora_target_parameters),
             "Stacked MoE experts or routers to adapt too, such as experts.down_proj",
@@ -140,6 +141,9 @@ Group optimizer_group(OptimizerOptions& o) {
       {.default_text =
            "2e-4, or 2e-5 for dpo and kto, 1e-5 for grpo and rloo; a quarter of that for Lion",
        .resume = Resume::always_recorded});
+  group.add("loraplus-lr-ratio", number(o.loraplus_lr_ratio),
+            "LoRA+: multiply the learning rate of the B matrices, and of vectors, by this ratio",
+            {.resume = Resume::must_match});
   group.add("weight-decay", number(o.weight_decay),
             "The weight decay, which skips norms and biases", {.resume = Resume::always_recorded});
   group.add("adam-beta1", number(o.adam_beta1, 0, 1), "The beta1 of AdamW, AdEMAMix and Lion",

@@ -90,8 +90,9 @@ std::optional<ChatFormat> ChatFormat::load(const Repository& repository,
   State state;
   state.tokenizer = std::move(tokenizer);
   state.allow_special_tokens = options.allow_special_tokens;
-  state.templates = options.chat_template.empty() ? ChatTemplates::find(repository)
-                                                  : ChatTemplates::from_file(options.chat_template);
+  state.templates = options.chat_template.empty()
+                        ? ChatTemplates::find(repository)
+                        : ChatTemplates::from_option(options.chat_template);
   if (options.chat_template.empty() && !repository.has("chat_template.jinja")) {
     state.builder = tokenizer_class.chat_builder;
   }

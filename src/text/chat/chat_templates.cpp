@@ -65,9 +65,20 @@ ChatTemplates ChatTemplates::find(const Repository& repository) {
   return templates;
 }
 
-ChatTemplates ChatTemplates::from_file(const fs::path& file) {
+bool is_inline_template(const std::string& value) {
+  std::error_code not_a_path;
+  return (value.find("{{") != std::string::npos || value.find("{%") != std::string::npos) &&
+         !fs::exists(value, not_a_path);
+}
+
+std::string read_template_option(const std::string& value) {
+  return is_inline_template(value) ? value : read_file(value);
+}
+
+ChatTemplates ChatTemplates::from_option(const std::string& value) {
   ChatTemplates templates;
-  templates.add("default", read_file(file), file);
+  templates.add("default", read_template_option(value),
+                is_inline_template(value) ? spell_options("--chat-template") : value);
   templates.choose(false);
   return templates;
 }

@@ -16,8 +16,8 @@ class ChatTemplates {
   /// Searches the same files as transformers, and then a GGUF file or tekken.json. A malformed
   /// template fails only when it is chosen.
   static ChatTemplates find(const Repository& repository);
-  /// Throws an Error if the template in `file` is malformed.
-  static ChatTemplates from_file(const fs::path& file);
+  /// Takes the value of --chat-template. Throws an Error if the template is malformed.
+  static ChatTemplates from_option(const std::string& value);
   /// Throws an Error if `source` is malformed.
   static ChatTemplates from_source(const std::string& source);
 
@@ -49,5 +49,10 @@ class ChatTemplates {
 
   std::map<std::string, Entry> entries_;
 };
+
+/// Whether a value of --chat-template is the template's text, and not the name of its file.
+bool is_inline_template(const std::string& value);
+/// Returns the text of the template that a value of --chat-template gives.
+std::string read_template_option(const std::string& value);
 
 }  // namespace kbit::text

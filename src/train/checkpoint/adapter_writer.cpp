@@ -8,6 +8,7 @@
 #include "model/digest.h"
 #include "model/formats/auxiliary_files.h"
 #include "model/loading/checkpoint.h"
+#include "text/chat/chat_templates.h"
 #include "train/report/plot.h"
 
 namespace kbit {
@@ -107,7 +108,7 @@ AdapterWriter::AdapterWriter(const OpenedModel& opened, const LoadPlan& model,
   base_.lineage = opened.adapter_base.lineage;
   if (base_.lineage.empty()) base_.lineage = lineage_of(settings, base_.fingerprint);
   if (chat_template_.empty() && !options.chat_template.empty()) {
-    chat_template_ = read_file(options.chat_template);
+    chat_template_ = text::read_template_option(options.chat_template);
   }
   if (!opened.adapter) return;
   for (const std::string& file : opened.adapter->files()) {

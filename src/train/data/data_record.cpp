@@ -29,6 +29,7 @@ void for_optional_row_options(const Visit& visit) {
   visit("rename_roles", &RowFormat::rename_roles);
   visit("response_template", &RowFormat::response_template);
   visit("raw", &RowFormat::raw);
+  visit("dataset_exact_deduplication", &RowFormat::dataset_exact_deduplication);
   visit("excess_length_strategy", &RowFormat::excess_length_strategy);
 }
 

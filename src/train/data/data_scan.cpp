@@ -80,6 +80,7 @@ struct ScannedRow : ParsedRow {
   explicit ScannedRow(ParsedRow row) : ParsedRow(std::move(row)), key(sample) {}
 
   RowKey key;
+  std::uint64_t content = 0;
 };
 
 std::uint64_t hash_of_answer(const Sample& sample) {
@@ -128,8 +129,12 @@ ScannedRows DataScan::add(std::span<const DataFile> files, const std::string& na
   DropReport drops(name, options);
   std::map<const DataFile*, ZeroLabels> labels;
   Progress progress("reading rows", 0, Progress::Unit::items);
-  const auto read = [](const RowPlace& place, Json row) {
-    return ScannedRow(place.reader->read(std::move(row)));
+  const auto read = [&](const RowPlace& place, Json json) {
+    const std::uint64_t content =
+        options.dataset_exact_deduplication ? hash_text(0, dump_json(json)) : 0;
+    ScannedRow row(place.reader->read(std::move(json)));
+    row.content = content;
+    return row;
   };
   const auto collect = [&](const RowPlace& place, const std::variant<ScannedRow, Error>& outcome) {
     progress.advance(1);
@@ -143,6 +148,7 @@ ScannedRows DataScan::add(std::span<const DataFile> files, const std::string& na
     if (!row->skip_reason.empty()) return drops.drop_as_skipped(place, row->skip_reason);
     if (row->omits_rejected && options.refuses_pairs) throw method_not_named(place);
     keys.back() = row->key;
+    if (options.dataset_exact_deduplication) rows.contents.emplace_back(place.index, row->content);
     drops.keep(place);
     note(*row, place.reader->options());
     if (options.kind == RowKind::answers && !row->label.is_null())

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <optional>
 #include <string_view>
+#include <unordered_set>
 
 #include "base/error.h"
 #include "base/random.h"
@@ -48,7 +49,10 @@ std::pair<std::int64_t, std::int64_t> resolve_slice(const std::string& slice, st
 }
 
 RowSelection::RowSelection(std::span<const DataFile> files, ScannedRows rows, std::uint64_t seed)
-    : keys_(std::move(rows.keys)), selected_(keys_.size(), true), seed_(seed) {
+    : keys_(std::move(rows.keys)),
+      selected_(keys_.size(), true),
+      seed_(seed),
+      contents_(std::move(rows.contents)) {
   for (size_t i = 0; i < files.size(); ++i) {
     const std::int64_t begin = ranges_.empty() ? 0 : ranges_.back().end;
     if (i == 0 || files[i].source_index != files[i - 1].source_index)
@@ -72,6 +76,19 @@ void RowSelection::apply_sources(std::vector<std::string>& notices) {
     }
     sample(range, source.max_samples, notices);
   }
+  drop_duplicates(notices);
+}
+
+void RowSelection::drop_duplicates(std::vector<std::string>& notices) {
+  std::unordered_set<std::uint64_t> seen;
+  std::int64_t duplicates = 0;
+  for (const auto& [row, content] : contents_) {
+    if (!selected_[row] || seen.insert(content).second) continue;
+    ++duplicates;
+    drop(row);
+  }
+  if (duplicates > 0)
+    notices.push_back(fmt::format("left out {}", counted(duplicates, "duplicate row")));
 }
 
 void RowSelection::sample(std::int64_t count, std::vector<std::string>& notices) {

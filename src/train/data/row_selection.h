@@ -21,6 +21,8 @@ struct ScannedRows {
   RowKeys keys;
   /// The number of rows in each file.
   std::vector<std::int64_t> file_rows;
+  /// If duplicates are to be left out: the index of each usable row, and a hash of all its columns.
+  std::vector<std::pair<std::int64_t, std::uint64_t>> contents;
 };
 
 /// A sample is the rows with the smallest seeded hashes. So it depends neither on the rows' order
@@ -30,7 +32,7 @@ class RowSelection {
   /// Selects all rows. `files` must outlive the selection.
   RowSelection(std::span<const DataFile> files, ScannedRows rows, std::uint64_t seed);
 
-  /// Applies the slice and `max_samples` of each file's source.
+  /// Applies the slice and `max_samples` of each file's source, and then leaves out duplicates.
   void apply_sources(std::vector<std::string>& notices);
   /// Keeps `count` of the selected rows. 0 keeps all.
   void sample(std::int64_t count, std::vector<std::string>& notices);
@@ -55,12 +57,14 @@ class RowSelection {
   std::vector<std::int64_t> ranked(std::int64_t begin, std::int64_t end,
                                    std::uint64_t stream) const;
   void sample(const Range& range, std::int64_t count, std::vector<std::string>& notices);
+  void drop_duplicates(std::vector<std::string>& notices);
   void drop(std::int64_t row);
 
   RowKeys keys_;
   std::vector<bool> selected_;
   std::vector<Range> ranges_;
   std::uint64_t seed_;
+  decltype(ScannedRows::contents) contents_;
 };
 
 }  // namespace kbit::train

@@ -84,7 +84,8 @@ void Optimizer::step(std::int64_t count, double rate, double norm) {
   const auto clipping =
       static_cast<float>(max_norm > 0 ? std::min(1.0, max_norm / (norm + 1e-6)) : 1);
   for (const Slot& slot : slots_) {
-    OptimizerStep step = config_.step(count, rate, slot.parameter.decays);
+    const double ratio = slot.parameter.has_loraplus_rate ? config_.loraplus_lr_ratio : 1;
+    OptimizerStep step = config_.step(count, rate * ratio, slot.parameter.decays);
     step.eight_bit = slot.is_eight_bit;
     step.gradient_scale = clipping;
     const Value& value = slot.parameter.value;

@@ -1,7 +1,6 @@
 #include "train/optim/optimizer_config.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <vector>
 
@@ -12,16 +11,10 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "options/optimizer_names.h"
 
 namespace kbit::train {
 namespace {
-
-constexpr std::array kOptimizerNames{
-    "adamw_torch",          "adamw_torch_fused",   "adamw_8bit", "adamw_bnb_8bit",
-    "paged_adamw_32bit",    "paged_adamw_8bit",    "lion_32bit", "lion_8bit",
-    "paged_lion_32bit",     "paged_lion_8bit",     "ademamix",   "ademamix_8bit",
-    "paged_ademamix_32bit", "paged_ademamix_8bit", "rmsprop",    "rmsprop_bnb",
-    "rmsprop_bnb_32bit",    "rmsprop_bnb_8bit",    "sgd",        "adagrad"};
 
 /// A hyperparameter and its name in `optim_args`. Valid values are in [0, limit).
 struct OptimizerArgument {
@@ -51,7 +44,8 @@ std::vector<OptimizerArgument> arguments_of(std::string_view family) {
 }
 
 std::string optimizer_family(const std::string& name) {
-  const std::vector<std::string> names(kOptimizerNames.begin(), kOptimizerNames.end());
+  const std::vector<std::string> names(options::kOptimizerNames.begin(),
+                                       options::kOptimizerNames.end());
   if (std::ranges::find(names, name) == names.end()) {
     const std::optional<std::string> suggestion = nearest(name, names);
     throw error("kbit has no optimizer named '{}'", name)
@@ -124,6 +118,7 @@ OptimizerConfig::OptimizerConfig(const OptimizerOptions& options, double default
       learning_rate(in_range(
           spell_options("--learning-rate"),
           options.learning_rate.value_or(family == "lion" ? default_rate / 4 : default_rate))),
+      loraplus_lr_ratio(in_range(spell_options("--loraplus-lr-ratio"), options.loraplus_lr_ratio)),
       weight_decay(in_range(spell_options("--weight-decay"), options.weight_decay)),
       max_grad_norm(in_range(spell_options("--max-grad-norm"), options.max_grad_norm)) {
   for (const OptimizerArgument& argument : arguments_of(family)) {

@@ -31,6 +31,7 @@ struct OptimizerConfig {
   bool is_eight_bit = false;
   bool is_paged = false;
   double learning_rate = 0;
+  double loraplus_lr_ratio = 1;
   double weight_decay = 0;
   double max_grad_norm = 0;
 
