@@ -112,6 +112,20 @@ def test_data_parallelism_gives_the_same_run(tune, method):
     assert values_of(shared) == pytest.approx(values_of(alone), abs=1e-6)
 
 
+def test_eval_gives_the_margin_that_the_run_logged(kbit, tune, data, tmp_path):
+    folder = tune(
+        "run", "dpo", "--max-steps", 3, "--eval-fraction", 0.3, "--compute-dtype", "float32"
+    )
+    logged = read_json(folder / "trainer_state.json")["log_history"][-1]
+    words = ["eval", folder, "--compute-dtype", "float32", "--data"]
+    result = kbit.json(*words, tmp_path / "run.jsonl", "--held-out")
+    change = result["metrics"]["logps/margin"]["difference"]["value"]
+    assert 0.1 * change == pytest.approx(logged["eval_rewards/margins"], rel=1e-3)
+    chosen = -result["loss"] * result["tokens"] / result["rows"]
+    assert chosen == pytest.approx(logged["eval_logps/chosen"], rel=1e-4)
+    assert "logps/margin" not in kbit.json(*words, data)["metrics"]
+
+
 def test_the_dry_run_counts_pairs_and_the_passes_of_the_reference(kbit, command):
     def plan(method):
         return kbit.json(*command("run", "--method", method, *SIZE, "--dry-run", rows=PAIRS))

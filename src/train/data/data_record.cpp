@@ -121,6 +121,7 @@ DataRecord DataRecord::read(const fs::path& file) {
     if (const Json& limit = options.at("max_bad_fraction"); !limit.is_null())
       record.format.max_bad_fraction = limit.get<double>();
     read_member(options, "allow_special_tokens", record.allow_special_tokens);
+    record.has_preferences = json.value("preferences", false);
     record.split = split_from_json(json.at("held_out"));
   } catch (const Json::exception& failure) {
     throw refusal(failure.what());
@@ -143,6 +144,7 @@ void DataRecord::write(const fs::path& folder) const {
             {"options", std::move(options)},
             {"held_out", split_as_json(split)}};
   if (!private_options.empty()) json["private_options"] = private_options;
+  if (has_preferences) json["preferences"] = true;
   write_json_file(folder / kDataRecordFile, json);
 }
 

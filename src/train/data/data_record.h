@@ -32,6 +32,8 @@ struct DataRecord {
   Split split;
   /// The options that the run was given, but whose values may be private and are not recorded.
   std::vector<std::string> private_options;
+  /// Whether the run was one of DPO or KTO.
+  bool has_preferences = false;
 };
 
 /// Returns the names of the options in use that hold a user's text or paths.

@@ -121,6 +121,10 @@ bool has_only_prompts(const DataFile& file, const DataOptions& options) {
          has_rows_of_kind(file, options, RowKind::prompts);
 }
 
+bool has_pairs(const DataFile& file, const DataOptions& options) {
+  return has_rows_of_kind(file, options, RowKind::pairs);
+}
+
 ScannedRows DataScan::add(std::span<const DataFile> files, const std::string& name,
                           const DataOptions& options, ThreadPool& pool,
                           std::vector<std::string>& notices) {

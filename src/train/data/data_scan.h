@@ -22,6 +22,8 @@ namespace kbit::train {
 void mark_files_for_detection(DataFiles& files, const DataOptions& options);
 /// Whether the first rows of `file` are prompts, none of which has an answer that SFT could read.
 bool has_only_prompts(const DataFile& file, const DataOptions& options);
+/// Whether any of the first rows of `file` is a preference pair.
+bool has_pairs(const DataFile& file, const DataOptions& options);
 
 class DataScan {
  public:

@@ -261,6 +261,9 @@ TrainingData prepare_data(const DataOptions& given, const ModelText& model) {
   if (options.accepts_prompts && options.kind == RowKind::answers &&
       has_only_prompts(files.train.front(), options))
     options.kind = RowKind::prompts;
+  if (options.accepts_pairs && options.kind == RowKind::answers &&
+      has_pairs(files.train.front(), options))
+    options.kind = RowKind::pairs;
   mark_files_for_detection(files, options);
   DataScan scan;
   const RowSelection selection =
@@ -318,8 +321,12 @@ TrainingData prepare_data(const DataOptions& given, const ModelText& model) {
   if (split.by == Split::By::whole_row)
     data.notices.emplace_back(
         "many rows have the same prompt, so rows are split by their whole text");
-  data.record = {options.compat, options, model.allow_special_tokens, split,
-                 private_options_of(options, options.datasets)};
+  data.record = {options.compat,
+                 options,
+                 model.allow_special_tokens,
+                 split,
+                 private_options_of(options, options.datasets),
+                 options.kind == RowKind::pairs || options.kind == RowKind::labelled_completions};
 
   data.digest = digest_of(data.train);
   for (const std::string& name : data.classes) data.digest = hash_text(data.digest, name);

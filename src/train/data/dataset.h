@@ -40,6 +40,8 @@ struct DataOptions : RowFormat {
   bool refuses_pairs = false;
   /// Whether rows without answers are read as `RowKind::prompts`, in place of `RowKind::answers`.
   bool accepts_prompts = false;
+  /// Whether preference pairs are read as `RowKind::pairs`, in place of `RowKind::answers`.
+  bool accepts_pairs = false;
   /// Whether held-out and scored rows of any kind but `classes` fill `Dataset::prompts`.
   bool keeps_rows = false;
   /// The classes of an existing head, which labels then match by name or else by index. Empty means

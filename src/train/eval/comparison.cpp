@@ -59,12 +59,20 @@ void narrow_all_to_held_out(Candidates& candidates, const RowEvalOptions& option
   }
 }
 
+bool was_tuned_on_preferences(const Candidate& one) {
+  const std::optional<fs::path> file =
+      one.opened.adapter ? one.opened.adapter->find(train::kDataRecordFile) : std::nullopt;
+  return file && train::DataRecord::read(*file).has_preferences;
+}
+
 void read_all_rows(Candidates& candidates, const RowEvalOptions& options,
                    const train::RewardSet& metrics) {
+  const bool compares_pairs = std::ranges::any_of(candidates, was_tuned_on_preferences);
   for (Candidate& one : candidates) {
     one.sources = data_options(one.opened, options);
     one.sources.is_only_scored = true;
     one.sources.accepts_prompts = train::generates_answers(options);
+    one.sources.accepts_pairs = compares_pairs;
     one.sources.keeps_rows = train::generates_answers(options) || candidates.size() > 1;
   }
   if (options.held_out) narrow_all_to_held_out(candidates, options);

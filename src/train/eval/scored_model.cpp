@@ -14,6 +14,25 @@
 
 namespace kbit::train {
 
+namespace {
+
+/// Takes the losses of chosen and rejected completions, in turn, and returns the scores of the
+/// pairs.
+std::vector<Series> pair_series(const Series& losses) {
+  Series accuracy{.name = "preference_accuracy"};
+  Series margin{.name = "logps/margin"};
+  for (size_t i = 0; i + 1 < losses.rows.size(); i += 2) {
+    const double lead = losses.rows[i + 1].sum - losses.rows[i].sum;
+    accuracy.rows.push_back({lead > 0 ? 1.0 : 0.0, 1});
+    margin.rows.push_back({lead, 1});
+    accuracy.keys.push_back(mix_bits(losses.keys[i]) ^ losses.keys[i + 1]);
+  }
+  margin.keys = accuracy.keys;
+  return {margin, accuracy};
+}
+
+}  // namespace
+
 ScoredModel::ScoredModel(const OpenedModel& opened, const RowEvalOptions& options,
                          const DataOptions& sources, const RewardSet& metrics)
     : opened_(opened),
@@ -64,9 +83,15 @@ void ScoredModel::add_token_scores(const LoadedBase& base, const Adapter* adapte
     RowSum& right = hits.emplace_back(RowSum{0, loss.rows.back().count});
     for (const TokenStatistics& token : tokens.statistics) right.sum += token.hit;
   }
+  if (data_.train.kind == RowKind::pairs) {
+    result.series = pair_series(loss);
+    // The loss and the token accuracy are those of the chosen completions.
+    for (size_t i = 1; i < examples.size(); i += 2) loss.rows[i] = hits[i] = {};
+  }
   result.score.loss = estimate_mean(loss.rows).value;
   result.score.accuracy = estimate_mean(hits).value;
-  result.series = {loss, {"mean_token_accuracy", loss.keys, std::move(hits)}};
+  result.series.push_back(loss);
+  result.series.push_back({"mean_token_accuracy", loss.keys, std::move(hits)});
 }
 
 Measurement ScoredModel::measure(const LoadedBase& base,
@@ -93,7 +118,10 @@ Measurement ScoredModel::measure(const LoadedBase& base,
 RowEvaluation ScoredModel::describe(const LoadPlan& plan, const TrainingMemory& memory) const {
   RowEvaluation result;
   result.rows = data_.train.rows - std::ssize(data_.train.dropped);
-  result.tokens = data_.train.trained_tokens();
+  const std::vector<Example>& examples = data_.train.examples;
+  const size_t stride = data_.train.kind == RowKind::pairs ? 2 : 1;
+  for (size_t i = 0; i < examples.size(); i += stride)
+    result.tokens += examples[i].trained_tokens();
   result.model =
       opened_.describe(plan, {.weights = memory.weights, .fitting_context = max_length_});
   if (!task_) return result;
