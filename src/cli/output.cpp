@@ -101,17 +101,12 @@ Json describe_as_json(const std::vector<Figure>& figures) {
 
 Json describe_as_json(const TrainingMemory& memory) {
   return {
-      {"program", memory.program},
-      {"weights", memory.weights},
-      {"adapter", memory.adapter},
-      {"optimizer", memory.optimizer},
-      {"activations", memory.activations},
-      {"rollouts", memory.rollouts},
-      {"total", memory.total},
-      {"budget", memory.budget.value},
-      {"fits", memory.fits()},
-      {"pass_tokens", memory.pass_tokens},
-      {"recomputed_layers", memory.recomputed_layers},
+      {"program", memory.program},         {"weights", memory.weights},
+      {"adapter", memory.adapter},         {"optimizer", memory.optimizer},
+      {"activations", memory.activations}, {"rollouts", memory.rollouts},
+      {"teacher", memory.teacher},         {"total", memory.total},
+      {"budget", memory.budget.value},     {"fits", memory.fits()},
+      {"pass_tokens", memory.pass_tokens}, {"recomputed_layers", memory.recomputed_layers},
   };
 }
 

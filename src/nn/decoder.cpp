@@ -146,7 +146,8 @@ ops::HeadLossResult Decoder::head_losses(const Value& hidden, const Mode& mode,
   const LmHead head{head_.frozen()[0], spec_.head.softcap};
   // A paused tape takes the fused path too, so that it gives the bits of a training step.
   const bool is_training = mode.tape.is_on() || !mode.tape.is_exact();
-  if (is_training && ranks_->size() == 1 && !head_.is_adapted(mode) && backend.fuses_loss(head)) {
+  if (is_training && !loss.teacher && ranks_->size() == 1 && !head_.is_adapted(mode) &&
+      backend.fuses_loss(head)) {
     // The fused kernel needs a third of the memory for each row.
     loss.chunk_rows = evenly(3 * most);
     if (!mode.tape.needs_grad(hidden)) loss.weight = 0;
@@ -165,6 +166,19 @@ Tensor Decoder::token_losses(const Tensor& hidden, const Tensor& targets,
                              const Adapter* adapter) const {
   Tape off;
   return head_losses({hidden}, {off, adapter}, {.targets = targets}).losses;
+}
+
+Tensor Decoder::token_divergences(const Value& hidden, const ops::TeacherLogits& teacher,
+                                  const DivergenceParams& params, const Adapter* adapter,
+                                  const Training& training, float weight) const {
+  const ops::HeadLossResult result =
+      head_losses(hidden, {training.tape, adapter, training.dropout_seed},
+                  {.temperature = params.temperature,
+                   .weight = weight,
+                   .teacher = teacher,
+                   .beta = params.beta});
+  if (result.d_hidden) GradientSlot(hidden).add(result.d_hidden);
+  return result.losses;
 }
 
 TargetLogprobs Decoder::token_logprobs(const Value& hidden, const Tensor& targets,

@@ -82,6 +82,11 @@ class Decoder {
   /// The log-probability of each row's target, on the tape.
   TargetLogprobs token_logprobs(const Value& hidden, const Tensor& targets, const Adapter* adapter,
                                 const Training& training, const LogprobOptions& options) const;
+  /// Gives each row's divergence from a teacher, and its entropy, as Backend::divergence does. If
+  /// the tape is on, this seeds the gradients of `weight` times the divergences' sum.
+  Tensor token_divergences(const Value& hidden, const ops::TeacherLogits& teacher,
+                           const DivergenceParams& params, const Adapter* adapter,
+                           const Training& training, float weight) const;
   /// Applies a score head, on the tape. Under tensor parallelism, all ranks must give the result
   /// the same gradient, which counts once.
   Value score_logits(const Value& hidden, const Adapter* adapter, const Training& training) const;

@@ -2,6 +2,8 @@
 // rows to the fields of an options struct, whose initial values are the defaults.
 #pragma once
 
+#include <string_view>
+
 #include "kbit/checkpoint.h"
 #include "kbit/merge.h"
 #include "kbit/server.h"
@@ -11,6 +13,7 @@
 namespace kbit::options {
 
 // quantization.cpp
+inline constexpr std::string_view kQuantFormats = "nf4|fp4|int8|none|w4a16|fp8";
 Group quantization_group(LoadOptions& o);
 
 // loading.cpp

@@ -10,10 +10,6 @@
 namespace kbit::train {
 namespace {
 
-int kv_blocks_for(const MicroBatchLimits& limits) {
-  return limits.tokens / kKvBlockTokens + limits.rows;
-}
-
 /// Completes the blocks' cost of a layer with what the adapter and the residual stream add.
 BlockCost training_cost(const DecoderSpec& spec, const LayerSpec& layer,
                         const AdapterShape& adapter) {
@@ -100,7 +96,7 @@ std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend,
                                    ? layer + head
                                    : std::max(layer, head);
   return limits.tokens * saved + working +
-         kv_blocks_for(limits) * DecoderCache::whole_sequence_block_bytes(backend, spec, compute);
+         limits.kv_blocks() * DecoderCache::whole_sequence_block_bytes(backend, spec, compute);
 }
 
 /// The tape's steps refer to these members, so the object stays in place.
@@ -118,10 +114,10 @@ MicroBatchRunner::MicroBatchRunner(Backend& backend, Decoder& decoder, Compute c
       decoder_(decoder),
       compute_(compute),
       limits_(limits),
-      cache_(DecoderCache::for_whole_sequences(backend, decoder.spec(), compute,
-                                               kv_blocks_for(limits))),
+      cache_(
+          DecoderCache::for_whole_sequences(backend, decoder.spec(), compute, limits.kv_blocks())),
       builder_(backend, limits.tokens, limits.rows,
-               static_cast<int>(divide_up(kv_blocks_for(limits), limits.rows))) {}
+               static_cast<int>(divide_up(limits.kv_blocks(), limits.rows))) {}
 
 MicroBatchRunner::~MicroBatchRunner() = default;
 
@@ -158,6 +154,33 @@ MicroBatchRunner::OutputRows MicroBatchRunner::add_rows(const MicroBatch& rows) 
   return outputs;
 }
 
+std::vector<Outputs> MicroBatchRunner::divergences(const Batch& batch,
+                                                   std::span<const std::int64_t> counts,
+                                                   const PassSettings& settings,
+                                                   const Training& training) {
+  KBIT_CHECK(teacher_ && (settings.constant_gradient || !training.tape.is_on()));
+  // The teacher goes first, so that its temporaries are gone before activations are saved.
+  const Tensor taught = teacher_->hidden_states(batch, limits_.kv_blocks());
+  const auto teacher_logits = [&](std::int64_t first_row, std::int64_t count) {
+    return teacher_->logits(taught.slice(first_row, count), decoder_.spec().vocab_size);
+  };
+  const std::vector<float> results = backend_.download<float>(decoder_.token_divergences(
+      decoder_.forward(batch, cache_, training), teacher_logits,
+      {settings.outputs.beta, settings.outputs.temperature}, settings.adapter, training,
+      settings.constant_gradient.value_or(0)));
+  training.tape.backward();
+
+  std::vector<Outputs> all(counts.size());
+  const float* row = results.data();
+  for (size_t i = 0; i < counts.size(); ++i) {
+    for (std::int64_t token = 0; token < counts[i]; ++token, row += 2) {
+      all[i].values.push_back(row[0]);
+      all[i].statistics.push_back({.entropy = row[1]});
+    }
+  }
+  return all;
+}
+
 std::vector<Outputs> MicroBatchRunner::forward(std::span<const ReplicaWork> round,
                                                const PassSettings& settings) {
   KBIT_CHECK(round.size() == 1);
@@ -177,6 +200,8 @@ std::vector<Outputs> MicroBatchRunner::forward(std::span<const ReplicaWork> roun
   const Training training{pass->tape, round[0].dropout_seed,
                           is_training ? limits_.checkpointed_layers : 0};
 
+  if (settings.outputs.kind == OutputKind::divergence)
+    return divergences(batch, rows.counts, settings, training);
   const Value hidden = decoder_.forward(batch, cache_, training);
   const OutputSpec& wanted = settings.outputs;
   const TargetLogprobs head =

@@ -5,11 +5,13 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "nn/decoder.h"
 #include "runtime/example.h"
 #include "runtime/outputs.h"
+#include "runtime/teacher.h"
 
 namespace kbit::train {
 
@@ -21,6 +23,7 @@ struct MicroBatchLimits {
   /// again in the backward pass.
   int checkpointed_layers = 0;
 
+  int kv_blocks() const { return tokens / kKvBlockTokens + rows; }
   bool operator==(const MicroBatchLimits&) const = default;
 };
 
@@ -94,6 +97,9 @@ class MicroBatchRunner {
   /// Returns how many of `limits().tokens` a row takes in a group that starts with `first`.
   std::int64_t tokens_of(const Example& row, const Example& first) const;
 
+  /// Sets this rank's teacher, for OutputKind::divergence.
+  void set_teacher(std::shared_ptr<Teacher> teacher) { teacher_ = std::move(teacher); }
+
   virtual int replicas() const { return 1; }
   /// Returns the outputs of all sequences of the round, in order. A micro-batch may be empty.
   virtual std::vector<Outputs> forward(std::span<const ReplicaWork> round,
@@ -115,6 +121,9 @@ class MicroBatchRunner {
   int shared_tokens(const Example& row, const Example& first) const;
   /// Adds the rows to the builder.
   OutputRows add_rows(const MicroBatch& rows);
+  /// Runs the teacher and the student on a batch, and in training the backward pass too.
+  std::vector<Outputs> divergences(const Batch& batch, std::span<const std::int64_t> counts,
+                                   const PassSettings& settings, const Training& training);
 
   Backend& backend_;
   Decoder& decoder_;
@@ -122,6 +131,7 @@ class MicroBatchRunner {
   MicroBatchLimits limits_;
   DecoderCache cache_;
   BatchBuilder builder_;
+  std::shared_ptr<Teacher> teacher_;
   /// The forward pass that awaits `backward`.
   std::unique_ptr<Pending> pending_;
 };

@@ -11,6 +11,9 @@ enum class OutputKind {
   token_logprobs,
   /// The logits of a score head, at the one token in the loss mask. A classifier has no other kind.
   score_logits,
+  /// For each trained token, the divergence of the distribution that predicts it from the runner's
+  /// teacher's. See DivergenceParams. Training needs a constant gradient.
+  divergence,
 };
 
 /// The outputs that an objective asks for. Ranks send it as bytes, so it holds no pointer.
@@ -19,6 +22,8 @@ struct OutputSpec {
   float temperature = 1;
   /// Whether to compute each token's entropy and mean logit too.
   bool has_statistics = false;
+  /// For `divergence`, as in DivergenceParams.
+  float beta = 1;
 };
 
 /// The distribution that predicts a trained token, after the temperature.
@@ -34,7 +39,7 @@ struct TokenStatistics {
 struct Outputs {
   /// The differentiable outputs, as the OutputKind says.
   std::vector<float> values;
-  /// For `token_logprobs`, one for each of `values`.
+  /// For `token_logprobs`, one for each of `values`. For `divergence`, they hold only the entropy.
   std::vector<TokenStatistics> statistics;
 
   double sum() const { return std::accumulate(values.begin(), values.end(), 0.0); }

@@ -33,8 +33,15 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
         .budget = budget,
         .pass_tokens = tokens,
         .recomputed_layers = checkpointed_layers};
+    if (needs.teacher) {
+      // Leaving out the rows that pad a larger head copies the logits.
+      const int copies = needs.teacher->spec.vocab_size != spec.vocab_size ? 2 : 1;
+      memory.teacher = Teacher::bytes(
+          *needs.teacher, backend, tokens, MicroBatchLimits{tokens, needs.rows}.kv_blocks(),
+          copies * std::min<std::int64_t>(tokens, Decoder::loss_chunk_rows(spec, backend)));
+    }
     const std::uint64_t resident =
-        memory.program + memory.weights + memory.adapter + memory.optimizer;
+        memory.program + memory.weights + memory.adapter + memory.optimizer + memory.teacher;
     if (needs.rollouts) {
       const std::uint64_t room = budget.value - std::min(budget.value, resident);
       memory.rollouts = plan_rollout_memory(model, backend, *needs.rollouts, room).bytes;
@@ -59,12 +66,15 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
 std::string describe(const TrainingMemory& memory) {
   std::string activations = format_bytes(memory.activations);
   if (memory.rollouts > 0) activations += " in turn with rollouts " + format_bytes(memory.rollouts);
+  const std::string teacher =
+      memory.teacher != 0 ? fmt::format("teacher {}, ", format_bytes(memory.teacher)) : "";
   return fmt::format(
-      "{} of {} ({}): weights {}, adapter {}, optimizer {}, activations {}, program and data {}; "
+      "{} of {} ({}): weights {}, adapter {}, optimizer {}, activations {}, {}program and data {}; "
       "micro-batches of up to {} tokens, layers with activation checkpointing: {}",
       format_bytes(memory.total), format_bytes(memory.budget.value), memory.budget.reason,
       format_bytes(memory.weights), format_bytes(memory.adapter), format_bytes(memory.optimizer),
-      activations, format_bytes(memory.program), memory.pass_tokens, memory.recomputed_layers);
+      activations, teacher, format_bytes(memory.program), memory.pass_tokens,
+      memory.recomputed_layers);
 }
 
 }  // namespace kbit::train

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -20,6 +21,8 @@ struct MemoryNeeds {
   std::uint64_t adapter = 0;
   std::uint64_t optimizer = 0;
   AdapterShape shape;
+  /// In distillation, the teacher's plan.
+  std::shared_ptr<const LoadPlan> teacher;
   /// The size of the largest per-device batch.
   int tokens = 0;
   int rows = 0;

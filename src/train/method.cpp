@@ -29,8 +29,8 @@ double Method::estimate_seconds(const TrainingPlan& plan, const PassCosts& costs
 
 const MethodInfo& method_info(std::string_view name) {
   static const std::array all{
-      sft_method(),  dpo_method(),      kto_method(),    grpo_method(),
-      rloo_method(), classify_method(), reward_method(),
+      sft_method(),  dpo_method(),     kto_method(),      grpo_method(),
+      rloo_method(), distill_method(), classify_method(), reward_method(),
   };
   if (name.empty()) return all.front();
   const auto found = std::ranges::find(all, name, &MethodInfo::name);

@@ -59,6 +59,10 @@ class Method {
   /// Changes `needs`, which fits the data's own sequences in the planned batches.
   virtual void add_needs(const OpenedModel& /*opened*/, const TrainingPlan& /*plan*/,
                          MemoryNeeds& /*needs*/) const {}
+  /// Whether `read_headers` would download weights.
+  virtual bool needs_download() const { return false; }
+  /// Fetches the weights of the method's other models. A dry run does not call it.
+  virtual void read_headers(const OpenedModel& /*opened*/) {}
   /// Adds what a resumed run must match beside the options, such as a digest of another model.
   virtual void add_settings(Settings& /*settings*/) const {}
   /// By default, the time of training on the data's sequences and of scoring the held-out ones.
@@ -108,5 +112,6 @@ MethodInfo classify_method();
 MethodInfo reward_method();
 MethodInfo grpo_method();
 MethodInfo rloo_method();
+MethodInfo distill_method();
 
 }  // namespace kbit::train

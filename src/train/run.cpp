@@ -106,10 +106,11 @@ TrainResult train_on(OpenedModel& opened, const TrainOptions& given) {
   // Activation checkpointing changes no bit, so only the micro-batch size has to be kept.
   if (state.pass_tokens != 0) needs.tokens = std::max(state.pass_tokens, needs.longest_row);
   // The plan is checked before the weights are downloaded.
-  if (opened.needs_download()) {
+  if (opened.needs_download() || method->needs_download()) {
     require_training_fit(ResourcePlan(opened, options, optimizer_config, needs).memory);
   }
   opened.read_headers();
+  method->read_headers(opened);
   const ResourcePlan resources(opened, options, optimizer_config, needs,
                                tokens_to_train(opened, options, text, plan.data, checkpoint));
   const train::Settings settings =

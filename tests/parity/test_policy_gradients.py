@@ -1,6 +1,5 @@
 """GRPO and RLOO against TRL's trainers, which get the completions that kbit sampled."""
 
-import json
 import re
 import shlex
 import time
@@ -19,6 +18,7 @@ from support.checkpoints import write_rows
 from support.oracle import EXACT
 from support.program import ROOT
 from support.rollouts import PROMPTS, history, reward, sampled, small_steps, with_many_stop_tokens
+from support.training import as_options
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:::torch", "ignore:::trl")
 
@@ -66,12 +66,6 @@ SLOW = {
 }
 #: These cover a whole generation batch in kbit as in TRL, whichever completions get a pass.
 COMPARED = re.compile(r"loss|grad_norm|reward|reward_std|frac_reward_zero_std|completions/.*")
-
-
-def as_options(settings):
-    for name, value in settings.items():
-        yield "--" + name.replace("_", "-")
-        yield from value if isinstance(value, list) else [json.dumps(value).strip('"')]
 
 
 def replay_in_trl(method, model, folder, lines, settings, output):

@@ -1,5 +1,7 @@
 """Rows to train the tiny model on, and what a run leaves in its folder."""
 
+import json
+
 from support.checkpoints import read_json
 
 ADAPTER = "adapter_model.safetensors"
@@ -24,3 +26,10 @@ def training_log(folder):
     """The entries of the steps, without the evaluations."""
     entries = read_json(folder / "trainer_state.json")["log_history"]
     return [entry for entry in entries if "loss" in entry]
+
+
+def as_options(settings):
+    """The command line for the settings of a TRL config."""
+    for name, value in settings.items():
+        yield "--" + name.replace("_", "-")
+        yield from value if isinstance(value, list) else [json.dumps(value).strip('"')]

@@ -36,7 +36,7 @@ Group method_group(MethodOptions& o) {
   group.add("teacher-model-revision", text("REVISION", o.teacher_model_revision),
             "The branch, tag or commit of a teacher on the hub",
             {.resume = Resume::by_effect, .methods = "distill"});
-  group.add("teacher-quant", text("FORMAT", o.teacher_quant),
+  group.add("teacher-quant", one_of(kQuantFormats, o.teacher_quant, "FORMAT"),
             "The format of the teacher's weights, as for --quant",
             {.default_text = "as stored", .resume = Resume::by_effect, .methods = "distill"});
   group.add("center-rewards-coefficient", number(o.center_rewards_coefficient),

@@ -11,7 +11,6 @@
 namespace kbit::options {
 namespace {
 
-constexpr std::string_view kFormats = "nf4|fp4|int8|none|w4a16|fp8";
 constexpr std::string_view kFourBitTypes = "nf4|fp4";
 constexpr std::string_view kVllmFormats = "bitsandbytes|fp8";
 constexpr std::string_view kBlockSizes = "32|64|128|256|512|1024|2048|4096";
@@ -36,7 +35,7 @@ struct FormatChoice {
   }
 
   void set_format(const Given& given) {
-    const std::string format = read_choice(given, kFormats);
+    const std::string format = read_choice(given, kQuantFormats);
     const bool is_four_bit = format == "nf4" || format == "fp4";
     if (format == "int8") return set_bits(8, given);
     set_bits(is_four_bit ? 4 : 0, given);
@@ -77,9 +76,9 @@ struct FormatChoice {
 
 Group quantization_group(LoadOptions& o) {
   const auto choice = std::make_shared<FormatChoice>();
-  const Value quant{.placeholder = std::string(kFormats),
+  const Value quant{.placeholder = std::string(kQuantFormats),
                     .store = [choice](const Given& given) { choice->set_format(given); },
-                    .choices = split_choices(kFormats)};
+                    .choices = split_choices(kQuantFormats)};
   const auto double_quant = [choice](const Given& given) {
     if (read_bool(given)) choice->set_bits(4, given);
     return read_bool(given);

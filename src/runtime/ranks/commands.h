@@ -29,6 +29,7 @@ enum class Command {
   set_adapter,
   drop_adapter,
   gather_adapter,
+  load_teacher,
   forward_micro_batch,
   backward_micro_batch,
   start_sampling,

@@ -10,6 +10,7 @@
 #include "runtime/ranks/adapter_shards.h"
 #include "runtime/ranks/commands.h"
 #include "runtime/ranks/sampling.h"
+#include "runtime/ranks/teachers.h"
 
 namespace kbit::ranks {
 namespace {
@@ -50,6 +51,12 @@ class Worker {
         const Adapter& local = *adapters_.at(command.take<AdapterId>());
         Message reply = pack_for_gather(local, command.take<Gathered>());
         transport_.send(reply, 0);
+        return true;
+      }
+      case Command::load_teacher: {
+        teacher_ = load_drivers_teacher(command, backend_);
+        Message loaded;
+        transport_.send(loaded, 0);
         return true;
       }
       case Command::forward_micro_batch:
@@ -125,6 +132,7 @@ class Worker {
     settings.pass.adapter = shard_of(settings.pass.adapter);
     if (!runner_ || settings.limits != runner_->limits())
       runner_.emplace(backend_, decoder_, settings.compute, settings.limits);
+    runner_->set_teacher(teacher_);
     const std::vector<std::vector<train::Example>> groups = take_rows(command);
     train::ReplicaWork work{.dropout_seed = settings.dropout_seed};
     for (const std::vector<train::Example>& group : groups) {
@@ -145,6 +153,7 @@ class Worker {
   std::map<AdapterId, std::shared_ptr<Adapter>> adapters_;
   std::optional<DecoderCache> cache_;
   std::unique_ptr<CompletionSampler> sampler_;
+  std::shared_ptr<train::Teacher> teacher_;
   std::optional<train::MicroBatchRunner> runner_;
 };
 

@@ -107,6 +107,7 @@ bool lies_within(const fs::path& path, const fs::path& folder) {
 Inputs training_inputs(const OpenedModel& opened, const TrainOptions& options) {
   Inputs inputs = opened.inputs(options.data_paths());
   inputs.insert(inputs.end(), options.eval_data.begin(), options.eval_data.end());
+  inputs.emplace_back(options.teacher_model_name_or_path);
   return inputs;
 }
 

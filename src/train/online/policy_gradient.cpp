@@ -47,7 +47,7 @@ std::unique_ptr<BatchSource> PolicyGradientMethod::batch_source(const MethodCont
                                                  rewards_);
 }
 
-double PolicyGradientMethod::scoring_passes() const {
+double PolicyGradientMethod::scoring_passes(const PassCosts& /*policy*/) const {
   const bool scores_old =
       source_settings().shape.is_reused() || (needs_reference() && penalizes_rewards());
   return (scores_old ? 1 : 0) + (needs_reference() ? 1 : 0);

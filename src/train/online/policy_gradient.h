@@ -51,7 +51,7 @@ class PolicyGradientMethod : public RolloutMethod {
   virtual std::vector<double> loss_weights(const RolloutSlice& slice) const = 0;
 
  protected:
-  double scoring_passes() const override;
+  double scoring_passes(const PassCosts& policy) const override;
 
  private:
   RewardSet rewards_;

@@ -120,8 +120,9 @@ double RolloutMethod::estimate_seconds(const TrainingPlan& plan, const PassCosts
   const auto pass = [&](double completions, double group_size) {
     return completions / group_size * prompt_pass + completions * length * token_pass;
   };
+  const double passes = 1 + scoring_passes(costs);
   const auto sampling = [&](double completions, double group_size) {
-    return (1 + scoring_passes()) * pass(completions, group_size) + idle_rows * length * token_pass;
+    return passes * pass(completions, group_size) + idle_rows * length * token_pass;
   };
 
   const GenerationShape& shape = settings_.shape;

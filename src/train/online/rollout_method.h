@@ -29,7 +29,7 @@ class RolloutMethod : public Method {
   /// It is complete once the data has been accepted.
   const RolloutSource::Settings& source_settings() const { return settings_; }
   /// The forward passes without a tape that each sampled token takes, for the time estimate.
-  virtual double scoring_passes() const { return 0; }
+  virtual double scoring_passes(const PassCosts& /*policy*/) const { return 0; }
 
  private:
   RolloutSource::Settings settings_;
