@@ -123,3 +123,48 @@ def test_a_callback_ends_a_run_with_a_finished_adapter(command, tiny, model, row
     printed = command.json("eval", early, "--data", rows_file, "--compute-dtype", "float32")
     assert (results[0].loss, results[0].base.loss) == (printed["loss"], printed["base"]["loss"])
     assert kbit.evaluate(tiny, rows_file).base is None
+
+
+def test_a_reward_that_raises_leaves_a_checkpoint(model, tmp_path):
+    states = []
+
+    async def spread(completion_ids, trainer_state, log_metric, **kwargs):
+        states.append((trainer_state.global_step, trainer_state.max_steps))
+        log_metric("calls", len(states))
+        if len(states) == 2:
+            raise ConnectionError("the judge is away")
+        return [ids[0] % 5 for ids in completion_ids]
+
+    options = {"method": "grpo", "max_steps": 2, "max_completion_length": 3}
+    options |= {"reward_funcs": ["regex:.", spread], "reward_weights": [0.5, -1]}
+    with pytest.raises(kbit.Error, match="'spread' failed: it raised ConnectionError"):
+        kbit.train(model, CHATS, tmp_path, **options)
+    assert (tmp_path / "checkpoint-1").is_dir()
+    last = kbit.train(model, CHATS, tmp_path, resume_from_checkpoint=True, **options).history[-1]
+    assert (states, last["calls"]) == ([(0, 2), (1, 2), (1, 2)], 3)
+    weighted = 0.5 * last["rewards/regex/mean"] - last["rewards/spread/mean"]
+    assert last["reward"] == pytest.approx(weighted)
+
+
+@pytest.mark.parametrize(
+    "make_row",
+    [
+        lambda i: {"prompt": f"{i}?", "answer": i},
+        lambda i: {"prompt": f"{i}?", "solution": str(i)},
+        lambda i: {"question": f"{i}?", "answer": str(i)},
+        lambda i: {"prompt": [{"role": "user", "content": f"{i}?"}], "answer": str(i)},
+    ],
+)
+def test_evaluation_prompts_a_grpo_adapter_as_its_run_did(model, tmp_path, make_row):
+    seen = []
+
+    def record(prompts, completion_ids, **columns):
+        seen.append((prompts, completion_ids, columns.get("answer"), columns.get("solution")))
+        return [ids[0] for ids in completion_ids]
+
+    rows = [make_row(i) for i in range(12)]
+    options = {"method": "grpo", "max_steps": 1, "max_completion_length": 3, "eval_fraction": 0.3}
+    run = kbit.train(model, rows, tmp_path, reward_funcs="last_number", metric=record, **options)
+    later = kbit.evaluate(tmp_path, rows, held_out=True, metric=record, max_tokens=3)
+    assert seen[:2] == seen[2:]
+    assert later.metrics["record"] == run.task_metrics["record"]

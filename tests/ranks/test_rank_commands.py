@@ -200,3 +200,13 @@ def test_a_checkpoint_resumes_at_other_rank_counts(kbit, train, rows):
     one, two = (kbit.json("eval", whole, "--data", rows, *EXACT, "-tp", n) for n in (1, 2))
     assert two["loss"] == pytest.approx(one["loss"], abs=1e-5)
     assert two["base"]["loss"] == pytest.approx(one["base"]["loss"], abs=1e-5)
+
+
+def test_ranks_compare_models_with_different_bases(kbit, tiny, deep, tmp_path):
+    write_adapter(tmp_path / "adapter", tiny, 2, 0)
+    (tmp_path / "rows.csv").write_text("question,answer\nWhy?,Because\n")
+    words = ["eval", tmp_path / "adapter", deep, tiny, "--data", tmp_path / "rows.csv", *EXACT]
+    words += ["--metric", "f1", "--max-tokens", 4]
+    one, two = (kbit.json(*words, "-tp", ranks)["models"] for ranks in (1, 2))
+    assert [m["answers"] for m in two] == [m["answers"] for m in one]
+    assert [m["loss"] for m in two] == pytest.approx([m["loss"] for m in one], abs=1e-4)

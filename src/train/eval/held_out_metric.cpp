@@ -21,7 +21,10 @@ HeldOutMetric::HeldOutMetric(const OpenedModel& opened, const TrainOptions& opti
                 options.method)
         .cure("leave it out; the log has the held-out accuracy");
   }
-  task_.emplace(RewardSet::for_metrics(options), options, held_out, text, options.eos_token,
+  MetricOptions limits = static_cast<const MetricOptions&>(options);
+  if (held_out.kind == RowKind::prompts && limits.max_tokens == 0)
+    limits.max_tokens = options.max_completion_length;
+  task_.emplace(RewardSet::for_metrics(options), limits, held_out, text, options.eos_token,
                 opened.architecture.spec, kBatch);
 }
 
