@@ -199,7 +199,9 @@ class RewardFunction:
 
 
 def _as_rewards(result: Any) -> list[float | None]:
-    values = [result] if isinstance(result, str | bytes | Mapping | set) else list(result)
+    values: list[Any] = (
+        [result] if isinstance(result, str | bytes | Mapping | set) else list(result)
+    )
     if any(isinstance(value, str | bytes) for value in values):
         raise TypeError("a reward is a text")
     return [None if value is None else float(value) for value in values]

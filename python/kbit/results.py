@@ -128,8 +128,8 @@ class Evaluation:
 
     @classmethod
     def _of(cls, fields: dict[str, Any]) -> "Evaluation":
-        base = fields.get("base")
-        return cls(**fields | {"base": base and cls(**base)})
+        base = fields.pop("base", None)
+        return cls(**fields, base=base and cls(**base))
 
 
 #: An entry of Trainer's `log_history`: `step` and `epoch`, with `loss`, `grad_norm`,
