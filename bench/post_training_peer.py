@@ -59,7 +59,7 @@ def main(method: str, folder: str, data: str, dtype: str, threads: str, settings
             learning_rate=1e-5,
             use_cpu=True,
             bf16=dtype == "bfloat16",
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             save_strategy="no",
             **json.loads(settings),
         )

@@ -131,6 +131,16 @@ def test_the_plan_covers_the_kv_cache_and_refuses_before_the_first_step(kbit, gr
     assert not checkpoint_names(tmp_path / "run")
 
 
+def test_a_smaller_kv_cache_changes_no_bit(kbit, grpo, tmp_path):
+    options = ["--max-completion-length", 2000, "--per-device-train-batch-size", 48]
+    options += ["--max-steps", 1, "--gradient-checkpointing"]
+    roomy = kbit.json(*grpo("roomy", *options))["memory"]
+    budget = roomy["total"] - roomy["rollouts"] + roomy["activations"]
+    tight = kbit.json(*grpo("tight", *options, "--max-memory", budget))["memory"]
+    assert tight["rollouts"] == tight["activations"] < roomy["rollouts"] / 2
+    assert_same_run(tmp_path / "roomy", tmp_path / "tight")
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
