@@ -91,6 +91,7 @@ class EvaluateOptions(TypedDict, total=False):
     max_samples: int | None
     max_length: int | None
     max_seq_length: int | None
+    dataset_exact_deduplication: bool | None
     excess_length_strategy: Literal["truncate", "drop"] | None
     assistant_only_loss: bool | None
     completion_only_loss: bool | None
@@ -128,6 +129,7 @@ class CompareOptions(LoadOptions, total=False):
     max_samples: int | None
     max_length: int | None
     max_seq_length: int | None
+    dataset_exact_deduplication: bool | None
     excess_length_strategy: Literal["truncate", "drop"] | None
     assistant_only_loss: bool | None
     completion_only_loss: bool | None
@@ -165,6 +167,7 @@ class TrainOptions(LoadOptions, total=False):
     max_samples: int | None
     max_length: int | None
     max_seq_length: int | None
+    dataset_exact_deduplication: bool | None
     excess_length_strategy: Literal["truncate", "drop"] | None
     assistant_only_loss: bool | None
     completion_only_loss: bool | None
@@ -263,6 +266,7 @@ class TrainOptions(LoadOptions, total=False):
     optim: str | None
     optim_args: str | None
     learning_rate: float | None
+    loraplus_lr_ratio: float | None
     weight_decay: float | None
     adam_beta1: float | None
     adam_beta2: float | None
