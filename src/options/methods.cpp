@@ -34,4 +34,15 @@ void require_options_of(std::string_view method, TrainOptions options) {
                    spell_options("choose that --method, or leave the option out"));
 }
 
+void require_sft_loss(const MethodOptions& options) {
+  // TRL's chunked loss is the same loss, computed in less memory.
+  const auto is_nll = [](const std::string& type) {
+    return type == "nll" || type == "chunked_nll";
+  };
+  if (options.loss_type.size() <= 1 && std::ranges::all_of(options.loss_type, is_nll)) return;
+  throw UsageError(format_message("--loss-type {} is not supported yet for SFT",
+                                  fmt::join(options.loss_type, " ")),
+                   spell_options("leave it out, or choose the --method that it belongs to"));
+}
+
 }  // namespace kbit::options

@@ -161,7 +161,7 @@ def test_kto_warns_of_unbalanced_classes(kbit, command):
         ("--method dpo --packing", 2, ["--packing is for sft"]),
         ("--method kto --label-smoothing 0.1", 2, ["--label-smoothing is for dpo"]),
         ("--method orpo", 2, ["orpo", "dpo"]),
-        ("--method sft --loss-type sigmoid", 1, ["sigmoid", "--method"]),
+        ("--method sft --loss-type sigmoid", 2, ["sigmoid", "--method"]),
         ("--method dpo --loss-type sigmoid nca_pair", 1, ["nca_pair", "hinge"]),
         ("--method dpo --loss-type sigmoid sft --loss-weights 1", 1, ["one weight for each"]),
         ("--method dpo --loss-type robust --label-smoothing 0.5", 1, ["below 0.5"]),

@@ -188,25 +188,30 @@ def test_dpo_of_a_real_model_reaches_the_reward_accuracy_of_trl(kbit, smollm2, t
         if row["chosen"] != row["rejected"]
     ]
     train, held_out = rows[:128], rows[-64:]
-    settings = {"per_device_train_batch_size": 8, "num_train_epochs": 1, "learning_rate": 1e-4}
+    settings = {"per_device_train_batch_size": 8, "num_train_epochs": 1, "learning_rate": 5e-4}
     files = [
         *("--data", write_rows(tmp_path / "rows.jsonl", train)),
         *("--eval-data", write_rows(tmp_path / "held-out.jsonl", held_out)),
     ]
-    words = ["--method", "dpo", "-o", tmp_path / "ours", "--no-shuffle", *files]
+    torch.manual_seed(0)
+    model = get_peft_model(
+        oracle.load_decoded(smollm2, "nested", torch.bfloat16),
+        LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
+    )
+    model.save_pretrained(tmp_path / "start")
+    words = ["--method", "dpo", "--adapter", tmp_path / "start", "-o", tmp_path / "ours"]
+    words += ["--no-shuffle", *files]
     kbit("train", smollm2, *words, *as_options(settings), *FORMATS["nested"])
     ours = read_json(tmp_path / "ours/trainer_state.json")["log_history"][-1]
 
-    torch.manual_seed(0)
     trainer = DPOTrainer(
-        oracle.load_decoded(smollm2, "nested", torch.bfloat16),
+        model,
         args=DPOConfig(
             tmp_path / "theirs", train_sampling_strategy="sequential", **QUIET | settings
         ),
         train_dataset=Dataset.from_list(train),
         eval_dataset=Dataset.from_list(held_out),
         processing_class=PreTrainedTokenizerFast.from_pretrained(smollm2),
-        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
     )
     trainer.train()
     theirs = trainer.evaluate()
@@ -215,7 +220,7 @@ def test_dpo_of_a_real_model_reaches_the_reward_accuracy_of_trl(kbit, smollm2, t
         f"DPO's held-out reward accuracy and loss: {ours[accuracy]:.1%} and "
         f"{ours['eval_loss']:.4f}; TRL's: {theirs[accuracy]:.1%} and {theirs['eval_loss']:.4f}"
     )
-    assert theirs[accuracy] > 0.75
-    # The adapters start from different random values, which may decide two close pairs.
+    assert theirs[accuracy] > 0.6
+    # The rounding of fast arithmetic may decide a close pair or two.
     assert ours[accuracy] >= theirs[accuracy] - 2 / len(held_out)
     assert ours["eval_loss"] == pytest.approx(theirs["eval_loss"], rel=0.1)

@@ -1,4 +1,6 @@
 // The training method, and the options that several methods share.
+#include "options/methods.h"
+
 #include "options/groups.h"
 #include "options/values.h"
 
@@ -42,6 +44,9 @@ Group method_group(MethodOptions& o) {
   group.add("center-rewards-coefficient", number(o.center_rewards_coefficient),
             "For reward, the weight of a penalty that keeps the mean reward near 0",
             {.methods = "reward"});
+  group.finish = [&o] {
+    if (o.method.empty() || o.method == "sft") require_sft_loss(o);
+  };
   return group;
 }
 

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include <fmt/ranges.h>
-
+#include "options/methods.h"
 #include "train/method.h"
 #include "train/objectives/data_source.h"
 #include "train/optim/optimizer_config.h"
@@ -23,15 +22,7 @@ class SftSource final : public DataSource {
 
 class Sft final : public Method {
  public:
-  explicit Sft(const TrainOptions& given) : Method(given) {
-    // TRL's chunked loss is the same loss, computed in less memory.
-    const auto is_nll = [](const std::string& type) {
-      return type == "nll" || type == "chunked_nll";
-    };
-    if (given.loss_type.size() <= 1 && std::ranges::all_of(given.loss_type, is_nll)) return;
-    throw error("--loss-type {} is not supported for SFT", fmt::join(given.loss_type, " "))
-        .cure("leave it out, or choose the --method that it belongs to");
-  }
+  explicit Sft(const TrainOptions& given) : Method(given) { options::require_sft_loss(given); }
 
   void choose_rows(const OpenedModel& /*opened*/, DataOptions& rows) const override {
     rows.kind = RowKind::answers;
