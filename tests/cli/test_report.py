@@ -109,6 +109,28 @@ def test_the_next_commands_work_as_printed(kbit, tiny, data, tmp_path, monkeypat
         kbit(*words)
 
 
+@pytest.mark.parametrize(
+    ("options", "columns"),
+    [
+        ("sft --metric f1 --max-tokens 4", {"completion": "yes"}),
+        ("dpo", {"chosen": "yes", "rejected": "no"}),
+        ("kto", {"chosen": "yes", "rejected": "no"}),
+        ("reward", {"chosen": "yes", "rejected": "no"}),
+        ("classify", {"label": 0}),
+        ("grpo --reward-funcs regex:[a-m] --max-completion-length 4", {}),
+    ],
+)
+def test_every_method_suggests_commands_that_work(kbit, command, tmp_path, options, columns):
+    rows = [{"prompt": f"{i}:"} | columns for i in range(2)]
+    if "label" in columns:
+        rows = [{"text": f"{i}:", "label": i} for i in range(2)]
+    words = command("out", "--method", *options.split(), "--max-steps", 1, rows=rows)
+    run, score, merge = suggestions(kbit(*words, "--eval-data", tmp_path / "out.jsonl").stdout)
+    kbit(*run, *([] if run[-1] == "TEXT" else ["--max-tokens", 1]), piped="Hi")
+    kbit(*score)
+    kbit(*merge)
+
+
 def test_rows_from_a_pipe_are_not_suggested_again(kbit, tiny, data, tmp_path):
     words = ["train", tiny, "--data", "-", "--eval-fraction", 0.25, "-o", tmp_path]
     output = kbit(*words, piped=data.read_text()).stdout

@@ -53,6 +53,18 @@ std::string private_row_options(const TrainOptions& options) {
   return words;
 }
 
+/// Repeats the run's metrics, or else its rewards. Rows of prompts have no loss to show without
+/// them.
+std::string scoring_options(const TrainOptions& options) {
+  std::string words;
+  for (const std::string& name : options.metric.empty() ? options.reward_funcs : options.metric)
+    words += " " + shell_quoted(name);
+  if (!words.empty()) return " --metric" + words;
+  const bool has_only_prompts =
+      options.method == "grpo" || options.method == "rloo" || options.method == "distill";
+  return has_only_prompts ? " --generate" : "";
+}
+
 }  // namespace
 
 std::string next_commands(const TrainOptions& options, const TrainResult& result,
@@ -72,7 +84,7 @@ std::string next_commands(const TrainOptions& options, const TrainResult& result
       result.eval_loss && !files.empty()) {
     std::string command = "kbit eval " + adapter + " --held-out --data";
     for (const std::string& file : files) command += " " + path_word(file);
-    add("score it", command + private_row_options(options));
+    add("score it", command + private_row_options(options) + scoring_options(options));
   }
   add("merge it", fmt::format("kbit merge {} -o {}", adapter,
                               path_word(unused_sibling(options.output_dir, "merged"))));
