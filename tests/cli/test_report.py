@@ -118,13 +118,15 @@ def test_the_next_commands_work_as_printed(kbit, tiny, data, tmp_path, monkeypat
         ("reward", {"chosen": "yes", "rejected": "no"}),
         ("classify", {"label": 0}),
         ("grpo --reward-funcs regex:[a-m] --max-completion-length 4", {}),
+        ("distill --teacher-model-name-or-path TINY --max-completion-length 4", {}),
     ],
 )
-def test_every_method_suggests_commands_that_work(kbit, command, tmp_path, options, columns):
+def test_every_method_suggests_commands_that_work(kbit, tiny, command, tmp_path, options, columns):
     rows = [{"prompt": f"{i}:"} | columns for i in range(2)]
     if "label" in columns:
         rows = [{"text": f"{i}:", "label": i} for i in range(2)]
-    words = command("out", "--method", *options.split(), "--max-steps", 1, rows=rows)
+    options = [tiny if word == "TINY" else word for word in options.split()]
+    words = command("out", "--method", *options, "--max-steps", 1, rows=rows)
     run, score, merge = suggestions(kbit(*words, "--eval-data", tmp_path / "out.jsonl").stdout)
     kbit(*run, *([] if run[-1] == "TEXT" else ["--max-tokens", 1]), piped="Hi")
     kbit(*score)

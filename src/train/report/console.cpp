@@ -182,7 +182,7 @@ void Console::show_evaluation(const RunState& state) {
     }
   }
   answers_ = entry.samples;
-  if (!answers_.empty()) end_paragraph();
+  if (!answers_.empty() && entry.step < max_steps_) end_paragraph();
 }
 
 void Console::rollouts(std::span<const ShownRollout> group) {
@@ -266,8 +266,7 @@ void Console::finish(const RunState& state, const TrainResult& result) {
     }
   }
   if (best != nullptr) table.add_row(std::move(notes));
-  end_paragraph();
-  log::styled(table.render(terminal) + "\n");
+  log::styled("\n" + table.render(terminal) + "\n");
 }
 
 }  // namespace kbit::train

@@ -85,6 +85,13 @@ class Figure {
     return kPalette[runs_.size() == 1 && held_out ? 1 : run % kPalette.size()];
   }
 
+  /// All runs are smoothed or none, so that one does not only look steadier than another.
+  bool is_smoothed() const {
+    return std::ranges::any_of(runs_, [&](const RunCurves& run) {
+      return curve_of(run, method_.leads.front(), false).size() > kMaxDots;
+    });
+  }
+
   std::string legend() {
     std::string svg;
     double left = kLabelWidth;
@@ -100,9 +107,8 @@ class Figure {
       left += width;
     };
     const bool is_alone = runs_.size() == 1;
-    const bool is_smoothed =
-        curve_of(runs_.front(), method_.leads.front(), false).size() > kMaxDots;
-    if (is_alone) add(is_smoothed ? "training, smoothed" : "training", colour(0, false), kSolid);
+    const char* const training = is_smoothed() ? "training, smoothed" : "training";
+    if (is_alone) add(training, colour(0, false), kSolid);
     bool has_held_out = false;
     for (size_t i = 0; i < runs_.size(); ++i) {
       if (!is_alone) add(clipped(printable(runs_[i].name), 90), colour(i, false), kSolid);
@@ -113,6 +119,7 @@ class Figure {
                       method_.best.format(*best->metric(method_.best.name)), best->step),
           colour(0, true), kDashed);
     }
+    if (!is_alone) add(training, "#6b7280", kSolid);
     if (!is_alone && has_held_out) add("held-out, with the best step circled", "#6b7280", kDashed);
     return svg;
   }
@@ -129,7 +136,7 @@ class Figure {
     double steps = 0;
     for (const RunCurves& run : runs_) {
       const Curve logged = downsampled(curve_of(run, metric, false), kMaxPoints);
-      const bool is_noisy = logged.size() > kMaxDots && metric.name != kLearningRate.name;
+      const bool is_noisy = is_smoothed() && metric.name != kLearningRate.name;
       lines.push_back({is_noisy && runs_.size() == 1 ? logged : Curve(),
                        is_noisy ? smoothed(logged) : logged, curve_of(run, metric, true)});
       for (const Curve* curve : {&lines.back().raw, &lines.back().training, &lines.back().held_out})
