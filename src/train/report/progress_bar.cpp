@@ -52,7 +52,8 @@ std::string ProgressBar::render(const Terminal& terminal) const {
   Part left{time_left, 11, Style::dim};
 
   // The last column stays free, since a line that fills it may wrap.
-  const size_t columns = terminal.columns - std::min(terminal.columns, kIndent + 1);
+  if (terminal.columns <= kIndent) return {};
+  const size_t columns = terminal.columns - kIndent - 1;
   const size_t bar_columns = std::min<size_t>(columns / 6, 30);
   size_t room = columns - bar_columns;
   for (Part* part : {&count, &left, &lead, &spark, &rate, &others}) {
