@@ -219,7 +219,7 @@ class TrainOptions(LoadOptions, total=False):
     disable_dropout: bool | None
     teacher_model_name_or_path: StrPath | None
     teacher_model_revision: str | None
-    teacher_quant: str | None
+    teacher_quant: Literal["nf4", "fp4", "int8", "none", "w4a16", "fp8"] | None
     center_rewards_coefficient: float | None
     max_completion_length: int | None
     temperature: float | None

@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "base/log.h"
 #include "formats/weight_files.h"
@@ -85,7 +86,8 @@ class Distillation final : public RolloutMethod {
           .cure("lower --max-completion-length, or drop long prompts with --max-length");
     }
     if (has_weights(teacher.repository) && !teacher.needs_download()) teacher_->read_headers();
-    log::info("teacher: {} ({})", teacher.name, teacher.plan().quant_name());
+    const std::string quant = teacher.plan().quant_name();
+    log::info("teacher: {} ({})", teacher.name, quant == "none" ? "unquantized" : quant);
   }
 
   void add_needs(const OpenedModel& opened, const TrainingPlan& plan,
