@@ -74,8 +74,11 @@ struct MetricOptions {
 };
 
 struct RewardOptions : MetricOptions {
-  /// The rewards of GRPO and RLOO, named as in `metric`.
+  /// The rewards of GRPO and RLOO: named as in `metric`, or the folders or hub ids of reward
+  /// models.
   std::vector<std::string> reward_funcs;
+  /// Unless empty, a reward model that comes before `reward_funcs`, as in TRL's scripts.
+  std::string reward_model_name_or_path;
   /// A weight for each reward. Empty means 1 for all.
   std::vector<double> reward_weights;
 };

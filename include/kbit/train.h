@@ -295,8 +295,12 @@ struct RowScore {
   double accuracy = 0;
   std::vector<std::string> answers;
   AnswerScore score;
-  /// The loss, the token accuracy and each metric, with their confidence intervals.
+  /// The loss, the token accuracy and each metric, with their confidence intervals. A classifier or
+  /// a reward model has the figure "accuracy" instead, and a reward model "margin" too.
   std::vector<Figure> figures;
+  /// For a classifier: the macro F1 score, and the counts of rows as [label][prediction].
+  std::optional<double> f1;
+  std::vector<std::vector<std::int64_t>> confusion;
 };
 
 struct RowEvaluation : RowScore {

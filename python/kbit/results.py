@@ -109,6 +109,9 @@ class Evaluation:
 
     With `generate`, it has the answers and how they compare with the data's. For an adapter, `base`
     is the score without it. `metrics` has the loss, the token accuracy and each metric.
+
+    A classifier has `accuracy`, the macro `f1` and `confusion`, as [label][prediction], in place of
+    the figures on tokens. A reward model has `accuracy`, and `margin` among its `metrics`.
     """
 
     tokens: int
@@ -125,6 +128,13 @@ class Evaluation:
     base: "Evaluation | None" = None
     rows: int = field(kw_only=True)
     metrics: dict[str, Figure] = field(kw_only=True, default_factory=dict)
+    f1: float | None = field(kw_only=True, default=None)
+    confusion: list[list[int]] | None = field(kw_only=True, default=None, repr=False)
+
+    @property
+    def accuracy(self) -> float | None:
+        """The fraction of rows that a classifier gets right, or of pairs for a reward model."""
+        return self.metrics["accuracy"].value if "accuracy" in self.metrics else None
 
     @classmethod
     def _of(cls, fields: dict[str, Any]) -> "Evaluation":

@@ -59,7 +59,7 @@ nb::dict score_to_dict(const RowScore& side, const RowEvaluation& whole) {
   fields["rows"] = whole.rows;
   fields["tokens"] = whole.tokens;
   fields["loss"] = side.loss;
-  fields["perplexity"] = std::exp(side.loss);
+  fields["perplexity"] = whole.model.labels.empty() ? std::exp(side.loss) : std::nan("");
   fields["mean_token_accuracy"] = side.accuracy;
   fields["prompts"] = to_texts(whole.prompts);
   fields["references"] = to_texts(whole.references);
@@ -69,6 +69,9 @@ nb::dict score_to_dict(const RowScore& side, const RowEvaluation& whole) {
   fields["tool_call_match"] = fraction(score.calls_right, score.calls_expected);
   fields["needless_tool_calls"] = score.needless_calls;
   fields["metrics"] = to_figures(side.figures);
+  if (!side.f1) return fields;
+  fields["f1"] = *side.f1;
+  fields["confusion"] = side.confusion;
   return fields;
 }
 

@@ -112,7 +112,7 @@ void OpenedModel::require_language_model(std::string_view purpose) const {
   throw error("{} is a {}, with a score head in place of the LM head, so it cannot {}",
               adapter ? adapter->name() : name,
               architecture.score_head->outputs() == 1 ? "reward model" : "classifier", purpose)
-      .cure("use a language model; `kbit run` and `kbit eval --data` take this one");
+      .cure("use a language model; this one only classifies or scores texts");
 }
 
 void OpenedModel::ignore_tensor_parallelism() {

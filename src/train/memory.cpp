@@ -24,7 +24,7 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
   const auto plan_for = [&](int tokens, int checkpointed_layers) {
     TrainingMemory memory{
         .program = program,
-        .weights = loaded.weights,
+        .weights = loaded.weights + needs.reward_models,
         .adapter = needs.adapter,
         .optimizer = needs.optimizer,
         .activations = micro_batch_bytes(

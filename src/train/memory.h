@@ -14,12 +14,14 @@
 namespace kbit::train {
 
 struct MemoryNeeds {
-  // These four sizes are in bytes.
+  // These five sizes are in bytes.
   std::uint64_t data = 0;
   /// The KV cache for generating from the eval prompts.
   std::uint64_t eval_kv_cache = 0;
   std::uint64_t adapter = 0;
   std::uint64_t optimizer = 0;
+  /// The weights of reward models, with their KV caches and forward passes.
+  std::uint64_t reward_models = 0;
   AdapterShape shape;
   /// In distillation, the teacher's plan.
   std::shared_ptr<const LoadPlan> teacher;

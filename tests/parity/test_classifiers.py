@@ -1,14 +1,25 @@
 """Running, merging and quantizing the classifiers that transformers and PEFT save."""
 
+import numpy as np
 import pytest
+import torch
+from torch.nn.functional import cross_entropy
 from transformers import pipeline
 
 from support import oracle
 from support.adapters import make_adapter
-from support.checkpoints import END, VOCABULARY, edit_json, read_json, write_byte_tokenizer
+from support.checkpoints import (
+    END,
+    VOCABULARY,
+    edit_json,
+    read_json,
+    write_byte_tokenizer,
+    write_rows,
+)
 from support.classifiers import (
     EXACT,
     LABELS,
+    REVIEWS,
     assert_close,
     load_classifier,
     logits_of,
@@ -186,3 +197,32 @@ def test_adapters_without_a_sequence_head_are_refused(kbit, llama, tmp_path):
     for task, cause in (("SEQ_CLS", "modules_to_save"), ("TOKEN_CLS", "TOKEN_CLS")):
         edit_json(tmp_path / "adapter_config.json", task_type=task)
         assert cause in kbit.error("run", llama, TEXT, "--adapter", tmp_path)
+
+
+def test_eval_gives_accuracy_f1_and_confusion(kbit, classifier, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", REVIEWS)
+    tokenizer = tokenizer_of(classifier)
+    tokenizer.pad_token = tokenizer.eos_token
+    logits = logits_of(load_classifier(classifier), tokenizer, [row["text"] for row in REVIEWS])
+    labels = [list(LABELS.values()).index(row["label"]) for row in REVIEWS]
+    confusion = np.zeros((3, 3), int)
+    np.add.at(confusion, (labels, logits.argmax(-1)), 1)
+
+    result = kbit.json("eval", classifier, "--data", data, *EXACT)
+    assert result["labels"] == list(LABELS.values())
+    assert result["confusion"] == confusion.tolist()
+    assert result["accuracy"] == pytest.approx(confusion.trace() / len(labels))
+    f1 = 2 * confusion.diagonal() / (confusion.sum(0) + confusion.sum(1))
+    assert result["f1"] == pytest.approx(f1.mean())
+    assert_close(result["loss"], cross_entropy(torch.tensor(logits), torch.tensor(labels)).item())
+    assert "perplexity" not in result
+    assert "fair" in kbit("eval", classifier, "--data", data).stdout
+    assert "classifier" in kbit.error("eval", classifier, "--data", data, "--generate")
+
+
+def test_eval_does_not_depend_on_the_batch(kbit, adapter, tmp_path):
+    rows = [row | {"label": i % 3} for i, row in enumerate(REVIEWS)]
+    words = ["eval", adapter[0], "--data", write_rows(tmp_path / "rows.jsonl", rows)]
+    together, alone = kbit.json(*words), kbit.json(*words, "--max-num-seqs", 1)
+    assert together["loss"] == alone["loss"]
+    assert "base" not in together

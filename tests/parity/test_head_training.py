@@ -239,3 +239,14 @@ def test_smollm2_learns_to_classify_and_peft_agrees(kbit, smollm2, tmp_path, fig
     )
     assert accuracy >= 0.8
     assert difference < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("method", "rows", "other"), [("classify", REVIEWS, "f1"), ("reward", CHAT_PAIRS, "margin")]
+)
+def test_eval_repeats_the_held_out_metrics(kbit, fit, llama, tmp_path, method, rows, other):
+    folder = fit(llama, method, rows, "--eval-fraction", 0.4)
+    last = history_of(folder, "eval_loss")[-1]
+    result = kbit.json("eval", folder, "--data", tmp_path / "fitted.jsonl", "--held-out", *EXACT)
+    for name in ("loss", "accuracy", other):
+        assert result[name] == pytest.approx(last[f"eval_{name}"], abs=1e-5)

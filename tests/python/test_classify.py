@@ -21,6 +21,8 @@ def test_a_batch_gets_the_results_of_its_texts_alone(command, trained):
         assert results == [model.classify(text) for text in TEXTS]
         assert [result.label for result in results] == [row["label"] for row in ROWS]
         assert model.classify([]) == []
+        score = model.evaluate(ROWS)
+        assert (score.accuracy, score.f1, score.confusion) == (1, 1, [[10, 0], [0, 10]])
         with pytest.raises(kbit.Error, match="cannot generate"):
             model.generate("yes")
     assert results[0].probabilities == command.json("run", trained, TEXTS[0])["probabilities"]

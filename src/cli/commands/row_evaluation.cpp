@@ -15,6 +15,7 @@
 #include "base/figure_table.h"
 #include "base/strings.h"
 #include "base/table.h"
+#include "cli/commands/confusion_table.h"
 #include "cli/output.h"
 
 namespace kbit::cli {
@@ -25,10 +26,12 @@ Json fraction_of(std::int64_t part, std::int64_t whole) {
   return whole > 0 ? Json(static_cast<double>(part) / static_cast<double>(whole)) : Json();
 }
 
-Json score_as_json(const RowScore& side) {
-  Json json{{"loss", side.loss},
-            {"perplexity", std::exp(side.loss)},
-            {"mean_token_accuracy", side.accuracy}};
+Json score_as_json(const RowScore& side, const ModelInfo& model) {
+  Json json{{"loss", side.loss}};
+  if (model.labels.empty())
+    json.update({{"perplexity", std::exp(side.loss)}, {"mean_token_accuracy", side.accuracy}});
+  if (side.f1)
+    json.update({{"f1", *side.f1}, {"labels", model.labels}, {"confusion", side.confusion}});
   if (const AnswerScore& score = side.score; score.answers > 0) {
     json["exact_match"] = fraction_of(score.exact_matches, score.answers);
     json["tool_call_rate"] = fraction_of(score.calls_made, score.calls_expected);
@@ -42,8 +45,8 @@ Json score_as_json(const RowScore& side) {
 
 Json evaluation_as_json(const RowEvaluation& result) {
   Json report{{"rows", result.rows}, {"tokens", result.tokens}};
-  report.update(score_as_json(result));
-  if (result.base) report["base"] = score_as_json(*result.base);
+  report.update(score_as_json(result, result.model));
+  if (result.base) report["base"] = score_as_json(*result.base, result.model);
   for (size_t i = 0; i < result.prompts.size(); ++i) {
     Json answer{{"prompt", result.prompts[i]},
                 {"reference", result.references[i]},
@@ -116,7 +119,9 @@ std::string count_table(std::span<const LabelledScore> scores, bool has_metric,
     return
         [=](const RowScore& s) { return fmt::format("{} of {}", s.score.*part, s.score.*whole); };
   };
-  if (!has_metric && !std::isnan(first.loss))
+  if (first.f1)
+    add("macro F1", [](const RowScore& s) { return s.f1 ? fmt::format("{:.3f}", *s.f1) : ""; });
+  if (!has_metric && !std::isnan(first.accuracy))
     add("perplexity", [](const RowScore& s) { return fmt::format("{:.5g}", std::exp(s.loss)); });
   if (!has_metric && first.score.answers > 0)
     add("exact match", out_of(&AnswerScore::exact_matches, &AnswerScore::answers));
@@ -162,6 +167,7 @@ void print_row_evaluations(std::span<const std::string> names,
   figures.reserve(scores.size());
   for (const auto& [label, score] : scores) figures.push_back({label, score->figures});
   const bool shows_answers = results.size() == 1 && options.generate;
+  if (results.size() == 1 && first.f1) print(confusion_table(first, terminal) + "\n");
   print((shows_answers ? side_by_side(first, scores) : "") +
         count_table(scores, !options.metric.empty(), terminal) + figure_table(figures, terminal) +
         scope_line(first, scores));

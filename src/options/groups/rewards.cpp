@@ -43,8 +43,11 @@ Group reward_group(RewardOptions& o) {
   Group group{"Rewards", Resume::by_effect};
   group.add("reward-funcs", reward_names(o.reward_funcs, "reward-funcs"),
             "The rewards of GRPO and RLOO: exact_match, last_number, regex:PATTERN, "
-            "json_schema:FILE, think_format, max_length:N, exec:COMMAND, or any other metric",
+            "json_schema:FILE, think_format, max_length:N, exec:COMMAND, any other metric, or a "
+            "reward model's folder or hub id",
             {.methods = "grpo rloo"});
+  group.add("reward-model-name-or-path", path("MODEL", o.reward_model_name_or_path),
+            "A reward model, which comes before --reward-funcs", {.methods = "grpo rloo"});
   group.add("reward-weights", numbers(o.reward_weights), "The weight of each reward in their sum",
             {.default_text = "1 for each", .methods = "grpo rloo"});
   return group;

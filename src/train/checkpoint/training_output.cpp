@@ -108,6 +108,15 @@ Inputs training_inputs(const OpenedModel& opened, const TrainOptions& options) {
   Inputs inputs = opened.inputs(options.data_paths());
   inputs.insert(inputs.end(), options.eval_data.begin(), options.eval_data.end());
   inputs.emplace_back(options.teacher_model_name_or_path);
+  // The files of a teacher and of reward models are inputs too.
+  std::vector<std::string> models = options.reward_funcs;
+  models.insert(models.end(),
+                {options.reward_model_name_or_path, options.teacher_model_name_or_path});
+  for (const std::string& model : models) {
+    std::error_code not_a_folder;
+    for (const fs::directory_entry& file : fs::directory_iterator(model, not_a_folder))
+      inputs.push_back(file.path());
+  }
   return inputs;
 }
 

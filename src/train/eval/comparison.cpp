@@ -69,6 +69,7 @@ void read_all_rows(Candidates& candidates, const RowEvalOptions& options,
                    const train::RewardSet& metrics) {
   const bool compares_pairs = std::ranges::any_of(candidates, was_tuned_on_preferences);
   for (Candidate& one : candidates) {
+    if (train::generates_answers(options)) one.opened.require_language_model("generate answers");
     one.sources = data_options(one.opened, options);
     one.sources.is_only_scored = true;
     one.sources.accepts_prompts = train::generates_answers(options);
@@ -114,7 +115,8 @@ void score_on_one_base(std::span<Candidate* const> group, const RowEvalOptions& 
       return std::make_shared<const train::Measurement>(one->scorer->measure(base, adapter, name));
     };
     const std::optional<AdapterPlan>& adapter = one->opened.adapter_plan;
-    if (!adapter || options.scores_base) {
+    // A base has no scores of its own if only the adapter has the score head.
+    if (!adapter || (options.scores_base && !plan.modules.back().is_new)) {
       const auto known = std::ranges::find_if(group, [&](const Candidate* other) {
         return other->base && other->scorer->has_same_rows(*one->scorer);
       });

@@ -9,6 +9,7 @@
 #include "runtime/ranks/driver.h"
 #include "text/output/output_syntax.h"
 #include "train/eval/answer_scoring.h"
+#include "train/eval/head_scores.h"
 #include "train/plan.h"
 #include "train/step.h"
 
@@ -38,7 +39,8 @@ ScoredModel::ScoredModel(const OpenedModel& opened, const RowEvalOptions& option
     : opened_(opened),
       max_length_(sources.max_length),
       text_(read_model_text(opened)),
-      data_(read_training_data(opened, sources, text_)) {
+      data_(opened.architecture.score_head ? read_head_rows(opened, sources, text_)
+                                           : read_training_data(opened, sources, text_)) {
   if (!generates_answers(options)) return;
   task_.emplace(metrics, options, data_.train, text_, sources.eos_token, opened.architecture.spec,
                 options.max_num_seqs);
@@ -99,7 +101,11 @@ Measurement ScoredModel::measure(const LoadedBase& base,
                                  const std::string& name) const {
   Measurement result{.score = {.loss = std::nan(""), .accuracy = std::nan("")}};
   if (data_.train.kind != RowKind::prompts) {
-    add_token_scores(base, adapter.get(), result);
+    if (opened_.architecture.score_head) {
+      add_head_scores(base, adapter.get(), data_.train, result);
+    } else {
+      add_token_scores(base, adapter.get(), result);
+    }
     if (!std::isfinite(result.score.loss)) throw not_finite_error();
   }
   if (!task_) return result;
@@ -120,7 +126,7 @@ RowEvaluation ScoredModel::describe(const LoadPlan& plan, const TrainingMemory& 
   result.rows = data_.train.rows - std::ssize(data_.train.dropped);
   const std::vector<Example>& examples = data_.train.examples;
   const size_t stride = data_.train.kind == RowKind::pairs ? 2 : 1;
-  for (size_t i = 0; i < examples.size(); i += stride)
+  for (size_t i = 0; i < examples.size() && !opened_.architecture.score_head; i += stride)
     result.tokens += examples[i].trained_tokens();
   result.model =
       opened_.describe(plan, {.weights = memory.weights, .fitting_context = max_length_});

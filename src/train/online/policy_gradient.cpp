@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <utility>
 
 #include <nlohmann/json.hpp>
 
@@ -15,7 +16,8 @@ PolicyGradientMethod::PolicyGradientMethod(const TrainOptions& options, int defa
     : RolloutMethod(options, options.num_generations.value_or(default_group_size),
                     options.num_generations_eval.value_or(
                         options.num_generations.value_or(default_group_size))),
-      rewards_(RewardSet::for_training(options)) {
+      reward_models_(options),
+      rewards_(reward_models_.reward_set(options)) {
   if (source_settings().shape.group_size < 2) {
     throw error(
         "--num-generations is 1, but a completion is judged against the others of its group")
@@ -35,14 +37,24 @@ void PolicyGradientMethod::accept_data(OpenedModel& opened, const TrainingData& 
     if (!part->prompts.empty())
       rewards_.require_columns(std::vector(columns.begin(), columns.end()));
   }
+  reward_models_.open(opened, data.train, source_settings().needs.context);
+}
+
+void PolicyGradientMethod::add_needs(const OpenedModel& opened, const TrainingPlan& plan,
+                                     MemoryNeeds& needs) const {
+  RolloutMethod::add_needs(opened, plan, needs);
+  needs.reward_models = reward_models_.bytes(opened);
 }
 
 void PolicyGradientMethod::add_settings(Settings& settings) const {
   RolloutMethod::add_settings(settings);
   settings.emplace_back("rewards", rewards_.fingerprint());
+  if (std::string digest = reward_models_.digest(); !digest.empty())
+    settings.emplace_back("reward_models", std::move(digest));
 }
 
 std::unique_ptr<BatchSource> PolicyGradientMethod::batch_source(const MethodContext& context) {
+  reward_models_.load(context.opened);
   return std::make_unique<RewardedRolloutSource>(options(), context, source_settings(), *this,
                                                  rewards_);
 }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "train/online/rollout_method.h"
+#include "train/rewards/reward_models.h"
 #include "train/rewards/reward_set.h"
 
 namespace kbit::train {
@@ -38,6 +39,8 @@ class PolicyGradientMethod : public RolloutMethod {
 
   void accept_data(OpenedModel& opened, const TrainingData& data) override;
   bool needs_reference() const override { return beta() != 0; }
+  void add_needs(const OpenedModel& opened, const TrainingPlan& plan,
+                 MemoryNeeds& needs) const override;
   void add_settings(Settings& settings) const override;
   std::unique_ptr<BatchSource> batch_source(const MethodContext& context) override;
 
@@ -54,6 +57,7 @@ class PolicyGradientMethod : public RolloutMethod {
   double scoring_passes(const PassCosts& policy) const override;
 
  private:
+  RewardModels reward_models_;
   RewardSet rewards_;
 };
 

@@ -204,6 +204,11 @@ Error unknown_reward_error(const std::string& name) {
 
 }  // namespace
 
+bool is_built_in_reward(const std::string& spelling) {
+  const std::string_view name = std::string_view(spelling).substr(0, spelling.find(':'));
+  return std::ranges::count(kBuiltInRewards, name, &BuiltInReward::name) > 0;
+}
+
 RewardSet::Member built_in_reward(const std::string& spelling, double timeout) {
   const size_t colon = spelling.find(':');
   std::string name = spelling.substr(0, colon);

@@ -9,6 +9,8 @@
 
 namespace kbit::train {
 
+/// Whether `spelling` names one of these functions, whatever its argument.
+bool is_built_in_reward(const std::string& spelling);
 /// Makes the function that `spelling` names, such as "f1" or "max_length:64". Throws an Error if
 /// there is none, or if its argument is bad. `timeout` is the time limit of a child process.
 RewardSet::Member built_in_reward(const std::string& spelling, double timeout);
