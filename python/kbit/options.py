@@ -282,6 +282,7 @@ class TrainOptions(LoadOptions, total=False):
     activation_checkpointing: bool | None
     data_parallel_size: int | None
     reward_funcs: Reward | Sequence[Reward] | None
+    reward_model_name_or_path: StrPath | None
     reward_weights: float | Sequence[float] | None
     metric: Reward | Sequence[Reward] | None
     max_answers: int | None
