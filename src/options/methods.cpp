@@ -6,6 +6,7 @@
 
 #include <fmt/ranges.h>
 
+#include "base/log.h"
 #include "base/message.h"
 #include "base/strings.h"
 #include "options/reader.h"
@@ -43,6 +44,27 @@ void require_sft_loss(const MethodOptions& options) {
   throw UsageError(format_message("--loss-type {} is not supported yet for SFT",
                                   fmt::join(options.loss_type, " ")),
                    spell_options("leave it out, or choose the --method that it belongs to"));
+}
+
+void check_task_type(const Given& given, const MethodOptions& options) {
+  // CAUSAL_LM is TRL's default for every trainer, so a file may have it for any method.
+  const bool has_head = options.method == "classify" || options.method == "reward";
+  if (given.text == "CAUSAL_LM" || (has_head && given.text == "SEQ_CLS")) return;
+  if (given.text != "SEQ_CLS")
+    throw UsageError(given.describe() + " is not supported yet", "leave it out");
+  throw UsageError(given.describe() + " asks for a score head",
+                   spell_options("add --method classify or --method reward"));
+}
+
+void check_best_metric(const Given& given, bool means_reward, const MethodOptions& options) {
+  const bool ranks_by_reward = options.method == "grpo" || options.method == "rloo";
+  if (means_reward == ranks_by_reward) return;
+  if (means_reward) {
+    throw UsageError(given.describe() + " is not supported yet, except for GRPO and RLOO",
+                     "leave it out, and the best step has the lowest held-out loss");
+  }
+  log::warning("{} has no effect: the best step of {} has the highest held-out reward",
+               given.describe(), options.method);
 }
 
 }  // namespace kbit::options

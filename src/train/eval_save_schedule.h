@@ -16,7 +16,7 @@ class EvalSaveSchedule {
   bool logs(std::int64_t step) const;
   bool evaluates(std::int64_t step) const;
   bool saves(std::int64_t step, double seconds_since_saving) const;
-  /// Whether a step that has the lowest held-out loss so far is saved.
+  /// Whether a step that has the best held-out score so far is saved.
   bool keeps_best(std::int64_t step) const;
   std::int64_t evaluations() const;
   /// Returns how many of the newest checkpoints to keep, or 0 for all.

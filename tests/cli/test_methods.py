@@ -173,3 +173,8 @@ def test_kto_warns_of_unbalanced_classes(kbit, command):
 def test_options_that_the_method_cannot_honour_are_refused(kbit, command, options, status, words):
     message = kbit.error(*command("run", *options.split(), rows=PAIRS), status=status)
     assert all(word in " ".join(message.split()) for word in words), message
+
+
+def test_a_reward_model_takes_the_task_type_that_trl_needs(kbit, command):
+    options = ["--method", "reward", "--lora-task-type", "SEQ_CLS", "--dry-run"]
+    assert kbit.json(*command("run", *options, rows=PAIRS))["steps"] > 0

@@ -1,5 +1,6 @@
 // The options that say which rows are read, and how they become examples.
 #include <memory>
+#include <optional>
 
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
@@ -7,6 +8,7 @@
 #include "base/json.h"
 #include "base/strings.h"
 #include "options/groups.h"
+#include "options/methods.h"
 #include "options/reader.h"
 #include "options/values.h"
 
@@ -157,7 +159,11 @@ Group data_group(RowOptions& o) {
 }
 
 Group held_out_group(TrainOptions& o) {
-  const auto metric = [](const Given& given) { read_choice(given, "eval_loss|loss"); };
+  const auto best = std::make_shared<std::optional<Given>>();
+  const auto metric = [best](const Given& given) {
+    read_choice(given, "eval_loss|loss|eval_reward|reward");
+    *best = given;
+  };
   Group group{"Held-out rows"};
   group.add("eval-data", data_files(o.eval_data), "Rows to evaluate on, and not to train on",
             {.resume = Resume::by_effect});
@@ -175,8 +181,13 @@ Group held_out_group(TrainOptions& o) {
   group.add("sample-answers", integer(o.sample_answers, 0),
             "Held-out prompts to answer at each evaluation");
   group.add("load-best-model-at-end", flag(o.load_best_model_at_end),
-            "End with the adapter that had the lowest held-out loss");
+            "End with the adapter that had the lowest held-out loss, or for grpo and rloo the "
+            "highest reward");
   group.add("metric-for-best-model", {.store = metric});
+  group.finish = [best, &o] {
+    if (const std::optional<Given>& given = *best)
+      check_best_metric(*given, ascii_lower(given->text).ends_with("reward"), o);
+  };
   return group;
 }
 

@@ -1,9 +1,11 @@
 // The options of training. They have TRL's names wherever TRL has the option.
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "base/strings.h"
 #include "options/groups.h"
+#include "options/methods.h"
 #include "options/values.h"
 
 namespace kbit::options {
@@ -197,11 +199,23 @@ Group other_trl_group(TrainOptions& o) {
     bool bf16 = true;
     bool fp16 = false;
   };
+  /// These only restate what the method does, which is known once all options are stored.
+  struct MethodClaims {
+    std::optional<Given> task_type;
+    std::optional<Given> greater_is_better;
+  };
   const auto mixed = std::make_shared<MixedPrecision>();
   Group group;
   group.add("bf16", flag(mixed->bf16));
   group.add("fp16", flag(mixed->fp16));
-  group.add("lora-task-type", unsupported(Type::any, "CAUSAL_LM"));
+  const auto stated = std::make_shared<MethodClaims>();
+  group.add("lora-task-type", {.type = Type::any,
+                               .store = [stated](const Given& given) { stated->task_type = given; },
+                               .support = Support::refused});
+  group.add("greater-is-better",
+            {.type = Type::flag,
+             .store = [stated](const Given& given) { stated->greater_is_better = given; },
+             .support = Support::refused});
   group.add("packing-strategy", unsupported(Type::any, "bfd"));
   group.add("label-smoothing-factor", unsupported(Type::any, "0"));
   group.add("neftune-noise-alpha", unsupported(Type::any));
@@ -210,13 +224,15 @@ Group other_trl_group(TrainOptions& o) {
   group.add("epochs", misnamed("use --num-train-epochs"));
   group.add("lr", misnamed("use --learning-rate"));
   group.add("resume", misnamed("use --resume-from-checkpoint", Type::path_or_flag));
-  // The compute type `auto` is kbit's mixed precision, so turning both flags off means float32.
-  group.finish = [mixed, &o] {
+  group.finish = [mixed, stated, &o] {
+    if (stated->task_type) check_task_type(*stated->task_type, o);
+    if (const std::optional<Given>& given = stated->greater_is_better)
+      check_best_metric(*given, /*means_reward=*/read_bool(*given), o);
+    // The compute type `auto` is kbit's mixed precision, so turning both flags off means float32.
     if (!mixed->bf16 && !mixed->fp16 && o.compute_dtype.empty() && o.quantization_config.empty())
       o.compute_dtype = "float32";
   };
-  for (const char* name :
-       {"greater-is-better", "group-by-length", "save-only-model", "dataloader-drop-last"}) {
+  for (const char* name : {"group-by-length", "save-only-model", "dataloader-drop-last"}) {
     group.add(name, unsupported(Type::flag, "false"));
   }
   for (const char* name :
