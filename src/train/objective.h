@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/files.h"
+#include "kbit/error.h"
 #include "kbit/train_log.h"
 #include "runtime/example.h"
 #include "runtime/outputs.h"
@@ -78,6 +79,11 @@ class Objective {
   /// The derivative, if it is the same constant for every output. The LM head can then apply it at
   /// once. All batches of a step must have the same divisor.
   virtual std::optional<float> constant_gradient() const { return {}; }
+};
+
+/// Training has reached numbers that are not finite, so no checkpoint is saved on the way out.
+struct Diverged : Error {
+  explicit Diverged(const Error& failure) : Error(failure) {}
 };
 
 class BatchSource {

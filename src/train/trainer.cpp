@@ -15,11 +15,6 @@ namespace {
 
 constexpr const char* kOptimizerFile = "optimizer.safetensors";
 
-/// Training has reached numbers that are not finite, so no checkpoint is saved on the way out.
-struct Diverged : Error {
-  explicit Diverged(const Error& failure) : Error(failure) {}
-};
-
 Error cause_of_divergence(const RunState& state) {
   if (state.updates == 0) {
     return error(

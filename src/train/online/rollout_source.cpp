@@ -30,8 +30,9 @@ Rollout rollout_of(std::span<const TokenId> prompt, SampledCompletion completion
                    std::int64_t step) {
   if (completion.finish == Finish::failed) {
     if (step == 0) throw not_finite_error();
-    throw error("training has diverged: the logits are not finite in sampling after step {}", step)
-        .cure("lower --learning-rate, and start from an earlier checkpoint with --adapter");
+    throw Diverged(
+        error("training has diverged: the logits are not finite in sampling after step {}", step)
+            .cure("lower --learning-rate, and start from an earlier checkpoint with --adapter"));
   }
   Rollout rollout{.is_truncated = completion.finish == Finish::length};
   Example& example = rollout.example;
