@@ -61,6 +61,19 @@ def test_a_failing_reward_leaves_a_checkpoint_within_a_generation_batch(kbit, gr
     assert sampled(log)[24:] == sampled(log)[:24]
 
 
+def test_a_resumed_run_keeps_its_stop_token(kbit, grpo):
+    kbit(*grpo("run", "--max-steps", 1, "--save-steps", 1, "--lr-scheduler-type", "constant"))
+    longer = ["--max-steps", 2, "--lr-scheduler-type", "constant", "--resume-from-checkpoint"]
+    assert "eos_token was unset" in kbit.error(*grpo("run", "--eos-token", "<s>", *longer))
+
+
+def test_the_best_metric_may_be_named_as_in_trl(kbit, grpo):
+    named = ["--metric-for-best-model", "eval_reward", "--greater-is-better"]
+    assert "highest held-out reward" not in kbit(*grpo("run", *named, "--dry-run")).stderr
+    other = kbit(*grpo("run", "--metric-for-best-model", "eval_loss", "--dry-run"))
+    assert "highest held-out reward" in other.stderr
+
+
 def test_completions_differ_by_step_prompt_and_place(kbit, grpo, tmp_path):
     log = tmp_path / "log.jsonl"
     rows = [{"prompt": "Same"}] * 2
@@ -153,6 +166,7 @@ def test_a_smaller_kv_cache_changes_no_bit(kbit, grpo, tmp_path):
         (["--loss-type", "dapo", "grpo"], "'dapo grpo'"),
         (["--normalize-advantages"], "--normalize-advantages"),
         (["--packing"], "--packing"),
+        (["--lora-task-type", "SEQ_CLS"], "--method reward"),
         (["--reward-funcs", "exact_match"], "answer"),
     ],
 )

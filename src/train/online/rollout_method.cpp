@@ -104,6 +104,8 @@ void RolloutMethod::add_needs(const OpenedModel& opened, const TrainingPlan& pla
 
 void RolloutMethod::add_settings(Settings& settings) const {
   if (options().shuffle_dataset == false) settings.emplace_back("shuffle_dataset", "false");
+  // It ends completions, and so is in no digest of the prompts.
+  if (!options().eos_token.empty()) settings.emplace_back("eos_token", options().eos_token);
 }
 
 double RolloutMethod::estimate_seconds(const TrainingPlan& plan, const PassCosts& costs) const {
