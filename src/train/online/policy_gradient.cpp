@@ -77,10 +77,12 @@ Surrogate clipped_surrogate(double ratio, double advantage, const ClipRange& ran
   const double clipped = std::clamp(ratio, range.low, range.high) * advantage;
   const bool follows_ratio =
       unclipped <= clipped ? ratio <= range.cap : ratio >= range.low && ratio <= range.high;
+  const bool is_low_clipped = capped < range.low && advantage < 0;
+  const bool is_high_clipped = capped > range.high && advantage > 0;
   return {.loss = -std::min(unclipped, clipped),
           .slope = follows_ratio ? -ratio * advantage : 0,
-          .is_low_clipped = capped < range.low &&
-                            advantage<0, .is_high_clipped = capped> range.high && advantage > 0};
+          .is_low_clipped = is_low_clipped,
+          .is_high_clipped = is_high_clipped};
 }
 
 void SurrogateMetrics::add(const Sequence& sequence, const Outputs& outputs,
