@@ -15,10 +15,12 @@ enum class CompatVersion {
   /// Labels know only <think> tags, which a fixed text closes, and no conversation is adapted to
   /// its template.
   v2 = 2,
+  /// A config file of TRL's gets kbit's defaults.
   v3 = 3,
+  v4 = 4,
 };
 
-inline constexpr CompatVersion kCurrentCompatVersion = CompatVersion::v3;
+inline constexpr CompatVersion kCurrentCompatVersion = CompatVersion::v4;
 inline constexpr const char* kCompatVersionKey = "rules_version";
 
 /// Reads the version from `stored`, the content of `file`. Throws an Error if it is too new.

@@ -193,6 +193,12 @@ def test_the_option_in_a_hint_works(kbit, write, tool, key):
     kbit(*words, *shlex.split(re.search(r"--\S+ \S+", kbit.usage_error(*words))[0]))
 
 
+def test_a_new_run_resumes_with_the_defaults_of_trl(kbit, write):
+    words = write("trl", "max_steps: 2")
+    kbit(*words)
+    assert "is read as a config of TRL" in kbit(*words, "--resume-from-checkpoint").stderr
+
+
 def test_only_a_typo_gets_a_guess(kbit, write):
     assert "did you mean num_epochs?" in kbit.usage_error(*write("axolotl", "num_epoch: 1"))
     for key in ("data_sheets", "relorra"):

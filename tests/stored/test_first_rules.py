@@ -64,6 +64,22 @@ def test_it_resumes_with_its_split_labels_order_and_length(kbit, resume, tmp_pat
     assert (report["rows"], report["loss"]) == (6, pytest.approx(result["eval_loss"], rel=1e-5))
 
 
+@pytest.mark.parametrize("place", ["true", "out", "out/checkpoint-2"])
+def test_a_file_of_trl_resumes_with_the_defaults_that_it_got(kbit, resume, tmp_path, place):
+    resume(ROWS.encode())
+    keys = {
+        "model_name_or_path": MODEL,
+        "dataset_name": tmp_path / "rows.jsonl",
+        "use_peft": "true",
+        "output_dir": tmp_path / "out",
+        "resume_from_checkpoint": place if place == "true" else tmp_path / place,
+    }
+    lines = "".join(f"{key}: {value}\n" for key, value in keys.items())
+    (tmp_path / "trl.yaml").write_text(lines + (STORED / "run.yaml").read_text())
+    assert "step 1/4" not in kbit("train", "--config", tmp_path / "trl.yaml").stderr
+    assert_ends_as_stored(tmp_path / "out")
+
+
 @pytest.mark.parametrize("encoding", ["windows-1252", "utf-16le"])
 def test_an_encoding_that_was_guessed_must_now_be_named(kbit, resume, tmp_path, encoding):
     words = resume(ROWS.encode(encoding))

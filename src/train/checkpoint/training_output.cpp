@@ -2,8 +2,13 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
 #include "base/log.h"
+#include "kbit/stored_run.h"
 #include "train/checkpoint/run_state.h"
 #include "train/data/data_record.h"
 #include "train/report/model_card.h"
@@ -48,12 +53,12 @@ bool is_part_of_run(const fs::directory_entry& entry) {
   return name.starts_with("checkpoint-") || name.starts_with(train::kTrainerStateFile);
 }
 
-std::optional<fs::path> newest_checkpoint(const fs::path& folder, bool overwrite) {
+/// Returns the folder whose checkpoints a run resumes from.
+fs::path folder_to_resume(const fs::path& folder, bool overwrite) {
   const fs::path next = folder / kNextRun;
   // A run that was replacing an earlier one must not resume from the earlier run's checkpoints.
-  if (!train::checkpoint_names(next).empty() || (overwrite && fs::exists(next)))
-    return train::find_checkpoint(next);
-  return train::find_checkpoint(folder);
+  const bool has_next = !train::checkpoint_names(next).empty() || (overwrite && fs::exists(next));
+  return has_next ? next : folder;
 }
 
 /// Makes `to` a copy of the checkpoint `from` out of hard links, if the file system has them.
@@ -104,6 +109,21 @@ bool lies_within(const fs::path& path, const fs::path& folder) {
   return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
 }
 
+bool predates_trl_defaults(const std::string& place, bool overwrite) {
+  std::vector<fs::path> checkpoints{folder_to_resume(place, overwrite)};
+  for (const auto& [step, checkpoint] : train::checkpoints_in(checkpoints.front()))
+    checkpoints.push_back(checkpoint);
+  for (const fs::path& checkpoint : checkpoints) {
+    const fs::path file = checkpoint / train::kRunStateFile;
+    try {
+      return train::read_compat_version(read_json_object(file), file) < train::CompatVersion::v4;
+    } catch (const Error&) {
+      // All checkpoints of a run have one version, and resuming reports those that are damaged.
+    }
+  }
+  return false;
+}
+
 Inputs training_inputs(const OpenedModel& opened, const TrainOptions& options) {
   Inputs inputs = opened.inputs(options.data_paths());
   inputs.insert(inputs.end(), options.eval_data.begin(), options.eval_data.end());
@@ -126,7 +146,8 @@ std::optional<fs::path> check_training_output(const OpenedModel& opened,
   const fs::path next = folder / kNextRun;
   std::optional<fs::path> found;
   if (const std::optional<std::string>& named = options.resume_from_checkpoint) {
-    found = newest_checkpoint(named->empty() ? folder : fs::path(*named), options.overwrite);
+    found = train::find_checkpoint(
+        folder_to_resume(named->empty() ? folder : fs::path(*named), options.overwrite));
     if (!found && !named->empty()) {
       throw error("there is no checkpoint in {}", *named)
           .cure("give --resume-from-checkpoint a run's folder, or a checkpoint-N inside it");
