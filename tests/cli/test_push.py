@@ -59,6 +59,13 @@ def test_refusals_come_before_training(
 
 
 @pytest.mark.slow
+def test_a_public_push_is_announced_before_training(user, command, tmp_path):
+    (tmp_path / "run.yaml").write_text("push_to_hub: true\nhub_private_repo: false\n")
+    log = user(*command("out", "--config", tmp_path / "run.yaml")).stderr
+    assert log.index("warning: the result will be pushed to ann/out") < log.index("step 1/")
+
+
+@pytest.mark.slow
 def test_a_token_that_only_reads_is_refused(user, remote, command):
     remote.role = "read"
     assert "can only read" in user.error(*command("out", "--push-to-hub"))

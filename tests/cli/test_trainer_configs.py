@@ -199,6 +199,11 @@ def test_a_new_run_resumes_with_the_defaults_of_trl(kbit, write):
     assert "is read as a config of TRL" in kbit(*words, "--resume-from-checkpoint").stderr
 
 
+def test_naming_a_repository_does_not_push(kbit, write):
+    log = kbit(*write("axolotl", "hub_model_id: ann/out"), "--dry-run").stderr
+    assert re.search("hub_model_id in .* no effect without --push-to-hub", log)
+
+
 def test_only_a_typo_gets_a_guess(kbit, write):
     assert "did you mean num_epochs?" in kbit.usage_error(*write("axolotl", "num_epoch: 1"))
     for key in ("data_sheets", "relorra"):

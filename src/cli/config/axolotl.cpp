@@ -244,11 +244,6 @@ KeyRules reporting_rules() {
       {"wandb_mode", variable("WANDB_MODE")},
       {"wandb_run_id", variable("WANDB_RUN_ID")},
       {"mlflow_tracking_uri", variable("MLFLOW_TRACKING_URI")},
-      {"hub_model_id",
-       [](Translation& t, const ConfigKey& key) {
-         t.pass(key);
-         t.set("push-to-hub", key, "true");
-       }},
       {"use_comet comet_project_name use_swanlab use_otel_metrics",
        differs("kbit reports only to tensorboard, mlflow, wandb and trackio")},
       {"wandb_log_model hf_mlflow_log_artifacts push_dataset_to_hub",

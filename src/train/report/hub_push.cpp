@@ -44,7 +44,15 @@ HubPush::HubPush(const PushOptions& options, const fs::path& output)
   }
   repository_ = found.at("id");
   const bool is_public = found.at("is_public");
-  if (!is_public || !is_private_) return;
+  // A config file may have asked for the push, so the user hears of it before the work starts.
+  if (!is_private_) {
+    log::warning("the result will be pushed to {}, which is public if it is new", repository_);
+    return;
+  }
+  if (!is_public) {
+    log::info("the result will be pushed to the private repository {}", repository_);
+    return;
+  }
   if (options.hub_private_repo) {
     throw error("{} exists and is public, which contradicts --hub-private-repo", repository_)
         .cure("make it private on the hub, or choose another --hub-model-id");
