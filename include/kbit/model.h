@@ -100,9 +100,34 @@ struct GenerateOptions {
   /// The text ends before the first of these stop strings. Empty counts as unset.
   std::vector<std::string> stop;
   bool ignore_eos = false;
+  /// Constrains the output to JSON: a JSON Schema, or OpenAI's `response_format`, as JSON text.
+  std::string response_format;
+  /// For a chat with tools: "auto" (or empty), "required", or the name of the tool to call.
+  std::string tool_choice;
+  /// Whether to fill `Generation::logprobs`, and with how many of the likeliest tokens at each
+  /// step.
+  bool logprobs = false;
+  int top_logprobs = 0;
+  /// The answers to each prompt of a batch, which follow one another in its results. The first is
+  /// the one that `n = 1` gives.
+  int n = 1;
 };
 
 struct Generation {
+  struct ToolCall {
+    std::string name;
+    /// The text of a JSON object.
+    std::string arguments;
+  };
+  /// The natural logarithm of a token's probability, before temperature, penalties and filters.
+  struct Logprob {
+    TokenId id = 0;
+    /// The token's text, which may be a part of a UTF-8 character.
+    std::string bytes;
+    float logprob = 0;
+    std::vector<Logprob> top_logprobs;
+  };
+
   /// The whole output. A chat's reasoning stands between <think> tags, whatever the model's own
   /// markers are.
   std::string text;
@@ -120,6 +145,10 @@ struct Generation {
   /// How many draft tokens speculative decoding verified, and how many of those were right.
   int draft_tokens = 0;
   int accepted_tokens = 0;
+  /// The complete calls of a chat's tools. They also stay in `content`, as the model wrote them.
+  std::vector<ToolCall> tool_calls;
+  /// With `GenerateOptions::logprobs`, one for each of `ids`.
+  std::vector<Logprob> logprobs;
 };
 
 /// Receives the text piece by piece as it is generated. Every piece is valid UTF-8.

@@ -260,6 +260,7 @@ struct TrainingPreview {
 /// Reports what `train_adapter` would do, with the first `examples` examples. It needs no weights.
 TrainingPreview preview_training(const std::string& model, const TrainOptions& options,
                                  int examples);
+TrainingPreview preview_training(Model& model, TrainOptions options, int examples);
 
 struct RowEvalOptions : RowOptions, MetricOptions {
   /// Scores only the rows of `data` that the adapter's run held out. That run's row options take

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 from kbit import _native
-from kbit._data import files_of, path_of
-from kbit._keywords import native_keywords
+from kbit._data import files_of, path_of, with_splits
+from kbit._keywords import native_keywords, whole_number
 from kbit._model import Model
+from kbit._peft import with_peft_config
 from kbit._rewards import reward_functions
 from kbit.errors import KeywordError, StopTraining
 from kbit.options import (
@@ -24,27 +25,59 @@ from kbit.results import (
     LogEntry,
     MergeResult,
     QuantizeResult,
+    TrainingPreview,
     TrainResult,
 )
 
 
+@overload
 def train(
     model: Model | StrPath,
     data: Any,
     output_dir: StrPath,
     *,
     callback: Callable[[LogEntry], object] | None = None,
+    peft_config: Any = None,
+    dry_run: Literal[False] = False,
     **options: Unpack[TrainOptions],
-) -> TrainResult:
+) -> TrainResult: ...
+@overload
+def train(
+    model: Model | StrPath,
+    data: Any,
+    output_dir: StrPath | None = None,
+    *,
+    callback: Callable[[LogEntry], object] | None = None,
+    peft_config: Any = None,
+    dry_run: Literal[True],
+    preview: int = 2,
+    **options: Unpack[TrainOptions],
+) -> TrainingPreview: ...
+def train(
+    model: Model | StrPath,
+    data: Any,
+    output_dir: StrPath | None = None,
+    *,
+    callback: Callable[[LogEntry], object] | None = None,
+    peft_config: Any = None,
+    dry_run: bool = False,
+    preview: int = 2,
+    **options: Any,
+) -> TrainResult | TrainingPreview:
     """Trains a LoRA adapter, and writes it to `output_dir` in PEFT's format.
 
     `model` is a name, or a loaded model, whose weights are then shared and not modified.
-    `data` is a path, a list of paths, a hub id, a list of dicts, a `datasets.Dataset` or a data
-    frame; or None with `datasets`. `callback` is given each new entry of the history. If it raises,
-    or on Ctrl-C, a checkpoint is saved for `resume_from_checkpoint=True`. Raising
-    `kbit.StopTraining` instead ends the run with a finished adapter.
+    `data` is a path, a hub id, a list of dicts, a `datasets.Dataset`, a data frame, a list of paths
+    or of tables, or a `DatasetDict`; or None with `datasets`. `peft_config` is PEFT's `LoraConfig`.
+    `callback` is given each new entry of the history. If it raises, or on Ctrl-C, a checkpoint is
+    saved for `resume_from_checkpoint=True`. Raising `kbit.StopTraining` instead ends the run with a
+    finished adapter. `dry_run=True` trains nothing, and returns the plan with `preview` examples.
     """
-    folder = path_of("output_dir", output_dir)
+    if not isinstance(dry_run, bool):
+        raise KeywordError(f"dry_run takes True or False, not {dry_run!r}")
+    folder = "" if dry_run and output_dir is None else path_of("output_dir", output_dir)
+    examples = whole_number("preview", preview, 0) if dry_run else -1
+    data, options = with_splits(data, with_peft_config(options, peft_config))
     if callback is not None and not callable(callback):
         raise KeywordError(f"callback takes a function, not {type(callback).__name__}")
 
@@ -64,8 +97,8 @@ def train(
         if isinstance(model, Model)
         else nullcontext(path_of("model", model)) as base,
     ):
-        fields = _native.train(base, files, folder, keywords, functions, asks_to_stop)
-    return TrainResult(folder, **fields)
+        fields = _native.train(base, files, folder, keywords, functions, asks_to_stop, examples)
+    return TrainingPreview(**fields) if dry_run else TrainResult(folder, **fields)
 
 
 @overload

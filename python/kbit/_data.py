@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,34 @@ def _rows_of(what: str, data: Any) -> Iterable[Any]:
     return data
 
 
+def _is_table(data: object) -> bool:
+    return any(hasattr(data, name) for name in ("iter_rows", "itertuples", "column_names"))
+
+
+def with_splits(data: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Returns the training rows of a DatasetDict, and `options` with its held-out split."""
+    rest = dict(options)
+    if not isinstance(data, Mapping):
+        return data, rest
+    train = rest.pop("dataset_train_split", None) or "train"
+    test = rest.pop("dataset_test_split", None)
+    holds_out = rest.get("eval_data") is not None or bool(rest.get("eval_fraction"))
+    if test is not None and holds_out:
+        raise Error("dataset_test_split contradicts eval_data and eval_fraction; give only one")
+    if test is None and not holds_out:
+        test = next(
+            (name for name in ("validation", "test") if name in data and name != train), None
+        )
+    for name in (train, test):
+        if name is not None and name not in data:
+            raise Error(
+                f"data is a mapping with the keys {', '.join(map(str, data))}, and has no split "
+                f"{name!r}; give a list of rows or one split, or name the splits with "
+                "dataset_train_split and dataset_test_split"
+            )
+    return data[train], rest if test is None else rest | {"eval_data": data[test]}
+
+
 @contextmanager
 def files_of(what: str, data: Any) -> Iterator[list[str]]:
     """Yields the paths of `data`. Rows in memory get a file that lasts as long as the context."""
@@ -72,6 +100,11 @@ def files_of(what: str, data: Any) -> Iterator[list[str]]:
                     "[{'text': text} for text in texts]"
                 )
         yield names
+        return
+    if paths is data and any(map(_is_table, paths)):
+        with ExitStack() as files:
+            parts = (files_of(f"{what}[{i}]", part) for i, part in enumerate(paths))
+            yield [name for part in parts for name in files.enter_context(part)]
         return
     if isinstance(data, list | tuple) and not data:
         raise Error(f"{what} has no rows")

@@ -10,7 +10,7 @@ from typing import Any
 
 from kbit import _native
 from kbit._data import as_json, checked_text, files_of, path_of
-from kbit.errors import KeywordError
+from kbit.errors import Error, KeywordError
 
 #: The texts of each keyword. An empty list stands for None.
 Keywords = dict[str, list[str]]
@@ -41,6 +41,8 @@ def _as_text(name: str, kind: str, value: Any) -> str:
         return str(getattr(value, "__name__", value))
     if isinstance(value, str | os.PathLike) and kind not in ("flag", "integer", "number"):
         return path_of(name, value)
+    if kind == "json" and hasattr(value, "model_json_schema"):  # A Pydantic model
+        return as_json(name, value.model_json_schema())
     if kind in ("json", "any", "other"):
         return as_json(name, value.to_dict() if hasattr(value, "to_dict") else value)
     raise KeywordError(f"{name} takes {_EXPECTED.get(kind, 'a string')}, not {value!r}")
@@ -70,6 +72,14 @@ def _dataset_entries(name: str, entries: Any, files: ExitStack) -> list[str]:
             entry["path"] = paths[0]
         texts.append(as_json(name, entry))
     return texts
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """Checks a parameter that is not in the option table."""
+    number = int(_as_text(name, "integer", value))
+    if not least <= number < 2**31:
+        raise Error(f"{name} is {number}; set it between {least} and {2**31 - 1}")
+    return number
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from kbit import _native
 from kbit._data import as_json, checked_text, files_of, path_of
-from kbit._keywords import keyword_types, native_keywords
+from kbit._keywords import keyword_types, native_keywords, whole_number
 from kbit._rewards import reward_functions
 from kbit._stream import Stream
 from kbit.errors import Error, KeywordError
@@ -27,6 +27,7 @@ Chat = str | Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
 #: The name of a loaded adapter. None is the model as it was loaded, and False its base alone.
 Adapter = str | Literal[False] | None
+_Answers = Generation | list[Generation] | list[list[Generation]] | Stream
 
 
 def _location(what: str, path: object) -> str:
@@ -174,17 +175,37 @@ class Model:
     def generate(
         self, prompt: list[str], *, adapter: Adapter = None, **options: Unpack[GenerateOptions]
     ) -> list[Generation]: ...
+    @overload
     def generate(
-        self, prompt: Any, *, stream: bool = False, adapter: Adapter = None, **options: Any
-    ) -> Generation | list[Generation] | Stream:
+        self, prompt: str, *, n: int, adapter: Adapter = None, **options: Unpack[GenerateOptions]
+    ) -> list[Generation]: ...
+    @overload
+    def generate(
+        self,
+        prompt: list[str],
+        *,
+        n: int,
+        adapter: Adapter = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[list[Generation]]: ...
+    def generate(
+        self,
+        prompt: Any,
+        *,
+        stream: bool = False,
+        n: int | None = None,
+        adapter: Adapter = None,
+        **options: Any,
+    ) -> _Answers:
         """Continues a text as it is, without the chat template.
 
         A list of prompts runs as one batch, and each gets the answer that it would get alone. With
-        `stream=True`, the result yields the pieces of the text.
+        `stream=True`, the result yields the pieces of the text. With `n`, each prompt gets a list
+        of that many answers.
         """
         is_batch = isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | Mapping)
         prompts = [checked_text("prompt", text) for text in (prompt if is_batch else [prompt])]
-        return self._answer(prompts, False, is_batch, stream, adapter, options)
+        return self._answer(prompts, False, is_batch, stream, n, adapter, options)
 
     @overload
     def chat(
@@ -218,20 +239,44 @@ class Model:
         adapter: Adapter = None,
         **options: Unpack[GenerateOptions],
     ) -> list[Generation]: ...
+    @overload
+    def chat(  # type: ignore[overload-overlap]
+        self,
+        messages: Chat,
+        *,
+        n: int,
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: Adapter = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Generation]: ...
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Chat],
+        *,
+        n: int,
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: Adapter = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[list[Generation]]: ...
     def chat(
         self,
         messages: Any,
         *,
         stream: bool = False,
+        n: int | None = None,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         adapter: Adapter = None,
         **options: Any,
-    ) -> Generation | list[Generation] | Stream:
+    ) -> _Answers:
         """Answers a chat: a list of messages with `role` and `content`, or one user's text.
 
         A list of chats runs as one batch. With `stream=True`, the result yields the pieces of the
-        text. `tools` and `chat_template_kwargs` go to the chat template.
+        text. With `n`, each chat gets a list of that many answers. `tools` and
+        `chat_template_kwargs` go to the chat template.
         """
         if not isinstance(messages, Sequence):
             raise KeywordError(f"messages takes a list or a text, not {type(messages).__name__}")
@@ -244,7 +289,7 @@ class Model:
         for chat in messages if is_batch else [messages]:
             turns = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
             chats.append(as_json("the chat", {"messages": turns, **shared}))
-        return self._answer(chats, True, is_batch, stream, adapter, options)
+        return self._answer(chats, True, is_batch, stream, n, adapter, options)
 
     def _answer(
         self,
@@ -252,20 +297,30 @@ class Model:
         are_chats: bool,
         is_batch: bool,
         stream: bool,
+        n: int | None,
         adapter: Adapter,
         options: Mapping[str, Any],
-    ) -> Generation | list[Generation] | Stream:
+    ) -> _Answers:
         if stream and is_batch:
             raise Error("stream=True takes one prompt, not a list")
+        if stream and n is not None:
+            raise Error("stream=True gives one answer; leave out n")
+        count = 1 if n is None else whole_number("n", n, 1)
         with (
             native_keywords("GenerateOptions", options) as keywords,
             self._locked(adapter) as native,
         ):
             # For a stream, this checks the keywords at once.
-            results = native.generate([] if stream else prompts, are_chats, keywords)
+            results = native.generate([] if stream else prompts, are_chats, count, keywords)
             # In a callback this thread holds the lock, so a streaming thread would deadlock.
             in_callback = len(self._calls) > 1
         answers = [Generation(**fields) for fields in results]
+        if n is not None:
+            return (
+                [answers[i : i + count] for i in range(0, len(answers), count)]
+                if is_batch
+                else answers
+            )
 
         def job(on_text: Callable[[str], None], poll: Callable[[], None]) -> Generation:
             def go_on() -> None:

@@ -12,7 +12,7 @@ class Model:
     def info(self) -> _Fields: ...
     def with_adapter(self, adapter: str, /) -> Model: ...
     def generate(
-        self, prompts: list[str], are_chats: bool, keywords: _Keywords, /
+        self, prompts: list[str], are_chats: bool, n: int, keywords: _Keywords, /
     ) -> list[_Fields]: ...
     def stream(
         self,
@@ -45,6 +45,7 @@ def train(
     keywords: _Keywords,
     functions: list[Any],
     on_log: Callable[[_Fields], bool],
+    preview: int,
     /,
 ) -> _Fields: ...
 def compare(

@@ -76,6 +76,10 @@ class GenerateOptions(TypedDict, total=False):
     seed: int | None
     stop: Names | None
     ignore_eos: bool | None
+    response_format: Mapping[str, Any] | str | None
+    tool_choice: str | None
+    logprobs: bool | None
+    top_logprobs: int | None
 
 
 class PerplexityOptions(TypedDict, total=False):

@@ -33,11 +33,34 @@ class ModelInfo:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A call of one of a chat's tools, with its parsed arguments."""
+
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability, before temperature, penalties and filters.
+
+    A token that holds only a part of a character has U+FFFD in `token`, and that part in `bytes`.
+    """
+
+    id: int
+    token: str
+    logprob: float
+    bytes: bytes = field(repr=False)
+    top_logprobs: "list[Logprob]" = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Generation:
     """An answer. `ids` include the token that ended it. `finish_reason` is "stop" or "length".
 
     In a chat, `text` has any reasoning between <think> tags. `reasoning` and `content` are its two
     parts, without the tags. `draft_tokens` and `accepted_tokens` count speculative decoding.
+    `tool_calls` are the complete calls in `content`. `logprobs`, if asked for, go with `ids`.
     """
 
     text: str
@@ -50,6 +73,8 @@ class Generation:
     content: str = field(default="", repr=False)
     draft_tokens: int = field(default=0, compare=False)
     accepted_tokens: int = field(default=0, compare=False)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)
@@ -170,6 +195,26 @@ class TrainResult:
     #: With `metric`, the held-out scores of the adapter and of its base.
     task_metrics: dict[str, Figure] = field(default_factory=dict)
     base_task_metrics: dict[str, Figure] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TrainingPreview:
+    """What a run would take. The dicts have the keys of `kbit train --dry-run --json`."""
+
+    rows: int
+    held_out_rows: int
+    tokens: int
+    trained_tokens: int
+    steps: int
+    estimated_seconds: float
+    memory_bytes: int
+    fits: bool
+    lengths: dict[str, int]
+    trained_lengths: dict[str, int]
+    dropped: list[dict[str, Any]] = field(repr=False)
+    truncated: list[dict[str, Any]] = field(repr=False)
+    held_out_dropped: list[dict[str, Any]] = field(repr=False)
+    examples: list[dict[str, Any]] = field(repr=False)
 
 
 @dataclass(frozen=True)

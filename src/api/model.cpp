@@ -6,6 +6,15 @@
 #include "runtime/model_state.h"
 
 namespace kbit {
+namespace {
+
+void require_one_answer(const GenerateOptions& options) {
+  if (options.n == 1) return;
+  throw error("n is {}, but this call returns one answer", options.n)
+      .cure("use generate_batch or chat_batch");
+}
+
+}  // namespace
 
 Model Model::load(const std::string& model, const LoadOptions& options) {
   const Stopwatch clock;
@@ -39,18 +48,19 @@ const Tokenizer& Model::tokenizer() const {
 
 Generation Model::generate(std::string_view prompt, const GenerateOptions& options,
                            const TextCallback& on_text) {
-  return state_->generate({{.ids = tokenizer().encode(prompt)}}, options, on_text).front();
+  require_one_answer(options);
+  const std::string text(prompt);
+  return state_->generate({&text, 1}, options, on_text).front();
 }
 
 std::vector<Generation> Model::generate_batch(std::span<const std::string> prompts,
                                               const GenerateOptions& options) {
-  std::vector<State::Prompt> encoded;
-  for (const std::string& prompt : prompts) encoded.push_back({.ids = tokenizer().encode(prompt)});
-  return state_->generate(std::move(encoded), options, {});
+  return state_->generate(prompts, options, {});
 }
 
 Generation Model::chat(const Conversation& conversation, const GenerateOptions& options,
                        const TextCallback& on_text) {
+  require_one_answer(options);
   return state_->chat({&conversation, 1}, options, on_text).front();
 }
 

@@ -1,5 +1,8 @@
 #include "options/commands.h"
 
+#include <set>
+#include <string_view>
+
 #include "options/values.h"
 
 namespace kbit::options {
@@ -37,6 +40,26 @@ Table command_table(Arguments& a) {
   return {group};
 }
 
+Group batch_inference_group(BatchInferenceOptions& o) {
+  // The prompt's group has the first two, and the others shape only training examples.
+  const std::set<std::string_view> left_out{"system",
+                                            "raw",
+                                            "max-length",
+                                            "excess-length-strategy",
+                                            "assistant-only-loss",
+                                            "completion-only-loss",
+                                            "eos-token"};
+  Group group = data_group(o);
+  group.title = "Batch inference";
+  std::erase_if(group.rows, [&](const Option& option) { return left_out.contains(option.name); });
+  group.add(
+      "output-file", path("FILE.jsonl", o.output_file),
+      "The file to write the rows of --data to, with their answers. The same command resumes it",
+      {.aliases = {"-o"}});
+  group.add("overwrite", flag(o.overwrite), "Start again if the output file exists");
+  return group;
+}
+
 Table command_table(RunArguments& a) {
   Group prompt{"Prompt"};
   prompt.add("prompt", text("PROMPT", a.prompt), "The prompt; text from a pipe is appended to it",
@@ -46,7 +69,8 @@ Table command_table(RunArguments& a) {
              "The assistant's answer to the prompt, for a reward model or a classifier to score");
   prompt.add("raw", flag(a.raw), "Continue the prompt as it is, without the chat template",
              {.default_text = "on for models fine-tuned on plain text"});
-  return model_command(a, {prompt, generation_group(a.generation)}, table_of(a.load));
+  return model_command(a, {prompt, generation_group(a.generation), batch_inference_group(a.batch)},
+                       table_of(a.load));
 }
 
 Table command_table(EvalArguments& a) {

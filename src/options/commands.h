@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "kbit/batch_inference.h"
 #include "kbit/plot.h"
 #include "options/setting.h"
 #include "options/tables.h"
@@ -25,6 +26,8 @@ struct RunArguments : Arguments {
   std::optional<bool> raw;
   GenerateOptions generation;
   LoadOptions load;
+  /// The data and the output of batch inference.
+  BatchInferenceOptions batch;
 };
 
 struct EvalArguments : Arguments {
@@ -100,6 +103,9 @@ Table command_table(ServeArguments& a);
 Table command_table(TokenizeArguments& a);
 Table command_table(BenchArguments& a);
 Table command_table(CompletionArguments& a);
+
+/// Returns the options that `run` takes only for batch inference.
+Group batch_inference_group(BatchInferenceOptions& o);
 
 /// Returns the groups of training options that `bench --train` takes.
 Table training_benchmark_table(TrainOptions& o);

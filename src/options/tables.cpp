@@ -47,6 +47,12 @@ Table table_of(LoadOptions& o, Stage stage) {
 
 Table table_of(GenerateOptions& o) {
   Group group = generation_group(o);
+  group.add("tool-choice", text("NAME", o.tool_choice),
+            "Whether a chat must call a tool: auto, required or a tool's name",
+            {.default_text = "auto"});
+  group.add("logprobs", flag(o.logprobs), "Return the log-probability of each generated token");
+  group.add("top-logprobs", integer(o.top_logprobs, 0),
+            "Also return the log-probabilities of the N likeliest tokens at each step");
   // Only `kbit run` has this option, and Python users try it too.
   group.add("system", misnamed("start the messages with one whose role is system"));
   return {group};

@@ -22,10 +22,11 @@ void refuse_loading_options(const options::Reader& reader) {
   for (const char* name : {"bf16", "fp16"}) reader.note_unused(name, "on a loaded model");
 }
 
-/// `model` is a name or a LoadedModel.
+/// `model` is a name or a LoadedModel. Unless `preview` is negative, this is a dry run that shows
+/// so many examples.
 nb::dict train_model(nb::handle model, const std::vector<std::string>& files,
                      const std::string& folder, const nb::dict& keywords, const nb::list& functions,
-                     const nb::callable& on_log) {
+                     const nb::callable& on_log, int preview) {
   const bool is_name = nb::isinstance<nb::str>(model);
   TrainOptions options;
   options::Reader reader(options::table_of(options));
@@ -42,9 +43,13 @@ nb::dict train_model(nb::handle model, const std::vector<std::string>& files,
   };
   if (is_name) {
     const auto name = nb::cast<std::string>(model);
+    if (preview >= 0)
+      return to_dict(work.run([&] { return preview_training(name, options, preview); }));
     return to_dict(work.run([&] { return train_adapter(name, options); }));
   }
   Model& loaded = nb::cast<const LoadedModel&>(model).get();
+  if (preview >= 0)
+    return to_dict(work.run([&] { return preview_training(loaded, options, preview); }));
   return to_dict(work.run([&] { return train_adapter(loaded, options); }));
 }
 

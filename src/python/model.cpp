@@ -27,9 +27,10 @@ std::vector<Conversation> conversations_of(const Texts& jsons) {
 }
 
 /// If `are_chats`, each prompt is a conversation as JSON.
-nb::list generate_all(const LoadedModel& self, const Texts& prompts, bool are_chats,
+nb::list generate_all(const LoadedModel& self, const Texts& prompts, bool are_chats, int n,
                       const nb::dict& keywords) {
-  const auto options = options_from<GenerateOptions>(keywords);
+  auto options = options_from<GenerateOptions>(keywords);
+  options.n = n;
   return to_list(Work().run([&] {
     if (!are_chats) return self.get().generate_batch(prompts, options);
     return self.get().chat_batch(conversations_of(prompts), options);

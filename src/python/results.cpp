@@ -75,6 +75,38 @@ nb::dict score_to_dict(const RowScore& side, const RowEvaluation& whole) {
   return fields;
 }
 
+/// Returns the entries as objects of `kbit.Logprob`.
+nb::list to_logprobs(const std::vector<Generation::Logprob>& entries, const nb::object& type) {
+  nb::list list;
+  for (const Generation::Logprob& entry : entries) {
+    list.append(type(entry.id, to_text(entry.bytes), entry.logprob,
+                     nb::bytes(entry.bytes.data(), entry.bytes.size()),
+                     to_logprobs(entry.top_logprobs, type)));
+  }
+  return list;
+}
+
+nb::list notes_to_list(const std::vector<RowNote>& notes) {
+  nb::list list;
+  for (const RowNote& note : notes) {
+    nb::dict fields;
+    fields["row"] = note.row;
+    fields["reason"] = to_text(note.reason);
+    fields["file"] = to_text(note.file);
+    list.append(fields);
+  }
+  return list;
+}
+
+nb::dict lengths_to_dict(const TrainingPreview::Lengths& lengths) {
+  nb::dict fields;
+  fields["min"] = lengths.least;
+  fields["median"] = lengths.median;
+  fields["p95"] = lengths.p95;
+  fields["max"] = lengths.most;
+  return fields;
+}
+
 }  // namespace
 
 nb::dict to_dict(const ModelInfo& result) {
@@ -112,6 +144,15 @@ nb::dict to_dict(const Generation& result) {
   fields["content"] = result.content;
   fields["draft_tokens"] = result.draft_tokens;
   fields["accepted_tokens"] = result.accepted_tokens;
+  const nb::module_ types = nb::module_::import_("kbit.results");
+  nb::list calls;
+  for (const Generation::ToolCall& call : result.tool_calls) {
+    const nb::object arguments =
+        nb::module_::import_("json").attr("loads")(to_text(call.arguments));
+    calls.append(types.attr("ToolCall")(call.name, arguments));
+  }
+  fields["tool_calls"] = calls;
+  fields["logprobs"] = to_logprobs(result.logprobs, types.attr("Logprob"));
   return fields;
 }
 
@@ -169,6 +210,34 @@ nb::dict to_dict(const TrainResult& result) {
   add_metrics(metrics, result.metrics);
   fields["metrics"] = metrics;
   add_hub_url(fields, result.hub_url);
+  return fields;
+}
+
+nb::dict to_dict(const TrainingPreview& result) {
+  nb::dict fields;
+  fields["rows"] = result.rows;
+  fields["held_out_rows"] = result.held_out_rows;
+  fields["tokens"] = result.tokens;
+  fields["trained_tokens"] = result.trained_tokens;
+  fields["steps"] = result.steps;
+  fields["estimated_seconds"] = result.estimated_seconds;
+  fields["memory_bytes"] = result.memory.total;
+  fields["fits"] = result.memory.fits();
+  fields["lengths"] = lengths_to_dict(result.lengths);
+  fields["trained_lengths"] = lengths_to_dict(result.trained_lengths);
+  fields["dropped"] = notes_to_list(result.dropped);
+  fields["truncated"] = notes_to_list(result.truncated);
+  fields["held_out_dropped"] = notes_to_list(result.held_out_dropped);
+  nb::list examples;
+  for (const TrainingPreview::Example& example : result.examples) {
+    nb::dict shown;
+    shown["ids"] = example.ids;
+    shown["labels"] = example.labels;
+    shown["text"] = to_text(example.text);
+    if (!example.label.empty()) shown["label"] = to_text(example.label);
+    examples.append(shown);
+  }
+  fields["examples"] = examples;
   return fields;
 }
 

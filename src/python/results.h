@@ -14,6 +14,7 @@ nb::dict to_dict(const Evaluation& result);
 nb::dict to_dict(const RowEvaluation& result);
 nb::dict to_dict(const LogEntry& result);
 nb::dict to_dict(const TrainResult& result);
+nb::dict to_dict(const TrainingPreview& result);
 nb::dict to_dict(const QuantizeResult& result);
 nb::dict to_dict(const MergeResult& result);
 nb::dict to_dict(const ExportResult& result);

@@ -1,54 +1,43 @@
-#include <algorithm>
 #include <utility>
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "base/clock.h"
 #include "base/json_numbers.h"
-#include "base/log.h"
+#include "base/random.h"
+#include "runtime/generation_writer.h"
 #include "runtime/model_state.h"
-#include "text/chat/chat_request.h"
-#include "text/output/history.h"
-#include "text/output/message_placement.h"
-#include "text/output/output_parser.h"
-#include "text/output/output_syntax.h"
+#include "runtime/request_builder.h"
 
 namespace kbit {
 namespace {
 
-/// Splits an output into reasoning and content, and writes its text with <think> tags.
-class OutputWriter {
- public:
-  explicit OutputWriter(text::OutputFormat format) : parser_(std::move(format)) {}
-
-  /// Adds the event's text to `result`, and returns what `result.text` has grown by.
-  std::string_view add(const Event& event, Generation& result) {
-    const size_t before = result.text.size();
-    if (event.shown) parser_.mark_special(*event.shown);
-    for (const text::OutputPiece& piece : parser_.push(event.text, event.finish != Finish::none)) {
-      const bool is_reasoning = piece.kind == text::OutputPiece::Kind::reasoning;
-      if (std::exchange(is_in_tags_, is_reasoning) != is_reasoning) {
-        result.text += is_reasoning ? fmt::format("{}\n", text::kThinkTags.opener)
-                                    : fmt::format("\n{}\n\n", text::kThinkTags.closer);
-      }
-      (is_reasoning ? result.reasoning : result.content) += piece.text;
-      result.text += piece.text;
+/// Generates `n` answers to each of `prompts`, as one batch.
+std::vector<Generation> generate_answers(Model::State& model,
+                                         std::span<const PreparedRequest> prompts, int n,
+                                         const TextCallback& on_text) {
+  if (n < 1) throw error("n is {}", n).cure("set it to 1 or more");
+  EngineCall call(model);
+  std::vector<GenerationWriter> writers;
+  for (const PreparedRequest& prompt : prompts) {
+    for (int choice = 0; choice < n; ++choice) {
+      Request request = prompt.request;
+      // These are the seeds of the server's choices.
+      if (choice > 0) request.sampling.seed = mix_bits(request.sampling.seed) + choice;
+      writers.emplace_back(request, prompt.format);
+      call.submit(std::move(request));
     }
-    return std::string_view(result.text).substr(before);
   }
-
- private:
-  text::OutputParser parser_;
-  bool is_in_tags_ = false;
-};
-
-bool uses_tools(const Json& request) {
-  return text::has_list(request, "tools") ||
-         std::ranges::any_of(request["messages"], [](const Json& message) {
-           return text::has_list(message, "tool_calls");
-         });
+  for (const Stopwatch clock; call.busy();) {
+    for (const Event& event : call.step()) {
+      const std::string_view piece = writers[call.index_of(event)].add(event, clock.seconds());
+      if (on_text && !piece.empty()) on_text(piece);
+    }
+  }
+  std::vector<Generation> results;
+  results.reserve(writers.size());
+  for (GenerationWriter& writer : writers) results.push_back(std::move(writer.result));
+  return results;
 }
 
 }  // namespace
@@ -77,13 +66,16 @@ OpenedModel EngineCall::reopened(LoadOptions& options) const {
   return opened;
 }
 
-void EngineCall::submit(Request request) {
+size_t EngineCall::submit(Request request) {
   request.adapter = model_.adapter;
-  ids_.push_back(engine_.submit(std::move(request)));
+  const RequestId id = engine_.submit(std::move(request));
+  if (submitted_ == 0) first_id_ = id;
+  KBIT_CHECK(id == first_id_ + submitted_);
+  return submitted_++;
 }
 
 EngineCall::~EngineCall() {
-  for (const RequestId id : ids_) engine_.cancel(id);
+  for (size_t i = 0; i < submitted_; ++i) engine_.cancel(first_id_ + i);
 }
 
 std::span<const Event> EngineCall::step() {
@@ -97,72 +89,24 @@ std::span<const Event> EngineCall::step() {
 std::vector<Generation> Model::State::chat(std::span<const Conversation> conversations,
                                            const GenerateOptions& settings,
                                            const TextCallback& on_text) {
-  const Tokenizer::State& own = *require_tokenizer().state_;
-  const text::ChatFormat& format = own.require_chat();
-  const std::vector<TokenId> stop_ids = text::syntax_stop_ids(format, *own.tokenizer);
-  text::OutputSyntax syntax{.reasoning = text::detect_reasoning_syntax(format)};
-  std::vector<Prompt> prompts;
-  for (const Conversation& conversation : conversations) {
-    Json request = parse_json_as_spelled(conversation.json(), "the conversation");
-    const bool has_tools = uses_tools(text::chat_variables(request));
-    if (has_tools && syntax.tools == nullptr) syntax.tools = text::detect_tool_syntax(format);
-    text::place_messages(request["messages"], format, syntax, has_tools);
-    syntax.adapt(request);
-    RenderedChat rendered = format.render(request);
-    // Calls stay in the content, with their markers.
-    text::OutputFormat expected{.syntax = has_tools ? syntax.tools : nullptr};
-    if (syntax.reasoning != nullptr)
-      expected.expect_reasoning(*syntax.reasoning, rendered, *own.tokenizer);
-    prompts.push_back({std::move(rendered.ids), std::move(expected), stop_ids});
-  }
-  return generate(std::move(prompts), settings, on_text);
+  require_chat();
+  RequestBuilder builder(*this, settings);
+  std::vector<PreparedRequest> requests;
+  requests.reserve(conversations.size());
+  for (const Conversation& conversation : conversations)
+    requests.push_back(
+        builder.for_chat(parse_json_as_spelled(conversation.json(), "the conversation")));
+  return generate_answers(*this, requests, settings.n, on_text);
 }
 
-std::vector<Generation> Model::State::generate(std::vector<Prompt> prompts,
+std::vector<Generation> Model::State::generate(std::span<const std::string> prompts,
                                                const GenerateOptions& settings,
                                                const TextCallback& on_text) {
-  KBIT_CHECK(tokenizer.has_value());
-  std::call_once(generation_noted, [&] {
-    if (generation.unsupported_keys().empty()) return;
-    log::info("note: {} sets {}, which kbit does not apply", generation.origin(),
-              fmt::join(generation.unsupported_keys(), ", "));
-  });
-  Request request{.max_tokens = generation.max_tokens(settings),
-                  .sampling = generation.sampling(settings),
-                  .tokenizer = tokenizer->state_->tokenizer,
-                  .stop = generation.stop(settings)};
-  if (!settings.ignore_eos) {
-    request.end_ids = generation.end_ids();
-    for (const TokenId id : request.tokenizer->stop_ids()) request.end_ids.push_back(id);
-  }
-
-  EngineCall call(*this);
-  std::vector<Generation> results;
-  std::vector<OutputWriter> writers;
-  for (Prompt& prompt : prompts) {
-    Request own = request;
-    own.prompt = prompt.ids;
-    own.shown_ids = prompt.format.find_special_markers(*request.tokenizer);
-    if (!settings.ignore_eos)
-      own.end_ids.insert(own.end_ids.end(), prompt.stop_ids.begin(), prompt.stop_ids.end());
-    call.submit(std::move(own));
-    results.push_back({.prompt_ids = std::move(prompt.ids)});
-    writers.emplace_back(std::move(prompt.format));
-  }
-  for (const Stopwatch clock; call.busy();) {
-    for (const Event& event : call.step()) {
-      Generation& result = results[call.index_of(event)];
-      if (result.ids.empty()) result.prefill_seconds = clock.seconds();
-      if (!result.ids.empty()) result.decode_seconds = clock.seconds() - result.prefill_seconds;
-      result.draft_tokens += event.draft_tokens;
-      result.accepted_tokens += event.accepted_tokens;
-      if (event.token != kNoToken) result.ids.push_back(event.token);
-      const std::string_view piece = writers[call.index_of(event)].add(event, result);
-      result.finish_reason = event.finish == Finish::stop ? "stop" : "length";
-      if (on_text && !piece.empty()) on_text(piece);
-    }
-  }
-  return results;
+  RequestBuilder builder(*this, settings);
+  std::vector<PreparedRequest> requests;
+  requests.reserve(prompts.size());
+  for (const std::string& prompt : prompts) requests.push_back(builder.for_text(prompt));
+  return generate_answers(*this, requests, settings.n, on_text);
 }
 
 }  // namespace kbit

@@ -16,7 +16,6 @@
 #include "model/generation_config.h"
 #include "runtime/opened_model.h"
 #include "text/chat/chat_format.h"
-#include "text/output/output_format.h"
 
 namespace kbit {
 
@@ -65,16 +64,9 @@ struct Model::State {
   State& operator=(const State&) = delete;
   ~State();
 
-  struct Prompt {
-    std::vector<TokenId> ids;
-    text::OutputFormat format;
-    /// The EOS tokens of the chat format, besides those of the configs.
-    std::vector<TokenId> stop_ids;
-  };
-
   /// Runs prompts as one batch. `on_text` gets the text pieces of all of them.
-  std::vector<Generation> generate(std::vector<Prompt> prompts, const GenerateOptions& settings,
-                                   const TextCallback& on_text);
+  std::vector<Generation> generate(std::span<const std::string> prompts,
+                                   const GenerateOptions& settings, const TextCallback& on_text);
   /// Works like `generate`, on the prompts that the chat format makes of `conversations`.
   std::vector<Generation> chat(std::span<const Conversation> conversations,
                                const GenerateOptions& settings, const TextCallback& on_text);
@@ -96,6 +88,13 @@ struct Model::State {
   const ScoreHead& require_score_head() const;
   /// Throws if the model has no tokenizer.
   const Tokenizer& require_tokenizer() const;
+  const std::shared_ptr<const text::Tokenizer>& text_tokenizer() const {
+    return require_tokenizer().state_->tokenizer;
+  }
+  /// Throws if the model has no chat template.
+  const text::ChatFormat& require_chat() const {
+    return require_tokenizer().state_->require_chat();
+  }
   Tensor hidden_states(std::span<const TokenId> ids);
   std::vector<float> logits_of(const Tensor& hidden) const;
 
@@ -104,6 +103,9 @@ struct Model::State {
   GenerationConfig generation;
   std::once_flag generation_noted;
   std::optional<Tokenizer> tokenizer;
+  /// The token trie for constrained decoding, which is built on first use.
+  std::once_flag trie_built;
+  std::shared_ptr<const grammar::TokenTrie> trie;
   ModelInfo info;
   EngineLimits limits{};
   /// The memory budget that the weights and the KV cache leave.
@@ -141,9 +143,10 @@ class EngineCall {
   /// The opened model, for training or evaluation with a separate decoder on the same weights.
   /// `options` is overwritten with those that the model was loaded with.
   OpenedModel reopened(LoadOptions& options) const;
-  void submit(Request request);
+  /// Returns the request's index among those of this call.
+  size_t submit(Request request);
   /// Which of the submitted requests an event belongs to.
-  size_t index_of(const Event& event) const { return event.request - ids_.front(); }
+  size_t index_of(const Event& event) const { return event.request - first_id_; }
   /// Throws if a request failed.
   std::span<const Event> step();
   bool busy() const { return engine_.busy(); }
@@ -152,7 +155,9 @@ class EngineCall {
   std::lock_guard<std::recursive_mutex> lock_;
   const Model::State& model_;
   Engine& engine_;
-  std::vector<RequestId> ids_;
+  /// The engine numbers its requests consecutively.
+  RequestId first_id_ = 0;
+  size_t submitted_ = 0;
 };
 
 /// The error for logits or losses that are infinite or NaN.

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "formats/weight_files.h"
+#include "runtime/model_state.h"
 #include "train/checkpoint/training_output.h"
 #include "train/estimate.h"
 #include "train/eval/held_out.h"
@@ -27,13 +28,9 @@ TrainingPreview::Example shown(const train::Example& example, const text::Tokeni
   return {example.ids, std::move(labels), train::preview(example, tokenizer)};
 }
 
-}  // namespace
-
-TrainingPreview preview_training(const std::string& model, const TrainOptions& options,
-                                 int examples) {
+TrainingPreview preview_on(OpenedModel& opened, const TrainOptions& options, int examples) {
   const train::MethodInfo& info = train::method_info(options.method);
   const train::OptimizerConfig optimizer_config(options, info.learning_rate);
-  OpenedModel opened(model, options, QuantPolicy(options));
   opened.data_parallel_size = options.data_parallel_size;
   const std::optional<fs::path> checkpoint =
       options.output_dir.empty() ? std::nullopt : check_training_output(opened, options);
@@ -74,6 +71,20 @@ TrainingPreview preview_training(const std::string& model, const TrainOptions& o
     preview.examples.back().label = data.label_name(i, plan.data.classes);
   }
   return preview;
+}
+
+}  // namespace
+
+TrainingPreview preview_training(const std::string& model, const TrainOptions& options,
+                                 int examples) {
+  OpenedModel opened(model, options, QuantPolicy(options));
+  return preview_on(opened, options, examples);
+}
+
+TrainingPreview preview_training(Model& model, TrainOptions options, int examples) {
+  const EngineCall call(model);
+  OpenedModel opened = call.reopened(options);
+  return preview_on(opened, options, examples);
 }
 
 }  // namespace kbit

@@ -216,7 +216,7 @@ TEST_F(Shaping, StreamsEveryRowAsAPrompt) {
                        R"({"text": "Q", "weight": 0})", R"({"question": "Q", "n": 2})"}));
   std::vector<StreamedPrompt> rows;
   const auto keep = [&](StreamedPrompt row) { rows.push_back(std::move(row)); };
-  stream_prompts(options, keep);
+  PromptStream(options).read(keep);
   ASSERT_EQ(rows.size(), 5);
   EXPECT_EQ(rows[0].prompt.dump(),
             R"({"messages":[{"role":"system","content":"S"},{"role":"user","content":"Q"}]})");
@@ -226,7 +226,7 @@ TEST_F(Shaping, StreamsEveryRowAsAPrompt) {
   EXPECT_EQ(rows[4].prompt, rows[0].prompt);
   rows.clear();
   options.max_samples = 1;
-  stream_prompts(options, keep);
+  PromptStream(options).read(keep);
   EXPECT_EQ(rows.size(), 1);
 }
 

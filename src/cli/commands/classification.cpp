@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "base/classification_json.h"
 #include "cli/output.h"
 
 namespace kbit::cli {
@@ -40,18 +41,6 @@ std::string ranked_labels(const Classification& result, const ModelInfo& model) 
 }
 
 }  // namespace
-
-Json describe_as_json(const Classification& result, const ModelInfo& model) {
-  Json json = Json::object();
-  if (!result.probabilities.empty()) {
-    json["label"] = result.label;
-    for (size_t i = 0; i < model.labels.size(); ++i)
-      json["probabilities"][model.labels[i]] = result.probabilities[i];
-  }
-  if (result.logits.size() == 1) json["score"] = result.logits[0];
-  json["logits"] = result.logits;
-  return json;
-}
 
 void print_classification(Model& model, const options::RunArguments& arguments,
                           const std::string& text, bool raw) {

@@ -39,6 +39,8 @@ Group generation_group(GenerateOptions& o) {
   group.add("stop", texts("TEXT", o.stop), "Stop strings: the output ends before the first of them",
             {.default_text = "the model's"});
   group.add("ignore-eos", flag(o.ignore_eos), "Keep generating after the model's EOS token");
+  group.add("response-format", json_object(o.response_format),
+            "Constrain the output to a JSON Schema, given alone or as OpenAI's response_format");
   group.add("do-sample", misnamed("set --temperature, which is 0 for greedy decoding", Type::flag));
   return group;
 }

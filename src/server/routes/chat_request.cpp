@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/json_numbers.h"
-#include "engine/grammar/tool_types.h"
+#include "runtime/callable_tools.h"
 #include "server/routes/messages.h"
 #include "text/output/call_pattern.h"
 #include "text/output/message_placement.h"
@@ -11,17 +11,11 @@
 namespace kbit::server {
 namespace {
 
-struct Tool {
-  std::string name;
-  const Json* parameters;
-  bool is_strict;
-};
-
 struct ToolUse {
   /// The tools as the chat template gets them.
   Json listed = Json::array();
   /// The tools that `tool_choice` allows.
-  std::vector<Tool> callable;
+  std::vector<CallableTool> callable;
   bool is_required = false;
   bool is_named = false;
 };
@@ -45,7 +39,7 @@ ToolUse read_tools(Fields& body, ToolShape shape) {
     if (name.empty() || name.size() > kMaxNameBytes ||
         !std::ranges::all_of(name, text::is_tool_name_character))
       throw function.invalid("name", "a name of up to 128 letters, digits, _ and -");
-    if (std::ranges::count(use.callable, name, &Tool::name) > 0)
+    if (std::ranges::count(use.callable, name, &CallableTool::name) > 0)
       throw function.invalid("name", "a name that no other tool has");
     use.callable.push_back(
         {name, function.object("parameters"), function.flag("strict").value_or(false)});
@@ -66,11 +60,12 @@ void narrow_to(std::vector<Fields> chosen, ToolShape shape, ToolUse& use) {
   for (Fields& choice : chosen) {
     Fields function = function_in(choice, shape);
     names.push_back(function.required_text("name"));
-    if (std::ranges::count(use.callable, names.back(), &Tool::name) == 0)
+    if (std::ranges::count(use.callable, names.back(), &CallableTool::name) == 0)
       throw function.invalid("name", "the name of one of the tools");
   }
-  std::erase_if(use.callable,
-                [&](const Tool& tool) { return std::ranges::count(names, tool.name) == 0; });
+  std::erase_if(use.callable, [&](const CallableTool& tool) {
+    return std::ranges::count(names, tool.name) == 0;
+  });
 }
 
 void read_tool_choice(Fields& body, ToolShape shape, ToolUse& use) {
@@ -141,18 +136,6 @@ RenderedChat render_prompt(const text::ChatFormat& format, Json conversation, Re
   }
 }
 
-void expect_calls(const std::vector<Tool>& tools, const text::ToolSyntax& syntax,
-                  text::OutputFormat& format) {
-  format.syntax = &syntax;
-  grammar::ToolTypeFinder finder;
-  for (const Tool& tool : tools) {
-    format.tools.push_back(tool.name);
-    if (syntax.arguments.kind == text::ArgumentSyntax::Kind::bare && tool.parameters != nullptr)
-      finder.add(tool.name, *tool.parameters);
-  }
-  format.tool_types = std::make_shared<const text::ToolTypes>(finder.take());
-}
-
 }  // namespace
 
 Chat read_chat(Fields& body, Reservation& memory) {
@@ -190,7 +173,7 @@ void prepare_chat(RouteContext& context, Chat chat, GenerationRequest& generatio
       .must_call = use.is_required,
       .may_call_several = body.flag("parallel_tool_calls").value_or(true) && !use.is_named,
       .content = chat.schema};
-  for (const Tool& tool : use.callable)
+  for (const CallableTool& tool : use.callable)
     rules.arguments.push_back(tool.is_strict || use.is_required ? tool.parameters : nullptr);
   if (!use.callable.empty()) expect_calls(use.callable, *model.syntax.tools, generation.format);
   const std::string field =

@@ -203,7 +203,8 @@ void DataScan::note(const ParsedRow& row, const DataOptions& options) {
                             has_escaped_line_break(options.prompt_template) ||
                             has_escaped_line_break(options.completion_template);
   if (!options.response_template.empty() && !row.is_text) ++without_marker_;
-  if (options.kind == RowKind::classes) classes.add(row.label.get<std::string>(), row.label_name);
+  if (options.kind == RowKind::classes && !options.ignores_labels)
+    classes.add(row.label.get<std::string>(), row.label_name);
   for (const std::string& column : row.unused)
     unused_.insert(unused_.size() < kMaxUnused || unused_.contains(column) ? column : "~others");
   if (const auto* chat = std::get_if<ChatSample>(&row.sample)) {

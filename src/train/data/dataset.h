@@ -47,6 +47,8 @@ struct DataOptions : RowFormat {
   /// The classes of an existing head, which labels then match by name or else by index. Empty means
   /// that the data defines the classes.
   std::vector<std::string> classes;
+  /// Whether rows of `RowKind::classes` are read for inference, without labels or skip flags.
+  bool ignores_labels = false;
   std::vector<std::filesystem::path> files;
   std::vector<DatasetSource> datasets;
   /// Held-out rows come from `eval_files`, `eval_fraction` or a folder's validation split, if any.

@@ -15,7 +15,7 @@ namespace kbit::train {
 namespace {
 
 Json prompt_to_send(Sample sample) {
-  if (auto* text = std::get_if<TextSample>(&sample)) return std::move(text->prompt);
+  if (auto* text = std::get_if<TextSample>(&sample)) return text->prompt + text->completion;
   auto& chat = std::get<ChatSample>(sample);
   Json request = std::move(chat.context);
   request["messages"] = std::move(chat.messages);
@@ -41,20 +41,22 @@ std::optional<RowSelection> selection_to_stream(std::span<const DataFile> files,
 
 }  // namespace
 
-void stream_prompts(DataOptions options, const std::function<void(StreamedPrompt)>& use) {
-  options.kind = RowKind::prompts;
-  options.is_only_scored = true;
-  options.max_length = std::numeric_limits<int>::max();
-  check_data_options(options);
+PromptStream::PromptStream(DataOptions options) : options_(std::move(options)) {
+  options_.ignores_labels = options_.kind == RowKind::classes;
+  if (!options_.ignores_labels) options_.kind = RowKind::prompts;
+  options_.is_only_scored = true;
+  options_.max_length = std::numeric_limits<int>::max();
+  check_data_options(options_);
   std::vector<std::string> notices;
-  DataFiles files = find_data_files(options, notices);
-  mark_files_for_detection(files, options);
-  ThreadPool pool(1);
-  const std::optional<RowSelection> selection =
-      selection_to_stream(files.train, options, pool, notices);
+  files_ = find_data_files(options_, notices);
+  mark_files_for_detection(files_, options_);
+  if (auto selected = selection_to_stream(files_.train, options_, pool_, notices))
+    selection_.emplace(std::move(*selected));
   for (const std::string& notice : notices) log::warning("{}", notice);
+}
 
-  const auto read = [](const RowPlace& place, Json row) {
+void PromptStream::read(const std::function<void(StreamedPrompt)>& use) {
+  const auto parse = [](const RowPlace& place, Json row) {
     StreamedPrompt streamed{.row = row};
     try {
       streamed.prompt = prompt_to_send(place.reader->read(std::move(row)).sample);
@@ -64,7 +66,7 @@ void stream_prompts(DataOptions options, const std::function<void(StreamedPrompt
     return streamed;
   };
   const auto collect = [&](const RowPlace& place, std::variant<StreamedPrompt, Error> outcome) {
-    if (selection && !selection->contains(place.index)) return;
+    if (selection_ && !selection_->contains(place.index)) return;
     const auto* fault = std::get_if<Error>(&outcome);
     StreamedPrompt streamed = fault != nullptr ? StreamedPrompt{.fault = *fault}
                                                : std::get<StreamedPrompt>(std::move(outcome));
@@ -72,8 +74,10 @@ void stream_prompts(DataOptions options, const std::function<void(StreamedPrompt
     streamed.line = place.line;
     use(std::move(streamed));
   };
-  for (const std::string& notice : stream_rows(files.train, options, pool, read, collect))
-    log::warning("{}", notice);
+  const std::vector<std::string> notices =
+      stream_rows(files_.train, options_, pool_, parse, collect);
+  if (std::exchange(has_read_, true)) return;
+  for (const std::string& notice : notices) log::warning("{}", notice);
 }
 
 }  // namespace kbit::train

@@ -7,7 +7,10 @@
 #include <string>
 
 #include "base/error.h"
+#include "base/thread_pool.h"
 #include "train/data/dataset.h"
+#include "train/data/readers/data_files.h"
+#include "train/data/row_selection.h"
 
 namespace kbit::train {
 
@@ -23,9 +26,25 @@ struct StreamedPrompt {
   std::optional<Error> fault;
 };
 
-/// Passes each row to `use`, in file order and on the calling thread, and logs any warnings. Rows
-/// are read as `RowKind::prompts`, but do-not-train flags, weights and `max_length` are ignored.
-/// Memory does not grow with the data, except by a hash for each row under a slice or a sample.
-void stream_prompts(DataOptions options, const std::function<void(StreamedPrompt)>& use);
+/// Reads rows as `RowKind::prompts`, or whole and without labels if the kind is `RowKind::classes`.
+/// Do-not-train flags, weights and `max_length` are ignored. Memory does not grow with the data,
+/// except by a hash for each row under a slice or a sample.
+class PromptStream {
+ public:
+  explicit PromptStream(DataOptions options);
+  PromptStream(const PromptStream&) = delete;
+  PromptStream& operator=(const PromptStream&) = delete;
+
+  /// Passes each row to `use`, in file order and on the calling thread. It may be called again,
+  /// even for standard input, and logs any warnings only the first time.
+  void read(const std::function<void(StreamedPrompt)>& use);
+
+ private:
+  DataOptions options_;
+  DataFiles files_;
+  ThreadPool pool_{1};
+  std::optional<RowSelection> selection_;
+  bool has_read_ = false;
+};
 
 }  // namespace kbit::train

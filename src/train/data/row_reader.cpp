@@ -143,6 +143,8 @@ ParsedRow RowReader::read(Json row) const {
                    .is_text = schema->is_text};
   if (kind == RowKind::prompts) {
     read_prompt(*schema, columns, parsed);
+  } else if (options_.ignores_labels) {
+    parsed.sample = schema->read(columns, schema->names, options_);
   } else if (!parsed.skip_reason.empty()) {
     return parsed;
   } else if (is_pair) {
