@@ -71,8 +71,18 @@ class JsonRows {
     }
   }
 
+  /// Returns the first line and some of the text after it, without reading much further ahead.
+  std::string_view peek_past_first_line() {
+    for (size_t wanted = 1 << 14;; wanted = std::min(4 * wanted, kMaxRowBytes)) {
+      const std::string_view text = source_.peek(wanted);
+      const size_t end = text.find('\n');
+      const bool is_all = text.size() < wanted || wanted == kMaxRowBytes;
+      if (is_all || (end != kNoEnd && !trim(text.substr(end)).empty())) return text;
+    }
+  }
+
   bool has_a_row_on_each_line() {
-    const std::string_view text = source_.peek(kMaxRowBytes);
+    const std::string_view text = peek_past_first_line();
     if (!text.starts_with('{') && !text.starts_with('[')) return true;
     const size_t end = text.find('\n');
     if (end == kNoEnd) return false;

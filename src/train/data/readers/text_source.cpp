@@ -73,6 +73,8 @@ bool is_mostly_utf8(std::string_view bytes) {
 
 TextSource::TextSource(const DataFile& file, const std::string& encoding, CompatVersion compat)
     : name_(file.name()), file_(gzdopen(file.open(), "rb"), gzclose) {
+  // The first version guessed the encoding from a whole chunk, so its size must stay.
+  if (compat == CompatVersion::v1) chunk_bytes_ = 1 << 20;
   std::string bytes = read_bytes();
   refuse_other_formats(name_, bytes);
   const std::string marked = encoding_by_mark(bytes);
@@ -101,7 +103,7 @@ TextSource::TextSource(const DataFile& file, const std::string& encoding, Compat
 
 std::string TextSource::read_bytes() {
   check_interrupt();
-  std::string bytes(1 << 20, 0);
+  std::string bytes(chunk_bytes_, 0);
   const int count = gzread(file_.get(), bytes.data(), bytes.size());
   int status = Z_OK;
   const std::string_view message = gzerror(file_.get(), &status);

@@ -48,6 +48,7 @@ class TextSource {
   void append_text(std::string_view text);
 
   std::string name_;
+  size_t chunk_bytes_ = 1 << 16;
   std::shared_ptr<gzFile_s> file_;
   bool has_ended_ = false;
 
