@@ -96,5 +96,29 @@ TEST(Grammar, AMatcherWithoutRoomForItsTablesGivesTheSameMasks) {
   EXPECT_TRUE(matcher.must_end());
 }
 
+TEST(Grammar, LookingAheadChangesNoMaskOfAnAmbiguousSchema) {
+  // Each "[" opens three kinds of array, which soon makes more configurations than are kept.
+  const Grammar grammar = grammar_of(R"({"anyOf": [
+      {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"const": 1}]}},
+      {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"const": 2}]}},
+      {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"const": 3}]}}]})");
+  Matcher expected(grammar);
+  Matcher drafted(grammar);
+  for (const char* draft : {"[3,[2,[3,[1,[[", "[2,[2,[[3,[[", "[[[3,[1,[[[["})
+    drafted.would_end_with(draft);
+  for (const char& byte : std::string_view("[[[[[[[[[[]]]]]]]]]")) {
+    ASSERT_TRUE(expected.advance({&byte, 1}) && drafted.advance({&byte, 1}));
+    if (byte != ']') continue;
+    for (const char* item : {",1", ",2", ",3"}) {
+      bool ends = false;
+      for (std::string rest = item; !ends && rest.size() < 12;) {
+        rest += ']';
+        ends = expected.would_end_with(rest);
+        ASSERT_EQ(drafted.would_end_with(rest), ends) << rest;
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace kbit::grammar

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "base/random.h"
 
 namespace kbit::grammar {
 namespace {
@@ -49,13 +50,26 @@ Matcher::Configs Matcher::epsilon_closure(Configs open) {
       if (edge.kind == Edge::Kind::epsilon) open.push_back(next);
       if (edge.kind != Edge::Kind::call) continue;
       const auto [deeper, is_new] = stacks_.try_emplace(next, returns_.size());
-      if (is_new) returns_.push_back(next);
+      if (is_new) push_stack(next);
       open.push_back(config_at(edge.callee, deeper->second));
     }
     if (reads) configs.push_back(config);
   }
-  std::ranges::sort(configs);
+  // The order decides what later closures drop. The ids of stacks depend on which texts were tried
+  // before, such as a drafter's, so the stacks are ordered by their contents.
+  std::ranges::sort(configs, {}, [&](Config config) {
+    return std::pair(config == kAccept ? kAccept : hash_of(config) >> 1, config);
+  });
   return configs;
+}
+
+std::uint64_t Matcher::hash_of(Config config) const {
+  return mix_bits(stack_hashes_[config >> 32] + node_of(config) + 1);
+}
+
+void Matcher::push_stack(Config return_to) {
+  stack_hashes_.push_back(hash_of(return_to));
+  returns_.push_back(return_to);
 }
 
 Matcher::StateId Matcher::state_of(Configs configs) {
@@ -114,7 +128,7 @@ bool Matcher::would_end_with(std::string_view bytes) {
 size_t Matcher::cache_bytes() const {
   const size_t mask_words = masks_.empty() ? 0 : masks_.size() * masks_.begin()->second.size();
   // Vectors grow by doubling, and each entry of a map is an allocation of its own.
-  return states_.size() * (2 * sizeof(State) + 96) + returns_.size() * 64 +
+  return states_.size() * (2 * sizeof(State) + 96) + returns_.size() * 80 +
          (2 * stored_configs_ + mask_words) * sizeof(std::uint64_t);
 }
 
@@ -149,11 +163,12 @@ void Matcher::evict_all_except(std::span<StateId> kept) {
     return config == kAccept ? config : config_at(node_of(config), renumbered[config >> 32]);
   };
   stacks_.clear();
+  stack_hashes_.resize(1);
   for (size_t stack = 1; stack < old_returns.size(); ++stack) {
     if (renumbered[stack] == 0) continue;
     const Config next = moved(old_returns[stack]);
     renumbered[stack] = stacks_[next] = returns_.size();
-    returns_.push_back(next);
+    push_stack(next);
   }
 
   ids_.clear();

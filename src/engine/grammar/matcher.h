@@ -60,6 +60,9 @@ class Matcher {
   StateId compute_transition(StateId state, std::uint8_t byte);
   /// The configurations reachable from `open` without input that read a byte or accept the text.
   Configs epsilon_closure(Configs open);
+  /// A hash of the node and of all the calls on the stack.
+  std::uint64_t hash_of(Config config) const;
+  void push_stack(Config return_to);
   StateId state_of(Configs configs);
   size_t cache_bytes() const;
   /// Raises the cache limit first, if the memory allows.
@@ -72,6 +75,7 @@ class Matcher {
   size_t cache_limit_ = kMinCacheBytes;
   /// For each call stack, the configuration that its top call returns to. Stack 0 is empty.
   Configs returns_{0};
+  std::vector<std::uint64_t> stack_hashes_{0};
   std::unordered_map<Config, std::uint64_t> stacks_;
   std::map<Configs, StateId> ids_;
   std::vector<State> states_;
