@@ -176,6 +176,7 @@ def test_transformers_reads_the_tokenizer_of_a_merge(kbit, chat_ids, tmp_path, k
 
 
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|over|>", "<|endoftext|>", "<|end|>", "<|return|>"]
+SPECIAL += ["<|call|>", "<|tool_response>"]
 ID = {token: 257 + number for number, token in enumerate(SPECIAL)}
 
 
@@ -187,7 +188,8 @@ def test_stop_tokens_and_sampling(kbit, tmp_path):
     }
     kbit("merge", write_llama(tmp_path / "x.gguf", keys), "-o", tmp_path / "out")
     config = GenerationConfig.from_pretrained(tmp_path / "out")
-    assert config.eos_token_id == [ID["</s>"], ID["<|over|>"], ID["<|endoftext|>"]]
+    ends = ["</s>", "<|over|>", "<|endoftext|>", "<|return|>", "<|call|>", "<|tool_response>"]
+    assert config.eos_token_id == [ID[token] for token in ends]
     assert (config.do_sample, config.temperature, config.top_k) == (True, 0.7, 20)
 
 

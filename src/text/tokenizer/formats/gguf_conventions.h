@@ -25,6 +25,11 @@ inline constexpr auto kGgufKnownEnds =
     std::to_array<std::string_view>({"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>",
                                      "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"});
 
+/// The other tokens at which today's llama.cpp stops, which kbit does not rely on when it exports.
+/// Two of them end a tool call in gpt-oss and in Gemma 4.
+inline constexpr auto kGgufOtherEnds =
+    std::to_array<std::string_view>({"<eos>", "<|return|>", "<|call|>", "<|tool_response>"});
+
 /// llama.cpp hides control tokens from its chat parser, so files list these special tokens of
 /// Gemma 4 as user-defined.
 inline constexpr auto kGgufVisibleMarkers = std::to_array<std::string_view>(

@@ -329,7 +329,9 @@ std::vector<TokenId> GgufTokenizer::stop_ids() const {
   const bool has_return = std::ranges::count(tokens_, "<|return|>") > 0;
   for (TokenId id = 0; id < std::ssize(tokens_); ++id) {
     if (!is_special(id) || (has_return && tokens_[id] == "<|end|>")) continue;
-    if (tokens_[id] == "<eos>" || std::ranges::count(kGgufKnownEnds, tokens_[id]) > 0) add(id);
+    if (std::ranges::count(kGgufKnownEnds, tokens_[id]) > 0 ||
+        std::ranges::count(kGgufOtherEnds, tokens_[id]) > 0)
+      add(id);
   }
   return ids;
 }
