@@ -29,8 +29,8 @@ struct Capabilities {
   /// nothing.
   bool host_memory = false;
   bool int8_kv_cache = false;
-  /// Verifying a few draft tokens in a decode step is cheap enough to pay off.
-  bool speculative_decoding = false;
+  /// Verifying a few draft tokens is cheap enough for n-gram speculative decoding to pay off.
+  bool prompt_lookup = false;
   /// The device needs thousands of rows in a matmul to reach its full speed.
   bool needs_large_batches = false;
 };

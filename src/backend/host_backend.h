@@ -14,7 +14,7 @@ class HostBackend : public Backend {
   explicit HostBackend(size_t chunk_bytes = Arena::kHostChunkBytes) : arena_(chunk_bytes) {}
 
   Capabilities capabilities() const override {
-    return {.host_memory = true, .int8_kv_cache = true, .speculative_decoding = true};
+    return {.host_memory = true, .int8_kv_cache = true, .prompt_lookup = true};
   }
   Tensor temporary(DType dtype, std::int64_t rows, std::int64_t cols) override;
   void release_unused_memory() override { arena_.trim(); }

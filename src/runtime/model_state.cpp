@@ -18,7 +18,7 @@ Speculation speculation_for(const LoadOptions& options, const Backend& backend) 
     throw error("--num-speculative-tokens is {}", options.num_speculative_tokens)
         .cure("set it to 1 or more");
   }
-  const bool can_look_up = backend.capabilities().speculative_decoding;
+  const bool can_look_up = backend.capabilities().prompt_lookup;
   if (!can_look_up && options.speculative == true)
     log::info("note: --speculative has no effect on a GPU");
   return {.prompt_lookup = can_look_up && options.speculative.value_or(true),
