@@ -149,11 +149,9 @@ void warn_of_differences(const LoadPlan& plan, const GgufLayout& layout, int con
   for (const std::string& warning : layout.warnings(context)) log::warning("{}", warning);
 }
 
-}  // namespace
-
-ExportResult export_gguf(const std::string& model, const std::string& output_file,
-                         const ExportOptions& options) {
-  const Stopwatch clock;
+/// Writes nothing if the types of a GGUF base, which were not asked for, would lose the update.
+std::optional<ExportResult> try_export(const std::string& model, const std::string& output_file,
+                                       const ExportOptions& options, const Stopwatch& clock) {
   const GgufFileType& type = check_export_options(options);
   const ExportPaths paths(output_file);
   OpenedModel opened(model, options, QuantPolicy(options), DefaultQuant::none);
@@ -234,6 +232,11 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   gguf::Writer writer(gguf_file.path(), metadata, weights->tensors());
   write_file(ollama_file.path(), modelfile.text());
   const MergeMetrics metrics = weights->write(writer, merge_plan.merger);
+  if (const double kept = metrics.kept().value_or(1); keeps_types && kept < 0.9) {
+    log::info("note: the types of {} hold only {:.0f}% of the update, so q8_0 is written instead",
+              opened.repository.name(), 100 * kept);
+    return std::nullopt;
+  }
   plan.require_unchanged_files();
   writer.commit();
   // The target is checked again, since the export may have taken a long time.
@@ -241,24 +244,29 @@ ExportResult export_gguf(const std::string& model, const std::string& output_fil
   gguf_file.commit();
   ollama_file.commit();
   merge_plan.warn_if_untrained(metrics);
-  if (keeps_types && metrics.kept().value_or(1) < 0.9) {
-    log::warning(
-        "the types of {} hold only {:.0f}% of the update; --type q8_0 or --adapter-only keeps it "
-        "all",
-        opened.repository.name(), 100 * *metrics.kept());
-  }
   const std::string type_name =
       keeps_types ? ascii_lower(gguf_type_name(own->reader())) : std::string(type.name);
-  return {writer.bytes(),
-          metrics.drift(),
-          type_name,
-          paths.modelfile.string(),
-          clock.seconds(),
-          metrics.kept(),
-          metrics.noise(),
-          base.string(),
-          push.upload(fs::absolute(paths.gguf).parent_path(),
-                      {paths.gguf.filename(), paths.modelfile.filename()})};
+  return ExportResult{writer.bytes(),
+                      metrics.drift(),
+                      type_name,
+                      paths.modelfile.string(),
+                      clock.seconds(),
+                      metrics.kept(),
+                      metrics.noise(),
+                      base.string(),
+                      push.upload(fs::absolute(paths.gguf).parent_path(),
+                                  {paths.gguf.filename(), paths.modelfile.filename()})};
+}
+
+}  // namespace
+
+ExportResult export_gguf(const std::string& model, const std::string& output_file,
+                         const ExportOptions& options) {
+  const Stopwatch clock;
+  ExportOptions attempt = options;
+  for (;; attempt.type = "q8_0") {
+    if (const auto result = try_export(model, output_file, attempt, clock)) return *result;
+  }
 }
 
 }  // namespace kbit

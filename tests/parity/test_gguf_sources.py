@@ -128,6 +128,15 @@ def test_super_blocks_are_rearranged_and_merged_into(kbit, export, logits, tmp_p
     assert np.isfinite(theirs).all()
 
 
+def test_an_update_that_the_types_cannot_hold_is_written_in_q8_0(kbit, export, tmp_path):
+    model_type, settings = tiny_configs.RUNNABLE["llama"]
+    folder = families.save_native(tmp_path / "base", model_type, **settings | {"hidden_size": 256})
+    path = llama_cpp.quantize(export(folder, "--type", "f16"), tmp_path / "base.gguf", "q2_k")
+    make_adapter(oracle.load(folder), tmp_path / "peft", **ALL_LINEAR, lora_alpha=256)
+    report = kbit.json("export", path, "--adapter", tmp_path / "peft", "-o", tmp_path / "t.gguf")
+    assert (report["type"], report["kept"]) == ("q8_0", pytest.approx(1, abs=0.02))
+
+
 @pytest.fixture(scope="module")
 def smollm2_file(kbit, smollm2, tmp_path_factory):
     """SmolLM2-135M-Instruct in llama.cpp's own Q4_K_M."""
