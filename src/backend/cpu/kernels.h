@@ -88,7 +88,7 @@ struct Activations {
   QuantizedToken* tokens;
 };
 
-/// An integer matmul of up to this many tokens streams its weights, as a GEMV does.
+/// The most tokens that take the small-batch GEMM, which reads integer weights once, in order.
 inline constexpr int kSmallBatch = 32;
 
 /// out = x · Wᵀ, for some tokens of x and some panels of W.
@@ -407,8 +407,7 @@ struct Kernels {
   int panel_rows;
   /// The most tokens in a tile of Activations.
   int tile_tokens;
-  /// A matmul of up to this many tokens is a GEMV: it is memory-bound, and wants long runs of
-  /// panels.
+  /// A matmul of up to this many tokens takes the GEMV, which is the only kernel of pruned argmax.
   int gemv_tokens;
   /// An entry of an integer code table is within `zero_point ± table_max`.
   int zero_point;

@@ -79,7 +79,7 @@ class MatmulRunner {
   }
 
   /// Whether the kernels read the weights once, in order: as a GEMV, or as a small-batch GEMM.
-  bool streams_weights(const Job& job) const {
+  bool is_memory_bound(const Job& job) const {
     const bool is_integer = has_integers(on_cpu(*job.group[0].matrix).packed.layout);
     return job.tokens <= (is_integer ? kSmallBatch : machine_.kernels.gemv_tokens);
   }
@@ -92,7 +92,7 @@ class MatmulRunner {
     for (const Weights& weights : outputs_of(job))
       panels += divide_up(weights.matrix->rows(), panel_rows_);
 
-    if (streams_weights(job)) {
+    if (is_memory_bound(job)) {
       // Long runs keep the prefetchers going. More than one run per thread balances the load.
       constexpr std::int64_t kRunWeights = 1 << 21;
       const std::int64_t runs = divide_up(panels * panel_rows_ * x_.cols(), kRunWeights * threads);
@@ -143,7 +143,7 @@ class MatmulRunner {
     const std::int64_t stride = part.panels * panel_rows_;
     const std::int64_t count = std::min(stride, weights.matrix->rows() - first);
     PrefetchQueue prefetches;
-    if (!streams_weights(job)) prefetch_rows(part, column + first, count, prefetches);
+    if (!is_memory_bound(job)) prefetch_rows(part, column + first, count, prefetches);
     const auto multiply = [&](const Weights& factor, float* out) {
       MatmulArgs args = part;
       args.matrix = &on_cpu(*factor.matrix).packed;

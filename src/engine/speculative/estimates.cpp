@@ -34,7 +34,7 @@ int AcceptanceRates::bin_of(float confidence) {
 }
 
 double AcceptanceRates::at(float confidence) const {
-  // A bin with few tokens leans on the confidence itself, scaled by how the drafter did overall.
+  // The prior of a bin's rate is the confidence, scaled by the drafter's overall acceptance rate.
   constexpr double kPriorTokens = 6;
   const double trust = (all_.right + 2) / (all_.confidences + 2);
   const Counts& bin = bins_[bin_of(confidence)];

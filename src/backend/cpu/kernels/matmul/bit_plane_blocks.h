@@ -25,11 +25,8 @@ struct BitPlaneBlocks {
   /// x86's int32 sums need a zero point in the weights, which the GEMM adds once as it unpacks.
   using Unpacked = ByteBlocks<V, V::kInt16Sums || V::kZeroPoint == 0, float, 1>;
 
-  KBIT_INLINE static I each_byte(int value) {
-    return V::splat_int(static_cast<std::int32_t>(0x01010101U * value));
-  }
   KBIT_INLINE static I two_bits(const I& word, int from) {
-    return V::bit_and(V::shift_right(word, from), each_byte(3));
+    return V::bit_and(V::shift_right(word, from), splat_byte<V>(3));
   }
 
   struct Words {
@@ -43,7 +40,7 @@ struct BitPlaneBlocks {
         return V::shift_left(two_bits(stored(i), 0), 6 - 2 * i);
       };
       const I base = word % 4 < 3 ? stored(word % 4) : V::add(V::add(piece(0), piece(1)), piece(2));
-      if constexpr (!Whole) return V::add_bytes(base, each_byte(2));
+      if constexpr (!Whole) return V::add_bytes(base, splat_byte<V>(2));
       return V::add_bytes(base, two_bits(load_word<V>(remainders, word / 4, v), word % 4 * 2));
     }
     KBIT_INLINE I even(int j, int v) const { return (*this)(2 * j, v); }

@@ -133,8 +133,9 @@ class GroupColumns {
       case 6:
         return unpack_codes<4, 2>(block, out, as_is);
       default:
-        return unpack_codes<4, 4>(
-            block, out, [](I codes) KBIT_LAMBDA { return V::add_bytes(codes, each_byte(128)); });
+        return unpack_codes<4, 4>(block, out, [](I codes) KBIT_LAMBDA {
+          return V::add_bytes(codes, splat_byte<V>(128));
+        });
     }
   }
 
@@ -145,9 +146,6 @@ class GroupColumns {
   /// The bytes of a block's plane, for each bit of its width.
   static constexpr size_t kPlaneBytes = kRows * kBlock / 8;
 
-  KBIT_INLINE static I each_byte(int value) {
-    return V::splat_int(static_cast<std::int32_t>(0x01010101U * value));
-  }
   /// The word of a plane that holds column `k`, and the column's lowest bit in its byte.
   KBIT_INLINE static int word_of(int width, int k) { return k >> 3 & (2 * width - 1); }
   KBIT_INLINE static int bit_of(int width, int k) {
@@ -239,7 +237,7 @@ class GroupColumns {
     const I moved = from == To  ? word
                     : from > To ? V::shift_right(word, from - To)
                                 : V::shift_left(word, To - from);
-    return V::bit_and(moved, each_byte(((1 << Width) - 1) << To));
+    return V::bit_and(moved, splat_byte<V>(((1 << Width) - 1) << To));
   }
 
   template <int Low, int High>

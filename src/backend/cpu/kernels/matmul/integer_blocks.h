@@ -14,6 +14,11 @@
 
 namespace kbit::cpu {
 
+template <class V>
+KBIT_INLINE typename V::I splat_byte(int value) {
+  return V::splat_int(static_cast<std::int32_t>(0x01010101U * value));
+}
+
 /// How many panels the GEMM's microkernel spans. With 32 registers, two have room for their integer
 /// sums. That takes 10 loads for 24 dot products instead of 16, which an Ice Lake cannot keep up
 /// with.

@@ -157,7 +157,7 @@ struct Transpose {
             dequantized[k] + b * kBlock, V::splat(factors[b / kSharing][k]), bytes[k] + b * kBlock);
     }
     constexpr int kQuads = kBlock / 4;
-    const auto zero = V::splat_int(static_cast<std::int32_t>(V::kZeroPoint * 0x01010101U));
+    const auto zero = splat_byte<V>(V::kZeroPoint);
     for (int quad = 0; quad < Blocks * kQuads; quad += kLanes) {
       // The words are transposed as if they were floats.
       F square[kLanes];
