@@ -4,7 +4,8 @@ import json
 import shutil
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
@@ -144,23 +145,39 @@ class Contest:
 
         return max(PEER_DRAFTS, key=trial)
 
+    def wrong_beside_plain(
+        self, draft: Path, prompts: Sequence[str], rounds: int
+    ) -> tuple[Side, Side]:
+        """Both answer at once on half of the threads, since drift would hide a cost of 3%."""
+        half = replace(self, threads=max(1, self.threads // 2))
+        with TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+            folder = Path(scratch, "wrong")
+            write_wrong_drafter(draft, folder)
+            wrong = Side(
+                "kbit with a draft model that is always wrong",
+                partial(half.ours, ["--draft-model", folder, "--no-speculative"]),
+            )
+            plain = Side("kbit, at the same time", partial(half.ours, ["--no-speculative"]))
+            for _ in range(rounds):
+                wrong.rounds.append([])
+                plain.rounds.append([])
+                for prompt in prompts:
+                    answers = [pool.submit(side.answer, prompt) for side in (wrong, plain)]
+                    wrong.rounds[-1].append(answers[0].result())
+                    plain.rounds[-1].append(answers[1].result())
+        return wrong, plain
+
     def rows(self, setting: Setting, draft: str, prompts: Sequence[str], rounds: int) -> list[Row]:
         file = self.peer.settings(draft, [setting.type])[0].file
         limits = self.fastest_limits(setting, file, prompts[:2])
         with (
-            TemporaryDirectory() as scratch,
             running(self.server(setting)) as plain_port,
             running(self.drafting_server(setting, file, limits)) as drafting_port,
         ):
-            right, wrong = checkpoint_folder(draft), Path(scratch, "wrong")
-            write_wrong_drafter(right, wrong)
+            right = checkpoint_folder(draft)
             sides = [
                 Side("kbit", partial(self.ours, ["--no-speculative"])),
                 Side("kbit with the draft model", partial(self.ours, ["--draft-model", right])),
-                Side(
-                    "kbit with a draft model that is always wrong",
-                    partial(self.ours, ["--draft-model", wrong, "--no-speculative"]),
-                ),
                 Side(f"llama.cpp, {setting}", partial(self.theirs, plain_port)),
                 Side(
                     f"llama.cpp with the draft model, up to {limits[0]} tokens",
@@ -168,8 +185,9 @@ class Contest:
                 ),
             ]
             answer_in_turns(sides, prompts, rounds)
-        plain, drafting, wrong_side, *peers = sides
-        pairs = [(drafting, other) for other in (plain, *peers)] + [(wrong_side, plain)]
+        plain, drafting, *peers = sides
+        pairs = [(drafting, other) for other in (plain, *peers)]
+        pairs.append(self.wrong_beside_plain(right, prompts, rounds))
         return [
             {
                 "Model": Path(self.model).name,
