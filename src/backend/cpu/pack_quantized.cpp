@@ -56,7 +56,7 @@ void describe_groups(PackedMatrix& packed, const QuantScheme& scheme, const Bloc
   groups.parts = block.parts;
   groups.has_offsets = scheme.has_offset;
   groups.has_table = scheme.codes != Codes::integer;
-  groups.is_signed = scheme.bits == 8 || scheme.codes == Codes::iq4;
+  groups.is_signed = spans_a_byte(scheme);
   groups.block_bytes = panel_rows * block.row_bytes();
   groups.block_reciprocal = (std::uint64_t{1} << 40) / groups.block_bytes + 1;
   groups.byte_step = scheme.codes == Codes::e2m1 ? 0.5F : 1;
@@ -299,7 +299,7 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
     if (scheme.has_super_blocks) packed.groups.steps = reinterpret_cast<Float16*>(packed.side_data);
   } else if (packed.layout == Layout::codes) {
     packed.table_step = scheme.codes == Codes::e2m1 ? 0.5F : 1;
-    scheme.codes == Codes::nf4 || scheme.codes == Codes::fp4
+    is_bitsandbytes(scheme)
         ? fit_table(packed, kernels)
         : set_exact_table(packed, packed.table_step, kernels.zero_point);
   }

@@ -7,10 +7,6 @@
 namespace kbit::cpu {
 namespace {
 
-bool is_bitsandbytes(const QuantScheme& scheme) {
-  return scheme.codes == Codes::nf4 || scheme.codes == Codes::fp4;
-}
-
 /// How many of a block's columns always share a scale.
 int scale_run(const MatrixFormat& format) {
   const QuantScheme& scheme = format.scheme;
@@ -25,9 +21,8 @@ Layout dense_layout(const MatrixFormat& format) {
 
 /// Whether Layout::groups can hold the scheme. Full-range bytes need groups of at least 32.
 bool fits_groups(const QuantScheme& scheme, int run) {
-  const bool is_wide = scheme.bits == 8 || scheme.codes == Codes::iq4;
   if (scheme.has_offset && scheme.codes != Codes::integer) return false;
-  return scheme.codes != Codes::e4m3 && scheme.bits != 7 && run >= (is_wide ? 32 : 16);
+  return scheme.codes != Codes::e4m3 && scheme.bits != 7 && run >= (spans_a_byte(scheme) ? 32 : 16);
 }
 
 Layout layout_for(const MatrixFormat& format) {

@@ -9,6 +9,15 @@
 
 namespace kbit::cpu {
 
+inline bool is_bitsandbytes(const QuantScheme& scheme) {
+  return scheme.codes == Codes::nf4 || scheme.codes == Codes::fp4;
+}
+
+/// Whether the values of the codes need the whole range of int8.
+inline bool spans_a_byte(const QuantScheme& scheme) {
+  return scheme.bits == 8 || scheme.codes == Codes::iq4;
+}
+
 /// Which layout a matrix gets, and what one row takes in each of its blocks.
 struct BlockLayout {
   explicit BlockLayout(const MatrixFormat& format);
