@@ -299,9 +299,8 @@ std::shared_ptr<const Matrix> CpuBackend::pack(const MatrixFormat& format,
     if (scheme.has_super_blocks) packed.groups.steps = reinterpret_cast<Float16*>(packed.side_data);
   } else if (packed.layout == Layout::codes) {
     packed.table_step = scheme.codes == Codes::e2m1 ? 0.5F : 1;
-    is_bitsandbytes(scheme)
-        ? fit_table(packed, kernels)
-        : set_exact_table(packed, packed.table_step, kernels.zero_point);
+    is_bitsandbytes(scheme) ? fit_table(packed, kernels)
+                            : set_exact_table(packed, packed.table_step, kernels.zero_point);
   }
   if (scheme.has_permutation) {
     // The members of a group usually have the same order, and can then share their input.

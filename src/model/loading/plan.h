@@ -55,6 +55,9 @@ inline constexpr const char* kPlainTextKey = "kbit_plain_text";
 /// The key that names the QuantMethod of a quantized checkpoint, unless that is `plain`.
 inline constexpr const char* kQuantMethodKey = "kbit_encoder";
 
+/// The name of the tensor that holds the weight of the module at `path`.
+std::string weight_name_of(const std::string& path, ModuleKind kind);
+
 struct ModulePlan {
   /// For a fused matrix: the id of its first part, and the rows of all.
   ModuleSpec spec;
