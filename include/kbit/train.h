@@ -141,7 +141,7 @@ struct TrainOptions : RowOptions,
   /// The number of checkpoints to keep besides the best; 0 keeps all. The default is 2 if they are
   /// saved by time, and otherwise 0.
   std::optional<int> save_total_limit;
-  /// Ends with the adapter that had the lowest held-out loss, and not with the last.
+  /// Ends with the adapter that was best on the held-out rows, and not with the last.
   bool load_best_model_at_end = false;
   /// Ends the run with the best adapter after this many evaluations without a new best. 0 is never.
   int early_stopping_patience = 0;
