@@ -45,7 +45,8 @@ class Message {
     }
   }
 
-  void put_bytes(const void* source, size_t count) {
+  // Inlined, this draws a false -Warray-bounds from GCC 12.
+  [[gnu::noinline]] void put_bytes(const void* source, size_t count) {
     const size_t end = bytes_.size();
     bytes_.resize(end + count);
     std::copy_n(static_cast<const std::byte*>(source), count, bytes_.data() + end);

@@ -15,10 +15,9 @@ Json saved_answer(const ModelAnswers& of, size_t index) {
   const auto or_null = [](const auto& value) { return value ? Json(*value) : Json(); };
   const RewardInput& input = of.answers->batch.inputs[index];
   const RewardTable& scores = of.answers->scores;
-  const std::optional<double> first =
-      scores.rewards.empty() ? std::nullopt : scores.rewards.front()[index];
+  const Json first = scores.rewards.empty() ? Json() : or_null(scores.rewards.front()[index]);
   Json line{{"model", of.model},
-            {"miss", first ? Json(*first < 1) : Json()},
+            {"miss", first.is_null() ? Json() : Json(first < 1)},
             {"prompt", parse_json_as_spelled(input.prompt_json, "a prompt")},
             {"reference", or_null(reference_text(input))},
             {"answer", of.answers->texts[index]},
