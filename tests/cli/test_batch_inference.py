@@ -162,6 +162,49 @@ def test_a_classifier_adds_labels(kbit, train, words, out):
     del alone["model"]
     assert written[2] == {"text": rows[2]["text"], "gold": "a", **alone}
     assert written[-1]["label"] is None
+    message = kbit.error(*words("--overwrite", model=classifier, rows=[{"a": "x", "b": "y"}]))
+    assert "text or messages" in message
+    assert not any(part in message for part in ("and label", "--completion-field", "fix them"))
+
+
+def test_renames_ignore_case_and_reach_the_output(kbit, words, out):
+    rows = [{"ID": 1, "question": "Hi", "Finish_Reason": "old"}]
+    assert "column Finish_Reason" in kbit.error(*words(rows=rows))
+    renames = json.dumps({"id": "key", "Finish_Reason": "before", "qestion": "prompt"})
+    assert "'qestion', which no row" in kbit(*words("--rename-columns", renames, rows=rows)).stderr
+    assert list(rows_in(out)[0])[:3] == ["key", "question", "before"]
+
+
+def test_cut_answers_are_counted_also_after_resuming(kbit, words):
+    for _ in range(2):
+        assert "2 of 2 answers reached" in kbit(*words("--ignore-eos", rows=ROWS[:2])).stderr
+
+
+def test_a_schema_may_be_a_file(kbit, words, out, tmp_path):
+    schema = tmp_path / "schema.json"
+    command = words("--response-format", schema, rows=ROWS[:1], tokens=60)
+    assert "schema.json" in kbit.error(*command)
+    schema.write_text('{"enum": [7]}')
+    kbit(*command)
+    assert json.loads(rows_in(out)[0]["generated_text"]) == 7
+    schema.write_text('{"enum": [8]}')
+    assert "response_format" in kbit.error(*command)
+
+
+def test_names_of_other_formats_are_refused(kbit, tiny, data, tmp_path):
+    for name in ("a.csv", "a.JSON", "a.jsonl.gz"):
+        assert "ends in .jsonl" in kbit.error("run", tiny, "--data", data, "-o", tmp_path / name)
+        assert not (tmp_path / name).exists()
+
+
+def test_prompt_options_of_the_adapter_s_run_are_named(kbit, train, words, tmp_path):
+    rows = [{"question": f"What is {i}?", "answer": str(i)} for i in range(8)]
+    options = ("--system", "Hm", "--max-steps", 1, "--eval-fraction", 0.25)
+    tuned = train("tuned", *options, rows=rows)
+    assert "trained with --system" in kbit(*words(model=tuned)).stderr
+    assert "trained with" not in kbit(*words("--overwrite", "--system", "Hm", model=tuned)).stderr
+    held_out = ("eval", tuned, "--data", tmp_path / "tuned.jsonl", "--held-out")
+    assert "another value of --system" in kbit.error(*held_out, "--system", "Other")
 
 
 @pytest.mark.slow

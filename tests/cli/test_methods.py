@@ -178,3 +178,22 @@ def test_options_that_the_method_cannot_honour_are_refused(kbit, command, option
 def test_a_reward_model_takes_the_task_type_that_trl_needs(kbit, command):
     options = ["--method", "reward", "--lora-task-type", "SEQ_CLS", "--dry-run"]
     assert kbit.json(*command("run", *options, rows=PAIRS))["steps"] > 0
+
+
+def test_classes_are_listed_and_typos_are_named(kbit, command):
+    labels = ["Billing", "Shipping"] * 3 + ["shipping"]
+    rows = [{"text": f"Row {i}", "label": label} for i, label in enumerate(labels)]
+    said = kbit(*command("typo", "--method", "classify", "--dry-run", rows=rows)).stderr
+    assert "Billing (3), Shipping (3), shipping (1)" in said
+    assert "'Shipping' and 'shipping' differ only in case" in said
+    assert "only one row" in said
+
+
+def test_renamed_classes_do_not_resume(kbit, command):
+    def words(*labels):
+        rows = [{"text": f"Row {i}", "label": labels[i % 2]} for i in range(4)]
+        options = ("--method", "classify", "--max-steps", 1, "--save-steps", 1)
+        return command("run", *options, rows=rows)
+
+    kbit(*words("a", "b"))
+    assert "another run" in kbit.error(*words("aa", "b"), "--resume-from-checkpoint")

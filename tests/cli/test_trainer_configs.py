@@ -381,3 +381,8 @@ PAIR = {"q": "Q", "a": "good", "b": "bad"}
 def test_methods(run, write, tool, keys, row, entry, expected):
     settings, _, _ = run([*write(tool, keys, [row] * 2, **entry), "--max-steps", 1])
     assert {key: settings.get(key) for key in expected} == expected
+
+
+def test_max_samples_applies_to_data_from_the_command_line(kbit, write, tmp_path):
+    words = write("llama-factory", "max_samples: 5")
+    assert kbit.json(*words, "--data", tmp_path / "rows.jsonl", "--dry-run")["rows"] == 5

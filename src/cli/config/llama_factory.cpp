@@ -299,10 +299,17 @@ std::vector<Json> sources_of_names(Translation& t, const ConfigKey& names) {
   return sources;
 }
 
+/// Applies `max_samples` to data that the command line gives in place of the file's.
+void limit_typed_data(Translation& t, const ConfigKey& most) {
+  if (!most.is_set() || !t.is_typed("data") || t.is_typed("max-samples")) return;
+  t.set("max-samples", most, fmt::format("{:.0f}", std::clamp(most.number(), 0.0, 1e9)));
+  t.warn("max_samples takes a seeded sample of the command line's data, and not its first rows");
+}
+
 void finish(Translation& t) {
   const ConfigSection& file = t.file();
   t.attempt([&] { set_datasets(t, file["dataset"], file["eval_dataset"], sources_of_names); });
-  if (t.is_typed("data")) t.ignore(file["max_samples"]);
+  t.attempt([&] { limit_typed_data(t, file["max_samples"]); });
   if (t.method() == "sft" && !t.has("packing")) {
     if (file["neat_packing"].is_on() || is_pretraining(t)) t.set_default("packing", "true");
   }

@@ -2,6 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include <nlohmann/json.hpp>
+
+#include "base/files.h"
+#include "base/json.h"
 #include "base/strings.h"
 #include "options/groups.h"
 #include "options/values.h"
@@ -39,7 +43,16 @@ Group generation_group(GenerateOptions& o) {
   group.add("stop", texts("TEXT", o.stop), "Stop strings: the output ends before the first of them",
             {.default_text = "the model's"});
   group.add("ignore-eos", flag(o.ignore_eos), "Keep generating after the model's EOS token");
-  group.add("response-format", json_object(o.response_format),
+  const auto inline_or_from_file = [](const Given& given) -> std::string {
+    if (given.text.empty() || trim(given.text).starts_with('{')) return given.text;
+    std::string json = read_file(given.text);
+    // This refuses an empty file, and names the file in a syntax error.
+    if (!parse_json(json, given.text).is_object())
+      throw error("{} holds no JSON object", given.text).cure("give a JSON Schema");
+    return json;
+  };
+  group.add("response-format",
+            field(Type::json, "FILE|JSON", o.response_format, inline_or_from_file),
             "Constrain the output to a JSON Schema, given alone or as OpenAI's response_format");
   group.add("do-sample", misnamed("set --temperature, which is 0 for greedy decoding", Type::flag));
   return group;

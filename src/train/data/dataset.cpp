@@ -9,6 +9,7 @@
 #include <variant>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "base/json_numbers.h"
 #include "base/message.h"
@@ -168,7 +169,22 @@ RowSelection rows_held_out(const Split& split, std::span<const DataFile> files, 
   RowSelection selection(files, std::move(rows), split.seed);
   if (split.by != Split::By::files) selection.apply_sources(repeated);
   selection.sample(split.max_samples, repeated);
-  selection.keep(split.recover_mask(selection.keys()));
+  try {
+    selection.keep(split.recover_mask(selection.keys()));
+  } catch (const Error& failure) {
+    // The record lacks the values of these options, so they cannot be compared with the run's.
+    std::vector<std::string> names = private_options_of(options, options.datasets);
+    if (names.empty()) throw;
+    for (std::string& name : names) {
+      name = name == "system"                ? spell_options("--system")
+             : name == "prompt_template"     ? spell_options("--prompt-template")
+             : name == "completion_template" ? spell_options("--completion-template")
+                                             : spell_options("--datasets");
+    }
+    throw error("{}, or the run had another value of {}", failure.cause(),
+                fmt::format("{}", fmt::join(names, " or ")))
+        .cure("give exactly the run's options; if they are, {}", failure.cure());
+  }
   return selection;
 }
 

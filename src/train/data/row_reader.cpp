@@ -129,7 +129,7 @@ ParsedRow RowReader::read(Json row) const {
       field_of(row, "label") == false)
     throw error("label is false, which marks an answer that is not to be learned");
   const Schema* schema = schema_of(columns);
-  if (schema == nullptr) throw unknown_schema(columns, schemas_, kind);
+  if (schema == nullptr) throw unknown_schema(columns, schemas_, kind, options_.ignores_labels);
   check_intent(row, *schema);
 
   std::vector<std::string> content = schema->names;

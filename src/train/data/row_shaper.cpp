@@ -21,19 +21,6 @@ constexpr const char* kRenderedCompletion = "the rendered completion";
 /// The variable that holds the whole row, for columns whose names are not identifiers.
 constexpr const char* kRowVariable = "row";
 
-/// The keys of the result are normalized.
-std::map<std::string, std::string> read_renames(std::string_view option, const std::string& text) {
-  if (text.empty()) return {};
-  const Json object = parse_json(text, option);
-  if (!object.is_object() || !std::ranges::all_of(object, &Json::is_string)) {
-    throw error("{} is {}", option, text)
-        .cure(R"(give a JSON object from the data's names to kbit's, such as {{"old": "new"}})");
-  }
-  std::map<std::string, std::string> renames;
-  for (const auto& [from, to] : object.items()) renames[normalized_name(from)] = to;
-  return renames;
-}
-
 /// A renamed member replaces any other of its new name.
 Json with_renamed_keys(Json object, const std::map<std::string, std::string>& renames) {
   if (renames.empty()) return object;
@@ -65,6 +52,18 @@ Json template_variables(const Json& row) {
 }
 
 }  // namespace
+
+std::map<std::string, std::string> read_renames(std::string_view option, const std::string& text) {
+  if (text.empty()) return {};
+  const Json object = parse_json(text, option);
+  if (!object.is_object() || !std::ranges::all_of(object, &Json::is_string)) {
+    throw error("{} is {}", option, text)
+        .cure(R"(give a JSON object from the data's names to kbit's, such as {{"old": "new"}})");
+  }
+  std::map<std::string, std::string> renames;
+  for (const auto& [from, to] : object.items()) renames[normalized_name(from)] = to;
+  return renames;
+}
 
 std::string prompt_column(const ColumnOptions& options) {
   return options.prompt_template.empty() ? options.prompt_field : kRenderedPrompt;

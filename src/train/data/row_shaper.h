@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/json.h"
@@ -12,6 +13,9 @@
 #include "train/data/row_columns.h"
 
 namespace kbit::train {
+
+/// Parses the JSON object of names that `option` was given. The keys of the result are normalized.
+std::map<std::string, std::string> read_renames(std::string_view option, const std::string& text);
 
 /// Return the column that `options` name or render for that part of a row, or "" if they have none.
 std::string prompt_column(const ColumnOptions& options);

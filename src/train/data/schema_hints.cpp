@@ -41,7 +41,7 @@ std::string template_for(const std::string& name) {
 }
 
 /// Returns options that read all of the row's columns, and names any ids that they do not read.
-std::string suggested_options(const Json& row, RowKind kind) {
+std::string suggested_options(const Json& row, RowKind kind, bool ignores_labels) {
   std::vector<std::string> names;
   std::vector<std::string> ids;
   for (const auto& [name, value] : row.items()) {
@@ -50,14 +50,15 @@ std::string suggested_options(const Json& row, RowKind kind) {
     if (!is_side && !is_verdict) (is_id_column(name) ? ids : names).push_back(shortened(name));
   }
   if (names.empty() || row.size() > kMaxColumnsShown)
-    return spell_options("--prompt-field NAME --completion-field NAME");
+    return ignores_labels ? spell_options("--prompt-field NAME")
+                          : spell_options("--prompt-field NAME --completion-field NAME");
   const std::string rest =
       ids.empty() ? "" : fmt::format(", which does not read {}", fmt::join(ids, ", "));
   if (names.size() == 1 && kind == RowKind::answers)
     return spell_options("--dataset-text-field ") + shell_quoted(names[0]) + rest;
 
   std::string answer;
-  if (names.size() > 1 && group_size(kind) == 1) {
+  if (names.size() > 1 && group_size(kind) == 1 && !ignores_labels) {
     const auto named = std::find_if(names.rbegin(), names.rend(), is_answer_column);
     const auto found = named != names.rend() ? named.base() - 1 : names.end() - 1;
     answer = format_message(" --completion-field {}", shell_quoted(*found));
@@ -108,7 +109,8 @@ Error missing_column(const std::string& name, const Json& row, RowKind kind) {
           columns_needed(kind), name);
 }
 
-Error unknown_schema(Columns& columns, std::span<const Schema> schemas, RowKind kind) {
+Error unknown_schema(Columns& columns, std::span<const Schema> schemas, RowKind kind,
+                     bool ignores_labels) {
   const Json& row = columns.row();
   if (group_size(kind) == 2 && !columns.has("chosen")) return missing_column("chosen", row, kind);
   const bool may_be_data = std::ranges::any_of(
@@ -119,7 +121,7 @@ Error unknown_schema(Columns& columns, std::span<const Schema> schemas, RowKind 
       may_be_data
           ? spell_options("if the first row is data, add a header or give --sample-by line; else ")
           : "",
-      suggested_options(row, kind));
+      suggested_options(row, kind, ignores_labels));
   const auto has = [&](const std::string& name) { return columns.has(name); };
   for (const Schema& schema : schemas) {
     const bool is_asked_for = schemas.size() == 1;
@@ -133,7 +135,7 @@ Error unknown_schema(Columns& columns, std::span<const Schema> schemas, RowKind 
   return Error{fmt::format("the columns [{}] make none of the {} {}", listed_columns(row),
                            kind == RowKind::answers ? "known schemas, such as"
                                                     : "schemas that this method needs:",
-                           columns_needed(kind)),
+                           ignores_labels ? "text or messages" : columns_needed(kind)),
                cure};
 }
 

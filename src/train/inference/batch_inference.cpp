@@ -3,11 +3,13 @@
 #include "kbit/batch_inference.h"
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <random>
 #include <span>
 #include <utility>
 
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "base/clock.h"
@@ -18,7 +20,9 @@
 #include "base/random.h"
 #include "base/strings.h"
 #include "model/digest.h"
+#include "train/data/data_record.h"
 #include "train/data/prompt_stream.h"
+#include "train/inference/output_columns.h"
 #include "train/inference/resumable_output.h"
 #include "train/inference/row_runner.h"
 
@@ -31,9 +35,44 @@ std::uint64_t mixed_with_text(std::uint64_t digest, std::string_view text) {
   return mixed_with(mix_bits(digest + text.size()), std::as_bytes(std::span(text)));
 }
 
-std::string fault_of(const StreamedPrompt& row, const Error& fault) {
-  return fmt::format("line {} of {}: {}", row.line, fs::path(row.file).filename().string(),
-                     fault.what());
+std::string fault_of(const StreamedPrompt& row, std::string_view fault) {
+  return fmt::format("line {} of {}: {}", row.line, fs::path(row.file).filename().string(), fault);
+}
+
+void refuse_other_formats(const fs::path& output) {
+  constexpr std::array<std::string_view, 16> kExtensions{
+      ".csv", ".tsv",  ".json", ".parquet", ".arrow", ".feather", ".xlsx", ".xls",
+      ".xml", ".yaml", ".yml",  ".gz",      ".zst",   ".bz2",     ".xz",   ".zip"};
+  const std::string extension = ascii_lower(output.extension().string());
+  if (std::ranges::count(kExtensions, extension) == 0) return;
+  throw error("{} is named as a {} file, but batch inference writes plain JSON Lines",
+              output.string(), extension)
+      .cure("give a name that ends in .jsonl");
+}
+
+/// Warns if the adapter's run built its prompts with options that this run lacks.
+void warn_of_missing_prompt_options(const OpenedModel& opened,
+                                    const BatchInferenceOptions& options) {
+  const std::optional<fs::path> file =
+      opened.adapter ? opened.adapter->find(kDataRecordFile) : std::nullopt;
+  // Each of `datasets` may have these options of its own.
+  if (!file || !options.datasets.empty()) return;
+  std::vector<std::string> used;
+  try {
+    used = DataRecord::read(*file).private_options;
+  } catch (const Error& fault) {
+    log::warning("{}", fault.what());
+  }
+  std::vector<std::string> missing;
+  if (options.prompt_template.empty() && std::ranges::count(used, "prompt_template") > 0)
+    missing.emplace_back(spell_options("--prompt-template"));
+  if (options.system.empty() && std::ranges::count(used, "system") > 0)
+    missing.emplace_back(spell_options("--system"));
+  if (missing.empty()) return;
+  log::warning(
+      "the adapter was trained with {}; give the same again, or its prompts may differ from those "
+      "of training",
+      fmt::format("{}", fmt::join(missing, " and ")));
 }
 
 /// Whether prompts that are texts go to the model as they are, and not as a user's message.
@@ -74,11 +113,10 @@ class BatchJob {
         is_raw_(takes_raw_prompts(model, options)),
         is_classifier_(!model.info.labels.empty()),
         failed_columns_(runner_->failed_columns()),
-        renames_(options.rename_columns.empty()
-                     ? Json::object()
-                     : parse_json(options.rename_columns, spell_options("--rename-columns"))),
+        columns_(options.rename_columns),
         settings_(model_settings(model)) {
     failed_columns_[kErrorColumn] = nullptr;
+    columns_.reserve_names_of(failed_columns_);
     settings_.update(runner_->settings());
   }
 
@@ -102,6 +140,13 @@ class BatchJob {
     output_.finish();
     if (result_.rows != rows)
       throw error("the data changed during the run").cure("run it again with --overwrite");
+    if (cut_answers_ > 0) {
+      log::info(
+          "note: {} of {} answers reached the limit of --max-tokens, and have the finish_reason "
+          "length{}",
+          cut_answers_, rows - result_.failed_rows,
+          options_.generation.response_format.empty() ? "" : "; their JSON may be incomplete");
+    }
     result_.seconds = clock.seconds();
     return result_;
   }
@@ -118,21 +163,28 @@ class BatchJob {
     std::int64_t rows = 0;
     std::int64_t bad = 0;
     std::string first_fault;
+    std::string first_cure;
     std::uint64_t digest = 0;
     stream.read([&](StreamedPrompt row) {
       check_interrupt();
       ++rows;
-      if (row.fault && bad++ == 0) first_fault = fault_of(row, *row.fault);
+      if (row.fault && bad++ == 0) {
+        first_fault = fault_of(row, row.fault->cause());
+        first_cure = row.fault->cure();
+      }
+      columns_.observe(row.row);
       digest = mixed_with_text(digest, start_of_line(row));
       digest = mixed_with_text(digest, dump_json(prompt_of(std::move(row.prompt))));
     });
+    columns_.warn_of_unused_renames();
     const double allowed = options_.max_bad_fraction
                                ? *options_.max_bad_fraction * static_cast<double>(rows)
                                : std::max(4.0, 0.01 * static_cast<double>(rows));
     if (bad > 0 && (bad == rows || static_cast<double>(bad) > allowed)) {
       throw error("{} of {} cannot be read, the first at {}", bad, counted(rows, "row"),
                   first_fault)
-          .cure("fix them{}", bad == rows ? "" : spell_options(", or raise --max-bad-fraction"));
+          .cure("{}{}", first_cure.empty() ? "fix them" : first_cure,
+                bad == rows ? "" : spell_options(", or raise --max-bad-fraction"));
     }
     settings_["rows or prompts"] = digest;
     return rows;
@@ -149,23 +201,7 @@ class BatchJob {
 
   /// Returns the row's output line up to the columns that are added.
   std::string start_of_line(const StreamedPrompt& row) const {
-    Json columns = Json::object();
-    if (!row.row.is_null()) columns = row.row.is_object() ? row.row : Json{{"row", row.row}};
-    for (const auto& added : failed_columns_.items()) {
-      const std::string& name = added.key();
-      if (!columns.contains(name)) continue;
-      const Json other = renames_.value(name, Json());
-      if (!other.is_string() || columns.contains(other.get<std::string>()) ||
-          failed_columns_.contains(other.get<std::string>())) {
-        throw error("line {} of {} has the column {}, which the output adds", row.line, row.file,
-                    name)
-            .cure(R"(keep it under another name, as in --rename-columns '{{"{0}": "input_{0}"}}')",
-                  name);
-      }
-      Json value = std::move(columns[name]);
-      columns.erase(name);
-      columns[other.get<std::string>()] = std::move(value);
-    }
+    const Json columns = columns_.of(row);
     std::string text = dump_json(columns);
     text.pop_back();
     return columns.empty() ? text : text + ',';
@@ -179,6 +215,7 @@ class BatchJob {
       written_ = ++result_.resumed_rows;
       if (line->find(fmt::format(R"(,"{}":)", kErrorColumn), start.size()) != std::string::npos)
         ++result_.failed_rows;
+      if (line->ends_with(R"("finish_reason":"length"})")) ++cut_answers_;
       return;
     }
     if (!progress_) {
@@ -192,7 +229,7 @@ class BatchJob {
     } catch (const Error& fault) {
       row.fault = fault;
     }
-    if (row.fault) fail(index, fault_of(row, *row.fault));
+    if (row.fault) fail(index, fault_of(row, row.fault->what()));
 
     // Some rows wait in the engine, so that its batch is always full. The window lets short answers
     // pass a long one, which holds up the writing.
@@ -214,6 +251,7 @@ class BatchJob {
     Line& line = window_[index - written_];
     line.text += dump_json(columns).substr(1) + '\n';
     line.is_whole = true;
+    if (columns.value("finish_reason", Json()) == "length") ++cut_answers_;
   }
 
   /// Runs one step, and writes the rows that no unfinished one precedes.
@@ -238,11 +276,12 @@ class BatchJob {
   bool is_raw_;
   bool is_classifier_;
   Json failed_columns_;
-  Json renames_;
+  OutputColumns columns_;
   Json settings_;
   std::uint64_t seed_ = 0;
   std::deque<Line> window_;
   std::int64_t written_ = 0;
+  std::int64_t cut_answers_ = 0;
   std::optional<Progress> progress_;
   BatchInferenceResult result_;
 };
@@ -259,9 +298,11 @@ BatchInferenceResult run_batch_inference(const std::string& model,
     throw error("batch inference writes one answer for each row, without log-probabilities")
         .cure("use Model::generate_batch for n and logprobs");
   }
+  train::refuse_other_formats(options.output_file);
   OpenedModel opened(model, options, QuantPolicy(options));
   train::ResumableOutput output(options.output_file, options.overwrite,
                                 opened.inputs(options.data_paths()));
+  train::warn_of_missing_prompt_options(opened, options);
   Model::State state(opened);
   return train::BatchJob(state, options, output).run();
 }

@@ -1,6 +1,7 @@
 #include "train/report/summary.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include <fmt/format.h>
@@ -73,6 +74,43 @@ std::string data_summary(const train::TrainingData& data) {
   return text;
 }
 
+/// Returns the number of examples of each class, with the held-out ones.
+std::vector<std::int64_t> examples_by_class(const train::TrainingData& data) {
+  std::vector<std::int64_t> counts(data.classes.size());
+  for (const train::Dataset* part : {&data.train, &data.held_out}) {
+    for (const int label : part->labels) ++counts.at(label);
+  }
+  return counts;
+}
+
+std::string classes_summary(const train::TrainingData& data) {
+  constexpr size_t kMaxClassesShown = 100;
+  const std::vector<std::int64_t> counts = examples_by_class(data);
+  std::string text;
+  for (size_t i = 0; i < counts.size(); ++i) {
+    if (i == kMaxClassesShown) return fmt::format("{} and {} more", text, counts.size() - i);
+    text += fmt::format("{}{} ({})", i > 0 ? ", " : "", printable(data.classes[i]), counts[i]);
+  }
+  return text;
+}
+
+void warn_of_mistyped_labels(const train::TrainingData& data) {
+  const std::vector<std::int64_t> counts = examples_by_class(data);
+  std::map<std::string, std::string> spellings;
+  std::vector<std::string> rare;
+  for (size_t i = 0; i < counts.size(); ++i) {
+    const std::string& name = data.classes[i];
+    if (const auto [first, is_new] = spellings.emplace(ascii_lower(name), name); !is_new) {
+      log::warning(
+          "the classes '{}' and '{}' differ only in case; if they are one, correct the labels",
+          first->second, name);
+    }
+    if (counts[i] == 1) rare.push_back(name);
+  }
+  if (!rare.empty())
+    log::warning("these classes have only one row, so they may be typos: {}", first_few(rare));
+}
+
 std::string steps_summary(const TrainOptions& options, const train::TrainingPlan& plan) {
   const double epochs = plan.batches.epoch_after(plan.batches.steps());
   return fmt::format(
@@ -123,6 +161,8 @@ void log_plan(const OpenedModel& opened, const TrainOptions& options, const Reso
                  opened.adapter->name());
   }
   warn_of_zero_learning_rate(options, plan);
+  const bool has_classes = plan.data.train.kind == train::RowKind::classes;
+  if (has_classes) warn_of_mistyped_labels(plan.data);
 
   const Terminal terminal = log::terminal();
   const bool is_plain = terminal.columns == 0;
@@ -143,6 +183,7 @@ void log_plan(const OpenedModel& opened, const TrainOptions& options, const Reso
                               first_few(names), tensor.site.path));
   }
   add("data", data_summary(plan.data));
+  if (has_classes) add("classes", classes_summary(plan.data));
   add("steps", steps_summary(options, plan));
   add("optimizer", optimizer_summary(options, plan));
   add("device", device_summary(info));
