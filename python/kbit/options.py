@@ -76,7 +76,7 @@ class GenerateOptions(TypedDict, total=False):
     seed: int | None
     stop: Names | None
     ignore_eos: bool | None
-    response_format: Mapping[str, Any] | str | None
+    response_format: Any
     tool_choice: str | None
     logprobs: bool | None
     top_logprobs: int | None
