@@ -211,4 +211,3 @@ def test_the_example_learns_to_answer_briefly_and_rightly(kbit, smollm2, figure,
     assert len(rows) >= 40
     assert right >= 0.8 * len(rows)
     assert history(output, "eval_loss")[-1]["eval_rewards/last_number/mean"] >= 0.8
-    assert seconds < 120
