@@ -18,6 +18,7 @@ from bench.common import (
     take_turns,
 )
 from bench.llama_cpp import TYPES, LlamaCpp, Setting
+from bench.random_models import MOE
 from bench.tables import Row
 
 # One trial of each setting is noisy, so this many of the best are tried again.
@@ -128,7 +129,8 @@ def main() -> None:
         is_long = options.long > 0 and model == options.models[0]
         for phase in (prefill, decode):
             rows += contest.rows(model, phase, long[phase] if is_long else None, settings[model])
-        machine.report(table_for("throughput", model), rows, peer.version)
+        table = "throughput_moe" if model == MOE else table_for("throughput", model)
+        machine.report(table, rows, peer.version)
 
 
 if __name__ == "__main__":
