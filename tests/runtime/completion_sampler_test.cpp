@@ -17,6 +17,7 @@ struct SamplerRun {
 SamplerRun run_sampler(test::TinyEngine& model, int kv_blocks, int sequences) {
   const size_t groups = StateGroups(model.decoder().spec().states()).size();
   std::vector<SamplerPrompt> prompts;
+  prompts.reserve(3);
   for (std::uint64_t i = 0; i < 3; ++i)
     prompts.push_back({test::random_prompt(90, i), {1, 2, 3, 4}});
   CompletionSampler sampler(

@@ -116,6 +116,7 @@ std::vector<float> adapter_gradients(Decoder& decoder, Backend& backend, const L
   const auto runner = ranks::make_micro_batch_runner(backend, decoder, plan.compute, {16, 2, 1});
   const std::vector<train::Group> groups{{{&rows[0]}}, {{&rows[1]}}, {{&rows[2]}}};
   std::vector<train::GroupPart> parts;
+  parts.reserve(groups.size());
   for (size_t i = 0; i < groups.size(); ++i)
     parts.push_back(train::cut_group(*runner, groups[i], 1, 0, i).front());
   std::optional<Random> no_dropout;

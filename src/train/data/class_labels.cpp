@@ -66,6 +66,7 @@ void ClassLabels::number(const std::vector<std::string>& known) {
     throw error("all rows have the same label").cure("give rows of two classes or more");
   }
   std::vector<std::string> sorted;
+  sorted.reserve(labels_.size());
   for (const auto& [label, entry] : labels_) sorted.push_back(label);
   const bool are_indices = std::ranges::all_of(
       sorted, [](const std::string& label) { return class_index_in(label).has_value(); });

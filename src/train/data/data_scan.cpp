@@ -168,6 +168,7 @@ ScannedRows DataScan::add(std::span<const DataFile> files, const std::string& na
 
 void DataScan::report(const ModelText& model, std::vector<std::string>& notices) const {
   std::vector<std::string> schemas;
+  schemas.reserve(schemas_.size());
   for (const auto& [schema, rows] : schemas_)
     schemas.push_back(fmt::format("{} ({})", schema, counted(rows, "row")));
   if (schemas.size() > 1)

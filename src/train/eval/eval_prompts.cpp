@@ -104,7 +104,7 @@ std::vector<std::string> EvalPrompts::references() const {
 RewardInput EvalPrompts::reward_input(size_t index, const Completion& completion) const {
   const Item& item = items_[index];
   const auto plain_text = [&](std::span<const TokenId> ids) {
-    return tokenizer_->detokenize(without_stop_token(ids), /*skip_special=*/true);
+    return tokenizer_->detokenize(without_stop_token(ids), /*skip_special_tokens=*/true);
   };
   train::PromptRow row =
       item.is_last && !data_->prompts.empty()
