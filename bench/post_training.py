@@ -1,8 +1,9 @@
 """DPO's and GRPO's steps a second and peak memory: kbit against TRL with bitsandbytes.
 
 Rank 16 on all linear layers, nested NF4 and AdamW, without activation checkpointing. Each run is a
-process of its own. TRL's first step is not timed, and all of kbit's are. GRPO's reward is a
-checksum of the ids, so that kbit finds no group to skip.
+process of its own. TRL's first step is not timed. All of kbit's are, after an untimed run, since the
+first touch of idle memory is slow in a virtual machine. GRPO's reward is a checksum of the ids, so
+that kbit finds no group to skip.
 """
 
 import argparse
@@ -84,6 +85,11 @@ def measure(method: str, model: str, options: argparse.Namespace, threads: int, 
         ],
         steps_per_second,
     )
+
+    def warm_rate() -> float:
+        ours.rate()
+        return ours.rate()
+
     peer = [sys.executable, "-m", "bench.post_training_peer", method]
     theirs = Side(
         [*peer, folder, data, options.peer_type, threads, json.dumps(settings)],
@@ -92,7 +98,7 @@ def measure(method: str, model: str, options: argparse.Namespace, threads: int, 
     return {
         "Model": Path(model).name,
         "Task": task,
-        **compare_rates("TRL", *take_turns(ours.rate, theirs.rate, options.rounds)),
+        **compare_rates("TRL", *take_turns(warm_rate, theirs.rate, options.rounds)),
         "kbit, peak GB": f"{ours.peak_bytes / 1e9:.2f}",
         "TRL, peak GB": f"{theirs.peak_bytes / 1e9:.2f}",
         "TRL's compute type": options.peer_type,

@@ -81,15 +81,21 @@ class RowSampler {
     const std::uint64_t key = noise_key(request);
     TokenId best = kNoToken;
     double best_score = -HUGE_VAL;
-    for (std::int64_t i = next(0, least); i < count_; i = next(i + 1, least)) {
-      const std::uint32_t noise = token_noise(key, static_cast<TokenId>(i));
-      const double score = (static_cast<double>(z_[i]) - top) / temperature;
-      // A bound on the noise spares nearly all logarithms.
-      if (score + (std::countl_zero(noise) + 1) * std::numbers::ln2 <= best_score) continue;
-      const double noisy = score + gumbel(noise);
-      if (noisy > best_score) {
+    // The noise is below (leading zeros + 1) · ln 2, which spares nearly all logarithms.
+    const double per_zero = temperature * std::numbers::ln2;
+    double to_beat = -HUGE_VAL;
+    // Without top-k or top-p most tokens are candidates, so they are taken in runs.
+    constexpr std::int64_t kRun = 64;
+    for (std::int64_t i = next(0, least); i < count_; i = next(i, least)) {
+      for (const std::int64_t end = std::min(count_, i + kRun); i < end; ++i) {
+        const std::uint32_t noise = token_noise(key, static_cast<TokenId>(i));
+        const double gap = static_cast<double>(z_[i]) - top;
+        if (gap + std::countl_zero(noise) * per_zero < to_beat || !(z_[i] >= least)) continue;
+        const double noisy = gap / temperature + gumbel(noise);
+        if (noisy <= best_score) continue;
         best_score = noisy;
         best = static_cast<TokenId>(i);
+        to_beat = best_score * temperature - per_zero;
       }
     }
     return best;
