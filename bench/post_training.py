@@ -1,9 +1,9 @@
 """DPO's and GRPO's steps a second and peak memory: kbit against TRL with bitsandbytes.
 
 Rank 16 on all linear layers, nested NF4 and AdamW, without activation checkpointing. Each run is a
-process of its own. TRL's first step is not timed. All of kbit's are, after an untimed run, since the
-first touch of idle memory is slow in a virtual machine. GRPO's reward is a checksum of the ids, so
-that kbit finds no group to skip.
+process of its own. TRL's first step is not timed. All of kbit's are, after an untimed run, since
+the first touch of idle memory is slow in a virtual machine. GRPO's reward is a checksum of the ids,
+so that kbit finds no group to skip.
 """
 
 import argparse

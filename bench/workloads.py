@@ -69,7 +69,7 @@ def main() -> None:
             else:
                 model = [checkpoint_folder(work.model)]
             command = [*model, *work.options, "--json", "--threads", machine.threads]
-            command += ["--repetitions", 1 if work.phase == "train" else 3, "--device", "cpu"]
+            command += ["--repetitions", 3, "--device", "cpu"]
             results: list[Any] = []
             ours = partial(rate, options.kbit, command, work.phase, results)
             other = partial(rate, options.baseline, command, work.phase, [])
