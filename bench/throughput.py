@@ -129,8 +129,10 @@ def main() -> None:
         is_long = options.long > 0 and model == options.models[0]
         for phase in (prefill, decode):
             rows += contest.rows(model, phase, long[phase] if is_long else None, settings[model])
-        table = "throughput_moe" if model == MOE else table_for("throughput", model)
-        machine.report(table, rows, peer.version)
+        if model == MOE:
+            machine.report("throughput_moe", rows, peer.version)
+        else:
+            machine.report(table_for("throughput", model), rows, peer.version)
 
 
 if __name__ == "__main__":
