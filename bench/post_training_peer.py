@@ -15,9 +15,10 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
+from transformers import TrainerCallback
 
 from bench.post_training_reward import checksum
+from bench.training_peer import load_nf4
 
 
 class StepClock(TrainerCallback):  # type: ignore[misc]
@@ -30,23 +31,6 @@ class StepClock(TrainerCallback):  # type: ignore[misc]
 
 def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [checksum(ids) for ids in completion_ids]
-
-
-def load_nf4(folder: str, dtype: torch.dtype) -> Any:
-    nf4 = BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-    )
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=nf4, dtype=dtype, device_map="cpu"
-    )
-    # A pass without gradients would repack the weights for a kernel that cannot train.
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-    return model
 
 
 def main(method: str, folder: str, data: str, dtype: str, threads: str, settings: str) -> None:

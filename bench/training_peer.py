@@ -2,25 +2,35 @@
 
 import sys
 import time
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 
-def main(folder: str, dtype_name: str, *numbers: str) -> None:
-    threads, rows, length, steps = map(int, numbers)
-    torch.set_num_threads(threads)
-    dtype = getattr(torch, dtype_name)
+def load_nf4(folder: str, dtype: torch.dtype) -> Any:
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
     )
-    base = AutoModelForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=nf4, dtype=dtype, device_map="cpu"
     )
+    # A pass without gradients would repack the weights for a kernel that cannot train.
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def main(folder: str, dtype_name: str, *numbers: str) -> None:
+    threads, rows, length, steps = map(int, numbers)
+    torch.set_num_threads(threads)
+    dtype = getattr(torch, dtype_name)
+    base = load_nf4(folder, dtype)
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     model.train()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
