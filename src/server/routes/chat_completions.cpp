@@ -1,5 +1,5 @@
 // POST /v1/chat/completions
-#include "server/routes/chat_request.h"
+#include "server/routes/openai_chat.h"
 #include "server/routes/reply.h"
 
 namespace kbit::server {
@@ -153,9 +153,8 @@ void chat_completions_route(RouteContext& context) {
   body.unsupported("functions", "null", "use tools");
   body.unsupported("function_call", R"("none")", "use tool_choice");
 
-  Chat chat = read_chat(body, *context.memory);
-  chat.schema_field = "response_format";
-  chat.schema = read_response_format(body.section("response_format"), "json_schema");
+  ChatRequest chat = read_chat(body, *context.memory);
+  chat.response_format = read_response_format(body, "response_format", "json_schema");
   chat.reasoning_effort = body.text("reasoning_effort");
   prepare_chat(context, std::move(chat), generation);
   const OutputCosts costs = generation.is_streamed ? OutputCosts{.text = 4, .logprob = 0}

@@ -3,6 +3,7 @@
 
 #include "base/utf8.h"
 #include "server/routes/reply.h"
+#include "server/routes/response_format.h"
 
 namespace kbit::server {
 namespace {
@@ -158,7 +159,7 @@ void completions_route(RouteContext& context) {
   generation.settings.scores_prompt = is_echoed && generation.settings.logprobs;
   std::vector<Echo> echoes = read_prompts(context, generation, is_echoed);
   set_grammar(generation,
-              {.content = read_response_format(body.section("response_format"), "json_schema")},
+              {.content = read_response_format(body, "response_format", "json_schema").schema},
               "response_format", *context.memory);
   constexpr std::uint64_t kTextCopies = 6;
   OutputCosts costs{.text = generation.is_streamed ? 0 : kTextCopies,

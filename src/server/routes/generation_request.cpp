@@ -171,27 +171,6 @@ std::string detokenize_prompt(RouteContext& context, const GenerationRequest& ge
   return generation.tokenizer().detokenize(ids, false);
 }
 
-const Json* read_response_format(std::optional<Fields> format, const char* nested) {
-  static const Json kAnyObject = parse_json(R"({"type": "object"})", "a schema");
-  if (!format) return nullptr;
-  const std::string type = format->required_text("type");
-  if (type == "text" || type == "json_object") {
-    format->finish();
-    return type == "text" ? nullptr : &kAnyObject;
-  }
-  if (type != "json_schema") throw format->invalid("type", "text, json_object or json_schema");
-  if (nested != nullptr) {
-    std::optional<Fields> inner = format->section(nested);
-    if (!inner) throw format->invalid(nested, "an object with a schema");
-    format->finish();
-    format = std::move(inner);
-  }
-  const Json* schema = format->object("schema");
-  format->accept({"name", "description", "strict"});
-  format->finish();
-  return schema != nullptr ? schema : &kAnyObject;
-}
-
 void set_grammar(GenerationRequest& generation, grammar::AnswerRules rules,
                  const std::string& field, const Reservation& memory) {
   generation.format.calls_may_follow_text = rules.content == nullptr;

@@ -52,9 +52,6 @@ std::vector<TokenId> tokenize_prompt(RouteContext& context, const GenerationRequ
 /// Detokenizes `ids`, and reserves memory in the context for the text and a response that holds it.
 std::string detokenize_prompt(RouteContext& context, const GenerationRequest& generation,
                               std::span<const TokenId> ids);
-/// The JSON schema that a response format `{"type": ...}` demands, or null. `nested` is the key
-/// under which Chat Completions keeps it.
-const Json* read_response_format(std::optional<Fields> format, const char* nested);
 
 /// Compiles the grammar for constrained decoding, if `rules` or the request's tools need one.
 void set_grammar(GenerationRequest& generation, grammar::AnswerRules rules,

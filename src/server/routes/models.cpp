@@ -2,7 +2,7 @@
 #include <charconv>
 
 #include "base/log.h"
-#include "server/routes/chat_request.h"
+#include "server/routes/openai_chat.h"
 
 namespace kbit::server {
 namespace {

@@ -1,7 +1,7 @@
 // POST /v1/responses, without anything that needs a stored response.
 #include <array>
 
-#include "server/routes/chat_request.h"
+#include "server/routes/openai_chat.h"
 #include "server/routes/reply.h"
 
 namespace kbit::server {

@@ -1,6 +1,6 @@
 // Reads the conversation of a request to /v1/responses.
-#include "server/routes/chat_request.h"
 #include "server/routes/messages.h"
+#include "server/routes/openai_chat.h"
 
 namespace kbit::server {
 namespace {
@@ -55,8 +55,8 @@ class ItemReader {
 
 }  // namespace
 
-Chat read_responses_input(Fields& body, Reservation& memory) {
-  Chat chat{.shape = ToolShape::flat, .schema_field = "text.format"};
+ChatRequest read_responses_input(Fields& body, Reservation& memory) {
+  ChatRequest chat;
   ItemReader reader(chat.messages, memory);
   if (const auto instructions = body.text("instructions")) reader.add("system", *instructions);
   const Json* input = body.any("input");
@@ -69,7 +69,7 @@ Chat read_responses_input(Fields& body, Reservation& memory) {
   }
 
   if (std::optional<Fields> text = body.section("text")) {
-    chat.schema = read_response_format(text->section("format"), nullptr);
+    chat.response_format = read_response_format(*text, "format", nullptr);
     text->unsupported("verbosity", R"("medium")");
     text->finish();
   }
@@ -79,6 +79,9 @@ Chat read_responses_input(Fields& body, Reservation& memory) {
     reasoning->accept({"summary", "generate_summary"});
     reasoning->finish();
   }
+  read_tools(body, ToolShape::flat, chat);
+  read_tool_choice(body, ToolShape::flat, chat);
+  read_template_fields(body, chat);
   return chat;
 }
 

@@ -1,0 +1,84 @@
+#include "server/routes/openai_chat.h"
+
+#include <utility>
+
+#include "server/routes/messages.h"
+
+namespace kbit::server {
+namespace {
+
+Fields function_in(Fields& tool, ToolShape shape) {
+  if (tool.required_text("type") != "function") throw tool.invalid("type", "function");
+  if (shape == ToolShape::flat) return tool;
+  std::optional<Fields> function = tool.section("function");
+  if (!function) throw tool.invalid("function", "an object");
+  return *function;
+}
+
+void allow_function(Fields& choice, ToolShape shape, ChatRequest& chat) {
+  Fields function = function_in(choice, shape);
+  chat.allow_tool(function.required_text("name"), function);
+}
+
+}  // namespace
+
+ChatTool read_function(Fields& function) {
+  ChatTool tool{.name = function.required_text("name"),
+                .is_strict = function.flag("strict").value_or(false)};
+  function.object("parameters");
+  for (const auto& [key, value] : function.json().get_ref<const Json::object_t&>()) {
+    if (key != "type" && !value.is_null()) tool.function[key] = value;
+  }
+  return tool;
+}
+
+void read_tools(Fields& body, ToolShape shape, ChatRequest& chat) {
+  for (Fields& given : body.sections("tools")) {
+    Fields function = function_in(given, shape);
+    chat.add_tool(read_function(function), function);
+  }
+}
+
+void read_tool_choice(Fields& body, ToolShape shape, ChatRequest& chat) {
+  using enum ToolChoice::Mode;
+  ToolChoice& choice = chat.tool_choice;
+  choice.allows_parallel_calls = body.flag("parallel_tool_calls").value_or(true);
+  const Json* given = body.any("tool_choice");
+  if (given == nullptr || *given == "auto") return;
+  choice.mode = *given == "none" ? none : required;
+  if (*given == "none" || *given == "required") return;
+  if (!given->is_object()) throw body.invalid("tool_choice", "none, auto, required or a tool");
+  Fields fields(*given, body.path_of("tool_choice"));
+  if (fields.text("type") != "allowed_tools") {
+    choice.allows_parallel_calls = false;
+    return allow_function(fields, shape, chat);
+  }
+  Fields allowed = fields.section("allowed_tools").value_or(fields);
+  const std::string mode = allowed.required_text("mode");
+  if (mode != "auto" && mode != "required") throw allowed.invalid("mode", "auto or required");
+  if (mode == "auto") choice.mode = automatic;
+  choice.allowed.emplace();
+  for (Fields& tool : allowed.sections("tools")) allow_function(tool, shape, chat);
+}
+
+void read_template_fields(Fields& body, ChatRequest& chat) {
+  if (const Json* documents = body.list("documents")) chat.documents = *documents;
+  if (const Json* kwargs = body.object("chat_template_kwargs")) chat.template_kwargs = *kwargs;
+  body.unsupported("continue_final_message", "false", "use /v1/completions");
+  chat.add_generation_prompt = body.flag("add_generation_prompt").value_or(true);
+  body.unsupported("chat_template", "null", "start the server with --chat-template");
+  body.unsupported("add_special_tokens", "false");
+}
+
+ChatRequest read_chat(Fields& body, Reservation& memory) {
+  ChatRequest chat;
+  for (Fields& message : body.sections("messages"))
+    chat.messages.push_back(read_message(message, memory));
+  if (chat.messages.empty()) throw body.invalid("messages", "a list of at least one message");
+  read_tools(body, ToolShape::nested, chat);
+  read_tool_choice(body, ToolShape::nested, chat);
+  read_template_fields(body, chat);
+  return chat;
+}
+
+}  // namespace kbit::server
