@@ -102,6 +102,9 @@ struct GenerateOptions {
   bool ignore_eos = false;
   /// Constrains the output to JSON: a JSON Schema, or OpenAI's `response_format`, as JSON text.
   std::string response_format;
+  /// Constrains the output as vLLM's `structured_outputs` does: JSON text of an object with one of
+  /// `choice` (a list of texts), `regex` and `json` (a JSON Schema).
+  std::string structured_outputs;
   /// For a chat with tools: "auto" (or empty), "required", or the name of the tool to call.
   std::string tool_choice;
   /// Whether to fill `Generation::logprobs`, and with how many of the likeliest tokens at each
