@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 
 #include "formats/hub/backoff.h"
+#include "formats/hub/client.h"
 #include "hub_fixture.h"
 #include "kbit/runtime.h"
 
@@ -71,6 +72,35 @@ TEST_F(Download, ResumesAfterEachDisconnect) {
   tamper_with_large([](Reply& reply) { reply.cut_at = 400'000; });
   EXPECT_TRUE(large_arrives());
   EXPECT_THAT(take_ranges(), ElementsAre("", "bytes=400000-", "bytes=800000-"));
+}
+
+TEST_F(Download, FetchesAHugeFileInBoundedRanges) {
+  hub::ClientConfig config = hub::ClientConfig::from_environment();
+  config.max_whole_file_bytes = 500'000;
+  config.range_bytes = 400'000;
+  const auto arrives = [&] {
+    fs::remove_all(cached);
+    fs::create_directories(large_blob.parent_path());
+    hub::PartialBlob partial(large_blob, {kLarge.etag, kLarge.content.size()}, "large");
+    hub::Client(config).download({"org/model", kCommit, "large"}, partial);
+    return partial.finish();
+  };
+  tamper_with_large([](Reply& reply) {
+    if (reply.body.size() > 500'000) reply = {.status = 400};
+  });
+  EXPECT_TRUE(arrives());
+  EXPECT_THAT(take_ranges(),
+              ElementsAre("bytes=0-399999", "bytes=400000-799999", "bytes=800000-999999"));
+
+  tamper_with_large([](Reply& reply) { reply.cut_at = 350'000; });
+  EXPECT_TRUE(arrives());
+  EXPECT_THAT(take_ranges(),
+              ElementsAre("bytes=0-399999", "bytes=350000-749999", "bytes=700000-999999"));
+
+  // A mirror may ignore the range.
+  tamper_with_large([](Reply& reply) { reply = {.body = kLarge.content}; });
+  EXPECT_TRUE(arrives());
+  EXPECT_EQ(take_ranges().size(), 1);
 }
 
 TEST_F(Download, StartsAgainIfTheServerCannotResume) {

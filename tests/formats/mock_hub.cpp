@@ -32,10 +32,11 @@ Reply content_reply(const HubRequest& request, const std::string& content,
   Reply reply{.headers = {{"ETag", '"' + etag + '"'}}, .body = content};
   if (const auto range = request.headers.find("range"); range != request.headers.end()) {
     const size_t first = std::stoul(range->second.substr(sizeof("bytes=") - 1));
+    const size_t last = to_number<size_t>(range->second.substr(range->second.find('-') + 1))
+                            .value_or(content.size() - 1);
     reply.status = 206;
-    reply.body = content.substr(first);
-    reply.headers["Content-Range"] =
-        fmt::format("bytes {}-{}/{}", first, content.size() - 1, content.size());
+    reply.body = content.substr(first, last + 1 - first);
+    reply.headers["Content-Range"] = fmt::format("bytes {}-{}/{}", first, last, content.size());
   }
   return reply;
 }

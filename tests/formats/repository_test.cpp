@@ -183,6 +183,27 @@ TEST_F(HubRepository, ExplainsAGatedModel) {
   EXPECT_THAT(error_of([] { fetch("small"); }), HasSubstr("token in HF_TOKEN gives no access"));
 }
 
+TEST_F(HubRepository, KeepsACachedGatedModelWhoseBranchHasMoved) {
+  fetch("small");
+  mock.change([](MockHub::State& state) {
+    state.commit = kNewCommit;
+    state.files["README.md"] = kSmall;
+  });
+  tamper([](const HubRequest& request, Reply& reply) {
+    const bool is_public = !request.path.starts_with("/org") || request.path.ends_with(".md");
+    if (!is_public && !request.headers.contains("authorization"))
+      reply = {.status = 401, .headers = {{"X-Error-Code", "GatedRepo"}}};
+  });
+  ::testing::internal::CaptureStderr();
+  EXPECT_EQ(open().require("small"), snapshot / "small");
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(),
+              AllOf(HasSubstr("is gated"), HasSubstr("using the cached copy")));
+  EXPECT_EQ(read_file(cached / "refs/main"), kCommit);
+
+  set("HF_TOKEN", "hf_good");
+  EXPECT_EQ(open().require("small"), cached / "snapshots" / kNewCommit / "small");
+}
+
 TEST_F(HubRepository, ExplainsABadTokenWithoutShowingIt) {
   answer_all_with({.status = 401, .headers = {{"X-Error-Message", "hf_secret is invalid"}}});
   for (const char* token : {"hf_secret", "hf_secret\r\nX-Injected: 1"}) {

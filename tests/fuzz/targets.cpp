@@ -10,6 +10,7 @@
 #include "engine/grammar/json_schema.h"
 #include "engine/grammar/matcher.h"
 #include "formats/gguf/blocks.h"
+#include "formats/hub/stored_tokens.h"
 #include "formats/pytorch/state_dict.h"
 #include "kbit/checkpoint.h"
 #include "kbit/runtime.h"
@@ -75,7 +76,16 @@ void run_model(const fs::path& folder, LoadOptions options) {
 }
 
 /// A file of a quantized model or of its adapter. A config is also tried by itself.
+void stored_tokens(std::string_view content) {
+  std::optional<hub::StoredToken> login = hub::find_stored_token(content, "hf_old");
+  if (!login) throw Error("no section has the token");
+  login->access_token = "hf_new";
+  KBIT_CHECK(
+      hub::find_stored_token(hub::replace_stored_token(content, *login), "hf_new").has_value());
+}
+
 void config(std::string_view place, std::string_view content) {
+  if (place == "stored_tokens") return stored_tokens(content);
   auto options = frugal<LoadOptions>();
   const bool is_adapters = place.find("adapter") != std::string_view::npos;
   const Variant folder(stored() / (is_adapters ? "adamw" : "nf4"), place, content);

@@ -7,6 +7,7 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 MODEL = "acme/tiny"
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
@@ -32,6 +33,11 @@ class MockHub(ThreadingHTTPServer):
         self.weight_offsets = []
         #: If set, a download of the weights hangs after this many bytes.
         self.stall_after = None
+        #: The Authorization headers of all requests for the model.
+        self.authorizations = set()
+        #: The forms that were posted to the OAuth endpoint, and the status and JSON of its reply.
+        self.token_requests = []
+        self.token_reply = (400, {"error": "invalid_grant"})
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,)).start()
 
@@ -45,7 +51,16 @@ class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.do_GET()
 
+    def do_POST(self):
+        form = self.rfile.read(int(self.headers["Content-Length"])).decode()
+        if self.path != "/oauth/token":
+            return self.reply(404, {})
+        self.server.token_requests.append(dict(parse_qsl(form)))
+        status, reply = self.server.token_reply
+        return self.reply(status, {}, json.dumps(reply).encode())
+
     def do_GET(self):
+        self.server.authorizations.add(self.headers.get("Authorization"))
         path = self.path.partition("?")[0]
         request = re.fullmatch(rf"(?:/api/models)?/{MODEL}/(resolve|revision)/([^/]+)/?(.*)", path)
         if not request:
@@ -79,7 +94,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body[:limit])
 
     def log_message(self, *_):

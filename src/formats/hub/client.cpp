@@ -11,6 +11,7 @@
 #include "base/progress.h"
 #include "base/strings.h"
 #include "formats/hub/backoff.h"
+#include "formats/hub/oauth.h"
 
 namespace kbit::hub {
 namespace {
@@ -62,7 +63,12 @@ Client::Client(ClientConfig config)
   }
 }
 
-HttpRequest Client::metadata_request(std::string url) const {
+HttpRequest Client::metadata_request(std::string url, RetryPolicy retry_policy) const {
+  if (retry_policy == RetryPolicy::brief) {
+    return {.url = std::move(url),
+            .connect_seconds = kBriefConnectSeconds,
+            .total_seconds = std::min(config_.metadata_seconds, kBriefSeconds)};
+  }
   return {.url = std::move(url),
           .connect_seconds = kConnectSeconds,
           .total_seconds = config_.metadata_seconds};
@@ -76,6 +82,8 @@ std::string Client::file_url(const RepoFile& subject) const {
 // Redirects are followed here, not by libcurl, so that one line decides which host gets the token.
 HttpResponse Client::follow(HttpRequest request) {
   constexpr int kMaxRedirects = 20;
+  if (!std::exchange(has_checked_login_, true))
+    config_.token = refreshed_token(config_, session_, request.connect_seconds);
   request.headers.emplace_back("Accept-Encoding: identity");
   std::string linked_etag;
   for (int redirects = 0; redirects <= kMaxRedirects; ++redirects) {
@@ -106,11 +114,8 @@ HttpResponse Client::follow(HttpRequest request) {
 ModelDescription Client::describe(const RepoFile& subject, RetryPolicy retry_policy) {
   HttpRequest request =
       metadata_request(fmt::format("{}/api/models/{}/revision/{}?blobs=true", config_.endpoint,
-                                   subject.model, percent_encode(subject.revision)));
-  if (retry_policy == RetryPolicy::brief) {
-    request.connect_seconds = kBriefConnectSeconds;
-    request.total_seconds = std::min(request.total_seconds, kBriefSeconds);
-  }
+                                   subject.model, percent_encode(subject.revision)),
+                       retry_policy);
   std::string body;
   request.on_body = [&](const HttpResponse&, std::string_view piece) {
     body += piece;
@@ -135,9 +140,17 @@ ModelDescription Client::describe(const RepoFile& subject, RetryPolicy retry_pol
   return std::move(*description);
 }
 
+void Client::require_access(const RepoFile& subject) {
+  HttpRequest request = metadata_request(file_url(subject), RetryPolicy::brief);
+  request.head = true;
+  const HttpResponse response = follow(request);
+  if (!response.is_success() && response.location.empty() && response.status != 404)
+    throw explain_http_error(response, subject, config_);
+}
+
 std::optional<Blob> Client::locate(const RepoFile& subject,
                                    std::optional<std::uint64_t> listed_size) {
-  HttpRequest request = metadata_request(file_url(subject));
+  HttpRequest request = metadata_request(file_url(subject), RetryPolicy::full);
   request.head = true;
   Backoff backoff;
   HttpResponse response;
@@ -172,7 +185,13 @@ void Client::download(const RepoFile& subject, PartialBlob& partial) {
                         .connect_seconds = kConnectSeconds,
                         .stall_seconds = config_.stall_seconds};
     const std::uint64_t offset = partial.size();
-    if (offset > 0) request.headers.push_back(fmt::format("Range: bytes={}-", offset));
+    std::uint64_t end = partial.full_size();
+    if (end > config_.max_whole_file_bytes) {
+      end = std::min(end, offset + config_.range_bytes);
+      request.headers.push_back(fmt::format("Range: bytes={}-{}", offset, end - 1));
+    } else if (offset > 0) {
+      request.headers.push_back(fmt::format("Range: bytes={}-", offset));
+    }
 
     bool started = false;
     request.on_body = [&](const HttpResponse& response, std::string_view piece) {
@@ -199,7 +218,8 @@ void Client::download(const RepoFile& subject, PartialBlob& partial) {
       furthest = partial.size();
       backoff.reset();
     }
-    if (!backoff.wait(response)) throw explain_http_error(response, subject, config_);
+    if (partial.size() < end && !backoff.wait(response))
+      throw explain_http_error(response, subject, config_);
   }
 }
 

@@ -27,6 +27,8 @@ class Client {
   explicit Client(ClientConfig config);
 
   ModelDescription describe(const RepoFile& subject, RetryPolicy retry_policy);
+  /// Makes one short attempt at a file, and throws if the hub withholds it or does not answer.
+  void require_access(const RepoFile& subject);
   /// Returns nothing if the commit has no such file. `listed_size` is used if the reply has no
   /// size.
   std::optional<Blob> locate(const RepoFile& subject, std::optional<std::uint64_t> listed_size);
@@ -34,13 +36,14 @@ class Client {
   void download(const RepoFile& subject, PartialBlob& partial);
 
  private:
-  HttpRequest metadata_request(std::string url) const;
+  HttpRequest metadata_request(std::string url, RetryPolicy retry_policy) const;
   std::string file_url(const RepoFile& subject) const;
   HttpResponse follow(HttpRequest request);
 
   ClientConfig config_;
   std::string origin_;
   HttpSession session_;
+  bool has_checked_login_ = false;
 };
 
 }  // namespace kbit::hub

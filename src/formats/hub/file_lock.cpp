@@ -24,7 +24,7 @@ bool is_still_at(const Descriptor& file, const fs::path& path) {
 
 }  // namespace
 
-FileLock::FileLock(const fs::path& path, std::string_view subject) {
+FileLock::FileLock(const fs::path& path, std::string_view activity) {
   const Stopwatch clock;
   bool announced = false;
   while (true) {
@@ -36,7 +36,7 @@ FileLock::FileLock(const fs::path& path, std::string_view subject) {
       return;
     }
     if (!announced && clock.seconds() > 1) {
-      log::info("Waiting for another process that is downloading {}", subject);
+      log::info("Waiting for another process that is {}", activity);
       announced = true;
     }
     check_interrupt();

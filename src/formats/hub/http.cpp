@@ -110,6 +110,9 @@ HttpSession::HttpSession() : curl_(new_curl(), curl_easy_cleanup) {
   const curl_version_info_data* built = curl_version_info(CURLVERSION_NOW);
   const std::optional<std::string> bundle = chosen_bundle();
   const std::optional<std::string> folder = environment("SSL_CERT_DIR");
+  // libcurl verifies a proxy that speaks TLS against authorities that are set separately.
+  if (folder) curl_easy_setopt(curl, CURLOPT_PROXY_CAPATH, folder->c_str());
+  if (bundle) curl_easy_setopt(curl, CURLOPT_PROXY_CAINFO, bundle->c_str());
   if (folder) curl_easy_setopt(curl, CURLOPT_CAPATH, folder->c_str());
   if (bundle && (built->cainfo == nullptr || *bundle != built->cainfo)) {
     curl_easy_setopt(curl, CURLOPT_CAINFO, bundle->c_str());
@@ -144,6 +147,7 @@ HttpResponse HttpSession::perform(const HttpRequest& request) {
   std::string detail(CURL_ERROR_SIZE, '\0');
   curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
   curl_easy_setopt(curl, request.head ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
+  if (!request.form.empty()) curl_easy_setopt(curl, CURLOPT_POSTFIELDS, request.form.c_str());
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
   curl_easy_setopt(curl, CURLOPT_HEADERDATA, &exchange);
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &exchange);

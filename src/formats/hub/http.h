@@ -35,6 +35,8 @@ struct HttpRequest {
   std::string url;
   bool head = false;
   std::vector<std::string> headers;
+  /// A URL-encoded form, which makes the request a POST.
+  std::string form;
   /// The timeouts in seconds, with 0 for none: to connect, without data, and in total.
   double connect_seconds = 0;
   double stall_seconds = 0;

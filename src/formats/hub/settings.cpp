@@ -1,6 +1,9 @@
 #include "formats/hub/settings.h"
 
 #include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <cstring>
 
 #include <pwd.h>
 #include <unistd.h>
@@ -19,13 +22,37 @@ fs::path user_home() {
   return user != nullptr ? user->pw_dir : "/";
 }
 
-// Expands "~", which no shell has done if the value comes from a Dockerfile or a service's unit.
+/// Expands a leading "~" or "~user", as Python's `expanduser` does.
+std::string expand_home(const std::string& path) {
+  if (!path.starts_with('~')) return path;
+  const size_t end = std::min(path.find('/'), path.size());
+  if (end == 1) return user_home().string() + path.substr(end);
+  const passwd* user = getpwnam(path.substr(1, end - 1).c_str());
+  return user != nullptr ? user->pw_dir + path.substr(end) : path;
+}
+
+/// Expands $NAME and ${NAME}, as Python's `expandvars` does: a variable that is not set stays.
+std::string expand_variables(std::string path) {
+  for (size_t at = 0; (at = path.find('$', at)) != std::string::npos;) {
+    size_t end = at + 1;
+    while (std::isalnum(static_cast<unsigned char>(path[end])) != 0 || path[end] == '_') ++end;
+    std::string name = path.substr(at + 1, end - at - 1);
+    if (const size_t brace = path.find('}', at); path[at + 1] == '{' && brace != path.npos) {
+      name = path.substr(at + 2, brace - at - 2);
+      end = brace + 1;
+    }
+    const char* value = std::getenv(name.c_str());
+    if (value != nullptr) path.replace(at, end - at, value);
+    at = value != nullptr ? at + std::strlen(value) : end;
+  }
+  return path;
+}
+
+/// No shell has expanded a value that comes from a Dockerfile, a .env file or a service's unit.
 std::optional<fs::path> path_variable(const char* name) {
   const auto value = environment(name);
-  if (value && (*value == "~" || value->starts_with("~/"))) {
-    return user_home().string() + value->substr(1);
-  }
-  return value;
+  if (!value) return std::nullopt;
+  return expand_variables(expand_home(*value));
 }
 
 bool switch_variable(const char* name) {
@@ -53,12 +80,16 @@ Choice<fs::path> hub_home() {
   return {user_home() / ".cache/huggingface", "the default; HF_HOME moves it"};
 }
 
+fs::path token_path() {
+  return path_variable("HF_TOKEN_PATH").value_or(hub_home().value / "token");
+}
+
 Choice<std::string> stored_token() {
   if (switch_variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return {};
   for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) {
     if (const auto token = environment(name)) return {*token, name};
   }
-  const fs::path path = path_variable("HF_TOKEN_PATH").value_or(hub_home().value / "token");
+  const fs::path path = token_path();
   // A shared HF_HOME may hold a token that is another user's to read.
   if (access(path.c_str(), R_OK) != 0) return {};
   return {read_file(path), path.string()};
@@ -77,8 +108,13 @@ Choice<std::string> cache_folder() {
 std::optional<std::string> offline_variable() {
   for (const char* name : {"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}) {
     if (switch_variable(name)) return name;
+    if (environment(name)) break;
   }
   return std::nullopt;
+}
+
+bool is_printable_token(std::string_view token) {
+  return std::ranges::all_of(token, [](unsigned char c) { return c > ' ' && c <= '~'; });
 }
 
 ClientConfig ClientConfig::from_environment() {
@@ -87,7 +123,7 @@ ClientConfig ClientConfig::from_environment() {
 
   const Choice<std::string> stored = stored_token();
   const std::string token(trim(stored.value));
-  if (std::ranges::any_of(token, [](unsigned char c) { return c <= ' ' || c > '~'; })) {
+  if (!is_printable_token(token)) {
     throw error("the token in {} has a space, a line break or a character beyond ASCII",
                 stored.reason)
         .cure("copy it again from the hub's settings");
@@ -95,6 +131,7 @@ ClientConfig ClientConfig::from_environment() {
   return {.endpoint = endpoint,
           .token = token,
           .token_source = stored.reason,
+          .token_file = stored.reason == token_path() ? token_path() : fs::path(),
           .metadata_seconds = seconds_variable("HF_HUB_ETAG_TIMEOUT"),
           .stall_seconds = seconds_variable("HF_HUB_DOWNLOAD_TIMEOUT")};
 }

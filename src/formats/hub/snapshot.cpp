@@ -42,6 +42,8 @@ void Snapshot::describe(const std::string& revision, Client::RetryPolicy retry_p
   ModelDescription description;
   try {
     description = client().describe({model_, revision}, retry_policy);
+    // Anyone may describe a gated model, so a cached commit is left only for one that can be read.
+    if (!commit_.empty() && description.commit != commit_) require_access(description);
   } catch (const Error& failure) {
     if (retry_policy == Client::RetryPolicy::full) throw;
     log::warning("{}; using the cached copy (HF_HUB_OFFLINE=1 skips the attempt)", failure.cause());
@@ -62,6 +64,14 @@ void Snapshot::describe(const std::string& revision, Client::RetryPolicy retry_p
   }
   // A revision may point only to a snapshot that exists. The first download creates it.
   if (cache_.resolve(commit_)) save_metadata();
+}
+
+void Snapshot::require_access(const ModelDescription& description) {
+  // A gated model's card and licence are public, but never its config or its largest file.
+  std::string file = "config.json";
+  if (description.listing && !description.listing->empty() && !description.listing->contains(file))
+    file = std::ranges::max_element(*description.listing, {}, &Listing::value_type::second)->first;
+  client().require_access({model_, description.commit, file});
 }
 
 void Snapshot::describe_if_unlisted() {
@@ -159,7 +169,7 @@ fs::path Snapshot::fetch(const std::string& file) {
 }
 
 void Snapshot::download(const std::string& file, const Blob& blob) {
-  const FileLock lock(cache_.lock(blob.etag), file);
+  const FileLock lock(cache_.lock(blob.etag), "downloading " + file);
   // Another process may have fetched the file meanwhile, and another commit may share its blob.
   if (size_on_disk(path_of(file)) == blob.size) return;
   const fs::path target = cache_.blob(blob.etag);

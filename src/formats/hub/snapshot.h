@@ -36,6 +36,8 @@ class Snapshot {
   Client& client();
   /// Learns the commit and its files from the hub. A brief attempt may fail, with a warning.
   void describe(const std::string& revision, Client::RetryPolicy retry_policy);
+  /// Throws unless the hub would deliver the files of this commit.
+  void require_access(const ModelDescription& description);
   void describe_if_unlisted();
   void save_metadata() const;
 
