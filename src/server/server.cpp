@@ -21,12 +21,18 @@ struct Route {
   std::string_view path;
   void (*handle)(RouteContext&);
   bool needs_key = true;
+
+  bool matches(std::string_view target) const {
+    return path.ends_with('/') ? target.starts_with(path) : target == path;
+  }
 };
 
 constexpr std::array kRoutes{
     Route{"POST", "/v1/chat/completions", chat_completions_route},
     Route{"POST", "/v1/completions", completions_route},
     Route{"POST", "/v1/responses", responses_route},
+    Route{"GET", "/v1/responses/", get_response_route},
+    Route{"DELETE", "/v1/responses/", delete_response_route},
     Route{"GET", "/v1/models", models_route},
     Route{"GET", "/v1/models/", model_route},
     Route{"POST", "/v1/load_lora_adapter", load_adapter_route},
@@ -36,12 +42,22 @@ constexpr std::array kRoutes{
     Route{"GET", "/metrics", metrics_route, false},
 };
 
-const Route* find_route(std::string_view path) {
+/// The request's route, or else one that has its path and another method, or null.
+const Route* find_route(const HttpRequest& request) {
+  const Route* found = nullptr;
   for (const Route& route : kRoutes) {
-    if (route.path.ends_with('/') ? path.starts_with(route.path) : path == route.path)
-      return &route;
+    if (route.matches(request.path) && (found == nullptr || route.method == request.method))
+      found = &route;
   }
-  return nullptr;
+  return found;
+}
+
+std::string allowed_methods(std::string_view path) {
+  std::vector<std::string_view> methods;
+  for (const Route& route : kRoutes) {
+    if (route.matches(path)) methods.push_back(route.method);
+  }
+  return fmt::format("{}", fmt::join(methods, ", "));
 }
 
 /// Static routes, which need neither an API key nor a worker thread.
@@ -65,7 +81,7 @@ std::optional<HttpResponse> fixed_response(std::string_view path) {
 }
 
 HttpResponse preflight_response(const HttpRequest& request) {
-  return {.headers = {{"Access-Control-Allow-Methods", "GET, POST"},
+  return {.headers = {{"Access-Control-Allow-Methods", "GET, POST, DELETE"},
                       {"Access-Control-Allow-Headers",
                        std::string(request.header("access-control-request-headers"))},
                       {"Access-Control-Max-Age", "600"}}};
@@ -134,14 +150,15 @@ std::optional<server::HttpResponse> Server::State::on_headers(const server::Http
     if (should_drain) return error_response(503, "the server is shutting down");
     if (request.method == "OPTIONS") return server::preflight_response(request);
     std::optional<server::HttpResponse> fixed = server::fixed_response(request.path);
-    const server::Route* route = server::find_route(request.path);
+    const server::Route* route = server::find_route(request);
     if (!fixed && route == nullptr) {
       return error_response(404, fmt::format("there is no route {}; the API's base URL ends in /v1",
                                              request.path.substr(0, 200)));
     }
-    if (const std::string_view method = fixed ? "GET" : route->method; request.method != method) {
-      headers.emplace_back("Allow", method);
-      return error_response(405, fmt::format("this route takes only {}", method));
+    if (request.method != (fixed ? "GET" : route->method)) {
+      const std::string methods = fixed ? "GET" : server::allowed_methods(request.path);
+      headers.emplace_back("Allow", methods);
+      return error_response(405, fmt::format("this route takes only {}", methods));
     }
     if (!fixed && route->needs_key) access.check_key(request);
     return fixed;
@@ -152,7 +169,7 @@ std::optional<server::HttpResponse> Server::State::on_headers(const server::Http
 
 void Server::State::handle(const server::HttpRequest& request,
                            const std::shared_ptr<server::Exchange>& exchange) {
-  const server::Route& route = *server::find_route(request.path);
+  const server::Route& route = *server::find_route(request);
   try {
     const Json body =
         route.method == "POST" ? server::parse_body(request.body, *request.memory) : Json::object();

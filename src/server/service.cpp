@@ -105,6 +105,7 @@ Service::Service(const std::string& name, const ServeOptions& given)
     adapter_budget_ =
         opened_.served_adapter_bytes + request_memory_->capacity() - kMinRequestBytes / 8 * 7;
   }
+  responses_ = std::make_unique<server::ResponseStore>(request_memory_, options_.api_key.size());
   int kv_blocks = 0;
   for (const int blocks : base_->limits.cache.kv_blocks) kv_blocks = std::max(kv_blocks, blocks);
   dispatcher_ = std::make_unique<Dispatcher>(*base_->engine, kv_blocks,
@@ -183,8 +184,11 @@ void Service::load_adapter(const LoraModule& module, bool may_replace) {
   }
   // The memory plan covers only as many bytes as the adapters at start-up took.
   const std::uint64_t planned = opened_.served_adapter_bytes;
-  if (base_->backend->capabilities().host_memory && taken + bytes > planned)
-    pending.room = request_memory_->set_aside(std::min(bytes, taken + bytes - planned));
+  if (base_->backend->capabilities().host_memory && taken + bytes > planned) {
+    const std::uint64_t unplanned = std::min(bytes, taken + bytes - planned);
+    responses_->make_room(unplanned);
+    pending.room = request_memory_->set_aside(unplanned);
+  }
   auto loaded = load(std::move(pending));
   {
     const std::lock_guard lock(listing_);

@@ -9,6 +9,7 @@
 #include "base/request_memory.h"
 #include "runtime/model_state.h"
 #include "server/dispatcher.h"
+#include "server/response_store.h"
 #include "server/served_model.h"
 
 namespace kbit {
@@ -25,6 +26,7 @@ class Service {
   Dispatcher& dispatcher() const { return *dispatcher_; }
   /// The host memory that the model, its KV cache and its adapters leave for requests.
   const std::shared_ptr<RequestMemory>& request_memory() const { return request_memory_; }
+  server::ResponseStore& responses() const { return *responses_; }
   /// The engine's or a rank's fatal error, or null.
   std::exception_ptr failure() const;
   /// Tells the ranks that the process is shutting down.
@@ -59,6 +61,7 @@ class Service {
   std::unique_ptr<Model::State> base_;
   std::optional<LoadPlan> plan_;
   std::shared_ptr<RequestMemory> request_memory_;
+  std::unique_ptr<server::ResponseStore> responses_;
   std::unique_ptr<Dispatcher> dispatcher_;
 
   /// Held while an adapter loads. It guards the next three members.

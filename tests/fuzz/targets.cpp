@@ -15,6 +15,7 @@
 #include "kbit/checkpoint.h"
 #include "kbit/runtime.h"
 #include "kbit/train.h"
+#include "server/routes/responses/custom_input.h"
 #include "server/routes/routes.h"
 #include "support/temp_folder.h"
 #include "text/jinja/template.h"
@@ -191,7 +192,22 @@ class AwaitedExchange final : public server::Exchange {
   std::promise<int> status;
 };
 
+/// The input of a custom tool is what a JSON parser reads, however the arguments are chunked.
+void custom_input(std::string_view arguments) {
+  const std::string whole = server::CustomInputReader().read(arguments);
+  server::CustomInputReader reader;
+  std::string joined;
+  for (const char& byte : arguments) joined += reader.read({&byte, 1});
+  KBIT_CHECK(joined == whole);
+  const Json json = parse_json(arguments, "the arguments");
+  if (json.size() == 1 && json.contains("input") && json["input"].is_string() &&
+      dump_json(json) == arguments) {
+    KBIT_CHECK(json["input"] == whole);
+  }
+}
+
 void request(std::string_view place, std::string_view content) {
+  if (place == "custom_input") return custom_input(content);
   static const auto kOptions = [] {
     auto options = frugal<ServeOptions>();
     options.max_queued_seqs = 0;
@@ -206,6 +222,9 @@ void request(std::string_view place, std::string_view content) {
       {"tokenize", server::tokenize_route},
       {"detokenize", server::detokenize_route}};
   if (!routes.contains(place)) return;
+  service.responses().remove("", "resp_1");
+  service.responses().add(
+      "", {"resp_1", "{}", {R"({"role": "assistant", "content": "A"})"}, {"msg_1"}});
   const auto memory = std::make_shared<Reservation>(service.request_memory());
   const Json body = server::parse_body(content, *memory);
   const auto exchange = std::make_shared<AwaitedExchange>();

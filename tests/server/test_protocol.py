@@ -267,7 +267,7 @@ def test_responses_are_the_same_answers_in_another_shape(server):
             "messages[0].content[0].type",
         ),
         (RESPONSES, {"input": "Hi", "previous_response_id": "resp_1"}, "previous_response_id"),
-        (RESPONSES, {"input": "Hi", "tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (RESPONSES, {"input": "Hi", "tools": [{"type": "computer"}]}, "tools[0].type"),
         ("/detokenize", {"tokens": [VOCABULARY]}, "tokens"),
     ],
 )

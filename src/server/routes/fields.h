@@ -46,6 +46,7 @@ class Fields {
   /// `path` names the object in errors, such as "messages[2]". The object must outlive this.
   explicit Fields(const Json& object, std::string path = {});
 
+  const std::string& path() const { return path_; }
   std::string path_of(std::string_view key) const;
   ApiError invalid(std::string_view key, std::string_view expected) const;
 

@@ -54,7 +54,7 @@ void read_stream_options(Fields& body, GenerationRequest& generation) {
   if (!options) return;
   generation.streams_usage = options->flag("include_usage").value_or(false);
   generation.streams_running_usage = options->flag("continuous_usage_stats").value_or(false);
-  options->accept({"include_obfuscation"});
+  options->accept({"include_obfuscation", "reasoning_summary_delivery"});
   options->finish();
 }
 

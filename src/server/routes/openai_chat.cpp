@@ -7,17 +7,11 @@
 namespace kbit::server {
 namespace {
 
-Fields function_in(Fields& tool, ToolShape shape) {
+Fields function_in(Fields& tool) {
   if (tool.required_text("type") != "function") throw tool.invalid("type", "function");
-  if (shape == ToolShape::flat) return tool;
   std::optional<Fields> function = tool.section("function");
   if (!function) throw tool.invalid("function", "an object");
   return *function;
-}
-
-void allow_function(Fields& choice, ToolShape shape, ChatRequest& chat) {
-  Fields function = function_in(choice, shape);
-  chat.allow_tool(function.required_text("name"), function);
 }
 
 }  // namespace
@@ -32,14 +26,7 @@ ChatTool read_function(Fields& function) {
   return tool;
 }
 
-void read_tools(Fields& body, ToolShape shape, ChatRequest& chat) {
-  for (Fields& given : body.sections("tools")) {
-    Fields function = function_in(given, shape);
-    chat.add_tool(read_function(function), function);
-  }
-}
-
-void read_tool_choice(Fields& body, ToolShape shape, ChatRequest& chat) {
+void read_tool_choice(Fields& body, ChatRequest& chat, const std::function<void(Fields&)>& allow) {
   using enum ToolChoice::Mode;
   ToolChoice& choice = chat.tool_choice;
   choice.allows_parallel_calls = body.flag("parallel_tool_calls").value_or(true);
@@ -51,14 +38,14 @@ void read_tool_choice(Fields& body, ToolShape shape, ChatRequest& chat) {
   Fields fields(*given, body.path_of("tool_choice"));
   if (fields.text("type") != "allowed_tools") {
     choice.allows_parallel_calls = false;
-    return allow_function(fields, shape, chat);
+    return allow(fields);
   }
   Fields allowed = fields.section("allowed_tools").value_or(fields);
   const std::string mode = allowed.required_text("mode");
   if (mode != "auto" && mode != "required") throw allowed.invalid("mode", "auto or required");
   if (mode == "auto") choice.mode = automatic;
   choice.allowed.emplace();
-  for (Fields& tool : allowed.sections("tools")) allow_function(tool, shape, chat);
+  for (Fields& tool : allowed.sections("tools")) allow(tool);
 }
 
 void read_template_fields(Fields& body, ChatRequest& chat) {
@@ -75,8 +62,14 @@ ChatRequest read_chat(Fields& body, Reservation& memory) {
   for (Fields& message : body.sections("messages"))
     chat.messages.push_back(read_message(message, memory));
   if (chat.messages.empty()) throw body.invalid("messages", "a list of at least one message");
-  read_tools(body, ToolShape::nested, chat);
-  read_tool_choice(body, ToolShape::nested, chat);
+  for (Fields& tool : body.sections("tools")) {
+    Fields function = function_in(tool);
+    chat.add_tool(read_function(function), function);
+  }
+  read_tool_choice(body, chat, [&](Fields& choice) {
+    Fields function = function_in(choice);
+    chat.allow_tool(function.required_text("name"), function);
+  });
   read_template_fields(body, chat);
   return chat;
 }

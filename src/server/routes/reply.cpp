@@ -1,7 +1,8 @@
 #include "server/routes/reply.h"
 
 #include <chrono>
-#include <random>
+
+#include <unistd.h>
 
 #include "base/log.h"
 #include "base/random.h"
@@ -45,10 +46,11 @@ GenerationRequest checked(RouteContext& context, GenerationRequest generation) {
 std::string new_id(std::string_view prefix, int length) {
   constexpr std::string_view kLetters =
       "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
-  thread_local std::mt19937_64 random(std::uint64_t{std::random_device()()} << 32 |
-                                      std::random_device()());
+  // Whoever knows a stored response's id may read it, so ids must not be predictable.
+  std::vector<unsigned char> bytes(length);
+  KBIT_CHECK(getentropy(bytes.data(), bytes.size()) == 0);
   std::string id(prefix);
-  for (int i = 0; i < length; ++i) id += kLetters[random() % kLetters.size()];
+  for (const unsigned char byte : bytes) id += kLetters[byte % kLetters.size()];
   return id;
 }
 

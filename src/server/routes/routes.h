@@ -16,7 +16,7 @@ struct RouteContext {
   std::int64_t started;
   /// What follows the route's own path.
   std::string_view rest_of_path;
-  /// The JSON body, which is empty for a GET.
+  /// The JSON body, which is empty unless the method is POST.
   Fields body;
   std::shared_ptr<Exchange> exchange;
   /// Reserves memory for data that lives no longer than the handler's call.
@@ -27,7 +27,11 @@ struct RouteContext {
 
 void chat_completions_route(RouteContext& context);
 void completions_route(RouteContext& context);
+
+// responses/routes.cpp
 void responses_route(RouteContext& context);
+void get_response_route(RouteContext& context);
+void delete_response_route(RouteContext& context);
 
 // models.cpp
 void models_route(RouteContext& context);
