@@ -9,8 +9,7 @@
 #include "base/log.h"
 #include "text/chat/chat_request.h"
 #include "text/output/call_pattern.h"
-#include "text/output/history.h"
-#include "text/output/message_placement.h"
+#include "text/output/history_repair.h"
 #include "text/output/output_syntax.h"
 
 namespace kbit {
@@ -37,13 +36,6 @@ Json schema_of_format(const std::string& text) {
   if (schema.is_object()) return schema;
   throw error("--response-format has no schema")
       .cure("give a JSON Schema, alone or under json_schema.schema");
-}
-
-bool uses_tools(const Json& request) {
-  return text::has_list(request, "tools") ||
-         std::ranges::any_of(request["messages"], [](const Json& message) {
-           return text::has_list(message, "tool_calls");
-         });
 }
 
 }  // namespace
@@ -81,23 +73,23 @@ PreparedRequest RequestBuilder::for_text(std::string_view prompt) {
 }
 
 PreparedRequest RequestBuilder::for_chat(Json conversation) {
-  const text::ChatFormat& chat = model_.require_chat();
+  const text::ChatFormat& plain = model_.require_chat();
   if (!chat_) {
-    chat_ = ChatSyntax{{.reasoning = text::detect_reasoning_syntax(chat)},
-                       text::syntax_stop_ids(chat, *settings_.tokenizer)};
+    chat_ = ChatSyntax{text::detect_reasoning_syntax(plain),
+                       text::syntax_stop_ids(plain, *settings_.tokenizer)};
   }
-  text::OutputSyntax& syntax = chat_->syntax;
-  const bool has_tools = uses_tools(text::chat_variables(conversation));
-  if (has_tools && syntax.tools == nullptr) syntax.tools = text::detect_tool_syntax(chat);
+  const bool has_tools = text::uses_tools(text::chat_variables(conversation));
+  if (has_tools && !tool_chat_) tool_chat_ = text::find_tool_chat(plain);
   // No prompt may depend on whether an earlier one had tools.
-  const text::OutputSyntax own{syntax.reasoning, has_tools ? syntax.tools : nullptr};
+  const text::ChatFormat& chat = has_tools ? tool_chat_->format : plain;
+  const text::OutputSyntax own{chat_->reasoning, has_tools ? tool_chat_->syntax : nullptr};
   const Json listed = member_or_null(conversation, "tools");
   if (!schema_.is_null() && chat.template_source().find("response_format") != std::string::npos) {
     conversation["chat_template_kwargs"].emplace(
         "response_format", Json{{"type", "json_schema"}, {"json_schema", {{"schema", schema_}}}});
   }
-  text::place_messages(conversation["messages"], chat, own, has_tools);
-  own.adapt(conversation);
+  own.check_effort(conversation);
+  text::prepare_conversation(conversation, chat, own);
   RenderedChat rendered = chat.render(conversation);
 
   text::OutputFormat format{.syntax = schema_.is_null() ? own.tools : nullptr};

@@ -13,6 +13,7 @@
 #include "runtime/callable_tools.h"
 #include "runtime/model_state.h"
 #include "text/output/output_syntax.h"
+#include "text/output/tool_chat.h"
 
 namespace kbit {
 
@@ -36,7 +37,7 @@ class RequestBuilder {
 
  private:
   struct ChatSyntax {
-    text::OutputSyntax syntax;
+    const text::ReasoningSyntax* reasoning;
     std::vector<TokenId> stop_ids;
   };
 
@@ -54,6 +55,7 @@ class RequestBuilder {
   /// Null if the output may be any text.
   Json schema_;
   std::optional<ChatSyntax> chat_;
+  std::optional<text::ToolChat> tool_chat_;
   bool has_warned_ = false;
   /// The last grammar, which the next request usually needs too, and what it was made for.
   std::shared_ptr<const grammar::Grammar> grammar_;

@@ -5,40 +5,10 @@
 #include "base/random.h"
 #include "model/families/tokenizer_classes.h"
 #include "runtime/opened_model.h"
-#include "train/data/fallback_template.h"
+#include "text/output/tool_chat.h"
 
 namespace kbit {
 namespace {
-
-void find_tool_format(ServedModel& model, const ServeOptions& options) {
-  const text::ToolSyntax* forced = text::find_tool_syntax(options.tool_call_parser);
-  const auto is_allowed = [&](const text::ToolSyntax& syntax) {
-    return forced == nullptr || forced->name == syntax.name;
-  };
-  model.tool_chat = model.chat;
-  // A syntax with its own detection needs no template that renders `tool_calls`.
-  const text::ToolSyntax* own = text::detect_tool_syntax(*model.chat);
-  if (own != nullptr && own->detect != nullptr && is_allowed(*own)) {
-    model.syntax.tools = own;
-    return;
-  }
-  // A chat format that is built from ids has no template for a fallback template to extend.
-  if (model.chat->template_source().empty()) return;
-  const train::ModelText text{model.vocabulary->tokenizer, model.chat, model.end_ids,
-                              options.allow_special_tokens};
-  const train::TrainingFormat chosen = train::choose_format(
-      {.tools = true, .calls = true, .result_roles = {"tool"}}, text, train::EndTokens(text, ""));
-  model.tool_chat = chosen.format;
-  const bool is_extended = !chosen.fallback_template.empty();
-  const text::ToolSyntax* implied = is_extended ? text::detect_tool_syntax(chosen.format) : own;
-  model.syntax.tools = implied != nullptr ? implied : forced;
-  if (implied == nullptr || is_allowed(*implied)) return;
-  const CurableError contradiction =
-      is_extended ? error("the chat template does not support tools, so they use the hermes format")
-                  : error("the chat template writes tool calls in the {} format", implied->name);
-  throw contradiction.cure("drop --tool-call-parser {}, or give a --chat-template for it",
-                           options.tool_call_parser);
-}
 
 const text::ReasoningSyntax* choose_reasoning(const text::ChatFormat& chat,
                                               const std::string& parser) {
@@ -88,7 +58,9 @@ ServedModel::ServedModel(const Repository& repository, const ServeOptions& optio
   if (!chat) return;
   for (const TokenId id : text::syntax_stop_ids(*chat, *vocabulary->tokenizer))
     end_ids.push_back(id);
-  find_tool_format(*this, options);
+  const text::ToolChat tools = text::find_tool_chat(*chat, options.tool_call_parser);
+  tool_chat = tools.format;
+  syntax.tools = tools.syntax;
   syntax.reasoning = choose_reasoning(*chat, options.reasoning_parser);
   shows_response_format = chat->template_source().find("response_format") != std::string::npos;
 }

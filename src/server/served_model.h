@@ -53,7 +53,7 @@ struct ServedModel {
   GenerationConfig generation;
   std::vector<TokenId> end_ids;
   std::optional<text::ChatFormat> chat;
-  /// The chat format for conversations with tools: `chat`, or training's fallback template.
+  /// The chat format for conversations with tools: `chat`, or the fallback template.
   std::optional<text::ChatFormat> tool_chat;
   /// The syntax of tool calls is null if the template uses an unknown one.
   text::OutputSyntax syntax;

@@ -1,4 +1,5 @@
-kbit_tests(SOURCES cache_manager_test.cpp draft_model_test.cpp engine_test.cpp gpu_engine_test.cpp grammar_test.cpp
+kbit_tests(SOURCES cache_manager_test.cpp call_variants_test.cpp
+  draft_model_test.cpp engine_test.cpp gpu_engine_test.cpp grammar_test.cpp
   recurrent_test.cpp scheduler_test.cpp sliding_window_test.cpp speculative_test.cpp tool_syntax_test.cpp
   LIBRARIES kbit_engine kbit_model)
 # It replaces operator new, and so cannot share a program with the other tests or a sanitizer.

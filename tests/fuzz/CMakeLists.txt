@@ -1,5 +1,5 @@
 set(tests_folder KBIT_TESTS="${PROJECT_SOURCE_DIR}/tests")
-kbit_tests(SOURCES replay_test.cpp targets.cpp LIBRARIES kbit_api kbit_server)
+kbit_tests(SOURCES output_target.cpp replay_test.cpp targets.cpp LIBRARIES kbit_api kbit_server)
 target_compile_definitions(unit_tests PRIVATE ${tests_folder})
 
 # It links only with libFuzzer, but is always there for the linter.
@@ -7,7 +7,7 @@ add_executable(fuzzer EXCLUDE_FROM_ALL main.cpp)
 target_include_directories(fuzzer PRIVATE ..)
 target_link_libraries(fuzzer PRIVATE kbit_api kbit_server)
 if(KBIT_SANITIZE MATCHES fuzzer)
-  target_sources(fuzzer PRIVATE targets.cpp)
+  target_sources(fuzzer PRIVATE output_target.cpp targets.cpp)
   target_compile_definitions(fuzzer PRIVATE ${tests_folder})
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
   # The kernels parse nothing, and instrumenting them takes an hour.

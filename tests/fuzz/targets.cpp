@@ -12,6 +12,7 @@
 #include "formats/gguf/blocks.h"
 #include "formats/hub/stored_tokens.h"
 #include "formats/pytorch/state_dict.h"
+#include "fuzz/output_target.h"
 #include "kbit/checkpoint.h"
 #include "kbit/runtime.h"
 #include "kbit/train.h"
@@ -258,7 +259,7 @@ void checkpoint(std::string_view place, std::string_view content) {
   train_adapter(stored() / "nf4", options);
 }
 
-constexpr std::array<Target, 10> kTargets{{{"safetensors", safetensors},
+constexpr std::array<Target, 11> kTargets{{{"safetensors", safetensors},
                                            {"pickle", pickle},
                                            {"gguf", gguf_model},
                                            {"config", config},
@@ -266,6 +267,7 @@ constexpr std::array<Target, 10> kTargets{{{"safetensors", safetensors},
                                            {"jinja", jinja_template},
                                            {"data", data},
                                            {"schema", schema},
+                                           {"output", model_output},
                                            {"request", request},
                                            {"checkpoint", checkpoint}}};
 

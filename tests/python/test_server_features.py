@@ -73,3 +73,16 @@ def test_tool_calls_are_parsed(tmp_path):
         jsonschema.validate(forced.arguments, CITY)
         with pytest.raises(kbit.Error, match="no such tool"):
             model.chat(HI, tools=TOOLS, tool_choice="fly")
+
+
+def test_a_template_without_tools_gets_the_servers_fallback(command, tmp_path):
+    write_reciter(tmp_path, ['<tool_call>\n{"name": "go", "arguments": {"city"', ': "Oslo"}}'])
+    calls = [{"function": {"name": "go", "arguments": text}} for text in ('{"city": 1.10}', '{"ci')]
+    results = [{"role": "tool", "content": "Lost"}] * 2
+    history = [*HI, {"role": "assistant", "content": None, "tool_calls": calls}, *results]
+    with serving(command, tmp_path) as server:
+        expected = server.post("/tokenize", messages=history, tools=TOOLS)["tokens"]
+    with kbit.load(tmp_path) as model:
+        answer = model.chat(history, tools=TOOLS)
+    assert answer.prompt_ids == expected
+    assert answer.tool_calls == [kbit.ToolCall("go", {"city": "Oslo"})]

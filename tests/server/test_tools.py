@@ -1,15 +1,13 @@
 """Tool calls and reasoning, in the words of each family."""
 
-import importlib.util
 import json
-from pathlib import Path
 
 import jsonschema
 import pytest
 
 from support.checkpoints import edit_json
-from support.program import SHARED_DATA
 from support.serving import CHAT, HI, conforms, serving, write_reciter
+from support.templates import template_of
 
 CITY = {
     "type": "object",
@@ -63,15 +61,6 @@ FAMILIES = [
     ("deepseekv3_v4", DEEPSEEK_V3, None, "Let me look.", [OSLO, ROME]),
     ("deepseekv3_v5", DEEPSEEK_V31, None, "Let me look.", [OSLO, ROME]),
 ]
-
-
-def template_of(name):
-    paths = list(SHARED_DATA.glob(f"**/chat-templates/{name}.jinja"))
-    if trl := importlib.util.find_spec("trl"):
-        paths += Path(trl.origin).parent.glob(f"chat_templates/{name}.jinja")
-    if name and not paths:
-        pytest.skip("the chat templates are not present")
-    return name and paths[0].read_text()
 
 
 def summary(message):

@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -58,39 +59,20 @@ class AnswerGrammarBuilder {
     return schemas_.emplace_back(what, rule).second;
   }
 
-  /// Adds edges from `from` to `to` for every text byte that is not in the sorted list `taken`.
-  void add_other_bytes(Node from, Node to, const std::vector<int>& taken) {
-    int next = 0;
-    for (const int byte : taken) {
-      g_.bytes(from, to, next, std::min(byte, kSpecialMark) - 1);
-      next = byte + 1;
-    }
-    g_.bytes(from, to, next, kSpecialMark - 1);
-  }
-
-  /// Matches any text up to the first `marker`, whose first byte must not recur in it. Returns the
-  /// node after the marker. With `may_end`, the answer may end without a marker.
-  Node text_until(Node from, const std::string& marker, bool may_end) {
+  /// Matches any text, and returns the node at which it may go on or end.
+  Node any_text(Node from) {
     const Node text = g_.new_node();
     g_.link(from, text);
-    const int first = static_cast<unsigned char>(marker[0]);
-    if (first == kSpecialMark) {
-      add_other_bytes(text, text, {});
-      if (may_end) g_.link(text, kEnd);
-      return g_.literal(text, marker);
-    }
-    Node at = text;
-    Node begun = -1;
-    for (const char& byte : marker) {
-      const Node next = g_.literal(at, {&byte, 1});
-      const int own = static_cast<unsigned char>(byte);
-      if (at == text) begun = next;
-      if (at != text) g_.bytes(at, begun, first, first);
-      add_other_bytes(at, text, {std::min(first, own), std::max(first, own)});
-      if (may_end) g_.link(at, kEnd);
-      at = next;
-    }
-    return at;
+    g_.bytes(text, text, 0, kSpecialMark - 1);
+    return text;
+  }
+
+  /// Matches a pattern that ends in fixed text. Text that goes on beside it ends at its first
+  /// match.
+  Node add_marker(Node from, std::string_view pattern) {
+    const Node after = add_pattern(from, pattern);
+    g_.make_cut(after);
+    return after;
   }
 
   /// Matches any whitespace, and returns the node after it.
@@ -109,6 +91,8 @@ class AnswerGrammarBuilder {
     std::optional<Node> trimmed;
     /// With channels, the node before a message's opener.
     std::optional<Node> message;
+    /// With tags, the node within the text of the reasoning.
+    std::optional<Node> thought;
   };
 
   /// Adds the messages of a syntax with channels, except for calls and structured output.
@@ -116,7 +100,9 @@ class AnswerGrammarBuilder {
     const text::ReasoningSyntax& syntax = *format_.reasoning_syntax;
     const Node message = Grammar::root().start;
     const auto add_text = [&](Node from, bool may_end) {
-      const Node closed = text_until(from, format_.spelled(syntax.closer), may_end);
+      const Node text = any_text(from);
+      if (may_end) g_.link(text, kEnd);
+      const Node closed = add_marker(text, syntax.closer);
       g_.link(g_.literal(closed, format_.spelled(syntax.next_message)), message);
     };
     add_text(g_.literal(message, format_.spelled(syntax.opener)), false);
@@ -141,14 +127,16 @@ class AnswerGrammarBuilder {
       g_.link(start, answer);
       const Node padded = allows_text() ? blanks(start) : g_.literal(start, "\n");
       g_.link(start, padded);
-      thought = g_.literal(padded, format_.spelled(format_.reasoning_syntax->opener));
-      g_.make_cut(thought);
+      thought = add_marker(padded, format_.reasoning_syntax->opener);
     }
+    thought = any_text(thought);
     const Node ended = g_.new_node();
-    g_.one_of(text_until(thought, format_.spelled(format_.reasoning_syntax->closer), false), ended,
+    g_.one_of(add_marker(thought, format_.reasoning_syntax->closer), ended,
               std::array<std::string, 3>{"", "\n", "\n\n"});
     g_.link(ended, answer);
-    return {answer, allows_text() ? blanks(ended) : g_.literal(ended, " ")};
+    return {.answer = answer,
+            .trimmed = allows_text() ? blanks(ended) : g_.literal(ended, " "),
+            .thought = thought};
   }
 
   /// Matches a pattern that has no name in it, and returns the node after it.
@@ -182,25 +170,30 @@ class AnswerGrammarBuilder {
     return to;
   }
 
-  /// Matches `head` with the name of each tool, and leads to that tool's node in `named`.
-  void add_head(Node call, std::string_view head, const std::vector<Node>& named) {
-    const size_t first = head.find(text::kNamePlaceholder);
-    const auto [start, is_new] = before_names_.try_emplace(head.substr(0, first));
-    if (is_new) start->second = add_pattern(call, start->first);
+  /// Matches `head` with the name of each tool, and leads to that tool's arguments.
+  void add_head(Node from, std::string_view head) {
+    const std::string_view lead = text::before_name(head);
+    const auto [start, is_new] = before_names_.try_emplace(lead);
+    if (is_new) start->second = g_.new_node();
+    if (leads_.emplace(from, lead).second) g_.link(add_pattern(from, lead), start->second);
+    if (!heads_.insert(head).second) return;
+    const text::ToolSyntax& syntax = *format_.syntax;
+    const bool begins_call =
+        syntax.opener.empty() || std::ranges::count(syntax.variants.unopened_heads, head) > 0;
 
     // The text after each occurrence of the name is a rule, which all tools share.
     std::vector<Rule> parts;
-    for (size_t at = first; at != std::string_view::npos;) {
+    for (size_t at = lead.size(); at != std::string_view::npos;) {
       const size_t begin = at + text::kNamePlaceholder.size();
       at = head.find(text::kNamePlaceholder, begin);
       const std::string_view part = head.substr(begin, std::min(at, head.size()) - begin);
       const size_t fixed = part.find_last_not_of(text::kBlanksPlaceholder) + 1;
       const Rule rule = parts.emplace_back(g_.new_rule());
       const Node decided = add_pattern(rule.start, part.substr(0, fixed));
-      if (at == std::string_view::npos && format_.syntax->opener.empty()) g_.make_cut(decided);
+      if (at == std::string_view::npos && begins_call) g_.make_cut(decided);
       g_.link(add_pattern(decided, part.substr(fixed)), rule.end());
     }
-    for (size_t i = 0; i < named.size(); ++i) {
+    for (size_t i = 0; i < arguments_.size(); ++i) {
       const std::string& tool = format_.tools[i];
       Node node = start->second;
       for (const char& byte : tool) {
@@ -211,38 +204,84 @@ class AnswerGrammarBuilder {
       node = g_.call(node, parts[0]);
       for (const Rule part : std::span(parts).subspan(1))
         node = g_.call(g_.literal(node, tool), part);
-      g_.link(node, named[i]);
+      g_.link(node, arguments_[i]);
     }
   }
 
-  /// Returns the node where the first call's head starts, and adds any text that may replace it.
-  Node before_calls(const Starts& starts) {
+  /// Adds text, which a call or the end of the answer may follow, and returns the node within it.
+  Node add_text_before_calls(Node from) {
     const text::ToolSyntax& syntax = *format_.syntax;
-    const Node start = starts.answer;
-    const Node call = g_.new_node();
-    if (!syntax.opener.empty()) {
-      const std::string opener = format_.spelled(syntax.opener);
+    const Node text = any_text(from);
+    g_.link(text, kEnd);
+    if (!syntax.opener.empty())
+      g_.link(add_pattern(add_marker(text, syntax.opener), syntax.bracket), call_);
+    if (!syntax.variants.unopened_heads_follow_text) return text;
+    for (const std::string_view head : syntax.variants.unopened_heads) add_head(text, head);
+    add_optional_token(text);
+    return text;
+  }
+
+  void add_optional_token(Node from) {
+    const std::optional<TokenId> tag = tokenizer_.id_of(format_.syntax->optional_token);
+    if (tag && tokenizer_.is_special(*tag))
+      g_.link(g_.literal(from, spelling_in_grammar(tokenizer_, *tag)), call_);
+  }
+
+  /// Adds the ways from the start of the answer to the first call, and any text that may replace
+  /// it.
+  void before_calls(const Starts& starts) {
+    const text::ToolSyntax& syntax = *format_.syntax;
+    if (syntax.opener.empty() && starts.message) return g_.link(*starts.message, call_);
+    const Node start = g_.new_node();
+    g_.link(starts.answer, start);
+    if (starts.trimmed && (allows_text() || syntax.opener.empty())) g_.link(*starts.trimmed, start);
+    if (allows_text()) {
+      add_text_before_calls(starts.answer);
+      for (const std::string_view head : syntax.variants.unopened_heads) add_head(start, head);
+    }
+    if (syntax.opener.empty()) {
+      g_.link(start, call_);
+      add_optional_token(starts.answer);
+    } else if (!allows_text()) {
       const Node padded = g_.literal(start, "\n");
       g_.link(start, padded);
-      const Node opened =
-          allows_text() ? text_until(start, opener, true) : g_.literal(padded, opener);
-      g_.link(add_pattern(opened, syntax.bracket), call);
-    } else if (starts.message) {
-      g_.link(*starts.message, call);
-    } else {
-      g_.link(start, call);
-      if (starts.trimmed) g_.link(*starts.trimmed, call);
-      const std::optional<TokenId> tag = tokenizer_.id_of(syntax.optional_token);
-      if (tag && tokenizer_.is_special(*tag))
-        g_.link(g_.literal(start, spelling_in_grammar(tokenizer_, *tag)), call);
-      if (allows_text()) {
-        const Node text = g_.new_node();
-        g_.link(start, text);
-        add_other_bytes(text, text, {});
-        g_.link(text, kEnd);
-      }
+      g_.link(add_pattern(add_pattern(padded, syntax.opener), syntax.bracket), call_);
     }
-    return call;
+  }
+
+  /// A call ends reasoning as soon as only the tool's name can come next.
+  void add_calls_within(Node thought) {
+    const text::ToolSyntax& syntax = *format_.syntax;
+    const Node opened = add_pattern(add_pattern(thought, syntax.opener), syntax.bracket);
+    for (const std::string_view head : syntax.all_heads()) {
+      const std::string_view lead = text::before_name(head);
+      // A forced call has no variants, so it goes on in the chat template's spelling.
+      const Node names =
+          before_names_.at(rules_.must_call ? text::before_name(syntax.heads[0]) : lead);
+      g_.link(add_marker(opened, lead), names);
+    }
+  }
+
+  /// Adds what may follow the arguments of a call.
+  void after_arguments(Node written) {
+    static const text::CallVariants kNone;
+    const text::ToolSyntax& syntax = *format_.syntax;
+    const text::CallVariants& variants = rules_.must_call ? kNone : syntax.variants;
+    const Node called = g_.new_node();
+    g_.link(add_pattern(written, syntax.tail), called);
+    for (const std::string_view tail : variants.tails) g_.link(add_pattern(written, tail), called);
+    const Node closed = add_pattern(called, syntax.closer);
+    g_.link(closed, kEnd);
+    if (!rules_.must_call) g_.link(called, kEnd);
+    if (!rules_.may_call_several) return;
+
+    if (!syntax.separator.empty()) g_.link(add_pattern(called, syntax.separator), call_);
+    for (const std::string_view separator : variants.separators)
+      g_.link(add_pattern(called, separator), call_);
+    if (!variants.text_may_follow || !allows_text() || format_.has_channels()) return;
+    const Node text = add_text_before_calls(closed);
+    if (format_.calls_may_end_reasoning())
+      g_.link(add_pattern(text, format_.reasoning_syntax->closer), text);
   }
 
   void add_calls(const Starts& starts) {
@@ -251,20 +290,19 @@ class AnswerGrammarBuilder {
     Notation notation(g_, format_.spelled_arguments());
     const Rule any_object = add_arguments(notation, kAnything);
     const Node written = g_.new_node();
-    std::vector<Node> named;
     for (size_t i = 0; i < format_.tools.size(); ++i) {
       const Json* schema = rules_.arguments[i];
       const Rule arguments = schema != nullptr ? checked("the schema of " + format_.tools[i],
                                                          add_arguments(notation, *schema))
                                                : any_object;
-      g_.link(g_.call(named.emplace_back(g_.new_node()), arguments), written);
+      g_.link(g_.call(arguments_.emplace_back(g_.new_node()), arguments), written);
     }
-    const Node call = before_calls(starts);
-    for (const std::string_view head : syntax.heads) add_head(call, head, named);
-    const Node called = add_pattern(written, syntax.tail);
-    g_.link(add_pattern(called, syntax.closer), kEnd);
-    if (rules_.may_call_several && !syntax.separator.empty())
-      g_.link(add_pattern(called, syntax.separator), call);
+    call_ = g_.new_node();
+    for (const std::string_view head : rules_.must_call ? syntax.heads : syntax.all_heads())
+      add_head(call_, head);
+    before_calls(starts);
+    if (starts.thought && format_.calls_may_end_reasoning()) add_calls_within(*starts.thought);
+    after_arguments(written);
   }
 
   const AnswerRules& rules_;
@@ -272,6 +310,12 @@ class AnswerGrammarBuilder {
   const text::Tokenizer& tokenizer_;
   Grammar g_;
   std::vector<std::pair<std::string, Rule>> schemas_;
+  /// The node before the head of a call, and for each tool the node before its arguments.
+  Node call_ = 0;
+  std::vector<Node> arguments_;
+  /// The heads that were added, and the nodes from which the text before a name was.
+  std::set<std::string_view> heads_;
+  std::set<std::pair<Node, std::string_view>> leads_;
   /// Heads that start alike share their nodes, up to the end of the name.
   std::map<std::string_view, Node> before_names_;
   std::map<std::pair<Node, char>, Node> name_trie_;

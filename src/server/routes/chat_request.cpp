@@ -5,7 +5,7 @@
 #include "base/json_numbers.h"
 #include "runtime/callable_tools.h"
 #include "text/output/call_pattern.h"
-#include "text/output/message_placement.h"
+#include "text/output/history_repair.h"
 
 namespace kbit::server {
 namespace {
@@ -73,7 +73,11 @@ Json take_conversation(ChatRequest& chat, bool lists_tools, const ServedModel& m
                                     {"json_schema", {{"schema", *chat.response_format.schema}}}};
   }
   variables.update(chat.template_kwargs);
-  model.syntax.adapt(conversation);
+  try {
+    model.syntax.check_effort(conversation);
+  } catch (const Error& failure) {
+    throw ApiError(failure, "reasoning_effort");
+  }
   return conversation;
 }
 
@@ -130,13 +134,10 @@ void prepare_chat(const RouteContext& context, ChatRequest chat, GenerationReque
                                 : "tools";
 
   const bool lists_tools = !chat.tools.empty() && chat.tool_choice.mode != ToolChoice::Mode::none;
-  const bool has_tools = lists_tools || std::ranges::any_of(chat.messages, [](const Json& m) {
-                           return m.contains("tool_calls") || m["role"] == "tool";
-                         });
-  const text::ChatFormat& format = has_tools ? *model.tool_chat : *model.chat;
-  text::place_messages(chat.messages, format, model.syntax, lists_tools);
-  RenderedChat prompt =
-      render_prompt(format, take_conversation(chat, lists_tools, model), *context.memory);
+  Json conversation = take_conversation(chat, lists_tools, model);
+  const text::ChatFormat& format = text::uses_tools(conversation) ? *model.tool_chat : *model.chat;
+  text::prepare_conversation(conversation, format, model.syntax);
+  RenderedChat prompt = render_prompt(format, std::move(conversation), *context.memory);
   if (model.syntax.reasoning != nullptr)
     generation.format.expect_reasoning(*model.syntax.reasoning, prompt, generation.tokenizer());
   generation.prompts.push_back(std::move(prompt.ids));

@@ -4,8 +4,39 @@
 
 #include "base/strings.h"
 #include "text/chat/content_parts.h"
+#include "text/output/history.h"
 
 namespace kbit::server {
+namespace {
+
+/// Parses the text of arguments within the request's memory. Whatever is then no object is left to
+/// `text::prepare_conversation`, except for text, which that would parse again.
+Json read_arguments(Fields& function, Reservation& memory) {
+  const Json* given = function.any("arguments");
+  if (given == nullptr) return Json::object();
+  if (!given->is_string()) return *given;
+  const auto& written = given->get_ref<const std::string&>();
+  if (trim(written).empty()) return Json::object();
+  try {
+    if (Json parsed = parse_body(written, memory); parsed.is_object()) return parsed;
+  } catch (const OutOfRequestMemory&) {
+    throw;
+  } catch (const Error&) {
+    // The token limit may have cut the call short.
+  }
+  return text::invalid_arguments(written);
+}
+
+Json make_call(const std::optional<std::string>& id, const std::string& name, Json arguments) {
+  Json call;
+  if (id) call["id"] = *id;
+  call["type"] = "function";
+  call["function"]["name"] = name;
+  call["function"]["arguments"] = std::move(arguments);
+  return call;
+}
+
+}  // namespace
 
 std::optional<std::string> read_content(Fields& message, const char* key) {
   const Json* content = message.any(key);
@@ -31,35 +62,18 @@ std::optional<std::string> read_content(Fields& message, const char* key) {
 }
 
 Json read_call(Fields& function, const std::optional<std::string>& id, Reservation& memory) {
-  const Json* given = function.any("arguments");
-  Json arguments = given != nullptr ? *given : Json::object();
-  if (arguments.is_string()) {
-    const std::string text = arguments.get<std::string>();
-    try {
-      arguments = trim(text).empty() ? Json::object() : parse_body(text, memory);
-    } catch (const OutOfRequestMemory&) {
-      throw;
-    } catch (const Error&) {
-      // Reported below.
-    }
-  }
-  if (!arguments.is_object()) throw function.invalid("arguments", "the text of a JSON object");
-  Json call;
-  if (id) call["id"] = *id;
-  call["type"] = "function";
-  call["function"]["name"] = function.required_text("name");
-  call["function"]["arguments"] = std::move(arguments);
-  return call;
+  return make_call(id, function.required_text("name"), read_arguments(function, memory));
 }
 
 Json read_message(Fields& message, Reservation& memory) {
   std::string role = message.required_text("role");
   if (role == "developer") role = "system";
+  if (role == "function") role = "tool";
   if (role != "system" && role != "user" && role != "assistant" && role != "tool")
     throw message.invalid("role", "system, developer, user, assistant or tool");
   const std::optional<std::string> content = read_content(message, "content");
-  if (!content && role != "assistant") throw message.invalid("content", "a string");
-  message.unsupported("function_call", "null", "use tool_calls");
+  if (!content && role != "assistant" && role != "tool")
+    throw message.invalid("content", "a string");
   message.unsupported("audio");
 
   // Other members are passed on to the chat template.
@@ -67,11 +81,19 @@ Json read_message(Fields& message, Reservation& memory) {
   read["role"] = role;
   read["content"] = content.value_or("");
   read.erase("tool_calls");
+  read.erase("function_call");
   for (Fields& call : message.sections("tool_calls")) {
-    std::optional<Fields> function = call.section("function");
-    if (!function) throw call.invalid("function", "an object");
-    read["tool_calls"].push_back(read_call(*function, call.text("id"), memory));
+    if (std::optional<Fields> function = call.section("function")) {
+      read["tool_calls"].push_back(read_call(*function, call.text("id"), memory));
+    } else if (std::optional<Fields> custom = call.section("custom")) {
+      read["tool_calls"].push_back(make_call(call.text("id"), custom->required_text("name"),
+                                             {{"input", custom->required_text("input")}}));
+    } else {
+      throw call.invalid("function", "an object");
+    }
   }
+  if (std::optional<Fields> function = message.section("function_call"))
+    read["tool_calls"].push_back(read_call(*function, {}, memory));
   return read;
 }
 

@@ -8,7 +8,8 @@ namespace kbit::server {
 std::optional<std::string> read_content(Fields& message, const char* key);
 /// Reads a tool call into the form of chat templates and training, with its arguments as an object.
 Json read_call(Fields& function, const std::optional<std::string>& id, Reservation& memory);
-/// Reads a Chat Completions message into that form. The role `developer` becomes `system`.
+/// Reads a Chat Completions message into that form. The role `developer` becomes `system`,
+/// and the older `function_call` and role `function` become a tool call and its result.
 Json read_message(Fields& message, Reservation& memory);
 
 }  // namespace kbit::server

@@ -73,6 +73,7 @@ struct ChatFormat::State {
   /// The special tokens by name, and the variables from the options.
   Json variables = Json::object();
   bool allow_special_tokens = false;
+  bool always_lists_tools = false;
 };
 
 ChatFormat::ChatFormat(std::shared_ptr<const State> state) : state_(std::move(state)) {}
@@ -130,6 +131,13 @@ ChatFormat ChatFormat::with_template(const std::string& source) const {
   auto state = std::make_shared<State>(*state_);
   state->templates = ChatTemplates::from_source(source);
   state->builder.write = nullptr;
+  state->always_lists_tools = false;
+  return ChatFormat(std::move(state));
+}
+
+ChatFormat ChatFormat::for_tools() const {
+  auto state = std::make_shared<State>(*state_);
+  state->always_lists_tools = state->templates.has_template_for_tools();
   return ChatFormat(std::move(state));
 }
 
@@ -157,6 +165,8 @@ RenderedChat ChatFormat::render(const Json& request, Reservation& memory) const 
     throw error("this model's chat format has no place for the tools of a message")
         .cure("give a template with --chat-template FILE");
   }
+  if (state_->always_lists_tools && variables["tools"].is_null())
+    variables["tools"] = Json::array();
   const bool has_tools = !variables["tools"].is_null();
   if (state_->templates.needs_parts(has_tools)) wrap_contents_in_parts(variables["messages"]);
   jinja::Rendered rendered =

@@ -33,6 +33,9 @@ class ChatFormat {
   bool needs_parts() const;
   /// Returns a copy that renders every conversation with `source`.
   ChatFormat with_template(const std::string& source) const;
+  /// Returns a copy that uses any template named "tool_use" even where no tools are listed, since
+  /// the default template beside it would drop earlier calls.
+  ChatFormat for_tools() const;
 
   /// `request` is what `Conversation::from_json` takes. Only the template adds BOS tokens.
   RenderedChat render(const Json& request) const;

@@ -121,7 +121,7 @@ ChatTemplates::Entry ChatTemplates::parse(const std::string& source) {
 
 const ChatTemplates::Entry& ChatTemplates::entry_for(bool with_tools) const {
   const auto chosen =
-      entries_.find(with_tools && entries_.contains("tool_use") ? "tool_use" : "default");
+      entries_.find(with_tools && has_template_for_tools() ? "tool_use" : "default");
   if (chosen == entries_.end()) {
     std::vector<std::string_view> names;
     names.reserve(entries_.size());

@@ -22,6 +22,7 @@ class ChatTemplates {
   static ChatTemplates from_source(const std::string& source);
 
   bool empty() const { return entries_.empty(); }
+  bool has_template_for_tools() const { return entries_.contains("tool_use"); }
   /// Returns "tool_use" if there are tools and it exists, and otherwise "default".
   const jinja::Template& choose(bool with_tools) const;
   /// Whether that template must be given each content as a list of parts.

@@ -52,6 +52,21 @@ PatternMatch match_pattern(std::string_view pattern, std::string_view text,
   return match;
 }
 
+PatternMatch match_longest(std::span<const std::string> patterns, std::string_view text,
+                           std::span<const std::string> tools) {
+  PatternMatch longest;
+  for (const std::string& pattern : patterns) {
+    const PatternMatch match = match_pattern(pattern, text, tools);
+    if (match.is_partial()) return match;
+    if (match.is_whole() && match.length >= longest.length) longest = match;
+  }
+  return longest;
+}
+
+std::string_view before_name(std::string_view head) {
+  return head.substr(0, head.find(kNamePlaceholder));
+}
+
 size_t start_of_partial(std::string_view text, std::string_view marker) {
   size_t at = text.size() - std::min(text.size(), marker.size());
   while (!marker.starts_with(text.substr(at))) ++at;

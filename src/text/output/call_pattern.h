@@ -42,6 +42,13 @@ inline constexpr std::string_view kAnyTool = "*";
 PatternMatch match_pattern(std::string_view pattern, std::string_view text,
                            std::span<const std::string> tools = {});
 
+/// Matches the longest of `patterns`. The match is partial while that of any pattern is.
+PatternMatch match_longest(std::span<const std::string> patterns, std::string_view text,
+                           std::span<const std::string> tools = {});
+
+/// Returns the part of a head that comes before the tool's name.
+std::string_view before_name(std::string_view head);
+
 /// Returns the offset of the longest suffix of `text` that is a prefix of `marker`.
 size_t start_of_partial(std::string_view text, std::string_view marker);
 

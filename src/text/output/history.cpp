@@ -1,5 +1,6 @@
 #include "text/output/history.h"
 
+#include <map>
 #include <utility>
 
 #include <nlohmann/json.hpp>
@@ -25,6 +26,27 @@ std::string take_reasoning(Json& message) {
   return reasoning;
 }
 
+bool is_result_message(const Json& message) {
+  const Json& role = message["role"];
+  return role != "system" && role != "user" && role != "assistant";
+}
+
+void append_paragraph(Json& content, const Json& more) {
+  if (content.is_string() && more.is_string()) {
+    auto& text = content.get_ref<std::string&>();
+    const auto& added = more.get_ref<const std::string&>();
+    if (!text.empty() && !added.empty()) text += "\n\n";
+    text += added;
+    return;
+  }
+  const auto as_parts = [](const Json& given) {
+    return given.is_array() ? given : Json::array({Json{{"type", "text"}, {"text", given}}});
+  };
+  content = as_parts(content);
+  for (const Json& parts : {as_parts("\n\n"), as_parts(more)})
+    content.insert(content.end(), parts.begin(), parts.end());
+}
+
 Json further_answer(const Json& message) {
   Json answer{{"role", "assistant"}, {"content", ""}};
   if (message.contains("weight")) answer["weight"] = message["weight"];
@@ -42,6 +64,41 @@ void separate_calls_from_content(Json& messages, const Json& unfinished) {
     }
     messages.push_back(std::move(message));
   }
+}
+
+void pair_calls_with_results(Json& messages) {
+  Json given = std::exchange(messages, Json::array());
+  for (size_t next = 0; next < given.size();) {
+    Json message = std::move(given[next++]);
+    if (!has_list(message, "tool_calls") || message["tool_calls"].size() == 1) {
+      messages.push_back(std::move(message));
+      continue;
+    }
+    Json calls = std::move(message["tool_calls"]);
+    std::multimap<std::string, size_t> unanswered;
+    for (size_t i = 0; i < calls.size(); ++i) unanswered.emplace(string_member(calls[i], "id"), i);
+    // A result whose id is unknown belongs to the call at its own position.
+    std::multimap<size_t, Json> results;
+    for (; next < given.size() && given[next]["role"] == "tool"; ++next) {
+      const std::string id = string_member(given[next], "tool_call_id");
+      const auto call = unanswered.lower_bound(id);
+      const bool is_known = call != unanswered.end() && call->first == id;
+      const size_t index = is_known ? call->second : results.size() % calls.size();
+      if (is_known) unanswered.erase(call);
+      results.emplace(index, std::move(given[next]));
+    }
+    auto result = results.begin();
+    for (size_t i = 0; i < calls.size(); ++i) {
+      message["tool_calls"] = Json::array({std::move(calls[i])});
+      messages.push_back(std::exchange(message, further_answer(message)));
+      for (; result != results.end() && result->first == i; ++result)
+        messages.push_back(std::move(result->second));
+    }
+  }
+}
+
+Json invalid_arguments(std::string text) {
+  return {{"INVALID_JSON", std::move(text)}};
 }
 
 void complete_tools(Json& request) {

@@ -12,68 +12,13 @@
 
 #include "base/error.h"
 #include "text/output/history.h"
+#include "text/output/role_probe.h"
 
 namespace kbit::text {
 namespace {
 
-/// Finds what a format does with a sequence of roles, by rendering a short sample.
-class RoleProbe {
- public:
-  enum class Outcome { shown, dropped, refused };
-  /// The role of an answer that calls a tool.
-  static constexpr std::string_view kCall = "assistant with a call";
-  using Roles = std::vector<std::string_view>;
-
-  RoleProbe(const ChatFormat& format, const OutputSyntax& syntax, bool has_tools)
-      : format_(format), syntax_(syntax), has_tools_(has_tools) {}
-
-  /// Returns what becomes of the messages that are neither the user's nor the assistant's.
-  Outcome outcome(const Roles& roles) {
-    const auto [entry, is_new] = known_.try_emplace(Json(roles).dump(), Outcome::shown);
-    if (is_new) entry->second = render(roles);
-    return entry->second;
-  }
-
- private:
-  Outcome render(const Roles& roles) const {
-    Json request = Json::object();
-    if (has_tools_) {
-      request["tools"] = Json::parse(R"([{"type": "function", "function": {"name": "f",
-          "description": "A tool", "parameters": {"type": "object", "required": [],
-          "properties": {"key": {"type": "string", "description": "A key"}}}}}])");
-    }
-    std::vector<std::string> marks;
-    for (const std::string_view role : roles) {
-      Json message{{"role", role}, {"content", "Hi"}};
-      if (role == kCall) {
-        message = Json::parse(R"({"role": "assistant", "content": "", "tool_calls": [{"id":
-            "call12345", "type": "function", "function": {"name": "f", "arguments": {}}}]})");
-      } else if (role != "user" && role != "assistant") {
-        message["content"] = marks.emplace_back("kbit_mark" + std::to_string(marks.size()));
-        if (role != "system") message["tool_call_id"] = "call12345";
-      }
-      request["messages"].push_back(std::move(message));
-    }
-    syntax_.adapt(request);
-    const std::string text = format_.render_sample(request.dump());
-    if (text.empty()) return Outcome::refused;
-    const auto is_shown = [&](const std::string& mark) { return text.find(mark) != text.npos; };
-    return std::ranges::all_of(marks, is_shown) ? Outcome::shown : Outcome::dropped;
-  }
-
-  const ChatFormat& format_;
-  const OutputSyntax& syntax_;
-  bool has_tools_;
-  std::map<std::string, Outcome> known_;
-};
-
 bool is_system_message(const Json& message) {
   return message["role"] == "system";
-}
-
-/// Any role but the three that every chat has counts as that of a result.
-bool is_result_message(const Json& message) {
-  return !is_system_message(message) && message["role"] != "user" && message["role"] != "assistant";
 }
 
 void require_results_shown(const Json& messages, RoleProbe& probe) {
@@ -127,23 +72,6 @@ void sort_results_by_call(Json::array_t& messages) {
     auto place = answer;
     for (auto& [position, result] : sorted) *++place = std::move(result);
   }
-}
-
-/// Appends `more` as a paragraph. Either content is a string or a list of parts.
-void append_paragraph(Json& content, const Json& more) {
-  if (content.is_string() && more.is_string()) {
-    auto& text = content.get_ref<std::string&>();
-    const auto& added = more.get_ref<const std::string&>();
-    if (!text.empty() && !added.empty()) text += "\n\n";
-    text += added;
-    return;
-  }
-  const auto as_parts = [](const Json& given) {
-    return given.is_array() ? given : Json::array({Json{{"type", "text"}, {"text", given}}});
-  };
-  content = as_parts(content);
-  for (const Json& parts : {as_parts("\n\n"), as_parts(more)})
-    content.insert(content.end(), parts.begin(), parts.end());
 }
 
 void join_leading_system_messages(Json::array_t& messages, RoleProbe& probe) {

@@ -23,7 +23,9 @@ std::vector<std::string_view> fixed_texts(const OutputFormat& format) {
   }
   if (format.syntax != nullptr) {
     const ToolSyntax& own = *format.syntax;
-    texts.insert(texts.end(), own.heads.begin(), own.heads.end());
+    for (const auto* list : {&own.heads, &own.variants.heads, &own.variants.tails,
+                             &own.variants.separators, &own.variants.unopened_heads})
+      texts.insert(texts.end(), list->begin(), list->end());
     texts.insert(texts.end(), {own.opener, own.bracket, own.tail, own.separator, own.closer,
                                own.arguments.before_key, own.arguments.after_key,
                                own.arguments.after_value, own.arguments.delimiter});

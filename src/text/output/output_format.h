@@ -35,6 +35,11 @@ struct OutputFormat {
   bool has_channels() const {
     return reasoning != Reasoning::none && reasoning_syntax->has_channels();
   }
+  /// Whether a call may begin before the reasoning is closed.
+  bool calls_may_end_reasoning() const {
+    return reasoning != Reasoning::none && !has_channels() && calls_may_follow_text &&
+           !tools.empty() && syntax->variants.ends_reasoning;
+  }
   /// Sets `special_markers`, and returns their ids, which detokenizing must not skip.
   std::vector<TokenId> find_special_markers(const Tokenizer& tokenizer);
   /// Returns `text` as the grammar and the parser match it, with special tokens marked.

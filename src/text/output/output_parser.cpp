@@ -9,18 +9,44 @@ namespace kbit::text {
 
 OutputParser::OutputParser(OutputFormat format)
     : format_(std::move(format)),
-      reasoning_opener_(format_.spelled(format_.reasoning_syntax->opener)),
-      reasoning_closer_(format_.spelled(format_.reasoning_syntax->closer)) {
+      reasoning_opener_(format_.spelled(format_.reasoning_syntax->opener)) {
   if (format_.has_channels()) stage_ = Stage::between_messages;
   if (format_.reasoning == Reasoning::begun) begin_message(OutputPiece::Kind::reasoning, 0);
-  if (!format_.tools.empty()) {
-    call_opener_ = format_.spelled(format_.syntax->opener);
-    for (const std::string_view head : format_.syntax->heads)
-      call_heads_.push_back(format_.spelled(head));
+  reasoning_ends_.push_back(
+      {format_.spelled(format_.reasoning_syntax->closer),
+       format_.has_channels() ? Stage::between_messages : Stage::answer_start});
+  if (!format_.tools.empty()) describe_calls();
+  if (format_.calls_may_follow_text && format_.has_channels() && call_opener_.empty())
+    content_ends_ = {reasoning_ends_[0]};
+}
+
+void OutputParser::describe_calls() {
+  const ToolSyntax& syntax = *format_.syntax;
+  const CallVariants& variants = syntax.variants;
+  call_opener_ = format_.spelled(syntax.opener);
+  const std::string bracket = format_.spelled(syntax.bracket);
+  for (const std::string_view own : syntax.all_heads()) {
+    const std::string head = format_.spelled(own);
+    first_heads_.push_back(bracket + head);
+    if (!syntax.separator.empty()) later_heads_.push_back(format_.spelled(syntax.separator) + head);
+    for (const std::string_view separator : variants.separators)
+      later_heads_.push_back(format_.spelled(separator) + head);
+    if (format_.calls_may_end_reasoning()) {
+      reasoning_ends_.push_back({call_opener_ + bracket + std::string(before_name(head)),
+                                 Stage::first_call, call_opener_.size()});
+    }
   }
-  if (format_.calls_may_follow_text)
-    content_closer_ =
-        call_opener_.empty() && format_.has_channels() ? reasoning_closer_ : call_opener_;
+  tails_.push_back(format_.spelled(syntax.tail));
+  for (const std::string_view tail : variants.tails) tails_.push_back(format_.spelled(tail));
+  if (call_opener_.empty()) unopened_heads_ = first_heads_;
+  if (!format_.calls_may_follow_text) return;
+
+  if (!call_opener_.empty()) content_ends_.push_back({call_opener_, Stage::first_call});
+  for (const std::string_view head : variants.unopened_heads) {
+    unopened_heads_.push_back(format_.spelled(head));
+    if (variants.unopened_heads_follow_text)
+      content_ends_.push_back({unopened_heads_.back(), Stage::unopened_call, 0});
+  }
 }
 
 void OutputParser::mark_special(ByteRange range) {
@@ -61,22 +87,26 @@ bool OutputParser::read_next() {
       return read_message_start();
     case Stage::reasoning:
       is_trimming_ =
-          read_text(OutputPiece::Kind::reasoning, reasoning_closer_,
-                    format_.has_channels() ? Stage::between_messages : Stage::answer_start);
-      return is_trimming_;
+          read_text(OutputPiece::Kind::reasoning, reasoning_ends_) && stage_ != Stage::first_call;
+      return stage_ != Stage::reasoning;
     case Stage::answer_start:
       return read_answer_start();
     case Stage::content:
-      return read_text(OutputPiece::Kind::content, content_closer_,
-                       call_opener_.empty() ? Stage::between_messages : Stage::first_call);
+      return read_text(OutputPiece::Kind::content, content_ends_);
     case Stage::first_call:
-      return read_call(format_.spelled(format_.syntax->bracket), Stage::content);
+      return read_call(first_heads_, Stage::content);
+    case Stage::unopened_call:
+      return read_call(unopened_heads_, Stage::done);
     case Stage::arguments:
       return read_arguments();
+    case Stage::tail:
+      return read_tail();
     case Stage::next_call:
-      return read_call(
-          format_.spelled(format_.syntax->tail) + format_.spelled(format_.syntax->separator),
-          Stage::done);
+      return read_next_call();
+    case Stage::later_content:
+      is_trimming_ = true;
+      is_content_interrupted_ = has_sent_content_;
+      return move_to(Stage::content, 0);
     case Stage::done:
       held_.clear();
       break;
@@ -94,7 +124,10 @@ void OutputParser::send(OutputPiece::Kind kind, std::string text) {
   std::erase(text, static_cast<char>(kSpecialMark));
   if (text.empty()) return;
   if (kind == OutputPiece::Kind::reasoning) has_sent_reasoning_ = true;
-  if (kind == OutputPiece::Kind::content) has_sent_content_ = true;
+  if (kind == OutputPiece::Kind::content) {
+    has_sent_content_ = true;
+    if (std::exchange(is_content_interrupted_, false)) text.insert(0, "\n");
+  }
   pieces_.push_back({kind, std::move(text)});
 }
 
@@ -123,7 +156,8 @@ bool OutputParser::read_between_messages() {
 
 bool OutputParser::read_message_start() {
   // A call comes first, since a tool may have the name of a channel.
-  const PatternMatch call = call_opener_.empty() ? match_call("") : PatternMatch();
+  const PatternMatch call =
+      call_opener_.empty() ? match_longest(first_heads_, held_, format_.tools) : PatternMatch();
   if (call.kind != PatternMatch::Kind::none) return call.is_whole() && begin_call(call);
   const ReasoningSyntax& syntax = *format_.reasoning_syntax;
   std::vector<std::string_view> openers = syntax.answer_openers;
@@ -140,39 +174,44 @@ bool OutputParser::read_message_start() {
 }
 
 bool OutputParser::read_answer_start() {
-  const PatternMatch match =
-      call_opener_.empty() ? match_call("")
+  const PatternMatch head = match_longest(unopened_heads_, held_, format_.tools);
+  if (head.is_whole()) return begin_call(head);
+  const PatternMatch opener =
+      call_opener_.empty() ? PatternMatch()
                            : match_pattern(std::string(kBlanksPlaceholder) + call_opener_, held_);
-  if (match.is_whole())
-    return call_opener_.empty() ? begin_call(match) : move_to(Stage::first_call, match.length);
-  return (is_last_ || !match.is_partial()) && move_to(Stage::content, 0);
+  if (opener.is_whole()) return move_to(Stage::first_call, opener.length);
+  return (is_last_ || (!head.is_partial() && !opener.is_partial())) && move_to(Stage::content, 0);
 }
 
-bool OutputParser::read_text(OutputPiece::Kind kind, std::string_view marker, Stage next) {
-  const size_t found = marker.empty() ? std::string::npos : held_.find(marker);
-  if (found == std::string::npos && (is_last_ || marker.empty())) {
-    send(kind, std::exchange(held_, {}));
-    return false;
+bool OutputParser::read_text(OutputPiece::Kind kind, std::span<const Marker> markers) {
+  const std::string_view text = held_;
+  const auto send_trimmed = [&](size_t end) {
+    const size_t length = text.substr(0, end).find_last_not_of(kBlanks) + 1;
+    send(kind, held_.substr(0, length));
+    return length;
+  };
+  size_t at = 0;
+  for (bool is_undecided = false; at < text.size(); ++at) {
+    for (const Marker& marker : markers) {
+      if (marker.pattern[0] != text[at]) continue;
+      const PatternMatch match = match_pattern(marker.pattern, text.substr(at), format_.tools);
+      is_undecided = is_undecided || (match.is_partial() && !is_last_);
+      if (!match.is_whole()) continue;
+      send_trimmed(at);
+      return move_to(marker.next, at + std::min(match.length, marker.used));
+    }
+    if (is_undecided) break;
   }
-  const size_t end = found != std::string::npos ? found : start_of_partial(held_, marker);
-  const size_t length = std::string_view(held_).substr(0, end).find_last_not_of(kBlanks) + 1;
-  send(kind, held_.substr(0, length));
-  if (found != std::string::npos) return move_to(next, found + marker.size());
-  held_.erase(0, length);
+  if (is_last_ || markers.empty()) {
+    send(kind, std::exchange(held_, {}));
+  } else {
+    held_.erase(0, send_trimmed(at));
+  }
   return false;
 }
 
-PatternMatch OutputParser::match_call(const std::string& lead) const {
-  PatternMatch best;
-  for (const std::string& head : call_heads_) {
-    const PatternMatch match = match_pattern(lead + head, held_, format_.tools);
-    if (match.kind > best.kind) best = match;
-  }
-  return best;
-}
-
-bool OutputParser::read_call(const std::string& lead, Stage otherwise) {
-  const PatternMatch match = match_call(lead);
+bool OutputParser::read_call(std::span<const std::string> heads, Stage otherwise) {
+  const PatternMatch match = match_longest(heads, held_, format_.tools);
   if (match.is_partial()) return false;
   return match.is_whole() ? begin_call(match) : move_to(otherwise, 0);
 }
@@ -183,6 +222,9 @@ bool OutputParser::begin_call(const PatternMatch& head) {
     const auto found = format_.tool_types->find(head.name);
     if (found != format_.tool_types->end()) types = &found->second;
   }
+  // A model that calls a tool while it reasons may close the reasoning afterwards.
+  if (!std::exchange(has_called_, true) && format_.calls_may_end_reasoning())
+    content_ends_.push_back({reasoning_ends_[0].pattern, Stage::later_content});
   arguments_.emplace(format_.spelled_arguments(), types);
   send(OutputPiece::Kind::call, std::string(head.name));
   return move_to(Stage::arguments, head.length);
@@ -192,8 +234,22 @@ bool OutputParser::read_arguments() {
   std::string_view rest = held_;
   send(OutputPiece::Kind::arguments, arguments_->read(rest));
   held_.erase(0, held_.size() - rest.size());
-  return arguments_->is_done() &&
-         move_to(format_.syntax->separator.empty() ? Stage::done : Stage::next_call, 0);
+  return arguments_->is_done() && move_to(Stage::tail, 0);
+}
+
+bool OutputParser::read_tail() {
+  const PatternMatch tail = match_longest(tails_, held_);
+  return !tail.is_partial() &&
+         move_to(tail.is_whole() ? Stage::next_call : Stage::done, tail.length);
+}
+
+bool OutputParser::read_next_call() {
+  const PatternMatch head = match_longest(later_heads_, held_, format_.tools);
+  if (head.kind != PatternMatch::Kind::none) return head.is_whole() && begin_call(head);
+  const PatternMatch closer = match_pattern(format_.spelled(format_.syntax->closer), held_);
+  if (closer.is_partial()) return false;
+  const bool resumes = closer.is_whole() && format_.syntax->variants.text_may_follow;
+  return move_to(resumes ? Stage::later_content : Stage::done, closer.length);
 }
 
 std::vector<ToolCall> find_tool_calls(const ToolSyntax& syntax, std::string_view text,
@@ -204,9 +260,11 @@ std::vector<ToolCall> find_tool_calls(const ToolSyntax& syntax, std::string_view
   };
   std::vector<ToolCall> calls;
   for (; !text.empty() && calls.empty(); text.remove_prefix(1)) {
-    const bool may_start = syntax.opener.empty() ? std::ranges::any_of(syntax.heads, is_head)
+    const bool is_opened = syntax.opener.empty() ? std::ranges::any_of(syntax.heads, is_head)
                                                  : text.starts_with(syntax.opener);
-    if (!may_start) continue;
+    const bool is_unopened = syntax.variants.unopened_heads_follow_text &&
+                             std::ranges::any_of(syntax.variants.unopened_heads, is_head);
+    if (!is_opened && !is_unopened) continue;
     for (const OutputPiece& piece : OutputParser(format).push(text, true)) {
       if (piece.kind == OutputPiece::Kind::call) calls.push_back({piece.text});
       if (piece.kind == OutputPiece::Kind::arguments) calls.back().arguments += piece.text;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -47,10 +48,24 @@ class OutputParser {
     answer_start,
     content,
     first_call,
+    unopened_call,
     arguments,
+    tail,
     next_call,
+    /// Text resumes after a call.
+    later_content,
     done,
   };
+
+  /// A pattern that ends reasoning or content. It starts with fixed text.
+  struct Marker {
+    std::string pattern;
+    Stage next;
+    /// How many bytes of a match are consumed, at most.
+    size_t used = std::string::npos;
+  };
+
+  void describe_calls();
 
   void hold(std::string_view text);
 
@@ -60,14 +75,14 @@ class OutputParser {
   bool read_between_messages();
   bool read_message_start();
   bool read_answer_start();
-  /// Sends the text before `marker`, without the white space at its end.
-  bool read_text(OutputPiece::Kind kind, std::string_view marker, Stage next);
-  /// Reads `lead` and the head of a call, or moves to `otherwise` if something else comes.
-  bool read_call(const std::string& lead, Stage otherwise);
+  /// Sends the text before the first of `markers`, without the white space at its end.
+  bool read_text(OutputPiece::Kind kind, std::span<const Marker> markers);
+  /// Reads one of `heads`, or moves to `otherwise` if something else comes.
+  bool read_call(std::span<const std::string> heads, Stage otherwise);
   bool read_arguments();
+  bool read_tail();
+  bool read_next_call();
 
-  /// Matches `lead` and any of the heads that a call may have.
-  PatternMatch match_call(const std::string& lead) const;
   bool begin_call(const PatternMatch& head);
   bool begin_message(OutputPiece::Kind kind, size_t used);
   bool move_to(Stage stage, size_t used);
@@ -76,11 +91,15 @@ class OutputParser {
   OutputFormat format_;
   // The markers and patterns, as `format_` spells them.
   std::string reasoning_opener_;
-  std::string reasoning_closer_;
   std::string call_opener_;
-  std::vector<std::string> call_heads_;
-  /// The marker that ends content, or empty if nothing may follow content.
-  std::string content_closer_;
+  std::vector<Marker> reasoning_ends_;
+  std::vector<Marker> content_ends_;
+  /// The heads that need no opener, those that follow it, and those that follow a call's tail. Each
+  /// includes any bracket or separator before it.
+  std::vector<std::string> unopened_heads_;
+  std::vector<std::string> first_heads_;
+  std::vector<std::string> later_heads_;
+  std::vector<std::string> tails_;
   Stage stage_ = Stage::start;
   /// The text that is held back, with special tokens marked.
   std::string held_;
@@ -92,6 +111,9 @@ class OutputParser {
   bool is_trimming_ = false;
   bool has_sent_reasoning_ = false;
   bool has_sent_content_ = false;
+  /// Whether a line break separates the next content from what was sent before.
+  bool is_content_interrupted_ = false;
+  bool has_called_ = false;
   std::optional<ArgumentReader> arguments_;
   std::vector<OutputPiece> pieces_;
 };
@@ -102,7 +124,7 @@ struct ToolCall {
   std::string arguments;
 };
 
-/// Returns the first run of whole calls in a finished text, wherever it starts. Markers count
+/// Returns the whole calls in a finished text, wherever the first one starts. Markers count
 /// whether or not they were special tokens.
 std::vector<ToolCall> find_tool_calls(const ToolSyntax& syntax, std::string_view text,
                                       std::string_view tool = kAnyTool);

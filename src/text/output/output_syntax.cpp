@@ -5,10 +5,14 @@
 #include <optional>
 #include <string>
 
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
+#include "base/json_numbers.h"
 #include "text/chat/chat_format.h"
 #include "text/output/call_pattern.h"
+#include "text/output/history.h"
 #include "text/output/output_parser.h"
 
 namespace kbit::text {
@@ -59,6 +63,8 @@ bool holds_sample_call(const ToolSyntax& syntax, std::string_view text) {
     const std::array<std::string, 1> tools{"mark"};
     while (!text.empty() && !match_pattern(syntax.heads[0], text, tools).is_whole())
       text.remove_prefix(1);
+  } else {
+    text.remove_prefix(std::min(text.find(syntax.opener), text.size()));
   }
   const std::vector<ToolCall> calls = find_tool_calls(syntax, text, "mark");
   return !calls.empty() && Json::parse(calls[0].arguments) == Json{{"key", "value"}};
@@ -99,6 +105,13 @@ const ToolSyntax* detect_tool_syntax(const ChatFormat& format) {
   });
 }
 
+bool writes_opener_of(const ToolSyntax& syntax, const ChatFormat& format) {
+  const std::string_view head = syntax.heads[0];
+  const std::string_view opener =
+      syntax.opener.empty() ? head.substr(0, head.find_first_of("~$")) : syntax.opener;
+  return format.render_sample(kSampleCall).find(opener) != std::string::npos;
+}
+
 const ReasoningSyntax* detect_reasoning_syntax(const ChatFormat& format) {
   const std::string source = format.template_source();
   return first_syntax(kReasoningSyntaxes, [&](const ReasoningSyntax& syntax) {
@@ -116,6 +129,17 @@ std::vector<TokenId> syntax_stop_ids(const ChatFormat& format, const Tokenizer& 
     if (const std::optional<TokenId> id = tokenizer.id_of(token)) ids.push_back(*id);
   }
   return ids;
+}
+
+void OutputSyntax::check_effort(const Json& request) const {
+  if (reasoning == nullptr || reasoning->efforts.empty()) return;
+  const auto variables = request.find("chat_template_kwargs");
+  if (variables == request.end() || !variables->contains("reasoning_effort")) return;
+  if (std::ranges::count(reasoning->efforts, string_member(*variables, "reasoning_effort")) > 0)
+    return;
+  throw error("the model does not take the reasoning effort {}",
+              dump_json(variables->at("reasoning_effort")))
+      .cure("choose one of {}, or leave it out", fmt::join(reasoning->efforts, ", "));
 }
 
 void OutputSyntax::adapt(Json& request) const {

@@ -23,11 +23,16 @@ const ReasoningSyntax* find_reasoning_syntax(std::string_view name);
 const ToolSyntax* detect_tool_syntax(const ChatFormat& format);
 const ReasoningSyntax* detect_reasoning_syntax(const ChatFormat& format);
 
+/// Whether the format writes the text with which a call in `syntax` starts.
+bool writes_opener_of(const ToolSyntax& syntax, const ChatFormat& format);
+
 /// Returns the ids that end an output in the format's syntax, whatever the model's configs say.
 std::vector<TokenId> syntax_stop_ids(const ChatFormat& format, const Tokenizer& tokenizer);
 
 /// The syntaxes of one chat template. Either may be null.
 struct OutputSyntax {
+  /// Throws an Error if `request` sets a `reasoning_effort` that the model does not know.
+  void check_effort(const Json& request) const;
   /// Puts earlier reasoning, calls and results where the template expects them. `request` is an
   /// object that `chat_variables` accepts.
   void adapt(Json& request) const;

@@ -18,7 +18,6 @@ struct ReasoningSyntax {
   /// A template has this syntax if its source contains one of these.
   std::vector<std::string_view> signatures;
   std::string_view opener;
-  /// The first byte of the closer must not recur in it.
   std::string_view closer;
   std::string_view next_message;
   /// The openers of the message that holds the answer.
@@ -27,6 +26,8 @@ struct ReasoningSyntax {
   std::string_view preamble_opener;
   /// The tokens that end an output, which a model's configs may fail to list.
   std::vector<std::string_view> stop_tokens;
+  /// The values of `reasoning_effort` that the models know, if their templates print any value.
+  std::vector<std::string_view> efforts;
   /// Rewrites a request in OpenAI's form into the form that the template expects.
   void (*adapt)(Json& request) = nullptr;
 };

@@ -7,60 +7,11 @@
 #include <utility>
 
 #include "base/error.h"
+#include "text/chat/tool_fallback.h"
 #include "train/data/messages.h"
 
 namespace kbit::train {
 namespace {
-
-/// A prelude for any template, which leaves a conversation without tools unchanged. Text inside one
-/// of its tags cannot close the tag: `</` becomes `<\/`, which means the same in JSON.
-constexpr std::string_view kToolsAsText =
-    R"({#- Writes tools, their calls and their results into the text of messages. -#}
-{%- set as_text = namespace(tools=tools, messages=[], content='', results=[]) %}
-{%- for message in messages %}
-  {%- set as_text.content = message.content or '' %}
-  {%- if loop.first and as_text.tools %}
-    {%- set listed = 'You may call these tools:\n<tools>\n'
-        ~ (as_text.tools | map('tojson') | join('\n')).replace('</tools>', '<\\/tools>')
-        ~ '\n</tools>\nTo call one, write:\n<tool_call>\n'
-        ~ '{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>' %}
-    {%- set as_text.content = as_text.content ~ '\n\n' ~ listed if message.role == 'system'
-        else listed ~ '\n\n' ~ as_text.content %}
-  {%- endif %}
-  {%- for item in message.tool_calls or [] %}
-    {%- set called = item.function or item %}
-    {%- set written = called.arguments if called.arguments is string else called.arguments | tojson %}
-    {%- set as_text.content = as_text.content ~ ('\n' if as_text.content else '')
-        ~ '<tool_call>\n{"name": ' ~ (called.name | tojson) ~ ', "arguments": '
-        ~ written.replace('</tool_', '<\\/tool_')
-        ~ '}\n</tool_call>' %}
-  {%- endfor %}
-  {%- if message.role in ['tool', 'observation', 'ipython'] %}
-    {%- set as_text.results = as_text.results
-        + ['<tool_response>\n' ~ (as_text.content | string).replace('</tool_', '<\\/tool_')
-            ~ '\n</tool_response>'] %}
-    {%- if loop.last or loop.nextitem.role != message.role %}
-      {%- set as_text.messages = as_text.messages
-          + [{'role': 'user', 'content': as_text.results | join('\n')}] %}
-      {%- set as_text.results = [] %}
-    {%- endif %}
-  {%- elif message.tool_calls or (loop.first and as_text.tools) %}
-    {%- set as_text.messages = as_text.messages
-        + [{'role': message.role, 'content': as_text.content}] %}
-  {%- else %}
-    {%- set as_text.messages = as_text.messages + [message] %}
-  {%- endif %}
-{%- endfor %}
-{%- set messages = as_text.messages %}
-{%- set tools = none %}
-)";
-
-/// Follows that prelude, which writes strings, if the template reads only lists of parts.
-constexpr std::string_view kTextAsParts =
-    "{%- set as_parts = namespace(messages=[]) %}{%- for message in messages %}"
-    "{%- set as_parts.messages = as_parts.messages + [dict(message, content=[{'type': 'text', "
-    "'text': message.content}]) if message.content is string else message] %}{%- endfor %}"
-    "{%- set messages = as_parts.messages %}";
 
 /// A template that uses no token that a base model has not seen. `start` and `end` must be set.
 constexpr std::string_view kPlainTurns = R"({{- start }}
@@ -72,18 +23,6 @@ constexpr std::string_view kPlainTurns = R"({{- start }}
 {{- 'Assistant:' if add_generation_prompt else '' }}
 )";
 
-/// An adapter keeps the template that it was trained with, whose prelude may be an older one that
-/// escapes nothing. Returns `source` with the current prelude, or nothing if it needs no change.
-std::optional<std::string> with_current_prelude(std::string source) {
-  const std::string_view first_line = kToolsAsText.substr(0, kToolsAsText.find('\n'));
-  constexpr std::string_view kLastLine = "{%- set tools = none %}\n";
-  static_assert(kToolsAsText.ends_with(kLastLine));
-  const size_t begin = source.find(first_line);
-  const size_t last = source.find(kLastLine, begin);
-  if (last == std::string::npos || source.find(kToolsAsText) == begin) return {};
-  return source.replace(begin, last + kLastLine.size() - begin, kToolsAsText);
-}
-
 std::string plain_template(const text::Tokenizer& tokenizer, const EndTokens& ends) {
   std::string start;
   for (const TokenId id : tokenizer.start_ids()) start += tokenizer.spelling(id);
@@ -91,43 +30,14 @@ std::string plain_template(const text::Tokenizer& tokenizer, const EndTokens& en
                      Json(tokenizer.spelling(ends.default_id())).dump(), kPlainTurns);
 }
 
-/// Returns whether the rendered `request` shows all of its probe strings (mark_A to mark_E), or
-/// nothing if the format rejects it.
-std::optional<bool> renders_probes(const text::ChatFormat& format, const Json& request) {
-  std::string text;
-  try {
-    text = format.render(request).text;
-  } catch (const Error&) {
-    return {};
-  }
-  const std::string given = request.dump();
-  return std::ranges::all_of(std::string_view("ABCDE"), [&](char letter) {
-    const std::string probe = std::string("mark_") + letter;
-    return given.find(probe) == std::string::npos || text.find(probe) != std::string::npos;
-  });
-}
-
 /// Whether the format renders tools, calls and results. If so, this sets the roles of results.
 bool handles_tools(TrainingFormat& chosen, const ChatNeeds& needs, CompatVersion compat) {
   const text::ChatFormat& format = chosen.format;
-  Json request = Json::parse(R"({
-      "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}],
-      "add_generation_prompt": false})");
-  if (needs.tools) {
-    request["tools"] = Json::parse(R"([{"type": "function", "function": {
-        "name": "mark_A", "description": "A tool", "parameters": {"type": "object",
-        "properties": {"key": {"type": "string", "description": "A key"}}, "required": []}}}])");
-  }
-  Json calling = request;
-  calling["messages"][1] = Json::parse(R"({"role": "assistant", "content": "", "tool_calls": [
-      {"id": "call12345", "type": "function",
-       "function": {"name": "mark_B", "arguments": {"key": "mark_C"}}}]})");
-  if (needs.calls) request = calling;
-  if (renders_probes(format, request) != true) return false;
-  const auto shows_result = [&](Json answered, const std::string& role) {
-    answered["messages"].push_back(make_message(role, "mark_D"));
-    answered["messages"].back()["tool_call_id"] = "call12345";
-    return renders_probes(format, answered) == true;
+  const Json request = text::tool_probe(needs.tools, needs.calls);
+  const Json calling = text::tool_probe(needs.tools, true);
+  if (text::renders_probes(format, request) != true) return false;
+  const auto shows_result = [&](const Json& before, const std::string& role) {
+    return text::renders_probes(format, text::with_probe_result(before, role)) == true;
   };
   for (const std::string& role : needs.result_roles) {
     // Clients send "tool", and many templates would print any other role as it is.
@@ -144,7 +54,7 @@ bool handles_tools(TrainingFormat& chosen, const ChatNeeds& needs, CompatVersion
 
 bool drops_system_text(const text::ChatFormat& format) {
   const Json chat = Json::array({make_message("system", "mark_E"), make_message("user", "Hi")});
-  return renders_probes(format, chat) == false;
+  return text::renders_probes(format, chat) == false;
 }
 
 }  // namespace
@@ -168,9 +78,9 @@ void TrainingFormat::rename_roles(ChatSample& chat) const {
 TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model, const EndTokens& ends,
                              CompatVersion compat) {
   const bool uses_tools = needs.tools || needs.calls || !needs.result_roles.empty();
-  const std::string prelude(uses_tools ? kToolsAsText : "");
   if (!model.chat) {
-    const std::string source = prelude + plain_template(*model.tokenizer, ends);
+    std::string source = plain_template(*model.tokenizer, ends);
+    if (uses_tools) source = text::with_tool_prelude(source, false);
     return {text::ChatFormat::from_template(source, model.tokenizer, model.allow_special_tokens),
             source,
             {"the model has no chat template, so a plain one with \"User:\" and \"Assistant:\" is "
@@ -178,15 +88,14 @@ TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model, con
   }
 
   TrainingFormat chosen{*model.chat};
-  if (const auto source = with_current_prelude(model.chat->template_source())) {
+  if (const auto source = text::with_current_prelude(model.chat->template_source())) {
     chosen.fallback_template = *source;
     chosen.format = model.chat->with_template(*source);
   }
   if (uses_tools && !handles_tools(chosen, needs, compat)) {
     const std::string own = model.chat->template_source();
-    const std::string conversion(model.chat->needs_parts() ? kTextAsParts : "");
-    chosen.fallback_template =
-        prelude + conversion + (own.empty() ? plain_template(*model.tokenizer, ends) : own);
+    chosen.fallback_template = text::with_tool_prelude(
+        own.empty() ? plain_template(*model.tokenizer, ends) : own, model.chat->needs_parts());
     chosen.format = model.chat->with_template(chosen.fallback_template);
     chosen.notices.emplace_back(
         "the model's chat template has no place for the data's tools or tool calls, so it is "

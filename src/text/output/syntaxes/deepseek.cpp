@@ -76,13 +76,15 @@ bool renders_later_call(const ToolSyntax& syntax, ArgumentsAs form, const ChatFo
   return !find_tool_calls(syntax, format.render_sample(messages.dump()), "mark").empty();
 }
 
-const ToolSyntax kFencedCalls{.name = "deepseek_v3",
-                              .opener = "<｜tool▁calls▁begin｜>",
-                              .bracket = "<｜tool▁call▁begin｜>",
-                              .heads = {"function<｜tool▁sep｜>$NAME\n```json\n"},
-                              .tail = "\n```<｜tool▁call▁end｜>",
-                              .separator = "\n<｜tool▁call▁begin｜>",
-                              .closer = "<｜tool▁calls▁end｜>"};
+const ToolSyntax kFencedCalls{
+    .name = "deepseek_v3",
+    .opener = "<｜tool▁calls▁begin｜>",
+    .bracket = "<｜tool▁call▁begin｜>",
+    .heads = {"function<｜tool▁sep｜>$NAME\n```json\n"},
+    .tail = "\n```<｜tool▁call▁end｜>",
+    .separator = "\n<｜tool▁call▁begin｜>",
+    .closer = "<｜tool▁calls▁end｜>",
+    .variants = {.separators = {"~<｜tool▁call▁begin｜>"}, .text_may_follow = true}};
 
 const ToolSyntax kUnfencedCalls{.name = "deepseek_v31",
                                 .opener = kFencedCalls.opener,
@@ -90,7 +92,8 @@ const ToolSyntax kUnfencedCalls{.name = "deepseek_v31",
                                 .heads = {"$NAME<｜tool▁sep｜>"},
                                 .tail = "<｜tool▁call▁end｜>",
                                 .separator = kFencedCalls.bracket,
-                                .closer = kFencedCalls.closer};
+                                .closer = kFencedCalls.closer,
+                                .variants = kFencedCalls.variants};
 
 /// Returns the version of `Calls` for the templates that take arguments in this form.
 template <const ToolSyntax& Calls, ArgumentsAs Form>

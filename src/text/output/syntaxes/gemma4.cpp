@@ -30,18 +30,20 @@ void put_content_before_calls(Json& request) {
 
 }  // namespace
 
-extern const ToolSyntax kGemma4Calls{.name = "gemma4",
-                                     .opener = "<|tool_call>",
-                                     .heads = {"call:$NAME{"},
-                                     .arguments = {.kind = ArgumentSyntax::Kind::delimited,
-                                                   .after_key = ":",
-                                                   .separator = ",",
-                                                   .delimiter = R"(<|"|>)",
-                                                   .sorts_keys = true},
-                                     .tail = "}<tool_call|>",
-                                     .separator = "<|tool_call>",
-                                     .split_answers = split_after_tool_responses,
-                                     .adapt = put_content_before_calls};
+extern const ToolSyntax kGemma4Calls{
+    .name = "gemma4",
+    .opener = "<|tool_call>",
+    .heads = {"call:$NAME{"},
+    .arguments = {.kind = ArgumentSyntax::Kind::delimited,
+                  .after_key = ":",
+                  .separator = ",",
+                  .delimiter = R"(<|"|>)",
+                  .sorts_keys = true},
+    .tail = "}<tool_call|>",
+    .separator = "<|tool_call>",
+    .variants = {.heads = {":$NAME{"}, .ends_reasoning = true, .text_may_follow = true},
+    .split_answers = split_after_tool_responses,
+    .adapt = put_content_before_calls};
 
 extern const ReasoningSyntax kGemma4Thoughts{.names = {"gemma4"},
                                              .signatures = {"<|channel>thought"},

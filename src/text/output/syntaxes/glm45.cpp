@@ -4,24 +4,28 @@
 
 namespace kbit::text {
 
-extern const ToolSyntax kGlm45Calls{.name = "glm45",
-                                    .opener = "<tool_call>",
-                                    .heads = {"$NAME"},
-                                    .arguments = {.kind = ArgumentSyntax::Kind::bare,
-                                                  .before_key = "\n<arg_key>",
-                                                  .after_key = "</arg_key>\n<arg_value>",
-                                                  .after_value = "</arg_value>"},
-                                    .tail = "\n</tool_call>",
-                                    .separator = "\n<tool_call>"};
+extern const ToolSyntax kGlm45Calls{
+    .name = "glm45",
+    .opener = "<tool_call>",
+    .heads = {"$NAME"},
+    .arguments = {.kind = ArgumentSyntax::Kind::bare,
+                  .before_key = "\n<arg_key>",
+                  .after_key = "</arg_key>\n<arg_value>",
+                  .after_value = "</arg_value>"},
+    .tail = "\n</tool_call>",
+    .separator = "\n<tool_call>",
+    .variants = {.tails = {"~</tool_call>"}, .ends_reasoning = true, .text_may_follow = true}};
 
-extern const ToolSyntax kGlm47Calls{.name = "glm47",
-                                    .opener = "<tool_call>",
-                                    .heads = {"$NAME"},
-                                    .arguments = {.kind = ArgumentSyntax::Kind::bare,
-                                                  .before_key = "<arg_key>",
-                                                  .after_key = "</arg_key><arg_value>",
-                                                  .after_value = "</arg_value>"},
-                                    .tail = "</tool_call>",
-                                    .separator = "<tool_call>"};
+extern const ToolSyntax kGlm47Calls{
+    .name = "glm47",
+    .opener = "<tool_call>",
+    .heads = {"$NAME"},
+    .arguments = {.kind = ArgumentSyntax::Kind::bare,
+                  .before_key = "<arg_key>",
+                  .after_key = "</arg_key><arg_value>",
+                  .after_value = "</arg_value>"},
+    .tail = "</tool_call>",
+    .separator = "<tool_call>",
+    .variants = {.tails = {"~</tool_call>"}, .ends_reasoning = true, .text_may_follow = true}};
 
 }  // namespace kbit::text

@@ -11,6 +11,7 @@ extern const ToolSyntax kLfm2Calls{
     .arguments = {.kind = ArgumentSyntax::Kind::python, .after_key = "=", .separator = ", "},
     .tail = ")",
     .separator = ", ",
-    .closer = "]<|tool_call_end|>"};
+    .closer = "]<|tool_call_end|>",
+    .variants = {.separators = {",~"}, .text_may_follow = true}};
 
 }  // namespace kbit::text

@@ -50,22 +50,28 @@ void move_reasoning_into_content(Json& request) {
 
 }  // namespace
 
-extern const ToolSyntax kMistralListCalls{.name = "mistral",
-                                          .opener = "[TOOL_CALLS]",
-                                          .bracket = "~[",
-                                          .heads = {R"({"name": "$NAME", "arguments": )"},
-                                          .tail = "}",
-                                          .separator = ", ",
-                                          .closer = "]",
-                                          .has_short_ids = true,
-                                          .adapt = shorten_call_ids};
+extern const ToolSyntax kMistralListCalls{
+    .name = "mistral",
+    .opener = "[TOOL_CALLS]",
+    .bracket = "~[",
+    .heads = {R"({"name": "$NAME", "arguments": )"},
+    .tail = "}",
+    .separator = ", ",
+    .closer = "]",
+    .has_short_ids = true,
+    .variants = {.heads = {R"(~{~"name"~:~"$NAME"~,~"arguments"~:~)"},
+                 .tails = {"~}~", R"(~,~"id"~:~"$ID"~}~)"},
+                 .separators = {","}},
+    .adapt = shorten_call_ids};
 
-extern const ToolSyntax kMistralCalls{.name = "mistral",
-                                      .opener = "[TOOL_CALLS]",
-                                      .heads = {"$NAME[ARGS]", "$NAME[CALL_ID]$ID[ARGS]"},
-                                      .separator = "[TOOL_CALLS]",
-                                      .has_short_ids = true,
-                                      .adapt = shorten_call_ids};
+extern const ToolSyntax kMistralCalls{
+    .name = "mistral",
+    .opener = "[TOOL_CALLS]",
+    .heads = {"$NAME[ARGS]", "$NAME[CALL_ID]$ID[ARGS]"},
+    .separator = "[TOOL_CALLS]",
+    .has_short_ids = true,
+    .variants = {.heads = {"$NAME"}, .ends_reasoning = true, .text_may_follow = true},
+    .adapt = shorten_call_ids};
 
 extern const ReasoningSyntax kMistralThoughts{.names = {"mistral"},
                                               .signatures = {"[THINK]"},

@@ -10,6 +10,8 @@ extern const ToolSyntax kOlmo3Calls{
     .arguments = {.kind = ArgumentSyntax::Kind::python, .after_key = "=", .separator = ", "},
     .tail = ")",
     .separator = "\n",
-    .closer = "</function_calls>"};
+    .closer = "</function_calls>",
+    .variants = {
+        .heads = {"~$NAME("}, .tails = {")~"}, .separators = {""}, .unopened_heads = {"$NAME("}}};
 
 }  // namespace kbit::text

@@ -4,16 +4,23 @@
 
 namespace kbit::text {
 
-extern const ToolSyntax kQwen3CoderCalls{.name = "qwen3_coder",
-                                         .opener = "<tool_call>",
-                                         .heads = {"\n<function=$NAME>"},
-                                         .arguments = {.kind = ArgumentSyntax::Kind::bare,
-                                                       .before_key = "\n<parameter=",
-                                                       .after_key = ">\n",
-                                                       .padding = "\n",
-                                                       .after_value = "</parameter>"},
-                                         .tail = "\n</function>\n</tool_call>",
-                                         .separator = "~<tool_call>",
-                                         .closer = "~"};
+extern const ToolSyntax kQwen3CoderCalls{
+    .name = "qwen3_coder",
+    .opener = "<tool_call>",
+    .heads = {"\n<function=$NAME>"},
+    .arguments = {.kind = ArgumentSyntax::Kind::bare,
+                  .before_key = "\n<parameter=",
+                  .after_key = ">\n",
+                  .padding = "\n",
+                  .after_value = "</parameter>"},
+    .tail = "\n</function>\n</tool_call>",
+    .separator = "~<tool_call>",
+    .closer = "~",
+    .variants = {.heads = {"~<function=$NAME>"},
+                 .tails = {"~</function>~</tool_call>", "~</function>"},
+                 .unopened_heads = {"<function=$NAME>"},
+                 .unopened_heads_follow_text = true,
+                 .ends_reasoning = true,
+                 .text_may_follow = true}};
 
 }  // namespace kbit::text
