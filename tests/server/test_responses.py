@@ -9,6 +9,7 @@ import pytest
 
 from support.checkpoints import SMOLLM2, download, edit_json
 from support.serving import RESPONSES, serving, write_reciter
+from support.templates import template_of
 
 #: It shows every part of a conversation. No model here makes anything of it.
 VERBATIM = (
@@ -172,11 +173,22 @@ def test_a_round_trip_in_the_shape_of_codex(mirror):
 
 def test_instructions_and_a_developer_message_where_roles_must_alternate(kbit, tmp_path):
     with serving(kbit, reciter(tmp_path, ["Yes"], ALTERNATING)) as server:
-        items = [said("developer", "B"), said("user", "C")]
+        items = [said("developer", "B"), said("user", "C"), said("user", "D")]
         usage = server.post(RESPONSES, instructions="A", input=items, **CODEX)[-1]["response"][
             "usage"
         ]
-        assert usage["input_tokens"] == len("A\n\nB[user]C")
+        assert usage["input_tokens"] == len("A\n\nB[user]C\n\nD")
+
+
+@pytest.mark.parametrize("name", ["Gemma-3", "Mistral-Nemo-2407"])
+def test_the_turns_of_codex_under_a_strict_template(kbit, tmp_path, name):
+    call = {"type": "custom_tool_call", "call_id": "call_1", "name": "edit", "input": "x"}
+    items = [said("developer", "A"), said("user", "B"), said("user", "C"), call]
+    items += [{"type": "custom_tool_call_output", "call_id": "call_1", "output": "D"}]
+    items += [said("assistant", "E"), said("developer", "F"), said("user", "G")]
+    with serving(kbit, reciter(tmp_path, ["Yes"], template_of(name))) as server:
+        events = server.post(RESPONSES, instructions="I", input=items, tools=TOOLS, **CODEX)
+        assert events[-1]["response"]["output"][0]["content"][0]["text"] == "Yes"
 
 
 def test_reasoning_context(mirror):
