@@ -27,8 +27,8 @@ gptq_peer := $(KBIT_DEV_CACHE)/gptq-$(shell sha256sum scripts/requirements-gptq.
 program := $(abspath $(BUILD))/bin/kbit
 
 build_packages := ca-certificates cmake g++ ninja-build pkg-config libcurl4-openssl-dev \
-  libboost1.81-dev libedit-dev libfmt-dev libonig-dev libsimdjson-dev libssl-dev libutf8proc-dev libyaml-cpp-dev \
-  libopenmpi-dev nlohmann-json3-dev openmpi-bin zlib1g-dev
+  libboost1.81-dev libedit-dev libfmt-dev libjs-marked libonig-dev libsimdjson-dev libssl-dev \
+  libutf8proc-dev libyaml-cpp-dev libopenmpi-dev nlohmann-json3-dev openmpi-bin zlib1g-dev
 test_packages := curl libboost-context1.81-dev libgmock-dev libgtest-dev python3-dev python3-venv
 
 # $(call configure,FOLDER,OPTIONS). The variable picks Ninja for a new folder only.

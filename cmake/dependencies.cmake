@@ -27,6 +27,13 @@ foreach(need IN LISTS needs)
     list(APPEND missing ${package})
   endif()
 endforeach()
+# The chat page's Markdown parser is compiled into the program, with its licence.
+find_file(KBIT_MARKED_JS NAMES marked.umd.min.js marked.min.js marked.umd.js
+  PATH_SUFFIXES share/javascript/marked DOC "The browser build of marked, version 4")
+find_file(KBIT_MARKED_LICENSE share/doc/libjs-marked/copyright DOC "The licence of marked")
+if(NOT KBIT_MARKED_JS OR NOT KBIT_MARKED_LICENSE)
+  list(APPEND missing libjs-marked)
+endif()
 if(KBIT_PYTHON)
   find_package(Python QUIET COMPONENTS Interpreter Development.Module)
   if(NOT Python_Development.Module_FOUND)

@@ -2,12 +2,7 @@ add_subdirectory(http)
 
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
-# The page becomes string literals.
-foreach(part html css js)
-  file(READ page/page.${part} page_${part})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/page.${part})
-endforeach()
-configure_file(page/page_files.h.in generated/page_files.h @ONLY)
+include(page/embed.cmake)
 
 kbit_library(server
   EXCLUDE http

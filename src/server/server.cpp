@@ -4,11 +4,10 @@
 #include <array>
 #include <atomic>
 
-#include <page_files.h>
-
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "server/access.h"
+#include "server/page/page.h"
 #include "server/routes/reply.h"
 #include "server/routes/routes.h"
 
@@ -62,22 +61,9 @@ std::string allowed_methods(std::string_view path) {
 
 /// Static routes, which need neither an API key nor a worker thread.
 std::optional<HttpResponse> fixed_response(std::string_view path) {
-  const auto file = [](const char* type, std::string_view text) {
-    return HttpResponse{200,
-                        fmt::format("{}; charset=utf-8", type),
-                        std::string(text),
-                        {{"Cache-Control", "no-cache"},
-                         {"Content-Security-Policy",
-                          "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; "
-                          "connect-src 'self'; base-uri 'none'; form-action 'none'; "
-                          "frame-ancestors 'none'"}}};
-  };
-  if (path == "/") return file("text/html", kPageHtml);
-  if (path == "/page.css") return file("text/css", kPageCss);
-  if (path == "/page.js") return file("text/javascript", kPageJs);
   if (path == "/health") return HttpResponse();
   if (path == "/version") return json_response({{"version", version()}});
-  return {};
+  return page_response(path);
 }
 
 HttpResponse preflight_response(const HttpRequest& request) {

@@ -1,6 +1,7 @@
 """HTTP itself, the limits, who may call, and how the server ends."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -126,12 +127,24 @@ def test_an_api_key_guards_all_that_reaches_the_model(kbit, tiny):
         assert "secret" not in server.log()
 
 
-@pytest.mark.parametrize("path", ["/", "/page.css", "/page.js"])
+@pytest.mark.parametrize("path", ["/", "/page.css", "/page.js", "/marked.js"])
 def test_the_page_has_a_content_security_policy(server, path):
     response = server.request("GET", path)
     directives = response.getheader("Content-Security-Policy", "").split("; ")
     assert {"default-src 'none'", "script-src 'self'", "frame-ancestors 'none'"} <= set(directives)
     assert response.getheader("X-Content-Type-Options") == "nosniff"
+
+
+def test_the_page_has_its_modules_and_their_licence(server):
+    names = {"/"}
+    for name in (pending := ["/"]):
+        response = server.request("GET", name)
+        assert response.status == 200, name
+        found = re.findall(r'(?:src="|href="|from "\./)(\w+\.(?:js|css))"', response.text)
+        pending += {f"/{file}" for file in found} - names
+        names.update(pending)
+    assert {"/page.css", "/markdown.js", "/marked.js"} <= names
+    assert "Permission is hereby granted" in server.request("GET", "/marked.js").text
 
 
 def test_other_sites_are_kept_out_unless_allowed(kbit, tiny, server):

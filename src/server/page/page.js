@@ -1,162 +1,206 @@
-// A chat with one model, or two side by side. Text only ever enters the page as text nodes.
-"use strict";
+// The chat page's entry point. It holds the state, and turns the user's actions into changes of it.
+import { statusOf } from "./answer.js";
+import { KeyError, listModels } from "./api.js";
+import { answerOf, generate, isRunning, newAnswer, newChat, newSeed, stop, titleOf } from "./chat.js";
+import { announce, byId, element, fitToText, followEnd, onEnter, setText } from "./dom.js";
+import { checkSettings, defaultModels, showSettings, watchSettings } from "./settings.js";
+import { closeSidebar, offerUndo, showChats } from "./sidebar.js";
+import { Store } from "./store.js";
+import { Transcript } from "./transcript.js";
 
-const byId = (id) => document.getElementById(id);
-const sides = [...byId("models").children].map((select) => ({ select, history: [] }));
-/** Set while answers are being written. */
-let running = null;
+const store = new Store(() => open(store.chats.get(chat.id) ?? (chat.turns.length > 0 ? blankChat() : chat)));
+const transcript = new Transcript({ edit, regenerate, showVersion, sendResults });
+const message = byId("message");
+/** The server's models. The list is empty until the page has connected. */
+let served = [];
+/** The open chat. It enters the store with its first turn. */
+let chat = store.chats.get(location.hash.slice(1)) ?? newChat();
 
-function add(parent, className, text = "") {
-  const element = document.createElement("div");
-  element.className = className;
-  element.textContent = text;
-  return parent.appendChild(element);
+function show() {
+  const hadFocus = [byId("send"), byId("stop")].includes(document.activeElement);
+  showChats(store, chat, remove);
+  showSettings(chat, served);
+  transcript.show(chat);
+  document.title = chat.turns.length > 0 ? `${titleOf(chat)} · kbit` : "kbit";
+  setText(byId("title"), titleOf(chat));
+  byId("download").hidden = chat.turns.length === 0;
+  byId("send").disabled = served.length === 0;
+  byId("send").hidden = isRunning(chat);
+  byId("stop").hidden = !isRunning(chat);
+  if (hadFocus) byId(isRunning(chat) ? "stop" : "send").focus();
 }
 
-async function call(path, options = {}) {
-  const key = byId("key").value.trim();
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    byId("login").hidden = false;
-    throw new Error(key ? "That is not this server's API key." : "This server needs its API key.");
-  }
-  throw new Error((await response.json()).error.message);
+/** Laying out the page for every token would be too slow, so updates take a fifth of the time at most. */
+const progress = { timer: null, delay: 50 };
+
+function showProgress() {
+  progress.timer ??= setTimeout(() => {
+    const started = performance.now();
+    progress.timer = null;
+    transcript.showProgress(chat);
+    progress.delay = Math.max(50, 4 * (performance.now() - started));
+  }, progress.delay);
 }
 
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection was lost.");
-    const events = (rest + value).split("\n\n");
-    rest = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") return;
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
+/** The address names the open chat, so that a reload returns to it. */
+function open(next) {
+  chat = next;
+  history.replaceState(null, "", chat.turns.length > 0 ? `#${chat.id}` : location.pathname);
+  show();
 }
 
-async function loadModels() {
-  try {
-    const models = (await (await call("v1/models")).json()).data;
-    const adapter = models.find((model) => model.parent);
-    for (const { select } of sides) select.replaceChildren(...models.map(({ id }) => new Option(id, id)));
-    sides[1].select.add(new Option("No comparison", ""));
-    sides[0].select.value = adapter?.parent ?? models[0].id;
-    sides[1].select.value = adapter?.id ?? "";
-    sides[1].select.hidden = models.length === 1;
-    byId("login").hidden = byId("notice").hidden = true;
-    byId("send").disabled = false;
-  } catch (failure) {
-    byId("notice").textContent = failure.message;
-    byId("notice").hidden = false;
-  }
+/** A new chat has the open one's settings, and its models if they are still served. */
+function blankChat() {
+  const areServed = chat.models.every((model) => !model || served.some(({ id }) => id === model));
+  const models = areServed || served.length === 0 ? chat.models : defaultModels(served);
+  return newChat({ models, settings: chat.settings });
 }
 
-/** Text that is not shown yet, by element. Laying out the page for every token would be too slow. */
-const unshown = new Map();
-
-function show(element, text) {
-  if (!text) return;
-  if (unshown.size === 0) setTimeout(flush, 50);
-  unshown.set(element, (unshown.get(element) ?? "") + text);
+function saveAndShow() {
+  if (chat.turns.length > 0) store.save(chat);
+  open(chat);
 }
 
-/** Follows the text down, unless the reader has scrolled up. */
-function flush() {
-  const log = byId("log");
-  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  for (const [element, text] of unshown) element.append(text);
-  unshown.clear();
-  if (isAtEnd) log.scrollTop = log.scrollHeight;
-}
-
-async function answer(side, question, row, seed, signal) {
-  const card = add(row, "answer");
-  const [reasoning, text, status] = ["reasoning", "text", "status"].map((name) => add(card, name));
-  const { history } = side;
-  const model = side.select.value;
-  const system = byId("system").value;
-  const asked = { role: "user", content: question };
-  const body = JSON.stringify({
-    model,
-    messages: [...(system ? [{ role: "system", content: system }] : []), ...history, asked],
-    temperature: byId("temperature").valueAsNumber,
-    max_completion_tokens: byId("max-tokens").valueAsNumber,
-    seed,
-    stream: true,
-    stream_options: { include_usage: true },
+async function answerSide(owner, side, seed) {
+  const answer = answerOf(owner.turns.at(-1).sides[side]);
+  await generate(owner, side, seed, showProgress).catch((failure) => {
+    if (failure instanceof KeyError) showConnectionFailure(failure);
   });
-  const notes = [model];
-  card.ariaBusy = "true";
+  // The chat may have been deleted meanwhile.
+  if (store.has(owner)) store.save(owner);
+  if (owner === chat) announce(`${answer.model}: ${answer.error || `the answer has ended. ${statusOf(answer)}`}`);
+  open(chat);
+}
+
+/** The sides share a seed, so that their answers differ only by the models' weights. */
+function answerSides(sides) {
+  const seed = newSeed();
+  for (const side of sides) answerSide(chat, side, seed);
+  chat.updated = Date.now();
+  announce("Answering");
+  saveAndShow();
+}
+
+const canAsk = (question) => question.trim() && served.length > 0 && !isRunning(chat) && checkSettings();
+
+function ask(question) {
+  const sides = chat.models.filter(Boolean).map((model) => ({ versions: [newAnswer(model)], shown: 0 }));
+  chat.turns.push({ question, sides });
+  answerSides(sides.keys());
+}
+
+/** Editing an earlier question branches into a new chat, so that the later turns are kept. */
+function edit(index, question) {
+  if (!canAsk(question)) return;
+  if (index === chat.turns.length - 1) chat.turns.pop();
+  else chat = newChat({ ...chat, turns: chat.turns.slice(0, index) });
+  ask(question);
+  message.focus();
+}
+
+function regenerate(index) {
+  if (!checkSettings()) return;
+  const side = chat.turns.at(-1).sides[index];
+  side.shown = side.versions.push(newAnswer(chat.models[index] || answerOf(side).model)) - 1;
+  answerSides([index]);
+}
+
+function showVersion(index, version) {
+  chat.turns.at(-1).sides[index].shown = version;
+  saveAndShow();
+}
+
+function sendResults(index, results) {
+  if (!checkSettings()) return;
+  const { calls } = answerOf(chat.turns.at(-1).sides[index]).steps.at(-1);
+  calls.forEach((call, i) => (call.result = results[i]));
+  answerSides([index]);
+  message.focus();
+}
+
+function remove(removed) {
+  stop(removed);
+  store.remove(removed);
+  open(removed === chat ? blankChat() : chat);
+  offerUndo(removed, () => {
+    store.save(removed);
+    open(removed);
+    byId("chats").querySelector("[aria-current]").focus();
+  });
+}
+
+function download() {
+  const href = URL.createObjectURL(new Blob([JSON.stringify(chat, null, 2)], { type: "application/json" }));
+  element("a", { href, download: `chat-${chat.id}.json` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+function showConnectionFailure(failure) {
+  byId("connect").hidden = false;
+  setText(byId("connect").querySelector("p"), failure.message);
+  byId("key").hidden = !(failure instanceof KeyError);
+  byId("key").focus();
+}
+
+async function connect() {
   try {
-    let started = null;
-    for await (const chunk of chunksOf(await call("v1/chat/completions", { method: "POST", body, signal }))) {
-      started ??= performance.now();
-      const choice = chunk.choices[0];
-      show(reasoning, choice?.delta.reasoning);
-      show(text, choice?.delta.content);
-      if (choice?.finish_reason === "length") notes.push("cut off at the limit");
-      const tokens = chunk.usage?.completion_tokens;
-      if (tokens > 1) {
-        const rate = ((tokens - 1) * 1000) / Math.max(1, performance.now() - started);
-        notes.push(`${tokens} tokens, ${rate.toFixed(0)} a second`);
-      }
-    }
+    served = await listModels();
   } catch (failure) {
-    notes.push(signal.aborted ? "stopped" : failure.message);
-    status.classList.toggle("failed", !signal.aborted);
+    return showConnectionFailure(failure);
   }
-  show(status, notes.join(" \u00b7 "));
-  flush();
-  card.ariaBusy = "false";
-  if (text.textContent) history.push(asked, { role: "assistant", content: text.textContent });
+  if (!chat.models[0]) chat.models = defaultModels(served);
+  if (!byId("connect").hidden) message.focus();
+  byId("connect").hidden = true;
+  show();
 }
 
-async function ask() {
-  const question = byId("message").value;
-  if (running || byId("send").disabled || !question.trim()) return;
-  byId("message").value = "";
-  byId("send").textContent = "Stop";
-  running = new AbortController();
-  add(byId("log"), "question", question);
-  const row = add(byId("log"), "row");
-  // One seed for both, so that they differ only by their weights.
-  const seed = Math.floor(Math.random() * 2 ** 31);
-  const answers = sides
-    .filter(({ select }) => select.value)
-    .map((side) => answer(side, question, row, seed, running.signal));
-  byId("log").scrollTop = byId("log").scrollHeight;
-  await Promise.all(answers);
-  running = null;
-  byId("send").textContent = "Send";
+function submitMessage() {
+  const question = message.value;
+  if (!canAsk(question)) return;
+  message.value = "";
+  fitToText(message);
+  ask(question);
 }
 
-byId("ask").addEventListener("submit", (event) => {
-  event.preventDefault();
-  running ? running.abort() : ask();
+function saveRunningChats() {
+  for (const running of store.newestFirst().filter(isRunning)) store.save(running);
+}
+
+function onSubmit(id, action) {
+  byId(id).onsubmit = (event) => {
+    event.preventDefault();
+    action();
+  };
+}
+
+onSubmit("connect", connect);
+onSubmit("ask", submitMessage);
+onEnter(message, submitMessage);
+message.oninput = () => followEnd(byId("log"), () => fitToText(message));
+byId("stop").onclick = () => stop(chat);
+byId("download").onclick = download;
+byId("new-chat").onclick = () => {
+  closeSidebar();
+  open(blankChat());
+  message.focus();
+};
+byId("chats").onclick = ({ target }) => target.matches("a") && closeSidebar();
+watchSettings((changes) => {
+  Object.assign(chat, changes);
+  saveAndShow();
 });
-byId("message").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  ask();
+addEventListener("hashchange", () => {
+  open(store.chats.get(location.hash.slice(1)) ?? blankChat());
+  byId("log").focus();
 });
-byId("login").addEventListener("submit", (event) => {
-  event.preventDefault();
-  loadModels();
+addEventListener("keydown", ({ key, isComposing, target }) => {
+  if (key === "Escape" && !isComposing && !target.closest("dialog, nav")) stop(chat);
 });
-byId("clear").addEventListener("click", () => {
-  running?.abort();
-  for (const side of sides) side.history = [];
-  byId("log").replaceChildren();
+// A phone may discard a hidden page without any further event.
+document.addEventListener("visibilitychange", saveRunningChats);
+addEventListener("beforeunload", (event) => {
+  saveRunningChats();
+  if (store.unsaved.size > 0) event.preventDefault();
 });
-byId("show-settings").addEventListener("click", ({ target }) => {
-  byId("settings").hidden = !byId("settings").hidden;
-  target.ariaExpanded = String(!byId("settings").hidden);
-});
-loadModels();
+show();
+connect();
