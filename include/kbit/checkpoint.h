@@ -23,6 +23,8 @@ struct ModuleInfo {
   std::string reason;
   /// The stored size, with scales and bias. It is 0 if the weights are tied to another module's.
   std::uint64_t bytes = 0;
+  /// "cpu" for a module that a GPU leaves on the host, and otherwise the model's device.
+  std::string device;
 };
 
 /// The memory that a loaded model takes, in bytes.
@@ -44,8 +46,10 @@ struct MemoryEstimate {
   Choice<std::uint64_t> budget;
   /// The longest context, up to `context`, that fits the budget. 0 if the model does not fit.
   int fitting_context = 0;
+  /// On a GPU, all of the above is the card's, and this is the host's part.
+  HostMemory host;
 
-  bool fits() const { return fitting_context == context; }
+  bool fits() const { return fitting_context == context && host.fits(); }
 };
 
 /// Changes to the options under which a model would fit its budget.

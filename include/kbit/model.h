@@ -11,12 +11,13 @@
 
 #include "kbit/classification.h"
 #include "kbit/error.h"
+#include "kbit/placement.h"
 #include "kbit/tokenizer.h"
 
 namespace kbit {
 
 /// Each field is the command-line option of the same name, and takes the same values.
-struct LoadOptions : TokenizerOptions {
+struct LoadOptions : TokenizerOptions, PlacementOptions {
   /// "nf4", "fp4", "int8", "w4a16", "fp8" or "none". Empty means a quantized checkpoint's or an
   /// adapter's own, and otherwise "nf4".
   std::string quant;
@@ -248,6 +249,11 @@ struct ModelInfo {
   std::int64_t adapter_parameters = 0;
   /// The resident weights of the largest rank, with any adapter and without the KV cache.
   std::uint64_t memory_bytes = 0;
+  /// On a GPU: the placement, as the values of `gpu_layers` and `n_cpu_moe` that would give it, and
+  /// the weights that it leaves in host memory. `memory_bytes` does not count those.
+  int gpu_layers = 0;
+  int n_cpu_moe = 0;
+  std::uint64_t offloaded_bytes = 0;
   int context = 0;
   int vocab_size = 0;
   double load_seconds = 0;

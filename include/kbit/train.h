@@ -176,8 +176,11 @@ struct TrainingMemory {
   int pass_tokens = 0;
   /// The layers that use activation checkpointing.
   int recomputed_layers = 0;
+  /// On a GPU, all of the above is the card's, and this is the host's part.
+  HostMemory host;
+  Placement teacher_placement;
 
-  bool fits() const { return total <= budget.value; }
+  bool fits() const { return total <= budget.value && host.fits(); }
 };
 
 struct TrainResult {
@@ -253,6 +256,7 @@ struct TrainingPreview {
   std::int64_t steps = 0;
   TrainingMemory memory;
   /// The time for the steps and evaluations, from a short timing of this machine.
+  /// It is NaN for a GPU that is only assumed.
   double estimated_seconds = 0;
   std::vector<Example> examples;
 };

@@ -44,6 +44,12 @@ class LoadOptions(TypedDict, total=False):
     max_lora_rank: Any
     attn_implementation: Any
     block_size: Any
+    gpu_layers: int | None
+    n_gpu_layers: int | None
+    cpu_moe: bool | None
+    n_cpu_moe: int | None
+    max_host_memory: int | str | None
+    assume_gpu_memory: int | str | None
     tensor_parallel_size: int | None
     distributed_timeout_seconds: float | None
     max_model_len: int | None

@@ -10,6 +10,8 @@ class ModelInfo:
 
     `encoder` is the quantization method: "plain" (round-to-nearest), "search" or "calibrated".
     `labels` and `problem_type` are empty unless it is a classifier or a reward model.
+    On a GPU, `gpu_layers` and `n_cpu_moe` give the placement, and `offloaded_bytes` the weights
+    that it leaves in host memory.
     """
 
     family: str
@@ -30,6 +32,9 @@ class ModelInfo:
     load_seconds: float
     labels: tuple[str, ...] = ()
     problem_type: str = ""
+    gpu_layers: int = 0
+    n_cpu_moe: int = 0
+    offloaded_bytes: int = 0
 
 
 @dataclass(frozen=True)

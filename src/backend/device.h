@@ -51,6 +51,10 @@ class Device {
   virtual Tensor temporary(DType dtype, std::int64_t rows, std::int64_t cols) = 0;
   /// An uninitialized tensor that is meant to last.
   virtual Tensor allocate(DType dtype, std::int64_t rows, std::int64_t cols) = 0;
+  /// A temporary in host memory, which the device can `copy` to and from.
+  virtual Tensor host_temporary(DType dtype, std::int64_t rows, std::int64_t cols) {
+    return temporary(dtype, rows, cols);
+  }
   /// A row of bytes that the device pages out to the host when it needs the room. The tensor is
   /// absent if the device cannot page.
   virtual Tensor allocate_paged(std::int64_t /*bytes*/) { return {}; }
@@ -91,6 +95,8 @@ class Device {
   /// Says that the calls from here to the next `read` will probably repeat, as a decode step's do.
   /// A GPU then captures them in a CUDA graph.
   virtual void begin_step() {}
+  /// Whether such a step is open. Code that reads in the middle of one begins it again afterwards.
+  virtual bool is_in_step() const { return false; }
 
   // Measurements.
 

@@ -133,6 +133,8 @@ struct MatrixFormat {
   /// Keeps a CPU's fast arithmetic from rounding the inputs of an unquantized matrix to bfloat16.
   /// This is for MoE routers and other tiny gates.
   bool is_sensitive = false;
+  /// Has a GPU keep the matrix in host memory: see cuda/offload/offload_backend.h.
+  bool is_offloaded = false;
 
   bool is_quantized() const { return scheme.codes != Codes::none; }
   bool is_llm_int8() const { return scheme.codes == Codes::llm_int8 && !dequantized; }

@@ -62,6 +62,9 @@ Json describe_as_json(const ModelInfo& info) {
       {"dtype_reason", info.dtype_reason},
       {"compute_dtype", info.compute_dtype},
       {"memory_bytes", info.memory_bytes},
+      {"offloaded_bytes", info.offloaded_bytes},
+      {"gpu_layers", info.gpu_layers},
+      {"n_cpu_moe", info.n_cpu_moe},
       {"context", info.context},
       {"device", info.device},
       {"isa", info.isa},
@@ -99,14 +102,40 @@ Json describe_as_json(const std::vector<Figure>& figures) {
   return json;
 }
 
+Json describe_as_json(const HostMemory& memory) {
+  if (memory.total == 0) return {};
+  return {{"weights", memory.weights},
+          {"activations", memory.activations},
+          {"total", memory.total},
+          {"budget", memory.budget.value},
+          {"budget_reason", memory.budget.reason},
+          {"fits", memory.fits()}};
+}
+
+std::string describe_briefly(const HostMemory& memory) {
+  return fmt::format(
+      "{} (weights {}{}), which {} {} ({})", format_bytes(memory.total),
+      format_bytes(memory.weights),
+      memory.activations != 0 ? ", activations " + format_bytes(memory.activations) : "",
+      memory.total <= memory.budget.value ? "fits in" : "does not fit in",
+      format_bytes(memory.budget.value), memory.budget.reason);
+}
+
 Json describe_as_json(const TrainingMemory& memory) {
   return {
-      {"program", memory.program},         {"weights", memory.weights},
-      {"adapter", memory.adapter},         {"optimizer", memory.optimizer},
-      {"activations", memory.activations}, {"rollouts", memory.rollouts},
-      {"teacher", memory.teacher},         {"total", memory.total},
-      {"budget", memory.budget.value},     {"fits", memory.fits()},
-      {"pass_tokens", memory.pass_tokens}, {"recomputed_layers", memory.recomputed_layers},
+      {"program", memory.program},
+      {"weights", memory.weights},
+      {"adapter", memory.adapter},
+      {"optimizer", memory.optimizer},
+      {"activations", memory.activations},
+      {"rollouts", memory.rollouts},
+      {"teacher", memory.teacher},
+      {"total", memory.total},
+      {"budget", memory.budget.value},
+      {"fits", memory.fits()},
+      {"pass_tokens", memory.pass_tokens},
+      {"recomputed_layers", memory.recomputed_layers},
+      {"host", describe_as_json(memory.host)},
   };
 }
 

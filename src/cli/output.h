@@ -35,5 +35,8 @@ Json describe_as_json(const Metrics& metrics);
 Json describe_as_json(const std::vector<Figure>& figures);
 /// Returns the `memory` object of training's JSON results.
 Json describe_as_json(const TrainingMemory& memory);
+/// The result is null on a CPU.
+Json describe_as_json(const HostMemory& memory);
+std::string describe_briefly(const HostMemory& memory);
 
 }  // namespace kbit::cli

@@ -45,7 +45,7 @@ Tensor a_times_base(ModuleId id, ModuleAdapter& own, const Parameters& parameter
     if (own.weight) return a_times_table(lora, own.weight.data);
     const Embedding embedding(parameters, id);
     const auto found = parameters.embedding_files.find(id);
-    if (found == parameters.embedding_files.end() || found->second.quantized) {
+    if (found == parameters.embedding_files.end() || !parameters.embeddings.at(id)) {
       return a_times_rows(
           lora, [&](const Tensor& indices) { return embedding.base_rows(off, indices).data; });
     }

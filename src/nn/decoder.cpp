@@ -81,7 +81,8 @@ Value Decoder::forward(const Batch& batch, DecoderCache& cache, const Training& 
             ForwardContext own = context;
             own.side_values = side_values;
             return run_layer(i, input, own, mode.on(tape));
-          });
+          },
+          training.offloads_inputs);
     } else {
       x = run_layer(i, x, context, mode);
     }

@@ -18,6 +18,8 @@ struct Training {
   /// Activation checkpointing: this many layers, from the first, save only their input and run
   /// again in the backward pass.
   int checkpointed_layers = 0;
+  /// Whether those inputs wait in host memory.
+  bool offloads_inputs = false;
 };
 
 struct TokenScore {

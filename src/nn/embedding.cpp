@@ -69,6 +69,7 @@ Value Embedding::base_rows(Tape& tape, const Tensor& indices) const {
   if (quantized != nullptr && file_->file) file_->file->require_unchanged();
   const std::int64_t cols = quantized != nullptr ? quantized->cols() : file_->rows.cols;
   Backend& backend = indices.backend();
+  const bool was_in_step = backend.is_in_step();
   const auto ids = backend.on_host<std::int32_t>(indices);
   const auto rows = backend.on_host(backend.temporary(DType::float32, indices.rows(), cols));
   for (std::int64_t i = 0; i < rows.rows(); ++i) {
@@ -79,7 +80,10 @@ Value Embedding::base_rows(Tape& tape, const Tensor& indices) const {
     }
   }
   if (file_->file) file_->file->require_unchanged();
-  return {rows.commit()};
+  Value result{rows.commit()};
+  // The lookup has ended a decode step's CUDA graph, so the rest of the step starts another.
+  if (was_in_step) backend.begin_step();
+  return result;
 }
 
 Value Embedding::operator()(const Tensor& indices, const Mode& mode) const {

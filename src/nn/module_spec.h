@@ -75,7 +75,7 @@ struct ModuleSpec {
   bool is_buffer = false;
   /// Whether PEFT adapts the module when a config has no `target_modules`.
   bool is_default_lora_target = false;
-  /// An embedding that is too large for a GPU's memory. Its rows are looked up on the host.
+  /// An embedding that is not worth a GPU's memory. Its rows are looked up on the host.
   bool stays_on_host = false;
 
   /// Whether the weight is stored with one axis.

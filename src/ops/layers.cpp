@@ -136,7 +136,8 @@ Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout&
 }
 
 Value checkpoint(Tape& tape, const Value& x, std::span<Value> side_values,
-                 const std::function<Value(Tape&, const Value&, std::span<Value>)>& block) {
+                 const std::function<Value(Tape&, const Value&, std::span<Value>)>& block,
+                 bool offloads_input) {
   std::vector<Value> inputs(side_values.begin(), side_values.end());
   Tape off = tape.paused();
   Value y{block(off, {x.data}, side_values).data};
@@ -146,9 +147,15 @@ Value checkpoint(Tape& tape, const Value& x, std::span<Value> side_values,
     if (!inputs[i] && side_values[i])
       output_gradients[i] = side_values[i].gradient = std::make_shared<Tensor>();
   }
-  tape.record(y, [x, block, values = std::move(inputs), output_gradients,
+  Value saved = x;
+  if (offloads_input) {
+    saved.data = x.data.backend().host_temporary(DType::float32, x.data.rows(), x.data.cols());
+    x.data.backend().copy(x.data, saved.data, Into::replace);
+  }
+  tape.record(y, [saved, offloads_input, block, values = std::move(inputs), output_gradients,
                   again = tape.sibling()](const Tensor& dy) mutable {
-    GradientSlot(block(again, x, values)).add(dy);
+    if (offloads_input) saved.data = dy.backend().scale_add(saved.data, 1, {});
+    GradientSlot(block(again, saved, values)).add(dy);
     // Later layers have finished their backward passes, so these gradients are complete.
     for (size_t i = 0; i < values.size(); ++i) {
       if (output_gradients[i] && *output_gradients[i])

@@ -97,7 +97,9 @@ Value attention(Tape& tape, const Value& qkv, KvCache& cache, const BatchLayout&
 
 /// Activation checkpointing: runs `block` saving only its inputs, and again in the backward pass.
 /// The `side_values` that are present are inputs too, and `block` may set the others as outputs.
+/// With `offloads_input`, `x` is saved in host memory.
 Value checkpoint(Tape& tape, const Value& x, std::span<Value> side_values,
-                 const std::function<Value(Tape&, const Value&, std::span<Value>)>& block);
+                 const std::function<Value(Tape&, const Value&, std::span<Value>)>& block,
+                 bool offloads_input = false);
 
 }  // namespace kbit::ops

@@ -19,6 +19,7 @@ Group quantization_group(LoadOptions& o);
 // loading.cpp
 Group precision_group(LoadOptions& o);
 Group device_group(LoadOptions& o);
+Group placement_group(PlacementOptions& o);
 Group tensor_parallel_group(LoadOptions& o);
 Group engine_group(LoadOptions& o);
 Group source_group(TokenizerOptions& o);

@@ -37,6 +37,7 @@ Table table_of(LoadOptions& o, Stage stage) {
   add(Stage::weights, quantization_group(o));
   add(Stage::weights, precision_group(o));
   add(Stage::weights, device_group(o));
+  add(Stage::running, placement_group(o));
   add(Stage::running, tensor_parallel_group(o));
   add(Stage::running, engine_group(o));
   add(Stage::running, speculation_group(o));

@@ -124,6 +124,9 @@ nb::dict to_dict(const ModelInfo& result) {
   fields["tensor_parallel_size"] = result.tensor_parallel_size;
   fields["adapter"] = result.adapter;
   fields["memory_bytes"] = result.memory_bytes;
+  fields["gpu_layers"] = result.gpu_layers;
+  fields["n_cpu_moe"] = result.n_cpu_moe;
+  fields["offloaded_bytes"] = result.offloaded_bytes;
   fields["context"] = result.context;
   fields["vocab_size"] = result.vocab_size;
   fields["load_seconds"] = result.load_seconds;

@@ -2,8 +2,9 @@
 
 #include <cstdlib>
 
-#include "backend/cuda/cuda_backend.h"
+#include "backend/cuda/assumed_device.h"
 #include "backend/cuda/modules.h"
+#include "backend/cuda/offload/offload_backend.h"
 #include "backend/devices.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -44,7 +45,7 @@ std::unique_ptr<Backend> open_checked_gpu(const cuda::GpuId& gpu, int threads) {
           failure,
           spell_options("use --device cpu, and please report this; `kbit doctor` checks it again"));
     }
-    return std::make_unique<cuda::CudaBackend>(gpu.index, threads);
+    return std::make_unique<cuda::OffloadBackend>(gpu.index, threads);
   });
 }
 
@@ -85,6 +86,17 @@ std::unique_ptr<Backend> open_checked_device(std::string_view device, int thread
   if (device == "cpu" || device == "reference") return open_device(device, threads);
   throw error("there is no device '{}'", device)
       .cure("set --device to auto, cpu, cuda, cuda:N or reference");
+}
+
+std::unique_ptr<Backend> open_device_for(const LoadOptions& options) {
+  if (options.assume_gpu_memory == 0) return open_checked_device(options.device, options.threads);
+  if (options.device != "auto" && !gpu_index(options.device)) {
+    throw error("--assume-gpu-memory is given, but --device is {}", options.device)
+        .cure("leave one of them out");
+  }
+  return std::make_unique<cuda::OffloadBackend>(
+      cuda::assume_gpu(options.assume_gpu_memory), gpu_index(options.device).value_or(0),
+      options.threads != 0 ? options.threads : default_threads().value, cuda::Pooling::on);
 }
 
 }  // namespace kbit

@@ -8,6 +8,7 @@
 #include "backend/backend.h"
 #include "backend/cuda/device.h"
 #include "kbit/error.h"
+#include "kbit/model.h"
 
 namespace kbit {
 
@@ -20,6 +21,9 @@ class UnusableGpu : public Error {
 /// `device` is "auto", "cpu", "cuda", "cuda:N" or "reference". `threads` of 0 picks the machine's
 /// default.
 std::unique_ptr<Backend> open_checked_device(std::string_view device, int threads);
+
+/// The device that the options name, or the GPU that they assume.
+std::unique_ptr<Backend> open_device_for(const LoadOptions& options);
 
 /// The GPU that "auto" selects, not yet checked. If there is none, `reason` says why.
 Choice<std::optional<cuda::GpuId>> find_gpu();

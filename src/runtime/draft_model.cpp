@@ -9,6 +9,7 @@
 #include "engine/speculative/estimates.h"
 #include "model/loading/memory_plan.h"
 #include "runtime/model_state.h"
+#include "runtime/placement_search.h"
 #include "runtime/vocabulary.h"
 #include "text/tokenizer/formats/tokenizer_files.h"
 
@@ -95,6 +96,15 @@ LoadPlan DraftModel::plan() const {
 }
 
 void DraftModel::reserve_memory(OpenedModel& target) {
+  take_from_budget(target);
+  place_for_inference(target);
+  if (!target.placement.is_split()) return;
+  // Only now does the target leave room for the draft model's KV cache.
+  take_from_budget(target);
+  place_for_inference(target);
+}
+
+void DraftModel::take_from_budget(OpenedModel& target) {
   const Backend& backend = *target.backend;
   const LoadPlan own = plan();
   const LoadPlan targets = target.plan();

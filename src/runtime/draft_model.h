@@ -19,13 +19,15 @@ class DraftModel {
 
   bool needs_download() const { return opened_.needs_download(); }
   void read_headers() { opened_.read_headers(); }
-  /// Plans the draft model's weights and KV cache, and takes them out of the target's budget.
+  /// Plans the draft model's weights and KV cache, takes them out of the target's budget, and
+  /// places the target in the rest.
   void reserve_memory(OpenedModel& target);
   /// Follows `read_headers` and `reserve_memory`.
   std::unique_ptr<Drafter> load() const;
 
  private:
   LoadPlan plan() const;
+  void take_from_budget(OpenedModel& target);
 
   OpenedModel opened_;
   std::optional<ModelDrafter::Settings> settings_;

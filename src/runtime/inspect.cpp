@@ -3,6 +3,7 @@
 #include "model/loading/sharding.h"
 #include "runtime/draft_model.h"
 #include "runtime/memory_fit.h"
+#include "runtime/placement_search.h"
 
 namespace kbit {
 namespace {
@@ -20,6 +21,13 @@ std::string note_on_memory(const LoadPlan& plan, const ModulePlan& module, const
   return backend.requantizes(format) ? "; held in 8 bits, as int8" : "";
 }
 
+/// Whether a GPU leaves the module to the CPU.
+bool runs_on_host(const LoadPlan& plan, const ModulePlan& module, const Backend& backend) {
+  if (backend.capabilities().host_memory) return false;
+  return module.format.is_offloaded ||
+         (module.spec.kind == ModuleKind::embedding && resident_bytes(plan, module, backend) == 0);
+}
+
 }  // namespace
 
 Inspection inspect(const std::string& model, const LoadOptions& options) {
@@ -33,11 +41,12 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
     DraftModel draft(opened, nullptr);
     if (!draft.needs_download()) draft.read_headers();
     draft.reserve_memory(opened);
+  } else {
+    place_for_inference(opened);
   }
   const LoadPlan plan = opened.plan();
   log_warnings(plan);
-  const MemoryEstimate memory =
-      plan_memory(plan, *opened.backend, opened.options, opened.budget()).estimate;
+  const MemoryEstimate memory = plan_inference(opened, plan, opened.options).estimate;
 
   Inspection result{.model = opened.describe(plan, memory), .memory = memory};
   if (!memory.fits()) result.remedy = find_remedy(opened, opened.options, memory);
@@ -54,7 +63,8 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
          .storage = module.storage == Storage::other ? module.type_name
                                                      : std::string(name_of(module.storage)),
          .reason = reason,
-         .bytes = bytes});
+         .bytes = bytes,
+         .device = runs_on_host(plan, module, *opened.backend) ? "cpu" : result.model.device});
     result.bytes += bytes;
     if (is_quantized(module.storage)) {
       quantized_weights += spec.rows * spec.cols;

@@ -10,6 +10,7 @@
 
 #include "base/message.h"
 #include "base/strings.h"
+#include "runtime/placement_search.h"
 
 namespace kbit {
 namespace {
@@ -60,10 +61,19 @@ MemoryEstimate estimate_with(Savings savings, const OpenedModel& model, LoadOpti
     if (savings[i]) kSavings[i].apply(options);
   }
   try {
-    return plan_memory(model.plan(QuantPolicy(options)), *model.backend, options, budget).estimate;
+    const LoadPlan plan = model.plan(QuantPolicy(options));
+    MemoryEstimate estimate = plan_memory(plan, *model.backend, options, budget).estimate;
+    if (!plan_host_memory(plan, *model.backend, options, model.host_budget()).fits())
+      estimate.fitting_context = 0;
+    return estimate;
   } catch (const Error&) {
     return {};
   }
+}
+
+/// Whether the model loads, perhaps with a shortened context.
+bool runs(const MemoryEstimate& estimate, const LoadOptions& options) {
+  return estimate.fitting_context >= std::max(1, options.max_model_len) && estimate.host.fits();
 }
 
 Remedy remedy_of(Savings savings) {
@@ -77,6 +87,25 @@ Remedy remedy_of(Savings savings) {
       remedy.with += fmt::format("{} ", spell_options(option));
     }
   }
+  return remedy;
+}
+
+/// The options that fix the placement, if the model fits once they are left out.
+std::optional<Remedy> automatic_placement(const OpenedModel& model, const LoadOptions& options) {
+  if (model.backend->capabilities().host_memory) return std::nullopt;
+  Remedy remedy;
+  if (options.gpu_layers >= 0) remedy.without.emplace_back(spell_options("--gpu-layers"));
+  if (options.cpu_moe) remedy.without.emplace_back(spell_options("--cpu-moe"));
+  if (options.n_cpu_moe) remedy.without.emplace_back(spell_options("--n-cpu-moe"));
+  if (remedy.without.empty()) return std::nullopt;
+  OpenedModel other = model;
+  other.options.gpu_layers = -1;
+  other.options.cpu_moe = false;
+  other.options.n_cpu_moe.reset();
+  other.placement = {};
+  place_for_inference(other);
+  const MemoryEstimate estimate = plan_inference(other, other.plan(), options).estimate;
+  if (!runs(estimate, options)) return std::nullopt;
   return remedy;
 }
 
@@ -101,6 +130,9 @@ std::string Remedy::describe() const {
 
 std::optional<Remedy> find_remedy(const OpenedModel& model, const LoadOptions& options,
                                   const MemoryEstimate& estimate) {
+  if (!runs(estimate, options)) {
+    if (std::optional<Remedy> remedy = automatic_placement(model, options)) return remedy;
+  }
   const auto context_with = [&](Savings savings) {
     return estimate_with(savings, model, options, estimate.budget).fitting_context;
   };
@@ -128,9 +160,22 @@ std::optional<Remedy> find_remedy(const OpenedModel& model, const LoadOptions& o
 
 MemoryPlan require_fit(const OpenedModel& model, const LoadPlan& plan, const LoadOptions& options) {
   const Choice<std::uint64_t> budget = model.budget();
-  MemoryPlan memory = plan_memory(plan, *model.backend, options, budget);
+  MemoryPlan memory = plan_inference(model, plan, options);
   const MemoryEstimate& estimate = memory.estimate;
-  if (estimate.fitting_context >= std::max(1, options.max_model_len)) return memory;
+  if (runs(estimate, options)) return memory;
+  if (estimate.fitting_context >= std::max(1, options.max_model_len)) {
+    const HostMemory& host = estimate.host;
+    const std::optional<Remedy> remedy = find_remedy(model, options, estimate);
+    throw DoesNotFit(
+        error(
+            "the GPU, with a budget of {} ({}), leaves {} of weights in host memory; the host then "
+            "needs {}, but its budget is {} ({})",
+            format_bytes(budget.value), budget.reason, format_bytes(host.weights),
+            format_bytes(host.total), format_bytes(host.budget.value), host.budget.reason)
+            .cure("{}", remedy ? "it would fit " + remedy->describe()
+                               : "allow more memory on either, or choose a smaller model"),
+        estimate);
+  }
 
   LoadOptions shortest = options;
   shortest.max_model_len = 1;

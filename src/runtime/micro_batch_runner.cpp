@@ -67,12 +67,14 @@ std::uint64_t micro_batch_bytes(const DecoderSpec& spec, const Backend& backend,
     const std::int64_t layer_saved =
         saved_value_bytes * cost.saved + 4 * cost.projections * adapter.rank;
     const bool is_checkpointed = i < limits.checkpointed_layers;
-    saved += is_checkpointed ? 4L * spec.hidden_size : layer_saved;
+    const std::int64_t input = 4L * spec.hidden_size;
+    saved += is_checkpointed ? (limits.offloads_activations ? 0 : input) : layer_saved;
     const std::int64_t peak = cost.backward_peak +
                               (backend.capabilities().host_memory ? 0 : cost.gpu_workspace) +
                               (rows.shares_prompts ? cost.shared_prefix_workspace : 0);
     per_thread = std::max(per_thread, 4 * cost.thread_workspace * rows.longest);
-    transient = std::max(transient, 4 * peak + (is_checkpointed ? layer_saved : 0));
+    transient = std::max(transient, 4 * peak + (is_checkpointed ? layer_saved : 0) +
+                                        (limits.offloads_activations ? input : 0));
   }
   // The LM head needs its logits, their gradient as a matmul operand, and a panel for each thread.
   const std::int64_t logits =
@@ -198,7 +200,8 @@ std::vector<Outputs> MicroBatchRunner::forward(std::span<const ReplicaWork> roun
   if (settings.pass != Pass::inference)
     pass->tape = is_training ? Tape(compute_) : Tape(compute_).paused();
   const Training training{pass->tape, round[0].dropout_seed,
-                          is_training ? limits_.checkpointed_layers : 0};
+                          is_training ? limits_.checkpointed_layers : 0,
+                          limits_.offloads_activations};
 
   if (settings.outputs.kind == OutputKind::divergence)
     return divergences(batch, rows.counts, settings, training);

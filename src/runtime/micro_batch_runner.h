@@ -22,6 +22,8 @@ struct MicroBatchLimits {
   /// This many leading layers use activation checkpointing: they save only their input, and run
   /// again in the backward pass.
   int checkpointed_layers = 0;
+  /// Whether a GPU moves those inputs to host memory.
+  bool offloads_activations = false;
 
   int kv_blocks() const { return tokens / kKvBlockTokens + rows; }
   bool operator==(const MicroBatchLimits&) const = default;

@@ -8,6 +8,7 @@
 #include "model/families/tokenizer_classes.h"
 #include "runtime/draft_model.h"
 #include "runtime/memory_fit.h"
+#include "runtime/placement_search.h"
 #include "text/tokenizer/formats/tokenizer_files.h"
 
 namespace kbit {
@@ -72,16 +73,17 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
     opened.require_language_model("use a draft model");
     draft.emplace(opened, tokenizer ? tokenizer->state_->tokenizer.get() : nullptr);
   }
+  const auto place_weights = [&] {
+    draft ? draft->reserve_memory(opened) : place_for_inference(opened);
+  };
   if (opened.needs_download()) {
-    if (draft) draft->reserve_memory(opened);
+    place_weights();
     require_fit(opened, opened.plan(), options);
   }
 
   opened.read_headers();
-  if (draft) {
-    draft->read_headers();
-    draft->reserve_memory(opened);
-  }
+  if (draft) draft->read_headers();
+  place_weights();
   const LoadPlan plan = opened.plan();
   log_warnings(plan);
   MemoryPlan memory_plan = require_fit(opened, plan, options);
@@ -102,6 +104,10 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
         counted(slots, "sequence"), format_bytes(sizer.slot_bytes()));
   }
   info = opened.describe(plan, memory);
+  if (info.offloaded_bytes != 0) {
+    log::info("note: {}", describe_placement(info));
+    spare_host_bytes = memory.host.budget.value - memory.host.total;
+  }
   limits = {
       info.context,
       memory_plan.cache,

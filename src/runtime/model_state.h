@@ -110,6 +110,8 @@ struct Model::State {
   EngineLimits limits{};
   /// The memory budget that the weights and the KV cache leave.
   std::uint64_t spare_bytes = 0;
+  /// If a GPU has left weights on the host, what remains of the host's budget.
+  std::optional<std::uint64_t> spare_host_bytes;
   /// The number of active weights per token in the layers that prefill runs.
   double layer_weights = 0;
   /// The bytes of all matrices, grouped by the fraction of tokens that use them.

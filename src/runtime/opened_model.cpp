@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "backend/cuda/assumed_device.h"
 #include "base/log.h"
 #include "base/os/machine.h"
 #include "base/strings.h"
@@ -12,8 +13,10 @@
 #include "model/loading/checkpoint.h"
 #include "model/loading/loader.h"
 #include "model/loading/memory_plan.h"
+#include "model/loading/placement.h"
 #include "model/loading/sharding.h"
 #include "runtime/devices.h"
+#include "runtime/placement_search.h"
 #include "text/chat/chat_templates.h"
 
 namespace kbit {
@@ -23,7 +26,7 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given,
     : ModelFiles(open(model, given)),
       options(given),
       policy(std::move(checked_policy)),
-      backend(open_checked_device(given.device, given.threads)),
+      backend(open_device_for(given)),
       config(read_model_config(repository)),
       architecture(config, &repository),
       adapter_base(adapter ? AdapterBase::read(*adapter) : AdapterBase()),
@@ -46,6 +49,13 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given,
   }
   if (!adapter_base.weights) default_to_merged_grid();
   for (const std::string& note : policy.notes()) log::info("note: {}", note);
+  if (!backend->capabilities().host_memory) {
+    placement = requested_placement(options, architecture.spec);
+  } else if (options.gpu_layers >= 0 || options.cpu_moe || options.n_cpu_moe ||
+             options.max_host_memory != 0) {
+    log::info(
+        "note: --gpu-layers, --cpu-moe, --n-cpu-moe and --max-host-memory have no effect on a CPU");
+  }
   // An adapter for another model is refused before that model is fetched.
   if (adapter && needs_download()) adapter_plan = checked_adapter(*this, plan());
 }
@@ -121,6 +131,7 @@ void OpenedModel::ignore_tensor_parallelism() {
 }
 
 void OpenedModel::start_ranks() {
+  if (options.assume_gpu_memory != 0) throw cuda::assumed_gpu_error();
   check_rank_count(architecture.spec, options.tensor_parallel_size);
   if (ranks::count_ranks(options, data_parallel_size) > 1)
     workers.emplace(options, data_parallel_size, backend);
@@ -185,6 +196,7 @@ Inputs OpenedModel::inputs(const std::vector<std::string>& others) const {
 LoadPlan OpenedModel::plan(const QuantPolicy& under, StoredModules stored) const {
   LoadPlan plan = make_plan(architecture, tensors ? &*tensors : nullptr, under, stored);
   assign_rank(plan, 0, options.tensor_parallel_size);
+  place(plan, placement);
   plan.adapter_bytes = served_adapter_bytes;
   if (adapter_plan) {
     plan.adapter_bytes += adapter_plan->resident_bytes();
@@ -209,11 +221,24 @@ Choice<std::uint64_t> OpenedModel::budget() const {
                       format_bytes(draft_model_bytes))};
 }
 
+Choice<std::uint64_t> OpenedModel::host_budget() const {
+  if (backend->capabilities().host_memory) return {};
+  Choice<std::uint64_t> available = memory_budget(0);
+  // Plans count the weights, which have been taken from the available memory already.
+  if (loaded != nullptr) available.value += offloaded_bytes(plan(), *backend);
+  // A GPU that is only assumed may be in another machine, with more memory than this one.
+  const std::uint64_t given = options.max_host_memory;
+  if (given == 0 || (given > available.value && options.assume_gpu_memory == 0)) return available;
+  return {given, spell_options("--max-host-memory")};
+}
+
 Choice<std::uint64_t> OpenedModel::whole_budget() const {
   Choice<std::uint64_t> whole =
       workers ? workers->budget()
               : ranks::budget_of_rank(*backend, options.max_memory,
                                       ranks::count_ranks(options, data_parallel_size));
+  if (options.assume_gpu_memory != 0 && whole.value != options.max_memory)
+    whole.reason = spell_options("--assume-gpu-memory, less what the driver takes");
   if (loaded != nullptr && !workers && whole.value != options.max_memory) {
     // Plans count the weights, which have been taken from the free memory already.
     const LoadPlan whole_plan = plan();
@@ -254,6 +279,11 @@ ModelInfo OpenedModel::describe(const LoadPlan& plan, const MemoryEstimate& memo
           .adapter = adapter ? adapter->name() : "",
           .adapter_parameters = std::reduce(sizes.begin(), sizes.end()),
           .memory_bytes = memory.weights,
+          .gpu_layers = backend->capabilities().host_memory
+                            ? 0
+                            : static_cast<int>(plan.spec.layers.size()) - plan.placement.cpu_layers,
+          .n_cpu_moe = plan.placement.cpu_moe_layers,
+          .offloaded_bytes = offloaded_bytes(plan, *backend),
           .context = memory.fitting_context,
           .vocab_size = plan.spec.vocab_size,
           .takes_plain_text = takes_plain_text(),
@@ -284,6 +314,14 @@ AdapterBase OpenedModel::as_base(const LoadPlan& plan) const {
               !architecture.has_merged_update,
           is_other_format ? plan.quant_name() : "",
           plan.format && plan.format->has_folded_scales()};
+}
+
+std::string describe_placement(const ModelInfo& info) {
+  if (info.offloaded_bytes == 0) return "";
+  return format_message(
+      "{} of weights stay in host memory, as with --gpu-layers {}{}",
+      format_bytes(info.offloaded_bytes), info.gpu_layers,
+      info.n_cpu_moe != 0 ? format_message(" and --n-cpu-moe {}", info.n_cpu_moe) : "");
 }
 
 void log_warnings(const LoadPlan& plan) {

@@ -39,7 +39,7 @@ struct OpenedModel : ModelFiles {
   /// For commands that write the model, and so must plan all of it rather than one rank's shard.
   void ignore_tensor_parallelism();
   /// If the options ask for several ranks, starts them, and reopens `backend` with this rank's
-  /// threads.
+  /// threads. Throws if the GPU is only assumed.
   void start_ranks();
   /// Loads the weights on every rank. `device` is `backend`, even if that has been moved from here.
   std::unique_ptr<Decoder> load_decoder(const LoadPlan& plan, Backend& device) const;
@@ -55,6 +55,8 @@ struct OpenedModel : ModelFiles {
   /// The number of threads for host work, whatever the device.
   int host_threads() const;
   Choice<std::uint64_t> budget() const;
+  /// The host's budget, if `budget` is a GPU's.
+  Choice<std::uint64_t> host_budget() const;
   GenerationConfig generation_config() const { return read_generation_config(repository); }
   ModelInfo describe(const LoadPlan& plan, const MemoryEstimate& memory) const;
   /// What an adapter that is trained on the plan should record.
@@ -85,6 +87,8 @@ struct OpenedModel : ModelFiles {
   std::uint64_t served_adapter_bytes = 0;
   /// The memory of a draft model, which `budget` leaves out.
   std::uint64_t draft_model_bytes = 0;
+  /// What plans leave in host memory. It starts as the options ask: see placement_search.h.
+  Placement placement;
   /// Set by training.
   int data_parallel_size = 1;
   /// The workers of a run with several ranks.
@@ -107,5 +111,8 @@ struct OpenedModel : ModelFiles {
 };
 
 void log_warnings(const LoadPlan& plan);
+
+/// Says what a GPU leaves in host memory, and which options do that. Empty if it leaves nothing.
+std::string describe_placement(const ModelInfo& info);
 
 }  // namespace kbit

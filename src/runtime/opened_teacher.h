@@ -27,6 +27,7 @@ class OpenedTeacher {
   /// The source, with a hub model's commit as its revision.
   TeacherSource pinned_source() const;
   const OpenedModel& model() const { return opened_; }
+  void set_placement(const Placement& placement) { opened_.placement = placement; }
   /// Throws unless the teacher's token ids mean what the student's do.
   void check_vocabulary(const OpenedModel& student) const;
   /// Fetches the weight files and reads their headers. `digest` and `load` must follow it.

@@ -11,6 +11,7 @@
 #include "base/strings.h"
 #include "model/loading/sharding.h"
 #include "runtime/memory_fit.h"
+#include "runtime/placement_search.h"
 #include "text/tokenizer/formats/tokenizer_files.h"
 
 namespace kbit {
@@ -79,6 +80,7 @@ Service::Service(const std::string& name, const ServeOptions& given)
       const ModelFiles files = ModelFiles::with_adapter(opened_.repository, module.path);
       whole.served_adapter_bytes += AdapterPlan::saved(expected, *files.adapter).resident_bytes();
     }
+    place_for_inference(whole);
     require_fit(whole, whole.plan(), whole.options);
   }
   opened_.read_headers();
@@ -98,7 +100,8 @@ Service::Service(const std::string& name, const ServeOptions& given)
   const std::uint64_t spare = base_->spare_bytes;
   if (!base_->backend->capabilities().host_memory) {
     request_memory_ = std::make_shared<RequestMemory>(
-        std::max(kMinRequestBytes, memory_budget(options_.max_memory).value / 2));
+        std::max(kMinRequestBytes,
+                 base_->spare_host_bytes.value_or(memory_budget(options_.max_memory).value) / 2));
     adapter_budget_ = opened_.served_adapter_bytes + spare;
   } else {
     request_memory_ = std::make_shared<RequestMemory>(kMinRequestBytes + spare);

@@ -1,5 +1,6 @@
 // The dry run, which plans a run and previews its examples without training.
 #include <algorithm>
+#include <limits>
 
 #include "formats/weight_files.h"
 #include "runtime/model_state.h"
@@ -64,8 +65,11 @@ TrainingPreview preview_on(OpenedModel& opened, const TrainOptions& options, int
       .trained_tokens = data.trained_tokens(),
       .steps = plan.batches.steps(),
       .memory = resources.memory,
-      .estimated_seconds = method->estimate_seconds(
-          plan, {resources.model, resources.adapter, resources.limits, *opened.backend})};
+      .estimated_seconds =
+          opened.options.assume_gpu_memory != 0
+              ? std::numeric_limits<double>::quiet_NaN()
+              : method->estimate_seconds(
+                    plan, {resources.model, resources.adapter, resources.limits, *opened.backend})};
   for (std::int64_t i = 0; i < std::min<std::int64_t>(examples, data.examples.size()); ++i) {
     preview.examples.push_back(shown(data.examples[i], *text.tokenizer));
     preview.examples.back().label = data.label_name(i, plan.data.classes);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/rates.h"
+#include "model/loading/placement.h"
 
 namespace kbit::train {
 
@@ -14,8 +15,9 @@ PassCosts::PassCosts(const LoadPlan& model, const AdapterPlan& adapter,
   constexpr double kElementwiseCost = 40;
   const auto is_matrix = [](const ModulePlan& m) { return m.spec.kind == ModuleKind::linear; };
   const ModulePlan& head = model.modules.back();
-  const double layer_rate =
-      measure_matmul_rate(backend, std::ranges::find_if(model.modules, is_matrix)->format);
+  MatrixFormat usual = std::ranges::find_if(model.modules, is_matrix)->format;
+  usual.is_offloaded = false;
+  const double layer_rate = measure_matmul_rate(backend, usual);
   // On a GPU, adapters and attention run on the tensor cores too, though less efficiently, and the
   // elementwise costs are included in the measured matmul rate.
   const bool is_gpu = backend.capabilities().needs_large_batches;
@@ -49,6 +51,10 @@ PassCosts::PassCosts(const LoadPlan& model, const AdapterPlan& adapter,
     // A scan's backward pass repeats the forward one, and then takes twice as much again.
     layers += 2 * static_cast<double>(cost.work_per_token) / float_rate;
   }
+  // Each pass streams the offloaded weights while it computes, here at the rate of PCIe 4.0 x16.
+  constexpr double kUploadRate = 20e9;
+  layers = std::max(layers, static_cast<double>(offloaded_bytes(model, backend)) / kUploadRate /
+                                std::max(1, limits.tokens));
 }
 
 double PassCosts::forward_seconds(const Dataset& data, double layer_passes) const {

@@ -9,14 +9,16 @@
 
 namespace kbit::train {
 
+std::uint64_t MemoryNeeds::host_bytes() const {
+  // A snapshot has the adapter's values, but not their gradients.
+  return data + (rollouts ? rollouts->policy_snapshots * adapter / 2 : 0);
+}
+
 TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backend,
                                     const MemoryNeeds& needs, const Choice<std::uint64_t>& budget) {
   const LoadOptions usual;
   const MemoryEstimate loaded = plan_memory(model, backend, usual, budget).estimate;
-  // A snapshot has the adapter's values, but not their gradients.
-  const std::uint64_t snapshots =
-      needs.rollouts ? needs.rollouts->policy_snapshots * needs.adapter / 2 : 0;
-  const std::uint64_t data = backend.capabilities().host_memory ? needs.data + snapshots : 0;
+  const std::uint64_t data = backend.capabilities().host_memory ? needs.host_bytes() : 0;
   const std::uint64_t program = program_bytes(model, backend) + data + needs.eval_kv_cache;
   const DecoderSpec spec = model.own_spec();
   const MatrixFormat& head = model.modules.back().format;
@@ -28,7 +30,8 @@ TrainingMemory plan_training_memory(const LoadPlan& model, const Backend& backen
         .adapter = needs.adapter,
         .optimizer = needs.optimizer,
         .activations = micro_batch_bytes(
-            spec, backend, model.compute, {tokens, needs.rows, checkpointed_layers},
+            spec, backend, model.compute,
+            {tokens, needs.rows, checkpointed_layers, needs.offloads_activations},
             {needs.longest_row, needs.shares_prompts}, needs.shape, has_float_head),
         .budget = budget,
         .pass_tokens = tokens,
@@ -68,13 +71,21 @@ std::string describe(const TrainingMemory& memory) {
   if (memory.rollouts > 0) activations += " in turn with rollouts " + format_bytes(memory.rollouts);
   const std::string teacher =
       memory.teacher != 0 ? fmt::format("teacher {}, ", format_bytes(memory.teacher)) : "";
+  const HostMemory& host = memory.host;
+  const std::string on_host =
+      host.weights + host.activations == 0
+          ? ""
+          : fmt::format("; on the host {} of {} ({}): weights {}, activations {}",
+                        format_bytes(host.total), format_bytes(host.budget.value),
+                        host.budget.reason, format_bytes(host.weights),
+                        format_bytes(host.activations));
   return fmt::format(
       "{} of {} ({}): weights {}, adapter {}, optimizer {}, activations {}, {}program and data {}; "
-      "micro-batches of up to {} tokens, layers with activation checkpointing: {}",
+      "micro-batches of up to {} tokens, layers with activation checkpointing: {}{}",
       format_bytes(memory.total), format_bytes(memory.budget.value), memory.budget.reason,
       format_bytes(memory.weights), format_bytes(memory.adapter), format_bytes(memory.optimizer),
       activations, teacher, format_bytes(memory.program), memory.pass_tokens,
-      memory.recomputed_layers);
+      memory.recomputed_layers, on_host);
 }
 
 }  // namespace kbit::train

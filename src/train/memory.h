@@ -37,6 +37,11 @@ struct MemoryNeeds {
   std::optional<RolloutNeeds> rollouts;
   /// The number of layers with activation checkpointing. If unset, the plan chooses it.
   std::optional<int> checkpointed_layers;
+  /// Whether a GPU moves the inputs of those layers to host memory.
+  bool offloads_activations = false;
+
+  /// What is in host memory on any device: the data, and snapshots of the policy.
+  std::uint64_t host_bytes() const;
 };
 
 /// Checkpoints the activations of as few layers as the budget allows, and splits micro-batches only

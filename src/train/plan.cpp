@@ -10,6 +10,7 @@
 #include "runtime/ranks/driver.h"
 #include "text/output/output_syntax.h"
 #include "train/head_training.h"
+#include "train/placement.h"
 #include "train/settings.h"
 
 namespace kbit {
@@ -273,9 +274,9 @@ ResourcePlan::ResourcePlan(const OpenedModel& opened, const TrainOptions& option
   if (options.gradient_checkpointing && !needs.checkpointed_layers) {
     needs.checkpointed_layers = *options.gradient_checkpointing ? model.spec.layers.size() : 0;
   }
-  memory = train::plan_training_memory(model, *opened.backend, needs, opened.budget());
+  memory = train::place_for_training(opened, model, needs);
   opened.backend->note_plan(train::describe(memory));
-  limits = {memory.pass_tokens, needs.rows, memory.recomputed_layers};
+  limits = {memory.pass_tokens, needs.rows, memory.recomputed_layers, memory.host.activations != 0};
   const int copies = opened.data_parallel_size;
   const std::int64_t step_rows =
       needs.rows * std::clamp<std::int64_t>(options.gradient_accumulation_steps, 1, copies);

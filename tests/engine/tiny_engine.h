@@ -8,11 +8,12 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/isa.h"
-#include "backend/cuda/cuda_backend.h"
+#include "backend/cuda/offload/offload_backend.h"
 #include "backend/devices.h"
 #include "engine/engine.h"
 #include "engine/speculative/model_drafter.h"
 #include "model/loading/loader.h"
+#include "model/loading/placement.h"
 #include "support/tiny_model.h"
 
 namespace kbit::test {
@@ -47,6 +48,7 @@ struct TinySetup {
   /// Whether to use prompt lookup.
   bool speculative = false;
   std::optional<TinyDraft> draft;
+  Placement placement;
 };
 
 /// A decoder whose every forward pass moves a fake clock, so that speculation is deterministic.
@@ -72,7 +74,7 @@ class TimedDecoder final : public Decoder {
 class TinyEngine {
  public:
   explicit TinyEngine(const TinySetup& setup = {})
-      : plan_(plan_for(setup.quant, setup.compute, setup.changes)),
+      : plan_(plan_for(setup.quant, setup.compute, setup.changes, setup.placement)),
         backend_(backend_for(setup)),
         decoder_(plan_, *backend_, now_, 1),
         engine_(*backend_, decoder_, plan_.compute, limits_for(setup, plan_.spec),
@@ -113,7 +115,7 @@ class TinyEngine {
 
  private:
   static std::unique_ptr<Backend> backend_for(const TinySetup& setup) {
-    if (setup.device == "cuda") return std::make_unique<cuda::CudaBackend>(0, 1);
+    if (setup.device == "cuda") return std::make_unique<cuda::OffloadBackend>(0, 1);
     if (!setup.device.empty()) return open_device(setup.device, 1);
     return std::make_unique<cpu::CpuBackend>(setup.isa, setup.threads);
   }
@@ -131,12 +133,14 @@ class TinyEngine {
   }
 
   static LoadPlan plan_for(const std::string& quant, const std::string& compute,
-                           const std::string& changes) {
+                           const std::string& changes, const Placement& placement = {}) {
     LoadOptions options;
     options.quant = quant;
     options.compute_dtype = compute;
     options.load_format = "dummy";
-    return make_plan(tiny_architecture(changes), nullptr, QuantPolicy(options));
+    LoadPlan plan = make_plan(tiny_architecture(changes), nullptr, QuantPolicy(options));
+    place(plan, placement);
+    return plan;
   }
 
   double now_ = 0;

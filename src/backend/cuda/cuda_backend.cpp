@@ -11,9 +11,13 @@
 namespace kbit::cuda {
 
 CudaBackend::CudaBackend(int index, int threads, Pooling pooling)
+    : CudaBackend(open_gpu(index), index, threads, pooling) {}
+
+CudaBackend::CudaBackend(std::unique_ptr<cuda::Device> device, int index, int threads,
+                         Pooling pooling)
     : index_(index),
       threads_(threads),
-      stream_(std::make_shared<Stream>(open_gpu(index))),
+      stream_(std::make_shared<Stream>(std::move(device))),
       memory_(stream_, pooling),
       books_(allocate(DType::float32, std::ssize(kTableCodes), 16)) {
   for (std::int64_t i = 0; i < books_.rows(); ++i)
@@ -69,6 +73,10 @@ Tensor CudaBackend::temporary(DType dtype, std::int64_t rows, std::int64_t cols)
 
 Tensor CudaBackend::allocate(DType dtype, std::int64_t rows, std::int64_t cols) {
   return {*this, memory_.lasting(rows * cols * size_of(dtype)), dtype, rows, cols};
+}
+
+Tensor CudaBackend::host_temporary(DType dtype, std::int64_t rows, std::int64_t cols) {
+  return {*this, memory_.host_temporary(rows * cols * size_of(dtype)), dtype, rows, cols};
 }
 
 Tensor CudaBackend::allocate_paged(std::int64_t bytes) {

@@ -29,12 +29,14 @@ constexpr int narrow(std::int64_t count) {
 }
 
 /// The back end for NVIDIA GPUs.
-class CudaBackend final : public Backend {
+class CudaBackend : public Backend {
  public:
   /// `threads` is for the work that stays on the host.
   CudaBackend(int index, int threads, Pooling pooling = Pooling::on);
+  CudaBackend(std::unique_ptr<cuda::Device> device, int index, int threads, Pooling pooling);
 
   Stream& stream() const { return *stream_; }
+  Memory& memory() { return memory_; }
   const Properties& properties() const { return stream_->device().properties(); }
 
   DeviceInfo info() const override;
@@ -44,12 +46,14 @@ class CudaBackend final : public Backend {
   void wait() override { stream_->wait(); }
   void release_unused_memory() override;
   void begin_step() override { stream_->defer(); }
+  bool is_in_step() const override { return stream_->is_deferring(); }
 
   Choice<std::uint64_t> memory_budget(std::uint64_t max_memory) const override;
   std::uint64_t scratch_bytes(const MatrixFormat& format) const override;
   void note_plan(std::string_view figures) override { memory_.set_plan(figures); }
   Tensor temporary(DType dtype, std::int64_t rows, std::int64_t cols) override;
   Tensor allocate(DType dtype, std::int64_t rows, std::int64_t cols) override;
+  Tensor host_temporary(DType dtype, std::int64_t rows, std::int64_t cols) override;
   Tensor allocate_paged(std::int64_t bytes) override;
   void write(const Tensor& target, const void* source) override;
   void read(const Tensor& source, void* target) override;

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backend/cuda/copy_stream.h"
 #include "backend/cuda/rows.h"
 
 namespace kbit::cuda {
@@ -70,7 +71,7 @@ class Graph {
   virtual void launch() = 0;
 };
 
-/// One GPU with one stream, on which work takes effect in order and after the call returns.
+/// One GPU with its main stream, on which work takes effect in order and after the call returns.
 class Device {
  public:
   virtual ~Device() = default;
@@ -79,7 +80,7 @@ class Device {
   virtual std::uint64_t free_bytes() = 0;
   /// Returns null if there is no room.
   virtual std::byte* allocate(size_t bytes, MemoryKind kind) = 0;
-  /// Waits for the stream first.
+  /// Waits for both streams first.
   virtual void release(std::byte* memory, MemoryKind kind) noexcept = 0;
 
   /// `source` is ordinary host memory, and may be reused at once.
@@ -95,6 +96,9 @@ class Device {
 
   /// Captures what `enqueue` launches in a CUDA graph, without running it. Returns null on failure.
   virtual std::unique_ptr<Graph> capture(const std::function<void()>& enqueue) = 0;
+
+  /// The second stream, which is made on first use.
+  virtual CopyStream& copy_stream() = 0;
 
   /// Makes the device the calling thread's, and gives its cudaStream_t.
   virtual void* native_stream() = 0;

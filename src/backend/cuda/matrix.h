@@ -7,6 +7,7 @@
 #include "backend/cuda/kernels/gemv.h"
 #include "backend/matrix.h"
 #include "backend/tensor.h"
+#include "base/error.h"
 
 namespace kbit::cuda {
 
@@ -44,6 +45,7 @@ struct GpuMatrix final : Matrix {
 };
 
 inline const GpuMatrix& on_gpu(const Matrix& matrix) {
+  KBIT_CHECK(!matrix.format().is_offloaded);
   return static_cast<const GpuMatrix&>(matrix);
 }
 

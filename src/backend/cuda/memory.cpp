@@ -9,6 +9,7 @@ namespace kbit::cuda {
 
 /// cuBLASLt's fastest algorithms need this alignment.
 constexpr size_t kDeviceAlignment = 256;
+constexpr size_t kPinnedChunkBytes = 1 << 20;
 
 Memory::Memory(std::shared_ptr<Stream> stream, Pooling pooling)
     : stream_(std::move(stream)),
@@ -18,7 +19,9 @@ Memory::Memory(std::shared_ptr<Stream> stream, Pooling pooling)
       temporary_([this](size_t bytes) { return from_driver(bytes, MemoryKind::device); },
                  chunk_bytes_, kDeviceAlignment),
       lasting_([this](size_t bytes) { return from_driver(bytes, MemoryKind::device); },
-               chunk_bytes_ / 4, kDeviceAlignment) {}
+               chunk_bytes_ / 4, kDeviceAlignment),
+      on_host_([this](size_t bytes) { return pinned(bytes); }, kPinnedChunkBytes,
+               kDeviceAlignment) {}
 
 std::shared_ptr<std::byte> Memory::from_driver(size_t bytes, MemoryKind kind) const {
   std::byte* memory = stream_->device().allocate(std::max<size_t>(bytes, 1), kind);
@@ -32,6 +35,7 @@ std::shared_ptr<std::byte> Memory::from_driver(size_t bytes, MemoryKind kind) co
 void Memory::trim() {
   temporary_.trim();
   lasting_.trim();
+  on_host_.trim();
 }
 
 template <class Take>
@@ -67,6 +71,28 @@ std::uint64_t Memory::lasting_bytes(size_t bytes) const {
 
 std::shared_ptr<std::byte> Memory::managed(size_t bytes) {
   return take_or_throw(bytes, [&] { return from_driver(bytes, MemoryKind::managed); });
+}
+
+std::shared_ptr<std::byte> Memory::host_temporary(size_t bytes) {
+  // Rows that grow from step to step would leave ever more chunks that are too small for them.
+  if (bytes > std::max(largest_on_host_, kPinnedChunkBytes)) {
+    largest_on_host_ = bytes;
+    on_host_.trim();
+  }
+  return on_host_.take(bytes);
+}
+
+std::shared_ptr<std::byte> Memory::pinned(size_t bytes) const {
+  if (std::shared_ptr<std::byte> memory = from_driver(bytes, MemoryKind::pinned)) return memory;
+  throw error("cannot pin {} more of host memory for the GPU", format_bytes(bytes))
+      .cure("stop other programs, or plan for less with --max-host-memory");
+}
+
+std::shared_ptr<void> Memory::pin(std::byte* memory, size_t bytes) const {
+  CopyStream& copies = stream_->device().copy_stream();
+  if (!copies.pin(memory, bytes)) return nullptr;
+  // The main stream owns the device, and so keeps `copies` alive.
+  return {memory, [stream = stream_, &copies](std::byte* used) { copies.unpin(used); }};
 }
 
 }  // namespace kbit::cuda

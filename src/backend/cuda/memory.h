@@ -22,6 +22,12 @@ class Memory {
   std::shared_ptr<std::byte> lasting(size_t bytes);
   std::shared_ptr<std::byte> managed(size_t bytes);
 
+  /// Pinned host memory, which kernels can read and write. Only the temporary kind is pooled.
+  std::shared_ptr<std::byte> host_temporary(size_t bytes);
+  std::shared_ptr<std::byte> pinned(size_t bytes) const;
+  /// Pins existing host memory for as long as the result lives. Returns null if that is refused.
+  std::shared_ptr<void> pin(std::byte* memory, size_t bytes) const;
+
   /// Gives the chunks that nothing uses back to the driver.
   void trim();
 
@@ -45,6 +51,8 @@ class Memory {
   size_t chunk_bytes_;
   Arena temporary_;
   Arena lasting_;
+  Arena on_host_;
+  size_t largest_on_host_ = 0;
   std::string plan_;
 };
 

@@ -58,6 +58,7 @@ class Stream {
   void read(const std::byte* source, void* target, size_t bytes);
   void wait();
   void defer() { is_deferring_ = profile_ == nullptr; }
+  bool is_deferring() const { return is_deferring_; }
   /// With a profile, the stream waits for each command, and times it under its kernel's name.
   void set_profile(Profile* profile) { profile_ = profile; }
   /// Launches all the commands that have been collected.

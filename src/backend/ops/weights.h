@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 
 #include "backend/matrix.h"
 #include "backend/ops/tensor.h"
@@ -32,6 +33,14 @@ class WeightOps : public virtual TensorOps {
   virtual std::uint64_t packed_bytes(const MatrixFormat& format) const = 0;
   /// The workspace of a matmul with such a matrix, apart from what grows with the tokens.
   virtual std::uint64_t scratch_bytes(const MatrixFormat& /*format*/) const { return 0; }
+  /// The host memory of a matrix with MatrixFormat::is_offloaded, whose `packed_bytes` are 0.
+  virtual std::uint64_t offloaded_bytes(const MatrixFormat& /*format*/) const { return 0; }
+  /// The device's workspace for a matmul with a group of such matrices, or with so many experts
+  /// that each have such a group.
+  virtual std::uint64_t streaming_bytes(std::span<const MatrixFormat> /*group*/,
+                                        int /*experts*/) const {
+    return 0;
+  }
 
   /// [1, rows]: the squared L2 norm of each row, for DoRA.
   virtual Tensor squared_row_norms(const Matrix& matrix) = 0;

@@ -16,7 +16,8 @@ Json inspection_as_json(const Inspection& inspection) {
                        {"shape", module.shape},
                        {"storage", module.storage},
                        {"reason", module.reason},
-                       {"bytes", module.bytes}});
+                       {"bytes", module.bytes},
+                       {"device", module.device}});
   }
   const MemoryEstimate& memory = inspection.memory;
   const std::optional<Remedy>& remedy = inspection.remedy;
@@ -39,6 +40,7 @@ Json inspection_as_json(const Inspection& inspection) {
         {"budget_reason", memory.budget.reason},
         {"fits", memory.fits()},
         {"fitting_context", memory.fitting_context},
+        {"host", describe_as_json(memory.host)},
         {"would_fit", remedy ? Json(remedy->with) : Json()},
         {"would_fit_without", remedy ? Json(remedy->without) : Json()}}},
       {"model", describe_as_json(inspection.model)},
@@ -78,6 +80,12 @@ std::string inspection_summary(const Inspection& inspection) {
                             format_bytes(memory.total), counted(memory.context, "token"),
                             format_bytes(memory.weights), format_bytes(memory.cache), states,
                             format_bytes(memory.loading)));
+  if (memory.host.total != 0) add("host", describe_briefly(memory.host));
+  if (const ModelInfo& model = inspection.model; model.offloaded_bytes != 0) {
+    add("placement",
+        fmt::format("--gpu-layers {}{}", model.gpu_layers,
+                    model.n_cpu_moe != 0 ? fmt::format(" --n-cpu-moe {}", model.n_cpu_moe) : ""));
+  }
   const std::string budget =
       fmt::format("{} ({})", format_bytes(memory.budget.value), memory.budget.reason);
   if (memory.fits()) {

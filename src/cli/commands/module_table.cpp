@@ -45,15 +45,16 @@ ModuleGroup group_of_one(const ModuleInfo& module) {
 
 /// Groups the modules that differ only in that number, in the order of their first members.
 std::vector<ModuleGroup> group_modules(std::span<const ModuleInfo> modules) {
-  using GroupKey =
-      std::tuple<std::string, std::string, std::vector<std::int64_t>, std::string, std::string>;
+  using GroupKey = std::tuple<std::string, std::string, std::vector<std::int64_t>, std::string,
+                              std::string, std::string>;
   std::map<GroupKey, size_t> places;
   std::vector<ModuleGroup> groups;
   for (const ModuleInfo& module : modules) {
     ModuleGroup one = group_of_one(module);
     if (!one.numbers.empty()) {
       const auto [place, is_new] = places.try_emplace(
-          {one.before, one.after, module.shape, module.storage, module.reason}, groups.size());
+          {one.before, one.after, module.shape, module.storage, module.reason, module.device},
+          groups.size());
       if (!is_new) {
         groups[place->second].numbers.push_back(one.numbers.front());
         groups[place->second].bytes += one.bytes;
@@ -98,23 +99,26 @@ std::vector<ModuleInfo> folded(std::span<const ModuleInfo> modules) {
 }  // namespace
 
 std::string module_table(std::span<const ModuleInfo> modules, bool fold) {
-  using Row = std::array<std::string, 5>;
-  std::vector<Row> rows{Row{"module", "shape", "storage", "size", "why"}};
+  using Row = std::array<std::string, 6>;
+  std::vector<Row> rows{Row{"module", "shape", "storage", "size", "device", "why"}};
   for (const ModuleInfo& module :
        fold ? folded(folded(modules)) : std::vector(modules.begin(), modules.end())) {
     rows.push_back({printable(module.name), fmt::format("{}", fmt::join(module.shape, " x ")),
                     module.storage, module.bytes == 0 ? "shared" : format_bytes(module.bytes),
-                    printable(module.reason)});
+                    module.device, printable(module.reason)});
   }
 
-  std::array<size_t, 4> widths{};
+  std::array<size_t, 5> widths{};
   for (const Row& row : rows) {
     for (size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
   }
+  const bool is_split = std::ranges::any_of(
+      modules, [&](const ModuleInfo& module) { return module.device != modules.front().device; });
   std::string table;
   for (const Row& row : rows) {
-    table += fmt::format("{:{}}  {:{}}  {:{}}  {:>{}}  {}\n", row[0], widths[0], row[1], widths[1],
-                         row[2], widths[2], row[3], widths[3], row[4]);
+    table += fmt::format("{:{}}  {:{}}  {:{}}  {:>{}}  {}{}\n", row[0], widths[0], row[1],
+                         widths[1], row[2], widths[2], row[3], widths[3],
+                         is_split ? fmt::format("{:{}}  ", row[4], widths[4]) : "", row[5]);
   }
   return table;
 }

@@ -1,5 +1,7 @@
 #include "kbit/train.h"
 
+#include <cmath>
+
 #include <nlohmann/json.hpp>
 #include <unistd.h>
 
@@ -81,10 +83,13 @@ std::string preview_as_text(const TrainingPreview& preview) {
   add("trained",
       fmt::format("{}: {}", preview.trained_tokens, lengths_as_text(preview.trained_lengths)));
   add("memory", fmt::format("{}, which {} {} ({})", format_bytes(memory.total),
-                            memory.fits() ? "fits in" : "does not fit in",
+                            memory.total <= memory.budget.value ? "fits in" : "does not fit in",
                             format_bytes(memory.budget.value), memory.budget.reason));
-  add("time", fmt::format("about {} for {}", time_span(preview.estimated_seconds),
-                          counted(preview.steps, "step")));
+  if (memory.host.total != 0) add("host", describe_briefly(memory.host));
+  const double seconds = preview.estimated_seconds;
+  add("time",
+      fmt::format("{} for {}", std::isnan(seconds) ? "unknown" : "about " + time_span(seconds),
+                  counted(preview.steps, "step")));
   return lines;
 }
 

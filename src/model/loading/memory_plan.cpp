@@ -1,12 +1,14 @@
 #include "model/loading/memory_plan.h"
 
 #include <algorithm>
+#include <climits>
 #include <string>
 
 #include "base/arithmetic.h"
 #include "base/message.h"
 #include "base/strings.h"
 #include "model/loading/absorbed_heads.h"
+#include "model/loading/placement.h"
 #include "model/loading/sharding.h"
 
 namespace kbit {
@@ -27,6 +29,17 @@ std::uint64_t weight_bytes(const LoadPlan& plan, const Backend& backend) {
 std::uint64_t serving_bytes(const LoadPlan& plan, const LoadOptions& options) {
   const std::uint64_t logit_rows = 9 + std::max(0, 32 - options.max_num_seqs);
   return 4'000'000 + (130 + logit_rows * sizeof(float)) * plan.spec.vocab_size + kMinRequestBytes;
+}
+
+/// The code, the libraries and the tokenizer.
+std::uint64_t host_program_bytes(const LoadPlan& plan) {
+  std::uint64_t bytes = 20'000'000 + std::uint64_t{200} * plan.spec.vocab_size;
+  // The plan and the checkpoint's index count only where there are thousands of experts. A matrix
+  // that is stored quantized has up to six tensors.
+  for (const ModulePlan& module : plan.modules) {
+    if (module.spec.experts > 0) bytes += module.quantized ? 9'500 : 4'000;
+  }
+  return bytes;
 }
 
 }  // namespace
@@ -71,21 +84,13 @@ std::uint64_t pass_bytes(const DecoderSpec& spec, std::uint64_t tokens, std::uin
 }
 
 std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend) {
-  if (backend.capabilities().host_memory) {
-    std::uint64_t bytes = 20'000'000 + std::uint64_t{200} * plan.spec.vocab_size;
-    // The plan and the checkpoint's index count only where there are thousands of experts. A matrix
-    // that is stored quantized has up to six tensors.
-    for (const ModulePlan& module : plan.modules) {
-      if (module.spec.experts > 0) bytes += module.quantized ? 9'500 : 4'000;
-    }
-    return bytes;
-  }
+  if (backend.capabilities().host_memory) return host_program_bytes(plan);
   std::uint64_t scratch = 0;
   for (const ModulePlan& module : plan.modules) {
     if (module.spec.kind == ModuleKind::linear)
       scratch = std::max(scratch, backend.scratch_bytes(module.format));
   }
-  return scratch;
+  return scratch + streaming_bytes(plan, backend);
 }
 
 bool is_held_as_int8(const MatrixFormat& format, const Backend& backend) {
@@ -112,6 +117,7 @@ std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
 
 std::uint64_t inference_bytes(const LoadPlan& plan, const ModulePlan& module,
                               const Backend& backend) {
+  if (module.format.is_offloaded) return offloaded_bytes(plan, module, backend);
   if (module.spec.absorbed_key_dim == 0) return resident_bytes(plan, module, backend);
   return absorbed_bytes(module.spec, slices_of(plan, module).front(), backend);
 }
@@ -179,6 +185,23 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
       estimate,
       sizer.fill(estimate.fitting_context, kv_room, slot_room, max_blocks, options.max_num_seqs),
       room};
+}
+
+HostMemory plan_host_memory(const LoadPlan& plan, const Backend& backend,
+                            const LoadOptions& options, const Choice<std::uint64_t>& budget) {
+  if (backend.capabilities().host_memory) return {};
+  constexpr std::uint64_t kCudaLibraryBytes = 500'000'000;
+  // Larger batches than this are streamed, unless they multiply by LLM.int8 weights.
+  constexpr int kMaxCpuTokens = 2048;
+  const bool is_int8 = plan.quantization && plan.quantization->storage == Storage::int8;
+  const int tokens = std::min(options.max_num_batched_tokens, is_int8 ? INT_MAX : kMaxCpuTokens);
+  const std::uint64_t running = (plan.placement.is_split() ? pass_bytes(plan.spec, tokens, 0) : 0) +
+                                (options.reserve_for_requests ? serving_bytes(plan, options) : 0);
+  const std::uint64_t weights = offloaded_bytes(plan, backend);
+  return {.weights = weights,
+          .total = kCudaLibraryBytes + host_program_bytes(plan) + weights +
+                   std::max(staging_bytes(plan), running),
+          .budget = budget};
 }
 
 void resize_cache(MemoryPlan& memory, const KvCacheSizer& sizer, const LoadOptions& options) {

@@ -24,12 +24,13 @@ struct MemoryPlan {
 };
 
 /// The memory that does not depend on the tokens: on a CPU the code, libraries and tokenizer, and
-/// on a GPU the scratch buffer for dequantized weights.
+/// on a GPU the buffers for streamed and dequantized weights.
 std::uint64_t program_bytes(const LoadPlan& plan, const Backend& backend);
 /// The bytes that a module keeps resident on `backend`.
 std::uint64_t resident_bytes(const LoadPlan& plan, const ModulePlan& module,
                              const Backend& backend);
-/// The part of those that inference reads. Of an absorbed module it reads only the heads.
+/// The bytes that inference reads, wherever they are. Of an absorbed module it reads only the
+/// heads.
 std::uint64_t inference_bytes(const LoadPlan& plan, const ModulePlan& module,
                               const Backend& backend);
 /// Whether the back end holds an unquantized matrix in 8 bits, as `format.may_quantize` allows.
@@ -40,6 +41,10 @@ KvCacheSizer cache_sizer(const LoadPlan& plan, const Backend& backend, const Loa
 
 MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadOptions& options,
                        const Choice<std::uint64_t>& budget);
+/// The host's part of a run on a GPU. It is empty on a CPU.
+HostMemory plan_host_memory(const LoadPlan& plan, const Backend& backend,
+                            const LoadOptions& options, const Choice<std::uint64_t>& budget);
+
 /// Applies `kv_cache_memory_bytes`, if it is set, which may shorten the context.
 void resize_cache(MemoryPlan& memory, const KvCacheSizer& sizer, const LoadOptions& options);
 

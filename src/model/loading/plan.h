@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kbit/doctor.h"
+#include "kbit/placement.h"
 #include "model/config.h"
 #include "model/families/families.h"
 #include "model/formats/bitsandbytes.h"
@@ -139,6 +140,8 @@ struct LoadPlan {
   /// The tensor-parallel rank whose shard is loaded. All other fields describe the whole model.
   int rank = 0;
   int ranks = 1;
+  /// What a GPU leaves in host memory. `place` sets it.
+  Placement placement;
   /// See Architecture::merged_base.
   Quantization merged_base;
 

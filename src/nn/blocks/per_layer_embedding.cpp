@@ -22,11 +22,7 @@ class PerLayerEmbedding final : public Block {
         norm_(context.norm(Spec::kNorm)) {}
 
   Value forward(const Value& x, const ForwardContext& context, const Mode& mode) const override {
-    const Batch& batch = context.batch;
-    Value p = table_(batch.ids, mode);
-    // A lookup on the host ends a decode step's CUDA graph, so the rest of the step starts another.
-    if (batch.outputs.rows() == batch.ids.rows() && !context.cache.holds_whole_sequences())
-      batch.ids.backend().begin_step();
+    Value p = table_(context.batch.ids, mode);
     p = ops::scale_add(mode.tape, p, std::sqrt(static_cast<float>(spec_.width)), project(x, mode));
     context.side_values[spec_.side_value] =
         ops::scale_add(mode.tape, p, 1 / std::numbers::sqrt2_v<float>);

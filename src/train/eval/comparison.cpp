@@ -11,6 +11,7 @@
 #include "train/eval/answer_file.h"
 #include "train/eval/held_out.h"
 #include "train/eval/scored_model.h"
+#include "train/placement.h"
 #include "train/plan.h"
 
 namespace kbit {
@@ -92,7 +93,7 @@ bool have_same_base(const Candidate& a, const Candidate& b) {
 void score_on_one_base(std::span<Candidate* const> group, const RowEvalOptions& options,
                        bool is_comparison) {
   OpenedModel& opened = group.front()->opened;
-  const LoadPlan& plan = *group.front()->plan;
+  LoadPlan& plan = *group.front()->plan;
   opened.start_ranks();
   train::MemoryNeeds needs{.tokens = options.max_num_batched_tokens,
                            .rows = std::max(1, options.max_num_seqs)};
@@ -103,7 +104,7 @@ void score_on_one_base(std::span<Candidate* const> group, const RowEvalOptions& 
     one->scorer->add_needs(plan, needs);
   }
   Backend& backend = *opened.backend;
-  const TrainingMemory memory = train::plan_training_memory(plan, backend, needs, opened.budget());
+  const TrainingMemory memory = train::place_for_training(opened, plan, needs);
   require_training_fit(memory);
 
   std::unique_ptr<Decoder> decoder = opened.load_decoder(plan, backend);

@@ -118,6 +118,7 @@ class Distillation final : public RolloutMethod {
   }
 
   std::unique_ptr<BatchSource> batch_source(const MethodContext& context) override {
+    teacher_->set_placement(context.memory.teacher_placement);
     context.runner.set_teacher(
         ranks::load_teacher(*teacher_, context.decoder, *context.opened.backend));
     return RolloutMethod::batch_source(context);

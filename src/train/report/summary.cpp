@@ -130,6 +130,7 @@ std::string device_summary(const ModelInfo& info) {
   std::string text = info.device + (info.isa.empty() ? "" : " (" + info.isa + ")");
   text += ", " + counted(info.threads, "thread");
   if (info.compute_dtype != "auto") text += ", computing in " + info.compute_dtype;
+  if (info.offloaded_bytes != 0) text += "; " + describe_placement(info);
   if (info.tensor_parallel_size * info.data_parallel_size == 1) return text;
   return text + fmt::format("; {} for each model, times {} that divide each batch",
                             counted(info.tensor_parallel_size, "rank"), info.data_parallel_size);

@@ -2,11 +2,13 @@
 
 #include <array>
 #include <cstring>
+#include <fstream>
 
 #include <sys/mman.h>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/os/machine.h"
 #include "base/os/sanitizer.h"
 
 namespace kbit::emulator {
@@ -52,6 +54,11 @@ void* Card::allocate(size_t bytes, bool is_managed) {
   }
   allocations_[memory] = {bytes, is_managed};
   used_bytes_ += is_managed ? 0 : bytes;
+  if (used_bytes_ > peak_bytes_) {
+    peak_bytes_ = used_bytes_;
+    if (const auto report = environment("KBIT_EMULATED_REPORT"))
+      std::ofstream(*report) << peak_bytes_;
+  }
   ASAN_UNPOISON_MEMORY_REGION(memory, span_of(bytes));
   // Pools ask for far more than tests use.
   const size_t filled = std::min<size_t>(span_of(bytes), 2 << 20);
@@ -87,10 +94,10 @@ void Card::protect(int access) const {
   KBIT_CHECK(mprotect(space_, start - space_ + span_of(last.bytes), access) == 0);
 }
 
-void Card::run(const std::vector<std::function<void()>>& work) {
-  if (work.empty()) return;
+void Card::run(EmulatedStream& stream, size_t steps) {
+  if (stream.started >= steps) return;
   protect(PROT_READ | PROT_WRITE);
-  for (const std::function<void()>& step : work) step();
+  stream.advance_to(steps);
   protect(PROT_NONE);
 }
 

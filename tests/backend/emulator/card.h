@@ -4,6 +4,8 @@
 //   KBIT_EMULATED_MEMORY           in MiB, 1024
 //   KBIT_EMULATED_ORDER            of blocks, warps and lanes: forward, reverse or random
 //   KBIT_EMULATED_NO_GRAPHS        if set, there is no memory for graphs
+//   KBIT_EMULATED_NO_PINNING       if set, existing host memory cannot be pinned
+//   KBIT_EMULATED_REPORT           a file that gets the most bytes that were in use on the card
 //   KBIT_EMULATED_MISSING_BARRIER  a kernel's argument type; its threads skip their first barrier
 //   KBIT_EMULATED_FAULT            old-driver; stale-graph, where replays of a long graph skip its
 //                                  first node; or illegal-address, crash or hang, in any graph
@@ -11,6 +13,7 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -50,7 +53,8 @@ class Card {
   /// Whether one allocation holds all of that.
   bool holds(const void* memory, size_t bytes) const;
   size_t free_bytes() const { return settings.memory_bytes - used_bytes_; }
-  void run(const std::vector<std::function<void()>>& work);
+  /// Runs a stream of this card until so many of its steps have started.
+  void run(EmulatedStream& stream, size_t steps);
 
   Settings settings;
   /// As on a real card, a kernel's fault makes every later wait fail.
@@ -67,6 +71,7 @@ class Card {
   std::byte* space_;
   std::map<const std::byte*, Allocation> allocations_;
   size_t used_bytes_ = 0;
+  size_t peak_bytes_ = 0;
 };
 
 /// The documented rule that a call broke last, for the error strings.
@@ -85,14 +90,32 @@ struct EmulatedGraph {
   int launches = 0;
 };
 
-/// Nothing runs until the host waits for it.
+/// Nothing runs until the host waits for it, or for a stream that waits for it.
 struct EmulatedStream {
   kbit::emulator::Card* card;
-  EmulatedGraph pending;
+  std::deque<std::function<void()>> pending;
+  /// The steps that have left `pending`.
+  size_t started = 0;
   std::unique_ptr<EmulatedGraph> captured;
 
   bool is_current() const { return card == kbit::emulator::Card::current(); }
   void add(std::function<void()> work) {
-    (captured ? *captured : pending).work.push_back(std::move(work));
+    captured ? captured->work.push_back(std::move(work)) : pending.push_back(std::move(work));
   }
+  size_t end() const { return started + pending.size(); }
+  /// The card's memory must be mapped: see Card::run.
+  void advance_to(size_t steps) {
+    while (started < steps) {
+      const std::function<void()> step = std::move(pending.front());
+      pending.pop_front();
+      ++started;
+      step();
+    }
+  }
+};
+
+/// A place in a stream. It has no stream until it is recorded.
+struct EmulatedEvent {
+  EmulatedStream* stream = nullptr;
+  size_t steps = 0;
 };

@@ -51,6 +51,33 @@ void inject_fault(Card& card) {
   for (;;) pause();
 }
 
+/// The ranges of host memory that cudaHostRegister has pinned, by their start.
+struct Registered {
+  /// The range that overlaps these bytes, or the end.
+  auto find(const void* memory, size_t bytes) const {
+    const auto* start = static_cast<const std::byte*>(memory);
+    return std::ranges::find_if(ranges, [&](const auto& range) {
+      return range.first < start + bytes && start < range.first + range.second;
+    });
+  }
+
+  std::mutex mutex;
+  std::map<const std::byte*, size_t> ranges;
+};
+
+Registered& registered() {
+  static Registered all;
+  return all;
+}
+
+bool is_partly_registered(const void* memory, size_t bytes) {
+  const std::lock_guard lock(registered().mutex);
+  const auto range = registered().find(memory, bytes);
+  const auto* start = static_cast<const std::byte*>(memory);
+  return range != registered().ranges.end() &&
+         (start < range->first || start + bytes > range->first + range->second);
+}
+
 constexpr std::align_val_t kPinnedAlignment{256};
 
 }  // namespace
@@ -120,7 +147,7 @@ cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
 // Neither waits, since the runtime only says that they may.
 cudaError_t cudaFree(void* memory) {
   for (cudaStream_t stream : Card::current()->streams) {
-    if (!stream->pending.work.empty()) kbit::emulator::fault("memory was freed under running work");
+    if (!stream->pending.empty()) kbit::emulator::fault("memory was freed under running work");
   }
   if (!Card::current()->release(memory)) kbit::emulator::fault("cudaFree got a stray pointer");
   return cudaSuccess;
@@ -131,6 +158,23 @@ cudaError_t cudaFreeHost(void* memory) {
   return cudaSuccess;
 }
 
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned /*flags*/) {
+  if (is_capturing()) return invalid("memory cannot be pinned during a capture");
+  if (kbit::environment("KBIT_EMULATED_NO_PINNING")) return cudaErrorMemoryAllocation;
+  const std::lock_guard lock(registered().mutex);
+  if (registered().find(memory, bytes) != registered().ranges.end())
+    kbit::emulator::fault("memory was pinned twice");
+  registered().ranges[static_cast<const std::byte*>(memory)] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* memory) {
+  const std::lock_guard lock(registered().mutex);
+  if (registered().ranges.erase(static_cast<const std::byte*>(memory)) == 0)
+    kbit::emulator::fault("cudaHostUnregister got a stray pointer");
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
   const bool is_upload = kind == cudaMemcpyHostToDevice;
@@ -138,6 +182,8 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cuda
       stream->card->holds(is_upload ? source : target, 1)) {
     return invalid("a copy's pointers must match its direction, and stay within one allocation");
   }
+  if (is_partly_registered(is_upload ? source : target, bytes))
+    return invalid("a copy's host memory must be all pinned, or not at all");
   if (stream->captured) return invalid("ordinary memory cannot be copied in a capture");
   stream->add([=] { std::memcpy(target, source, bytes); });
   return cudaSuccess;
@@ -156,8 +202,36 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   if (stream->captured) return invalid("a stream cannot be waited for during its capture");
-  stream->card->run(std::exchange(stream->pending.work, {}));
+  stream->card->run(*stream, stream->end());
   return stream->card->has_faulted ? invalid("a kernel accessed an illegal address") : cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  if (stream->captured) return invalid("a capture cannot wait for an event outside it");
+  if (event->stream != nullptr)
+    stream->add([place = *event] { place.stream->advance_to(place.steps); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  *event = new EmulatedEvent;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  if (stream->captured) return invalid("an event of a capture cannot be used outside it");
+  *event = {stream, stream->end()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  if (event->stream != nullptr) event->stream->card->run(*event->stream, event->steps);
+  return cudaSuccess;
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {

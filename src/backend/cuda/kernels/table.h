@@ -26,6 +26,7 @@ void add_float32_attention_kernels(KernelTable& table);
 void add_moe_kernels(KernelTable& table);
 void add_sampling_loss_kernels(KernelTable& table);
 void add_norm_rope_kernels(KernelTable& table);
+void add_offload_kernels(KernelTable& table);
 void add_optimizer_kernels(KernelTable& table);
 void add_gemv_kernels(KernelTable& table);
 void add_gate_kernels(KernelTable& table);

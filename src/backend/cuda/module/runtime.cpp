@@ -5,6 +5,7 @@
 #include "backend/cuda/device.h"
 #include "backend/cuda/kernels/table.h"
 #include "backend/cuda/module/blas.h"
+#include "backend/cuda/module/copy_stream.h"
 #include "backend/cuda/module/status.h"
 
 namespace kbit::cuda {
@@ -13,10 +14,10 @@ namespace {
 KernelTable all_kernels() {
   KernelTable table;
   for (const auto add :
-       {add_attention_kernels, add_attention_backward_kernels, add_elementwise_kernels,
-        add_float32_attention_kernels, add_moe_kernels, add_sampling_loss_kernels,
-        add_norm_rope_kernels, add_optimizer_kernels, add_gemv_kernels, add_weight_kernels,
-        add_causal_conv_kernels, add_gate_kernels, add_scan_kernels}) {
+       {add_offload_kernels, add_attention_kernels, add_attention_backward_kernels,
+        add_elementwise_kernels, add_float32_attention_kernels, add_moe_kernels,
+        add_sampling_loss_kernels, add_norm_rope_kernels, add_optimizer_kernels, add_gemv_kernels,
+        add_weight_kernels, add_causal_conv_kernels, add_gate_kernels, add_scan_kernels}) {
     add(table);
   }
   return table;
@@ -91,6 +92,7 @@ class RuntimeDevice final : public Device {
   ~RuntimeDevice() override {
     cudaSetDevice(index_);
     cudaStreamSynchronize(stream_);
+    copy_stream_.reset();
     cudaStreamDestroy(stream_);
   }
 
@@ -123,6 +125,7 @@ class RuntimeDevice final : public Device {
   void release(std::byte* memory, MemoryKind kind) noexcept override {
     cudaSetDevice(index_);
     cudaStreamSynchronize(stream_);
+    if (copy_stream_) copy_stream_->finish();
     kind == MemoryKind::pinned ? cudaFreeHost(memory) : cudaFree(memory);
   }
 
@@ -188,6 +191,10 @@ class RuntimeDevice final : public Device {
     return nullptr;
   }
 
+  CopyStream& copy_stream() override {
+    return copy_stream_ ? *copy_stream_ : copy_stream_.emplace(*this);
+  }
+
   void* native_stream() override { return stream(); }
 
  private:
@@ -204,6 +211,7 @@ class RuntimeDevice final : public Device {
   bool overlaps_kernels_ = false;
   std::optional<Blas> blas_;
   cudaStream_t stream_ = nullptr;
+  std::optional<RuntimeCopyStream> copy_stream_;
 };
 
 }  // namespace
