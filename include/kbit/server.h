@@ -1,4 +1,4 @@
-// A model and its adapters behind OpenAI's HTTP API.
+// A model and its adapters behind OpenAI's and Anthropic's HTTP APIs.
 #pragma once
 
 #include <cstdint>
@@ -48,6 +48,10 @@ struct ServeOptions : LoadOptions {
   /// "auto", "none", or a name of vLLM's such as "qwen3" or "openai_gptoss".
   std::string reasoning_parser = "auto";
 
+  /// A JSON object with keys of `generation_config.json`, which replace every served model's. Its
+  /// `max_new_tokens` also limits the requests that ask for more.
+  std::string override_generation_config;
+
   /// Max sequences in the waiting queue, beyond `max_num_seqs`. More are answered with status 429.
   int max_queued_seqs = 512;
   std::uint64_t max_body_size = 16 << 20;
@@ -69,6 +73,8 @@ class Server {
   const ModelInfo& info() const;
   /// The names that requests can give. The first serves those that give none.
   std::vector<std::string> models() const;
+  /// Describes the sampling defaults and their sources, in a line for each set of models.
+  std::vector<std::string> describe_sampling_defaults() const;
   /// The number of tokens that the KV cache holds, over all requests.
   std::int64_t cache_tokens() const;
   int port() const;

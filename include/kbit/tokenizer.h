@@ -17,7 +17,8 @@ class Conversation {
  public:
   Conversation();
   /// Takes an object with `messages`, and optionally `tools`, `documents`, `add_generation_prompt`
-  /// (true if absent) and `chat_template_kwargs`; or the list of messages alone.
+  /// (true if absent), `continue_final_message` and `chat_template_kwargs`; or the list of messages
+  /// alone.
   static Conversation from_json(std::string_view json);
 
   /// `reasoning` is what an assistant thought before it wrote `content`.

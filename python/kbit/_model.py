@@ -215,6 +215,7 @@ class Model:
         stream: Literal[True],
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         adapter: Adapter = None,
         **options: Unpack[GenerateOptions],
     ) -> Stream: ...
@@ -226,6 +227,7 @@ class Model:
         stream: Literal[False] = False,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         adapter: Adapter = None,
         **options: Unpack[GenerateOptions],
     ) -> Generation: ...
@@ -236,6 +238,7 @@ class Model:
         *,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         adapter: Adapter = None,
         **options: Unpack[GenerateOptions],
     ) -> list[Generation]: ...
@@ -247,6 +250,7 @@ class Model:
         n: int,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         adapter: Adapter = None,
         **options: Unpack[GenerateOptions],
     ) -> list[Generation]: ...
@@ -258,6 +262,7 @@ class Model:
         n: int,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         adapter: Adapter = None,
         **options: Unpack[GenerateOptions],
     ) -> list[list[Generation]]: ...
@@ -269,6 +274,7 @@ class Model:
         n: int | None = None,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         adapter: Adapter = None,
         **options: Any,
     ) -> _Answers:
@@ -276,14 +282,19 @@ class Model:
 
         A list of chats runs as one batch. With `stream=True`, the result yields the pieces of the
         text. With `n`, each chat gets a list of that many answers. `tools` and
-        `chat_template_kwargs` go to the chat template.
+        `chat_template_kwargs` go to the chat template. With `continue_final_message`, the answer
+        continues the last message, and does not repeat it.
         """
         if not isinstance(messages, Sequence):
             raise KeywordError(f"messages takes a list or a text, not {type(messages).__name__}")
         is_batch = not isinstance(messages, str) and not any(
             isinstance(message, Mapping) for message in messages
         )
-        extras = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+        extras = {
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+            "continue_final_message": continue_final_message or None,
+        }
         shared = {name: value for name, value in extras.items() if value is not None}
         chats = []
         for chat in messages if is_batch else [messages]:

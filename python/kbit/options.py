@@ -74,6 +74,8 @@ class LoadOptions(TypedDict, total=False):
 class GenerateOptions(TypedDict, total=False):
     max_tokens: int | None
     max_new_tokens: int | None
+    min_tokens: int | None
+    min_new_tokens: int | None
     temperature: float | None
     top_p: float | None
     top_k: int | None

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -343,13 +344,12 @@ void Engine::edit_logits(Job& job, SampleRequest& row, std::span<float> logits) 
   const Request& request = job.request;
   adjust_logits(logits, request.adjustments, std::exchange(row.sampling.repetition_penalty, 1),
                 row.history, job.prompt_length);
-  if (!job.matcher) return;
   std::vector<std::pair<TokenId, float>> ends;
   for (const TokenId id : request.end_ids) {
-    if (id >= 0 && id < std::ssize(logits) && job.matcher->may_end())
-      ends.emplace_back(id, logits[id]);
+    if (id >= 0 && id < std::ssize(logits) && (!job.matcher || job.matcher->may_end()))
+      ends.emplace_back(id, job.is_below_min_tokens() ? -HUGE_VALF : logits[id]);
   }
-  mask_logits(logits, job.matcher->allowed_tokens(*request.trie));
+  if (job.matcher) mask_logits(logits, job.matcher->allowed_tokens(*request.trie));
   for (const auto& [id, logit] : ends) logits[id] = logit;
 }
 
@@ -365,6 +365,7 @@ Event Engine::extend(Job& job, TokenId token) {
   if (token == kNoToken) return event_for(job, token, Finish::failed);
   Event event = event_for(job, token, Finish::none);
   const Request& request = job.request;
+  const bool may_stop = !job.is_below_min_tokens();
   job.tokens.push_back(token);
   // Where the grammar cannot end, an end token counts as ordinary text.
   const bool is_end =
@@ -384,8 +385,9 @@ Event Engine::extend(Job& job, TokenId token) {
       event.shown = {job.text_bytes - request.tokenizer->spelling(token).size(), job.text_bytes};
   }
   if (event.finish != Finish::none) piece += job.detokenizer->finish();
-  event.text = job.stop->push(piece);
-  if (job.stop->stopped()) {
+  event.text = job.stop->push(piece, may_stop);
+  event.stop_string = job.stop->match();
+  if (event.stop_string) {
     event.finish = Finish::stop;
   } else if (event.finish != Finish::none) {
     event.text += job.stop->finish();

@@ -39,6 +39,9 @@ struct Request {
   std::vector<TokenId> prompt;
   /// The most tokens to generate, unless the context ends sooner. 0 only prefills the prompt.
   int max_tokens = 0;
+  /// So many tokens come before any end token, and no stop string ends within them. A grammar that
+  /// is complete still ends the sequence.
+  int min_tokens = 0;
   SamplingParams sampling;
   std::vector<TokenId> end_ids;
   /// Without a tokenizer, events have ids but no text.
@@ -96,6 +99,8 @@ struct Event {
   /// If the token is among the `shown_ids`, where it lies in the answer's whole text. A stop string
   /// may hold that part back for a later event.
   std::optional<text::ByteRange> shown;
+  /// The index of the stop string that ended the request, if one did.
+  std::optional<size_t> stop_string;
   /// In a request's last event of a step: how many draft tokens that step verified and accepted.
   int draft_tokens = 0;
   int accepted_tokens = 0;
@@ -168,7 +173,12 @@ class Engine {
       return (request.on_hidden || request.scores_prompt) && reported < prompt_length;
     }
     bool keeps_logits() const { return request.logprobs.has_value(); }
-    bool edits_logits() const { return matcher || request.adjustments.any(); }
+    bool is_below_min_tokens() const {
+      return length() - draft_tokens - prompt_length < request.min_tokens;
+    }
+    bool edits_logits() const {
+      return matcher || request.adjustments.any() || is_below_min_tokens();
+    }
   };
 
   static const Adapter* adapter_of(const Job& job);

@@ -19,8 +19,8 @@ namespace {
 constexpr int kDefaultTopK = 50;
 
 constexpr auto kAppliedKeys =
-    std::to_array({"do_sample", "max_length", "max_new_tokens", "min_p", "repetition_penalty",
-                   "stop_strings", "temperature", "top_k", "top_p"});
+    std::to_array({"do_sample", "max_length", "max_new_tokens", "min_new_tokens", "min_p",
+                   "repetition_penalty", "stop_strings", "temperature", "top_k", "top_p"});
 
 struct UnsupportedKey {
   const char* name;
@@ -45,7 +45,6 @@ constexpr auto kUnsupportedKeys = std::to_array<UnsupportedKey>({
     {"guidance_scale", 1},
     {"max_time"},
     {"min_length", 0},
-    {"min_new_tokens", 0},
     {"no_repeat_ngram_size", 0},
     {"num_beams", 1},
     {"num_return_sequences", 1},
@@ -135,6 +134,7 @@ GenerationConfig::GenerationConfig(const Config& model, const std::optional<Conf
   add_end_ids(generation);
   unsupported_keys_ = find_unsupported_keys(model, generation);
   max_tokens_ = generation.get<int>("max_new_tokens");
+  min_tokens_ = generation.get<int>("min_new_tokens");
   stop_ = generation.list<std::string>("stop_strings");
   do_sample_ = generation.flag("do_sample");
   has_top_k_ = generation.has("top_k");
@@ -145,11 +145,30 @@ GenerationConfig::GenerationConfig(const Config& model, const std::optional<Conf
                .min_p = generation.get<float>("min_p").value_or(0)};
 }
 
-GenerationConfig GenerationConfig::for_serving() const {
+GenerationConfig GenerationConfig::for_serving(const GenerateOptions& overrides) const {
   GenerationConfig served = *this;
   served.do_sample_ = true;
-  if (!has_top_k_) served.defaults_.top_k = 0;
+  served.defaults_ = {
+      .repetition_penalty = overrides.repetition_penalty.value_or(defaults_.repetition_penalty),
+      .temperature = overrides.temperature.value_or(defaults_.temperature),
+      .top_k = overrides.top_k.value_or(has_top_k_ ? defaults_.top_k : 0),
+      .top_p = overrides.top_p.value_or(defaults_.top_p),
+      .min_p = overrides.min_p.value_or(defaults_.min_p)};
+  served.limits_max_tokens_ = overrides.max_tokens.has_value();
+  if (overrides.max_tokens) served.max_tokens_ = overrides.max_tokens;
+  if (overrides.min_tokens) served.min_tokens_ = overrides.min_tokens;
   return served;
+}
+
+GenerateOptions GenerationConfig::defaults() const {
+  return {.max_tokens = max_tokens_,
+          .min_tokens = min_tokens_,
+          .temperature = defaults_.temperature,
+          .top_p = defaults_.top_p,
+          .top_k = defaults_.top_k,
+          .min_p = defaults_.min_p,
+          .repetition_penalty = defaults_.repetition_penalty,
+          .stop = stop_};
 }
 
 SamplingParams GenerationConfig::sampling(const GenerateOptions& options) const {
@@ -186,13 +205,25 @@ SamplingParams GenerationConfig::sampling(const GenerateOptions& options) const 
 }
 
 int GenerationConfig::max_tokens(const GenerateOptions& options) const {
-  if (options.max_tokens) return *options.max_tokens;
   const int most = max_tokens_.value_or(std::numeric_limits<int>::max());
+  if (options.max_tokens)
+    return limits_max_tokens_ ? std::min(*options.max_tokens, most) : *options.max_tokens;
   if (most < 1) {
     throw error("'max_new_tokens' in {} is {}", origin_, most)
         .cure("set it to 1 or more, there or with --max-tokens");
   }
   return most;
+}
+
+int GenerationConfig::min_tokens(const GenerateOptions& options) const {
+  if (!options.min_tokens) return std::max(0, min_tokens_.value_or(0));
+  const int most = max_tokens(options);
+  if (*options.min_tokens < 0 || *options.min_tokens > most) {
+    throw error("min_tokens is {}, but at most {} may be generated", *options.min_tokens,
+                counted(most, "token"))
+        .cure("set it between 0 and max_tokens");
+  }
+  return *options.min_tokens;
 }
 
 std::vector<std::string> GenerationConfig::stop(const GenerateOptions& options) const {

@@ -32,13 +32,17 @@ class GenerationConfig {
   const std::string& origin() const { return origin_; }
 
   /// This config with vLLM's defaults in place of transformers': it samples whatever `do_sample`
-  /// says, and has no top-k unless the checkpoint sets one.
-  GenerationConfig for_serving() const;
+  /// says, and has no top-k unless the checkpoint sets one. `overrides` replace the checkpoint's
+  /// sampling parameters and lengths, and their `max_tokens` is a limit as well.
+  GenerationConfig for_serving(const GenerateOptions& overrides = {}) const;
+  /// The defaults, unchecked, as they apply when the model samples.
+  GenerateOptions defaults() const;
 
   // These apply the caller's options over the checkpoint's defaults. A default is checked only if
   // it is used.
   SamplingParams sampling(const GenerateOptions& options) const;
   int max_tokens(const GenerateOptions& options) const;
+  int min_tokens(const GenerateOptions& options) const;
   std::vector<std::string> stop(const GenerateOptions& options) const;
 
  private:
@@ -49,6 +53,8 @@ class GenerationConfig {
   bool has_top_k_ = false;
   SamplingParams defaults_{.temperature = 1};
   std::optional<int> max_tokens_;
+  std::optional<int> min_tokens_;
+  bool limits_max_tokens_ = false;
   std::vector<std::string> stop_;
 };
 

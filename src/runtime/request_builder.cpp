@@ -8,6 +8,7 @@
 #include "base/json_numbers.h"
 #include "base/log.h"
 #include "text/chat/chat_request.h"
+#include "text/chat/prefill.h"
 #include "text/output/call_pattern.h"
 #include "text/output/history_repair.h"
 #include "text/output/output_syntax.h"
@@ -52,6 +53,7 @@ RequestBuilder::RequestBuilder(Model::State& model, const GenerateOptions& optio
               fmt::join(config.unsupported_keys(), ", "));
   });
   settings_ = {.max_tokens = config.max_tokens(options),
+               .min_tokens = config.min_tokens(options),
                .sampling = config.sampling(options),
                .tokenizer = model.text_tokenizer(),
                .stop = config.stop(options)};
@@ -97,6 +99,10 @@ PreparedRequest RequestBuilder::for_chat(Json conversation) {
   if (!tools.empty()) expect_calls(tools, *own.tools, format);
   if (own.reasoning != nullptr)
     format.expect_reasoning(*own.reasoning, rendered, *settings_.tokenizer);
+  if (const std::optional<std::string> prefill = text::find_prefill(conversation)) {
+    if (must_call() || !schema_.is_null()) throw text::constrained_prefill_error();
+    format.expect_continuation(*prefill);
+  }
   PreparedRequest prepared =
       complete(std::move(rendered.ids), std::move(format), tools, dump_json(listed));
   std::vector<TokenId>& end_ids = prepared.request.end_ids;

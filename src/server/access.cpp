@@ -23,6 +23,15 @@ Digest digest_of(std::string_view key) {
   return digest;
 }
 
+/// The keys in OpenAI's header and in Anthropic's. A client may fill one with a placeholder.
+std::array<std::string_view, 2> presented_keys(const HttpRequest& request) {
+  constexpr std::string_view kScheme = "bearer ";
+  const std::string_view given = request.header("authorization");
+  const bool is_bearer = ascii_lower(given.substr(0, kScheme.size())) == kScheme;
+  return {is_bearer ? trim(given.substr(kScheme.size())) : std::string_view(),
+          trim(request.header("x-api-key"))};
+}
+
 }  // namespace
 
 std::uint64_t cache_scope(std::string_view api_key, std::string_view salt) {
@@ -84,22 +93,22 @@ void Access::check_origin(const HttpRequest& request, Headers& headers) const {
 }
 
 std::string_view Access::key_of(const HttpRequest& request) const {
-  constexpr std::string_view kScheme = "bearer ";
-  const std::string_view given = request.header("authorization");
-  if (keys_.empty() || ascii_lower(given.substr(0, kScheme.size())) != kScheme) return {};
-  return trim(given.substr(kScheme.size()));
+  if (keys_.empty()) return {};
+  for (const std::string_view given : presented_keys(request)) {
+    const Digest digest = digest_of(given);
+    int matches = 0;
+    for (const Digest& key : keys_)
+      matches += CRYPTO_memcmp(key.data(), digest.data(), key.size()) == 0 ? 1 : 0;
+    if (matches > 0) return given;
+  }
+  return {};
 }
 
 void Access::check_key(const HttpRequest& request) const {
-  if (keys_.empty()) return;
-  const std::string_view given = key_of(request);
-  const Digest digest = digest_of(given);
-  int matches = 0;
-  for (const Digest& key : keys_)
-    matches += CRYPTO_memcmp(key.data(), digest.data(), key.size()) == 0 ? 1 : 0;
-  if (matches > 0) return;
-  throw ApiError(error("the API key is {}", given.empty() ? "missing" : "wrong")
-                     .cure("send the header 'Authorization: Bearer KEY'"),
+  if (keys_.empty() || !key_of(request).empty()) return;
+  const auto [bearer, plain] = presented_keys(request);
+  throw ApiError(error("the API key is {}", bearer.empty() && plain.empty() ? "missing" : "wrong")
+                     .cure("send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'"),
                  "", 401, "invalid_api_key");
 }
 

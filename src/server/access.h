@@ -20,7 +20,7 @@ class Access {
   /// Rejects cross-origin requests, or adds the CORS headers if their origin is allowed.
   void check_origin(const HttpRequest& request, Headers& headers) const;
   void check_key(const HttpRequest& request) const;
-  /// The key that a request has passed `check_key` with. Empty if the server has no keys.
+  /// The valid key that a request presents. Empty if there is none, or the server has no keys.
   std::string_view key_of(const HttpRequest& request) const;
 
  private:

@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "model/families/tokenizer_classes.h"
 #include "runtime/opened_model.h"
+#include "server/sampling_defaults.h"
 #include "text/output/tool_chat.h"
 
 namespace kbit {
@@ -44,7 +45,10 @@ std::shared_ptr<const grammar::TokenTrie> ServedVocabulary::trie() const {
 
 ServedModel::ServedModel(const Repository& repository, const ServeOptions& options,
                          ServedVocabularies& vocabularies)
-    : generation(read_generation_config(repository).for_serving()), end_ids(generation.end_ids()) {
+    : generation(
+          read_generation_config(repository)
+              .for_serving(server::read_generation_overrides(options.override_generation_config))),
+      end_ids(generation.end_ids()) {
   const text::TokenizerClass tokenizer_class = tokenizer_class_of(repository);
   std::erase_if(vocabularies, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<const ServedVocabulary>& known = vocabularies[digest_of_tokenizer(repository)];

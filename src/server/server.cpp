@@ -1,15 +1,18 @@
 // The server's route table, and its life cycle.
 #include "kbit/server.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 
 #include "base/interrupt.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "server/access.h"
 #include "server/page/page.h"
 #include "server/routes/reply.h"
 #include "server/routes/routes.h"
+#include "server/sampling_defaults.h"
 
 namespace kbit::server {
 namespace {
@@ -32,6 +35,8 @@ constexpr std::array kRoutes{
     Route{"POST", "/v1/responses", responses_route},
     Route{"GET", "/v1/responses/", get_response_route},
     Route{"DELETE", "/v1/responses/", delete_response_route},
+    Route{"POST", "/v1/messages", anthropic::messages_route},
+    Route{"POST", "/v1/messages/count_tokens", anthropic::count_tokens_route},
     Route{"GET", "/v1/models", models_route},
     Route{"GET", "/v1/models/", model_route},
     Route{"POST", "/v1/load_lora_adapter", load_adapter_route},
@@ -57,6 +62,12 @@ std::string allowed_methods(std::string_view path) {
     if (route.matches(path)) methods.push_back(route.method);
   }
   return fmt::format("{}", fmt::join(methods, ", "));
+}
+
+ErrorShape error_shape_of(std::string_view path) {
+  // The path is "/v1/v1/messages" if Anthropic's client was given OpenAI's base URL.
+  return path.find("/v1/messages") != std::string_view::npos ? ErrorShape::anthropic
+                                                             : ErrorShape::openai;
 }
 
 /// Static routes, which need neither an API key nor a worker thread.
@@ -86,6 +97,7 @@ ServeOptions checked(const ServeOptions& options) {
     throw error("--idle-timeout is {}", options.idle_timeout).cure("set it to more than 0");
   if (!options.runtime_lora_dir.empty() && !fs::is_directory(options.runtime_lora_dir))
     throw error("--runtime-lora-dir {} is no folder", options.runtime_lora_dir).cure("create it");
+  read_generation_overrides(options.override_generation_config);
   return options;
 }
 
@@ -108,8 +120,9 @@ struct Server::State final : server::HttpHandler {
                                                  server::Headers& headers) override;
   void handle(const server::HttpRequest& request,
               const std::shared_ptr<server::Exchange>& exchange) override;
-  server::HttpResponse error_response(int status, const std::string& message) override {
-    return ApiError(Error(message), "", status).to_response();
+  server::HttpResponse error_response(std::string_view path, int status,
+                                      const std::string& message) override {
+    return ApiError(Error(message), "", status).to_response(server::error_shape_of(path));
   }
   bool tick() override;
   void log_activity();
@@ -133,23 +146,25 @@ std::optional<server::HttpResponse> Server::State::on_headers(const server::Http
   headers.emplace_back("X-Content-Type-Options", "nosniff");
   try {
     access.check_origin(request, headers);
-    if (should_drain) return error_response(503, "the server is shutting down");
+    if (should_drain) return error_response(request.path, 503, "the server is shutting down");
     if (request.method == "OPTIONS") return server::preflight_response(request);
     std::optional<server::HttpResponse> fixed = server::fixed_response(request.path);
     const server::Route* route = server::find_route(request);
     if (!fixed && route == nullptr) {
-      return error_response(404, fmt::format("there is no route {}; the API's base URL ends in /v1",
-                                             request.path.substr(0, 200)));
+      return error_response(request.path, 404,
+                            fmt::format("there is no route {}; the base URL ends in /v1 for "
+                                        "OpenAI's clients, and before it for Anthropic's",
+                                        request.path.substr(0, 200)));
     }
     if (request.method != (fixed ? "GET" : route->method)) {
       const std::string methods = fixed ? "GET" : server::allowed_methods(request.path);
       headers.emplace_back("Allow", methods);
-      return error_response(405, fmt::format("this route takes only {}", methods));
+      return error_response(request.path, 405, fmt::format("this route takes only {}", methods));
     }
     if (!fixed && route->needs_key) access.check_key(request);
     return fixed;
   } catch (const ApiError& failure) {
-    return failure.to_response();
+    return failure.to_response(server::error_shape_of(request.path));
   }
 }
 
@@ -169,15 +184,15 @@ void Server::State::handle(const server::HttpRequest& request,
                                  access.key_of(request)};
     route.handle(context);
   } catch (const ApiError& failure) {
-    exchange->respond(failure.to_response());
+    exchange->respond(failure.to_response(server::error_shape_of(request.path)));
   } catch (const OutOfRequestMemory& failure) {
-    exchange->respond(ApiError(failure).to_response());
+    exchange->respond(ApiError(failure).to_response(server::error_shape_of(request.path)));
   } catch (const Error& failure) {
-    exchange->respond(error_response(400, failure.what()));
+    exchange->respond(error_response(request.path, 400, failure.what()));
   } catch (const std::exception& failure) {
     // The message may quote the request, which stays out of the log.
     log::warning("a request to {} failed, and its client was told why", route.path);
-    exchange->respond(error_response(500, failure.what()));
+    exchange->respond(error_response(request.path, 500, failure.what()));
   }
 }
 
@@ -232,6 +247,23 @@ std::vector<std::string> Server::models() const {
   for (const auto& model : state_->service.models())
     names.insert(names.end(), model->names.begin(), model->names.end());
   return names;
+}
+
+std::vector<std::string> Server::describe_sampling_defaults() const {
+  const GenerateOptions overrides =
+      server::read_generation_overrides(state_->options.override_generation_config);
+  std::vector<std::string> lines;
+  std::vector<std::vector<std::string>> names;
+  for (const auto& model : state_->service.models()) {
+    const std::string line = server::describe_defaults(model->generation, overrides);
+    const size_t index = std::ranges::find(lines, line) - lines.begin();
+    if (index == lines.size()) lines.push_back(line);
+    names.resize(lines.size());
+    names[index].push_back(model->names[0]);
+  }
+  for (size_t i = 0; i < lines.size(); ++i)
+    lines[i] = fmt::format("sampling defaults of {}: {}", first_few(names[i]), lines[i]);
+  return lines;
 }
 
 std::int64_t Server::cache_tokens() const {

@@ -95,6 +95,19 @@ def test_either_end_id_stops_unless_ignored(kbit, tiny, tmp_path):
     assert kbit.json("run", model, *options, "--ignore-eos")["ids"] == ids
 
 
+def test_min_tokens_delays_the_end(kbit, tiny, tmp_path):
+    options = ["Hi", "--max-tokens", 10]
+    first = kbit.json("run", tiny, *options)["ids"][0]
+    model = shutil.copytree(tiny, tmp_path / "model")
+    config = f'{{"eos_token_id": {first}, "min_new_tokens": 3}}'
+    (model / "generation_config.json").write_text(config)
+    assert kbit.json("run", model, *options, "--min-tokens", 0)["ids"] == [first]
+    ids = kbit.json("run", model, *options)["ids"]
+    assert len(ids) > 3
+    assert first not in ids[:3]
+    assert "at most 10 tokens" in kbit.error("run", model, *options, "--min-tokens", 11)
+
+
 @pytest.fixture
 def with_generation_config(tiny, tmp_path):
     model = shutil.copytree(tiny, tmp_path / "model")

@@ -220,6 +220,8 @@ void request(std::string_view place, std::string_view content) {
       {"chat", server::chat_completions_route},
       {"completions", server::completions_route},
       {"responses", server::responses_route},
+      {"messages", server::anthropic::messages_route},
+      {"count_tokens", server::anthropic::count_tokens_route},
       {"tokenize", server::tokenize_route},
       {"detokenize", server::detokenize_route}};
   if (!routes.contains(place)) return;

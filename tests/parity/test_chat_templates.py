@@ -47,6 +47,11 @@ CHATS = {
     "exchanges": {"messages": EXCHANGES},
     "system": {"messages": [turn("system", "Be brief."), *EXCHANGES]},
     "finished": {"messages": EXCHANGES[:2], "add_generation_prompt": False},
+    "prefill": {
+        "messages": [*EXCHANGES, turn("assistant", "It is ")],
+        "add_generation_prompt": False,
+        "continue_final_message": True,
+    },
     "no thinking": {"messages": EXCHANGES, "chat_template_kwargs": {"enable_thinking": False}},
     "out of turn": {"messages": [turn("user", "One"), turn("user", "Two")]},
     "tools": {
@@ -93,6 +98,7 @@ def render(original, chat, template=None):
         chat["messages"],
         tools=chat.get("tools"),
         add_generation_prompt=chat.get("add_generation_prompt", True),
+        continue_final_message=chat.get("continue_final_message", False),
         chat_template=template,
         tokenize=False,
         **chat.get("chat_template_kwargs", {}),

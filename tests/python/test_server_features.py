@@ -36,6 +36,14 @@ def test_choices_and_their_logprobs_are_the_servers(command, tiny, model):
                 assert (list(a.bytes), a.logprob) == (b["bytes"], pytest.approx(b["logprob"]))
 
 
+def test_a_prefill_is_continued(model):
+    chat = [*HI, {"role": "assistant", "content": "Well"}]
+    options = {"max_tokens": 4, "continue_final_message": True}
+    assert model.chat(chat, **options).prompt_ids[:-4] == model.chat(HI, max_tokens=1).prompt_ids
+    with pytest.raises(kbit.Error, match="cannot be continued"):
+        model.chat(chat, **options, response_format=FORMAT)
+
+
 def test_n_answers_for_each_prompt(model):
     options = SAMPLED | {"max_tokens": 6}
     first, second = model.generate(["a", "b"], n=2, **options)

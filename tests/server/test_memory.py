@@ -85,6 +85,14 @@ GROWING = {
         lambda size: {"input": "Hi", "max_output_tokens": 1, "metadata": {"a": [{}] * (size // 4)}},
         4_000_000,
     ),
+    "blocks": (
+        "/v1/messages/count_tokens",
+        lambda size: {
+            "messages": [{"role": "user", "content": [{"type": "text", "text": "a" * size}]}],
+            "output_config": {"effort": "high"},
+        },
+        8_000_000,
+    ),
     "arguments": (CHAT, call_of, 2_000_000),
     "a schema": (CHAT, schema_of, 300_000),
     "stop strings": (COMPLETIONS, stops_of, 70_000),

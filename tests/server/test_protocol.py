@@ -254,7 +254,7 @@ def test_responses_are_the_same_answers_in_another_shape(server):
         (CHAT, {"n": 1.5}, "n"),
         (CHAT, {"stop": [""]}, "stop"),
         (CHAT, {"top_logprobs": 2}, "logprobs"),
-        (CHAT, {"min_tokens": 5}, "min_tokens"),
+        (CHAT, {"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
         (CHAT, {"guided_json": {"type": "object"}}, "guided_json"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"messages": []}, "messages"),

@@ -19,6 +19,7 @@ from support.checkpoints import END, VOCABULARY, edit_json, read_json, write_tin
 from support.program import PATIENCE_SECONDS, SHARED_DATA
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+MESSAGES, COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
 HI = [{"role": "user", "content": "Hi"}]
 OPENAPI = SHARED_DATA / "openai/openapi.json"
 
@@ -92,6 +93,19 @@ class Server:
             api_key="none",
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
+            _strict_response_validation=True,
+        )
+
+    @functools.cached_property
+    def anthropic(self):
+        """Anthropic's official client, which checks each reply likewise."""
+        import anthropic  # It takes a second to import, and few tests need it.
+
+        return anthropic.Anthropic(
+            base_url=self.url,
+            api_key="none",
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
             _strict_response_validation=True,
         )
 

@@ -31,6 +31,7 @@ void serve_model(options::ServeArguments& arguments, const Parser& parser) {
   const std::int64_t cache_tokens = server.cache_tokens();
   log::info("serving {}, with a context of {} tokens{}", first_few(server.models()), info.context,
             cache_tokens > 0 ? fmt::format(" and a KV cache of {} tokens", cache_tokens) : "");
+  for (const std::string& line : server.describe_sampling_defaults()) log::info("{}", line);
   if (arguments.json) {
     print_json({{"url", server.url()},
                 {"port", server.port()},
@@ -47,7 +48,7 @@ void serve_model(options::ServeArguments& arguments, const Parser& parser) {
 
 Command serve_command() {
   return make_command(
-      "serve", "Serve a model and its adapters over OpenAI's API", serve_model,
+      "serve", "Serve a model and its adapters over OpenAI's and Anthropic's APIs", serve_model,
       {"HuggingFaceTB/SmolLM2-1.7B-Instruct", "./my-adapter --port 8080",
        "HuggingFaceTB/SmolLM2-1.7B-Instruct --lora-modules sql=./sql support=./support"});
 }

@@ -24,6 +24,9 @@ Group generation_group(GenerateOptions& o) {
   group.add(
       "max-tokens", integer(o.max_tokens, 1), "Max tokens to generate",
       {.aliases = {"max-new-tokens"}, .default_text = "the model's, or until the context is full"});
+  group.add("min-tokens", integer(o.min_tokens, 0),
+            "Min tokens to generate before EOS or a stop string may end the output",
+            {.aliases = {"min-new-tokens"}, .default_text = "the model's, or 0"});
   group.add("temperature", number(o.temperature), "The sampling temperature; 0 is greedy decoding",
             {.default_text = "the model's, or greedy"});
   group.add("top-p", number(o.top_p, 0, 1),

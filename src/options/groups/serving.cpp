@@ -48,6 +48,8 @@ Group network_group(ServeOptions& o) {
             "CORS origins whose pages may call the server, or * for all");
   group.add("served-model-name", texts("NAME", o.served_model_name),
             "The model's names in requests", {.default_text = "MODEL"});
+  group.add("override-generation-config", json_object(o.override_generation_config),
+            "Sampling defaults that replace those of generation_config.json");
   group.add("max-queued-seqs", integer(o.max_queued_seqs, 0),
             "Max sequences in the waiting queue; further requests get status 429");
   group.add("max-body-size", byte_size(o.max_body_size), "Max size of a request's body");

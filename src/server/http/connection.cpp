@@ -192,8 +192,9 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   void reject(int status, const std::string& message) {
     keeps_alive_ = false;
     input_.clear();
+    HttpResponse response = server_.handler->error_response(parser_->path(), status, message);
     parser_.reset();
-    respond(server_.handler->error_response(status, message));
+    respond(std::move(response));
   }
 
   std::string head(const HttpResponse& response, std::string_view framing) {

@@ -63,8 +63,10 @@ class HttpHandler {
   virtual std::optional<HttpResponse> on_headers(const HttpRequest& request, Headers& headers) = 0;
   /// Runs on one of a few other threads, and may take its time.
   virtual void handle(const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) = 0;
-  /// The response to a request that breaks the protocol or a limit.
-  virtual HttpResponse error_response(int status, const std::string& message) = 0;
+  /// The response to a request that breaks the protocol or a limit. `path` is empty if it has not
+  /// arrived.
+  virtual HttpResponse error_response(std::string_view path, int status,
+                                      const std::string& message) = 0;
   /// Called ten times a second. It may throw to end the server. Returns whether to drain.
   virtual bool tick() = 0;
 };

@@ -63,12 +63,16 @@ void RequestParser::reserve(size_t bytes, bool are_headers) {
   }
 }
 
+std::string_view RequestParser::path() const {
+  const std::string_view target(parser_.get().target().data(), parser_.get().target().size());
+  return target.substr(0, target.find('?'));
+}
+
 void RequestParser::read_headers() {
   const auto& message = parser_.get();
-  const std::string_view target(message.target().data(), message.target().size());
   HttpRequest& own = parsed_.request;
   own.method = is_head() ? "GET" : std::string(message.method_string());
-  own.path = target.substr(0, target.find('?'));
+  own.path = path();
   for (const auto& field : message)
     own.headers.emplace_back(ascii_lower(std::string(field.name_string())), field.value());
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
@@ -50,6 +51,8 @@ class RequestParser {
   bool has_begun() const { return parser_.got_some(); }
   bool has_headers() const { return parser_.is_header_done(); }
   bool is_done() const { return parser_.is_done(); }
+  /// The target without its query string, or "" until the request line has been parsed.
+  std::string_view path() const;
 
   // These four need `has_headers()`. The request has no body until it is taken.
   const HttpRequest& request() const { return parsed_.request; }

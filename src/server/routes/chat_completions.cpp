@@ -155,7 +155,6 @@ void chat_completions_route(RouteContext& context) {
 
   ChatRequest chat = read_chat(body, *context.memory);
   chat.response_format = read_response_format(body, "response_format", "json_schema");
-  chat.reasoning_effort = body.text("reasoning_effort");
   prepare_chat(context, std::move(chat), generation);
   const OutputCosts costs = generation.is_streamed ? OutputCosts{.text = 4, .logprob = 0}
                                                    : OutputCosts{.text = 10, .logprob = 160};

@@ -4,6 +4,7 @@
 
 #include "base/json_numbers.h"
 #include "runtime/callable_tools.h"
+#include "text/chat/prefill.h"
 #include "text/output/call_pattern.h"
 #include "text/output/history_repair.h"
 
@@ -62,6 +63,7 @@ Json take_conversation(ChatRequest& chat, bool lists_tools, const ServedModel& m
     conversation["tools"].push_back({{"type", "function"}, {"function", chat.tools[i].function}});
   if (!chat.documents.is_null()) conversation["documents"] = std::move(chat.documents);
   conversation["add_generation_prompt"] = chat.add_generation_prompt;
+  if (chat.continue_final_message) conversation["continue_final_message"] = true;
   Json& variables = conversation["chat_template_kwargs"] = Json::object();
   if (chat.reasoning_effort) {
     variables["reasoning_effort"] = *chat.reasoning_effort;
@@ -134,12 +136,16 @@ void prepare_chat(const RouteContext& context, ChatRequest chat, GenerationReque
                                 : "tools";
 
   const bool lists_tools = !chat.tools.empty() && chat.tool_choice.mode != ToolChoice::Mode::none;
+  if (chat.continue_final_message && (rules.must_call || chat.response_format.is_constrained()))
+    throw ApiError(text::constrained_prefill_error(), generation.prompt_field);
   Json conversation = take_conversation(chat, lists_tools, model);
   const text::ChatFormat& format = text::uses_tools(conversation) ? *model.tool_chat : *model.chat;
   text::prepare_conversation(conversation, format, model.syntax);
+  const std::optional<std::string> prefill = text::find_prefill(conversation);
   RenderedChat prompt = render_prompt(format, std::move(conversation), *context.memory);
   if (model.syntax.reasoning != nullptr)
     generation.format.expect_reasoning(*model.syntax.reasoning, prompt, generation.tokenizer());
+  if (prefill) generation.format.expect_continuation(*prefill);
   generation.prompts.push_back(std::move(prompt.ids));
   set_grammar(generation, std::move(rules), field, *context.memory);
 }

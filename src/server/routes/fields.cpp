@@ -17,26 +17,32 @@ void check_key_counts(const Json& value) {
   for (const Json& member : value) check_key_counts(member);
 }
 
-std::string_view error_type(int status) {
+std::string_view error_type(int status, ErrorShape shape) {
   if (status == 401) return "authentication_error";
   if (status == 403) return "permission_error";
   if (status == 429) return "rate_limit_error";
+  if (shape == ErrorShape::anthropic) {
+    if (status == 404) return "not_found_error";
+    if (status == 413) return "request_too_large";
+    if (status >= 500) return status == 503 ? "overloaded_error" : "api_error";
+  }
   return status >= 500 ? "server_error" : "invalid_request_error";
 }
 
 }  // namespace
 
-Json ApiError::to_json() const {
+Json ApiError::to_body(ErrorShape shape) const {
   Json details;
   details["message"] = what();
-  details["type"] = error_type(status);
+  details["type"] = error_type(status, shape);
+  if (shape == ErrorShape::anthropic) return {{"type", "error"}, {"error", std::move(details)}};
   details["param"] = param.empty() ? Json() : Json(param);
   details["code"] = code.empty() ? Json() : Json(code);
-  return details;
+  return {{"error", std::move(details)}};
 }
 
-HttpResponse ApiError::to_response() const {
-  HttpResponse response = json_response({{"error", to_json()}});
+HttpResponse ApiError::to_response(ErrorShape shape) const {
+  HttpResponse response = json_response(to_body(shape));
   response.status = status;
   if (status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
   if (status == 429) response.headers.emplace_back("Retry-After", "1");

@@ -1,4 +1,4 @@
-// JSON in and out, with errors in OpenAI's shape.
+// JSON in and out, with errors in OpenAI's or Anthropic's shape.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,8 @@
 
 namespace kbit::server {
 
+enum class ErrorShape { openai, anthropic };
+
 /// An Error with an HTTP status and OpenAI's `param` and `code`. A plain Error becomes a bare 400.
 class ApiError : public Error {
  public:
@@ -25,8 +27,8 @@ class ApiError : public Error {
       : ApiError(failure, "", failure.is_temporary ? 429 : 400,
                  failure.is_temporary ? "rate_limit_exceeded" : "insufficient_memory") {}
 
-  Json to_json() const;
-  HttpResponse to_response() const;
+  Json to_body(ErrorShape shape) const;
+  HttpResponse to_response(ErrorShape shape) const;
 
   std::string param;
   int status;

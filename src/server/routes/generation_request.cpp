@@ -1,25 +1,48 @@
 #include "server/routes/generation_request.h"
 
+#include <array>
 #include <utility>
 
 #include "base/json_numbers.h"
 #include "base/strings.h"
 #include "server/access.h"
+#include "server/sampling_defaults.h"
 
 namespace kbit::server {
 namespace {
 
-std::vector<std::string> read_stops(Fields& body) {
+/// Settings of vLLM, transformers and llama.cpp that kbit lacks, each with the value that turns it
+/// off. Clients often send that value.
+constexpr auto kUnsupportedSettings = std::to_array<std::pair<const char*, const char*>>({
+    {"early_stopping", "false"},
+    {"include_reasoning", "true"},
+    {"length_penalty", "1"},
+    {"logits_processors", "null"},
+    {"mirostat", "0"},
+    {"mm_processor_kwargs", "null"},
+    {"no_repeat_ngram_size", "0"},
+    {"num_beams", "1"},
+    {"priority", "0"},
+    {"repeat_penalty", "1"},
+    {"return_tokens_as_token_ids", "false"},
+    {"spaces_between_special_tokens", "true"},
+    {"tfs_z", "1"},
+    {"top_a", "0"},
+    {"typical_p", "1"},
+    {"vllm_xargs", "null"},
+});
+
+std::vector<std::string> read_stops(Fields& body, const char* key) {
   constexpr size_t kMaxStops = 64;
   constexpr size_t kMaxBytes = 1024;
-  const Json* given = body.any("stop");
+  const Json* given = body.any(key);
   std::vector<std::string> stops;
   if (given == nullptr) return stops;
   for (const Json& stop : given->is_array() ? *given : Json::array({*given})) {
     const size_t size = stop.is_string() ? stop.get_ref<const std::string&>().size() : 0;
     if (size == 0 || size > kMaxBytes || stops.size() == kMaxStops) {
       throw body.invalid(
-          "stop", fmt::format("a list of up to {} strings of 1 to {} bytes", kMaxStops, kMaxBytes));
+          key, fmt::format("a list of up to {} strings of 1 to {} bytes", kMaxStops, kMaxBytes));
     }
     stops.push_back(stop.get<std::string>());
   }
@@ -90,15 +113,13 @@ GenerationRequest request_for_model(RouteContext& context) {
   return generation;
 }
 
-void read_settings(Fields& body, GenerationRequest& generation, std::optional<int> max_tokens) {
+void read_settings(Fields& body, GenerationRequest& generation, std::optional<int> max_tokens,
+                   const char* stop_key) {
   const ServedModel& model = *generation.model;
-  GenerateOptions given{.max_tokens = max_tokens,
-                        .temperature = body.number("temperature", 0, 100),
-                        .top_p = body.number("top_p", 0, 1),
-                        .top_k = body.integer("top_k", -1),
-                        .min_p = body.number("min_p", 0, 1),
-                        .repetition_penalty = body.number("repetition_penalty", 0.01, 100),
-                        .stop = read_stops(body)};
+  GenerateOptions given = read_sampling(body);
+  given.max_tokens = max_tokens;
+  given.min_tokens = body.integer("min_tokens", 0, model.generation.max_tokens(given));
+  given.stop = read_stops(body, stop_key);
   if (const Json* seed = body.any("seed")) {
     if (!seed->is_number_integer()) throw body.invalid("seed", "a whole number");
     given.seed = seed->get<std::uint64_t>();
@@ -106,6 +127,7 @@ void read_settings(Fields& body, GenerationRequest& generation, std::optional<in
 
   Request& request = generation.settings;
   request.max_tokens = model.generation.max_tokens(given);
+  request.min_tokens = model.generation.min_tokens(given);
   request.sampling = model.generation.sampling(given);
   request.stop = model.generation.stop(given);
   request.tokenizer = model.vocabulary->tokenizer;
@@ -125,6 +147,7 @@ void read_settings(Fields& body, GenerationRequest& generation, std::optional<in
   body.accept({"user", "store", "metadata", "service_tier", "safety_identifier", "request_id",
                "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"});
   body.unsupported("moderation");
+  for (const auto& [key, neutral] : kUnsupportedSettings) body.unsupported(key, neutral);
 }
 
 void read_choices(Fields& body, GenerationRequest& generation) {
@@ -133,7 +156,6 @@ void read_choices(Fields& body, GenerationRequest& generation) {
   body.unsupported("best_of", std::to_string(generation.choices));
   for (const char* key : {"use_beam_search", "include_stop_str_in_output", "return_token_ids"})
     body.unsupported(key, "false");
-  for (const char* key : {"min_tokens", "priority"}) body.unsupported(key, "0");
   for (const char* key : {"allowed_token_ids", "bad_words", "truncate_prompt_tokens"})
     body.unsupported(key);
   body.unsupported("prompt_logprobs", "null", "use /v1/completions with echo and logprobs");

@@ -39,8 +39,9 @@ ApiError no_such_model(const Service& service, const std::string& name);
 void check_capacity(const Service& service, size_t sequences);
 /// Reads `model` and `cache_salt`.
 GenerationRequest request_for_model(RouteContext& context);
-/// Reads the fields of sampling and streaming.
-void read_settings(Fields& body, GenerationRequest& generation, std::optional<int> max_tokens);
+/// Reads the fields of sampling and streaming. `stop_key` is the field of the stop strings.
+void read_settings(Fields& body, GenerationRequest& generation, std::optional<int> max_tokens,
+                   const char* stop_key = "stop");
 /// Reads `n`, and rejects the vLLM extensions that kbit lacks.
 void read_choices(Fields& body, GenerationRequest& generation);
 /// `value` is the member `key`, or one of its elements.

@@ -1,5 +1,8 @@
 // The routes that list models, use their tokenizers, and load and unload adapters.
 #include <charconv>
+#include <ctime>
+
+#include <fmt/chrono.h>
 
 #include "base/log.h"
 #include "server/routes/openai_chat.h"
@@ -15,6 +18,13 @@ Json model_card(const RouteContext& context, const ServedModel& model, const std
   card["owned_by"] = "kbit";
   card["parent"] = model.adapter ? Json(model.parent) : Json();
   card["max_model_len"] = context.service.info().context;
+  // Anthropic's clients read these members instead.
+  card["type"] = "model";
+  card["display_name"] = name;
+  card["created_at"] =
+      fmt::format("{:%FT%TZ}", fmt::gmtime(static_cast<std::time_t>(context.started)));
+  card["lifecycle"] = "active";
+  card["max_input_tokens"] = context.service.info().context;
   return card;
 }
 
@@ -75,6 +85,10 @@ void models_route(RouteContext& context) {
     for (const std::string& name : model->names)
       list["data"].push_back(model_card(context, *model, name));
   }
+  const Json ends{{"first_id", list["data"].front()["id"]},
+                  {"last_id", list["data"].back()["id"]},
+                  {"has_more", false}};
+  list.update(ends);
   context.exchange->respond(json_response(list));
 }
 

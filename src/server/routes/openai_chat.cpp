@@ -51,8 +51,9 @@ void read_tool_choice(Fields& body, ChatRequest& chat, const std::function<void(
 void read_template_fields(Fields& body, ChatRequest& chat) {
   if (const Json* documents = body.list("documents")) chat.documents = *documents;
   if (const Json* kwargs = body.object("chat_template_kwargs")) chat.template_kwargs = *kwargs;
-  body.unsupported("continue_final_message", "false", "use /v1/completions");
-  chat.add_generation_prompt = body.flag("add_generation_prompt").value_or(true);
+  chat.continue_final_message = body.flag("continue_final_message").value_or(false);
+  chat.add_generation_prompt =
+      body.flag("add_generation_prompt").value_or(!chat.continue_final_message);
   body.unsupported("chat_template", "null", "start the server with --chat-template");
   body.unsupported("add_special_tokens", "false");
 }
@@ -70,6 +71,7 @@ ChatRequest read_chat(Fields& body, Reservation& memory) {
     Fields function = function_in(choice);
     chat.allow_tool(function.required_text("name"), function);
   });
+  chat.reasoning_effort = body.text("reasoning_effort");
   read_template_fields(body, chat);
   return chat;
 }

@@ -122,11 +122,11 @@ void Reply::receive(size_t choice, const Event& event) {
 void Reply::fail(const ApiError& failure) {
   unfinished_ = 0;
   has_failed_ = true;
-  is_streaming_ ? on_failure(failure) : exchange_->respond(failure.to_response());
+  is_streaming_ ? on_failure(failure) : exchange_->respond(failure.to_response(error_shape()));
 }
 
 void Reply::on_failure(const ApiError& failure) {
-  send({{"error", failure.to_json()}});
+  send(failure.to_body(error_shape()));
   exchange_->stream("data: [DONE]\n\n", true);
 }
 

@@ -34,9 +34,10 @@ class Reply {
   virtual void on_end() = 0;
   /// Reports a failure in a stream that has already begun.
   virtual void on_failure(const ApiError& failure);
+  virtual ErrorShape error_shape() const { return ErrorShape::openai; }
 
   void respond(std::string json_text);
-  /// Sends one server-sent event. Only the Responses API gives events a name.
+  /// Sends one server-sent event. The Responses and Messages APIs give events a name.
   void send(const Json& data, std::string_view name = {}, bool is_last = false);
 
   // The next two serve Completions and Chat Completions, which have the same envelope.

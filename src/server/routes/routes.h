@@ -33,6 +33,11 @@ void responses_route(RouteContext& context);
 void get_response_route(RouteContext& context);
 void delete_response_route(RouteContext& context);
 
+namespace anthropic {
+void messages_route(RouteContext& context);
+void count_tokens_route(RouteContext& context);
+}  // namespace anthropic
+
 // models.cpp
 void models_route(RouteContext& context);
 void model_route(RouteContext& context);

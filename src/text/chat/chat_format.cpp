@@ -14,6 +14,7 @@
 #include "text/chat/chat_request.h"
 #include "text/chat/chat_templates.h"
 #include "text/chat/content_parts.h"
+#include "text/chat/prefill.h"
 #include "text/tokenizer/formats/tokenizer_config.h"
 
 namespace kbit::text {
@@ -156,7 +157,13 @@ RenderedChat ChatFormat::render(const Json& request) const {
 
 RenderedChat ChatFormat::render(const Json& request, Reservation& memory) const {
   Json variables = chat_variables(request);
+  std::optional<std::string> prefill;
+  if (find_prefill(request)) prefill = mark_prefill(variables["messages"]);
   if (!state_->builder.declines(variables)) {
+    if (prefill) {
+      throw error("this model's chat format cannot continue a final message")
+          .cure("give a template with --chat-template FILE");
+    }
     PromptWriter writer(*state_->tokenizer, state_->allow_special_tokens, memory);
     state_->builder.write(PlainChat(variables), writer);
     return writer.finish();
@@ -171,6 +178,7 @@ RenderedChat ChatFormat::render(const Json& request, Reservation& memory) const 
   if (state_->templates.needs_parts(has_tools)) wrap_contents_in_parts(variables["messages"]);
   jinja::Rendered rendered =
       render_within(state_->templates.choose(has_tools), state_->variables, variables, memory);
+  if (prefill) cut_after_prefill(rendered, *prefill);
   const Reservation working = reserve_to_encode(rendered.text.size(), memory);
   std::vector<ByteRange> guarded;
   if (!state_->allow_special_tokens) guarded = guarded_ranges(rendered, variables["messages"]);

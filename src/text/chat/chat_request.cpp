@@ -18,9 +18,13 @@ namespace {
 
 constexpr std::string_view kMessageExample = R"({"role": "user", "content": "Hello"})";
 
-const std::array<std::string, 5>& request_keys() {
-  static const std::array<std::string, 5> kKeys{"messages", "tools", "documents",
-                                                "add_generation_prompt", "chat_template_kwargs"};
+const std::array<std::string, 6>& request_keys() {
+  static const std::array<std::string, 6> kKeys{"messages",
+                                                "tools",
+                                                "documents",
+                                                "add_generation_prompt",
+                                                "continue_final_message",
+                                                "chat_template_kwargs"};
   return kKeys;
 }
 
@@ -34,6 +38,12 @@ const Json& member_of(const Json& object, const char* key) {
 CurableError wrong_type(std::string_view what, const Json& value, std::string_view expected) {
   if (value.is_null()) return error("{} is missing or null, where {} is expected", what, expected);
   return error("{} is a JSON {}, where {} is expected", what, value.type_name(), expected);
+}
+
+bool flag_of(const Json& request, const char* key, bool fallback) {
+  const Json& flag = member_of(request, key);
+  if (!flag.is_null() && !flag.is_boolean()) throw wrong_type(key, flag, "true or false");
+  return flag.is_null() ? fallback : flag.get<bool>();
 }
 
 void check_request_keys(const Json& request) {
@@ -134,11 +144,12 @@ Json chat_variables(const Json& request) {
     check_objects(member_of(request, key), key);
     variables[key] = member_of(request, key);
   }
-  const Json& prompt = member_of(request, "add_generation_prompt");
-  if (!prompt.is_null() && !prompt.is_boolean()) {
-    throw wrong_type("add_generation_prompt", prompt, "true or false");
+  const bool continues = flag_of(request, "continue_final_message", false);
+  variables["add_generation_prompt"] = flag_of(request, "add_generation_prompt", !continues);
+  if (continues && variables["add_generation_prompt"] == true) {
+    throw error("continue_final_message and add_generation_prompt are both true")
+        .cure("set one of them to false");
   }
-  variables["add_generation_prompt"] = prompt.is_null() || prompt.get<bool>();
   return variables;
 }
 

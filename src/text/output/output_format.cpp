@@ -71,6 +71,16 @@ void OutputFormat::expect_reasoning(const ReasoningSyntax& expected, const Rende
   if (ends_with(expected.closer)) reasoning = Reasoning::none;
 }
 
+void OutputFormat::expect_continuation(std::string_view prefill) {
+  if (reasoning != Reasoning::possible) return;
+  const ReasoningSyntax& own = *reasoning_syntax;
+  if (trim(prefill).empty() && !own.has_channels()) return;
+  // Text cannot open a block whose marker is a special token.
+  const bool is_open = !own.has_channels() && trim(prefill).starts_with(spelled(own.opener)) &&
+                       prefill.find(own.closer) == std::string_view::npos;
+  reasoning = is_open ? Reasoning::begun : Reasoning::none;
+}
+
 std::vector<TokenId> OutputFormat::find_special_markers(const Tokenizer& tokenizer) {
   special_markers.clear();
   std::vector<TokenId> ids;

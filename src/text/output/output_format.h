@@ -32,6 +32,8 @@ struct OutputFormat {
   /// Sets the reasoning syntax, and the state in which the model starts after `prompt`.
   void expect_reasoning(const ReasoningSyntax& expected, const RenderedChat& prompt,
                         const Tokenizer& tokenizer);
+  /// Corrects that state for an answer that continues `prefill`. Call it after `expect_reasoning`.
+  void expect_continuation(std::string_view prefill);
   bool has_channels() const {
     return reasoning != Reasoning::none && reasoning_syntax->has_channels();
   }

@@ -29,17 +29,23 @@ StopStrings::StopStrings(std::vector<std::string> strings) {
   }
 }
 
-std::string StopStrings::push(std::string_view piece) {
-  if (stopped_) return {};
+std::string StopStrings::push(std::string_view piece, bool may_stop) {
+  if (match_) return {};
   for (const char byte : piece) {
     held_ += byte;
     size_t completed = 0;
-    for (Search& search : searches_) {
+    for (size_t i = 0; i < searches_.size(); ++i) {
+      Search& search = searches_[i];
       search.advance(byte);
-      if (search.matched == search.target.size()) completed = std::max(completed, search.matched);
+      if (search.matched < search.target.size()) continue;
+      if (!may_stop) {
+        search.matched = search.borders.back();
+      } else if (search.matched > completed) {
+        completed = search.matched;
+        match_ = i;
+      }
     }
-    if (completed > 0) {
-      stopped_ = true;
+    if (match_) {
       held_.resize(held_.size() - completed);
       return finish();
     }

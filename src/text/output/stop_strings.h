@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,10 +16,13 @@ class StopStrings {
   explicit StopStrings(std::vector<std::string> strings);
 
   /// Returns the text that is safe to send. A possible start of a stop string is held back.
-  std::string push(std::string_view piece);
+  /// Without `may_stop`, a stop string that ends within `piece` is ordinary text.
+  std::string push(std::string_view piece, bool may_stop = true);
   /// Returns the text that is still held back, when a stream ends for another reason.
   std::string finish();
-  bool stopped() const { return stopped_; }
+  bool stopped() const { return match_.has_value(); }
+  /// The index of the string that stopped the text.
+  std::optional<size_t> match() const { return match_; }
 
  private:
   /// A Knuth-Morris-Pratt search that advances one byte at a time.
@@ -33,7 +37,7 @@ class StopStrings {
 
   std::vector<Search> searches_;
   std::string held_;
-  bool stopped_ = false;
+  std::optional<size_t> match_;
 };
 
 }  // namespace kbit::text

@@ -27,17 +27,19 @@ class GeneratingRunner final : public RowRunner {
   Json settings() const override {
     const Request& request = builder_.settings();
     const SamplingParams& sampling = request.sampling;
-    return {{"max_tokens", request.max_tokens},
-            {"temperature", sampling.temperature},
-            {"top_p", sampling.top_p},
-            {"top_k", sampling.top_k},
-            {"min_p", sampling.min_p},
-            {"repetition_penalty", sampling.repetition_penalty},
-            {"seed", options_.seed ? Json(*options_.seed) : Json()},
-            {"stop", request.stop},
-            {"EOS tokens", request.end_ids},
-            {"response_format", options_.response_format},
-            {"tool_choice", options_.tool_choice}};
+    Json all{{"max_tokens", request.max_tokens},
+             {"temperature", sampling.temperature},
+             {"top_p", sampling.top_p},
+             {"top_k", sampling.top_k},
+             {"min_p", sampling.min_p},
+             {"repetition_penalty", sampling.repetition_penalty},
+             {"seed", options_.seed ? Json(*options_.seed) : Json()},
+             {"stop", request.stop},
+             {"EOS tokens", request.end_ids},
+             {"response_format", options_.response_format},
+             {"tool_choice", options_.tool_choice}};
+    if (request.min_tokens > 0) all["min_tokens"] = request.min_tokens;
+    return all;
   }
 
   void submit(std::int64_t index, Json prompt, std::uint64_t seed) override {
