@@ -14,6 +14,7 @@
 #include "base/log.h"
 #include "base/os/machine.h"
 #include "dist/cores.h"
+#include "dist/launched_ranks.h"
 #include "kbit/ranks.h"
 
 namespace kbit {
@@ -63,7 +64,7 @@ std::string host_name() {
 }  // namespace
 
 Cluster::Cluster(int ranks, double timeout) : mpi_(load_mpi()), timeout_(timeout) {
-  if (launched_ranks() == 1) launcher_ = std::make_unique<OwnLauncher>(mpi_, ranks);
+  if (launched_ranks(ranks) == 1) launcher_ = std::make_unique<OwnLauncher>(mpi_, ranks);
   if (has_own_launcher()) prctl(PR_SET_PDEATHSIG, SIGKILL);
   const BlockedSignals blocked;
   watchdog_ = std::jthread([this](const std::stop_token& stop) { watchdog(stop); });
@@ -122,18 +123,24 @@ void Cluster::handshake() {
 
 std::string Cluster::name_of(int rank) const {
   const auto peer = std::ranges::find(peers_, rank, &Peer::rank);
-  return fmt::format("rank {} on {}", rank, peer != peers_.end() ? peer->host : host_name());
+  if (peer != peers_.end()) return fmt::format("rank {} on {}", rank, peer->host);
+  // A worker knows no other worker's host.
+  return fmt::format("rank {}{}", rank, rank == world_.index ? " on " + host_name() : "");
 }
 
 void Cluster::exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) {
   check();
+  // The peer of the latest MPI call is the one to blame if that call throws.
+  int latest_peer = 0;
   const auto start = [&](std::span<const Transfer> transfers, auto call) {
     // MPI takes byte counts as an int.
     constexpr size_t kMaxBytes = 1 << 30;
     for (const auto& [peer, data, bytes] : transfers) {
+      latest_peer = peer;
       for (size_t done = 0; done < bytes; done += kMaxBytes) {
-        requests_.push_back((mpi_.*call)(peer, kDataTag, static_cast<std::byte*>(data) + done,
-                                         static_cast<int>(std::min(bytes - done, kMaxBytes))));
+        requests_.emplace_back(peer,
+                               (mpi_.*call)(peer, kDataTag, static_cast<std::byte*>(data) + done,
+                                            static_cast<int>(std::min(bytes - done, kMaxBytes))));
       }
     }
   };
@@ -142,13 +149,16 @@ void Cluster::exchange(std::span<const Transfer> sends, std::span<const Transfer
     start(receives, &Mpi::receive);
     start(sends, &Mpi::send);
     for (const Stopwatch clock; !is_lost_; lock.lock()) {
-      std::erase_if(requests_, [&](Mpi::Request request) { return mpi_.is_done(request); });
+      std::erase_if(requests_, [&](const std::pair<int, Mpi::Request>& request) {
+        latest_peer = request.first;
+        return mpi_.is_done(request.second);
+      });
       if (requests_.empty()) return;
       lock.unlock();
       pause_after(clock.seconds());
     }
   } catch (const std::runtime_error& failure) {
-    mark_lost(fmt::format("a transfer between ranks failed: {}", failure.what()));
+    mark_lost(fmt::format("the link to {} failed: {}", name_of(latest_peer), failure.what()));
   }
   // MPI must not run again, since it would touch the memory of the transfers that it still has.
   const std::lock_guard lock(mpi_mutex_);

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "dist/launcher.h"
@@ -89,7 +90,8 @@ class Cluster final : public Transport {
   Mpi::Place world_;
   Mpi::Place on_host_;
   int threads_ = 1;
-  std::vector<Mpi::Request> requests_;
+  /// The open requests of `exchange`, each with its peer.
+  std::vector<std::pair<int, Mpi::Request>> requests_;
 
   std::timed_mutex mpi_mutex_;
   /// Rank 0's peers are all the workers. A worker's only peer is rank 0.

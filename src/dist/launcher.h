@@ -1,4 +1,4 @@
-// Where ranks come from: the user's launcher, or one that kbit starts.
+// Loads MPI, and starts ranks where the user's launcher has not.
 #pragma once
 
 #include <string>
@@ -12,8 +12,6 @@ namespace kbit {
 
 /// Loads the MPI module, or throws an Error that says how to get it.
 Mpi& load_mpi();
-/// The number of ranks that mpirun or srun started, of which this process is one. Otherwise 1.
-int launched_ranks();
 /// Whether an OwnLauncher started this process.
 bool has_own_launcher();
 

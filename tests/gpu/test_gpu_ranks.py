@@ -1,5 +1,6 @@
 """Two processes with a GPU each, against one on the reference back end."""
 
+import json
 import os
 import signal
 
@@ -8,7 +9,7 @@ import pytest
 
 from support.checkpoints import read_json, write_rows
 from support.program import PATIENCE_SECONDS
-from support.ranks import marked, process_of_rank, processes_of
+from support.ranks import LOCAL, launched, marked, process_of_rank, processes_of
 from support.serving import COMPLETIONS, message_of, read_to_end, serving, wait_until
 
 EXACT = ["--compute-dtype", "float32"]
@@ -21,6 +22,25 @@ def test_each_rank_takes_a_gpu(emulated, tiny):
     assert ours["model"]["device"] == "cuda:0"
     assert ours["ids"] == emulated.json(*run, "--device", "reference")["ids"]
     assert "CUDA_VISIBLE_DEVICES" in emulated.error(*run, "-tp", 2, "--device", "cuda:1")
+
+
+def test_ranks_may_each_see_one_gpu(emulated, tiny):
+    kbit = marked(emulated)
+    run = ["run", tiny, "Hi", "--raw", "--max-tokens", 2, *EXACT, "--json"]
+
+    def on_cards(*cards):
+        first, second = (
+            ["-n", 1, "env", f"KBIT_EMULATED_ONLY_CARD={card}", "kbit", *run, "-tp", 2]
+            for card in cards
+        )
+        quickly = ["--mca", "odls_base_sigkill_timeout", 0]
+        with launched(kbit, [*LOCAL, *quickly, *first, ":", *second], text=True) as process:
+            return process.communicate(timeout=PATIENCE_SECONDS)
+
+    out, log = on_cards(1, 0)
+    assert json.loads(out)["model"]["device"] == "cuda:0", log
+    assert json.loads(out)["ids"] == json.loads(kbit(*run, "--device", "reference").stdout)["ids"]
+    assert "each rank takes a GPU of its own" in on_cards(1, 1)[1]
 
 
 def test_training_follows_the_reference(emulated, tiny, tmp_path):

@@ -1,14 +1,14 @@
 import pytest
 
 from support.checkpoints import write_rows
-from support.ranks import marked, processes_of
+from support.ranks import marked, processes_of, with_open_mpi_5
 from support.serving import wait_until
 
 
-@pytest.fixture
-def kbit(kbit):
+@pytest.fixture(params=["system-mpi", pytest.param("open-mpi-5", marks=pytest.mark.slow)])
+def kbit(kbit, request):
     """The program, of which no process may outlast the test."""
-    own = marked(kbit)
+    own = marked(with_open_mpi_5(kbit) if request.param == "open-mpi-5" else kbit)
     yield own
     wait_until(lambda: not processes_of(own))
 

@@ -1,8 +1,11 @@
 """The commands on several ranks, against the same commands on one."""
 
+import ipaddress
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from support.checkpoints import edit_json, read_json
 from support.program import PATIENCE_SECONDS
-from support.ranks import LOCAL, launched
+from support.ranks import LOCAL, launched, processes_of
 from support.serving import serving, write_adapter
 
 EXACT = ["--compute-dtype", "float32"]
@@ -34,6 +37,35 @@ def test_run_starts_its_ranks_or_joins_a_launchers(kbit, tiny):
     status, out, log = under_mpirun(kbit, "-n", 2, "kbit", "run", tiny, "Hi", *SAMPLED, "-tp", 2)
     assert status == 0, log
     assert json.loads(out)["ids"] == kbit.json("run", tiny, "Hi", *SAMPLED)["ids"]
+
+
+def listening_addresses(processes):
+    """The local addresses of these processes' TCP listeners and UDP sockets."""
+    files = {
+        str(path.readlink()) for pid in processes for path in Path(f"/proc/{pid}/fd").iterdir()
+    }
+    for table in Path("/proc/net").glob("[tu][cd]p*"):
+        for row in map(str.split, table.read_text().splitlines()[1:]):
+            if f"socket:[{row[9]}]" in files and (row[3] == "0A" or "udp" in table.name):
+                words = np.frombuffer(bytes.fromhex(row[1].split(":")[0]), ">u4")
+                yield ipaddress.ip_address(words.astype("=u4").tobytes())
+
+
+def test_own_ranks_listen_on_loopback_only(kbit, tiny):
+    with serving(kbit, tiny, "-tp", 2):
+        addresses = list(listening_addresses(processes_of(kbit)))
+    # The server has one, and mpirun has those of PMIx and of its own daemons.
+    assert len(addresses) >= 3
+    assert all(address.is_loopback for address in addresses), addresses
+
+
+def test_the_launcher_belongs_to_the_loaded_library(kbit, tiny):
+    with serving(kbit, tiny, "-tp", 2) as server:
+        loaded = Path(f"/proc/{server.process.pid}/maps").read_text()
+        programs = {Path(f"/proc/{pid}/exe").resolve().parent for pid in processes_of(kbit)}
+    folder = Path(shutil.which("mpirun", path=kbit.environment["PATH"])).resolve().parent
+    assert folder in programs
+    assert re.search(f"{re.escape(str(folder.parent))}/lib.*/libmpi\\.so", loaded)
 
 
 def test_the_first_rank_runs_the_draft_model(kbit, deep, tiny):

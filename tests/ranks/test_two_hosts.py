@@ -49,6 +49,8 @@ class Hosts:
         network = ["--mca", "plm_rsh_agent", self.agent, "--mca", "btl", "self,tcp"]
         for part in ("btl", "oob"):
             network += ["--mca", f"{part}_tcp_if_include", SUBNET]
+        if b" 5." in subprocess.check_output(["mpirun", "--version"], env=self.kbit.environment):
+            network += ["--with-ft", "ulfm", "-x", "LD_LIBRARY_PATH"]
         words = [*network, "--host", f"{FIRST},{SECOND}", "-n", 2, "-x", MARK, "kbit", *arguments]
         words += ["--distributed-timeout-seconds", TIMEOUT]
         with (

@@ -7,17 +7,28 @@ import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
+
 from support.program import PROGRAM
 
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1".split()
 #: Keeps all traffic on this machine.
-LOCAL = "--mca btl self,vader --mca oob_tcp_if_include lo".split()
+LOCAL = "--mca btl self,vader".split()
 MARK = "KBIT_TEST_RUN"
 
 
 def marked(kbit):
     """The program, with a variable that all the processes it starts inherit."""
     return kbit.with_variables(**{MARK: uuid.uuid4()})
+
+
+def with_open_mpi_5(kbit):
+    """The program, with the Open MPI under $KBIT_OPEN_MPI_5 first in its search paths."""
+    prefix = Path(os.environ.get("KBIT_OPEN_MPI_5", "/nowhere"))
+    if not (prefix / "bin/mpirun").exists():
+        pytest.skip("KBIT_OPEN_MPI_5 does not name an installation of Open MPI 5")
+    path = f"{prefix}/bin:{kbit.environment['PATH']}"
+    return kbit.with_variables(PATH=path, LD_LIBRARY_PATH=prefix / "lib")
 
 
 def processes_of(kbit):

@@ -2,10 +2,13 @@
 
 #include <array>
 #include <cstring>
+#include <filesystem>
 #include <stdexcept>
 #include <vector>
 
+#include <dlfcn.h>
 #include <mpi.h>
+#include <unistd.h>
 
 namespace kbit {
 namespace {
@@ -36,7 +39,12 @@ class Library final : public Mpi {
 
   std::string open_mpi_launcher() const override {
 #ifdef OPEN_MPI
-    return KBIT_MPI_LAUNCHER;
+    // LD_LIBRARY_PATH may select another Open MPI than the build's, which needs its own mpirun.
+    Dl_info library{};
+    if (dladdr(dlsym(RTLD_DEFAULT, "ompi_mpi_comm_world"), &library) == 0) return KBIT_MPI_LAUNCHER;
+    const std::filesystem::path own =
+        std::filesystem::path(library.dli_fname).parent_path().parent_path() / "bin/mpirun";
+    return access(own.c_str(), X_OK) == 0 ? own.string() : KBIT_MPI_LAUNCHER;
 #else
     return {};
 #endif

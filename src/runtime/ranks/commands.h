@@ -19,6 +19,7 @@ namespace kbit::ranks {
 /// The first value of every message from the driver.
 enum class Command {
   // Between models.
+  list_gpus,
   open_device,
   load,
   quit,

@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "dist/cluster.h"
+#include "dist/launched_ranks.h"
 #include "kbit/ranks.h"
 #include "model/adapter/resizing.h"
 #include "model/digest.h"
@@ -15,6 +16,7 @@
 #include "model/loading/sharding.h"
 #include "runtime/devices.h"
 #include "runtime/ranks/driver.h"
+#include "runtime/ranks/gpu_assignment.h"
 #include "runtime/ranks/worker.h"
 
 namespace kbit::ranks {
@@ -42,19 +44,19 @@ ModelDigest digest_of(const Config& config, const LoadPlan& plan) {
 }
 
 /// A hash of the program's version and its arguments.
-size_t digest_of_command() {
-  const std::string words = has_own_launcher() || launched_ranks() == 1
+size_t digest_of_command(const Cluster& cluster) {
+  const std::string words = has_own_launcher() || launched_ranks(cluster.size()) == 1
                                 ? std::string(1, '\0')
                                 : read_file("/proc/self/cmdline");
   return std::hash<std::string>()(std::string(version()) + words.substr(words.find('\0')));
 }
 
-std::unique_ptr<Backend> open_own_device(const Cluster& cluster, const std::string& kind,
+std::unique_ptr<Backend> open_own_device(const Cluster& cluster, const std::string& kind, int gpu,
                                          int threads) {
   if (threads == 0) threads = cluster.threads();
   if (kind != "cuda") return open_checked_device(kind, threads);
   try {
-    return open_checked_device(fmt::format("cuda:{}", cluster.on_host().index), threads);
+    return open_checked_device(fmt::format("cuda:{}", gpu), threads);
   } catch (const UnusableGpu&) {
     throw;
   } catch (const Error& failure) {
@@ -66,9 +68,10 @@ std::unique_ptr<Backend> open_own_device(const Cluster& cluster, const std::stri
 /// Replies to the driver, starting with why this rank's GPU is unusable. If it is, returns null.
 std::unique_ptr<Backend> handle_open_device(Cluster& cluster, Message& command) {
   const auto kind = command.take<std::string>();
+  const int gpu = command.take<std::vector<int>>().at(cluster.rank());
   std::unique_ptr<Backend> backend;
   try {
-    backend = open_own_device(cluster, kind, command.take<int>());
+    backend = open_own_device(cluster, kind, gpu, command.take<int>());
   } catch (const UnusableGpu& failure) {
     cluster.send(Message().put(failure.cause(), failure.cure()), 0);
     return nullptr;
@@ -76,7 +79,8 @@ std::unique_ptr<Backend> handle_open_device(Cluster& cluster, Message& command) 
   const auto [bytes, reason] =
       budget_of_rank(*backend, command.take<std::uint64_t>(), cluster.on_host().count);
   cluster.send(
-      Message().put(std::string(), digest_of_command(), backend->info().isa, bytes, reason), 0);
+      Message().put(std::string(), digest_of_command(cluster), backend->info().isa, bytes, reason),
+      0);
   return backend;
 }
 
@@ -85,14 +89,16 @@ std::unique_ptr<Backend> handle_open_device(Cluster& cluster, Message& command) 
 Choice<std::uint64_t> open_all_devices(Cluster& cluster, const std::string& kind,
                                        const LoadOptions& options,
                                        std::shared_ptr<Backend>& backend) {
-  cluster.send(Message().put(Command::open_device, kind, options.threads, options.max_memory), 1,
-               cluster.size());
+  const std::vector<int> gpus =
+      kind == "cuda" ? assign_gpus(cluster) : std::vector<int>(cluster.size());
+  cluster.send(Message().put(Command::open_device, kind, gpus, options.threads, options.max_memory),
+               1, cluster.size());
   std::vector<Message> replies;
   const auto receive_replies = [&] {
     for (int rank = 1; rank < cluster.size(); ++rank) replies.push_back(cluster.receive(rank));
   };
   try {
-    backend = open_own_device(cluster, kind, options.threads);
+    backend = open_own_device(cluster, kind, gpus[0], options.threads);
   } catch (const UnusableGpu&) {
     receive_replies();
     throw;
@@ -106,7 +112,7 @@ Choice<std::uint64_t> open_all_devices(Cluster& cluster, const std::string& kind
       throw UnusableGpu(fmt::format("on {}, {}", cluster.name_of(rank), failure),
                         reply.take<std::string>());
     }
-    if (reply.take<size_t>() != digest_of_command()) {
+    if (reply.take<size_t>() != digest_of_command(cluster)) {
       throw error("{} has other arguments than rank 0, or another version of kbit",
                   cluster.name_of(rank))
           .cure("start all ranks with one command");
@@ -171,6 +177,7 @@ void serve_commands(Cluster& cluster) {
       Message command = cluster.receive(0);
       const auto kind = command.take<Command>();
       if (kind == Command::quit) return;
+      if (kind == Command::list_gpus) handle_list_gpus(cluster);
       if (kind == Command::open_device) backend = handle_open_device(cluster, command);
       if (kind == Command::load) handle_load(cluster, command, *std::exchange(backend, nullptr));
     }
@@ -202,7 +209,7 @@ struct ClusterSession {
 
 /// Returns only on rank 0. Workers serve commands here, and then exit.
 ClusterSession& join_cluster(int ranks, const LoadOptions& options) {
-  if (const int launched = launched_ranks(); launched != 1 && launched != ranks) {
+  if (const int launched = launched_ranks(ranks); launched != 1 && launched != ranks) {
     throw error("the options ask for {} ranks, but the launcher started {}", ranks, launched)
         .cure("make its -n equal to --tensor-parallel-size times --data-parallel-size");
   }
@@ -257,7 +264,8 @@ WorkerGroup::WorkerGroup(const LoadOptions& options, int data_parallel_size,
   }
   cluster_ = &cluster;
   session.claim = claim_ = std::make_shared<int>();
-  if (launched_ranks() > 1 && options.threads == 0 && kind == "cpu" && cluster.threads() == 1 &&
+  if (launched_ranks(ranks) > 1 && options.threads == 0 && kind == "cpu" &&
+      cluster.threads() == 1 &&
       static_cast<int>(std::thread::hardware_concurrency()) > 2 * cluster.on_host().count)
     log::info("note: each rank has one core; for more, give mpirun --bind-to none, or srun -c N");
 
@@ -321,7 +329,13 @@ void kbit::join_ranks(const LoadOptions& options, int data_parallel_size) {
   if (count == 1 &&
       options.distributed_timeout_seconds != LoadOptions().distributed_timeout_seconds)
     log::info("note: --distributed-timeout-seconds has no effect with one rank");
-  if (launched_ranks() == 1) return;
+  const int launched = launched_ranks(count);
+  if (launched == 1) {
+    if (const int tasks = launched_ranks(1); tasks > 1)
+      log::info("note: each of Slurm's {} tasks that runs this command starts {} ranks of its own",
+                tasks, count);
+    return;
+  }
   if (count > 1) {
     ranks::join_cluster(count, options);
     return;
@@ -329,5 +343,5 @@ void kbit::join_ranks(const LoadOptions& options, int data_parallel_size) {
   log::warning(
       "each of the launcher's {0} processes does all the work; to divide it, add "
       "--tensor-parallel-size {0}",
-      launched_ranks());
+      launched);
 }

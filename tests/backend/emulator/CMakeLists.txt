@@ -19,6 +19,7 @@ set_target_properties(kbit_cuda_emulated PROPERTIES
 add_custom_command(TARGET kbit_cuda_emulated POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libkbit_cuda.so libkbit_nccl.so
   COMMAND ${CMAKE_COMMAND} -E create_symlink ../../lib/libkbit_mpi.so libkbit_mpi.so
+  COMMAND ${CMAKE_COMMAND} -E create_symlink ../../lib/libkbit_loopback.so libkbit_loopback.so
   WORKING_DIRECTORY ${PROJECT_BINARY_DIR}/tests/emulated)
 add_dependencies(unit_tests kbit_cuda_emulated)
 target_include_directories(kbit_cuda_emulated PRIVATE include ${PROJECT_SOURCE_DIR}/tests)

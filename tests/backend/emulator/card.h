@@ -10,6 +10,7 @@
 //   KBIT_EMULATED_FAULT            old-driver; stale-graph, where replays of a long graph skip its
 //                                  first node; or illegal-address, crash or hang, in any graph
 //   KBIT_EMULATED_FAULTY_CARD      the one card that has the last four; by default, both
+//   KBIT_EMULATED_ONLY_CARD        the one card that the process sees, as device 0
 #pragma once
 
 #include <cstddef>

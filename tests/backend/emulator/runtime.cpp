@@ -21,6 +21,14 @@ cudaError_t invalid(const char* rule) {
   return cudaErrorInvalidValue;
 }
 
+int visible_cards() {
+  return kbit::environment("KBIT_EMULATED_ONLY_CARD") ? 1 : Card::kCount;
+}
+
+int card_of(int device) {
+  return device + std::stoi(kbit::environment("KBIT_EMULATED_ONLY_CARD").value_or("0"));
+}
+
 bool is_capturing() {
   return std::ranges::any_of(Card::current()->streams,
                              [](cudaStream_t stream) { return stream->captured != nullptr; });
@@ -100,24 +108,24 @@ cudaError_t cudaGetDeviceCount(int* count) {
     return kbit::emulator::refuse(cudaErrorInsufficientDriver,
                                   "the driver is older than the CUDA runtime");
   }
-  *count = Card::kCount;
+  *count = visible_cards();
   return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
-  if (device < 0 || device >= Card::kCount) return invalid("there is no such device");
-  Card::current() = &Card::number(device);
+  if (device < 0 || device >= visible_cards()) return invalid("there is no such device");
+  Card::current() = &Card::number(card_of(device));
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   using kbit::environment;
-  kbit::emulator::Settings& settings = Card::number(device).settings;
+  kbit::emulator::Settings& settings = Card::number(card_of(device)).settings;
   settings = {std::stoi(environment("KBIT_EMULATED_CAPABILITY").value_or("90")),
               std::stoull(environment("KBIT_EMULATED_MEMORY").value_or("1024")) << 20,
               environment("KBIT_EMULATED_ORDER").value_or("forward"),
               environment("KBIT_EMULATED_MISSING_BARRIER").value_or("")};
-  const std::string number = std::to_string(device);
+  const std::string number = std::to_string(card_of(device));
   if (environment("KBIT_EMULATED_FAULTY_CARD").value_or(number) == number)
     settings.fault = environment("KBIT_EMULATED_FAULT").value_or("");
   *properties = {"an emulated GPU", {{number[0]}}, settings.memory_bytes, 6};
