@@ -24,6 +24,7 @@ PAGES = [
 #: Programs that these tests lack, and the test that runs such a command.
 RUN_ELSEWHERE = {
     "cmake": "tests/install/test_cpp_library.py",
+    "docker": "tests/install/test_docker.py",
     "llama-server": "tests/parity/test_llama_cpp.py",
     "lm_eval": "tests/server/test_real_model.py",
     "make": "tests/install/test_packages.py",
