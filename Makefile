@@ -22,6 +22,7 @@ python := $(or $(KBIT_VENV),$(managed_venv))/bin/python
 install_python := $(if $(KBIT_VENV),true,scripts/install-python $(managed_venv) requirements.txt)
 wheel_venv := $(KBIT_DEV_CACHE)/wheel-$(shell sha256sum scripts/requirements-wheel.txt | cut -c1-12)
 ollama := $(KBIT_DEV_CACHE)/ollama
+actionlint := $(KBIT_DEV_CACHE)/actionlint
 open_mpi_5 := $(KBIT_DEV_CACHE)/open-mpi-5
 # llm-compressor pins older releases of the tests' own packages, so it has a folder to itself.
 gptq_peer := $(KBIT_DEV_CACHE)/gptq-$(shell sha256sum scripts/requirements-gptq.txt | cut -c1-12)
@@ -95,8 +96,8 @@ test: build-tests lint ## Install what is missing, build, lint, and run the quic
 	$(pytest) -m "not slow" --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 test-full: test install-slow test-architectures test-arm ## Also the slow tests, and the unit tests under sanitizers
-	PATH="$$PATH:$(ollama)/bin" KBIT_GPTQ_PEER=$(gptq_peer) KBIT_OPEN_MPI_5=$(open_mpi_5) \
-	  $(pytest) -m slow
+	PATH="$$PATH:$(ollama)/bin:$(actionlint)/bin" KBIT_GPTQ_PEER=$(gptq_peer) \
+	  KBIT_OPEN_MPI_5=$(open_mpi_5) $(pytest) -m slow
 	$(call configure,$(BUILD)-asan,$(sanitized) -DKBIT_SANITIZE=address$(comma)undefined)
 	cmake --build $(BUILD)-asan --parallel $(JOBS)
 	$(ctest) $(BUILD)-asan
@@ -196,6 +197,7 @@ install-slow: install-test
 	@scripts/install-packages chromium fish fonts-dejavu-core iproute2 zsh
 	@command -v ollama > /dev/null || scripts/install-conda $(ollama) 'ollama=0.24.0=cpu*'
 	@scripts/install-conda $(open_mpi_5) openmpi=5.0.11
+	@scripts/install-conda $(actionlint) actionlint=1.7.12 shellcheck
 	@$(if $(KBIT_VENV),true,CMAKE_ARGS=-DLLAVA_BUILD=OFF $(python) -m pip install --quiet \
 	  --no-compile -c scripts/requirements.txt -r scripts/requirements-slow.txt)
 	@test -d $(gptq_peer) || $(python) -m pip install --quiet --no-compile --no-deps \
