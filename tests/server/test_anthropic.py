@@ -5,6 +5,7 @@ import json
 import anthropic
 import jsonschema
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from support.serving import COUNT_TOKENS, HI, MESSAGES, events_in, serving, write_reciter
 
@@ -281,6 +282,21 @@ def test_a_bad_field_is_named(server, path, body, words):
     error = anthropic.types.ErrorResponse.model_validate_json(response.text).error
     assert (response.status, error.type) == (400, "invalid_request_error")
     assert words in error.message
+
+
+def test_a_failure_ends_a_stream_with_an_error_event(kbit, tmp_path):
+    weights = write_reciter(tmp_path, ["So far"]) / "model.safetensors"
+    tensors = load_file(weights)
+    tensors["model.embed_tokens.weight"][-1] = float("nan")
+    save_file(tensors, weights, {"format": "pt"})
+    with serving(kbit, tmp_path) as server:
+        *_, delta, failure = server.post(MESSAGES, **ASK, temperature=0, stream=True)
+        assert (delta["delta"]["text"], failure["error"]["type"]) == ("So far", "api_error")
+        with pytest.raises(anthropic.APIStatusError, match="not finite"):
+            list(server.anthropic.messages.create(**ASK, **GREEDY, stream=True))
+        with pytest.raises(anthropic.InternalServerError) as whole:
+            server.anthropic.messages.create(**ASK, **GREEDY)
+        assert whole.value.body == failure
 
 
 def test_keys_and_limits(kbit, tiny):
