@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kbit/classification.h"
+#include "kbit/embedding.h"
 #include "kbit/error.h"
 #include "kbit/placement.h"
 #include "kbit/tokenizer.h"
@@ -268,7 +269,8 @@ struct ModelInfo {
   std::string problem_type;
 };
 
-/// A language model or a classifier in memory. Calls from several threads are serialized.
+/// A language model, a classifier or an embedding model in memory. Calls from several threads are
+/// serialized.
 class Model {
  public:
   /// `model` is the hub id or the folder of a checkpoint, or of an adapter, which brings its base.
@@ -304,6 +306,9 @@ class Model {
                                        std::optional<bool> raw = {});
   /// The chat template adds no generation prompt here, unless a conversation asks for one.
   std::vector<Classification> classify(std::span<const Conversation> conversations);
+  /// Embeds texts in one batch. Each gets the embedding that it would get alone.
+  std::vector<std::vector<float>> embed(std::span<const std::string> texts,
+                                        const EmbedOptions& options = {});
 
   /// Returns the logits, as row-major [ids.size(), vocab_size].
   std::vector<float> logits(std::span<const TokenId> ids);

@@ -51,6 +51,8 @@ struct ServeOptions : LoadOptions {
   /// A JSON object with keys of `generation_config.json`, which replace every served model's. Its
   /// `max_new_tokens` also limits the requests that ask for more.
   std::string override_generation_config;
+  /// "last" or "mean", for embeddings. Empty follows the model's sentence-transformers config.
+  std::string pooling;
 
   /// Max sequences in the waiting queue, beyond `max_num_seqs`. More are answered with status 429.
   int max_queued_seqs = 512;

@@ -15,7 +15,14 @@ from kbit._keywords import keyword_types, native_keywords, whole_number
 from kbit._rewards import reward_functions
 from kbit._stream import Stream
 from kbit.errors import Error, KeywordError
-from kbit.options import EvaluateOptions, GenerateOptions, LoadOptions, PerplexityOptions, StrPath
+from kbit.options import (
+    EmbedOptions,
+    EvaluateOptions,
+    GenerateOptions,
+    LoadOptions,
+    PerplexityOptions,
+    StrPath,
+)
 from kbit.results import Classification, Evaluation, Generation, ModelInfo, Perplexity
 
 if TYPE_CHECKING:
@@ -69,7 +76,10 @@ def load(model: StrPath, **options: Unpack[LoadOptions]) -> Model:
 
 
 class Model:
-    """A language model or a classifier, made by `kbit.load`. Calls from threads are serialized."""
+    """A language model, a classifier or an embedding model, made by `kbit.load`.
+
+    Calls from threads are serialized.
+    """
 
     def __init__(self, native: _native.Model) -> None:
         self._natives: dict[Adapter, _native.Model] = {None: native}
@@ -373,6 +383,27 @@ class Model:
             labels = native.info()["labels"]
             results = [_classification(row, labels) for row in native.classify(encoded, are_chats)]
         return results[0] if is_chat or isinstance(inputs, str) else results
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        adapter: Adapter = None,
+        **options: Unpack[EmbedOptions],
+    ) -> NDArray[np.float32]:
+        """Returns a text's embedding, or those of several texts as [texts, dimensions].
+
+        The defaults come from the model's sentence-transformers config. A model without one needs
+        `pooling`. Each text gets the embedding that it would get alone.
+        """
+        if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping):
+            raise KeywordError(f"texts takes a list or a text, not {type(texts).__name__}")
+        batch = [
+            checked_text("texts", text) for text in ([texts] if isinstance(texts, str) else texts)
+        ]
+        with native_keywords("EmbedOptions", options) as keywords, self._locked(adapter) as native:
+            rows = native.embed(batch, keywords)
+        return rows.reshape(-1) if isinstance(texts, str) else rows
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Tokenizes a text."""

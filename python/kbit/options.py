@@ -98,6 +98,18 @@ class PerplexityOptions(TypedDict, total=False):
     against: StrPath | None
 
 
+class EmbedOptions(TypedDict, total=False):
+    pooling: Literal["last", "mean"] | None
+    prompt_name: str | None
+    prompt: str | None
+    dimensions: int | None
+    normalize: bool | None
+    normalize_embeddings: bool | None
+    truncate_prompt_tokens: int | None
+    truncation_side: Literal["right", "left"] | None
+    add_special_tokens: bool | None
+
+
 class EvaluateOptions(TypedDict, total=False):
     datasets: Sequence[Mapping[str, Any] | StrPath] | None
     max_samples: int | None

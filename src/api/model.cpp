@@ -89,6 +89,11 @@ std::vector<Classification> Model::classify(std::span<const Conversation> conver
   return state_->classify(sequences);
 }
 
+std::vector<std::vector<float>> Model::embed(std::span<const std::string> texts,
+                                             const EmbedOptions& options) {
+  return state_->embed(texts, options);
+}
+
 std::vector<float> Model::logits(std::span<const TokenId> ids) {
   return state_->logits(ids);
 }

@@ -124,6 +124,7 @@ void save_end_ids(const OpenedModel& opened, const fs::path& folder) {
 void save_text_files(const OpenedModel& opened, const fs::path& folder) {
   copy_auxiliary_files(opened.repository, folder);
   copy_files_for_transformers(opened.repository, opened.config, folder);
+  if (!opened.architecture.score_head) copy_embedding_config(opened.repository, folder);
   save_chat_templates(opened, folder);
   if (text::has_tokenizer(opened.repository)) return save_end_ids(opened, folder);
   log::warning("{} has no tokenizer, so the result cannot read or write text until one is added",

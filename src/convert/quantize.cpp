@@ -103,6 +103,7 @@ QuantizeResult quantize(const std::string& model, const std::string& output_dir,
   const fs::path& folder = output.path();
   copy_auxiliary_files(opened.repository, folder);
   copy_files_for_transformers(opened.repository, opened.config, folder);
+  if (!opened.architecture.score_head) copy_embedding_config(opened.repository, folder);
   if (!text::has_tokenizer(opened.repository)) {
     log::warning("{} has no tokenizer, so {} cannot read or write text until one is added", model,
                  output_dir);

@@ -64,13 +64,20 @@ Engine::Engine(Backend& backend, Decoder& decoder, CacheFormat cache, const Engi
 }
 
 void Engine::check(const Request& request) const {
-  KBIT_CHECK(!request.on_hidden || request.max_tokens == 0);
+  const bool only_prefills = request.on_hidden || request.pooling;
+  KBIT_CHECK(!only_prefills || request.max_tokens == 0);
   const DecoderSpec& spec = decoder_.spec();
-  if (spec.head.labels != 0 && !request.on_hidden) {
-    throw error("the model is a classifier or a reward model, which cannot generate text")
-        .cure("classify the text with it, or use a language model");
+  if (spec.head.labels != 0 && !only_prefills) {
+    throw error(
+        "the model is a classifier, a reward model or an embedding model, so it has no LM head and "
+        "cannot generate text")
+        .cure("use a language model, or classify or embed texts with `kbit serve` or from Python");
   }
   if (request.prompt.empty()) throw error("the prompt has no tokens").cure("give it some text");
+  if (request.pooling && request.pooling->first_position >= std::ssize(request.prompt)) {
+    throw error("an input has no tokens besides its prompt's, which the model does not pool")
+        .cure("give it some text");
+  }
   if (request.max_tokens < 0) {
     throw error("--max-tokens is {}", request.max_tokens).cure("set it to 0 or more");
   }
@@ -99,7 +106,9 @@ RequestId Engine::submit(Request request) {
   job.id = next_id_++;
   job.limit = static_cast<int>(
       std::min<std::int64_t>(context_, std::ssize(request.prompt) + request.max_tokens));
-  job.uses_prefix_cache = request.use_prefix_cache && !request.on_hidden && !request.scores_prompt;
+  job.needs_whole_prompt = request.on_hidden || request.scores_prompt ||
+                           (request.pooling && request.pooling->needs_all_tokens());
+  job.uses_prefix_cache = request.use_prefix_cache && !job.needs_whole_prompt;
   job.adapter = request.adapter ? request.adapter->key : 0;
   job.cache_scope = request.cache_scope;
   job.prompt_length = static_cast<int>(request.prompt.size());
@@ -195,7 +204,8 @@ int Engine::outputs_of(const Chunk& chunk) {
   const auto& job = static_cast<const Job&>(*chunk.sequence);
   // A preempted sequence computes some tokens twice, but reports them once.
   if (job.reports_prompt()) return std::max(0, job.computed + chunk.tokens - job.reported);
-  return job.request.max_tokens > 0 && chunk.tokens == job.remaining() ? 1 + job.draft_tokens : 0;
+  const bool needs_last = job.request.max_tokens > 0 || job.request.pooling;
+  return needs_last && chunk.tokens == job.remaining() ? 1 + job.draft_tokens : 0;
 }
 
 void Engine::generate(std::span<const Chunk> chunks, const Tensor& hidden) {
@@ -207,11 +217,13 @@ void Engine::generate(std::span<const Chunk> chunks, const Tensor& hidden) {
   for (const Chunk& chunk : chunks) {
     auto& job = static_cast<Job&>(*chunk.sequence);
     const int rows = outputs_of(chunk);
+    if (rows > 0 && job.request.pooling)
+      pool(job, job.computed + chunk.tokens - rows, hidden.slice(row, rows));
     if (rows > 0 && job.reports_prompt()) report_prompt(job, hidden.slice(row, rows));
     row += rows;
     if (chunk.tokens < job.remaining() || job.request.max_tokens == 0) {
       cache_manager_.commit(job, chunk.tokens);
-      if (job.remaining() == 0) events_.push_back(event_for(job, kNoToken, Finish::length));
+      if (job.remaining() == 0) events_.push_back(end_of_prefill(job));
       continue;
     }
     for (int later = job.draft_tokens; later >= 0; --later) {
@@ -273,6 +285,23 @@ void Engine::report_prompt(Job& job, const Tensor& hidden) {
           logprobs_of(logits_, job.tokens[position + i + 1], *job.request.logprobs));
     }
   }
+}
+
+void Engine::pool(Job& job, int position, const Tensor& hidden) {
+  const Pooling& pooling = *job.request.pooling;
+  const AdapterSegment rows{adapter_of(job), 0, hidden.rows()};
+  job.pooler.add(pooling, position,
+                 pooling.applies_head ? decoder_.logits(hidden, {&rows, 1}) : hidden);
+}
+
+Event Engine::end_of_prefill(Job& job) const {
+  Event event = event_for(job, kNoToken, Finish::length);
+  if (!job.request.pooling) return event;
+  // The decoder has multiplied the hidden states by the LM head's scale.
+  event.pooled = job.pooler.result(decoder_.spec().head.scale);
+  const auto is_finite = [](float value) { return std::isfinite(value); };
+  event.finish = std::ranges::all_of(event.pooled, is_finite) ? Finish::stop : Finish::failed;
+  return event;
 }
 
 void Engine::sample(const Tensor& hidden) {

@@ -17,6 +17,7 @@
 #include "engine/speculative/speculator.h"
 #include "nn/decoder.h"
 #include "nn/decoder_cache.h"
+#include "nn/pooling.h"
 #include "text/output/stop_strings.h"
 #include "text/output/stream_detokenizer.h"
 
@@ -55,6 +56,8 @@ struct Request {
   /// Receives the hidden states of the whole prompt, chunk by chunk, with the position of each
   /// chunk's first row. Such a request generates nothing.
   std::function<void(int position, const Tensor& hidden)> on_hidden;
+  /// If set, the request generates nothing, and its only event has the pooled prompt.
+  std::optional<Pooling> pooling;
 
   /// Null means the base model.
   std::shared_ptr<const EngineAdapter> adapter;
@@ -75,11 +78,11 @@ using RequestId = std::uint64_t;
 
 enum class Finish {
   none,
-  /// An end token, a stop string, or the end of the grammar.
+  /// An end token, a stop string, the end of the grammar, or the end of a pooled prompt.
   stop,
   /// `max_tokens` or the context.
   length,
-  /// The logits were not finite.
+  /// The logits or the pooled values were not finite.
   failed,
 };
 
@@ -106,6 +109,8 @@ struct Event {
   int accepted_tokens = 0;
   /// See Engine::report_sampling_logprobs.
   float sampling_logprob = 0;
+  /// See Request::pooling.
+  std::vector<float> pooled;
 };
 
 struct EngineLimits {
@@ -160,8 +165,10 @@ class Engine {
     Request request;
     /// The length at which the sequence ends.
     int limit = 0;
-    /// How many of the prompt's hidden states have been passed on or scored.
+    /// Whether it needs the hidden state of every prompt token, and how many it has been given.
+    bool needs_whole_prompt = false;
     int reported = 0;
+    Pooler pooler;
     std::vector<TokenLogprobs> prompt_logprobs;
     std::optional<grammar::Matcher> matcher;
     std::optional<text::StreamDetokenizer> detokenizer;
@@ -169,9 +176,7 @@ class Engine {
     /// How much text has been detokenized.
     size_t text_bytes = 0;
 
-    bool reports_prompt() const {
-      return (request.on_hidden || request.scores_prompt) && reported < prompt_length;
-    }
+    bool reports_prompt() const { return needs_whole_prompt && reported < prompt_length; }
     bool keeps_logits() const { return request.logprobs.has_value(); }
     bool is_below_min_tokens() const {
       return length() - draft_tokens - prompt_length < request.min_tokens;
@@ -192,6 +197,10 @@ class Engine {
   void accept(int row);
   void generate(std::span<const Chunk> chunks, const Tensor& hidden);
   void report_prompt(Job& job, const Tensor& hidden);
+  /// `hidden` belongs to the tokens from `position` on.
+  void pool(Job& job, int position, const Tensor& hidden);
+  /// The only event of a job that generates nothing.
+  Event end_of_prefill(Job& job) const;
   /// Sets `integers_` to a token for each of `sampled_jobs_`. If a job needs its logits on the
   /// host, it only sets `device_logits_`, and `token_at` samples from those.
   void sample(const Tensor& hidden);

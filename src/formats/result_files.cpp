@@ -13,6 +13,8 @@ namespace kbit {
 namespace {
 
 constexpr const char* kTemplateFolder = "additional_chat_templates";
+constexpr const char* kPoolingFolder = "1_Pooling";
+constexpr const char* kNormalizeFolder = "2_Normalize";
 // Files match by name, not extension: `training_args.bin` and a user's own tensors are not weights.
 constexpr std::array kEntryPoints{"model.safetensors", "model.safetensors.index.json",
                                   "pytorch_model.bin", "pytorch_model.bin.index.json",
@@ -33,7 +35,12 @@ constexpr std::array kModelParts{"model-[0-9]*-of-[0-9]*.safetensors",
                                  "tokenizer.model",
                                  "tekken.json",
                                  "special_tokens_map.json",
-                                 "added_tokens.json"};
+                                 "added_tokens.json",
+                                 "modules.json",
+                                 "sentence_bert_config.json",
+                                 "config_sentence_transformers.json",
+                                 kPoolingFolder,
+                                 kNormalizeFolder};
 
 /// Returns the value of `key` in a JSON file, or null if the file is absent or damaged.
 Json listed_in(const fs::path& file, const char* key) {
@@ -59,7 +66,9 @@ std::set<std::string> result_files(const fs::path& folder, const std::set<std::s
   if (std::ranges::none_of(names, is_entry_point)) return {};
   std::set<std::string> files;
   const auto add = [&](const std::string& name) {
-    if (names.contains(name) && (name == kTemplateFolder || !fs::is_directory(folder / name)))
+    const bool is_own_folder =
+        name == kTemplateFolder || name == kPoolingFolder || name == kNormalizeFolder;
+    if (names.contains(name) && (is_own_folder || !fs::is_directory(folder / name)))
       files.insert(name);
   };
   for (const std::string& name : names) {

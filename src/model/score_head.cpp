@@ -69,6 +69,8 @@ ScoreHead ScoreHead::read(const Config& keys, int outputs) {
   head.problem_type =
       read_head_setting(keys, "problem_type", kProblemTypes,
                         head.outputs() == 1 ? ProblemType::regression : ProblemType::single_label);
+  head.has_sigmoid_score = head.outputs() == 1 && keys.get<std::string>("problem_type") !=
+                                                      name_of(ProblemType::regression);
   // The softmax of a single logit is always 1, so only the logit itself says anything.
   if (head.outputs() == 1 && head.problem_type == ProblemType::single_label)
     head.problem_type = ProblemType::regression;

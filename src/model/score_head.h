@@ -53,6 +53,9 @@ struct ScoreHead {
   Input input = Input::text;
   /// Whether the checkpoint has no weights for it, so that an adapter must bring them.
   bool is_new = false;
+  /// Whether it has one output that is not declared a regression. transformers' pipeline and vLLM
+  /// then report that logit's sigmoid.
+  bool has_sigmoid_score = false;
 };
 
 /// The key that stands for ScoreHead::is_new in a config. No saved checkpoint has it.

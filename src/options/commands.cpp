@@ -141,7 +141,7 @@ Table command_table(ServeArguments& a) {
   ServeOptions& o = a.options;
   return model_command(a,
                        {network_group(o), served_adapter_group(o), output_parser_group(o),
-                        kv_cache_group(o), other_vllm_group()},
+                        pooling_group(o.pooling), kv_cache_group(o), other_vllm_group()},
                        table_of(o));
 }
 

@@ -31,6 +31,8 @@ Group speculation_group(LoadOptions& o);
 // inference.cpp
 Group generation_group(GenerateOptions& o);
 Group perplexity_group(EvalOptions& o);
+Group pooling_group(std::string& pooling);
+Group embed_group(EmbedOptions& o);
 Group row_evaluation_group(RowEvalOptions& o);
 Group benchmark_group(BenchOptions& o);
 

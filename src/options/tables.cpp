@@ -63,6 +63,10 @@ Table table_of(EvalOptions& o) {
   return {perplexity_group(o)};
 }
 
+Table table_of(EmbedOptions& o) {
+  return {embed_group(o)};
+}
+
 Table table_of(RowEvalOptions& o) {
   return {data_group(o), row_evaluation_group(o), metric_group(o)};
 }
@@ -100,6 +104,7 @@ const std::vector<NamedTable>& python_tables() {
       {"LoadOptions", default_table<LoadOptions>()},
       {"GenerateOptions", default_table<GenerateOptions>()},
       {"PerplexityOptions", default_table<EvalOptions>()},
+      {"EmbedOptions", default_table<EmbedOptions>()},
       {"EvaluateOptions", default_table<RowEvalOptions>()},
       {"CompareOptions", comparison_table(compared)},
       {"TrainOptions", default_table<TrainOptions>()},

@@ -21,6 +21,7 @@ void append(Table& table, const Table& more);
 Table table_of(LoadOptions& o, Stage stage = Stage::running);
 Table table_of(GenerateOptions& o);
 Table table_of(EvalOptions& o);
+Table table_of(EmbedOptions& o);
 /// Leaves out the loading options, since Python evaluates a model that is loaded already.
 Table table_of(RowEvalOptions& o);
 /// This adds the loading options, for models that are given by name.

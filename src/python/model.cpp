@@ -56,11 +56,24 @@ nb::dict stream_one(const LoadedModel& self, const std::string& prompt, bool is_
   }));
 }
 
-nb::ndarray<nb::numpy, float> logits_of(const LoadedModel& self, const std::vector<TokenId>& ids) {
+nb::ndarray<nb::numpy, float> matrix_of(std::vector<float> all, size_t rows) {
   using Floats = std::vector<float>;
-  auto* values = new Floats(Work().run([&] { return self.get().logits(ids); }));
+  auto* values = new Floats(std::move(all));
   const nb::capsule owner(values, [](void* p) noexcept { delete static_cast<Floats*>(p); });
-  return {values->data(), {ids.size(), values->size() / ids.size()}, owner};
+  return {values->data(), {rows, rows > 0 ? values->size() / rows : 0}, owner};
+}
+
+nb::ndarray<nb::numpy, float> logits_of(const LoadedModel& self, const std::vector<TokenId>& ids) {
+  return matrix_of(Work().run([&] { return self.get().logits(ids); }), ids.size());
+}
+
+nb::ndarray<nb::numpy, float> embed_all(const LoadedModel& self, const Texts& texts,
+                                        const nb::dict& keywords) {
+  const auto options = options_from<EmbedOptions>(keywords);
+  std::vector<float> all;
+  for (const auto& row : Work().run([&] { return self.get().embed(texts, options); }))
+    all.insert(all.end(), row.begin(), row.end());
+  return matrix_of(std::move(all), texts.size());
 }
 
 nb::dict score_text(const LoadedModel& self, std::string_view text, const nb::dict& keywords) {
@@ -96,6 +109,7 @@ void bind_model(nb::module_& module) {
       .def("generate", generate_all)
       .def("stream", stream_one)
       .def("classify", classify_all)
+      .def("embed", embed_all)
       .def("logits", logits_of)
       .def("score_text", score_text)
       .def("score_rows", score_rows)

@@ -52,6 +52,7 @@ Inspection inspect(const std::string& model, const LoadOptions& options) {
   if (!memory.fits()) result.remedy = find_remedy(opened, opened.options, memory);
   std::int64_t quantized_weights = 0;
   for (const ModulePlan& module : plan.modules) {
+    if (module.is_placeholder) continue;
     const ModuleSpec& spec = module.spec;
     const std::uint64_t bytes = plan.saved_bytes(module);
     std::string reason = module.reason;

@@ -9,6 +9,7 @@
 #include "model/adapter/adapter_base.h"
 #include "model/adapter/gguf_lora.h"
 #include "model/adapter/lora_config.h"
+#include "model/embedding_config.h"
 #include "runtime/checkpoint_manifest.h"
 #include "text/chat/chat_templates.h"
 #include "text/tokenizer/formats/tokenizer_files.h"
@@ -16,14 +17,15 @@
 namespace kbit {
 namespace {
 
-/// Overlays the base with the adapter's tokenizer, chat template and generation config. Files that
-/// depend on one another come from the same repository.
+/// Overlays the base with the adapter's tokenizer, chat template, generation config and embedding
+/// config. Files that depend on one another come from the same repository.
 Repository with_text_files_of(const Repository& adapter, const Repository& base) {
   if (adapter.is_gguf()) return base.overlaid_with(adapter, [](std::string_view) { return false; });
   const bool has_tokenizer = text::has_tokenizer_files(adapter);
   const bool has_settings = adapter.has("tokenizer_config.json");
   const bool has_template = !text::ChatTemplates::find(adapter).empty();
   const bool has_generation = adapter.has("generation_config.json");
+  const bool has_pooling = has_pooling_module(adapter);
   return base.overlaid_with(adapter, [=](std::string_view file) {
     const auto is_among = [&](std::initializer_list<std::string_view> names) {
       return std::ranges::count(names, file) > 0;
@@ -34,6 +36,7 @@ Repository with_text_files_of(const Repository& adapter, const Repository& base)
       return has_settings;
     if (file.starts_with("chat_template.") || file.starts_with("additional_chat_templates/"))
       return has_template;
+    if (is_embedding_config_file(file)) return has_pooling;
     return has_generation && file == "generation_config.json";
   });
 }

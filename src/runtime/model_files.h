@@ -21,8 +21,8 @@ struct ModelFiles {
 
   /// The model's name, as the user gave it.
   std::string name;
-  /// The checkpoint, but with the adapter's tokenizer, chat template and generation config where it
-  /// has its own.
+  /// The checkpoint, but with the adapter's tokenizer, chat template, generation config and
+  /// embedding config where it has its own.
   Repository repository;
   std::optional<Repository> adapter;
   BaseChoice base_choice = BaseChoice::users;

@@ -60,7 +60,7 @@ std::shared_ptr<const EngineAdapter> load_frozen_adapter(const AdapterPlan& adap
 }
 
 Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
-    : generation(opened.generation_config()) {
+    : generation(opened.generation_config()), embedding(opened.embedding_config()) {
   const LoadOptions& options = opened.options;
   // Everything that can fail without the weights is checked before they are downloaded.
   if (!serving && (!opened.policy.dummy_weights() || text::has_tokenizer(opened.repository))) {
@@ -138,6 +138,7 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
 Model::State::State(const State& other, const OpenedModel& opened)
     : source(opened),
       generation(opened.generation_config()),
+      embedding(opened.embedding_config()),
       limits(other.limits),
       spare_bytes(other.spare_bytes),
       layer_weights(other.layer_weights),

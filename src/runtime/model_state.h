@@ -13,6 +13,7 @@
 #include "engine/engine.h"
 #include "formats/repository.h"
 #include "kbit/model.h"
+#include "model/embedding_config.h"
 #include "model/generation_config.h"
 #include "runtime/opened_model.h"
 #include "text/chat/chat_format.h"
@@ -79,6 +80,8 @@ struct Model::State {
   std::vector<float> logits(std::span<const TokenId> ids);
   Evaluation evaluate(std::string_view text, const EvalOptions& options);
   BenchResult bench(const BenchOptions& options);
+  std::vector<std::vector<float>> embed(std::span<const std::string> texts,
+                                        const EmbedOptions& options);
   /// These two tokenize as a classifier was trained.
   std::vector<TokenId> ids_to_classify(std::string_view text) const;
   std::vector<TokenId> ids_to_classify(const Conversation& conversation) const;
@@ -102,6 +105,7 @@ struct Model::State {
   std::optional<OpenedModel> source;
   GenerationConfig generation;
   std::once_flag generation_noted;
+  EmbeddingConfig embedding;
   std::optional<Tokenizer> tokenizer;
   /// The token trie for constrained decoding, which is built on first use.
   std::once_flag trie_built;

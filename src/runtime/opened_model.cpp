@@ -73,7 +73,8 @@ void OpenedModel::default_to_merged_grid() {
   policy = QuantPolicy(options);
 }
 
-OpenedModel OpenedModel::with_other_adapter(const std::string& path) const {
+OpenedModel OpenedModel::with_other_adapter(const std::string& path,
+                                            bool applies_score_head) const {
   if (resizing) {
     throw error("the adapter {} has resized its base's vocabulary, so no other can share that base",
                 resizing->adapter().name())
@@ -89,7 +90,9 @@ OpenedModel OpenedModel::with_other_adapter(const std::string& path) const {
       other.adapter_base.template_kwargs_with(given_template_kwargs_);
   other.adapter_plan.reset();
   other.use_adapters_head();
-  if (other.architecture.spec.head != architecture.spec.head) {
+  const bool brings_head = other.config_without_head_.has_value();
+  if (other.architecture.spec.head != architecture.spec.head &&
+      !(applies_score_head && brings_head)) {
     throw error("{} has another head than {}, so the two cannot share a loaded model", other.name,
                 name)
         .cure("load it by itself");
@@ -118,6 +121,10 @@ void OpenedModel::set_score_head(const ScoreHead& head) {
 }
 
 void OpenedModel::require_language_model(std::string_view purpose) const {
+  if (architecture.is_embedding_model()) {
+    throw error("{} is an embedding model, without an LM head, so it cannot {}", name, purpose)
+        .cure("use a language model; this one only embeds texts");
+  }
   if (!architecture.score_head) return;
   throw error("{} is a {}, with a score head in place of the LM head, so it cannot {}",
               adapter ? adapter->name() : name,

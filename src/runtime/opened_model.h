@@ -10,6 +10,7 @@
 #include "kbit/checkpoint.h"
 #include "model/adapter/peft_adapter.h"
 #include "model/adapter/resizing.h"
+#include "model/embedding_config.h"
 #include "model/generation_config.h"
 #include "model/loading/plan.h"
 #include "runtime/model_files.h"
@@ -28,12 +29,13 @@ struct OpenedModel : ModelFiles {
   OpenedModel(const std::string& model, const LoadOptions& given, QuantPolicy checked_policy,
               DefaultQuant default_quant = DefaultQuant::nf4_unless_merged);
 
-  /// The same base, whose headers have been read, with another adapter or with none.
-  OpenedModel with_other_adapter(const std::string& path) const;
+  /// The same base, whose headers have been read, with another adapter or with none. Its head
+  /// must have the shape of this one's, unless the caller `applies_score_head` itself.
+  OpenedModel with_other_adapter(const std::string& path, bool applies_score_head = false) const;
 
   /// Makes the model a classifier with `head`, in place of the head that it has.
   void set_score_head(const ScoreHead& head);
-  /// Throws if the model is a classifier. `purpose` ends the sentence "it cannot ...".
+  /// Throws if the model has no LM head. `purpose` ends the sentence "it cannot ...".
   void require_language_model(std::string_view purpose) const;
 
   /// For commands that write the model, and so must plan all of it rather than one rank's shard.
@@ -58,6 +60,9 @@ struct OpenedModel : ModelFiles {
   /// The host's budget, if `budget` is a GPU's.
   Choice<std::uint64_t> host_budget() const;
   GenerationConfig generation_config() const { return read_generation_config(repository); }
+  EmbeddingConfig embedding_config() const {
+    return architecture.score_head ? EmbeddingConfig() : EmbeddingConfig::read(repository);
+  }
   ModelInfo describe(const LoadPlan& plan, const MemoryEstimate& memory) const;
   /// What an adapter that is trained on the plan should record.
   AdapterBase as_base(const LoadPlan& plan) const;

@@ -31,11 +31,13 @@ void Dispatcher::post(std::function<void()> command) {
 std::optional<Dispatcher::Ticket> Dispatcher::submit(std::vector<Request> requests,
                                                      Listener listener) {
   for (const Request& request : requests) engine_.check(request);
+  const bool is_pooled = !requests.empty() && requests[0].pooling;
+  const int places = is_pooled ? 1 : static_cast<int>(requests.size());
   Ticket ticket = 0;
   {
     const std::lock_guard lock(mutex_);
-    if (active_sequences_ + std::ssize(requests) > capacity_) return {};
-    active_sequences_ += static_cast<int>(requests.size());
+    if (active_sequences_ + places > capacity_) return {};
+    active_sequences_ += places;
     ticket = next_ticket_++;
   }
   const auto shared = std::make_shared<Listener>(std::move(listener));
@@ -44,7 +46,12 @@ std::optional<Dispatcher::Ticket> Dispatcher::submit(std::vector<Request> reques
     std::erase_if(listeners_, [](const auto& other) { return other.expired(); });
     listeners_.push_back(shared);
   }
-  post([this, ticket, age = Stopwatch(), all = std::move(requests), shared]() mutable {
+  post([this, ticket, is_pooled, age = Stopwatch(), all = std::move(requests), shared]() mutable {
+    if (is_pooled) {
+      backlogs_.push_back(
+          {{.ticket = ticket, .listener = shared, .age = age, .is_pooled = true}, std::move(all)});
+      return;
+    }
     for (size_t i = 0; i < all.size(); ++i) {
       const TrackedSequence sequence{ticket, i, shared, std::ssize(all[i].prompt), age};
       sequences_.emplace(engine_.submit(std::move(all[i])), sequence);
@@ -103,7 +110,7 @@ void Dispatcher::engine_loop() {
   while (!is_stopping_) {
     {
       std::unique_lock lock(mutex_);
-      wake_.wait(lock, [&] { return !commands_.empty() || engine_.busy(); });
+      wake_.wait(lock, [&] { return !commands_.empty() || engine_.busy() || !backlogs_.empty(); });
       commands.swap(commands_);
     }
     for (const std::function<void()>& command : commands) run_guarded(command);
@@ -112,6 +119,8 @@ void Dispatcher::engine_loop() {
     if (failure()) {
       for (const auto& [id, sequence] : sequences_)
         notify(sequence, {id, kNoToken, {}, Finish::failed});
+      for (const Backlog& backlog : backlogs_)
+        notify(backlog.next, {0, kNoToken, {}, Finish::failed});
       abort_if([](const TrackedSequence&) { return true; }, "error");
     }
     std::erase_if(adapters_, [](const auto& adapter) { return adapter.use_count() == 1; });
@@ -128,7 +137,38 @@ void Dispatcher::run_guarded(const std::function<void()>& work) {
   }
 }
 
+void Dispatcher::drain_backlogs() {
+  if (backlogs_.empty()) return;
+  int pooled = 0;
+  std::int64_t tokens = 0;
+  for (const auto& [id, sequence] : sequences_) {
+    if (!sequence.is_pooled) continue;
+    ++pooled;
+    tokens += sequence.prompt_length;
+  }
+  // Two steps' worth of tokens keeps the batches full. Beside other requests, smaller batches keep
+  // their decoding fast.
+  const SchedulerLimits& limits = engine_.scheduler().limits();
+  const std::int64_t budget = pooled == std::ssize(sequences_)
+                                  ? std::int64_t{2} * limits.batch_tokens
+                                  : 1 + limits.batch_tokens / 4;
+  for (; !backlogs_.empty() && tokens < budget && pooled < limits.batch_sequences; ++pooled) {
+    Backlog& backlog = backlogs_.front();
+    Request& request = backlog.requests[backlog.next.index];
+    backlog.next.prompt_length = std::ssize(request.prompt);
+    tokens += backlog.next.prompt_length;
+    sequences_.emplace(engine_.submit(std::move(request)), backlog.next);
+    if (++backlog.next.index < backlog.requests.size()) {
+      backlogs_.push_back(std::move(backlog));
+      const std::lock_guard lock(mutex_);
+      ++active_sequences_;
+    }
+    backlogs_.pop_front();
+  }
+}
+
 void Dispatcher::step() {
+  drain_backlogs();
   const std::span<const Event> events = engine_.step();
   {
     // Metrics are updated first, so that a client that has its response finds it counted.
@@ -150,9 +190,15 @@ void Dispatcher::abort_if(const std::function<bool(const TrackedSequence&)>& mat
     engine_.cancel(entry.first);
     return true;
   }));
+  std::int64_t unsubmitted = 0;
+  const auto backlogs = static_cast<int>(std::erase_if(backlogs_, [&](const Backlog& backlog) {
+    if (!matches(backlog.next)) return false;
+    unsubmitted += static_cast<std::int64_t>(backlog.requests.size() - backlog.next.index);
+    return true;
+  }));
   const std::lock_guard lock(mutex_);
-  active_sequences_ -= count;
-  stats_.finished[reason] += count;
+  active_sequences_ -= count + backlogs;
+  stats_.finished[reason] += count + unsubmitted;
   count_kv_blocks();
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <exception>
 #include <functional>
 #include <map>
@@ -70,7 +71,8 @@ class Dispatcher {
 
   int capacity() const { return capacity_; }
   /// Queues all of the requests or none. Returns nothing if the queue is full, and throws an Error
-  /// if a request is invalid.
+  /// if a request is invalid. Pooling requests take a single place in the queue, however many they
+  /// are, and reach the engine a few at a time.
   std::optional<Ticket> submit(std::vector<Request> requests, Listener listener);
   /// Aborts the ticket's requests, unless they have finished.
   void cancel(Ticket ticket);
@@ -99,12 +101,21 @@ class Dispatcher {
     std::int64_t tokens = 0;
     /// The sequence's age at its last event. Negative before the first.
     double last_seconds = -1;
+    bool is_pooled = false;
+  };
+
+  /// A ticket's pooling requests. Those from `next.index` on have yet to reach the engine.
+  struct Backlog {
+    TrackedSequence next;
+    std::vector<Request> requests;
   };
 
   void post(std::function<void()> command);
   void engine_loop();
   void run_guarded(const std::function<void()>& work);
   void step();
+  /// Submits requests from the backlogs in turn, until the next steps have enough work.
+  void drain_backlogs();
   void notify(const TrackedSequence& sequence, const Event& event);
   void abort_if(const std::function<bool(const TrackedSequence&)>& matches, const char* reason);
   // The next two functions need `mutex_`.
@@ -118,7 +129,7 @@ class Dispatcher {
   std::condition_variable wake_;
   std::vector<std::function<void()>> commands_;
   Ticket next_ticket_ = 0;
-  /// Sequences that were accepted and have not ended.
+  /// Sequences that were accepted and have not ended. A backlog counts as one.
   int active_sequences_ = 0;
   EngineStats stats_;
   std::exception_ptr failure_;
@@ -130,6 +141,7 @@ class Dispatcher {
   // Only the engine's thread uses the remaining members.
   bool is_stopping_ = false;
   std::map<RequestId, TrackedSequence> sequences_;
+  std::deque<Backlog> backlogs_;
   std::vector<std::shared_ptr<const EngineAdapter>> adapters_;
 
   std::thread thread_;

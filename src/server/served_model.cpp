@@ -11,6 +11,18 @@
 namespace kbit {
 namespace {
 
+void find_tasks(ServedModel& model, const Repository& repository, const Architecture& architecture,
+                const ServeOptions& options) {
+  model.score_head = architecture.score_head;
+  if (model.score_head) {
+    model.tasks = {Task::classify};
+    return;
+  }
+  model.embedding = EmbeddingConfig::read(repository);
+  if (pooling_mode_named(options.pooling) || model.embedding.mode) model.tasks.insert(Task::embed);
+  if (!architecture.is_embedding_model()) model.tasks.insert(Task::generate);
+}
+
 const text::ReasoningSyntax* choose_reasoning(const text::ChatFormat& chat,
                                               const std::string& parser) {
   const text::ReasoningSyntax* implied = text::detect_reasoning_syntax(chat);
@@ -43,12 +55,13 @@ std::shared_ptr<const grammar::TokenTrie> ServedVocabulary::trie() const {
   return trie_;
 }
 
-ServedModel::ServedModel(const Repository& repository, const ServeOptions& options,
-                         ServedVocabularies& vocabularies)
+ServedModel::ServedModel(const Repository& repository, const Architecture& architecture,
+                         const ServeOptions& options, ServedVocabularies& vocabularies)
     : generation(
           read_generation_config(repository)
               .for_serving(server::read_generation_overrides(options.override_generation_config))),
       end_ids(generation.end_ids()) {
+  find_tasks(*this, repository, architecture, options);
   const text::TokenizerClass tokenizer_class = tokenizer_class_of(repository);
   std::erase_if(vocabularies, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<const ServedVocabulary>& known = vocabularies[digest_of_tokenizer(repository)];

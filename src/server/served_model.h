@@ -5,13 +5,16 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "engine/engine.h"
 #include "formats/repository.h"
 #include "kbit/server.h"
+#include "model/embedding_config.h"
 #include "model/generation_config.h"
+#include "model/loading/plan.h"
 #include "text/chat/chat_format.h"
 #include "text/output/output_syntax.h"
 
@@ -36,11 +39,13 @@ class ServedVocabulary {
 /// Loaded tokenizers, keyed by a digest of their files.
 using ServedVocabularies = std::map<size_t, std::weak_ptr<const ServedVocabulary>>;
 
+enum class Task { generate, embed, classify };
+
 /// The base model or an adapter, as requests see it. Thread-safe.
 struct ServedModel {
-  /// Loads the tokenizer, chat template and generation config of `repository`.
-  ServedModel(const Repository& repository, const ServeOptions& options,
-              ServedVocabularies& vocabularies);
+  /// Loads the tokenizer, chat template, generation config and embedding config of `repository`.
+  ServedModel(const Repository& repository, const Architecture& architecture,
+              const ServeOptions& options, ServedVocabularies& vocabularies);
 
   /// The model's names in requests. The first is its main name.
   std::vector<std::string> names;
@@ -48,6 +53,13 @@ struct ServedModel {
   std::string parent;
   /// Null for the base.
   std::shared_ptr<const EngineAdapter> adapter;
+
+  std::set<Task> tasks;
+  EmbeddingConfig embedding;
+  std::optional<ScoreHead> score_head;
+  /// An adapter's score head that cannot take the place of the base's head stays on the host, as
+  /// this [labels, hidden size] matrix. Otherwise it is empty.
+  std::vector<float> score_weight;
 
   std::shared_ptr<const ServedVocabulary> vocabulary;
   GenerationConfig generation;

@@ -37,6 +37,8 @@ constexpr std::array kRoutes{
     Route{"DELETE", "/v1/responses/", delete_response_route},
     Route{"POST", "/v1/messages", anthropic::messages_route},
     Route{"POST", "/v1/messages/count_tokens", anthropic::count_tokens_route},
+    Route{"POST", "/v1/embeddings", embeddings_route},
+    Route{"POST", "/classify", classify_route},
     Route{"GET", "/v1/models", models_route},
     Route{"GET", "/v1/models/", model_route},
     Route{"POST", "/v1/load_lora_adapter", load_adapter_route},
@@ -255,6 +257,7 @@ std::vector<std::string> Server::describe_sampling_defaults() const {
   std::vector<std::string> lines;
   std::vector<std::vector<std::string>> names;
   for (const auto& model : state_->service.models()) {
+    if (!model->tasks.contains(Task::generate)) continue;
     const std::string line = server::describe_defaults(model->generation, overrides);
     const size_t index = std::ranges::find(lines, line) - lines.begin();
     if (index == lines.size()) lines.push_back(line);

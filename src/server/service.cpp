@@ -9,6 +9,8 @@
 #include "base/log.h"
 #include "base/os/machine.h"
 #include "base/strings.h"
+#include "model/adapter/saved_head.h"
+#include "model/loading/checkpoint.h"
 #include "model/loading/sharding.h"
 #include "runtime/memory_fit.h"
 #include "runtime/placement_search.h"
@@ -45,7 +47,16 @@ Service::Service(const std::string& name, const ServeOptions& given)
     : options_(given), opened_(name, given, QuantPolicy(given)) {
   const Stopwatch clock;
   check_parsers(options_);
-  opened_.require_language_model("be served");
+  if (opened_.architecture.score_head && !options_.pooling.empty()) {
+    throw error("{} is a classifier or a reward model, so --pooling does not apply to it", name)
+        .cure("drop it");
+  }
+  if (opened_.architecture.is_embedding_model() && options_.pooling.empty() &&
+      !has_pooling_module(opened_.repository)) {
+    throw error("{} has no LM head, and no {} that says how to pool its hidden states", name,
+                kModulesFile)
+        .cure("give --pooling last or --pooling mean, to serve its embeddings");
+  }
   if (!text::has_tokenizer(opened_.repository)) {
     throw error("{} has no tokenizer, so it cannot be served", name)
         .cure("add the model's tokenizer files to its folder");
@@ -69,16 +80,16 @@ Service::Service(const std::string& name, const ServeOptions& given)
   }
 
   // Everything that can fail without the weights is checked before they are downloaded.
-  const auto own = std::make_shared<ServedModel>(opened_.repository, options_, vocabularies_);
-  own->names = first.adapter ? std::vector{base_name_} : names;
+  const std::shared_ptr<ServedModel> own = describe_base();
+  if (own) own->names = first.adapter ? std::vector{base_name_} : names;
   if (opened_.needs_download()) {
     check_rank_count(opened_.architecture.spec, options_.tensor_parallel_size);
-    const LoadPlan expected = opened_.plan();
     OpenedModel whole = opened_;
     if (first.adapter_plan) whole.served_adapter_bytes = first.adapter_plan->resident_bytes();
     for (const LoraModule& module : options_.lora_modules) {
-      const ModelFiles files = ModelFiles::with_adapter(opened_.repository, module.path);
-      whole.served_adapter_bytes += AdapterPlan::saved(expected, *files.adapter).resident_bytes();
+      const OpenedModel adapted =
+          opened_.with_other_adapter(module.path, /*applies_score_head=*/true);
+      whole.served_adapter_bytes += adapted.adapter_plan->resident_bytes();
     }
     place_for_inference(whole);
     require_fit(whole, whole.plan(), whole.options);
@@ -90,10 +101,9 @@ Service::Service(const std::string& name, const ServeOptions& given)
     pending_adapters.push_back(check_adapter(first, names));
   }
   for (const LoraModule& module : options_.lora_modules)
-    pending_adapters.push_back(
-        check_adapter(opened_.with_other_adapter(module.path), {module.name}));
+    pending_adapters.push_back(check_adapter(module.path, {module.name}));
   for (const PendingAdapter& pending : pending_adapters)
-    opened_.served_adapter_bytes += pending.plan.resident_bytes();
+    opened_.served_adapter_bytes += pending.bytes;
 
   base_ = std::make_unique<Model::State>(opened_, Model::State::Serving{options_.max_loras});
   plan_ = opened_.plan();
@@ -114,8 +124,7 @@ Service::Service(const std::string& name, const ServeOptions& given)
   dispatcher_ = std::make_unique<Dispatcher>(*base_->engine, kv_blocks,
                                              options_.max_num_seqs + options_.max_queued_seqs);
   for (PendingAdapter& pending : pending_adapters) models_.push_back(load(std::move(pending)));
-  // A base that its adapter has resized is no longer the model of that name.
-  if (!opened_.resizing) models_.insert(models_.begin() + (first.adapter ? 1 : 0), own);
+  if (own) models_.insert(models_.begin() + (first.adapter ? 1 : 0), own);
   base_->info.load_seconds = clock.seconds();
 }
 
@@ -126,10 +135,31 @@ Service::PendingAdapter Service::check_adapter(const OpenedModel& adapted,
   for (const std::string& warning : checked.warnings) log::warning("{}: {}", names[0], warning);
   ServeOptions own = options_;
   own.chat_template_kwargs = adapted.options.chat_template_kwargs;
-  auto model = std::make_shared<ServedModel>(adapted.repository, own, vocabularies_);
+  auto model =
+      std::make_shared<ServedModel>(adapted.repository, adapted.architecture, own, vocabularies_);
   model->names = std::move(names);
+  if (model->tasks.empty()) {
+    throw error("neither the adapter {} nor its base says how to pool", adapted.adapter->name())
+        .cure("start the server with --pooling last or --pooling mean");
+  }
   model->parent = base_name_;
-  return {std::move(model), std::move(checked)};
+  const std::uint64_t bytes = checked.resident_bytes();
+  if (adapted.architecture.spec.head != opened_.architecture.spec.head)
+    model->score_weight = take_score_weight(checked);
+  return {std::move(model), std::move(checked), bytes};
+}
+
+Service::PendingAdapter Service::check_adapter(const std::string& path,
+                                               std::vector<std::string> names) {
+  return check_adapter(opened_.with_other_adapter(path, /*applies_score_head=*/true),
+                       std::move(names));
+}
+
+std::shared_ptr<ServedModel> Service::describe_base() {
+  const Architecture own(read_model_config(opened_.repository), &opened_.repository);
+  if (opened_.resizing || own.spec.head != opened_.architecture.spec.head) return nullptr;
+  auto model = std::make_shared<ServedModel>(opened_.repository, own, options_, vocabularies_);
+  return model->tasks.empty() ? nullptr : model;
 }
 
 std::shared_ptr<const ServedModel> Service::load(PendingAdapter pending) {
@@ -138,7 +168,7 @@ std::shared_ptr<const ServedModel> Service::load(PendingAdapter pending) {
   // The reservation lasts until the last request that uses the adapter has finished.
   pending.model->adapter = {made.get(),
                             [made, room = std::move(pending.room)](const EngineAdapter*) {}};
-  adapter_memory_.add(made, pending.plan.resident_bytes());
+  adapter_memory_.add(made, pending.bytes);
   return std::move(pending.model);
 }
 
@@ -177,9 +207,9 @@ void Service::load_adapter(const LoraModule& module, bool may_replace) {
     }
     names = present->names;
   }
-  PendingAdapter pending = check_adapter(opened_.with_other_adapter(module.path), names);
+  PendingAdapter pending = check_adapter(module.path, names);
   const std::uint64_t taken = adapter_memory_.total();
-  const std::uint64_t bytes = pending.plan.resident_bytes();
+  const std::uint64_t bytes = pending.bytes;
   if (const std::uint64_t room = adapter_budget_ - taken; bytes > room) {
     throw error("the adapter takes {}, but the budget leaves {}", format_bytes(bytes),
                 format_bytes(room))

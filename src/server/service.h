@@ -23,6 +23,7 @@ class Service {
   Service(const std::string& name, const ServeOptions& given);
 
   const ModelInfo& info() const { return base_->info; }
+  int hidden_size() const { return opened_.architecture.spec.hidden_size; }
   Dispatcher& dispatcher() const { return *dispatcher_; }
   /// The host memory that the model, its KV cache and its adapters leave for requests.
   const std::shared_ptr<RequestMemory>& request_memory() const { return request_memory_; }
@@ -47,12 +48,17 @@ class Service {
   struct PendingAdapter {
     std::shared_ptr<ServedModel> model;
     AdapterPlan plan;
+    /// The memory that it takes, with a score head that has been taken out of `plan`.
+    std::uint64_t bytes;
     /// The adapter's reservation in the request memory, if it needs one.
     std::shared_ptr<void> room;
   };
 
   /// `adapted` is the base with the adapter, and has planned it.
   PendingAdapter check_adapter(const OpenedModel& adapted, std::vector<std::string> names);
+  PendingAdapter check_adapter(const std::string& path, std::vector<std::string> names);
+  /// The base without any adapter. Null if the adapter of MODEL has made it another model.
+  std::shared_ptr<ServedModel> describe_base();
   std::shared_ptr<const ServedModel> load(PendingAdapter pending);
 
   ServeOptions options_;

@@ -77,7 +77,21 @@ void run_model(const fs::path& folder, LoadOptions options) {
   Model::load(folder, options).generate("Hello", {.max_tokens = 2});
 }
 
-/// A file of a quantized model or of its adapter. A config is also tried by itself.
+/// One of sentence-transformers' files, where pooling.json stands for the Pooling module's config.
+void embedding_config(std::string_view place, std::string_view content) {
+  const Variant folder(stored() / "nf4", place, content);
+  if (place != "modules.json") {
+    write_file(folder / "modules.json", R"([{"type": "sentence_transformers.Transformer"},
+        {"type": "sentence_transformers.Pooling", "path": "pooling"}])");
+  }
+  fs::create_directory(folder / "pooling");
+  write_file(folder / "pooling/config.json", place == "pooling.json" ? content : "{}");
+  auto options = frugal<LoadOptions>();
+  options.max_model_len = 64;
+  Model::load(folder.path(), options)
+      .embed(std::vector<std::string>{"Hello"}, {.truncate_prompt_tokens = -1});
+}
+
 void stored_tokens(std::string_view content) {
   std::optional<hub::StoredToken> login = hub::find_stored_token(content, "hf_old");
   if (!login) throw Error("no section has the token");
@@ -86,8 +100,12 @@ void stored_tokens(std::string_view content) {
       hub::find_stored_token(hub::replace_stored_token(content, *login), "hf_new").has_value());
 }
 
+/// A file of a quantized model or of its adapter. A config is also tried by itself.
 void config(std::string_view place, std::string_view content) {
   if (place == "stored_tokens") return stored_tokens(content);
+  if (place == "modules.json" || place == "pooling.json" ||
+      place.find("sentence_") != std::string_view::npos)
+    return embedding_config(place, content);
   auto options = frugal<LoadOptions>();
   const bool is_adapters = place.find("adapter") != std::string_view::npos;
   const Variant folder(stored() / (is_adapters ? "adamw" : "nf4"), place, content);
@@ -207,15 +225,31 @@ void custom_input(std::string_view arguments) {
   }
 }
 
+/// Serves the stored model's architecture with a score head, and with random weights.
+Service& classifier_service(ServeOptions options) {
+  static const Variant kFolder = [] {
+    Json config = read_json_object(stored() / "nf4/config.json");
+    config["architectures"] = Json::array({"LlamaForSequenceClassification"});
+    config.erase("quantization_config");
+    return Variant(stored() / "nf4", "config.json", config.dump());
+  }();
+  options.load_format = "dummy";
+  options.pooling.clear();
+  static Service service(kFolder.path(), options);
+  return service;
+}
+
 void request(std::string_view place, std::string_view content) {
   if (place == "custom_input") return custom_input(content);
   static const auto kOptions = [] {
     auto options = frugal<ServeOptions>();
     options.max_queued_seqs = 0;
     options.max_num_seqs = 4;
+    options.pooling = "mean";
     return options;
   }();
-  static Service service(stored() / "nf4", kOptions);
+  static Service language_model(stored() / "nf4", kOptions);
+  Service& service = place == "classify" ? classifier_service(kOptions) : language_model;
   const std::map<std::string_view, void (*)(server::RouteContext&)> routes{
       {"chat", server::chat_completions_route},
       {"completions", server::completions_route},
@@ -223,6 +257,8 @@ void request(std::string_view place, std::string_view content) {
       {"messages", server::anthropic::messages_route},
       {"count_tokens", server::anthropic::count_tokens_route},
       {"tokenize", server::tokenize_route},
+      {"embeddings", server::embeddings_route},
+      {"classify", server::classify_route},
       {"detokenize", server::detokenize_route}};
   if (!routes.contains(place)) return;
   service.responses().remove("", "resp_1");

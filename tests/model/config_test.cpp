@@ -67,7 +67,7 @@ TEST(Configs, WhatCannotBeRunIsRefusedByName) {
       {R"({"architectures": ["BertForSequenceClassification"]})", "SequenceClassification"},
       {R"({"architectures": ["LlamaForTokenClassification"]})", "classification head"},
       {R"({"model_type": "t5", "is_encoder_decoder": true})", "encoder-decoder"},
-      {R"({"architectures": ["LlamaModel"]})", "LlamaForCausalLM"},
+      {R"({"architectures": ["LlamaEncoderModel"]})", "LlamaForCausalLM"},
       {R"({"model_type": "chatglm", "architectures": null, "quantization_bit": 4})",
        "quantization_bit"},
       {R"({"model_type": "chatglm", "architectures": null})", "multi_query_attention"},

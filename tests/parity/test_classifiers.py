@@ -180,7 +180,6 @@ def test_tensor_parallelism(kbit, adapter):
 
 def test_what_needs_an_lm_head_is_refused(kbit, adapter, classifier, llama, prose, tmp_path):
     for words in (
-        ["serve", adapter[0]],
         ["export", adapter[0], "-o", tmp_path / "model.gguf"],
         ["eval", classifier, "--text", prose],
         ["eval", llama, "--text", prose, "--against", classifier],
@@ -189,7 +188,10 @@ def test_what_needs_an_lm_head_is_refused(kbit, adapter, classifier, llama, pros
         ["quantize", classifier, "-o", tmp_path / "small", "--calibration-data", prose],
     ):
         assert "classifier" in kbit.error(*words), words
-    assert "another head" in kbit.error("serve", llama, "--lora-modules", f"mine={adapter[0]}")
+    make_adapter(oracle.load(llama), tmp_path / "lm", target_modules=["q_proj"])
+    assert "another head" in kbit.error(
+        "serve", adapter[0], "--lora-modules", f"lm={tmp_path / 'lm'}"
+    )
 
 
 def test_adapters_without_a_sequence_head_are_refused(kbit, llama, tmp_path):

@@ -155,6 +155,7 @@ def test_no_number_does_worse_than_raise_an_error(tiny, model, rows, tmp_path, n
         "LoadOptions": lambda **o: kbit.load(tiny, **o).generate("a", max_tokens=2),
         "GenerateOptions": lambda **o: model.generate("a", **{"max_tokens": 2} | o),
         "PerplexityOptions": lambda **o: model.perplexity("some words", **o),
+        "EmbedOptions": lambda **o: model.embed("a", **{"pooling": "last"} | o),
         "EvaluateOptions": lambda **o: model.evaluate(rows[:1], **{"generate": True} | o),
         "CompareOptions": lambda **o: kbit.evaluate(tiny, rows[:1], **{"generate": True} | o),
         "TrainOptions": lambda **o: kbit.train(model, rows[:2], tmp_path, **out | o),

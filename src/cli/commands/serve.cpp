@@ -31,13 +31,18 @@ void serve_model(options::ServeArguments& arguments, const Parser& parser) {
   const std::int64_t cache_tokens = server.cache_tokens();
   log::info("serving {}, with a context of {} tokens{}", first_few(server.models()), info.context,
             cache_tokens > 0 ? fmt::format(" and a KV cache of {} tokens", cache_tokens) : "");
-  for (const std::string& line : server.describe_sampling_defaults()) log::info("{}", line);
+  // Only the models that generate text have sampling defaults.
+  const std::vector<std::string> defaults = server.describe_sampling_defaults();
+  for (const std::string& line : defaults) log::info("{}", line);
   if (arguments.json) {
     print_json({{"url", server.url()},
                 {"port", server.port()},
                 {"models", server.models()},
                 {"cache_tokens", cache_tokens},
                 {"model", describe_as_json(info)}});
+  } else if (defaults.empty()) {
+    print(fmt::format("The API is at {}{}\n", server.url(),
+                      info.labels.empty() ? "/v1/embeddings" : "/classify"));
   } else {
     print(fmt::format("The API is at {0}/v1, and a chat page at {0}/\n", server.url()));
   }

@@ -176,10 +176,8 @@ Fingerprint Fingerprint::of(const Config& config, const Architecture& architectu
   Fingerprint result{.config = keys.dump(), .merged_adapters = architecture.merged_adapters};
   if (plan.modules.front().stored_tensor() == nullptr) return result;
   plan.require_unchanged_files();
-  if (is_resized) {
-    plan.modules.pop_back();
-    plan.modules.erase(plan.modules.begin());
-  }
+  if (is_resized || plan.modules.back().is_placeholder) plan.modules.pop_back();
+  if (is_resized) plan.modules.erase(plan.modules.begin());
   result.norms = hash_of_norms(plan, !architecture.merged_adapters.empty());
   result.matrices = hash_of_matrices(plan);
   result.storage = storage_of_files(plan);

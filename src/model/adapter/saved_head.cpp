@@ -71,6 +71,14 @@ void save_score_head(LoraConfig& config) {
   config.is_for_sequence_classification = true;
 }
 
+std::vector<float> take_score_weight(AdapterPlan& plan) {
+  const auto head = std::ranges::find(plan.tensors, score_tensor_name(), &AdapterTensor::name);
+  KBIT_CHECK(head != plan.tensors.end() && head->stored);
+  std::vector<float> weight = head->from_stored(*head->stored);
+  plan.tensors.erase(head);
+  return weight;
+}
+
 void drop_lm_head(LoraConfig& config, TensorIndex& tensors, const Family& family) {
   const std::string path = family.name_of({ModuleName::head});
   const auto is_head = [&](const std::string& name) { return lies_within(path, name); };

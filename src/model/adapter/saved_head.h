@@ -2,10 +2,12 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "formats/repository.h"
 #include "model/adapter/adapter_base.h"
 #include "model/adapter/lora_config.h"
+#include "model/adapter/peft_adapter.h"
 #include "model/loading/plan.h"
 #include "model/score_head.h"
 
@@ -23,6 +25,8 @@ bool has_score_head(const TensorIndex& adapter);
 /// Lists the score head of a classifier in `modules_to_save`, and sets the task type. It removes
 /// the names that PEFT lists there for the heads of other architectures.
 void save_score_head(LoraConfig& config);
+/// Takes the score head out of a saved adapter's plan, and returns its weight.
+std::vector<float> take_score_weight(AdapterPlan& plan);
 
 /// Takes what an adapter of a language model has for the LM head out of its config and its
 /// `tensors`, so that it can be the start of a classifier.

@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "model/embedding_config.h"
 #include "model/families/llama.h"
 #include "model/score_head.h"
 
@@ -38,6 +39,27 @@ bool wrapper_ties_head(const Wrapper& wrapper, const Config& outer, const Config
   return text.flag(key) || outer.get<bool>(key).value_or(wrapper.ties_head || text_default);
 }
 
+/// Published embedding models may name the causal LM class, although they have no LM head. An
+/// adapter's files do not count, since they cannot change what its base holds.
+bool is_embedding_model(const Family& family, const Config& config, const Repository* repository) {
+  const auto is_base = [&](const std::string& name) { return family.is_base_model(name); };
+  return std::ranges::any_of(config.list<std::string>("architectures"), is_base) ||
+         (repository != nullptr &&
+          has_pooling_module(repository->underneath().value_or(*repository)));
+}
+
+/// Many embedding models have a decoder's weights, but let each token attend to later ones too.
+void require_causal_attention(const Config& config, const Config& text) {
+  const std::string key = "use_bidirectional_attention";
+  if (text.json().value(key, Json()) == true) throw text.unsupported(key, "false");
+  if (!config.section("auto_map").has("AutoModel") || text.flag("is_causal")) return;
+  throw error(
+      "the auto_map in {} gives this embedding model code of its own, which may use bidirectional "
+      "attention; kbit's is causal",
+      config.origin())
+      .cure(R"(choose another model, or if its attention is causal too, add "is_causal": true)");
+}
+
 }  // namespace
 
 bool lies_within(std::string_view path, std::string_view name) {
@@ -58,7 +80,12 @@ DecoderSpec Family::spec_of(const Config& config, const Repository* repository) 
   if (complete != nullptr && repository != nullptr) own = complete(own, *repository);
   DecoderSpec spec = describe(own.with_defaults(defaults).with_aliases(keys));
   if (is_wrapped) spec.head.tied = wrapper_ties_head(*wrapper, config, own, spec.head.tied);
-  if (const auto head = ScoreHead::of(config, *this)) spec.head = {.labels = head->outputs()};
+  if (const auto head = ScoreHead::of(config, *this)) {
+    spec.head = {.labels = head->outputs()};
+  } else if (is_embedding_model(*this, config, repository)) {
+    require_causal_attention(config, own);
+    spec.head = {.labels = 1};
+  }
   return spec;
 }
 
@@ -70,6 +97,11 @@ std::string Family::classifier_class() const {
 bool Family::is_classifier(std::string_view class_name) const {
   return class_name == classifier_class() ||
          class_name == fmt::format("{}{}", class_stem(*this), kClassifierSuffix);
+}
+
+bool Family::is_base_model(std::string_view class_name) const {
+  return class_name == fmt::format("{}Model", class_stem(*this)) ||
+         class_name == fmt::format("{}TextModel", class_stem(*this));
 }
 
 std::string Family::name_of(ModuleId module) const {
@@ -104,6 +136,10 @@ std::vector<std::string> Family::aliases_of(const std::string& path) const {
         if (moved != alias) paths.push_back(std::move(moved));
       }
     }
+  }
+  for (const std::string& alias : std::vector(paths)) {
+    constexpr std::string_view kBaseModel = "model.";
+    if (alias.starts_with(kBaseModel)) paths.push_back(alias.substr(kBaseModel.size()));
   }
   paths.erase(paths.begin());
   return paths;

@@ -69,20 +69,24 @@ struct Family {
   /// The object that describes the decoder: a wrapper's `text_config`, or else the whole config.
   Config text_config(const Config& config) const;
   Json& text_config(Json& config) const;
-  /// `repository` may be null.
+  /// `repository` may be null. An embedding model's spec has a placeholder in place of the LM head:
+  /// a score head with one output, which nothing reads.
   DecoderSpec spec_of(const Config& config, const Repository* repository) const;
   /// The name of the family's `...ForSequenceClassification` class, whether or not transformers has
   /// one.
   std::string classifier_class() const;
   /// Whether a class in a config's `architectures` is this family's with a score head.
   bool is_classifier(std::string_view class_name) const;
+  /// Whether such a class is this family's decoder without any head, such as `LlamaModel`.
+  bool is_base_model(std::string_view class_name) const;
   /// What the paths of the decoder's modules start with: `model`, or Wrapper::body.
   std::string_view body() const;
   /// The module's path in the class that the checkpoint names.
   std::string name_of(ModuleId module) const;
   /// That path in the causal LM class of the text model alone.
   std::string without_wrapper(const std::string& path) const;
-  /// The other paths that a checkpoint or an adapter may have for a module.
+  /// The other paths that a checkpoint or an adapter may have for a module, such as that in a base
+  /// model, which lacks the leading `model`.
   std::vector<std::string> aliases_of(const std::string& path) const;
   /// The entry of Wrapper::towers that a tensor belongs to, or else an empty string.
   std::string_view tower_of(std::string_view tensor) const;

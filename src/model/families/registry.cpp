@@ -117,9 +117,11 @@ const Family& family_of(const Config& config) {
     return std::ranges::count(classes, ascii_lower(ours), ascii_lower) > 0;
   };
   const Family& family = found.front()->family;
-  const auto is_classifier = [&](const std::string& name) { return family.is_classifier(name); };
+  const auto has_no_lm_head = [&](const std::string& name) {
+    return family.is_classifier(name) || family.is_base_model(name);
+  };
   if (!classes.empty() && std::ranges::none_of(family.architectures, is_listed) &&
-      std::ranges::none_of(classes, is_classifier))
+      std::ranges::none_of(classes, has_no_lm_head))
     throw refusal.cure("choose a model of the class {}", family.architectures.front());
   return with_text_model(found, config);
 }

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
+#include "model/embedding_config.h"
 #include "model/families/tokenizer_classes.h"
 #include "model/generation_config.h"
 #include "text/chat/chat_templates.h"
@@ -89,6 +90,11 @@ void copy_auxiliary_files(const Repository& repository, const fs::path& folder) 
   copy_files(repository, folder, Need::if_available,
              {"special_tokens_map.json", "added_tokens.json", "tokenizer.model", "vocab.json",
               "merges.txt", "tokenization_*.py", "*LICENSE*", "NOTICE*", "USE_POLICY*"});
+}
+
+void copy_embedding_config(const Repository& repository, const fs::path& folder) {
+  for (const std::string& file : EmbeddingConfig::read(repository).files)
+    copy_files(repository, folder, Need::always, {file});
 }
 
 void copy_files_for_transformers(const Repository& repository, const Config& config,

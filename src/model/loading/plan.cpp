@@ -141,7 +141,7 @@ bool LoadPlan::has_quantized_modules(const TensorIndex& tensors) const {
 std::int64_t LoadPlan::parameters() const {
   std::int64_t count = 0;
   for (const ModulePlan& module : modules) {
-    if (!module.tied && !module.spec.is_buffer)
+    if (!module.tied && !module.spec.is_buffer && !module.is_placeholder)
       count += module.spec.rows * module.spec.cols + module.spec.biases();
   }
   return count;
@@ -157,7 +157,7 @@ bool LoadPlan::saves_tied() const {
 
 std::uint64_t LoadPlan::saved_bytes(const ModulePlan& module) const {
   const ModuleSpec& shape = module.spec;
-  if (shape.id.name == ModuleName::head && saves_tied()) return 0;
+  if (shape.id.name == ModuleName::head && (saves_tied() || module.is_placeholder)) return 0;
   return saved_weight_bytes(module) + shape.biases() * size_of(module.bias_dtype);
 }
 

@@ -25,6 +25,9 @@ struct Architecture {
   /// Few families need to look at the other files of the `repository`.
   explicit Architecture(const Config& config, const Repository* repository = nullptr);
 
+  /// Whether the model has neither an LM head nor a score head.
+  bool is_embedding_model() const { return spec.head.labels != 0 && !score_head; }
+
   const Family& family;
   /// The quantized format that the checkpoint declares, or null.
   std::shared_ptr<const CheckpointFormat> format;
@@ -98,6 +101,8 @@ struct ModulePlan {
   bool tied = false;
   /// Whether it is a score head that the checkpoint lacks, and that an adapter always replaces.
   bool is_new = false;
+  /// Whether it stands for the head that an embedding model lacks. It is never counted or saved.
+  bool is_placeholder = false;
 
   void store_as(Storage new_storage);
   void store_as(const StoredType& type);

@@ -91,14 +91,17 @@ class Planner {
   }
 
   bool is_score_head(const ModuleSpec& spec) const {
-    return architecture_.score_head && spec.id.name == ModuleName::head;
+    return plan_.spec.head.labels != 0 && spec.id.name == ModuleName::head;
   }
 
-  /// Whether a tensor belongs to a head that the model's score head has taken the place of.
+  bool has_new_head() const { return architecture_.score_head && architecture_.score_head->is_new; }
+
+  /// Whether a tensor belongs to a head that the model's score head has taken the place of, or that
+  /// an embedding model has no use for.
   bool is_in_replaced_head(const std::string& tensor) const {
-    return architecture_.score_head &&
+    return plan_.spec.head.labels != 0 &&
            (lies_within(tensor, architecture_.family.name_of({ModuleName::head})) ||
-            (architecture_.score_head->is_new && lies_within(tensor, kScoreHeadPath)));
+            (has_new_head() && lies_within(tensor, kScoreHeadPath)));
   }
 
   bool is_stored_quantized(const std::string& name, ModuleKind kind) const {
@@ -172,8 +175,9 @@ class Planner {
   void find_tensors(ModulePlan& module) {
     const ModuleSpec& spec = module.spec;
     const ModuleName name = spec.id.name;
-    module.is_new = is_score_head(spec) && architecture_.score_head->is_new;
-    if (module.is_new) return;
+    module.is_new = is_score_head(spec) && has_new_head();
+    module.is_placeholder = is_score_head(spec) && architecture_.is_embedding_model();
+    if (module.is_new || module.is_placeholder) return;
 
     // A tied pair is saved under either name. Where both are there, they may differ.
     std::string owner = module.name;
@@ -183,7 +187,7 @@ class Planner {
       module.tied = !is_stored(owner, spec.kind) &&
                     (is_stored(partner, spec.kind) || name == ModuleName::head);
       if (module.tied) owner = partner;
-    } else if (architecture_.score_head && name == ModuleName::embedding &&
+    } else if (plan_.spec.head.labels != 0 && name == ModuleName::embedding &&
                !is_stored(owner, spec.kind)) {
       const std::string head =
           stored_name(architecture_.family.name_of({ModuleName::head}), spec.kind);

@@ -113,8 +113,29 @@ GenerationRequest request_for_model(RouteContext& context) {
   return generation;
 }
 
+void require_task(const GenerationRequest& generation, Task task) {
+  const ServedModel& model = *generation.model;
+  if (model.tasks.contains(task)) return;
+  const bool generates = model.tasks.contains(Task::generate);
+  const char* kind = model.score_head ? "a classifier or a reward model" : "an embedding model";
+  const char* route = model.score_head ? "/classify" : "/v1/embeddings";
+  if (generates) {
+    kind = "a language model";
+    route = "/v1/chat/completions or /v1/completions";
+  }
+  const char* action = task == Task::embed ? "give embeddings" : "classify";
+  throw ApiError(error("{} is {}, and does not {}", generation.model_name, kind,
+                       task == Task::generate ? "generate text" : action)
+                     .cure("use {}{}", route,
+                           generates && task == Task::embed
+                               ? ", or start the server with --pooling last or --pooling mean"
+                               : ""),
+                 "model");
+}
+
 void read_settings(Fields& body, GenerationRequest& generation, std::optional<int> max_tokens,
                    const char* stop_key) {
+  require_task(generation, Task::generate);
   const ServedModel& model = *generation.model;
   GenerateOptions given = read_sampling(body);
   given.max_tokens = max_tokens;

@@ -39,6 +39,8 @@ ApiError no_such_model(const Service& service, const std::string& name);
 void check_capacity(const Service& service, size_t sequences);
 /// Reads `model` and `cache_salt`.
 GenerationRequest request_for_model(RouteContext& context);
+/// Throws if the model cannot do `task`, and names the routes that it does serve.
+void require_task(const GenerationRequest& generation, Task task);
 /// Reads the fields of sampling and streaming. `stop_key` is the field of the stop strings.
 void read_settings(Fields& body, GenerationRequest& generation, std::optional<int> max_tokens,
                    const char* stop_key = "stop");

@@ -37,7 +37,8 @@ void check_lengths(const GenerationRequest& generation, int context) {
 GenerationRequest checked(RouteContext& context, GenerationRequest generation) {
   context.body.finish();
   check_lengths(generation, context.service.info().context);
-  check_capacity(context.service, generation.prompts.size() * generation.choices);
+  if (!generation.settings.pooling)
+    check_capacity(context.service, generation.prompts.size() * generation.choices);
   return generation;
 }
 
@@ -181,16 +182,20 @@ void Reply::finish_choices(const char* object, std::vector<std::string> choices)
     memory_.release();
     return exchange_->stream("data: [DONE]\n\n", true);
   }
+  respond_with_list(object, "choices", std::move(choices));
+}
+
+void Reply::respond_with_list(const char* object, const char* key, std::vector<std::string> items) {
   std::string body = dump_json(envelope(object));
   body.pop_back();
-  body += R"(,"choices":[)";
+  body += fmt::format(R"(,"{}":[)", key);
   const std::string end = fmt::format(R"(],"usage":{}}})", dump_json(usage_as_json()));
   size_t size = body.size() + end.size();
-  for (const std::string& choice : choices) size += choice.size() + 1;
+  for (const std::string& item : items) size += item.size() + 1;
   body.reserve(size);
-  for (std::string& choice : choices) {
-    if (&choice != choices.data()) body += ',';
-    body += std::exchange(choice, {});
+  for (std::string& item : items) {
+    if (&item != items.data()) body += ',';
+    body += std::exchange(item, {});
   }
   body += end;
   respond(std::move(body));

@@ -37,6 +37,9 @@ class Reply {
   virtual ErrorShape error_shape() const { return ErrorShape::openai; }
 
   void respond(std::string json_text);
+  /// Responds with OpenAI's envelope and the usage, and with `items`, each of which is the text of
+  /// a JSON object, as the list `key`.
+  void respond_with_list(const char* object, const char* key, std::vector<std::string> items);
   /// Sends one server-sent event. The Responses and Messages APIs give events a name.
   void send(const Json& data, std::string_view name = {}, bool is_last = false);
 

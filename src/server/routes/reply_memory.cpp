@@ -20,6 +20,7 @@ constexpr std::int64_t kTypicalCompletionTokens = 2048;
 /// Each sequence has its own copy of the settings, and its own stop search and parser.
 std::uint64_t sequence_bytes(const GenerationRequest& generation) {
   const Request& settings = generation.settings;
+  if (settings.pooling) return 2 * sizeof(Request);
   std::uint64_t bytes = 8192 + 8 * (settings.adjustments.bias.size() + settings.end_ids.size());
   for (const std::string& stop : settings.stop) bytes += 256 + 20 * stop.size();
   for (const std::string& tool : generation.format.tools) bytes += 160 + 2 * tool.size();

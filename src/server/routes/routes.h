@@ -27,6 +27,8 @@ struct RouteContext {
 
 void chat_completions_route(RouteContext& context);
 void completions_route(RouteContext& context);
+void embeddings_route(RouteContext& context);
+void classify_route(RouteContext& context);
 
 // responses/routes.cpp
 void responses_route(RouteContext& context);

@@ -98,8 +98,7 @@ class ClassifyingRunner final : public RowRunner {
         prompt.is_string() ? model_.ids_to_classify(prompt.get<std::string>())
                            : model_.ids_to_classify(Conversation::from_json(dump_json(prompt)));
     const std::span<const TokenId> pooled = model_.require_score_head().pooled(ids);
-    model_.engine->check(
-        {.prompt = {pooled.begin(), pooled.end()}, .on_hidden = [](int, const Tensor&) {}});
+    model_.engine->check({.prompt = {pooled.begin(), pooled.end()}, .pooling = Pooling()});
     indices_.push_back(index);
     sequences_.push_back(std::move(ids));
   }
