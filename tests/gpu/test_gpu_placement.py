@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -160,17 +161,21 @@ def method_options(method, tiny, folder):
     }
     if method in rows:
         return ["--method", method, "--data", write_rows(folder / "rows.jsonl", rows[method])]
-    if method in ("sft", "dora"):
-        targets = ["--use-dora", "--lora-target-modules", "embed_tokens", "q_proj", "down_proj"]
-        return ["--data", text_rows(folder / "rows.jsonl", 40), *targets * (method == "dora")]
+    adapters = {
+        "sft": [],
+        "dora": ["--use-dora"],
+        "embedding": ["--lora-target-modules", "embed_tokens", "down_proj", "lm_head"],
+    }
+    if method in adapters:
+        return ["--data", text_rows(folder / "rows.jsonl", 40), *adapters[method]]
     options = ["--method", method, "--data", write_rows(folder / "rows.jsonl", PROMPTS[:2])]
     if method == "distill":
         return [*options, "--teacher-model-name-or-path", tiny, "--max-completion-length", 3]
     scoring = ["--reward-funcs", reward("checksum", folder / "log.jsonl")]
-    return [*options, *small_steps("--max-completion-length", 3, *scoring)]
+    return [*options, *small_steps("--max-completion-length", 3, *scoring, *ONE_STEP)]
 
 
-OTHER_METHODS = ["dora", "dpo", "kto", "grpo", "rloo", "distill", "classify", "reward"]
+OTHER_METHODS = ["dora", "embedding", "dpo", "kto", "grpo", "rloo", "distill", "classify", "reward"]
 
 
 @pytest.mark.parametrize(
@@ -192,6 +197,17 @@ def test_a_large_teacher_moves_to_the_host_first(gpu, kbit, tiny, deep, tmp_path
     assert "--gpu-layers" not in log
     kbit(*command, "-o", tmp_path / "cpu")
     assert_same_update(tmp_path / "gpu", tmp_path / "cpu")
+
+
+@pytest.mark.slow
+def test_a_draft_model_stays_on_the_gpu_beside_a_split_one(gpu, kbit, tiny, deep):
+    options = ["--max-model-len", 64, "--max-num-batched-tokens", 32, "--max-num-seqs", 1, *EXACT]
+    drafted = [*options, "--draft-model", tiny]
+    budget = gpu.json("inspect", deep, *options)["memory"]["total"]
+    question = ["run", deep, "Hi", "--raw", "--max-tokens", 8, "--temperature", 0]
+    answer = gpu.json(*question, *drafted, "--max-memory", budget)
+    assert answer["model"]["offloaded_bytes"] > 0
+    assert answer["text"] == kbit.json(*question, *options)["text"]
 
 
 @pytest.mark.slow
@@ -224,8 +240,15 @@ def test_every_family_gives_the_logits_of_the_cpu(gpu, kbit, tmp_path, name):
     assert np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)
 
 
-#: cuBLASLt's workspace takes 32 of them.
-CARD_MIB = 48
+def anonymous_bytes(process):
+    """The resident memory that is not a file's, and so cannot be reclaimed. 0 after the end."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int((status.partition("RssAnon:")[2] or "0").split()[0]) * 1024
+
+
+CARD_MIB = 49
+#: cuBLASLt takes this much of the card before a budget is made.
+WORKSPACE_BYTES = 32 * MIB
 
 
 @pytest.fixture(scope="module")
@@ -233,7 +256,7 @@ def twice_the_card(kbit, tiny, tmp_path_factory):
     """A checkpoint in NF4, and one of the same width with a single layer."""
     root = tmp_path_factory.mktemp("large")
     shutil.copytree(tiny, root / "config", ignore=shutil.ignore_patterns("*.safetensors"))
-    for name, layers in [("large", 92), ("shallow", 1)]:
+    for name, layers in [("large", 94), ("shallow", 1)]:
         sizes = {"hidden_size": 512, "intermediate_size": 1024}
         sizes |= {"num_attention_heads": 8, "num_key_value_heads": 1}
         edit_json(root / "config/config.json", num_hidden_layers=layers, dtype="bfloat16", **sizes)
@@ -248,38 +271,65 @@ def test_a_model_twice_the_cards_size_stays_within_both_plans(
     emulated, twice_the_card, tmp_path, figure, command
 ):
     report = tmp_path / "peak"
-    card = emulated.with_variables(KBIT_EMULATED_MEMORY=CARD_MIB, KBIT_EMULATED_REPORT=report)
+    small = emulated.with_variables(KBIT_EMULATED_MEMORY=CARD_MIB)
+    card = small.with_variables(KBIT_EMULATED_REPORT=report)
     data = text_rows(tmp_path / "rows.jsonl", 34)
 
-    def serve(model):
-        options = ["--max-model-len", 64, "--max-num-batched-tokens", 32, "--max-num-seqs", 1]
-        with serving(card, model, *options) as server:
+    def serve(model, *placement):
+        options = [
+            *placement,
+            "--max-model-len",
+            64,
+            "--max-num-batched-tokens",
+            32,
+            "--max-num-seqs",
+            1,
+        ]
+        with serving(card, model, *options, "--gpu-memory-utilization", 1) as server:
             assert server.complete("x" * 33, max_tokens=3, ignore_eos=True)["finish_reason"]
-            status = Path(f"/proc/{server.process.pid}/status").read_text()
-        resident = int(status.partition("VmHWM:")[2].split()[0]) * 1024
-        return card.json("inspect", model, *options)["memory"], resident
+            resident = anonymous_bytes(server.process)
+        return small.json("inspect", model, *options)["memory"], resident
 
-    def train(model):
-        words = ["train", model, "--data", data, "--max-steps", 1, "--lora-r", 1, "--optim", "sgd"]
+    def train(model, *placement):
+        words = [
+            "train",
+            model,
+            *placement,
+            "--data",
+            data,
+            "--max-steps",
+            1,
+            "--lora-r",
+            1,
+            "--optim",
+            "sgd",
+        ]
         words += ["--lora-target-modules", "q_proj", "--no-train-untrained-tokens"]
-        plan = card.json(*words, "--dry-run")["memory"]
-        return plan, card.peak_memory(*words, "-o", tmp_path / model.name)
+        with card.start(*words, "-o", tmp_path / model.name, "--json") as process:
+            resident = 0
+            while process.poll() is None:
+                resident = max(resident, anonymous_bytes(process))
+                time.sleep(0.02)
+            assert process.returncode == 0, process.stderr.read().decode()
+            return json.load(process.stdout)["memory"], resident
 
     # The emulated card's memory is a part of the process, and the shallow model shows what else the
     # emulator and the program take.
     run = {"serve": serve, "train": train}[command]
-    shallow_plan, shallow_resident = run(twice_the_card[1])
+    shallow_plan, shallow_resident = run(twice_the_card[1], "--gpu-layers", 0)
     plan, resident = run(twice_the_card[0])
     on_card, host = int(report.read_text()), plan["host"]
+    used = on_card - WORKSPACE_BYTES
     growth = resident - shallow_resident
     planned = host["total"] - shallow_plan["host"]["total"]
     figure(
-        f"{command}: {on_card / MIB:.1f} MiB of the card, {plan['total'] / MIB:.1f} planned; the "
+        f"{command}: {used / MIB:.1f} MiB of the card, {plan['total'] / MIB:.1f} planned; the "
         f"process grew by {growth / MIB:.1f} MiB, {planned / MIB:.1f} planned for the host"
     )
     assert plan["fits"]
     assert host["weights"] > CARD_MIB * MIB
     # The budget leaves out cuBLASLt's workspace, and what the card's pools may hold unused.
+    assert plan["weights"] < used
     assert on_card <= plan["total"] + CARD_MIB * MIB - plan["budget"]
     # The CPU's weights are in huge pages, which it faults in a few at a time.
     assert growth <= planned + plan["total"] + 6 * MIB
