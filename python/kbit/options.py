@@ -85,6 +85,7 @@ class GenerateOptions(TypedDict, total=False):
     stop: Names | None
     ignore_eos: bool | None
     response_format: Any
+    structured_outputs: Mapping[str, Any] | str | None
     tool_choice: str | None
     logprobs: bool | None
     top_logprobs: int | None

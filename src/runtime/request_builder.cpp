@@ -39,13 +39,29 @@ Json schema_of_format(const std::string& text) {
       .cure("give a JSON Schema, alone or under json_schema.schema");
 }
 
+grammar::OutputConstraint constraint_of(const GenerateOptions& options) {
+  using grammar::OutputConstraint;
+  Json schema = schema_of_format(options.response_format);
+  if (options.structured_outputs.empty())
+    return schema.is_null() ? OutputConstraint() : OutputConstraint::owning(std::move(schema));
+  if (!schema.is_null()) {
+    throw error("--structured-outputs and --response-format both constrain the output")
+        .cure("give one of them");
+  }
+  const auto given = std::make_shared<const Json>(
+      parse_json_as_spelled(options.structured_outputs, spell_options("--structured-outputs")));
+  OutputConstraint constraint = OutputConstraint::from_structured_outputs(*given);
+  if (!constraint.storage) constraint.storage = given;
+  return constraint;
+}
+
 }  // namespace
 
 RequestBuilder::RequestBuilder(Model::State& model, const GenerateOptions& options)
     : model_(model),
       ignores_eos_(options.ignore_eos),
       tool_choice_(options.tool_choice),
-      schema_(schema_of_format(options.response_format)) {
+      constraint_(constraint_of(options)) {
   const GenerationConfig& config = model.generation;
   std::call_once(model.generation_noted, [&] {
     if (config.unsupported_keys().empty()) return;
@@ -67,7 +83,7 @@ RequestBuilder::RequestBuilder(Model::State& model, const GenerateOptions& optio
   }
   if (options.logprobs || options.top_logprobs > 0) settings_.logprobs = options.top_logprobs;
   // A bad schema is the call's fault, and not that of its first prompt.
-  if (!schema_.is_null()) complete({}, {}, {}, "");
+  if (constraint_) complete({}, {}, {}, "");
 }
 
 PreparedRequest RequestBuilder::for_text(std::string_view prompt) {
@@ -86,21 +102,22 @@ PreparedRequest RequestBuilder::for_chat(Json conversation) {
   const text::ChatFormat& chat = has_tools ? tool_chat_->format : plain;
   const text::OutputSyntax own{chat_->reasoning, has_tools ? tool_chat_->syntax : nullptr};
   const Json listed = member_or_null(conversation, "tools");
-  if (!schema_.is_null() && chat.template_source().find("response_format") != std::string::npos) {
+  const Json* schema = constraint_.schema();
+  if (schema != nullptr && chat.template_source().find("response_format") != std::string::npos) {
     conversation["chat_template_kwargs"].emplace(
-        "response_format", Json{{"type", "json_schema"}, {"json_schema", {{"schema", schema_}}}});
+        "response_format", Json{{"type", "json_schema"}, {"json_schema", {{"schema", *schema}}}});
   }
   own.check_effort(conversation);
   text::prepare_conversation(conversation, chat, own);
   RenderedChat rendered = chat.render(conversation);
 
-  text::OutputFormat format{.syntax = schema_.is_null() ? own.tools : nullptr};
+  text::OutputFormat format{.syntax = constraint_ ? nullptr : own.tools};
   const std::vector<CallableTool> tools = callable_tools(listed, own.tools != nullptr);
   if (!tools.empty()) expect_calls(tools, *own.tools, format);
   if (own.reasoning != nullptr)
     format.expect_reasoning(*own.reasoning, rendered, *settings_.tokenizer);
   if (const std::optional<std::string> prefill = text::find_prefill(conversation)) {
-    if (must_call() || !schema_.is_null()) throw text::constrained_prefill_error();
+    if (must_call() || constraint_) throw text::constrained_prefill_error();
     format.expect_continuation(*prefill);
   }
   PreparedRequest prepared =
@@ -144,9 +161,9 @@ PreparedRequest RequestBuilder::complete(std::vector<TokenId> ids, text::OutputF
                                          const std::string& tools_key) {
   Request request = settings_;
   request.prompt = std::move(ids);
-  format.calls_may_follow_text = schema_.is_null();
+  format.calls_may_follow_text = !constraint_;
   request.shown_ids = format.find_special_markers(*request.tokenizer);
-  if (tools.empty() && schema_.is_null()) return {std::move(request), std::move(format)};
+  if (tools.empty() && !constraint_) return {std::move(request), std::move(format)};
 
   std::string key = fmt::format("{} {} {}", static_cast<int>(format.reasoning),
                                 fmt::ptr(format.reasoning_syntax), tools_key);
@@ -154,7 +171,7 @@ PreparedRequest RequestBuilder::complete(std::vector<TokenId> ids, text::OutputF
     grammar::AnswerRules rules{.format = format,
                                .must_call = must_call() && !tools.empty(),
                                .may_call_several = !must_call() || tool_choice_ == "required",
-                               .content = schema_.is_null() ? nullptr : &schema_};
+                               .content = constraint_};
     for (const CallableTool& tool : tools)
       rules.arguments.push_back(tool.is_strict || must_call() ? tool.parameters : nullptr);
     grammar_ = std::make_shared<grammar::Grammar>(

@@ -52,8 +52,7 @@ class RequestBuilder {
   Request settings_;
   bool ignores_eos_;
   std::string tool_choice_;
-  /// Null if the output may be any text.
-  Json schema_;
+  grammar::OutputConstraint constraint_;
   std::optional<ChatSyntax> chat_;
   std::optional<text::ToolChat> tool_chat_;
   bool has_warned_ = false;

@@ -7,3 +7,7 @@ if(NOT KBIT_SANITIZE)
   kbit_test_program(allocation_test allocation_test.cpp)
   target_link_libraries(allocation_test PRIVATE kbit_engine kbit_model)
 endif()
+
+add_executable(schema_driver schema_driver.cpp)
+target_link_libraries(schema_driver PRIVATE kbit_engine)
+set_target_properties(schema_driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

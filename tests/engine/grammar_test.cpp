@@ -12,11 +12,7 @@ namespace kbit::grammar {
 namespace {
 
 Grammar grammar_of(std::string_view schema, Reservation memory = {}) {
-  Grammar grammar(std::move(memory));
-  const Rule value = add_schema(grammar, parse_json(schema, "the schema"));
-  grammar.link(grammar.call(Grammar::root().start, value), Grammar::root().end());
-  grammar.prune();
-  return grammar;
+  return schema_grammar(parse_json(schema, "the schema"), std::move(memory));
 }
 
 TEST(Grammar, ARangeHoldsExactlyItsNumbers) {
@@ -73,6 +69,28 @@ TEST(Grammar, AMaskHoldsTheTokensThatWouldAdvance) {
       text += next;
     }
   }
+}
+
+TEST(Grammar, AMaskLeavesOutWhatWouldRepeatAnItem) {
+  const Grammar grammar = grammar_of(R"({"uniqueItems": true, "items": {"enum": [1, 12, "a"]}})");
+  const TokenTrie trie(*text::byte_level_file().build());
+  Matcher matcher(grammar);
+  std::string text;
+  for (const char& byte : std::string_view(R"([12, "a",1])")) {
+    const std::span<const std::uint64_t> ahead = matcher.allowed_tokens(trie, {&byte, 1});
+    const std::vector<std::uint64_t> expected(ahead.begin(), ahead.end());
+    ASSERT_TRUE(matcher.advance({&byte, 1}));
+    text += byte;
+    ASSERT_TRUE(std::ranges::equal(matcher.allowed_tokens(trie), expected)) << text;
+    for (TokenId id = 0; id < trie.size(); ++id) {
+      const std::string& bytes = trie.bytes_of(id);
+      ASSERT_EQ((expected[id / 64] >> id % 64 & 1) != 0,
+                !bytes.empty() && Matcher(grammar).advance(text + bytes));
+    }
+  }
+  // A text is refused as soon as it can only lead to a repetition.
+  for (const char* start : {R"(["a",")", "[12,12", "[1,1,", R"([1,12,"a",)"})
+    EXPECT_FALSE(Matcher(grammar).advance(start)) << start;
 }
 
 TEST(Grammar, AMatcherWithoutRoomForItsTablesGivesTheSameMasks) {

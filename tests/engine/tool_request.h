@@ -45,7 +45,7 @@ struct ToolRequest {
   }
 
   Grammar compile() {
-    rules.format.calls_may_follow_text = rules.content == nullptr;
+    rules.format.calls_may_follow_text = !rules.content;
     rules.format.find_special_markers(tokenizer);
     return answer_grammar(rules, tokenizer, {});
   }

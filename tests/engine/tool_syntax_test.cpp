@@ -130,7 +130,7 @@ TEST(ToolSyntax, ChannelsHoldPreamblesAndStructuredOutput) {
     EXPECT_EQ(request.parse(thought + "fin"), "(R)");
     EXPECT_FALSE(request.accepts("<|channel|>analysis<|message|>R"));
 
-    request.rules.content = &request.schema;
+    request.rules.content = {&request.schema};
     request.rules.format.tools.clear();
     request.rules.format.syntax = nullptr;
     const std::string structured = thought + R"(final<|message|>{"a": "b"})";
@@ -195,26 +195,21 @@ TEST(ToolSyntax, CompilingStopsAfterManyReadsOfALongReferenceOrName) {
   const auto refusal = [&](const char* keyword, const Json& shared) {
     Json schema = Json::object();
     schema["$defs"][name]["type"] = "integer";
-    schema["$defs"]["long"]["$ref"] = "#/$defs/" + name;
     schema["$defs"]["a"] = shared;
     for (int i = 0; i < 50; ++i) schema[keyword].push_back({{"$ref", "#/$defs/a"}});
     Grammar grammar;
     return test::error_of([&] { add_schema(grammar, schema); });
   };
   const auto is_limit = testing::HasSubstr("long names, values and references");
-  EXPECT_THAT(refusal("anyOf", {{"$ref", "#/$defs/long"}}), is_limit);
+  EXPECT_THAT(refusal("anyOf", {{"$ref", "#/$defs/" + name}}), is_limit);
   EXPECT_THAT(refusal("anyOf", {{"type", "object"}, {"required", Json::array_t(50, name)}}),
               is_limit);
 
-  // Telling the branches of a oneOf apart reads a reference once for each pair.
+  // Telling the branches of a oneOf apart reads a value once for each pair.
   Json schema = Json::object();
-  schema["$defs"][name]["const"] = "a";
-  schema["oneOf"].push_back({{"$ref", "#/$defs/" + name}});
-  for (int i = 0; i < 50; ++i) schema["oneOf"].push_back({{"const", i}});
+  schema["oneOf"].push_back({{"const", name}});
+  for (int i = 0; i < 200; ++i) schema["oneOf"].push_back({{"const", std::to_string(i)}});
   Grammar grammar;
-  EXPECT_THAT(test::error_of([&] { add_schema(grammar, schema); }), is_limit);
-  // The same goes for a value.
-  schema["oneOf"][0] = Json::object({{"const", name}});
   EXPECT_THAT(test::error_of([&] { add_schema(grammar, schema); }), is_limit);
 }
 

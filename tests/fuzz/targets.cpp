@@ -179,11 +179,7 @@ void data(std::string_view place, std::string_view content) {
 
 /// Also walks at random: no text may be a dead end, and each that ends must be JSON.
 void schema(std::string_view /*place*/, std::string_view content) {
-  using grammar::Grammar;
-  Grammar language;
-  const grammar::Rule value = add_schema(language, parse_json(content, "the schema"));
-  language.link(language.call(Grammar::root().start, value), Grammar::root().end());
-  language.prune();
+  const grammar::Grammar language = grammar::schema_grammar(parse_json(content, "the schema"));
   grammar::Matcher matcher(language);
   Random random(content.size());
   std::string text;

@@ -34,6 +34,8 @@ SCHEMAS = [
         "additionalItems": False,
         "dependencies": {"b": ["a"]},
     },
+    {"$schema": "http://json-schema.org/draft-04/schema#", "minimum": 1, "exclusiveMinimum": True},
+    {"items": {"$ref": "#whole"}, "$defs": {"a": {"$anchor": "whole", "type": "integer"}}},
 ]
 VALUES = [None, True, False, 0, 1, 1.0, 1.25, 2.5, 3, "", "a", "éé", "aaa", "a\nb"]
 VALUES += [[], [[]], [1], [1, 1.0], [1, "a"], [1, True], ["a", "b", "c"], {}, {"a": 1}]
@@ -96,12 +98,12 @@ def test_json_schema_agrees_with_jsonschema(schema, tmp_path):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"unevaluatedProperties": False}, "unevaluatedProperties is not supported"),
-        ({"$ref": "other.json"}, "not a path within the schema"),
-        ({"$ref": "#/missing"}, "$ref has the invalid value"),
+        ({"unevaluatedProperties": False}, "'unevaluatedProperties' is not supported"),
+        ({"$ref": "other.json"}, '"other.json", which is not in the schema'),
+        ({"$ref": "#/missing"}, '"#/missing", which is not in the schema'),
         ({"$ref": "#"}, "levels deep"),
         ({"type": "float"}, "not a JSON type"),
-        ({"required": "a"}, "required has the invalid value"),
+        ({"required": "a"}, "'required' takes a list of names"),
     ],
 )
 def test_a_schema_that_cannot_be_checked_is_refused(schema, cause, tmp_path):

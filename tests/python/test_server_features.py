@@ -67,6 +67,18 @@ def test_forms_of_a_schema(model):
         model.chat(HI, response_format={"type": "json_schema"})
 
 
+def test_structured_outputs(command, tiny, model):
+    choice = {"choice": ["yes", "no"]}
+    assert model.chat(HI, structured_outputs=choice, **SAMPLED).text in choice["choice"]
+    assert model.generate("a", structured_outputs={"regex": "[0-9]{3}"}, **SAMPLED).text.isdigit()
+    shaped = model.chat(HI, structured_outputs={"json": CITY}, **SAMPLED)
+    assert shaped.text == model.chat(HI, response_format=CITY, **SAMPLED).text
+    answer = command("run", tiny, "Hi", "--structured-outputs", json.dumps(choice)).stdout
+    assert answer.strip() in choice["choice"]
+    with pytest.raises(kbit.Error, match="one of them"):
+        model.chat(HI, structured_outputs=choice, response_format=CITY)
+
+
 def test_tool_calls_are_parsed(tmp_path):
     pieces = ["Well.", "\n<tool_call>\n", '{"name": "see", "arguments": {"city"', ': "Oslo"}}']
     write_reciter(tmp_path, [*pieces, "\n</tool_call>"], HERMES)

@@ -55,7 +55,7 @@ def chat_of(text):
 
 
 def schema_of(size):
-    schema = {"type": "string", "maxLength": size}
+    schema = {"type": "string", "pattern": f"^.{{0,{size}}}$"}
     shape = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
     return chat_of("Hi") | {"response_format": shape}
 

@@ -5,6 +5,7 @@ import enum
 import ipaddress
 import json
 import random
+import re
 import uuid
 from typing import Literal
 
@@ -12,7 +13,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from support.serving import CHAT, HI, serving, write_reciter
+from support.serving import CHAT, COMPLETIONS, HI, serving, write_reciter
 
 # Pieces that cross from one part of a value to the next, or end inside a character.
 PIECES = ['",', '":', '"}', '"]', '{"', '": "', "],", "},", "12", "0.", "e+", '\\"', "\\u00"]
@@ -162,6 +163,56 @@ class Home(pydantic.BaseModel):
     since: datetime.date
 
 
+def test_keywords_of_no_draft_are_annotations(babbler):
+    foreign = {"example": 4, "x-order": 1, "id": "berth", "self": {"vendor": "org.example"}}
+    schema = {"type": "integer", "minimum": 1, "maximum": 3, "format": "colour"} | foreign
+    assert set(samples(babbler, schema)) == {1, 2, 3}
+
+
+def test_unique_items_stay_distinct_across_tokens(babbler):
+    # Pieces such as `",` and `"]` end one item, and `],` ends a whole array.
+    words = {"type": "array", "items": {"enum": ["", "a", "ab"]}, "uniqueItems": True}
+    schema = {"type": "array", "items": words, "uniqueItems": True, "minItems": 6, "maxItems": 8}
+    assert len(samples(babbler, schema, 32)) > 16
+
+
+@pytest.mark.parametrize(
+    ("constraint", "expected"),
+    [
+        ({"choice": ["yes", "yes.", 'a "é" (|)']}, r'yes\.?|a "é" \(\|\)'),
+        ({"regex": r"\d{2}-[a-c]+|\n"}, r"\d{2}-[a-c]+|\n"),
+        ({"json": {"enum": [1, 2, "a"]}, "regex": None}, r' ?(1|2|"a")'),
+        ({"json": '{"enum": [1, 2, "a"]}'}, r' ?(1|2|"a")'),
+    ],
+)
+def test_structured_outputs(babbler, constraint, expected):
+    settings = {"structured_outputs": constraint, "temperature": 50, "n": 32, "seed": 0}
+    chats = babbler.post(CHAT, messages=HI, max_tokens=100, **settings)["choices"]
+    texts = babbler.post(COMPLETIONS, prompt="Hi", max_tokens=100, **settings)["choices"]
+    for answers in ([c["message"]["content"] for c in chats], [c["text"] for c in texts]):
+        assert all(re.fullmatch(expected, answer) for answer in answers), answers
+        assert len(set(answers)) >= 3
+
+
+@pytest.mark.parametrize(
+    ("constraint", "others", "named"),
+    [
+        ({"choice": []}, {}, "choice"),
+        ({"choice": ["a", 1]}, {}, "choice"),
+        ({"regex": r"(a)\1"}, {}, r"\1"),
+        ({"regex": "^$"}, {}, "matches no text"),
+        ({"json": "{"}, {}, "json"),
+        ({"grammar": 'root ::= "a"'}, {}, "grammar"),
+        ({"regex": "a", "choice": ["a"]}, {}, "exactly one"),
+        ({"regex": "a"}, {"response_format": {"type": "json_object"}}, "response_format"),
+    ],
+)
+def test_wrong_structured_outputs_are_refused(babbler, constraint, others, named):
+    refusal = babbler.refusal(CHAT, messages=HI, structured_outputs=constraint, **others)
+    assert named in refusal["message"]
+    assert refusal["param"] == "structured_outputs"
+
+
 def test_the_clients_parse_helpers(babbler):
     settings = {"model": "m", "temperature": 2}
     reply = babbler.client.chat.completions.parse(
@@ -205,33 +256,29 @@ def test_json_mode_gives_an_object(babbler):
         *[
             ({"properties": {"a": {keyword: value}}}, f"'{keyword}'")
             for keyword, value in {
-                "multipleOf": 2,
-                "uniqueItems": True,
-                "not": {},
-                "if": {},
-                "contains": {},
-                "minProperties": 1,
-                "patternProperties": {},
-                "propertyNames": {},
-                "dependentRequired": {},
+                "multipleOf": 0,
                 "unevaluatedProperties": False,
-                "format": "colour",
+                "$dynamicRef": "#a",
                 "minLength": -1,
                 "required": "a",
                 "type": "text",
                 "$ref": "#/$defs/missing",
-                "oneOf": [{"type": "integer"}, {"type": "number"}],
+                "not": {"const": [1]},
             }.items()
         ],
         ({"$ref": "#"}, "'$ref'"),
         ({"anyOf": [{"$ref": "#"}]}, "'$ref'"),
-        ({"type": "string", "pattern": "(?=a)"}, "look-around"),
+        ({"type": "string", "pattern": "(?<=a)b"}, "lookbehind"),
         ({"type": "string", "pattern": r"(a)\1"}, r"\1"),
         ({"type": "string", "pattern": "^((){40}){40}$"}, "may be empty"),
         ({"type": "string", "pattern": "^(([]?|a){40,}b*){40}$"}, "may be empty"),
         ({"$defs": {"a": {}}, "items": {"$id": "urn:x", "items": {"$ref": "#/$defs/a"}}}, "'$id'"),
-        ({"type": "string", "pattern": "a+", "maxLength": 3}, "'maxLength'"),
-        ({"type": "string", "maxLength": 10**9}, "maxLength"),
+        ({"type": "string", "pattern": "^a{999999999}$"}, "too many"),
+        ({"type": "integer", "multipleOf": 1000003}, "'multipleOf'"),
+        ({"items": {"type": "boolean"}, "uniqueItems": True, "minItems": 3}, "'uniqueItems'"),
+        ({"contains": {}, "maxContains": 2, "uniqueItems": True}, "'uniqueItems'"),
+        ({"propertyNames": {"const": "a"}, "minProperties": 2}, "'minProperties'"),
+        ({"enum": ["é"], "pattern": r"\w"}, "may disagree"),
         ({"type": "integer", "minimum": 0.2, "maximum": 0.8}, "no value"),
         ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "no value"),
         ({"allOf": [{"anyOf": [{"type": "null"}] * 10}] * 10}, "too many"),

@@ -35,14 +35,14 @@ class AnswerGrammarBuilder {
     const Starts starts = format_.has_channels() ? add_messages() : after_reasoning();
     const Node start = starts.answer;
     if (!format_.tools.empty()) add_calls(starts);
-    if (rules_.content != nullptr && !rules_.must_call) {
-      const Rule content = checked("the schema", add_schema(g_, *rules_.content));
-      // Tokenizers that put a space before every text make the model want one.
-      const Node padded = g_.literal(start, " ");
-      g_.link(start, padded);
-      g_.link(g_.call(padded, content), kEnd);
+    if (rules_.content && !rules_.must_call) {
+      if (!format_.tools.empty() && rules_.content.schema() == nullptr) {
+        throw error("an answer that follows a choice or a regex cannot be told from a tool call")
+            .cure("leave out the tools, or use a JSON Schema");
+      }
+      g_.call(start, kEnd, checked("the schema", add_constraint(g_, rules_.content)));
     }
-    g_.prune();
+    finish_grammar(g_);
     for (const auto& [what, rule] : schemas_) {
       if (!g_.edges(rule.start).empty()) continue;
       throw error("{} allows no value that kbit can write", what)
@@ -83,7 +83,7 @@ class AnswerGrammarBuilder {
     return after;
   }
 
-  bool allows_text() const { return !rules_.must_call && rules_.content == nullptr; }
+  bool allows_text() const { return !rules_.must_call && !rules_.content; }
 
   struct Starts {
     Node answer;

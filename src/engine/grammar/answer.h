@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "engine/grammar/grammar.h"
+#include "engine/grammar/output_constraint.h"
 #include "text/output/output_format.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -16,8 +17,8 @@ struct AnswerRules {
   std::vector<const Json*> arguments;
   bool must_call = false;
   bool may_call_several = true;
-  /// The schema of an answer that calls no tool, or null for any text.
-  const Json* content = nullptr;
+  /// The constraint on an answer that calls no tool.
+  OutputConstraint content;
 };
 
 /// Throws an Error if a schema cannot be enforced, or no answer satisfies it.

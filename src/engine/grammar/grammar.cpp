@@ -11,7 +11,7 @@ void Grammar::reserve(std::uint64_t bytes) {
   bytes_ += bytes;
   if (bytes_ <= memory_.size()) return;
   memory_.cover(bytes_ + kStep,
-                {"its schemas", "shorten them, or lower their maxLength and maxItems"});
+                {"its schemas", "shorten them, or lower the counts in their patterns"});
 }
 
 void Grammar::add_edge(Node from, const Edge& edge) {
@@ -23,12 +23,13 @@ Node Grammar::new_node() {
   constexpr size_t kMaxNodes = 400'000;
   if (edges_.size() == kMaxNodes) {
     throw error("the schema needs more than {} states", kMaxNodes)
-        .cure("shorten it, or lower its maxLength, maxItems and the counts in its patterns");
+        .cure("shorten it, or lower the counts in its patterns and the maxLength beside them");
   }
   reserve(192);
   edges_.emplace_back();
   is_end_.push_back(false);
   is_cut_.push_back(false);
+  marks_.push_back(0);
   return static_cast<Node>(edges_.size() - 1);
 }
 
@@ -49,8 +50,9 @@ void Grammar::bytes(Node from, Node to, int min_byte, int max_byte) {
                   static_cast<std::uint8_t>(max_byte), to});
 }
 
-void Grammar::between(Node from, Node to, std::string_view low, std::string_view high, int min_byte,
-                      int max_byte) {
+void Grammar::between(Node from, Node to, std::string_view low, std::string_view high) {
+  constexpr int kMinContinuation = 0x80;
+  constexpr int kMaxContinuation = 0xBF;
   // The bytes so far are a prefix of both bounds, of one, or of neither. -1 means unreachable.
   Node both = from;
   Node at_low = -1;
@@ -59,9 +61,6 @@ void Grammar::between(Node from, Node to, std::string_view low, std::string_view
   for (size_t i = 0; i < low.size(); ++i) {
     const int a = static_cast<unsigned char>(low[i]);
     const int b = static_cast<unsigned char>(high[i]);
-    const bool is_point = i > 0 && a == '.';
-    const int first = is_point ? a : min_byte;
-    const int last = is_point ? a : max_byte;
     Node next[4] = {-1, -1, -1, -1};
     const auto step = [&](Node source, int target, int begin, int end) {
       if (source < 0 || begin > end) return;
@@ -72,10 +71,10 @@ void Grammar::between(Node from, Node to, std::string_view low, std::string_view
     if (a != b) step(both, 2, b, b);
     step(both, 3, a + 1, b - 1);
     step(at_low, 1, a, a);
-    step(at_low, 3, a + 1, last);
+    step(at_low, 3, a + 1, kMaxContinuation);
     step(at_high, 2, b, b);
-    step(at_high, 3, first, b - 1);
-    step(inside, 3, first, last);
+    step(at_high, 3, kMinContinuation, b - 1);
+    step(inside, 3, kMinContinuation, kMaxContinuation);
     both = next[0];
     at_low = next[1];
     at_high = next[2];
@@ -105,9 +104,51 @@ Node Grammar::literal(Node from, std::string_view text) {
   return from;
 }
 
+void Grammar::mark(Node node, Marks added) {
+  marks_[node] |= added;
+  has_distinct_items_ = has_distinct_items_ || (added & marks::kStartsItem) != 0;
+}
+
+void Grammar::call(Node from, Node to, Rule rule) {
+  add_edge(from, {.kind = Edge::Kind::call, .to = to, .callee = rule.start});
+}
+
 Node Grammar::call(Node from, Rule rule) {
   const Node to = new_node();
-  add_edge(from, {.kind = Edge::Kind::call, .to = to, .callee = rule.start});
+  call(from, to, rule);
+  return to;
+}
+
+Node Grammar::repeat(Node from, Rule rule, Count count) {
+  constexpr std::int64_t kMaxChain = 512;
+  constexpr std::int64_t kBlock = 128;
+  const Node to = new_node();
+  if (count.is_empty()) return to;
+  const std::int64_t longest = count.is_limited() ? count.max : count.min;
+  if (longest <= kMaxChain) {
+    for (std::int64_t done = 0; done < longest; ++done) {
+      if (done >= count.min) link(from, to);
+      from = call(from, rule);
+    }
+    link(from, to);
+    if (!count.is_limited()) call(to, to, rule);
+    return to;
+  }
+  const Rule block = new_rule();
+  link(repeat(block.start, rule, {kBlock, kBlock}), block.end());
+  const auto add = [&](Count blocks, Count rest) {
+    link(repeat(repeat(from, block, blocks), rule, rest), to);
+  };
+  // First come the blocks that are needed, then any number of blocks but the most, then the most.
+  const std::int64_t needed = count.min / kBlock;
+  const std::int64_t most = longest / kBlock;
+  if (needed > 0) {
+    add({needed, needed}, count.after(needed * kBlock));
+  } else {
+    add({0, 0}, {count.min, kBlock - 1});
+    add({1, most - 1}, {0, kBlock - 1});
+    add({most, most}, {0, count.max % kBlock});
+  }
   return to;
 }
 

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <algorithm>
+#include <compare>
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,6 +22,42 @@ struct Rule {
 
   Node end() const { return start + 1; }
 };
+
+/// Limits on a count, such as a length or a number of repetitions. Both ends are included.
+struct Count {
+  static constexpr std::int64_t kUnlimited = std::numeric_limits<std::int32_t>::max();
+
+  bool is_limited() const { return max != kUnlimited; }
+  bool is_empty() const { return min > max; }
+  bool holds(std::int64_t count) const { return count >= min && count <= max; }
+  Count operator&(Count other) const {
+    return {std::max(min, other.min), std::min(max, other.max)};
+  }
+  /// The limits on what may follow the first `done`.
+  Count after(std::int64_t done) const {
+    return {std::max<std::int64_t>(min - done, 0), is_limited() ? max - done : max};
+  }
+  /// The counts that are too small, and those that are too large.
+  Count below() const { return {0, min - 1}; }
+  Count above() const { return {max + 1, kUnlimited}; }
+  auto operator<=>(const Count&) const = default;
+
+  std::int64_t min = 0;
+  std::int64_t max = kUnlimited;
+};
+
+/// Bit flags that say what the byte before a node does in a JSON value. With them the matcher keeps
+/// the items of an array, or the keys of an object, distinct, which no context-free grammar can.
+using Marks = std::uint8_t;
+namespace marks {
+/// Every array and object has these two on its brackets.
+inline constexpr Marks kOpens = 1, kCloses = 2;
+/// An item starts after a byte with `kStartsItem`, and stops before one with `kEndsItem`. Its text
+/// must differ from that of the earlier items between the same brackets.
+inline constexpr Marks kStartsItem = 4, kEndsItem = 8;
+/// The byte is optional white space, and no part of an item's text.
+inline constexpr Marks kBlank = 16;
+}  // namespace marks
 
 struct Edge {
   enum class Kind : std::uint8_t { byte, epsilon, call };
@@ -42,6 +81,9 @@ class Grammar {
   std::span<const Edge> edges(Node node) const { return edges_[node]; }
   bool is_end(Node node) const { return is_end_[node]; }
   bool is_cut(Node node) const { return is_cut_[node]; }
+  Marks marks_of(Node node) const { return marks_[node]; }
+  bool has_distinct_items() const { return has_distinct_items_; }
+  Node size() const { return static_cast<Node>(edges_.size()); }
   const Reservation& memory() const { return memory_; }
 
   // The methods that follow throw an Error once the grammar is too large.
@@ -52,18 +94,24 @@ class Grammar {
   void link(Node from, Node to);
   /// Adds an edge for a range of bytes, both ends included.
   void bytes(Node from, Node to, int min_byte, int max_byte);
-  /// Matches the strings from `low` to `high`, which are equally long. After the first byte they
-  /// are made of the digits `min_byte` to `max_byte`, except for a decimal point at the same index
-  /// in both.
-  void between(Node from, Node to, std::string_view low, std::string_view high, int min_byte,
-               int max_byte);
+  /// Matches the UTF-8 characters from `low` to `high`, which are equally long.
+  void between(Node from, Node to, std::string_view low, std::string_view high);
   /// Matches any of `words`. They form a trie, so many are as quick to match as one.
   void one_of(Node from, Node to, std::span<const std::string> words);
   /// Makes `node` a cut: once a byte leads to it, the matcher drops every other alternative.
   void make_cut(Node node) { is_cut_[node] = true; }
-  // These two return the node after what they match.
+  void mark(Node node, Marks added);
+  void call(Node from, Node to, Rule rule);
+  // The next three return the node after what they match.
   Node literal(Node from, std::string_view text);
   Node call(Node from, Rule rule);
+  /// `rule` must not match the empty text. The size grows with the logarithm of a large count.
+  Node repeat(Node from, Rule rule, Count count);
+
+  /// Notes a rule with distinct items that has no match if there are too few different items.
+  /// `finish_grammar` tests it.
+  void add_probe(Rule rule) { probes_.push_back(rule); }
+  std::span<const Rule> probes() const { return probes_; }
 
   /// Removes the dead ends, so that every prefix that the grammar accepts can be completed.
   void prune();
@@ -78,6 +126,9 @@ class Grammar {
   std::vector<std::vector<Edge>> edges_;
   std::vector<bool> is_end_;
   std::vector<bool> is_cut_;
+  std::vector<Marks> marks_;
+  bool has_distinct_items_ = false;
+  std::vector<Rule> probes_;
 };
 
 }  // namespace kbit::grammar

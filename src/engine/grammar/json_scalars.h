@@ -1,7 +1,6 @@
-// Grammar rules for the characters, whitespace and numbers of JSON.
+// Grammar rules for the characters and whitespace of JSON.
 #pragma once
 
-#include <limits>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -16,6 +15,9 @@ inline constexpr char32_t kLastCharacter = 0x10FFFF;
 /// Ranges of code points, both ends included.
 using Characters = std::vector<std::pair<char32_t, char32_t>>;
 
+/// The results of these two are sorted, and their ranges do not touch.
+Characters complement(Characters characters);
+Characters intersection(const Characters& first, const Characters& second);
 /// Returns `characters` without the ASCII characters in `excluded`.
 Characters without(Characters characters, std::string_view excluded);
 
@@ -31,18 +33,5 @@ void add_character(Grammar& grammar, Node from, Node to, const Characters& chara
 
 /// Matches nothing, a space, or a newline with limited indentation, so that a model cannot stall.
 Rule add_whitespace(Grammar& grammar);
-
-struct Interval {
-  struct Bound {
-    long double value;
-    bool is_excluded = false;
-  };
-
-  Bound low{-std::numeric_limits<long double>::infinity()};
-  Bound high{std::numeric_limits<long double>::infinity()};
-};
-
-/// Matches the numbers in `interval`. Their digits are limited, so that each comes to an end.
-void add_number(Grammar& grammar, Node from, Node to, const Interval& interval, bool is_integer);
 
 }  // namespace kbit::grammar

@@ -27,7 +27,7 @@ constexpr Node node_of(std::uint64_t config) {
 Matcher::Matcher(const Grammar& grammar, Rule rule)
     : grammar_(grammar),
       memory_(grammar.memory().sibling()),
-      current_(state_of(epsilon_closure({config_at(rule.start, 0)}))) {}
+      current_(state_of(epsilon_closure({config_at(rule.start, 0)}), 0)) {}
 
 Matcher::Configs Matcher::epsilon_closure(Configs open) {
   // Overlapping branches can double the configurations at every level of nesting. Any one of them
@@ -72,11 +72,11 @@ void Matcher::push_stack(Config return_to) {
   returns_.push_back(return_to);
 }
 
-Matcher::StateId Matcher::state_of(Configs configs) {
-  const auto [entry, is_new] = ids_.try_emplace(std::move(configs), std::ssize(states_));
+Matcher::StateId Matcher::state_of(Configs configs, Marks found) {
+  const auto [entry, is_new] = ids_.try_emplace({std::move(configs), found}, std::ssize(states_));
   if (is_new) {
-    const Configs& stored = entry->first;
-    states_.push_back({&stored, !stored.empty() && stored.back() == kAccept, {}});
+    const Configs& stored = entry->first.first;
+    states_.push_back({&stored, !stored.empty() && stored.back() == kAccept, found, {}});
     states_.back().next.fill(kUnknown);
     stored_configs_ += stored.size();
   }
@@ -87,6 +87,8 @@ Matcher::StateId Matcher::compute_transition(StateId state, std::uint8_t byte) {
   // The bytes from `min_byte` to `max_byte` take the same edges.
   int min_byte = 0;
   int max_byte = 255;
+  constexpr std::int64_t kWorkPerConfig = 16;
+  work_ += kWorkPerConfig * std::ssize(*states_[state].configs);
   Configs open;
   for (const Config config : *states_[state].configs) {
     if (config == kAccept) continue;
@@ -103,25 +105,68 @@ Matcher::StateId Matcher::compute_transition(StateId state, std::uint8_t byte) {
   }
   const auto is_cut = [&](Config config) { return grammar_.is_cut(node_of(config)); };
   if (std::ranges::any_of(open, is_cut)) std::erase_if(open, std::not_fn(is_cut));
-  const StateId next = open.empty() ? kDead : state_of(epsilon_closure(std::move(open)));
+  Marks found = 0;
+  if (grammar_.has_distinct_items()) {
+    for (const Config config : open) found |= grammar_.marks_of(node_of(config));
+  }
+  const StateId next = open.empty() ? kDead : state_of(epsilon_closure(std::move(open)), found);
   std::fill_n(states_[state].next.begin() + min_byte, max_byte + 1 - min_byte, next);
   return next;
 }
 
-Matcher::StateId Matcher::walk(std::string_view bytes) {
+bool Matcher::can_avoid_repeating(std::span<StateId> path, Position position) {
+  // The search gives up, and forbids the text, after this many bytes of earlier items.
+  int bytes_left = 8192;
+  struct Branch {
+    Position position;
+    int next_byte = 0;
+  };
+  std::vector<StateId> states(path.begin(), path.end());
+  std::vector<Branch> branches{{position}};
+  bool is_found = false;
+  while (!is_found && !branches.empty() && bytes_left > 0) {
+    if (branches.back().next_byte == 256) {
+      branches.pop_back();
+      if (!branches.empty()) states.pop_back();
+      continue;
+    }
+    const auto byte = static_cast<std::uint8_t>(branches.back().next_byte++);
+    ++work_;
+    const StateId next = step(states, byte);
+    if (next == kDead || (states_[next].marks & marks::kBlank) != 0) continue;
+    Position after = branches.back().position;
+    if (!items_.step(after, byte, states_[next].marks)) continue;
+    is_found = !after.may_repeat;
+    --bytes_left;
+    states.push_back(next);
+    branches.push_back({after});
+  }
+  // Eviction may have renumbered the states.
+  std::copy_n(states.begin(), path.size(), path.begin());
+  return is_found;
+}
+
+Matcher::StateId Matcher::walk(std::string_view bytes, Position& position) {
   StateId state = current_;
-  for (size_t i = 0; i < bytes.size() && state != kDead; ++i) state = step({&state, 1}, bytes[i]);
+  for (const std::uint8_t byte : bytes) {
+    state = step({&state, 1}, byte);
+    if (state == kDead || !follow_items({&state, 1}, byte, position)) return kDead;
+  }
   return state;
 }
 
 bool Matcher::advance(std::string_view bytes) {
-  const StateId state = walk(bytes);
-  if (state != kDead) current_ = state;
-  return state != kDead;
+  Position position = position_;
+  const StateId state = walk(bytes, position);
+  if (state == kDead) return false;
+  current_ = state;
+  position_ = position;
+  return true;
 }
 
 bool Matcher::would_end_with(std::string_view bytes) {
-  const StateId state = walk(bytes);
+  Position position = position_;
+  const StateId state = walk(bytes, position);
   return state != kDead && states_[state].may_end;
 }
 
@@ -143,9 +188,13 @@ bool Matcher::is_cache_full() {
 
 void Matcher::evict_all_except(std::span<StateId> kept) {
   std::vector<Configs> sets;
+  std::vector<Marks> kept_marks;
   sets.reserve(kept.size() + 1);
-  for (const StateId state : kept) sets.push_back(*states_[state].configs);
-  sets.push_back(*states_[current_].configs);
+  for (size_t i = 0; i <= kept.size(); ++i) {
+    const State& state = states_[i < kept.size() ? kept[i] : current_];
+    sets.push_back(*state.configs);
+    kept_marks.push_back(state.marks);
+  }
 
   // Garbage-collect the call stacks: mark those in use, then renumber them. A stack has a higher id
   // than the one that it returns to.
@@ -177,7 +226,7 @@ void Matcher::evict_all_except(std::span<StateId> kept) {
   stored_configs_ = 0;
   for (size_t i = 0; i < sets.size(); ++i) {
     std::ranges::transform(sets[i], sets[i].begin(), moved);
-    (i < kept.size() ? kept[i] : current_) = state_of(std::move(sets[i]));
+    (i < kept.size() ? kept[i] : current_) = state_of(std::move(sets[i]), kept_marks[i]);
   }
   // Without a higher limit, the next byte would evict again.
   cache_limit_ = std::max(cache_limit_, 2 * cache_bytes());
@@ -186,24 +235,33 @@ void Matcher::evict_all_except(std::span<StateId> kept) {
 std::span<const std::uint64_t> Matcher::allowed_tokens(const TokenTrie& trie,
                                                        std::string_view ahead) {
   constexpr size_t kMaxMasks = 64;
-  const StateId start = walk(ahead);
+  Position position = position_;
+  const StateId start = walk(ahead, position);
   if (start == kDead) return {};
-  if (const auto known = masks_.find(start); known != masks_.end()) return known->second;
+  const bool is_cacheable = !position.is_inside();
+  if (const auto known = masks_.find(start); is_cacheable && known != masks_.end())
+    return known->second;
   if (masks_.size() == kMaxMasks || is_cache_full()) masks_.clear();
 
   std::vector<std::uint64_t> mask(divide_up(trie.size(), 64));
   std::vector<StateId> path(trie.longest() + 1, start);
+  const bool has_items = grammar_.has_distinct_items();
+  std::vector<Position> positions(has_items ? path.size() : 0, position);
   const std::vector<TokenTrie::Entry>& entries = trie.entries();
   for (size_t i = 0; i < entries.size();) {
     const TokenTrie::Entry& entry = entries[i];
-    const StateId next = step(std::span(path).first(entry.depth + 1), entry.byte);
+    StateId next = step(std::span(path).first(entry.depth + 1), entry.byte);
     path[entry.depth + 1] = next;
+    if (has_items && next != kDead) {
+      Position& after = positions[entry.depth + 1] = positions[entry.depth];
+      if (!follow_items(std::span(path).first(entry.depth + 2), entry.byte, after)) next = kDead;
+    }
     if (next != kDead && entry.token >= 0)
       mask[entry.token / 64] |= std::uint64_t{1} << entry.token % 64;
     i = next != kDead ? i + 1 : entry.after;
   }
   // Eviction may have renumbered the start.
-  return masks_[path[0]] = std::move(mask);
+  return (is_cacheable ? masks_[path[0]] : uncached_mask_) = std::move(mask);
 }
 
 }  // namespace kbit::grammar

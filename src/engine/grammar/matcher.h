@@ -6,8 +6,10 @@
 #include <span>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
+#include "engine/grammar/distinct_items.h"
 #include "engine/grammar/grammar.h"
 #include "engine/grammar/token_trie.h"
 
@@ -33,6 +35,8 @@ class Matcher {
   /// until the next call, which must pass the same `trie`. With `ahead`, it is the mask after those
   /// bytes, which are not consumed, and it is empty if the grammar does not allow them.
   std::span<const std::uint64_t> allowed_tokens(const TokenTrie& trie, std::string_view ahead = {});
+  /// A measure of the time that the matcher has taken, in table look-ups.
+  std::int64_t work() const { return work_; }
 
  private:
   /// A configuration of the pushdown automaton: a node in the low half, and the id of its call
@@ -40,12 +44,15 @@ class Matcher {
   using Config = std::uint64_t;
   using Configs = std::vector<Config>;
   using StateId = std::int32_t;
+  using Position = DistinctItems::Position;
   static constexpr StateId kDead = -1;
   static constexpr StateId kUnknown = -2;
 
   struct State {
     const Configs* configs;
     bool may_end;
+    /// The marks of the byte that led here, if the grammar has distinct items.
+    Marks marks;
     std::array<StateId, 256> next;
   };
 
@@ -56,14 +63,25 @@ class Matcher {
     if (is_cache_full()) evict_all_except(path);
     return compute_transition(path.back(), byte);
   }
-  StateId walk(std::string_view bytes);
+  /// Takes the step in `items_` for a `byte` that led to the last state of `path`. Returns false if
+  /// an item then repeats an earlier one, or can no longer avoid it.
+  bool follow_items(std::span<StateId> path, std::uint8_t byte, Position& position) {
+    const Marks found = states_[path.back()].marks;
+    if (!position.is_inside() && (found & marks::kStartsItem) == 0) return true;
+    return items_.step(position, byte, found) &&
+           (!position.may_repeat || can_avoid_repeating(path, position));
+  }
+  /// Searches, depth first, for a continuation that differs from all earlier items.
+  bool can_avoid_repeating(std::span<StateId> path, Position position);
+  /// Returns the state after `bytes`, and moves `position` past them.
+  StateId walk(std::string_view bytes, Position& position);
   StateId compute_transition(StateId state, std::uint8_t byte);
   /// The configurations reachable from `open` without input that read a byte or accept the text.
   Configs epsilon_closure(Configs open);
   /// A hash of the node and of all the calls on the stack.
   std::uint64_t hash_of(Config config) const;
   void push_stack(Config return_to);
-  StateId state_of(Configs configs);
+  StateId state_of(Configs configs, Marks found);
   size_t cache_bytes() const;
   /// Raises the cache limit first, if the memory allows.
   bool is_cache_full();
@@ -77,11 +95,16 @@ class Matcher {
   Configs returns_{0};
   std::vector<std::uint64_t> stack_hashes_{0};
   std::unordered_map<Config, std::uint64_t> stacks_;
-  std::map<Configs, StateId> ids_;
+  std::map<std::pair<Configs, Marks>, StateId> ids_;
   std::vector<State> states_;
   size_t stored_configs_ = 0;
   std::unordered_map<StateId, std::vector<std::uint64_t>> masks_;
+  /// The last mask within distinct items. It depends on more than the state, so it is not cached.
+  std::vector<std::uint64_t> uncached_mask_;
+  std::int64_t work_ = 0;
   StateId current_;
+  DistinctItems items_;
+  Position position_;
 };
 
 }  // namespace kbit::grammar

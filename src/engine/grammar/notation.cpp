@@ -1,15 +1,15 @@
 #include "engine/grammar/notation.h"
 
 #include <algorithm>
-#include <utility>
+#include <array>
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/json_numbers.h"
 #include "base/strings.h"
-#include "engine/grammar/regex.h"
+#include "engine/grammar/schema/values.h"
 #include "text/output/call_pattern.h"
 #include "text/output/output_format.h"
 
@@ -27,12 +27,19 @@ std::string single_quoted(const std::string& text) {
   return written + "'";
 }
 
+/// The place of a key's own text.
+Place place_of_key(Place place) {
+  return place == Place::unique_item ? place : Place::nested;
+}
+
 }  // namespace
 
 Notation::Notation(Grammar& grammar, text::ArgumentSyntax syntax)
     : g_(grammar),
       syntax_(std::move(syntax)),
-      marker_(syntax_.kind == ArgumentKind::bare ? syntax_.after_value : syntax_.delimiter) {
+      marker_(syntax_.kind == ArgumentKind::bare ? syntax_.after_value : syntax_.delimiter),
+      space_(add_whitespace(g_)),
+      budget_(g_.memory().sibling()) {
   if (marker_.starts_with(static_cast<char>(text::kSpecialMark))) marker_.clear();
 }
 
@@ -42,7 +49,7 @@ Place Notation::outer_place() const {
 
 Place Notation::place_within(Place place) const {
   const bool is_bare = place == Place::arguments && syntax_.kind == ArgumentKind::bare;
-  return is_bare ? Place::bare_parameter : Place::nested;
+  return is_bare ? Place::bare_parameter : place_of_key(place);
 }
 
 bool Notation::has_bare_keys(Place place) const {
@@ -52,7 +59,8 @@ bool Notation::has_bare_keys(Place place) const {
 std::vector<Notation::StringStyle> Notation::string_styles(Place place) const {
   if (place == Place::bare_parameter) return {{"", Escaping::none}};
   if (syntax_.kind == ArgumentKind::delimited) return {{syntax_.delimiter, Escaping::none}};
-  if (syntax_.kind != ArgumentKind::python) return {{"\"", Escaping::json}};
+  if (syntax_.kind != ArgumentKind::python || place == Place::unique_item)
+    return {{"\"", Escaping::json}};
   return {{"\"", Escaping::json}, {"'", Escaping::python}};
 }
 
@@ -60,132 +68,165 @@ std::vector<std::string> Notation::spellings(const Json& value, Place place) con
   std::vector<std::string> texts;
   if (value.is_string()) {
     const auto& string = value.get_ref<const std::string&>();
+    if (!marker_.empty() && string.find(marker_) != std::string::npos) return {};
     for (const auto& [quote, escaping] : string_styles(place)) {
       if (escaping == Escaping::none) texts.push_back(quote + string + quote);
       if (escaping == Escaping::json) texts.push_back(dump_json(value));
       if (escaping == Escaping::python) texts.push_back(single_quoted(string));
     }
-  } else if (value.is_object() && has_bare_keys(place)) {
-    texts.push_back(write_members(value, place));
-  } else if (value.is_array() && syntax_.kind == ArgumentKind::delimited) {
-    std::vector<std::string> items;
-    for (const Json& item : value) items.push_back(spellings(item, Place::nested)[0]);
-    texts.push_back(fmt::format("[{}]", fmt::join(items, ",")));
-  } else {
-    texts.push_back(dump_json(value));
+    return texts;
   }
+  if (place == Place::unique_item) return {canonical_text(value)};
+  texts.push_back(dump_json(value));
   if (place == Place::bare_parameter || syntax_.kind == ArgumentKind::python) {
     if (value.is_null()) texts.emplace_back("None");
     if (value.is_boolean()) texts.emplace_back(value.get<bool>() ? "True" : "False");
   }
-  if (place == Place::bare_parameter) {
-    for (std::string& written : texts) written += syntax_.padding;
-  }
   return texts;
 }
 
-std::string Notation::write_members(const Json& object, Place place) const {
-  std::vector<std::string> keys;
-  for (const auto& [key, value] : object.get_ref<const Json::object_t&>()) keys.push_back(key);
-  order_keys(keys);
-  std::vector<std::string> members;
-  members.reserve(keys.size());
-  for (const std::string& key : keys) {
-    members.push_back(syntax_.before_key + key + syntax_.after_key +
-                      spellings(object[key], place_within(place))[0] + syntax_.after_value);
-  }
-  const std::string joined = fmt::format("{}", fmt::join(members, syntax_.separator));
-  return place == Place::arguments ? joined : "{" + joined + "}";
-}
-
-std::vector<std::string> Notation::key_spellings(const std::string& key, Place place) const {
-  if (!has_bare_keys(place)) return spellings(key, Place::nested);
-  if (key.empty() || key.find_first_of(")}") == 0 || key.find_first_of(text::kBlanks) == 0 ||
-      (key + syntax_.after_key).find(syntax_.after_key) < key.size()) {
-    throw error("the model's tool calls cannot hold the property name {}", dump_json(key))
-        .cure("use letters, digits and underscores");
-  }
-  return {key};
-}
-
-void Notation::order_keys(std::vector<std::string>& keys) const {
-  if (syntax_.sorts_keys) std::ranges::stable_sort(keys, {}, ascii_lower);
-}
-
-Rule Notation::character_rule(Escaping escaping, const std::string& excluded) {
-  const auto [entry, is_new] = characters_.try_emplace({escaping, excluded});
-  if (is_new) {
-    const Rule rule = entry->second = g_.new_rule();
-    add_character(g_, rule.start, rule.end(), without({{0, kLastCharacter}}, excluded), escaping);
-  }
-  return entry->second;
-}
-
-Node Notation::add_any_key(Node from, Place place) {
-  if (!has_bare_keys(place))
-    return g_.call(from, string_rule("", 0, Regex::kUnlimited, Place::nested));
-  std::string excluded = "\t\r\n<)},";
-  if (syntax_.after_key[0] != static_cast<char>(text::kSpecialMark))
-    excluded += syntax_.after_key[0];
-  const Node end = g_.call(from, character_rule(Escaping::none, excluded + " "));
-  g_.link(g_.call(end, character_rule(Escaping::none, excluded)), end);
-  return end;
-}
-
-/// Builds the product of two automata: one counts characters, and the other tracks how much of the
-/// marker the text ends with. If that would be large, the marker's first two bytes stand for it.
-Node Notation::add_text_without_marker(Node from, Escaping escaping, std::int64_t min_count,
-                                       std::int64_t max_count) {
-  constexpr std::int64_t kMaxExactStates = 4096;
-  const bool is_limited = max_count != Regex::kUnlimited;
-  const std::int64_t last = is_limited ? max_count : min_count;
-  const size_t length = last * std::ssize(marker_) <= kMaxExactStates ? marker_.size() : 2;
-  const auto new_states = [&] {
-    std::vector<Node> states(length);
-    for (Node& state : states) state = g_.new_node();
-    return states;
-  };
-  const Node end = g_.new_node();
-  std::vector<Node> at = new_states();
-  g_.link(from, at[0]);
-  for (std::int64_t count = 0; count <= last; ++count) {
-    const std::vector<Node> next = count < last ? new_states() : at;
-    for (size_t matched = 0; matched < length; ++matched) {
-      if (count >= min_count) g_.link(at[matched], end);
-      if (is_limited && count == last) continue;
-      const char byte = marker_[matched];
-      g_.link(g_.call(at[matched], character_rule(escaping, {marker_[0], byte})), next[0]);
-      g_.bytes(at[matched], next[1], marker_[0], marker_[0]);
-      if (matched > 0 && matched + 1 < length) g_.bytes(at[matched], next[matched + 1], byte, byte);
+Node Notation::add_constants(Node from, std::span<const Json* const> values, Place place) {
+  const Node to = g_.new_node();
+  std::vector<std::string> texts;
+  for (const Json* value : values) {
+    if (value->is_structured()) {
+      g_.link(add_structure(from, *value, place), to);
+      continue;
     }
-    at = next;
+    for (std::string& written : spellings(*value, place)) {
+      budget_.spend_on_text(written.size());
+      texts.push_back(std::move(written));
+    }
   }
-  return end;
+  g_.one_of(from, to, texts);
+  return to;
 }
 
-Rule Notation::string_rule(std::string_view pattern, std::int64_t min_count, std::int64_t max_count,
-                           Place place) {
-  const auto [entry, is_new] = strings_.try_emplace({pattern, min_count, max_count, place});
-  if (!is_new) return entry->second;
-
-  const Rule rule = entry->second = g_.new_rule();
-  if (min_count > max_count) return rule;
-  const Regex regex =
-      pattern.empty() ? Regex::any_text(min_count, max_count) : Regex::parse(pattern);
-  const auto [shortest, longest] = regex.lengths();
-  if (shortest < min_count || longest > max_count) {
-    throw error("the schema keyword '{}' is not enforced beside 'pattern' or 'format'",
-                shortest < min_count ? "minLength" : "maxLength")
-        .cure("put the length into the pattern, as in ^[a-z]{{2,8}}$");
+Node Notation::add_structure(Node from, const Json& value, Place place) {
+  const bool has_brackets = place != Place::arguments;
+  if (has_brackets) from = add_marked(from, value.is_array() ? '[' : '{', marks::kOpens);
+  const auto add_member = [&](size_t index, const std::string_view* key, const Json& member) {
+    if (index > 0) from = g_.literal(from, has_brackets ? "," : syntax_.separator);
+    if (key != nullptr) from = g_.call(from, key_rule(*key, place));
+    from = end_member(add_constants(from, std::array{&member}, place_within(place)), place);
+  };
+  if (value.is_array()) {
+    for (size_t i = 0; i < value.size(); ++i) add_member(i, nullptr, value[i]);
+  } else {
+    std::vector<std::string_view> keys;
+    std::map<std::string_view, const Json*> members;
+    for (const auto& [key, member] : value.get_ref<const Json::object_t&>())
+      members[keys.emplace_back(key)] = &member;
+    order_keys(keys, place);
+    for (size_t i = 0; i < keys.size(); ++i) add_member(i, &keys[i], *members[keys[i]]);
   }
+  return has_brackets ? add_marked(from, value.is_array() ? ']' : '}', marks::kCloses) : from;
+}
+
+Rule Notation::string_rule(const Strings& strings, Place place) {
+  const auto [entry, is_new] = strings_.try_emplace({strings, place});
+  if (!is_new) return entry->second;
+  const Rule rule = entry->second = g_.new_rule();
   for (const auto& [quote, escaping] : string_styles(place)) {
-    const Node opened = g_.literal(rule.start, quote);
-    const Node written = pattern.empty() && !marker_.empty()
-                             ? add_text_without_marker(opened, escaping, min_count, max_count)
-                             : regex.add_to(g_, opened, escaping, marker_.substr(0, 1));
+    const Node written =
+        string_rules_.add(g_.literal(rule.start, quote), strings, escaping, marker_);
     g_.link(g_.literal(written, quote), rule.end());
   }
   return rule;
+}
+
+Rule Notation::number_rule(const Numbers& numbers, Place place) {
+  const bool is_canonical = place == Place::unique_item;
+  const auto [entry, is_new] = numbers_.try_emplace({numbers, is_canonical});
+  if (!is_new) return entry->second;
+  const Rule rule = entry->second = g_.new_rule();
+  add_numbers(g_, rule.start, rule.end(), numbers, is_canonical);
+  return rule;
+}
+
+Node Notation::add_marked(Node from, char byte, Marks added) {
+  const Node after = g_.literal(from, {&byte, 1});
+  g_.mark(after, added);
+  return after;
+}
+
+Node Notation::open(Node from, char bracket, Place place, Marks item_marks) {
+  if (place == Place::arguments) return from;
+  return add_marked(from, bracket, marks::kOpens | item_marks);
+}
+
+Node Notation::add_space(Node from, Place place) {
+  return place == Place::arguments ? from : g_.call(from, space_);
+}
+
+Node Notation::separate(Node from, Place place, Marks item_marks) {
+  if (place == Place::arguments) return g_.literal(from, syntax_.separator);
+  return g_.call(add_marked(from, ',', item_marks), space_);
+}
+
+Node Notation::close(Node from, char bracket, Place place, Marks item_marks) {
+  if (place == Place::arguments) return from;
+  return add_marked(g_.call(from, space_), bracket, marks::kCloses | item_marks);
+}
+
+void Notation::order_keys(std::vector<std::string_view>& keys, Place place) {
+  if (place == Place::unique_item) {
+    std::map<size_t, std::string_view> ranked;
+    for (const std::string_view key : keys)
+      ranked[key_ranks_.try_emplace(std::string(key), key_ranks_.size()).first->second] = key;
+    keys.clear();
+    for (const auto& [rank, key] : ranked) keys.push_back(key);
+  }
+  if (syntax_.sorts_keys) std::ranges::stable_sort(keys, {}, ascii_lower);
+}
+
+void Notation::end_key(Node from, Rule rule, Place place, Marks item_marks) {
+  if (place == Place::arguments) return g_.link(g_.literal(from, syntax_.after_key), rule.end());
+  const Node colon = add_marked(from, ':', item_marks);
+  g_.link(colon, rule.end());
+  g_.link(add_marked(colon, ' ', marks::kBlank), rule.end());
+}
+
+Rule Notation::key_rule(std::string_view key, Place place) {
+  budget_.spend_on_text(key.size());
+  const auto [entry, is_new] = named_keys_.try_emplace({std::string(key), place});
+  if (!is_new) return entry->second;
+  const std::string& name = entry->first.first;
+  const bool is_bare = has_bare_keys(place);
+  if (is_bare &&
+      (name.empty() || name.find_first_of(")}") == 0 || name.find_first_of(text::kBlanks) == 0 ||
+       (name + syntax_.after_key).find(syntax_.after_key) < name.size())) {
+    throw error("the model's tool calls cannot hold the property name {}", dump_json(name))
+        .cure("use letters, digits and underscores");
+  }
+  const Rule rule = entry->second = g_.new_rule();
+  const Node start = g_.literal(rule.start, place == Place::arguments ? syntax_.before_key : "");
+  const Node written = g_.new_node();
+  g_.one_of(start, written, is_bare ? std::vector{name} : spellings(name, place_of_key(place)));
+  end_key(written, rule, place, 0);
+  return rule;
+}
+
+Rule Notation::key_rule(Strings keys, Place place, Marks item_marks) {
+  const auto [entry, is_new] = other_keys_.try_emplace({keys, place, item_marks});
+  if (!is_new) return entry->second;
+  const Rule rule = entry->second = g_.new_rule();
+  if (!has_bare_keys(place)) {
+    const Place own = item_marks != 0 ? Place::unique_item : place_of_key(place);
+    end_key(g_.call(rule.start, string_rule(keys, own)), rule, place, item_marks);
+    return rule;
+  }
+  std::string excluded = R"(\t\r\n<)},)";
+  if (syntax_.after_key[0] != static_cast<char>(text::kSpecialMark))
+    excluded += fmt::format("\\x{:02x}", static_cast<unsigned char>(syntax_.after_key[0]));
+  keys.set = sets_.both(keys.set, sets_.matching(fmt::format("^[^ {0}][^{0}]*$", excluded)));
+  const Node start = g_.literal(rule.start, place == Place::arguments ? syntax_.before_key : "");
+  end_key(string_rules_.add(start, keys, Escaping::none), rule, place, item_marks);
+  return rule;
+}
+
+Node Notation::end_member(Node from, Place place) {
+  return place == Place::arguments ? g_.literal(from, syntax_.after_value) : from;
 }
 
 }  // namespace kbit::grammar

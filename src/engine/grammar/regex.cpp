@@ -3,33 +3,92 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <optional>
+#include <utility>
 
 #include "base/error.h"
 #include "base/utf8.h"
+#include "text/tokenizer/unicode.h"
 
 namespace kbit::grammar {
 namespace {
 
-Characters complement(Characters characters) {
-  std::ranges::sort(characters);
-  Characters others;
-  char32_t next = 0;
-  for (const auto& [first, last] : characters) {
-    if (first > next) others.emplace_back(next, first - 1);
-    next = std::max<char32_t>(next, last + 1);
+/// A set of characters in each dialect of regular expressions.
+struct CharacterClass {
+  static CharacterClass range(char32_t first, char32_t last) {
+    return {{{first, last}}, {{first, last}}};
   }
-  if (next <= kLastCharacter) others.emplace_back(next, kLastCharacter);
-  return others;
+
+  std::optional<char32_t> single() const {
+    if (ecma != python || ecma.size() != 1 || ecma[0].first != ecma[0].second) return {};
+    return ecma[0].first;
+  }
+  void add(const CharacterClass& other) {
+    ecma.insert(ecma.end(), other.ecma.begin(), other.ecma.end());
+    python.insert(python.end(), other.python.begin(), other.python.end());
+  }
+  CharacterClass negated() const { return {complement(ecma), complement(python)}; }
+  Regex as_regex() const {
+    return {Regex::Kind::characters, intersection(ecma, python),
+            complement(intersection(complement(ecma), complement(python)))};
+  }
+
+  Characters ecma;
+  /// For `\d` and `\w` this is a superset, since they change with the version of Unicode.
+  Characters python;
+};
+
+CharacterClass digit_class() {
+  static const Characters kNumbers = [] {
+    constexpr char32_t kEndOfDigits = 0x20000;
+    Characters found;
+    for (char32_t code = 0; code < kEndOfDigits; ++code) {
+      if (text::is_number(code)) found.emplace_back(code, code);
+    }
+    return complement(complement(found));
+  }();
+  return {{{'0', '9'}}, kNumbers};
+}
+
+CharacterClass word_class() {
+  const Characters ascii{{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
+  // The gaps are the commonest punctuation, symbols and emoji.
+  CharacterClass word{ascii, ascii};
+  word.add({{},
+            {{0xAA, 0x200B},
+             {0x200C, 0x200D},
+             {0x203F, 0x2040},
+             {0x2054, 0x2054},
+             {0x2070, 0x209F},
+             {0x20D0, 0x2FFF},
+             {0x3005, 0x1F2FF},
+             {0x1FB00, kLastCharacter}}});
+  return word;
+}
+
+CharacterClass space_class() {
+  const Characters common{{'\t', '\r'},     {' ', ' '},       {0xA0, 0xA0},
+                          {0x1680, 0x1680}, {0x2000, 0x200A}, {0x2028, 0x2029},
+                          {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000}};
+  CharacterClass space{common, common};
+  space.add({{{0xFEFF, 0xFEFF}}, {{0x1C, 0x1F}, {0x85, 0x85}}});
+  return space;
+}
+
+bool may_match_nothing(const Regex& regex) {
+  using enum Regex::Kind;
+  if (regex.kind == choice) return std::ranges::any_of(regex.parts, may_match_nothing);
+  if (regex.kind != sequence && regex.kind != repeat) return regex.kind != characters;
+  return regex.count.min == 0 || std::ranges::all_of(regex.parts, may_match_nothing);
 }
 
 /// How many iterations of repetitions can match the empty string. The matcher tries them all.
 double empty_iterations(const Regex& regex) {
   double iterations = 0;
   for (const Regex& part : regex.parts) iterations += empty_iterations(part);
-  if (regex.kind != Regex::Kind::repeat || regex.parts[0].lengths().first > 0) return iterations;
-  const std::int64_t count =
-      regex.max_count == Regex::kUnlimited ? regex.min_count + 1 : regex.max_count;
-  return std::min<double>(static_cast<double>(count) * (1 + iterations), Regex::kUnlimited);
+  if (regex.kind != Regex::Kind::repeat || !may_match_nothing(regex.parts[0])) return iterations;
+  const std::int64_t count = regex.count.is_limited() ? regex.count.max : regex.count.min + 1;
+  return std::min<double>(static_cast<double>(count) * (1 + iterations), Count::kUnlimited);
 }
 
 class RegexParser {
@@ -51,7 +110,7 @@ class RegexParser {
  private:
   Error unsupported(std::string_view what) const {
     return error("the pattern '{}' has {}, which kbit cannot enforce", whole_, what)
-        .cure("use only characters, classes, groups, | and repetition, with ^ and $ at the ends");
+        .cure("use only characters, classes, groups, |, repetition, ^, $ and lookahead");
   }
 
   bool take(std::string_view text) {
@@ -78,55 +137,69 @@ class RegexParser {
     return number;
   }
 
+  /// Any other brace is an ordinary character.
+  bool is_at_count() const {
+    return rest_.starts_with('{') && rest_.find_first_of(",0123456789") == 1;
+  }
+
   Regex choice(int depth) {
     constexpr int kMaxDepth = 32;
     if (depth > kMaxDepth) throw unsupported("groups that are nested too deeply");
     Regex any{Regex::Kind::choice};
     do {
       Regex& all = any.parts.emplace_back(Regex{Regex::Kind::sequence});
-      if (depth == 0 && !take("^")) all.parts.push_back(Regex::any_text());
-      bool is_open = depth == 0;
-      while (!rest_.empty() && rest_[0] != '|' && rest_[0] != ')') {
-        if (depth == 0 && (rest_ == "$" || rest_.starts_with("$|"))) {
-          is_open = !take("$");
-        } else {
-          all.parts.push_back(repeated(atom(depth)));
-        }
-      }
-      if (is_open) all.parts.push_back(Regex::any_text());
+      while (!rest_.empty() && rest_[0] != '|' && rest_[0] != ')')
+        all.parts.push_back(repeated(atom(depth)));
     } while (take("|"));
     return any;
   }
 
-  Regex atom(int depth) {
-    if (take("(")) {
-      if (!take("?:") && rest_.starts_with('?'))
-        throw unsupported("a look-around, a name or a flag");
-      Regex group = choice(depth + 1);
-      if (!take(")")) throw unsupported("an unmatched (");
-      return group;
+  Regex group(int depth) {
+    Regex regex{Regex::Kind::sequence};
+    if (take("?=")) {
+      regex.kind = Regex::Kind::lookahead;
+    } else if (take("?!")) {
+      regex.kind = Regex::Kind::negative_lookahead;
+    } else if (take("?<=") || take("?<!")) {
+      throw unsupported("a lookbehind");
+    } else if (take("?<") || take("?P<")) {
+      while (!take(">")) take_character();
+    } else if (!take("?:") && rest_.starts_with('?')) {
+      throw unsupported("a flag or a special group");
     }
-    if (std::string_view("^$*+?{").find(rest_[0]) != std::string_view::npos)
+    regex.parts.push_back(choice(depth + 1));
+    if (!take(")")) throw unsupported("an unmatched (");
+    return regex;
+  }
+
+  Regex atom(int depth) {
+    if (take("(")) return group(depth);
+    if (take("^") || take("\\A")) return {Regex::Kind::start};
+    if (take("$") || take("\\Z") || take("\\z")) return {Regex::Kind::end};
+    if (rest_.find_first_of("*+?") == 0 || is_at_count())
       throw unsupported(fmt::format("a misplaced {}", rest_[0]));
-    if (take("."))
-      return {Regex::Kind::characters, complement({{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}})};
-    return {Regex::Kind::characters, take("[") ? character_class() : characters()};
+    if (take(".")) {
+      const CharacterClass breaks{{{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}}, {{'\n', '\n'}}};
+      return breaks.negated().as_regex();
+    }
+    return (take("[") ? bracketed() : characters()).as_regex();
   }
 
   Regex repeated(Regex part) {
-    Regex repeat{.kind = Regex::Kind::repeat, .min_count = 0, .max_count = Regex::kUnlimited};
+    Regex repeat{.kind = Regex::Kind::repeat, .count = {}};
     if (take("+")) {
-      repeat.min_count = 1;
+      repeat.count.min = 1;
     } else if (take("?")) {
-      repeat.max_count = 1;
-    } else if (take("{")) {
-      repeat.min_count = take_number(10);
+      repeat.count.max = 1;
+    } else if (is_at_count()) {
+      take("{");
+      repeat.count.min = take_number(10);
       if (!take(",")) {
-        repeat.max_count = repeat.min_count;
+        repeat.count.max = repeat.count.min;
       } else if (!rest_.starts_with('}')) {
-        repeat.max_count = take_number(10);
+        repeat.count.max = take_number(10);
       }
-      if (!take("}") || repeat.max_count < repeat.min_count) throw unsupported("a bad count");
+      if (!take("}") || repeat.count.is_empty()) throw unsupported("a bad count");
     } else if (!take("*")) {
       return part;
     }
@@ -136,42 +209,37 @@ class RegexParser {
     return repeat;
   }
 
-  Characters character_class() {
+  CharacterClass bracketed() {
     const bool is_negated = take("^");
-    Characters all;
+    CharacterClass all;
     while (!take("]")) {
-      Characters some = characters();
-      const auto is_single = [](const Characters& c) {
-        return c.size() == 1 && c[0].first == c[0].second;
-      };
-      if (is_single(some) && !rest_.starts_with("-]") && take("-")) {
-        const Characters last = characters();
-        if (!is_single(last) || last[0].first < some[0].first) throw unsupported("a bad range");
-        some[0].second = last[0].first;
+      if (rest_.starts_with("[:") && rest_.find(":]") < rest_.find(']'))
+        throw unsupported("a POSIX class");
+      CharacterClass some = characters();
+      const std::optional<char32_t> first = some.single();
+      if (first && !rest_.starts_with("-]") && take("-")) {
+        const std::optional<char32_t> last = characters().single();
+        if (!last || *last < *first) throw unsupported("a bad range");
+        some = CharacterClass::range(*first, *last);
       }
-      all.insert(all.end(), some.begin(), some.end());
+      all.add(some);
     }
-    // Complementing twice sorts the ranges and merges those that overlap.
-    return is_negated ? complement(all) : complement(complement(all));
+    return is_negated ? all.negated() : all;
   }
 
-  Characters characters() {
+  CharacterClass characters() {
     char32_t code = take_character();
-    if (code != '\\') return {{code, code}};
+    if (code != '\\') return CharacterClass::range(code, code);
     code = take_character();
-    if (code >= 0x80 || std::isalnum(static_cast<int>(code)) == 0) return {{code, code}};
+    if (code >= 0x80 || std::isalnum(static_cast<int>(code)) == 0)
+      return CharacterClass::range(code, code);
 
     const int lower = std::tolower(static_cast<int>(code));
-    Characters named;
-    if (lower == 'd') named = {{'0', '9'}};
-    if (lower == 'w') named = {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
-    if (lower == 's') {
-      named = {{'\t', '\r'},     {' ', ' '},       {0xA0, 0xA0},     {0x1680, 0x1680},
-               {0x2000, 0x200A}, {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F},
-               {0x3000, 0x3000}, {0xFEFF, 0xFEFF}};
+    if (lower == 'd' || lower == 'w' || lower == 's') {
+      const CharacterClass named =
+          lower == 'd' ? digit_class() : (lower == 'w' ? word_class() : space_class());
+      return static_cast<char32_t>(lower) == code ? named : named.negated();
     }
-    if (!named.empty()) return static_cast<char32_t>(lower) == code ? named : complement(named);
-
     const size_t control = std::string_view("tnvfr").find(static_cast<char>(code));
     if (control != std::string_view::npos) {
       code = '\t' + control;
@@ -180,7 +248,7 @@ class RegexParser {
     } else {
       throw unsupported(fmt::format("the escape \\{}", static_cast<char>(code)));
     }
-    return {{code, code}};
+    return CharacterClass::range(code, code);
   }
 
   std::string_view whole_;
@@ -193,49 +261,6 @@ Regex Regex::parse(std::string_view pattern) {
   constexpr size_t kMaxBytes = 4096;
   if (pattern.size() > kMaxBytes) throw error("a pattern has more than {} bytes", kMaxBytes);
   return RegexParser(pattern).read();
-}
-
-Regex Regex::any_text(std::int64_t min_count, std::int64_t max_count) {
-  return {Kind::repeat, {}, {Regex{Kind::characters, {{0, kLastCharacter}}}}, min_count, max_count};
-}
-
-std::pair<std::int64_t, std::int64_t> Regex::lengths() const {
-  if (kind == Kind::characters) return {1, 1};
-  const bool is_choice = kind == Kind::choice;
-  std::int64_t shortest = is_choice ? kUnlimited : 0;
-  std::int64_t longest = 0;
-  for (const Regex& part : parts) {
-    const auto [low, high] = part.lengths();
-    shortest = is_choice ? std::min(shortest, low) : shortest + low * min_count;
-    longest = is_choice ? std::max(longest, high) : longest + high * max_count;
-  }
-  return {std::min(shortest, kUnlimited), std::min(longest, kUnlimited)};
-}
-
-Node Regex::add_to(Grammar& grammar, Node from, Escaping escaping,
-                   std::string_view excluded) const {
-  if (kind == Kind::sequence) {
-    for (const Regex& part : parts) from = part.add_to(grammar, from, escaping, excluded);
-    return from;
-  }
-  const Node to = grammar.new_node();
-  if (kind == Kind::characters) {
-    add_character(grammar, from, to, without(characters, excluded), escaping);
-  } else if (kind == Kind::choice) {
-    for (const Regex& part : parts)
-      grammar.link(part.add_to(grammar, from, escaping, excluded), to);
-  } else {
-    const Rule once = grammar.new_rule();
-    grammar.link(parts[0].add_to(grammar, once.start, escaping, excluded), once.end());
-    for (std::int64_t count = 0; count < (max_count == kUnlimited ? min_count : max_count);
-         ++count) {
-      if (count >= min_count) grammar.link(from, to);
-      from = grammar.call(from, once);
-    }
-    grammar.link(from, to);
-    if (max_count == kUnlimited) grammar.link(grammar.call(to, once), to);
-  }
-  return to;
 }
 
 }  // namespace kbit::grammar

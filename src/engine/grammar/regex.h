@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <limits>
 #include <string_view>
 #include <vector>
 
@@ -9,27 +7,30 @@
 
 namespace kbit::grammar {
 
-/// The syntax tree of a regular expression, in the subset of ECMAScript's that needs no
-/// backtracking. JSON Schema's `pattern` uses it.
+/// The syntax tree of a regular expression, in the subset of ECMAScript's that an automaton can
+/// match. JSON Schema's `pattern` uses it.
 struct Regex {
-  enum class Kind { characters, sequence, choice, repeat };
-  static constexpr std::int64_t kUnlimited = std::numeric_limits<std::int32_t>::max();
+  enum class Kind {
+    characters,
+    sequence,
+    choice,
+    repeat,
+    start,
+    end,
+    lookahead,
+    negative_lookahead
+  };
 
-  /// Without anchors, a pattern may match anywhere. Throws an Error that names what it cannot read.
+  /// Throws an Error that names what it cannot read.
   static Regex parse(std::string_view pattern);
-  static Regex any_text(std::int64_t min_count = 0, std::int64_t max_count = kUnlimited);
-
-  /// The minimum and maximum number of characters in a match.
-  std::pair<std::int64_t, std::int64_t> lengths() const;
-  /// Adds the matches that have none of the ASCII characters in `excluded`, as the inside of a
-  /// string. Returns the node after them.
-  Node add_to(Grammar& grammar, Node from, Escaping escaping, std::string_view excluded) const;
 
   Kind kind;
-  Characters characters;
+  /// ECMAScript and Python disagree on what `.`, `\d`, `\s` and `\w` match. These are the
+  /// characters that match in both, and those that may match in either.
+  Characters certain;
+  Characters possible;
   std::vector<Regex> parts;
-  std::int64_t min_count = 1;
-  std::int64_t max_count = 1;
+  Count count{1, 1};
 };
 
 }  // namespace kbit::grammar

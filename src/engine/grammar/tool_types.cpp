@@ -3,7 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json_numbers.h"
-#include "engine/grammar/schema_keywords.h"
+#include "engine/grammar/schema/references.h"
+#include "engine/grammar/schema/values.h"
 #include "kbit/error.h"
 
 namespace kbit::grammar {
@@ -15,6 +16,8 @@ const Json& list_in(const Json& schema, const char* keyword) {
   return list != nullptr && list->is_array() ? *list : kEmpty;
 }
 
+/// Text counts toward the limit on work, since references can make a long one be read many times.
+constexpr int kTextBytesPerWork = 8;
 /// The work of a malformed keyword, whose exception is slow.
 constexpr std::int64_t kFailureWork = 100;
 
@@ -47,27 +50,38 @@ void ToolTypeFinder::add_parameters(const Json& root, const Json& schema, int de
   }
   if (const Json* others = keyword_of(schema, "additionalProperties"))
     found.others = possible_types(root, *others, 0);
+  if (const Json* patterned = keyword_of(schema, "patternProperties");
+      patterned != nullptr && patterned->is_object() && !patterned->empty()) {
+    if (schema.value("additionalProperties", Json()) == false) found.others = 0;
+    for (const Json& value : *patterned) found.others |= possible_types(root, value, 0);
+  }
   for (const char* keyword : {"allOf", "anyOf", "oneOf"}) {
     for (const Json& part : list_in(schema, keyword)) add_parameters(root, part, depth + 1, found);
   }
-  try {
-    if (const Json* reference = keyword_of(schema, "$ref"))
-      add_parameters(root, resolve_reference(root, *reference), depth + 1, found);
-  } catch (const Error&) {
-    work_left_ -= kFailureWork;
+  for (const Json* part :
+       {keyword_of(schema, "then"), keyword_of(schema, "else"), follow_reference(root, schema)}) {
+    if (part != nullptr) add_parameters(root, *part, depth + 1, found);
   }
+}
+
+const Json* ToolTypeFinder::follow_reference(const Json& root, const Json& schema) {
+  const Json* reference = keyword_of(schema, "$ref");
+  if (reference == nullptr || !reference->is_string()) return nullptr;
+  const Json* target = find_by_pointer(root, reference->get_ref<const std::string&>());
+  if (target == nullptr) work_left_ -= kFailureWork;
+  return target;
 }
 
 unsigned ToolTypeFinder::possible_types(const Json& root, const Json& schema, int depth) {
   unsigned types = json_types::kAll;
   if (!may_visit(schema, depth)) return types;
   try {
-    types = types_of(schema);
-    if (const Json* reference = keyword_of(schema, "$ref"))
-      types &= possible_types(root, resolve_reference(root, *reference), depth + 1);
+    if (const Json* type = keyword_of(schema, "type")) types = types_named(*type);
   } catch (const Error&) {
     work_left_ -= kFailureWork;
   }
+  if (const Json* target = follow_reference(root, schema))
+    types &= possible_types(root, *target, depth + 1);
   const auto narrow_to_any = [&](const Json& list, const auto& types_of_one) {
     unsigned any = list.empty() ? json_types::kAll : 0;
     for (const Json& one : list) any |= types_of_one(one);

@@ -19,6 +19,8 @@ class ToolTypeFinder {
  private:
   /// Whether the limits on recursion and on the work for all tools allow a look at `schema`.
   bool may_visit(const Json& schema, int depth);
+  /// The target of the schema's `$ref`, or null.
+  const Json* follow_reference(const Json& root, const Json& schema);
   void add_parameters(const Json& root, const Json& schema, int depth, text::ParameterTypes& found);
   unsigned possible_types(const Json& root, const Json& schema, int depth);
 

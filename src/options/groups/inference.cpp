@@ -57,6 +57,9 @@ Group generation_group(GenerateOptions& o) {
   group.add("response-format",
             field(Type::json, "FILE|JSON", o.response_format, inline_or_from_file),
             "Constrain the output to a JSON Schema, given alone or as OpenAI's response_format");
+  group.add("structured-outputs", json_object(o.structured_outputs),
+            R"(Constrain the output as vLLM does: {"choice": [TEXT, ...]}, {"regex": PATTERN} or )"
+            R"({"json": SCHEMA})");
   group.add("do-sample", misnamed("set --temperature, which is 0 for greedy decoding", Type::flag));
   return group;
 }

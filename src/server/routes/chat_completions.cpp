@@ -154,7 +154,7 @@ void chat_completions_route(RouteContext& context) {
   body.unsupported("function_call", R"("none")", "use tool_choice");
 
   ChatRequest chat = read_chat(body, *context.memory);
-  chat.response_format = read_response_format(body, "response_format", "json_schema");
+  chat.response_format = read_output_constraint(body, *context.memory);
   prepare_chat(context, std::move(chat), generation);
   const OutputCosts costs = generation.is_streamed ? OutputCosts{.text = 4, .logprob = 0}
                                                    : OutputCosts{.text = 10, .logprob = 160};

@@ -36,7 +36,7 @@ grammar::AnswerRules expect_answer(const ChatRequest& chat, const ServeOptions& 
     generation.format.syntax = syntax;
   grammar::AnswerRules rules{.must_call = chat.tool_choice.mode == ToolChoice::Mode::required,
                              .may_call_several = chat.tool_choice.allows_parallel_calls,
-                             .content = chat.response_format.schema};
+                             .content = chat.response_format.constraint};
   const std::vector<CallableTool> callable = callable_tools(chat);
   if (callable.empty()) return rules;
   if (syntax == nullptr) {
@@ -70,9 +70,10 @@ Json take_conversation(ChatRequest& chat, bool lists_tools, const ServedModel& m
     variables["enable_thinking"] = *chat.reasoning_effort != "none";
   }
   if (chat.enable_thinking) variables["enable_thinking"] = *chat.enable_thinking;
-  if (chat.response_format.schema != nullptr && model.shows_response_format) {
+  const Json* schema = chat.response_format.constraint.schema();
+  if (schema != nullptr && model.shows_response_format) {
     variables["response_format"] = {{"type", "json_schema"},
-                                    {"json_schema", {{"schema", *chat.response_format.schema}}}};
+                                    {"json_schema", {{"schema", *schema}}}};
   }
   variables.update(chat.template_kwargs);
   try {

@@ -158,9 +158,8 @@ void completions_route(RouteContext& context) {
   generation.settings.logprobs = body.integer("logprobs", 0, kMaxLogprobs);
   generation.settings.scores_prompt = is_echoed && generation.settings.logprobs;
   std::vector<Echo> echoes = read_prompts(context, generation, is_echoed);
-  set_grammar(generation,
-              {.content = read_response_format(body, "response_format", "json_schema").schema},
-              "response_format", *context.memory);
+  const ResponseFormat format = read_output_constraint(body, *context.memory);
+  set_grammar(generation, {.content = format.constraint}, format.field, *context.memory);
   constexpr std::uint64_t kTextCopies = 6;
   OutputCosts costs{.text = generation.is_streamed ? 0 : kTextCopies,
                     .logprob = generation.is_streamed ? 0U : 250U};

@@ -180,8 +180,8 @@ void read_choices(Fields& body, GenerationRequest& generation) {
   for (const char* key : {"allowed_token_ids", "bad_words", "truncate_prompt_tokens"})
     body.unsupported(key);
   body.unsupported("prompt_logprobs", "null", "use /v1/completions with echo and logprobs");
-  for (const char* key : {"structured_outputs", "guided_json", "guided_choice", "guided_regex"})
-    body.unsupported(key, "null", "use response_format");
+  for (const char* key : {"guided_json", "guided_choice", "guided_regex"})
+    body.unsupported(key, "null", "use structured_outputs");
 }
 
 std::vector<TokenId> read_ids(const Fields& body, const char* key, const Json& value,
@@ -216,9 +216,9 @@ std::string detokenize_prompt(RouteContext& context, const GenerationRequest& ge
 
 void set_grammar(GenerationRequest& generation, grammar::AnswerRules rules,
                  const std::string& field, const Reservation& memory) {
-  generation.format.calls_may_follow_text = rules.content == nullptr;
+  generation.format.calls_may_follow_text = !rules.content;
   generation.settings.shown_ids = generation.format.find_special_markers(generation.tokenizer());
-  if (generation.format.tools.empty() && rules.content == nullptr) return;
+  if (generation.format.tools.empty() && !rules.content) return;
   rules.format = generation.format;
   try {
     generation.settings.grammar = std::make_shared<grammar::Grammar>(

@@ -39,6 +39,8 @@ class GeneratingRunner final : public RowRunner {
              {"response_format", options_.response_format},
              {"tool_choice", options_.tool_choice}};
     if (request.min_tokens > 0) all["min_tokens"] = request.min_tokens;
+    if (!options_.structured_outputs.empty())
+      all["structured_outputs"] = options_.structured_outputs;
     return all;
   }
 

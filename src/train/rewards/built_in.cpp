@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
+#include <map>
 #include <memory>
 #include <string_view>
 #include <utility>
@@ -14,9 +16,9 @@
 #include "base/files.h"
 #include "base/json_numbers.h"
 #include "base/strings.h"
+#include "engine/grammar/schema/validator.h"
 #include "text/tokenizer/pattern.h"
 #include "train/rewards/child_reward.h"
-#include "train/rewards/schema_validator.h"
 #include "train/rewards/text_match.h"
 
 namespace kbit::train {
@@ -121,20 +123,45 @@ RewardMember regex_reward(const std::string& source) {
   });
 }
 
+/// A schema with its patterns compiled. Validation, unlike generation, can use all of Python's
+/// regular expressions.
+class AnswerSchema {
+ public:
+  explicit AnswerSchema(Json document) : document_(std::move(document)) {
+    for (const std::string_view pattern : schema_.patterns())
+      patterns_.emplace(pattern, text::Pattern::python_regex(pattern));
+  }
+
+  const Json& document() const { return document_; }
+  bool accepts(const Json& value) const {
+    grammar::WorkBudget budget({}, kMaxSteps);
+    const auto matches = [this](std::string_view pattern, std::string_view string) {
+      return patterns_.at(pattern).occurs_in(string);
+    };
+    return grammar::Validator(matches, budget).accepts(schema_.root(), value);
+  }
+
+ private:
+  static constexpr std::uint64_t kMaxSteps = 200'000'000;
+
+  Json document_;
+  grammar::WorkBudget reading_budget_{{}, kMaxSteps};
+  grammar::Schema schema_{document_, reading_budget_};
+  std::map<std::string_view, text::Pattern> patterns_;
+};
+
 RewardMember json_schema_reward(const std::string& file) {
-  const Json schema = read_json_object(file);
-  const auto validator = std::make_shared<const SchemaValidator>(nlohmann::json(schema));
-  RewardMember member =
-      reward_of_each([validator](std::string_view completion, const RewardInput&) {
-        nlohmann::json value;
-        try {
-          value = nlohmann::json(parse_json(final_answer(completion), "an answer"));
-        } catch (const Error&) {
-          return Reward(0);
-        }
-        return Reward(validator->accepts(value));
-      });
-  member.definition = dump_json(schema);
+  const auto schema = std::make_shared<const AnswerSchema>(read_json_object(file));
+  RewardMember member = reward_of_each([schema](std::string_view completion, const RewardInput&) {
+    Json value;
+    try {
+      value = parse_json(final_answer(completion), "an answer");
+    } catch (const Error&) {
+      return Reward(0);
+    }
+    return Reward(schema->accepts(value));
+  });
+  member.definition = dump_json(schema->document());
   return member;
 }
 
