@@ -111,7 +111,8 @@ def test_a_quoted_end_of_reasoning_does_not_escape_the_schema(kbit, tmp_path, st
 def test_whatever_is_parsed_as_a_call_follows_its_schema(kbit, tmp_path, before, body):
     pieces = [*before, '{"name": "weather", "parameters": ', '{"city": 5}}']
     with serving(kbit, write_reciter(tmp_path, pieces, LLAMA + "{# <think> #}")) as server:
-        (call,) = server.chat(tools=TOOLS, max_tokens=200, **body)["message"]["tool_calls"]
+        choice = server.chat(tools=TOOLS, parallel_tool_calls=False, max_tokens=200, **body)
+        (call,) = choice["message"]["tool_calls"]
         jsonschema.validate(json.loads(call["function"]["arguments"]), CITY)
 
 
