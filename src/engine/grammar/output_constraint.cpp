@@ -17,7 +17,9 @@ namespace {
 
 OutputConstraint read_constraint(const std::string& key, const Json& value) {
   using Kind = OutputConstraint::Kind;
-  const auto is_text = [](const Json& v) { return v.is_string() && v != ""; };
+  const auto is_text = [](const Json& v) {
+    return v.is_string() && !v.get_ref<const std::string&>().empty();
+  };
   const auto require = [&](bool holds, const char* expected) {
     if (!holds) throw error("structured_outputs.{} must be {}", key, expected);
   };

@@ -158,6 +158,7 @@ void CaseSplitter::split(Case whole, const std::function<void(const Case&)>& vis
 std::vector<Case> CaseSplitter::violating_applicators(const Case& whole, const Case& other) {
   constexpr size_t kMaxPairedBranches = 4;
   std::vector<Case> cases;
+  cases.reserve(other.negated.size() + other.choices.size());
   for (const Subschema* schema : other.negated) cases.push_back(with(whole, *schema));
   for (const Choice* choice : other.choices) {
     const Subschemas& branches = choice->branches;
