@@ -1,11 +1,14 @@
 #include "backend/gpu.h"
 
+#include <array>
 #include <cmath>
+#include <cstring>
 #include <thread>
 
 #include "backend/conformance.h"
 #include "backend/conformance/checks.h"
 #include "backend/cuda/modules.h"
+#include "backend/cuda/padding.h"
 #include "base/os/modules.h"
 #include "dist/nccl_group.h"
 
@@ -22,6 +25,30 @@ void expect_conformance(Effort effort, cuda::Pooling pooling) {
   EXPECT_GE(report.checks.size(), 20);
   for (const KernelCheck& check : report.checks)
     EXPECT_TRUE(check.ok) << check.kernel << ": " << check.error << " > " << check.limit;
+}
+
+TEST(KernelArguments, LoseTheirPaddingAndKeepTheirMembers) {
+  struct Element {
+    const float* pointer;
+    bool flag;
+  };
+  struct Base {
+    bool flag;
+    float value;
+  };
+  struct Arguments : Base {
+    std::int16_t counts[3];
+    Element elements[2];
+  };
+  std::array<char, sizeof(Arguments)> bytes{};
+  bytes.fill(1);
+  Arguments arguments{};
+  std::memcpy(&arguments, bytes.data(), bytes.size());
+  cuda::clear_padding(arguments);
+  std::memcpy(bytes.data(), &arguments, bytes.size());
+  std::string kept;
+  for (const char byte : bytes) kept += byte != 0 ? 'x' : '.';
+  EXPECT_EQ(kept, "x...xxxxxxxxxx..xxxxxxxxx.......xxxxxxxxx.......");
 }
 
 TEST_F(Gpu, ConformsToTheReference) {

@@ -12,6 +12,7 @@
 
 #include "backend/cuda/device.h"
 #include "backend/cuda/kernels/elementwise.h"
+#include "backend/cuda/padding.h"
 #include "backend/profile.h"
 #include "base/arithmetic.h"
 
@@ -82,10 +83,7 @@ class Stream {
   template <class Arguments>
   void submit(Command command, Arguments& arguments) {
     static_assert(std::is_trivially_copyable_v<Arguments> && sizeof(Arguments) % 8 == 0);
-#if __has_builtin(__builtin_clear_padding)
-    // GCC before 12.5 loses its place after an array of structures, so such an array comes last.
-    __builtin_clear_padding(&arguments);
-#endif
+    clear_padding(arguments);
     command.argument_bytes = sizeof(Arguments);
     launch_host_copies();
     submit_bytes(command, &arguments);
