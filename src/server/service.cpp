@@ -234,8 +234,15 @@ void Service::load_adapter(const LoraModule& module, bool may_replace) {
 
 bool Service::unload_adapter(const std::string& name) {
   const std::lock_guard lock(listing_);
-  const size_t count = std::erase_if(
-      models_, [&](const auto& model) { return model->adapter && is_called(*model, name); });
+  const auto is_named = [&](const auto& model) {
+    return model->adapter && is_called(*model, name);
+  };
+  // The base is not served beside an adapter that has resized it or replaced its head.
+  if (std::ranges::all_of(models_, is_named)) {
+    throw error("{} is the server's only model", name)
+        .cure("load another adapter first, or replace this one with load_inplace");
+  }
+  const size_t count = std::erase_if(models_, is_named);
   dispatcher_->free_unused_adapters();
   return count > 0;
 }

@@ -298,3 +298,12 @@ def test_an_adapter_brings_its_own_pooling(kbit, tiny, mixed, tmp_path):
     with serving(kbit, tiny, "--lora-modules", f"own={tmp_path}") as server:
         assert_array_equal(embed(server, model="own"), embed(mixed, model="lora"))
         assert "--pooling" in server.refusal(EMBEDDINGS, input="a")["message"]
+
+
+def test_the_only_model_cannot_be_unloaded(kbit, tiny, tmp_path):
+    adapter = write_classifier_adapter(tmp_path / "three", tiny, 3)
+    with serving(kbit, adapter, "--runtime-lora-dir", tmp_path) as server:
+        unloading = server.request("POST", "/v1/unload_lora_adapter", {"lora_name": "m"})
+        assert len(server.post(CLASSIFY, input="a")["data"]) == 1
+        assert unloading.status == 400
+        assert "only model" in unloading.text
