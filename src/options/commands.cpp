@@ -157,7 +157,8 @@ Table command_table(TokenizeArguments& a) {
              "A file to tokenize, without the chat template");
   inputs.add("messages", input(Input::messages, Type::path, "FILE"),
              "A chat to render with the chat template and tokenize: a JSON object with messages, "
-             "and optionally tools, add_generation_prompt and chat_template_kwargs");
+             "and optionally tools, add_generation_prompt, continue_final_message and "
+             "chat_template_kwargs");
   inputs.add("special-tokens", flag(a.special_tokens),
              "Add the BOS and EOS tokens that the tokenizer puts around a text");
   return model_command(a, {inputs}, table_of(a.load, Stage::tokenizer));

@@ -55,6 +55,22 @@ def test_all_forms_of_a_prompt_are_alike(kbit, words, out, style):
     assert answer({"n": 7}, "--prompt-template", "Why {{ n }}?") == expected
 
 
+def test_a_row_may_end_in_a_prefill(kbit, tiny, words, out, tmp_path):
+    template = tmp_path / "plain.jinja"
+    template.write_text("{% for m in messages %}{{ m.content }}|{% endfor %}")
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "I like"}]
+    rows = [{"messages": chat, "continue_final_message": flag} for flag in (True, False, None)]
+    rows += [{"prompt": chat, "completion": "tea", "continue_final_message": True}]
+    kbit(*words("--chat-template", template, rows=rows, tokens=12))
+    template.write_text("{{ messages[0].content }}")
+    continued, fresh = (
+        kbit.json("run", tiny, text, "--chat-template", template, "--max-tokens", 12)["text"]
+        for text in ("Hi|I like", "Hi|")
+    )
+    assert continued != fresh
+    assert [row["generated_text"] for row in rows_in(out)] == [continued, fresh, fresh, continued]
+
+
 def test_the_file_does_not_depend_on_batching(kbit, words, out):
     rows, stops = [{"prompt": "Hi"}] * 24, ("--stop", *"abcdefghijklmnopqrstuvwxyz")
     kbit(*words(*SAMPLED, *stops, rows=rows))

@@ -49,6 +49,8 @@ struct DataOptions : RowFormat {
   std::vector<std::string> classes;
   /// Whether rows of `RowKind::classes` are read for inference, without labels or skip flags.
   bool ignores_labels = false;
+  /// Whether a row of `RowKind::prompts` may keep its last answer, by `continue_final_message`.
+  bool reads_prefills = false;
   std::vector<std::filesystem::path> files;
   std::vector<DatasetSource> datasets;
   /// Held-out rows come from `eval_files`, `eval_fraction` or a folder's validation split, if any.

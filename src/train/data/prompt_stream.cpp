@@ -44,6 +44,7 @@ std::optional<RowSelection> selection_to_stream(std::span<const DataFile> files,
 PromptStream::PromptStream(DataOptions options) : options_(std::move(options)) {
   options_.ignores_labels = options_.kind == RowKind::classes;
   if (!options_.ignores_labels) options_.kind = RowKind::prompts;
+  options_.reads_prefills = true;
   options_.is_only_scored = true;
   options_.max_length = std::numeric_limits<int>::max();
   check_data_options(options_);

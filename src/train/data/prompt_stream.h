@@ -20,7 +20,8 @@ struct StreamedPrompt {
   /// The row as it is in the file, or null if it cannot be parsed. Numbers keep their source text.
   Json row;
   /// A string for plain text. For a chat it is a request, with `messages` and any of `tools`,
-  /// `documents` and `chat_template_kwargs`. A last answer in the row is left out.
+  /// `documents`, `chat_template_kwargs` and `continue_final_message`. Without the last of these, a
+  /// last answer in the row is left out.
   Json prompt;
   /// Why the row has no prompt, if it is bad.
   std::optional<Error> fault;

@@ -108,6 +108,13 @@ std::string last_answer(const Sample& sample) {
   return is_answer ? last["content"].get<std::string>() : "";
 }
 
+bool asks_for_prefill(Columns& columns) {
+  const Json& flag = columns.take_extra("continue_final_message");
+  if (!flag.is_null() && !flag.is_boolean())
+    throw error("continue_final_message is neither true nor false");
+  return flag == true;
+}
+
 }  // namespace
 
 RowReader::RowReader(DataOptions options)
@@ -283,8 +290,15 @@ void RowReader::read_prompt(const Schema& schema, Columns& columns, ParsedRow& p
     return;
   }
   auto& chat = std::get<ChatSample>(parsed.sample);
-  if (chat.prompt_messages < chat.messages.size() && chat.messages.back()["role"] == "assistant")
-    chat.messages.erase(chat.messages.size() - 1);
+  const size_t count = chat.messages.size();
+  const bool has_prefill = options_.reads_prefills && asks_for_prefill(columns);
+  if (has_prefill) chat.context["continue_final_message"] = true;
+  // An answer that follows the prefill is the reference.
+  const bool ends_in_prefill =
+      has_prefill && (count < 2 || chat.messages[count - 2]["role"] != "assistant");
+  if (!ends_in_prefill && chat.prompt_messages < count &&
+      chat.messages.back()["role"] == "assistant")
+    chat.messages.erase(count - 1);
   chat.prompt_messages = chat.messages.size();
   if (!has_question(chat)) throw error("{} has no question, so it is no prompt", schema.names[0]);
 }
