@@ -113,6 +113,7 @@ RequestId Engine::submit(Request request) {
   job.cache_scope = request.cache_scope;
   job.prompt_length = static_cast<int>(request.prompt.size());
   if (request.grammar) job.matcher.emplace(*request.grammar);
+  if (request.thinking_budget) job.thinking.emplace(*request.thinking_budget);
   if (request.tokenizer) {
     job.detokenizer.emplace(request.tokenizer, request.prompt, request.skip_special_tokens);
     job.stop.emplace(request.stop);
@@ -380,6 +381,7 @@ void Engine::edit_logits(Job& job, SampleRequest& row, std::span<float> logits) 
   }
   if (job.matcher) mask_logits(logits, job.matcher->allowed_tokens(*request.trie));
   for (const auto& [id, logit] : ends) logits[id] = logit;
+  if (job.thinking) job.thinking->force(logits);
 }
 
 Event Engine::event_for(Job& job, TokenId token, Finish finish) {
@@ -413,6 +415,7 @@ Event Engine::extend(Job& job, TokenId token) {
     if (is_shown)
       event.shown = {job.text_bytes - request.tokenizer->spelling(token).size(), job.text_bytes};
   }
+  if (job.thinking) job.thinking->push(token, piece, event.shown);
   if (event.finish != Finish::none) piece += job.detokenizer->finish();
   event.text = job.stop->push(piece, may_stop);
   event.stop_string = job.stop->match();

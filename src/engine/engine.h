@@ -15,6 +15,7 @@
 #include "engine/logits.h"
 #include "engine/scheduler.h"
 #include "engine/speculative/speculator.h"
+#include "engine/thinking_budget.h"
 #include "nn/decoder.h"
 #include "nn/decoder_cache.h"
 #include "nn/pooling.h"
@@ -65,6 +66,8 @@ struct Request {
   /// If set, decoding is constrained to the texts of this grammar. That needs the `trie`.
   std::shared_ptr<const grammar::Grammar> grammar;
   std::shared_ptr<const grammar::TokenTrie> trie;
+  /// If set, it limits the reasoning. That needs the `tokenizer`.
+  std::shared_ptr<const ThinkingBudget> thinking_budget;
   /// If set, each token comes with its log-probability and this many top log-probabilities.
   std::optional<int> logprobs;
   /// Whether the prompt's tokens after the first get `logprobs` too.
@@ -171,6 +174,7 @@ class Engine {
     Pooler pooler;
     std::vector<TokenLogprobs> prompt_logprobs;
     std::optional<grammar::Matcher> matcher;
+    std::optional<ThinkingBudget> thinking;
     std::optional<text::StreamDetokenizer> detokenizer;
     std::optional<text::StopStrings> stop;
     /// How much text has been detokenized.
@@ -182,7 +186,8 @@ class Engine {
       return length() - draft_tokens - prompt_length < request.min_tokens;
     }
     bool edits_logits() const {
-      return matcher || request.adjustments.any() || is_below_min_tokens();
+      return matcher || request.adjustments.any() || is_below_min_tokens() ||
+             (thinking && thinking->may_force(draft_tokens));
     }
   };
 

@@ -12,6 +12,7 @@ void expect_calls(std::span<const CallableTool> tools, const text::ToolSyntax& s
   grammar::ToolTypeFinder finder;
   for (const CallableTool& tool : tools) {
     format.tools.push_back(tool.name);
+    if (!tool.is_strict) format.non_strict_tools.push_back(tool.name);
     if (syntax.arguments.kind == text::ArgumentSyntax::Kind::bare && tool.parameters != nullptr)
       finder.add(tool.name, *tool.parameters);
   }

@@ -107,7 +107,7 @@ PreparedRequest RequestBuilder::for_chat(Json conversation) {
     conversation["chat_template_kwargs"].emplace(
         "response_format", Json{{"type", "json_schema"}, {"json_schema", {{"schema", *schema}}}});
   }
-  own.check_effort(conversation);
+  own.check_effort(conversation, chat);
   text::prepare_conversation(conversation, chat, own);
   RenderedChat rendered = chat.render(conversation);
 

@@ -79,6 +79,7 @@ ServedModel::ServedModel(const Repository& repository, const Architecture& archi
   tool_chat = tools.format;
   syntax.tools = tools.syntax;
   syntax.reasoning = choose_reasoning(*chat, options.reasoning_parser);
+  syntax.check_effort(Json::object(), *chat);
   shows_response_format = chat->template_source().find("response_format") != std::string::npos;
 }
 

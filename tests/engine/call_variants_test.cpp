@@ -6,6 +6,7 @@
 #include "base/strings.h"
 #include "engine/tool_request.h"
 #include "support/support.h"
+#include "text/output/late_name.h"
 
 namespace kbit::grammar {
 namespace {
@@ -90,6 +91,37 @@ TEST(CallVariants, TextThatOnlyResemblesACallStaysText) {
     EXPECT_EQ(request.parse(output), output);
     EXPECT_TRUE(request.accepts(output));
   }
+}
+
+TEST(CallVariants, TheNameOfAToolThatIsNotStrictMayFollowItsArguments) {
+  ToolRequest request(syntax_named("llama3_json"), false);
+  request.rules.format.non_strict_tools = {"fg"};
+  request.rules.arguments[1] = nullptr;
+  const std::string call = R"({"parameters": {"a": {"b": "}"}}, "name": "fg"})";
+  const std::string found = R"(|fg{"a": {"b": "}"}})";
+  const std::vector<std::pair<std::string, std::string>> outputs{
+      {call, found},
+      {"A " + call + "; " + call + " B", "A" + found + found + "\nB"},
+      {R"({ "type": "function", "arguments":{} ,"name":"fg" })", "|fg{}"},
+      {R"({"arguments": {}, "name": "fg", "type": "function"})", "|fg{}"}};
+  for (const auto& [output, parsed] : outputs) {
+    EXPECT_EQ(request.parse(output), parsed);
+    EXPECT_TRUE(request.accepts(output)) << output;
+  }
+  for (const std::string output :
+       {R"(A {"parameters": {"a": 7}, "name": "f"})", R"(A {"parameters": {}, "name": "Ada"})",
+        R"({"parameters": {a}, "name": "fg"})", R"({"parameters": [], "name": "fg"})",
+        R"(A {"parameters": {}} B)", R"(A {"parameters": {"a")"}) {
+    EXPECT_EQ(request.parse(output), output);
+    EXPECT_TRUE(request.accepts(output)) << output;
+  }
+  const std::string large = replace_all(call, "b", std::string(text::kMaxHeldArgumentBytes, 'b'));
+  EXPECT_EQ(request.pieces(large, 4096).at(0).text, large);
+  EXPECT_EQ(text::find_tool_calls(*request.rules.format.syntax, "A " + call).size(), 1U);
+
+  request.rules.may_call_several = false;
+  EXPECT_TRUE(request.accepts("A " + call));
+  EXPECT_FALSE(request.accepts(call + " A " + call));
 }
 
 TEST(CallVariants, NoSecondCallHidesBehindTextIfOnlyOneIsAllowed) {

@@ -90,6 +90,36 @@ def test_text_is_that_of_chat_completions(server):
     assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", 50)
 
 
+@pytest.mark.parametrize("special", [(), ("<think>", "</think>")])
+def test_thinking_ends_at_its_budget(kbit, tmp_path, special):
+    pieces = ["<think>", "One", " two", " three", "</think>", "Done"]
+    write_reciter(tmp_path, pieces, TEMPLATE, special)
+    with serving(kbit, tmp_path) as server:
+        for budget, tools in [(0, []), (1, []), (2, TOOLS), (3, []), (9, TOOLS)]:
+            thinking = {"type": "enabled", "budget_tokens": budget}
+            message = whole_and_streamed(server, thinking=thinking, tools=tools, **GREEDY)
+            thought = "".join(pieces[1:4][:budget])
+            assert summary(message)[:-1] == ([("thinking", thought)] if thought else [])
+            assert summary(message)[-1][0] == "text"
+            assert message.stop_reason == "end_turn"
+            assert message.content[-1].text.endswith("Done")
+
+
+def test_draft_tokens_do_not_outrun_the_thinking_budget(kbit, tiny, tmp_path):
+    template = tmp_path / "thinks.jinja"
+    template.write_text("{{ messages[0].content }}<think>")
+    with serving(kbit, tiny, "--chat-template", template) as server:
+        (token,) = server.post("/tokenize", prompt="a", add_special_tokens=False)["tokens"]
+        # The answer repeats itself, so prompt lookup drafts across the budget.
+        body = {"messages": HI, "max_tokens": 60, "temperature": 0, "logit_bias": {token: 100}}
+        for budget in range(30, 36):
+            thinking = {"type": "enabled", "budget_tokens": budget}
+            thought, text = server.post(MESSAGES, **body, thinking=thinking)["content"]
+            assert thought["thinking"] == "a" * budget
+            assert set(text["text"]) == {"a"}
+        assert server.metric("spec_decode_num_accepted_tokens_total") > 0
+
+
 @pytest.mark.parametrize("display", ["summarized", "omitted"])
 def test_thinking_and_calls_can_be_sent_back(reciter, display):
     thinking = {"type": "enabled", "budget_tokens": 1024, "display": display}

@@ -12,6 +12,7 @@ PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required"
 TIDE = {"name": "tide", "description": "High water", "parameters": PORT}
 TOOLS = [{"type": "function", "function": TIDE}]
 OBAN = '{"port": "Oban"}'
+SYSTEM = {"role": "system", "content": "MarkS"}
 HERMES_3 = "NousResearch-Hermes-3-Llama-3.1-8B-tool_use"
 SMALL_32, DEVSTRAL = "Mistral-Small-3.2-24B-Instruct-2506", "unsloth-mistral-Devstral-Small-2507"
 #: A template that writes calls as Llama 3 does, inside any markers.
@@ -64,6 +65,7 @@ HISTORIES = {
         result("a", "MarkB"),
     ],
 }
+REFUSE_SYSTEM = ("Gemma-2", "Mistral-7B-v0.2")
 OTHER_TEMPLATES = [
     *("Qwen2.5", "Qwen3", "Qwen3.8", "Qwen3-Coder", "qwen3_coder", "Nemotron-3-Nano", "SmolLM3"),
     *("Llama-3.2", "Gemma-2", "Gemma-4-E2B", "gpt-oss", "Muse-Glimmer", "Phi-4-mini", "LFM2.5"),
@@ -95,9 +97,40 @@ def test_any_history_is_accepted_and_reaches_the_prompt(kbit, tmp_path, name):
     ]
     with serving(kbit, tmp_path) as server:
         for kind, history in HISTORIES.items():
-            prompt = prompt_of(server, messages=HI + history, tools=tools)
-            marks = [f"Mark{x}" for x in "ABCD" if f"Mark{x}" in json.dumps(history)]
-            assert [mark for mark in marks if mark not in prompt] == [], kind
+            for start in [HI] if name in REFUSE_SYSTEM else [HI, [SYSTEM, *HI]]:
+                prompt = prompt_of(server, messages=start + history, tools=tools)
+                marks = [f"Mark{x}" for x in "ABCDS" if f"Mark{x}" in json.dumps(start + history)]
+                assert [mark for mark in marks if mark not in prompt] == [], kind
+
+
+def test_a_system_message_keeps_its_place_during_a_turn(kbit, tmp_path):
+    template = CALLS_AS_JSON.replace("OPEN", "").replace(
+        "{{ m.role }}:{{ m.content }}",
+        "{% if m.role != 'system' %}{{ m.role }}:"
+        "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}"
+        "{{ messages[0].content }}\n\n{% endif %}{{ m.content }}{% endif %}",
+    )
+    write_reciter(tmp_path, ["Yes"], template)
+    asked = [SYSTEM, *HI, answer("So"), user("When?")]
+    with serving(kbit, tmp_path) as server:
+        start = prompt_of(server, messages=asked, tools=TOOLS)
+        assert start.endswith("user:MarkS\n\nWhen?")
+        history = [*asked, answer(None, call("a")), result("a", "noon")]
+        prefill = {"messages": [*asked, answer("At")], "continue_final_message": True}
+        for request in ({"messages": history}, prefill):
+            prompt = prompt_of(server, **request, tools=TOOLS)
+            assert prompt.startswith(start)
+            assert prompt.count("MarkS") == 1
+
+
+def test_a_call_may_have_its_name_last_unless_the_tool_is_strict(kbit, tmp_path):
+    pieces = [f'{{"parameters": {OBAN}', ', "name": "tide"}']
+    write_reciter(tmp_path, pieces, CALLS_AS_JSON.replace("OPEN", ""))
+    with serving(kbit, tmp_path) as server:
+        (made,) = server.chat(tools=TOOLS)["message"]["tool_calls"]
+        assert made["function"] == {"name": "tide", "arguments": OBAN}
+        strict = [{"type": "function", "function": TIDE | {"strict": True}}]
+        assert server.chat(tools=strict)["message"]["content"] == "".join(pieces)
 
 
 def test_a_call_that_the_token_limit_cut_can_be_sent_back(kbit, tmp_path):
@@ -192,3 +225,6 @@ def test_gpt_oss_takes_only_the_efforts_that_it_was_trained_on(kbit, tmp_path):
             refusal = server.refusal(CHAT, messages=HI, **request)
             assert refusal["param"] == "reasoning_effort"
             assert "low, medium, high" in refusal["message"]
+    unknown = ("--chat-template-kwargs", '{"reasoning_effort": "max"}')
+    for command in (("serve", tmp_path, "--port", 0), ("run", tmp_path, "Hi")):
+        assert "high, or leave it out of --chat-template-kwargs" in kbit.error(*command, *unknown)

@@ -25,7 +25,8 @@ std::string parsed_in_steps(const OutputFormat& format, std::string_view text, s
 
 TEST(OutputParser, DoesNotDependOnChunking) {
   const auto with = [](const char* syntax, Reasoning reasoning = Reasoning::none) {
-    return OutputFormat{reasoning, {"f", "go"}, find_tool_syntax(syntax)};
+    return OutputFormat{
+        .reasoning = reasoning, .tools = {"f", "go"}, .syntax = find_tool_syntax(syntax)};
   };
   OutputFormat json_or_calls = with("hermes");
   json_or_calls.calls_may_follow_text = false;

@@ -218,7 +218,23 @@ class AnswerGrammarBuilder {
     if (!syntax.variants.unopened_heads_follow_text) return text;
     for (const std::string_view head : syntax.variants.unopened_heads) add_head(text, head);
     add_optional_token(text);
+    add_late_named_calls(text);
     return text;
+  }
+
+  /// The text goes on beside such a call up to the end of its name, and so constrains nothing.
+  void add_late_named_calls(Node from) {
+    const text::CallVariants& variants = format_.syntax->variants;
+    if (variants.nameless_heads.empty() || format_.non_strict_tools.empty()) return;
+    const Node opened = g_.new_node();
+    for (const std::string_view head : variants.nameless_heads)
+      g_.link(add_pattern(from, head), opened);
+    const std::string_view lead = text::before_name(variants.late_name);
+    const Node named = g_.new_node();
+    g_.one_of(add_pattern(g_.call(opened, any_object_), lead), named, format_.non_strict_tools);
+    const std::string_view rest =
+        variants.late_name.substr(lead.size() + text::kNamePlaceholder.size());
+    g_.link(add_marker(named, rest), after_arguments_);
   }
 
   void add_optional_token(Node from) {
@@ -263,13 +279,14 @@ class AnswerGrammarBuilder {
   }
 
   /// Adds what may follow the arguments of a call.
-  void after_arguments(Node written) {
+  void add_tails() {
     static const text::CallVariants kNone;
     const text::ToolSyntax& syntax = *format_.syntax;
     const text::CallVariants& variants = rules_.must_call ? kNone : syntax.variants;
     const Node called = g_.new_node();
-    g_.link(add_pattern(written, syntax.tail), called);
-    for (const std::string_view tail : variants.tails) g_.link(add_pattern(written, tail), called);
+    g_.link(add_pattern(after_arguments_, syntax.tail), called);
+    for (const std::string_view tail : variants.tails)
+      g_.link(add_pattern(after_arguments_, tail), called);
     const Node closed = add_pattern(called, syntax.closer);
     g_.link(closed, kEnd);
     if (!rules_.must_call) g_.link(called, kEnd);
@@ -288,21 +305,21 @@ class AnswerGrammarBuilder {
     static const Json kAnything = Json::object();
     const text::ToolSyntax& syntax = *format_.syntax;
     Notation notation(g_, format_.spelled_arguments());
-    const Rule any_object = add_arguments(notation, kAnything);
-    const Node written = g_.new_node();
+    any_object_ = add_arguments(notation, kAnything);
+    after_arguments_ = g_.new_node();
     for (size_t i = 0; i < format_.tools.size(); ++i) {
       const Json* schema = rules_.arguments[i];
       const Rule arguments = schema != nullptr ? checked("the schema of " + format_.tools[i],
                                                          add_arguments(notation, *schema))
-                                               : any_object;
-      g_.link(g_.call(arguments_.emplace_back(g_.new_node()), arguments), written);
+                                               : any_object_;
+      g_.link(g_.call(arguments_.emplace_back(g_.new_node()), arguments), after_arguments_);
     }
     call_ = g_.new_node();
     for (const std::string_view head : rules_.must_call ? syntax.heads : syntax.all_heads())
       add_head(call_, head);
     before_calls(starts);
     if (starts.thought && format_.calls_may_end_reasoning()) add_calls_within(*starts.thought);
-    after_arguments(written);
+    add_tails();
   }
 
   const AnswerRules& rules_;
@@ -313,6 +330,8 @@ class AnswerGrammarBuilder {
   /// The node before the head of a call, and for each tool the node before its arguments.
   Node call_ = 0;
   std::vector<Node> arguments_;
+  Node after_arguments_ = 0;
+  Rule any_object_{};
   /// The heads that were added, and the nodes from which the text before a name was.
   std::set<std::string_view> heads_;
   std::set<std::pair<Node, std::string_view>> leads_;

@@ -1,6 +1,7 @@
 #include "server/routes/chat_request.h"
 
 #include <algorithm>
+#include <memory>
 
 #include "base/json_numbers.h"
 #include "runtime/callable_tools.h"
@@ -77,7 +78,7 @@ Json take_conversation(ChatRequest& chat, bool lists_tools, const ServedModel& m
   }
   variables.update(chat.template_kwargs);
   try {
-    model.syntax.check_effort(conversation);
+    model.syntax.check_effort(conversation, *model.chat);
   } catch (const Error& failure) {
     throw ApiError(failure, "reasoning_effort");
   }
@@ -149,6 +150,10 @@ void prepare_chat(const RouteContext& context, ChatRequest chat, GenerationReque
   if (prefill) generation.format.expect_continuation(*prefill);
   generation.prompts.push_back(std::move(prompt.ids));
   set_grammar(generation, std::move(rules), field, *context.memory);
+  if (chat.thinking_budget && generation.format.reasoning != text::Reasoning::none) {
+    generation.settings.thinking_budget = std::make_shared<const ThinkingBudget>(
+        *chat.thinking_budget, generation.format, generation.tokenizer());
+  }
 }
 
 }  // namespace kbit::server

@@ -46,6 +46,8 @@ struct ChatRequest {
   /// These two become template variables. An effort implies `enable_thinking`, unless it is "none".
   std::optional<std::string> reasoning_effort;
   std::optional<bool> enable_thinking;
+  /// The most tokens of reasoning, after which its closer is forced.
+  std::optional<int> thinking_budget;
   /// Further template variables, which override those above.
   Json template_kwargs = Json::object();
   /// A list, or null.

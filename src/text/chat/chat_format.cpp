@@ -124,6 +124,10 @@ bool ChatFormat::is_built_from_ids() const {
   return static_cast<bool>(state_->builder.write);
 }
 
+const Json& ChatFormat::default_variables() const {
+  return state_->variables;
+}
+
 bool ChatFormat::needs_parts() const {
   return !template_source().empty() && state_->templates.needs_parts(false);
 }

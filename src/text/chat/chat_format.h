@@ -29,6 +29,8 @@ class ChatFormat {
   /// Returns the default template's source, or an empty string if chats are built from ids.
   std::string template_source() const;
   bool is_built_from_ids() const;
+  /// The template's variables where a request does not set them, as an object.
+  const Json& default_variables() const;
   /// Whether the default template reads content only as a list of parts, which `render` provides.
   bool needs_parts() const;
   /// Returns a copy that renders every conversation with `source`.

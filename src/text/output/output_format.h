@@ -52,6 +52,9 @@ struct OutputFormat {
   Reasoning reasoning = Reasoning::none;
   /// The names of the tools that may be called. If there are any, `syntax` is set.
   std::vector<std::string> tools;
+  /// Those of `tools` whose arguments may be any object. Only their calls may have the name last,
+  /// since a schema cannot be enforced before the tool is known.
+  std::vector<std::string> non_strict_tools;
   const ToolSyntax* syntax = nullptr;
   const ReasoningSyntax* reasoning_syntax = &kThinkTags;
   /// The types of bare values. Without an entry, a value that is valid JSON is read as JSON.

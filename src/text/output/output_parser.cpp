@@ -5,6 +5,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "text/output/late_name.h"
+
 namespace kbit::text {
 
 OutputParser::OutputParser(OutputFormat format)
@@ -46,6 +48,12 @@ void OutputParser::describe_calls() {
     unopened_heads_.push_back(format_.spelled(head));
     if (variants.unopened_heads_follow_text)
       content_ends_.push_back({unopened_heads_.back(), Stage::unopened_call, 0});
+  }
+  if (format_.non_strict_tools.empty()) return;
+  for (const std::string_view head : variants.nameless_heads) {
+    content_ends_.push_back({std::string(head), Stage::late_named_call, 0});
+    for (const std::string_view separator : variants.separators)
+      later_nameless_heads_.push_back(std::string(separator).append(head));
   }
 }
 
@@ -97,6 +105,8 @@ bool OutputParser::read_next() {
       return read_call(first_heads_, Stage::content);
     case Stage::unopened_call:
       return read_call(unopened_heads_, Stage::done);
+    case Stage::late_named_call:
+      return read_late_named_call();
     case Stage::arguments:
       return read_arguments();
     case Stage::tail:
@@ -194,7 +204,9 @@ bool OutputParser::read_text(OutputPiece::Kind kind, std::span<const Marker> mar
   for (bool is_undecided = false; at < text.size(); ++at) {
     for (const Marker& marker : markers) {
       if (marker.pattern[0] != text[at]) continue;
-      const PatternMatch match = match_pattern(marker.pattern, text.substr(at), format_.tools);
+      PatternMatch match = match_pattern(marker.pattern, text.substr(at), format_.tools);
+      if (match.is_whole() && marker.next == Stage::late_named_call)
+        match = match_late_named_call(format_, text.substr(at)).match;
       is_undecided = is_undecided || (match.is_partial() && !is_last_);
       if (!match.is_whole()) continue;
       send_trimmed(at);
@@ -230,6 +242,14 @@ bool OutputParser::begin_call(const PatternMatch& head) {
   return move_to(Stage::arguments, head.length);
 }
 
+bool OutputParser::read_late_named_call() {
+  const auto [match, arguments] = match_late_named_call(format_, held_);
+  std::string json(arguments);
+  begin_call(match);
+  send(OutputPiece::Kind::arguments, std::move(json));
+  return move_to(Stage::tail, 0);
+}
+
 bool OutputParser::read_arguments() {
   std::string_view rest = held_;
   send(OutputPiece::Kind::arguments, arguments_->read(rest));
@@ -246,6 +266,9 @@ bool OutputParser::read_tail() {
 bool OutputParser::read_next_call() {
   const PatternMatch head = match_longest(later_heads_, held_, format_.tools);
   if (head.kind != PatternMatch::Kind::none) return head.is_whole() && begin_call(head);
+  const PatternMatch nameless = match_longest(later_nameless_heads_, held_);
+  if (nameless.kind != PatternMatch::Kind::none)
+    return nameless.is_whole() && move_to(Stage::later_content, held_.find('{'));
   const PatternMatch closer = match_pattern(format_.spelled(format_.syntax->closer), held_);
   if (closer.is_partial()) return false;
   const bool resumes = closer.is_whole() && format_.syntax->variants.text_may_follow;
@@ -254,7 +277,8 @@ bool OutputParser::read_next_call() {
 
 std::vector<ToolCall> find_tool_calls(const ToolSyntax& syntax, std::string_view text,
                                       std::string_view tool) {
-  const OutputFormat format{.tools = {std::string(tool)}, .syntax = &syntax};
+  const OutputFormat format{
+      .tools = {std::string(tool)}, .non_strict_tools = {std::string(tool)}, .syntax = &syntax};
   const auto is_head = [&](std::string_view head) {
     return match_pattern(head, text, format.tools).is_whole();
   };
@@ -264,7 +288,8 @@ std::vector<ToolCall> find_tool_calls(const ToolSyntax& syntax, std::string_view
                                                  : text.starts_with(syntax.opener);
     const bool is_unopened = syntax.variants.unopened_heads_follow_text &&
                              std::ranges::any_of(syntax.variants.unopened_heads, is_head);
-    if (!is_opened && !is_unopened) continue;
+    if (!is_opened && !is_unopened && !match_late_named_call(format, text).match.is_whole())
+      continue;
     for (const OutputPiece& piece : OutputParser(format).push(text, true)) {
       if (piece.kind == OutputPiece::Kind::call) calls.push_back({piece.text});
       if (piece.kind == OutputPiece::Kind::arguments) calls.back().arguments += piece.text;

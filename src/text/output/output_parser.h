@@ -49,6 +49,7 @@ class OutputParser {
     content,
     first_call,
     unopened_call,
+    late_named_call,
     arguments,
     tail,
     next_call,
@@ -79,6 +80,7 @@ class OutputParser {
   bool read_text(OutputPiece::Kind kind, std::span<const Marker> markers);
   /// Reads one of `heads`, or moves to `otherwise` if something else comes.
   bool read_call(std::span<const std::string> heads, Stage otherwise);
+  bool read_late_named_call();
   bool read_arguments();
   bool read_tail();
   bool read_next_call();
@@ -100,6 +102,8 @@ class OutputParser {
   std::vector<std::string> first_heads_;
   std::vector<std::string> later_heads_;
   std::vector<std::string> tails_;
+  /// Each separator, followed by each nameless head.
+  std::vector<std::string> later_nameless_heads_;
   Stage stage_ = Stage::start;
   /// The text that is held back, with special tokens marked.
   std::string held_;

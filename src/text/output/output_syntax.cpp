@@ -131,15 +131,17 @@ std::vector<TokenId> syntax_stop_ids(const ChatFormat& format, const Tokenizer& 
   return ids;
 }
 
-void OutputSyntax::check_effort(const Json& request) const {
+void OutputSyntax::check_effort(const Json& request, const ChatFormat& format) const {
+  constexpr const char* kKey = "reasoning_effort";
   if (reasoning == nullptr || reasoning->efforts.empty()) return;
-  const auto variables = request.find("chat_template_kwargs");
-  if (variables == request.end() || !variables->contains("reasoning_effort")) return;
-  if (std::ranges::count(reasoning->efforts, string_member(*variables, "reasoning_effort")) > 0)
-    return;
-  throw error("the model does not take the reasoning effort {}",
-              dump_json(variables->at("reasoning_effort")))
-      .cure("choose one of {}, or leave it out", fmt::join(reasoning->efforts, ", "));
+  const auto own = request.find("chat_template_kwargs");
+  const bool is_own = own != request.end() && own->contains(kKey);
+  const Json& variables = is_own ? *own : format.default_variables();
+  if (!variables.contains(kKey)) return;
+  if (std::ranges::count(reasoning->efforts, string_member(variables, kKey)) > 0) return;
+  throw error("the model does not take the reasoning effort {}", dump_json(variables.at(kKey)))
+      .cure("choose one of {}, or leave it out{}", fmt::join(reasoning->efforts, ", "),
+            is_own ? "" : spell_options(" of --chat-template-kwargs"));
 }
 
 void OutputSyntax::adapt(Json& request) const {

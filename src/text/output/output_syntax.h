@@ -31,8 +31,9 @@ std::vector<TokenId> syntax_stop_ids(const ChatFormat& format, const Tokenizer& 
 
 /// The syntaxes of one chat template. Either may be null.
 struct OutputSyntax {
-  /// Throws an Error if `request` sets a `reasoning_effort` that the model does not know.
-  void check_effort(const Json& request) const;
+  /// Throws an Error if the model does not know the `reasoning_effort` that `request` sets, or else
+  /// that of `format`.
+  void check_effort(const Json& request, const ChatFormat& format) const;
   /// Puts earlier reasoning, calls and results where the template expects them. `request` is an
   /// object that `chat_variables` accepts.
   void adapt(Json& request) const;

@@ -52,6 +52,10 @@ struct CallVariants {
   std::vector<std::string_view> unopened_heads;
   /// Whether those heads also begin a call in the middle of text. They then start with fixed text.
   bool unopened_heads_follow_text = false;
+  /// A call in text may also be `NAMELESS_HEAD ARGUMENTS late_name tail`, as late_name.h describes.
+  /// Each head starts with a brace and ends with optional white space.
+  std::vector<std::string_view> nameless_heads;
+  std::string_view late_name;
   /// Whether a call ends reasoning that the model has not closed. The text before a head's name
   /// decides that, so an opener that is only mentioned may stay reasoning.
   bool ends_reasoning = false;

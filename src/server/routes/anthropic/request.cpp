@@ -64,8 +64,7 @@ bool read_thinking(Fields& body, ChatRequest& chat) {
   if (type != "enabled" && type != "adaptive" && type != "disabled")
     throw thinking->invalid("type", "enabled, adaptive or disabled");
   chat.enable_thinking = type != "disabled";
-  // The API defines the budget as a target and not as a limit. Only `max_tokens` is a limit.
-  thinking->integer("budget_tokens", 0);
+  chat.thinking_budget = thinking->integer("budget_tokens", 0);
   const std::string display = thinking->text("display").value_or("summarized");
   if (display != "summarized" && display != "omitted")
     throw thinking->invalid("display", "summarized or omitted");

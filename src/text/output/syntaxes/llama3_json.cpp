@@ -25,6 +25,10 @@ extern const ToolSyntax kLlama3JsonCalls{
                  .separators = {"~;~"},
                  .unopened_heads = kLlamaHeadVariants,
                  .unopened_heads_follow_text = true,
+                 .nameless_heads = {R"({~"parameters"~:~)", R"({~"arguments"~:~)",
+                                    R"({~"type"~:~"function"~,~"parameters"~:~)",
+                                    R"({~"type"~:~"function"~,~"arguments"~:~)"},
+                 .late_name = R"(~,~"name"~:~"$NAME")",
                  .text_may_follow = true}};
 
 }  // namespace kbit::text
