@@ -51,7 +51,9 @@ class Matmul {
         input_(reinterpret_cast<const Input*>(args.input->data) + args.first_token * blocks_) {}
 
   void run() const {
-    if (p_.tokens <= Format::kGemvTokens) return run_gemv();
+    // On one stream of weights, the small-batch GEMM is the faster even for a single token.
+    const bool prefers_gemv = !kHasIntegers || kUnpacks || p_.matrix->tuning.interleaves;
+    if (p_.tokens <= Format::kGemvTokens && prefers_gemv) return run_gemv();
     if constexpr (kHasIntegers) {
       if (p_.tokens <= kSmallBatch) return small_gemm();
     }
@@ -73,6 +75,7 @@ class Matmul {
   using ColumnFormat =
       std::conditional_t<std::is_same_v<Input, SummedBlock>, GroupColumns<V>, Format>;
   static constexpr bool kHasIntegers = std::is_base_of_v<QuantizedBlock, Input>;
+  static constexpr bool kUnpacks = requires { requires !Format::kUnpacksInRegisters; };
   static constexpr int kLanes = V::kLanes;
   static constexpr int kRows = 2 * kLanes;
 
@@ -154,7 +157,6 @@ class Matmul {
   // ---- Small-batch GEMM: the weights stream in at an even pace while the tiles multiply. ----
 
   void small_gemm() const {
-    constexpr bool kUnpacks = requires { requires !Format::kUnpacksInRegisters; };
     constexpr std::int64_t kChunk = kUnpacks ? 8 : 16;
     using Source = std::conditional_t<kUnpacks, Unpacked, Format>;
     alignas(kLine) std::byte buffer[kUnpacks ? kChunk * Unpacked::kBytes : 1];
