@@ -36,7 +36,7 @@ std::string ipv6_pattern() {
   };
   std::string pattern = "(?:" + groups(8, 8);
   for (int before = 0; before <= 6; ++before) {
-    pattern += "|" + (before > 0 ? groups(before, before) : "") + "::";
+    pattern += fmt::format("|{}::", before > 0 ? groups(before, before) : "");
     if (before < 6) pattern += "(?:" + groups(1, 6 - before) + ")?";
   }
   return pattern + ")";
