@@ -139,7 +139,7 @@ gpu-bundle: install-test-packages ## Build dist/kbit-gpu.tar.gz, which tests and
 	@scripts/install-packages patchelf
 	$(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=ON)
 	cmake --build $(BUILD) --parallel $(JOBS) --target kbit unit_tests
-	$(call configure,$(BUILD)-bundle,-DKBIT_CUDA_ARCHITECTURES='$(or $(CUDA_ARCHITECTURES),80-virtual;90)')
+	$(call configure,$(BUILD)-bundle,-DKBIT_CUDA_ARCHITECTURES='$(or $(CUDA_ARCHITECTURES),80-virtual;90-real)')
 	cmake --build $(BUILD)-bundle --parallel $(JOBS) --target kbit_cuda
 	scripts/gpu/pack $(BUILD) $(BUILD)-bundle/lib dist/kbit-gpu.tar.gz
 

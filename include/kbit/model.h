@@ -63,8 +63,9 @@ struct LoadOptions : TokenizerOptions, PlacementOptions {
   std::uint64_t max_memory = 0;
   /// The context length in tokens, prompt and output together. 0 means the model's own.
   int max_model_len = 0;
-  /// Max tokens in one forward pass. Longer prompts are prefilled in chunks.
-  int max_num_batched_tokens = 512;
+  /// Max tokens in one forward pass. Longer prompts are prefilled in chunks. 0 means 512 on a CPU,
+  /// and 2,048 on a GPU, which dequantizes the whole model for each chunk.
+  int max_num_batched_tokens = 0;
   /// Max sequences in one forward pass.
   int max_num_seqs = 16;
   /// Uses n-gram speculative decoding (prompt lookup) while that saves time. It never changes the

@@ -1,6 +1,6 @@
 # Summarizes the last whole step in a log of libkbit_timeline.so that is sorted by end time.
 #
-# A step starts with the RotaryTable kernel, which each forward pass runs once. Kernels overlap, so
+# A step starts with the RopeTable kernel, which each forward pass runs once. Kernels overlap, so
 # each is charged only for the time after the previous one ended.
 BEGIN { FS = "\t" }
 
@@ -13,7 +13,7 @@ NF == 4 {
   starts[rows] = $1
   ends[rows] = $2
   keys[rows] = name " [" $3 "]"
-  if (name == "RotaryTable") {
+  if (name == "RopeTable") {
     first = after
     after = rows
   }

@@ -13,7 +13,6 @@
 #include "backend/ops/moe.h"
 #include "backend/ops/optimizer.h"
 #include "backend/ops/recurrent.h"
-#include "backend/ops/rope.h"
 #include "backend/ops/weights.h"
 
 namespace kbit {
@@ -22,7 +21,6 @@ namespace kbit {
 /// of a result and gives that of the input. On a CPU every operation is batch-invariant: no row of
 /// a result depends on the other rows, to the last bit.
 class Backend : public WeightOps,
-                public RopeOps,
                 public AttentionOps,
                 public RecurrentOps,
                 public GateOps,

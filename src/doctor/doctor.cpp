@@ -44,11 +44,8 @@ Diagnosis diagnose() {
                       .checks = verdict.checks};
   if (gpu && verdict.failure.empty()) {
     const cuda::CudaBackend backend(gpu->index, 1);
-    diagnosis.device = {
-        backend.info().device,
-        fmt::format(
-            "{}, with the kernels for {}, which kbit's own tests have run only in emulation",
-            gpu->name, backend.info().isa)};
+    diagnosis.device = {backend.info().device,
+                        fmt::format("{}, with the kernels for {}", gpu->name, backend.info().isa)};
     diagnosis.memory_bytes = backend.memory_budget(0);
   }
   for (const std::string& isa : diagnosis.isas) {

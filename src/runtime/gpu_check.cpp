@@ -121,10 +121,7 @@ std::string gpu_failure(const cuda::GpuId& gpu) {
   const std::string stored = path && fs::exists(*path, unreadable) ? read_file(*path) : "";
   if (stored == kGpuPassed) return "";
   if (stored.starts_with(kGpuFailed)) return failure_of_card(gpu, stored.substr(kGpuFailed.size()));
-  log::info(
-      "checking {} before its first use; kbit's own tests have run the GPU kernels only in "
-      "emulation, and --device cpu avoids them",
-      gpu.name);
+  log::info("checking {} against the reference before its first use", gpu.name);
   return check_gpu(gpu).failure;
 }
 

@@ -22,8 +22,9 @@ struct Saving {
   void (*apply)(LoadOptions&);
 };
 
+/// An option that is 0 is left to the device, whose choice is at least `most`.
 void limit_to(int& option, int most) {
-  option = std::min(option, most);
+  option = option == 0 ? most : std::min(option, most);
 }
 
 /// Savings in order of severity, the mildest first.

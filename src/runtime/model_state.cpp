@@ -108,10 +108,10 @@ Model::State::State(OpenedModel& opened, std::optional<Serving> serving)
     log::info("note: {}", describe_placement(info));
     spare_host_bytes = memory.host.budget.value - memory.host.total;
   }
-  limits = {
-      info.context,
-      memory_plan.cache,
-      {options.max_num_batched_tokens, options.max_num_seqs, serving ? serving->max_loras : 0}};
+  limits = {info.context,
+            memory_plan.cache,
+            {batch_tokens(options, *opened.backend), options.max_num_seqs,
+             serving ? serving->max_loras : 0}};
   spare_bytes = memory_plan.cache_room - sizer.bytes(limits.cache);
   source.emplace(opened);
   backend = opened.backend;
@@ -182,7 +182,7 @@ std::unique_ptr<Model::State> Model::State::load_to_compare(const std::string& m
   const std::uint64_t taken = info.memory_bytes + source->draft_model_bytes;
   rest.max_memory = options.max_memory != 0 ? options.max_memory - taken : 0;
   rest.max_model_len = static_cast<int>(context);
-  rest.max_num_batched_tokens = std::min(options.max_num_batched_tokens, rest.max_model_len);
+  rest.max_num_batched_tokens = std::min(limits.batch.batch_tokens, rest.max_model_len);
   rest.max_num_seqs = 1;
 
   // The usual errors would name options that apply only to the first model.

@@ -104,6 +104,35 @@ TEST_F(Gpu, PlansTheBytesThatAMatrixTakes) {
   }
 }
 
+// The conformance suite's matrices are too small to fill a real card, or a block's shared memory.
+TEST_F(Gpu, GemvAgreesWithFloat32OnTallAndWideMatrices) {
+  cuda::CudaBackend gpu(0, 1);
+  Random random(1);
+  const std::int64_t tall = 200 * gpu.properties().processors + 5;
+  for (const auto& [rows, cols] : {std::pair<std::int64_t, std::int64_t>{tall, 128}, {20, 28672}}) {
+    const auto values =
+        conformance::random_normal(random, rows * cols, 1 / std::sqrt(static_cast<float>(cols)));
+    const auto pack = [&, height = rows, width = cols](Compute compute) {
+      return Weights{conformance::make_matrix(
+          gpu, {.rows = height, .cols = width, .scheme = conformance::kNf4, .compute = compute},
+          values)};
+    };
+    const Weights fast = pack(Compute::fast);
+    const Weights exact = pack(Compute::float32);
+    const Norm norm{conformance::random_tensor(gpu, random, 1, cols), 1e-5F};
+    for (const int tokens : {1, 4, 13}) {
+      const Tensor x = conformance::random_tensor(gpu, random, tokens, cols);
+      for (const Norm* applied : {&norm, static_cast<const Norm*>(nullptr)}) {
+        const auto product = [&](const Weights& weights) {
+          return gpu.download<float>(gpu.linear(x, {&weights, 1}, {.norm = applied}));
+        };
+        EXPECT_THAT(product(fast), testing::Pointwise(testing::FloatNear(0.025F), product(exact)))
+            << rows << " rows, " << tokens << " tokens";
+      }
+    }
+  }
+}
+
 /// FP8 with a scale for each row. Row r holds the code r % 127 and has the scale r.
 class CountingFp8 final : public quant::QuantizedSource {
  public:

@@ -73,6 +73,21 @@ TEST_F(GpuEngine, ServesABatchAsTheReferenceDoesAndReplaysItsSteps) {
   EXPECT_GT(static_cast<cuda::CudaBackend&>(gpu.backend()).stream().graph_launches(), 0);
 }
 
+TEST_F(GpuEngine, TakesSevenLaunchesForALlamaLayerInDecode) {
+  const auto launches_in_a_step = [](int layers) {
+    test::TinyEngine engine(
+        {.changes = R"({"num_hidden_layers": )" + std::to_string(layers) + "}", .device = "cuda"});
+    const cuda::Stream& stream = static_cast<cuda::CudaBackend&>(engine.backend()).stream();
+    engine->submit({.prompt = test::random_prompt(5, 1), .max_tokens = 4});
+    engine->step();
+    const std::int64_t before = stream.launches();
+    engine->step();
+    return stream.launches() - before;
+  };
+  EXPECT_THAT(launches_in_a_step(2) - launches_in_a_step(1),
+              testing::AllOf(testing::Ge(5), testing::Le(7)));
+}
+
 TEST_F(GpuEngine, ReplaysOneGraphWhileASequenceCrossesKvBlocks) {
   // Gemma 4 looks up its per-layer embeddings on the host, between two graphs.
   const std::map<std::string, int> graphs_in_a_step{{"llama", 1},       {"mixtral", 1},

@@ -18,7 +18,7 @@ def gpu(kbit, tmp_path_factory):
     )
     diagnosis = program.json("doctor")
     assert diagnosis["ok"]
-    assert "only in emulation" in diagnosis["reasons"]["device"]
+    assert "with the kernels for sm_" in diagnosis["reasons"]["device"]
     return program
 
 

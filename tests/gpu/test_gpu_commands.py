@@ -41,7 +41,7 @@ def test_a_gpu_is_used_unless_it_is_hidden_or_not_wanted(gpu, tiny):
 
 def test_the_first_use_leaves_as_much_memory_as_later_ones(emulated, tiny, tmp_path):
     fresh = emulated.with_variables(XDG_CACHE_HOME=tmp_path, KBIT_EMULATED_MEMORY=48)
-    assert "only in emulation" in fresh("run", tiny, "Hi", "--max-tokens", 1).stderr
+    assert "before its first use" in fresh("run", tiny, "Hi", "--max-tokens", 1).stderr
 
 
 @pytest.mark.parametrize("quant", ["nf4", "fp4", "int8"])

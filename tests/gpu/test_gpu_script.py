@@ -84,17 +84,22 @@ def test_a_card_that_fails_its_check_is_still_timed(emulated, run, tmp_path):
     assert "timings of wrong results" in report
 
 
+def test_the_timeline_looks_for_a_kernel_that_exists():
+    (name,) = re.findall(r'name == "(\w+)"', (SCRIPTS / "timeline.awk").read_text())
+    assert f"struct {name} " in (ROOT / "src/backend/cuda/kernels/norm_rope.h").read_text()
+
+
 def test_the_timeline_charges_overlapping_kernels_once():
     def kernel(name):
         return f"_ZN4kbit4cuda5entryINS0_7ProgramIPFvRKNS0_{len(name)}{name}EEXadL_ZNS0_3runE"
 
     rows = [
         (0, 10, "nvjet"),
-        (12, 20, kernel("RotaryTable")),
+        (12, 20, kernel("RopeTable")),
         (15, 60, kernel("TensorCoreGemv")),
         (50, 80, kernel("TensorCoreGemv")),
         (88, 110, "nvjet"),
-        (110, 120, kernel("RotaryTable")),
+        (110, 120, kernel("RopeTable")),
     ]
     log = "".join(f"{start}000\t{end}000\t4x1x1\t{name}\n" for start, end, name in rows)
     summary = subprocess.check_output(["awk", "-f", SCRIPTS / "timeline.awk"], input=log, text=True)
@@ -102,7 +107,7 @@ def test_the_timeline_charges_overlapping_kernels_once():
         "step: 100 us, 4 kernels, 10.0% idle",
         "60.0% 2 x 30.0 us TensorCoreGemv [4x1x1]",
         "22.0% 1 x 22.0 us nvjet [4x1x1]",
-        "8.0% 1 x 8.0 us RotaryTable [4x1x1]",
+        "8.0% 1 x 8.0 us RopeTable [4x1x1]",
     ]
 
 

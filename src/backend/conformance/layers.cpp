@@ -86,6 +86,23 @@ void check_shared_kv(Checks& checks) {
   });
 }
 
+// RoPE turns only a part of each head, and a head's size is no multiple of a vector's.
+void check_rope_and_store_kv(Checks& checks, RopeStyle style, bool scales_queries) {
+  checks.compare("RoPE with the KV store", {1.5e-5, 4e-5}, [&](Backend& backend, Random& random) {
+    constexpr int kTokens = 35;
+    const AttentionShape shape{.heads = 4, .kv_heads = 2, .head_dim = 14};
+    const auto cache = backend.make_kv_cache(shape, DType::float32, 2);
+    std::vector<std::int32_t> positions(kTokens);
+    std::iota(positions.begin(), positions.end(), 0);
+    const BatchLayout layout =
+        layout_of(backend, positions, {{0, kTokens, 0}}, backend.upload(std::vector{1, 0}));
+    const Tensor qkv = random_tensor(backend, random, kTokens, shape.qkv_width());
+    const Tensor table = random_tensor(backend, random, kTokens, scales_queries ? 11 : 10);
+    backend.rope_and_store_kv(qkv, table, style, *cache, layout);
+    return backend.download<float>(backend.attend(qkv, *cache, layout, {.scale = 0.1F}));
+  });
+}
+
 // Two sequences on interleaved blocks grow by uneven steps, across blocks and segments.
 void check_attention(Checks& checks, const AttentionShape& shape, DType dtype,
                      const AttentionParams& rules, PerHead per_head = {}) {
@@ -187,6 +204,8 @@ void check_layers(Checks& checks) {
       check_attention(checks, {1, 1, 262}, dtype, {.window = 40}, {.sinks = true});
     if (checks.thorough) check_attention(checks, {1, 1, 576, 512}, dtype, {.window = 50});
   }
+  check_rope_and_store_kv(checks, RopeStyle::neox, true);
+  check_rope_and_store_kv(checks, RopeStyle::interleaved, false);
   check_shared_kv(checks);
   check_sampling(checks);
 }

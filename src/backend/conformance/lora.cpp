@@ -119,6 +119,31 @@ void check_multi_lora(Checks& checks, int tokens, bool gated) {
   });
 }
 
+/// A decode step of more adapters than one GPU launch takes, of several ranks.
+void check_many_loras(Checks& checks, int adapters, bool layer_norm) {
+  constexpr int kCols = 128;
+  constexpr int kRows = 48;
+  checks.compare("multi-LoRA: fast", {0.055, 0.05, 0.015}, [&](Backend& backend, Random& random) {
+    const MatrixFormat format{
+        .rows = kRows, .cols = kCols, .scheme = kNf4, .compute = Compute::fast};
+    const auto weights = [&] {
+      return Weights{make_matrix(backend, format, random_normal(random, kRows * kCols, 0.1F))};
+    };
+    const std::array group{weights(), weights()};
+    std::vector<PackedLora> factors(adapters);
+    std::vector<LoraSegment> updates;
+    for (int i = 0; i < adapters; ++i) {
+      const Tensor a = random_tensor(backend, random, 1 + i, kCols, 0.1F);
+      factors[i] = backend.pack_lora(a, random_tensor(backend, random, kRows, 1 + i, 0.2F), 2);
+      updates.push_back({&factors[i], i % 2, 1 + i, 1});
+    }
+    const Norm norm{random_tensor(backend, random, 1, kCols), 1e-5F,
+                    layer_norm ? random_tensor(backend, random, 1, kCols) : Tensor()};
+    const Tensor x = random_tensor(backend, random, adapters + 2, kCols, 3);
+    return backend.download<float>(backend.multi_lora_linear(x, group, updates, {.norm = &norm}));
+  });
+}
+
 void check_fused_lora(Checks& checks, const FusedCase& shape) {
   const int tokens = shape.tokens;
   const int cols = shape.cols;
@@ -188,6 +213,7 @@ void check_fused_lora_on_mixed_schemes(Checks& checks, bool gated) {
 
 void check_lora(Checks& checks) {
   check_unfused(checks);
+  if (checks.thorough) check_many_loras(checks, 2, true);
   for (const bool gated : {false, true}) {
     const int rank = gated ? 16 : 5;
     for (const float dropout : {0.0F, 0.25F})
@@ -195,6 +221,7 @@ void check_lora(Checks& checks) {
     check_fused_lora(checks,
                      {.tokens = gated ? 3 : 19, .rank = rank, .gated = gated, .trains = false});
     check_multi_lora(checks, gated ? 4 : 41, gated);
+    check_many_loras(checks, gated ? 2 : 11, false);
     if (!checks.thorough) continue;
     check_multi_lora(checks, gated ? 230 : 3, gated);
     check_fused_lora_on_mixed_schemes(checks, gated);

@@ -131,6 +131,8 @@ void check_extreme_matmul(Checks& checks, const MatmulKind& kind, const MatmulSi
 void check_kinds(Checks& checks) {
   const MatmulAccuracy exact{false};
   const MatmulAccuracy quantized{true, {0.055, 0.05, 0.015}, {0.12, 0.08, 0.035}};
+  // The reference keeps the head in 16 bits, so this includes the error of quantizing it.
+  const MatmulAccuracy rounded_head{true, {0.055, 0.05, 0.03}, {0.12, 0.08, 0.06}};
   const MatmulAccuracy int8{true, {4e-6, 0.005}, {4e-6, 0.008}};
   const MatmulAccuracy float16{true, {4e-6, 0.0015}, {4e-6, 0.004}};
   // Processors differ in how their bfloat16 instructions round a sum.
@@ -139,7 +141,7 @@ void check_kinds(Checks& checks) {
       {"nf4, fast", {.scheme = kNf4, .compute = Compute::fast}, quantized},
       {"8-bit head",
        {.dtype = DType::bfloat16, .compute = Compute::fast, .may_quantize = true},
-       quantized},
+       rounded_head},
       {"fp4, blocks of 32, fast",
        {.scheme = {Codes::fp4, 4, 32}, .compute = Compute::fast},
        quantized},

@@ -14,10 +14,8 @@ namespace {
 struct Arithmetic {
   std::string name;
   Limit limit;
-  /// A CPU may hold the LM head in 8 bits, and scales in float16.
-  double cpu_row_norm_limit;
-  /// A GPU holds the scales of other schemes than those of bitsandbytes in float16.
-  double gpu_row_norm_limit = 2e-6;
+  /// Fast arithmetic holds scales in float16, and may hold the LM head in 8 bits.
+  Limit row_norm_limit;
 };
 
 void check_linear_backward(Checks& checks, MatrixFormat format, const Arithmetic& arithmetic,
@@ -43,8 +41,7 @@ void check_linear_backward(Checks& checks, MatrixFormat format, const Arithmetic
                    for (float& value : std::span(results).first(cols)) value /= excess;
                    return results;
                  });
-  checks.compare("row norms: " + arithmetic.name,
-                 {arithmetic.cpu_row_norm_limit, arithmetic.gpu_row_norm_limit},
+  checks.compare("row norms: " + arithmetic.name, arithmetic.row_norm_limit,
                  [&](Backend& backend, Random& random) {
                    return backend.download<float>(backend.squared_row_norms(
                        *make_matrix(backend, format, random_normal(random, rows * cols))));
@@ -176,13 +173,14 @@ void check_training_attention(Checks& checks, const AttentionShape& shape,
 }  // namespace
 
 void check_training(Checks& checks) {
-  const Arithmetic quantized{"fast", {0.065, 0.045, 0.02}, 5e-3};
+  const Arithmetic quantized{"fast", {0.065, 0.045, 0.02}, {5e-3, 1e-3}};
+  const Arithmetic rounded_head{"8-bit head", quantized.limit, 5e-3};
   const Arithmetic float16{"float16, fast", {4e-6, 0.002}, 2e-6};
   const Arithmetic exact{"exact", kFloat32Limit, 2e-6};
   const std::vector<std::pair<MatrixFormat, Arithmetic>> kinds{
       {{.scheme = kNf4, .compute = Compute::fast}, quantized},
       {{.scheme = {Codes::fp4, 4, 32}, .compute = Compute::fast}, quantized},
-      {{.dtype = DType::bfloat16, .compute = Compute::fast, .may_quantize = true}, quantized},
+      {{.dtype = DType::bfloat16, .compute = Compute::fast, .may_quantize = true}, rounded_head},
       {{.scheme = kLlmInt8, .compute = Compute::fast}, quantized},
       {{.dtype = DType::float16, .compute = Compute::fast}, float16},
       {{.scheme = kLlmInt8, .dequantized = true}, exact},
@@ -202,7 +200,6 @@ void check_training(Checks& checks) {
     const MatrixFormat format{.scheme = named.scheme, .compute = Compute::fast};
     Arithmetic arithmetic = quantized;
     arithmetic.name = named.name + ", fast";
-    arithmetic.gpu_row_norm_limit = 1e-3;
     check_linear_backward(checks, format, arithmetic, 7, 70, 256);
     if (!checks.thorough) continue;
     check_linear_backward(checks, format, arithmetic, 2, 300, 96);

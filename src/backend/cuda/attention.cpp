@@ -75,6 +75,15 @@ void CudaBackend::store_kv(const Tensor& x, KvCache& cache, const BatchLayout& l
   stream_->launch(task, vec8s_for(x.rows() * task.stored_heads(), shape.head_dim));
 }
 
+void CudaBackend::rope_and_store_kv(const Tensor& qkv, const Tensor& table, RopeStyle style,
+                                    KvCache& cache, const BatchLayout& layout) {
+  const AttentionShape& shape = cache.shape();
+  const RopeAndStoreKv task{cached_task(rows_of(qkv), cache, layout, {}),
+                            angles_of(table, shape, style, RopeDirection::forward)};
+  stream_->launch(
+      task, threads_for(qkv.rows() * (shape.heads + task.stored_heads()) * task.padded_dim() / 2));
+}
+
 Tensor CudaBackend::attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
                            const AttentionParams& params) {
   const AttentionShape& shape = cache.shape();

@@ -8,6 +8,7 @@
 
 #include "backend/backend.h"
 #include "backend/cuda/kernels/moe.h"
+#include "backend/cuda/kernels/norm_rope.h"
 #include "backend/cuda/kernels/optimizer.h"
 #include "backend/cuda/memory.h"
 #include "backend/cuda/pack.h"
@@ -27,6 +28,9 @@ inline Rows repeated(const Tensor& tensor) {
 constexpr int narrow(std::int64_t count) {
   return static_cast<int>(count);
 }
+
+RopeAngles angles_of(const Tensor& table, const AttentionShape& shape, RopeStyle style,
+                     RopeDirection direction);
 
 /// The back end for NVIDIA GPUs.
 class CudaBackend : public Backend {
@@ -88,6 +92,8 @@ class CudaBackend : public Backend {
   void apply_rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
                   RopeStyle style, RopeDirection direction) override;
   void store_kv(const Tensor& x, KvCache& cache, const BatchLayout& layout) override;
+  void rope_and_store_kv(const Tensor& qkv, const Tensor& table, RopeStyle style, KvCache& cache,
+                         const BatchLayout& layout) override;
   Tensor attend(const Tensor& x, const KvCache& cache, const BatchLayout& layout,
                 const AttentionParams& params) override;
 
@@ -107,6 +113,9 @@ class CudaBackend : public Backend {
   Tensor lora_linear(const Tensor& x, std::span<const Weights> group,
                      std::span<const LoraFactors> terms, const LinearOptions& options,
                      LinearBackward* backward) override;
+  Tensor multi_lora_linear(const Tensor& x, std::span<const Weights> group,
+                           std::span<const LoraSegment> updates,
+                           const LinearOptions& options) override;
   void copy(const View& from, const View& to, Into into) override;
   void matmul(const View& a, const View& b, float factor, const View& c, Into into) override;
   Tensor multiply(const Tensor& x, const Tensor& other) override;

@@ -90,9 +90,15 @@ Rows columns_from(const Tensor& tensor, std::int64_t col) {
 
 void run_dequantize(CudaBackend& gpu, const Dequantize& dequantize, int count) {
   std::int64_t tiles = 0;
-  for (const Dequantize::Band& band : std::span(dequantize.bands, count))
-    tiles = std::max(tiles, divide_up(band.rows, kPanelRows) * band.matrix.tiles);
-  gpu.stream().launch(dequantize, {warps_for(tiles).x, count});
+  bool is_simple = dequantize.factor == 1;
+  for (const auto& [matrix, first_row, rows, to] : std::span(dequantize.bands, count)) {
+    tiles = std::max(tiles, divide_up(rows, kPanelRows) * matrix.tiles);
+    is_simple = is_simple && matrix.layout == Layout::codes && matrix.dtype == DType::float16 &&
+                matrix.order == nullptr && matrix.cols % kTileCols == 0 &&
+                to.dtype == DType::bfloat16;
+  }
+  gpu.stream().launch(dequantize, {warps_for(tiles).x, count},
+                      is_simple ? Dequantize::kCodesToBfloat16 : 0);
 }
 
 void dequantize_and_gemm(CudaBackend& gpu, const Tensor& x, const Norm* norm,
@@ -170,7 +176,7 @@ void CudaBackend::linear_backward(const Tensor& dy, std::span<const Weights> gro
 
 std::uint64_t CudaBackend::scratch_bytes(const MatrixFormat& format) const {
   const DType type = forward_arithmetic(format, properties()).type;
-  const bool is_ready = !format.is_quantized() && format.dtype == type;
+  const bool is_ready = !format.is_quantized() && (format.dtype == type || format.may_quantize);
   // A gate projection is dequantized with its up projection, and LoRA needs all their rows at once.
   const std::int64_t weights = 2 * format.rows * (format.cols + kTileCols);
   const std::int64_t most = type == DType::bfloat16 && !is_ready ? weights : kPanelWeights;

@@ -1,6 +1,6 @@
 // Chooses between GEMV and GEMM, and runs the GEMVs, which read the packed weights directly.
 #include <algorithm>
-#include <cstring>
+#include <bit>
 
 #include "backend/cuda/kernels/moe.h"
 #include "backend/cuda/matmul.h"
@@ -12,8 +12,9 @@ namespace {
 /// Float32Gemv reads the weights again for every token.
 constexpr std::int64_t kFloat32GemvMaxBatch = 4;
 
-Part part_of(const Weights& weights) {
-  return {on_gpu(*weights.matrix).packed, weights.bias.data<float>(), weights.gain.data<float>()};
+Part part_of(const Weights& weights, int number) {
+  return {on_gpu(*weights.matrix).packed, weights.bias.data<float>(), weights.gain.data<float>(),
+          number};
 }
 
 std::int64_t count_units(const GemvArgs& args) {
@@ -36,7 +37,7 @@ const Part* expert_table(CudaBackend& gpu, std::span<const std::vector<Weights>>
   bool is_current = parts.size() == groups.size() * size;
   parts.resize(groups.size() * size);
   for (size_t i = 0; i < parts.size(); ++i) {
-    const Part part = part_of(groups[i / size][i % size]);
+    const Part part = part_of(groups[i / size][i % size], 0);
     is_current = is_current && part.matrix.data == parts[i].matrix.data &&
                  part.bias == parts[i].bias && part.gain == parts[i].gain;
     parts[i] = part;
@@ -59,9 +60,48 @@ struct TokenSets {
   std::int64_t count;
 };
 
-void launch_gemv(CudaBackend& gpu, TensorCoreGemv args, const Operand& x, const TokenSets& sets) {
+/// The input of a TensorCoreGemv. It has a norm only if the kernel stages it.
+struct GemvInput : Operand {
+  const Norm* norm = nullptr;
+};
+
+/// `tokens` is the most that a block takes.
+GemvInput gemv_input(CudaBackend& gpu, const Tensor& x, const Norm* norm,
+                     std::span<const Weights> group, int tokens) {
+  const MatrixFormat& format = group[0].matrix->format();
+  const Arithmetic arithmetic = forward_arithmetic(format, gpu.properties());
+  const auto has_order = [](const Weights& w) {
+    return static_cast<bool>(on_gpu(*w.matrix).order);
+  };
+  // An explicit compute type asks for the norm's result to be rounded.
+  const bool stages =
+      x.dtype() == DType::float32 && arithmetic == Arithmetic{.type = DType::bfloat16} &&
+      format.compute == Compute::fast && (norm == nullptr || !norm->bias) &&
+      TensorCoreGemv::stages(tokens, narrow(x.cols())) && std::ranges::none_of(group, has_order);
+  if (stages) return {{x}, norm};
+  return {make_operand(gpu, x, norm, arithmetic)};
+}
+
+/// The units of a block that end a launch soonest. Blocks run in rounds of one for each SM.
+int units_per_block(std::int64_t units, std::int64_t sets, const Properties& device) {
+  // A block's start and end take about as long as one unit.
+  const auto time = [&](int size) {
+    return divide_up(sets * divide_up(units, size), device.processors) * (size + 1);
+  };
+  int best = 1;
+  for (int size = 2; size <= TensorCoreGemv::kMaxBlockUnits; size *= 2) {
+    if (time(size) <= time(best)) best = size;
+  }
+  return best;
+}
+
+void launch_gemv(CudaBackend& gpu, TensorCoreGemv args, const GemvInput& x, const TokenSets& sets) {
   args.x = rows_of(x.values);
   args.token_scales = x.token_scales.data<float>();
+  if (x.norm != nullptr) {
+    args.norm_weight = x.norm->weight.data<float>();
+    args.epsilon = x.norm->epsilon;
+  }
   Operand permuted;
   if (args.parts[0].matrix.order != nullptr) {
     permuted.values = gpu.temporary(x.values.dtype(), args.rows, x.values.cols());
@@ -73,15 +113,22 @@ void launch_gemv(CudaBackend& gpu, TensorCoreGemv args, const Operand& x, const 
     args.token_scales = permuted.token_scales.data<float>();
     args.rows_per_input = 1;
   }
-  gpu.stream().launch(
-      args, {sets.count, count_units(args)},
-      TensorCoreGemv::variant(args.parts[0].matrix.layout, x.values.dtype(), sets.size));
+  args.units = narrow(count_units(args));
+  args.block_units = units_per_block(args.units, sets.count, gpu.properties());
+  const Layout layout = args.parts[0].matrix.layout;
+  // The prefetched weights must fit the L2 cache beside those of the kernels that still run.
+  constexpr std::int64_t kPrefetchBytes = 12 << 20;
+  const std::int64_t panels = 2 * args.units * (args.expert_rows != nullptr ? sets.count : 1);
+  args.prefetch_tiles = narrow(kPrefetchBytes / (panels * tile_bytes(layout)));
+  const DType half = x.values.dtype() == DType::float16 ? DType::float16 : DType::bfloat16;
+  gpu.stream().launch(args, {sets.count, divide_up(args.units, args.block_units)},
+                      TensorCoreGemv::variant(layout, half, sets.size));
 }
 
 /// Runs TensorCoreGemv once for each run of parts that have the same kernel and column order.
 /// `all_parts` holds the parts of `args`, or those of every expert.
 void run_in_launches(CudaBackend& gpu, const GemvArgs& args, std::span<const Part> all_parts,
-                     const Operand& x, const TokenSets& sets) {
+                     const GemvInput& x, const TokenSets& sets) {
   const auto joins_previous = [&](int part) {
     for (size_t i = part; i < all_parts.size(); i += args.part_count) {
       const PackedMatrix& own = all_parts[i].matrix;
@@ -113,6 +160,43 @@ void run_in_launches(CudaBackend& gpu, const GemvArgs& args, std::span<const Par
   if (!gate_and_up) return;
   gpu.stream().launch(Activate{rows_of(gate_and_up), args.y, args.rows, width, args.steps},
                       vec8s_for(args.rows, width));
+}
+
+/// Whether TensorCoreGemv can take `weights`, with the same operand as `first`.
+bool suits_tensor_cores(const Weights& weights, const Weights& first, const Properties& device) {
+  const MatrixFormat& format = weights.matrix->format();
+  const Layout layout = on_gpu(*weights.matrix).packed.layout;
+  const bool is_dense = layout == Layout::dense;
+  const Arithmetic arithmetic = forward_arithmetic(format, device);
+  // An explicit compute type asks for each exact weight to be rounded. The kernel scales a block's
+  // sum instead, or has float16 scales.
+  return arithmetic.type != DType::float32 &&
+         (is_dense || layout == Layout::int8 || format.compute == Compute::fast) &&
+         arithmetic == forward_arithmetic(first.matrix->format(), device) &&
+         is_dense == (on_gpu(*first.matrix).packed.layout == Layout::dense);
+}
+
+bool all_suit_tensor_cores(std::span<const Weights> group, const Properties& device) {
+  return std::ranges::all_of(
+      group, [&](const Weights& weights) { return suits_tensor_cores(weights, group[0], device); });
+}
+
+/// The smallest variant of TensorCoreGemv for so many tokens, or else the largest.
+int set_size(std::int64_t tokens) {
+  return narrow(
+      std::clamp<std::uint64_t>(std::bit_ceil<std::uint64_t>(tokens), kMmaTokens, kMaxGemvTokens));
+}
+
+/// Fills in all but the input and the LoRA updates.
+GemvArgs gemv_args(std::span<const Weights> group, const LinearOptions& options, const Tensor& y) {
+  KBIT_CHECK(std::ssize(group) <= kMaxParts);
+  GemvArgs args{.cols = narrow(group[0].matrix->cols()),
+                .y = rows_of(y),
+                .rows = narrow(y.rows()),
+                .steps = epilogue_of(options),
+                .part_count = narrow(std::ssize(group))};
+  for (int i = 0; i < args.part_count; ++i) args.parts[i] = part_of(group[i], i);
+  return args;
 }
 
 }  // namespace
@@ -163,53 +247,33 @@ void add_biases(CudaBackend& gpu, const Rows& results, std::int64_t tokens,
   }
 }
 
-bool suits_tensor_cores(const Weights& weights, const Weights& first, const Properties& device) {
-  const MatrixFormat& format = weights.matrix->format();
-  const Layout layout = on_gpu(*weights.matrix).packed.layout;
-  const bool is_dense = layout == Layout::dense;
-  const Arithmetic arithmetic = forward_arithmetic(format, device);
-  // An explicit compute type asks for each exact weight to be rounded. The kernel scales a block's
-  // sum instead, or has float16 scales.
-  return arithmetic.type != DType::float32 &&
-         (is_dense || layout == Layout::int8 || format.compute == Compute::fast) &&
-         arithmetic == forward_arithmetic(first.matrix->format(), device) &&
-         is_dense == (on_gpu(*first.matrix).packed.layout == Layout::dense);
+bool suits_gemv(std::span<const Weights> group, std::int64_t tokens, const Properties& device) {
+  const bool is_dense = on_gpu(*group[0].matrix).packed.layout == Layout::dense;
+  if (!all_suit_tensor_cores(group, device)) return tokens <= kFloat32GemvMaxBatch;
+  return tokens <= (is_dense ? kMmaTokens : kGemvMaxBatch);
 }
 
-GemvArgs gemv_args(std::span<const Weights> group, const LinearOptions& options, const Tensor& y) {
-  KBIT_CHECK(std::ssize(group) <= kMaxParts);
-  GemvArgs args{.cols = narrow(group[0].matrix->cols()),
-                .y = rows_of(y),
-                .rows = narrow(y.rows()),
-                .steps = epilogue_of(options),
-                .part_count = narrow(std::ssize(group))};
-  std::ranges::transform(group, args.parts, part_of);
-  return args;
-}
-
-void run_tensor_core_gemv(CudaBackend& gpu, const GemvArgs& args, const Operand& x) {
-  const int size = args.rows <= kMmaTokens ? kMmaTokens : kMaxGemvTokens;
-  run_in_launches(gpu, args, std::span(args.parts, args.part_count), x,
-                  {size, divide_up(args.rows, size)});
+Tensor gemv(CudaBackend& gpu, const Tensor& x, std::span<const Weights> group,
+            const LinearOptions& options, const ShrunkRows& lora) {
+  Tensor y = gpu.temporary(DType::float32, x.rows(), linear_width(x, group, options));
+  GemvArgs args = gemv_args(group, options, y);
+  args.lora = lora;
+  if (all_suit_tensor_cores(group, gpu.properties())) {
+    const int size = set_size(args.rows);
+    run_in_launches(gpu, args, std::span(args.parts, args.part_count),
+                    gemv_input(gpu, x, options.norm, group, args.rows),
+                    {size, divide_up(args.rows, size)});
+  } else {
+    run_float32_gemv(gpu, {args}, x, options.norm);
+  }
+  return y;
 }
 
 Tensor CudaBackend::linear(const Tensor& x, std::span<const Weights> group,
                            const LinearOptions& options) {
-  Tensor y = temporary(DType::float32, x.rows(), linear_width(x, group, options));
-  const bool is_fast = std::ranges::all_of(
-      group, [&](const Weights& w) { return suits_tensor_cores(w, group[0], properties()); });
-  const bool is_dense = on_gpu(*group[0].matrix).packed.layout == Layout::dense;
-  if (is_fast && x.rows() <= (is_dense ? kMmaTokens : kGemvMaxBatch)) {
-    const Arithmetic arithmetic = forward_arithmetic(group[0].matrix->format(), properties());
-    run_tensor_core_gemv(*this, gemv_args(group, options, y),
-                         make_operand(*this, x, options.norm, arithmetic));
-    return y;
-  }
-  if (x.rows() <= kFloat32GemvMaxBatch) {
-    run_float32_gemv(*this, {gemv_args(group, options, y)}, x, options.norm);
-    return y;
-  }
+  if (suits_gemv(group, x.rows(), properties())) return gemv(*this, x, group, options);
 
+  Tensor y = temporary(DType::float32, x.rows(), linear_width(x, group, options));
   const auto has_gain = [](const Weights& w) { return static_cast<bool>(w.gain); };
   const bool has_no_epilogue = !options.activates() && std::ranges::none_of(group, has_gain);
   const Tensor results = options.gated ? temporary(DType::float32, y.rows(), 2 * y.cols()) : y;
@@ -248,16 +312,16 @@ Tensor CudaBackend::grouped_linear(const Tensor& x, const Tensor& choices,
   }
 
   const std::int64_t experts = std::ssize(groups);
-  const int size = rows <= experts * kMmaTokens ? kMmaTokens : kMaxGemvTokens;
+  const int size = set_size(divide_up(rows, experts));
+  const int most_rows = std::min(narrow(choices.rows()), size);
   const Tensor sets =
-      temporary(DType::uint8, std::min(rows, rows / size + experts), sizeof(ExpertRows));
-  stream_->launch(GroupByExpert{choices.data<std::int32_t>(), narrow(rows), narrow(experts), size,
-                                sets.data<ExpertRows>(), narrow(sets.rows())},
+      temporary(DType::uint8, std::min(rows, rows / most_rows + experts), sizeof(ExpertRows));
+  stream_->launch(GroupByExpert{choices.data<std::int32_t>(), narrow(rows), narrow(experts),
+                                most_rows, sets.data<ExpertRows>(), narrow(sets.rows())},
                   {});
-  const Arithmetic arithmetic = forward_arithmetic(groups[0][0].matrix->format(), properties());
   args.expert_rows = sets.data<ExpertRows>();
   run_in_launches(*this, args, on_gpu(*groups[0][0].matrix).expert_parts,
-                  make_operand(*this, x, options.norm, arithmetic), {size, sets.rows()});
+                  gemv_input(*this, x, options.norm, groups[0], most_rows), {size, sets.rows()});
   return y;
 }
 

@@ -246,34 +246,6 @@ class LoraGemm {
   Tensor pre_activation_;
 };
 
-/// For a few tokens, one kernel computes x · Aᵀ, and the GEMV's epilogue applies B.
-Tensor lora_gemv(CudaBackend& gpu, const Tensor& x, std::span<const Weights> group,
-                 std::span<const LoraFactors> terms, const LinearOptions& options) {
-  Tensor y = gpu.temporary(DType::float32, x.rows(), linear_width(x, group, options));
-  GemvArgs args = gemv_args(group, options, y);
-  const Operand operand = make_operand(gpu, x, options.norm, {.type = kHalf});
-  LoraShrink middle{.x = rows_of(operand.values), .cols = narrow(x.cols())};
-  int ranks = 0;
-  for (size_t i = 0; i < terms.size(); ranks += middle.terms[i++].rank) {
-    const LoraFactors& term = terms[i];
-    middle.terms[i] = {rows_of(term.a), narrow(term.a.rows()), term.scale};
-    std::int64_t row = -term.column;
-    for (Part& part : std::span(args.parts, group.size())) {
-      if (row >= 0 && row < term.b.rows()) {
-        part.lora_b = term.b.data<float>(row);
-        part.rank = middle.terms[i].rank;
-        part.middle_column = ranks;
-      }
-      row += part.matrix.rows;
-    }
-  }
-  const Tensor middle_values = gpu.temporary(DType::float32, x.rows(), ranks);
-  args.middle = middle.middle = rows_of(middle_values);
-  gpu.stream().launch(middle, {ranks, x.rows()});
-  run_tensor_core_gemv(gpu, args, operand);
-  return y;
-}
-
 }  // namespace
 
 bool CudaBackend::fuses_lora(std::span<const Weights> group, std::int64_t /*rank*/,
@@ -294,10 +266,7 @@ Tensor CudaBackend::lora_linear(const Tensor& x, std::span<const Weights> group,
                                 std::span<const LoraFactors> terms, const LinearOptions& options,
                                 LinearBackward* backward) {
   KBIT_CHECK(std::ssize(group) <= kMaxParts && terms.size() <= group.size());
-  const auto is_fast = [&](const Weights& w) {
-    return suits_tensor_cores(w, group[0], properties());
-  };
-  if (backward == nullptr && x.rows() <= kGemvMaxBatch && std::ranges::all_of(group, is_fast) &&
+  if (backward == nullptr && suits_gemv(group, x.rows(), properties()) &&
       std::ranges::all_of(terms, [](const LoraFactors& term) { return term.dropout == 0; })) {
     return lora_gemv(*this, x, group, terms, options);
   }

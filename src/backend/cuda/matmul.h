@@ -31,12 +31,14 @@ Epilogue epilogue_of(const LinearOptions& options);
 void add_biases(CudaBackend& gpu, const Rows& results, std::int64_t tokens,
                 std::span<const Weights> group);
 
-/// Whether TensorCoreGemv can take `weights`, with the same operand as `first`.
-bool suits_tensor_cores(const Weights& weights, const Weights& first, const Properties& device);
-/// Fills in all but the input and the LoRA terms.
-GemvArgs gemv_args(std::span<const Weights> group, const LinearOptions& options, const Tensor& y);
-/// Parts that differ in their layouts or column orders take separate launches.
-void run_tensor_core_gemv(CudaBackend& gpu, const GemvArgs& args, const Operand& x);
+/// Whether a GEMV is faster than a GEMM for so many tokens.
+bool suits_gemv(std::span<const Weights> group, std::int64_t tokens, const Properties& device);
+/// Backend::linear through a GEMV, whose epilogue also finishes the LoRA updates.
+Tensor gemv(CudaBackend& gpu, const Tensor& x, std::span<const Weights> group,
+            const LinearOptions& options, const ShrunkRows& lora = {});
+/// Backend::lora_linear through a GEMV, without dropout.
+Tensor lora_gemv(CudaBackend& gpu, const Tensor& x, std::span<const Weights> group,
+                 std::span<const LoraFactors> terms, const LinearOptions& options);
 
 /// y = norm(x) · groupᵀ + plus, without gains and biases. `plus` may be absent.
 void dequantize_and_gemm(CudaBackend& gpu, const Tensor& x, const Norm* norm,

@@ -13,11 +13,22 @@
 namespace kbit::cuda {
 namespace {
 
+/// Whether an unquantized matrix is held in 8 bits.
+bool is_rounded_to_int8(const MatrixFormat& format) {
+  return !format.is_quantized() && format.may_quantize && format.compute == Compute::fast &&
+         format.cols % kTileCols == 0;
+}
+
+QuantScheme scheme_in_memory(const MatrixFormat& format) {
+  if (is_rounded_to_int8(format)) return {Codes::integer, 8, QuantizeAndPack::kGroupSize};
+  return format.scheme;
+}
+
 /// The log2 of the group size in memory. A group whose size is no power of two is stored as several
 /// that repeat its scale.
 int group_shift(const MatrixFormat& format) {
   constexpr int kWholeRow = 30;
-  const int size = format.scheme.group_size;
+  const int size = scheme_in_memory(format).group_size;
   return size >= format.cols ? kWholeRow : std::countr_zero(static_cast<unsigned>(size));
 }
 
@@ -38,7 +49,7 @@ struct MatrixPlan {
 };
 
 MatrixPlan plan_matrix(const MatrixFormat& format) {
-  const QuantScheme& scheme = format.scheme;
+  const QuantScheme scheme = scheme_in_memory(format);
   const Layout layout = layout_for(format);
   const std::int64_t rows = round_up(format.rows, 2 * kPanelRows);
   const std::int64_t cols = round_up(format.cols, kTileCols);
@@ -60,11 +71,8 @@ MatrixPlan plan_matrix(const MatrixFormat& format) {
     return plan;
   }
   reserve(rows * cols, code_bits(layout));
-  std::int64_t scales_in_row = 1;
-  if (layout == Layout::codes) scales_in_row = cols / kTileCols;
-  if (layout == Layout::split_codes) scales_in_row = cols / kHalfTileCols;
-  plan.scales = reserve(rows * scales_in_row, 32);
-  if (!is_grouped(layout)) return plan;
+  plan.scales = reserve(rows, 32);
+  if (!has_groups(layout)) return plan;
 
   // Only fast arithmetic may round the scales.
   packed.dtype = format.compute == Compute::fast ? DType::float16 : DType::float32;
@@ -79,9 +87,10 @@ MatrixPlan plan_matrix(const MatrixFormat& format) {
     return reserve(rows / kPanelRows * values.count * packed.group_stride(), bits);
   };
   constexpr int kSuperBlockShift = std::countr_zero(unsigned{kSuperBlock});
-  plan.groups = reserve_groups(packed.groups,
-                               scheme.has_super_blocks ? kSuperBlockShift : group_shift(format),
-                               8 * float_bytes(packed.dtype));
+  int shift = scheme.has_super_blocks ? kSuperBlockShift : group_shift(format);
+  if (layout == Layout::codes) shift = std::countr_zero(unsigned{kTileCols});
+  if (layout == Layout::split_codes) shift = std::countr_zero(unsigned{kHalfTileCols});
+  plan.groups = reserve_groups(packed.groups, shift, 8 * float_bytes(packed.dtype));
   if (scheme.has_super_blocks)
     plan.multiples = reserve_groups(packed.multiples, group_shift(format), 8);
   return plan;
@@ -148,7 +157,8 @@ float row_scale_for(float bound) {
 
 Layout layout_for(const MatrixFormat& format) {
   const QuantScheme& scheme = format.scheme;
-  if (!format.is_quantized()) return Layout::dense;
+  if (!format.is_quantized())
+    return is_rounded_to_int8(format) ? Layout::grouped_int8 : Layout::dense;
   if (scheme.codes == Codes::llm_int8) return Layout::int8;
   if (scheme.codes == Codes::nf4 || scheme.codes == Codes::fp4) return bitsandbytes_layout(scheme);
   if (1 << group_shift(format) < kLaneCols) return Layout::dense;
@@ -167,10 +177,8 @@ void BandPacker::pack(const quant::QuantizedSource& source, GpuMatrix& matrix) {
   source.for_each_band(kPanelRows, [&](Range rows) {
     std::vector<float> bounds = read_band(source, rows);
     matrix.largest = std::max(matrix.largest, largest_magnitude(bounds.data(), rows.count));
-    if (is_grouped(matrix.packed.layout)) {
-      std::ranges::transform(bounds, bounds.begin(), row_scale_for);
-      write_row_scales(gpu_, matrix.packed, rows.first, bounds);
-    }
+    std::ranges::transform(bounds, bounds.begin(), row_scale_for);
+    write_row_scales(gpu_, matrix.packed, rows.first, bounds);
     send_band(rows.first, matrix.packed);
   });
 }
@@ -224,7 +232,7 @@ Tensor BandPacker::send_order(std::span<const std::int32_t> order) {
 }
 
 bool CudaBackend::supports(const MatrixFormat& format) const {
-  return layout_for(format) != Layout::dense;
+  return format.is_quantized() && layout_for(format) != Layout::dense;
 }
 
 std::uint64_t CudaBackend::packed_bytes(const MatrixFormat& format) const {
@@ -233,17 +241,26 @@ std::uint64_t CudaBackend::packed_bytes(const MatrixFormat& format) const {
          (has_order ? round_up(format.cols, kTileCols) * sizeof(std::int32_t) : 0);
 }
 
-// Every form of `pack` ends by waiting, because matmuls read weights without waiting for earlier
-// kernels.
+// Every form of `pack` ends by waiting, so that no later kernel prefetches unfinished weights.
 
 std::shared_ptr<const Matrix> CudaBackend::pack(const MatrixFormat& format, WeightSource& source) {
   KBIT_CHECK(!supports(format));
   const std::shared_ptr<GpuMatrix> matrix = cleared_matrix(*this, format);
   source.for_each_band(1, [&](std::int64_t row, HostMatrix band) {
     const Tensor weights = send(band);
-    combine({rows_of(weights), matrix->packed.as_rows().from(row, 0), narrow(band.rows),
-             narrow(band.cols)});
+    if (is_rounded_to_int8(format)) {
+      stream_->launch(QuantizeAndPack{rows_of(weights), narrow(row), matrix->packed}, {band.rows});
+    } else {
+      combine({rows_of(weights), matrix->packed.as_rows().from(row, 0), narrow(band.rows),
+               narrow(band.cols)});
+    }
   });
+  if (is_rounded_to_int8(format)) {
+    std::vector<float> row_scales(format.rows);
+    stream_->read(reinterpret_cast<const std::byte*>(matrix->packed.scales), row_scales.data(),
+                  row_scales.size() * sizeof(float));
+    matrix->largest = 0x1p14F * largest_magnitude(row_scales.data(), format.rows);
+  }
   wait();
   return matrix;
 }

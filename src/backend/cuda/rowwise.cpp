@@ -162,15 +162,20 @@ Tensor CudaBackend::rope_table(const BatchLayout& layout, const Rope& rope) {
   return table;
 }
 
+RopeAngles angles_of(const Tensor& table, const AttentionShape& shape, RopeStyle style,
+                     RopeDirection direction) {
+  const int pairs = narrow(table.cols() / 2);
+  return {table.data<float>(), pairs, style == RopeStyle::interleaved,
+          direction == RopeDirection::forward ? 1.0F : -1.0F,
+          table.cols() > 2 * pairs ? shape.heads : 0};
+}
+
 void CudaBackend::apply_rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& table,
                              RopeStyle style, RopeDirection direction) {
   const int heads = shape.heads + shape.kv_heads;
-  const int pairs = narrow(table.cols() / 2);
-  stream_->launch(
-      ApplyRope{rows_of(qkv), table.data<float>(), narrow(qkv.rows()), heads, shape.head_dim, pairs,
-                style == RopeStyle::interleaved, direction == RopeDirection::forward ? 1.0F : -1.0F,
-                table.cols() > 2 * pairs ? shape.heads : 0},
-      {threads_for(qkv.rows() * pairs).x, divide_up(heads, ApplyRope::kHeads)});
+  const RopeAngles angles = angles_of(table, shape, style, direction);
+  stream_->launch(ApplyRope{rows_of(qkv), angles, narrow(qkv.rows()), heads, shape.head_dim},
+                  {threads_for(qkv.rows() * angles.pairs).x, divide_up(heads, ApplyRope::kHeads)});
 }
 
 }  // namespace kbit::cuda

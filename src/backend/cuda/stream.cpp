@@ -60,6 +60,7 @@ void Stream::all_reduce_sum(Communicator& ranks, float* values, std::int64_t cou
 }
 
 void Stream::submit_bytes(const Command& command, const void* arguments) {
+  ++launches_;
   if (profile_ != nullptr) {
     const Profile::Zone zone(profile_,
                              command.kernel != nullptr ? short_name(*command.kernel) : "cuBLASLt");

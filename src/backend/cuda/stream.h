@@ -67,6 +67,8 @@ class Stream {
   /// As `flush`, but leaves any exception for the next `flush` to throw.
   void flush_quietly() noexcept;
 
+  /// The kernels and GEMMs so far, whether or not they ran in a graph.
+  std::int64_t launches() const { return launches_; }
   std::int64_t graph_launches() const { return graph_launches_; }
 
  private:
@@ -114,6 +116,7 @@ class Stream {
   };
   std::unordered_map<std::string, KnownList> lists_;
   size_t list_bytes_ = 0;
+  std::int64_t launches_ = 0;
   std::int64_t graph_launches_ = 0;
 };
 

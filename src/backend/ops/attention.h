@@ -5,11 +5,11 @@
 #include <memory>
 
 #include "backend/attention.h"
-#include "backend/ops/tensor.h"
+#include "backend/ops/rope.h"
 
 namespace kbit {
 
-class AttentionOps : public virtual TensorOps {
+class AttentionOps : public RopeOps {
  public:
   /// `dtype` is float32, float16, or int8 with a scale for each head of each token. Without
   /// Capabilities::int8_kv_cache, these two throw an Error for int8.
@@ -19,6 +19,12 @@ class AttentionOps : public virtual TensorOps {
 
   /// Writes the keys and values, which are the last columns of `x`, to the KV cache.
   virtual void store_kv(const Tensor& x, KvCache& cache, const BatchLayout& layout) = 0;
+  /// `apply_rope` and then `store_kv`, except that the keys in `qkv` may stay unrotated.
+  virtual void rope_and_store_kv(const Tensor& qkv, const Tensor& table, RopeStyle style,
+                                 KvCache& cache, const BatchLayout& layout) {
+    apply_rope(qkv, cache.shape(), table, style, RopeDirection::forward);
+    store_kv(qkv, cache, layout);
+  }
   /// Lets the queries, which are the first columns of `x`, attend to their sequence's positions up
   /// to their own. `layout` may describe any of the tokens that the KV cache holds, with a
   /// SequenceRows for each run of positions. Returns [tokens, output width].

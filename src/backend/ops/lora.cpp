@@ -11,7 +11,7 @@ Tensor LoraOps::lora_linear(const Tensor& /*x*/, std::span<const Weights> /*grou
 }
 
 PackedLora LoraOps::pack_lora(const Tensor& a, const Tensor& b, float scale) {
-  return {transposed_copy(a), transposed_copy(b), static_cast<int>(a.rows()), scale};
+  return {a, b, static_cast<int>(a.rows()), scale};
 }
 
 Tensor LoraOps::multi_lora_linear(const Tensor& x, std::span<const Weights> group,
@@ -23,9 +23,9 @@ Tensor LoraOps::multi_lora_linear(const Tensor& x, std::span<const Weights> grou
     std::int64_t column = 0;
     for (const Weights& before : group.first(part)) column += before.matrix->rows();
     const Tensor middle = temporary(DType::float32, rows, factors->rank);
-    matmul(input.slice(first_row, rows), factors->a, 1, middle, Into::replace);
-    matmul(middle, factors->b, factors->scale,
-           {y.slice(first_row, rows), column, factors->b.cols()}, Into::add);
+    matmul(input.slice(first_row, rows), View(factors->a).transposed(), 1, middle, Into::replace);
+    matmul(middle, View(factors->b).transposed(), factors->scale,
+           {y.slice(first_row, rows), column, factors->b.rows()}, Into::add);
   }
   if (options.activates()) {
     y = activate(

@@ -58,11 +58,11 @@ class LoraOps : public virtual LinearOps {
                              std::span<const LoraFactors> terms, const LinearOptions& options,
                              LinearBackward* backward);
 
-  /// `a` is [rank, inputs] and `b` is [outputs, rank]. A back end overrides this and
-  /// `multi_lora_linear` together.
+  /// `a` is [rank, inputs] and `b` is [outputs, rank]. The fallback keeps them as they are, and a
+  /// back end with another layout overrides `multi_lora_linear` too.
   virtual PackedLora pack_lora(const Tensor& a, const Tensor& b, float scale);
   /// As `linear`, where rows differ in their adapters: one base matmul, and then each segment's
-  /// update. A projection with an update has no gain.
+  /// update. The segments come in the order of their rows. A projection with an update has no gain.
   virtual Tensor multi_lora_linear(const Tensor& x, std::span<const Weights> group,
                                    std::span<const LoraSegment> updates,
                                    const LinearOptions& options);

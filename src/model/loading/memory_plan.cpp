@@ -128,12 +128,17 @@ CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options) {
   return {plan.compute, options.kv_cache_dtype == "int8"};
 }
 
+int batch_tokens(const LoadOptions& options, const Backend& backend) {
+  if (options.max_num_batched_tokens != 0) return options.max_num_batched_tokens;
+  return backend.capabilities().needs_large_batches ? 2048 : 512;
+}
+
 KvCacheSizer cache_sizer(const LoadPlan& plan, const Backend& backend, const LoadOptions& options) {
   // Snapshots fill every slot in time. A server keeps three for each sequence, for its many chats,
   // and other callers keep only a few.
   constexpr int kSpareSlots = 8;
   const int sequences = std::min(options.max_num_seqs, KvCacheSizer::kMaxBlocks);
-  return {backend, plan.own_spec(), cache_format(plan, options), options.max_num_batched_tokens,
+  return {backend, plan.own_spec(), cache_format(plan, options), batch_tokens(options, backend),
           (options.reserve_for_requests ? 4 : 1) * sequences + kSpareSlots};
 }
 
@@ -142,7 +147,7 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
   const DecoderSpec spec = plan.own_spec();
   const int context = options.max_model_len != 0 ? options.max_model_len : spec.max_positions;
   require_positive(spell_options("--max-model-len"), context);
-  require_positive(spell_options("--max-num-batched-tokens"), options.max_num_batched_tokens);
+  require_positive(spell_options("--max-num-batched-tokens"), batch_tokens(options, backend));
   require_positive(spell_options("--max-num-seqs"), options.max_num_seqs);
   if (context > spec.max_positions) {
     throw error("--max-model-len is {}, but the model was made for {} positions", context,
@@ -156,7 +161,7 @@ MemoryPlan plan_memory(const LoadPlan& plan, const Backend& backend, const LoadO
   const std::uint64_t resting = program_bytes(plan, backend) + estimate.weights;
   const bool reserves = options.reserve_for_requests && backend.capabilities().host_memory;
   const std::uint64_t running =
-      resting + pass_bytes(spec, options.max_num_batched_tokens, options.max_num_seqs) +
+      resting + pass_bytes(spec, batch_tokens(options, backend), options.max_num_seqs) +
       (reserves ? serving_bytes(plan, options) : 0);
   // A prompt that fills the context must be parsed, rendered and tokenized too.
   const std::uint64_t prompt_block_bytes = reserves ? kKvBlockTokens * 1000 : 0;
@@ -194,7 +199,7 @@ HostMemory plan_host_memory(const LoadPlan& plan, const Backend& backend,
   // Larger batches than this are streamed, unless they multiply by LLM.int8 weights.
   constexpr int kMaxCpuTokens = 2048;
   const bool is_int8 = plan.quantization && plan.quantization->storage == Storage::int8;
-  const int tokens = std::min(options.max_num_batched_tokens, is_int8 ? INT_MAX : kMaxCpuTokens);
+  const int tokens = std::min(batch_tokens(options, backend), is_int8 ? INT_MAX : kMaxCpuTokens);
   const std::uint64_t running = (plan.placement.is_split() ? pass_bytes(plan.spec, tokens, 0) : 0) +
                                 (options.reserve_for_requests ? serving_bytes(plan, options) : 0);
   const std::uint64_t weights = offloaded_bytes(plan, backend);

@@ -36,6 +36,8 @@ std::uint64_t inference_bytes(const LoadPlan& plan, const ModulePlan& module,
 /// Whether the back end holds an unquantized matrix in 8 bits, as `format.may_quantize` allows.
 bool is_held_as_int8(const MatrixFormat& format, const Backend& backend);
 
+/// The most tokens in one forward pass.
+int batch_tokens(const LoadOptions& options, const Backend& backend);
 CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options);
 KvCacheSizer cache_sizer(const LoadPlan& plan, const Backend& backend, const LoadOptions& options);
 

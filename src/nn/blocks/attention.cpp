@@ -152,14 +152,7 @@ class Attention final : public Block {
   Value forward(const Value& x, const ForwardContext& context, const Mode& mode) const override {
     auto [qkv, gates] = project(x, mode);
     qkv = qkv_norms_(std::move(qkv), mode);
-    if (spec_.rope) {
-      Tensor table = context.rope_tables[*spec_.rope];
-      if (context.has_only_outputs(x))
-        table = table.backend().gather_rows(table, context.batch.outputs);
-      ops::apply_rope(mode.tape, qkv, computed_shape(spec_), table, rope_style_);
-    }
-    Value attended = spec_.kv_source ? attend_to_shared(qkv, context, mode.tape)
-                                     : attend_to_own(qkv, context, mode.tape);
+    Value attended = attend(qkv, context, mode.tape);
     if (gates) attended = ops::gate(mode.tape, attended, gates, Activation::sigmoid);
     return residual_(x, output_(attended, mode, {.residual = residual_.fused(x)}), mode);
   }
@@ -181,6 +174,24 @@ class Attention final : public Block {
       qkv = ops::concat_columns(mode.tape, std::array{qkv, keys});
     }
     return {std::move(qkv), std::move(gates)};
+  }
+
+  /// Applies RoPE, which may overwrite `qkv`, and then attention.
+  Value attend(Value& qkv, const ForwardContext& context, Tape& tape) const {
+    Backend& backend = qkv.data.backend();
+    if (spec_.rope) {
+      Tensor table = context.rope_tables[*spec_.rope];
+      if (context.has_only_outputs(qkv)) table = backend.gather_rows(table, context.batch.outputs);
+      if (!spec_.kv_source && !context.cache.holds_whole_sequences()) {
+        KvCache& cache = context.cache.layer(state_);
+        const BatchLayout layout = context.cache.layout(state_, context.batch);
+        backend.rope_and_store_kv(qkv.data, table, rope_style_, cache, layout);
+        return {backend.attend(qkv.data, cache, layout, params_)};
+      }
+      ops::apply_rope(tape, qkv, computed_shape(spec_), table, rope_style_);
+    }
+    return spec_.kv_source ? attend_to_shared(qkv, context, tape)
+                           : attend_to_own(qkv, context, tape);
   }
 
   Value attend_to_own(const Value& qkv, const ForwardContext& context, Tape& tape) const {

@@ -68,8 +68,9 @@ class Thread {
   }
 
   State state = State::done;
-  /// The code that called the barrier, or the warp's operation.
+  /// The file and line of the barrier, or the warp's operation and 0.
   const void* site = nullptr;
+  int line = 0;
   void* operands = nullptr;
   int barriers = 0;
   bool has_waited = false;
@@ -127,7 +128,8 @@ class Order {
 Thread::State common_state(std::span<Thread* const> threads) {
   for (const Thread* thread : threads) {
     const bool is_done = thread->state == Thread::State::done;
-    if (thread->state != threads[0]->state || (!is_done && thread->site != threads[0]->site))
+    const bool is_elsewhere = thread->site != threads[0]->site || thread->line != threads[0]->line;
+    if (thread->state != threads[0]->state || (!is_done && is_elsewhere))
       fault("threads diverge at a barrier or a warp's operation");
   }
   return threads[0]->state;
@@ -189,10 +191,11 @@ void run_grid(const Code& code, const void* arguments, cuda::Place grid, size_t 
   }
 }
 
-[[gnu::noinline]] void sync_block() {
+void sync_block(const char* file, int line) {
   Thread& thread = *launch.thread;
   if (thread.barriers++ == 0 && launch.misses_barrier) return;
-  thread.site = __builtin_return_address(0);
+  thread.site = file;
+  thread.line = line;
   thread.pause(Thread::State::at_barrier);
 }
 
@@ -214,6 +217,7 @@ void wait_for_copies() {
 void meet_warp(void* operands, void (*operation)(WarpOperands lanes)) {
   Thread& thread = *launch.thread;
   thread.site = reinterpret_cast<const void*>(operation);
+  thread.line = 0;
   thread.operands = operands;
   thread.pause(Thread::State::at_warp);
 }

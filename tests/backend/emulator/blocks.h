@@ -35,7 +35,8 @@ void run_grid(const Code& code, const void* arguments, cuda::Place grid, size_t 
 /// Ends the process, as a kernel's undefined behaviour might.
 [[noreturn]] void fault(std::string_view what);
 
-void sync_block();
+/// Threads must meet at the same line, since a compiler may copy a call.
+void sync_block(const char* file = __builtin_FILE(), int line = __builtin_LINE());
 void wait_for_previous_kernel();
 /// The target holds NaNs until the thread waits.
 void start_copy(cuda::Words* target, const cuda::Words* source, bool is_present);

@@ -118,6 +118,28 @@ void multiply_add(float (&c)[4], const Words& a, std::uint32_t b0, std::uint32_t
   meet<kMultiplyAdd<Half>>(own);
 }
 
+template <class Half, bool ByRows>
+void start_warpgroup_mma(float (*c)[4], const Words& a, const Words* b) {
+  const auto start =
+      static_cast<size_t>(reinterpret_cast<const std::byte*>(b) - running.shared.data());
+  if (start % 1024 > (ByRows ? 96 : 0) || start + (ByRows ? 4000 : 2048) > running.shared.size())
+    fault("a warpgroup's operand does not start a swizzled tile in shared memory");
+  const auto element = [&](size_t k, size_t n) -> std::uint32_t {
+    const size_t offset = start + (ByRows ? 128 * n + 2 * k : 128 * k + 2 * n);
+    std::uint16_t half = 0;
+    std::memcpy(&half, &running.shared[offset ^ (offset >> 7 & 7) << 4], sizeof half);
+    return half;
+  };
+  const int lane = running.thread % 32;
+  for (int block = 0; block < (ByRows ? 4 : 8); ++block) {
+    const auto pair = [&](int k) {
+      const int n = 8 * block + lane / 4;
+      return element(k, n) | element(k + 1, n) << 16;
+    };
+    multiply_add<Half>(c[block], a, pair(lane % 4 * 2), pair(lane % 4 * 2 + 8));
+  }
+}
+
 template <class Half>
 std::uint32_t pack(float first, float second) {
   const auto bits = [](float x) -> std::uint32_t {
@@ -136,6 +158,10 @@ template Words load_matrices<false>(const Words*);
 template Words load_matrices<true>(const Words*);
 template void multiply_add<Float16>(float (&)[4], const Words&, std::uint32_t, std::uint32_t);
 template void multiply_add<BFloat16>(float (&)[4], const Words&, std::uint32_t, std::uint32_t);
+template void start_warpgroup_mma<Float16, false>(float (*)[4], const Words&, const Words*);
+template void start_warpgroup_mma<Float16, true>(float (*)[4], const Words&, const Words*);
+template void start_warpgroup_mma<BFloat16, false>(float (*)[4], const Words&, const Words*);
+template void start_warpgroup_mma<BFloat16, true>(float (*)[4], const Words&, const Words*);
 template std::uint32_t pack<Float16>(float, float);
 template std::uint32_t pack<BFloat16>(float, float);
 template float unpack<Float16>(std::uint32_t);

@@ -14,6 +14,8 @@ template <bool Transposed>
 cuda::Words load_matrices(const cuda::Words* row);
 template <class Half>
 void multiply_add(float (&c)[4], const cuda::Words& a, std::uint32_t b0, std::uint32_t b1);
+template <class Half, bool ByRows>
+void start_warpgroup_mma(float (*c)[4], const cuda::Words& a, const cuda::Words* b);
 
 template <class Half>
 std::uint32_t pack(float first, float second);

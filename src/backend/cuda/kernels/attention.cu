@@ -9,17 +9,49 @@
 namespace kbit::cuda {
 namespace {
 
+/// The row of the KV cache for one of a token's heads, counting its keys and then its values.
+KBIT_DEVICE std::int64_t stored_row(const CachedTask& a, int token, int head) {
+  const int kv_heads = a.shape.kv_heads;
+  return a.key_row(sequence_of_token(a, token), head % kv_heads, a.positions[token]) +
+         head / kv_heads * kKvBlockTokens;
+}
+
 KBIT_DEVICE void store_kv(const StoreKv& a) {
   const Cell at = own_vec8(a.padded_dim());
-  const int kv_heads = a.shape.kv_heads;
   const int token = at.row / a.stored_heads();
   const int head = at.row % a.stored_heads();
   if (token >= a.tokens) return;
   const int dim = a.shape.head_dim;
   const Vec8 values = load_vec8(a.x.from(0, head * dim), token, at.col, dim);
-  const std::int64_t row =
-      a.key_row(sequence_of_token(a, token), head % kv_heads, a.positions[token]);
-  store_aligned(a.cache.at(row + head / kv_heads * kKvBlockTokens, at.col), a.cache.dtype, values);
+  store_aligned(a.cache.at(stored_row(a, token, head), at.col), a.cache.dtype, values);
+}
+
+KBIT_DEVICE void rope_and_store_kv(const RopeAndStoreKv& a) {
+  const AttentionShape& shape = a.shape;
+  const auto index = static_cast<std::uint32_t>(flat_index());
+  const int pairs = a.padded_dim() / 2;
+  const int heads = shape.heads + a.stored_heads();
+  const auto pair = static_cast<int>(index % pairs);
+  const auto head = static_cast<int>(index / pairs % heads);
+  const auto token = static_cast<int>(index / pairs / heads);
+  const bool rotates = pair < a.angles.pairs && head < shape.heads + shape.kv_heads;
+  if (token >= a.tokens || (head < shape.heads && !rotates)) return;
+
+  const int first = rotates ? a.angles.column(pair) : 2 * pair;
+  const int second = first + (rotates ? a.angles.distance() : 1);
+  auto* x = reinterpret_cast<float*>(a.x.at(token, head * shape.head_dim));
+  RopeAngles::Pair values{first < shape.head_dim ? x[first] : 0,
+                          second < shape.head_dim ? x[second] : 0};
+  if (head < shape.heads) {
+    values = a.angles.rotated(values, token, head, pair);
+    x[first] = values.first;
+    x[second] = values.second;
+    return;
+  }
+  const std::int64_t row = stored_row(a, token, head - shape.heads);
+  if (rotates) values = a.angles.rotated(values, token, head, pair);
+  store_value(a.cache, row, first, values.first);
+  store_value(a.cache, row, second, values.second);
 }
 
 /// The widest heads leave too few registers for a lane's queries, so most are parked in shared
@@ -106,6 +138,8 @@ class RunningResult {
       const float rescale_by = exponentiate_row(scores, r, tops_[r]);
       totals_[r] *= rescale_by;
       WarpScores::each_in_row(r, [&](int b, int i) { totals_[r] += scores.blocks[b][i]; });
+      // After the first few steps, the maximum seldom rises.
+      if (rescale_by == 1) return;
       sums_.each_in_row(r, [&](int b, int i) { sums_.blocks[b][i] *= rescale_by; });
     });
     values.template add_weighted<Float16>(scores, 0, sums_);
@@ -154,7 +188,7 @@ KBIT_DEVICE void paged_attention(const PagedAttention& a, KvStages<Width>& share
   };
   pipeline(shared.stages, steps.first, steps.end, load,
            [&](int step, const TilePair<kStepRows, Width>& kv_block) {
-             if (!has_rows) return;
+             if (!has_rows && !kv_block.first.uses_warpgroups()) return;
              WarpScores scores = kv_block.first.template dots_with<Float16>(queries);
              block.score(scores, step);
              result.add(scores, kv_block.second);
@@ -191,7 +225,7 @@ KBIT_DEVICE void sliced_attention(const PagedAttention& a, HeadSlices& shared) {
       if (col == 0) load_cached(a, block, step, keys + a.value_offset(), first_col, shared.values);
       wait_for_copies();
       sync_block();
-      if (has_rows) scores = shared.keys.dots_with<Float16>(shared.queries, scores);
+      scores = shared.keys.dots_with<Float16>(shared.queries, scores);
     }
     if (!has_rows) continue;
     block.score(scores, step);
@@ -222,6 +256,7 @@ KBIT_DEVICE void merge_splits(const MergeSplits& a) {
 
 void add_attention_kernels(KernelTable& table) {
   add_kernel<store_kv>(table);
+  add_kernel<rope_and_store_kv>(table);
   add_kernel<paged_attention<64>, kAttentionThreads>(table, 64);
   add_kernel<paged_attention<128>, kAttentionThreads>(table, 128);
   add_kernel<paged_attention<256>, kAttentionThreads>(table, 256);

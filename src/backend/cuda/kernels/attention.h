@@ -12,7 +12,7 @@
 #pragma once
 
 #include "backend/attention.h"
-#include "backend/cuda/rows.h"
+#include "backend/cuda/kernels/norm_rope.h"
 
 namespace kbit::cuda {
 
@@ -91,6 +91,12 @@ struct CachedTask : AttentionTask {
 
 /// Grid: a thread for every eight values of each padded key and value.
 struct StoreKv : CachedTask {};
+
+/// Rotates the queries of `x` in place, and its keys on their way to the KV cache. Grid: a thread
+/// for every two values of each padded head.
+struct RopeAndStoreKv : CachedTask {
+  RopeAngles angles;
+};
 
 /// Grid: blocks_for the slots, by KV heads times parts of kSumWidth, by splits. A split takes a
 /// range of the keys. With more than one, `y` has a row for each split of each head of each token,

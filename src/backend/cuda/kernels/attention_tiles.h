@@ -52,8 +52,9 @@ KBIT_DEVICE int owned_row(int upper_or_lower) {
   return warp_index() * kWarpRows + upper_or_lower * 8 + lane_index() / 4;
 }
 
-/// 16-bit heads in shared memory. Rows are padded, so that the same 8-wide vector of eight rows
-/// lies in different banks.
+/// 16-bit heads in shared memory, laid out so that the same 8-wide vector of eight rows lies in
+/// different banks. Narrow tiles have the swizzled layout of warpgroup MMAs, and must start at a
+/// multiple of 1,024 bytes. Wide ones leave too few registers for either, and have padded rows.
 template <int Rows, int Width>
 class HeadTile {
  public:
@@ -83,12 +84,23 @@ class HeadTile {
   /// products + own · tileᵀ, where `own[k]` is an A operand.
   template <class Half, class Own>
   KBIT_DEVICE WarpScores dots_with(const Own& own, WarpScores products = {}) const {
+    if (uses_warpgroups()) {
+      static_assert(Rows == kStepRows);
+      Words a[Width / 16];
+      each<Width / 16>([&](int k) { a[k] = own[k]; });
+      run_warpgroup_mmas(products.blocks, [&] {
+        each<Width / 16>([&](int k) {
+          start_warpgroup_mma<Half, true>(products.blocks, a[k], &vectors_[place(0, 2 * k)]);
+        });
+      });
+      return products;
+    }
     const int row = lane_index() / 16 * 8 + lane_index() % 8;
     each<Width / 16>([&](int k) {
       const Words a = own[k];
       each<Rows / 16>([&](int n) {
-        const Words b =
-            load_matrices<false>(&vectors_[place(16 * n + row, 2 * k + lane_index() / 8 % 2)]);
+        const Words b = load_matrices<false>(
+            &vectors_[place(row, 2 * k + lane_index() / 8 % 2) + place(16 * n, 0)]);
         multiply_add<Half>(products.blocks[2 * n], a, b[0], b[1]);
         multiply_add<Half>(products.blocks[2 * n + 1], a, b[2], b[3]);
       });
@@ -100,27 +112,45 @@ class HeadTile {
   template <class Half, int Cols>
   KBIT_DEVICE void add_weighted(const WarpScores& weights, int first_col,
                                 WarpSums<Cols>& sums) const {
-    each<Rows / 16>([&](int k) {
-      Words a;
-      each<4>([&](int i) {
-        const float(&block)[4] = weights.blocks[2 * k + i / 2];
-        a[i] = pack<Half>(block[i % 2 * 2], block[i % 2 * 2 + 1]);
+    Words a[Rows / 16];
+    each<Rows / 4>([&](int i) {
+      const float(&block)[4] = weights.blocks[i / 2];
+      a[i / 4][i % 4] = pack<Half>(block[i % 2 * 2], block[i % 2 * 2 + 1]);
+    });
+    const Words* first = &vectors_[place(0, first_col / kVecSize)];
+    if (uses_warpgroups()) {
+      return run_warpgroup_mmas(sums.blocks, [&] {
+        each<Rows / 16>([&](int k) {
+          each<Cols / 64>([&](int n) {
+            start_warpgroup_mma<Half, false>(sums.blocks + 8 * n, a[k],
+                                             first + place(16 * k, 8 * n));
+          });
+        });
       });
+    }
+    each<Rows / 16>([&](int k) {
       each<Cols / 16>([&](int n) {
-        const int vec = first_col / kVecSize + 2 * n + lane_index() / 16;
-        const Words b = load_matrices<true>(&vectors_[place(16 * k + lane_index() % 16, vec)]);
-        multiply_add<Half>(sums.blocks[2 * n], a, b[0], b[1]);
-        multiply_add<Half>(sums.blocks[2 * n + 1], a, b[2], b[3]);
+        const Words b = load_matrices<true>(
+            first + place(lane_index() % 16, 2 * n + lane_index() / 16) + place(16 * k, 0));
+        multiply_add<Half>(sums.blocks[2 * n], a[k], b[0], b[1]);
+        multiply_add<Half>(sums.blocks[2 * n + 1], a[k], b[2], b[3]);
       });
     });
   }
 
+  /// If so, all warps of the block must multiply, even those without rows.
+  KBIT_DEVICE static bool uses_warpgroups() { return kIsNarrow && has_warpgroup_mma(); }
+
  private:
+  static constexpr bool kIsNarrow = Width <= 128;
   static constexpr int kVectors = Width / kVecSize;
 
-  KBIT_DEVICE static int place(int row, int vec) { return row * (kVectors + 1) + vec; }
+  KBIT_DEVICE static int place(unsigned row, unsigned vec) {
+    return static_cast<int>(kIsNarrow ? (vec / 8 * Rows + row) * 8 + (vec ^ row) % 8
+                                      : row * (kVectors + 1) + vec);
+  }
 
-  Words vectors_[Rows * (kVectors + 1)];
+  Words vectors_[Rows * (kVectors + (kIsNarrow ? 0 : 1))];
 };
 
 /// Keys and their values, or queries and the gradients of their results.

@@ -52,7 +52,7 @@ KBIT_DEVICE Vec8 load_code_values(const PackedMatrix& matrix, int row, int col) 
   return values;
 }
 
-/// The scale of a place in a grouped layout, or with a `distance` of kPanelRows its offset.
+/// The scale of a place, or with a `distance` of kPanelRows its offset.
 KBIT_DEVICE float load_group_value(const PackedMatrix& matrix, int row, int col, int distance) {
   float value =
       load_value(matrix.group_values(), 0, matrix.group_index(matrix.groups, row, col) + distance);
@@ -66,18 +66,15 @@ KBIT_DEVICE Vec8 load_weights(const PackedMatrix& matrix, int row, int col) {
   if (matrix.layout == Layout::dense)
     return load_aligned(matrix.as_rows().at(row, col), matrix.dtype);
   Vec8 weights = load_code_values(matrix, row, col);
-  if (is_grouped(matrix.layout)) {
+  if (has_groups(matrix.layout)) {
     const float scale = load_group_value(matrix, row, col, 0);
     const float offset = matrix.has_offset ? load_group_value(matrix, row, col, kPanelRows) : 0;
     each([&](int i) {
       weights[i] = col + i < matrix.cols ? (weights[i] - matrix.zero_point) * scale + offset : 0;
     });
-  } else if (matrix.layout == Layout::int8) {
+  } else {
     const float scale = matrix.scales[row];
     each([&](int i) { weights[i] = weights[i] * scale * kInt8Step; });
-  } else {
-    const float scale = matrix.scales[matrix.scale_index(row, col)];
-    each([&](int i) { weights[i] *= scale; });
   }
   return weights;
 }

@@ -15,11 +15,11 @@ struct UnitSums {
   float values[Warps][Tokens][kUnitRows + 4];
 };
 
-/// The two panels that a block multiplies by.
+/// The two panels of a unit.
 class Unit {
  public:
-  KBIT_DEVICE Unit(const GemvArgs& args, int expert) : a_(args), first_(a_.parts_of(expert)) {
-    int unit = block_index().y;
+  KBIT_DEVICE Unit(const GemvArgs& args, int expert, int unit)
+      : a_(args), first_(a_.parts_of(expert)) {
     if (a_.steps.gated) {
       row_ = unit * kPanelRows;
       return;
@@ -34,10 +34,10 @@ class Unit {
   KBIT_DEVICE const Part& part(int panel) const { return first_[a_.steps.gated ? panel : 0]; }
   KBIT_DEVICE int row(int panel) const { return row_ + (a_.steps.gated ? 0 : panel * kPanelRows); }
 
-  /// A warp adds up the sums of one token, and writes them to that row of the result. The row
-  /// scales of layout L are applied here.
-  template <Layout L, int Warps, int Tokens>
-  KBIT_DEVICE void finish(const UnitSums<Warps, Tokens>& sums, int token, int y_row) const {
+  /// A warp writes one token's results, given the product for each lane's row. The row scales of
+  /// layout L are applied here.
+  template <Layout L>
+  KBIT_DEVICE void finish(float product, int y_row) const {
     const int lane = lane_index();
     const Part& own = part(lane / kPanelRows);
     const int n = row(lane / kPanelRows) + lane % kPanelRows;
@@ -46,25 +46,38 @@ class Unit {
     const bool writes = exists && (!a_.steps.gated || lane < kPanelRows);
     const float residual =
         writes && a_.steps.residual ? load_value(a_.steps.residual, y_row, column_ + n) : 0;
-    float product = 0;
-    each<Warps>([&](int warp) { product += sums.values[warp][token][lane]; });
     if (exists) {
-      if (L == Layout::int8) product *= own.matrix.scales[n] * kInt8Step;
-      if (is_grouped(L)) product *= own.matrix.scales[n];
+      if (L != Layout::dense) product *= own.matrix.scales[n] * (L == Layout::int8 ? kInt8Step : 1);
       if (a_.token_scales != nullptr) product *= a_.token_scales[x_row];
       if (own.gain != nullptr) product *= own.gain[n];
       if (own.bias != nullptr) product += own.bias[n];
-      if (own.rank > 0) product += lora_update(own, n, x_row);
+      if (a_.lora.expansions != nullptr) product += lora_update(x_row * kMaxParts + own.number, n);
     }
     const float up = shuffle(product, lane ^ kPanelRows);
     if (writes)
       store_value(a_.y, y_row, column_ + n, apply_epilogue(a_.steps, product, up) + residual);
   }
 
+  /// Starts to move the first `tiles` tiles of both panels to the L2 cache, with their scales.
+  template <Layout L>
+  KBIT_DEVICE void prefetch(int tiles) const {
+    const int panel = lane_index() % 2;
+    const PackedMatrix& matrix = part(panel).matrix;
+    tiles = lesser(tiles, matrix.tiles);
+    if (L == Layout::dense || tiles == 0 || lane_index() >= 2) return;
+    prefetch_to_l2(matrix.scales + row(panel), kPanelRows * sizeof(float));
+    prefetch_to_l2(matrix.tile_at(row(panel), 0), tiles * tile_bytes(L));
+    if (!has_groups(L)) return;
+    const int groups = ((tiles * kTileCols - 1) >> matrix.groups.shift) + 1;
+    prefetch_to_l2(matrix.group_values().at(0, matrix.group_index(matrix.groups, row(panel), 0)),
+                   groups * matrix.group_stride() * sizeof(Float16));
+  }
+
  private:
-  KBIT_DEVICE float lora_update(const Part& own, int n, int x_row) const {
-    const auto* middle = reinterpret_cast<const float*>(a_.middle.at(x_row, own.middle_column));
-    const float* b = own.lora_b + std::int64_t{n} * own.rank;
+  KBIT_DEVICE float lora_update(int place, int n) const {
+    const ShrunkRows::Expansion own = a_.lora.expansions[place];
+    const float* middle = a_.lora.middle + place * a_.lora.max_rank;
+    const float* b = own.b + std::int64_t{n} * own.rank;
     float sum = 0;
     for (int first = 0; first < own.rank; first += kVecSize) {
       each([&](int i) { sum += first + i < own.rank ? b[first + i] * middle[first + i] : 0; });
@@ -78,38 +91,122 @@ class Unit {
   int column_ = 0;
 };
 
-/// The warps take a unit's tiles in turn. Weights are the tensor cores' 16 rows, and tokens their 8
-/// columns.
-template <class Format, int Tokens, int Warps>
-class GemvUnit {
+/// The tokens that a thread block takes.
+class TokenSet {
  public:
-  union Shared {
-    PairTable table;
-    UnitSums<Warps, Tokens> sums;
+  KBIT_DEVICE TokenSet(const GemvArgs& a, int size)
+      : a_(a),
+        chosen_(a.expert_rows != nullptr ? a.expert_rows + block_index().x : nullptr),
+        size_(size) {}
+
+  KBIT_DEVICE int count() const {
+    return chosen_ != nullptr ? chosen_->count : lesser(size_, a_.rows - block_index().x * size_);
+  }
+  KBIT_DEVICE int expert() const { return chosen_ != nullptr ? chosen_->expert : 0; }
+  KBIT_DEVICE int y_row(int token) const {
+    return chosen_ != nullptr ? chosen_->rows[token] : block_index().x * size_ + token;
+  }
+  KBIT_DEVICE const std::byte* input(int token) const {
+    return a_.x.at(y_row(token) / a_.rows_per_input, 0);
+  }
+
+ private:
+  const GemvArgs& a_;
+  const ExpertRows* chosen_;
+  int size_;
+};
+
+/// A bfloat16 copy of a few tokens, times the weights of their RMSNorm. The norm's division is left
+/// to the epilogue, so that one pass is enough.
+template <int Warps>
+class StagedInput {
+ public:
+  KBIT_DEVICE void fill(const TensorCoreGemv& a, const TokenSet& tokens) {
+    constexpr int kThreads = Warps * kWarpLanes;
+    const int vectors = a.cols / kVecSize;
+    const auto load = [&](const void* row, int vector) {
+      return load_aligned(
+          static_cast<const std::byte*>(row) + lesser(vector, vectors - 1) * sizeof(Vec8),
+          DType::float32);
+    };
+    for (int token = 0; token < tokens.count(); ++token) {
+      const std::byte* x = tokens.input(token);
+      const auto store = [&](int vector, const Vec8& values) {
+        if (vector >= vectors) return;
+        Words words;
+        each<4>([&](int i) { words[i] = pack<BFloat16>(values[2 * i], values[2 * i + 1]); });
+        vectors_[start_of(a, token) + vector] = words;
+      };
+      if (a.norm_weight == nullptr) {
+        for (int first = thread_index(); first < vectors; first += 4 * kThreads) {
+          Vec8 values[4];
+          each<4>([&](int i) { values[i] = load(x, first + i * kThreads); });
+          each<4>([&](int i) { store(first + i * kThreads, values[i]); });
+        }
+        continue;
+      }
+      float sum = 0;
+      for (int vector = thread_index(); vector < vectors; vector += kThreads) {
+        Vec8 values = load(x, vector);
+        const Vec8 weights = load(a.norm_weight, vector);
+        each([&](int i) {
+          sum += values[i] * values[i];
+          values[i] *= weights[i];
+        });
+        store(vector, values);
+      }
+      sum = Warp::reduce(sum, Sum());
+      if (lane_index() == 0) squares_[token][warp_index()] = sum;
+    }
+  }
+
+  KBIT_DEVICE const Words* row(const GemvArgs& a, int token) const {
+    return vectors_ + start_of(a, token);
+  }
+  /// What the norm multiplies a token by.
+  KBIT_DEVICE float factor(const TensorCoreGemv& a, int token) const {
+    float sum = 0;
+    each<Warps>([&](int warp) { sum += squares_[token][warp]; });
+    return 1 / sqrtf(sum / static_cast<float>(a.cols) + a.epsilon);
+  }
+
+ private:
+  KBIT_DEVICE static int start_of(const GemvArgs& a, int token) {
+    return token * (a.cols + TensorCoreGemv::kStagedPadding) / kVecSize;
+  }
+
+  Words vectors_[TensorCoreGemv::kMaxStagedValues / kVecSize];
+  float squares_[TensorCoreGemv::kMaxStagedTokens][Warps];
+};
+
+/// The warps of a unit take its tiles in turn. Weights are the tensor cores' 16 rows, and tokens
+/// their 8 columns.
+template <class Format, int Tokens, int Warps, int Depth>
+class GemvBlock {
+  using Half = typename Format::Half;
+  static constexpr bool kMayStage = Tokens == kMmaTokens && std::is_same_v<Half, BFloat16>;
+  using Table = typename Format::Table;
+  struct Nothing {};
+
+ public:
+  struct Shared {
+    union {
+      Table table;
+      UnitSums<Warps, Tokens> sums;
+    };
+    std::conditional_t<kMayStage, StagedInput<Warps>, Nothing> staged;
   };
 
   KBIT_DEVICE static void run(const TensorCoreGemv& a, Shared& shared) {
-    const ExpertRows* chosen = nullptr;
-    if (a.expert_rows != nullptr) {
-      wait_for_previous_kernel();
-      chosen = a.expert_rows + block_index().x;
-      if (chosen->count == 0) return;
-    }
-    const int first = block_index().x * Tokens;
-    const int count = chosen != nullptr ? chosen->count : lesser(Tokens, a.rows - first);
-    const auto y_row = [&](int token) {
-      return chosen != nullptr ? chosen->rows[token] : first + token;
-    };
-    const Unit unit(a, chosen != nullptr ? chosen->expert : 0);
+    if (a.expert_rows != nullptr) wait_for_previous_kernel();
+    const TokenSet tokens(a, Tokens);
+    if (tokens.count() == 0) return;
+    const int splits = Warps / a.block_units;
+    const int first_unit = block_index().y * a.block_units;
+    const int units = lesser(a.block_units, a.units - first_unit);
 
-    Inputs inputs;
-    each<kSets>([&](int set) {
-      const int token = lesser(set * kMmaTokens + lane_index() / 4, count - 1);
-      inputs[set] = reinterpret_cast<const Words*>(a.x.at(y_row(token) / a.rows_per_input, 0)) +
-                    lane_index() % 4 * kLaneStride;
-    });
     Sums sums = {};
-    multiply(unit, inputs, count, shared.table, sums);
+    multiply(a, tokens, shared, sums);
 
     sync_block();
     each<2 * kSets * 4>([&](int i) {
@@ -120,19 +217,26 @@ class GemvUnit {
       shared.sums.values[warp_index()][token][row] = sums[panel][set][i % 4];
     });
     sync_block();
-    for (int token = warp_index(); token < count; token += Warps)
-      unit.finish<Format::kLayout>(shared.sums, token, y_row(token));
+    for (int item = warp_index(); item < units * tokens.count(); item += Warps) {
+      const int unit = item % units;
+      const int token = item / units;
+      float product = 0;
+      for (int split = 0; split < splits; ++split)
+        product += shared.sums.values[unit * splits + split][token][lane_index()];
+      if constexpr (kMayStage) {
+        if (a.norm_weight != nullptr) product *= shared.staged.factor(a, token);
+      }
+      Unit(a, tokens.expert(), first_unit + unit)
+          .finish<Format::kLayout>(product, tokens.y_row(token));
+    }
   }
 
  private:
   static constexpr int kSets = Tokens / kMmaTokens;
-  static constexpr int kDepth = kSets == 1 ? Format::kDepth : 1;
   /// The distances, in 8-wide vectors of x, between two lanes and between a lane's two halves.
   static constexpr int kLaneStride = is_grouped(Format::kLayout) ? 2 : 1;
   static constexpr int kHalfStride = is_grouped(Format::kLayout) ? 1 : 4;
-  using Half = typename Format::Half;
   using Tile = typename Format::Tile;
-  using Inputs = const Words* [kSets];
   using Sums = float[2][kSets][4];
 
   /// A lane's two vectors of a token's values, for one tile.
@@ -140,45 +244,60 @@ class GemvUnit {
     Words halves[2];
   };
 
-  KBIT_DEVICE static Values load_values(const Words* input, int tile) {
-    return {input[tile * 8], input[tile * 8 + kHalfStride]};
-  }
+  KBIT_DEVICE static void multiply(const TensorCoreGemv& a, const TokenSet& tokens, Shared& shared,
+                                   Sums& sums) {
+    const int splits = Warps / a.block_units;
+    const int split = warp_index() % splits;
+    const int number = block_index().y * a.block_units + warp_index() / splits;
+    const Unit unit(a, tokens.expert(), lesser(number, a.units - 1));
+    const int tiles = number < a.units ? unit.part(0).matrix.tiles : 0;
 
-  KBIT_DEVICE static void multiply(const Unit& unit, const Inputs& inputs, int count,
-                                   PairTable& table, Sums& sums) {
-    const int tiles = unit.part(0).matrix.tiles;
+    // Up to the wait, all this overlaps with the previous kernel.
+    if (split == 0) unit.prefetch<Format::kLayout>(a.prefetch_tiles);
+    if (a.norm_weight != nullptr && thread_index() == 0 && block_index().y == 0)
+      prefetch_to_l2(a.norm_weight, a.cols * sizeof(float));
+    shared.table.template fill<Half, Warps * kWarpLanes>(unit.part(0).matrix.book);
     const Format panels[2] = {{unit.part(0).matrix, unit.row(0)},
                               {unit.part(1).matrix, unit.row(1)}};
-    Tile ahead[kDepth][2] = {};
-    const auto prefetch = [&](int slot, int tile) {
-      if (tile < tiles) each<2>([&](int s) { ahead[slot][s] = panels[s].load(tile); });
-    };
-    each<kDepth>([&](int slot) { prefetch(slot, warp_index() + slot * Warps); });
-    if constexpr (Format::kHasTable) {
-      table.fill<Half, Warps * kWarpLanes>(unit.part(0).matrix.book);
-      sync_block();
-    }
     wait_for_previous_kernel();
 
-    Values next = load_values(inputs[0], lesser(warp_index(), tiles - 1));
-    for (int first = warp_index(); first < tiles; first += kDepth * Warps) {
-      each<kDepth>([&](int slot) {
-        const int tile = first + slot * Warps;
+    // A lane without a token multiplies by zeros.
+    const Words* inputs[kSets] = {};
+    each<kSets>([&](int set) {
+      const int token = set * kMmaTokens + lane_index() / 4;
+      if (token < tokens.count()) inputs[set] = reinterpret_cast<const Words*>(tokens.input(token));
+    });
+    if constexpr (kMayStage) {
+      if (a.x.dtype == DType::float32) {
+        shared.staged.fill(a, tokens);
+        if (inputs[0] != nullptr) inputs[0] = shared.staged.row(a, lane_index() / 4);
+      }
+    }
+    Tile ahead[Depth][2] = {};
+    const auto load = [&](int slot, int tile) {
+      if (tile < tiles) each<2>([&](int s) { ahead[slot][s] = panels[s].load(tile); });
+    };
+    each<Depth>([&](int slot) { load(slot, split + slot * splits); });
+    sync_block();
+
+    Values x[kSets] = {};
+    for (int first = split; first < tiles; first += Depth * splits) {
+      each<Depth>([&](int slot) {
+        const int tile = first + slot * splits;
         if (tile >= tiles) return;
-        Values x[kSets] = {next};
+        const int vector = tile * 8 + lane_index() % 4 * kLaneStride;
         each<kSets>([&](int set) {
-          if (set > 0 && set * kMmaTokens < count) x[set] = load_values(inputs[set], tile);
+          if (inputs[set] != nullptr)
+            x[set] = {inputs[set][vector], inputs[set][vector + kHalfStride]};
         });
-        next = load_values(inputs[0], lesser(tile + Warps, tiles - 1));
-        const Tile pair[2] = {ahead[slot][0], ahead[slot][1]};
-        prefetch(slot, tile + kDepth * Warps);
-        each<2>([&](int s) { add_tile(panels[s], pair[s], x, table, sums[s]); });
+        each<2>([&](int s) { add_tile(panels[s], ahead[slot][s], x, shared.table, sums[s]); });
+        load(slot, tile + Depth * splits);
       });
     }
   }
 
   KBIT_DEVICE static void add_tile(const Format& panel, const Tile& tile, const Values (&x)[kSets],
-                                   const PairTable& table, float (&sums)[kSets][4]) {
+                                   const Table& table, float (&sums)[kSets][4]) {
     const auto add_operand = [&](int i, float(&to)[kSets][4]) {
       const Words a = panel.operand(tile, i, table);
       each<kSets>([&](int set) {
@@ -194,7 +313,8 @@ class GemvUnit {
         float unscaled[kSets][4] = {};
         each<kOperands>([&](int i) { add_operand(block * kOperands + i, unscaled); });
         each<kSets * 4>([&](int i) {
-          sums[i / 4][i % 4] += unscaled[i / 4][i % 4] * tile.scales.values[block][i % 4 / 2];
+          sums[i / 4][i % 4] +=
+              unscaled[i / 4][i % 4] * unpack<Float16>(tile.scales[block] >> i % 4 / 2 * 16);
         });
       });
     }
@@ -205,7 +325,7 @@ KBIT_DEVICE void float32_gemv(const Float32Gemv& a, UnitSums<kBlockWarps, 1>& sh
   wait_for_previous_kernel();
   const int y_row = block_index().x;
   const int x_row = y_row / a.rows_per_input;
-  const Unit unit(a, a.expert_of(y_row));
+  const Unit unit(a, a.expert_of(y_row), block_index().y);
   for (int panel = 0; panel < 2; ++panel) {
     const PackedMatrix matrix = unit.part(panel).matrix;
     const int upper = unit.row(panel) + lane_index() / 4;
@@ -232,7 +352,10 @@ KBIT_DEVICE void float32_gemv(const Float32Gemv& a, UnitSums<kBlockWarps, 1>& sh
     });
   }
   sync_block();
-  if (warp_index() == 0) unit.finish<Layout::dense>(shared, 0, y_row);
+  if (warp_index() != 0) return;
+  float product = 0;
+  each<kBlockWarps>([&](int warp) { product += shared.values[warp][0][lane_index()]; });
+  unit.finish<Layout::dense>(product, y_row);
 }
 
 KBIT_DEVICE void permute_inputs(const PermuteInputs& a) {
@@ -245,30 +368,26 @@ KBIT_DEVICE void permute_inputs(const PermuteInputs& a) {
   if (at.col == 0 && a.token_scales != nullptr) a.token_scales[at.row] = gemv.token_scales[x_row];
 }
 
-KBIT_DEVICE void lora_shrink(const LoraShrink& a, Block<512>& threads) {
-  const int token = block_index().y;
-  int row = block_index().x;
-  const LoraShrink::Term* term = a.terms;
-  for (; row >= term->rank; ++term) row -= term->rank;
-  float sum = 0;
-  for_each_vec8(threads, a.cols, [&](int col) {
-    const Vec8 factors = load_vec8(term->a, row, col, a.cols);
-    const Vec8 x = load_vec8(a.x, token, col, a.cols);
-    each([&](int i) { sum += factors[i] * x[i]; });
-  });
-  sum = threads.reduce(sum, Sum());
-  if (thread_index() == 0) store_value(a.middle, token, block_index().x, sum * term->scale);
+template <class Format, int Tokens, int Warps, int Depth, int MinBlocks = 1>
+void add_gemv_variant(KernelTable& table) {
+  const DType half =
+      std::is_same_v<typename Format::Half, Float16> ? DType::float16 : DType::bfloat16;
+  add_kernel<GemvBlock<Format, Tokens, Warps, Depth>::run, Warps * kWarpLanes, MinBlocks>(
+      table, TensorCoreGemv::variant(Format::kLayout, half, Tokens));
 }
 
 template <class Format>
 void add_tensor_core_gemv(KernelTable& table) {
-  const DType half =
-      std::is_same_v<typename Format::Half, Float16> ? DType::float16 : DType::bfloat16;
-  // Two resident blocks hide one's start and end behind the other's loads.
-  add_kernel<GemvUnit<Format, kMmaTokens, kBlockWarps>::run, kBlockThreads, 2>(
-      table, TensorCoreGemv::variant(Format::kLayout, half, kMmaTokens));
-  add_kernel<GemvUnit<Format, kMaxGemvTokens, kBlockWarps>::run>(
-      table, TensorCoreGemv::variant(Format::kLayout, half, kMaxGemvTokens));
+  if constexpr (Format::kScales > 0) {
+    // These formats need few instructions, so a block can leave half of the registers to the next
+    // launch, which then starts early.
+    add_gemv_variant<Format, 8, 8, Format::kDepth, 2>(table);
+  } else {
+    add_gemv_variant<Format, 8, 16, Format::kDepth>(table);
+  }
+  add_gemv_variant<Format, 16, 16, (Format::kDepth + 1) / 2>(table);
+  constexpr int kMinBlocks = Format::kLayout == Layout::dense ? 2 : 1;
+  add_gemv_variant<Format, 32, 8, (Format::kDepth + 1) / 2, kMinBlocks>(table);
 }
 
 template <Layout... Layouts>
@@ -291,7 +410,6 @@ void add_gemv_kernels(KernelTable& table) {
                     Layout::grouped_int6, Layout::grouped_int8, Layout::grouped_e4m3>(table);
   add_kernel<float32_gemv>(table);
   add_kernel<permute_inputs>(table);
-  add_kernel<lora_shrink, 512>(table);
 }
 
 }  // namespace kbit::cuda

@@ -3,8 +3,8 @@
 //
 //   y[rows][outputs] = epilogue(gain · (x[rows][cols] · Wᵀ) + bias + LoRA update)
 //
-// W is up to three matrices side by side, in the layouts of packed_matrix.h. A thread block
-// computes 32 rows of W. Its warps divide the columns, and add their partial sums in a fixed order.
+// W is up to three matrices side by side, in the layouts of packed_matrix.h. A unit is 32 rows of
+// W. The warps of a unit divide its columns, and add their partial sums in a fixed order.
 #pragma once
 
 #include "backend/cuda/kernels/elementwise.h"
@@ -12,19 +12,30 @@
 
 namespace kbit::cuda {
 
-/// One matrix of a group. Its result is gain * (x · matrixᵀ) + bias + middle · lora_bᵀ.
+/// One matrix of a group. Its result is gain * (x · matrixᵀ) + bias + its LoRA update.
 struct Part {
   PackedMatrix matrix;
   const float* bias = nullptr;
   const float* gain = nullptr;
-  /// LoRA's B, [rows, rank]. It is multiplied by the columns of GemvArgs::middle from
-  /// `middle_column` on.
-  const float* lora_b = nullptr;
-  int rank = 0;
-  int middle_column = 0;
+  /// Its place in the whole group, of which a launch may take only some.
+  int number = 0;
 };
 
-/// An MMA takes eight tokens, and a thread block one or four such sets.
+/// The first half of each token's LoRA update to each part, which LoraShrink writes.
+struct ShrunkRows {
+  /// What `middle` is to be multiplied by: B, which is [outputs, rank]. Rank 0 means no update.
+  struct alignas(16) Expansion {
+    const float* b;
+    int rank;
+  };
+  /// [token][kMaxParts], or null without any adapter.
+  Expansion* expansions = nullptr;
+  /// [token][kMaxParts][max_rank]: scale * x · Aᵀ
+  float* middle = nullptr;
+  int max_rank = 0;
+};
+
+/// An MMA takes eight tokens, and a thread block one, two or four such sets.
 inline constexpr int kMmaTokens = 8;
 inline constexpr int kMaxGemvTokens = 32;
 
@@ -35,16 +46,15 @@ struct ExpertRows {
   int rows[kMaxGemvTokens];
 };
 
-/// A block computes a unit: two panels of one part, or with a gate the same panel of both.
+/// A unit is two panels of one part, or with a gate the same panel of both.
 struct GemvArgs {
   static constexpr bool kStartsEarly = true;
 
-  /// x is padded with zeros to the end of the last tile.
   Rows x;
   int cols;
   /// If present, these multiply the rows of x.
   const float* token_scales;
-  Rows middle;
+  ShrunkRows lora;
   Rows y;
   int rows;
   Epilogue steps;
@@ -60,6 +70,15 @@ struct GemvArgs {
   const ExpertRows* expert_rows;
   const std::int32_t* choices;
 
+  /// For TensorCoreGemv: the RMSNorm of a staged input, if it has one.
+  const float* norm_weight = nullptr;
+  float epsilon = 0;
+  /// For TensorCoreGemv: the units of the launch, and those of a block, which are a power of two.
+  int units = 0;
+  int block_units = 1;
+  /// The tiles of each panel that it moves to the L2 cache while the previous kernel still runs.
+  int prefetch_tiles = 0;
+
   int part_count;
   Part parts[kMaxParts];
 
@@ -74,9 +93,23 @@ constexpr int units_of(int rows, bool gated) {
   return (rows + unit_rows - 1) / unit_rows;
 }
 
-/// The GEMV on tensor cores. All parts have one layout and code book. x has 16 bits, and is in the
-/// order of their columns. Grid: sets of tokens, or ExpertRows, by units.
+/// The GEMV on tensor cores. All parts have one layout and code book. x is in the order of their
+/// columns, and padded with zeros to the end of the last tile. Grid: sets of tokens, or ExpertRows,
+/// by blocks of units.
+///
+/// x has 16 bits, or is float32 if `stages` says so. Each block then applies the RMSNorm, if there
+/// is one, and rounds x to bfloat16 in its shared memory, which saves a launch.
 struct TensorCoreGemv : GemvArgs {
+  static constexpr int kMaxBlockUnits = 8;
+  static constexpr int kMaxStagedTokens = 4;
+  /// The padding of a staged row, which moves the next one to other shared-memory banks.
+  static constexpr int kStagedPadding = 32;
+  static constexpr int kMaxStagedValues = 28672 + kMaxStagedTokens * kStagedPadding;
+
+  static constexpr bool stages(int tokens, int cols) {
+    return tokens <= kMaxStagedTokens && cols % kTileCols == 0 &&
+           tokens * (cols + kStagedPadding) <= kMaxStagedValues;
+  }
   static constexpr int variant(Layout layout, DType half, int tokens) {
     return (static_cast<int>(layout) * 2 + (half == DType::float16 ? 1 : 0)) * 100 + tokens;
   }
@@ -93,18 +126,32 @@ struct PermuteInputs {
 /// The GEMV in float32, for parts of any layouts. x needs no padding. Grid: rows of y by units.
 struct Float32Gemv : GemvArgs {};
 
-/// Fills GemvArgs::middle with scale * x · aᵀ for each term, side by side. Grid: its columns by
-/// tokens.
+/// Fills `shrunk` for the tokens from `first_row` on, each with the adapter of its segment. Grid:
+/// ranks, by tokens, by parts.
 struct LoraShrink {
+  static constexpr int kMaxSegments = 8;
+
+  /// A is [rank, cols].
   struct Term {
-    Rows a;
+    const float* a;
+    const float* b;
     int rank;
     float scale;
   };
+  struct Segment {
+    int first_row;
+    int rows;
+    Term terms[kMaxParts];
+  };
+
   Rows x;
   int cols;
-  Rows middle;
-  Term terms[kMaxParts];
+  /// If present, x first passes through this RMSNorm.
+  Rows norm_weight;
+  float epsilon;
+  int first_row;
+  ShrunkRows shrunk;
+  Segment segments[kMaxSegments];
 };
 
 }  // namespace kbit::cuda

@@ -117,29 +117,23 @@ KBIT_DEVICE void rope_table(const RopeTable& a) {
 
 KBIT_DEVICE void apply_rope(const ApplyRope& a) {
   const auto index = static_cast<int>(flat_index());
-  const int token = index / a.pairs;
-  const int pair = index % a.pairs;
+  const int token = index / a.angles.pairs;
+  const int pair = index % a.angles.pairs;
   if (token >= a.tokens) return;
-  const float* angles =
-      a.table + std::int64_t{token} * (2 * a.pairs + (a.scaled_heads != 0 ? 1 : 0));
-  const float cosine = angles[pair];
-  const float sine = angles[a.pairs + pair] * a.direction;
   const int first_head = block_index().y * ApplyRope::kHeads;
-  const int partner = a.is_interleaved ? 1 : a.pairs;
-  auto* x = reinterpret_cast<float*>(
-      a.qkv.at(token, first_head * a.head_dim + (a.is_interleaved ? 2 * pair : pair)));
-  float u[ApplyRope::kHeads] = {};
-  float v[ApplyRope::kHeads] = {};
+  const int distance = a.angles.distance();
+  auto* x =
+      reinterpret_cast<float*>(a.qkv.at(token, first_head * a.head_dim + a.angles.column(pair)));
+  RopeAngles::Pair results[ApplyRope::kHeads] = {};
   each<ApplyRope::kHeads>([&](int h) {
-    if (first_head + h >= a.heads) return;
-    u[h] = x[h * a.head_dim];
-    v[h] = x[h * a.head_dim + partner];
+    // Repeating the last head keeps branches from between the loads.
+    const float* values = x + lesser(h, a.heads - 1 - first_head) * a.head_dim;
+    results[h] = a.angles.rotated({values[0], values[distance]}, token, first_head + h, pair);
   });
   each<ApplyRope::kHeads>([&](int h) {
     if (first_head + h >= a.heads) return;
-    const float factor = first_head + h < a.scaled_heads ? angles[2 * a.pairs] : 1;
-    x[h * a.head_dim] = (u[h] * cosine - v[h] * sine) * factor;
-    x[h * a.head_dim + partner] = (v[h] * cosine + u[h] * sine) * factor;
+    x[h * a.head_dim] = results[h].first;
+    x[h * a.head_dim + distance] = results[h].second;
   });
 }
 

@@ -62,20 +62,43 @@ struct RopeTable {
   int query_period;
 };
 
-/// Grid: a thread for each pair of each token, by a group of kHeads heads.
-struct ApplyRope {
-  static constexpr int kHeads = 4;
-  Rows qkv;
+/// What RopeTable has written, and how to apply it.
+struct RopeAngles {
+  struct Pair {
+    float first;
+    float second;
+  };
+
   const float* table;
-  int tokens;
-  int heads;
-  int head_dim;
   int pairs;
   bool is_interleaved;
   float direction;
   /// How many heads, from the first, are multiplied by the factor that ends each row of the table.
   /// With 0, the table has no such column.
   int scaled_heads;
+
+  /// The column of a pair's first value in its head, and the distance to its second.
+  constexpr int column(int pair) const { return is_interleaved ? 2 * pair : pair; }
+  constexpr int distance() const { return is_interleaved ? 1 : pairs; }
+
+  constexpr Pair rotated(Pair x, int token, int head, int pair) const {
+    const float* row = table + std::int64_t{token} * (2 * pairs + (scaled_heads != 0 ? 1 : 0));
+    const float cosine = row[pair];
+    const float sine = row[pairs + pair] * direction;
+    const float factor = head < scaled_heads ? row[2 * pairs] : 1;
+    return {(x.first * cosine - x.second * sine) * factor,
+            (x.second * cosine + x.first * sine) * factor};
+  }
+};
+
+/// Grid: a thread for each pair of each token, by a group of kHeads heads.
+struct ApplyRope {
+  static constexpr int kHeads = 4;
+  Rows qkv;
+  RopeAngles angles;
+  int tokens;
+  int heads;
+  int head_dim;
 };
 
 }  // namespace kbit::cuda

@@ -8,7 +8,7 @@
 //   layouts of bitsandbytes     0     1      2       3       0       1       2       3
 //   grouped layouts             0     0      1       1       2       2       3       3
 //
-// In a grouped layout, a lane's 16 columns are therefore always in one group, and
+// In a grouped layout, a lane's 16 columns are therefore always in one group. Except in LLM.int8,
 //
 //   weight = row scale · (scale · (value(code) - zero point) + offset).
 //
@@ -32,9 +32,9 @@ inline constexpr int kHalfTileCols = kTileCols / 2;
 inline constexpr int kLaneCols = 2 * kVecSize;
 
 enum class Layout {
-  /// NF4 or FP4 in tiles, with a float32 scale for each row of a tile.
+  /// NF4 or FP4 in tiles, with a scale for each row of a tile.
   codes,
-  /// NF4 or FP4 in tiles, with a float32 scale for each half of a row of a tile.
+  /// NF4 or FP4 in tiles, with a scale for each half of a row of a tile.
   split_codes,
   /// LLM.int8 in tiles, with a scale for each row of the matrix.
   int8,
@@ -53,11 +53,19 @@ constexpr bool is_grouped(Layout layout) {
   return layout > Layout::dense;
 }
 
+constexpr bool has_groups(Layout layout) {
+  return layout != Layout::dense && layout != Layout::int8;
+}
+
 /// The bits that a code takes in a layout other than the dense one.
 constexpr int code_bits(Layout layout) {
   if (layout == Layout::grouped_int5) return 5;
   if (layout == Layout::grouped_int6) return 6;
   return layout == Layout::int8 || layout >= Layout::grouped_int8 ? 8 : 4;
+}
+
+constexpr int tile_bytes(Layout layout) {
+  return kPanelRows * kTileCols / 8 * code_bits(layout);
 }
 
 /// One of a tile's 8-wide vectors.
@@ -86,14 +94,14 @@ struct GroupValues {
 
 struct PackedMatrix {
   std::byte* data;
-  /// The scales of NF4 and FP4, or else the row scales.
+  /// The row scales.
   float* scales;
   /// The values of a table's sixteen codes.
   const float* book;
   /// If the columns are permuted, the input that each of them multiplies, up to the end of the last
   /// tile.
   const std::int32_t* order;
-  /// The scales and offsets of a grouped layout's groups, or of its super-blocks.
+  /// The scales and offsets of the groups, or of the super-blocks.
   GroupValues groups;
   /// With super-blocks, the int8 multiples of each group.
   GroupValues multiples;
@@ -119,7 +127,7 @@ struct PackedMatrix {
   }
   /// The start of the tile that holds that place.
   constexpr std::byte* tile_at(int row, int col) const {
-    return data + tile_of(row, col) * (kPanelRows * kTileCols / 8 * code_bits(layout));
+    return data + tile_of(row, col) * tile_bytes(layout);
   }
   constexpr TilePlace place_of(int row, int col) const {
     const int vector = col % kTileCols / kVecSize;
@@ -144,12 +152,6 @@ struct PackedMatrix {
            place_of(row, col).lane * (code_bits(layout) - 4) * 4;
   }
 
-  /// The index of the scale of the NF4 or FP4 code at that place.
-  constexpr std::int64_t scale_index(int row, int col) const {
-    const std::int64_t pair = tile_of(row, col) * 8 + row % 8;
-    const int half = col % kTileCols / kHalfTileCols;
-    return (layout == Layout::split_codes ? 2 * pair + half : pair) * 2 + row % kPanelRows / 8;
-  }
   /// The number of values that `groups` and `multiples` have for one group of a panel.
   constexpr int group_stride() const { return has_offset ? 2 * kPanelRows : kPanelRows; }
   /// The index in `values` of the scale of that place. Its offset comes kPanelRows later.

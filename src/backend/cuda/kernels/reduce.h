@@ -10,11 +10,13 @@
 
 namespace kbit::cuda {
 
+// The compiler does not know that a thread's index is never negative.
+
 KBIT_DEVICE int lane_index() {
-  return thread_index() % kWarpLanes;
+  return thread_index() & (kWarpLanes - 1);
 }
 KBIT_DEVICE int warp_index() {
-  return thread_index() / kWarpLanes;
+  return static_cast<int>(static_cast<unsigned>(thread_index()) / kWarpLanes);
 }
 /// The thread's index among all those of a one-dimensional grid.
 KBIT_DEVICE std::int64_t flat_index() {

@@ -23,6 +23,7 @@ void add_attention_backward_kernels(KernelTable& table);
 void add_causal_conv_kernels(KernelTable& table);
 void add_elementwise_kernels(KernelTable& table);
 void add_float32_attention_kernels(KernelTable& table);
+void add_lora_shrink_kernels(KernelTable& table);
 void add_moe_kernels(KernelTable& table);
 void add_sampling_loss_kernels(KernelTable& table);
 void add_norm_rope_kernels(KernelTable& table);

@@ -4,10 +4,12 @@
 //   Half, Tile     the type of the operands, and what a lane loads of a tile
 //   kDepth         how many tiles of each panel a warp prefetches into registers
 //   kScales        0, or the number of scales in each row of a tile that multiply the MMAs' sums
-//   kHasTable      whether it needs the PairTable
+//   Table          PairTable or NoTable
 //   load           reads a tile
 //   operand        the i-th of its four operands, for the lane's values 4i to 4i + 3 of x
 #pragma once
+
+#include <type_traits>
 
 #include "backend/cuda/kernels/dequantize.h"
 #include "backend/cuda/kernels/packed_matrix.h"
@@ -39,32 +41,43 @@ struct PairTable {
   }
 };
 
+struct NoTable {
+  template <class Half, int Threads>
+  KBIT_DEVICE void fill(const float* /*book*/) {}
+};
+
+/// The values of the lane's two rows in the first group.
+template <class Pair>
+KBIT_DEVICE const Pair* own_pairs(const PackedMatrix& matrix, const GroupValues& values, int row) {
+  if (values.data == nullptr) return nullptr;
+  return reinterpret_cast<const Pair*>(values.data) +
+         matrix.group_index(values, row + lane_index() / 4, 0) / 2;
+}
+
+/// The tiles of NF4 and FP4. The rows' scales are applied in the epilogue.
 template <class H, int Scales>
 class CodeTiles {
  public:
   using Half = H;
   static constexpr Layout kLayout = Scales == 1 ? Layout::codes : Layout::split_codes;
-  static constexpr int kDepth = 3;
+  static constexpr int kDepth = 4;
   static constexpr int kScales = Scales;
-  static constexpr bool kHasTable = true;
+  using Table = PairTable;
 
-  struct alignas(8 * Scales) TileScales {
-    /// Indexed by half of the tile, and then by upper or lower row.
-    float values[Scales][2];
-  };
   struct Tile {
     Words codes;
-    TileScales scales;
+    /// The float16 scales of the lane's upper and lower row, for each part of the tile.
+    std::uint32_t scales[Scales];
   };
 
   KBIT_DEVICE CodeTiles(const PackedMatrix& matrix, int row)
-      : codes_(reinterpret_cast<const Words*>(matrix.data) + matrix.tile_of(row, 0) * kWarpLanes +
-               lane_index()),
-        scales_(reinterpret_cast<const TileScales*>(matrix.scales) + matrix.tile_of(row, 0) * 8 +
-                lane_index() / 4) {}
+      : codes_(reinterpret_cast<const Words*>(matrix.tile_at(row, 0)) + lane_index()),
+        scales_(own_pairs<std::uint32_t>(matrix, matrix.groups, row)) {}
 
   KBIT_DEVICE Tile load(int tile) const {
-    return {load_streamed(codes_ + tile * kWarpLanes), load_global(scales_ + tile * 8)};
+    Tile loaded{load_streamed(codes_ + tile * kWarpLanes)};
+    each<Scales>([&](int i) { loaded.scales[i] = load_global(scales_ + (tile * Scales + i) * 8); });
+    return loaded;
   }
 
   KBIT_DEVICE Words operand(const Tile& tile, int i, const PairTable& table) const {
@@ -75,7 +88,7 @@ class CodeTiles {
 
  private:
   const Words* codes_;
-  const TileScales* scales_;
+  const std::uint32_t* scales_;
 };
 
 /// The tiles of LLM.int8. The rows' scales are applied in the epilogue.
@@ -85,7 +98,7 @@ class ByteTiles {
   static constexpr Layout kLayout = Layout::int8;
   static constexpr int kDepth = 2;
   static constexpr int kScales = 0;
-  static constexpr bool kHasTable = false;
+  using Table = NoTable;
 
   struct Tile {
     Words halves[2];
@@ -100,7 +113,7 @@ class ByteTiles {
     return {load_streamed(first), load_streamed(first + kWarpLanes)};
   }
 
-  KBIT_DEVICE Words operand(const Tile& tile, int i, const PairTable& /*unused*/) const {
+  KBIT_DEVICE Words operand(const Tile& tile, int i, NoTable /*unused*/) const {
     Words a;
     each<4>([&](int j) { a[j] = bytes_to_float16(tile.halves[i / 2][j % 2 * 2 + i % 2], j / 2); });
     return a;
@@ -118,6 +131,7 @@ template <class H, Layout L>
 class GroupedTiles {
   static constexpr int kBits = code_bits(L);
   static constexpr int kHighBits = kBits % 4;
+  static constexpr bool kHasTable = L == Layout::grouped_table;
   static constexpr int kTileWords = kWarpLanes * kBits;
 
  public:
@@ -125,7 +139,7 @@ class GroupedTiles {
   static constexpr Layout kLayout = L;
   static constexpr int kDepth = 2;
   static constexpr int kScales = 0;
-  static constexpr bool kHasTable = L == Layout::grouped_table;
+  using Table = std::conditional_t<kHasTable, PairTable, NoTable>;
 
   struct Tile {
     Words codes[kBits / 4];
@@ -169,7 +183,7 @@ class GroupedTiles {
     return loaded;
   }
 
-  KBIT_DEVICE Words operand(const Tile& tile, int i, const PairTable& table) const {
+  KBIT_DEVICE Words operand(const Tile& tile, int i, const Table& table) const {
     Words a;
     each<4>([&](int j) {
       const TilePlace place{.half = i / 2, .lower = j % 2};
@@ -194,18 +208,9 @@ class GroupedTiles {
   static constexpr float kIntegerBias =
       kHasTable || L == Layout::grouped_e4m3 ? 0 : (kBits == 8 ? 0x1p15F : 0x1p7F);
 
-  /// The values of the lane's two rows in the first group.
-  template <class Pair>
-  KBIT_DEVICE static const Pair* own_pairs(const PackedMatrix& matrix, const GroupValues& values,
-                                           int row) {
-    if (values.data == nullptr) return nullptr;
-    return reinterpret_cast<const Pair*>(values.data) +
-           matrix.group_index(values, row + lane_index() / 4, 0) / 2;
-  }
-
   /// The value of one of a vector's codes, with kIntegerBias or without kE4m3Factor.
   KBIT_DEVICE static float value_of(const Tile& tile, const TilePlace& place, int code,
-                                    const PairTable& table) {
+                                    const Table& table) {
     if constexpr (kBits == 8) {
       const std::uint32_t word = tile.codes[place.half][place.lower * 2 + code / 4];
       if (L == Layout::grouped_e4m3) return small_e4m3(word, code % 4);
@@ -240,7 +245,7 @@ class DenseTiles {
   static constexpr Layout kLayout = Layout::dense;
   static constexpr int kDepth = 1;
   static constexpr int kScales = 0;
-  static constexpr bool kHasTable = false;
+  using Table = NoTable;
 
   struct Tile {
     /// Indexed by half of the tile, and then by upper or lower row.
@@ -261,7 +266,7 @@ class DenseTiles {
     return loaded;
   }
 
-  KBIT_DEVICE Words operand(const Tile& tile, int i, const PairTable& /*unused*/) const {
+  KBIT_DEVICE Words operand(const Tile& tile, int i, NoTable /*unused*/) const {
     Words a;
     each<4>([&](int j) { a[j] = tile.vectors[i / 2][j % 2][i % 2 * 2 + j / 2]; });
     return a;

@@ -55,6 +55,51 @@ KBIT_DEVICE void quantize_rows(const QuantizeRows& a, Block<>& threads) {
   }
 }
 
+/// The power of two that takes `largest` to just under 2^14.
+KBIT_DEVICE float float16_unit(float largest) {
+  if (largest == 0 || !is_finite(largest)) return 1;
+  const int exponent = static_cast<int>(as_word(largest) >> 23) - 13;
+  return as_float(static_cast<std::uint32_t>(greater(exponent, 27)) << 23);
+}
+
+KBIT_DEVICE void quantize_and_pack(const QuantizeAndPack& a, Block<>& threads) {
+  const PackedMatrix& matrix = a.matrix;
+  const int row = a.first_row + block_index().x;
+  const auto load = [&](int col) {
+    return load_vec8(a.weights, block_index().x, col, matrix.cols);
+  };
+  const auto largest_of = [](const Vec8& weights) {
+    float largest = 0;
+    each([&](int i) { largest = Max()(largest, fabsf(weights[i])); });
+    return largest;
+  };
+  float largest = 0;
+  for_each_vec8(threads, matrix.cols,
+                [&](int col) { largest = Max()(largest, largest_of(load(col))); });
+  largest = threads.reduce(largest, Max());
+  // A NaN reaches the results through the row scale, and a row of zeros has the least one.
+  const float unit = is_finite(largest) ? float16_unit(fmaxf(largest, 1e-30F)) : NAN;
+  if (thread_index() == 0) matrix.scales[row] = unit;
+
+  for (int first = 0; first < matrix.cols; first += kBlockThreads * kVecSize) {
+    const int col = first + thread_index() * kVecSize;
+    const Vec8 weights = load(col);
+    const float top =
+        reduce_lanes<QuantizeAndPack::kGroupSize / kVecSize>(largest_of(weights), Max());
+    if (col >= matrix.cols) continue;
+    const float scale = rounded(top / unit / 127, DType::float16);
+    std::uint64_t codes = 0;
+    each([&](int i) {
+      const float code = scale > 0 ? rintf(weights[i] / unit / scale) : 0;
+      codes |= static_cast<std::uint64_t>(fminf(fmaxf(code, -127), 127) + matrix.zero_point)
+               << 8 * i;
+    });
+    *reinterpret_cast<std::uint64_t*>(matrix.codes_at(row, col)) = codes;
+    if (col % QuantizeAndPack::kGroupSize == 0)
+      store_value(matrix.group_values(), 0, matrix.group_index(matrix.groups, row, col), scale);
+  }
+}
+
 /// Stores the codes of the vector at that place, and adds their high bits to `high_bits`.
 KBIT_DEVICE void pack_codes(const PackTiles& a, int row, int col, std::uint64_t& high_bits) {
   const PackedMatrix& matrix = a.matrix;
@@ -81,11 +126,6 @@ KBIT_DEVICE void pack_scales(const PackTiles& a, int row, int col) {
   const PackedMatrix& matrix = a.matrix;
   const std::int64_t first = (row - a.first_row) * a.stride;
   const std::int64_t group = first + col / a.group_size;
-  if (!is_grouped(matrix.layout)) {
-    if (col % (matrix.layout == Layout::split_codes ? kHalfTileCols : kTileCols) == 0)
-      matrix.scales[matrix.scale_index(row, col)] = a.scales[group];
-    return;
-  }
   const auto starts = [&](const GroupValues& values) { return col % (1 << values.shift) == 0; };
   const auto store = [&](float value, const float* steps, int distance) {
     const float stored = steps != nullptr ? steps[first + col / kSuperBlock] : value;
@@ -145,6 +185,35 @@ KBIT_DEVICE void dequantize(const Dequantize& a) {
   });
 }
 
+// Each lane takes its own four vectors of a tile, and looks up their codes in other lanes.
+KBIT_DEVICE void dequantize_codes(const Dequantize& a) {
+  const Dequantize::Band& band = a.bands[block_index().y];
+  const PackedMatrix& matrix = band.matrix;
+  const auto tile = static_cast<unsigned>(Warp::number());
+  const int top = static_cast<int>(tile / matrix.tiles) * kPanelRows;
+  const int left = static_cast<int>(tile % matrix.tiles) * kTileCols;
+  if (top >= band.rows) return;
+  const int upper = band.first_row + top + lane_index() / 4;
+  const Words codes =
+      load_streamed(reinterpret_cast<const Words*>(matrix.tile_at(upper, left)) + lane_index());
+  const auto* pairs = reinterpret_cast<const std::uint32_t*>(matrix.groups.data);
+  const std::uint32_t pair = pairs[matrix.group_index(matrix.groups, upper, left) / 2];
+  const float scales[2] = {unpack<Float16>(pair) * matrix.scales[upper],
+                           unpack<Float16>(pair >> 16) * matrix.scales[upper + 8]};
+  // A shuffle takes five bits for the lane, so both halves of the warp hold the table.
+  const float value = matrix.book[lane_index() % 16];
+  each<4>([&](int vector) {
+    Vec8 weights;
+    each([&](int i) {
+      weights[i] =
+          shuffle(value, static_cast<int>(codes[vector] >> 4 * (i ^ 1))) * scales[vector % 2];
+    });
+    const int row = top + vector % 2 * 8 + lane_index() / 4;
+    const int col = left + vector / 2 * kHalfTileCols + lane_index() % 4 * kVecSize;
+    if (row < band.rows) store_aligned(band.to.at(row, col), DType::bfloat16, weights);
+  });
+}
+
 KBIT_DEVICE void squared_row_norms(const SquaredRowNorms& a) {
   const auto row = static_cast<int>(Warp::number());
   if (row >= a.matrix.rows) return;
@@ -155,13 +224,6 @@ KBIT_DEVICE void squared_row_norms(const SquaredRowNorms& a) {
   });
   sum = Warp::reduce(sum, Sum());
   if (lane_index() == 0) a.squares[row] = sum;
-}
-
-/// The power of two that takes `largest` to just under 2^14.
-KBIT_DEVICE float float16_unit(float largest) {
-  if (largest == 0 || !is_finite(largest)) return 1;
-  const int exponent = static_cast<int>(as_word(largest) >> 23) - 13;
-  return as_float(static_cast<std::uint32_t>(greater(exponent, 27)) << 23);
 }
 
 KBIT_DEVICE void prepare_activations(const PrepareActivations& a, Block<1024>& threads) {
@@ -193,8 +255,10 @@ void add_weight_kernels(KernelTable& table) {
   add_kernel<find_block_scales>(table);
   add_kernel<quantize_blocks>(table);
   add_kernel<quantize_rows>(table);
+  add_kernel<quantize_and_pack>(table);
   add_kernel<pack_tiles>(table);
   add_kernel<dequantize>(table);
+  add_kernel<dequantize_codes>(table, Dequantize::kCodesToBfloat16);
   add_kernel<squared_row_norms>(table);
   add_kernel<prepare_activations, 1024>(table);
 }

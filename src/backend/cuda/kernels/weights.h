@@ -34,6 +34,15 @@ struct QuantizeRows {
   float* scales;
 };
 
+/// Rounds a band of rows to 8 bits, into a cleared matrix of Layout::grouped_int8 with float16
+/// scales. Grid: a block for each row.
+struct QuantizeAndPack {
+  static constexpr int kGroupSize = 32;
+  Rows weights;
+  int first_row;
+  PackedMatrix matrix;
+};
+
 /// Packs a band of rows into a matrix that has been cleared and has its row scales. Grid: a warp
 /// for each tile of the band.
 struct PackTiles {
@@ -56,6 +65,10 @@ struct PackTiles {
 /// Writes factor * weights in the order of the inputs, with the padding of their columns. Grid: a
 /// warp for each tile of the largest band, by bands.
 struct Dequantize {
+  /// A faster variant for bfloat16 results of Layout::codes with float16 scales. It takes no
+  /// factor, column order or padding.
+  static constexpr int kCodesToBfloat16 = 1;
+
   struct Band {
     PackedMatrix matrix;
     /// This must be the start of a panel.

@@ -15,9 +15,10 @@ KernelTable all_kernels() {
   KernelTable table;
   for (const auto add :
        {add_offload_kernels, add_attention_kernels, add_attention_backward_kernels,
-        add_elementwise_kernels, add_float32_attention_kernels, add_moe_kernels,
-        add_sampling_loss_kernels, add_norm_rope_kernels, add_optimizer_kernels, add_gemv_kernels,
-        add_weight_kernels, add_causal_conv_kernels, add_gate_kernels, add_scan_kernels}) {
+        add_elementwise_kernels, add_float32_attention_kernels, add_lora_shrink_kernels,
+        add_moe_kernels, add_sampling_loss_kernels, add_norm_rope_kernels, add_optimizer_kernels,
+        add_gemv_kernels, add_weight_kernels, add_causal_conv_kernels, add_gate_kernels,
+        add_scan_kernels}) {
     add(table);
   }
   return table;

@@ -8,6 +8,7 @@
 #include <typeinfo>
 
 #include "backend/emulator/blocks.h"
+#include "backend/emulator/card.h"
 #include "backend/emulator/instructions.h"
 
 #define KBIT_DEVICE inline
@@ -16,7 +17,7 @@
 namespace kbit::cuda {
 
 using emulator::ballot, emulator::load_matrices, emulator::multiply_add, emulator::pack,
-    emulator::shuffle_word, emulator::unpack;
+    emulator::shuffle_word, emulator::start_warpgroup_mma, emulator::unpack;
 using emulator::start_copy, emulator::sync_block, emulator::wait_for_copies,
     emulator::wait_for_previous_kernel;
 
@@ -56,6 +57,11 @@ inline void allow_next_kernel() {}
 inline Words load_streamed(const Words* source) {
   return *source;
 }
+inline void prefetch_to_l2(const void* start, size_t bytes) {
+  if (reinterpret_cast<std::uintptr_t>(start) % 16 != 0 || bytes % 16 != 0 ||
+      !emulator::Card::current()->holds(start, bytes))
+    emulator::fault("a prefetch is misaligned, or leaves its allocation");
+}
 template <class T>
 T load_global(const T* source) {
   return *source;
@@ -63,6 +69,14 @@ T load_global(const T* source) {
 inline std::uint32_t bytes_to_float16(std::uint32_t bytes, int pair) {
   return pack<Float16>(static_cast<std::int8_t>(bytes >> 16 * pair),
                        static_cast<std::int8_t>(bytes >> (16 * pair + 8)));
+}
+
+inline bool has_warpgroup_mma() {
+  return emulator::running.capability == 90;
+}
+template <int Blocks, class Start>
+void run_warpgroup_mmas(float (& /*c*/)[Blocks][4], const Start& start) {
+  start();
 }
 
 template <class Program>

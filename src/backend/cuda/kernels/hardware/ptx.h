@@ -84,6 +84,14 @@ KBIT_DEVICE Words load_streamed(const Words* source) {
   return words;
 }
 
+/// A hint to move memory to the L2 cache. Both arguments are multiples of 16 bytes.
+KBIT_DEVICE void prefetch_to_l2([[maybe_unused]] const void* start, [[maybe_unused]] size_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start),
+               "r"(static_cast<std::uint32_t>(bytes)));
+#endif
+}
+
 /// A load from global memory, which is quicker than one through a generic pointer.
 template <class T>
 KBIT_DEVICE T load_global(const T* source) {
@@ -140,6 +148,10 @@ KBIT_DEVICE void start_copy(Words* target, const Words* source, bool is_present)
 KBIT_DEVICE void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  // Without this, the warpgroup MMAs might not see the copies.
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
 
@@ -199,6 +211,80 @@ KBIT_DEVICE void multiply_add(float (&c)[4], const Words& a, std::uint32_t b0, s
 #undef KBIT_SUMS
 }
 
+// Hopper's warpgroup MMA (wgmma), which only code for sm_90a has. Four warps make the same calls,
+// each with its own 16 rows of a and c, laid out as for `multiply_add`. They share b, which stays
+// in shared memory. It has rows of 64 halves from a multiple of 1,024 bytes on, and the 16 bytes at
+// place i of row r lie at place i ^ r % 8.
+
+KBIT_DEVICE constexpr bool has_warpgroup_mma() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  return true;
+#else
+  return false;
+#endif
+}
+
+/// Keeps the compiler from moving any use of `c` across this point.
+template <int Blocks>
+KBIT_DEVICE void pin_registers(float (&c)[Blocks][4]) {
+  KBIT_UNROLL
+  for (int i = 0; i < 4 * Blocks; ++i) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
+}
+
+/// Runs the warpgroup MMAs that `start` starts on `c`, and waits for them.
+template <int Blocks, class Start>
+KBIT_DEVICE void run_warpgroup_mmas([[maybe_unused]] float (&c)[Blocks][4],
+                                    [[maybe_unused]] const Start& start) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  pin_registers(c);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  start();
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin_registers(c);
+#endif
+}
+
+/// With `ByRows`, c [16, 32] += a · (16 columns of 32 rows of b)ᵀ. Otherwise c [16, 64] += a · 16
+/// rows of b. `b` points into the first of those rows, whose number is a multiple of 8.
+template <class Half, bool ByRows>
+KBIT_DEVICE void start_warpgroup_mma([[maybe_unused]] float (*c)[4],
+                                     [[maybe_unused]] const Words& a,
+                                     [[maybe_unused]] const Words* b) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  // The 128-byte swizzle, and twice 1,024 bytes from eight rows to the next eight.
+  constexpr std::uint64_t kLayout = 1ULL << 62 | 64ULL << 32 | 64ULL << 16;
+  const std::uint64_t descriptor = kLayout | shared_address(b) >> 4;
+#define KBIT_BLOCK(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define KBIT_FOUR_BLOCKS(i) KBIT_BLOCK(i), KBIT_BLOCK(i + 1), KBIT_BLOCK(i + 2), KBIT_BLOCK(i + 3)
+#define KBIT_FACTORS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor)
+#define KBIT_16_SUMS "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define KBIT_WGMMA(type)                                                                        \
+  if constexpr (ByRows) {                                                                       \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type " {" KBIT_16_SUMS  \
+                 "}, {%16, %17, %18, %19}, %20, 1, 1, 1, 0;"                                    \
+                 : KBIT_FOUR_BLOCKS(0)                                                          \
+                 : KBIT_FACTORS);                                                               \
+  } else {                                                                                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" KBIT_16_SUMS  \
+                 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30," \
+                 " %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                                \
+                 : KBIT_FOUR_BLOCKS(0), KBIT_FOUR_BLOCKS(4)                                     \
+                 : KBIT_FACTORS);                                                               \
+  }
+  if constexpr (std::is_same_v<Half, Float16>) {
+    KBIT_WGMMA("f16")
+  } else {
+    KBIT_WGMMA("bf16")
+  }
+#undef KBIT_WGMMA
+#undef KBIT_16_SUMS
+#undef KBIT_FACTORS
+#undef KBIT_FOUR_BLOCKS
+#undef KBIT_BLOCK
+#endif
+}
+
 // On sm_75, leaving registers for a second block makes the GEMV spill.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 #define KBIT_MIN_BLOCKS 1
@@ -210,7 +296,7 @@ template <class Program>
 __global__ __launch_bounds__(Program::kThreads,
                              KBIT_MIN_BLOCKS) void entry(const __grid_constant__
                                                          typename Program::Arguments arguments) {
-  extern __shared__ __align__(128) unsigned char shared_memory[];
+  extern __shared__ __align__(1024) unsigned char shared_memory[];
   Program::run(arguments, shared_memory);
 }
 
