@@ -158,6 +158,15 @@ def test_a_schema_constrains_the_answers(server, visit):
             jsonschema.validate(json.loads(text), schema)
 
 
+@pytest.mark.parametrize("indent", ["", "> ", "   "])
+def test_a_code_block_is_shown_as_one_before_it_is_closed(scripted, expect, indent):
+    with scripted() as page:
+        page.send("Hi")
+        page.write(f"1. Run:\n\n{indent}```python\n{indent}# Add\n{indent}def add_")
+        expect(page.locator(".markdown pre code")).to_have_text("# Add\ndef add_")
+        assert "```" not in page.text_content(".markdown")
+
+
 def test_markdown_is_the_same_streamed_and_whole(scripted):
     with scripted() as page:
         page.send("Hi")

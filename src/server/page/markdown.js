@@ -24,6 +24,13 @@ function checkTableSize(source) {
   return false;
 }
 
+/** marked takes a code block that is still open for a paragraph, unless a line break ends the text. */
+function openCodeBlock(source) {
+  if (source.endsWith("\n") || !/^ {0,3}(```|~~~)/.test(source)) return false;
+  const token = marked.Tokenizer.prototype.fences.call(this, `${source}\n`);
+  return token && { ...token, raw: token.raw.slice(0, source.length) };
+}
+
 marked.use({
   breaks: true,
   mangle: false,
@@ -31,6 +38,7 @@ marked.use({
     // marked tries `space` before every block, and `tag`, its rule for inline HTML, before every span.
     space: () => checkDeadline() ?? false,
     tag: checkDeadline,
+    fences: openCodeBlock,
     html: () => undefined,
     table: checkTableSize,
   },
