@@ -29,6 +29,8 @@ GenerateOptions read_generation_overrides(const std::string& json) {
   overrides.max_tokens = fields.integer("max_new_tokens", 1);
   overrides.min_tokens = fields.integer("min_new_tokens", 0);
   fields.unsupported("do_sample", "true", "set temperature to 0 for greedy decoding");
+  fields.unsupported("max_tokens", "null", "write max_new_tokens");
+  fields.unsupported("min_tokens", "null", "write min_new_tokens");
   fields.finish();
   return overrides;
 }

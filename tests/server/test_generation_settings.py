@@ -85,7 +85,12 @@ def test_the_generation_config_is_overridden(kbit, tiny, tmp_path, server):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "words"), [('{"top_p": 2}', "top_p is 2"), ('{"topk": 2}', "did you mean top_k")]
+    ("overrides", "words"),
+    [
+        ('{"top_p": 2}', "top_p is 2"),
+        ('{"topk": 2}', "did you mean top_k"),
+        ('{"max_tokens": 2}', "write max_new_tokens"),
+    ],
 )
 def test_bad_overrides_are_refused_before_loading(kbit, overrides, words):
     assert words in kbit.error("serve", "missing", "--override-generation-config", overrides)
